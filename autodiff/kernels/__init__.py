@@ -1,0 +1,24 @@
+"""Work on arrays. Nothing here knows of tensors or the tape.
+
+`kernels.matmul(a, b)` and its kin resolve on first use, so importing the library does not import Numba. Kernels
+trust their arguments: the op that calls one has checked shapes, dtypes and indices. They take arrays of any strides
+and return fresh ones, in whichever physical order suits them.
+"""
+
+import importlib
+from typing import Any
+
+from autodiff.kernels.buffers import empty
+from autodiff.kernels.general import contiguous, copy, copy_into, evaluate, update, zeros
+
+_MODULES = {
+    "matmul": ["matmul", "linear", "linear_backward"],
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"there is no kernel named {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"autodiff.kernels.cpu.{_HOMES[name]}"), name)
+    return globals()[name]

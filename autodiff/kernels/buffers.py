@@ -1,0 +1,162 @@
+"""A pool of aligned memory: writing a fresh megabyte costs many times more than a reused one, in page faults."""
+
+import bisect
+import math
+import mmap
+import os
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+
+from autodiff.kernels import tuning
+from autodiff.kernels.cores import fork_safe_lock
+
+ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
+
+
+class _Block:
+    """Memory that is free when no array has `owner` as its base."""
+
+    __slots__ = ("last_used", "owner", "size")
+
+    def __init__(self, size: int) -> None:
+        # A mapping of its own goes back to the system when dropped, which malloc does not promise.
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        if size >= _HUGE_PAGE and _HAS_HUGE_PAGES:
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        self.owner, self.size, self.last_used = np.frombuffer(memory, np.uint8), size, 0
+
+    def references(self) -> int:
+        return sys.getrefcount(self.owner)
+
+
+_HAS_HUGE_PAGES = os.path.isdir("/sys/kernel/mm/transparent_hugepage")
+_UNUSED = _Block(1).references()
+
+
+class Pool:
+    """Blocks by size class. The latest used is tried first, since it may still be in the cache."""
+
+    # A program that keeps thousands of arrays must not pay for all of them at each request.
+    _PROBES = 48
+
+    def __init__(self) -> None:
+        self.lock = fork_safe_lock()
+        self.blocks: dict[int, list[_Block]] = {}
+        self.sizes: list[int] = []
+        self.requests = self.next_sweep = self.held = self.peak = self.limit = 0
+
+    def take(self, nbytes: int) -> np.ndarray:
+        """A page-aligned byte array of at least `nbytes`, lent until the last view of it is dropped."""
+        with self.lock:
+            self.requests += 1
+            if self.requests > self.next_sweep:
+                self._release_idle()
+            block = self._find(nbytes) or self._grow(nbytes)
+            block.last_used = self.requests
+            self.blocks[block.size].append(block)
+            return block.owner
+
+    def _find(self, nbytes: int) -> _Block | None:
+        for size in self.sizes[bisect.bisect_left(self.sizes, nbytes) :]:
+            if size > nbytes * 3 // 2:
+                break
+            blocks = self.blocks[size]
+            for at in range(len(blocks) - 1, max(len(blocks) - self._PROBES, 0) - 1, -1):
+                if blocks[at].references() == _UNUSED:
+                    return blocks.pop(at)
+            if len(blocks) > self._PROBES:
+                # The next search sees other blocks.
+                blocks[:] = blocks[-self._PROBES :] + blocks[: -self._PROBES]
+        return None
+
+    def _grow(self, nbytes: int) -> _Block:
+        step = 1 << max(nbytes.bit_length() - 4, 0)
+        size = -(-nbytes // step) * step
+        if self.held + size > self.limit:
+            self._make_room(size)
+        try:
+            block = _Block(size)
+        except (OSError, OverflowError):
+            raise MemoryError(f"cannot allocate {nbytes / 2**30:,.1f} GiB") from None
+        if size not in self.blocks:
+            self.blocks[size] = []
+            bisect.insort(self.sizes, size)
+        self.held += size
+        return block
+
+    def _free_blocks(self) -> list[_Block]:
+        return [block for blocks in self.blocks.values() for block in blocks if block.references() == _UNUSED]
+
+    def _make_room(self, size: int) -> None:
+        free = sorted(self._free_blocks(), key=lambda block: block.last_used)
+        self.peak = max(self.peak, self.held - sum(block.size for block in free) + size)
+        self.limit = int(self.peak * tuning.POOL_SLACK)
+        for block in free:
+            if self.held + size > self.limit:
+                self._drop(block)
+
+    def _release_idle(self) -> None:
+        patience = tuning.POOL_PATIENCE + 4 * sum(map(len, self.blocks.values()))
+        for block in self._free_blocks():
+            if self.requests - block.last_used > patience:
+                self._drop(block)
+        self.peak = min(self.peak, self.held)
+        self.limit = int(self.peak * tuning.POOL_SLACK)
+        self.next_sweep = self.requests + patience
+
+    def _drop(self, block: _Block) -> None:
+        self.blocks[block.size].remove(block)
+        self.held -= block.size
+
+    def release(self) -> None:
+        """Return every free block to the system."""
+        with self.lock:
+            for block in self._free_blocks():
+                self._drop(block)
+            self.peak = self.limit = self.held
+
+
+pool = Pool()
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None, itemsize: int = 1) -> tuple[int, ...]:
+    """Strides without gaps, with the axes laid out from slowest to fastest in `order` (default: C order)."""
+    strides = [0] * len(shape)
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = itemsize
+        itemsize *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def physical_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """The axes from slowest to fastest. Those of length 1 and broadcast ones keep their place."""
+    moving = [axis for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)) if size > 1 and stride]
+    ranked = iter(sorted(moving, key=lambda axis: -abs(strides[axis])))
+    return tuple(next(ranked) if axis in moving else axis for axis in range(len(shape)))
+
+
+def channels_last(ndim: int) -> tuple[int, ...]:
+    """The physical order of (N, C, *spatial) images."""
+    return (0, *range(2, ndim), 1)
+
+
+def allocate(shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] | None, nbytes: int) -> np.ndarray:
+    """`empty` for callers that have the byte strides and the size at hand."""
+    if nbytes < tuning.POOLED_BYTES:
+        return np.ndarray(shape, dtype, None, 0, strides)
+    return np.ndarray(shape, dtype, pool.take(nbytes), 0, strides)
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int] | None = None) -> np.ndarray:
+    """An uninitialised array, with its axes laid out in `order` (default: C order)."""
+    strides = None if order is None else dense_strides(shape, order, dtype.itemsize)
+    return allocate(shape, dtype, strides, math.prod(shape) * dtype.itemsize)
+
+
+def owner(array: np.ndarray) -> np.ndarray:
+    """The array that stands for the memory of `array` and of all its aliases."""
+    base = array.base
+    return base if type(base) is np.ndarray else array

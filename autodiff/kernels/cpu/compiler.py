@@ -1,0 +1,106 @@
+"""Compile kernels on first use, and keep the machine code on disk.
+
+Numba's cache misses edits to imported helpers, ignores flags and cannot hold closures. So each entry point is a small
+generated module, in a folder named by the hash of every kernel source and the target; Numba caches it from there.
+"""
+
+import atexit
+import functools
+import hashlib
+import importlib.util
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba import types
+
+from autodiff.kernels.cores import fork_safe_lock
+from autodiff.kernels.cpu.lanes import FEATURES, TRIPLE
+from autodiff.kernels.cpu.pointers import pointer_to
+
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "boundscheck": False, "no_cpython_wrapper": True}
+_lock = fork_safe_lock()
+
+
+def kernel(function: Callable) -> Any:
+    """Mark a function for `Plan.launch` or `routine`. It must not allocate or raise."""
+    return numba.njit(inline="always", **_OPTIONS)(function)
+
+
+def helper(function: Callable) -> Any:
+    """Mark a function that kernels call. Each is a compilation of its own: prefer `lanewise` for arithmetic."""
+    return numba.njit(forceinline=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+@helper
+def share(count: int, part: int, parts: int) -> tuple[int, int]:
+    """The range of `count` items that falls to one of `parts`."""
+    return count * part // parts, count * (part + 1) // parts
+
+
+def entry_point(*parameters: str) -> Callable:
+    """The decorator in generated modules. A parameter is "int" or the dtype that a pointer points to."""
+    signature = types.void(*(types.int64 if kind == "int" else pointer_to(kind) for kind in parameters))
+    return numba.cfunc(signature, cache=True, **_OPTIONS)
+
+
+@functools.cache
+def _folder() -> Path:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    target = (sys.version, numba.__version__, TRIPLE, numba.config.CPU_NAME, FEATURES, numba.config.OPT)
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources)) + repr(target).encode()).hexdigest()
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tapegrad")
+    folder = Path(os.environ.get("TAPEGRAD_CACHE") or shared, digest[:16]).absolute()
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        folder, process = Path(tempfile.mkdtemp(prefix="tapegrad-")), os.getpid()
+        atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == process else None)
+    return folder
+
+
+@functools.cache
+def _announce() -> None:
+    print(f"tapegrad: compiling kernels for this CPU; later runs load them from {_folder()}", file=sys.stderr)
+
+
+@functools.cache
+def build(name: str, source: str) -> int:
+    """The address of the function `entry` that `source` defines under `@entry_point`."""
+    source = f"import numpy as np\nfrom {__name__} import entry_point\n{source}"
+    name = f"tapegrad_{name}_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    with _lock:
+        if name not in sys.modules or not hasattr(sys.modules[name], "entry"):
+            path = _folder() / f"{name}.py"
+            if not path.exists():
+                _announce()
+                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                draft = path.with_suffix(f".{os.getpid()}")
+                draft.write_text(source, encoding="utf-8")
+                draft.replace(path)
+            spec: Any = importlib.util.spec_from_file_location(name, path)
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[name])
+        return sys.modules[name].entry.address
+
+
+def import_line(named: Any, alias: str) -> str:
+    """Source that imports a module-level function or class as `alias`."""
+    return f"from {named.__module__} import {named.__name__} as {alias}\n"
+
+
+def routine(function: Any, *parameters: Any) -> int:
+    """The address of a kernel function, for `call`: compiled once, however many kernels use it.
+
+    A parameter is `int`, or the dtype that a pointer points to.
+    """
+    kinds = ", ".join(repr("int" if kind is int else str(kind)) for kind in parameters)
+    names = ", ".join(f"x{i}" for i in range(len(parameters)))
+    source = f"{import_line(function, 'body')}@entry_point({kinds})\ndef entry({names}):\n    body({names})\n"
+    return build(function.__name__, source)

@@ -1,0 +1,174 @@
+"""SIMD values at compile time: arithmetic on `Lanes` emits LLVM instructions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding
+from llvmlite import ir
+from numba.core import cgutils, config
+
+# Numba compiles for the host unless NUMBA_CPU_FEATURES names another target.
+FEATURES = llvmlite.binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+TRIPLE = llvmlite.binding.get_process_triple()
+_ENABLED = set(FEATURES.split(","))
+HAS_MASK_REGISTERS = "+avx512f" in _ENABLED
+VECTOR_BYTES = 64 if HAS_MASK_REGISTERS else 32 if "+avx2" in _ENABLED else 16
+REGISTERS = 32 if HAS_MASK_REGISTERS or TRIPLE.startswith(("aarch64", "arm64")) else 16
+
+BIT, INT32, INT64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
+
+
+def bit_width(element: ir.Type) -> int:
+    """The size of a scalar LLVM type, in bits."""
+    return element.width if isinstance(element, ir.IntType) else 32 if element == ir.FloatType() else 64
+
+
+def suffix(vector: ir.VectorType) -> str:
+    """How the names of LLVM's intrinsics spell a vector type."""
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+def call_llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    """Call a function by name, declaring it from its arguments."""
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+class Lanes:
+    """A vector of floats, integers or truth values. The other operand of an operator may be a Python number."""
+
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
+        self.builder, self.value = builder, value
+        self.element, self.count = value.type.element, value.type.count
+        self.is_float = not isinstance(self.element, ir.IntType)
+        self.bits = bit_width(self.element)
+
+    @staticmethod
+    def splat(builder: ir.IRBuilder, scalar: ir.Value, count: int) -> "Lanes":
+        """`scalar` in every lane."""
+        first = builder.insert_element(ir.VectorType(scalar.type, count)(ir.Undefined), scalar, INT32(0))
+        return Lanes(builder, builder.shuffle_vector(first, first, ir.VectorType(INT32, count)(None)))
+
+    def wrap(self, value: ir.Value) -> "Lanes":
+        return Lanes(self.builder, value)
+
+    def like(self, other: Any) -> "Lanes":
+        """A number or other lanes, in this type."""
+        if isinstance(other, Lanes):
+            return other.to(self.element)
+        return self.wrap(self.value.type([float(other) if self.is_float else int(other)] * self.count))
+
+    def to(self, element: ir.Type) -> "Lanes":
+        """The same numbers in another type."""
+        if element == self.element:
+            return self
+        if element == BIT:
+            return self != 0
+        to_float, wider = not isinstance(element, ir.IntType), bit_width(element) > self.bits
+        if self.is_float:
+            name = "fptosi" if not to_float else "fpext" if wider else "fptrunc"
+        elif self.bits <= 8:  # truth values and bytes have no sign
+            name = "uitofp" if to_float else "zext"
+        else:
+            name = "sitofp" if to_float else "sext" if wider else "trunc"
+        return self.wrap(getattr(self.builder, name)(self.value, ir.VectorType(element, self.count)))
+
+    def reinterpret(self) -> "Lanes":
+        """The bits of floats as integers, or the reverse."""
+        element = ir.IntType(self.bits) if self.is_float else ir.FloatType() if self.bits == 32 else ir.DoubleType()
+        return self.wrap(self.builder.bitcast(self.value, ir.VectorType(element, self.count)))
+
+    def call(self, name: str, *others: Any) -> "Lanes":
+        """One of LLVM's lane-by-lane intrinsics, such as sqrt."""
+        args = [self.value, *(self.like(other).value for other in others)]
+        return self.wrap(call_llvm(self.builder, f"llvm.{name}.{suffix(self.value.type)}", self.value.type, *args))
+
+    def shuffle(self, other: "Lanes", picks: list[int]) -> "Lanes":
+        """The lanes numbered `picks` of this vector followed by `other`."""
+        return self.wrap(self.builder.shuffle_vector(self.value, other.value, ir.VectorType(INT32, len(picks))(picks)))
+
+    def __neg__(self) -> "Lanes":
+        return self.wrap(self.builder.fneg(self.value)) if self.is_float else 0 - self
+
+    def __invert__(self) -> "Lanes":
+        return self ^ -1
+
+    def __abs__(self) -> "Lanes":
+        return self.call("fabs")
+
+    __add__: Callable[..., Any]
+    __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __add__ = NotImplemented
+    __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __lt__ = __le__ = __gt__ = __ge__ = __add__
+    __eq__: Callable[..., Any]
+    __ne__: Callable[..., Any]
+
+
+def unify(x: Any, y: Any) -> tuple[Lanes, Lanes]:
+    """Both in the wider of their types; floats outrank integers."""
+    widest = max((v for v in (x, y) if isinstance(v, Lanes)), key=lambda v: (v.is_float, v.bits))
+    return widest.like(x), widest.like(y)
+
+
+def _define_arithmetic(name: str, on_floats: str, on_integers: str) -> None:
+    def emit(x: Any, y: Any) -> Lanes:
+        x, y = unify(x, y)
+        if x.is_float:
+            # "contract" allows fused multiply-adds, and unlike fastmath assumes nothing about NaN or infinity.
+            return x.wrap(getattr(x.builder, on_floats)(x.value, y.value, flags=("contract",)))
+        return x.wrap(getattr(x.builder, on_integers)(x.value, y.value))
+
+    setattr(Lanes, f"__{name}__", emit)
+    setattr(Lanes, f"__r{name}__", lambda x, y: emit(y, x))
+
+
+def _define_comparison(name: str, sign: str) -> None:
+    def emit(x: Any, y: Any) -> Lanes:
+        x, y = unify(x, y)
+        on_floats = x.builder.fcmp_unordered if sign == "!=" else x.builder.fcmp_ordered
+        return x.wrap((on_floats if x.is_float else x.builder.icmp_signed)(sign, x.value, y.value))
+
+    setattr(Lanes, f"__{name}__", emit)
+
+
+for _name, _on_floats, _on_integers in [
+    ("add", "fadd", "add"),
+    ("sub", "fsub", "sub"),
+    ("mul", "fmul", "mul"),
+    ("truediv", "fdiv", ""),
+    ("and", "", "and_"),
+    ("or", "", "or_"),
+    ("xor", "", "xor"),
+    ("lshift", "", "shl"),
+    ("rshift", "", "ashr"),
+]:
+    _define_arithmetic(_name, _on_floats, _on_integers)
+for _name, _sign in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
+    _define_comparison(_name, _sign)
+
+
+def first_lanes(builder: ir.IRBuilder, count: ir.Value, lanes: int) -> Lanes:
+    """True in the first `count` of `lanes` lanes."""
+    clipped = call_llvm(builder, "llvm.smin.i64", INT64, count, INT64(lanes))
+    limit = Lanes.splat(builder, builder.trunc(clipped, INT32), lanes)
+    return limit.wrap(limit.value.type(list(range(lanes)))) < limit
+
+
+def read(builder: ir.IRBuilder, pointer: ir.Value, element: ir.Type, lanes: int, mask: Lanes | None = None) -> Lanes:
+    """Load a vector. Lanes outside `mask` are zero, and their memory is not touched."""
+    vector = ir.VectorType(element, lanes)
+    address = builder.bitcast(pointer, vector.as_pointer())
+    if mask is None:
+        return Lanes(builder, builder.load(address, align=1))
+    name = f"llvm.masked.load.{suffix(vector)}.p0"
+    return Lanes(builder, call_llvm(builder, name, vector, address, INT32(1), mask.value, vector(None)))
+
+
+def write(pointer: ir.Value, lanes: Lanes, mask: Lanes | None = None) -> None:
+    """Store a vector, or the lanes of it that are in `mask`."""
+    builder, vector = lanes.builder, lanes.value.type
+    address = builder.bitcast(pointer, vector.as_pointer())
+    if mask is None:
+        builder.store(lanes.value, address, align=1)
+    else:
+        name = f"llvm.masked.store.{suffix(vector)}.p0"
+        call_llvm(builder, name, ir.VoidType(), lanes.value, address, INT32(1), mask.value)

@@ -1,0 +1,168 @@
+"""Matrix products and dense layers, on the matrix tile."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from autodiff.kernels import tuning
+from autodiff.kernels.cpu.compiler import kernel, share
+from autodiff.kernels.cpu.copying import axes_table, copy_routine, dense, locate
+from autodiff.kernels.cpu.plans import Buffer, Plan, planner
+from autodiff.kernels.cpu.pointers import Pointer, address_of, call, null
+from autodiff.kernels.cpu.tile import PANEL_VECTORS, TILE_ROWS, panel_width, product_routine
+from autodiff.kernels.cpu.vectors import lanes, lanes_of, load, splat, store, widen
+from autodiff.kernels.tuning import ROW_BLOCK
+
+
+class Product(NamedTuple):
+    """A stack of (m, k) @ (k, n) products, each cut into `down` by `across` pieces for the threads."""
+
+    matrices: int
+    m: int
+    n: int
+    k: int
+    a_row: int
+    a_depth: int
+    b_depth: int
+    b_column: int
+    c_row: int
+    down: int
+    across: int
+    depth_block: int
+    column_block: int
+    pack_a: bool
+    pack_b: bool
+    scratch_size: int
+    add: bool
+
+
+@kernel
+def multiply(
+    part: int,
+    parts: int,
+    routines: tuple,
+    operands: tuple,
+    bias: Pointer,
+    scratch: Pointer,
+    axes: Pointer,
+    p: Product,
+) -> None:
+    """Blocks of B, packed, meet blocks of A while both are in the L2 cache."""
+    product, copy = routines
+    width = PANEL_VECTORS * lanes(bias)
+    packed_b = scratch + part * p.scratch_size
+    packed_a = packed_b + p.depth_block * p.column_block
+    first, stop = share(p.matrices * p.down * p.across, part, parts)
+    for piece in range(first, stop):
+        matrix = piece // (p.down * p.across)
+        a = operands[0] + locate(matrix, axes, 0, 3)
+        b = operands[1] + locate(matrix, axes, 1, 3)
+        c = operands[2] + locate(matrix, axes, 2, 3)
+        top, bottom = share(p.m, piece // p.across % p.down, p.down)
+        left, right = share((p.n + width - 1) // width, piece % p.across, p.across)
+        right = min(right * width, p.n)
+        for j in range(left * width, right, p.column_block):
+            n = min(p.column_block, right - j)
+            for d in range(0, max(p.k, 1), p.depth_block):
+                k = min(p.depth_block, p.k - d)
+                columns, b_depth, b_panel = b + d * p.b_depth + j * p.b_column, p.b_depth, width
+                if p.pack_b:
+                    for at in range(0, n, width):
+                        panel = columns + at * p.b_column
+                        call(copy, panel, p.b_depth, p.b_column, packed_b + at * k, width, k, min(width, n - at))
+                    columns, b_depth, b_panel = packed_b, width, width * k
+                start = bias + j if d == 0 and address_of(bias) else null(bias)
+                for i in range(top, bottom, ROW_BLOCK):
+                    m = min(ROW_BLOCK, bottom - i)
+                    rows, a_row, a_depth = a + i * p.a_row + d * p.a_depth, p.a_row, p.a_depth
+                    if p.pack_a:
+                        call(copy, rows, a_row, a_depth, packed_a, p.depth_block + lanes(a), m, k)
+                        rows, a_row, a_depth = packed_a, p.depth_block + lanes(a), 1
+                    target, add = c + i * p.c_row + j, p.add or d > 0
+                    call(product, rows, a_row, a_depth, columns, b_depth, b_panel, target, p.c_row, m, n, k, start, add)
+
+
+def _transposed(x: Buffer) -> Buffer:
+    return x.permute(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
+
+
+def add_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None = None, add: bool = False) -> None:
+    """Add to a plan c (+)= a @ b + bias, for (..., m, k), (..., k, n) and (n,). The rows of c are contiguous."""
+    if not c.size:
+        return
+    *stack, m, n = c.shape
+    k, dtype, width, matrices = a.shape[-1], c.dtype, panel_width(c.dtype), math.prod(stack)
+    a, b = a.broadcast((*stack, m, k)), b.broadcast((*stack, k, n))
+    parts = plan.parts(matrices * max(m, TILE_ROWS) * max(n, lanes_of(dtype)) * k, tuning.PRODUCTS_PER_PART)
+    pieces, panels = parts // math.gcd(parts, matrices), -(-n // width)
+
+    def cost(across: int) -> float:
+        # Of the largest piece: its products, its packing of B, and its pass over A.
+        rows, columns = -(-m // (pieces // across)), min(n, -(-panels // across) * width)
+        return rows * columns + 16 * columns + 4 * rows
+
+    across = min((count for count in range(1, pieces + 1) if pieces % count == 0), key=cost)
+    depth_block = -(-k // -(-k // tuning.DEPTH_BLOCK) // 16) * 16 if k else 16
+    column_block = min(-(-panels // across), tuning.COLUMN_BLOCK // width) * width
+    rows = m * across // pieces
+    pack_b = (b.strides[-1] != 1 and n > 1) or (rows >= tuning.PACKING_ROWS and b.strides[-2] > 2 * width)
+    pack_a = abs(a.strides[-1]) > 2 * width and column_block > 2 * width
+    size = depth_block * column_block + pack_a * ROW_BLOCK * (depth_block + lanes_of(dtype))
+    blocking = (pieces // across, across, depth_block, column_block, pack_a, pack_b, size, add)
+    strides = (a.strides[-2], a.strides[-1], b.strides[-2], b.strides[-1], c.strides[-2])
+    product = Product(matrices, m, n, k, *strides, *blocking)
+    routines, axes = (product_routine(dtype), copy_routine(dtype)), axes_table(plan, (a, b, c), range(len(stack)))
+    bias = dense(plan, bias) if bias else Buffer.absent(dtype)
+    plan.launch(multiply, parts, routines, (a, b, c), bias, plan.scratch((parts, size), dtype), axes, product)
+
+
+@kernel
+def sum_rows(part: int, parts: int, x: Pointer, out: Pointer, m: int, n: int, row: int) -> None:
+    """out[j] = Σ_i x[i * row + j], accumulated in float64."""
+    first, stop = share((n + lanes(x) - 1) // lanes(x), part, parts)
+    for j in range(first * lanes(x), stop * lanes(x), lanes(x)):
+        sums = widen(splat(x, 0))
+        for i in range(m):
+            sums += widen(load(x + i * row + j, n - j))
+        store(out + j, sums, n - j)
+
+
+@planner
+def matmul(plan: Plan, a: Buffer, b: Buffer) -> Buffer:
+    """(..., m, k) @ (..., k, n), with the leading axes broadcast."""
+    c = plan.output((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype)
+    if c.shape[-1] == 1 and a.strides[-2] == 1:
+        add_product(plan, _transposed(c), _transposed(b), _transposed(a))
+    else:
+        add_product(plan, c, a, b)
+    return c
+
+
+def _as_rows(plan: Plan, x: Buffer) -> Buffer:
+    """(..., n) as a matrix."""
+    return x if x.ndim == 2 else dense(plan, x).view((math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+@planner
+def linear(plan: Plan, x: Buffer, weight: Buffer, bias: Buffer | None) -> Buffer:
+    """x @ weight.T + bias, for (..., k), (n, k) and (n,) or None."""
+    rows, y = _as_rows(plan, x), plan.output((*x.shape[:-1], weight.shape[0]), x.dtype)
+    add_product(plan, y.view((rows.shape[0], weight.shape[0])), rows, _transposed(weight), bias)
+    return y
+
+
+@planner
+def linear_backward(plan: Plan, g: Buffer, x: Buffer, weight: Buffer, *, needs: tuple[bool, bool, bool]) -> tuple:
+    """The gradients of `linear` for x, weight and bias; None where `needs` is false."""
+    g = dense(plan, _as_rows(plan, g))
+    (m, n), k = g.shape, weight.shape[1]
+    shapes = (x.shape, weight.shape, (n,))
+    dx, dw, db = (plan.output(shape, g.dtype) if need else None for shape, need in zip(shapes, needs, strict=True))
+    if dx:
+        add_product(plan, dx.view((m, k)), g, weight)
+    if dw:
+        add_product(plan, dw, _transposed(g), _as_rows(plan, x))
+    if db:
+        plan.launch(sum_rows, plan.parts(g.size), g, db, m, n, n)
+    return dx, dw, db

@@ -1,0 +1,269 @@
+"""Plans: what an op launches for given shapes, strides and dtypes, worked out once and then replayed.
+
+A planner is a Python function of `Buffer`s, which describe arrays without holding any. It asks the plan for outputs
+and scratch space, and adds launches. `planner` turns it into a function of arrays.
+"""
+
+import ctypes
+import functools
+import math
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from autodiff.kernels import buffers, cores, tuning
+from autodiff.kernels.cpu.compiler import build, import_line
+from autodiff.kernels.cpu.driver import HEADER, Driver
+from autodiff.kernels.cpu.lanes import INT64
+from autodiff.kernels.cpu.pointers import PointerType
+
+_ABSOLUTE = -1
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An array in a plan: which operand holds it, from which byte, and its shape and strides in elements."""
+
+    slot: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype
+
+    @staticmethod
+    def absent(dtype: np.dtype) -> "Buffer":
+        """Arrives in a kernel as a null pointer."""
+        return Buffer(_ABSOLUTE, 0, (), (), dtype)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes from slowest to fastest."""
+        return buffers.physical_order(self.shape, self.strides)
+
+    def view(self, shape: Sequence[int], strides: Sequence[int] | None = None, start: int = 0) -> "Buffer":
+        """The same memory from element `start` on, with another shape and strides (default: C order)."""
+        strides = buffers.dense_strides(shape) if strides is None else tuple(strides)
+        return replace(self, offset=self.offset + start * self.dtype.itemsize, shape=tuple(shape), strides=strides)
+
+    def permute(self, *axes: int) -> "Buffer":
+        return self.view([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
+
+    def broadcast(self, shape: Sequence[int]) -> "Buffer":
+        strides = [stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self.view(shape, [0] * (len(shape) - self.ndim) + strides)
+
+    def is_dense(self, order: Sequence[int] | None = None) -> bool:
+        """Whether it lies without gaps in `order` (default: C order)."""
+        wanted = buffers.dense_strides(self.shape, order)
+        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True))
+
+
+def merge_axes(operands: Sequence[Buffer], order: Sequence[int]) -> list[Buffer]:
+    """Same-shaped buffers with their axes in `order`, and joined wherever every buffer's strides allow."""
+    shape: list[int] = []
+    strides: list[list[int]] = []
+    for axis in order:
+        size, steps = operands[0].shape[axis], [operand.strides[axis] for operand in operands]
+        if size == 1:
+            continue
+        if shape and all(outer == step * size for outer, step in zip(strides[-1], steps, strict=True)):
+            shape[-1], strides[-1] = shape[-1] * size, steps
+        else:
+            shape, strides = [*shape, size], [*strides, steps]
+    shape, strides = shape or [1], strides or [[1] * len(operands)]
+    return [operand.view(shape, [steps[i] for steps in strides]) for i, operand in enumerate(operands)]
+
+
+@intrinsic
+def operand(typing: Any, words: Any, operands: Any, dtype: Any) -> Any:
+    """The pointer that two words (slot, byte offset) name, in the Python tuple of arrays at address `operands`.
+
+    Both layouts are ABI: a tuple's items follow its header, and an array's data pointer follows the object header.
+    Reading them here saves a microsecond per array over asking from Python.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def word_at(address: Any, offset: int) -> Any:
+            return builder.load(builder.inttoptr(builder.add(address, INT64(offset)), INT64.as_pointer()))
+
+        slot, offset = (builder.load(builder.gep(args[0], [INT64(i)])) for i in range(2))
+        absolute = builder.icmp_signed("==", slot, INT64(_ABSOLUTE))
+        item = builder.add(args[1], builder.mul(builder.select(absolute, INT64(0), slot), INT64(8)))
+        data = word_at(word_at(item, tuple.__basicsize__), object.__basicsize__)
+        address = builder.add(builder.select(absolute, INT64(0), data), offset)
+        return builder.inttoptr(address, context.get_value_type(signature.return_type))
+
+    return PointerType(dtype.dtype)(words, types.int64, dtype), emit
+
+
+@intrinsic
+def as_float(typing: Any, word: Any) -> Any:
+    """The float64 whose bits `word` holds."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(types.float64))
+
+    return types.float64(types.int64), emit
+
+
+def _encode(value: Any, words: list[int], imports: list[str]) -> str:
+    """Append an argument to `words`, and return the source that reads it back."""
+    at = len(words)
+    if isinstance(value, Buffer):
+        words += [value.slot, value.offset]
+        return f"operand(words + {at}, operands, np.{value.dtype.name.replace('bool', 'bool_')})"
+    if isinstance(value, tuple):
+        items = "".join(f"{_encode(item, words, imports)}, " for item in value)
+        if type(value) is tuple:
+            return f"({items})"
+        imports.append(import_line(type(value), type(value).__name__))
+        return f"{type(value).__name__}({items})"
+    if isinstance(value, float):
+        words += struct.unpack("q", struct.pack("d", value))
+        return f"as_float(words[{at}])"
+    if value is None:
+        return "None"
+    words.append(value.__index__())
+    return f"words[{at}]"
+
+
+_driver: Callable[[], Driver] = functools.cache(Driver)
+_this_thread = threading.local()
+
+
+class Plan:
+    """The launches of one op, and the outputs and scratch space that they need."""
+
+    def __init__(self, inputs: int) -> None:
+        self.threads = cores.get_num_threads()
+        # The operands of a run are the scratch arena, the inputs, and then the outputs.
+        self.first_output = 1 + inputs
+        self.outputs: list[tuple] = []
+        self.scratch_bytes = 0
+        self.tables: list[np.ndarray] = []
+        self.words: list[int] = []
+        self.most_parts = 1
+
+    def output(self, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> Buffer:
+        """An array that each run allocates afresh, uninitialised, for the planner to return."""
+        shape, strides = tuple(shape), buffers.dense_strides(shape, order)
+        in_bytes = tuple(stride * dtype.itemsize for stride in strides)
+        self.outputs.append((shape, dtype, in_bytes, math.prod(shape) * dtype.itemsize))
+        return Buffer(self.first_output + len(self.outputs) - 1, 0, shape, strides, dtype)
+
+    def scratch(self, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> Buffer:
+        """Aligned, uninitialised space that lasts for one run."""
+        result = Buffer(0, self.scratch_bytes, tuple(shape), buffers.dense_strides(shape, order), dtype)
+        self.scratch_bytes += -(-result.size * dtype.itemsize // buffers.ALIGNMENT) * buffers.ALIGNMENT
+        return result
+
+    def table(self, values: Any, dtype: Any = np.int64) -> Buffer:
+        """Constants, such as offsets, that the plan keeps."""
+        array = np.array(values, dtype, order="C")
+        self.tables.append(array)
+        return Buffer(_ABSOLUTE, array.ctypes.data, array.shape, buffers.dense_strides(array.shape), array.dtype)
+
+    def parts(self, work: int, per_part: int = tuning.ELEMENTS_PER_PART, most: int | None = None) -> int:
+        """How many threads `work` pays for, given that it divides into at most `most` pieces."""
+        return max(1, min(self.threads, work // per_part, self.threads if most is None else most))
+
+    def launch(self, kernel: Any, parts: int, *args: Any) -> None:
+        """Run `kernel(part, parts, *args)` for each part, in parallel, after every earlier launch has ended.
+
+        Buffers arrive as pointers, ints and bools as int64, floats as float64, and tuples, named or not, as such.
+        None stays None, and Numba drops the branches that test for it. Only the arguments' types affect
+        compilation. `kernel` may also be source that defines one named `body`.
+        """
+        words: list[int] = []
+        imports = [kernel if isinstance(kernel, str) else import_line(kernel, "body")]
+        reads = ", ".join([_encode(arg, words, imports) for arg in args])
+        source = (
+            f"from {__name__} import as_float, operand\n{''.join(imports)}"
+            f"@entry_point('int64', 'int', 'int', 'int')\n"
+            f"def entry(words, operands, part, parts):\n    body(part, parts, {reads})\n"
+        )
+        self.words += [build(getattr(kernel, "__name__", "generated"), source), parts, HEADER + len(words), *words]
+        self.most_parts = max(self.most_parts, parts)
+
+    def finish(self, result: Any) -> Callable[[list], Any]:
+        """The function that runs the plan on a list of input arrays."""
+        outputs, scratch_bytes, helpers = self.outputs, self.scratch_bytes, min(self.most_parts, self.threads) - 1
+        driver, program = _driver(), ctypes.c_void_p(self.table([*self.words, 0]).offset)
+        drive = driver.parallel if helpers else driver.serial
+        slots = [item and item.slot for item in result] if isinstance(result, tuple) else None
+
+        def run(inputs: list, keep: Any = self.tables) -> Any:
+            if helpers > len(driver.workers):
+                driver.hire(helpers + 1)
+            arena = getattr(_this_thread, "arena", None)
+            if arena is None or arena.size < scratch_bytes:
+                arena = _new_arena(scratch_bytes)
+            operands = (arena, *inputs, *[buffers.allocate(*output) for output in outputs])
+            drive(driver.board, program, operands)
+            return operands[result.slot] if slots is None else tuple([slot and operands[slot] for slot in slots])
+
+        return run
+
+
+def _new_arena(nbytes: int) -> np.ndarray:
+    """Scratch space. A thread keeps a small one, which stays in its cache; a large one goes back to the pool."""
+    arena = buffers.pool.take(max(nbytes, tuning.POOLED_BYTES))
+    if nbytes <= tuning.KEPT_SCRATCH_BYTES:
+        _this_thread.arena = arena
+    return arena
+
+
+def _describe(slot: int, array: np.ndarray | None) -> Buffer | None:
+    if array is None:
+        return None
+    return Buffer(slot, 0, array.shape, tuple(stride // array.itemsize for stride in array.strides), array.dtype)
+
+
+def planner(function: Callable) -> Callable:
+    """Turn `function(plan, *buffers, **options)` into a function of `(*arrays, **options)`.
+
+    An array may be None, and options are hashable. The planner returns an output, a tuple of outputs and Nones, or
+    None to decline the work.
+    """
+    plans: dict[tuple, Callable] = {}
+    cores.on_change.append(plans.clear)
+
+    def make(inputs: list, options: dict) -> Callable:
+        plan = Plan(len(inputs))
+        result = function(plan, *(_describe(slot, array) for slot, array in enumerate(inputs, 1)), **options)
+        if len(plans) >= tuning.PLANS_PER_KERNEL:
+            plans.clear()
+        return (lambda inputs: None) if result is None else plan.finish(result)
+
+    @functools.wraps(function)
+    def planned(*arrays: Any, **options: Any) -> Any:
+        inputs = []
+        key: list = [*options.items()]
+        for array in arrays:
+            if array is None:
+                key.append(array)
+            else:
+                if type(array) is not np.ndarray:
+                    array = np.asarray(array)
+                key += array.shape, array.strides, array.dtype
+            inputs.append(array)
+        run = plans.get(signature := tuple(key))
+        if run is None:
+            run = plans[signature] = make(inputs, options)
+        return run(inputs)
+
+    return planned

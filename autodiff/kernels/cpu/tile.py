@@ -1,0 +1,134 @@
+"""The one matrix tile, which serves dense, convolution and recurrent layers.
+
+    C[c_rows(i) + j] (+)= bias[j] + Σ_d A[a_rows(i) + a_depth(d)] · B[b_depth(d) + j]     i < m, j < n, d < k
+
+Each of the four maps is a stride, or a table of offsets. With tables, A can be the patches of an image, in place.
+B's columns come in panels of `panel_width`, `b_panel` apart: pass `panel_width` itself for a plain matrix.
+"""
+
+import itertools
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from autodiff.kernels import tuning
+from autodiff.kernels.cpu.compiler import kernel, routine
+from autodiff.kernels.cpu.lanes import INT64, REGISTERS, VECTOR_BYTES, Lanes, call_llvm, first_lanes, read, write
+from autodiff.kernels.cpu.pointers import Pointer, address_of, null
+from autodiff.kernels.cpu.vectors import element_of, lanes, lanes_of
+
+TILES = tuning.TILES[REGISTERS]
+TILE_ROWS, PANEL_VECTORS = TILES[0]
+
+
+def panel_width(dtype: np.dtype) -> int:
+    """How many columns the widest tile covers. In a kernel: `PANEL_VECTORS * lanes(pointer)`."""
+    return PANEL_VECTORS * lanes_of(dtype)
+
+
+def _emit_tile(builder: Any, element: Any, count: int, height: int, width: int, args: Any, first: Any) -> None:
+    """Rows from `first` on, in registers. Past row m the last row is computed again, and not stored."""
+    a, a_rows, a_depth, b, b_depth, c, c_rows, m, n, k, bias, add = args
+
+    def move(pointer: Any, offsets: Any, index: Any) -> Any:
+        distance = builder.mul(offsets, index) if offsets.type == INT64 else builder.load(builder.gep(offsets, [index]))
+        return builder.gep(pointer, [distance])
+
+    def vectors(pointer: Any) -> list[Lanes]:
+        return [read(builder, builder.gep(pointer, [INT64(j * count)]), element, count, mask) for j in range(width)]
+
+    mask = first_lanes(builder, n, count) if width == 1 else None
+    rows = [builder.add(first, INT64(i)) for i in range(height)]
+    last = builder.sub(m, INT64(1))
+    lefts = [move(a, a_rows, call_llvm(builder, "llvm.smin.i64", INT64, row, last)) for row in rows]
+    zero = Lanes.splat(builder, element(0), count).value
+    sums = [[cgutils.alloca_once_value(builder, zero) for _ in range(width)] for _ in rows]
+    with cgutils.for_range(builder, k) as loop:
+        right = vectors(move(b, b_depth, loop.index))
+        for left, cells in zip(lefts, sums, strict=True):
+            scalar = Lanes.splat(builder, builder.load(move(left, a_depth, loop.index)), count)
+            for vector, cell in zip(right, cells, strict=True):
+                builder.store(scalar.call("fmuladd", vector, vector.wrap(builder.load(cell))).value, cell)
+
+    def add_to(cells: list, addends: list[Lanes]) -> None:
+        for cell, addend in zip(cells, addends, strict=True):
+            builder.store((addend + addend.wrap(builder.load(cell))).value, cell)
+
+    with builder.if_then(cgutils.is_not_null(builder, bias)):
+        addends = vectors(bias)
+        for cells in sums:
+            add_to(cells, addends)
+    for row, cells in zip(rows, sums, strict=True):
+        with builder.if_then(builder.icmp_signed("<", row, m), likely=True):
+            target = move(c, c_rows, row)
+            with builder.if_then(builder.icmp_signed("!=", add, INT64(0))):
+                add_to(cells, vectors(target))
+            for j, cell in enumerate(cells):
+                write(builder.gep(target, [INT64(j * count)]), Lanes(builder, builder.load(cell)), mask)
+
+
+@intrinsic
+def _strip(typing: Any, arguments: Any) -> Any:
+    """All rows of as many leading columns as the widest tile that fits covers. Returns that number of columns."""
+    element, count = element_of(arguments[0]), 8 * VECTOR_BYTES // arguments[0].dtype.bitwidth
+
+    def emit(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+        args = cgutils.unpack_tuple(builder, packed[0])
+        m, n = args[7:9]
+        row, covered = cgutils.alloca_once_value(builder, INT64(0)), cgutils.alloca_once(builder, INT64)
+        done = builder.append_basic_block()
+        for width, tiles in itertools.groupby(TILES, key=lambda tile: tile[1]):
+            heights = [height for height, _ in tiles]
+            with builder.if_then(builder.icmp_signed(">=", n, INT64(width * count if width > 1 else 0))):
+                # Each height runs for as long as more rows are left than the next one would take.
+                for height, shorter in zip(heights, [*heights[1:], 0], strict=True):
+                    test, body, after = (builder.append_basic_block() for _ in range(3))
+                    builder.branch(test)
+                    builder.position_at_end(test)
+                    first = builder.load(row)
+                    builder.cbranch(builder.icmp_signed(">", builder.sub(m, first), INT64(shorter)), body, after)
+                    builder.position_at_end(body)
+                    _emit_tile(builder, element, count, height, width, args, first)
+                    builder.store(builder.add(first, INT64(height)), row)
+                    builder.branch(test)
+                    builder.position_at_end(after)
+                builder.store(INT64(width * count), covered)
+                builder.branch(done)
+        builder.unreachable()
+        builder.position_at_end(done)
+        return builder.load(covered)
+
+    return types.int64(arguments), emit
+
+
+@kernel
+def product(
+    a: Pointer,
+    a_rows: Any,
+    a_depth: Any,
+    b: Pointer,
+    b_depth: Any,
+    b_panel: int,
+    c: Pointer,
+    c_rows: Any,
+    m: int,
+    n: int,
+    k: int,
+    bias: Pointer,
+    add: int,
+) -> None:
+    """The product in this module's docstring. `bias` may be null; with `add`, C's old values count too."""
+    width, j = PANEL_VECTORS * lanes(a), 0
+    while j < n:
+        columns = b + j // width * b_panel + j % width
+        start = bias + j if address_of(bias) else null(bias)
+        j += _strip((a, a_rows, a_depth, columns, b_depth, c + j, c_rows, m, n - j, k, start, add))
+
+
+def product_routine(dtype: np.dtype, tables: bool = False) -> int:
+    """The address of `product`, for `call`. Its four maps are all strides, or all tables of int64."""
+    offsets = "int64" if tables else int
+    return routine(product, dtype, offsets, offsets, dtype, offsets, int, dtype, offsets, int, int, int, dtype, int)

@@ -1,0 +1,187 @@
+"""Elementary functions on vectors, for kernels and for generated formulas. Numba alone would call them lane by lane.
+
+Each is within a few units in the last place over the whole range, subnormal results, infinities and NaN included.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from autodiff.kernels.cpu.lanes import BIT, Lanes, unify
+from autodiff.kernels.cpu.vectors import Vector, lanewise
+
+ATOMS: dict[str, Callable] = {}
+# ln 2 in two parts; the first has so few bits that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = -2.1219444005469058277e-4
+_LN2_HIGH_64 = 2977044472 / 2**32
+_LN2_LOW_64 = -4.2009150726810847292e-11
+
+
+def _atom(function: Callable) -> Callable:
+    ATOMS[function.__name__] = function
+    return lanewise(function)
+
+
+def _format(x: Vector) -> np.finfo:
+    return np.finfo(f"float{x.bits}")
+
+
+def _ln2(x: Vector) -> tuple[float, float]:
+    return (_LN2_HIGH, _LN2_LOW) if x.bits == 32 else (_LN2_HIGH_64, _LN2_LOW_64)
+
+
+def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    """Horner's rule; the constant term comes first."""
+    return functools.reduce(lambda value, c: value * x + c, reversed(coefficients[:-1]), x.like(coefficients[-1]))
+
+
+@_atom
+def where(condition: Vector, x: Vector, y: Vector) -> Vector:
+    """`x` in the lanes where `condition` holds, `y` in the others."""
+    x, y = unify(x, y)
+    return x.wrap(x.builder.select(condition.to(BIT).value, x.value, y.value))
+
+
+@_atom
+def maximum(x: Vector, y: Vector) -> Vector:
+    """The larger, or NaN if either is."""
+    larger = where(x < y, y, x)
+    return where(y != y, y, larger) if isinstance(y, Lanes) else larger
+
+
+@_atom
+def minimum(x: Vector, y: Vector) -> Vector:
+    """The smaller, or NaN if either is."""
+    smaller = where(x > y, y, x)
+    return where(y != y, y, smaller) if isinstance(y, Lanes) else smaller
+
+
+@_atom
+def sqrt(x: Vector) -> Vector:
+    return x.call("sqrt")
+
+
+@_atom
+def floor(x: Vector) -> Vector:
+    return x.call("floor")
+
+
+@_atom
+def ceil(x: Vector) -> Vector:
+    return x.call("ceil")
+
+
+@_atom
+def sign(x: Vector) -> Vector:
+    return where(x > 0, 1, where(x < 0, -1, abs(x)))
+
+
+@_atom
+def conj(x: Vector) -> Vector:
+    return x
+
+
+def _split_exponent(x: Vector) -> tuple[Vector, Vector]:
+    """Integers n and floats p with exp(x) = 2**n * (1 + p), and |p| < 0.42."""
+    # Adding this rounds to a whole number, and leaves that number in the low bits.
+    shift = x.like(1.5 * 2.0 ** _format(x).nmant)
+    shifted = x * math.log2(math.e) + shift
+    n, (high, low) = shifted - shift, _ln2(x)
+    r = x - n * high - n * low
+    series = _polynomial(r, [1 / math.factorial(k) for k in range(2, 8 if x.bits == 32 else 14)])
+    return shifted.reinterpret() - shift.reinterpret(), r + r * r * series
+
+
+def _power_of_two(n: Vector) -> Vector:
+    info = _format(n)
+    return ((n + (info.maxexp - 1)) << info.nmant).reinterpret()
+
+
+@_atom
+def exp(x: Vector) -> Vector:
+    limit = 1.25 * math.log(_format(x).max)
+    n, p = _split_exponent(minimum(maximum(x, -limit), limit))
+    # Two factors, so that the result overflows and underflows only when it should.
+    half = n >> 1
+    return (1 + p) * _power_of_two(half) * _power_of_two(n - half)
+
+
+def _expm1_bounded(x: Vector) -> Vector:
+    n, p = _split_exponent(x)
+    scale = _power_of_two(n)
+    return scale * p + (scale - 1)
+
+
+@_atom
+def expm1(x: Vector) -> Vector:
+    return where(abs(x) < 40, _expm1_bounded(x), exp(x) - 1)
+
+
+@_atom
+def tanh(x: Vector) -> Vector:
+    e = _expm1_bounded(2 * minimum(abs(x), 20))
+    return (e / (e + 2)).call("copysign", x)
+
+
+@_atom
+def sigmoid(x: Vector) -> Vector:
+    e = exp(-abs(x))
+    return where(x < 0, e, 1) / (1 + e)
+
+
+@_atom
+def log(x: Vector) -> Vector:
+    info = _format(x)
+    subnormal = x < float(info.tiny)
+    scaled = where(subnormal, x * 2.0**info.nmant, x)
+    # x = 2**n * m, with m between the square roots of 1/2 and 2.
+    exponent = (scaled.reinterpret() - x.like(math.sqrt(0.5)).reinterpret()) >> info.nmant
+    m = (scaled.reinterpret() - (exponent << info.nmant)).reinterpret()
+    n = x.like(exponent) - where(subnormal, x.like(info.nmant), 0)
+    s = (m - 1) / (m + 1)
+    odd_terms = s * s * _polynomial(s * s, [2 / k for k in range(3, 11 if x.bits == 32 else 23, 2)])
+    high, low = _ln2(x)
+    result = n * high + ((m - 1) - s * ((m - 1) - odd_terms) + n * low)
+    special = where(x == 0, -math.inf, where(x < 0, math.nan, x))
+    return where((x > 0) & (x < math.inf), result, special)
+
+
+@_atom
+def log1p(x: Vector) -> Vector:
+    u = 1 + x
+    # The second term restores what rounding 1 + x lost.
+    return log(u) + where((u > 0) & (u < math.inf), (x - (u - 1)) / u, 0)
+
+
+@functools.cache
+def _scaled_erfc_series(degree: int) -> list[float]:
+    """erfc(x) * exp(x²) * (x + 3) as a polynomial in (x - 3) / (x + 3), which maps x ≥ 0 onto [-1, 1)."""
+    from scipy.special import erfcx
+
+    def scaled(t: np.ndarray) -> np.ndarray:
+        x = 3 * (1 + t) / (1 - t)
+        return erfcx(x) * (x + 3)
+
+    nodes = np.polynomial.chebyshev.chebpts1(400)
+    return list(np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebfit(nodes, scaled(nodes), degree)))
+
+
+@_atom
+def erfc(x: Vector) -> Vector:
+    a = minimum(abs(x), 30)
+    inverse = 1 / (a + 3)
+    series = _polynomial((a - 3) * inverse, _scaled_erfc_series(10 if x.bits == 32 else 24))
+    # The upper half of a's bits squares exactly; exp would magnify the rounding of a * a.
+    high = (a.reinterpret() & -(1 << (_format(x).nmant // 2 + 1))).reinterpret()
+    tail = series * inverse * exp((high - a) * (high + a)) * exp(-high * high)
+    return where(x < 0, 2 - tail, tail)
+
+
+@_atom
+def erf(x: Vector) -> Vector:
+    terms = range(8 if x.bits == 32 else 15)
+    taylor = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in terms]
+    return where(abs(x) < 0.75, x * _polynomial(x * x, taylor), (1 - erfc(abs(x))).call("copysign", x))

@@ -1,0 +1,117 @@
+"""Elementwise formulas: a Python function is called once on symbols, and becomes source that any back end can run."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+
+class Symbol:
+    """One value in a formula being traced. Operators and `apply` add a line to the formula."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, name: str, lines: list[str], atoms: dict[str, Callable], is_bool: bool = False) -> None:
+        self.name, self.lines, self.atoms, self.is_bool = name, lines, atoms, is_bool
+
+    def _line(self, template: str, operands: tuple, is_bool: bool) -> "Symbol":
+        expression = template.format(*map(_spell, operands))
+        if expression not in self.lines:
+            self.lines.append(expression)
+        return Symbol(f"t{self.lines.index(expression)}", self.lines, self.atoms, is_bool)
+
+    def apply(self, name: str, function: Callable, operands: tuple, is_bool: bool = False) -> "Symbol":
+        """Call an atom: `function` on NumPy values, and whatever another back end knows as `name`."""
+        self.atoms[name] = function
+        return self._line(f"{name}({', '.join(['{}'] * len(operands))})", operands, is_bool)
+
+    def __neg__(self) -> "Symbol":
+        return self._line("-{}", (self,), False)
+
+    def __invert__(self) -> "Symbol":
+        return self._line("~{}", (self,), True)
+
+    def __abs__(self) -> "Symbol":
+        return self._line("abs({})", (self,), False)
+
+    def __pow__(self, exponent: Any) -> "Symbol":
+        if isinstance(exponent, int) and exponent in (2, 3):
+            return self * self if exponent == 2 else self * self * self  # type: ignore[operator]
+        return self.apply("pow", np.power, (self, exponent))
+
+    def __rpow__(self, base: Any) -> "Symbol":
+        return self.apply("pow", np.power, (base, self))
+
+    def __bool__(self) -> bool:
+        raise TypeError("an elementwise formula cannot branch on a value: use where(condition, a, b)")
+
+
+def _spell(operand: Any) -> str:
+    if isinstance(operand, Symbol):
+        return operand.name
+    value = operand.item() if isinstance(operand, np.generic) else operand
+    if not isinstance(value, int | float | complex):
+        raise TypeError(f"an elementwise formula can hold numbers only: pass this {type(value).__name__} as an input")
+    return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else f"({value!r})"
+
+
+def _define_operator(name: str, sign: str, is_bool: bool) -> None:
+    template = f"{{}} {sign} {{}}"
+    setattr(Symbol, f"__{name}__", lambda x, y: x._line(template, (x, y), is_bool))
+    setattr(Symbol, f"__r{name}__", lambda x, y: x._line(template, (y, x), is_bool))
+
+
+for _name, _sign in {"add": "+", "sub": "-", "mul": "*", "truediv": "/"}.items():
+    _define_operator(_name, _sign, False)
+for _name, _sign in {
+    "lt": "<",
+    "le": "<=",
+    "gt": ">",
+    "ge": ">=",
+    "eq": "==",
+    "ne": "!=",
+    "and": "&",
+    "or": "|",
+}.items():
+    _define_operator(_name, _sign, True)
+
+
+class Formula:
+    """`function` of `arity` values, giving one value or a tuple. It is traced on first use."""
+
+    def __init__(self, function: Callable, arity: int) -> None:
+        self.function, self.arity = function, arity
+
+    @cached_property
+    def _traced(self) -> tuple[str, dict[str, Callable], Any]:
+        lines: list[str] = []
+        atoms: dict[str, Callable] = {}
+        inputs = [Symbol(f"x{i}", lines, atoms) for i in range(self.arity)]
+        result = self.function(*inputs)
+        returned = "".join(f"{_spell(value)}, " for value in result) if isinstance(result, tuple) else _spell(result)
+        body = "".join(f"    t{i} = {line}\n" for i, line in enumerate(lines))
+        return f"def formula({', '.join(x.name for x in inputs)}):\n{body}    return {returned}\n", atoms, result
+
+    @property
+    def source(self) -> str:
+        """The definition of a function named `formula`, in operators and atoms."""
+        return self._traced[0]
+
+    @property
+    def atoms(self) -> dict[str, Callable]:
+        """The NumPy form of each function that the source calls."""
+        return self._traced[1]
+
+    @property
+    def result(self) -> Any:
+        """The symbol, or the tuple of symbols, that the function returned."""
+        return self._traced[2]
+
+    @cached_property
+    def numpy(self) -> Callable:
+        """The formula as a function of NumPy values."""
+        namespace = dict(self.atoms)
+        exec(self.source, namespace)
+        return namespace["formula"]

@@ -1,0 +1,85 @@
+"""Elementwise work and copies, of any dtype and size: NumPy when small, a generated kernel when large."""
+
+import contextvars
+import functools
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from autodiff.kernels import buffers, tuning
+from autodiff.kernels.formula import Formula
+
+FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
+
+# `quiet().run(f, *args)` calls f with NumPy's floating-point warnings off, at a seventh of the cost of np.errstate.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
+quiet = _QUIET.copy
+
+
+@functools.cache
+def native(module: str) -> Any:
+    """A module of the CPU back end. The first call imports Numba."""
+    return importlib.import_module(f"autodiff.kernels.cpu.{module}")
+
+
+def evaluate(formula: Formula, *values: Any) -> Any:
+    """`formula` of NumPy values that broadcast together."""
+    for value in values:
+        if value.size >= tuning.NATIVE_ELEMENTS:
+            result = native("elementwise").evaluate(*values, formula=formula)
+            if result is not None:
+                return result
+            break
+    return quiet().run(formula.numpy, *values)
+
+
+def update(formula: Formula, rows: Sequence[Sequence[np.ndarray]], numbers: Sequence[float]) -> None:
+    """For each row of same-shaped arrays, overwrite the leading ones with the tuple `formula(*row, *numbers)`."""
+    if sum([row[0].size for row in rows]) >= tuning.NATIVE_UPDATE_ELEMENTS:
+        arrays = [array for row in rows for array in row]
+        if native("elementwise").update(np.array(numbers, np.float64), *arrays, formula=formula) is not None:
+            return
+    for row in rows:
+        results = quiet().run(formula.numpy, *row, *map(row[0].dtype.type, numbers))
+        # A result may be one of the inputs, which an earlier write must not change.
+        for array, result in zip(row, [np.array(result) for result in results], strict=False):
+            array[...] = result
+
+
+def copy_into(target: np.ndarray, source: Any) -> None:
+    """target[...] = source, which may overlap it, be broadcast, or have another dtype."""
+    if (
+        target.size >= tuning.NATIVE_ELEMENTS
+        and target.dtype in FLOATS
+        and source.dtype == target.dtype
+        and not np.may_share_memory(target, source)
+    ):
+        native("copying").copy_into(target, np.broadcast_to(source, target.shape))
+    else:
+        quiet().run(np.copyto, target, source, "unsafe")
+
+
+def copy(array: Any, dtype: np.dtype | None = None, order: Sequence[int] | None = None) -> np.ndarray:
+    """A copy, cast to `dtype`, laid out in `order` (default: as `array` is)."""
+    if order is None:
+        if array.size < tuning.NATIVE_ELEMENTS:
+            return quiet().run(np.array, array, dtype)
+        order = buffers.physical_order(array.shape, array.strides)
+    result = buffers.empty(array.shape, dtype or array.dtype, order)
+    copy_into(result, array)
+    return result
+
+
+def contiguous(array: np.ndarray) -> np.ndarray:
+    """`array` itself if it is in C order, or else a copy that is."""
+    return array if array.flags.c_contiguous else copy(array, order=range(array.ndim))
+
+
+def zeros(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int] | None = None) -> np.ndarray:
+    """Zeros, laid out in `order` (default: C order)."""
+    result = buffers.empty(shape, dtype, order)
+    result.fill(0)
+    return result

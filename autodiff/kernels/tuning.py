@@ -1,0 +1,33 @@
+"""Every number that was chosen by measuring. None of them affects a result beyond rounding."""
+
+# Under this many elements, NumPy beats a launch, and nothing waits for a compilation.
+NATIVE_ELEMENTS = 4096
+# The same for an optimizer step, in which one launch replaces a dozen NumPy calls per parameter.
+NATIVE_UPDATE_ELEMENTS = 32
+
+# The least work that pays for one more thread: elements streamed, and multiply-adds.
+ELEMENTS_PER_PART = 16_384
+PRODUCTS_PER_PART = 200_000
+# How many times an idle thread polls before it sleeps: about half a millisecond.
+SPINS = 25_000
+
+# Smaller arrays come from malloc, which reuses them without page faults.
+POOLED_BYTES = 32_768
+# A free block goes back to the system when this many requests have passed it over.
+POOL_PATIENCE = 4096
+# The pool holds at most this multiple of the most that was lately in use at once.
+POOL_SLACK = 1.25
+KEPT_SCRATCH_BYTES = 8 << 20
+PLANS_PER_KERNEL = 512
+
+# Register tiles as (rows, vectors), widest and then tallest first, by the number of vector registers.
+TILES = {
+    32: ((6, 4), (4, 4), (2, 4), (1, 4), (8, 2), (4, 2), (1, 2), (8, 1), (3, 1)),
+    16: ((6, 2), (4, 2), (2, 2), (1, 2), (8, 1), (3, 1)),
+}
+# A product runs in blocks of this depth, height and width, so that both operands stay in the L2 cache.
+DEPTH_BLOCK = 384
+ROW_BLOCK = 96
+COLUMN_BLOCK = 384
+# With fewer rows than this, packing the right operand costs more than it saves.
+PACKING_ROWS = 48

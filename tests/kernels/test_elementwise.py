@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+from scipy import special
+
+from autodiff import kernels
+from autodiff.kernels.cpu import elementwise
+from autodiff.kernels.formula import Formula
+
+FUNCTIONS = {name: getattr(np, name) for name in ["exp", "expm1", "log", "log1p", "tanh", "sqrt", "floor", "sign"]}
+FUNCTIONS |= {
+    "erf": special.erf,
+    "erfc": special.erfc,
+    "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x))),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_vector_functions_over_the_whole_range(name, dtype, guarded, rng):
+    info = np.finfo(dtype)
+    sizes = np.exp(rng.uniform(np.log(float(info.smallest_subnormal)), np.log(float(info.max)), 4000))
+    edges = [0, 1, 1e-6, 95, 500, np.inf, np.nan, info.max, info.tiny, np.log(float(info.max)) - 1e-3]
+    x = np.concatenate([sizes, rng.uniform(0, 4, 4000), rng.uniform(0, 110, 2000), rng.uniform(700, 750, 99), edges])
+    x = guarded(np.concatenate([x, -x]).astype(dtype))
+    got = elementwise.evaluate(x, formula=Formula(lambda x: x.apply(name, FUNCTIONS[name], (x,)), 1))
+    with np.errstate(all="ignore"):
+        want = FUNCTIONS[name](x.astype(np.float64)).astype(dtype)
+    # SciPy's float64 erfc rounds x * x, and flushes subnormal results.
+    loose = name == "erfc" and dtype == np.float64
+    rtol, atol = (1e-13, info.tiny) if loose else (6 * info.eps, 2 * info.smallest_subnormal)
+    np.testing.assert_allclose(got, want, rtol=rtol, atol=atol)
+
+
+def test_broadcasting_and_layouts(draw, close, rng):
+    formula = Formula(lambda x, y: x * (1 - y * y), 2)
+    for _ in range(150):
+        shape = rng.choice([1, 2, 3, 17, 35], rng.integers(0, 5))
+        x, y = (draw(*np.where(rng.random(len(shape)) < 0.25, 1, shape)[rng.integers(2) :].tolist()) for _ in "xy")
+        close(elementwise.evaluate(x, y, formula=formula), np.asarray(x * (1 - y.astype(np.float64) ** 2)))
+
+
+def test_truth_values_in_and_out(draw):
+    x, y = draw(5, 67, order=(0, 1)), draw(67)
+    mask = elementwise.evaluate(x, y, formula=Formula(lambda x, y: (x > y) & ~(x > 1), 2))
+    np.testing.assert_array_equal(mask, (x > y) & (x <= 1), strict=True)
+    choose = Formula(lambda mask, x: x.apply("where", np.where, (mask, x, 0)), 2)
+    for condition in (mask, mask[:, :1]):
+        np.testing.assert_array_equal(elementwise.evaluate(condition, x, formula=choose), np.where(condition, x, 0))
+
+
+def test_update_writes_each_row_in_place(draw, close):
+    rows = [[draw(*shape) for _ in range(3)] for shape in [(3, 50), (1,), (4, 5, 6), (0,)]]
+    wanted = [(w - 0.1 * (0.9 * v + g), 0.9 * v + g) for w, v, g in rows]
+    kernels.update(Formula(lambda w, v, g, rate, keep: (w - rate * (keep * v + g), keep * v + g), 5), rows, (0.1, 0.9))
+    for row, want in zip(rows, wanted, strict=True):
+        close(row[0], want[0])
+        close(row[1], want[1])
+
+
+def test_copies_between_any_layouts(draw, rng):
+    for _ in range(200):
+        shape = rng.choice([1, 2, 3, 16, 37, 70], rng.integers(1, 4)).tolist()
+        source = draw(*np.where(rng.random(len(shape)) < 0.15, 1, shape).tolist())[:: rng.choice([1, -1])]
+        whole = draw(*shape[:-1], 2 * shape[-1])
+        want, part = whole.copy(), [np.s_[..., ::2], np.s_[..., : shape[-1]]][rng.integers(2)]
+        want[part] = source
+        kernels.copy_into(whole[part], source)
+        np.testing.assert_array_equal(whole, want)

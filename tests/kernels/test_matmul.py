@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+from autodiff import kernels
+from autodiff.kernels.reference import matmul as reference
+
+SIZES = [0, 1, 2, 3, 5, 7, 8, 13, 16, 31, 33, 48, 64, 80, 127, 200]
+
+
+def wide(*arrays):
+    return [array.astype(np.float64) for array in arrays]
+
+
+def test_random_shapes_and_layouts(draw, close, rng):
+    for _ in range(150):
+        m, n, k = rng.choice(SIZES, 3).tolist()
+        stack_a, stack_b = [((), ()), ((2,), ()), ((3, 1), (2,))][rng.integers(3)]
+        a, b = draw(*stack_a, m, k), draw(*stack_b, k, n)
+        close(kernels.matmul(a, b), reference.matmul(*wide(a, b)))
+
+
+@pytest.mark.parametrize("orders", [((0, 1), (0, 1)), ((1, 0), (1, 0))])
+def test_several_blocks_each_way(draw, close, orders):
+    a, b = draw(301, 803, order=orders[0]), draw(803, 1301, order=orders[1])
+    close(kernels.matmul(a, b), reference.matmul(*wide(a, b)))
+
+
+def test_reversed_sliced_and_broadcast_operands(draw, close):
+    a, b = draw(40, 60)[::-2, ::3], np.broadcast_to(draw(20, 1), (20, 37))
+    close(kernels.matmul(a, b), reference.matmul(*wide(a, b)))
+
+
+def test_linear_and_its_gradients(draw, close, rng):
+    for _ in range(60):
+        m, n, k = rng.choice(SIZES, 3).tolist()
+        leading = [(m,), (), (2, m)][rng.integers(3)]
+        x, weight, bias, g = draw(*leading, k), draw(n, k), draw(n), draw(*leading, n)
+        close(kernels.linear(x, weight, bias), reference.linear(*wide(x, weight, bias)))
+        needs = (True, True, True)
+        wanted = reference.linear_backward(*wide(g, x, weight), needs=needs)
+        for got, want in zip(kernels.linear_backward(g, x, weight, needs=needs), wanted, strict=True):
+            close(got, want)
