@@ -13,6 +13,7 @@ from autodiff.kernels.general import contiguous, copy, copy_into, evaluate, upda
 
 _MODULES = {
     "matmul": ["matmul", "linear", "linear_backward"],
+    "recurrent": ["recurrent", "recurrent_backward"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 

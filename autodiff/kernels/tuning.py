@@ -31,3 +31,6 @@ ROW_BLOCK = 96
 COLUMN_BLOCK = 384
 # With fewer rows than this, packing the right operand costs more than it saves.
 PACKING_ROWS = 48
+
+# From this size of recurrent weights on, threads share out the hidden units, so that each reads only part of them.
+SHARED_WEIGHT_BYTES = 1 << 20

@@ -218,6 +218,31 @@ def store(typing: Any, pointer: Any, vector: Any, count: Any = None) -> Any:
 
 
 @intrinsic
+def load_each(typing: Any, pointer: Any, offsets: Any, count: Any) -> Any:
+    """The tuple of `load(pointer + offset, count)`, for a tuple of offsets."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        sources = [builder.gep(args[0], [offset]) for offset in cgutils.unpack_tuple(builder, args[1])]
+        return _value_of(context, builder, tuple(_emit_load(builder, at, args[2], _natural(pointer)) for at in sources))
+
+    return types.UniTuple(VectorType(_natural(pointer)), len(offsets))(pointer, offsets, types.int64), emit
+
+
+@intrinsic
+def store_each(typing: Any, pointer: Any, offsets: Any, vectors: Any, count: Any) -> Any:
+    """`store(pointer + offset, vector, count)` for each pair from two tuples."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def access(mask: Lanes | None) -> None:
+            for offset, value in zip(*(cgutils.unpack_tuple(builder, items) for items in args[1:3]), strict=True):
+                write(builder.gep(args[0], [offset]), Lanes(builder, value), mask)
+
+        _partly(builder, args[3], _natural(pointer).count, access)
+
+    return types.void(pointer, offsets, vectors, types.int64), emit
+
+
+@intrinsic
 def in_range(typing: Any, pointer: Any, count: Any) -> Any:
     """True in the lanes that `load(pointer, count)` reads."""
     width = _natural(pointer).count
