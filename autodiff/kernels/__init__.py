@@ -12,6 +12,7 @@ from autodiff.kernels.buffers import empty
 from autodiff.kernels.general import contiguous, copy, copy_into, evaluate, update, zeros
 
 _MODULES = {
+    "convolution": ["conv", "conv_input_gradient", "conv_weight_gradient"],
     "matmul": ["matmul", "linear", "linear_backward"],
     "recurrent": ["recurrent", "recurrent_backward"],
 }

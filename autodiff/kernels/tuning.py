@@ -34,3 +34,14 @@ PACKING_ROWS = 48
 
 # From this size of recurrent weights on, threads share out the hidden units, so that each reads only part of them.
 SHARED_WEIGHT_BYTES = 1 << 20
+
+# Direct convolution: the weights and the images that share the L2 cache, and the positions in one product.
+CONV_SLAB_BYTES = 320 << 10
+CONV_IMAGE_BYTES = 256 << 10
+CONV_ROWS = 192
+# Packing a slab of weights costs as much as using it on this many positions.
+CONV_PACKING_ROWS = 32
+# An input with no more channels is read in whichever layout it has.
+CONV_FEW_CHANNELS = 4
+# When the borders make more regions than this, the input is copied into a frame of zeros instead.
+CONV_REGIONS = 100

@@ -7,6 +7,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
+from autodiff.kernels.buffers import channels_last
 from autodiff.kernels.cpu.compiler import helper, kernel, routine, share
 from autodiff.kernels.cpu.lanes import INT64, VECTOR_BYTES, first_lanes, read, write
 from autodiff.kernels.cpu.plans import Buffer, Plan, merge_axes, planner
@@ -137,6 +138,16 @@ def dense(plan: Plan, source: Buffer, order: Sequence[int] | None = None) -> Buf
     target = plan.scratch(source.shape, source.dtype, order)
     add_copy(plan, target, source)
     return target
+
+
+def channels_adjacent(plan: Plan, images: Buffer) -> Buffer:
+    """(N, C, *spatial) `images` if the channels of each position lie side by side, or else a channels-last copy."""
+    return images if images.strides[1] == 1 else dense(plan, images, channels_last(images.ndim))
+
+
+def add_zeros(plan: Plan, target: Buffer) -> None:
+    """Add to a plan `target[...] = 0`."""
+    add_copy(plan, target, plan.table(0, target.dtype))
 
 
 @planner

@@ -109,7 +109,7 @@ def add_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None
     pack_b = (b.strides[-1] != 1 and n > 1) or (rows >= tuning.PACKING_ROWS and b.strides[-2] > 2 * width)
     pack_a = abs(a.strides[-1]) > 2 * width and column_block > 2 * width
     size = depth_block * column_block + pack_a * ROW_BLOCK * (depth_block + lanes_of(dtype))
-    blocking = (pieces // across, across, depth_block, column_block, pack_a, pack_b, size, add)
+    blocking: tuple = (pieces // across, across, depth_block, column_block, pack_a, pack_b, size, add)
     strides = (a.strides[-2], a.strides[-1], b.strides[-2], b.strides[-1], c.strides[-2])
     product = Product(matrices, m, n, k, *strides, *blocking)
     routines, axes = (product_routine(dtype), copy_routine(dtype)), axes_table(plan, (a, b, c), range(len(stack)))

@@ -4,6 +4,7 @@
 
 Each of the four maps is a stride, or a table of offsets. With tables, A can be the patches of an image, in place.
 B's columns come in panels of `panel_width`, `b_panel` apart: pass `panel_width` itself for a plain matrix.
+The channelwise form, for depthwise convolution, reads A[a_rows(i) + a_depth(d) + j] instead.
 """
 
 import itertools
@@ -29,9 +30,10 @@ def panel_width(dtype: np.dtype) -> int:
     return PANEL_VECTORS * lanes_of(dtype)
 
 
-def _emit_tile(builder: Any, element: Any, count: int, height: int, width: int, args: Any, first: Any) -> None:
+def _emit_tile(builder: Any, element: Any, count: int, tile: tuple, args: Any, first: Any) -> None:
     """Rows from `first` on, in registers. Past row m the last row is computed again, and not stored."""
     a, a_rows, a_depth, b, b_depth, c, c_rows, m, n, k, bias, add = args
+    height, width, channelwise = tile
 
     def move(pointer: Any, offsets: Any, index: Any) -> Any:
         distance = builder.mul(offsets, index) if offsets.type == INT64 else builder.load(builder.gep(offsets, [index]))
@@ -49,9 +51,10 @@ def _emit_tile(builder: Any, element: Any, count: int, height: int, width: int, 
     with cgutils.for_range(builder, k) as loop:
         right = vectors(move(b, b_depth, loop.index))
         for left, cells in zip(lefts, sums, strict=True):
-            scalar = Lanes.splat(builder, builder.load(move(left, a_depth, loop.index)), count)
-            for vector, cell in zip(right, cells, strict=True):
-                builder.store(scalar.call("fmuladd", vector, vector.wrap(builder.load(cell))).value, cell)
+            at = move(left, a_depth, loop.index)
+            factors = vectors(at) if channelwise else [Lanes.splat(builder, builder.load(at), count)] * width
+            for factor, vector, cell in zip(factors, right, cells, strict=True):
+                builder.store(factor.call("fmuladd", vector, vector.wrap(builder.load(cell))).value, cell)
 
     def add_to(cells: list, addends: list[Lanes]) -> None:
         for cell, addend in zip(cells, addends, strict=True):
@@ -70,8 +73,8 @@ def _emit_tile(builder: Any, element: Any, count: int, height: int, width: int, 
                 write(builder.gep(target, [INT64(j * count)]), Lanes(builder, builder.load(cell)), mask)
 
 
-@intrinsic
-def _strip(typing: Any, arguments: Any) -> Any:
+@intrinsic(prefer_literal=True)
+def _strip(typing: Any, arguments: Any, channelwise: Any) -> Any:
     """All rows of as many leading columns as the widest tile that fits covers. Returns that number of columns."""
     element, count = element_of(arguments[0]), 8 * VECTOR_BYTES // arguments[0].dtype.bitwidth
 
@@ -91,7 +94,7 @@ def _strip(typing: Any, arguments: Any) -> Any:
                     first = builder.load(row)
                     builder.cbranch(builder.icmp_signed(">", builder.sub(m, first), INT64(shorter)), body, after)
                     builder.position_at_end(body)
-                    _emit_tile(builder, element, count, height, width, args, first)
+                    _emit_tile(builder, element, count, (height, width, channelwise.literal_value), args, first)
                     builder.store(builder.add(first, INT64(height)), row)
                     builder.branch(test)
                     builder.position_at_end(after)
@@ -101,7 +104,7 @@ def _strip(typing: Any, arguments: Any) -> Any:
         builder.position_at_end(done)
         return builder.load(covered)
 
-    return types.int64(arguments), emit
+    return types.int64(arguments, channelwise), emit
 
 
 @kernel
@@ -125,10 +128,34 @@ def product(
     while j < n:
         columns = b + j // width * b_panel + j % width
         start = bias + j if address_of(bias) else null(bias)
-        j += _strip((a, a_rows, a_depth, columns, b_depth, c + j, c_rows, m, n - j, k, start, add))
+        j += _strip((a, a_rows, a_depth, columns, b_depth, c + j, c_rows, m, n - j, k, start, add), False)
 
 
-def product_routine(dtype: np.dtype, tables: bool = False) -> int:
+@kernel
+def channelwise_product(
+    a: Pointer,
+    a_rows: Any,
+    a_depth: Any,
+    b: Pointer,
+    b_depth: Any,
+    b_panel: int,
+    c: Pointer,
+    c_rows: Any,
+    m: int,
+    n: int,
+    k: int,
+    bias: Pointer,
+    add: int,
+) -> None:
+    """`product` in its channelwise form. B is a plain matrix."""
+    j = 0
+    while j < n:
+        start = bias + j if address_of(bias) else null(bias)
+        j += _strip((a + j, a_rows, a_depth, b + j, b_depth, c + j, c_rows, m, n - j, k, start, add), True)
+
+
+def product_routine(dtype: np.dtype, tables: bool = False, channelwise: bool = False) -> int:
     """The address of `product`, for `call`. Its four maps are all strides, or all tables of int64."""
     offsets = "int64" if tables else int
-    return routine(product, dtype, offsets, offsets, dtype, offsets, int, dtype, offsets, int, int, int, dtype, int)
+    body = channelwise_product if channelwise else product
+    return routine(body, dtype, offsets, offsets, dtype, offsets, int, dtype, offsets, int, int, int, dtype, int)

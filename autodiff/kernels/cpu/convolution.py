@@ -1,0 +1,49 @@
+"""Convolution and its two gradients: the choice of method."""
+
+from autodiff.kernels import buffers
+from autodiff.kernels.cpu import direct_convolution
+from autodiff.kernels.cpu.copying import add_copy, add_zeros, dense
+from autodiff.kernels.cpu.plans import Buffer, Plan, planner
+from autodiff.kernels.geometry import Convolution
+
+
+def _apply(
+    plan: Plan, source: Buffer, weight: Buffer, bias: Buffer | None, geometry: Convolution, transposed: bool
+) -> Buffer:
+    channels = weight.shape[1] * geometry.groups if transposed else weight.shape[0]
+    size = geometry.input_size if transposed else geometry.output_size
+    target = plan.output((source.shape[0], channels, *size), source.dtype, buffers.channels_last(source.ndim))
+    if source.size and target.size:
+        bias = dense(plan, bias) if bias else Buffer.absent(source.dtype)
+        direct_convolution.add_convolution(plan, target, source, weight, bias, geometry, transposed)
+    elif bias:
+        add_copy(plan, target.permute(*buffers.channels_last(source.ndim)), bias)
+    else:
+        add_zeros(plan, target)
+    return target
+
+
+@planner
+def conv(plan: Plan, x: Buffer, weight: Buffer, bias: Buffer | None, *, geometry: Convolution) -> Buffer:
+    """(N, C, *input_size), (K, C / groups, *kernel) and (K,) or None give (N, K, *output_size), channels last."""
+    return _apply(plan, x, weight, bias, geometry, transposed=False)
+
+
+@planner
+def conv_input_gradient(plan: Plan, g: Buffer, weight: Buffer, bias: Buffer | None, *, geometry: Convolution) -> Buffer:
+    """(N, K, *output_size), (K, C / groups, *kernel) and (C,) or None give (N, C, *input_size), channels last.
+
+    This is also the transposed convolution, hence the bias.
+    """
+    return _apply(plan, g, weight, bias, geometry, transposed=True)
+
+
+@planner
+def conv_weight_gradient(plan: Plan, g: Buffer, x: Buffer, *, geometry: Convolution) -> Buffer:
+    """(N, K, *output_size) and (N, C, *input_size) give (K, C / groups, *kernel), in C order."""
+    dw = plan.output((g.shape[1], x.shape[1] // geometry.groups, *geometry.kernel), g.dtype)
+    if g.size and x.size:
+        direct_convolution.add_weight_gradient(plan, dw, g, x, geometry)
+    else:
+        add_zeros(plan, dw)
+    return dw

@@ -1,0 +1,60 @@
+"""Convolution and its two gradients, one tap of the kernel at a time."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from autodiff.kernels.geometry import Convolution
+
+
+def _taps(geometry: Convolution) -> Iterator[tuple[tuple, tuple]]:
+    """For each tap: its index in the weight, and the index of the positions that it reads in the padded input."""
+    for tap in np.ndindex(geometry.kernel):
+        axes = zip(tap, geometry.dilation, geometry.stride, geometry.output_size, strict=True)
+        yield (..., *tap), (..., *(slice(at * gap, at * gap + count * step, step) for at, gap, step, count in axes))
+
+
+def _padded(x: np.ndarray, geometry: Convolution) -> np.ndarray:
+    return np.pad(x, ((0, 0), (0, 0), *geometry.padding))
+
+
+def _grouped(array: np.ndarray, axis: int, groups: int) -> np.ndarray:
+    return array.reshape(*array.shape[:axis], groups, array.shape[axis] // groups, *array.shape[axis + 1 :])
+
+
+def _with_bias(grouped: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+    images, groups, channels, *size = grouped.shape
+    result = grouped.reshape(images, groups * channels, *size)
+    return result if bias is None else result + bias.reshape(-1, *[1] * len(size))
+
+
+def conv(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, *, geometry: Convolution) -> np.ndarray:
+    """(N, C, *input_size), (K, C / groups, *kernel) and (K,) or None give (N, K, *output_size)."""
+    x, weight = _grouped(_padded(x, geometry), 1, geometry.groups), _grouped(weight, 0, geometry.groups)
+    y = np.zeros((len(x), *weight.shape[:2], *geometry.output_size), x.dtype)
+    for tap, seen in _taps(geometry):
+        y += np.einsum("ngc...,gkc->ngk...", x[seen], weight[tap])
+    return _with_bias(y, bias)
+
+
+def conv_input_gradient(
+    g: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, *, geometry: Convolution
+) -> np.ndarray:
+    """(N, K, *output_size), (K, C / groups, *kernel) and (C,) or None give (N, C, *input_size)."""
+    g, weight = _grouped(g, 1, geometry.groups), _grouped(weight, 0, geometry.groups)
+    axes = list(zip(geometry.input_size, geometry.padding, strict=True))
+    dx = np.zeros((len(g), geometry.groups, weight.shape[2], *(size + sum(pads) for size, pads in axes)), g.dtype)
+    for tap, seen in _taps(geometry):
+        dx[seen] += np.einsum("ngk...,gkc->ngc...", g, weight[tap])
+    inside: tuple = (..., *(slice(before, before + size) for size, (before, _) in axes))
+    return _with_bias(dx[inside], bias)
+
+
+def conv_weight_gradient(g: np.ndarray, x: np.ndarray, *, geometry: Convolution) -> np.ndarray:
+    """(N, K, *output_size) and (N, C, *input_size) give (K, C / groups, *kernel)."""
+    g, x = _grouped(g, 1, geometry.groups), _grouped(_padded(x, geometry), 1, geometry.groups)
+    dw = np.zeros((*g.shape[1:3], x.shape[2], *geometry.kernel), g.dtype)
+    space = "xyz"[: len(geometry.kernel)]
+    for tap, seen in _taps(geometry):
+        dw[tap] = np.einsum(f"ngk{space},ngc{space}->gkc", g, x[seen])
+    return dw.reshape(geometry.groups * g.shape[2], *dw.shape[2:])

@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+
+from autodiff import kernels
+from autodiff.kernels import buffers, tuning
+from autodiff.kernels.geometry import Convolution
+from autodiff.kernels.reference import convolution as reference
+
+
+def random_layer(rng):
+    """A geometry, the batch size, and the channels in and out."""
+    while True:
+        rank = int(rng.integers(1, 4))
+        size, kernel, stride, before, after, dilation = (
+            tuple(rng.choice(options, rank).tolist())
+            for options in (range(1, 40 // rank**2 + 3), (1, 2, 3, 4), (1, 1, 2, 3), range(4), range(4), (1, 1, 2, 3))
+        )
+        channels, filters = rng.choice([1, 2, 3, 6, 16, 19, 35, 70], 2).tolist()
+        groups = int(rng.choice([1, 1, 1, 2, 3])) if rng.random() < 0.8 else channels
+        if groups > 3:
+            channels, filters = 1, int(rng.choice([1, 1, 2]))
+        geometry = Convolution(size, kernel, stride, tuple(zip(before, after, strict=True)), dilation, groups, False)
+        if min(geometry.output_size) > 0:
+            return geometry, int(rng.integers(1, 4)), groups * channels, groups * filters
+
+
+def square(size, kernel=3, stride=1, padding=1, groups=1, winograd=False):
+    return Convolution((size,) * 2, (kernel,) * 2, (stride,) * 2, ((padding,) * 2,) * 2, (1, 1), groups, winograd)
+
+
+def operands(draw, geometry, images, channels, filters):
+    weight = draw(filters, channels // geometry.groups, *geometry.kernel)
+    return draw(images, channels, *geometry.input_size), weight, draw(images, filters, *geometry.output_size)
+
+
+@pytest.fixture
+def check(draw, close, rng):
+    """check(geometry, x, weight, g) compares all three kernels with the reference."""
+
+    def compare(geometry, x, weight, g):
+        biases = [draw(images.shape[1]) if rng.random() < 0.5 else None for images in (g, x)]
+        for name, arrays, order in [
+            ("conv", (x, weight, biases[0]), buffers.channels_last(x.ndim)),
+            ("conv_input_gradient", (g, weight, biases[1]), buffers.channels_last(x.ndim)),
+            ("conv_weight_gradient", (g, x), range(x.ndim)),
+        ]:
+            got = getattr(kernels, name)(*arrays, geometry=geometry)
+            wide = [None if array is None else array.astype(np.float64) for array in arrays]
+            close(got, getattr(reference, name)(*wide, geometry=geometry))
+            assert got.transpose(order).flags.c_contiguous
+
+    return compare
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"CONV_REGIONS": 0}, {"CONV_SLAB_BYTES": 1, "CONV_ROWS": 8, "CONV_IMAGE_BYTES": 1}],
+    ids=["as tuned", "framed in zeros", "smallest blocks"],
+)
+def test_random_geometries(check, draw, rng, monkeypatch, settings):
+    for name, value in settings.items():
+        monkeypatch.setattr(tuning, name, value)
+    for _ in range(50):
+        geometry, *sizes = random_layer(rng)
+        check(geometry, *operands(draw, geometry, *sizes))
+
+
+@pytest.mark.parametrize("sizes", [(0, 3, 5), (2, 0, 5), (2, 3, 0)])
+def test_empty_operands(check, draw, sizes):
+    check(square(5), *operands(draw, square(5), *sizes))
+
+
+def test_an_input_that_is_all_padding(check, draw):
+    geometry = square(0, padding=2)
+    check(geometry, *operands(draw, geometry, 2, 3, 5))
+
+
+@pytest.mark.parametrize("groups", [1, 20])
+def test_reversed_sliced_and_broadcast_operands(check, draw, groups):
+    x = draw(4, 30, 18, 9, order=(0, 2, 3, 1))[::-2, 5:25, ::2, ::-1]
+    weight = draw(20, 20 // groups, 3, 6)[::-1, :, :, ::2]
+    for g in draw(1, 1, 1, 1), draw(2, 20, 1, 1, order=(0, 1, 2, 3)):
+        check(square(9, groups=groups, winograd=True), x, weight, np.broadcast_to(g, (2, 20, 9, 9)))
+
+
+def test_nan_reaches_only_the_windows_that_hold_it(draw):
+    geometry = square(12)
+    x, weight, _ = operands(draw, geometry, 2, 32, 32)
+    x[1, 3, 5, 0] = np.nan
+    got, want = (side.conv(x, weight, None, geometry=geometry) for side in (kernels, reference))
+    np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
+
+
+def test_the_reference_agrees_with_pytorch(torch, rng):
+    for _ in range(40):
+        geometry, *sizes = random_layer(rng)
+        x, weight, g = operands(lambda *shape: rng.standard_normal(shape), geometry, *sizes)
+        bias = rng.standard_normal(len(weight))
+        leaves = [torch.tensor(array, requires_grad=True) for array in (x, weight)]
+        padded = torch.nn.functional.pad(leaves[0], [side for pair in geometry.padding[::-1] for side in pair])
+        convolve = getattr(torch.nn.functional, f"conv{x.ndim - 2}d")
+        y = convolve(padded, leaves[1], torch.tensor(bias), geometry.stride, 0, geometry.dilation, geometry.groups)
+        ours = (
+            reference.conv(x, weight, bias, geometry=geometry),
+            reference.conv_input_gradient(g, weight, None, geometry=geometry),
+            reference.conv_weight_gradient(g, x, geometry=geometry),
+        )
+        for got, want in zip(ours, (y.detach(), *torch.autograd.grad(y, leaves, torch.tensor(g))), strict=True):
+            np.testing.assert_allclose(got, want.numpy(), atol=1e-10)
