@@ -45,3 +45,12 @@ CONV_PACKING_ROWS = 32
 CONV_FEW_CHANNELS = 4
 # When the borders make more regions than this, the input is copied into a frame of zeros instead.
 CONV_REGIONS = 100
+# Winograd needs this many channels on both sides, positions in all, and positions per tile of 16.
+WINOGRAD_CHANNELS = 12
+WINOGRAD_POSITIONS = 32
+WINOGRAD_FILL = 6
+# Its blocks, as (channels, columns, tiles): where a thread spreads each slab once, and where once per block of tiles.
+WINOGRAD_HELD_BLOCK = (128, 128, 48)
+WINOGRAD_PASSING_BLOCK = (64, 64, 128)
+# Spreading a slab costs as much as using it on this many tiles.
+WINOGRAD_PACKING_TILES = 8

@@ -65,6 +65,18 @@ def test_random_geometries(check, draw, rng, monkeypatch, settings):
         check(geometry, *operands(draw, geometry, *sizes))
 
 
+@pytest.mark.parametrize("dtype", [np.dtype(np.float32)])
+def test_winograd_with_any_padding_and_channels(check, draw, rng, monkeypatch):
+    monkeypatch.setattr(tuning, "WINOGRAD_POSITIONS", 0)
+    monkeypatch.setattr(tuning, "WINOGRAD_FILL", 0)
+    monkeypatch.delattr("autodiff.kernels.cpu.direct_convolution._add")
+    for _ in range(40):
+        size, padding = rng.integers(3, 18, 2).tolist(), rng.integers(0, 4, (2, 2)).tolist()
+        geometry = square(1, winograd=True)._replace(input_size=tuple(size), padding=tuple(map(tuple, padding)))
+        channels = rng.choice([16, 17, 32, 47, 64, 70, 131], 2).tolist()
+        check(geometry, *operands(draw, geometry, int(rng.integers(1, 4)), *channels))
+
+
 @pytest.mark.parametrize("sizes", [(0, 3, 5), (2, 0, 5), (2, 3, 0)])
 def test_empty_operands(check, draw, sizes):
     check(square(5), *operands(draw, square(5), *sizes))

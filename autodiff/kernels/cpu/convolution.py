@@ -1,10 +1,16 @@
 """Convolution and its two gradients: the choice of method."""
 
+from types import ModuleType
+
 from autodiff.kernels import buffers
-from autodiff.kernels.cpu import direct_convolution
+from autodiff.kernels.cpu import direct_convolution, winograd
 from autodiff.kernels.cpu.copying import add_copy, add_zeros, dense
 from autodiff.kernels.cpu.plans import Buffer, Plan, planner
 from autodiff.kernels.geometry import Convolution
+
+
+def _method(source: Buffer, target: Buffer, geometry: Convolution) -> ModuleType:
+    return winograd if winograd.suits(source, target, geometry) else direct_convolution
 
 
 def _apply(
@@ -15,7 +21,7 @@ def _apply(
     target = plan.output((source.shape[0], channels, *size), source.dtype, buffers.channels_last(source.ndim))
     if source.size and target.size:
         bias = dense(plan, bias) if bias else Buffer.absent(source.dtype)
-        direct_convolution.add_convolution(plan, target, source, weight, bias, geometry, transposed)
+        _method(source, target, geometry).add_convolution(plan, target, source, weight, bias, geometry, transposed)
     elif bias:
         add_copy(plan, target.permute(*buffers.channels_last(source.ndim)), bias)
     else:
@@ -43,7 +49,7 @@ def conv_weight_gradient(plan: Plan, g: Buffer, x: Buffer, *, geometry: Convolut
     """(N, K, *output_size) and (N, C, *input_size) give (K, C / groups, *kernel), in C order."""
     dw = plan.output((g.shape[1], x.shape[1] // geometry.groups, *geometry.kernel), g.dtype)
     if g.size and x.size:
-        direct_convolution.add_weight_gradient(plan, dw, g, x, geometry)
+        _method(x, g, geometry).add_weight_gradient(plan, dw, g, x, geometry)
     else:
         add_zeros(plan, dw)
     return dw

@@ -1,17 +1,15 @@
 """Convolution of any geometry, as products of patches with slabs of the weight that stay in the L2 cache.
 
-The source has `channels` per group, which are summed over; the target has `columns`. The weight gradient is the
-same product with positions and depth swapped. Depthwise layers are one group, on the tile's channelwise form.
+The weight gradient is the same product with positions and depth swapped. A depthwise layer counts as one group with
+one channel, on the tile's channelwise form.
 """
 
 import math
-from typing import NamedTuple
 
 from autodiff.kernels import buffers, tuning
 from autodiff.kernels.cpu import patches
 from autodiff.kernels.cpu.compiler import kernel, share
 from autodiff.kernels.cpu.copying import add_copy, add_zeros, channels_adjacent, copy_routine, dense
-from autodiff.kernels.cpu.matmul import add_product
 from autodiff.kernels.cpu.patches import (
     BLOCK_WORDS,
     POSITIONS,
@@ -24,67 +22,47 @@ from autodiff.kernels.cpu.patches import (
     WEIGHT_DEPTH,
 )
 from autodiff.kernels.cpu.plans import Buffer, Plan
-from autodiff.kernels.cpu.pointers import Pointer, address_of, call, null
+from autodiff.kernels.cpu.pointers import address_of, call, null
+from autodiff.kernels.cpu.slabs import Slabs, best_portions, even_block, pack, summed, unpack
 from autodiff.kernels.cpu.tile import PANEL_VECTORS, panel_width, product_routine
 from autodiff.kernels.cpu.vectors import lanes, lanes_of
 from autodiff.kernels.geometry import Convolution
 
 
-class Slabs(NamedTuple):
-    """How the weight is cut into slabs, and the work into `down` shares of the blocks for each column of slabs."""
-
-    groups: int
-    channels: int
-    columns: int
-    taps: int
-    channel_block: int
-    column_block: int
-    down: int
-    source_channel: int
-    source_column: int
-    weight_channel: int
-    weight_column: int
-    weight_size: int
-    transposed: bool
-    learning: bool
-
-
 @kernel
 def convolve(
-    part: int, parts: int, routines: tuple, operands: tuple, bias: Pointer, zero: Pointer, layout: tuple, s: Slabs
+    part: int, parts: int, routines: tuple, operands: tuple, layout: tuple, groups: int, learning: bool, s: Slabs
 ) -> None:
-    """Fill the target from source and weight; or, if `learning`, one weight per share from source and target."""
-    (product, copy), (sources, weights, targets, scratch), (blocks, tables, bounds) = routines, operands, layout
+    """Fill the target from source and weight; or, if `learning`, one weight per portion from source and target."""
+    (product, copy), (sources, weights, bias, targets, scratch, zero) = routines, operands
+    blocks, tables, bounds, channel_step, column_step = layout
     width, pitch, across = PANEL_VECTORS * lanes(bias), s.column_block, (s.columns - 1) // s.column_block + 1
     slab = scratch + part * s.channel_block * s.taps * pitch
-    first, stop = share(s.down * s.groups * across, part, parts)
+    first, stop = share(s.portions * groups * across, part, parts)
     for piece in range(first, stop):
-        portion, group, j = piece // (s.groups * across), piece // across % s.groups, piece % across * pitch
+        portion, group, j = piece // (groups * across), piece // across % groups, piece % across * pitch
         n, column = min(pitch, s.columns - j), group * s.columns + j
+        weight = weights + (piece // across if learning else group) * s.channels * s.columns * s.taps
         for c in range(0, s.channels, s.channel_block):
             channels = min(s.channel_block, s.channels - c)
-            source = sources + ((group * s.channels + c) * s.source_channel + j * s.source_column)
-            weight = weights + (group * s.channels * s.columns * s.taps + c * s.weight_channel + j * s.weight_column)
+            source = sources + ((group * s.channels + c) * channel_step + j * column_step)
             start = bias + column if c == 0 and address_of(bias) else null(bias)
-            if s.learning:
+            if learning:
                 call(copy, zero, 0, 0, slab, pitch, channels * s.taps, pitch)
-            elif s.transposed:
-                for i in range(channels):
-                    call(copy, weight + i * s.weight_channel, 1, s.taps, slab + i * s.taps * pitch, pitch, s.taps, n)
             else:
-                call(copy, weight, 1, s.weight_column, slab, pitch, channels * s.taps, n)
+                pack(copy, weight, slab, c, j, s)
             for index in range(bounds[portion], bounds[portion + 1]):
                 block = blocks + index * BLOCK_WORDS
                 a, target = source + block[SOURCE], targets + (block[TARGET] + column)
                 a_rows, a_depth = tables + block[SOURCE_ROWS], tables + block[SOURCE_DEPTH]
                 target_rows, slab_rows = tables + block[TARGET_ROWS], tables + block[WEIGHT_DEPTH]
                 m, k = block[POSITIONS], block[TAPS] * channels
-                if s.learning:
+                if learning:
                     call(product, a, a_depth, a_rows, target, target_rows, width, slab, slab_rows, k, n, m, start, 1)
                 else:
                     call(product, a, a_rows, a_depth, slab, slab_rows, width, target, target_rows, m, n, k, start, c)
-            if s.learning:
-                call(copy, slab, 1, pitch, weight + portion * s.weight_size, s.weight_column, n, channels * s.taps)
+            if learning:
+                unpack(copy, weight, slab, c, j, s)
 
 
 def _with_margins(plan: Plan, source: Buffer, geometry: Convolution, transposed: bool) -> tuple[Buffer, Convolution]:
@@ -103,12 +81,6 @@ def _with_margins(plan: Plan, source: Buffer, geometry: Convolution, transposed:
     add_zeros(plan, padded)
     add_copy(plan, padded.view(source.shape, padded.strides, corner), source)
     return padded, geometry._replace(padding=tuple(padding))
-
-
-def _even_block(size: int, most: int, unit: int = 1) -> int:
-    """The multiple of `unit` that cuts `size` into the fewest, most equal blocks of at most about `most`."""
-    units = -(-size // unit)
-    return -(-units // -(-units // max(1, most // unit))) * unit
 
 
 def _add(
@@ -133,32 +105,23 @@ def _add(
         axes = patches.runs(source, target, geometry, transposed)
 
     width, room = panel_width(dtype), tuning.CONV_SLAB_BYTES // dtype.itemsize
-    column_block = _even_block(columns, min(room // (channels * taps), tuning.COLUMN_BLOCK), width)
+    column_block = even_block(columns, min(room // (channels * taps), tuning.COLUMN_BLOCK), width)
     column_block = min(column_block, -(-columns // lanes_of(dtype)) * lanes_of(dtype))
-    channel_block = _even_block(channels, room // (column_block * taps), min(channels, lanes_of(dtype)))
+    channel_block = even_block(channels, room // (column_block * taps), min(channels, lanes_of(dtype)))
     rows, pieces = target.size // target.shape[1], groups * -(-columns // column_block)
     products = rows * taps * groups * max(channels, 4) * max(columns, lanes_of(dtype))
     parts = plan.parts(products, tuning.PRODUCTS_PER_PART)
+    portions = best_portions(parts, pieces, rows, tuning.CONV_PACKING_ROWS)
 
-    def cost(down: int) -> float:
-        # Of the busiest thread: each of its pieces packs slabs, and then passes over a share of the rows.
-        return -(-pieces * down // parts) * (rows / down + tuning.CONV_PACKING_ROWS)
-
-    down = min(range(1, parts + 1), key=cost)
-    most_rows = min(tuning.CONV_ROWS, max(tuning.CONV_ROWS // 8, rows // (8 * down - 7)))
+    most_rows = min(tuning.CONV_ROWS, max(tuning.CONV_ROWS // 8, rows // (8 * portions - 7)))
     packed = (channel_block, *geometry.kernel, column_block)
     blocks, tables = patches.tabulate(source, target, axes, packed, most_rows)
-    layout = plan.table(blocks), plan.table(tables), plan.table(patches.divide(blocks, down))
-
-    weight_steps = (columns * taps, taps) if transposed else (taps, channels * taps)
-    steps = (source.strides[1], depthwise, *weight_steps, weight.size)
-    slabs = Slabs(groups, channels, columns, taps, channel_block, column_block, down, *steps, transposed, learning)
+    layout = *map(plan.table, (blocks, tables, patches.divide(blocks, portions))), source.strides[1], depthwise
+    slabs = Slabs(channels, columns, taps, transposed, channel_block, column_block, portions)
     routines = product_routine(dtype, tables=True, channelwise=depthwise), copy_routine(dtype)
-    weights = plan.scratch((down, weight.size), dtype) if learning and down > 1 else weight
-    arrays = source, weights, target, plan.scratch((parts, *packed), dtype)
-    plan.launch(convolve, parts, routines, arrays, bias, plan.table([0], dtype), layout, slabs)
-    if weights is not weight:
-        add_product(plan, weight.view((1, weight.size)), plan.table([[1] * down], dtype), weights)
+    with summed(plan, weight, portions if learning else 1) as weights:
+        arrays = source, weights, bias, target, plan.scratch((parts, *packed), dtype), plan.table([0], dtype)
+        plan.launch(convolve, parts, routines, arrays, layout, groups, learning, slabs)
 
 
 def add_convolution(

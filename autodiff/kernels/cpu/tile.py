@@ -17,7 +17,17 @@ from numba.extending import intrinsic
 
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu.compiler import kernel, routine
-from autodiff.kernels.cpu.lanes import INT64, REGISTERS, VECTOR_BYTES, Lanes, call_llvm, first_lanes, read, write
+from autodiff.kernels.cpu.lanes import (
+    HAS_MASK_REGISTERS,
+    INT64,
+    REGISTERS,
+    VECTOR_BYTES,
+    Lanes,
+    call_llvm,
+    first_lanes,
+    read,
+    write,
+)
 from autodiff.kernels.cpu.pointers import Pointer, address_of, null
 from autodiff.kernels.cpu.vectors import element_of, lanes, lanes_of
 
@@ -30,6 +40,18 @@ def panel_width(dtype: np.dtype) -> int:
     return PANEL_VECTORS * lanes_of(dtype)
 
 
+def _is_masked(width: int) -> bool:
+    """Whether the last vector of a tile may be partly filled. Masks are free only where they have registers."""
+    return width == 1 or HAS_MASK_REGISTERS
+
+
+def _forbid_unrolling(latch: Any) -> None:
+    """Unrolled, the loop that ends in block `latch` spills its sums, and runs at under half the speed."""
+    loop = latch.module.add_metadata([latch.name])
+    loop.operands = (loop, latch.module.add_metadata(["llvm.loop.unroll.disable"]))
+    latch.terminator.set_metadata("llvm.loop", loop)
+
+
 def _emit_tile(builder: Any, element: Any, count: int, tile: tuple, args: Any, first: Any) -> None:
     """Rows from `first` on, in registers. Past row m the last row is computed again, and not stored."""
     a, a_rows, a_depth, b, b_depth, c, c_rows, m, n, k, bias, add = args
@@ -40,9 +62,11 @@ def _emit_tile(builder: Any, element: Any, count: int, tile: tuple, args: Any, f
         return builder.gep(pointer, [distance])
 
     def vectors(pointer: Any) -> list[Lanes]:
-        return [read(builder, builder.gep(pointer, [INT64(j * count)]), element, count, mask) for j in range(width)]
+        places = [builder.gep(pointer, [INT64(j * count)]) for j in range(width)]
+        return [read(builder, place, element, count, mask) for place, mask in zip(places, masks, strict=True)]
 
-    mask = first_lanes(builder, n, count) if width == 1 else None
+    tail = builder.sub(n, INT64((width - 1) * count))
+    masks = [*[None] * (width - 1), first_lanes(builder, tail, count) if _is_masked(width) else None]
     rows = [builder.add(first, INT64(i)) for i in range(height)]
     last = builder.sub(m, INT64(1))
     lefts = [move(a, a_rows, call_llvm(builder, "llvm.smin.i64", INT64, row, last)) for row in rows]
@@ -55,6 +79,8 @@ def _emit_tile(builder: Any, element: Any, count: int, tile: tuple, args: Any, f
             factors = vectors(at) if channelwise else [Lanes.splat(builder, builder.load(at), count)] * width
             for factor, vector, cell in zip(factors, right, cells, strict=True):
                 builder.store(factor.call("fmuladd", vector, vector.wrap(builder.load(cell))).value, cell)
+        latch = builder.block
+    _forbid_unrolling(latch)
 
     def add_to(cells: list, addends: list[Lanes]) -> None:
         for cell, addend in zip(cells, addends, strict=True):
@@ -70,7 +96,7 @@ def _emit_tile(builder: Any, element: Any, count: int, tile: tuple, args: Any, f
             with builder.if_then(builder.icmp_signed("!=", add, INT64(0))):
                 add_to(cells, vectors(target))
             for j, cell in enumerate(cells):
-                write(builder.gep(target, [INT64(j * count)]), Lanes(builder, builder.load(cell)), mask)
+                write(builder.gep(target, [INT64(j * count)]), Lanes(builder, builder.load(cell)), masks[j])
 
 
 @intrinsic(prefer_literal=True)
@@ -85,7 +111,9 @@ def _strip(typing: Any, arguments: Any, channelwise: Any) -> Any:
         done = builder.append_basic_block()
         for width, tiles in itertools.groupby(TILES, key=lambda tile: tile[1]):
             heights = [height for height, _ in tiles]
-            with builder.if_then(builder.icmp_signed(">=", n, INT64(width * count if width > 1 else 0))):
+            with builder.if_then(
+                builder.icmp_signed(">=", n, INT64((width - 1) * count + 1 if _is_masked(width) else width * count))
+            ):
                 # Each height runs for as long as more rows are left than the next one would take.
                 for height, shorter in zip(heights, [*heights[1:], 0], strict=True):
                     test, body, after = (builder.append_basic_block() for _ in range(3))

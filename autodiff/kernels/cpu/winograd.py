@@ -1,0 +1,214 @@
+"""3×3 convolution at stride 1 by Winograd's F(4×4, 3×3), with a quarter of the multiplications.
+
+Images are cut into tiles of 4×4 outputs. A block of tiles and a slab of the weight are each spread over 36 planes,
+multiplied plane by plane, and gathered again, all in one thread's cache.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from autodiff.kernels import tuning
+from autodiff.kernels.cpu.compiler import helper, kernel, share
+from autodiff.kernels.cpu.copying import channels_adjacent, copy_routine, dense
+from autodiff.kernels.cpu.plans import Buffer, Plan
+from autodiff.kernels.cpu.pointers import Pointer, address_of, call, null
+from autodiff.kernels.cpu.slabs import Slabs, best_portions, even_block, pack, summed, unpack
+from autodiff.kernels.cpu.tile import PANEL_VECTORS, product_routine
+from autodiff.kernels.cpu.vectors import lanes, lanes_of
+from autodiff.kernels.cpu.winograd_transforms import (
+    PLANES,
+    SPAN,
+    TILE,
+    gather_filter,
+    gather_output,
+    spread_filter,
+    spread_gradient,
+    spread_input,
+)
+from autodiff.kernels.geometry import Convolution
+
+# The plane of the point (1, 1): what is added to it is added to every output.
+_BIAS_PLANE = SPAN + 1
+
+
+class Images(NamedTuple):
+    """A batch's strides and size, and where in it the first tile's window starts."""
+
+    image_step: int
+    row_step: int
+    column_step: int
+    height: int
+    width: int
+    top: int
+    left: int
+
+
+class Tiles(NamedTuple):
+    """The tiles of a batch, how many form a block, and the size of a plane of inputs, of filters and of outputs."""
+
+    total: int
+    down: int
+    across: int
+    block: int
+    input_plane: int
+    filter_plane: int
+    output_plane: int
+
+
+@helper
+def _window(pixels: Pointer, images: Images, t: Tiles, tile: int, outside: Pointer) -> tuple:
+    line = tile // t.across
+    image = line // t.down
+    top, left = (line - image * t.down) * TILE + images.top, (tile - line * t.across) * TILE + images.left
+    corner = pixels + (image * images.image_step + top * images.row_step + left * images.column_step)
+    return corner, images.row_step, images.column_step, top, images.height, left, images.width, outside
+
+
+@kernel
+def convolve_tiles(
+    part: int, parts: int, routines: tuple, operands: tuple, scratch: tuple, images: tuple, t: Tiles, s: Slabs
+) -> None:
+    """Each part has a range of tiles and of columns. It spreads a slab again only if another has replaced it."""
+    (product, copy), (source, weight, bias, target, zeros), (spaces, starts) = routines, operands, scratch
+    slab, width, pitch = spaces + part * starts[3], PANEL_VECTORS * lanes(bias), s.column_block
+    filters, outputs, inputs = slab + starts[0], slab + starts[1], slab + starts[2]
+    first, stop = share(t.total, part % s.portions, s.portions)
+    left, right = share((s.columns - 1) // pitch + 1, part // s.portions, parts // s.portions)
+    # The transposed convolution reads the taps backwards.
+    taps = (slab + 8 * pitch, -3 * pitch, -pitch) if s.transposed else (slab, 3 * pitch, pitch)
+    held = -1
+    for tile in range(first, stop, t.block):
+        m = min(t.block, stop - tile)
+        for j in range(left * pitch, right * pitch, pitch):
+            n = min(pitch, s.columns - j)
+            for c in range(0, s.channels, s.channel_block):
+                k, own = min(s.channel_block, s.channels - c), inputs + c // s.channel_block * PLANES * t.input_plane
+                if j == left * pitch:
+                    for i in range(m):
+                        planes = own + i * s.channel_block, SPAN * t.input_plane, t.input_plane
+                        spread_input(_window(source + c, images[0], t, tile + i, zeros), planes, k)
+                if held != j * s.channels + c:
+                    held = j * s.channels + c
+                    pack(copy, weight, slab, c, j, s)
+                    for i in range(k):
+                        planes = filters + i * pitch, SPAN * t.filter_plane, t.filter_plane
+                        spread_filter((taps[0] + i * s.taps * pitch, taps[1], taps[2]), planes, n)
+                for plane in range(PLANES):
+                    a, b = own + plane * t.input_plane, filters + plane * t.filter_plane
+                    sums = outputs + plane * t.output_plane
+                    start = bias + j if plane == _BIAS_PLANE and c == 0 and address_of(bias) else null(bias)
+                    call(product, a, s.channel_block, 1, b, pitch, width, sums, pitch, m, n, k, start, c)
+            for i in range(m):
+                planes = outputs + i * pitch, SPAN * t.output_plane, t.output_plane
+                gather_output(planes, _window(target + j, images[1], t, tile + i, slab), n)
+
+
+@kernel
+def correlate_tiles(
+    part: int, parts: int, routines: tuple, operands: tuple, scratch: tuple, images: tuple, t: Tiles, s: Slabs
+) -> None:
+    """One weight gradient for each portion of the tiles. A slab's sums stay in their planes until the last block."""
+    (product, copy), (x, g, gradients, zeros), (spaces, starts) = routines, operands, scratch
+    slab, width, pitch = spaces + part * starts[3], PANEL_VECTORS * lanes(x), s.column_block
+    filters, outputs, inputs = slab + starts[0], slab + starts[1], slab + starts[2]
+    down, across = (s.channels - 1) // s.channel_block + 1, (s.columns - 1) // pitch + 1
+    first_piece, last_piece = share(s.portions * down * across, part, parts)
+    for piece in range(first_piece, last_piece):
+        portion, j, c = piece // (down * across), piece // down % across * pitch, piece % down * s.channel_block
+        m, n = min(s.channel_block, s.channels - c), min(pitch, s.columns - j)
+        first, stop = share(t.total, portion, s.portions)
+        for tile in range(first, stop, t.block):
+            k = min(t.block, stop - tile)
+            for i in range(k):
+                planes = inputs + i * s.channel_block, SPAN * t.input_plane, t.input_plane
+                spread_input(_window(x + c, images[0], t, tile + i, zeros), planes, m)
+                planes = outputs + i * pitch, SPAN * t.output_plane, t.output_plane
+                spread_gradient(_window(g + j, images[1], t, tile + i, zeros), planes, n)
+            for plane in range(PLANES):
+                a, b = inputs + plane * t.input_plane, outputs + plane * t.output_plane
+                sums = filters + plane * t.filter_plane
+                call(product, a, 1, s.channel_block, b, pitch, width, sums, pitch, m, n, k, null(x), tile > first)
+        for i in range(m):
+            planes = filters + i * pitch, SPAN * t.filter_plane, t.filter_plane
+            gather_filter(planes, (slab + i * s.taps * pitch, 3 * pitch, pitch), n)
+        unpack(copy, gradients + portion * s.channels * s.columns * s.taps, slab, c, j, s)
+
+
+def _tiling(images: Buffer) -> tuple[int, int, int]:
+    """How many tiles cover a batch: in all, down an image, and across it."""
+    down, across = (-(-size // TILE) for size in images.shape[2:])
+    return images.shape[0] * down * across, down, across
+
+
+def suits(source: Buffer, target: Buffer, geometry: Convolution) -> bool:
+    """Whether this method is allowed, and faster than the direct one."""
+    form = geometry.kernel, geometry.stride, geometry.dilation, geometry.groups, source.dtype
+    if not geometry.winograd or form != ((3, 3), (1, 1), (1, 1), 1, np.float32):
+        return False
+    positions = target.size // target.shape[1]
+    enough = positions >= tuning.WINOGRAD_POSITIONS and positions >= tuning.WINOGRAD_FILL * _tiling(target)[0]
+    return enough and min(source.shape[1], target.shape[1]) >= max(tuning.WINOGRAD_CHANNELS, lanes_of(source.dtype))
+
+
+def _block(size: int, most: int, unit: int) -> int:
+    """An even block that leaves no remainder shorter than a vector, which the transforms cannot handle."""
+    block = even_block(size, most, unit)
+    while 0 < size % block < unit:
+        block += unit
+    return block
+
+
+def _arrange(plan: Plan, source: Buffer, target: Buffer, corner: list[int], transposed: bool, learning: bool) -> tuple:
+    """The number of parts, and the last four arguments of either kernel."""
+    channels, columns, unit = source.shape[1], target.shape[1], lanes_of(source.dtype)
+    total, down, across = _tiling(target)
+    parts = plan.parts(PLANES * total * channels * columns, tuning.PRODUCTS_PER_PART, total * (columns // unit))
+    most_channels, most_columns, most_tiles = tuning.WINOGRAD_HELD_BLOCK
+    if not learning and (channels > most_channels or columns > most_columns or total <= parts * most_tiles):
+        most_channels, most_columns, most_tiles = tuning.WINOGRAD_PASSING_BLOCK
+    channel_block, column_block = _block(channels, most_channels, unit), _block(columns, most_columns, unit)
+    pieces = -(-columns // column_block) * (-(-channels // channel_block) if learning else 1)
+    portions = min(total, best_portions(parts, pieces, total, tuning.WINOGRAD_PACKING_TILES))
+    if not learning:
+        parts = min(parts // portions, pieces) * portions
+    block = even_block(-(-total // portions), most_tiles, 8)
+    # An odd number of vectors apart, the planes fall in different sets of the cache.
+    sizes = (block * channel_block, channel_block * column_block, block * column_block)
+    input_plane, filter_plane, output_plane = (size | unit for size in sizes)
+    kept_inputs = 1 if learning else -(-channels // channel_block)
+    starts = np.cumsum([9 * sizes[1], PLANES * filter_plane, PLANES * output_plane, PLANES * input_plane * kept_inputs])
+    images = tuple(
+        Images(item.strides[0], *item.strides[2:], *item.shape[2:], *start)
+        for item, start in ((source, corner), (target, [0, 0]))
+    )
+    return (
+        parts,
+        (plan.scratch((parts, int(starts[-1])), source.dtype), tuple(starts)),
+        images,
+        Tiles(total, down, across, block, input_plane, filter_plane, output_plane),
+        Slabs(channels, columns, 9, transposed, channel_block, column_block, portions),
+    )
+
+
+def _routines(dtype: np.dtype) -> tuple[int, int]:
+    return product_routine(dtype), copy_routine(dtype)
+
+
+def add_convolution(
+    plan: Plan, target: Buffer, source: Buffer, weight: Buffer, bias: Buffer, geometry: Convolution, transposed: bool
+) -> None:
+    """Add to a plan a convolution, or its transpose, into a channels-last `target`."""
+    source, corner = channels_adjacent(plan, source), [pad - 2 if transposed else -pad for pad, _ in geometry.padding]
+    parts, *layout = _arrange(plan, source, target, corner, transposed, learning=False)
+    operands = source, dense(plan, weight), bias, target, plan.table([0] * source.shape[1], source.dtype)
+    plan.launch(convolve_tiles, parts, _routines(source.dtype), operands, *layout)
+
+
+def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: Convolution) -> None:
+    """Add to a plan the gradient of a convolution's weight, into `dw` in C order."""
+    x, g, corner = channels_adjacent(plan, x), channels_adjacent(plan, g), [-pad for pad, _ in geometry.padding]
+    parts, *layout = _arrange(plan, x, g, corner, transposed=False, learning=True)
+    zeros = plan.table([0] * max(dw.shape[:2]), dw.dtype)
+    with summed(plan, dw, layout[-1].portions) as gradients:
+        plan.launch(correlate_tiles, parts, _routines(dw.dtype), (x, g, gradients, zeros), *layout)
