@@ -32,8 +32,12 @@ COLUMN_BLOCK = 384
 # With fewer rows than this, packing the right operand costs more than it saves.
 PACKING_ROWS = 48
 
-# From this size of recurrent weights on, threads share out the hidden units, so that each reads only part of them.
+# Above this size of recurrent weights, threads share out the hidden units, so that each reads only part of them.
 SHARED_WEIGHT_BYTES = 1 << 20
+# Above this size of one thread's gates, the time loop prefetches the next step's.
+PREFETCHED_GATE_BYTES = 1 << 19
+# Elements between two threads' recurrent workspaces, or each core's prefetcher takes lines that the other is writing.
+GROUP_GAP = 2048
 
 # Direct convolution: the weights and the images that share the L2 cache, and the positions in one product.
 CONV_SLAB_BYTES = 320 << 10

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from autodiff import kernels
-from autodiff.kernels import tuning
+from autodiff.kernels import cores, tuning
 from autodiff.kernels.reference import recurrent as reference
 
 GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
@@ -67,7 +67,7 @@ def test_random_shapes_layouts_and_absent_operands(kind, draw, close, rng):
     for _ in range(40):
         steps, batch = rng.choice([1, 2, 3, 6]).item(), rng.choice([0, 1, 2, 3, 7, 20]).item()
         leading = (batch,) if rng.random() < 0.2 else (steps, batch)
-        features, size = rng.choice([1, 3, 16, 37]).item(), rng.choice([1, 5, 16, 20, 33, 64, 70, 131]).item()
+        features, size = rng.choice([1, 3, 16, 37]).item(), rng.choice([3, 5, 16, 20, 33, 64, 70, 131]).item()
         inputs, incoming = layer(draw, kind, leading, features, size)
         inputs = [None if i in (1, 2, 5, 6) and rng.random() < 0.3 else array for i, array in enumerate(inputs)]
         incoming = [None if rng.random() < 0.25 else array for array in incoming]
@@ -79,9 +79,42 @@ def test_random_shapes_layouts_and_absent_operands(kind, draw, close, rng):
 
 
 @every_kind
+def test_one_of_everything(kind, draw, close):
+    compare(close, *layer(draw, kind, (1, 1), 1, 1), np.array([1]), kind, False)
+
+
+@every_kind
 def test_threads_share_out_the_units_of_large_weights(kind, draw, close, monkeypatch):
     monkeypatch.setattr(tuning, "SHARED_WEIGHT_BYTES", 0)
     compare(close, *layer(draw, kind, (4, 5), 9, 201), np.array([4, 1, 2, 4, 3]), kind, True)
+
+
+@every_kind
+@pytest.mark.parametrize("batch", [6, 8])
+@pytest.mark.parametrize("threads", [2, 3, 6])
+def test_groups_of_samples_on_threads_of_their_own(kind, batch, threads, draw, close, rng, monkeypatch):
+    monkeypatch.setattr(tuning, "PREFETCHED_GATE_BYTES", 0)
+    cores.set_num_threads(threads)
+    inputs, incoming = layer(draw, kind, (23, batch), 3, 17)
+    lengths, reverse = rng.integers(1, 24, batch), bool(rng.integers(2))
+    inputs[0][np.arange(23)[:, None] >= lengths] = np.nan
+    results = compare(close, inputs, incoming, lengths, kind, reverse)
+    np.testing.assert_equal(kernels.recurrent(*inputs, lengths, kind=kind, reverse=reverse, keep=False), results[:3])
+
+
+@pytest.mark.parametrize(("forward", "backward"), [(3, 1), (3, 2), (3, 4), (1, 3)])
+def test_the_thread_count_may_change_before_backward(forward, backward, draw, close):
+    inputs, incoming = layer(draw, "gru", (15, 12), 3, 17)
+    wanted = both_ways(kernels, inputs, incoming, None, "gru", False)[3:]
+    cores.set_num_threads(forward)
+    y, _, _, *residuals = kernels.recurrent(*inputs, None, kind="gru", reverse=False, keep=True)
+    cores.set_num_threads(backward)
+    arrays, needs = (*incoming, *inputs[:5], None, y, *residuals), tuple(want is not None for want in wanted)
+    for got, want in zip(
+        kernels.recurrent_backward(*arrays, kind="gru", reverse=False, needs=needs), wanted, strict=True
+    ):
+        if want is not None:
+            close(got, want)
 
 
 def test_broadcast_and_reversed_operands(draw, close):

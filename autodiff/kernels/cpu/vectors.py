@@ -19,7 +19,17 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from autodiff.kernels.cpu.lanes import HAS_MASK_REGISTERS, INT32, INT64, VECTOR_BYTES, Lanes, first_lanes, read, write
+from autodiff.kernels.cpu.lanes import (
+    HAS_MASK_REGISTERS,
+    INT32,
+    INT64,
+    VECTOR_BYTES,
+    Lanes,
+    call_llvm,
+    first_lanes,
+    read,
+    write,
+)
 
 # For annotations: `Lanes` while a lanewise function is being emitted, a SIMD register when a kernel runs.
 Vector: TypeAlias = Any
@@ -240,6 +250,18 @@ def store_each(typing: Any, pointer: Any, offsets: Any, vectors: Any, count: Any
         _partly(builder, args[3], _natural(pointer).count, access)
 
     return types.void(pointer, offsets, vectors, types.int64), emit
+
+
+@intrinsic
+def prefetch_each(typing: Any, pointer: Any, offsets: Any) -> Any:
+    """Start moving `pointer + offset` into the L2 cache, for a tuple of offsets. Any address is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        for offset in cgutils.unpack_tuple(builder, args[1]):
+            address = builder.bitcast(builder.gep(args[0], [offset]), cgutils.voidptr_t)
+            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(2), INT32(1))
+
+    return types.void(pointer, offsets), emit
 
 
 @intrinsic
