@@ -10,6 +10,7 @@ from typing import Any
 
 from autodiff.kernels.buffers import empty
 from autodiff.kernels.general import contiguous, copy, copy_into, evaluate, update, zeros
+from autodiff.kernels.reductions import add_rows, reduce_max, reduce_min, reduce_sum
 
 _MODULES = {
     "convolution": ["conv", "conv_input_gradient", "conv_weight_gradient"],

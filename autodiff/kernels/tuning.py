@@ -58,3 +58,13 @@ WINOGRAD_HELD_BLOCK = (128, 128, 48)
 WINOGRAD_PASSING_BLOCK = (64, 64, 128)
 # Spreading a slab costs as much as using it on this many tiles.
 WINOGRAD_PACKING_TILES = 8
+
+# Sums down columns take this many rows at a time in registers, and keep this many running sums in the L1 cache.
+STRIP_ROWS = 16
+STRIP_COLUMNS = 1024
+# The fewest columns of a scattered sum that pay for one more thread.
+SCATTER_COLUMNS = 64
+# Normalisation sums this many rows in the input's precision before it turns to float64.
+MOMENT_ROWS = 32
+# It reads up to this many pixels as one row, so that few channels still fill whole vectors.
+MOST_PIXELS_IN_ROW = 64

@@ -10,8 +10,9 @@ from autodiff.kernels.cpu.compiler import kernel, share
 from autodiff.kernels.cpu.copying import axes_table, copy_routine, dense, locate
 from autodiff.kernels.cpu.plans import Buffer, Plan, planner
 from autodiff.kernels.cpu.pointers import Pointer, address_of, call, null
+from autodiff.kernels.cpu.reductions import add_sum
 from autodiff.kernels.cpu.tile import PANEL_VECTORS, TILE_ROWS, panel_width, product_routine
-from autodiff.kernels.cpu.vectors import lanes, lanes_of, load, splat, store, widen
+from autodiff.kernels.cpu.vectors import lanes, lanes_of
 from autodiff.kernels.tuning import ROW_BLOCK
 
 
@@ -117,17 +118,6 @@ def add_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None
     plan.launch(multiply, parts, routines, (a, b, c), bias, plan.scratch((parts, size), dtype), axes, product)
 
 
-@kernel
-def sum_rows(part: int, parts: int, x: Pointer, out: Pointer, m: int, n: int, row: int) -> None:
-    """out[j] = Σ_i x[i * row + j], accumulated in float64."""
-    first, stop = share((n + lanes(x) - 1) // lanes(x), part, parts)
-    for j in range(first * lanes(x), stop * lanes(x), lanes(x)):
-        sums = widen(splat(x, 0))
-        for i in range(m):
-            sums += widen(load(x + i * row + j, n - j))
-        store(out + j, sums, n - j)
-
-
 @planner
 def matmul(plan: Plan, a: Buffer, b: Buffer) -> Buffer:
     """(..., m, k) @ (..., k, n), with the leading axes broadcast."""
@@ -164,5 +154,5 @@ def linear_backward(plan: Plan, g: Buffer, x: Buffer, weight: Buffer, *, needs: 
     if dw:
         add_product(plan, dw, _transposed(g), _as_rows(plan, x))
     if db:
-        plan.launch(sum_rows, plan.parts(g.size), g, db, m, n, n)
+        add_sum(plan, db, g)
     return dx, dw, db

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from autodiff.kernels.cpu.lanes import BIT, Lanes, unify
-from autodiff.kernels.cpu.vectors import Vector, lanewise
+from autodiff.kernels.cpu.vectors import Vector, fold, lanewise
 
 ATOMS: dict[str, Callable] = {}
 # ln 2 in two parts; the first has so few bits that its product with an exponent is exact.
@@ -57,6 +57,12 @@ def minimum(x: Vector, y: Vector) -> Vector:
     """The smaller, or NaN if either is."""
     smaller = where(x > y, y, x)
     return where(y != y, y, smaller) if isinstance(y, Lanes) else smaller
+
+
+@lanewise
+def largest(x: Vector) -> Vector:
+    """The largest lane as a scalar, or NaN if any is."""
+    return fold(x, maximum)
 
 
 @_atom

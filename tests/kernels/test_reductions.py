@@ -1,0 +1,62 @@
+import math
+
+import numpy as np
+import pytest
+
+from autodiff import kernels
+from autodiff.kernels.reference import reductions as reference
+
+SIZES = [1, 1, 2, 3, 5, 16, 17, 48, 130, 1100, 4099]
+
+
+def cases(rng, count):
+    while count:
+        shape = rng.choice(SIZES, rng.integers(1, 6)).tolist()
+        if math.prod(shape) < 200_000:
+            count -= 1
+            yield shape, tuple(axis for axis in range(len(shape)) if rng.random() < 0.5)
+
+
+def test_sums_over_random_axes(draw, close, rng):
+    for shape, axes in cases(rng, 300):
+        x = draw(*shape)
+        close(kernels.reduce_sum(x, axes), reference.reduce_sum(x.astype(np.float64), axes))
+
+
+@pytest.mark.parametrize("name", ["reduce_max", "reduce_min"])
+def test_extremes_over_random_axes_keep_nan(draw, rng, name):
+    for shape, axes in cases(rng, 150):
+        x = draw(*shape)
+        x += rng.choice([-10, 10])
+        x[tuple(rng.integers(shape))] = rng.choice([np.nan, np.inf, -np.inf, 0])
+        got, want = getattr(kernels, name)(x, axes), getattr(reference, name)(x, axes)
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
+def test_sliced_broadcast_and_empty_inputs(draw, close):
+    for x in draw(40, 60)[::-2, ::3], np.broadcast_to(draw(20, 1), (20, 37)), draw(0, 5):
+        for axes in (0,), (1,), (0, 1):
+            close(kernels.reduce_sum(x, axes), x.sum(axes, np.float64, keepdims=True))
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.complex64])
+def test_single_precision_accumulates_in_double(kind):
+    x = np.array([[2**24] * 2, [1] * 2, [1] * 2, [1] * 2, [1] * 2], kind)
+    np.testing.assert_array_equal(kernels.reduce_sum(x, (0,)), np.full((1, 2), 16777220, kind), strict=True)
+
+
+def test_other_dtypes_and_overflow_raise_no_warning():
+    assert kernels.reduce_sum(np.ones(300, bool), (0,)).tolist() == [300]
+    assert kernels.reduce_max(np.array([3, 9, 4], np.int8), (0,)).tolist() == [9]
+    assert kernels.reduce_sum(np.full(2, 6e4, np.float16), (0,)).tolist() == [np.inf]
+    assert kernels.reduce_sum(np.float32(2), ()) == 2
+
+
+@pytest.mark.parametrize("width", [1, 3, 16, 37, 200])
+@pytest.mark.parametrize("count", [0, 1, 90])
+def test_add_rows_repeats_in_order(draw, rng, width, count):
+    target, rows = draw(7, width, order=(0, 1)), draw(count, width)
+    index, want = rng.integers(7, size=2 * count)[::2], target.copy()
+    reference.add_rows(want, index, rows)
+    kernels.add_rows(target, index, rows)
+    np.testing.assert_array_equal(target, want)
