@@ -16,9 +16,10 @@ from autodiff.kernels import tuning
 from autodiff.kernels.cpu.compiler import helper, kernel, share
 from autodiff.kernels.cpu.copying import add_copy, dense
 from autodiff.kernels.cpu.gates import advance, retreat
-from autodiff.kernels.cpu.matmul import add_product, sum_rows
+from autodiff.kernels.cpu.matmul import add_product
 from autodiff.kernels.cpu.plans import Buffer, Plan, planner
 from autodiff.kernels.cpu.pointers import Pointer, address_of, call, null
+from autodiff.kernels.cpu.reductions import add_sum
 from autodiff.kernels.cpu.tile import TILE_ROWS, panel_width, product_routine
 from autodiff.kernels.cpu.vectors import lanes, load, load_each, prefetch_each, splat, store, store_each
 from autodiff.kernels.tuning import DEPTH_BLOCK, GROUP_GAP
@@ -305,7 +306,7 @@ def _add_summed_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer) -> None:
     products = c.view(shape) if groups == 1 else plan.scratch(shape, c.dtype)
     add_product(plan, products, a.permute(0, 2, 1), b)
     if groups > 1:
-        plan.launch(sum_rows, plan.parts(products.size), products, c, groups, c.size, c.size)
+        add_sum(plan, c, products)
 
 
 @planner
