@@ -13,6 +13,10 @@ from autodiff.kernels.general import contiguous, copy, copy_into, evaluate, upda
 from autodiff.kernels.reductions import add_rows, reduce_max, reduce_min, reduce_sum
 
 _MODULES = {
+    "pooling": ["max_pool", "max_pool_backward", "avg_pool", "avg_pool_backward"],
+    "normalization": ["batch_norm", "batch_norm_backward", "batch_norm_eval", "group_norm", "group_norm_backward"],
+    "layer_norm": ["layer_norm", "layer_norm_backward"],
+    "softmax": ["softmax", "softmax_backward", "cross_entropy", "cross_entropy_backward"],
     "convolution": ["conv", "conv_input_gradient", "conv_weight_gradient"],
     "matmul": ["matmul", "linear", "linear_backward"],
     "recurrent": ["recurrent", "recurrent_backward"],

@@ -102,6 +102,8 @@ def reduce_rows(
 def _reduce(plan: Plan, target: Buffer, source: Buffer, sign: float) -> None:
     """`add_reduction` for buffers that lie without gaps in one order."""
     source, spread = merge_axes([source, target.broadcast(source.shape)], source.order)
+    if source.size == target.size:  # only the dtype changes
+        source, spread = source.view((1, source.size)), spread.view((1, source.size), (0, 1))
     reduced = [axis for axis in range(source.ndim) if not spread.strides[axis]]
     axis = max(reduced, key=source.shape.__getitem__)
     before, rows, after = source.shape[:axis], source.shape[axis], source.shape[axis + 1 :]
@@ -129,7 +131,7 @@ def add_reduction(plan: Plan, target: Buffer, source: Buffer, kind: str) -> None
     target = target.view((1,) * missing + target.shape, (0,) * missing + target.strides)
     if not source.size:
         add_copy(plan, target, plan.table(0, target.dtype))
-    elif source.size == target.size:
+    elif source.size == target.size and source.dtype == target.dtype:
         add_copy(plan, target, source)
     elif target.is_dense(order):
         _reduce(plan, target, dense(plan, source, order), _SIGNS[kind])
@@ -140,7 +142,7 @@ def add_reduction(plan: Plan, target: Buffer, source: Buffer, kind: str) -> None
 
 
 def add_sum(plan: Plan, target: Buffer, source: Buffer) -> None:
-    """Add to a plan the sum of `source` down to the shape of `target`, accumulated in float64. They share a dtype."""
+    """Add to a plan the sum of `source` down to the shape of `target`, accumulated in float64."""
     add_reduction(plan, target, source, "sum")
 
 

@@ -1,0 +1,104 @@
+"""Batch, group and layer normalisation."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+Parameter = np.ndarray | None
+
+
+def _mean(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    return x.sum(axes, keepdims=True) / max(math.prod(x.shape[axis] for axis in axes), 1)
+
+
+def _moments(x: np.ndarray, axes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    mean = _mean(x, axes)
+    return mean, _mean((x - mean) ** 2, axes)
+
+
+def _along_channels(values: Parameter, x: np.ndarray, default: float = 0) -> Any:
+    return default if values is None else values.reshape(values.shape + (1,) * (x.ndim - 2))
+
+
+def _other_axes(x: np.ndarray) -> tuple[int, ...]:
+    return (0, *range(2, x.ndim))
+
+
+def _by_channel(moment: np.ndarray, x: np.ndarray) -> np.ndarray:
+    return np.repeat(moment, x.shape[1] // moment.shape[1], 1)
+
+
+def _by_group(x: np.ndarray, groups: int) -> np.ndarray:
+    return x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
+
+
+def _needed(gradients: tuple, needs: tuple) -> tuple:
+    return tuple(gradient if need else None for gradient, need in zip(gradients, needs, strict=True))
+
+
+def batch_norm_eval(
+    x: np.ndarray, weight: Parameter, bias: Parameter, mean: np.ndarray, variance: np.ndarray, *, eps: float
+) -> np.ndarray:
+    """(N, C, *) normalised by a given mean and variance of (C,)."""
+    unit = (x - _along_channels(mean, x)) / np.sqrt(_along_channels(variance, x) + eps)
+    return unit * _along_channels(weight, x, 1) + _along_channels(bias, x)
+
+
+def batch_norm(x: np.ndarray, weight: Parameter, bias: Parameter, *, eps: float) -> tuple:
+    """(y, mean, biased variance) of (N, C, *), with weight, bias and moments of (C,)."""
+    moments = [moment.ravel() for moment in _moments(x, _other_axes(x))]
+    return batch_norm_eval(x, weight, bias, *moments, eps=eps), *moments
+
+
+def batch_norm_backward(
+    g: np.ndarray, x: np.ndarray, weight: Parameter, mean: np.ndarray, variance: np.ndarray, *, eps: float, needs: tuple
+) -> tuple:
+    """The gradients of `batch_norm`'s y for x, weight and bias; None where `needs` is false."""
+    axes, unit = _other_axes(x), batch_norm_eval(x, None, None, mean, variance, eps=eps)
+    gain = _along_channels(weight, x, 1) / np.sqrt(_along_channels(variance, x) + eps)
+    dx = (g - _mean(g, axes) - unit * _mean(g * unit, axes)) * gain
+    return _needed((dx, (g * unit).sum(axes), g.sum(axes)), needs)
+
+
+def group_norm(x: np.ndarray, weight: Parameter, bias: Parameter, *, groups: int, eps: float) -> tuple:
+    """(y, mean, biased variance) of (N, C, *), with weight and bias of (C,), and moments of (N, groups)."""
+    mean, variance = (moment[..., 0] for moment in _moments(_by_group(x, groups), (2,)))
+    return batch_norm_eval(x, weight, bias, _by_channel(mean, x), _by_channel(variance, x), eps=eps), mean, variance
+
+
+def group_norm_backward(
+    g: np.ndarray, x: np.ndarray, weight: Parameter, mean: np.ndarray, variance: np.ndarray, *, eps: float, needs: tuple
+) -> tuple:
+    """The gradients of `group_norm`'s y for x, weight and bias; None where `needs` is false."""
+    groups, axes = mean.shape[1], _other_axes(x)
+    weighted, rows = _by_group(g * _along_channels(weight, x, 1), groups), _by_group(x, groups)
+    dx = layer_norm_backward(weighted, rows, None, mean, variance, eps=eps, rms=False, needs=(True,) * 3)[0]
+    unit = batch_norm_eval(x, None, None, _by_channel(mean, x), _by_channel(variance, x), eps=eps)
+    return _needed((dx.reshape(x.shape), (g * unit).sum(axes), g.sum(axes)), needs)
+
+
+def layer_norm(x: np.ndarray, weight: Parameter, bias: Parameter, *, eps: float, rms: bool) -> tuple:
+    """(y, mean, biased variance) over the last axis of (*, D). With `rms`, the mean is taken to be 0."""
+    mean = _mean(x, (-1,)) * (not rms)
+    variance = _mean((x - mean) ** 2, (-1,))
+    y = (x - mean) / np.sqrt(variance + eps) * (1 if weight is None else weight) + (0 if bias is None else bias)
+    return y, mean[..., 0], variance[..., 0]
+
+
+def layer_norm_backward(
+    g: np.ndarray,
+    x: np.ndarray,
+    weight: Parameter,
+    mean: np.ndarray,
+    variance: np.ndarray,
+    *,
+    eps: float,
+    rms: bool,
+    needs: tuple,
+) -> tuple:
+    """The gradients of `layer_norm`'s y for x, weight and bias; None where `needs` is false."""
+    scale, leading = 1 / np.sqrt(variance[..., None] + eps), tuple(range(x.ndim - 1))
+    unit, weighted = (x - mean[..., None]) * scale, g if weight is None else g * weight
+    dx = (weighted - _mean(weighted, (-1,)) * (not rms) - unit * _mean(weighted * unit, (-1,))) * scale
+    return _needed((dx, (g * unit).sum(leading), g.sum(leading)), needs)

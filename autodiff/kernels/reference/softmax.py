@@ -1,0 +1,68 @@
+"""Softmax and its cross-entropy."""
+
+import numpy as np
+
+
+def _normalizers(x: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
+    """The largest value, and log Σ exp(x - largest). Both are 0 where every value is -inf."""
+    top = x.max(axis, keepdims=True, initial=-np.inf)
+    top = np.where(top == -np.inf, 0, top)
+    sums = np.exp(x - top).sum(axis, keepdims=True)
+    return top, np.log(np.where(sums == 0, 1, sums))
+
+
+def softmax(x: np.ndarray, *, axis: int, log: bool) -> np.ndarray:
+    """Softmax along `axis`, or its logarithm. Where every value is -inf, every weight is 0."""
+    top, logarithm = _normalizers(x, axis)
+    return x - top - logarithm if log else np.exp(x - top - logarithm)
+
+
+def softmax_backward(g: np.ndarray, y: np.ndarray, *, axis: int, log: bool) -> np.ndarray:
+    """The gradient of `softmax`, whose result was `y`."""
+    return g - np.exp(y) * g.sum(axis, keepdims=True) if log else y * (g - (g * y).sum(axis, keepdims=True))
+
+
+def _targets(
+    logits: np.ndarray, labels: np.ndarray, weight: np.ndarray | None, ignore_index: int, smoothing: float
+) -> np.ndarray:
+    """The weight of each class's log-probability in the loss, as (N, C, *)."""
+    classes = logits.shape[1]
+    shares = (labels[..., None] == np.arange(classes)) * (1 - smoothing) + smoothing / max(classes, 1)
+    shares = shares * (labels != ignore_index)[..., None] * (1 if weight is None else weight)
+    return np.moveaxis(shares, -1, 1).astype(logits.dtype)
+
+
+def cross_entropy(
+    logits: np.ndarray,
+    labels: np.ndarray,
+    weight: np.ndarray | None,
+    *,
+    ignore_index: int,
+    smoothing: float,
+    reduction: str,
+) -> tuple:
+    """(loss, *residuals) for logits (N, C, *), labels (N, *) and weight (C,). A mean of no weight is 0."""
+    top, logarithm = _normalizers(logits, 1)
+    targets = _targets(logits, labels, weight, ignore_index, smoothing)
+    losses = (targets * np.where(targets == 0, 0, top - logits + logarithm)).sum(1)
+    divisor = _targets(logits, labels, weight, ignore_index, 0).sum() if reduction == "mean" else 1
+    scale = np.array(1 / divisor if divisor else 0, logits.dtype)
+    return losses if reduction == "none" else losses.sum() * scale, top[:, 0], logarithm[:, 0], scale
+
+
+def cross_entropy_backward(
+    g: np.ndarray,
+    logits: np.ndarray,
+    labels: np.ndarray,
+    weight: np.ndarray | None,
+    *residuals: np.ndarray,
+    ignore_index: int,
+    smoothing: float,
+    reduction: str,
+) -> np.ndarray:
+    """The gradient of `cross_entropy`'s loss for the logits. `g` has the shape of the loss."""
+    top, logarithm, scale = residuals
+    targets = _targets(logits, labels, weight, ignore_index, smoothing)
+    gains = targets.sum(1, keepdims=True)
+    probabilities = np.where(gains == 0, 0, np.exp(logits - top[:, None] - logarithm[:, None]))
+    return (probabilities * gains - targets) * (g[:, None] if reduction == "none" else g) * scale
