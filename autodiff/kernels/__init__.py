@@ -5,11 +5,10 @@ trust their arguments: the op that calls one has checked shapes, dtypes and indi
 and return fresh ones, in whichever physical order suits them.
 """
 
-import importlib
 from typing import Any
 
 from autodiff.kernels.buffers import empty
-from autodiff.kernels.general import contiguous, copy, copy_into, evaluate, update, zeros
+from autodiff.kernels.general import contiguous, copy, copy_into, evaluate, native, update, zeros
 from autodiff.kernels.reductions import add_rows, reduce_max, reduce_min, reduce_sum
 
 _MODULES = {
@@ -27,5 +26,5 @@ _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"there is no kernel named {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"autodiff.kernels.cpu.{_HOMES[name]}"), name)
+    globals()[name] = getattr(native(_HOMES[name]), name)
     return globals()[name]

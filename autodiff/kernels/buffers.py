@@ -5,6 +5,7 @@ import math
 import mmap
 import os
 import sys
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -44,7 +45,7 @@ class Pool:
 
     def __init__(self) -> None:
         self.lock = fork_safe_lock()
-        self.blocks: dict[int, list[_Block]] = {}
+        self.blocks: dict[int, deque[_Block]] = {}
         self.sizes: list[int] = []
         self.requests = self.next_sweep = self.held = self.peak = self.limit = 0
 
@@ -64,12 +65,13 @@ class Pool:
             if size > nbytes * 3 // 2:
                 break
             blocks = self.blocks[size]
-            for at in range(len(blocks) - 1, max(len(blocks) - self._PROBES, 0) - 1, -1):
-                if blocks[at].references() == _UNUSED:
-                    return blocks.pop(at)
+            for back in range(1, min(len(blocks), self._PROBES) + 1):
+                if (block := blocks[-back]).references() == _UNUSED:
+                    del blocks[-back]
+                    return block
             if len(blocks) > self._PROBES:
                 # The next search sees other blocks.
-                blocks[:] = blocks[-self._PROBES :] + blocks[: -self._PROBES]
+                blocks.rotate(self._PROBES)
         return None
 
     def _grow(self, nbytes: int) -> _Block:
@@ -80,9 +82,11 @@ class Pool:
         try:
             block = _Block(size)
         except (OSError, OverflowError):
+            # The peak counted this request, and would now allow any amount.
+            self.release()
             raise MemoryError(f"cannot allocate {nbytes / 2**30:,.1f} GiB") from None
         if size not in self.blocks:
-            self.blocks[size] = []
+            self.blocks[size] = deque()
             bisect.insort(self.sizes, size)
         self.held += size
         return block
@@ -94,28 +98,30 @@ class Pool:
         free = sorted(self._free_blocks(), key=lambda block: block.last_used)
         self.peak = max(self.peak, self.held - sum(block.size for block in free) + size)
         self.limit = int(self.peak * tuning.POOL_SLACK)
-        for block in free:
-            if self.held + size > self.limit:
-                self._drop(block)
+        if self.held + size > self.limit:
+            # More than is needed, so that the next pass over every block is many requests away.
+            self._drop(free, down_to=(self.peak + self.limit) // 2 - size)
 
     def _release_idle(self) -> None:
         patience = tuning.POOL_PATIENCE + 4 * sum(map(len, self.blocks.values()))
-        for block in self._free_blocks():
-            if self.requests - block.last_used > patience:
-                self._drop(block)
+        self._drop([block for block in self._free_blocks() if self.requests - block.last_used > patience])
         self.peak = min(self.peak, self.held)
         self.limit = int(self.peak * tuning.POOL_SLACK)
         self.next_sweep = self.requests + patience
 
-    def _drop(self, block: _Block) -> None:
-        self.blocks[block.size].remove(block)
-        self.held -= block.size
+    def _drop(self, free: list[_Block], down_to: int = 0) -> None:
+        dropped = set()
+        for block in free:
+            if self.held > down_to:
+                dropped.add(block)
+                self.held -= block.size
+        for size in {block.size for block in dropped}:
+            self.blocks[size] = deque(block for block in self.blocks[size] if block not in dropped)
 
     def release(self) -> None:
         """Return every free block to the system."""
         with self.lock:
-            for block in self._free_blocks():
-                self._drop(block)
+            self._drop(self._free_blocks())
             self.peak = self.limit = self.held
 
 

@@ -1,8 +1,12 @@
-"""How many threads the CPU kernels use, and a lock that threads and forks can share."""
+"""How many threads the CPU kernels use, and guards against other threads, forks and Ctrl-C."""
 
+import contextlib
+import logging  # noqa: F401
+import numbers
 import os
+import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 
 def _default() -> int:
@@ -24,9 +28,9 @@ def get_num_threads() -> int:
 def set_num_threads(count: int) -> None:
     """Run kernels on `count` threads. Sums are split by thread, so the last bits of a result depend on it."""
     global _count
-    if not isinstance(count, int) or not 1 <= count <= MOST_THREADS:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 1 <= count <= MOST_THREADS:
         raise ValueError(f"set_num_threads: expected a whole number from 1 to {MOST_THREADS}, got {count!r}")
-    _count = count
+    _count = int(count)
     for callback in on_change:
         callback()
 
@@ -37,3 +41,24 @@ def fork_safe_lock() -> "threading.RLock":
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return lock
+
+
+# A fork takes the latest registered lock first. Numba logs while it holds this one, so `logging` is imported before.
+_setting_up = fork_safe_lock()
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Other threads that enter, forks and Ctrl-C all wait for the block to end.
+
+    Numba does not recover from an import or a compilation that stops half way.
+    """
+    on_interrupt = signal.getsignal(signal.SIGINT)
+    received: list[tuple] = []
+    with contextlib.ExitStack() as afterwards:
+        if callable(on_interrupt) and threading.current_thread() is threading.main_thread():
+            afterwards.callback(lambda: on_interrupt(*received[0]) if received else None)
+            signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+            afterwards.callback(signal.signal, signal.SIGINT, on_interrupt)
+        with _setting_up:
+            yield

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from autodiff.kernels import buffers, tuning
+from autodiff.kernels.cores import undisturbed
 from autodiff.kernels.formula import Formula
 
 FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
@@ -22,7 +23,8 @@ quiet = _QUIET.copy
 @functools.cache
 def native(module: str) -> Any:
     """A module of the CPU back end. The first call imports Numba."""
-    return importlib.import_module(f"autodiff.kernels.cpu.{module}")
+    with undisturbed():
+        return importlib.import_module(f"autodiff.kernels.cpu.{module}")
 
 
 def evaluate(formula: Formula, *values: Any) -> Any:

@@ -7,24 +7,26 @@ generated module, in a folder named by the hash of every kernel source and the t
 import atexit
 import functools
 import hashlib
-import importlib.util
 import os
+import pickle
 import shutil
 import sys
 import tempfile
+import uuid
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numba
 from numba import types
+from numba.core.caching import FunctionCache
 
-from autodiff.kernels.cores import fork_safe_lock
+from autodiff.kernels.cores import undisturbed
 from autodiff.kernels.cpu.lanes import FEATURES, TRIPLE
 from autodiff.kernels.cpu.pointers import pointer_to
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "boundscheck": False, "no_cpython_wrapper": True}
-_lock = fork_safe_lock()
 
 
 def kernel(function: Callable) -> Any:
@@ -46,7 +48,18 @@ def share(count: int, part: int, parts: int) -> tuple[int, int]:
 def entry_point(*parameters: str) -> Callable:
     """The decorator in generated modules. A parameter is "int" or the dtype that a pointer points to."""
     signature = types.void(*(types.int64 if kind == "int" else pointer_to(kind) for kind in parameters))
-    return numba.cfunc(signature, cache=True, **_OPTIONS)
+    load_or_compile = numba.cfunc(signature, cache=True, **_OPTIONS)
+
+    def decorate(function: Callable) -> Any:
+        try:
+            return load_or_compile(function)
+        except (EOFError, pickle.UnpicklingError):
+            # A crash can leave a cache file cut short, which would otherwise fail every later run.
+            FunctionCache(function).flush()
+            _announce()
+            return load_or_compile(function)
+
+    return decorate
 
 
 @functools.cache
@@ -75,18 +88,17 @@ def build(name: str, source: str) -> int:
     """The address of the function `entry` that `source` defines under `@entry_point`."""
     source = f"import numpy as np\nfrom {__name__} import entry_point\n{source}"
     name = f"tapegrad_{name}_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
-    with _lock:
+    with undisturbed():
         if name not in sys.modules or not hasattr(sys.modules[name], "entry"):
             path = _folder() / f"{name}.py"
-            if not path.exists():
+            if not path.exists() or path.read_bytes() != source.encode():
                 _announce()
                 path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                draft = path.with_suffix(f".{os.getpid()}")
-                draft.write_text(source, encoding="utf-8")
+                draft = path.with_suffix(f".{uuid.uuid4().hex}")
+                draft.write_bytes(source.encode())
                 draft.replace(path)
-            spec: Any = importlib.util.spec_from_file_location(name, path)
-            sys.modules[name] = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(sys.modules[name])
+            sys.modules[name] = ModuleType(name)
+            exec(compile(source, path, "exec"), vars(sys.modules[name]))
         return sys.modules[name].entry.address
 
 

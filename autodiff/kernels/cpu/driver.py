@@ -8,6 +8,7 @@ the system has not scheduled. Which thread runs a part has no effect on the resu
 
 import atexit
 import ctypes
+import functools
 import os
 import threading
 from typing import Any
@@ -120,12 +121,15 @@ def drive(board: Pointer, launch: Pointer, operands: int) -> None:
 
 
 @kernel
-def dismiss(row: Pointer) -> None:
-    """Tell a worker to return, once it has finished any part that it holds."""
-    while not _change(row + _TICKET, _IDLE, _QUIT):
+def close(board: Pointer) -> None:
+    """Take the pool for good, so that later callers run every part themselves, and tell the workers to return."""
+    while not _change(board + _BUSY, 0, 1):
         _pause()
-    if _change(row + _ASLEEP, 1, 0):
-        _release(row[_LOCK])
+    for thread in range(1, board[_THREADS]):
+        row = board + thread * _ROW
+        _change(row + _TICKET, _IDLE, _QUIT)
+        if _change(row + _ASLEEP, 1, 0):
+            _release(row[_LOCK])
 
 
 def _held_lock() -> int:
@@ -156,24 +160,41 @@ class Driver:
         self.rows[:] = 0
         self.rows[0, [_THREADS, _NAP_LOCK]] = 1, _held_lock()
         self.workers: list[threading.Thread] = []
-        self.hiring = threading.Lock()
+        self.closed = False
 
     def hire(self, threads: int) -> None:
-        """Have at least `threads` threads, the caller included."""
-        with self.hiring:
+        """Have at least `threads` threads, the caller included. Where no more can start, fewer do the same parts."""
+        with cores.undisturbed():
+            if self.closed:
+                return
             work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(routine(serve, "int64", int))
-            self._dismiss = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(routine(dismiss, "int64"))
+            # It keeps the GIL, so no other thread can take the pool again and again.
+            self._close = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(routine(close, "int64"))
             for thread in range(len(self.workers) + 1, threads):
                 self.rows[thread, _LOCK] = _held_lock()
                 args = (self.rows[thread].ctypes.data, thread)
                 worker = threading.Thread(target=work, args=args, name=f"tapegrad-{thread}", daemon=True)
-                worker.start()
+                try:
+                    worker.start()
+                except RuntimeError:
+                    return
                 self.workers.append(worker)
                 self.rows[0, _THREADS] = thread + 1
 
     def _stop(self) -> None:
         # The interpreter frees the machine code as it exits, so no worker may still be running it.
-        self.rows[0, _THREADS] = 1
-        for thread, worker in enumerate(self.workers, 1):
-            self._dismiss(self.rows[thread].ctypes.data)
-            worker.join()
+        with cores.undisturbed():
+            self.closed = True
+            if self.workers:
+                self._close(self.board)
+            for worker in self.workers:
+                worker.join()
+
+
+_only_driver = functools.cache(Driver)
+
+
+def shared_driver() -> Driver:
+    """The process's one driver, however many threads ask first."""
+    with cores.undisturbed():
+        return _only_driver()

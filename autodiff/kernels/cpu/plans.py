@@ -19,7 +19,7 @@ from numba.extending import intrinsic
 
 from autodiff.kernels import buffers, cores, tuning
 from autodiff.kernels.cpu.compiler import build, import_line
-from autodiff.kernels.cpu.driver import HEADER, Driver
+from autodiff.kernels.cpu.driver import HEADER, shared_driver
 from autodiff.kernels.cpu.lanes import INT64
 from autodiff.kernels.cpu.pointers import PointerType
 
@@ -141,7 +141,6 @@ def _encode(value: Any, words: list[int], imports: list[str]) -> str:
     return f"words[{at}]"
 
 
-_driver: Callable[[], Driver] = functools.cache(Driver)
 _this_thread = threading.local()
 
 
@@ -202,7 +201,7 @@ class Plan:
     def finish(self, result: Any) -> Callable[[list], Any]:
         """The function that runs the plan on a list of input arrays."""
         outputs, scratch_bytes, helpers = self.outputs, self.scratch_bytes, min(self.most_parts, self.threads) - 1
-        driver, program = _driver(), ctypes.c_void_p(self.table([*self.words, 0]).offset)
+        driver, program = shared_driver(), ctypes.c_void_p(self.table([*self.words, 0]).offset)
         drive = driver.parallel if helpers else driver.serial
         slots = [item and item.slot for item in result] if isinstance(result, tuple) else None
 

@@ -1,0 +1,31 @@
+"""The kernel tests again, compiled for CPUs with narrower vectors and fewer registers than this one may have."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from autodiff.kernels.cpu import lanes
+
+HERE = Path(__file__).parent
+SAME_ON_EVERY_TARGET = {"test_buffers.py", "test_runtime.py", "test_targets.py"}
+SCRIPT = """
+import sys, pytest
+from autodiff.kernels.cpu import lanes
+assert lanes.VECTOR_BYTES == int(sys.argv[1]), lanes.VECTOR_BYTES
+sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", *sys.argv[2:]]))
+"""
+
+
+@pytest.mark.skipif(not lanes.TRIPLE.startswith("x86_64"), reason="the targets are x86 CPUs")
+@pytest.mark.parametrize(("cpu", "features", "width"), [("haswell", "+avx,+avx2,+fma", 32), ("x86-64", "+sse2", 16)])
+def test_kernels_on_a_narrower_target(cpu, features, width):
+    if width >= lanes.VECTOR_BYTES:
+        pytest.skip("this CPU's own vectors are no wider")
+    files = sorted(str(path) for path in HERE.glob("test_*.py") if path.name not in SAME_ON_EVERY_TARGET)
+    environment = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    command = [sys.executable, "-c", SCRIPT, str(width), *files]
+    done = subprocess.run(command, cwd=HERE.parents[1], env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
