@@ -22,7 +22,7 @@ PLANS_PER_KERNEL = 512
 
 # Register tiles as (rows, vectors), widest and then tallest first, by the number of vector registers.
 TILES = {
-    32: ((6, 4), (4, 4), (2, 4), (1, 4), (8, 2), (4, 2), (1, 2), (8, 1), (3, 1)),
+    32: ((6, 4), (4, 4), (2, 4), (1, 4), (6, 3), (2, 3), (8, 2), (4, 2), (1, 2), (8, 1), (3, 1)),
     16: ((6, 2), (4, 2), (2, 2), (1, 2), (8, 1), (3, 1)),
 }
 # A product runs in blocks of this depth, height and width, so that both operands stay in the L2 cache.
@@ -49,6 +49,13 @@ CONV_PACKING_ROWS = 32
 CONV_FEW_CHANNELS = 4
 # When the borders make more regions than this, the input is copied into a frame of zeros instead.
 CONV_REGIONS = 100
+# A tile of one vector waits for its loads, and takes as long as this many vectors of a wider one.
+ONE_VECTOR_COST = 1.35
+# The least estimated gains that pay for joining positions, and for swapping the operands of a weight gradient.
+WIDENING_GAIN = 1.1
+SWAPPING_GAIN = 1.5
+# Copying one element of the wider weight costs this many vector operations.
+WIDENING_COST = 4
 # Winograd needs this many channels on both sides, positions in all, and positions per tile of 16.
 WINOGRAD_CHANNELS = 12
 WINOGRAD_POSITIONS = 32

@@ -19,7 +19,7 @@ def random_layer(rng):
         groups = int(rng.choice([1, 1, 1, 2, 3])) if rng.random() < 0.8 else channels
         if groups > 3:
             channels, filters = 1, int(rng.choice([1, 1, 2]))
-        geometry = Convolution(size, kernel, stride, tuple(zip(before, after, strict=True)), dilation, groups, False)
+        geometry = Convolution(size, kernel, stride, tuple(zip(before, after, strict=True)), dilation, groups, True)
         if min(geometry.output_size) > 0:
             return geometry, int(rng.integers(1, 4)), groups * channels, groups * filters
 
@@ -54,8 +54,14 @@ def check(draw, close, rng):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"CONV_REGIONS": 0}, {"CONV_SLAB_BYTES": 1, "CONV_ROWS": 8, "CONV_IMAGE_BYTES": 1}],
-    ids=["as tuned", "framed in zeros", "smallest blocks"],
+    [
+        {},
+        {"CONV_REGIONS": 0},
+        {"WIDENING_GAIN": 0.1, "WIDENING_COST": 0},
+        {"SWAPPING_GAIN": 0},
+        {"CONV_SLAB_BYTES": 1, "CONV_ROWS": 8, "CONV_IMAGE_BYTES": 1},
+    ],
+    ids=["as tuned", "framed in zeros", "widened", "swapped", "smallest blocks"],
 )
 def test_random_geometries(check, draw, rng, monkeypatch, settings):
     for name, value in settings.items():
@@ -69,12 +75,12 @@ def test_random_geometries(check, draw, rng, monkeypatch, settings):
 def test_winograd_with_any_padding_and_channels(check, draw, rng, monkeypatch):
     monkeypatch.setattr(tuning, "WINOGRAD_POSITIONS", 0)
     monkeypatch.setattr(tuning, "WINOGRAD_FILL", 0)
-    monkeypatch.delattr("autodiff.kernels.cpu.direct_convolution._add")
+    monkeypatch.delattr("autodiff.kernels.cpu.direct_convolution._launch")
     for _ in range(40):
         size, padding = rng.integers(3, 18, 2).tolist(), rng.integers(0, 4, (2, 2)).tolist()
         geometry = square(1, winograd=True)._replace(input_size=tuple(size), padding=tuple(map(tuple, padding)))
         channels = rng.choice([16, 17, 32, 47, 64, 70, 131], 2).tolist()
-        check(geometry, *operands(draw, geometry, int(rng.integers(1, 4)), *channels))
+        check(geometry, *operands(draw, geometry, int(rng.choice([1, 2, 3, 12])), *channels))
 
 
 @pytest.mark.parametrize("sizes", [(0, 3, 5), (2, 0, 5), (2, 3, 0)])
@@ -95,9 +101,10 @@ def test_reversed_sliced_and_broadcast_operands(check, draw, groups):
         check(square(9, groups=groups, winograd=True), x, weight, np.broadcast_to(g, (2, 20, 9, 9)))
 
 
-def test_nan_reaches_only_the_windows_that_hold_it(draw):
+@pytest.mark.parametrize("filters", [3, 32])
+def test_without_winograd_nan_reaches_only_the_windows_that_hold_it(draw, filters):
     geometry = square(12)
-    x, weight, _ = operands(draw, geometry, 2, 32, 32)
+    x, weight, _ = operands(draw, geometry, 2, 32, filters)
     x[1, 3, 5, 0] = np.nan
     got, want = (side.conv(x, weight, None, geometry=geometry) for side in (kernels, reference))
     np.testing.assert_array_equal(np.isnan(got), np.isnan(want))

@@ -20,7 +20,7 @@ def _apply(
     size = geometry.input_size if transposed else geometry.output_size
     target = plan.output((source.shape[0], channels, *size), source.dtype, buffers.channels_last(source.ndim))
     if source.size and target.size:
-        bias = dense(plan, bias) if bias else Buffer.absent(source.dtype)
+        weight, bias = dense(plan, weight), bias and dense(plan, bias)
         _method(source, target, geometry).add_convolution(plan, target, source, weight, bias, geometry, transposed)
     elif bias:
         add_copy(plan, target.permute(*buffers.channels_last(source.ndim)), bias)

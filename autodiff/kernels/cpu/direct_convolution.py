@@ -5,11 +5,14 @@ one channel, on the tile's channelwise form.
 """
 
 import math
+from typing import NamedTuple
 
-from autodiff.kernels import buffers, tuning
-from autodiff.kernels.cpu import patches
+import numpy as np
+
+from autodiff.kernels import tuning
+from autodiff.kernels.cpu import patches, widening
 from autodiff.kernels.cpu.compiler import kernel, share
-from autodiff.kernels.cpu.copying import add_copy, add_zeros, channels_adjacent, copy_routine, dense
+from autodiff.kernels.cpu.copying import channels_adjacent, copy_routine
 from autodiff.kernels.cpu.patches import (
     BLOCK_WORDS,
     POSITIONS,
@@ -65,72 +68,104 @@ def convolve(
                 unpack(copy, weight, slab, c, j, s)
 
 
-def _with_margins(plan: Plan, source: Buffer, geometry: Convolution, transposed: bool) -> tuple[Buffer, Convolution]:
-    """A copy of `source` among enough zeros that no tap falls outside it, and the geometry that reads the copy."""
-    margins, padding = geometry.padding, [(0, 0)] * len(geometry.kernel)
-    if transposed:
-        axes = zip(geometry.kernel, geometry.dilation, geometry.stride, strict=True)
-        reach = [-(-(taps - 1) * gap // stride) for taps, gap, stride in axes]
-        margins = tuple(zip(reach, reach, strict=True))
-        sides = zip(geometry.padding, reach, geometry.stride, strict=True)
-        padding = [(before + extra * stride, after) for (before, after), extra, stride in sides]
-    size = [length + sum(pair) for length, pair in zip(source.shape[2:], margins, strict=True)]
-    order = buffers.channels_last(source.ndim) if source.strides[1] == 1 else None
-    padded = plan.scratch((*source.shape[:2], *size), source.dtype, order)
-    corner = sum(before * stride for (before, _), stride in zip(margins, padded.strides[2:], strict=True))
-    add_zeros(plan, padded)
-    add_copy(plan, padded.view(source.shape, padded.strides, corner), source)
-    return padded, geometry._replace(padding=tuple(padding))
+class _Layer(NamedTuple):
+    """A source and a target, how one reads the other, and whether the weight has the source's channels first."""
+
+    source: Buffer
+    target: Buffer
+    axes: list[patches.Axis]
+    groups: int
+    transposed: bool
 
 
-def _add(
-    plan: Plan,
-    operands: tuple[Buffer, Buffer, Buffer],
-    bias: Buffer,
-    geometry: Convolution,
-    transposed: bool = False,
-    learning: bool = False,
-) -> None:
-    source, weight, target = operands
-    dtype, taps, groups = source.dtype, math.prod(geometry.kernel), geometry.groups
-    channels, columns = source.shape[1] // groups, target.shape[1] // groups
+def _slabs(plan: Plan, layer: _Layer, groups: int, channels: int, columns: int) -> tuple[int, Slabs]:
+    """The number of parts, and how they divide the work."""
+    dtype, taps = layer.source.dtype, math.prod(len(axis.shifts) for axis in layer.axes)
+    room, unit = tuning.CONV_SLAB_BYTES // dtype.itemsize, lanes_of(dtype)
+    column_block = even_block(columns, min(room // (channels * taps), tuning.COLUMN_BLOCK), panel_width(dtype))
+    column_block = min(column_block, -(-columns // unit) * unit)
+    channel_block = min(channels, even_block(channels, room // (column_block * taps), unit))
+    rows, pieces = layer.target.size // layer.target.shape[1], groups * -(-columns // column_block)
+    # Storing a row costs as much as a few channels do.
+    parts = plan.parts(rows * groups * (taps * channels + 4) * max(columns, unit), tuning.PRODUCTS_PER_PART)
+    portions = best_portions(parts, pieces, rows, tuning.CONV_PACKING_ROWS)
+    if groups > 1 and columns < unit:
+        # Such groups share cache lines, so all of them visit a portion while it is in the cache.
+        image_bytes = (layer.source.size + layer.target.size) * dtype.itemsize
+        portions = max(portions, min(image_bytes // tuning.CONV_IMAGE_BYTES, rows // tuning.CONV_ROWS) // parts * parts)
+    return parts, Slabs(channels, columns, taps, layer.transposed, channel_block, column_block, portions)
+
+
+def _launch(plan: Plan, layer: _Layer, weight: Buffer, bias: Buffer | None, learning: bool) -> None:
+    source, target, axes, groups, _ = layer
+    dtype, channels, columns = source.dtype, source.shape[1] // groups, target.shape[1] // groups
     depthwise = groups > 1 and channels == columns == 1
     if depthwise:
         groups, columns = 1, groups
     if depthwise or source.shape[1] > tuning.CONV_FEW_CHANNELS:
         source = channels_adjacent(plan, source)
-    axes = patches.runs(source, target, geometry, transposed)
-    if math.prod(map(len, axes)) > tuning.CONV_REGIONS * (math.prod(geometry.stride) if transposed else 1):
-        source, geometry = _with_margins(plan, source, geometry, transposed)
-        axes = patches.runs(source, target, geometry, transposed)
+    runs = patches.runs(source, target, axes)
+    if math.prod(map(len, runs)) > tuning.CONV_REGIONS * math.prod(axis.over for axis in axes):
+        source, axes = patches.framed(plan, source, target, axes)
+        runs = patches.runs(source, target, axes)
 
-    width, room = panel_width(dtype), tuning.CONV_SLAB_BYTES // dtype.itemsize
-    column_block = even_block(columns, min(room // (channels * taps), tuning.COLUMN_BLOCK), width)
-    column_block = min(column_block, -(-columns // lanes_of(dtype)) * lanes_of(dtype))
-    channel_block = even_block(channels, room // (column_block * taps), min(channels, lanes_of(dtype)))
-    rows, pieces = target.size // target.shape[1], groups * -(-columns // column_block)
-    products = rows * taps * groups * max(channels, 4) * max(columns, lanes_of(dtype))
-    parts = plan.parts(products, tuning.PRODUCTS_PER_PART)
-    portions = best_portions(parts, pieces, rows, tuning.CONV_PACKING_ROWS)
-
-    most_rows = min(tuning.CONV_ROWS, max(tuning.CONV_ROWS // 8, rows // (8 * portions - 7)))
-    packed = (channel_block, *geometry.kernel, column_block)
-    blocks, tables = patches.tabulate(source, target, axes, packed, most_rows)
-    layout = *map(plan.table, (blocks, tables, patches.divide(blocks, portions))), source.strides[1], depthwise
-    slabs = Slabs(channels, columns, taps, transposed, channel_block, column_block, portions)
+    parts, slabs = _slabs(plan, layer, groups, channels, columns)
+    packed = (slabs.channel_block, *(len(axis.shifts) for axis in axes), slabs.column_block)
+    bundle = math.gcd(channels, slabs.channel_block)
+    # Portions come out even when each has several blocks.
+    fair_rows = target.size // target.shape[1] // (8 * slabs.portions - 7)
+    most_rows = (
+        tuning.CONV_ROWS if slabs.portions > parts else min(tuning.CONV_ROWS, max(tuning.CONV_ROWS // 8, fair_rows))
+    )
+    blocks, tables = patches.tabulate(source, target, runs, packed, bundle, most_rows)
+    layout = *map(plan.table, (blocks, tables, patches.divide(blocks, slabs.portions))), source.strides[1], depthwise
     routines = product_routine(dtype, tables=True, channelwise=depthwise), copy_routine(dtype)
-    with summed(plan, weight, portions if learning else 1) as weights:
-        arrays = source, weights, bias, target, plan.scratch((parts, *packed), dtype), plan.table([0], dtype)
-        plan.launch(convolve, parts, routines, arrays, layout, groups, learning, slabs)
+    scratch, zero = plan.scratch((parts, *packed), dtype), plan.table([0], dtype)
+    with summed(plan, weight, slabs.portions if learning else 1) as weights:
+        operands = source, weights, bias or Buffer.absent(dtype), target, scratch, zero
+        plan.launch(convolve, parts, routines, operands, layout, groups, learning, slabs)
+
+
+def _widened(layer: _Layer, weight: Buffer) -> tuple[_Layer, np.ndarray] | None:
+    """A faster layer with more columns, if there is one, and where in `weight` its own weight comes from."""
+    factor = widening.best_factor(layer.target, layer.axes[-1]) if layer.groups == 1 else 1
+    if factor == 1:
+        return None
+    target, axis, origins = widening.widen(layer.target, layer.axes[-1], weight, factor, layer.transposed)
+    return _Layer(layer.source, target, [*layer.axes[:-1], axis], 1, False), origins
 
 
 def add_convolution(
-    plan: Plan, target: Buffer, source: Buffer, weight: Buffer, bias: Buffer, geometry: Convolution, transposed: bool
+    plan: Plan,
+    target: Buffer,
+    source: Buffer,
+    weight: Buffer,
+    bias: Buffer | None,
+    geometry: Convolution,
+    transposed: bool,
 ) -> None:
-    """Add to a plan a convolution, or its transpose, into a channels-last `target`. No operand is empty."""
-    _add(plan, (source, dense(plan, weight), target), bias, geometry, transposed=transposed)
+    """Add to a plan a convolution, or its transpose, into a channels-last `target`. Weight and bias are dense."""
+    layer = _Layer(source, target, patches.axes_of(geometry, transposed), geometry.groups, transposed)
+    # The zeros in a wider weight carry NaN to neighbouring outputs, as Winograd's tiles do.
+    if geometry.winograd and (wider := _widened(layer, weight)):
+        layer, origins = wider
+        weight = widening.spread(plan, weight, origins)
+        bias = bias and widening.spread(plan, bias, np.arange(len(origins)) % bias.size)
+    _launch(plan, layer, weight, bias, learning=False)
 
 
 def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: Convolution) -> None:
-    """Add to a plan the gradient of a convolution's weight, into `dw` in C order. No operand is empty."""
-    _add(plan, (x, dw, channels_adjacent(plan, g)), Buffer.absent(dw.dtype), geometry, learning=True)
+    """Add to a plan the gradient of a convolution's weight, into `dw` in C order."""
+    # The transpose has the same gradient, with the channels of x in the lanes of the vectors instead of those of g.
+    x_cost, g_cost = (widening.lane_cost(images.shape[1] // geometry.groups, dw.dtype) for images in (x, g))
+    transposed = x_cost * tuning.SWAPPING_GAIN < g_cost
+    source, target = (g, x) if transposed else (x, g)
+    axes = patches.axes_of(geometry, transposed)
+    layer = _Layer(source, channels_adjacent(plan, target), axes, geometry.groups, transposed)
+    if wider := _widened(layer, dw):
+        layer, origins = wider
+        gradient = plan.scratch(origins.shape, dw.dtype)
+        _launch(plan, layer, gradient, None, learning=True)
+        widening.add_folding(plan, dw, gradient, origins)
+    else:
+        _launch(plan, layer, dw, None, learning=True)

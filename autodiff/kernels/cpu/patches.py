@@ -12,8 +12,32 @@ from typing import NamedTuple
 import numpy as np
 
 from autodiff.kernels import buffers, tuning
-from autodiff.kernels.cpu.plans import Buffer
+from autodiff.kernels.cpu.copying import add_copy, add_zeros
+from autodiff.kernels.cpu.plans import Buffer, Plan
 from autodiff.kernels.geometry import Convolution
+
+
+class Axis(NamedTuple):
+    """Through tap t, target position p reads source position (p * times + shifts[t]) / over, where that is whole."""
+
+    times: int
+    over: int
+    shifts: tuple[int, ...]
+
+    def reads(self, position: int) -> dict[int, int]:
+        """The source position for each tap that has one, inside the source or not."""
+        places = enumerate(position * self.times + shift for shift in self.shifts)
+        return {tap: place // self.over for tap, place in places if place % self.over == 0}
+
+
+def axes_of(geometry: Convolution, transposed: bool) -> list[Axis]:
+    """The spatial axes of a convolution, or of its transpose."""
+    axes = []
+    rows = zip(geometry.kernel, geometry.stride, geometry.padding, geometry.dilation, strict=True)
+    for taps, stride, (before, _), gap in rows:
+        shifts = tuple(tap * gap - before for tap in range(taps))
+        axes.append(Axis(1, stride, tuple(-shift for shift in shifts)) if transposed else Axis(stride, 1, shifts))
+    return axes
 
 
 class Run(NamedTuple):
@@ -26,27 +50,35 @@ class Run(NamedTuple):
     reads: dict[int, int]
 
 
-def _axis_runs(sources: int, targets: int, geometry: Convolution, axis: int, transposed: bool) -> Iterator[Run]:
-    stride, before = geometry.stride[axis], geometry.padding[axis][0]
-    shifts = {tap: tap * geometry.dilation[axis] - before for tap in range(geometry.kernel[axis])}
-    target_step, source_step = (stride, 1) if transposed else (1, stride)
-    for phase in range(min(target_step, targets)):
-        origins = shifts
-        if transposed:
-            origins = {tap: (phase - shift) // stride for tap, shift in shifts.items() if (phase - shift) % stride == 0}
-        length = len(range(phase, targets, target_step))
-        # A tap enters the source at its first position, and leaves it after its last.
-        crossings = {-((origin - edge) // source_step) for origin in origins.values() for edge in (0, sources)}
+def _axis_runs(sources: int, targets: int, axis: Axis) -> Iterator[Run]:
+    for phase in range(min(axis.over, targets)):
+        length = len(range(phase, targets, axis.over))
+        # Where each tap enters the source, and where it leaves.
+        crossings = {-((origin - edge) // axis.times) for origin in axis.reads(phase).values() for edge in (0, sources)}
         for start, stop in itertools.pairwise(sorted({0, length} | {at for at in crossings if 0 < at < length})):
-            reads = {tap: origin + start * source_step for tap, origin in origins.items()}
-            inside = {tap: at for tap, at in reads.items() if 0 <= at < sources}
-            yield Run(phase + start * target_step, stop - start, target_step, source_step, inside)
+            first = phase + start * axis.over
+            inside = {tap: at for tap, at in axis.reads(first).items() if 0 <= at < sources}
+            yield Run(first, stop - start, axis.over, axis.times, inside)
 
 
-def runs(source: Buffer, target: Buffer, geometry: Convolution, transposed: bool) -> list[list[Run]]:
+def runs(source: Buffer, target: Buffer, axes: list[Axis]) -> list[list[Run]]:
     """For each spatial axis, its runs. A region is one run of each axis."""
-    sizes = enumerate(zip(source.shape[2:], target.shape[2:], strict=True))
-    return [list(_axis_runs(*pair, geometry, axis, transposed)) for axis, pair in sizes]
+    return [list(_axis_runs(*row)) for row in zip(source.shape[2:], target.shape[2:], axes, strict=True)]
+
+
+def framed(plan: Plan, source: Buffer, target: Buffer, axes: list[Axis]) -> tuple[Buffer, list[Axis]]:
+    """A copy of `source` among enough zeros that no tap falls outside it, and the axes that read the copy."""
+    margins, size, moved = [], [], []
+    for sources, targets, axis in zip(source.shape[2:], target.shape[2:], axes, strict=True):
+        margin = max(0, -(min(axis.shifts) // axis.over))
+        margins.append(margin)
+        size.append(margin + max(sources, ((targets - 1) * axis.times + max(axis.shifts)) // axis.over + 1))
+        moved.append(axis._replace(shifts=tuple(shift + margin * axis.over for shift in axis.shifts)))
+    order = buffers.channels_last(source.ndim) if source.strides[1] == 1 else None
+    frame = plan.scratch((*source.shape[:2], *size), source.dtype, order)
+    add_zeros(plan, frame)
+    add_copy(plan, frame.view(source.shape, frame.strides, int(np.dot(margins, frame.strides[2:]))), source)
+    return frame, moved
 
 
 def _offsets(indices: Sequence, strides: Sequence[int]) -> np.ndarray:
@@ -75,13 +107,15 @@ BLOCK_WORDS = 8
 
 
 def tabulate(
-    source: Buffer, target: Buffer, axes: list[list[Run]], packed: Sequence[int], most_rows: int
+    source: Buffer, target: Buffer, axes: list[list[Run]], packed: Sequence[int], bundle: int, most_rows: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The blocks that cover `target`, and their tables, for weights of the shape `packed`: (channels, *kernel, pitch).
 
+    The depth runs over `bundle` channels, then the taps, then the bundles, so its start serves a smaller slab too.
     Blocks come a few images at a time, so that the regions of an image meet it in the cache.
     """
-    images, channels = source.shape[0], range(packed[0])
+    images, bundles = source.shape[0], range(0, packed[0], bundle)
+    slab_strides = buffers.dense_strides(packed)[:-1]
     image_bytes = (source.size + target.size) // images * source.dtype.itemsize
     together = max(1, tuning.CONV_IMAGE_BYTES // image_bytes)
     blocks, tables, owners, used = [], [], [], 0
@@ -93,8 +127,11 @@ def tabulate(
         own = [
             _offsets(within, source_strides),
             _offsets(within, target_strides),
-            _offsets([channels, *(list(along.values()) for along in reads)], source.strides[1:]),
-            _offsets([channels, *map(list, reads)], buffers.dense_strides(packed)[:-1]),
+            _offsets(
+                [bundles, *(list(along.values()) for along in reads), range(bundle)],
+                (*source.strides[1:], source.strides[1]),
+            ),
+            _offsets([bundles, *map(list, reads), range(bundle)], (*slab_strides, slab_strides[0])),
         ]
         *places, used = itertools.accumulate(map(len, own), initial=used)
         starts = (

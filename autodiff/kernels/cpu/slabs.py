@@ -42,9 +42,14 @@ def pack(copy: int, weight: Pointer, slab: Pointer, c: int, j: int, s: Slabs) ->
 
 @helper
 def unpack(copy: int, weight: Pointer, slab: Pointer, c: int, j: int, s: Slabs) -> None:
-    """The reverse of `pack`, for a weight that is not transposed."""
-    rows, n = min(s.channel_block, s.channels - c) * s.taps, min(s.column_block, s.columns - j)
-    call(copy, slab, 1, s.column_block, weight + (j * s.channels + c) * s.taps, s.channels * s.taps, n, rows)
+    """The reverse of `pack`."""
+    channels, n, pitch = min(s.channel_block, s.channels - c), min(s.column_block, s.columns - j), s.column_block
+    if not s.transposed:
+        call(copy, slab, 1, pitch, weight + (j * s.channels + c) * s.taps, s.channels * s.taps, n, channels * s.taps)
+    else:
+        for i in range(channels):
+            filters = weight + ((c + i) * s.columns + j) * s.taps
+            call(copy, slab + i * s.taps * pitch, 1, pitch, filters, s.taps, n, s.taps)
 
 
 def even_block(size: int, most: int, unit: int) -> int:

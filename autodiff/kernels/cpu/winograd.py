@@ -10,7 +10,7 @@ import numpy as np
 
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu.compiler import helper, kernel, share
-from autodiff.kernels.cpu.copying import channels_adjacent, copy_routine, dense
+from autodiff.kernels.cpu.copying import channels_adjacent, copy_routine
 from autodiff.kernels.cpu.plans import Buffer, Plan
 from autodiff.kernels.cpu.pointers import Pointer, address_of, call, null
 from autodiff.kernels.cpu.slabs import Slabs, best_portions, even_block, pack, summed, unpack
@@ -196,12 +196,19 @@ def _routines(dtype: np.dtype) -> tuple[int, int]:
 
 
 def add_convolution(
-    plan: Plan, target: Buffer, source: Buffer, weight: Buffer, bias: Buffer, geometry: Convolution, transposed: bool
+    plan: Plan,
+    target: Buffer,
+    source: Buffer,
+    weight: Buffer,
+    bias: Buffer | None,
+    geometry: Convolution,
+    transposed: bool,
 ) -> None:
-    """Add to a plan a convolution, or its transpose, into a channels-last `target`."""
+    """Add to a plan a convolution, or its transpose, into a channels-last `target`. Weight and bias are dense."""
     source, corner = channels_adjacent(plan, source), [pad - 2 if transposed else -pad for pad, _ in geometry.padding]
     parts, *layout = _arrange(plan, source, target, corner, transposed, learning=False)
-    operands = source, dense(plan, weight), bias, target, plan.table([0] * source.shape[1], source.dtype)
+    zeros = plan.table([0] * source.shape[1], source.dtype)
+    operands = source, weight, bias or Buffer.absent(source.dtype), target, zeros
     plan.launch(convolve_tiles, parts, _routines(source.dtype), operands, *layout)
 
 
