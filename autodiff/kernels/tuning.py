@@ -56,9 +56,9 @@ WIDENING_GAIN = 1.1
 SWAPPING_GAIN = 1.5
 # Copying one element of the wider weight costs this many vector operations.
 WIDENING_COST = 4
-# Winograd needs this many channels on both sides, positions in all, and positions per tile of 16.
-WINOGRAD_CHANNELS = 12
-WINOGRAD_POSITIONS = 32
+# Winograd needs this many channels on both sides (a vector at least), positions in all, and positions per tile.
+WINOGRAD_CHANNELS = 16
+WINOGRAD_POSITIONS = 48
 WINOGRAD_FILL = 6
 # Its blocks, as (channels, columns, tiles): where a thread spreads each slab once, and where once per block of tiles.
 WINOGRAD_HELD_BLOCK = (128, 128, 48)

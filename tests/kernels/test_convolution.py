@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from autodiff import kernels
-from autodiff.kernels import buffers, tuning
+from autodiff.kernels import buffers, cores, tuning
+from autodiff.kernels.cpu import direct_convolution, winograd
+from autodiff.kernels.cpu.plans import Plan
 from autodiff.kernels.geometry import Convolution
 from autodiff.kernels.reference import convolution as reference
 
@@ -75,12 +77,46 @@ def test_random_geometries(check, draw, rng, monkeypatch, settings):
 def test_winograd_with_any_padding_and_channels(check, draw, rng, monkeypatch):
     monkeypatch.setattr(tuning, "WINOGRAD_POSITIONS", 0)
     monkeypatch.setattr(tuning, "WINOGRAD_FILL", 0)
-    monkeypatch.delattr("autodiff.kernels.cpu.direct_convolution._launch")
+    monkeypatch.delattr(direct_convolution, "_launch")
     for _ in range(40):
         size, padding = rng.integers(3, 18, 2).tolist(), rng.integers(0, 4, (2, 2)).tolist()
         geometry = square(1, winograd=True)._replace(input_size=tuple(size), padding=tuple(map(tuple, padding)))
         channels = rng.choice([16, 17, 32, 47, 64, 70, 131], 2).tolist()
         check(geometry, *operands(draw, geometry, int(rng.choice([1, 2, 3, 12])), *channels))
+
+
+@pytest.mark.parametrize(
+    ("geometry", "sizes", "fast"),
+    [
+        (square(8, winograd=True), (2, 16, 16), True),
+        (square(8, winograd=False), (2, 16, 16), False),
+        (square(8, winograd=True), (2, 15, 16), False),
+        (square(8, winograd=True), (2, 16, 15), False),
+        (square(3, winograd=True), (8, 16, 16), True),
+        (square(3, winograd=True), (1, 16, 16), False),
+        (square(1, winograd=True), (64, 16, 16), False),
+        (square(28, winograd=True), (4, 96, 40), True),
+        (square(7, winograd=True), (2, 272, 144), True),
+    ],
+)
+def test_both_sides_of_the_choice_of_method(check, draw, dtype, monkeypatch, geometry, sizes, fast):
+    unused = direct_convolution if fast and dtype == np.float32 else winograd
+    monkeypatch.delattr(unused, "add_convolution")
+    monkeypatch.delattr(unused, "add_weight_gradient")
+    check(geometry, *operands(draw, geometry, *sizes))
+
+
+@pytest.mark.parametrize("threads", [1, 16])
+@pytest.mark.parametrize(("stride", "groups"), [(1, 1), (2, 1), (1, 24), (1, 72)])
+def test_one_image_on_few_or_many_threads_repeats_its_bits(check, draw, monkeypatch, threads, stride, groups):
+    monkeypatch.setattr(Plan, "parts", lambda plan, work, per_part=0, most=threads: min(threads, most))
+    monkeypatch.setattr(tuning, "CONV_IMAGE_BYTES", 1)
+    monkeypatch.setattr(tuning, "CONV_ROWS", 8)
+    cores.set_num_threads(threads)
+    geometry = square(18, stride=stride, groups=groups, winograd=True)
+    x, weight, g = operands(draw, geometry, 1, 72, 72)
+    check(geometry, x, weight, g)
+    assert len({kernels.conv_weight_gradient(g, x, geometry=geometry).tobytes() for _ in range(3)}) == 1
 
 
 @pytest.mark.parametrize("sizes", [(0, 3, 5), (2, 0, 5), (2, 3, 0)])

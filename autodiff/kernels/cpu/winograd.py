@@ -45,11 +45,15 @@ class Images(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """The tiles of a batch, how many form a block, and the size of a plane of inputs, of filters and of outputs."""
+    """The tiles of a batch, how many form a block, and the size of a plane of inputs, of filters and of outputs.
+
+    Blocks hold whole periods. In each period, a plane is multiplied for the same tiles: see `_needed_tiles`.
+    """
 
     total: int
     down: int
     across: int
+    period: int
     block: int
     input_plane: int
     filter_plane: int
@@ -67,19 +71,28 @@ def _window(pixels: Pointer, images: Images, t: Tiles, tile: int, outside: Point
 
 @kernel
 def convolve_tiles(
-    part: int, parts: int, routines: tuple, operands: tuple, scratch: tuple, images: tuple, t: Tiles, s: Slabs
+    part: int,
+    parts: int,
+    routines: tuple,
+    operands: tuple,
+    scratch: tuple,
+    tables: tuple,
+    images: tuple,
+    t: Tiles,
+    s: Slabs,
 ) -> None:
     """Each part has a range of tiles and of columns. It spreads a slab again only if another has replaced it."""
     (product, copy), (source, weight, bias, target, zeros), (spaces, starts) = routines, operands, scratch
+    counts, input_tiles, output_tiles, channels, filter_rows = tables
     slab, width, pitch = spaces + part * starts[3], PANEL_VECTORS * lanes(bias), s.column_block
     filters, outputs, inputs = slab + starts[0], slab + starts[1], slab + starts[2]
-    first, stop = share(t.total, part % s.portions, s.portions)
+    first, stop = share(t.total // t.period, part % s.portions, s.portions)
     left, right = share((s.columns - 1) // pitch + 1, part // s.portions, parts // s.portions)
     # The transposed convolution reads the taps backwards.
     taps = (slab + 8 * pitch, -3 * pitch, -pitch) if s.transposed else (slab, 3 * pitch, pitch)
     held = -1
-    for tile in range(first, stop, t.block):
-        m = min(t.block, stop - tile)
+    for tile in range(first * t.period, stop * t.period, t.block):
+        m = min(t.block, stop * t.period - tile)
         for j in range(left * pitch, right * pitch, pitch):
             n = min(pitch, s.columns - j)
             for c in range(0, s.channels, s.channel_block):
@@ -98,7 +111,9 @@ def convolve_tiles(
                     a, b = own + plane * t.input_plane, filters + plane * t.filter_plane
                     sums = outputs + plane * t.output_plane
                     start = bias + j if plane == _BIAS_PLANE and c == 0 and address_of(bias) else null(bias)
-                    call(product, a, s.channel_block, 1, b, pitch, width, sums, pitch, m, n, k, start, c)
+                    a_rows, sum_rows = input_tiles + plane * t.block, output_tiles + plane * t.block
+                    rows = m // t.period * counts[plane]
+                    call(product, a, a_rows, channels, b, filter_rows, width, sums, sum_rows, rows, n, k, start, c)
             for i in range(m):
                 planes = outputs + i * pitch, SPAN * t.output_plane, t.output_plane
                 gather_output(planes, _window(target + j, images[1], t, tile + i, slab), n)
@@ -106,10 +121,19 @@ def convolve_tiles(
 
 @kernel
 def correlate_tiles(
-    part: int, parts: int, routines: tuple, operands: tuple, scratch: tuple, images: tuple, t: Tiles, s: Slabs
+    part: int,
+    parts: int,
+    routines: tuple,
+    operands: tuple,
+    scratch: tuple,
+    tables: tuple,
+    images: tuple,
+    t: Tiles,
+    s: Slabs,
 ) -> None:
     """One weight gradient for each portion of the tiles. A slab's sums stay in their planes until the last block."""
     (product, copy), (x, g, gradients, zeros), (spaces, starts) = routines, operands, scratch
+    counts, input_tiles, output_tiles, channels, filter_rows = tables
     slab, width, pitch = spaces + part * starts[3], PANEL_VECTORS * lanes(x), s.column_block
     filters, outputs, inputs = slab + starts[0], slab + starts[1], slab + starts[2]
     down, across = (s.channels - 1) // s.channel_block + 1, (s.columns - 1) // pitch + 1
@@ -117,9 +141,9 @@ def correlate_tiles(
     for piece in range(first_piece, last_piece):
         portion, j, c = piece // (down * across), piece // down % across * pitch, piece % down * s.channel_block
         m, n = min(s.channel_block, s.channels - c), min(pitch, s.columns - j)
-        first, stop = share(t.total, portion, s.portions)
-        for tile in range(first, stop, t.block):
-            k = min(t.block, stop - tile)
+        first, stop = share(t.total // t.period, portion, s.portions)
+        for tile in range(first * t.period, stop * t.period, t.block):
+            k = min(t.block, stop * t.period - tile)
             for i in range(k):
                 planes = inputs + i * s.channel_block, SPAN * t.input_plane, t.input_plane
                 spread_input(_window(x + c, images[0], t, tile + i, zeros), planes, m)
@@ -128,7 +152,9 @@ def correlate_tiles(
             for plane in range(PLANES):
                 a, b = inputs + plane * t.input_plane, outputs + plane * t.output_plane
                 sums = filters + plane * t.filter_plane
-                call(product, a, 1, s.channel_block, b, pitch, width, sums, pitch, m, n, k, null(x), tile > first)
+                a_depth, b_depth = input_tiles + plane * t.block, output_tiles + plane * t.block
+                depth, add = k // t.period * counts[plane], tile > first * t.period
+                call(product, a, channels, a_depth, b, b_depth, width, sums, filter_rows, m, n, depth, null(x), add)
         for i in range(m):
             planes = filters + i * pitch, SPAN * t.filter_plane, t.filter_plane
             gather_filter(planes, (slab + i * s.taps * pitch, 3 * pitch, pitch), n)
@@ -148,7 +174,7 @@ def suits(source: Buffer, target: Buffer, geometry: Convolution) -> bool:
         return False
     positions = target.size // target.shape[1]
     enough = positions >= tuning.WINOGRAD_POSITIONS and positions >= tuning.WINOGRAD_FILL * _tiling(target)[0]
-    return enough and min(source.shape[1], target.shape[1]) >= max(tuning.WINOGRAD_CHANNELS, lanes_of(source.dtype))
+    return enough and min(source.shape[1], target.shape[1]) >= tuning.WINOGRAD_CHANNELS
 
 
 def _block(size: int, most: int, unit: int) -> int:
@@ -159,8 +185,25 @@ def _block(size: int, most: int, unit: int) -> int:
     return block
 
 
+def _overhang(size: int) -> tuple[int, int]:
+    """By how much the tiles overhang an axis, before and after."""
+    spare = -size % TILE
+    return spare // 2, spare - spare // 2
+
+
+def _needed_tiles(size: tuple[int, ...]) -> np.ndarray:
+    """For each plane and each tile of an image, whether the product counts.
+
+    The planes of 0 and ∞ feed only the first and the last output of a line, so a tile that overhangs does without.
+    """
+    down, across = (np.ones((SPAN, -(-length // TILE)), bool) for length in size)
+    for needed, length in zip((down, across), size, strict=True):
+        needed[0, 0], needed[-1, -1] = (not extra for extra in _overhang(length))
+    return np.kron(down, across)
+
+
 def _arrange(plan: Plan, source: Buffer, target: Buffer, corner: list[int], transposed: bool, learning: bool) -> tuple:
-    """The number of parts, and the last four arguments of either kernel."""
+    """The number of parts, and the last five arguments of either kernel."""
     channels, columns, unit = source.shape[1], target.shape[1], lanes_of(source.dtype)
     total, down, across = _tiling(target)
     parts = plan.parts(PLANES * total * channels * columns, tuning.PRODUCTS_PER_PART, total * (columns // unit))
@@ -172,27 +215,40 @@ def _arrange(plan: Plan, source: Buffer, target: Buffer, corner: list[int], tran
     portions = min(total, best_portions(parts, pieces, total, tuning.WINOGRAD_PACKING_TILES))
     if not learning:
         parts = min(parts // portions, pieces) * portions
-    block = even_block(-(-total // portions), most_tiles, 8)
+    needed = np.ones((PLANES, 1), bool)
+    if (
+        down * across <= most_tiles
+        and target.shape[0] % portions == 0
+        and any(size % TILE for size in target.shape[2:])
+    ):
+        needed = _needed_tiles(target.shape[2:])
+    period = needed.shape[1]
+    block = even_block(-(-total // portions), most_tiles, period if period > 1 else 8)
+    tiles = np.argsort(~np.tile(needed, block // period), axis=1, kind="stable")
+    rows = np.arange(channel_block)
+    tables = needed.sum(1), tiles * channel_block, tiles * column_block, rows, rows * column_block
     # An odd number of vectors apart, the planes fall in different sets of the cache.
     sizes = (block * channel_block, channel_block * column_block, block * column_block)
     input_plane, filter_plane, output_plane = (size | unit for size in sizes)
     kept_inputs = 1 if learning else -(-channels // channel_block)
     starts = np.cumsum([9 * sizes[1], PLANES * filter_plane, PLANES * output_plane, PLANES * input_plane * kept_inputs])
+    early = [_overhang(size)[0] for size in target.shape[2:]]
     images = tuple(
-        Images(item.strides[0], *item.strides[2:], *item.shape[2:], *start)
+        Images(item.strides[0], *item.strides[2:], *item.shape[2:], *np.subtract(start, early))
         for item, start in ((source, corner), (target, [0, 0]))
     )
     return (
         parts,
         (plan.scratch((parts, int(starts[-1])), source.dtype), tuple(starts)),
+        tuple(map(plan.table, tables)),
         images,
-        Tiles(total, down, across, block, input_plane, filter_plane, output_plane),
+        Tiles(total, down, across, period, block, input_plane, filter_plane, output_plane),
         Slabs(channels, columns, 9, transposed, channel_block, column_block, portions),
     )
 
 
 def _routines(dtype: np.dtype) -> tuple[int, int]:
-    return product_routine(dtype), copy_routine(dtype)
+    return product_routine(dtype, tables=True), copy_routine(dtype)
 
 
 def add_convolution(
