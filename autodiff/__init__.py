@@ -1,0 +1,34 @@
+"""tapegrad's engine: tensors, a tape, and gradients of any order. Import it as `ad`, or in place of `torch`."""
+
+import importlib
+from typing import Any
+
+from autodiff import autograd
+from autodiff.core.modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
+from autodiff.core.tensor import Tensor
+from autodiff.devices import device
+from autodiff.dtypes import *
+from autodiff.kernels.cores import get_num_threads, set_num_threads
+from autodiff.ops.arithmetic import *
+from autodiff.ops.conversion import *
+from autodiff.ops.creation import *
+from autodiff.ops.indexing import *
+from autodiff.ops.joining import *
+from autodiff.ops.products import *
+from autodiff.ops.reductions import *
+from autodiff.ops.selection import *
+from autodiff.ops.transcendental import *
+from autodiff.ops.views import *
+from autodiff.ops.writes import *
+from autodiff.random import *
+from autodiff.transforms.functional import *
+from autodiff.transforms.gradcheck import *
+
+# Modules that load on first access, so that `import autodiff as torch` reaches them.
+_LAZY = {"nn": "nn", "optim": "optim"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'autodiff' has no attribute {name!r}")
+    return importlib.import_module(_LAZY[name])

@@ -1,7 +1,7 @@
 """Elementwise formulas: a Python function is called once on symbols, and becomes source that any back end can run."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -112,6 +112,14 @@ class Formula:
     @cached_property
     def numpy(self) -> Callable:
         """The formula as a function of NumPy values."""
+        return self._compiled(self.source)
+
+    def picking(self, positions: Sequence[int]) -> Callable:
+        """`numpy` as a function of the first value and a sequence that holds the others, at `positions`."""
+        picks = "".join(f"    x{i} = others[{position}]\n" for i, position in enumerate(positions, 1))
+        return self._compiled(f"def formula(x0, others):\n{picks}" + self.source.partition("\n")[2])
+
+    def _compiled(self, source: str) -> Callable:
         namespace = dict(self.atoms)
-        exec(self.source, namespace)
+        exec(source, namespace)
         return namespace["formula"]

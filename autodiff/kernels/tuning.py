@@ -4,6 +4,8 @@
 NATIVE_ELEMENTS = 4096
 # The same for an optimizer step, in which one launch replaces a dozen NumPy calls per parameter.
 NATIVE_UPDATE_ELEMENTS = 32
+# And for a matrix product, in multiply-adds. BLAS libraries start no threads of their own below it.
+NATIVE_PRODUCTS = 8192
 
 # The least work that pays for one more thread: elements streamed, and multiply-adds.
 ELEMENTS_PER_PART = 16_384

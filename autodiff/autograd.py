@@ -1,0 +1,211 @@
+"""Asking the tape for gradients: `backward`, `grad`, and hooks."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from autodiff import kernels
+from autodiff.core.backward import backpropagate
+from autodiff.core.gradients import conjugated
+from autodiff.core.modes import mode, using
+from autodiff.core.storage import refresh
+from autodiff.core.tape import Node
+from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.kernels.buffers import owner
+from autodiff.ops.declare import method
+from autodiff.ops.writes import write
+
+
+def _listed(tensors: Any) -> list:
+    return list(tensors) if isinstance(tensors, list | tuple) or hasattr(tensors, "__next__") else [tensors]
+
+
+def _node_of(tensor: Any, caller: str, role: str) -> Node:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{caller}: {role} must be a tensor, got {type(tensor).__name__}")
+    refresh(tensor)
+    if tensor._trace is not None:
+        raise RuntimeError(f"{caller} cannot run on a tensor inside jvp or vmap: use ad.grad or ad.vjp there")
+    if tensor._node is None:
+        raise RuntimeError(
+            f"{caller}: {role} does not require grad; it was made under no_grad, detached, "
+            "or computed only from tensors without requires_grad=True"
+        )
+    return tensor._node
+
+
+def _seed(output: Tensor, gradient: Any, caller: str) -> Tensor:
+    if gradient is None:
+        if output._data.size != 1 or output.dtype.kind == "c":
+            raise RuntimeError(
+                f"{caller}: the output is {output.dtype} of shape {output.shape}; "
+                "reduce it to one real number, as with sum(), or pass its gradient"
+            )
+        one = output.dtype.type(1)
+        return wrap(np.full(output.shape, one) if output.shape else one)
+    gradient = as_operand(gradient)
+    if gradient.shape != output.shape:
+        raise ValueError(f"{caller}: the gradient has shape {gradient.shape}, but the output has shape {output.shape}")
+    refresh(gradient)
+    return conjugated(gradient.to(output.dtype))
+
+
+def gradients(
+    roots: Sequence[Node], seeds: Sequence[Tensor], targets: Sequence[Node] | None, retain: bool, create_graph: bool
+) -> dict[Node, Tensor]:
+    """`backpropagate`, with tensors in and out. Each result has memory of its own, and is conjugated for users."""
+    if create_graph or any(seed._trace is not None for seed in seeds):
+        found = backpropagate(roots, seeds, targets, retain=retain, create_graph=create_graph, on_tensors=True)
+        with using(grad=create_graph):
+            return {node: conjugated(gradient).clone() for node, gradient in found.items()}
+    arrays = [seed._data for seed in seeds]
+    found = backpropagate(roots, arrays, targets, retain=retain)
+    taken = {id(owner(array)) for array in arrays}
+    for node, gradient in found.items():
+        gradient = conjugated(gradient)
+        if type(gradient) is np.ndarray:
+            memory, flags = owner(gradient), gradient.flags
+            # A slice would keep all of a larger gradient alive.
+            if (
+                id(memory) in taken
+                or not (flags.writeable and flags.c_contiguous)
+                or memory.nbytes > 2 * gradient.nbytes
+            ):
+                gradient = kernels.copy(gradient, order=range(gradient.ndim))
+            taken.add(id(memory))
+            arrays.append(memory)  # so that its id stays taken
+        found[node] = wrap(gradient)
+    return found
+
+
+def _accumulate(tensor: Tensor, gradient: Tensor) -> None:
+    if tensor._grad is None:
+        tensor._grad = gradient
+    elif gradient.requires_grad or tensor._grad.requires_grad:
+        tensor._grad = tensor._grad + gradient
+    else:
+        write(tensor._grad, tensor._grad + gradient, "backward")
+
+
+def backward(
+    tensors: Tensor | Sequence[Tensor],
+    grad_tensors: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Tensor | Sequence[Tensor] | None = None,
+) -> None:
+    """Add the gradients of `tensors` to `grad` of every leaf, or of `inputs` alone. If it raises, no leaf's changes.
+
+    `grad_tensors` has a gradient for each tensor, of its shape; None stands for 1 if the tensor has one element.
+    """
+    roots, seeds = _roots_and_seeds(tensors, grad_tensors, "backward")
+    if any(seed._trace is not None for seed in seeds):
+        raise RuntimeError("backward cannot store gradients from inside jvp or vmap: use ad.autograd.grad there")
+    named = None if inputs is None else {_node_of(x, "backward", "an input"): x for x in _listed(inputs)}
+    if named == {}:
+        raise ValueError("backward: inputs is empty")
+    retain = create_graph if retain_graph is None else retain_graph
+    found = gradients(roots, seeds, None if named is None else list(named), retain, create_graph)
+    before, mode.grad = mode.grad, create_graph
+    try:
+        for node, gradient in found.items():
+            tensor = node.params() if named is None else named[node]
+            if tensor is not None and tensor._node is node:
+                _accumulate(tensor, gradient)
+    finally:
+        mode.grad = before
+
+
+def _roots_and_seeds(outputs: Any, given: Any, caller: str) -> tuple[list[Node], list[Tensor]]:
+    outputs = _listed(outputs)
+    given = [None] * len(outputs) if given is None else _listed(given)
+    if len(given) != len(outputs):
+        raise ValueError(f"{caller}: got {len(given)} gradients for {len(outputs)} outputs")
+    roots = [_node_of(output, caller, "the output") for output in outputs]
+    return roots, [_seed(output, gradient, caller) for output, gradient in zip(outputs, given, strict=True)]
+
+
+def grad(
+    outputs: Tensor | Sequence[Tensor],
+    inputs: Tensor | Sequence[Tensor],
+    grad_outputs: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    only_inputs: bool = True,
+    allow_unused: bool | None = None,
+    materialize_grads: bool = False,
+) -> tuple[Any, ...]:
+    """The gradient of `outputs` for each of `inputs`, in its shape; no `grad` attribute changes.
+
+    With `create_graph` the gradients can be differentiated in turn. An input that the outputs do not depend on is an
+    error, unless `allow_unused` (None for it) or `materialize_grads` (zeros).
+    """
+    roots, seeds = _roots_and_seeds(outputs, grad_outputs, "grad")
+    targets = [_node_of(x, "grad", f"input {i}") for i, x in enumerate(_listed(inputs))]
+    if not targets:
+        raise ValueError("grad: inputs is empty")
+    found = gradients(roots, seeds, targets, create_graph if retain_graph is None else retain_graph, create_graph)
+    for i, node in enumerate(targets):
+        if node not in found and materialize_grads:
+            found[node] = wrap(np.zeros(node.shape, node.dtype))
+        elif node not in found and not allow_unused:
+            raise RuntimeError(f"grad: the outputs do not depend on input {i}; pass allow_unused=True to get None")
+    return tuple(found.get(node) for node in targets)
+
+
+class RemovableHandle:
+    """Returned when a hook is registered: call `remove()`, or use it as a context manager."""
+
+    def __init__(self, hooks: dict, hook: Callable) -> None:
+        self._hooks, self._key = hooks, 1 + max(hooks, default=0)
+        self._hook = hooks[self._key] = hook
+
+    def remove(self) -> None:
+        """Unregister the hook."""
+        if self._hooks.get(self._key) is self._hook:
+            del self._hooks[self._key]
+
+    def __enter__(self) -> "RemovableHandle":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
+
+@method
+def register_hook(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+    """Call `hook(gradient)` when this tensor's gradient is complete; a tensor that it returns replaces the gradient."""
+    node = _node_of(tensor, "register_hook", "the tensor")
+    if node.hooks is None:
+        node.hooks = {}
+    return RemovableHandle(node.hooks, hook)
+
+
+@method
+def retain_grad(tensor: Tensor) -> None:
+    """Make `backward` fill `grad` on this tensor although it is no leaf."""
+    node, reference = _node_of(tensor, "retain_grad", "the tensor"), weakref.ref(tensor)
+
+    def keep(gradient: Tensor) -> None:
+        if (kept := reference()) is not None:
+            _accumulate(kept, gradient.clone())
+
+    keep.runs_last = True  # type: ignore[attr-defined]
+    if node.op is not None and not any(hasattr(hook, "runs_last") for hook in (node.hooks or {}).values()):
+        register_hook(tensor, keep)
+
+
+def _tensor_backward(
+    tensor: Tensor,
+    gradient: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Any = None,
+) -> None:
+    """Add this tensor's gradient to `grad` of every leaf. `gradient`, of its shape, defaults to 1."""
+    backward([tensor], [gradient], retain_graph, create_graph, inputs)
+
+
+method(_tensor_backward, "backward")

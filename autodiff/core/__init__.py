@@ -1,0 +1,1 @@
+"""The engine, in reading order: tape, tensor, storage, primitive, elementwise, backward, gradients."""

@@ -1,0 +1,120 @@
+"""The backward pass: visit nodes in falling order, adding up gradients and freeing saved values on the way."""
+
+from collections.abc import Sequence
+from heapq import heappop, heappush
+from typing import Any
+
+import numpy as np
+
+from autodiff.core.gradients import Total, add, fit, pull_masked, run_hooks
+from autodiff.core.modes import mode
+from autodiff.core.tape import DIRECT, Node, writes
+
+
+def leading_to(roots: Sequence[Node], targets: Sequence[Node]) -> tuple[set[Node], bool]:
+    """The nodes on paths from `roots` to `targets`, and whether the roots also depend on any other leaf."""
+    oldest = min(target.number for target in targets)
+    seen, stack = set(roots), list(roots)
+    while stack:
+        node = stack.pop()
+        if node.number > oldest:
+            for parent in node.parents:
+                if parent is not None and parent not in seen:
+                    seen.add(parent)
+                    stack.append(parent)
+    useful = set(targets)
+    for node in sorted(seen, key=lambda node: node.number):
+        if not useful.isdisjoint(node.parents):
+            useful.add(node)
+    return useful, not useful >= seen
+
+
+def backpropagate(
+    roots: Sequence[Node],
+    seeds: Sequence[Any],
+    targets: Sequence[Node] | None = None,
+    *,
+    retain: bool = False,
+    create_graph: bool = False,
+    on_tensors: bool = False,
+) -> dict[Node, Any]:
+    """The gradients that reach `targets` (default: every leaf), given one seed for each root.
+
+    Seeds and results are tensors if `on_tensors`, else NumPy values. Results may alias each other and the seeds.
+    """
+    useful = None if targets is None else leading_to(roots, targets)[0]
+    before, mode.grad = mode.grad, create_graph
+    try:
+        with np.errstate(all="ignore"):
+            return _sweep(roots, seeds, set(targets or ()), useful, retain, on_tensors)
+    finally:
+        mode.grad = before
+
+
+def _sweep(
+    roots: Sequence[Node], seeds: Sequence, targets: set[Node], useful: set[Node] | None, retain: bool, on_tensors: bool
+) -> dict[Node, Any]:
+    pending: dict[Node, Any] = {}
+    heap: list[tuple[int, Node]] = []
+    found: dict[Node, Any] = {}
+
+    def send(parents: Sequence, gradients: Sequence, source: Node | None) -> None:
+        for parent, gradient in zip(parents, gradients, strict=True):
+            if parent is None or gradient is None:
+                continue
+            if gradient.shape != parent.shape or gradient.dtype is not parent.dtype:
+                gradient = fit(gradient, parent, source)
+            if parent in pending:
+                pending[parent] = add(pending[parent], gradient, parent)
+            else:
+                pending[parent] = gradient
+                heappush(heap, (-parent.number, parent))
+
+    def visit(node: Node, g: Any) -> None:
+        op, parents, mask, owned = node.op, node.parents, None, False
+        if type(g) is Total:
+            g, mask, owned = g.finish(on_tensors)
+        if node.hooks:
+            g, mask, owned = run_hooks(node, g, mask)
+        if op is None or node in targets:
+            found[node], owned = g, False
+        if useful is not None:
+            parents = tuple([parent if parent in useful else None for parent in parents])
+        if not any(parents):
+            return
+        if node.saved is None or node.number < writes.latest:
+            writes.check(node)
+        if mask is not None:
+            send(parents, pull_masked(node, g, mask, parents, on_tensors), node)
+        elif op.consumes:
+            send(parents, op.pull(node, g, parents, on_tensors, owned), node)
+        else:
+            send(parents, op.pull(node, g, parents, on_tensors), node)
+        if op.saves and not retain:
+            node.saved = None
+
+    send([root if useful is None or root in useful else None for root in roots], seeds, None)
+    direct = object() if on_tensors else DIRECT
+    while heap:
+        node = heappop(heap)[1]
+        g = pending.pop(node)
+        if node.params is not direct or type(g) is Total or node.hooks or node in targets:
+            visit(node, g)
+            continue
+        # `visit` and `send` for a small elementwise op, written out because scalar programs spend their time here.
+        op, saved, position = node.op, node.saved, 0
+        if saved is None or node.number < writes.latest:
+            writes.check(node)
+        for parent in node.parents:
+            if parent is not None and (useful is None or parent in useful):
+                gradient = op.rules_on_numpy[position](g, saved)
+                if parent in pending:
+                    total = pending[parent]
+                    pending[parent] = total.add(gradient) if type(total) is Total else total + gradient
+                else:
+                    pending[parent] = gradient
+                    heappush(heap, (-parent.number, parent))
+            position += 1  # noqa: SIM113 (enumerate costs a twentieth of the op)
+        if op.saves and not retain:
+            node.saved = None
+    return found

@@ -1,0 +1,163 @@
+"""What the engine does with the gradients that rules return: undo broadcasting, cast, mask and add up."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from autodiff import kernels
+from autodiff.core.tape import Masked, Node, OfOutput, Owned, Partial, Scattered, Sliced
+from autodiff.core.tensor import Tensor, wrap
+from autodiff.kernels import tuning
+from autodiff.kernels.formula import Formula
+from autodiff.ops.conversion import cast
+from autodiff.ops.indexing import add_scattered, scatter_sum
+from autodiff.ops.reductions import sum_to
+from autodiff.ops.selection import where
+from autodiff.ops.views import _expand, assemble
+
+_ADD = Formula(lambda x, y: x + y, 2)
+_ADD_IN_PLACE = Formula(lambda x, y: (x + y,), 2)
+_KEEP = Formula(lambda mask, x: where(mask, x, 0), 2)
+
+
+class Total:
+    """A node's gradient while it is more than one plain array."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.dense: Any = None
+        # Whether `dense` is the engine's own, so that it may add in place.
+        self.owned = False
+        # Holds while every term so far has had a mask.
+        self.mask: Any = None
+        self.pieces: list[Partial] = []
+
+    def add(self, gradient: Any) -> "Total":
+        if type(gradient) is Total:
+            self.pieces += gradient.pieces
+            if gradient.dense is not None:
+                self._add_dense(gradient.dense, gradient.mask, gradient.owned)
+        elif isinstance(gradient, Masked):
+            self._add_dense(gradient.gradient, gradient.where, False)
+        elif isinstance(gradient, Owned):
+            self._add_dense(gradient.gradient, None, True)
+        elif isinstance(gradient, Partial):
+            self.pieces.append(gradient)
+        else:
+            self._add_dense(gradient, None, False)
+        return self
+
+    def _add_dense(self, term: Any, mask: Any, owned: bool) -> None:
+        if self.dense is None:
+            self.dense, self.mask, self.owned = term, mask, owned
+            return
+        self.mask = None if mask is None or self.mask is None else self.mask | mask
+        if owned:
+            self.dense, term, self.owned = term, self.dense, True
+        if type(self.dense) is not np.ndarray:
+            self.dense = self.dense + term
+        elif not self.owned:
+            self.dense = kernels.evaluate(_ADD, self.dense, term)
+            self.owned = type(self.dense) is np.ndarray
+        elif self.dense.size < tuning.NATIVE_ELEMENTS:
+            self.dense += term
+        else:
+            kernels.update(_ADD_IN_PLACE, [(self.dense, term)], ())
+
+    def finish(self, on_tensors: bool) -> tuple[Any, Any, bool]:
+        """The gradient (a tuple, for an op with several outputs), its mask, and whether the engine owns it."""
+        node = self.node
+        if not self.pieces:
+            return self.dense, self.mask, self.owned
+        if isinstance(self.pieces[0], OfOutput):
+            outputs: list = [None] * node.shape
+            for piece in self.pieces:
+                earlier = outputs[piece.where]
+                outputs[piece.where] = piece.gradient if earlier is None else earlier + piece.gradient
+            return tuple(outputs), None, False
+        sliced = [piece for piece in self.pieces if isinstance(piece, Sliced)]
+        scattered = [piece for piece in self.pieces if isinstance(piece, Scattered)]
+        if on_tensors:
+            terms = [scatter_sum(piece.gradient, *piece.where, shape=node.shape) for piece in scattered]
+            if sliced:
+                keys = tuple(piece.where for piece in sliced)
+                terms.append(assemble(*(piece.gradient for piece in sliced), keys=keys, shape=node.shape))
+            return sum(terms[1:], terms[0] if self.dense is None else terms[0] + self.dense), None, False
+        if self.dense is None:
+            like = self.pieces[0].gradient
+            order = kernels.buffers.physical_order(like.shape, like.strides) if like.ndim == len(node.shape) else None
+            total = kernels.zeros(node.shape, node.dtype, None if scattered else order)
+        else:
+            total = self.dense if self.owned else kernels.copy(self.dense)
+        for piece in sliced:
+            total[piece.where] += piece.gradient
+        for piece in scattered:
+            add_scattered(total, piece.gradient, piece.where)
+        return total, None, True
+
+
+def add(total: Any, gradient: Any, node: Node) -> Any:
+    """The sum of two gradients of `node`."""
+    if type(total) is Total:
+        return total.add(gradient)
+    if type(gradient) is Total or (type(total) is np.ndarray and total.size >= tuning.NATIVE_ELEMENTS):
+        return Total(node).add(total).add(gradient)
+    return total + gradient
+
+
+def _broadcasts_to(shape: tuple[int, ...], larger: tuple[int, ...]) -> bool:
+    return len(shape) <= len(larger) and all(n in (1, m) for n, m in zip(shape[::-1], larger[::-1], strict=False))
+
+
+def fit(gradient: Any, node: Node, source: Node | None) -> Any:
+    """A gradient that a rule of `source` returned, in the shape and dtype of `node`."""
+    if isinstance(gradient, Masked):
+        dense, mask = fit(gradient.gradient, node, source), gradient.where
+        if node.op is None or not (node.op.elementwise or node.op.carries_mask):
+            return dense
+        if not _broadcasts_to(mask.shape, node.shape):
+            mask = sum_to(_expand(cast(mask, dtype=node.dtype), shape=gradient.gradient.shape), node.shape) != 0
+        return Total(node).add(Masked(dense, mask))
+    if isinstance(gradient, Partial):
+        return Total(node).add(gradient)
+    if gradient.shape != node.shape:
+        if not _broadcasts_to(node.shape, gradient.shape):
+            name = source.name() if source else "backward"
+            raise RuntimeError(f"{name} gave a gradient of shape {gradient.shape} for an input of shape {node.shape}")
+        gradient = sum_to(gradient, node.shape)
+    return gradient if gradient.dtype == node.dtype else cast(gradient, dtype=node.dtype)
+
+
+def pull_masked(node: Node, g: Any, mask: Any, parents: tuple, on_tensors: bool) -> Sequence:
+    """The gradients of an op whose output was left out where `mask` is false: zero there, even if its slope is NaN."""
+    gradients = node.op.pull(node, g, parents, on_tensors)
+    if node.op.carries_mask:
+        (moved,) = node.op.pull(node, _expand(cast(mask, dtype=node.dtype), shape=node.shape), parents, on_tensors)
+        return [Masked(gradients[0], moved != 0)]
+
+    def keep(gradient: Any) -> Masked:
+        if isinstance(gradient, Masked):
+            return Masked(gradient.gradient, gradient.where & mask)
+        return Masked(where(mask, gradient, 0) if on_tensors else kernels.evaluate(_KEEP, mask, gradient), mask)
+
+    return [None if gradient is None else keep(gradient) for gradient in gradients]
+
+
+def conjugated(gradient: Any) -> Any:
+    """Convert between the engine's complex gradients and PyTorch's, which users see."""
+    return gradient.conj() if gradient.dtype.kind == "c" else gradient
+
+
+def run_hooks(node: Node, g: Any, mask: Any) -> tuple[Any, Any, bool]:
+    """Show a node's gradient to its hooks, each of which may change or replace it."""
+    on_tensors = isinstance(g, Tensor)
+    shown = conjugated(g).clone() if on_tensors else wrap(kernels.copy(conjugated(g)))
+    for hook in sorted((node.hooks or {}).values(), key=lambda hook: hasattr(hook, "runs_last")):
+        result = hook(shown)
+        if result is not None:
+            if not isinstance(result, Tensor) or result.shape != node.shape or result.dtype != node.dtype:
+                raise TypeError(f"a hook must return None or a {node.dtype} tensor of shape {node.shape}: {result!r}")
+            shown, mask = result, None
+    # Hooks may keep what they saw or returned.
+    return conjugated(shown).clone() if on_tensors else kernels.copy(conjugated(shown._values("a hook"))), mask, False

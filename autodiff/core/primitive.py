@@ -1,0 +1,267 @@
+"""Declaring an op: its value on arrays, beside its derivative.
+
+    @primitive(x=lambda g, out, dim: out * (g - (g * out).sum(dim, True)), batching="broadcast")
+    def softmax(x, *, dim): ...
+
+Positional parameters are tensors (or None), and keyword-only ones are plain options. A rule takes the output's
+gradient `g` and then, by name, what else it reads: inputs, options, `out`, `<input>_shape`, or `shapes` for those of
+all inputs. The tape keeps nothing else. The engine undoes broadcasting and casts, so rules need not.
+
+Rules are plain transposes, with no conjugate: the engine conjugates complex gradients as they enter and leave it.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from autodiff import dtypes
+from autodiff.core.modes import intercepted, mode
+from autodiff.core.storage import link, refresh, storage_of
+from autodiff.core.tape import Node, OfOutput, Partial
+from autodiff.core.tensor import Tensor, wrap
+from autodiff.kernels.buffers import owner
+from autodiff.kernels.general import quiet
+
+# Every op that the library declares, by name.
+OPS: dict[str, "Primitive"] = {}
+OUT, RESIDUALS = -2, -1
+
+
+class Rule:
+    """A derivative, and where each of its arguments comes from: a position in `saved`, or the name of an option."""
+
+    def __init__(self, function: Callable, places: dict[str, Any]) -> None:
+        code = function.__code__
+        self.function = function
+        self.sources = [places.get(name, name) for name in code.co_varnames[1 : code.co_argcount]]
+
+    def __call__(self, g: Any, saved: Sequence, params: dict) -> Any:
+        return self.function(g, *[params[at] if type(at) is str else saved[at] for at in self.sources])
+
+
+class Primitive:
+    """An op. On tensors it records itself; on NumPy values alone, as in rules that run `on_arrays`, it only computes.
+
+    rules: a rule for each differentiable input, by the input's name.
+    joint: instead, one rule that returns a gradient or None for every input. It may read `needs`, a bool for each.
+    on_arrays: the rules use nothing but primitives, so a first-order backward may run them on NumPy values.
+    composite: the same function made of other ops. It serves higher orders, jvp and vmap, and needs no rules.
+    first_order: a joint rule on arrays, in kernels. It may also read `residuals`.
+    outputs: if the function returns a tuple, how many items are outputs (default: all); the rest are residuals.
+        Then `g` and `out` are tuples, and `g` has None for outputs that no gradient reached.
+    structure: "linear" in all float inputs together, or "bilinear" (in each apart). It gives the forward rule.
+    tangent: else the forward rule, (tangents, out, *inputs, **options). By default, the backward rule is transposed.
+    batching: "broadcast" or "expand" if the op accepts one more leading axis, on any input or on all at once (so it
+        counts axes from the end); or a function (batched, *inputs, **options), where inputs flagged in `batched`,
+        and the outputs, have the batch first. By default vmap loops.
+    view: the result aliases the first input. Every other op returns fresh memory.
+    carries_mask: the op only moves elements, so a mask on its gradient moves with them.
+    """
+
+    elementwise = False
+    # Whether `pull` takes a gradient that it may overwrite, and returns ones that the engine may.
+    consumes = False
+
+    def __init__(
+        self,
+        forward: Callable,
+        rules: dict[str, Callable],
+        *,
+        joint: Callable | None = None,
+        on_arrays: bool = False,
+        composite: Callable | None = None,
+        first_order: Callable | None = None,
+        outputs: int | None = None,
+        structure: str | None = None,
+        tangent: Callable | None = None,
+        batching: str | Callable | None = None,
+        view: bool = False,
+        carries_mask: bool = False,
+    ) -> None:
+        self.forward, self.name, self.__doc__ = forward, forward.__name__.strip("_"), forward.__doc__
+        self.on_arrays, self.composite, self.outputs = on_arrays, composite, outputs
+        self.structure, self.tangent, self.batching = structure, tangent, batching
+        self.view, self.carries_mask = view, carries_mask
+
+        code = forward.__code__
+        self.inputs = code.co_varnames[: code.co_argcount]
+        places: dict[str, Any] = {"out": OUT, "residuals": RESIDUALS} | {name: i for i, name in enumerate(self.inputs)}
+        if code.co_flags & inspect.CO_VARARGS:
+            places[code.co_varnames[code.co_argcount + code.co_kwonlyargcount]] = slice(len(self.inputs), OUT)
+        if unknown := rules.keys() - set(self.inputs):
+            raise TypeError(f"{self.name}: there are rules for {sorted(unknown)}, but the inputs are {self.inputs}")
+        self.rules = {places[name]: Rule(rule, places) for name, rule in rules.items()}
+        self.joint, self.first_order = (Rule(rule, places) if rule else None for rule in (joint, first_order))
+
+        sources = [at for rule in (*self.rules.values(), self.joint, self.first_order) if rule for at in rule.sources]
+        self.saves = composite is not None or any(type(at) is not str for at in sources)
+        self._shape_reads = [(f"{name}_shape", i) for i, name in enumerate(self.inputs) if f"{name}_shape" in sources]
+        self._reads_shapes = "shapes" in sources
+        self._keepers: dict[tuple, Callable] = {}
+        if forward.__module__.partition(".")[0] in ("autodiff", "nn") and OPS.setdefault(self.name, self) is not self:
+            raise ValueError(f"two ops are named {self.name}")
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+    def __call__(self, *inputs: Any, **params: Any) -> Any:
+        arrays, parents, any_tensor, special = [], [], False, intercepted and mode.double
+        for x in inputs:
+            if isinstance(x, Tensor):
+                any_tensor = True
+                if x._storage is not None and not x._storage.plain:
+                    special = True
+                arrays.append(x._data)
+                parents.append(x._node)
+            else:
+                arrays.append(x)
+                parents.append(None)
+        if not any_tensor:
+            return self.forward(*arrays, **params)
+        if special:
+            return self._call_with_care(inputs, params)
+        return self._apply(inputs, arrays, parents, params)
+
+    def _call_with_care(self, inputs: Sequence, params: dict) -> Any:
+        """For views behind their base, tensors inside transforms, and memory that outside code can write."""
+        if mode.double and not self.view and self.name != "cast":
+            inputs = [x.to(dtypes.widened(x.dtype)) if isinstance(x, Tensor) else x for x in inputs]
+        level = None
+        for x in inputs:
+            if isinstance(x, Tensor):
+                refresh(x)
+                if x._trace is not None and (level is None or x._trace.level.rank > level.rank):
+                    level = x._trace.level
+        if level is not None:
+            result = level.process(self, inputs, params)
+            if self.view:
+                link(result, inputs[0], self, params)
+            return result
+        arrays = [x._data if isinstance(x, Tensor) else x for x in inputs]
+        parents = [x._node if isinstance(x, Tensor) else None for x in inputs]
+        if mode.grad and any(parents):
+            for i, kept in enumerate(self.keeper(parents)((*inputs, None, None, None))[:OUT]):
+                if isinstance(kept, Tensor) and kept._storage is not None and kept._storage.external:
+                    arrays[i] = np.array(arrays[i])
+        return self._apply(inputs, arrays, parents, params)
+
+    def _apply(self, inputs: Sequence, arrays: list, parents: list, params: dict) -> Any:
+        if self.view:
+            storage_of(inputs[0])
+            arrays[0] = inputs[0]._data
+        value = quiet().run(self.forward, *arrays, **params)
+        recorded = any(parents) and mode.grad
+        if type(value) is tuple:
+            value, residuals = value[: self.outputs], value[self.outputs or len(value) :]
+            nodes = self.record(arrays, parents, params, value, residuals) if recorded else [None] * len(value)
+            return tuple([None if item is None else wrap(item, node) for item, node in zip(value, nodes, strict=True)])
+        result = wrap(value, self.record(arrays, parents, params, value) if recorded else None)
+        if self.view and owner(value) is owner(arrays[0]):
+            link(result, inputs[0], self, params)
+        return result
+
+    def keeper(self, parents: Sequence) -> Callable:
+        """Picks what the needed rules read from (*inputs, out, residuals, None), with None for the rest."""
+        needs = tuple(map(bool, parents))
+        if needs not in self._keepers:
+            positions = range(len(needs) + 2)
+            kept = set(positions[:OUT] if self.composite else ())
+            for rule in (self.joint, self.first_order, *(rule for i, rule in self.rules.items() if needs[i])):
+                for at in rule.sources if rule else ():
+                    kept.update(() if type(at) is str else positions[at] if type(at) is slice else [positions[at]])
+            if len(self._keepers) > 64:  # an op with any number of inputs has any number of patterns
+                self._keepers.clear()
+            self._keepers[needs] = itemgetter(*(i if i in kept else -1 for i in positions))
+        return self._keepers[needs]
+
+    def record(self, values: Sequence, parents: Sequence, params: dict, out: Any, residuals: Any = None) -> Any:
+        """The node for `out`, or None if it has no gradient; a list of them if `out` is a tuple."""
+        saved = self.keeper(parents)((*values, out, residuals, None)) if self.saves else ()
+        if self._shape_reads:
+            params = params | {name: values[i].shape for name, i in self._shape_reads}
+        if self._reads_shapes:
+            params = params | {"shapes": [None if value is None else value.shape for value in values]}
+        if type(out) is tuple:
+            return _output_nodes(Node(self, tuple(parents), saved, params, len(out), None), out)
+        return Node(self, tuple(parents), saved, params, out.shape, out.dtype) if out.dtype.kind in "fc" else None
+
+    def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
+        """The gradient for each of `parents` that is not None. All are tensors if `on_tensors`, else NumPy values."""
+        if not on_tensors and self.first_order is not None:
+            return self.first_order(g, node.saved, node.params | {"needs": tuple(map(bool, parents))})
+        if not on_tensors and self.on_arrays:
+            return self._run_rules(g, node.saved, node.params, parents)
+        gradients = self._run_rules(g if on_tensors else _lift(g), saved_tensors(node), node.params, parents)
+        return gradients if on_tensors else [_lower(gradient) for gradient in gradients]
+
+    def _run_rules(self, g: Any, saved: Sequence, params: dict, parents: tuple) -> Sequence:
+        if self.joint is not None:
+            return self.joint(g, saved, params | {"needs": tuple(map(bool, parents))})
+        if self.composite is not None and not self.rules:
+            from autodiff.transforms.levels import pull_through
+
+            return pull_through(functools.partial(self.composite, **params), saved[:OUT], parents, g)
+        return [parent and self.rule(i)(g, saved, params) for i, parent in enumerate(parents)]
+
+    def rule(self, position: int) -> Rule:
+        """The rule for one input."""
+        if position not in self.rules:
+            name = self.inputs[position] if position < len(self.inputs) else position
+            raise NotImplementedError(f"{self.name} has no derivative for its input {name}: detach() that tensor")
+        return self.rules[position]
+
+
+class _Output:
+    """The op of a node that stands for one of several outputs."""
+
+    saves = elementwise = consumes = carries_mask = False
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
+        return [OfOutput(g, node.params)]
+
+
+def _output_nodes(node: Node, outputs: tuple) -> list[Node | None]:
+    op = _Output(node.op.name)
+    return [
+        Node(op, (node,), (), i, out.shape, out.dtype) if out is not None and out.dtype.kind in "fc" else None
+        for i, out in enumerate(outputs)
+    ]
+
+
+def _lift(value: Any, node: Any = None) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_lift, value, node or [None] * len(value)))
+    return wrap(value, node) if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _lower(gradient: Any) -> Any:
+    if isinstance(gradient, Partial):
+        return type(gradient)(_lower(gradient.gradient), _lower(gradient.where))
+    if type(gradient) is tuple:
+        return tuple(map(_lower, gradient))
+    return gradient._untracked_values("backward") if isinstance(gradient, Tensor) else gradient
+
+
+def saved_tensors(node: Node) -> list:
+    """What a node saved, as tensors joined to the graph again, so that rules can be differentiated."""
+    if not node.saved:
+        return []
+    out = node.saved[OUT]
+    makers = _output_nodes(node, out) if type(out) is tuple else node
+    return [*map(_lift, node.saved[:OUT], node.parents), _lift(out, makers), None]
+
+
+_OPTIONS = set(inspect.signature(Primitive).parameters) - {"forward", "rules"}
+
+
+def primitive(**declared: Any) -> Callable[[Callable], Primitive]:
+    """Declare an op. Keywords are `Primitive`'s options, and the names of inputs, each with its rule."""
+    options = {name: declared.pop(name) for name in _OPTIONS & declared.keys()}
+    return lambda forward: Primitive(forward, declared, **options)

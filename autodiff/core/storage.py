@@ -1,0 +1,156 @@
+"""Shared memory: views as recipes on a storage, physical order, and what must happen before a write.
+
+A tensor that is no view counts as contiguous, whatever order a kernel laid it out in. When a view is asked for that
+its strides cannot express, the whole storage moves to C order, once.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from autodiff import kernels
+from autodiff.core.modes import mode, using
+from autodiff.core.tape import writes
+
+if TYPE_CHECKING:
+    from autodiff.core.tensor import Tensor
+
+# (earlier steps or None, view op, its params): a linked list, so that a view of a view costs O(1).
+Recipe: TypeAlias = tuple[Any, Any, dict]
+
+
+class Storage:
+    """What the aliases of one piece of memory have in common."""
+
+    __slots__ = ("aliases", "array", "external", "plain")
+
+    def __init__(self, first: "Tensor", plain: bool = True, external: bool = False) -> None:
+        self.array = first._data
+        # Whether ops may use the aliases as they are: none is traced, external, or behind its base's history.
+        self.plain, self.external = plain, external
+        # Kept only while the order may yet change.
+        self.aliases: weakref.WeakValueDictionary[int, Tensor] | None = None
+        if plain and not self.array.flags.c_contiguous:
+            self.aliases = weakref.WeakValueDictionary({id(first): first})
+
+
+def storage_of(tensor: "Tensor") -> Storage:
+    """A tensor's storage, made when it is first needed."""
+    if tensor._storage is None:
+        tensor._data = np.asarray(tensor._data)
+        tensor._storage = Storage(tensor)
+    return tensor._storage
+
+
+def share(alias: "Tensor", source: "Tensor", recipe: Recipe | None) -> None:
+    """Put `alias` on the storage of `source`."""
+    storage = alias._storage = storage_of(source)
+    alias._recipe = recipe
+    if storage.aliases is not None:
+        storage.aliases[id(alias)] = alias
+
+
+def link(view: "Tensor", source: "Tensor", op: Any, params: dict) -> None:
+    """Note that `view` is `op(source, **params)`, in memory and in history."""
+    share(view, source, (source._recipe, op, params))
+    base = view._base = source if source._base is None else source._base
+    view._version = base._version
+
+
+def _steps(recipe: Recipe | None, start: Recipe | None = None) -> list[tuple[Any, dict]] | None:
+    steps = []
+    while recipe is not start:
+        if recipe is None:
+            return None
+        recipe, op, params = recipe
+        steps.append((op, params))
+    return steps[::-1]
+
+
+def replay(value: Any, steps: Any) -> Any:
+    """Apply view ops to an array or a tensor."""
+    for op, params in steps:
+        value = op(value, **params)
+    return value
+
+
+def origin(tensor: "Tensor") -> tuple["Tensor", list[tuple[Any, dict]]]:
+    """The tensor whose history a write to this one changes, and the view ops that lead here from it."""
+    base = tensor._base
+    # Assigning to `data` moves a base away from its views.
+    steps = _steps(tensor._recipe, base._recipe) if base is not None and base._storage is tensor._storage else None
+    return (tensor, []) if base is None or steps is None else (base, steps)
+
+
+def refresh(tensor: "Tensor") -> None:
+    """Bring a view up to date with writes recorded on its base, and unwrap a tensor whose transform has ended."""
+    if tensor._base is not None and tensor._version != tensor._base._version:
+        tensor._version = tensor._base._version
+        base, steps = origin(tensor)
+        with using(grad=True):
+            become(tensor, replay(base, steps))
+    while tensor._trace is not None and not tensor._trace.level.active:
+        value = tensor._trace.level.reveal(tensor._trace, "using a tensor that was kept past the end of its transform")
+        become(tensor, value.clone())
+        tensor._base = tensor._recipe = None
+        tensor._storage = None if tensor._trace is None else Storage(tensor, plain=False)
+
+
+def become(tensor: "Tensor", value: "Tensor") -> None:
+    """Give a tensor the value and the history of another."""
+    tensor._data, tensor._node, tensor._trace = value._data, value._node, value._trace
+
+
+def as_if_ordered(tensor: "Tensor") -> np.ndarray:
+    """An array, not to be read, with the strides that a tensor would have if its storage were in C order."""
+    storage = tensor._storage
+    if storage is not None and storage.aliases is None and (storage.external or storage.array.flags.c_contiguous):
+        return tensor._data if tensor._trace is None else replay(storage.array, _steps(tensor._recipe))
+    return replay(np.empty(tensor.shape if storage is None else storage.array.shape, bool), _steps(tensor._recipe))
+
+
+def put_in_order(tensor: "Tensor") -> None:
+    """Move a tensor's storage, with all its aliases, to C order. Arrays that the tape saved stay as they are."""
+    storage = storage_of(tensor)
+    if storage.aliases is not None:
+        storage.array = kernels.contiguous(storage.array)
+        for alias in list(storage.aliases.values()):
+            if alias._storage is storage and alias._trace is None:
+                alias._data = replay(storage.array, _steps(alias._recipe))
+        storage.aliases = None
+
+
+def writable(tensor: "Tensor", op_name: str) -> np.ndarray:
+    """A tensor's array, for `op_name` to overwrite without recording. What the tape saved of it becomes stale."""
+    if tensor._storage is not None and not tensor._storage.plain:
+        refresh(tensor)
+        if tensor._trace is not None:
+            raise RuntimeError(f"{op_name} cannot update a tensor in place while a transform is tracing it")
+    array = tensor._data
+    if type(array) is not np.ndarray:
+        array = tensor._data = np.array(array)
+    if not array.flags.writeable:
+        raise RuntimeError(
+            f"{op_name}: this tensor is read-only, being expanded, on a read-only array, or a copy from state_dict() "
+            "(where keep_vars=True gives the module's own tensors); write to a clone() of it"
+        )
+    if mode.journal is not None:
+        mode.journal.append((tensor, np.array(array)))
+    writes.note(array, op_name)
+    return array
+
+
+@contextlib.contextmanager
+def undoing_writes() -> Iterator[None]:
+    """On leaving, restore every value written in place inside, running statistics and random state included."""
+    journal: list[tuple[Tensor, np.ndarray]] = []
+    try:
+        with using(journal=journal):
+            yield
+    finally:
+        for tensor, values in reversed(journal):
+            if tensor._trace is None:
+                tensor._data[...] = values

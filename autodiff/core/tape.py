@@ -1,0 +1,120 @@
+"""The tape: numbered nodes that point to their parents, and the record of writes that makes saved values stale.
+
+Tensors own nodes, and nodes own arrays and never tensors, so a graph has no cycle and goes when its output does.
+"""
+
+import itertools
+import weakref
+from typing import Any
+
+import numpy as np
+
+from autodiff.kernels.buffers import owner
+
+# Nodes and writes draw from one clock, so their order is known.
+tick = itertools.count(1).__next__
+# The params of a small elementwise node whose parents all have its shape and dtype.
+DIRECT: dict = {}
+
+
+class Node:
+    """One recorded op. `parents` has an entry for each input, None where no gradient is wanted.
+
+    `saved` is (*inputs, output, residuals), with None for whatever no rule reads, until backward frees it.
+    """
+
+    __slots__ = ("dtype", "hooks", "number", "op", "params", "parents", "saved", "shape")
+
+    def __init__(self, op: Any, parents: tuple, saved: Any, params: Any, shape: Any, dtype: Any) -> None:
+        self.number = tick()
+        self.op = op
+        self.parents = parents
+        self.saved = saved
+        self.params = params
+        self.shape = shape
+        self.dtype = dtype
+        self.hooks: dict | None = None
+
+    def name(self) -> str:
+        """The name of the op."""
+        return "leaf" if self.op is None else self.op.name
+
+    def __repr__(self) -> str:
+        return f"<{self.name()}>"
+
+
+def leaf(tensor: Any) -> Node:
+    """Where the gradient of a tensor that no op made comes to rest. It has no op; its params refer to the tensor."""
+    return Node(None, (), (), weakref.ref(tensor), tensor.shape, tensor.dtype)
+
+
+class Partial:
+    """A gradient that a rule returns with more to say than its values."""
+
+    shape = None
+
+    def __init__(self, gradient: Any, where: Any = None) -> None:
+        self.gradient, self.where = gradient, where
+
+
+class Sliced(Partial):
+    """Zero but at the basic index `where`. Deferring the zeros makes T reads of x[t] cost O(T)."""
+
+
+class Scattered(Partial):
+    """Zero but at `where`, a tuple of integer arrays for the leading axes; repeats add up."""
+
+
+class Masked(Partial):
+    """Zero wherever the mask `where` is false, and to stay so through elementwise ops, whatever their slopes."""
+
+
+class Owned(Partial):
+    """A whole array that nothing else refers to, so that the engine may add to it in place."""
+
+
+class OfOutput(Partial):
+    """The gradient of output number `where` of an op that has several."""
+
+
+class _Writes:
+    """When, and by which op, each piece of memory was last written in place."""
+
+    def __init__(self) -> None:
+        self.latest = 0
+        self.by_owner: dict[int, list] = {}
+
+    def note(self, array: np.ndarray, op_name: str) -> None:
+        memory, entries = owner(array), self.by_owner
+        entry = entries.get(key := id(memory))
+        if entry is None:
+            entry = entries[key] = [0, "", weakref.ref(memory, lambda _: entries.pop(key, None))]
+        self.latest = entry[0] = tick()
+        entry[1] = op_name
+
+    def check(self, node: Node) -> None:
+        """Raise if what `node` saved has since been freed or overwritten."""
+        if node.saved is None:
+            raise RuntimeError(
+                f"backward: an earlier backward freed the values that {node.name()} saved; "
+                "pass retain_graph=True to that one, or detach() tensors that are carried from step to step"
+            )
+        self._check(node, node.saved)
+
+    def _check(self, node: Node, saved: Any) -> None:
+        for value in saved:
+            if value is None:
+                continue
+            if type(value) is tuple:
+                self._check(node, value)
+            elif type(value) is not np.ndarray:
+                if hasattr(value, "_innermost"):
+                    self._check(node, [value._innermost()._data])
+            elif (entry := self.by_owner.get(id(owner(value)))) and entry[0] > node.number:
+                raise RuntimeError(
+                    f"backward: {node.name()} saved a tensor of shape {value.shape}, which {entry[1]} has since "
+                    "overwritten in place; write to a clone() of it, or call backward before the write"
+                )
+
+
+writes = _Writes()

@@ -1,0 +1,220 @@
+"""The Tensor: a NumPy value and the node that made it. Its ops are attached by the modules in `autodiff.ops`."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+
+from autodiff import dtypes
+from autodiff.core import tape
+from autodiff.core.modes import mode
+from autodiff.core.storage import Recipe, Storage, refresh
+
+
+class Trace(NamedTuple):
+    """What a tensor is inside a transform: `value` one level down, with the level's tangent or node for it."""
+
+    level: Any
+    value: "Tensor"
+    extra: Any
+
+
+class Tensor:
+    """An n-dimensional array whose ops are recorded, so that `backward` can find gradients.
+
+    Make one with `autodiff.tensor` or a factory such as `zeros`. `Tensor(data)` and `Tensor(2, 3)` give the default
+    float dtype, the second filled with zeros.
+    """
+
+    __slots__ = ("__dict__", "__weakref__", "_data", "_node", "_storage")
+
+    # An array, or a NumPy scalar until it is viewed or written. Inside a transform: a placeholder with no values.
+    _data: Any
+    _node: tape.Node | None
+    # None until the memory is shared.
+    _storage: Storage | None
+    # A view's steps from the storage, and the tensor whose history it follows, as of that tensor's `_version`.
+    _recipe: Recipe | None = None
+    _base: "Tensor | None" = None
+    _version = 0
+    _trace: Trace | None = None
+    _grad: "Tensor | None" = None
+
+    def __init__(self, *data: Any) -> None:
+        sizes = all(isinstance(item, int | np.integer) for item in data)
+        values = np.zeros(data or 0) if sizes else data[0] if len(data) == 1 else data
+        self._data, self._node, self._storage = to_array(values, dtypes.get_default_dtype()), None, None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
+        return self._data.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The NumPy dtype of the elements."""
+        return self._data.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self._data.ndim
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether gradients flow to or through this tensor. Assignable on leaves."""
+        refresh(self)
+        return self._node is not None or (self._trace is not None and self._trace.level.tracks(self._trace))
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if bool(wanted) == self.requires_grad:
+            return
+        if self._trace is not None:
+            raise RuntimeError("requires_grad cannot change inside a transform: take gradients there with ad.grad")
+        if not self.is_leaf:
+            raise RuntimeError("requires_grad can be switched off on leaves only: use detach()")
+        if not dtypes.is_inexact(self.dtype):
+            raise TypeError(f"requires_grad: only float and complex tensors have gradients, not {self.dtype}")
+        self._node = tape.leaf(self) if wanted else None
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set `requires_grad`, and return the tensor."""
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def grad_fn(self) -> tape.Node | None:
+        """The node that made this tensor, or None for a leaf."""
+        refresh(self)
+        return self._node if self._node is not None and self._node.op is not None else None
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether no recorded op made this tensor. `backward` fills `grad` on leaves."""
+        return self.grad_fn is None
+
+    @property
+    def grad(self) -> "Tensor | None":
+        """The sum of the gradients that `backward` has found, of this tensor's shape and dtype; assignable."""
+        return self._grad
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        if value is not None:
+            value = value if isinstance(value, Tensor) else wrap(to_array(value, self.dtype))
+            if value.shape != self.shape or value.dtype != self.dtype:
+                raise ValueError(
+                    f"grad: expected {self.dtype} of shape {self.shape}, got {value.dtype} of {value.shape}"
+                )
+        self._grad = value
+
+    def _innermost(self) -> "Tensor":
+        return self if self._trace is None else self._trace.value._innermost()
+
+    def _values(self, asker: str) -> Any:
+        """The NumPy value, for reading at once."""
+        if self._storage is not None and not self._storage.plain:
+            refresh(self)
+            if self._trace is not None:
+                return self._trace.level.reveal(self._trace, asker)._values(asker)
+        return self._data
+
+    def _untracked_values(self, asker: str) -> Any:
+        """`_values`, for conversions that other code makes unseen, and that must not drop a gradient."""
+        if (mode.grad and self.requires_grad) or self._trace is not None:
+            self._values(asker)
+            raise TypeError(
+                f"{asker} would drop the gradient of this tensor: keep to tensor ops such as ad.stack, "
+                "or leave the tape on purpose with .item(), .numpy() or .detach()"
+            )
+        return self._values(asker)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+        def _attached(self, *operands: Any) -> Any: ...
+
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _attached
+        __pow__ = __rpow__ = __matmul__ = __rmatmul__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _attached
+        __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __and__ = __or__ = __xor__ = __invert__ = _attached
+        __neg__ = __abs__ = __getitem__ = __setitem__ = __iter__ = __len__ = __float__ = __int__ = _attached
+
+
+_new = object.__new__
+
+
+def wrap(data: Any, node: tape.Node | None = None) -> Tensor:
+    """A tensor on a NumPy value that nothing else will write."""
+    tensor = _new(Tensor)
+    tensor._data = data
+    tensor._node = node
+    tensor._storage = None
+    return tensor
+
+
+def traced(level: Any, value: Tensor, extra: Any, shape: tuple[int, ...]) -> Tensor:
+    """A tensor of `shape` that stands for `value` inside a transform."""
+    tensor = wrap(np.ndarray(shape, value.dtype, bytes(16), 0, (0,) * len(shape)))
+    tensor._trace, tensor._storage = Trace(level, value, extra), Storage(tensor, plain=False)
+    return tensor
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """The value and history that a tensor has now, which later rebinding of the original leaves alone."""
+    refresh(tensor)
+    if tensor._trace is not None:
+        return traced(*tensor._trace, tensor.shape)
+    external = tensor._storage is not None and tensor._storage.external
+    return wrap(np.array(tensor._data) if external else tensor._data, tensor._node)
+
+
+def _has_dtype(data: Any) -> bool:
+    """Whether nested lists begin with an array or a tensor, whose dtype then holds."""
+    while isinstance(data, list | tuple) and data:
+        data = data[0]
+    return hasattr(data, "__array__")
+
+
+def to_array(data: Any, dtype: Any = None) -> Any:
+    """A copy of numbers, nested lists or an array, in C order; a NumPy scalar if it has no axes."""
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"cannot make a tensor: {error}") from None
+    found = dtypes.as_dtype(array.dtype)
+    if dtype is None:
+        dtype = found if _has_dtype(data) else dtypes.default_for(found.kind)
+    dtype = dtypes.as_dtype(dtype)
+    if found.kind == "c" and dtype.kind != "c":
+        raise TypeError(f"cannot make a {dtype} tensor of complex numbers")
+    if dtype.kind in "iu" and not _has_dtype(data):
+        array = np.asarray(data, dtype)  # raises for Python numbers that do not fit
+    with np.errstate(all="ignore"):
+        array = np.array(array, dtype, order="C")
+    return array if array.ndim else array[()]
+
+
+def borrow(array: np.ndarray) -> Tensor:
+    """A tensor on memory that outside code can write, so that the tape saves copies of it."""
+    tensor = wrap(np.asarray(array))
+    tensor._storage = Storage(tensor, plain=False, external=True)
+    return tensor
+
+
+def is_borrowable(array: np.ndarray) -> bool:
+    """Whether kernels can read an array where it lies."""
+    whole_steps = all(stride % array.itemsize == 0 for stride in array.strides)
+    return array.dtype.kind in "buifc" and array.dtype.isnative and array.flags.aligned and whole_steps
+
+
+def as_operand(value: Any) -> Tensor:
+    """Any argument that takes a tensor: a tensor itself, an array (not copied), or numbers."""
+    if isinstance(value, Tensor):
+        return value
+    if type(value) is np.ndarray and value.dtype.kind in "buifc" and is_borrowable(value):
+        return borrow(value)
+    return wrap(to_array(value))

@@ -1,0 +1,1 @@
+"""The ops, a family to a file. Importing one attaches its methods to Tensor."""

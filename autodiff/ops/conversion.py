@@ -1,0 +1,256 @@
+"""Copies, casts and detached aliases, and the ways out to Python and NumPy."""
+
+from typing import Any
+
+import numpy as np
+
+from autodiff import devices, dtypes, kernels
+from autodiff.core import tape
+from autodiff.core.modes import mode
+from autodiff.core.primitive import primitive
+from autodiff.core.storage import put_in_order, refresh, share, storage_of
+from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.ops.declare import attribute, axis, method, op
+
+__all__ = ["clone", "detach", "is_complex", "is_floating_point", "is_tensor", "numel"]
+
+
+@primitive(x=lambda g: g, structure="linear", batching="broadcast", on_arrays=True, carries_mask=True)
+def cast(x: Any, *, dtype: np.dtype) -> np.ndarray:
+    """A copy in `dtype`. From complex to real, the real part."""
+    return kernels.copy(x.real if x.dtype.kind == "c" and dtype.kind not in "cb" else x, dtype)
+
+
+@op
+def clone(input: Tensor, *, memory_format: Any = None) -> Tensor:
+    """A copy with memory of its own, through which gradients flow."""
+    return cast(input, dtype=dtypes.as_dtype(input.dtype))
+
+
+@method
+def to(tensor: Tensor, *args: Any, copy: bool = False, non_blocking: bool = False, **kwargs: Any) -> Tensor:
+    """The tensor with a dtype and on a device, given as such or by another tensor; itself if nothing changes."""
+    dtype = devices.parse_to(args, **kwargs)
+    dtype = dtypes.as_dtype(tensor.dtype if dtype is None else dtype)
+    return tensor if dtype == tensor.dtype and not copy else cast(tensor, dtype=dtype)
+
+
+def _define_cast(name: str) -> None:
+    def convert(tensor: Tensor) -> Tensor:
+        return to(tensor, getattr(dtypes, name))
+
+    convert.__name__, convert.__doc__ = name, f"The tensor as {getattr(dtypes, name)}."
+    method(convert)
+
+
+for _name in ("bool", "short", "int", "long", "half", "float", "double", "cfloat", "cdouble"):
+    _define_cast(_name)
+
+
+@method
+def type_as(tensor: Tensor, other: Tensor) -> Tensor:
+    """The tensor in the dtype of `other`."""
+    return to(tensor, other.dtype)
+
+
+@method
+def cpu(tensor: Tensor) -> Tensor:
+    """The tensor in main memory."""
+    return tensor
+
+
+@attribute
+def device(tensor: Tensor) -> devices.device:
+    """Where the values are."""
+    return devices.CPU
+
+
+@op
+def detach(input: Tensor) -> Tensor:
+    """An alias of the same memory that has no history and takes no gradient."""
+    refresh(input)
+    if input._trace is not None:
+        return input._trace.level.detach(input._trace)
+    storage_of(input)
+    alias = wrap(input._data)
+    share(alias, input, input._recipe)
+    return alias
+
+
+@method
+def detach_(tensor: Tensor) -> Tensor:
+    """Drop this tensor's history, and return it."""
+    refresh(tensor)
+    if tensor._trace is not None:
+        raise RuntimeError("detach_ cannot run inside a transform: use detach()")
+    tensor._node = tensor._base = None
+    return tensor
+
+
+def _set_data(tensor: Tensor, value: Any) -> None:
+    value = detach(value)
+    refresh(tensor)
+    if tensor._trace is not None or value._trace is not None:
+        raise RuntimeError("data cannot be assigned inside a transform")
+    changes = value.shape != tensor.shape or value.dtype != tensor.dtype
+    node = tensor._node
+    if changes and node is not None and (node.op is not None or not dtypes.is_inexact(value.dtype)):
+        raise RuntimeError(f"data: a tensor that requires grad cannot become {value.dtype} of shape {value.shape}")
+    tensor._data, tensor._base = value._data, None
+    share(tensor, value, value._recipe)
+    if changes:
+        tensor._grad = None
+    if changes and node is not None:
+        tensor._node = tape.leaf(tensor)
+        tensor._node.hooks = node.hooks
+
+
+Tensor.data = property(detach, _set_data, doc="`detach()`. Assigning to it swaps the values, and keeps the history.")  # type: ignore[attr-defined]
+
+
+@method
+def numpy(tensor: Tensor, *, force: bool = False) -> np.ndarray:
+    """The values, as a read-only array on the same memory. Copy it to write, or to keep it past later writes."""
+    tensor._values("numpy()")
+    tensor = tensor._innermost()
+    put_in_order(tensor)
+    array = tensor._data.view()
+    array.flags.writeable = False
+    return array
+
+
+@method
+def __array__(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    tensor._untracked_values("converting to a NumPy array")
+    return np.array(numpy(tensor), dtype, copy=copy)
+
+
+def _single(values: Any, asker: str) -> Any:
+    if values.size != 1:
+        raise ValueError(f"{asker} needs a tensor with one element, not one of shape {values.shape}")
+    return values.item()
+
+
+@method
+def item(tensor: Tensor) -> Any:
+    """The one element, as a Python number."""
+    return _single(tensor._values("item()"), "item()")
+
+
+@method
+def tolist(tensor: Tensor) -> Any:
+    """The values, as nested lists of Python numbers."""
+    return tensor._values("tolist()").tolist()
+
+
+@method
+def __bool__(tensor: Tensor) -> bool:
+    return bool(_single(tensor._values("a truth test"), "a truth test"))
+
+
+@method
+def __int__(tensor: Tensor) -> int:
+    return int(_single(tensor._values("int()"), "int()"))
+
+
+@method
+def __float__(tensor: Tensor) -> float:
+    return float(_single(tensor._untracked_values("converting to a Python float"), "float()"))
+
+
+@method
+def __complex__(tensor: Tensor) -> complex:
+    return complex(_single(tensor._untracked_values("converting to a Python complex"), "complex()"))
+
+
+@method
+def __index__(tensor: Tensor) -> int:
+    if tensor.dtype.kind not in "biu" or tensor._data.size != 1:
+        raise TypeError(f"only a tensor of one integer can stand for one, not {tensor.dtype} of shape {tensor.shape}")
+    return __int__(tensor)
+
+
+@method
+def __len__(tensor: Tensor) -> int:
+    if not tensor.ndim:
+        raise TypeError("a tensor of shape () has no length")
+    return tensor.shape[0]
+
+
+@method
+def __format__(tensor: Tensor, spec: str) -> str:
+    return format(item(tensor), spec) if spec or not tensor.ndim else repr(tensor)
+
+
+@method
+def __repr__(tensor: Tensor) -> str:
+    refresh(tensor)
+    if tensor._trace is not None:
+        return f"{type(tensor._trace.level).__name__}({tensor._trace.value!r})"
+    parts = [np.array2string(np.asarray(tensor._data), separator=", ", precision=4, prefix="tensor(")]
+    if not tensor._data.size:
+        parts.append(f"shape={tensor.shape}")
+    if tensor.dtype != dtypes.default_for(tensor.dtype.kind):
+        parts.append(f"dtype={tensor.dtype}")
+    if tensor._node is not None:
+        parts.append("requires_grad=True" if tensor.is_leaf else f"grad_fn={tensor._node}")
+    return f"tensor({', '.join(parts)})"
+
+
+def _restore(cls: type, values: np.ndarray, requires_grad: bool) -> Tensor:
+    tensor = wrap(np.array(values))
+    tensor.__class__ = cls
+    return tensor.requires_grad_(requires_grad)
+
+
+@method
+def __reduce__(tensor: Tensor) -> tuple:
+    if not tensor.is_leaf and mode.grad:
+        raise RuntimeError("copying or pickling a tensor with a history would drop it: use clone() or detach()")
+    own = {name: value for name, value in vars(tensor).items() if name not in _ENGINE_FIELDS}
+    return _restore, (type(tensor), tensor._values("copying"), tensor.requires_grad and tensor.is_leaf), own
+
+
+_ENGINE_FIELDS = ("_recipe", "_base", "_version", "_trace")
+
+
+@method
+def size(tensor: Tensor, dim: int | None = None) -> Any:
+    """The shape, or the length of one axis."""
+    return tensor.shape if dim is None else tensor.shape[axis(dim, tensor.ndim, "size")]
+
+
+@method
+def dim(tensor: Tensor) -> int:
+    """The number of axes."""
+    return tensor.ndim
+
+
+@op
+def numel(input: Tensor) -> int:
+    """The number of elements."""
+    return input._data.size
+
+
+@op
+def is_floating_point(input: Tensor) -> bool:
+    """Whether the dtype is a real floating one."""
+    return input.dtype.kind == "f"
+
+
+@op
+def is_complex(input: Tensor) -> bool:
+    """Whether the dtype is complex."""
+    return input.dtype.kind == "c"
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether `value` is a Tensor."""
+    return isinstance(value, Tensor)
+
+
+def operands_like(model: Tensor, *values: Any) -> list[Any]:
+    """Each of `values` as a tensor in the dtype of `model`, as a layer casts its input. None stays None."""
+    dtype = model.dtype
+    tensors = [None if value is None else as_operand(value) for value in values]
+    return [x if x is None or x._data.dtype is dtype else to(x, dtype) for x in tensors]

@@ -1,0 +1,114 @@
+"""Making tensors."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from autodiff import dtypes, kernels
+from autodiff.core.tensor import Tensor, as_operand, borrow, is_borrowable, to_array, wrap
+from autodiff.devices import check_device
+from autodiff.ops.declare import sizes
+
+__all__ = [
+    *("arange", "as_tensor", "empty", "empty_like", "eye", "from_numpy", "full", "full_like", "ones", "ones_like"),
+    *("tensor", "zeros", "zeros_like"),
+]
+
+
+def created(values: Any, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """A new leaf on fresh values: the end of every factory."""
+    check_device(device)
+    return wrap(values).requires_grad_() if requires_grad else wrap(values)
+
+
+def new_shape(given: tuple, size: Sequence[int] | None, name: str) -> tuple[int, ...]:
+    """A factory's shape, passed one length at a time, as one sequence, or as `size=`."""
+    shape = sizes(given if size is None else (size,), name)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"{name}: lengths cannot be negative, got {shape}")
+    return shape
+
+
+def tensor(data: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """A copy of a number, nested lists, an array or a tensor. Python floats become float32; arrays keep their dtype."""
+    return created(to_array(data, dtype), device, requires_grad)
+
+
+def from_numpy(array: np.ndarray) -> Tensor:
+    """A tensor on the array's own memory: a write to either shows in both."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"from_numpy: expected an array, got {type(array).__name__}")
+    if not is_borrowable(array):
+        raise TypeError(f"from_numpy: needs aligned numbers in native byte order, got {array.dtype}; use ad.tensor")
+    return borrow(array)
+
+
+def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    """`data` as a tensor, copied only if it is no tensor or array, or has another dtype."""
+    check_device(device)
+    return as_operand(data).to(dtype) if isinstance(data, Tensor | np.ndarray) else tensor(data, dtype)
+
+
+def full(size: Sequence[int], fill_value: Any, *, dtype: Any = None, **options: Any) -> Tensor:
+    """A tensor of shape `size`, filled with one number, whose type gives the default dtype."""
+    value = to_array(fill_value.item() if isinstance(fill_value, np.generic) else fill_value, dtype)
+    if value.ndim:
+        raise ValueError(f"full: expected one number to fill with, got shape {value.shape}")
+    values = kernels.empty(new_shape((), size, "full"), value.dtype)
+    values.fill(value)
+    return created(values, **options)
+
+
+def zeros(*lengths: Any, size: Sequence[int] | None = None, dtype: Any = None, **options: Any) -> Tensor:
+    """Zeros of the given shape. Like every factory, it takes `dtype`, `device` and `requires_grad`."""
+    return created(kernels.zeros(new_shape(lengths, size, "zeros"), dtypes.as_dtype(dtype)), **options)
+
+
+def ones(*lengths: Any, size: Sequence[int] | None = None, dtype: Any = None, **options: Any) -> Tensor:
+    """Ones of the given shape."""
+    return full(new_shape(lengths, size, "ones"), 1, dtype=dtypes.as_dtype(dtype), **options)
+
+
+def empty(*lengths: Any, **options: Any) -> Tensor:
+    """A tensor of the given shape, to be filled. It starts as zeros, so that no result depends on old memory."""
+    return zeros(*lengths, **options)
+
+
+def full_like(input: Any, fill_value: Any, *, dtype: Any = None, memory_format: Any = None, **options: Any) -> Tensor:
+    """One number, in the shape and dtype of `input`."""
+    input = as_operand(input)
+    return full(input.shape, fill_value, dtype=input.dtype if dtype is None else dtype, **options)
+
+
+def zeros_like(input: Any, **options: Any) -> Tensor:
+    """Zeros in the shape and dtype of `input`."""
+    return full_like(input, 0, **options)
+
+
+def ones_like(input: Any, **options: Any) -> Tensor:
+    """Ones in the shape and dtype of `input`."""
+    return full_like(input, 1, **options)
+
+
+def empty_like(input: Any, **options: Any) -> Tensor:
+    """`empty` in the shape and dtype of `input`."""
+    return full_like(input, 0, **options)
+
+
+def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None, **options: Any) -> Tensor:
+    """start, start + step, ... up to but without `end`; one argument is `end`. Whole numbers give int64."""
+    start, end, step = (np.asarray(n).item() for n in ((0, start, step) if end is None else (start, end, step)))
+    if not step or not math.isfinite(end - start) or (end - start) * step < 0:
+        raise ValueError(f"arange: steps of {step} do not lead from {start} to {end}")
+    whole = all(isinstance(n, int) for n in (start, end, step))
+    values = (
+        np.arange(start, end, step) if whole else start + step * np.arange(math.ceil((end - start) / step), dtype=float)
+    )
+    return created(values.astype(dtypes.int64 if whole and dtype is None else dtypes.as_dtype(dtype)), **options)
+
+
+def eye(n: int, m: int | None = None, *, dtype: Any = None, **options: Any) -> Tensor:
+    """The (n, m) matrix with ones on its diagonal; m defaults to n."""
+    return created(np.eye(*new_shape((n, n if m is None else m), None, "eye"), dtype=dtypes.as_dtype(dtype)), **options)

@@ -1,0 +1,97 @@
+"""Making a function public: as a method, under NumPy's keywords, in place. And checks of its arguments."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from autodiff.core.tensor import Tensor, as_operand
+from autodiff.kernels.formula import Symbol
+
+F = TypeVar("F", bound=Callable)
+Dims = int | Sequence[int] | None
+_READY = (Tensor, Symbol)
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+
+
+def method(function: F, *names: str) -> F:
+    """Attach a function to Tensor, under its own name or under `names`."""
+    for name in names or [function.__name__]:
+        setattr(Tensor, name, function)
+    return function
+
+
+def attribute(function: F) -> F:
+    """Attach a function to Tensor as a read-only property."""
+    setattr(Tensor, function.__name__, property(function))
+    return function
+
+
+def function(body: Callable) -> Callable[..., Any]:
+    """A public op: it takes `axis`, `keepdims` and `out`, and a first argument named `input` may be any array."""
+    converts = body.__code__.co_varnames[:1] == ("input",)
+
+    @functools.wraps(body)
+    def public(*args: Any, **kwargs: Any) -> Any:
+        if converts and not args and "input" in kwargs:
+            args = (kwargs.pop("input"),)
+        if converts and args and not isinstance(args[0], _READY):
+            args = (as_operand(args[0]), *args[1:])
+        if not kwargs:
+            return body(*args)
+        out = kwargs.pop("out", None)
+        result = body(*args, **{_NUMPY_KEYWORDS.get(name, name): value for name, value in kwargs.items()})
+        return result if out is None else _store(out, result, body.__name__)
+
+    return public
+
+
+def _store(out: Any, result: Any, name: str) -> Any:
+    from autodiff.ops.writes import assign
+
+    if isinstance(out, tuple | list):
+        return tuple(assign(*pair, name) for pair in zip(out, result, strict=True))
+    return assign(out, result, name)
+
+
+def op(body: Callable) -> Callable[..., Any]:
+    """A public `function` that is also a method."""
+    return method(function(body))
+
+
+def in_place(public: F, *names: str) -> F:
+    """Attach the form of an op that overwrites its first argument, as `name_` or under `names`."""
+    name = f"{public.__name__.strip('_')}_"
+
+    def overwrite(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return tensor._update(public, name, args, kwargs)
+
+    overwrite.__name__, overwrite.__doc__ = name, f"`{name[:-1]}`, written into this tensor, which is returned."
+    method(overwrite, *names)
+    return public
+
+
+def axis(dim: int, ndim: int, name: str) -> int:
+    """`dim` as a position from the start, or an error that names the op. A tensor without axes accepts 0 and -1."""
+    rank = ndim or 1
+    if not -rank <= operator.index(dim) < rank:
+        raise IndexError(f"{name}: dim {dim} is out of range for a tensor with {ndim} dimensions")
+    return operator.index(dim) % rank
+
+
+def axes(dims: Dims, ndim: int, name: str) -> tuple[int, ...]:
+    """One dim, several or (None or empty) all, as sorted positions from the start."""
+    if dims is None or (isinstance(dims, Sequence) and not dims):
+        return tuple(range(ndim))
+    found = sorted(axis(dim, ndim, name) for dim in (dims if isinstance(dims, Sequence) else [dims]))
+    if len(set(found)) < len(found):
+        raise ValueError(f"{name}: dims {dims} name an axis twice")
+    return tuple(found) if ndim else ()
+
+
+def sizes(given: tuple, name: str) -> tuple[int, ...]:
+    """Integers passed one by one or as one sequence."""
+    try:
+        return tuple(map(operator.index, given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given))
+    except TypeError:
+        raise TypeError(f"{name}: expected whole numbers, got {given[0] if len(given) == 1 else given}") from None

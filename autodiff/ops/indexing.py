@@ -1,0 +1,219 @@
+"""x[key]: basic indices give views, and integer and boolean tensors give copies."""
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autodiff import dtypes, kernels
+from autodiff.core.elementwise import check_broadcast
+from autodiff.core.primitive import primitive
+from autodiff.core.tape import Scattered
+from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.ops.declare import method
+from autodiff.ops.selection import where
+from autodiff.ops.views import _expand, _permute, _reshape, basic_index, batch_all, with_rank
+
+__all__: list[str] = []
+
+
+def check_indices(indices: Sequence[np.ndarray], lengths: Sequence[int], name: str = "index") -> None:
+    """Raise unless each array of indices lies in [-length, length)."""
+    for index, length in zip(indices, lengths, strict=False):
+        if index.size and not -length <= index.min() <= index.max() < length:
+            bad = index.min() if index.min() < -length else index.max()
+            raise IndexError(f"{name}: {bad} is out of range for an axis of length {length}")
+
+
+def _batch_indices(batched: Sequence[bool], indices: Sequence[Any], size: int) -> list[Any]:
+    """Indices for a tensor whose first axis is a batch: the sample's number, then each index."""
+    rank = max(index.ndim - flag for index, flag in zip(indices, batched, strict=True))
+    numbers = wrap(np.arange(size).reshape(size, *(1,) * rank))
+    return [numbers, *(with_rank(index, rank) if flag else index for index, flag in zip(indices, batched, strict=True))]
+
+
+def _batch_gather(batched: Sequence[bool], x: Tensor, *indices: Tensor) -> Tensor:
+    size = next(item.shape[0] for item, flag in zip((x, *indices), batched, strict=True) if flag)
+    return gather_rows(x, *_batch_indices(batched[1:], indices, size)[0 if batched[0] else 1 :])
+
+
+@primitive(
+    x=lambda g, indices: Scattered(g, tuple(indices)), structure="linear", batching=_batch_gather, on_arrays=True
+)
+def gather_rows(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+    """x[indices], for int64 arrays that broadcast together and index the leading axes."""
+    try:
+        picked = x.take(indices[0], 0) if len(indices) == 1 and x.flags.c_contiguous else x[indices]
+    except IndexError:
+        check_indices(indices, x.shape)
+        raise
+    # NumPy treats indices without axes as integers, and gives a view.
+    return picked if any(index.ndim for index in indices) else picked.copy()
+
+
+def _flat_positions(indices: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    check_indices(indices, shape)
+    if not math.prod(shape[: len(indices)]):
+        return np.zeros(0, np.int64)
+    return np.ravel(np.ravel_multi_index(tuple(indices), shape[: len(indices)], mode="wrap"))
+
+
+def add_scattered(target: np.ndarray, values: np.ndarray, indices: Sequence[np.ndarray]) -> None:
+    """target[indices] += values, where repeats add up."""
+    if not target.flags.c_contiguous:
+        np.add.at(target, tuple(indices), values)
+        return
+    positions, count = _flat_positions(indices, target.shape), len(indices)
+    rows, width = math.prod(target.shape[:count]), math.prod(target.shape[count:])
+    kernels.add_rows(target.reshape(rows, width), positions, np.reshape(values, (positions.size, width)))
+
+
+def _batch_scatter(batched: Sequence[bool], values: Tensor, *indices: Tensor, shape: tuple[int, ...]) -> Tensor:
+    values = batch_all(batched, (values, *indices))[0]
+    return scatter_sum(values, *_batch_indices(batched[1:], indices, len(values)), shape=(len(values), *shape))
+
+
+@primitive(
+    values=lambda g, indices: gather_rows(g, *indices), structure="linear", batching=_batch_scatter, on_arrays=True
+)
+def scatter_sum(values: np.ndarray, *indices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Zeros of `shape`, with `values` added at `indices`: the transpose of `gather_rows`."""
+    total = kernels.zeros(shape, values.dtype)
+    add_scattered(total, values, indices)
+    return total
+
+
+@primitive(batching=lambda batched, *indices, shape: _batch_last_writes(batch_all(batched, indices), shape))
+def last_writes(*indices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """For index vectors of one length, whether each entry is the last to name its position."""
+    positions = _flat_positions(indices, shape)
+    last = np.zeros(positions.size, bool)
+    last[positions.size - 1 - np.unique(positions[::-1], return_index=True)[1]] = True
+    return last
+
+
+def _batch_last_writes(indices: list[Tensor], shape: tuple[int, ...]) -> Tensor:
+    size, count = indices[0].shape
+    flat = [wrap(np.repeat(np.arange(size), count)), *(_reshape(index, shape=(size * count,)) for index in indices)]
+    return _reshape(last_writes(*flat, shape=(size, *shape)), shape=(size, count))
+
+
+def winners(values: Tensor, indices: Sequence[Any], shape: tuple[int, ...]) -> Tensor:
+    """The rows of `values` that writing them at index vectors leaves standing, and zeros for the others."""
+    last = last_writes(*indices, shape=shape)
+    return where(
+        _reshape(last, shape=(-1, *(1,) * (values.ndim - 1)) if last.shape[0] else (0,) * values.ndim), values, 0
+    )
+
+
+def replaced_rows(x: Tensor, values: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    """A copy of x after x[indices] = values, for index vectors of one length. Of repeats, the last holds."""
+    values = _expand(values, shape=(*indices[0].shape, *x.shape[len(indices) :]))
+    hits = scatter_sum(wrap(np.ones(indices[0].shape, np.int64)), *indices, shape=x.shape[: len(indices)])
+    written = _reshape(hits > 0, shape=hits.shape + (1,) * (x.ndim - hits.ndim))
+    return where(written, scatter_sum(winners(values, indices, x.shape), *indices, shape=x.shape), x)
+
+
+class Selection(NamedTuple):
+    """x[key] is `gather_rows(view, *indices)`, with the axes of the indices then moved to position `place`."""
+
+    view: Tensor
+    indices: list[Tensor]
+    place: int
+    # If the key holds one boolean tensor and no other: that mask, which covers the leading axes of `view`.
+    mask: Tensor | None
+
+    def order(self, rank: int) -> tuple[int, ...]:
+        """The permutation from the gathered axes to those of x[key]."""
+        count = rank - self.view.ndim + len(self.indices)
+        return (*range(count, count + self.place), *range(count), *range(count + self.place, rank))
+
+
+def _normalise(item: Any) -> Any:
+    """An entry of a key as None, Ellipsis, a slice, an int, or an int64 or bool tensor."""
+    if item is None or item is ... or type(item) is int:
+        return item
+    if isinstance(item, slice):
+        return slice(*[None if n is None else operator.index(n) for n in (item.start, item.stop, item.step)])
+    if isinstance(item, np.integer):
+        return int(item)
+    index = as_operand(np.zeros(0, np.int64) if isinstance(item, list | tuple | range) and not item else item)
+    if index.dtype.kind not in "biu":
+        raise IndexError(f"an index holds integers or booleans, not {index.dtype}")
+    if index.dtype.kind == "b":
+        return index
+    return int(index) if not index.ndim and index._trace is None else index.to(dtypes.int64)
+
+
+def select_items(x: Tensor, key: Any) -> Selection:
+    """Split a key into its basic part, applied at once, and its tensors."""
+    items = [_normalise(item) for item in (key if isinstance(key, tuple) else (key,))]
+    if not any(item is ... for item in items):
+        items.append(...)
+    if not any(isinstance(item, Tensor) for item in items):
+        return Selection(basic_index(x, key=tuple(items)), [], 0, None)
+
+    def width(item: Any) -> int:
+        return (
+            item.ndim
+            if isinstance(item, Tensor) and item.dtype.kind == "b"
+            else int(item is not None and item is not ...)
+        )
+
+    basic: list[Any] = []
+    chosen: dict[int, Tensor] = {}
+    position, hidden = 0, x.ndim - sum(map(width, items))
+    for item in items:
+        if isinstance(item, Tensor):
+            chosen[position] = item
+            basic += [slice(None)] * width(item) or [None]
+            position += max(width(item), 1)
+        else:
+            basic.append(item)
+            position += hidden if item is ... else type(item) is not int
+    whole = hidden >= 0 and all(item is ... or item == slice(None) for item in basic) and basic.count(...) == 1
+    view = x if whole else basic_index(x, key=tuple(basic))
+
+    indices: dict[int, Tensor] = {}
+    mask = None
+    for position, item in chosen.items():
+        if item.dtype.kind != "b":
+            indices[position] = item
+            continue
+        mask = item if item.ndim else item.reshape(1)
+        if mask.shape != view.shape[position : position + mask.ndim]:
+            raise IndexError(f"a mask of shape {mask.shape} does not match dim {position} on of shape {view.shape}")
+        indices |= enumerate(map(wrap, np.nonzero(mask._values("a boolean index"))), position)
+    named = list(indices)
+    check_broadcast("index", *(index.shape for index in indices.values()))
+    if named != list(range(len(named))):
+        view = _permute(view, order=(*named, *(i for i in range(view.ndim) if i not in indices)))
+    adjacent = named[-1] - named[0] == len(named) - 1
+    return Selection(view, list(indices.values()), named[0] if adjacent else 0, mask if len(chosen) == 1 else None)
+
+
+@method
+def __getitem__(tensor: Tensor, key: Any) -> Tensor:
+    if type(key) is int:
+        return basic_index(tensor, key=(key, ...))
+    selection = select_items(tensor, key)
+    view, indices, place, mask = selection
+    if not indices:
+        return view
+    if mask is not None and view.requires_grad:
+        # So that the positions left out bring no NaN from the ops before.
+        view = where(_reshape(mask, shape=mask.shape + (1,) * (view.ndim - mask.ndim)), view, 0)
+    picked = gather_rows(view, *indices)
+    return _permute(picked, order=selection.order(picked.ndim)).clone() if place else picked
+
+
+@method
+def __iter__(tensor: Tensor) -> Iterator[Tensor]:
+    return (tensor[i] for i in range(len(tensor)))
+
+
+@method
+def __contains__(tensor: Tensor, value: Any) -> bool:
+    return bool((tensor == value)._values("`in`").any())

@@ -1,0 +1,136 @@
+"""Sums, means and extremes over axes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from autodiff import dtypes, kernels
+from autodiff.core.primitive import primitive
+from autodiff.core.tensor import Tensor
+from autodiff.ops.declare import Dims, axes, axis, op
+from autodiff.ops.selection import where
+from autodiff.ops.views import _expand, _reshape
+
+__all__ = ["amax", "amin", "argmax", "argmin", "logsumexp", "mean", "sum"]
+
+# These primitives count `dims` from the end, so that a batch axis in front changes nothing.
+
+
+def _kept_shape(shape: tuple[int, ...], dims: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple([1 if i in dims else n for i, n in enumerate(shape, -len(shape))])
+
+
+def _reduce(kernel: Callable, x: Any, dims: tuple[int, ...], keepdim: bool) -> Any:
+    if not dims:
+        return kernels.copy(x)
+    result = kernel(x, tuple([dim + x.ndim for dim in dims]))
+    return result if keepdim else result.squeeze(dims)
+
+
+def spread(g: Any, shape: tuple[int, ...], dims: tuple[int, ...]) -> Any:
+    """The result of a reduction over `dims`, with or without those axes, broadcast back to `shape`."""
+    return _expand(_reshape(g, shape=_kept_shape(shape, dims)) if g.shape else g, shape=shape)
+
+
+@primitive(x=lambda g, x_shape, dims: spread(g, x_shape, dims), structure="linear", batching="expand", on_arrays=True)
+def _sum(x: Any, *, dims: tuple[int, ...], keepdim: bool) -> Any:
+    return _reduce(kernels.reduce_sum, x, dims, keepdim)
+
+
+def sum_to(x: Any, shape: tuple[int, ...]) -> Any:
+    """Undo the broadcast of `shape` to that of x, a tensor or (in the engine) an array."""
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    dims = tuple([i for i in range(-x.ndim, 0) if padded[i] != x.shape[i]])
+    return _reshape(_sum(x, dims=dims, keepdim=True) if dims else x, shape=shape)
+
+
+def from_end(dim: Dims, x: Tensor, name: str) -> tuple[int, ...]:
+    """A user's `dim` as sorted negative axes of x."""
+    ndim = x.ndim
+    return tuple([i - ndim for i in axes(dim, ndim, name)])
+
+
+@op
+def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """The sum over `dim` (default: all axes), accumulated in float64. Integers and bools give int64."""
+    if dtype is not None or not dtypes.is_inexact(input.dtype):
+        input = input.to(dtypes.int64 if dtype is None else dtype)
+    return _sum(input, dims=from_end(dim, input, "sum"), keepdim=keepdim)
+
+
+@op
+def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """The mean over `dim` (default: all axes). Integers and bools give the default float dtype."""
+    if dtype is not None or not dtypes.is_inexact(input.dtype):
+        input = input.to(dtypes.as_dtype(dtype))
+    dims = from_end(dim, input, "mean")
+    return _sum(input, dims=dims, keepdim=keepdim) / math.prod([input.shape[i] for i in dims])
+
+
+def _share_among_ties(g: Tensor, x: Tensor, out: Tensor, dims: tuple[int, ...]) -> Tensor:
+    ties = (x == spread(out, x.shape, dims)) | (x != x)
+    return where(ties, spread(g, x.shape, dims) / _sum(ties.to(x.dtype), dims=dims, keepdim=True), 0)
+
+
+@primitive(x=_share_among_ties, batching="expand")
+def _extreme(x: Any, *, dims: tuple[int, ...], keepdim: bool, largest: bool) -> Any:
+    return _reduce(kernels.reduce_max if largest else kernels.reduce_min, x, dims, keepdim)
+
+
+def _nonempty_dims(x: Tensor, dim: Dims, name: str) -> tuple[int, ...]:
+    dims = from_end(dim, x, name)
+    if not all(x.shape[i] for i in dims):
+        raise ValueError(f"{name}: a tensor of shape {x.shape} has no elements along dim {dim}")
+    return dims
+
+
+@op
+def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The largest value over `dim` (default: all axes). Ties share the gradient equally."""
+    return _extreme(input, dims=_nonempty_dims(input, dim, "amax"), keepdim=keepdim, largest=True)
+
+
+@op
+def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The smallest value over `dim` (default: all axes). Ties share the gradient equally."""
+    return _extreme(input, dims=_nonempty_dims(input, dim, "amin"), keepdim=keepdim, largest=False)
+
+
+@primitive(batching="expand")
+def _position_of_extreme(x: np.ndarray, *, dim: int, keepdim: bool, largest: bool) -> np.ndarray:
+    return (np.argmax if largest else np.argmin)(x, dim, keepdims=keepdim)
+
+
+def _find_extreme(x: Tensor, dim: int | None, keepdim: bool, largest: bool) -> Tensor:
+    name = "argmax" if largest else "argmin"
+    _nonempty_dims(x, dim, name)
+    if dim is None or not x.ndim:
+        found = _position_of_extreme(_reshape(x, shape=(x.numel(),)), dim=-1, keepdim=False, largest=largest)
+        return found.reshape((1,) * x.ndim) if keepdim else found
+    return _position_of_extreme(x, dim=axis(dim, x.ndim, name) - x.ndim, keepdim=keepdim, largest=largest)
+
+
+@op
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The index of the first largest value along `dim`, or in the flattened tensor."""
+    return _find_extreme(input, dim, keepdim, largest=True)
+
+
+@op
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The index of the first smallest value along `dim`, or in the flattened tensor."""
+    return _find_extreme(input, dim, keepdim, largest=False)
+
+
+@op
+def logsumexp(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """log(sum(exp(input))) over `dim`, without overflow. Where every term is -inf, so is it, with a zero gradient."""
+    shift: Any = 0
+    if input.numel():
+        shift = amax(input.detach(), dim, keepdim=True)
+        shift = where(abs(shift) < math.inf, shift, 0)
+    total = sum((input - shift).exp(), dim, keepdim=True)
+    result = where(total == 0, -math.inf, where(total == 0, 1, total).log() + shift)
+    return result if keepdim else result.squeeze(axes(dim, input.ndim, "logsumexp"))

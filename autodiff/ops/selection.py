@@ -1,0 +1,156 @@
+"""Comparisons, and elementwise ops that choose between values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from autodiff.core.elementwise import Elementwise, elementwise
+from autodiff.core.primitive import saved_tensors
+from autodiff.core.tape import Masked, Node
+from autodiff.core.tensor import Tensor, as_operand
+from autodiff.kernels.formula import Symbol
+from autodiff.ops.declare import in_place, method, op
+
+__all__ = ["clamp", "eq", "ge", "gt", "le", "lt", "masked_fill", "maximum", "minimum", "ne", "relu", "where"]
+
+
+@method
+@elementwise(result="bool")
+def eq(x: Any, y: Any) -> Any:
+    """Whether x equals y, element by element."""
+    return x == y
+
+
+@method
+@elementwise(result="bool")
+def ne(x: Any, y: Any) -> Any:
+    """Whether x differs from y, element by element."""
+    return x != y
+
+
+@method
+@elementwise(result="bool")
+def lt(x: Any, y: Any) -> Any:
+    """Whether x < y, element by element."""
+    return x < y
+
+
+@method
+@elementwise(result="bool")
+def le(x: Any, y: Any) -> Any:
+    """Whether x ≤ y, element by element."""
+    return x <= y
+
+
+@method
+def gt(x: Any, y: Any) -> Any:
+    """Whether x > y, element by element."""
+    return lt(y, x)
+
+
+@method
+def ge(x: Any, y: Any) -> Any:
+    """Whether x ≥ y, element by element."""
+    return le(y, x)
+
+
+for _comparison in (lt, le, gt, ge):
+    method(_comparison, f"__{_comparison.__name__}__")
+# `tensor == None` is False, as for other objects.
+_COMPARABLE = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple)
+method(lambda x, y: eq(x, y) if isinstance(y, _COMPARABLE) else NotImplemented, "__eq__")
+method(lambda x, y: ne(x, y) if isinstance(y, _COMPARABLE) else NotImplemented, "__ne__")
+
+
+class _Where(Elementwise):
+    """Its gradients say which positions they leave out."""
+
+    def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
+        _, first, second = super().pull(node, g, parents, on_tensors)
+        condition = (saved_tensors(node) if on_tensors else node.saved)[0]
+        return None, parents[1] and Masked(first, condition), parents[2] and Masked(second, ~condition)
+
+
+def _where(condition: Any, x: Any, y: Any) -> Any:
+    return np.where(condition, x, y)
+
+
+_WHERE = _Where(
+    _where,
+    {"x": lambda g, condition: where(condition, g, 0), "y": lambda g, condition: where(condition, 0, g)},
+    atom=True,
+    result="same",
+)
+
+
+def where(condition: Any, input: Any = None, other: Any = None) -> Any:
+    """`input` where `condition` holds and `other` elsewhere, all broadcast. The branch not taken brings no NaN.
+
+    With the condition alone: the indices at which it holds, one tensor for each axis.
+    """
+    if not isinstance(condition, Symbol):
+        condition = as_operand(condition)
+        if input is None and other is None:
+            return condition.nonzero(as_tuple=True)
+        if condition.dtype.kind != "b":
+            raise TypeError(f"where: the condition must be bool, not {condition.dtype}")
+    return _WHERE.promote(condition, input, other)
+
+
+method(lambda tensor, condition, other: where(condition, tensor, other), "where")
+
+
+@in_place
+@op
+def masked_fill(input: Tensor, mask: Any, value: Any) -> Tensor:
+    """`input`, with one number wherever the bool `mask`, broadcast, is true."""
+    return where(mask, value, input).to(input.dtype)
+
+
+def _share(g: Any, mine: Any, theirs: Any) -> Any:
+    """The gradient of the larger of two; a tie splits it."""
+    return where(mine == theirs, g / 2, where(mine < theirs, 0, g))
+
+
+@method
+@elementwise(x=lambda g, x, y: _share(g, x, y), y=lambda g, x, y: _share(g, y, x), atom=True, result="same")
+def maximum(x: Any, y: Any) -> Any:
+    """The larger of x and y, element by element; NaN if either is."""
+    return np.maximum(x, y)
+
+
+@method
+@elementwise(x=lambda g, x, y: _share(g, y, x), y=lambda g, x, y: _share(g, x, y), atom=True, result="same")
+def minimum(x: Any, y: Any) -> Any:
+    """The smaller of x and y, element by element; NaN if either is."""
+    return np.minimum(x, y)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, out: where(out <= 0, 0, g), result="same")
+def relu(x: Any) -> Any:
+    """max(x, 0), element by element."""
+    return maximum(x, 0)
+
+
+@elementwise(
+    x=lambda g, x, low, high: where((x >= low) & (x <= high), g, 0),
+    low=lambda g, x, low, high: where((x < low) & (low < high), g, 0),
+    high=lambda g, x, low, high: where((x > high) | (high < low), g, 0),
+    result="same",
+)
+def _clamp(x: Any, low: Any, high: Any) -> Any:
+    return minimum(maximum(x, low), high)
+
+
+@in_place
+@op
+def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    """Each element limited to [min, max]; either bound may be None or a tensor. NaN stays NaN."""
+    if min is None and max is None:
+        raise TypeError("clamp: give min, max or both")
+    whole = not isinstance(input, Symbol) and input.dtype.kind in "iu"
+    lowest, highest = (np.iinfo(input.dtype).min, np.iinfo(input.dtype).max) if whole else (-np.inf, np.inf)
+    return _clamp(input, lowest if min is None else min, highest if max is None else max)

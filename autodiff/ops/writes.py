@@ -1,0 +1,194 @@
+"""Writing in place. A write changes the memory, and records the new history on the tensor that owns it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from autodiff import dtypes, kernels
+from autodiff.core.elementwise import check_broadcast
+from autodiff.core.modes import mode, using
+from autodiff.core.storage import as_if_ordered, become, origin, refresh, replay, storage_of, writable
+from autodiff.core.tape import Node, Owned
+from autodiff.core.tensor import Tensor, as_operand, snapshot, to_array, wrap
+from autodiff.kernels.buffers import owner
+from autodiff.ops.declare import method
+from autodiff.ops.indexing import check_indices, gather_rows, replaced_rows, select_items, winners
+from autodiff.ops.views import _expand, _permute, _reshape
+
+__all__: list[str] = []
+
+
+def _overwritten(base: Tensor, steps: Sequence, indices: Sequence[Tensor], value: Tensor) -> Tensor:
+    """What a write would make of `base`, from ops that write nothing."""
+    if not steps and not indices:
+        return _expand(value, shape=base.shape).clone()
+    size = math.prod(base.shape)
+    positions = wrap(replay(np.arange(size).reshape(base.shape), steps))
+    positions = gather_rows(positions, *indices) if indices else positions
+    flat = (math.prod(positions.shape),)
+    value, positions = _reshape(_expand(value, shape=positions.shape), shape=flat), _reshape(positions, shape=flat)
+    return _reshape(replaced_rows(_reshape(base, shape=(size,)), value, [positions]), shape=base.shape)
+
+
+class _Write:
+    """The op of a recorded write. Its parents are the base before it, and the value; its params say where."""
+
+    name = "write"
+    consumes = True
+    saves = elementwise = carries_mask = False
+
+    def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool, owned: bool) -> Sequence:
+        steps, indices = node.params
+        if not steps and not indices:
+            return None, g
+        if not on_tensors:
+            # Clearing the region in place makes T writes of y[t] cost O(T).
+            g = g if owned else kernels.copy(g, order=range(g.ndim))
+            region = replay(g, steps)
+            if owner(region) is owner(g):
+                taken = self._taken(wrap(region), indices)._data if indices else kernels.copy(region)
+                region[tuple(index._data for index in indices) or ...] = 0
+                return Owned(g), taken
+        g = g if on_tensors else wrap(g)
+        gradients = _overwritten(g, steps, indices, wrap(g.dtype.type(0))), self._taken(replay(g, steps), indices)
+        return gradients if on_tensors else [gradient._data for gradient in gradients]
+
+    @staticmethod
+    def _taken(region: Tensor, indices: Sequence[Tensor]) -> Tensor:
+        return winners(gather_rows(region, *indices), indices, region.shape) if indices else region
+
+
+_WRITE = _Write()
+
+
+def _check_not_leaf(tensor: Tensor, name: str) -> None:
+    if tensor._node is not None and tensor._node.op is None:
+        raise RuntimeError(
+            f"{name}: a leaf that requires grad, or a view of one, cannot be written while ops are recorded; "
+            "update it inside `with ad.no_grad():`, or write to a clone()"
+        )
+
+
+def _fitted(value: Any, dtype: np.dtype, shape: tuple[int, ...], name: str) -> Tensor:
+    """`value` as a tensor that broadcasts to `shape`."""
+    value = as_operand(value) if isinstance(value, Tensor | np.ndarray) else wrap(to_array(value, dtype))
+    given = value.shape
+    if value.dtype.kind == "c" and dtype.kind != "c":
+        raise TypeError(f"{name}: cannot write complex values into a {dtype} tensor")
+    if (extra := len(given) - len(shape)) > 0 and math.prod(given[:extra]) == 1:
+        value = _reshape(value, shape=given[extra:])
+    if value.shape != shape and check_broadcast(name, shape, value.shape) != shape:
+        raise ValueError(f"{name}: cannot write values of shape {given} into shape {shape}")
+    refresh(value)
+    return value
+
+
+def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ()) -> None:
+    """target[indices] = value, for no indices or for int64 vectors of one length."""
+    refresh(target)
+    shape = (*indices[0].shape, *target.shape[len(indices) :]) if indices else target.shape
+    value = _fitted(value, target.dtype, shape, name)
+    base, steps = origin(target)
+    if mode.grad:
+        _check_not_leaf(target, name)
+        _check_not_leaf(base, name)
+        if base._node is not None and target._node is None:
+            raise RuntimeError(f"{name}: this view was made under no_grad, so a write to it cannot be recorded")
+    if any(x._trace is not None for x in (base, value, *indices)):
+        if not as_if_ordered(target).flags.writeable and steps:
+            raise RuntimeError(f"{name}: an expanded tensor is read-only; write to a clone() of it")
+        value = value.to(base.dtype) if mode.grad else value.detach().to(base.dtype)
+        storage = storage_of(base)
+        with using(grad=True):
+            become(base, _overwritten(snapshot(base), steps, indices, value))
+    else:
+        if indices:
+            where = tuple(index._data for index in indices)
+            check_indices(where, target.shape, name)
+            values = kernels.copy(value._data, target.dtype)
+            writable(target, name)[where] = values
+        else:
+            kernels.copy_into(writable(target, name), value._data)
+        if not (mode.grad and dtypes.is_inexact(base.dtype) and (base._node or value._node)):
+            return
+        params = steps, [wrap(np.array(index._data)) for index in indices]
+        base._node = Node(_WRITE, (base._node, value._node), (), params, base.shape, base.dtype)
+        if base._storage is None:
+            return
+        storage = base._storage
+    base._version += 1
+    storage.plain = False
+
+
+def assign(target: Tensor, result: Tensor, name: str) -> Tensor:
+    """Make `target` hold `result`, the fresh output of op `name`, and return it."""
+    if result.shape != target.shape:
+        raise ValueError(f"{name}: the result has shape {result.shape}, which does not fit the shape {target.shape}")
+    if result.dtype != target.dtype:
+        if not dtypes.can_cast(result.dtype, target.dtype):
+            raise TypeError(f"{name}: the result is {result.dtype}, which a {target.dtype} tensor cannot hold")
+    elif target._storage is None and result._storage is None and mode.journal is None:
+        # Nothing else sees this memory, so the tensor can move to the new values; the tape keeps the old ones.
+        if mode.grad:
+            _check_not_leaf(target, name)
+            target._node = result._node
+        target._data = result._data
+        return target
+    write(target, result, name)
+    return target
+
+
+@method
+def _update(tensor: Tensor, function: Callable, name: str, args: tuple, kwargs: dict) -> Tensor:
+    """tensor[...] = function(tensor, *args, **kwargs)."""
+    source = tensor
+    if mode.grad and (tensor._storage is not None or mode.journal is not None):
+        # The op may save its input, which is about to be overwritten.
+        tracked = any(isinstance(x, Tensor) and x.requires_grad for x in (tensor, *args, *kwargs.values()))
+        source = tensor.clone() if tracked else tensor
+        args = tuple(source if arg is tensor else arg for arg in args)
+    return assign(tensor, function(source, *args, **kwargs), name)
+
+
+@method
+def __setitem__(tensor: Tensor, key: Any, value: Any) -> None:
+    name = "item assignment"
+    selection = select_items(tensor, key)
+    view, indices = selection.view, selection.indices
+    if not indices:
+        write(view, value, name)
+        return
+    block, rest = check_broadcast(name, *(index.shape for index in indices)), view.shape[len(indices) :]
+    gathered, count = (*block, *rest), math.prod(block)
+    order = selection.order(len(gathered))
+    shape = tuple(gathered[i] for i in order)
+    value = _fitted(value, tensor.dtype, shape, name)
+    if value.ndim:
+        value = _permute(_expand(value, shape=shape), order=tuple(map(order.index, range(len(order)))))
+        value = _reshape(value, shape=(count, *rest))
+    write(view, value, name, [_reshape(_expand(index, shape=block), shape=(count,)) for index in indices])
+
+
+@method
+def copy_(tensor: Tensor, src: Any, non_blocking: bool = False) -> Tensor:
+    """Overwrite this tensor with `src`, broadcast and cast, and return it."""
+    write(tensor, src, "copy_")
+    return tensor
+
+
+@method
+def fill_(tensor: Tensor, value: Any) -> Tensor:
+    """Set every element to one number, and return the tensor."""
+    if np.ndim(value) if not isinstance(value, Tensor) else value.ndim:
+        raise ValueError("fill_: expected one number; use copy_ for more")
+    write(tensor, value, "fill_")
+    return tensor
+
+
+@method
+def zero_(tensor: Tensor) -> Tensor:
+    """Set every element to 0, and return the tensor."""
+    write(tensor, 0, "zero_")
+    return tensor

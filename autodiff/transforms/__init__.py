@@ -1,0 +1,1 @@
+"""Functions of functions: gradients, forward mode, batching, and the check against finite differences."""
