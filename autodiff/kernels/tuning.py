@@ -34,8 +34,10 @@ COLUMN_BLOCK = 384
 # With fewer rows than this, packing the right operand costs more than it saves.
 PACKING_ROWS = 48
 
-# Above this size of recurrent weights, threads share out the hidden units, so that each reads only part of them.
-SHARED_WEIGHT_BYTES = 1 << 20
+# A thread with so few samples, and more recurrent weights than this for each, waits on memory: threads then share out
+# the hidden units instead, so that each reads only part of the weights.
+FEW_SAMPLES = 8
+WEIGHT_BYTES_PER_SAMPLE = 1 << 18
 # Above this size of one thread's gates, the time loop prefetches the next step's.
 PREFETCHED_GATE_BYTES = 1 << 19
 # Elements between two threads' recurrent workspaces, or each core's prefetcher takes lines that the other is writing.

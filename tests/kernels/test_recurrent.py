@@ -85,7 +85,7 @@ def test_one_of_everything(kind, draw, close):
 
 @every_kind
 def test_threads_share_out_the_units_of_large_weights(kind, draw, close, monkeypatch):
-    monkeypatch.setattr(tuning, "SHARED_WEIGHT_BYTES", 0)
+    monkeypatch.setattr(tuning, "WEIGHT_BYTES_PER_SAMPLE", 0)
     compare(close, *layer(draw, kind, (4, 5), 9, 201), np.array([4, 1, 2, 4, 3]), kind, True)
 
 
@@ -100,6 +100,12 @@ def test_groups_of_samples_on_threads_of_their_own(kind, batch, threads, draw, c
     inputs[0][np.arange(23)[:, None] >= lengths] = np.nan
     results = compare(close, inputs, incoming, lengths, kind, reverse)
     np.testing.assert_equal(kernels.recurrent(*inputs, lengths, kind=kind, reverse=reverse, keep=False), results[:3])
+
+
+@every_kind
+@pytest.mark.parametrize("leading", [(90,), (1, 90)])
+def test_one_step_in_groups(kind, leading, draw, close):
+    compare(close, *layer(draw, kind, leading, 3, 17), np.ones(90, np.int64), kind, True)
 
 
 @pytest.mark.parametrize(("forward", "backward"), [(3, 1), (3, 2), (3, 4), (1, 3)])

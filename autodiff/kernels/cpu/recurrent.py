@@ -167,7 +167,8 @@ def _share_work(plan: Plan, x: Buffer, w_hh: Buffer, groups: int | None) -> tupl
     step_work = max(batch, TILE_ROWS) * w_hh.size
     by_samples = plan.parts(steps * step_work, tuning.PRODUCTS_PER_PART, batch)
     by_units = plan.parts(step_work, tuning.PRODUCTS_PER_PART, -(-size // panel_width(x.dtype)))
-    starved = w_hh.size * x.dtype.itemsize > tuning.SHARED_WEIGHT_BYTES and batch <= 2 * TILE_ROWS * by_samples
+    samples = batch / by_samples
+    starved = samples <= tuning.FEW_SAMPLES and w_hh.size * x.dtype.itemsize > samples * tuning.WEIGHT_BYTES_PER_SAMPLE
     if groups in (None, 1) and (by_units > by_samples or (starved and by_units == by_samples > 1)):
         return 1, by_units, True
     if groups is None:
