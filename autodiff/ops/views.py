@@ -18,7 +18,7 @@ __all__ = [
     *("broadcast_to", "flatten", "movedim", "narrow", "permute", "reshape", "select", "squeeze", "t", "transpose"),
     *("unflatten", "unsqueeze"),
 ]
-_MOVES: dict[str, Any] = {"view": True, "structure": "linear", "on_arrays": True, "carries_mask": True}
+MOVES: dict[str, Any] = {"view": True, "structure": "linear", "on_arrays": True, "carries_mask": True}
 
 
 def _reshaped_alias(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
@@ -31,7 +31,7 @@ def _reshaped_alias(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | N
 @primitive(
     x=lambda g, x_shape: _reshape(g, shape=x_shape),
     batching=lambda batched, x, shape: _reshape(x, shape=(x.shape[0], *shape)),
-    **_MOVES,
+    **MOVES,
 )
 def _reshape(x: Any, *, shape: tuple[int, ...]) -> np.ndarray:
     """An alias if the strides allow one, else a copy."""
@@ -42,7 +42,7 @@ def _reshape(x: Any, *, shape: tuple[int, ...]) -> np.ndarray:
 @primitive(
     x=lambda g, order: _permute(g, order=tuple(map(order.index, range(len(order))))),
     batching=lambda batched, x, order: _permute(x, order=(0, *(i + 1 for i in order))),
-    **_MOVES,
+    **MOVES,
 )
 def _permute(x: Any, *, order: tuple[int, ...]) -> np.ndarray:
     return x.transpose(order)
@@ -56,7 +56,7 @@ def with_rank(x: Tensor, rank: int) -> Tensor:
 @primitive(
     x=lambda g: g,
     batching=lambda batched, x, shape: _expand(with_rank(x, len(shape)), shape=(x.shape[0], *shape)),
-    **_MOVES,
+    **MOVES,
 )
 def _expand(x: Any, *, shape: tuple[int, ...]) -> np.ndarray:
     if x.shape == shape:
@@ -72,7 +72,7 @@ def _expand(x: Any, *, shape: tuple[int, ...]) -> np.ndarray:
 @primitive(
     x=lambda g, key: Sliced(g, key),
     batching=lambda batched, x, key: basic_index(x, key=(slice(None), *key)),
-    **_MOVES | {"carries_mask": False},
+    **MOVES | {"carries_mask": False},
 )
 def basic_index(x: Any, *, key: tuple) -> np.ndarray:
     """x[key], for integers, slices, None and one Ellipsis, which keeps NumPy from returning a scalar."""

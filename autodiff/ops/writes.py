@@ -71,7 +71,7 @@ def _check_not_leaf(tensor: Tensor, name: str) -> None:
         )
 
 
-def _fitted(value: Any, dtype: np.dtype, shape: tuple[int, ...], name: str) -> Tensor:
+def fitted(value: Any, dtype: np.dtype, shape: tuple[int, ...], name: str) -> Tensor:
     """`value` as a tensor that broadcasts to `shape`."""
     value = as_operand(value) if isinstance(value, Tensor | np.ndarray) else wrap(to_array(value, dtype))
     given = value.shape
@@ -89,7 +89,7 @@ def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ())
     """target[indices] = value, for no indices or for int64 vectors of one length."""
     refresh(target)
     shape = (*indices[0].shape, *target.shape[len(indices) :]) if indices else target.shape
-    value = _fitted(value, target.dtype, shape, name)
+    value = fitted(value, target.dtype, shape, name)
     base, steps = origin(target)
     if mode.grad:
         _check_not_leaf(target, name)
@@ -164,7 +164,7 @@ def __setitem__(tensor: Tensor, key: Any, value: Any) -> None:
     gathered, count = (*block, *rest), math.prod(block)
     order = selection.order(len(gathered))
     shape = tuple(gathered[i] for i in order)
-    value = _fitted(value, tensor.dtype, shape, name)
+    value = fitted(value, tensor.dtype, shape, name)
     if value.ndim:
         value = _permute(_expand(value, shape=shape), order=tuple(map(order.index, range(len(order)))))
         value = _reshape(value, shape=(count, *rest))

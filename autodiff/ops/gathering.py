@@ -1,0 +1,130 @@
+"""Reading elements by index or by mask."""
+
+from typing import Any
+
+import numpy as np
+
+from autodiff import dtypes
+from autodiff.core.elementwise import check_broadcast
+from autodiff.core.primitive import primitive
+from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.ops.declare import axis, op
+from autodiff.ops.indexing import gather_rows
+from autodiff.ops.views import _reshape
+
+__all__ = ["argwhere", "gather", "index_select", "masked_select", "nonzero", "take", "take_along_dim"]
+
+
+@primitive(batching="broadcast")
+def _in_range(index: np.ndarray, *, low: int, length: int, name: str) -> np.ndarray:
+    if index.size and not low <= index.min() <= index.max() < length:
+        bad = index.min() if index.min() < low else index.max()
+        raise IndexError(f"{name}: {bad} is out of range for an axis of length {length}")
+    return index.astype(np.int64)
+
+
+def checked_index(index: Any, length: int, name: str, negative: bool = False) -> Tensor:
+    """An int64 copy of indices that lie in [0, length), or in [-length, length) if they may be `negative`."""
+    index = as_operand(index)
+    if index.dtype.kind not in "iu" and index.numel():
+        raise TypeError(f"{name}: an index holds integers, not {index.dtype}")
+    return _in_range(index, low=-length if negative else 0, length=length, name=name)
+
+
+def checked_mask(mask: Any, name: str) -> Tensor:
+    """`mask` as a tensor, which must be bool."""
+    mask = as_operand(mask)
+    if mask.dtype != dtypes.bool:
+        raise TypeError(f"{name}: the mask must be bool, not {mask.dtype}")
+    return mask
+
+
+def flat_positions(shape: tuple[int, ...], dim: int, index: Any, name: str) -> Tensor:
+    """Where in a flattened tensor of `shape` each entry of `index` points: to its own place, but along `dim`."""
+    dim, shape = axis(dim, len(shape), name), shape or (1,)
+    index = checked_index(index, shape[dim], name)
+    lengths = index.shape or (1,)
+    if not index.numel():
+        return index
+    if len(lengths) != len(shape) or any(
+        n > m for i, (n, m) in enumerate(zip(lengths, shape, strict=True)) if i != dim
+    ):
+        raise ValueError(f"{name}: an index of shape {index.shape} does not fit in shape {shape} apart from dim {dim}")
+    steps = [int(np.prod(shape[i + 1 :])) for i in range(len(shape))]
+    grid = np.ix_(*(np.arange(1 if i == dim else n) * steps[i] for i, n in enumerate(lengths)))
+    starts = wrap(sum(grid[1:], grid[0]) if index.ndim else np.int64(0))
+    return (index if steps[dim] == 1 else index * steps[dim]) + starts
+
+
+def flat(x: Tensor) -> Tensor:
+    """The elements as a vector, for reading: an alias or a copy."""
+    return _reshape(x, shape=(x.numel(),))
+
+
+@op
+def gather(input: Tensor, dim: int, index: Any, *, sparse_grad: bool = False) -> Tensor:
+    """Elements in the shape of `index`, which says where along `dim`: out[i, j] = input[index[i, j], j] for dim 0."""
+    return gather_rows(flat(input), flat_positions(input.shape, dim, index, "gather"))
+
+
+@op
+def take(input: Tensor, index: Any) -> Tensor:
+    """Elements of the flattened tensor, in the shape of `index`."""
+    return gather_rows(flat(input), checked_index(index, input.numel(), "take", negative=True))
+
+
+@op
+def take_along_dim(input: Tensor, indices: Any, dim: int | None = None) -> Tensor:
+    """`gather`, where the other axes broadcast and indices may be negative. Without `dim`, both are flattened."""
+    name, indices = "take_along_dim", as_operand(indices)
+    if dim is None or input.ndim == 0 == indices.ndim:
+        return take(input, flat(indices) if dim is None else indices)
+    if indices.ndim != input.ndim:
+        raise ValueError(f"{name}: shapes {input.shape} and {indices.shape} must have equally many dimensions")
+    dim = axis(dim, input.ndim, name)
+    check_broadcast(name, *((*x.shape[:dim], 1, *x.shape[dim + 1 :]) for x in (input, indices)))
+    grid = [wrap(line) for line in np.indices(input.shape, sparse=True)]
+    grid[dim] = checked_index(indices, input.shape[dim], name, negative=True)
+    return gather_rows(input, *grid)
+
+
+def slice_indices(x: Tensor, dim: int, index: Any, name: str, negative: bool = False) -> tuple[Tensor, Tensor]:
+    """A view of x with `dim` first, and `index` as a checked vector for that axis."""
+    dim = axis(dim, x.ndim, name)
+    slices = x.movedim(dim, 0) if dim else x if x.ndim else x.unsqueeze(0)
+    index = checked_index(index, len(slices), name, negative)
+    if index.ndim > 1:
+        raise ValueError(f"{name}: the index must be a vector, got shape {index.shape}")
+    return slices, flat(index)
+
+
+@op
+def index_select(input: Tensor, dim: int, index: Any) -> Tensor:
+    """The slices along `dim` that the vector `index` names."""
+    picked = gather_rows(*slice_indices(input, dim, index, "index_select"))
+    if not input.ndim:
+        return picked.reshape(())
+    return picked.movedim(0, dim).clone() if dim % input.ndim else picked
+
+
+@op
+def masked_select(input: Tensor, mask: Any) -> Tensor:
+    """The vector of the elements at which `mask` is true; the two broadcast."""
+    mask = checked_mask(mask, "masked_select")
+    shape = check_broadcast("masked_select", input.shape, mask.shape)
+    return input.expand(shape)[mask.expand(shape)]
+
+
+@op
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+    """The (count, ndim) positions of the elements that are not zero; or, `as_tuple`, a vector for each axis."""
+    values = input._values("nonzero")
+    if as_tuple:
+        return tuple(wrap(np.ascontiguousarray(index)) for index in np.nonzero(np.atleast_1d(values)))
+    return wrap(np.array(np.argwhere(values), np.int64, order="C"))
+
+
+@op
+def argwhere(input: Tensor) -> Tensor:
+    """The (count, ndim) positions of the elements that are not zero."""
+    return nonzero(input)
