@@ -25,6 +25,7 @@ from autodiff.ops.transcendental import *
 from autodiff.ops.views import *
 from autodiff.ops.writes import *
 from autodiff.random import *
+from autodiff.serialization import load, save
 from autodiff.transforms.functional import *
 from autodiff.transforms.gradcheck import *
 
