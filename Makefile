@@ -1,0 +1,32 @@
+# Each target sets up its own virtual environment on first use.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint torch
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/classify_images.py
+	$(BIN)/python examples/model_text.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n auto --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# PyTorch is an oracle for the tests, which skip their comparisons without it, and the rival in the benchmarks.
+torch: $(VENV)/.torch
+
+$(VENV)/.torch: | $(BIN)/python
+	$(BIN)/python -m pip install -q torch==2.13.0
+	touch $@
+
+$(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[$*]"
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
