@@ -158,7 +158,7 @@ def grad(
 class RemovableHandle:
     """Returned when a hook is registered: call `remove()`, or use it as a context manager."""
 
-    def __init__(self, hooks: dict, hook: Callable) -> None:
+    def __init__(self, hooks: dict, hook: Any) -> None:
         self._hooks, self._key = hooks, 1 + max(hooks, default=0)
         self._hook = hooks[self._key] = hook
 

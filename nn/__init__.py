@@ -1,0 +1,7 @@
+"""tapegrad's layers, losses and data loading, under PyTorch's names."""
+
+from nn import functional, init
+from nn.containers import *
+from nn.layers.linear import *
+from nn.module import Module
+from nn.parameter import Buffer, Parameter

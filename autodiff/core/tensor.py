@@ -133,6 +133,7 @@ class Tensor:
         return id(self)
 
     if TYPE_CHECKING:
+        data: "Tensor"
 
         def __getattr__(self, name: str) -> Any: ...
 

@@ -105,7 +105,7 @@ def _set_data(tensor: Tensor, value: Any) -> None:
         tensor._node.hooks = node.hooks
 
 
-Tensor.data = property(detach, _set_data, doc="`detach()`. Assigning to it swaps the values, and keeps the history.")  # type: ignore[attr-defined]
+Tensor.data = property(detach, _set_data, doc="`detach()`. Assigning to it swaps the values, and keeps the history.")  # type: ignore[assignment]
 
 
 @method
@@ -251,6 +251,12 @@ def is_tensor(value: Any) -> bool:
 
 def operands_like(model: Tensor, *values: Any) -> list[Any]:
     """Each of `values` as a tensor in the dtype of `model`, as a layer casts its input. None stays None."""
-    dtype = model.dtype
-    tensors = [None if value is None else as_operand(value) for value in values]
-    return [x if x is None or x._data.dtype is dtype else to(x, dtype) for x in tensors]
+    dtype, tensors = model._data.dtype, []
+    for value in values:
+        if value is not None and not (isinstance(value, Tensor) and value._data.dtype is dtype):
+            value = as_operand(value)
+            if not dtypes.can_cast(value.dtype, dtype):
+                raise TypeError(f"cannot mix a {value.dtype} tensor into a layer that computes in {dtype}")
+            value = to(value, dtype)
+        tensors.append(value)
+    return tensors

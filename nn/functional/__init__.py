@@ -1,0 +1,3 @@
+"""The layers as functions of their inputs and weights."""
+
+from nn.functional.linear import *

@@ -1,0 +1,102 @@
+"""Dense layers and lookups."""
+
+from typing import Any
+
+import numpy as np
+
+import autodiff as ad
+from autodiff import Tensor, kernels
+from autodiff.core.primitive import primitive
+from autodiff.core.tensor import as_operand
+from autodiff.kernels.general import FLOATS
+from autodiff.ops.conversion import operands_like
+from autodiff.ops.indexing import gather_rows
+
+__all__ = ["bilinear", "embedding", "linear", "one_hot"]
+
+
+def _linear_composite(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x @ weight.T if bias is None else x @ weight.T + bias
+
+
+@primitive(
+    composite=_linear_composite,
+    first_order=lambda g, x, weight, needs: kernels.linear_backward(g, x, weight, needs=needs),
+)
+def _linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+    return kernels.linear(x, weight, bias)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """input @ weight.T + bias: (..., in), (out, in) and (out,) give (..., out)."""
+    weight = as_operand(weight)
+    x, bias = operands_like(weight, input, bias)
+    shape = weight.shape
+    if len(shape) not in (1, 2) or x.shape[-1:] != shape[-1:]:
+        raise ValueError(f"linear: an input of shape {x.shape} does not fit a weight of shape {shape}")
+    if len(shape) == 2 and weight.dtype in FLOATS and (bias is None or bias.shape == shape[:1]):
+        return _linear(x, weight, bias)
+    return _linear_composite(x, weight, bias)
+
+
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """input1ᵀ W input2 + bias for each output: (..., in1), (..., in2) and (out, in1, in2) give (..., out)."""
+    weight = as_operand(weight)
+    x, y = operands_like(weight, input1, input2)
+    if weight.shape[1:] != x.shape[-1:] + y.shape[-1:] or x.shape[:-1] != y.shape[:-1]:
+        raise ValueError(f"bilinear: inputs of shapes {x.shape} and {y.shape} do not fit a weight of {weight.shape}")
+    return linear((x[..., :, None] * y[..., None, :]).flatten(-2), weight.flatten(1), bias)
+
+
+@primitive(batching="broadcast")
+def checked_labels(labels: np.ndarray, *, count: int, name: str, ignored: int | None = None) -> np.ndarray:
+    """An int64 copy of `labels`, or an error that names one outside [0, count) and not `ignored`."""
+    if labels.dtype.kind not in "iu":
+        raise TypeError(f"{name}: expected integer indices, got {labels.dtype}")
+    copy = np.array(labels, np.int64, order="C")
+    # Negative numbers read as huge ones.
+    if copy.size and np.maximum.reduce(copy.view(np.uint64), None) >= count:
+        bad = copy[((copy < 0) | (copy >= count)) & (copy != ignored)]
+        if bad.size:
+            raise IndexError(f"{name}: {bad[0]} is out of range; expected 0 to {count - 1}")
+    return copy
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """The rows of `weight` (count, width) at the indices `input` (...), as (..., width).
+
+    Row `padding_idx` gets no gradient. With `max_norm`, the rows used are first shrunk to it in place. With
+    `scale_grad_by_freq`, a row's gradient is divided by its number of uses. Gradients are dense, whatever `sparse` is.
+    """
+    weight = as_operand(weight)
+    if weight.ndim != 2:
+        raise ValueError(f"embedding: expected a weight of shape (count, width), got {weight.shape}")
+    count = weight.shape[0]
+    if padding_idx is not None and not -count <= padding_idx < count:
+        raise IndexError(f"embedding: padding_idx {padding_idx} is out of range for {count} rows")
+    index = checked_labels(as_operand(input), count=count, name="embedding")
+    if max_norm is not None:
+        with ad.no_grad():
+            rows = weight[index]
+            norms = rows.norm(norm_type, -1, keepdim=True)
+            weight[index] = ad.where(norms > max_norm, rows * max_norm / (norms + 1e-7), rows)
+    rows = gather_rows(weight, index)
+    if scale_grad_by_freq:
+        uses = ad.bincount(index.flatten(), minlength=count)[index]
+        rows = rows.detach() + (rows - rows.detach()) / uses[..., None]
+    return rows if padding_idx is None else ad.where((index == padding_idx % count)[..., None], rows.detach(), rows)
+
+
+def one_hot(tensor: Any, num_classes: int = -1) -> Tensor:
+    """Indices (...) as int64 rows (..., num_classes) with a 1 at the index; by default, as wide as needed."""
+    tensor = as_operand(tensor)
+    count = int(tensor.amax()) + 1 if num_classes == -1 else num_classes
+    return (checked_labels(tensor, count=count, name="one_hot")[..., None] == ad.arange(count)).long()

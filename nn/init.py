@@ -1,0 +1,192 @@
+"""Initialisers. Each fills a tensor in place, unrecorded, and returns it. Weights are (out, in, *kernel)."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+import autodiff as ad
+from autodiff import Generator, Tensor
+from autodiff.devices import check_device
+from nn.parameter import Parameter
+
+_GAINS = {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4, "linear": 1.0, "sigmoid": 1.0}
+_GAINS |= {f"conv{kind}{rank}d": 1.0 for kind in ("", "_transpose") for rank in (1, 2, 3)}
+
+
+def new_parameter(*shape: int, device: Any = None, dtype: Any = None) -> Parameter:
+    """A parameter of zeros, for a layer's `reset_parameters` to fill."""
+    check_device(device)
+    return Parameter(ad.zeros(shape, dtype=dtype))
+
+
+def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
+    """The factor that keeps the variance through a nonlinearity; `param` is leaky_relu's slope."""
+    if nonlinearity == "leaky_relu":
+        return math.sqrt(2 / (1 + (0.01 if param is None else param) ** 2))
+    if nonlinearity not in _GAINS:
+        raise ValueError(f"calculate_gain: expected leaky_relu or one of {sorted(_GAINS)}, got {nonlinearity!r}")
+    return _GAINS[nonlinearity]
+
+
+def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
+    if tensor.ndim < 2:
+        raise ValueError(f"fan-in and fan-out need a weight with at least 2 dimensions, got shape {tensor.shape}")
+    outputs, inputs, *kernel = tensor.shape
+    return inputs * math.prod(kernel), outputs * math.prod(kernel)
+
+
+@ad.no_grad()
+def _fill(tensor: Tensor, values: Any) -> Tensor:
+    return tensor.copy_(values)
+
+
+@ad.no_grad()
+def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator | None = None) -> Tensor:
+    """Uniform on [a, b)."""
+    return tensor.uniform_(a, b, generator=generator)
+
+
+@ad.no_grad()
+def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None) -> Tensor:
+    """Normal."""
+    return tensor.normal_(mean, std, generator=generator)
+
+
+def trunc_normal_(
+    tensor: Tensor,
+    mean: float = 0.0,
+    std: float = 1.0,
+    a: float = -2.0,
+    b: float = 2.0,
+    generator: Generator | None = None,
+) -> Tensor:
+    """Normal, given that the value lies in [a, b]."""
+    from scipy.special import ndtr, ndtri
+
+    if std <= 0 or a >= b:
+        raise ValueError(f"trunc_normal_: expected std > 0 and a < b, got std={std}, a={a}, b={b}")
+    # Probabilities are precise in the lower tail, so an upper one is mirrored.
+    scale = -std if a > mean else std
+    low, high = ndtr((a - mean) / scale), ndtr((b - mean) / scale)
+    shares = ad.rand(tensor.shape, dtype=ad.float64, generator=generator).numpy()
+    return _fill(tensor, np.clip(mean + scale * ndtri(low + shares * (high - low)), a, b))
+
+
+def constant_(tensor: Tensor, val: float) -> Tensor:
+    """One value."""
+    return _fill(tensor, val)
+
+
+def zeros_(tensor: Tensor) -> Tensor:
+    """Zeros."""
+    return _fill(tensor, 0)
+
+
+def ones_(tensor: Tensor) -> Tensor:
+    """Ones."""
+    return _fill(tensor, 1)
+
+
+def eye_(tensor: Tensor) -> Tensor:
+    """The identity, for a matrix."""
+    if tensor.ndim != 2:
+        raise ValueError(f"eye_: expected a matrix, got shape {tensor.shape}")
+    return _fill(tensor, ad.eye(*tensor.shape))
+
+
+def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
+    """The kernel under which a convolution passes its input on, in each group."""
+    if tensor.ndim not in (3, 4, 5) or tensor.shape[0] % groups:
+        raise ValueError(f"dirac_: expected the weight of a convolution with {groups} groups, got shape {tensor.shape}")
+    outputs, inputs, *kernel = tensor.shape
+    values = np.zeros(tensor.shape)
+    centre: Any = (..., *(n // 2 for n in kernel))
+    values[centre] = np.tile(np.eye(outputs // groups, inputs), (groups, 1))
+    return _fill(tensor, values)
+
+
+def _with_deviation(tensor: Tensor, gain: float, fan: float, normal: bool, generator: Generator | None) -> Tensor:
+    std = gain / math.sqrt(fan or 1)
+    return normal_(tensor, 0, std, generator) if normal else uniform_(tensor, -std * 3**0.5, std * 3**0.5, generator)
+
+
+def _fan(tensor: Tensor, mode: str) -> int:
+    if mode not in ("fan_in", "fan_out"):
+        raise ValueError(f"mode must be 'fan_in' or 'fan_out', got {mode!r}")
+    return _calculate_fan_in_and_fan_out(tensor)[mode == "fan_out"]
+
+
+def xavier_uniform_(tensor: Tensor, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
+    """Uniform, with variance gain² · 2 / (fan_in + fan_out)."""
+    return _with_deviation(tensor, gain, sum(_calculate_fan_in_and_fan_out(tensor)) / 2, False, generator)
+
+
+def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
+    """Normal, with variance gain² · 2 / (fan_in + fan_out)."""
+    return _with_deviation(tensor, gain, sum(_calculate_fan_in_and_fan_out(tensor)) / 2, True, generator)
+
+
+def kaiming_uniform_(
+    tensor: Tensor,
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    generator: Generator | None = None,
+) -> Tensor:
+    """Uniform, with variance gain² / fan: He's 2 / fan_in by default."""
+    return _with_deviation(tensor, calculate_gain(nonlinearity, a), _fan(tensor, mode), False, generator)
+
+
+def kaiming_normal_(
+    tensor: Tensor,
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    generator: Generator | None = None,
+) -> Tensor:
+    """Normal, with variance gain² / fan: He's 2 / fan_in by default."""
+    return _with_deviation(tensor, calculate_gain(nonlinearity, a), _fan(tensor, mode), True, generator)
+
+
+def lecun_uniform_(tensor: Tensor, generator: Generator | None = None) -> Tensor:
+    """Uniform, with variance 1 / fan_in."""
+    return _with_deviation(tensor, 1, _fan(tensor, "fan_in"), False, generator)
+
+
+def lecun_normal_(tensor: Tensor, generator: Generator | None = None) -> Tensor:
+    """Normal, with variance 1 / fan_in."""
+    return _with_deviation(tensor, 1, _fan(tensor, "fan_in"), True, generator)
+
+
+def default_(weight: Tensor, bias: Tensor | None) -> None:
+    """What dense and convolution layers start from: both uniform within ±1 / sqrt(fan_in)."""
+    bound = 1 / math.sqrt(_fan(weight, "fan_in")) if _fan(weight, "fan_in") else 0.0
+    for tensor in (weight, bias):
+        if tensor is not None:
+            uniform_(tensor, -bound, bound)
+
+
+def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
+    """Orthonormal rows or columns, whichever are fewer, times `gain`; later axes count as columns. Complex: unitary."""
+    rows, columns = tensor.shape[0], _fan(tensor, "fan_in")
+    real, imaginary = ad.randn(2, max(rows, columns), min(rows, columns), dtype=ad.float64, generator=generator).numpy()
+    q, r = np.linalg.qr(real + 1j * imaginary if tensor.is_complex() else real)
+    # Without these signs the draw is not uniform over the group.
+    q = q * np.sign(np.diagonal(r))
+    return _fill(tensor, gain * (q if rows >= columns else q.T).reshape(tensor.shape))
+
+
+def unitary_(tensor: Tensor, generator: Generator | None = None) -> Tensor:
+    """A random unitary matrix, for a complex tensor."""
+    if not tensor.is_complex():
+        raise TypeError(f"unitary_: expected a complex tensor, got {tensor.dtype}; use orthogonal_")
+    return orthogonal_(tensor, generator=generator)
+
+
+def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Generator | None = None) -> Tensor:
+    """A normal matrix, with a share `sparsity` of each column set to 0."""
+    if tensor.ndim != 2:
+        raise ValueError(f"sparse_: expected a matrix, got shape {tensor.shape}")
+    values, keys = ad.randn(2, *tensor.shape, generator=generator).numpy()
+    return _fill(tensor, np.where(keys.argsort(0) < math.ceil(sparsity * tensor.shape[0]), 0, std * values))

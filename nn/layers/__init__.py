@@ -1,0 +1,1 @@
+"""The layers, a family to a file. `nn` exports them all."""

@@ -1,0 +1,63 @@
+"""A module's state as a dict, and back."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import autodiff as ad
+from autodiff import Tensor, dtypes, kernels
+from autodiff.core.storage import storage_of
+from autodiff.core.tensor import wrap
+from nn.members import Holder, places
+
+
+class IncompatibleKeys(NamedTuple):
+    """The keys that a non-strict load left alone."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def saved_members(module: Holder, prefix: str = "") -> dict[str, Tensor]:
+    """Parameters and persistent buffers, by key."""
+    return {
+        place.prefix + name: tensor
+        for place in places(module, prefix)
+        for name, tensor in (place.parameters | place.buffers).items()
+        if place.module._buffer_names.get(name, True)
+    }
+
+
+def frozen_copies(members: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Read-only copies. Tied members share theirs."""
+    copies = {}
+    for tensor in {id(tensor): tensor for tensor in members.values()}.values():
+        copy = copies[id(tensor)] = wrap(kernels.copy(tensor._values("state_dict"), order=range(tensor.ndim)))
+        storage_of(copy).array.flags.writeable = False
+    return {key: copies[id(tensor)] for key, tensor in members.items()}
+
+
+def checked(module: Holder, state: Mapping[str, Any], strict: bool) -> tuple[list[tuple], IncompatibleKeys]:
+    """The (member, new value) pairs that loading `state` would write, or an error that lists every problem."""
+    if not isinstance(state, Mapping):
+        raise TypeError(f"load_state_dict: expected a dict of tensors, got {type(state).__name__}")
+    members = saved_members(module)
+    keys = IncompatibleKeys([key for key in members if key not in state], [key for key in state if key not in members])
+    problems = [
+        f"{kind} keys: {names}" for kind, names in zip(("missing", "unexpected"), keys, strict=True) if strict and names
+    ]
+    pairs = []
+    for key in (key for key in members if key in state):
+        member, value = members[key], state[key]
+        if not hasattr(value, "shape"):
+            problems.append(f"{key} holds a {type(value).__name__}, not a tensor")
+            continue
+        # A copy, since the value may be another member, which is about to change.
+        value = value.detach().clone() if isinstance(value, Tensor) else ad.tensor(np.asarray(value))
+        if value.shape != member.shape or not dtypes.can_cast(value.dtype, member.dtype):
+            problems.append(f"{key} is {value.dtype} of shape {value.shape}, not {member.dtype} of {member.shape}")
+        pairs.append((member, value))
+    if problems:
+        raise RuntimeError(f"cannot load this state into {type(module).__name__}:\n  " + "\n  ".join(problems))
+    return pairs, keys

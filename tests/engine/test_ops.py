@@ -1,0 +1,176 @@
+"""Every check, on every case in the table of ops."""
+
+import numpy as np
+import pytest
+
+import autodiff as ad
+import nn  # noqa: F401 (it declares ops too)
+from autodiff.core import modes, primitive
+from autodiff.kernels import tuning
+from autodiff.transforms.trees import leaves
+from tests.table import all_cases
+
+CASES = all_cases()
+
+
+def cases(keep=lambda case: True):
+    return pytest.mark.parametrize("case", list(filter(keep, CASES)), ids=lambda case: case.name)
+
+
+def inexact(x):
+    return x.dtype.kind in "fc"
+
+
+def differentiable(case):
+    return any(map(inexact, case.arrays()))
+
+
+def values(result):
+    return [
+        np.asarray(x.detach().resolve_conj().numpy() if hasattr(x, "resolve_conj") else x) for x in detached(result)
+    ]
+
+
+def detached(result):
+    return [
+        x.detach() if hasattr(x, "detach") else x
+        for x in leaves(tuple(result) if isinstance(result, tuple) else result)
+    ]
+
+
+def assert_same(got, want, tolerance=1e-9):
+    for ours, theirs in zip(values(got), values(want), strict=True):
+        assert ours.shape == theirs.shape
+        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance)
+
+
+def value_and_gradients(lib, case, arrays, make=None):
+    """The outputs, then the gradient of a fixed random mix of them for each float input."""
+    inputs = [(make or lib.tensor)(x).requires_grad_(inexact(x)) for x in arrays]
+    result, rng = case.call(lib, *inputs), np.random.default_rng(1)
+    outputs = list(result) if isinstance(result, tuple | list) else [result]
+    tracked = [y for y in outputs if y.requires_grad]
+    seeds = []
+    for y in values(tracked):
+        real, imaginary = rng.standard_normal((2, *y.shape)).astype(np.float32)
+        seeds.append(lib.tensor(np.asarray(real + 1j * imaginary if y.dtype.kind == "c" else real).astype(y.dtype)))
+    if tracked:
+        lib.autograd.backward(tracked, seeds)
+    return outputs + [lib.zeros_like(x) if x.grad is None else x.grad for x in inputs if x.requires_grad]
+
+
+@cases()
+def test_has_an_oracle_and_matches_numpy(case):
+    assert case.numpy or case.torch
+    arrays = case.arrays()
+    tensors = [ad.tensor(x) for x in arrays]
+    result = case.call(ad, *tensors)
+    assert_same(tensors, arrays, 0)
+    if case.numpy:
+        assert_same(result, case.numpy(*arrays))
+
+
+@cases(lambda case: case.torch)
+def test_matches_pytorch(case, torch):
+    got, want = (value_and_gradients(lib, case, case.arrays()) for lib in (ad, torch))
+    assert_same(got, want)
+    assert [x.dtype for x in values(got)] == [x.dtype for x in values(want)]
+
+
+@cases(differentiable)
+def test_gradients_to_second_order(case):
+    assert ad.gradcheck(lambda *xs: case.call(ad, *xs), [ad.tensor(x) for x in case.arrays()], order=2)
+
+
+@cases(differentiable)
+def test_float32_stays_float32(case):
+    single, double = (value_and_gradients(ad, case, case.arrays(dtype)) for dtype in (np.float32, np.float64))
+    assert_same(single, double, 1e-4)
+    assert not {x.dtype for x in single} & {ad.float64, ad.complex128}
+
+
+@cases()
+@pytest.mark.parametrize("layout", ["spaced", "reversed", "fortran"])
+def test_layout_does_not_matter(case, layout):
+    def strided(x):
+        if layout == "fortran":
+            return ad.tensor(x.T).T.clone()
+        return ad.from_numpy(
+            np.stack([x, x], -1)[..., 0] if layout == "spaced" else np.asarray(np.flip(np.flip(x).copy()))
+        )
+
+    assert_same(value_and_gradients(ad, case, case.arrays(), strided), value_and_gradients(ad, case, case.arrays()))
+
+
+@cases()
+def test_generated_kernels_agree_with_numpy(case, monkeypatch):
+    want = value_and_gradients(ad, case, case.arrays())
+    monkeypatch.setattr(tuning, "NATIVE_ELEMENTS", 1)
+    monkeypatch.setattr(tuning, "NATIVE_PRODUCTS", 1)
+    assert_same(value_and_gradients(ad, case, case.arrays()), want)
+
+
+@cases(lambda case: case.empty)
+def test_empty_inputs(case):
+    arrays = [x[:0] for x in case.arrays()]
+    results, full = value_and_gradients(ad, case, arrays), value_and_gradients(ad, case, case.arrays())
+    assert [x.ndim for x in results] == [x.ndim for x in full] and not any(x.numel() for x in results)
+
+
+@cases(differentiable)
+def test_forward_mode(case):
+    arrays, step = case.arrays(), 1e-6
+    moving = [i for i, x in enumerate(arrays) if inexact(x)]
+    directions = [case.arrays(sample=1)[i] for i in moving]
+
+    def f(*xs):
+        inputs = [xs[moving.index(i)] if i in moving else ad.tensor(x) for i, x in enumerate(arrays)]
+        return [y for y in leaves(case.call(ad, *inputs)) if inexact(y)]
+
+    def at(distance):
+        return [ad.tensor(np.asarray(arrays[i] + distance * d)) for i, d in zip(moving, directions, strict=True)]
+
+    value, tangent = ad.jvp(f, at(0), [ad.tensor(d) for d in directions])
+    assert_same(value, f(*at(0)))
+    assert_same(tangent, [(a - b) / (2 * step) for a, b in zip(f(*at(step)), f(*at(-step)), strict=True)], 1e-6)
+
+
+@cases(lambda case: case.vmap and case.inputs)
+def test_vmap_of_values_and_gradients(case):
+    def f(*xs):
+        floats = [i for i, x in enumerate(xs) if inexact(x)]
+
+        def outputs(*moving):
+            return leaves(case.call(ad, *(moving[floats.index(i)] if i in floats else x for i, x in enumerate(xs))))
+
+        if not floats:
+            return outputs()
+        value, pullback = ad.vjp(lambda *moving: [y for y in outputs(*moving) if inexact(y)], *(xs[i] for i in floats))
+        return [*outputs(*(xs[i] for i in floats)), *pullback(value)]
+
+    samples, count = [case.arrays(sample=k) for k in range(3)], len(case.inputs)
+    for mapped in {tuple(range(count)), *((i,) for i in range(count))}:
+        rows = [[ad.tensor((sample if i in mapped else samples[0])[i]) for i in range(count)] for sample in samples]
+        inputs = [ad.stack([row[i] for row in rows]) if i in mapped else rows[0][i] for i in range(count)]
+        got = ad.vmap(f, tuple(0 if i in mapped else None for i in range(count)))(*inputs)
+        assert_same(got, [ad.stack(column) for column in zip(*(f(*row) for row in rows), strict=True)])
+
+
+def test_every_op_is_in_the_table(monkeypatch):
+    reached, apply = set(), primitive.Primitive._apply
+
+    def noting(op, inputs, *rest):
+        reached.add(op.name)
+        result = apply(op, inputs, *rest)
+        arrays = [x._data for x in inputs if isinstance(x, ad.Tensor)]
+        aliases = any(np.shares_memory(y._data, x) for y in leaves(result) if y is not None for x in arrays)
+        assert op.view or not aliases, f"{op.name} is no view, yet returns its input's memory"
+        return result
+
+    monkeypatch.setattr(primitive.Primitive, "_apply", noting)
+    with modes.double_precision():
+        for case in CASES:
+            inputs = [ad.tensor(x, requires_grad=inexact(x)) for x in case.arrays()]
+            tracked = [y for y in leaves(case.call(ad, *inputs)) if y.requires_grad]
+            ad.autograd.backward(tracked, [ad.ones_like(y) for y in tracked], create_graph=True)
+    assert primitive.OPS.keys() - reached == set()
