@@ -6,7 +6,8 @@ from typing import NamedTuple
 class Convolution(NamedTuple):
     """Each tuple has one item per spatial axis; those of `padding` are (before, after) pairs, not negative.
 
-    `winograd` allows the faster float32 method that spreads rounding errors and NaN over neighbouring outputs.
+    `winograd` allows the faster methods that carry NaN to neighbouring outputs: Winograd's, which in float32 also
+    spreads rounding errors over a tile, and the joining of positions in layers with few channels.
     """
 
     input_size: tuple[int, ...]

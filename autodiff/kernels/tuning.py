@@ -67,6 +67,8 @@ WINOGRAD_FILL = 6
 # Its blocks, as (channels, columns, tiles): where a thread spreads each slab once, and where once per block of tiles.
 WINOGRAD_HELD_BLOCK = (128, 128, 48)
 WINOGRAD_PASSING_BLOCK = (64, 64, 128)
+# A block's tiles are a multiple of this, to fill the register tiles.
+WINOGRAD_TILE_UNIT = 8
 # Spreading a slab costs as much as using it on this many tiles.
 WINOGRAD_PACKING_TILES = 8
 

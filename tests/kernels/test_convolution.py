@@ -124,6 +124,11 @@ def test_empty_operands(check, draw, sizes):
     check(square(5), *operands(draw, square(5), *sizes))
 
 
+def test_a_kernel_as_long_as_its_input(check, draw):
+    geometry = Convolution((300,), (300,), (1,), ((299, 0),), (1,), 1, False)
+    check(geometry, *operands(draw, geometry, 2, 2, 3))
+
+
 def test_an_input_that_is_all_padding(check, draw):
     geometry = square(0, padding=2)
     check(geometry, *operands(draw, geometry, 2, 3, 5))

@@ -104,8 +104,9 @@ def _launch(plan: Plan, layer: _Layer, weight: Buffer, bias: Buffer | None, lear
         groups, columns = 1, groups
     if depthwise or source.shape[1] > tuning.CONV_FEW_CHANNELS:
         source = channels_adjacent(plan, source)
-    runs = patches.runs(source, target, axes)
-    if math.prod(map(len, runs)) > tuning.CONV_REGIONS * math.prod(axis.over for axis in axes):
+    most_regions = tuning.CONV_REGIONS * math.prod(axis.over for axis in axes)
+    runs = patches.runs(source, target, axes, most_regions + 1)
+    if math.prod(map(len, runs)) > most_regions:
         source, axes = patches.framed(plan, source, target, axes)
         runs = patches.runs(source, target, axes)
 

@@ -61,9 +61,10 @@ def _axis_runs(sources: int, targets: int, axis: Axis) -> Iterator[Run]:
             yield Run(first, stop - start, axis.over, axis.times, inside)
 
 
-def runs(source: Buffer, target: Buffer, axes: list[Axis]) -> list[list[Run]]:
-    """For each spatial axis, its runs. A region is one run of each axis."""
-    return [list(_axis_runs(*row)) for row in zip(source.shape[2:], target.shape[2:], axes, strict=True)]
+def runs(source: Buffer, target: Buffer, axes: list[Axis], most: int | None = None) -> list[list[Run]]:
+    """For each spatial axis, its runs, or the first `most` of them. A region is one run of each axis."""
+    rows = zip(source.shape[2:], target.shape[2:], axes, strict=True)
+    return [list(itertools.islice(_axis_runs(*row), most)) for row in rows]
 
 
 def framed(plan: Plan, source: Buffer, target: Buffer, axes: list[Axis]) -> tuple[Buffer, list[Axis]]:

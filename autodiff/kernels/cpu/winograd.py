@@ -12,7 +12,7 @@ from autodiff.kernels import tuning
 from autodiff.kernels.cpu.compiler import helper, kernel, share
 from autodiff.kernels.cpu.copying import channels_adjacent, copy_routine
 from autodiff.kernels.cpu.plans import Buffer, Plan
-from autodiff.kernels.cpu.pointers import Pointer, address_of, call, null
+from autodiff.kernels.cpu.pointers import Pointer, call, null
 from autodiff.kernels.cpu.slabs import Slabs, best_portions, even_block, pack, summed, unpack
 from autodiff.kernels.cpu.tile import PANEL_VECTORS, product_routine
 from autodiff.kernels.cpu.vectors import lanes, lanes_of
@@ -27,9 +27,6 @@ from autodiff.kernels.cpu.winograd_transforms import (
     spread_input,
 )
 from autodiff.kernels.geometry import Convolution
-
-# The plane of the point (1, 1): what is added to it is added to every output.
-_BIAS_PLANE = SPAN + 1
 
 
 class Images(NamedTuple):
@@ -82,10 +79,10 @@ def convolve_tiles(
     s: Slabs,
 ) -> None:
     """Each part has a range of tiles and of columns. It spreads a slab again only if another has replaced it."""
-    (product, copy), (source, weight, bias, target, zeros), (spaces, starts) = routines, operands, scratch
+    (product, copy), (source, weight, bias, target, zeros), (spaces, ends) = routines, operands, scratch
     counts, input_tiles, output_tiles, channels, filter_rows = tables
-    slab, width, pitch = spaces + part * starts[3], PANEL_VECTORS * lanes(bias), s.column_block
-    filters, outputs, inputs = slab + starts[0], slab + starts[1], slab + starts[2]
+    slab, width, pitch = spaces + part * ends[3], PANEL_VECTORS * lanes(bias), s.column_block
+    filters, outputs, inputs = slab + ends[0], slab + ends[1], slab + ends[2]
     first, stop = share(t.total // t.period, part % s.portions, s.portions)
     left, right = share((s.columns - 1) // pitch + 1, part // s.portions, parts // s.portions)
     # The transposed convolution reads the taps backwards.
@@ -110,13 +107,13 @@ def convolve_tiles(
                 for plane in range(PLANES):
                     a, b = own + plane * t.input_plane, filters + plane * t.filter_plane
                     sums = outputs + plane * t.output_plane
-                    start = bias + j if plane == _BIAS_PLANE and c == 0 and address_of(bias) else null(bias)
                     a_rows, sum_rows = input_tiles + plane * t.block, output_tiles + plane * t.block
                     rows = m // t.period * counts[plane]
-                    call(product, a, a_rows, channels, b, filter_rows, width, sums, sum_rows, rows, n, k, start, c)
+                    call(product, a, a_rows, channels, b, filter_rows, width, sums, sum_rows, rows, n, k, null(a), c)
+            # Outputs beyond the image go to the packed slab, which is no longer needed.
             for i in range(m):
                 planes = outputs + i * pitch, SPAN * t.output_plane, t.output_plane
-                gather_output(planes, _window(target + j, images[1], t, tile + i, slab), n)
+                gather_output(planes, _window(target + j, images[1], t, tile + i, slab), n, bias + j)
 
 
 @kernel
@@ -132,10 +129,10 @@ def correlate_tiles(
     s: Slabs,
 ) -> None:
     """One weight gradient for each portion of the tiles. A slab's sums stay in their planes until the last block."""
-    (product, copy), (x, g, gradients, zeros), (spaces, starts) = routines, operands, scratch
+    (product, copy), (x, g, gradients, zeros), (spaces, ends) = routines, operands, scratch
     counts, input_tiles, output_tiles, channels, filter_rows = tables
-    slab, width, pitch = spaces + part * starts[3], PANEL_VECTORS * lanes(x), s.column_block
-    filters, outputs, inputs = slab + starts[0], slab + starts[1], slab + starts[2]
+    slab, width, pitch = spaces + part * ends[3], PANEL_VECTORS * lanes(x), s.column_block
+    filters, outputs, inputs = slab + ends[0], slab + ends[1], slab + ends[2]
     down, across = (s.channels - 1) // s.channel_block + 1, (s.columns - 1) // pitch + 1
     first_piece, last_piece = share(s.portions * down * across, part, parts)
     for piece in range(first_piece, last_piece):
@@ -202,10 +199,9 @@ def _needed_tiles(size: tuple[int, ...]) -> np.ndarray:
     return np.kron(down, across)
 
 
-def _arrange(plan: Plan, source: Buffer, target: Buffer, corner: list[int], transposed: bool, learning: bool) -> tuple:
-    """The number of parts, and the last five arguments of either kernel."""
-    channels, columns, unit = source.shape[1], target.shape[1], lanes_of(source.dtype)
-    total, down, across = _tiling(target)
+def _divide(plan: Plan, source: Buffer, target: Buffer, transposed: bool, learning: bool) -> tuple[int, Slabs, int]:
+    """The number of parts, how they divide the work, and the most tiles in a block."""
+    channels, columns, unit, total = source.shape[1], target.shape[1], lanes_of(source.dtype), _tiling(target)[0]
     parts = plan.parts(PLANES * total * channels * columns, tuning.PRODUCTS_PER_PART, total * (columns // unit))
     most_channels, most_columns, most_tiles = tuning.WINOGRAD_HELD_BLOCK
     if not learning and (channels > most_channels or columns > most_columns or total <= parts * most_tiles):
@@ -215,36 +211,36 @@ def _arrange(plan: Plan, source: Buffer, target: Buffer, corner: list[int], tran
     portions = min(total, best_portions(parts, pieces, total, tuning.WINOGRAD_PACKING_TILES))
     if not learning:
         parts = min(parts // portions, pieces) * portions
-    needed = np.ones((PLANES, 1), bool)
-    if (
-        down * across <= most_tiles
-        and target.shape[0] % portions == 0
-        and any(size % TILE for size in target.shape[2:])
-    ):
-        needed = _needed_tiles(target.shape[2:])
+    return parts, Slabs(channels, columns, 9, transposed, channel_block, column_block, portions), most_tiles
+
+
+def _arrange(plan: Plan, source: Buffer, target: Buffer, corner: list[int], transposed: bool, learning: bool) -> tuple:
+    """The number of parts, and the last five arguments of either kernel."""
+    parts, s, most_tiles = _divide(plan, source, target, transposed, learning)
+    (total, down, across), size = _tiling(target), target.shape[2:]
+    whole_images = down * across <= most_tiles and target.shape[0] % s.portions == 0
+    overhanging = any(length % TILE for length in size)
+    needed = _needed_tiles(size) if whole_images and overhanging else np.ones((PLANES, 1), bool)
     period = needed.shape[1]
-    block = even_block(-(-total // portions), most_tiles, period if period > 1 else 8)
-    tiles = np.argsort(~np.tile(needed, block // period), axis=1, kind="stable")
-    rows = np.arange(channel_block)
-    tables = needed.sum(1), tiles * channel_block, tiles * column_block, rows, rows * column_block
+    block = even_block(-(-total // s.portions), most_tiles, period if period > 1 else tuning.WINOGRAD_TILE_UNIT)
+    # For each plane, a block's needed tiles come first, in order.
+    tiles, rows = np.argsort(~np.tile(needed, block // period), axis=1, kind="stable"), np.arange(s.channel_block)
+    tables = needed.sum(1), tiles * s.channel_block, tiles * s.column_block, rows, rows * s.column_block
+
     # An odd number of vectors apart, the planes fall in different sets of the cache.
-    sizes = (block * channel_block, channel_block * column_block, block * column_block)
-    input_plane, filter_plane, output_plane = (size | unit for size in sizes)
-    kept_inputs = 1 if learning else -(-channels // channel_block)
-    starts = np.cumsum([9 * sizes[1], PLANES * filter_plane, PLANES * output_plane, PLANES * input_plane * kept_inputs])
-    early = [_overhang(size)[0] for size in target.shape[2:]]
+    areas = block * s.channel_block, s.channel_block * s.column_block, block * s.column_block
+    inputs, filters, outputs = (area | lanes_of(source.dtype) for area in areas)
+    kept = 1 if learning else -(-s.channels // s.channel_block)
+    ends = np.cumsum([s.taps * areas[1], PLANES * filters, PLANES * outputs, PLANES * inputs * kept]).tolist()
+    scratch = plan.scratch((parts, ends[-1]), source.dtype), tuple(ends)
+
+    early = [_overhang(length)[0] for length in size]
     images = tuple(
         Images(item.strides[0], *item.strides[2:], *item.shape[2:], *np.subtract(start, early))
         for item, start in ((source, corner), (target, [0, 0]))
     )
-    return (
-        parts,
-        (plan.scratch((parts, int(starts[-1])), source.dtype), tuple(starts)),
-        tuple(map(plan.table, tables)),
-        images,
-        Tiles(total, down, across, period, block, input_plane, filter_plane, output_plane),
-        Slabs(channels, columns, 9, transposed, channel_block, column_block, portions),
-    )
+    tiling = Tiles(total, down, across, period, block, inputs, filters, outputs)
+    return parts, scratch, tuple(map(plan.table, tables)), images, tiling, s
 
 
 def _routines(dtype: np.dtype) -> tuple[int, int]:
@@ -263,8 +259,8 @@ def add_convolution(
     """Add to a plan a convolution, or its transpose, into a channels-last `target`. Weight and bias are dense."""
     source, corner = channels_adjacent(plan, source), [pad - 2 if transposed else -pad for pad, _ in geometry.padding]
     parts, *layout = _arrange(plan, source, target, corner, transposed, learning=False)
-    zeros = plan.table([0] * source.shape[1], source.dtype)
-    operands = source, weight, bias or Buffer.absent(source.dtype), target, zeros
+    zeros = plan.table([0] * max(weight.shape[:2]), source.dtype)
+    operands = source, weight, bias or zeros, target, zeros
     plan.launch(convolve_tiles, parts, _routines(source.dtype), operands, *layout)
 
 

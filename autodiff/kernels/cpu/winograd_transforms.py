@@ -1,7 +1,7 @@
 """The transforms of Winograd's F(4×4, 3×3), between small grids of channel vectors.
 
 A correlation is the transpose of a product of polynomials, which takes six multiplications at the points
-0, ±1, ±2 and ∞. Each transform applies a function of one line to the columns of a grid, and then to its rows.
+0, ±near, ±far and ∞. Each transform applies a function of one line to the columns of a grid, and then to its rows.
 
 A grid is (pointer, row step, column step). A window on an image adds (top, height, left, width, outside): cells
 beyond the image's edges are read from, or written to, `outside`.
@@ -15,11 +15,13 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from autodiff.kernels.cpu.lanes import INT64, VECTOR_BYTES, Lanes, call_llvm, read, write
+from autodiff.kernels.cpu.pointers import PointerType
 from autodiff.kernels.cpu.vectors import element_of
 
 TILE, SPAN = 4, 6
 PLANES = SPAN * SPAN
-_NEAR, _FAR = 1.0, 2.0
+# Close to 1/√2 and √2, with exact powers: they round a quarter as much as 1 and 2 do.
+_NEAR, _FAR = 11 / 16, 23 / 16
 _SUM, _PRODUCT = _NEAR**2 + _FAR**2, (_NEAR * _FAR) ** 2
 _DENOMINATORS = (_PRODUCT, *[2 * _NEAR**2 * (_NEAR**2 - _FAR**2)] * 2, *[2 * _FAR**2 * (_FAR**2 - _NEAR**2)] * 2, 1.0)
 
@@ -68,11 +70,12 @@ def _cell(builder: Any, grid: list, i: int, j: int, channel: Any) -> Any:
 
 
 def _transform(size: int, along: Callable) -> Any:
-    """transform(source, target, channels), from a grid of `size` by `size`. The channels fill at least one vector."""
+    """transform(source, target, channels[, bias]), from a grid of `size` by `size`. Channels fill a vector or more."""
 
     @intrinsic
-    def transform(typing: Any, source: Any, target: Any, channels: Any) -> Any:
+    def transform(typing: Any, source: Any, target: Any, channels: Any, bias: Any = None) -> Any:
         element, count = element_of(source[0]), 8 * VECTOR_BYTES // source[0].dtype.bitwidth
+        biased = isinstance(bias, PointerType)
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
             inputs, outputs = (cgutils.unpack_tuple(builder, grid) for grid in args[:2])
@@ -83,11 +86,12 @@ def _transform(size: int, along: Callable) -> Any:
                     along([read(builder, _cell(builder, inputs, i, j, at), element, count) for i in range(size)])
                     for j in range(size)
                 ]
+                addend = read(builder, builder.gep(args[3], [at]), element, count) if biased else None
                 for i, row in enumerate(zip(*columns, strict=True)):
                     for j, value in enumerate(along(row)):
-                        write(_cell(builder, outputs, i, j, at), value)
+                        write(_cell(builder, outputs, i, j, at), value + addend if biased else value)
 
-        return types.void(source, target, types.int64), emit
+        return types.void(source, target, types.int64, bias if biased else types.none), emit
 
     return transform
 
