@@ -10,17 +10,24 @@ from autodiff.devices import device
 from autodiff.dtypes import *
 from autodiff.kernels.cores import get_num_threads, set_num_threads
 from autodiff.ops.arithmetic import *
+from autodiff.ops.complex_numbers import *
 from autodiff.ops.conversion import *
 from autodiff.ops.creation import *
 from autodiff.ops.diagonals import *
 from autodiff.ops.gathering import *
 from autodiff.ops.indexing import *
 from autodiff.ops.joining import *
+from autodiff.ops.logic import *
 from autodiff.ops.products import *
 from autodiff.ops.rearranging import *
 from autodiff.ops.reductions import *
+from autodiff.ops.rounding import *
+from autodiff.ops.scans import *
 from autodiff.ops.scattering import *
+from autodiff.ops.searching import *
 from autodiff.ops.selection import *
+from autodiff.ops.sorting import *
+from autodiff.ops.statistics import *
 from autodiff.ops.transcendental import *
 from autodiff.ops.views import *
 from autodiff.ops.writes import *

@@ -1,5 +1,6 @@
 """Counter-based randomness: draw number k of seed s is Philox's stream with key s from counter k · 2¹²⁸ on."""
 
+import math
 import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,11 +13,12 @@ from autodiff.core.tensor import Tensor, as_operand, wrap
 from autodiff.devices import check_device
 from autodiff.kernels.cores import fork_safe_lock
 from autodiff.ops.creation import created, new_shape
-from autodiff.ops.declare import method
+from autodiff.ops.declare import method, op
+from autodiff.ops.searching import searchsorted
 
 __all__ = [
-    *("Generator", "get_rng_state", "initial_seed", "manual_seed", "rand", "rand_like", "randint", "randn"),
-    *("randn_like", "randperm", "set_rng_state"),
+    *("Generator", "bernoulli", "get_rng_state", "initial_seed", "manual_seed", "multinomial", "rand", "rand_like"),
+    *("randint", "randn", "randn_like", "randperm", "seed", "set_rng_state"),
 ]
 _lock = fork_safe_lock()
 
@@ -69,6 +71,11 @@ default_generator = Generator()
 def manual_seed(seed: int) -> Generator:
     """Seed the default generator, and return it."""
     return default_generator.manual_seed(seed)
+
+
+def seed() -> int:
+    """Seed the default generator with a number that the system picks, and return that."""
+    return default_generator.seed()
 
 
 def initial_seed() -> int:
@@ -156,3 +163,54 @@ def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: G
     return tensor.copy_(
         draw(lambda rng, shape: rng.standard_normal(shape, dtype) * std + mean, tensor.shape, generator)
     )
+
+
+def _probabilities(p: Any, name: str) -> Tensor:
+    p = (p if isinstance(p, Tensor) else as_operand(np.asarray(p, float))).detach()
+    _require((p >= 0) & (p <= 1), p, f"{name}: probabilities must lie in [0, 1]")
+    return p
+
+
+def _require(holds: Tensor, values: Tensor, message: str) -> None:
+    """Raise unless `holds` is true everywhere: under vmap, in every sample."""
+    flags = holds._innermost().numpy()
+    if not flags.all():
+        found = values._innermost().numpy()
+        raise ValueError(f"{message}, got {found[~flags].flat[0] if found.shape == flags.shape else found}")
+
+
+def _coin_flips(p: Tensor, shape: tuple[int, ...], generator: Generator | None) -> Tensor:
+    # In float64, or events rarer than 2⁻²⁴ would come too often.
+    return rand(shape, dtype=dtypes.float64, generator=generator) < p
+
+
+@op
+def bernoulli(input: Tensor, p: float | None = None, *, generator: Generator | None = None) -> Tensor:
+    """1 with the probability in each element of `input` (or with `p`), else 0; in its shape and dtype."""
+    return _coin_flips(_probabilities(input if p is None else p, "bernoulli"), input.shape, generator).to(input.dtype)
+
+
+@method
+def bernoulli_(tensor: Tensor, p: Any = 0.5, *, generator: Generator | None = None) -> Tensor:
+    """Fill with 1 with probability `p`, a number or a tensor, and else with 0; return the tensor."""
+    return tensor.copy_(_coin_flips(_probabilities(p, "bernoulli_"), tensor.shape, generator))
+
+
+@op
+def multinomial(
+    input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
+) -> Tensor:
+    """Indices (num_samples,) or (N, num_samples), drawn in proportion to the weights (C,) or (N, C)."""
+    if input.ndim not in (1, 2) or num_samples < 1:
+        raise ValueError(f"multinomial: cannot draw {num_samples} samples from weights of shape {input.shape}")
+    weights = input.detach().double()
+    _require((weights >= 0) & (weights < math.inf), weights, "multinomial: weights must be finite and not negative")
+    choices, needed = (weights > 0).sum(-1), 1 if replacement else num_samples
+    _require(choices >= needed, choices, f"multinomial: each row needs at least {needed} weights above 0")
+    if needed > 1:
+        # A race: each index arrives after an exponential wait, at the rate of its weight.
+        waits = draw(lambda rng, shape: rng.standard_exponential(shape), weights.shape, generator)
+        return (weights.log() - waits.log()).nan_to_num(-math.inf, neginf=-math.inf).topk(num_samples).indices
+    totals = weights.cumsum(-1)
+    uniform = rand(*weights.shape[:-1], num_samples, dtype=dtypes.float64, generator=generator)
+    return searchsorted(totals / totals[..., -1:], uniform, right=True)

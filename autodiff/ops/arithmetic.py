@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 
 from autodiff.core.elementwise import elementwise
+from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor
-from autodiff.ops.declare import in_place, method, op
+from autodiff.ops.declare import alias, in_place, method, op
 from autodiff.ops.selection import where
 
 __all__ = [
-    *("abs", "add", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "conj", "div", "exp", "log", "mul"),
-    *("neg", "pow", "reciprocal", "sign", "sqrt", "square", "sub"),
+    *("abs", "absolute", "add", "addcdiv", "addcmul", "bitwise_and", "bitwise_left_shift", "bitwise_not"),
+    *("bitwise_or", "bitwise_right_shift", "bitwise_xor", "conj", "div", "divide", "exp", "floor_divide", "lerp"),
+    *("log", "mul", "multiply", "neg", "negative", "positive", "pow", "reciprocal", "rsqrt", "rsub", "sgn", "sign"),
+    *("sqrt", "square", "sub", "subtract", "true_divide"),
 ]
 
 
@@ -70,11 +73,71 @@ def mul(input: Tensor, other: Any) -> Tensor:
     return _mul(input, other)
 
 
+def check_divisor(y: Any, name: str) -> Any:
+    """The NumPy value y, unless it holds an integer zero, by which NumPy would quietly divide to 0."""
+    if np.result_type(y).kind in "biu" and not np.all(y):
+        raise ZeroDivisionError(f"{name}: integer division by zero")
+    return y
+
+
+@in_place
+@method
+@elementwise(x=lambda g: zero(g), y=lambda g: zero(g), atom=True, result="same")
+def floor_divide(x: Any, y: Any) -> Any:
+    """x / y rounded down, as Python's x // y."""
+    return np.floor_divide(x, check_divisor(y, "floor_divide"))
+
+
+@elementwise(x=lambda g: zero(g), y=lambda g: zero(g), atom=True, result="same")
+def truncated_divide(x: Any, y: Any) -> Any:
+    """x / y rounded towards zero."""
+    if np.result_type(x, y).kind == "f":
+        return np.trunc(x / y)
+    return (x - np.fmod(x, check_divisor(y, "div"))) // y
+
+
+_DIVISIONS = {None: _div, "floor": floor_divide, "trunc": truncated_divide}
+
+
 @in_place
 @op
-def div(input: Tensor, other: Any) -> Tensor:
-    """input / other, broadcast; integers give floats."""
-    return _div(input, other)
+def div(input: Tensor, other: Any, *, rounding_mode: str | None = None) -> Tensor:
+    """input / other, broadcast. Integers give floats, unless `rounding_mode` is "floor" or "trunc"."""
+    if rounding_mode not in _DIVISIONS:
+        raise ValueError(f"div: rounding_mode is None, 'floor' or 'trunc', not {rounding_mode!r}")
+    return _DIVISIONS[rounding_mode](input, other)
+
+
+@op
+def rsub(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
+    """other - alpha * input, broadcast."""
+    return other - input * alpha
+
+
+@in_place
+@op
+def addcmul(input: Tensor, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Tensor:
+    """input + value * tensor1 * tensor2, broadcast."""
+    return add(input, _mul(tensor1, tensor2), alpha=value)
+
+
+@in_place
+@op
+def addcdiv(input: Tensor, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Tensor:
+    """input + value * tensor1 / tensor2, broadcast."""
+    return add(input, _div(tensor1, tensor2), alpha=value)
+
+
+@elementwise(x=lambda g, w: g * (1 - w), y=lambda g, w: g * w, w=lambda g, x, y: g * (y - x))
+def _lerp(x: Any, y: Any, w: Any) -> Any:
+    return where(w.__abs__() < 0.5, x + w * (y - x), y - (1 - w) * (y - x))
+
+
+@in_place
+@op
+def lerp(input: Tensor, end: Any, weight: Any) -> Tensor:
+    """input + weight * (end - input), broadcast; exact at weights 0 and 1."""
+    return _lerp(input, end, weight)
 
 
 @in_place
@@ -92,20 +155,35 @@ def conj(x: Any) -> Any:
     return np.conjugate(x)
 
 
-@in_place
-@method
 @elementwise(x=lambda g: zero(g), atom=True, result="same")
-def sign(x: Any) -> Any:
-    """-1, 0 or 1 for each element."""
-    return np.sign(x)
+def _sign(x: Any) -> Any:
+    return x.copy() if x.dtype.kind == "b" else np.sign(x)
+
+
+@elementwise(x=lambda g, x: g * _sign(x), result="same")
+def _abs(x: Any) -> Any:
+    return x.__abs__()
+
+
+@primitive(z=lambda g, z: g * conj(sign(z)), batching="broadcast")
+def _magnitude(z: Any) -> Any:
+    return np.abs(z)
 
 
 @in_place
-@method
-@elementwise(x=lambda g, x: g * conj(sign(x)), result="same")
-def abs(x: Any) -> Any:
-    """The magnitude of each element; its slope at 0 is 0."""
-    return x.__abs__()
+@op
+def sign(input: Tensor) -> Tensor:
+    """-1, 0 or 1 for each element; z / |z| for complex ones."""
+    if isinstance(input, Tensor) and input._data.dtype.kind == "c":
+        return where(input == 0, 0, input / _magnitude(input))
+    return _sign(input)
+
+
+@in_place
+@op
+def abs(input: Tensor) -> Tensor:
+    """The magnitude of each element, which is real; its slope at 0 is 0."""
+    return _magnitude(input) if isinstance(input, Tensor) and input._data.dtype.kind == "c" else _abs(input)
 
 
 @in_place
@@ -130,6 +208,14 @@ def reciprocal(x: Any) -> Any:
 def sqrt(x: Any) -> Any:
     """The square root of each element."""
     return np.sqrt(x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, out: -0.5 * g * out * out * out)
+def rsqrt(x: Any) -> Any:
+    """1 / sqrt(x)."""
+    return 1 / sqrt(x)
 
 
 @in_place
@@ -171,6 +257,7 @@ def pow(input: Any, exponent: Any) -> Tensor:
     return _pow(input, exponent)
 
 
+@in_place
 @method
 @elementwise(result="same")
 def bitwise_and(x: Any, y: Any) -> Any:
@@ -178,6 +265,7 @@ def bitwise_and(x: Any, y: Any) -> Any:
     return x & y
 
 
+@in_place
 @method
 @elementwise(result="same")
 def bitwise_or(x: Any, y: Any) -> Any:
@@ -185,6 +273,7 @@ def bitwise_or(x: Any, y: Any) -> Any:
     return x | y
 
 
+@in_place
 @method
 @elementwise(atom=True, result="same")
 def bitwise_xor(x: Any, y: Any) -> Any:
@@ -192,6 +281,7 @@ def bitwise_xor(x: Any, y: Any) -> Any:
     return x ^ y
 
 
+@in_place
 @method
 @elementwise(result="same")
 def bitwise_not(x: Any) -> Any:
@@ -199,6 +289,34 @@ def bitwise_not(x: Any) -> Any:
     return ~x
 
 
+@in_place
+@method
+@elementwise(atom=True, result="same")
+def bitwise_left_shift(x: Any, y: Any) -> Any:
+    """x << y, for integer tensors."""
+    return x << y
+
+
+@in_place
+@method
+@elementwise(atom=True, result="same")
+def bitwise_right_shift(x: Any, y: Any) -> Any:
+    """x >> y, for integer tensors; the sign stays."""
+    return x >> y
+
+
+@op
+def positive(input: Tensor) -> Tensor:
+    """The tensor itself."""
+    return input
+
+
+absolute, negative, sgn = alias(abs, "absolute"), alias(neg, "negative"), alias(sign, "sgn")
+subtract, multiply = alias(sub, "subtract"), alias(mul, "multiply")
+divide, true_divide = alias(div, "divide"), alias(div, "true_divide")
+
+for _name, _function in {"floordiv": floor_divide, "lshift": bitwise_left_shift, "rshift": bitwise_right_shift}.items():
+    bind_operator(_name, _function)
 for _name, _function in {"add": _add, "sub": _sub, "mul": _mul, "truediv": _div, "pow": pow}.items():
     bind_operator(_name, _function)
 for _name, _function in {"and": bitwise_and, "or": bitwise_or, "xor": bitwise_xor}.items():
@@ -206,6 +324,6 @@ for _name, _function in {"and": bitwise_and, "or": bitwise_or, "xor": bitwise_xo
 method(neg, "__neg__")
 method(abs, "__abs__")
 method(bitwise_not, "__invert__")
-method(lambda x: x, "__pos__")
+method(positive, "__pos__")
 # So that `array * tensor` comes to the reflected operators.
 Tensor.__array_ufunc__ = None  # type: ignore[attr-defined]

@@ -1,7 +1,7 @@
 """Making tensors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,11 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core.tensor import Tensor, as_operand, borrow, is_borrowable, to_array, wrap
 from autodiff.devices import check_device
-from autodiff.ops.declare import sizes
+from autodiff.ops.declare import method, sizes
 
 __all__ = [
-    *("arange", "as_tensor", "empty", "empty_like", "eye", "from_numpy", "full", "full_like", "ones", "ones_like"),
-    *("tensor", "zeros", "zeros_like"),
+    *("arange", "as_tensor", "empty", "empty_like", "eye", "from_numpy", "full", "full_like", "linspace", "logspace"),
+    *("ones", "ones_like", "scalar_tensor", "tensor", "zeros", "zeros_like"),
 ]
 
 
@@ -112,3 +112,42 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None,
 def eye(n: int, m: int | None = None, *, dtype: Any = None, **options: Any) -> Tensor:
     """The (n, m) matrix with ones on its diagonal; m defaults to n."""
     return created(np.eye(*new_shape((n, n if m is None else m), None, "eye"), dtype=dtypes.as_dtype(dtype)), **options)
+
+
+def _evenly_spaced(start: Any, end: Any, steps: int, name: str) -> np.ndarray:
+    ends = [item._untracked_values(name) if isinstance(item, Tensor) else item for item in (start, end)]
+    if any(map(np.ndim, ends)):
+        raise ValueError(f"{name}: start and end must be single numbers")
+    first, last = (np.asarray(item).item() for item in ends)
+    return np.linspace(first, last, new_shape((steps,), None, name)[0])
+
+
+def _in_default_dtype(values: np.ndarray, dtype: Any) -> np.ndarray:
+    return to_array(values, dtypes.default_for(values.dtype.kind) if dtype is None else dtype)
+
+
+def linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **options: Any) -> Tensor:
+    """`steps` evenly spaced numbers from `start` to `end`, both included."""
+    return created(_in_default_dtype(_evenly_spaced(start, end, steps, "linspace"), dtype), **options)
+
+
+def logspace(start: Any, end: Any, steps: int, base: float = 10.0, *, dtype: Any = None, **options: Any) -> Tensor:
+    """`base` to the power of each number of `linspace`."""
+    return created(_in_default_dtype(base ** _evenly_spaced(start, end, steps, "logspace"), dtype), **options)
+
+
+def scalar_tensor(value: Any, *, dtype: Any = None, **options: Any) -> Tensor:
+    """One number as a tensor without axes, in the default dtype."""
+    return full((), value, dtype=dtypes.as_dtype(dtype), **options)
+
+
+def _define_new(factory: Callable) -> None:
+    def new(model: Tensor, *args: Any, dtype: Any = None, **options: Any) -> Tensor:
+        return factory(*args, dtype=model.dtype if dtype is None else dtype, **options)
+
+    new.__name__, new.__doc__ = f"new_{factory.__name__}", f"`{factory.__name__}`, by default in this tensor's dtype."
+    method(new)
+
+
+for _factory in (tensor, full, zeros, ones, empty):
+    _define_new(_factory)

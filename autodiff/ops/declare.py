@@ -71,6 +71,13 @@ def in_place(public: F, *names: str) -> F:
     return public
 
 
+def alias(public: F, name: str) -> F:
+    """Attach an op, and its in-place form if it has one, under a second name."""
+    if overwrite := getattr(Tensor, f"{public.__name__}_", None):
+        method(overwrite, f"{name}_")
+    return method(public, name)
+
+
 def axis(dim: int, ndim: int, name: str) -> int:
     """`dim` as a position from the start, or an error that names the op. A tensor without axes accepts 0 and -1."""
     rank = ndim or 1

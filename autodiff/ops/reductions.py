@@ -13,7 +13,7 @@ from autodiff.ops.declare import Dims, axes, axis, op
 from autodiff.ops.selection import where
 from autodiff.ops.views import _expand, _reshape
 
-__all__ = ["amax", "amin", "argmax", "argmin", "logsumexp", "mean", "sum"]
+__all__ = ["amax", "amin", "argmax", "argmin", "logsumexp", "mean", "nanmean", "nansum", "sum"]
 
 # These primitives count `dims` from the end, so that a batch axis in front changes nothing.
 
@@ -52,12 +52,16 @@ def from_end(dim: Dims, x: Tensor, name: str) -> tuple[int, ...]:
     return tuple([i - ndim for i in axes(dim, ndim, name)])
 
 
+def accumulable(x: Tensor, dtype: Any) -> Tensor:
+    """x in the dtype of its sums and products: `dtype` if given, else int64 for integers and bools."""
+    return x if dtype is None and dtypes.is_inexact(x.dtype) else x.to(dtypes.int64 if dtype is None else dtype)
+
+
 @op
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The sum over `dim` (default: all axes), accumulated in float64. Integers and bools give int64."""
-    if dtype is not None or not dtypes.is_inexact(input.dtype):
-        input = input.to(dtypes.int64 if dtype is None else dtype)
-    return _sum(input, dims=from_end(dim, input, "sum"), keepdim=keepdim)
+    total = _sum(accumulable(input, dtype), dims=from_end(dim, input, "sum"), keepdim=keepdim)
+    return total if dtype is None else total.to(dtype)
 
 
 @op
@@ -65,8 +69,22 @@ def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any =
     """The mean over `dim` (default: all axes). Integers and bools give the default float dtype."""
     if dtype is not None or not dtypes.is_inexact(input.dtype):
         input = input.to(dtypes.as_dtype(dtype))
+    if input.dtype == dtypes.float16:  # its sum would overflow
+        return mean(input.float(), dim, keepdim).half()
     dims = from_end(dim, input, "mean")
     return _sum(input, dims=dims, keepdim=keepdim) / math.prod([input.shape[i] for i in dims])
+
+
+@op
+def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """`sum` of the elements that are not NaN."""
+    return sum(where(input == input, input, False), dim, keepdim, dtype=dtype)
+
+
+@op
+def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """`mean` of the elements that are not NaN."""
+    return nansum(input, dim, keepdim, dtype=dtype) / sum(input == input, dim, keepdim)
 
 
 def _share_among_ties(g: Tensor, x: Tensor, out: Tensor, dims: tuple[int, ...]) -> Tensor:
@@ -79,7 +97,10 @@ def _extreme(x: Any, *, dims: tuple[int, ...], keepdim: bool, largest: bool) -> 
     return _reduce(kernels.reduce_max if largest else kernels.reduce_min, x, dims, keepdim)
 
 
-def _nonempty_dims(x: Tensor, dim: Dims, name: str) -> tuple[int, ...]:
+def nonempty_dims(x: Tensor, dim: Dims, name: str) -> tuple[int, ...]:
+    """`from_end`, for ops that pick an element by its order."""
+    if x.dtype.kind == "c":
+        raise TypeError(f"{name}: complex numbers have no order")
     dims = from_end(dim, x, name)
     if not all(x.shape[i] for i in dims):
         raise ValueError(f"{name}: a tensor of shape {x.shape} has no elements along dim {dim}")
@@ -89,13 +110,13 @@ def _nonempty_dims(x: Tensor, dim: Dims, name: str) -> tuple[int, ...]:
 @op
 def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The largest value over `dim` (default: all axes). Ties share the gradient equally."""
-    return _extreme(input, dims=_nonempty_dims(input, dim, "amax"), keepdim=keepdim, largest=True)
+    return _extreme(input, dims=nonempty_dims(input, dim, "amax"), keepdim=keepdim, largest=True)
 
 
 @op
 def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The smallest value over `dim` (default: all axes). Ties share the gradient equally."""
-    return _extreme(input, dims=_nonempty_dims(input, dim, "amin"), keepdim=keepdim, largest=False)
+    return _extreme(input, dims=nonempty_dims(input, dim, "amin"), keepdim=keepdim, largest=False)
 
 
 @primitive(batching="expand")
@@ -105,7 +126,7 @@ def _position_of_extreme(x: np.ndarray, *, dim: int, keepdim: bool, largest: boo
 
 def _find_extreme(x: Tensor, dim: int | None, keepdim: bool, largest: bool) -> Tensor:
     name = "argmax" if largest else "argmin"
-    _nonempty_dims(x, dim, name)
+    nonempty_dims(x, dim, name)
     if dim is None or not x.ndim:
         found = _position_of_extreme(_reshape(x, shape=(x.numel(),)), dim=-1, keepdim=False, largest=largest)
         return found.reshape((1,) * x.ndim) if keepdim else found
@@ -127,9 +148,10 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 @op
 def logsumexp(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """log(sum(exp(input))) over `dim`, without overflow. Where every term is -inf, so is it, with a zero gradient."""
+    input = input if dtypes.is_inexact(input.dtype) else input.to(dtypes.get_default_dtype())
     shift: Any = 0
     if input.numel():
-        shift = amax(input.detach(), dim, keepdim=True)
+        shift = amax(input.detach().real, dim, keepdim=True)
         shift = where(abs(shift) < math.inf, shift, 0)
     total = sum((input - shift).exp(), dim, keepdim=True)
     result = where(total == 0, -math.inf, where(total == 0, 1, total).log() + shift)

@@ -1,0 +1,198 @@
+"""Running sums, products and extremes along an axis, and differences between neighbours."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from autodiff import dtypes
+from autodiff.core.primitive import primitive
+from autodiff.core.tensor import Tensor, as_operand
+from autodiff.ops.creation import full
+from autodiff.ops.declare import Dims, axis, in_place, op
+from autodiff.ops.joining import cat
+from autodiff.ops.reductions import accumulable, from_end, spread
+from autodiff.ops.selection import where
+from autodiff.ops.sorting import ValuesIndices, with_values
+from autodiff.ops.views import along
+
+__all__ = [
+    *("cummax", "cummin", "cumprod", "cumsum", "cumulative_trapezoid", "diff", "logcumsumexp", "prod", "trapezoid"),
+    "trapz",
+]
+
+# These primitives run along the last axis, from its end if `reverse`. Floats accumulate in double precision.
+
+
+def _scan(ufunc: np.ufunc, x: np.ndarray, reverse: bool) -> np.ndarray:
+    result, step = np.empty_like(x), -1 if reverse else 1
+    result[..., ::step] = ufunc.accumulate(x[..., ::step], -1, dtypes.widened(x.dtype))
+    return result
+
+
+def _previous(x: Tensor, reverse: bool, first: float) -> Tensor:
+    """For each element, the one that a scan meets before it."""
+    edge = full((*x.shape[:-1], min(x.shape[-1], 1)), first, dtype=x.dtype)
+    return cat([x[..., 1:], edge] if reverse else [edge, x[..., :-1]], -1)
+
+
+def _solve_recurrence(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Joining neighbouring steps halves the problem, so the work is linear and takes log n passes."""
+    s = b.copy()
+    if s.shape[-1] > 1:
+        s[..., 1::2] = _solve_recurrence(a[..., 1::2] * a[..., :-1:2], a[..., 1::2] * b[..., :-1:2] + b[..., 1::2])
+        s[..., 2::2] += a[..., 2::2] * s[..., 1:-1:2]
+    return s
+
+
+def _carried_back(g: Tensor, a: Tensor, reverse: bool) -> Tensor:
+    """The gradient of each state of a recurrence with factors `a`, counting its effect on later states."""
+    return _recurrence(_previous(a, not reverse, 0), g, reverse=not reverse)
+
+
+def _recurrence_gradients(g: Tensor, a: Tensor, out: Tensor, reverse: bool) -> tuple[Tensor, Tensor]:
+    carried = _carried_back(g, a, reverse)
+    return carried * _previous(out, reverse, 0), carried
+
+
+@primitive(joint=_recurrence_gradients, batching="expand")
+def _recurrence(a: np.ndarray, b: np.ndarray, *, reverse: bool) -> np.ndarray:
+    """s[i] = a[i] · s[i - 1] + b[i]. It gives products their derivatives without a division, so zeros are no case."""
+    wide, step = dtypes.widened(b.dtype), -1 if reverse else 1
+    return _solve_recurrence(a[..., ::step].astype(wide), b[..., ::step].astype(wide))[..., ::step].astype(b.dtype)
+
+
+@primitive(x=lambda g, reverse: _cumsum(g, reverse=not reverse), structure="linear", batching="expand", on_arrays=True)
+def _cumsum(x: np.ndarray, *, reverse: bool) -> np.ndarray:
+    return _scan(np.add, x, reverse)
+
+
+@primitive(x=lambda g, x, out, reverse: _carried_back(g, x, reverse) * _previous(out, reverse, 1), batching="expand")
+def _cumprod(x: np.ndarray, *, reverse: bool) -> np.ndarray:
+    return _scan(np.multiply, x, reverse)
+
+
+def _product_of_others(g: Tensor, x: Tensor) -> Tensor:
+    before, after = (_previous(_cumprod(x, reverse=reverse), reverse, 1) for reverse in (False, True))
+    return spread(g, x.shape, (-1,)) * before * after
+
+
+@primitive(x=_product_of_others, batching="expand")
+def _prod(x: np.ndarray) -> np.ndarray:
+    return np.multiply.reduce(x, -1, dtypes.widened(x.dtype), keepdims=True).astype(x.dtype)
+
+
+def _logcumsumexp_gradient(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    level = where(out == -math.inf, 0, out)
+    return _carried_back(g, (_previous(out, False, -math.inf) - level).exp(), False) * (x - level).exp()
+
+
+@primitive(x=_logcumsumexp_gradient, batching="expand")
+def _logcumsumexp(x: np.ndarray) -> np.ndarray:
+    return _scan(np.logaddexp, x, False)
+
+
+@primitive(batching="expand")
+def _positions_of_records(x: np.ndarray, *, largest: bool) -> np.ndarray:
+    records = (x == (np.maximum if largest else np.minimum).accumulate(x, -1)) | (x != x)
+    return np.maximum.accumulate(np.where(records, np.arange(x.shape[-1]), 0), -1)
+
+
+def _scanned(scan: Callable, x: Tensor, dim: int, name: str, **options: Any) -> Tensor:
+    dim = axis(dim, x.ndim, name)
+    if not x.ndim:
+        return scan(x[None], **options)[0]
+    return scan(x, **options) if dim == x.ndim - 1 else scan(x.transpose(dim, -1), **options).transpose(dim, -1)
+
+
+@in_place
+@op
+def cumsum(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    """The sum of each element and those before it along `dim`. Integers and bools give int64."""
+    return _scanned(_cumsum, accumulable(input, dtype), dim, "cumsum", reverse=False)
+
+
+@in_place
+@op
+def cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    """The product of each element and those before it along `dim`. Integers and bools give int64."""
+    return _scanned(_cumprod, accumulable(input, dtype), dim, "cumprod", reverse=False)
+
+
+@op
+def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """The product over `dim` (default: all axes). Its derivatives of every order are right at zeros."""
+    dims, result = from_end(dim, input, "prod"), accumulable(input, dtype)
+    for i in dims or [0]:
+        result = _scanned(_prod, result, i, "prod")
+    return result if keepdim or not dims else result.squeeze(dims)
+
+
+@op
+def logcumsumexp(input: Tensor, dim: int) -> Tensor:
+    """log(cumsum(exp(input))) along `dim`, without overflow."""
+    if input.dtype.kind != "f":
+        raise TypeError(f"logcumsumexp: expected a float tensor, got {input.dtype}")
+    return _scanned(_logcumsumexp, input, dim, "logcumsumexp")
+
+
+@op
+def cummax(input: Tensor, dim: int) -> ValuesIndices:
+    """The largest value so far along `dim`, and the last index at which it stood."""
+    return with_values(input, dim, _scanned(_positions_of_records, input, dim, "cummax", largest=True))
+
+
+@op
+def cummin(input: Tensor, dim: int) -> ValuesIndices:
+    """The smallest value so far along `dim`, and the last index at which it stood."""
+    return with_values(input, dim, _scanned(_positions_of_records, input, dim, "cummin", largest=False))
+
+
+def _neighbours(x: Tensor, dim: int, name: str) -> tuple[Tensor, Tensor]:
+    """All but the last along `dim`, and all but the first."""
+    if not x.ndim:
+        raise ValueError(f"{name}: needs a tensor with at least one axis")
+    dim = axis(dim, x.ndim, name)
+    return x[along(dim, slice(None, -1))], x[along(dim, slice(1, None))]
+
+
+@op
+def diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+    """Each element minus the one before it along `dim`, n times over, after joining `prepend` and `append` on."""
+    if n < 0:
+        raise ValueError(f"diff: n cannot be negative, got {n}")
+    if not n:
+        return input.clone()
+    if prepend is not None or append is not None:
+        input = cat([part for part in (prepend, input, append) if part is not None], dim)
+    for _ in range(n):
+        earlier, later = _neighbours(input, dim, "diff")
+        input = later != earlier if input.dtype.kind == "b" else later - earlier
+    return input
+
+
+def _trapezoids(y: Any, x: Any, dx: Any, dim: int, name: str) -> Tensor:
+    y = as_operand(y)
+    left, right = _neighbours(y, dim, name)
+    if x is not None:
+        x, dim = as_operand(x), from_end(dim, y, name)[0]
+        x = x.reshape(x.shape + (1,) * (-dim - 1)) if x.ndim == 1 else x
+        if dx is not None or x.ndim < -dim or x.shape[dim] != y.shape[dim]:
+            raise ValueError(f"{name}: give either dx, or one x for each of the {y.shape[dim]} values along dim")
+        dx = diff(x, dim=dim)
+    return (left + right) * (1 if dx is None else dx) / 2
+
+
+def trapezoid(y: Any, x: Any = None, *, dx: Any = None, dim: int = -1) -> Tensor:
+    """The integral of `y` along `dim` by the trapezoid rule, at points `x` or at steps of `dx` (default: 1)."""
+    return _trapezoids(y, x, dx, dim, "trapezoid").sum(from_end(dim, as_operand(y), "trapezoid"))
+
+
+def cumulative_trapezoid(y: Any, x: Any = None, *, dx: Any = None, dim: int = -1) -> Tensor:
+    """`trapezoid` up to each point but the first."""
+    name = "cumulative_trapezoid"
+    return cumsum(_trapezoids(y, x, dx, dim, name), from_end(dim, as_operand(y), name)[0])
+
+
+trapz = trapezoid

@@ -1,0 +1,233 @@
+"""Ops that pick elements by their rank. Each finds indices, which have no gradient, and then gathers the values."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autodiff.core.primitive import primitive
+from autodiff.core.tensor import Tensor, as_operand
+from autodiff.ops.arithmetic import lerp
+from autodiff.ops.declare import axis, op
+from autodiff.ops.reductions import amax, amin, argmax, argmin, nonempty_dims
+from autodiff.ops.selection import maximum, minimum, where
+
+__all__ = [
+    *("aminmax", "argsort", "kthvalue", "max", "median", "min", "mode", "msort", "nanmedian", "nanquantile"),
+    *("quantile", "sort", "topk"),
+]
+
+
+class ValuesIndices(NamedTuple):
+    """Elements of a tensor, and where they stand along the axis that was searched."""
+
+    values: Tensor
+    indices: Tensor
+
+
+class MinMax(NamedTuple):
+    """The result of `aminmax`."""
+
+    min: Tensor
+    max: Tensor
+
+
+def with_values(x: Tensor, dim: int, indices: Tensor, keepdim: bool = True) -> ValuesIndices:
+    """`indices` along `dim`, with the elements of x that they name. Unless `keepdim`, that axis is squeezed."""
+    if not x.ndim:
+        return ValuesIndices(x.clone(), indices.reshape(()))
+    values = x.gather(dim, indices)
+    return ValuesIndices(values, indices) if keepdim else ValuesIndices(values.squeeze(dim), indices.squeeze(dim))
+
+
+def _largest_or_smallest(x: Tensor, dim: Any, keepdim: bool, other: Any, largest: bool) -> Any:
+    if other is not None or isinstance(dim, Tensor | np.ndarray):
+        return (maximum if largest else minimum)(x, dim if other is None else other)
+    nonempty_dims(x, dim, "max" if largest else "min")
+    if dim is None:
+        return (amax if largest else amin)(x, None, keepdim)
+    return with_values(x, dim, (argmax if largest else argmin)(x, dim, True), keepdim)
+
+
+@op
+def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
+    """The largest element; with `dim`, (values, indices) of the first largest along it; with a tensor, `maximum`."""
+    return _largest_or_smallest(input, dim, keepdim, other, largest=True)
+
+
+@op
+def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
+    """The smallest element; with `dim`, (values, indices) of the first smallest along it; with a tensor, `minimum`."""
+    return _largest_or_smallest(input, dim, keepdim, other, largest=False)
+
+
+@op
+def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> MinMax:
+    """`amin` and `amax`."""
+    return MinMax(amin(input, dim, keepdim), amax(input, dim, keepdim))
+
+
+def _stable_order(x: np.ndarray, descending: bool) -> np.ndarray:
+    """Indices that sort the last axis, with NaN as the largest value and equal values in their first order."""
+    if x.dtype == np.float32 and x.shape[-1] < 2**32:
+        # NumPy's vectorised sort is not stable, so sort unique keys: a value's rank in the high bits, its index below.
+        bits = np.where(x != x, np.float32(np.nan), x + np.float32(0)).view(np.int32)
+        ranks = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+        keys = (~ranks if descending else ranks).astype(np.int64) << 32 | np.arange(x.shape[-1])
+        keys.sort()
+        return keys & 0xFFFFFFFF
+    if descending:
+        return x.shape[-1] - 1 - np.argsort(x[..., ::-1], stable=True)[..., ::-1]
+    return np.argsort(x, stable=True)
+
+
+@primitive(batching="expand")
+def _sorted_positions(x: np.ndarray, *, dim: int, descending: bool, count: int) -> np.ndarray:
+    """The first `count` indices of the sorted order. Which of equal values make that cut is not defined."""
+    x = x.swapaxes(dim, -1)
+    length = x.shape[-1]
+    if count in (0, length):
+        return _stable_order(x[..., :count], descending).swapaxes(dim, -1)
+    parted = np.argpartition(x, length - count if descending else count - 1)
+    chosen = np.sort(parted[..., -count:] if descending else parted[..., :count])
+    order = _stable_order(np.take_along_axis(x, chosen, -1), descending)
+    return np.take_along_axis(chosen, order, -1).swapaxes(dim, -1)
+
+
+def _order(x: Tensor, dim: int, name: str, descending: bool = False, count: int | None = None) -> Tensor:
+    if x.dtype.kind == "c":
+        raise TypeError(f"{name}: complex numbers have no order")
+    dim = axis(dim, x.ndim, name)
+    rows = x if x.ndim else x[None]
+    count = rows.shape[dim] if count is None else count
+    return _sorted_positions(rows, dim=dim - rows.ndim, descending=descending, count=count)
+
+
+def _checked_rank(x: Tensor, k: int, dim: int, lowest: int, name: str) -> int:
+    length = (x.shape or (1,))[axis(dim, x.ndim, name)]
+    if not lowest <= k <= length:
+        raise ValueError(f"{name}: k must be from {lowest} to {length}, the length of dim {dim}; got {k}")
+    return k.__index__()
+
+
+@op
+def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Tensor:
+    """The indices that sort `dim`. Equal values always keep their order, and NaN counts as the largest."""
+    return _order(input, dim, "argsort", descending).reshape(input.shape)
+
+
+@op
+def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> ValuesIndices:
+    """The values sorted along `dim`, and `argsort`."""
+    return with_values(input, dim, _order(input, dim, "sort", descending))
+
+
+@op
+def msort(input: Tensor) -> Tensor:
+    """The values sorted along the first axis."""
+    return sort(input, 0).values
+
+
+@op
+def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> ValuesIndices:
+    """The k largest (or smallest) values along `dim`, always in order, and their indices."""
+    return with_values(input, dim, _order(input, dim, "topk", largest, _checked_rank(input, k, dim, 0, "topk")))
+
+
+@op
+def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> ValuesIndices:
+    """The k-th smallest value along `dim`, counting from 1, and its index."""
+    k = _checked_rank(input, k, dim, 1, "kthvalue")
+    return with_values(input, dim, _order(input, dim, "kthvalue", count=k).narrow(dim, k - 1, 1), keepdim)
+
+
+def _last_rank(x: Tensor, dim: int, skip_nan: bool) -> tuple[Tensor, Tensor]:
+    """The rank of the largest number along `dim`, and whether a NaN there spoils the result."""
+    numbers = (x == x).sum(dim, True)
+    return (numbers - 1).clamp(min=0), (numbers < x.shape[dim]) & (not skip_nan)
+
+
+def _median(x: Tensor, dim: int | None, keepdim: bool, skip_nan: bool, name: str) -> Any:
+    nonempty_dims(x, dim, name)
+    if dim is None:
+        # Elements that equal the median share its gradient.
+        value = _median(x.detach().reshape(-1), 0, False, skip_nan, name).values
+        return amax(where((x == value) | ((x != x) & (value != value)), x, _lowest(x)))
+    order = _order(x, dim, name)
+    last, spoiled = _last_rank(x.reshape(order.shape), dim, skip_nan)
+    return with_values(x, dim, order.gather(dim, where(spoiled, order.shape[dim] - 1, last // 2)), keepdim)
+
+
+def _lowest(x: Tensor) -> Any:
+    return np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
+
+
+@op
+def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The middle value, or the lower of the two; NaN if any is. With `dim`, (values, indices) along it."""
+    return _median(input, dim, keepdim, False, "median")
+
+
+@op
+def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """`median` of the values that are not NaN."""
+    return _median(input, dim, keepdim, True, "nanmedian")
+
+
+@primitive(batching="expand")
+def _end_of_longest_run(x: np.ndarray, *, dim: int) -> np.ndarray:
+    x = x.swapaxes(dim, -1)
+    positions, starts = np.arange(x.shape[-1]), np.zeros(x.shape, np.int64)
+    starts[..., 1:] = np.where(x[..., 1:] != x[..., :-1], positions[1:], 0)
+    return np.argmax(positions - np.maximum.accumulate(starts, -1), -1, keepdims=True).swapaxes(dim, -1)
+
+
+@op
+def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> ValuesIndices:
+    """The most frequent value along `dim`, or the smallest of several, and the last index at which it stands."""
+    nonempty_dims(input, dim, "mode")
+    order = _order(input, dim, "mode")
+    ordered = input.detach().reshape(order.shape).gather(dim, order)
+    end = _end_of_longest_run(ordered, dim=dim % order.ndim - order.ndim)
+    return with_values(input, dim, order.gather(dim, end), keepdim)
+
+
+_ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "round"}
+
+
+def _quantile(x: Tensor, q: Any, dim: int | None, keepdim: bool, interpolation: str, skip_nan: bool) -> Tensor:
+    name = "nanquantile" if skip_nan else "quantile"
+    if x.dtype.kind != "f":
+        raise TypeError(f"{name}: expected a float tensor, got {x.dtype}")
+    if interpolation not in ("linear", "midpoint", *_ROUNDINGS):
+        raise ValueError(f"{name}: interpolation is linear, midpoint, lower, higher or nearest, not {interpolation!r}")
+    q = q if isinstance(q, Tensor) else as_operand(np.asarray(q, float))
+    if q.ndim > 1 or not ((q >= 0) & (q <= 1)).all():
+        raise ValueError(f"{name}: q must be a number or a vector in [0, 1], got {q.tolist()}")
+    dims = nonempty_dims(x, dim, name)
+    ordered = sort(x.reshape(-1) if dim is None or not x.ndim else x.movedim(dim, -1)).values
+    last, spoiled = _last_rank(ordered, -1, skip_nan)
+    # In float64, which holds every rank exactly.
+    rank = where(spoiled, ordered.shape[-1] - 1, q.double().reshape(-1) * last)
+    if interpolation in _ROUNDINGS:
+        result = ordered.gather(-1, getattr(rank, _ROUNDINGS[interpolation])().long())
+    else:
+        below, above = (ordered.gather(-1, end.long()) for end in (rank.floor(), rank.ceil()))
+        result = lerp(below, above, 0.5 if interpolation == "midpoint" else (rank - rank.floor()).to(x.dtype))
+    kept = [1 if i in dims else n for i, n in enumerate(x.shape, -x.ndim) if keepdim or i not in dims]
+    return result.movedim(-1, 0).reshape((*q.shape, *kept))
+
+
+@op
+def quantile(
+    input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+) -> Tensor:
+    """The quantiles `q` along `dim`, or of all elements. A vector `q` gives the result's first axis."""
+    return _quantile(input, q, dim, keepdim, interpolation, skip_nan=False)
+
+
+@op
+def nanquantile(
+    input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+) -> Tensor:
+    """`quantile` of the values that are not NaN."""
+    return _quantile(input, q, dim, keepdim, interpolation, skip_nan=True)

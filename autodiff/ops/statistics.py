@@ -1,0 +1,162 @@
+"""Spreads and norms."""
+
+import importlib
+import math
+from typing import Any
+
+from autodiff import dtypes
+from autodiff.core.elementwise import elementwise
+from autodiff.core.tensor import Tensor, as_operand
+from autodiff.ops.arithmetic import sqrt
+from autodiff.ops.declare import Dims, op
+from autodiff.ops.reductions import amax, amin, from_end, mean, sum
+from autodiff.ops.selection import where
+
+__all__ = ["corrcoef", "cov", "dist", "norm", "std", "std_mean", "var", "var_mean"]
+
+
+@elementwise(x=lambda g, out: where(out == 0, 0, g / (2 * out)))
+def _root(x: Any) -> Any:
+    """sqrt with slope 0 at 0, where the sum of squares under it is at its minimum."""
+    return sqrt(x)
+
+
+def _squared_magnitude(x: Tensor) -> Tensor:
+    return x.real.square() + x.imag.square() if x.dtype.kind == "c" else x.square()
+
+
+def _summable(x: Tensor) -> Tensor:
+    """x in a dtype in which its squares neither wrap around nor, as float16's do from 256 on, overflow."""
+    return x.to(dtypes.float32) if x.dtype == dtypes.float16 else x.to(_inexact_dtype(x))
+
+
+def _inexact_dtype(x: Tensor) -> Any:
+    return x.dtype if dtypes.is_inexact(x.dtype) else dtypes.get_default_dtype()
+
+
+def _like_input(result: Tensor, x: Tensor) -> Tensor:
+    return result.to(x.dtype) if x.dtype == dtypes.float16 else result
+
+
+def _moments(x: Tensor, dim: Any, unbiased: Any, keepdim: bool, correction: Any, name: str) -> tuple[Tensor, Tensor]:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    if correction is None:
+        correction = 1 if unbiased is None else int(unbiased)
+    x, dims = _summable(x), from_end(dim, x, name)
+    centre = mean(x, dims, True)
+    freedom = max(math.prod([x.shape[i] for i in dims]) - correction, 0)
+    variance = sum(_squared_magnitude(x - centre), dims, keepdim) / freedom
+    return variance, centre.reshape(variance.shape)
+
+
+@op
+def var(
+    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
+) -> Tensor:
+    """The variance over `dim` (default: all axes): squared deviations over n - `correction`, which defaults to 1."""
+    return _like_input(_moments(input, dim, unbiased, keepdim, correction, "var")[0], input)
+
+
+@op
+def std(
+    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
+) -> Tensor:
+    """The square root of `var`. Its gradient is 0 where all values are equal."""
+    return _like_input(_root(_moments(input, dim, unbiased, keepdim, correction, "std")[0]), input)
+
+
+@op
+def var_mean(
+    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
+) -> tuple[Tensor, Tensor]:
+    """`var` and `mean`."""
+    variance, centre = _moments(input, dim, unbiased, keepdim, correction, "var_mean")
+    return _like_input(variance, input), _like_input(centre, input)
+
+
+@op
+def std_mean(
+    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
+) -> tuple[Tensor, Tensor]:
+    """`std` and `mean`."""
+    variance, centre = _moments(input, dim, unbiased, keepdim, correction, "std_mean")
+    return _like_input(_root(variance), input), _like_input(centre, input)
+
+
+def _norm(x: Tensor, order: float, dims: tuple[int, ...], keepdim: bool) -> Tensor:
+    if order == 2:
+        return _root(sum(_squared_magnitude(x), dims, keepdim))
+    size = abs(x)
+    if order in (0, 1):
+        return sum(size if order else size.sign(), dims, keepdim)
+    if math.isinf(order):
+        return (amax if order > 0 else amin)(size, dims, keepdim)
+    # Each `where` gives a zero the gradient 0, in place of an infinite slope.
+    total = sum(where(size == 0, 0 if order > 0 else math.inf, size**order), dims, keepdim)
+    return where((total == 0) & (order > 0), 0, total ** (1 / order))
+
+
+def vector_norm(x: Any, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """sum(|x| ** ord) ** (1 / ord) over `dim` (default: all axes). Its gradient at a zero vector is 0.
+
+    `ord` 0 counts the elements that are not zero, and ±inf gives the largest or smallest magnitude.
+    """
+    x = as_operand(x).to(dtype)
+    return _like_input(_norm(_summable(x), ord, from_end(dim, x, "vector_norm"), keepdim), x)
+
+
+@op
+def norm(input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """`vector_norm` of order p, where "fro" and None are 2. "nuc" is the sum of a matrix's singular values."""
+    if p == "nuc":
+        # linalg is built on this module.
+        return importlib.import_module("autodiff.linalg").norm(input, p, dim, keepdim, dtype=dtype)
+    if isinstance(p, str) and p != "fro":
+        raise ValueError(f"norm: p is a number, 'fro' or 'nuc', not {p!r}")
+    return vector_norm(input, 2 if p is None or p == "fro" else p, dim, keepdim, dtype=dtype)
+
+
+@op
+def dist(input: Tensor, other: Any, p: float = 2) -> Tensor:
+    """The p-norm of input - other, over all elements."""
+    return vector_norm(input - other, p)
+
+
+@op
+def cov(input: Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Tensor:
+    """The (V, V) covariances of (V, N) observations, or the variance of (N,) ones.
+
+    `fweights` (N,) says how often each observation occurred, and `aweights` (N,) how much it matters.
+    """
+    if input.ndim > 2:
+        raise ValueError(f"cov: expected variables in rows and observations in columns, got shape {input.shape}")
+    x = input.to(_inexact_dtype(input))
+    x = x if x.ndim == 2 else x.reshape(1, -1)
+    counts, importance = (_observation_weights(given, x) for given in (fweights, aweights))
+    weights = counts * importance
+    total = weights.sum()
+    deviations = x - sum(x * weights, 1, True) / total
+    freedom = (total - correction * (weights * importance).sum() / total).clamp(min=0)
+    return ((deviations * weights) @ deviations.conj().T / freedom).squeeze()
+
+
+def _observation_weights(given: Any, x: Tensor) -> Tensor:
+    ones = x.real.new_ones(x.shape[1])
+    if given is None:
+        return ones
+    given = as_operand(given)
+    if given.shape != ones.shape or (given < 0).any():
+        raise ValueError(f"cov: expected {len(ones)} weights, none negative, got shape {given.shape}")
+    return given.to(ones.dtype)
+
+
+@op
+def corrcoef(input: Tensor) -> Tensor:
+    """The (V, V) Pearson correlations of (V, N) observations."""
+    covariance = cov(input)
+    if not covariance.ndim:
+        return covariance / covariance
+    spread = covariance.diagonal().real.sqrt()
+    correlation = covariance / spread[:, None] / spread
+    return correlation if correlation.dtype.kind == "c" else correlation.clamp(-1, 1)
