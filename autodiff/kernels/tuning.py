@@ -77,7 +77,10 @@ STRIP_ROWS = 16
 STRIP_COLUMNS = 1024
 # The fewest columns of a scattered sum that pay for one more thread.
 SCATTER_COLUMNS = 64
-# Normalisation sums this many rows in the input's precision before it turns to float64.
-MOMENT_ROWS = 32
+# Normalisation sums this many rows in the input's precision before it turns to float64: forward, and backward.
+MOMENT_ROWS = 16
+PRODUCT_ROWS = 8
 # It reads up to this many pixels as one row, so that few channels still fill whole vectors.
 MOST_PIXELS_IN_ROW = 64
+# Softmax takes this many elements through all its stages while they are in the L1 cache.
+SOFTMAX_BLOCK = 4096

@@ -31,6 +31,11 @@ class Axis(NamedTuple):
         first = np.where(start < 0, start % self.dilation, start)
         return first, -((first - np.minimum(stop, self.size)) // self.dilation)
 
+    def is_tiled(self) -> bool:
+        """Whether each position lies in exactly one window."""
+        first, count = self.taps()
+        return self.dilation == 1 and np.array_equal(np.r_[first, self.size], np.r_[0, first + count])
+
     def padded_taps(self) -> np.ndarray:
         """How many positions each window has inside the padded axis."""
         start, stop = self.bounds()

@@ -22,11 +22,12 @@ def random_windows(rng, count):
         except ValueError:
             continue
         yield adaptive_windows(settings[0], rng.integers(6, size=rank).tolist())
+        yield sliding_windows(np.multiply(settings[1], 3).tolist(), settings[1], settings[1], [0] * rank)
         count -= 1
 
 
 def test_random_windows(draw, close, rng):
-    for windows in random_windows(rng, 80):
+    for windows in random_windows(rng, 50):
         leading = rng.choice([0, 1, 1, 2, 3]), rng.choice([1, 3, 16, 37])
         x, g = draw(*leading, *windows.input_shape), draw(*leading, *windows.output_shape)
         close(kernels.avg_pool(x, windows=windows), reference.avg_pool(x.astype(float), windows=windows))

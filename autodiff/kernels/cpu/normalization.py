@@ -18,9 +18,19 @@ from autodiff.kernels.cpu.elementwise import add_formula
 from autodiff.kernels.cpu.plans import Buffer, Plan, planner
 from autodiff.kernels.cpu.pointers import Pointer
 from autodiff.kernels.cpu.reductions import FLOAT64, add_sum
-from autodiff.kernels.cpu.vectors import Vector, lanes, lanes_of, lanewise, load, load_beside, splat, store, widen
+from autodiff.kernels.cpu.vectors import (
+    Vector,
+    lanes,
+    lanes_of,
+    lanewise,
+    load,
+    load_beside,
+    splat,
+    store,
+    widen,
+)
 from autodiff.kernels.formula import Formula
-from autodiff.kernels.tuning import MOMENT_ROWS
+from autodiff.kernels.tuning import MOMENT_ROWS, PRODUCT_ROWS
 
 _NORMALIZED = Formula(lambda x, center, slope, offset: (x - center) * slope + offset, 4)
 _GRADIENT = Formula(lambda x, center, slope, offset, g, gain: (x - center) * slope + offset + g * gain, 6)
@@ -37,6 +47,7 @@ class Grid(NamedTuple):
     width: int
     padded: int
     down: int
+    piece_rows: int
     channels: int
     group_size: int
 
@@ -50,21 +61,26 @@ class Line(NamedTuple):
 
 
 @kernel
-def _sum_columns(part: int, parts: int, include: Callable, arrays: tuple, sums: Pointer, grid: Grid) -> None:
+def _sum_columns(
+    part: int, parts: int, include: Callable, height: int, arrays: tuple, sums: Pointer, grid: Grid
+) -> None:
     """`include` strip after strip of rows in two running values per column: `sums` is (samples, down, 2, padded)."""
     x = arrays[0]
     first, stop = share(grid.samples * grid.down, part, parts)
     for piece in range(first, stop):
         sample, running = piece // grid.down, sums + piece * 2 * grid.padded
-        top, bottom = share(grid.rows, piece % grid.down, grid.down)
+        top = piece % grid.down * grid.piece_rows
+        bottom = min(top + grid.piece_rows, grid.rows)
         for j in range(2 * grid.padded):
             running[j] = 0
-        for strip in range(top, bottom, MOMENT_ROWS):
-            start, rows = (sample * grid.rows + strip) * grid.width, min(MOMENT_ROWS, bottom - strip)
+        # Bottom up: the last rows are still cached from the op before, and the first will be for the pass after.
+        for end in range(bottom, top, -height):
+            rows = min(height, end - top)
+            start = (sample * grid.rows + end - rows) * grid.width
             for j in range(0, grid.width, lanes(x)):
                 pair = load_beside(running + j, x), load_beside(running + grid.padded + j, x)
                 pair = include(
-                    pair, arrays, start + j, rows, strip - top, sample * grid.padded + j, grid.width - j, grid
+                    pair, arrays, start + j, rows, bottom - end, sample * grid.padded + j, grid.width - j, grid
                 )
                 store(running + j, pair[0])
                 store(running + grid.padded + j, pair[1])
@@ -88,7 +104,7 @@ def _include_moments(
     # Measured from one of its own values, a short strip loses few digits, however far from zero it lies.
     x = arrays[0] + at
     shift, sums, squares = load(x, count), splat(x, 0), splat(x, 0)
-    for i in range(1, rows):
+    for i in range(rows):
         deviation = load(x + i * grid.width, count) - shift
         sums, squares = sums + deviation, squares + deviation * deviation
     return _merge_moments(moments, widen(shift), widen(sums), widen(squares), 1 / rows, rows / (seen + rows))
@@ -98,25 +114,24 @@ def _include_moments(
 def _include_products(
     pair: tuple, arrays: tuple, at: int, rows: int, seen: int, column: int, count: int, grid: Grid
 ) -> tuple:
-    x, g, centers = arrays
-    center, sums, products = load(centers + column, count), pair[0], splat(x, 0)
+    x, g = arrays[0] + at, arrays[1] + at
+    center, sums, products = load(arrays[2] + column, count), pair[0], splat(x, 0)
     for i in range(rows):
-        gradient = load(g + at + i * grid.width, count)
-        sums += widen(gradient)
-        products += gradient * (load(x + at + i * grid.width, count) - center)
+        gradient = load(g + i * grid.width, count)
+        sums, products = sums + widen(gradient), products + gradient * (load(x + i * grid.width, count) - center)
     return sums, pair[1] + widen(products)
 
 
 @kernel
 def column_moments(part: int, parts: int, arrays: tuple, sums: Pointer, grid: Grid) -> None:
     """The mean and variance of each column of each piece of (x,)."""
-    _sum_columns(part, parts, _include_moments, arrays, sums, grid)
+    _sum_columns(part, parts, _include_moments, MOMENT_ROWS, arrays, sums, grid)
 
 
 @kernel
 def column_products(part: int, parts: int, arrays: tuple, sums: Pointer, grid: Grid) -> None:
     """Σ g and Σ g * (x - center) for each column of each piece of (x, g, center)."""
-    _sum_columns(part, parts, _include_products, arrays, sums, grid)
+    _sum_columns(part, parts, _include_products, PRODUCT_ROWS, arrays, sums, grid)
 
 
 @helper
@@ -139,13 +154,13 @@ def _pool_moments(sums: Pointer, left: int, right: int, origin: float, grid: Gri
     """The means of x - origin and of its square, over some channels of the sample whose moments are `sums`."""
     first = second = 0.0
     for piece in range(grid.down):
-        top, bottom = share(grid.rows, piece, grid.down)
+        rows = min(grid.piece_rows, grid.rows - piece * grid.piece_rows)
         means = sums + piece * 2 * grid.padded
         for channel in range(left, right):
             while channel < grid.width:
                 gap = means[channel] - origin
-                first += (bottom - top) * gap
-                second += (bottom - top) * (means[grid.padded + channel] + gap * gap)
+                first += rows * gap
+                second += rows * (means[grid.padded + channel] + gap * gap)
                 channel += grid.channels
     inverse = grid.channels / (grid.rows * grid.width * grid.group_size)
     return first * inverse, second * inverse
@@ -241,7 +256,9 @@ class _Passes:
             (n for n in range(1, min(pixels // down, tuning.MOST_PIXELS_IN_ROW) + 1) if pixels % n == 0), key=cost
         )
         width, group_size = together * channels, channels // (groups or channels)
-        self.grid = Grid(samples, pixels // together, width, -(-width // step) * step, down, channels, group_size)
+        rows, padded = pixels // together, -(-width // step) * step
+        piece_rows = -(-rows // down)
+        self.grid = Grid(samples, rows, width, padded, -(-rows // piece_rows), piece_rows, channels, group_size)
         self.fitting_parts = plan.parts(16 * samples * down * width)
         self.x = self.rows(x)
 

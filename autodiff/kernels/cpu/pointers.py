@@ -82,3 +82,13 @@ def call(typing: Any, address: Any, *args: Any) -> Any:
         builder.call(builder.inttoptr(args[0], function.as_pointer()), values)
 
     return types.void(types.int64, given), emit
+
+
+@intrinsic
+def keep_rolled(typing: Any) -> Any:
+    """Stop LLVM from unrolling the loop around this call. It emits nothing; unrolling slows loops of few turns."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+
+    return types.void(), emit

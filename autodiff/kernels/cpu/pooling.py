@@ -1,7 +1,8 @@
 """Max and average pooling, channels-last.
 
-All four kernels gather: a target pixel combines a box of source pixels, which is its window going forward, and the
-windows that hold it going backward. So each target is written once, and threads never meet.
+One loop nest visits, for each target pixel, a box of source pixels: its window going forward, and the windows that
+hold it going backward. So each target is written once, and threads never meet. Windows that tile the input have a
+quicker way back, with the forward loops: each window writes its own box.
 """
 
 import math
@@ -14,8 +15,8 @@ from autodiff.kernels.buffers import channels_last
 from autodiff.kernels.cpu.compiler import helper, kernel, share
 from autodiff.kernels.cpu.copying import dense
 from autodiff.kernels.cpu.plans import Buffer, Plan, planner
-from autodiff.kernels.cpu.pointers import Pointer
-from autodiff.kernels.cpu.vector_math import where
+from autodiff.kernels.cpu.pointers import Pointer, keep_rolled
+from autodiff.kernels.cpu.vector_math import maximum, where
 from autodiff.kernels.cpu.vectors import Vector, lanes, lanewise, load, load_beside, splat, store, widen
 from autodiff.kernels.windows import Axis, Windows
 
@@ -40,7 +41,7 @@ class Pooling(NamedTuple):
 
 
 @kernel
-def _gather(
+def _visit(
     part: int, parts: int, begin: Callable, include: Callable, finish: Callable, arrays: Pooling, layout: tuple
 ) -> None:
     """For each vector of channels of each target pixel: `begin`, `include` every source in reach, and `finish`."""
@@ -57,13 +58,15 @@ def _gather(
         for w in range(max(first - row * width.targets, 0), min(stop - row * width.targets, width.targets)):
             left, right, place = width.spans[2 * w], width.spans[2 * w + 1], row % rows * width.targets + w
             for c in range(0, channels, lanes(arrays.source)):
-                state = begin(arrays, lines[0] + left)
+                at = (row * width.targets + w) * channels + c
+                state = begin(arrays, at, channels - c, lines[0] + left, place)
                 for line in range(line_count):
-                    tap = lines[line] + left
-                    while tap < lines[line] + right:
+                    tap, end = lines[line] + left, lines[line] + right
+                    while tap < end:
+                        keep_rolled()
                         state = include(state, arrays, (origin + tap) * channels + c, channels - c, tap, place)
                         tap += width.step
-                finish(state, arrays, (row * width.targets + w) * channels + c, channels - c, place)
+                finish(state, arrays, at, channels - c, place)
 
 
 @lanewise
@@ -73,7 +76,7 @@ def _beside(position: Vector, model: Vector) -> Vector:
 
 
 @helper
-def _begin_max(arrays: Pooling, tap: int) -> tuple:
+def _begin_max(arrays: Pooling, at: int, count: int, tap: int, place: int) -> tuple:
     best = splat(arrays.source, -np.inf)
     return best, _beside(splat(arrays.extra, tap), best)
 
@@ -81,8 +84,7 @@ def _begin_max(arrays: Pooling, tap: int) -> tuple:
 @helper
 def _include_max(state: tuple, arrays: Pooling, at: int, count: int, tap: int, place: int) -> tuple:
     (best, position), x = state, load(arrays.source + at, count)
-    wins = (x > best) | (x != x)
-    return where(wins, x, best), where(wins, _beside(splat(arrays.extra, tap), x), position)
+    return maximum(best, x), where((x > best) | (x != x), _beside(splat(arrays.extra, tap), x), position)
 
 
 @helper
@@ -92,7 +94,7 @@ def _finish_max(state: tuple, arrays: Pooling, at: int, count: int, place: int) 
 
 
 @helper
-def _begin_sum(arrays: Pooling, tap: int) -> Vector:
+def _begin_sum(arrays: Pooling, at: int, count: int, tap: int, place: int) -> Vector:
     return splat(arrays.source, 0)
 
 
@@ -113,7 +115,7 @@ def _finish_sum(sums: Vector, arrays: Pooling, at: int, count: int, place: int) 
 
 
 @helper
-def _begin_mean(arrays: Pooling, tap: int) -> Vector:
+def _begin_mean(arrays: Pooling, at: int, count: int, tap: int, place: int) -> Vector:
     return widen(splat(arrays.source, 0))
 
 
@@ -127,24 +129,62 @@ def _finish_mean(sums: Vector, arrays: Pooling, at: int, count: int, place: int)
     store(arrays.target + at, sums * arrays.extra[place], count)
 
 
+@helper
+def _read_prize(arrays: Pooling, at: int, count: int, tap: int, place: int) -> tuple:
+    return load(arrays.source + at, count), load_beside(arrays.extra + at, arrays.source, count)
+
+
+@helper
+def _write_prize(state: tuple, arrays: Pooling, at: int, count: int, tap: int, place: int) -> tuple:
+    g, position = state
+    store(arrays.target + at, where(position == _beside(splat(arrays.extra, tap), g), g, 0), count)
+    return state
+
+
+@helper
+def _read_share(arrays: Pooling, at: int, count: int, tap: int, place: int) -> Vector:
+    return load(arrays.source + at, count) * arrays.extra[place]
+
+
+@helper
+def _write_share(g: Vector, arrays: Pooling, at: int, count: int, tap: int, place: int) -> Vector:
+    store(arrays.target + at, g, count)
+    return g
+
+
+@helper
+def _finish_nothing(state: Any, arrays: Pooling, at: int, count: int, place: int) -> None:
+    pass
+
+
 @kernel
 def find_winners(part: int, parts: int, arrays: Pooling, layout: tuple) -> None:
-    _gather(part, parts, _begin_max, _include_max, _finish_max, arrays, layout)
+    _visit(part, parts, _begin_max, _include_max, _finish_max, arrays, layout)
 
 
 @kernel
 def pay_winners(part: int, parts: int, arrays: Pooling, layout: tuple) -> None:
-    _gather(part, parts, _begin_sum, _include_won, _finish_sum, arrays, layout)
+    _visit(part, parts, _begin_sum, _include_won, _finish_sum, arrays, layout)
 
 
 @kernel
 def average(part: int, parts: int, arrays: Pooling, layout: tuple) -> None:
-    _gather(part, parts, _begin_mean, _include_mean, _finish_mean, arrays, layout)
+    _visit(part, parts, _begin_mean, _include_mean, _finish_mean, arrays, layout)
 
 
 @kernel
 def pay_shares(part: int, parts: int, arrays: Pooling, layout: tuple) -> None:
-    _gather(part, parts, _begin_sum, _include_share, _finish_sum, arrays, layout)
+    _visit(part, parts, _begin_sum, _include_share, _finish_sum, arrays, layout)
+
+
+@kernel
+def fill_winners(part: int, parts: int, arrays: Pooling, layout: tuple) -> None:
+    _visit(part, parts, _read_prize, _write_prize, _finish_nothing, arrays, layout)
+
+
+@kernel
+def fill_shares(part: int, parts: int, arrays: Pooling, layout: tuple) -> None:
+    _visit(part, parts, _read_share, _write_share, _finish_nothing, arrays, layout)
 
 
 def _window_of(plan: Plan, axis: Axis) -> Reach:
@@ -163,17 +203,24 @@ def _windows_over(plan: Plan, axis: Axis) -> Reach:
     return Reach(axis.size, axis.windows, step, plan.table(np.c_[first, np.where(misses, first, stop)]))
 
 
-def _add_gather(plan: Plan, gather: Any, source: Buffer, extra: Buffer, windows: Windows, reach: Callable) -> Buffer:
-    """Add to a plan one of the four kernels, and return its target."""
+def _add_visit(
+    plan: Plan, visit: Any, reach: Callable, windows: Windows, source: Buffer, extra: Buffer, shape: tuple
+) -> Buffer:
+    """Add to a plan one of the kernels, and return its output, which has the spatial `shape`."""
     reaches = [reach(plan, axis) for axis in (Axis(1, 1),) * (3 - len(windows.axes)) + windows.axes]
-    shape, order = [item.targets for item in reaches[-len(windows.axes) :]], channels_last(source.ndim)
+    order = channels_last(source.ndim)
     target = plan.output((*source.shape[:2], *shape), source.dtype, order)
     if target.size:
         # The spare lines keep the lists of two parts in different cache lines.
         parts, most_lines = plan.parts(source.size + target.size), reaches[0].sources * reaches[1].sources + 16
         layout = (*source.shape[:2], *reaches, plan.scratch((parts, most_lines), np.dtype(np.int64)), most_lines)
-        plan.launch(gather, parts, Pooling(dense(plan, source, order), target, extra), layout)
+        plan.launch(visit, parts, Pooling(dense(plan, source, order), target, extra), layout)
     return target
+
+
+def _add_backward(plan: Plan, fill: Any, pay: Any, windows: Windows, g: Buffer, extra: Buffer) -> Buffer:
+    way = (fill, _window_of) if all(axis.is_tiled() for axis in windows.axes) else (pay, _windows_over)
+    return _add_visit(plan, *way, windows, g, extra, windows.input_shape)
 
 
 @planner
@@ -182,22 +229,23 @@ def max_pool(plan: Plan, x: Buffer, *, windows: Windows) -> tuple[Buffer, Buffer
     if math.prod(windows.input_shape) > np.iinfo(POSITION).max:
         raise ValueError(f"max pooling takes fewer than 2**31 positions in a channel, got {windows.input_shape}")
     positions = plan.output((*x.shape[:2], *windows.output_shape), POSITION, channels_last(x.ndim))
-    return _add_gather(plan, find_winners, x, positions, windows, _window_of), positions
+    return _add_visit(plan, find_winners, _window_of, windows, x, positions, windows.output_shape), positions
 
 
 @planner
 def max_pool_backward(plan: Plan, g: Buffer, positions: Buffer, *, windows: Windows) -> Buffer:
     """`g` added up at the positions that `max_pool` gave."""
-    return _add_gather(plan, pay_winners, g, dense(plan, positions, channels_last(g.ndim)), windows, _windows_over)
+    return _add_backward(plan, fill_winners, pay_winners, windows, g, dense(plan, positions, channels_last(g.ndim)))
 
 
 @planner
 def avg_pool(plan: Plan, x: Buffer, *, windows: Windows) -> Buffer:
     """Each window's sum over its divisor."""
-    return _add_gather(plan, average, x, plan.table(1 / windows.divisors(), np.float64), windows, _window_of)
+    scales = plan.table(1 / windows.divisors(), np.float64)
+    return _add_visit(plan, average, _window_of, windows, x, scales, windows.output_shape)
 
 
 @planner
 def avg_pool_backward(plan: Plan, g: Buffer, *, windows: Windows) -> Buffer:
     """The transpose of `avg_pool`."""
-    return _add_gather(plan, pay_shares, g, plan.table(1 / windows.divisors(), g.dtype), windows, _windows_over)
+    return _add_backward(plan, fill_shares, pay_shares, windows, g, plan.table(1 / windows.divisors(), g.dtype))

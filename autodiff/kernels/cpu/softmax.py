@@ -2,6 +2,7 @@
 
 An array is (outer, classes, inner). If inner is 1, vectors run along the classes, and their lanes are combined at
 the end. Otherwise each lane serves one position. Either way, what one sweep over the classes covers is a line.
+Each stage goes through a block of lines before the next begins, so that the latencies of short lines overlap.
 """
 
 import math
@@ -9,11 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autodiff.kernels import tuning
 from autodiff.kernels.cpu.compiler import helper, kernel, share
 from autodiff.kernels.cpu.copying import dense
 from autodiff.kernels.cpu.normalization import parameter
 from autodiff.kernels.cpu.plans import Buffer, Plan, planner
-from autodiff.kernels.cpu.pointers import Pointer, address_of, null
+from autodiff.kernels.cpu.pointers import Pointer, address_of, keep_rolled, null
 from autodiff.kernels.cpu.reductions import FLOAT64
 from autodiff.kernels.cpu.vector_math import exp, log, where
 from autodiff.kernels.cpu.vectors import (
@@ -33,13 +35,15 @@ from autodiff.kernels.cpu.vectors import (
 
 
 class Lines(NamedTuple):
-    """`lines` lines, `across` of them to each outer index. A vector holds `step` classes."""
+    """`lines` lines, `across` of them to each outer index, taken `block` at a time. A vector holds `step` classes."""
 
     lines: int
     across: int
+    block: int
     classes: int
     inner: int
     step: int
+    by_lane: bool | None  # None if inner is 1: unlike False, that is known when a kernel compiles
 
 
 class Labels(NamedTuple):
@@ -54,7 +58,7 @@ class Labels(NamedTuple):
 @helper
 def _locate(line: int, x: Pointer, s: Lines) -> tuple[int, int, int]:
     """A line's first element, its first position, and how many positions it has."""
-    if s.inner == 1:
+    if s.by_lane is None:
         return line * s.classes, line, 1
     outer, j = line // s.across, line % s.across * lanes(x)
     return outer * s.classes * s.inner + j, outer * s.inner + j, min(lanes(x), s.inner - j)
@@ -63,22 +67,22 @@ def _locate(line: int, x: Pointer, s: Lines) -> tuple[int, int, int]:
 @helper
 def _filled(c: int, positions: int, s: Lines) -> int:
     """How many lanes the vector that starts at class `c` fills."""
-    return s.classes - c if s.inner == 1 else positions
+    return s.classes - c if s.by_lane is None else positions
 
 
 @helper
 def _per_class(values: Pointer, c: int, s: Lines) -> Vector:
-    return load(values + c, s.classes - c) if s.inner == 1 else splat(values, values[c])
+    return load(values + c, s.classes - c) if s.by_lane is None else splat(values, values[c])
 
 
 @helper
 def _per_position(values: Pointer, positions: int, s: Lines) -> Vector:
-    return splat(values, values[0]) if s.inner == 1 else load(values, positions)
+    return splat(values, values[0]) if s.by_lane is None else load(values, positions)
 
 
 @helper
 def _line_total(sums: Vector, x: Pointer, s: Lines) -> Vector:
-    return splat(x, total(sums)) if s.inner == 1 else cast_like(sums, splat(x, 0))
+    return splat(x, total(sums)) if s.by_lane is None else cast_like(sums, splat(x, 0))
 
 
 @lanewise
@@ -93,36 +97,65 @@ def _highest(top: Vector) -> Vector:
 
 
 @helper
-def _exponentiate(x: Pointer, powers: Pointer, positions: int, s: Lines) -> tuple[Vector, Vector]:
-    """A line's largest value and Σ exp(x - largest), or 0 and 1 if all is -inf. The terms go to `powers`, if any."""
-    top, sums = splat(x, -np.inf), widen(splat(x, 0))
-    for c in range(0, s.classes, s.step):
-        count = _filled(c, positions, s)
-        top = _higher(top, where(in_range(x, count), load(x + c * s.inner, count), -np.inf))
-    if s.inner == 1:
-        top = splat(x, _highest(top))
-    top = where(top == -np.inf, 0, top)
-    for c in range(0, s.classes, s.step):
-        count = _filled(c, positions, s)
-        power = exp(where(in_range(x, count), load(x + c * s.inner, count) - top, 0))
-        sums += widen(where(in_range(x, count), power, 0))
-        if address_of(powers):
-            store(powers + c * s.inner, power, count)
-    whole = _line_total(sums, x, s)
-    return top, where(whole == 0, 1, whole)
+def _put(values: Pointer, vector: Vector, positions: int, s: Lines) -> None:
+    """The reverse of `_per_position`."""
+    if s.by_lane is None:
+        values[0] = _first(vector)
+    else:
+        store(values, vector, positions)
+
+
+@lanewise
+def _first(x: Vector) -> Vector:
+    return fold(x, lambda low, high: low)
 
 
 @kernel
-def normalize_lines(part: int, parts: int, x: Pointer, y: Pointer, s: Lines, logarithm: bool) -> None:
-    """y = softmax(x), or its logarithm."""
-    first, stop = share(s.lines, part, parts)
+def _exponentiate(x: Pointer, powers: Pointer, tops: Pointer, logs: Pointer, first: int, stop: int, s: Lines) -> None:
+    """Write each position's largest value, and log Σ exp(x - largest); both are 0 if every value is -inf.
+
+    If `powers` is present, it gets the terms of the sum, and `logs` gets the sum's reciprocal instead.
+    """
     for line in range(first, stop):
-        start, _, positions = _locate(line, x, s)
-        top, sums = _exponentiate(x + start, null(y) if logarithm else y + start, positions, s)
-        change = log(sums) if logarithm else 1 / sums
+        (start, position, positions), top = _locate(line, x, s), splat(x, -np.inf)
         for c in range(0, s.classes, s.step):
+            keep_rolled()
+            count = _filled(c, positions, s)
+            top = _higher(top, where(in_range(x, count), load(x + start + c * s.inner, count), -np.inf))
+        top = splat(x, _highest(top)) if s.by_lane is None else top
+        _put(tops + position, where(top == -np.inf, 0, top), positions, s)
+    for line in range(first, stop):
+        (start, position, positions), sums = _locate(line, x, s), widen(splat(x, 0))
+        top = _per_position(tops + position, positions, s)
+        for c in range(0, s.classes, s.step):
+            keep_rolled()
             at, count = start + c * s.inner, _filled(c, positions, s)
-            store(y + at, load(x + at, count) - top - change if logarithm else load(y + at, count) * change, count)
+            power = exp(where(in_range(x, count), load(x + at, count) - top, 0))
+            sums += widen(where(in_range(x, count), power, 0))
+            if address_of(powers):
+                store(powers + at, power, count)
+        _put(logs + position, _line_total(sums, x, s), positions, s)
+    end = _locate(stop, x, s)[1]
+    for at in range(_locate(first, x, s)[1], end, lanes(x)):
+        whole = load(logs + at, end - at)
+        whole = where(whole == 0, 1, whole)
+        store(logs + at, 1 / whole if address_of(powers) else log(whole), end - at)
+
+
+@kernel
+def normalize_lines(part: int, parts: int, x: Pointer, y: Pointer, scratch: tuple, s: Lines, logarithm: bool) -> None:
+    """y = softmax(x), or its logarithm. `scratch` has two arrays with a value per position."""
+    (first, stop), (tops, changes) = share(s.lines, part, parts), scratch
+    for block in range(first, stop, s.block):
+        end = min(block + s.block, stop)
+        _exponentiate(x, null(y) if logarithm else y, tops, changes, block, end, s)
+        for line in range(block, end):
+            start, position, positions = _locate(line, x, s)
+            top, change = _per_position(tops + position, positions, s), _per_position(changes + position, positions, s)
+            for c in range(0, s.classes, s.step):
+                keep_rolled()
+                at, count = start + c * s.inner, _filled(c, positions, s)
+                store(y + at, load(x + at, count) - top - change if logarithm else load(y + at, count) * change, count)
 
 
 @kernel
@@ -133,10 +166,12 @@ def differentiate_lines(part: int, parts: int, g: Pointer, y: Pointer, dx: Point
         start, _, positions = _locate(line, y, s)
         sums = widen(splat(y, 0))
         for c in range(0, s.classes, s.step):
+            keep_rolled()
             at, count = start + c * s.inner, _filled(c, positions, s)
             sums += widen(load(g + at, count) if logarithm else load(g + at, count) * load(y + at, count))
         whole = _line_total(sums, y, s)
         for c in range(0, s.classes, s.step):
+            keep_rolled()
             at, count = start + c * s.inner, _filled(c, positions, s)
             gradient, value = load(g + at, count), load(y + at, count)
             store(dx + at, gradient - exp(value) * whole if logarithm else (gradient - whole) * value, count)
@@ -148,19 +183,15 @@ def measure_losses(part: int, parts: int, x: Pointer, labels: Labels, results: t
     losses, tops, logs = results
     all_losses = all_weights = 0.0
     first, stop = share(s.lines, part, parts)
-    for line in range(first, stop):
-        start, position, positions = _locate(line, x, s)
-        top, powers = _exponentiate(x + start, null(x), positions, s)
-        logarithm = log(powers)
-        store(tops + position, top, positions)
-        store(logs + position, logarithm, positions)
-        if labels.smoothing:
-            surprises = widen(splat(x, 0))
-            for c in range(0, s.classes, s.step):
-                surprise = top - load(x + start + c * s.inner, _filled(c, positions, s)) + logarithm
-                surprises += widen(surprise * _per_class(labels.weight, c, s))
-            store(losses + position, _line_total(surprises, x, s) * (labels.smoothing / s.classes), positions)
-    # A pass of its own: reading a lane straight after a masked store would stall.
+    for block in range(first, stop, s.block):
+        _exponentiate(x, null(x), tops, logs, block, min(block + s.block, stop), s)
+    for line in range(first, stop if labels.smoothing else first):
+        (start, position, positions), surprises = _locate(line, x, s), widen(splat(x, 0))
+        top, logarithm = _per_position(tops + position, positions, s), _per_position(logs + position, positions, s)
+        for c in range(0, s.classes, s.step):
+            surprise = top - load(x + start + c * s.inner, _filled(c, positions, s)) + logarithm
+            surprises += widen(surprise * _per_class(labels.weight, c, s))
+        _put(losses + position, _line_total(surprises, x, s) * (labels.smoothing / s.classes), positions, s)
     for line in range(first, stop):
         start, position, positions = _locate(line, x, s)
         for at in range(position, position + positions):
@@ -227,7 +258,10 @@ def _arrange(plan: Plan, x: Buffer, axis: int) -> tuple[tuple[int, ...], Lines, 
         others = [other for other in order if other != axis]
         order, inner = ((axis, *others), positions) if 2 * classes <= step < positions else ((*others, axis), 1)
     across = -(-inner // step)
-    lines = Lines(positions // inner * across, across, classes, inner, step if inner == 1 else 1)
+    block = max(1, tuning.SOFTMAX_BLOCK // max(1, classes * min(inner, step)))
+    lines = Lines(
+        positions // inner * across, across, block, classes, inner, *((step, None) if inner == 1 else (1, True))
+    )
     return order, lines, plan.parts(4 * x.size, most=lines.lines)
 
 
@@ -236,7 +270,9 @@ def softmax(plan: Plan, x: Buffer, *, axis: int, log: bool) -> Buffer:
     """Softmax along a non-negative `axis`, or its logarithm. Where every value is -inf, every weight is 0."""
     order, lines, parts = _arrange(plan, x, axis)
     y = plan.output(x.shape, x.dtype, order)
-    plan.launch(normalize_lines, parts, dense(plan, x, order), y, lines, log)
+    if y.size:
+        scratch = tuple(plan.scratch((x.size // lines.classes,), x.dtype) for _ in range(2))
+        plan.launch(normalize_lines, parts, dense(plan, x, order), y, scratch, lines, log)
     return y
 
 

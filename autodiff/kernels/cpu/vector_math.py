@@ -8,8 +8,9 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from llvmlite import ir
 
-from autodiff.kernels.cpu.lanes import BIT, Lanes, unify
+from autodiff.kernels.cpu.lanes import BIT, HAS_MASK_REGISTERS, INT32, Lanes, call_llvm, unify
 from autodiff.kernels.cpu.vectors import Vector, fold, lanewise
 
 ATOMS: dict[str, Callable] = {}
@@ -90,15 +91,22 @@ def conj(x: Vector) -> Vector:
     return x
 
 
-def _split_exponent(x: Vector) -> tuple[Vector, Vector]:
-    """Integers n and floats p with exp(x) = 2**n * (1 + p), and |p| < 0.42."""
+@functools.cache
+def _exp_series(bits: int) -> list[float]:
+    """(exp(r) - 1 - r) / r² as a polynomial, for |r| ≤ ln 2 / 2."""
+    taylor = np.polynomial.Polynomial([1 / math.factorial(k) for k in range(2, 14)])
+    if bits == 64:
+        return list(taylor.coef)
+    return list(np.polynomial.Chebyshev.interpolate(taylor, 4, (-0.35, 0.35)).convert(kind=type(taylor)).coef)
+
+
+def _split_exponent(x: Vector) -> tuple[Vector, Vector, Vector]:
+    """Whole numbers n, as floats and as integers, and floats r, with x = n * ln 2 + r and |r| ≤ ln 2 / 2."""
     # Adding this rounds to a whole number, and leaves that number in the low bits.
     shift = x.like(1.5 * 2.0 ** _format(x).nmant)
     shifted = x * math.log2(math.e) + shift
     n, (high, low) = shifted - shift, _ln2(x)
-    r = x - n * high - n * low
-    series = _polynomial(r, [1 / math.factorial(k) for k in range(2, 8 if x.bits == 32 else 14)])
-    return shifted.reinterpret() - shift.reinterpret(), r + r * r * series
+    return n, shifted.reinterpret() - shift.reinterpret(), x - n * high - n * low
 
 
 def _power_of_two(n: Vector) -> Vector:
@@ -109,16 +117,23 @@ def _power_of_two(n: Vector) -> Vector:
 @_atom
 def exp(x: Vector) -> Vector:
     limit = 1.25 * math.log(_format(x).max)
-    n, p = _split_exponent(minimum(maximum(x, -limit), limit))
+    n, whole, r = _split_exponent(minimum(maximum(x, -limit), limit))
+    power = _polynomial(r, [1, 1, *_exp_series(x.bits)])
+    if HAS_MASK_REGISTERS and x.bits * x.count == 512:
+        name, every_lane = f"llvm.x86.avx512.mask.scalef.p{'s' if x.bits == 32 else 'd'}.512", ir.IntType(x.count)(-1)
+        current_rounding = INT32(4)
+        return x.wrap(
+            call_llvm(x.builder, name, x.value.type, power.value, n.value, n.value, every_lane, current_rounding)
+        )
     # Two factors, so that the result overflows and underflows only when it should.
-    half = n >> 1
-    return (1 + p) * _power_of_two(half) * _power_of_two(n - half)
+    half = whole >> 1
+    return power * _power_of_two(half) * _power_of_two(whole - half)
 
 
 def _expm1_bounded(x: Vector) -> Vector:
-    n, p = _split_exponent(x)
-    scale = _power_of_two(n)
-    return scale * p + (scale - 1)
+    _, whole, r = _split_exponent(x)
+    scale = _power_of_two(whole)
+    return scale * (r + r * r * _polynomial(r, _exp_series(x.bits))) + (scale - 1)
 
 
 @_atom
