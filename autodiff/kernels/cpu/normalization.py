@@ -25,6 +25,7 @@ from autodiff.kernels.cpu.vectors import (
     lanewise,
     load,
     load_beside,
+    prefetch_each,
     splat,
     store,
     widen,
@@ -98,6 +99,12 @@ def _merge_moments(
 
 
 @helper
+def _ahead(height: int, count: int, grid: Grid) -> int:
+    """Where a column starts to prefetch, so that the columns together fetch the strip after next, front to back."""
+    return (grid.width - count) * (height - 1) - 2 * height * grid.width
+
+
+@helper
 def _include_moments(
     moments: tuple, arrays: tuple, at: int, rows: int, seen: int, column: int, count: int, grid: Grid
 ) -> tuple:
@@ -105,6 +112,7 @@ def _include_moments(
     x = arrays[0] + at
     shift, sums, squares = load(x, count), splat(x, 0), splat(x, 0)
     for i in range(rows):
+        prefetch_each(x + i * lanes(x), (_ahead(MOMENT_ROWS, count, grid),))
         deviation = load(x + i * grid.width, count) - shift
         sums, squares = sums + deviation, squares + deviation * deviation
     return _merge_moments(moments, widen(shift), widen(sums), widen(squares), 1 / rows, rows / (seen + rows))
@@ -117,6 +125,8 @@ def _include_products(
     x, g = arrays[0] + at, arrays[1] + at
     center, sums, products = load(arrays[2] + column, count), pair[0], splat(x, 0)
     for i in range(rows):
+        prefetch_each(x + i * lanes(x), (_ahead(PRODUCT_ROWS, count, grid),))
+        prefetch_each(g + i * lanes(x), (_ahead(PRODUCT_ROWS, count, grid),))
         gradient = load(g + i * grid.width, count)
         sums, products = sums + widen(gradient), products + gradient * (load(x + i * grid.width, count) - center)
     return sums, pair[1] + widen(products)

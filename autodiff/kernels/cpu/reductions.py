@@ -52,11 +52,18 @@ def rows_side_by_side(width: int, dtype: np.dtype) -> int:
 
 
 @helper
-def _include(result: Vector, x: Pointer, count: int, sign: float) -> Vector:
-    values = load(x, count)
+def _include(result: Vector, x: Pointer, start: int, stop: int, step: int, sign: float) -> Vector:
+    """`result` combined with the vectors at x + range(start, stop, step). Nothing from `stop` on is read."""
     if sign == 0:
-        return result + widen(values)
-    return maximum(result, widen(where(in_range(x, count), values * sign, -np.inf)))
+        while start < stop:
+            result += widen(load(x + start, stop - start))
+            start += step
+        return result
+    top = splat(x, -np.inf)
+    while start < stop:
+        top = maximum(top, where(in_range(x, stop - start), load(x + start, stop - start) * sign, -np.inf))
+        start += step
+    return maximum(result, widen(top))
 
 
 @kernel
@@ -69,9 +76,7 @@ def reduce_rows(
     first, stop = share(s.runs * s.down * s.across, part, parts)
     if s.width == 1:
         for run in range(first, stop):
-            result = nothing
-            for i in range(0, s.length, step):
-                result = _include(result, x + run * s.length + i, s.length - i, sign)
+            result = _include(nothing, x + run * s.length, 0, s.length, step, sign)
             value = largest(result) * sign if sign else total(result)
             if address_of(out):
                 out[run] = value
@@ -88,9 +93,7 @@ def reduce_rows(
             for vector in range(right - left):
                 j = (left + vector) * step
                 result = load_beside(running + vector * step, x) if strip > top else nothing
-                for i in range(strip, end):
-                    at = i * s.width + j
-                    result = _include(result, values + at, s.length - at, sign)
+                result = _include(result, values, strip * s.width + j, min(end * s.width, s.length), s.width, sign)
                 if end < bottom:
                     store(running + vector * step, result)
                 elif address_of(out):
