@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from autodiff import autograd
+from autodiff import autograd, backends
 from autodiff.core.modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from autodiff.core.tensor import Tensor
 from autodiff.devices import device

@@ -2,6 +2,8 @@
 
 from nn import functional, init
 from nn.containers import *
+from nn.layers.convolution import *
 from nn.layers.linear import *
+from nn.layers.pooling import *
 from nn.module import Module
 from nn.parameter import Buffer, Parameter

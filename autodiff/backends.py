@@ -1,0 +1,12 @@
+"""Settings of the kernels.
+
+`cpu.winograd` allows Winograd's method for float32 3×3 convolutions. It is about twice as fast, with a relative error
+under 2e-5, but spreads rounding errors and NaN over a 4×4 tile of outputs. The others are there for ported scripts
+to set and ask, and have no effect.
+"""
+
+from types import SimpleNamespace
+
+cpu = SimpleNamespace(winograd=True)
+cudnn = SimpleNamespace(enabled=False, benchmark=False, deterministic=True, is_available=lambda: False)
+mps = SimpleNamespace(is_available=lambda: False)

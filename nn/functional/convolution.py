@@ -1,0 +1,204 @@
+"""Convolution: three primitives on one geometry, each differentiated by the other two."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from autodiff import Tensor, backends, kernels
+from autodiff.core.primitive import primitive
+from autodiff.core.tensor import as_operand
+from autodiff.kernels.geometry import Convolution
+from autodiff.ops.conversion import operands_like
+from autodiff.ops.padding import pad
+from autodiff.ops.reductions import _sum
+from autodiff.ops.views import batch_all
+from nn.functional.spatial import Size, check_float, each_rank, hashable, per_axis
+
+__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
+
+
+def _bias_gradient(g: Any) -> Any:
+    return _sum(g, dims=(-g.ndim, *range(2 - g.ndim, 0)), keepdim=False)
+
+
+def _per_channel(bias: Tensor, geometry: Convolution) -> Tensor:
+    return bias.reshape(*bias.shape, *(1,) * len(geometry.kernel))
+
+
+def _push(op: Callable, tangents: Sequence[Any], x: Tensor, weight: Tensor, geometry: Convolution) -> Tensor:
+    dx, dw, db = tangents
+    terms = [op(a, b, None, geometry=geometry) for a, b in ((dx, weight), (x, dw)) if a is not None and b is not None]
+    terms += [] if db is None else [_per_channel(db, geometry)]
+    return sum(terms[1:], terms[0])
+
+
+def _as_groups(x: Tensor) -> Tensor:
+    """(B, N, C, ...) as (N, B * C, ...): each member of a batch becomes a group of channels."""
+    return x.movedim(0, 1).flatten(1, 2)
+
+
+def _batch(
+    op: Callable, batched: Sequence[bool], x: Tensor, weight: Tensor, bias: Any, geometry: Convolution
+) -> Tensor:
+    if batched[2] or (batched[1] and bias is not None):
+        inner = any(batched[:2])
+        y = (
+            _batch(op, (*batched[:2], False), x, weight, None, geometry)
+            if inner
+            else op(x, weight, None, geometry=geometry)
+        )
+        return y + _per_channel(bias.unsqueeze(-2), geometry)
+    if not batched[1]:
+        return op(x.flatten(0, 1), weight, bias, geometry=geometry).unflatten(0, x.shape[:2])
+    x, size = batch_all(batched[:2], (x, weight))[0], len(weight)
+    y = op(_as_groups(x), weight.flatten(0, 1), None, geometry=geometry._replace(groups=geometry.groups * size))
+    return y.unflatten(1, (size, -1)).movedim(1, 0)
+
+
+@primitive(
+    x=lambda g, weight, geometry: _conv_transposed(g, weight, None, geometry=geometry),
+    weight=lambda g, x, geometry: _conv_weight(g, x, geometry=geometry),
+    bias=_bias_gradient,
+    on_arrays=True,
+    tangent=lambda tangents, out, x, weight, bias, geometry: _push(_conv, tangents, x, weight, geometry),
+    batching=lambda *args, **options: _batch(_conv, *args, **options),
+)
+def _conv(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, *, geometry: Convolution) -> np.ndarray:
+    return kernels.conv(x, weight, bias, geometry=geometry)
+
+
+@primitive(
+    y=lambda g, weight, geometry: _conv(g, weight, None, geometry=geometry),
+    weight=lambda g, y, geometry: _conv_weight(y, g, geometry=geometry),
+    bias=_bias_gradient,
+    on_arrays=True,
+    tangent=lambda tangents, out, y, weight, bias, geometry: _push(_conv_transposed, tangents, y, weight, geometry),
+    batching=lambda *args, **options: _batch(_conv_transposed, *args, **options),
+)
+def _conv_transposed(
+    y: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, *, geometry: Convolution
+) -> np.ndarray:
+    return kernels.conv_input_gradient(y, weight, bias, geometry=geometry)
+
+
+def _batch_weight(batched: Sequence[bool], y: Tensor, x: Tensor, geometry: Convolution) -> Tensor:
+    y, x = batch_all(batched, (y, x))
+    grouped = geometry._replace(groups=geometry.groups * len(y))
+    return _conv_weight(_as_groups(y), _as_groups(x), geometry=grouped).unflatten(0, (len(y), -1))
+
+
+@primitive(
+    y=lambda g, x, geometry: _conv(x, g, None, geometry=geometry),
+    x=lambda g, y, geometry: _conv_transposed(y, g, None, geometry=geometry),
+    on_arrays=True,
+    structure="bilinear",
+    batching=_batch_weight,
+)
+def _conv_weight(y: np.ndarray, x: np.ndarray, *, geometry: Convolution) -> np.ndarray:
+    return kernels.conv_weight_gradient(y, x, geometry=geometry)
+
+
+def padding_pairs(
+    padding: Size | str, kernel: Sequence[int], dilation: Sequence[int], name: str
+) -> tuple[tuple[int, int], ...]:
+    """The (before, after) padding of each axis. "same" and "causal" pad d(k - 1) in all; "causal" all before."""
+    spans = [gap * (taps - 1) for taps, gap in zip(kernel, dilation, strict=True)]
+    if padding in ("same", "causal"):
+        return tuple((span, 0) if padding == "causal" else (span // 2, span - span // 2) for span in spans)
+    if isinstance(padding, str) and padding != "valid":
+        raise ValueError(f"{name}: padding must be numbers, 'valid', 'same' or 'causal'; got {padding!r}")
+    return tuple((n, n) for n in per_axis(0 if padding == "valid" else padding, len(kernel), f"{name}: padding"))
+
+
+@functools.lru_cache(maxsize=1024)
+def _geometry(name: str, shapes: tuple, settings: tuple, groups: int, winograd: bool) -> Convolution:
+    """Check the shapes of input, weight and bias against (stride, padding, dilation[, output_padding])."""
+    (x, weight, bias), (stride, padding, dilation, *transposed) = shapes, settings
+    rank, kernel = len(x) - 2, weight[2:]
+    if len(weight) != len(x) or min(weight) < 1 or groups < 1 or weight[0] % groups:
+        raise ValueError(f"{name}: a weight of shape {weight} does not suit {rank} spatial axes and {groups} groups")
+    inputs, outputs = (weight[0], weight[1] * groups) if transposed else (weight[1] * groups, weight[0])
+    if x[1] != inputs:
+        raise ValueError(f"{name}: a weight of shape {weight} takes {inputs} channels, but the input has shape {x}")
+    if bias not in (None, (outputs,)):
+        raise ValueError(f"{name}: expected a bias of shape ({outputs},), got {bias}")
+    stride, dilation = per_axis(stride, rank, f"{name}: stride", 1), per_axis(dilation, rank, f"{name}: dilation", 1)
+    pairs, size = padding_pairs(padding, kernel, dilation, name), x[2:]
+    if transposed:
+        extra = per_axis(transposed[0], rank, f"{name}: output_padding")
+        if any(n >= max(step, gap) for n, step, gap in zip(extra, stride, dilation, strict=True)):
+            raise ValueError(f"{name}: output_padding {extra} must be less than the stride or the dilation")
+        extra = tuple(step - 1 for step in stride) if padding in ("same", "causal") else extra
+        axes = zip(size, stride, pairs, dilation, kernel, extra, strict=True)
+        size = tuple(
+            (n - 1) * step - sum(pads) + gap * (taps - 1) + more + 1 for n, step, pads, gap, taps, more in axes
+        )
+        # A transposed window looks the other way.
+        pairs = tuple(pair[::-1] for pair in pairs) if padding == "causal" else pairs
+    geometry = Convolution(size, kernel, stride, pairs, dilation, groups, winograd and padding != "causal")
+    if min(*x[2:], *size, *geometry.output_size) < 1:
+        raise ValueError(f"{name}: an input of shape {x} is too small for kernel {kernel} with padding {padding!r}")
+    return geometry
+
+
+def _prepare(name: str, x: Tensor, weight: Any, bias: Any, settings: tuple, groups: int) -> tuple:
+    weight = as_operand(weight)
+    check_float(weight, name)
+    x, bias = operands_like(weight, x, bias)
+    shapes = (x.shape, weight.shape, None if bias is None else bias.shape)
+    return x, weight, bias, _geometry(name, shapes, tuple(map(hashable, settings)), groups, backends.cpu.winograd)
+
+
+def _convolve(
+    name: str,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size = 1,
+    padding: Size | str = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Correlate (N, C, *size) with a weight (K, C / groups, *kernel) and add a bias (K,), giving (N, K, *output).
+
+    Along each axis the output has (size + 2 padding - dilation (kernel - 1) - 1) // stride + 1 positions. With padding
+    "same" or "causal" it has ceil(size / stride); a causal output sees no later input.
+    """
+    x, weight, bias, geometry = _prepare(name, x, weight, bias, (stride, padding, dilation), groups)
+    return _conv(x, weight, bias, geometry=geometry)
+
+
+def _convolve_transposed(
+    name: str,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size = 1,
+    padding: Size | str = 0,
+    output_padding: Size = 0,
+    groups: int = 1,
+    dilation: Size = 1,
+) -> Tensor:
+    """Transposed convolution: (N, C, *size), a weight (C, K / groups, *kernel) and a bias (K,) give (N, K, *output).
+
+    Along each axis the output has (size - 1) stride - 2 padding + dilation (kernel - 1) + output_padding + 1
+    positions, or size * stride with padding "same" or "causal".
+    """
+    x, weight, bias, geometry = _prepare(name, x, weight, bias, (stride, padding, dilation, output_padding), groups)
+    if geometry.output_size != x.shape[2:]:
+        # An output_padding of a stride or more makes room for windows that have no input.
+        x = pad(
+            x,
+            [
+                n
+                for have, want in zip(x.shape[:1:-1], geometry.output_size[::-1], strict=True)
+                for n in (0, want - have)
+            ],
+        )
+    return _conv_transposed(x, weight, bias, geometry=geometry)
+
+
+conv1d, conv2d, conv3d = each_rank(_convolve, "conv{}d")
+conv_transpose1d, conv_transpose2d, conv_transpose3d = each_rank(_convolve_transposed, "conv_transpose{}d")

@@ -1,0 +1,144 @@
+"""Max and average pooling, over sliding or adaptive windows."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from autodiff import Tensor, kernels
+from autodiff.core.primitive import primitive
+from autodiff.kernels.windows import Windows, adaptive_windows, sliding_windows
+from nn.functional.spatial import Size, batch_as_samples, check_float, each_rank, hashable, per_axis
+
+__all__ = [
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d",
+    "adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d", "max_pool1d", "max_pool2d", "max_pool3d",
+]  # fmt: skip
+
+
+def _at_positions(x: Tensor, positions: Tensor) -> Tensor:
+    return x.flatten(2).gather(2, positions.flatten(2).long()).reshape(positions.shape)
+
+
+@primitive(
+    x=lambda g, out, windows: _max_pool_transposed(g[0], out[1], windows=windows),
+    on_arrays=True,
+    tangent=lambda tangents, out, x, windows: (_at_positions(tangents[0], out[1]), None),
+    batching=lambda batched, *inputs, windows: batch_as_samples(_max_pool, batched, inputs, windows=windows),
+)
+def _max_pool(x: np.ndarray, *, windows: Windows) -> tuple[np.ndarray, np.ndarray]:
+    return kernels.max_pool(x, windows=windows)
+
+
+@primitive(
+    y=lambda g, positions: _at_positions(g, positions),
+    structure="linear",
+    batching=lambda batched, *inputs, windows: batch_as_samples(_max_pool_transposed, batched, inputs, windows=windows),
+)
+def _max_pool_transposed(y: np.ndarray, positions: np.ndarray, *, windows: Windows) -> np.ndarray:
+    return kernels.max_pool_backward(y, positions, windows=windows)
+
+
+@primitive(
+    x=lambda g, windows: _avg_pool_transposed(g, windows=windows),
+    on_arrays=True,
+    structure="linear",
+    batching=lambda batched, *inputs, windows: batch_as_samples(_avg_pool, batched, inputs, windows=windows),
+)
+def _avg_pool(x: np.ndarray, *, windows: Windows) -> np.ndarray:
+    return kernels.avg_pool(x, windows=windows)
+
+
+@primitive(
+    y=lambda g, windows: _avg_pool(g, windows=windows),
+    on_arrays=True,
+    structure="linear",
+    batching=lambda batched, *inputs, windows: batch_as_samples(_avg_pool_transposed, batched, inputs, windows=windows),
+)
+def _avg_pool_transposed(y: np.ndarray, *, windows: Windows) -> np.ndarray:
+    return kernels.avg_pool_backward(y, windows=windows)
+
+
+@functools.lru_cache(maxsize=1024)
+def _checked_windows(
+    name: str, size: tuple, kernel: Any, stride: Any, padding: Any, dilation: Any, **options: Any
+) -> Windows:
+    settings = {
+        "kernel_size": kernel,
+        "stride": kernel if stride in (None, ()) else stride,
+        "padding": padding,
+        "dilation": dilation,
+    }
+    return sliding_windows(
+        size, *(per_axis(value, len(size), f"{name}: {key}") for key, value in settings.items()), **options
+    )
+
+
+def sliding(name: str, x: Tensor, *settings: Any, **options: Any) -> Windows:
+    """The windows of (kernel_size, stride, padding, dilation) over x."""
+    check_float(x, name)
+    return _checked_windows(name, x.shape[2:], *map(hashable, settings), **options)
+
+
+def _adaptive(name: str, x: Tensor, output_size: Any) -> Windows:
+    check_float(x, name)
+    size = x.shape[2:]
+    if isinstance(output_size, Sequence) and len(output_size) == len(size):
+        output_size = [have if want is None else want for have, want in zip(size, output_size, strict=True)]
+    return adaptive_windows(size, per_axis(output_size, len(size), f"{name}: output_size"))
+
+
+def _largest(x: Tensor, windows: Windows, return_indices: bool) -> Any:
+    y, positions = _max_pool(x, windows=windows)
+    return (y, positions.long()) if return_indices else y
+
+
+def _pool_max(
+    name: str,
+    x: Tensor,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    dilation: Size = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """The largest value in each window of (N, C, *size); the stride defaults to the kernel size.
+
+    The first of equals takes the gradient, and NaN wins. `return_indices` adds the winners' flat spatial positions.
+    """
+    return _largest(x, sliding(name, x, kernel_size, stride, padding, dilation, ceil_mode=ceil_mode), return_indices)
+
+
+def _pool_average(
+    name: str,
+    x: Tensor,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window of (N, C, *size); the stride defaults to the kernel size."""
+    options = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad, "divisor_override": divisor_override}
+    return _avg_pool(x, windows=sliding(name, x, kernel_size, stride, padding, 1, **options))
+
+
+def _pool_adaptive_max(name: str, x: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+    """Max pooling of (N, C, *size) to (N, C, *output_size); None keeps an axis as it is."""
+    return _largest(x, _adaptive(name, x, output_size), return_indices)
+
+
+def _pool_adaptive_average(name: str, x: Tensor, output_size: Any) -> Tensor:
+    """Average pooling of (N, C, *size) to (N, C, *output_size); None keeps an axis as it is."""
+    return _avg_pool(x, windows=_adaptive(name, x, output_size))
+
+
+max_pool1d, max_pool2d, max_pool3d = each_rank(_pool_max, "max_pool{}d")
+avg_pool1d, avg_pool2d, avg_pool3d = each_rank(_pool_average, "avg_pool{}d")
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = each_rank(_pool_adaptive_max, "adaptive_max_pool{}d")
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = each_rank(
+    _pool_adaptive_average, "adaptive_avg_pool{}d"
+)

@@ -1,0 +1,71 @@
+"""What the functions on (N, C, *spatial) tensors share."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from autodiff import Tensor
+from autodiff.core.tensor import as_operand
+from autodiff.kernels.general import FLOATS
+from autodiff.ops.views import batch_all
+from autodiff.transforms.trees import map_leaves
+
+Size = int | Sequence[int]
+
+
+def per_axis(value: Any, rank: int, what: str, least: int = 0) -> tuple[int, ...]:
+    """One whole number, or one for each of `rank` spatial axes, as a tuple."""
+    try:
+        given = tuple(map(operator.index, value if isinstance(value, Sequence) else [value]))
+    except TypeError:
+        given = ()
+    if len(given) not in (1, rank) or min(given) < least:
+        raise ValueError(f"{what} must be a whole number of at least {least}, or {rank} of them; got {value!r}")
+    return given * (rank // len(given))
+
+
+def hashable(value: Any) -> Any:
+    """A size that may be a list, fit to be a cache's key."""
+    return tuple(value) if type(value) is list else value
+
+
+def check_float(x: Tensor, name: str) -> None:
+    """Raise unless the kernels take this tensor's dtype."""
+    if x._data.dtype not in FLOATS:
+        raise TypeError(f"{name}: expected float32 or float64, got {x.dtype}")
+
+
+def _of_rank(general: Callable, rank: int, name: str) -> Callable[..., Any]:
+    """`general(name, x, ...)` as the public function `name`, for (N, C, *spatial) or, unbatched, (C, *spatial)."""
+
+    def public(input: Any, *args: Any, **kwargs: Any) -> Any:
+        x = as_operand(input)
+        if x._data.ndim == rank + 2:
+            return general(name, x, *args, **kwargs)
+        if x.ndim != rank + 1:
+            layout = ", ".join("DHW"[-rank:] if rank > 1 else "L")
+            raise ValueError(f"{name}: expected an input of shape (N, C, {layout}) or (C, {layout}), got {x.shape}")
+        return map_leaves(lambda y: y.squeeze(0), general(name, x.unsqueeze(0), *args, **kwargs))
+
+    # The signature shown is that of `general` without its first parameter.
+    functools.update_wrapper(public, functools.partial(general, name), ())
+    public.__name__, public.__qualname__, public.__doc__, public.__module__ = (
+        name,
+        name,
+        general.__doc__,
+        general.__module__,
+    )
+    return public
+
+
+def each_rank(general: Callable, name: str) -> list[Callable[..., Any]]:
+    """The 1-D, 2-D and 3-D forms of a function; `name` has {} for the rank."""
+    return [_of_rank(general, rank, name.format(rank)) for rank in (1, 2, 3)]
+
+
+def batch_as_samples(op: Callable, batched: Sequence[bool], inputs: Sequence[Any], **params: Any) -> Any:
+    """The batching rule of an op that treats each sample along its inputs' first axis alone."""
+    inputs = batch_all(batched, inputs)
+    leading = inputs[0].shape[:2]
+    return map_leaves(lambda y: y.unflatten(0, leading), op(*(x.flatten(0, 1) for x in inputs), **params))

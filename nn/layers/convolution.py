@@ -1,0 +1,143 @@
+"""Convolution layers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from autodiff import Tensor
+from nn import functional as F
+from nn import init
+from nn.functional.convolution import padding_pairs
+from nn.functional.spatial import Size, per_axis
+from nn.module import Module
+
+__all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
+_PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+
+
+class _ConvNd(Module):
+    rank: int
+    function: Callable[..., Tensor]
+    transposed = False
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size | str = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        name, modes = type(self).__name__, _PADDING_MODES[: 1 if self.transposed else None]
+        if groups < 1 or in_channels % groups or out_channels % groups:
+            raise ValueError(f"{name}: groups={groups} must divide both {in_channels} and {out_channels} channels")
+        if padding_mode not in modes:
+            raise ValueError(f"{name}: padding_mode must be one of {modes}, got {padding_mode!r}")
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.kernel_size = per_axis(kernel_size, self.rank, f"{name}: kernel_size", 1)
+        self.stride = per_axis(stride, self.rank, f"{name}: stride", 1)
+        self.dilation = per_axis(dilation, self.rank, f"{name}: dilation", 1)
+        pairs = padding_pairs(padding, self.kernel_size, self.dilation, name)
+        self.padding = padding if isinstance(padding, str) else tuple(before for before, _ in pairs)
+        self.padding_mode, self.output_padding = padding_mode, (0,) * self.rank
+        first, second = (in_channels, out_channels) if self.transposed else (out_channels, in_channels)
+        self.weight = init.new_parameter(first, second // groups, *self.kernel_size, device=device, dtype=dtype)
+        self.bias = init.new_parameter(out_channels, dtype=dtype) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw the weight and the bias afresh."""
+        init.default_(self.weight, self.bias)
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        padding: Any = self.padding
+        if self.padding_mode != "zeros":
+            pairs = padding_pairs(padding, self.kernel_size, self.dilation, type(self).__name__)
+            input, padding = F.pad(input, [n for pair in pairs[::-1] for n in pair], self.padding_mode), 0
+        return type(self).function(input, weight, bias, self.stride, padding, self.dilation, self.groups)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self.weight, self.bias)
+
+
+class Conv1d(_ConvNd):
+    """Convolution from (N, in_channels, L) to (N, out_channels, L'). See `functional.conv1d`."""
+
+    rank, function = 1, F.conv1d
+
+
+class Conv2d(_ConvNd):
+    """Convolution from (N, in_channels, H, W) to (N, out_channels, H', W'). See `functional.conv2d`."""
+
+    rank, function = 2, F.conv2d
+
+
+class Conv3d(_ConvNd):
+    """Convolution from (N, in_channels, D, H, W) to (N, out_channels, D', H', W'). See `functional.conv3d`."""
+
+    rank, function = 3, F.conv3d
+
+
+class _ConvTransposeNd(_ConvNd):
+    transposed = True
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size | str = 0,
+        output_padding: Size = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Size = 1,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(
+            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, padding_mode, device, dtype
+        )
+        self.output_padding = per_axis(output_padding, self.rank, f"{type(self).__name__}: output_padding")
+
+    def _padding_for(self, size: Sequence[int], wanted: Sequence[int]) -> tuple[int, ...]:
+        pairs = padding_pairs(self.padding, self.kernel_size, self.dilation, type(self).__name__)
+        axes = zip(size, self.stride, pairs, self.dilation, self.kernel_size, strict=True)
+        least = [(n - 1) * step - sum(pads) + gap * (taps - 1) + 1 for n, step, pads, gap, taps in axes]
+        extra = tuple(want - low for want, low in zip(wanted, least, strict=False))
+        fits = len(extra) == self.rank and all(0 <= n < step for n, step in zip(extra, self.stride, strict=False))
+        if not fits or self.padding in ("same", "causal"):
+            raise ValueError(f"{type(self).__name__}: an input of size {tuple(size)} cannot give {tuple(wanted)}")
+        return extra
+
+    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        extra = self.output_padding
+        if output_size is not None:
+            extra = self._padding_for(input.shape[-self.rank :], output_size[-self.rank :])
+        return type(self).function(
+            input, self.weight, self.bias, self.stride, self.padding, extra, self.groups, self.dilation
+        )
+
+
+class ConvTranspose1d(_ConvTransposeNd):
+    """Transposed convolution from (N, in_channels, L) to (N, out_channels, L'). See `functional.conv_transpose1d`."""
+
+    rank, function = 1, F.conv_transpose1d
+
+
+class ConvTranspose2d(_ConvTransposeNd):
+    """Transposed convolution from (N, in_channels, H, W) to (N, out_channels, H', W')."""
+
+    rank, function = 2, F.conv_transpose2d
+
+
+class ConvTranspose3d(_ConvTransposeNd):
+    """Transposed convolution from (N, in_channels, D, H, W) to (N, out_channels, D', H', W')."""
+
+    rank, function = 3, F.conv_transpose3d
