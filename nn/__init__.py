@@ -1,9 +1,10 @@
 """tapegrad's layers, losses and data loading, under PyTorch's names."""
 
-from nn import functional, init
+from nn import functional, init, utils
 from nn.containers import *
 from nn.layers.convolution import *
 from nn.layers.linear import *
 from nn.layers.pooling import *
+from nn.layers.recurrent import *
 from nn.module import Module
 from nn.parameter import Buffer, Parameter

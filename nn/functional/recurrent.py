@@ -1,0 +1,128 @@
+"""One recurrent layer in one direction, as one op."""
+
+from typing import Any
+
+import numpy as np
+
+import autodiff as ad
+from autodiff import Tensor, kernels
+from autodiff.core.modes import mode
+from autodiff.core.primitive import primitive
+from autodiff.kernels.general import FLOATS
+from autodiff.ops.conversion import operands_like
+from nn.functional.linear import linear
+
+# How many gates each kind of layer has.
+GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
+
+
+def _step(kind: str, from_x: Tensor, from_h: Tensor, h: Tensor, c: Any) -> tuple[Tensor, Any]:
+    """The next h and c, from the products of the input and of the state with their weights."""
+    if kind == "lstm":
+        i, f, g, o = (from_x + from_h).chunk(4, -1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        return o.sigmoid() * c.tanh(), c
+    if kind == "gru":
+        (x_reset, x_update, x_new), (h_reset, h_update, h_new) = from_x.chunk(3, -1), from_h.chunk(3, -1)
+        new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
+        return new + (x_update + h_update).sigmoid() * (h - new), None
+    return (ad.relu if kind == "relu" else ad.tanh)(from_x + from_h), None
+
+
+def _unrolled(
+    x: Tensor,
+    h: Any,
+    c: Any,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None,
+    b_hh: Tensor | None,
+    lengths: Tensor | None,
+    w_hr: Tensor | None = None,
+    *,
+    kind: str,
+    reverse: bool,
+    keep: bool = False,
+) -> tuple:
+    """The layer in ordinary ops, a step at a time."""
+    sequence = x if x.ndim == 3 else x[None]
+    steps, batch, _ = sequence.shape
+    if h is None:
+        h = ad.zeros(batch, w_hh.shape[1], dtype=x.dtype)
+    if c is None and kind == "lstm":
+        c = ad.zeros(batch, w_hh.shape[0] // 4, dtype=x.dtype)
+    active = None if lengths is None else (ad.arange(steps)[:, None] < lengths)[..., None]
+    from_x = linear(sequence if active is None else ad.where(active, sequence, 0), w_ih, b_ih)
+    outputs = [h] * steps
+    for t in reversed(range(steps)) if reverse else range(steps):
+        new_h, new_c = _step(kind, from_x[t], linear(h, w_hh, b_hh), h, c)
+        outputs[t] = new_h if w_hr is None else linear(new_h, w_hr)
+        h = outputs[t] if active is None else ad.where(active[t], outputs[t], h)
+        c = new_c if active is None or c is None else ad.where(active[t], new_c, c)
+    if x.ndim == 2:
+        return None, h, c
+    return ad.stack(outputs) if active is None else ad.where(active, ad.stack(outputs), 0), h, c
+
+
+def _gradients(
+    g: tuple, x: Any, w_ih: Any, w_hh: Any, lengths: Any, residuals: tuple, kind: str, reverse: bool, needs: tuple
+) -> tuple:
+    arrays = *g, x, None, None, w_ih, w_hh, lengths, None, *residuals
+    return *kernels.recurrent_backward(*arrays, kind=kind, reverse=reverse, needs=needs[:7]), None
+
+
+@primitive(composite=_unrolled, first_order=_gradients, outputs=3)
+def _recurrent(
+    x: np.ndarray,
+    h: np.ndarray | None,
+    c: np.ndarray | None,
+    w_ih: np.ndarray,
+    w_hh: np.ndarray,
+    b_ih: np.ndarray | None,
+    b_hh: np.ndarray | None,
+    lengths: np.ndarray | None,
+    *,
+    kind: str,
+    reverse: bool,
+    keep: bool,
+) -> tuple:
+    return kernels.recurrent(x, h, c, w_ih, w_hh, b_ih, b_hh, lengths, kind=kind, reverse=reverse, keep=keep)
+
+
+def _check(kind: str, name: str, operands: list) -> None:
+    """Raise unless every operand has the shape that w_ih, w_hr and the batch size imply."""
+    x, _, _, w_ih, _, _, _, w_hr = operands
+    size, batch = w_ih.shape[0] // GATES[kind], x.shape[-2]
+    rows, fed_back = size * GATES[kind], size if w_hr is None else w_hr.shape[0]
+    features = w_ih.shape[-1]
+    shapes = (
+        (*x.shape[:-1], features),
+        (batch, fed_back),
+        (batch, size),
+        (rows, features),
+        (rows, fed_back),
+        (rows,),
+        (rows,),
+        (fed_back, size),
+    )
+    for position, (operand, shape) in enumerate(zip(operands, shapes, strict=True)):
+        if operand is not None and operand._data.shape != shape:
+            role = ("the input", "h", "c", "weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")[position]
+            raise ValueError(f"{name}: expected {role} to have shape {shape}, got {operand.shape}")
+
+
+def recurrent_layer(
+    kind: str, name: str, x: Tensor, h: Any, c: Any, weights: tuple, lengths: Any = None, reverse: bool = False
+) -> tuple:
+    """(y, h_n, c_n) from x (T, B, I) with T ≥ 1, or from x (B, I) for one step, where y is None.
+
+    States are (B, H), None meaning zeros; only the kind "lstm" has c. `weights` are w_ih, w_hh, b_ih, b_hh and w_hr,
+    of which the last three may be None. Past its entry in `lengths`, (B,) int64, a sample keeps its state and gives 0.
+    """
+    operands = operands_like(weights[0], x, h, c, *weights)
+    _check(kind, name, operands)
+    x, h, c, w_ih, w_hh, b_ih, b_hh, w_hr = operands
+    if w_hr is not None or x.dtype not in FLOATS or 0 in x.shape:
+        return _unrolled(x, h, c, w_ih, w_hh, b_ih, b_hh, lengths, w_hr, kind=kind, reverse=reverse)
+    keep = mode.grad and (w_hh.requires_grad or any(tensor is not None and tensor.requires_grad for tensor in operands))
+    return _recurrent(x, h, c, w_ih, w_hh, b_ih, b_hh, lengths, kind=kind, reverse=reverse, keep=keep)
