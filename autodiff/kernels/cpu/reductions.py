@@ -13,7 +13,7 @@ from autodiff.kernels import tuning
 from autodiff.kernels.cpu.compiler import helper, kernel, share
 from autodiff.kernels.cpu.copying import add_copy, dense
 from autodiff.kernels.cpu.plans import Buffer, Plan, merge_axes, planner
-from autodiff.kernels.cpu.pointers import Pointer, address_of
+from autodiff.kernels.cpu.pointers import Pointer, address_of, keep_rolled
 from autodiff.kernels.cpu.vector_math import largest, maximum, where
 from autodiff.kernels.cpu.vectors import (
     Vector,
@@ -22,6 +22,7 @@ from autodiff.kernels.cpu.vectors import (
     lanes_of,
     load,
     load_beside,
+    load_each,
     splat,
     store,
     total,
@@ -54,16 +55,25 @@ def rows_side_by_side(width: int, dtype: np.dtype) -> int:
 @helper
 def _include(result: Vector, x: Pointer, start: int, stop: int, step: int, sign: float) -> Vector:
     """`result` combined with the vectors at x + range(start, stop, step). Nothing from `stop` on is read."""
-    if sign == 0:
-        while start < stop:
-            result += widen(load(x + start, stop - start))
-            start += step
-        return result
     top = splat(x, -np.inf)
+    # Four whole vectors at a time need no masks, and shorten the chain of dependent steps.
+    while start + 3 * step + lanes(x) <= stop:
+        keep_rolled()
+        a, b, c, d = load_each(x + start, (0, step, 2 * step, 3 * step), lanes(x))
+        if sign:
+            top = maximum(top, maximum(maximum(a * sign, b * sign), maximum(c * sign, d * sign)))
+        else:
+            result += (widen(a) + widen(b)) + (widen(c) + widen(d))
+        start += 4 * step
     while start < stop:
-        top = maximum(top, where(in_range(x, stop - start), load(x + start, stop - start) * sign, -np.inf))
+        keep_rolled()
+        a = load(x + start, stop - start)
+        if sign:
+            top = maximum(top, where(in_range(x, stop - start), a * sign, -np.inf))
+        else:
+            result += widen(a)
         start += step
-    return maximum(result, widen(top))
+    return maximum(result, widen(top)) if sign else result
 
 
 @kernel
