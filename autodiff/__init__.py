@@ -18,6 +18,7 @@ from autodiff.ops.gathering import *
 from autodiff.ops.indexing import *
 from autodiff.ops.joining import *
 from autodiff.ops.logic import *
+from autodiff.ops.matrices import *
 from autodiff.ops.products import *
 from autodiff.ops.rearranging import *
 from autodiff.ops.reductions import *
@@ -38,6 +39,7 @@ from autodiff.transforms.gradcheck import *
 
 # Modules that load on first access, so that `import autodiff as torch` reaches them.
 _LAZY = {"nn": "nn", "optim": "optim"}
+_LAZY |= {name: f"autodiff.{name}" for name in ("fft", "linalg")}
 
 
 def __getattr__(name: str) -> Any:

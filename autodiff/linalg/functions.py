@@ -1,0 +1,116 @@
+"""Powers and exponentials of matrices, and products of several."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from autodiff.core.elementwise import promoted
+from autodiff.core.primitive import primitive
+from autodiff.core.tensor import Tensor, as_operand
+from autodiff.linalg.common import conjugate, identity_like, matrices
+from autodiff.linalg.systems import inv
+from autodiff.ops.creation import zeros_like
+from autodiff.ops.declare import function
+from autodiff.ops.joining import cat
+from autodiff.ops.selection import where
+
+__all__ = ["cross", "diagonal", "frobenius_product", "matrix_exp", "matrix_power", "multi_dot", "vecdot"]
+
+
+def _exp_derivative(a: Tensor, direction: Tensor) -> Tensor:
+    """The derivative of exp at a: the upper right block of exp([[a, direction], [0, a]])."""
+    if not a.numel():
+        return direction
+    # A large direction would add squarings, and their errors.
+    size = abs(direction.detach()).amax((-2, -1), keepdim=True)
+    size, n = where(size > 0, size, 1), a.shape[-1]
+    block = cat([cat([a, direction / size], -1), cat([zeros_like(a), a], -1)], -2)
+    return _matrix_exp(block)[..., :n, n:] * size
+
+
+@primitive(
+    a=lambda g, a: _exp_derivative(a.mT, g),
+    tangent=lambda tangents, out, a: _exp_derivative(a, tangents[0]),
+    batching="expand",
+)
+def _matrix_exp(a: np.ndarray) -> np.ndarray:
+    from scipy.linalg import expm
+
+    finite = np.isfinite(a).all((-2, -1), keepdims=True)
+    return np.where(finite, expm(np.where(finite, a, 0)), np.nan) if a.size else a.copy()
+
+
+@function
+def matrix_exp(A: Any) -> Tensor:
+    """I + A + A²/2! + ... for each matrix (..., n, n)."""
+    return _matrix_exp(matrices(A, "matrix_exp", square=True))
+
+
+@function
+def matrix_power(A: Any, n: int) -> Tensor:
+    """Each matrix (..., m, m) multiplied by itself n times; for negative n, its inverse."""
+    a, n = as_operand(A), operator.index(n)
+    checked = matrices(a, "matrix_power", square=True)
+    if n == 0:
+        return where(False, a, identity_like(a))
+    if n == 1:
+        return a.clone()
+    result = base = inv(checked) if n < 0 else a
+    for bit in f"{abs(n):b}"[1:]:
+        result = result @ result @ base if bit == "1" else result @ result
+    return result
+
+
+@function
+def multi_dot(tensors: Sequence[Any]) -> Tensor:
+    """The product of two or more matrices, in the cheapest order. The first and the last may be vectors."""
+    chain = promoted(tensors)
+    shapes = [x.shape for x in chain]
+    ends_fit = len(chain) > 1 and {chain[0].ndim, chain[-1].ndim} <= {1, 2}
+    inner_fit = ends_fit and all(len(shape) == 2 for shape in shapes[1:-1])
+    if not inner_fit or any(shapes[i][-1] != shapes[i + 1][0] for i in range(len(chain) - 1)):
+        raise ValueError(f"multi_dot: expected two or more matrices that can be multiplied, got shapes {shapes}")
+    lengths = [(1, *shapes[0])[-2], *(shape[0] for shape in shapes[1:]), (*shapes[-1], 1)[1]]
+    # For chain[start:stop]: the fewest multiplications, and the split that gives them.
+    best = {(i, i + 1): (0, i) for i in range(len(chain))}
+    for width in range(2, len(chain) + 1):
+        for start, stop in enumerate(range(width, len(chain) + 1)):
+            best[start, stop] = min(
+                (best[start, k][0] + best[k, stop][0] + lengths[start] * lengths[k] * lengths[stop], k)
+                for k in range(start + 1, stop)
+            )
+
+    def product(start: int, stop: int) -> Tensor:
+        split = best[start, stop][1]
+        return chain[start] if stop == start + 1 else product(start, split) @ product(split, stop)
+
+    return product(0, len(chain))
+
+
+@function
+def vecdot(x: Any, y: Any, *, dim: int = -1) -> Tensor:
+    """The sum of conj(x) * y along `dim`, broadcast."""
+    return (conjugate(as_operand(x)) * y).sum(dim)
+
+
+@function
+def frobenius_product(A: Any, B: Any) -> Tensor:
+    """A : B = trace(Aᴴ B), of shape (...), for matrices (..., m, n)."""
+    a, b = matrices(A, "frobenius_product"), matrices(B, "frobenius_product")
+    if a.shape[-2:] != b.shape[-2:]:
+        raise ValueError(f"frobenius_product: the matrices differ in shape: {a.shape} and {b.shape}")
+    return (conjugate(a) * b).sum((-2, -1))
+
+
+@function
+def cross(input: Tensor, other: Any, *, dim: int = -1) -> Tensor:
+    """The cross product of the 3-vectors along `dim`, broadcast."""
+    return input.cross(other, dim)
+
+
+@function
+def diagonal(A: Any, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    """A view of the diagonal of each matrix, as the last axis."""
+    return as_operand(A).diagonal(offset, dim1, dim2)

@@ -1,0 +1,204 @@
+"""Eigenvalues and singular values, with their vectors.
+
+Where values repeat, they have a kink like that of `sort`, and their vectors are not unique. Rules run on the
+conjugated factors, which turns the textbook formula into the engine's plain transpose.
+"""
+
+from collections import namedtuple
+from typing import Any
+
+import numpy as np
+
+from autodiff import dtypes
+from autodiff.core.primitive import primitive
+from autodiff.core.tensor import Tensor
+from autodiff.linalg.common import adjoint, conjugate, diagonal_of, matrices, require_finite
+from autodiff.linalg.guards import completed, divide, require_zero, resolution
+from autodiff.linalg.systems import solve
+from autodiff.ops.creation import eye
+from autodiff.ops.declare import function
+from autodiff.ops.joining import cat
+from autodiff.ops.selection import where
+
+__all__ = ["eig", "eigh", "eigvals", "eigvalsh", "svd", "svdvals"]
+
+Eigen = namedtuple("Eigen", "eigenvalues eigenvectors")
+SVD = namedtuple("SVD", "U S Vh")
+
+_REPEATED = (
+    "{}: the vectors of a repeated value are not unique, so they have no derivative; "
+    "if only the values matter, use {}, which has a first derivative there"
+)
+_VALUES_ONLY = {"eig": "eigvals", "eigh": "eigvalsh", "svd": "svdvals"}
+_PHASE = "{}: the result depends on the phase of a complex vector, which is arbitrary and has no derivative"
+_RANK = "svd: the vectors of a zero singular value are not unique, so they have no derivative"
+
+
+def _skew(x: Tensor) -> Tensor:
+    return x - adjoint(x)
+
+
+def _differences(values: Tensor) -> Tensor:
+    return values.unsqueeze(-2) - values.unsqueeze(-1)
+
+
+def _over_gaps(x: Tensor, whole: Tensor, values: Tensor, for_values: Tensor | None, name: str, skew: bool) -> Tensor:
+    """x[i, j] / (values[j] - values[i]) off the diagonal, of x - xᴴ if `skew`: how the vectors turn into each other.
+
+    x is `whole`, the gradient of the vectors, in their own basis.
+    """
+    problem, gaps = _REPEATED.format(name, _VALUES_ONLY[name]), _differences(values)
+    on_diagonal = eye(values.shape[-1], dtype=dtypes.bool)
+    tied = (abs(gaps.detach()) <= resolution(values)) & ~on_diagonal
+    if x.dtype.kind == "c":
+        require_zero(diagonal_of(x).imag.unsqueeze(-2), whole, _PHASE.format(name))
+    if for_values is not None:
+        # As in V f(w) Vᴴ, 0 / 0 may then stand for a slope of f that the gradients do not reveal.
+        require_zero(where(tied, x, 0), whole, problem)
+        require_zero(where(tied, _differences(for_values), 0), for_values.unsqueeze(-2), problem)
+    turns = where(on_diagonal, 0, _skew(x) if skew else x)
+    return divide(turns, where(on_diagonal, 1, gaps), tied, whole, problem)
+
+
+def _plus_diagonal(x: Tensor, diagonal: Tensor | None) -> Tensor:
+    return x if diagonal is None else x + diagonal.diag_embed()
+
+
+def _pull_eigh(g: tuple, out: tuple) -> Tensor:
+    (for_values, for_vectors), values, vectors = g, out[0], conjugate(out[1])
+    if for_vectors is None:
+        return (vectors * for_values.unsqueeze(-2)) @ adjoint(vectors)
+    turns = _over_gaps(adjoint(vectors) @ for_vectors, for_vectors, values, for_values, "eigh", skew=True)
+    return vectors @ _plus_diagonal(turns / 2, for_values) @ adjoint(vectors)
+
+
+def _finite_triangle(a: np.ndarray, triangle: str, name: str) -> np.ndarray:
+    require_finite(np.tril(a) if triangle == "L" else np.triu(a), name)
+    return a
+
+
+@primitive(a=_pull_eigh, batching="expand")
+def _eigh(a: np.ndarray, *, triangle: Any) -> tuple:
+    return tuple(np.linalg.eigh(_finite_triangle(a, triangle, "eigh"), triangle))
+
+
+@primitive(a=lambda g, a, triangle: _pull_eigh((g, None), _eigh(a, triangle=triangle)), batching="expand")
+def _eigvalsh(a: np.ndarray, *, triangle: Any) -> np.ndarray:
+    return np.linalg.eigvalsh(_finite_triangle(a, triangle, "eigvalsh"), triangle)
+
+
+def _triangle(UPLO: str, name: str) -> str:
+    if UPLO not in ("L", "U", "l", "u"):
+        raise ValueError(f"{name}: UPLO must be 'L' or 'U', got {UPLO!r}")
+    return UPLO.upper()
+
+
+@function
+def eigh(A: Any, UPLO: str = "L") -> Eigen:
+    """Rising real eigenvalues (..., n) and orthonormal eigenvectors, as columns, of Hermitian A (..., n, n).
+
+    Only the triangle `UPLO` is read, and the gradient is Hermitian.
+    """
+    return Eigen(*_eigh(matrices(A, "eigh", square=True), triangle=_triangle(UPLO, "eigh")))
+
+
+@function
+def eigvalsh(A: Any, UPLO: str = "L") -> Tensor:
+    """The eigenvalues of `eigh` alone."""
+    return _eigvalsh(matrices(A, "eigvalsh", square=True), triangle=_triangle(UPLO, "eigvalsh"))
+
+
+def _pull_eig(g: tuple, out: tuple) -> Tensor:
+    (for_values, for_vectors), (values, vectors) = g, out
+    if for_vectors is None:
+        return solve(vectors.mT, for_values.unsqueeze(-1) * vectors.mT)
+    x = vectors.mT @ for_vectors
+    # The vectors keep length 1, so the part of the gradient that would stretch them drops out.
+    stretch = diagonal_of(x).real
+    x = x - (vectors.mT @ vectors.conj()) * stretch.unsqueeze(-2) + stretch.diag_embed()
+    turns = _over_gaps(x, for_vectors, values, for_values, "eig", skew=False)
+    return solve(vectors.mT, _plus_diagonal(turns, for_values) @ vectors.mT)
+
+
+@primitive(a=_pull_eig, batching="expand")
+def _eig(a: np.ndarray) -> tuple:
+    require_finite(a, "eig")
+    return tuple(part.astype(np.result_type(a, np.complex64)) for part in np.linalg.eig(a))
+
+
+@function
+def eig(A: Any) -> Eigen:
+    """Complex eigenvalues (..., n), in no set order, and eigenvectors of length 1, as columns, of A (..., n, n)."""
+    return Eigen(*_eig(matrices(A, "eig", square=True)))
+
+
+# The rule needs the vectors in the order of the values, which a second call of LAPACK need not keep.
+@primitive(a=lambda g, a: _pull_eig((g, None), _eig(a)), batching="expand")
+def _eigvals(a: np.ndarray) -> np.ndarray:
+    return _eig(a)[0]
+
+
+@function
+def eigvals(A: Any) -> Tensor:
+    """The eigenvalues of `eig` alone."""
+    return _eigvals(matrices(A, "eigvals", square=True))
+
+
+def _pull_svd(g: tuple, out: tuple) -> Tensor:
+    u, values, v = conjugate(out[0]), out[1], out[2].mT
+    for_u, for_values, for_v = g[0], g[1], None if g[2] is None else adjoint(g[2])
+    if for_u is None and for_v is None:
+        return (u * for_values.unsqueeze(-2)) @ adjoint(v)
+    left: Any = 0 if for_u is None else adjoint(u) @ for_u
+    right: Any = 0 if for_v is None else adjoint(v) @ for_v
+    whole = cat([part.detach() for part in (for_u, for_v) if part is not None], -2)
+    row, least = values.unsqueeze(-2), resolution(values)
+    together = _over_gaps(left + right, whole, values, for_values, "svd", skew=True)
+    sums = row + row.mT
+    apart = _skew(divide(_skew(left - right), sums, sums <= least, whole, _RANK))
+    total = u @ _plus_diagonal(together / 2 + apart / 4, for_values) @ adjoint(v)
+
+    def leaving(basis: Tensor, part: Tensor) -> Tensor:
+        """The longer vectors also turn out of the space that they span."""
+        if for_values is not None:
+            require_zero(where(row <= least, for_values.unsqueeze(-2), 0), for_values.unsqueeze(-2), _RANK)
+        scaled = divide(part, row, row <= least, part, _RANK)
+        return scaled - basis @ (adjoint(basis) @ scaled)
+
+    if for_u is not None and u.shape[-2] > v.shape[-2]:
+        return total + leaving(u, for_u) @ adjoint(v)
+    if for_v is not None and u.shape[-2] < v.shape[-2]:
+        return total + u @ adjoint(leaving(v, for_v))
+    return total
+
+
+@primitive(a=_pull_svd, batching="expand")
+def _svd(a: np.ndarray, *, full: bool) -> tuple:
+    """The reduced U, S and Vh and, if `full`, the other columns of U and rows of Vh."""
+    require_finite(a, "svd")
+    u, values, vh = np.linalg.svd(a, full)
+    k = values.shape[-1]
+    reduced = np.ascontiguousarray(u[..., :k]), values, np.ascontiguousarray(vh[..., :k, :])
+    return *reduced, u[..., k:].copy(), vh[..., k:, :].copy()
+
+
+@primitive(a=lambda g, a: _pull_svd((None, g, None), _svd(a, full=False)), batching="expand")
+def _svdvals(a: np.ndarray) -> np.ndarray:
+    require_finite(a, "svdvals")
+    return np.linalg.svdvals(a)
+
+
+@function
+def svd(A: Any, full_matrices: bool = True) -> SVD:
+    """A = U diag(S) Vh for A (..., m, n), with k = min(m, n) falling singular values S (..., k).
+
+    U is (..., m, m) and Vh is (..., n, n), or without `full_matrices` (..., m, k) and (..., k, n).
+    """
+    u, values, vh, other_columns, other_rows = _svd(matrices(A, "svd"), full=full_matrices)
+    return SVD(completed(u, other_columns, "svd"), values, completed(vh.mT, other_rows.mT, "svd").mT)
+
+
+@function
+def svdvals(A: Any) -> Tensor:
+    """The singular values of `svd` alone."""
+    return _svdvals(matrices(A, "svdvals"))
