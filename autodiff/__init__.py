@@ -1,12 +1,13 @@
 """tapegrad's engine: tensors, a tape, and gradients of any order. Import it as `ad`, or in place of `torch`."""
 
 import importlib
+from math import e, inf, nan, pi
 from typing import Any
 
-from autodiff import autograd, backends
+from autodiff import autograd, backends, cuda, special
 from autodiff.core.modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from autodiff.core.tensor import Tensor
-from autodiff.devices import device
+from autodiff.devices import channels_last, channels_last_3d, contiguous_format, device, memory_format, preserve_format
 from autodiff.dtypes import *
 from autodiff.kernels.cores import get_num_threads, set_num_threads
 from autodiff.ops.arithmetic import *
@@ -28,14 +29,20 @@ from autodiff.ops.scattering import *
 from autodiff.ops.searching import *
 from autodiff.ops.selection import *
 from autodiff.ops.sorting import *
+from autodiff.ops.special_functions import *
 from autodiff.ops.statistics import *
 from autodiff.ops.transcendental import *
+from autodiff.ops.typed_tensors import *
 from autodiff.ops.views import *
 from autodiff.ops.writes import *
 from autodiff.random import *
 from autodiff.serialization import load, save
 from autodiff.transforms.functional import *
 from autodiff.transforms.gradcheck import *
+
+# A shape is a plain tuple.
+Size = tuple
+newaxis = None
 
 # Modules that load on first access, so that `import autodiff as torch` reaches them.
 _LAZY = {"nn": "nn", "optim": "optim"}

@@ -1,5 +1,6 @@
 """Where tensors live. There is one device, the CPU."""
 
+import enum
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,18 @@ class device:
 CPU = device("cpu")
 
 
+class memory_format(enum.Enum):
+    """Layouts that PyTorch code asks for. They are accepted and change nothing: layout is the kernels' choice."""
+
+    contiguous_format = enum.auto()
+    channels_last = enum.auto()
+    channels_last_3d = enum.auto()
+    preserve_format = enum.auto()
+
+
+contiguous_format, channels_last, channels_last_3d, preserve_format = memory_format
+
+
 def check_device(wanted: Any) -> None:
     """Raise unless `wanted` is None or names the CPU."""
     if wanted is not None and wanted is not CPU and device(wanted).type != "cpu":
@@ -42,6 +55,6 @@ def parse_to(args: tuple, dtype: Any = None, device: Any = None, memory_format: 
     for arg in args:
         if isinstance(arg, str | type(CPU)):
             check_device(arg)
-        elif arg is not None and not isinstance(arg, bool):
+        elif arg is not None and not isinstance(arg, bool | enum.Enum):
             dtype = arg if isinstance(arg, type | np.dtype) else arg.dtype
     return None if dtype is None else np.dtype(dtype)

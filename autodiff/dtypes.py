@@ -2,7 +2,7 @@
 
 import builtins
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from autodiff.core.modes import mode
 __all__ = [
     *("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex64", "complex128"),
     *("short", "int", "long", "half", "float", "double", "cfloat", "cdouble"),
-    *("get_default_dtype", "promote_types", "set_default_dtype"),
+    *("can_cast", "dtype", "finfo", "get_default_dtype", "iinfo", "promote_types", "set_default_dtype"),
 ]
 
 bool, uint8, int8, int16, int32, int64 = map(np.dtype, ("bool", "uint8", "int8", "int16", "int32", "int64"))
@@ -94,3 +94,24 @@ def common_dtype(ranked: Iterable[tuple[builtins.int, np.dtype]]) -> np.dtype:
         if not can_cast(dtype, result):
             result = np.promote_types(result, complex64) if result.kind == "f" else dtype
     return result
+
+
+class FloatInfo(NamedTuple):
+    """The limits of a floating dtype. `eps` is the step from 1 to the next number."""
+
+    bits: builtins.int
+    eps: builtins.float
+    max: builtins.float
+    min: builtins.float
+    resolution: builtins.float
+    smallest_normal: builtins.float
+    tiny: builtins.float
+
+
+def finfo(type: Any = None) -> FloatInfo:
+    """The limits of a float or complex dtype (default: the default dtype), as Python numbers."""
+    info = np.finfo(as_dtype(type))
+    return FloatInfo(info.bits, *(getattr(info, name).item() for name in FloatInfo._fields[1:]))
+
+
+dtype, iinfo = np.dtype, np.iinfo

@@ -8,17 +8,19 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
+from autodiff.core.elementwise import check_broadcast, promoted
 from autodiff.core.storage import writable
 from autodiff.core.tensor import Tensor, as_operand, wrap
 from autodiff.devices import check_device
 from autodiff.kernels.cores import fork_safe_lock
 from autodiff.ops.creation import created, new_shape
-from autodiff.ops.declare import method, op
+from autodiff.ops.declare import function, method, op, require
 from autodiff.ops.searching import searchsorted
 
 __all__ = [
-    *("Generator", "bernoulli", "get_rng_state", "initial_seed", "manual_seed", "multinomial", "rand", "rand_like"),
-    *("randint", "randn", "randn_like", "randperm", "seed", "set_rng_state"),
+    *("Generator", "bernoulli", "default_generator", "get_rng_state", "initial_seed", "manual_seed", "multinomial"),
+    *("normal", "poisson", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "randperm", "seed"),
+    "set_rng_state",
 ]
 _lock = fork_safe_lock()
 
@@ -98,51 +100,90 @@ def draw(sample: Callable, shape: tuple[int, ...], generator: Generator | None =
     return created(sample((generator or default_generator).next_stream(), shape), **options)
 
 
-def _real_dtype(dtype: Any, name: str) -> np.dtype:
+def _sampler(distribution: str, dtype: Any, name: str) -> Callable:
+    """A sampler for `draw` that calls a method of NumPy's generator: twice for each complex number."""
     dtype = dtypes.as_dtype(dtype)
-    if dtype not in (dtypes.float32, dtypes.float64):
-        raise TypeError(f"{name} draws float32 or float64, not {dtype}")
-    return dtype
+    if not dtypes.is_inexact(dtype) or dtype == dtypes.float16:
+        raise TypeError(f"{name} draws float32, float64 or complex numbers, not {dtype}")
+
+    def sample(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        if dtype.kind == "f":
+            return getattr(rng, distribution)(shape, dtype)
+        parts = getattr(rng, distribution)((*shape, 2), np.finfo(dtype).dtype)
+        return parts.view(dtype)[..., 0] * (math.sqrt(0.5) if distribution == "standard_normal" else 1)
+
+    return sample
+
+
+def _like(factory: Callable, model: Any, dtype: Any = None, memory_format: Any = None, **options: Any) -> Tensor:
+    model = as_operand(model)
+    return factory(size=model.shape, dtype=model.dtype if dtype is None else dtype, **options)
 
 
 def rand(*lengths: Any, size: Sequence[int] | None = None, dtype: Any = None, **options: Any) -> Tensor:
     """Uniform draws from [0, 1), in the given shape. Random factories also take `generator`."""
-    dtype = _real_dtype(dtype, "rand")
-    return draw(lambda rng, shape: rng.random(shape, dtype), new_shape(lengths, size, "rand"), **options)
+    return draw(_sampler("random", dtype, "rand"), new_shape(lengths, size, "rand"), **options)
 
 
 def randn(*lengths: Any, size: Sequence[int] | None = None, dtype: Any = None, **options: Any) -> Tensor:
-    """Standard normal draws, in the given shape."""
-    dtype = _real_dtype(dtype, "randn")
-    return draw(lambda rng, shape: rng.standard_normal(shape, dtype), new_shape(lengths, size, "randn"), **options)
+    """Standard normal draws, in the given shape. The parts of complex ones have variance 1/2."""
+    return draw(_sampler("standard_normal", dtype, "randn"), new_shape(lengths, size, "randn"), **options)
 
 
-def rand_like(input: Tensor, *, dtype: Any = None, **options: Any) -> Tensor:
+def rand_like(input: Tensor, **options: Any) -> Tensor:
     """`rand` in the shape and dtype of `input`."""
-    return rand(input.shape, dtype=input.dtype if dtype is None else dtype, **options)
+    return _like(rand, input, **options)
 
 
-def randn_like(input: Tensor, *, dtype: Any = None, **options: Any) -> Tensor:
+def randn_like(input: Tensor, **options: Any) -> Tensor:
     """`randn` in the shape and dtype of `input`."""
-    return randn(input.shape, dtype=input.dtype if dtype is None else dtype, **options)
+    return _like(randn, input, **options)
 
 
-def randint(low: int = 0, high: Any = None, size: Any = None, *, dtype: Any = dtypes.int64, **options: Any) -> Tensor:
+def _whole_range(dtype: np.dtype) -> tuple[int, int]:
+    """The lowest and highest of the consecutive whole numbers that a dtype holds."""
+    if dtypes.is_inexact(dtype):
+        limit = 2 ** (np.finfo(dtype).nmant + 1)
+        return -limit, limit
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def _check_holds(dtype: np.dtype, low: int, high: int, name: str) -> None:
+    lowest, highest = _whole_range(dtype)
+    if low < lowest or high - 1 > highest:
+        raise ValueError(f"{name}: {dtype} cannot hold every whole number in [{low}, {high})")
+
+
+def randint(low: int = 0, high: Any = None, size: Any = None, *, dtype: Any = None, **options: Any) -> Tensor:
     """Whole numbers from [low, high), of shape `size`; `randint(high, size)` starts from 0."""
     if size is None or high is None:
         low, high, size = 0, low, high if size is None else size
     if low >= high:
         raise ValueError(f"randint: there is no whole number in [{low}, {high})")
-    shape, dtype = new_shape((), size, "randint"), dtypes.as_dtype(dtype)
+    shape, dtype = new_shape((), size, "randint"), dtypes.as_dtype(dtypes.int64 if dtype is None else dtype)
+    low, high = int(low), int(high)
+    _check_holds(dtype, low, high, "randint")
     return draw(lambda rng, shape: rng.integers(low, high, shape).astype(dtype, copy=False), shape, **options)
 
 
-def randperm(n: int, *, dtype: Any = dtypes.int64, **options: Any) -> Tensor:
+def randint_like(input: Tensor, low: int = 0, high: int | None = None, **options: Any) -> Tensor:
+    """`randint` in the shape and dtype of `input`; a single bound is `high`."""
+    low, high = (0, low) if high is None else (low, high)
+    return _like(randint, input, low=low, high=high, **options)
+
+
+def randperm(n: int, *, dtype: Any = None, **options: Any) -> Tensor:
     """0, ..., n - 1 in a random order."""
-    shape, dtype = new_shape((n,), None, "randperm"), dtypes.as_dtype(dtype)
+    shape, dtype = new_shape((n,), None, "randperm"), dtypes.as_dtype(dtypes.int64 if dtype is None else dtype)
+    _check_holds(dtype, 0, n, "randperm")
     return draw(
         lambda rng, shape: rng.permuted(np.broadcast_to(np.arange(n), shape), axis=-1).astype(dtype), shape, **options
     )
+
+
+def _fill(tensor: Tensor, distribution: str, scale: Any, shift: Any, generator: Generator | None, name: str) -> Tensor:
+    dtype = dtypes.float32 if tensor.dtype == dtypes.float16 else tensor.dtype
+    return tensor.copy_(draw(_sampler(distribution, dtype, name), tensor.shape, generator) * scale + shift)
 
 
 @method
@@ -150,8 +191,8 @@ def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Gener
     """Fill with uniform draws from [a, b), and return the tensor."""
     if a > b:
         raise ValueError(f"uniform_: the lower bound {a} exceeds the upper bound {b}")
-    dtype = _real_dtype(tensor.dtype, "uniform_")
-    return tensor.copy_(draw(lambda rng, shape: rng.random(shape, dtype) * (b - a) + a, tensor.shape, generator))
+    start = a + a * 1j if tensor.dtype.kind == "c" else a
+    return _fill(tensor, "random", b - a, start, generator, "uniform_")
 
 
 @method
@@ -159,24 +200,70 @@ def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: G
     """Fill with normal draws, and return the tensor."""
     if std < 0:
         raise ValueError(f"normal_: std cannot be negative, got {std}")
-    dtype = _real_dtype(tensor.dtype, "normal_")
-    return tensor.copy_(
-        draw(lambda rng, shape: rng.standard_normal(shape, dtype) * std + mean, tensor.shape, generator)
-    )
+    return _fill(tensor, "standard_normal", std, mean, generator, "normal_")
+
+
+@method
+def exponential_(tensor: Tensor, lambd: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    """Fill with exponential draws of mean 1 / lambd, and return the tensor."""
+    if not lambd > 0:
+        raise ValueError(f"exponential_: lambd must be positive, got {lambd}")
+    return _fill(tensor, "standard_exponential", 1 / lambd, 0, generator, "exponential_")
+
+
+@method
+def log_normal_(tensor: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Generator | None = None) -> Tensor:
+    """Fill with draws whose logarithms are normal with `mean` and `std`, and return the tensor."""
+    return normal_(tensor, mean, std, generator=generator).exp_()
+
+
+@method
+def cauchy_(tensor: Tensor, median: float = 0.0, sigma: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    """Fill with Cauchy draws, half of which lie within `sigma` of `median`; return the tensor."""
+    if not sigma > 0:
+        raise ValueError(f"cauchy_: sigma must be positive, got {sigma}")
+    return uniform_(tensor, -math.pi / 2, math.pi / 2, generator=generator).tan_().mul_(sigma).add_(median)
+
+
+@method
+def geometric_(tensor: Tensor, p: float, *, generator: Generator | None = None) -> Tensor:
+    """Fill with numbers of trials up to the first success, which has probability p; return the tensor."""
+    if not 0 < p <= 1:
+        raise ValueError(f"geometric_: p must lie in (0, 1], got {p}")
+    return tensor.copy_(draw(lambda rng, shape: rng.geometric(p, shape), tensor.shape, generator))
+
+
+@method
+def random_(tensor: Tensor, low: Any = None, to: Any = None, *, generator: Generator | None = None) -> Tensor:
+    """Fill with whole numbers from [low, to), and return the tensor. One bound is `to`; none, the dtype's limit."""
+    if low is None and to is None:
+        to = _whole_range(tensor.dtype)[1] + 1
+    return tensor.copy_(randint_like(tensor, low or 0, to, generator=generator))
+
+
+@function
+def normal(mean: Any = 0.0, std: Any = 1.0, size: Sequence[int] | None = None, **options: Any) -> Tensor:
+    """Normal draws for broadcast tensors or numbers `mean` and `std`, or of shape `size`. They carry no gradient."""
+    mean, std = (x.detach().to(options.get("dtype")) for x in promoted([mean, std], to_float=True))
+    require(std >= 0, std, "normal: std cannot be negative")
+    shape = check_broadcast("normal", mean.shape, std.shape, new_shape((), size, "normal"))
+    requires_grad = options.pop("requires_grad", False)
+    result = randn(shape, **options | {"dtype": mean.dtype}) * std + mean
+    return result.requires_grad_() if requires_grad else result
+
+
+@function
+def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
+    """A Poisson draw for each rate in `input`, in its dtype."""
+    require((input >= 0) & (input < math.inf), input, "poisson: rates must be finite and not negative")
+    rates = np.array(input._values("poisson"))
+    return draw(lambda rng, shape: rng.poisson(rates, shape).astype(rates.dtype), input.shape, generator)
 
 
 def _probabilities(p: Any, name: str) -> Tensor:
     p = (p if isinstance(p, Tensor) else as_operand(np.asarray(p, float))).detach()
-    _require((p >= 0) & (p <= 1), p, f"{name}: probabilities must lie in [0, 1]")
+    require((p >= 0) & (p <= 1), p, f"{name}: probabilities must lie in [0, 1]")
     return p
-
-
-def _require(holds: Tensor, values: Tensor, message: str) -> None:
-    """Raise unless `holds` is true everywhere: under vmap, in every sample."""
-    flags = holds._innermost().numpy()
-    if not flags.all():
-        found = values._innermost().numpy()
-        raise ValueError(f"{message}, got {found[~flags].flat[0] if found.shape == flags.shape else found}")
 
 
 def _coin_flips(p: Tensor, shape: tuple[int, ...], generator: Generator | None) -> Tensor:
@@ -204,13 +291,13 @@ def multinomial(
     if input.ndim not in (1, 2) or num_samples < 1:
         raise ValueError(f"multinomial: cannot draw {num_samples} samples from weights of shape {input.shape}")
     weights = input.detach().double()
-    _require((weights >= 0) & (weights < math.inf), weights, "multinomial: weights must be finite and not negative")
+    require((weights >= 0) & (weights < math.inf), weights, "multinomial: weights must be finite and not negative")
     choices, needed = (weights > 0).sum(-1), 1 if replacement else num_samples
-    _require(choices >= needed, choices, f"multinomial: each row needs at least {needed} weights above 0")
+    require(choices >= needed, choices, f"multinomial: each row needs at least {needed} weights above 0")
     if needed > 1:
-        # A race: each index arrives after an exponential wait, at the rate of its weight.
-        waits = draw(lambda rng, shape: rng.standard_exponential(shape), weights.shape, generator)
-        return (weights.log() - waits.log()).nan_to_num(-math.inf, neginf=-math.inf).topk(num_samples).indices
+        # With Gumbel noise, the order of the logarithms is that of draws made one after another.
+        noise = draw(lambda rng, shape: rng.gumbel(size=shape), weights.shape, generator)
+        return (weights.log() + noise).topk(num_samples).indices
     totals = weights.cumsum(-1)
     uniform = rand(*weights.shape[:-1], num_samples, dtype=dtypes.float64, generator=generator)
     return searchsorted(totals / totals[..., -1:], uniform, right=True)

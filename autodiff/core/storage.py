@@ -134,8 +134,9 @@ def writable(tensor: "Tensor", op_name: str) -> np.ndarray:
         array = tensor._data = np.array(array)
     if not array.flags.writeable:
         raise RuntimeError(
-            f"{op_name}: this tensor is read-only, being expanded, on a read-only array, or a copy from state_dict() "
-            "(where keep_vars=True gives the module's own tensors); write to a clone() of it"
+            f"{op_name}: this tensor is read-only, being expanded, on a read-only array, the parts of complex numbers, "
+            "or a copy from state_dict() (where keep_vars=True gives the module's own tensors); "
+            "write to a clone() of it"
         )
     if mode.journal is not None:
         mode.journal.append((tensor, np.array(array)))

@@ -40,9 +40,7 @@ class Tensor:
     _grad: "Tensor | None" = None
 
     def __init__(self, *data: Any) -> None:
-        sizes = all(isinstance(item, int | np.integer) for item in data)
-        values = np.zeros(data or 0) if sizes else data[0] if len(data) == 1 else data
-        self._data, self._node, self._storage = to_array(values, dtypes.get_default_dtype()), None, None
+        self._data, self._node, self._storage = constructed(data, dtypes.get_default_dtype()), None, None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -197,6 +195,12 @@ def to_array(data: Any, dtype: Any = None) -> Any:
     with np.errstate(all="ignore"):
         array = np.array(array, dtype, order="C")
     return array if array.ndim else array[()]
+
+
+def constructed(data: tuple, dtype: np.dtype) -> Any:
+    """The values of `Tensor(*data)`: whole numbers are a shape to fill with zeros, and anything else is copied."""
+    sizes = all(isinstance(item, int | np.integer) for item in data)
+    return to_array(np.zeros(data or 0, dtype) if sizes else data[0] if len(data) == 1 else data, dtype)
 
 
 def borrow(array: np.ndarray) -> Tensor:

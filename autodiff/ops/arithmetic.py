@@ -13,9 +13,9 @@ from autodiff.ops.selection import where
 
 __all__ = [
     *("abs", "absolute", "add", "addcdiv", "addcmul", "bitwise_and", "bitwise_left_shift", "bitwise_not"),
-    *("bitwise_or", "bitwise_right_shift", "bitwise_xor", "conj", "div", "divide", "exp", "floor_divide", "lerp"),
-    *("log", "mul", "multiply", "neg", "negative", "positive", "pow", "reciprocal", "rsqrt", "rsub", "sgn", "sign"),
-    *("sqrt", "square", "sub", "subtract", "true_divide"),
+    *("bitwise_or", "bitwise_right_shift", "bitwise_xor", "conj", "copysign", "div", "divide", "exp", "float_power"),
+    *("floor_divide", "lerp", "log", "mul", "multiply", "neg", "negative", "positive", "pow", "reciprocal", "rsqrt"),
+    *("rsub", "sgn", "sign", "sqrt", "square", "sub", "subtract", "true_divide"),
 ]
 
 
@@ -303,6 +303,20 @@ def bitwise_left_shift(x: Any, y: Any) -> Any:
 def bitwise_right_shift(x: Any, y: Any) -> Any:
     """x >> y, for integer tensors; the sign stays."""
     return x >> y
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x, out: g * _sign(x) * _sign(out), y=lambda g: zero(g), atom=True)
+def copysign(x: Any, y: Any) -> Any:
+    """The magnitude of x with the sign of y."""
+    return np.copysign(x, y)
+
+
+@op
+def float_power(input: Tensor, exponent: Any) -> Tensor:
+    """`pow` in double precision."""
+    return pow(input.to(np.promote_types(input.dtype, np.float64)), exponent)
 
 
 @op

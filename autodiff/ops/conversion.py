@@ -1,18 +1,22 @@
 """Copies, casts and detached aliases, and the ways out to Python and NumPy."""
 
+import sys
 from typing import Any
 
 import numpy as np
 
 from autodiff import devices, dtypes, kernels
 from autodiff.core import tape
+from autodiff.core.elementwise import promoted
 from autodiff.core.modes import mode
 from autodiff.core.primitive import primitive
 from autodiff.core.storage import put_in_order, refresh, share, storage_of
 from autodiff.core.tensor import Tensor, as_operand, wrap
 from autodiff.ops.declare import attribute, axis, method, op
 
-__all__ = ["clone", "detach", "is_complex", "is_floating_point", "is_tensor", "numel"]
+__all__ = [
+    *("clone", "detach", "is_complex", "is_floating_point", "is_tensor", "numel", "result_type", "set_printoptions"),
+]
 
 
 @primitive(x=lambda g: g, structure="linear", batching="broadcast", on_arrays=True, carries_mask=True)
@@ -35,16 +39,18 @@ def to(tensor: Tensor, *args: Any, copy: bool = False, non_blocking: bool = Fals
     return tensor if dtype == tensor.dtype and not copy else cast(tensor, dtype=dtype)
 
 
-def _define_cast(name: str) -> None:
+def _define_cast(name: str, dtype: np.dtype) -> None:
     def convert(tensor: Tensor) -> Tensor:
-        return to(tensor, getattr(dtypes, name))
+        return to(tensor, dtype)
 
-    convert.__name__, convert.__doc__ = name, f"The tensor as {getattr(dtypes, name)}."
+    convert.__name__, convert.__doc__ = name, f"The tensor as {dtype}."
     method(convert)
 
 
 for _name in ("bool", "short", "int", "long", "half", "float", "double", "cfloat", "cdouble"):
-    _define_cast(_name)
+    _define_cast(_name, getattr(dtypes, _name))
+_define_cast("byte", dtypes.uint8)
+_define_cast("char", dtypes.int8)
 
 
 @method
@@ -57,6 +63,18 @@ def type_as(tensor: Tensor, other: Tensor) -> Tensor:
 def cpu(tensor: Tensor) -> Tensor:
     """The tensor in main memory."""
     return tensor
+
+
+@method
+def cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False) -> Tensor:
+    """`to("cuda")`, which raises: there is no such device."""
+    return to(tensor, "cuda")
+
+
+@attribute
+def is_cuda(tensor: Tensor) -> bool:
+    """Whether the values are on a GPU."""
+    return tensor.device.type == "cuda"
 
 
 @attribute
@@ -182,12 +200,41 @@ def __format__(tensor: Tensor, spec: str) -> str:
     return format(item(tensor), spec) if spec or not tensor.ndim else repr(tensor)
 
 
+_PROFILES = {
+    "default": {"precision": 4, "threshold": 1000, "edgeitems": 3, "max_line_width": 80},
+    "short": {"precision": 2, "threshold": 1000, "edgeitems": 2, "max_line_width": 80},
+    "full": {"precision": 4, "threshold": sys.maxsize, "edgeitems": 3, "max_line_width": 80},
+}
+_print_options: dict[str, Any] = dict(_PROFILES["default"])
+
+
+def set_printoptions(
+    precision: int | None = None,
+    threshold: float | None = None,
+    edgeitems: int | None = None,
+    linewidth: int | None = None,
+    profile: str | None = None,
+    sci_mode: bool | None = None,
+) -> None:
+    """Change how tensors print. Beyond `threshold` elements, only `edgeitems` show at each end of an axis.
+
+    `profile` ("default", "short" or "full") sets all of these. `sci_mode` forces exponents on or off.
+    """
+    if profile is not None and profile not in _PROFILES:
+        raise ValueError(f"set_printoptions: profile is one of {', '.join(_PROFILES)}, not {profile!r}")
+    given = {"precision": precision, "threshold": threshold, "edgeitems": edgeitems, "max_line_width": linewidth}
+    _print_options.update(_PROFILES.get(profile or "", {}))
+    _print_options.update({name: value for name, value in given.items() if value is not None})
+    pattern = f"{{:.{_print_options['precision']}{'e' if sci_mode else 'f'}}}"
+    _print_options["formatter"] = None if sci_mode is None else {"float_kind": pattern.format}
+
+
 @method
 def __repr__(tensor: Tensor) -> str:
     refresh(tensor)
     if tensor._trace is not None:
         return f"{type(tensor._trace.level).__name__}({tensor._trace.value!r})"
-    parts = [np.array2string(np.asarray(tensor._data), separator=", ", precision=4, prefix="tensor(")]
+    parts = [np.array2string(np.asarray(tensor._data), separator=", ", prefix="tensor(", **_print_options)]
     if not tensor._data.size:
         parts.append(f"shape={tensor.shape}")
     if tensor.dtype != dtypes.default_for(tensor.dtype.kind):
@@ -230,6 +277,27 @@ def dim(tensor: Tensor) -> int:
 def numel(input: Tensor) -> int:
     """The number of elements."""
     return input._data.size
+
+
+method(dim, "ndimension")
+method(numel, "nelement")
+
+
+@method
+def element_size(tensor: Tensor) -> int:
+    """The bytes that one element takes."""
+    return tensor.dtype.itemsize
+
+
+@attribute
+def nbytes(tensor: Tensor) -> int:
+    """The bytes that the elements take."""
+    return tensor._data.nbytes
+
+
+def result_type(tensor: Any, other: Any) -> np.dtype:
+    """The dtype of `tensor + other`, for tensors and numbers."""
+    return promoted([tensor, other])[0].dtype
 
 
 @op

@@ -78,6 +78,14 @@ def alias(public: F, name: str) -> F:
     return method(public, name)
 
 
+def require(holds: Tensor, values: Tensor, message: str) -> None:
+    """Raise unless `holds` is true for all `values`: under vmap, in every sample."""
+    flags = holds._innermost().numpy()
+    if not flags.all():
+        found = values._innermost().numpy()
+        raise ValueError(f"{message}, got {found[~flags].flat[0] if found.shape == flags.shape else found}")
+
+
 def axis(dim: int, ndim: int, name: str) -> int:
     """`dim` as a position from the start, or an error that names the op. A tensor without axes accepts 0 and -1."""
     rank = ndim or 1

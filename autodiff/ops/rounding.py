@@ -10,7 +10,7 @@ from autodiff.ops.arithmetic import bind_operator, check_divisor, floor_divide, 
 from autodiff.ops.declare import alias, in_place, method, op
 from autodiff.ops.selection import where
 
-__all__ = ["ceil", "fix", "floor", "fmod", "frac", "remainder", "round", "trunc"]
+__all__ = ["ceil", "fix", "floor", "fmod", "frac", "gcd", "lcm", "nextafter", "remainder", "round", "trunc"]
 
 
 @in_place
@@ -76,6 +76,30 @@ def remainder(x: Any, y: Any) -> Any:
 def fmod(x: Any, y: Any) -> Any:
     """The remainder of x / y that has the sign of x."""
     return np.fmod(x, check_divisor(y, "fmod"))
+
+
+@in_place
+@method
+@elementwise(atom=True, result="same")
+def gcd(x: Any, y: Any) -> Any:
+    """The greatest common divisor of each pair of integers."""
+    return np.gcd(x, y)
+
+
+@in_place
+@method
+@elementwise(atom=True, result="same")
+def lcm(x: Any, y: Any) -> Any:
+    """The least common multiple of each pair of integers."""
+    return np.lcm(x, y)
+
+
+@in_place
+@method
+@elementwise(x=lambda g: g, y=lambda g: zero(g), atom=True)
+def nextafter(x: Any, y: Any) -> Any:
+    """The float next to x in the direction of y."""
+    return np.nextafter(x, y)
 
 
 fix = alias(trunc, "fix")

@@ -10,11 +10,16 @@ from autodiff.core.primitive import saved_tensors
 from autodiff.core.tape import Masked, Node
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.kernels.formula import Symbol
-from autodiff.ops.declare import in_place, method, op
+from autodiff.ops.declare import alias, in_place, method, op
 
-__all__ = ["clamp", "eq", "ge", "gt", "le", "lt", "masked_fill", "maximum", "minimum", "ne", "relu", "where"]
+__all__ = [
+    *("clamp", "clamp_max", "clamp_min", "clip", "eq", "fmax", "fmin", "ge", "greater", "greater_equal", "gt"),
+    *("heaviside", "le", "less", "less_equal", "lt", "masked_fill", "maximum", "minimum", "ne", "not_equal", "relu"),
+    "where",
+]
 
 
+@in_place
 @method
 @elementwise(result="bool")
 def eq(x: Any, y: Any) -> Any:
@@ -22,6 +27,7 @@ def eq(x: Any, y: Any) -> Any:
     return x == y
 
 
+@in_place
 @method
 @elementwise(result="bool")
 def ne(x: Any, y: Any) -> Any:
@@ -29,6 +35,7 @@ def ne(x: Any, y: Any) -> Any:
     return x != y
 
 
+@in_place
 @method
 @elementwise(result="bool")
 def lt(x: Any, y: Any) -> Any:
@@ -36,6 +43,7 @@ def lt(x: Any, y: Any) -> Any:
     return x < y
 
 
+@in_place
 @method
 @elementwise(result="bool")
 def le(x: Any, y: Any) -> Any:
@@ -43,12 +51,14 @@ def le(x: Any, y: Any) -> Any:
     return x <= y
 
 
+@in_place
 @method
 def gt(x: Any, y: Any) -> Any:
     """Whether x > y, element by element."""
     return lt(y, x)
 
 
+@in_place
 @method
 def ge(x: Any, y: Any) -> Any:
     """Whether x ≥ y, element by element."""
@@ -154,3 +164,41 @@ def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
     whole = not isinstance(input, Symbol) and input.dtype.kind in "iu"
     lowest, highest = (np.iinfo(input.dtype).min, np.iinfo(input.dtype).max) if whole else (-np.inf, np.inf)
     return _clamp(input, lowest if min is None else min, highest if max is None else max)
+
+
+@in_place
+@op
+def clamp_min(input: Tensor, min: Any) -> Tensor:
+    """`clamp` from below."""
+    return clamp(input, min)
+
+
+@in_place
+@op
+def clamp_max(input: Tensor, max: Any) -> Tensor:
+    """`clamp` from above."""
+    return clamp(input, None, max)
+
+
+@op
+def fmax(input: Tensor, other: Any) -> Tensor:
+    """The larger of each pair, or the one that is not NaN. A tie sends the gradient to `input`."""
+    return where((input >= other) | ne(other, other), input, other)
+
+
+@op
+def fmin(input: Tensor, other: Any) -> Tensor:
+    """The smaller of each pair, or the one that is not NaN. A tie sends the gradient to `input`."""
+    return where((input <= other) | ne(other, other), input, other)
+
+
+@in_place
+@op
+def heaviside(input: Tensor, values: Any) -> Tensor:
+    """0 below zero, 1 above it, and `values` at zero."""
+    return where(input == 0, values, (input > 0).to(input.dtype))
+
+
+clip, not_equal = alias(clamp, "clip"), alias(ne, "not_equal")
+less, less_equal = alias(lt, "less"), alias(le, "less_equal")
+greater, greater_equal = alias(gt, "greater"), alias(ge, "greater_equal")

@@ -7,7 +7,7 @@ import numpy as np
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.ops.arithmetic import lerp
-from autodiff.ops.declare import axis, op
+from autodiff.ops.declare import axis, op, require
 from autodiff.ops.reductions import amax, amin, argmax, argmin, nonempty_dims
 from autodiff.ops.selection import maximum, minimum, where
 
@@ -201,8 +201,9 @@ def _quantile(x: Tensor, q: Any, dim: int | None, keepdim: bool, interpolation: 
     if interpolation not in ("linear", "midpoint", *_ROUNDINGS):
         raise ValueError(f"{name}: interpolation is linear, midpoint, lower, higher or nearest, not {interpolation!r}")
     q = q if isinstance(q, Tensor) else as_operand(np.asarray(q, float))
-    if q.ndim > 1 or not ((q >= 0) & (q <= 1)).all():
-        raise ValueError(f"{name}: q must be a number or a vector in [0, 1], got {q.tolist()}")
+    if q.ndim > 1:
+        raise ValueError(f"{name}: q must be a number or a vector, got shape {q.shape}")
+    require((q >= 0) & (q <= 1), q, f"{name}: q must lie in [0, 1]")
     dims = nonempty_dims(x, dim, name)
     ordered = sort(x.reshape(-1) if dim is None or not x.ndim else x.movedim(dim, -1)).values
     last, spoiled = _last_rank(ordered, -1, skip_nan)

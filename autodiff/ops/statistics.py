@@ -8,7 +8,7 @@ from autodiff import dtypes
 from autodiff.core.elementwise import elementwise
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.ops.arithmetic import sqrt
-from autodiff.ops.declare import Dims, op
+from autodiff.ops.declare import Dims, op, require
 from autodiff.ops.reductions import amax, amin, from_end, mean, sum
 from autodiff.ops.selection import where
 
@@ -146,8 +146,9 @@ def _observation_weights(given: Any, x: Tensor) -> Tensor:
     if given is None:
         return ones
     given = as_operand(given)
-    if given.shape != ones.shape or (given < 0).any():
-        raise ValueError(f"cov: expected {len(ones)} weights, none negative, got shape {given.shape}")
+    if given.shape != ones.shape:
+        raise ValueError(f"cov: expected a weight for each of {len(ones)} observations, got shape {given.shape}")
+    require(given >= 0, given, "cov: weights cannot be negative")
     return given.to(ones.dtype)
 
 

@@ -1,0 +1,63 @@
+"""PyTorch's older way to name a dtype: `LongTensor([1, 2])`, `x.type(FloatTensor)`, `isinstance(x, BoolTensor)`."""
+
+from typing import Any
+
+import numpy as np
+
+from autodiff import dtypes
+from autodiff.core.tensor import Tensor, constructed, wrap
+from autodiff.devices import check_device
+from autodiff.ops.declare import method
+
+__all__ = [
+    *("BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor", "HalfTensor", "IntTensor"),
+    *("LongTensor", "ShortTensor"),
+]
+_BY_NAME: dict[str, np.dtype] = {}
+
+
+class _TensorType(type):
+    dtype: np.dtype
+
+    def __call__(cls, *data: Any, device: Any = None) -> Tensor:
+        check_device(device)
+        return wrap(constructed(data, cls.dtype))
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, Tensor) and value.dtype == cls.dtype
+
+
+def _tensor_type(name: str, dtype: np.dtype) -> Any:
+    _BY_NAME[name] = dtype
+    return _TensorType(name, (), {"dtype": dtype, "__doc__": f"A {dtype} tensor of given data, or of zeros by shape."})
+
+
+BoolTensor = _tensor_type("BoolTensor", dtypes.bool)
+ByteTensor = _tensor_type("ByteTensor", dtypes.uint8)
+CharTensor = _tensor_type("CharTensor", dtypes.int8)
+ShortTensor = _tensor_type("ShortTensor", dtypes.int16)
+IntTensor = _tensor_type("IntTensor", dtypes.int32)
+LongTensor = _tensor_type("LongTensor", dtypes.int64)
+HalfTensor = _tensor_type("HalfTensor", dtypes.float16)
+FloatTensor = _tensor_type("FloatTensor", dtypes.float32)
+DoubleTensor = _tensor_type("DoubleTensor", dtypes.float64)
+_BY_NAME |= {"ComplexFloatTensor": dtypes.complex64, "ComplexDoubleTensor": dtypes.complex128}
+
+
+def _type(tensor: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
+    """The tensor in a dtype, given as such, as a tensor type or as its name. Without one, that name."""
+    names = {f"torch.{name}": named for name, named in _BY_NAME.items()}
+    if dtype is None:
+        return next((name for name, named in names.items() if named == tensor.dtype), str(tensor.dtype))
+    if isinstance(dtype, str) and dtype not in names:
+        raise ValueError(f"type: expected a dtype or one of {', '.join(names)}; got {dtype!r}")
+    return tensor.to(names[dtype] if isinstance(dtype, str) else dtype.dtype if type(dtype) is _TensorType else dtype)
+
+
+@method
+def new(tensor: Tensor, *data: Any) -> Tensor:
+    """A tensor in this one's dtype, of given data, or of zeros by shape."""
+    return wrap(constructed(data, tensor.dtype))
+
+
+method(_type, "type")

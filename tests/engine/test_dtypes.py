@@ -1,0 +1,111 @@
+"""Which dtype a result has, and the names for dtypes, devices and factories."""
+
+import itertools
+import operator
+
+import numpy as np
+import pytest
+
+import autodiff as ad
+
+NAMES = ["bool", "uint8", "int8", "int32", "int64", "float16", "float32", "float64", "complex64", "complex128"]
+
+
+def name_of(dtype):
+    return str(dtype).removeprefix("torch.")
+
+
+def operands(lib):
+    return [*(lib.ones(shape, dtype=getattr(lib, name)) for name in NAMES for shape in [(2,), ()]), True, 2, 2.5, 2j]
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("apply", [operator.mul, operator.truediv])
+def test_promotion_matches_pytorch(apply, torch):
+    pairs = (itertools.product(operands(lib), repeat=2) for lib in (ad, torch))
+    for ours, theirs in zip(*pairs, strict=True):
+        if any(map(ad.is_tensor, ours)) and torch.result_type(*theirs) != torch.complex32:
+            assert name_of(ad.result_type(*ours)) == name_of(torch.result_type(*theirs)), theirs
+            assert name_of(apply(*ours).dtype) == name_of(apply(*theirs).dtype), theirs
+
+
+UNARY = """abs neg sign square sqrt rsqrt exp erf erfc erfinv lgamma digamma i0 sinc logit tan atan sinh log2 floor ceil
+trunc round angle deg2rad isnan isinf isfinite signbit logical_not nan_to_num sum nansum prod max min median argmax
+count_nonzero argsort unique diff msort"""
+
+
+@pytest.mark.parametrize("name", UNARY.split())
+def test_functions_keep_pytorchs_dtypes(name, torch):
+    for dtype in ["uint8", "int32", "int64", "float16", "float32", "float64"]:
+        ours, theirs = (getattr(lib.tensor([1, 0, 3], dtype=getattr(lib, dtype)), name)() for lib in (ad, torch))
+        assert name_of(ours.dtype) == name_of(theirs.dtype), dtype
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=2e-3, atol=1e-6)
+
+
+def test_numpy_scalars_do_not_widen():
+    x, root = ad.ones(3), np.sqrt(2)
+    results = [x / root, root * x, x**root, x % root, x.clamp(max=root), x.lerp(x, root), x.add(x, alpha=root)]
+    assert {y.dtype for y in [*results, x.norm(root), x.quantile(root / 2), x.var(correction=root)]} == {ad.float32}
+
+
+def test_half_precision_reductions_do_not_overflow():
+    x = ad.tensor([300, -300] * 200, dtype=ad.float16)
+    assert [y.item() for y in (x.abs().mean(), x.norm(), x.std(correction=0))] == [300, 6000, 300]
+
+
+def test_limits_are_python_numbers(torch):
+    for name in ["float16", "float32", "float64"]:
+        for field in ["bits", "eps", "max", "min", "tiny"]:
+            ours, theirs = (getattr(lib.finfo(getattr(lib, name)), field) for lib in (ad, torch))
+            assert ours == theirs and type(ours) is type(theirs)
+    assert ad.iinfo(ad.int8).min == -128
+
+
+FACTORIES = [
+    lambda lib: lib.linspace(-1, 2, 7),
+    lambda lib: lib.linspace(lib.tensor(3.0), 5, 1),
+    lambda lib: lib.linspace(0, 10, 4, dtype=lib.int64),
+    lambda lib: lib.linspace(0, 1j, 3),
+    lambda lib: lib.logspace(-1, 2, 4, base=2),
+    lambda lib: lib.ones(1, dtype=lib.int32).new_full((2, 1), 7),
+    lambda lib: lib.ones(1).double().new_tensor([0.1, 2]),
+    lambda lib: lib.ones(1).new_zeros(2, 3, dtype=lib.bool),
+    lambda lib: lib.ones(1).long().new([1, 2]),
+    lambda lib: lib.LongTensor([[1, 2**60]]),
+    lambda lib: lib.FloatTensor(np.arange(3)),
+    lambda lib: lib.DoubleTensor(2, 3).zero_(),
+    lambda lib: lib.tensor([1.5]).type(lib.IntTensor),
+    lambda lib: lib.tensor([1.5]).type("torch.DoubleTensor").type(lib.float32).byte(),
+    lambda lib: lib.zeros(1, 2, 2, 2).to(memory_format=lib.channels_last),
+]
+
+
+@pytest.mark.parametrize("make", FACTORIES)
+def test_factories_match_pytorch(make, torch):
+    ours, theirs = make(ad), make(torch)
+    assert ours.type() == theirs.type() and ours.shape == ad.Size(theirs.shape)
+    np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-6)
+
+
+def test_tensor_types_answer_isinstance():
+    x = ad.LongTensor([1])
+    assert isinstance(x, ad.LongTensor) and not isinstance(x, ad.FloatTensor)
+    assert isinstance(x.dtype, ad.dtype) and isinstance(x.shape, ad.Size)
+
+
+def test_there_is_no_gpu():
+    assert not ad.cuda.is_available() and ad.cuda.device_count() == 0 and not ad.ones(1).is_cuda
+    with pytest.raises(RuntimeError, match="cuda is not available"):
+        ad.ones(1).cuda()
+
+
+def test_print_options():
+    x = ad.tensor([1 / 3, 2])
+    try:
+        ad.set_printoptions(precision=2, sci_mode=True)
+        assert repr(x) == "tensor([3.33e-01, 2.00e+00])"
+        ad.set_printoptions(threshold=3, edgeitems=1)
+        assert repr(ad.arange(5)) == "tensor([0, ..., 4])"
+    finally:
+        ad.set_printoptions(profile="default")
+    assert repr(x) == "tensor([0.3333, 2.    ])"
