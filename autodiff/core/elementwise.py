@@ -30,13 +30,16 @@ class Elementwise(Primitive):
     """An op on broadcast inputs, promoted to one dtype. An input named `condition` stays bool.
 
     result: "float" if integers become floats first, "same" if they stay, or "bool".
+    ordered: the op compares its inputs, so it refuses complex ones, which NumPy would order by their real parts.
     """
 
     elementwise = True
 
-    def __init__(self, function: Callable, rules: dict[str, Callable], atom: bool, result: str) -> None:
+    def __init__(
+        self, function: Callable, rules: dict[str, Callable], atom: bool, result: str, ordered: bool = False
+    ) -> None:
         super().__init__(function, rules, on_arrays=True, batching="broadcast")
-        self.function, self.atom, self.result = function, atom, result
+        self.function, self.atom, self.result, self.ordered = function, atom, result, ordered
         self.formula = Formula(self._trace, len(self.inputs))
         self.forward = self._evaluate
         self.rule_formulas = {i: Formula(rule.function, 1 + len(rule.sources)) for i, rule in self.rules.items()}
@@ -77,6 +80,8 @@ class Elementwise(Primitive):
             return self._trace(*operands)
         conditions = self.inputs[0] == "condition"
         values = promoted(operands[conditions:], self.result == "float")
+        if self.ordered and values[0]._data.dtype.kind == "c":
+            raise TypeError(f"{self.name}: complex numbers have no order")
         return self(*map(as_operand, operands[:conditions]), *values)
 
     def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
@@ -185,11 +190,13 @@ def _binary(op: Elementwise) -> Callable:
     return apply
 
 
-def elementwise(*, atom: bool = False, result: str = "float", **rules: Callable) -> Callable[[Callable], Callable]:
+def elementwise(
+    *, atom: bool = False, result: str = "float", ordered: bool = False, **rules: Callable
+) -> Callable[[Callable], Callable]:
     """Declare an elementwise op, with a rule for each differentiable input. Gives a function of tensors and numbers."""
 
     def declare(function: Callable) -> Callable:
-        op = Elementwise(function, rules, atom, result)
+        op = Elementwise(function, rules, atom, result, ordered)
         fast = None if op.inputs[0] == "condition" else {1: _unary, 2: _binary}.get(len(op.inputs))
         return functools.wraps(function)(fast(op) if fast else lambda *operands: op.promote(*operands))
 
