@@ -236,7 +236,7 @@ def log(x: Any) -> Any:
 
 @elementwise(
     x=lambda g, x, y: where((y == 0) & (x == 0), 0, g * y * x ** (y - 1)),
-    y=lambda g, x, y, out: where((x == 0) & (y >= 0), 0, g * out * log(x)),
+    y=lambda g, x, y, out: where((x == 0) & (y == abs(y)), 0, g * out * log(x)),
     atom=True,
     result="same",
 )

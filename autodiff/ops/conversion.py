@@ -317,6 +317,12 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, Tensor)
 
 
+def as_inexact(value: Any) -> Tensor:
+    """`value` as a float or complex tensor: integers and bools take the default dtype."""
+    x = as_operand(value)
+    return x if dtypes.is_inexact(x.dtype) else to(x, dtypes.get_default_dtype())
+
+
 def operands_like(model: Tensor, *values: Any) -> list[Any]:
     """Each of `values` as a tensor in the dtype of `model`, as a layer casts its input. None stays None."""
     dtype, tensors = model._data.dtype, []

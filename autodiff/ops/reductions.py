@@ -9,6 +9,7 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor
+from autodiff.ops.conversion import as_inexact
 from autodiff.ops.declare import Dims, axes, axis, op
 from autodiff.ops.selection import where
 from autodiff.ops.views import _expand, _reshape
@@ -148,7 +149,7 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 @op
 def logsumexp(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """log(sum(exp(input))) over `dim`, without overflow. Where every term is -inf, so is it, with a zero gradient."""
-    input = input if dtypes.is_inexact(input.dtype) else input.to(dtypes.get_default_dtype())
+    input = as_inexact(input)
     shift: Any = 0
     if input.numel():
         shift = amax(input.detach().real, dim, keepdim=True)

@@ -9,6 +9,7 @@ import numpy as np
 from autodiff import dtypes
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor, as_operand
+from autodiff.ops.conversion import as_inexact
 from autodiff.ops.creation import full
 from autodiff.ops.declare import Dims, axis, in_place, op
 from autodiff.ops.joining import cat
@@ -173,10 +174,10 @@ def diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: 
 
 
 def _trapezoids(y: Any, x: Any, dx: Any, dim: int, name: str) -> Tensor:
-    y = as_operand(y)
+    y = as_inexact(y)
     left, right = _neighbours(y, dim, name)
     if x is not None:
-        x, dim = as_operand(x), from_end(dim, y, name)[0]
+        x, dim = as_inexact(x), from_end(dim, y, name)[0]
         x = x.reshape(x.shape + (1,) * (-dim - 1)) if x.ndim == 1 else x
         if dx is not None or x.ndim < -dim or x.shape[dim] != y.shape[dim]:
             raise ValueError(f"{name}: give either dx, or one x for each of the {y.shape[dim]} values along dim")

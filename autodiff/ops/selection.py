@@ -37,7 +37,7 @@ def ne(x: Any, y: Any) -> Any:
 
 @in_place
 @method
-@elementwise(result="bool")
+@elementwise(result="bool", ordered=True)
 def lt(x: Any, y: Any) -> Any:
     """Whether x < y, element by element."""
     return x < y
@@ -45,7 +45,7 @@ def lt(x: Any, y: Any) -> Any:
 
 @in_place
 @method
-@elementwise(result="bool")
+@elementwise(result="bool", ordered=True)
 def le(x: Any, y: Any) -> Any:
     """Whether x ≤ y, element by element."""
     return x <= y
@@ -124,14 +124,18 @@ def _share(g: Any, mine: Any, theirs: Any) -> Any:
 
 
 @method
-@elementwise(x=lambda g, x, y: _share(g, x, y), y=lambda g, x, y: _share(g, y, x), atom=True, result="same")
+@elementwise(
+    x=lambda g, x, y: _share(g, x, y), y=lambda g, x, y: _share(g, y, x), atom=True, result="same", ordered=True
+)
 def maximum(x: Any, y: Any) -> Any:
     """The larger of x and y, element by element; NaN if either is."""
     return np.maximum(x, y)
 
 
 @method
-@elementwise(x=lambda g, x, y: _share(g, y, x), y=lambda g, x, y: _share(g, x, y), atom=True, result="same")
+@elementwise(
+    x=lambda g, x, y: _share(g, y, x), y=lambda g, x, y: _share(g, x, y), atom=True, result="same", ordered=True
+)
 def minimum(x: Any, y: Any) -> Any:
     """The smaller of x and y, element by element; NaN if either is."""
     return np.minimum(x, y)
@@ -139,7 +143,7 @@ def minimum(x: Any, y: Any) -> Any:
 
 @in_place
 @method
-@elementwise(x=lambda g, out: where(out <= 0, 0, g), result="same")
+@elementwise(x=lambda g, out: where(out <= 0, 0, g), result="same", ordered=True)
 def relu(x: Any) -> Any:
     """max(x, 0), element by element."""
     return maximum(x, 0)
@@ -150,6 +154,7 @@ def relu(x: Any) -> Any:
     low=lambda g, x, low, high: where((x < low) & (low < high), g, 0),
     high=lambda g, x, low, high: where((x > high) | (high < low), g, 0),
     result="same",
+    ordered=True,
 )
 def _clamp(x: Any, low: Any, high: Any) -> Any:
     return minimum(maximum(x, low), high)

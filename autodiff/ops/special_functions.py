@@ -9,16 +9,13 @@ from autodiff.core.elementwise import elementwise, promoted
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor
 from autodiff.ops.arithmetic import exp, log
+from autodiff.ops.conversion import as_inexact
 from autodiff.ops.declare import function, in_place, method, op
 from autodiff.ops.selection import where
 from autodiff.ops.transcendental import cos, erfc, from_scipy, sin
 
 __all__ = ["digamma", "erfinv", "i0", "lgamma", "mvlgamma", "polygamma", "sinc"]
 _ROOT_PI, _ROOT_TWO = math.sqrt(math.pi), math.sqrt(2)
-
-
-def _as_float(x: Any) -> Tensor:
-    return promoted([x], to_float=True)[0]
 
 
 @primitive(x=lambda g, x, n: g * _polygamma(x, n=n + 1), batching="broadcast")
@@ -28,14 +25,14 @@ def _polygamma(x: Any, *, n: int) -> Any:
 
 @primitive(x=lambda g, x: g * _polygamma(x, n=0), batching="broadcast")
 def _lgamma(x: Any) -> Any:
-    return from_scipy("gammaln", x)
+    return from_scipy("gammaln", np.where(x == -np.inf, np.inf, x))
 
 
 @in_place
 @op
 def lgamma(input: Tensor) -> Tensor:
     """log |Γ(x)| for each element."""
-    return _lgamma(_as_float(input))
+    return _lgamma(as_inexact(input))
 
 
 @in_place
@@ -50,7 +47,7 @@ def polygamma(n: int, input: Any) -> Tensor:
     """The n-th derivative of `digamma`."""
     if not isinstance(n, int | np.integer) or n < 0:
         raise ValueError(f"polygamma: n must be a whole number that is not negative, got {n}")
-    return _polygamma(_as_float(input), n=int(n))
+    return _polygamma(as_inexact(input), n=int(n))
 
 
 in_place(method(lambda tensor, n: polygamma(n, tensor), "polygamma"), "polygamma_")
@@ -62,7 +59,7 @@ def mvlgamma(input: Tensor, p: int) -> Tensor:
     """The logarithm of the p-variate gamma function."""
     if p < 1:
         raise ValueError(f"mvlgamma: p must be at least 1, got {p}")
-    return sum((lgamma(input - i / 2) for i in range(p)), p * (p - 1) / 4 * math.log(math.pi))
+    return sum((lgamma(input - i / 2) for i in range(1, p)), lgamma(input)) + p * (p - 1) / 4 * math.log(math.pi)
 
 
 def _gamma_density(a: Tensor, x: Tensor) -> Tensor:
@@ -125,7 +122,7 @@ def log_ndtr(x: Any) -> Any:
     return from_scipy("log_ndtr", x)
 
 
-@elementwise(x=lambda g, x: -g * (1 + log(x)))
+@elementwise(x=lambda g, x: -g * (1 + log(x)), ordered=True)
 def entr(x: Any) -> Any:
     """-x · log(x); 0 at 0, and -inf below."""
     return where(x < 0, -math.inf, where(x == 0, 0, -x * log(x)))
@@ -149,25 +146,25 @@ def _bessel(x: Any, *, order: int, scaled: bool) -> Any:
 @op
 def i0(input: Tensor) -> Tensor:
     """The modified Bessel function of the first kind, of order 0."""
-    return _bessel(_as_float(input), order=0, scaled=False)
+    return _bessel(as_inexact(input), order=0, scaled=False)
 
 
 @function
 def i1(input: Tensor) -> Tensor:
     """The modified Bessel function of the first kind, of order 1."""
-    return _bessel(_as_float(input), order=1, scaled=False)
+    return _bessel(as_inexact(input), order=1, scaled=False)
 
 
 @function
 def i0e(input: Tensor) -> Tensor:
     """exp(-|x|) · i0(x), without overflow."""
-    return _bessel(_as_float(input), order=0, scaled=True)
+    return _bessel(as_inexact(input), order=0, scaled=True)
 
 
 @function
 def i1e(input: Tensor) -> Tensor:
     """exp(-|x|) · i1(x), without overflow."""
-    return _bessel(_as_float(input), order=1, scaled=True)
+    return _bessel(as_inexact(input), order=1, scaled=True)
 
 
 def _sinc_slope(x: Any, out: Any) -> Any:

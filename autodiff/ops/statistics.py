@@ -8,6 +8,7 @@ from autodiff import dtypes
 from autodiff.core.elementwise import elementwise
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.ops.arithmetic import sqrt
+from autodiff.ops.conversion import as_inexact
 from autodiff.ops.declare import Dims, op, require
 from autodiff.ops.reductions import amax, amin, from_end, mean, sum
 from autodiff.ops.selection import where
@@ -27,11 +28,7 @@ def _squared_magnitude(x: Tensor) -> Tensor:
 
 def _summable(x: Tensor) -> Tensor:
     """x in a dtype in which its squares neither wrap around nor, as float16's do from 256 on, overflow."""
-    return x.to(dtypes.float32) if x.dtype == dtypes.float16 else x.to(_inexact_dtype(x))
-
-
-def _inexact_dtype(x: Tensor) -> Any:
-    return x.dtype if dtypes.is_inexact(x.dtype) else dtypes.get_default_dtype()
+    return x.to(dtypes.float32) if x.dtype == dtypes.float16 else as_inexact(x)
 
 
 def _like_input(result: Tensor, x: Tensor) -> Tensor:
@@ -89,7 +86,7 @@ def _norm(x: Tensor, order: float, dims: tuple[int, ...], keepdim: bool) -> Tens
         return _root(sum(_squared_magnitude(x), dims, keepdim))
     size = abs(x)
     if order in (0, 1):
-        return sum(size if order else size.sign(), dims, keepdim)
+        return sum(size if order else where(size.isnan(), 1, size.sign()), dims, keepdim)
     if math.isinf(order):
         return (amax if order > 0 else amin)(size, dims, keepdim)
     # Each `where` gives a zero the gradient 0, in place of an infinite slope.
@@ -120,7 +117,7 @@ def norm(input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False,
 @op
 def dist(input: Tensor, other: Any, p: float = 2) -> Tensor:
     """The p-norm of input - other, over all elements."""
-    return vector_norm(input - other, p)
+    return vector_norm(as_inexact(input) - other, p)
 
 
 @op
@@ -131,7 +128,7 @@ def cov(input: Tensor, *, correction: int = 1, fweights: Any = None, aweights: A
     """
     if input.ndim > 2:
         raise ValueError(f"cov: expected variables in rows and observations in columns, got shape {input.shape}")
-    x = input.to(_inexact_dtype(input))
+    x = as_inexact(input)
     x = x if x.ndim == 2 else x.reshape(1, -1)
     counts, importance = (_observation_weights(given, x) for given in (fweights, aweights))
     weights = counts * importance

@@ -8,6 +8,7 @@ import numpy as np
 from autodiff.core.elementwise import elementwise
 from autodiff.core.tensor import Tensor
 from autodiff.ops.arithmetic import exp, log, rsqrt
+from autodiff.ops.conversion import as_inexact
 from autodiff.ops.declare import alias, in_place, method, op
 from autodiff.ops.selection import maximum, where
 
@@ -220,7 +221,7 @@ def _gap(x: Any, y: Any) -> Any:
 
 
 @method
-@elementwise(x=lambda g, x, y: g * sigmoid(_gap(x, y)), y=lambda g, x, y: g * sigmoid(_gap(y, x)))
+@elementwise(x=lambda g, x, y: g * sigmoid(_gap(x, y)), y=lambda g, x, y: g * sigmoid(_gap(y, x)), ordered=True)
 def logaddexp(x: Any, y: Any) -> Any:
     """log(exp(x) + exp(y)), without overflow."""
     return maximum(x, y) + log1p(exp(-abs(_gap(x, y))))
@@ -261,7 +262,7 @@ def xlog1py(x: Any, y: Any) -> Any:
 @op
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     """log(p / (1 - p)), the inverse of `sigmoid`, after limiting p to [eps, 1 - eps] if `eps` is given."""
-    p = input if eps is None else input.clamp(eps, 1 - eps)
+    p = as_inexact(input) if eps is None else input.clamp(eps, 1 - eps)
     return log(p / (1 - p))
 
 

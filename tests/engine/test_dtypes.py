@@ -39,7 +39,8 @@ def test_functions_keep_pytorchs_dtypes(name, torch):
     for dtype in ["uint8", "int32", "int64", "float16", "float32", "float64"]:
         ours, theirs = (getattr(lib.tensor([1, 0, 3], dtype=getattr(lib, dtype)), name)() for lib in (ad, torch))
         assert name_of(ours.dtype) == name_of(theirs.dtype), dtype
-        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=2e-3, atol=1e-6)
+        tolerance = 8 * ad.finfo(ad.float16 if dtype == "float16" else ad.float32).eps
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=tolerance, atol=tolerance)
 
 
 def test_numpy_scalars_do_not_widen():

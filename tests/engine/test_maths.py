@@ -109,7 +109,7 @@ def test_order_with_ties_and_nan(call, dtype, rng, torch):
 
 def test_in_place_forms_and_aliases_match_pytorch(torch):
     def call(lib):
-        x, n = lib.tensor([0.3, -1.7, 2.2]), lib.tensor([7, -9, 12])
+        x, n = lib.tensor([0.3, -1.7, 2.2]).double(), lib.tensor([7, -9, 12])
         x.lerp_(x * x, 0.2).addcmul_(x, x, value=0.1).clip_(-2, 2).arctan_().cumsum_(0).absolute_().polygamma_(1)
         x %= 0.7
         n //= 2
