@@ -10,6 +10,7 @@ from typing import Any
 from autodiff.kernels.buffers import empty
 from autodiff.kernels.general import contiguous, copy, copy_into, evaluate, native, update, zeros
 from autodiff.kernels.reductions import add_rows, reduce_max, reduce_min, reduce_sum
+from autodiff.kernels.scans import best_positions, recurrence
 
 _MODULES = {
     "pooling": ["max_pool", "max_pool_backward", "avg_pool", "avg_pool_backward"],

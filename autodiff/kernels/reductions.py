@@ -9,34 +9,35 @@ from autodiff.kernels.general import FLOATS, native, quiet
 from autodiff.kernels.reference import reductions as plain
 
 
-def _is_native(x: Any) -> bool:
+def is_native(x: Any) -> bool:
+    """Whether an array is work for a native kernel."""
     return x.size >= tuning.NATIVE_ELEMENTS and x.dtype in FLOATS
 
 
 def reduce_sum(x: Any, axes: tuple[int, ...]) -> Any:
     """The sum over `axes`, which stay with length 1. Floats accumulate in double precision, integers in 64 bits."""
-    if _is_native(x):
+    if is_native(x):
         return native("reductions").reduce(x, axes=axes, kind="sum")
     return quiet().run(plain.reduce_sum, x, axes)
 
 
 def reduce_max(x: Any, axes: tuple[int, ...]) -> Any:
     """The largest value over `axes`, which stay with length 1, or NaN if there is one."""
-    if _is_native(x):
+    if is_native(x):
         return native("reductions").reduce(x, axes=axes, kind="max")
     return quiet().run(plain.reduce_max, x, axes)
 
 
 def reduce_min(x: Any, axes: tuple[int, ...]) -> Any:
     """The smallest value over `axes`, which stay with length 1, or NaN if there is one."""
-    if _is_native(x):
+    if is_native(x):
         return native("reductions").reduce(x, axes=axes, kind="min")
     return quiet().run(plain.reduce_min, x, axes)
 
 
 def add_rows(target: np.ndarray, index: np.ndarray, rows: np.ndarray) -> None:
     """target[index[i]] += rows[i] in order, for (R, W) in C order, (n,) of int64 in [0, R), and (n, W)."""
-    if _is_native(rows) and rows.dtype == target.dtype:
+    if is_native(rows) and rows.dtype == target.dtype:
         native("reductions").add_rows(target, index, rows)
     else:
         quiet().run(plain.add_rows, target, index, rows)

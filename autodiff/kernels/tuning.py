@@ -13,6 +13,9 @@ PRODUCTS_PER_PART = 200_000
 # How many times an idle thread polls before it sleeps: about half a millisecond.
 SPINS = 25_000
 
+# Up to this many of a row's best elements are found by insertion; more, by partitioning.
+INSERTED_PLACES = 16
+
 # Smaller arrays come from malloc, which reuses them without page faults.
 POOLED_BYTES = 32_768
 # A free block goes back to the system when this many requests have passed it over.

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import dtypes
+from autodiff import kernels
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.ops.conversion import as_inexact
@@ -26,25 +26,10 @@ __all__ = [
 # These primitives run along the last axis, from its end if `reverse`. Floats accumulate in double precision.
 
 
-def _scan(ufunc: np.ufunc, x: np.ndarray, reverse: bool) -> np.ndarray:
-    result, step = np.empty_like(x), -1 if reverse else 1
-    result[..., ::step] = ufunc.accumulate(x[..., ::step], -1, dtypes.widened(x.dtype))
-    return result
-
-
 def _previous(x: Tensor, reverse: bool, first: float) -> Tensor:
     """For each element, the one that a scan meets before it."""
     edge = full((*x.shape[:-1], min(x.shape[-1], 1)), first, dtype=x.dtype)
     return cat([x[..., 1:], edge] if reverse else [edge, x[..., :-1]], -1)
-
-
-def _solve_recurrence(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Joining neighbouring steps halves the problem, so the work is linear and takes log n passes."""
-    s = b.copy()
-    if s.shape[-1] > 1:
-        s[..., 1::2] = _solve_recurrence(a[..., 1::2] * a[..., :-1:2], a[..., 1::2] * b[..., :-1:2] + b[..., 1::2])
-        s[..., 2::2] += a[..., 2::2] * s[..., 1:-1:2]
-    return s
 
 
 def _carried_back(g: Tensor, a: Tensor, reverse: bool) -> Tensor:
@@ -60,18 +45,17 @@ def _recurrence_gradients(g: Tensor, a: Tensor, out: Tensor, reverse: bool) -> t
 @primitive(joint=_recurrence_gradients, batching="expand")
 def _recurrence(a: np.ndarray, b: np.ndarray, *, reverse: bool) -> np.ndarray:
     """s[i] = a[i] · s[i - 1] + b[i]. It gives products their derivatives without a division, so zeros are no case."""
-    wide, step = dtypes.widened(b.dtype), -1 if reverse else 1
-    return _solve_recurrence(a[..., ::step].astype(wide), b[..., ::step].astype(wide))[..., ::step].astype(b.dtype)
+    return kernels.recurrence(a, b, reverse)
 
 
 @primitive(x=lambda g, reverse: _cumsum(g, reverse=not reverse), structure="linear", batching="expand", on_arrays=True)
 def _cumsum(x: np.ndarray, *, reverse: bool) -> np.ndarray:
-    return _scan(np.add, x, reverse)
+    return kernels.recurrence(None, x, reverse)
 
 
 @primitive(x=lambda g, x, out, reverse: _carried_back(g, x, reverse) * _previous(out, reverse, 1), batching="expand")
 def _cumprod(x: np.ndarray, *, reverse: bool) -> np.ndarray:
-    return _scan(np.multiply, x, reverse)
+    return kernels.recurrence(x, None, reverse)
 
 
 def _product_of_others(g: Tensor, x: Tensor) -> Tensor:
@@ -81,7 +65,7 @@ def _product_of_others(g: Tensor, x: Tensor) -> Tensor:
 
 @primitive(x=_product_of_others, batching="expand")
 def _prod(x: np.ndarray) -> np.ndarray:
-    return np.multiply.reduce(x, -1, dtypes.widened(x.dtype), keepdims=True).astype(x.dtype)
+    return kernels.recurrence(x, None, False)[..., -1:].copy() if x.shape[-1] else np.ones((*x.shape[:-1], 1), x.dtype)
 
 
 def _logcumsumexp_gradient(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
@@ -91,7 +75,7 @@ def _logcumsumexp_gradient(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
 
 @primitive(x=_logcumsumexp_gradient, batching="expand")
 def _logcumsumexp(x: np.ndarray) -> np.ndarray:
-    return _scan(np.logaddexp, x, False)
+    return np.logaddexp.accumulate(x, -1, np.float64).astype(x.dtype)
 
 
 @primitive(batching="expand")

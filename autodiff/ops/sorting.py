@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from autodiff import kernels
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.ops.arithmetic import lerp
@@ -66,31 +67,9 @@ def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> 
     return MinMax(amin(input, dim, keepdim), amax(input, dim, keepdim))
 
 
-def _stable_order(x: np.ndarray, descending: bool) -> np.ndarray:
-    """Indices that sort the last axis, with NaN as the largest value and equal values in their first order."""
-    if x.dtype == np.float32 and x.shape[-1] < 2**32:
-        # NumPy's vectorised sort is not stable, so sort unique keys: a value's rank in the high bits, its index below.
-        bits = np.where(x != x, np.float32(np.nan), x + np.float32(0)).view(np.int32)
-        ranks = bits ^ ((bits >> 31) & 0x7FFFFFFF)
-        keys = (~ranks if descending else ranks).astype(np.int64) << 32 | np.arange(x.shape[-1])
-        keys.sort()
-        return keys & 0xFFFFFFFF
-    if descending:
-        return x.shape[-1] - 1 - np.argsort(x[..., ::-1], stable=True)[..., ::-1]
-    return np.argsort(x, stable=True)
-
-
 @primitive(batching="expand")
 def _sorted_positions(x: np.ndarray, *, dim: int, descending: bool, count: int) -> np.ndarray:
-    """The first `count` indices of the sorted order. Which of equal values make that cut is not defined."""
-    x = x.swapaxes(dim, -1)
-    length = x.shape[-1]
-    if count in (0, length):
-        return _stable_order(x[..., :count], descending).swapaxes(dim, -1)
-    parted = np.argpartition(x, length - count if descending else count - 1)
-    chosen = np.sort(parted[..., -count:] if descending else parted[..., :count])
-    order = _stable_order(np.take_along_axis(x, chosen, -1), descending)
-    return np.take_along_axis(chosen, order, -1).swapaxes(dim, -1)
+    return kernels.best_positions(x.swapaxes(dim, -1), count, descending).swapaxes(dim, -1)
 
 
 def _order(x: Tensor, dim: int, name: str, descending: bool = False, count: int | None = None) -> Tensor:

@@ -1,0 +1,50 @@
+"""Linear recurrences and sorted orders, along the last axis."""
+
+from typing import Any
+
+import numpy as np
+
+_ACCUMULATORS = {"f": np.float64, "c": np.complex128}
+
+
+def _solve(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Joining neighbouring steps halves the problem, so the work is linear and takes log n passes."""
+    s = b.copy()
+    if s.shape[-1] > 1:
+        s[..., 1::2] = _solve(a[..., 1::2] * a[..., :-1:2], a[..., 1::2] * b[..., :-1:2] + b[..., 1::2])
+        s[..., 2::2] += a[..., 2::2] * s[..., 1:-1:2]
+    return s
+
+
+def recurrence(a: Any, b: Any, *, reverse: bool) -> np.ndarray:
+    """s[i] = a[i] · s[i - 1] + b[i]; the running sums of b or products of a if the other is None."""
+    result, step = np.empty_like(a if b is None else b), -1 if reverse else 1
+    wide = _ACCUMULATORS.get(result.dtype.kind, result.dtype)
+    a, b = (x if x is None else x[..., ::step].astype(wide, copy=False) for x in (a, b))
+    result[..., ::step] = b.cumsum(-1) if a is None else a.cumprod(-1) if b is None else _solve(a, b)
+    return result
+
+
+def _stable_order(x: np.ndarray, descending: bool) -> np.ndarray:
+    """Indices that sort the last axis, with NaN as the largest value and equal values in their first order."""
+    if x.dtype == np.float32 and x.shape[-1] < 2**32:
+        # NumPy's vectorised sort is not stable, so sort unique keys: a value's rank in the high bits, its index below.
+        bits = np.where(x != x, np.float32(np.nan), x + np.float32(0)).view(np.int32)
+        ranks = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+        keys = (~ranks if descending else ranks).astype(np.int64) << 32 | np.arange(x.shape[-1])
+        keys.sort()
+        return keys & 0xFFFFFFFF
+    if descending:
+        return x.shape[-1] - 1 - np.argsort(x[..., ::-1], stable=True)[..., ::-1]
+    return np.argsort(x, stable=True)
+
+
+def best_positions(x: np.ndarray, *, count: int, largest: bool) -> np.ndarray:
+    """The first `count` indices of the sorted order."""
+    length = x.shape[-1]
+    if count in (0, length):
+        return _stable_order(x[..., :count], largest)
+    parted = np.argpartition(x, length - count if largest else count - 1)
+    chosen = np.sort(parted[..., -count:] if largest else parted[..., :count])
+    order = _stable_order(np.take_along_axis(x, chosen, -1), largest)
+    return np.take_along_axis(chosen, order, -1)

@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+
+from autodiff import kernels
+from autodiff.kernels.reference import scans as reference
+
+SHAPES = [(1,), (37,), (1, 1), (2, 9), (5, 1), (3, 4, 5), (1, 7, 2), (2, 2500, 3)]
+
+
+def stepwise(a, b):
+    states = [b[..., 0].astype(np.float64)]
+    for i in range(1, b.shape[-1]):
+        states.append(a[..., i] * states[-1] + b[..., i])
+    return np.stack(states, -1)
+
+
+@pytest.mark.parametrize("recurrence", [kernels.recurrence, reference.recurrence])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_recurrences_in_any_layout(draw, close, recurrence, reverse):
+    along = (..., slice(None, None, -1 if reverse else 1))
+    for shape in SHAPES * 4:
+        a, b = draw(*shape), draw(*shape)
+        close(recurrence(a, b, reverse=reverse)[along], stepwise(a[along], b[along]))
+        close(recurrence(None, b, reverse=reverse)[along], b[along].cumsum(-1, np.float64))
+        close(recurrence(a, None, reverse=reverse)[along], a[along].cumprod(-1, np.float64))
+
+
+def test_recurrence_of_broadcast_and_sliced_inputs(draw, close):
+    for x in np.broadcast_to(draw(1, 6), (5, 6)), np.broadcast_to(draw(5, 1), (5, 6)), draw(8, 9)[::-2, ::3]:
+        close(kernels.recurrence(None, x, False), x.cumsum(-1, np.float64))
+
+
+@pytest.mark.parametrize("largest", [False, True])
+@pytest.mark.parametrize("count", [1, 2, 9, 12])
+def test_best_positions_follow_the_stable_order(guarded, dtype, rng, count, largest):
+    x = guarded(rng.choice([-np.inf, -1, -0.0, 0, 2, 3, np.inf, np.nan], (4, 5, 12)).astype(dtype), rng.permutation(3))
+    ranks = np.nan_to_num(x, nan=9, posinf=8, neginf=-8)
+    want = np.argsort(-ranks if largest else ranks, stable=True)[..., :count]
+    np.testing.assert_array_equal(kernels.best_positions(x, count, largest), want)
