@@ -10,11 +10,14 @@ from autodiff.core.tensor import Tensor
 from autodiff.devices import channels_last, channels_last_3d, contiguous_format, device, memory_format, preserve_format
 from autodiff.dtypes import *
 from autodiff.kernels.cores import get_num_threads, set_num_threads
+from autodiff.ops.aliases import *
 from autodiff.ops.arithmetic import *
 from autodiff.ops.complex_numbers import *
+from autodiff.ops.contractions import *
 from autodiff.ops.conversion import *
 from autodiff.ops.creation import *
 from autodiff.ops.diagonals import *
+from autodiff.ops.distances import *
 from autodiff.ops.gathering import *
 from autodiff.ops.indexing import *
 from autodiff.ops.joining import *

@@ -6,14 +6,14 @@ its strides cannot express, the whole storage moves to C order, once.
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from autodiff import kernels
 from autodiff.core.modes import mode, using
-from autodiff.core.tape import writes
+from autodiff.core.tape import Node, writes
 
 if TYPE_CHECKING:
     from autodiff.core.tensor import Tensor
@@ -87,6 +87,8 @@ def origin(tensor: "Tensor") -> tuple["Tensor", list[tuple[Any, dict]]]:
 
 def refresh(tensor: "Tensor") -> None:
     """Bring a view up to date with writes recorded on its base, and unwrap a tensor whose transform has ended."""
+    while tensor._base is not None and tensor._base._base is not None:  # the base has become a view itself
+        tensor._base = tensor._base._base
     if tensor._base is not None and tensor._version != tensor._base._version:
         tensor._version = tensor._base._version
         base, steps = origin(tensor)
@@ -101,14 +103,37 @@ def refresh(tensor: "Tensor") -> None:
 
 def become(tensor: "Tensor", value: "Tensor") -> None:
     """Give a tensor the value and the history of another."""
-    tensor._data, tensor._node, tensor._trace = value._data, value._node, value._trace
+    tensor._data, tensor._trace = value._data, value._trace
+    set_history(tensor, value._node)
+
+
+def set_history(tensor: "Tensor", node: Node | None) -> None:
+    """Give a tensor that has changed in place its new node. `retain_grad` follows the tensor; other hooks stay."""
+    hooks = tensor._node and tensor._node.hooks
+    if hooks and node is not None and node is not tensor._node:
+        for key in [key for key, hook in hooks.items() if hasattr(hook, "runs_last")]:
+            node.hooks = node.hooks or {}
+            node.hooks[1 + max(node.hooks, default=0)] = hooks.pop(key)
+    tensor._node = node
+
+
+def become_view(tensor: "Tensor", former: "Tensor", view_of: Callable) -> None:
+    """Make a tensor `view_of` itself. `former`, a blank tensor, takes over as the base of its views."""
+    storage_of(tensor)
+    former._data, former._node, former._trace = tensor._data, tensor._node, tensor._trace
+    former._base, former._version = tensor._base, tensor._version
+    share(former, tensor, tensor._recipe)
+    view = view_of(former)
+    become(tensor, view)
+    tensor._recipe, tensor._base, tensor._grad = view._recipe, view._base, None
 
 
 def as_if_ordered(tensor: "Tensor") -> np.ndarray:
     """An array, not to be read, with the strides that a tensor would have if its storage were in C order."""
     storage = tensor._storage
-    if storage is not None and storage.aliases is None and (storage.external or storage.array.flags.c_contiguous):
-        return tensor._data if tensor._trace is None else replay(storage.array, _steps(tensor._recipe))
+    settled = storage is not None and storage.aliases is None and (storage.external or storage.array.flags.c_contiguous)
+    if settled and tensor._trace is None:
+        return tensor._data
     return replay(np.empty(tensor.shape if storage is None else storage.array.shape, bool), _steps(tensor._recipe))
 
 

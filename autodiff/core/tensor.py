@@ -73,7 +73,8 @@ class Tensor:
             raise RuntimeError("requires_grad can be switched off on leaves only: use detach()")
         if not dtypes.is_inexact(self.dtype):
             raise TypeError(f"requires_grad: only float and complex tensors have gradients, not {self.dtype}")
-        self._node = tape.leaf(self) if wanted else None
+        # A view that becomes a leaf starts a history of its own.
+        self._node, self._base = tape.leaf(self) if wanted else None, None
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Set `requires_grad`, and return the tensor."""

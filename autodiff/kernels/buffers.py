@@ -164,5 +164,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int] | None =
 
 def owner(array: np.ndarray) -> np.ndarray:
     """The array that stands for the memory of `array` and of all its aliases."""
-    base = array.base
-    return base if type(base) is np.ndarray else array
+    memory = array.base if type(array.base) is np.ndarray else array
+    # NumPy's sliding windows refer to their source through a stand-in object.
+    source = getattr(memory.base, "base", None)
+    return owner(source) if type(source) is np.ndarray else memory

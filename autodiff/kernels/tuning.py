@@ -6,6 +6,8 @@ NATIVE_ELEMENTS = 4096
 NATIVE_UPDATE_ELEMENTS = 32
 # And for a matrix product, in multiply-adds. BLAS libraries start no threads of their own below it.
 NATIVE_PRODUCTS = 8192
+# How many differences between rows `cdist` holds at a time.
+DIFFERENCE_ELEMENTS = 1 << 18
 
 # The least work that pays for one more thread: elements streamed, and multiply-adds.
 ELEMENTS_PER_PART = 16_384

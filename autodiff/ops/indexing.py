@@ -9,6 +9,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core.elementwise import check_broadcast
+from autodiff.core.modes import mode
 from autodiff.core.primitive import primitive
 from autodiff.core.tape import Scattered
 from autodiff.core.tensor import Tensor, as_operand, wrap
@@ -89,9 +90,11 @@ def scatter_sum(values: np.ndarray, *indices: np.ndarray, shape: tuple[int, ...]
 def last_writes(*indices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """For index vectors of one length, whether each entry is the last to name its position."""
     positions = _flat_positions(indices, shape)
-    last = np.zeros(positions.size, bool)
-    last[positions.size - 1 - np.unique(positions[::-1], return_index=True)[1]] = True
-    return last
+    turns = np.arange(positions.size)
+    # Only the entries that are named are touched, so the cost does not grow with `shape`.
+    latest = np.empty(math.prod(shape[: len(indices)]), np.int64)
+    latest[positions] = turns
+    return latest[positions] == turns
 
 
 def _batch_last_writes(indices: list[Tensor], shape: tuple[int, ...]) -> Tensor:
@@ -117,17 +120,35 @@ def replaced_rows(x: Tensor, values: Tensor, indices: Sequence[Tensor]) -> Tenso
 
 
 class Selection(NamedTuple):
-    """x[key] is `gather_rows(view, *indices)`, with the axes of the indices then moved to position `place`."""
+    """x[key] is `gather_rows(view, *indices())`, with the axes of the indices then moved to position `place`."""
 
     view: Tensor
-    indices: list[Tensor]
+    # The integer and boolean tensors of the key, which cover the first `covered` axes of `view`.
+    tensors: list[Tensor]
+    covered: int
     place: int
-    # If the key holds one boolean tensor and no other: that mask, which covers the leading axes of `view`.
-    mask: Tensor | None
+
+    @property
+    def mask(self) -> Tensor | None:
+        """The key's boolean tensor, if it holds no other tensor."""
+        return self.tensors[0] if len(self.tensors) == 1 and self.tensors[0].dtype.kind == "b" else None
+
+    def spread_mask(self) -> Tensor:
+        """`mask`, in a shape that broadcasts against `view`."""
+        return _reshape(self.tensors[0], shape=self.tensors[0].shape + (1,) * (self.view.ndim - self.covered))
+
+    def indices(self) -> list[Tensor]:
+        """An int64 tensor for each of the first `covered` axes."""
+        found: list[Tensor] = []
+        for item in self.tensors:
+            found += map(wrap, np.nonzero(item._values("a boolean index"))) if item.dtype.kind == "b" else [item]
+        if len(self.tensors) > 1:
+            check_broadcast("index", *(index.shape for index in found))
+        return found
 
     def order(self, rank: int) -> tuple[int, ...]:
         """The permutation from the gathered axes to those of x[key]."""
-        count = rank - self.view.ndim + len(self.indices)
+        count = rank - self.view.ndim + self.covered
         return (*range(count, count + self.place), *range(count), *range(count + self.place, rank))
 
 
@@ -153,7 +174,7 @@ def select_items(x: Tensor, key: Any) -> Selection:
     if not any(item is ... for item in items):
         items.append(...)
     if not any(isinstance(item, Tensor) for item in items):
-        return Selection(basic_index(x, key=tuple(items)), [], 0, None)
+        return Selection(basic_index(x, key=tuple(items)), [], 0, 0)
 
     def width(item: Any) -> int:
         return (
@@ -176,22 +197,15 @@ def select_items(x: Tensor, key: Any) -> Selection:
     whole = hidden >= 0 and all(item is ... or item == slice(None) for item in basic) and basic.count(...) == 1
     view = x if whole else basic_index(x, key=tuple(basic))
 
-    indices: dict[int, Tensor] = {}
-    mask = None
+    named = [position + i for position, item in chosen.items() for i in range(width(item) or 1)]
     for position, item in chosen.items():
-        if item.dtype.kind != "b":
-            indices[position] = item
-            continue
-        mask = item if item.ndim else item.reshape(1)
-        if mask.shape != view.shape[position : position + mask.ndim]:
-            raise IndexError(f"a mask of shape {mask.shape} does not match dim {position} on of shape {view.shape}")
-        indices |= enumerate(map(wrap, np.nonzero(mask._values("a boolean index"))), position)
-    named = list(indices)
-    check_broadcast("index", *(index.shape for index in indices.values()))
+        if item.dtype.kind == "b" and item.shape != view.shape[position : position + item.ndim]:
+            raise IndexError(f"a mask of shape {item.shape} does not match dim {position} on of shape {view.shape}")
     if named != list(range(len(named))):
-        view = _permute(view, order=(*named, *(i for i in range(view.ndim) if i not in indices)))
+        view = _permute(view, order=(*named, *(i for i in range(view.ndim) if i not in named)))
+    tensors = [item if width(item) else item.reshape(1) for item in chosen.values()]
     adjacent = named[-1] - named[0] == len(named) - 1
-    return Selection(view, list(indices.values()), named[0] if adjacent else 0, mask if len(chosen) == 1 else None)
+    return Selection(view, tensors, len(named), named[0] if adjacent else 0)
 
 
 @method
@@ -199,14 +213,14 @@ def __getitem__(tensor: Tensor, key: Any) -> Tensor:
     if type(key) is int:
         return basic_index(tensor, key=(key, ...))
     selection = select_items(tensor, key)
-    view, indices, place, mask = selection
-    if not indices:
+    view = selection.view
+    if not selection.covered:
         return view
-    if mask is not None and view.requires_grad:
+    if selection.mask is not None and view.requires_grad and mode.grad:
         # So that the positions left out bring no NaN from the ops before.
-        view = where(_reshape(mask, shape=mask.shape + (1,) * (view.ndim - mask.ndim)), view, 0)
-    picked = gather_rows(view, *indices)
-    return _permute(picked, order=selection.order(picked.ndim)).clone() if place else picked
+        view = where(selection.spread_mask(), view, 0)
+    picked = gather_rows(view, *selection.indices())
+    return _permute(picked, order=selection.order(picked.ndim)).clone() if selection.place else picked
 
 
 @method

@@ -12,10 +12,14 @@ from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.kernels import tuning
 from autodiff.kernels.buffers import physical_order
+from autodiff.ops.aliases import atleast_1d, atleast_2d, atleast_3d, meshgrid
 from autodiff.ops.declare import axis, function, op
 from autodiff.ops.views import along, basic_index
 
-__all__ = ["cat", "chunk", "split", "stack", "unbind"]
+__all__ = [
+    *("cartesian_prod", "cat", "chunk", "column_stack", "concat", "concatenate", "dsplit", "dstack", "hsplit"),
+    *("hstack", "row_stack", "split", "split_with_sizes", "stack", "tensor_split", "unbind", "vsplit", "vstack"),
+]
 
 
 def _spans(lengths: Sequence[int], dim: int) -> list[tuple]:
@@ -91,6 +95,40 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return _stack(*members, dim=axis(dim, len(first) + 1, "stack") - len(first) - 1)
 
 
+@function
+def hstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along axis 1, or end to end if the tensors are vectors."""
+    members = atleast_1d(_members(tensors, "hstack"))
+    return cat(members, min(members[0].ndim - 1, 1))
+
+
+@function
+def vstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along axis 0, where a vector counts as one row."""
+    return cat(atleast_2d(_members(tensors, "vstack")))
+
+
+@function
+def dstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along axis 2, after `atleast_3d`."""
+    return cat(atleast_3d(_members(tensors, "dstack")), 2)
+
+
+@function
+def column_stack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along axis 1, where a vector counts as one column."""
+    return cat([x.reshape(x.numel(), 1) if x.ndim < 2 else x for x in _members(tensors, "column_stack")], 1)
+
+
+concat, concatenate, row_stack = cat, cat, vstack
+
+
+def cartesian_prod(*tensors: Tensor) -> Tensor:
+    """A row for each way to take one element of each vector, the last varying fastest. One vector stays as it is."""
+    grids = meshgrid(tensors)
+    return grids[0] if len(grids) == 1 else stack(grids, -1).flatten(0, -2)
+
+
 @op
 def split(input: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     """Views of consecutive pieces along `dim`: of one length (the last may be shorter), or of the lengths listed."""
@@ -116,3 +154,45 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """A view of each slice along `dim`, without that axis."""
     dim = axis(dim, input.ndim, "unbind")
     return tuple([basic_index(input, key=along(dim, i)) for i in range(input.size(dim))])
+
+
+@op
+def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    """`split` into the lengths listed."""
+    return split(input, list(split_sizes), dim)
+
+
+@op
+def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
+    """Views along `dim`: so many pieces, whose lengths differ by at most 1, or those between the indices listed."""
+    dim, cuts = axis(dim, input.ndim, "tensor_split"), np.asarray(indices_or_sections).tolist()
+    if isinstance(cuts, list):
+        return tuple([input[along(dim, slice(*ends))] for ends in itertools.pairwise([0, *cuts, None])])
+    if cuts < 1:
+        raise ValueError(f"tensor_split: expected at least 1 section, got {cuts}")
+    length, longer = divmod(input.size(dim), cuts)
+    return split(input, [length + (i < longer) for i in range(cuts)], dim)
+
+
+def _split_evenly(x: Tensor, cuts: Any, dim: int, rank: int, name: str) -> tuple[Tensor, ...]:
+    if x.ndim < rank or (not np.ndim(cuts) and (cuts < 1 or x.shape[dim] % cuts)):
+        raise ValueError(f"{name}: cannot cut dim {dim} of shape {x.shape} into {cuts} equal pieces")
+    return tensor_split(x, cuts, dim)
+
+
+@op
+def hsplit(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
+    """`tensor_split` along axis 1, or along a vector; sections must be equal."""
+    return _split_evenly(input, indices_or_sections, int(input.ndim > 1), 1, "hsplit")
+
+
+@op
+def vsplit(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
+    """`tensor_split` along axis 0 of two or more; sections must be equal."""
+    return _split_evenly(input, indices_or_sections, 0, 2, "vsplit")
+
+
+@op
+def dsplit(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
+    """`tensor_split` along axis 2; sections must be equal."""
+    return _split_evenly(input, indices_or_sections, 2, 3, "dsplit")

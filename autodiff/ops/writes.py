@@ -9,12 +9,13 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core.elementwise import check_broadcast
 from autodiff.core.modes import mode, using
-from autodiff.core.storage import as_if_ordered, become, origin, refresh, replay, storage_of, writable
+from autodiff.core.storage import as_if_ordered, become, origin, refresh, replay, set_history, storage_of, writable
 from autodiff.core.tape import Node, Owned
 from autodiff.core.tensor import Tensor, as_operand, snapshot, to_array, wrap
 from autodiff.kernels.buffers import owner
 from autodiff.ops.declare import method
 from autodiff.ops.indexing import check_indices, gather_rows, replaced_rows, select_items, winners
+from autodiff.ops.selection import where
 from autodiff.ops.views import _expand, _permute, _reshape
 
 __all__: list[str] = []
@@ -63,7 +64,8 @@ class _Write:
 _WRITE = _Write()
 
 
-def _check_not_leaf(tensor: Tensor, name: str) -> None:
+def check_not_leaf(tensor: Tensor, name: str) -> None:
+    """Raise if `tensor` is a leaf that requires grad, whose history no write may replace."""
     if tensor._node is not None and tensor._node.op is None:
         raise RuntimeError(
             f"{name}: a leaf that requires grad, or a view of one, cannot be written while ops are recorded; "
@@ -71,12 +73,17 @@ def _check_not_leaf(tensor: Tensor, name: str) -> None:
         )
 
 
-def fitted(value: Any, dtype: np.dtype, shape: tuple[int, ...], name: str) -> Tensor:
-    """`value` as a tensor that broadcasts to `shape`."""
+def _as_values(value: Any, dtype: np.dtype, name: str) -> Tensor:
     value = as_operand(value) if isinstance(value, Tensor | np.ndarray) else wrap(to_array(value, dtype))
-    given = value.shape
     if value.dtype.kind == "c" and dtype.kind != "c":
         raise TypeError(f"{name}: cannot write complex values into a {dtype} tensor")
+    return value
+
+
+def fitted(value: Any, dtype: np.dtype, shape: tuple[int, ...], name: str) -> Tensor:
+    """`value` as a tensor that broadcasts to `shape`."""
+    value = _as_values(value, dtype, name)
+    given = value.shape
     if (extra := len(given) - len(shape)) > 0 and math.prod(given[:extra]) == 1:
         value = _reshape(value, shape=given[extra:])
     if value.shape != shape and check_broadcast(name, shape, value.shape) != shape:
@@ -92,8 +99,8 @@ def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ())
     value = fitted(value, target.dtype, shape, name)
     base, steps = origin(target)
     if mode.grad:
-        _check_not_leaf(target, name)
-        _check_not_leaf(base, name)
+        check_not_leaf(target, name)
+        check_not_leaf(base, name)
         if base._node is not None and target._node is None:
             raise RuntimeError(f"{name}: this view was made under no_grad, so a write to it cannot be recorded")
     if any(x._trace is not None for x in (base, value, *indices)):
@@ -104,17 +111,17 @@ def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ())
         with using(grad=True):
             become(base, _overwritten(snapshot(base), steps, indices, value))
     else:
+        key = tuple(np.array(index._data) for index in indices)
         if indices:
-            where = tuple(index._data for index in indices)
-            check_indices(where, target.shape, name)
+            check_indices(key, target.shape, name)
             values = kernels.copy(value._data, target.dtype)
-            writable(target, name)[where] = values
+            writable(target, name)[key] = values
         else:
             kernels.copy_into(writable(target, name), value._data)
-        if not (mode.grad and dtypes.is_inexact(base.dtype) and (base._node or value._node)):
+        if not (mode.grad and dtypes.is_inexact(base.dtype) and (base._node or target._node or value._node)):
             return
-        params = steps, [wrap(np.array(index._data)) for index in indices]
-        base._node = Node(_WRITE, (base._node, value._node), (), params, base.shape, base.dtype)
+        params = steps, [wrap(index) for index in key]
+        set_history(base, Node(_WRITE, (base._node, value._node), (), params, base.shape, base.dtype))
         if base._storage is None:
             return
         storage = base._storage
@@ -132,8 +139,8 @@ def assign(target: Tensor, result: Tensor, name: str) -> Tensor:
     elif target._storage is None and result._storage is None and mode.journal is None:
         # Nothing else sees this memory, so the tensor can move to the new values; the tape keeps the old ones.
         if mode.grad:
-            _check_not_leaf(target, name)
-            target._node = result._node
+            check_not_leaf(target, name)
+            set_history(target, result._node)
         target._data = result._data
         return target
     write(target, result, name)
@@ -156,10 +163,16 @@ def _update(tensor: Tensor, function: Callable, name: str, args: tuple, kwargs: 
 def __setitem__(tensor: Tensor, key: Any, value: Any) -> None:
     name = "item assignment"
     selection = select_items(tensor, key)
-    view, indices = selection.view, selection.indices
-    if not indices:
+    view, mask = selection.view, selection.mask
+    if not selection.covered:
         write(view, value, name)
         return
+    value = _as_values(value, tensor.dtype, name)
+    if mask is not None and value.numel() == 1:
+        # This needs no positions, so it also works where each sample of a vmap has its own mask.
+        assign(view, where(selection.spread_mask(), fitted(value, view.dtype, (), name).to(view.dtype), view), name)
+        return
+    indices = selection.indices()
     block, rest = check_broadcast(name, *(index.shape for index in indices)), view.shape[len(indices) :]
     gathered, count = (*block, *rest), math.prod(block)
     order = selection.order(len(gathered))

@@ -58,7 +58,7 @@ CASES = [
     writing("all", set_item(...), [(2, 3), ()]),
     writing("list", set_item((slice(None), [2, 0])), [(2, 3), (2, 1)]),
     writing("repeats", lambda y, i, value: y.__setitem__(i, value), [(3, 2), integers(3, 4), (4, 2)], torch=False),
-    writing("mask", lambda y, m, value: y.__setitem__(m, value), [(2, 3), flags(2, 3), ()], vmap=False),
+    writing("mask", lambda y, m, value: y.__setitem__(m, value), [(2, 3), flags(2, 3), ()]),
     writing("reshaped", lambda y, value: y.T.T[1:].reshape(-1).__setitem__(2, value), [(2, 3), ()]),
     writing("old-view", through_old_view, [(2, 3), (3,)]),
     writing("arithmetic", in_place_arithmetic, [(2, 3), (3,)]),

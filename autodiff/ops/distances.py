@@ -1,0 +1,85 @@
+"""Distances between all pairs of rows."""
+
+import math
+
+import numpy as np
+
+from autodiff import dtypes
+from autodiff.core.elementwise import check_broadcast, elementwise, promoted
+from autodiff.core.primitive import primitive
+from autodiff.core.tensor import Tensor
+from autodiff.kernels import evaluate, tuning
+from autodiff.kernels.formula import Formula
+from autodiff.ops.arithmetic import sqrt
+from autodiff.ops.declare import function
+from autodiff.ops.joining import cat
+from autodiff.ops.products import _matmul
+from autodiff.ops.selection import where
+from autodiff.ops.views import swap_last
+
+__all__ = ["cdist"]
+
+# |a|² + |b|² - 2ab, or -1 where more than three digits cancel or a term is not finite.
+_EXPANDED = Formula(lambda aa, bb, ab: where(aa + bb - 2 * ab > (aa + bb) / 1024, aa + bb - 2 * ab, -1), 3)
+
+
+def _pull_rows(g: Tensor, rows: Tensor, others: Tensor) -> Tensor:
+    return 2 * (g.sum(-1, keepdim=True) * rows - g @ others)
+
+
+@primitive(
+    a=lambda g, a, b: _pull_rows(g, a, b), b=lambda g, a, b: _pull_rows(swap_last(g), b, a), batching="broadcast"
+)
+def _squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """By a matrix product, but from the differences for pairs so close that the product would lose digits."""
+    centre = a[..., :1, :] if a.size else 0
+    x, y = a - centre, b - centre
+    result = evaluate(_EXPANDED, (x * x).sum(-1)[..., None], (y * y).sum(-1)[..., None, :], _matmul(x, swap_last(y)))
+    a, b = (np.broadcast_to(rows, result.shape[:-2] + rows.shape[-2:]) for rows in (a, b))
+    close, step = np.flatnonzero(result < 0), 1 + tuning.DIFFERENCE_ELEMENTS // (a.shape[-1] or 1)
+    for start in range(0, len(close), step):
+        *stack, i, j = np.unravel_index(close[start : start + step], result.shape)
+        result[(*stack, i, j)] = np.square(a[(*stack, i)] - b[(*stack, j)]).sum(-1)
+    return result
+
+
+@elementwise(x=lambda g, out: where(out == 0, 0, g / (2 * out)))
+def _root_flat_at_zero(x: Tensor) -> Tensor:
+    return sqrt(x)
+
+
+def _power(x: Tensor, exponent: float) -> Tensor:
+    """x ** exponent, with slope 0 at 0."""
+    return where(x == 0, 0, where(x == 0, 1, x) ** exponent)
+
+
+def _norms(differences: Tensor, p: float) -> Tensor:
+    lengths = abs(differences)
+    if p == 1 or not lengths.shape[-1]:
+        return lengths.sum(-1)
+    if p == 0:
+        return lengths.sign().sum(-1)
+    if p == math.inf:
+        return lengths.amax(-1)
+    # Dividing by the largest keeps the powers from overflowing.
+    scale = lengths.detach().amax(-1, keepdim=True)
+    scale = where((scale > 0) & (scale < math.inf), scale, 1)
+    return _power(_power(lengths / scale, p).sum(-1), 1 / p) * scale.squeeze(-1)
+
+
+@function
+def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
+    """The p-norm distances (..., m, n) between the rows of (..., m, d) and (..., n, d). At 0 the gradient is 0.
+
+    `compute_mode` changes nothing: close pairs are always accurate.
+    """
+    a, b = promoted((x1, x2), to_float=True)
+    if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-1]:
+        raise ValueError(f"cdist: expected shapes (..., m, d) and (..., n, d), got {a.shape} and {b.shape}")
+    if not p >= 0 or a.dtype.kind == "c":
+        raise ValueError(f"cdist: expected real tensors and p of 0 or more, got {a.dtype} and p = {p}")
+    stack = check_broadcast("cdist", a.shape[:-2], b.shape[:-2])
+    if p == 2:
+        return _root_flat_at_zero(_squared_distances(a.to(dtypes.float64), b.to(dtypes.float64))).to(a.dtype)
+    step = 1 + tuning.DIFFERENCE_ELEMENTS // (math.prod(stack + b.shape[-2:]) or 1)
+    return cat([_norms(rows.unsqueeze(-2) - b.unsqueeze(-3), p) for rows in a.split(step, -2)], -2)
