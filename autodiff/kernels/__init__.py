@@ -20,6 +20,7 @@ _MODULES = {
     "convolution": ["conv", "conv_input_gradient", "conv_weight_gradient"],
     "matmul": ["matmul", "linear", "linear_backward"],
     "recurrent": ["recurrent", "recurrent_backward"],
+    "attention": ["attention", "attention_backward"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 

@@ -1,0 +1,25 @@
+import numpy as np
+import pytest
+
+from autodiff import kernels
+from autodiff.kernels.reference import attention as reference
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("masked", [None, "pairs", "keys"])
+@pytest.mark.parametrize(
+    ("stack", "queries", "keys", "features", "outputs"),
+    [((), 1, 2, 1, 1), ((2, 3), 17, 9, 5, 7), ((2,), 70, 131, 16, 67), ((1, 2), 135, 66, 33, 4)],
+)
+def test_attention_and_its_gradients(draw, close, rng, causal, masked, stack, queries, keys, features, outputs):
+    shapes = (queries, outputs), (queries, features), (keys, features), (keys, outputs)
+    g, *inputs = (draw(*stack, *shape) for shape in shapes)
+    mask = masked and draw(*((queries, keys) if masked == "pairs" else (*stack, 1, keys)))
+    if masked:
+        mask[rng.random(mask.shape) < 0.3] = -np.inf
+        mask[..., 1:2, :] = -np.inf
+    exact, options = [x.astype(np.float64) for x in inputs], {"scale": 0.3, "causal": causal}
+    close(kernels.attention(*inputs, mask, **options), reference.attention(*exact, mask, **options))
+    wanted = reference.attention_backward(g, *exact, mask, **options)
+    for got, want in zip(kernels.attention_backward(g, *inputs, mask, **options), wanted, strict=True):
+        close(got, want)
