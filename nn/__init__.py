@@ -6,5 +6,6 @@ from nn.layers.convolution import *
 from nn.layers.linear import *
 from nn.layers.pooling import *
 from nn.layers.recurrent import *
+from nn.layers.recurrent_variants import *
 from nn.module import Module
 from nn.parameter import Buffer, Parameter

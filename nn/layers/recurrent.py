@@ -145,11 +145,7 @@ class RNNBase(_Recurrent):
             y, state = self._run(x, hx, lengths)
             return input._replace(data=y[rnn.positions(input)]), state
         x = as_operand(input)
-        swapped = self.batch_first and x.ndim == 3
-        if x.ndim not in (2, 3) or not x.shape[swapped] or x.shape[-1] != self.input_size:
-            raise ValueError(
-                f"{name}: expected 2 or 3 axes, at least one step and {self.input_size} features, got shape {x.shape}"
-            )
+        swapped = rnn.time_axis(x, self.input_size, self.batch_first, name) == 1
         if x.ndim == 2:
             y, state = self._run(x[:, None], hx, lengths, batched=False)
             return y[:, 0], state

@@ -1,3 +1,4 @@
 """Tools around models: sequences, constraints on weights and the like."""
 
-from nn.utils import rnn
+from nn.utils import parametrizations, parametrize, rnn
+from nn.utils.weight_scaling import *

@@ -37,6 +37,14 @@ class PackedSequence(NamedTuple):
         return self._replace(data=self.data.to(*args, **kwargs))
 
 
+def time_axis(x: Tensor, features: int, batch_first: bool, name: str) -> int:
+    """The axis of the steps in a sequence or a batch of them, or an error if it has none or the wrong features."""
+    time = int(batch_first and x.ndim == 3)
+    if x.ndim not in (2, 3) or not x.shape[time] or x.shape[-1] != features:
+        raise ValueError(f"{name}: expected 2 or 3 axes, at least one step and {features} features, got {x.shape}")
+    return time
+
+
 def checked_lengths(lengths: Any, steps: int, batch: int, name: str, shortest: int = 0) -> np.ndarray:
     """An int64 copy of `lengths`, or an error unless they are `batch` whole numbers from `shortest` to `steps`."""
     values = as_operand(lengths).detach().numpy()

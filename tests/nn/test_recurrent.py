@@ -3,28 +3,8 @@ import pytest
 
 import autodiff as ad
 import nn
-from autodiff.transforms.trees import leaves
 from nn.utils import rnn
-
-
-def twins(torch, name, *args, **options):
-    """The same layer, with the same weights, in both libraries."""
-    ours, theirs = (getattr(lib.nn, name)(*args, **options).double() for lib in (ad, torch))
-    assert list(ours.state_dict()) == list(theirs.state_dict())
-    ours.load_state_dict({key: value.numpy() for key, value in theirs.state_dict().items()})
-    return ours, theirs
-
-
-def assert_same_results(torch, layers, call, arrays):
-    """`call(lib, layer, *inputs)` gives the same outputs, and the same gradients for inputs and parameters."""
-    results = []
-    for lib, layer in zip((ad, torch), layers, strict=True):
-        inputs, rng = [lib.tensor(x, requires_grad=True) for x in arrays], np.random.default_rng(1)
-        outputs = [y for y in leaves(call(lib, layer, *inputs)) if y is not None]
-        sum((y * lib.tensor(rng.standard_normal(y.shape))).sum() for y in outputs).backward()
-        results.append(outputs + [x.grad for x in (*inputs, *layer.parameters())])
-    for got, want in zip(*results, strict=True):
-        np.testing.assert_allclose(got.detach().numpy(), want.detach().numpy(), atol=1e-9, strict=True)
+from tests.twins import assert_same_results, twins
 
 
 def state(tensors):
