@@ -22,6 +22,7 @@ from autodiff.core.tensor import Tensor, as_operand, wrap
 from autodiff.kernels import tuning
 from autodiff.kernels.formula import Formula, Symbol
 from autodiff.kernels.general import quiet
+from autodiff.ops.declare import store
 
 _NUMBER_KINDS = {bool: "b", int: "i", float: "f", complex: "c"}
 
@@ -134,7 +135,10 @@ _new = object.__new__
 def _unary(op: Elementwise) -> Callable:
     keep, recorded = op.keeper((True,)), op.result != "bool"
 
-    def apply(x: Any) -> Any:
+    def apply(input: Any, *, out: Any = None) -> Any:
+        x = input
+        if out is not None:
+            return store(out, apply(x), op.name)
         if not isinstance(x, Tensor) or (x._storage is not None and not x._storage.plain) or intercepted:
             return op.promote(x)
         a, parent = x._data, x._node
@@ -160,7 +164,10 @@ def _unary(op: Elementwise) -> Callable:
 def _binary(op: Elementwise) -> Callable:
     keepers, recorded = [[op.keeper((p, q)) for q in (True, False)] for p in (True, False)], op.result != "bool"
 
-    def apply(x: Any, y: Any) -> Any:
+    def apply(input: Any, other: Any, *, out: Any = None) -> Any:
+        x, y = input, other
+        if out is not None:
+            return store(out, apply(x, y), op.name)
         if not isinstance(x, Tensor) or (x._storage is not None and not x._storage.plain) or intercepted:
             one = _ONES.get(y._data.dtype.type) if type(x) in (float, int) and isinstance(y, Tensor) else None
             return apply(wrap(one * x), y) if one and -1e18 < x < 1e18 else op.promote(x, y)

@@ -41,12 +41,13 @@ def function(body: Callable) -> Callable[..., Any]:
             return body(*args)
         out = kwargs.pop("out", None)
         result = body(*args, **{_NUMPY_KEYWORDS.get(name, name): value for name, value in kwargs.items()})
-        return result if out is None else _store(out, result, body.__name__)
+        return result if out is None else store(out, result, body.__name__)
 
     return public
 
 
-def _store(out: Any, result: Any, name: str) -> Any:
+def store(out: Any, result: Any, name: str) -> Any:
+    """Write the result of op `name` into its `out=` argument, a tensor or several."""
     from autodiff.ops.writes import assign
 
     if isinstance(out, tuple | list):
