@@ -8,7 +8,7 @@ import numpy as np
 from autodiff.core.elementwise import elementwise
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor
-from autodiff.ops.declare import alias, in_place, method, op
+from autodiff.ops.declare import alias, in_place, method, op, store
 from autodiff.ops.selection import where
 
 __all__ = [
@@ -249,8 +249,10 @@ _SIMPLE_POWERS: dict[float, Callable] = {2: square, 3: lambda x: square(x) * x, 
 
 @in_place
 @method
-def pow(input: Any, exponent: Any) -> Tensor:
+def pow(input: Any, exponent: Any, *, out: Any = None) -> Tensor:
     """input ** exponent, broadcast."""
+    if out is not None:
+        return store(out, pow(input, exponent), "pow")
     simple = type(exponent) in (int, float) and exponent in _SIMPLE_POWERS
     if simple and isinstance(input, Tensor) and input._data.dtype.kind == "f":
         return _SIMPLE_POWERS[exponent](input)

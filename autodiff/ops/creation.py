@@ -17,8 +17,8 @@ __all__ = [
 ]
 
 
-def created(values: Any, device: Any = None, requires_grad: bool = False) -> Tensor:
-    """A new leaf on fresh values: the end of every factory."""
+def created(values: Any, device: Any = None, requires_grad: bool = False, pin_memory: bool = False) -> Tensor:
+    """A new leaf on fresh values: the end of every factory. With no GPU, `pin_memory` changes nothing."""
     check_device(device)
     return wrap(values).requires_grad_() if requires_grad else wrap(values)
 

@@ -85,6 +85,8 @@ def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any
 @op
 def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """`mean` of the elements that are not NaN."""
+    if input.dtype == dtypes.float16 and dtype is None:  # its sum would overflow
+        return nanmean(input.float(), dim, keepdim).half()
     return nansum(input, dim, keepdim, dtype=dtype) / sum(input == input, dim, keepdim)
 
 

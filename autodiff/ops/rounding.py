@@ -104,3 +104,4 @@ def nextafter(x: Any, y: Any) -> Any:
 
 fix = alias(trunc, "fix")
 bind_operator("mod", remainder)
+method(lambda x, y: (x // y, x % y), "__divmod__")

@@ -53,16 +53,16 @@ def le(x: Any, y: Any) -> Any:
 
 @in_place
 @method
-def gt(x: Any, y: Any) -> Any:
-    """Whether x > y, element by element."""
-    return lt(y, x)
+def gt(input: Any, other: Any, *, out: Any = None) -> Any:
+    """Whether input > other, element by element."""
+    return lt(other, input, out=out)
 
 
 @in_place
 @method
-def ge(x: Any, y: Any) -> Any:
-    """Whether x ≥ y, element by element."""
-    return le(y, x)
+def ge(input: Any, other: Any, *, out: Any = None) -> Any:
+    """Whether input ≥ other, element by element."""
+    return le(other, input, out=out)
 
 
 for _comparison in (lt, le, gt, ge):

@@ -9,11 +9,11 @@ from autodiff.core.elementwise import elementwise
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.ops.arithmetic import sqrt
 from autodiff.ops.conversion import as_inexact
-from autodiff.ops.declare import Dims, op, require
+from autodiff.ops.declare import Dims, axis, in_place, op, require
 from autodiff.ops.reductions import amax, amin, from_end, mean, sum
 from autodiff.ops.selection import where
 
-__all__ = ["corrcoef", "cov", "dist", "norm", "std", "std_mean", "var", "var_mean"]
+__all__ = ["corrcoef", "cov", "dist", "norm", "renorm", "std", "std_mean", "var", "var_mean"]
 
 
 @elementwise(x=lambda g, out: where(out == 0, 0, g / (2 * out)))
@@ -112,6 +112,17 @@ def norm(input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False,
     if isinstance(p, str) and p != "fro":
         raise ValueError(f"norm: p is a number, 'fro' or 'nuc', not {p!r}")
     return vector_norm(input, 2 if p is None or p == "fro" else p, dim, keepdim, dtype=dtype)
+
+
+@in_place
+@op
+def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    """`input`, with each slice along `dim` whose p-norm exceeds `maxnorm` scaled down to that norm."""
+    if input.ndim < 2 or p <= 0 or maxnorm < 0:
+        raise ValueError(f"renorm: needs two axes, p > 0 and maxnorm ≥ 0; got shape {input.shape}, {p} and {maxnorm}")
+    kept = axis(dim, input.ndim, "renorm")
+    norms = vector_norm(input, p, [i for i in range(input.ndim) if i != kept], keepdim=True)
+    return input * where(norms > maxnorm, maxnorm / (norms + 1e-7), 1)
 
 
 @op

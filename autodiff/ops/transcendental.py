@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.core.elementwise import elementwise
+from autodiff.core.elementwise import elementwise, promoted
 from autodiff.core.tensor import Tensor
 from autodiff.ops.arithmetic import exp, log, rsqrt
 from autodiff.ops.conversion import as_inexact
@@ -14,8 +14,9 @@ from autodiff.ops.selection import maximum, where
 
 __all__ = [
     *("acos", "acosh", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "asin", "asinh"),
-    *("atan", "atan2", "atanh", "cos", "cosh", "deg2rad", "erf", "erfc", "exp2", "expm1", "hypot", "log10", "log1p"),
-    *("log2", "logaddexp", "logaddexp2", "logit", "rad2deg", "sigmoid", "sin", "sinh", "tan", "tanh", "xlogy"),
+    *("atan", "atan2", "atanh", "cos", "cosh", "deg2rad", "erf", "erfc", "exp2", "expm1", "hypot", "ldexp", "log10"),
+    *("log1p", "log2", "logaddexp", "logaddexp2", "logit", "rad2deg", "sigmoid", "sin", "sinh", "tan", "tanh"),
+    "xlogy",
 ]
 
 
@@ -264,6 +265,14 @@ def logit(input: Tensor, eps: float | None = None) -> Tensor:
     """log(p / (1 - p)), the inverse of `sigmoid`, after limiting p to [eps, 1 - eps] if `eps` is given."""
     p = as_inexact(input) if eps is None else input.clamp(eps, 1 - eps)
     return log(p / (1 - p))
+
+
+@in_place
+@op
+def ldexp(input: Tensor, other: Any) -> Tensor:
+    """input · 2 ** other, broadcast."""
+    input, other = promoted([input, other], to_float=True)
+    return input * exp2(other)
 
 
 @in_place

@@ -119,6 +119,16 @@ def test_in_place_forms_and_aliases_match_pytorch(torch):
     assert_like_pytorch(call, torch)
 
 
+def test_keywords_of_elementwise_ops(torch):
+    def call(lib):
+        x, flags = lib.tensor([0.5, 2]), lib.zeros(2, dtype=lib.bool)
+        lib.sigmoid(lib.sqrt(input=x), out=x)
+        lib.pow(lib.maximum(x, other=1 - x), 3, out=x)
+        return x, lib.gt(x, other=0.4, out=flags), flags
+
+    assert_like_pytorch(call, torch)
+
+
 def test_parts_of_complex_numbers_are_assigned_and_never_written_in_vain():
     z = ad.tensor([1 + 2j, 3j])
     z.real, z.imag = z.imag, 5

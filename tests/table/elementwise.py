@@ -35,6 +35,7 @@ CASES = [
     *named("lerp", "addcmul", "addcdiv", inputs=[(2, 3), (3,), uniform(0.2, 1, 2, 1)]),
     *named("logical_and", "logical_or", "logical_xor", inputs=[integers(2, 2, 3), flags(3)]),
     *named("gcd", "lcm", "heaviside", "isclose", inputs=[integers(4, 2, 3), signed(3)]),
+    Case("ldexp", lambda lib, x, n: lib.ldexp(x, n), [(2, 3), integers(5, 3)], np.ldexp),
     Case("nextafter", lambda lib, x, y: lib.nextafter(x, y), [(2, 3), (3,)], np.nextafter),
     Case("polygamma", lambda lib, x: (lib.polygamma(2, x), x.polygamma(3), x.mvlgamma(2)), [uniform(1, 3, 4)]),
     Case(

@@ -61,6 +61,7 @@ CASES = [
     calls("argsort", ({"stable": True},), ({"dim": 0, "descending": True, "stable": True},), values=integers(3, 5, 6)),
     calls("topk", (2,), (1, 0, False), (3, 1), (0,)),
     calls("kthvalue", (2,), (3, 1, True)),
+    calls("renorm", (2, 0, 3.5), (1, -1, 5)),
     calls("diff", (), (2, 1)),
     calls("quantile", (0.3,), (0.6, 1, True), *((0.4, -1, {"interpolation": way}) for way in INTERPOLATIONS)),
     calls("unique", (True, True, True), (True, True, True, 0), values=integers(2, 6, 2), vmap=False),
