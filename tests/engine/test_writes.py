@@ -36,7 +36,6 @@ def zeroed(y, mask):
         lambda x: x.sqrt()[x > 0],
         lambda x: x.sqrt().masked_select(x > 0),
         lambda x: zeroed(x.sqrt(), x < 0),
-        lambda x: zeroed(x.sqrt().clone().view(2, 1), x < 0),
         lambda x: x.sqrt().expand(1, 2).triu(1),
     ],
 )

@@ -75,7 +75,9 @@ CASES = [
     Case("tensor_split", lambda lib, x: (*x.tensor_split(3, -1), *x.tensor_split([1, -1, 9], 1)), [(2, 5)]),
     Case("hsplit", lambda lib, x: (*x.hsplit(2), *x.vsplit([1]), *x.dsplit(2), *x[0, 0].hsplit(2)), [(2, 2, 2)]),
     Case("other-names", lambda lib, x: (x.swapaxes(0, 1), x.swapdims(0, 1), x.moveaxis(0, 1), x.T.ravel()), [(2, 3)]),
-    Case("adjoint", lambda lib, x, y: ((x + 1j * y).mH.imag, (x + 1j * y).H.imag, x.adjoint()), [(2, 3), (2, 3)]),
+    Case(
+        "adjoint", lambda lib, x, y: ((x + 1j * y).mH.imag * 1, (x + 1j * y).H.imag * 1, x.adjoint()), [(2, 3), (2, 3)]
+    ),
     Case("reshaped-in-place", reshaped_in_place, [(2, 3)]),
     Case("write-diagonal", written_through_views, [(2, 3), (2,)]),
     Case(
