@@ -9,6 +9,7 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.core.elementwise import check_broadcast, promoted
+from autodiff.core.modes import mode
 from autodiff.core.storage import writable
 from autodiff.core.tensor import Tensor, as_operand, wrap
 from autodiff.devices import check_device
@@ -70,34 +71,39 @@ class Generator:
 default_generator = Generator()
 
 
+def current_generator() -> Generator:
+    """The default generator, or what stands in for it on this thread."""
+    return mode.generator or default_generator
+
+
 def manual_seed(seed: int) -> Generator:
     """Seed the default generator, and return it."""
-    return default_generator.manual_seed(seed)
+    return current_generator().manual_seed(seed)
 
 
 def seed() -> int:
     """Seed the default generator with a number that the system picks, and return that."""
-    return default_generator.seed()
+    return current_generator().seed()
 
 
 def initial_seed() -> int:
     """The seed of the default generator."""
-    return default_generator.initial_seed()
+    return current_generator().initial_seed()
 
 
 def get_rng_state() -> Tensor:
     """The state of the default generator, of shape (2,)."""
-    return default_generator.get_state()
+    return current_generator().get_state()
 
 
 def set_rng_state(new_state: Tensor) -> None:
     """Restore what `get_rng_state` returned."""
-    default_generator.set_state(new_state)
+    current_generator().set_state(new_state)
 
 
 def draw(sample: Callable, shape: tuple[int, ...], generator: Generator | None = None, **options: Any) -> Tensor:
     """The tensor `sample(numpy_generator, shape)`. Every random op draws through here."""
-    return created(sample((generator or default_generator).next_stream(), shape), **options)
+    return created(sample((generator or current_generator()).next_stream(), shape), **options)
 
 
 def _sampler(distribution: str, dtype: Any, name: str) -> Callable:

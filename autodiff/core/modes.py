@@ -16,6 +16,8 @@ class _Mode(threading.local):
     levels: tuple = ()
     # While a list, each write first appends what undoes it.
     journal: list | None = None
+    # What stands in for the default random generator, as while a data loader makes an item.
+    generator: Any = None
 
 
 mode = _Mode()
