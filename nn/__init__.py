@@ -1,6 +1,6 @@
 """tapegrad's layers, losses and data loading, under PyTorch's names."""
 
-from nn import functional, init, utils
+from nn import data, functional, init, utils
 from nn.containers import *
 from nn.layers.convolution import *
 from nn.layers.linear import *

@@ -1,0 +1,61 @@
+"""From a list of items to one batch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import autodiff as ad
+from autodiff import Tensor
+
+__all__ = ["default_collate", "default_convert"]
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "buifc"
+
+
+def _sequence_like(example: Sequence, fields: list) -> Any:
+    return type(example)(*fields) if hasattr(example, "_fields") else fields
+
+
+def _require_same(values: list, what: str) -> None:
+    for position, value in enumerate(values):
+        if value != values[0]:
+            raise RuntimeError(
+                f"default_collate: item 0 has {what} {values[0]}, but item {position} has {value}; "
+                "make the items alike, or pass a collate_fn that pads them"
+            )
+
+
+def default_collate(batch: Sequence) -> Any:
+    """Stack N items along a new first axis, field by field through tuples, lists and dicts. Strings stay a list."""
+    first = batch[0]
+    if isinstance(first, Tensor) or _is_numeric(first):
+        _require_same([getattr(item, "shape", ()) for item in batch], "shape")
+        return ad.stack(list(batch)) if isinstance(first, Tensor) else ad.tensor(np.asarray(batch))
+    if isinstance(first, int | float | complex):
+        return ad.tensor(np.asarray(batch))
+    if isinstance(first, str | bytes):
+        return list(batch)
+    if isinstance(first, Mapping):
+        _require_same([item.keys() for item in batch], "the keys")
+        return {key: default_collate([item[key] for item in batch]) for key in first}
+    if isinstance(first, Sequence):
+        _require_same([len(item) for item in batch], "length")
+        return _sequence_like(first, [default_collate(field) for field in zip(*batch, strict=True)])
+    raise TypeError(
+        f"default_collate: cannot stack items of type {type(first).__name__}; "
+        "give tensors, numeric arrays, numbers, strings, or tuples and dicts of them, or pass a collate_fn"
+    )
+
+
+def default_convert(item: Any) -> Any:
+    """One item, with its arrays turned into tensors."""
+    if _is_numeric(item):
+        return ad.tensor(item)
+    if isinstance(item, Mapping):
+        return {key: default_convert(value) for key, value in item.items()}
+    if isinstance(item, list | tuple):
+        return _sequence_like(item, [default_convert(value) for value in item])
+    return item

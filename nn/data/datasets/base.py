@@ -1,0 +1,59 @@
+"""What the image data sets have in common."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from autodiff.serialization import replacing
+from nn.data.dataset import Dataset
+
+_DOWNLOAD_TIMEOUT_SECONDS = 60
+
+
+def download_file(url: str, path: Path, check: Callable[[bytes, Any], Any]) -> None:
+    """Fetch `url` to `path`, which appears only if `check(content, url)` accepts what came."""
+    import http.client
+    import urllib.request
+
+    try:
+        with urllib.request.urlopen(url, timeout=_DOWNLOAD_TIMEOUT_SECONDS) as response:
+            content = response.read()
+    except (OSError, http.client.HTTPException) as error:
+        raise OSError(f"cannot download {url}: {error}; put the file at {path} by hand") from None
+    check(content, url)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write(content)
+
+
+class VisionDataset(Dataset):
+    """Pictures in `data`, of shape (N, H, W) or (N, H, W, C), with their labels in `targets`."""
+
+    data: Any
+    targets: Any
+    classes: Any
+
+    def __init__(
+        self, root: str | os.PathLike, transform: Callable | None = None, target_transform: Callable | None = None
+    ) -> None:
+        self.root, self.transform, self.target_transform = os.path.expanduser(root), transform, target_transform
+
+    @property
+    def class_to_idx(self) -> dict[str, int]:
+        """The label of each class name."""
+        return {name: label for label, name in enumerate(self.classes)}
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        return self._transformed(np.array(np.asarray(self.data)[index]), int(self.targets[index]))
+
+    def _transformed(self, picture: Any, label: int) -> tuple[Any, Any]:
+        return (
+            picture if self.transform is None else self.transform(picture),
+            label if self.target_transform is None else self.target_transform(label),
+        )

@@ -1,0 +1,85 @@
+"""MNIST and Fashion-MNIST, read from IDX files."""
+
+import gzip
+import math
+import os
+import zlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import autodiff as ad
+from nn.data.datasets.base import VisionDataset, download_file
+
+__all__ = ["MNIST", "FashionMNIST"]
+
+
+def _parse_idx(content: bytes, source: Any, item_shape: tuple[int, ...]) -> np.ndarray:
+    """The uint8 array (N, *item_shape) in an IDX file, gzipped or not."""
+    try:
+        content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+    except (OSError, EOFError, zlib.error) as error:
+        raise ValueError(f"{source} is damaged or cut short: {error}") from None
+    ndim = 1 + len(item_shape)
+    start = 4 + 4 * ndim
+    shape = tuple(int.from_bytes(content[i : i + 4], "big") for i in range(4, start, 4))
+    if content[:4] != bytes([0, 0, 8, ndim]) or shape[1:] != item_shape:
+        raise ValueError(f"{source} is not an IDX file of bytes with items of shape {item_shape}")
+    if len(content) != start + math.prod(shape):
+        raise ValueError(f"{source} is damaged or cut short: it has {len(content)} bytes for shape {shape}")
+    return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
+
+
+class MNIST(VisionDataset):
+    """Handwritten digits: `data` is a uint8 tensor (N, 28, 28) and `targets` an int64 tensor (N,).
+
+    The IDX files, gzipped or not, lie in `root` or in `root/MNIST/raw`. With `download`, missing ones are fetched.
+    """
+
+    name, url = "MNIST", "https://ossci-datasets.s3.amazonaws.com/mnist/"
+    classes = [  # noqa: RUF012
+        "0 - zero", "1 - one", "2 - two", "3 - three", "4 - four", "5 - five", "6 - six", "7 - seven", "8 - eight",
+        "9 - nine",
+    ]  # fmt: skip
+
+    def __init__(
+        self,
+        root: str | os.PathLike,
+        train: bool = True,
+        transform: Callable | None = None,
+        target_transform: Callable | None = None,
+        download: bool = False,
+    ) -> None:
+        super().__init__(root, transform, target_transform)
+        self.train, part = train, "train" if train else "t10k"
+        images_path, images = self._read(f"{part}-images-idx3-ubyte", (28, 28), download)
+        labels_path, labels = self._read(f"{part}-labels-idx1-ubyte", (), download)
+        if len(images) != len(labels):
+            raise ValueError(f"{images_path} has {len(images)} images, but {labels_path} has {len(labels)} labels")
+        if labels.max(initial=0) >= len(self.classes):
+            raise ValueError(f"{labels_path} is damaged: it has the label {labels.max()}")
+        self.data, self.targets = ad.tensor(images), ad.tensor(labels, ad.int64)
+
+    def _read(self, file: str, item_shape: tuple[int, ...], download: bool) -> tuple[Path, np.ndarray]:
+        parse, raw = partial(_parse_idx, item_shape=item_shape), Path(self.root, self.name, "raw")
+        places = [folder / f"{file}{suffix}" for folder in (Path(self.root), raw) for suffix in ("", ".gz")]
+        path = next(filter(Path.is_file, places), places[-1])
+        if not path.is_file():
+            if not download:
+                raise FileNotFoundError(
+                    f"{self.name}: found no {file} or {file}.gz in {self.root} or {raw}; download=True fetches it"
+                )
+            download_file(self.url + path.name, path, parse)
+        return path, parse(path.read_bytes(), path)
+
+
+class FashionMNIST(MNIST):
+    """Ten kinds of clothing, in MNIST's format. The files lie in `root` or in `root/FashionMNIST/raw`."""
+
+    name, url = "FashionMNIST", "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/"
+    classes = [  # noqa: RUF012
+        "T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot",
+    ]  # fmt: skip

@@ -1,0 +1,215 @@
+"""The DataLoader.
+
+An epoch draws one seed. Its order and every item's random draws follow from that seed alone, so they are the same on
+any number of threads, and the seed with a count of batches is enough to resume.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, Generic
+
+from autodiff.random import Generator, current_generator
+from nn.data.collate import default_collate, default_convert
+from nn.data.dataset import Item, IterableDataset, whole_batch
+from nn.data.samplers import BatchSampler, RandomSampler, SequentialSampler, count_groups, in_groups, require_count
+from nn.data.workers import Stream, prefetched
+
+__all__ = ["DataLoader", "get_worker_info"]
+
+
+def get_worker_info() -> None:
+    """None: one thread reads the whole of an IterableDataset, which therefore has no need to split itself."""
+
+
+@dataclasses.dataclass
+class _Epoch:
+    seed: int
+    # The states that the samplers' own generators had at the start.
+    generators: list
+    batches: int = 0
+    # The indices of the latest batch, or their checksum after loading.
+    latest: Any = None
+    checksum: int | None = None
+
+
+def _checksum(indices: Any) -> int:
+    return zlib.crc32(repr(indices).encode())
+
+
+class DataLoader(Generic[Item]):
+    """Batches of a data set, with PyTorch's arguments. Workers are threads, and change no result.
+
+    `pin_memory`, `multiprocessing_context`, `persistent_workers` and `in_order` have no effect.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        num_workers: int = 0,
+        collate_fn: Callable | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        in_order: bool = True,
+    ) -> None:
+        self._streaming = isinstance(dataset, IterableDataset)
+        if self._streaming and (shuffle or sampler is not None or batch_sampler is not None):
+            raise ValueError("DataLoader: an IterableDataset has its own order, and takes no shuffle or sampler")
+        if batch_sampler is not None and (batch_size != 1 or shuffle or sampler is not None or drop_last):
+            raise ValueError("DataLoader: batch_sampler excludes batch_size, shuffle, sampler and drop_last")
+        if sampler is not None and shuffle:
+            raise ValueError("DataLoader: sampler excludes shuffle")
+        if batch_size is None and drop_last:
+            raise ValueError("DataLoader: drop_last needs a batch_size")
+        if timeout < 0:
+            raise ValueError(f"DataLoader: timeout cannot be negative, got {timeout}")
+        self.dataset, self.drop_last, self.generator, self.pin_memory = dataset, drop_last, generator, pin_memory
+        self.timeout, self.worker_init_fn = timeout, worker_init_fn
+        self.num_workers = require_count("DataLoader", "num_workers", num_workers, least=0)
+        self.prefetch_factor = require_count(
+            "DataLoader", "prefetch_factor", 2 if prefetch_factor is None else prefetch_factor
+        )
+        self.collate_fn = collate_fn or (default_convert if batch_size is None else default_collate)
+        self.batch_size = None
+        if batch_size is not None and batch_sampler is None:
+            self.batch_size = require_count("DataLoader", "batch_size", batch_size)
+        if not self._streaming and batch_sampler is None:
+            if sampler is None:
+                sampler = RandomSampler(dataset) if shuffle else SequentialSampler(dataset)
+            batch_sampler = None if batch_size is None else BatchSampler(sampler, batch_size, drop_last)
+        self.sampler, self.batch_sampler = sampler, batch_sampler
+        self._epoch: _Epoch | None = None
+        self._resuming = False
+
+    @property
+    def _order(self) -> Any:
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
+
+    def __len__(self) -> int:
+        if self._streaming:
+            return count_groups(len(self.dataset), self.batch_size or 1, self.drop_last)
+        return len(self._order)
+
+    def __iter__(self) -> Iterator:
+        epoch = self._epoch if self._resuming else None
+        if epoch is None:
+            seed = int((self.generator or current_generator()).next_stream().integers(2**62))
+            epoch = _Epoch(seed, [generator.get_state() for generator in self._sampler_generators()])
+        self._epoch, self._resuming = epoch, False
+        jobs, workers = self._jobs(epoch), min(self.num_workers, 1) if self._streaming else self.num_workers
+        if workers:
+            results = prefetched(jobs, workers, workers * self.prefetch_factor, self.timeout, self.worker_init_fn)
+        else:
+            results = (job() for job in jobs)
+        with contextlib.closing(results):  # type: ignore[type-var]
+            for indices, batch in itertools.takewhile(bool, results):
+                epoch.batches, epoch.latest, epoch.checksum = epoch.batches + 1, indices, None
+                yield batch
+        if self._epoch is epoch:
+            self._epoch = None
+
+    def _jobs(self, epoch: _Epoch) -> Iterable[Callable]:
+        """For each batch to come, a function that gives (indices, batch), or None at the end of a stream."""
+        stream = Stream()
+        stream.move_to(epoch.seed)
+        if self._streaming:
+            groups = in_groups(self.dataset, self.batch_size, self.drop_last) if self.batch_size else self.dataset
+            batches = stream.iterate((None, self.collate_fn(group)) for group in stream.iterate(groups))
+            return itertools.repeat(partial(next, itertools.islice(batches, epoch.batches, None), None))
+        order = stream.iterate(self._order)
+        if epoch.batches:
+            self._skip(order, epoch)
+        shared = None if self.num_workers else Stream()
+        return (
+            partial(self._make_batch, indices, seed, shared)
+            for seed, indices in enumerate(order, epoch.seed + epoch.batches + 1)
+        )
+
+    def _make_batch(self, indices: Any, seed: int, stream: Stream | None) -> tuple[Any, Any]:
+        stream = stream or Stream()
+        stream.move_to(seed)
+        return indices, stream.run(self._fetch, indices, seed, stream)
+
+    def _fetch(self, indices: Any, seed: int, stream: Stream) -> Any:
+        dataset = self.dataset
+        if self.batch_sampler is None:
+            return self.collate_fn(dataset[indices])
+        if self.collate_fn is default_collate and (batch := whole_batch(dataset, indices)) is not None:
+            return batch
+        if hasattr(type(dataset), "__getitems__"):
+            return self.collate_fn(dataset.__getitems__(indices))
+        items = []
+        for position, index in enumerate(indices):
+            stream.move_to(seed, position)
+            try:
+                items.append(dataset[index])
+            except Exception as error:
+                error.add_note(f"DataLoader: raised by item {index} of {type(dataset).__name__}")
+                raise
+        return self.collate_fn(items)
+
+    def _sampler_generators(self) -> list[Generator]:
+        samplers = (self._order, getattr(self._order, "sampler", None))
+        return [own for sampler in samplers if isinstance(own := getattr(sampler, "generator", None), Generator)]
+
+    def _generators(self) -> list[Generator]:
+        return self._sampler_generators() + ([self.generator] if self.generator else [])
+
+    def _skip(self, order: Iterator, epoch: _Epoch) -> None:
+        """Run the sampler up to where the epoch was saved, without fetching anything."""
+        generators = self._sampler_generators()
+        present = [generator.get_state() for generator in generators]
+        _set_states(generators, epoch.generators)
+        latest = next(itertools.islice(order, epoch.batches - 1, None), None)
+        _set_states(generators, present)
+        if _checksum(latest) != epoch.checksum:
+            raise RuntimeError(
+                "DataLoader: cannot resume this epoch, because the sampler now gives another order; "
+                "a random sampler must draw with autodiff, as by ad.randperm"
+            )
+
+    def _layout(self) -> dict[str, Any]:
+        """What must be the same for a saved position to mean the same."""
+        return {
+            "items": len(self.dataset) if hasattr(self.dataset, "__len__") and not self._streaming else None,
+            "batch_size": self.batch_size,
+            "drop_last": bool(self.drop_last),
+            "sampler": type(self.batch_sampler if self.sampler is None else self.sampler).__name__,
+            "generators": len(self._generators()),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position of the latest iterator, if it has not ended, and the state of the loader's own generators."""
+        position = None
+        if (epoch := self._epoch) is not None:
+            checksum = _checksum(epoch.latest) if epoch.checksum is None else epoch.checksum
+            position = vars(epoch) | {"latest": None, "checksum": checksum}
+        generators = [generator.get_state() for generator in self._generators()]
+        return {"layout": self._layout(), "position": position, "generators": generators}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Make the next iterator carry on from a saved position."""
+        if state_dict["layout"] != self._layout():
+            raise ValueError(f"DataLoader: the state is of a loader with {state_dict['layout']}, not {self._layout()}")
+        epoch = None if state_dict["position"] is None else _Epoch(**state_dict["position"])
+        _set_states(self._generators(), state_dict["generators"])
+        self._epoch, self._resuming = epoch, epoch is not None
+
+
+def _set_states(generators: list[Generator], states: list) -> None:
+    for generator, state in zip(generators, states, strict=True):
+        generator.set_state(state)
