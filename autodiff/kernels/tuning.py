@@ -89,3 +89,7 @@ PRODUCT_ROWS = 8
 MOST_PIXELS_IN_ROW = 64
 # Softmax takes this many elements through all its stages while they are in the L1 cache.
 SOFTMAX_BLOCK = 4096
+
+# Rows from which LAPACK is called for one matrix at a time, in the matrix's own precision; and columns in its blocks.
+LAPACK_ROWS = 32
+LAPACK_BLOCK = 64

@@ -1,6 +1,5 @@
 """What the modules of `linalg` share: argument checks, LAPACK's failures, and small matrix helpers."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -70,13 +69,3 @@ def refuse(bad: Any, name: str, problem: str) -> None:
 def require_finite(a: np.ndarray, name: str) -> None:
     """Raise for NaN and infinity, on which LAPACK's iterations fail, hang or return plausible numbers."""
     refuse(~np.isfinite(a).all((-2, -1)), name, "contains NaN or infinity")
-
-
-def culprit(routine: Callable, a: np.ndarray) -> tuple:
-    """The index of the first matrix of a batch that a NumPy routine rejects, which NumPy does not tell."""
-    for index in np.ndindex(a.shape[:-2]):
-        try:
-            routine(a[index])
-        except np.linalg.LinAlgError:
-            return index
-    return ()

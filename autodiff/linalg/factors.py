@@ -10,17 +10,8 @@ import numpy as np
 
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor, as_operand
-from autodiff.linalg.common import (
-    adjoint,
-    conjugate,
-    culprit,
-    diagonal_of,
-    failure,
-    identity_like,
-    matrices,
-    refuse,
-    same_dtype,
-)
+from autodiff.linalg import lapack
+from autodiff.linalg.common import adjoint, conjugate, diagonal_of, identity_like, matrices, refuse, same_dtype
 from autodiff.linalg.guards import completed
 from autodiff.linalg.systems import check_system, solve_triangular
 from autodiff.ops.creation import arange, zeros
@@ -48,10 +39,7 @@ def _pull_cholesky(g: Tensor, out: Tensor) -> Tensor:
 
 @primitive(a=_pull_cholesky, batching="expand")
 def _cholesky(a: np.ndarray) -> np.ndarray:
-    try:
-        lower = np.linalg.cholesky(a)
-    except np.linalg.LinAlgError:
-        raise failure("cholesky", "is not positive definite", culprit(np.linalg.cholesky, a)) from None
+    lower = lapack.cholesky(a)
     refuse(np.isnan(lower.diagonal(0, -2, -1)).any(-1), "cholesky", "contains NaN or infinity")
     return lower
 

@@ -1,5 +1,6 @@
 """Powers and exponentials of matrices, and products of several."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -14,9 +15,27 @@ from autodiff.linalg.systems import inv
 from autodiff.ops.creation import zeros_like
 from autodiff.ops.declare import function
 from autodiff.ops.joining import cat
+from autodiff.ops.products import _matmul
 from autodiff.ops.selection import where
 
 __all__ = ["cross", "diagonal", "frobenius_product", "matrix_exp", "matrix_power", "multi_dot", "vecdot"]
+
+
+def _four_powers(a: np.ndarray) -> list[np.ndarray]:
+    square = _matmul(a, a)
+    return [a, square, _matmul(square, a), _matmul(square, square)]
+
+
+def _exp_series(powers: list[np.ndarray]) -> np.ndarray:
+    """The Taylor series for a matrix of norm at most 1, by Horner's scheme in its fourth power."""
+    a, total = powers[0], None
+    # 1 / 12! and 1 / 20! are below the precision of float32 and float64.
+    terms = 12 if np.finfo(a.dtype).bits == 32 else 20
+    lower = [np.eye(a.shape[-1], dtype=a.dtype), *powers[:3]]
+    for start in range(terms - 4, -1, -4):
+        group = sum(power * (1 / math.factorial(k)) for k, power in enumerate(lower, start))
+        total = group if total is None else group + _matmul(powers[3], total)
+    return np.asarray(total)
 
 
 def _exp_derivative(a: Tensor, direction: Tensor) -> Tensor:
@@ -36,10 +55,17 @@ def _exp_derivative(a: Tensor, direction: Tensor) -> Tensor:
     batching="expand",
 )
 def _matrix_exp(a: np.ndarray) -> np.ndarray:
-    from scipy.linalg import expm
-
-    finite = np.isfinite(a).all((-2, -1), keepdims=True)
-    return np.where(finite, expm(np.where(finite, a, 0)), np.nan) if a.size else a.copy()
+    """exp(a) is exp(a / 2ˢ) squared s times, where s makes the series short."""
+    powers = _four_powers(a)
+    # Roots of powers bound the series too, and save a matrix that is far from normal from needless squarings.
+    first, third, fourth = (np.abs(powers[k - 1]).sum(-2).max(-1, initial=0) ** (1 / k) for k in (1, 3, 4))
+    squarings = np.frexp(np.fmin(first, np.maximum(third, fourth)))[1].clip(0)[..., None, None]
+    if squarings.any():
+        powers = _four_powers(a * np.ldexp(np.ones((), first.dtype), -squarings))
+    result = _exp_series(powers)
+    for step in range(squarings.max(initial=0)):
+        result = np.where(step < squarings, _matmul(result, result), result)
+    return result
 
 
 @function

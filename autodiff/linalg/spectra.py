@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
+from autodiff.core.modes import is_grad_enabled
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor
 from autodiff.linalg.common import adjoint, conjugate, diagonal_of, matrices, require_finite
@@ -32,6 +33,11 @@ _REPEATED = (
 _VALUES_ONLY = {"eig": "eigvals", "eigh": "eigvalsh", "svd": "svdvals"}
 _PHASE = "{}: the result depends on the phase of a complex vector, which is arbitrary and has no derivative"
 _RANK = "svd: the vectors of a zero singular value are not unique, so they have no derivative"
+
+
+def _on_tape(a: Tensor) -> bool:
+    """Whether a backward pass will want the vectors, so that one decomposition should serve both passes."""
+    return is_grad_enabled() and a.requires_grad and a._trace is None
 
 
 def _skew(x: Tensor) -> Tensor:
@@ -105,7 +111,8 @@ def eigh(A: Any, UPLO: str = "L") -> Eigen:
 @function
 def eigvalsh(A: Any, UPLO: str = "L") -> Tensor:
     """The eigenvalues of `eigh` alone."""
-    return _eigvalsh(matrices(A, "eigvalsh", square=True), triangle=_triangle(UPLO, "eigvalsh"))
+    a, triangle = matrices(A, "eigvalsh", square=True), _triangle(UPLO, "eigvalsh")
+    return _eigh(a, triangle=triangle)[0] if _on_tape(a) else _eigvalsh(a, triangle=triangle)
 
 
 def _pull_eig(g: tuple, out: tuple) -> Tensor:
@@ -141,7 +148,8 @@ def _eigvals(a: np.ndarray) -> np.ndarray:
 @function
 def eigvals(A: Any) -> Tensor:
     """The eigenvalues of `eig` alone."""
-    return _eigvals(matrices(A, "eigvals", square=True))
+    a = matrices(A, "eigvals", square=True)
+    return _eig(a)[0] if _on_tape(a) else _eigvals(a)
 
 
 def _pull_svd(g: tuple, out: tuple) -> Tensor:
@@ -201,4 +209,5 @@ def svd(A: Any, full_matrices: bool = True) -> SVD:
 @function
 def svdvals(A: Any) -> Tensor:
     """The singular values of `svd` alone."""
-    return _svdvals(matrices(A, "svdvals"))
+    a = matrices(A, "svdvals")
+    return _svd(a, full=False)[1] if _on_tape(a) else _svdvals(a)

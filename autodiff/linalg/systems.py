@@ -8,15 +8,8 @@ import numpy as np
 from autodiff.core.elementwise import check_broadcast
 from autodiff.core.primitive import Primitive, primitive
 from autodiff.core.tensor import Tensor
-from autodiff.linalg.common import (
-    adjoint,
-    culprit,
-    failure,
-    identity_like,
-    matrices,
-    refuse,
-    same_dtype,
-)
+from autodiff.linalg import lapack
+from autodiff.linalg.common import adjoint, identity_like, matrices, refuse, same_dtype
 from autodiff.ops.declare import function
 from autodiff.ops.views import with_rank
 
@@ -66,10 +59,7 @@ def _pull_solve(g: Tensor, a: Tensor, out: Tensor, needs: tuple) -> tuple:
 
 @primitive(joint=_pull_solve, batching=lambda batched, a, b: _batch_system(_solve, batched, a, b))
 def _solve(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    try:
-        return np.linalg.solve(a, b)
-    except np.linalg.LinAlgError:
-        raise failure("solve", "is singular", culprit(np.linalg.inv, a)) from None
+    return lapack.solve(a, b)
 
 
 @function
@@ -128,10 +118,7 @@ def solve_triangular(A: Any, B: Any, *, upper: bool, left: bool = True, unitrian
 
 @primitive(a=lambda g, out: -(out.mT @ g @ out.mT), batching="expand")
 def _inv(a: np.ndarray) -> np.ndarray:
-    try:
-        return np.linalg.inv(a)
-    except np.linalg.LinAlgError:
-        raise failure("inv", "is singular", culprit(np.linalg.inv, a)) from None
+    return lapack.inv(a)
 
 
 @function
