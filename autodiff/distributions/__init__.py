@@ -1,0 +1,6 @@
+"""Probability distributions. A draw has the shape sample_shape + batch_shape + event_shape."""
+
+from autodiff.distributions.base import Distribution, Independent
+from autodiff.distributions.continuous import MultivariateNormal, Normal, Uniform
+from autodiff.distributions.discrete import Bernoulli, Categorical
+from autodiff.distributions.divergence import kl_divergence, register_kl
