@@ -15,6 +15,7 @@ from autodiff.kernels.scans import best_positions, recurrence
 _MODULES = {
     "pooling": ["max_pool", "max_pool_backward", "avg_pool", "avg_pool_backward"],
     "normalization": ["batch_norm", "batch_norm_backward", "batch_norm_eval", "group_norm", "group_norm_backward"],
+    "indexing": ["take", "locate"],
     "layer_norm": ["layer_norm", "layer_norm_backward"],
     "softmax": ["softmax", "softmax_backward", "cross_entropy", "cross_entropy_backward"],
     "convolution": ["conv", "conv_input_gradient", "conv_weight_gradient"],

@@ -47,8 +47,7 @@ def _add_windows(windows: np.ndarray, *, dim: int, step: int, length: int) -> np
     total = kernels.zeros(tuple(shape), windows.dtype)
     target = sliding_window_view(total, size, dim, writeable=True)[along(dim - 1, slice(None, None, step))]
     # Add in as few pieces as possible, none of which overlaps itself.
-    across = [(..., slice(start, start + step)) for start in range(0, size, step)]
-    for key in across if len(across) <= count else [along(dim - 1, i) for i in range(count)]:
+    for key in [(..., i) for i in range(size)] if size <= count else [along(dim - 1, i) for i in range(count)]:
         target[key] += windows[key]
     return total
 

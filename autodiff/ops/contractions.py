@@ -97,9 +97,9 @@ def _contract(a: Tensor, left: Labels, b: Tensor, right: Labels, needed: set) ->
     batch, summed = [label for label in shared if label in needed], [label for label in shared if label not in needed]
     rows, columns = [label for label in left if label not in right], [label for label in right if label not in left]
     labels, lengths = batch + rows + columns, dict(zip(left + right, a.shape + b.shape, strict=True))
-    if not summed:
-        each = [[label] for label in labels]
-        return _arranged(a, left, each) * _arranged(b, right, each), labels
+    if not summed or not rows + columns:
+        each = [[label] for label in labels + summed]
+        return _summed(_arranged(a, left, each) * _arranged(b, right, each), labels + summed, needed)
     stack = [[label] for label in batch]
     product = _matmul(_arranged(a, left, [*stack, rows, summed]), _arranged(b, right, [*stack, summed, columns]))
     return _reshape(product, shape=tuple(lengths[label] for label in labels)), labels

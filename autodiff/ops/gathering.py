@@ -1,34 +1,38 @@
 """Reading elements by index or by mask."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from autodiff import dtypes
+from autodiff import dtypes, kernels
 from autodiff.core.elementwise import check_broadcast
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.kernels import tuning
 from autodiff.ops.declare import axis, op
-from autodiff.ops.indexing import gather_rows
+from autodiff.ops.indexing import check_indices, gather_rows
 from autodiff.ops.views import _reshape
 
 __all__ = ["argwhere", "gather", "index_select", "masked_select", "nonzero", "take", "take_along_dim"]
 
 
 @primitive(batching="broadcast")
-def _in_range(index: np.ndarray, *, low: int, length: int, name: str) -> np.ndarray:
-    if index.size and not low <= index.min() <= index.max() < length:
-        bad = index.min() if index.min() < low else index.max()
-        raise IndexError(f"{name}: {bad} is out of range for an axis of length {length}")
+def _in_range(index: np.ndarray, *, length: int, name: str, negative: bool) -> np.ndarray:
+    check_indices([index], [length], name, negative)
     return index.astype(np.int64)
+
+
+def _integers(index: Any, name: str) -> Tensor:
+    index = as_operand(index)
+    if index.dtype.kind not in "iu" and index.numel():
+        raise TypeError(f"{name}: an index holds integers, not {index.dtype}")
+    return index
 
 
 def checked_index(index: Any, length: int, name: str, negative: bool = False) -> Tensor:
     """An int64 copy of indices that lie in [0, length), or in [-length, length) if they may be `negative`."""
-    index = as_operand(index)
-    if index.dtype.kind not in "iu" and index.numel():
-        raise TypeError(f"{name}: an index holds integers, not {index.dtype}")
-    return _in_range(index, low=-length if negative else 0, length=length, name=name)
+    return _in_range(_integers(index, name), length=length, name=name, negative=negative)
 
 
 def checked_mask(mask: Any, name: str) -> Tensor:
@@ -39,21 +43,31 @@ def checked_mask(mask: Any, name: str) -> Tensor:
     return mask
 
 
+@primitive(batching="broadcast")
+def _positions(index: np.ndarray, *, shape: tuple[int, ...], dim: int, name: str) -> np.ndarray:
+    steps = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
+    step, steps[dim] = steps[dim], 0
+    starts = np.zeros(index.shape[:-1], np.int64)
+    for i in range(-len(shape), -1):
+        starts += (np.arange(index.shape[i]) * steps[i]).reshape(-1, *(1,) * (-2 - i))
+    if index.size >= tuning.NATIVE_ELEMENTS:
+        positions, bad = kernels.locate(index, starts, length=shape[dim], step=step, column_step=steps[-1])
+        if not bad.any():
+            return positions
+    check_indices([index], [shape[dim]], name, negative=False)
+    return starts[..., None] + np.arange(index.shape[-1]) * steps[-1] + index * step
+
+
 def flat_positions(shape: tuple[int, ...], dim: int, index: Any, name: str) -> Tensor:
     """Where in a flattened tensor of `shape` each entry of `index` points: to its own place, but along `dim`."""
-    dim, shape = axis(dim, len(shape), name), shape or (1,)
-    index = checked_index(index, shape[dim], name)
-    lengths = index.shape or (1,)
+    dim, shape, index = axis(dim, len(shape), name), shape or (1,), _integers(index, name).to(dtypes.int64)
     if not index.numel():
         return index
-    if len(lengths) != len(shape) or any(
-        n > m for i, (n, m) in enumerate(zip(lengths, shape, strict=True)) if i != dim
-    ):
+    if not index.ndim:
+        return flat_positions(shape, dim, index.reshape(1), name).reshape(())
+    if index.ndim != len(shape) or any(index.shape[i] > n for i, n in enumerate(shape) if i != dim):
         raise ValueError(f"{name}: an index of shape {index.shape} does not fit in shape {shape} apart from dim {dim}")
-    steps = [int(np.prod(shape[i + 1 :])) for i in range(len(shape))]
-    grid = np.ix_(*(np.arange(1 if i == dim else n) * steps[i] for i, n in enumerate(lengths)))
-    starts = wrap(sum(grid[1:], grid[0]) if index.ndim else np.int64(0))
-    return (index if steps[dim] == 1 else index * steps[dim]) + starts
+    return _positions(index, shape=shape, dim=dim, name=name)
 
 
 def flat(x: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ from autodiff.core.modes import mode
 from autodiff.core.primitive import primitive
 from autodiff.core.tape import Scattered
 from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.kernels import tuning
+from autodiff.kernels.general import FLOATS
 from autodiff.ops.declare import method
 from autodiff.ops.selection import where
 from autodiff.ops.views import _expand, _permute, _reshape, basic_index, batch_all, with_rank
@@ -20,11 +22,13 @@ from autodiff.ops.views import _expand, _permute, _reshape, basic_index, batch_a
 __all__: list[str] = []
 
 
-def check_indices(indices: Sequence[np.ndarray], lengths: Sequence[int], name: str = "index") -> None:
-    """Raise unless each array of indices lies in [-length, length)."""
+def check_indices(
+    indices: Sequence[np.ndarray], lengths: Sequence[int], name: str = "index", negative: bool = True
+) -> None:
+    """Raise unless each array of indices lies in [-length, length), or in [0, length) if none may be `negative`."""
     for index, length in zip(indices, lengths, strict=False):
-        if index.size and not -length <= index.min() <= index.max() < length:
-            bad = index.min() if index.min() < -length else index.max()
+        if index.size and not -length * negative <= index.min() <= index.max() < length:
+            bad = index.max() if index.max() >= length else index.min()
             raise IndexError(f"{name}: {bad} is out of range for an axis of length {length}")
 
 
@@ -45,6 +49,10 @@ def _batch_gather(batched: Sequence[bool], x: Tensor, *indices: Tensor) -> Tenso
 )
 def gather_rows(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
     """x[indices], for int64 arrays that broadcast together and index the leading axes."""
+    if x.ndim == 1 and x.size and indices[0].size >= tuning.NATIVE_ELEMENTS and x.dtype in FLOATS:
+        picked, bad = kernels.take(x, indices[0])
+        if not bad.any():
+            return picked
     try:
         picked = x.take(indices[0], 0) if len(indices) == 1 and x.flags.c_contiguous else x[indices]
     except IndexError:
@@ -55,6 +63,9 @@ def gather_rows(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
 
 
 def _flat_positions(indices: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    # Seen as unsigned, negative numbers are huge, so one pass shows that the indices can serve as they are.
+    if len(indices) == 1 and indices[0].size and indices[0].view(np.uint64).max() < shape[0]:
+        return np.ravel(indices[0])
     check_indices(indices, shape)
     if not math.prod(shape[: len(indices)]):
         return np.zeros(0, np.int64)
@@ -216,10 +227,14 @@ def __getitem__(tensor: Tensor, key: Any) -> Tensor:
     view = selection.view
     if not selection.covered:
         return view
-    if selection.mask is not None and view.requires_grad and mode.grad:
-        # So that the positions left out bring no NaN from the ops before.
-        view = where(selection.spread_mask(), view, 0)
-    picked = gather_rows(view, *selection.indices())
+    if (mask := selection.mask) is None:
+        picked = gather_rows(view, *selection.indices())
+    else:
+        if view.requires_grad and mode.grad:
+            # So that the positions left out bring no NaN from the ops before.
+            view = where(selection.spread_mask(), view, 0)
+        rows = _reshape(view, shape=(mask.numel(), *view.shape[mask.ndim :]))
+        picked = gather_rows(rows, wrap(np.flatnonzero(mask._values("a boolean index"))))
     return _permute(picked, order=selection.order(picked.ndim)).clone() if selection.place else picked
 
 

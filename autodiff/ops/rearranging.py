@@ -7,23 +7,30 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import kernels
+from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor, as_operand, wrap
 from autodiff.ops.declare import axes, axis, function, method, op, sizes
 from autodiff.ops.gathering import index_select
 from autodiff.ops.joining import cat
-from autodiff.ops.views import _expand, _reshape, basic_index
+from autodiff.ops.reductions import from_end
+from autodiff.ops.views import _expand, _reshape
 
 __all__ = ["flip", "fliplr", "flipud", "repeat_interleave", "roll", "rot90", "tile"]
+
+
+@primitive(
+    x=lambda g, dims: _flip(g, dims=dims), structure="linear", batching="broadcast", on_arrays=True, carries_mask=True
+)
+def _flip(x: np.ndarray, *, dims: tuple[int, ...]) -> np.ndarray:
+    return kernels.copy(np.flip(x, dims))
 
 
 @op
 def flip(input: Tensor, *dims_: Any, dims: int | Sequence[int] | None = None) -> Tensor:
     """A copy with the given axes reversed."""
     given = sizes(dims_ if dims is None else (dims,), "flip")
-    named = axes(given, input.ndim, "flip") if given else ()
-    return basic_index(
-        input, key=(*(slice(None, None, -1 if i in named else 1) for i in range(input.ndim)), ...)
-    ).clone()
+    return _flip(input, dims=from_end(given, input, "flip") if given else ())
 
 
 @op

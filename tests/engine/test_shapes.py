@@ -84,3 +84,16 @@ def test_cdist_is_accurate_for_close_points_far_from_the_origin(p, dtype, rng, m
     np.testing.assert_allclose(distances.numpy(), exact, rtol=1e-5 if dtype is np.float32 else 1e-12)
     distances.diagonal().sum().backward()
     assert not x.grad.numpy().any()
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_large_gathers_and_their_bad_indices(dim, rng):
+    values, index = rng.random((41, 43, 45)), rng.integers(41, size=(41, 43, 45))
+    x = ad.tensor(values)
+    np.testing.assert_array_equal(x.gather(dim, index).numpy(), np.take_along_axis(values, index, dim))
+    np.testing.assert_array_equal(x.view(-1)[index - 20].numpy(), values.take(index - 20))
+    for bad in (x.numel(), -x.numel() - 1):
+        index[-1, -1, -1] = bad
+        for read in (lambda: x.gather(dim, index), lambda: x.view(-1)[index]):
+            with pytest.raises(IndexError, match=f"{bad} is out of range"):
+                read()
