@@ -8,7 +8,10 @@ import numpy as np
 
 from autodiff.core.gradients import Total, add, fit, pull_masked, run_hooks
 from autodiff.core.modes import mode
-from autodiff.core.tape import DIRECT, Node, writes
+from autodiff.core.tape import DIRECT, Node, OfOutput, Outer, Sliced, writes
+
+# What a Total only collects. Loops send many of them, so they skip `fit` and `add`.
+_PIECES = {OfOutput, Outer, Sliced}
 
 
 def leading_to(roots: Sequence[Node], targets: Sequence[Node]) -> tuple[set[Node], bool]:
@@ -63,6 +66,9 @@ def _sweep(
             if parent is None or gradient is None:
                 continue
             if gradient.shape != parent.shape or gradient.dtype is not parent.dtype:
+                if type(gradient) in _PIECES and type(total := pending.get(parent)) is Total:
+                    total.pieces.append(gradient)
+                    continue
                 gradient = fit(gradient, parent, source)
             if parent in pending:
                 pending[parent] = add(pending[parent], gradient, parent)

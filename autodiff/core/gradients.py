@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels
-from autodiff.core.tape import Masked, Node, OfOutput, Owned, Partial, Scattered, Sliced
+from autodiff.core.tape import Masked, Node, OfOutput, Outer, Owned, Partial, Scattered, Sliced
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels import tuning
 from autodiff.kernels.formula import Formula
@@ -76,6 +76,8 @@ class Total:
                 earlier = outputs[piece.where]
                 outputs[piece.where] = piece.gradient if earlier is None else earlier + piece.gradient
             return tuple(outputs), None, False
+        if outers := [piece for piece in self.pieces if type(piece) is Outer]:
+            self._add_dense(_sum_of_outers(outers), None, True)
         sliced = [piece for piece in self.pieces if isinstance(piece, Sliced)]
         scattered = [piece for piece in self.pieces if isinstance(piece, Scattered)]
         if on_tensors:
@@ -95,6 +97,19 @@ class Total:
         for piece in scattered:
             add_scattered(total, piece.gradient, piece.where)
         return total, None, True
+
+
+def _sum_of_outers(outers: list[Outer]) -> np.ndarray:
+    rows = _rows_of([piece.gradient for piece in outers])
+    if outers[0].where is None:
+        return kernels.reduce_sum(rows, (0,))[0]
+    return kernels.matmul(rows.T, _rows_of([piece.where for piece in outers]))
+
+
+def _rows_of(matrices: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate(
+        matrices, out=kernels.empty((sum(map(len, matrices)), matrices[0].shape[1]), matrices[0].dtype)
+    )
 
 
 def add(total: Any, gradient: Any, node: Node) -> Any:

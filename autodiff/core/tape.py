@@ -65,6 +65,13 @@ class Scattered(Partial):
     """Zero but at `where`, a tuple of integer arrays for the leading axes; repeats add up."""
 
 
+class Outer(Partial):
+    """`gradient.T @ where` for two float arrays or, if `where` is None, the sum of the rows of `gradient`.
+
+    Deferring it turns the thin products of a weight that serves in a loop into one large product.
+    """
+
+
 class Masked(Partial):
     """Zero wherever the mask `where` is false, and to stay so through elementwise ops, whatever their slopes."""
 
