@@ -1,5 +1,6 @@
 """One recurrent layer in one direction, as one op."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import autodiff as ad
 from autodiff import Tensor, kernels
 from autodiff.core.modes import mode
 from autodiff.core.primitive import primitive
+from autodiff.core.tape import Outer
 from autodiff.kernels.general import FLOATS
 from autodiff.ops.conversion import operands_like
 from nn.functional.linear import linear
@@ -65,10 +67,17 @@ def _unrolled(
 
 
 def _gradients(
-    g: tuple, x: Any, w_ih: Any, w_hh: Any, lengths: Any, residuals: tuple, kind: str, reverse: bool, needs: tuple
+    g: tuple, x: Any, h: Any, w_ih: Any, w_hh: Any, lengths: Any, residuals: Any, kind: str, reverse: bool, needs: tuple
 ) -> tuple:
     arrays = *g, x, None, None, w_ih, w_hh, lengths, None, *residuals
-    return *kernels.recurrent_backward(*arrays, kind=kind, reverse=reverse, needs=needs[:7]), None
+    if x.ndim == 3 or h is None:
+        return *kernels.recurrent_backward(*arrays, kind=kind, reverse=reverse, needs=needs[:7]), None
+    # A cell in a loop: the engine multiplies out its weights' gradients once, for all the steps.
+    dx, dh, dc, *_, from_x, from_h = kernels.recurrent_backward(
+        *arrays, kind=kind, reverse=reverse, needs=needs[:3] + (False,) * 4, products=True
+    )
+    # Copies, since a hook may write to the inputs before then.
+    return dx, dh, dc, Outer(from_x, x.copy()), Outer(from_h, h.copy()), Outer(from_x), Outer(from_h), None
 
 
 @primitive(composite=_unrolled, first_order=_gradients, outputs=3)
@@ -89,26 +98,25 @@ def _recurrent(
     return kernels.recurrent(x, h, c, w_ih, w_hh, b_ih, b_hh, lengths, kind=kind, reverse=reverse, keep=keep)
 
 
-def _check(kind: str, name: str, operands: list) -> None:
-    """Raise unless every operand has the shape that w_ih, w_hr and the batch size imply."""
-    x, _, _, w_ih, _, _, _, w_hr = operands
-    size, batch = w_ih.shape[0] // GATES[kind], x.shape[-2]
-    rows, fed_back = size * GATES[kind], size if w_hr is None else w_hr.shape[0]
-    features = w_ih.shape[-1]
-    shapes = (
-        (*x.shape[:-1], features),
-        (batch, fed_back),
-        (batch, size),
-        (rows, features),
-        (rows, fed_back),
-        (rows,),
-        (rows,),
-        (fed_back, size),
-    )
-    for position, (operand, shape) in enumerate(zip(operands, shapes, strict=True)):
-        if operand is not None and operand._data.shape != shape:
-            role = ("the input", "h", "c", "weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")[position]
-            raise ValueError(f"{name}: expected {role} to have shape {shape}, got {operand.shape}")
+@functools.lru_cache(maxsize=1024)
+def _check(kind: str, name: str, *shapes: Any) -> None:
+    """Raise unless every operand has the shape that those of x, w_ih and w_hr imply. An absent one has None."""
+    x, _, _, w_ih, _, _, _, w_hr = shapes
+    size, features, batch = w_ih[0] // GATES[kind], w_ih[-1], x[-2]
+    rows, fed_back = size * GATES[kind], size if w_hr is None else w_hr[0]
+    wanted = {
+        "the input": (*x[:-1], features),
+        "h": (batch, fed_back),
+        "c": (batch, size),
+        "weight_ih": (rows, features),
+        "weight_hh": (rows, fed_back),
+        "bias_ih": (rows,),
+        "bias_hh": (rows,),
+        "weight_hr": (fed_back, size),
+    }
+    for shape, (role, expected) in zip(shapes, wanted.items(), strict=True):
+        if shape not in (None, expected):
+            raise ValueError(f"{name}: expected {role} to have shape {expected}, got {shape}")
 
 
 def recurrent_layer(
@@ -120,7 +128,7 @@ def recurrent_layer(
     of which the last three may be None. Past its entry in `lengths`, (B,) int64, a sample keeps its state and gives 0.
     """
     operands = operands_like(weights[0], x, h, c, *weights)
-    _check(kind, name, operands)
+    _check(kind, name, *[None if operand is None else operand._data.shape for operand in operands])
     x, h, c, w_ih, w_hh, b_ih, b_hh, w_hr = operands
     if w_hr is not None or x.dtype not in FLOATS or 0 in x.shape:
         return _unrolled(x, h, c, w_ih, w_hh, b_ih, b_hh, lengths, w_hr, kind=kind, reverse=reverse)

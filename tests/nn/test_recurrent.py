@@ -47,6 +47,15 @@ def test_cells_in_a_loop_match_pytorch(torch, rng, name, batch, bias):
     assert_same_results(torch, twins(torch, name, 6, 5, bias), call, [rng.standard_normal((4, *batch, 6))])
 
 
+@pytest.mark.parametrize("batch", [1, 256])
+def test_a_cell_shares_its_weights_with_other_ops_and_batch_sizes(torch, rng, batch):
+    def call(lib, cell, x):
+        h = cell(x, cell(x, cell(x)))
+        return cell(x[:1], h[:1]), h, cell.weight_hh[1], cell.weight_ih * 2, cell.bias_ih[[0, 0]]
+
+    assert_same_results(torch, twins(torch, "GRUCell", 6, 40), call, [rng.standard_normal((batch, 6))])
+
+
 @pytest.mark.parametrize("padding", [99, np.nan])
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_padding_is_ignored(rng, padding, create_graph):

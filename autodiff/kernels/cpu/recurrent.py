@@ -329,10 +329,12 @@ def recurrent_backward(
     kind: str,
     reverse: bool,
     needs: tuple[bool, ...],
+    products: bool = False,
 ) -> tuple:
     """The gradients of `recurrent` for x, h0, c0, w_ih, w_hh, b_ih and b_hh; None where `needs` is false.
 
     An incoming gradient of None means zeros. This back end finds h0, c0 and y in `states`, and does not read them.
+    With `products`, for one step, two more follow: those (B, gates * H) of the input's and of the state's product.
     """
     p, dtype = _describe_loop(plan, x, w_hh, lengths, (kind, reverse, True), gates.shape[0]), x.dtype
     groups, rows, gate_row = gates.shape
@@ -343,8 +345,9 @@ def recurrent_backward(
         add_copy(plan, target, _grouped(final or _zeros(plan, (p.batch, p.size), dtype), p))
     gy = gy or _zeros(plan, (p.steps, p.batch, p.size), dtype)
     gy = gy if gy.strides[-1] == 1 else dense(plan, gy)
-    d_from_x = plan.scratch(gates.shape, dtype)
-    d_from_h = plan.scratch(gates.shape, dtype) if kind == "gru" else d_from_x
+    allocate = plan.output if products else plan.scratch
+    d_from_x = allocate((groups * rows, gate_row), dtype).view(gates.shape)
+    d_from_h = allocate((groups * rows, gate_row), dtype).view(gates.shape) if kind == "gru" else d_from_x
     weights = _packed(plan, w_hh.broadcast((1, *w_hh.shape)), p)
     _add_loop(plan, undo_steps, p, (weights, gates, states, gy, d_state, d_from_x, d_from_h), gy.strides[:2])
 
@@ -375,4 +378,4 @@ def recurrent_backward(
         add_copy(plan, db_hh, db_ih)
     elif db_hh:
         _add_summed_product(plan, db_hh, ones, d_from_h)
-    return gradients
+    return (*gradients, d_from_x, d_from_h) if products else gradients

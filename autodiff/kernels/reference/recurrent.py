@@ -63,7 +63,9 @@ def recurrent(
     return y if x.ndim == 3 else None, h, c if options["kind"] == "lstm" else None, *residuals
 
 
-def recurrent_backward(*arrays: Any, kind: str, reverse: bool, needs: tuple[bool, ...]) -> tuple:
+def recurrent_backward(
+    *arrays: Any, kind: str, reverse: bool, needs: tuple[bool, ...], products: bool = False
+) -> tuple:
     """The gradients of `recurrent` for x, h0, c0, w_ih, w_hh, b_ih and b_hh; None where `needs` is false."""
     gy, gh_n, gc_n, x, _h0, _c0, w_ih, w_hh, lengths, _y, from_x, from_h, hs, cs = arrays
     sequence, active = _sequence(x, lengths)
@@ -77,4 +79,5 @@ def recurrent_backward(*arrays: Any, kind: str, reverse: bool, needs: tuple[bool
         dh, dc = np.where(active[t], direct + d_from_h[t] @ w_hh, dh), np.where(active[t], for_c, dc)
     dw_ih, dw_hh = np.einsum("tbg,tbi->gi", d_from_x, sequence), np.einsum("tbg,tbh->gh", d_from_h, hs)
     gradients = (d_from_x @ w_ih).reshape(x.shape), dh, dc, dw_ih, dw_hh, d_from_x.sum((0, 1)), d_from_h.sum((0, 1))
-    return tuple(gradient if need else None for gradient, need in zip(gradients, needs, strict=True))
+    needed = tuple(gradient if need else None for gradient, need in zip(gradients, needs, strict=True))
+    return (*needed, d_from_x[0], d_from_h[0]) if products else needed
