@@ -79,6 +79,9 @@ def _sweep(
     def visit(node: Node, g: Any) -> None:
         op, parents, mask, owned = node.op, node.parents, None, False
         if type(g) is Total:
+            if not (on_tensors or node.hooks or node in targets) and (pieces := g.pass_through_view()):
+                send(parents * len(pieces), pieces, node)
+                return
             g, mask, owned = g.finish(on_tensors)
         if node.hooks:
             g, mask, owned = run_hooks(node, g, mask)

@@ -1,11 +1,13 @@
 """What the engine does with the gradients that rules return: undo broadcasting, cast, mask and add up."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from autodiff import kernels
+from autodiff.core.storage import replay
 from autodiff.core.tape import Masked, Node, OfOutput, Outer, Owned, Partial, Scattered, Sliced
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels import tuning
@@ -14,11 +16,15 @@ from autodiff.ops.conversion import cast
 from autodiff.ops.indexing import add_scattered, scatter_sum
 from autodiff.ops.reductions import sum_to
 from autodiff.ops.selection import where
-from autodiff.ops.views import _expand, assemble
+from autodiff.ops.views import _expand, _permute, _reshape, assemble, basic_index
 
 _ADD = Formula(lambda x, y: x + y, 2)
 _ADD_IN_PLACE = Formula(lambda x, y: (x + y,), 2)
 _KEEP = Formula(lambda mask, x: where(mask, x, 0), 2)
+
+
+def _starts_with_reshape(piece: Partial) -> bool:
+    return bool(piece.steps) and piece.steps[0][0] is _reshape
 
 
 class Total:
@@ -65,6 +71,27 @@ class Total:
         else:
             kernels.update(_ADD_IN_PLACE, [(self.dense, term)], ())
 
+    def pass_through_view(self) -> list[Partial] | None:
+        """If the node is a view of which a few small pieces were read: those pieces, as gradients of its source.
+
+        Filling in the zeros here would make a loop over `x.T[t]` or `h[layer][t]` cost O(T²).
+        """
+        node, pieces = self.node, self.pieces
+        if self.dense is not None or node.op not in (basic_index, _permute, _reshape):
+            return None
+        if not all(isinstance(piece, Sliced | Scattered) for piece in pieces):
+            return None
+        if sum([1 + len(piece.steps) for piece in pieces]) > tuning.DEFERRED_STEPS:
+            return None
+        if sum([piece.gradient.size for piece in pieces]) > tuning.DEFERRED_SHARE * math.prod(node.shape):
+            return None
+        # A reshape is sure to alias only an array in C order, so no step may come before one.
+        if any(map(_starts_with_reshape, pieces)):
+            return None
+        for piece in pieces:
+            piece.steps = ((node.op, {"shape": node.shape} if node.op is _reshape else node.params), *piece.steps)
+        return pieces
+
     def finish(self, on_tensors: bool) -> tuple[Any, Any, bool]:
         """The gradient (a tuple, for an op with several outputs), its mask, and whether the engine owns it."""
         node = self.node
@@ -86,16 +113,18 @@ class Total:
                 keys = tuple(piece.where for piece in sliced)
                 terms.append(assemble(*(piece.gradient for piece in sliced), keys=keys, shape=node.shape))
             return sum(terms[1:], terms[0] if self.dense is None else terms[0] + self.dense), None, False
+        reshaped = any(map(_starts_with_reshape, self.pieces))
         if self.dense is None:
             like = self.pieces[0].gradient
             order = kernels.buffers.physical_order(like.shape, like.strides) if like.ndim == len(node.shape) else None
-            total = kernels.zeros(node.shape, node.dtype, None if scattered else order)
+            total = kernels.zeros(node.shape, node.dtype, None if scattered or reshaped else order)
         else:
             total = self.dense if self.owned else kernels.copy(self.dense)
+            total = kernels.contiguous(total) if reshaped else total
         for piece in sliced:
-            total[piece.where] += piece.gradient
+            replay(total, piece.steps)[piece.where] += piece.gradient
         for piece in scattered:
-            add_scattered(total, piece.gradient, piece.where)
+            add_scattered(replay(total, piece.steps), piece.gradient, piece.where)
         return total, None, True
 
 

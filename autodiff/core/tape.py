@@ -52,6 +52,8 @@ class Partial:
     """A gradient that a rule returns with more to say than its values."""
 
     shape = None
+    # The view ops, each with its params, that lead from the node to the tensor in which `where` counts.
+    steps: tuple = ()
 
     def __init__(self, gradient: Any, where: Any = None) -> None:
         self.gradient, self.where = gradient, where

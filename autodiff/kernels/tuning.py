@@ -6,6 +6,10 @@ NATIVE_ELEMENTS = 4096
 NATIVE_UPDATE_ELEMENTS = 32
 # And for a matrix product, in multiply-adds. BLAS libraries start no threads of their own below it.
 NATIVE_PRODUCTS = 8192
+# Backward passes the pieces read from a view on to its source, unassembled, while they fill at most this share of the
+# view, and they and the views behind them are at most this many.
+DEFERRED_SHARE = 1 / 32
+DEFERRED_STEPS = 16
 # How many differences between rows `cdist` holds at a time.
 DIFFERENCE_ELEMENTS = 1 << 18
 

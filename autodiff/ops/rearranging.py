@@ -60,8 +60,8 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] |
     steps, named = sizes((shifts,), "roll"), () if dims is None else sizes((dims,), "roll")
     if len(steps) != (len(named) or 1):
         raise ValueError(f"roll: expected one shift for each dim, got shifts {shifts} and dims {dims}")
-    if not named:
-        return roll(input.flatten(), steps, 0).reshape(input.shape)
+    if not named or not input.ndim:
+        return roll(input.flatten(), steps, named or 0).reshape(input.shape)
     for step, dim in zip(steps, named, strict=True):
         length = input.shape[axis(dim, input.ndim, "roll")]
         wrapped = step % (length or 1)

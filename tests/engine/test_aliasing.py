@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import autodiff as ad
+from autodiff.kernels import tuning
 
 
 def random_slice(draw, length):
@@ -130,7 +131,8 @@ class Machine:
         found = []
         for side, lib in enumerate((ad, self.torch)):
             leaves = [pair[side] for pair in self.leaves if pair[side].requires_grad]
-            terms = [(three[side] * lib.tensor(w)).sum() for three, w in zip(self.pool, weights, strict=True)]
+            terms = [(three[side] * lib.tensor(w)).sum() for three, w in zip(self.pool[::2], weights[::2], strict=True)]
+            terms += [three[side][(-1,) * three[2].ndim] for three in self.pool[1::2]]
             loss = sum(terms) + sum(leaf.sum() for leaf in leaves)
             found.append(lib.autograd.grad(loss, leaves, create_graph=create_graph) if leaves else ())
         for ours, theirs in zip(*found, strict=True):
@@ -138,7 +140,9 @@ class Machine:
 
 
 @pytest.mark.parametrize("batch", range(10))
-def test_random_programs_of_views_and_writes(batch, torch):
+def test_random_programs_of_views_and_writes(batch, torch, monkeypatch):
+    if batch % 2:
+        monkeypatch.setattr(tuning, "DEFERRED_SHARE", 10)
     for seed in range(20 * batch, 20 * batch + 20):
         machine = Machine(torch, seed)
         for _ in range(25):
@@ -170,7 +174,9 @@ def random_key(draw, rng, shape):
 
 
 @pytest.mark.parametrize("batch", range(5))
-def test_random_keys_read_and_write(batch, torch):
+def test_random_keys_read_and_write(batch, torch, monkeypatch):
+    if batch % 2:
+        monkeypatch.setattr(tuning, "DEFERRED_SHARE", 10)
     draw, rng = random.Random(batch), np.random.default_rng(batch)
     for _ in range(120):
         shape = tuple(draw.randint(2, 4) for _ in range(draw.randint(0, 4)))
@@ -188,3 +194,33 @@ def test_random_keys_read_and_write(batch, torch):
             results.append([y.detach().numpy() for y in (*outputs, x.grad)])
         for ours, theirs in zip(*results, strict=True):
             np.testing.assert_allclose(ours, theirs, err_msg=f"{shape} {key}", strict=True)
+
+
+def random_function(seed):
+    def function(x):
+        draw, pool = random.Random(seed), [x * 1, ad.ones_like(x)]
+        steps = [
+            lambda y: pool.append(y[basic_key(draw, y.shape)]),
+            lambda y: pool.append(y.permute(draw.sample(range(y.ndim), y.ndim))),
+            lambda y: pool.append(y.reshape(factors(draw, y.numel()))),
+            lambda y: pool.append(y.clone()),
+            lambda y: y.__setitem__(basic_key(draw, y.shape), x[0, 1, 2]),
+            lambda y: y.__setitem__(y > 1, 0.5),
+            lambda y: y.mul_(x[1, 0, 0]),
+            lambda y: y.unsqueeze_(0),
+        ]
+        for _ in range(12):
+            draw.choice(steps)(draw.choice(pool))
+        return sum(weight * (y * y).sum() for weight, y in enumerate(pool, 1))
+
+    return function
+
+
+def test_random_programs_mean_the_same_inside_transforms(rng):
+    samples = ad.tensor(rng.uniform(0.5, 1.5, (2, 2, 3, 4)))
+    for function in map(random_function, range(40)):
+        leaves = [x.clone().requires_grad_() for x in samples]
+        plain = np.stack([ad.autograd.grad(function(x), x)[0].numpy() for x in leaves])
+        np.testing.assert_allclose(ad.vmap(ad.grad(function))(samples).numpy(), plain, atol=1e-9)
+        slope = ad.jvp(function, [samples[0]], [samples[1]])[1]
+        assert slope.item() == pytest.approx((plain[0] * samples[1].numpy()).sum())

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import autodiff as ad
+from autodiff.kernels import tuning
 
 
 def leaf(*values):
@@ -162,11 +163,12 @@ def test_arrays_are_freed_without_the_collector():
 
 
 @pytest.mark.parametrize("key", [lambda t: t, lambda t: [t], lambda t: (t, slice(4)), lambda t: ad.tensor(t)])
-@pytest.mark.parametrize("transposed", [False, True])
-def test_each_step_of_a_loop_touches_only_its_own_rows(key, transposed):
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.view(4096, 64).T, lambda x: x[None][0]])
+def test_each_step_of_a_loop_touches_only_its_own_rows(key, view, monkeypatch):
     """Counted in the bytes that backward allocates between steps, since tests take no times."""
+    monkeypatch.setattr(tuning, "POOLED_BYTES", 2**21)  # reused blocks would not be counted
     x = ad.ones(64, 4096, requires_grad=True)
-    y, peaks = (ad.zeros(4096, 64).T if transposed else ad.zeros(64, 4096)), []
+    y, peaks = view(ad.zeros(64, 4096)), []
 
     def note_peak(_):
         now, peak = tracemalloc.get_traced_memory()
@@ -174,7 +176,7 @@ def test_each_step_of_a_loop_touches_only_its_own_rows(key, transposed):
         tracemalloc.reset_peak()
 
     for t in range(1, len(x)):
-        row = y[key(t - 1)] + x[key(t)]
+        row = y[key(t - 1)] + view(x)[key(t)]
         row.register_hook(note_peak)
         y[key(t)] = row
     tracemalloc.start()
@@ -182,7 +184,7 @@ def test_each_step_of_a_loop_touches_only_its_own_rows(key, transposed):
         y.sum().backward()
     finally:
         tracemalloc.stop()
-    assert x.grad[1:, 0].tolist() == list(range(63, 0, -1))
+    assert view(x.grad)[1:, 0].tolist() == list(range(63, 0, -1))
     assert np.median(peaks) < x.numel()
 
 
