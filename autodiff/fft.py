@@ -13,6 +13,7 @@ import numpy as np
 from autodiff import dtypes
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor, wrap
+from autodiff.kernels import tuning
 from autodiff.kernels.cores import get_num_threads
 from autodiff.ops.creation import created, zeros
 from autodiff.ops.declare import Dims, axes, axis, function
@@ -33,7 +34,8 @@ _OPPOSITE = {"backward": "forward", "forward": "backward", "ortho": "ortho"}
 def _run(name: str, x: np.ndarray, dims: tuple[int, ...], norm: str, lengths: Lengths = None) -> np.ndarray:
     import scipy.fft
 
-    return getattr(scipy.fft, name)(x, lengths, dims, norm, workers=get_num_threads())
+    workers = get_num_threads() if x.size >= tuning.THREADED_FFT_ELEMENTS else 1
+    return getattr(scipy.fft, name)(x, lengths, dims, norm, workers=workers)
 
 
 # The matrix of the transform is symmetric, so it is its own rule.

@@ -97,3 +97,5 @@ SOFTMAX_BLOCK = 4096
 # Rows from which LAPACK is called for one matrix at a time, in the matrix's own precision; and columns in its blocks.
 LAPACK_ROWS = 32
 LAPACK_BLOCK = 64
+# Elements from which a Fourier transform pays for waking SciPy's threads.
+THREADED_FFT_ELEMENTS = 262_144

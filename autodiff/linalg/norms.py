@@ -41,19 +41,21 @@ def matrix_norm(
         result = sizes.sum(-1)
     else:
         result = sizes.amax(-1) if ord > 0 else sizes.amin(-1)
+    result = where(result == 0, 0, result)  # like abs, it has slope 0 at 0
     return result.reshape([1 if i in reduced else n for i, n in enumerate(a.shape)]) if keepdim else result
 
 
 @function
-def norm(A: Any, ord: float | str | None = None, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    """`vector_norm` over one axis, or `matrix_norm` over two. With neither `ord` nor `dim`: the 2-norm of all of A."""
-    a = as_operand(A)
-    count = len(axes(dim, a.ndim, "norm"))
+def norm(
+    input: Tensor, ord: float | str | None = None, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Any:
+    """`vector_norm` over one axis, or `matrix_norm` over two. With neither `ord` nor `dim`: the 2-norm of it all."""
+    count = len(axes(dim, input.ndim, "norm"))
     if ord is None or (count == 1 and not isinstance(ord, str)):
-        return vector_norm(a, 2 if ord is None else ord, dim, keepdim, dtype=dtype)
+        return vector_norm(input, 2 if ord is None else ord, dim, keepdim, dtype=dtype)
     if count != 2:
-        raise ValueError(f"norm: ord={ord!r} does not apply to {count} axes (shape {a.shape}, dim {dim})")
-    return matrix_norm(a, ord, (0, 1) if dim is None else dim, keepdim, dtype=dtype)
+        raise ValueError(f"norm: ord={ord!r} does not apply to {count} axes (shape {input.shape}, dim {dim})")
+    return matrix_norm(input, ord, (0, 1) if dim is None else dim, keepdim, dtype=dtype)
 
 
 @primitive(batching="expand")
