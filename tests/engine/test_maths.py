@@ -161,3 +161,13 @@ def test_parts_of_complex_numbers_are_assigned_and_never_written_in_vain():
 def test_bad_arguments_name_the_op(call, error, message):
     with pytest.raises(error, match=message):
         call(ad.ones(3))
+
+
+def test_complex_leaves_get_pytorchs_gradients(torch):
+    def call(lib):
+        z = lib.tensor([[1 + 2j, -0.5j], [0.3, 2 - 1j]], requires_grad=True)
+        ((z @ z.conj()).abs() + (z**2 / (z + 3)).imag).sum().backward()
+        z.exp().backward(lib.full((2, 2), 1 - 2j))
+        return z.grad
+
+    assert_like_pytorch(call, torch)
