@@ -49,7 +49,7 @@ newaxis = None
 
 # Modules that load on first access, so that `import autodiff as torch` reaches them.
 _LAZY = {"nn": "nn", "optim": "optim"}
-_LAZY |= {name: f"autodiff.{name}" for name in ("distributions", "fft", "linalg")}
+_LAZY |= {name: f"autodiff.{name}" for name in ("distributions", "fft", "linalg", "utils")}
 
 
 def __getattr__(name: str) -> Any:

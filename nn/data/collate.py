@@ -7,6 +7,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.core.tensor import wrap
 
 __all__ = ["default_collate", "default_convert"]
 
@@ -20,20 +21,28 @@ def _sequence_like(example: Sequence, fields: list) -> Any:
 
 
 def _require_same(values: list, what: str) -> None:
-    for position, value in enumerate(values):
-        if value != values[0]:
-            raise RuntimeError(
-                f"default_collate: item 0 has {what} {values[0]}, but item {position} has {value}; "
-                "make the items alike, or pass a collate_fn that pads them"
-            )
+    if values.count(values[0]) != len(values):
+        position = [value == values[0] for value in values].index(False)
+        raise RuntimeError(
+            f"default_collate: item 0 has {what} {values[0]}, but item {position} has {values[position]}; "
+            "make the items alike, or pass a collate_fn that pads them"
+        )
+
+
+def _stacked(items: Sequence) -> Tensor:
+    plain = all(type(item) is Tensor and item._trace is None and not item.requires_grad for item in items)
+    arrays = [item._data for item in items] if plain else items
+    _require_same([getattr(array, "shape", ()) for array in arrays], "shape")
+    if plain and len({array.dtype for array in arrays}) == 1:
+        return wrap(np.array(arrays))
+    return ad.stack(list(items)) if isinstance(items[0], Tensor) else ad.tensor(np.asarray(items))
 
 
 def default_collate(batch: Sequence) -> Any:
     """Stack N items along a new first axis, field by field through tuples, lists and dicts. Strings stay a list."""
     first = batch[0]
     if isinstance(first, Tensor) or _is_numeric(first):
-        _require_same([getattr(item, "shape", ()) for item in batch], "shape")
-        return ad.stack(list(batch)) if isinstance(first, Tensor) else ad.tensor(np.asarray(batch))
+        return _stacked(batch)
     if isinstance(first, int | float | complex):
         return ad.tensor(np.asarray(batch))
     if isinstance(first, str | bytes):

@@ -1,3 +1,6 @@
-"""Image data sets, under torchvision's names. An item is (picture, label); a picture is uint8 (H, W) or (H, W, C)."""
+"""Image data sets, under torchvision's names. An item is (picture, label), each after its transform."""
 
+from nn.data.datasets.cifar import *
+from nn.data.datasets.fake import *
+from nn.data.datasets.folders import *
 from nn.data.datasets.mnist import *

@@ -7,8 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import Tensor
+from autodiff.core.tensor import wrap
 from autodiff.serialization import replacing
-from nn.data.dataset import Dataset
+from nn.data.collate import default_collate
+from nn.data.dataset import Dataset, take_rows
+from nn.data.transforms.base import batch_form
 
 _DOWNLOAD_TIMEOUT_SECONDS = 60
 
@@ -46,11 +50,26 @@ class VisionDataset(Dataset):
         """The label of each class name."""
         return {name: label for label, name in enumerate(self.classes)}
 
+    @property
+    def _pictures(self) -> np.ndarray:
+        return self.data._values("a data set") if isinstance(self.data, Tensor) else np.asarray(self.data)
+
     def __len__(self) -> int:
         return len(self.data)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
-        return self._transformed(np.array(np.asarray(self.data)[index]), int(self.targets[index]))
+        return self._transformed(np.array(self._pictures[index]), int(self.targets[index]))
+
+    def get_batch(self, indices: np.ndarray) -> list | None:
+        """Images and labels, transformed at once; None if the transform works on single images only."""
+        transform = wrap if self.transform is None else batch_form(self.transform)
+        if transform is None:
+            return None
+        targets = self.targets.numpy() if isinstance(self.targets, Tensor) else self.targets
+        labels = [int(targets[index]) for index in indices.tolist()]
+        if self.target_transform is not None:
+            labels = list(map(self.target_transform, labels))
+        return [transform(take_rows(self._pictures, indices)), default_collate(labels)]
 
     def _transformed(self, picture: Any, label: int) -> tuple[Any, Any]:
         return (

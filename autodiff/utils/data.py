@@ -1,0 +1,3 @@
+"""`nn.data`, at the path of `torch.utils.data`."""
+
+from nn.data import *  # noqa: F403

@@ -1,0 +1,60 @@
+"""Image files, in one folder for each class."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from nn.data.datasets.base import VisionDataset
+from nn.data.transforms.base import pillow
+
+__all__ = ["ImageFolder"]
+_ENDINGS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+
+
+def default_loader(path: str) -> Any:
+    """The file as an RGB PIL image."""
+    try:
+        with pillow().open(path) as image:
+            return image.convert("RGB")
+    except (OSError, SyntaxError) as error:  # Pillow reports some broken PNG files as the latter
+        raise OSError(f"cannot read the image {path}: {error}") from None
+
+
+def _files_under(folder: Path) -> Iterator[str]:
+    for parent, _, names in sorted(os.walk(folder, followlinks=True)):
+        yield from (os.path.join(parent, name) for name in sorted(names))
+
+
+class ImageFolder(VisionDataset):
+    """The images under `root/<class>/`, as PIL images. Classes are numbered in order of name, hidden folders aside."""
+
+    def __init__(
+        self,
+        root: str | os.PathLike,
+        transform: Callable | None = None,
+        target_transform: Callable | None = None,
+        loader: Callable[[str], Any] = default_loader,
+        is_valid_file: Callable[[str], bool] | None = None,
+        allow_empty: bool = False,
+    ) -> None:
+        super().__init__(root, transform, target_transform)
+        folders = [path for path in Path(self.root).iterdir() if path.is_dir() and not path.name.startswith(".")]
+        if not folders:
+            raise FileNotFoundError(f"ImageFolder: {self.root} has no folders, one for each class")
+        self.loader, self.classes = loader, sorted(folder.name for folder in folders)
+        is_valid_file = is_valid_file or (lambda path: path.lower().endswith(_ENDINGS))
+        self.samples: list[tuple[str, int]] = []
+        for label, name in enumerate(self.classes):
+            paths = list(filter(is_valid_file, _files_under(Path(self.root, name))))
+            if not paths and not allow_empty:
+                raise FileNotFoundError(f"ImageFolder: {Path(self.root, name)} has no images")
+            self.samples += [(path, label) for path in paths]
+        self.imgs, self.targets = self.samples, [label for _, label in self.samples]
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        path, label = self.samples[index]
+        return self._transformed(self.loader(path), label)

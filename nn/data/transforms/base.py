@@ -1,0 +1,226 @@
+"""Transforms are written once, for a batch (N, C, H, W). One image is a batch of one."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+import autodiff as ad
+from autodiff import Tensor, kernels
+from autodiff.core.tensor import wrap
+from autodiff.random import current_generator
+from nn.data.collate import default_collate
+
+__all__ = ["Compose", "Lambda", "PILToTensor", "RandomApply", "RandomChoice", "ToPILImage", "ToTensor", "Transform"]
+# Given k, uniform numbers from [0, 1) of shape (k, N): a column for each image.
+Draw = Callable[[int], np.ndarray]
+
+
+def pillow() -> Any:
+    """The module PIL.Image."""
+    try:
+        from PIL import Image
+    except ImportError as error:
+        raise ImportError("image files and PIL images need Pillow: pip install 'tapegrad[images]'") from error
+    return Image
+
+
+def is_pil(image: Any) -> bool:
+    """Whether this is a PIL image; asking does not need Pillow."""
+    return hasattr(image, "getbands")
+
+
+def shared_draw(count: int) -> Draw:
+    """The same draws for `count` images, as for the frames of a clip."""
+    return lambda k: current_generator().next_stream().random((k, 1)).repeat(count, 1)
+
+
+def pair(owner: Any, size: Any) -> tuple[int, int]:
+    """(height, width) from one number or two."""
+    sizes = np.ravel(size)
+    if len(sizes) not in (1, 2) or sizes.dtype.kind not in "iu" or sizes.min() < 1:
+        raise ValueError(f"{type(owner).__name__}: size must be one or two positive whole numbers, got {size!r}")
+    return int(sizes[0]), int(sizes[-1])
+
+
+def interval(owner: Any, name: str, bounds: Any, least: float = -np.inf, most: float = np.inf) -> tuple[float, float]:
+    """`bounds`, if they are (low, high) within [least, most]."""
+    if np.shape(bounds) != (2,) or not least <= bounds[0] <= bounds[1] <= most:
+        raise ValueError(f"{type(owner).__name__}: {name} must be (low, high) in [{least}, {most}], got {bounds!r}")
+    return float(bounds[0]), float(bounds[1])
+
+
+def probability(owner: Any, p: float) -> float:
+    """`p`, if it lies in [0, 1]."""
+    if not 0 <= p <= 1:
+        raise ValueError(f"{type(owner).__name__}: p must lie in [0, 1], got {p}")
+    return p
+
+
+def between(bounds: Sequence[float], uniform: np.ndarray) -> np.ndarray:
+    """Draws from [0, 1), moved to [low, high)."""
+    return bounds[0] + (bounds[1] - bounds[0]) * uniform
+
+
+def rounded_to(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Computed pixels in an image's own dtype."""
+    if dtype.kind in "iu":
+        values = np.clip(values, np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return (values if dtype.kind == "f" else np.rint(values)).astype(dtype, copy=False)
+
+
+def _channels_first(pictures: np.ndarray) -> np.ndarray:
+    return pictures[:, None] if pictures.ndim == 3 else pictures.transpose(0, 3, 1, 2)
+
+
+def _picture_as_batch(owner: Any, picture: Any) -> np.ndarray:
+    array = np.asarray(picture)
+    if isinstance(picture, Tensor) or array.ndim not in (2, 3):
+        raise TypeError(
+            f"{type(owner).__name__}: expected a PIL image or an array (H, W) or (H, W, C), "
+            f"got a {type(picture).__name__} of shape {array.shape}"
+        )
+    return _channels_first(array[None])
+
+
+class _Described:
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+
+class Transform(_Described):
+    """Define `apply`, and the transform serves single images of every kind and whole batches."""
+
+    def apply(self, images: np.ndarray, draw: Draw) -> np.ndarray:
+        """New images (N, C, H, W), leaving these unchanged. `draw(k)` gives uniform numbers (k, N)."""
+        raise NotImplementedError(f"{type(self).__name__} must define apply")
+
+    def __call__(self, image: Any) -> Any:
+        if isinstance(image, Tensor):
+            values = image._untracked_values(type(self).__name__)
+            if values.ndim < 2:
+                raise ValueError(f"{type(self).__name__}: expected a tensor (..., H, W), got shape {values.shape}")
+            images = values.reshape(-1, *(1, *values.shape)[-3:])
+            result = np.array(self.apply(images, shared_draw(len(images))), order="C")
+            flat = values.ndim == 2 and result.shape[1] == 1
+            return wrap(result[0, 0] if flat else result.reshape(*values.shape[:-3], *result.shape[1:]))
+        result = self.apply(_picture_as_batch(self, image), shared_draw(1))[0]
+        picture = np.array(result[0] if len(result) == 1 else result.transpose(1, 2, 0), order="C")
+        if not is_pil(image):
+            return picture
+        if len(result) != len(image.getbands()) or image.mode == "1":
+            return pillow().fromarray(picture)
+        output = pillow().frombytes(image.mode, picture.shape[1::-1], picture.tobytes())
+        if image.palette is not None:
+            output.putpalette(image.palette)
+        return output
+
+
+class PILToTensor(Transform):
+    """A picture as a tensor (C, H, W) of the same dtype."""
+
+    def apply(self, images: np.ndarray, draw: Draw) -> np.ndarray:
+        return images
+
+    def __call__(self, image: Any) -> Tensor:
+        return wrap(np.array(self.apply(_picture_as_batch(self, image), shared_draw(1))[0], order="C"))
+
+
+class ToTensor(PILToTensor):
+    """A picture as a tensor (C, H, W). Bytes become floats in [0, 1]; other numbers stay as they are."""
+
+    def apply(self, images: np.ndarray, draw: Draw) -> np.ndarray:
+        if images.dtype not in (np.uint8, np.bool_):
+            return images
+        floats = kernels.empty(images.shape, ad.get_default_dtype())
+        floats[...] = images
+        return floats if images.dtype == np.bool_ else np.divide(floats, 255, out=floats)
+
+
+class ToPILImage(_Described):
+    """A tensor (C, H, W) or an array (H, W, C) as a PIL image. Floats are taken to lie in [0, 1]."""
+
+    def __call__(self, image: Any) -> Any:
+        array = image.numpy() if isinstance(image, Tensor) else np.asarray(image)
+        array = array.transpose(1, 2, 0) if isinstance(image, Tensor) and array.ndim == 3 else array
+        array = np.clip(array * 255, 0, 255).astype(np.uint8) if array.dtype.kind == "f" else array
+        return pillow().fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+
+
+class Compose(_Described):
+    """Several transforms, one after another."""
+
+    def __init__(self, transforms: Sequence[Callable]) -> None:
+        self.transforms = transforms
+
+    def __call__(self, image: Any) -> Any:
+        for transform in self.transforms:
+            image = transform(image)
+        return image
+
+
+class Lambda(_Described):
+    """A function of one image, as a transform."""
+
+    def __init__(self, lambd: Callable) -> None:
+        self.lambd = lambd
+
+    def __call__(self, image: Any) -> Any:
+        return self.lambd(image)
+
+
+class RandomApply(Compose):
+    """All of `transforms` with probability `p`, and else none."""
+
+    def __init__(self, transforms: Sequence[Callable], p: float = 0.5) -> None:
+        self.transforms, self.p = transforms, probability(self, p)
+
+    def __call__(self, image: Any) -> Any:
+        return super().__call__(image) if shared_draw(1)(1).item() < self.p else image
+
+
+class RandomChoice(_Described):
+    """One of `transforms`, picked in proportion to the weights `p`, by default evenly."""
+
+    def __init__(self, transforms: Sequence[Callable], p: Sequence[float] | None = None) -> None:
+        self.transforms, self.p = transforms, p
+
+    def __call__(self, image: Any) -> Any:
+        chances = None if self.p is None else np.divide(self.p, sum(self.p))
+        return self.transforms[current_generator().next_stream().choice(len(self.transforms), p=chances)](image)
+
+
+def _steps(transform: Any) -> Iterator[Any]:
+    if type(transform) is Compose:
+        for step in transform.transforms:
+            yield from _steps(step)
+    else:
+        yield transform
+
+
+def _has_batch_form(step: Any) -> bool:
+    # A subclass with a `__call__` of its own does something that `apply` does not show.
+    return isinstance(step, Transform) and type(step).__call__.__module__.startswith(__package__)
+
+
+def batch_form(transform: Any) -> Callable[[np.ndarray], Tensor] | None:
+    """`transform` for pictures (N, H, W) or (N, H, W, C) at once, with draws for each; None if it has no such form.
+
+    From the first step that takes single images only, which must come after `ToTensor`, it goes image by image.
+    """
+    steps = list(_steps(transform))
+    together = list(itertools.takewhile(_has_batch_form, steps))
+    if sum(isinstance(step, PILToTensor) for step in together) != 1:
+        return None
+    singly = Compose(steps[len(together) :])
+
+    def run(pictures: np.ndarray) -> Tensor:
+        images = np.ascontiguousarray(_channels_first(pictures))
+        for step in together:
+            images = step.apply(images, lambda k: current_generator().next_stream().random((k, len(pictures))))
+        if singly.transforms:
+            return default_collate([singly(wrap(image.copy())) for image in images])
+        return wrap(np.require(images, requirements=["C", "W"]))
+
+    return run

@@ -1,0 +1,124 @@
+"""Transforms of pixel values."""
+
+from typing import Any
+
+import numpy as np
+
+import autodiff as ad
+from autodiff import Tensor, kernels
+from nn.data.transforms.base import Draw, Transform, between, interval, probability, rounded_to
+
+__all__ = ["ColorJitter", "Grayscale", "Normalize", "RandomGrayscale"]
+
+
+class Normalize(Transform):
+    """(image - mean) / std, with one number or one for each channel. It takes floats, and passes gradients."""
+
+    def __init__(self, mean: Any, std: Any, inplace: bool = False) -> None:
+        if not np.all(std):
+            raise ValueError(f"Normalize: std cannot be 0, got {std}")
+        self.mean, self.std = mean, std
+
+    def _statistics(self, images: Any) -> list[np.ndarray]:
+        if images.dtype.kind != "f":
+            raise TypeError(f"Normalize: expected floats, got {images.dtype}; put ToTensor before it")
+        statistics = [np.array(values, images.dtype).reshape(-1, 1, 1) for values in (self.mean, self.std)]
+        if images.ndim < 3 or any(len(values) not in (1, images.shape[-3]) for values in statistics):
+            raise ValueError(
+                f"Normalize: mean {self.mean} and std {self.std} do not fit (C, H, W) = {images.shape[-3:]}"
+            )
+        return statistics
+
+    def apply(self, images: np.ndarray, draw: Draw) -> np.ndarray:
+        mean, std = self._statistics(images)
+        result = np.subtract(images, mean, out=kernels.empty(images.shape, images.dtype))
+        return np.divide(result, std, out=result)
+
+    def __call__(self, image: Any) -> Tensor:
+        if not isinstance(image, Tensor):
+            raise TypeError(f"Normalize: expected a tensor, got a {type(image).__name__}; put ToTensor before it")
+        mean, std = self._statistics(image)
+        return ad.div(image - mean, std)
+
+
+def _grey(images: np.ndarray) -> np.ndarray:
+    """Luma (N, 1, H, W), by the weights of ITU-R 601."""
+    if images.shape[1] not in (1, 3):
+        raise ValueError(f"colour transforms need 1 or 3 channels, got {images.shape[1]}")
+    return images if images.shape[1] == 1 else 0.299 * images[:, :1] + 0.587 * images[:, 1:2] + 0.114 * images[:, 2:]
+
+
+class Grayscale(Transform):
+    """The brightness of an image, in 1 channel or in 3 equal ones."""
+
+    def __init__(self, num_output_channels: int = 1) -> None:
+        if num_output_channels not in (1, 3):
+            raise ValueError(f"Grayscale: num_output_channels must be 1 or 3, got {num_output_channels}")
+        self.num_output_channels = num_output_channels
+
+    def apply(self, images: np.ndarray, draw: Draw) -> np.ndarray:
+        return rounded_to(_grey(images), images.dtype).repeat(self.num_output_channels, 1)
+
+
+class RandomGrayscale(Transform):
+    """With probability `p`, the brightness in every channel."""
+
+    def __init__(self, p: float = 0.1) -> None:
+        self.p = probability(self, p)
+
+    def apply(self, images: np.ndarray, draw: Draw) -> np.ndarray:
+        chosen, result = draw(1)[0] < self.p, images.copy()
+        result[chosen] = rounded_to(_grey(images[chosen]), images.dtype)
+        return result
+
+
+def _brightness(images: np.ndarray, factor: np.ndarray) -> np.ndarray:
+    return images * factor
+
+
+def _contrast(images: np.ndarray, factor: np.ndarray) -> np.ndarray:
+    return images * factor + _grey(images).mean((1, 2, 3), keepdims=True) * (1 - factor)
+
+
+def _saturation(images: np.ndarray, factor: np.ndarray) -> np.ndarray:
+    return images * factor + _grey(images) * (1 - factor)
+
+
+def _hue(images: np.ndarray, turns: np.ndarray) -> np.ndarray:
+    if images.shape[1] == 1:
+        return images
+    red, green, blue = np.split(images, 3, axis=1)
+    value = images.max(1, keepdims=True)
+    chroma = value - images.min(1, keepdims=True)
+    # The hue, in sixths of a turn, times the chroma.
+    hue = np.select([value == red, value == green], [green - blue, blue - red + 2 * chroma], red - green + 4 * chroma)
+    phase = hue / np.where(chroma > 0, chroma, 1) + 6 * turns + np.array([5, 3, 1], images.dtype)[:, None, None]
+    phase -= 6 * np.floor(phase / 6)
+    return value - chroma * np.minimum(phase, 4 - phase).clip(0, 1)
+
+
+class ColorJitter(Transform):
+    """Random changes, in a random order. Each is a range, or a number for 1 ± that; for `hue`, ± that many turns."""
+
+    def __init__(self, brightness: Any = 0, contrast: Any = 0, saturation: Any = 0, hue: Any = 0) -> None:
+        self.brightness = self._factors("brightness", brightness)
+        self.contrast = self._factors("contrast", contrast)
+        self.saturation = self._factors("saturation", saturation)
+        self.hue = interval(self, "hue", hue if np.ndim(hue) else (-hue, hue), -0.5, 0.5) if hue else None
+
+    def _factors(self, name: str, amount: Any) -> tuple[float, float] | None:
+        bounds = amount if np.ndim(amount) else (max(1 - amount, 0), 1 + amount)
+        return interval(self, name, bounds, 0) if amount else None
+
+    def apply(self, images: np.ndarray, draw: Draw) -> np.ndarray:
+        ranges = {_brightness: self.brightness, _contrast: self.contrast, _saturation: self.saturation, _hue: self.hue}
+        changes = [(change, bounds) for change, bounds in ranges.items() if bounds]
+        white = np.iinfo(images.dtype).max if images.dtype.kind in "iu" else 1
+        result = images.astype(np.result_type(images, np.float32))
+        amounts, order = np.split(draw(2 * len(changes)), 2)
+        for turn in order.argsort(0):
+            for number, (change, bounds) in enumerate(changes):
+                if (chosen := turn == number).any():
+                    amount = between(bounds, amounts[number, chosen, None, None, None]).astype(result.dtype)
+                    result[chosen] = change(result[chosen], amount).clip(0, white)
+        return rounded_to(result, images.dtype)
