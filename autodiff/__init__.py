@@ -31,6 +31,7 @@ from autodiff.ops.scans import *
 from autodiff.ops.scattering import *
 from autodiff.ops.searching import *
 from autodiff.ops.selection import *
+from autodiff.ops.softmax import *
 from autodiff.ops.sorting import *
 from autodiff.ops.special_functions import *
 from autodiff.ops.statistics import *

@@ -2,8 +2,12 @@
 
 from nn import data, functional, init, utils
 from nn.containers import *
+from nn.layers.activation import *
 from nn.layers.convolution import *
+from nn.layers.dropouts import *
 from nn.layers.linear import *
+from nn.layers.losses import *
+from nn.layers.normalization import *
 from nn.layers.pooling import *
 from nn.layers.recurrent import *
 from nn.layers.recurrent_variants import *

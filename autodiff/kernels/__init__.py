@@ -17,6 +17,7 @@ _MODULES = {
     "normalization": ["batch_norm", "batch_norm_backward", "batch_norm_eval", "group_norm", "group_norm_backward"],
     "indexing": ["take", "locate"],
     "layer_norm": ["layer_norm", "layer_norm_backward"],
+    "dropout": ["dropout"],
     "softmax": ["softmax", "softmax_backward", "cross_entropy", "cross_entropy_backward"],
     "convolution": ["conv", "conv_input_gradient", "conv_weight_gradient"],
     "matmul": ["matmul", "linear", "linear_backward"],

@@ -1,6 +1,12 @@
 """The layers as functions of their inputs and weights."""
 
 from autodiff.ops.padding import pad
+from nn.functional.activation import *
+from nn.functional.classification import *
 from nn.functional.convolution import *
+from nn.functional.dropouts import *
 from nn.functional.linear import *
+from nn.functional.normalization import *
 from nn.functional.pooling import *
+from nn.functional.probabilities import *
+from nn.functional.regression import *

@@ -36,6 +36,11 @@ def check_float(x: Tensor, name: str) -> None:
         raise TypeError(f"{name}: expected float32 or float64, got {x.dtype}")
 
 
+def along_channels(values: Tensor, x: Tensor) -> Tensor:
+    """(C,) or (N, C) values, shaped to broadcast with (N, C, *spatial)."""
+    return values.reshape(values.shape + (1,) * (x.ndim - 2))
+
+
 def _of_rank(general: Callable, rank: int, name: str) -> Callable[..., Any]:
     """`general(name, x, ...)` as the public function `name`, for (N, C, *spatial) or, unbatched, (C, *spatial)."""
 

@@ -1,0 +1,52 @@
+"""What the losses share: checks of their operands, and the reduction of a loss per element to one number."""
+
+from typing import Any
+
+from autodiff import Tensor, where
+from autodiff.core.elementwise import check_broadcast, promoted
+from autodiff.core.tensor import as_operand
+from autodiff.kernels.general import FLOATS
+
+
+def check_reduction(name: str, reduction: str) -> None:
+    """Raise unless `reduction` is one that every loss has."""
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"{name}: reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+
+
+def paired(name: str, input: Any, target: Any) -> list[Tensor]:
+    """Both as floats of one dtype. Their shapes must be equal: broadcasting (N, 1) with (N,) gives a wrong loss."""
+    pair = [input, target]
+    both_tensors = isinstance(input, Tensor) and isinstance(target, Tensor)
+    if not (both_tensors and input._data.dtype is target._data.dtype and input._data.dtype in FLOATS):
+        pair = promoted(pair, to_float=True)
+        if pair[0].dtype.kind == "c":
+            raise TypeError(f"{name}: expected real numbers, got {pair[0].dtype}; pass view_as_real of each")
+    if pair[0]._data.shape != pair[1]._data.shape:
+        raise ValueError(
+            f"{name}: the input has shape {pair[0].shape}, but the target has shape {pair[1].shape}; "
+            "reshape or expand one of them"
+        )
+    return pair
+
+
+def fitting(name: str, weight: Any, losses: Tensor) -> Tensor:
+    """A weight in the dtype of `losses`, which it must broadcast to."""
+    weight = as_operand(weight)
+    if check_broadcast(name, weight.shape, losses.shape) != losses.shape:
+        raise ValueError(f"{name}: a weight of shape {weight.shape} does not fit the shape {losses.shape}")
+    return weight.to(losses.dtype)
+
+
+def weighted_mean(losses: Tensor, weights: Tensor) -> Tensor:
+    """The sum of losses that are already weighted, over the sum of their weights; 0 if there is no weight."""
+    total = weights.sum()
+    return where(total == 0, 0, losses.sum() / total)
+
+
+def reduced(name: str, losses: Tensor, reduction: str, weight: Any = None) -> Tensor:
+    """The mean or the sum of losses · weight, or with "none" each of them."""
+    check_reduction(name, reduction)
+    if weight is not None:
+        losses = losses * fitting(name, weight, losses)
+    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()

@@ -1,0 +1,278 @@
+"""Normalisation layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import autodiff as ad
+from autodiff import Tensor
+from autodiff.core.storage import writable
+from nn import functional as F
+from nn import init
+from nn.module import Module
+
+__all__ = [
+    "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "BatchRenorm1d", "BatchRenorm2d", "BatchRenorm3d", "GroupNorm",
+    "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d", "LayerNorm", "LocalResponseNorm", "RMSNorm",
+]  # fmt: skip
+
+
+class _Affine(Module):
+    """A normalisation that may end in a learned weight and bias."""
+
+    def _create(self, shape: Sequence[int], weight: bool, bias: bool, device: Any, dtype: Any) -> None:
+        self.weight = init.new_parameter(*shape, device=device, dtype=dtype) if weight else None
+        self.bias = init.new_parameter(*shape, dtype=dtype) if weight and bias else None
+
+    def reset_parameters(self) -> None:
+        """Set the weight to 1 and the bias to 0."""
+        if self.weight is not None:
+            init.ones_(self.weight)
+        if self.bias is not None:
+            init.zeros_(self.bias)
+
+
+class _Tracking(_Affine):
+    """A normalisation of channels that may keep running statistics."""
+
+    # The numbers of axes that an input may have.
+    _ndims: tuple[int, ...]
+    running_mean: Any
+    running_var: Any
+    num_batches_tracked: Any
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        self.num_features, self.eps, self.momentum = num_features, eps, momentum
+        self.affine, self.track_running_stats = affine, track_running_stats
+        self._create([num_features], affine, bias, device, dtype)
+        for name in ("running_mean", "running_var"):
+            self.register_buffer(name, ad.zeros(num_features, dtype=dtype) if track_running_stats else None)
+        self.register_buffer("num_batches_tracked", ad.tensor(0) if track_running_stats else None)
+        self.reset_parameters()
+
+    def reset_running_stats(self) -> None:
+        """Forget the batches seen so far."""
+        if self.running_mean is not None:
+            self.running_mean.zero_()
+            self.running_var.fill_(1)
+            self.num_batches_tracked.zero_()
+
+    def reset_parameters(self) -> None:
+        """Set the weight to 1 and the bias to 0, and forget the batches seen so far."""
+        self.reset_running_stats()
+        super().reset_parameters()
+
+    def _check_input(self, input: Tensor, channel_dim: int) -> None:
+        if input.ndim not in self._ndims or input.shape[channel_dim] != self.num_features:
+            raise ValueError(
+                f"{type(self).__name__}: expected {' or '.join(map(str, self._ndims))} axes and "
+                f"{self.num_features} channels, got shape {input.shape}"
+            )
+
+
+class _BatchNorm(_Tracking):
+    def _normalize(self, *args: Any) -> Tensor:
+        return F.batch_norm(*args)
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input(input, 1)
+        updates = self.training and self.track_running_stats and self.running_mean is not None
+        running = (self.running_mean, self.running_var) if updates or not self.training else (None, None)
+        momentum = self.momentum
+        if momentum is None:  # a plain average of all batches
+            momentum = 1 / (int(self.num_batches_tracked) + 1) if updates else 0.0
+        by_batch = self.training or self.running_mean is None
+        y = self._normalize(input, *running, self.weight, self.bias, by_batch, momentum, self.eps)
+        if updates and self.num_batches_tracked is not None:
+            writable(self.num_batches_tracked, "batch_norm")[()] += 1
+        return y
+
+
+class BatchNorm1d(_BatchNorm):
+    """Normalises each channel of (N, C) or (N, C, L): by the batch in training, by running statistics otherwise.
+
+    With `momentum=None`, the running statistics are the plain average over all batches.
+    """
+
+    _ndims = (2, 3)
+
+
+class BatchNorm2d(_BatchNorm):
+    """`BatchNorm1d` for (N, C, H, W)."""
+
+    _ndims = (4,)
+
+
+class BatchNorm3d(_BatchNorm):
+    """`BatchNorm1d` for (N, C, D, H, W)."""
+
+    _ndims = (5,)
+
+
+class _BatchRenorm(_BatchNorm):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        r_max: float = 3.0,
+        d_max: float = 5.0,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, True, device, dtype)
+        self.r_max, self.d_max = r_max, d_max
+
+    def _normalize(self, *args: Any) -> Tensor:
+        return F.batch_renorm(*args, r_max=self.r_max, d_max=self.d_max)  # type: ignore[misc]
+
+
+class BatchRenorm1d(_BatchRenorm):
+    """`BatchNorm1d` for small or correlated batches: training corrects its output towards the one of evaluation.
+
+    `r_max` and `d_max` bound the correction, and may be raised during training. At 1 and 0 it is batch norm.
+    """
+
+    _ndims = (2, 3)
+
+
+class BatchRenorm2d(_BatchRenorm):
+    """`BatchRenorm1d` for (N, C, H, W)."""
+
+    _ndims = (4,)
+
+
+class BatchRenorm3d(_BatchRenorm):
+    """`BatchRenorm1d` for (N, C, D, H, W)."""
+
+    _ndims = (5,)
+
+
+class _InstanceNorm(_Tracking):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        unbatched = input.ndim == self._ndims[0]
+        self._check_input(input, 0 if unbatched else 1)
+        by_input = self.training or not self.track_running_stats
+        state = self.running_mean, self.running_var, self.weight, self.bias
+        y = F.instance_norm(input[None] if unbatched else input, *state, by_input, self.momentum or 0.0, self.eps)
+        return y[0] if unbatched else y
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """Normalises each channel of each sample of (N, C, L) or (C, L)."""
+
+    _ndims = (2, 3)
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """Normalises each channel of each sample of (N, C, H, W) or (C, H, W)."""
+
+    _ndims = (3, 4)
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """Normalises each channel of each sample of (N, C, D, H, W) or (C, D, H, W)."""
+
+    _ndims = (4, 5)
+
+
+class GroupNorm(_Affine):
+    """Normalises each of `num_groups` groups of channels, in each sample of (N, C, *)."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        if num_groups < 1 or num_channels % num_groups:
+            raise ValueError(f"GroupNorm: {num_channels} channels do not divide into {num_groups} groups")
+        self.num_groups, self.num_channels, self.eps, self.affine = num_groups, num_channels, eps, affine
+        self._create([num_channels], affine, bias, device, dtype)
+        self.reset_parameters()
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class _OverFeatures(_Affine):
+    def _configure(self, shape: Any, eps: Any, affine: bool, bias: bool, device: Any, dtype: Any) -> None:
+        self.normalized_shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+        self.eps, self.elementwise_affine = eps, affine
+        self._create(self.normalized_shape, affine, bias, device, dtype)
+        self.reset_parameters()
+
+
+class LayerNorm(_OverFeatures):
+    """Normalises (..., *normalized_shape) over its last axes."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        self._configure(normalized_shape, eps, elementwise_affine, bias, device, dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(_OverFeatures):
+    """Divides (..., *normalized_shape) by the root mean square of its last axes."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        self._configure(normalized_shape, eps, elementwise_affine, False, device, dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.rms_norm(input, self.normalized_shape, self.weight, self.eps)
+
+
+class LocalResponseNorm(Module):
+    """x / (k + alpha · the mean of x² over `size` neighbouring channels) ** beta, for (N, C, *)."""
+
+    def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
+        self.size, self.alpha, self.beta, self.k = size, alpha, beta, k
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.local_response_norm(input, self.size, self.alpha, self.beta, self.k)
