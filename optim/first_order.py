@@ -1,0 +1,271 @@
+"""Gradient descent and its adaptive kin. Each is a formula, and the numbers that it takes at each step.
+
+All accept PyTorch's `foreach`, `fused` and `capturable`, which have no effect: every update is fused.
+"""
+
+import functools
+import math
+from typing import Any
+
+from autodiff import maximum, sqrt
+from autodiff.core.tensor import Tensor
+from optim.fused import FusedOptimizer, Rule, rule
+from optim.optimizer import Group, Params
+
+
+def _options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's options, from its `locals()`."""
+    return {name: value for name, value in arguments.items() if name not in ("self", "params", "__class__")}
+
+
+@functools.cache
+def _sgd(with_momentum: bool, nesterov: bool, maximize: bool, decay: bool) -> Rule:
+    def update(parameter: Any, gradient: Any, state: dict, lr: Any, momentum: Any, share: Any) -> Any:
+        if not with_momentum:
+            return parameter - lr * gradient
+        velocity = state["momentum_buffer"] = momentum * state["momentum_buffer"] + share * gradient
+        return parameter - lr * (gradient + momentum * velocity if nesterov else velocity)
+
+    return rule(update, ["momentum_buffer"] * with_momentum, 3, maximize, decay)
+
+
+class SGD(FusedOptimizer):
+    """θ ← θ − lr·g. With momentum, v ← momentum·v + (1 − dampening)·g replaces g; `nesterov` takes g + momentum·v."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(params, _options(locals()))
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        self._check_range(group, "momentum", "dampening")
+        if group["nesterov"] and (not group["momentum"] or group["dampening"]):
+            raise ValueError(f"{self._name}: nesterov=True needs a momentum above 0 and no dampening")
+
+    def _rule(self, group: Group) -> Rule:
+        return _sgd(bool(group["momentum"]), group["nesterov"], group["maximize"], bool(group["weight_decay"]))
+
+    def _count(self, state: dict) -> float:
+        # SGD keeps no count: only its first step differs, by not being dampened.
+        return 1 if state.get("momentum_buffer") is None else 2
+
+    def _numbers(self, group: Group, count: float) -> tuple[float, ...]:
+        return float(group["lr"]), group["momentum"], 1 if count == 1 else 1 - group["dampening"]
+
+
+@functools.cache
+def _adagrad(maximize: bool, decay: bool) -> Rule:
+    def update(parameter: Any, gradient: Any, state: dict, lr: Any, eps: Any) -> Any:
+        state["sum"] = state["sum"] + gradient * gradient
+        return parameter - lr * gradient / (sqrt(state["sum"]) + eps)
+
+    return rule(update, ["sum"], 2, maximize, decay)
+
+
+class Adagrad(FusedOptimizer):
+    """G ← G + g², θ ← θ − lr·g / (√G + eps). At step t the rate is divided by 1 + (t − 1)·lr_decay."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(params, _options(locals()))
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        self._check_range(group, "lr_decay", "initial_accumulator_value", "eps")
+
+    def _new_moment(self, parameter: Tensor, group: Group) -> Tensor:
+        moment, value = super()._new_moment(parameter, group), group["initial_accumulator_value"]
+        moment._data.fill(complex(value, value) if parameter.is_complex() else value)
+        return moment
+
+    def _rule(self, group: Group) -> Rule:
+        return _adagrad(group["maximize"], bool(group["weight_decay"]))
+
+    def _numbers(self, group: Group, count: float) -> tuple[float, ...]:
+        return float(group["lr"]) / (1 + (count - 1) * group["lr_decay"]), group["eps"]
+
+
+@functools.cache
+def _adadelta(maximize: bool, decay: bool) -> Rule:
+    def update(parameter: Any, gradient: Any, state: dict, lr: Any, rho: Any, share: Any, eps: Any) -> Any:
+        state["square_avg"] = rho * state["square_avg"] + share * gradient * gradient
+        delta = sqrt((state["acc_delta"] + eps) / (state["square_avg"] + eps)) * gradient
+        state["acc_delta"] = rho * state["acc_delta"] + share * delta * delta
+        return parameter - lr * delta
+
+    return rule(update, ["square_avg", "acc_delta"], 4, maximize, decay)
+
+
+class Adadelta(FusedOptimizer):
+    """Δ = g·√(E[Δ²] + eps) / √(E[g²] + eps), θ ← θ − lr·Δ, where both averages decay by `rho`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        capturable: bool = False,
+        maximize: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        super().__init__(params, _options(locals()))
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        self._check_range(group, "eps")
+        self._check_range(group, "rho", most=1)
+
+    def _rule(self, group: Group) -> Rule:
+        return _adadelta(group["maximize"], bool(group["weight_decay"]))
+
+    def _numbers(self, group: Group, count: float) -> tuple[float, ...]:
+        return float(group["lr"]), group["rho"], 1 - group["rho"], group["eps"]
+
+
+@functools.cache
+def _rmsprop(with_momentum: bool, centered: bool, maximize: bool, decay: bool) -> Rule:
+    def update(parameter: Any, gradient: Any, state: dict, *numbers: Any) -> Any:
+        lr, alpha, share, eps, momentum = numbers
+        variance = state["square_avg"] = alpha * state["square_avg"] + share * gradient * gradient
+        if centered:
+            mean = state["grad_avg"] = state["grad_avg"] + share * (gradient - state["grad_avg"])
+            # Under a steady gradient, rounding can take the difference below 0.
+            variance = maximum(variance - mean * mean, 0)
+        delta = gradient / (sqrt(variance) + eps)
+        if with_momentum:
+            delta = state["momentum_buffer"] = momentum * state["momentum_buffer"] + delta
+        return parameter - lr * delta
+
+    moments = ["square_avg"] + ["momentum_buffer"] * with_momentum + ["grad_avg"] * centered
+    return rule(update, moments, 5, maximize, decay)
+
+
+class RMSprop(FusedOptimizer):
+    """G ← alpha·G + (1 − alpha)·g², θ ← θ − lr·g / (√G + eps). `centered` takes the squared mean of g from G."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        super().__init__(params, _options(locals()))
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        self._check_range(group, "eps", "momentum")
+        self._check_range(group, "alpha", most=1)
+
+    def _rule(self, group: Group) -> Rule:
+        return _rmsprop(
+            bool(group["momentum"]), bool(group["centered"]), group["maximize"], bool(group["weight_decay"])
+        )
+
+    def _numbers(self, group: Group, count: float) -> tuple[float, ...]:
+        return float(group["lr"]), group["alpha"], 1 - group["alpha"], group["eps"], group["momentum"]
+
+
+@functools.cache
+def _adam(amsgrad: bool, maximize: bool, decay: bool) -> Rule:
+    def update(parameter: Any, gradient: Any, state: dict, *numbers: Any) -> Any:
+        rate, shrink, share1, beta2, share2, unbias, eps = numbers
+        mean = state["exp_avg"] = state["exp_avg"] + share1 * (gradient - state["exp_avg"])
+        square = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + share2 * gradient * gradient
+        if amsgrad:
+            square = state["max_exp_avg_sq"] = maximum(state["max_exp_avg_sq"], square)
+        return shrink * parameter - rate * mean / (sqrt(square) * unbias + eps)
+
+    return rule(update, ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * amsgrad, 7, maximize, decay)
+
+
+class Adam(FusedOptimizer):
+    """θ ← θ − lr·m / (√v + eps), for averages m of g and v of g² that decay by `betas` and are corrected for bias.
+
+    `amsgrad` takes the largest v so far.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+    ) -> None:
+        super().__init__(params, _options(locals()))
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        self._check_range(group, "eps")
+        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+            raise ValueError(f"{self._name}: betas must be two numbers from 0 to below 1, got {group['betas']!r}")
+
+    def _rule(self, group: Group) -> Rule:
+        coupled = bool(group["weight_decay"]) and not group["decoupled_weight_decay"]
+        return _adam(bool(group["amsgrad"]), group["maximize"], coupled)
+
+    def _numbers(self, group: Group, count: float) -> tuple[float, ...]:
+        lr, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
+        shrink = 1 - lr * group["weight_decay"] if group["decoupled_weight_decay"] else 1
+        unbias = 1 / math.sqrt(1 - beta2**count)
+        return lr / (1 - beta1**count), shrink, 1 - beta1, beta2, 1 - beta2, unbias, group["eps"]
+
+
+class AdamW(Adam):
+    """Adam whose weight decay multiplies θ by 1 − lr·weight_decay, and stays out of the averages."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        **switches: Any,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **switches)

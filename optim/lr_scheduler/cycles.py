@@ -1,0 +1,125 @@
+"""Schedules that follow a cosine, down or up and down."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from optim.lr_scheduler.base import LRScheduler
+from optim.lr_scheduler.factors import FactorSchedule
+from optim.optimizer import Optimizer
+
+
+def _cosine(progress: float) -> float:
+    """From 1 down to 0 as `progress` goes from 0 to 1."""
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+class CosineAnnealingLR(FactorSchedule):
+    """Lower the rate to `eta_min` along half a cosine of `T_max` epochs, after which it rises again."""
+
+    def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1) -> None:
+        self._require(T_max > 0, "T_max", "above 0", T_max)
+        self.T_max, self.eta_min = T_max, eta_min
+        super().__init__(optimizer, last_epoch)
+
+    def _factor(self, epoch: int) -> float:
+        return _cosine(epoch / self.T_max)
+
+    def _floor(self) -> float:
+        return self.eta_min
+
+
+class CosineAnnealingWarmRestarts(LRScheduler):
+    """Cosine annealing that starts again after `T_0` epochs, each period `T_mult` times as long as the last.
+
+    `step(epoch)` takes fractions, for a rate that changes within an epoch.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, T_0: int, T_mult: int = 1, eta_min: float = 0.0, last_epoch: int = -1
+    ) -> None:
+        self._require(T_0 > 0, "T_0", "above 0", T_0)
+        self._require(isinstance(T_mult, int) and T_mult >= 1, "T_mult", "a whole number from 1 up", T_mult)
+        self.T_0, self.T_mult, self.eta_min = T_0, T_mult, eta_min
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        self.T_i, self.T_cur = self.T_0, self.last_epoch % self.T_0 if self.T_mult == 1 else self.last_epoch
+        while self.T_cur >= self.T_i:
+            self.T_cur, self.T_i = self.T_cur - self.T_i, self.T_i * self.T_mult
+        return [self.eta_min + (base - self.eta_min) * _cosine(self.T_cur / self.T_i) for base in self.base_lrs]
+
+
+class OneCycleLR(LRScheduler):
+    """Raise the rate from max_lr / div_factor to `max_lr`, then lower it to its start over `final_div_factor`.
+
+    Step it after each batch, `total_steps` or epochs · steps_per_epoch times. The rise takes the share `pct_start`;
+    `three_phase` comes down to the start as fast, and only then to the end. Momentum moves against the rate.
+    """
+
+    _options = (*LRScheduler._options, "max_lr", "min_lr", "max_momentum", "base_momentum", "momentum", "betas")
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        max_lr: float | Sequence[float],
+        total_steps: int | None = None,
+        epochs: int | None = None,
+        steps_per_epoch: int | None = None,
+        pct_start: float = 0.3,
+        anneal_strategy: str = "cos",
+        cycle_momentum: bool = True,
+        base_momentum: float | Sequence[float] = 0.85,
+        max_momentum: float | Sequence[float] = 0.95,
+        div_factor: float = 25.0,
+        final_div_factor: float = 1e4,
+        three_phase: bool = False,
+        last_epoch: int = -1,
+    ) -> None:
+        self._attach(optimizer)
+        steps = (epochs or 0) * (steps_per_epoch or 0) if total_steps is None else total_steps
+        self._require(steps > 0, "total_steps, or else epochs times steps_per_epoch,", "above 0", steps)
+        self._require(0 <= pct_start <= 1, "pct_start", "from 0 to 1", pct_start)
+        self._require(anneal_strategy in ("cos", "linear"), "anneal_strategy", "'cos' or 'linear'", anneal_strategy)
+        if cycle_momentum and not optimizer.defaults.keys() & {"momentum", "betas"}:
+            raise ValueError(f"{self._name}: {optimizer._name} has no momentum; pass cycle_momentum=False")
+        self.total_steps, self.cycle_momentum, self._anneal_func_type = steps, cycle_momentum, anneal_strategy
+
+        # The cycle passes through these points: a step, and the group options that hold its rate and its momentum.
+        rise = pct_start * steps
+        self._points = [(0.0, "initial_lr", "max_momentum"), (rise - 1, "max_lr", "base_momentum")]
+        self._points += [(2 * rise - 2, "initial_lr", "max_momentum")] * three_phase
+        self._points += [(steps - 1, "min_lr", "max_momentum")]
+
+        given = {"max_lr": max_lr} | (
+            {"base_momentum": base_momentum, "max_momentum": max_momentum} if cycle_momentum else {}
+        )
+        options = {name: self._for_each_group(name, value) for name, value in given.items()}
+        options["initial_lr"] = [peak / div_factor for peak in options["max_lr"]]
+        options["min_lr"] = [start / final_div_factor for start in options["initial_lr"]]
+        if last_epoch == -1:
+            for i, group in enumerate(optimizer.param_groups):
+                group.update({name: values[i] for name, values in options.items()})
+        super().__init__(optimizer, last_epoch)
+
+    def _annealed(self, column: int) -> list[float]:
+        """Each group's rate (column 1) or momentum (column 2) at this step."""
+        phase = next((i for i, point in enumerate(self._points) if i and self.last_epoch <= point[0]), -1)
+        start: Any = self._points[phase - 1]
+        end: Any = self._points[phase]
+        progress = (self.last_epoch - start[0]) / (end[0] - start[0]) if end[0] != start[0] else 1
+        left = _cosine(progress) if self._anneal_func_type == "cos" else 1 - progress
+        ends = [(group[start[column]], group[end[column]]) for group in self.optimizer.param_groups]
+        return [last + (first - last) * left for first, last in ends]
+
+    def get_lr(self) -> list[float]:
+        # A line runs on past the last step, where it must not turn the descent into a climb.
+        return [max(rate, 0.0) for rate in self._annealed(1)]
+
+    def step(self, epoch: Any = None) -> None:
+        if (self.last_epoch + 1 if epoch is None else epoch) > self.total_steps:
+            raise ValueError(f"{self._name}: stepped more than total_steps={self.total_steps} times")
+        super().step(epoch)
+        if self.cycle_momentum:
+            for group, momentum in zip(self.optimizer.param_groups, self._annealed(2), strict=True):
+                group.update({"betas": (momentum, *group["betas"][1:])} if "betas" in group else {"momentum": momentum})

@@ -1,0 +1,61 @@
+"""A schedule that follows a metric."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from autodiff.core.tensor import Tensor
+from optim.lr_scheduler.base import LRScheduler
+from optim.optimizer import Optimizer
+
+
+class ReduceLROnPlateau(LRScheduler):
+    """Multiply the rate by `factor`, down to `min_lr`, once a metric has not improved for over `patience` epochs.
+
+    To improve is to beat the best value by `threshold`: a share of it ("rel"), or an amount ("abs"). The `cooldown`
+    epochs after a cut do not count, and a cut smaller than `eps` is left out.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        threshold_mode: str = "rel",
+        cooldown: int = 0,
+        min_lr: float | Sequence[float] = 0,
+        eps: float = 1e-8,
+    ) -> None:
+        self._attach(optimizer)
+        self._require(mode in ("min", "max"), "mode", "'min' or 'max'", mode)
+        self._require(threshold_mode in ("rel", "abs"), "threshold_mode", "'rel' or 'abs'", threshold_mode)
+        self._require(0 <= factor < 1, "factor", "from 0 to below 1", factor)
+        self.mode, self.factor, self.patience, self.cooldown, self.eps = mode, factor, patience, cooldown, eps
+        self.threshold, self.threshold_mode = threshold, threshold_mode
+        self.min_lrs = self._for_each_group("min_lr", min_lr)
+        self.default_min_lr = None if isinstance(min_lr, list | tuple) else min_lr
+        self.best = math.inf if mode == "min" else -math.inf
+        self.last_epoch = self.num_bad_epochs = self.cooldown_counter = 0
+
+    def _improves(self, value: float) -> bool:
+        margin = self.threshold * (abs(self.best) if self.threshold_mode == "rel" and math.isfinite(self.best) else 1)
+        return value < self.best - margin if self.mode == "min" else value > self.best + margin
+
+    def step(self, metrics: Any) -> None:  # type: ignore[override]
+        """End an epoch whose metric was `metrics`: a number, or a tensor of one."""
+        value = float(metrics.item() if isinstance(metrics, Tensor) else metrics)
+        floors = self._for_each_group("min_lr", self.min_lrs if self.default_min_lr is None else self.default_min_lr)
+        self.last_epoch += 1
+        self.num_bad_epochs += 1
+        if self._improves(value):
+            self.best, self.num_bad_epochs = value, 0
+        if self.cooldown_counter > 0:
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0
+        rates = self._rates()
+        if self.num_bad_epochs > self.patience:
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
+            cut = [max(rate * self.factor, floor) for rate, floor in zip(rates, floors, strict=True)]
+            rates = [new if old - new > self.eps else old for old, new in zip(rates, cut, strict=True)]
+        self._set_rates(rates)

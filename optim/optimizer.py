@@ -1,0 +1,163 @@
+"""The base class of every optimizer: parameter groups, state, and saving both."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from autodiff import dtypes
+from autodiff.core.modes import no_grad
+from autodiff.core.tensor import Tensor, to_array, wrap
+from autodiff.transforms.trees import map_leaves
+
+Group = dict[str, Any]
+Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
+
+
+def copied(tree: Any, dtype: np.dtype | None = None) -> Any:
+    """Nested containers with a fresh tensor for each tensor or array, cast to `dtype` if it is of that kind."""
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, np.generic):
+            return leaf.item()
+        if not isinstance(leaf, Tensor | np.ndarray):
+            return leaf
+        values = leaf._values("copying state") if isinstance(leaf, Tensor) else leaf
+        return wrap(to_array(values, dtype if dtype is not None and values.dtype.kind == dtype.kind else None))
+
+    return map_leaves(copy, tree)
+
+
+def is_number(value: Any) -> bool:
+    """Whether `value` is a real number, or a tensor that holds one."""
+    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float | np.number)
+
+
+class Optimizer:
+    """Holds parameters in `param_groups`, each a dict of "params" and options, and a dict for each in `state`.
+
+    A subclass passes its default options to `__init__` and defines `step`. `params` is an iterable of tensors, of
+    (name, tensor) pairs, or of groups.
+    """
+
+    def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
+        if isinstance(params, Tensor | Mapping | set):
+            raise TypeError(f"{self._name}: params must be a list of tensors or of dicts, got {type(params).__name__}")
+        self.defaults = defaults
+        self.state: defaultdict[Tensor, Any] = defaultdict(dict)
+        self.param_groups: list[Group] = []
+        given: list = list(params)
+        if not given:
+            raise ValueError(f"{self._name} got an empty parameter list")
+        for group in given if isinstance(given[0], dict) else [{"params": given}]:
+            self.add_param_group(group)
+
+    @property
+    def _name(self) -> str:
+        return type(self).__name__
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add a dict of "params" and of the options that differ from the defaults. A repeated tensor counts once."""
+        if not isinstance(param_group, dict) or "params" not in param_group:
+            raise TypeError(f'{self._name}: a parameter group must be a dict with the key "params"')
+        given = param_group["params"]
+        if isinstance(given, set):
+            raise TypeError(f"{self._name}: params must keep their order from run to run, which a set does not")
+        taken = {id(parameter) for group in self.param_groups for parameter in group["params"]}
+        names: dict[Tensor, str | None] = {}
+        for item in [given] if isinstance(given, Tensor) else given:
+            name, parameter = item if isinstance(item, tuple) else (None, item)
+            if not isinstance(parameter, Tensor):
+                raise TypeError(f"{self._name} can only optimize tensors, got {type(parameter).__name__}")
+            if not parameter.is_leaf:
+                raise ValueError(f"{self._name} can only optimize leaves, got the result of {parameter.grad_fn}")
+            if id(parameter) in taken:
+                raise ValueError(f"{self._name}: a parameter of shape {parameter.shape} is in more than one group")
+            names.setdefault(parameter, name)
+        group = self.defaults | param_group | {"params": list(names)}
+        if any(name is not None for name in names.values()):
+            group["param_names"] = list(names.values())
+        self._check_group(group)
+        # The caller's own dict becomes the group, so that later changes to it take effect.
+        param_group.update(group)
+        self.param_groups.append(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters once. `closure` computes the loss and its gradients; its result is returned."""
+        raise NotImplementedError(f"{self._name} must define step()")
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop every parameter's gradient, or fill it with zeros."""
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if set_to_none:
+                    parameter._grad = None
+                elif parameter._grad is not None:
+                    with no_grad():
+                        parameter._grad.detach_().zero_()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of "state" and "param_groups", in which each parameter is replaced by its position."""
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        positions = {parameter: position for position, parameter in enumerate(parameters)}
+        groups = [group | {"params": [positions[p] for p in group["params"]]} for group in self.param_groups]
+        state = {positions[p]: self.state[p] for p in parameters if self.state.get(p)}
+        # A subclass may keep state of its own under a name.
+        state |= {key: value for key, value in self.state.items() if not isinstance(key, Tensor)}
+        return copied({"state": state, "param_groups": groups})
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take options and state from a `state_dict`. One that does not fit raises before anything changes."""
+        if not isinstance(state_dict, Mapping) or not isinstance(state_dict.get("state"), Mapping):
+            raise ValueError(f'{self._name}: a state_dict must be a dict of "state" and "param_groups"')
+        saved_groups, unclaimed = state_dict.get("param_groups", ()), dict(state_dict["state"])
+        sizes = [[len(group.get("params", ())) for group in groups] for groups in (self.param_groups, saved_groups)]
+        if sizes[0] != sizes[1]:
+            raise ValueError(f"{self._name} has groups of {sizes[0]} parameters, but the state_dict has {sizes[1]}")
+        groups, state = [], {}
+        for group, saved in zip(self.param_groups, saved_groups, strict=True):
+            groups.append(self._loaded_group(group, saved))
+            for parameter, position in zip(group["params"], saved["params"], strict=True):
+                if position in unclaimed:
+                    state[parameter] = self._loaded_state(parameter, unclaimed.pop(position), position, groups[-1])
+        if strays := [key for key in unclaimed if isinstance(key, int)]:
+            raise ValueError(f"{self._name}: the state_dict has state for parameters {strays}, which are in no group")
+        state |= copied(unclaimed)
+        for group, loaded in zip(self.param_groups, groups, strict=True):
+            group.update(loaded)
+        self.state = defaultdict(dict, state)
+
+    def _loaded_group(self, group: Group, saved: Group) -> Group:
+        # Switches may be absent, as they are from the files of older versions of PyTorch.
+        needed = [key for key, default in self.defaults.items() if not isinstance(default, bool | None)]
+        if missing := [key for key in needed if key not in saved]:
+            raise ValueError(f"{self._name}: the state_dict lacks the options {missing}; is it another optimizer's?")
+        loaded = group | copied(saved) | {"params": group["params"]}
+        self._check_group(loaded)
+        return loaded
+
+    def _loaded_state(self, parameter: Tensor, saved: Any, position: int, group: Group) -> Any:
+        """A copy of one parameter's saved state, in its precision. A subclass raises here if that does not fit."""
+        dtype = parameter.dtype if dtypes.is_inexact(parameter.dtype) else None
+        if not isinstance(saved, Mapping):
+            return copied(saved, dtype)
+        return {key: copied(value, None if key == "step" else dtype) for key, value in saved.items()}
+
+    def _check_group(self, group: Group) -> None:
+        """Raise if a group's options are invalid."""
+
+    def _check_range(self, group: Mapping[str, Any], *keys: str, most: float = np.inf) -> None:
+        for key in keys:
+            if not is_number(group[key]) or not 0 <= group[key] <= most:
+                raise ValueError(f"{self._name}: {key} must be a number from 0 to {most}, got {group[key]!r}")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def __repr__(self) -> str:
+        lines = [f"{self._name} ("]
+        for number, group in enumerate(self.param_groups):
+            lines.append(f"Parameter Group {number}")
+            lines += [f"    {key}: {group[key]}" for key in sorted(group) if key != "params"]
+        return "\n".join([*lines, ")"])
