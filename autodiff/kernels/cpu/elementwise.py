@@ -23,7 +23,7 @@ globals().update(ATOMS)
 """
 _LOOP = """
 @kernel
-def body(part, parts, shape, model, {parameters}):
+def body(part, parts, shape, model, p, s):
     left, i, j, k, start = share_elements(shape, part, parts)
     while left > 0:
         stop = min(shape[3], start + left)
@@ -44,6 +44,8 @@ def body(part, parts, shape, model, {parameters}):
 def share_elements(shape: tuple, part: int, parts: int) -> tuple[int, int, int, int, int]:
     """How many elements fall to a part, and the index of its first. Parts meet on cache lines."""
     size = shape[0] * shape[1] * shape[2] * shape[3]
+    if parts == 1:
+        return size, 0, 0, 0, 0
     first, stop = share((size + 63) // 64, part, parts)
     row = first * 64 // shape[3]
     left = min(stop * 64, size) - first * 64
@@ -52,7 +54,7 @@ def share_elements(shape: tuple, part: int, parts: int) -> tuple[int, int, int, 
 
 def _source(formula: Formula, inputs: Sequence[Buffer], outputs: int) -> str:
     operands = range(len(inputs) + outputs)
-    rows = [f"row{n} = p{n} + (i * s{n}[0] + j * s{n}[1] + k * s{n}[2])" for n in operands]
+    rows = [f"row{n} = p[{n}] + (i * s[{3 * n}] + j * s[{3 * n + 1}] + k * s[{3 * n + 2}])" for n in operands]
     loads = []
     for n, operand in enumerate(inputs):
         if operand.strides[-1]:
@@ -62,7 +64,6 @@ def _source(formula: Formula, inputs: Sequence[Buffer], outputs: int) -> str:
             loads.append(f"v{n}")
     written = operands[len(inputs) :]
     loop = _LOOP.format(
-        parameters=", ".join(f"p{n}, s{n}" for n in operands),
         rows="\n        ".join(rows),
         results=", ".join(f"v{n}" for n in written) + "," * isinstance(formula.result, tuple),
         loads=", ".join(loads),
@@ -97,10 +98,10 @@ def add_formula(plan: Plan, formula: Formula, dtype: np.dtype, inputs: list[Buff
     extra = _RANK - operands[0].ndim
     if extra < 0 or any(output.strides[-1] != 1 for output in operands[len(inputs) :]):
         return False
-    args = [arg for operand in operands for arg in (operand, ((0,) * extra + operand.strides)[:-1])]
+    strides = plan.table([((0,) * extra + operand.strides)[:-1] for operand in operands])
     source = _source(formula, operands[: len(inputs)], len(outputs))
     parts = plan.parts(outputs[0].size * (1 + len(formula.atoms)))
-    plan.launch(source, parts, (1,) * extra + operands[0].shape, Buffer.absent(dtype), *args)
+    plan.launch(source, parts, (1,) * extra + operands[0].shape, Buffer.absent(dtype), tuple(operands), strides)
     return True
 
 
