@@ -3,6 +3,7 @@
 from nn import data, functional, init, utils
 from nn.containers import *
 from nn.layers.activation import *
+from nn.layers.attention import *
 from nn.layers.convolution import *
 from nn.layers.dropouts import *
 from nn.layers.linear import *
@@ -11,5 +12,6 @@ from nn.layers.normalization import *
 from nn.layers.pooling import *
 from nn.layers.recurrent import *
 from nn.layers.recurrent_variants import *
+from nn.layers.transformer import *
 from nn.module import Module
 from nn.parameter import Buffer, Parameter

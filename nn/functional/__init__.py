@@ -2,6 +2,7 @@
 
 from autodiff.ops.padding import pad
 from nn.functional.activation import *
+from nn.functional.attention import *
 from nn.functional.classification import *
 from nn.functional.convolution import *
 from nn.functional.dropouts import *

@@ -8,6 +8,7 @@ import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
 from nn import init
+from nn.functional.dropouts import dropout
 from nn.functional.recurrent import GATES, recurrent_layer
 from nn.module import Module
 from nn.utils import rnn
@@ -120,7 +121,7 @@ class RNNBase(_Recurrent):
         initial, results = zip(hs, cs, strict=True), []
         for layer in range(self.num_layers):
             if layer and self.dropout and self.training:
-                x = x * (ad.rand_like(x) >= self.dropout) / (1 - self.dropout or 1)
+                x = dropout(x, self.dropout)
             for direction, suffix in enumerate(self._suffixes(layer)):
                 h, c = next(initial)
                 results.append(

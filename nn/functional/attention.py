@@ -1,0 +1,108 @@
+"""Scaled dot-product attention."""
+
+import contextlib
+import math
+from typing import Any
+
+import numpy as np
+
+import autodiff as ad
+from autodiff import Tensor, kernels
+from autodiff.core.primitive import primitive
+from autodiff.core.tensor import as_operand
+from autodiff.kernels.general import FLOATS
+from autodiff.ops.conversion import operands_like
+from nn.functional.dropouts import dropout
+from nn.functional.probabilities import softmax
+
+__all__ = ["scaled_dot_product_attention"]
+
+
+def additive_mask(mask: Any, dtype: np.dtype, name: str, true_hides: bool = False) -> Tensor:
+    """A mask as numbers to add to the scores. A boolean one gives -inf where it is false, or with `true_hides` true."""
+    mask = as_operand(mask)
+    if mask.dtype.kind not in "bf":
+        raise TypeError(f"{name}: a mask must be boolean or float, got {mask.dtype}")
+    if mask.dtype.kind == "f":
+        return mask.to(dtype)
+    return ad.zeros(mask.shape, dtype=dtype).masked_fill(mask if true_hides else ~mask, -math.inf)
+
+
+def future(queries: int, keys: int) -> Tensor:
+    """True, in (queries, keys), where the key comes after the query."""
+    return ad.arange(keys) > ad.arange(queries)[:, None]
+
+
+def attention_weights(q: Tensor, k: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+    """softmax(scale q kᵀ + mask), of shape (..., L, S)."""
+    scores = q * scale @ k.mT
+    scores = scores if mask is None else scores + mask
+    return softmax(scores.masked_fill(future(*scores.shape[-2:]), -math.inf) if causal else scores, -1)
+
+
+def _attention_gradients(g: Any, q: Any, k: Any, v: Any, mask: Any, scale: float, causal: bool) -> tuple:
+    return *kernels.attention_backward(g, q, k, v, mask, scale=scale, causal=causal), None
+
+
+@primitive(
+    composite=lambda q, k, v, mask, scale, causal: attention_weights(q, k, mask, scale, causal) @ v,
+    first_order=_attention_gradients,
+)
+def _attention(
+    q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray | None, *, scale: float, causal: bool
+) -> np.ndarray:
+    return kernels.attention(q, k, v, mask, scale=scale, causal=causal)
+
+
+def _shared_heads(x: Tensor, q: Tensor) -> Tensor:
+    """Keys or values, with each head repeated for its group of query heads."""
+    if min(x.ndim, q.ndim) < 3 or not x.shape[-3] or q.shape[-3] % x.shape[-3]:
+        raise ValueError(
+            f"scaled_dot_product_attention: with enable_gqa, the heads (axis -3) of {x.shape} must divide {q.shape}'s"
+        )
+    return x if x.shape[-3] in (1, q.shape[-3]) else x.repeat_interleave(q.shape[-3] // x.shape[-3], -3)
+
+
+def _leading_shape(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[int, ...]:
+    """What the leading axes of q, k and v broadcast to, or an error if the shapes do not fit together."""
+    if min(q.ndim, k.ndim, v.ndim) >= 2 and q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2]:
+        with contextlib.suppress(ValueError):
+            stack = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+            scores = (*stack, q.shape[-2], k.shape[-2])
+            if mask is None or np.broadcast_shapes(mask.shape, scores) == scores:
+                return stack
+    raise ValueError(
+        "scaled_dot_product_attention: expected (..., L, E), (..., S, E), (..., S, F) and a mask that broadcasts to "
+        f"(..., L, S), got {q.shape}, {k.shape}, {v.shape} and {None if mask is None else mask.shape}"
+    )
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """softmax(scale query keyᵀ + attn_mask) value: (..., L, E), (..., S, E) and (..., S, F) give (..., L, F).
+
+    A boolean mask is true where a query may see a key. With `is_causal`, query i also sees keys 0 to i only. A query
+    that sees no key gives 0. `scale` defaults to 1/√E. With `enable_gqa`, each head (axis -3) of key and value serves
+    a group of query heads. The weights (..., L, S) are stored only for dropout, or for the gradient of a mask.
+    """
+    q = as_operand(query)
+    if q.dtype.kind != "f":
+        raise TypeError(f"scaled_dot_product_attention: expected a float query, got {q.dtype}")
+    k, v = operands_like(q, key, value)
+    if enable_gqa:
+        k, v = _shared_heads(k, q), _shared_heads(v, q)
+    mask = None if attn_mask is None else additive_mask(attn_mask, q.dtype, "scaled_dot_product_attention")
+    stack = _leading_shape(q, k, v, mask)
+    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
+    q, k, v = (x if x.shape[:-2] == stack else x.expand(*stack, *x.shape[-2:]) for x in (q, k, v))
+    if dropout_p or q.dtype not in FLOATS or 0 in q.shape + v.shape or (mask is not None and mask.requires_grad):
+        return dropout(attention_weights(q, k, mask, scale, is_causal), dropout_p) @ v
+    return _attention(q, k, v, mask, scale=scale, causal=bool(is_causal))
