@@ -41,8 +41,14 @@ from autodiff.ops.views import *
 from autodiff.ops.writes import *
 from autodiff.random import *
 from autodiff.serialization import load, save
-from autodiff.transforms.functional import *
+from autodiff.transforms.batching import *
+from autodiff.transforms.checkpoint import *
+from autodiff.transforms.custom import *
+from autodiff.transforms.forward import *
 from autodiff.transforms.gradcheck import *
+from autodiff.transforms.jacobians import *
+from autodiff.transforms.modules import *
+from autodiff.transforms.reverse import *
 
 # A shape is a plain tuple.
 Size = tuple
@@ -50,7 +56,7 @@ newaxis = None
 
 # Modules that load on first access, so that `import autodiff as torch` reaches them.
 _LAZY = {"nn": "nn", "optim": "optim"}
-_LAZY |= {name: f"autodiff.{name}" for name in ("distributions", "fft", "linalg", "utils")}
+_LAZY |= {name: f"autodiff.{name}" for name in ("distributions", "fft", "func", "linalg", "utils")}
 
 
 def __getattr__(name: str) -> Any:

@@ -102,8 +102,13 @@ def set_rng_state(new_state: Tensor) -> None:
 
 
 def draw(sample: Callable, shape: tuple[int, ...], generator: Generator | None = None, **options: Any) -> Tensor:
-    """The tensor `sample(numpy_generator, shape)`. Every random op draws through here."""
-    return created(sample((generator or current_generator()).next_stream(), shape), **options)
+    """The tensor `sample(numpy_generator, shape)`. Every random op draws through here; vmap may add leading axes."""
+    batches = [level for level in mode.levels if level.draws_apart()]
+    shape = (*(batch.size for batch in batches), *shape)
+    result = created(sample((generator or current_generator()).next_stream(), shape), **options)
+    for batch in batches:
+        result = batch.lift(result)
+    return result
 
 
 def _sampler(distribution: str, dtype: Any, name: str) -> Callable:

@@ -99,3 +99,7 @@ LAPACK_ROWS = 32
 LAPACK_BLOCK = 64
 # Elements from which a Fourier transform pays for waking SciPy's threads.
 THREADED_FFT_ELEMENTS = 262_144
+
+
+# A Jacobian takes as many rows at once as keep its widest intermediate gradient under this many elements.
+JACOBIAN_ELEMENTS = 1 << 24

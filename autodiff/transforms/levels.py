@@ -80,6 +80,10 @@ class Level:
         """The same values, constant at every level."""
         return trace.value.detach()
 
+    def draws_apart(self) -> bool:
+        """Whether a random draw needs one more leading axis, for this level's samples."""
+        return False
+
 
 class Forward(Level):
     """jvp: each tensor carries its tangent."""
@@ -135,8 +139,16 @@ def _transpose_rules(op: Primitive, values: list, tangents: list, out: Any, para
 class Batch(Level):
     """vmap: each tensor wraps one with a leading axis of `size` samples."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, randomness: str = "error") -> None:
+        self.size, self.randomness = size, randomness
+
+    def draws_apart(self) -> bool:
+        if self.randomness == "error":
+            raise RuntimeError(
+                'vmap: the function draws random numbers; pass randomness="different" for new draws in each sample, '
+                'or randomness="same" to share them'
+            )
+        return self.randomness == "different"
 
     def lift(self, value: Tensor, extra: Any = True) -> Tensor:
         return traced(self, value, True, value.shape[1:])

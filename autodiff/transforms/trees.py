@@ -25,3 +25,20 @@ def refill(tree: Any, values: Iterable[Any]) -> Any:
     """A tree of the same form, with `values` for leaves."""
     remaining: Iterator[Any] = iter(values)
     return map_leaves(lambda _: next(remaining), tree)
+
+
+def paired(given: Any, tree: Any, what: str, broadcast: bool = False) -> list[Any]:
+    """What `given` holds at each leaf of `tree`. With `broadcast`, one of its leaves may stand for a whole branch."""
+    if not isinstance(tree, dict | list | tuple):
+        if broadcast and isinstance(given, dict | list | tuple):
+            raise ValueError(f"{what} has a {type(given).__name__} where there is one value")
+        return [given]
+    if broadcast and not isinstance(given, dict | list | tuple):
+        return [given] * len(leaves(tree))
+    if isinstance(tree, dict):
+        if not isinstance(given, dict) or given.keys() != tree.keys():
+            raise ValueError(f"{what} must be a dict with the keys {list(tree)}")
+        given, tree = [given[key] for key in tree], tree.values()
+    elif not isinstance(given, list | tuple) or len(given) != len(tree):
+        raise ValueError(f"{what} must be a list or tuple of {len(tree)} items")
+    return [leaf for pair in zip(given, tree, strict=True) for leaf in paired(*pair, what, broadcast)]

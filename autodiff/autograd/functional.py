@@ -1,0 +1,72 @@
+"""The transforms as `torch.autograd.functional` spells them. `inputs` is a tensor or a tuple of tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+from autodiff.core.modes import using
+from autodiff.ops.creation import ones_like
+from autodiff.transforms import forward, jacobians, reverse
+from autodiff.transforms.trees import leaves, map_leaves
+
+
+def _of_one(func: Callable, strict: bool) -> Callable:
+    if strict:
+        raise NotImplementedError("strict=True is not supported: what does not depend on an input has derivative 0")
+    return lambda x: func(*x) if isinstance(x, tuple) else func(x)
+
+
+def _direction(v: Any, like: Any) -> Any:
+    if v is None and sum(x.numel() for x in leaves(like)) != 1:
+        raise ValueError("v may be left out only where it has one element")
+    return map_leaves(ones_like, like) if v is None else v
+
+
+def jacobian(
+    func: Callable,
+    inputs: Any,
+    create_graph: bool = False,
+    strict: bool = False,
+    vectorize: bool = False,
+    strategy: str = "reverse-mode",
+) -> Any:
+    """The Jacobian, (*output shape, *input shape). It is always vectorized."""
+    transform = jacobians.jacfwd if strategy == "forward-mode" else jacobians.jacrev
+    with using(grad=create_graph):
+        return transform(_of_one(func, strict))(inputs)
+
+
+def hessian(
+    func: Callable,
+    inputs: Any,
+    create_graph: bool = False,
+    strict: bool = False,
+    vectorize: bool = False,
+    outer_jacobian_strategy: str = "reverse-mode",
+) -> Any:
+    """The Hessian of a function that returns one element, (*input shape, *input shape)."""
+    f = _of_one(func, strict)
+    gradient = reverse.grad(lambda x: f(x).reshape(()))
+    packed = (lambda *xs: gradient(xs)) if isinstance(inputs, tuple) else gradient
+    return jacobian(packed, inputs, create_graph, strategy=outer_jacobian_strategy)
+
+
+def vjp(func: Callable, inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False) -> tuple:
+    """The value, and `v` times the Jacobian."""
+    with using(grad=create_graph):
+        value, pullback = reverse.vjp(_of_one(func, strict), inputs)
+        return value, pullback(_direction(v, value))[0]
+
+
+def jvp(func: Callable, inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False) -> tuple:
+    """The value, and the Jacobian times `v`."""
+    with using(grad=create_graph):
+        return forward.jvp(_of_one(func, strict), (inputs,), (_direction(v, inputs),))
+
+
+def hvp(func: Callable, inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False) -> tuple:
+    """The value of a function that returns one element, and its Hessian times `v`."""
+    f = _of_one(func, strict)
+    gradient = reverse.grad(lambda x: ((y := f(x)).reshape(()), y), has_aux=True)
+    with using(grad=create_graph):
+        _, pullback, value = reverse.vjp(gradient, inputs, has_aux=True)
+        return value, pullback(_direction(v, inputs))[0]

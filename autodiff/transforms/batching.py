@@ -1,0 +1,86 @@
+"""Running a function of one sample on a whole batch at once: `vmap`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from autodiff.core.tensor import Tensor
+from autodiff.ops.joining import cat
+from autodiff.random import get_rng_state, set_rng_state
+from autodiff.transforms.boundary import as_argument, is_numeric, like_inputs, to_tensor
+from autodiff.transforms.levels import Batch
+from autodiff.transforms.trees import leaves, paired, refill
+
+__all__ = ["vmap"]
+
+
+def vmap(
+    f: Callable, in_dims: Any = 0, out_dims: Any = 0, randomness: str = "error", *, chunk_size: int | None = None
+) -> Callable:
+    """The function that applies `f` to each slice along `in_dims`, and stacks the results along `out_dims`.
+
+    Each is an axis, None (not mapped), or a tree of those in the form of the arguments or of the result. Keyword
+    arguments are not mapped. Random draws raise, unless `randomness` is "different" or "same" for the samples.
+    `chunk_size` limits how many samples are in memory at once.
+    """
+    if randomness not in ("error", "different", "same"):
+        raise ValueError(f'vmap: randomness must be "error", "different" or "same", not {randomness!r}')
+    if chunk_size is not None and chunk_size < 1:
+        raise ValueError(f"vmap: chunk_size must be at least 1, got {chunk_size}")
+
+    @functools.wraps(f)
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        given, dims = leaves(args), paired(in_dims, args, "vmap: in_dims", broadcast=True)
+        batches = {i: _batch_first(x, dims[i]) for i, x in enumerate(given) if dims[i] is not None and x is not None}
+        sizes = {len(batch) for batch in batches.values()}
+        if len(sizes) != 1:
+            raise ValueError(f"vmap: there must be mapped axes, all of one length, but got lengths {sorted(sizes)}")
+        (size,) = sizes
+
+        def run(pieces: dict[int, Tensor], count: int) -> Any:
+            with Batch(count, randomness) as level:
+                samples = [as_argument(level.lift(pieces[i]), x) if i in pieces else x for i, x in enumerate(given)]
+                out = f(*refill(args, samples), **kwargs)
+                places = paired(out_dims, out, "vmap: out_dims", broadcast=True)
+                return refill(out, [_stacked(level, y, dim) for y, dim in zip(leaves(out), places, strict=True)])
+
+        if chunk_size is None or chunk_size >= size:
+            result = run(batches, size)
+        else:
+            chunks, state = [], get_rng_state()
+            for start in range(0, size, chunk_size):
+                if randomness == "same":
+                    set_rng_state(state)
+                pieces = {i: batch[start : start + chunk_size] for i, batch in batches.items()}
+                chunks.append(run(pieces, min(chunk_size, size - start)))
+            result = _joined(chunks, out_dims)
+        return like_inputs(result, args)
+
+    return mapped
+
+
+def _batch_first(x: Any, dim: int) -> Tensor:
+    shape = getattr(x, "shape", ())
+    if not -len(shape) <= dim < len(shape):
+        raise ValueError(f"vmap: a {type(x).__name__} of shape {shape} has no dim {dim}; give it None in in_dims")
+    return to_tensor(x).movedim(dim, 0) if dim else to_tensor(x)
+
+
+def _stacked(level: Batch, y: Any, dim: int | None) -> Any:
+    (value,), (batched,) = level.unwrap([y])
+    if dim is None and batched:
+        raise ValueError("vmap: out_dims is None for a result that differs from sample to sample")
+    if dim is None or y is None:
+        return value
+    if not is_numeric(y):
+        raise TypeError(f"vmap: cannot stack a {type(y).__name__}; give it None in out_dims")
+    if not batched:
+        value = to_tensor(value)
+        value = value.expand(level.size, *value.shape).clone()
+    return value.movedim(0, dim) if dim else value
+
+
+def _joined(chunks: list[Any], out_dims: Any) -> Any:
+    dims = paired(out_dims, chunks[0], "vmap: out_dims", broadcast=True)
+    columns = zip(dims, zip(*map(leaves, chunks), strict=True), strict=True)
+    return refill(chunks[0], [ys[0] if dim is None or ys[0] is None else cat(ys, dim) for dim, ys in columns])

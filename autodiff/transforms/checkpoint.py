@@ -1,0 +1,116 @@
+"""Trading time for memory: the tape keeps a function's nodes, and finds what they saved again when backward asks."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from autodiff.core.modes import mode, using
+from autodiff.core.storage import origin, replay, undoing_writes
+from autodiff.core.tape import Node, tick, writes
+from autodiff.core.tensor import Tensor, snapshot
+from autodiff.kernels.buffers import owner
+from autodiff.transforms.modules import active_swaps, swapped
+from autodiff.transforms.reverse import history, nodes_of
+from autodiff.transforms.trees import leaves, map_leaves
+
+__all__ = ["checkpoint"]
+
+
+def _frozen(x: Any) -> Any:
+    return snapshot(x) if isinstance(x, Tensor) else x.copy() if isinstance(x, np.ndarray) else x
+
+
+def _saving_nodes(out: Any, start: int) -> list[Node]:
+    nodes = history(nodes_of(leaves(out)), start)[0]
+    return sorted((node for node in nodes if node.op is not None and node.op.saves), key=lambda node: node.number)
+
+
+def _fingerprint(out: Any) -> list[float]:
+    return [y.detach().abs().sum().item() for y in leaves(out) if isinstance(y, Tensor) and y.requires_grad]
+
+
+class _Segment:
+    """One checkpointed call, and what it takes to repeat it."""
+
+    def __init__(self, f: Callable, args: tuple, kwargs: dict) -> None:
+        self.f, self.arguments, self.swaps = f, map_leaves(_frozen, (args, kwargs)), active_swaps.get()
+        self.found: dict[int, tuple] = {}
+
+    def run(self, args: tuple, kwargs: dict) -> Any:
+        start = tick()
+        journal: list[tuple[Tensor, np.ndarray]] = []
+        with using(journal=journal):
+            out = self.f(*args, **kwargs)
+        if mode.journal is not None:
+            mode.journal += journal
+        # Random state and running statistics as they were; temporaries die, and are left out.
+        self.earlier = [(weakref.ref(origin(x)[0]), origin(x)[1], values) for x, values in journal]
+        journal.clear()
+        self.earlier = [entry for entry in self.earlier if entry[0]() is not None]
+        arrays = [x._data for x in leaves(self.arguments) if isinstance(x, Tensor)]
+        self.guard = Node(_Forgotten(None, 0), (), arrays, None, (), None)
+        nodes = _saving_nodes(out, start)
+        self.shapes, self.fingerprint = [node.shape for node in nodes], _fingerprint(out)
+        for position, node in enumerate(nodes):
+            node.op, node.saved, node.params = _Forgotten(self, position, node.op), (), dict(node.params or {})
+        return out
+
+    def repeat(self) -> None:
+        writes.check(self.guard)
+        args, kwargs = map_leaves(_frozen, self.arguments)
+        with using(grad=True, levels=()), swapped(self.swaps), undoing_writes():
+            journal = mode.journal
+            assert journal is not None
+            for reference, steps, values in reversed(self.earlier):
+                if (tensor := reference()) is not None:
+                    journal.append((tensor, np.array(tensor._data)))
+                    replay(tensor._data, steps)[...] = values
+            start = tick()
+            out = self.f(*args, **kwargs)
+            nodes = _saving_nodes(out, start)
+            same = [node.shape for node in nodes] == self.shapes
+            if not (same and np.allclose(_fingerprint(out), self.fingerprint, 1e-6, 0, equal_nan=True)):
+                raise RuntimeError(
+                    "checkpoint: the function gave another result in backward; what it reads has changed"
+                )
+            undone = {id(owner(tensor._data)) for tensor, _ in journal}
+
+            def lasting(x: Any) -> Any:
+                return x.copy() if isinstance(x, np.ndarray) and id(owner(x)) in undone else x
+
+            for position, node in enumerate(nodes):
+                writes.check(node)
+                self.found[position] = node.op, map_leaves(lasting, node.saved)
+
+
+class _Forgotten:
+    """The op of a node whose saved values are gone. The first pull gives it back its own op and values."""
+
+    name, saves = "checkpoint", True
+    consumes = False
+
+    def __init__(self, segment: Any, position: int, op: Any = None) -> None:
+        self.segment, self.position = segment, position
+        self.elementwise, self.carries_mask = (getattr(op, name, False) for name in ("elementwise", "carries_mask"))
+
+    def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
+        if self.position not in self.segment.found:
+            self.segment.repeat()
+        node.op, node.saved = self.segment.found.pop(self.position)
+        writes.check(node)
+        return node.op.pull(node, g, parents, on_tensors)
+
+
+def checkpoint(
+    f: Callable, *args: Any, use_reentrant: bool | None = None, preserve_rng_state: bool = True, **kwargs: Any
+) -> Any:
+    """`f(*args, **kwargs)`, keeping only the arguments: backward runs `f` again, with the same random draws.
+
+    Running statistics are updated once, and captured parameters get gradients. Inside `vmap` and `jvp` it is a plain
+    call. PyTorch's two options are accepted, and change nothing.
+    """
+    if not mode.grad or mode.levels:
+        return f(*args, **kwargs)
+    return _Segment(f, args, kwargs).run(args, kwargs)

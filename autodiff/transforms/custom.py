@@ -1,0 +1,181 @@
+"""Users' ops: the library's own declaration, with the checks and copies that its own ops do without."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from autodiff.core.modes import mode, using
+from autodiff.core.primitive import OUT, Primitive, saved_tensors
+from autodiff.core.tape import Node
+from autodiff.core.tensor import Tensor, Trace, as_operand, to_array, wrap
+from autodiff.transforms.levels import Level
+from autodiff.transforms.trees import leaves, map_leaves, refill
+
+__all__ = ["primitive"]
+
+
+class _LeftTheTape(BaseException):
+    """A rule has asked for plain values, so its result cannot be differentiated."""
+
+
+class _Watch(Level):
+    """Passes every op down, and stops a rule that reads values or cuts the graph."""
+
+    def watched(self, x: Any) -> Any:
+        return self.lift(x, None) if isinstance(x, Tensor) and x.dtype.kind in "fc" else x
+
+    def process(self, op: Primitive, inputs: Sequence[Any], params: dict) -> Any:
+        if self.records and not mode.grad:
+            raise _LeftTheTape
+        return map_leaves(self.watched, op(*self.unwrap(inputs)[0], **params))
+
+    def __init__(self) -> None:
+        self.records = mode.grad
+
+    def reveal(self, trace: Trace, asker: str) -> Tensor:
+        if self.active:
+            raise _LeftTheTape
+        return trace.value
+
+    def detach(self, trace: Trace) -> Tensor:
+        raise _LeftTheTape
+
+
+def _read_only(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    array = np.asarray(value).view()
+    array.flags.writeable = False
+    return array
+
+
+def _tensors(tree: Any) -> Any:
+    return map_leaves(lambda x: x if x is None else wrap(_read_only(x)), tree)
+
+
+def _own(value: Any) -> Any:
+    """A copy, since a user's code may return its input, or a buffer that it reuses."""
+    return (
+        value if value is None else to_array(value._values("an op") if isinstance(value, Tensor) else np.asarray(value))
+    )
+
+
+def _refuse(g: Any, name: str) -> None:
+    raise RuntimeError(
+        f"the rule of {name} is opaque code, so it has no higher orders or forward mode: write it in tensor ops, "
+        "without .numpy(), .item() or .detach(), or declare composite="
+    )
+
+
+def _opaque_rule(*arrays: Any, run: Callable, name: str) -> tuple:
+    return run(arrays)
+
+
+_opaque_rule.__module__ = "user"  # what it runs is no op of the library
+_OPAQUE = Primitive(_opaque_rule, {}, joint=_refuse)
+
+
+class UserOp(Primitive):
+    """A `Primitive` whose function and rules are not trusted. It saves all its inputs and outputs."""
+
+    def __init__(self, function: Callable, rules: dict[str, Callable], **options: Any) -> None:
+        super().__init__(function, rules, **options)
+        self.function, self.forward, self.saves = function, self._compute, True
+        self.signature = inspect.signature(getattr(function, "py_func", function))
+
+    def __call__(self, *inputs: Any, **params: Any) -> Any:
+        bound = self.signature.bind(*inputs, **params)
+        bound.apply_defaults()
+        if any(isinstance(option, Tensor) for option in leaves(bound.kwargs)):
+            raise TypeError(f"{self.name}: an option has no gradient, so pass tensors as positional inputs")
+        floats = [x.dtype for x in bound.args if isinstance(x, Tensor | np.ndarray) and x.dtype.kind == "f"]
+        operands = [
+            x if x is None else wrap(floats[0].type(x)) if floats and type(x) is float else as_operand(x)
+            for x in bound.args
+        ]
+        return super().__call__(*operands, **bound.kwargs)
+
+    def _compute(self, *arrays: Any, **params: Any) -> Any:
+        result = self.function(*map(_read_only, arrays), **params)
+        return tuple(map(_own, result)) if isinstance(result, tuple) else _own(result)
+
+    def keeper(self, parents: Sequence) -> Callable:
+        return lambda items: items[:-1]
+
+    def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
+        if self.composite is not None and (on_tensors or not (self.rules or self.joint or self.first_order)):
+            return super().pull(node, g, parents, on_tensors)
+        params = node.params | {"needs": tuple(map(bool, parents))}
+        if not on_tensors:
+            return self._pull_arrays(g, node.saved[:-1], params, parents)
+        given = (g, saved_tensors(node)[:-1])
+        if self.rules or self.joint:
+            try:
+                with _Watch() as level:
+                    found = self._pull_tensors(*map_leaves(level.watched, given), params, parents)
+                    return level.unwrap(found)[0]
+            except _LeftTheTape:
+                pass
+
+        def run(arrays: tuple) -> tuple:
+            with using(grad=False, levels=()):
+                return tuple(self._pull_arrays(*refill(given, arrays), params, parents))
+
+        return _OPAQUE(*leaves(given), run=run, name=self.name)
+
+    def _pull_arrays(self, g: Any, saved: Sequence, params: dict, parents: tuple) -> list:
+        if self.first_order is None:
+            return [_own(x) for x in self._pull_tensors(_tensors(g), _tensors(saved), params, parents)]
+        found = self.first_order(map_leaves(_own, g), (*map_leaves(_read_only, saved), None), params)
+        return [_own(x) for x in self._checked(found, saved, parents)]
+
+    def _pull_tensors(self, g: Any, saved: Sequence, params: dict, parents: tuple) -> list:
+        def run(rule: Callable) -> Any:
+            # Copies, so that a rule may work in place.
+            own_g, own_saved = map_leaves(lambda x: x if x is None else x.clone(), g), list(saved)
+            for at in rule.sources:  # type: ignore[attr-defined]
+                if type(at) is int and at != -1:
+                    at = at if at >= 0 else len(saved) - 1
+                    own_saved[at] = map_leaves(lambda x: x if x is None else x.clone(), saved[at])
+            if (result := rule(own_g, (*own_saved, None), params)) is None:
+                raise TypeError(f"a rule of {self.name} returned None instead of a gradient")
+            return result
+
+        found = run(self.joint) if self.joint else [parent and run(self.rule(i)) for i, parent in enumerate(parents)]
+        return self._checked(found, saved, parents)
+
+    def _checked(self, found: Any, saved: Sequence, parents: tuple) -> list:
+        """Each wanted gradient, which has the shape of its input, or of an output that it was broadcast to."""
+        found = list(found) if isinstance(found, tuple | list) else [found]
+        if len(found) != len(parents):
+            raise ValueError(f"the rule of {self.name} gave {len(found)} gradients for {len(parents)} inputs")
+        found = [
+            None if x is None or parent is None else as_operand(x) for x, parent in zip(found, parents, strict=True)
+        ]
+        shapes = [y.shape for y in leaves(saved[OUT + 1]) if y is not None]
+        for i, gradient in enumerate(found):
+            if gradient is not None and gradient.shape not in (saved[i].shape, *shapes):
+                raise ValueError(
+                    f"the rule of {self.name} gave a gradient of shape {gradient.shape} "
+                    f"for input {i}, of shape {saved[i].shape}"
+                )
+        return found
+
+
+_OPTIONS = {"joint", "composite", "first_order", "structure", "batching"}
+
+
+def primitive(**declared: Any) -> Callable[[Callable], Callable]:
+    """Declare an op from a function of arrays, whose keyword-only parameters are options.
+
+        @ad.primitive(x=lambda g, out: g * out)
+        def exp(x):
+            return np.exp(x)
+
+    Each keyword names an input and gives its rule, which takes the output's gradient and then, by name, inputs,
+    options or `out`. `joint`, `composite`, `first_order`, `structure` and `batching` are as for `Primitive`.
+    """
+    options = {name: declared.pop(name) for name in _OPTIONS & declared.keys()}
+    return lambda function: UserOp(function, declared, **options)

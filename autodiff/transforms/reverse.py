@@ -1,0 +1,170 @@
+"""Reverse mode as functions of functions: `vjp`, `grad` and `value_and_grad`."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from autodiff import kernels
+from autodiff.autograd.engine import gradients
+from autodiff.core.backward import backpropagate
+from autodiff.core.gradients import conjugated
+from autodiff.core.modes import mode, using
+from autodiff.core.storage import refresh
+from autodiff.core.tape import Node, tick
+from autodiff.core.tensor import Tensor, wrap
+from autodiff.ops.conversion import cast
+from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, matching, split_aux, to_tensor
+from autodiff.transforms.levels import Reverse, zeros_for
+from autodiff.transforms.trees import leaves, refill
+
+__all__ = ["grad", "value_and_grad", "vjp"]
+Argnums = int | Sequence[int]
+
+
+def _nobody() -> None:
+    """Stands for the tensor of a leaf that a transform made, so that no `grad` is ever stored for it."""
+
+
+def history(roots: Iterable[Node | None], start: int) -> tuple[set[Node], bool]:
+    """The nodes behind `roots` that were made after `start`, and whether they lead to any other tracked tensor."""
+    seen: set[Node] = set()
+    stack, leads_outside = list(roots), False
+    while stack:
+        node = stack.pop()
+        if node is None or node in seen:
+            continue
+        if node.number < start or (node.op is None and node.params is not _nobody):
+            leads_outside = True
+        else:
+            seen.add(node)
+            stack += node.parents
+    return seen, leads_outside
+
+
+def nodes_of(items: Sequence[Any]) -> list[Node | None]:
+    """The node of each item on the ordinary tape, or None."""
+    return [x._node if isinstance(x, Tensor) and x.requires_grad else None for x in items]
+
+
+def _track_on_tape(x: Tensor) -> tuple[Tensor, Node]:
+    """A copy of x for the function to use, and even overwrite, and the node where its gradient is collected."""
+    refresh(x)
+    data = kernels.copy(x._data) if x.ndim else x._data[()]
+    source = x._node if mode.grad else None
+    leaf = None if source else Node(None, (), (), _nobody, x.shape, x.dtype)
+    node = cast.record([data], [source or leaf], {"dtype": x.dtype}, data)
+    return wrap(data, node), leaf or node
+
+
+class Recording:
+    """One run of `f(x)` for a tree x, ready to pull gradients back from `value` to the leaves of x.
+
+    Outside other transforms it uses the ordinary tape, with its fused kernels. Inside them it is a level of its own.
+    """
+
+    def __init__(self, f: Callable, x: Any, has_aux: bool, caller: str) -> None:
+        given = leaves(x)
+        if not any(map(is_differentiable, given)):
+            found = sorted({str(getattr(leaf, "dtype", type(leaf).__name__)) for leaf in given})
+            raise TypeError(f"{caller}: only float and complex values have gradients, but got {found}")
+        self.on_tape, self.start = not mode.levels, tick()
+
+        def run(track: Callable) -> tuple[Any, Any]:
+            pairs = [track(to_tensor(leaf)) if is_differentiable(leaf) else (leaf, None) for leaf in given]
+            self.targets = [node for _, node in pairs]
+            arguments = [as_argument(new, old) if node else old for (new, node), old in zip(pairs, given, strict=True)]
+            with using(grad=True):
+                return split_aux(f(refill(x, arguments)), has_aux, caller)
+
+        if self.on_tape:
+            value, aux = run(_track_on_tape)
+            self.roots = nodes_of(leaves(value))
+            self.leads_outside = history(self.roots, self.start)[1]
+            self.value = _keeping_history(value, self.leads_outside)
+            self.aux = _keeping_history(aux, history(nodes_of(leaves(aux)), self.start)[1])
+        else:
+            with Reverse() as level:
+                value, aux = run(level.track)
+                values, self.roots = level.unwrap(leaves(value))
+                self.value, self.aux = refill(value, values), refill(aux, level.unwrap(leaves(aux))[0])
+
+    def pull(self, seeds: Sequence[Tensor | None], retain: bool = True) -> list[Tensor | None]:
+        """From a gradient or None for each leaf of the value, the gradient for each leaf of x that has one."""
+        pairs = [(root, conjugated(g)) for root, g in zip(self.roots, seeds, strict=True) if root and g is not None]
+        roots, gs = [root for root, _ in pairs], [g for _, g in pairs]
+        if self.on_tape:
+            create_graph = mode.grad and (self.leads_outside or any(g.requires_grad for g in gs))
+            # With nothing else tracked, every path ends at a target, and none needs pruning.
+            targets = [node for node in self.targets if node] if self.leads_outside else None
+            found = gradients(roots, gs, targets, retain or create_graph, create_graph)
+        else:
+            found = backpropagate(roots, gs, retain=retain, create_graph=mode.grad, on_tensors=True)
+            found = {node: conjugated(gradient).clone() for node, gradient in found.items()}
+        return [node and (found[node] if node in found else zeros_for(node).clone()) for node in self.targets]
+
+
+def _keeping_history(tree: Any, needed: bool) -> Any:
+    if needed and mode.grad:
+        return tree
+    return refill(tree, [y.detach() if isinstance(y, Tensor) else y for y in leaves(tree)])
+
+
+def of_arguments(f: Callable, argnums: Argnums, args: tuple, kwargs: dict, caller: str) -> tuple[Callable, Any]:
+    """`f` as a function of the argument that `argnums` names, or of a tuple of those; and its value in `args`."""
+    several = isinstance(argnums, Sequence)
+    named = list(argnums) if isinstance(argnums, Sequence) else [argnums]
+    if not all(-len(args) <= i < len(args) for i in named) or len({i % len(args) for i in named}) < len(named):
+        raise ValueError(f"{caller}: argnums={argnums} must name distinct ones of the {len(args)} positional arguments")
+
+    def partial(x: Any) -> Any:
+        filled = list(args)
+        for i, value in zip(named, x if several else [x], strict=True):
+            filled[i] = value
+        return f(*filled, **kwargs)
+
+    return partial, tuple(args[i] for i in named) if several else args[named[0]]
+
+
+def vjp(f: Callable, *xs: Any, has_aux: bool = False) -> tuple:
+    """`(f(*xs), pullback)`, and then aux. The pullback maps a gradient of the value to a tuple with one for each x."""
+    recording = Recording(lambda xs: f(*xs), xs, has_aux, "vjp")
+
+    def pullback(gradient: Any) -> tuple:
+        found = recording.pull(matching(gradient, recording.value, "vjp", "gradient"))
+        return like_inputs(refill(xs, found), (xs, gradient))
+
+    value, aux = like_inputs((recording.value, recording.aux), xs)
+    return (value, pullback, aux) if has_aux else (value, pullback)
+
+
+def value_and_grad(f: Callable, argnums: Argnums = 0, has_aux: bool = False) -> Callable:
+    """Like `grad`, but the function gives `(value, gradient)`, or `((value, aux), gradient)`, from one run of `f`."""
+
+    @functools.wraps(f)
+    def both(*args: Any, **kwargs: Any) -> tuple:
+        partial, x = of_arguments(f, argnums, args, kwargs, "grad")
+        recording = Recording(partial, x, has_aux, "grad")
+        value = recording.value
+        if not isinstance(value, Tensor) or value.shape or value.dtype.kind != "f":
+            found = f"{value.dtype} of shape {value.shape}" if isinstance(value, Tensor) else type(value).__name__
+            raise ValueError(f"grad: the function must return one real number, not {found}; see jacobian and has_aux")
+        gradient = refill(x, recording.pull([wrap(value.dtype.type(1))], retain=False))
+        return like_inputs(((value, recording.aux) if has_aux else value, gradient), x)
+
+    return both
+
+
+def grad(f: Callable, argnums: Argnums = 0, has_aux: bool = False) -> Callable:
+    """The function that gives the gradient of `f`, which returns one real number, in the form of argument `argnums`.
+
+    A tuple of `argnums` gives a tuple of gradients. With `has_aux`, `f` returns `(value, aux)`, and the result is
+    `(gradient, aux)`. Leaves that are not float or complex pass through, and have None for a gradient.
+    """
+    both = value_and_grad(f, argnums, has_aux)
+
+    @functools.wraps(f)
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, found = both(*args, **kwargs)
+        return (found, value[1]) if has_aux else found
+
+    return gradient

@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+
+import autodiff as ad
+
+X = np.array([0.3, -0.7])
+
+
+def declare(**rules):
+    @ad.primitive(**rules)
+    def sine(x):
+        return np.sin(x)
+
+    return sine
+
+
+def test_a_rule_in_tensor_ops_serves_every_order_and_mode():
+    sine = declare(x=lambda g, x: g.mul_(x.cos()))
+    assert ad.gradcheck(lambda x: sine(x) + x, [X], order=2, forward=True)
+    np.testing.assert_allclose(ad.vmap(ad.grad(sine))(X), np.cos(X))
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"x": lambda g, x: g * np.cos(x.numpy())},
+        {"x": lambda g, x: g * x.detach().cos()},
+        {"first_order": lambda g, x: [g * np.cos(x)]},
+    ],
+)
+def test_an_opaque_rule_serves_the_first_order_alone(rules):
+    sine = declare(**rules)
+    assert ad.gradcheck(sine, [X])
+    np.testing.assert_allclose(ad.jacobian(sine)(X), np.diag(np.cos(X)))
+    np.testing.assert_allclose(ad.vmap(ad.grad(sine))(X), np.cos(X))
+    with pytest.raises(RuntimeError, match="opaque"):
+        ad.grad(ad.grad(sine))(0.3)
+
+
+def test_wrong_shapes_and_counts_raise():
+    with pytest.raises(ValueError, match=r"shape \(2, 2\)"):
+        ad.gradcheck(declare(x=lambda g, x: g[:, None] * x), [X])
+    with pytest.raises(ValueError, match="2 gradients for 1 inputs"):
+        ad.gradcheck(declare(joint=lambda g: (g, g)), [X])
+
+
+class Power(ad.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, n):
+        ctx.save_for_backward(x)
+        ctx.n, signs = n, x.sign()
+        ctx.mark_non_differentiable(signs)
+        return x**n, signs
+
+    @staticmethod
+    def backward(ctx, g, _):
+        return g * ctx.n * ctx.saved_tensors[0] ** (ctx.n - 1), None
+
+
+class Sine(ad.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = x.cos()
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.slope
+
+
+def test_function():
+    x = ad.tensor(X, requires_grad=True)
+    assert not Power.apply(x, 3)[1].requires_grad
+    assert ad.autograd.gradgradcheck(Power.apply, (x, 3), check_fwd_over_rev=True)
+    np.testing.assert_allclose(ad.vmap(ad.hessian(lambda x: Power.apply(x, 3)[0]))(X), 6 * X)
+
+
+def test_function_with_values_hidden_in_its_context():
+    np.testing.assert_allclose(ad.vmap(ad.grad(Sine.apply))(X), np.cos(X))
+    with pytest.raises(RuntimeError, match="opaque"):
+        ad.grad(ad.grad(Sine.apply))(0.3)
