@@ -135,13 +135,24 @@ def grad(
     create_graph: bool = False,
     only_inputs: bool = True,
     allow_unused: bool | None = None,
+    is_grads_batched: bool = False,
     materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
     """The gradient of `outputs` for each of `inputs`, in its shape; no `grad` attribute changes.
 
     With `create_graph` the gradients can be differentiated in turn. An input that the outputs do not depend on is an
-    error, unless `allow_unused` (None for it) or `materialize_grads` (zeros).
+    error, unless `allow_unused` (None for it) or `materialize_grads` (zeros). With `is_grads_batched`, `grad_outputs`
+    and the results have one more leading axis.
     """
+    if is_grads_batched:
+        from autodiff.transforms.batching import vmap
+
+        def one(seeds: list) -> tuple:
+            return grad(
+                outputs, inputs, seeds, retain_graph, create_graph, True, allow_unused, False, materialize_grads
+            )
+
+        return vmap(one)([as_operand(seed) for seed in _listed(grad_outputs)])
     roots, seeds = _roots_and_seeds(outputs, grad_outputs, "grad")
     targets = [_node_of(x, "grad", f"input {i}") for i, x in enumerate(_listed(inputs))]
     if not targets:

@@ -71,7 +71,7 @@ class _Call:
         attributes, saved = self.runs[0]
         own = {name: x for name, x in attributes.items() if name not in ("needs_input_grad", "_materialize")}
         kept = [x for x in leaves([own, saved]) if not any(x is arg for arg in leaves(self.args))]
-        plain = all(x is None or isinstance(x, int | str | np.dtype) or isinstance(x, Tensor) for x in kept)
+        plain = all(x is None or isinstance(x, int | str | np.dtype | Tensor) for x in kept)
         if not plain or any(map(is_differentiable, kept)):
             return True
         return len(self.runs) > 1 and (any(isinstance(x, Tensor) for x in kept) or self.runs[1:] != self.runs[:-1])

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff.core.elementwise import elementwise
 from autodiff.core.modes import mode, using
 from autodiff.core.primitive import OUT, Primitive, saved_tensors
 from autodiff.core.tape import Node
@@ -13,7 +14,7 @@ from autodiff.core.tensor import Tensor, Trace, as_operand, to_array, wrap
 from autodiff.transforms.levels import Level
 from autodiff.transforms.trees import leaves, map_leaves, refill
 
-__all__ = ["primitive"]
+__all__ = ["elementwise", "primitive"]
 
 
 class _LeftTheTape(BaseException):
@@ -62,19 +63,34 @@ def _own(value: Any) -> Any:
     )
 
 
-def _refuse(g: Any, name: str) -> None:
-    raise RuntimeError(
-        f"the rule of {name} is opaque code, so it has no higher orders or forward mode: write it in tensor ops, "
-        "without .numpy(), .item() or .detach(), or declare composite="
-    )
+def _transpose(g: tuple, arrays: list, needs: tuple, run: Callable, linear: int, name: str) -> list:
+    """An opaque rule is linear in its first `linear` values. Probing it with unit vectors gives forward mode."""
+    if any(needs[linear:]) or any(x is not None and x.dtype.kind == "c" for x in arrays):
+        raise RuntimeError(
+            f"the rule of {name} is opaque code, so it has no higher orders: write it in tensor ops, "
+            "without .numpy(), .item() or .detach(), or declare composite="
+        )
+
+    def transposed(values: tuple) -> tuple:
+        tangents, seeds, saved = values[: len(g)], values[len(g) :][:linear], values[len(g) + linear :]
+        units, found = ([x if x is None else np.zeros_like(x) for x in seeds] for _ in range(2))
+        for unit, total in zip(units, found, strict=True):
+            for position in () if unit is None else np.ndindex(unit.shape):
+                unit[position] = 1
+                pairs = zip(run((*units, *saved)), tangents, strict=True)
+                total[position] = sum(np.sum(row * t) for row, t in pairs if row is not None and t is not None)
+                unit[position] = 0
+        return tuple(found)
+
+    return [*_OPAQUE(*g, *arrays, run=transposed, linear=0, name=name), *[None] * (len(arrays) - linear)]
 
 
-def _opaque_rule(*arrays: Any, run: Callable, name: str) -> tuple:
+def _opaque_rule(*arrays: Any, run: Callable, linear: int, name: str) -> tuple:
     return run(arrays)
 
 
 _opaque_rule.__module__ = "user"  # what it runs is no op of the library
-_OPAQUE = Primitive(_opaque_rule, {}, joint=_refuse)
+_OPAQUE = Primitive(_opaque_rule, {}, joint=_transpose)
 
 
 class UserOp(Primitive):
@@ -114,16 +130,18 @@ class UserOp(Primitive):
         if self.rules or self.joint:
             try:
                 with _Watch() as level:
-                    found = self._pull_tensors(*map_leaves(level.watched, given), params, parents)
+                    g_watched, saved = map_leaves(level.watched, given)
+                    found = self._pull_tensors(g_watched, saved, params, parents)
                     return level.unwrap(found)[0]
             except _LeftTheTape:
                 pass
 
         def run(arrays: tuple) -> tuple:
+            g_values, saved = refill(given, arrays)
             with using(grad=False, levels=()):
-                return tuple(self._pull_arrays(*refill(given, arrays), params, parents))
+                return tuple(self._pull_arrays(g_values, saved, params, parents))
 
-        return _OPAQUE(*leaves(given), run=run, name=self.name)
+        return _OPAQUE(*leaves(given), run=run, linear=len(leaves(g)), name=self.name)
 
     def _pull_arrays(self, g: Any, saved: Sequence, params: dict, parents: tuple) -> list:
         if self.first_order is None:

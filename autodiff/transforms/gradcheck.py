@@ -123,7 +123,7 @@ class _Check:
 
     def compare_column(self, method: str, column: int, analytic: np.ndarray, numerical: np.ndarray) -> None:
         for row in np.flatnonzero(self.differs(analytic, numerical)):
-            self.fail(method, row, column, analytic[row])
+            self.fail(method, int(row), column, analytic[row])
 
     def whole(self, forward: bool) -> None:
         """Compare every element of the Jacobian."""
@@ -186,7 +186,7 @@ class _Check:
         weight = self.random(self.outputs.size) if seeds is None else _flat(seeds)
         # Higher orders may take other code than the first, whose own derivative would agree with it even if wrong.
         (plain,), (recorded,) = self.backward([weight]), self.backward([weight], create_graph=True)
-        for column in np.flatnonzero(self.differs(recorded, plain)):
+        for column in np.flatnonzero(self.differs(recorded, plain)).tolist():
             raise GradcheckError(
                 f"gradcheck, order {self.order}: for {self.inputs.describe(column)}, backward gives "
                 f"{plain[column]:.8g}, but {recorded[column]:.8g} with create_graph=True"

@@ -30,7 +30,7 @@ def test_a_rule_in_tensor_ops_serves_every_order_and_mode():
 )
 def test_an_opaque_rule_serves_the_first_order_alone(rules):
     sine = declare(**rules)
-    assert ad.gradcheck(sine, [X])
+    assert ad.gradcheck(sine, [X], forward=True)
     np.testing.assert_allclose(ad.jacobian(sine)(X), np.diag(np.cos(X)))
     np.testing.assert_allclose(ad.vmap(ad.grad(sine))(X), np.cos(X))
     with pytest.raises(RuntimeError, match="opaque"):
@@ -79,3 +79,11 @@ def test_function_with_values_hidden_in_its_context():
     np.testing.assert_allclose(ad.vmap(ad.grad(Sine.apply))(X), np.cos(X))
     with pytest.raises(RuntimeError, match="opaque"):
         ad.grad(ad.grad(Sine.apply))(0.3)
+
+
+def test_elementwise():
+    @ad.elementwise(x=lambda g, x: 3 * g * x * x)
+    def cube(x):
+        return x * x * x
+
+    assert ad.gradcheck(cube, [X], order=2, forward=True)

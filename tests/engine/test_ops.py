@@ -152,7 +152,7 @@ def test_vmap_of_values_and_gradients(case):
     for mapped in {tuple(range(count)), *((i,) for i in range(count))}:
         rows = [[ad.tensor((sample if i in mapped else samples[0])[i]) for i in range(count)] for sample in samples]
         inputs = [ad.stack([row[i] for row in rows]) if i in mapped else rows[0][i] for i in range(count)]
-        got = ad.vmap(f, tuple(0 if i in mapped else None for i in range(count)))(*inputs)
+        got = ad.vmap(f, tuple(0 if i in mapped else None for i in range(count)), randomness="same")(*inputs)
         assert_same(got, [ad.stack(column) for column in zip(*(f(*row) for row in rows), strict=True)])
 
 

@@ -89,7 +89,7 @@ def test_checkpoint_repeats_draws_and_writes_once():
         call(block, x).sum().backward()
         return [y.tolist() for y in (x.grad, model.weight.grad, count, ad.rand(1))]
 
-    assert run(ad.checkpoint) == run(lambda f, x: f(x))
+    assert run(ad.utils.checkpoint.checkpoint) == run(lambda f, x: f(x))
 
 
 @pytest.mark.parametrize("fast", [False, True])
@@ -111,3 +111,8 @@ def test_autograd_functional():
     np.testing.assert_allclose(functional.hvp(lambda a: (a**3).sum(), x, x)[1], 6 * X * X)
     for product in functional.vjp, functional.jvp:
         np.testing.assert_allclose(product(ad.exp, x, x)[1], X * np.exp(X))
+
+
+def test_batched_seeds():
+    x = ad.tensor(X, requires_grad=True)
+    np.testing.assert_allclose(ad.autograd.grad(x * x, x, np.eye(2), is_grads_batched=True)[0], np.diag(2 * X))

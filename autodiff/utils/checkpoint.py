@@ -1,0 +1,5 @@
+"""`ad.checkpoint`, where PyTorch keeps it."""
+
+from autodiff.transforms.checkpoint import checkpoint
+
+__all__ = ["checkpoint"]
