@@ -7,6 +7,7 @@ from nn.functional.classification import *
 from nn.functional.convolution import *
 from nn.functional.dropouts import *
 from nn.functional.linear import *
+from nn.functional.margins import *
 from nn.functional.normalization import *
 from nn.functional.pooling import *
 from nn.functional.probabilities import *

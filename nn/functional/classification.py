@@ -5,15 +5,22 @@ from typing import Any
 
 import numpy as np
 
+import autodiff as ad
 from autodiff import Tensor, kernels, where
+from autodiff.core.elementwise import elementwise
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import as_operand
 from autodiff.kernels.general import FLOATS
+from autodiff.ops.declare import require
+from nn.functional.activation import logsigmoid
 from nn.functional.linear import checked_labels
-from nn.functional.reduction import check_reduction, reduced, weighted_mean
+from nn.functional.reduction import check_reduction, fitting, paired, reduced, weighted_mean
 from nn.functional.spatial import along_channels
 
-__all__ = ["cross_entropy", "nll_loss"]
+__all__ = [
+    "binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "dice_loss", "kl_div", "nll_loss",
+    "sigmoid_focal_loss", "softmax_focal_loss",
+]  # fmt: skip
 
 
 def class_operands(name: str, input: Any, target: Any, weight: Any, soft: bool = False) -> tuple[Tensor, Tensor, Any]:
@@ -124,3 +131,112 @@ def nll_loss(
         return nll_loss(x[None], labels[None], weight, ignore_index=ignore_index, reduction=reduction).squeeze()
     labels = checked_labels(labels, count=x.shape[1], name="nll_loss", ignored=ignore_index)
     return _surprise(x, labels, weight, ignore_index, 0.0, reduction)
+
+
+def softmax_focal_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    gamma: float = 2.0,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Tensor:
+    """-(1 - p) ** gamma · log p, where p is the label's softmax probability. The shapes are `cross_entropy`'s."""
+    x, labels, weight = class_operands("softmax_focal_loss", input, target, weight)
+    log_p = x.log_softmax(min(x.ndim - 1, 1))
+    focused = _focus(-log_p.expm1(), gamma) * log_p
+    return nll_loss(focused, labels, weight, ignore_index=ignore_index, reduction=reduction)
+
+
+def _focus(miss: Tensor, gamma: float) -> Tensor:
+    """miss ** gamma, without the infinite slope that a gamma under 1 has at a perfect prediction."""
+    if gamma < 0:
+        raise ValueError(f"focal loss: gamma cannot be negative, got {gamma}")
+    return where(miss == 0, 0.0**gamma, miss**gamma)
+
+
+def _floored_log(logarithm: Any) -> Any:
+    return ad.maximum(logarithm, -100)
+
+
+# PyTorch's floors, which keep the loss and its slope finite at 0 and 1.
+@elementwise(
+    p=lambda g, p, y: g * (p - y) / ad.maximum(p * (1 - p), 1e-12),
+    y=lambda g, p: g * (_floored_log(ad.log1p(-p)) - _floored_log(ad.log(p))),
+)
+def _binary_cross_entropy(p: Any, y: Any) -> Any:
+    return (y - 1) * _floored_log(ad.log1p(-p)) - y * _floored_log(ad.log(p))
+
+
+def binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
+) -> Tensor:
+    """-y · log p - (1 - y) · log(1 - p), for probabilities of equal shape. Each logarithm is at least -100."""
+    name = "binary_cross_entropy"
+    p, y = paired(name, input, target)
+    for values in (p.detach(), y.detach()):
+        require((values >= 0) & (values <= 1), values, f"{name}: inputs and targets must lie in [0, 1]")
+    return reduced(name, _binary_cross_entropy(p, y), reduction, weight)
+
+
+@elementwise(
+    x=lambda g, x, y, gain: g * ((1 - y) * ad.sigmoid(x) - gain * y * ad.sigmoid(-x)),
+    y=lambda g, x, gain: g * (logsigmoid(-x) - gain * logsigmoid(x)),
+    gain=lambda g, x, y: -g * y * logsigmoid(x),
+)
+def _logistic_loss(x: Any, y: Any, gain: Any) -> Any:
+    tail = ad.log1p(ad.exp(-abs(x)))
+    return (1 - y) * (ad.maximum(x, 0) + tail) + gain * y * (ad.maximum(-x, 0) + tail)
+
+
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    """`binary_cross_entropy` of sigmoid(input), accurate for any logit. `pos_weight` scales the term of y."""
+    name = "binary_cross_entropy_with_logits"
+    x, y = paired(name, input, target)
+    gain = 1.0 if pos_weight is None else fitting(name, pos_weight, x)
+    return reduced(name, _logistic_loss(x, y, gain), reduction, weight)
+
+
+def sigmoid_focal_loss(
+    inputs: Tensor, targets: Tensor, alpha: float = 0.25, gamma: float = 2.0, reduction: str = "none"
+) -> Tensor:
+    """The logistic loss times (1 - p) ** gamma, where p is the probability given to the target.
+
+    Positives weigh `alpha`, and negatives 1 - alpha; a negative `alpha` weighs all alike.
+    """
+    x, y = paired("sigmoid_focal_loss", inputs, targets)
+    if alpha > 1:
+        raise ValueError(f"sigmoid_focal_loss: alpha cannot exceed 1, got {alpha}")
+    losses = _logistic_loss(x, y, 1.0) * _focus(ad.lerp(x.sigmoid(), (-x).sigmoid(), y), gamma)
+    return reduced("sigmoid_focal_loss", losses, reduction, None if alpha < 0 else 1 - alpha + (2 * alpha - 1) * y)
+
+
+def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
+    """q · (log q - input), for log-probabilities and probabilities q (or their logarithms) of equal shape.
+
+    The divergence per sample is reduction="batchmean"; "mean" divides by every element.
+    """
+    x, y = paired("kl_div", input, target)
+    q, log_q = (y.exp(), y) if log_target else (y, y.log())
+    losses = where(q == 0, 0, q * (log_q - x))
+    if reduction == "batchmean":
+        return losses.sum() / (len(x) if x.ndim else 1)
+    return reduced("kl_div", losses, reduction)
+
+
+def dice_loss(input: Tensor, target: Tensor, smooth: float = 1.0, *, reduction: str = "mean") -> Tensor:
+    """1 - (2 Σ p·y + smooth) / (Σ p + Σ y + smooth) for each sample of probabilities and masks, both (N, *)."""
+    p, y = paired("dice_loss", input, target)
+    if p.ndim < 2 or smooth < 0:
+        raise ValueError(f"dice_loss: expected a batch of masks and smooth ≥ 0, got shape {p.shape} and {smooth}")
+    dims = tuple(range(1, p.ndim))
+    overlap, total = 2 * (p * y).sum(dims) + smooth, (p + y).sum(dims) + smooth
+    return reduced("dice_loss", where(total == 0, 0, 1 - overlap / total), reduction)

@@ -30,11 +30,11 @@ def paired(name: str, input: Any, target: Any) -> list[Tensor]:
     return pair
 
 
-def fitting(name: str, weight: Any, losses: Tensor) -> Tensor:
+def fitting(name: str, weight: Any, losses: Tensor, what: str = "a weight") -> Tensor:
     """A weight in the dtype of `losses`, which it must broadcast to."""
     weight = as_operand(weight)
     if check_broadcast(name, weight.shape, losses.shape) != losses.shape:
-        raise ValueError(f"{name}: a weight of shape {weight.shape} does not fit the shape {losses.shape}")
+        raise ValueError(f"{name}: {what} of shape {weight.shape} does not fit the shape {losses.shape}")
     return weight.to(losses.dtype)
 
 

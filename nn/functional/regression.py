@@ -119,7 +119,7 @@ def gaussian_nll_loss(
         variance = variance[..., None]
     if variance.ndim not in (0, x.ndim):
         raise ValueError(f"{name}: variances of shape {variance.shape} do not fit an input of shape {x.shape}")
-    variance = fitting(name, variance, x)
+    variance = fitting(name, variance, x, "a variance")
     require(~(variance < 0), variance.detach(), f"{name}: variances cannot be negative")
     # The floor changes the value and lets the gradient through.
     variance = where(variance < eps, variance - variance.detach() + eps, variance)
