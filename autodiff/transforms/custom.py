@@ -75,7 +75,9 @@ def _transpose(g: tuple, arrays: list, needs: tuple, run: Callable, linear: int,
         tangents, seeds, saved = values[: len(g)], values[len(g) :][:linear], values[len(g) + linear :]
         units, found = ([x if x is None else np.zeros_like(x) for x in seeds] for _ in range(2))
         for unit, total in zip(units, found, strict=True):
-            for position in () if unit is None else np.ndindex(unit.shape):
+            if unit is None or total is None:
+                continue
+            for position in np.ndindex(unit.shape):
                 unit[position] = 1
                 pairs = zip(run((*units, *saved)), tangents, strict=True)
                 total[position] = sum(np.sum(row * t) for row, t in pairs if row is not None and t is not None)
