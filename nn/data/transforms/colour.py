@@ -6,7 +6,8 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, kernels
-from nn.data.transforms.base import Draw, Transform, between, interval, probability, rounded_to
+from autodiff.core.tensor import wrap
+from nn.data.transforms.base import Draw, Transform, between, interval, probability, rounded_to, shared_draw
 
 __all__ = ["ColorJitter", "Grayscale", "Normalize", "RandomGrayscale"]
 
@@ -37,6 +38,8 @@ class Normalize(Transform):
     def __call__(self, image: Any) -> Tensor:
         if not isinstance(image, Tensor):
             raise TypeError(f"Normalize: expected a tensor, got a {type(image).__name__}; put ToTensor before it")
+        if not image.requires_grad and image._trace is None:
+            return wrap(self.apply(image._values("Normalize"), shared_draw(1)))
         mean, std = self._statistics(image)
         return ad.div(image - mean, std)
 
