@@ -1,7 +1,9 @@
 """tapegrad's layers, losses and data loading, under PyTorch's names."""
 
 from nn import data, functional, init, utils
+from nn.checkpoints import load, save
 from nn.containers import *
+from nn.evaluation import evaluate
 from nn.layers.activation import *
 from nn.layers.attention import *
 from nn.layers.convolution import *
@@ -15,3 +17,4 @@ from nn.layers.recurrent_variants import *
 from nn.layers.transformer import *
 from nn.module import Module
 from nn.parameter import Buffer, Parameter
+from nn.training import History, fit

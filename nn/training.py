@@ -1,0 +1,299 @@
+"""A training loop for supervised models, that can stop at any step and carry on."""
+
+import contextlib
+import dataclasses
+import inspect
+import itertools
+import math
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import autodiff as ad
+from autodiff import Tensor
+from autodiff.core.modes import using
+from nn import checkpoints
+from nn.data.samplers import require_count
+from nn.data.workers import Stream
+from nn.evaluation import Means, Metrics, evaluate, in_mode, named_metrics, no_means, predict, split_batch
+from nn.module import Module
+from optim import lr_scheduler
+
+
+class History(dict[str, list[float]]):
+    """One value an epoch for "loss", "lr" and each metric, and with validation for "val_loss" and so on.
+
+    Under early stopping, `best_epoch` indexes these lists.
+    """
+
+    best_epoch: int | None = None
+    stopped_early = False
+
+    def __str__(self) -> str:
+        rows = [["epoch", *self]]
+        rows += [[str(i), *(f"{v:.4g}" for v in row)] for i, row in enumerate(zip(*self.values(), strict=True), 1)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+
+
+@ad.no_grad()
+def _clip(parameters: list[Tensor], max_norm: float) -> None:
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    factor = (max_norm / (ad.stack([gradient.norm() for gradient in gradients]).norm() + 1e-6)).clamp(max=1.0)
+    for gradient in gradients:
+        gradient.mul_(factor)
+
+
+def training_step(model: Module, loss: Callable, optimizer: Any, clip_norm: float | None = None) -> Callable:
+    """The function `step(x, y) -> (loss, output)`, which changes the model and the optimizer and nothing else."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+    def find_gradients(x: Any, y: Any) -> tuple[Tensor, Any]:
+        optimizer.zero_grad()
+        output = predict(model, x)
+        value = loss(output, y)
+        value.backward()
+        if clip_norm is not None:
+            _clip(parameters, clip_norm)
+        return value, output
+
+    def step(x: Any, y: Any) -> tuple[Tensor, Any]:
+        result = find_gradients(x, y)
+        optimizer.step()
+        return result
+
+    def searching_step(x: Any, y: Any) -> tuple[Tensor, Any]:
+        first: list = []
+
+        def closure() -> Tensor:
+            result = find_gradients(x, y)
+            first[:] = first or result
+            return result[0]
+
+        optimizer.step(closure)
+        return first[0], first[1]
+
+    argument = inspect.signature(optimizer.step).parameters.get("closure")
+    return searching_step if argument is not None and argument.default is argument.empty else step
+
+
+@contextlib.contextmanager
+def _deferring_interrupts() -> Iterator[list]:
+    """A list that the first Ctrl-C is added to, for the block to act on. The second one raises at once."""
+    pending: list = []
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield pending
+        return
+
+    def defer(number: int, frame: Any) -> None:
+        pending.append(number)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    try:
+        signal.signal(signal.SIGINT, defer)
+        yield pending
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if pending:
+        raise KeyboardInterrupt
+
+
+@dataclasses.dataclass
+class _Progress:
+    """What a checkpoint holds of the loop itself."""
+
+    means: Means
+    history: dict[str, list[float]]
+    epoch: int = 0
+    steps: int = 0
+    # Whether the epoch's batches are done, and its validation is next.
+    trained: bool = False
+    best_epoch: int | None = None
+    best_weights: dict[str, Tensor] | None = None
+
+
+@dataclasses.dataclass
+class _Run:
+    """One call of `fit`."""
+
+    model: Module
+    loader: Any
+    optimizer: Any
+    scheduler: Any
+    metrics: dict[str, Callable]
+    checkpoint: str | os.PathLike | None
+    progress: _Progress
+    interrupts: list = dataclasses.field(default_factory=list)
+
+    @property
+    def _objects(self) -> tuple:
+        return self.model, self.optimizer, self.scheduler, self.loader if hasattr(self.loader, "state_dict") else None
+
+    def save(self) -> None:
+        if self.checkpoint is not None:
+            progress = vars(self.progress) | {"means": vars(self.progress.means)}
+            checkpoints.save(self.checkpoint, *self._objects, extra={"fit": progress})
+
+    def resume(self, path: Path) -> None:
+        run = checkpoints.read(path)
+        if not isinstance(run["extra"], dict) or "fit" not in run["extra"]:
+            raise ValueError(f"fit: {path} is not from fit; read it with nn.load, and give fit another path")
+        saved = run["extra"]["fit"]
+        if list(saved["history"]) != list(self.progress.history):
+            raise ValueError(f"fit: {path} records {list(saved['history'])}, not {list(self.progress.history)}")
+        if "scheduler" in run and self.scheduler is None:
+            raise ValueError(f"fit: {path} is of a run with a scheduler, and none was given")
+        checkpoints.restore(run, *self._objects)
+        self.progress = _Progress(**saved | {"means": Means(**saved["means"])})
+
+    def stop_if_interrupted(self) -> None:
+        if self.interrupts:
+            self.save()
+            raise KeyboardInterrupt
+
+    def train(self, step: Callable, step_scheduler: bool, save_every: int | None, bar: Any) -> None:
+        """What remains of the epoch's batches."""
+        progress, means = self.progress, self.progress.means
+        if hasattr(sampler := getattr(self.loader, "sampler", None), "set_epoch"):
+            sampler.set_epoch(progress.epoch)  # type: ignore[union-attr]
+        # A loader with a state has been told where to resume.
+        for batch in itertools.islice(self.loader, 0 if hasattr(self.loader, "state_dict") else means.batches, None):
+            x, y = split_batch(batch)
+            value, output = step(x, y)
+            loss = value.item()
+            if not math.isfinite(loss):
+                raise FloatingPointError(f"fit: loss {loss} in batch {means.batches + 1} of epoch {progress.epoch + 1}")
+            means.add(loss, output, y, self.metrics)
+            progress.steps += 1
+            if step_scheduler:
+                self.scheduler.step()
+            if bar.update():
+                bar.set_postfix(means.result(), refresh=False)
+            self.stop_if_interrupted()
+            if save_every and progress.steps % save_every == 0:
+                self.save()
+        progress.trained = True
+
+    def validate(self, validation: Iterable, loss: Callable) -> dict[str, float]:
+        def batches() -> Iterator:
+            for batch in validation:
+                with using(generator=None):  # the state to save is that of training
+                    self.stop_if_interrupted()
+                yield batch
+
+        # Draws of its own, the same each epoch, which neither change training nor are lost to an interrupt.
+        stream = Stream()
+        stream.move_to(0)
+        scores = stream.run(evaluate, self.model, batches(), loss, self.metrics)
+        return {f"val_{name}": score for name, score in scores.items()}
+
+    def end_epoch(self, scores: dict[str, float], monitor: str | None, sign: int) -> None:
+        """Record the scores, and keep the weights if `sign` times the monitored one is the lowest so far."""
+        progress = self.progress
+        for name, values in progress.history.items():
+            values.append(scores[name])
+        if monitor is not None:
+            best = math.inf if progress.best_epoch is None else sign * progress.history[monitor][progress.best_epoch]
+            if sign * scores[monitor] < best:
+                progress.best_epoch, progress.best_weights = progress.epoch, self.model.state_dict()
+        progress.epoch, progress.trained, progress.means = progress.epoch + 1, False, no_means(self.metrics)
+
+    def out_of_patience(self, patience: int | None) -> bool:
+        best = self.progress.best_epoch
+        return patience is not None and self.progress.epoch - (0 if best is None else best + 1) >= patience
+
+
+def _progress_bar(run: _Run, epochs: int, shown: bool) -> Any:
+    from tqdm.auto import tqdm
+
+    total = None
+    with contextlib.suppress(TypeError):  # a stream has no length
+        total = len(run.loader)
+    title = f"epoch {run.progress.epoch + 1}/{epochs}"
+    return tqdm(desc=title, total=total, initial=run.progress.means.batches, unit="batch", disable=not shown)
+
+
+def _schedule_timing(scheduler: Any, schedule_every: str | None) -> str | None:
+    """When to step the scheduler: each "step", each "epoch", or on each epoch's "score"."""
+    choices = (None, "epoch") if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) else (None, "epoch", "step")
+    if schedule_every not in choices:
+        raise ValueError(f"fit: schedule_every must be one of {choices} for this scheduler, got {schedule_every!r}")
+    if scheduler is None or "step" not in choices:
+        return scheduler and "score"
+    per_step = isinstance(scheduler, lr_scheduler.OneCycleLR)
+    return schedule_every or ("step" if per_step else "epoch")
+
+
+def fit(
+    model: Module,
+    loader: Iterable,
+    loss: Callable,
+    optimizer: Any,
+    epochs: int = 1,
+    *,
+    validation: Iterable | None = None,
+    metrics: Metrics = (),
+    scheduler: Any = None,
+    schedule_every: str | None = None,
+    clip_norm: float | None = None,
+    patience: int | None = None,
+    monitor: str | None = None,
+    mode: str | None = None,
+    checkpoint: str | os.PathLike | None = None,
+    checkpoint_every: int | None = None,
+    progress: bool = True,
+) -> History:
+    """Minimise `loss(model(x), y)` over the batches (x, y) of `loader`, and return the scores of each epoch.
+
+    `metrics` are "accuracy" or functions like `loss`. The scheduler steps every "epoch" or "step"; by default every
+    epoch, OneCycleLR aside. After `patience` epochs in which `monitor` ("val_loss", else "loss") reaches no new
+    "min" or "max" (`mode`), training stops; with `patience`, the model ends with its best weights.
+
+    The run is saved to `checkpoint` after each epoch, every `checkpoint_every` steps, and on Ctrl-C, which waits for
+    the step to end. If that file exists, the run carries on from it, up to `epochs` in all.
+    """
+    require_count("fit", "epochs", epochs, least=0)
+    for name, count in {"patience": patience, "checkpoint_every": checkpoint_every}.items():
+        if count is not None:
+            require_count("fit", name, count)
+    if clip_norm is not None and not clip_norm > 0:
+        raise ValueError(f"fit: clip_norm must be above 0, got {clip_norm}")
+    if checkpoint_every and checkpoint is None:
+        raise ValueError("fit: checkpoint_every needs a checkpoint path")
+    if checkpoint is not None and not Path(checkpoint).parent.is_dir():
+        raise FileNotFoundError(f"fit: the folder of the checkpoint {checkpoint} does not exist")
+    named, timing = named_metrics(metrics), _schedule_timing(scheduler, schedule_every)
+    names = [prefix + name for prefix in ([""] if validation is None else ["", "val_"]) for name in ("loss", *named)]
+    monitor = monitor or ("loss" if validation is None else "val_loss")
+    mode = mode or {"loss": "min", "accuracy": "max"}.get(monitor.removeprefix("val_"))
+    if monitor not in names or mode not in ("min", "max"):
+        raise ValueError(f'fit: needs a monitor among {names} and a mode "min" or "max", got {monitor!r} and {mode!r}')
+
+    start = _Progress(no_means(named), {name: [] for name in [*names, "lr"]})
+    run = _Run(model, loader, optimizer, scheduler, named, checkpoint, start)
+    if checkpoint is not None and Path(checkpoint).exists():
+        run.resume(Path(checkpoint))
+    step = training_step(model, loss, optimizer, clip_norm)
+    with _deferring_interrupts() as run.interrupts, in_mode(model, training=True), ad.enable_grad():
+        while run.progress.epoch < epochs and not run.out_of_patience(patience):
+            with _progress_bar(run, epochs, progress) as bar:
+                if not run.progress.trained:
+                    run.train(step, timing == "step", checkpoint_every, bar)
+                scores = run.progress.means.result() | ({} if validation is None else run.validate(validation, loss))
+                bar.set_postfix(scores)
+            scores["lr"] = float(optimizer.param_groups[0].get("lr", math.nan))
+            run.end_epoch(scores, monitor if patience else None, 1 if mode == "min" else -1)
+            if timing in ("epoch", "score"):
+                scheduler.step(*[scores[monitor]] if timing == "score" else [])
+            run.save()
+            if run.interrupts:
+                raise KeyboardInterrupt
+        if patience and run.progress.best_weights is not None:
+            model.load_state_dict(run.progress.best_weights)
+    history = History(run.progress.history)
+    history.best_epoch, history.stopped_early = run.progress.best_epoch, run.progress.epoch < epochs
+    return history
