@@ -1,0 +1,121 @@
+"""Tools for all of a model's parameters at once: clipping their gradients, penalties, and flattening."""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import autodiff as ad
+from autodiff.core.tensor import Tensor
+from autodiff.ops.statistics import vector_norm
+
+__all__ = [
+    "clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_", "get_total_norm", "l1_penalty", "l2_penalty",
+    "parameters_to_vector", "vector_to_parameters",
+]  # fmt: skip
+
+Tensors = Tensor | Iterable[Tensor]
+
+
+def _listed(tensors: Tensors, name: str) -> list[Tensor]:
+    listed = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    for item in listed:
+        if not isinstance(item, Tensor):
+            raise TypeError(f"{name}: expected tensors, such as model.parameters(); got {type(item).__name__}")
+    if not listed and isinstance(tensors, Iterator):
+        warnings.warn(f"{name}: the iterator of parameters is empty; was it used up before?", stacklevel=3)
+    return listed
+
+
+def _distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return list({id(tensor): tensor for tensor in tensors}.values())
+
+
+def _gradients(parameters: list[Tensor]) -> list[Tensor]:
+    return [gradient for parameter in _distinct(parameters) if (gradient := parameter.grad) is not None]
+
+
+def _check_limit(limit: Any, name: str) -> None:
+    if not isinstance(limit, Tensor) and not limit >= 0:
+        raise ValueError(f"{name}: the limit must be 0 or more, got {limit}")
+
+
+def get_total_norm(
+    tensors: Tensors, norm_type: float | str = 2.0, error_if_nonfinite: bool = False, foreach: bool | None = None
+) -> Tensor:
+    """The norm of the tensors' norms: for `norm_type` above 0, that of all their elements as one vector.
+
+    The result has no axes and no history. `foreach` has no effect.
+    """
+    order = float(norm_type)
+    with ad.no_grad():
+        norms = [vector_norm(x, order) for x in _listed(tensors, "get_total_norm") if x.numel()]
+        total = vector_norm(ad.stack(norms), order) if norms else ad.zeros(())
+    if error_if_nonfinite and not math.isfinite(total.item()):
+        raise RuntimeError(f"the total norm of order {order} is non-finite ({total.item()}), so it cannot be clipped")
+    return total
+
+
+def clip_grads_with_norm_(parameters: Tensors, max_norm: Any, total_norm: Tensor, foreach: bool | None = None) -> None:
+    """Multiply each gradient in place by min(1, max_norm / (total_norm + 1e-6))."""
+    _check_limit(max_norm, "clip_grads_with_norm_")
+    with ad.no_grad():
+        factor = (max_norm / (total_norm + 1e-6)).clamp(max=1.0)
+        for gradient in _distinct(_gradients(_listed(parameters, "clip_grads_with_norm_"))):
+            gradient.mul_(factor)
+
+
+def clip_grad_norm_(
+    parameters: Tensors,
+    max_norm: Any,
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scale the gradients in place so that their total norm is at most `max_norm`, and return the norm they had."""
+    _check_limit(max_norm, "clip_grad_norm_")
+    listed = _listed(parameters, "clip_grad_norm_")
+    total = get_total_norm(_gradients(listed), norm_type, error_if_nonfinite)
+    clip_grads_with_norm_(listed, max_norm, total)
+    return total
+
+
+def clip_grad_value_(parameters: Tensors, clip_value: Any, foreach: bool | None = None) -> None:
+    """Clamp each element of each gradient in place to [-clip_value, clip_value]."""
+    _check_limit(clip_value, "clip_grad_value_")
+    with ad.no_grad():
+        for gradient in _gradients(_listed(parameters, "clip_grad_value_")):
+            gradient.clamp_(-clip_value, clip_value)
+
+
+def _total(terms: list[Tensor]) -> Tensor:
+    return ad.stack(terms).sum() if terms else ad.zeros(())
+
+
+def l1_penalty(parameters: Tensors, weight: Any = 1.0) -> Tensor:
+    """weight·Σ|θ|, a term for the loss that adds weight·sign θ to each gradient."""
+    return weight * _total([abs(x).sum() for x in _distinct(_listed(parameters, "l1_penalty"))])
+
+
+def l2_penalty(parameters: Tensors, weight: Any = 1.0) -> Tensor:
+    """½·weight·Σ|θ|², a term for the loss that adds weight·θ to each gradient, as SGD's `weight_decay` does."""
+    distinct = _distinct(_listed(parameters, "l2_penalty"))
+    return weight / 2 * _total([(ad.view_as_real(x) if x.is_complex() else x).square().sum() for x in distinct])
+
+
+def parameters_to_vector(parameters: Tensors) -> Tensor:
+    """The elements of all parameters as one new vector, through which gradients flow."""
+    return ad.cat([parameter.reshape(-1) for parameter in _listed(parameters, "parameters_to_vector")])
+
+
+def vector_to_parameters(vec: Tensor, parameters: Tensors) -> None:
+    """Copy consecutive pieces of a vector into the parameters, which keep their dtypes."""
+    if not isinstance(vec, Tensor):
+        raise TypeError(f"vector_to_parameters: expected a tensor, got {type(vec).__name__}")
+    listed = _listed(parameters, "vector_to_parameters")
+    sizes = [parameter.numel() for parameter in listed]
+    if vec.shape != (sum(sizes),):
+        raise ValueError(f"vector_to_parameters: expected a vector of shape {(sum(sizes),)}, got {vec.shape}")
+    with ad.no_grad():
+        for parameter, piece in zip(listed, vec.split(sizes), strict=True):
+            parameter.copy_(piece.reshape(parameter.shape))
