@@ -146,14 +146,17 @@ def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return applied(_celu, input, inplace, alpha)
 
 
-def _normal_cdf(x: Any) -> Any:
-    # 1 + erf would cancel in the negative tail.
-    return 0.5 * erfc(x * -math.sqrt(0.5))
+def _gelu_slope(x: Any, out: Any) -> Any:
+    """Φ(x) + x · φ(x). Φ is out / x, far cheaper than a second erfc; near 0 the slope's series stands in."""
+    peak, square = (2 * math.pi) ** -0.5, x * x
+    series = 0.5 + peak * x * (2 - square * (2 / 3 - square * (3 / 20 - square * (1 / 42))))
+    return where(abs(x) < 0.03, series, out / x + peak * x * exp(-0.5 * square))
 
 
-@elementwise(x=lambda g, x: g * (_normal_cdf(x) + x * exp(-0.5 * x * x) * (2 * math.pi) ** -0.5))
+@elementwise(x=lambda g, x, out: g * _gelu_slope(x, out))
 def _gelu(x: Any) -> Any:
-    return x * _normal_cdf(x)
+    # 1 + erf would cancel in the negative tail.
+    return x * (0.5 * erfc(x * -math.sqrt(0.5)))
 
 
 _GELU_LINEAR = math.sqrt(8 / math.pi)

@@ -60,6 +60,7 @@ CASES = [
     # PyTorch rounds this slope to float32.
     own("hardsigmoid", [WIDE], lambda x: np.clip(x / 6 + 0.5, 0, 1)),
     functional("tanhshrink", [uniform(-0.6, 0.6, 3, 4)]),
+    functional("gelu-near-zero", [lambda rng: rng.uniform(-0.06, 0.06, 12) * (np.arange(12) > 0)]),
     functional("gelu-tanh", [WIDE], approximate="tanh"),
     functional("hardtanh", [WIDE], -2.0, 3.0),
     functional("threshold", [WIDE], 1.0, -3.0),
