@@ -15,7 +15,7 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.modes import using
-from nn import checkpoints
+from nn import checkpoints, utils
 from nn.data.samplers import require_count
 from nn.data.workers import Stream
 from nn.evaluation import Means, Metrics, evaluate, in_mode, named_metrics, no_means, predict, split_batch
@@ -39,14 +39,6 @@ class History(dict[str, list[float]]):
         return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
 
 
-@ad.no_grad()
-def _clip(parameters: list[Tensor], max_norm: float) -> None:
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    factor = (max_norm / (ad.stack([gradient.norm() for gradient in gradients]).norm() + 1e-6)).clamp(max=1.0)
-    for gradient in gradients:
-        gradient.mul_(factor)
-
-
 def training_step(model: Module, loss: Callable, optimizer: Any, clip_norm: float | None = None) -> Callable:
     """The function `step(x, y) -> (loss, output)`, which changes the model and the optimizer and nothing else."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -57,7 +49,7 @@ def training_step(model: Module, loss: Callable, optimizer: Any, clip_norm: floa
         value = loss(output, y)
         value.backward()
         if clip_norm is not None:
-            _clip(parameters, clip_norm)
+            utils.clip_grad_norm_(parameters, clip_norm)
         return value, output
 
     def step(x: Any, y: Any) -> tuple[Tensor, Any]:
