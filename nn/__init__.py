@@ -11,9 +11,12 @@ from nn.layers.dropouts import *
 from nn.layers.linear import *
 from nn.layers.losses import *
 from nn.layers.normalization import *
+from nn.layers.padding import *
 from nn.layers.pooling import *
+from nn.layers.pooling_variants import *
 from nn.layers.recurrent import *
 from nn.layers.recurrent_variants import *
+from nn.layers.resizing import *
 from nn.layers.transformer import *
 from nn.module import Module
 from nn.parameter import Buffer, Parameter

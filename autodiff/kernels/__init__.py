@@ -16,6 +16,7 @@ _MODULES = {
     "pooling": ["max_pool", "max_pool_backward", "avg_pool", "avg_pool_backward"],
     "normalization": ["batch_norm", "batch_norm_backward", "batch_norm_eval", "group_norm", "group_norm_backward"],
     "indexing": ["take", "locate"],
+    "resampling": ["resample", "blend", "blend_backward"],
     "layer_norm": ["layer_norm", "layer_norm_backward"],
     "dropout": ["dropout"],
     "softmax": ["softmax", "softmax_backward", "cross_entropy", "cross_entropy_backward"],

@@ -10,5 +10,9 @@ from nn.functional.linear import *
 from nn.functional.margins import *
 from nn.functional.normalization import *
 from nn.functional.pooling import *
+from nn.functional.pooling_variants import *
 from nn.functional.probabilities import *
+from nn.functional.rearranging import *
 from nn.functional.regression import *
+from nn.functional.resizing import *
+from nn.functional.sampling import *

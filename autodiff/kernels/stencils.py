@@ -1,0 +1,103 @@
+"""Sparse linear maps along one axis, for `kernels.resample`.
+
+A stencil is hashable. It turns `size` sources into `length` targets, and `taps()` gives the sources that each target
+reads, with their weights, as two (length, taps) arrays. A tap of weight 0 is not read.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Taps = tuple[np.ndarray, np.ndarray]
+
+
+def cubic_near(distance: Any, a: float = -0.75) -> Any:
+    """Keys' cubic convolution kernel, at distances from 0 to 1."""
+    return ((a + 2) * distance - (a + 3)) * distance * distance + 1
+
+
+def cubic_far(distance: Any, a: float = -0.75) -> Any:
+    """The same at distances from 1 to 2."""
+    return a * (((distance - 5) * distance + 8) * distance - 4)
+
+
+def tap_weights(fraction: Any, cubic: bool) -> dict[int, Any]:
+    """For a point `fraction` of the way from one pixel to the next: the weights, by offset from the first."""
+    if not cubic:
+        return {0: 1 - fraction, 1: fraction}
+    return {
+        -1: cubic_far(1 + fraction),
+        0: cubic_near(fraction),
+        1: cubic_near(1 - fraction),
+        2: cubic_far(2 - fraction),
+    }
+
+
+class Stretch(NamedTuple):
+    """Interpolation, with targets `step` sources apart. `mode` is "nearest", "nearest-exact", "linear" or "cubic"."""
+
+    size: int
+    length: int
+    step: float
+    mode: str
+    align_corners: bool = False
+    antialias: bool = False
+
+    def taps(self) -> Taps:
+        targets = np.arange(self.length)[:, None]
+        if self.antialias:
+            return self._widened((targets + 0.5) * self.step)
+        if self.mode.startswith("nearest"):
+            # PyTorch rounds to float32 at these points, which decides the pixel where a target lies on an edge.
+            half, step = 0.5 if self.mode == "nearest-exact" else 0, float(np.float32(self.step))
+            places = ((targets + half) * step - half).astype(np.float32) + half
+            return np.minimum(places.astype(np.int64), self.size - 1), np.ones(places.shape)
+        places = targets * self.step if self.align_corners else (targets + 0.5) * self.step - 0.5
+        if self.mode == "linear":
+            places = targets.astype(float) if self.length == self.size else places.clip(0, self.size - 1)
+        below = np.floor(places).astype(np.int64)
+        weights = tap_weights(places - below, self.mode == "cubic")
+        return (below + list(weights)).clip(0, self.size - 1), np.hstack(list(weights.values()))
+
+    def _widened(self, centres: np.ndarray) -> Taps:
+        """A filter as wide as the step, so that every source counts when the axis shrinks."""
+        width = max(self.step, 1)
+        radius = width * (2 if self.mode == "cubic" else 1)
+        sources = np.floor(centres - radius + 0.5).astype(np.int64) + np.arange(math.ceil(2 * radius) + 1)
+        distance = np.abs(sources + 0.5 - centres) / width
+        if self.mode == "cubic":
+            weights = np.where(distance < 1, cubic_near(distance, -0.5), cubic_far(distance.clip(max=2), -0.5))
+        else:
+            weights = (1 - distance).clip(0)
+        weights *= (sources >= 0) & (sources < self.size)
+        return sources, weights / weights.sum(1, keepdims=True)
+
+
+class Patches(NamedTuple):
+    """The contents of sliding windows, one window after another, with zeros for the padding."""
+
+    size: int
+    kernel: int
+    dilation: int
+    padding: int
+    stride: int
+
+    @property
+    def windows(self) -> int:
+        return (self.size + 2 * self.padding - self.dilation * (self.kernel - 1) - 1) // self.stride + 1
+
+    @property
+    def length(self) -> int:
+        return self.windows * self.kernel
+
+    def places(self) -> np.ndarray:
+        """The (windows, kernel) positions that are read, which may be outside the axis."""
+        return np.arange(self.windows)[:, None] * self.stride + np.arange(self.kernel) * self.dilation - self.padding
+
+    def taps(self) -> Taps:
+        sources = self.places().reshape(-1, 1)
+        return sources, ((sources >= 0) & (sources < self.size)).astype(float)
+
+
+Stencil = Stretch | Patches

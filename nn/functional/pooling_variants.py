@@ -1,0 +1,119 @@
+"""Unpooling, and power, stochastic and pyramid pooling."""
+
+import math
+from collections.abc import Sequence
+
+import autodiff as ad
+from autodiff import Tensor
+from autodiff.core.tensor import as_operand
+from autodiff.kernels.windows import Windows
+from nn.functional.pooling import _adaptive, _at_positions, _avg_pool, _avg_pool_transposed, _max_pool, sliding
+from nn.functional.spatial import Size, check_float, each_rank, per_axis
+
+__all__ = [
+    "avg_unpool1d", "avg_unpool2d", "avg_unpool3d", "max_unpool1d", "max_unpool2d", "max_unpool3d",
+    "lp_pool1d", "lp_pool2d", "lp_pool3d", "stochastic_pool1d", "stochastic_pool2d", "stochastic_pool3d",
+    "spatial_pyramid_pool",
+]  # fmt: skip
+
+
+def _unpooled_size(
+    name: str, x: Tensor, kernel: Size, stride: Size | None, padding: Size, wanted: Size | None
+) -> tuple:
+    rank = x.ndim - 2
+    kernel, padding = per_axis(kernel, rank, f"{name}: kernel_size", 1), per_axis(padding, rank, f"{name}: padding")
+    stride = per_axis(kernel if stride is None else stride, rank, f"{name}: stride", 1)
+    axes = zip(x.shape[2:], kernel, stride, padding, strict=True)
+    usual = tuple((n - 1) * step + taps - 2 * margin for n, taps, step, margin in axes)
+    wanted = wanted[-rank:] if isinstance(wanted, Sequence) else wanted
+    size = per_axis(usual if wanted is None else wanted, rank, f"{name}: output_size", 1)
+    if any(abs(n - m) >= step for n, m, step in zip(size, usual, stride, strict=True)):
+        raise ValueError(f"{name}: output_size {size} must differ from {usual} by less than the stride {stride}")
+    return size
+
+
+def _unpool_max(
+    name: str,
+    x: Tensor,
+    indices: Tensor,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    output_size: Size | None = None,
+) -> Tensor:
+    """Put each value of (N, C, *size) at the position that max pooling returned in `indices`, with zeros elsewhere."""
+    size, indices = _unpooled_size(name, x, kernel_size, stride, padding, output_size), as_operand(indices)
+    if x.shape not in (indices.shape, (1, *indices.shape)):
+        raise ValueError(f"{name}: the indices have shape {indices.shape}, but the input has {x.shape}")
+    blank = ad.zeros(*x.shape[:2], math.prod(size), dtype=x.dtype)
+    return blank.scatter(2, indices.reshape(x.shape).flatten(2), x.flatten(2)).unflatten(2, size)
+
+
+def _unpool_average(
+    name: str,
+    x: Tensor,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    output_size: Size | None = None,
+) -> Tensor:
+    """Copy each value of (N, C, *size) across the window that it was pooled from. Overlapping windows add up."""
+    check_float(x, name)
+    size = _unpooled_size(name, x, kernel_size, stride, padding, output_size)
+    model = ad.zeros(0, 0, *size, dtype=x.dtype)
+    axes = sliding(name, model, kernel_size, stride, padding, 1, ceil_mode=True).axes
+    counted = tuple(axis._replace(windows=n) for axis, n in zip(axes, x.shape[2:], strict=True))
+    if any(axis.taps()[1].min(initial=1) < 1 for axis in counted):
+        raise ValueError(f"{name}: pooling a size of {size} cannot give {x.shape[2:]}")
+    return _avg_pool_transposed(x, windows=Windows(counted, divisor_override=1))
+
+
+def _pool_power(
+    name: str, x: Tensor, norm_type: float, kernel_size: Size, stride: Size | None = None, ceil_mode: bool = False
+) -> Tensor:
+    """(sum of x ** p) ** (1 / p) over each window of (N, C, *size). Where the sum is 0, so is the gradient."""
+    windows = sliding(name, x, kernel_size, stride, 0, 1, ceil_mode=ceil_mode)
+    if not norm_type:
+        raise ValueError(f"{name}: norm_type must not be 0")
+    if math.isinf(norm_type):
+        sign = math.copysign(1, norm_type)
+        return sign * _max_pool(sign * x.abs(), windows=windows)[0]
+    sums = _avg_pool(x**norm_type, windows=windows) * math.prod(axis.kernel or 1 for axis in windows.axes)
+    return sums if norm_type == 1 else ad.where(sums == 0, 0, sums ** (1 / norm_type))
+
+
+def _pool_stochastic(
+    name: str, x: Tensor, kernel_size: Size, stride: Size | None = None, padding: Size = 0, training: bool = True
+) -> Tensor:
+    """From each window of (N, C, *size), one value drawn in proportion to its size; out of training, the expectation.
+
+    Negative values count as 0.
+    """
+    windows, x = sliding(name, x, kernel_size, stride, padding, 1, divisor_override=1), x.relu()
+    if not training:
+        sums = _avg_pool(x, windows=windows)
+        return _avg_pool(x * x, windows=windows) / ad.where(sums == 0, 1, sums)
+    # Of exponential clocks that run at rates x, each is the first to ring with probability x / sum(x).
+    clocks = -(-ad.rand_like(x)).log1p() + ad.finfo(x.dtype).tiny
+    return _at_positions(x, _max_pool(x.detach() / clocks, windows=windows)[1])
+
+
+def spatial_pyramid_pool(input: Tensor, levels: Sequence[int] = (1, 2, 4), mode: str = "max") -> Tensor:
+    """Pool (N, C, *size) over an n by n grid for each n in `levels`, by "max" or "avg", and join the flat results.
+
+    For images that is (N, C * sum(n * n)), whatever their size.
+    """
+    name, x = "spatial_pyramid_pool", as_operand(input)
+    if not 3 <= x.ndim <= 5 or mode not in ("max", "avg") or not levels:
+        raise ValueError(
+            f"{name}: expected (N, C, *size), levels and 'max' or 'avg'; got {x.shape}, {levels}, {mode!r}"
+        )
+    grids = [_adaptive(name, x, level) for level in levels]
+    pooled = [_max_pool(x, windows=grid)[0] if mode == "max" else _avg_pool(x, windows=grid) for grid in grids]
+    return ad.cat([level.flatten(1) for level in pooled], 1)
+
+
+max_unpool1d, max_unpool2d, max_unpool3d = each_rank(_unpool_max, "max_unpool{}d")
+avg_unpool1d, avg_unpool2d, avg_unpool3d = each_rank(_unpool_average, "avg_unpool{}d")
+lp_pool1d, lp_pool2d, lp_pool3d = each_rank(_pool_power, "lp_pool{}d")
+stochastic_pool1d, stochastic_pool2d, stochastic_pool3d = each_rank(_pool_stochastic, "stochastic_pool{}d")

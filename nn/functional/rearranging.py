@@ -1,0 +1,88 @@
+"""Moving values between pixels and channels: patches and shuffles."""
+
+from typing import Any
+
+from autodiff import Tensor
+from autodiff.core.tensor import as_operand
+from autodiff.kernels.stencils import Patches
+from nn.functional.resizing import resample
+from nn.functional.spatial import Size, check_float, per_axis
+
+__all__ = ["channel_shuffle", "fold", "pixel_shuffle", "pixel_unshuffle", "unfold"]
+
+
+def patches(name: str, size: Any, kernel_size: Size, dilation: Size, padding: Size, stride: Size) -> tuple:
+    """The `Patches` down and across an image of `size`."""
+    settings = {"size": size, "kernel_size": kernel_size, "dilation": dilation, "padding": padding, "stride": stride}
+    pairs = [per_axis(value, 2, f"{name}: {key}", int(key != "padding")) for key, value in settings.items()]
+    down, across = map(Patches, *pairs)
+    if min(down.windows, across.windows) < 1:
+        raise ValueError(f"{name}: no window fits, with {settings}")
+    return down, across
+
+
+def unfold(input: Tensor, kernel_size: Size, dilation: Size = 1, padding: Size = 0, stride: Size = 1) -> Tensor:
+    """The sliding windows of (N, C, H, W), or of (C, H, W), as the columns of (N, C * kH * kW, windows)."""
+    x = as_operand(input)
+    if x.ndim == 3:
+        return unfold(x.unsqueeze(0), kernel_size, dilation, padding, stride).squeeze(0)
+    if x.ndim != 4:
+        raise ValueError(f"unfold: expected an input of shape (N, C, H, W) or (C, H, W), got {x.shape}")
+    check_float(x, "unfold")
+    down, across = stencils = patches("unfold", x.shape[2:], kernel_size, dilation, padding, stride)
+    tiles = resample(x, stencils=stencils, transposed=False)
+    tiles = tiles.reshape(*x.shape[:2], down.windows, down.kernel, across.windows, across.kernel)
+    rows = x.shape[1] * down.kernel * across.kernel
+    return tiles.permute(0, 1, 3, 5, 2, 4).reshape(len(x), rows, down.windows * across.windows).contiguous()
+
+
+def fold(
+    input: Tensor, output_size: Size, kernel_size: Size, dilation: Size = 1, padding: Size = 0, stride: Size = 1
+) -> Tensor:
+    """The transpose of `unfold`: (N, C * kH * kW, windows) to (N, C, *output_size). Overlapping windows add up."""
+    x = as_operand(input)
+    if x.ndim == 2:
+        return fold(x.unsqueeze(0), output_size, kernel_size, dilation, padding, stride).squeeze(0)
+    check_float(x, "fold")
+    down, across = stencils = patches("fold", output_size, kernel_size, dilation, padding, stride)
+    taps, windows = down.kernel * across.kernel, down.windows * across.windows
+    if x.ndim != 3 or x.shape[1] % taps or x.shape[2] != windows:
+        raise ValueError(f"fold: expected an input of shape (N, C * {taps}, {windows}), got {x.shape}")
+    leading = len(x), x.shape[1] // taps
+    tiles = x.reshape(*leading, down.kernel, across.kernel, down.windows, across.windows).permute(0, 4, 2, 5, 3, 1)
+    tiles = tiles.reshape(len(x), down.length, across.length, leading[1]).movedim(-1, 1)
+    return resample(tiles, stencils=stencils, transposed=True)
+
+
+def _as_image(blocks: Tensor, leading: tuple, channels: int, height: int, width: int) -> Tensor:
+    """A channels-last copy of `blocks`, whose axes run over images, rows, columns and channels in that order."""
+    return blocks.reshape(*leading, height, width, channels).movedim(-1, -3).clone()
+
+
+def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
+    """(..., C * r * r, H, W) to (..., C, H * r, W * r): each r * r channels become a block of pixels."""
+    x, r = as_operand(input), upscale_factor
+    if x.ndim < 3 or r < 1 or x.shape[-3] % (r * r):
+        raise ValueError(f"pixel_shuffle: expected (..., C * r * r, H, W) with r > 0, got {x.shape} and r = {r}")
+    channels, height, width = x.shape[-3] // (r * r), *x.shape[-2:]
+    blocks = x.unflatten(-3, (channels, r, r)).movedim((-2, -4, -1, -3, -5), (-5, -4, -3, -2, -1))
+    return _as_image(blocks, x.shape[:-3], channels, height * r, width * r)
+
+
+def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
+    """(..., C, H * r, W * r) to (..., C * r * r, H, W): the inverse of `pixel_shuffle`."""
+    x, r = as_operand(input), downscale_factor
+    if x.ndim < 3 or r < 1 or x.shape[-2] % r or x.shape[-1] % r:
+        raise ValueError(f"pixel_unshuffle: expected (..., C, H * r, W * r) with r > 0, got {x.shape} and r = {r}")
+    channels, height, width = x.shape[-3], x.shape[-2] // r, x.shape[-1] // r
+    blocks = x.reshape(*x.shape[:-2], height, r, width, r).movedim((-4, -2, -5, -3, -1), (-5, -4, -3, -2, -1))
+    return _as_image(blocks, x.shape[:-3], channels * r * r, height, width)
+
+
+def channel_shuffle(input: Tensor, groups: int) -> Tensor:
+    """Deal the channels of (N, C, *size) out so that neighbours come from each of `groups` groups in turn."""
+    x = as_operand(input)
+    if x.ndim < 3 or groups < 1 or x.shape[1] % groups:
+        raise ValueError(f"channel_shuffle: expected (N, C, *size) with C a multiple of groups={groups}, got {x.shape}")
+    dealt = x.movedim(1, -1).unflatten(-1, (groups, x.shape[1] // groups)).transpose(-1, -2)
+    return dealt.flatten(-2).movedim(-1, 1).clone()

@@ -1,0 +1,161 @@
+"""Reading images between their pixels: grids and deformable convolution."""
+
+import functools
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+
+import autodiff as ad
+from autodiff import Tensor, kernels
+from autodiff.core.primitive import primitive
+from autodiff.core.tensor import as_operand, wrap
+from autodiff.kernels.stencils import tap_weights
+from autodiff.ops.conversion import operands_like
+from autodiff.ops.indexing import gather_rows
+from autodiff.ops.padding import pad
+from nn.functional.convolution import conv2d
+from nn.functional.rearranging import patches
+from nn.functional.spatial import Size, check_float, per_axis
+
+__all__ = ["affine_grid", "deform_conv2d", "grid_sample"]
+
+
+def _blend_composite(x: Tensor, weights: Tensor, places: Tensor) -> Tensor:
+    return (gather_rows(x, ad.arange(len(x)).reshape(len(x), 1, 1), places) * weights.unsqueeze(-1)).sum(-2)
+
+
+@primitive(
+    first_order=lambda g, x, weights, places: (*kernels.blend_backward(g, x, weights, places), None),
+    composite=_blend_composite,
+)
+def _blend(x: np.ndarray, weights: np.ndarray, places: np.ndarray) -> np.ndarray:
+    return kernels.blend(x, weights, places)
+
+
+def _brought_inside(place: Tensor, size: int, padding_mode: str, align_corners: bool) -> Tensor:
+    if padding_mode == "zeros":
+        return place
+    if padding_mode == "reflection" and size > 1:
+        start, span = (0, size - 1) if align_corners else (-0.5, size)
+        phase = (place - start) % (2 * span)
+        place = start + ad.where(phase < span, phase, 2 * span - phase)
+    # Unlike `clamp`, this gives no gradient on the border itself.
+    return ad.where(place <= 0, 0, ad.where(place >= size - 1, size - 1, place))
+
+
+def _axis_taps(place: Tensor, size: int, mode: str, padding_mode: str, align_corners: bool) -> list[tuple]:
+    """The (pixel, weight) pairs along one axis. With zeros for padding, pixels count from a frame one pixel wide."""
+    inside = functools.partial(_brought_inside, size=size, padding_mode=padding_mode, align_corners=align_corners)
+    place = place if mode == "bicubic" else inside(place)
+    if mode == "nearest":
+        # The weight keeps the grid in the graph, with gradient 0.
+        taps = [(place.detach().round(), 1 + 0 * place.clamp(0, 1))]
+    else:
+        below = place.detach().floor()
+        taps = [(below + shift, weight) for shift, weight in tap_weights(place - below, mode == "bicubic").items()]
+    taps = [(inside(pixel), weight) for pixel, weight in taps] if mode == "bicubic" else taps
+    frame = int(padding_mode == "zeros")
+    # `fmax` drops NaN, so no grid leads the kernel outside the image.
+    return [((pixel + frame).fmax(0).clamp(max=size - 1 + 2 * frame).long(), weight) for pixel, weight in taps]
+
+
+def sample(
+    x: Tensor, places: Sequence[Tensor], mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool = True
+) -> Tensor:
+    """(N, *points, C) values of x (N, C, *size), given each point's position in pixels: (N, *points) for each axis."""
+    sizes, shape = x.shape[2:], places[0].shape
+    x = pad(x, (1, 1) * len(sizes)) if padding_mode == "zeros" else x
+    taps, *others = (
+        _axis_taps(place.flatten(1), size, mode, padding_mode, align_corners)
+        for place, size in zip(places, sizes, strict=True)
+    )
+    for along, size in zip(others, x.shape[3:], strict=True):
+        taps = [(line * size + pixel, share * weight) for line, share in taps for pixel, weight in along]
+    pixels, weights = (ad.stack(column, 1).mT for column in zip(*taps, strict=True))
+    return _blend(x.movedim(1, -1).flatten(1, -2), weights, pixels).unflatten(1, shape[1:])
+
+
+def grid_sample(
+    input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
+) -> Tensor:
+    """Read (N, C, H, W) at the (x, y) points of a grid (N, H', W', 2), giving (N, C, H', W'); likewise in 3-D.
+
+    -1 and 1 are the outer edges of the image or, with `align_corners`, the centres of its outer pixels. `mode` is
+    "bilinear", "nearest" or "bicubic"; `padding_mode` is "zeros", "border" or "reflection".
+    """
+    x = as_operand(input)
+    check_float(x, "grid_sample")
+    (grid,), sizes = operands_like(x, grid), x.shape[2:]
+    if (
+        len(sizes) not in (2, 3)
+        or 0 in sizes
+        or (grid.ndim, *grid.shape[:: x.ndim - 1]) != (x.ndim, len(x), len(sizes))
+    ):
+        raise ValueError(
+            f"grid_sample: expected (N, C, H, W) with a grid (N, H', W', 2), or (N, C, D, H, W) with a grid "
+            f"(N, D', H', W', 3); got {x.shape} and {grid.shape}"
+        )
+    if mode not in ("bilinear", "nearest", "bicubic"):
+        raise ValueError(f"grid_sample: mode is 'bilinear', 'nearest' or 'bicubic', not {mode!r}")
+    if padding_mode not in ("zeros", "border", "reflection"):
+        raise ValueError(f"grid_sample: padding_mode is 'zeros', 'border' or 'reflection', not {padding_mode!r}")
+    places = [
+        (along + 1) * ((size - 1) / 2) if align_corners else (along + 1) * (size / 2) - 0.5
+        for along, size in zip(grid.unbind(-1)[::-1], sizes, strict=True)
+    ]
+    return sample(x, places, mode, padding_mode, bool(align_corners)).movedim(-1, 1).clone()
+
+
+def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
+    """The grid that has `grid_sample` apply the maps (N, 2, 3) to an output of `size` (N, C, H, W); likewise in 3-D."""
+    theta, rank = as_operand(theta), len(size) - 2
+    check_float(theta, "affine_grid")
+    if rank not in (2, 3) or theta.shape != (size[0], rank, rank + 1):
+        raise ValueError(f"affine_grid: theta of shape {theta.shape} does not suit an output of size {tuple(size)}")
+    sizes = per_axis(size[2:], rank, "affine_grid: size", 1)
+    lines = [(2 * np.arange(n) + 1 - n) / (max(n - 1, 1) if align_corners else n) for n in sizes]
+    points = np.stack([*np.meshgrid(*lines, indexing="ij")[::-1], np.ones(sizes)], -1, dtype=theta.dtype)
+    return (wrap(points.reshape(-1, rank + 1)) @ theta.mT).unflatten(1, sizes)
+
+
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size = (1, 1),
+    padding: Size = (0, 0),
+    dilation: Size = (1, 1),
+    mask: Tensor | None = None,
+) -> Tensor:
+    """`conv2d` of (N, C, H, W) with each tap moved by an offset (N, G * kH * kW * 2, H', W') of (dy, dx) pairs.
+
+    Each of G groups of channels has its own offsets. A `mask` (N, G * kH * kW, H', W') scales the taps (version 2).
+    """
+    name, weight = "deform_conv2d", as_operand(weight)
+    check_float(weight, name)
+    x, offset, scales = operands_like(weight, input, offset, mask)
+    if (x.ndim, offset.ndim, weight.ndim) != (4, 4, 4) or 0 in weight.shape or x.shape[1] % weight.shape[1]:
+        raise ValueError(
+            f"{name}: input {x.shape}, offset {offset.shape} and weight {weight.shape} do not fit together"
+        )
+    down, across = patches(name, x.shape[2:], weight.shape[2:], dilation, padding, stride)
+    (images, channels), taps, size = x.shape[:2], down.kernel * across.kernel, (down.windows, across.windows)
+    sets = offset.shape[1] // (2 * taps)
+    if not sets or channels % sets or offset.shape != (images, sets * taps * 2, *size):
+        wanted = f"({images}, G * {2 * taps}, {size[0]}, {size[1]}), where G divides {channels}"
+        raise ValueError(f"{name}: expected an offset of shape {wanted}; got {offset.shape}")
+    if scales is not None and scales.shape != (images, sets * taps, *size):
+        raise ValueError(f"{name}: expected a mask of shape {(images, sets * taps, *size)}, got {scales.shape}")
+
+    # Points are numbered (N * G, H', W', kH, kW).
+    moves = offset.reshape(images * sets, down.kernel, across.kernel, 2, *size).permute(3, 0, 4, 5, 1, 2)
+    rest = operands_like(x, down.places()[:, None, :, None], across.places()[:, None, :])
+    values = sample(x.reshape(images * sets, channels // sets, *x.shape[2:]), list(map(operator.add, moves, rest)))
+    values = values.reshape(images, sets, *size, taps, channels // sets)
+    if scales is not None:
+        values = values * scales.unflatten(1, (sets, taps)).movedim(2, -1).unsqueeze(-1)
+    # With each window's taps side by side, a plain convolution that strides over them does the rest.
+    lines = values.movedim(1, -2).reshape(images, size[0], size[1] * taps, channels).movedim(-1, 1)
+    return conv2d(lines, weight.flatten(2).unsqueeze(2), bias, (1, taps), groups=channels // weight.shape[1])
