@@ -1,12 +1,17 @@
 """tapegrad's layers, losses and data loading, under PyTorch's names."""
 
 from nn import data, functional, init, utils
+from nn.blocks.attending import *
+from nn.blocks.branches import *
+from nn.blocks.shortcuts import *
+from nn.blocks.stacks import *
 from nn.checkpoints import load, save
 from nn.containers import *
 from nn.evaluation import evaluate
 from nn.layers.activation import *
 from nn.layers.attention import *
 from nn.layers.convolution import *
+from nn.layers.convolution_variants import *
 from nn.layers.dropouts import *
 from nn.layers.linear import *
 from nn.layers.losses import *

@@ -1,0 +1,178 @@
+"""Blocks that add their input to their output."""
+
+import functools
+from collections.abc import Callable
+
+import autodiff as ad
+from autodiff import Tensor
+from nn import functional as F
+from nn import init
+from nn.blocks.stacks import Conv2dNormActivation, Maker
+from nn.containers import Sequential
+from nn.functional.dropouts import check_probability
+from nn.layers.activation import ReLU, ReLU6
+from nn.layers.convolution import Conv2d
+from nn.layers.linear import Linear
+from nn.layers.normalization import BatchNorm2d
+from nn.module import Module
+
+__all__ = [
+    "BasicBlock", "Bottleneck", "Highway", "InvertedResidual", "PreActBasicBlock", "PreActBottleneck",
+    "StochasticDepth",
+]  # fmt: skip
+
+
+class Highway(Module):
+    """t * activation(transform(x)) + (1 - t) * x with t = sigmoid(gate(x)), on (..., features).
+
+    A negative `gate_bias` makes the layer start close to the identity.
+    """
+
+    def __init__(self, features: int, activation: Callable[[Tensor], Tensor] = F.relu, gate_bias: float = -2.0) -> None:
+        self.transform, self.gate, self.activation = Linear(features, features), Linear(features, features), activation
+        assert self.gate.bias is not None
+        init.constant_(self.gate.bias, gate_bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input + self.gate(input).sigmoid() * (self.activation(self.transform(input)) - input)
+
+
+class _Residual(Module):
+    """Convolutions `conv1`, `conv2`, ..., each with its normalisation `bn1`, `bn2`, ..., and a shortcut."""
+
+    expansion: int
+    _preactivated = False
+
+    def __init__(
+        self,
+        inplanes: int,
+        planes: int,
+        stride: int = 1,
+        downsample: Module | None = None,
+        groups: int = 1,
+        base_width: int = 64,
+        dilation: int = 1,
+        norm_layer: Maker | None = None,
+    ) -> None:
+        norm_layer, outputs = norm_layer or BatchNorm2d, planes * self.expansion
+        convs = self._convolutions(inplanes, planes, stride, groups, base_width, dilation)
+        for number, conv in enumerate(convs, 1):
+            self.add_module(f"conv{number}", conv)
+            self.add_module(f"bn{number}", norm_layer(conv.in_channels if self._preactivated else conv.out_channels))
+        if downsample is None and (stride != 1 or inplanes != outputs):
+            downsample = Sequential(Conv2d(inplanes, outputs, 1, stride, bias=False))
+            downsample.extend([] if self._preactivated else [norm_layer(outputs)])
+        self.relu, self.downsample, self.stride = ReLU(), downsample, stride
+
+    def _convolutions(
+        self, inplanes: int, planes: int, stride: int, groups: int, base_width: int, dilation: int
+    ) -> list[Conv2d]:
+        raise NotImplementedError
+
+    def _shortcut(self, x: Tensor, activated: Tensor | None = None) -> Tensor:
+        return x if self.downsample is None else self.downsample(x if activated is None else activated)
+
+
+class BasicBlock(_Residual):
+    """ResNet's two 3x3 convolutions, from (N, inplanes, H, W) to (N, planes, H / stride, W / stride).
+
+    Where the shape changes, the shortcut is `downsample`: by default a 1x1 convolution and a normalisation.
+    """
+
+    expansion = 1
+
+    def _convolutions(
+        self, inplanes: int, planes: int, stride: int, groups: int, base_width: int, dilation: int
+    ) -> list[Conv2d]:
+        if (groups, base_width) != (1, 64):
+            raise ValueError(f"{type(self).__name__}: groups={groups} and base_width={base_width} need a Bottleneck")
+        return [
+            Conv2d(inplanes, planes, 3, stride, dilation, dilation, bias=False),
+            Conv2d(planes, planes, 3, 1, dilation, dilation, bias=False),
+        ]
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.relu(self.bn1(self.conv1(x)))
+        return self.relu(self.bn2(self.conv2(y)) + self._shortcut(x))
+
+
+class Bottleneck(_Residual):
+    """ResNet's 1x1, 3x3 and 1x1 convolutions, from (N, inplanes, H, W) to (N, 4 planes, H / stride, W / stride).
+
+    The 3x3 one has `groups` groups of planes * base_width / 64 channels, as in ResNeXt. The shortcut is `BasicBlock`'s.
+    """
+
+    expansion = 4
+
+    def _convolutions(
+        self, inplanes: int, planes: int, stride: int, groups: int, base_width: int, dilation: int
+    ) -> list[Conv2d]:
+        width = planes * base_width // 64 * groups
+        return [
+            Conv2d(inplanes, width, 1, bias=False),
+            Conv2d(width, width, 3, stride, dilation, dilation, groups, bias=False),
+            Conv2d(width, planes * self.expansion, 1, bias=False),
+        ]
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.relu(self.bn1(self.conv1(x)))
+        y = self.relu(self.bn2(self.conv2(y)))
+        return self.relu(self.bn3(self.conv3(y)) + self._shortcut(x))
+
+
+class PreActBasicBlock(BasicBlock):
+    """`BasicBlock` with normalisation and ReLU before each convolution, and nothing after the addition."""
+
+    _preactivated = True
+
+    def forward(self, x: Tensor) -> Tensor:
+        activated = self.relu(self.bn1(x))
+        return self.conv2(self.relu(self.bn2(self.conv1(activated)))) + self._shortcut(x, activated)
+
+
+class PreActBottleneck(Bottleneck):
+    """`Bottleneck` with normalisation and ReLU before each convolution, and nothing after the addition."""
+
+    _preactivated = True
+
+    def forward(self, x: Tensor) -> Tensor:
+        activated = self.relu(self.bn1(x))
+        y = self.conv2(self.relu(self.bn2(self.conv1(activated))))
+        return self.conv3(self.relu(self.bn3(y))) + self._shortcut(x, activated)
+
+
+class InvertedResidual(Module):
+    """MobileNetV2's 1x1 expansion, depthwise 3x3 and linear 1x1 projection, from (N, inp, H, W) to `oup` channels.
+
+    The input is added where the shape stays the same.
+    """
+
+    def __init__(self, inp: int, oup: int, stride: int, expand_ratio: float, norm_layer: Maker | None = None) -> None:
+        norm_layer, hidden = norm_layer or BatchNorm2d, round(inp * expand_ratio)
+        self.stride, self.out_channels, self.use_res_connect = stride, oup, stride == 1 and inp == oup
+        stage = functools.partial(Conv2dNormActivation, norm_layer=norm_layer, activation_layer=ReLU6)
+        expansion = [stage(inp, hidden, 1)] if expand_ratio != 1 else []
+        depthwise = stage(hidden, hidden, 3, stride, groups=hidden)
+        self.conv = Sequential(*expansion, depthwise, Conv2d(hidden, oup, 1, bias=False), norm_layer(oup))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.conv(x) if self.use_res_connect else self.conv(x)
+
+
+class StochasticDepth(Module):
+    """In training, zeroes a residual branch (N, ...) with probability `p`, or else divides it by 1 - p.
+
+    `mode` "row" decides for each sample, and "batch" once for all.
+    """
+
+    def __init__(self, p: float, mode: str) -> None:
+        check_probability(p, "StochasticDepth")
+        if mode not in ("row", "batch"):
+            raise ValueError(f"StochasticDepth: mode is 'row' or 'batch', not {mode!r}")
+        self.p, self.mode = p, mode
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training or not self.p:
+            return input
+        shape = (len(input), *(1,) * (input.ndim - 1)) if self.mode == "row" else ()
+        return input * F.dropout(ad.ones(shape, dtype=input.dtype), self.p)

@@ -1,0 +1,95 @@
+"""Blocks that apply a few layers in turn."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from nn.containers import Sequential
+from nn.functional.spatial import Size, per_axis
+from nn.layers.activation import ReLU
+from nn.layers.convolution import Conv2d
+from nn.layers.dropouts import Dropout
+from nn.layers.linear import Linear
+from nn.layers.normalization import BatchNorm2d
+from nn.module import Module
+
+__all__ = ["MLP", "Conv2dNormActivation", "MLPConv"]
+
+# A layer's class, or any function that makes one.
+Maker = Callable[..., Module]
+
+
+def _finish(width: int, norm_layer: Maker | None, activation_layer: Maker | None, inplace: bool | None) -> list[Module]:
+    layers = [norm_layer(width)] if norm_layer else []
+    if activation_layer:
+        layers.append(activation_layer() if inplace is None else activation_layer(inplace=inplace))
+    return layers
+
+
+class MLP(Sequential):
+    """Dense layers from (..., in_channels) to (..., hidden_channels[-1]).
+
+    Each is followed by dropout and, except for the last, first by `norm_layer` and `activation_layer`.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        hidden_channels: Sequence[int],
+        norm_layer: Maker | None = None,
+        activation_layer: Maker | None = ReLU,
+        inplace: bool | None = None,
+        bias: bool = True,
+        dropout: float = 0.0,
+    ) -> None:
+        if not hidden_channels:
+            raise ValueError("MLP: hidden_channels must list at least the output's width")
+        for depth, width in enumerate(hidden_channels, 1):
+            self.append(Linear(in_channels, width, bias))
+            if depth < len(hidden_channels):
+                self.extend(_finish(width, norm_layer, activation_layer, inplace))
+            self.append(Dropout(dropout, bool(inplace)))
+            in_channels = width
+
+
+class Conv2dNormActivation(Sequential):
+    """Convolution of (N, in_channels, H, W), normalisation and activation; None leaves a layer out.
+
+    By default the padding keeps the size for odd kernels, and there is a bias only without normalisation.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size = 3,
+        stride: Size = 1,
+        padding: Size | str | None = None,
+        groups: int = 1,
+        norm_layer: Maker | None = BatchNorm2d,
+        activation_layer: Maker | None = ReLU,
+        dilation: Size = 1,
+        inplace: bool | None = None,
+        bias: bool | None = None,
+    ) -> None:
+        if padding is None:
+            kernel, gaps = (
+                per_axis(n, 2, "Conv2dNormActivation: kernel_size or dilation", 1) for n in (kernel_size, dilation)
+            )
+            padding = [(taps - 1) // 2 * gap for taps, gap in zip(kernel, gaps, strict=True)]
+        bias = norm_layer is None if bias is None else bias
+        self.out_channels = out_channels
+        self.append(Conv2d(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias))
+        self.extend(_finish(out_channels, norm_layer, activation_layer, inplace))
+
+
+class MLPConv(Sequential):
+    """A small MLP slid over (N, in_channels, H, W): a convolution to `channels[0]`, then 1x1 ones, each with a ReLU."""
+
+    def __init__(
+        self, in_channels: int, channels: Sequence[int], kernel_size: Size, stride: Size = 1, padding: Size | str = 0
+    ) -> None:
+        if not channels:
+            raise ValueError("MLPConv: channels must list at least the output's width")
+        super().__init__(Conv2d(in_channels, channels[0], kernel_size, stride, padding), ReLU())
+        for before, after in itertools.pairwise(channels):
+            self.extend([Conv2d(before, after, 1), ReLU()])
