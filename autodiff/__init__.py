@@ -5,6 +5,7 @@ from math import e, inf, nan, pi
 from typing import Any
 
 from autodiff import autograd, backends, cuda, special
+from autodiff.compiler.compiled import compile
 from autodiff.core.modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from autodiff.core.tensor import Tensor
 from autodiff.devices import channels_last, channels_last_3d, contiguous_format, device, memory_format, preserve_format

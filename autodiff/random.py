@@ -44,11 +44,11 @@ class Generator:
 
     def initial_seed(self) -> int:
         """The seed."""
-        return int(self._state._data[0]) % 2**64
+        return int(self._state._values("initial_seed")[0]) % 2**64
 
     def get_state(self) -> Tensor:
         """A copy of the state, of shape (2,)."""
-        return wrap(self._state._data.copy())
+        return wrap(self._state._values("get_state").copy())
 
     def set_state(self, new_state: Any) -> "Generator":
         """Continue from a state that `get_state` gave; returns the generator."""
@@ -105,7 +105,11 @@ def draw(sample: Callable, shape: tuple[int, ...], generator: Generator | None =
     """The tensor `sample(numpy_generator, shape)`. Every random op draws through here; vmap may add leading axes."""
     batches = [level for level in mode.levels if level.draws_apart()]
     shape = (*(batch.size for batch in batches), *shape)
-    result = created(sample((generator or current_generator()).next_stream(), shape), **options)
+
+    def values() -> Any:
+        return sample((generator or current_generator()).next_stream(), shape)
+
+    result = created(mode.recorder.effect("a random draw", values) if mode.recorder else values(), **options)
     for batch in batches:
         result = batch.lift(result)
     return result

@@ -3,13 +3,14 @@
 A step has two halves. `advance` counts it and works out its numbers, in Python. `Update.run` applies the formula.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from autodiff import kernels
-from autodiff.core.modes import enable_grad
+from autodiff.core.modes import computed, enable_grad, mode
 from autodiff.core.storage import writable
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels.buffers import physical_order
@@ -52,19 +53,30 @@ class Update(NamedTuple):
     formula: Formula
     written: list[Tensor]
     gradients: list[Tensor]
-    numbers: tuple[float, ...]
+    numbers: Any
+    group: Group
+    states: list[dict]
 
     def run(self) -> None:
         """Overwrite the parameters and their moments."""
         arrays = [writable(tensor, "an optimizer step") for tensor in self.written]
-        width = len(arrays) // len(self.gradients)
-        rows = [
-            [*arrays[i * width : (i + 1) * width], np.asarray(gradient._values("an optimizer step"))]
-            for i, gradient in enumerate(self.gradients)
-        ]
-        if arrays[0].dtype.kind == "c":
-            rows = [[part(array) for array in row] for row in rows for part in (np.real, np.imag)]
-        kernels.update(self.formula, rows, self.numbers)
+        gradients = [gradient._data for gradient in self.gradients]
+        computed(
+            "optimizer step",
+            functools.partial(_update, self.formula, len(gradients)),
+            self.numbers,
+            *gradients,
+            *arrays,
+        )
+
+
+def _update(formula: Formula, count: int, numbers: Any, *arrays: Any) -> None:
+    """Run a formula on `count` gradients, which their parameters and moments follow."""
+    width = len(arrays) // count - 1
+    rows = [[*arrays[count + i * width : count + (i + 1) * width], arrays[i]] for i in range(count)]
+    if arrays[0].dtype.kind == "c":
+        rows = [[part(array) for array in row] for row in rows for part in (np.real, np.imag)]
+    kernels.update(formula, rows, numbers)
 
 
 class FusedOptimizer(Optimizer):
@@ -81,13 +93,54 @@ class FusedOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. `closure`, if given, runs first, and its result is returned."""
         loss = None if closure is None else enable_grad()(closure)()
-        for update in self.advance():
+        for update in self._recorded(mode.recorder) if mode.recorder else self.advance():
             update.run()
         return loss
 
+    def _recorded(self, recorder: Any) -> list[Update]:
+        """`advance` for `compile`, whose replays count their steps and read the options afresh."""
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                recorder.on_gradient(parameter, assigning=False)
+        updates = recorder.unwatched(self.advance)
+        # Guards keep these for as long as the recording lasts, so they hold no gradients.
+        batches = [update._replace(gradients=[]) for update in updates]
+        for tensor in (tensor for update in updates for tensor in update.written):
+            recorder.adopt(tensor)
+        structure = recorder.unwatched(functools.partial(self._structure, batches))
+        recorder.require(lambda: self._structure(batches) == structure)
+
+        def numbers(batch: Update, first: list) -> np.ndarray:
+            if first:
+                return np.array(first.pop(), np.float64)
+            counts = [self._count(state) for state in batch.states]
+            return np.array(self._all_numbers(batch.group, counts[0], batch.written[0].dtype), np.float64)
+
+        return [
+            update._replace(
+                numbers=recorder.effect("optimizer numbers", functools.partial(numbers, batch, [batch.numbers]))
+            )
+            for update, batch in zip(updates, batches, strict=True)
+        ]
+
+    def _structure(self, batches: list[Update]) -> list:
+        """What must stay as it is for the same updates to serve again."""
+        found: list = [self._parameter_ids(), id(self.state), *map(id, self.state.values())]
+        for batch in batches:
+            counts = {float(state["step"]._data) for state in batch.states if "step" in state}
+            found += (
+                self._rule(batch.group),
+                len(counts),
+                [id(item) for state in batch.states for item in state.values()],
+            )
+        return found
+
+    def _all_numbers(self, group: Group, count: float, dtype: np.dtype) -> tuple[float, ...]:
+        return *self._numbers(group, count), float(group["weight_decay"]), _SMALLEST_NORMAL.get(dtype, 0.0)
+
     def advance(self) -> list[Update]:
         """Count a step for each parameter that has a gradient, and return the updates that then complete it."""
-        updates = []
+        updates: list[Update] = []
         for group in self.param_groups:
             formula, moments = self._rule(group)
             batches: dict[tuple, Update] = {}
@@ -97,15 +150,17 @@ class FusedOptimizer(Optimizer):
                 state = self.state[parameter] if moments else {}
                 key = count, dtype = self._count(state), parameter._data.dtype
                 if key not in batches:
-                    shared = float(group["weight_decay"]), _SMALLEST_NORMAL.get(dtype, 0.0)
-                    batches[key] = Update(formula, [], [], self._numbers(group, count) + shared)
-                _, written, gradients, _ = batches[key]
+                    batches[key] = Update(formula, [], [], self._all_numbers(group, count, dtype), group, [])
+                _, written, gradients, _, _, states = batches[key]
+                states.append(state)
                 written.append(parameter)
                 gradients.append(parameter._grad)
                 for name in moments:
-                    if state.get(name) is None:
-                        state[name] = self._new_moment(parameter, group)
-                    written.append(state[name])
+                    if (moment := state.get(name)) is None:
+                        moment = state[name] = self._new_moment(parameter, group)
+                    elif moment._data.dtype is not dtype:  # the model has been cast
+                        moment = state[name] = moment.to(dtype)
+                    written.append(moment)
             updates += batches.values()
         return updates
 
@@ -113,13 +168,32 @@ class FusedOptimizer(Optimizer):
         """Add one to a parameter's count of steps, and return it."""
         if "step" not in state:
             state["step"] = wrap(np.float64(0))
-        count = writable(state["step"], "an optimizer step")
-        count += 1
-        return float(count)
+        step = state["step"]
+        count = float(step._data) + 1
+        if step._storage is None and mode.journal is None:
+            step._data = np.float64(count)
+        else:
+            writable(step, "an optimizer step")[()] = count
+        return count
 
     def _new_moment(self, parameter: Tensor, group: Group) -> Tensor:
         array = parameter._data
         return wrap(kernels.zeros(array.shape, array.dtype, physical_order(array.shape, array.strides)))
+
+    def _loaded_state(self, parameter: Tensor, saved: Any, position: int, group: Group) -> Any:
+        state = super()._loaded_state(parameter, saved, position, group)
+        moments = self._rule(group).moments
+        if state and not isinstance(state, dict):
+            raise ValueError(f"{self._name}: the state of parameter {position} must be a dict")
+        for name in moments if state else ():
+            if name not in state or (
+                state[name] is not None and getattr(state[name], "shape", None) != parameter.shape
+            ):
+                found = f"has shape {getattr(state[name], 'shape', None)}" if name in state else "is missing"
+                raise ValueError(f"{self._name}: {name} of parameter {position}, of shape {parameter.shape}, {found}")
+        if state and "step" in state:
+            state["step"] = wrap(np.float64(float(state["step"])))
+        return state
 
     def _check_group(self, group: Group) -> None:
         self._check_range(group, "lr", "weight_decay")

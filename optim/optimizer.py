@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.modes import no_grad
+from autodiff.core.modes import mode, no_grad
 from autodiff.core.tensor import Tensor, to_array, wrap
 from autodiff.transforms.trees import map_leaves
 
@@ -89,20 +89,26 @@ class Optimizer:
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop every parameter's gradient, or fill it with zeros."""
+        if mode.recorder:
+            known = self._parameter_ids()
+            mode.recorder.require(lambda: self._parameter_ids() == known)
         for group in self.param_groups:
             for parameter in group["params"]:
                 if set_to_none:
-                    parameter._grad = None
-                elif parameter._grad is not None:
+                    parameter.grad = None
+                elif parameter.grad is not None:
                     with no_grad():
-                        parameter._grad.detach_().zero_()
+                        parameter.grad.detach_().zero_()
+
+    def _parameter_ids(self) -> list:
+        return [(id(group), *map(id, group["params"])) for group in self.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of "state" and "param_groups", in which each parameter is replaced by its position."""
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         positions = {parameter: position for position, parameter in enumerate(parameters)}
         groups = [group | {"params": [positions[p] for p in group["params"]]} for group in self.param_groups]
-        state = {positions[p]: self.state[p] for p in parameters if self.state.get(p)}
+        state: dict = {positions[p]: self.state[p] for p in parameters if self.state.get(p)}
         # A subclass may keep state of its own under a name.
         state |= {key: value for key, value in self.state.items() if not isinstance(key, Tensor)}
         return copied({"state": state, "param_groups": groups})
@@ -115,7 +121,8 @@ class Optimizer:
         sizes = [[len(group.get("params", ())) for group in groups] for groups in (self.param_groups, saved_groups)]
         if sizes[0] != sizes[1]:
             raise ValueError(f"{self._name} has groups of {sizes[0]} parameters, but the state_dict has {sizes[1]}")
-        groups, state = [], {}
+        groups: list[Group] = []
+        state: dict = {}
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
             groups.append(self._loaded_group(group, saved))
             for parameter, position in zip(group["params"], saved["params"], strict=True):

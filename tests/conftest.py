@@ -1,3 +1,4 @@
+import gc
 import os
 
 import numpy as np
@@ -15,3 +16,11 @@ def torch():
     module = __import__("torch") if os.environ.get("CI") else pytest.importorskip("torch")
     module.set_num_threads(1)
     return module
+
+
+@pytest.fixture
+def small_heap():
+    """A recording lists every object that exists, which is slow among all those of pytest and PyTorch."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

@@ -56,7 +56,7 @@ def gradients(
     roots: Sequence[Node], seeds: Sequence[Tensor], targets: Sequence[Node] | None, retain: bool, create_graph: bool
 ) -> dict[Node, Tensor]:
     """`backpropagate`, with tensors in and out. Each result has memory of its own, and is conjugated for users."""
-    if create_graph or any(seed._trace is not None for seed in seeds):
+    if create_graph or mode.recorder or any(seed._trace is not None for seed in seeds):
         found = backpropagate(roots, seeds, targets, retain=retain, create_graph=create_graph, on_tensors=True)
         with using(grad=create_graph):
             return {node: conjugated(gradient).clone() for node, gradient in found.items()}
@@ -81,12 +81,12 @@ def gradients(
 
 
 def _accumulate(tensor: Tensor, gradient: Tensor) -> None:
-    if tensor._grad is None:
-        tensor._grad = gradient
-    elif gradient.requires_grad or tensor._grad.requires_grad:
-        tensor._grad = tensor._grad + gradient
+    if tensor.grad is None:
+        tensor.grad = gradient
+    elif gradient.requires_grad or tensor.grad.requires_grad:
+        tensor.grad = tensor.grad + gradient
     else:
-        write(tensor._grad, tensor._grad + gradient, "backward")
+        write(tensor.grad, tensor.grad + gradient, "backward")
 
 
 def backward(

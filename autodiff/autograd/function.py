@@ -80,7 +80,7 @@ class _Call:
         run = 0
         if self.is_opaque():
             g = tuple(x if x is None else x.detach() for x in g)
-            run = out[-1].item()
+            run = out[-1].item() if len(self.runs) > 1 else 0
         ctx, (attributes, saved), known = FunctionCtx(), self.runs[run], [*inputs, *out]
         vars(ctx).update(attributes)
         ctx.saved_tensors = tuple(known[x].clone() if type(x) is int else x for x in saved)
@@ -113,6 +113,7 @@ class Function:
 
         run.__name__, run.__module__ = cls.__name__, cls.__module__
         op = UserOp(run, {}, joint=lambda g, inputs, out: call.backward(g, inputs, out))
+        op.made_of_ops = True
         *outputs, _ = op(*(args[i] for i in call.places)) if call.places else map(as_operand, run())
         outputs = [y.detach() if constant else y for y, constant in zip(outputs, call.constant, strict=True)]
         return outputs[0] if call.single else tuple(outputs)

@@ -40,22 +40,32 @@ def backpropagate(
     retain: bool = False,
     create_graph: bool = False,
     on_tensors: bool = False,
+    cut: bool = False,
 ) -> dict[Node, Any]:
     """The gradients that reach `targets` (default: every leaf), given one seed for each root.
 
     Seeds and results are tensors if `on_tensors`, else NumPy values. Results may alias each other and the seeds.
+    With `cut`, the targets count as leaves without hooks.
     """
+    if mode.recorder and not cut:
+        mode.recorder.on_backward(roots, targets)
     useful = None if targets is None else leading_to(roots, targets)[0]
     before, mode.grad = mode.grad, create_graph
     try:
         with np.errstate(all="ignore"):
-            return _sweep(roots, seeds, set(targets or ()), useful, retain, on_tensors)
+            return _sweep(roots, seeds, set(targets or ()), useful, retain, on_tensors, cut)
     finally:
         mode.grad = before
 
 
 def _sweep(
-    roots: Sequence[Node], seeds: Sequence, targets: set[Node], useful: set[Node] | None, retain: bool, on_tensors: bool
+    roots: Sequence[Node],
+    seeds: Sequence,
+    targets: set[Node],
+    useful: set[Node] | None,
+    retain: bool,
+    on_tensors: bool,
+    cut: bool,
 ) -> dict[Node, Any]:
     pending: dict[Node, Any] = {}
     heap: list[tuple[int, Node]] = []
@@ -83,6 +93,9 @@ def _sweep(
                 send(parents * len(pieces), pieces, node)
                 return
             g, mask, owned = g.finish(on_tensors)
+        if cut and node in targets:
+            found[node] = g
+            return
         if node.hooks:
             g, mask, owned = run_hooks(node, g, mask)
         if op is None or node in targets:

@@ -14,12 +14,13 @@ from autodiff.kernels import tuning
 from autodiff.kernels.formula import Formula
 from autodiff.ops.conversion import cast
 from autodiff.ops.indexing import add_scattered, scatter_sum
+from autodiff.ops.joining import _cat
+from autodiff.ops.products import _matmul
 from autodiff.ops.reductions import sum_to
 from autodiff.ops.selection import where
-from autodiff.ops.views import _expand, _permute, _reshape, assemble, basic_index
+from autodiff.ops.views import _expand, _permute, _reshape, assemble, basic_index, swap_last
 
 _ADD = Formula(lambda x, y: x + y, 2)
-_ADD_IN_PLACE = Formula(lambda x, y: (x + y,), 2)
 _KEEP = Formula(lambda mask, x: where(mask, x, 0), 2)
 
 
@@ -66,10 +67,8 @@ class Total:
         elif not self.owned:
             self.dense = kernels.evaluate(_ADD, self.dense, term)
             self.owned = type(self.dense) is np.ndarray
-        elif self.dense.size < tuning.NATIVE_ELEMENTS:
-            self.dense += term
         else:
-            kernels.update(_ADD_IN_PLACE, [(self.dense, term)], ())
+            kernels.add_into(self.dense, term)
 
     def pass_through_view(self) -> list[Partial] | None:
         """If the node is a view of which a few small pieces were read: those pieces, as gradients of its source.
@@ -107,6 +106,8 @@ class Total:
             self._add_dense(_sum_of_outers(outers), None, True)
         sliced = [piece for piece in self.pieces if isinstance(piece, Sliced)]
         scattered = [piece for piece in self.pieces if isinstance(piece, Scattered)]
+        if not sliced and not scattered:
+            return self.dense, None, self.owned
         if on_tensors:
             terms = [scatter_sum(piece.gradient, *piece.where, shape=node.shape) for piece in scattered]
             if sliced:
@@ -128,17 +129,11 @@ class Total:
         return total, None, True
 
 
-def _sum_of_outers(outers: list[Outer]) -> np.ndarray:
-    rows = _rows_of([piece.gradient for piece in outers])
+def _sum_of_outers(outers: list[Outer]) -> Any:
+    rows = _cat(*[piece.gradient for piece in outers], dim=-2)
     if outers[0].where is None:
-        return kernels.reduce_sum(rows, (0,))[0]
-    return kernels.matmul(rows.T, _rows_of([piece.where for piece in outers]))
-
-
-def _rows_of(matrices: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate(
-        matrices, out=kernels.empty((sum(map(len, matrices)), matrices[0].shape[1]), matrices[0].dtype)
-    )
+        return sum_to(rows, rows.shape[1:])
+    return _matmul(swap_last(rows), _cat(*[piece.where for piece in outers], dim=-2))
 
 
 def add(total: Any, gradient: Any, node: Node) -> Any:

@@ -14,10 +14,14 @@ class _Mode(threading.local):
     double = False
     # The jvp, vmap and nested grad calls under way, outermost first.
     levels: tuple = ()
+    # Whether a transform is to differentiate what runs now, perhaps more than once.
+    differentiating = False
     # While a list, each write first appends what undoes it.
     journal: list | None = None
     # What stands in for the default random generator, as while a data loader makes an item.
     generator: Any = None
+    # What notes every computation, while `compile` records a function.
+    recorder: Any = None
 
 
 mode = _Mode()
@@ -37,14 +41,24 @@ def using(**settings: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def double_precision() -> Iterator[None]:
-    """Run every op in float64 or complex128, whatever its inputs are."""
+def intercepting(**settings: Any) -> Iterator[None]:
+    """`using`, for fields that ops heed only off their fast path."""
     intercepted.append(None)
     try:
-        with using(double=True):
+        with using(**settings):
             yield
     finally:
         intercepted.pop()
+
+
+def double_precision() -> contextlib.AbstractContextManager:
+    """Run every op in float64 or complex128, whatever its inputs are."""
+    return intercepting(double=True)
+
+
+def computed(name: str, function: Callable, *arrays: Any) -> Any:
+    """`function(*arrays)`, for work on tensors' arrays that is no op. A recorder must see all of that too."""
+    return mode.recorder.run(name, function, arrays) if intercepted and mode.recorder else function(*arrays)
 
 
 class _GradMode:
@@ -125,3 +139,16 @@ class set_grad_enabled(_GradMode):
 def is_grad_enabled() -> bool:
     """Whether ops on this thread are recorded."""
     return mode.grad
+
+
+def replayed(action: Callable[..., None]) -> Callable[..., None]:
+    """Mark a function that changes plain Python state and takes no tensors: a compiled function calls it again."""
+
+    @functools.wraps(action)
+    def act(*args: Any, **kwargs: Any) -> None:
+        if mode.recorder:
+            mode.recorder.effect(action.__qualname__, functools.partial(action, *args, **kwargs), (args, kwargs))
+        else:
+            action(*args, **kwargs)
+
+    return act

@@ -18,8 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import dtypes
-from autodiff.core.modes import intercepted, mode
+from autodiff import dtypes, kernels
+from autodiff.core.modes import computed, intercepted, mode
 from autodiff.core.storage import link, refresh, storage_of
 from autodiff.core.tape import Node, OfOutput, Partial
 from autodiff.core.tensor import Tensor, wrap
@@ -65,6 +65,8 @@ class Primitive:
     elementwise = False
     # Whether `pull` takes a gradient that it may overwrite, and returns ones that the engine may.
     consumes = False
+    # Whether the function runs tensor ops, which a recorder then takes one by one.
+    made_of_ops = False
 
     def __init__(
         self,
@@ -102,7 +104,8 @@ class Primitive:
         self._shape_reads = [(f"{name}_shape", i) for i, name in enumerate(self.inputs) if f"{name}_shape" in sources]
         self._reads_shapes = "shapes" in sources
         self._keepers: dict[tuple, Callable] = {}
-        if forward.__module__.partition(".")[0] in ("autodiff", "nn") and OPS.setdefault(self.name, self) is not self:
+        self.built_in = forward.__module__.partition(".")[0] in ("autodiff", "nn")
+        if self.built_in and OPS.setdefault(self.name, self) is not self:
             raise ValueError(f"two ops are named {self.name}")
 
     def __repr__(self) -> str:
@@ -146,14 +149,17 @@ class Primitive:
         if mode.grad and any(parents):
             for i, kept in enumerate(self.keeper(parents)((*inputs, None, None, None))[:OUT]):
                 if isinstance(kept, Tensor) and kept._storage is not None and kept._storage.external:
-                    arrays[i] = np.array(arrays[i])
+                    arrays[i] = computed("copy", kernels.copy, arrays[i])
         return self._apply(inputs, arrays, parents, params)
 
     def _apply(self, inputs: Sequence, arrays: list, parents: list, params: dict) -> Any:
         if self.view:
             storage_of(inputs[0])
             arrays[0] = inputs[0]._data
-        value = quiet().run(self.forward, *arrays, **params)
+        if intercepted and mode.recorder:
+            value = mode.recorder.apply(self, arrays, params)
+        else:
+            value = quiet().run(self.forward, *arrays, **params)
         recorded = any(parents) and mode.grad
         if type(value) is tuple:
             value, residuals = value[: self.outputs], value[self.outputs or len(value) :]
@@ -186,13 +192,16 @@ class Primitive:
         if self._reads_shapes:
             params = params | {"shapes": [None if value is None else value.shape for value in values]}
         if type(out) is tuple:
-            return _output_nodes(Node(self, tuple(parents), saved, params, len(out), None), out)
+            return output_nodes(Node(self, tuple(parents), saved, params, len(out), None), out)
         return Node(self, tuple(parents), saved, params, out.shape, out.dtype) if out.dtype.kind in "fc" else None
 
     def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
         """The gradient for each of `parents` that is not None. All are tensors if `on_tensors`, else NumPy values."""
         if not on_tensors and self.first_order is not None:
             return self.first_order(g, node.saved, node.params | {"needs": tuple(map(bool, parents))})
+        if mode.recorder and self.first_order is not None and mode.recorder.is_first_order(g, node):
+            params = node.params | {"needs": tuple(map(bool, parents))}
+            return mode.recorder.first_order(self, g, node.saved, params)
         if not on_tensors and self.on_arrays:
             return self._run_rules(g, node.saved, node.params, parents)
         gradients = self._run_rules(g if on_tensors else _lift(g), saved_tensors(node), node.params, parents)
@@ -227,7 +236,8 @@ class _Output:
         return [OfOutput(g, node.params)]
 
 
-def _output_nodes(node: Node, outputs: tuple) -> list[Node | None]:
+def output_nodes(node: Node, outputs: tuple) -> list[Node | None]:
+    """A node for each differentiable one of an op's several outputs."""
     op = _Output(node.op.name)
     return [
         Node(op, (node,), (), i, out.shape, out.dtype) if out is not None and out.dtype.kind in "fc" else None
@@ -254,7 +264,7 @@ def saved_tensors(node: Node) -> list:
     if not node.saved:
         return []
     out = node.saved[OUT]
-    makers = _output_nodes(node, out) if type(out) is tuple else node
+    makers = output_nodes(node, out) if type(out) is tuple else node
     return [*map(_lift, node.saved[:OUT], node.parents), _lift(out, makers), None]
 
 

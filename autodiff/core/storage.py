@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from autodiff import kernels
-from autodiff.core.modes import mode, using
+from autodiff.core.modes import computed, mode, using
 from autodiff.core.tape import Node, writes
 
 if TYPE_CHECKING:
@@ -141,10 +141,12 @@ def put_in_order(tensor: "Tensor") -> None:
     """Move a tensor's storage, with all its aliases, to C order. Arrays that the tape saved stay as they are."""
     storage = storage_of(tensor)
     if storage.aliases is not None:
-        storage.array = kernels.contiguous(storage.array)
+        storage.array = computed("reorder", kernels.contiguous, storage.array)
         for alias in list(storage.aliases.values()):
             if alias._storage is storage and alias._trace is None:
                 alias._data = replay(storage.array, _steps(alias._recipe))
+                if mode.recorder:
+                    mode.recorder.view(alias._data, storage.array)
         storage.aliases = None
 
 
@@ -173,10 +175,17 @@ def writable(tensor: "Tensor", op_name: str) -> np.ndarray:
 def undoing_writes() -> Iterator[None]:
     """On leaving, restore every value written in place inside, running statistics and random state included."""
     journal: list[tuple[Tensor, np.ndarray]] = []
+    if mode.recorder:
+        mode.recorder.refuse("it undoes writes, as checkpoint and gradcheck do")
     try:
         with using(journal=journal):
             yield
     finally:
-        for tensor, values in reversed(journal):
-            if tensor._trace is None:
-                tensor._data[...] = values
+        undo(journal)
+
+
+def undo(journal: list[tuple["Tensor", np.ndarray]]) -> None:
+    """Put back the values that a journal holds."""
+    for tensor, values in reversed(journal):
+        if tensor._trace is None:
+            tensor._data[...] = values

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from autodiff import dtypes
+from autodiff import dtypes, kernels
 from autodiff.core import tape
-from autodiff.core.modes import mode
+from autodiff.core.modes import computed, intercepted, mode
 from autodiff.core.storage import Recipe, Storage, refresh
 
 
@@ -95,6 +95,8 @@ class Tensor:
     @property
     def grad(self) -> "Tensor | None":
         """The sum of the gradients that `backward` has found, of this tensor's shape and dtype; assignable."""
+        if intercepted and mode.recorder:
+            mode.recorder.on_gradient(self, assigning=False)
         return self._grad
 
     @grad.setter
@@ -105,6 +107,8 @@ class Tensor:
                 raise ValueError(
                     f"grad: expected {self.dtype} of shape {self.shape}, got {value.dtype} of {value.shape}"
                 )
+        if intercepted and mode.recorder:
+            mode.recorder.on_gradient(self, assigning=True)
         self._grad = value
 
     def _innermost(self) -> "Tensor":
@@ -116,6 +120,8 @@ class Tensor:
             refresh(self)
             if self._trace is not None:
                 return self._trace.level.reveal(self._trace, asker)._values(asker)
+        if intercepted and mode.recorder:
+            mode.recorder.on_values(self, asker)
         return self._data
 
     def _untracked_values(self, asker: str) -> Any:
@@ -169,7 +175,7 @@ def snapshot(tensor: Tensor) -> Tensor:
     if tensor._trace is not None:
         return traced(*tensor._trace, tensor.shape)
     external = tensor._storage is not None and tensor._storage.external
-    return wrap(np.array(tensor._data) if external else tensor._data, tensor._node)
+    return wrap(computed("copy", kernels.copy, tensor._data) if external else tensor._data, tensor._node)
 
 
 def _has_dtype(data: Any) -> bool:

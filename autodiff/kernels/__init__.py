@@ -7,16 +7,26 @@ and return fresh ones, in whichever physical order suits them.
 
 from typing import Any
 
-from autodiff.kernels.buffers import empty
-from autodiff.kernels.general import contiguous, copy, copy_into, evaluate, native, update, zeros
+from autodiff.kernels.general import (
+    add_into,
+    contiguous,
+    copy,
+    copy_into,
+    empty,
+    evaluate,
+    in_python,
+    native,
+    update,
+    zeros,
+)
 from autodiff.kernels.reductions import add_rows, reduce_max, reduce_min, reduce_sum
 from autodiff.kernels.scans import best_positions, recurrence
 
 _MODULES = {
     "pooling": ["max_pool", "max_pool_backward", "avg_pool", "avg_pool_backward"],
     "normalization": ["batch_norm", "batch_norm_backward", "batch_norm_eval", "group_norm", "group_norm_backward"],
-    "indexing": ["take", "locate"],
     "resampling": ["resample", "blend", "blend_backward"],
+    "indexing": ["take", "take_rows", "locate"],
     "layer_norm": ["layer_norm", "layer_norm_backward"],
     "dropout": ["dropout"],
     "softmax": ["softmax", "softmax_backward", "cross_entropy", "cross_entropy_backward"],

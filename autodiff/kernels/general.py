@@ -3,7 +3,7 @@
 import contextvars
 import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,11 @@ import numpy as np
 from autodiff.kernels import buffers, tuning
 from autodiff.kernels.cores import undisturbed
 from autodiff.kernels.formula import Formula
+from autodiff.kernels.planned import Planned, drafting
 
 FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
+COPY = Formula(lambda x: x, 1)
+_ADD_IN_PLACE = Formula(lambda x, y: (x + y,), 2)
 
 # `quiet().run(f, *args)` calls f with NumPy's floating-point warnings off, at a seventh of the cost of np.errstate.
 _QUIET = contextvars.Context()
@@ -27,10 +30,16 @@ def native(module: str) -> Any:
         return importlib.import_module(f"autodiff.kernels.cpu.{module}")
 
 
+def empty(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int] | None = None) -> Any:
+    """An uninitialised array, with its axes laid out in `order` (default: C order)."""
+    array = buffers.empty(shape, dtype, order)
+    return array if drafting.draft is None else drafting.draft.adopt(array)
+
+
 def evaluate(formula: Formula, *values: Any) -> Any:
     """`formula` of NumPy values that broadcast together."""
     for value in values:
-        if value.size >= tuning.NATIVE_ELEMENTS:
+        if value.size >= tuning.NATIVE_ELEMENTS or type(value) is Planned:
             result = native("elementwise").evaluate(*values, formula=formula)
             if result is not None:
                 return result
@@ -38,11 +47,16 @@ def evaluate(formula: Formula, *values: Any) -> Any:
     return quiet().run(formula.numpy, *values)
 
 
-def update(formula: Formula, rows: Sequence[Sequence[np.ndarray]], numbers: Sequence[float]) -> None:
+def update(formula: Formula, rows: Sequence[Sequence[np.ndarray]], numbers: Any) -> None:
     """For each row of same-shaped arrays, overwrite the leading ones with the tuple `formula(*row, *numbers)`."""
-    if sum([row[0].size for row in rows]) >= tuning.NATIVE_UPDATE_ELEMENTS:
+    if sum([row[0].size for row in rows]) >= tuning.NATIVE_UPDATE_ELEMENTS or drafting.draft:
         arrays = [array for row in rows for array in row]
-        if native("elementwise").update(np.array(numbers, np.float64), *arrays, formula=formula) is not None:
+        if (
+            native("elementwise").update(
+                numbers if type(numbers) is Planned else np.array(numbers, np.float64), *arrays, formula=formula
+            )
+            is not None
+        ):
             return
     for row in rows:
         results = quiet().run(formula.numpy, *row, *map(row[0].dtype.type, numbers))
@@ -51,9 +65,19 @@ def update(formula: Formula, rows: Sequence[Sequence[np.ndarray]], numbers: Sequ
             array[...] = result
 
 
-def copy_into(target: np.ndarray, source: Any) -> None:
+def add_into(target: Any, values: Any) -> None:
+    """target += values, which has its shape and dtype."""
+    if target.size < tuning.NATIVE_ELEMENTS and type(target) is not Planned:
+        target += values
+    else:
+        update(_ADD_IN_PLACE, [(target, values)], ())
+
+
+def copy_into(target: Any, source: Any) -> None:
     """target[...] = source, which may overlap it, be broadcast, or have another dtype."""
-    if (
+    if type(target) is Planned:
+        native("elementwise").assign(target, source, overlap=np.may_share_memory(target, source))
+    elif (
         target.size >= tuning.NATIVE_ELEMENTS
         and target.dtype in FLOATS
         and source.dtype == target.dtype
@@ -67,10 +91,10 @@ def copy_into(target: np.ndarray, source: Any) -> None:
 def copy(array: Any, dtype: np.dtype | None = None, order: Sequence[int] | None = None) -> np.ndarray:
     """A copy, cast to `dtype`, laid out in `order` (default: as `array` is)."""
     if order is None:
-        if array.size < tuning.NATIVE_ELEMENTS:
+        if array.size < tuning.NATIVE_ELEMENTS and type(array) is not Planned:
             return quiet().run(np.array, array, dtype)
         order = buffers.physical_order(array.shape, array.strides)
-    result = buffers.empty(array.shape, dtype or array.dtype, order)
+    result = empty(array.shape, dtype or array.dtype, order)
     copy_into(result, array)
     return result
 
@@ -82,6 +106,12 @@ def contiguous(array: np.ndarray) -> np.ndarray:
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int] | None = None) -> np.ndarray:
     """Zeros, laid out in `order` (default: C order)."""
-    result = buffers.empty(shape, dtype, order)
+    result = empty(shape, dtype, order)
     result.fill(0)
     return result
+
+
+def in_python(name: str, function: Callable, *arrays: Any) -> Any:
+    """`function(*arrays)`, for the part of an op that needs values, such as a check, so that the rest need not."""
+    draft = drafting.draft
+    return function(*arrays) if draft is None else draft.add_call(name, function, arrays)

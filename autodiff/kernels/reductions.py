@@ -6,12 +6,13 @@ import numpy as np
 
 from autodiff.kernels import tuning
 from autodiff.kernels.general import FLOATS, native, quiet
+from autodiff.kernels.planned import Planned
 from autodiff.kernels.reference import reductions as plain
 
 
 def is_native(x: Any) -> bool:
     """Whether an array is work for a native kernel."""
-    return x.size >= tuning.NATIVE_ELEMENTS and x.dtype in FLOATS
+    return (x.size >= tuning.NATIVE_ELEMENTS or type(x) is Planned) and x.dtype in FLOATS
 
 
 def reduce_sum(x: Any, axes: tuple[int, ...]) -> Any:

@@ -103,3 +103,7 @@ THREADED_FFT_ELEMENTS = 262_144
 
 # A Jacobian takes as many rows at once as keep its widest intermediate gradient under this many elements.
 JACOBIAN_ELEMENTS = 1 << 24
+# A fused loop joins at most this many others, over this many arrays, each from at most this many steps later.
+MOST_FUSED = 24
+MOST_FUSED_OPERANDS = 20
+FUSION_REACH = 12

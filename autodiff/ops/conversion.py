@@ -234,7 +234,7 @@ def __repr__(tensor: Tensor) -> str:
     refresh(tensor)
     if tensor._trace is not None:
         return f"{type(tensor._trace.level).__name__}({tensor._trace.value!r})"
-    parts = [np.array2string(np.asarray(tensor._data), separator=", ", prefix="tensor(", **_print_options)]
+    parts = [np.array2string(np.asarray(tensor._values("repr")), separator=", ", prefix="tensor(", **_print_options)]
     if not tensor._data.size:
         parts.append(f"shape={tensor.shape}")
     if tensor.dtype != dtypes.default_for(tensor.dtype.kind):

@@ -5,6 +5,10 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
+from autodiff.core.modes import computed
+from autodiff.core.storage import refresh
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.kernels.formula import Symbol
 
@@ -81,10 +85,14 @@ def alias(public: F, name: str) -> F:
 
 def require(holds: Tensor, values: Tensor, message: str) -> None:
     """Raise unless `holds` is true for all `values`: under vmap, in every sample."""
-    flags = holds._innermost().numpy()
-    if not flags.all():
-        found = values._innermost().numpy()
-        raise ValueError(f"{message}, got {found[~flags].flat[0] if found.shape == flags.shape else found}")
+
+    def check(flags: Any, found: Any) -> tuple:
+        if not np.asarray(flags).all():
+            raise ValueError(f"{message}, got {found[~flags].flat[0] if found.shape == flags.shape else found}")
+        return ()
+
+    refresh(values)
+    computed("a check", check, holds._innermost()._data, values._innermost()._data)
 
 
 def axis(dim: int, ndim: int, name: str) -> int:

@@ -15,6 +15,7 @@ from autodiff.core.tape import Scattered
 from autodiff.core.tensor import Tensor, as_operand, wrap
 from autodiff.kernels import tuning
 from autodiff.kernels.general import FLOATS
+from autodiff.kernels.planned import Planned
 from autodiff.ops.declare import method
 from autodiff.ops.selection import where
 from autodiff.ops.views import _expand, _permute, _reshape, basic_index, batch_all, with_rank
@@ -49,6 +50,10 @@ def _batch_gather(batched: Sequence[bool], x: Tensor, *indices: Tensor) -> Tenso
 )
 def gather_rows(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
     """x[indices], for int64 arrays that broadcast together and index the leading axes."""
+    if type(x) is Planned and x.dtype in FLOATS and x.flags.c_contiguous:
+        rows, positions = _as_rows(x, indices)
+        shape = np.broadcast_shapes(*(index.shape for index in indices)) + x.shape[len(indices) :]
+        return kernels.take_rows(rows, positions).reshape(shape)
     if x.ndim == 1 and x.size and indices[0].size >= tuning.NATIVE_ELEMENTS and x.dtype in FLOATS:
         picked, bad = kernels.take(x, indices[0])
         if not bad.any():
@@ -72,14 +77,20 @@ def _flat_positions(indices: Sequence[np.ndarray], shape: tuple[int, ...]) -> np
     return np.ravel(np.ravel_multi_index(tuple(indices), shape[: len(indices)], mode="wrap"))
 
 
+def _as_rows(x: np.ndarray, indices: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """An array in C order as a matrix whose rows the indices pick, and the checked number of each row picked."""
+    shape, count = x.shape, len(indices)
+    positions = kernels.in_python("checking indices", lambda *arrays: _flat_positions(arrays, shape), *indices)
+    return x.reshape(math.prod(shape[:count]), math.prod(shape[count:])), positions
+
+
 def add_scattered(target: np.ndarray, values: np.ndarray, indices: Sequence[np.ndarray]) -> None:
     """target[indices] += values, where repeats add up."""
     if not target.flags.c_contiguous:
         np.add.at(target, tuple(indices), values)
         return
-    positions, count = _flat_positions(indices, target.shape), len(indices)
-    rows, width = math.prod(target.shape[:count]), math.prod(target.shape[count:])
-    kernels.add_rows(target.reshape(rows, width), positions, np.reshape(values, (positions.size, width)))
+    rows, positions = _as_rows(target, indices)
+    kernels.add_rows(rows, positions, values.reshape(positions.size, rows.shape[1]))
 
 
 def _batch_scatter(batched: Sequence[bool], values: Tensor, *indices: Tensor, shape: tuple[int, ...]) -> Tensor:

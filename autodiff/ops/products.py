@@ -11,6 +11,7 @@ from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor
 from autodiff.kernels import tuning
 from autodiff.kernels.general import FLOATS
+from autodiff.kernels.planned import Planned
 from autodiff.ops.arithmetic import bind_operator
 from autodiff.ops.declare import axis, in_place, method, op
 from autodiff.ops.joining import stack
@@ -30,7 +31,7 @@ __all__ = [
     on_arrays=True,
 )
 def _matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    large = max(a.size * b.shape[-1], b.size * a.shape[-2]) >= tuning.NATIVE_PRODUCTS
+    large = max(a.size * b.shape[-1], b.size * a.shape[-2]) >= tuning.NATIVE_PRODUCTS or type(a) is Planned
     return kernels.matmul(a, b) if large and a.dtype in FLOATS else np.matmul(a, b)
 
 

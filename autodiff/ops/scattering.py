@@ -90,7 +90,7 @@ def _product_at(x: Tensor, values: Tensor, rows: Tensor) -> Tensor:
     rows, values, shift = rows[order], values[order], 1
     while shift < len(rows):
         same = rows[shift:] == rows[:-shift]
-        if not same._innermost()._data.any():
+        if not same._innermost()._values("repeated indices").any():
             break
         later = values[shift:]
         values = cat([values[:shift], where(_per_row(same, x), later * values[:-shift], later)])

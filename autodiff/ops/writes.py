@@ -1,5 +1,6 @@
 """Writing in place. A write changes the memory, and records the new history on the tensor that owns it."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core.elementwise import check_broadcast
-from autodiff.core.modes import mode, using
+from autodiff.core.modes import computed, mode, using
 from autodiff.core.storage import as_if_ordered, become, origin, refresh, replay, set_history, storage_of, writable
 from autodiff.core.tape import Node, Owned
 from autodiff.core.tensor import Tensor, as_operand, snapshot, to_array, wrap
@@ -92,6 +93,15 @@ def fitted(value: Any, dtype: np.dtype, shape: tuple[int, ...], name: str) -> Te
     return value
 
 
+def _check_key(shape: tuple[int, ...], name: str, *key: np.ndarray) -> tuple:
+    check_indices(key, shape, name)
+    return ()
+
+
+def _put(target: np.ndarray, values: Any, *key: np.ndarray) -> None:
+    target[key] = kernels.copy(values, target.dtype)
+
+
 def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ()) -> None:
     """target[indices] = value, for no indices or for int64 vectors of one length."""
     refresh(target)
@@ -111,13 +121,12 @@ def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ())
         with using(grad=True):
             become(base, _overwritten(snapshot(base), steps, indices, value))
     else:
-        key = tuple(np.array(index._data) for index in indices)
+        key = [computed("copy", np.array, index._data) for index in indices]
         if indices:
-            check_indices(key, target.shape, name)
-            values = kernels.copy(value._data, target.dtype)
-            writable(target, name)[key] = values
+            computed(name, functools.partial(_check_key, target.shape, name), *key)
+            computed(name, _put, writable(target, name), value._data, *key)
         else:
-            kernels.copy_into(writable(target, name), value._data)
+            computed(name, kernels.copy_into, writable(target, name), value._data)
         if not (mode.grad and dtypes.is_inexact(base.dtype) and (base._node or target._node or value._node)):
             return
         params = steps, [wrap(index) for index in key]

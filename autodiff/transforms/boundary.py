@@ -54,7 +54,9 @@ def like_inputs(result: Any, inputs: Any) -> Any:
         return result
     if any(isinstance(y, Tensor) and (y.requires_grad or y._trace is not None) for y in leaves(result)):
         return result
-    return map_leaves(lambda y: np.array(y._data, order="C")[()] if isinstance(y, Tensor) else y, result)
+    return map_leaves(
+        lambda y: np.array(y._values("a NumPy result"), order="C")[()] if isinstance(y, Tensor) else y, result
+    )
 
 
 def matching(given: Any, tree: Any, caller: str, role: str) -> list[Tensor | None]:

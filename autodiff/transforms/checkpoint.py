@@ -111,6 +111,6 @@ def checkpoint(
     Running statistics are updated once, and captured parameters get gradients. Inside `vmap` and `jvp` it is a plain
     call. PyTorch's two options are accepted, and change nothing.
     """
-    if not mode.grad or mode.levels:
+    if not mode.grad or mode.levels or mode.recorder:
         return f(*args, **kwargs)
     return _Segment(f, args, kwargs).run(args, kwargs)

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import kernels
 from autodiff.core.elementwise import elementwise
-from autodiff.core.modes import mode, using
+from autodiff.core.modes import computed, mode, using
 from autodiff.core.primitive import OUT, Primitive, saved_tensors
 from autodiff.core.tape import Node
 from autodiff.core.tensor import Tensor, Trace, as_operand, to_array, wrap
@@ -49,7 +50,7 @@ def _read_only(value: Any) -> Any:
         return value
     array = np.asarray(value).view()
     array.flags.writeable = False
-    return array
+    return mode.recorder.view(array, value) if mode.recorder else array
 
 
 def _tensors(tree: Any) -> Any:
@@ -58,9 +59,9 @@ def _tensors(tree: Any) -> Any:
 
 def _own(value: Any) -> Any:
     """A copy, since a user's code may return its input, or a buffer that it reuses."""
-    return (
-        value if value is None else to_array(value._values("an op") if isinstance(value, Tensor) else np.asarray(value))
-    )
+    if isinstance(value, Tensor):
+        return computed("copy", kernels.copy, value._data) if mode.recorder else to_array(value._values("an op"))
+    return value if value is None else to_array(np.asarray(value))
 
 
 def _transpose(g: tuple, arrays: list, needs: tuple, run: Callable, linear: int, name: str) -> list:
@@ -129,6 +130,10 @@ class UserOp(Primitive):
         if not on_tensors:
             return self._pull_arrays(g, node.saved[:-1], params, parents)
         given = (g, saved_tensors(node)[:-1])
+        if mode.recorder and self.made_of_ops:
+            if not mode.grad and not mode.levels:
+                return self._pull_tensors(*given, params, parents)
+            mode.recorder.refuse(f"it differentiates {self.name} under a transform or with create_graph")
         if self.rules or self.joint:
             try:
                 with _Watch() as level:

@@ -8,7 +8,7 @@ from autodiff import kernels
 from autodiff.autograd.engine import gradients
 from autodiff.core.backward import backpropagate
 from autodiff.core.gradients import conjugated
-from autodiff.core.modes import mode, using
+from autodiff.core.modes import computed, mode, using
 from autodiff.core.storage import refresh
 from autodiff.core.tape import Node, tick
 from autodiff.core.tensor import Tensor, wrap
@@ -49,7 +49,7 @@ def nodes_of(items: Sequence[Any]) -> list[Node | None]:
 def _track_on_tape(x: Tensor) -> tuple[Tensor, Node]:
     """A copy of x for the function to use, and even overwrite, and the node where its gradient is collected."""
     refresh(x)
-    data = kernels.copy(x._data) if x.ndim else x._data[()]
+    data = computed("copy", kernels.copy, x._data) if x.ndim or mode.recorder else x._data[()]
     source = x._node if mode.grad else None
     leaf = None if source else Node(None, (), (), _nobody, x.shape, x.dtype)
     node = cast.record([data], [source or leaf], {"dtype": x.dtype}, data)
@@ -73,7 +73,7 @@ class Recording:
             pairs = [track(to_tensor(leaf)) if is_differentiable(leaf) else (leaf, None) for leaf in given]
             self.targets = [node for _, node in pairs]
             arguments = [as_argument(new, old) if node else old for (new, node), old in zip(pairs, given, strict=True)]
-            with using(grad=True):
+            with using(grad=True, differentiating=True):
                 return split_aux(f(refill(x, arguments)), has_aux, caller)
 
         if self.on_tape:

@@ -1,5 +1,6 @@
 """Losses for classes and probabilities. Every loss takes reduction="mean", "sum" or "none"."""
 
+import functools
 import math
 from typing import Any
 
@@ -72,9 +73,10 @@ def _cross_entropy_gradients(
 
 @primitive(composite=_cross_entropy_composite, first_order=_cross_entropy_gradients, outputs=1)
 def _cross_entropy(logits: np.ndarray, labels: np.ndarray, weight: Any, **options: Any) -> tuple:
-    labels = checked_labels.forward(
-        labels, count=logits.shape[1], name="cross_entropy", ignored=options["ignore_index"]
+    check = functools.partial(
+        checked_labels.forward, count=logits.shape[1], name="cross_entropy", ignored=options["ignore_index"]
     )
+    labels = kernels.in_python("checking labels", check, labels)
     loss, *residuals = kernels.cross_entropy(logits, labels, weight, **options)
     return loss, labels, *residuals
 

@@ -9,7 +9,7 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor, kernels
 from autodiff.core.elementwise import elementwise
-from autodiff.core.modes import mode
+from autodiff.core.modes import computed, mode
 from autodiff.core.primitive import Primitive, primitive
 from autodiff.core.storage import writable
 from autodiff.core.tensor import as_operand
@@ -98,10 +98,16 @@ def _fixed_composite(x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: 
 
 
 def _fixed_gradients(g: Any, x: Any, weight: Any, mean: Any, variance: Any, eps: float, needs: tuple) -> tuple:
-    dx = kernels.batch_norm_eval(g, weight, None, np.zeros_like(mean), variance, eps=eps) if needs[0] else None
+    dx = (
+        kernels.batch_norm_eval(g, weight, None, np.zeros(mean.shape, mean.dtype), variance, eps=eps)
+        if needs[0]
+        else None
+    )
     if not any(needs[1:]):
         return dx, None, None, None, None
     _, dweight, dbias = kernels.batch_norm_backward(g, x, weight, mean, variance, eps=eps, needs=(False, True, True))
+    if not any(needs[3:]):
+        return dx, dweight, dbias, None, None
     gain, spread = 1 if weight is None else weight, variance + eps
     return dx, dweight, dbias, -dbias * gain / np.sqrt(spread), -dweight * gain / (2 * spread)
 
@@ -179,7 +185,13 @@ def _track(name: str, running: Sequence[Any], moments: Sequence[Tensor], momentu
     if running[0].dtype.kind != "f" or running[1].dtype.kind != "f":
         raise TypeError(f"{name}: running statistics must be floats, got {running[0].dtype} and {running[1].dtype}")
     row = writable(running[0], name), writable(running[1], name), moments[0]._data, moments[1]._data
-    kernels.update(_BLEND, [row], (1 - momentum, momentum, momentum * count / (count - 1)))
+    numbers = 1 - momentum, momentum, momentum * count / (count - 1)
+    computed("running statistics", lambda *row: kernels.update(_BLEND, [row], numbers), *row)
+
+
+def count_batch(counter: Tensor) -> None:
+    """Add 1 to a layer's `num_batches_tracked`."""
+    computed("count", lambda count: kernels.add_into(count, count.dtype.type(1)), writable(counter, "batch_norm"))
 
 
 def _by_running_statistics(x: Tensor, weight: Any, bias: Any, running: Sequence[Any], eps: float) -> Tensor:

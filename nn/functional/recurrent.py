@@ -77,7 +77,16 @@ def _gradients(
         *arrays, kind=kind, reverse=reverse, needs=needs[:3] + (False,) * 4, products=True
     )
     # Copies, since a hook may write to the inputs before then.
-    return dx, dh, dc, Outer(from_x, x.copy()), Outer(from_h, h.copy()), Outer(from_x), Outer(from_h), None
+    return (
+        dx,
+        dh,
+        dc,
+        Outer(from_x, kernels.copy(x)),
+        Outer(from_h, kernels.copy(h)),
+        Outer(from_x),
+        Outer(from_h),
+        None,
+    )
 
 
 @primitive(composite=_unrolled, first_order=_gradients, outputs=3)

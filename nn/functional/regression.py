@@ -10,7 +10,6 @@ from autodiff import Tensor, kernels, where
 from autodiff.core.elementwise import elementwise
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import as_operand
-from autodiff.kernels import tuning
 from autodiff.kernels.formula import Formula
 from autodiff.kernels.general import FLOATS
 from autodiff.ops.declare import require
@@ -19,22 +18,22 @@ from nn.functional.reduction import fitting, paired, reduced, weighted_mean
 __all__ = ["gaussian_nll_loss", "huber_loss", "l1_loss", "mse_loss", "poisson_nll_loss", "smooth_l1_loss"]
 
 _SQUARED_GAP = Formula(lambda x, y: (x - y) * (x - y), 2)
-_SCALED_GAP = Formula(lambda x, y, scale: (x - y) * scale, 3)
+_SCALED_GAP = Formula(lambda x, y, g, scale: (x - y) * (g * scale), 4)
+_QUOTIENT = Formula(lambda x, y: x / y, 2)
 
 
 def _squared_error_gradients(g: Any, x: Any, y: Any, divisor: int, needs: tuple) -> tuple:
-    scale = g[()] * (2 / divisor)
-    dx = kernels.evaluate(_SCALED_GAP, x, y, scale) if needs[0] else None
-    return dx, kernels.evaluate(_SCALED_GAP, y, x, scale) if needs[1] else None
+    scale = g, g.dtype.type(2 / divisor)
+    dx = kernels.evaluate(_SCALED_GAP, x, y, *scale) if needs[0] else None
+    return dx, kernels.evaluate(_SCALED_GAP, y, x, *scale) if needs[1] else None
 
 
 @primitive(composite=lambda x, y, *, divisor: (x - y).square().sum() / divisor, first_order=_squared_error_gradients)
 def _squared_error(x: np.ndarray, y: np.ndarray, *, divisor: int) -> Any:
     """Σ (x - y)² / divisor as one node, because tiny models spend their time on nodes."""
     squares = kernels.evaluate(_SQUARED_GAP, x, y)
-    if squares.size < tuning.NATIVE_ELEMENTS:
-        return x.dtype.type(np.add.reduce(squares, None, np.float64) / divisor)
-    return kernels.reduce_sum(squares, tuple(range(x.ndim))).flat[0] / divisor
+    total = kernels.reduce_sum(squares, tuple(range(x.ndim))).reshape(()) if x.ndim else squares
+    return kernels.evaluate(_QUOTIENT, total, x.dtype.type(divisor))
 
 
 def _averaged_by_weight(name: str, losses: Tensor, reduction: str, weight: Any) -> Tensor:

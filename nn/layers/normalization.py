@@ -5,9 +5,9 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.storage import writable
 from nn import functional as F
 from nn import init
+from nn.functional.normalization import count_batch
 from nn.module import Module
 
 __all__ = [
@@ -94,7 +94,7 @@ class _BatchNorm(_Tracking):
         by_batch = self.training or self.running_mean is None
         y = self._normalize(input, *running, self.weight, self.bias, by_batch, momentum, self.eps)
         if updates and self.num_batches_tracked is not None:
-            writable(self.num_batches_tracked, "batch_norm")[()] += 1
+            count_batch(self.num_batches_tracked)
         return y
 
 

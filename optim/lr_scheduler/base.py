@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from autodiff.core.modes import replayed
 from optim.optimizer import Optimizer, copied, is_number
 
 
@@ -72,6 +73,7 @@ class LRScheduler:
         """The rate that this scheduler last gave each group."""
         return list(self._last_lr)
 
+    @replayed
     def step(self, epoch: Any = None) -> None:
         """Go to the next epoch, or to the given one, and set the rates."""
         self._step_count += 1

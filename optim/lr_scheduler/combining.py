@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from autodiff.core.modes import replayed
 from optim.lr_scheduler.base import LRScheduler
 from optim.lr_scheduler.plateau import ReduceLROnPlateau
 from optim.optimizer import Optimizer
@@ -52,7 +53,8 @@ class ChainedScheduler(_Combination):
             scheduler._start(last_epoch)
         self._last_lr = self._rates()
 
-    def step(self) -> None:  # type: ignore[override]
+    @replayed
+    def step(self) -> None:
         """Go to the next epoch, and set the rates."""
         for scheduler in self._schedulers:
             scheduler.step()
@@ -76,12 +78,13 @@ class SequentialLR(_Combination):
         for _ in range(last_epoch + 2):
             self.step()
 
-    def step(self) -> None:  # type: ignore[override]
+    @replayed
+    def step(self) -> None:
         """Go to the next epoch, and set the rates."""
         self.last_epoch += 1
         scheduler = self._schedulers[bisect.bisect_right(self._milestones, self.last_epoch)]
         if self.last_epoch == 0 or self.last_epoch in self._milestones:
-            self._set_rates([group.get("initial_lr", group["lr"]) for group in self.optimizer.param_groups])
+            self._set_rates([group["initial_lr"] for group in self.optimizer.param_groups])
             scheduler._start()
         else:
             scheduler.step()

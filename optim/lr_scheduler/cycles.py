@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from autodiff.core.modes import replayed
 from optim.lr_scheduler.base import LRScheduler
 from optim.lr_scheduler.factors import FactorSchedule
 from optim.optimizer import Optimizer
@@ -116,6 +117,7 @@ class OneCycleLR(LRScheduler):
         # A line runs on past the last step, where it must not turn the descent into a climb.
         return [max(rate, 0.0) for rate in self._annealed(1)]
 
+    @replayed
     def step(self, epoch: Any = None) -> None:
         if (self.last_epoch + 1 if epoch is None else epoch) > self.total_steps:
             raise ValueError(f"{self._name}: stepped more than total_steps={self.total_steps} times")

@@ -43,7 +43,7 @@ class ReduceLROnPlateau(LRScheduler):
         margin = self.threshold * (abs(self.best) if self.threshold_mode == "rel" and math.isfinite(self.best) else 1)
         return value < self.best - margin if self.mode == "min" else value > self.best + margin
 
-    def step(self, metrics: Any) -> None:  # type: ignore[override]
+    def step(self, metrics: Any) -> None:
         """End an epoch whose metric was `metrics`: a number, or a tensor of one."""
         value = float(metrics.item() if isinstance(metrics, Tensor) else metrics)
         floors = self._for_each_group("min_lr", self.min_lrs if self.default_min_lr is None else self.default_min_lr)

@@ -7,6 +7,7 @@ import autodiff as ad
 import nn  # noqa: F401 (it declares ops too)
 from autodiff.core import modes, primitive
 from autodiff.kernels import tuning
+from autodiff.kernels.cpu.draft import Draft
 from autodiff.transforms.trees import leaves
 from tests.table import all_cases
 
@@ -174,3 +175,22 @@ def test_every_op_is_in_the_table(monkeypatch):
             tracked = [y for y in leaves(case.call(ad, *inputs)) if y.requires_grad]
             ad.autograd.backward(tracked, [ad.ones_like(y) for y in tracked], create_graph=True)
     assert primitive.OPS.keys() - reached == set()
+
+
+@cases(lambda case: case.vmap and case.replays and case.inputs)
+def test_compiled_on_new_values(case, monkeypatch, small_heap):
+    # What is tested is that no op freezes a value. Kernels for each case would take minutes to compile.
+    add = Draft.add
+    monkeypatch.setattr(Draft, "add", lambda draft, *args: add(draft, *args[:3], False, *args[4:]))
+
+    def outputs_and_gradients(*xs):
+        outputs = leaves(case.call(ad, *xs))
+        tracked = [y for y in outputs if y.requires_grad]
+        if tracked:
+            ad.autograd.backward(tracked, [y.detach() for y in tracked])
+        return [y.detach() for y in outputs] + [x.grad for x in xs if x.grad is not None]
+
+    compiled = ad.compile(outputs_and_gradients, fullgraph=True)
+    for sample in range(2):
+        inputs = ([ad.tensor(x, requires_grad=inexact(x)) for x in case.arrays(sample=sample)] for _ in range(2))
+        assert_same(compiled(*next(inputs)), outputs_and_gradients(*next(inputs)))

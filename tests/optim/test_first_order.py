@@ -63,3 +63,17 @@ def test_steps_and_state_match_pytorch(torch, rng, name, options, shapes, dtype)
         assert saved["state"][position].keys() == state.keys()
         for key, value in state.items():
             assert_close(saved["state"][position][key], value)
+
+
+def test_state_of_another_shape_is_refused_and_moments_follow_a_cast():
+    weights = [ad.ones(n, requires_grad=True) for n in (2, 3)]
+    first, second = (optim.Adam([w], lr=lr) for w, lr in zip(weights, (0.1, 0.2), strict=True))
+    weights[0].grad = ad.ones(2)
+    first.step()
+    with pytest.raises(ValueError, match=r"exp_avg of parameter 0, of shape \(3,\), has shape \(2,\)"):
+        second.load_state_dict(first.state_dict())
+    assert second.param_groups[0]["lr"] == 0.2 and not second.state
+    weights[0].data = weights[0].data.double()
+    weights[0].grad = ad.ones(2, dtype=ad.float64)
+    first.step()
+    assert first.state[weights[0]]["exp_avg"].dtype == ad.float64

@@ -46,6 +46,8 @@ class Case:
     empty: bool = False
     # False if the shape of the result depends on the values.
     vmap: bool = True
+    # False if Python reads values on the way, so that `compile` cannot replay it.
+    replays: bool = True
 
     def arrays(self, dtype=np.float64, sample=0):
         rng = np.random.default_rng([zlib.crc32(self.name.encode()), sample])

@@ -18,7 +18,7 @@ def reducing(reduce, source=(2, 4)):
     def call(lib, x, index, src):
         return [x.scatter_reduce(1, index, src, reduce, include_self=own) for own in (True, False)]
 
-    return Case(f"scatter_reduce-{reduce}", call, [(2, 3), integers(3, 2, 4), source])
+    return Case(f"scatter_reduce-{reduce}", call, [(2, 3), integers(3, 2, 4), source], replays=reduce != "prod")
 
 
 def reduced_slices(lib, x, index, src):
@@ -71,9 +71,10 @@ CASES = [
             x.scatter_reduce(0, i, src - 5, how, include_self=False) for how in ("mean", "amax", "prod")
         ],
         [integers(9, 3), integers(3, 5), integers(9, 5)],
+        replays=False,
     ),
     Case("index_add", lambda lib, x, i, src: x.index_add(1, i, src, alpha=2), [(2, 3), integers(3, 4), (2, 4)]),
-    Case("index_reduce", reduced_slices, [(3, 2), integers(3, 4), (4, 2)]),
+    Case("index_reduce", reduced_slices, [(3, 2), integers(3, 4), (4, 2)], replays=False),
     Case("index_copy", lambda lib, x, i, src: x.index_copy(1, i[0], src), [(2, 3), distinct(3, 1, 2), (2, 2)]),
     Case(
         "index_fill",

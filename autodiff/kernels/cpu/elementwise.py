@@ -1,18 +1,19 @@
 """Generated loops: one fused, vectorised pass for any elementwise formula."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from autodiff.kernels.cpu.compiler import helper, share
-from autodiff.kernels.cpu.copying import dense
+from autodiff.kernels.cpu.copying import add_copy, dense
 from autodiff.kernels.cpu.plans import Buffer, Plan, merge_axes, planner
 from autodiff.kernels.cpu.vector_math import ATOMS
 from autodiff.kernels.formula import Formula, Symbol
-from autodiff.kernels.general import FLOATS
+from autodiff.kernels.general import COPY, FLOATS
 
-_RANK = 4
-_BOOL = np.dtype(bool)
+RANK = 4
+_BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
 _PREAMBLE = f"""\
 from {__name__} import share_elements
 from autodiff.kernels.cpu.compiler import kernel
@@ -72,12 +73,17 @@ def _source(formula: Formula, inputs: Sequence[Buffer], outputs: int) -> str:
     return _PREAMBLE + formula.source + loop
 
 
-def _float_type(formula: Formula, operands: Sequence[Buffer]) -> np.dtype | None:
+def _vector_type(formula: Formula, operands: Sequence[Buffer]) -> np.dtype | None:
     """The dtype to compute in, or None if this is work for NumPy."""
     dtypes = {operand.dtype for operand in operands} - {_BOOL}
     results = formula.result if isinstance(formula.result, tuple) else [formula.result]
     supported = formula.atoms.keys() <= ATOMS.keys() and all(isinstance(result, Symbol) for result in results)
-    return dtypes.pop() if supported and len(dtypes) == 1 and dtypes <= set(FLOATS) else None
+    known = (
+        {*FLOATS, _INT64}
+        if formula.atoms.keys() <= {"where"} and not re.search(r"[./]|abs|float", formula.source)
+        else set(FLOATS)
+    )
+    return dtypes.pop() if supported and len(dtypes) == 1 and dtypes <= known else None
 
 
 def add_formula(plan: Plan, formula: Formula, dtype: np.dtype, inputs: list[Buffer], outputs: list[Buffer]) -> bool:
@@ -95,9 +101,12 @@ def add_formula(plan: Plan, formula: Formula, dtype: np.dtype, inputs: list[Buff
             operand = dense(plan, operand, order)
         operands.append(operand.broadcast(shape))
     operands = merge_axes(operands + outputs, order)
-    extra = _RANK - operands[0].ndim
+    extra = RANK - operands[0].ndim
     if extra < 0 or any(output.strides[-1] != 1 for output in operands[len(inputs) :]):
         return False
+    if plan.defers:
+        plan.defer(formula, dtype, operands[: len(inputs)], operands[len(inputs) :])
+        return True
     strides = plan.table([((0,) * extra + operand.strides)[:-1] for operand in operands])
     source = _source(formula, operands[: len(inputs)], len(outputs))
     parts = plan.parts(outputs[0].size * (1 + len(formula.atoms)))
@@ -108,7 +117,7 @@ def add_formula(plan: Plan, formula: Formula, dtype: np.dtype, inputs: list[Buff
 @planner
 def evaluate(plan: Plan, *inputs: Buffer, formula: Formula) -> Buffer | None:
     """`formula` of arrays that broadcast together, laid out as the largest is. None if it is work for NumPy."""
-    dtype, shape = _float_type(formula, inputs), np.broadcast_shapes(*(operand.shape for operand in inputs))
+    dtype, shape = _vector_type(formula, inputs), np.broadcast_shapes(*(operand.shape for operand in inputs))
     if dtype is None:
         return None
     spread = [operand.broadcast(shape) for operand in inputs]
@@ -125,7 +134,22 @@ def update(plan: Plan, numbers: Buffer, *arrays: Buffer, formula: Formula) -> tu
     scalars = [numbers.view((), start=i) for i in range(numbers.size)]
     for start in range(0, len(arrays), width):
         row = list(arrays[start : start + width])
-        dtype = _float_type(formula, row)
+        dtype = _vector_type(formula, row)
         if dtype is None or not add_formula(plan, formula, dtype, row + scalars, row[: len(formula.result)]):
             return None
+    return ()
+
+
+@planner
+def assign(plan: Plan, target: Buffer, source: Buffer, *, overlap: bool) -> tuple | None:
+    """`kernels.copy_into` for a draft: as a loop where it can be one, so that it fuses."""
+    floats = [x.dtype for x in (source, target) if x.dtype in FLOATS]
+    if overlap or not floats or not {source.dtype, target.dtype} <= {*FLOATS, _BOOL}:
+        return None
+    if source.dtype == target.dtype and source.broadcast(target.shape).order != target.order:
+        add_copy(plan, target, source)
+    elif not add_formula(plan, COPY, max(floats), [source], [target]):
+        if source.dtype != target.dtype:
+            return None
+        add_copy(plan, target, source)
     return ()

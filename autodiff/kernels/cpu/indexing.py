@@ -1,4 +1,4 @@
-"""Single elements by index. These kernels check each index themselves, and count the bad ones of each part."""
+"""Elements and rows by index. The kernels for elements check each index, and count the bad ones of each part."""
 
 import numpy as np
 
@@ -6,6 +6,7 @@ from autodiff.kernels.cpu.compiler import kernel, share
 from autodiff.kernels.cpu.copying import dense
 from autodiff.kernels.cpu.plans import Buffer, Plan, planner
 from autodiff.kernels.cpu.pointers import Pointer
+from autodiff.kernels.cpu.vectors import lanes, load, store
 
 _INT64 = np.dtype(np.int64)
 
@@ -29,6 +30,22 @@ def take(plan: Plan, x: Buffer, index: Buffer) -> tuple:
     out, bad = plan.output(index.shape, x.dtype), plan.output((parts,), _INT64)
     plan.launch(_take, parts, out, bad, dense(plan, x), dense(plan, index), index.size, x.size)
     return out, bad
+
+
+@kernel
+def _take_rows(part: int, parts: int, out: Pointer, x: Pointer, index: Pointer, n: int, width: int) -> None:
+    first, last = share(n, part, parts)
+    for i in range(first, last):
+        for j in range(0, width, lanes(x)):
+            store(out + i * width + j, load(x + index[i] * width + j, width - j), width - j)
+
+
+@planner
+def take_rows(plan: Plan, x: Buffer, index: Buffer) -> Buffer:
+    """x[index] for a matrix x and a vector of indices that are already checked, and not negative."""
+    out = plan.output((index.size, x.shape[1]), x.dtype)
+    plan.launch(_take_rows, plan.parts(out.size), out, dense(plan, x), dense(plan, index), *out.shape)
+    return out
 
 
 @kernel

@@ -22,6 +22,7 @@ from autodiff.kernels.cpu.compiler import build, import_line
 from autodiff.kernels.cpu.driver import HEADER, shared_driver
 from autodiff.kernels.cpu.lanes import INT64
 from autodiff.kernels.cpu.pointers import PointerType
+from autodiff.kernels.planned import Planned, drafting
 
 _ABSOLUTE = -1
 
@@ -147,6 +148,10 @@ _this_thread = threading.local()
 class Plan:
     """The launches of one op, and the outputs and scratch space that they need."""
 
+    # Whether elementwise loops go to `defer`, to be fused, instead of being launched.
+    defers = False
+    defer: Callable
+
     def __init__(self, inputs: int) -> None:
         self.threads = cores.get_num_threads()
         # The operands of a run are the scratch arena, the inputs, and then the outputs.
@@ -226,10 +231,9 @@ def _new_arena(nbytes: int) -> np.ndarray:
     return arena
 
 
-def _describe(slot: int, array: np.ndarray | None) -> Buffer | None:
-    if array is None:
-        return None
-    return Buffer(slot, 0, array.shape, tuple(stride // array.itemsize for stride in array.strides), array.dtype)
+def describe(slot: int, array: Any, offset: int = 0) -> Buffer:
+    """The buffer for something that has a shape, a dtype and strides in bytes."""
+    return Buffer(slot, offset, array.shape, tuple(step // array.dtype.itemsize for step in array.strides), array.dtype)
 
 
 def planner(function: Callable) -> Callable:
@@ -243,7 +247,7 @@ def planner(function: Callable) -> Callable:
 
     def make(inputs: list, options: dict) -> Callable:
         plan = Plan(len(inputs))
-        result = function(plan, *(_describe(slot, array) for slot, array in enumerate(inputs, 1)), **options)
+        result = function(plan, *(x if x is None else describe(slot, x) for slot, x in enumerate(inputs, 1)), **options)
         if len(plans) >= tuning.PLANS_PER_KERNEL:
             plans.clear()
         return (lambda inputs: None) if result is None else plan.finish(result)
@@ -257,6 +261,8 @@ def planner(function: Callable) -> Callable:
                 key.append(array)
             else:
                 if type(array) is not np.ndarray:
+                    if type(array) is Planned:
+                        return drafting.draft.add_plan(function, planned, arrays, options)
                     array = np.asarray(array)
                 key += array.shape, array.strides, array.dtype
             inputs.append(array)

@@ -1,0 +1,172 @@
+"""`compile`, and the cache of recordings behind a compiled function."""
+
+import contextlib
+import functools
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autodiff import backends, dtypes
+from autodiff.compiler.purity import Unreplayable
+from autodiff.compiler.recorder import Recorder
+from autodiff.compiler.recording import Recording
+from autodiff.core.modes import intercepting, mode
+from autodiff.core.storage import undo
+from autodiff.core.tensor import as_operand
+from autodiff.kernels.cores import get_num_threads
+
+MOST_RECORDINGS = 12
+# Once the cache is full, a recording may replace the least used one only after this many calls.
+CALLS_BETWEEN_RECORDINGS = 200
+
+
+class EagerWarning(UserWarning):
+    """A compiled function runs uncompiled."""
+
+
+class _Entry(NamedTuple):
+    check: Callable[[tuple, dict], Any]
+    origins: list[tuple[str, str]]
+    # None if calls that pass the check run eagerly, because of `obstacle`.
+    recording: Recording | None
+    obstacle: str | None
+
+
+def _settings() -> tuple:
+    return mode.grad, get_num_threads(), dtypes.get_default_dtype(), backends.cpu.winograd
+
+
+def _as_input(value: Any) -> Any:
+    return as_operand(value) if type(value) is np.ndarray and value.dtype.kind in "buifc" else value
+
+
+class Compiled:
+    """A function that replays recordings of itself. See `compile`."""
+
+    def __init__(self, function: Callable, fullgraph: bool) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._fullgraph = function, fullgraph
+        self._entries: list[_Entry] = []
+        self._calls_since_recording, self._warned = 0, False
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple:
+        return Compiled, (self._function, self._fullgraph)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if np.ndarray in map(type, (*args, *kwargs.values())):
+            args, kwargs = tuple(map(_as_input, args)), {name: _as_input(value) for name, value in kwargs.items()}
+        if mode.levels or mode.differentiating or mode.journal is not None or mode.double:
+            return self._function(*args, **kwargs)
+        self._calls_since_recording += 1
+        entries, failed = self._entries, None
+        for entry in entries:
+            tensors = entry.check(args, kwargs)
+            if type(tensors) is int:
+                failed = failed or entry.origins[tensors]
+                continue
+            if entry is not entries[0]:
+                self._entries = [entry, *(other for other in entries if other is not entry)]
+            if entry.recording is None:
+                return self._eagerly(entry.obstacle, args, kwargs)
+            if not entry.recording.overlaps(tensors):
+                return entry.recording.replay(tensors)
+        if len(entries) < MOST_RECORDINGS or self._calls_since_recording > CALLS_BETWEEN_RECORDINGS:
+            return self._record(args, kwargs)
+        where, what = failed or ("", "its tensors")
+        return self._eagerly(f"{where}: {what} keeps changing; pass what varies as a tensor of one shape", args, kwargs)
+
+    def _eagerly(self, obstacle: str | None, args: tuple, kwargs: dict) -> Any:
+        self._report(obstacle)
+        return self._function(*args, **kwargs)
+
+    def _report(self, obstacle: str | None) -> None:
+        name = getattr(self, "__name__", type(self._function).__name__)
+        if self._fullgraph:
+            raise Unreplayable(f"{name} cannot be replayed: {obstacle}")
+        if not self._warned:
+            self._warned = True
+            warnings.warn(f"{name} runs uncompiled on calls like this one: {obstacle}", EagerWarning, stacklevel=4)
+
+    def _record(self, args: tuple, kwargs: dict) -> Any:
+        recorder = Recorder()
+        guards, watcher, recording, settings = recorder.guards, recorder.watcher, None, _settings()
+        code = getattr(getattr(self._function, "forward", self._function), "__code__", None)
+        guards.where = f"{code.co_filename}:{code.co_firstlineno}" if code else repr(self._function)
+        guards.what = "the grad mode or a setting"
+        recorder.require(lambda: _settings() == settings)
+        guards.what = "an argument"
+        with _refusals(recorder):
+            for place, value in (("args", args), ("kwargs", kwargs), (guards.constant(self._function), self._function)):
+                guards.note(place, value)
+                guards.use(value, strict=value is self._function)
+        with intercepting(recorder=recorder, journal=recorder.journal):
+            with watcher.watching():
+                result = self._function(*args, **kwargs)
+            with _refusals(recorder):
+                recorder.check_finished(settings == _settings())
+                recording = Recording(recorder, result) if recorder.active else None
+        check = guards.build()
+        tensors = recorder.unchanged_state(check, args, kwargs)
+        entry = _Entry(check, guards.origins, recording if recorder.active else None, watcher.obstacle)
+        self._entries, self._calls_since_recording = [entry, *self._entries[: MOST_RECORDINGS - 1]], 0
+        if entry.recording is None:
+            self._report(entry.obstacle)
+            return result
+        # The first call's result comes from the program too, so that a resumed run equals an unbroken one.
+        del result
+        recorder.undo_gradients()
+        undo(recorder.journal)
+        del recorder, watcher, guards
+        return entry.recording.replay(tensors)
+
+    def explain(self) -> str:
+        """The steps of the latest call, with what was fused and why not more; or why it is not replayed."""
+        if not self._entries:
+            return "not called yet"
+        entry = self._entries[0]
+        return (
+            f"runs uncompiled: {entry.obstacle}"
+            if entry.recording is None
+            else "\n".join(entry.recording.program.describe())
+        )
+
+
+@contextlib.contextmanager
+def _refusals(recorder: Recorder) -> Any:
+    try:
+        yield
+    except (Unreplayable, NotImplementedError) as reason:
+        recorder.refuse(str(reason))
+
+
+def compile(function: Any = None, *, fullgraph: bool = False, **torch_options: Any) -> Any:
+    """A function or a module that gives what `function` gives, by replaying its ops as fused native code.
+
+    `function` may call `zero_grad`, `backward` and `optimizer.step`; its results stay differentiable. It is recorded
+    again when a shape, or any Python value that it read, has changed. If it cannot be replayed it runs as it is, with
+    one warning that names the line, or with `fullgraph` raises. The result's `explain()` lists what was fused. Array
+    arguments arrive as tensors. A compiled module shares all its state with the original.
+    """
+    if unknown := torch_options.keys() - {"mode", "backend", "dynamic", "options"}:
+        raise TypeError(f"compile: unknown options {sorted(unknown)}")
+    if function is None:
+        return functools.partial(compile, fullgraph=fullgraph)
+    if not callable(function):
+        raise TypeError(f"compile: expected a function or a module, got {type(function).__name__}")
+    compiled = Compiled(function, fullgraph)
+    if not hasattr(function, "named_parameters"):
+        return compiled
+    members = {
+        "__call__": staticmethod(compiled),
+        "explain": staticmethod(compiled.explain),
+        "__reduce_ex__": lambda twin, protocol: (functools.partial(compile, fullgraph=fullgraph), (function,)),
+    }
+    twin: Any = object.__new__(type(type(function).__name__, (type(function),), members))
+    object.__setattr__(twin, "__dict__", vars(function))
+    return twin

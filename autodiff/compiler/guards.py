@@ -1,0 +1,231 @@
+"""Guards: what a recording assumed about the world, as one generated function that checks it all.
+
+A place is a Python expression, such as `c3.weight` or `v7['lr']`. Numbers must stay equal, containers keep their
+items, and other objects stay the same. A tensor may be swapped for one of the same kind: it is an input.
+"""
+
+import functools
+import inspect
+import keyword
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from autodiff.compiler.purity import CONTAINERS, PLAIN, Unreplayable, is_native, is_trusted, objection
+from autodiff.core.storage import refresh
+from autodiff.core.tensor import Tensor
+
+MISSING = object()
+MOST_GUARDS = 100_000
+
+
+def _same(value: Any, recorded: Any) -> bool:
+    # 0.0 equals -0.0, and NaN does not equal itself.
+    return type(value) is type(recorded) and (
+        repr(value) == repr(recorded) if type(value) is float else value == recorded
+    )
+
+
+def _contents(array: np.ndarray) -> tuple:
+    return array.shape, array.dtype, array.tobytes()
+
+
+def _layout(tensor: Tensor) -> tuple:
+    """What a recording depends on in a tensor, besides its values."""
+    if tensor._storage is not None and not tensor._storage.plain:
+        refresh(tensor)
+    data, node = tensor._data, tensor._node
+    history = None if node is None else (node.op is None, bool(node.hooks))
+    return data.shape, data.strides, data.dtype, history, tensor._trace
+
+
+class Guards:
+    """Collects places and their values; `build` makes the check."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        # For each line of the check, the line of the user's code that it comes from, and what that read.
+        self.origins: list[tuple[str, str]] = []
+        self.where = self.what = ""
+        self.namespace: dict[str, Any] = {"same": _same, "layout": _layout, "contents": _contents, "MISSING": MISSING}
+        # The variable that holds each object from outside, by id. `objects` keeps the ids taken.
+        self.variables: dict[int, str] = {}
+        self.objects: list[Any] = []
+        self.tensors: list[Tensor] = []
+        self.first_lines: dict[int, int] = {}
+        self._items: dict[int, list[tuple[str, Any]]] = {}
+        self._done: set[Any] = set()
+        self.on_object: Callable[[Any], None] = lambda value: None
+
+    def constant(self, value: Any) -> str:
+        """A name for `value` in the check."""
+        self.namespace[name := f"c{len(self.namespace)}"] = value
+        return name
+
+    def _add(self, line: str) -> None:
+        if len(self.lines) > MOST_GUARDS:
+            raise Unreplayable(f"it reads over {MOST_GUARDS:,} Python values; keep data in tensors")
+        self.lines.append(line)
+        self.origins.append((self.where, self.what))
+
+    def require(self, condition: str) -> None:
+        """Guard a Python expression."""
+        self._add(f"if not ({condition}): return {len(self.lines)}")
+
+    def _first_time(self, key: Any) -> bool:
+        size = len(self._done)
+        self._done.add(key)
+        return len(self._done) > size
+
+    def knows(self, value: Any) -> bool:
+        """Whether `value` is an object that was reached from outside."""
+        return id(value) in self.variables
+
+    def note(self, place: str, value: Any) -> None:
+        """Guard that `place` holds `value`, or its like."""
+        if not self._first_time(place):
+            return
+        if isinstance(value, PLAIN):
+            name = self.constant(value)
+            self.require(f"(v := {place}) is {name} or same(v, {name})")
+        elif self.knows(value):
+            self.require(f"{place} is {self.variables[id(value)]}")
+        elif isinstance(value, (Tensor, np.ndarray, *CONTAINERS)):
+            variable = self._learn(value, f"v{len(self.lines)}")
+            self.require(f"type({variable} := {place}) is {self.constant(type(value))}")
+            if isinstance(value, Tensor):
+                self.tensors.append(value)
+                self.first_lines[id(value)] = len(self.lines) - 1
+                self.require(f"layout({variable}) == {self.constant(_layout(value))}")
+            self.on_object(value)
+        else:
+            name = self._learn(value, self.constant(value))
+            # Bound methods are made anew on each read.
+            self.require(f"{place} {'==' if isinstance(value, types.MethodType) else 'is'} {name}")
+            self.on_object(value)
+
+    def _learn(self, value: Any, variable: str) -> str:
+        self.objects.append(value)
+        self.variables[id(value)] = variable
+        return variable
+
+    def adopt(self, value: Any) -> None:
+        """Count `value` as outside state, although no place is known for it."""
+        if not self.knows(value):
+            self.note(self.constant(value), value)
+
+    def use(self, value: Any, strict: bool = True) -> None:
+        """Guard what native code can read of an outside object. If `strict`, refuse one that cannot be watched."""
+        if not self.knows(value) or not self._first_time((id(value), strict)):
+            return
+        if strict and (reason := objection(value)):
+            raise Unreplayable(reason)
+        for place, part in self._parts(value, self.variables[id(value)]):
+            self.note(place, part)
+            self.use(part, strict)
+
+    def _parts(self, value: Any, variable: str) -> list[tuple[str, Any]]:
+        if isinstance(value, np.ndarray):
+            if value.dtype.hasobject:
+                raise Unreplayable("it uses an array of Python objects")
+            self.require(f"contents({variable}) == {self.constant(_contents(value))}")
+            return []
+        if isinstance(value, CONTAINERS):
+            if not self._first_time((id(value), "items")):
+                return self._items[id(value)]
+            items = [item for pair in value.items() for item in pair] if isinstance(value, dict) else list(value)
+            listed = (
+                f"[item for pair in {variable}.items() for item in pair]"
+                if isinstance(value, dict)
+                else f"[*{variable}]"
+            )
+            self.require(f"len({variable}) == {len(value)}")
+            self._add(f"{variable}_items = {listed}")
+            parts = self._items[id(value)] = [(f"{variable}_items[{i}]", item) for i, item in enumerate(items)]
+            return parts
+        names: tuple[str, ...] = ()
+        if isinstance(value, types.MethodType):
+            names = ("__self__", "__func__")
+        elif isinstance(value, functools.partial):
+            names = ("func", "args", "keywords")
+        elif isinstance(value, types.BuiltinMethodType) and not isinstance(value.__self__, types.ModuleType):
+            names = ("__self__",)
+        elif isinstance(value, types.FunctionType) and is_trusted(value.__globals__.get("__name__", "")):
+            # A transform's wrapper hands what it holds to the function that it wraps.
+            return (
+                self._cells(value)
+                if hasattr(value, "__wrapped__") and "transforms" in value.__code__.co_filename
+                else []
+            )
+        return [(f"{variable}.{name}", getattr(value, name)) for name in names]
+
+    def _cells(self, function: types.FunctionType) -> list[tuple[str, Any]]:
+        cells = [cell for cell in function.__closure__ or () if cell != types.CellType()]
+        return [(f"{self.constant(cell)}.cell_contents", cell.cell_contents) for cell in cells]
+
+    def note_function(self, function: types.FunctionType) -> None:
+        """Guard what a function that is being called was defined with."""
+        if self._first_time((id(function), "called")):
+            name = self.constant(function)
+            self.require(f"{name}.__code__ is {self.constant(function.__code__)}")
+            defaults = [(f"{name}.{key}", getattr(function, key)) for key in ("__defaults__", "__kwdefaults__")]
+            for place, value in defaults:
+                if value:
+                    self.note(place, value)
+                    self.use(value, strict=False)
+
+    def note_item(self, holder: Any, key: Any) -> Any:
+        """Guard one entry of an outside dict, or its absence. Returns it, or MISSING."""
+        value = holder.get(key, MISSING)
+        if self._first_time((id(holder), "item", key)):
+            variable = self.variables.get(id(holder)) or self.constant(holder)
+            self.note(f"{variable}.get({self.constant(key)}, MISSING)", value)
+        return value
+
+    def note_attribute(self, holder: Any, name: str) -> Any:
+        """Guard an attribute of an outside object, running no code. Returns it, or MISSING if it is computed."""
+        value, variable = static_attribute(holder, name), self.variables[id(holder)]
+        if self._first_time((id(holder), name)) and not (isinstance(holder, type) and is_native(holder)):
+            if value is not MISSING and name.isidentifier() and not keyword.iskeyword(name):
+                self.note(f"{variable}.{name}", value)
+            elif not isinstance(holder, (Tensor, np.ndarray, *CONTAINERS)):
+                found = inspect.getattr_static(holder, name, MISSING)
+                # Properties are watched as they run, but an attribute that is absent may appear.
+                if hasattr(holder, "__dict__") and not inspect.isdatadescriptor(found):
+                    self.require(f"({name!r} in {variable}.__dict__) is {name in vars(holder)}")
+        return value
+
+    def note_all_attributes(self, holder: Any, strict: bool) -> None:
+        """Guard every attribute that an outside object has, and that it gains no other."""
+        if hasattr(holder, "__dict__") and not isinstance(holder, type | types.ModuleType | Tensor):
+            self.note(f"{self.variables[id(holder)]}.__dict__", vars(holder))
+            self.use(vars(holder), strict)
+
+    def build(self) -> Callable[[tuple, dict], Any]:
+        """check(args, kwargs) gives the tensors now in the places of `tensors`, or the number of a guard that fails."""
+        inputs = ", ".join(self.variables[id(tensor)] for tensor in self.tensors)
+        body = "".join(f"        {line}\n" for line in [*self.lines, f"return [{inputs}]"])
+        # A place that is gone fails its guard, whose number follows from the line.
+        failure = "    except Exception as error:\n        return error.__traceback__.tb_lineno - 3\n"
+        source = f"def check(args, kwargs):\n    try:\n{body}{failure}"
+        namespace = dict(self.namespace)
+        exec(source, namespace)
+        return namespace.pop("check")
+
+
+def static_attribute(holder: Any, name: str) -> Any:
+    """`holder.name` if reading it runs no code of the holder's, else MISSING."""
+    found = inspect.getattr_static(holder, name, MISSING)
+    own = getattr(holder, "__dict__", {}) if not isinstance(holder, type) else {}
+    if isinstance(holder, types.ModuleType) and found is MISSING:
+        return getattr(holder, name, MISSING)  # a module that loads on first access
+    if name in own and own[name] is found:
+        return found
+    if isinstance(holder, (Tensor, np.ndarray, *CONTAINERS)) and not hasattr(holder, "_fields"):
+        return MISSING
+    binds = (types.FunctionType, staticmethod, classmethod, types.MemberDescriptorType, types.GetSetDescriptorType)
+    if isinstance(found, binds):
+        return getattr(holder, name, MISSING)
+    return MISSING if hasattr(type(found), "__get__") else found

@@ -1,0 +1,83 @@
+"""Which objects a recorded function may use: those whose state can be watched, and native code known to have none."""
+
+import builtins
+import collections
+import enum
+import functools
+import operator
+import re
+import threading
+import types
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+
+class Unreplayable(RuntimeError):
+    """A function does something that a replay would not repeat."""
+
+
+# Values that never change, and compare by value.
+PLAIN = (int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType, np.generic, np.dtype, PurePath)
+CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
+# These read or write attributes by name, out of the watcher's sight.
+REFLECTIVE = (getattr, hasattr, setattr, delattr, vars, operator.attrgetter, operator.methodcaller)
+
+_TRUSTED_MODULES = re.compile(
+    r"(autodiff(?!\.distributions)|nn\.functional|optim\.(fused|optimizer)|numpy(?!.*random)|numba|importlib"
+    r"|_frozen_importlib\w*)(\.|$)"
+)
+_PURE_MODULES = re.compile(
+    r"(builtins|_?(abc|bisect|collections|functools|heapq|itertools|operator|typing)|c?math|types|enum)(\.|$)"
+)
+_IMPURE_BUILTINS = {"print", "input", "open", "eval", "exec", "breakpoint", "globals", "__import__"}
+_NUMPY_FILES = re.compile(r"load|loadtxt|save.*|fromfile|fromregex|genfromtxt|memmap")
+_WATCHABLE = (
+    *(object, types.FunctionType, types.MethodType, types.ModuleType, types.SimpleNamespace, types.GenericAlias),
+    *(types.UnionType, types.CellType, functools.partial, property, staticmethod, classmethod, slice, super),
+    *(np.ndarray, np.ufunc, np.finfo, np.iinfo, re.Pattern, operator.itemgetter, operator.attrgetter),
+    *(collections.OrderedDict, collections.defaultdict, *CONTAINERS),
+)
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+def is_native(cls: type) -> bool:
+    """Whether a class is written in C."""
+    fixed = not cls.__flags__ & _HEAP_TYPE or bool(cls.__flags__ & _IMMUTABLE_TYPE)
+    return fixed or getattr(vars(cls).get("__new__"), "__self__", None) is cls
+
+
+def is_trusted(module: str) -> bool:
+    """Whether a module's functions need no watching: they depend on their arguments alone, or tell the recorder."""
+    return bool(_TRUSTED_MODULES.match(module))
+
+
+def _is_pure_code(value: Any) -> bool:
+    owner = getattr(value, "__self__", None)
+    if owner is not None and not isinstance(value, type) and not isinstance(owner, types.ModuleType):
+        return objection(owner) is None
+    module = getattr(value, "__module__", None) or getattr(getattr(value, "__objclass__", None), "__module__", "")
+    name = getattr(value, "__name__", "")
+    if name in _IMPURE_BUILTINS and value is getattr(builtins, name):
+        return False
+    if module.startswith("numpy") and _NUMPY_FILES.fullmatch(name):
+        return False
+    return value is threading.get_ident or is_trusted(module) or bool(_PURE_MODULES.match(module))
+
+
+def objection(value: Any) -> str | None:
+    """Why a function that uses `value`, which was made outside it, cannot be replayed; None if it can."""
+    if isinstance(value, (*PLAIN, enum.Enum)):
+        return None
+    if isinstance(value, type):
+        pure = all(map(_is_pure_code, filter(is_native, value.__mro__)))
+    elif isinstance(value, types.FunctionType):
+        pure = not (value.__module__ or "").startswith("numpy") or _is_pure_code(value)
+    elif all(base in _WATCHABLE for base in filter(is_native, type(value).__mro__)):
+        return None
+    elif callable(value):
+        pure = _is_pure_code(value)
+    else:
+        return f"it uses a {type(value).__name__}, whose state cannot be watched"
+    return None if pure else f"it uses {getattr(value, '__qualname__', value)}, which may have effects or vary"

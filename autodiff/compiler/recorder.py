@@ -1,0 +1,245 @@
+"""The engine's side of a recording. Each op really runs, so that a function that cannot be replayed loses nothing."""
+
+import functools
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from autodiff import kernels
+from autodiff.compiler.watcher import Watcher
+from autodiff.core.modes import mode, using
+from autodiff.core.tape import Node, Partial, tick
+from autodiff.core.tensor import Tensor, wrap
+from autodiff.kernels.buffers import owner
+from autodiff.kernels.planned import Planned
+from autodiff.transforms.trees import leaves, map_leaves, refill
+
+
+class _Journal(list):
+    """Keeps only what undoes writes to outside tensors."""
+
+    def __init__(self, recorder: "Recorder") -> None:
+        self.recorder = weakref.proxy(recorder)
+
+    def append(self, entry: tuple[Tensor, np.ndarray]) -> None:
+        block = self.recorder.planned(entry[0]._data).block
+        self.recorder.unexplained.add(block)
+        if block in self.recorder.inputs:
+            super().append(entry)
+
+
+class Recorder:
+    """Turns what the engine computes into the steps of a draft. It is `mode.recorder` while the function runs."""
+
+    def __init__(self) -> None:
+        self.draft = kernels.native("draft").Draft()
+        self.watcher = Watcher()
+        self.guards, self.refuse, self.started = self.watcher.guards, self.watcher.refuse, tick()
+        # Where in the draft each live array lies, by id.
+        self._places: dict[int, tuple[int, int, Any]] = {}
+        self._holders: dict[int, list[Tensor]] = defaultdict(list)
+        for tensor in self.watcher.existing_instances(Tensor):
+            if hasattr(tensor, "_data"):
+                tensor._data = np.asarray(tensor._data)
+                self._holders[id(tensor._data)].append(tensor)
+        # For each block that outside tensors hold: its array, and those tensors.
+        self.inputs: dict[int, tuple[np.ndarray, list[Tensor]]] = {}
+        self.journal = _Journal(self)
+        # Blocks that were opened for writing, and that no step has written since.
+        self.unexplained: set[int] = set()
+        # Outside tensors whose `grad` was assigned; and those whose `grad` was read first, with what it was.
+        self.assigned: dict[int, Tensor] = {}
+        self.first_gradients: dict[int, tuple[Tensor, Any]] = {}
+
+    @property
+    def active(self) -> bool:
+        """Whether a replay still looks possible."""
+        return self.watcher.obstacle is None
+
+    def _remember(self, planned: Planned) -> np.ndarray:
+        places, key = self._places, id(planned.array)
+        places[key] = planned.block, planned.offset, weakref.ref(planned.array, lambda _: places.pop(key, None))
+        return planned.array
+
+    def is_variable(self, array: Any) -> bool:
+        """Whether an array's values may differ in a replay."""
+        if id(array) in self._places:
+            block = self._places[id(array)][0]
+            return self.draft.blocks[block].values is None or any(block in step.writes for step in self.draft.steps)
+        return any(tensor._data is array for tensor in self._holders.get(id(array), ()))
+
+    def planned(self, array: Any) -> Planned:
+        """Where an array lies in the draft. One that no op made belongs to an outside tensor, or is a constant."""
+        if id(array) in self._places:
+            return Planned(array, *self._places[id(array)][:2])
+        holders = [tensor for tensor in self._holders.get(id(array), ()) if tensor._data is array]
+        planned = self.draft.adopt(array) if holders else self.draft.constant(array)
+        if holders:
+            self.inputs[planned.block] = array, holders
+        if planned.array is array:
+            self._remember(planned)
+        return planned
+
+    def adopt(self, tensor: Tensor) -> None:
+        """Count as outside state a tensor that the library has just made to keep, such as an optimizer's moment."""
+        if not self.is_adopted(tensor):
+            tensor._data = np.asarray(tensor._data)
+            self._holders[id(tensor._data)].append(tensor)
+
+    def given(self, array: np.ndarray) -> int:
+        """The number of a new block, for an array that each replay supplies."""
+        planned = self.draft.adopt(array)
+        self._remember(planned)
+        return planned.block
+
+    def run(self, name: str, function: Callable, arrays: Sequence[Any], native: bool = True) -> Any:
+        """`function(*arrays)`, as steps. If `native`, it has no effects, and may be tried on planned arrays."""
+        with self.watcher.paused(), using(recorder=None, journal=None):
+            if not self.active:
+                return kernels.general.quiet().run(function, *arrays)
+            steps = len(self.draft.steps)
+            result = self.draft.add(name, function, [x if x is None else self.planned(x) for x in arrays], native)
+            self.unexplained.difference_update(*(step.writes for step in self.draft.steps[steps:]))
+            return self._real(result)
+
+    def _real(self, result: Any) -> Any:
+        if isinstance(result, tuple | list):
+            return tuple([self._real(item) for item in result])
+        return None if result is None else self._remember(result)
+
+    def apply(self, op: Any, arrays: Sequence[Any], params: dict) -> Any:
+        """The value of a primitive."""
+        if op.made_of_ops:
+            return op.forward(*arrays, **params)
+        if op.view and self.active:
+            with using(recorder=None):
+                view = op.forward(*arrays, **params)
+            if owner(view) is owner(arrays[0]):
+                return self.view(view, arrays[0])
+        return self.run(op.name, functools.partial(op.forward, **params), arrays, op.built_in)
+
+    @staticmethod
+    def is_first_order(g: Any, node: Node) -> bool:
+        """Whether eager mode would run this node's fused gradient."""
+        return (
+            not mode.grad
+            and all(x is None or x._trace is None for x in leaves(g))
+            and not any(isinstance(x, Tensor) for x in leaves(node.saved))
+        )
+
+    def first_order(self, op: Any, g: Any, saved: tuple, params: dict) -> list:
+        """The gradients from an op's fused rule, as tensors."""
+        given = map_leaves(lambda x: x._data if isinstance(x, Tensor) else x, (g, saved))
+        form = map_leaves(lambda _: None, given)
+        kinds: list = []
+
+        def rule(*arrays: Any) -> list:
+            gradients = op.first_order(*refill(form, arrays), params)
+            kinds[:] = [type(x) if isinstance(x, Partial) else None for x in gradients]
+            return [
+                part for x in gradients for part in ((x.gradient, x.where) if isinstance(x, Partial) else (x, None))
+            ]
+
+        parts = [x if x is None else wrap(x) for x in self.run(f"{op.name} backward", rule, leaves(given), op.built_in)]
+        return [kind(x, where) if kind else x for kind, x, where in zip(kinds, parts[::2], parts[1::2], strict=True)]
+
+    def view(self, view: np.ndarray, source: np.ndarray) -> np.ndarray:
+        """Note that `view` is a NumPy view of `source`, and return it."""
+        if self.active and view is not source:
+            planned = self.planned(source)
+            if planned.array is source or owner(planned.array) is owner(source):
+                return self._remember(planned.viewed(view))
+        return view
+
+    def unwatched(self, action: Callable[[], Any]) -> Any:
+        """Call `action`, of which the recording is to know nothing."""
+        with self.watcher.paused(), using(recorder=None, journal=None):
+            return action()
+
+    def effect(self, name: str, action: Callable[[], Any], arguments: Any = ()) -> Any:
+        """Call `action` now and, at this point, in every replay. It gives an array of a fixed shape, or None."""
+        if any(isinstance(x, Tensor) for x in leaves(arguments)):
+            self.refuse(f"{name} reads a tensor's values in Python")
+        with self.watcher.paused(), using(recorder=None, journal=None):
+            result = action()
+            if not self.active:
+                return result
+            # The replay that ends this recording must not act a second time.
+            unused = [result] * 2
+            return self._real(self.draft.add(name, lambda: unused.pop() if unused else action(), [], False, True))
+
+    def require(self, condition: Callable[[], bool]) -> None:
+        """Replay only while `condition()` holds."""
+        self.guards.require(f"{self.guards.constant(condition)}()")
+
+    def on_values(self, tensor: Tensor, asker: str) -> None:
+        """Python is about to read a tensor's values."""
+        if self.active and self.is_variable(tensor._data):
+            self.refuse(f"{asker} reads a tensor's values in Python")
+
+    def on_gradient(self, tensor: Tensor, assigning: bool) -> None:
+        """A tensor's `grad` is about to be read or assigned."""
+        if not self.active or id(tensor) in self.assigned or not self.watcher.existed(tensor):
+            return
+        self.guards.adopt(tensor)
+        if assigning:
+            self.assigned[id(tensor)] = tensor
+        elif id(tensor) not in self.first_gradients:
+            self.first_gradients[id(tensor)] = tensor, tensor._grad
+            self.guards.note(f"{self.guards.variables[id(tensor)]}._grad", tensor._grad)
+
+    def nodes_under(self, roots: Sequence[Node]) -> set[Node]:
+        """The nodes that were recorded here and lead to `roots`, and the older ones that they start from."""
+        seen = set(roots)
+        stack = list(seen)
+        while stack:
+            node = stack.pop()
+            fresh = {parent for parent in node.parents if parent and node.number > self.started} - seen
+            seen |= fresh
+            stack += fresh
+        return seen
+
+    def on_backward(self, roots: Sequence[Node], targets: Sequence[Node] | None) -> None:
+        """A backward pass is about to run."""
+        if targets is not None and min(node.number for node in targets) > self.started:
+            return
+        for node in self.nodes_under([root for root in roots if root]):
+            if node.number < self.started and (node.op is not None or node.hooks):
+                self.refuse("backward reaches hooks, or ops that ran before the function was called")
+
+    def is_adopted(self, tensor: Tensor) -> bool:
+        """Whether a tensor is outside state."""
+        return any(tensor is known for known in self._holders.get(id(tensor._data), ()))
+
+    def check_finished(self, same_settings: bool) -> None:
+        """The function has returned: refuse it if it changed what no step changes."""
+        if self.unexplained or not same_settings:
+            self.refuse("it changes a setting, or writes a tensor in a way that cannot be recorded")
+        if any(tensor._data is not array for array, holders in self.inputs.values() for tensor in holders):
+            self.refuse("it replaces the memory of a tensor made outside it")
+        for tensor in self.guards.tensors:
+            if tensor._node is not None and tensor._node.op is not None and tensor._node.number > self.started:
+                self.refuse("it records a write on a tensor made outside it")
+
+    def undo_gradients(self) -> None:
+        """Put back each `grad` that the function read before it assigned it."""
+        for tensor, gradient in self.first_gradients.values():
+            tensor._grad = gradient
+
+    def unchanged_state(self, check: Callable, args: tuple, kwargs: dict) -> list[Tensor]:
+        """The outside tensors. Refuses a function after which its own guards fail: it has stored something."""
+        now = [(tensor, tensor._grad) for tensor, _ in self.first_gradients.values()]
+        self.undo_gradients()
+        found = check(args, kwargs)
+        for tensor, gradient in now:
+            tensor._grad = gradient
+        if type(found) is list:
+            moved = [old for old, new in zip(self.guards.tensors, found, strict=True) if new is not old]
+            found = self.guards.first_lines[id(moved[0])] if moved else None
+        if found is not None:
+            self.guards.where, what = self.guards.origins[found]
+            self.refuse(f"it changes {what}, which is state outside it")
+        return self.guards.tensors

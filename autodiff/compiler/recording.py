@@ -1,0 +1,243 @@
+"""A finished recording: the guards that say when it applies, and the programs that stand in for the function."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from autodiff import kernels
+from autodiff.compiler.purity import PLAIN, Unreplayable
+from autodiff.compiler.recorder import Recorder
+from autodiff.core.backward import backpropagate
+from autodiff.core.modes import using
+from autodiff.core.primitive import output_nodes
+from autodiff.core.storage import writable
+from autodiff.core.tape import Node
+from autodiff.core.tensor import Tensor, wrap
+from autodiff.kernels.buffers import owner, physical_order
+from autodiff.transforms.trees import leaves, map_leaves, refill
+
+# Each tracked output has a backward program of its own, for when others get no gradient.
+_MOST_TRACKED_OUTPUTS = 16
+
+
+class _Input(int):
+    """Stands, in a result, for the outside tensor with this number."""
+
+
+class _Result(int):
+    """Stands for the program's result with this number."""
+
+
+def _copied(recorder: Recorder, tensor: Tensor) -> int:
+    """A block of its own with a tensor's values, as they are now."""
+    return recorder.planned(recorder.run("result", kernels.copy, [tensor._data])).block
+
+
+class _Backward:
+    """The op of the node that a replay leaves on the tape."""
+
+    name = "compiled"
+    saves = True
+    elementwise = consumes = carries_mask = False
+
+    def __init__(self, recorder: Recorder, outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        draft, self.draft = recorder.draft, recorder.draft
+        forward_steps, forward_blocks = draft.steps, len(draft.blocks)
+        roots, targets = [y._node for y in outputs], [x._node for x in sources]
+        self.orders = [physical_order(y.shape, np.asarray(y._data).strides) for y in outputs]
+        choices = {tuple(range(len(outputs))), *((i,) for i in range(len(outputs)))}
+        self.drafted: dict[tuple, tuple] = {}
+        needed: set[int] = set()
+        for choice in sorted(choices):
+            draft.steps = []
+            seeds = [kernels.zeros(outputs[i].shape, outputs[i].dtype, self.orders[i]) for i in choice]
+            given = [recorder.given(seed) for seed in seeds]
+            chosen: Any = [roots[i] for i in choice]
+            found = backpropagate(chosen, list(map(wrap, seeds)), targets, retain=True, on_tensors=True, cut=True)  # type: ignore[arg-type]
+            results = {i: _copied(recorder, found[node]) for i, node in enumerate(targets) if node in found}
+            steps = kernels.native("fusion").without_dead_work(draft.steps, results.values())
+            self.drafted[choice] = steps, given, results
+            needed.update(*(step.reads for step in steps))
+        draft.steps = forward_steps
+        written = set().union(*(step.writes for step in forward_steps))
+        # The blocks of the forward pass that the backward one reads; constants that nothing wrote need no saving.
+        self.saved = sorted(
+            b
+            for b in needed
+            if (0 <= b < forward_blocks and (b in written or draft.blocks[b].values is None)) or b in recorder.inputs
+        )
+        self.programs: dict[tuple, Any] = {}
+
+    def _run(self, choice: tuple, node: Node, g: tuple) -> dict[int, np.ndarray]:
+        steps, given, results = self.drafted[choice]
+        if choice not in self.programs:
+            program = kernels.native("program").Program
+            self.programs[choice] = program(self.draft, steps, [*self.saved, *given], list(results.values()))
+        seeds = [np.asarray(g[i]) for i in choice]
+        for at, (i, block) in enumerate(zip(choice, given, strict=True)):
+            if seeds[at].strides != self.draft.blocks[block].strides:
+                seeds[at] = kernels.copy(seeds[at], order=self.orders[i])
+        return dict(zip(results, self.programs[choice].run([*node.saved, *seeds]), strict=True))
+
+    def pull(self, node: Node, g: tuple, parents: tuple, on_tensors: bool) -> Sequence:
+        if on_tensors:
+            raise NotImplementedError(
+                "a compiled function has first derivatives only, outside transforms and other compiled functions; "
+                "compile the function that takes the gradient instead"
+            )
+        reached = tuple(i for i, gradient in enumerate(g) if gradient is not None)
+        parts = [
+            self._run(choice, node, g) for choice in ([reached] if reached in self.drafted else [(i,) for i in reached])
+        ]
+        terms = ([part[i] for part in parts if i in part] for i in range(len(parents)))
+        return [functools.reduce(np.add, found) if found else None for found in terms]
+
+
+class _Freed:
+    """The op of a result whose graph the function's own backward pass used up."""
+
+    name = "the compiled function"
+    saves = True
+    elementwise = consumes = carries_mask = False
+
+
+class Recording:
+    """`replay(tensors)` repeats a call, on the tensors that the guards' check returned."""
+
+    def __init__(self, recorder: Recorder, returned: Any) -> None:
+        guards = recorder.guards
+        self._results: list[int] = []
+        self._labels: dict[int, Any] = {}
+        self._form = map_leaves(lambda leaf: self._label(recorder, leaf), returned)
+        outputs = list({id(y): y for y in leaves(returned) if type(self._labels.get(id(y))) is _Result}.values())
+        self._gradients = [
+            (self._label(recorder, tensor), self._label(recorder, tensor._grad))
+            for tensor in recorder.assigned.values()
+        ]
+        if any(tensor._grad is not None and tensor._grad.requires_grad for tensor in recorder.assigned.values()):
+            raise Unreplayable("it leaves a `grad` that has a graph")
+        # Old gradients that the call never reads are dropped first, as zero_grad would.
+        self._cleared = [
+            self._label(recorder, x) for key, x in recorder.assigned.items() if key not in recorder.first_gradients
+        ]
+        self._bind_inputs(recorder)
+        self._record_backward(recorder, [y for y in outputs if y.requires_grad])
+        given = self._bind_inputs(recorder)
+        self._sources = [self._label(recorder, tensor) for _, (_, (tensor, *_)) in sorted(recorder.inputs.items())]
+        written = {recorder.planned(tensor._data).block for tensor, _ in recorder.journal}
+        self._written = [i for i, block in enumerate(given) if block in written]
+        saved = self._backward.saved if isinstance(self._backward, _Backward) else []
+        if not written.isdisjoint(saved):
+            raise Unreplayable("it writes in place to a tensor that its backward pass reads")
+        self._returned = len(self._results)
+        self._results += [block for block in saved if block not in given]
+        self._saved = [[*given, *self._results].index(block) for block in saved]
+        self._copied = [i for i in self._saved if i < len(given)]
+        if self.overlaps(guards.tensors):
+            raise Unreplayable("it writes in place to memory that two of its tensors share")
+        if recorder.watcher.obstacle is None:
+            self.program = kernels.native("program").Program(recorder.draft, recorder.draft.steps, given, self._results)
+        self._simple = type(self._form) is _Result
+        del self._labels
+
+    def _label(self, recorder: Recorder, value: Any) -> Any:
+        """What stands for a value that the call returns or stores."""
+        if not isinstance(value, Tensor):
+            if not isinstance(value, PLAIN) and not recorder.watcher.existed(value):
+                raise Unreplayable(f"it returns a {type(value).__name__}; return tensors, in lists, tuples or dicts")
+            return value
+        if id(value) not in self._labels:
+            if recorder.guards.knows(value) or recorder.watcher.existed(value) or recorder.is_adopted(value):
+                recorder.guards.adopt(value)
+                self._labels[id(value)] = _Input(next(i for i, x in enumerate(recorder.guards.tensors) if x is value))
+            else:
+                value.requires_grad  # noqa: B018 (brings a view up to date)
+                self._labels[id(value)] = _Result(len(self._results))
+                self._results.append(_copied(recorder, value))
+        return self._labels[id(value)]
+
+    @staticmethod
+    def _bind_inputs(recorder: Recorder) -> list[int]:
+        """Decide which outside tensors supply each block."""
+        guards = recorder.guards
+        for _, holders in recorder.inputs.values():
+            holders[:] = [tensor for tensor in holders if guards.knows(tensor)] or holders
+            for tensor in holders:
+                guards.adopt(tensor)
+            for other in holders[1:]:
+                guards.require(f"{guards.variables[id(holders[0])]}._data is {guards.variables[id(other)]}._data")
+        return sorted(recorder.inputs)
+
+    def _record_backward(self, recorder: Recorder, tracked: list[Tensor]) -> None:
+        self._tracked = [self._labels[id(y)] for y in tracked]
+        self._backward: Any = _Freed
+        self._parents: list[_Input] = []
+        nodes = recorder.nodes_under([y._node for y in tracked if y._node])
+        outside = {x._node: x for x in recorder.guards.tensors if x._node in nodes}
+        self._parents = [self._label(recorder, x) for x in outside.values()]
+        inner = [node for node in nodes if node.number > recorder.started]
+        if not tracked or any(node.saved is None for node in inner):
+            return
+        if len(tracked) > _MOST_TRACKED_OUTPUTS:
+            raise Unreplayable(
+                f"it returns over {_MOST_TRACKED_OUTPUTS} tensors that require grad; stack or detach them"
+            )
+        if any(node.hooks for node in inner) or len(inner) + len(outside) < len(nodes) or not outside:
+            raise Unreplayable("the graph of its result has hooks, or leaves that it made")
+        with using(grad=False):
+            self._backward = _Backward(recorder, tracked, list(outside.values()))
+
+    def overlaps(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether these tensors alias each other in a way that the program does not expect."""
+        if len(set(map(id, tensors))) < len(tensors):
+            return True
+        if not self._written:
+            return False
+        arrays = [np.asarray(tensors[i]._data) for i in self._sources]
+        if len({id(owner(array)) for array in arrays}) == len(arrays):
+            return False
+        return any(np.may_share_memory(arrays[i], x) for i in self._written for j, x in enumerate(arrays) if j != i)
+
+    def replay(self, tensors: Sequence[Tensor]) -> Any:
+        """What the function would return, with the same effects."""
+        sources = [tensors[i] for i in self._sources]
+        for i in self._written:
+            writable(sources[i], "a compiled function")
+        arrays = [x._data if type(x._data) is np.ndarray else np.asarray(x._data) for x in sources]
+        for i in self._cleared:
+            tensors[i]._grad = None
+        arrays += self.program.run(arrays)
+        results = [wrap(array) for array in arrays[len(sources) : len(sources) + self._returned]]
+        if self._tracked:
+            self._join_tape(tensors, sources, arrays, [results[i] for i in self._tracked])
+
+        def value(label: Any) -> Any:
+            return results[label] if type(label) is _Result else tensors[label] if type(label) is _Input else label
+
+        for i, label in self._gradients:
+            tensors[i]._grad = value(label)
+        return results[self._form] if self._simple else refill(self._form, map(value, leaves(self._form)))
+
+    def _join_tape(self, tensors: Sequence[Tensor], sources: list[Tensor], arrays: list, tracked: list[Tensor]) -> None:
+        parents = tuple([tensors[i]._node for i in self._parents])
+        if self._backward is _Freed:
+            for y in tracked:
+                y._node = Node(_Freed, parents, None, None, y.shape, y.dtype)
+            return
+        for i in self._copied:
+            if sources[i]._storage is not None and sources[i]._storage.external:  # type: ignore[union-attr]
+                arrays[i] = _same_layout_copy(arrays[i])
+        node = Node(self._backward, parents, tuple([arrays[i] for i in self._saved]), None, len(tracked), None)
+        for y, made in zip(tracked, output_nodes(node, tuple(tracked)), strict=True):
+            y._node = made
+
+
+def _same_layout_copy(array: np.ndarray) -> np.ndarray:
+    """A copy with the very same strides, which a program was planned for."""
+    low, high = np.lib.array_utils.byte_bounds(array)
+    start = array.__array_interface__["data"][0] - low
+    copy = np.ndarray(array.shape, array.dtype, np.empty(high - low, np.uint8), start, array.strides)
+    copy[...] = array
+    return copy

@@ -1,0 +1,192 @@
+"""A draft's steps as something to run: fused, with the blocks that stay inside it sharing one arena."""
+
+import bisect
+import ctypes
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from autodiff.kernels import buffers
+from autodiff.kernels.cpu import fusion
+from autodiff.kernels.cpu.draft import Block, Call, Draft, Launch, Loop, Step, results_of
+from autodiff.kernels.cpu.driver import shared_driver
+from autodiff.kernels.cpu.elementwise import add_formula
+from autodiff.kernels.cpu.plans import Buffer, Plan
+from autodiff.kernels.general import COPY, FLOATS, quiet
+
+
+class _Arena:
+    """Offsets for blocks that come and go: the smallest gap that fits, or else the end."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.gaps: list[tuple[int, int]] = []
+
+    def take(self, nbytes: int) -> tuple[int, int]:
+        nbytes = -(-nbytes // buffers.ALIGNMENT) * buffers.ALIGNMENT
+        fitting = [gap for gap in self.gaps if gap[1] - gap[0] >= nbytes]
+        gap = min(fitting, key=lambda gap: gap[1] - gap[0], default=None)
+        if gap is None:
+            start = self.gaps.pop()[0] if self.gaps and self.gaps[-1][1] == self.size else self.size
+            self.size = start + nbytes
+        else:
+            start, at = gap[0], self.gaps.index(gap)
+            self.gaps[at : at + 1] = [(start + nbytes, gap[1])] if start + nbytes < gap[1] else []
+        return start, start + nbytes
+
+    def release(self, span: tuple[int, int]) -> None:
+        (start, stop), at = span, bisect.bisect(self.gaps, span)
+        if at < len(self.gaps) and self.gaps[at][0] == stop:
+            stop = self.gaps.pop(at)[1]
+        if at and self.gaps[at - 1][1] == start:
+            at -= 1
+            start = self.gaps.pop(at)[0]
+        self.gaps.insert(at, (start, stop))
+
+
+def _overwritable(loop: Loop, output: Buffer, dying: set[int], blocks: Sequence[Block]) -> int | None:
+    """A block that ends at this loop, and whose every element the loop reads just before it would write `output`'s."""
+    for block in sorted(dying - loop.writes):
+        same = all(replace(buffer, slot=output.slot) == output for buffer in loop.inputs if buffer.slot == block)
+        if same and blocks[block].nbytes == blocks[output.slot].nbytes:
+            return block
+    return None
+
+
+def _place(steps: Sequence[Step], blocks: Sequence[Block], inside: set[int]) -> tuple[dict[int, int], int]:
+    """The offset of each block in `inside`, and the size of the arena."""
+    last = {block: step for step in steps for block in step.reads | step.writes}
+    arena = _Arena()
+    offsets: dict[int, int] = {}
+    spans: dict[int, tuple[int, int]] = {}
+    for step in steps:
+        used = (step.reads | step.writes) & inside
+        dying = {block for block in used if last[block] is step}
+        for output in step.outputs if isinstance(step, Loop) else ():
+            if output.slot in used and output.slot not in spans:
+                old = _overwritable(step, output, dying & spans.keys(), blocks)  # type: ignore[arg-type]
+                if old is not None:
+                    spans[output.slot] = spans.pop(old)
+                    offsets[output.slot] = offsets[old]
+        for block in sorted(used):
+            if block not in offsets:
+                spans[block] = arena.take(blocks[block].nbytes)
+                offsets[block] = spans[block][0]
+        for block in dying & spans.keys():
+            arena.release(spans.pop(block))
+    return offsets, arena.size
+
+
+def _array_at(operand: np.ndarray, buffer: Buffer, strides: tuple[int, ...]) -> np.ndarray:
+    if operand.flags.c_contiguous:
+        return np.ndarray(buffer.shape, buffer.dtype, operand, buffer.offset if buffer.size else 0, strides)
+    start = operand.__array_interface__["data"][0] + buffer.offset
+    layout = {
+        "version": 3,
+        "shape": buffer.shape,
+        "strides": strides,
+        "typestr": buffer.dtype.str,
+        "data": (start, False),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=layout, keep=operand))
+
+
+def _python_segment(call: Call) -> Callable[[tuple], None]:
+    inputs, outputs = (
+        [(buffer.slot, buffer, tuple(step * buffer.dtype.itemsize for step in buffer.strides)) for buffer in side]
+        for side in (call.inputs, call.outputs)
+    )
+
+    def run(operands: tuple) -> None:
+        arrays = iter([_array_at(operands[slot], buffer, strides) for slot, buffer, strides in inputs])
+        result = quiet().run(call.function, *[next(arrays) if present else None for present in call.present])
+        for (slot, buffer, strides), value in zip(outputs, results_of(result), strict=False):
+            if value.shape != buffer.shape:
+                raise RuntimeError(f"compile: the shape of {call.names[0]}'s result depends on values, and has changed")
+            _array_at(operands[slot], buffer, strides)[...] = value
+
+    return run
+
+
+def _initialising(draft: Draft, block: int) -> Step:
+    """The step that gives a constant block, which something writes, its first values."""
+    values: Any = draft.blocks[block].values
+    if values.dtype not in FLOATS or not values.size:
+        return Call(["constant"], [], [draft.whole(block)], lambda: values, [], False)
+    flat = values.ravel("K")
+    source = (
+        draft.table(flat[:1], flat.dtype).broadcast(flat.shape)
+        if not flat.view(np.uint8).any()
+        else draft.table(flat, flat.dtype)
+    )
+    return Loop(["constant"], [source], [draft.whole(block).view(flat.shape)], COPY, values.dtype)
+
+
+class Program:
+    """`run(arrays)` takes the blocks in `given`, which it may write, and returns fresh ones for `results`."""
+
+    def __init__(self, draft: Draft, steps: Sequence[Step], given: Sequence[int], results: Sequence[int]) -> None:
+        blocks, outer = draft.blocks, {*given, *results}
+        steps = fusion.without_dead_work(steps, outer)
+        changed = {block for step in steps for block in step.writes} | set(results)
+        starts = sorted(block for block in changed - set(given) if blocks[block].values is not None)
+        steps = [*(_initialising(draft, block) for block in starts), *steps]
+        self.steps = fusion.fused(fusion.without_copies(steps, blocks, given, results), outer)
+
+        used = {block for step in self.steps for block in step.reads | step.writes if block >= 0} - outer
+        constants = sorted(block for block in used - set(starts) if blocks[block].values is not None)
+        offsets, self.arena_bytes = _place(self.steps, blocks, used - set(constants))
+        slots = {block: slot for slot, block in enumerate([*given, *results, *constants], 1)}
+
+        def located(buffer: Buffer) -> Buffer:
+            return replace(buffer, slot=slots.get(buffer.slot, 0), offset=buffer.offset + offsets.get(buffer.slot, 0))
+
+        self._constants = [blocks[block].values for block in constants]
+        self._results = [(b.shape, b.dtype, b.strides, b.nbytes) for b in (blocks[block] for block in results)]
+        self._tables, self._helpers = [draft.tables], 0
+        self._segments: list[Callable[[tuple], None]] = []
+        located_steps: list[Any] = [fusion.moved(step, located) for step in self.steps]
+        for in_python, run in itertools.groupby(located_steps, lambda step: isinstance(step, Call)):
+            part = list(run)
+            self._segments += map(_python_segment, part) if in_python else [self._native_segment(part)]
+
+    def _native_segment(self, steps: Sequence[Step]) -> Callable[[tuple], None]:
+        plan, driver = Plan(0), shared_driver()
+        for step in steps:
+            if isinstance(step, Launch):
+                plan.launch(step.kernel, step.parts, *step.args)
+            elif isinstance(step, Loop) and not add_formula(plan, step.formula, step.dtype, step.inputs, step.outputs):
+                raise AssertionError(f"{step.names} no longer fit a loop")
+        words = ctypes.c_void_p(plan.table([*plan.words, 0]).offset)
+        self._tables.append(plan.tables)
+        self._helpers = max(self._helpers, min(plan.most_parts, plan.threads) - 1)
+        drive = driver.parallel if plan.most_parts > 1 else driver.serial
+        return lambda operands: drive(driver.board, words, operands)
+
+    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Run every step."""
+        if self._helpers and self._helpers > len(shared_driver().workers):
+            shared_driver().hire(self._helpers + 1)
+        results = [buffers.allocate(*layout) for layout in self._results]
+        operands = (buffers.pool.take(self.arena_bytes + 1), *arrays, *results, *self._constants)
+        for segment in self._segments:
+            segment(operands)
+        return results
+
+    def describe(self) -> list[str]:
+        """A line for each step: how it runs, and for which ops."""
+        lines = []
+        for step in self.steps:
+            names = " + ".join(name for name, _ in itertools.groupby(step.names))
+            if isinstance(step, Loop):
+                shape = "×".join(map(str, step.outputs[0].shape))
+                lines.append(f"loop    {names}  [{shape}]" + (step.apart and f"; ends because {step.apart}"))
+            elif isinstance(step, Launch):
+                lines.append(f"kernel  {names}: {getattr(step.kernel, '__name__', 'generated')}")
+            else:
+                lines.append(f"python  {names}: it has no native kernel for these dtypes and layouts")
+        return lines

@@ -1,0 +1,91 @@
+"""Arrays that show their layout and hide their values, on which a function's work can be noted as launches.
+
+An op's function runs unchanged on `Planned` arrays. Views and kernels work; anything that would read a value in
+Python raises `NeedsValues`, so a function that gets through did nothing but what was noted.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from autodiff.kernels.buffers import owner
+
+
+class NeedsValues(TypeError):
+    """The work is beyond the native kernels."""
+
+
+class _Drafting(threading.local):
+    # The draft that notes this thread's launches, while a function runs on planned arrays.
+    draft: Any = None
+
+
+drafting = _Drafting()
+_VIEWS = {np.broadcast_to, np.expand_dims, np.moveaxis, np.squeeze, np.swapaxes, np.transpose}
+_QUESTIONS = {np.may_share_memory, np.ndim, np.shape, np.size}
+
+
+def _address(array: np.ndarray) -> int:
+    return array.__array_interface__["data"][0]
+
+
+class Planned:
+    """A real array that lies `offset` bytes into a draft's block of memory number `block`."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, array: np.ndarray, block: int, offset: int = 0) -> None:
+        self.array, self.block, self.offset = array, block, offset
+        self.shape, self.strides, self.dtype, self.flags = array.shape, array.strides, array.dtype, array.flags
+        self.ndim, self.size, self.itemsize = array.ndim, array.size, array.itemsize
+
+    def viewed(self, view: Any) -> "Planned":
+        """A NumPy view of this array, as a planned one."""
+        if type(view) is not np.ndarray or owner(view) is not owner(self.array):
+            raise NeedsValues("not a view")
+        return Planned(view, self.block, self.offset + _address(view) - _address(self.array) if view.size else 0)
+
+    def reshape(self, *shape: Any, copy: bool | None = None) -> "Planned":
+        return self.viewed(self.array.reshape(*shape, copy=copy))
+
+    def transpose(self, *order: Any) -> "Planned":
+        return self.viewed(self.array.transpose(*order))
+
+    def squeeze(self, axes: Any = None) -> "Planned":
+        return self.viewed(self.array.squeeze(axes))
+
+    def __getitem__(self, key: Any) -> "Planned":
+        return self.viewed(self.array[key])
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        from autodiff.kernels.general import copy_into
+
+        target = self[key]
+        # `x[key] += y` assigns the view to itself afterwards.
+        if type(values) is not Planned or values._place() != target._place():
+            copy_into(target, values if type(values) is Planned else np.asarray(values, self.dtype))
+
+    def _place(self) -> tuple:
+        return self.block, self.offset, self.shape, self.strides
+
+    def __iadd__(self, values: Any) -> "Planned":
+        from autodiff.kernels.general import add_into
+
+        add_into(self, values)
+        return self
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def __array_function__(self, function: Callable, types: Any, args: tuple, kwargs: dict) -> Any:
+        if function not in _VIEWS and function not in _QUESTIONS:
+            raise NeedsValues(function.__name__)
+        result = function(*(arg.array if type(arg) is Planned else arg for arg in args), **kwargs)
+        return self.viewed(result) if function in _VIEWS else result
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise NeedsValues("a value was read")
+
+    __array__ = __bool__ = __eq__ = __ne__ = __iter__ = _refuse

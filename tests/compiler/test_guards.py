@@ -1,0 +1,254 @@
+"""A compiled function follows every change to the Python state that it reads, or says why it cannot."""
+
+import dataclasses
+import functools
+import math
+import random
+import time
+import types
+
+import numpy as np
+import pytest
+
+import autodiff as ad
+import nn
+from autodiff.compiler import compiled as compiler
+from autodiff.compiler.compiled import EagerWarning
+
+SCALE = 2.0
+X = np.arange(3, dtype=np.float32)
+
+
+@dataclasses.dataclass
+class Settings:
+    scale: float = 2.0
+    shared = 2.0
+
+    @property
+    def doubled(self):
+        return self.scale * 2
+
+    def times(self, x):
+        return (x * self.scale).sum()
+
+
+class Slotted:
+    __slots__ = ("scale",)
+
+
+def global_value(patch):
+    return lambda x: x * SCALE, lambda: patch.setitem(globals(), "SCALE", 3.0)
+
+
+def cell(patch):
+    scale = 2.0
+
+    def change():
+        nonlocal scale
+        scale = 3.0
+
+    return lambda x: sum([x * scale for _ in range(2)]), change
+
+
+def attribute(read):
+    def case(patch):
+        settings = Settings()
+        return lambda x: read(settings, x), lambda: setattr(settings, "scale", 3.0)
+
+    return case
+
+
+def class_attribute(read):
+    return lambda patch: (lambda x: x * read(), lambda: patch.setattr(Settings, "shared", 3.0))
+
+
+def slot(patch):
+    holder = Slotted()
+    holder.scale = 2.0
+    return lambda x: x * holder.scale, lambda: setattr(holder, "scale", 3.0)
+
+
+def item(holder, key, read):
+    return lambda patch: (lambda x: x * read(holder), lambda: holder.__setitem__(key, 3.0))
+
+
+def absent_attribute(patch):
+    holder = types.SimpleNamespace()
+    return lambda x: x * getattr(holder, "scale", 2.0), lambda: setattr(holder, "scale", 3.0)
+
+
+def method_inside_transform(patch):
+    settings = Settings()
+    return ad.grad(settings.times), lambda: setattr(settings, "scale", 3.0)
+
+
+def partial_inside_transform(patch):
+    table = {"scale": 2.0}
+    return ad.grad(functools.partial(lambda t, x: (x * t["scale"]).sum(), table)), lambda: table.update(scale=3.0)
+
+
+def patched_function(patch):
+    return lambda x: x * math.sqrt(4), lambda: patch.setattr(math, "sqrt", math.log)
+
+
+def default_argument(patch):
+    scales = [2.0]
+    return lambda x, scales=scales: x * scales[-1], lambda: scales.append(3.0)
+
+
+def tensor(change):
+    def case(patch):
+        holder = types.SimpleNamespace(w=ad.ones(3))
+        return lambda x: x * holder.w.detach(), lambda: change(holder)
+
+    return case
+
+
+def module(change):
+    def case(patch):
+        model = nn.Sequential(nn.Linear(3, 3), nn.Sequential(nn.Linear(3, 3)))
+        return lambda x: model(x) * (2 if model.training else 3), lambda: change(model)
+
+    return case
+
+
+CHANGES = {
+    "global": global_value,
+    "cell": cell,
+    "attribute": attribute(lambda s, x: x * s.scale),
+    "property": attribute(lambda s, x: x * s.doubled),
+    "method": attribute(lambda s, x: s.times(x)),
+    "attribute of an item": attribute(lambda s, x: x * {0: s}[len(x) - 3].scale),
+    "getattr": attribute(lambda s, x: x * getattr(s, "sca" + "le"[: len(x)])),
+    "vars": attribute(lambda s, x: x * vars(s)["scale"]),
+    "__dict__": attribute(lambda s, x: x * s.__dict__.get("scale")),
+    "format": attribute(lambda s, x: x * float("{0.scale}".format(s))),  # noqa: UP030, UP032
+    "repr": attribute(lambda s, x: x * float(repr(s)[-4:-1])),
+    "class attribute": class_attribute(lambda: Settings.shared),
+    "class attribute of a new object": class_attribute(lambda: Settings().shared),
+    "slot": slot,
+    "dict": item({"a": 2.0}, "a", lambda table: table["a"]),
+    "absent key": item({}, "a", lambda table: table.get("a", 2.0)),
+    "list": item([1.0, 2.0], 1, max),
+    "array": item(np.ones(2), 1, lambda array: float(array.sum())),
+    "absent attribute": absent_attribute,
+    "method inside a transform": method_inside_transform,
+    "partial inside a transform": partial_inside_transform,
+    "patched function": patched_function,
+    "default argument": default_argument,
+    "tensor written": tensor(lambda holder: holder.w.mul_(2)),
+    "tensor replaced": tensor(lambda holder: setattr(holder, "w", ad.full((3,), 5.0))),
+    "tensor reshaped": tensor(lambda holder: setattr(holder.w, "data", ad.ones(2, 3))),
+    "eval": module(lambda model: model.eval()),
+    "layer added": module(lambda model: model[1].append(nn.Linear(3, 1))),
+    "parameter replaced": module(lambda model: setattr(model[0], "bias", nn.Parameter(ad.ones(3)))),
+    "hook": module(lambda model: model[0].register_forward_hook(lambda module, args, y: y + 1)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_changed_state_is_followed(name, monkeypatch):
+    function, change = CHANGES[name](monkeypatch)
+    compiled, x = ad.compile(function, fullgraph=True), ad.tensor(X)
+    before = compiled(x).tolist()
+    assert compiled(x).tolist() == before and len(compiled._entries) == 1
+    change()
+    assert function(x).tolist() != before
+    np.testing.assert_allclose(compiled(x).numpy(), function(x).numpy(), rtol=1e-6)
+
+
+def test_state_that_is_not_read_may_change():
+    state = {"scale": 2.0, "step": 0}
+    settings = types.SimpleNamespace(scale=2.0, step=0)
+    compiled = ad.compile(lambda x: x * state["scale"] * settings.scale, fullgraph=True)
+    for step in range(3):
+        state["step"] = settings.step = step
+        assert compiled(ad.tensor(X + step)).tolist() == (4 * (X + step)).tolist()
+    assert len(compiled._entries) == 1
+
+
+def test_arguments_are_guarded():
+    def function(xs, power=1):
+        return {"sum": sum(xs["items"]) ** power, "count": len(xs["items"])}
+
+    compiled, x = ad.compile(function, fullgraph=True), ad.tensor(X)
+    calls = [([x], 1), ([x], 2), ([x, x], 2), ([x, x + 1], 2), ([x.double()], 2), ([x[:2]], 2), ([x[::-1]], 2)]
+    for items, power in calls * 2:
+        assert repr(compiled({"items": items}, power=power)) == repr(function({"items": items}, power))
+    assert ad.compile(lambda x: x.sum(0))(X).item() == 3
+
+
+LOG = []
+STATE = types.SimpleNamespace(calls=0, last=None)
+NUMBERS = iter(range(100))
+GENERATOR = np.random.default_rng(0)
+
+
+def count(x):
+    STATE.calls += 1
+
+
+def keep(x):
+    STATE.last = x * 2
+
+
+def import_inside(x):
+    from time import time
+
+    return time()
+
+
+OBSTACLES = {
+    "reads a tensor's values": [lambda x: x if x.sum() > 0 else -x, lambda x: x[x > 0], lambda x: x.numpy().sum()],
+    "which is state outside it": [count, keep, lambda x: LOG.append(1)],
+    "may have effects or vary": [
+        lambda x: print(end=""),
+        lambda x: time.time(),
+        import_inside,
+        lambda x: random.random(),
+    ],
+    "cannot be watched": [
+        lambda x: x + next(NUMBERS),
+        lambda x: x + GENERATOR.random(),
+        lambda x: x + np.random.rand(),
+    ],
+    "it returns a": [lambda x: types.SimpleNamespace(x=x)],
+}
+
+
+@pytest.mark.parametrize("reason, function", [(reason, f) for reason, group in OBSTACLES.items() for f in group])
+def test_obstacles_name_their_line(reason, function):
+    x, first = ad.tensor(X), function.__code__.co_firstlineno
+    line = rf"test_guards.py:({first}|{first + 1}|{first + 3}): .*{reason}"
+    with pytest.raises(RuntimeError, match=line):
+        ad.compile(function, fullgraph=True)(x)
+    compiled = ad.compile(function)
+    with pytest.warns(EagerWarning, match=line) as caught:
+        for _ in range(3):
+            compiled(x)
+    assert len(caught) == 1 and reason in compiled.explain()
+
+
+def test_an_eager_function_acts_exactly_once_a_call():
+    w, losses = ad.ones(1, requires_grad=True), []
+
+    @ad.compile
+    def step():
+        loss = (w * 3).sum()
+        loss.backward()
+        with ad.no_grad():
+            w.sub_(1)
+        losses.append(loss.item())
+
+    with pytest.warns(EagerWarning):
+        for _ in range(3):
+            step()
+    assert losses == [3, 0, -3] and w.grad.item() == 9
+
+
+def test_the_cache_is_bounded():
+    compiled = ad.compile(lambda x, n: x + n)
+    with pytest.warns(EagerWarning, match="keeps changing"):
+        for n in range(compiler.MOST_RECORDINGS + 3):
+            assert compiled(ad.zeros(()), n).item() == n
+    assert len(compiled._entries) == compiler.MOST_RECORDINGS

@@ -1,0 +1,247 @@
+"""A replay has the results and the effects of the eager function."""
+
+import copy
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import autodiff as ad
+import nn
+import optim
+from autodiff.compiler.compiled import EagerWarning
+from autodiff.transforms.trees import leaves
+from nn import functional as F
+
+
+def assert_close(got, want, tolerance=1e-9):
+    for ours, theirs in zip(leaves(got), leaves(want), strict=True):
+        assert (ours is None) == (theirs is None)
+        if ours is not None:
+            assert ours.requires_grad == theirs.requires_grad
+            np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=tolerance, atol=tolerance, strict=True)
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        self.embed, self.lstm, self.cell, self.out = (
+            nn.Embedding(5, 4),
+            nn.LSTM(4, 6),
+            nn.GRUCell(6, 6),
+            nn.Linear(6, 3),
+        )
+
+    def forward(self, tokens):
+        state = None
+        for x in self.lstm(self.embed(tokens.T))[0]:
+            state = self.cell(x, state)
+        return self.out(state)
+
+
+def cnn():
+    features = nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(2)
+    return nn.Sequential(*features, nn.Flatten(), nn.Dropout(0.3), nn.Linear(16, 3))
+
+
+MODELS = {"cnn": (cnn, lambda: ad.randn(6, 2, 4, 4)), "rnn": (Tagger, lambda: ad.randint(5, (6, 3)))}
+OPTIMIZERS = {
+    "sgd": lambda parameters: optim.SGD(parameters, 0.1, momentum=0.9, dampening=0.5),
+    "adam": lambda parameters: optim.AdamW(parameters, 0.01),
+}
+
+
+class Run:
+    def __init__(self, model, optimizer, wrap):
+        ad.manual_seed(0)
+        build, self.draw = MODELS[model]
+        self.model = build().double()
+        self.optimizer = OPTIMIZERS[optimizer](self.model.parameters())
+        self.schedule = optim.lr_scheduler.CosineAnnealingLR(self.optimizer, 10)
+        self.step = wrap(self.train)
+
+    def train(self, x, y):
+        self.optimizer.zero_grad()
+        loss = F.cross_entropy(self.model(x), y)
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+        self.schedule.step()
+        return loss
+
+    def steps(self, count):
+        return [self.step(self.draw(), ad.randint(3, (6,))) for _ in range(count)]
+
+    def state(self):
+        gradients = [parameter.grad for parameter in self.model.parameters()]
+        return self.model.state_dict(), self.optimizer.state_dict()["state"], gradients, ad.get_rng_state()
+
+
+def whole(function):
+    return ad.compile(function, fullgraph=True)
+
+
+@pytest.mark.parametrize("model, optimizer", [("cnn", "sgd"), ("cnn", "adam"), ("rnn", "adam")])
+def test_training_follows_eager_through_changes(model, optimizer):
+    def history(wrap):
+        run = Run(model, optimizer, wrap)
+        losses = run.steps(3)
+        assert wrap is not whole or len(run.step._entries) == 1
+        saved = copy.deepcopy(run.optimizer.state_dict())
+        run.model.eval()
+        losses += run.steps(1)
+        next(run.model.train().parameters()).requires_grad_(False)
+        losses += run.steps(2)
+        run.model.requires_grad_()
+        run.optimizer.load_state_dict(saved)
+        run.optimizer.param_groups[0]["weight_decay"] = 0.1
+        return losses + run.steps(2), run.state()
+
+    assert_close(history(whole), history(lambda function: function))
+
+
+def test_a_fresh_recording_gives_the_same_bits():
+    unbroken = Run("cnn", "adam", whole)
+    want = unbroken.steps(4), unbroken.state()
+    resumed = Run("cnn", "adam", whole)
+    losses = resumed.steps(2)
+    resumed.step = whole(resumed.train)
+    assert_close((losses + resumed.steps(2), resumed.state()), want, 0)
+
+
+def test_a_bad_label_skips_the_later_updates():
+    def after_failure(wrap):
+        run = Run("cnn", "adam", wrap)
+        run.steps(2)
+        with pytest.raises(IndexError, match="7"):
+            run.step(run.draw(), ad.tensor([0, 1, 2, 7, 0, 1]))
+        return run.state(), run.steps(1)
+
+    assert_close(after_failure(whole), after_failure(lambda function: function))
+
+
+def test_gradients_accumulate_and_results_are_kept():
+    w = ad.ones(3, requires_grad=True)
+
+    @whole
+    def accumulate(x):
+        (y := w * x).sum().backward()
+        return y.detach()
+
+    results = [accumulate(ad.full((3,), float(n))) for n in (1, 2, 3, 4)]
+    assert [y[0].item() for y in results] == [1, 2, 3, 4] and w.grad.tolist() == [10] * 3
+
+
+def test_a_module_stays_differentiable_and_shares_its_state():
+    def gradients(wrap):
+        ad.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Tanh()).double()
+        outer, x = nn.Sequential(wrap(model)), ad.randn(4, 3, dtype=ad.float64, requires_grad=True)
+        for _ in range(2):
+            outer(outer(x).T.T * 2).T.sin().sum().backward()
+        return x.grad, [parameter.grad for parameter in outer.parameters()], outer.state_dict(), model.state_dict()
+
+    assert_close(gradients(whole), gradients(lambda model: model))
+    twin = copy.deepcopy(whole(nn.Linear(2, 2)))
+    assert isinstance(twin, nn.Linear) and twin(ad.ones(2)).requires_grad and "linear" in twin.explain()
+
+
+def test_an_unused_output_brings_no_gradient():
+    x, y = (ad.zeros(2, requires_grad=True) for _ in range(2))
+    whole(lambda x, y: (2 * x, (x + y).sqrt(), x + 1))(x, y)[0].sum().backward()
+    assert x.grad.tolist() == [2, 2] and y.grad is None
+
+
+def test_what_backward_cannot_do_raises():
+    x, function = ad.ones(2, requires_grad=True), whole(lambda x: (x * x).sum())
+    with pytest.raises(NotImplementedError, match="first derivatives"):
+        ad.autograd.grad(function(x), x, create_graph=True)
+    y = function(x)
+    x.data.mul_(2)
+    with pytest.raises(RuntimeError, match="overwritten"):
+        y.backward()
+    assert ad.hessian(function)(x.detach()).tolist() == [[2, 0], [0, 2]]
+
+
+def test_a_replay_makes_older_saved_values_stale():
+    w, halve = ad.ones(2, requires_grad=True), whole(lambda w: w.data.mul_(0.5).sum())
+    halve(w)
+    y = (w * w).sum()
+    halve(w)
+    with pytest.raises(RuntimeError, match="overwritten"):
+        y.backward()
+
+
+def test_arguments_that_alias_each_other():
+    def function(x, y):
+        x += 1
+        return x * y
+
+    compiled = ad.compile(function)
+    assert compiled(ad.ones(2), ad.ones(2)).tolist() == [2, 2]
+    x = ad.ones(2)
+    assert compiled(x, x).tolist() == [4, 4]
+    with pytest.warns(EagerWarning, match="share"):
+        assert compiled(x, x[:]).tolist() == [9, 9]
+
+
+def test_a_recording_keeps_no_argument_alive():
+    compiled, x = whole(lambda x: x * 2), ad.ones(5)
+    compiled(x)
+    array = weakref.ref(x._data)
+    del x
+    gc.collect()
+    assert array() is None
+
+
+def test_explain_shows_fusion_and_no_dead_work():
+    model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2)).eval()
+    compiled = whole(ad.no_grad()(lambda x: (x.exp(), (model(x) + 1).relu())[1]))
+    compiled(ad.ones(2, 2, 3, 3))
+    steps = compiled.explain()
+    assert "exp" not in steps and "python" not in steps and "fixed_norm + add + relu" in steps
+
+
+class Softplus(ad.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = x.sigmoid()
+        return x.exp().log1p()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.slope
+
+
+@ad.primitive(x=lambda g, x: g * np.cos(x.numpy()))
+def sine(x):
+    return np.sin(x)
+
+
+@pytest.mark.parametrize("op", [Softplus.apply, sine])
+def test_users_ops_see_each_calls_values(op):
+    gradient = ad.grad(lambda x: op(x * 2).sum())
+    compiled = whole(gradient)
+    for x in ad.randn(3, 4, dtype=ad.float64):
+        assert_close(compiled(x), gradient(x))
+
+
+def bumps(x):
+    return (x.sin() * x.sum()).sum()
+
+
+TRANSFORMED = {
+    "value_and_grad": ad.value_and_grad(bumps),
+    "hessian": ad.hessian(bumps),
+    "jacfwd": ad.jacfwd(lambda x: x * bumps(x)),
+    "vmap": ad.vmap(ad.grad(bumps)),
+    "hvp": lambda x: ad.hvp(bumps, x, x * 2),
+    "vjp": lambda x: ad.vjp(ad.exp, x)[1](x),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMED)
+def test_transforms_see_each_calls_values(name):
+    compiled = whole(TRANSFORMED[name])
+    for x in ad.randn(2, 3, dtype=ad.float64):
+        assert_close(compiled(x), TRANSFORMED[name](x))
