@@ -59,7 +59,7 @@ def with_rank(x: Tensor, rank: int) -> Tensor:
     **MOVES,
 )
 def _expand(x: Any, *, shape: tuple[int, ...]) -> np.ndarray:
-    if x.shape == shape[len(shape) - x.ndim :] and x.size == math.prod(shape):  # nothing repeats: it stays writable
+    if shape == (1,) * (len(shape) - x.ndim) + x.shape:  # nothing repeats: it stays writable
         return x[(*(None,) * (len(shape) - x.ndim), ...)]
     if x.size != 1:
         return np.broadcast_to(x, shape)

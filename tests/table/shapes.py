@@ -41,6 +41,7 @@ CASES = [
     Case("squeeze", lambda lib, x: x.squeeze().unsqueeze(-1), [(1, 3, 1)], lambda x: x.reshape(3, 1)),
     Case("permute", lambda lib, x: x.permute(2, 0, 1), [(2, 3, 2)], lambda x: x.transpose(2, 0, 1), empty=True),
     Case("transpose", lambda lib, x: (x.transpose(0, -1), x.mT, x[0].t(), x.movedim(0, 2)), [(2, 3, 2)]),
+    Case("expand_empty", lambda lib, x: x.expand(3, -1, -1), [(2, 0)], lambda x: np.broadcast_to(x, (3, 2, 0))),
     Case("expand", lambda lib, x: x.expand(2, -1, 3), [(2, 1)], lambda x: np.broadcast_to(x, (2, 2, 3))),
     Case("select", lambda lib, x: (x.select(1, -1), x.narrow(1, 1, 2)), [(2, 3)], lambda x: (x[:, -1], x[:, 1:])),
     both("basic-index", lambda x: (x[1], x[:, ::2], x[..., None, 1], x[0, 1] * x[1:, 0]), [(2, 3)]),
