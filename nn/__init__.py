@@ -22,7 +22,10 @@ from nn.layers.pooling_variants import *
 from nn.layers.recurrent import *
 from nn.layers.recurrent_variants import *
 from nn.layers.resizing import *
+from nn.layers.stacked_rbms import *
+from nn.layers.threshold import *
 from nn.layers.transformer import *
+from nn.layers.undirected import *
 from nn.module import Module
 from nn.parameter import Buffer, Parameter
 from nn.training import History, fit
