@@ -51,6 +51,10 @@ from autodiff.transforms.jacobians import *
 from autodiff.transforms.modules import *
 from autodiff.transforms.reverse import *
 
+# isort: split
+from autodiff.numpy_api import methods as _methods
+from autodiff.numpy_api import protocols as _protocols
+
 # A shape is a plain tuple.
 Size = tuple
 newaxis = None

@@ -34,7 +34,7 @@ _default = float32
 
 def get_default_dtype() -> np.dtype:
     """The dtype that Python floats become: float32 unless `set_default_dtype` changed it."""
-    return float64 if mode.double else _default
+    return float64 if mode.double or mode.numpy else _default
 
 
 def set_default_dtype(dtype: Any) -> None:

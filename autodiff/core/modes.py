@@ -12,6 +12,8 @@ class _Mode(threading.local):
     grad = True
     # Whether every op widens float32 to float64, as inside gradcheck.
     double = False
+    # Whether the default dtype is float64, as inside a NumPy function.
+    numpy = False
     # The jvp, vmap and nested grad calls under way, outermost first.
     levels: tuple = ()
     # Whether a transform is to differentiate what runs now, perhaps more than once.

@@ -341,5 +341,3 @@ method(neg, "__neg__")
 method(abs, "__abs__")
 method(bitwise_not, "__invert__")
 method(positive, "__pos__")
-# So that `array * tensor` comes to the reflected operators.
-Tensor.__array_ufunc__ = None  # type: ignore[attr-defined]

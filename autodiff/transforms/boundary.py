@@ -6,22 +6,8 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.core.tensor import Tensor, to_array, wrap
+from autodiff.numpy_api.tensor import NumpyTensor
 from autodiff.transforms.trees import leaves, map_leaves, paired
-
-
-class NumpyTensor(Tensor):
-    """What a float or an array is inside a transform. As for a float, `+=` on a scalar makes a new value."""
-
-
-def _rebind_scalars(name: str) -> None:
-    def update(tensor: Tensor, other: Any) -> Any:
-        return getattr(Tensor, name)(tensor, other) if tensor.ndim else NotImplemented
-
-    setattr(NumpyTensor, name, update)
-
-
-for _name in ("add", "sub", "mul", "truediv", "pow"):
-    _rebind_scalars(f"__i{_name}__")
 
 
 def as_argument(tensor: Tensor, given: Any) -> Tensor:
