@@ -150,6 +150,16 @@ def put_in_order(tensor: "Tensor") -> None:
         storage.aliases = None
 
 
+def part_from_tape(tensor: "Tensor") -> None:
+    """Move a tensor's base and its views to memory that the tape copies from, so that no write makes a node stale."""
+    refresh(tensor)
+    base = origin(tensor)[0]
+    if base._trace is None and base._recipe is None and not (storage := storage_of(base)).external:
+        base._data = storage.array = np.array(base._data, order="C")
+        storage.aliases, storage.plain, storage.external = None, False, True
+        base._version += 1
+
+
 def writable(tensor: "Tensor", op_name: str) -> np.ndarray:
     """A tensor's array, for `op_name` to overwrite without recording. What the tape saved of it becomes stale."""
     if tensor._storage is not None and not tensor._storage.plain:

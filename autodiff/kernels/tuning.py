@@ -107,3 +107,6 @@ JACOBIAN_ELEMENTS = 1 << 24
 MOST_FUSED = 24
 MOST_FUSED_OPERANDS = 20
 FUSION_REACH = 12
+
+# np.convolve multiplies this many taps at a time, which bounds its scratch to as many copies of the signal.
+CONVOLVE_TAPS = 16

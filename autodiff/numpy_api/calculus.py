@@ -1,5 +1,6 @@
 """NumPy's differences, integrals, interpolation, convolution and polynomials."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 import autodiff as ad
 from autodiff.core.tensor import Tensor
+from autodiff.kernels import tuning
 from autodiff.numpy_api.table import implements, only, operand, operands
 from autodiff.ops.conversion import as_inexact
 from autodiff.ops.padding import pad
@@ -37,7 +39,7 @@ def _slopes(y: Tensor, spacing: Any, edge_order: int) -> Tensor:
     length, given = y.shape[-1], operand(spacing)
     if length <= edge_order or given.shape not in ((), (length,)):
         raise ValueError(f"gradient: {length} points are too few, or do not fit a spacing of shape {given.shape}")
-    steps = (ad.diff(given) if given.ndim else given.expand(length - 1)).to(y.real.dtype)
+    steps = (ad.diff(given) if given.ndim else given.expand(length - 1)).to(y.dtype)
     chords = ad.diff(y) / steps
     bends = ad.diff(chords) / (steps[:-1] + steps[1:])
     first, last = chords[..., :1], chords[..., -1:]
@@ -89,7 +91,12 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
     kernel, signal = sorted(_vectors("convolve", a, v), key=len)
     margin = len(kernel) - 1
     before, after = {"full": (margin, margin), "same": (margin - margin // 2, margin // 2), "valid": (0, 0)}[mode]
-    return pad(signal, (before, after)).unfold(0, len(kernel), 1) @ kernel.flip(0)
+    padded, step = pad(signal, (before, after)), tuning.CONVOLVE_TAPS
+    terms = (
+        padded[i * step : i * step + len(padded) - margin + len(taps) - 1].unfold(0, len(taps), 1) @ taps
+        for i, taps in enumerate(kernel.flip(0).split(step))
+    )
+    return functools.reduce(ad.add, terms)
 
 
 @implements(np.correlate)

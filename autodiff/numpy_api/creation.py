@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
+from autodiff.core.elementwise import promoted
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.numpy_api.table import FUNCTIONS, Unsupported, implements, only, operand, operands
-from autodiff.ops.conversion import as_inexact
+from autodiff.numpy_api.tensor import overwritable
 from autodiff.ops.writes import assign
 
 
@@ -65,6 +66,13 @@ def _nan_to_num(x: Tensor, *, nan: float = 0.0, posinf: float | None = None, neg
     return ad.nan_to_num(x, nan, posinf, neginf)
 
 
+@implements(np.round, np.around)
+def _round(a: Tensor, decimals: int = 0) -> Tensor:
+    if decimals and not a.is_floating_point():
+        raise Unsupported(f"decimals for {a.dtype} values")
+    return ad.round(a, decimals=decimals)
+
+
 @implements(np.isclose)
 def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     return ad.isclose(*operands([a, b]), rtol, atol, equal_nan)
@@ -72,7 +80,7 @@ def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: 
 
 @implements(np.linspace)
 def _linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, retstep: bool = False) -> Any:
-    first, last = ad.broadcast_tensors(*map(as_inexact, operands([start, stop])))
+    first, last = ad.broadcast_tensors(*promoted([_weak(start), _weak(stop)], to_float=True))
     shares, step = np.linspace(0, 1, num, endpoint, retstep=True)
     weights = operand(shares.reshape(num, *(1,) * first.ndim)).to(first.dtype)
     points = ad.lerp(first, last, weights)
@@ -88,21 +96,20 @@ def _logspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, base:
 def _copyto(dst: Any, src: Any, *, where: Any = True) -> None:
     if not isinstance(dst, Tensor):
         raise Unsupported("writing into an array")
-    assign(dst, ad.where(operand(where), _weak(src), dst), "copyto")
+    assign(overwritable(dst), ad.where(operand(where), _weak(src), dst), "copyto")
 
 
 @implements(np.fill_diagonal)
 def _fill_diagonal(a: Tensor, val: Any) -> None:
     only("a.ndim", a.ndim, 2)
     values = operand(val).reshape(-1)
-    a.diagonal().copy_(values[np.arange(min(a.shape)) % len(values)])
+    overwritable(a).diagonal().copy_(values[np.arange(min(a.shape)) % len(values)])
 
 
 FUNCTIONS.update({f: _factory(f) for f in (np.arange, np.eye, np.identity, np.ones, np.zeros)})
 FUNCTIONS.update(
     {
         np.angle: lambda z, deg=False: ad.angle(z).rad2deg() if deg else ad.angle(z),
-        np.around: lambda a, decimals=0: ad.round(a, decimals=decimals),
         np.asarray: lambda a, dtype=None: _array(a, dtype, copy=None),
         np.astype: lambda x, dtype, *, copy=True: _array(x, dtype, copy=copy),
         np.copy: lambda a, order="K": a.clone(),
@@ -114,7 +121,6 @@ FUNCTIONS.update(
         np.isposinf: lambda x: ad.isposinf(x),
         np.ones_like: _filled_like(1),
         np.real: lambda val: val.real,
-        np.round: lambda a, decimals=0: ad.round(a, decimals=decimals),
         np.sinc: lambda x: ad.sinc(x),
         np.zeros_like: _filled_like(0),
     }

@@ -11,7 +11,7 @@ from autodiff.core.modes import mode
 from autodiff.core.tensor import Tensor
 from autodiff.numpy_api import algebra, calculus, creation, shapes, statistics, ufuncs  # noqa: F401
 from autodiff.numpy_api.table import FUNCTIONS, Unsupported, operand, tensors_in, values_of
-from autodiff.numpy_api.tensor import NumpyTensor, in_double, marked
+from autodiff.numpy_api.tensor import NumpyTensor, in_double, marked, overwritable
 from autodiff.ops.selection import where
 from autodiff.ops.writes import assign
 
@@ -54,7 +54,7 @@ def _run(form: Callable | None, name: str, args: tuple, kwargs: dict) -> Any:
         if _takes(form, args, options):
             raise
         raise Unsupported(f"{len(args)} positional arguments with the keywords {list(options)}") from None
-    return result if out is None else assign(out, result.clone(), name)
+    return result if out is None else assign(overwritable(out), result.clone(), name)
 
 
 def _call(original: Callable, name: str, form: Callable | None, args: tuple, kwargs: dict, tensor: Any = None) -> Any:

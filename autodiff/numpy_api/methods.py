@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from autodiff.core.tensor import Tensor, as_operand
-from autodiff.numpy_api.tensor import NumpyTensor, in_double, marked
+from autodiff.numpy_api.tensor import NumpyTensor, in_double, marked, overwritable
 
 
 def _called_by_library() -> bool:
@@ -71,7 +71,7 @@ def _get_item(tensor: Tensor, key: Any) -> Tensor:
 
 
 def _set_item(tensor: Tensor, key: Any, value: Any) -> None:
-    tensor[_numpy_key(key)] = value
+    overwritable(tensor)[_numpy_key(key)] = value
 
 
 def _iterate(tensor: Tensor) -> Iterator[Tensor]:
@@ -79,7 +79,13 @@ def _iterate(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def _rebinding_scalars(update: Callable) -> Callable:
-    return lambda tensor, other: update(tensor, other) if tensor.ndim else NotImplemented
+    def apply(tensor: Tensor, other: Any) -> Any:
+        if not tensor.ndim:
+            return NotImplemented
+        # A tensor that shares no memory moves to the new values, and overwrites nothing.
+        return update(tensor if tensor._storage is None else overwritable(tensor), other)
+
+    return apply
 
 
 def _transpose(tensor: Any, *axes: Any) -> Any:
@@ -91,11 +97,11 @@ def _reshape(tensor: Any, *shape: Any, order: Any = "C") -> Any:
 
 
 def _sort(tensor: Any, *args: Any, **kwargs: Any) -> None:
-    tensor.copy_(np.sort(tensor, *args, **kwargs))
+    overwritable(tensor).copy_(np.sort(tensor, *args, **kwargs))
 
 
 def _fill(tensor: Tensor, value: Any) -> None:
-    tensor.fill_(value)
+    overwritable(tensor).fill_(value)
 
 
 _PYTORCH_KEYWORDS = frozenset(("dim", "keepdim", "dim0", "dim1", "start_dim", "end_dim", "unbiased", "descending"))
@@ -106,7 +112,7 @@ _AS_FUNCTIONS = [
 ]  # fmt: skip
 _ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"]
 _OPERATORS = [*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), "lt", "le", "gt", "ge", "eq", "ne"]
-_OPERATORS += ["neg", "pos", "abs", "invert", "divmod", "lshift", "rshift"]
+_OPERATORS += ["neg", "abs", "invert", "divmod", "lshift", "rshift"]
 
 _METHODS: dict[str, Callable] = {
     name: value
@@ -118,6 +124,7 @@ _METHODS |= {f"__i{name}__": _rebinding_scalars(getattr(Tensor, f"__i{name}__"))
 _METHODS |= {
     "__getitem__": _get_item,
     "__iter__": _iterate,
+    "__pos__": np.positive,
     "__setitem__": _set_item,
     "astype": lambda tensor, dtype, *, copy=True: tensor.to(np.dtype(dtype), copy=copy),
     "fill": _fill,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from autodiff.core.modes import mode
+from autodiff.core.storage import part_from_tape
 from autodiff.core.tensor import Tensor
 
 
@@ -21,6 +22,13 @@ def in_double(function: Callable, args: Any, kwargs: dict) -> Any:
         return function(*args, **kwargs)
     finally:
         mode.numpy = before
+
+
+def overwritable(tensor: Tensor) -> Tensor:
+    """`tensor`, ready for a write. NumPy code may overwrite any array, even one that backward will need."""
+    if type(tensor) is NumpyTensor:
+        part_from_tape(tensor)
+    return tensor
 
 
 def marked(result: Any, given: Any) -> Any:

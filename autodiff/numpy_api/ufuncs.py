@@ -12,6 +12,7 @@ from autodiff import special
 from autodiff.core.tensor import Tensor
 from autodiff.numpy_api.statistics import reduction
 from autodiff.numpy_api.table import FUNCTIONS, Unsupported, operand, values_of
+from autodiff.numpy_api.tensor import overwritable
 from autodiff.ops.conversion import as_inexact
 
 _SAME_NAME = [
@@ -104,7 +105,7 @@ def _add_at(a: Any, indices: Any, b: Any) -> None:
         raise Unsupported("writing into an array")
     positions = np.arange(a.numel()).reshape(a.shape)[values_of(indices)]
     terms = operand(b).to(a.dtype).expand(positions.shape).reshape(-1)
-    a.add_(a.new_zeros(a.numel()).index_add(0, np.ravel(positions), terms).reshape(a.shape))
+    overwritable(a).add_(a.new_zeros(a.numel()).index_add(0, np.ravel(positions), terms).reshape(a.shape))
 
 
 def form_of(ufunc: np.ufunc, how: str) -> Callable | None:

@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import autodiff as ad
 from autodiff.numpy_api import dispatch, ufuncs
+from autodiff.numpy_api.table import values_of
 from autodiff.numpy_api.tensor import NumpyTensor
 
 SHAPES = {"s": (), "u": (3,), "v": (5,), "m": (3, 4), "q": (3, 3), "t": (2, 3, 4)}
@@ -61,6 +62,7 @@ np.trapezoid(m, m**2, axis=0); np.gradient(m); np.gradient(v, s); np.gradient(v,
 np.gradient(t, 0.5, axis=1, edge_order=2); np.gradient(v[:2]); np.interp(m, knots, v); np.interp(s, [0, 1], [2, 5])
 np.interp(knots, np.sort(u), u**2, left=s, right=3); np.interp(v, [0.5], [s]); np.polyval(u, m); np.polyval([1, 2], s)
 np.convolve(v, u); np.convolve(u[:2], v, "same"); np.convolve(v, u, "valid"); np.convolve(v, v[:4], "same")
+np.convolve(t.ravel(), np.tile(v, 7), "same"); np.convolve(np.tile(m.ravel(), 3), t.ravel(), "valid")
 np.correlate(v, u * 1j); np.correlate(u[:2], v * 1j, "same"); np.correlate(u, v, "full"); np.vander(u, 4)
 np.correlate(v[:4], v[1:], "same"); np.dot(u, u); np.dot(s, m); np.dot(q, t); np.dot(t, m.T); np.dot([1, 2, 3], m)
 np.inner(m, t); np.vdot(m * 1j, m); np.outer(m, u); np.kron(u, m); np.tensordot(t, m); np.tensordot(q, t, (0, 1))
@@ -82,6 +84,7 @@ m.cumsum(); m.cumprod(0); m.ravel(); m.flatten("F"); m.reshape(2, 6); m.reshape(
 m.take([1], 1); m.trace(); m.diagonal(); (m > 0.5).nonzero(); m.round(1); m.squeeze(); t.swapaxes(0, 1); m.conj().std()
 t[0, :, [1, 2]]; t[[0, 1], :, 1]; t[1, [0, 2]]; t[:, 1, [0, 3]]; t[0, ..., m[0] > 0.5]; [row.std() for row in m]
 (v > 0.5) * 0.1; (v > 0.5).sum() / 3; v.argmax() * 0.1; np.sqrt(v.argsort()); v * [0.1, 0.2, 0.3, 0.4, 0.7]
++v; np.tile(v, 1); la.matrix_power(q, 1); np.round(v.argsort()); np.max(s); np.pad(v, 0); np.cumsum(s)
 np.arange(5) / (v.argsort() + 1); (v > 0.5).std(); -v // 0.3; v % 0.3; sum(v); max(v)
 """
 CASES = [case for line in EXPRESSIONS.strip().splitlines() for case in line.split("; ")]
@@ -147,6 +150,22 @@ def test_vmap_matches_a_loop(expression):
     f, inputs = program(expression)
     found = ad.vmap(lambda *xs: score(f(*xs)) + 0 * np.sum(xs[0]))(*(np.stack([x, 1 - x]) for x in inputs))
     np.testing.assert_allclose(found, [score(f(*inputs)), score(f(*(1 - x for x in inputs)))], rtol=1e-9, atol=1e-11)
+
+
+@pytest.mark.parametrize("expression", CASES)
+def test_a_result_aliases_an_input_only_where_numpy_s_does(expression):
+    f, inputs = program(expression)
+
+    def aliasing(results, arrays):
+        return [any(np.shares_memory(y, x) for x in arrays if x.ndim) for y in results]
+
+    def check(inputs):
+        found = aliasing(values_of(parts(f(*inputs))), values_of(inputs))
+        assert all(theirs or not mine for mine, theirs in zip(found, expected, strict=True))
+        return np.sum(inputs[0])
+
+    expected = aliasing(parts(f(*inputs)), inputs)
+    ad.grad(check)(inputs)
 
 
 def test_every_function_has_a_case():

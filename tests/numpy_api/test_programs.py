@@ -58,6 +58,17 @@ def swaps_and_sorts(x):
     return (square @ TIMES[1:5]).std() + y[0]
 
 
+def overwrites_what_backward_needs(x):
+    y = np.exp(np.outer(x, x)).T
+    row, total = y[1], np.sum(y * y)
+    for i in range(1, 4):
+        y[i] = np.sin(y[i - 1]) * y[i]
+        row *= y[:, i]
+        np.sqrt(1 + y * y, out=y)
+        y[i, i] = y[0, i] ** 2
+    return total + row @ y[2]
+
+
 def overwrites_its_argument(x):
     x -= x.mean()
     x[0] *= x[1]
@@ -65,7 +76,16 @@ def overwrites_its_argument(x):
 
 
 @pytest.mark.parametrize(
-    "f", [rosenbrock, gaussian_process, heat_equation, oscillator, swaps_and_sorts, overwrites_its_argument]
+    "f",
+    [
+        rosenbrock,
+        gaussian_process,
+        heat_equation,
+        oscillator,
+        swaps_and_sorts,
+        overwrites_what_backward_needs,
+        overwrites_its_argument,
+    ],
 )
 def test_programs_under_every_transform(f):
     x, steps = np.array([0.9, 0.4, 0.7, 0.2]), 1e-6 * np.eye(4)
