@@ -61,7 +61,7 @@ class Compiled:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if np.ndarray in map(type, (*args, *kwargs.values())):
             args, kwargs = tuple(map(_as_input, args)), {name: _as_input(value) for name, value in kwargs.items()}
-        if mode.levels or mode.differentiating or mode.journal is not None or mode.double:
+        if mode.levels or mode.differentiating or mode.journal is not None or mode.double or mode.observers:
             return self._function(*args, **kwargs)
         self._calls_since_recording += 1
         entries, failed = self._entries, None

@@ -116,6 +116,8 @@ def _sweep(
             node.saved = None
 
     send([root if useful is None or root in useful else None for root in roots], seeds, None)
+    if mode.observers:
+        return mode.observers[-1].sweep(heap, pending, found, visit)
     direct = object() if on_tensors else DIRECT
     while heap:
         node = heappop(heap)[1]

@@ -24,6 +24,8 @@ class _Mode(threading.local):
     generator: Any = None
     # What notes every computation, while `compile` records a function.
     recorder: Any = None
+    # What looks on as ops and backward passes run, such as a profiler; innermost last. See `inspection.observer`.
+    observers: tuple = ()
 
 
 mode = _Mode()
@@ -60,6 +62,8 @@ def double_precision() -> contextlib.AbstractContextManager:
 
 def computed(name: str, function: Callable, *arrays: Any) -> Any:
     """`function(*arrays)`, for work on tensors' arrays that is no op. A recorder must see all of that too."""
+    if intercepted and mode.observers:
+        return mode.observers[-1].run(name, function, arrays)
     return mode.recorder.run(name, function, arrays) if intercepted and mode.recorder else function(*arrays)
 
 

@@ -112,7 +112,7 @@ class Primitive:
         return f"<op {self.name}>"
 
     def __call__(self, *inputs: Any, **params: Any) -> Any:
-        arrays, parents, any_tensor, special = [], [], False, intercepted and mode.double
+        arrays, parents, any_tensor, special = [], [], False, intercepted and (mode.double or mode.observers)
         for x in inputs:
             if isinstance(x, Tensor):
                 any_tensor = True
@@ -150,6 +150,8 @@ class Primitive:
             for i, kept in enumerate(self.keeper(parents)((*inputs, None, None, None))[:OUT]):
                 if isinstance(kept, Tensor) and kept._storage is not None and kept._storage.external:
                     arrays[i] = computed("copy", kernels.copy, arrays[i])
+        if mode.observers:
+            return mode.observers[-1].apply(self, inputs, arrays, parents, params)
         return self._apply(inputs, arrays, parents, params)
 
     def _apply(self, inputs: Sequence, arrays: list, parents: list, params: dict) -> Any:

@@ -21,6 +21,8 @@ _ADD_IN_PLACE = Formula(lambda x, y: (x + y,), 2)
 _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")
 quiet = _QUIET.copy
+# While a profiler runs, the last of these is called with the kernels of each plan that runs.
+launch_listeners: list = []
 
 
 @functools.cache

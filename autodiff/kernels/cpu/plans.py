@@ -22,6 +22,7 @@ from autodiff.kernels.cpu.compiler import build, import_line
 from autodiff.kernels.cpu.driver import HEADER, shared_driver
 from autodiff.kernels.cpu.lanes import INT64
 from autodiff.kernels.cpu.pointers import PointerType
+from autodiff.kernels.general import launch_listeners
 from autodiff.kernels.planned import Planned, drafting
 
 _ABSOLUTE = -1
@@ -161,6 +162,7 @@ class Plan:
         self.tables: list[np.ndarray] = []
         self.words: list[int] = []
         self.most_parts = 1
+        self.kernels: list = []
 
     def output(self, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> Buffer:
         """An array that each run allocates afresh, uninitialised, for the planner to return."""
@@ -202,6 +204,7 @@ class Plan:
         )
         self.words += [build(getattr(kernel, "__name__", "generated"), source), parts, HEADER + len(words), *words]
         self.most_parts = max(self.most_parts, parts)
+        self.kernels.append(kernel)
 
     def finish(self, result: Any) -> Callable[[list], Any]:
         """The function that runs the plan on a list of input arrays."""
@@ -210,7 +213,9 @@ class Plan:
         drive = driver.parallel if helpers else driver.serial
         slots = [item and item.slot for item in result] if isinstance(result, tuple) else None
 
-        def run(inputs: list, keep: Any = self.tables) -> Any:
+        def run(inputs: list, keep: Any = self.tables, kernels: list = self.kernels) -> Any:
+            if launch_listeners:
+                launch_listeners[-1](kernels)
             if helpers > len(driver.workers):
                 driver.hire(helpers + 1)
             arena = getattr(_this_thread, "arena", None)
