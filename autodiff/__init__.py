@@ -64,7 +64,16 @@ _LAZY = {"nn": "nn", "optim": "optim"}
 _LAZY |= {name: f"autodiff.{name}" for name in ("distributions", "fft", "func", "linalg", "utils")}
 
 
+# Displays and diagnosis load on first access too. Each name has its file in `autodiff.inspection`.
+_INSPECTION = {"describe": "tensors", "profile": "profiler"}
+_INSPECTION |= dict.fromkeys(
+    ["AnomalyError", "detect_anomaly", "is_anomaly_enabled", "set_detect_anomaly"], "anomalies"
+)
+
+
 def __getattr__(name: str) -> Any:
+    if name in _INSPECTION:
+        return getattr(importlib.import_module(f"autodiff.inspection.{_INSPECTION[name]}"), name)
     if name not in _LAZY:
         raise AttributeError(f"module 'autodiff' has no attribute {name!r}")
     return importlib.import_module(_LAZY[name])

@@ -12,6 +12,8 @@ _HOMES = {"Function": "function", "gradcheck": "checks", "gradgradcheck": "check
 def __getattr__(name: str) -> Any:
     if name in ("function", "functional"):
         return importlib.import_module(f"{__name__}.{name}")
+    if name in ("detect_anomaly", "set_detect_anomaly"):
+        return getattr(importlib.import_module("autodiff"), name)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

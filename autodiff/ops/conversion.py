@@ -244,6 +244,13 @@ def __repr__(tensor: Tensor) -> str:
     return f"tensor({', '.join(parts)})"
 
 
+@method
+def _repr_html_(tensor: Tensor) -> str:
+    from autodiff.inspection.tensors import as_html
+
+    return as_html(tensor)
+
+
 def _restore(cls: type, values: np.ndarray, requires_grad: bool) -> Tensor:
     tensor = wrap(np.array(values))
     tensor.__class__ = cls

@@ -1,0 +1,1 @@
+"""Looking at tensors, graphs and running code. Everything here loads on first use."""

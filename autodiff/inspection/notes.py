@@ -1,0 +1,91 @@
+"""What is known of a node besides its op. It rides on the node's `hooks`, so that other nodes pay nothing for it."""
+
+import dataclasses
+import linecache
+from typing import Any, NamedTuple
+
+from autodiff.core.tape import Node
+from autodiff.core.tensor import Tensor
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    """One call of a module. Calls of the same module have the same `identity`."""
+
+    name: str
+    kind: str
+    identity: int
+
+
+class Origin(NamedTuple):
+    """Where an op ran: the user's line, and the module calls around it, outermost first."""
+
+    file: str
+    line: int
+    instruction: int
+    calls: tuple[Call, ...]
+
+    @property
+    def module(self) -> str:
+        """The dotted name of the innermost module, if any."""
+        return self.calls[-1].name if self.calls else ""
+
+    def __str__(self) -> str:
+        module = f", in module {self.module} ({self.calls[-1].kind})" if self.calls else ""
+        source = linecache.getline(self.file, self.line).strip()
+        return f'  File "{self.file}", line {self.line}{module}\n    {source}'.rstrip()
+
+
+@dataclasses.dataclass
+class Note:
+    """`value` and `gradient` are Python numbers, kept for scalars only."""
+
+    label: str = ""
+    origin: Origin | None = None
+    value: Any = None
+    gradient: Any = None
+    # The inputs that have no node but are worth showing, each as (label, shape, value).
+    constants: tuple = ()
+
+    def keep_gradient(self, gradient: Tensor) -> None:
+        """A hook."""
+        self.gradient = number_in(gradient)
+
+
+class _NotedHooks(dict):
+    """Hooks with a note. While it is empty, the engine takes it for no hooks."""
+
+    note: Note
+
+
+def number_in(tensor: Tensor | None) -> Any:
+    """The value of a tensor that has one element, else None."""
+    return tensor._data.item() if tensor is not None and tensor._trace is None and tensor._data.size == 1 else None
+
+
+def note_of(node: Node) -> Note:
+    """The node's note, or a blank one."""
+    return node.hooks.note if isinstance(node.hooks, _NotedHooks) else Note()
+
+
+def note_on(node: Node) -> Note:
+    """The node's note, attached now if it has none."""
+    if not isinstance(node.hooks, _NotedHooks):
+        # Handles remove their hook from the dict that they were given, so existing hooks stay in theirs.
+        earlier, node.hooks = node.hooks, _NotedHooks()
+        node.hooks.note = Note()
+        if earlier:
+            node.hooks.update({key: _Forwarded(earlier, key) for key in earlier})
+    return node.hooks.note
+
+
+class _Forwarded:
+    """Stands for a hook for as long as it is in its own dict."""
+
+    def __init__(self, hooks: dict, key: int) -> None:
+        self.hooks, self.key = hooks, key
+        if hasattr(hooks[key], "runs_last"):
+            self.runs_last = True
+
+    def __call__(self, gradient: Tensor) -> Any:
+        return self.hooks[self.key](gradient) if self.key in self.hooks else None

@@ -1,0 +1,136 @@
+"""Where time and memory go, and which kernels ran."""
+
+import dataclasses
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from autodiff.core.tape import Node
+from autodiff.inspection.notes import note_of
+from autodiff.inspection.observer import Application, Observer, Sweep, tensors_in
+from autodiff.inspection.text import Table, Tabular
+from autodiff.kernels import general
+from autodiff.kernels.buffers import owner
+from autodiff.transforms.trees import leaves
+
+
+@dataclasses.dataclass
+class _Cost:
+    calls: int = 0
+    forward: float = 0.0
+    backward: float = 0.0
+    made: int = 0
+    saved: int = 0
+    kernels: set[str] = dataclasses.field(default_factory=set)
+
+
+# For each thread, `lists` has a list for each timing under way, which collects the kernels that run.
+_launches = threading.local()
+
+
+def _report_launches(kernels: list) -> None:
+    for launched in getattr(_launches, "lists", ()):
+        launched += kernels
+
+
+def _family(kernel: Any) -> str:
+    """The file of the back end that a kernel stands in; a generated loop has none."""
+    return "generated" if isinstance(kernel, str) else kernel.__module__.rpartition(".")[2]
+
+
+def _bytes(tree: Any, besides: Sequence = ()) -> int:
+    """The size of the arrays in `tree`, but for those that share memory with one of `besides`."""
+    known = {id(owner(x)) for x in besides if isinstance(x, np.ndarray)}
+    return sum(x.nbytes for x in leaves(tree) if isinstance(x, np.ndarray) and id(owner(x)) not in known)
+
+
+class profile(Observer, Tabular):
+    """Time each op of a block, forward and backward: `with profile() as p: ...`, then `p.table("op" or "module")`.
+
+    A kernel's first call includes compiling or loading it, so run the code once before.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._costs: dict[str, dict[str, _Cost]] = {"op": defaultdict(_Cost), "module": defaultdict(_Cost)}
+        self._seconds = self._started = 0.0
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        general.launch_listeners.append(_report_launches)
+        self._started = time.perf_counter()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._seconds += time.perf_counter() - self._started
+        general.launch_listeners.remove(_report_launches)
+        super().__exit__()
+
+    def _timed(self, action: Callable[[], Any], op: str, module: str, backward: bool) -> tuple[Any, list[_Cost]]:
+        """The result of `action`, and the entries that it was charged to."""
+        launched: list = []
+        lists = vars(_launches).setdefault("lists", [])
+        lists.append(launched)
+        try:
+            start = time.perf_counter()
+            result = action()
+            seconds = time.perf_counter() - start
+        finally:
+            lists.pop()
+        costs = [self._costs["op"][op], self._costs["module"][module or "(outside modules)"]]
+        for cost in costs:
+            cost.calls += not backward
+            cost.forward += 0 if backward else seconds
+            cost.backward += seconds if backward else 0
+            cost.kernels.update(map(_family, launched))
+        return result, costs
+
+    def on_op(self, application: Application, proceed: Callable[[], Any]) -> Any:
+        result, costs = self._timed(proceed, application.op.name, application.origin.module, backward=False)
+        outputs = tensors_in(result)
+        node = next((output._node for output in outputs if output._node), None)
+        node = node.parents[0] if node and type(result) is tuple else node
+        for cost in costs:
+            cost.made += _bytes([output._data for output in outputs], application.arrays)
+            cost.saved += _bytes(node.saved) if node else 0
+        return result
+
+    def on_work(self, name: str, arrays: Sequence, proceed: Callable[[], Any]) -> Any:
+        result, costs = self._timed(proceed, name, self.origin().module, backward=False)
+        for cost in costs:
+            cost.made += _bytes(result, arrays)
+        return result
+
+    def on_node(self, sweep: Sweep, proceed: Callable[[Node, Any], None], node: Node, g: Any) -> None:
+        origin = note_of(node).origin
+        name = node.name() if node.op else "leaf gradients"
+        self._timed(lambda: proceed(node, g), name, origin.module if origin else "", backward=True)
+
+    def table(self, by: str = "op") -> Table:
+        """A row for each "op" or each "module" (its own ops, not its children's), the slowest first.
+
+        "made" is the memory of the ops' outputs, and "saved" what they keep for backward, both summed over calls.
+        """
+        if by not in self._costs:
+            raise ValueError(f'profile: by must be "op" or "module", got {by!r}')
+        costs = sorted(self._costs[by].items(), key=lambda item: -item[1].forward - item[1].backward)
+        total = sum(cost.forward + cost.backward for _, cost in costs)
+        rows = [
+            [
+                name,
+                cost.calls,
+                round(cost.forward * 1e3, 3),
+                round(cost.backward * 1e3, 3),
+                round(100 * (cost.forward + cost.backward) / (total or 1), 1),
+                cost.made / 1e6,
+                cost.saved / 1e6,
+                ", ".join(sorted(cost.kernels)) or "NumPy",
+            ]
+            for name, cost in costs
+        ]
+        columns = [by, "calls", "forward ms", "backward ms", "%", "made MB", "saved MB", "kernels"]
+        return Table(columns, rows, f"{total * 1e3:,.2f} ms in ops, of {self._seconds * 1e3:,.2f} ms in the block")
