@@ -155,7 +155,7 @@ def part_from_tape(tensor: "Tensor") -> None:
     refresh(tensor)
     base = origin(tensor)[0]
     if base._trace is None and base._recipe is None and not (storage := storage_of(base)).external:
-        base._data = storage.array = np.array(base._data, order="C")
+        base._data = storage.array = computed("copy", lambda x: kernels.copy(x, order=range(x.ndim)), base._data)
         storage.aliases, storage.plain, storage.external = None, False, True
         base._version += 1
 

@@ -13,6 +13,7 @@ import scipy.special
 
 import autodiff as ad
 import nn
+from autodiff.transforms.boundary import as_argument
 
 ROOT = Path(__file__).parents[2]
 TIMES = np.linspace(0, 1, 6)
@@ -196,3 +197,11 @@ def test_the_manual_runs():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "numpy.md").read_text(), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {"__name__": "manual"})
+
+
+@pytest.mark.filterwarnings("ignore:.*compile")
+@pytest.mark.parametrize("f", [rosenbrock, heat_equation, swaps_and_sorts, overwrites_what_backward_needs])
+def test_a_compiled_gradient_follows_its_argument(f, rng):
+    step = ad.compile(lambda x: ad.grad(lambda x: f(as_argument(x.clone(), 0.0)))(x))
+    for x in rng.uniform(0.1, 0.9, (5, 4)):
+        np.testing.assert_allclose(step(ad.tensor(x)).numpy(), ad.grad(f)(x))
