@@ -2,4 +2,6 @@
 
 from optim import lr_scheduler
 from optim.first_order import SGD, Adadelta, Adagrad, Adam, AdamW, RMSprop
+from optim.minimization import minimize
 from optim.optimizer import Optimizer
+from optim.second_order import BFGS, DFP, LBFGS, Newton

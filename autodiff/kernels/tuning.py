@@ -110,3 +110,6 @@ FUSION_REACH = 12
 
 # np.convolve multiplies this many taps at a time, which bounds its scratch to as many copies of the signal.
 CONVOLVE_TAPS = 16
+
+# Newton's method finds this many rows of the Hessian in one backward pass.
+HESSIAN_ROWS = 32
