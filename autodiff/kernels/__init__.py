@@ -25,7 +25,7 @@ from autodiff.kernels.scans import best_positions, recurrence
 _MODULES = {
     "pooling": ["max_pool", "max_pool_backward", "avg_pool", "avg_pool_backward"],
     "normalization": ["batch_norm", "batch_norm_backward", "batch_norm_eval", "group_norm", "group_norm_backward"],
-    "resampling": ["resample", "blend", "blend_backward"],
+    "resampling": ["resample", "blend", "blend_backward", "read_between", "read_between_backward", "shuffle"],
     "indexing": ["take", "take_rows", "locate"],
     "layer_norm": ["layer_norm", "layer_norm_backward"],
     "dropout": ["dropout"],

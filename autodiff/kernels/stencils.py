@@ -1,4 +1,4 @@
-"""Sparse linear maps along one axis, for `kernels.resample`.
+"""Sparse linear maps along one axis, for `kernels.resample`, and the permutations of `kernels.shuffle`.
 
 A stencil is hashable. It turns `size` sources into `length` targets, and `taps()` gives the sources that each target
 reads, with their weights, as two (length, taps) arrays. A tap of weight 0 is not read.
@@ -101,3 +101,24 @@ class Patches(NamedTuple):
 
 
 Stencil = Stretch | Patches
+
+
+class Shuffle(NamedTuple):
+    """Turns a (C, *size) sample of shape `before` into one of shape `after`.
+
+    Both lie channels-last. Each run of prod(block) elements is read as an array of shape `block`, and its axes are
+    permuted by `order`.
+    """
+
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    block: tuple[int, ...]
+    order: tuple[int, ...]
+
+    def places(self) -> np.ndarray:
+        """Where in its run each element comes from."""
+        return np.arange(math.prod(self.block)).reshape(self.block).transpose(self.order).ravel()
+
+    def inverse(self) -> "Shuffle":
+        undo = tuple(map(self.order.index, range(len(self.order))))
+        return Shuffle(self.after, self.before, tuple(self.block[axis] for axis in self.order), undo)

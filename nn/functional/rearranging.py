@@ -1,12 +1,18 @@
 """Moving values between pixels and channels: patches and shuffles."""
 
+import math
 from typing import Any
 
-from autodiff import Tensor
+import numpy as np
+
+from autodiff import Tensor, kernels
+from autodiff.core.primitive import primitive
 from autodiff.core.tensor import as_operand
-from autodiff.kernels.stencils import Patches
+from autodiff.kernels.general import FLOATS
+from autodiff.kernels.stencils import Patches, Shuffle
+from autodiff.ops.views import _reshape
 from nn.functional.resizing import resample
-from nn.functional.spatial import Size, check_float, per_axis
+from nn.functional.spatial import Size, batch_as_samples, check_float, per_axis
 
 __all__ = ["channel_shuffle", "fold", "pixel_shuffle", "pixel_unshuffle", "unfold"]
 
@@ -31,7 +37,7 @@ def unfold(input: Tensor, kernel_size: Size, dilation: Size = 1, padding: Size =
     check_float(x, "unfold")
     down, across = stencils = patches("unfold", x.shape[2:], kernel_size, dilation, padding, stride)
     tiles = resample(x, stencils=stencils, transposed=False)
-    tiles = tiles.reshape(*x.shape[:2], down.windows, down.kernel, across.windows, across.kernel)
+    tiles = _reshape(tiles, shape=(*x.shape[:2], down.windows, down.kernel, across.windows, across.kernel))
     rows = x.shape[1] * down.kernel * across.kernel
     return tiles.permute(0, 1, 3, 5, 2, 4).reshape(len(x), rows, down.windows * across.windows).contiguous()
 
@@ -54,9 +60,31 @@ def fold(
     return resample(tiles, stencils=stencils, transposed=True)
 
 
-def _as_image(blocks: Tensor, leading: tuple, channels: int, height: int, width: int) -> Tensor:
-    """A channels-last copy of `blocks`, whose axes run over images, rows, columns and channels in that order."""
-    return blocks.reshape(*leading, height, width, channels).movedim(-1, -3).clone()
+@primitive(
+    x=lambda g, moves: _shuffle(g, moves=moves.inverse()),
+    on_arrays=True,
+    structure="linear",
+    batching=lambda batched, *inputs, moves: batch_as_samples(_shuffle, batched, inputs, moves=moves),
+)
+def _shuffle(x: np.ndarray, *, moves: Shuffle) -> np.ndarray:
+    if x.dtype in FLOATS:
+        return kernels.shuffle(x, moves=moves)
+    runs = np.moveaxis(x, 1, -1).reshape(-1, math.prod(moves.block) or 1)[:, moves.places()]
+    return np.moveaxis(runs.reshape(len(x), *moves.after[1:], moves.after[0]), -1, 1)
+
+
+def _blocks_to_pixels(channels: int, height: int, width: int, r: int) -> Shuffle:
+    # Channels-last, one line of the input holds the same elements as r lines of the output.
+    shapes = (channels * r * r, height, width), (channels, height * r, width * r)
+    return Shuffle(*shapes, block=(width, channels, r, r), order=(2, 0, 3, 1))
+
+
+def _shuffle_images(x: Tensor, moves: Shuffle) -> Tensor:
+    """`_shuffle` with any number of axes before (C, H, W)."""
+    if x.ndim == 4:
+        return _shuffle(x, moves=moves)
+    images = _reshape(x, shape=(math.prod(x.shape[:-3]), *moves.before))
+    return _shuffle(images, moves=moves).reshape(*x.shape[:-3], *moves.after)
 
 
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
@@ -64,9 +92,8 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     x, r = as_operand(input), upscale_factor
     if x.ndim < 3 or r < 1 or x.shape[-3] % (r * r):
         raise ValueError(f"pixel_shuffle: expected (..., C * r * r, H, W) with r > 0, got {x.shape} and r = {r}")
-    channels, height, width = x.shape[-3] // (r * r), *x.shape[-2:]
-    blocks = x.unflatten(-3, (channels, r, r)).movedim((-2, -4, -1, -3, -5), (-5, -4, -3, -2, -1))
-    return _as_image(blocks, x.shape[:-3], channels, height * r, width * r)
+    channels, height, width = x.shape[-3:]
+    return _shuffle_images(x, _blocks_to_pixels(channels // (r * r), height, width, r))
 
 
 def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
@@ -74,9 +101,8 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
     x, r = as_operand(input), downscale_factor
     if x.ndim < 3 or r < 1 or x.shape[-2] % r or x.shape[-1] % r:
         raise ValueError(f"pixel_unshuffle: expected (..., C, H * r, W * r) with r > 0, got {x.shape} and r = {r}")
-    channels, height, width = x.shape[-3], x.shape[-2] // r, x.shape[-1] // r
-    blocks = x.reshape(*x.shape[:-2], height, r, width, r).movedim((-4, -2, -5, -3, -1), (-5, -4, -3, -2, -1))
-    return _as_image(blocks, x.shape[:-3], channels * r * r, height, width)
+    channels, height, width = x.shape[-3:]
+    return _shuffle_images(x, _blocks_to_pixels(channels, height // r, width // r, r).inverse())
 
 
 def channel_shuffle(input: Tensor, groups: int) -> Tensor:
@@ -84,5 +110,4 @@ def channel_shuffle(input: Tensor, groups: int) -> Tensor:
     x = as_operand(input)
     if x.ndim < 3 or groups < 1 or x.shape[1] % groups:
         raise ValueError(f"channel_shuffle: expected (N, C, *size) with C a multiple of groups={groups}, got {x.shape}")
-    dealt = x.movedim(1, -1).unflatten(-1, (groups, x.shape[1] // groups)).transpose(-1, -2)
-    return dealt.flatten(-2).movedim(-1, 1).clone()
+    return _shuffle(x, moves=Shuffle(x.shape[1:], x.shape[1:], block=(groups, x.shape[1] // groups), order=(1, 0)))

@@ -14,6 +14,7 @@ from autodiff.kernels.stencils import tap_weights
 from autodiff.ops.conversion import operands_like
 from autodiff.ops.indexing import gather_rows
 from autodiff.ops.padding import pad
+from autodiff.ops.views import _reshape
 from nn.functional.convolution import conv2d
 from nn.functional.rearranging import patches
 from nn.functional.spatial import Size, check_float, per_axis
@@ -22,7 +23,9 @@ __all__ = ["affine_grid", "deform_conv2d", "grid_sample"]
 
 
 def _blend_composite(x: Tensor, weights: Tensor, places: Tensor) -> Tensor:
-    return (gather_rows(x, ad.arange(len(x)).reshape(len(x), 1, 1), places) * weights.unsqueeze(-1)).sum(-2)
+    images = ad.arange(len(x)).reshape(len(x), *(1,) * (places.ndim - 1))
+    taps = gather_rows(x.movedim(1, -1).flatten(1, -2), images, places)
+    return (taps * weights.unsqueeze(-1)).sum(1).movedim(-1, 1)
 
 
 @primitive(
@@ -63,17 +66,16 @@ def _axis_taps(place: Tensor, size: int, mode: str, padding_mode: str, align_cor
 def sample(
     x: Tensor, places: Sequence[Tensor], mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool = True
 ) -> Tensor:
-    """(N, *points, C) values of x (N, C, *size), given each point's position in pixels: (N, *points) for each axis."""
-    sizes, shape = x.shape[2:], places[0].shape
+    """(N, C, *points) values of x (N, C, *size), given each point's position in pixels: (N, *points) for each axis."""
+    sizes = x.shape[2:]
     x = pad(x, (1, 1) * len(sizes)) if padding_mode == "zeros" else x
     taps, *others = (
-        _axis_taps(place.flatten(1), size, mode, padding_mode, align_corners)
-        for place, size in zip(places, sizes, strict=True)
+        _axis_taps(place, size, mode, padding_mode, align_corners) for place, size in zip(places, sizes, strict=True)
     )
     for along, size in zip(others, x.shape[3:], strict=True):
         taps = [(line * size + pixel, share * weight) for line, share in taps for pixel, weight in along]
-    pixels, weights = (ad.stack(column, 1).mT for column in zip(*taps, strict=True))
-    return _blend(x.movedim(1, -1).flatten(1, -2), weights, pixels).unflatten(1, shape[1:])
+    pixels, weights = (ad.stack(column, 1) for column in zip(*taps, strict=True))
+    return _blend(x, weights, pixels)
 
 
 def grid_sample(
@@ -104,7 +106,7 @@ def grid_sample(
         (along + 1) * ((size - 1) / 2) if align_corners else (along + 1) * (size / 2) - 0.5
         for along, size in zip(grid.unbind(-1)[::-1], sizes, strict=True)
     ]
-    return sample(x, places, mode, padding_mode, bool(align_corners)).movedim(-1, 1).clone()
+    return sample(x, places, mode, padding_mode, bool(align_corners))
 
 
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
@@ -152,10 +154,11 @@ def deform_conv2d(
     # Points are numbered (N * G, H', W', kH, kW).
     moves = offset.reshape(images * sets, down.kernel, across.kernel, 2, *size).permute(3, 0, 4, 5, 1, 2)
     rest = operands_like(x, down.places()[:, None, :, None], across.places()[:, None, :])
-    values = sample(x.reshape(images * sets, channels // sets, *x.shape[2:]), list(map(operator.add, moves, rest)))
-    values = values.reshape(images, sets, *size, taps, channels // sets)
+    parts = _reshape(x, shape=(images * sets, channels // sets, *x.shape[2:]))
+    values = sample(parts, list(map(operator.add, moves, rest))).movedim(1, -1)
+    values = _reshape(values, shape=(images, sets, *size, taps, channels // sets))
     if scales is not None:
         values = values * scales.unflatten(1, (sets, taps)).movedim(2, -1).unsqueeze(-1)
     # With each window's taps side by side, a plain convolution that strides over them does the rest.
-    lines = values.movedim(1, -2).reshape(images, size[0], size[1] * taps, channels).movedim(-1, 1)
+    lines = _reshape(values.movedim(1, -2), shape=(images, size[0], size[1] * taps, channels)).movedim(-1, 1)
     return conv2d(lines, weight.flatten(2).unsqueeze(2), bias, (1, taps), groups=channels // weight.shape[1])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from autodiff import kernels
-from autodiff.kernels.stencils import Patches, Stretch
+from autodiff.kernels.stencils import Patches, Shuffle, Stretch
 
 
 def matrix(stencil):
@@ -26,9 +26,16 @@ def test_resample(draw, close, channels, transposed):
 
 @pytest.mark.parametrize("channels", [1, 17, 45])
 def test_blend(draw, close, rng, channels):
-    x, weights, g, places = draw(2, 6, channels), draw(2, 7, 4), draw(2, 7, channels), rng.integers(6, size=(2, 7, 4))
+    x, weights, g, places = draw(2, channels, 6), draw(2, 4, 7), draw(2, channels, 7), rng.integers(6, size=(2, 4, 7))
     picks = (places[..., None] == np.arange(6)).astype(float)
-    close(kernels.blend(x, weights, places), np.einsum("npti,npt,nic->npc", picks, weights, x))
+    close(kernels.blend(x, weights, places), np.einsum("ntpi,ntp,nci->ncp", picks, weights, x))
     dx, dweights = kernels.blend_backward(g, x, weights, places)
-    close(dx, np.einsum("npti,npt,npc->nic", picks, weights, g))
-    close(dweights, np.einsum("npti,nic,npc->npt", picks, x, g))
+    close(dx, np.einsum("ntpi,ntp,ncp->nci", picks, weights, g))
+    close(dweights, np.einsum("ntpi,nci,ncp->ntp", picks, x, g))
+
+
+def test_shuffle(draw, close):
+    x, moves = draw(2, 30, 4), Shuffle((30, 4), (30, 4), (2, 3, 5), (1, 2, 0))
+    y = kernels.shuffle(x, moves=moves)
+    close(y, x.reshape(2, 2, 3, 5, 4).transpose(0, 2, 3, 1, 4).reshape(x.shape))
+    close(kernels.shuffle(y, moves=moves.inverse()), x)

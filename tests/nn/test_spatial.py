@@ -173,6 +173,22 @@ def test_unpooling(torch, rng, rank, window):
     np.testing.assert_allclose(spread.numpy(), ad.vjp(sums, ad.tensor(x))[1](ad.tensor(y.numpy()))[0].numpy())
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
+        lambda x: F.pixel_shuffle(x, 2),
+        lambda x: F.pixel_unshuffle(x, 2),
+        lambda x: F.channel_shuffle(x, 2),
+        lambda x: F.grid_sample(x, ad.zeros(2, 3, 3, 2), padding_mode="border"),
+    ],
+)
+def test_channels_last_stays_and_the_result_counts_as_contiguous(call):
+    x = ad.randn(2, 4, 6, 8).permute(0, 3, 1, 2).clone()
+    y = call(x)
+    assert y.is_contiguous() and all(np.moveaxis(tensor._data, 1, -1).flags.c_contiguous for tensor in (x, y))
+
+
 def test_pooling_layers_of_our_own():
     x = ad.tensor([[[[1.0, 3], [0, -2]]]])
     assert nn.StochasticPool2d(2).eval()(x).item() == 2.5 and nn.StochasticPool2d(2)(x).item() in (1, 3)

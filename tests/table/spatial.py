@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.table import Case, positive, uniform
+from tests.table import Case, integers, positive, uniform
 from tests.table.convolution import layer
 
 
@@ -22,6 +22,7 @@ CASES = [
     layer("fold", [(2, 4, 4)], empty=True, output_size=3, kernel_size=2),
     layer("pixel_shuffle", [(1, 8, 1, 2)], empty=True, upscale_factor=2),
     layer("pixel_unshuffle", [(2, 2, 4)], downscale_factor=2),
+    layer("pixel_shuffle", [integers(9, 2, 8, 1, 2)], "-integers", empty=True, upscale_factor=2),
     layer("channel_shuffle", [(2, 6, 2)], groups=2),
     layer("grid_sample", [(2, 2, 2, 3), uniform(-1.3, 1.3, 2, 1, 2, 2)], empty=True, align_corners=False),
     layer(

@@ -1,5 +1,6 @@
-"""Weighted sums of pixels, channels-last: by a stencil for each axis, or by a list of taps for each point."""
+"""Table-driven reads of channels-last images: weighted sums of pixels, and shuffles of elements."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from autodiff.kernels.cpu.copying import dense
 from autodiff.kernels.cpu.plans import Buffer, Plan, planner
 from autodiff.kernels.cpu.pointers import Pointer, keep_rolled
 from autodiff.kernels.cpu.vectors import lanes, load, splat, store, total
-from autodiff.kernels.stencils import Stencil, Stretch
+from autodiff.kernels.stencils import Shuffle, Stencil, Stretch
 
 
 class Sparse(NamedTuple):
@@ -105,13 +106,19 @@ def _blend(part: int, parts: int, y: Pointer, x: Pointer, weights: Pointer, plac
             _mix(y + p * channels, source, channels, places + p * taps, weights + p * taps, taps)
 
 
+def _blend_arguments(plan: Plan, x: Buffer, weights: Buffer, places: Buffer) -> tuple[tuple, tuple]:
+    """The inputs channels-last, and the numbers of images, pixels, channels, points and taps."""
+    inputs = tuple(dense(plan, buffer, channels_last(buffer.ndim)) for buffer in (x, weights, places))
+    return inputs, (x.shape[0], math.prod(x.shape[2:]), x.shape[1], math.prod(places.shape[2:]), places.shape[1])
+
+
 @planner
 def blend(plan: Plan, x: Buffer, weights: Buffer, places: Buffer) -> Buffer:
-    """(N, points, C) sums of the pixels of x (N, pixels, C) at int64 `places`, by `weights`; both (N, points, taps)."""
-    y = plan.output((*places.shape[:2], x.shape[2]), x.dtype)
+    """(N, C, *points) sums of the pixels of x (N, C, *size) at flat `places`, by `weights`: both (N, taps, *points)."""
+    y = plan.output((*x.shape[:2], *places.shape[2:]), x.dtype, channels_last(places.ndim))
     if y.size:
-        inputs = [dense(plan, buffer) for buffer in (x, weights, places)]
-        plan.launch(_blend, plan.parts(y.size * places.shape[2]), y, *inputs, (*x.shape, *places.shape[1:]))
+        inputs, shape = _blend_arguments(plan, x, weights, places)
+        plan.launch(_blend, plan.parts(y.size * places.shape[1]), y, *inputs, shape)
     return y
 
 
@@ -137,8 +144,28 @@ def _blend_backward(part: int, parts: int, dx: Pointer, dweights: Pointer, input
 @planner
 def blend_backward(plan: Plan, g: Buffer, x: Buffer, weights: Buffer, places: Buffer) -> tuple[Buffer, Buffer]:
     """The gradients of `blend` for x and the weights."""
-    dx, dweights = plan.output(x.shape, x.dtype), plan.output(weights.shape, x.dtype)
-    inputs = tuple(dense(plan, buffer) for buffer in (g, x, weights, places))
-    parts = plan.parts(g.size * places.shape[2], most=x.shape[0])
-    plan.launch(_blend_backward, parts, dx, dweights, inputs, (*x.shape, *places.shape[1:]))
+    dx, dweights = (plan.output(like.shape, x.dtype, channels_last(like.ndim)) for like in (x, weights))
+    inputs, shape = _blend_arguments(plan, x, weights, places)
+    parts = plan.parts(g.size * places.shape[1], most=x.shape[0])
+    plan.launch(_blend_backward, parts, dx, dweights, (dense(plan, g, channels_last(g.ndim)), *inputs), shape)
     return dx, dweights
+
+
+@kernel
+def _shuffle(part: int, parts: int, y: Pointer, x: Pointer, places: Pointer, rows: int, width: int) -> None:
+    first, stop = share(rows, part, parts)
+    for row in range(first, stop):
+        out, line = y + row * width, x + row * width
+        for i in range(width):
+            out[i] = line[places[i]]
+
+
+@planner
+def shuffle(plan: Plan, x: Buffer, *, moves: Shuffle) -> Buffer:
+    """(N, *moves.before) to (N, *moves.after)."""
+    order, width = channels_last(x.ndim), math.prod(moves.block)
+    y = plan.output((x.shape[0], *moves.after), x.dtype, order)
+    if y.size:
+        places, rows = plan.table(moves.places()), x.size // width
+        plan.launch(_shuffle, plan.parts(x.size, most=rows), y, dense(plan, x, order), places, rows, width)
+    return y
