@@ -63,9 +63,7 @@ def _axis_taps(place: Tensor, size: int, mode: str, padding_mode: str, align_cor
     return [((pixel + frame).fmax(0).clamp(max=size - 1 + 2 * frame).long(), weight) for pixel, weight in taps]
 
 
-def sample(
-    x: Tensor, places: Sequence[Tensor], mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool = True
-) -> Tensor:
+def _sample(x: Tensor, places: Sequence[Tensor], mode: str, padding_mode: str, align_corners: bool) -> Tensor:
     """(N, C, *points) values of x (N, C, *size), given each point's position in pixels: (N, *points) for each axis."""
     sizes = x.shape[2:]
     x = pad(x, (1, 1) * len(sizes)) if padding_mode == "zeros" else x
@@ -76,6 +74,15 @@ def sample(
         taps = [(line * size + pixel, share * weight) for line, share in taps for pixel, weight in along]
     pixels, weights = (ad.stack(column, 1) for column in zip(*taps, strict=True))
     return _blend(x, weights, pixels)
+
+
+@primitive(
+    first_order=lambda g, x, rows, columns: kernels.read_between_backward(g, x, rows, columns),
+    composite=lambda x, rows, columns: _sample(x, (rows, columns), "bilinear", "zeros", True),
+)
+def _read_between(x: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """The common case of `_sample`, in one pass."""
+    return kernels.read_between(x, rows, columns)
 
 
 def grid_sample(
@@ -106,7 +113,12 @@ def grid_sample(
         (along + 1) * ((size - 1) / 2) if align_corners else (along + 1) * (size / 2) - 0.5
         for along, size in zip(grid.unbind(-1)[::-1], sizes, strict=True)
     ]
-    return sample(x, places, mode, padding_mode, bool(align_corners))
+    corners = bool(align_corners)
+    if mode == "bilinear" and len(sizes) == 2:
+        return _read_between(
+            x, *(_brought_inside(*axis, padding_mode, corners) for axis in zip(places, sizes, strict=True))
+        )
+    return _sample(x, places, mode, padding_mode, corners)
 
 
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
@@ -155,7 +167,7 @@ def deform_conv2d(
     moves = offset.reshape(images * sets, down.kernel, across.kernel, 2, *size).permute(3, 0, 4, 5, 1, 2)
     rest = operands_like(x, down.places()[:, None, :, None], across.places()[:, None, :])
     parts = _reshape(x, shape=(images * sets, channels // sets, *x.shape[2:]))
-    values = sample(parts, list(map(operator.add, moves, rest))).movedim(1, -1)
+    values = _read_between(parts, *map(operator.add, moves, rest)).movedim(1, -1)
     values = _reshape(values, shape=(images, sets, *size, taps, channels // sets))
     if scales is not None:
         values = values * scales.unflatten(1, (sets, taps)).movedim(2, -1).unsqueeze(-1)

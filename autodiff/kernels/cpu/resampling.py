@@ -13,6 +13,9 @@ from autodiff.kernels.cpu.pointers import Pointer, keep_rolled
 from autodiff.kernels.cpu.vectors import lanes, load, splat, store, total
 from autodiff.kernels.stencils import Shuffle, Stencil, Stretch
 
+# So many spare elements keep the scratch space of two parts in different cache lines.
+_SPARE = 64
+
 
 class Sparse(NamedTuple):
     """Target i is the sum of weights[t] times source places[t], for t in range(starts[i], starts[i + 1])."""
@@ -27,6 +30,13 @@ class Sparse(NamedTuple):
 @helper
 def _mix(out: Pointer, x: Pointer, width: int, places: Pointer, weights: Pointer, taps: int) -> None:
     """Write the weighted sum of `taps` rows of x, each of `width` elements."""
+    if width == 1:
+        value = 0.0
+        for t in range(taps):
+            keep_rolled()
+            value += x[places[t]] * weights[t]
+        out[0] = value
+        return
     step, c = lanes(x), 0
     # Two vectors at a time share the look-up of a tap, and do not wait for each other's sums.
     while c + step < width:
@@ -46,6 +56,11 @@ def _mix(out: Pointer, x: Pointer, width: int, places: Pointer, weights: Pointer
         store(out + c, low, width - c)
 
 
+@helper
+def _same_taps(axis: Sparse, a: int, b: int) -> bool:
+    return axis.places[a] == axis.places[b] and axis.weights[a] == axis.weights[b]
+
+
 @kernel
 def _resample(
     part: int, parts: int, y: Pointer, x: Pointer, lines: Pointer, shape: tuple, down: Sparse, across: Sparse
@@ -58,6 +73,12 @@ def _resample(
         image, i = x + row // down.targets * down.sources * width, row % down.targets
         t, taps, line = down.starts[i], down.starts[i + 1] - down.starts[i], lines + part * line_room
         if taps == 1 and down.weights[t] == 1:
+            # Nearest upsampling repeats whole lines.
+            if row > first and i and down.starts[i - 1] == t - 1 and _same_taps(down, t - 1, t):
+                length = across.targets * channels
+                for c in range(0, length, lanes(y)):
+                    store(y + (row * length + c), load(y + ((row - 1) * length + c), length - c), length - c)
+                continue
             line = image + down.places[t] * width
         else:
             _mix(line, image, width, down.places + t, down.weights + t, taps)
@@ -89,8 +110,7 @@ def resample(plan: Plan, x: Buffer, *, stencils: tuple[Stencil, ...], transposed
     y = plan.output((images, channels, *(s.size if transposed else s.length for s in stencils)), x.dtype, order)
     if y.size:
         down, across = (_sparse(plan, some, transposed, x.dtype) for some in (stencils[:-1], stencils[-1:]))
-        # The spare room keeps the lines of two parts in different cache lines.
-        parts, room = plan.parts(x.size + y.size, most=images * down.targets), across.sources * channels + 64
+        parts, room = plan.parts(x.size + y.size, most=images * down.targets), across.sources * channels + _SPARE
         lines = plan.scratch((parts, room), x.dtype)
         plan.launch(_resample, parts, y, dense(plan, x, order), lines, (images, channels, room), down, across)
     return y
@@ -122,6 +142,21 @@ def blend(plan: Plan, x: Buffer, weights: Buffer, places: Buffer) -> Buffer:
     return y
 
 
+@helper
+def _pull(dx: Pointer, x: Pointer, g: Pointer, channels: int, weight: float) -> float:
+    """Backward through one tap: add weight * g to the pixel's gradient, and return the weight's."""
+    if channels == 1:
+        dx[0] += g[0] * weight
+        return g[0] * x[0]
+    products = splat(x, 0)
+    for c in range(0, channels, lanes(x)):
+        keep_rolled()
+        slope = load(g + c, channels - c)
+        products += slope * load(x + c, channels - c)
+        store(dx + c, load(dx + c, channels - c) + slope * weight, channels - c)
+    return total(products)
+
+
 @kernel
 def _blend_backward(part: int, parts: int, dx: Pointer, dweights: Pointer, inputs: tuple, shape: tuple) -> None:
     (g, x, weights, places), (images, pixels, channels, points, taps) = inputs, shape
@@ -132,13 +167,8 @@ def _blend_backward(part: int, parts: int, dx: Pointer, dweights: Pointer, input
             dx[at] = 0
         for p in range(image * points, (image + 1) * points):
             for t in range(p * taps, (p + 1) * taps):
-                at, products = origin + places[t] * channels, splat(x, 0)
-                for c in range(0, channels, lanes(x)):
-                    keep_rolled()
-                    slope = load(g + (p * channels + c), channels - c)
-                    products += slope * load(x + (at + c), channels - c)
-                    store(dx + (at + c), load(dx + (at + c), channels - c) + slope * weights[t], channels - c)
-                dweights[t] = total(products)
+                at = origin + places[t] * channels
+                dweights[t] = _pull(dx + at, x + at, g + p * channels, channels, weights[t])
 
 
 @planner
@@ -149,6 +179,76 @@ def blend_backward(plan: Plan, g: Buffer, x: Buffer, weights: Buffer, places: Bu
     parts = plan.parts(g.size * places.shape[1], most=x.shape[0])
     plan.launch(_blend_backward, parts, dx, dweights, (dense(plan, g, channels_last(g.ndim)), *inputs), shape)
     return dx, dweights
+
+
+@helper
+def _corner(i: int, j: int, row: float, column: float, height: int, width: int) -> tuple:
+    """Of the 2 x 2 pixels around a point: the flat place of pixel (i, j), or -1 outside, and its two weights."""
+    top, left = np.floor(row), np.floor(column)
+    inside = (top >= -i) & (top < height - i) & (left >= -j) & (left < width - j)
+    place = (int(top) + i) * width + int(left) + j if inside else -1
+    return place, row - top if i else 1 - (row - top), column - left if j else 1 - (column - left)
+
+
+@kernel
+def _read_between(part: int, parts: int, y: Pointer, inputs: tuple, shape: tuple, lists: tuple, room: int) -> None:
+    (x, rows, columns), (images, channels, height, width, points) = inputs, shape
+    places, weights = lists[0] + part * room, lists[1] + part * room
+    first, stop = share(images * points, part, parts)
+    for image in range(first // points, (stop + points - 1) // points):
+        for p in range(max(first, image * points), min(stop, (image + 1) * points)):
+            row, column, taps = rows[p], columns[p], 0
+            for t in range(4):
+                place, down, across = _corner(t // 2, t % 2, row, column, height, width)
+                places[taps], weights[taps] = max(place, 0), down * across
+                # A point that is not finite has NaN weights, which must reach the result.
+                taps += (place >= 0) | np.isnan(down * across)
+            _mix(y + p * channels, x + image * height * width * channels, channels, places, weights, taps)
+
+
+def _between_arguments(plan: Plan, x: Buffer, rows: Buffer, columns: Buffer) -> tuple[tuple, tuple]:
+    inputs = dense(plan, x, channels_last(4)), dense(plan, rows), dense(plan, columns)
+    return inputs, (*x.shape, math.prod(rows.shape[1:]))
+
+
+@planner
+def read_between(plan: Plan, x: Buffer, rows: Buffer, columns: Buffer) -> Buffer:
+    """(N, C, *points) bilinear values of x (N, C, H, W), which is zero outside, at positions (N, *points) in pixels."""
+    y = plan.output((*x.shape[:2], *rows.shape[1:]), x.dtype, channels_last(rows.ndim + 1))
+    if y.size:
+        parts = plan.parts(4 * y.size)
+        lists = tuple(plan.scratch((parts, _SPARE), dtype) for dtype in (np.dtype(np.int64), x.dtype))
+        plan.launch(_read_between, parts, y, *_between_arguments(plan, x, rows, columns), lists, _SPARE)
+    return y
+
+
+@kernel
+def _read_between_backward(part: int, parts: int, outputs: tuple, g: Pointer, inputs: tuple, shape: tuple) -> None:
+    (dx, drows, dcolumns), (x, rows, columns), (images, channels, height, width, points) = outputs, inputs, shape
+    first, stop = share(images, part, parts)
+    for image in range(first, stop):
+        origin = image * height * width * channels
+        for at in range(origin, origin + height * width * channels):
+            dx[at] = 0
+        for p in range(image * points, (image + 1) * points):
+            row, column, drow, dcolumn = rows[p], columns[p], 0.0, 0.0
+            for t in range(4):
+                place, down, across = _corner(t // 2, t % 2, row, column, height, width)
+                if place >= 0:
+                    at = origin + place * channels
+                    slope = _pull(dx + at, x + at, g + p * channels, channels, down * across)
+                    drow += slope * (across if t // 2 else -across)
+                    dcolumn += slope * (down if t % 2 else -down)
+            drows[p], dcolumns[p] = drow, dcolumn
+
+
+@planner
+def read_between_backward(plan: Plan, g: Buffer, x: Buffer, rows: Buffer, columns: Buffer) -> tuple:
+    """The gradients of `read_between` for its three inputs."""
+    outputs = plan.output(x.shape, x.dtype, channels_last(4)), *(plan.output(rows.shape, x.dtype) for _ in range(2))
+    parts, g = plan.parts(4 * g.size, most=x.shape[0]), dense(plan, g, channels_last(g.ndim))
+    plan.launch(_read_between_backward, parts, outputs, g, *_between_arguments(plan, x, rows, columns))
+    return outputs
 
 
 @kernel
