@@ -29,6 +29,7 @@ _MODULES = {
     "indexing": ["take", "take_rows", "locate"],
     "layer_norm": ["layer_norm", "layer_norm_backward"],
     "dropout": ["dropout"],
+    "lists": ["sum_of_squares", "scale_each"],
     "softmax": ["softmax", "softmax_backward", "cross_entropy", "cross_entropy_backward"],
     "convolution": ["conv", "conv_input_gradient", "conv_weight_gradient"],
     "matmul": ["matmul", "linear", "linear_backward"],

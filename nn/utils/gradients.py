@@ -6,8 +6,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import autodiff as ad
+from autodiff import kernels
+from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor
+from autodiff.kernels.general import FLOATS
 from autodiff.ops.statistics import vector_norm
+from autodiff.ops.writes import assign
 
 __all__ = [
     "clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_", "get_total_norm", "l1_penalty", "l2_penalty",
@@ -15,6 +19,27 @@ __all__ = [
 ]  # fmt: skip
 
 Tensors = Tensor | Iterable[Tensor]
+
+
+def _total(terms: list[Tensor]) -> Tensor:
+    return ad.stack(terms).sum() if terms else ad.zeros(())
+
+
+# A model has many small gradients, for which an op each would cost more than the arithmetic does.
+@primitive(composite=lambda *xs: _total([x.double().square().sum() for x in xs]))
+def _sum_of_squares(*xs: Any) -> Any:
+    return kernels.sum_of_squares(*xs)
+
+
+@primitive(composite=lambda factor, *xs: tuple(x * factor for x in xs))
+def _scale_each(factor: Any, *xs: Any) -> tuple:
+    return kernels.scale_each(factor, *xs)
+
+
+def _suit_kernels(tensors: list[Tensor]) -> bool:
+    """Whether there are tensors, and all are float32 or all are float64."""
+    kinds = {tensor.dtype for tensor in tensors}
+    return len(kinds) == 1 and kinds.pop() in FLOATS
 
 
 def _listed(tensors: Tensors, name: str) -> list[Tensor]:
@@ -47,10 +72,13 @@ def get_total_norm(
 
     The result has no axes and no history. `foreach` has no effect.
     """
-    order = float(norm_type)
+    order, listed = float(norm_type), _listed(tensors, "get_total_norm")
     with ad.no_grad():
-        norms = [vector_norm(x, order) for x in _listed(tensors, "get_total_norm") if x.numel()]
-        total = vector_norm(ad.stack(norms), order) if norms else ad.zeros(())
+        if order == 2 and _suit_kernels(listed):
+            total = _sum_of_squares(*listed).sqrt().to(listed[0].dtype)
+        else:
+            norms = [vector_norm(x, order) for x in listed if x.numel()]
+            total = vector_norm(ad.stack(norms), order) if norms else ad.zeros(())
     if error_if_nonfinite and not math.isfinite(total.item()):
         raise RuntimeError(f"the total norm of order {order} is non-finite ({total.item()}), so it cannot be clipped")
     return total
@@ -59,10 +87,19 @@ def get_total_norm(
 def clip_grads_with_norm_(parameters: Tensors, max_norm: Any, total_norm: Tensor, foreach: bool | None = None) -> None:
     """Multiply each gradient in place by min(1, max_norm / (total_norm + 1e-6))."""
     _check_limit(max_norm, "clip_grads_with_norm_")
+    _clip(_gradients(_listed(parameters, "clip_grads_with_norm_")), max_norm, total_norm)
+
+
+def _clip(gradients: list[Tensor], max_norm: Any, total_norm: Tensor) -> None:
+    gradients = _distinct(gradients)
     with ad.no_grad():
         factor = (max_norm / (total_norm + 1e-6)).clamp(max=1.0)
-        for gradient in _distinct(_gradients(_listed(parameters, "clip_grads_with_norm_"))):
-            gradient.mul_(factor)
+        if _suit_kernels(gradients) and not factor.ndim:
+            for gradient, scaled in zip(gradients, _scale_each(factor.to(gradients[0].dtype), *gradients), strict=True):
+                assign(gradient, scaled, "clipping")
+        else:
+            for gradient in gradients:
+                gradient.mul_(factor)
 
 
 def clip_grad_norm_(
@@ -74,9 +111,9 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scale the gradients in place so that their total norm is at most `max_norm`, and return the norm they had."""
     _check_limit(max_norm, "clip_grad_norm_")
-    listed = _listed(parameters, "clip_grad_norm_")
-    total = get_total_norm(_gradients(listed), norm_type, error_if_nonfinite)
-    clip_grads_with_norm_(listed, max_norm, total)
+    gradients = _gradients(_listed(parameters, "clip_grad_norm_"))
+    total = get_total_norm(gradients, norm_type, error_if_nonfinite)
+    _clip(gradients, max_norm, total)
     return total
 
 
@@ -86,10 +123,6 @@ def clip_grad_value_(parameters: Tensors, clip_value: Any, foreach: bool | None 
     with ad.no_grad():
         for gradient in _gradients(_listed(parameters, "clip_grad_value_")):
             gradient.clamp_(-clip_value, clip_value)
-
-
-def _total(terms: list[Tensor]) -> Tensor:
-    return ad.stack(terms).sum() if terms else ad.zeros(())
 
 
 def l1_penalty(parameters: Tensors, weight: Any = 1.0) -> Tensor:

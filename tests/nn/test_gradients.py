@@ -51,6 +51,33 @@ def test_clipping_by_value_matches_pytorch(torch):
     assert_same_gradients(ours, theirs)
 
 
+@pytest.mark.parametrize("scale", [1, 1e25])
+def test_clipping_reaches_any_layout_and_survives_huge_gradients(rng, scale):
+    arrays = [(scale * rng.normal(size=shape)).astype("float32") for shape in [(701, 303), (2, 6, 4, 6, 4, 6), (0, 3)]]
+    views = [arrays[0].T, arrays[1][:, ::2, ::2, ::2, ::2, ::2], arrays[2]]
+    norm = math.sqrt(sum(np.square(view, dtype="float64").sum() for view in views))
+    expected = [view / norm for view in views]
+    parameters = [ad.zeros(view.shape) for view in views]
+    for parameter, view in zip(parameters, views, strict=True):
+        parameter.grad = ad.from_numpy(view)
+    assert utils.clip_grad_norm_(parameters, 1).item() == pytest.approx(norm, rel=1e-7)
+    for view, clipped in zip(views, expected, strict=True):
+        np.testing.assert_allclose(view, clipped, rtol=1e-6)
+
+
+def test_a_compiled_step_clips_afresh(rng):
+    def step(x):
+        for parameter in parameters:
+            parameter.grad = None
+        sum((parameter * x).square().sum() for parameter in parameters).backward()
+        return utils.clip_grad_norm_(parameters, 2), utils.parameters_to_vector([p.grad for p in parameters])
+
+    parameters, compiled = with_gradients(ad), ad.compile(step)
+    for x in ad.tensor([1, 3, 1e-3, 0.5, 1e-4, 2]):
+        for found, expected in zip(compiled(x.clone()), step(x), strict=True):
+            np.testing.assert_allclose(found.numpy(), expected.numpy(), rtol=1e-5)
+
+
 def test_a_repeated_parameter_counts_once():
     w = ad.tensor([3.0, 4.0], requires_grad=True)
     utils.l2_penalty([w, w]).backward()
