@@ -238,6 +238,7 @@ def fit(
     checkpoint: str | os.PathLike | None = None,
     checkpoint_every: int | None = None,
     progress: bool = True,
+    compile: bool = False,
 ) -> History:
     """Minimise `loss(model(x), y)` over the batches (x, y) of `loader`, and return the scores of each epoch.
 
@@ -246,7 +247,8 @@ def fit(
     "min" or "max" (`mode`), training stops; with `patience`, the model ends with its best weights.
 
     The run is saved to `checkpoint` after each epoch, every `checkpoint_every` steps, and on Ctrl-C, which waits for
-    the step to end. If that file exists, the run carries on from it, up to `epochs` in all.
+    the step to end. If that file exists, the run carries on from it, up to `epochs` in all. `compile` runs each
+    step through `ad.compile`.
     """
     require_count("fit", "epochs", epochs, least=0)
     for name, count in {"patience": patience, "checkpoint_every": checkpoint_every}.items():
@@ -270,6 +272,7 @@ def fit(
     if checkpoint is not None and Path(checkpoint).exists():
         run.resume(Path(checkpoint))
     step = training_step(model, loss, optimizer, clip_norm)
+    step = ad.compile(step) if compile else step
     with _deferring_interrupts() as run.interrupts, in_mode(model, training=True), ad.enable_grad():
         while run.progress.epoch < epochs and not run.out_of_patience(patience):
             with _progress_bar(run, epochs, progress) as bar:

@@ -15,11 +15,15 @@ from autodiff.compiler.recorder import Recorder
 from autodiff.compiler.recording import Recording
 from autodiff.core.modes import intercepting, mode
 from autodiff.core.storage import undo
-from autodiff.core.tensor import as_operand
+from autodiff.core.tensor import Tensor, as_operand
 from autodiff.kernels.cores import get_num_threads
+from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, to_tensor
+from autodiff.transforms.trees import leaves, map_leaves
 
 MOST_RECORDINGS = 12
-# Once the cache is full, a recording may replace the least used one only after this many calls.
+# Once the cache is full, or this many recordings in a row have failed, the next one waits for some calls: twice as
+# many each time, so that a function whose state keeps changing spends next to nothing on them.
+MOST_FAILURES = 3
 CALLS_BETWEEN_RECORDINGS = 200
 
 
@@ -50,7 +54,10 @@ class Compiled:
         functools.update_wrapper(self, function, updated=())
         self._function, self._fullgraph = function, fullgraph
         self._entries: list[_Entry] = []
-        self._calls_since_recording, self._warned = 0, False
+        self._calls_since_recording = self._failures = 0
+        self._pause, self._warned = CALLS_BETWEEN_RECORDINGS, False
+        # A transform takes floats and arrays, and then gives NumPy values.
+        self._is_transform = getattr(function, "__globals__", {}).get("__name__", "").startswith("autodiff.transforms")
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -59,6 +66,10 @@ class Compiled:
         return Compiled, (self._function, self._fullgraph)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_transform and args and not any(isinstance(x, Tensor) for x in leaves(args)):
+            given = map_leaves(lambda x: as_argument(to_tensor(x), x) if is_differentiable(x) else x, args)
+            if any(isinstance(x, Tensor) for x in leaves(given)):
+                return like_inputs(self(*given, **kwargs), args)
         if np.ndarray in map(type, (*args, *kwargs.values())):
             args, kwargs = tuple(map(_as_input, args)), {name: _as_input(value) for name, value in kwargs.items()}
         if mode.levels or mode.differentiating or mode.journal is not None or mode.double or mode.observers:
@@ -76,8 +87,13 @@ class Compiled:
                 return self._eagerly(entry.obstacle, args, kwargs)
             if not entry.recording.overlaps(tensors):
                 return entry.recording.replay(tensors)
-        if len(entries) < MOST_RECORDINGS or self._calls_since_recording > CALLS_BETWEEN_RECORDINGS:
+        if len(entries) < MOST_RECORDINGS and self._failures < MOST_FAILURES:
             return self._record(args, kwargs)
+        if self._calls_since_recording > self._pause:
+            self._pause *= 2
+            return self._record(args, kwargs)
+        if self._failures:
+            return self._eagerly(entries[0].obstacle, args, kwargs)
         where, what = failed or ("", "its tensors")
         return self._eagerly(f"{where}: {what} keeps changing; pass what varies as a tensor of one shape", args, kwargs)
 
@@ -115,6 +131,7 @@ class Compiled:
         tensors = recorder.unchanged_state(check, args, kwargs)
         entry = _Entry(check, guards.origins, recording if recorder.active else None, watcher.obstacle)
         self._entries, self._calls_since_recording = [entry, *self._entries[: MOST_RECORDINGS - 1]], 0
+        self._failures = 0 if entry.recording else self._failures + 1
         if entry.recording is None:
             self._report(entry.obstacle)
             return result

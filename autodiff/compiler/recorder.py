@@ -85,7 +85,7 @@ class Recorder:
 
     def adopt(self, tensor: Tensor) -> None:
         """Count as outside state a tensor that the library has just made to keep, such as an optimizer's moment."""
-        if not self.is_adopted(tensor):
+        if not self._is_holder(tensor):
             tensor._data = np.asarray(tensor._data)
             self._holders[id(tensor._data)].append(tensor)
 
@@ -182,7 +182,7 @@ class Recorder:
 
     def on_gradient(self, tensor: Tensor, assigning: bool) -> None:
         """A tensor's `grad` is about to be read or assigned."""
-        if not self.active or id(tensor) in self.assigned or not self.watcher.existed(tensor):
+        if not self.active or id(tensor) in self.assigned or not self.is_outside(tensor):
             return
         self.guards.adopt(tensor)
         if assigning:
@@ -210,8 +210,11 @@ class Recorder:
             if node.number < self.started and (node.op is not None or node.hooks):
                 self.refuse("backward reaches hooks, or ops that ran before the function was called")
 
-    def is_adopted(self, tensor: Tensor) -> bool:
+    def is_outside(self, tensor: Tensor) -> bool:
         """Whether a tensor is outside state."""
+        return self.guards.knows(tensor) or self.watcher.existed(tensor) or self._is_holder(tensor)
+
+    def _is_holder(self, tensor: Tensor) -> bool:
         return any(tensor is known for known in self._holders.get(id(tensor._data), ()))
 
     def check_finished(self, same_settings: bool) -> None:

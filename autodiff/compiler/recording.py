@@ -149,7 +149,7 @@ class Recording:
                 raise Unreplayable(f"it returns a {type(value).__name__}; return tensors, in lists, tuples or dicts")
             return value
         if id(value) not in self._labels:
-            if recorder.guards.knows(value) or recorder.watcher.existed(value) or recorder.is_adopted(value):
+            if recorder.is_outside(value):
                 recorder.guards.adopt(value)
                 self._labels[id(value)] = _Input(next(i for i, x in enumerate(recorder.guards.tensors) if x is value))
             else:

@@ -8,6 +8,7 @@ import contextlib
 import dis
 import functools
 import gc
+import inspect
 import re
 import sys
 import sysconfig
@@ -27,6 +28,7 @@ _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 _ATTRIBUTE_USES = (*_ATTRIBUTE_READS, "STORE_ATTR", "DELETE_ATTR")
 _GLOBAL_USES = ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL")
 _CELL_USES = ("LOAD_DEREF", "STORE_DEREF", "DELETE_DEREF", "LOAD_CLOSURE")
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -58,7 +60,7 @@ def _only_indexes(following: list[dis.Instruction]) -> bool:
     """Whether the value just loaded is next indexed by a constant."""
     return (
         len(following) == 2
-        and following[0].opname == "LOAD_CONST"
+        and following[0].opname in _CONSTANTS
         and (following[1].opname == "BINARY_SUBSCR" or following[1].argrepr == "[]")
     )
 
@@ -98,6 +100,7 @@ class Watcher:
         """Watch the functions called in this block."""
         before, collecting = sys.gettrace(), gc.isenabled()
         gc.disable()  # it would run finalisers that are none of the function's doing
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 sends no such events unless some frame has asked before
         sys.settrace(self._on_call)
         try:
             yield
@@ -152,8 +155,10 @@ class Watcher:
         called = frame.f_back is not None and frame.f_back.f_trace is not None
         if _is_standard(frame) and not (called and "weakref" not in frame.f_code.co_filename):
             return None
+        # From Python 3.13 on, the flag takes effect only on a frame that has its function already.
+        frame.f_trace = _FrameWatch(self, frame).on_event
         frame.f_trace_opcodes, frame.f_trace_lines = True, False
-        return _FrameWatch(self, frame).on_event
+        return frame.f_trace
 
 
 class _FrameWatch:
@@ -164,7 +169,7 @@ class _FrameWatch:
         self.instructions, self.is_users = _instructions(frame.f_code), not (_is_library(frame) or _is_standard(frame))
         self.top: Any = MISSING
         # Whether the value being loaded is the first argument of getattr or its kin.
-        self.reflecting = False
+        self.reflecting = self.stepped = False
         self.cells: dict[str, list[types.CellType]] = defaultdict(list)
         names, values = frame.f_code.co_freevars, frame.f_locals
         for function in watcher._functions.get(id(frame.f_code), ()):
@@ -185,7 +190,10 @@ class _FrameWatch:
             self.watcher.refuse(str(reason))
 
     def on_event(self, frame: types.FrameType, event: str, arg: Any) -> Callable | None:
-        if event == "opcode" and not self.watcher.obstacle:
+        if event == "return" and not self.stepped and not frame.f_code.co_flags & inspect.CO_GENERATOR:
+            self.watcher.refuse("this Python does not report each instruction, so its reads cannot be watched")
+        elif event == "opcode" and not self.watcher.obstacle:
+            self.stepped = True
             if self.is_users:
                 self.guards.where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
             self._guarded(self._step, frame, *self.instructions[frame.f_lasti])
@@ -211,7 +219,7 @@ class _FrameWatch:
             for cell in self.cells[name]:
                 if self.guards._first_time((id(cell), "cell")):
                     self.guards.note(f"{self.guards.constant(cell)}.cell_contents", value)
-        elif op == "LOAD_CONST" and isinstance(name, PLAIN):
+        elif op in _CONSTANTS and isinstance(name, PLAIN):
             value = name
         elif "LOAD_FAST" in op:
             # Some instructions load two variables, or store one and load another.

@@ -138,6 +138,12 @@ def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ())
     storage.plain = False
 
 
+def _may_move(tensor: Tensor) -> bool:
+    """Whether nothing else sees a tensor's memory: no alias, no journal of writes, and no replay."""
+    made_here = mode.recorder is not None and not mode.recorder.is_outside(tensor)
+    return tensor._storage is None and (mode.journal is None or made_here)
+
+
 def assign(target: Tensor, result: Tensor, name: str) -> Tensor:
     """Make `target` hold `result`, the fresh output of op `name`, and return it."""
     if result.shape != target.shape:
@@ -145,8 +151,8 @@ def assign(target: Tensor, result: Tensor, name: str) -> Tensor:
     if result.dtype != target.dtype:
         if not dtypes.can_cast(result.dtype, target.dtype):
             raise TypeError(f"{name}: the result is {result.dtype}, which a {target.dtype} tensor cannot hold")
-    elif target._storage is None and result._storage is None and mode.journal is None:
-        # Nothing else sees this memory, so the tensor can move to the new values; the tape keeps the old ones.
+    elif result._storage is None and _may_move(target):
+        # The tensor takes the new values where they lie, and the tape keeps the old ones.
         if mode.grad:
             check_not_leaf(target, name)
             set_history(target, result._node)
@@ -160,7 +166,7 @@ def assign(target: Tensor, result: Tensor, name: str) -> Tensor:
 def _update(tensor: Tensor, function: Callable, name: str, args: tuple, kwargs: dict) -> Tensor:
     """tensor[...] = function(tensor, *args, **kwargs)."""
     source = tensor
-    if mode.grad and (tensor._storage is not None or mode.journal is not None):
+    if mode.grad and not _may_move(tensor):
         # The op may save its input, which is about to be overwritten.
         tracked = any(isinstance(x, Tensor) and x.requires_grad for x in (tensor, *args, *kwargs.values()))
         source = tensor.clone() if tracked else tensor

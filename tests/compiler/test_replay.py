@@ -245,3 +245,33 @@ def test_transforms_see_each_calls_values(name):
     compiled = whole(TRANSFORMED[name])
     for x in ad.randn(2, 3, dtype=ad.float64):
         assert_close(compiled(x), TRANSFORMED[name](x))
+
+
+def test_a_compiled_gradient_takes_and_gives_numpy_values():
+    gradient = whole(ad.grad(lambda x: (x**3).sum()))
+    assert [gradient(x) for x in (1.0, 2.0, 3.0)] == [3, 12, 27] and len(gradient._entries) == 1
+    np.testing.assert_array_equal(gradient(np.arange(3.0)), np.array([0.0, 3, 12]), strict=True)
+
+
+def test_updating_a_saved_value_in_place_works_as_it_does_eagerly():
+    def function(x):
+        y = x.exp()
+        y += 1
+        return y.sum()
+
+    x = ad.zeros(2, requires_grad=True)
+    whole(function)(x).backward()
+    assert x.grad.tolist() == [1, 1]
+
+
+def test_fit_replays_its_step():
+    def trained(compile):
+        ad.manual_seed(0)
+        model, data = cnn().double(), nn.data.TensorDataset(ad.randn(15, 2, 4, 4), ad.randint(3, (15,)))
+        loader, optimizer = nn.data.DataLoader(data, 6, shuffle=True), optim.AdamW(model.parameters())
+        # A step that is not replayed warns, which fails a test.
+        options = {"metrics": ["accuracy"], "clip_norm": 1.0, "progress": False, "compile": compile}
+        nn.fit(model, loader, nn.CrossEntropyLoss(), optimizer, 2, **options)
+        return model.state_dict()
+
+    assert_close(trained(True), trained(False))
