@@ -93,7 +93,7 @@ def clip_grads_with_norm_(parameters: Tensors, max_norm: Any, total_norm: Tensor
 def _clip(gradients: list[Tensor], max_norm: Any, total_norm: Tensor) -> None:
     gradients = _distinct(gradients)
     with ad.no_grad():
-        factor = (max_norm / (total_norm + 1e-6)).clamp(max=1.0)
+        factor = ad.minimum(max_norm / (total_norm + 1e-6), 1.0)
         if _suit_kernels(gradients) and not factor.ndim:
             for gradient, scaled in zip(gradients, _scale_each(factor.to(gradients[0].dtype), *gradients), strict=True):
                 assign(gradient, scaled, "clipping")

@@ -1,7 +1,9 @@
 """What every optimizer promises."""
 
 import copy
+import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -154,3 +156,12 @@ def test_a_fading_moment_is_never_subnormal(size):
         assert moment == 0 or moment >= np.finfo(np.float32).smallest_normal
     assert moment == 0
     assert sys.float_info.min / 2 > 0, "the processor is left flushing subnormal numbers"
+
+
+def test_the_manual_runs():
+    manual = (Path(__file__).parents[2] / "docs" / "optim.md").read_text(encoding="utf-8")
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)
+    found = names["found"]
+    numbers = [*found.x, found.value, *found.equality_multipliers, *found.inequality_multipliers, found.duality_gap]
+    assert numbers == pytest.approx([1.5, 0.5, 2.5, -1, 2, 0], abs=1e-6)

@@ -176,3 +176,14 @@ def test_misuse_is_named(name):
         make([x]).step(lambda: ((loss := x.exp().sum()), name == "Newton" and loss.backward())[0])
     with pytest.raises(FloatingPointError, match="inf"):
         run(name, lambda x: x.sqrt().sum(), np.zeros(2))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_step_that_cannot_be_replayed_says_so_and_stays_right(name):
+    x = ad.tensor(START, requires_grad=True)
+    optimizer = getattr(optim, name)([x], max_iter=1)
+    step = ad.compile(lambda: optimizer.step(closure_of(optimizer, lambda: rosenbrock(x))))
+    with pytest.warns(Warning):
+        for _ in range(5):
+            step()
+    np.testing.assert_allclose(x.tolist(), run(name, rosenbrock, START, 5, max_iter=1)[0], rtol=1e-9)
