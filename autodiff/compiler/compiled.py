@@ -44,7 +44,8 @@ def _settings() -> tuple:
 
 
 def _as_input(value: Any) -> Any:
-    return as_operand(value) if type(value) is np.ndarray and value.dtype.kind in "buifc" else value
+    numeric = type(value) is np.ndarray and value.dtype.kind in "buifc"
+    return as_argument(as_operand(value), value) if numeric else value
 
 
 class Compiled:

@@ -175,7 +175,7 @@ def test_arguments_are_guarded():
     calls = [([x], 1), ([x], 2), ([x, x], 2), ([x, x + 1], 2), ([x.double()], 2), ([x[:2]], 2), ([x[::-1]], 2)]
     for items, power in calls * 2:
         assert repr(compiled({"items": items}, power=power)) == repr(function({"items": items}, power))
-    assert ad.compile(lambda x: x.sum(0))(X).item() == 3
+    assert ad.compile(lambda x: x.var() * x.size)(X).item() == pytest.approx(2)
 
 
 LOG = []
