@@ -4,11 +4,22 @@ import importlib
 from math import e, inf, nan, pi
 from typing import Any
 
-from autodiff import autograd, backends, cuda, special
+from autodiff import amp, autograd, backends, cuda, special
+from autodiff.amp import GradScaler, autocast
+from autodiff.backends import set_float32_matmul_precision, use_deterministic_algorithms
 from autodiff.compiler.compiled import compile
 from autodiff.core.modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from autodiff.core.tensor import Tensor
-from autodiff.devices import channels_last, channels_last_3d, contiguous_format, device, memory_format, preserve_format
+from autodiff.devices import (
+    channels_last,
+    channels_last_3d,
+    contiguous_format,
+    device,
+    get_default_device,
+    memory_format,
+    preserve_format,
+    set_default_device,
+)
 from autodiff.dtypes import *
 from autodiff.kernels.cores import get_num_threads, set_num_threads
 from autodiff.ops.aliases import *
@@ -58,6 +69,7 @@ from autodiff.numpy_api import protocols as _protocols
 # A shape is a plain tuple.
 Size = tuple
 newaxis = None
+__version__ = "0.1.0"
 
 # Modules that load on first access, so that `import autodiff as torch` reaches them.
 _LAZY = {"nn": "nn", "optim": "optim"}

@@ -1,5 +1,7 @@
 """What scripts ask of `torch.cuda` before they settle for the CPU."""
 
+from autodiff import amp as amp
+
 
 def is_available() -> bool:
     """False: tapegrad runs on the CPU."""

@@ -49,6 +49,16 @@ def check_device(wanted: Any) -> None:
         raise RuntimeError(f"device {wanted} is not available: tapegrad runs on the CPU")
 
 
+def get_default_device() -> device:
+    """Where new tensors are made: the CPU."""
+    return CPU
+
+
+def set_default_device(device: Any) -> None:
+    """Accept the CPU, and raise for any other device."""
+    check_device(device)
+
+
 def parse_to(args: tuple, dtype: Any = None, device: Any = None, memory_format: Any = None) -> np.dtype | None:
     """The dtype that the arguments of `to` ask for, if any. Layout is the kernels' choice, so a format is ignored."""
     check_device(device)

@@ -8,7 +8,7 @@ from autodiff import Tensor
 from nn.module import Module
 from nn.parameter import Parameter
 
-__all__ = ["ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
+__all__ = ["DataParallel", "ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
 
 
 class _Container(Module):
@@ -187,3 +187,13 @@ class ParameterDict(_Dict):
     """Parameters by name; tensors become parameters."""
 
     _kind = Parameter
+
+
+class DataParallel(Module):
+    """Calls `module`, as PyTorch's does without a GPU. The `state_dict` keys start with "module."."""
+
+    def __init__(self, module: Module, device_ids: Any = None, output_device: Any = None, dim: int = 0) -> None:
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)

@@ -251,6 +251,7 @@ class Module(Holder):
     cpu = functools.partialmethod(to, "cpu")
     cuda = functools.partialmethod(to, "cuda")
     double = functools.partialmethod(to, ad.float64)
+    half = functools.partialmethod(to, ad.float16)
     float = functools.partialmethod(to, ad.float32)
 
     if TYPE_CHECKING:

@@ -71,6 +71,24 @@ def cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False) -> Tens
     return to(tensor, "cuda")
 
 
+@method
+def pin_memory(tensor: Tensor) -> Tensor:
+    """The tensor itself: there is no GPU to prepare a transfer to."""
+    return tensor
+
+
+@attribute
+def is_sparse(tensor: Tensor) -> bool:
+    """False: every tensor is dense. Hand-written optimizers ask this of gradients."""
+    return False
+
+
+@attribute
+def is_cpu(tensor: Tensor) -> bool:
+    """Whether the values are in main memory."""
+    return tensor.device.type == "cpu"
+
+
 @attribute
 def is_cuda(tensor: Tensor) -> bool:
     """Whether the values are on a GPU."""
