@@ -72,6 +72,7 @@ class Watcher:
         self.guards = Guards()
         self.guards.on_object = self._reach
         self.obstacle: str | None = None
+        self._importing = False
         # Whatever exists already is outside state, however the function comes by it.
         self._existing = gc.get_objects()
         self._ids = np.sort(np.fromiter(map(id, self._existing), np.int64, len(self._existing)))
@@ -148,8 +149,17 @@ class Watcher:
             for holder in list(self._candidates.values()):
                 self._read_loosely(holder, name)
 
+    def _on_import_event(self, frame: types.FrameType, event: str, arg: Any) -> Callable:
+        self._importing = event != "return"
+        return self._on_import_event
+
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Callable | None:
-        if self.obstacle or is_trusted(frame.f_globals.get("__name__") or ""):
+        if self.obstacle or self._importing:
+            return None
+        if frame.f_code.co_name == "_find_and_load":  # an import happens once, in eager mode too
+            self._importing, frame.f_trace_lines = True, False
+            return self._on_import_event
+        if is_trusted(frame.f_globals.get("__name__") or ""):
             return None
         # The standard library matters only where watched code calls it, which a weak reference's callback is not.
         called = frame.f_back is not None and frame.f_back.f_trace is not None
