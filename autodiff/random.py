@@ -26,6 +26,16 @@ __all__ = [
 _lock = fork_safe_lock()
 
 
+class _Key(np.random.bit_generator.ISeedSequence):
+    """Hands Philox a seed as its key. Given `key=`, it first gathers entropy, which takes longer than a small draw."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint64) -> np.ndarray:
+        return np.array([self.seed % 2**64, 0], dtype)
+
+
 class Generator:
     """A stream of draws. Its whole state is one int64 tensor: the seed, and the number of draws so far."""
 
@@ -65,7 +75,8 @@ class Generator:
             state = writable(self._state, "a random draw")
             seed, number = state.tolist()
             state[1] += 1
-        return np.random.Generator(np.random.Philox(key=seed % 2**64, counter=number << 128))
+        key: Any = _Key(seed)
+        return np.random.Generator(np.random.Philox(key, counter=np.array([0, 0, number, 0], np.uint64)))
 
 
 default_generator = Generator()

@@ -105,7 +105,9 @@ def growth() -> None:
             run(length)
             peak = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
-            print(f"{run.__name__:10} {length:9,} steps: {taken / length * 1e6:6.2f} us, {peak / length:5.0f} bytes each")
+            print(
+                f"{run.__name__:10} {length:9,} steps: {taken / length * 1e6:6.2f} us, {peak / length:5.0f} bytes each"
+            )
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import numpy as np
 
 from autodiff import kernels
 from autodiff.core.modes import computed, enable_grad, mode
-from autodiff.core.storage import writable
+from autodiff.core.storage import all_writable, writable
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels.buffers import physical_order
 from autodiff.kernels.formula import Formula
@@ -59,7 +59,7 @@ class Update(NamedTuple):
 
     def run(self) -> None:
         """Overwrite the parameters and their moments."""
-        arrays = [writable(tensor, "an optimizer step") for tensor in self.written]
+        arrays = all_writable(self.written, "an optimizer step")
         gradients = [gradient._data for gradient in self.gradients]
         computed(
             "optimizer step",
@@ -73,7 +73,7 @@ class Update(NamedTuple):
 def _update(formula: Formula, count: int, numbers: Any, *arrays: Any) -> None:
     """Run a formula on `count` gradients, which their parameters and moments follow."""
     width = len(arrays) // count - 1
-    rows = [[*arrays[count + i * width : count + (i + 1) * width], arrays[i]] for i in range(count)]
+    rows: list = [*zip(*[arrays[count + i :: width] for i in range(width)], arrays[:count], strict=True)]
     if arrays[0].dtype.kind == "c":
         rows = [[part(array) for array in row] for row in rows for part in (np.real, np.imag)]
     kernels.update(formula, rows, numbers)

@@ -2,14 +2,16 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from autodiff import kernels
 from autodiff.core.backward import backpropagate
 from autodiff.core.gradients import conjugated
-from autodiff.core.modes import mode, using
+from autodiff.core.modes import intercepted, mode, using
 from autodiff.core.storage import refresh
 from autodiff.core.tape import Node
 from autodiff.core.tensor import Tensor, as_operand, wrap
@@ -17,9 +19,11 @@ from autodiff.kernels.buffers import owner
 from autodiff.ops.declare import method
 from autodiff.ops.writes import write
 
+_trace_of = attrgetter("_trace")
+
 
 def _listed(tensors: Any) -> list:
-    return list(tensors) if isinstance(tensors, list | tuple) or hasattr(tensors, "__next__") else [tensors]
+    return list(tensors) if isinstance(tensors, (list, tuple)) or hasattr(tensors, "__next__") else [tensors]
 
 
 def _node_of(tensor: Any, caller: str, role: str) -> Node:
@@ -38,50 +42,53 @@ def _node_of(tensor: Any, caller: str, role: str) -> Node:
 
 def _seed(output: Tensor, gradient: Any, caller: str) -> Tensor:
     if gradient is None:
-        if output._data.size != 1 or output.dtype.kind == "c":
+        data = output._data
+        if data.size != 1 or data.dtype.kind == "c":
             raise RuntimeError(
                 f"{caller}: the output is {output.dtype} of shape {output.shape}; "
                 "reduce it to one real number, as with sum(), or pass its gradient"
             )
-        one = output.dtype.type(1)
-        return wrap(np.full(output.shape, one) if output.shape else one)
+        one = data.dtype.type(1)
+        return wrap(np.full(data.shape, one) if data.ndim else one)
     gradient = as_operand(gradient)
     if gradient.shape != output.shape:
         raise ValueError(f"{caller}: the gradient has shape {gradient.shape}, but the output has shape {output.shape}")
     refresh(gradient)
-    return conjugated(gradient.to(output.dtype))
+    return conjugated(gradient if gradient._data.dtype is output._data.dtype else gradient.to(output.dtype))
+
+
+def _any_traced(tensors: Sequence[Tensor]) -> bool:
+    return any(map(_trace_of, tensors))
 
 
 def gradients(
     roots: Sequence[Node], seeds: Sequence[Tensor], targets: Sequence[Node] | None, retain: bool, create_graph: bool
 ) -> dict[Node, Tensor]:
     """`backpropagate`, with tensors in and out. Each result has memory of its own, and is conjugated for users."""
-    if create_graph or mode.recorder or any(seed._trace is not None for seed in seeds):
+    if create_graph or mode.recorder or _any_traced(seeds):
         found = backpropagate(roots, seeds, targets, retain=retain, create_graph=create_graph, on_tensors=True)
         with using(grad=create_graph):
             return {node: conjugated(gradient).clone() for node, gradient in found.items()}
     arrays = [seed._data for seed in seeds]
     found = backpropagate(roots, arrays, targets, retain=retain)
-    taken = {id(owner(array)) for array in arrays}
+    # By id; holding the memory keeps its id from being used again.
+    taken = {id(memory): memory for memory in map(owner, arrays)}
     for node, gradient in found.items():
         gradient = conjugated(gradient)
-        if type(gradient) is np.ndarray:
-            memory, flags = owner(gradient), gradient.flags
+        if type(gradient) is ndarray:
+            memory = owner(gradient)
             # A slice would keep all of a larger gradient alive.
-            if (
-                id(memory) in taken
-                or not (flags.writeable and flags.c_contiguous)
-                or memory.nbytes > 2 * gradient.nbytes
-            ):
+            if id(memory) in taken or not gradient.flags.carray or memory.nbytes > 2 * gradient.nbytes:
                 gradient = kernels.copy(gradient, order=range(gradient.ndim))
-            taken.add(id(memory))
-            arrays.append(memory)  # so that its id stays taken
+            taken[id(memory)] = memory
         found[node] = wrap(gradient)
     return found
 
 
 def _accumulate(tensor: Tensor, gradient: Tensor) -> None:
-    if tensor.grad is None:
+    if tensor._grad is None and not intercepted and gradient._data.shape == tensor._data.shape:
+        tensor._grad = gradient
+    elif tensor.grad is None:
         tensor.grad = gradient
     elif gradient.requires_grad or tensor.grad.requires_grad:
         tensor.grad = tensor.grad + gradient
@@ -101,7 +108,7 @@ def backward(
     `grad_tensors` has a gradient for each tensor, of its shape; None stands for 1 if the tensor has one element.
     """
     roots, seeds = _roots_and_seeds(tensors, grad_tensors, "backward")
-    if any(seed._trace is not None for seed in seeds):
+    if _any_traced(seeds):
         raise RuntimeError("backward cannot store gradients from inside jvp or vmap: use ad.autograd.grad there")
     named = None if inputs is None else {_node_of(x, "backward", "an input"): x for x in _listed(inputs)}
     if named == {}:
@@ -123,8 +130,11 @@ def _roots_and_seeds(outputs: Any, given: Any, caller: str) -> tuple[list[Node],
     given = [None] * len(outputs) if given is None else _listed(given)
     if len(given) != len(outputs):
         raise ValueError(f"{caller}: got {len(given)} gradients for {len(outputs)} outputs")
-    roots = [_node_of(output, caller, "the output") for output in outputs]
-    return roots, [_seed(output, gradient, caller) for output, gradient in zip(outputs, given, strict=True)]
+    roots, seeds = [], []
+    for output, gradient in zip(outputs, given, strict=True):
+        roots.append(_node_of(output, caller, "the output"))
+        seeds.append(_seed(output, gradient, caller))
+    return roots, seeds
 
 
 def grad(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from autodiff import kernels
 from autodiff.compiler.purity import PLAIN, Unreplayable
@@ -12,7 +13,7 @@ from autodiff.compiler.recorder import Recorder
 from autodiff.core.backward import backpropagate
 from autodiff.core.modes import using
 from autodiff.core.primitive import output_nodes
-from autodiff.core.storage import writable
+from autodiff.core.storage import all_writable
 from autodiff.core.tape import Node
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels.buffers import owner, physical_order
@@ -195,21 +196,21 @@ class Recording:
             return True
         if not self._written:
             return False
-        arrays = [np.asarray(tensors[i]._data) for i in self._sources]
-        if len({id(owner(array)) for array in arrays}) == len(arrays):
+        arrays = [tensors[i]._data for i in self._sources]
+        if len(set(map(id, map(owner, arrays)))) == len(arrays):
             return False
         return any(np.may_share_memory(arrays[i], x) for i in self._written for j, x in enumerate(arrays) if j != i)
 
     def replay(self, tensors: Sequence[Tensor]) -> Any:
         """What the function would return, with the same effects."""
         sources = [tensors[i] for i in self._sources]
-        for i in self._written:
-            writable(sources[i], "a compiled function")
-        arrays = [x._data if type(x._data) is np.ndarray else np.asarray(x._data) for x in sources]
+        if self._written:
+            all_writable([sources[i] for i in self._written], "a compiled function")
+        arrays = [x._data if type(x._data) is ndarray else np.asarray(x._data) for x in sources]
         for i in self._cleared:
             tensors[i]._grad = None
         arrays += self.program.run(arrays)
-        results = [wrap(array) for array in arrays[len(sources) : len(sources) + self._returned]]
+        results = [*map(wrap, arrays[len(sources) : len(sources) + self._returned])]
         if self._tracked:
             self._join_tape(tensors, sources, arrays, [results[i] for i in self._tracked])
 

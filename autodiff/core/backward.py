@@ -6,12 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.core.gradients import Total, add, fit, pull_masked, run_hooks
+from autodiff.core.gradients import PIECES, Total, add, fit, pull_masked, run_hooks
 from autodiff.core.modes import mode
-from autodiff.core.tape import DIRECT, Node, OfOutput, Outer, Sliced, writes
-
-# What a Total only collects. Loops send many of them, so they skip `fit` and `add`.
-_PIECES = {OfOutput, Outer, Sliced}
+from autodiff.core.tape import Node, writes
 
 
 def leading_to(roots: Sequence[Node], targets: Sequence[Node]) -> tuple[set[Node], bool]:
@@ -76,7 +73,8 @@ def _sweep(
             if parent is None or gradient is None:
                 continue
             if gradient.shape != parent.shape or gradient.dtype is not parent.dtype:
-                if type(gradient) in _PIECES and type(total := pending.get(parent)) is Total:
+                # Loops send many pieces, so those skip `fit` and `add`.
+                if type(gradient) in PIECES and type(total := pending.get(parent)) is Total:
                     total.pieces.append(gradient)
                     continue
                 gradient = fit(gradient, parent, source)
@@ -100,6 +98,8 @@ def _sweep(
             g, mask, owned = run_hooks(node, g, mask)
         if op is None or node in targets:
             found[node], owned = g, False
+            if op is None:
+                return
         if useful is not None:
             parents = tuple([parent if parent in useful else None for parent in parents])
         if not any(parents):
@@ -118,27 +118,30 @@ def _sweep(
     send([root if useful is None or root in useful else None for root in roots], seeds, None)
     if mode.observers:
         return mode.observers[-1].sweep(heap, pending, found, visit)
-    direct = object() if on_tensors else DIRECT
-    while heap:
-        node = heappop(heap)[1]
-        g = pending.pop(node)
-        if node.params is not direct or type(g) is Total or node.hooks or node in targets:
+    following = None
+    while following is not None or heap:
+        node, following = following or heappop(heap)[1], None
+        g, rules = pending.pop(node), node.rules
+        if rules is None or on_tensors or type(g) is Total or node.hooks or (targets and node in targets):
             visit(node, g)
             continue
         # `visit` and `send` for a small elementwise op, written out because scalar programs spend their time here.
-        op, saved, position = node.op, node.saved, 0
-        if saved is None or node.number < writes.latest:
+        saved, number, position = node.saved, node.number, 0
+        if saved is None or number < writes.latest:
             writes.check(node)
         for parent in node.parents:
             if parent is not None and (useful is None or parent in useful):
-                gradient = op.rules_on_numpy[position](g, saved)
+                gradient = rules[position](g, saved)
                 if parent in pending:
                     total = pending[parent]
                     pending[parent] = total.add(gradient) if type(total) is Total else total + gradient
                 else:
                     pending[parent] = gradient
-                    heappush(heap, (-parent.number, parent))
+                    if parent.number == number - 1:  # nothing on the heap can come first
+                        following = parent
+                    else:
+                        heappush(heap, (-parent.number, parent))
             position += 1  # noqa: SIM113 (enumerate costs a twentieth of the op)
-        if op.saves and not retain:
+        if not retain and node.op.saves:
             node.saved = None
     return found

@@ -13,15 +13,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import array, ndarray
 
 from autodiff import dtypes, kernels
 from autodiff.core.modes import intercepted, mode
 from autodiff.core.primitive import Primitive
-from autodiff.core.tape import DIRECT, Node, tick
+from autodiff.core.tape import Node, tick
 from autodiff.core.tensor import Tensor, as_operand, wrap
 from autodiff.kernels import tuning
 from autodiff.kernels.formula import Formula, Symbol
-from autodiff.kernels.general import quiet
+from autodiff.kernels.general import FLOATS, quiet
 from autodiff.ops.declare import store
 
 _NUMBER_KINDS = {bool: "b", int: "i", float: "f", complex: "c"}
@@ -44,11 +45,6 @@ class Elementwise(Primitive):
         self.formula = Formula(self._trace, len(self.inputs))
         self.forward = self._evaluate
         self.rule_formulas = {i: Formula(rule.function, 1 + len(rule.sources)) for i, rule in self.rules.items()}
-        # For small NumPy values: the value, and each rule as a function of (g, saved). Each is traced on first use.
-        self.on_numpy: Callable = function if atom else self._compile_value
-        self.rules_on_numpy: list[Callable] = [
-            functools.partial(self._compile_rule, i) for i in range(len(self.inputs))
-        ]
 
     def _trace(self, *operands: Any) -> Symbol:
         if not self.atom:
@@ -64,16 +60,10 @@ class Elementwise(Primitive):
             raise
         except TypeError as error:
             raise TypeError(f"{self.name} is not defined for {values[-1].dtype} tensors") from error
-        return kernels.copy(result) if any(result is value for value in values) else result
-
-    def _compile_value(self, *values: Any) -> Any:
-        self.on_numpy = self.formula.numpy
-        return self.on_numpy(*values)
-
-    def _compile_rule(self, position: int, g: Any, saved: Sequence) -> Any:
-        rule = self.rule(position)
-        self.rules_on_numpy[position] = self.rule_formulas[position].picking(rule.sources)
-        return self.rules_on_numpy[position](g, saved)
+        for value in values:
+            if result is value:
+                return kernels.copy(result)
+        return result
 
     def promote(self, *operands: Any) -> Any:
         """The op on anything that stands for a tensor."""
@@ -88,13 +78,13 @@ class Elementwise(Primitive):
     def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
         if on_tensors:
             return super().pull(node, g, parents, on_tensors)
-        if g.size >= tuning.NATIVE_ELEMENTS:
-            return [parent and self._pull_large(i, g, node.saved) for i, parent in enumerate(parents)]
-        return [parent and rule(g, node.saved) for parent, rule in zip(parents, self.rules_on_numpy, strict=True)]
+        return [parent and self._pull_array(i, g, node.saved) for i, parent in enumerate(parents)]
 
-    def _pull_large(self, position: int, g: Any, saved: Sequence) -> Any:
-        sources, formula = self.rule(position).sources, self.rule_formulas[position]
-        return g if formula.result.name == "x0" else kernels.evaluate(formula, g, *[saved[at] for at in sources])
+    def _pull_array(self, position: int, g: Any, saved: Sequence) -> Any:
+        rule, formula = self.rule(position), self.rule_formulas[position]
+        if g.size < tuning.NATIVE_ELEMENTS:
+            return rule.call(formula.numpy, g, saved, None)
+        return g if formula.result.name == "x0" else kernels.evaluate(formula, g, *[saved[at] for at in rule.sources])
 
 
 def check_broadcast(name: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
@@ -125,15 +115,39 @@ def promoted(operands: Sequence, to_float: bool = False) -> list[Tensor]:
     ]
 
 
+class _Direct:
+    """An op on small values of one float dtype, as plain NumPy functions. Each is traced on first use."""
+
+    __slots__ = ("dtype", "one", "op", "rules", "scalars", "value")
+
+    def __init__(self, op: Elementwise, dtype: np.dtype, scalars: bool) -> None:
+        self.op, self.dtype, self.scalars, self.one = op, dtype, scalars, dtype.type(1)
+        self.value: Callable = op.function if op.atom else self._trace_value
+        self.rules: list[Callable] = [functools.partial(self._trace_rule, i) for i in range(len(op.inputs))]
+
+    def _trace_value(self, *values: Any) -> Any:
+        self.value = self.op.formula.specialised(self.dtype, self.scalars)
+        return self.value(*values)
+
+    def _trace_rule(self, position: int, g: Any, saved: Sequence) -> Any:
+        sources = self.op.rule(position).sources
+        self.rules[position] = self.op.rule_formulas[position].specialised(self.dtype, self.scalars, sources)
+        return self.rules[position](g, saved)
+
+
+def _direct_forms(op: Elementwise) -> dict[Any, _Direct]:
+    """The forms for scalars, by their type, and for arrays, by their dtype."""
+    scalars = {dtype.type: _Direct(op, dtype, True) for dtype in FLOATS}
+    return scalars | {dtype: _Direct(op, dtype, False) for dtype in FLOATS}
+
+
 # The two functions below are `Elementwise.promote`, `wrap` and `Node` for float tensors, written out because scalar
-# programs spend their time here. A node whose params are DIRECT is small and has no broadcast to undo.
-_ONES: dict[type, Any] = {np.float32: np.float32(1), np.float64: np.float64(1)}
-_FLOAT32, _FLOAT64 = dtypes.float32, dtypes.float64
+# programs spend their time here. They read an array without axes as a scalar, which is ten times as fast.
 _new = object.__new__
 
 
 def _unary(op: Elementwise) -> Callable:
-    keep, recorded = op.keeper((True,)), op.result != "bool"
+    forms, keep, recorded = _direct_forms(op), op.keeper((True,)), op.result != "bool"
 
     def apply(input: Any, *, out: Any = None) -> Any:
         x = input
@@ -142,56 +156,78 @@ def _unary(op: Elementwise) -> Callable:
         if not isinstance(x, Tensor) or (x._storage is not None and not x._storage.plain) or intercepted:
             return op.promote(x)
         a, parent = x._data, x._node
-        dtype = a.dtype
-        if dtype is not _FLOAT32 and dtype is not _FLOAT64:
+        if type(a) is ndarray and not a.ndim:
+            a = a[()]
+        scalar = type(a) is not ndarray
+        form = forms.get(type(a) if scalar else a.dtype)
+        if form is None:
             return op.promote(x)
-        small = a.size < tuning.NATIVE_ELEMENTS
-        out = quiet().run(op.on_numpy, a) if small else op.forward(a)
-        if out is a:
+        direct = scalar or a.size < tuning.NATIVE_ELEMENTS
+        out = quiet().run(form.value, a) if direct else op.forward(a)
+        if out is a and not scalar:
             return op.promote(x)
         result = _new(Tensor)
         result._data, result._node, result._storage = out, None, None
         if parent is not None and recorded and mode.grad:
             node = result._node = _new(Node)
             node.number, node.op, node.parents = tick(), op, (parent,)
-            node.saved, node.params = keep((a, out, None, None)), DIRECT if small else None
-            node.shape, node.dtype, node.hooks = parent.shape, dtype, None
+            node.saved = (a, out, None) if scalar else keep((a, out, None, None))
+            node.shape, node.dtype, node.rules = parent.shape, form.dtype, form.rules if direct else None
+            node.params = node.hooks = None
         return result
 
     return apply
 
 
 def _binary(op: Elementwise) -> Callable:
-    keepers, recorded = [[op.keeper((p, q)) for q in (True, False)] for p in (True, False)], op.result != "bool"
+    forms, recorded = _direct_forms(op), op.result != "bool"
+    keepers = [[op.keeper((p, q)) for q in (True, False)] for p in (True, False)]
 
     def apply(input: Any, other: Any, *, out: Any = None) -> Any:
         x, y = input, other
         if out is not None:
             return store(out, apply(x, y), op.name)
         if not isinstance(x, Tensor) or (x._storage is not None and not x._storage.plain) or intercepted:
-            one = _ONES.get(y._data.dtype.type) if type(x) in (float, int) and isinstance(y, Tensor) else None
-            return apply(wrap(one * x), y) if one and -1e18 < x < 1e18 else op.promote(x, y)
+            form = forms.get(y._data.dtype) if type(x) in (float, int) and isinstance(y, Tensor) else None
+            return apply(wrap(form.one * x), y) if form and -1e18 < x < 1e18 else op.promote(x, y)
         a, p = x._data, x._node
-        b: Any
-        dtype = a.dtype
-        if dtype is not _FLOAT32 and dtype is not _FLOAT64:
+        shape = a.shape
+        if not shape and type(a) is ndarray:
+            a = a[()]
+        form = forms.get(a.dtype if shape else type(a))
+        if form is None:
             return op.promote(x, y)
         if (type(y) is float or type(y) is int) and -1e18 < y < 1e18:
-            b, q = _ONES[dtype.type] * y, None
-        elif isinstance(y, Tensor) and (y._storage is None or y._storage.plain) and y._data.dtype is dtype:
+            b, q, direct = array(y, form.dtype) if shape else form.one * y, None, True
+        elif isinstance(y, Tensor) and (y._storage is None or y._storage.plain):
             b, q = y._data, y._node
+            if not shape and type(b) is ndarray and not b.ndim:
+                b = b[()]
+            if not shape and type(b) is type(a):
+                direct = True
+            elif b.dtype is form.dtype:
+                direct = b.shape == shape or (q is None and not b.ndim)
+            else:
+                return op.promote(x, y)
         else:
             return op.promote(x, y)
-        shape = a.shape
-        direct = (not shape or a.size < tuning.NATIVE_ELEMENTS) and (b.shape == shape or (q is None and not b.shape))
-        out = quiet().run(op.on_numpy, a, b) if direct else op.forward(a, b)
+        if shape and a.size >= tuning.NATIVE_ELEMENTS:
+            direct = False
+        out = quiet().run(form.value, a, b) if direct else op.forward(a, b)
         result = _new(Tensor)
         result._data, result._node, result._storage = out, None, None
         if (p is not None or q is not None) and recorded and mode.grad:
             node = result._node = _new(Node)
             node.number, node.op, node.parents = tick(), op, (p, q)
-            node.saved, node.params = keepers[p is None][q is None]((a, b, out, None, None)), DIRECT if direct else None
-            node.shape, node.dtype, node.hooks = shape if direct else out.shape, dtype, None
+            if not op.saves:
+                node.saved = ()
+            elif direct and not shape:
+                node.saved = a, b, out, None
+            else:
+                node.saved = keepers[p is None][q is None]((a, b, out, None, None))
+            node.shape, node.dtype = shape if direct else out.shape, form.dtype
+            node.rules = form.rules if direct else None
+            node.params = node.hooks = None
         return result
 
     return apply

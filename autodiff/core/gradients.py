@@ -1,10 +1,12 @@
 """What the engine does with the gradients that rules return: undo broadcasting, cast, mask and add up."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from autodiff import kernels
 from autodiff.core.storage import replay
@@ -20,6 +22,8 @@ from autodiff.ops.reductions import sum_to
 from autodiff.ops.selection import where
 from autodiff.ops.views import _expand, _permute, _reshape, assemble, basic_index, swap_last
 
+# What a Total only collects.
+PIECES = {OfOutput, Outer, Scattered, Sliced}
 _ADD = Formula(lambda x, y: x + y, 2)
 _KEEP = Formula(lambda mask, x: where(mask, x, 0), 2)
 
@@ -31,6 +35,8 @@ def _starts_with_reshape(piece: Partial) -> bool:
 class Total:
     """A node's gradient while it is more than one plain array."""
 
+    __slots__ = ("dense", "mask", "node", "owned", "pieces")
+
     def __init__(self, node: Node) -> None:
         self.node = node
         self.dense: Any = None
@@ -41,16 +47,17 @@ class Total:
         self.pieces: list[Partial] = []
 
     def add(self, gradient: Any) -> "Total":
-        if type(gradient) is Total:
+        kind = type(gradient)
+        if kind in PIECES:
+            self.pieces.append(gradient)
+        elif kind is Total:
             self.pieces += gradient.pieces
             if gradient.dense is not None:
                 self._add_dense(gradient.dense, gradient.mask, gradient.owned)
-        elif isinstance(gradient, Masked):
+        elif kind is Masked:
             self._add_dense(gradient.gradient, gradient.where, False)
-        elif isinstance(gradient, Owned):
+        elif kind is Owned:
             self._add_dense(gradient.gradient, None, True)
-        elif isinstance(gradient, Partial):
-            self.pieces.append(gradient)
         else:
             self._add_dense(gradient, None, False)
         return self
@@ -62,11 +69,11 @@ class Total:
         self.mask = None if mask is None or self.mask is None else self.mask | mask
         if owned:
             self.dense, term, self.owned = term, self.dense, True
-        if type(self.dense) is not np.ndarray:
+        if type(self.dense) is not ndarray:
             self.dense = self.dense + term
         elif not self.owned:
             self.dense = kernels.evaluate(_ADD, self.dense, term)
-            self.owned = type(self.dense) is np.ndarray
+            self.owned = type(self.dense) is ndarray
         else:
             kernels.add_into(self.dense, term)
 
@@ -78,12 +85,11 @@ class Total:
         node, pieces = self.node, self.pieces
         if self.dense is not None or node.op not in (basic_index, _permute, _reshape):
             return None
-        if not all(isinstance(piece, Sliced | Scattered) for piece in pieces):
-            return None
-        if sum([1 + len(piece.steps) for piece in pieces]) > tuning.DEFERRED_STEPS:
-            return None
-        if sum([piece.gradient.size for piece in pieces]) > tuning.DEFERRED_SHARE * math.prod(node.shape):
-            return None
+        steps, room = tuning.DEFERRED_STEPS, tuning.DEFERRED_SHARE * math.prod(node.shape)
+        for piece in pieces:
+            steps, room = steps - 1 - len(piece.steps), room - piece.gradient.size
+            if type(piece) is Outer or steps < 0 or room < 0:
+                return None
         # A reshape is sure to alias only an array in C order, so no step may come before one.
         if any(map(_starts_with_reshape, pieces)):
             return None
@@ -102,10 +108,12 @@ class Total:
                 earlier = outputs[piece.where]
                 outputs[piece.where] = piece.gradient if earlier is None else earlier + piece.gradient
             return tuple(outputs), None, False
-        if outers := [piece for piece in self.pieces if type(piece) is Outer]:
+        kinds: dict[type, list] = {Outer: [], Sliced: [], Scattered: []}
+        for piece in self.pieces:
+            kinds[type(piece)].append(piece)
+        outers, sliced, scattered = kinds.values()
+        if outers:
             self._add_dense(_sum_of_outers(outers), None, True)
-        sliced = [piece for piece in self.pieces if isinstance(piece, Sliced)]
-        scattered = [piece for piece in self.pieces if isinstance(piece, Scattered)]
         if not sliced and not scattered:
             return self.dense, None, self.owned
         if on_tensors:
@@ -117,8 +125,9 @@ class Total:
         reshaped = any(map(_starts_with_reshape, self.pieces))
         if self.dense is None:
             like = self.pieces[0].gradient
-            order = kernels.buffers.physical_order(like.shape, like.strides) if like.ndim == len(node.shape) else None
-            total = kernels.zeros(node.shape, node.dtype, None if scattered or reshaped else order)
+            free = not (scattered or reshaped) and like.ndim == len(node.shape) > 1
+            order = kernels.buffers.physical_order(like.shape, like.strides) if free else None
+            total = kernels.zeros(node.shape, node.dtype, order)
         else:
             total = self.dense if self.owned else kernels.copy(self.dense)
             total = kernels.contiguous(total) if reshaped else total
@@ -130,28 +139,37 @@ class Total:
 
 
 def _sum_of_outers(outers: list[Outer]) -> Any:
-    rows = _cat(*[piece.gradient for piece in outers], dim=-2)
+    rows = _rows_of([piece.gradient for piece in outers])
     if outers[0].where is None:
         return sum_to(rows, rows.shape[1:])
-    return _matmul(swap_last(rows), _cat(*[piece.where for piece in outers], dim=-2))
+    return _matmul(swap_last(rows), _rows_of([piece.where for piece in outers]))
+
+
+def _rows_of(matrices: list) -> Any:
+    first = matrices[0]
+    if type(first) is not ndarray:
+        return _cat(*matrices, dim=-2)
+    # One call, where `_cat` makes one for each of a loop's many small matrices.
+    return np.concatenate(matrices, out=kernels.empty((sum(map(len, matrices)), first.shape[1]), first.dtype))
 
 
 def add(total: Any, gradient: Any, node: Node) -> Any:
     """The sum of two gradients of `node`."""
     if type(total) is Total:
         return total.add(gradient)
-    if type(gradient) is Total or (type(total) is np.ndarray and total.size >= tuning.NATIVE_ELEMENTS):
+    if type(gradient) is Total or (type(total) is ndarray and total.size >= tuning.NATIVE_ELEMENTS):
         return Total(node).add(total).add(gradient)
     return total + gradient
 
 
+@functools.lru_cache(maxsize=1024)
 def _broadcasts_to(shape: tuple[int, ...], larger: tuple[int, ...]) -> bool:
     return len(shape) <= len(larger) and all(n in (1, m) for n, m in zip(shape[::-1], larger[::-1], strict=False))
 
 
 def fit(gradient: Any, node: Node, source: Node | None) -> Any:
     """A gradient that a rule of `source` returned, in the shape and dtype of `node`."""
-    if isinstance(gradient, Masked):
+    if type(gradient) is Masked:
         dense, mask = fit(gradient.gradient, node, source), gradient.where
         if node.op is None or not (node.op.elementwise or node.op.carries_mask):
             return dense

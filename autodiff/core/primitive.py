@@ -31,16 +31,26 @@ OPS: dict[str, "Primitive"] = {}
 OUT, RESIDUALS = -2, -1
 
 
+@functools.cache
+def _caller(arguments: str) -> Callable:
+    return eval(f"lambda function, g, saved, params: function(g, {arguments})")
+
+
 class Rule:
-    """A derivative, and where each of its arguments comes from: a position in `saved`, or the name of an option."""
+    """A derivative, and where each of its arguments comes from: a position in `saved`, or the name of an option.
+
+    `call(function, g, saved, params)` hands a function those arguments, written out because a loop costs more than
+    a small rule does.
+    """
 
     def __init__(self, function: Callable, places: dict[str, Any]) -> None:
         code = function.__code__
         self.function = function
         self.sources = [places.get(name, name) for name in code.co_varnames[1 : code.co_argcount]]
+        self.call = _caller(", ".join(f"{'params' if type(at) is str else 'saved'}[{at!r}]" for at in self.sources))
 
     def __call__(self, g: Any, saved: Sequence, params: dict) -> Any:
-        return self.function(g, *[params[at] if type(at) is str else saved[at] for at in self.sources])
+        return self.call(self.function, g, saved, params)
 
 
 class Primitive:
@@ -105,6 +115,8 @@ class Primitive:
         self._reads_shapes = "shapes" in sources
         self._keepers: dict[tuple, Callable] = {}
         self.built_in = forward.__module__.partition(".")[0] in ("autodiff", "nn")
+        # Whether the op has residuals beside one float output, which then needs no node of its own.
+        self.is_lone = self.built_in and outputs == 1
         if self.built_in and OPS.setdefault(self.name, self) is not self:
             raise ValueError(f"two ops are named {self.name}")
 
@@ -112,21 +124,24 @@ class Primitive:
         return f"<op {self.name}>"
 
     def __call__(self, *inputs: Any, **params: Any) -> Any:
-        arrays, parents, any_tensor, special = [], [], False, intercepted and (mode.double or mode.observers)
         for x in inputs:
             if isinstance(x, Tensor):
-                any_tensor = True
-                if x._storage is not None and not x._storage.plain:
-                    special = True
+                break
+        else:
+            return self.forward(*inputs, **params)
+        if intercepted and (mode.double or mode.observers):
+            return self._call_with_care(inputs, params)
+        arrays: list = []
+        parents: list = []
+        for x in inputs:
+            if x is None or not isinstance(x, Tensor):
+                arrays.append(x)
+                parents.append(None)
+            elif x._storage is None or x._storage.plain:
                 arrays.append(x._data)
                 parents.append(x._node)
             else:
-                arrays.append(x)
-                parents.append(None)
-        if not any_tensor:
-            return self.forward(*arrays, **params)
-        if special:
-            return self._call_with_care(inputs, params)
+                return self._call_with_care(inputs, params)
         return self._apply(inputs, arrays, parents, params)
 
     def _call_with_care(self, inputs: Sequence, params: dict) -> Any:
@@ -155,18 +170,20 @@ class Primitive:
         return self._apply(inputs, arrays, parents, params)
 
     def _apply(self, inputs: Sequence, arrays: list, parents: list, params: dict) -> Any:
-        if self.view:
+        if self.view and inputs[0]._storage is None:
             storage_of(inputs[0])
             arrays[0] = inputs[0]._data
         if intercepted and mode.recorder:
             value = mode.recorder.apply(self, arrays, params)
+        elif self.view:
+            value = self.forward(*arrays, **params)
         else:
             value = quiet().run(self.forward, *arrays, **params)
         recorded = any(parents) and mode.grad
         if type(value) is tuple:
             value, residuals = value[: self.outputs], value[self.outputs or len(value) :]
             nodes = self.record(arrays, parents, params, value, residuals) if recorded else [None] * len(value)
-            return tuple([None if item is None else wrap(item, node) for item, node in zip(value, nodes, strict=True)])
+            return tuple([None if item is None else wrap(item, nodes[i]) for i, item in enumerate(value)])
         result = wrap(value, self.record(arrays, parents, params, value) if recorded else None)
         if self.view and owner(value) is owner(arrays[0]):
             link(result, inputs[0], self, params)
@@ -175,7 +192,7 @@ class Primitive:
     def keeper(self, parents: Sequence) -> Callable:
         """Picks what the needed rules read from (*inputs, out, residuals, None), with None for the rest."""
         needs = tuple(map(bool, parents))
-        if needs not in self._keepers:
+        if (keeper := self._keepers.get(needs)) is None:
             positions = range(len(needs) + 2)
             kept = set(positions[:OUT] if self.composite else ())
             for rule in (self.joint, self.first_order, *(rule for i, rule in self.rules.items() if needs[i])):
@@ -183,24 +200,28 @@ class Primitive:
                     kept.update(() if type(at) is str else positions[at] if type(at) is slice else [positions[at]])
             if len(self._keepers) > 64:  # an op with any number of inputs has any number of patterns
                 self._keepers.clear()
-            self._keepers[needs] = itemgetter(*(i if i in kept else -1 for i in positions))
-        return self._keepers[needs]
+            keeper = self._keepers[needs] = itemgetter(*(i if i in kept else -1 for i in positions))
+        return keeper
 
     def record(self, values: Sequence, parents: Sequence, params: dict, out: Any, residuals: Any = None) -> Any:
         """The node for `out`, or None if it has no gradient; a list of them if `out` is a tuple."""
         saved = self.keeper(parents)((*values, out, residuals, None)) if self.saves else ()
-        if self._shape_reads:
-            params = params | {name: values[i].shape for name, i in self._shape_reads}
+        for name, i in self._shape_reads:
+            params = {**params, name: values[i].shape}
         if self._reads_shapes:
             params = params | {"shapes": [None if value is None else value.shape for value in values]}
+        if type(out) is tuple and self.is_lone:
+            return [Node(self, tuple(parents), saved, params, out[0].shape, out[0].dtype)]
         if type(out) is tuple:
             return output_nodes(Node(self, tuple(parents), saved, params, len(out), None), out)
         return Node(self, tuple(parents), saved, params, out.shape, out.dtype) if out.dtype.kind in "fc" else None
 
     def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
         """The gradient for each of `parents` that is not None. All are tensors if `on_tensors`, else NumPy values."""
-        if not on_tensors and self.first_order is not None:
-            return self.first_order(g, node.saved, node.params | {"needs": tuple(map(bool, parents))})
+        if self.is_lone:
+            g = (g,)
+        if not on_tensors and (rule := self.first_order) is not None:
+            return rule.call(rule.function, g, node.saved, {**node.params, "needs": tuple(map(bool, parents))})
         if mode.recorder and self.first_order is not None and mode.recorder.is_first_order(g, node):
             params = node.params | {"needs": tuple(map(bool, parents))}
             return mode.recorder.first_order(self, g, node.saved, params)
@@ -216,7 +237,11 @@ class Primitive:
             from autodiff.transforms.levels import pull_through
 
             return pull_through(functools.partial(self.composite, **params), saved[:OUT], parents, g)
-        return [parent and self.rule(i)(g, saved, params) for i, parent in enumerate(parents)]
+        gradients: list = []
+        for parent in parents:
+            rule = parent and self.rule(len(gradients))
+            gradients.append(rule and rule.call(rule.function, g, saved, params))
+        return gradients
 
     def rule(self, position: int) -> Rule:
         """The rule for one input."""
@@ -240,9 +265,9 @@ class _Output:
 
 def output_nodes(node: Node, outputs: tuple) -> list[Node | None]:
     """A node for each differentiable one of an op's several outputs."""
-    op = _Output(node.op.name)
+    op, parents = _Output(node.op.name), (node,)
     return [
-        Node(op, (node,), (), i, out.shape, out.dtype) if out is not None and out.dtype.kind in "fc" else None
+        Node(op, parents, (), i, out.shape, out.dtype) if out is not None and out.dtype.kind in "fc" else None
         for i, out in enumerate(outputs)
     ]
 
@@ -266,7 +291,7 @@ def saved_tensors(node: Node) -> list:
     if not node.saved:
         return []
     out = node.saved[OUT]
-    makers = output_nodes(node, out) if type(out) is tuple else node
+    makers = node if type(out) is not tuple else [node] if node.op.is_lone else output_nodes(node, out)
     return [*map(_lift, node.saved[:OUT], node.parents), _lift(out, makers), None]
 
 

@@ -6,10 +6,11 @@ its strides cannot express, the whole storage moves to C order, once.
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+from numpy import ndarray
 
 from autodiff import kernels
 from autodiff.core.modes import computed, mode, using
@@ -47,7 +48,7 @@ def storage_of(tensor: "Tensor") -> Storage:
 
 def share(alias: "Tensor", source: "Tensor", recipe: Recipe | None) -> None:
     """Put `alias` on the storage of `source`."""
-    storage = alias._storage = storage_of(source)
+    storage = alias._storage = source._storage or storage_of(source)
     alias._recipe = recipe
     if storage.aliases is not None:
         storage.aliases[id(alias)] = alias
@@ -87,6 +88,8 @@ def origin(tensor: "Tensor") -> tuple["Tensor", list[tuple[Any, dict]]]:
 
 def refresh(tensor: "Tensor") -> None:
     """Bring a view up to date with writes recorded on its base, and unwrap a tensor whose transform has ended."""
+    if tensor._storage is None:  # neither a view nor traced
+        return
     while tensor._base is not None and tensor._base._base is not None:  # the base has become a view itself
         tensor._base = tensor._base._base
     if tensor._base is not None and tensor._version != tensor._base._version:
@@ -162,23 +165,32 @@ def part_from_tape(tensor: "Tensor") -> None:
 
 def writable(tensor: "Tensor", op_name: str) -> np.ndarray:
     """A tensor's array, for `op_name` to overwrite without recording. What the tape saved of it becomes stale."""
-    if tensor._storage is not None and not tensor._storage.plain:
-        refresh(tensor)
-        if tensor._trace is not None:
-            raise RuntimeError(f"{op_name} cannot update a tensor in place while a transform is tracing it")
-    array = tensor._data
-    if type(array) is not np.ndarray:
-        array = tensor._data = np.array(array)
-    if not array.flags.writeable:
-        raise RuntimeError(
-            f"{op_name}: this tensor is read-only, being expanded, on a read-only array, the parts of complex numbers, "
-            "or a copy from state_dict() (where keep_vars=True gives the module's own tensors); "
-            "write to a clone() of it"
-        )
+    return all_writable((tensor,), op_name)[0]
+
+
+def all_writable(tensors: Sequence["Tensor"], op_name: str) -> list[np.ndarray]:
+    """`writable` for each of several tensors."""
+    arrays = []
+    for tensor in tensors:
+        if tensor._storage is not None and not tensor._storage.plain:
+            refresh(tensor)
+            if tensor._trace is not None:
+                raise RuntimeError(f"{op_name} cannot update a tensor in place while a transform is tracing it")
+        array = tensor._data
+        if type(array) is not ndarray:
+            array = tensor._data = np.array(array)
+        if not array.flags.writeable:
+            raise RuntimeError(
+                f"{op_name}: this tensor is read-only, being expanded, on a read-only array, the parts of complex "
+                "numbers, or a copy from state_dict() (where keep_vars=True gives the module's own tensors); "
+                "write to a clone() of it"
+            )
+        arrays.append(array)
     if mode.journal is not None:
-        mode.journal.append((tensor, np.array(array)))
-    writes.note(array, op_name)
-    return array
+        for tensor, array in zip(tensors, arrays, strict=True):
+            mode.journal.append((tensor, np.array(array)))
+    writes.note(arrays, op_name)
+    return arrays
 
 
 @contextlib.contextmanager

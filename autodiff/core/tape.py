@@ -5,6 +5,7 @@ Tensors own nodes, and nodes own arrays and never tensors, so a graph has no cyc
 
 import itertools
 import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -13,17 +14,16 @@ from autodiff.kernels.buffers import owner
 
 # Nodes and writes draw from one clock, so their order is known.
 tick = itertools.count(1).__next__
-# The params of a small elementwise node whose parents all have its shape and dtype.
-DIRECT: dict = {}
 
 
 class Node:
     """One recorded op. `parents` has an entry for each input, None where no gradient is wanted.
 
     `saved` is (*inputs, output, residuals), with None for whatever no rule reads, until backward frees it.
+    `rules` is for a small elementwise op with no broadcast to undo: a NumPy function of (g, saved) for each input.
     """
 
-    __slots__ = ("dtype", "hooks", "number", "op", "params", "parents", "saved", "shape")
+    __slots__ = ("dtype", "hooks", "number", "op", "params", "parents", "rules", "saved", "shape")
 
     def __init__(self, op: Any, parents: tuple, saved: Any, params: Any, shape: Any, dtype: Any) -> None:
         self.number = tick()
@@ -34,6 +34,7 @@ class Node:
         self.shape = shape
         self.dtype = dtype
         self.hooks: dict | None = None
+        self.rules: list[Callable] | None = None
 
     def name(self) -> str:
         """The name of the op."""
@@ -93,13 +94,19 @@ class _Writes:
         self.latest = 0
         self.by_owner: dict[int, list] = {}
 
-    def note(self, array: np.ndarray, op_name: str) -> None:
-        memory, entries = owner(array), self.by_owner
-        entry = entries.get(key := id(memory))
-        if entry is None:
-            entry = entries[key] = [0, "", weakref.ref(memory, lambda _: entries.pop(key, None))]
-        self.latest = entry[0] = tick()
-        entry[1] = op_name
+    def note(self, arrays: Iterable[np.ndarray], op_name: str) -> None:
+        entries = self.by_owner
+        self.latest = now = tick()
+        for array in arrays:
+            # Most arrays own their memory.
+            entry = entries.get(id(array)) or self._entry(owner(array))
+            entry[0], entry[1] = now, op_name
+
+    def _entry(self, memory: np.ndarray) -> list:
+        entries, key = self.by_owner, id(memory)
+        if key not in entries:
+            entries[key] = [0, "", weakref.ref(memory, lambda _: entries.pop(key, None))]
+        return entries[key]
 
     def check(self, node: Node) -> None:
         """Raise if what `node` saved has since been freed or overwritten."""

@@ -134,8 +134,7 @@ class Tensor:
             )
         return self._values(asker)
 
-    def __hash__(self) -> int:
-        return id(self)
+    __hash__ = object.__hash__
 
     if TYPE_CHECKING:
         data: "Tensor"

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
+from numpy import ndarray
 
 from autodiff.kernels import tuning
 from autodiff.kernels.cores import fork_safe_lock
@@ -94,10 +95,13 @@ class Pool:
     def _free_blocks(self) -> list[_Block]:
         return [block for blocks in self.blocks.values() for block in blocks if block.references() == _UNUSED]
 
+    def _allowance(self) -> int:
+        return max(int(self.peak * tuning.POOL_SLACK), self.peak + tuning.POOL_SPARE_BYTES)
+
     def _make_room(self, size: int) -> None:
         free = sorted(self._free_blocks(), key=lambda block: block.last_used)
         self.peak = max(self.peak, self.held - sum(block.size for block in free) + size)
-        self.limit = int(self.peak * tuning.POOL_SLACK)
+        self.limit = self._allowance()
         if self.held + size > self.limit:
             # More than is needed, so that the next pass over every block is many requests away.
             self._drop(free, down_to=(self.peak + self.limit) // 2 - size)
@@ -106,7 +110,7 @@ class Pool:
         patience = tuning.POOL_PATIENCE + 4 * sum(map(len, self.blocks.values()))
         self._drop([block for block in self._free_blocks() if self.requests - block.last_used > patience])
         self.peak = min(self.peak, self.held)
-        self.limit = int(self.peak * tuning.POOL_SLACK)
+        self.limit = self._allowance()
         self.next_sweep = self.requests + patience
 
     def _drop(self, free: list[_Block], down_to: int = 0) -> None:
@@ -152,8 +156,8 @@ def channels_last(ndim: int) -> tuple[int, ...]:
 def allocate(shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] | None, nbytes: int) -> np.ndarray:
     """`empty` for callers that have the byte strides and the size at hand."""
     if nbytes < tuning.POOLED_BYTES:
-        return np.ndarray(shape, dtype, None, 0, strides)
-    return np.ndarray(shape, dtype, pool.take(nbytes), 0, strides)
+        return ndarray(shape, dtype, None, 0, strides)
+    return ndarray(shape, dtype, pool.take(nbytes), 0, strides)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int] | None = None) -> np.ndarray:
@@ -164,7 +168,10 @@ def empty(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int] | None =
 
 def owner(array: np.ndarray) -> np.ndarray:
     """The array that stands for the memory of `array` and of all its aliases."""
-    memory = array.base if type(array.base) is np.ndarray else array
+    base = array.base
+    if base is None:
+        return array
+    memory = base if type(base) is ndarray else array
     # NumPy's sliding windows refer to their source through a stand-in object.
     source = getattr(memory.base, "base", None)
-    return owner(source) if type(source) is np.ndarray else memory
+    return owner(source) if type(source) is ndarray else memory

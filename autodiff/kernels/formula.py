@@ -1,11 +1,21 @@
 """Elementwise formulas: a Python function is called once on symbols, and becomes source that any back end can run."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+
+# How `_spell` writes a finite one.
+_REAL_NUMBER = r"\((-?\d[\d.e+-]*)\)"
+# NumPy's own functions make arrays of scalars first, which takes ten times as long.
+_SCALAR_ATOMS: dict[str, Callable] = {
+    "where": lambda condition, x, y: x if condition else y,
+    "maximum": lambda x, y: x if x > y or x != x else y,
+    "minimum": lambda x, y: x if x < y or x != x else y,
+}
 
 
 class Symbol:
@@ -114,12 +124,28 @@ class Formula:
         """The formula as a function of NumPy values."""
         return self._compiled(self.source)
 
-    def picking(self, positions: Sequence[int]) -> Callable:
-        """`numpy` as a function of the first value and a sequence that holds the others, at `positions`."""
-        picks = "".join(f"    x{i} = others[{position}]\n" for i, position in enumerate(positions, 1))
-        return self._compiled(f"def formula(x0, others):\n{picks}" + self.source.partition("\n")[2])
+    def specialised(self, dtype: np.dtype, scalars: bool, positions: Sequence[int] | None = None) -> Callable:
+        """`numpy`, faster, for values of one float dtype that are all scalars, or else for arrays.
 
-    def _compiled(self, source: str) -> Callable:
-        namespace = dict(self.atoms)
+        With `positions`, it takes the first value and a sequence that holds the others there.
+        """
+        names: dict[str, Any] = dict(_SCALAR_ATOMS if scalars else {})
+
+        def typed(number: re.Match) -> str:
+            # NumPy takes longer to convert a Python number than to compute with it.
+            with np.errstate(over="ignore"):
+                constant = np.array(float(number[1]), dtype)
+            constant.flags.writeable = False
+            names[name := f"constant{len(names)}"] = constant[()] if scalars else constant
+            return name
+
+        header, _, body = re.sub(_REAL_NUMBER, typed, self.source).partition("\n")
+        if positions is not None:
+            picks = [f"    x{i} = others[{position}]" for i, position in enumerate(positions, 1)]
+            header = "\n".join(["def formula(x0, others):", *picks])
+        return self._compiled(f"{header}\n{body}", **names)
+
+    def _compiled(self, source: str, **names: Any) -> Callable:
+        namespace = self.atoms | names
         exec(source, namespace)
         return namespace["formula"]

@@ -4,6 +4,7 @@ import contextvars
 import functools
 import importlib
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -51,14 +52,10 @@ def evaluate(formula: Formula, *values: Any) -> Any:
 
 def update(formula: Formula, rows: Sequence[Sequence[np.ndarray]], numbers: Any) -> None:
     """For each row of same-shaped arrays, overwrite the leading ones with the tuple `formula(*row, *numbers)`."""
-    if sum([row[0].size for row in rows]) >= tuning.NATIVE_UPDATE_ELEMENTS or drafting.draft:
-        arrays = [array for row in rows for array in row]
-        if (
-            native("elementwise").update(
-                numbers if type(numbers) is Planned else np.array(numbers, np.float64), *arrays, formula=formula
-            )
-            is not None
-        ):
+    least = tuning.NATIVE_UPDATE_ELEMENTS
+    if (rows and rows[0][0].size >= least) or sum([row[0].size for row in rows]) >= least or drafting.draft:
+        packed = numbers if type(numbers) is Planned else np.array(numbers, np.float64)
+        if native("elementwise").update(packed, *chain.from_iterable(rows), formula=formula) is not None:
             return
     for row in rows:
         results = quiet().run(formula.numpy, *row, *map(row[0].dtype.type, numbers))
@@ -85,7 +82,8 @@ def copy_into(target: Any, source: Any) -> None:
         and source.dtype == target.dtype
         and not np.may_share_memory(target, source)
     ):
-        native("copying").copy_into(target, np.broadcast_to(source, target.shape))
+        spread = source if source.shape == target.shape else np.broadcast_to(source, target.shape)
+        native("copying").copy_into(target, spread)
     else:
         quiet().run(np.copyto, target, source, "unsafe")
 

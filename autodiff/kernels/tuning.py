@@ -26,8 +26,10 @@ INSERTED_PLACES = 16
 POOLED_BYTES = 32_768
 # A free block goes back to the system when this many requests have passed it over.
 POOL_PATIENCE = 4096
-# The pool holds at most this multiple of the most that was lately in use at once.
+# The pool holds at most this multiple of the most that was lately in use at once, or so many bytes more than that:
+# the phases of a small step want blocks of different sizes, and would otherwise unmap each other's.
 POOL_SLACK = 1.25
+POOL_SPARE_BYTES = 8 << 20
 KEPT_SCRATCH_BYTES = 8 << 20
 PLANS_PER_KERNEL = 512
 

@@ -105,6 +105,8 @@ def axis(dim: int, ndim: int, name: str) -> int:
 
 def axes(dims: Dims, ndim: int, name: str) -> tuple[int, ...]:
     """One dim, several or (None or empty) all, as sorted positions from the start."""
+    if type(dims) is int and ndim:
+        return (axis(dims, ndim, name),)
     if dims is None or (isinstance(dims, Sequence) and not dims):
         return tuple(range(ndim))
     found = sorted(axis(dim, ndim, name) for dim in (dims if isinstance(dims, Sequence) else [dims]))
@@ -116,6 +118,7 @@ def axes(dims: Dims, ndim: int, name: str) -> tuple[int, ...]:
 def sizes(given: tuple, name: str) -> tuple[int, ...]:
     """Integers passed one by one or as one sequence."""
     try:
-        return tuple(map(operator.index, given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given))
+        packed = len(given) == 1 and type(given[0]) is not int and isinstance(given[0], (tuple, Sequence))
+        return tuple(map(operator.index, given[0] if packed else given))
     except TypeError:
         raise TypeError(f"{name}: expected whole numbers, got {given[0] if len(given) == 1 else given}") from None

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Iterator, Sequence
+from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,8 @@ from autodiff.ops.selection import where
 from autodiff.ops.views import _expand, _permute, _reshape, basic_index, batch_all, with_rank
 
 __all__: list[str] = []
+_PLAIN_BOUNDS = {int, NoneType}
+_BASIC = {int, NoneType, slice, EllipsisType}
 
 
 def check_indices(
@@ -179,7 +182,10 @@ def _normalise(item: Any) -> Any:
     if item is None or item is ... or type(item) is int:
         return item
     if isinstance(item, slice):
-        return slice(*[None if n is None else operator.index(n) for n in (item.start, item.stop, item.step)])
+        start, stop, step = item.start, item.stop, item.step
+        if {type(start), type(stop), type(step)} <= _PLAIN_BOUNDS:
+            return item
+        return slice(*[None if n is None else operator.index(n) for n in (start, stop, step)])
     if isinstance(item, np.integer):
         return int(item)
     index = as_operand(np.zeros(0, np.int64) if isinstance(item, list | tuple | range) and not item else item)
@@ -192,10 +198,11 @@ def _normalise(item: Any) -> Any:
 
 def select_items(x: Tensor, key: Any) -> Selection:
     """Split a key into its basic part, applied at once, and its tensors."""
-    items = [_normalise(item) for item in (key if isinstance(key, tuple) else (key,))]
-    if not any(item is ... for item in items):
+    items = [*map(_normalise, key if isinstance(key, tuple) else (key,))]
+    kinds = set(map(type, items))
+    if EllipsisType not in kinds:
         items.append(...)
-    if not any(isinstance(item, Tensor) for item in items):
+    if kinds <= _BASIC:
         return Selection(basic_index(x, key=tuple(items)), [], 0, 0)
 
     def width(item: Any) -> int:
@@ -232,8 +239,8 @@ def select_items(x: Tensor, key: Any) -> Selection:
 
 @method
 def __getitem__(tensor: Tensor, key: Any) -> Tensor:
-    if type(key) is int:
-        return basic_index(tensor, key=(key, ...))
+    if type(key) is int or type(key) is slice:
+        return basic_index(tensor, key=(_normalise(key), ...))
     selection = select_items(tensor, key)
     view = selection.view
     if not selection.covered:

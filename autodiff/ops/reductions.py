@@ -1,5 +1,6 @@
 """Sums, means and extremes over axes."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,7 @@ __all__ = ["amax", "amin", "argmax", "argmin", "logsumexp", "mean", "nanmean", "
 # These primitives count `dims` from the end, so that a batch axis in front changes nothing.
 
 
+@functools.lru_cache(maxsize=1024)
 def _kept_shape(shape: tuple[int, ...], dims: tuple[int, ...]) -> tuple[int, ...]:
     return tuple([1 if i in dims else n for i, n in enumerate(shape, -len(shape))])
 
@@ -40,17 +42,24 @@ def _sum(x: Any, *, dims: tuple[int, ...], keepdim: bool) -> Any:
     return _reduce(kernels.reduce_sum, x, dims, keepdim)
 
 
+@functools.lru_cache(maxsize=1024)
+def _broadcast_axes(shape: tuple[int, ...], larger: tuple[int, ...]) -> tuple[int, ...]:
+    padded = (1,) * (len(larger) - len(shape)) + shape
+    return tuple([i for i in range(len(larger)) if padded[i] != larger[i]])
+
+
 def sum_to(x: Any, shape: tuple[int, ...]) -> Any:
     """Undo the broadcast of `shape` to that of x, a tensor or (in the engine) an array."""
-    padded = (1,) * (x.ndim - len(shape)) + shape
-    dims = tuple([i for i in range(-x.ndim, 0) if padded[i] != x.shape[i]])
-    return _reshape(_sum(x, dims=dims, keepdim=True) if dims else x, shape=shape)
+    summed = _broadcast_axes(shape, x.shape)
+    if summed and type(x) is np.ndarray:
+        return kernels.reduce_sum(x, summed).reshape(shape)
+    return _reshape(_sum(x, dims=tuple([i - x.ndim for i in summed]), keepdim=True) if summed else x, shape=shape)
 
 
 def from_end(dim: Dims, x: Tensor, name: str) -> tuple[int, ...]:
     """A user's `dim` as sorted negative axes of x."""
-    ndim = x.ndim
-    return tuple([i - ndim for i in axes(dim, ndim, name)])
+    ndim = x._data.ndim
+    return tuple(range(-ndim, 0) if dim is None else [i - ndim for i in axes(dim, ndim, name)])
 
 
 def accumulable(x: Tensor, dtype: Any) -> Tensor:

@@ -65,7 +65,7 @@ def _expand(x: Any, *, shape: tuple[int, ...]) -> np.ndarray:
         return np.broadcast_to(x, shape)
     # Every sum's gradient comes this way, and broadcast_to takes ten times as long.
     spread = np.ndarray(shape, x.dtype, np.asarray(x), 0, (0,) * len(shape))
-    spread.flags.writeable = False
+    spread.setflags(write=False)
     return spread
 
 
@@ -109,13 +109,15 @@ def _full_shape(x: Tensor, shape: tuple[int, ...], name: str) -> tuple[int, ...]
     count, known = x._data.size, math.prod(shape)
     if known < 0 and shape.count(-1) == 1 and min(shape) == -1 and count % known == 0:
         return tuple([count // -known if n == -1 else n for n in shape])
-    if known != count or min(shape, default=0) < 0:
+    if known != count or (shape and min(shape) < 0):
         raise ValueError(f"{name}: a tensor of shape {x.shape} cannot take the shape {shape}")
     return shape
 
 
 def _view_or_none(x: Tensor, shape: tuple[int, ...]) -> Tensor | None:
     """The alias that PyTorch would give, whatever order the storage is in now."""
+    if x._trace is None and x._data.flags.c_contiguous and (x._storage is None or x._storage.aliases is None):
+        return _reshape(x, shape=shape)
     may_have_gaps = x._recipe is not None or (x._storage is not None and x._storage.external)
     if may_have_gaps and _reshaped_alias(as_if_ordered(x), shape) is None:
         return None
@@ -211,6 +213,8 @@ def permute(input: Tensor, *order: Any, dims: Sequence[int] | None = None) -> Te
 
 def swap_last(x: Any) -> Any:
     """Transpose each matrix of a tensor or, in a rule, of an array."""
+    if type(x) is np.ndarray:
+        return x.mT
     return _permute(x, order=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 

@@ -51,7 +51,7 @@ class _Write:
             region = replay(g, steps)
             if owner(region) is owner(g):
                 taken = self._taken(wrap(region), indices)._data if indices else kernels.copy(region)
-                region[tuple(index._data for index in indices) or ...] = 0
+                region[tuple([index._data for index in indices]) if indices else ...] = 0
                 return Owned(g), taken
         g = g if on_tensors else wrap(g)
         gradients = _overwritten(g, steps, indices, wrap(g.dtype.type(0))), self._taken(replay(g, steps), indices)
@@ -75,8 +75,8 @@ def check_not_leaf(tensor: Tensor, name: str) -> None:
 
 
 def _as_values(value: Any, dtype: np.dtype, name: str) -> Tensor:
-    value = as_operand(value) if isinstance(value, Tensor | np.ndarray) else wrap(to_array(value, dtype))
-    if value.dtype.kind == "c" and dtype.kind != "c":
+    value = as_operand(value) if isinstance(value, (Tensor, np.ndarray)) else wrap(to_array(value, dtype))
+    if value._data.dtype.kind == "c" and dtype.kind != "c":
         raise TypeError(f"{name}: cannot write complex values into a {dtype} tensor")
     return value
 
@@ -87,7 +87,7 @@ def fitted(value: Any, dtype: np.dtype, shape: tuple[int, ...], name: str) -> Te
     given = value.shape
     if (extra := len(given) - len(shape)) > 0 and math.prod(given[:extra]) == 1:
         value = _reshape(value, shape=given[extra:])
-    if value.shape != shape and check_broadcast(name, shape, value.shape) != shape:
+    if value.shape not in (shape, ()) and check_broadcast(name, shape, value.shape) != shape:
         raise ValueError(f"{name}: cannot write values of shape {given} into shape {shape}")
     refresh(value)
     return value
@@ -113,7 +113,7 @@ def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ())
         check_not_leaf(base, name)
         if base._node is not None and target._node is None:
             raise RuntimeError(f"{name}: this view was made under no_grad, so a write to it cannot be recorded")
-    if any(x._trace is not None for x in (base, value, *indices)):
+    if base._trace or value._trace or (indices and any(index._trace for index in indices)):
         if not as_if_ordered(target).flags.writeable and steps:
             raise RuntimeError(f"{name}: an expanded tensor is read-only; write to a clone() of it")
         value = value.to(base.dtype) if mode.grad else value.detach().to(base.dtype)
@@ -177,6 +177,9 @@ def _update(tensor: Tensor, function: Callable, name: str, args: tuple, kwargs: 
 @method
 def __setitem__(tensor: Tensor, key: Any, value: Any) -> None:
     name = "item assignment"
+    if type(key) is int:
+        write(tensor[key], value, name)
+        return
     selection = select_items(tensor, key)
     view, mask = selection.view, selection.mask
     if not selection.covered:

@@ -108,3 +108,11 @@ def test_bad_arguments_raise_before_any_draw(call, message):
     with pytest.raises(ValueError, match=message):
         call()
     assert ad.get_rng_state().equal(state)
+
+
+@pytest.mark.parametrize("seed", [0, 7, 2**63 + 5])
+def test_each_draw_has_its_own_range_of_philox_counters(seed):
+    generator = ad.Generator().manual_seed(seed)
+    for number in range(3):
+        expected = np.random.Philox(key=seed, counter=number << 128).random_raw(5)
+        assert generator.next_stream().bit_generator.random_raw(5).tolist() == expected.tolist()

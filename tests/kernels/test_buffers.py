@@ -72,7 +72,15 @@ def test_a_steady_loop_maps_no_new_memory(rng):
         assert {id(owner()) for owner in step()} <= {id(owner()) for owner in known}
 
 
-def test_changing_shapes_stay_within_the_slack(pool, rng):
+def test_phases_that_want_different_sizes_keep_their_blocks(pool):
+    def step():
+        return [weakref.ref(buffers.owner(new(SMALL * size))) for size in (1, 4, 16, 7)]
+
+    assert all(owner() is not None for owner in step() + step())
+
+
+def test_changing_shapes_stay_within_the_slack(pool, rng, monkeypatch):
+    monkeypatch.setattr(tuning, "POOL_SPARE_BYTES", 0)
     live, peak = collections.deque(maxlen=5), 0
     for _ in range(3000):
         array = new(SMALL * 2 ** rng.uniform(0, 9))
@@ -104,7 +112,8 @@ def test_a_request_looks_at_few_blocks_however_many_are_live(pattern, monkeypatc
     assert looks.total() / (3 * count) < 2 * buffers.Pool._PROBES
 
 
-def test_an_impossible_request_leaves_the_pool_as_it_was(pool):
+def test_an_impossible_request_leaves_the_pool_as_it_was(pool, monkeypatch):
+    monkeypatch.setattr(tuning, "POOL_SPARE_BYTES", 0)
     with pytest.raises(MemoryError, match="GiB"):
         new(2**60)
     for power in range(12):

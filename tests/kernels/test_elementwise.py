@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy import special
 
+import autodiff as ad
 from autodiff import kernels
 from autodiff.kernels.cpu import elementwise
 from autodiff.kernels.formula import Formula
@@ -65,3 +66,13 @@ def test_copies_between_any_layouts(draw, rng):
         want[part] = source
         kernels.copy_into(whole[part], source)
         np.testing.assert_array_equal(whole, want)
+
+
+@pytest.mark.parametrize("dtype", [np.dtype(np.float32), np.dtype(np.float64)])
+def test_specialised_formulas_give_what_numpy_does(dtype):
+    formula = Formula(lambda x, y: ad.where(x <= -1e-5, ad.minimum(x, y), ad.maximum(y, x) * 0.1) + 3, 2)
+    values = np.array([np.nan, -np.inf, -2, -1e-6, 0, 1.5, np.inf], dtype)
+    x, y = (grid.ravel() for grid in np.meshgrid(values, values))
+    on_scalars = np.array(list(map(formula.specialised(dtype, scalars=True), x, y)))
+    for found in on_scalars, formula.specialised(dtype, False, positions=[1])(x, (None, y)):
+        np.testing.assert_array_equal(found, formula.numpy(x, y), strict=True)

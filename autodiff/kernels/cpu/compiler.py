@@ -45,9 +45,10 @@ def share(count: int, part: int, parts: int) -> tuple[int, int]:
     return count * part // parts, count * (part + 1) // parts
 
 
-def entry_point(*parameters: str) -> Callable:
+def entry_point(*parameters: str, gives_int: bool = False) -> Callable:
     """The decorator in generated modules. A parameter is "int" or the dtype that a pointer points to."""
-    signature = types.void(*(types.int64 if kind == "int" else pointer_to(kind) for kind in parameters))
+    result = types.int64 if gives_int else types.void
+    signature = result(*(types.int64 if kind == "int" else pointer_to(kind) for kind in parameters))
     load_or_compile = numba.cfunc(signature, cache=True, **_OPTIONS)
 
     def decorate(function: Callable) -> Any:

@@ -11,16 +11,19 @@ import struct
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 from numba import types
 from numba.extending import intrinsic
+from numpy import ndarray
 
 from autodiff.kernels import buffers, cores, tuning
 from autodiff.kernels.cpu.compiler import build, import_line
 from autodiff.kernels.cpu.driver import HEADER, shared_driver
 from autodiff.kernels.cpu.lanes import INT64
+from autodiff.kernels.cpu.layouts import layout_reader
 from autodiff.kernels.cpu.pointers import PointerType
 from autodiff.kernels.general import launch_listeners
 from autodiff.kernels.planned import Planned, drafting
@@ -206,14 +209,14 @@ class Plan:
         self.most_parts = max(self.most_parts, parts)
         self.kernels.append(kernel)
 
-    def finish(self, result: Any) -> Callable[[list], Any]:
-        """The function that runs the plan on a list of input arrays."""
+    def finish(self, result: Any) -> Callable[[tuple], Any]:
+        """The function that runs the plan on a tuple of input arrays."""
         outputs, scratch_bytes, helpers = self.outputs, self.scratch_bytes, min(self.most_parts, self.threads) - 1
         driver, program = shared_driver(), ctypes.c_void_p(self.table([*self.words, 0]).offset)
         drive = driver.parallel if helpers else driver.serial
         slots = [item and item.slot for item in result] if isinstance(result, tuple) else None
 
-        def run(inputs: list, keep: Any = self.tables, kernels: list = self.kernels) -> Any:
+        def run(inputs: tuple, keep: Any = self.tables, kernels: list = self.kernels) -> Any:
             if launch_listeners:
                 launch_listeners[-1](kernels)
             if helpers > len(driver.workers):
@@ -221,7 +224,7 @@ class Plan:
             arena = getattr(_this_thread, "arena", None)
             if arena is None or arena.size < scratch_bytes:
                 arena = _new_arena(scratch_bytes)
-            operands = (arena, *inputs, *[buffers.allocate(*output) for output in outputs])
+            operands = (arena, *inputs, *starmap(buffers.allocate, outputs))
             drive(driver.board, program, operands)
             return operands[result.slot] if slots is None else tuple([slot and operands[slot] for slot in slots])
 
@@ -250,7 +253,7 @@ def planner(function: Callable) -> Callable:
     plans: dict[tuple, Callable] = {}
     cores.on_change.append(plans.clear)
 
-    def make(inputs: list, options: dict) -> Callable:
+    def make(inputs: tuple, options: dict) -> Callable:
         plan = Plan(len(inputs))
         result = function(plan, *(x if x is None else describe(slot, x) for slot, x in enumerate(inputs, 1)), **options)
         if len(plans) >= tuning.PLANS_PER_KERNEL:
@@ -259,21 +262,14 @@ def planner(function: Callable) -> Callable:
 
     @functools.wraps(function)
     def planned(*arrays: Any, **options: Any) -> Any:
-        inputs = []
-        key: list = [*options.items()]
-        for array in arrays:
-            if array is None:
-                key.append(array)
-            else:
-                if type(array) is not np.ndarray:
-                    if type(array) is Planned:
-                        return drafting.draft.add_plan(function, planned, arrays, options)
-                    array = np.asarray(array)
-                key += array.shape, array.strides, array.dtype
-            inputs.append(array)
-        run = plans.get(signature := tuple(key))
-        if run is None:
-            run = plans[signature] = make(inputs, options)
-        return run(inputs)
+        key = layout_reader()(arrays, ndarray), *options.items()
+        if (run := plans.get(key)) is None:
+            kinds = set(map(type, arrays))
+            if Planned in kinds:
+                return drafting.draft.add_plan(function, planned, arrays, options)
+            if not kinds <= {ndarray, type(None)}:
+                return planned(*[x if x is None else np.asarray(x) for x in arrays], **options)
+            run = plans[key] = make(arrays, options)
+        return run(arrays)
 
     return planned

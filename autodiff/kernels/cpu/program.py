@@ -171,7 +171,7 @@ class Program:
         """Run every step."""
         if self._helpers and self._helpers > len(shared_driver().workers):
             shared_driver().hire(self._helpers + 1)
-        results = [buffers.allocate(*layout) for layout in self._results]
+        results = [*itertools.starmap(buffers.allocate, self._results)]
         operands = (buffers.pool.take(self.arena_bytes + 1), *arrays, *results, *self._constants)
         for segment in self._segments:
             segment(operands)

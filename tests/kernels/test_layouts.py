@@ -1,0 +1,25 @@
+import sys
+
+import numpy as np
+
+from autodiff.kernels.cpu.layouts import layout_reader
+
+
+def key(*items):
+    return layout_reader()(items, np.ndarray)
+
+
+def test_keys_are_equal_exactly_when_layouts_are():
+    def items():
+        x = np.zeros((4, 4), np.float32)
+        views = [x, x.T, x[:2], x[::2], x[::-1], x[None], x.ravel(), x[0, 0, ...], x.view(np.int32), x.view(">f4")]
+        return [*views, None, np.float32(1), np.float64(1), np.zeros(0), np.zeros(0, np.int64)]
+
+    first, second = ([key(a, b) for a in items() for b in items()] for _ in range(2))
+    assert first == second
+    assert len(set(first)) == len(first)
+
+
+def test_a_key_is_freed():
+    found, plain = key(np.zeros(3)), bytes(40)
+    assert sys.getrefcount(found) == sys.getrefcount(plain)
