@@ -132,7 +132,10 @@ class Total:
             total = self.dense if self.owned else kernels.copy(self.dense)
             total = kernels.contiguous(total) if reshaped else total
         for piece in sliced:
-            replay(total, piece.steps)[piece.where] += piece.gradient
+            if piece.gradient.size < tuning.NATIVE_ELEMENTS:
+                replay(total, piece.steps)[piece.where] += piece.gradient
+            else:
+                kernels.add_into(replay(total, piece.steps)[piece.where], piece.gradient)
         for piece in scattered:
             add_scattered(replay(total, piece.steps), piece.gradient, piece.where)
         return total, None, True

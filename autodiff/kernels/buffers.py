@@ -49,6 +49,9 @@ class Pool:
         self.blocks: dict[int, deque[_Block]] = {}
         self.sizes: list[int] = []
         self.requests = self.next_sweep = self.held = self.peak = self.limit = 0
+        # The sizes lately dropped to make room, and how many bytes of them were then needed after all.
+        self.evicted: set[int] = set()
+        self.regretted = 0
 
     def take(self, nbytes: int) -> np.ndarray:
         """A page-aligned byte array of at least `nbytes`, lent until the last view of it is dropped."""
@@ -78,6 +81,8 @@ class Pool:
     def _grow(self, nbytes: int) -> _Block:
         step = 1 << max(nbytes.bit_length() - 4, 0)
         size = -(-nbytes // step) * step
+        if size in self.evicted:
+            self.regretted += size
         if self.held + size > self.limit:
             self._make_room(size)
         try:
@@ -96,7 +101,8 @@ class Pool:
         return [block for blocks in self.blocks.values() for block in blocks if block.references() == _UNUSED]
 
     def _allowance(self) -> int:
-        return max(int(self.peak * tuning.POOL_SLACK), self.peak + tuning.POOL_SPARE_BYTES)
+        share = min(self.peak * tuning.POOL_SLACK + self.regretted, self.peak * tuning.POOL_MOST_SLACK)
+        return max(int(share), self.peak + tuning.POOL_SPARE_BYTES)
 
     def _make_room(self, size: int) -> None:
         free = sorted(self._free_blocks(), key=lambda block: block.last_used)
@@ -104,23 +110,26 @@ class Pool:
         self.limit = self._allowance()
         if self.held + size > self.limit:
             # More than is needed, so that the next pass over every block is many requests away.
-            self._drop(free, down_to=(self.peak + self.limit) // 2 - size)
+            self.evicted |= self._drop(free, down_to=(self.peak + self.limit) // 2 - size)
 
     def _release_idle(self) -> None:
         patience = tuning.POOL_PATIENCE + 4 * sum(map(len, self.blocks.values()))
         self._drop([block for block in self._free_blocks() if self.requests - block.last_used > patience])
         self.peak = min(self.peak, self.held)
+        self.next_sweep, self.evicted, self.regretted = self.requests + patience, set(), 0
         self.limit = self._allowance()
-        self.next_sweep = self.requests + patience
 
-    def _drop(self, free: list[_Block], down_to: int = 0) -> None:
+    def _drop(self, free: list[_Block], down_to: int = 0) -> set[int]:
+        """Unmap blocks until at most `down_to` bytes are held, and return their sizes."""
         dropped = set()
         for block in free:
             if self.held > down_to:
                 dropped.add(block)
                 self.held -= block.size
-        for size in {block.size for block in dropped}:
+        sizes = {block.size for block in dropped}
+        for size in sizes:
             self.blocks[size] = deque(block for block in self.blocks[size] if block not in dropped)
+        return sizes
 
     def release(self) -> None:
         """Return every free block to the system."""

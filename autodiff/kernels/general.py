@@ -107,7 +107,10 @@ def contiguous(array: np.ndarray) -> np.ndarray:
 def zeros(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int] | None = None) -> np.ndarray:
     """Zeros, laid out in `order` (default: C order)."""
     result = empty(shape, dtype, order)
-    result.fill(0)
+    if result.size < tuning.THREADED_FILL_ELEMENTS or type(result) is Planned:
+        result.fill(0)
+    else:
+        copy_into(result, np.zeros((), dtype))
     return result
 
 

@@ -16,6 +16,8 @@ DIFFERENCE_ELEMENTS = 1 << 18
 # The least work that pays for one more thread: elements streamed, and multiply-adds.
 ELEMENTS_PER_PART = 16_384
 PRODUCTS_PER_PART = 200_000
+# From this many elements, all threads write an array's zeros, so that each finds its part in its own cache afterwards.
+THREADED_FILL_ELEMENTS = 65_536
 # How many times an idle thread polls before it sleeps: about half a millisecond.
 SPINS = 25_000
 
@@ -30,6 +32,8 @@ POOL_PATIENCE = 4096
 # the phases of a small step want blocks of different sizes, and would otherwise unmap each other's.
 POOL_SLACK = 1.25
 POOL_SPARE_BYTES = 8 << 20
+# Up to this multiple, when it keeps having to map sizes again that it has just dropped.
+POOL_MOST_SLACK = 2
 KEPT_SCRATCH_BYTES = 8 << 20
 PLANS_PER_KERNEL = 512
 

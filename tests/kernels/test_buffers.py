@@ -79,6 +79,18 @@ def test_phases_that_want_different_sizes_keep_their_blocks(pool):
     assert all(owner() is not None for owner in step() + step())
 
 
+def test_a_loop_whose_phases_need_other_sizes_settles(monkeypatch):
+    monkeypatch.setattr(tuning, "POOL_SPARE_BYTES", 0)
+
+    def phase(nbytes, count):
+        return [weakref.ref(buffers.owner(array)) for array in [new(nbytes) for _ in range(count)]]
+
+    for _ in range(5):
+        owners = phase(SMALL, 64) + phase(16 * SMALL, 3)
+    phase(SMALL, 64)
+    assert all(owner() is not None for owner in owners)
+
+
 def test_changing_shapes_stay_within_the_slack(pool, rng, monkeypatch):
     monkeypatch.setattr(tuning, "POOL_SPARE_BYTES", 0)
     live, peak = collections.deque(maxlen=5), 0
@@ -86,7 +98,7 @@ def test_changing_shapes_stay_within_the_slack(pool, rng, monkeypatch):
         array = new(SMALL * 2 ** rng.uniform(0, 9))
         peak = max(peak, sum(buffers.owner(item).size for item in (*live, array)))
         live.append(array)
-        assert pool.held <= peak * tuning.POOL_SLACK
+        assert pool.held <= peak * tuning.POOL_MOST_SLACK
     assert pool.held == sum(block.size for blocks in pool.blocks.values() for block in blocks)
 
 
