@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from autodiff import Tensor
+from nn.layers.normalization import JOINING
 from nn.module import Module
 from nn.parameter import Parameter
 
@@ -121,10 +122,17 @@ class Sequential(_List):
         return Sequential(dict(pairs))
 
     def forward(self, input: Any) -> Any:
+        waiting: Any = None
         for module in tuple(vars(self).values()):
-            if isinstance(module, Module):
+            if not isinstance(module, Module):
+                continue
+            if waiting is not None:
+                input, waiting = waiting._then(module, input), None
+            elif type(module) in JOINING:
+                waiting = module
+            else:
                 input = module(input)
-        return input
+        return input if waiting is None else waiting(input)
 
 
 class _Dict(_Container):

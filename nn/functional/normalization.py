@@ -18,6 +18,7 @@ from autodiff.kernels.general import FLOATS
 from autodiff.ops.conversion import operands_like
 from autodiff.ops.declare import Dims
 from autodiff.ops.padding import pad
+from nn.functional.activation import hardtanh
 from nn.functional.spatial import along_channels
 
 __all__ = [
@@ -43,22 +44,26 @@ def _channel_affine(unit: Tensor, *parameters: Tensor | None) -> Tensor:
     return _affine(unit, *(None if values is None else along_channels(values, unit) for values in parameters))
 
 
-def _batch_composite(x: Tensor, weight: Tensor | None, bias: Tensor | None, *, eps: float) -> tuple:
+def _rectified(y: Tensor, ceiling: float | None) -> Tensor:
+    return y if ceiling is None else y.relu() if ceiling == math.inf else hardtanh(y, 0, ceiling)
+
+
+def _batch_composite(x: Tensor, weight: Any, bias: Any, *, eps: float, ceiling: float | None) -> tuple:
     unit, mean, variance = _standardized(x, (0, *range(2, x.ndim)), eps)
-    return _channel_affine(unit, weight, bias), mean.flatten(), variance.flatten()
+    return _rectified(_channel_affine(unit, weight, bias), ceiling), mean.flatten(), variance.flatten()
 
 
 # The moments are outputs for running statistics, which detach them, and residuals so that the tape need not keep y.
 @primitive(
     composite=_batch_composite,
-    first_order=lambda g, x, weight, residuals, eps, needs: kernels.batch_norm_backward(
-        g[0], x, weight, *residuals, eps=eps, needs=needs
+    first_order=lambda g, x, weight, residuals, eps, ceiling, needs: kernels.batch_norm_backward(
+        g[0], x, weight, *residuals, eps=eps, ceiling=ceiling, needs=needs
     ),
     outputs=3,
 )
-def _batch_norm(x: np.ndarray, weight: Any, bias: Any, *, eps: float) -> tuple:
-    y, *moments = kernels.batch_norm(x, weight, bias, eps=eps)
-    return y, *moments, *moments
+def _batch_norm(x: np.ndarray, weight: Any, bias: Any, *, eps: float, ceiling: float | None) -> tuple:
+    y, *residuals = kernels.batch_norm(x, weight, bias, eps=eps, ceiling=ceiling)
+    return y, *residuals[:2], *residuals
 
 
 def _group_composite(x: Tensor, weight: Tensor | None, bias: Tensor | None, *, groups: int, eps: float) -> tuple:
@@ -93,8 +98,11 @@ def _layer_norm(x: np.ndarray, weight: Any, bias: Any, *, eps: float, rms: bool)
     return kernels.layer_norm(x, weight, bias, eps=eps, rms=rms)
 
 
-def _fixed_composite(x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, *, eps: float) -> Tensor:
-    return _channel_affine(x - along_channels(mean, x), _affine((variance + eps).rsqrt(), weight, None), bias)
+def _fixed_composite(
+    x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, *, eps: float, ceiling: float | None
+) -> Tensor:
+    y = _channel_affine(x - along_channels(mean, x), _affine((variance + eps).rsqrt(), weight, None), bias)
+    return _rectified(y, ceiling)
 
 
 def _fixed_gradients(g: Any, x: Any, weight: Any, mean: Any, variance: Any, eps: float, needs: tuple) -> tuple:
@@ -113,8 +121,11 @@ def _fixed_gradients(g: Any, x: Any, weight: Any, mean: Any, variance: Any, eps:
 
 
 @primitive(composite=_fixed_composite, first_order=_fixed_gradients)
-def _fixed_norm(x: np.ndarray, weight: Any, bias: Any, mean: np.ndarray, variance: np.ndarray, *, eps: float) -> Any:
-    return kernels.batch_norm_eval(x, weight, bias, mean, variance, eps=eps)
+def _fixed_norm(
+    x: np.ndarray, weight: Any, bias: Any, mean: np.ndarray, variance: np.ndarray, *, eps: float, ceiling: float | None
+) -> Any:
+    """Its gradient knows of no `ceiling`, so that is for when nothing is recorded."""
+    return kernels.batch_norm_eval(x, weight, bias, mean, variance, eps=eps, ceiling=ceiling)
 
 
 def _fused(op: Primitive, x: Tensor, *others: Tensor | None, **options: Any) -> Any:
@@ -194,11 +205,15 @@ def count_batch(counter: Tensor) -> None:
     computed("count", lambda count: kernels.add_into(count, count.dtype.type(1)), writable(counter, "batch_norm"))
 
 
-def _by_running_statistics(x: Tensor, weight: Any, bias: Any, running: Sequence[Any], eps: float) -> Tensor:
+def _by_running_statistics(
+    x: Tensor, weight: Any, bias: Any, running: Sequence[Any], eps: float, ceiling: float | None = None
+) -> Tensor:
     statistics = operands_like(x, *running)
-    if mode.grad:  # a training step may update them before this one's backward
-        statistics = [values.clone() for values in statistics]
-    return _fused(_fixed_norm, x, weight, bias, *statistics, eps=eps)
+    if not mode.grad:
+        return _fused(_fixed_norm, x, weight, bias, *statistics, eps=eps, ceiling=ceiling)
+    # A training step may update them before this one's backward.
+    statistics = [values.clone() for values in statistics]
+    return _rectified(_fused(_fixed_norm, x, weight, bias, *statistics, eps=eps, ceiling=None), ceiling)
 
 
 def batch_norm(
@@ -210,19 +225,24 @@ def batch_norm(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
+    *,
+    ceiling: float | None = None,
 ) -> Tensor:
     """Normalise each channel of (N, C, *), and apply a weight and a bias of (C,).
 
     In training it uses the batch's moments, and moves the running ones (C,) towards them; otherwise, the running ones.
+    A `ceiling` limits the result to [0, ceiling] in the same pass: `math.inf` gives a `relu`, and 6 a `relu6`.
     """
     name, running = "batch_norm", (running_mean, running_var)
+    if ceiling is not None and not ceiling > 0:
+        raise ValueError(f"{name}: ceiling must be positive, got {ceiling}")
     x, weight, bias = _operands(name, input, weight, bias, eps)
     _check_channels(name, x, weight, bias, *running)
     tracks = _tracks(name, *running, required=not training)
     if not training:
-        return _by_running_statistics(x, weight, bias, running, eps)
+        return _by_running_statistics(x, weight, bias, running, eps, ceiling)
     count = _values_per_channel(name, x)
-    y, *moments = _fused(_batch_norm, x, weight, bias, eps=eps)
+    y, *moments = _fused(_batch_norm, x, weight, bias, eps=eps, ceiling=ceiling)
     if tracks and count:
         _track(name, running, moments, momentum, count)
     return y
@@ -252,7 +272,7 @@ def batch_renorm(
         raise ValueError(f"{name}: expected r_max ≥ 1 and d_max ≥ 0, got {r_max} and {d_max}")
     if not training or not (count := _values_per_channel(name, x)):
         return _by_running_statistics(x, weight, bias, running, eps)
-    unit, *moments = _fused(_batch_norm, x, None, None, eps=eps)
+    unit, *moments = _fused(_batch_norm, x, None, None, eps=eps, ceiling=None)
     mean, variance, old_mean, old_variance = (values.detach() for values in (*moments, *running))
     spread = (old_variance + eps).sqrt()
     r = ((variance + eps).sqrt() / spread).clamp(1 / r_max, r_max).to(x.dtype)

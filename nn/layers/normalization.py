@@ -1,6 +1,7 @@
 """Normalisation layers."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import autodiff as ad
@@ -8,6 +9,7 @@ from autodiff import Tensor
 from nn import functional as F
 from nn import init
 from nn.functional.normalization import count_batch
+from nn.layers.activation import ReLU, ReLU6
 from nn.module import Module
 
 __all__ = [
@@ -80,11 +82,25 @@ class _Tracking(_Affine):
             )
 
 
-class _BatchNorm(_Tracking):
-    def _normalize(self, *args: Any) -> Tensor:
-        return F.batch_norm(*args)
+_CEILINGS: dict[type, float] = {ReLU: math.inf, ReLU6: 6.0}
 
+
+def _is_unobserved(module: Module) -> bool:
+    return module._hooks is None and "forward" not in vars(module)
+
+
+class _BatchNorm(_Tracking):
     def forward(self, input: Tensor) -> Tensor:
+        return self._run(F.batch_norm, input)
+
+    def _then(self, following: Module, input: Tensor) -> Any:
+        """`following(self(input))`. A rectifier costs no pass of its own, unless a hook could tell the difference."""
+        ceiling = _CEILINGS.get(type(following))
+        if ceiling and _is_unobserved(self) and _is_unobserved(following):
+            return self._run(F.batch_norm, input, ceiling=ceiling)
+        return following(self(input))
+
+    def _run(self, normalize: Callable, input: Tensor, **options: float) -> Tensor:
         self._check_input(input, 1)
         updates = self.training and self.track_running_stats and self.running_mean is not None
         running = (self.running_mean, self.running_var) if updates or not self.training else (None, None)
@@ -92,7 +108,7 @@ class _BatchNorm(_Tracking):
         if momentum is None:  # a plain average of all batches
             momentum = 1 / (int(self.num_batches_tracked) + 1) if updates else 0.0
         by_batch = self.training or self.running_mean is None
-        y = self._normalize(input, *running, self.weight, self.bias, by_batch, momentum, self.eps)
+        y = normalize(input, *running, self.weight, self.bias, by_batch, momentum, self.eps, **options)
         if updates and self.num_batches_tracked is not None:
             count_batch(self.num_batches_tracked)
         return y
@@ -119,6 +135,10 @@ class BatchNorm3d(_BatchNorm):
     _ndims = (5,)
 
 
+# These very classes, and no subclass with a `forward` of its own, may run together with the next layer.
+JOINING = frozenset({BatchNorm1d, BatchNorm2d, BatchNorm3d})
+
+
 class _BatchRenorm(_BatchNorm):
     def __init__(
         self,
@@ -134,8 +154,8 @@ class _BatchRenorm(_BatchNorm):
         super().__init__(num_features, eps, momentum, affine, True, device, dtype)
         self.r_max, self.d_max = r_max, d_max
 
-    def _normalize(self, *args: Any) -> Tensor:
-        return F.batch_renorm(*args, r_max=self.r_max, d_max=self.d_max)  # type: ignore[misc]
+    def forward(self, input: Tensor) -> Tensor:
+        return self._run(F.batch_renorm, input, r_max=self.r_max, d_max=self.d_max)
 
 
 class BatchRenorm1d(_BatchRenorm):

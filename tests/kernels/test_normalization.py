@@ -42,6 +42,21 @@ def test_batch_norm(draw, compare, close, rng):
         close(kernels.batch_norm_eval(*given, eps=0.1), reference.batch_norm_eval(*wide(*given), eps=0.1))
 
 
+def test_a_ceiling_is_a_limit_applied_afterwards(draw, close, rng):
+    for _ in range(30):
+        channels, ceiling = rng.choice([1, 3, 16, 70]), rng.choice([0.5, np.inf])
+        x = draw(5, channels, *SPATIAL[rng.integers(5)]) + 1000
+        g, weight, bias = draw(*x.shape), draw(channels), draw(channels)
+        plain, *moments = kernels.batch_norm(x, weight, bias, eps=0.1)
+        y, *residuals = kernels.batch_norm(x, weight, bias, eps=0.1, ceiling=ceiling)
+        np.testing.assert_array_equal(y, plain.clip(0, ceiling))
+        passed = g * ((y > 0) & (y < ceiling))
+        wanted = kernels.batch_norm_backward(passed, x, weight, *moments, eps=0.1, needs=ALL)
+        found = kernels.batch_norm_backward(g, x, weight, *residuals, eps=0.1, needs=ALL, ceiling=ceiling)
+        for got, want in zip(found, wanted, strict=True):
+            close(got, want)
+
+
 def test_group_norm(draw, compare, rng):
     for _ in range(60):
         groups, size = rng.choice([1, 2, 3, 8], 2).tolist()

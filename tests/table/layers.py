@@ -48,6 +48,14 @@ def batch_norm(lib, x, *affine):
     return lib.nn.functional.batch_norm(x, None, None, *affine, training=True)
 
 
+def rectified_norm(lib, x, *affine):
+    return lib.nn.functional.batch_norm(x, None, None, *affine, training=True, ceiling=0.9)
+
+
+def rectified_by_numpy(x, weight, bias):
+    return np.clip((x - x.mean(0)) / np.sqrt(x.var(0) + 1e-5) * weight + bias, 0, 0.9)
+
+
 def fixed_norm(lib, x, weight, bias, mean, variance):
     return lib.nn.functional.batch_norm(x, mean, variance, weight, bias)
 
@@ -89,6 +97,7 @@ CASES = [
     dropped("dropout1d"),
     Case("F.dropout-mask", mask_of_key, [(3, 4)], lambda x: 2 * x, torch=False),
     Case("F.batch_norm", batch_norm, [(3, 2, 2), (2,), (2,)]),
+    Case("F.batch_norm-ceiling", rectified_norm, [(6, 3), (3,), (3,)], rectified_by_numpy, torch=False),
     Case("F.batch_norm-bare", batch_norm, [(4, 3)]),
     Case(
         "F.batch_norm-eval",

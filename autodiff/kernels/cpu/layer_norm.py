@@ -4,12 +4,12 @@ import math
 
 from autodiff.kernels.cpu.compiler import kernel, share
 from autodiff.kernels.cpu.copying import dense
+from autodiff.kernels.cpu.moments import row_moments
 from autodiff.kernels.cpu.normalization import parameter, zeroed
 from autodiff.kernels.cpu.plans import Buffer, Plan, planner
 from autodiff.kernels.cpu.pointers import Pointer, address_of
 from autodiff.kernels.cpu.reductions import FLOAT64, add_sum
-from autodiff.kernels.cpu.vector_math import where
-from autodiff.kernels.cpu.vectors import in_range, lanes, lanes_of, load, load_beside, splat, store, total, widen
+from autodiff.kernels.cpu.vectors import lanes, lanes_of, load, load_beside, splat, store, total, widen
 
 
 @kernel
@@ -18,14 +18,8 @@ def normalize_rows(part: int, parts: int, given: tuple, results: tuple, m: int, 
     (x, weight, bias), (y, means, variances), step = given, results, lanes(given[0])
     first, stop = share(m, part, parts)
     for i in range(first, stop):
-        row, sums, squares = x + i * n, widen(splat(x, 0)), widen(splat(x, 0))
-        for j in range(0, 0 if rms else n, step):
-            sums += widen(load(row + j, n - j))
-        mean = total(sums) * (1 / n)
-        for j in range(0, n, step):
-            deviation = where(in_range(x, n - j), widen(load(row + j, n - j)) - mean, 0)
-            squares += deviation * deviation
-        variance = total(squares) * (1 / n)
+        row = x + i * n
+        mean, variance = row_moments(row, n, not rms)
         means[i], variances[i] = mean, variance
         rounded, scale = means[i], 1 / math.sqrt(variance + eps)
         for j in range(0, n, step):

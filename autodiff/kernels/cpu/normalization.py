@@ -1,239 +1,63 @@
-"""Batch and group normalisation, channels-last.
+"""Batch and group normalisation, channels-last or in C order.
 
 Each way has two passes over memory: one for sums down the columns, and one elementwise. A small kernel between them
 turns the sums into coefficients per column. Batch norm is the case of one sample, and a group per channel.
+
+With a `ceiling`, batch norm limits its output to [0, ceiling], which is a ReLU or ReLU6 at no cost in memory traffic.
+The way back then computes the output again, bit for bit, to see where the gradient passes.
 """
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from autodiff.kernels import tuning
 from autodiff.kernels.buffers import channels_last
-from autodiff.kernels.cpu.compiler import helper, kernel, share
 from autodiff.kernels.cpu.copying import add_copy, dense
 from autodiff.kernels.cpu.elementwise import add_formula
-from autodiff.kernels.cpu.plans import Buffer, Plan, planner
-from autodiff.kernels.cpu.pointers import Pointer
-from autodiff.kernels.cpu.reductions import FLOAT64, add_sum
-from autodiff.kernels.cpu.vectors import (
-    Vector,
-    lanes,
-    lanes_of,
-    lanewise,
-    load,
-    load_beside,
-    prefetch_each,
-    splat,
-    store,
-    widen,
+from autodiff.kernels.cpu.moments import (
+    Grid,
+    Line,
+    column_moments,
+    column_products,
+    fit_gradient,
+    fit_moments,
+    plane_moments,
+    plane_products,
+    spread_moments,
 )
+from autodiff.kernels.cpu.plans import Buffer, Plan, planner
+from autodiff.kernels.cpu.reductions import FLOAT64, add_sum
+from autodiff.kernels.cpu.vectors import lanes_of
 from autodiff.kernels.formula import Formula
-from autodiff.kernels.tuning import MOMENT_ROWS, PRODUCT_ROWS
-
-_NORMALIZED = Formula(lambda x, center, slope, offset: (x - center) * slope + offset, 4)
-_GRADIENT = Formula(lambda x, center, slope, offset, g, gain: (x - center) * slope + offset + g * gain, 6)
 
 
-class Grid(NamedTuple):
-    """Samples of (rows, width), where a row is some pixels side by side, cut into `down` pieces of rows.
-
-    Tables with a value per column have rows of `padded` elements, a whole number of vectors.
-    """
-
-    samples: int
-    rows: int
-    width: int
-    padded: int
-    down: int
-    piece_rows: int
-    channels: int
-    group_size: int
+def _on_line(x: Any, center: Any, slope: Any, offset: Any) -> Any:
+    return (x - center) * slope + offset
 
 
-class Line(NamedTuple):
-    """Tables of (samples, padded), for (x - center) * slope + offset."""
-
-    center: Pointer
-    slope: Pointer
-    offset: Pointer
+def _where(condition: Any, x: Any, y: Any) -> Any:
+    return condition.apply("where", np.where, (condition, x, y))
 
 
-@kernel
-def _sum_columns(
-    part: int, parts: int, include: Callable, height: int, arrays: tuple, sums: Pointer, grid: Grid
-) -> None:
-    """`include` strip after strip of rows in two running values per column: `sums` is (samples, down, 2, padded)."""
-    x = arrays[0]
-    first, stop = share(grid.samples * grid.down, part, parts)
-    for piece in range(first, stop):
-        sample, running = piece // grid.down, sums + piece * 2 * grid.padded
-        top = piece % grid.down * grid.piece_rows
-        bottom = min(top + grid.piece_rows, grid.rows)
-        for j in range(2 * grid.padded):
-            running[j] = 0
-        # Bottom up: the last rows are still cached from the op before, and the first will be for the pass after.
-        for end in range(bottom, top, -height):
-            rows = min(height, end - top)
-            start = (sample * grid.rows + end - rows) * grid.width
-            for j in range(0, grid.width, lanes(x)):
-                pair = load_beside(running + j, x), load_beside(running + grid.padded + j, x)
-                pair = include(
-                    pair, arrays, start + j, rows, bottom - end, sample * grid.padded + j, grid.width - j, grid
-                )
-                store(running + j, pair[0])
-                store(running + grid.padded + j, pair[1])
+def _limited(x: Any, center: Any, slope: Any, offset: Any, ceiling: Any) -> Any:
+    y = _on_line(x, center, slope, offset)
+    return _where(y > ceiling, ceiling, _where(y < 0, 0, y))
 
 
-@lanewise
-def _merge_moments(
-    moments: tuple, shift: Vector, sums: Vector, squares: Vector, inverse: Vector, part: Vector
-) -> tuple:
-    """Chan's update of (mean, variance) by a strip that has 1 / `inverse` rows, which are `part` of all so far."""
-    mean, variance = moments
-    drift = sums * inverse
-    gap = shift - mean + drift
-    return mean + gap * part, variance + (squares * inverse - drift * drift - variance + gap * gap * (1 - part)) * part
+def _gradient(x: Any, center: Any, slope: Any, offset: Any, g: Any, gain: Any) -> Any:
+    return _on_line(x, center, slope, offset) + g * gain
 
 
-@helper
-def _ahead(height: int, count: int, grid: Grid) -> int:
-    """Where a column starts to prefetch, so that the columns together fetch the strip after next, front to back."""
-    return (grid.width - count) * (height - 1) - 2 * height * grid.width
+def _limited_gradient(x: Any, center: Any, slope: Any, offset: Any, g: Any, gain: Any, shift: Any, ceiling: Any) -> Any:
+    y = _on_line(x, center, gain, shift)
+    return _gradient(x, center, slope, offset, _where((y <= 0) | (y >= ceiling), 0, g), gain)
 
 
-@helper
-def _include_moments(
-    moments: tuple, arrays: tuple, at: int, rows: int, seen: int, column: int, count: int, grid: Grid
-) -> tuple:
-    # Measured from one of its own values, a short strip loses few digits, however far from zero it lies.
-    x = arrays[0] + at
-    shift, sums, squares = load(x, count), splat(x, 0), splat(x, 0)
-    for i in range(rows):
-        prefetch_each(x + i * lanes(x), (_ahead(MOMENT_ROWS, count, grid),))
-        deviation = load(x + i * grid.width, count) - shift
-        sums, squares = sums + deviation, squares + deviation * deviation
-    return _merge_moments(moments, widen(shift), widen(sums), widen(squares), 1 / rows, rows / (seen + rows))
-
-
-@helper
-def _include_products(
-    pair: tuple, arrays: tuple, at: int, rows: int, seen: int, column: int, count: int, grid: Grid
-) -> tuple:
-    x, g = arrays[0] + at, arrays[1] + at
-    center, sums, products = load(arrays[2] + column, count), pair[0], splat(x, 0)
-    for i in range(rows):
-        prefetch_each(x + i * lanes(x), (_ahead(PRODUCT_ROWS, count, grid),))
-        prefetch_each(g + i * lanes(x), (_ahead(PRODUCT_ROWS, count, grid),))
-        gradient = load(g + i * grid.width, count)
-        sums, products = sums + widen(gradient), products + gradient * (load(x + i * grid.width, count) - center)
-    return sums, pair[1] + widen(products)
-
-
-@kernel
-def column_moments(part: int, parts: int, arrays: tuple, sums: Pointer, grid: Grid) -> None:
-    """The mean and variance of each column of each piece of (x,)."""
-    _sum_columns(part, parts, _include_moments, MOMENT_ROWS, arrays, sums, grid)
-
-
-@kernel
-def column_products(part: int, parts: int, arrays: tuple, sums: Pointer, grid: Grid) -> None:
-    """Σ g and Σ g * (x - center) for each column of each piece of (x, g, center)."""
-    _sum_columns(part, parts, _include_products, PRODUCT_ROWS, arrays, sums, grid)
-
-
-@helper
-def _group(index: int, grid: Grid) -> tuple[int, int, int]:
-    """The sample of a group, and its range of channels."""
-    sample, channel = index * grid.group_size // grid.channels, index * grid.group_size % grid.channels
-    return sample, channel, channel + grid.group_size
-
-
-@helper
-def _spread(table: Pointer, sample: int, channel: int, value: float, grid: Grid) -> None:
-    """Write `value` in each column of a channel."""
-    while channel < grid.width:
-        table[sample * grid.padded + channel] = value
-        channel += grid.channels
-
-
-@helper
-def _pool_moments(sums: Pointer, left: int, right: int, origin: float, grid: Grid) -> tuple[float, float]:
-    """The means of x - origin and of its square, over some channels of the sample whose moments are `sums`."""
-    first = second = 0.0
-    for piece in range(grid.down):
-        rows = min(grid.piece_rows, grid.rows - piece * grid.piece_rows)
-        means = sums + piece * 2 * grid.padded
-        for channel in range(left, right):
-            while channel < grid.width:
-                gap = means[channel] - origin
-                first += rows * gap
-                second += rows * (means[grid.padded + channel] + gap * gap)
-                channel += grid.channels
-    inverse = grid.channels / (grid.rows * grid.width * grid.group_size)
-    return first * inverse, second * inverse
-
-
-@kernel
-def fit_moments(
-    part: int, parts: int, sums: Pointer, affine: tuple, moments: tuple, line: Line, grid: Grid, eps: float
-) -> None:
-    """Write each group's (mean, variance) in `moments`, and the line that normalises it and applies (weight, bias)."""
-    first, stop = share(grid.samples * grid.channels // grid.group_size, part, parts)
-    for group in range(first, stop):
-        sample, left, right = _group(group, grid)
-        own = sums + sample * grid.down * 2 * grid.padded
-        mean = own[left] + _pool_moments(own, left, right, own[left], grid)[0]
-        variance = _pool_moments(own, left, right, mean, grid)[1]
-        moments[0][group], moments[1][group] = mean, variance
-        rounded, scale = moments[0][group], 1 / math.sqrt(variance + eps)
-        for channel in range(left, right):
-            slope = scale * affine[0][channel]
-            _spread(line.center, sample, channel, rounded, grid)
-            _spread(line.slope, sample, channel, slope, grid)
-            _spread(line.offset, sample, channel, affine[1][channel] + (rounded - mean) * slope, grid)
-
-
-@kernel
-def spread_moments(
-    part: int, parts: int, weight: Pointer, moments: tuple, tables: tuple, grid: Grid, eps: float
-) -> None:
-    """Fill two tables with each column's mean, and its weight over its standard deviation."""
-    first, stop = share(grid.samples * grid.channels // grid.group_size, part, parts)
-    for group in range(first, stop):
-        sample, left, right = _group(group, grid)
-        for channel in range(left, right):
-            _spread(tables[0], sample, channel, moments[0][group], grid)
-            _spread(tables[1], sample, channel, weight[channel] / math.sqrt(moments[1][group] + eps), grid)
-
-
-@kernel
-def fit_gradient(
-    part: int, parts: int, sums: Pointer, given: tuple, gradients: tuple, line: Line, grid: Grid, eps: float
-) -> None:
-    """From (weight, variance), write each sample's (dweight, dbias), and the line that the moments add to dx."""
-    weight, variance = given
-    inverse = grid.channels / (grid.rows * grid.width * grid.group_size)
-    first, stop = share(grid.samples * grid.channels // grid.group_size, part, parts)
-    for group in range(first, stop):
-        sample, left, right = _group(group, grid)
-        scale, slope, offset = 1 / math.sqrt(variance[group] + eps), 0.0, 0.0
-        for channel in range(left, right):
-            plain = product = 0.0
-            for piece in range(sample * grid.down, (sample + 1) * grid.down):
-                column = channel
-                while column < grid.width:
-                    plain += sums[piece * 2 * grid.padded + column]
-                    product += sums[(piece * 2 + 1) * grid.padded + column]
-                    column += grid.channels
-            at = sample * grid.channels + channel
-            gradients[0][at], gradients[1][at] = product * scale, plain
-            slope, offset = slope - weight[channel] * product, offset - weight[channel] * plain
-        for channel in range(left, right):
-            _spread(line.slope, sample, channel, slope * scale * scale * scale * inverse, grid)
-            _spread(line.offset, sample, channel, offset * scale * inverse, grid)
+_NORMALIZED, _LIMITED = Formula(_on_line, 4), Formula(_limited, 5)
+_GRADIENT, _LIMITED_GRADIENT = Formula(_gradient, 6), Formula(_limited_gradient, 8)
 
 
 def parameter(plan: Plan, values: Buffer | None, default: float, size: int, dtype: np.dtype) -> Buffer:
@@ -248,43 +72,66 @@ def zeroed(plan: Plan, *outputs: Buffer | None) -> tuple:
     return outputs
 
 
+def _order(x: Buffer) -> tuple[int, ...]:
+    """The physical order to work in: C order if x has it, with planes that fill vectors, and else channels-last."""
+    planar = x.is_dense() and math.prod(x.shape[2:]) >= 2 * lanes_of(x.dtype) and x.shape[1] > 1
+    return tuple(range(x.ndim)) if planar else channels_last(x.ndim)
+
+
+def _pixel_grid(samples: int, pixels: int, channels: int, group_size: int, parts: int, step: int) -> Grid:
+    down = 1 if samples >= 8 * parts else min(pixels, parts // math.gcd(parts, samples))
+
+    def cost(together: int) -> float:
+        # In vectors: those of each row, a few more to start the row, and the scalar work on the tables.
+        width = together * channels
+        return pixels / together * (-(-width // step) + 2 + (width % step > 0)) + 4 * width * down
+
+    together = min(
+        (n for n in range(1, min(pixels // down, tuning.MOST_PIXELS_IN_ROW) + 1) if pixels % n == 0), key=cost
+    )
+    rows, width = pixels // together, together * channels
+    piece_rows = -(-rows // down)
+    return Grid(
+        samples, rows, width, -(-width // step) * step, -(-rows // piece_rows), piece_rows, channels, group_size
+    )
+
+
 class _Passes:
     """The launches over a non-empty (N, C, *). Without `groups`, each channel has moments over the whole batch."""
 
     def __init__(self, plan: Plan, x: Buffer, groups: int | None) -> None:
-        self.plan, self.dtype, self.order = plan, x.dtype, channels_last(x.ndim)
+        self.plan, self.dtype, self.order, self.parts = plan, x.dtype, _order(x), plan.parts(x.size)
         samples, channels, step = x.shape[0] if groups else 1, x.shape[1], lanes_of(x.dtype)
-        pixels, self.parts = x.size // (samples * channels), plan.parts(x.size)
-        down = 1 if samples >= 8 * self.parts else min(pixels, self.parts // math.gcd(self.parts, samples))
-
-        def cost(together: int) -> float:
-            # In vectors: those of each row, a few more to start the row, and the scalar work on the tables.
-            width = together * channels
-            return pixels / together * (-(-width // step) + 2 + (width % step > 0)) + 4 * width * down
-
-        together = min(
-            (n for n in range(1, min(pixels // down, tuning.MOST_PIXELS_IN_ROW) + 1) if pixels % n == 0), key=cost
-        )
-        width, group_size = together * channels, channels // (groups or channels)
-        rows, padded = pixels // together, -(-width // step) * step
-        piece_rows = -(-rows // down)
-        self.grid = Grid(samples, rows, width, padded, -(-rows // piece_rows), piece_rows, channels, group_size)
-        self.fitting_parts = plan.parts(16 * samples * down * width)
+        pixels, group_size = x.size // (samples * channels), channels // (groups or channels)
+        self.planar = self.order[-1] != 1
+        if self.planar:
+            plane, padded = math.prod(x.shape[2:]), -(-channels // step) * step
+            self.grid = Grid(samples, pixels, channels, padded, pixels // plane, plane, channels, group_size)
+            self.shape = x.shape[0], channels, plane
+        else:
+            self.grid = _pixel_grid(samples, pixels, channels, group_size, self.parts, step)
+            self.shape = self.grid[:3]
+        self.fitting_parts = plan.parts(16 * samples * self.grid.down * self.grid.width)
         self.x = self.rows(x)
 
     def rows(self, image: Buffer) -> Buffer:
-        return dense(self.plan, image, self.order).view(self.grid[:3])
+        return dense(self.plan, image, self.order).view(self.shape)
 
     def table(self) -> Buffer:
         samples, _, width, padded = self.grid[:4]
-        return self.plan.scratch((samples, padded), self.dtype).view((samples, 1, width), (padded, 0, 1))
+        table = self.plan.scratch((samples, padded), self.dtype).view((samples, 1, width), (padded, 0, 1))
+        return table.permute(0, 2, 1) if self.planar else table
 
-    def parameter(self, values: Buffer | None, default: float) -> Buffer:
-        return parameter(self.plan, values, default, self.grid.channels, self.dtype)
+    def line(self) -> Line:
+        return Line(self.table(), self.table(), self.table())
 
-    def sum_columns(self, summing: Callable, *others: Buffer) -> Buffer:
+    def affine(self, weight: Buffer | None, bias: Buffer | None) -> tuple[Buffer, Buffer]:
+        size = self.grid.channels
+        return parameter(self.plan, weight, 1, size, self.dtype), parameter(self.plan, bias, 0, size, self.dtype)
+
+    def sum_columns(self, by_pixel: Callable, by_plane: Callable, *others: object) -> Buffer:
         sums = self.plan.scratch((self.grid.samples, self.grid.down, 2, self.grid.padded), FLOAT64)
-        self.plan.launch(summing, self.parts, (self.x, *others), sums, self.grid)
+        self.plan.launch(by_plane if self.planar else by_pixel, self.parts, (self.x, *others), sums, self.grid)
         return sums
 
     def fit(self, fitting: Callable, eps: float, *args: object) -> None:
@@ -293,20 +140,31 @@ class _Passes:
     def apply(self, formula: Formula, result: Buffer, *others: Buffer) -> None:
         add_formula(self.plan, formula, self.dtype, [self.x, *others], [self.rows(result)])
 
+    def normalize(self, y: Buffer, line: Line, ceiling: float | None) -> None:
+        if ceiling is None:
+            self.apply(_NORMALIZED, y, *line)
+        else:
+            self.apply(_LIMITED, y, *line, self.plan.table(ceiling, self.dtype))
+
 
 def _forward(
-    plan: Plan, x: Buffer, weight: Buffer | None, bias: Buffer | None, groups: int | None, eps: float
+    plan: Plan,
+    x: Buffer,
+    weight: Buffer | None,
+    bias: Buffer | None,
+    groups: int | None,
+    eps: float,
+    ceiling: float | None = None,
 ) -> tuple:
-    y = plan.output(x.shape, x.dtype, channels_last(x.ndim))
-    moments = tuple(plan.output((x.shape[0], groups) if groups else x.shape[1:2], x.dtype) for _ in range(2))
+    y, shape = plan.output(x.shape, x.dtype, _order(x)), (x.shape[0], groups) if groups else x.shape[1:2]
+    residuals = [plan.output(shape, x.dtype) for _ in range(2 if ceiling is None else 3)]
     if not x.size:
-        return zeroed(plan, y, *moments)
+        return zeroed(plan, y, *residuals)
     passes = _Passes(plan, x, groups)
-    line = Line(passes.table(), passes.table(), passes.table())
-    affine = passes.parameter(weight, 1), passes.parameter(bias, 0)
-    passes.fit(fit_moments, eps, passes.sum_columns(column_moments), affine, moments, line)
-    passes.apply(_NORMALIZED, y, *line)
-    return y, *moments
+    line, sums = passes.line(), passes.sum_columns(column_moments, plane_moments)
+    passes.fit(fit_moments, eps, sums, passes.affine(weight, bias), (*residuals, Buffer.absent(x.dtype))[:3], line)
+    passes.normalize(y, line, ceiling)
+    return y, *residuals
 
 
 def _backward(
@@ -314,58 +172,83 @@ def _backward(
     g: Buffer,
     x: Buffer,
     weight: Buffer | None,
-    moments: tuple,
+    residuals: tuple,
     groups: int | None,
     eps: float,
     needs: tuple,
+    ceiling: float | None = None,
 ) -> tuple:
-    dx = plan.output(x.shape, x.dtype, channels_last(x.ndim)) if needs[0] else None
+    dx = plan.output(x.shape, x.dtype, _order(x)) if needs[0] else None
     gradients = [plan.output(x.shape[1:2], x.dtype) if need else None for need in needs[1:]]
     if not x.size:
         return zeroed(plan, dx, *gradients)
     passes = _Passes(plan, x, groups)
-    line, gain = Line(passes.table(), passes.table(), passes.table()), passes.table()
-    g, weight, moments = passes.rows(g), passes.parameter(weight, 1), tuple(dense(plan, item) for item in moments)
+    forward = passes.line()
+    line = Line(forward.center, passes.table(), passes.table())
+    g, moments = passes.rows(g), tuple(dense(plan, item) for item in residuals[:2])
+    affine = passes.affine(weight, None if ceiling is None else residuals[2])
     # With one sample, its gradients are the whole.
     shape = (passes.grid.samples, x.shape[1])
     shares = tuple(gradient if gradient and shape[0] == 1 else plan.scratch(shape, x.dtype) for gradient in gradients)
-    passes.fit(spread_moments, eps, weight, moments, (line.center, gain))
-    sums = passes.sum_columns(column_products, g, line.center)
-    passes.fit(fit_gradient, eps, sums, (weight, moments[1]), shares, line)
+    passes.fit(spread_moments, eps, affine, moments, forward)
+    limits = (math.nan, math.nan) if ceiling is None else (0.0, float(ceiling))
+    sums = passes.sum_columns(column_products, plane_products, g, forward, limits)
+    passes.fit(fit_gradient, eps, sums, (affine[0], moments[1]), shares, line)
     for gradient, by_sample in zip(gradients, shares, strict=True):
         if gradient and gradient is not by_sample:
             add_sum(plan, gradient, by_sample)
-    if dx:
-        passes.apply(_GRADIENT, dx, *line, g, gain)
+    if dx and ceiling is None:
+        passes.apply(_GRADIENT, dx, *line, g, forward.slope)
+    elif dx:
+        passes.apply(_LIMITED_GRADIENT, dx, *line, g, forward.slope, forward.offset, plan.table(ceiling, x.dtype))
     return dx, *gradients
 
 
 @planner
-def batch_norm(plan: Plan, x: Buffer, weight: Buffer | None, bias: Buffer | None, *, eps: float) -> tuple:
-    """(y, mean, biased variance) of (N, C, *), with weight, bias and moments of (C,). An empty x has moments 0."""
-    return _forward(plan, x, weight, bias, None, eps)
+def batch_norm(
+    plan: Plan, x: Buffer, weight: Buffer | None, bias: Buffer | None, *, eps: float, ceiling: float | None = None
+) -> tuple:
+    """(y, mean, biased variance) of (N, C, *), with weight, bias and moments of (C,). An empty x has moments 0.
+
+    With a `ceiling`, a fourth result is the bias as it was applied: it makes up for the rounding of the mean.
+    """
+    return _forward(plan, x, weight, bias, None, eps, ceiling)
 
 
 @planner
 def batch_norm_backward(
-    plan: Plan, g: Buffer, x: Buffer, weight: Buffer | None, mean: Buffer, variance: Buffer, *, eps: float, needs: tuple
+    plan: Plan,
+    g: Buffer,
+    x: Buffer,
+    weight: Buffer | None,
+    *residuals: Buffer,
+    eps: float,
+    needs: tuple,
+    ceiling: float | None = None,
 ) -> tuple:
-    """The gradients of `batch_norm`'s y for x, weight and bias; None where `needs` is false."""
-    return _backward(plan, g, x, weight, (mean, variance), None, eps, needs)
+    """The gradients of `batch_norm`'s y for x, weight and bias, given its other results; None where not needed."""
+    return _backward(plan, g, x, weight, residuals, None, eps, needs, ceiling)
 
 
 @planner
 def batch_norm_eval(
-    plan: Plan, x: Buffer, weight: Buffer | None, bias: Buffer | None, mean: Buffer, variance: Buffer, *, eps: float
+    plan: Plan,
+    x: Buffer,
+    weight: Buffer | None,
+    bias: Buffer | None,
+    mean: Buffer,
+    variance: Buffer,
+    *,
+    eps: float,
+    ceiling: float | None = None,
 ) -> Buffer:
     """(N, C, *) normalised by a given mean and variance of (C,)."""
-    y = plan.output(x.shape, x.dtype, channels_last(x.ndim))
+    y = plan.output(x.shape, x.dtype, _order(x))
     if x.size:
         passes = _Passes(plan, x, None)
-        line, moments = Line(passes.table(), passes.table(), passes.table()), (dense(plan, mean), dense(plan, variance))
-        passes.fit(spread_moments, eps, passes.parameter(weight, 1), moments, (line.center, line.slope))
-        add_copy(plan, line.offset.view((passes.grid.width // mean.size, mean.size)), passes.parameter(bias, 0))
-        passes.apply(_NORMALIZED, y, *line)
+        line = passes.line()
+        passes.fit(spread_moments, eps, passes.affine(weight, bias), (dense(plan, mean), dense(plan, variance)), line)
+        passes.normalize(y, line, ceiling)
     return y
 
 

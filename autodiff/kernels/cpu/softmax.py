@@ -21,6 +21,7 @@ from autodiff.kernels.cpu.vector_math import exp, log, where
 from autodiff.kernels.cpu.vectors import (
     Vector,
     cast_like,
+    first_lane,
     fold,
     in_range,
     lanes,
@@ -100,14 +101,9 @@ def _highest(top: Vector) -> Vector:
 def _put(values: Pointer, vector: Vector, positions: int, s: Lines) -> None:
     """The reverse of `_per_position`."""
     if s.by_lane is None:
-        values[0] = _first(vector)
+        values[0] = first_lane(vector)
     else:
         store(values, vector, positions)
-
-
-@lanewise
-def _first(x: Vector) -> Vector:
-    return fold(x, lambda low, high: low)
 
 
 @kernel

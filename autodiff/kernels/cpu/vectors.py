@@ -296,6 +296,12 @@ def fold(x: Vector, combine: Callable) -> Any:
 
 
 @lanewise
+def first_lane(x: Vector) -> Any:
+    """Lane 0, as a scalar."""
+    return x.builder.extract_element(x.value, INT32(0))
+
+
+@lanewise
 def total(x: Vector) -> Any:
     """The sum of the lanes."""
     return fold(x, operator.add)
