@@ -77,7 +77,8 @@ _LAZY |= {name: f"autodiff.{name}" for name in ("distributions", "fft", "func", 
 
 
 # Displays and diagnosis load on first access too. Each name has its file in `autodiff.inspection`.
-_INSPECTION = {"describe": "tensors", "profile": "profiler"}
+_INSPECTION = {"describe": "tensors", "draw": "drawing", "profile": "profiler", "tape": "stepping"}
+_INSPECTION |= dict.fromkeys(["label", "watch"], "watching")
 _INSPECTION |= dict.fromkeys(
     ["AnomalyError", "detect_anomaly", "is_anomaly_enabled", "set_detect_anomaly"], "anomalies"
 )

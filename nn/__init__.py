@@ -1,5 +1,8 @@
 """tapegrad's layers, losses and data loading, under PyTorch's names."""
 
+import importlib
+from typing import Any
+
 from nn import data, functional, init, utils
 from nn.blocks.attending import *
 from nn.blocks.branches import *
@@ -29,3 +32,12 @@ from nn.layers.undirected import *
 from nn.module import Module
 from nn.parameter import Buffer, Parameter
 from nn.training import History, fit
+
+
+def __getattr__(name: str) -> Any:
+    """Displays load on first access."""
+    if name == "plots":
+        return importlib.import_module("nn.plots")
+    if name == "summary":
+        return importlib.import_module("nn.summaries").summary
+    raise AttributeError(f"module 'nn' has no attribute {name!r}")

@@ -38,6 +38,12 @@ class History(dict[str, list[float]]):
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
 
+    def plot(self) -> Any:
+        """The curves, with training and validation side by side. See `nn.plots`."""
+        from nn.plots import history
+
+        return history(self)
+
 
 def training_step(model: Module, loss: Callable, optimizer: Any, clip_norm: float | None = None) -> Callable:
     """The function `step(x, y) -> (loss, output)`, which changes the model and the optimizer and nothing else."""
@@ -120,6 +126,7 @@ class _Run:
     checkpoint: str | os.PathLike | None
     progress: _Progress
     interrupts: list = dataclasses.field(default_factory=list)
+    curves: Any = None
 
     @property
     def _objects(self) -> tuple:
@@ -161,6 +168,8 @@ class _Run:
                 raise FloatingPointError(f"fit: loss {loss} in batch {means.batches + 1} of epoch {progress.epoch + 1}")
             means.add(loss, output, y, self.metrics)
             progress.steps += 1
+            if self.curves:
+                self.curves.add_step(progress.steps, loss)
             if step_scheduler:
                 self.scheduler.step()
             if bar.update():
@@ -239,6 +248,7 @@ def fit(
     checkpoint_every: int | None = None,
     progress: bool = True,
     compile: bool = False,
+    plot: bool = False,
 ) -> History:
     """Minimise `loss(model(x), y)` over the batches (x, y) of `loader`, and return the scores of each epoch.
 
@@ -249,6 +259,9 @@ def fit(
     The run is saved to `checkpoint` after each epoch, every `checkpoint_every` steps, and on Ctrl-C, which waits for
     the step to end. If that file exists, the run carries on from it, up to `epochs` in all. `compile` runs each
     step through `ad.compile`.
+    the step to end. If that file exists, the run carries on from it, up to `epochs` in all.
+
+    With `plot`, a notebook shows the curves as they grow, and a terminal prints them after each epoch.
     """
     require_count("fit", "epochs", epochs, least=0)
     for name, count in {"patience": patience, "checkpoint_every": checkpoint_every}.items():
@@ -271,6 +284,10 @@ def fit(
     run = _Run(model, loader, optimizer, scheduler, named, checkpoint, start)
     if checkpoint is not None and Path(checkpoint).exists():
         run.resume(Path(checkpoint))
+    if plot:
+        from nn.plots.curves import LiveCurves
+
+        run.curves = LiveCurves(run.progress.history)
     step = training_step(model, loss, optimizer, clip_norm)
     step = ad.compile(step) if compile else step
     with _deferring_interrupts() as run.interrupts, in_mode(model, training=True), ad.enable_grad():
@@ -285,10 +302,14 @@ def fit(
             if timing in ("epoch", "score"):
                 scheduler.step(*[scores[monitor]] if timing == "score" else [])
             run.save()
+            if run.curves:
+                run.curves.end_epoch()
             if run.interrupts:
                 raise KeyboardInterrupt
         if patience and run.progress.best_weights is not None:
             model.load_state_dict(run.progress.best_weights)
+    if run.curves:
+        run.curves.finish()
     history = History(run.progress.history)
     history.best_epoch, history.stopped_early = run.progress.best_epoch, run.progress.epoch < epochs
     return history

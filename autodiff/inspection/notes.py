@@ -15,6 +15,7 @@ class Call:
     name: str
     kind: str
     identity: int
+    childless: bool
 
 
 class Origin(NamedTuple):

@@ -104,11 +104,15 @@ class Observer:
             module = frame.f_locals["self"]
             if not self._calls:
                 self._module_names = {id(member): name for name, member in module.named_modules()}
-            kind = type(module).__name__
-            self._calls.append((frame, Call(self._module_names.get(id(module)) or kind, kind, id(module))))
+            kind, childless = type(module).__name__, next(module.children(), None) is None
+            self._calls.append((frame, Call(self._module_names.get(id(module)) or kind, kind, id(module), childless)))
         return tuple(call for _, call in self._calls)
 
-    # The engine calls the three methods below on the innermost observer.
+    # The engine calls the methods below on the innermost observer.
+
+    def mark(self, node: Node) -> None:
+        """Note the origin of a node that no op made, such as a write's."""
+        note_on(node).origin = self.origin()
 
     def apply(self, op: Any, inputs: Sequence, arrays: list, parents: list, params: dict) -> Any:
         application = Application(op, inputs, arrays, params, self.origin())

@@ -1,12 +1,21 @@
 """Numbers and tables, for terminals and for notebooks."""
 
 import html
+import importlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 # Keeps notebooks from reading what lies between two dollar signs as mathematics.
 NO_MATHS = 'class="tex2jax_ignore mathjax_ignore"'
 MOST_ROWS = 200
+
+
+def plotting_package(name: str) -> Any:
+    """A module of the `plots` extra, or an error that says how to get it."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"pictures need {name}: pip install 'tapegrad[plots]', or print the text") from error
 
 
 def printable(text: Any) -> str:

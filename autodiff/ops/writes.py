@@ -131,6 +131,8 @@ def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ())
             return
         params = steps, [wrap(index) for index in key]
         set_history(base, Node(_WRITE, (base._node, value._node), (), params, base.shape, base.dtype))
+        if mode.observers:
+            mode.observers[-1].mark(base._node)
         if base._storage is None:
             return
         storage = base._storage

@@ -1,0 +1,98 @@
+"""Keeping what a picture of the graph needs and the tape does not: labels, values, gradients and modules."""
+
+import gc
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autodiff.autograd.engine import RemovableHandle
+from autodiff.core.primitive import Primitive
+from autodiff.core.storage import refresh
+from autodiff.core.tape import Node
+from autodiff.core.tensor import Tensor
+from autodiff.inspection.notes import Origin, note_of, note_on, number_in
+from autodiff.inspection.observer import Application, Observer, tensors_in
+
+
+def _keep_numbers(tensor: Tensor) -> None:
+    """If a tensor is one number that an op made, let its node remember it and, later, its gradient."""
+    node, value = tensor.grad_fn, number_in(tensor)
+    if node is not None and value is not None and (note := note_on(node)).value is None:
+        note.value = value
+        RemovableHandle(node.hooks, note.keep_gradient)  # type: ignore[arg-type]
+
+
+def label(tensor: Tensor, name: str) -> Tensor:
+    """Name a tensor in `tape` and `draw`, and return it. Its node keeps the name, and a scalar's value and gradient."""
+    if not isinstance(tensor, Tensor) or not isinstance(name, str):
+        raise TypeError(f"label: expected a tensor and a string, got {type(tensor).__name__} and {name!r}")
+    refresh(tensor)
+    vars(tensor)["label"] = name
+    if tensor._node is not None:
+        note_on(tensor._node).label = name
+        _keep_numbers(tensor)
+    return tensor
+
+
+class watch(Observer):
+    """Ops in this block remember their line and module, and scalars their value and gradient, for `tape` and `draw`."""
+
+    def on_op(self, application: Application, proceed: Callable[[], Any]) -> Any:
+        result = proceed()
+        constants = tuple(
+            (vars(x).get("label", ""), x.shape, number_in(x))
+            for x in tensors_in(application.inputs)
+            if x._node is None and (not x.shape or "label" in vars(x))
+        )
+        for output in tensors_in(result):
+            if output._node is not None:
+                note_on(output._node).constants = constants
+                _keep_numbers(output)
+        return result
+
+
+class Facts(NamedTuple):
+    """All that is known of a node. `value` and `gradient` are numbers or None."""
+
+    label: str
+    value: Any
+    gradient: Any
+    origin: Origin | None
+    constants: tuple
+
+
+def nodes_behind(roots: list[Node]) -> list[Node]:
+    """`roots` and every node that they depend on, in the order of recording."""
+    seen, stack = set(roots), list(roots)
+    while stack:
+        fresh = set(filter(None, stack.pop().parents)) - seen
+        seen |= fresh
+        stack += fresh
+    return sorted(seen, key=lambda node: node.number)
+
+
+def _saved_scalars(nodes: list[Node]) -> dict[Node, Any]:
+    """The values of the scalars that rules have saved, until backward frees them."""
+    found: dict[Node, Any] = {}
+    for node in nodes:
+        if isinstance(node.op, Primitive) and node.saved:
+            pairs = zip((*node.parents, node), node.saved, strict=False)
+            found |= {maker: value.item() for maker, value in pairs if isinstance(value, np.generic)}
+    return found
+
+
+def facts_of(roots: list[Node], labels: Mapping[str, Any] | None) -> dict[Node, Facts]:
+    """The facts of each node behind `roots`: from its note, and from its tensor if that still exists."""
+    nodes = nodes_behind(roots)
+    # Nodes do not refer to their tensors, so the only way back is to look through all of them.
+    alive = {getattr(x, "_node", None): x for x in gc.get_objects() if issubclass(type(x), Tensor)}
+    given = {x._node: str(name) for name, x in reversed(dict(labels or {}).items()) if isinstance(x, Tensor)}
+    facts, saved = {}, _saved_scalars(nodes)
+    for node in nodes:
+        note, tensor = note_of(node), alive.get(node)
+        name = given.get(node) or note.label or str(getattr(tensor, "label", ""))
+        value = saved.get(node, number_in(tensor)) if note.value is None else note.value
+        gradient = number_in(getattr(tensor, "_grad", None)) if note.gradient is None else note.gradient
+        facts[node] = Facts(name, value, gradient, note.origin, note.constants)
+    return facts

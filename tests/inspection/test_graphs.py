@@ -1,0 +1,156 @@
+import gc
+import weakref
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import autodiff as ad
+import nn
+
+AWKWARD = "<a> & \"$b$\" 'c'"
+
+
+def leaf(values):
+    return ad.tensor(values, requires_grad=True)
+
+
+def texts(drawing):
+    return [element.text for element in ElementTree.fromstring(drawing.svg()).findall(".//{*}text")]
+
+
+def titles(drawing):
+    return [box.lines[0] for box in drawing.boxes]
+
+
+def tangled(x, cell):
+    """Masks, slices, writes, several outputs and a weight that serves in a loop."""
+    y = ad.where(x > 0, x.sqrt(), x * 2)
+    y[0] += x[1]
+    state = None
+    for row in y:
+        state = cell(row[None], state)
+    return state[0].sum() + state[1].max() + (x * 1j).exp().abs().sum()
+
+
+def test_stepping_gives_the_gradients_of_backward():
+    x, cell = leaf([[0.0, -1.0], [2.0, 3.0], [1.0, -2.0]]), nn.LSTMCell(2, 3)
+    y, leaves = tangled(x, cell), [x, *cell.parameters()]
+    tape = ad.tape(y)
+    rows = [step.row for step in tape.steps() if repr(step)]
+    assert rows == sorted(set(rows), reverse=True) and tape.step() is None
+    for tensor, expected in zip(leaves, ad.autograd.grad(y, leaves), strict=True):
+        np.testing.assert_allclose(tensor.grad.numpy(), expected.numpy(), rtol=1e-6)
+    assert texts(ad.draw(tape)) and "recurrent" in str(tape)
+
+
+def test_a_step_does_one_node():
+    a, b = leaf(2.0), leaf(5.0)
+    tape = ad.tape(a * b + a, labels={"a": a, "ignored": 3})
+    assert [(row["label"], row["op"], row["value"]) for row in tape.table().rows[::3]] == [
+        ("a", "leaf", 2),
+        ("", "add", 12),
+    ]
+    assert [tape.step().inputs[0].item() for _ in range(2)] == [1, 6]
+    assert a.grad is None and b.grad is None
+    assert tape.step().op == "leaf" and b.grad == 2 and a.grad is None
+
+
+def test_a_freed_graph_lists_but_does_not_step():
+    y = leaf(1.0).exp()
+    y.backward()
+    tape = ad.tape(y)
+    assert len(tape) == 2
+    for message in ("freed", "earlier step failed"):
+        with pytest.raises(RuntimeError, match=message):
+            tape.step()
+
+
+def test_scalars_show_labels_values_and_gradients(tmp_path):
+    with ad.watch():
+        a = ad.label(leaf(2.0), AWKWARD)
+        y = ad.label(a * 3, "triple\0").square()
+    assert {AWKWARD, r"triple\x00 = mul", "value 6", "value 36", "3"} <= set(texts(ad.draw(y)))
+    assert "grad" not in str(ad.draw(y))
+    y.backward()
+    assert {"grad 1", "grad 12", "grad 36"} <= set(texts(ad.draw(y)))
+    assert "&lt;a&gt; &amp;" in ad.tape(y)._repr_html_() and AWKWARD in str(ad.tape(y))
+    ad.draw(y).save(tmp_path / "y.svg")
+    assert ElementTree.parse(tmp_path / "y.svg").getroot().tag.endswith("svg")
+
+
+def test_a_label_leaves_hooks_working_and_removable():
+    x = leaf(1.0)
+    y = x * 2
+    handle = y.register_hook(lambda g: g * 10)
+    ad.label(y, "y").backward(retain_graph=True)
+    handle.remove()
+    y.backward()
+    assert x.grad == 22
+
+
+def test_a_watched_graph_goes_without_the_collector():
+    gc.disable()
+    try:
+        with ad.watch(), ad.profile():
+            hidden = nn.Linear(3, 3)(ad.ones(3)).exp()
+            y, saved = hidden.sum(), weakref.ref(hidden._data)
+            y.backward(retain_graph=True)
+        del hidden, y
+        assert saved() is None
+    finally:
+        gc.enable()
+
+
+class InPlaceBlock(nn.Module):
+    def __init__(self):
+        self.linear, self.relu = nn.Linear(3, 3), nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        y = self.linear(x)
+        y += x
+        y[0] = 0
+        return self.relu(y)
+
+
+def test_writes_fold_with_their_module():
+    model = nn.Sequential(InPlaceBlock(), InPlaceBlock())
+    assert titles(ad.draw(model, ad.ones(2, 3), depth=1)) == ["input", "0: InPlaceBlock", "1: InPlaceBlock"]
+
+
+def test_a_resnet_folds_and_is_left_unchanged():
+    model, x = nn.Sequential(*(nn.BasicBlock(2, 2) for _ in range(8))), ad.randn(2, 2, 4, 4)
+    assert titles(ad.draw(model, x)) == ["input", *(f"{i}: BasicBlock" for i in range(8))]
+    assert titles(ad.draw(model, x, depth=9, max_boxes=500)).count("conv") == 16
+    assert model[0].bn1.num_batches_tracked == 0 and not hasattr(x, "label")
+    assert "… 44 earlier boxes" in texts(ad.draw(model(x), max_boxes=12))
+
+
+def test_loops_roll_up():
+    cell, w = nn.LSTMCell(2, 2), leaf(0.5)
+
+    def run(steps):
+        h = c = ad.zeros(1, 2)
+        for _ in range(steps):
+            h, c = cell((h * w).tanh(), (h, c))
+        return h
+
+    assert titles(ad.draw(run, 3)).count("LSTMCell") == 3
+    assert {"LSTMCell ×200 ↺", "tanh ×200"} <= set(texts(ad.draw(run, 200)))
+
+
+def test_separate_graphs_and_lone_leaves():
+    assert {"exp", "sin"} <= set(texts(ad.draw([leaf(1.0).exp(), leaf(1.0).sin()])))
+    assert texts(ad.draw(leaf([1.0, 2.0]))) == ["leaf", "(2,)"]
+
+
+def test_bad_arguments():
+    for show in (ad.draw, ad.tape):
+        with pytest.raises(RuntimeError, match="does not require grad"):
+            show(ad.ones(2))
+        with pytest.raises(TypeError, match="must be a tensor"):
+            show(3)
+    with pytest.raises(ValueError, match="max_boxes"):
+        ad.draw(leaf(1.0), max_boxes=0)
+    with pytest.raises(ValueError, match="must end in"):
+        ad.draw(leaf(1.0)).save("graph.png")
