@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 from autodiff.core.tape import Node
-from autodiff.inspection.notes import Call
+from autodiff.inspection.notes import Call, maker
 from autodiff.inspection.text import short
 from autodiff.inspection.watching import Facts
 
@@ -24,11 +24,6 @@ def _contents(shape: Any, value: Any) -> str:
     if type(shape) is int:
         return f"{shape} outputs"
     return str(shape or "scalar") if value is None else f"value {short(value)}"
-
-
-def _is_output(node: Node) -> bool:
-    """Whether a node only picks one of an op's several outputs."""
-    return len(node.parents) == 1 and node.parents[0] is not None and type(node.parents[0].shape) is int
 
 
 @dataclasses.dataclass
@@ -61,7 +56,7 @@ class Folding:
         return last.number if last.op else self._last_uses.get(last, last.number) - 0.5
 
     def _key(self, node: Node) -> Hashable:
-        node = node.parents[0] if _is_output(node) else node
+        node = maker(node)
         call, origin = self._call(node), self.facts[node].origin
         if not self.rolled or origin is None:
             return call or node
@@ -102,12 +97,12 @@ class Folding:
 
     def _feeds_itself(self, nodes: list[Node]) -> bool:
         """Whether one of the calls or ops in a box uses the result of another."""
-        runs = {node: self._call(node) or (node.parents[0] if _is_output(node) else node) for node in nodes}
+        runs = {node: self._call(node) or maker(node) for node in nodes}
         return any(runs.get(parent, run) is not run for node, run in runs.items() for parent in node.parents)
 
     def _fill(self, box: Box, nodes: list[Node], gradients: Mapping[Node, str] | None, hidden: list[Node]) -> None:
         call, last = self._call(nodes[0]), nodes[-1]
-        facts, ops = self.facts[last], [node for node in nodes if not _is_output(node)]
+        facts, ops = self.facts[last], [node for node in nodes if maker(node) is node]
         title = last.name() if call is None else call.kind if call.name == call.kind else f"{call.name}: {call.kind}"
         if facts.label:
             title = f"{facts.label} = {title}" if last.op else facts.label

@@ -64,6 +64,12 @@ def number_in(tensor: Tensor | None) -> Any:
     return tensor._data.item() if tensor is not None and tensor._trace is None and tensor._data.size == 1 else None
 
 
+def maker(node: Node) -> Node:
+    """The node of the op itself: `node`, unless that only picks one of the op's several outputs."""
+    parent = node.parents[0] if len(node.parents) == 1 else None
+    return parent if parent is not None and type(parent.shape) is int else node
+
+
 def note_of(node: Node) -> Note:
     """The node's note, or a blank one."""
     return node.hooks.note if isinstance(node.hooks, _NotedHooks) else Note()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 from autodiff.core.modes import computed, intercepted, mode, using
 from autodiff.core.tape import Node
 from autodiff.core.tensor import Tensor
-from autodiff.inspection.notes import Call, Origin, note_on
+from autodiff.inspection.notes import Call, Origin, maker, note_on
 from autodiff.transforms.trees import leaves
 
 _LIBRARY = {"autodiff", "nn", "optim", "contextlib"}
@@ -123,9 +123,7 @@ class Observer:
             result = proceed()
         for output in tensors_in(result):
             if output._node is not None:
-                # An op with several outputs has a node of its own behind theirs.
-                for node in (output._node, *(output._node.parents if type(result) is tuple else ())):
-                    note_on(node).origin = application.origin
+                note_on(output._node).origin = note_on(maker(output._node)).origin = application.origin
         return result
 
     def run(self, name: str, function: Callable, arrays: Sequence) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from autodiff.core.tape import Node
-from autodiff.inspection.notes import note_of
+from autodiff.inspection.notes import maker, note_of
 from autodiff.inspection.observer import Application, Observer, Sweep, tensors_in
 from autodiff.inspection.text import Table, Tabular
 from autodiff.kernels import general
@@ -92,8 +92,7 @@ class profile(Observer, Tabular):
     def on_op(self, application: Application, proceed: Callable[[], Any]) -> Any:
         result, costs = self._timed(proceed, application.op.name, application.origin.module, backward=False)
         outputs = tensors_in(result)
-        node = next((output._node for output in outputs if output._node), None)
-        node = node.parents[0] if node and type(result) is tuple else node
+        node = next((maker(output._node) for output in outputs if output._node), None)
         for cost in costs:
             cost.made += _bytes([output._data for output in outputs], application.arrays)
             cost.saved += _bytes(node.saved) if node else 0
