@@ -48,6 +48,9 @@ ROW_BLOCK = 96
 COLUMN_BLOCK = 384
 # With fewer rows than this, packing the right operand costs more than it saves.
 PACKING_ROWS = 48
+# With at most this many rows or columns, and at least this depth, dot products read both operands where they lie.
+DOT_LINES = 6
+DOT_DEPTH = 64
 
 # A thread with so few samples, and more recurrent weights than this for each, waits on memory: threads then share out
 # the hidden units instead, so that each reads only part of the weights.
@@ -62,6 +65,15 @@ GROUP_GAP = 2048
 CONV_SLAB_BYTES = 320 << 10
 CONV_IMAGE_BYTES = 256 << 10
 CONV_ROWS = 192
+# Images are read ahead in order unless their memory, gaps included, is over this multiple of their size.
+WARMED_GAPS = 2
+# A layer with fewer bytes of images is likely to find them in the cache.
+WARMED_BYTES = 1 << 20
+# A dense layer gains only from reading ahead a source that is over this multiple of its target.
+WARMED_EXCESS = 2
+# Groups with at most this many channels on each side share vectors, if there are this many. Each size is compiled.
+SMALL_GROUP = 8
+MANY_GROUPS = 4
 # Packing a slab of weights costs as much as using it on this many positions.
 CONV_PACKING_ROWS = 32
 # An input with no more channels is read in whichever layout it has.
@@ -82,6 +94,9 @@ WINOGRAD_FILL = 6
 # Its blocks, as (channels, columns, tiles): where a thread spreads each slab once, and where once per block of tiles.
 WINOGRAD_HELD_BLOCK = (128, 128, 48)
 WINOGRAD_PASSING_BLOCK = (64, 64, 128)
+# With so many channels on the wider side, only a block of this many tiles fits the L2 cache beside the slab.
+WINOGRAD_MIDDLING_CHANNELS = range(32, 65)
+WINOGRAD_MIDDLING_TILES = 24
 # A block's tiles are a multiple of this, to fill the register tiles.
 WINOGRAD_TILE_UNIT = 8
 # Spreading a slab costs as much as using it on this many tiles.

@@ -3,8 +3,8 @@ import pytest
 
 from autodiff import kernels
 from autodiff.kernels import buffers, cores, tuning
-from autodiff.kernels.cpu import direct_convolution, winograd
-from autodiff.kernels.cpu.plans import Plan
+from autodiff.kernels.cpu import direct_convolution, warming, winograd
+from autodiff.kernels.cpu.plans import Plan, describe
 from autodiff.kernels.geometry import Convolution
 from autodiff.kernels.reference import convolution as reference
 
@@ -61,7 +61,7 @@ def check(draw, close, rng):
         {"CONV_REGIONS": 0},
         {"WIDENING_GAIN": 0.1, "WIDENING_COST": 0},
         {"SWAPPING_GAIN": 0},
-        {"CONV_SLAB_BYTES": 1, "CONV_ROWS": 8, "CONV_IMAGE_BYTES": 1},
+        {"CONV_SLAB_BYTES": 1, "CONV_ROWS": 8, "CONV_IMAGE_BYTES": 1, "WARMED_BYTES": 0},
     ],
     ids=["as tuned", "framed in zeros", "widened", "swapped", "smallest blocks"],
 )
@@ -83,6 +83,28 @@ def test_winograd_with_any_padding_and_channels(check, draw, rng, monkeypatch):
         geometry = square(1, winograd=True)._replace(input_size=tuple(size), padding=tuple(map(tuple, padding)))
         channels = rng.choice([16, 17, 32, 47, 64, 70, 131], 2).tolist()
         check(geometry, *operands(draw, geometry, int(rng.choice([1, 2, 3, 12])), *channels))
+
+
+@pytest.mark.parametrize("dtype", [np.dtype(np.float32)])
+def test_winograd_on_volumes_with_any_taps_along_the_depth(check, draw, rng, monkeypatch):
+    monkeypatch.delattr(direct_convolution, "_launch")
+    for _ in range(20):
+        taps, gap, before, after = rng.integers((1, 1, 0, 0), (5, 3, 5, 5)).tolist()
+        depth = max(1, gap * (taps - 1) - before - after) + int(rng.integers(1, 4))
+        padding = ((before, after), (1, 1), (2, 0))
+        geometry = Convolution((depth, 8, 7), (taps, 3, 3), (1, 1, 1), padding, (gap, 1, 1), 1, True)
+        check(geometry, *operands(draw, geometry, int(rng.integers(1, 3)), *rng.choice([16, 21, 50], 2).tolist()))
+
+
+@pytest.mark.parametrize(("channels", "filters"), [(4, 4), (3, 2)])
+def test_small_groups_that_share_vectors_stay_apart(check, draw, channels, filters):
+    for groups, stride in (4, 1), (7, 2), (41, 1), (203, 2):
+        geometry = square(5, stride=stride, groups=groups, winograd=True)
+        x, weight, g = operands(draw, geometry, 2, groups * channels, groups * filters)
+        check(geometry, x, weight, g)
+        x[:, channels] = np.nan
+        spoiled = np.isnan(kernels.conv(x, weight, None, geometry=geometry)).any((0, 2, 3))
+        assert np.flatnonzero(spoiled).tolist() == list(range(filters, 2 * filters))
 
 
 @pytest.mark.parametrize(
@@ -132,6 +154,15 @@ def test_a_kernel_as_long_as_its_input(check, draw):
 def test_an_input_that_is_all_padding(check, draw):
     geometry = square(0, padding=2)
     check(geometry, *operands(draw, geometry, 2, 3, 5))
+
+
+def test_warming_stays_inside_any_view(draw, rng):
+    whole = draw(4, 6, 5, 7, order=(0, 2, 3, 1))
+    assert warming.extent(describe(1, whole)) == whole.size
+    for _ in range(200):
+        view = whole[tuple(slice(*rng.choice([(0, 9, 1), (1, 4, 1), (0, 9, 2), (3, 0, -1)])) for _ in range(4))]
+        room = np.lib.array_utils.byte_bounds(view)[1] - view.ctypes.data
+        assert warming.extent(describe(1, view)) * view.itemsize <= room
 
 
 @pytest.mark.parametrize("groups", [1, 20])

@@ -25,6 +25,13 @@ def test_several_blocks_each_way(draw, close, orders):
     close(kernels.matmul(a, b), reference.matmul(*wide(a, b)))
 
 
+@pytest.mark.parametrize(("m", "n"), [(1, 1), (1, 103), (6, 9), (42, 1), (37, 5)])
+def test_few_rows_or_columns_against_a_transposed_matrix(draw, close, m, n):
+    x, weight, bias = draw(3, m, 211, order=(0, 1, 2)), draw(n, 211, order=(0, 1)), draw(n)
+    close(kernels.matmul(x, weight.T), reference.matmul(*wide(x, weight.T)))
+    close(kernels.linear(x[0, ::-1], weight, bias), reference.linear(*wide(x[0, ::-1], weight, bias)))
+
+
 def test_reversed_sliced_and_broadcast_operands(draw, close):
     a, b = draw(40, 60)[::-2, ::3], np.broadcast_to(draw(20, 1), (20, 37))
     close(kernels.matmul(a, b), reference.matmul(*wide(a, b)))

@@ -108,12 +108,13 @@ def import_line(named: Any, alias: str) -> str:
     return f"from {named.__module__} import {named.__name__} as {alias}\n"
 
 
-def routine(function: Any, *parameters: Any) -> int:
+def routine(function: Any, *parameters: Any, constants: tuple[int, ...] = ()) -> int:
     """The address of a kernel function, for `call`: compiled once, however many kernels use it.
 
-    A parameter is `int`, or the dtype that a pointer points to.
+    A parameter is `int`, or the dtype that a pointer points to. `constants` are compiled in, as the last arguments.
     """
     kinds = ", ".join(repr("int" if kind is int else str(kind)) for kind in parameters)
     names = ", ".join(f"x{i}" for i in range(len(parameters)))
-    source = f"{import_line(function, 'body')}@entry_point({kinds})\ndef entry({names}):\n    body({names})\n"
+    given = ", ".join([names, *map(str, constants)])
+    source = f"{import_line(function, 'body')}@entry_point({kinds})\ndef entry({names}):\n    body({given})\n"
     return build(function.__name__, source)

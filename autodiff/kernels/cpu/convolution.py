@@ -3,14 +3,14 @@
 from types import ModuleType
 
 from autodiff.kernels import buffers
-from autodiff.kernels.cpu import direct_convolution, winograd
+from autodiff.kernels.cpu import direct_convolution, volumes, winograd
 from autodiff.kernels.cpu.copying import add_copy, add_zeros, dense
 from autodiff.kernels.cpu.plans import Buffer, Plan, planner
 from autodiff.kernels.geometry import Convolution
 
 
 def _method(source: Buffer, target: Buffer, geometry: Convolution) -> ModuleType:
-    return winograd if winograd.suits(source, target, geometry) else direct_convolution
+    return next((fast for fast in (winograd, volumes) if fast.suits(source, target, geometry)), direct_convolution)
 
 
 def _apply(

@@ -1,7 +1,7 @@
 """Convolution of any geometry, as products of patches with slabs of the weight that stay in the L2 cache.
 
-The weight gradient is the same product with positions and depth swapped. A depthwise layer counts as one group with
-one channel, on the tile's channelwise form.
+The weight gradient is the same product with positions and depth swapped. A depthwise layer, or one of small groups,
+counts as one group with every column, on the tile's channelwise form.
 """
 
 import math
@@ -12,7 +12,7 @@ import numpy as np
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu import patches, widening
 from autodiff.kernels.cpu.compiler import kernel, share
-from autodiff.kernels.cpu.copying import channels_adjacent, copy_routine
+from autodiff.kernels.cpu.copying import channels_adjacent, copy_routine, dense
 from autodiff.kernels.cpu.patches import (
     BLOCK_WORDS,
     POSITIONS,
@@ -29,6 +29,7 @@ from autodiff.kernels.cpu.pointers import address_of, call, null
 from autodiff.kernels.cpu.slabs import Slabs, best_portions, even_block, pack, summed, unpack
 from autodiff.kernels.cpu.tile import PANEL_VECTORS, panel_width, product_routine
 from autodiff.kernels.cpu.vectors import lanes, lanes_of
+from autodiff.kernels.cpu.warming import extent, warm
 from autodiff.kernels.geometry import Convolution
 
 
@@ -38,7 +39,7 @@ def convolve(
 ) -> None:
     """Fill the target from source and weight; or, if `learning`, one weight per portion from source and target."""
     (product, copy), (sources, weights, bias, targets, scratch, zero) = routines, operands
-    blocks, tables, bounds, channel_step, column_step = layout
+    blocks, tables, reaches, bounds, channel_step, (reads, writes) = layout
     width, pitch, across = PANEL_VECTORS * lanes(bias), s.column_block, (s.columns - 1) // s.column_block + 1
     slab = scratch + part * s.channel_block * s.taps * pitch
     first, stop = share(s.portions * groups * across, part, parts)
@@ -48,7 +49,7 @@ def convolve(
         weight = weights + (piece // across if learning else group) * s.channels * s.columns * s.taps
         for c in range(0, s.channels, s.channel_block):
             channels = min(s.channel_block, s.channels - c)
-            source = sources + ((group * s.channels + c) * channel_step + j * column_step)
+            source = sources + ((group * s.channels + c) * channel_step + j // writes * reads)
             start = bias + column if c == 0 and address_of(bias) else null(bias)
             if learning:
                 call(copy, zero, 0, 0, slab, pitch, channels * s.taps, pitch)
@@ -56,6 +57,8 @@ def convolve(
                 pack(copy, weight, slab, c, j, s)
             for index in range(bounds[portion], bounds[portion + 1]):
                 block = blocks + index * BLOCK_WORDS
+                warm(sources, reaches[2 * index], reaches[2 * index + 2])
+                warm(targets, reaches[2 * index + 1], reaches[2 * index + 3])
                 a, target = source + block[SOURCE], targets + (block[TARGET] + column)
                 a_rows, a_depth = tables + block[SOURCE_ROWS], tables + block[SOURCE_DEPTH]
                 target_rows, slab_rows = tables + block[TARGET_ROWS], tables + block[WEIGHT_DEPTH]
@@ -96,13 +99,44 @@ def _slabs(plan: Plan, layer: _Layer, groups: int, channels: int, columns: int) 
     return parts, Slabs(channels, columns, taps, layer.transposed, channel_block, column_block, portions)
 
 
+def _channelwise(source: Buffer, target: Buffer, groups: int) -> tuple[int, ...]:
+    """The channels that each group reads and writes, if several groups are to share a vector."""
+    reads, writes, unit = source.shape[1] // groups, target.shape[1] // groups, lanes_of(source.dtype)
+    small = reads <= min(tuning.SMALL_GROUP, 4 * writes) and writes <= tuning.SMALL_GROUP and unit // 2 % writes == 0
+    return (reads, writes) if groups > 1 and small and (reads == writes == 1 or groups >= tuning.MANY_GROUPS) else ()
+
+
+def _warmed(layer: _Layer, slabs: Slabs, learning: bool) -> tuple[int, int]:
+    """How much of the source and of the target to warm. Only a slab that uses every position and channel gains."""
+    source, target, axes, groups, _ = layer
+    if (source.size + target.size) * source.dtype.itemsize < tuning.WARMED_BYTES:
+        return 0, 0
+    every_column = slabs.column_block >= target.shape[1]
+    every_channel = slabs.channel_block >= slabs.channels and (groups == 1 or every_column)
+    every_position = all(axis.times <= len(axis.shifts) for axis in axes)
+    # Otherwise the products hide the waiting: they store in order, and use each line that they load many times.
+    waits = learning or groups > 1
+    reads_most = waits or extent(source) > tuning.WARMED_EXCESS * target.size
+    return extent(source) * (every_channel and every_position and reads_most), extent(target) * (every_column and waits)
+
+
+def _most_rows(layer: _Layer, portions: int, parts: int) -> int:
+    """The most positions in a block. It fits the cache, and portions come out even when each has several."""
+    rows, most = layer.target.size // layer.target.shape[1], tuning.CONV_ROWS
+    row_bytes = (layer.source.size + layer.target.size) * layer.target.dtype.itemsize // rows
+    fair_rows = most if portions > parts else rows // (8 * portions - 7)
+    return min(most, max(most // 8, fair_rows), max(most // 2, tuning.CONV_IMAGE_BYTES // row_bytes))
+
+
 def _launch(plan: Plan, layer: _Layer, weight: Buffer, bias: Buffer | None, learning: bool) -> None:
     source, target, axes, groups, _ = layer
     dtype, channels, columns = source.dtype, source.shape[1] // groups, target.shape[1] // groups
-    depthwise = groups > 1 and channels == columns == 1
-    if depthwise:
-        groups, columns = 1, groups
-    if depthwise or source.shape[1] > tuning.CONV_FEW_CHANNELS:
+    if channelwise := _channelwise(source, target, groups):
+        if layer.transposed and channels * columns > 1:
+            by_group = weight.view((groups, channels, columns, weight.size // (groups * channels * columns)))
+            weight, layer = dense(plan, by_group, (0, 2, 1, 3)), layer._replace(transposed=False)
+        groups, columns = 1, target.shape[1]
+    if channelwise or source.shape[1] > tuning.CONV_FEW_CHANNELS:
         source = channels_adjacent(plan, source)
     most_regions = tuning.CONV_REGIONS * math.prod(axis.over for axis in axes)
     runs = patches.runs(source, target, axes, most_regions + 1)
@@ -113,14 +147,12 @@ def _launch(plan: Plan, layer: _Layer, weight: Buffer, bias: Buffer | None, lear
     parts, slabs = _slabs(plan, layer, groups, channels, columns)
     packed = (slabs.channel_block, *(len(axis.shifts) for axis in axes), slabs.column_block)
     bundle = math.gcd(channels, slabs.channel_block)
-    # Portions come out even when each has several blocks.
-    fair_rows = target.size // target.shape[1] // (8 * slabs.portions - 7)
-    most_rows = (
-        tuning.CONV_ROWS if slabs.portions > parts else min(tuning.CONV_ROWS, max(tuning.CONV_ROWS // 8, fair_rows))
-    )
-    blocks, tables = patches.tabulate(source, target, runs, packed, bundle, most_rows)
-    layout = *map(plan.table, (blocks, tables, patches.divide(blocks, slabs.portions))), source.strides[1], depthwise
-    routines = product_routine(dtype, tables=True, channelwise=depthwise), copy_routine(dtype)
+    most_rows = _most_rows(layer, slabs.portions, parts)
+    blocks, tables, reaches = patches.tabulate(source, target, runs, packed, bundle, most_rows)
+    reaches = np.minimum(reaches, _warmed(layer._replace(source=source), slabs, learning))
+    bounds = patches.divide(blocks, slabs.portions)
+    layout = *map(plan.table, (blocks, tables, reaches, bounds)), source.strides[1], channelwise or (0, 1)
+    routines = product_routine(dtype, tables=True, channelwise=channelwise), copy_routine(dtype)
     scratch, zero = plan.scratch((parts, *packed), dtype), plan.table([0], dtype)
     with summed(plan, weight, slabs.portions if learning else 1) as weights:
         operands = source, weights, bias or Buffer.absent(dtype), target, scratch, zero
@@ -159,7 +191,8 @@ def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: 
     """Add to a plan the gradient of a convolution's weight, into `dw` in C order."""
     # The transpose has the same gradient, with the channels of x in the lanes of the vectors instead of those of g.
     x_cost, g_cost = (widening.lane_cost(images.shape[1] // geometry.groups, dw.dtype) for images in (x, g))
-    transposed = x_cost * tuning.SWAPPING_GAIN < g_cost
+    channelwise = _channelwise(x, g, geometry.groups) or _channelwise(g, x, geometry.groups)
+    transposed = x_cost * tuning.SWAPPING_GAIN < g_cost and not channelwise
     source, target = (g, x) if transposed else (x, g)
     axes = patches.axes_of(geometry, transposed)
     layer = _Layer(source, channels_adjacent(plan, target), axes, geometry.groups, transposed)

@@ -12,7 +12,7 @@ from autodiff.kernels.cpu.plans import Buffer, Plan, planner
 from autodiff.kernels.cpu.pointers import Pointer, address_of, call, null
 from autodiff.kernels.cpu.reductions import add_sum
 from autodiff.kernels.cpu.tile import PANEL_VECTORS, TILE_ROWS, panel_width, product_routine
-from autodiff.kernels.cpu.vectors import lanes, lanes_of
+from autodiff.kernels.cpu.vectors import Vector, lanes, lanes_of, lanewise, load, load_each, splat, total
 from autodiff.kernels.tuning import ROW_BLOCK
 
 
@@ -84,6 +84,54 @@ def multiply(
                     call(product, rows, a_row, a_depth, columns, b_depth, b_panel, target, p.c_row, m, n, k, start, add)
 
 
+@lanewise
+def _add_products(sums: tuple, vectors: tuple, factor: Vector) -> tuple:
+    return tuple(old + vector * factor for old, vector in zip(sums, vectors, strict=True))
+
+
+@lanewise
+def _totals(sums: tuple) -> tuple:
+    return tuple(total(item) for item in sums)
+
+
+@kernel
+def dot_lines(
+    part: int, parts: int, operands: tuple, bias: Pointer, axes: Pointer, sizes: tuple, steps: tuple, add: bool
+) -> None:
+    """Stream B's columns once, four at a time, past the few rows of A. Both are contiguous along the depth."""
+    (matrices, m, n, k), (a_row, b_column, c_row, c_column, bias_row, bias_column) = sizes, steps
+    across, zero = (n + 3) // 4, splat(bias, 0)
+    first, stop = share(matrices * across, part, parts)
+    for piece in range(first, stop):
+        matrix, j = piece // across, piece % across * 4
+        a = operands[0] + locate(matrix, axes, 0, 3)
+        b = operands[1] + locate(matrix, axes, 1, 3) + j * b_column
+        c = operands[2] + locate(matrix, axes, 2, 3)
+        last = n - 1 - j
+        columns = 0 * last, min(1, last) * b_column, min(2, last) * b_column, min(3, last) * b_column
+        for i in range(m):
+            sums = zero, zero, zero, zero
+            for d in range(0, k, lanes(a)):
+                sums = _add_products(sums, load_each(b + d, columns, k - d), load(a + i * a_row + d, k - d))
+            totals = _totals(sums)
+            for at in range(j, min(j + 4, n)):
+                value, target = totals[at - j], c + i * c_row + at * c_column
+                if address_of(bias):
+                    value += bias[i * bias_row + at * bias_column]
+                target[0] = target[0] + value if add else value
+
+
+def _add_dots(plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer, add: bool) -> None:
+    """`add_product` for broadcast operands, of which one has few lines."""
+    bias_steps = (0, 1)
+    if c.shape[-2] > c.shape[-1]:
+        c, a, b, bias_steps = _transposed(c), _transposed(b), _transposed(a), (1, 0)
+    *stack, m, n = c.shape
+    sizes, steps = (math.prod(stack), m, n, a.shape[-1]), (a.strides[-2], b.strides[-1], *c.strides[-2:], *bias_steps)
+    parts = plan.parts(c.size * a.shape[-1] * TILE_ROWS, tuning.PRODUCTS_PER_PART)
+    plan.launch(dot_lines, parts, (a, b, c), bias, axes_table(plan, (a, b, c), range(len(stack))), sizes, steps, add)
+
+
 def _transposed(x: Buffer) -> Buffer:
     return x.permute(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
 
@@ -95,6 +143,10 @@ def add_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None
     *stack, m, n = c.shape
     k, dtype, width, matrices = a.shape[-1], c.dtype, panel_width(c.dtype), math.prod(stack)
     a, b = a.broadcast((*stack, m, k)), b.broadcast((*stack, k, n))
+    bias = dense(plan, bias) if bias else Buffer.absent(dtype)
+    if min(m, n) <= tuning.DOT_LINES and k >= tuning.DOT_DEPTH and a.strides[-1] == b.strides[-2] == 1:
+        _add_dots(plan, c, a, b, bias, add)
+        return
     parts = plan.parts(matrices * max(m, TILE_ROWS) * max(n, lanes_of(dtype)) * k, tuning.PRODUCTS_PER_PART)
     pieces, panels = parts // math.gcd(parts, matrices), -(-n // width)
 
@@ -114,7 +166,6 @@ def add_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None
     strides = (a.strides[-2], a.strides[-1], b.strides[-2], b.strides[-1], c.strides[-2])
     product = Product(matrices, m, n, k, *strides, *blocking)
     routines, axes = (product_routine(dtype), copy_routine(dtype)), axes_table(plan, (a, b, c), range(len(stack)))
-    bias = dense(plan, bias) if bias else Buffer.absent(dtype)
     plan.launch(multiply, parts, routines, (a, b, c), bias, plan.scratch((parts, size), dtype), axes, product)
 
 

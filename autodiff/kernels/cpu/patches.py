@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autodiff.kernels import buffers, tuning
+from autodiff.kernels import buffers
 from autodiff.kernels.cpu.copying import add_copy, add_zeros
 from autodiff.kernels.cpu.plans import Buffer, Plan
 from autodiff.kernels.geometry import Convolution
@@ -109,17 +109,16 @@ BLOCK_WORDS = 8
 
 def tabulate(
     source: Buffer, target: Buffer, axes: list[list[Run]], packed: Sequence[int], bundle: int, most_rows: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The blocks that cover `target`, and their tables, for weights of the shape `packed`: (channels, *kernel, pitch).
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The blocks that cover `target`, their tables, and how far into source and target those before each one reach.
 
+    `packed` is the shape of the weight: (channels, *kernel, pitch).
     The depth runs over `bundle` channels, then the taps, then the bundles, so its start serves a smaller slab too.
-    Blocks come a few images at a time, so that the regions of an image meet it in the cache.
+    Blocks come in the order in which they end in the target, so that neighbouring regions meet in the cache.
     """
     images, bundles = source.shape[0], range(0, packed[0], bundle)
     slab_strides = buffers.dense_strides(packed)[:-1]
-    image_bytes = (source.size + target.size) // images * source.dtype.itemsize
-    together = max(1, tuning.CONV_IMAGE_BYTES // image_bytes)
-    blocks, tables, owners, used = [], [], [], 0
+    blocks, tables, ends, used = [], [], [], 0
     for region in itertools.product(*axes):
         first, lengths, target_steps, source_steps, reads = zip(*region, strict=True)
         source_strides = np.multiply((source.strides[0], *source.strides[2:]), (1, *source_steps)).tolist()
@@ -139,10 +138,13 @@ def tabulate(
             _offsets(corners, source_strides),
             _offsets(corners, target_strides) + np.dot(first, target.strides[2:]),
         )
+        source_ends = starts[0] + own[0][sizes - 1] + own[2].max() if own[2].size else 0 * sizes
+        ends.append(np.stack([source_ends, starts[1] + own[1][sizes - 1] + target.shape[1]], 1))
         blocks.append(np.stack(np.broadcast_arrays(*starts, sizes, math.prod(map(len, reads)), *places), 1))
-        owners.append(np.repeat(corners[0] + len(within[0]) // 2, len(sizes) // len(corners[0])) // together)
         tables += own
-    return np.concatenate(blocks)[np.argsort(np.concatenate(owners), kind="stable")], np.concatenate(tables)
+    order = np.argsort(np.concatenate(ends)[:, 1], kind="stable")
+    reaches = np.maximum.accumulate(np.vstack([[0, 0], np.concatenate(ends)[order]]))
+    return np.concatenate(blocks)[order], np.concatenate(tables), reaches
 
 
 def divide(blocks: np.ndarray, shares: int) -> np.ndarray:

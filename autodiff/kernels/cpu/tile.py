@@ -4,10 +4,12 @@
 
 Each of the four maps is a stride, or a table of offsets. With tables, A can be the patches of an image, in place.
 B's columns come in panels of `panel_width`, `b_panel` apart: pass `panel_width` itself for a plain matrix.
-The channelwise form, for depthwise convolution, reads A[a_rows(i) + a_depth(d) + j] instead.
+The channelwise form is for depthwise convolution and small groups, which each read `reads` channels and write
+`writes`. It reads A[a_rows(i) + a_depth(d) + j // writes * reads] instead.
 """
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -52,10 +54,34 @@ def _forbid_unrolling(latch: Any) -> None:
     latch.terminator.set_metadata("llvm.loop", loop)
 
 
+def _factors(builder: Any, element: Any, count: int, columns: list, reads: int, writes: int) -> Callable:
+    """A function from a place in A to a vector for each of `columns`, which are how many lanes count, or None."""
+    if not reads:
+        return lambda at: [Lanes.splat(builder, builder.load(at), count)] * len(columns)
+    picks = [lane // writes * reads for lane in range(count)]
+    loaded = 1 << picks[-1].bit_length()
+
+    def mask(used: Any) -> Lanes | None:
+        if used is None and picks[-1] + 1 == loaded:
+            return None
+        used = call_llvm(builder, "llvm.smin.i64", INT64, used or INT64(count), INT64(count))
+        last_pick = builder.mul(builder.udiv(builder.sub(used, INT64(1)), INT64(writes)), INT64(reads))
+        return first_lanes(builder, builder.add(last_pick, INT64(1)), loaded)
+
+    masks = [mask(used) for used in columns]
+
+    def factors(at: Any) -> list[Lanes]:
+        places = [builder.gep(at, [INT64(j * count // writes * reads)]) for j in range(len(columns))]
+        found = [read(builder, place, element, loaded, mask) for place, mask in zip(places, masks, strict=True)]
+        return [vector.shuffle(vector, picks) for vector in found]
+
+    return factors
+
+
 def _emit_tile(builder: Any, element: Any, count: int, tile: tuple, args: Any, first: Any) -> None:
-    """Rows from `first` on, in registers. Past row m the last row is computed again, and not stored."""
+    """Rows from `first` on, in registers. Past row m the last row is computed and stored again."""
     a, a_rows, a_depth, b, b_depth, c, c_rows, m, n, k, bias, add = args
-    height, width, channelwise = tile
+    height, width, reads, writes = tile
 
     def move(pointer: Any, offsets: Any, index: Any) -> Any:
         distance = builder.mul(offsets, index) if offsets.type == INT64 else builder.load(builder.gep(offsets, [index]))
@@ -65,18 +91,18 @@ def _emit_tile(builder: Any, element: Any, count: int, tile: tuple, args: Any, f
         places = [builder.gep(pointer, [INT64(j * count)]) for j in range(width)]
         return [read(builder, place, element, count, mask) for place, mask in zip(places, masks, strict=True)]
 
-    tail = builder.sub(n, INT64((width - 1) * count))
-    masks = [*[None] * (width - 1), first_lanes(builder, tail, count) if _is_masked(width) else None]
-    rows = [builder.add(first, INT64(i)) for i in range(height)]
+    tail = builder.sub(n, INT64((width - 1) * count)) if _is_masked(width) else None
+    masks = [*[None] * (width - 1), tail and first_lanes(builder, tail, count)]
     last = builder.sub(m, INT64(1))
-    lefts = [move(a, a_rows, call_llvm(builder, "llvm.smin.i64", INT64, row, last)) for row in rows]
+    rows = [call_llvm(builder, "llvm.smin.i64", INT64, builder.add(first, INT64(i)), last) for i in range(height)]
+    lefts = [move(a, a_rows, row) for row in rows]
+    factors_at = _factors(builder, element, count, [*[None] * (width - 1), tail], reads, writes)
     zero = Lanes.splat(builder, element(0), count).value
     sums = [[cgutils.alloca_once_value(builder, zero) for _ in range(width)] for _ in rows]
     with cgutils.for_range(builder, k) as loop:
         right = vectors(move(b, b_depth, loop.index))
         for left, cells in zip(lefts, sums, strict=True):
-            at = move(left, a_depth, loop.index)
-            factors = vectors(at) if channelwise else [Lanes.splat(builder, builder.load(at), count)] * width
+            factors = factors_at(move(left, a_depth, loop.index))
             for factor, vector, cell in zip(factors, right, cells, strict=True):
                 builder.store(factor.call("fmuladd", vector, vector.wrap(builder.load(cell))).value, cell)
         latch = builder.block
@@ -90,17 +116,17 @@ def _emit_tile(builder: Any, element: Any, count: int, tile: tuple, args: Any, f
         addends = vectors(bias)
         for cells in sums:
             add_to(cells, addends)
-    for row, cells in zip(rows, sums, strict=True):
-        with builder.if_then(builder.icmp_signed("<", row, m), likely=True):
-            target = move(c, c_rows, row)
-            with builder.if_then(builder.icmp_signed("!=", add, INT64(0))):
-                add_to(cells, vectors(target))
-            for j, cell in enumerate(cells):
-                write(builder.gep(target, [INT64(j * count)]), Lanes(builder, builder.load(cell)), masks[j])
+    targets = [move(c, c_rows, row) for row in rows]
+    with builder.if_then(builder.icmp_signed("!=", add, INT64(0))):
+        for target, cells in zip(targets, sums, strict=True):
+            add_to(cells, vectors(target))
+    for target, cells in zip(targets, sums, strict=True):
+        for j, cell in enumerate(cells):
+            write(builder.gep(target, [INT64(j * count)]), Lanes(builder, builder.load(cell)), masks[j])
 
 
 @intrinsic(prefer_literal=True)
-def _strip(typing: Any, arguments: Any, channelwise: Any) -> Any:
+def _strip(typing: Any, arguments: Any, reads: Any, writes: Any) -> Any:
     """All rows of as many leading columns as the widest tile that fits covers. Returns that number of columns."""
     element, count = element_of(arguments[0]), 8 * VECTOR_BYTES // arguments[0].dtype.bitwidth
 
@@ -122,7 +148,8 @@ def _strip(typing: Any, arguments: Any, channelwise: Any) -> Any:
                     first = builder.load(row)
                     builder.cbranch(builder.icmp_signed(">", builder.sub(m, first), INT64(shorter)), body, after)
                     builder.position_at_end(body)
-                    _emit_tile(builder, element, count, (height, width, channelwise.literal_value), args, first)
+                    tile = height, width, reads.literal_value, writes.literal_value
+                    _emit_tile(builder, element, count, tile, args, first)
                     builder.store(builder.add(first, INT64(height)), row)
                     builder.branch(test)
                     builder.position_at_end(after)
@@ -132,7 +159,7 @@ def _strip(typing: Any, arguments: Any, channelwise: Any) -> Any:
         builder.position_at_end(done)
         return builder.load(covered)
 
-    return types.int64(arguments, channelwise), emit
+    return types.int64(arguments, reads, writes), emit
 
 
 @kernel
@@ -156,7 +183,7 @@ def product(
     while j < n:
         columns = b + j // width * b_panel + j % width
         start = bias + j if address_of(bias) else null(bias)
-        j += _strip((a, a_rows, a_depth, columns, b_depth, c + j, c_rows, m, n - j, k, start, add), False)
+        j += _strip((a, a_rows, a_depth, columns, b_depth, c + j, c_rows, m, n - j, k, start, add), 0, 1)
 
 
 @kernel
@@ -174,16 +201,23 @@ def channelwise_product(
     k: int,
     bias: Pointer,
     add: int,
+    reads: int,
+    writes: int,
 ) -> None:
-    """`product` in its channelwise form. B is a plain matrix."""
+    """`product` in its channelwise form. B is a plain matrix, and the constant `writes` divides a vector."""
     j = 0
     while j < n:
         start = bias + j if address_of(bias) else null(bias)
-        j += _strip((a + j, a_rows, a_depth, b + j, b_depth, c + j, c_rows, m, n - j, k, start, add), True)
+        left = a + j // writes * reads
+        j += _strip((left, a_rows, a_depth, b + j, b_depth, c + j, c_rows, m, n - j, k, start, add), reads, writes)
 
 
-def product_routine(dtype: np.dtype, tables: bool = False, channelwise: bool = False) -> int:
-    """The address of `product`, for `call`. Its four maps are all strides, or all tables of int64."""
+def product_routine(dtype: np.dtype, tables: bool = False, channelwise: tuple[int, ...] = ()) -> int:
+    """The address of `product`, for `call`. Its four maps are all strides, or all tables of int64.
+
+    `channelwise` is (reads, writes), for that form.
+    """
     offsets = "int64" if tables else int
     body = channelwise_product if channelwise else product
-    return routine(body, dtype, offsets, offsets, dtype, offsets, int, dtype, offsets, int, int, int, dtype, int)
+    parameters = dtype, offsets, offsets, dtype, offsets, int, dtype, offsets, int, int, int, dtype, int
+    return routine(body, *parameters, constants=channelwise)

@@ -16,6 +16,7 @@ from autodiff.kernels.cpu.pointers import Pointer, call, null
 from autodiff.kernels.cpu.slabs import Slabs, best_portions, even_block, pack, summed, unpack
 from autodiff.kernels.cpu.tile import PANEL_VECTORS, product_routine
 from autodiff.kernels.cpu.vectors import lanes, lanes_of
+from autodiff.kernels.cpu.warming import extent, prefetch
 from autodiff.kernels.cpu.winograd_transforms import (
     PLANES,
     SPAN,
@@ -30,7 +31,7 @@ from autodiff.kernels.geometry import Convolution
 
 
 class Images(NamedTuple):
-    """A batch's strides and size, and where in it the first tile's window starts."""
+    """A batch's strides and size, where in it the first tile's window starts, and the elements to prefetch per tile."""
 
     image_step: int
     row_step: int
@@ -39,6 +40,7 @@ class Images(NamedTuple):
     width: int
     top: int
     left: int
+    per_tile: int
 
 
 class Tiles(NamedTuple):
@@ -64,6 +66,14 @@ def _window(pixels: Pointer, images: Images, t: Tiles, tile: int, outside: Point
     top, left = (line - image * t.down) * TILE + images.top, (tile - line * t.across) * TILE + images.left
     corner = pixels + (image * images.image_step + top * images.row_step + left * images.column_step)
     return corner, images.row_step, images.column_step, top, images.height, left, images.width, outside
+
+
+@helper
+def _prefetch_block(pixels: Pointer, images: Images, t: Tiles, tile: int, plane: int) -> None:
+    """One plane's share of the block at `tile`. Its windows reach a line of tiles further than its own share."""
+    count = t.block * images.per_tile // PLANES
+    start = (tile + t.across) * images.per_tile + plane * count
+    prefetch(pixels, start, start + count)
 
 
 @kernel
@@ -105,6 +115,8 @@ def convolve_tiles(
                         planes = filters + i * pitch, SPAN * t.filter_plane, t.filter_plane
                         spread_filter((taps[0] + i * s.taps * pitch, taps[1], taps[2]), planes, n)
                 for plane in range(PLANES):
+                    if j + pitch >= right * pitch and c + k == s.channels:
+                        _prefetch_block(source, images[0], t, tile + m, plane)
                     a, b = own + plane * t.input_plane, filters + plane * t.filter_plane
                     sums = outputs + plane * t.output_plane
                     a_rows, sum_rows = input_tiles + plane * t.block, output_tiles + plane * t.block
@@ -147,6 +159,8 @@ def correlate_tiles(
                 planes = outputs + i * pitch, SPAN * t.output_plane, t.output_plane
                 spread_gradient(_window(g + j, images[1], t, tile + i, zeros), planes, n)
             for plane in range(PLANES):
+                _prefetch_block(x, images[0], t, tile + k, plane)
+                _prefetch_block(g, images[1], t, tile + k, plane)
                 a, b = inputs + plane * t.input_plane, outputs + plane * t.output_plane
                 sums = filters + plane * t.filter_plane
                 a_depth, b_depth = input_tiles + plane * t.block, output_tiles + plane * t.block
@@ -206,12 +220,19 @@ def _divide(plan: Plan, source: Buffer, target: Buffer, transposed: bool, learni
     most_channels, most_columns, most_tiles = tuning.WINOGRAD_HELD_BLOCK
     if not learning and (channels > most_channels or columns > most_columns or total <= parts * most_tiles):
         most_channels, most_columns, most_tiles = tuning.WINOGRAD_PASSING_BLOCK
+    if max(channels, columns) in tuning.WINOGRAD_MIDDLING_CHANNELS:
+        most_tiles = tuning.WINOGRAD_MIDDLING_TILES
     channel_block, column_block = _block(channels, most_channels, unit), _block(columns, most_columns, unit)
     pieces = -(-columns // column_block) * (-(-channels // channel_block) if learning else 1)
     portions = min(total, best_portions(parts, pieces, total, tuning.WINOGRAD_PACKING_TILES))
     if not learning:
         parts = min(parts // portions, pieces) * portions
     return parts, Slabs(channels, columns, 9, transposed, channel_block, column_block, portions), most_tiles
+
+
+def _images(batch: Buffer, corner: np.ndarray, tiles: int, whole: bool) -> Images:
+    (image_step, _, row_step, column_step), (height, width), (top, left) = batch.strides, batch.shape[2:], corner
+    return Images(image_step, row_step, column_step, height, width, top, left, extent(batch) // tiles if whole else 0)
 
 
 def _arrange(plan: Plan, source: Buffer, target: Buffer, corner: list[int], transposed: bool, learning: bool) -> tuple:
@@ -231,13 +252,16 @@ def _arrange(plan: Plan, source: Buffer, target: Buffer, corner: list[int], tran
     areas = block * s.channel_block, s.channel_block * s.column_block, block * s.column_block
     inputs, filters, outputs = (area | lanes_of(source.dtype) for area in areas)
     kept = 1 if learning else -(-s.channels // s.channel_block)
-    ends = np.cumsum([s.taps * areas[1], PLANES * filters, PLANES * outputs, PLANES * inputs * kept]).tolist()
+    # Inputs that only one slab reads give way to the outputs, plane by plane, which saves half of their cache.
+    reused = not learning and s.column_block >= s.columns
+    lead = outputs + (PLANES - 1) * max(outputs - inputs, 0) if reused else PLANES * outputs
+    ends = np.cumsum([s.taps * areas[1], PLANES * filters, lead, PLANES * inputs * kept]).tolist()
     scratch = plan.scratch((parts, ends[-1]), source.dtype), tuple(ends)
 
     early = [_overhang(length)[0] for length in size]
-    images = tuple(
-        Images(item.strides[0], *item.strides[2:], *item.shape[2:], *np.subtract(start, early))
-        for item, start in ((source, corner), (target, [0, 0]))
+    images = (
+        _images(source, np.subtract(corner, early), total, s.channel_block >= s.channels),
+        _images(target, np.negative(early), total, s.column_block >= s.columns),
     )
     tiling = Tiles(total, down, across, period, block, inputs, filters, outputs)
     return parts, scratch, tuple(map(plan.table, tables)), images, tiling, s
