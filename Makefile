@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint torch
+.PHONY: demo test lint bench torch
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/classify_images.py
@@ -16,6 +16,16 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+bench: $(VENV)/.dev $(VENV)/.torch
+	$(BIN)/python benchmarks/models.py
+	$(BIN)/python benchmarks/models.py --compiled
+	$(BIN)/python benchmarks/more_models.py
+	$(BIN)/python benchmarks/sweep.py
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/transforms.py
+	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/conditions.py
 
 # PyTorch is an oracle for the tests, which skip their comparisons without it, and the rival in the benchmarks.
 torch: $(VENV)/.torch

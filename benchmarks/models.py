@@ -1,65 +1,13 @@
 """Whole training steps of everyday models, beside PyTorch's best eager mode."""
 
+import functools
 import itertools
 
 import harness
+from parts import add_job, custom, dense, head, pictures, unit, with_shortcut
 
 JOBS = {}
-
-
-def job(make):
-    """Add `make(side, nn) -> (model, input, target, optimizer's name or None)`; float targets mean a squared error."""
-
-    def prepare(side):
-        nn = side.lib.nn
-        model, x, y, kind = make(side, nn)
-        model, loss = side.laid_out(model, x.ndim), nn.MSELoss() if y.is_floating_point() else nn.CrossEntropyLoss()
-        options = {"lr": 0.01, "momentum": 0.9} if kind == "SGD" else {}
-        optimizer = kind and side.optimizer(kind, model.parameters(), **options)
-        model.train(kind is not None)
-
-        def train(x, y):
-            optimizer.zero_grad()
-            value = loss(model(x), y)
-            value.backward()
-            optimizer.step()
-            return value
-
-        step = train if kind else side.lib.no_grad()(lambda x, y: loss(model(x), y))
-        step = side.lib.compile(step, fullgraph=True) if side.compiled else step
-        return lambda: step(x, y).item()
-
-    JOBS[make.__name__] = prepare
-    return make
-
-
-def pictures(side, *shape):
-    """Images as a data set gives them: in C order, unless PyTorch is trying channels-last."""
-    side.made_images = len(shape) > 3
-    return side.images(*shape) if side.channels_last else side.floats(*shape)
-
-
-def custom(nn, forward, **members):
-    """A module with these members, and `forward(self, x)`."""
-    module = type("Custom", (nn.Module,), {"forward": forward})()
-    for name, member in members.items():
-        setattr(module, name, member)
-    return module
-
-
-def dense(nn, activation, *widths):
-    layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), activation())]
-    return layers[:-1]
-
-
-def unit(nn, inputs, outputs, kernel=3, stride=1, groups=1, activation="ReLU"):
-    """Convolution, batch norm and an activation."""
-    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), getattr(nn, activation)())
-
-
-def head(nn, channels, classes):
-    return nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, classes)
+job = functools.partial(add_job, JOBS)
 
 
 def residual_blocks(nn, widths):
@@ -72,10 +20,6 @@ def residual_blocks(nn, widths):
             second=unit(nn, outputs, outputs, activation="Identity"),
             shortcut=unit(nn, inputs, outputs, 1, stride, activation="Identity") if stride > 1 else nn.Identity(),
         )
-
-
-def with_shortcut(nn, *layers):
-    return custom(nn, lambda block, x: x + block.branch(x), branch=nn.Sequential(*layers))
 
 
 def characters(side, nn, core, embedding, hidden, steps, batch):

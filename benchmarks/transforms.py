@@ -1,4 +1,4 @@
-"""A Hessian and per-sample gradients, beside `torch.func`. Run: python -m benchmarks.transforms"""
+"""A Hessian and per-sample gradients, beside `torch.func`."""
 
 import timeit
 
