@@ -1,6 +1,6 @@
 """What one small op costs, forward plus backward, beside PyTorch; and how cost grows with the length of a program.
 
-Run `python benchmarks/overhead.py [ops] [growth]` from the project's root.
+Run: python -m benchmarks.overhead [ops] [growth]
 """
 
 import sys

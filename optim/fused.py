@@ -20,6 +20,7 @@ from optim.optimizer import Group, Optimizer
 
 # Half precision is left out: its subnormal numbers are large enough to matter.
 _SMALLEST_NORMAL = {np.dtype(kind): float(np.finfo(kind).smallest_normal) for kind in "fdFD"}
+_ONE = np.float64(1)
 
 
 class Rule(NamedTuple):
@@ -113,7 +114,7 @@ class FusedOptimizer(Optimizer):
         def numbers(batch: Update, first: list) -> np.ndarray:
             if first:
                 return np.array(first.pop(), np.float64)
-            counts = [self._count(state) for state in batch.states]
+            counts = [*map(self._count, batch.states)]
             return np.array(self._all_numbers(batch.group, counts[0], batch.written[0].dtype), np.float64)
 
         return [
@@ -144,14 +145,16 @@ class FusedOptimizer(Optimizer):
         for group in self.param_groups:
             formula, moments = self._rule(group)
             batches: dict[tuple, Update] = {}
+            latest = None
             for parameter in group["params"]:
                 if parameter._grad is None:
                     continue
                 state = self.state[parameter] if moments else {}
                 key = count, dtype = self._count(state), parameter._data.dtype
-                if key not in batches:
-                    batches[key] = Update(formula, [], [], self._all_numbers(group, count, dtype), group, [])
-                _, written, gradients, _, _, states = batches[key]
+                if key != latest:
+                    if key not in batches:
+                        batches[key] = Update(formula, [], [], self._all_numbers(group, count, dtype), group, [])
+                    _, written, gradients, _, _, states = batches[latest := key]
                 states.append(state)
                 written.append(parameter)
                 gradients.append(parameter._grad)
@@ -171,7 +174,7 @@ class FusedOptimizer(Optimizer):
         step = state["step"]
         count = float(step._data) + 1
         if step._storage is None and mode.journal is None:
-            step._data = np.float64(count)
+            step._data = _ONE * count
         else:
             writable(step, "an optimizer step")[()] = count
         return count

@@ -76,9 +76,10 @@ def gradients(
     for node, gradient in found.items():
         gradient = conjugated(gradient)
         if type(gradient) is ndarray:
-            memory = owner(gradient)
+            memory = gradient if gradient.base is None else owner(gradient)
             # A slice would keep all of a larger gradient alive.
-            if id(memory) in taken or not gradient.flags.carray or memory.nbytes > 2 * gradient.nbytes:
+            is_slice = memory is not gradient and memory.nbytes > 2 * gradient.nbytes
+            if is_slice or id(memory) in taken or not gradient.flags.carray:
                 gradient = kernels.copy(gradient, order=range(gradient.ndim))
             taken[id(memory)] = memory
         found[node] = wrap(gradient)

@@ -8,6 +8,7 @@ import functools
 import inspect
 import keyword
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -98,13 +99,24 @@ class Guards:
             if isinstance(value, Tensor):
                 self.tensors.append(value)
                 self.first_lines[id(value)] = len(self.lines) - 1
-                self.require(f"layout({variable}) == {self.constant(_layout(value))}")
+                layout = self.constant(_layout(value))
+                self.require(f"{self._untouched(variable, value)} or layout({variable}) == {layout}")
             self.on_object(value)
         else:
             name = self._learn(value, self.constant(value))
             # Bound methods are made anew on each read.
             self.require(f"{place} {'==' if isinstance(value, types.MethodType) else 'is'} {name}")
             self.on_object(value)
+
+    def _untouched(self, variable: str, tensor: Tensor) -> str:
+        """A quick test that implies an equal layout: a parameter or a moment still has the very same array and node."""
+        node = tensor._node
+        if type(tensor._data) is not np.ndarray or tensor._trace is not None or (node and (node.op or node.hooks)):
+            return "False"
+        same_array = f"{variable}._data is {self.constant(weakref.ref(tensor._data))}()"
+        plain = f"({variable}._storage is None or {variable}._storage.plain)"
+        same_node = f"{variable}._node is {self.constant(node)}" + (f" and not {variable}._node.hooks" if node else "")
+        return f"{same_array} and {plain} and {same_node}"
 
     def _learn(self, value: Any, variable: str) -> str:
         self.objects.append(value)

@@ -126,7 +126,7 @@ class Recording:
         self._bind_inputs(recorder)
         self._record_backward(recorder, [y for y in outputs if y.requires_grad])
         given = self._bind_inputs(recorder)
-        self._sources = [self._label(recorder, tensor) for _, (_, (tensor, *_)) in sorted(recorder.inputs.items())]
+        self._sources = [int(self._label(recorder, tensor)) for _, (_, (tensor, *_)) in sorted(recorder.inputs.items())]
         written = {recorder.planned(tensor._data).block for tensor, _ in recorder.journal}
         self._written = [i for i, block in enumerate(given) if block in written]
         saved = self._backward.saved if isinstance(self._backward, _Backward) else []
@@ -192,12 +192,12 @@ class Recording:
 
     def overlaps(self, tensors: Sequence[Tensor]) -> bool:
         """Whether these tensors alias each other in a way that the program does not expect."""
-        if len(set(map(id, tensors))) < len(tensors):
+        if len(set(tensors)) < len(tensors):
             return True
         if not self._written:
             return False
         arrays = [tensors[i]._data for i in self._sources]
-        if len(set(map(id, map(owner, arrays)))) == len(arrays):
+        if len({id(array if array.base is None else owner(array)) for array in arrays}) == len(arrays):
             return False
         return any(np.may_share_memory(arrays[i], x) for i in self._written for j, x in enumerate(arrays) if j != i)
 

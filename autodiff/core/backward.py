@@ -67,9 +67,12 @@ def _sweep(
     pending: dict[Node, Any] = {}
     heap: list[tuple[int, Node]] = []
     found: dict[Node, Any] = {}
+    observers = mode.observers
 
     def send(parents: Sequence, gradients: Sequence, source: Node | None) -> None:
-        for parent, gradient in zip(parents, gradients, strict=True):
+        if len(gradients) != len(parents):
+            raise ValueError(f"{source and source.name()} gave {len(gradients)} gradients for {len(parents)} inputs")
+        for parent, gradient in zip(parents, gradients):  # noqa: B905 (a keyword makes zip three times as slow)
             if parent is None or gradient is None:
                 continue
             if gradient.shape != parent.shape or gradient.dtype is not parent.dtype:
@@ -82,7 +85,9 @@ def _sweep(
                 pending[parent] = add(pending[parent], gradient, parent)
             else:
                 pending[parent] = gradient
-                heappush(heap, (-parent.number, parent))
+                # A leaf passes nothing on, so it can wait for the end.
+                if parent.op is not None or parent.hooks or observers:
+                    heappush(heap, (-parent.number, parent))
 
     def visit(node: Node, g: Any) -> None:
         op, parents, mask, owned = node.op, node.parents, None, False
@@ -98,8 +103,6 @@ def _sweep(
             g, mask, owned = run_hooks(node, g, mask)
         if op is None or node in targets:
             found[node], owned = g, False
-            if op is None:
-                return
         if useful is not None:
             parents = tuple([parent if parent in useful else None for parent in parents])
         if not any(parents):
@@ -116,8 +119,8 @@ def _sweep(
             node.saved = None
 
     send([root if useful is None or root in useful else None for root in roots], seeds, None)
-    if mode.observers:
-        return mode.observers[-1].sweep(heap, pending, found, visit)
+    if observers:
+        return observers[-1].sweep(heap, pending, found, visit)
     following = None
     while following is not None or heap:
         node, following = following or heappop(heap)[1], None
@@ -144,4 +147,10 @@ def _sweep(
             position += 1  # noqa: SIM113 (enumerate costs a twentieth of the op)
         if not retain and node.op.saves:
             node.saved = None
+    while pending:
+        node, g = pending.popitem()
+        if type(g) is Total or node.hooks:
+            visit(node, g)
+        else:
+            found[node] = g
     return found

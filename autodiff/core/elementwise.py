@@ -36,6 +36,8 @@ class Elementwise(Primitive):
     """
 
     elementwise = True
+    # An atom's value as a formula that takes fewer NumPy calls, for small float32 and float64 values.
+    cheaply: Formula | None = None
 
     def __init__(
         self, function: Callable, rules: dict[str, Callable], atom: bool, result: str, ordered: bool = False
@@ -122,11 +124,11 @@ class _Direct:
 
     def __init__(self, op: Elementwise, dtype: np.dtype, scalars: bool) -> None:
         self.op, self.dtype, self.scalars, self.one = op, dtype, scalars, dtype.type(1)
-        self.value: Callable = op.function if op.atom else self._trace_value
+        self.value: Callable = op.function if op.atom and not op.cheaply else self._trace_value
         self.rules: list[Callable] = [functools.partial(self._trace_rule, i) for i in range(len(op.inputs))]
 
     def _trace_value(self, *values: Any) -> Any:
-        self.value = self.op.formula.specialised(self.dtype, self.scalars)
+        self.value = (self.op.cheaply or self.op.formula).specialised(self.dtype, self.scalars)
         return self.value(*values)
 
     def _trace_rule(self, position: int, g: Any, saved: Sequence) -> Any:
@@ -234,12 +236,18 @@ def _binary(op: Elementwise) -> Callable:
 
 
 def elementwise(
-    *, atom: bool = False, result: str = "float", ordered: bool = False, **rules: Callable
+    *,
+    atom: bool = False,
+    result: str = "float",
+    ordered: bool = False,
+    cheaply: Callable | None = None,
+    **rules: Callable,
 ) -> Callable[[Callable], Callable]:
     """Declare an elementwise op, with a rule for each differentiable input. Gives a function of tensors and numbers."""
 
     def declare(function: Callable) -> Callable:
         op = Elementwise(function, rules, atom, result, ordered)
+        op.cheaply = Formula(cheaply, len(op.inputs)) if cheaply else None
         fast = None if op.inputs[0] == "condition" else {1: _unary, 2: _binary}.get(len(op.inputs))
         return functools.wraps(function)(fast(op) if fast else lambda *operands: op.promote(*operands))
 

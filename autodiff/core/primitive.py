@@ -185,7 +185,7 @@ class Primitive:
             nodes = self.record(arrays, parents, params, value, residuals) if recorded else [None] * len(value)
             return tuple([None if item is None else wrap(item, nodes[i]) for i, item in enumerate(value)])
         result = wrap(value, self.record(arrays, parents, params, value) if recorded else None)
-        if self.view and owner(value) is owner(arrays[0]):
+        if self.view and (value.base is arrays[0] or owner(value) is owner(arrays[0])):
             link(result, inputs[0], self, params)
         return result
 

@@ -10,7 +10,7 @@ from autodiff.core.tensor import Tensor
 from autodiff.ops.arithmetic import exp, log, rsqrt
 from autodiff.ops.conversion import as_inexact
 from autodiff.ops.declare import alias, in_place, method, op
-from autodiff.ops.selection import maximum, where
+from autodiff.ops.selection import maximum, minimum, where
 
 __all__ = [
     *("acos", "acosh", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "asin", "asinh"),
@@ -67,9 +67,14 @@ def tanh(x: Any) -> Any:
     return np.tanh(x)
 
 
+def _sigmoid_by_odds(x: Any) -> Any:
+    odds = exp(minimum(x, 40))  # beyond which even a float64 result is 1
+    return odds / (1 + odds)
+
+
 @in_place
 @method
-@elementwise(x=lambda g, out: g * out * (1 - out), atom=True)
+@elementwise(x=lambda g, out: g * out * (1 - out), atom=True, cheaply=_sigmoid_by_odds)
 def sigmoid(x: Any) -> Any:
     """1 / (1 + exp(-x)), accurate for either sign."""
     numerator = np.exp(np.minimum(x, 0))

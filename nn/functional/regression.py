@@ -10,6 +10,7 @@ from autodiff import Tensor, kernels, where
 from autodiff.core.elementwise import elementwise
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import as_operand
+from autodiff.kernels import tuning
 from autodiff.kernels.formula import Formula
 from autodiff.kernels.general import FLOATS
 from autodiff.ops.declare import require
@@ -31,6 +32,9 @@ def _squared_error_gradients(g: Any, x: Any, y: Any, divisor: int, needs: tuple)
 @primitive(composite=lambda x, y, *, divisor: (x - y).square().sum() / divisor, first_order=_squared_error_gradients)
 def _squared_error(x: np.ndarray, y: np.ndarray, *, divisor: int) -> Any:
     """Σ (x - y)² / divisor as one node, because tiny models spend their time on nodes."""
+    if type(x) is np.ndarray and x.size < tuning.NATIVE_ELEMENTS:
+        gap = x - y
+        return x.dtype.type(np.add.reduce(gap * gap, None, np.float64)) / divisor
     squares = kernels.evaluate(_SQUARED_GAP, x, y)
     total = kernels.reduce_sum(squares, tuple(range(x.ndim))).reshape(()) if x.ndim else squares
     return kernels.evaluate(_QUOTIENT, total, x.dtype.type(divisor))

@@ -252,3 +252,20 @@ def test_the_cache_is_bounded():
         for n in range(compiler.MOST_RECORDINGS + 3):
             assert compiled(ad.zeros(()), n).item() == n
     assert len(compiled._entries) == compiler.MOST_RECORDINGS
+
+
+def test_a_parameter_that_keeps_its_array_is_still_checked():
+    w, seen = ad.ones(3, requires_grad=True), []
+
+    def step():
+        if w.requires_grad:
+            (w * 2).sum().backward()
+        return w * 3
+
+    compiled = ad.compile(step)
+    assert compiled().requires_grad
+    with w.register_hook(seen.append), pytest.warns(UserWarning, match="hooks"):
+        compiled()
+    assert len(seen) == 1
+    w.requires_grad = False
+    assert not compiled().requires_grad

@@ -6,7 +6,7 @@ from autodiff.kernels.cpu.layouts import layout_reader
 
 
 def key(*items):
-    return layout_reader()(items, np.ndarray)
+    return layout_reader()(items)
 
 
 def test_keys_are_equal_exactly_when_layouts_are():

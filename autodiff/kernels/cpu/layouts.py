@@ -23,7 +23,7 @@ _new_bytes = types.ExternalFunction("PyBytes_FromStringAndSize", types.int64(typ
 
 
 @kernel
-def read_layouts(operands: int, array_type: int) -> int:
+def read_layouts(array_type: int, operands: int) -> int:
     """New bytes with the type of each item of a tuple and, for an array, its dtype, rank, shape and strides."""
     items, count = (
         at_address(operands + _TUPLE_HEADER, np.int64),
@@ -50,11 +50,26 @@ def read_layouts(operands: int, array_type: int) -> int:
     return key
 
 
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("address", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_TAKES_ONE_ARGUMENT = 8
+
+
 @functools.cache
-def layout_reader() -> Callable[[tuple, type], bytes]:
-    """`read_layouts`, to be called with a tuple and `np.ndarray`."""
+def layout_reader() -> Callable[[tuple], bytes]:
+    """`read_layouts` of a tuple, as a built-in function: a call through ctypes takes ten times as long."""
     source = f"{import_line(read_layouts, 'body')}@entry_point('int', 'int', gives_int=True)\n"
     address = build(
-        "read_layouts", source + "def entry(operands, array_type):\n    return body(operands, array_type)\n"
+        "read_layouts", source + "def entry(array_type, operands):\n    return body(array_type, operands)\n"
     )
-    return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.py_object)(address)
+    definition = _MethodDefinition(b"read_layouts", address, _TAKES_ONE_ARGUMENT)
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)
+    # As the function's `__module__`, the definition lives as long as the function does.
+    return prototype(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.byref(definition), np.ndarray, definition)

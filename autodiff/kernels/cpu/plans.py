@@ -262,7 +262,7 @@ def planner(function: Callable) -> Callable:
 
     @functools.wraps(function)
     def planned(*arrays: Any, **options: Any) -> Any:
-        key = layout_reader()(arrays, ndarray), *options.items()
+        key = layout_reader()(arrays), *options.items()
         if (run := plans.get(key)) is None:
             kinds = set(map(type, arrays))
             if Planned in kinds:

@@ -83,7 +83,7 @@ def _place(steps: Sequence[Step], blocks: Sequence[Block], inside: set[int]) -> 
 
 def _array_at(operand: np.ndarray, buffer: Buffer, strides: tuple[int, ...]) -> np.ndarray:
     if operand.flags.c_contiguous:
-        return np.ndarray(buffer.shape, buffer.dtype, operand, buffer.offset if buffer.size else 0, strides)
+        return np.ndarray(buffer.shape, buffer.dtype, operand, 0 if 0 in buffer.shape else buffer.offset, strides)
     start = operand.__array_interface__["data"][0] + buffer.offset
     layout = {
         "version": 3,
