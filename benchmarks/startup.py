@@ -18,8 +18,10 @@ THEIRS = "import torch; torch.optim.Adam(torch.nn.Linear(1, 1).parameters())"
 
 
 def seconds(script, **environment):
+    # An installed package has its bytecode, so a checkout must be let write its own.
+    environment = os.environ | environment | {"PYTHONDONTWRITEBYTECODE": ""}
     start = time.perf_counter()
-    subprocess.run([sys.executable, "-c", script], env=os.environ | environment, check=True, stderr=subprocess.DEVNULL)
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True, stderr=subprocess.DEVNULL)
     return time.perf_counter() - start
 
 
