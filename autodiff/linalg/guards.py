@@ -4,6 +4,7 @@ Rules may not branch on values, so a primitive does the checking.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -35,12 +36,15 @@ def divide(x: Tensor, divisor: Tensor, vanishes: Tensor, whole: Tensor, problem:
     return _drop_negligible(x, vanishes, whole.detach(), problem=problem) / where(vanishes, 1, divisor)
 
 
+def relative_resolution(values: Any) -> float:
+    """The rounding of the matrix, and the error of LAPACK, which NumPy runs in double precision."""
+    return 4 * epsilon(values) + 8 * values.shape[-1] * math.ulp(1)
+
+
 def resolution(values: Tensor) -> Tensor:
     """The distance (..., 1, 1) below which eigenvalues or singular values (..., n) cannot be told apart."""
-    # The rounding of the matrix, and the error of LAPACK, which NumPy runs in double precision.
-    relative = 4 * epsilon(values) + 8 * values.shape[-1] * math.ulp(1)
     sizes = abs(values.detach()).unsqueeze(-2)
-    return relative * (sizes.amax(-1, keepdim=True) if values.shape[-1] else sizes)
+    return relative_resolution(values) * (sizes.amax(-1, keepdim=True) if values.shape[-1] else sizes)
 
 
 def _pull_complement(g: Tensor, out: Tensor, basis: Tensor, name: str) -> Tensor:

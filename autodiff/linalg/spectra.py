@@ -16,6 +16,7 @@ from autodiff.core.tensor import Tensor
 from autodiff.linalg.common import adjoint, conjugate, diagonal_of, matrices, require_finite
 from autodiff.linalg.guards import completed, divide, require_zero, resolution
 from autodiff.linalg.systems import solve
+from autodiff.linalg.ties import turn_null, turn_repeated
 from autodiff.ops.creation import eye
 from autodiff.ops.declare import function
 from autodiff.ops.joining import cat
@@ -35,9 +36,13 @@ _PHASE = "{}: the result depends on the phase of a complex vector, which is arbi
 _RANK = "svd: the vectors of a zero singular value are not unique, so they have no derivative"
 
 
+def _tracked(a: Tensor) -> bool:
+    return is_grad_enabled() and a.requires_grad
+
+
 def _on_tape(a: Tensor) -> bool:
     """Whether a backward pass will want the vectors, so that one decomposition should serve both passes."""
-    return is_grad_enabled() and a.requires_grad and a._trace is None
+    return _tracked(a) and a._trace is None
 
 
 def _skew(x: Tensor) -> Tensor:
@@ -62,6 +67,8 @@ def _over_gaps(x: Tensor, whole: Tensor, values: Tensor, for_values: Tensor | No
         # As in V f(w) Vᴴ, 0 / 0 may then stand for a slope of f that the gradients do not reveal.
         require_zero(where(tied, x, 0), whole, problem)
         require_zero(where(tied, _differences(for_values), 0), for_values.unsqueeze(-2), problem)
+        if not skew:  # no rotation of `ties` shows the part of a loss that is not symmetric
+            require_zero(where(tied, 1.0, 0.0), values.new_zeros(1, 1), problem)
     turns = where(on_diagonal, 0, _skew(x) if skew else x)
     return divide(turns, where(on_diagonal, 1, gaps), tied, whole, problem)
 
@@ -84,8 +91,11 @@ def _finite_triangle(a: np.ndarray, triangle: str, name: str) -> np.ndarray:
 
 
 @primitive(a=_pull_eigh, batching="expand")
-def _eigh(a: np.ndarray, *, triangle: Any) -> tuple:
-    return tuple(np.linalg.eigh(_finite_triangle(a, triangle, "eigh"), triangle))
+def _eigh(a: np.ndarray, *, triangle: Any, turned: bool = False) -> tuple:
+    values, vectors = np.linalg.eigh(_finite_triangle(a, triangle, "eigh"), triangle)
+    if turned:
+        turn_repeated(values, vectors)
+    return values, vectors
 
 
 @primitive(a=lambda g, a, triangle: _pull_eigh((g, None), _eigh(a, triangle=triangle)), batching="expand")
@@ -105,7 +115,8 @@ def eigh(A: Any, UPLO: str = "L") -> Eigen:
 
     Only the triangle `UPLO` is read, and the gradient is Hermitian.
     """
-    return Eigen(*_eigh(matrices(A, "eigh", square=True), triangle=_triangle(UPLO, "eigh")))
+    a = matrices(A, "eigh", square=True)
+    return Eigen(*_eigh(a, triangle=_triangle(UPLO, "eigh"), turned=_tracked(a)))
 
 
 @function
@@ -181,10 +192,15 @@ def _pull_svd(g: tuple, out: tuple) -> Tensor:
 
 
 @primitive(a=_pull_svd, batching="expand")
-def _svd(a: np.ndarray, *, full: bool) -> tuple:
+def _svd(a: np.ndarray, *, full: bool, turned: bool = False) -> tuple:
     """The reduced U, S and Vh and, if `full`, the other columns of U and rows of Vh."""
     require_finite(a, "svd")
     u, values, vh = np.linalg.svd(a, full)
+    if turned:
+        v = vh.mT.conj()
+        turn_repeated(values, u, v)
+        turn_null(values, u, v)
+        vh = v.mT.conj()
     k = values.shape[-1]
     reduced = np.ascontiguousarray(u[..., :k]), values, np.ascontiguousarray(vh[..., :k, :])
     return *reduced, u[..., k:].copy(), vh[..., k:, :].copy()
@@ -202,7 +218,8 @@ def svd(A: Any, full_matrices: bool = True) -> SVD:
 
     U is (..., m, m) and Vh is (..., n, n), or without `full_matrices` (..., m, k) and (..., k, n).
     """
-    u, values, vh, other_columns, other_rows = _svd(matrices(A, "svd"), full=full_matrices)
+    a = matrices(A, "svd")
+    u, values, vh, other_columns, other_rows = _svd(a, full=full_matrices, turned=_tracked(a))
     return SVD(completed(u, other_columns, "svd"), values, completed(vh.mT, other_rows.mT, "svd").mT)
 
 

@@ -260,3 +260,36 @@ def test_nilpotent_matrices_are_told_from_contractions(rng):
     shift = q @ np.eye(20, k=1) @ q.T
     assert linalg.is_nilpotent(shift) and not linalg.is_nilpotent(shift + 0.01 * np.eye(20))
     assert not linalg.is_nilpotent(np.roll(np.eye(20), 1, 0) / 2)
+
+
+def _logarithm(a, name):
+    if name == "svd":
+        u, values, vh = linalg.svd(a, full_matrices=False)
+        return u * values.log() @ vh
+    values, vectors = getattr(linalg, name)(a)
+    return (vectors * values.log() @ linalg.inv(vectors)).real
+
+
+@pytest.mark.parametrize("name", ["eigh", "eig", "svd"])
+@pytest.mark.parametrize("loss", [lambda y: y[0, 1], lambda y: y.sum()])
+def test_a_function_that_is_zero_at_a_repeated_value_raises(name, loss):
+    a = np.diag([1.0, 1, 5])
+    assert_allclose(_logarithm(ad.tensor(a, requires_grad=True), name).detach(), np.diag(np.log([1, 1, 5])), atol=1e-12)
+    with pytest.raises(LinAlgError, match="repeated"):
+        gradient(lambda a: loss(_logarithm(a, name)), a)
+    with pytest.raises(LinAlgError, match="repeated"):
+        ad.vmap(ad.grad(lambda a: loss(_logarithm(a, name))))(a[None])
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (4, 2), (2, 4)])
+@pytest.mark.parametrize("dtype", [float, complex])
+def test_zero_singular_values_never_hide_a_term(shape, dtype):
+    def rebuilt(a):
+        u, values, vh = linalg.svd(a, full_matrices=False)
+        return (u * values @ vh).real
+
+    a = np.zeros(shape, dtype)
+    a[0, 0] = 2
+    assert_allclose(rebuilt(ad.tensor(a, requires_grad=True)).detach(), a.real, atol=1e-12)
+    with pytest.raises(LinAlgError, match="not unique"):
+        gradient(lambda a: rebuilt(a)[-1, -2] + rebuilt(a)[-2, -1], a)
