@@ -26,7 +26,14 @@ Recipe: TypeAlias = tuple[Any, Any, dict]
 class Storage:
     """What the aliases of one piece of memory have in common."""
 
-    __slots__ = ("aliases", "array", "external", "plain")
+    __slots__ = ("__dict__", "aliases", "array", "external", "plain")
+
+    # For `aliasing`. Whether something other than a view has shared the memory. Inside transforms: the storages
+    # detached from this one, as a linked list; the tensors that it is detached from; and whether one has changed.
+    has_twin = False
+    copies: "tuple[Storage, Any] | None" = None
+    sources: tuple = ()
+    stale = False
 
     def __init__(self, first: "Tensor", plain: bool = True, external: bool = False) -> None:
         self.array = first._data
@@ -90,6 +97,11 @@ def refresh(tensor: "Tensor") -> None:
     """Bring a view up to date with writes recorded on its base, and unwrap a tensor whose transform has ended."""
     if tensor._storage is None:  # neither a view nor traced
         return
+    if tensor._storage.stale:
+        raise RuntimeError(
+            "inside a transform, an alias from detach() or .data cannot follow the write that its original has had "
+            "since; detach() after the write, or keep the old values with detach().clone()"
+        )
     while tensor._base is not None and tensor._base._base is not None:  # the base has become a view itself
         tensor._base = tensor._base._base
     if tensor._base is not None and tensor._version != tensor._base._version:

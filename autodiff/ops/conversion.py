@@ -7,6 +7,7 @@ import numpy as np
 
 from autodiff import devices, dtypes, kernels
 from autodiff.core import tape
+from autodiff.core.aliasing import detached
 from autodiff.core.elementwise import promoted
 from autodiff.core.modes import mode
 from autodiff.core.primitive import primitive
@@ -106,8 +107,8 @@ def detach(input: Tensor) -> Tensor:
     """An alias of the same memory that has no history and takes no gradient."""
     refresh(input)
     if input._trace is not None:
-        return input._trace.level.detach(input._trace)
-    storage_of(input)
+        return detached(input)
+    storage_of(input).has_twin = True
     alias = wrap(input._data)
     share(alias, input, input._recipe)
     return alias

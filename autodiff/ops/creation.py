@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
+from autodiff.core.storage import storage_of
 from autodiff.core.tensor import Tensor, as_operand, borrow, is_borrowable, to_array, wrap
 from autodiff.devices import check_device
 from autodiff.ops.declare import method, sizes
@@ -42,7 +43,9 @@ def from_numpy(array: np.ndarray) -> Tensor:
         raise TypeError(f"from_numpy: expected an array, got {type(array).__name__}")
     if not is_borrowable(array):
         raise TypeError(f"from_numpy: needs aligned numbers in native byte order, got {array.dtype}; use ad.tensor")
-    return borrow(array)
+    shared = borrow(array)
+    storage_of(shared).has_twin = True
+    return shared
 
 
 def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
+from autodiff.core.aliasing import check_no_source, prepare_write, with_history
 from autodiff.core.elementwise import check_broadcast
 from autodiff.core.modes import computed, mode, using
 from autodiff.core.storage import as_if_ordered, become, origin, refresh, replay, set_history, storage_of, writable
@@ -113,13 +114,17 @@ def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ())
         check_not_leaf(base, name)
         if base._node is not None and target._node is None:
             raise RuntimeError(f"{name}: this view was made under no_grad, so a write to it cannot be recorded")
+    check_no_source(base._storage, name)
     if base._trace or value._trace or (indices and any(index._trace for index in indices)):
         if not as_if_ordered(target).flags.writeable and steps:
             raise RuntimeError(f"{name}: an expanded tensor is read-only; write to a clone() of it")
-        value = value.to(base.dtype) if mode.grad else value.detach().to(base.dtype)
+        new = _overwritten(snapshot(base), steps, indices, value.to(base.dtype))
+        if not mode.grad:
+            with using(grad=True):
+                new = with_history(new, base)
+        prepare_write(base, name)
         storage = storage_of(base)
-        with using(grad=True):
-            become(base, _overwritten(snapshot(base), steps, indices, value))
+        become(base, new)
     else:
         key = [computed("copy", np.array, index._data) for index in indices]
         if indices:

@@ -4,8 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from autodiff.core.aliasing import release_captured
+from autodiff.core.modes import mode, using
 from autodiff.core.tensor import Tensor
 from autodiff.ops.joining import cat
+from autodiff.ops.writes import write
 from autodiff.random import get_rng_state, set_rng_state
 from autodiff.transforms.boundary import as_argument, is_numeric, like_inputs, to_tensor
 from autodiff.transforms.levels import Batch
@@ -21,7 +24,7 @@ def vmap(
 
     Each is an axis, None (not mapped), or a tree of those in the form of the arguments or of the result. Keyword
     arguments are not mapped. Random draws raise, unless `randomness` is "different" or "same" for the samples.
-    `chunk_size` limits how many samples are in memory at once.
+    `chunk_size` limits how many samples are in memory at once. Writes to a mapped tensor reach it when `f` returns.
     """
     if randomness not in ("error", "different", "same"):
         raise ValueError(f'vmap: randomness must be "error", "different" or "same", not {randomness!r}')
@@ -37,12 +40,27 @@ def vmap(
             raise ValueError(f"vmap: there must be mapped axes, all of one length, but got lengths {sorted(sizes)}")
         (size,) = sizes
 
+        def call(level: Batch, pieces: dict[int, Tensor]) -> Any:
+            samples = [as_argument(level.lift(pieces[i]), x) if i in pieces else x for i, x in enumerate(given)]
+            out = f(*refill(args, samples), **kwargs)
+            places = paired(out_dims, out, "vmap: out_dims", broadcast=True)
+            stacks = [_stacked(level, y, dim) for y, dim in zip(leaves(out), places, strict=True)]
+            for i, piece in pieces.items():
+                _write_back(level, samples[i], piece)
+            return refill(out, stacks)
+
         def run(pieces: dict[int, Tensor], count: int) -> Any:
             with Batch(count, randomness) as level:
-                samples = [as_argument(level.lift(pieces[i]), x) if i in pieces else x for i, x in enumerate(given)]
-                out = f(*refill(args, samples), **kwargs)
-                places = paired(out_dims, out, "vmap: out_dims", broadcast=True)
-                return refill(out, [_stacked(level, y, dim) for y, dim in zip(leaves(out), places, strict=True)])
+                try:
+                    result = call(level, pieces)
+                finally:
+                    escaped = release_captured(level)
+            if escaped:
+                raise RuntimeError(
+                    "vmap: the function wrote each sample's values into one tensor that outlives it, which keeps its "
+                    "old values; return them instead, or map over that tensor"
+                )
+            return result
 
         if chunk_size is None or chunk_size >= size:
             result = run(batches, size)
@@ -64,6 +82,16 @@ def _batch_first(x: Any, dim: int) -> Tensor:
     if not -len(shape) <= dim < len(shape):
         raise ValueError(f"vmap: a {type(x).__name__} of shape {shape} has no dim {dim}; give it None in in_dims")
     return to_tensor(x).movedim(dim, 0) if dim else to_tensor(x)
+
+
+def _write_back(level: Batch, sample: Tensor, batch: Tensor) -> None:
+    """Let the caller see what the function has written to an argument."""
+    base = sample if sample._base is None else sample._base
+    if base._version:
+        (value,), _ = level.unwrap([base])
+        # After a write under no_grad, as of an update to parameters, the history is still the caller's.
+        with using(grad=mode.grad and not (batch.requires_grad and value._innermost()._node is batch._node)):
+            write(batch, value, "vmap")
 
 
 def _stacked(level: Batch, y: Any, dim: int | None) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from autodiff import dtypes
+from autodiff.core.aliasing import with_history
 from autodiff.core.backward import backpropagate
 from autodiff.core.modes import mode, using
 from autodiff.core.primitive import Primitive
@@ -38,6 +39,8 @@ class Level:
     """One call of a transform, as a context manager."""
 
     active = False
+    # For vmap: each untraced tensor that has taken a traced value, with what it held before.
+    captured: list | None = None
 
     def __enter__(self) -> Self:
         self.rank, self.active = tick(), True
@@ -80,6 +83,11 @@ class Level:
         """The same values, constant at every level."""
         return trace.value.detach()
 
+    def with_history(self, new: Tensor, old: Tensor) -> Tensor:
+        """`aliasing.with_history`, where this is the highest level of the two."""
+        values, extras = self.unwrap([new, old])
+        return self.lift(with_history(*values), extras[1])
+
     def draws_apart(self) -> bool:
         """Whether a random draw needs one more leading axis, for this level's samples."""
         return False
@@ -103,6 +111,10 @@ class Forward(Level):
             return self.lift(value, tangent if tangent.shape == value.shape else _expand(tangent, shape=value.shape))
 
         return _each(join, out, self._push(op, values, tangents, out, params))
+
+    def with_history(self, new: Tensor, old: Tensor) -> Tensor:
+        values, (tangent, _) = self.unwrap([new, old])
+        return with_history(*values) if tangent is None else self.lift(with_history(*values), tangent)
 
     @staticmethod
     def _push(op: Primitive, values: list, tangents: list, out: Any, params: dict) -> Any:
@@ -140,7 +152,7 @@ class Batch(Level):
     """vmap: each tensor wraps one with a leading axis of `size` samples."""
 
     def __init__(self, size: int, randomness: str = "error") -> None:
-        self.size, self.randomness = size, randomness
+        self.size, self.randomness, self.captured = size, randomness, []
 
     def draws_apart(self) -> bool:
         if self.randomness == "error":
@@ -179,6 +191,10 @@ class Batch(Level):
 
     def detach(self, trace: Trace) -> Tensor:
         return self.lift(trace.value.detach())
+
+    def with_history(self, new: Tensor, old: Tensor) -> Tensor:
+        values, marks = self.unwrap([new, old])
+        return self.lift(with_history(*batch_all([mark is not None for mark in marks], values)))
 
 
 class Reverse(Level):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from autodiff.core.aliasing import note_capture
 from autodiff.core.storage import become, refresh, share
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.transforms.boundary import to_tensor
@@ -41,6 +42,7 @@ def swapped(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
         active_swaps.reset(token)
         for (tensor, given), original, value in zip(pairs, originals, values, strict=True):
             if tensor._version > value._version:  # a recorded write belongs to the tensor that was given
+                note_capture(given)
                 _adopt(given, tensor)
             _adopt(tensor, original)
 
