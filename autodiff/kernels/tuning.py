@@ -101,6 +101,12 @@ WINOGRAD_MIDDLING_TILES = 24
 WINOGRAD_TILE_UNIT = 8
 # Spreading a slab costs as much as using it on this many tiles.
 WINOGRAD_PACKING_TILES = 8
+# In multiply-adds for each element: transforming an image, stacking copies of it, and rearranging the weight to match.
+TRANSFORM_COST = 30
+STACKED_IMAGE_COST = 50
+STACKED_WEIGHT_COST = 150
+# The most scratch space that such a stack may take.
+STACKED_BYTES = 128 << 20
 
 # Sums down columns take this many rows at a time in registers, and keep this many running sums in the L1 cache.
 STRIP_ROWS = 16

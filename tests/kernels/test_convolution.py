@@ -3,7 +3,7 @@ import pytest
 
 from autodiff import kernels
 from autodiff.kernels import buffers, cores, tuning
-from autodiff.kernels.cpu import direct_convolution, warming, winograd
+from autodiff.kernels.cpu import direct_convolution, stacking, warming, winograd
 from autodiff.kernels.cpu.plans import Plan, describe
 from autodiff.kernels.geometry import Convolution
 from autodiff.kernels.reference import convolution as reference
@@ -86,14 +86,28 @@ def test_winograd_with_any_padding_and_channels(check, draw, rng, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [np.dtype(np.float32)])
-def test_winograd_on_volumes_with_any_taps_along_the_depth(check, draw, rng, monkeypatch):
-    monkeypatch.delattr(direct_convolution, "_launch")
-    for _ in range(20):
-        taps, gap, before, after = rng.integers((1, 1, 0, 0), (5, 3, 5, 5)).tolist()
-        depth = max(1, gap * (taps - 1) - before - after) + int(rng.integers(1, 4))
-        padding = ((before, after), (1, 1), (2, 0))
-        geometry = Convolution((depth, 8, 7), (taps, 3, 3), (1, 1, 1), padding, (gap, 1, 1), 1, True)
-        check(geometry, *operands(draw, geometry, int(rng.integers(1, 3)), *rng.choice([16, 21, 50], 2).tolist()))
+def test_any_kernel_as_a_stack_of_3_by_3_pieces(check, draw, rng, monkeypatch):
+    def allowed(source, target, geometry, transposed):
+        return source.ndim > 3 and not (transposed and max(geometry.stride) > 1)
+
+    monkeypatch.setattr(stacking, "suits", allowed)
+    for _ in range(60):
+        geometry = random_layer(rng)[0]._replace(groups=1)
+        larger = geometry._replace(
+            kernel=tuple(taps + 3 for taps in geometry.kernel), stride=(1,) * len(geometry.kernel)
+        )
+        geometry = larger if min(larger.output_size) > 0 else geometry
+        check(geometry, *operands(draw, geometry, int(rng.integers(1, 3)), *rng.choice([16, 21], 2).tolist()))
+
+
+@pytest.mark.parametrize("dtype", [np.dtype(np.float32)])
+@pytest.mark.parametrize("allowed", [True, False])
+def test_a_wide_5_by_5_layer_is_stacked_only_where_winograd_is_allowed(check, draw, monkeypatch, allowed):
+    unused = direct_convolution if allowed else stacking
+    monkeypatch.delattr(unused, "add_convolution")
+    monkeypatch.delattr(unused, "add_weight_gradient")
+    geometry = square(24, kernel=5, padding=2, winograd=allowed)
+    check(geometry, *operands(draw, geometry, 2, 64, 64))
 
 
 @pytest.mark.parametrize(("channels", "filters"), [(4, 4), (3, 2)])

@@ -3,14 +3,16 @@
 from types import ModuleType
 
 from autodiff.kernels import buffers
-from autodiff.kernels.cpu import direct_convolution, volumes, winograd
+from autodiff.kernels.cpu import direct_convolution, stacking, winograd
 from autodiff.kernels.cpu.copying import add_copy, add_zeros, dense
 from autodiff.kernels.cpu.plans import Buffer, Plan, planner
 from autodiff.kernels.geometry import Convolution
 
 
-def _method(source: Buffer, target: Buffer, geometry: Convolution) -> ModuleType:
-    return next((fast for fast in (winograd, volumes) if fast.suits(source, target, geometry)), direct_convolution)
+def _method(source: Buffer, target: Buffer, geometry: Convolution, transposed: bool) -> ModuleType:
+    if winograd.suits(source, target, geometry):
+        return winograd
+    return stacking if stacking.suits(source, target, geometry, transposed) else direct_convolution
 
 
 def _apply(
@@ -21,7 +23,8 @@ def _apply(
     target = plan.output((source.shape[0], channels, *size), source.dtype, buffers.channels_last(source.ndim))
     if source.size and target.size:
         weight, bias = dense(plan, weight), bias and dense(plan, bias)
-        _method(source, target, geometry).add_convolution(plan, target, source, weight, bias, geometry, transposed)
+        method = _method(source, target, geometry, transposed)
+        method.add_convolution(plan, target, source, weight, bias, geometry, transposed)
     elif bias:
         add_copy(plan, target.permute(*buffers.channels_last(source.ndim)), bias)
     else:
@@ -49,7 +52,7 @@ def conv_weight_gradient(plan: Plan, g: Buffer, x: Buffer, *, geometry: Convolut
     """(N, K, *output_size) and (N, C, *input_size) give (K, C / groups, *kernel), in C order."""
     dw = plan.output((g.shape[1], x.shape[1] // geometry.groups, *geometry.kernel), g.dtype)
     if g.size and x.size:
-        _method(x, g, geometry).add_weight_gradient(plan, dw, g, x, geometry)
+        _method(x, g, geometry, transposed=False).add_weight_gradient(plan, dw, g, x, geometry)
     else:
         add_zeros(plan, dw)
     return dw

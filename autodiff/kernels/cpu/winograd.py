@@ -172,7 +172,7 @@ def correlate_tiles(
         unpack(copy, gradients + portion * s.channels * s.columns * s.taps, slab, c, j, s)
 
 
-def _tiling(images: Buffer) -> tuple[int, int, int]:
+def tiling(images: Buffer) -> tuple[int, int, int]:
     """How many tiles cover a batch: in all, down an image, and across it."""
     down, across = (-(-size // TILE) for size in images.shape[2:])
     return images.shape[0] * down * across, down, across
@@ -184,7 +184,7 @@ def suits(source: Buffer, target: Buffer, geometry: Convolution) -> bool:
     if not geometry.winograd or form != ((3, 3), (1, 1), (1, 1), 1, np.float32):
         return False
     positions = target.size // target.shape[1]
-    enough = positions >= tuning.WINOGRAD_POSITIONS and positions >= tuning.WINOGRAD_FILL * _tiling(target)[0]
+    enough = positions >= tuning.WINOGRAD_POSITIONS and positions >= tuning.WINOGRAD_FILL * tiling(target)[0]
     return enough and min(source.shape[1], target.shape[1]) >= tuning.WINOGRAD_CHANNELS
 
 
@@ -215,7 +215,7 @@ def _needed_tiles(size: tuple[int, ...]) -> np.ndarray:
 
 def _divide(plan: Plan, source: Buffer, target: Buffer, transposed: bool, learning: bool) -> tuple[int, Slabs, int]:
     """The number of parts, how they divide the work, and the most tiles in a block."""
-    channels, columns, unit, total = source.shape[1], target.shape[1], lanes_of(source.dtype), _tiling(target)[0]
+    channels, columns, unit, total = source.shape[1], target.shape[1], lanes_of(source.dtype), tiling(target)[0]
     parts = plan.parts(PLANES * total * channels * columns, tuning.PRODUCTS_PER_PART, total * (columns // unit))
     most_channels, most_columns, most_tiles = tuning.WINOGRAD_HELD_BLOCK
     if not learning and (channels > most_channels or columns > most_columns or total <= parts * most_tiles):
@@ -238,7 +238,7 @@ def _images(batch: Buffer, corner: np.ndarray, tiles: int, whole: bool) -> Image
 def _arrange(plan: Plan, source: Buffer, target: Buffer, corner: list[int], transposed: bool, learning: bool) -> tuple:
     """The number of parts, and the last five arguments of either kernel."""
     parts, s, most_tiles = _divide(plan, source, target, transposed, learning)
-    (total, down, across), size = _tiling(target), target.shape[2:]
+    (total, down, across), size = tiling(target), target.shape[2:]
     whole_images = down * across <= most_tiles and target.shape[0] % s.portions == 0
     overhanging = any(length % TILE for length in size)
     needed = _needed_tiles(size) if whole_images and overhanging else np.ones((PLANES, 1), bool)
@@ -263,8 +263,8 @@ def _arrange(plan: Plan, source: Buffer, target: Buffer, corner: list[int], tran
         _images(source, np.subtract(corner, early), total, s.channel_block >= s.channels),
         _images(target, np.negative(early), total, s.column_block >= s.columns),
     )
-    tiling = Tiles(total, down, across, period, block, inputs, filters, outputs)
-    return parts, scratch, tuple(map(plan.table, tables)), images, tiling, s
+    t = Tiles(total, down, across, period, block, inputs, filters, outputs)
+    return parts, scratch, tuple(map(plan.table, tables)), images, t, s
 
 
 def _routines(dtype: np.dtype) -> tuple[int, int]:
