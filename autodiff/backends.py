@@ -1,6 +1,6 @@
 """Settings of the kernels.
 
-`cpu.winograd` allows Winograd's method for float32 3×3 convolutions. It is about twice as fast, with a relative error
+`cpu.winograd` allows Winograd's method for float32 convolutions. It is about twice as fast, with a relative error
 under 2e-5, but spreads rounding errors and NaN over a 4×4 tile of outputs. The others are there for ported scripts
 to set and ask, and have no effect.
 """
