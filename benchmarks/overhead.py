@@ -3,6 +3,7 @@
 Run: python -m benchmarks.overhead [ops] [growth]
 """
 
+import gc
 import sys
 import time
 import tracemalloc
@@ -97,6 +98,7 @@ def writes(length: int) -> None:
 
 def growth() -> None:
     """Time and peak memory for each step of a program. Both stay level if its cost is linear."""
+    gc.freeze()  # or each full collection walks all that importing PyTorch made
     for run, lengths in ((long_chain, (10**5, 10**6)), (reads, (10**3, 10**4, 10**5)), (writes, (10**3, 10**4, 10**5))):
         run(lengths[0])
         for length in lengths:
