@@ -101,6 +101,7 @@ class FusedOptimizer(Optimizer):
     def _recorded(self, recorder: Any) -> list[Update]:
         """`advance` for `compile`, whose replays count their steps and read the options afresh."""
         for group in self.param_groups:
+            recorder.on_options(group)
             for parameter in group["params"]:
                 recorder.on_gradient(parameter, assigning=False)
         updates = recorder.unwatched(self.advance)

@@ -117,11 +117,8 @@ class Compiled:
         guards.where = f"{code.co_filename}:{code.co_firstlineno}" if code else repr(self._function)
         guards.what = "the grad mode or a setting"
         recorder.require(lambda: _settings() == settings)
-        guards.what = "an argument"
         with _refusals(recorder):
-            for place, value in (("args", args), ("kwargs", kwargs), (guards.constant(self._function), self._function)):
-                guards.note(place, value)
-                guards.use(value, strict=value is self._function)
+            guards.note_call(self._function, args, kwargs)
         with intercepting(recorder=recorder, journal=recorder.journal):
             with watcher.watching():
                 result = self._function(*args, **kwargs)

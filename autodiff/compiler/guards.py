@@ -1,9 +1,10 @@
 """Guards: what a recording assumed about the world, as one generated function that checks it all.
 
 A place is a Python expression, such as `c3.weight` or `v7['lr']`. Numbers must stay equal, containers keep their
-items, and other objects stay the same. A tensor may be swapped for one of the same kind: it is an input.
+items, records their fields, and other objects stay the same. A tensor may be swapped for one of its kind: an input.
 """
 
+import contextvars
 import functools
 import inspect
 import keyword
@@ -14,7 +15,16 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.compiler.purity import CONTAINERS, PLAIN, Unreplayable, is_native, is_trusted, objection
+from autodiff.compiler.purity import (
+    CONTAINERS,
+    PLAIN,
+    Unreplayable,
+    is_library,
+    is_native,
+    is_record,
+    is_trusted,
+    objection,
+)
 from autodiff.core.storage import refresh
 from autodiff.core.tensor import Tensor
 
@@ -31,6 +41,15 @@ def _same(value: Any, recorded: Any) -> bool:
 
 def _contents(array: np.ndarray) -> tuple:
     return array.shape, array.dtype, array.tobytes()
+
+
+def _added_attributes(tensor: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if not hasattr(Tensor, name)}
+
+
+def _code_of(member: Any) -> types.CodeType | None:
+    function = member.fget if isinstance(member, property) else member
+    return function.__code__ if isinstance(function, types.FunctionType) else None
 
 
 def _layout(tensor: Tensor) -> tuple:
@@ -57,6 +76,8 @@ class Guards:
         self.tensors: list[Tensor] = []
         self.first_lines: dict[int, int] = {}
         self._items: dict[int, list[tuple[str, Any]]] = {}
+        # For each object that a number is read from, by id, the origin of the first such guard.
+        self.number_sources: dict[int, tuple[str, str]] = {}
         self._done: set[Any] = set()
         self.on_object: Callable[[Any], None] = lambda value: None
 
@@ -93,7 +114,7 @@ class Guards:
             self.require(f"(v := {place}) is {name} or same(v, {name})")
         elif self.knows(value):
             self.require(f"{place} is {self.variables[id(value)]}")
-        elif isinstance(value, (Tensor, np.ndarray, *CONTAINERS)):
+        elif isinstance(value, (Tensor, np.ndarray, *CONTAINERS)) or is_record(value):
             variable = self._learn(value, f"v{len(self.lines)}")
             self.require(f"type({variable} := {place}) is {self.constant(type(value))}")
             if isinstance(value, Tensor):
@@ -118,6 +139,11 @@ class Guards:
         same_node = f"{variable}._node is {self.constant(node)}" + (f" and not {variable}._node.hooks" if node else "")
         return f"{same_array} and {plain} and {same_node}"
 
+    def _note_part(self, holder: Any, place: str, value: Any) -> None:
+        if type(value) in (int, float):
+            self.number_sources.setdefault(id(holder), (self.where, self.what))
+        self.note(place, value)
+
     def _learn(self, value: Any, variable: str) -> str:
         self.objects.append(value)
         self.variables[id(value)] = variable
@@ -135,7 +161,7 @@ class Guards:
         if strict and (reason := objection(value)):
             raise Unreplayable(reason)
         for place, part in self._parts(value, self.variables[id(value)]):
-            self.note(place, part)
+            self._note_part(value, place, part)
             self.use(part, strict)
 
     def _parts(self, value: Any, variable: str) -> list[tuple[str, Any]]:
@@ -157,6 +183,8 @@ class Guards:
             self._add(f"{variable}_items = {listed}")
             parts = self._items[id(value)] = [(f"{variable}_items[{i}]", item) for i, item in enumerate(items)]
             return parts
+        if isinstance(value, contextvars.ContextVar):
+            return [(f"{variable}.get(MISSING)", value.get(MISSING))]
         names: tuple[str, ...] = ()
         if isinstance(value, types.MethodType):
             names = ("__self__", "__func__")
@@ -177,6 +205,17 @@ class Guards:
         cells = [cell for cell in function.__closure__ or () if cell != types.CellType()]
         return [(f"{self.constant(cell)}.cell_contents", cell.cell_contents) for cell in cells]
 
+    def note_call(self, function: Callable, args: tuple, kwargs: dict) -> None:
+        """Guard the compiled function and its arguments."""
+        self.what = "the number of arguments"
+        self.require(f"len(args) == {len(args)} and {f'[*kwargs] == {[*kwargs]!r}' if kwargs else 'not kwargs'}")
+        given = [(f"args[{i}]", f"argument {i + 1}", value) for i, value in enumerate(args)]
+        given += [(f"kwargs[{name!r}]", f"argument {name}", value) for name, value in kwargs.items()]
+        for place, what, value in (*given, (self.constant(function), "the function", function)):
+            self.what = what
+            self.note(place, value)
+            self.use(value, strict=value is function)
+
     def note_function(self, function: types.FunctionType) -> None:
         """Guard what a function that is being called was defined with."""
         if self._first_time((id(function), "called")):
@@ -188,12 +227,22 @@ class Guards:
                     self.note(place, value)
                     self.use(value, strict=False)
 
+    def note_method(self, cls: type, code: types.CodeType) -> None:
+        """Guard that a user's class keeps the method that is running: Python finds operators and `super()`'s unseen."""
+        if not self._first_time((id(cls), id(code))):
+            return
+        bases = [base for base in cls.__mro__ if not is_native(base) and not is_library(base.__module__)]
+        names = {name for base in cls.__mro__ for name, member in vars(base).items() if _code_of(member) is code}
+        for base in bases:
+            for name in names:
+                self.note(f"{self.constant(vars(base))}.get({name!r}, MISSING)", vars(base).get(name, MISSING))
+
     def note_item(self, holder: Any, key: Any) -> Any:
         """Guard one entry of an outside dict, or its absence. Returns it, or MISSING."""
         value = holder.get(key, MISSING)
         if self._first_time((id(holder), "item", key)):
             variable = self.variables.get(id(holder)) or self.constant(holder)
-            self.note(f"{variable}.get({self.constant(key)}, MISSING)", value)
+            self._note_part(holder, f"{variable}.get({self.constant(key)}, MISSING)", value)
         return value
 
     def note_attribute(self, holder: Any, name: str) -> Any:
@@ -201,7 +250,7 @@ class Guards:
         value, variable = static_attribute(holder, name), self.variables[id(holder)]
         if self._first_time((id(holder), name)) and not (isinstance(holder, type) and is_native(holder)):
             if value is not MISSING and name.isidentifier() and not keyword.iskeyword(name):
-                self.note(f"{variable}.{name}", value)
+                self._note_part(holder, f"{variable}.{name}", value)
             elif not isinstance(holder, (Tensor, np.ndarray, *CONTAINERS)):
                 found = inspect.getattr_static(holder, name, MISSING)
                 # Properties are watched as they run, but an attribute that is absent may appear.
@@ -214,6 +263,13 @@ class Guards:
         if hasattr(holder, "__dict__") and not isinstance(holder, type | types.ModuleType | Tensor):
             self.note(f"{self.variables[id(holder)]}.__dict__", vars(holder))
             self.use(vars(holder), strict)
+
+    def note_added_attributes(self, tensor: Tensor) -> None:
+        """Guard the attributes that a user has put on an outside tensor, and that it gains no other."""
+        if self._first_time((id(tensor), "added")):
+            added = _added_attributes(tensor)
+            self.note(f"{self.constant(_added_attributes)}({self.variables[id(tensor)]})", added)
+            self.use(added, strict=False)
 
     def build(self) -> Callable[[tuple, dict], Any]:
         """check(args, kwargs) gives the tensors now in the places of `tensors`, or the number of a guard that fails."""

@@ -2,6 +2,8 @@
 
 import builtins
 import collections
+import contextvars
+import dataclasses
 import enum
 import functools
 import operator
@@ -37,7 +39,7 @@ _WATCHABLE = (
     *(object, types.FunctionType, types.MethodType, types.ModuleType, types.SimpleNamespace, types.GenericAlias),
     *(types.UnionType, types.CellType, functools.partial, property, staticmethod, classmethod, slice, super),
     *(np.ndarray, np.ufunc, np.finfo, np.iinfo, re.Pattern, operator.itemgetter, operator.attrgetter),
-    *(collections.OrderedDict, collections.defaultdict, *CONTAINERS),
+    *(collections.OrderedDict, collections.defaultdict, contextvars.ContextVar, *CONTAINERS),
 )
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -46,6 +48,17 @@ def is_native(cls: type) -> bool:
     """Whether a class is written in C."""
     fixed = not cls.__flags__ & _HEAP_TYPE or bool(cls.__flags__ & _IMMUTABLE_TYPE)
     return fixed or getattr(vars(cls).get("__new__"), "__self__", None) is cls
+
+
+def is_record(value: Any) -> bool:
+    """Whether `value` is a bundle of fields, such as a batch, or a method of one: another like it serves as well."""
+    value = value.__self__ if isinstance(value, types.MethodType) else value
+    return type(value) is types.SimpleNamespace or (dataclasses.is_dataclass(type(value)) and not callable(value))
+
+
+def is_library(module: str | None) -> bool:
+    """Whether a module is one of tapegrad's."""
+    return (module or "").partition(".")[0] in ("autodiff", "nn", "optim")
 
 
 def is_trusted(module: str) -> bool:

@@ -1,6 +1,7 @@
 """The engine's side of a recording. Each op really runs, so that a function that cannot be replayed loses nothing."""
 
 import functools
+import types
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels
+from autodiff.compiler.purity import CONTAINERS, PLAIN
 from autodiff.compiler.watcher import Watcher
 from autodiff.core.modes import mode, using
 from autodiff.core.tape import Node, Partial, tick
@@ -25,10 +27,33 @@ class _Journal(list):
         self.recorder = weakref.proxy(recorder)
 
     def append(self, entry: tuple[Tensor, np.ndarray]) -> None:
-        block = self.recorder.planned(entry[0]._data).block
-        self.recorder.unexplained.add(block)
-        if block in self.recorder.inputs:
+        recorder, storage = self.recorder, entry[0]._storage
+        block = recorder.planned(entry[0]._data).block
+        recorder.unexplained[block] = recorder.guards.where
+        if block in recorder.inputs:
             super().append(entry)
+        elif storage is not None and storage.external and recorder.draft.blocks[block].values is not None:
+            recorder.refuse("it writes to a NumPy array through a tensor; make that tensor outside the function")
+
+
+def _within(root: Any) -> list[Any]:
+    """An object, and the containers and objects that it holds at any depth, apart from tensors and code."""
+    found, stack = {}, [root]
+    while stack:
+        value = stack.pop()
+        if id(value) in found or callable(value) or isinstance(value, (Tensor, types.ModuleType, *PLAIN)):
+            continue
+        found[id(value)] = value
+        stack += value.values() if isinstance(value, dict) else value if isinstance(value, CONTAINERS) else ()
+        stack += [vars(value)] if hasattr(value, "__dict__") else []
+    return list(found.values())
+
+
+def _hold(holders: dict[int, list[Tensor]], tensor: Tensor) -> None:
+    """List a tensor under the id of its array."""
+    tensor._data = np.asarray(tensor._data)
+    if not any(tensor is known for known in holders[id(tensor._data)]):
+        holders[id(tensor._data)].append(tensor)
 
 
 class Recorder:
@@ -43,13 +68,16 @@ class Recorder:
         self._holders: dict[int, list[Tensor]] = defaultdict(list)
         for tensor in self.watcher.existing_instances(Tensor):
             if hasattr(tensor, "_data"):
-                tensor._data = np.asarray(tensor._data)
-                self._holders[id(tensor._data)].append(tensor)
+                _hold(self._holders, tensor)
+        # The garbage collector does not list what `gc.freeze` has set aside.
+        self.watcher.on_tensor = functools.partial(_hold, self._holders)
         # For each block that outside tensors hold: its array, and those tensors.
         self.inputs: dict[int, tuple[np.ndarray, list[Tensor]]] = {}
         self.journal = _Journal(self)
-        # Blocks that were opened for writing, and that no step has written since.
-        self.unexplained: set[int] = set()
+        # Blocks that were opened for writing, and that no step has written since, each with the line that opened it.
+        self.unexplained: dict[int, str] = {}
+        # What the effects may change in a replay, such as a scheduler and its optimizer's groups.
+        self._affected: list[Any] = []
         # Outside tensors whose `grad` was assigned; and those whose `grad` was read first, with what it was.
         self.assigned: dict[int, Tensor] = {}
         self.first_gradients: dict[int, tuple[Tensor, Any]] = {}
@@ -85,9 +113,7 @@ class Recorder:
 
     def adopt(self, tensor: Tensor) -> None:
         """Count as outside state a tensor that the library has just made to keep, such as an optimizer's moment."""
-        if not self._is_holder(tensor):
-            tensor._data = np.asarray(tensor._data)
-            self._holders[id(tensor._data)].append(tensor)
+        _hold(self._holders, tensor)
 
     def given(self, array: np.ndarray) -> int:
         """The number of a new block, for an array that each replay supplies."""
@@ -101,8 +127,18 @@ class Recorder:
             if not self.active:
                 return kernels.general.quiet().run(function, *arrays)
             steps = len(self.draft.steps)
-            result = self.draft.add(name, function, [x if x is None else self.planned(x) for x in arrays], native)
-            self.unexplained.difference_update(*(step.writes for step in self.draft.steps[steps:]))
+            planned = [x if x is None else self.planned(x) for x in arrays]
+            try:
+                result = self.draft.add(name, function, planned, native)
+            except Exception:
+                self.refuse(f"it goes on after {name} has raised")
+                raise
+            added = self.draft.steps[steps:]
+            for block in set().union(*(step.writes for step in added)):
+                self.unexplained.pop(block, None)
+            may_raise = any(isinstance(step, kernels.native("draft").Call) for step in added)
+            if may_raise and self.watcher.is_inside_try():
+                self.refuse(f"{name} may raise, and a replay would not enter the `try` statement's handler")
             return self._real(result)
 
     def _real(self, result: Any) -> Any:
@@ -164,9 +200,11 @@ class Recorder:
         if any(isinstance(x, Tensor) for x in leaves(arguments)):
             self.refuse(f"{name} reads a tensor's values in Python")
         with self.watcher.paused(), using(recorder=None, journal=None):
+            self._affected += _within(arguments)
             result = action()
             if not self.active:
                 return result
+            self._affected += _within(arguments)
             # The replay that ends this recording must not act a second time.
             unused = [result] * 2
             return self._real(self.draft.add(name, lambda: unused.pop() if unused else action(), [], False, True))
@@ -174,6 +212,13 @@ class Recorder:
     def require(self, condition: Callable[[], bool]) -> None:
         """Replay only while `condition()` holds."""
         self.guards.require(f"{self.guards.constant(condition)}()")
+
+    def on_options(self, options: dict) -> None:
+        """An effect is about to read `options`. A replay would not repeat the function's own changes to them."""
+        if id(options) in self.guards.number_sources:
+            now = [*options.values()]
+            self.guards.what = "an optimizer's options"
+            self.require(lambda: [*options.values()] == now)
 
     def on_values(self, tensor: Tensor, asker: str) -> None:
         """Python is about to read a tensor's values."""
@@ -219,8 +264,14 @@ class Recorder:
 
     def check_finished(self, same_settings: bool) -> None:
         """The function has returned: refuse it if it changed what no step changes."""
-        if self.unexplained or not same_settings:
-            self.refuse("it changes a setting, or writes a tensor in a way that cannot be recorded")
+        if not same_settings:
+            self.refuse("it changes the grad mode or a setting")
+        for where in self.unexplained.values():
+            self.refuse("it seeds a generator, or writes a tensor in a way that cannot be recorded", where)
+        for value in self._affected:
+            if id(value) in self.guards.number_sources:
+                where, what = self.guards.number_sources[id(value)]
+                self.refuse(f"it reads {what}, which a scheduler's step may change; read it outside", where)
         if any(tensor._data is not array for array, holders in self.inputs.values() for tensor in holders):
             self.refuse("it replaces the memory of a tensor made outside it")
         for tensor in self.guards.tensors:
@@ -236,13 +287,13 @@ class Recorder:
         """The outside tensors. Refuses a function after which its own guards fail: it has stored something."""
         now = [(tensor, tensor._grad) for tensor, _ in self.first_gradients.values()]
         self.undo_gradients()
-        found = check(args, kwargs)
+        found = self.watcher.switches.as_before(lambda: check(args, kwargs))
         for tensor, gradient in now:
             tensor._grad = gradient
         if type(found) is list:
             moved = [old for old, new in zip(self.guards.tensors, found, strict=True) if new is not old]
             found = self.guards.first_lines[id(moved[0])] if moved else None
         if found is not None:
-            self.guards.where, what = self.guards.origins[found]
-            self.refuse(f"it changes {what}, which is state outside it")
+            where, what = self.guards.origins[found]
+            self.refuse(f"it changes {what}, which is state outside it", where)
         return self.guards.tensors

@@ -8,7 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from autodiff import kernels
-from autodiff.compiler.purity import PLAIN, Unreplayable
+from autodiff.compiler.purity import PLAIN, Unreplayable, is_record
 from autodiff.compiler.recorder import Recorder
 from autodiff.core.backward import backpropagate
 from autodiff.core.modes import using
@@ -34,6 +34,14 @@ class _Result(int):
 def _copied(recorder: Recorder, tensor: Tensor) -> int:
     """A block of its own with a tensor's values, as they are now."""
     return recorder.planned(recorder.run("result", kernels.copy, [tensor._data])).block
+
+
+def _check_dicts(tree: Any) -> None:
+    """Refuse a result that would not be put together again as it is."""
+    if isinstance(tree, dict) and type(tree) is not dict:
+        raise Unreplayable(f"it returns a {type(tree).__name__}; return a plain dict")
+    for branch in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list | tuple) else ():
+        _check_dicts(branch)
 
 
 class _Backward:
@@ -111,6 +119,7 @@ class Recording:
         guards = recorder.guards
         self._results: list[int] = []
         self._labels: dict[int, Any] = {}
+        _check_dicts(returned)
         self._form = map_leaves(lambda leaf: self._label(recorder, leaf), returned)
         outputs = list({id(y): y for y in leaves(returned) if type(self._labels.get(id(y))) is _Result}.values())
         self._gradients = [
@@ -140,19 +149,22 @@ class Recording:
             raise Unreplayable("it writes in place to memory that two of its tensors share")
         if recorder.watcher.obstacle is None:
             self.program = kernels.native("program").Program(recorder.draft, recorder.draft.steps, given, self._results)
+        self._flip = recorder.watcher.switches.flipper(guards.tensors)
         self._simple = type(self._form) is _Result
         del self._labels
 
     def _label(self, recorder: Recorder, value: Any) -> Any:
         """What stands for a value that the call returns or stores."""
         if not isinstance(value, Tensor):
-            if not isinstance(value, PLAIN) and not recorder.watcher.existed(value):
+            if not isinstance(value, PLAIN) and (is_record(value) or not recorder.watcher.existed(value)):
                 raise Unreplayable(f"it returns a {type(value).__name__}; return tensors, in lists, tuples or dicts")
             return value
         if id(value) not in self._labels:
             if recorder.is_outside(value):
                 recorder.guards.adopt(value)
                 self._labels[id(value)] = _Input(next(i for i, x in enumerate(recorder.guards.tensors) if x is value))
+            elif value._grad is not None:
+                raise Unreplayable("it returns a tensor that it made and gave a `grad`; detach it, or return both")
             else:
                 value.requires_grad  # noqa: B018 (brings a view up to date)
                 self._labels[id(value)] = _Result(len(self._results))
@@ -185,7 +197,10 @@ class Recording:
             raise Unreplayable(
                 f"it returns over {_MOST_TRACKED_OUTPUTS} tensors that require grad; stack or detach them"
             )
-        if any(node.hooks for node in inner) or len(inner) + len(outside) < len(nodes) or not outside:
+        others = nodes - outside.keys()
+        # A leaf that nothing holds any more has no use for a gradient.
+        lost = any(node.number < recorder.started or (node.op is None and node.params() is not None) for node in others)
+        if lost or any(node.hooks for node in inner) or not outside:
             raise Unreplayable("the graph of its result has hooks, or leaves that it made")
         with using(grad=False):
             self._backward = _Backward(recorder, tracked, list(outside.values()))
@@ -203,6 +218,8 @@ class Recording:
 
     def replay(self, tensors: Sequence[Tensor]) -> Any:
         """What the function would return, with the same effects."""
+        if self._flip:
+            self._flip(tensors)
         sources = [tensors[i] for i in self._sources]
         if self._written:
             all_writable([sources[i] for i in self._written], "a compiled function")

@@ -20,7 +20,8 @@ from typing import Any
 import numpy as np
 
 from autodiff.compiler.guards import MISSING, Guards, static_attribute
-from autodiff.compiler.purity import PLAIN, REFLECTIVE, Unreplayable, is_trusted, objection
+from autodiff.compiler.purity import PLAIN, REFLECTIVE, Unreplayable, is_library, is_record, is_trusted, objection
+from autodiff.compiler.switches import Switches
 from autodiff.core.modes import mode
 from autodiff.core.tensor import Tensor
 
@@ -44,8 +45,23 @@ def _instructions(code: types.CodeType) -> dict[int, list[dis.Instruction]]:
     return {offset: real[at : at + 3] for offset, at in offsets.items()}
 
 
-def _is_library(frame: types.FrameType) -> bool:
-    return (frame.f_globals.get("__name__") or "").partition(".")[0] in ("autodiff", "nn", "optim")
+def _may_catch(frame: types.FrameType) -> bool:
+    """Whether a frame is inside a `try`."""
+    entries, offset = dis.Bytecode(frame.f_code).exception_entries, frame.f_lasti  # type: ignore[attr-defined]
+    # Each handler leads to the one around it.
+    for _ in entries:
+        entry = next((entry for entry in entries if entry.start <= offset < entry.end), None)
+        if entry is None:
+            break
+        offset = entry.target
+        first, second, *_ = _instructions(frame.f_code)[offset]
+        if first.opname == "PUSH_EXC_INFO" and second.opname != "WITH_EXCEPT_START":
+            return True
+    return False
+
+
+def _is_users(frame: types.FrameType) -> bool:
+    return not (is_library(frame.f_globals.get("__name__")) or _is_standard(frame))
 
 
 def _is_standard(frame: types.FrameType) -> bool:
@@ -54,6 +70,17 @@ def _is_standard(frame: types.FrameType) -> bool:
     if file == "<string>":
         return frame.f_code.co_name in ("__init__", "<lambda>") and frame.f_globals.get("__name__") != "__main__"
     return file.startswith("<frozen") or (file.startswith(_STANDARD_LIBRARY) and "site-packages" not in file)
+
+
+def _class_ids() -> set[int]:
+    """Every class. The garbage collector does not list those that `gc.freeze` has set aside."""
+    found: set[int] = set()
+    stack: list[type] = [object]
+    while stack:
+        if id(cls := stack.pop()) not in found:
+            found.add(id(cls))
+            stack += type.__subclasses__(cls)
+    return found
 
 
 def _only_indexes(following: list[dis.Instruction]) -> bool:
@@ -71,6 +98,8 @@ class Watcher:
     def __init__(self) -> None:
         self.guards = Guards()
         self.guards.on_object = self._reach
+        self.switches = Switches()
+        self.on_tensor: Callable[[Tensor], None] = lambda tensor: None
         self.obstacle: str | None = None
         self._importing = False
         # Whatever exists already is outside state, however the function comes by it.
@@ -80,6 +109,7 @@ class Watcher:
         for function in self._existing:
             if type(function) is types.FunctionType:
                 self._functions[id(function.__code__)].append(function)
+        self._classes = _class_ids()
         # The objects that an unknown value may be, and the attributes that were read from unknown values.
         self._candidates: dict[int, Any] = {}
         self._loose: set[str | None] = set()
@@ -88,13 +118,27 @@ class Watcher:
         """Whether an object that the garbage collector tracks was made before the watch."""
         return self._ids[min(int(self._ids.searchsorted(id(value))), len(self._ids) - 1)] == id(value)
 
+    def is_old_class(self, cls: type) -> bool:
+        """Whether a class was made before the watch."""
+        return id(cls) in self._classes
+
     def existing_instances(self, cls: type) -> list[Any]:
         """The objects of a class that were made before the watch."""
         return [value for value in self._existing if issubclass(type(value), cls)]
 
-    def refuse(self, reason: str) -> None:
-        """Note that the line now running cannot be replayed, and stop looking."""
-        self.obstacle = self.obstacle or f"{self.guards.where}: {reason}"
+    def refuse(self, reason: str, where: str = "") -> None:
+        """Note that a line (by default the one now running) cannot be replayed, and stop looking."""
+        self.obstacle = self.obstacle or f"{where or self.guards.where}: {reason}"
+
+    def is_inside_try(self) -> bool:
+        """Whether the user's watched code would handle an exception raised now."""
+        frame: types.FrameType | None = sys._getframe()
+        while frame is not None:
+            is_watched = isinstance(getattr(frame.f_trace, "__self__", None), _FrameWatch)
+            if is_watched and _is_users(frame) and _may_catch(frame):
+                return True
+            frame = frame.f_back
+        return False
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -123,6 +167,9 @@ class Watcher:
             sys.settrace(before)
 
     def _reach(self, value: Any) -> None:
+        if isinstance(value, Tensor):
+            self.switches.note_tensor(value)
+            self.on_tensor(value)
         if isinstance(value, types.FunctionType):
             if all(value is not known for known in self._functions[id(value.__code__)]):
                 self._functions[id(value.__code__)].append(value)
@@ -176,12 +223,14 @@ class _FrameWatch:
 
     def __init__(self, watcher: Watcher, frame: types.FrameType) -> None:
         self.watcher, self.guards = watcher, watcher.guards
-        self.instructions, self.is_users = _instructions(frame.f_code), not (_is_library(frame) or _is_standard(frame))
+        self.instructions, self.is_users = _instructions(frame.f_code), _is_users(frame)
         self.top: Any = MISSING
         # Whether the value being loaded is the first argument of getattr or its kin.
         self.reflecting = self.stepped = False
         self.cells: dict[str, list[types.CellType]] = defaultdict(list)
         names, values = frame.f_code.co_freevars, frame.f_locals
+        if frame.f_code.co_argcount and watcher.is_old_class(cls := type(values.get(frame.f_code.co_varnames[0]))):
+            self._guarded(self.guards.note_method, cls, frame.f_code)
         for function in watcher._functions.get(id(frame.f_code), ()):
             cells = dict(zip(names, function.__closure__ or (), strict=True))
             # Closures of one code are told apart by what they hold.
@@ -219,6 +268,8 @@ class _FrameWatch:
         if op in _ATTRIBUTE_USES or op == "LOAD_SUPER_ATTR":
             self.guards.what = name
             value = self._attribute(holder if op != "LOAD_SUPER_ATTR" else MISSING, name)
+            if op == "STORE_ATTR":
+                self._note_switch(holder, name)
         elif op in _GLOBAL_USES:
             self.guards.what = name
             value = self.guards.note_item(frame.f_globals, name)
@@ -244,6 +295,12 @@ class _FrameWatch:
         if "LOAD" in op or op == "IMPORT_FROM":
             self._load(value, list(following))
 
+    def _note_switch(self, holder: Any, name: str) -> None:
+        # Tensors and records may be others in a replay.
+        fixed = self.guards.knows(holder) and not isinstance(holder, Tensor) and not is_record(holder)
+        if fixed and type(getattr(holder, "__dict__", None)) is dict and type(static_attribute(holder, name)) is bool:
+            self.watcher.switches.note_attribute(holder, name)
+
     def _consume(self, value: Any, now: dis.Instruction) -> None:
         """A chain of loads has ended, with `value`."""
         if any(value is reflective for reflective in REFLECTIVE):
@@ -252,6 +309,8 @@ class _FrameWatch:
             self.reflecting = False
             if value is MISSING:
                 self.watcher._read_unknown(None)
+            elif self.guards.knows(value) and isinstance(value, Tensor):
+                self.guards.note_added_attributes(value)
             elif self.guards.knows(value):
                 self.guards.note_all_attributes(value, strict=self.is_users)
         if isinstance(value, types.ModuleType) and now.opname not in _ATTRIBUTE_USES:
@@ -294,7 +353,7 @@ class _FrameWatch:
             value is not MISSING
             and name not in getattr(holder, "__dict__", ())
             and not isinstance(holder, Tensor)
-            and self.watcher.existed(type(holder))
+            and self.watcher.is_old_class(type(holder))
         ):
             self.guards.adopt(type(holder))
             self.guards.note_attribute(type(holder), name)

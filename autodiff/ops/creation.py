@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
+from autodiff.core.modes import mode
 from autodiff.core.storage import storage_of
 from autodiff.core.tensor import Tensor, as_operand, borrow, is_borrowable, to_array, wrap
 from autodiff.devices import check_device
+from autodiff.numpy_api.tensor import NumpyTensor
+from autodiff.ops.conversion import detach
 from autodiff.ops.declare import method, sizes
 
 __all__ = [
@@ -34,11 +37,21 @@ def new_shape(given: tuple, size: Sequence[int] | None, name: str) -> tuple[int,
 
 def tensor(data: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
     """A copy of a number, nested lists, an array or a tensor. Python floats become float32; arrays keep their dtype."""
+    if isinstance(data, Tensor) and mode.recorder and not data.requires_grad and data.dtype.kind != "c":
+        check_device(device)
+        return detach(data).to(dtype, copy=True).requires_grad_(requires_grad)  # an op, which a replay repeats
     return created(to_array(data, dtype), device, requires_grad)
+
+
+def _unmarked(data: Any) -> Any:
+    """An array that a transform or `compile` has made a tensor, without the NumPy meanings of its methods."""
+    return data[...] if isinstance(data, NumpyTensor) else data
 
 
 def from_numpy(array: np.ndarray) -> Tensor:
     """A tensor on the array's own memory: a write to either shows in both."""
+    if isinstance(array, NumpyTensor):
+        return _unmarked(array)
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy: expected an array, got {type(array).__name__}")
     if not is_borrowable(array):
@@ -51,7 +64,7 @@ def from_numpy(array: np.ndarray) -> Tensor:
 def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     """`data` as a tensor, copied only if it is no tensor or array, or has another dtype."""
     check_device(device)
-    return as_operand(data).to(dtype) if isinstance(data, Tensor | np.ndarray) else tensor(data, dtype)
+    return as_operand(_unmarked(data)).to(dtype) if isinstance(data, Tensor | np.ndarray) else tensor(data, dtype)
 
 
 def full(size: Sequence[int], fill_value: Any, *, dtype: Any = None, **options: Any) -> Tensor:

@@ -1,7 +1,11 @@
 """A compiled function follows every change to the Python state that it reads, or says why it cannot."""
 
+import collections
+import contextlib
+import contextvars
 import dataclasses
 import functools
+import gc
 import math
 import random
 import time
@@ -72,6 +76,34 @@ def item(holder, key, read):
     return lambda patch: (lambda x: x * read(holder), lambda: holder.__setitem__(key, 3.0))
 
 
+def member_of_class(name, replacement, in_base=False):
+    def case(patch):
+        class Base:
+            def times(self, x):
+                return x * 2
+
+        class Layer(Base):
+            offset = property(lambda self: 1)
+
+            def __call__(self, x):
+                return super().times(x) + self.offset
+
+        layer = Layer()
+        return lambda x: layer(x), lambda: setattr(Base if in_base else Layer, name, replacement)
+
+    return case
+
+
+def context_variable(patch):
+    scale = contextvars.ContextVar("scale", default=2.0)
+    return lambda x: x * scale.get(), lambda: scale.set(3.0)
+
+
+def attribute_of_tensor(patch):
+    w = ad.ones(3)
+    return lambda x: x * getattr(w, "scale", 2.0), lambda: setattr(w, "scale", 3.0)
+
+
 def absent_attribute(patch):
     holder = types.SimpleNamespace()
     return lambda x: x * getattr(holder, "scale", 2.0), lambda: setattr(holder, "scale", 3.0)
@@ -126,6 +158,11 @@ CHANGES = {
     "repr": attribute(lambda s, x: x * float(repr(s)[-4:-1])),
     "class attribute": class_attribute(lambda: Settings.shared),
     "class attribute of a new object": class_attribute(lambda: Settings().shared),
+    "operator": member_of_class("__call__", lambda self, x: -x),
+    "property replaced": member_of_class("offset", property(lambda self: 5)),
+    "super's method": member_of_class("times", lambda self, x: -x, in_base=True),
+    "context variable": context_variable,
+    "attribute of a tensor": attribute_of_tensor,
     "slot": slot,
     "dict": item({"a": 2.0}, "a", lambda table: table["a"]),
     "absent key": item({}, "a", lambda table: table.get("a", 2.0)),
@@ -178,6 +215,30 @@ def test_arguments_are_guarded():
     assert ad.compile(lambda x: x.var() * x.size)(X).item() == pytest.approx(2)
 
 
+@pytest.mark.parametrize("kind", [Settings, types.SimpleNamespace])
+def test_a_record_is_guarded_by_its_fields(kind):
+    times = Settings.times if kind is types.SimpleNamespace else lambda record, x: record.times(x)
+    compiled = ad.compile(times, fullgraph=True)
+    assert [compiled(kind(scale=ad.full((3,), n)), ad.ones(3)).item() for n in (1.0, 2.0, 3.0)] == [3, 6, 9]
+    assert len(compiled._entries) == 1
+    assert [compiled(kind(scale=n), ad.ones(3)).item() for n in (1.0, 2.0)] == [3, 6]
+
+
+def test_a_tensor_that_the_collector_has_set_aside_is_an_input():
+    w = ad.ones(3)
+    gc.freeze()
+    compiled = ad.compile(lambda x: x * w, fullgraph=True)
+    compiled(ad.ones(3))
+    w += 1
+    assert compiled(ad.ones(3)).tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("convert", [ad.from_numpy, ad.as_tensor, ad.tensor])
+def test_an_array_argument_may_be_converted(convert):
+    compiled = ad.compile(lambda x: convert(x) * convert(x).size(0), fullgraph=True)
+    assert [compiled(X + n).tolist() for n in (0, 1)] == [[0, 3, 6], [3, 6, 9]]
+
+
 LOG = []
 STATE = types.SimpleNamespace(calls=0, last=None)
 NUMBERS = iter(range(100))
@@ -198,6 +259,24 @@ def import_inside(x):
     return time()
 
 
+def catches(x):
+    try:
+        x = x[:, None] + ad.eye(3)
+        return ad.linalg.inv(x)
+    except RuntimeError:
+        return x
+
+
+def catches_now(x):
+    with contextlib.suppress(IndexError):
+        x = x * 2
+        return x[x.long()]
+
+
+def returns_leaf(x):
+    return (leaf := x.clone().requires_grad_()), leaf.sum().backward()
+
+
 OBSTACLES = {
     "reads a tensor's values": [lambda x: x if x.sum() > 0 else -x, lambda x: x[x > 0], lambda x: x.numpy().sum()],
     "which is state outside it": [count, keep, lambda x: LOG.append(1)],
@@ -212,7 +291,13 @@ OBSTACLES = {
         lambda x: x + GENERATOR.random(),
         lambda x: x + np.random.rand(),
     ],
-    "it returns a": [lambda x: types.SimpleNamespace(x=x)],
+    "it returns a": [
+        lambda x: types.SimpleNamespace(x=x),
+        lambda x: collections.OrderedDict(x=x),
+        returns_leaf,
+    ],
+    "raise": [catches, catches_now],
+    "writes to a NumPy array": [lambda x: ad.from_numpy(X).copy_(x)],
 }
 
 

@@ -120,6 +120,43 @@ def test_a_bad_label_skips_the_later_updates():
     assert_close(after_failure(whole), after_failure(lambda function: function))
 
 
+def test_flags_that_a_step_flips_are_flipped_again():
+    def history(wrap):
+        ad.manual_seed(0)
+        model, found = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)), nn.Dropout()).double(), []
+
+        @wrap
+        def step(x):
+            model.train().requires_grad_()(x.requires_grad_()).sum().backward()
+            model.requires_grad_(False)
+
+        for n in range(4):
+            step(x := ad.randn(2, 3, dtype=ad.float64))
+            assert model[1].training and x.requires_grad and not model[0].bias.requires_grad
+            found += x.grad, model[0].bias.grad.clone()
+            model.train(n == 1)
+        return found
+
+    assert_close(history(whole), history(lambda function: function))
+
+
+def test_rates_that_change_inside_a_step_are_not_frozen():
+    w = ad.zeros(1, requires_grad=True)
+    optimizer = optim.SGD([w], 1.0)
+    schedule, group = optim.lr_scheduler.StepLR(optimizer, 3, 0.5), optimizer.param_groups[0]
+
+    def briefly_faster():
+        w.grad, group["lr"] = ad.ones(1), 4.0
+        optimizer.step()
+        group["lr"] = 1.0
+
+    with pytest.raises(RuntimeError, match="optimizer's options"):
+        whole(briefly_faster)()
+    step = ad.compile(lambda: (schedule.step(), schedule.get_last_lr()[0])[1])
+    with pytest.warns(EagerWarning, match="scheduler"):
+        assert [step() for _ in range(4)] == [1, 1, 0.5, 0.5]
+
+
 def test_gradients_accumulate_and_results_are_kept():
     w = ad.ones(3, requires_grad=True)
 
