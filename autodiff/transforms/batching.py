@@ -1,8 +1,10 @@
 """Running a function of one sample on a whole batch at once: `vmap`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
+
+import numpy as np
 
 from autodiff.core.aliasing import release_captured
 from autodiff.core.modes import mode, using
@@ -46,7 +48,7 @@ def vmap(
             places = paired(out_dims, out, "vmap: out_dims", broadcast=True)
             stacks = [_stacked(level, y, dim) for y, dim in zip(leaves(out), places, strict=True)]
             for i, piece in pieces.items():
-                _write_back(level, samples[i], piece)
+                _write_back(level, samples[i], piece, (x for j, x in enumerate(given) if j != i))
             return refill(out, stacks)
 
         def run(pieces: dict[int, Tensor], count: int) -> Any:
@@ -84,13 +86,16 @@ def _batch_first(x: Any, dim: int) -> Tensor:
     return to_tensor(x).movedim(dim, 0) if dim else to_tensor(x)
 
 
-def _write_back(level: Batch, sample: Tensor, batch: Tensor) -> None:
+def _write_back(level: Batch, sample: Tensor, batch: Tensor, others: Iterable[Any]) -> None:
     """Let the caller see what the function has written to an argument."""
     base = sample if sample._base is None else sample._base
     if base._version:
+        memory = batch._innermost()._data
+        if any(isinstance(x, Tensor) and np.shares_memory(x._innermost()._data, memory) for x in others):
+            raise RuntimeError("vmap: the function writes an argument that overlaps another one; pass a clone() of it")
         (value,), _ = level.unwrap([base])
         # After a write under no_grad, as of an update to parameters, the history is still the caller's.
-        with using(grad=mode.grad and not (batch.requires_grad and value._innermost()._node is batch._node)):
+        with using(grad=mode.grad and (batch._node is None or value._node is not batch._node)):
             write(batch, value, "vmap")
 
 

@@ -108,3 +108,19 @@ def test_a_buffer_given_to_functional_call_refuses_the_samples():
         ad.vmap(lambda x: ad.functional_call(module, {"total": total}, x))(ad.ones(2))
     ad.vmap(lambda total, x: ad.functional_call(module, {"total": total}, x))(totals, ad.ones(2))
     assert (total.item(), totals.tolist(), module.total.item()) == (1, [2, 2], 0)
+
+
+def test_a_write_to_a_mapped_tensor_is_recorded_inside_other_transforms():
+    def f(x):
+        y = x * 2
+        ad.vmap(lambda item: item.mul_(3))(y)
+        return (y * x).sum()
+
+    assert_allclose(ad.vmap(ad.grad(f))(ad.tensor(X)), 12 * X)
+
+
+def test_a_write_to_overlapping_arguments_raises():
+    x, f = ad.tensor(X), ad.vmap(lambda a, b: a.add_(1) * b)
+    with pytest.raises(RuntimeError, match="overlaps"):
+        f(x, x)
+    assert_allclose(f(x[:, 0], x[:, 1]), (X[:, 0] + 1) * X[:, 1])
