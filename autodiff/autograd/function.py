@@ -27,6 +27,13 @@ class FunctionCtx:
         """Keep tensors as `saved_tensors`. Only inputs and outputs among them allow higher orders."""
         self.saved_tensors = tensors
 
+    def save_for_forward(self, *tensors: Tensor | None) -> None:
+        """Does nothing: forward mode follows from `backward`, so a static `jvp` is never called."""
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        """Raises: the inputs of `forward` are read-only."""
+        raise RuntimeError("mark_dirty: forward cannot write its inputs; return a new tensor, and use that result")
+
     def mark_non_differentiable(self, *outputs: Tensor) -> None:
         """Make these outputs take no gradient."""
         self._constant = outputs

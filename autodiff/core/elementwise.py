@@ -44,15 +44,28 @@ class Elementwise(Primitive):
     ) -> None:
         super().__init__(function, rules, on_arrays=True, batching="broadcast")
         self.function, self.atom, self.result, self.ordered = function, atom, result, ordered
+        # Back ends know atoms by name, so a user's must share its name with no other.
+        self.atom_name = self.name if self.built_in else f"user_atom_{tick()}"
+        if atom and not self.built_in:
+            self.function = functools.partial(self._run_untrusted, function)
         self.formula = Formula(self._trace, len(self.inputs))
         self.forward = self._evaluate
         self.rule_formulas = {i: Formula(rule.function, 1 + len(rule.sources)) for i, rule in self.rules.items()}
+
+    def _run_untrusted(self, body: Callable, *values: Any) -> Any:
+        """A user's NumPy code, which may write its inputs, widen its result, or return memory that it keeps."""
+        result = np.asarray(body(*map(np.array, values)))
+        dtype = np.result_type(*values[self.inputs[0] == "condition" :]) if self.result != "bool" else np.bool_
+        shape = np.broadcast_shapes(*map(np.shape, values))
+        if result.shape != shape or not np.can_cast(result.dtype, dtype, "same_kind"):
+            raise RuntimeError(f"{self.name} must give {dtype} of shape {shape}, not {result.dtype} of {result.shape}")
+        return result.astype(dtype)[()]
 
     def _trace(self, *operands: Any) -> Symbol:
         if not self.atom:
             return self.function(*operands)
         symbol = next(operand for operand in operands if isinstance(operand, Symbol))
-        return symbol.apply(self.name, self.function, operands, self.result == "bool")
+        return symbol.apply(self.atom_name, self.function, operands, self.result == "bool")
 
     def _evaluate(self, *values: Any) -> Any:
         try:

@@ -87,3 +87,49 @@ def test_elementwise():
         return x * x * x
 
     assert ad.gradcheck(cube, [X], order=2, forward=True)
+
+
+@pytest.mark.parametrize("size", [(), (3,), (100_000,)])
+def test_an_atom_may_be_careless_and_take_any_name(size):
+    @ad.elementwise(atom=True, x=lambda g, x: 2 * g * x)
+    def exp(x):
+        x *= x
+        return x.astype(np.float64)
+
+    x = ad.full(size, 3.0, requires_grad=True)
+    y = exp(x)
+    y.sum().backward()
+    assert y.dtype == ad.float32 and (y == 9).all() and (x == 3).all() and (x.grad == 6).all()
+
+
+def test_an_atom_must_keep_the_shape():
+    with pytest.raises(RuntimeError, match=r"float32 of shape \(3,\)"):
+        ad.elementwise(atom=True)(lambda x: x.sum())(ad.ones(3))
+
+
+class Cube(ad.autograd.Function):
+    @staticmethod
+    def forward(x, scale):
+        return scale * x**3
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(inputs[0])
+        ctx.save_for_forward(inputs[0])
+        ctx.scale = inputs[1]
+
+    @staticmethod
+    def backward(ctx, g):
+        return 3 * ctx.scale * g * ctx.saved_tensors[0] ** 2, None
+
+
+class CubeOnce(Cube):
+    backward = staticmethod(ad.autograd.function.once_differentiable(Cube.backward))
+
+
+def test_setup_context_and_once_differentiable():
+    assert ad.gradcheck(lambda x: Cube.apply(x, 2.5), [X], order=2, forward=True)
+    once = ad.grad(lambda x: CubeOnce.apply(x, 2.5))
+    np.testing.assert_allclose(ad.vmap(once)(X), 7.5 * X * X)
+    with pytest.raises(RuntimeError, match="opaque"):
+        ad.grad(once)(0.3)
