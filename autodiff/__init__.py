@@ -66,14 +66,12 @@ from autodiff.transforms.reverse import *
 from autodiff.numpy_api import methods as _methods
 from autodiff.numpy_api import protocols as _protocols
 
-# A shape is a plain tuple.
-Size = tuple
 newaxis = None
 __version__ = "0.1.0"
 
 # Modules that load on first access, so that `import autodiff as torch` reaches them.
 _LAZY = {"nn": "nn", "optim": "optim"}
-_LAZY |= {name: f"autodiff.{name}" for name in ("distributions", "fft", "func", "linalg", "utils")}
+_LAZY |= {name: f"autodiff.{name}" for name in ("distributions", "fft", "func", "linalg", "testing", "utils")}
 
 
 # Displays and diagnosis load on first access too. Each name has its file in `autodiff.inspection`.

@@ -14,7 +14,7 @@ from autodiff.core.storage import writable
 from autodiff.core.tensor import Tensor, as_operand, wrap
 from autodiff.devices import check_device
 from autodiff.kernels.cores import fork_safe_lock
-from autodiff.ops.creation import created, new_shape
+from autodiff.ops.creation import created, new_shape, takes_out
 from autodiff.ops.declare import function, method, op, require
 from autodiff.ops.searching import searchsorted
 
@@ -146,11 +146,13 @@ def _like(factory: Callable, model: Any, dtype: Any = None, memory_format: Any =
     return factory(size=model.shape, dtype=model.dtype if dtype is None else dtype, **options)
 
 
+@takes_out
 def rand(*lengths: Any, size: Sequence[int] | None = None, dtype: Any = None, **options: Any) -> Tensor:
     """Uniform draws from [0, 1), in the given shape. Random factories also take `generator`."""
     return draw(_sampler("random", dtype, "rand"), new_shape(lengths, size, "rand"), **options)
 
 
+@takes_out
 def randn(*lengths: Any, size: Sequence[int] | None = None, dtype: Any = None, **options: Any) -> Tensor:
     """Standard normal draws, in the given shape. The parts of complex ones have variance 1/2."""
     return draw(_sampler("standard_normal", dtype, "randn"), new_shape(lengths, size, "randn"), **options)
@@ -180,6 +182,7 @@ def _check_holds(dtype: np.dtype, low: int, high: int, name: str) -> None:
         raise ValueError(f"{name}: {dtype} cannot hold every whole number in [{low}, {high})")
 
 
+@takes_out
 def randint(low: int = 0, high: Any = None, size: Any = None, *, dtype: Any = None, **options: Any) -> Tensor:
     """Whole numbers from [low, high), of shape `size`; `randint(high, size)` starts from 0."""
     if size is None or high is None:
@@ -198,6 +201,7 @@ def randint_like(input: Tensor, low: int = 0, high: int | None = None, **options
     return _like(randint, input, low=low, high=high, **options)
 
 
+@takes_out
 def randperm(n: int, *, dtype: Any = None, **options: Any) -> Tensor:
     """0, ..., n - 1 in a random order."""
     shape, dtype = new_shape((n,), None, "randperm"), dtypes.as_dtype(dtypes.int64 if dtype is None else dtype)

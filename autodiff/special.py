@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 from autodiff.ops.reductions import logsumexp
 from autodiff.ops.rounding import round
+from autodiff.ops.softmax import log_softmax, softmax
 from autodiff.ops.special_functions import (
     digamma,
     entr,

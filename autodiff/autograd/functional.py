@@ -3,16 +3,33 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from autodiff.core.backward import leading_to
 from autodiff.core.modes import using
+from autodiff.core.storage import undoing_writes
 from autodiff.ops.creation import ones_like
 from autodiff.transforms import forward, jacobians, reverse
 from autodiff.transforms.trees import leaves, map_leaves
 
 
-def _of_one(func: Callable, strict: bool) -> Callable:
+def _of_one(func: Callable, inputs: Any, strict: bool, pairwise: bool = False) -> Callable:
+    """`func` of one argument. With `strict`, each output must use an input, and the reverse; or each must use each."""
+
+    def f(x: Any) -> Any:
+        return func(*x) if isinstance(x, tuple) else func(x)
+
     if strict:
-        raise NotImplementedError("strict=True is not supported: what does not depend on an input has derivative 0")
-    return lambda x: func(*x) if isinstance(x, tuple) else func(x)
+        with undoing_writes():
+            recording = reverse.Recording(f, inputs, False, "strict=True")
+        roots = [root for root in recording.roots if root]
+        users = [leading_to(roots, [target])[0] if target else set() for target in recording.targets]
+        uses = np.array([[root in nodes for nodes in users] for root in recording.roots])
+        if not (uses.all() if pairwise else uses.any(0).all() and uses.any(1).all()):
+            unused = ~uses if pairwise else ~uses.any(0) | ~uses.any(1, keepdims=True)
+            output, given = np.argwhere(unused)[0]
+            raise RuntimeError(f"output {output} is independent of input {given}, which strict=True forbids")
+    return f
 
 
 def _direction(v: Any, like: Any) -> Any:
@@ -32,7 +49,7 @@ def jacobian(
     """The Jacobian, (*output shape, *input shape). It is always vectorized."""
     transform = jacobians.jacfwd if strategy == "forward-mode" else jacobians.jacrev
     with using(grad=create_graph):
-        return transform(_of_one(func, strict))(inputs)
+        return transform(_of_one(func, inputs, strict, pairwise=True))(inputs)
 
 
 def hessian(
@@ -44,29 +61,35 @@ def hessian(
     outer_jacobian_strategy: str = "reverse-mode",
 ) -> Any:
     """The Hessian of a function that returns one element, (*input shape, *input shape)."""
-    f = _of_one(func, strict)
+    f = _of_one(func, inputs, strict)
     gradient = reverse.grad(lambda x: f(x).reshape(()))
     packed = (lambda *xs: gradient(xs)) if isinstance(inputs, tuple) else gradient
-    return jacobian(packed, inputs, create_graph, strategy=outer_jacobian_strategy)
+    return jacobian(packed, inputs, create_graph, strict, strategy=outer_jacobian_strategy)
 
 
 def vjp(func: Callable, inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False) -> tuple:
     """The value, and `v` times the Jacobian."""
     with using(grad=create_graph):
-        value, pullback = reverse.vjp(_of_one(func, strict), inputs)
+        value, pullback = reverse.vjp(_of_one(func, inputs, strict), inputs)
         return value, pullback(_direction(v, value))[0]
 
 
 def jvp(func: Callable, inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False) -> tuple:
     """The value, and the Jacobian times `v`."""
     with using(grad=create_graph):
-        return forward.jvp(_of_one(func, strict), (inputs,), (_direction(v, inputs),))
+        return forward.jvp(_of_one(func, inputs, strict), (inputs,), (_direction(v, inputs),))
 
 
 def hvp(func: Callable, inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False) -> tuple:
     """The value of a function that returns one element, and its Hessian times `v`."""
-    f = _of_one(func, strict)
+    f = _of_one(func, inputs, strict)
     gradient = reverse.grad(lambda x: ((y := f(x)).reshape(()), y), has_aux=True)
+    if strict:
+        _of_one(lambda *xs: gradient(xs if isinstance(inputs, tuple) else xs[0])[0], inputs, strict)
     with using(grad=create_graph):
         _, pullback, value = reverse.vjp(gradient, inputs, has_aux=True)
         return value, pullback(_direction(v, inputs))[0]
+
+
+# A Hessian is symmetric.
+vhp = hvp

@@ -11,7 +11,7 @@ from autodiff import kernels
 from autodiff.core.elementwise import check_broadcast
 from autodiff.core.modes import mode, using
 from autodiff.core.primitive import primitive
-from autodiff.core.storage import as_if_ordered, become_view, refresh
+from autodiff.core.storage import as_if_ordered, become_view, origin, refresh, replay
 from autodiff.core.tensor import Tensor, as_operand, wrap
 from autodiff.ops.declare import attribute, axis, function, method, op, sizes
 from autodiff.ops.views import MOVES, along, movedim, squeeze, t, transpose, unsqueeze
@@ -19,7 +19,7 @@ from autodiff.ops.writes import check_not_leaf
 
 __all__ = [
     *("adjoint", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_shapes", "broadcast_tensors", "meshgrid"),
-    *("moveaxis", "ravel", "swapaxes", "swapdims"),
+    *("as_strided", "moveaxis", "ravel", "swapaxes", "swapdims"),
 ]
 
 
@@ -71,6 +71,35 @@ def stride(tensor: Tensor, dim: int | None = None) -> Any:
     else:
         steps = tuple(step // ordered.itemsize for step in ordered.strides)
     return steps if dim is None else steps[axis(dim, tensor.ndim, "stride")]
+
+
+@op
+def as_strided(input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Tensor:
+    """A view of shape `size` on the memory behind `input`, with `stride` elements between neighbours on each axis.
+
+    It starts at element `storage_offset` of that memory: by default, where `input` does.
+    """
+    refresh(input)
+    base, steps = origin(input)
+    if base._recipe is not None or not as_if_ordered(base).flags.c_contiguous:
+        raise RuntimeError("as_strided: this tensor is a detached view, or on a strided array; use a clone() of it")
+    size, stride, total = sizes((size,), "as_strided"), sizes((stride,), "as_strided"), base.numel()
+    if storage_offset is None:
+        storage_offset = int(replay(np.arange(total).reshape(base.shape), steps).flat[0]) if input.numel() else 0
+    if len(size) != len(stride) or min((storage_offset, *size, *stride)) < 0:
+        raise ValueError(f"as_strided: got size {size}, stride {stride} and storage_offset {storage_offset}")
+    if 0 in size:
+        return base.reshape(-1)[:0].reshape(size)
+    span = 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+    if storage_offset + span > total:
+        raise ValueError(f"as_strided: the view needs {storage_offset + span} elements, but there are {total}")
+    # Each axis, from the widest stride down, counts windows that are just long enough for the remaining axes.
+    view, order = base.reshape(-1)[storage_offset:][:span], sorted(range(len(size)), key=lambda i: -stride[i])
+    for i in order:
+        span -= (size[i] - 1) * stride[i]
+        view = unfold(view, -1, span, stride[i]) if stride[i] and size[i] > 1 else view.unsqueeze(-2)
+    view = view[..., 0].permute([order.index(i) for i in range(len(size))])
+    return view if view.shape == size else view.expand(size)
 
 
 @op

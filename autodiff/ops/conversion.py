@@ -1,5 +1,6 @@
 """Copies, casts and detached aliases, and the ways out to Python and NumPy."""
 
+import math
 import sys
 from typing import Any
 
@@ -16,7 +17,8 @@ from autodiff.core.tensor import Tensor, as_operand, wrap
 from autodiff.ops.declare import attribute, axis, method, op
 
 __all__ = [
-    *("clone", "detach", "is_complex", "is_floating_point", "is_tensor", "numel", "result_type", "set_printoptions"),
+    *("Size", "clone", "detach", "is_complex", "is_floating_point", "is_signed", "is_tensor", "numel", "result_type"),
+    "set_printoptions",
 ]
 
 
@@ -287,10 +289,26 @@ def __reduce__(tensor: Tensor) -> tuple:
 _ENGINE_FIELDS = ("_recipe", "_base", "_version", "_trace")
 
 
+class _AnyTuple(type):
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, tuple)
+
+
+class Size(tuple, metaclass=_AnyTuple):
+    """What `size()` gives. `shape` is a plain tuple, for speed, and counts as a Size for `isinstance`."""
+
+    def numel(self) -> int:
+        """The number of elements of a tensor of this shape."""
+        return math.prod(self)
+
+    def __getitem__(self, key: Any) -> Any:
+        return Size(super().__getitem__(key)) if isinstance(key, slice) else super().__getitem__(key)
+
+
 @method
 def size(tensor: Tensor, dim: int | None = None) -> Any:
     """The shape, or the length of one axis."""
-    return tensor.shape if dim is None else tensor.shape[axis(dim, tensor.ndim, "size")]
+    return Size(tensor.shape) if dim is None else tensor.shape[axis(dim, tensor.ndim, "size")]
 
 
 @method
@@ -336,6 +354,12 @@ def is_floating_point(input: Tensor) -> bool:
 def is_complex(input: Tensor) -> bool:
     """Whether the dtype is complex."""
     return input.dtype.kind == "c"
+
+
+@op
+def is_signed(input: Tensor) -> bool:
+    """Whether the dtype has negative numbers."""
+    return input.dtype.kind in "ifc"
 
 
 def is_tensor(value: Any) -> bool:

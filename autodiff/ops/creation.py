@@ -1,5 +1,6 @@
 """Making tensors."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from autodiff.core.tensor import Tensor, as_operand, borrow, is_borrowable, to_a
 from autodiff.devices import check_device
 from autodiff.numpy_api.tensor import NumpyTensor
 from autodiff.ops.conversion import detach
-from autodiff.ops.declare import method, sizes
+from autodiff.ops.declare import method, sizes, store
 
 __all__ = [
     *("arange", "as_tensor", "empty", "empty_like", "eye", "from_numpy", "full", "full_like", "linspace", "logspace"),
@@ -25,6 +26,22 @@ def created(values: Any, device: Any = None, requires_grad: bool = False, pin_me
     """A new leaf on fresh values: the end of every factory. With no GPU, `pin_memory` changes nothing."""
     check_device(device)
     return wrap(values).requires_grad_() if requires_grad else wrap(values)
+
+
+def takes_out(factory: Callable) -> Callable[..., Any]:
+    """Let a factory take `out=`, a tensor of the result's shape, whose dtype is then the default."""
+
+    @functools.wraps(factory)
+    def make(*args: Any, out: Tensor | None = None, **options: Any) -> Tensor:
+        if out is None:
+            return factory(*args, **options)
+        if options.get("dtype") is None:
+            options["dtype"] = out.dtype
+        wanted = options.pop("requires_grad", False)
+        store(out, factory(*args, **options), factory.__name__)
+        return out.requires_grad_() if wanted else out
+
+    return make
 
 
 def new_shape(given: tuple, size: Sequence[int] | None, name: str) -> tuple[int, ...]:
@@ -67,6 +84,7 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     return as_operand(_unmarked(data)).to(dtype) if isinstance(data, Tensor | np.ndarray) else tensor(data, dtype)
 
 
+@takes_out
 def full(size: Sequence[int], fill_value: Any, *, dtype: Any = None, **options: Any) -> Tensor:
     """A tensor of shape `size`, filled with one number, whose type gives the default dtype."""
     value = to_array(fill_value.item() if isinstance(fill_value, np.generic) else fill_value, dtype)
@@ -77,11 +95,13 @@ def full(size: Sequence[int], fill_value: Any, *, dtype: Any = None, **options: 
     return created(values, **options)
 
 
+@takes_out
 def zeros(*lengths: Any, size: Sequence[int] | None = None, dtype: Any = None, **options: Any) -> Tensor:
     """Zeros of the given shape. Like every factory, it takes `dtype`, `device` and `requires_grad`."""
     return created(kernels.zeros(new_shape(lengths, size, "zeros"), dtypes.as_dtype(dtype)), **options)
 
 
+@takes_out
 def ones(*lengths: Any, size: Sequence[int] | None = None, dtype: Any = None, **options: Any) -> Tensor:
     """Ones of the given shape."""
     return full(new_shape(lengths, size, "ones"), 1, dtype=dtypes.as_dtype(dtype), **options)
@@ -113,6 +133,7 @@ def empty_like(input: Any, **options: Any) -> Tensor:
     return full_like(input, 0, **options)
 
 
+@takes_out
 def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None, **options: Any) -> Tensor:
     """start, start + step, ... up to but without `end`; one argument is `end`. Whole numbers give int64."""
     start, end, step = (np.asarray(n).item() for n in ((0, start, step) if end is None else (start, end, step)))
@@ -125,6 +146,7 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None,
     return created(values.astype(dtypes.int64 if whole and dtype is None else dtypes.as_dtype(dtype)), **options)
 
 
+@takes_out
 def eye(n: int, m: int | None = None, *, dtype: Any = None, **options: Any) -> Tensor:
     """The (n, m) matrix with ones on its diagonal; m defaults to n."""
     return created(np.eye(*new_shape((n, n if m is None else m), None, "eye"), dtype=dtypes.as_dtype(dtype)), **options)
@@ -142,11 +164,13 @@ def _in_default_dtype(values: np.ndarray, dtype: Any) -> np.ndarray:
     return to_array(values, dtypes.default_for(values.dtype.kind) if dtype is None else dtype)
 
 
+@takes_out
 def linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **options: Any) -> Tensor:
     """`steps` evenly spaced numbers from `start` to `end`, both included."""
     return created(_in_default_dtype(_evenly_spaced(start, end, steps, "linspace"), dtype), **options)
 
 
+@takes_out
 def logspace(start: Any, end: Any, steps: int, base: float = 10.0, *, dtype: Any = None, **options: Any) -> Tensor:
     """`base` to the power of each number of `linspace`."""
     return created(_in_default_dtype(base ** _evenly_spaced(start, end, steps, "logspace"), dtype), **options)

@@ -116,3 +116,44 @@ def test_autograd_functional():
 def test_batched_seeds():
     x = ad.tensor(X, requires_grad=True)
     np.testing.assert_allclose(ad.autograd.grad(x * x, x, np.eye(2), is_grads_batched=True)[0], np.diag(2 * X))
+
+
+@pytest.mark.parametrize("chunk_size", [1, 4, 7])
+def test_jacobians_in_chunks_with_aux(chunk_size):
+    def f(x):
+        return x[:, None] * ad.tensor([1.0, 2, 3]), {"double": 2 * x, "label": "a"}
+
+    want = np.eye(2)[:, None] * np.array([1, 2, 3])[:, None]
+    for found, aux in ad.jacrev(f, has_aux=True, chunk_size=chunk_size)(X), ad.jacfwd(f, has_aux=True)(X):
+        np.testing.assert_allclose(found, want)
+        assert (aux["double"] == 2 * X).all() and aux["label"] == "a"
+    np.testing.assert_allclose(ad.hessian(lambda x: ((x**3).sum(), x), has_aux=True)(X)[0], np.diag(6 * X))
+
+
+def noisy_model():
+    ad.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.5), nn.Linear(4, 2))
+    return model, ad.randn(6, 3, requires_grad=True)
+
+
+def test_checkpoint_around_dropout_and_batch_norm():
+    def run(call):
+        model, x = noisy_model()
+        call(model, x).square().sum().backward()
+        return [y.tolist() for y in (x.grad, *(p.grad for p in model.parameters()), *model.buffers(), ad.rand(1))]
+
+    assert run(ad.checkpoint) == run(lambda f, x: f(x))
+
+
+def test_gradcheck_of_a_float32_model_with_dropout_and_batch_norm():
+    model, x = noisy_model()
+    before = model.state_dict()
+    assert ad.gradcheck(lambda x: model(x), [x]) and ad.gradcheck(model, [x])
+    ad.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("randomness", "count"), [("different", 3), ("same", 1)])
+def test_dropout_under_vmap(randomness, count):
+    gradient = ad.grad(lambda x: ((y := nn.Dropout(0.5)(x)).sum(), y), has_aux=True)
+    slopes, values = ad.vmap(gradient, randomness=randomness)(ad.ones(3, 64))
+    assert slopes.tolist() == values.tolist() and len(set(map(tuple, values.tolist()))) == count

@@ -1,0 +1,79 @@
+"""Comparing tensors in tests, as `torch.testing` does."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from autodiff.core.tensor import Tensor
+
+# (rtol, atol) by the bytes of one real number.
+_TOLERANCES = {2: (1e-3, 1e-5), 4: (1.3e-6, 1e-5), 8: (1e-7, 1e-7)}
+
+
+def _tolerances(*arrays: np.ndarray) -> tuple[float, float]:
+    return max(_TOLERANCES[x.real.itemsize] if x.dtype.kind in "fc" else (0, 0) for x in arrays)
+
+
+def _difference(actual: Any, expected: Any, limits: tuple | None, equal_nan: bool, check_dtype: bool) -> str | None:
+    """What keeps two values from being close, or None."""
+    if actual is None or expected is None:
+        return None if actual is expected else "only one of the values is None"
+    typed = all(isinstance(x, Tensor | np.ndarray) for x in (actual, expected))
+    a, b = (x.numpy() if isinstance(x, Tensor) else np.asarray(x) for x in (actual, expected))
+    if a.dtype.kind not in "biufc" or b.dtype.kind not in "biufc":
+        raise TypeError(f"assert_close cannot compare a {type(actual).__name__} with a {type(expected).__name__}")
+    if a.shape != b.shape:
+        return f"the shapes differ: {a.shape} and {b.shape}"
+    if check_dtype and typed and a.dtype != b.dtype:
+        return f"the dtypes differ: {a.dtype} and {b.dtype}"
+    rtol, atol = limits or _tolerances(a, b)
+    apart = ~np.isclose(a, b, rtol, atol, equal_nan)
+    if not (rtol or atol) and a.dtype.kind in "iu":  # isclose rounds large integers
+        apart = a != b
+    if not apart.any():
+        return None
+    first = tuple(np.argwhere(apart)[0].tolist())
+    return (
+        f"{apart.sum()} of {apart.size} elements are not close (rtol={rtol}, atol={atol}); "
+        f"at {first}, got {a[first]} and expected {b[first]}"
+    )
+
+
+def _tree_difference(actual: Any, expected: Any, *options: Any) -> str | None:
+    keys: Any
+    if isinstance(actual, Mapping) and isinstance(expected, Mapping):
+        keys = actual.keys()
+        if keys != expected.keys():
+            return f"the keys differ: {list(keys)} and {list(expected)}"
+    elif all(isinstance(x, Sequence) and not isinstance(x, str) for x in (actual, expected)):
+        keys = range(len(actual))
+        if len(actual) != len(expected):
+            return f"the lengths differ: {len(actual)} and {len(expected)}"
+    else:
+        return _difference(actual, expected, *options)
+    for key in keys:
+        if problem := _tree_difference(actual[key], expected[key], *options):
+            return f"item {key!r}: {problem}"
+    return None
+
+
+def assert_close(
+    actual: Any,
+    expected: Any,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = False,
+    check_dtype: bool = True,
+    check_device: bool = True,
+    msg: str | Callable[[str], str] | None = None,
+) -> None:
+    """Raise AssertionError unless shapes and dtypes agree, and |actual - expected| <= atol + rtol |expected|.
+
+    Takes tensors, arrays and numbers, and sequences and mappings of them. The default tolerances follow the dtype.
+    """
+    if (rtol is None) != (atol is None):
+        raise ValueError("assert_close: give both rtol and atol, or neither")
+    if problem := _tree_difference(actual, expected, None if rtol is None else (rtol, atol), equal_nan, check_dtype):
+        raise AssertionError(msg(problem) if callable(msg) else msg or problem)
