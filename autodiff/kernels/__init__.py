@@ -20,7 +20,7 @@ from autodiff.kernels.general import (
     zeros,
 )
 from autodiff.kernels.reductions import add_rows, reduce_max, reduce_min, reduce_sum
-from autodiff.kernels.scans import best_positions, recurrence
+from autodiff.kernels.scans import best_positions, product, recurrence
 
 _MODULES = {
     "pooling": ["max_pool", "max_pool_backward", "avg_pool", "avg_pool_backward"],

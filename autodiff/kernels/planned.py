@@ -53,6 +53,9 @@ class Planned:
     def transpose(self, *order: Any) -> "Planned":
         return self.viewed(self.array.transpose(*order))
 
+    def swapaxes(self, first: int, second: int) -> "Planned":
+        return self.viewed(self.array.swapaxes(first, second))
+
     def squeeze(self, axes: Any = None) -> "Planned":
         return self.viewed(self.array.squeeze(axes))
 

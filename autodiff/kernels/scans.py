@@ -20,6 +20,16 @@ def recurrence(a: Any, b: Any, reverse: bool) -> np.ndarray:
     return quiet().run(plain.recurrence, a, b, reverse=reverse)
 
 
+def product(x: Any, gains: Any = None) -> np.ndarray:
+    """The product (..., 1) of x (..., n); or, given `gains` (..., 1), those times the product of all but each element.
+
+    Floats accumulate in float64, and nothing is divided, so zeros are no case.
+    """
+    if is_native(x) and x.size:
+        return native("scans").product(x, gains)
+    return quiet().run(plain.product, x, gains)
+
+
 def best_positions(x: np.ndarray, count: int, largest: bool) -> np.ndarray:
     """The first `count` indices of the sorted order, with NaN as the largest value and ties in their first order.
 

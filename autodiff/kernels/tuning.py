@@ -23,6 +23,8 @@ SPINS = 25_000
 
 # Up to this many of a row's best elements are found by insertion; more, by partitioning.
 INSERTED_PLACES = 16
+# Up to this many elements in all, one stable sort beats the several calls that faster ways need.
+PLAINLY_SORTED = 512
 
 # Smaller arrays come from malloc, which reuses them without page faults.
 POOLED_BYTES = 32_768

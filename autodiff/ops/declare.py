@@ -7,15 +7,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from autodiff import kernels
 from autodiff.core.modes import computed
 from autodiff.core.storage import refresh
 from autodiff.core.tensor import Tensor, as_operand
-from autodiff.kernels.formula import Symbol
+from autodiff.kernels.formula import Formula, Symbol
 
 F = TypeVar("F", bound=Callable)
 Dims = int | Sequence[int] | None
 _READY = (Tensor, Symbol)
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+_ADDED_KEYWORDS = {*_NUMPY_KEYWORDS, "out"}
 
 
 def method(function: F, *names: str) -> F:
@@ -37,12 +39,14 @@ def function(body: Callable) -> Callable[..., Any]:
 
     @functools.wraps(body)
     def public(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs and args and type(args[0]) is Tensor:
+            return body(*args)
         if converts and not args and "input" in kwargs:
             args = (kwargs.pop("input"),)
         if converts and args and not isinstance(args[0], _READY):
             args = (as_operand(args[0]), *args[1:])
-        if not kwargs:
-            return body(*args)
+        if _ADDED_KEYWORDS.isdisjoint(kwargs):
+            return body(*args, **kwargs)
         out = kwargs.pop("out", None)
         result = body(*args, **{_NUMPY_KEYWORDS.get(name, name): value for name, value in kwargs.items()})
         return result if out is None else store(out, result, body.__name__)
@@ -81,6 +85,17 @@ def alias(public: F, name: str) -> F:
     if overwrite := getattr(Tensor, f"{public.__name__}_", None):
         method(overwrite, f"{name}_")
     return method(public, name)
+
+
+def one_pass(function: Callable) -> Callable[..., Any]:
+    """An elementwise formula for use inside ops: a single kernel on NumPy values, and ordinary ops on tensors."""
+    formula = Formula(function, function.__code__.co_argcount)
+
+    @functools.wraps(function)
+    def apply(first: Any, *others: Any) -> Any:
+        return function(first, *others) if isinstance(first, Tensor) else kernels.evaluate(formula, first, *others)
+
+    return apply
 
 
 def require(holds: Tensor, values: Tensor, message: str) -> None:

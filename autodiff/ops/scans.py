@@ -1,6 +1,7 @@
 """Running sums, products and extremes along an axis, and differences between neighbours."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from autodiff.ops.conversion import as_inexact
 from autodiff.ops.creation import full
 from autodiff.ops.declare import Dims, axis, in_place, op
 from autodiff.ops.joining import cat
-from autodiff.ops.reductions import accumulable, from_end, spread
+from autodiff.ops.reductions import accumulable, aligned, from_end, geometry
 from autodiff.ops.selection import where
 from autodiff.ops.sorting import ValuesIndices, with_values
 from autodiff.ops.views import along
@@ -23,7 +24,7 @@ __all__ = [
     "trapz",
 ]
 
-# These primitives run along the last axis, from its end if `reverse`. Floats accumulate in double precision.
+# These primitives run along `dim` or else the last axis, backwards if `reverse`. Floats accumulate in float64.
 
 
 def _previous(x: Tensor, reverse: bool, first: float) -> Tensor:
@@ -48,9 +49,14 @@ def _recurrence(a: np.ndarray, b: np.ndarray, *, reverse: bool) -> np.ndarray:
     return kernels.recurrence(a, b, reverse)
 
 
-@primitive(x=lambda g, reverse: _cumsum(g, reverse=not reverse), structure="linear", batching="expand", on_arrays=True)
-def _cumsum(x: np.ndarray, *, reverse: bool) -> np.ndarray:
-    return kernels.recurrence(None, x, reverse)
+@primitive(
+    x=lambda g, dim, reverse: _cumsum(g, dim=dim, reverse=not reverse),
+    structure="linear",
+    batching="expand",
+    on_arrays=True,
+)
+def _cumsum(x: np.ndarray, *, dim: int, reverse: bool) -> np.ndarray:
+    return kernels.recurrence(None, x.swapaxes(dim, -1), reverse).swapaxes(dim, -1)
 
 
 @primitive(x=lambda g, x, out, reverse: _carried_back(g, x, reverse) * _previous(out, reverse, 1), batching="expand")
@@ -58,14 +64,21 @@ def _cumprod(x: np.ndarray, *, reverse: bool) -> np.ndarray:
     return kernels.recurrence(x, None, reverse)
 
 
-def _product_of_others(g: Tensor, x: Tensor) -> Tensor:
-    before, after = (_previous(_cumprod(x, reverse=reverse), reverse, 1) for reverse in (False, True))
-    return spread(g, x.shape, (-1,)) * before * after
+def _product_of_others(g: Tensor, x: Tensor, dim: int) -> Tensor:
+    rows = x.transpose(dim, -1)
+    before, after = (_previous(_cumprod(rows, reverse=reverse), reverse, 1) for reverse in (False, True))
+    return aligned(g, x.shape, (dim,)) * (before * after).transpose(dim, -1)
 
 
-@primitive(x=_product_of_others, batching="expand")
-def _prod(x: np.ndarray) -> np.ndarray:
-    return kernels.recurrence(x, None, False)[..., -1:].copy() if x.shape[-1] else np.ones((*x.shape[:-1], 1), x.dtype)
+def _product_of_others_on_arrays(g: Any, x: np.ndarray, dim: int) -> list:
+    gains = g.reshape(geometry(x.shape, (dim,)).kept_shape).swapaxes(dim, -1)
+    return [kernels.product(x.swapaxes(dim, -1), gains).swapaxes(dim, -1)]
+
+
+@primitive(x=_product_of_others, first_order=_product_of_others_on_arrays, batching="expand")
+def _prod(x: np.ndarray, *, dim: int, keepdim: bool) -> np.ndarray:
+    result = kernels.product(x.swapaxes(dim, -1)).swapaxes(dim, -1)
+    return result if keepdim else result.squeeze(dim)
 
 
 def _logcumsumexp_gradient(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
@@ -95,7 +108,8 @@ def _scanned(scan: Callable, x: Tensor, dim: int, name: str, **options: Any) -> 
 @op
 def cumsum(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
     """The sum of each element and those before it along `dim`. Integers and bools give int64."""
-    return _scanned(_cumsum, accumulable(input, dtype), dim, "cumsum", reverse=False)
+    x, dims = accumulable(input, dtype), from_end(operator.index(dim), input, "cumsum")
+    return _cumsum(x, dim=dims[0], reverse=False) if dims else x.clone()
 
 
 @in_place
@@ -109,9 +123,10 @@ def cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
 def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The product over `dim` (default: all axes). Its derivatives of every order are right at zeros."""
     dims, result = from_end(dim, input, "prod"), accumulable(input, dtype)
-    for i in dims or [0]:
-        result = _scanned(_prod, result, i, "prod")
-    return result if keepdim or not dims else result.squeeze(dims)
+    # From the first axis on, so that dropping one leaves the later ones where they were, counted from the end.
+    for i in dims:
+        result = _prod(result, dim=i, keepdim=keepdim)
+    return result if dims else result.clone()
 
 
 @op
@@ -125,13 +140,13 @@ def logcumsumexp(input: Tensor, dim: int) -> Tensor:
 @op
 def cummax(input: Tensor, dim: int) -> ValuesIndices:
     """The largest value so far along `dim`, and the last index at which it stood."""
-    return with_values(input, dim, _scanned(_positions_of_records, input, dim, "cummax", largest=True))
+    return with_values(input, dim, _scanned(_positions_of_records, input, dim, "cummax", largest=True), distinct=False)
 
 
 @op
 def cummin(input: Tensor, dim: int) -> ValuesIndices:
     """The smallest value so far along `dim`, and the last index at which it stood."""
-    return with_values(input, dim, _scanned(_positions_of_records, input, dim, "cummin", largest=False))
+    return with_values(input, dim, _scanned(_positions_of_records, input, dim, "cummin", largest=False), distinct=False)
 
 
 def _neighbours(x: Tensor, dim: int, name: str) -> tuple[Tensor, Tensor]:

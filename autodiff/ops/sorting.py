@@ -1,5 +1,7 @@
 """Ops that pick elements by their rank. Each finds indices, which have no gradient, and then gathers the values."""
 
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,9 +9,10 @@ import numpy as np
 from autodiff import kernels
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor, as_operand
+from autodiff.kernels import tuning
 from autodiff.ops.arithmetic import lerp
 from autodiff.ops.declare import axis, op, require
-from autodiff.ops.reductions import amax, amin, argmax, argmin, nonempty_dims
+from autodiff.ops.reductions import amax, amin, find_extreme, nonempty_dims
 from autodiff.ops.selection import maximum, minimum, where
 
 __all__ = [
@@ -32,21 +35,64 @@ class MinMax(NamedTuple):
     max: Tensor
 
 
-def with_values(x: Tensor, dim: int, indices: Tensor, keepdim: bool = True) -> ValuesIndices:
-    """`indices` along `dim`, with the elements of x that they name. Unless `keepdim`, that axis is squeezed."""
-    if not x.ndim:
+@functools.lru_cache(maxsize=64)
+def _other_indices(shape: tuple[int, ...], dim: int, keepdim: bool) -> tuple[tuple, tuple]:
+    """The index arrays that go before and after one of `shape`, so that it picks along the negative axis `dim`."""
+    grid, after = np.indices(shape, sparse=True), len(shape) + dim + 1
+    return grid[: after - keepdim], grid[after:]
+
+
+@primitive(
+    x=lambda g, indices, x_shape, dim, keepdim: _place(g, indices, dim=dim, keepdim=keepdim, length=x_shape[dim]),
+    structure="linear",
+    batching="expand",
+    on_arrays=True,
+)
+def _pick(x: np.ndarray, indices: np.ndarray, *, dim: int, keepdim: bool) -> np.ndarray:
+    """`gather` for indices that are known to be in range and distinct. Unless `keepdim`, they lack the axis `dim`."""
+    before, after = _other_indices(indices.shape, dim, keepdim)
+    return x[(*before, indices, *after)]
+
+
+@primitive(
+    values=lambda g, indices, dim, keepdim: _pick(g, indices, dim=dim, keepdim=keepdim),
+    structure="linear",
+    batching="expand",
+    on_arrays=True,
+)
+def _place(values: np.ndarray, indices: np.ndarray, *, dim: int, keepdim: bool, length: int) -> np.ndarray:
+    """The transpose of `_pick`: zeros, but for `values` at `indices`."""
+    before, after = _other_indices(indices.shape, dim, keepdim)
+    result = kernels.zeros(
+        (*indices.shape[: len(before)], length, *indices.shape[indices.ndim - len(after) :]), values.dtype
+    )
+    result[(*before, indices, *after)] = values
+    return result
+
+
+def with_values(x: Tensor, dim: int, indices: Tensor, keepdim: bool = True, distinct: bool = True) -> ValuesIndices:
+    """`indices` along `dim`, with the elements of x that they name. Unless `keepdim`, they lack that axis."""
+    ndim = x._data.ndim
+    if not ndim:
         return ValuesIndices(x.clone(), indices.reshape(()))
-    values = x.gather(dim, indices)
-    return ValuesIndices(values, indices) if keepdim else ValuesIndices(values.squeeze(dim), indices.squeeze(dim))
+    if distinct and (not keepdim or indices._data.size < tuning.NATIVE_ELEMENTS):
+        return ValuesIndices(_pick(x, indices, dim=operator.index(dim) % ndim - ndim, keepdim=bool(keepdim)), indices)
+    return ValuesIndices(x.gather(dim, indices), indices)
+
+
+def _with_value(x: Tensor, dim: int, index: Tensor, keepdim: bool) -> ValuesIndices:
+    """`with_values`, given one index along `dim`."""
+    return with_values(x, dim, index if keepdim else index.squeeze(dim), keepdim)
 
 
 def _largest_or_smallest(x: Tensor, dim: Any, keepdim: bool, other: Any, largest: bool) -> Any:
-    if other is not None or isinstance(dim, Tensor | np.ndarray):
+    if other is not None or isinstance(dim, (Tensor, np.ndarray)):
         return (maximum if largest else minimum)(x, dim if other is None else other)
-    nonempty_dims(x, dim, "max" if largest else "min")
-    if dim is None:
-        return (amax if largest else amin)(x, None, keepdim)
-    return with_values(x, dim, (argmax if largest else argmin)(x, dim, True), keepdim)
+    name = "max" if largest else "min"
+    if dim is not None:
+        return with_values(x, dim, find_extreme(x, dim, keepdim, largest, name), keepdim)
+    nonempty_dims(x, None, name)
+    return (amax if largest else amin)(x, None, keepdim)
 
 
 @op
@@ -69,16 +115,18 @@ def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> 
 
 @primitive(batching="expand")
 def _sorted_positions(x: np.ndarray, *, dim: int, descending: bool, count: int) -> np.ndarray:
+    if dim == -1:
+        return kernels.best_positions(x, count, descending)
     return kernels.best_positions(x.swapaxes(dim, -1), count, descending).swapaxes(dim, -1)
 
 
 def _order(x: Tensor, dim: int, name: str, descending: bool = False, count: int | None = None) -> Tensor:
-    if x.dtype.kind == "c":
+    if x._data.dtype.kind == "c":
         raise TypeError(f"{name}: complex numbers have no order")
-    dim = axis(dim, x.ndim, name)
-    rows = x if x.ndim else x[None]
-    count = rows.shape[dim] if count is None else count
-    return _sorted_positions(rows, dim=dim - rows.ndim, descending=descending, count=count)
+    shape = x.shape or (1,)
+    dim = axis(dim, x._data.ndim, name) - len(shape)
+    count = shape[dim] if count is None else count
+    return _sorted_positions(x if x._data.ndim else x[None], dim=dim, descending=descending, count=count)
 
 
 def _checked_rank(x: Tensor, k: int, dim: int, lowest: int, name: str) -> int:
@@ -116,7 +164,7 @@ def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: boo
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> ValuesIndices:
     """The k-th smallest value along `dim`, counting from 1, and its index."""
     k = _checked_rank(input, k, dim, 1, "kthvalue")
-    return with_values(input, dim, _order(input, dim, "kthvalue", count=k).narrow(dim, k - 1, 1), keepdim)
+    return _with_value(input, dim, _order(input, dim, "kthvalue", count=k).narrow(dim, k - 1, 1), keepdim)
 
 
 def _last_rank(x: Tensor, dim: int, skip_nan: bool) -> tuple[Tensor, Tensor]:
@@ -133,7 +181,7 @@ def _median(x: Tensor, dim: int | None, keepdim: bool, skip_nan: bool, name: str
         return amax(where((x == value) | ((x != x) & (value != value)), x, _lowest(x)))
     order = _order(x, dim, name)
     last, spoiled = _last_rank(x.reshape(order.shape), dim, skip_nan)
-    return with_values(x, dim, order.gather(dim, where(spoiled, order.shape[dim] - 1, last // 2)), keepdim)
+    return _with_value(x, dim, order.gather(dim, where(spoiled, order.shape[dim] - 1, last // 2)), keepdim)
 
 
 def _lowest(x: Tensor) -> Any:
@@ -167,7 +215,7 @@ def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> ValuesIndices:
     order = _order(input, dim, "mode")
     ordered = input.detach().reshape(order.shape).gather(dim, order)
     end = _end_of_longest_run(ordered, dim=dim % order.ndim - order.ndim)
-    return with_values(input, dim, order.gather(dim, end), keepdim)
+    return _with_value(input, dim, order.gather(dim, end), keepdim)
 
 
 _ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "round"}

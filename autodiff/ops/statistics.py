@@ -4,13 +4,15 @@ import importlib
 import math
 from typing import Any
 
-from autodiff import dtypes
+from autodiff import dtypes, kernels
 from autodiff.core.elementwise import elementwise
+from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor, as_operand
+from autodiff.kernels.general import FLOATS
 from autodiff.ops.arithmetic import sqrt
 from autodiff.ops.conversion import as_inexact
-from autodiff.ops.declare import Dims, axis, in_place, op, require
-from autodiff.ops.reductions import amax, amin, from_end, mean, sum
+from autodiff.ops.declare import Dims, axis, in_place, one_pass, op, require
+from autodiff.ops.reductions import aligned, amax, amin, from_end, geometry, mean, suits_kernels, sum
 from autodiff.ops.selection import where
 
 __all__ = ["corrcoef", "cov", "dist", "norm", "renorm", "std", "std_mean", "var", "var_mean"]
@@ -28,23 +30,50 @@ def _squared_magnitude(x: Tensor) -> Tensor:
 
 def _summable(x: Tensor) -> Tensor:
     """x in a dtype in which its squares neither wrap around nor, as float16's do from 256 on, overflow."""
+    if x._data.dtype in FLOATS:
+        return x
     return x.to(dtypes.float32) if x.dtype == dtypes.float16 else as_inexact(x)
 
 
 def _like_input(result: Tensor, x: Tensor) -> Tensor:
-    return result.to(x.dtype) if x.dtype == dtypes.float16 else result
+    return result.to(x.dtype) if x._data.dtype == dtypes.float16 else result
 
 
-def _moments(x: Tensor, dim: Any, unbiased: Any, keepdim: bool, correction: Any, name: str) -> tuple[Tensor, Tensor]:
-    if isinstance(dim, bool):
+def _variance_of_ops(x: Tensor, *, dims: tuple[int, ...], keepdim: bool, freedom: float) -> tuple[Tensor]:
+    return (sum(_squared_magnitude(x - mean(x, dims, True)), dims, keepdim) / freedom,)
+
+
+_quotient = one_pass(lambda x, y: x / y)
+_squared_deviation = one_pass(lambda x, centre: (x - centre) ** 2)
+_slope_of_variance = one_pass(lambda g, x, centre, half_freedom: (x - centre) * (g / half_freedom))
+
+
+@primitive(
+    first_order=lambda g, x, residuals, dims, freedom: [
+        _slope_of_variance(aligned(g[0], x.shape, dims), x, residuals[0], x.dtype.type(freedom / 2))
+    ],
+    composite=_variance_of_ops,
+    outputs=1,
+)
+def _variance(x: Any, *, dims: tuple[int, ...], keepdim: bool, freedom: float) -> tuple:
+    (reduced, terms, _), number = geometry(x.shape, dims), x.dtype.type
+    centre = _quotient(kernels.reduce_sum(x, reduced), number(terms))
+    result = _quotient(kernels.reduce_sum(_squared_deviation(x, centre), reduced), number(freedom))
+    return result if keepdim else result.squeeze(dims), centre
+
+
+def _var(x: Tensor, dim: Any, unbiased: Any, keepdim: bool, correction: Any, name: str) -> Tensor:
+    if type(dim) is bool:
         dim, unbiased = None, dim
     if correction is None:
         correction = 1 if unbiased is None else int(unbiased)
     x, dims = _summable(x), from_end(dim, x, name)
-    centre = mean(x, dims, True)
-    freedom = max(math.prod([x.shape[i] for i in dims]) - correction, 0)
-    variance = sum(_squared_magnitude(x - centre), dims, keepdim) / freedom
-    return variance, centre.reshape(variance.shape)
+    freedom = max(geometry(x.shape, dims).terms - correction, 0)
+    return (_variance if suits_kernels(x) else _variance_of_ops)(x, dims=dims, keepdim=keepdim, freedom=freedom)[0]
+
+
+def _with_mean(spread: Tensor, x: Tensor, dim: Any, keepdim: bool) -> tuple[Tensor, Tensor]:
+    return _like_input(spread, x), mean(x, None if type(dim) is bool else dim, keepdim)
 
 
 @op
@@ -52,7 +81,7 @@ def var(
     input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
 ) -> Tensor:
     """The variance over `dim` (default: all axes): squared deviations over n - `correction`, which defaults to 1."""
-    return _like_input(_moments(input, dim, unbiased, keepdim, correction, "var")[0], input)
+    return _like_input(_var(input, dim, unbiased, keepdim, correction, "var"), input)
 
 
 @op
@@ -60,7 +89,7 @@ def std(
     input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
 ) -> Tensor:
     """The square root of `var`. Its gradient is 0 where all values are equal."""
-    return _like_input(_root(_moments(input, dim, unbiased, keepdim, correction, "std")[0]), input)
+    return _like_input(_root(_var(input, dim, unbiased, keepdim, correction, "std")), input)
 
 
 @op
@@ -68,8 +97,7 @@ def var_mean(
     input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
 ) -> tuple[Tensor, Tensor]:
     """`var` and `mean`."""
-    variance, centre = _moments(input, dim, unbiased, keepdim, correction, "var_mean")
-    return _like_input(variance, input), _like_input(centre, input)
+    return _with_mean(_var(input, dim, unbiased, keepdim, correction, "var_mean"), input, dim, keepdim)
 
 
 @op
@@ -77,11 +105,27 @@ def std_mean(
     input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
 ) -> tuple[Tensor, Tensor]:
     """`std` and `mean`."""
-    variance, centre = _moments(input, dim, unbiased, keepdim, correction, "std_mean")
-    return _like_input(_root(variance), input), _like_input(centre, input)
+    return _with_mean(_root(_var(input, dim, unbiased, keepdim, correction, "std_mean")), input, dim, keepdim)
+
+
+_square = one_pass(lambda x: x * x)
+_square_root = one_pass(lambda x: sqrt(x))
+_slope_of_length = one_pass(lambda g, x, length: x * where(length == 0, 0, g / length))
+
+
+@primitive(
+    x=lambda g, x, out, dims: _slope_of_length(aligned(g, x.shape, dims), x, aligned(out, x.shape, dims)),
+    batching="expand",
+    on_arrays=True,
+)
+def _length(x: Any, *, dims: tuple[int, ...], keepdim: bool) -> Any:
+    result = _square_root(kernels.reduce_sum(_square(x), geometry(x.shape, dims).axes))
+    return result if keepdim else result.squeeze(dims)
 
 
 def _norm(x: Tensor, order: float, dims: tuple[int, ...], keepdim: bool) -> Tensor:
+    if order == 2 and suits_kernels(x):
+        return _length(x, dims=dims, keepdim=keepdim)
     if order == 2:
         return _root(sum(_squared_magnitude(x), dims, keepdim))
     size = abs(x)
@@ -99,7 +143,7 @@ def vector_norm(x: Any, ord: float = 2, dim: Dims = None, keepdim: bool = False,
 
     `ord` 0 counts the elements that are not zero, and ±inf gives the largest or smallest magnitude.
     """
-    x = as_operand(x).to(dtype)
+    x = as_operand(x) if dtype is None else as_operand(x).to(dtype)
     return _like_input(_norm(_summable(x), ord, from_end(dim, x, "vector_norm"), keepdim), x)
 
 

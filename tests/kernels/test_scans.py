@@ -37,3 +37,13 @@ def test_best_positions_follow_the_stable_order(guarded, dtype, rng, count, larg
     ranks = np.nan_to_num(x, nan=9, posinf=8, neginf=-8)
     want = np.argsort(-ranks if largest else ranks, stable=True)[..., :count]
     np.testing.assert_array_equal(kernels.best_positions(x, count, largest), want)
+
+
+@pytest.mark.parametrize("product", [kernels.product, reference.product])
+def test_products_with_and_without_each_element(draw, close, product):
+    for shape in SHAPES * 3:
+        x, gains = draw(*shape), draw(*shape[:-1], 1)
+        x[abs(x) < 0.05] = 0
+        close(product(x), x.prod(-1, np.float64, keepdims=True))
+        others = [np.delete(x, i, -1).prod(-1, np.float64) for i in range(shape[-1])]
+        close(product(x, gains), gains * np.stack(others, -1))

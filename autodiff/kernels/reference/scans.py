@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from autodiff.kernels.tuning import PLAINLY_SORTED
+
 _ACCUMULATORS = {"f": np.float64, "c": np.complex128}
 
 
@@ -20,14 +22,34 @@ def recurrence(a: Any, b: Any, *, reverse: bool) -> np.ndarray:
     """s[i] = a[i] · s[i - 1] + b[i]; the running sums of b or products of a if the other is None."""
     result, step = np.empty_like(a if b is None else b), -1 if reverse else 1
     wide = _ACCUMULATORS.get(result.dtype.kind, result.dtype)
-    a, b = (x if x is None else x[..., ::step].astype(wide, copy=False) for x in (a, b))
-    result[..., ::step] = b.cumsum(-1) if a is None else a.cumprod(-1) if b is None else _solve(a, b)
+    if a is None or b is None:
+        running = (
+            np.add.accumulate(b[..., ::step], -1, wide)
+            if a is None
+            else np.multiply.accumulate(a[..., ::step], -1, wide)
+        )
+    else:
+        running = _solve(a[..., ::step].astype(wide, copy=False), b[..., ::step].astype(wide, copy=False))
+    result[..., ::step] = running
     return result
+
+
+def product(x: np.ndarray, gains: Any = None) -> np.ndarray:
+    """The product of the last axis, which stays; or `gains` times the product of all but each element."""
+    wide = _ACCUMULATORS.get(x.dtype.kind, x.dtype)
+    if gains is None:
+        return np.multiply.reduce(x, -1, wide, keepdims=True).astype(x.dtype)
+    # The two rows of factors run in opposite directions, each one place late.
+    factors = np.empty((2, *x.shape), wide)
+    factors[0, ..., :1], factors[0, ..., 1:] = gains, x[..., :-1]
+    factors[1, ..., :1], factors[1, ..., 1:] = 1, x[..., :0:-1]
+    running = np.multiply.accumulate(factors, -1)
+    return (running[0] * running[1, ..., ::-1]).astype(x.dtype)
 
 
 def _stable_order(x: np.ndarray, descending: bool) -> np.ndarray:
     """Indices that sort the last axis, with NaN as the largest value and equal values in their first order."""
-    if x.dtype == np.float32 and x.shape[-1] < 2**32:
+    if x.size > PLAINLY_SORTED and x.dtype == np.float32 and x.shape[-1] < 2**32:
         # NumPy's vectorised sort is not stable, so sort unique keys: a value's rank in the high bits, its index below.
         bits = np.where(x != x, np.float32(np.nan), x + np.float32(0)).view(np.int32)
         ranks = bits ^ ((bits >> 31) & 0x7FFFFFFF)
@@ -35,8 +57,8 @@ def _stable_order(x: np.ndarray, descending: bool) -> np.ndarray:
         keys.sort()
         return keys & 0xFFFFFFFF
     if descending:
-        return x.shape[-1] - 1 - np.argsort(x[..., ::-1], stable=True)[..., ::-1]
-    return np.argsort(x, stable=True)
+        return x.shape[-1] - 1 - x[..., ::-1].argsort(stable=True)[..., ::-1]
+    return x.argsort(stable=True)
 
 
 def best_positions(x: np.ndarray, *, count: int, largest: bool) -> np.ndarray:
@@ -44,6 +66,8 @@ def best_positions(x: np.ndarray, *, count: int, largest: bool) -> np.ndarray:
     length = x.shape[-1]
     if count in (0, length):
         return _stable_order(x[..., :count], largest)
+    if x.size <= PLAINLY_SORTED:
+        return _stable_order(x, largest)[..., :count].copy()
     parted = np.argpartition(x, length - count if largest else count - 1)
     chosen = np.sort(parted[..., -count:] if largest else parted[..., :count])
     order = _stable_order(np.take_along_axis(x, chosen, -1), largest)

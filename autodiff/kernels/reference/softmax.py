@@ -2,6 +2,8 @@
 
 import numpy as np
 
+_INITIAL = {char: (np.finfo(char).min, np.finfo(char).tiny) for char in "fd"}
+
 
 def _normalizers(x: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
     """The largest value, and log Σ exp(x - largest). Both are 0 where every value is -inf."""
@@ -13,13 +15,18 @@ def _normalizers(x: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
 
 def softmax(x: np.ndarray, *, axis: int, log: bool) -> np.ndarray:
     """Softmax along `axis`, or its logarithm. Where every value is -inf, every weight is 0."""
-    top, logarithm = _normalizers(x, axis)
-    return x - top - logarithm if log else np.exp(x - top - logarithm)
+    # Where every value is -inf, the initial values keep the largest finite and the sum above 0. Elsewhere they vanish.
+    lowest, tiny = _INITIAL[x.dtype.char]
+    shifted = x - np.maximum.reduce(x, axis, keepdims=True, initial=lowest)
+    terms = np.exp(shifted)
+    total = np.add.reduce(terms, axis, keepdims=True, initial=tiny)
+    return shifted - np.log(total) if log else terms / total
 
 
 def softmax_backward(g: np.ndarray, y: np.ndarray, *, axis: int, log: bool) -> np.ndarray:
     """The gradient of `softmax`, whose result was `y`."""
-    return g - np.exp(y) * g.sum(axis, keepdims=True) if log else y * (g - (g * y).sum(axis, keepdims=True))
+    total = np.add.reduce(g if log else g * y, axis, keepdims=True)
+    return g - np.exp(y) * total if log else y * (g - total)
 
 
 def _targets(
