@@ -9,6 +9,7 @@ is an `atom`, whose body is NumPy code, and which a back end may know by name.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ from autodiff.kernels.general import FLOATS, quiet
 from autodiff.ops.declare import store
 
 _NUMBER_KINDS = {bool: "b", int: "i", float: "f", complex: "c"}
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class Elementwise(Primitive):
@@ -82,7 +84,7 @@ class Elementwise(Primitive):
 
     def promote(self, *operands: Any) -> Any:
         """The op on anything that stands for a tensor."""
-        if any(isinstance(operand, Symbol) for operand in operands):
+        if Symbol in map(type, operands):
             return self._trace(*operands)
         conditions = self.inputs[0] == "condition"
         values = promoted(operands[conditions:], self.result == "float")
@@ -110,8 +112,25 @@ def check_broadcast(name: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
         raise ValueError(f"{name}: shapes {' and '.join(map(str, shapes))} do not broadcast together") from None
 
 
+def _alike(operands: Sequence) -> list[Tensor] | None:
+    """`promoted`, quickly, if the tensors share float32 or float64 and the rest are plain numbers."""
+    dtype = None
+    for x in operands:
+        if isinstance(x, Tensor):
+            if dtype is not None and x._data.dtype is not dtype:
+                return None
+            dtype = x._data.dtype
+        elif type(x) not in (float, int) or _LARGEST_FLOAT32 < abs(x) != math.inf:
+            return None
+    if dtype is None or dtype not in FLOATS or (intercepted and mode.double):
+        return None
+    return [x if isinstance(x, Tensor) else wrap(dtype.type(x)) for x in operands]
+
+
 def promoted(operands: Sequence, to_float: bool = False) -> list[Tensor]:
     """Tensors, arrays and numbers as tensors of their common dtype. No number, NumPy's included, widens a tensor."""
+    if (alike := _alike(operands)) is not None:
+        return alike
     items = [x.item() if isinstance(x, np.generic) else x for x in operands]
     items = [x if type(x) in _NUMBER_KINDS else as_operand(x) for x in items]
     dtype = dtypes.common_dtype(
