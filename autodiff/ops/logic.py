@@ -1,16 +1,18 @@
 """Truth values: logical ops, tests of single elements, and closeness."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.elementwise import elementwise, promoted
-from autodiff.core.primitive import primitive
+from autodiff.core.elementwise import Elementwise, elementwise, promoted
+from autodiff.core.primitive import primitive, saved_tensors
+from autodiff.core.tape import Masked, Node
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.ops.complex_numbers import complex
-from autodiff.ops.declare import Dims, in_place, method, op
+from autodiff.ops.declare import Dims, in_place, method, one_pass, op
 from autodiff.ops.reductions import from_end, sum
 from autodiff.ops.selection import where
 
@@ -100,6 +102,33 @@ def signbit(x: Any) -> Any:
     return np.signbit(x)
 
 
+class _Replacement(Elementwise):
+    """As with `where`, the gradient leaves out the elements that were replaced."""
+
+    def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
+        first, *others = super().pull(node, g, parents, on_tensors)
+        x = (saved_tensors(node) if on_tensors else node.saved)[0]
+        return parents[0] and Masked(first, _is_finite(x)), *others
+
+
+def _nan_to_num(x: Any, nan: Any, posinf: Any, neginf: Any) -> Any:
+    return where(abs(x) < math.inf, x, where(x > 0, posinf, where(x < 0, neginf, nan)))
+
+
+_is_finite = one_pass(lambda x: abs(x) < math.inf)
+_NAN_TO_NUM = _Replacement(
+    _nan_to_num,
+    {
+        "x": lambda g, x: where(abs(x) < math.inf, g, 0),
+        "nan": lambda g, x: where(x != x, g, 0),
+        "posinf": lambda g, x: where(x == math.inf, g, 0),
+        "neginf": lambda g, x: where(x == -math.inf, g, 0),
+    },
+    atom=False,
+    result="same",
+)
+
+
 @in_place
 @op
 def nan_to_num(input: Tensor, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
@@ -108,10 +137,9 @@ def nan_to_num(input: Tensor, nan: Any = 0.0, posinf: Any = None, neginf: Any = 
         return complex(*(nan_to_num(part, nan, posinf, neginf) for part in (input.real, input.imag)))
     if input.dtype.kind != "f":
         return input.clone()
-    largest = np.finfo(input.dtype).max
-    result = where(isposinf(input), largest if posinf is None else posinf, input)
-    result = where(isneginf(input), -largest if neginf is None else neginf, result)
-    return where(isnan(input), 0 if nan is None else nan, result)
+    largest = float(np.finfo(input.dtype).max)
+    posinf, neginf = largest if posinf is None else posinf, -largest if neginf is None else neginf
+    return _NAN_TO_NUM.promote(input, 0 if nan is None else nan, posinf, neginf)
 
 
 @primitive(batching="expand")

@@ -64,6 +64,19 @@ def _sum(x: Any, *, dims: tuple[int, ...], keepdim: bool) -> Any:
     return _reduce(kernels.reduce_sum, x, dims, keepdim)
 
 
+quotient = one_pass(lambda x, y: x / y)
+
+
+@primitive(
+    x=lambda g, x_shape, dims: spread(g / geometry(x_shape, dims).terms, x_shape, dims),
+    structure="linear",
+    batching="expand",
+    on_arrays=True,
+)
+def _mean(x: Any, *, dims: tuple[int, ...], keepdim: bool) -> Any:
+    return quotient(_reduce(kernels.reduce_sum, x, dims, keepdim), x.dtype.type(geometry(x.shape, dims).terms))
+
+
 @functools.lru_cache(maxsize=1024)
 def _broadcast_axes(shape: tuple[int, ...], larger: tuple[int, ...]) -> tuple[int, ...]:
     padded = (1,) * (len(larger) - len(shape)) + shape
@@ -101,12 +114,11 @@ def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = 
 @op
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The mean over `dim` (default: all axes). Integers and bools give the default float dtype."""
-    if dtype is not None or not dtypes.is_inexact(input.dtype):
+    if dtype is not None or not dtypes.is_inexact(input._data.dtype):
         input = input.to(dtypes.as_dtype(dtype))
-    if input.dtype == dtypes.float16:  # its sum would overflow
+    if input._data.dtype.char == "e":  # a float16 sum would overflow
         return mean(input.float(), dim, keepdim).half()
-    dims = from_end(dim, input, "mean")
-    return _sum(input, dims=dims, keepdim=keepdim) / geometry(input.shape, dims).terms
+    return _mean(input, dims=from_end(dim, input, "mean"), keepdim=keepdim)
 
 
 @op

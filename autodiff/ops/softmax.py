@@ -8,7 +8,7 @@ from autodiff import dtypes, kernels
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor
 from autodiff.kernels import tuning
-from autodiff.kernels.general import FLOATS, quiet
+from autodiff.kernels.general import FLOATS
 from autodiff.kernels.reference import softmax as plain
 from autodiff.ops.declare import axis, op
 
@@ -25,7 +25,7 @@ def _gradient(g: Tensor, out: Tensor, dim: int, log: bool) -> Tensor:
 
 
 def _first_order(g: np.ndarray, out: np.ndarray, dim: int, log: bool) -> list:
-    return [quiet().run(_kernels_for(out).softmax_backward, g, out, axis=dim + out.ndim, log=log)]
+    return [_kernels_for(out).softmax_backward(g, out, axis=dim + out.ndim, log=log)]
 
 
 @primitive(x=_gradient, first_order=_first_order, batching="expand")

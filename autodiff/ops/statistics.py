@@ -12,7 +12,7 @@ from autodiff.kernels.general import FLOATS
 from autodiff.ops.arithmetic import sqrt
 from autodiff.ops.conversion import as_inexact
 from autodiff.ops.declare import Dims, axis, in_place, one_pass, op, require
-from autodiff.ops.reductions import aligned, amax, amin, from_end, geometry, mean, suits_kernels, sum
+from autodiff.ops.reductions import aligned, amax, amin, from_end, geometry, mean, quotient, suits_kernels, sum
 from autodiff.ops.selection import where
 
 __all__ = ["corrcoef", "cov", "dist", "norm", "renorm", "std", "std_mean", "var", "var_mean"]
@@ -43,7 +43,6 @@ def _variance_of_ops(x: Tensor, *, dims: tuple[int, ...], keepdim: bool, freedom
     return (sum(_squared_magnitude(x - mean(x, dims, True)), dims, keepdim) / freedom,)
 
 
-_quotient = one_pass(lambda x, y: x / y)
 _squared_deviation = one_pass(lambda x, centre: (x - centre) ** 2)
 _slope_of_variance = one_pass(lambda g, x, centre, half_freedom: (x - centre) * (g / half_freedom))
 
@@ -57,8 +56,8 @@ _slope_of_variance = one_pass(lambda g, x, centre, half_freedom: (x - centre) * 
 )
 def _variance(x: Any, *, dims: tuple[int, ...], keepdim: bool, freedom: float) -> tuple:
     (reduced, terms, _), number = geometry(x.shape, dims), x.dtype.type
-    centre = _quotient(kernels.reduce_sum(x, reduced), number(terms))
-    result = _quotient(kernels.reduce_sum(_squared_deviation(x, centre), reduced), number(freedom))
+    centre = quotient(kernels.reduce_sum(x, reduced), number(terms))
+    result = quotient(kernels.reduce_sum(_squared_deviation(x, centre), reduced), number(freedom))
     return result if keepdim else result.squeeze(dims), centre
 
 
