@@ -19,6 +19,7 @@ from autodiff.kernels.general import (
     update,
     zeros,
 )
+from autodiff.kernels.lookups import add_at, added_at, take
 from autodiff.kernels.reductions import add_rows, reduce_max, reduce_min, reduce_sum
 from autodiff.kernels.scans import best_positions, product, recurrence
 
@@ -26,7 +27,8 @@ _MODULES = {
     "pooling": ["max_pool", "max_pool_backward", "avg_pool", "avg_pool_backward"],
     "normalization": ["batch_norm", "batch_norm_backward", "batch_norm_eval", "group_norm", "group_norm_backward"],
     "resampling": ["resample", "blend", "blend_backward", "read_between", "read_between_backward", "shuffle"],
-    "indexing": ["take", "take_rows", "locate"],
+    "indexing": ["locate"],
+    "joining": ["join", "pad", "flip"],
     "layer_norm": ["layer_norm", "layer_norm_backward"],
     "dropout": ["dropout"],
     "lists": ["sum_of_squares", "scale_each"],

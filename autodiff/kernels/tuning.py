@@ -4,6 +4,10 @@
 NATIVE_ELEMENTS = 4096
 # The same for an optimizer step, in which one launch replaces a dozen NumPy calls per parameter.
 NATIVE_UPDATE_ELEMENTS = 32
+# And for reading or adding by index, where NumPy needs further passes to check the indices, and adds slowly.
+NATIVE_LOOKUP_ELEMENTS = 128
+# And for joining, padding and reversing, which NumPy does at the speed of one core.
+NATIVE_MOVE_ELEMENTS = 16_384
 # And for a matrix product, in multiply-adds. BLAS libraries start no threads of their own below it.
 NATIVE_PRODUCTS = 8192
 # Backward passes the pieces read from a view on to its source, unassembled, while they fill at most this share of the

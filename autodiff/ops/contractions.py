@@ -3,8 +3,9 @@
 import functools
 import math
 import re
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,12 +23,18 @@ Labels = list[Any]
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
+def _numbered(term: Sequence) -> tuple:
+    """A term that is given as a list of numbers, checked."""
+    items = tuple(term)
+    if not all(item is ... or (isinstance(item, int) and item >= 0) for item in items) or items.count(...) > 1:
+        raise ValueError(f"einsum: {term} is not a list of numbers from 0 up, with at most one Ellipsis")
+    return items
+
+
 def _split_term(term: str | Sequence) -> tuple[Labels, bool, Labels]:
     """The labels before the ellipsis, whether there is one, and those after it."""
     if not isinstance(term, str):
         items: Labels = list(term)
-        if not all(item is ... or (isinstance(item, int) and item >= 0) for item in items) or items.count(...) > 1:
-            raise ValueError(f"einsum: {term} is not a list of numbers from 0 up, with at most one Ellipsis")
         at = items.index(...) if ... in items else len(items)
         return items[:at], ... in items, items[at + 1 :]
     if not (match := _TERM.fullmatch(term)):
@@ -56,81 +63,104 @@ def _parse(terms: Sequence, result: Any, shapes: Sequence[tuple]) -> tuple[list[
     return inputs, [*before, *range(-widest * dots, 0), *after]
 
 
-def _lengths(operands: Sequence[Tensor], inputs: Sequence[Labels]) -> dict[Hashable, int]:
+def _lengths(shapes: Sequence[tuple], inputs: Sequence[Labels]) -> dict[Hashable, int]:
     lengths: dict[Hashable, int] = {}
-    for x, labels in zip(operands, inputs, strict=True):
-        for label, n in zip(labels, x.shape, strict=True):
+    for shape, labels in zip(shapes, inputs, strict=True):
+        for label, n in zip(labels, shape, strict=True):
             known = lengths.get(label, 1)
-            if n != x.shape[labels.index(label)] or (n != known and 1 not in (n, known)):
-                shapes = " and ".join(str(x.shape) for x in operands)
-                raise ValueError(f"einsum: axis {label!r} has the lengths {known} and {n}, in shapes {shapes}")
+            if n != shape[labels.index(label)] or (n != known and 1 not in (n, known)):
+                listed = " and ".join(map(str, shapes))
+                raise ValueError(f"einsum: axis {label!r} has the lengths {known} and {n}, in shapes {listed}")
             lengths[label] = n if known == 1 else known
     return lengths
 
 
-def _distinct_axes(x: Tensor, labels: Labels, lengths: dict) -> tuple[Tensor, Labels]:
+class _Factor(NamedTuple):
+    """An operand or a partial product, planned from shapes alone: `value(operands)` computes it."""
+
+    value: Callable[[Sequence[Tensor]], Tensor]
+    labels: Labels
+    shape: tuple[int, ...]
+
+    def then(self, step: Callable, labels: Labels, shape: Sequence[int], /, **options: Any) -> "_Factor":
+        """This factor after `step(x, **options)`, which gives it these labels and this shape."""
+        value = self.value
+        return _Factor(lambda operands: step(value(operands), **options), labels, tuple(shape))
+
+    def keeping(self, step: Callable, kept: Sequence[int], /, **options: Any) -> "_Factor":
+        """`then`, for a step that leaves the axes `kept`, in that order."""
+        return self.then(step, [self.labels[i] for i in kept], [self.shape[i] for i in kept], **options)
+
+    def reshaped(self, labels: Labels, shape: tuple[int, ...]) -> "_Factor":
+        return self._replace(labels=labels) if shape == self.shape else self.then(_reshape, labels, shape, shape=shape)
+
+
+def _distinct_axes(x: _Factor, lengths: dict) -> _Factor:
     """Take the diagonal for each repeated label, and drop the axes that broadcast."""
-    while repeated := [label for label in labels if labels.count(label) > 1]:
-        pair = [i for i, label in enumerate(labels) if label == repeated[0]][:2]
-        x, labels = diagonal(x, 0, *pair), [*(label for i, label in enumerate(labels) if i not in pair), repeated[0]]
-    full = [label for label, n in zip(labels, x.shape, strict=True) if n == lengths[label]]
-    return x if full == labels else _reshape(x, shape=tuple(lengths[label] for label in full)), full
+    while repeated := [label for label in x.labels if x.labels.count(label) > 1]:
+        first, second = [i for i, label in enumerate(x.labels) if label == repeated[0]][:2]
+        others = [i for i in range(len(x.labels)) if i not in (first, second)]
+        x = x.keeping(diagonal, [*others, first], dim1=first, dim2=second)
+    full = [label for label, n in zip(x.labels, x.shape, strict=True) if n == lengths[label]]
+    return x.reshaped(full, tuple(lengths[label] for label in full))
 
 
-def _summed(x: Tensor, labels: Labels, needed: set) -> tuple[Tensor, Labels]:
-    dims = [i for i, label in enumerate(labels) if label not in needed]
-    return x.sum(dims).to(x.dtype) if dims else x, [label for label in labels if label in needed]
+def _summed(x: _Factor, needed: set) -> _Factor:
+    dims = [i for i, label in enumerate(x.labels) if label not in needed]
+    kept = [i for i in range(len(x.labels)) if i not in dims]
+    return x.keeping(lambda value: value.sum(dims).to(value.dtype), kept) if dims else x
 
 
-def _arranged(x: Tensor, labels: Labels, groups: Sequence[Labels]) -> Tensor:
+def _arranged(x: _Factor, groups: Sequence[Labels]) -> _Factor:
     """x with one axis for each group of labels, of length 1 if x lacks them."""
-    order = tuple(labels.index(label) for group in groups for label in group if label in labels)
-    shape = tuple(math.prod(x.shape[labels.index(label)] for label in group if label in labels) for group in groups)
-    x = x if order == tuple(range(x.ndim)) else _permute(x, order=order)
-    return x if shape == x.shape else _reshape(x, shape=shape)
+    axes = [[x.labels.index(label) for label in group if label in x.labels] for group in groups]
+    order, shape = tuple(i for group in axes for i in group), tuple(math.prod(x.shape[i] for i in g) for g in axes)
+    x = x if order == tuple(range(len(order))) else x.keeping(_permute, order, order=order)
+    return x.reshaped(list(groups), shape)
 
 
-def _contract(a: Tensor, left: Labels, b: Tensor, right: Labels, needed: set) -> tuple[Tensor, Labels]:
-    """The product of two operands, summed over the labels that are not needed later."""
-    (a, left), (b, right) = _summed(a, left, needed | {*right}), _summed(b, right, needed | {*left})
+def _contract(a: _Factor, b: _Factor, needed: set) -> _Factor:
+    """The product of two factors, summed over the labels that are not needed later."""
+    a, b = _summed(a, needed | {*b.labels}), _summed(b, needed | {*a.labels})
+    left, right = a.labels, b.labels
     shared = [label for label in left if label in right]
     batch, summed = [label for label in shared if label in needed], [label for label in shared if label not in needed]
     rows, columns = [label for label in left if label not in right], [label for label in right if label not in left]
     labels, lengths = batch + rows + columns, dict(zip(left + right, a.shape + b.shape, strict=True))
     if not summed or not rows + columns:
-        each = [[label] for label in labels + summed]
-        return _summed(_arranged(a, left, each) * _arranged(b, right, each), labels + summed, needed)
+        a, b = (_arranged(x, [[label] for label in labels + summed]) for x in (a, b))
+        shape = tuple(lengths[label] for label in labels + summed)
+        return _summed(_Factor(lambda operands: a.value(operands) * b.value(operands), labels + summed, shape), needed)
     stack = [[label] for label in batch]
-    product = _matmul(_arranged(a, left, [*stack, rows, summed]), _arranged(b, right, [*stack, summed, columns]))
-    return _reshape(product, shape=tuple(lengths[label] for label in labels)), labels
+    a, b = _arranged(a, [*stack, rows, summed]), _arranged(b, [*stack, summed, columns])
+    product = _Factor(lambda operands: _matmul(a.value(operands), b.value(operands)), [], a.shape[:-1] + b.shape[-1:])
+    return product.reshaped(labels, tuple(lengths[label] for label in labels))
 
 
-@functools.lru_cache(256)
-def _cheap_order(inputs: tuple[tuple, ...], result: tuple, lengths: tuple[tuple, ...]) -> list[tuple[int, ...]]:
+def _cheap_order(inputs: Sequence[Labels], result: Labels, lengths: dict) -> list[tuple[int, ...]]:
     """Which operands to multiply in each step; the product goes to the end of the list."""
-    numbers, length_of = {label: i for i, (label, _) in enumerate(lengths)}, dict(lengths)
+    numbers = {label: i for i, label in enumerate(lengths)}
     described: list = []
     for labels in inputs:
-        described += [np.broadcast_to(0, [length_of[label] for label in labels]), [numbers[label] for label in labels]]
+        described += [np.broadcast_to(0, [lengths[label] for label in labels]), [numbers[label] for label in labels]]
     search = ("optimal" if len(inputs) <= 5 else "greedy", 2**62)
     return np.einsum_path(*described, [numbers[label] for label in result], optimize=search)[0][1:]
 
 
-def _evaluate(operands: Sequence[Tensor], inputs: Sequence[Labels], result: Labels) -> Tensor:
-    lengths = _lengths(operands, inputs)
-    terms = [_distinct_axes(x, labels, lengths) for x, labels in zip(operands, inputs, strict=True)]
-    steps = [tuple(range(len(terms)))]
-    if len(terms) > 2:
-        steps = _cheap_order(tuple(tuple(labels) for _, labels in terms), tuple(result), tuple(lengths.items()))
+@functools.lru_cache(256)
+def _plan(terms: tuple, wanted: Any, shapes: tuple[tuple, ...]) -> Callable[[Sequence[Tensor]], Tensor]:
+    """The function of operands of these shapes that an equation stands for."""
+    inputs, result = _parse(terms, wanted, shapes)
+    lengths = _lengths(shapes, inputs)
+    left = [_distinct_axes(_Factor(itemgetter(i), inputs[i], shape), lengths) for i, shape in enumerate(shapes)]
+    steps = _cheap_order([x.labels for x in left], result, lengths) if len(left) > 2 else [tuple(range(len(left)))]
     for step in steps:
-        product, *factors = [terms.pop(i) for i in sorted(step, reverse=True)][::-1]
+        product, *factors = [left.pop(i) for i in sorted(step, reverse=True)][::-1]
         while factors:
             factor = factors.pop(0)
-            product = _contract(*product, *factor, set(result).union(*(labels for _, labels in terms + factors)))
-        terms.append(product)
-    found = _arranged(*_summed(*terms[0], set(result)), [[label] for label in result])
-    # With the axes reordered it would be a view, on which `view` fails.
-    return found if len(operands) == 1 else found.contiguous()
+            product = _contract(product, factor, set(result).union(*(x.labels for x in left + factors)))
+        left.append(product)
+    return _arranged(_summed(left[0], set(result)), [[label] for label in result]).value
 
 
 @function
@@ -142,14 +172,18 @@ def einsum(equation: Any, *operands: Any) -> Tensor:
     """
     if isinstance(equation, str):
         given, arrow, wanted = "".join(equation.split()).partition("->")
-        terms, result = given.split(","), wanted if arrow else None
+        terms: tuple = tuple(given.split(","))
+        result: Any = wanted if arrow else None
         if len(operands) == 1 and isinstance(operands[0], list | tuple):
             operands = tuple(operands[0])
     else:
-        terms, result = list(operands[::2]), None if len(operands) % 2 else operands[-1]
+        terms, result = tuple(map(_numbered, operands[::2])), None if len(operands) % 2 else _numbered(operands[-1])
         operands = (equation, *operands[1:-1:2])
-    tensors = promoted(operands) if operands else []
-    return _evaluate(tensors, *_parse(terms, result, [x.shape for x in tensors]))
+    alike = all(isinstance(x, Tensor) and x._data.dtype is operands[0].dtype for x in operands)
+    tensors = operands if alike else promoted(operands)
+    found = _plan(terms, result, tuple([x.shape for x in tensors]))(tensors)
+    # With the axes reordered it would be a view, on which `view` fails.
+    return found if len(tensors) == 1 or found._base is None else found.contiguous()
 
 
 def _over_pairs(a: Tensor, b: Tensor, first: Sequence[int], second: Sequence[int], name: str) -> Tensor:
@@ -159,7 +193,8 @@ def _over_pairs(a: Tensor, b: Tensor, first: Sequence[int], second: Sequence[int
         raise ValueError(f"{name}: dims {mine} of shape {a.shape} do not match dims {theirs} of shape {b.shape}")
     left: Labels = list(range(a.ndim))
     right: Labels = [mine[theirs.index(j)] if j in theirs else a.ndim + j for j in range(b.ndim)]
-    return _contract(a, left, b, right, {*left, *right} - {*mine})[0]
+    factors = _Factor(itemgetter(0), left, a.shape), _Factor(itemgetter(1), right, b.shape)
+    return _contract(*factors, {*left, *right} - {*mine}).value((a, b))
 
 
 @function

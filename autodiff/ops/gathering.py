@@ -10,8 +10,10 @@ from autodiff.core.elementwise import check_broadcast
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor, as_operand, wrap
 from autodiff.kernels import tuning
+from autodiff.kernels.lookups import Lookup, check_indices
 from autodiff.ops.declare import axis, op
-from autodiff.ops.indexing import check_indices, gather_rows
+from autodiff.ops.indexing import gather_rows
+from autodiff.ops.lookups import gather_along
 from autodiff.ops.views import _reshape
 
 __all__ = ["argwhere", "gather", "index_select", "masked_select", "nonzero", "take", "take_along_dim"]
@@ -23,16 +25,19 @@ def _in_range(index: np.ndarray, *, length: int, name: str, negative: bool) -> n
     return index.astype(np.int64)
 
 
-def _integers(index: Any, name: str) -> Tensor:
+def as_index(index: Any, name: str) -> Tensor:
+    """`index`, which must hold integers, as an int64 tensor."""
     index = as_operand(index)
+    if index._data.dtype is dtypes.int64:
+        return index
     if index.dtype.kind not in "iu" and index.numel():
         raise TypeError(f"{name}: an index holds integers, not {index.dtype}")
-    return index
+    return index.to(dtypes.int64)
 
 
 def checked_index(index: Any, length: int, name: str, negative: bool = False) -> Tensor:
     """An int64 copy of indices that lie in [0, length), or in [-length, length) if they may be `negative`."""
-    return _in_range(_integers(index, name), length=length, name=name, negative=negative)
+    return _in_range(as_index(index, name), length=length, name=name, negative=negative)
 
 
 def checked_mask(mask: Any, name: str) -> Tensor:
@@ -60,7 +65,7 @@ def _positions(index: np.ndarray, *, shape: tuple[int, ...], dim: int, name: str
 
 def flat_positions(shape: tuple[int, ...], dim: int, index: Any, name: str) -> Tensor:
     """Where in a flattened tensor of `shape` each entry of `index` points: to its own place, but along `dim`."""
-    dim, shape, index = axis(dim, len(shape), name), shape or (1,), _integers(index, name).to(dtypes.int64)
+    dim, shape, index = axis(dim, len(shape), name), shape or (1,), as_index(index, name)
     if not index.numel():
         return index
     if not index.ndim:
@@ -68,6 +73,14 @@ def flat_positions(shape: tuple[int, ...], dim: int, index: Any, name: str) -> T
     if index.ndim != len(shape) or any(index.shape[i] > n for i, n in enumerate(shape) if i != dim):
         raise ValueError(f"{name}: an index of shape {index.shape} does not fit in shape {shape} apart from dim {dim}")
     return _positions(index, shape=shape, dim=dim, name=name)
+
+
+def element_lookup(x: Tensor, dim: int, index: Tensor, name: str) -> Lookup | None:
+    """The lookup of single elements along `dim`, if `index` has the shape of x in every other axis."""
+    shape, given = x._data.shape, index._data.shape
+    dim = axis(dim, len(shape), name)
+    fits = len(given) == len(shape) > 0 and given[:dim] == shape[:dim] and given[dim + 1 :] == shape[dim + 1 :]
+    return Lookup(name, dim, False) if fits else None
 
 
 def flat(x: Tensor) -> Tensor:
@@ -78,13 +91,16 @@ def flat(x: Tensor) -> Tensor:
 @op
 def gather(input: Tensor, dim: int, index: Any, *, sparse_grad: bool = False) -> Tensor:
     """Elements in the shape of `index`, which says where along `dim`: out[i, j] = input[index[i, j], j] for dim 0."""
+    index = as_index(index, "gather")
+    if how := element_lookup(input, dim, index, "gather"):
+        return gather_along(input, index, how=how)
     return gather_rows(flat(input), flat_positions(input.shape, dim, index, "gather"))
 
 
 @op
 def take(input: Tensor, index: Any) -> Tensor:
     """Elements of the flattened tensor, in the shape of `index`."""
-    return gather_rows(flat(input), checked_index(index, input.numel(), "take", negative=True))
+    return gather_along(flat(input), as_index(index, "take"), how=Lookup("take", 0, negative=True))
 
 
 @op
@@ -102,23 +118,27 @@ def take_along_dim(input: Tensor, indices: Any, dim: int | None = None) -> Tenso
     return gather_rows(input, *grid)
 
 
+def index_vector(index: Any, name: str) -> Tensor:
+    """`index`, one integer or a vector of them, as an int64 vector."""
+    index = as_index(index, name)
+    if index.ndim > 1:
+        raise ValueError(f"{name}: the index must be a vector, got shape {index.shape}")
+    return index if index.ndim else flat(index)
+
+
 def slice_indices(x: Tensor, dim: int, index: Any, name: str, negative: bool = False) -> tuple[Tensor, Tensor]:
     """A view of x with `dim` first, and `index` as a checked vector for that axis."""
     dim = axis(dim, x.ndim, name)
     slices = x.movedim(dim, 0) if dim else x if x.ndim else x.unsqueeze(0)
-    index = checked_index(index, len(slices), name, negative)
-    if index.ndim > 1:
-        raise ValueError(f"{name}: the index must be a vector, got shape {index.shape}")
-    return slices, flat(index)
+    return slices, checked_index(index_vector(index, name), len(slices), name, negative)
 
 
 @op
 def index_select(input: Tensor, dim: int, index: Any) -> Tensor:
     """The slices along `dim` that the vector `index` names."""
-    picked = gather_rows(*slice_indices(input, dim, index, "index_select"))
-    if not input.ndim:
-        return picked.reshape(())
-    return picked.movedim(0, dim).clone() if dim % input.ndim else picked
+    how = Lookup("index_select", axis(dim, input.ndim, "index_select"))
+    picked = gather_along(input if input.ndim else flat(input), index_vector(index, how.name), how=how)
+    return picked if input.ndim else picked.reshape(())
 
 
 @op

@@ -10,30 +10,21 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core.elementwise import check_broadcast
-from autodiff.core.modes import mode
 from autodiff.core.primitive import primitive
 from autodiff.core.tape import Scattered
 from autodiff.core.tensor import Tensor, as_operand, wrap
-from autodiff.kernels import tuning
 from autodiff.kernels.general import FLOATS
+from autodiff.kernels.lookups import Lookup, check_indices
 from autodiff.kernels.planned import Planned
 from autodiff.ops.declare import method
+from autodiff.ops.lookups import Along, gather_along, selected
 from autodiff.ops.selection import where
 from autodiff.ops.views import _expand, _permute, _reshape, basic_index, batch_all, with_rank
 
 __all__: list[str] = []
+_ROWS = Lookup("index", 0, negative=True)
 _PLAIN_BOUNDS = {int, NoneType}
 _BASIC = {int, NoneType, slice, EllipsisType}
-
-
-def check_indices(
-    indices: Sequence[np.ndarray], lengths: Sequence[int], name: str = "index", negative: bool = True
-) -> None:
-    """Raise unless each array of indices lies in [-length, length), or in [0, length) if none may be `negative`."""
-    for index, length in zip(indices, lengths, strict=False):
-        if index.size and not -length * negative <= index.min() <= index.max() < length:
-            bad = index.max() if index.max() >= length else index.min()
-            raise IndexError(f"{name}: {bad} is out of range for an axis of length {length}")
 
 
 def _batch_indices(batched: Sequence[bool], indices: Sequence[Any], size: int) -> list[Any]:
@@ -53,16 +44,13 @@ def _batch_gather(batched: Sequence[bool], x: Tensor, *indices: Tensor) -> Tenso
 )
 def gather_rows(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
     """x[indices], for int64 arrays that broadcast together and index the leading axes."""
+    if len(indices) == 1:
+        return kernels.take(x, indices[0], _ROWS)
     if type(x) is Planned and x.dtype in FLOATS and x.flags.c_contiguous:
-        rows, positions = _as_rows(x, indices)
         shape = np.broadcast_shapes(*(index.shape for index in indices)) + x.shape[len(indices) :]
-        return kernels.take_rows(rows, positions).reshape(shape)
-    if x.ndim == 1 and x.size and indices[0].size >= tuning.NATIVE_ELEMENTS and x.dtype in FLOATS:
-        picked, bad = kernels.take(x, indices[0])
-        if not bad.any():
-            return picked
+        return kernels.take(*_as_rows(x, indices), _ROWS).reshape(shape)
     try:
-        picked = x.take(indices[0], 0) if len(indices) == 1 and x.flags.c_contiguous else x[indices]
+        picked = x[indices]
     except IndexError:
         check_indices(indices, x.shape)
         raise
@@ -87,13 +75,15 @@ def _as_rows(x: np.ndarray, indices: Sequence[np.ndarray]) -> tuple[np.ndarray, 
     return x.reshape(math.prod(shape[:count]), math.prod(shape[count:])), positions
 
 
-def add_scattered(target: np.ndarray, values: np.ndarray, indices: Sequence[np.ndarray]) -> None:
+def add_scattered(target: np.ndarray, values: np.ndarray, indices: Sequence[np.ndarray] | Along) -> None:
     """target[indices] += values, where repeats add up."""
-    if not target.flags.c_contiguous:
+    if isinstance(indices, Along):
+        kernels.add_at(target, values, *indices)
+    elif target.flags.c_contiguous:
+        rows, positions = _as_rows(target, indices)
+        kernels.add_at(rows, values.reshape(positions.size, rows.shape[1]), positions, _ROWS)
+    else:
         np.add.at(target, tuple(indices), values)
-        return
-    rows, positions = _as_rows(target, indices)
-    kernels.add_rows(rows, positions, values.reshape(positions.size, rows.shape[1]))
 
 
 def _batch_scatter(batched: Sequence[bool], values: Tensor, *indices: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -237,22 +227,32 @@ def select_items(x: Tensor, key: Any) -> Selection:
     return Selection(view, tensors, len(named), named[0] if adjacent else 0)
 
 
+def _by_one_tensor(x: Tensor, key: Any) -> Tensor | None:
+    """x[key] for the commonest keys with a tensor: one int64 tensor after whole slices, or one mask."""
+    *before, index = key if type(key) is tuple and key else (key,)
+    if not isinstance(index, Tensor) or not index._data.ndim or len(before) >= x._data.ndim:
+        return None
+    for item in before:
+        if type(item) is not slice or not item.start is item.stop is item.step is None:
+            return None
+    if index._data.dtype is dtypes.int64:
+        return gather_along(x, index, how=Lookup("index", len(before), True, True) if before else _ROWS)
+    if index._data.dtype.kind == "b" and not before and index.shape == x.shape[: index.ndim]:
+        return selected(x, index)
+    return None
+
+
 @method
 def __getitem__(tensor: Tensor, key: Any) -> Tensor:
     if type(key) is int or type(key) is slice:
         return basic_index(tensor, key=(_normalise(key), ...))
+    if (picked := _by_one_tensor(tensor, key)) is not None:
+        return picked
     selection = select_items(tensor, key)
     view = selection.view
     if not selection.covered:
         return view
-    if (mask := selection.mask) is None:
-        picked = gather_rows(view, *selection.indices())
-    else:
-        if view.requires_grad and mode.grad:
-            # So that the positions left out bring no NaN from the ops before.
-            view = where(selection.spread_mask(), view, 0)
-        rows = _reshape(view, shape=(mask.numel(), *view.shape[mask.ndim :]))
-        picked = gather_rows(rows, wrap(np.flatnonzero(mask._values("a boolean index"))))
+    picked = gather_rows(view, *selection.indices()) if (mask := selection.mask) is None else selected(view, mask)
     return _permute(picked, order=selection.order(picked.ndim)).clone() if selection.place else picked
 
 

@@ -1,6 +1,8 @@
 """Joining tensors along an axis, and splitting them."""
 
+import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,9 +14,11 @@ from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.kernels import tuning
 from autodiff.kernels.buffers import physical_order
+from autodiff.kernels.general import FLOATS
+from autodiff.kernels.planned import Planned
 from autodiff.ops.aliases import atleast_1d, atleast_2d, atleast_3d, meshgrid
 from autodiff.ops.declare import axis, function, op
-from autodiff.ops.views import along, basic_index
+from autodiff.ops.views import along, basic_index, pieces_of
 
 __all__ = [
     *("cartesian_prod", "cat", "chunk", "column_stack", "concat", "concatenate", "dsplit", "dstack", "hsplit"),
@@ -27,70 +31,82 @@ def _spans(lengths: Sequence[int], dim: int) -> list[tuple]:
     return [along(dim, slice(start, stop)) for start, stop in itertools.pairwise(ends)]
 
 
-def _joined(arrays: Sequence[Any], keys: Sequence[tuple], shape: tuple[int, ...], order: Any) -> np.ndarray:
-    result = kernels.empty(shape, arrays[0].dtype, order)
-    for array, key in zip(arrays, keys, strict=True):
-        if array.size < tuning.NATIVE_ELEMENTS:
-            result[key] = array
-        else:
-            kernels.copy_into(result[key], array)
+def joined(arrays: Sequence[Any], dim: int) -> np.ndarray:
+    """Arrays of one dtype, one after another along `dim`, which counts from the end."""
+    first = arrays[0]
+    planned, size = type(first) is Planned, sum([array.size for array in arrays])
+    if size < tuning.NATIVE_ELEMENTS and not planned:
+        return np.concatenate(arrays, dim)
+    if size >= tuning.NATIVE_MOVE_ELEMENTS * len(arrays) and first.dtype in FLOATS and not planned:
+        return kernels.join(*arrays, dim=dim)
+    lengths, largest = [array.shape[dim] for array in arrays], max(arrays, key=operator.attrgetter("size"))
+    shape = list(largest.shape)
+    shape[dim] = sum(lengths)
+    result = kernels.empty(tuple(shape), first.dtype, physical_order(largest.shape, largest.strides))
+    if not planned:
+        return np.concatenate(arrays, dim, out=result)
+    # Copies of their own can fuse with the loops that make the pieces.
+    for array, key in zip(arrays, _spans(lengths, dim), strict=True):
+        result[key] = array
     return result
 
 
-@primitive(
-    joint=lambda g, shapes, dim: [basic_index(g, key=key) for key in _spans([shape[dim] for shape in shapes], dim)],
-    structure="linear",
-    batching="expand",
-    on_arrays=True,
-)
-def _cat(*arrays: np.ndarray, dim: int) -> np.ndarray:
-    lengths, largest = [array.shape[dim] for array in arrays], max(arrays, key=np.size)
-    shape = list(largest.shape)
-    shape[dim] = sum(lengths)
-    return _joined(arrays, _spans(lengths, dim), tuple(shape), physical_order(largest.shape, largest.strides))
+@primitive(joint=lambda g, keys: pieces_of(g, keys), structure="linear", batching="expand", on_arrays=True)
+def _concatenate(*arrays: np.ndarray, dim: int, keys: Sequence[tuple]) -> np.ndarray:
+    """The arrays joined along `dim`, counted from the end, where each then lies at its basic index in `keys`."""
+    return joined(arrays, dim)
 
 
 @primitive(
-    joint=lambda g, dim: [basic_index(g, key=along(dim, i)) for i in range(g.shape[dim])],
+    joint=lambda g, dim: pieces_of(g, [along(dim, i) for i in range(g.shape[dim])]),
     structure="linear",
     batching="expand",
     on_arrays=True,
 )
 def _stack(*arrays: np.ndarray, dim: int) -> np.ndarray:
-    shape = list(arrays[0].shape)
-    shape.insert(len(shape) + 1 + dim, len(arrays))
-    return _joined(arrays, [along(dim, i) for i in range(len(arrays))], tuple(shape), None)
+    new_axis = along(dim, None)
+    return joined([array[new_axis] for array in arrays], dim)
 
 
 def _members(tensors: Sequence[Any], name: str) -> list[Tensor]:
-    if not isinstance(tensors, Sequence) or not tensors:
+    if not isinstance(tensors, (list, tuple, Sequence)) or not tensors:
         raise ValueError(f"{name}: expected a list or tuple of at least one tensor")
-    members = [as_operand(x) for x in tensors]
-    return members if len({x.dtype for x in members}) == 1 else promoted(members)
+    members = [*map(as_operand, tensors)]
+    return members if len({x._data.dtype for x in members}) == 1 else promoted(members)
+
+
+@functools.lru_cache(maxsize=256)
+def _places(shapes: tuple[tuple[int, ...], ...], dim: int) -> dict[str, Any]:
+    """The options of `_concatenate` for tensors of these shapes."""
+    first = shapes[0]
+    if not first:
+        raise ValueError("cat: tensors of shape () have no axis to join along; use stack")
+    dim = axis(dim, len(first), "cat")
+    for shape in shapes:
+        if len(shape) != len(first) or shape[:dim] != first[:dim] or shape[dim + 1 :] != first[dim + 1 :]:
+            raise ValueError(f"cat: shapes {first} and {shape} differ in more than dim {dim}")
+    return {"dim": dim - len(first), "keys": _spans([shape[dim] for shape in shapes], dim - len(first))}
+
+
+def _cat(*members: Any, dim: int) -> Any:
+    """`cat` of tensors, or of arrays, that have one dtype."""
+    return _concatenate(*members, **_places(tuple([x.shape for x in members]), operator.index(dim)))
 
 
 @function
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors along an existing axis; their other axes must match. Tensors of shape (0,) are skipped."""
     members = _members(tensors, "cat")
-    members = [x for x in members if x.shape != (0,)] or members
-    first = members[0].shape
-    if not first:
-        raise ValueError("cat: tensors of shape () have no axis to join along; use stack")
-    dim = axis(dim, len(first), "cat")
-    for x in members:
-        if x.ndim != len(first) or x.shape[:dim] != first[:dim] or x.shape[dim + 1 :] != first[dim + 1 :]:
-            raise ValueError(f"cat: shapes {first} and {x.shape} differ in more than dim {dim}")
-    return _cat(*members, dim=dim - len(first))
+    return _cat(*([x for x in members if x._data.shape != (0,)] or members), dim=dim)
 
 
 @function
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
     members = _members(tensors, "stack")
-    first = members[0].shape
+    first = members[0]._data.shape
     for x in members:
-        if x.shape != first:
+        if x._data.shape != first:
             raise ValueError(f"stack: shapes {first} and {x.shape} differ")
     return _stack(*members, dim=axis(dim, len(first) + 1, "stack") - len(first) - 1)
 

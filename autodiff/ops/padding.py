@@ -1,5 +1,6 @@
 """Padding the last axes of a tensor, with a constant or with its own elements."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,15 +9,19 @@ import numpy as np
 from autodiff import kernels
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor, to_array
+from autodiff.kernels import tuning
 from autodiff.kernels.buffers import physical_order
+from autodiff.kernels.general import FLOATS
+from autodiff.kernels.planned import Planned
 from autodiff.ops.declare import function, sizes
 from autodiff.ops.joining import cat
 from autodiff.ops.views import along, basic_index
 
 # (before, after) for each of the last axes, in their order.
-Widths = Sequence[tuple[int, int]]
+Widths = tuple[tuple[int, int], ...]
 
 
+@functools.lru_cache(maxsize=256)
 def _interior(widths: Widths) -> tuple:
     return (..., *(slice(before, -after or None) for before, after in widths))
 
@@ -28,14 +33,14 @@ def _interior(widths: Widths) -> tuple:
     on_arrays=True,
 )
 def _pad_constant(x: np.ndarray, *, widths: Widths, value: Any) -> np.ndarray:
+    if x.dtype in FLOATS and (x.size >= tuning.NATIVE_MOVE_ELEMENTS or type(x) is Planned):
+        return kernels.pad(x, x.dtype.type(value), widths=widths)
     shape = list(x.shape)
     for dim, (before, after) in enumerate(widths, -len(widths)):
         shape[dim] += before + after
-    result = kernels.empty(tuple(shape), x.dtype, physical_order(x.shape, x.strides))
-    for dim, (before, after) in enumerate(widths, -len(widths)):
-        result[along(dim, slice(before))] = value
-        result[along(dim, slice(shape[dim] - after, None))] = value
-    kernels.copy_into(result[_interior(widths)], x)
+    result = kernels.empty(tuple(shape), x.dtype, None if x.flags.c_contiguous else physical_order(x.shape, x.strides))
+    result.fill(value)
+    result[_interior(widths)] = x
     return result
 
 
@@ -57,12 +62,20 @@ def _extend(x: Tensor, dim: int, before: int, after: int, mode: str) -> Tensor:
     return cat([margin(before, True), x, margin(after, False)], dim)
 
 
-def _crop(x: Tensor, widths: Widths) -> Tensor:
-    """Remove what the negative widths ask for."""
-    cuts = [(max(-before, 0), max(-after, 0)) for before, after in widths]
+@functools.lru_cache(maxsize=256)
+def _added_and_cut(given: tuple[int, ...]) -> tuple[Widths, Widths]:
+    """What the positive widths add; and what the negative ones remove, which is () if there are none."""
+    widths = list(zip(given[::2], given[1::2], strict=True))[::-1]
+    added, cuts = (tuple((max(sign * before, 0), max(sign * after, 0)) for before, after in widths) for sign in (1, -1))
+    return added, cuts if any(map(any, cuts)) else ()
+
+
+def _crop(x: Tensor, cuts: Widths) -> Tensor:
+    if not cuts:
+        return x
     if any(sum(cut) > x.shape[dim] for dim, cut in enumerate(cuts, -len(cuts))):
-        raise ValueError(f"pad: cannot remove {cuts} from the last axes of shape {x.shape}")
-    return basic_index(x, key=_interior(cuts)) if any(map(any, cuts)) else x
+        raise ValueError(f"pad: cannot remove {list(cuts)} from the last axes of shape {x.shape}")
+    return basic_index(x, key=_interior(cuts))
 
 
 @function
@@ -77,16 +90,16 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = 
         raise ValueError(f"pad: expected two widths for each of the last axes of shape {input.shape}, got {given}")
     if mode not in ("constant", "reflect", "replicate", "circular"):
         raise ValueError(f"pad: mode is 'constant', 'reflect', 'replicate' or 'circular', not {mode!r}")
-    widths = list(zip(given[::2], given[1::2], strict=True))[::-1]
-    added = tuple((max(before, 0), max(after, 0)) for before, after in widths)
+    added, cuts = _added_and_cut(given)
     if mode == "constant":
-        return _pad_constant(_crop(input, widths), widths=added, value=to_array(value or 0, input.dtype).item())
+        number = 0 if value is None else to_array(value or 0, input.dtype).item()
+        return _pad_constant(_crop(input, cuts), widths=added, value=number)
     if value:
         raise ValueError(f"pad: {mode} padding takes no value, got {value}")
     # As in PyTorch, circular padding wraps what is left after cropping, and the other two crop last.
-    result = _crop(input, widths) if mode == "circular" else input
+    result = _crop(input, cuts) if mode == "circular" else input
     for dim, (before, after) in enumerate(added, -len(added)):
         if before or after:
             result = _extend(result, dim, before, after, mode)
-    result = result if mode == "circular" else _crop(result, widths)
-    return result.clone() if result is input or min(given) < 0 else result
+    result = result if mode == "circular" else _crop(result, cuts)
+    return result.clone() if result is input or cuts else result

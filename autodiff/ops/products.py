@@ -35,6 +35,17 @@ def _matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return kernels.matmul(a, b) if large and a.dtype in FLOATS else np.matmul(a, b)
 
 
+@primitive(
+    a=lambda g, v: _matmul(g[:, None], v[None]),
+    v=lambda g, a: _times_vector(swap_last(a), g),
+    structure="bilinear",
+    batching=lambda batched, a, v: _matmul(a, v.unsqueeze(-1)).squeeze(-1),
+    on_arrays=True,
+)
+def _times_vector(a: np.ndarray, v: np.ndarray) -> np.ndarray:
+    return _matmul.forward(a, v[:, None])[:, 0]
+
+
 @op
 def matmul(input: Tensor, other: Any) -> Tensor:
     """(..., m, k) @ (..., k, n), with the leading axes broadcast. A vector counts as one row, or one column."""
@@ -44,12 +55,15 @@ def matmul(input: Tensor, other: Any) -> Tensor:
         raise ValueError(f"matmul: shapes {left} and {right} cannot be multiplied")
     if len(left) == 2 == len(right):
         return _matmul(a, b)
+    if len(left) == 2 and len(right) == 1:
+        return _times_vector(a, b)
     if len(right) <= 2:
         # One tall product, whose gradient for b needs no sum over the stack.
         rows = _reshape(a, shape=(math.prod(left[:-1]), left[-1]))
         product = _matmul(rows, b if len(right) == 2 else _reshape(b, shape=(*right, 1)))
         return _reshape(product, shape=(*left[:-1], *right[1:]))
-    check_broadcast("matmul", left[:-2], right[:-2])
+    if left[:-2] != right[:-2]:
+        check_broadcast("matmul", left[:-2], right[:-2])
     return _matmul(a, b) if len(left) > 1 else _matmul(_reshape(a, shape=(1, *left)), b).squeeze(-2)
 
 

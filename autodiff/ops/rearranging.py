@@ -1,5 +1,6 @@
 """Copies with the elements reversed, rotated or repeated."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -10,27 +11,41 @@ import numpy as np
 from autodiff import kernels
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.kernels import tuning
+from autodiff.kernels.general import FLOATS
+from autodiff.kernels.planned import Planned
 from autodiff.ops.declare import axes, axis, function, method, op, sizes
 from autodiff.ops.gathering import index_select
-from autodiff.ops.joining import cat
-from autodiff.ops.reductions import from_end
-from autodiff.ops.views import _expand, _reshape
+from autodiff.ops.joining import joined
+from autodiff.ops.views import _expand, _reshape, along
 
 __all__ = ["flip", "fliplr", "flipud", "repeat_interleave", "roll", "rot90", "tile"]
+
+
+@functools.cache
+def _reversing(dims: tuple[int, ...]) -> tuple:
+    return (..., *(slice(None, None, -1 if dim in dims else 1) for dim in range(min(dims, default=0), 0)))
+
+
+@functools.lru_cache(maxsize=256)
+def _from_end(dims: tuple[int, ...], ndim: int) -> tuple[int, ...]:
+    return tuple([dim - ndim for dim in axes(dims, ndim, "flip")]) if dims else ()
 
 
 @primitive(
     x=lambda g, dims: _flip(g, dims=dims), structure="linear", batching="broadcast", on_arrays=True, carries_mask=True
 )
 def _flip(x: np.ndarray, *, dims: tuple[int, ...]) -> np.ndarray:
-    return kernels.copy(np.flip(x, dims))
+    if x.dtype in FLOATS and dims and (x.size >= tuning.NATIVE_MOVE_ELEMENTS or (type(x) is Planned and x.size)):
+        return kernels.flip(x, dims=dims)
+    return kernels.copy(x[_reversing(dims)])
 
 
 @op
 def flip(input: Tensor, *dims_: Any, dims: int | Sequence[int] | None = None) -> Tensor:
     """A copy with the given axes reversed."""
     given = sizes(dims_ if dims is None else (dims,), "flip")
-    return _flip(input, dims=from_end(given, input, "flip") if given else ())
+    return _flip(input, dims=_from_end(given, input._data.ndim))
 
 
 @op
@@ -54,6 +69,14 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     return flip(input.transpose(*dims) if k % 2 else input, reversed_dims)
 
 
+@primitive(
+    x=lambda g, shift, dim: _roll(g, shift=-shift, dim=dim), structure="linear", batching="broadcast", on_arrays=True
+)
+def _roll(x: np.ndarray, *, shift: int, dim: int) -> np.ndarray:
+    cut = -shift % (x.shape[dim] or 1)
+    return joined([x[along(dim, slice(cut, None))], x[along(dim, slice(cut))]], dim)
+
+
 @op
 def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None) -> Tensor:
     """A copy with the elements moved along `dims` (default: flattened), those that leave one end entering the other."""
@@ -63,9 +86,7 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] |
     if not named or not input.ndim:
         return roll(input.flatten(), steps, named or 0).reshape(input.shape)
     for step, dim in zip(steps, named, strict=True):
-        length = input.shape[axis(dim, input.ndim, "roll")]
-        wrapped = step % (length or 1)
-        input = cat(input.split([length - wrapped, wrapped], dim)[::-1], dim)
+        input = _roll(input, shift=step, dim=axis(dim, input.ndim, "roll") - input.ndim)
     return input
 
 

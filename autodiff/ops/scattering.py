@@ -10,10 +10,20 @@ from autodiff import dtypes, kernels
 from autodiff.core.elementwise import check_broadcast
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.kernels.lookups import Lookup
 from autodiff.ops.declare import axis, in_place, method, op
-from autodiff.ops.gathering import checked_mask, flat, flat_positions, slice_indices
+from autodiff.ops.gathering import (
+    as_index,
+    checked_mask,
+    element_lookup,
+    flat,
+    flat_positions,
+    index_vector,
+    slice_indices,
+)
 from autodiff.ops.indexing import gather_rows, scatter_sum
 from autodiff.ops.joining import cat
+from autodiff.ops.lookups import add_along
 from autodiff.ops.selection import where
 from autodiff.ops.views import basic_index, batch_all
 from autodiff.ops.writes import fitted, write
@@ -37,6 +47,8 @@ def _on_a_copy(overwrite: Callable) -> Callable:
 
 def _source(src: Any, x: Tensor, name: str) -> Tensor:
     src = as_operand(src)
+    if src.dtype is x.dtype:
+        return src
     if not dtypes.can_cast(src.dtype, x.dtype):
         raise TypeError(f"{name}: a {x.dtype} tensor cannot hold {src.dtype} values")
     return src.to(x.dtype)
@@ -142,6 +154,10 @@ def scatter_reduce(input: Tensor, dim: int, index: Any, src: Any, reduce: str, *
 @op
 def scatter_add(input: Tensor, dim: int, index: Any, src: Any) -> Tensor:
     """`scatter`, where the values are added: out[index[i, j], j] += src[i, j] for dim 0."""
+    index = as_index(index, "scatter_add")
+    how = element_lookup(input, dim, index, "scatter_add")
+    if how and isinstance(src, Tensor) and src.shape == index.shape:
+        return add_along(input, _source(src, input, how.name), index, shape=input.shape, how=how)
     return _reduce_elements(input, dim, index, src, "sum", True, "scatter_add")
 
 
@@ -182,7 +198,11 @@ def _reduce_slices(x: Tensor, dim: int, index: Any, source: Any, reduce: str, in
 @op
 def index_add(input: Tensor, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Tensor:
     """A copy with slice i of alpha * source added to slice index[i] along `dim`."""
-    return _reduce_slices(input, dim, index, source if alpha == 1 else source * alpha, "sum", True, "index_add")
+    how, shape = Lookup("index_add", axis(dim, input.ndim, "index_add")), input.shape
+    index, source = index_vector(index, how.name), _source(source if alpha == 1 else source * alpha, input, how.name)
+    if shape and source.shape == (*shape[: how.dim], *index.shape, *shape[how.dim + 1 :]):
+        return add_along(input, source, index, shape=shape, how=how)
+    return _reduce_slices(input, dim, index, source, "sum", True, how.name)
 
 
 @in_place

@@ -1,5 +1,6 @@
 """Ops whose result aliases their input: reshapes, permutations, broadcasts and basic indices."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,8 @@ from autodiff.core.primitive import primitive
 from autodiff.core.storage import as_if_ordered, put_in_order
 from autodiff.core.tape import Sliced
 from autodiff.core.tensor import Tensor
+from autodiff.kernels.buffers import dense_strides
+from autodiff.kernels.planned import Planned
 from autodiff.ops.conversion import clone
 from autodiff.ops.declare import Dims, attribute, axes, axis, method, op, sizes
 
@@ -39,8 +42,13 @@ def _reshape(x: Any, *, shape: tuple[int, ...]) -> np.ndarray:
     return kernels.contiguous(x).reshape(shape) if alias is None else alias
 
 
+@functools.lru_cache(maxsize=1024)
+def _undoing(order: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(order.index, range(len(order))))
+
+
 @primitive(
-    x=lambda g, order: _permute(g, order=tuple(map(order.index, range(len(order))))),
+    x=lambda g, order: _permute(g, order=_undoing(order)),
     batching=lambda batched, x, order: _permute(x, order=(0, *(i + 1 for i in order))),
     **MOVES,
 )
@@ -53,6 +61,12 @@ def with_rank(x: Tensor, rank: int) -> Tensor:
     return x if x.ndim > rank else _reshape(x, shape=(x.shape[0], *(1,) * (rank + 1 - x.ndim), *x.shape[1:]))
 
 
+@functools.lru_cache(maxsize=1024)
+def _repeating_strides(shape: tuple[int, ...], rank: int, itemsize: int) -> tuple[int, ...]:
+    strides = dense_strides(shape, None, itemsize)
+    return (0,) * (rank - len(shape)) + tuple([0 if n == 1 else step for n, step in zip(shape, strides, strict=True)])
+
+
 @primitive(
     x=lambda g: g,
     batching=lambda batched, x, shape: _expand(with_rank(x, len(shape)), shape=(x.shape[0], *shape)),
@@ -61,10 +75,10 @@ def with_rank(x: Tensor, rank: int) -> Tensor:
 def _expand(x: Any, *, shape: tuple[int, ...]) -> np.ndarray:
     if shape == (1,) * (len(shape) - x.ndim) + x.shape:  # nothing repeats: it stays writable
         return x[(*(None,) * (len(shape) - x.ndim), ...)]
-    if x.size != 1:
+    if type(x) is Planned or not x.flags.c_contiguous:
         return np.broadcast_to(x, shape)
-    # Every sum's gradient comes this way, and broadcast_to takes ten times as long.
-    spread = np.ndarray(shape, x.dtype, np.asarray(x), 0, (0,) * len(shape))
+    # Every sum's gradient comes this way, and broadcast_to takes five times as long.
+    spread = np.ndarray(shape, x.dtype, np.asarray(x), 0, _repeating_strides(x.shape, len(shape), x.itemsize))
     spread.setflags(write=False)
     return spread
 
@@ -79,8 +93,13 @@ def basic_index(x: Any, *, key: tuple) -> np.ndarray:
     return x[key]
 
 
+def pieces_of(g: Any, keys: Sequence[tuple]) -> list:
+    """For rules: a tensor, or an array, at each of several basic indices."""
+    return [basic_index(g, key=key) for key in keys] if isinstance(g, Tensor) else [g[key] for key in keys]
+
+
 @primitive(
-    joint=lambda g, keys: [basic_index(g, key=key) for key in keys],
+    joint=lambda g, keys: pieces_of(g, keys),
     structure="linear",
     batching=lambda batched, *pieces, keys, shape: assemble(
         *(spread := batch_all(batched, pieces)),
@@ -201,14 +220,18 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
     return _reshape(input, shape=(*shape[:dim], 1, *shape[dim:]))
 
 
+@functools.lru_cache(maxsize=1024)
+def _ordering(shape: tuple[int, ...], dims: tuple[int, ...]) -> tuple[int, ...]:
+    order = tuple([axis(dim, len(shape), "permute") for dim in dims])
+    if sorted(order) != list(range(len(shape))):
+        raise ValueError(f"permute: {dims} is no ordering of the axes of a tensor of shape {shape}")
+    return order
+
+
 @op
 def permute(input: Tensor, *order: Any, dims: Sequence[int] | None = None) -> Tensor:
     """Reorder the axes: axis i of the result is axis dims[i] of the input."""
-    given = sizes(order if dims is None else (dims,), "permute")
-    order = tuple([axis(dim, input.ndim, "permute") for dim in given])
-    if sorted(order) != list(range(input.ndim)):
-        raise ValueError(f"permute: {given} is no ordering of the axes of a tensor of shape {input.shape}")
-    return _permute(input, order=order)
+    return _permute(input, order=_ordering(input._data.shape, sizes(order if dims is None else (dims,), "permute")))
 
 
 def swap_last(x: Any) -> Any:
@@ -221,22 +244,26 @@ def swap_last(x: Any) -> Any:
 @op
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     """Swap two axes."""
-    first, second = axis(dim0, input.ndim, "transpose"), axis(dim1, input.ndim, "transpose")
-    return _permute(
-        input, order=tuple([second if i == first else first if i == second else i for i in range(input.ndim)])
-    )
+    order = [*range(ndim := input._data.ndim)]
+    first, second = axis(dim0, ndim, "transpose"), axis(dim1, ndim, "transpose")
+    if ndim:
+        order[first], order[second] = second, first
+    return _permute(input, order=tuple(order))
+
+
+@functools.lru_cache(maxsize=1024)
+def _moved(ndim: int, source: tuple[int, ...], destination: tuple[int, ...]) -> tuple[int, ...]:
+    moved, places = ([axis(i, ndim, "movedim") for i in dims] for dims in (source, destination))
+    if not len(set(moved)) == len(moved) == len(set(places)) == len(places):
+        raise ValueError(f"movedim: {source} and {destination} must name equally many distinct axes")
+    rest = (i for i in range(ndim) if i not in moved)
+    return tuple([moved[places.index(i)] if i in places else next(rest) for i in range(ndim)])
 
 
 @op
 def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
     """Move axes to new places; the others keep their order."""
-    moved, places = ([axis(i, input.ndim, "movedim") for i in sizes((d,), "movedim")] for d in (source, destination))
-    if not len(set(moved)) == len(moved) == len(set(places)) == len(places):
-        raise ValueError(f"movedim: {source} and {destination} must name equally many distinct axes")
-    rest = (i for i in range(input.ndim) if i not in moved)
-    return _permute(
-        input, order=tuple([moved[places.index(i)] if i in places else next(rest) for i in range(input.ndim)])
-    )
+    return _permute(input, order=_moved(input.ndim, sizes((source,), "movedim"), sizes((destination,), "movedim")))
 
 
 @op
@@ -250,7 +277,7 @@ def t(input: Tensor) -> Tensor:
 @attribute
 def T(tensor: Tensor) -> Tensor:
     """The tensor with its axes reversed."""
-    return _permute(tensor, order=tuple(reversed(range(tensor.ndim))))
+    return _permute(tensor, order=tuple(range(tensor._data.ndim - 1, -1, -1)))
 
 
 @attribute
@@ -259,19 +286,19 @@ def mT(tensor: Tensor) -> Tensor:
     return transpose(tensor, -2, -1)
 
 
+@functools.lru_cache(maxsize=1024)
+def _expanded(have: tuple[int, ...], wanted: tuple[int, ...]) -> tuple[int, ...]:
+    extra = len(wanted) - len(have)
+    shape = tuple([have[i - extra] if n == -1 and i >= extra >= 0 else n for i, n in enumerate(wanted)])
+    if extra < 0 or min(shape, default=0) < 0 or any(n not in (1, m) for n, m in zip(have, shape[extra:], strict=True)):
+        raise ValueError(f"expand: a tensor of shape {have} does not broadcast to {wanted}")
+    return shape
+
+
 @method
 def expand(tensor: Tensor, *size: Any) -> Tensor:
     """A read-only alias, repeated along new leading axes and axes of length 1. A length of -1 stays as it is."""
-    wanted = sizes(size, "expand")
-    extra = len(wanted) - tensor.ndim
-    shape = tuple([tensor.shape[i - extra] if n == -1 and i >= extra >= 0 else n for i, n in enumerate(wanted)])
-    if (
-        extra < 0
-        or min(shape, default=0) < 0
-        or any(n not in (1, m) for n, m in zip(tensor.shape, shape[extra:], strict=True))
-    ):
-        raise ValueError(f"expand: a tensor of shape {tensor.shape} does not broadcast to {wanted}")
-    return _expand(tensor, shape=shape)
+    return _expand(tensor, shape=_expanded(tensor._data.shape, sizes(size, "expand")))
 
 
 @method

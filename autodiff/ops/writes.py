@@ -15,8 +15,9 @@ from autodiff.core.storage import as_if_ordered, become, origin, refresh, replay
 from autodiff.core.tape import Node, Owned
 from autodiff.core.tensor import Tensor, as_operand, snapshot, to_array, wrap
 from autodiff.kernels.buffers import owner
+from autodiff.kernels.lookups import check_indices
 from autodiff.ops.declare import method
-from autodiff.ops.indexing import check_indices, gather_rows, replaced_rows, select_items, winners
+from autodiff.ops.indexing import gather_rows, replaced_rows, select_items, winners
 from autodiff.ops.selection import where
 from autodiff.ops.views import _expand, _permute, _reshape
 

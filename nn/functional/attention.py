@@ -1,6 +1,7 @@
 """Scaled dot-product attention."""
 
 import contextlib
+import functools
 import math
 from typing import Any
 
@@ -63,17 +64,18 @@ def _shared_heads(x: Tensor, q: Tensor) -> Tensor:
     return x if x.shape[-3] in (1, q.shape[-3]) else x.repeat_interleave(q.shape[-3] // x.shape[-3], -3)
 
 
-def _leading_shape(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[int, ...]:
-    """What the leading axes of q, k and v broadcast to, or an error if the shapes do not fit together."""
-    if min(q.ndim, k.ndim, v.ndim) >= 2 and q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2]:
+@functools.lru_cache(maxsize=256)
+def _leading_shape(q: tuple, k: tuple, v: tuple, mask: tuple | None) -> tuple[int, ...]:
+    """What the leading axes of the shapes q, k and v broadcast to, or an error if they do not fit together."""
+    if min(len(q), len(k), len(v)) >= 2 and q[-1] == k[-1] and k[-2] == v[-2]:
         with contextlib.suppress(ValueError):
-            stack = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
-            scores = (*stack, q.shape[-2], k.shape[-2])
-            if mask is None or np.broadcast_shapes(mask.shape, scores) == scores:
+            stack = np.broadcast_shapes(q[:-2], k[:-2], v[:-2])
+            scores = (*stack, q[-2], k[-2])
+            if mask is None or np.broadcast_shapes(mask, scores) == scores:
                 return stack
     raise ValueError(
         "scaled_dot_product_attention: expected (..., L, E), (..., S, E), (..., S, F) and a mask that broadcasts to "
-        f"(..., L, S), got {q.shape}, {k.shape}, {v.shape} and {None if mask is None else mask.shape}"
+        f"(..., L, S), got {q}, {k}, {v} and {mask}"
     )
 
 
@@ -100,7 +102,7 @@ def scaled_dot_product_attention(
     if enable_gqa:
         k, v = _shared_heads(k, q), _shared_heads(v, q)
     mask = None if attn_mask is None else additive_mask(attn_mask, q.dtype, "scaled_dot_product_attention")
-    stack = _leading_shape(q, k, v, mask)
+    stack = _leading_shape(q.shape, k.shape, v.shape, None if mask is None else mask.shape)
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
     q, k, v = (x if x.shape[:-2] == stack else x.expand(*stack, *x.shape[-2:]) for x in (q, k, v))
     if dropout_p or q.dtype not in FLOATS or 0 in q.shape + v.shape or (mask is not None and mask.requires_grad):

@@ -9,10 +9,13 @@ from autodiff import Tensor, kernels
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import as_operand
 from autodiff.kernels.general import FLOATS
+from autodiff.kernels.lookups import Lookup
 from autodiff.ops.conversion import operands_like
-from autodiff.ops.indexing import gather_rows
+from autodiff.ops.gathering import as_index
+from autodiff.ops.lookups import gather_along
 
 __all__ = ["bilinear", "embedding", "linear", "one_hot"]
+_EMBEDDING = Lookup("embedding", 0)
 
 
 def _linear_composite(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -82,13 +85,13 @@ def embedding(
     count = weight.shape[0]
     if padding_idx is not None and not -count <= padding_idx < count:
         raise IndexError(f"embedding: padding_idx {padding_idx} is out of range for {count} rows")
-    index = checked_labels(as_operand(input), count=count, name="embedding")
+    index = as_index(input, "embedding")
     if max_norm is not None:
         with ad.no_grad():
-            rows = weight[index]
+            rows = gather_along(weight, index, how=_EMBEDDING)
             norms = rows.norm(norm_type, -1, keepdim=True)
             weight[index] = ad.where(norms > max_norm, rows * max_norm / (norms + 1e-7), rows)
-    rows = gather_rows(weight, index)
+    rows = gather_along(weight, index, how=_EMBEDDING)
     if scale_grad_by_freq:
         uses = ad.bincount(index.flatten(), minlength=count)[index]
         rows = rows.detach() + (rows - rows.detach()) / uses[..., None]

@@ -17,7 +17,7 @@ from autodiff.kernels.formula import Formula
 from autodiff.kernels.general import FLOATS
 from autodiff.ops.conversion import operands_like
 from autodiff.ops.declare import Dims
-from autodiff.ops.padding import pad
+from autodiff.ops.views import along
 from nn.functional.activation import hardtanh
 from nn.functional.spatial import along_channels
 
@@ -356,9 +356,26 @@ def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: flo
     x = as_operand(input)
     if x.ndim < 2 or size < 1:
         raise ValueError(f"local_response_norm: expected (N, C, *) and a positive size, got {x.shape} and {size}")
-    squares = pad(x.square().movedim(1, -1), (size // 2, (size - 1) // 2))
-    windows = [squares.narrow(-1, start, x.shape[1]) for start in range(size)]
-    return _damped(x, sum(windows[1:], windows[0]).movedim(-1, 1) * (alpha / size) + k, beta)
+    sums = _window_sums(x.square(), dim=1 - x.ndim, before=size // 2, after=(size - 1) // 2)
+    return _damped(x, sums * (alpha / size) + k, beta)
+
+
+@primitive(
+    x=lambda g, dim, before, after: _window_sums(g, dim=dim, before=after, after=before),
+    structure="linear",
+    batching="broadcast",
+    on_arrays=True,
+)
+def _window_sums(x: np.ndarray, *, dim: int, before: int, after: int) -> np.ndarray:
+    """Each element plus its neighbours along `dim`, so many before and after it."""
+    sums, length = kernels.copy(x), x.shape[dim]
+    for shift in range(1, min(max(before, after) + 1, length)):
+        earlier, later = along(dim, slice(-shift)), along(dim, slice(shift, None))
+        if shift <= before:
+            kernels.add_into(sums[later], x[earlier])
+        if shift <= after:
+            kernels.add_into(sums[earlier], x[later])
+    return sums
 
 
 def _inverse_power(base: Any, exponent: Any) -> Any:

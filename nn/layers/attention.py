@@ -83,7 +83,7 @@ class MultiheadAttention(Module):
     def _heads(self, x: Tensor) -> Tensor:
         """A sequence, or a batch of them, as (B, heads, length, head_dim) or (heads, length, head_dim)."""
         order = (1, 0, 2) if x.ndim == 2 else (0, 2, 1, 3) if self.batch_first else (1, 2, 0, 3)
-        return x.reshape(*x.shape[:-1], self.num_heads, self.head_dim).permute(order)
+        return x.reshape(*x.shape[:-1], x.shape[-1] // self.head_dim, self.head_dim).permute(order)
 
     def _joined(self, y: Tensor) -> Tensor:
         """The reverse of `_heads`."""
@@ -91,12 +91,16 @@ class MultiheadAttention(Module):
 
     def _project(self, *inputs: Tensor) -> list[Tensor]:
         joined, bias = self.in_proj_weight, self.in_proj_bias
+        if joined is not None and inputs[0] is inputs[1] is inputs[2]:
+            return list(self._heads(F.linear(inputs[0], joined, bias)).chunk(3, -3))
         weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight) if joined is None else joined.chunk(3)
         biases = (None,) * 3 if bias is None else bias.chunk(3)
         return [self._heads(F.linear(*operands)) for operands in zip(inputs, weights, biases, strict=True)]
 
     def _mask(self, q: Tensor, keys: int, attn_mask: Any, key_padding_mask: Any) -> Tensor | None:
         """The sum of both masks, which broadcasts to (B, heads, L, S)."""
+        if attn_mask is None and key_padding_mask is None:
+            return None
         *batch, heads, queries, _ = q.shape
         pairs: tuple[int, ...] = (queries, keys)
         per_head = {(math.prod(batch) * heads, *pairs): (*batch, heads, *pairs)}

@@ -1,51 +1,126 @@
-"""Elements and rows by index. The kernels for elements check each index, and count the bad ones of each part."""
+"""Elements and slices by index. The kernels check each index, pass over the bad ones, and count them for each part."""
+
+import math
+from typing import NamedTuple
 
 import numpy as np
 
-from autodiff.kernels.cpu.compiler import kernel, share
-from autodiff.kernels.cpu.copying import dense
+from autodiff.kernels import tuning
+from autodiff.kernels.cpu.compiler import helper, kernel, share
+from autodiff.kernels.cpu.copying import add_copy, add_zeros, dense
 from autodiff.kernels.cpu.plans import Buffer, Plan, planner
-from autodiff.kernels.cpu.pointers import Pointer
+from autodiff.kernels.cpu.pointers import Pointer, keep_rolled
 from autodiff.kernels.cpu.vectors import lanes, load, store
+from autodiff.kernels.lookups import Lookup
 
 _INT64 = np.dtype(np.int64)
 
 
+class Walk(NamedTuple):
+    """A table of (outer, length, inner), and the (outer, entries, inner) values that an index pairs with it."""
+
+    outer: int
+    length: int
+    entries: int
+    inner: int
+    slices: bool
+    # What a negative index has added to it.
+    wrap: int
+    adding: bool
+
+
+@helper
+def _move(table: Pointer, values: Pointer, adding: bool) -> None:
+    if adding:
+        table[0] += values[0]
+    else:
+        values[0] = table[0]
+
+
+@helper
+def _move_slice(table: Pointer, values: Pointer, width: int, adding: bool) -> None:
+    whole = width - width % lanes(table)
+    if adding:
+        for k in range(0, whole, lanes(table)):
+            store(table + k, load(table + k) + load(values + k))
+        # A masked store would stall the next load of the same slice.
+        for k in range(whole, width):
+            keep_rolled()
+            table[k] += values[k]
+    else:
+        for k in range(0, width, lanes(table)):
+            store(values + k, load(table + k, width - k), width - k)
+
+
 @kernel
-def _take(part: int, parts: int, out: Pointer, bad: Pointer, x: Pointer, index: Pointer, n: int, length: int) -> None:
-    first, last = share(n, part, parts)
-    bad[part] = 0
-    for i in range(first, last):
-        at = index[i] + length if index[i] < 0 else index[i]
-        if 0 <= at < length:
-            out[i] = x[at]
-        else:
-            bad[part] += 1
+def _pair(part: int, parts: int, table: Pointer, values: Pointer, index: Pointer, misses: Pointer, w: Walk) -> None:
+    """Parts share the outer axis if it is long enough, and else what they write, so sums keep the index's order."""
+    outer, entries, places = (0, w.outer), (0, w.entries), (0, w.length)
+    if w.outer >= parts:
+        outer = share(w.outer, part, parts)
+    elif w.adding:
+        places = share(w.length, part, parts)
+    else:
+        entries = share(w.entries, part, parts)
+    missed = 0
+    for o in range(outer[0], outer[1]):
+        source, moved = table + o * w.length * w.inner, values + o * w.entries * w.inner
+        named = index if w.slices else index + o * w.entries * w.inner
+        # The innermost loop runs over the entries, unless each has a line of its own.
+        lines, run = (entries, (0, w.inner)) if w.inner > 1 and not w.slices else ((0, 1), entries)
+        across = int(w.inner > 1)
+        for line in range(lines[0], lines[1]):
+            for k in range(run[0], run[1]):
+                at = named[line * w.inner + k]
+                at += w.wrap if at < 0 else 0
+                if not places[0] <= at < places[1]:
+                    missed += not 0 <= at < w.length
+                elif w.slices and across:
+                    _move_slice(source + at * w.inner, moved + k * w.inner, w.inner, w.adding)
+                else:
+                    _move(source + (at * w.inner + k * across), moved + (line * w.inner + k), w.adding)
+    misses[part] = missed
+
+
+def _add_pairing(plan: Plan, table: Buffer, values: Buffer, index: Buffer, how: Lookup, adding: bool) -> Buffer:
+    """Add to a plan a lookup in a table, or its transpose; both arrays are in C order. Gives the counts of misses."""
+    (length, *later), outer = table.shape[how.dim :], math.prod(table.shape[: how.dim])
+    inner = math.prod(later)
+    # Parts that share the places each read the whole index, which pays only if an entry moves a lot.
+    scattered = adding and (not how.slices or inner < tuning.SCATTER_COLUMNS)
+    parts = plan.parts(values.size, most=outer if scattered else plan.threads)
+    walk = Walk(outer, length, values.size // (outer * inner), inner, how.slices, length * how.negative, adding)
+    misses = plan.output((parts,), _INT64)
+    plan.launch(_pair, parts, table, values, dense(plan, index), misses, walk)
+    return misses
 
 
 @planner
-def take(plan: Plan, x: Buffer, index: Buffer) -> tuple:
-    """x[index] for a vector x, and the counts of indices out of range."""
-    parts = plan.parts(index.size)
-    out, bad = plan.output(index.shape, x.dtype), plan.output((parts,), _INT64)
-    plan.launch(_take, parts, out, bad, dense(plan, x), dense(plan, index), index.size, x.size)
-    return out, bad
-
-
-@kernel
-def _take_rows(part: int, parts: int, out: Pointer, x: Pointer, index: Pointer, n: int, width: int) -> None:
-    first, last = share(n, part, parts)
-    for i in range(first, last):
-        for j in range(0, width, lanes(x)):
-            store(out + i * width + j, load(x + index[i] * width + j, width - j), width - j)
+def take(plan: Plan, x: Buffer, index: Buffer, *, how: Lookup) -> tuple | None:
+    """The slices or the elements of x that `index` names, and the counts of indices out of range."""
+    shape = (*x.shape[: how.dim], *index.shape, *x.shape[how.dim + 1 :]) if how.slices else index.shape
+    if not x.is_dense() and math.prod(shape) < tuning.DEFERRED_SHARE * x.size:
+        return None
+    out = plan.output(shape, x.dtype)
+    return out, _add_pairing(plan, dense(plan, x), out, index, how, adding=False)
 
 
 @planner
-def take_rows(plan: Plan, x: Buffer, index: Buffer) -> Buffer:
-    """x[index] for a matrix x and a vector of indices that are already checked, and not negative."""
-    out = plan.output((index.size, x.shape[1]), x.dtype)
-    plan.launch(_take_rows, plan.parts(out.size), out, dense(plan, x), dense(plan, index), *out.shape)
-    return out
+def add_at(plan: Plan, target: Buffer, values: Buffer, index: Buffer, *, how: Lookup) -> tuple:
+    """Add each of `values` to the place in `target`, which is in C order, from which `take` reads it."""
+    _add_pairing(plan, target, dense(plan, values), index, how, adding=True)
+    return ()
+
+
+@planner
+def added_at(plan: Plan, base: Buffer | None, values: Buffer, index: Buffer, *, shape: tuple, how: Lookup) -> tuple:
+    """A copy of `base` (None: zeros) after `add_at`, and the counts of indices out of range."""
+    total = plan.output(shape, values.dtype)
+    if base:
+        add_copy(plan, total, base)
+    else:
+        add_zeros(plan, total)
+    return total, _add_pairing(plan, total, dense(plan, values), index, how, adding=True)
 
 
 @kernel
