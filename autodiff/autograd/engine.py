@@ -15,7 +15,7 @@ from autodiff.core.modes import intercepted, mode, using
 from autodiff.core.storage import refresh
 from autodiff.core.tape import Node
 from autodiff.core.tensor import Tensor, as_operand, wrap
-from autodiff.kernels.buffers import owner
+from autodiff.kernels.buffers import owner, physical_order
 from autodiff.ops.declare import method
 from autodiff.ops.writes import write
 
@@ -61,6 +61,11 @@ def _any_traced(tensors: Sequence[Tensor]) -> bool:
     return any(map(_trace_of, tensors))
 
 
+def _is_dense(array: np.ndarray) -> bool:
+    """Whether an array is writable, and lies without gaps or repeats in some order of its axes."""
+    return array.transpose(physical_order(array.shape, array.strides)).flags.carray
+
+
 def gradients(
     roots: Sequence[Node], seeds: Sequence[Tensor], targets: Sequence[Node] | None, retain: bool, create_graph: bool
 ) -> dict[Node, Tensor]:
@@ -79,8 +84,8 @@ def gradients(
             memory = gradient if gradient.base is None else owner(gradient)
             # A slice would keep all of a larger gradient alive.
             is_slice = memory is not gradient and memory.nbytes > 2 * gradient.nbytes
-            if is_slice or id(memory) in taken or not gradient.flags.carray:
-                gradient = kernels.copy(gradient, order=range(gradient.ndim))
+            if is_slice or id(memory) in taken or not (gradient.flags.carray or _is_dense(gradient)):
+                gradient = kernels.copy(gradient, order=range(gradient.ndim) if 0 in gradient.strides else None)
             taken[id(memory)] = memory
         found[node] = wrap(gradient)
     return found

@@ -1,6 +1,7 @@
 """A pool of aligned memory: writing a fresh megabyte costs many times more than a reused one, in page faults."""
 
 import bisect
+import functools
 import math
 import mmap
 import os
@@ -150,7 +151,8 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None, item
     return tuple(strides)
 
 
-def physical_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+@functools.lru_cache(maxsize=4096)
+def physical_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
     """The axes from slowest to fastest. Those of length 1 and broadcast ones keep their place."""
     moving = [axis for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)) if size > 1 and stride]
     ranked = iter(sorted(moving, key=lambda axis: -abs(strides[axis])))
