@@ -14,7 +14,7 @@ from autodiff.compiler.purity import Unreplayable
 from autodiff.compiler.recorder import Recorder
 from autodiff.compiler.recording import Recording
 from autodiff.core.modes import intercepting, mode
-from autodiff.core.storage import undo
+from autodiff.core.storage import put_in_order, storage_of, undo
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.kernels.cores import get_num_threads
 from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, to_tensor
@@ -48,6 +48,14 @@ def _as_input(value: Any) -> Any:
     return as_argument(as_operand(value), value) if numeric else value
 
 
+def _put_in_order(arguments: Any) -> bool:
+    """Move the tensors among `arguments` to C order. Returns whether any has moved."""
+    tensors = [x for x in leaves(arguments) if isinstance(x, Tensor) and storage_of(x).aliases is not None]
+    for tensor in tensors:
+        put_in_order(tensor)
+    return bool(tensors)
+
+
 class Compiled:
     """A function that replays recordings of itself. See `compile`."""
 
@@ -55,7 +63,7 @@ class Compiled:
         functools.update_wrapper(self, function, updated=())
         self._function, self._fullgraph = function, fullgraph
         self._entries: list[_Entry] = []
-        self._calls_since_recording = self._failures = 0
+        self._calls_since_recording = self._failures = self._reorders = 0
         self._pause, self._warned = CALLS_BETWEEN_RECORDINGS, False
         # A transform takes floats and arrays, and then gives NumPy values.
         self._is_transform = getattr(function, "__globals__", {}).get("__name__", "").startswith("autodiff.transforms")
@@ -88,6 +96,8 @@ class Compiled:
                 return self._eagerly(entry.obstacle, args, kwargs)
             if not entry.recording.overlaps(tensors):
                 return entry.recording.replay(tensors)
+        if self._reorders and _put_in_order((args, kwargs)):
+            return self(*args, **kwargs)
         if len(entries) < MOST_RECORDINGS and self._failures < MOST_FAILURES:
             return self._record(args, kwargs)
         if self._calls_since_recording > self._pause:
@@ -125,6 +135,10 @@ class Compiled:
             with _refusals(recorder):
                 recorder.check_finished(settings == _settings())
                 recording = Recording(recorder, result) if recorder.active else None
+        if recorder.reordered and self._reorders < MOST_FAILURES:
+            # A replay cannot move a tensor, so from now on the arguments move before the call.
+            self._reorders += 1
+            return result
         check = guards.build()
         tensors = recorder.unchanged_state(check, args, kwargs)
         entry = _Entry(check, guards.origins, recording if recorder.active else None, watcher.obstacle)

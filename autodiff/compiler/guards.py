@@ -43,7 +43,8 @@ def _contents(array: np.ndarray) -> tuple:
     return array.shape, array.dtype, array.tobytes()
 
 
-def _added_attributes(tensor: Tensor) -> dict[str, Any]:
+def added_attributes(tensor: Tensor) -> dict[str, Any]:
+    """The attributes that a user has put on a tensor."""
     return {name: value for name, value in vars(tensor).items() if not hasattr(Tensor, name)}
 
 
@@ -96,7 +97,8 @@ class Guards:
         """Guard a Python expression."""
         self._add(f"if not ({condition}): return {len(self.lines)}")
 
-    def _first_time(self, key: Any) -> bool:
+    def first_time(self, key: Any) -> bool:
+        """Whether this is the first call with `key`."""
         size = len(self._done)
         self._done.add(key)
         return len(self._done) > size
@@ -107,7 +109,7 @@ class Guards:
 
     def note(self, place: str, value: Any) -> None:
         """Guard that `place` holds `value`, or its like."""
-        if not self._first_time(place):
+        if not self.first_time(place):
             return
         if isinstance(value, PLAIN):
             name = self.constant(value)
@@ -156,7 +158,7 @@ class Guards:
 
     def use(self, value: Any, strict: bool = True) -> None:
         """Guard what native code can read of an outside object. If `strict`, refuse one that cannot be watched."""
-        if not self.knows(value) or not self._first_time((id(value), strict)):
+        if not self.knows(value) or not self.first_time((id(value), strict)):
             return
         if strict and (reason := objection(value)):
             raise Unreplayable(reason)
@@ -171,7 +173,7 @@ class Guards:
             self.require(f"contents({variable}) == {self.constant(_contents(value))}")
             return []
         if isinstance(value, CONTAINERS):
-            if not self._first_time((id(value), "items")):
+            if not self.first_time((id(value), "items")):
                 return self._items[id(value)]
             items = [item for pair in value.items() for item in pair] if isinstance(value, dict) else list(value)
             listed = (
@@ -218,7 +220,7 @@ class Guards:
 
     def note_function(self, function: types.FunctionType) -> None:
         """Guard what a function that is being called was defined with."""
-        if self._first_time((id(function), "called")):
+        if self.first_time((id(function), "called")):
             name = self.constant(function)
             self.require(f"{name}.__code__ is {self.constant(function.__code__)}")
             defaults = [(f"{name}.{key}", getattr(function, key)) for key in ("__defaults__", "__kwdefaults__")]
@@ -229,7 +231,7 @@ class Guards:
 
     def note_method(self, cls: type, code: types.CodeType) -> None:
         """Guard that a user's class keeps the method that is running: Python finds operators and `super()`'s unseen."""
-        if not self._first_time((id(cls), id(code))):
+        if not self.first_time((id(cls), id(code))):
             return
         bases = [base for base in cls.__mro__ if not is_native(base) and not is_library(base.__module__)]
         names = {name for base in cls.__mro__ for name, member in vars(base).items() if _code_of(member) is code}
@@ -240,7 +242,7 @@ class Guards:
     def note_item(self, holder: Any, key: Any) -> Any:
         """Guard one entry of an outside dict, or its absence. Returns it, or MISSING."""
         value = holder.get(key, MISSING)
-        if self._first_time((id(holder), "item", key)):
+        if self.first_time((id(holder), "item", key)):
             variable = self.variables.get(id(holder)) or self.constant(holder)
             self._note_part(holder, f"{variable}.get({self.constant(key)}, MISSING)", value)
         return value
@@ -248,7 +250,7 @@ class Guards:
     def note_attribute(self, holder: Any, name: str) -> Any:
         """Guard an attribute of an outside object, running no code. Returns it, or MISSING if it is computed."""
         value, variable = static_attribute(holder, name), self.variables[id(holder)]
-        if self._first_time((id(holder), name)) and not (isinstance(holder, type) and is_native(holder)):
+        if self.first_time((id(holder), name)) and not (isinstance(holder, type) and is_native(holder)):
             if value is not MISSING and name.isidentifier() and not keyword.iskeyword(name):
                 self._note_part(holder, f"{variable}.{name}", value)
             elif not isinstance(holder, (Tensor, np.ndarray, *CONTAINERS)):
@@ -266,9 +268,9 @@ class Guards:
 
     def note_added_attributes(self, tensor: Tensor) -> None:
         """Guard the attributes that a user has put on an outside tensor, and that it gains no other."""
-        if self._first_time((id(tensor), "added")):
-            added = _added_attributes(tensor)
-            self.note(f"{self.constant(_added_attributes)}({self.variables[id(tensor)]})", added)
+        if self.first_time((id(tensor), "added")):
+            added = added_attributes(tensor)
+            self.note(f"{self.constant(added_attributes)}({self.variables[id(tensor)]})", added)
             self.use(added, strict=False)
 
     def build(self) -> Callable[[tuple, dict], Any]:
@@ -291,9 +293,10 @@ def static_attribute(holder: Any, name: str) -> Any:
         return getattr(holder, name, MISSING)  # a module that loads on first access
     if name in own and own[name] is found:
         return found
-    if isinstance(holder, (Tensor, np.ndarray, *CONTAINERS)) and not hasattr(holder, "_fields"):
+    if isinstance(holder, Tensor) and hasattr(Tensor, name):
         return MISSING
     binds = (types.FunctionType, staticmethod, classmethod, types.MemberDescriptorType, types.GetSetDescriptorType)
-    if isinstance(found, binds):
+    # A method that is bound to a tensor or a container would tie the guard to that very object.
+    if isinstance(found, binds) and not isinstance(holder, (Tensor, np.ndarray, *CONTAINERS)):
         return getattr(holder, name, MISSING)
     return MISSING if hasattr(type(found), "__get__") else found

@@ -30,6 +30,7 @@ class _Journal(list):
         recorder, storage = self.recorder, entry[0]._storage
         block = recorder.planned(entry[0]._data).block
         recorder.unexplained[block] = recorder.guards.where
+        recorder.originals.pop(block, None)
         if block in recorder.inputs:
             super().append(entry)
         elif storage is not None and storage.external and recorder.draft.blocks[block].values is not None:
@@ -73,6 +74,10 @@ class Recorder:
         self.watcher.on_tensor = functools.partial(_hold, self._holders)
         # For each block that outside tensors hold: its array, and those tensors.
         self.inputs: dict[int, tuple[np.ndarray, list[Tensor]]] = {}
+        # The arrays that constant blocks were copied from, for as long as no step has written those.
+        self.originals: dict[int, np.ndarray] = {}
+        # Whether a view has moved an outside tensor to C order.
+        self.reordered = False
         self.journal = _Journal(self)
         # Blocks that were opened for writing, and that no step has written since, each with the line that opened it.
         self.unexplained: dict[int, str] = {}
@@ -102,11 +107,16 @@ class Recorder:
     def planned(self, array: Any) -> Planned:
         """Where an array lies in the draft. One that no op made belongs to an outside tensor, or is a constant."""
         if id(array) in self._places:
-            return Planned(array, *self._places[id(array)][:2])
+            block, offset, _ = self._places[id(array)]
+            if block in self.originals and self.originals[block].tobytes() != self.draft.blocks[block].values.tobytes():
+                self.refuse("it changes a NumPy array that an op has used; change a copy")
+            return Planned(array, block, offset)
         holders = [tensor for tensor in self._holders.get(id(array), ()) if tensor._data is array]
         planned = self.draft.adopt(array) if holders else self.draft.constant(array)
         if holders:
             self.inputs[planned.block] = array, holders
+        elif planned.array is array:
+            self.originals[planned.block] = array
         if planned.array is array:
             self._remember(planned)
         return planned
@@ -136,6 +146,7 @@ class Recorder:
             added = self.draft.steps[steps:]
             for block in set().union(*(step.writes for step in added)):
                 self.unexplained.pop(block, None)
+                self.originals.pop(block, None)
             may_raise = any(isinstance(step, kernels.native("draft").Call) for step in added)
             if may_raise and self.watcher.is_inside_try():
                 self.refuse(f"{name} may raise, and a replay would not enter the `try` statement's handler")
@@ -189,6 +200,11 @@ class Recorder:
             if planned.array is source or owner(planned.array) is owner(source):
                 return self._remember(planned.viewed(view))
         return view
+
+    def on_reorder(self, alias: Tensor, ordered: np.ndarray) -> None:
+        """A tensor's storage has moved to the array `ordered`."""
+        self.view(alias._data, ordered)
+        self.reordered |= self.is_outside(alias)
 
     def unwatched(self, action: Callable[[], Any]) -> Any:
         """Call `action`, of which the recording is to know nothing."""

@@ -8,6 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from autodiff import kernels
+from autodiff.compiler.guards import added_attributes
 from autodiff.compiler.purity import PLAIN, Unreplayable, is_record
 from autodiff.compiler.recorder import Recorder
 from autodiff.core.backward import backpropagate
@@ -163,8 +164,8 @@ class Recording:
             if recorder.is_outside(value):
                 recorder.guards.adopt(value)
                 self._labels[id(value)] = _Input(next(i for i, x in enumerate(recorder.guards.tensors) if x is value))
-            elif value._grad is not None:
-                raise Unreplayable("it returns a tensor that it made and gave a `grad`; detach it, or return both")
+            elif value._grad is not None or added_attributes(value):
+                raise Unreplayable("it returns a tensor that it gave a `grad` or an attribute; return that beside it")
             else:
                 value.requires_grad  # noqa: B018 (brings a view up to date)
                 self._labels[id(value)] = _Result(len(self._results))

@@ -13,6 +13,7 @@ import re
 import sys
 import sysconfig
 import types
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -97,7 +98,9 @@ class Watcher:
 
     def __init__(self) -> None:
         self.guards = Guards()
-        self.guards.on_object = self._reach
+        # Weakly, so that no cycle keeps the tensors in reach until the next collection.
+        reach: Any = weakref.WeakMethod(self._reach)
+        self.guards.on_object = lambda value: reach()(value)
         self.switches = Switches()
         self.on_tensor: Callable[[Tensor], None] = lambda tensor: None
         self.obstacle: str | None = None
@@ -105,10 +108,10 @@ class Watcher:
         # Whatever exists already is outside state, however the function comes by it.
         self._existing = gc.get_objects()
         self._ids = np.sort(np.fromiter(map(id, self._existing), np.int64, len(self._existing)))
-        self._functions: dict[int, list] = defaultdict(list)
+        self.functions: dict[int, list] = defaultdict(list)
         for function in self._existing:
             if type(function) is types.FunctionType:
-                self._functions[id(function.__code__)].append(function)
+                self.functions[id(function.__code__)].append(function)
         self._classes = _class_ids()
         # The objects that an unknown value may be, and the attributes that were read from unknown values.
         self._candidates: dict[int, Any] = {}
@@ -171,12 +174,13 @@ class Watcher:
             self.switches.note_tensor(value)
             self.on_tensor(value)
         if isinstance(value, types.FunctionType):
-            if all(value is not known for known in self._functions[id(value.__code__)]):
-                self._functions[id(value.__code__)].append(value)
+            if all(value is not known for known in self.functions[id(value.__code__)]):
+                self.functions[id(value.__code__)].append(value)
         elif not isinstance(value, types.ModuleType):
-            self._add_candidate(value)
+            self.add_candidate(value)
 
-    def _add_candidate(self, value: Any) -> None:
+    def add_candidate(self, value: Any) -> None:
+        """Count an outside object among those that an unknown value may be."""
         if id(value) not in self._candidates:
             self._candidates[id(value)] = value
             for name in list(self._loose):
@@ -189,7 +193,7 @@ class Watcher:
             self.guards.note_attribute(holder, name)
             self.guards.use(value)
 
-    def _read_unknown(self, name: str | None) -> None:
+    def read_unknown(self, name: str | None) -> None:
         """An attribute (None: any) is used of some object."""
         if name not in self._loose:
             self._loose.add(name)
@@ -231,7 +235,7 @@ class _FrameWatch:
         names, values = frame.f_code.co_freevars, frame.f_locals
         if frame.f_code.co_argcount and watcher.is_old_class(cls := type(values.get(frame.f_code.co_varnames[0]))):
             self._guarded(self.guards.note_method, cls, frame.f_code)
-        for function in watcher._functions.get(id(frame.f_code), ()):
+        for function in watcher.functions.get(id(frame.f_code), ()):
             cells = dict(zip(names, function.__closure__ or (), strict=True))
             # Closures of one code are told apart by what they hold.
             if all(
@@ -247,6 +251,9 @@ class _FrameWatch:
             action(*args)
         except Unreplayable as reason:
             self.watcher.refuse(str(reason))
+        except Exception as error:
+            # An object's own hooks may raise when it is looked at, which the function is not to notice.
+            self.watcher.refuse(f"looking at {self.guards.what} raises {error!r}")
 
     def on_event(self, frame: types.FrameType, event: str, arg: Any) -> Callable | None:
         if event == "return" and not self.stepped and not frame.f_code.co_flags & inspect.CO_GENERATOR:
@@ -278,7 +285,7 @@ class _FrameWatch:
         elif op in _CELL_USES:
             self.guards.what, value = name, frame.f_locals.get(name, MISSING)
             for cell in self.cells[name]:
-                if self.guards._first_time((id(cell), "cell")):
+                if self.guards.first_time((id(cell), "cell")):
                     self.guards.note(f"{self.guards.constant(cell)}.cell_contents", value)
         elif op in _CONSTANTS and isinstance(name, PLAIN):
             value = name
@@ -290,7 +297,7 @@ class _FrameWatch:
             value = frame.f_locals.get(name, MISSING)
         else:
             if op == "MATCH_CLASS":
-                self.watcher._read_unknown(None)
+                self.watcher.read_unknown(None)
             return
         if "LOAD" in op or op == "IMPORT_FROM":
             self._load(value, list(following))
@@ -308,13 +315,13 @@ class _FrameWatch:
         elif self.reflecting:
             self.reflecting = False
             if value is MISSING:
-                self.watcher._read_unknown(None)
+                self.watcher.read_unknown(None)
             elif self.guards.knows(value) and isinstance(value, Tensor):
                 self.guards.note_added_attributes(value)
             elif self.guards.knows(value):
                 self.guards.note_all_attributes(value, strict=self.is_users)
         if isinstance(value, types.ModuleType) and now.opname not in _ATTRIBUTE_USES:
-            self.watcher._add_candidate(value)
+            self.watcher.add_candidate(value)
 
     def _load(self, value: Any, following: list[dis.Instruction]) -> None:
         self.top = value
@@ -337,9 +344,9 @@ class _FrameWatch:
 
     def _attribute(self, holder: Any, name: str) -> Any:
         if isinstance(holder, str) and name.startswith("format") and re.search(r"{\w*\.", holder):
-            self.watcher._read_unknown(None)
+            self.watcher.read_unknown(None)
         if holder is MISSING:
-            self.watcher._read_unknown(name)
+            self.watcher.read_unknown(name)
             return MISSING
         if holder is mode:  # guarded as a whole, as it is when the function starts
             return MISSING

@@ -161,7 +161,7 @@ def put_in_order(tensor: "Tensor") -> None:
             if alias._storage is storage and alias._trace is None:
                 alias._data = replay(storage.array, _steps(alias._recipe))
                 if mode.recorder:
-                    mode.recorder.view(alias._data, storage.array)
+                    mode.recorder.on_reorder(alias, storage.array)
         storage.aliases = None
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.core.modes import computed
 from autodiff.core.tensor import wrap
 
 __all__ = ["default_collate", "default_convert"]
@@ -34,7 +35,7 @@ def _stacked(items: Sequence) -> Tensor:
     arrays = [item._data for item in items] if plain else items
     _require_same([getattr(array, "shape", ()) for array in arrays], "shape")
     if plain and len({array.dtype for array in arrays}) == 1:
-        return wrap(np.array(arrays))
+        return wrap(computed("collate", lambda *rows: np.array(rows), *arrays))
     return ad.stack(list(items)) if isinstance(items[0], Tensor) else ad.tensor(np.asarray(items))
 
 

@@ -94,6 +94,21 @@ def member_of_class(name, replacement, in_base=False):
     return case
 
 
+class Options(dict):
+    __getattr__ = dict.__getitem__
+    offset = 1.0
+
+
+def attribute_dict(patch):
+    options = Options(scale=2.0)
+    return lambda x: x * options.scale, lambda: options.update(scale=3.0)
+
+
+def class_attribute_of_container(patch):
+    options = Options()
+    return lambda x: x + options.offset, lambda: patch.setattr(Options, "offset", 3.0)
+
+
 def context_variable(patch):
     scale = contextvars.ContextVar("scale", default=2.0)
     return lambda x: x * scale.get(), lambda: scale.set(3.0)
@@ -163,6 +178,8 @@ CHANGES = {
     "super's method": member_of_class("times", lambda self, x: -x, in_base=True),
     "context variable": context_variable,
     "attribute of a tensor": attribute_of_tensor,
+    "attribute dict": attribute_dict,
+    "class attribute of a container": class_attribute_of_container,
     "slot": slot,
     "dict": item({"a": 2.0}, "a", lambda table: table["a"]),
     "absent key": item({}, "a", lambda table: table.get("a", 2.0)),
@@ -277,6 +294,12 @@ def returns_leaf(x):
     return (leaf := x.clone().requires_grad_()), leaf.sum().backward()
 
 
+def changes_constant(x):
+    y = x * (scales := np.ones(3, np.float32))
+    scales += 1
+    return y * scales
+
+
 OBSTACLES = {
     "reads a tensor's values": [lambda x: x if x.sum() > 0 else -x, lambda x: x[x > 0], lambda x: x.numpy().sum()],
     "which is state outside it": [count, keep, lambda x: LOG.append(1)],
@@ -295,7 +318,9 @@ OBSTACLES = {
         lambda x: types.SimpleNamespace(x=x),
         lambda x: collections.OrderedDict(x=x),
         returns_leaf,
+        lambda x: (y := x * 2, setattr(y, "name", "double")),
     ],
+    "changes a NumPy array": [changes_constant],
     "raise": [catches, catches_now],
     "writes to a NumPy array": [lambda x: ad.from_numpy(X).copy_(x)],
 }

@@ -222,13 +222,27 @@ def test_arguments_that_alias_each_other():
         assert compiled(x, x[:]).tolist() == [9, 9]
 
 
-def test_a_recording_keeps_no_argument_alive():
-    compiled, x = whole(lambda x: x * 2), ad.ones(5)
+def test_an_argument_in_another_physical_order_may_be_viewed_flat():
+    compiled = whole(lambda x: x.flatten(1).mul_(2).sum())
+    for n in range(3):
+        x, want = (ad.arange(n, n + 12.0).reshape(2, 2, 3).transpose(1, 2) * 1 for _ in range(2))
+        assert_close((compiled(x), x), (want.mul_(2).sum(), want))
+    assert len(compiled._entries) == 1 and "uncompiled" not in compiled.explain()
+
+
+def test_collating_sees_each_calls_values():
+    compiled = whole(nn.data.default_collate)
+    assert [compiled([ad.full((1,), n), ad.full((1,), -n)]).tolist() for n in (1, 2)] == [[[1], [-1]], [[2], [-2]]]
+
+
+def test_a_recording_keeps_no_tensor_alive(request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    compiled, x, bystander = whole(lambda x: x * 2), ad.ones(5), ad.ones(5)
     compiled(x)
-    array = weakref.ref(x._data)
-    del x
-    gc.collect()
-    assert array() is None
+    arrays = [weakref.ref(x._data), weakref.ref(bystander._data)]
+    del x, bystander
+    assert [array() for array in arrays] == [None, None]
 
 
 def test_explain_shows_fusion_and_no_dead_work():
