@@ -53,10 +53,11 @@ def _differences(values: Tensor) -> Tensor:
     return values.unsqueeze(-2) - values.unsqueeze(-1)
 
 
-def _over_gaps(x: Tensor, whole: Tensor, values: Tensor, for_values: Tensor | None, name: str, skew: bool) -> Tensor:
-    """x[i, j] / (values[j] - values[i]) off the diagonal, of x - xᴴ if `skew`: how the vectors turn into each other.
+def _over_gaps(x: Tensor, whole: Tensor, values: Tensor, for_values: Tensor | None, name: str, strict: bool) -> Tensor:
+    """x[i, j] / (values[j] - values[i]) off the diagonal, of x - xᴴ but for `eig`: how the vectors turn together.
 
-    x is `whole`, the gradient of the vectors, in their own basis.
+    x is `whole`, the gradient of the vectors, in their own basis. `strict` is for vectors that `ties` has not turned,
+    and where a loss may thus hide a term: any repeated value then raises.
     """
     problem, gaps = _REPEATED.format(name, _VALUES_ONLY[name]), _differences(values)
     on_diagonal = eye(values.shape[-1], dtype=dtypes.bool)
@@ -67,9 +68,9 @@ def _over_gaps(x: Tensor, whole: Tensor, values: Tensor, for_values: Tensor | No
         # As in V f(w) Vᴴ, 0 / 0 may then stand for a slope of f that the gradients do not reveal.
         require_zero(where(tied, x, 0), whole, problem)
         require_zero(where(tied, _differences(for_values), 0), for_values.unsqueeze(-2), problem)
-        if not skew:  # no rotation of `ties` shows the part of a loss that is not symmetric
+        if strict:
             require_zero(where(tied, 1.0, 0.0), values.new_zeros(1, 1), problem)
-    turns = where(on_diagonal, 0, _skew(x) if skew else x)
+    turns = where(on_diagonal, 0, x if name == "eig" else _skew(x))
     return divide(turns, where(on_diagonal, 1, gaps), tied, whole, problem)
 
 
@@ -77,11 +78,16 @@ def _plus_diagonal(x: Tensor, diagonal: Tensor | None) -> Tensor:
     return x if diagonal is None else x + diagonal.diag_embed()
 
 
-def _pull_eigh(g: tuple, out: tuple) -> Tensor:
+def _tied_to(g: Tensor, values: Tensor) -> Tensor:
+    """g, such that higher orders bring a gradient for `values`, which may hide a term where they repeat."""
+    return g + 0 * values
+
+
+def _pull_eigh(g: tuple, out: tuple, values_only: bool = True) -> Tensor:
     (for_values, for_vectors), values, vectors = g, out[0], conjugate(out[1])
     if for_vectors is None:
         return (vectors * for_values.unsqueeze(-2)) @ adjoint(vectors)
-    turns = _over_gaps(adjoint(vectors) @ for_vectors, for_vectors, values, for_values, "eigh", skew=True)
+    turns = _over_gaps(adjoint(vectors) @ for_vectors, for_vectors, values, for_values, "eigh", values_only)
     return vectors @ _plus_diagonal(turns / 2, for_values) @ adjoint(vectors)
 
 
@@ -91,14 +97,19 @@ def _finite_triangle(a: np.ndarray, triangle: str, name: str) -> np.ndarray:
 
 
 @primitive(a=_pull_eigh, batching="expand")
-def _eigh(a: np.ndarray, *, triangle: Any, turned: bool = False) -> tuple:
+def _eigh(a: np.ndarray, *, triangle: Any, values_only: bool, turned: bool = False) -> tuple:
     values, vectors = np.linalg.eigh(_finite_triangle(a, triangle, "eigh"), triangle)
     if turned:
         turn_repeated(values, vectors)
     return values, vectors
 
 
-@primitive(a=lambda g, a, triangle: _pull_eigh((g, None), _eigh(a, triangle=triangle)), batching="expand")
+def _pull_eigvalsh(g: Tensor, a: Tensor, triangle: str) -> Tensor:
+    out = _eigh(a, triangle=triangle, values_only=True)
+    return _pull_eigh((_tied_to(g, out[0]), None), out)
+
+
+@primitive(a=_pull_eigvalsh, batching="expand")
 def _eigvalsh(a: np.ndarray, *, triangle: Any) -> np.ndarray:
     return np.linalg.eigvalsh(_finite_triangle(a, triangle, "eigvalsh"), triangle)
 
@@ -116,14 +127,14 @@ def eigh(A: Any, UPLO: str = "L") -> Eigen:
     Only the triangle `UPLO` is read, and the gradient is Hermitian.
     """
     a = matrices(A, "eigh", square=True)
-    return Eigen(*_eigh(a, triangle=_triangle(UPLO, "eigh"), turned=_tracked(a)))
+    return Eigen(*_eigh(a, triangle=_triangle(UPLO, "eigh"), values_only=False, turned=_tracked(a)))
 
 
 @function
 def eigvalsh(A: Any, UPLO: str = "L") -> Tensor:
     """The eigenvalues of `eigh` alone."""
     a, triangle = matrices(A, "eigvalsh", square=True), _triangle(UPLO, "eigvalsh")
-    return _eigh(a, triangle=triangle)[0] if _on_tape(a) else _eigvalsh(a, triangle=triangle)
+    return _eigh(a, triangle=triangle, values_only=True)[0] if _on_tape(a) else _eigvalsh(a, triangle=triangle)
 
 
 def _pull_eig(g: tuple, out: tuple) -> Tensor:
@@ -134,7 +145,7 @@ def _pull_eig(g: tuple, out: tuple) -> Tensor:
     # The vectors keep length 1, so the part of the gradient that would stretch them drops out.
     stretch = diagonal_of(x).real
     x = x - (vectors.mT @ vectors.conj()) * stretch.unsqueeze(-2) + stretch.diag_embed()
-    turns = _over_gaps(x, for_vectors, values, for_values, "eig", skew=False)
+    turns = _over_gaps(x, for_vectors, values, for_values, "eig", strict=True)
     return solve(vectors.mT, _plus_diagonal(turns, for_values) @ vectors.mT)
 
 
@@ -150,8 +161,13 @@ def eig(A: Any) -> Eigen:
     return Eigen(*_eig(matrices(A, "eig", square=True)))
 
 
+def _pull_eigvals(g: Tensor, a: Tensor) -> Tensor:
+    out = _eig(a)
+    return _pull_eig((_tied_to(g, out[0]), None), out)
+
+
 # The rule needs the vectors in the order of the values, which a second call of LAPACK need not keep.
-@primitive(a=lambda g, a: _pull_eig((g, None), _eig(a)), batching="expand")
+@primitive(a=_pull_eigvals, batching="expand")
 def _eigvals(a: np.ndarray) -> np.ndarray:
     return _eig(a)[0]
 
@@ -163,7 +179,7 @@ def eigvals(A: Any) -> Tensor:
     return _eig(a)[0] if _on_tape(a) else _eigvals(a)
 
 
-def _pull_svd(g: tuple, out: tuple) -> Tensor:
+def _pull_svd(g: tuple, out: tuple, values_only: bool = True) -> Tensor:
     u, values, v = conjugate(out[0]), out[1], out[2].mT
     for_u, for_values, for_v = g[0], g[1], None if g[2] is None else adjoint(g[2])
     if for_u is None and for_v is None:
@@ -172,7 +188,7 @@ def _pull_svd(g: tuple, out: tuple) -> Tensor:
     right: Any = 0 if for_v is None else adjoint(v) @ for_v
     whole = cat([part.detach() for part in (for_u, for_v) if part is not None], -2)
     row, least = values.unsqueeze(-2), resolution(values)
-    together = _over_gaps(left + right, whole, values, for_values, "svd", skew=True)
+    together = _over_gaps(left + right, whole, values, for_values, "svd", values_only)
     sums = row + row.mT
     apart = _skew(divide(_skew(left - right), sums, sums <= least, whole, _RANK))
     total = u @ _plus_diagonal(together / 2 + apart / 4, for_values) @ adjoint(v)
@@ -192,7 +208,7 @@ def _pull_svd(g: tuple, out: tuple) -> Tensor:
 
 
 @primitive(a=_pull_svd, batching="expand")
-def _svd(a: np.ndarray, *, full: bool, turned: bool = False) -> tuple:
+def _svd(a: np.ndarray, *, full: bool, values_only: bool, turned: bool = False) -> tuple:
     """The reduced U, S and Vh and, if `full`, the other columns of U and rows of Vh."""
     require_finite(a, "svd")
     u, values, vh = np.linalg.svd(a, full)
@@ -206,7 +222,12 @@ def _svd(a: np.ndarray, *, full: bool, turned: bool = False) -> tuple:
     return *reduced, u[..., k:].copy(), vh[..., k:, :].copy()
 
 
-@primitive(a=lambda g, a: _pull_svd((None, g, None), _svd(a, full=False)), batching="expand")
+def _pull_svdvals(g: Tensor, a: Tensor) -> Tensor:
+    out = _svd(a, full=False, values_only=True)
+    return _pull_svd((None, _tied_to(g, out[1]), None), out)
+
+
+@primitive(a=_pull_svdvals, batching="expand")
 def _svdvals(a: np.ndarray) -> np.ndarray:
     require_finite(a, "svdvals")
     return np.linalg.svdvals(a)
@@ -219,7 +240,7 @@ def svd(A: Any, full_matrices: bool = True) -> SVD:
     U is (..., m, m) and Vh is (..., n, n), or without `full_matrices` (..., m, k) and (..., k, n).
     """
     a = matrices(A, "svd")
-    u, values, vh, other_columns, other_rows = _svd(a, full=full_matrices, turned=_tracked(a))
+    u, values, vh, other_columns, other_rows = _svd(a, full=full_matrices, values_only=False, turned=_tracked(a))
     return SVD(completed(u, other_columns, "svd"), values, completed(vh.mT, other_rows.mT, "svd").mT)
 
 
@@ -227,4 +248,4 @@ def svd(A: Any, full_matrices: bool = True) -> SVD:
 def svdvals(A: Any) -> Tensor:
     """The singular values of `svd` alone."""
     a = matrices(A, "svdvals")
-    return _svd(a, full=False)[1] if _on_tape(a) else _svdvals(a)
+    return _svd(a, full=False, values_only=True)[1] if _on_tape(a) else _svdvals(a)

@@ -293,3 +293,15 @@ def test_zero_singular_values_never_hide_a_term(shape, dtype):
     assert_allclose(rebuilt(ad.tensor(a, requires_grad=True)).detach(), a.real, atol=1e-12)
     with pytest.raises(LinAlgError, match="not unique"):
         gradient(lambda a: rebuilt(a)[-1, -2] + rebuilt(a)[-2, -1], a)
+
+
+@pytest.mark.parametrize("name", ["eigvalsh", "eigvals", "svdvals"])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_second_derivatives_of_repeated_values_raise(name, shift):
+    def product(a):
+        direction = np.array([[0.0, 1], [1, 0]])
+        return ad.hvp(lambda a: ((getattr(linalg, name)(a) - shift) ** 2).sum().real, a, direction)
+
+    for call, a in (product, np.eye(2)), (ad.vmap(product), np.eye(2)[None]):
+        with pytest.raises(LinAlgError, match="repeated"):
+            call(a)
