@@ -77,6 +77,9 @@ class Elementwise(Primitive):
             raise
         except TypeError as error:
             raise TypeError(f"{self.name} is not defined for {values[-1].dtype} tensors") from error
+        if not self.built_in:  # a user's formula may leave an input unread
+            shape = check_broadcast(self.name, *(value.shape for value in values))
+            result = result if result.shape == shape else kernels.copy(np.broadcast_to(result, shape))
         for value in values:
             if result is value:
                 return kernels.copy(result)
@@ -280,7 +283,8 @@ def elementwise(
     def declare(function: Callable) -> Callable:
         op = Elementwise(function, rules, atom, result, ordered)
         op.cheaply = Formula(cheaply, len(op.inputs)) if cheaply else None
-        fast = None if op.inputs[0] == "condition" else {1: _unary, 2: _binary}.get(len(op.inputs))
+        paths = {1: _unary, 2: _binary} if op.built_in else {1: _unary}
+        fast = None if op.inputs[0] == "condition" else paths.get(len(op.inputs))
         return functools.wraps(function)(fast(op) if fast else lambda *operands: op.promote(*operands))
 
     return declare

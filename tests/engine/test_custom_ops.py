@@ -133,3 +133,10 @@ def test_setup_context_and_once_differentiable():
     np.testing.assert_allclose(ad.vmap(once)(X), 7.5 * X * X)
     with pytest.raises(RuntimeError, match="opaque"):
         ad.grad(once)(0.3)
+
+
+def test_a_formula_that_returns_an_input_copies_and_broadcasts_it():
+    straight_through = ad.elementwise(soft=lambda g: g)(lambda soft, hard: hard)
+    hard = ad.ones(2)
+    straight_through(ad.zeros(2), hard)[0] = 5
+    assert hard.tolist() == [1, 1] and straight_through(ad.zeros(3, 2), hard).shape == (3, 2)
