@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from autodiff import Tensor
-from nn.layers.normalization import JOINING
 from nn.module import Module
 from nn.parameter import Parameter
+from nn.shortcuts import SHORTCUTS, shortcut
 
 __all__ = ["DataParallel", "ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
 
@@ -122,13 +122,18 @@ class Sequential(_List):
         return Sequential(dict(pairs))
 
     def forward(self, input: Any) -> Any:
+        # A layer that may share a pass with the next one waits to see it.
         waiting: Any = None
         for module in tuple(vars(self).values()):
             if not isinstance(module, Module):
                 continue
             if waiting is not None:
-                input, waiting = waiting._then(module, input), None
-            elif type(module) in JOINING:
+                first, waiting = waiting, None
+                if both := shortcut(first, module):
+                    input = both(first, module, input)
+                    continue
+                input = first(input)
+            if type(module) in SHORTCUTS:
                 waiting = module
             else:
                 input = module(input)

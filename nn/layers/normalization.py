@@ -1,6 +1,5 @@
 """Normalisation layers."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +8,6 @@ from autodiff import Tensor
 from nn import functional as F
 from nn import init
 from nn.functional.normalization import count_batch
-from nn.layers.activation import ReLU, ReLU6
 from nn.module import Module
 
 __all__ = [
@@ -82,23 +80,12 @@ class _Tracking(_Affine):
             )
 
 
-_CEILINGS: dict[type, float] = {ReLU: math.inf, ReLU6: 6.0}
-
-
-def _is_unobserved(module: Module) -> bool:
-    return module._hooks is None and "forward" not in vars(module)
-
-
 class _BatchNorm(_Tracking):
     def forward(self, input: Tensor) -> Tensor:
         return self._run(F.batch_norm, input)
 
-    def _then(self, following: Module, input: Tensor) -> Any:
-        """`following(self(input))`. A rectifier costs no pass of its own, unless a hook could tell the difference."""
-        ceiling = _CEILINGS.get(type(following))
-        if ceiling and _is_unobserved(self) and _is_unobserved(following):
-            return self._run(F.batch_norm, input, ceiling=ceiling)
-        return following(self(input))
+    def _limited(self, input: Tensor, ceiling: float) -> Tensor:
+        return self._run(F.batch_norm, input, ceiling=ceiling)
 
     def _run(self, normalize: Callable, input: Tensor, **options: float) -> Tensor:
         self._check_input(input, 1)
@@ -133,10 +120,6 @@ class BatchNorm3d(_BatchNorm):
     """`BatchNorm1d` for (N, C, D, H, W)."""
 
     _ndims = (5,)
-
-
-# These very classes, and no subclass with a `forward` of its own, may run together with the next layer.
-JOINING = frozenset({BatchNorm1d, BatchNorm2d, BatchNorm3d})
 
 
 class _BatchRenorm(_BatchNorm):

@@ -73,26 +73,3 @@ def test_renormalisation_has_the_value_of_evaluation_and_the_gradient_of_a_batch
     plain = F.batch_norm(x, None, None, r, training=True)
     assert ad.allclose(ad.autograd.grad(got, x, g)[0], ad.autograd.grad(plain, x, g)[0])
     assert ad.allclose(nn.BatchRenorm1d(3, r_max=1, d_max=0).double()(x), plain / r)
-
-
-@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6, nn.Tanh])
-@pytest.mark.parametrize("training", [True, False])
-def test_a_sequence_gives_what_its_layers_give_one_by_one(activation, training):
-    values, found = np.random.default_rng(0).normal(size=(2, 4, 3, 5, 5)), []
-    for run in (lambda model, x: model(x), lambda model, x: model[2](model[1](model[0](x)))):
-        model = nn.Sequential(nn.BatchNorm2d(3), activation(), nn.BatchNorm2d(3)).double().train(training)
-        nn.init.constant_(model[0].weight, 5)
-        x = ad.tensor(values[0], requires_grad=True)
-        (y := run(model, x)).backward(ad.tensor(values[1]))
-        with ad.no_grad():
-            found.append([y, run(model, x), x.grad, *(p.grad for p in model.parameters()), *model.buffers()])
-    for got, want in zip(*found, strict=True):
-        np.testing.assert_allclose(got.numpy(), want.numpy(), rtol=1e-12, atol=1e-12)
-
-
-@pytest.mark.parametrize("watched", [0, 1])
-def test_hooks_see_what_passes_between_a_norm_and_its_rectifier(watched):
-    model, seen = nn.Sequential(nn.BatchNorm1d(1), nn.ReLU()), []
-    model[watched].register_forward_hook(lambda module, args, y: seen.append((args[0] if watched else y).min().item()))
-    model(ad.tensor([[0.0], [2.0]]))
-    assert seen == [pytest.approx(-1, abs=1e-4)]

@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+
+import autodiff as ad
+import nn
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6, nn.Tanh])
+@pytest.mark.parametrize("training", [True, False])
+def test_a_sequence_gives_what_its_layers_give_one_by_one(activation, training):
+    values, found = np.random.default_rng(0).normal(size=(2, 4, 3, 5, 5)), []
+    for run in (lambda model, x: model(x), lambda model, x: model[2](model[1](model[0](x)))):
+        model = nn.Sequential(nn.BatchNorm2d(3), activation(), nn.BatchNorm2d(3)).double().train(training)
+        nn.init.constant_(model[0].weight, 5)
+        x = ad.tensor(values[0], requires_grad=True)
+        (y := run(model, x)).backward(ad.tensor(values[1]))
+        with ad.no_grad():
+            found.append([y, run(model, x), x.grad, *(p.grad for p in model.parameters()), *model.buffers()])
+    for got, want in zip(*found, strict=True):
+        np.testing.assert_allclose(got.numpy(), want.numpy(), rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize("watched", [0, 1])
+def test_hooks_see_what_passes_between_a_norm_and_its_rectifier(watched):
+    model, seen = nn.Sequential(nn.BatchNorm1d(1), nn.ReLU()), []
+    model[watched].register_forward_hook(lambda module, args, y: seen.append((args[0] if watched else y).min().item()))
+    model(ad.tensor([[0.0], [2.0]]))
+    assert seen == [pytest.approx(-1, abs=1e-4)]
+
+
+@pytest.mark.parametrize("window", [(2,), (3, 2, 1), (2, 1, 1, 2)])
+def test_pooling_after_a_relu(window):
+    values, found = np.random.default_rng(0).normal(-0.5, 1, (2, 3, 6, 6)).round(), []
+    for run in (lambda model, x: model(x), lambda model, x: model[1](model[0](x))):
+        x = ad.tensor(values, requires_grad=True)
+        (y := run(nn.Sequential(nn.ReLU(), nn.MaxPool2d(*window)), x)).sum().backward()
+        found.append((y.numpy(), x.grad.numpy()))
+    np.testing.assert_equal(*found)
+
+
+def test_a_relu_before_a_pool_still_writes_in_place():
+    x = ad.tensor([[[-1.0, 2.0]]])
+    nn.Sequential(nn.ReLU(inplace=True), nn.MaxPool1d(2))(x)
+    assert x.tolist() == [[[0, 2]]]
+
+
+def test_a_compiled_sequence_notices_a_new_hook():
+    model, x = nn.Sequential(nn.BatchNorm1d(1), nn.ReLU()).requires_grad_(False), ad.tensor([[0.0], [2.0]])
+    compiled = ad.compile(model)
+    assert compiled(x)[0].item() == compiled(x)[0].item() == 0
+    model[0].register_forward_hook(lambda module, args, y: -y)
+    assert compiled(x)[0].item() == pytest.approx(1, abs=1e-4)
