@@ -76,16 +76,12 @@ def copy_into(target: Any, source: Any) -> None:
     """target[...] = source, which may overlap it, be broadcast, or have another dtype."""
     if type(target) is Planned:
         native("elementwise").assign(target, source, overlap=np.may_share_memory(target, source))
-    elif (
-        target.size >= tuning.NATIVE_ELEMENTS
-        and target.dtype in FLOATS
-        and source.dtype == target.dtype
-        and not np.may_share_memory(target, source)
-    ):
+        return
+    if target.size >= tuning.NATIVE_ELEMENTS and target.dtype in FLOATS and source.dtype in FLOATS:
         spread = source if source.shape == target.shape else np.broadcast_to(source, target.shape)
-        native("copying").copy_into(target, spread)
-    else:
-        quiet().run(np.copyto, target, source, "unsafe")
+        if native("elementwise").assign(target, spread, overlap=np.may_share_memory(target, source)) is not None:
+            return
+    quiet().run(np.copyto, target, source, "unsafe")
 
 
 def copy(array: Any, dtype: np.dtype | None = None, order: Sequence[int] | None = None) -> np.ndarray:

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from autodiff.kernels import tuning
-from autodiff.kernels.general import FLOATS, native, quiet
+from autodiff.kernels.formula import Formula
+from autodiff.kernels.general import FLOATS, evaluate, native, quiet
 from autodiff.kernels.planned import Planned
 from autodiff.kernels.reference import reductions as plain
 
@@ -34,6 +35,25 @@ def reduce_min(x: Any, axes: tuple[int, ...]) -> Any:
     if is_native(x):
         return native("reductions").reduce(x, axes=axes, kind="min")
     return quiet().run(plain.reduce_min, x, axes)
+
+
+def _place_if_extreme(x: Any, extreme: Any, place: Any) -> Any:
+    return x.apply("where", np.where, ((x == extreme) | (x != x), place, np.inf))
+
+
+_PLACE_IF_EXTREME = Formula(_place_if_extreme, 3)
+
+
+def position_of_extreme(x: Any, axis: int, largest: bool) -> Any:
+    """Where the first largest or smallest value, or the first NaN, lies along a negative `axis`, which stays."""
+    length = x.shape[axis]
+    # NumPy is quick along long runs of adjacent values. Places are counted in floats, which must hold them exactly.
+    suits_numpy = (x.strides[axis] == x.itemsize and length >= tuning.SEARCHED_RUN) or length > 2**24
+    if suits_numpy or type(x) is not np.ndarray or not is_native(x):
+        return (np.argmax if largest else np.argmin)(x, axis, keepdims=True)
+    axes, places = (x.ndim + axis,), np.arange(length, dtype=x.dtype).reshape(-1, *(1,) * (-1 - axis))
+    extreme = (reduce_max if largest else reduce_min)(x, axes)
+    return reduce_min(evaluate(_PLACE_IF_EXTREME, x, extreme, places), axes).astype(np.int64)
 
 
 def add_rows(target: np.ndarray, index: np.ndarray, rows: np.ndarray) -> None:

@@ -25,6 +25,8 @@ THREADED_FILL_ELEMENTS = 65_536
 # How many times an idle thread polls before it sleeps: about half a millisecond.
 SPINS = 25_000
 
+# From this many adjacent values on, NumPy finds the place of the largest sooner than three passes of kernels do.
+SEARCHED_RUN = 32
 # Up to this many of a row's best elements are found by insertion; more, by partitioning.
 INSERTED_PLACES = 16
 # Up to this many elements in all, one stable sort beats the several calls that faster ways need.
@@ -114,6 +116,10 @@ STACKED_WEIGHT_COST = 150
 # The most scratch space that such a stack may take.
 STACKED_BYTES = 128 << 20
 
+# How far ahead streaming loops prefetch. The processor's own prefetcher keeps too few lines under way.
+PREFETCHED_ELEMENTS = 1024
+# An elementwise loop joins rows shorter than a vector into rows of up to this many vectors.
+JOINED_ROW_VECTORS = 32
 # Sums down columns take this many rows at a time in registers, and keep this many running sums in the L1 cache.
 STRIP_ROWS = 16
 STRIP_COLUMNS = 1024

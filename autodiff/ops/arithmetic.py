@@ -244,7 +244,13 @@ def _pow(x: Any, y: Any) -> Any:
     return np.power(x, y)
 
 
-_SIMPLE_POWERS: dict[float, Callable] = {2: square, 3: lambda x: square(x) * x, 0.5: sqrt, -1: reciprocal}
+_SIMPLE_POWERS: dict[float, Callable] = {
+    2: square,
+    3: lambda x: square(x) * x,
+    4: lambda x: square(square(x)),
+    0.5: sqrt,
+    -1: reciprocal,
+}
 
 
 @in_place

@@ -182,7 +182,8 @@ def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 
 @primitive(batching="expand")
 def _position_of_extreme(x: np.ndarray, *, dim: int, keepdim: bool, largest: bool) -> np.ndarray:
-    return (np.argmax if largest else np.argmin)(x, dim, keepdims=keepdim)
+    found = kernels.position_of_extreme(x, dim, largest)
+    return found if keepdim else found.squeeze(dim)
 
 
 def find_extreme(x: Tensor, dim: int | None, keepdim: bool, largest: bool, name: str) -> Tensor:

@@ -8,6 +8,7 @@ from autodiff.kernels.cpu import elementwise
 from autodiff.kernels.formula import Formula
 
 FUNCTIONS = {name: getattr(np, name) for name in ["exp", "expm1", "log", "log1p", "tanh", "sqrt", "floor", "sign"]}
+FUNCTIONS |= {name: getattr(np, name) for name in ["sin", "cos", "round"]}
 FUNCTIONS |= {
     "erf": special.erf,
     "erfc": special.erfc,
@@ -29,6 +30,30 @@ def test_vector_functions_over_the_whole_range(name, dtype, guarded, rng):
     loose = name == "erfc" and dtype == np.float64
     rtol, atol = (1e-13, info.tiny) if loose else (6 * info.eps, 2 * info.smallest_subnormal)
     np.testing.assert_allclose(got, want, rtol=rtol, atol=atol)
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_sinusoids_near_their_zeros(name, dtype):
+    x = (np.arange(0, 700_000, 37) * (np.pi / 2)).astype(dtype)
+    got = elementwise.evaluate(x, formula=Formula(lambda x: x.apply(name, FUNCTIONS[name], (x,)), 1))
+    np.testing.assert_allclose(got, FUNCTIONS[name](x.astype(np.float64)), rtol=4 * np.finfo(dtype).eps)
+
+
+def test_powers(rng):
+    edges = np.array([0, 1e-42, 0.5, 1, 2, 3, 2.5, 2**23 + 1, 1e30, np.inf, np.nan])
+    values = np.concatenate([edges, -edges, rng.normal(0, 10, 100)]).astype(np.float32)
+    x, y = values[:, None], values
+    got = elementwise.evaluate(x, y, formula=Formula(lambda x, y: x**y, 2))
+    with np.errstate(all="ignore"):
+        want = (x.astype(np.float64) ** y).astype(np.float32)
+    np.testing.assert_allclose(got, want, rtol=1.2e-7, atol=2e-45)
+    np.testing.assert_array_equal(np.signbit(got[want == want]), np.signbit(want[want == want]))
+
+
+@pytest.mark.parametrize("shape", [(3000, 3), (1409, 6), (1000, 7)])
+def test_short_rows(draw, close, shape):
+    x, y, z = draw(*shape, order=(0, 1)), draw(shape[1]), draw()
+    close(elementwise.evaluate(x, y, z, formula=Formula(lambda x, y, z: x * y - z, 3)), x * y.astype(np.float64) - z)
 
 
 def test_broadcasting_and_layouts(draw, close, rng):

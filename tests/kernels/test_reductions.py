@@ -60,3 +60,12 @@ def test_add_rows_repeats_in_order(draw, rng, width, count):
     reference.add_rows(want, index, rows)
     kernels.add_rows(target, index, rows)
     np.testing.assert_array_equal(target, want)
+
+
+@pytest.mark.parametrize("largest", [True, False])
+def test_the_first_extreme_or_nan_is_found(draw, rng, largest):
+    for shape, _ in cases(rng, 60):
+        x, axis = draw(*shape), -1 - int(rng.integers(len(shape)))
+        x[...] = np.where(rng.random(shape) < 0.003, rng.choice([np.nan, np.inf, -np.inf], shape), x.round())
+        want = (np.argmax if largest else np.argmin)(x, axis, keepdims=True)
+        np.testing.assert_array_equal(kernels.position_of_extreme(x, axis, largest), want, strict=True)

@@ -10,7 +10,7 @@ from numba.extending import intrinsic
 from autodiff.kernels.buffers import channels_last
 from autodiff.kernels.cpu.compiler import helper, kernel, routine, share
 from autodiff.kernels.cpu.lanes import INT64, VECTOR_BYTES, first_lanes, read, write
-from autodiff.kernels.cpu.plans import Buffer, Plan, merge_axes, planner
+from autodiff.kernels.cpu.plans import Buffer, Plan, merge_axes
 from autodiff.kernels.cpu.pointers import Pointer, call
 from autodiff.kernels.cpu.vectors import element_of, lanes, load, splat, store
 
@@ -148,10 +148,3 @@ def channels_adjacent(plan: Plan, images: Buffer) -> Buffer:
 def add_zeros(plan: Plan, target: Buffer) -> None:
     """Add to a plan `target[...] = 0`."""
     add_copy(plan, target, plan.table(0, target.dtype))
-
-
-@planner
-def copy_into(plan: Plan, target: Buffer, source: Buffer) -> tuple:
-    """target[...] = source, for float arrays that do not overlap."""
-    add_copy(plan, target, source)
-    return ()

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from autodiff.kernels import tuning
 from autodiff.kernels.cpu.compiler import helper, share
 from autodiff.kernels.cpu.copying import add_copy, dense
 from autodiff.kernels.cpu.plans import Buffer, Plan, merge_axes, planner
-from autodiff.kernels.cpu.vector_math import ATOMS
+from autodiff.kernels.cpu.vector_math import ATOMS, SINGLE_PRECISION_ONLY
+from autodiff.kernels.cpu.vectors import lanes_of
 from autodiff.kernels.formula import Formula, Symbol
 from autodiff.kernels.general import COPY, FLOATS
 
@@ -17,8 +19,9 @@ _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
 _PREAMBLE = f"""\
 from {__name__} import share_elements
 from autodiff.kernels.cpu.compiler import kernel
+from autodiff.kernels.cpu.pointers import keep_rolled
 from autodiff.kernels.cpu.vector_math import ATOMS
-from autodiff.kernels.cpu.vectors import lanes, lanewise, load_beside, splat, store
+from autodiff.kernels.cpu.vectors import lanes, lanewise, load_beside, prefetch_ahead, splat, store
 globals().update(ATOMS)
 @lanewise
 """
@@ -26,14 +29,22 @@ _LOOP = """
 @kernel
 def body(part, parts, shape, model, p, s):
     left, i, j, k, start = share_elements(shape, part, parts)
+    {steps}
     while left > 0:
-        stop = min(shape[3], start + left)
-        {rows}
-        for at in range(start, stop, lanes(model)):
-            count = stop - at
-            {results} = formula({loads})
-            {stores}
-        left, start, k = left - (stop - start), 0, k + 1
+        stop, rows = min(shape[3], start + left), shape[2] - k
+        if start or left < rows * shape[3]:
+            rows = 1 if start else max(left // shape[3], 1)
+        {firsts}
+        for _ in range(rows):
+            {splats}
+            for at in range(start, stop, lanes(model)):
+                keep_rolled()
+                count = stop - at
+                {prefetch}
+                {results} = formula({loads})
+                {stores}
+            {moves}
+        left, start, k = left - rows * (stop - start), 0, k + rows
         if k == shape[2]:
             j, k = j + 1, 0
             if j == shape[1]:
@@ -53,22 +64,26 @@ def share_elements(shape: tuple, part: int, parts: int) -> tuple[int, int, int, 
     return left, row // (shape[1] * shape[2]), row // shape[2] % shape[1], row % shape[2], first * 64 % shape[3]
 
 
-def _source(formula: Formula, inputs: Sequence[Buffer], outputs: int) -> str:
-    operands = range(len(inputs) + outputs)
-    rows = [f"row{n} = p[{n}] + (i * s[{3 * n}] + j * s[{3 * n + 1}] + k * s[{3 * n + 2}])" for n in operands]
-    loads = []
+def _source(formula: Formula, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> str:
+    operands = range(len(inputs) + len(outputs))
+    streams = {operand: n for n, operand in enumerate((*inputs, *outputs)) if all(operand.strides)}
+    loads, splats = [], []
     for n, operand in enumerate(inputs):
         if operand.strides[-1]:
             loads.append(f"load_beside(row{n} + at, model, count)")
         else:
-            rows.append(f"v{n} = splat(model, row{n}[0]){' != 0' * (operand.dtype == _BOOL)}")
+            splats.append(f"v{n} = splat(model, row{n}[0]){' != 0' * (operand.dtype == _BOOL)}")
             loads.append(f"v{n}")
     written = operands[len(inputs) :]
     loop = _LOOP.format(
-        rows="\n        ".join(rows),
+        prefetch="; ".join(f"prefetch_ahead(row{n} + at)" for n in streams.values()),
+        steps="; ".join(f"step{n} = s[{3 * n + 2}]" for n in operands),
+        firsts="; ".join(f"row{n} = p[{n}] + (i * s[{3 * n}] + j * s[{3 * n + 1}] + k * step{n})" for n in operands),
+        splats="; ".join(splats),
         results=", ".join(f"v{n}" for n in written) + "," * isinstance(formula.result, tuple),
         loads=", ".join(loads),
-        stores="\n            ".join(f"store(row{n} + at, v{n}, count)" for n in written),
+        stores="; ".join(f"store(row{n} + at, v{n}, count)" for n in written),
+        moves="; ".join(f"row{n} += step{n}" for n in operands),
     )
     return _PREAMBLE + formula.source + loop
 
@@ -83,7 +98,26 @@ def _vector_type(formula: Formula, operands: Sequence[Buffer]) -> np.dtype | Non
         if formula.atoms.keys() <= {"where"} and not re.search(r"[./]|abs|float", formula.source)
         else set(FLOATS)
     )
+    if formula.atoms.keys() & SINGLE_PRECISION_ONLY:
+        known = {FLOATS[0]}
     return dtypes.pop() if supported and len(dtypes) == 1 and dtypes <= known else None
+
+
+def _with_longer_rows(plan: Plan, operands: list[Buffer], step: int) -> list[Buffer]:
+    """Short rows side by side, so that they fill vectors of `step`. A row that is broadcast is repeated in scratch."""
+    if operands[0].ndim != 2:
+        return operands
+    rows, width = operands[0].shape
+    together = max(n for n in range(1, max(tuning.JOINED_ROW_VECTORS * step // width, 1) + 1) if rows % n == 0)
+    joinable = all(x.strides in ((width, 1), (0, 0)) or (x.strides == (0, 1) and x.dtype in FLOATS) for x in operands)
+    if width >= step or together == 1 or rows * width < tuning.NATIVE_ELEMENTS or not joinable:
+        return operands
+
+    def joined(x: Buffer) -> Buffer:
+        first = dense(plan, x.view((together, width), x.strides)) if x.strides == (0, 1) else x
+        return first.view((rows // together, together * width), (x.strides[0] * together, x.strides[1]))
+
+    return list(map(joined, operands))
 
 
 def add_formula(plan: Plan, formula: Formula, dtype: np.dtype, inputs: list[Buffer], outputs: list[Buffer]) -> bool:
@@ -107,8 +141,9 @@ def add_formula(plan: Plan, formula: Formula, dtype: np.dtype, inputs: list[Buff
     if plan.defers:
         plan.defer(formula, dtype, operands[: len(inputs)], operands[len(inputs) :])
         return True
+    operands = _with_longer_rows(plan, operands, lanes_of(dtype))
     strides = plan.table([((0,) * extra + operand.strides)[:-1] for operand in operands])
-    source = _source(formula, operands[: len(inputs)], len(outputs))
+    source = _source(formula, operands[: len(inputs)], operands[len(inputs) :])
     parts = plan.parts(outputs[0].size * (1 + len(formula.atoms)))
     plan.launch(source, parts, (1,) * extra + operands[0].shape, Buffer.absent(dtype), tuple(operands), strides)
     return True
@@ -142,7 +177,7 @@ def update(plan: Plan, numbers: Buffer, *arrays: Buffer, formula: Formula) -> tu
 
 @planner
 def assign(plan: Plan, target: Buffer, source: Buffer, *, overlap: bool) -> tuple | None:
-    """`kernels.copy_into` for a draft: as a loop where it can be one, so that it fuses."""
+    """`kernels.copy_into`: as a loop where it can be one, so that it prefetches, and fuses in a draft."""
     floats = [x.dtype for x in (source, target) if x.dtype in FLOATS]
     if overlap or not floats or not {source.dtype, target.dtype} <= {*FLOATS, _BOOL}:
         return None

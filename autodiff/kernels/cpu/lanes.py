@@ -87,6 +87,16 @@ class Lanes:
         """The lanes numbered `picks` of this vector followed by `other`."""
         return self.wrap(self.builder.shuffle_vector(self.value, other.value, ir.VectorType(INT32, len(picks))(picks)))
 
+    def unless(self, rare: "Lanes", instead: Callable[[], "Lanes"]) -> "Lanes":
+        """These lanes, but those of `instead()` where `rare` holds. That is computed only if it holds somewhere."""
+        builder, bits, before = self.builder, ir.IntType(self.count), self.builder.block
+        with builder.if_then(builder.icmp_unsigned("!=", builder.bitcast(rare.value, bits), bits(0)), likely=False):
+            other, inside = builder.select(rare.value, instead().value, self.value), builder.block
+        result = builder.phi(self.value.type)
+        result.add_incoming(self.value, before)
+        result.add_incoming(other, inside)
+        return self.wrap(result)
+
     def __neg__(self) -> "Lanes":
         return self.wrap(self.builder.fneg(self.value)) if self.is_float else 0 - self
 

@@ -9,7 +9,7 @@ from autodiff.kernels.cpu.normalization import parameter, zeroed
 from autodiff.kernels.cpu.plans import Buffer, Plan, planner
 from autodiff.kernels.cpu.pointers import Pointer, address_of
 from autodiff.kernels.cpu.reductions import FLOAT64, add_sum
-from autodiff.kernels.cpu.vectors import lanes, lanes_of, load, load_beside, splat, store, total, widen
+from autodiff.kernels.cpu.vectors import lanes, lanes_of, load, load_beside, prefetch_ahead, splat, store, total, widen
 
 
 @kernel
@@ -23,6 +23,8 @@ def normalize_rows(part: int, parts: int, given: tuple, results: tuple, m: int, 
         means[i], variances[i] = mean, variance
         rounded, scale = means[i], 1 / math.sqrt(variance + eps)
         for j in range(0, n, step):
+            prefetch_ahead(row + j)
+            prefetch_ahead(y + i * n + j)
             unit = (load(row + j, n - j) - rounded) * scale + (rounded - mean) * scale
             store(y + i * n + j, unit * load(weight + j, n - j) + load(bias + j, n - j), n - j)
 
@@ -41,6 +43,8 @@ def differentiate_rows(
         mean, scale = means[i], 1 / math.sqrt(variances[i] + eps)
         plain, products = splat(x, 0), splat(x, 0)
         for j in range(0, n, step):
+            prefetch_ahead(g + i * n + j)
+            prefetch_ahead(x + i * n + j)
             gradient, gain = load(g + i * n + j, n - j), load(weight + j, n - j)
             product = gradient * (load(x + i * n + j, n - j) - mean) * scale
             plain, products = plain + gradient * gain, products + product * gain
@@ -48,6 +52,7 @@ def differentiate_rows(
             store(dbias + j, load_beside(dbias + j, x) + widen(gradient))
         slope, offset = total(products) * scale * (1 / n), 0.0 if rms else total(plain) * (1 / n)
         for j in range(0, n if address_of(dx) else 0, step):
+            prefetch_ahead(dx + i * n + j)
             weighted = load(g + i * n + j, n - j) * load(weight + j, n - j)
             store(dx + i * n + j, (weighted - offset - (load(x + i * n + j, n - j) - mean) * slope) * scale, n - j)
 

@@ -15,6 +15,8 @@ from autodiff.kernels.cpu.vectors import (
     lanewise,
     load,
     load_beside,
+    load_each,
+    prefetch_ahead,
     prefetch_each,
     splat,
     store,
@@ -148,16 +150,27 @@ def column_products(part: int, parts: int, arrays: tuple, sums: Pointer, grid: G
 @helper
 def row_moments(row: Pointer, n: int, centred: bool) -> tuple[float, float]:
     """The mean and variance of `n` adjacent values. Unless `centred`, the mean is taken to be 0."""
-    inverse, guess = 1 / n, splat(row, 0)
-    for j in range(0, n if centred else 0, lanes(row)):
+    step, inverse, guess = lanes(row), 1 / n, splat(row, 0)
+    # Four whole vectors at a time shorten the chains of dependent steps, and turn to float64 together.
+    whole = n - n % (4 * step)
+    for j in range(0, whole if centred else 0, 4 * step):
+        keep_rolled()
+        a, b, c, d = load_each(row + j, (0, step, 2 * step, 3 * step), step)
+        guess += (a * inverse + b * inverse) + (c * inverse + d * inverse)
+    for j in range(whole, n if centred else 0, step):
         keep_rolled()
         guess += load(row + j, n - j) * inverse
     guess = splat(row, total(guess))
     sums = squares = widen(splat(row, 0))
-    for j in range(0, n, lanes(row)):
+    for j in range(0, whole, 4 * step):
         keep_rolled()
-        deviation = widen(where(in_range(row, n - j), load(row + j, n - j) - guess, 0))
-        sums, squares = sums + deviation, squares + deviation * deviation
+        a, b, c, d = load_each(row + j, (0, step, 2 * step, 3 * step), step)
+        a, b, c, d = a - guess, b - guess, c - guess, d - guess
+        sums, squares = sums + widen((a + b) + (c + d)), squares + widen(a * a + b * b + c * c + d * d)
+    for j in range(whole, n, step):
+        keep_rolled()
+        a = where(in_range(row, n - j), load(row + j, n - j) - guess, 0)
+        sums, squares = sums + widen(a), squares + widen(a * a)
     drift = total(sums) * inverse if centred else 0.0
     variance = total(squares) * inverse - drift * drift
     return first_lane(guess) + drift, 0.0 if variance < 0 else variance
@@ -167,7 +180,7 @@ def row_moments(row: Pointer, n: int, centred: bool) -> tuple[float, float]:
 def plane_moments(part: int, parts: int, arrays: tuple, sums: Pointer, grid: Grid) -> None:
     """`column_moments` for images in C order."""
     first, stop = share(grid.samples * grid.down * grid.channels, part, parts)
-    for plane in range(stop - 1, first - 1, -1):
+    for plane in range(first, stop):
         own = sums + plane // grid.channels * 2 * grid.padded + plane % grid.channels
         own[0], own[grid.padded] = row_moments(arrays[0] + plane * grid.piece_rows, grid.piece_rows, True)
 
@@ -177,13 +190,15 @@ def plane_products(part: int, parts: int, arrays: tuple, sums: Pointer, grid: Gr
     """`column_products` for images in C order."""
     (x, g, line, limits), n = arrays, grid.piece_rows
     first, stop = share(grid.samples * grid.down * grid.channels, part, parts)
-    for plane in range(stop - 1, first - 1, -1):
+    for plane in range(first, stop):
         image, channel = plane // grid.channels, plane % grid.channels
         column = image // grid.down * grid.padded + channel
         plain = products = widen(splat(x, 0))
         for at in range(plane * n, (plane + 1) * n, lanes(x)):
             keep_rolled()
             count = (plane + 1) * n - at
+            prefetch_ahead(x + at)
+            prefetch_ahead(g + at)
             deviation = load(x + at, count) - line.center[column]
             gradient = _unless_limited(load(g + at, count), deviation, line.slope[column], line.offset[column], limits)
             plain, products = plain + widen(gradient), products + widen(gradient * deviation)

@@ -16,8 +16,8 @@ from autodiff.kernels.cpu.compiler import helper, kernel, share
 from autodiff.kernels.cpu.copying import dense
 from autodiff.kernels.cpu.plans import Buffer, Plan, planner
 from autodiff.kernels.cpu.pointers import Pointer, keep_rolled
-from autodiff.kernels.cpu.vector_math import maximum, where
-from autodiff.kernels.cpu.vectors import Vector, lanes, lanewise, load, load_beside, splat, store, widen
+from autodiff.kernels.cpu.vector_math import where
+from autodiff.kernels.cpu.vectors import Vector, lanes, lanewise, load, load_beside, prefetch_ahead, splat, store, widen
 from autodiff.kernels.windows import Axis, Windows
 
 POSITION = np.dtype(np.int32)
@@ -84,11 +84,15 @@ def _begin_max(arrays: Pooling, at: int, count: int, tap: int, place: int) -> tu
 @helper
 def _include_max(state: tuple, arrays: Pooling, at: int, count: int, tap: int, place: int) -> tuple:
     (best, position), x = state, load(arrays.source + at, count)
-    return maximum(best, x), where((x > best) | (x != x), _beside(splat(arrays.extra, tap), x), position)
+    prefetch_ahead(arrays.source + at)
+    wins = (x > best) | (x != x)
+    return where(wins, x, best), where(wins, _beside(splat(arrays.extra, tap), x), position)
 
 
 @helper
 def _finish_max(state: tuple, arrays: Pooling, at: int, count: int, place: int) -> None:
+    prefetch_ahead(arrays.target + at)
+    prefetch_ahead(arrays.extra + at)
     store(arrays.target + at, state[0], count)
     store(arrays.extra + at, state[1], count)
 
@@ -100,6 +104,8 @@ def _begin_sum(arrays: Pooling, at: int, count: int, tap: int, place: int) -> Ve
 
 @helper
 def _include_won(sums: Vector, arrays: Pooling, at: int, count: int, tap: int, place: int) -> Vector:
+    prefetch_ahead(arrays.source + at)
+    prefetch_ahead(arrays.extra + at)
     won = load_beside(arrays.extra + at, arrays.source, count) == _beside(splat(arrays.extra, place), sums)
     return where(won, sums + load(arrays.source + at, count), sums)
 
@@ -111,6 +117,7 @@ def _include_share(sums: Vector, arrays: Pooling, at: int, count: int, tap: int,
 
 @helper
 def _finish_sum(sums: Vector, arrays: Pooling, at: int, count: int, place: int) -> None:
+    prefetch_ahead(arrays.target + at)
     store(arrays.target + at, sums, count)
 
 
@@ -121,6 +128,7 @@ def _begin_mean(arrays: Pooling, at: int, count: int, tap: int, place: int) -> V
 
 @helper
 def _include_mean(sums: Vector, arrays: Pooling, at: int, count: int, tap: int, place: int) -> Vector:
+    prefetch_ahead(arrays.source + at)
     return sums + widen(load(arrays.source + at, count))
 
 
@@ -137,6 +145,7 @@ def _read_prize(arrays: Pooling, at: int, count: int, tap: int, place: int) -> t
 @helper
 def _write_prize(state: tuple, arrays: Pooling, at: int, count: int, tap: int, place: int) -> tuple:
     g, position = state
+    prefetch_ahead(arrays.target + at)
     store(arrays.target + at, where(position == _beside(splat(arrays.extra, tap), g), g, 0), count)
     return state
 
@@ -148,6 +157,7 @@ def _read_share(arrays: Pooling, at: int, count: int, tap: int, place: int) -> V
 
 @helper
 def _write_share(g: Vector, arrays: Pooling, at: int, count: int, tap: int, place: int) -> Vector:
+    prefetch_ahead(arrays.target + at)
     store(arrays.target + at, g, count)
     return g
 

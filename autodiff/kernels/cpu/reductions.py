@@ -4,7 +4,9 @@ One kernel reduces the middle axis of (outer, rows, columns). Whatever it leaves
 several threads, narrow rows that it read side by side) is a smaller float64 array, which it reduces in turn.
 """
 
+import functools
 import math
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ from autodiff.kernels.cpu.vectors import (
     in_range,
     lanes,
     lanes_of,
+    lanewise,
     load,
     load_beside,
     load_each,
@@ -52,6 +55,13 @@ def rows_side_by_side(width: int, dtype: np.dtype) -> int:
     return whole * -(-4 * step // (whole * width))
 
 
+@lanewise
+def _largest_of(top: Vector, values: tuple) -> Vector:
+    """`maximum` of them all, with one test for NaN, which LLVM makes two values at a time."""
+    best = functools.reduce(lambda x, y: where(x > y, x, y), values)
+    return where(functools.reduce(operator.or_, [x != x for x in values]), math.nan, where(best > top, best, top))
+
+
 @helper
 def _include(result: Vector, x: Pointer, start: int, stop: int, step: int, sign: float) -> Vector:
     """`result` combined with the vectors at x + range(start, stop, step). Nothing from `stop` on is read."""
@@ -61,7 +71,7 @@ def _include(result: Vector, x: Pointer, start: int, stop: int, step: int, sign:
         keep_rolled()
         a, b, c, d = load_each(x + start, (0, step, 2 * step, 3 * step), lanes(x))
         if sign:
-            top = maximum(top, maximum(maximum(a * sign, b * sign), maximum(c * sign, d * sign)))
+            top = _largest_of(top, (a * sign, b * sign, c * sign, d * sign))
         else:
             result += (widen(a) + widen(b)) + (widen(c) + widen(d))
         start += 4 * step

@@ -28,6 +28,8 @@ from autodiff.kernels.cpu.vectors import (
     lanes_of,
     lanewise,
     load,
+    prefetch_ahead,
+    prefetch_each,
     splat,
     store,
     total,
@@ -112,6 +114,7 @@ def _exponentiate(x: Pointer, powers: Pointer, tops: Pointer, logs: Pointer, fir
 
     If `powers` is present, it gets the terms of the sum, and `logs` gets the sum's reciprocal instead.
     """
+    ahead = s.block * (s.classes if s.by_lane is None else lanes(x))
     for line in range(first, stop):
         (start, position, positions), top = _locate(line, x, s), splat(x, -np.inf)
         for c in range(0, s.classes, s.step):
@@ -126,9 +129,12 @@ def _exponentiate(x: Pointer, powers: Pointer, tops: Pointer, logs: Pointer, fir
         for c in range(0, s.classes, s.step):
             keep_rolled()
             at, count = start + c * s.inner, _filled(c, positions, s)
+            # The next block arrives while this one waits on arithmetic.
+            prefetch_each(x + at, (ahead,))
             power = exp(where(in_range(x, count), load(x + at, count) - top, 0))
             sums += widen(where(in_range(x, count), power, 0))
             if address_of(powers):
+                prefetch_each(powers + at, (ahead,))
                 store(powers + at, power, count)
         _put(logs + position, _line_total(sums, x, s), positions, s)
     end = _locate(stop, x, s)[1]
@@ -164,6 +170,10 @@ def differentiate_lines(part: int, parts: int, g: Pointer, y: Pointer, dx: Point
         for c in range(0, s.classes, s.step):
             keep_rolled()
             at, count = start + c * s.inner, _filled(c, positions, s)
+            if s.by_lane is None:
+                prefetch_ahead(g + at)
+                prefetch_ahead(y + at)
+                prefetch_ahead(dx + at)
             sums += widen(load(g + at, count) if logarithm else load(g + at, count) * load(y + at, count))
         whole = _line_total(sums, y, s)
         for c in range(0, s.classes, s.step):

@@ -6,6 +6,7 @@ Each is within a few units in the last place over the whole range, subnormal res
 import functools
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 
 import numpy as np
 from llvmlite import ir
@@ -14,11 +15,16 @@ from autodiff.kernels.cpu.lanes import BIT, HAS_MASK_REGISTERS, INT32, Lanes, ca
 from autodiff.kernels.cpu.vectors import Vector, fold, lanewise
 
 ATOMS: dict[str, Callable] = {}
+# These work in float64 inside, which leaves no digits to spare for a float64 result.
+SINGLE_PRECISION_ONLY = {"pow"}
 # ln 2 in two parts; the first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = -2.1219444005469058277e-4
 _LN2_HIGH_64 = 2977044472 / 2**32
 _LN2_LOW_64 = -4.2009150726810847292e-11
+_HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755")
+# Up to this angle, the count of quarter turns times 30 bits of π / 2 is exact in float64.
+_LARGEST_REDUCED_ANGLE = 1e6
 
 
 def _atom(function: Callable) -> Callable:
@@ -36,6 +42,9 @@ def _ln2(x: Vector) -> tuple[float, float]:
 
 def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     """Horner's rule; the constant term comes first."""
+    if len(coefficients) > 9:
+        # Odd and even terms apart: two chains of half the length, which the processor runs side by side.
+        return _polynomial(x * x, coefficients[1::2]) * x + _polynomial(x * x, coefficients[::2])
     return functools.reduce(lambda value, c: value * x + c, reversed(coefficients[:-1]), x.like(coefficients[-1]))
 
 
@@ -82,6 +91,11 @@ def ceil(x: Vector) -> Vector:
 
 
 @_atom
+def round(x: Vector) -> Vector:
+    return x.call("rint")
+
+
+@_atom
 def sign(x: Vector) -> Vector:
     return where(x > 0, 1, where(x < 0, -1, abs(x)))
 
@@ -117,8 +131,12 @@ def _power_of_two(n: Vector) -> Vector:
 @_atom
 def exp(x: Vector) -> Vector:
     limit = 1.25 * math.log(_format(x).max)
-    n, whole, r = _split_exponent(minimum(maximum(x, -limit), limit))
-    power = _polynomial(r, [1, 1, *_exp_series(x.bits)])
+    return _join_exponent(*_split_exponent(minimum(maximum(x, -limit), limit)))
+
+
+def _join_exponent(n: Vector, whole: Vector, x: Vector) -> Vector:
+    """2**n * exp(x), from the results of `_split_exponent`."""
+    power = _polynomial(x, [1, 1, *_exp_series(x.bits)])
     if HAS_MASK_REGISTERS and x.bits * x.count == 512:
         name, every_lane = f"llvm.x86.avx512.mask.scalef.p{'s' if x.bits == 32 else 'd'}.512", ir.IntType(x.count)(-1)
         current_rounding = INT32(4)
@@ -177,6 +195,46 @@ def log1p(x: Vector) -> Vector:
     return log(u) + where((u > 0) & (u < math.inf), (x - (u - 1)) / u, 0)
 
 
+@_atom
+def pow(x: Vector, y: Vector) -> Vector:
+    x, y = unify(x, y)
+    exponent = y.to(ir.DoubleType()) * log(abs(x).to(ir.DoubleType()))
+    size = where((abs(x) == 1) | (y == 0), 1, x.like(exp(exponent)))
+    signed = where(floor(y * 0.5) != y * 0.5, size.call("copysign", x), size)
+    return where(floor(y) == y, signed, where((x < 0) & (x > -math.inf), math.nan, size))
+
+
+def _half_pi_in_parts(count: int) -> list[float]:
+    """Floats that add up to π / 2. All but the last have 30 bits."""
+    leading = [Fraction(math.floor(_HALF_PI * 2 ** (30 * k)), 2 ** (30 * k)) for k in range(1, count)]
+    return [float(more - less) for less, more in zip([Fraction(0), *leading], [*leading, _HALF_PI], strict=True)]
+
+
+def _sinusoid(x: Vector, name: str, quarter_turns: int) -> Vector:
+    """sin(x + quarter_turns * π / 2). Huge angles go lane by lane to the C library's function of that `name`."""
+    r = x.to(ir.DoubleType())
+    shifted = r * (2 / math.pi) + 1.5 * 2.0**52
+    for part in _half_pi_in_parts(2 if x.bits == 32 else 4):
+        r = r - (shifted - 1.5 * 2.0**52) * part
+    r, quadrant = x.like(r), shifted.reinterpret().to(ir.IntType(x.bits)) + quarter_turns
+    sine, cosine = (
+        _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + odd) for k in range(5 if x.bits == 32 else 9)])
+        for odd in (1, 0)
+    )
+    value = where((quadrant & 1) == 0, r * sine, cosine)
+    return where((quadrant & 2) == 0, value, -value).unless(abs(x) > _LARGEST_REDUCED_ANGLE, lambda: x.call(name))
+
+
+@_atom
+def sin(x: Vector) -> Vector:
+    return _sinusoid(x, "sin", 0)
+
+
+@_atom
+def cos(x: Vector) -> Vector:
+    return _sinusoid(x, "cos", 1)
+
+
 @functools.cache
 def _scaled_erfc_series(degree: int) -> list[float]:
     """erfc(x) * exp(x²) * (x + 3) as a polynomial in (x - 3) / (x + 3), which maps x ≥ 0 onto [-1, 1)."""
@@ -192,12 +250,15 @@ def _scaled_erfc_series(degree: int) -> list[float]:
 
 @_atom
 def erfc(x: Vector) -> Vector:
-    a = minimum(abs(x), 30)
+    a = minimum(abs(x), 11 if x.bits == 32 else 28)
     inverse = 1 / (a + 3)
     series = _polynomial((a - 3) * inverse, _scaled_erfc_series(10 if x.bits == 32 else 24))
     # The upper half of a's bits squares exactly; exp would magnify the rounding of a * a.
     high = (a.reinterpret() & -(1 << (_format(x).nmant // 2 + 1))).reinterpret()
-    tail = series * inverse * exp((high - a) * (high + a)) * exp(-high * high)
+    excess = (high - a) * (high + a)
+    n, whole, _ = _split_exponent(excess - high * high)
+    ln2_high, ln2_low = _ln2(x)
+    tail = series * inverse * _join_exponent(n, whole, -high * high - n * ln2_high + (excess - n * ln2_low))
     return where(x < 0, 2 - tail, tail)
 
 

@@ -30,6 +30,7 @@ from autodiff.kernels.cpu.lanes import (
     read,
     write,
 )
+from autodiff.kernels.tuning import PREFETCHED_ELEMENTS
 
 # For annotations: `Lanes` while a lanewise function is being emitted, a SIMD register when a kernel runs.
 Vector: TypeAlias = Any
@@ -252,16 +253,30 @@ def store_each(typing: Any, pointer: Any, offsets: Any, vectors: Any, count: Any
     return types.void(pointer, offsets, vectors, types.int64), emit
 
 
+def _emit_prefetch(builder: Any, pointer: Any, offset: Any) -> None:
+    address = builder.bitcast(builder.gep(pointer, [offset]), cgutils.voidptr_t)
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(2), INT32(1))
+
+
 @intrinsic
 def prefetch_each(typing: Any, pointer: Any, offsets: Any) -> Any:
     """Start moving `pointer + offset` into the L2 cache, for a tuple of offsets. Any address is harmless."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         for offset in cgutils.unpack_tuple(builder, args[1]):
-            address = builder.bitcast(builder.gep(args[0], [offset]), cgutils.voidptr_t)
-            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(2), INT32(1))
+            _emit_prefetch(builder, args[0], offset)
 
     return types.void(pointer, offsets), emit
+
+
+@intrinsic
+def prefetch_ahead(typing: Any, pointer: Any) -> Any:
+    """Prefetch what a loop that streams forward through memory from `pointer` will soon read or write."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        _emit_prefetch(builder, args[0], INT64(PREFETCHED_ELEMENTS))
+
+    return types.void(pointer), emit
 
 
 @intrinsic
