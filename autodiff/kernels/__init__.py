@@ -19,7 +19,7 @@ from autodiff.kernels.general import (
     update,
     zeros,
 )
-from autodiff.kernels.lookups import add_at, added_at, take
+from autodiff.kernels.lookups import add_at, added_at, take, written_at
 from autodiff.kernels.reductions import add_rows, position_of_extreme, reduce_max, reduce_min, reduce_sum
 from autodiff.kernels.scans import best_positions, product, recurrence
 
@@ -27,7 +27,7 @@ _MODULES = {
     "pooling": ["max_pool", "max_pool_backward", "avg_pool", "avg_pool_backward"],
     "normalization": ["batch_norm", "batch_norm_backward", "batch_norm_eval", "group_norm", "group_norm_backward"],
     "resampling": ["resample", "blend", "blend_backward", "read_between", "read_between_backward", "shuffle"],
-    "indexing": ["locate"],
+    "indexing": ["locate", "written_at_backward"],
     "joining": ["join", "pad", "flip"],
     "layer_norm": ["layer_norm", "layer_norm_backward"],
     "dropout": ["dropout"],

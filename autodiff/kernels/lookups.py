@@ -96,3 +96,10 @@ def added_at(base: Any, values: Any, index: Any, shape: tuple[int, ...], how: Lo
     total = zeros(shape, values.dtype) if base is None else copy(base)
     np.add.at(total, _checked_key(shape, index, how), values)
     return total
+
+
+def written_at(base: Any, values: Any, index: Any, how: Lookup) -> np.ndarray:
+    """A copy of the float array `base` in which single `values` replace what `take` would read; the last one holds."""
+    result, misses = native("indexing").written_at(base, values, index, how=how)
+    _report(misses, index, base.shape[how.dim], how)
+    return result

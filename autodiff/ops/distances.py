@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
-from autodiff import dtypes
+from autodiff import dtypes, kernels
 from autodiff.core.elementwise import check_broadcast, elementwise, promoted
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor
 from autodiff.kernels import evaluate, tuning
 from autodiff.kernels.formula import Formula
+from autodiff.kernels.general import FLOATS
 from autodiff.ops.arithmetic import sqrt
 from autodiff.ops.declare import function
 from autodiff.ops.joining import cat
@@ -21,6 +22,8 @@ __all__ = ["cdist"]
 
 # |a|² + |b|² - 2ab, or -1 where more than three digits cancel or a term is not finite.
 _EXPANDED = Formula(lambda aa, bb, ab: where(aa + bb - 2 * ab > (aa + bb) / 1024, aa + bb - 2 * ab, -1), 3)
+_ROOT = Formula(lambda x: sqrt(x), 1)
+_PER_LENGTH = Formula(lambda g, length: where(length == 0, 0, g / length), 2)
 
 
 def _pull_rows(g: Tensor, rows: Tensor, others: Tensor) -> Tensor:
@@ -32,6 +35,9 @@ def _pull_rows(g: Tensor, rows: Tensor, others: Tensor) -> Tensor:
 )
 def _squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """By a matrix product, but from the differences for pairs so close that the product would lose digits."""
+    if a.size * b.size < tuning.NATIVE_ELEMENTS * a.shape[-1]:
+        differences = a[..., None, :] - b[..., None, :, :]
+        return np.vecdot(differences, differences)
     centre = a[..., :1, :] if a.size else 0
     x, y = a - centre, b - centre
     result = evaluate(_EXPANDED, (x * x).sum(-1)[..., None], (y * y).sum(-1)[..., None, :], _matmul(x, swap_last(y)))
@@ -46,6 +52,26 @@ def _squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 @elementwise(x=lambda g, out: where(out == 0, 0, g / (2 * out)))
 def _root_flat_at_zero(x: Tensor) -> Tensor:
     return sqrt(x)
+
+
+def _euclidean_composite(a: Tensor, b: Tensor) -> Tensor:
+    return _root_flat_at_zero(_squared_distances(a.to(dtypes.float64), b.to(dtypes.float64))).to(a.dtype)
+
+
+def _pull_euclidean(g: tuple, a: np.ndarray, b: np.ndarray, residuals: tuple, needs: tuple) -> list:
+    slopes, a, b = (kernels.copy(x, dtypes.float64) for x in (g[0], a, b))
+    weights = evaluate(_PER_LENGTH, slopes, residuals[0])
+    return [
+        kernels.reduce_sum(w, (w.ndim - 1,)) * rows - _matmul(w, others) if needed else None
+        for needed, w, rows, others in ((needs[0], weights, a, b), (needs[1], swap_last(weights), b, a))
+    ]
+
+
+@primitive(composite=lambda a, b: (_euclidean_composite(a, b),), first_order=_pull_euclidean, outputs=1)
+def _euclidean(a: np.ndarray, b: np.ndarray) -> tuple:
+    """The distances, and as a residual the same in float64."""
+    lengths = evaluate(_ROOT, _squared_distances(kernels.copy(a, dtypes.float64), kernels.copy(b, dtypes.float64)))
+    return kernels.copy(lengths, a.dtype), lengths
 
 
 def _power(x: Tensor, exponent: float) -> Tensor:
@@ -78,8 +104,8 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = Non
         raise ValueError(f"cdist: expected shapes (..., m, d) and (..., n, d), got {a.shape} and {b.shape}")
     if not p >= 0 or a.dtype.kind == "c":
         raise ValueError(f"cdist: expected real tensors and p of 0 or more, got {a.dtype} and p = {p}")
-    stack = check_broadcast("cdist", a.shape[:-2], b.shape[:-2])
+    stack = a.shape[:-2] if b.ndim == 2 else check_broadcast("cdist", a.shape[:-2], b.shape[:-2])
     if p == 2:
-        return _root_flat_at_zero(_squared_distances(a.to(dtypes.float64), b.to(dtypes.float64))).to(a.dtype)
+        return _euclidean(a, b)[0] if a.dtype in FLOATS else _euclidean_composite(a, b)
     step = 1 + tuning.DIFFERENCE_ELEMENTS // (math.prod(stack + b.shape[-2:]) or 1)
     return cat([_norms(rows.unsqueeze(-2) - b.unsqueeze(-3), p) for rows in a.split(step, -2)], -2)

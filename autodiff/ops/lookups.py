@@ -1,4 +1,4 @@
-"""Reading and adding by an index along one axis: two ops, each the other's transpose."""
+"""Reading, adding and writing by an index along one axis, and reading by a mask."""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from autodiff.core.tape import Masked, Scattered
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels import tuning
 from autodiff.kernels.lookups import Lookup
+from autodiff.ops.selection import where
 from autodiff.ops.views import _expand, _reshape, batch_all
 
 __all__: list[str] = []
@@ -76,6 +77,25 @@ def _batch_add_along(batched: Sequence[bool], *inputs: Any, shape: tuple[int, ..
 def add_along(base: Any, values: np.ndarray, index: np.ndarray, *, shape: tuple[int, ...], how: Lookup) -> np.ndarray:
     """`base` (None: zeros) of `shape`, with each of `values` added where `gather_along` would read it."""
     return kernels.added_at(base, values, index, shape, how)
+
+
+def _pull_written(g: Tensor, index: Tensor, how: Lookup) -> tuple:
+    """Of the values that name one place, only the last gets its gradient."""
+    turns = _expand(wrap(np.indices(index.shape, np.float64, sparse=True)[how.dim]), shape=index.shape)
+    last = gather_along(write_along(wrap(np.zeros(g.shape)), turns, index, how=how), index, how=how) == turns
+    cleared = write_along(g, _expand(wrap(g.dtype.type(0)), shape=index.shape), index, how=how)
+    return cleared, where(last, gather_along(g, index, how=how), 0), None
+
+
+@primitive(
+    joint=_pull_written,
+    first_order=lambda g, index, how: (*kernels.written_at_backward(g, index, how=how), None),
+    structure="linear",
+    batching=lambda batched, *inputs, how: write_along(*batch_all(batched, inputs), how=how._replace(dim=how.dim + 1)),
+)
+def write_along(base: np.ndarray, values: np.ndarray, index: np.ndarray, *, how: Lookup) -> np.ndarray:
+    """The floats `base`, with single `values` where `gather_along` would read them. Of repeats, the last holds."""
+    return kernels.written_at(base, values, index, how)
 
 
 def _as_slices(shape: tuple[int, ...], mask_shape: tuple[int, ...], dim: int) -> tuple[int, ...]:

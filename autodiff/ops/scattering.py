@@ -10,6 +10,8 @@ from autodiff import dtypes, kernels
 from autodiff.core.elementwise import check_broadcast
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.kernels import tuning
+from autodiff.kernels.general import FLOATS
 from autodiff.kernels.lookups import Lookup
 from autodiff.ops.declare import axis, in_place, method, op
 from autodiff.ops.gathering import (
@@ -23,7 +25,7 @@ from autodiff.ops.gathering import (
 )
 from autodiff.ops.indexing import gather_rows, scatter_sum
 from autodiff.ops.joining import cat
-from autodiff.ops.lookups import add_along
+from autodiff.ops.lookups import add_along, write_along
 from autodiff.ops.selection import where
 from autodiff.ops.views import basic_index, batch_all
 from autodiff.ops.writes import fitted, write
@@ -180,6 +182,19 @@ def scatter_(
     return tensor.copy_(tensor.clone().scatter_(dim, index, src))
 
 
+@op
+def scatter(
+    input: Tensor, dim: int, index: Any, src: Any = None, *, value: Any = None, reduce: str | None = None
+) -> Tensor:
+    """A copy after `scatter_`, the reverse of `gather`: out[index[i, j], j] = src[i, j] for dim 0."""
+    index = as_index(index, "scatter")
+    plain = isinstance(src, Tensor) and src.shape == index.shape and value is None and reduce is None
+    native = input.dtype in FLOATS and input.numel() >= tuning.NATIVE_LOOKUP_ELEMENTS
+    if plain and native and (how := element_lookup(input, dim, index, "scatter")):
+        return write_along(input, _source(src, input, "scatter"), index, how=how)
+    return scatter_(input.clone(), dim, index, src, value=value, reduce=reduce)
+
+
 def _slices(x: Tensor, dim: int, index: Any, source: Any, name: str) -> tuple[Tensor, Tensor, Tensor]:
     """x and `source` with `dim` first, and the checked index."""
     (slices, index), source = slice_indices(x, dim, index, name), _source(source, x, name)
@@ -258,7 +273,6 @@ def masked_scatter(input: Tensor, mask: Any, source: Any) -> Tensor:
     return masked_scatter_(input.expand(shape).clone(), mask, source)
 
 
-scatter = _on_a_copy(scatter_)
 index_copy = _on_a_copy(index_copy_)
 index_fill = _on_a_copy(index_fill_)
 index_put = _on_a_copy(index_put_)

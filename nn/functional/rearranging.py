@@ -1,5 +1,6 @@
 """Moving values between pixels and channels: patches and shuffles."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,12 +8,15 @@ import numpy as np
 
 from autodiff import Tensor, kernels
 from autodiff.core.primitive import primitive
-from autodiff.core.tensor import as_operand
+from autodiff.core.tensor import as_operand, wrap
 from autodiff.kernels.general import FLOATS
+from autodiff.kernels.lookups import Lookup
 from autodiff.kernels.stencils import Patches, Shuffle
+from autodiff.ops.lookups import gather_along
+from autodiff.ops.padding import pad
 from autodiff.ops.views import _reshape
 from nn.functional.resizing import resample
-from nn.functional.spatial import Size, batch_as_samples, check_float, per_axis
+from nn.functional.spatial import Size, batch_as_samples, check_float, hashable, per_axis
 
 __all__ = ["channel_shuffle", "fold", "pixel_shuffle", "pixel_unshuffle", "unfold"]
 
@@ -27,6 +31,15 @@ def patches(name: str, size: Any, kernel_size: Size, dilation: Size, padding: Si
     return down, across
 
 
+@functools.lru_cache(maxsize=16)
+def _window_places(size: tuple[int, ...], *settings: Any) -> tuple[np.ndarray, tuple[int, ...]]:
+    """The (taps, windows) flat positions that `unfold` reads in a padded image, and the widths of that padding."""
+    down, across = patches("unfold", size, *settings)
+    rows, columns = (axis.places().T + axis.padding for axis in (down, across))
+    places = rows[:, None, :, None] * (across.size + 2 * across.padding) + columns[:, None]
+    return places.reshape(down.kernel * across.kernel, -1).copy(), (across.padding,) * 2 + (down.padding,) * 2
+
+
 def unfold(input: Tensor, kernel_size: Size, dilation: Size = 1, padding: Size = 0, stride: Size = 1) -> Tensor:
     """The sliding windows of (N, C, H, W), or of (C, H, W), as the columns of (N, C * kH * kW, windows)."""
     x = as_operand(input)
@@ -35,11 +48,10 @@ def unfold(input: Tensor, kernel_size: Size, dilation: Size = 1, padding: Size =
     if x.ndim != 4:
         raise ValueError(f"unfold: expected an input of shape (N, C, H, W) or (C, H, W), got {x.shape}")
     check_float(x, "unfold")
-    down, across = stencils = patches("unfold", x.shape[2:], kernel_size, dilation, padding, stride)
-    tiles = resample(x, stencils=stencils, transposed=False)
-    tiles = _reshape(tiles, shape=(*x.shape[:2], down.windows, down.kernel, across.windows, across.kernel))
-    rows = x.shape[1] * down.kernel * across.kernel
-    return tiles.permute(0, 1, 3, 5, 2, 4).reshape(len(x), rows, down.windows * across.windows).contiguous()
+    places, widths = _window_places(x.shape[2:], *map(hashable, (kernel_size, dilation, padding, stride)))
+    images, channels, height, width = (x := pad(x, widths) if any(widths) else x).shape
+    taps = gather_along(_reshape(x, shape=(images, channels, height * width)), wrap(places), how=Lookup("unfold", 2))
+    return taps.reshape(images, channels * len(places), places.shape[1])
 
 
 def fold(

@@ -97,3 +97,15 @@ def test_large_gathers_and_their_bad_indices(dim, rng):
         for read in (lambda: x.gather(dim, index), lambda: x.view(-1)[index]):
             with pytest.raises(IndexError, match=f"{bad} is out of range"):
                 read()
+
+
+def test_a_few_entries_of_a_large_tensor_add_up_their_gradients(rng, torch):
+    values, index = rng.standard_normal((300, 200)), np.array([3, 150, 3])
+
+    def gradient(lib):
+        x, i = lib.tensor(values, requires_grad=True), lib.tensor(index)
+        parts = x[i - 200], x[:, i], x.T[i], x[5:, ::2][:, i // 2], x.gather(1, i.expand(300, 3))
+        sum(part.square().sum() for part in parts).backward()
+        return x.grad.numpy()
+
+    np.testing.assert_allclose(gradient(ad), gradient(torch))

@@ -45,3 +45,16 @@ def test_an_index_out_of_range_raises(draw, rng, bad, negative):
             kernels.take(x, index, how)
         with pytest.raises(IndexError, match=f"op: {bad} is out of range"):
             kernels.added_at(x, np.ones(np.shape(positions), x.dtype), index, shape, how)
+
+
+def test_the_last_write_holds_and_gets_the_gradient(draw, rng):
+    for shape, how, index, positions in lookups(rng):
+        if not how.slices:
+            x, values = draw(*shape), draw(*index.shape)
+            last = {place: turn for turn, place in enumerate(positions.flat)}
+            places, turns = list(last), list(last.values())
+            written, cleared, claimed = x.flatten(), x.flatten(), np.zeros(values.size)
+            written[places], cleared[places], claimed[turns] = values.ravel()[turns], 0, x.ravel()[places]
+            found = kernels.written_at(x, values, index, how), *kernels.written_at_backward(x, index, how=how)
+            for got, want in zip(found, (written, cleared, claimed), strict=True):
+                np.testing.assert_array_equal(got.ravel(), want)

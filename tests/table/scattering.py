@@ -33,7 +33,20 @@ def in_place(lib, x, index, src):
     return y.index_fill_(1, index[0, :1] * 0, 2), (x * 1).index_copy_(1, index[1], src)
 
 
+def last_written(x, index, src):
+    wide = np.tile(x, (1, 22))
+    np.put_along_axis(wide, index, src, 1)
+    return wide[:, :4]
+
+
 CASES = [
+    Case(
+        "scatter-repeats-in-a-wide-tensor",
+        lambda lib, x, i, src: x.repeat(1, 22).scatter(1, i, src)[:, :4],
+        [(2, 3), integers(3, 2, 4), (2, 4)],
+        last_written,
+        torch=False,
+    ),
     Case("gather", lambda lib, x, i: (x.gather(0, i), x.gather(-1, i[:2])), [(2, 3), integers(2, 4, 2)], empty=True),
     Case(
         "gather-scalar", lambda lib, x, i: (x.gather(0, i), x.index_select(0, i), x.scatter(0, i, 2)), [(), integers(1)]
