@@ -59,6 +59,8 @@ PACKING_ROWS = 48
 # With at most this many rows or columns, and at least this depth, dot products read both operands where they lie.
 DOT_LINES = 6
 DOT_DEPTH = 64
+# Where the right operand is not transposed, so few rows read this many of its rows at a time, from end to end.
+STREAMED_DEPTH = 16
 
 # A thread with so few samples, and more recurrent weights than this for each, waits on memory: threads then share out
 # the hidden units instead, so that each reads only part of the weights.
@@ -99,6 +101,10 @@ WIDENING_COST = 4
 WINOGRAD_CHANNELS = 16
 WINOGRAD_POSITIONS = 48
 WINOGRAD_FILL = 6
+# It runs each group, and each phase of a dilation, as a layer of its own, up to this many.
+WINOGRAD_SUBLAYERS = 64
+# A phase spreads the weight again and has a gradient of its own, so it needs this many more positions per channel.
+WINOGRAD_PHASE_POSITIONS = 4
 # Its blocks, as (channels, columns, tiles): where a thread spreads each slab once, and where once per block of tiles.
 WINOGRAD_HELD_BLOCK = (128, 128, 48)
 WINOGRAD_PASSING_BLOCK = (64, 64, 128)

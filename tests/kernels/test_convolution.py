@@ -86,6 +86,20 @@ def test_winograd_with_any_padding_and_channels(check, draw, rng, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [np.dtype(np.float32)])
+def test_winograd_with_groups_and_dilation(check, draw, rng, monkeypatch):
+    monkeypatch.setattr(tuning, "WINOGRAD_PHASE_POSITIONS", 0)
+    monkeypatch.setattr(tuning, "WINOGRAD_POSITIONS", 0)
+    monkeypatch.setattr(tuning, "WINOGRAD_FILL", 0)
+    monkeypatch.delattr(direct_convolution, "_launch")
+    for _ in range(25):
+        size, dilation = (tuple(rng.integers(*ends, 2).tolist()) for ends in ((9, 20), (1, 4)))
+        padding, groups = tuple(map(tuple, rng.integers(0, 5, (2, 2)).tolist())), int(rng.integers(1, 4))
+        geometry = Convolution(size, (3, 3), (1, 1), padding, dilation, groups, True)
+        channels = (groups * rng.choice([16, 19, 70], 2)).tolist()
+        check(geometry, *operands(draw, geometry, int(rng.integers(1, 4)), *channels))
+
+
+@pytest.mark.parametrize("dtype", [np.dtype(np.float32)])
 def test_any_kernel_as_a_stack_of_3_by_3_pieces(check, draw, rng, monkeypatch):
     def allowed(source, target, geometry, transposed):
         return source.ndim > 3 and not (transposed and max(geometry.stride) > 1)

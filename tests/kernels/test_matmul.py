@@ -32,6 +32,11 @@ def test_few_rows_or_columns_against_a_transposed_matrix(draw, close, m, n):
     close(kernels.linear(x[0, ::-1], weight, bias), reference.linear(*wide(x[0, ::-1], weight, bias)))
 
 
+def test_few_rows_against_a_wide_matrix(draw, close):
+    a, b = draw(3, 1000, order=(0, 1)), draw(1000, 1301, order=(0, 1))
+    close(kernels.matmul(a, b), reference.matmul(*wide(a, b)))
+
+
 def test_reversed_sliced_and_broadcast_operands(draw, close):
     a, b = draw(40, 60)[::-2, ::3], np.broadcast_to(draw(20, 1), (20, 37))
     close(kernels.matmul(a, b), reference.matmul(*wide(a, b)))

@@ -162,6 +162,8 @@ def add_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None
     pack_b = (b.strides[-1] != 1 and n > 1) or (rows >= tuning.PACKING_ROWS and b.strides[-2] > 2 * width)
     pack_a = abs(a.strides[-1]) > 2 * width and column_block > 2 * width
     size = depth_block * column_block + pack_a * ROW_BLOCK * (depth_block + lanes_of(dtype))
+    if m <= tuning.DOT_LINES and not pack_a and not pack_b and n > tuning.COLUMN_BLOCK:
+        depth_block, column_block, size = tuning.STREAMED_DEPTH, panels * width, 0
     blocking: tuple = (pieces // across, across, depth_block, column_block, pack_a, pack_b, size, add)
     strides = (a.strides[-2], a.strides[-1], b.strides[-2], b.strides[-1], c.strides[-2])
     product = Product(matrices, m, n, k, *strides, *blocking)

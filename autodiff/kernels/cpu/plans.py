@@ -64,6 +64,13 @@ class Buffer:
         strides = buffers.dense_strides(shape) if strides is None else tuple(strides)
         return replace(self, offset=self.offset + start * self.dtype.itemsize, shape=tuple(shape), strides=strides)
 
+    def box(self, ranges: Sequence[range]) -> "Buffer":
+        """The given positions along the last axes."""
+        ranges = [*map(range, self.shape[: self.ndim - len(ranges)]), *ranges]
+        axes = list(zip(ranges, self.strides, strict=True))
+        start = sum(along.start * stride for along, stride in axes)
+        return self.view(list(map(len, ranges)), [along.step * stride for along, stride in axes], start)
+
     def permute(self, *axes: int) -> "Buffer":
         return self.view([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
 

@@ -12,6 +12,7 @@ from autodiff.kernels.cpu.compiler import helper
 from autodiff.kernels.cpu.matmul import add_product
 from autodiff.kernels.cpu.plans import Buffer, Plan
 from autodiff.kernels.cpu.pointers import Pointer, call
+from autodiff.kernels.cpu.warming import warm
 
 
 class Slabs(NamedTuple):
@@ -35,6 +36,9 @@ def pack(copy: int, weight: Pointer, slab: Pointer, c: int, j: int, s: Slabs) ->
     elif s.taps == 1:
         call(copy, weight + (c * s.columns + j), s.columns, 1, slab, pitch, channels, n)
     else:
+        # One short row at a time would leave the memory idle.
+        for i in range(channels):
+            warm(weight + ((c + i) * s.columns + j) * s.taps, 0, n * s.taps)
         for i in range(channels):
             filters = weight + ((c + i) * s.columns + j) * s.taps
             call(copy, filters, 1, s.taps, slab + i * s.taps * pitch, pitch, s.taps, n)

@@ -6,7 +6,7 @@ the source, and the copies together are the channels of a plain 3×3 layer. The 
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from autodiff.kernels import buffers, tuning
@@ -45,17 +45,9 @@ def _pieces(geometry: Convolution, transposed: bool) -> list[tuple[_Piece, ...]]
     return list(itertools.product(*rows))
 
 
-def _box(whole: Buffer, ranges: Sequence[range]) -> Buffer:
-    """The given positions along the last axes."""
-    kept = whole.ndim - len(ranges)
-    steps = [(at.start * stride, at.step * stride) for at, stride in zip(ranges, whole.strides[kept:], strict=True)]
-    starts, strides = zip(*steps, strict=True)
-    return whole.view((*whole.shape[:kept], *map(len, ranges)), (*whole.strides[:kept], *strides), sum(starts))
-
-
 def _layer(stack: Buffer, number: int, channels: int) -> Buffer:
     """The channels, along axis 1, that belong to one piece."""
-    return stack.view((stack.shape[0], channels, *stack.shape[2:]), stack.strides, number * channels * stack.strides[1])
+    return stack.box([range(number * channels, (number + 1) * channels), *map(range, stack.shape[2:])])
 
 
 def _as_images(batch: Buffer) -> Buffer:
@@ -76,10 +68,10 @@ def _stacked(plan: Plan, source: Buffer, target: Buffer, pieces: list[tuple[_Pie
             edges = 0, source.shape[2 + axis]
             first, stop = (min(max(-((shift - edge) // step), 0), size[axis]) for edge in edges)
             for margin in range(first), range(stop, size[axis]):
-                add_zeros(plan, _box(layer, [margin, *map(range, size[axis + 1 :])]))
+                add_zeros(plan, layer.box([margin, *map(range, size[axis + 1 :])]))
             inside.append(range(first, stop))
             read.append(range(first * step + shift, stop * step + shift, step))
-        add_copy(plan, _box(layer, inside), _box(source, read))
+        add_copy(plan, layer.box(inside), source.box(read))
     return _as_images(stack)
 
 
@@ -92,8 +84,8 @@ def _matches(weight: Buffer, filters: Buffer, pieces: list[tuple[_Piece, ...]]) 
     """Each piece in the weight, and its place in the filters of the 3×3 layer."""
     for number, piece in enumerate(pieces):
         taps = [along.taps for along in piece]
-        place = _box(_layer(filters, number, weight.shape[1]), [range(len(along)) for along in taps[-2:]])
-        own = _box(weight, taps)
+        place = _layer(filters, number, weight.shape[1]).box([range(len(along)) for along in taps[-2:]])
+        own = weight.box(taps)
         yield own.view(place.shape, (*own.strides[:2], *own.strides[-2:])), place
 
 

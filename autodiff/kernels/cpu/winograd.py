@@ -4,11 +4,17 @@ Images are cut into tiles of 4×4 outputs. A block of tiles and a slab of the we
 multiplied plane by plane, and gathered again, all in one thread's cache.
 """
 
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from autodiff.kernels import tuning
+from autodiff.kernels.cpu import sublayers
 from autodiff.kernels.cpu.compiler import helper, kernel, share
 from autodiff.kernels.cpu.copying import channels_adjacent, copy_routine
 from autodiff.kernels.cpu.plans import Buffer, Plan
@@ -180,12 +186,16 @@ def tiling(images: Buffer) -> tuple[int, int, int]:
 
 def suits(source: Buffer, target: Buffer, geometry: Convolution) -> bool:
     """Whether this method is allowed, and faster than the direct one."""
-    form = geometry.kernel, geometry.stride, geometry.dilation, geometry.groups, source.dtype
-    if not geometry.winograd or form != ((3, 3), (1, 1), (1, 1), 1, np.float32):
+    if not geometry.winograd or (geometry.kernel, geometry.stride, source.dtype) != ((3, 3), (1, 1), np.float32):
         return False
-    positions = target.size // target.shape[1]
-    enough = positions >= tuning.WINOGRAD_POSITIONS and positions >= tuning.WINOGRAD_FILL * tiling(target)[0]
-    return enough and min(source.shape[1], target.shape[1]) >= tuning.WINOGRAD_CHANNELS
+    # The last phase is the smallest.
+    last = tuple(gap - 1 for gap in geometry.dilation)
+    source, target = (sublayers.view(images, geometry, 0, last) for images in (source, target))
+    if not source.size or not target.size or geometry.groups * math.prod(geometry.dilation) > tuning.WINOGRAD_SUBLAYERS:
+        return False
+    positions, channels = target.size // target.shape[1], min(source.shape[1], target.shape[1])
+    fewest = tuning.WINOGRAD_POSITIONS + any(last) * tuning.WINOGRAD_PHASE_POSITIONS * channels
+    return channels >= tuning.WINOGRAD_CHANNELS and positions >= max(fewest, tuning.WINOGRAD_FILL * tiling(target)[0])
 
 
 def _block(size: int, most: int, unit: int) -> int:
@@ -235,7 +245,7 @@ def _images(batch: Buffer, corner: np.ndarray, tiles: int, whole: bool) -> Image
     return Images(image_step, row_step, column_step, height, width, top, left, extent(batch) // tiles if whole else 0)
 
 
-def _arrange(plan: Plan, source: Buffer, target: Buffer, corner: list[int], transposed: bool, learning: bool) -> tuple:
+def _arrange(plan: Plan, source: Buffer, target: Buffer, corner: tuple, transposed: bool, learning: bool) -> tuple:
     """The number of parts, and the last five arguments of either kernel."""
     parts, s, most_tiles = _divide(plan, source, target, transposed, learning)
     (total, down, across), size = tiling(target), target.shape[2:]
@@ -267,6 +277,12 @@ def _arrange(plan: Plan, source: Buffer, target: Buffer, corner: list[int], tran
     return parts, scratch, tuple(map(plan.table, tables)), images, t, s
 
 
+def _arranger(plan: Plan, transposed: bool, learning: bool) -> Callable[[sublayers.Sublayer], tuple]:
+    """`_arrange` for sublayers. Those that differ only in where they start share their tables and scratch space."""
+    arrange = functools.cache(functools.partial(_arrange, plan, transposed=transposed, learning=learning))
+    return lambda layer: arrange(replace(layer.source, offset=0), replace(layer.target, offset=0), layer.corner)
+
+
 def _routines(dtype: np.dtype) -> tuple[int, int]:
     return product_routine(dtype, tables=True), copy_routine(dtype)
 
@@ -281,17 +297,27 @@ def add_convolution(
     transposed: bool,
 ) -> None:
     """Add to a plan a convolution, or its transpose, into a channels-last `target`. Weight and bias are dense."""
-    source, corner = channels_adjacent(plan, source), [pad - 2 if transposed else -pad for pad, _ in geometry.padding]
-    parts, *layout = _arrange(plan, source, target, corner, transposed, learning=False)
-    zeros = plan.table([0] * max(weight.shape[:2]), source.dtype)
-    operands = source, weight, bias or zeros, target, zeros
-    plan.launch(convolve_tiles, parts, _routines(source.dtype), operands, *layout)
+    source, arrange = channels_adjacent(plan, source), _arranger(plan, transposed, learning=False)
+    zeros = plan.table([0] * max(source.shape[1], target.shape[1]), source.dtype)
+    for group in range(geometry.groups):
+        own_weight = weight.view((), start=group * weight.size // geometry.groups)
+        own_bias = bias.view((), start=group * bias.size // geometry.groups) if bias else zeros
+        for layer in sublayers.phases(source, target, geometry, transposed, group):
+            parts, *layout = arrange(layer)
+            operands = layer.source, own_weight, own_bias, layer.target, zeros
+            plan.launch(convolve_tiles, parts, _routines(source.dtype), operands, *layout)
 
 
 def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: Convolution) -> None:
     """Add to a plan the gradient of a convolution's weight, into `dw` in C order."""
-    x, g, corner = channels_adjacent(plan, x), channels_adjacent(plan, g), [-pad for pad, _ in geometry.padding]
-    parts, *layout = _arrange(plan, x, g, corner, transposed=False, learning=True)
+    x, g = channels_adjacent(plan, x), channels_adjacent(plan, g)
+    arrange, size = _arranger(plan, transposed=False, learning=True), dw.size // geometry.groups
     zeros = plan.table([0] * max(dw.shape[:2]), dw.dtype)
-    with summed(plan, dw, layout[-1].portions) as gradients:
-        plan.launch(correlate_tiles, parts, _routines(dw.dtype), (x, g, gradients, zeros), *layout)
+    for group in range(geometry.groups):
+        layers = sublayers.phases(x, g, geometry, False, group)
+        *firsts, portions = itertools.accumulate((arrange(layer)[-1].portions for layer in layers), initial=0)
+        with summed(plan, dw.view((size,), start=group * size), portions) as gradients:
+            for layer, first in zip(layers, firsts, strict=True):
+                parts, *layout = arrange(layer)
+                operands = layer.source, layer.target, gradients.view((size,), start=first * size), zeros
+                plan.launch(correlate_tiles, parts, _routines(dw.dtype), operands, *layout)
