@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from autodiff.core.modes import mode
 from nn.layers.activation import ReLU, ReLU6
 from nn.layers.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from nn.layers.pooling import MaxPool1d, MaxPool2d, MaxPool3d
@@ -31,10 +32,12 @@ SHORTCUTS: dict[type, dict[type, Callable]] = {
 
 
 def _is_unobserved(module: Module) -> bool:
+    if mode.observers and any(observer.separates_layers for observer in mode.observers):
+        return False
     return module._hooks is None and "forward" not in vars(module)
 
 
 def shortcut(first: Module, second: Module) -> Callable | None:
-    """A function of (first, second, input) for `second(first(input))`, if there is one that no hook would notice."""
+    """A function of (first, second, input) for `second(first(input))`, if there is one that no hook or display notices."""
     found = SHORTCUTS[type(first)].get(type(second))
     return found if found and _is_unobserved(first) and _is_unobserved(second) else None

@@ -2,6 +2,8 @@
 
 import dataclasses
 import linecache
+import os
+import sys
 from typing import Any, NamedTuple
 
 from autodiff.core.tape import Node
@@ -31,10 +33,23 @@ class Origin(NamedTuple):
         """The dotted name of the innermost module, if any."""
         return self.calls[-1].name if self.calls else ""
 
+    @property
+    def cell(self) -> str:
+        """In IPython, the name of the cell, such as "In[3]", for which `file` is a stand-in."""
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        found = shell and shell.compile.format_code_name(self.file)
+        return found[1] if found else ""
+
+    @property
+    def short_place(self) -> str:
+        """The cell or the file's own name, and the line."""
+        return f"{self.cell or os.path.basename(self.file)}:{self.line}"
+
     def __str__(self) -> str:
         module = f", in module {self.module} ({self.calls[-1].kind})" if self.calls else ""
         source = linecache.getline(self.file, self.line).strip()
-        return f'  File "{self.file}", line {self.line}{module}\n    {source}'.rstrip()
+        home = f"Cell {self.cell}" if self.cell else f'File "{self.file}"'
+        return f"  {home}, line {self.line}{module}\n    {source}".rstrip()
 
 
 @dataclasses.dataclass

@@ -53,6 +53,9 @@ class Observer:
     The work inside an op or a node's rule counts as that op's, and is not observed apart.
     """
 
+    # Whether layers that would share one op run one by one, so that each op has its module.
+    separates_layers = True
+
     def __init__(self) -> None:
         # The module calls around the latest op. Holding their frames tells one call from the next.
         self._calls: list[tuple[FrameType, Call]] = []

@@ -54,6 +54,8 @@ class profile(Observer, Tabular):
     A kernel's first call includes compiling or loading it, so run the code once before.
     """
 
+    separates_layers = False
+
     def __init__(self) -> None:
         super().__init__()
         self._costs: dict[str, dict[str, _Cost]] = {"op": defaultdict(_Cost), "module": defaultdict(_Cost)}

@@ -1,7 +1,6 @@
 """The tape as a table, and a backward pass that goes one node at a time."""
 
 import copy
-import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -121,7 +120,7 @@ class Tape(Tabular):
             shape = f"{node.shape} outputs" if type(node.shape) is int else node.shape
             gradient = self.gradients.get(node) if self._sweep else facts.gradient
             origin = facts.origin
-            place = (origin.module, f"{os.path.basename(origin.file)}:{origin.line}") if origin else ("", "")
+            place = (origin.module, origin.short_place) if origin else ("", "")
             marker = "→" if node is self.next_node else ""
             rows.append([marker, row, facts.label, node.name(), inputs, shape, facts.value, gradient, *place])
         return Table(["", "#", "label", "op", "inputs", "shape", "value", "gradient", "module", "line"], rows)

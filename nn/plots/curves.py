@@ -22,6 +22,8 @@ def history(scores: Mapping[str, Sequence[float]], batches: Mapping[int, float] 
         data["batch loss"] = list(batches.values())
         panels["batch loss", "step"] = {"batch loss": (list(batches), data["batch loss"])}
     for name in filter(data.__contains__, scores):
+        if name == "lr" and len(set(data[name])) == 1:  # a constant rate is not worth a panel
+            continue
         curve = range(1, len(data[name]) + 1), data[name]
         panels.setdefault((name.removeprefix("val_"), "epoch"), {})[name] = curve
     columns, rows = max(1, min(len(panels), _COLUMNS)), max(1, -(-len(panels) // _COLUMNS))

@@ -14,6 +14,8 @@ from nn.plots.base import Plot, add_legend, finite_range, spans_decades, sparkli
 _GRID, _CONTOURS = 60, 16
 # A path that stays this many times higher than its start has diverged.
 _DIVERGED = 10
+# The plot of values stops at this share of the first, or one fast path would flatten all the others.
+_LEAST_SHOWN = 1e-16
 
 
 def _value(function: Callable, point: Any) -> float:
@@ -90,6 +92,8 @@ def optimizer_paths(
         surface.scatter(*first, color="black", zorder=3)
         surface.set(xlim=limits[0], ylim=limits[1], xlabel="x", ylabel="y", title="Paths")
         descent.set(xlabel="step", title="Value", yscale="log" if spans_decades(seen[:, 2]) else "linear")
+        if descent.get_yscale() == "log" and seen[:, 2].min() < (floor := seen[0, 2] * _LEAST_SHOWN):
+            descent.set_ylim(floor, 10 * seen[:, 2].max())
         descent.grid(alpha=0.3)
         add_legend(surface)
 

@@ -154,3 +154,12 @@ def test_bad_arguments():
         ad.draw(leaf(1.0), max_boxes=0)
     with pytest.raises(ValueError, match="must end in"):
         ad.draw(leaf(1.0)).save("graph.png")
+
+
+def test_a_norm_and_its_rectifier_each_get_a_box():
+    model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2), nn.ReLU())
+    text = str(ad.draw(model, ad.randn(2, 1, 3, 3)))
+    assert "1: BatchNorm2d" in text and "2: ReLU" in text and "leaf" not in text
+    with ad.profile() as profile:
+        model(ad.randn(2, 1, 3, 3))
+    assert "batch_norm" in str(profile) and "relu" not in str(profile)  # it times what runs without it

@@ -123,3 +123,14 @@ def test_the_manual_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), {"__name__": "manual"})
     assert len(list(tmp_path.iterdir())) == manual.count('.save("')
+
+
+def test_a_rate_gets_a_panel_only_if_it_changes():
+    for rates, titles in (([0.1, 0.1], ["loss"]), ([0.1, 0.01], ["loss", "lr"])):
+        figure = nn.plots.history({"loss": [2.0, 1.0], "lr": rates}).figure
+        assert [axes.get_title() for axes in figure.axes] == titles
+
+
+def test_one_fast_path_leaves_room_for_the_others():
+    paths = nn.plots.optimizer_paths(lambda p: (p * p).sum(), {"fast": lambda p: optim.SGD(p, lr=0.49)}, (1, 0), 40)
+    assert paths.data["fast"][-1, 2] < 1e-100 and paths.figure.axes[1].get_ylim()[0] == 1e-16
