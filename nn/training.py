@@ -209,7 +209,7 @@ class _Run:
 
 
 def _progress_bar(run: _Run, epochs: int, shown: bool) -> Any:
-    from tqdm.auto import tqdm
+    from tqdm import tqdm  # tqdm.auto warns in a notebook that lacks ipywidgets
 
     total = None
     with contextlib.suppress(TypeError):  # a stream has no length
