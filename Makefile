@@ -2,8 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+NOTEBOOKS ?= notebooks/*.ipynb
 
-.PHONY: demo test lint bench torch
+.PHONY: demo test lint bench torch notebooks docs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/classify_images.py
@@ -16,6 +17,14 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Runs every notebook and leaves its file alone. The variable prefers this environment's kernel to the user's.
+notebooks: $(VENV)/.notebooks
+	JUPYTER_PREFER_ENV_PATH=1 $(BIN)/jupyter-execute --timeout=300 $(NOTEBOOKS)
+
+# The API reference, from the docstrings: open build/docs/index.html.
+docs: $(VENV)/.docs
+	$(BIN)/pdoc --template-directory docs/template --output-directory build/docs autodiff '!autodiff.kernels' nn optim
 
 bench: $(VENV)/.dev $(VENV)/.torch
 	$(BIN)/python benchmarks/models.py
@@ -34,7 +43,7 @@ $(VENV)/.torch: | $(BIN)/python
 	$(BIN)/python -m pip install -q torch==2.13.0
 	touch $@
 
-$(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.examples $(VENV)/.dev $(VENV)/.notebooks $(VENV)/.docs: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[$*]"
 	touch $@
 
