@@ -38,6 +38,6 @@ def _is_unobserved(module: Module) -> bool:
 
 
 def shortcut(first: Module, second: Module) -> Callable | None:
-    """A function of (first, second, input) for `second(first(input))`, if there is one that no hook or display notices."""
+    """A function of (first, second, input) for `second(first(input))`, if no hook or display would notice."""
     found = SHORTCUTS[type(first)].get(type(second))
     return found if found and _is_unobserved(first) and _is_unobserved(second) else None
