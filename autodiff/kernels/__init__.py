@@ -20,7 +20,7 @@ from autodiff.kernels.general import (
     zeros,
 )
 from autodiff.kernels.lookups import add_at, added_at, take, written_at
-from autodiff.kernels.reductions import add_rows, position_of_extreme, reduce_max, reduce_min, reduce_sum
+from autodiff.kernels.reductions import position_of_extreme, reduce_max, reduce_min, reduce_sum
 from autodiff.kernels.scans import best_positions, product, recurrence
 
 _MODULES = {

@@ -1,4 +1,4 @@
-"""Sums, extremes and scattered sums, of any dtype and size: NumPy when small, a native kernel when large."""
+"""Sums and extremes, of any dtype and size: NumPy when small, a native kernel when large."""
 
 from typing import Any
 
@@ -54,11 +54,3 @@ def position_of_extreme(x: Any, axis: int, largest: bool) -> Any:
     axes, places = (x.ndim + axis,), np.arange(length, dtype=x.dtype).reshape(-1, *(1,) * (-1 - axis))
     extreme = (reduce_max if largest else reduce_min)(x, axes)
     return reduce_min(evaluate(_PLACE_IF_EXTREME, x, extreme, places), axes).astype(np.int64)
-
-
-def add_rows(target: np.ndarray, index: np.ndarray, rows: np.ndarray) -> None:
-    """target[index[i]] += rows[i] in order, for (R, W) in C order, (n,) of int64 in [0, R), and (n, W)."""
-    if is_native(rows) and rows.dtype == target.dtype:
-        native("reductions").add_rows(target, index, rows)
-    else:
-        quiet().run(plain.add_rows, target, index, rows)

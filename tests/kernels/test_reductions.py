@@ -52,16 +52,6 @@ def test_other_dtypes_and_overflow_raise_no_warning():
     assert kernels.reduce_sum(np.float32(2), ()) == 2
 
 
-@pytest.mark.parametrize("width", [1, 3, 16, 37, 200])
-@pytest.mark.parametrize("count", [0, 1, 90])
-def test_add_rows_repeats_in_order(draw, rng, width, count):
-    target, rows = draw(7, width, order=(0, 1)), draw(count, width)
-    index, want = rng.integers(7, size=2 * count)[::2], target.copy()
-    reference.add_rows(want, index, rows)
-    kernels.add_rows(target, index, rows)
-    np.testing.assert_array_equal(target, want)
-
-
 @pytest.mark.parametrize("largest", [True, False])
 def test_the_first_extreme_or_nan_is_found(draw, rng, largest):
     for shape, _ in cases(rng, 60):

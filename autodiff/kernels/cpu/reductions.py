@@ -1,4 +1,4 @@
-"""Sums and extremes over any axes, and scattered sums.
+"""Sums and extremes over any axes.
 
 One kernel reduces the middle axis of (outer, rows, columns). Whatever it leaves (further axes, the pieces of
 several threads, narrow rows that it read side by side) is a smaller float64 array, which it reduces in turn.
@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autodiff.kernels import tuning
 from autodiff.kernels.cpu.compiler import helper, kernel, share
 from autodiff.kernels.cpu.copying import add_copy, dense
 from autodiff.kernels.cpu.plans import Buffer, Plan, merge_axes, planner
@@ -175,26 +174,3 @@ def reduce(plan: Plan, x: Buffer, *, axes: tuple[int, ...], kind: str) -> Buffer
     result = plan.output([1 if axis in axes else size for axis, size in enumerate(x.shape)], x.dtype, x.order)
     add_reduction(plan, result, x, kind)
     return result
-
-
-@kernel
-def scatter_rows(part: int, parts: int, target: Pointer, index: Pointer, rows: Pointer, n: int, width: int) -> None:
-    """Each part takes some columns of every row, so the order of additions is that of `index`."""
-    step = lanes(rows)
-    left, right = share((width + step - 1) // step, part, parts)
-    whole = min(right, width // step) * step
-    for i in range(n):
-        into, row = target + index[i] * width, rows + i * width
-        for j in range(left * step, whole, step):
-            store(into + j, load(into + j) + load(row + j))
-        # A masked store would stall the next load of the same row.
-        for j in range(max(whole, left * step), min(right * step, width)):
-            into[j] += row[j]
-
-
-@planner
-def add_rows(plan: Plan, target: Buffer, index: Buffer, rows: Buffer) -> tuple:
-    """target[index[i]] += rows[i], for (R, W) in C order, (n,) and (n, W)."""
-    parts = plan.parts(rows.size, most=rows.shape[1] // tuning.SCATTER_COLUMNS)
-    plan.launch(scatter_rows, parts, target, dense(plan, index), dense(plan, rows), *rows.shape)
-    return ()

@@ -1,4 +1,4 @@
-"""Sums, extremes and scattered sums."""
+"""Sums and extremes."""
 
 from typing import Any
 
@@ -22,8 +22,3 @@ def reduce_max(x: Any, axes: tuple[int, ...]) -> Any:
 def reduce_min(x: Any, axes: tuple[int, ...]) -> Any:
     """The smallest value over `axes`, which stay with length 1."""
     return np.minimum.reduce(x, axes, keepdims=True)
-
-
-def add_rows(target: np.ndarray, index: np.ndarray, rows: np.ndarray) -> None:
-    """target[index[i]] += rows[i], in order."""
-    np.add.at(target, index, rows)
