@@ -96,6 +96,41 @@ def round(x: Vector) -> Vector:
 
 
 @_atom
+def fmod(x: Vector, y: Vector) -> Vector:
+    x, y = unify(x, y)
+    whole = floor(abs(x / y))
+    # The fused product is exact. Rounding can make the quotient too large by one, and no more while it is this small.
+    rest = (-whole).call("fma", abs(y), abs(x))
+    rest = where(rest < 0, rest + abs(y), rest).call("copysign", x)
+    beyond = (whole >= 2.0 ** _format(x).nmant) | (abs(y) == math.inf)
+    return rest.unless(beyond, lambda: x.wrap(x.builder.frem(x.value, y.value)))
+
+
+def _has_other_sign(rest: Vector, y: Vector) -> Vector:
+    return (rest != 0) & ((rest < 0) ^ (rest.like(y) < 0))
+
+
+@_atom
+def remainder(x: Vector, y: Vector) -> Vector:
+    rest = fmod(x, y)
+    return where(_has_other_sign(rest, y), rest + y, rest.call("copysign", y))
+
+
+@_atom
+def floor_divide(x: Vector, y: Vector) -> Vector:
+    rest = fmod(x, y)
+    # A whole number but for rounding, which agrees with `remainder` where floor(x / y) would not.
+    near = (x - rest) / y - where(_has_other_sign(rest, y), rest.like(1), 0)
+    whole = where(near - floor(near) > 0.5, floor(near) + 1, floor(near))
+    return where(rest.like(y) == 0, x / y, whole.call("copysign", x / y))
+
+
+@_atom
+def truncated_divide(x: Vector, y: Vector) -> Vector:
+    return (x / y).call("trunc")
+
+
+@_atom
 def sign(x: Vector) -> Vector:
     return where(x > 0, 1, where(x < 0, -1, abs(x)))
 
