@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import dtypes
+from autodiff import dtypes, kernels
 from autodiff.core.elementwise import check_broadcast, promoted
 from autodiff.core.modes import mode
 from autodiff.core.storage import writable
@@ -24,6 +24,8 @@ __all__ = [
     "set_rng_state",
 ]
 _lock = fork_safe_lock()
+# From this many normal draws on, the stream gives only a key, for a kernel. Changing it changes what a seed draws.
+_BULK_NORMALS = 8192
 
 
 class _Key(np.random.bit_generator.ISeedSequence):
@@ -133,6 +135,9 @@ def _sampler(distribution: str, dtype: Any, name: str) -> Callable:
         raise TypeError(f"{name} draws float32, float64 or complex numbers, not {dtype}")
 
     def sample(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        if dtype.kind == "f" and distribution == "standard_normal" and math.prod(shape) >= _BULK_NORMALS:
+            key = rng.bit_generator.random_raw(2).view(np.uint32).astype(np.int64)
+            return kernels.standard_normal(key, shape=shape, dtype=dtype)
         if dtype.kind == "f":
             return getattr(rng, distribution)(shape, dtype)
         parts = getattr(rng, distribution)((*shape, 2), np.finfo(dtype).dtype)

@@ -31,6 +31,7 @@ _MODULES = {
     "joining": ["join", "pad", "flip"],
     "layer_norm": ["layer_norm", "layer_norm_backward"],
     "dropout": ["dropout"],
+    "sampling": ["standard_normal"],
     "lists": ["sum_of_squares", "scale_each"],
     "softmax": ["softmax", "softmax_backward", "cross_entropy", "cross_entropy_backward"],
     "convolution": ["conv", "conv_input_gradient", "conv_weight_gradient"],
