@@ -86,8 +86,11 @@ def copy_into(target: Any, source: Any) -> None:
 
 def copy(array: Any, dtype: np.dtype | None = None, order: Sequence[int] | None = None) -> np.ndarray:
     """A copy, cast to `dtype`, laid out in `order` (default: as `array` is)."""
+    small = array.size < tuning.NATIVE_ELEMENTS and type(array) is not Planned
+    if small and dtype is None and drafting.draft is None and order == range(array.ndim):
+        return np.array(array, order="C")
     if order is None:
-        if array.size < tuning.NATIVE_ELEMENTS and type(array) is not Planned:
+        if small:
             return quiet().run(np.array, array, dtype)
         order = buffers.physical_order(array.shape, array.strides)
     result = empty(array.shape, dtype or array.dtype, order)

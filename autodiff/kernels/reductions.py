@@ -50,7 +50,7 @@ def position_of_extreme(x: Any, axis: int, largest: bool) -> Any:
     # NumPy is quick along long runs of adjacent values. Places are counted in floats, which must hold them exactly.
     suits_numpy = (x.strides[axis] == x.itemsize and length >= tuning.SEARCHED_RUN) or length > 2**24
     if suits_numpy or type(x) is not np.ndarray or not is_native(x):
-        return (np.argmax if largest else np.argmin)(x, axis, keepdims=True)
+        return (x.argmax if largest else x.argmin)(axis, keepdims=True)
     axes, places = (x.ndim + axis,), np.arange(length, dtype=x.dtype).reshape(-1, *(1,) * (-1 - axis))
     extreme = (reduce_max if largest else reduce_min)(x, axes)
     return reduce_min(evaluate(_PLACE_IF_EXTREME, x, extreme, places), axes).astype(np.int64)
