@@ -40,6 +40,17 @@ def _node_of(tensor: Any, caller: str, role: str) -> Node:
     return tensor._node
 
 
+def _target_of(tensor: Any, caller: str, role: str) -> Node:
+    """The node of a tensor whose own gradient is asked for."""
+    node = _node_of(tensor, caller, role)
+    if not getattr(node.op, "sees_whole_gradient", True):
+        raise RuntimeError(
+            f"{caller}: {role} is a result of a compiled function, and the gradient from its other results passes it "
+            "by; call the function uncompiled, or compile its two halves apart"
+        )
+    return node
+
+
 def _seed(output: Tensor, gradient: Any, caller: str) -> Tensor:
     if gradient is None:
         data = output._data
@@ -116,7 +127,7 @@ def backward(
     roots, seeds = _roots_and_seeds(tensors, grad_tensors, "backward")
     if _any_traced(seeds):
         raise RuntimeError("backward cannot store gradients from inside jvp or vmap: use ad.autograd.grad there")
-    named = None if inputs is None else {_node_of(x, "backward", "an input"): x for x in _listed(inputs)}
+    named = None if inputs is None else {_target_of(x, "backward", "an input"): x for x in _listed(inputs)}
     if named == {}:
         raise ValueError("backward: inputs is empty")
     retain = create_graph if retain_graph is None else retain_graph
@@ -170,7 +181,7 @@ def grad(
 
         return vmap(one)([as_operand(seed) for seed in _listed(grad_outputs)])
     roots, seeds = _roots_and_seeds(outputs, grad_outputs, "grad")
-    targets = [_node_of(x, "grad", f"input {i}") for i, x in enumerate(_listed(inputs))]
+    targets = [_target_of(x, "grad", f"input {i}") for i, x in enumerate(_listed(inputs))]
     if not targets:
         raise ValueError("grad: inputs is empty")
     found = gradients(roots, seeds, targets, create_graph if retain_graph is None else retain_graph, create_graph)
@@ -204,7 +215,7 @@ class RemovableHandle:
 @method
 def register_hook(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
     """Call `hook(gradient)` when this tensor's gradient is complete; a tensor that it returns replaces the gradient."""
-    node = _node_of(tensor, "register_hook", "the tensor")
+    node = _target_of(tensor, "register_hook", "the tensor")
     if node.hooks is None:
         node.hooks = {}
     return RemovableHandle(node.hooks, hook)
@@ -213,7 +224,7 @@ def register_hook(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Re
 @method
 def retain_grad(tensor: Tensor) -> None:
     """Make `backward` fill `grad` on this tensor although it is no leaf."""
-    node, reference = _node_of(tensor, "retain_grad", "the tensor"), weakref.ref(tensor)
+    node, reference = _target_of(tensor, "retain_grad", "the tensor"), weakref.ref(tensor)
 
     def keep(gradient: Tensor) -> None:
         if (kept := reference()) is not None:

@@ -13,8 +13,8 @@ from autodiff.compiler.purity import PLAIN, Unreplayable, is_record
 from autodiff.compiler.recorder import Recorder
 from autodiff.core.backward import backpropagate
 from autodiff.core.modes import using
-from autodiff.core.primitive import output_nodes
-from autodiff.core.storage import all_writable
+from autodiff.core.primitive import Output, output_nodes
+from autodiff.core.storage import all_writable, storage_of
 from autodiff.core.tape import Node
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels.buffers import owner, physical_order
@@ -113,6 +113,15 @@ class _Freed:
     elementwise = consumes = carries_mask = False
 
 
+class _PassedBy(Output):
+    """The op of a result from which another was computed. That one's gradient goes straight to the inputs."""
+
+    sees_whole_gradient = False
+
+
+_PASSED_BY = _PassedBy(_Backward.name)
+
+
 class Recording:
     """`replay(tensors)` repeats a call, on the tensors that the guards' check returned."""
 
@@ -123,6 +132,11 @@ class Recording:
         _check_dicts(returned)
         self._form = map_leaves(lambda leaf: self._label(recorder, leaf), returned)
         outputs = list({id(y): y for y in leaves(returned) if type(self._labels.get(id(y))) is _Result}.values())
+        blocks = [recorder.planned(y._data).block for y in outputs]
+        if not recorder.inputs.keys().isdisjoint(blocks):
+            raise Unreplayable("it returns a view of a tensor made outside it; return a clone()")
+        # Results that share memory come back apart, so a write to one must not pass unseen by the other.
+        self._read_only = [self._labels[id(y)] for y, b in zip(outputs, blocks, strict=True) if blocks.count(b) > 1]
         self._gradients = [
             (self._label(recorder, tensor), self._label(recorder, tensor._grad))
             for tensor in recorder.assigned.values()
@@ -203,6 +217,8 @@ class Recording:
         lost = any(node.number < recorder.started or (node.op is None and node.params() is not None) for node in others)
         if lost or any(node.hooks for node in inner) or not outside:
             raise Unreplayable("the graph of its result has hooks, or leaves that it made")
+        upstream = recorder.nodes_under([parent for y in tracked for parent in y._node.parents if parent])  # type: ignore[union-attr]
+        self._passed_by = [i for i, y in enumerate(tracked) if y._node in upstream]
         with using(grad=False):
             self._backward = _Backward(recorder, tracked, list(outside.values()))
 
@@ -229,6 +245,8 @@ class Recording:
             tensors[i]._grad = None
         arrays += self.program.run(arrays)
         results = [*map(wrap, arrays[len(sources) : len(sources) + self._returned])]
+        for i in self._read_only:
+            storage_of(results[i]).array.flags.writeable = False
         if self._tracked:
             self._join_tape(tensors, sources, arrays, [results[i] for i in self._tracked])
 
@@ -251,6 +269,8 @@ class Recording:
         node = Node(self._backward, parents, tuple([arrays[i] for i in self._saved]), None, len(tracked), None)
         for y, made in zip(tracked, output_nodes(node, tuple(tracked)), strict=True):
             y._node = made
+        for i in self._passed_by:
+            tracked[i]._node.op = _PASSED_BY  # type: ignore[union-attr]
 
 
 def _same_layout_copy(array: np.ndarray) -> np.ndarray:

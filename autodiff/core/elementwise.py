@@ -155,10 +155,12 @@ def promoted(operands: Sequence, to_float: bool = False) -> list[Tensor]:
 class _Direct:
     """An op on small values of one float dtype, as plain NumPy functions. Each is traced on first use."""
 
-    __slots__ = ("dtype", "one", "op", "rules", "scalars", "value")
+    __slots__ = ("constant", "dtype", "one", "op", "rules", "scalars", "value")
 
     def __init__(self, op: Elementwise, dtype: np.dtype, scalars: bool) -> None:
         self.op, self.dtype, self.scalars, self.one = op, dtype, scalars, dtype.type(1)
+        # A number as an array without axes, which NumPy takes faster than a scalar. 0 stays out, as it equals -0.
+        self.constant = functools.lru_cache(maxsize=64)(functools.partial(array, dtype=dtype))
         self.value: Callable = op.function if op.atom and not op.cheaply else self._trace_value
         self.rules: list[Callable] = [functools.partial(self._trace_rule, i) for i in range(len(op.inputs))]
 
@@ -235,7 +237,7 @@ def _binary(op: Elementwise) -> Callable:
         if form is None:
             return op.promote(x, y)
         if (type(y) is float or type(y) is int) and -1e18 < y < 1e18:
-            b, q, direct = array(y, form.dtype) if shape else form.one * y, None, True
+            b, q, direct = form.constant(y) if shape and y else form.one * y, None, True
         elif isinstance(y, Tensor) and (y._storage is None or y._storage.plain):
             b, q = y._data, y._node
             if not shape and type(b) is ndarray and not b.ndim:

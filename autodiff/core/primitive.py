@@ -251,7 +251,7 @@ class Primitive:
         return self.rules[position]
 
 
-class _Output:
+class Output:
     """The op of a node that stands for one of several outputs."""
 
     saves = elementwise = consumes = carries_mask = False
@@ -265,7 +265,7 @@ class _Output:
 
 def output_nodes(node: Node, outputs: tuple) -> list[Node | None]:
     """A node for each differentiable one of an op's several outputs."""
-    op, parents = _Output(node.op.name), (node,)
+    op, parents = Output(node.op.name), (node,)
     return [
         Node(op, parents, (), i, out.shape, out.dtype) if out is not None and out.dtype.kind in "fc" else None
         for i, out in enumerate(outputs)

@@ -1,6 +1,7 @@
 """Elementwise formulas: a Python function is called once on symbols, and becomes source that any back end can run."""
 
 import math
+import operator
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -16,6 +17,10 @@ _SCALAR_ATOMS: dict[str, Callable] = {
     "maximum": lambda x, y: x if x > y or x != x else y,
     "minimum": lambda x, y: x if x < y or x != x else y,
 }
+
+# A formula that is one operator needs no Python frame.
+_ONE_OPERATOR = re.compile(r"def formula\(x0, x1\):\n    t0 = x0 ([-+*/]) x1\n    return t0\n")
+_OPERATORS: dict[str, Callable] = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
 
 class Symbol:
@@ -129,6 +134,8 @@ class Formula:
 
         With `positions`, it takes the first value and a sequence that holds the others there.
         """
+        if positions is None and (found := _ONE_OPERATOR.fullmatch(self.source)):
+            return _OPERATORS[found[1]]
         names: dict[str, Any] = dict(_SCALAR_ATOMS if scalars else {})
 
         def typed(number: re.Match) -> str:

@@ -326,3 +326,22 @@ def test_fit_replays_its_step():
         return model.state_dict()
 
     assert_close(trained(True), trained(False))
+
+
+def test_results_that_alias_never_drift_apart_unseen():
+    x = ad.ones(2, 2)
+    with pytest.warns(EagerWarning, match="view of a tensor made outside"):
+        ad.compile(lambda x: x[0])(x).zero_()
+    assert x.tolist() == [[0, 0], [1, 1]]
+    with pytest.raises(RuntimeError, match="read-only"):
+        whole(lambda x: (y := x * 2, y[0]))(x)[1].add_(1)
+
+
+def test_a_gradient_that_would_be_incomplete_cannot_be_asked_for():
+    features, score = whole(lambda x: (y := x * 2, y.sum()))(ad.ones(2, requires_grad=True))
+    for ask in (features.retain_grad, lambda: ad.autograd.grad(score + features.sum(), features)):
+        with pytest.raises(RuntimeError, match="passes it by"):
+            ask()
+    score.retain_grad()
+    (3 * score).backward()
+    assert score.grad == 3
