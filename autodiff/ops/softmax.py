@@ -7,8 +7,8 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor
-from autodiff.kernels import tuning
 from autodiff.kernels.general import FLOATS
+from autodiff.kernels.reductions import is_native
 from autodiff.kernels.reference import softmax as plain
 from autodiff.ops.declare import axis, op
 
@@ -17,7 +17,7 @@ __all__ = ["log_softmax", "softmax"]
 
 def _kernels_for(x: np.ndarray) -> Any:
     """Small inputs stay on NumPy, so that they never wait for a compilation."""
-    return kernels if x.size >= tuning.NATIVE_ELEMENTS else plain
+    return kernels if is_native(x) else plain
 
 
 def _gradient(g: Tensor, out: Tensor, dim: int, log: bool) -> Tensor:
