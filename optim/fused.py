@@ -143,8 +143,8 @@ class FusedOptimizer(Optimizer):
     def advance(self) -> list[Update]:
         """Count a step for each parameter that has a gradient, and return the updates that then complete it."""
         updates: list[Update] = []
-        for group in self.param_groups:
-            formula, moments = self._rule(group)
+        rules = [self._checked_rule(group) for group in self.param_groups]
+        for group, (formula, moments) in zip(self.param_groups, rules, strict=True):
             batches: dict[tuple, Update] = {}
             latest = None
             for parameter in group["params"]:
@@ -167,6 +167,29 @@ class FusedOptimizer(Optimizer):
                     written.append(moment)
             updates += batches.values()
         return updates
+
+    def _checked_rule(self, group: Group) -> Rule:
+        """A group's rule, once all that it will write is known to be writable and of the parameter's shape."""
+        found, states = self._rule(group), self.state
+        for parameter in group["params"]:
+            if parameter._grad is None:
+                continue
+            array, state = parameter._data, states.get(parameter)
+            if not array.flags.writeable:
+                writable(parameter, "an optimizer step")  # raises, unless this is a NumPy scalar
+            shape = array.shape
+            if parameter._grad._data.shape != shape:
+                raise self._misfit(parameter, "gradient", parameter._grad)
+            for name in found.moments:
+                if state and (moment := state.get(name)) is not None and moment._data.shape != shape:
+                    raise self._misfit(parameter, name, moment)
+        return found
+
+    def _misfit(self, parameter: Tensor, name: str, other: Tensor) -> ValueError:
+        return ValueError(
+            f"{self._name}: a parameter has shape {parameter.shape}, but its {name} has shape {other.shape}; "
+            "after resizing a parameter, delete optimizer.state[parameter]"
+        )
 
     def _count(self, state: dict) -> float:
         """Add one to a parameter's count of steps, and return it."""

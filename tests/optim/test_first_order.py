@@ -77,3 +77,17 @@ def test_state_of_another_shape_is_refused_and_moments_follow_a_cast():
     weights[0].grad = ad.ones(2, dtype=ad.float64)
     first.step()
     assert first.state[weights[0]]["exp_avg"].dtype == ad.float64
+
+
+@pytest.mark.parametrize(("data", "message"), [(ad.ones(3000), "shape"), (ad.ones(1).expand(2), "read-only")])
+def test_a_step_that_cannot_be_taken_changes_nothing(data, message):
+    weights = [ad.ones(2, requires_grad=True) for _ in range(2)]
+    optimizer = optim.Adam([{"params": w} for w in weights])
+    sum(weights).sum().backward()
+    optimizer.step()
+    before = weights[0].tolist()
+    weights[1].data = data
+    weights[1].grad = ad.ones_like(data)
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        optimizer.step()
+    assert weights[0].tolist() == before and [float(state["step"]) for state in optimizer.state.values()] == [1, 1]
