@@ -31,9 +31,18 @@ class _Epoch:
     # The states that the samplers' own generators had at the start.
     generators: list
     batches: int = 0
+    # How often the sampler has been advanced: prefetching runs ahead of `batches`.
+    requests: int = 0
     # The indices of the latest batch, or their checksum after loading.
     latest: Any = None
     checksum: int | None = None
+
+
+def _counted(order: Iterator, epoch: _Epoch) -> Iterator:
+    epoch.requests = 1
+    for indices in order:
+        yield indices
+        epoch.requests += 1
 
 
 def _checksum(indices: Any) -> int:
@@ -130,9 +139,9 @@ class DataLoader(Generic[Item]):
             groups = in_groups(self.dataset, self.batch_size, self.drop_last) if self.batch_size else self.dataset
             batches = stream.iterate((None, self.collate_fn(group)) for group in stream.iterate(groups))
             return itertools.repeat(partial(next, itertools.islice(batches, epoch.batches, None), None))
-        order = stream.iterate(self._order)
+        order = _counted(stream.iterate(self._order), epoch)
         if epoch.batches:
-            self._skip(order, epoch)
+            order = itertools.chain(self._skip(order, epoch), order)
         shared = None if self.num_workers else Stream()
         return (
             partial(self._make_batch, indices, seed, shared)
@@ -169,18 +178,19 @@ class DataLoader(Generic[Item]):
     def _generators(self) -> list[Generator]:
         return self._sampler_generators() + ([self.generator] if self.generator else [])
 
-    def _skip(self, order: Iterator, epoch: _Epoch) -> None:
-        """Run the sampler up to where the epoch was saved, without fetching anything."""
+    def _skip(self, order: Iterator, epoch: _Epoch) -> list:
+        """Run the sampler as far as it had run when the epoch was saved, and give the indices not yet served."""
         generators = self._sampler_generators()
         present = [generator.get_state() for generator in generators]
         _set_states(generators, epoch.generators)
-        latest = next(itertools.islice(order, epoch.batches - 1, None), None)
+        latest, *ahead = list(itertools.islice(order, epoch.batches - 1, epoch.requests)) or [None]
         _set_states(generators, present)
         if _checksum(latest) != epoch.checksum:
             raise RuntimeError(
                 "DataLoader: cannot resume this epoch, because the sampler now gives another order; "
                 "a random sampler must draw with autodiff, as by ad.randperm"
             )
+        return ahead
 
     def _layout(self) -> dict[str, Any]:
         """What must be the same for a saved position to mean the same."""

@@ -153,6 +153,22 @@ def test_a_saved_position_resumes(options, stop, workers):
     assert listed(itertools.islice(three_epochs(resumed), 9)) == expected
 
 
+@pytest.mark.parametrize("stop", [1, 7, 10])
+def test_a_sampler_that_draws_as_it_goes_resumes_under_prefetch(stop):
+    class Drawing(data.Sampler):
+        def __init__(self):
+            self.generator = ad.Generator().manual_seed(0)
+
+        def __iter__(self):
+            return (ad.randint(1000, (), generator=self.generator).item() for _ in range(10))
+
+    loader, resumed = (DataLoader(range(1000), sampler=Drawing(), num_workers=workers) for workers in (2, 0))
+    batches = iter(loader)
+    listed(itertools.islice(batches, stop))
+    resumed.load_state_dict(loader.state_dict())
+    assert listed(resumed) + listed(resumed) == listed(batches) + listed(loader)
+
+
 def test_resuming_in_another_order_raises():
     first, second = (DataLoader(range(4), sampler=order) for order in ([0, 1, 2], [2, 1, 0]))
     next(iter(first))
