@@ -29,12 +29,15 @@ SHORTCUTS: dict[type, dict[type, Callable]] = {
     **{norm: dict.fromkeys(_CEILINGS, _rectify_in_the_norm) for norm in (BatchNorm1d, BatchNorm2d, BatchNorm3d)},
     ReLU: dict.fromkeys((MaxPool1d, MaxPool2d, MaxPool3d), _pool_first),
 }
+_OWN_FORWARDS = {kind: kind.forward for first, seconds in SHORTCUTS.items() for kind in (first, *seconds)}
 
 
 def _is_unobserved(module: Module) -> bool:
+    """Whether it has no hook, and no replacement of `forward` on the object or on its class."""
     if mode.observers and any(observer.separates_layers for observer in mode.observers):
         return False
-    return module._hooks is None and "forward" not in vars(module)
+    kind: Any = type(module)
+    return module._hooks is None and "forward" not in vars(module) and kind.forward is _OWN_FORWARDS[kind]
 
 
 def shortcut(first: Module, second: Module) -> Callable | None:

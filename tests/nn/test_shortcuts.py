@@ -50,3 +50,10 @@ def test_a_compiled_sequence_notices_a_new_hook():
     assert compiled(x)[0].item() == compiled(x)[0].item() == 0
     model[0].register_forward_hook(lambda module, args, y: -y)
     assert compiled(x)[0].item() == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize("patched", [nn.BatchNorm1d, nn.ReLU])
+def test_a_forward_that_was_replaced_on_the_class_runs(monkeypatch, patched):
+    monkeypatch.setattr(patched, "forward", lambda self, x: x + 5)
+    norm, rectifier, x = nn.BatchNorm1d(2), nn.ReLU(), ad.randn(4, 2)
+    assert nn.Sequential(norm, rectifier)(x).tolist() == rectifier(norm(x)).tolist()
