@@ -36,17 +36,32 @@ class _List(_Container):
     def __init__(self, items: Iterable[Any] | None = None) -> None:
         self.extend(items or ())
 
+    # The length, while the items are known to be named "0", "1" and so on, in order: then nothing needs a scan.
+    _numbered: int | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, self._kind) != isinstance(vars(self).get(name), self._kind):
+            vars(self)["_numbered"] = None
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        vars(self)["_numbered"] = None
+        super().__delattr__(name)
+
+    def __len__(self) -> int:
+        return super().__len__() if self._numbered is None else self._numbered
+
     def _refill(self, items: Iterable[Any]) -> None:
         checked = [self._checked(item) for item in items]
         for name in self._items():
             delattr(self, name)
-        vars(self).update({str(i): item for i, item in enumerate(checked)})
+        vars(self).update({str(i): item for i, item in enumerate(checked)}, _numbered=len(checked))
 
     def _name(self, index: int) -> str:
-        names = list(self._items())
+        names = list(self._items()) if self._numbered is None else range(self._numbered)
         if not -len(names) <= operator.index(index) < len(names):
             raise IndexError(f"index {index} is out of range for a {type(self).__name__} of length {len(names)}")
-        return names[index]
+        return str(names[index])
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._items().values())
@@ -72,11 +87,14 @@ class _List(_Container):
 
     def extend(self, items: Iterable[Any]) -> Self:
         """Add items at the end."""
-        number = len(self)
-        for item in [self._checked(item) for item in items]:
+        number, checked = len(self), [self._checked(item) for item in items]
+        length, numbered = number + len(checked), number == 0 or self._numbered is not None
+        for item in checked:
             while str(number) in vars(self):
                 number += 1
             vars(self)[str(number)] = item
+            number += 1
+        vars(self)["_numbered"] = length if numbered and number == length else None
         return self
 
     __iadd__ = extend
@@ -148,10 +166,12 @@ class _Dict(_Container):
         return iter(self._items())
 
     def __contains__(self, key: str) -> bool:
-        return key in self._items()
+        return isinstance(vars(self).get(key), self._kind)
 
     def __getitem__(self, key: str) -> Any:
-        return self._items()[key]
+        if key not in self:
+            raise KeyError(key)
+        return vars(self)[key]
 
     def __setitem__(self, key: str, item: Any) -> None:
         self._register(key, self._checked(item), self._kind)
@@ -173,7 +193,7 @@ class _Dict(_Container):
 
     def get(self, key: str, default: Any = None) -> Any:
         """The item named `key`, or `default`."""
-        return self._items().get(key, default)
+        return vars(self)[key] if key in self else default
 
     def update(self, items: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
         """Add or replace items."""

@@ -4,7 +4,7 @@ Members are ordinary attributes, so reading one costs nothing. Modules and param
 dicts count too, unless an attribute somewhere in the model already holds them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 from nn.parameter import Parameter
@@ -27,6 +27,34 @@ class Place(NamedTuple):
     parameters: dict[str, Any]
     buffers: dict[str, Any]
     children: dict[str, Any]
+
+
+class Members(MutableMapping[str, Any]):
+    """A module's own members of one kind, by name. Assigning and deleting reach the module."""
+
+    def __init__(self, module: Holder, kind: str, register: Callable[[str, Any], None]) -> None:
+        self._module, self._register = module, register
+        self._members: dict[str, Any] = getattr(places(module)[0], kind)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._members[name]
+
+    def __setitem__(self, name: str, member: Any) -> None:
+        self._register(name, member)
+        self._members[name] = member
+
+    def __delitem__(self, name: str) -> None:
+        del self._members[name]
+        delattr(self._module, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __repr__(self) -> str:
+        return repr(self._members)
 
 
 def _inside(container: Any, path: str, enclosing: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:

@@ -1,5 +1,6 @@
 """The base class of layers and models."""
 
+import copy
 import functools
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +11,7 @@ from autodiff import Tensor, devices, dtypes
 from autodiff.autograd import RemovableHandle
 from nn import state
 from nn.hooks import Hooks
-from nn.members import Holder, distinct, places
+from nn.members import Holder, Members, distinct, places
 from nn.parameter import Buffer, Parameter
 
 
@@ -47,6 +48,10 @@ class Module(Holder):
             delattr(self, name)
         elif name in self._buffer_names and not isinstance(value, Tensor | None):
             raise TypeError(f"{name} is a buffer: it holds a tensor or None, not a {type(value).__name__}")
+        if isinstance(value, Module | Parameter) and "." in name:
+            raise AttributeError(f"{name!r} is a path, not an attribute: assign to the module or list that holds it")
+        if isinstance(value, Module) and not isinstance(vars(self).get(name), Module):
+            vars(self).pop(name, None)  # a placeholder such as None does not fix a child's position
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -54,7 +59,13 @@ class Module(Holder):
         if name in self._buffer_names:
             self._buffer_names = {other: saved for other, saved in self._buffer_names.items() if other != name}
 
-    def _register(self, name: str, value: Any, kind: type) -> None:
+    def __getstate__(self) -> dict[str, Any]:
+        # A weight that a hook computes before each call can be copied without its history.
+        hooks = [hook for hook, _ in self._hooks.before.values()] if self._hooks else []
+        names = [hook.computes for hook in hooks if hasattr(hook, "computes")]
+        return vars(self) | {name: vars(self)[name].detach() for name in names}
+
+    def _register(self, name: str, value: Any, kind: Any) -> None:
         if not isinstance(value, kind | None):
             raise TypeError(f"{name} must be a {kind.__name__} or None, not a {type(value).__name__}")
         if not isinstance(name, str) or not name or "." in name or hasattr(type(self), name):
@@ -89,15 +100,25 @@ class Module(Holder):
 
     def named_children(self) -> Iterator[tuple[str, Any]]:
         """The modules directly under this one, with their names."""
-        return distinct(self._modules.items())
+        return distinct(places(self)[0].children.items())
 
     def children(self) -> Iterator[Any]:
         """The modules directly under this one."""
         return (module for _, module in self.named_children())
 
     @property
-    def _modules(self) -> dict[str, Any]:
-        return places(self)[0].children
+    def _modules(self) -> Members:
+        return Members(self, "children", self.add_module)
+
+    @property
+    def _parameters(self) -> Members:
+        return Members(self, "parameters", self.register_parameter)
+
+    @property
+    def _buffers(self) -> Members:
+        return Members(
+            self, "buffers", lambda name, tensor: self.register_buffer(name, tensor, self._buffer_names.get(name, True))
+        )
 
     def _named(self, kind: str, prefix: str, recurse: bool, remove_duplicate: bool) -> Iterator[tuple[str, Any]]:
         found = places(self, prefix and f"{prefix}.")[: None if recurse else 1]
@@ -133,6 +154,11 @@ class Module(Holder):
     def get_submodule(self, target: str) -> Any:
         """The module with a dotted name."""
         return self._find(self.named_modules, target)
+
+    def set_submodule(self, target: str, module: "Module") -> None:
+        """Put `module` under a dotted name."""
+        parent, _, name = target.rpartition(".")
+        self.get_submodule(parent).add_module(name, module)
 
     def get_parameter(self, target: str) -> Parameter:
         """The parameter with a dotted name."""
@@ -197,14 +223,25 @@ class Module(Holder):
     def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Tensor]:
         """Read-only copies of the parameters and persistent buffers, by dotted name; with `keep_vars`, themselves."""
         members = state.saved_members(self, prefix)
-        return members if keep_vars else state.frozen_copies(members)
+        return (members if keep_vars else state.frozen_copies(members)) | state.extra_states(self, prefix)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> state.IncompatibleKeys:
-        """Copy values in. A wrong shape or, if `strict`, a missing or unknown key raises, and nothing changes."""
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> state.IncompatibleKeys:
+        """Copy values in. A wrong shape or, if `strict`, a missing or unknown key raises, and nothing changes.
+
+        With `assign`, the members also take the dtypes of the values.
+        """
         pairs, keys = state.checked(self, state_dict, strict)
+        for key, holder in state.extra_holders(self).items():
+            if key in state_dict:
+                holder.set_extra_state(copy.deepcopy(state_dict[key]))
         with ad.no_grad():
             for member, value in pairs:
-                member.copy_(value)
+                if assign:
+                    member.data, member.grad = value, None
+                else:
+                    member.copy_(value)
         return keys
 
     def _add_hook(self, kind: str, hook: Callable, prepend: bool, with_kwargs: bool) -> RemovableHandle:
@@ -243,9 +280,10 @@ class Module(Holder):
 
     def __repr__(self) -> str:
         lines = [self.extra_repr()] if self.extra_repr() else []
-        names = {id(child): name for name, child in self.named_children()}
-        self._descend(lambda child: lines.append(f"({names[id(child)]}): {child!r}"))
-        body = "\n" + textwrap.indent("\n".join(lines), "  ") + "\n" if names else "".join(lines)
+        shown: dict[int, str] = {}
+        self._descend(lambda child: shown.setdefault(id(child), repr(child)))
+        lines += [f"({name}): {shown[id(child)]}" for name, child in self._modules.items() if id(child) in shown]
+        body = "\n" + textwrap.indent("\n".join(lines), "  ") + "\n" if shown else "".join(lines)
         return f"{type(self).__name__}({body})"
 
     cpu = functools.partialmethod(to, "cpu")
@@ -253,6 +291,7 @@ class Module(Holder):
     double = functools.partialmethod(to, ad.float64)
     half = functools.partialmethod(to, ad.float16)
     float = functools.partialmethod(to, ad.float32)
+    type = functools.partialmethod(to)
 
     if TYPE_CHECKING:
 

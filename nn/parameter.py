@@ -6,13 +6,19 @@ import autodiff as ad
 from autodiff import Tensor
 
 
+def _writable(data: Any) -> Tensor:
+    if not isinstance(data, Tensor):
+        return ad.tensor(data)
+    return data.detach().clone() if data.ndim and not data._data.flags.writeable else data
+
+
 class Parameter(Tensor):
-    """A leaf that a module trains and saves. It shares the memory of a tensor, and copies anything else."""
+    """A leaf that a module trains and saves. It shares the memory of a writable tensor, and copies anything else."""
 
     def __init__(self, data: Any = None, requires_grad: bool = True) -> None:
         super().__init__()
         if data is not None:
-            self.data = data if isinstance(data, Tensor) else ad.tensor(data)
+            self.data = _writable(data)
         self.requires_grad = requires_grad
 
     def __repr__(self) -> str:
@@ -24,4 +30,4 @@ class Buffer(Tensor):
 
     def __init__(self, data: Any, *, persistent: bool = True) -> None:
         super().__init__()
-        self.data, self.persistent = data if isinstance(data, Tensor) else ad.tensor(data), persistent
+        self.data, self.persistent = _writable(data), persistent

@@ -1,5 +1,6 @@
 """A module's state as a dict, and back."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -29,12 +30,23 @@ def saved_members(module: Holder, prefix: str = "") -> dict[str, Tensor]:
     }
 
 
+def extra_holders(module: Holder, prefix: str = "") -> dict[str, Any]:
+    """The modules that define `get_extra_state`, by the key of that state."""
+    found = places(module, prefix)
+    return {f"{place.prefix}_extra_state": place.module for place in found if hasattr(place.module, "get_extra_state")}
+
+
+def extra_states(module: Holder, prefix: str) -> dict[str, Any]:
+    """Copies of what `get_extra_state` gives, by key."""
+    return {key: copy.deepcopy(holder.get_extra_state()) for key, holder in extra_holders(module, prefix).items()}
+
+
 def frozen_copies(members: dict[str, Tensor]) -> dict[str, Tensor]:
     """Read-only copies. Tied members share theirs."""
     copies = {}
     for tensor in {id(tensor): tensor for tensor in members.values()}.values():
-        copy = copies[id(tensor)] = wrap(kernels.copy(tensor._values("state_dict"), order=range(tensor.ndim)))
-        storage_of(copy).array.flags.writeable = False
+        frozen = copies[id(tensor)] = wrap(kernels.copy(tensor._values("state_dict"), order=range(tensor.ndim)))
+        storage_of(frozen).array.flags.writeable = False
     return {key: copies[id(tensor)] for key, tensor in members.items()}
 
 
@@ -43,7 +55,10 @@ def checked(module: Holder, state: Mapping[str, Any], strict: bool) -> tuple[lis
     if not isinstance(state, Mapping):
         raise TypeError(f"load_state_dict: expected a dict of tensors, got {type(state).__name__}")
     members = saved_members(module)
-    keys = IncompatibleKeys([key for key in members if key not in state], [key for key in state if key not in members])
+    known = members | extra_holders(module)
+    # Older published weights lack batch norm's count, which PyTorch does not ask for either.
+    missing = [key for key in known if key not in state and key.rpartition(".")[2] != "num_batches_tracked"]
+    keys = IncompatibleKeys(missing, [key for key in state if key not in known])
     problems = [
         f"{kind} keys: {names}" for kind, names in zip(("missing", "unexpected"), keys, strict=True) if strict and names
     ]

@@ -70,25 +70,25 @@ def largest_gain(
 
 
 class _Rescaling:
-    """A hook that computes the weight `name` from the members whose names add `suffixes` to it."""
+    """A hook that computes the weight named `computes` from the members whose names add `suffixes` to it."""
 
-    name: str
+    computes: str
     suffixes: tuple[str, ...]
 
     def members(self, module: Module) -> list[Tensor]:
-        return [getattr(module, self.name + suffix) for suffix in self.suffixes]
+        return [getattr(module, self.computes + suffix) for suffix in self.suffixes]
 
     def weight(self, module: Module, learning: bool) -> Tensor:
         raise NotImplementedError
 
     def __call__(self, module: Module, inputs: tuple) -> None:
-        setattr(module, self.name, self.weight(module, module.training))
+        setattr(module, self.computes, self.weight(module, module.training))
 
     @classmethod
     def remove(cls, module: Any, name: str, asker: str) -> Any:
         hooks = module._hooks.before if module._hooks else {}
         for key, (hook, _) in hooks.items():
-            if isinstance(hook, cls) and hook.name == name:
+            if isinstance(hook, cls) and hook.computes == name:
                 weight = Parameter(hook.weight(module, False).detach())
                 for suffix in cls.suffixes:
                     delattr(module, name + suffix)
@@ -102,7 +102,7 @@ class _ByLength(_Rescaling):
     suffixes = "_g", "_v"
 
     def __init__(self, name: str, dim: int | None) -> None:
-        self.name, self.dim = name, dim
+        self.computes, self.dim = name, dim
 
     def weight(self, module: Module, learning: bool) -> Tensor:
         length, direction = self.members(module)
@@ -113,7 +113,7 @@ class _BySpectrum(_Rescaling):
     suffixes = "_orig", "_u", "_v"
 
     def __init__(self, name: str, dim: int, iterations: int, eps: float) -> None:
-        self.name, self.dim, self.iterations, self.eps = name, dim, iterations, eps
+        self.computes, self.dim, self.iterations, self.eps = name, dim, iterations, eps
 
     def weight(self, module: Module, learning: bool) -> Tensor:
         original, u, v = self.members(module)

@@ -156,3 +156,56 @@ def test_repr_shows_settings_and_children():
         "  )",
         ")",
     ]
+
+
+def test_writes_to_the_private_tables_reach_the_module():
+    model = nn.Sequential(nn.ReLU(), nn.BatchNorm1d(2))
+    model._modules["0"] = first = nn.Tanh()
+    model[1]._buffers["running_mean"] = ad.ones(2)
+    del model[1]._parameters["bias"]
+    assert model[0] is first and model[1].running_mean.tolist() == [1, 1] and list(model[1]._parameters) == ["weight"]
+    model.set_submodule("2", first)
+    assert len(model) == 3 and model[-1] is first and repr(model).count("Tanh") == 2
+    del model._modules["0"]
+    assert len(model.append(nn.ReLU())) == 3 and [model[i] for i in range(3)] == list(model)
+    with pytest.raises(AttributeError, match="path"):
+        setattr(model, "blocks.0", first)
+
+
+def test_a_placeholder_does_not_fix_the_order_of_children():
+    model = nn.Sequential()
+    model.last = None
+    model.first, model.last = nn.ReLU(), nn.Tanh()
+    assert list(model) == [model.first, model.last]
+
+
+def test_extra_state_is_saved(tmp_path):
+    class Vocabulary(nn.Module):
+        words = ()
+
+        def get_extra_state(self):
+            return self.words
+
+        def set_extra_state(self, words):
+            self.words = words
+
+    saved, loaded = nn.Sequential(Vocabulary()), nn.Sequential(Vocabulary())
+    saved[0].words = ["a", "b"]
+    nn.save(tmp_path / "run", saved)
+    nn.load(tmp_path / "run", loaded)
+    assert loaded[0].words == ["a", "b"] and list(saved.state_dict()) == ["0._extra_state"]
+
+
+def test_loading_by_assignment_and_without_a_batch_count():
+    state, model = nn.BatchNorm1d(2).type(ad.float64).state_dict(), nn.BatchNorm1d(2)
+    del state["num_batches_tracked"]
+    assert model.load_state_dict(state, assign=True) == ([], []) and model.weight.dtype == ad.float64
+    model.bias = nn.Parameter(state["bias"])
+    assert nn.init.ones_(model.bias).tolist() == [1, 1] and state["bias"].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("rescale", [nn.utils.weight_norm, nn.utils.spectral_norm])
+def test_a_rescaled_layer_can_be_copied_after_a_call(rescale):
+    layer, x = rescale(nn.Linear(2, 3)), ad.ones(1, 2)
+    layer(x)
+    assert copy.deepcopy(layer)(x).tolist() == layer(x).tolist()
