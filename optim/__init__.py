@@ -1,7 +1,7 @@
 """Optimizers and schedules. Import it in place of `torch.optim`."""
 
 from optim import lr_scheduler
-from optim.first_order import SGD, Adadelta, Adagrad, Adam, AdamW, RMSprop
+from optim.first_order import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, RAdam, RMSprop
 from optim.minimization import minimize
 from optim.optimizer import Optimizer
 from optim.second_order import BFGS, DFP, LBFGS, Newton

@@ -201,6 +201,14 @@ class RMSprop(FusedOptimizer):
         return float(group["lr"]), group["alpha"], 1 - group["alpha"], group["eps"], group["momentum"]
 
 
+class _WithBetas(FusedOptimizer):
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        self._check_range(group, "eps")
+        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+            raise ValueError(f"{self._name}: betas must be two numbers from 0 to below 1, got {group['betas']!r}")
+
+
 @functools.cache
 def _adam(amsgrad: bool, maximize: bool, decay: bool) -> Rule:
     def update(parameter: Any, gradient: Any, state: dict, *numbers: Any) -> Any:
@@ -214,7 +222,7 @@ def _adam(amsgrad: bool, maximize: bool, decay: bool) -> Rule:
     return rule(update, ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * amsgrad, 7, maximize, decay)
 
 
-class Adam(FusedOptimizer):
+class Adam(_WithBetas):
     """θ ← θ − lr·m / (√v + eps), for averages m of g and v of g² that decay by `betas` and are corrected for bias.
 
     `amsgrad` takes the largest v so far.
@@ -238,15 +246,9 @@ class Adam(FusedOptimizer):
     ) -> None:
         super().__init__(params, _options(locals()))
 
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
-        self._check_range(group, "eps")
-        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
-            raise ValueError(f"{self._name}: betas must be two numbers from 0 to below 1, got {group['betas']!r}")
-
     def _rule(self, group: Group) -> Rule:
         coupled = bool(group["weight_decay"]) and not group["decoupled_weight_decay"]
-        return _adam(bool(group["amsgrad"]), group["maximize"], coupled)
+        return _adam(bool(group.get("amsgrad")), group["maximize"], coupled)
 
     def _numbers(self, group: Group, count: float) -> tuple[float, ...]:
         lr, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
@@ -269,3 +271,69 @@ class AdamW(Adam):
         **switches: Any,
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **switches)
+
+
+class RAdam(Adam):
+    """Adam that needs no warm-up: it scales its steps by how reliable v is, and leaves v out of the first few."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        FusedOptimizer.__init__(self, params, _options(locals()))
+
+    def _numbers(self, group: Group, count: float) -> tuple[float, ...]:
+        rate, shrink, share1, beta2, share2, unbias, eps = super()._numbers(group, count)
+        # The length of the plain moving average that v resembles: in the end, and now.
+        limit = 2 / share2 - 1
+        length = limit - 2 * count * beta2**count * unbias**2
+        if length <= 5:
+            return rate, shrink, share1, beta2, share2, 0, 1
+        trust = math.sqrt((length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length))
+        return rate * trust / unbias, shrink, share1, beta2, share2, 1, eps
+
+
+@functools.cache
+def _adamax(maximize: bool, decay: bool) -> Rule:
+    def update(parameter: Any, gradient: Any, state: dict, rate: Any, share: Any, beta2: Any, eps: Any) -> Any:
+        state["exp_avg"] = state["exp_avg"] + share * (gradient - state["exp_avg"])
+        state["exp_inf"] = maximum(beta2 * state["exp_inf"], abs(gradient) + eps)
+        return parameter - rate * state["exp_avg"] / state["exp_inf"]
+
+    return rule(update, ["exp_avg", "exp_inf"], 4, maximize, decay)
+
+
+class Adamax(_WithBetas):
+    """Adam that divides by a fading maximum of |g|, in place of √v."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+    ) -> None:
+        super().__init__(params, _options(locals()))
+
+    def _rule(self, group: Group) -> Rule:
+        return _adamax(group["maximize"], bool(group["weight_decay"]))
+
+    def _numbers(self, group: Group, count: float) -> tuple[float, ...]:
+        beta1, beta2 = map(float, group["betas"])
+        return float(group["lr"]) / (1 - beta1**count), 1 - beta1, beta2, group["eps"]

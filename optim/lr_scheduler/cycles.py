@@ -1,7 +1,7 @@
 """Schedules that follow a cosine, down or up and down."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from autodiff.core.modes import replayed
@@ -51,14 +51,92 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         return [self.eta_min + (base - self.eta_min) * _cosine(self.T_cur / self.T_i) for base in self.base_lrs]
 
 
-class OneCycleLR(LRScheduler):
+class _Cycle(LRScheduler):
+    """A schedule that is stepped after each batch, and may move the momentum against the rate."""
+
+    _options = (*LRScheduler._options, "max_lr", "min_lr", "max_momentum", "base_momentum", "momentum", "betas")
+
+    def _cycle_momentum(self, wanted: bool) -> None:
+        if wanted and not self.optimizer.defaults.keys() & {"momentum", "betas"}:
+            raise ValueError(f"{self._name}: {self.optimizer._name} has no momentum; pass cycle_momentum=False")
+        self.cycle_momentum = wanted
+
+    def _momenta(self) -> list[float]:
+        raise NotImplementedError
+
+    @replayed
+    def step(self, epoch: Any = None) -> None:
+        super().step(epoch)
+        if self.cycle_momentum:
+            for group, momentum in zip(self.optimizer.param_groups, self._momenta(), strict=True):
+                group.update({"betas": (momentum, *group["betas"][1:])} if "betas" in group else {"momentum": momentum})
+
+
+class CyclicLR(_Cycle):
+    """Move the rate along a line from `base_lr` to `max_lr` and back, again and again. Step it after each batch.
+
+    The height stays ("triangular"), halves each cycle ("triangular2"), shrinks by `gamma` each step ("exp_range"), or
+    is `scale_fn` of the cycle or of the step, as `scale_mode` is "cycle" or "iterations".
+    """
+
+    _unsaved = ("optimizer", "scale_fn")
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        base_lr: float | Sequence[float],
+        max_lr: float | Sequence[float],
+        step_size_up: int = 2000,
+        step_size_down: int | None = None,
+        mode: str = "triangular",
+        gamma: float = 1.0,
+        scale_fn: Callable[[float], float] | None = None,
+        scale_mode: str = "cycle",
+        cycle_momentum: bool = True,
+        base_momentum: float | Sequence[float] = 0.8,
+        max_momentum: float | Sequence[float] = 0.9,
+        last_epoch: int = -1,
+    ) -> None:
+        self._attach(optimizer)
+        modes, down = (
+            ("triangular", "triangular2", "exp_range"),
+            step_size_up if step_size_down is None else step_size_down,
+        )
+        self._require(scale_fn is not None or mode in modes, "mode", f"one of {modes}", mode)
+        self._require(scale_mode in ("cycle", "iterations"), "scale_mode", "'cycle' or 'iterations'", scale_mode)
+        self._require(min(step_size_up, down) > 0, "each step size", "above 0", (step_size_up, down))
+        self._cycle_momentum(cycle_momentum)
+        self.total_size, self.step_ratio = step_size_up + down, step_size_up / (step_size_up + down)
+        self.mode, self.gamma, self.scale_fn, self.scale_mode = mode, gamma, scale_fn, scale_mode
+        self.max_lrs = self._for_each_group("max_lr", max_lr)
+        self.base_momentums = self._for_each_group("base_momentum", base_momentum)
+        self.max_momentums = self._for_each_group("max_momentum", max_momentum)
+        if last_epoch == -1:
+            self._set_rates(self._for_each_group("base_lr", base_lr))
+        super().__init__(optimizer, last_epoch)
+
+    def _between(self, starts: list[float], peaks: list[float]) -> list[float]:
+        cycles, progress = divmod(self.last_epoch / self.total_size, 1)
+        height = min(progress / self.step_ratio, (1 - progress) / (1 - self.step_ratio))
+        if self.scale_fn is not None:
+            height *= self.scale_fn(int(cycles) + 1 if self.scale_mode == "cycle" else self.last_epoch)
+        elif self.mode != "triangular":
+            height *= 0.5**cycles if self.mode == "triangular2" else self.gamma**self.last_epoch
+        return [start + (peak - start) * height for start, peak in zip(starts, peaks, strict=True)]
+
+    def get_lr(self) -> list[float]:
+        return self._between(self.base_lrs, self.max_lrs)
+
+    def _momenta(self) -> list[float]:
+        return self._between(self.max_momentums, self.base_momentums)
+
+
+class OneCycleLR(_Cycle):
     """Raise the rate from max_lr / div_factor to `max_lr`, then lower it to its start over `final_div_factor`.
 
     Step it after each batch, `total_steps` or epochs · steps_per_epoch times. The rise takes the share `pct_start`;
     `three_phase` comes down to the start as fast, and only then to the end. Momentum moves against the rate.
     """
-
-    _options = (*LRScheduler._options, "max_lr", "min_lr", "max_momentum", "base_momentum", "momentum", "betas")
 
     def __init__(
         self,
@@ -82,9 +160,8 @@ class OneCycleLR(LRScheduler):
         self._require(steps > 0, "total_steps, or else epochs times steps_per_epoch,", "above 0", steps)
         self._require(0 <= pct_start <= 1, "pct_start", "from 0 to 1", pct_start)
         self._require(anneal_strategy in ("cos", "linear"), "anneal_strategy", "'cos' or 'linear'", anneal_strategy)
-        if cycle_momentum and not optimizer.defaults.keys() & {"momentum", "betas"}:
-            raise ValueError(f"{self._name}: {optimizer._name} has no momentum; pass cycle_momentum=False")
-        self.total_steps, self.cycle_momentum, self._anneal_func_type = steps, cycle_momentum, anneal_strategy
+        self._cycle_momentum(cycle_momentum)
+        self.total_steps, self._anneal_func_type = steps, anneal_strategy
 
         # The cycle passes through these points: a step, and the group options that hold its rate and its momentum.
         rise = pct_start * steps
@@ -122,6 +199,6 @@ class OneCycleLR(LRScheduler):
         if (self.last_epoch + 1 if epoch is None else epoch) > self.total_steps:
             raise ValueError(f"{self._name}: stepped more than total_steps={self.total_steps} times")
         super().step(epoch)
-        if self.cycle_momentum:
-            for group, momentum in zip(self.optimizer.param_groups, self._annealed(2), strict=True):
-                group.update({"betas": (momentum, *group["betas"][1:])} if "betas" in group else {"momentum": momentum})
+
+    def _momenta(self) -> list[float]:
+        return self._annealed(2)

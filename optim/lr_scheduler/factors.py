@@ -146,3 +146,12 @@ class LambdaLR(LRScheduler):
             if attributes:
                 vars(function).update(attributes)
         super()._load(state)
+
+
+class MultiplicativeLR(LambdaLR):
+    """Multiply the rate by `lr_lambda(epoch)` every epoch."""
+
+    def get_lr(self) -> list[float]:
+        if self._step_count == 1:
+            return self._rates()
+        return [rate * float(f(self.last_epoch)) for rate, f in zip(self._rates(), self.lr_lambdas, strict=True)]

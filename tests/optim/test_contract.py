@@ -19,6 +19,8 @@ OPTIONS = {
     "RMSprop": {"lr": 0.02, "momentum": 0.5, "eps": 0.1},
     "Adam": {"lr": 0.1, "amsgrad": True},
     "AdamW": {"lr": 0.1, "weight_decay": 1e-4},
+    "RAdam": {"lr": 0.05, "betas": (0.8, 0.9), "eps": 0.1},
+    "Adamax": {"lr": 0.1},
     "LBFGS": {"max_iter": 2, "history_size": 3},
     "BFGS": {"max_iter": 1},
     "DFP": {"max_iter": 1},

@@ -19,6 +19,8 @@ CASES = [
     ("Adam", {}),
     ("Adam", {"lr": 0.1, "betas": (0.3, 0.5), "eps": 1e-3, "weight_decay": 0.1, "amsgrad": True, "maximize": True}),
     ("AdamW", {"lr": 0.1, "weight_decay": 0.3}),
+    ("RAdam", {"lr": 0.1, "betas": (0.5, 0.9), "eps": 1e-3, "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    ("Adamax", {"lr": 0.1, "betas": (0.5, 0.7), "eps": 1e-3, "weight_decay": 0.1, "maximize": True}),
 ]
 TINY, LARGE = [(), (2, 3), (0, 2), (4,)], [(), (300, 131), (0, 2), (5, 3, 3, 3)]
 
