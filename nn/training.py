@@ -20,7 +20,8 @@ from nn.data.samplers import require_count
 from nn.data.workers import Stream
 from nn.evaluation import Means, Metrics, evaluate, in_mode, named_metrics, no_means, predict, split_batch
 from nn.module import Module
-from optim import lr_scheduler
+from optim import Newton, lr_scheduler
+from optim.descent import DescentOptimizer
 
 
 class History(dict[str, list[float]]):
@@ -53,7 +54,7 @@ def training_step(model: Module, loss: Callable, optimizer: Any, clip_norm: floa
         optimizer.zero_grad()
         output = predict(model, x)
         value = loss(output, y)
-        value.backward()
+        value.backward(retain_graph=isinstance(optimizer, Newton))  # which differentiates the loss again
         if clip_norm is not None:
             utils.clip_grad_norm_(parameters, clip_norm)
         return value, output
@@ -75,7 +76,8 @@ def training_step(model: Module, loss: Callable, optimizer: Any, clip_norm: floa
         return first[0], first[1]
 
     argument = inspect.signature(optimizer.step).parameters.get("closure")
-    return searching_step if argument is not None and argument.default is argument.empty else step
+    requires_closure = argument is not None and argument.default is argument.empty
+    return searching_step if requires_closure or isinstance(optimizer, DescentOptimizer) else step
 
 
 @contextlib.contextmanager
@@ -225,7 +227,7 @@ def _schedule_timing(scheduler: Any, schedule_every: str | None) -> str | None:
         raise ValueError(f"fit: schedule_every must be one of {choices} for this scheduler, got {schedule_every!r}")
     if scheduler is None or "step" not in choices:
         return scheduler and "score"
-    per_step = isinstance(scheduler, lr_scheduler.OneCycleLR)
+    per_step = isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
     return schedule_every or ("step" if per_step else "epoch")
 
 
@@ -253,13 +255,12 @@ def fit(
     """Minimise `loss(model(x), y)` over the batches (x, y) of `loader`, and return the scores of each epoch.
 
     `metrics` are "accuracy" or functions like `loss`. The scheduler steps every "epoch" or "step"; by default every
-    epoch, OneCycleLR aside. After `patience` epochs in which `monitor` ("val_loss", else "loss") reaches no new
-    "min" or "max" (`mode`), training stops; with `patience`, the model ends with its best weights.
+    epoch, OneCycleLR and CyclicLR aside. After `patience` epochs in which `monitor` ("val_loss", else "loss") reaches
+    no new "min" or "max" (`mode`), training stops; with `patience`, the model ends with its best weights.
 
     The run is saved to `checkpoint` after each epoch, every `checkpoint_every` steps, and on Ctrl-C, which waits for
     the step to end. If that file exists, the run carries on from it, up to `epochs` in all. `compile` runs each
     step through `ad.compile`.
-    the step to end. If that file exists, the run carries on from it, up to `epochs` in all.
 
     With `plot`, a notebook shows the curves as they grow, and a terminal prints them after each epoch.
     """

@@ -148,6 +148,17 @@ def test_an_optimizer_that_needs_a_closure():
     assert (history["loss"], model.weight.item()) == ([before], pytest.approx(before - 2))
 
 
+@pytest.mark.parametrize("name", ["LBFGS", "BFGS", "DFP", "Newton"])
+def test_a_second_order_fit_solves_least_squares_across_a_resumption(tmp_path, name):
+    x, y = ad.randn(20, 3).double(), ad.randn(20, 1).double()
+    for epochs in (1, 8):
+        model = nn.Linear(3, 1, bias=False).double()
+        optimizer = getattr(optim, name)(model.parameters(), max_iter=2, line_search_fn="strong_wolfe")
+        history = nn.fit(model, [(x, y)], nn.MSELoss(), optimizer, epochs, checkpoint=tmp_path / "run", progress=False)
+    assert history["loss"] == sorted(history["loss"], reverse=True) and len(history["loss"]) == 8
+    np.testing.assert_allclose(model.weight.numpy().T, np.linalg.lstsq(x.numpy(), y.numpy())[0], atol=1e-3)
+
+
 def test_a_diverged_run_raises_and_keeps_its_checkpoint(tmp_path):
     fit(new_run(), epochs=1, checkpoint=tmp_path / "run")
     content = (tmp_path / "run").read_bytes()
