@@ -186,3 +186,24 @@ def test_grid():
     assert make_grid(images, 2, 1)[2, 1::2].tolist() == [[0, 1, 0, 2, 0], [0, 3, 0, 0, 0]]
     save_image(images, file := io.BytesIO(), "png", padding=0, normalize=True)
     assert np.asarray(Image.open(file))[0, :, 0].tolist() == [0, 128, 255]
+
+
+def test_functional_transforms_agree_with_pillow(rng):
+    functional, image = T.functional, Image.fromarray(rng.integers(256, size=(7, 7, 3), dtype="u1"))
+    pairs = [
+        (functional.crop(image, -1, 2, 4, 8), image.crop((2, -1, 10, 3))),
+        (functional.hflip(image), ImageOps.mirror(image)),
+        (functional.vflip(image), ImageOps.flip(image)),
+        (functional.rotate(image, 90), image.rotate(90)),
+        (functional.pad(image, 2), ImageOps.expand(image, 2)),
+        (functional.center_crop(image, 3), image.crop((2, 2, 5, 5))),
+        (functional.resize(image, 4), image.resize((4, 4), Image.BILINEAR)),
+        (functional.rgb_to_grayscale(image), image.convert("L")),
+        (functional.adjust_brightness(image, 1.2), ImageEnhance.Brightness(image).enhance(1.2)),
+        (functional.adjust_contrast(image, 0.5), ImageEnhance.Contrast(image).enhance(0.5)),
+        (functional.adjust_saturation(image, 0.5), ImageEnhance.Color(image).enhance(0.5)),
+        (functional.adjust_hue(image, 1 / 3), np.roll(image, 1, 2)),
+        (functional.to_pil_image(functional.normalize(functional.to_tensor(image), [0], [2])), np.array(image) // 2),
+    ]
+    for ours, expected in pairs:
+        np.testing.assert_allclose(np.array(ours, int), np.array(expected, int), atol=1, strict=True)
