@@ -25,6 +25,7 @@ from nn.layers.pooling_variants import *
 from nn.layers.recurrent import *
 from nn.layers.recurrent_variants import *
 from nn.layers.resizing import *
+from nn.layers.sequences import *
 from nn.layers.stacked_rbms import *
 from nn.layers.threshold import *
 from nn.layers.transformer import *

@@ -16,3 +16,4 @@ from nn.functional.rearranging import *
 from nn.functional.regression import *
 from nn.functional.resizing import *
 from nn.functional.sampling import *
+from nn.functional.sequences import *

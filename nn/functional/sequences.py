@@ -1,0 +1,114 @@
+"""Bags of embeddings, and the loss for sequences whose alignment is unknown."""
+
+import math
+from typing import Any
+
+import autodiff as ad
+from autodiff import Tensor, where
+from autodiff.ops.declare import require
+from nn.functional.linear import checked_labels, embedding
+from nn.functional.reduction import reduced
+
+__all__ = ["ctc_loss", "embedding_bag"]
+
+
+def embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor:
+    """The "sum", "mean" or "max" of the embeddings in each bag, as (bags, width). An empty bag gives 0.
+
+    The bags are the rows of `input` (bags, L), or the runs of `input` (N,) that start at `offsets`.
+    """
+    if mode not in ("sum", "mean", "max") or (per_sample_weights is not None and mode != "sum"):
+        raise ValueError(f"embedding_bag: mode must be 'sum' or, without weights, 'mean' or 'max', got {mode!r}")
+    if input.ndim != (2 if offsets is None else 1):
+        raise ValueError(f"embedding_bag: expected indices (bags, L), or (N,) with offsets, got shape {input.shape}")
+    if per_sample_weights is not None and per_sample_weights.shape != input.shape:
+        raise ValueError(f"embedding_bag: weights of shape {per_sample_weights.shape} for indices of {input.shape}")
+    if offsets is None:
+        sizes = ad.full((len(input),), input.shape[1])
+    else:
+        edges = offsets.long() if include_last_offset else ad.cat([offsets.long(), ad.tensor([len(input)])])
+        sizes = edges[1:] - edges[:-1]
+        if edges[0] != 0 or edges[-1] != len(input) or (sizes < 0).any():
+            raise ValueError(f"embedding_bag: offsets must rise from 0 to at most {len(input)}, got {offsets}")
+    indices, bags = input.flatten(), ad.arange(len(sizes)).repeat_interleave(sizes)
+    rows = embedding(indices, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq)
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights.reshape(-1, 1)
+    if padding_idx is not None:
+        kept = indices != padding_idx % len(weight)
+        rows, bags = rows[kept], bags[kept]
+    empty = rows.new_zeros((len(sizes), rows.shape[1]))
+    if mode == "max":
+        return empty.scatter_reduce(0, bags[:, None].expand_as(rows), rows, "amax", include_self=False)
+    sums = empty.index_add(0, bags, rows)
+    return sums if mode == "sum" else sums / ad.bincount(bags, minlength=len(sizes)).clamp(min=1)[:, None]
+
+
+def _lengths(given: Any, name: str, count: int, most: int) -> Tensor:
+    lengths = checked_labels(ad.as_tensor(given).reshape(-1), count=most + 1, name=f"ctc_loss, {name}")
+    if len(lengths) != count:
+        raise ValueError(f"ctc_loss: {len(lengths)} {name} for {count} sequences")
+    return lengths
+
+
+def _padded_targets(targets: Tensor, lengths: Tensor, blank: int, classes: int) -> Tensor:
+    """Labels (N, longest), with the blank after the end of each."""
+    used = ad.arange(int(lengths.max())) < lengths[:, None]
+    if targets.shape[:-1] != (len(lengths),) and targets.shape != (int(lengths.sum()),):
+        raise ValueError(f"ctc_loss: targets of shape {targets.shape} do not fit the lengths {lengths.tolist()}")
+    labels = targets if targets.ndim == 1 else targets[:, : used.shape[1]][used]
+    labels = checked_labels(labels, count=classes, name="ctc_loss")
+    require(labels != blank, labels, "ctc_loss: a target cannot hold the blank")
+    return ad.full(used.shape, blank).masked_scatter(used, labels)
+
+
+def ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Tensor:
+    """-log of the chance of all paths through `log_probs` (T, N, C) or (T, C) that spell the target.
+
+    `targets` are padded (N, S), or laid end to end. "mean" first divides each loss by its target's length.
+    """
+    if log_probs.ndim == 2:
+        lengths = input_lengths, target_lengths
+        return ctc_loss(log_probs[:, None], targets.reshape(1, -1), *lengths, blank, reduction, zero_infinity).sum()
+    if log_probs.ndim != 3 or not 0 <= blank < log_probs.shape[2]:
+        raise ValueError(f"ctc_loss: expected (T, N, C) and a blank below C, got {log_probs.shape} and {blank}")
+    steps, count, classes = log_probs.shape
+    durations = _lengths(input_lengths, "input lengths", count, steps)[:, None]
+    sizes = _lengths(target_lengths, "target lengths", count, targets.shape[-1])
+    labels = _padded_targets(targets, sizes, blank, classes)
+
+    # The states are the labels, with a blank around each. A path stays, moves on, or skips a blank between two labels
+    # that differ. `paths` holds the log chance of being in each state.
+    states = ad.full((count, 2 * labels.shape[1] + 1), blank)
+    states[:, 1::2] = labels
+    positions, may_skip = ad.arange(states.shape[1]), states != states.roll(2, 1)
+    paths = log_probs.new_zeros(states.shape).masked_fill(positions > 0, -math.inf)
+    outside = log_probs.new_full((count, 2), -math.inf)
+    for step, emitted in enumerate(log_probs.gather(2, states.expand(steps, -1, -1)).unbind()):
+        shifted = ad.cat([outside, paths], 1)
+        arriving = ad.stack([paths, shifted[:, 1:-1], where(may_skip, shifted[:, :-2], -math.inf)]).logsumexp(0)
+        paths = where(step < durations, arriving + emitted, paths)
+    to_end = 2 * sizes[:, None] - positions
+    losses = -where((to_end == 0) | (to_end == 1), paths, -math.inf).logsumexp(1)
+    losses = where(losses == math.inf, 0, losses) if zero_infinity else losses
+    return reduced("ctc_loss", losses / sizes.clamp(min=1) if reduction == "mean" else losses, reduction)
