@@ -50,6 +50,10 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("runs/cnn.safetensors"))
     args = parser.parse_args()
+    if args.epochs is not None and args.epochs < 1:
+        parser.error(f"--epochs must be at least 1, got {args.epochs}")
+    if args.out.is_dir():
+        parser.error(f"--out must name a file, but {args.out} is a folder")
     epochs = args.epochs or (3 if args.folder else 15)
 
     ad.manual_seed(args.seed)

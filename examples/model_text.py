@@ -53,6 +53,10 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("runs/lstm.safetensors"))
     args = parser.parse_args()
+    if args.steps < 1:
+        parser.error(f"--steps must be at least 1, got {args.steps}")
+    if args.out.is_dir() or (args.file and args.out.resolve() == args.file.resolve()):
+        parser.error(f"--out must name a file for the model, but {args.out} is a folder or the text itself")
 
     try:
         text = args.file.read_text(encoding="utf-8-sig") if args.file else "\n".join(topics.values())
