@@ -25,7 +25,7 @@ def _pool_first(relu: Any, pool: Any, input: Any) -> Any:
 
 
 # By the first layer's class and then the second's. Subclasses may compute something else, so they are not included.
-SHORTCUTS: dict[type, dict[type, Callable]] = {
+SHORTCUTS: dict[type[Module], dict[Any, Callable]] = {
     **{norm: dict.fromkeys(_CEILINGS, _rectify_in_the_norm) for norm in (BatchNorm1d, BatchNorm2d, BatchNorm3d)},
     ReLU: dict.fromkeys((MaxPool1d, MaxPool2d, MaxPool3d), _pool_first),
 }
