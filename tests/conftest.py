@@ -1,8 +1,12 @@
 import gc
 import os
+import signal
 
 import numpy as np
 import pytest
+
+# A shell starts a background job with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -101,3 +101,10 @@ def test_specialised_formulas_give_what_numpy_does(dtype):
     on_scalars = np.array(list(map(formula.specialised(dtype, scalars=True), x, y)))
     for found in on_scalars, formula.specialised(dtype, False, positions=[1])(x, (None, y)):
         np.testing.assert_array_equal(found, formula.numpy(x, y), strict=True)
+
+
+def test_update_refuses_arrays_of_different_shapes(draw):
+    formula = Formula(lambda w, v, g: (w - g, v + g), 3)
+    for row in ([draw(50), draw(40), draw(50)], [draw(50), draw(1), draw(50)], [draw(50), draw(50), draw(40)]):
+        with pytest.raises(ValueError, match="shape"):
+            kernels.update(formula, [row], ())

@@ -93,11 +93,9 @@ def _vector_type(formula: Formula, operands: Sequence[Buffer]) -> np.dtype | Non
     dtypes = {operand.dtype for operand in operands} - {_BOOL}
     results = formula.result if isinstance(formula.result, tuple) else [formula.result]
     supported = formula.atoms.keys() <= ATOMS.keys() and all(isinstance(result, Symbol) for result in results)
-    known = (
-        {*FLOATS, _INT64}
-        if formula.atoms.keys() <= {"where"} and not re.search(r"[./]|abs|float", formula.source)
-        else set(FLOATS)
-    )
+    # Integers take sums, products and comparisons only: a formula's & and | give truth values.
+    suits_integers = formula.atoms.keys() <= {"where"} and not re.search(r"[./&|~]|abs|float", formula.source)
+    known = {*FLOATS, _INT64} if suits_integers else set(FLOATS)
     if formula.atoms.keys() & SINGLE_PRECISION_ONLY:
         known = {FLOATS[0]}
     return dtypes.pop() if supported and len(dtypes) == 1 and dtypes <= known else None

@@ -75,6 +75,8 @@ class Buffer:
         return self.view([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
 
     def broadcast(self, shape: Sequence[int]) -> "Buffer":
+        if any(size not in (1, wanted) for size, wanted in zip(self.shape[::-1], shape[::-1], strict=False)):
+            raise ValueError(f"a kernel cannot broadcast shape {self.shape} to {tuple(shape)}")
         strides = [stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
         return self.view(shape, [0] * (len(shape) - self.ndim) + strides)
 
@@ -86,6 +88,8 @@ class Buffer:
 
 def merge_axes(operands: Sequence[Buffer], order: Sequence[int]) -> list[Buffer]:
     """Same-shaped buffers with their axes in `order`, and joined wherever every buffer's strides allow."""
+    if len({operand.shape for operand in operands}) > 1:
+        raise ValueError(f"a kernel needs arrays of one shape, got {[operand.shape for operand in operands]}")
     shape: list[int] = []
     strides: list[list[int]] = []
     for axis in order:
