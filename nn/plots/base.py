@@ -81,5 +81,6 @@ def sparkline(values: Any) -> str:
     """A curve in one line of text."""
     if not len(values):
         return ""
-    means = [part.mean() for part in np.array_split(np.asarray(values, float), min(len(values), _MOST_BARS))]
+    with np.errstate(all="ignore"):  # a run that diverges shows as "!"
+        means = [part.mean() for part in np.array_split(np.asarray(values, float), min(len(values), _MOST_BARS))]
     return levels(means, _BARS, *finite_range(means))

@@ -68,6 +68,11 @@ def _as_images(tensor: Tensor, caller: str, expected: str) -> np.ndarray:
     return values if tensor.ndim == 4 else values[:, :, None]
 
 
+def _require_index(caller: str, name: str, index: int, count: int) -> None:
+    if not -count <= index < count:
+        raise IndexError(f"{caller}: {name} {index} is out of range for {count} {name}s")
+
+
 def filters(layer: Any, *, channel: int | None = None, limit: int = 64) -> Plot:
     """The first `limit` filters of a convolution, or of its weight (K, C, H, W).
 
@@ -81,6 +86,7 @@ def filters(layer: Any, *, channel: int | None = None, limit: int = 64) -> Plot:
     title, tiles = f"{min(limit, len(values))} of {len(values)} filters", values[:limit].astype(np.float64)
     if channel is None and values.shape[1] == 3:
         return _grid(tiles.transpose(0, 2, 3, 1), title)
+    _require_index("filters", "channel", channel or 0, values.shape[1])
     return _grid(tiles[:, channel or 0], f"{title}, input channel {channel or 0}")
 
 
@@ -102,5 +108,7 @@ def feature_maps(model: Module, *inputs: Any, layer: str | Module, sample: int =
     if not found:
         raise ValueError(f"feature_maps: the model got no tensor from this {type(wanted).__name__}")
     name, output = found[0]
-    maps = _as_images(output, "feature_maps", "outputs (N, C, H, W)")[sample]
+    batch = _as_images(output, "feature_maps", "outputs (N, C, H, W)")
+    _require_index("feature_maps", "sample", sample, len(batch))
+    maps = batch[sample]
     return _grid(maps[:limit].astype(np.float64), f"{name}: {min(limit, len(maps))} of {len(maps)} feature maps")

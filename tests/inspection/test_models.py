@@ -84,6 +84,17 @@ def test_plots_hold_the_right_numbers_and_names_stay_text():
     assert "_&lt;a&gt; &amp;" in nn.summary(model, x)._repr_html_()
 
 
+def test_a_missing_channel_or_sample_is_named():
+    with pytest.raises(IndexError, match="filters: channel 2 is out of range for 2 channels"):
+        nn.plots.filters(ad.ones(1, 2, 2, 2), channel=2)
+    with pytest.raises(IndexError, match="feature_maps: sample -4 is out of range for 3 samples"):
+        nn.plots.feature_maps(nn.Sequential(nn.ReLU()), ad.ones(3, 1, 2, 2), layer="0", sample=-4)
+
+
+def test_a_diverged_curve_prints_without_a_warning():
+    assert "!" * 40 in str(nn.plots.history({"loss": [ad.inf, -ad.inf] * 40}))
+
+
 def test_text_needs_no_plotting_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     plot = nn.plots.filters(nn.Conv1d(2, 2, 3))
