@@ -163,3 +163,10 @@ def test_a_norm_and_its_rectifier_each_get_a_box():
     with ad.profile() as profile:
         model(ad.randn(2, 1, 3, 3))
     assert "batch_norm" in str(profile) and "relu" not in str(profile)  # it times what runs without it
+
+
+def test_a_tracked_input_is_not_counted_as_parameters():
+    x = ad.ones(2, requires_grad=True)
+    lines = str(ad.draw(nn.Sequential(nn.Linear(2, 3), nn.Tanh()), x)).splitlines()
+    assert lines[:2] == ["[0] input | (2,)", "[1] 0: Linear | (3,) | 9 parameters ← [0]"]
+    assert not hasattr(x, "label")
