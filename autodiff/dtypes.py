@@ -9,10 +9,10 @@ import numpy as np
 from autodiff.core.modes import mode
 
 __all__ = [
-    *("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex64", "complex128"),
-    *("short", "int", "long", "half", "float", "double", "cfloat", "cdouble"),
-    *("can_cast", "dtype", "finfo", "get_default_dtype", "iinfo", "promote_types", "set_default_dtype"),
-]
+    "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex64", "complex128",
+    "short", "int", "long", "half", "float", "double", "cfloat", "cdouble", "can_cast", "dtype", "finfo",
+    "get_default_dtype", "iinfo", "promote_types", "set_default_dtype",
+]  # fmt: skip
 
 bool, uint8, int8, int16, int32, int64 = map(np.dtype, ("bool", "uint8", "int8", "int16", "int32", "int64"))
 float16, float32, float64 = map(np.dtype, ("float16", "float32", "float64"))

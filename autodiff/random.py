@@ -19,10 +19,10 @@ from autodiff.ops.declare import function, method, op, require
 from autodiff.ops.searching import searchsorted
 
 __all__ = [
-    *("Generator", "bernoulli", "default_generator", "get_rng_state", "initial_seed", "manual_seed", "multinomial"),
-    *("normal", "poisson", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "randperm", "seed"),
+    "Generator", "bernoulli", "default_generator", "get_rng_state", "initial_seed", "manual_seed", "multinomial",
+    "normal", "poisson", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "randperm", "seed",
     "set_rng_state",
-]
+]  # fmt: skip
 _lock = fork_safe_lock()
 # From this many normal draws on, the stream gives only a key, for a kernel. Changing it changes what a seed draws.
 _BULK_NORMALS = 8192

@@ -16,9 +16,9 @@ from autodiff.ops.creation import full
 from autodiff.ops.selection import where
 
 __all__ = [
-    *("is_hermitian", "is_idempotent", "is_nilpotent", "is_normal", "is_orthogonal", "is_positive_definite"),
-    *("is_symmetric", "is_unitary"),
-]
+    "is_hermitian", "is_idempotent", "is_nilpotent", "is_normal", "is_orthogonal", "is_positive_definite",
+    "is_symmetric", "is_unitary",
+]  # fmt: skip
 
 
 def _largest(a: Tensor) -> Tensor:

@@ -18,9 +18,9 @@ from autodiff.ops.views import MOVES, along, movedim, squeeze, t, transpose, uns
 from autodiff.ops.writes import check_not_leaf
 
 __all__ = [
-    *("adjoint", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_shapes", "broadcast_tensors", "meshgrid"),
-    *("as_strided", "moveaxis", "ravel", "swapaxes", "swapdims"),
-]
+    "adjoint", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_shapes", "broadcast_tensors", "meshgrid",
+    "as_strided", "moveaxis", "ravel", "swapaxes", "swapdims",
+]  # fmt: skip
 
 
 @primitive(

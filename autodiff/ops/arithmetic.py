@@ -12,11 +12,11 @@ from autodiff.ops.declare import alias, in_place, method, op, store
 from autodiff.ops.selection import where
 
 __all__ = [
-    *("abs", "absolute", "add", "addcdiv", "addcmul", "bitwise_and", "bitwise_left_shift", "bitwise_not"),
-    *("bitwise_or", "bitwise_right_shift", "bitwise_xor", "conj", "copysign", "div", "divide", "exp", "float_power"),
-    *("floor_divide", "lerp", "log", "mul", "multiply", "neg", "negative", "positive", "pow", "reciprocal", "rsqrt"),
-    *("rsub", "sgn", "sign", "sqrt", "square", "sub", "subtract", "true_divide"),
-]
+    "abs", "absolute", "add", "addcdiv", "addcmul", "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or",
+    "bitwise_right_shift", "bitwise_xor", "conj", "copysign", "div", "divide", "exp", "float_power", "floor_divide",
+    "lerp", "log", "mul", "multiply", "neg", "negative", "positive", "pow", "reciprocal", "rsqrt", "rsub", "sgn",
+    "sign", "sqrt", "square", "sub", "subtract", "true_divide",
+]  # fmt: skip
 
 
 def bind_operator(name: str, function: Callable) -> None:

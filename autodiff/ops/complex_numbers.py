@@ -16,9 +16,9 @@ from autodiff.ops.selection import where
 from autodiff.ops.transcendental import atan2, cos, sin
 
 __all__ = [
-    *("angle", "complex", "conj_physical", "imag", "is_conj", "polar", "real", "resolve_conj", "view_as_complex"),
+    "angle", "complex", "conj_physical", "imag", "is_conj", "polar", "real", "resolve_conj", "view_as_complex",
     "view_as_real",
-]
+]  # fmt: skip
 
 
 @primitive(z=lambda g: g * -1j, structure="linear", batching="broadcast")

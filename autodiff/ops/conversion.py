@@ -17,9 +17,9 @@ from autodiff.core.tensor import Tensor, as_operand, wrap
 from autodiff.ops.declare import attribute, axis, method, op
 
 __all__ = [
-    *("Size", "clone", "detach", "is_complex", "is_floating_point", "is_signed", "is_tensor", "numel", "result_type"),
+    "Size", "clone", "detach", "is_complex", "is_floating_point", "is_signed", "is_tensor", "numel", "result_type",
     "set_printoptions",
-]
+]  # fmt: skip
 
 
 @primitive(x=lambda g: g, structure="linear", batching="broadcast", on_arrays=True, carries_mask=True)

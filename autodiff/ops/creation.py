@@ -17,9 +17,9 @@ from autodiff.ops.conversion import detach
 from autodiff.ops.declare import method, sizes, store
 
 __all__ = [
-    *("arange", "as_tensor", "empty", "empty_like", "eye", "from_numpy", "full", "full_like", "linspace", "logspace"),
-    *("ones", "ones_like", "scalar_tensor", "tensor", "zeros", "zeros_like"),
-]
+    "arange", "as_tensor", "empty", "empty_like", "eye", "from_numpy", "full", "full_like", "linspace", "logspace",
+    "ones", "ones_like", "scalar_tensor", "tensor", "zeros", "zeros_like",
+]  # fmt: skip
 
 
 def created(values: Any, device: Any = None, requires_grad: bool = False, pin_memory: bool = False) -> Tensor:

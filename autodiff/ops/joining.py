@@ -21,9 +21,9 @@ from autodiff.ops.declare import axis, function, op
 from autodiff.ops.views import along, basic_index, pieces_of
 
 __all__ = [
-    *("cartesian_prod", "cat", "chunk", "column_stack", "concat", "concatenate", "dsplit", "dstack", "hsplit"),
-    *("hstack", "row_stack", "split", "split_with_sizes", "stack", "tensor_split", "unbind", "vsplit", "vstack"),
-]
+    "cartesian_prod", "cat", "chunk", "column_stack", "concat", "concatenate", "dsplit", "dstack", "hsplit", "hstack",
+    "row_stack", "split", "split_with_sizes", "stack", "tensor_split", "unbind", "vsplit", "vstack",
+]  # fmt: skip
 
 
 def _spans(lengths: Sequence[int], dim: int) -> list[tuple]:

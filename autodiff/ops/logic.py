@@ -17,9 +17,9 @@ from autodiff.ops.reductions import from_end, sum
 from autodiff.ops.selection import where
 
 __all__ = [
-    *("all", "allclose", "any", "count_nonzero", "equal", "isclose", "isfinite", "isinf", "isnan", "isneginf"),
-    *("isposinf", "isreal", "logical_and", "logical_not", "logical_or", "logical_xor", "nan_to_num", "signbit"),
-]
+    "all", "allclose", "any", "count_nonzero", "equal", "isclose", "isfinite", "isinf", "isnan", "isneginf", "isposinf",
+    "isreal", "logical_and", "logical_not", "logical_or", "logical_xor", "nan_to_num", "signbit",
+]  # fmt: skip
 
 
 def _truth(x: Any) -> Tensor:

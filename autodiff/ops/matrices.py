@@ -9,9 +9,9 @@ from autodiff.core.tensor import Tensor
 from autodiff.ops.declare import method, op
 
 __all__ = [
-    *("cholesky", "cholesky_inverse", "cholesky_solve", "det", "inverse", "logdet", "matrix_exp", "matrix_power"),
-    *("pinverse", "slogdet", "svd"),
-]
+    "cholesky", "cholesky_inverse", "cholesky_solve", "det", "inverse", "logdet", "matrix_exp", "matrix_power",
+    "pinverse", "slogdet", "svd",
+]  # fmt: skip
 
 SVD = namedtuple("SVD", "U S V")
 

@@ -18,9 +18,8 @@ from autodiff.ops.joining import stack
 from autodiff.ops.views import _reshape, swap_last
 
 __all__ = [
-    *("addbmm", "addmm", "addmv", "addr", "baddbmm", "bmm", "cross", "dot", "ger", "matmul", "mm", "mv", "outer"),
-    "vdot",
-]
+    "addbmm", "addmm", "addmv", "addr", "baddbmm", "bmm", "cross", "dot", "ger", "matmul", "mm", "mv", "outer", "vdot",
+]  # fmt: skip
 
 
 @primitive(

@@ -20,9 +20,9 @@ from autodiff.ops.sorting import ValuesIndices, with_values
 from autodiff.ops.views import along
 
 __all__ = [
-    *("cummax", "cummin", "cumprod", "cumsum", "cumulative_trapezoid", "diff", "logcumsumexp", "prod", "trapezoid"),
+    "cummax", "cummin", "cumprod", "cumsum", "cumulative_trapezoid", "diff", "logcumsumexp", "prod", "trapezoid",
     "trapz",
-]
+]  # fmt: skip
 
 # These primitives run along `dim` or else the last axis, backwards if `reverse`. Floats accumulate in float64.
 

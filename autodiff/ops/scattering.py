@@ -31,9 +31,9 @@ from autodiff.ops.views import basic_index, batch_all
 from autodiff.ops.writes import fitted, write
 
 __all__ = [
-    *("index_add", "index_copy", "index_fill", "index_put", "index_reduce", "masked_scatter", "scatter"),
-    *("scatter_add", "scatter_reduce"),
-]
+    "index_add", "index_copy", "index_fill", "index_put", "index_reduce", "masked_scatter", "scatter", "scatter_add",
+    "scatter_reduce",
+]  # fmt: skip
 
 
 def _on_a_copy(overwrite: Callable) -> Callable:

@@ -13,10 +13,10 @@ from autodiff.kernels.formula import Symbol
 from autodiff.ops.declare import alias, in_place, method, op
 
 __all__ = [
-    *("clamp", "clamp_max", "clamp_min", "clip", "eq", "fmax", "fmin", "ge", "greater", "greater_equal", "gt"),
-    *("heaviside", "le", "less", "less_equal", "lt", "masked_fill", "maximum", "minimum", "ne", "not_equal", "relu"),
+    "clamp", "clamp_max", "clamp_min", "clip", "eq", "fmax", "fmin", "ge", "greater", "greater_equal", "gt",
+    "heaviside", "le", "less", "less_equal", "lt", "masked_fill", "maximum", "minimum", "ne", "not_equal", "relu",
     "where",
-]
+]  # fmt: skip
 
 
 @in_place

@@ -16,9 +16,9 @@ from autodiff.ops.reductions import amax, amin, find_extreme, nonempty_dims
 from autodiff.ops.selection import maximum, minimum, where
 
 __all__ = [
-    *("aminmax", "argsort", "kthvalue", "max", "median", "min", "mode", "msort", "nanmedian", "nanquantile"),
-    *("quantile", "sort", "topk"),
-]
+    "aminmax", "argsort", "kthvalue", "max", "median", "min", "mode", "msort", "nanmedian", "nanquantile", "quantile",
+    "sort", "topk",
+]  # fmt: skip
 
 
 class ValuesIndices(NamedTuple):

@@ -13,11 +13,10 @@ from autodiff.ops.declare import alias, in_place, method, op
 from autodiff.ops.selection import maximum, minimum, where
 
 __all__ = [
-    *("acos", "acosh", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "asin", "asinh"),
-    *("atan", "atan2", "atanh", "cos", "cosh", "deg2rad", "erf", "erfc", "exp2", "expm1", "hypot", "ldexp", "log10"),
-    *("log1p", "log2", "logaddexp", "logaddexp2", "logit", "rad2deg", "sigmoid", "sin", "sinh", "tan", "tanh"),
-    "xlogy",
-]
+    "acos", "acosh", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "asin", "asinh", "atan",
+    "atan2", "atanh", "cos", "cosh", "deg2rad", "erf", "erfc", "exp2", "expm1", "hypot", "ldexp", "log10", "log1p",
+    "log2", "logaddexp", "logaddexp2", "logit", "rad2deg", "sigmoid", "sin", "sinh", "tan", "tanh", "xlogy",
+]  # fmt: skip
 
 
 def from_scipy(name: str, *values: Any) -> Any:

@@ -10,9 +10,9 @@ from autodiff.devices import check_device
 from autodiff.ops.declare import method
 
 __all__ = [
-    *("BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor", "HalfTensor", "IntTensor"),
-    *("LongTensor", "ShortTensor"),
-]
+    "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor", "HalfTensor", "IntTensor", "LongTensor",
+    "ShortTensor",
+]  # fmt: skip
 _BY_NAME: dict[str, np.dtype] = {}
 
 

@@ -18,9 +18,9 @@ from autodiff.ops.conversion import clone
 from autodiff.ops.declare import Dims, attribute, axes, axis, method, op, sizes
 
 __all__ = [
-    *("broadcast_to", "flatten", "movedim", "narrow", "permute", "reshape", "select", "squeeze", "t", "transpose"),
-    *("unflatten", "unsqueeze"),
-]
+    "broadcast_to", "flatten", "movedim", "narrow", "permute", "reshape", "select", "squeeze", "t", "transpose",
+    "unflatten", "unsqueeze",
+]  # fmt: skip
 MOVES: dict[str, Any] = {"view": True, "structure": "linear", "on_arrays": True, "carries_mask": True}
 
 

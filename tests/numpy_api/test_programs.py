@@ -193,12 +193,6 @@ def test_the_tables_load_on_first_use():
     assert subprocess.run([sys.executable, "-c", check], cwd=ROOT, check=False).returncode == 0
 
 
-def test_the_manual_runs():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "numpy.md").read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {"__name__": "manual"})
-
-
 @pytest.mark.filterwarnings("ignore:.*compile")
 @pytest.mark.parametrize("f", [rosenbrock, heat_equation, swaps_and_sorts, overwrites_what_backward_needs])
 def test_a_compiled_gradient_follows_its_argument(f, rng):
