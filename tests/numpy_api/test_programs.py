@@ -1,7 +1,6 @@
 """Plain NumPy programs, differentiated unchanged; and what must raise rather than drop a gradient."""
 
 import math
-import re
 import subprocess
 import sys
 from pathlib import Path
