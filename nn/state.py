@@ -33,6 +33,12 @@ def saved_members(module: Holder, prefix: str = "") -> dict[str, Tensor]:
 def extra_holders(module: Holder, prefix: str = "") -> dict[str, Any]:
     """The modules that define `get_extra_state`, by the key of that state."""
     found = places(module, prefix)
+    for place in found[1:]:
+        if type(place.module).state_dict.__module__ != "nn.module" or hasattr(place.module, "_save_to_state_dict"):
+            raise TypeError(
+                f"{place.prefix[:-1]} saves its state in a way of its own, which its parent would skip: "
+                "define get_extra_state and set_extra_state, or register buffers with persistent=False"
+            )
     return {f"{place.prefix}_extra_state": place.module for place in found if hasattr(place.module, "get_extra_state")}
 
 

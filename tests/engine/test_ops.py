@@ -188,7 +188,7 @@ def test_compiled_on_new_values(case, monkeypatch, small_heap):
         tracked = [y for y in outputs if y.requires_grad]
         if tracked:
             ad.autograd.backward(tracked, [y.detach() for y in tracked])
-        return [y.detach() for y in outputs] + [x.grad for x in xs if x.grad is not None]
+        return [y.detach().clone() for y in outputs] + [x.grad for x in xs if x.grad is not None]
 
     compiled = ad.compile(outputs_and_gradients, fullgraph=True)
     for sample in range(2):

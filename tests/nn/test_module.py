@@ -209,3 +209,13 @@ def test_a_rescaled_layer_can_be_copied_after_a_call(rescale):
     layer, x = rescale(nn.Linear(2, 3)), ad.ones(1, 2)
     layer(x)
     assert copy.deepcopy(layer)(x).tolist() == layer(x).tolist()
+
+
+def test_a_childs_own_state_dict_is_not_skipped_silently():
+    class Counter(nn.Linear):
+        def state_dict(self):
+            return super().state_dict() | {"count": 3}
+
+    assert Counter(1, 1).state_dict()["count"] == 3
+    with pytest.raises(TypeError, match=r"0 saves its state.*get_extra_state"):
+        nn.Sequential(Counter(1, 1)).state_dict()
