@@ -1,6 +1,6 @@
 """What one small op costs, forward plus backward, beside PyTorch; and how cost grows with the length of a program.
 
-Run: python -m benchmarks.overhead [ops] [growth]
+Run: python benchmarks/overhead.py [ops] [growth]
 """
 
 import gc
@@ -103,13 +103,15 @@ def growth() -> None:
         run(lengths[0])
         for length in lengths:
             taken = seconds(partial(run, length))
+            gc.disable()
+            uncollected = seconds(partial(run, length))
+            gc.enable()
             tracemalloc.start()
             run(length)
             peak = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
-            print(
-                f"{run.__name__:10} {length:9,} steps: {taken / length * 1e6:6.2f} us, {peak / length:5.0f} bytes each"
-            )
+            times = f"{taken / length * 1e6:6.2f} us ({uncollected / length * 1e6:.2f} without gc)"
+            print(f"{run.__name__:10} {length:9,} steps: {times}, {peak / length:5.0f} bytes each")
 
 
 if __name__ == "__main__":

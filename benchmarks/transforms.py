@@ -32,5 +32,5 @@ if __name__ == "__main__":
         calls = job(ad), job(torch)
         for got, want in zip(*(call() for call in calls), strict=True):
             np.testing.assert_allclose(got.numpy(), want.numpy(), rtol=1e-4, atol=1e-5)
-        ours, theirs = (min(timeit.repeat(call, number=20, repeat=7)) / 20 * 1e6 for call in calls)
+        ours, theirs = (min(timeit.repeat(call, number=20, repeat=25)) / 20 * 1e6 for call in calls)
         print(f"{job.__name__}: {ours:.0f} µs, PyTorch {theirs:.0f} µs, {theirs / ours:.2f}× as fast")

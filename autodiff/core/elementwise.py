@@ -90,6 +90,8 @@ class Elementwise(Primitive):
         if Symbol in map(type, operands):
             return self._trace(*operands)
         conditions = self.inputs[0] == "condition"
+        if not conditions and (alike := _alike(operands)) is not None:
+            return self(*alike)
         values = promoted(operands[conditions:], self.result == "float")
         if self.ordered and values[0]._data.dtype.kind == "c":
             raise TypeError(f"{self.name}: complex numbers have no order")

@@ -129,7 +129,7 @@ class Primitive:
                 break
         else:
             return self.forward(*inputs, **params)
-        if intercepted and (mode.double or mode.observers):
+        if x._trace is not None or (intercepted and (mode.double or mode.observers)):
             return self._call_with_care(inputs, params)
         arrays: list = []
         parents: list = []
@@ -150,7 +150,7 @@ class Primitive:
             inputs = [x.to(dtypes.widened(x.dtype)) if isinstance(x, Tensor) else x for x in inputs]
         level = None
         for x in inputs:
-            if isinstance(x, Tensor):
+            if isinstance(x, Tensor) and x._storage is not None:
                 refresh(x)
                 if x._trace is not None and (level is None or x._trace.level.rank > level.rank):
                     level = x._trace.level

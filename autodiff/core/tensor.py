@@ -1,5 +1,6 @@
 """The Tensor: a NumPy value and the node that made it. Its ops are attached by the modules in `autodiff.ops`."""
 
+import functools
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -161,10 +162,15 @@ def wrap(data: Any, node: tape.Node | None = None) -> Tensor:
     return tensor
 
 
+@functools.lru_cache(maxsize=256)
+def _placeholder(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return np.ndarray(shape, dtype, bytes(16), 0, (0,) * len(shape))
+
+
 def traced(level: Any, value: Tensor, extra: Any, shape: tuple[int, ...]) -> Tensor:
     """A tensor of `shape` that stands for `value` inside a transform."""
-    tensor = wrap(np.ndarray(shape, value.dtype, bytes(16), 0, (0,) * len(shape)))
-    tensor._trace, tensor._storage = Trace(level, value, extra), Storage(tensor, plain=False)
+    tensor = wrap(_placeholder(shape, value._data.dtype))
+    tensor._trace, tensor._storage = tuple.__new__(Trace, (level, value, extra)), Storage(tensor, False)
     return tensor
 
 

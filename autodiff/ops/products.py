@@ -30,6 +30,8 @@ __all__ = [
     on_arrays=True,
 )
 def _matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if b.ndim == 2 < a.ndim and a.size and a.flags.c_contiguous:  # as under vmap: one tall product
+        return _matmul.forward(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], b.shape[1])
     large = max(a.size * b.shape[-1], b.size * a.shape[-2]) >= tuning.NATIVE_PRODUCTS or type(a) is Planned
     return kernels.matmul(a, b) if large and a.dtype in FLOATS else np.matmul(a, b)
 

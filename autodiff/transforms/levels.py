@@ -11,7 +11,7 @@ from autodiff import dtypes
 from autodiff.core.aliasing import with_history
 from autodiff.core.backward import backpropagate
 from autodiff.core.modes import mode, using
-from autodiff.core.primitive import Primitive
+from autodiff.core.primitive import OUT, Primitive
 from autodiff.core.storage import refresh
 from autodiff.core.tape import Node, tick
 from autodiff.core.tensor import Tensor, Trace, snapshot, traced, wrap
@@ -60,12 +60,22 @@ class Level:
         for x in items:
             if isinstance(x, Tensor):
                 refresh(x)
-        pairs = [x._trace[1:] if self.owns(x) else (x, None) for x in items]
-        return [value for value, _ in pairs], [extra for _, extra in pairs]
+        return self._split(items)
+
+    def _split(self, items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """`unwrap`, for an op's inputs, which are up to date."""
+        values, extras = [], []
+        for x in items:
+            extra = None
+            if isinstance(x, Tensor) and (trace := x._trace) is not None and trace.level is self:
+                _, x, extra = trace
+            values.append(x)
+            extras.append(extra)
+        return values, extras
 
     def lift(self, value: Tensor, extra: Any) -> Tensor:
         """`value`, traced at this level."""
-        return traced(self, value, extra, value.shape)
+        return traced(self, value, extra, value._data.shape)
 
     def process(self, op: Primitive, inputs: Sequence[Any], params: dict) -> Any:
         """Run an op that has inputs traced at this level."""
@@ -99,7 +109,7 @@ class Forward(Level):
     def process(self, op: Primitive, inputs: Sequence[Any], params: dict) -> Any:
         if op.composite is not None and op.tangent is None and op.structure is None:
             return op.composite(*inputs, **params)
-        values, tangents = self.unwrap(inputs)
+        values, tangents = self._split(inputs)
         out = op(*values, **params)
         if not any(map(_is_inexact, out if isinstance(out, tuple) else [out])):
             return out
@@ -163,16 +173,18 @@ class Batch(Level):
         return self.randomness == "different"
 
     def lift(self, value: Tensor, extra: Any = True) -> Tensor:
-        return traced(self, value, True, value.shape[1:])
+        return traced(self, value, True, value._data.shape[1:])
 
     def process(self, op: Primitive, inputs: Sequence[Any], params: dict) -> Any:
         if op.batching is None and op.composite is not None:
             return op.composite(*inputs, **params)
-        values, marks = self.unwrap(inputs)
-        batched = [mark is not None for mark in marks]
-        if op.batching == "broadcast":
-            rank = max(x.ndim for x in inputs if x is not None)
-            out = op(*(with_rank(x, rank) if flag else x for x, flag in zip(values, batched, strict=True)), **params)
+        values, marks = self._split(inputs)
+        batched = [*map(bool, marks)]
+        if op.batching == "broadcast" and len(values) == 1:
+            out = op(*values, **params)
+        elif op.batching == "broadcast":
+            rank = max([x._data.ndim for x in inputs if x is not None])
+            out = op(*[with_rank(x, rank) if batched[i] else x for i, x in enumerate(values)], **params)
         elif op.batching == "expand":
             out = op(*batch_all(batched, values), **params)
         elif callable(op.batching):
@@ -206,12 +218,14 @@ class Reverse(Level):
         return self.lift(snapshot(value), node), node
 
     def process(self, op: Primitive, inputs: Sequence[Any], params: dict) -> Any:
-        values, parents = self.unwrap(inputs)
+        values, parents = self._split(inputs)
         out = op(*values, **params)
         if not (mode.grad and any(parents)):
             return _each(lambda value: self.lift(value, None), out)
-        kept = [snapshot(x) if isinstance(x, Tensor) else x for x in values] if op.saves else values
-        return _each(self.lift, out, op.record(kept, parents, params, out))
+        for i, kept in enumerate(op.keeper(parents)((*values, None, None, None))[:OUT] if op.saves else ()):
+            if isinstance(kept, Tensor):
+                values[i] = snapshot(kept)
+        return _each(self.lift, out, op.record(values, parents, params, out))
 
     def tracks(self, trace: Trace) -> bool:
         return trace.extra is not None or trace.value.requires_grad

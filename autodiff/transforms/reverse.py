@@ -14,7 +14,7 @@ from autodiff.core.tape import Node, tick
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.ops.conversion import cast
 from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, matching, split_aux, to_tensor
-from autodiff.transforms.levels import Reverse, zeros_for
+from autodiff.transforms.levels import Batch, Reverse, zeros_for
 from autodiff.transforms.trees import leaves, refill
 
 __all__ = ["grad", "value_and_grad", "vjp"]
@@ -99,8 +99,21 @@ class Recording:
             found = gradients(roots, gs, targets, retain or create_graph, create_graph)
         else:
             found = backpropagate(roots, gs, retain=retain, create_graph=mode.grad, on_tensors=True)
-            found = {node: conjugated(gradient).clone() for node, gradient in found.items()}
+            taken = {id(g._innermost()) for g in gs}
+            found = {node: _unshared(conjugated(gradient), taken) for node, gradient in found.items()}
         return [node and (found[node] if node in found else zeros_for(node).clone()) for node in self.targets]
+
+
+def _unshared(gradient: Tensor, taken: set[int]) -> Tensor:
+    """A gradient itself if it is a fresh batch that no other result or seed in `taken` holds; else a copy."""
+    value = gradient._innermost()
+    is_batch = (
+        gradient._trace is not None and gradient._trace.value is value and isinstance(gradient._trace.level, Batch)
+    )
+    if is_batch and value._storage is None and value._node is None and id(value) not in taken:
+        taken.add(id(value))
+        return gradient
+    return gradient.clone()
 
 
 def _keeping_history(tree: Any, needed: bool) -> Any:

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+_BRANCHES = (dict, list, tuple)
+
 
 def leaves(tree: Any) -> list[Any]:
     """Everything in `tree` that is no list, tuple or dict, in order."""
-    if isinstance(tree, dict | list | tuple):
+    if isinstance(tree, _BRANCHES):
         return [leaf for branch in (tree.values() if isinstance(tree, dict) else tree) for leaf in leaves(branch)]
     return [tree]
 
@@ -15,7 +17,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """A tree of the same form, with `function` applied to each leaf."""
     if isinstance(tree, dict):
         return {key: map_leaves(function, branch) for key, branch in tree.items()}
-    if isinstance(tree, list | tuple):
+    if isinstance(tree, (list, tuple)):
         branches = [map_leaves(function, branch) for branch in tree]
         return type(tree)(*branches) if hasattr(tree, "_fields") else type(tree)(branches)
     return function(tree)
@@ -29,16 +31,16 @@ def refill(tree: Any, values: Iterable[Any]) -> Any:
 
 def paired(given: Any, tree: Any, what: str, broadcast: bool = False) -> list[Any]:
     """What `given` holds at each leaf of `tree`. With `broadcast`, one of its leaves may stand for a whole branch."""
-    if not isinstance(tree, dict | list | tuple):
-        if broadcast and isinstance(given, dict | list | tuple):
+    if not isinstance(tree, _BRANCHES):
+        if broadcast and isinstance(given, _BRANCHES):
             raise ValueError(f"{what} has a {type(given).__name__} where there is one value")
         return [given]
-    if broadcast and not isinstance(given, dict | list | tuple):
+    if broadcast and not isinstance(given, _BRANCHES):
         return [given] * len(leaves(tree))
     if isinstance(tree, dict):
         if not isinstance(given, dict) or given.keys() != tree.keys():
             raise ValueError(f"{what} must be a dict with the keys {list(tree)}")
         given, tree = [given[key] for key in tree], tree.values()
-    elif not isinstance(given, list | tuple) or len(given) != len(tree):
+    elif not isinstance(given, (list, tuple)) or len(given) != len(tree):
         raise ValueError(f"{what} must be a list or tuple of {len(tree)} items")
     return [leaf for pair in zip(given, tree, strict=True) for leaf in paired(*pair, what, broadcast)]
