@@ -3,6 +3,7 @@
 import argparse
 import math
 import sys
+import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -65,6 +66,8 @@ def main() -> None:
         sys.exit(f"error: {error}")
     except UnicodeDecodeError as error:
         sys.exit(f"error: {args.file} is not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8")
+    text = unicodedata.normalize("NFC", text)
+    sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack some of the text's characters
     if len(text) < LEAST_CHARACTERS:
         sys.exit(f"error: {args.file} has {len(text)} characters; training needs at least {LEAST_CHARACTERS}")
 
