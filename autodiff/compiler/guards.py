@@ -275,6 +275,11 @@ class Guards:
 
     def build(self) -> Callable[[tuple, dict], Any]:
         """check(args, kwargs) gives the tensors now in the places of `tensors`, or the number of a guard that fails."""
+        # Containers that were distinct must stay so, or a change to one would show in the other.
+        ids = [f"id({self.variables[id(x)]})" for x in self.objects if isinstance(x, list | dict | set)]
+        if len(ids) > 1:
+            self.lines.append(f"if len({{{', '.join(ids)}}}) < {len(ids)}: return {len(self.lines)}")
+            self.origins.append((self.where, "which of its containers are one and the same"))
         inputs = ", ".join(self.variables[id(tensor)] for tensor in self.tensors)
         body = "".join(f"        {line}\n" for line in [*self.lines, f"return [{inputs}]"])
         # A place that is gone fails its guard, whose number follows from the line.

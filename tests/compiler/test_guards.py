@@ -379,3 +379,15 @@ def test_a_parameter_that_keeps_its_array_is_still_checked():
     assert len(seen) == 1
     w.requires_grad = False
     assert not compiled().requires_grad
+
+
+def test_two_lists_that_become_one_are_followed():
+    def function(x, first, second):
+        first.append(0)
+        length = len(second)
+        first.pop()
+        return x * length
+
+    compiled, x, same = ad.compile(function, fullgraph=True), ad.ones(()), [1]
+    assert compiled(x, [1], [1]).item() == 1
+    assert compiled(x, same, same).item() == 2
