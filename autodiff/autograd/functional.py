@@ -23,7 +23,7 @@ def _of_one(func: Callable, inputs: Any, strict: bool, pairwise: bool = False) -
         with undoing_writes():
             recording = reverse.Recording(f, inputs, False, "strict=True")
         roots = [root for root in recording.roots if root]
-        users = [leading_to(roots, [target])[0] if target else set() for target in recording.targets]
+        users = [leading_to(roots, [target]) if target else set() for target in recording.targets]
         uses = np.array([[root in nodes for nodes in users] for root in recording.roots])
         if not (uses.all() if pairwise else uses.any(0).all() and uses.any(1).all()):
             unused = ~uses if pairwise else ~uses.any(0) | ~uses.any(1, keepdims=True)

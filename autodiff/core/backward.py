@@ -11,8 +11,8 @@ from autodiff.core.modes import mode
 from autodiff.core.tape import Node, writes
 
 
-def leading_to(roots: Sequence[Node], targets: Sequence[Node]) -> tuple[set[Node], bool]:
-    """The nodes on paths from `roots` to `targets`, and whether the roots also depend on any other leaf."""
+def leading_to(roots: Sequence[Node], targets: Sequence[Node]) -> set[Node]:
+    """The nodes on paths from `roots` to `targets`."""
     oldest = min(target.number for target in targets)
     seen, stack = set(roots), list(roots)
     while stack:
@@ -26,7 +26,7 @@ def leading_to(roots: Sequence[Node], targets: Sequence[Node]) -> tuple[set[Node
     for node in sorted(seen, key=lambda node: node.number):
         if not useful.isdisjoint(node.parents):
             useful.add(node)
-    return useful, not useful >= seen
+    return useful
 
 
 def backpropagate(
@@ -46,7 +46,7 @@ def backpropagate(
     """
     if mode.recorder and not cut:
         mode.recorder.on_backward(roots, targets)
-    useful = None if targets is None else leading_to(roots, targets)[0]
+    useful = None if targets is None else leading_to(roots, targets)
     before, mode.grad = mode.grad, create_graph
     try:
         with np.errstate(all="ignore"):

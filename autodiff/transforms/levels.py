@@ -51,10 +51,6 @@ class Level:
         self.active = False
         mode.levels = mode.levels[:-1]
 
-    def owns(self, x: Any) -> bool:
-        """Whether x is traced at this level."""
-        return isinstance(x, Tensor) and x._trace is not None and x._trace.level is self
-
     def unwrap(self, items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """Each item one level down, and its tangent or node here, or None."""
         for x in items:
