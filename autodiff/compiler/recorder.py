@@ -29,7 +29,8 @@ class _Journal(list):
     def append(self, entry: tuple[Tensor, np.ndarray]) -> None:
         recorder, storage = self.recorder, entry[0]._storage
         block = recorder.planned(entry[0]._data).block
-        recorder.unexplained[block] = recorder.guards.where
+        if entry[1].size:  # a write to no elements needs no step
+            recorder.unexplained[block] = recorder.guards.where
         recorder.originals.pop(block, None)
         if block in recorder.inputs:
             super().append(entry)

@@ -120,6 +120,37 @@ def test_a_bad_label_skips_the_later_updates():
     assert_close(after_failure(whole), after_failure(lambda function: function))
 
 
+def test_after_an_error_a_gradient_is_never_that_of_an_earlier_call():
+    model, x, labels = nn.Linear(3, 2), ad.randn(4, 3), ad.tensor([0, 1, 1, 1])
+
+    @whole
+    def step(first, second):
+        model.zero_grad()
+        F.cross_entropy(model(x), first).backward()
+        F.cross_entropy(model(x), second).backward()
+
+    step(labels, 1 - labels)
+    assert model.bias.grad is not None
+    with pytest.raises(IndexError):
+        step(labels, labels + 5)
+    assert model.weight.grad is None and model.bias.grad is None
+
+
+@pytest.mark.parametrize("shape", [(1, 3), (0, 3), (2, 0)])
+@pytest.mark.parametrize("write", ["y[1:] = 1.5", "y[1:] += x[:1]", "y[1:].mul_(2)", "y[1:].zero_()", "kept[1:] = 2"])
+def test_a_write_to_no_elements_is_replayed(shape, write):
+    scope = {}
+    exec(f"def f(x, kept):\n    y = x * 2\n    {write}\n    return y + kept", scope)
+    compiled = whole(scope["f"])
+    for _ in range(2):
+        x, kept = ad.randn(shape, requires_grad=True), ad.randn(shape)
+        want = (2 * x.detach() + kept).numpy()
+        got = compiled(x, kept)
+        got.sum().backward()
+        np.testing.assert_allclose(got.detach().numpy(), want, rtol=1e-6)
+        np.testing.assert_array_equal(x.grad.numpy(), np.full(shape, 2))
+
+
 def test_flags_that_a_step_flips_are_flipped_again():
     def history(wrap):
         ad.manual_seed(0)
