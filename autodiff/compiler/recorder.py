@@ -247,7 +247,7 @@ class Recorder:
     def exchange(self, name: str, action: Callable[..., tuple], arrays: Sequence[Any]) -> Any:
         """`action(*arrays)`, which other processes wait for, and so runs exactly once for each call of the function."""
         if self._returned:
-            raise Unreplayable(f"the gradient of its result needs {name}; compile the whole step, with its backward")
+            raise Unreplayable(f"it needs {name}; compile the whole step, with its backward")
         unused: list[tuple] = []
 
         def act(*arrays: Any) -> tuple:

@@ -234,8 +234,12 @@ class Recording:
             raise Unreplayable("the graph of its result has hooks, or leaves that it made")
         upstream = recorder.nodes_under([parent for y in tracked for parent in y._node.parents if parent])  # type: ignore[union-attr]
         self._passed_by = [i for i, y in enumerate(tracked) if y._node in upstream]
-        with using(grad=False):
-            self._backward = _Backward(recorder, tracked, list(outside.values()))
+        try:
+            with using(grad=False):
+                self._backward = _Backward(recorder, tracked, list(outside.values()))
+        except Exception as error:
+            # The caller may never ask for this gradient, and gets the error from `backward` if it does.
+            raise Unreplayable(f"the gradient of its result fails ({error})") from error
 
     def overlaps(self, tensors: Sequence[Tensor]) -> bool:
         """Whether these tensors alias each other in a way that the program does not expect."""

@@ -231,6 +231,50 @@ def test_what_backward_cannot_do_raises():
     assert ad.hessian(function)(x.detach()).tolist() == [[2, 0], [0, 2]]
 
 
+class Unfinished(ad.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, g):
+        raise ValueError("no gradient yet")
+
+
+def scales_and_decays(x, scale):
+    y = x * scale
+    scale.copy_(scale / 2)
+    return y
+
+
+def overwrites_a_saved_result(x, scale):
+    y = x.exp()
+    y[0] = 0
+    return y
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "message"),
+    [
+        (scales_and_decays, RuntimeError, "overwritten"),
+        (overwrites_a_saved_result, RuntimeError, "overwritten"),
+        (lambda x, scale: Unfinished.apply(x), ValueError, "no gradient yet"),
+    ],
+)
+def test_a_gradient_that_would_raise_does_so_only_in_backward(function, error, message):
+    def history(step):
+        x, scale = ad.tensor([1.0, 2.0], dtype=ad.float64, requires_grad=True), ad.ones(2).double()
+        results = [step(x, scale) for _ in range(3)]
+        for y in results:
+            with pytest.raises(error, match=message):
+                y.sum().backward()
+        return [y.detach() for y in results], scale
+
+    with pytest.warns(EagerWarning, match=message):
+        got = history(ad.compile(function))
+    assert_close(got, history(function))
+
+
 def test_a_replay_makes_older_saved_values_stale():
     w, halve = ad.ones(2, requires_grad=True), whole(lambda w: w.data.mul_(0.5).sum())
     halve(w)
