@@ -41,6 +41,11 @@ def _value(label: Any, tensors: Sequence[Tensor], results: Sequence[Tensor]) -> 
     return results[label] if type(label) is _Result else tensors[label] if type(label) is _Input else label
 
 
+def _is_foreign(tensor: Tensor) -> bool:
+    """Whether a tensor's memory came by DLPack or from a buffer, so that an alias may have another `owner`."""
+    return tensor._storage is not None and tensor._storage.external and owner(tensor._data).base is not None
+
+
 def _copied(recorder: Recorder, tensor: Tensor) -> int:
     """A block of its own with a tensor's values, as they are now."""
     return recorder.planned(recorder.run("result", kernels.copy, [tensor._data])).block
@@ -247,10 +252,14 @@ class Recording:
             return True
         if not self._written:
             return False
-        arrays = [tensors[i]._data for i in self._written + self._read]
-        if len({id(owner(array)) for array in arrays}) == len(arrays):
-            return False
-        return any(np.may_share_memory(arrays[i], x) for i in range(len(self._written)) for x in arrays[i + 1 :])
+        used = self._written + self._read
+        owners_differ = len({id(owner(tensors[i]._data)) for i in used}) == len(used)
+        suspects = [i for i in used if _is_foreign(tensors[i])] if owners_differ else self._written
+        return any(
+            i != j and np.may_share_memory(tensors[i]._data, tensors[j]._data)
+            for i in suspects
+            for j in (used if i in self._written else self._written)
+        )
 
     def claim(self, tensors: Sequence[Tensor]) -> bool:
         """Note the writes that a replay on these tensors is about to make. False if they overlap, and it cannot run."""
@@ -260,7 +269,7 @@ class Recording:
         ):
             # A training step writes the same arrays every time.
             for i in self._read if memory else ():
-                if id(owner(tensors[i]._data)) in memory:
+                if id(owner(tensors[i]._data)) in memory or _is_foreign(tensors[i]):
                     break
             else:
                 writes.stamp(entries, _WRITER)
@@ -268,7 +277,8 @@ class Recording:
         if self.overlaps(tensors):
             return False
         arrays = all_writable([tensors[i] for i in self._written], _WRITER)
-        self._claimed = [*map(weakref.ref, arrays)], {id(owner(array)) for array in arrays}, writes.entries(arrays)
+        if not any(_is_foreign(tensors[i]) for i in self._written):
+            self._claimed = [*map(weakref.ref, arrays)], {id(owner(array)) for array in arrays}, writes.entries(arrays)
         return True
 
     def replay(self, tensors: Sequence[Tensor]) -> Any:

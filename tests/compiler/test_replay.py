@@ -517,3 +517,34 @@ def test_a_fused_cast_computes_in_its_new_dtype(length):
 
     x, mask = -ad.rand(length), ad.ones(length, dtype=ad.bool)
     assert [y.tolist() for y in whole(function)(x, mask)] == [y.tolist() for y in function(x, mask)]
+
+
+def imported_twice():
+    memory = np.zeros(4)
+    return ad.from_dlpack(memory), ad.from_dlpack(memory)
+
+
+def on_one_buffer():
+    memory = bytearray(32)
+    return ad.from_numpy(np.frombuffer(memory)), ad.from_numpy(np.frombuffer(memory))
+
+
+def original_and_import():
+    x = ad.zeros(4, dtype=ad.float64)
+    return x, ad.from_dlpack(x.numpy())
+
+
+def import_and_original():
+    x = ad.zeros(4, dtype=ad.float64)
+    return ad.from_numpy(np.from_dlpack(x)), x
+
+
+@pytest.mark.parametrize("calls_apart", [0, 2])
+@pytest.mark.parametrize("aliases", [imported_twice, on_one_buffer, original_and_import, import_and_original])
+def test_a_write_shows_in_an_alias_that_came_through_another_library(aliases, calls_apart):
+    add, (written, read) = ad.compile(lambda x, y: x.add_(1) + y), aliases()
+    for n in range(1, calls_apart + 1):
+        assert add(written, aliases()[1]).tolist() == [n] * 4
+    with pytest.warns(EagerWarning, match="share"):
+        assert add(written, read).tolist() == [2 * (calls_apart + 1)] * 4
+    assert add(written, read).tolist() == [2 * (calls_apart + 2)] * 4
