@@ -4,6 +4,7 @@ import copy
 import functools
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
 import autodiff as ad
@@ -303,4 +304,4 @@ class Module(Holder):
 def _is_setting(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return len(value) < 9 and all(map(_is_setting, value))
-    return isinstance(value, int | float | str)
+    return isinstance(value, Real | str)

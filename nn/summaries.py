@@ -10,6 +10,7 @@ from autodiff import Tensor
 from autodiff.core.tensor import as_operand
 from autodiff.inspection.observer import Application, Observer, tensors_in
 from autodiff.inspection.text import Table
+from nn.data.samplers import require_count
 from nn.evaluation import in_mode
 from nn.module import Module
 from nn.probing import probing
@@ -132,8 +133,7 @@ def summary(model: Module, *inputs: Any, depth: int = 2, **kwargs: Any) -> Summa
     FLOPs are for the whole batch: two for each multiply-add of a matrix product, convolution, attention or recurrence.
     The receptive field is known through convolution, pooling, padding and pointwise ops, and is blank after others.
     """
-    if type(depth) is not int or depth < 0:
-        raise ValueError(f"summary: depth must be a whole number from 0, got {depth!r}")
+    depth = require_count("summary", "depth", depth, least=0)
     inputs = tuple(as_operand(x) if isinstance(x, np.ndarray) else x for x in inputs)
     meter = _Meter(tensors_in([inputs, kwargs]))
     rows: dict[Module, dict[str, Any]] = {}

@@ -4,6 +4,7 @@ import itertools
 import os
 import unicodedata
 from collections.abc import Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -156,6 +157,10 @@ def _shown_as_input(value: Any) -> Any:
     return label(value.detach(), getattr(value, "label", "input"))
 
 
+def _is_count(value: Any, least: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
 def draw(
     subject: Any,
     *inputs: Any,
@@ -170,7 +175,7 @@ def draw(
     and then rolls up its loops, until it fits in `max_boxes`; what still does not fit is cut off, oldest first.
     `labels` names tensors, and may be `locals()`.
     """
-    if type(max_boxes) is not int or max_boxes < 1 or not (depth is None or (type(depth) is int and depth >= 0)):
+    if not (_is_count(max_boxes, 1) and (depth is None or _is_count(depth, 0))):
         raise ValueError(f"draw: needs whole numbers max_boxes >= 1 and depth >= 0, got {max_boxes!r} and {depth!r}")
     if callable(subject):
         with undoing_writes(), enable_grad(), watch():

@@ -1,6 +1,7 @@
 """Convolution: three primitives on one geometry, each differentiated by the other two."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -117,7 +118,7 @@ def padding_pairs(
 def _geometry(name: str, shapes: tuple, settings: tuple, groups: int, winograd: bool) -> Convolution:
     """Check the shapes of input, weight and bias against (stride, padding, dilation[, output_padding])."""
     (x, weight, bias), (stride, padding, dilation, *transposed) = shapes, settings
-    rank, kernel = len(x) - 2, weight[2:]
+    rank, kernel, groups = len(x) - 2, weight[2:], operator.index(groups)
     if len(weight) != len(x) or min(weight) < 1 or groups < 1 or weight[0] % groups:
         raise ValueError(f"{name}: a weight of shape {weight} does not suit {rank} spatial axes and {groups} groups")
     inputs, outputs = (weight[0], weight[1] * groups) if transposed else (weight[1] * groups, weight[0])

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -321,7 +322,7 @@ def group_norm(
     _check_channels("group_norm", x, weight, bias)
     if num_groups < 1 or x.shape[1] % num_groups:
         raise ValueError(f"group_norm: the channels of shape {x.shape} do not divide into {num_groups} groups")
-    return _fused(_group_norm, x, weight, bias, groups=num_groups, eps=eps)[0]
+    return _fused(_group_norm, x, weight, bias, groups=operator.index(num_groups), eps=eps)[0]
 
 
 def instance_norm(

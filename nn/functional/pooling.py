@@ -66,7 +66,7 @@ def _checked_windows(
 ) -> Windows:
     settings = {
         "kernel_size": kernel,
-        "stride": kernel if stride in (None, ()) else stride,
+        "stride": kernel if stride is None or (type(stride) is tuple and not stride) else stride,
         "padding": padding,
         "dilation": dilation,
     }

@@ -32,7 +32,7 @@ class Repeat(Choice):
     """A list of copies of `template`, each decided on its own. `times` is their number, or a choice of numbers."""
 
     def __init__(self, template: Any, times: int | Iterable[int]) -> None:
-        super().__init__([times] if isinstance(times, int) else times)
+        super().__init__(times if isinstance(times, Iterable) else [times])
         self.options = [[template] * require_count("Repeat", "times", count, least=0) for count in self.options]
 
     def _path_of(self, path: Path, option: int) -> Path:

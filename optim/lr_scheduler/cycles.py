@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 from autodiff.core.modes import replayed
@@ -40,7 +41,7 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         self, optimizer: Optimizer, T_0: int, T_mult: int = 1, eta_min: float = 0.0, last_epoch: int = -1
     ) -> None:
         self._require(T_0 > 0, "T_0", "above 0", T_0)
-        self._require(isinstance(T_mult, int) and T_mult >= 1, "T_mult", "a whole number from 1 up", T_mult)
+        self._require(isinstance(T_mult, Integral) and T_mult >= 1, "T_mult", "a whole number from 1 up", T_mult)
         self.T_0, self.T_mult, self.eta_min = T_0, T_mult, eta_min
         super().__init__(optimizer, last_epoch)
 
