@@ -8,9 +8,9 @@ import numpy as np
 
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
+from autodiff.counts import require_count
 from autodiff.inspection.observer import Application, Observer, tensors_in
 from autodiff.inspection.text import Table
-from nn.data.samplers import require_count
 from nn.evaluation import in_mode
 from nn.module import Module
 from nn.probing import probing

@@ -15,8 +15,8 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.modes import using
+from autodiff.counts import require_count
 from nn import checkpoints, ranks, utils
-from nn.data.samplers import require_count
 from nn.data.workers import Stream
 from nn.evaluation import (
     Means,

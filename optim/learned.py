@@ -4,13 +4,13 @@ From "Learning to learn by gradient descent by gradient descent" (Andrychowicz e
 """
 
 import math
-import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.modes import using
+from autodiff.counts import require_counts
 from autodiff.kernels.formula import Formula
 from optim.first_order import Adam
 from optim.fused import Update
@@ -20,12 +20,6 @@ from optim.optimizer import Group, Optimizer, Params, copied
 Task = Callable[[], tuple[Iterable[Tensor], Callable[[], Tensor]]]
 
 _MOVE = Formula(lambda parameter, step, lr: (parameter + lr * step,), 3)
-
-
-def _require_counts(owner: str, **counts: Any) -> None:
-    for name, count in counts.items():
-        if isinstance(count, bool) or not isinstance(count, numbers.Integral) or int(count) < 1:
-            raise ValueError(f"{owner}: {name} must be a whole number of at least 1, got {count!r}")
 
 
 def log_and_sign(gradient: Tensor, p: float) -> Tensor:
@@ -44,7 +38,7 @@ class LSTMRule:
     def __init__(
         self, hidden_size: int = 20, num_layers: int = 2, preprocessing: float | None = 10.0, output_scale: float = 0.1
     ) -> None:
-        _require_counts("LSTMRule", hidden_size=hidden_size, num_layers=num_layers)
+        require_counts("LSTMRule", hidden_size=hidden_size, num_layers=num_layers)
         if not (preprocessing is None or 0 < preprocessing < math.inf) or not 0 < output_scale < math.inf:
             raise ValueError(
                 f"LSTMRule: preprocessing and output_scale must be above 0, got {preprocessing} and {output_scale}"
@@ -228,7 +222,7 @@ def meta_train(
     differentiated `unroll` steps at a time, taking the gradients that the rule reads as constants. `optimizer` updates
     `rule.parameters()`, and defaults to Adam with a rate of 0.01.
     """
-    _require_counts("meta_train", episodes=episodes, steps=steps, unroll=unroll)
+    require_counts("meta_train", episodes=episodes, steps=steps, unroll=unroll)
     optimizer = optimizer or Adam(rule.parameters(), lr=0.01)
     if not set(rule.parameters()) & {parameter for group in optimizer.param_groups for parameter in group["params"]}:
         raise ValueError("meta_train: the optimizer must hold rule.parameters()")

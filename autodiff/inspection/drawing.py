@@ -4,7 +4,6 @@ import itertools
 import os
 import unicodedata
 from collections.abc import Mapping
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from autodiff.autograd.engine import _node_of
 from autodiff.core.modes import enable_grad
 from autodiff.core.storage import undoing_writes
 from autodiff.core.tensor import Tensor
+from autodiff.counts import is_count
 from autodiff.inspection.folding import Box, folding
 from autodiff.inspection.observer import tensors_in
 from autodiff.inspection.stepping import Tape
@@ -157,10 +157,6 @@ def _shown_as_input(value: Any) -> Any:
     return label(value.detach(), getattr(value, "label", "input"))
 
 
-def _is_count(value: Any, least: int) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
-
-
 def draw(
     subject: Any,
     *inputs: Any,
@@ -175,7 +171,7 @@ def draw(
     and then rolls up its loops, until it fits in `max_boxes`; what still does not fit is cut off, oldest first.
     `labels` names tensors, and may be `locals()`.
     """
-    if not (_is_count(max_boxes, 1) and (depth is None or _is_count(depth, 0))):
+    if not (is_count(max_boxes, 1) and (depth is None or is_count(depth, 0))):
         raise ValueError(f"draw: needs whole numbers max_boxes >= 1 and depth >= 0, got {max_boxes!r} and {depth!r}")
     if callable(subject):
         with undoing_writes(), enable_grad(), watch():

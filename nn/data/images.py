@@ -10,8 +10,8 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import wrap
+from autodiff.counts import require_count
 from autodiff.serialization import File, replacing
-from nn.data.samplers import require_count
 from nn.data.transforms.base import pillow
 
 __all__ = ["make_grid", "save_image"]

@@ -14,11 +14,12 @@ from functools import partial
 from typing import Any, Generic
 
 from autodiff.core.modes import mode
+from autodiff.counts import require_count
 from autodiff.random import Generator, current_generator
 from nn import ranks
 from nn.data.collate import default_collate, default_convert
 from nn.data.dataset import Item, IterableDataset, whole_batch
-from nn.data.samplers import BatchSampler, RandomSampler, SequentialSampler, count_groups, in_groups, require_count
+from nn.data.samplers import BatchSampler, RandomSampler, SequentialSampler, count_groups, in_groups
 from nn.data.sharding import AllRanks, DistributedSampler, Shard, agreed_seed, checksum, emptied, fingerprint
 from nn.data.workers import Stream, prefetched
 

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from autodiff.counts import require_count
 from autodiff.random import Generator, current_generator
 
 __all__ = [
@@ -15,13 +16,6 @@ __all__ = [
 Index = TypeVar("Index", covariant=True)
 # Indices become Python numbers this many at a time, so that a long epoch starts at once.
 _CHUNK = 4096
-
-
-def require_count(owner: str, name: str, value: Any, least: int = 1) -> int:
-    """`value`, if it is a whole number of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ValueError(f"{owner}: {name} must be a whole number of at least {least}, got {value!r}")
-    return int(value)
 
 
 def in_groups(items: Iterable, size: int, drop_last: bool) -> Iterator[list]:

@@ -7,9 +7,9 @@ import numpy as np
 
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
+from autodiff.counts import require_count
 from autodiff.inspection.observer import tensors_in
 from autodiff.inspection.text import printable, short
-from nn.data.samplers import require_count
 from nn.module import Module
 from nn.plots.base import Plot, finite_range, levels, literal
 from nn.probing import probing

@@ -7,8 +7,8 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.counts import require_count
 from autodiff.inspection.text import Table, short
-from nn.data.samplers import require_count
 from nn.plots.base import Plot, add_legend, finite_range, spans_decades, sparkline
 
 _GRID, _CONTOURS = 60, 16

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nn.data.samplers import require_count
+from autodiff.counts import require_count
 from nn.models.classification.regnet import RegNet, stage_layout
 from nn.search.trials import random_stream
 

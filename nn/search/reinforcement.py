@@ -11,8 +11,8 @@ import autodiff as ad
 import optim
 from autodiff import Tensor
 from autodiff.core.modes import using
+from autodiff.counts import require_count
 from nn import init
-from nn.data.samplers import require_count
 from nn.layers.linear import Embedding, Linear
 from nn.layers.recurrent import LSTMCell
 from nn.module import Module

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nn.data.samplers import require_count
+from autodiff.counts import require_count
 
 # Where a decision stands in the template: the keys and positions that lead to it.
 Path = tuple

@@ -9,7 +9,7 @@ import collections
 from collections.abc import Callable
 from typing import Any
 
-from nn.data.samplers import require_count
+from autodiff.counts import require_count
 from nn.search.space import Genome, Space
 from nn.search.trials import Ledger, Result, random_stream
 

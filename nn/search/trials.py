@@ -11,8 +11,8 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.counts import require_count
 from autodiff.random import current_generator
-from nn.data.samplers import require_count
 from nn.search.space import Choice, Genome, Space, identity
 
 # A search has converged once it proposes this many known candidates in a row.

@@ -8,21 +8,15 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
+from autodiff.counts import require_count, require_counts
 from autodiff.ops.declare import require
 from nn import functional as F
-from nn.data.samplers import require_count
 from nn.evaluation import in_mode
 from nn.layers.linear import Linear
 from nn.module import Module
 from nn.utils import parametrize
 
 __all__ = ["Autoregressive"]
-
-
-def require_counts(owner: object, **counts: Any) -> None:
-    """Raise unless each of a model's sizes is a whole number from 1."""
-    for name, count in counts.items():
-        require_count(type(owner).__name__, name, count)
 
 
 def checked_tokens(owner: object, tokens: Any, num_tokens: int) -> Tensor:

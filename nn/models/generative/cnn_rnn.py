@@ -6,11 +6,12 @@
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
+from autodiff.counts import require_counts
 from nn import functional as F
 from nn.evaluation import in_mode
 from nn.layers.linear import Embedding, Linear
 from nn.layers.recurrent import GRU, LSTM
-from nn.models.generative.autoregressive import checked_tokens, require_counts
+from nn.models.generative.autoregressive import checked_tokens
 from nn.models.generative.sequences import RNNGenerator
 from nn.models.registry import create, register
 from nn.module import Module

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
+from autodiff.counts import require_counts
 from nn import functional as F
 from nn import init
 from nn.containers import Sequential
@@ -16,7 +17,6 @@ from nn.layers.activation import LeakyReLU, ReLU, Tanh
 from nn.layers.convolution import Conv2d, ConvTranspose2d
 from nn.layers.linear import Flatten, Unflatten
 from nn.layers.normalization import BatchNorm2d, GroupNorm
-from nn.models.generative.autoregressive import require_counts
 from nn.models.registry import register
 from nn.module import Module
 

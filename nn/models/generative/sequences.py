@@ -4,6 +4,7 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.counts import require_counts
 from nn import functional as F
 from nn.containers import ModuleList, Sequential
 from nn.layers.activation import GELU
@@ -11,7 +12,7 @@ from nn.layers.dropouts import Dropout
 from nn.layers.linear import Embedding, Linear
 from nn.layers.normalization import LayerNorm
 from nn.layers.recurrent import GRU, LSTM, RNN
-from nn.models.generative.autoregressive import Autoregressive, Cache, require_counts
+from nn.models.generative.autoregressive import Autoregressive, Cache
 from nn.models.registry import register
 from nn.module import Module
 

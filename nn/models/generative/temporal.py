@@ -8,6 +8,7 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.counts import require_counts
 from nn import functional as F
 from nn.containers import ModuleList, Sequential
 from nn.layers.activation import ReLU
@@ -15,7 +16,7 @@ from nn.layers.convolution import Conv1d
 from nn.layers.convolution_variants import CausalConv1d
 from nn.layers.dropouts import Dropout1d
 from nn.layers.linear import Embedding, Linear
-from nn.models.generative.autoregressive import Autoregressive, Cache, require_counts
+from nn.models.generative.autoregressive import Autoregressive, Cache
 from nn.models.registry import register
 from nn.module import Module
 from nn.utils.parametrizations import weight_norm
