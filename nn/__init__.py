@@ -39,16 +39,8 @@ from nn.training import History, fit
 
 def __getattr__(name: str) -> Any:
     """Displays, architectures and parallel training load on first access."""
-    if name == "models":
-        return importlib.import_module("nn.models")
-    if name == "ops":
-        return importlib.import_module("nn.ops")
-    if name == "parallel":
-        return importlib.import_module("nn.parallel")
-    if name == "plots":
-        return importlib.import_module("nn.plots")
-    if name == "search":
-        return importlib.import_module("nn.search")
+    if name in ("models", "ops", "parallel", "plots", "search"):
+        return importlib.import_module(f"nn.{name}")
     if name == "summary":
         return importlib.import_module("nn.summaries").summary
     raise AttributeError(f"module 'nn' has no attribute {name!r}")

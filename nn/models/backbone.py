@@ -8,6 +8,7 @@ import autodiff as ad
 from autodiff import Tensor
 from nn import functional as F
 from nn.containers import Sequential
+from nn.evaluation import in_mode
 from nn.module import Module
 from nn.shortcuts import in_turn
 
@@ -64,12 +65,8 @@ def _measure(layers: Sequence[Module], first_weight: Tensor) -> dict[int, tuple[
     small, large = (first_weight.new_zeros((0, first_weight.shape[1], size, size)) for size in _PROBES)
     found = {}
     for count, layer in enumerate(layers, 1):
-        modes = [(module, module.training) for module in layer.modules()]
-        layer.eval()
-        with ad.no_grad():
+        with in_mode(layer, training=False), ad.no_grad():
             small, large = layer(small), layer(large)
-        for module, training in modes:
-            module.training = training
         found[(_PROBES[1] - _PROBES[0]) // (_map(large).shape[2] - _map(small).shape[2])] = count, _map(small).shape[1]
     return found
 

@@ -280,7 +280,7 @@ def test_a_region_is_the_segments_within_a_box():
     assert regions[0].long().tolist() == [[0, 1, 1, 0, 0], [0, 1, 0, 1, 0], [0, 1, 1, 1, 1]]
     assert segments.within(boxes, slack=0.2)[0, 1].long().tolist() == [0, 1, 1, 1, 1]
     mask = ad.tensor(rectangles([[0, 0, 2, 3]], [1], 4)["masks"]).float()
-    assert_allclose(segments.iou(mask[None], regions)[0, 0], [4 / 10, 5 / 7, 6 / 13], 1e-6)
+    assert_allclose(segments.iou(segments.sums(mask[None]), regions)[0, 0], [4 / 10, 5 / 7, 6 / 13], 1e-6)
     crop = segments.cropped(regions[0, 1:2], ad.tensor([[0.0, -1, 1, 2, 4]]), 3)
     assert crop[0].long().tolist() == [[0, 1, 1], [0, 1, 0], [0, 1, 0]]
 

@@ -17,6 +17,7 @@ __all__ = ["BackboneWithFPN"]
 # A classifier's name; a module that returns {stride: map} and has `channels`; or a function that makes one.
 BackboneLike = str | Module | Callable[[], Module]
 Maps = dict[int, Tensor]
+_DILATED_RESNETS = ("resnet50", "resnet101", "resnet152")
 
 
 def small_backbone(max_stride: int = 16) -> Backbone:
@@ -56,6 +57,12 @@ def make_backbone(
             f"create(name, features_only=True); got {type(made).__name__}"
         )
     return ops.freeze_batch_norm(made) if (pretrained is not False if frozen_norm is None else frozen_norm) else made
+
+
+def dilated_backbone(backbone: BackboneLike, pretrained: Pretrained, frozen_norm: bool | None) -> Any:
+    """`make_backbone` up to stride 16, where a deep ResNet keeps its last stage by dilation."""
+    dilated = {"replace_stride_with_dilation": (False, False, True)} if backbone in _DILATED_RESNETS else {}
+    return make_backbone(backbone, pretrained, frozen_norm, 16, **dilated)
 
 
 def coarsest(by_stride: Mapping[int, Any], levels: int) -> dict[int, Any]:

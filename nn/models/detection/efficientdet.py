@@ -13,7 +13,7 @@ from nn.layers.normalization import BatchNorm2d
 from nn.models.detection.backbones import SMALL, BackboneLike, BackboneWithFPN, Pretrained, make_backbone
 from nn.models.detection.heads import initialised
 from nn.models.detection.retinanet import AnchorDetector
-from nn.models.detection.rpn import anchors_per_location
+from nn.models.detection.rpn import anchors_per_location, stride_anchors
 from nn.models.registry import register
 from nn.module import Module
 from nn.shortcuts import normalized
@@ -83,10 +83,9 @@ class EfficientDet(AnchorDetector):
         body = make_backbone(backbone, pretrained_backbone, frozen_norm)
         neck = functools.partial(ops.BiFPN, repeats=fpn_repeats, extra_levels=extra_levels)
         self.backbone = BackboneWithFPN(body, fpn_levels, fpn_channels, neck, extra_levels)
-        sizes = [[scale * stride for scale in anchor_scales] for stride in self.backbone.channels]
-        self.anchor_generator = ops.AnchorGenerator(sizes, [aspect_ratios] * len(sizes), offset=0.5)
+        self.anchor_generator = stride_anchors(self.backbone.channels, anchor_scales, aspect_ratios)
         anchors = anchors_per_location(self.anchor_generator)
-        self.head = EfficientDetHead(fpn_channels, head_depth, len(sizes), anchors, num_classes)
+        self.head = EfficientDetHead(fpn_channels, head_depth, len(self.backbone.channels), anchors, num_classes)
 
 
 def _scaled(phi: int, size: int, channels: int) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from nn.models.detection.backbones import (
 from nn.models.detection.base import Batch, Detections, Detector, Losses
 from nn.models.detection.heads import taken
 from nn.models.detection.roi_heads import FastRCNNPredictor, RoIHeads, Samples, TwoMLPHead
-from nn.models.detection.rpn import RegionProposalNetwork
+from nn.models.detection.rpn import RegionProposalNetwork, stride_anchors
 from nn.models.registry import register
 from nn.module import Module
 
@@ -74,8 +74,7 @@ class FasterRCNN(Detector):
         channels = self.backbone.channels[self.strides[0]]
 
         scales = anchor_scales or ((8,) if fpn_levels else (8, 16, 32))
-        sizes = [[scale * stride for scale in scales] for stride in self.strides]
-        anchors = ops.AnchorGenerator(sizes, [aspect_ratios] * len(sizes), offset=0.5 * aligned)
+        anchors = stride_anchors(self.strides, scales, aspect_ratios, offset=0.5 * aligned)
         self.rpn = RegionProposalNetwork(channels, rpn_options.pop("anchor_generator", anchors), **rpn_options)
         self.roi_heads = RoIHeads(
             PyramidPool(pooled_strides, pooled_size, canonical_scale, aligned),

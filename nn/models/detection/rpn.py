@@ -1,6 +1,6 @@
 """The region proposal network (Ren et al., 2015)."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import autodiff as ad
 from autodiff import Tensor
@@ -35,6 +35,14 @@ class RPNHead(Module):
         hidden = [self.conv(x) for x in maps]
         logits, codes = [self.cls_logits(x) for x in hidden], [self.bbox_pred(x) for x in hidden]
         return ops.per_anchor(logits, 1)[..., 0], ops.per_anchor(codes, 4)
+
+
+def stride_anchors(
+    strides: Iterable[int], scales: Sequence[float], aspect_ratios: Sequence[float], offset: float = 0.5
+) -> ops.AnchorGenerator:
+    """The same anchors on each level, with sizes that are `scales` times its stride."""
+    sizes = [[scale * stride for scale in scales] for stride in strides]
+    return ops.AnchorGenerator(sizes, [aspect_ratios] * len(sizes), offset)
 
 
 def anchors_per_location(generator: ops.AnchorGenerator) -> int:

@@ -15,11 +15,12 @@ from nn.layers.convolution import Conv2d, ConvTranspose2d
 from nn.layers.normalization import BatchNorm2d
 from nn.layers.pooling import MaxPool2d
 from nn.models.classification.common import initialize
-from nn.models.detection.backbones import SMALL, BackboneLike, Maps, Pretrained, coarsest, make_backbone
+from nn.models.detection.backbones import SMALL, BackboneLike, Maps, Pretrained, coarsest, dilated_backbone
 from nn.models.detection.base import Batch, Detections, Losses
 from nn.models.detection.retinanet import AnchorDetector
 from nn.models.detection.rpn import regression_loss
 from nn.models.registry import register
+from nn.models.segmentation.base import resized_to
 from nn.models.segmentation.encoders import pooled_vgg
 from nn.module import Module
 from nn.parameter import Parameter
@@ -29,7 +30,6 @@ __all__ = ["DSSD", "SSD"]
 # The input that the published weights on VGG-16 expect: levels from 0 to 255, less their mean.
 _CAFFE = {"image_mean": (0.48235, 0.45882, 0.40784), "image_std": (1 / 255,) * 3}
 _SSD300_STEPS = (8, 16, 32, 64, 100, 300)
-DILATED_RESNETS = ("resnet50", "resnet101", "resnet152")
 _plain = functools.partial(Conv2dNormActivation, norm_layer=None)
 _linear = functools.partial(Conv2dNormActivation, activation_layer=None)
 
@@ -154,9 +154,7 @@ class SSD(AnchorDetector):
             if steps is None and tuple(self.fixed_size or ()) == (300, 300):
                 steps = _SSD300_STEPS[: len(aspect_ratios)]
         else:
-            dilated = {"replace_stride_with_dilation": (False, False, True)} if backbone in DILATED_RESNETS else {}
-            body = make_backbone(backbone, pretrained_backbone, frozen_norm, 16, **dilated)
-            self.backbone = _Features(body, extra_channels)
+            self.backbone = _Features(dilated_backbone(backbone, pretrained_backbone, frozen_norm), extra_channels)
         widths = self.backbone.widths
         if len(widths) != len(aspect_ratios):
             raise ValueError(f"{name}: expected aspect_ratios for each of {len(widths)} maps, got {aspect_ratios}")
@@ -183,9 +181,7 @@ class _Deconvolution(Module):
         self.enlarge, self.smooth = ConvTranspose2d(above_channels, channels, 2, 2), _linear(channels, channels)
 
     def forward(self, x: Tensor, above: Tensor) -> Tensor:
-        above = self.enlarge(above)
-        if above.shape[2:] != x.shape[2:]:
-            above = F.interpolate(above, x.shape[2:], mode="bilinear")
+        above = resized_to(self.enlarge(above), x.shape[2:])
         return (self.lateral(x) * self.smooth(above)).relu()
 
 

@@ -11,14 +11,13 @@ from nn import ops
 from nn.blocks.stacks import Conv2dNormActivation, Maker
 from nn.layers.convolution import Conv2d
 from nn.layers.normalization import BatchNorm2d
-from nn.models.detection.backbones import SMALL, BackboneLike, Pretrained, make_backbone, small_backbone
+from nn.models.detection.backbones import SMALL, BackboneLike, Pretrained, dilated_backbone, small_backbone
 from nn.models.detection.base import Batch, Detections, Detector, Losses
 from nn.models.detection.faster_rcnn import SMALL_RPN
 from nn.models.detection.heads import initialised, taken
 from nn.models.detection.roi_heads import sample_proposals
-from nn.models.detection.rpn import RegionProposalNetwork
+from nn.models.detection.rpn import RegionProposalNetwork, stride_anchors
 from nn.models.detection.selection import Selection
-from nn.models.detection.ssd import DILATED_RESNETS
 from nn.models.detection.targets import Proposals
 from nn.models.instances.masks import mean_where, reframed
 from nn.models.registry import register
@@ -89,11 +88,10 @@ class FCIS(Detector):
         rpn_options = taken(options, "rpn_")
         rpn_options = {"post_nms_top_n_train": 300, "post_nms_top_n_test": 300, **rpn_options}
         super().__init__(num_classes, **options)
-        dilated = {"replace_stride_with_dilation": (False, False, True)} if backbone in DILATED_RESNETS else {}
-        self.backbone = make_backbone(backbone, pretrained_backbone, frozen_norm, 16, **dilated)
+        self.backbone = dilated_backbone(backbone, pretrained_backbone, frozen_norm)
         self.stride, self.bins, self.detail = max(self.backbone.channels), bins, detail
         self.reduce = Conv2dNormActivation(self.backbone.channels[self.stride], channels, 1, norm_layer=head_norm)
-        anchors = ops.AnchorGenerator([[scale * self.stride for scale in anchor_scales]], [aspect_ratios], offset=0.5)
+        anchors = stride_anchors([self.stride], anchor_scales, aspect_ratios)
         self.rpn = RegionProposalNetwork(channels, rpn_options.pop("anchor_generator", anchors), **rpn_options)
         self.score_maps = initialised(Conv2d(channels, 2 * num_classes * bins**2, 1), std=0.01)
         self.box_maps = initialised(Conv2d(channels, 4 * bins**2, 1), std=0.001)

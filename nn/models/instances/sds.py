@@ -55,9 +55,9 @@ class Segments:
             inside = inside & (first + 0.5 > start - margin) & (last + 0.5 < end + margin)
         return inside
 
-    def iou(self, masks: Tensor, regions: Tensor) -> Tensor:
-        """(N, G, R) overlaps of `masks` (N, G, H, W) with `regions` (N, R, S)."""
-        covered, members = self.sums(masks), regions.to(masks.dtype).mT
+    def iou(self, covered: Tensor, regions: Tensor) -> Tensor:
+        """(N, G, R) overlaps of masks, given by their `sums` (N, G, S), with `regions` (N, R, S)."""
+        members = regions.to(covered.dtype).mT
         shared = covered @ members
         return shared / (covered.sum(2, True) + self.areas[:, None] @ members - shared).clamp(min=1)
 
@@ -172,10 +172,11 @@ class SDS(ProposalDetector):
         return positive, best_of_each_class(overlaps, objects, self.num_classes) < self.negative_iou
 
     def losses(self, batch: Batch) -> Losses:
-        objects, segments, masks = batch.objects, self.segments(batch), object_masks(batch.objects)
+        objects, segments = batch.objects, self.segments(batch)
+        covered = segments.sums(object_masks(objects))
         candidates = with_true_boxes(batch.proposals, objects)
         regions = segments.within(candidates.boxes, self.slack)
-        overlaps = segments.iou(masks, regions)
+        overlaps = segments.iou(covered, regions)
         samples, drawn = draw_samples(candidates, overlaps, self.matcher, self.sampler)
 
         frames, regions = self.pathways[0].frames(samples.boxes), rows_at(regions, drawn).flatten(0, 1)
@@ -185,7 +186,7 @@ class SDS(ProposalDetector):
 
         (_, images, owners), hit = samples.positives(), labels > 0
         coarse, fine, met = self.refine(segments, frames[hit], regions[hit], features[hit], labels[hit])
-        shares = segments.sums(masks)[images, owners] / segments.areas[images].clamp(min=1)
+        shares = covered[images, owners] / segments.areas[images].clamp(min=1)
         return {
             "loss_classifier": F.cross_entropy(self.classifier(features), labels),
             "loss_svm": svm_loss(self.svms, margins, *examples, samples.matches != self.matcher.BETWEEN_THRESHOLDS),

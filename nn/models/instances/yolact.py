@@ -18,7 +18,7 @@ from nn.models.detection.backbones import SMALL, BackboneLike, Pretrained, make_
 from nn.models.detection.base import Batch, Detections, Detector, Losses
 from nn.models.detection.heads import initialised, tower
 from nn.models.detection.retinanet import retina_pyramid
-from nn.models.detection.rpn import anchors_per_location
+from nn.models.detection.rpn import anchors_per_location, stride_anchors
 from nn.models.detection.selection import Selection, rows_at
 from nn.models.detection.ssd import multibox_losses
 from nn.models.detection.targets import Objects
@@ -88,8 +88,7 @@ class YOLACT(Detector):
         super().__init__(num_classes, **options)
         body, width = make_backbone(backbone, pretrained_backbone, frozen_norm), fpn_channels
         self.backbone = retina_pyramid(body, fpn_levels, width, extra_levels)
-        sizes = [[scale * stride for scale in anchor_scales] for stride in self.backbone.channels]
-        self.anchor_generator = ops.AnchorGenerator(sizes, [aspect_ratios] * len(sizes), offset=0.5)
+        self.anchor_generator = stride_anchors(self.backbone.channels, anchor_scales, aspect_ratios)
         self.head = YOLACTHead(width, anchors_per_location(self.anchor_generator), num_classes, prototypes, head_norm)
         self.protonet = Sequential(
             *tower(width, width, protonet_depth, head_norm),

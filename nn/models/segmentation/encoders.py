@@ -13,6 +13,7 @@ from nn.models.backbone import Backbone
 from nn.models.pretrained import Pretrained
 from nn.models.registry import create, create_part
 from nn.module import Module
+from nn.shortcuts import in_turn
 
 __all__ = ["DilatedResNet", "dilated_vgg", "pooled_vgg"]
 # A module that returns a dict of maps, finest first, and has their `channels`; a classifier's name; or a function of
@@ -77,7 +78,7 @@ class DilatedResNet(Module):
         for part in self._body:
             waiting.append(getattr(self, part))
             if part in self.channels:
-                x = maps[part] = Sequential(*waiting)(x)
+                x = maps[part] = in_turn(waiting, x)
                 waiting = []
         return maps
 
