@@ -1,4 +1,4 @@
-"""The numbers that shape GPU launches, chosen on an H100."""
+"""The numbers that shape GPU launches."""
 
 THREADS = 256
 # A reduction splits its terms among blocks until there are so many blocks, or a thread has so few loads left.
