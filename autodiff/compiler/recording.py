@@ -43,7 +43,10 @@ def _value(label: Any, tensors: Sequence[Tensor], results: Sequence[Tensor]) -> 
 
 def _is_foreign(tensor: Tensor) -> bool:
     """Whether a tensor's memory came by DLPack or from a buffer, so that an alias may have another `owner`."""
-    return tensor._storage is not None and tensor._storage.external and owner(tensor._data).base is not None
+    if tensor._storage is None or not tensor._storage.external:
+        return False
+    # On the GPU, imported memory has no `base` to show where it came from.
+    return type(tensor._data) is DeviceArray or owner(tensor._data).base is not None
 
 
 def _copied(recorder: Recorder, tensor: Tensor) -> int:
