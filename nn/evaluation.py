@@ -1,10 +1,9 @@
 """Scoring a model on batches: the loss and metrics, averaged over items or accumulated over the data set."""
 
-import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import autodiff as ad
@@ -14,6 +13,7 @@ from nn import ranks
 from nn.data.collate import is_image_with_mask
 from nn.labels import label_maps
 from nn.metrics import Metric, metrics_by_score
+from nn.modes import frozen_modes, giving_losses, in_mode
 from nn.module import Module
 from nn.team import Team, scoring_team
 
@@ -170,32 +170,6 @@ def no_means(metrics: Iterable[str]) -> Means:
     return Means(dict.fromkeys(["loss", *metrics], 0.0))
 
 
-@contextlib.contextmanager
-def in_mode(model: Module, training: bool) -> Iterator[None]:
-    before = [(module, module.training) for module in model.modules()]
-    try:
-        model.train(training)
-        yield
-    finally:
-        for module, was_training in before:
-            module.training = was_training
-
-
-def _is_layer(module: Module) -> bool:
-    """Whether training mode means noise or running statistics to this module, as opposed to a request for losses."""
-    origins = ("nn.layers.", "nn.blocks.", "nn.utils.")
-    return hasattr(module, "running_mean") or any(kind.__module__.startswith(origins) for kind in type(module).__mro__)
-
-
-@contextlib.contextmanager
-def _giving_losses(model: Module) -> Iterator[None]:
-    """Training mode, in which a detector returns losses, but with layers such as batch norm in evaluation mode."""
-    with in_mode(model, training=True):
-        for module in filter(_is_layer, model.modules()):
-            module.training = False
-        yield
-
-
 def evaluate(model: Module, loader: Iterable, loss: Callable | None = None, metrics: Metrics = ()) -> dict[str, float]:
     """The mean "loss" and the metrics over a loader, in evaluation mode. The model is left in the mode that it had.
 
@@ -205,6 +179,7 @@ def evaluate(model: Module, loader: Iterable, loss: Callable | None = None, metr
     named = named_metrics(metrics)
     functions, accumulators = batch_metrics(named), dict.fromkeys(m for m in named.values() if isinstance(m, Metric))
     means, team = no_means(functions), scoring_team(model, loader)
+    frozen = frozen_modes(model) if loss is None else []
     for accumulator in accumulators:
         accumulator.reset()
     with in_mode(model, training=False), ad.no_grad(), team.working():
@@ -212,7 +187,7 @@ def evaluate(model: Module, loader: Iterable, loss: Callable | None = None, metr
             if ranks.training.step.items is not None:
                 team.weigh(loss, y, ranks.training.step.own_items)
             if loss is None:
-                with _giving_losses(model):
+                with giving_losses(model, frozen):
                     value, parts = compute_loss(model, None, x, y)
                 output = predict(model, (x, y) if _has_proposals(y) else x) if named else None
             else:

@@ -11,7 +11,7 @@ from autodiff.core.tensor import as_operand
 from autodiff.counts import require_count
 from autodiff.inspection.observer import Application, Observer, tensors_in
 from autodiff.inspection.text import Table
-from nn.evaluation import in_mode
+from nn.modes import in_mode
 from nn.module import Module
 from nn.probing import probing
 

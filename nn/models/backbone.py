@@ -8,7 +8,7 @@ import autodiff as ad
 from autodiff import Tensor
 from nn import functional as F
 from nn.containers import Sequential
-from nn.evaluation import in_mode
+from nn.modes import in_mode
 from nn.module import Module
 from nn.shortcuts import in_turn
 

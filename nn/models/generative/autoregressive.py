@@ -11,8 +11,8 @@ from autodiff.core.tensor import as_operand
 from autodiff.counts import require_count, require_counts
 from autodiff.ops.declare import require
 from nn import functional as F
-from nn.evaluation import in_mode
 from nn.layers.linear import Linear
+from nn.modes import in_mode
 from nn.module import Module
 from nn.utils import parametrize
 

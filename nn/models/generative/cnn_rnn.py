@@ -8,12 +8,12 @@ from autodiff import Tensor
 from autodiff.core.tensor import as_operand
 from autodiff.counts import require_counts
 from nn import functional as F
-from nn.evaluation import in_mode
 from nn.layers.linear import Embedding, Linear
 from nn.layers.recurrent import GRU, LSTM
 from nn.models.generative.autoregressive import checked_tokens
 from nn.models.generative.sequences import RNNGenerator
 from nn.models.registry import create, register
+from nn.modes import in_mode
 from nn.module import Module
 
 __all__ = ["LRCN", "Captioner", "PixelRecurrentCNN", "QuestionAnswerer"]

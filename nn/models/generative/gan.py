@@ -12,12 +12,12 @@ from autodiff.counts import require_counts
 from nn import functional as F
 from nn import init
 from nn.containers import Sequential
-from nn.evaluation import in_mode
 from nn.layers.activation import LeakyReLU, ReLU, Tanh
 from nn.layers.convolution import Conv2d, ConvTranspose2d
 from nn.layers.linear import Flatten, Unflatten
 from nn.layers.normalization import BatchNorm2d, GroupNorm
 from nn.models.registry import register
+from nn.modes import in_mode
 from nn.module import Module
 
 __all__ = ["DCGAN", "gradient_penalty"]
