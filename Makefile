@@ -3,8 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NOTEBOOKS ?= notebooks/*.ipynb
+ALL_GPU_TESTS := -m "" tests/cuda tests/engine/test_ops.py tests/nn
 
-.PHONY: demo test test-gpu test-large lint bench torch notebooks docs
+.PHONY: demo test test-gpu test-imitation test-large lint bench torch notebooks docs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/classify_images.py
@@ -16,11 +17,17 @@ test: $(VENV)/.dev
 # Needs an NVIDIA GPU.
 test-gpu: $(VENV)/.dev $(VENV)/.torch
 	$(BIN)/python -m pip install -q -e '.[cuda]'
-	$(BIN)/python -m pytest -q -n 8 --device cuda tests/cuda tests/engine/test_ops.py tests/nn
+	$(BIN)/python -m pytest -q -n 8 --device cuda $(ALL_GPU_TESTS)
 
-# The models that take too much time or memory for every run.
+# The GPU back end's own tests, on an imitation of the GPU. Needs g++, on Linux.
+test-imitation: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n auto --dist worksteal --device imitation tests/cuda
+
+# What takes too much time or memory for every run. NVRTC compiles each GPU kernel that the tests generate.
 test-large: $(VENV)/.dev $(VENV)/.torch
 	$(BIN)/python -m pytest -q -m large
+	$(BIN)/python -m pip install -q 'nvidia-cuda-nvrtc>=13,<14'
+	$(BIN)/python -m pytest -q -n auto --dist worksteal --device imitation --nvrtc $(ALL_GPU_TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -19,7 +19,14 @@ CPU_ONLY = r"linalg|Multivariate|special.i[01]|\[i0\]"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="where the table of ops and the layers run: cpu or cuda")
+    choices = "cpu", "cuda", "imitation"
+    parser.addoption("--device", default="cpu", choices=choices, help="where the table of ops and the layers run")
+    parser.addoption("--nvrtc", action="store_true", help="on the imitation, also compile each kernel with NVRTC")
+
+
+def pytest_configure(config):
+    if config.getoption("--device") == "imitation":
+        importlib.import_module("tests.cuda.imitation").install(config.getoption("--nvrtc"))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -36,7 +43,7 @@ def pytest_runtest_call(item):
 @pytest.fixture
 def device(request, monkeypatch):
     """The device under test. On the GPU, its tensors convert to NumPy unasked, so that tests can compare them."""
-    name = request.config.getoption("--device")
+    name = "cpu" if request.config.getoption("--device") == "cpu" else "cuda"
     if name != "cpu":
         numpy = ad.Tensor.numpy
         monkeypatch.setattr(ad.Tensor, "numpy", lambda x: numpy(x, force=True))

@@ -15,6 +15,7 @@ def assert_trained_on_the_gpu(model, loss):
     assert gradients and all(x.is_cuda for x in gradients) and nn.utils.get_total_norm(gradients).isfinite()
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
     "name", ["resnet_mini", "efficientnet_mini", "densenet_mini", "shufflenet_v2_mini", "unet_mini", "deeplabv3_mini"]
 )
@@ -27,6 +28,7 @@ def test_image_models(name):
             assert ad.allclose(got, want, 1e-3, 1e-4)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", ["maskrcnn_mini", "retinanet_mini"])
 def test_detectors(name):
     model, images = nn.models.create(name, num_classes=3).cuda(), [ad.rand(3, 64, 64, device="cuda")]
