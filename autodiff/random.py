@@ -83,6 +83,10 @@ class Generator:
         key: Any = _Key(seed, self.lane if lane is None else lane)
         return np.random.Generator(np.random.Philox(key, counter=np.array([0, 0, number, 0], np.uint64)))
 
+    def for_permutation(self) -> "Generator":
+        """What the next `randperm` draws from, where this stands in for the default generator."""
+        return self
+
 
 default_generator = Generator()
 
@@ -219,6 +223,8 @@ def randperm(n: int, *, dtype: Any = None, **options: Any) -> Tensor:
     """0, ..., n - 1 in a random order."""
     shape, dtype = new_shape((n,), None, "randperm"), dtypes.as_dtype(dtypes.int64 if dtype is None else dtype)
     _check_holds(dtype, 0, n, "randperm")
+    if mode.generator is not None and options.get("generator") is None:
+        options["generator"] = mode.generator.for_permutation()
     return draw(
         lambda rng, shape: rng.permuted(np.broadcast_to(np.arange(n), shape), axis=-1).astype(dtype), shape, **options
     )

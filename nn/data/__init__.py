@@ -7,3 +7,4 @@ from nn.data.images import *
 from nn.data.loader import *
 from nn.data.samplers import *
 from nn.data.sharding import *
+from nn.data.worker_info import *

@@ -55,6 +55,19 @@ def whole_batch(dataset: Any, indices: Any) -> Any:
     return None
 
 
+def fetches_lists(dataset: Any) -> bool:
+    """Whether a data set has a `__getitems__` to be used, and not merely one that a wrapper passes on."""
+    method = getattr(dataset, "__dict__", {}).get("__getitems__", getattr(type(dataset), "__getitems__", None))
+    if method is Subset.__getitems__:
+        return type(dataset).__getitem__ is Subset.__getitem__ and fetches_lists(dataset.dataset)
+    return method is not None
+
+
+def holds_only_tensors(dataset: Any) -> bool:
+    """Whether a batch is only a slice of tensors, with no code of the user's."""
+    return holds_only_tensors(dataset.dataset) if type(dataset) is Subset else type(dataset) is TensorDataset
+
+
 def take_rows(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """`array[indices]`, in pooled memory."""
     if not array.flags.c_contiguous:  # `take` would first copy all of it
@@ -140,6 +153,11 @@ class Subset(Dataset[Item]):
     def __getitem__(self, index: Any) -> Item:
         return self.dataset[[self.indices[i] for i in index] if isinstance(index, list) else self.indices[index]]
 
+    def __getitems__(self, indices: Sequence[int]) -> list[Item]:
+        """The items at `indices`, by the underlying data set's `__getitems__` if it has one."""
+        inner = [self.indices[i] for i in indices]
+        return self.dataset.__getitems__(inner) if fetches_lists(self.dataset) else [self.dataset[i] for i in inner]
+
     def get_batch(self, indices: np.ndarray) -> Any:
         """A whole batch, if the underlying data set can slice one."""
         return whole_batch(self.dataset, [self.indices[i] for i in indices.tolist()])
@@ -152,7 +170,12 @@ class ConcatDataset(Dataset[Item]):
         self.datasets = list(datasets)
         if not self.datasets or any(isinstance(dataset, IterableDataset) for dataset in self.datasets):
             raise ValueError("ConcatDataset: needs one or more data sets with indices; ChainDataset joins streams")
-        self.cumulative_sizes = list(itertools.accumulate(map(len, self.datasets)))
+        self.cumulative_sizes = self.cumsum(self.datasets)
+
+    @staticmethod
+    def cumsum(sequence: Iterable) -> list[int]:
+        """How many items there are up to the end of each data set."""
+        return list(itertools.accumulate(map(len, sequence)))
 
     def __len__(self) -> int:
         return self.cumulative_sizes[-1]

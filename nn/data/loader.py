@@ -1,63 +1,32 @@
-"""The DataLoader.
-
-An epoch draws one seed. Its order and every item's random draws follow from that seed alone, so they are the same on
-any number of threads, and the seed with a count of batches is enough to resume.
-"""
+"""The DataLoader: its options, how ranks divide its batches, and its saved state. `epochs.py` makes the batches."""
 
 import contextlib
-import dataclasses
-import itertools
-import warnings
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+import copy
+import multiprocessing
+from collections.abc import Callable, Iterator
 from typing import Any, Generic
 
 from autodiff.core.modes import mode
 from autodiff.counts import require_count
 from autodiff.random import Generator, current_generator
 from nn import ranks
+from nn.data import generators
 from nn.data.collate import default_collate, default_convert
-from nn.data.dataset import Item, IterableDataset, whole_batch
-from nn.data.samplers import BatchSampler, RandomSampler, SequentialSampler, count_groups, in_groups
-from nn.data.sharding import AllRanks, DistributedSampler, Shard, agreed_seed, checksum, emptied, fingerprint
-from nn.data.workers import Stream, prefetched
+from nn.data.dataset import Item, IterableDataset, holds_only_tensors
+from nn.data.epochs import Crew, Epoch, IndexedEpoch, Position, StreamEpoch
+from nn.data.processes import context_for
+from nn.data.replay import Attributes, Trail
+from nn.data.samplers import BatchSampler, RandomSampler, SequentialSampler, count_groups, is_built_in
+from nn.data.sharding import AllRanks, DistributedSampler, Shard, agreed_seed, emptied, fingerprint
+from nn.data.workers import Progress
 
-__all__ = ["DataLoader", "get_worker_info"]
-
-
-def get_worker_info() -> None:
-    """None: one thread reads the whole of an IterableDataset, which therefore has no need to split itself."""
-
-
-@dataclasses.dataclass
-class _Epoch:
-    seed: int
-    # The states that the samplers' own generators had at the start.
-    generators: list
-    batches: int = 0
-    # How often the sampler has been advanced: prefetching runs ahead of `batches`.
-    requests: int = 0
-    # The indices of the latest batch, or their checksum after loading.
-    latest: Any = None
-    checksum: int | None = None
-
-
-def _counted(order: Iterator, epoch: _Epoch) -> Iterator:
-    epoch.requests = 1
-    for indices in order:
-        yield indices
-        epoch.requests += 1
-
-
-def _checksum(indices: Any) -> int:
-    return zlib.crc32(repr(indices).encode())
+__all__ = ["DataLoader"]
 
 
 class DataLoader(Generic[Item]):
-    """Batches of a data set, with PyTorch's arguments. Workers are threads, and change no result.
+    """Batches of a data set, with PyTorch's arguments. `pin_memory` has no effect.
 
-    `pin_memory`, `multiprocessing_context`, `persistent_workers` and `in_order` have no effect.
+    Workers are processes, each with a copy of the data set and its own seeds for `random` and `np.random`.
 
     Ranks that train together each get a part of every batch, and `batch_size` counts the whole. By default that holds
     in `fit`, and for epochs that begin with gradients on while a DistributedDataParallel exists. `shard` overrides it.
@@ -81,6 +50,7 @@ class DataLoader(Generic[Item]):
         *,
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
+        pin_memory_device: str = "",
         in_order: bool = True,
         shard: bool | None = None,
     ) -> None:
@@ -99,6 +69,8 @@ class DataLoader(Generic[Item]):
             raise ValueError(f"DataLoader: timeout cannot be negative, got {timeout}")
         self.dataset, self.drop_last, self.generator, self.pin_memory = dataset, drop_last, generator, pin_memory
         self.timeout, self.worker_init_fn, self.shard = timeout, worker_init_fn, shard
+        self.persistent_workers, self.in_order, self.pin_memory_device = persistent_workers, in_order, pin_memory_device
+        self.multiprocessing_context = multiprocessing_context and context_for(multiprocessing_context)
         self.num_workers = require_count("DataLoader", "num_workers", num_workers, least=0)
         self.prefetch_factor = require_count(
             "DataLoader", "prefetch_factor", 2 if prefetch_factor is None else prefetch_factor
@@ -112,27 +84,51 @@ class DataLoader(Generic[Item]):
                 sampler = RandomSampler(dataset) if shuffle else SequentialSampler(dataset)
             batch_sampler = None if batch_size is None else BatchSampler(sampler, batch_size, drop_last)
         self.sampler, self.batch_sampler = sampler, batch_sampler
-        self._epoch: _Epoch | None = None
+        self._position: Position | None = None
         self._resuming = False
+        self._attributes: Attributes | None = None
+        # The generators' signatures as the epoch began.
+        self._signatures: dict[str, bytes] = {}
+        # Persistent workers; and their seed and progress, which the next epoch carries on from.
+        self._crew: Crew | None = None
+        self._carried: tuple[int, list[Progress]] | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_copied = name in ("dataset", "batch_size", "sampler", "drop_last") and "_crew" in vars(self)
+        if is_copied and self.batch_sampler is not None and value is not getattr(self, name):
+            raise ValueError(f"DataLoader: the batch sampler would not see a new {name}; make another loader")
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_crew": None}
+
+    @property
+    def _index_sampler(self) -> Any:
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
 
     @property
     def _order(self) -> Any:
         """The indices of each batch, for all ranks together."""
-        batches = self.batch_sampler
-        if type(batches) is BatchSampler and (part := self._part) is not None:
+        batches = self._index_sampler
+        if self._divides_part and (part := self._part) is not None:
             return BatchSampler(AllRanks(part), batches.batch_size * part.num_replicas, batches.drop_last)
-        return self.sampler if batches is None else batches
+        return batches
 
     @property
     def _part(self) -> DistributedSampler | None:
         sampler = getattr(self.batch_sampler, "sampler", self.sampler)
         return sampler if isinstance(sampler, DistributedSampler) else None
 
+    @property
+    def _divides_part(self) -> bool:
+        """Whether the loader knows what a DistributedSampler gives the other ranks: no subclass has changed it."""
+        is_plain = getattr(type(self._part), "__iter__", None) is DistributedSampler.__iter__
+        return is_plain and type(self._index_sampler) is BatchSampler
+
     def _own_shard(self) -> Shard:
         """What this rank takes of the batches of an epoch that begins now."""
         if (part := self._part) is not None:
-            divides = type(self.batch_sampler) is BatchSampler
-            return Shard(part.rank, part.num_replicas, fingerprint(self.dataset)) if divides else Shard()
+            return Shard(part.rank, part.num_replicas, fingerprint(self.dataset)) if self._divides_part else Shard()
         wanted = self.shard
         if wanted is None:
             wanted = ranks.training.is_supervised or (mode.grad and ranks.are_training())
@@ -145,119 +141,93 @@ class DataLoader(Generic[Item]):
         return len(self._order)
 
     def __iter__(self) -> Iterator:
-        epoch, shard = self._epoch if self._resuming else None, self._own_shard()
-        if epoch is None:
-            seed = int((self.generator or current_generator()).next_stream(lane=0).integers(2**62))
-            if shard.size > 1 and self._part is None:
-                seed = agreed_seed(seed, self._generators(), self.dataset)
-            epoch = _Epoch(seed, [generator.get_state() for generator in self._sampler_generators()])
-        self._epoch, self._resuming = epoch, False
-        jobs, workers = self._jobs(epoch, shard), min(self.num_workers, 1) if self._streaming else self.num_workers
-        if workers:
-            results = prefetched(jobs, workers, workers * self.prefetch_factor, self.timeout, self.worker_init_fn)
+        return self._get_iterator()
+
+    def _get_iterator(self) -> Iterator:
+        return Batches(self)
+
+    @property
+    def _runs_no_user_code(self) -> bool:
+        return holds_only_tensors(self.dataset) and self.collate_fn in (default_collate, default_convert)
+
+    def _worker_count(self) -> int:
+        """None where slicing tensors is faster than sending them, and in a process that may start no others."""
+        if not self.num_workers or self.worker_init_fn is not None:
+            return self.num_workers
+        return 0 if self._runs_no_user_code or multiprocessing.current_process().daemon else self.num_workers
+
+    def _source_attributes(self) -> Attributes:
+        if self._attributes is None:
+            source = self.dataset if self._streaming else self._index_sampler
+            self._attributes = Attributes(None if is_built_in(source) else source)
+        return self._attributes
+
+    def _new_position(self, shard: Shard) -> Position:
+        seed = int((self.generator or current_generator()).next_stream(lane=0).integers(2**62))
+        if shard.size > 1 and self._part is None:
+            seed = agreed_seed(seed, self._generators(), self.dataset)
+        workers = self._worker_count()
+        position = Position(seed, workers, seed, [Progress() for _ in range(workers or 1)])
+        if workers and self._carried and len(self._carried[1]) == workers:
+            position.worker_seed, position.progress = (
+                self._carried[0],
+                [Progress({}, p.latest) for p in self._carried[1]],
+            )
+        position.attributes = self._source_attributes().changes()
+        return position
+
+    def _begin(self) -> Epoch:
+        """A new epoch, or the rest of one that has been loaded."""
+        shard, position = self._own_shard(), self._position if self._resuming else None
+        if position is None:
+            position = self._new_position(shard)
+            is_certain = self._runs_no_user_code and is_built_in(self._order)
+            self._signatures = generators.signatures({} if is_certain else self._all_generators())
         else:
-            results = (job() for job in jobs)
-        passes, first = ranks.training.passes, epoch.batches
-        with contextlib.closing(results):  # type: ignore[type-var]
-            for indices, batch, step in itertools.takewhile(bool, results):
-                epoch.batches, epoch.latest, epoch.checksum = epoch.batches + 1, indices, None
-                yield batch if step is None else self._announced(batch, step)
-        if shard.size > 1:
-            ranks.training.step = ranks.Step()
-            if epoch.batches > first and ranks.training.passes == passes:
+            self._source_attributes().restore(position.attributes)
+        self._position, self._resuming = position, False
+        if self.persistent_workers and position.workers:
+            self._carried = position.worker_seed, position.progress
+        return (StreamEpoch if self._streaming else IndexedEpoch)(self, position, shard)
+
+    def _announced(self, epoch: Epoch) -> Iterator:
+        """The epoch's batches. The backward pass is told what this rank's part of each counts for."""
+        training, passes, count = ranks.training, ranks.training.passes, 0
+        with contextlib.closing(epoch.batches()) as batches:  # type: ignore[type-var]
+            for batch, step, _ in batches:
+                if step is not None:
+                    training.step, count = step, count + 1
+                    # Not every model takes an empty batch, so `fit` and `evaluate` keep the stand-in, and ignore it.
+                    if step.stand_in and self.collate_fn is default_collate and not training.is_supervised:
+                        batch = emptied(batch)
+                yield batch
+        if self._position is epoch.position:
+            self._position = None
+        if epoch.shard.size > 1:
+            training.step = ranks.Step()
+            if count and training.passes == passes:
                 self._check_meant_to_divide()
-        if self._epoch is epoch:
-            self._epoch = None
 
     def _check_meant_to_divide(self) -> None:
         """After an epoch that has not trained, and so may have been counting or scoring items."""
         if self.shard is None and self._part is None and not ranks.training.is_supervised:
-            warnings.warn(
+            raise RuntimeError(
                 "DataLoader: this loop got only this rank's part of each batch, yet called no backward; for whole "
-                "batches put no_grad around the loop or pass shard=False, and for parts pass shard=True",
-                stacklevel=3,
+                "batches put no_grad around the loop or pass shard=False, and for parts pass shard=True"
             )
-
-    def _announced(self, part: Any, step: ranks.Step) -> Any:
-        """Tell the backward pass what this part of a batch counts for."""
-        ranks.training.step = step
-        # Not every model takes an empty batch, so `fit` and `evaluate` keep the stand-in, and ignore its results.
-        if step.stand_in and self.collate_fn is default_collate and not ranks.training.is_supervised:
-            return emptied(part)
-        return part
-
-    def _jobs(self, epoch: _Epoch, shard: Shard) -> Iterable[Callable]:
-        """For each batch to come, a function that gives (indices, batch, step), or None at the end of a stream."""
-        stream = Stream()
-        stream.move_to(epoch.seed)
-        if self._streaming:
-            groups = in_groups(self.dataset, self.batch_size, self.drop_last) if self.batch_size else self.dataset
-            batches = stream.iterate(self._collated(group, shard) for group in stream.iterate(groups))
-            return itertools.repeat(partial(next, itertools.islice(batches, epoch.batches, None), None))
-        order = _counted(stream.iterate(self._order), epoch)
-        if epoch.batches:
-            order = itertools.chain(self._skip(order, epoch), order)
-        shared = None if self.num_workers else Stream()
-        return (
-            partial(self._make_batch, indices, seed, shared, shard)
-            for seed, indices in enumerate(order, epoch.seed + epoch.batches + 1)
-        )
-
-    def _collated(self, group: Any, shard: Shard) -> tuple:
-        if shard.size == 1:
-            return None, self.collate_fn(group), None
-        part = [group[position] for position in shard.positions(len(group))]
-        return None, self.collate_fn(part), shard.step(len(group), checksum(group[0]))
-
-    def _make_batch(self, indices: Any, seed: int, stream: Stream | None, shard: Shard) -> tuple:
-        stream = stream or Stream()
-        stream.move_to(seed)
-        if shard.size == 1:
-            return indices, stream.run(self._fetch, indices, itertools.count(), seed, stream), None
-        positions = shard.positions(len(indices))
-        stream.part, stream.lane = (positions, len(indices)), shard.rank
-        part = stream.run(self._fetch, [indices[position] for position in positions], positions, seed, stream)
-        return indices, part, shard.step(len(indices), _checksum(indices))
-
-    def _fetch(self, indices: Any, positions: Iterable[int], seed: int, stream: Stream) -> Any:
-        dataset = self.dataset
-        if self.batch_sampler is None:
-            return self.collate_fn(dataset[indices])
-        if self.collate_fn is default_collate and (batch := whole_batch(dataset, indices)) is not None:
-            return batch
-        if hasattr(type(dataset), "__getitems__"):
-            return self.collate_fn(dataset.__getitems__(indices))
-        items = []
-        stream.part, stream.lane = None, 0  # an item's draws follow from its position in the whole batch
-        for position, index in zip(positions, indices, strict=False):
-            stream.move_to(seed, position)
-            try:
-                items.append(dataset[index])
-            except Exception as error:
-                error.add_note(f"DataLoader: raised by item {index} of {type(dataset).__name__}")
-                raise
-        return self.collate_fn(items)
-
-    def _sampler_generators(self) -> list[Generator]:
-        samplers = (self._order, getattr(self._order, "sampler", None))
-        return [own for sampler in samplers if isinstance(own := getattr(sampler, "generator", None), Generator)]
 
     def _generators(self) -> list[Generator]:
-        return self._sampler_generators() + ([self.generator] if self.generator else [])
+        """Those that the samplers and the loader have been given."""
+        holders = (order := self._order, getattr(order, "sampler", None), self)
+        return [own for holder in holders if isinstance(own := getattr(holder, "generator", None), Generator)]
 
-    def _skip(self, order: Iterator, epoch: _Epoch) -> list:
-        """Run the sampler as far as it had run when the epoch was saved, and give the indices not yet served."""
-        generators = self._sampler_generators()
-        present = [generator.get_state() for generator in generators]
-        _set_states(generators, epoch.generators)
-        latest, *ahead = list(itertools.islice(order, epoch.batches - 1, epoch.requests)) or [None]
-        _set_states(generators, present)
-        if _checksum(latest) != epoch.checksum:
-            raise RuntimeError(
-                "DataLoader: cannot resume this epoch, because the sampler now gives another order or other batches; "
-                "a random sampler must draw with autodiff, as by ad.randperm"
-            )
-        return ahead
+    def _named_generators(self) -> dict[str, Any]:
+        return generators.distinct({str(number): own for number, own in enumerate(self._generators())})
+
+    def _all_generators(self) -> dict[str, Any]:
+        """Every one that the data set or the sampler may draw from in this process."""
+        held = generators.held_by("dataset", self.dataset) | generators.held_by("sampler", self._index_sampler)
+        return generators.distinct(self._named_generators() | generators.GLOBAL | held)
 
     def _layout(self) -> dict[str, Any]:
         """What must be the same for a saved position to mean the same."""
@@ -271,23 +241,97 @@ class DataLoader(Generic[Item]):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        """The position of the latest iterator, if it has not ended, and the state of the loader's own generators."""
-        position = None
-        if (epoch := self._epoch) is not None:
-            checksum = _checksum(epoch.latest) if epoch.checksum is None else epoch.checksum
-            position = vars(epoch) | {"latest": None, "checksum": checksum}
-        generators = [generator.get_state() for generator in self._generators()]
-        return {"layout": self._layout(), "position": position, "generators": generators}
+        """The position of the latest iterator, if it has not ended, and the state of what decides later batches."""
+        own, attributes, position, drawn = self._all_generators(), self._source_attributes(), None, []
+        if self._position is not None:
+            position = self._position.saved()
+            position["attributes"] = attributes.changes(undone=True) | position["attributes"]
+            drawn = [name for name, now in generators.signatures(own).items() if self._signatures.get(name, now) != now]
+        kept = {name: generator for name, generator in own.items() if name in drawn or name not in generators.GLOBAL}
+        carried = self._carried and (self._carried[0], [progress.latest for progress in self._carried[1]])
+        return {
+            "layout": self._layout(),
+            "position": position,
+            "generators": generators.get_states(kept),
+            "drawn": drawn,
+            "attributes": attributes.changes(),
+            "workers": copy.deepcopy(carried),
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Make the next iterator carry on from a saved position."""
+        """Make the next iterator carry on from a saved position.
+
+        This sets `np.random` and `random` too, if the saved epoch had drawn from them.
+        """
         if state_dict["layout"] != self._layout():
             raise ValueError(f"DataLoader: the state is of a loader with {state_dict['layout']}, not {self._layout()}")
-        epoch = None if state_dict["position"] is None else _Epoch(**state_dict["position"])
-        _set_states(self._generators(), state_dict["generators"])
-        self._epoch, self._resuming = epoch, epoch is not None
+        state = copy.deepcopy(state_dict if "workers" in state_dict else self._upgraded(state_dict))
+        position = state["position"] and Position.loaded(state["position"])
+        if position and position.workers != (workers := self._worker_count()):
+            # Otherwise the rest of the epoch needs the workers that it began with.
+            has_drawn = any(own.has_drawn for own in position.progress) if position.workers else state["drawn"]
+            if not (self._streaming or has_drawn):
+                position.workers, position.progress = workers, [Progress() for _ in range(workers or 1)]
+        self._source_attributes().restore(state["attributes"])
+        # A replay makes the generators that the sampler or the stream made in this epoch.
+        at_start = position.trail.start if position else state["generators"]
+        generators.supply_missing("sampler", self._index_sampler, at_start)
+        generators.supply_missing("dataset", self.dataset, at_start if self._streaming else state["generators"])
+        generators.set_states(own := self._all_generators(), state["generators"])
+        self._signatures = generators.signatures(own) | dict.fromkeys(state["drawn"], b"")
+        self._position, self._resuming, self._crew, self._carried = position, position is not None, None, None
+        if self.persistent_workers and state["workers"]:
+            self._carried = state["workers"][0], [Progress({}, states) for states in state["workers"][1]]
+
+    def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A state of version 0.1, which had a count of batches and the states of autodiff's generators alone."""
+
+        def named(states: list) -> dict[str, Any]:
+            return {str(number): own for number, own in enumerate(states)}
+
+        position = None
+        if old := state["position"]:
+            seed, done, workers = old["seed"], old["batches"], min(self._worker_count(), 1)
+            new = Position(seed, workers, seed, [Progress(batches=done, checksum=None)], checksum=None)
+            if done:
+                new.trail = Trail(named(old["generators"]), done if self._streaming else old["requests"])
+                new.waiting = dict.fromkeys(range(done, old["requests"]))
+                new.latest, new.latest_checksum = (done - 1, None), old["checksum"]
+            position = new.saved()
+        extra = {"drawn": [], "attributes": {}, "workers": None}
+        return state | extra | {"position": position, "generators": named(state["generators"])}
 
 
-def _set_states(generators: list[Generator], states: list) -> None:
-    for generator, state in zip(generators, states, strict=True):
-        generator.set_state(state)
+class Batches:
+    """What `iter(loader)` gives. Its workers start with the first batch, and end at an error or when it is dropped.
+
+    After an item's error it goes on with the next batch. An error ends a stream.
+    """
+
+    def __init__(self, loader: DataLoader) -> None:
+        self._loader = loader
+        self._epoch: Epoch | None = None
+        self._batches: Any = None
+
+    def __iter__(self) -> "Batches":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        if self._batches is None:
+            self._epoch = self._epoch or self._loader._begin()
+            self._batches = self._loader._announced(self._epoch)
+        try:
+            return next(self._batches)
+        except StopIteration:
+            raise
+        except BaseException:
+            self._batches = None
+            raise
+
+    def close(self) -> None:
+        """End the epoch here."""
+        if self._batches is not None:
+            self._batches.close()

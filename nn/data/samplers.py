@@ -59,7 +59,7 @@ class SequentialSampler(Sampler[int]):
         return len(self.data_source)
 
     def __iter__(self) -> Iterator[int]:
-        return iter(range(len(self)))
+        return iter(range(len(self.data_source)))
 
 
 class RandomSampler(Sampler[int]):
@@ -86,7 +86,7 @@ class RandomSampler(Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         rng, size = _stream(self.generator), len(self.data_source)
-        for count in _chunk_sizes(len(self), _CHUNK if self.replacement else size):
+        for count in _chunk_sizes(self.num_samples, _CHUNK if self.replacement else size):
             yield from _numbers(rng.integers(size, size=count) if self.replacement else rng.choice(size, count, False))
 
 
@@ -125,7 +125,7 @@ class WeightedRandomSampler(Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         rng, weights = _stream(self.generator), np.asarray(self.weights)
         size, chances = len(weights), weights / weights.sum()
-        for count in _chunk_sizes(len(self), max(size, _CHUNK)):
+        for count in _chunk_sizes(self.num_samples, max(size, _CHUNK)):
             yield from _numbers(rng.choice(size, count, self.replacement, chances))
 
 
@@ -168,3 +168,10 @@ class BucketBatchSampler(BatchSampler):
             by_length = sorted(itertools.chain.from_iterable(bucket), key=self.lengths.__getitem__)
             batches = list(in_groups(by_length, self.batch_size, drop_last=False))
             yield from (batches[i] for i in rng.permutation(len(batches)))
+
+
+def is_built_in(order: Any) -> bool:
+    """Whether this is sure to draw only with autodiff, and to keep nothing from one epoch to the next."""
+    if type(order) in (BatchSampler, BucketBatchSampler):
+        return is_built_in(order.sampler)
+    return type(order) in (range, SequentialSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler)

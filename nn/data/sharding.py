@@ -4,12 +4,12 @@ import json
 import os
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodiff import Tensor
+from autodiff import Tensor, kernels
 from autodiff.counts import require_count
 from autodiff.random import Generator
 from autodiff.transforms.trees import leaves
@@ -21,6 +21,7 @@ from nn.data.samplers import Sampler, _numbers
 __all__ = ["DistributedSampler"]
 OWN_DATA = "if each rank is to have data of its own, pass shard=False to the DataLoader"
 OTHER_BATCHES = f"every rank needs the same data set, split and order, as from draws with autodiff; {OWN_DATA}"
+_VALUES = (Tensor, np.ndarray, np.generic, int, float, str, bytes)
 
 
 class Shard(NamedTuple):
@@ -56,12 +57,14 @@ def _is_per_image(field: Any) -> bool:
     return isinstance(field, list) and any(map(_is_detection_target, field))
 
 
-def checksum(item: Any) -> int:
-    """Of the tensors, arrays, numbers and strings in an item."""
+def checksum(item: Any, most: int | None = None) -> int:
+    """Of the tensors, arrays, numbers and strings in an item: all of them, or about `most` values of as many fields."""
     total = 0
-    for leaf in leaves(item):
-        if isinstance(leaf, Tensor | np.ndarray | np.generic | int | float | str | bytes):
-            array = np.asarray(leaf.detach() if isinstance(leaf, Tensor) else leaf)
+    for leaf in leaves(item)[:most]:
+        if isinstance(leaf, _VALUES):
+            array = np.asarray(kernels.to_host(leaf._data) if isinstance(leaf, Tensor) else leaf)
+            if most and array.size > most:
+                array = array.flat[:: array.size // most | 1]
             total = zlib.crc32(b"" if array.dtype.hasobject else array.tobytes(), total)
     return total
 
@@ -116,6 +119,16 @@ def agreed_seed(seed: int, generators: Sequence[Generator], dataset: Any) -> int
     return seed
 
 
+class _Assignable:
+    """A property that a subclass may replace by assigning to it."""
+
+    def __init__(self, compute: Callable[[Any], int]) -> None:
+        self.compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, holder: Any, kind: Any = None) -> Any:
+        return self if holder is None else self.compute(holder)
+
+
 class DistributedSampler(Sampler[int]):
     """This rank's indices, of an order that follows from `seed` and `set_epoch`. No item is repeated to fill up.
 
@@ -145,7 +158,12 @@ class DistributedSampler(Sampler[int]):
         """Choose the order. Call it before each epoch, as `nn.fit` does, or the order stays the same."""
         self.epoch = epoch
 
-    @property
+    @_Assignable
+    def num_samples(self) -> int:
+        """How many items this rank takes."""
+        return len(range(self.rank, self.total_size, self.num_replicas))
+
+    @_Assignable
     def total_size(self) -> int:
         """How many items all ranks take together."""
         return len(self.dataset) - (len(self.dataset) % self.num_replicas if self.drop_last else 0)
@@ -157,7 +175,7 @@ class DistributedSampler(Sampler[int]):
         return _numbers(order[: self.total_size][chosen])
 
     def __len__(self) -> int:
-        return len(range(self.rank, self.total_size, self.num_replicas))
+        return self.num_samples
 
     def __iter__(self) -> Iterator[int]:
         return self._of_ranks(slice(self.rank, None, self.num_replicas))

@@ -1,86 +1,129 @@
-"""Where batches get made: on random streams of their own, and ahead of time on threads."""
+"""What a worker process does for a DataLoader: each method of `Worker` is a request that it serves."""
 
+import dataclasses
 import itertools
-import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+import random
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodiff.core.modes import mode
-from autodiff.random import Generator, current_generator
+import autodiff as ad
+from nn.data import generators
+from nn.data.dataset import IterableDataset
+from nn.data.draws import Stream, draws_per_item, stream_at  # noqa: F401
+from nn.data.fetching import Fetched, Fetcher
+from nn.data.replay import Attributes, cannot_resume
+from nn.data.sharding import Shard, checksum
+from nn.data.worker_info import WorkerInfo, own_share, this_process
 
-_END = object()
-# How long closing waits for a thread to finish its batch. A slower one ends by itself, just later.
-_JOIN_SECONDS = 1.0
-
-
-class Stream(Generator):
-    """A generator that moves cheaply to the draws that belong to one item."""
-
-    # While a rank makes its part of a batch at once: the positions of its items, and the length of the whole.
-    part: tuple[range, int] | None = None
-
-    def move_to(self, seed: int, item: int = 0) -> None:
-        """Each item of a seed has 2³² draws to itself."""
-        state = self._state._data
-        state[0], state[1] = seed, item << 32
-
-    def run(self, function: Callable, *args: Any) -> Any:
-        """Call `function` with this stream in place of the default generator."""
-        before, mode.generator = mode.generator, self
-        try:
-            return function(*args)
-        finally:
-            mode.generator = before
-
-    def iterate(self, items: Iterable) -> Iterator:
-        """Iterate with this stream in place of the default generator, but not while the consumer runs."""
-        iterator = self.run(iter, items)
-        while (item := self.run(next, iterator, _END)) is not _END:
-            yield item
+# The draws of `worker_init_fn` are those of an item that no batch is long enough to have.
+_START_ITEM = 1 << 30
 
 
-def draws_per_item(k: int, count: int) -> np.ndarray:
-    """Uniform numbers (k, count) for the items of a batch: the same for each, however ranks divide the batch."""
-    generator = current_generator()
-    positions, length = getattr(generator, "part", None) or ((), 0)
-    if len(positions) != count or not length:
-        return generator.next_stream().random((k, count))
-    return generator.next_stream(lane=0).random((k, length))[:, positions]
+@dataclasses.dataclass
+class Progress:
+    """How far one worker has come in an epoch, counting only the batches that the caller has been given."""
+
+    # Its generators and its stream's attributes, as the epoch began and after its latest batch.
+    start: dict[str, Any] = dataclasses.field(default_factory=dict)
+    latest: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Whether it has drawn from those generators.
+    has_drawn: bool = False
+    # For a stream: how many batches it has given, and their checksum where that is known.
+    batches: int = 0
+    checksum: int | None = 0
 
 
-def prefetched(
-    jobs: Iterable[Callable], workers: int, ahead: int, timeout: float, initialise: Callable[[int], None] | None
-) -> Iterator:
-    """The result of each job, in order, with up to `ahead` more under way. The threads end when this is closed."""
-    threads: list[threading.Thread] = []
-    numbers, worker, grad = itertools.count(), threading.local(), mode.grad
+class Reply(NamedTuple):
+    """A batch, or None at the end of a stream, and the state that making it has left the worker in."""
 
-    def work(job: Callable) -> Any:
-        if not vars(worker):
-            worker.number, mode.grad = next(numbers), grad
-            if initialise is not None:
-                # On a stream of its own, so that seeding here leaves the training run's draws alone.
-                Stream().run(initialise, worker.number)
-        return job()
+    fetched: Fetched | None
+    states: dict[str, Any]
+    has_drawn: bool
+    # Whether the stream divides itself among the workers.
+    shares: bool
 
-    pool = ThreadPoolExecutor(workers, "DataLoader", lambda: threads.append(threading.current_thread()))
-    try:
-        futures = (pool.submit(work, job) for job in jobs)
-        pending = deque(itertools.islice(futures, ahead))
-        while pending:
-            pending.extend(itertools.islice(futures, 1))
-            future = pending.popleft()
-            try:
-                future.exception(timeout or None)
-            except TimeoutError:
-                raise RuntimeError(f"DataLoader: no batch came within the timeout of {timeout} s") from None
-            yield future.result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-        for thread in threads:
-            if thread is not threading.current_thread():
-                thread.join(_JOIN_SECONDS)
+
+class Worker:
+    """One of `count` workers. Its seed is `seed + id`."""
+
+    def __init__(self, fetcher: Fetcher, worker_init_fn: Callable | None, count: int, seed: int) -> None:
+        self.fetcher, self.worker_init_fn, self.count, self.seed = fetcher, worker_init_fn, count, seed
+        self.streaming, self.dtype = isinstance(fetcher.dataset, IterableDataset), ad.get_default_dtype()
+
+    def _generators(self) -> dict[str, Any]:
+        return generators.distinct(generators.GLOBAL | generators.held_by("dataset", self.fetcher.dataset))
+
+    def start(self, id: int) -> tuple[bool, int]:
+        """Seed the process and run `worker_init_fn`.
+
+        It returns whether that has looked at what divides a stream, and a checksum of the stream that it has left.
+        """
+        dataset, seed = self.fetcher.dataset, self.seed + id
+        self.stream, self.has_begun = Stream(), False
+        ad.set_num_threads(1)
+        ad.set_default_dtype(self.dtype)
+        self.info = this_process.info = WorkerInfo(id, self.count, seed, dataset)
+        if not self.streaming:  # whose copies must shuffle alike, if they are to divide the items
+            for own in generators.held_by("dataset", dataset).values():
+                generators.reseed(own, seed, zlib.crc32(generators.signature(own)))
+        ad.manual_seed(seed)
+        random.seed(seed)
+        generators.reseed(np.random, seed)
+        if self.worker_init_fn is not None:
+            stream_at(seed, _START_ITEM).run(self.worker_init_fn, id)
+        self.attributes = Attributes(dataset if self.streaming else None)
+        compares = self.streaming and self.worker_init_fn is not None
+        return this_process.lookups > 0, checksum(getattr(dataset, "__dict__", {})) if compares else 0
+
+    def begin(self, states: dict[str, Any], grad: bool, replays: bool) -> dict[str, Any]:
+        """Take up saved `states` for an epoch, and return all the states that it begins with."""
+        ad.set_grad_enabled(grad)
+        generators.supply_missing("dataset", self.fetcher.dataset, states)
+        generators.set_states(self._generators(), states)
+        if replays or not self.has_begun:  # otherwise a persistent worker's stream carries on as it is
+            self.attributes.restore(self.attributes.changes(undone=True) | states.get("attributes", {}))
+        self.has_begun = True
+        self.signatures = generators.signatures(self._generators())
+        return generators.get_states(self._generators()) | {"attributes": self.attributes.changes()}
+
+    def _reply(self, fetched: Fetched | None) -> Reply:
+        own = self._generators()
+        states = generators.get_states(own) | ({} if fetched else {"attributes": self.attributes.changes()})
+        has_drawn = generators.signatures(own) != self.signatures
+        return Reply(fetched, states, has_drawn, id(self.fetcher.dataset) in this_process.dividing)
+
+    def fetch(self, indices: Any, seed: int, shard: Shard) -> Reply:
+        """The batch of these indices."""
+        if shard.size > 1:
+            # Ranks must draw other numbers, and a checkpoint has the states of one rank only.
+            for number, generator in enumerate(self._generators().values()):
+                generators.reseed(generator, seed, shard.rank, number)
+        reply = self._reply(self.fetcher.fetch(indices, seed, shard, self.stream))
+        return reply._replace(has_drawn=False) if shard.size > 1 else reply
+
+    def open(self, seed: int, shard: Shard, divided: bool, progress: Progress) -> None:
+        """Prepare to read the stream, past the batches that are done. `divided` says that `worker_init_fn` split it."""
+        items = self.fetcher.dataset if divided else own_share(self.fetcher.dataset, self.info)
+        self.batches = _skipping(self.fetcher.read(items, seed, shard, self.info.id), progress)
+
+    def read(self) -> Reply:
+        """The stream's next batch."""
+        return self._reply(next(self.batches, None))
+
+
+def check_replayed(batches: Iterator[Fetched], progress: Progress) -> None:
+    """Drop the batches of a stream that are done, which must be those that were given."""
+    count = total = 0
+    for fetched in batches:
+        count, total = count + 1, fetched.checksum
+    if count != progress.batches or progress.checksum not in (None, total):
+        raise cannot_resume("stream")
+
+
+def _skipping(batches: Iterator[Fetched], progress: Progress) -> Iterator[Fetched]:
+    """The batches of a stream that are still to come."""
+    check_replayed(itertools.islice(batches, progress.batches), progress)
+    yield from batches

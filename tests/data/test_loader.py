@@ -1,7 +1,7 @@
 import collections
 import io
 import itertools
-import threading
+import multiprocessing
 
 import numpy as np
 import pytest
@@ -26,10 +26,6 @@ class NoisyStream(data.IterableDataset):
 
 def listed(batches):
     return [batch.tolist() for batch in batches]
-
-
-def loader_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("DataLoader")]
 
 
 @pytest.mark.parametrize("options", [{}, {"batch_size": 4}, {"batch_size": 4, "drop_last": True}, {"batch_size": None}])
@@ -106,14 +102,8 @@ def test_an_items_error_reaches_the_caller(workers, raised, caught):
     assert listed(itertools.islice(batches, 3)) == [[0], [1], [2]]
     with pytest.raises(caught):
         next(batches)
-    assert not loader_threads()
-
-
-def test_an_abandoned_iterator_leaves_no_thread():
-    for _ in DataLoader(Noisy(), num_workers=3):
-        assert loader_threads()
-        break
-    assert not loader_threads()
+    assert not multiprocessing.active_children()
+    assert listed(batches) == [[index] for index in range(4, 23)]
 
 
 def test_samplers_are_lazy():
@@ -175,6 +165,57 @@ def test_resuming_in_another_order_raises():
     second.load_state_dict(first.state_dict())
     with pytest.raises(RuntimeError, match="another order"):
         list(second)
+
+
+def test_getitems_is_called_once_a_batch_through_subsets():
+    class Listing(Noisy):
+        def __getitems__(self, indices):
+            return [10 * index + len(indices) for index in indices]
+
+    class Negated(data.Subset):
+        def __getitem__(self, index):
+            return -super().__getitem__(index).floor()
+
+    nested = data.Subset(data.Subset(Listing(), [5, 6, 7]), [2, 1, 0])
+    assert listed(DataLoader(nested, 2)) == listed(DataLoader(nested, 2, num_workers=1)) == [[72, 62], [51]]
+    assert listed(DataLoader(Negated(Listing(), [5, 6]), 2)) == [[-5, -6]]
+    assert data.Subset("abc", [2, 0]).__getitems__([1, 0]) == ["a", "c"]
+
+
+def test_overrides_are_honoured_as_in_pytorch(torch):
+    def batches(module):
+        class Reversed(module.DistributedSampler):
+            def __iter__(self):
+                return reversed(list(super().__iter__()))
+
+        class Padded(module.SequentialSampler):
+            def __len__(self):
+                return 100
+
+        class Backwards(module.DataLoader):
+            @property
+            def _index_sampler(self):
+                return list(self.batch_sampler)[::-1]
+
+        class Twice(module.DataLoader):
+            def _get_iterator(self):
+                return itertools.chain(super()._get_iterator(), super()._get_iterator())
+
+        items = list(range(6))
+        loaders = [
+            module.DataLoader(items, 2, sampler=Reversed(items, 2, 1, shuffle=False)),
+            module.DataLoader(items, 4, sampler=Padded(items)),
+            Backwards(items, 4),
+            Twice(items, 4),
+        ]
+        return [*map(listed, loaders), len(iter(module.DataLoader(items, 4)))]
+
+    assert batches(data) == batches(torch.utils.data)
+
+
+def test_a_batch_size_that_would_be_ignored_cannot_be_set():
+    with pytest.raises(ValueError, match="batch_size"):
+        DataLoader(range(4), 2).batch_size = 4
 
 
 def test_random_samplers():
