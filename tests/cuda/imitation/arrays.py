@@ -114,7 +114,13 @@ def _polygamma(n, x):
     return special.polygamma(n.reshape(n.shape), x)
 
 
-_DIFFERENT = {"floor_divide": _floor_divide, "remainder": _remainder, "fmod": _fmod, "polygamma": _polygamma}
+_DIFFERENT = {
+    "argsort": functools.partial(np.argsort, stable=True),
+    "floor_divide": _floor_divide,
+    "fmod": _fmod,
+    "polygamma": _polygamma,
+    "remainder": _remainder,
+}
 
 
 @functools.cache

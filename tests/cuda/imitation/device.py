@@ -12,6 +12,7 @@ import weakref
 from ctypes import c_bool, c_char_p, c_size_t, c_uint, c_void_p
 from pathlib import Path
 from types import SimpleNamespace
+from typing import ClassVar
 
 import numpy as np
 
@@ -54,7 +55,7 @@ for _function, _result, *_arguments in (
 class Stream:
     """A queue of functions. No stream waits for another unasked, like those that CuPy makes with `non_blocking`."""
 
-    by_pointer = weakref.WeakValueDictionary()
+    by_pointer: ClassVar = weakref.WeakValueDictionary()
 
     def __init__(self, non_blocking=True, ptr=None):
         self.ptr = id(self) if ptr is None else ptr
