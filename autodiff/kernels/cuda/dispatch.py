@@ -24,9 +24,8 @@ _MODULES = {
         "layer_norm_backward",
     ],
     "pooling": ["avg_pool", "avg_pool_backward", "max_pool", "max_pool_backward"],
-    "softmax": [
-        "attention", "attention_backward", "cross_entropy", "cross_entropy_backward", "softmax", "softmax_backward",
-    ],
+    "softmax": ["cross_entropy", "cross_entropy_backward", "softmax", "softmax_backward"],
+    "attention": ["attention", "attention_backward"],
     "recurrent": ["recurrent", "recurrent_backward"],
     "resampling": ["resample", "shuffle"],
 }  # fmt: skip

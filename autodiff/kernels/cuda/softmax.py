@@ -1,4 +1,4 @@
-"""Softmax, its cross-entropy, and attention, from reductions and loops."""
+"""Softmax and its cross-entropy, from reductions and loops."""
 
 import math
 from typing import Any
@@ -7,7 +7,6 @@ import numpy as np
 
 from autodiff.kernels.cpu.plans import Buffer
 from autodiff.kernels.cuda.loops import add_loop, atom, dense
-from autodiff.kernels.cuda.matmul import add_product, transposed
 from autodiff.kernels.cuda.plans import Plan, planner
 from autodiff.kernels.cuda.reductions import add_reduction, reduced_shape
 from autodiff.kernels.formula import Formula
@@ -41,7 +40,8 @@ _GRADIENTS = {
 }
 
 
-def _add_softmax(plan: Plan, y: Buffer, x: Buffer, axis: int, log: bool) -> Buffer:
+def add_softmax(plan: Plan, y: Buffer, x: Buffer, axis: int, log: bool) -> Buffer:
+    """Add the softmax of x, or its logarithm, to the plan. It goes to y, which may be x, and which is returned."""
     top, total = (plan.scratch(reduced_shape(x.shape, [axis]), x.dtype, x.order) for _ in range(2))
     add_reduction(plan, "max", COPY, [x], [top], _FINITE_TOP)
     add_reduction(plan, "sum", _TERM, [x, top], [total], _DIVISORS[log])
@@ -49,7 +49,8 @@ def _add_softmax(plan: Plan, y: Buffer, x: Buffer, axis: int, log: bool) -> Buff
     return y
 
 
-def _add_softmax_backward(plan: Plan, dx: Buffer, g: Buffer, y: Buffer, axis: int, log: bool) -> Buffer:
+def add_softmax_backward(plan: Plan, dx: Buffer, g: Buffer, y: Buffer, axis: int, log: bool) -> Buffer:
+    """Add the gradient of `add_softmax` to the plan. It goes to dx, which may be g, and which is returned."""
     total = plan.scratch(reduced_shape(y.shape, [axis]), y.dtype, y.order)
     add_reduction(plan, "sum", _PULLED[log], [g, y], [total])
     add_loop(plan, _GRADIENTS[log], [g, y, total], [dx])
@@ -58,12 +59,12 @@ def _add_softmax_backward(plan: Plan, dx: Buffer, g: Buffer, y: Buffer, axis: in
 
 @planner
 def softmax(plan: Plan, x: Buffer, *, axis: int, log: bool) -> Buffer:
-    return _add_softmax(plan, plan.output(x.shape, x.dtype, x.order), x, axis, log)
+    return add_softmax(plan, plan.output(x.shape, x.dtype, x.order), x, axis, log)
 
 
 @planner
 def softmax_backward(plan: Plan, g: Buffer, y: Buffer, *, axis: int, log: bool) -> Buffer:
-    return _add_softmax_backward(plan, plan.output(y.shape, y.dtype, y.order), g, y, axis, log)
+    return add_softmax_backward(plan, plan.output(y.shape, y.dtype, y.order), g, y, axis, log)
 
 
 def _target(label: Any, number: Any, weight: Any, ignored: Any, kept: Any, spread: Any) -> Any:
@@ -83,7 +84,9 @@ def _loss(total: Any, gaps: Any, gain: Any, own_weight: Any) -> tuple:
 
 
 def _logit_gradient(g: Any, x: Any, top: Any, logarithm: Any, gain: Any, scale: Any, *labelling: Any) -> Any:
-    return (_where(gain == 0, 0, _exp(x - top - logarithm) * gain) - _target(*labelling)) * (g * scale)
+    label, _, _, ignored, *_ = labelling
+    slope = _where(gain == 0, 0, _exp(x - top - logarithm) * gain) - _target(*labelling)
+    return _where(label == ignored, 0, slope * (g * scale))
 
 
 _LOSS_TERMS, _LOSS, _LOGIT_GRADIENT = Formula(_loss_terms, 8), Formula(_loss, 4), Formula(_logit_gradient, 12)
@@ -141,36 +144,3 @@ def cross_entropy_backward(
     dx, labelling = plan.output(x.shape, x.dtype, x.order), _labelling(plan, x, labels, weight, ignore_index, smoothing)
     add_loop(plan, _LOGIT_GRADIENT, [_with_class_axis(g), x, *map(_with_class_axis, residuals), *labelling], [dx])
     return dx
-
-
-_SCORE = Formula(lambda dot, scale, mask, query, key: _where(key > query, -math.inf, dot * scale + mask), 5)
-_TIMES = Formula(lambda x, factor: x * factor, 2)
-
-
-def _attention_weights(plan: Plan, q: Buffer, k: Buffer, mask: Buffer | None, scale: float, causal: bool) -> Buffer:
-    shape, zero = (*q.shape[:-1], k.shape[-2]), plan.table(0, q.dtype)
-    scores = add_product(plan, plan.scratch(shape, q.dtype), q, transposed(k))
-    query, key = (plan.table(np.arange(count), q.dtype) if causal else zero for count in shape[-2:])
-    inputs = [scores, plan.table(scale, q.dtype), zero if mask is None else mask, query.view((query.size, 1)), key]
-    add_loop(plan, _SCORE, inputs, [scores])
-    return _add_softmax(plan, scores, scores, scores.ndim - 1, False)
-
-
-@planner
-def attention(
-    plan: Plan, q: Buffer, k: Buffer, v: Buffer, mask: Buffer | None, *, scale: float, causal: bool
-) -> Buffer:
-    y = plan.output((*q.shape[:-1], v.shape[-1]), q.dtype)
-    return add_product(plan, y, _attention_weights(plan, q, k, mask, scale, causal), v)
-
-
-@planner
-def attention_backward(
-    plan: Plan, g: Buffer, q: Buffer, k: Buffer, v: Buffer, mask: Buffer | None, *, scale: float, causal: bool
-) -> tuple:
-    weights = _attention_weights(plan, q, k, mask, scale, causal)
-    slopes = add_product(plan, plan.scratch(weights.shape, q.dtype), g, transposed(v))
-    _add_softmax_backward(plan, slopes, slopes, weights, slopes.ndim - 1, False)
-    add_loop(plan, _TIMES, [slopes, plan.table(scale, q.dtype)], [slopes])
-    factors = (q, slopes, k), (k, transposed(slopes), q), (v, transposed(weights), g)
-    return tuple(add_product(plan, plan.output(x.shape, x.dtype), a, b) for x, a, b in factors)

@@ -1,0 +1,77 @@
+"""Scaled dot-product attention, from cuBLAS's products and softmax."""
+
+import math
+
+import numpy as np
+
+from autodiff.kernels.cpu.plans import Buffer
+from autodiff.kernels.cuda.loops import add_loop, add_walk, atom
+from autodiff.kernels.cuda.matmul import add_product, transposed
+from autodiff.kernels.cuda.plans import Plan, planner
+from autodiff.kernels.cuda.softmax import add_softmax, add_softmax_backward
+from autodiff.kernels.formula import Formula
+
+_HIDDEN = Formula(lambda mask, query, key: (key > query) | (mask == -math.inf), 3)
+_SCORE = Formula(lambda dot, scale, mask, hidden: atom("where", hidden, -math.inf, dot * scale + mask), 4)
+_SLOPE = Formula(lambda dot, scale, hidden: atom("where", hidden, 0, dot * scale), 3)
+# A hidden pair has weight 0, but 0 times NaN or infinity is NaN. Such sums are taken again, without those pairs.
+_SUM_AGAIN = """
+if (isfinite(out[out_i])) return;
+T total = 0;
+for (long long n = 0; n < depth; n++)
+    if (!hidden[hidden_i + n * hidden_step]) total += a[a_i + n * a_step] * b[b_i + n * b_step];
+out[out_i] = total;
+"""
+
+
+def _hidden_pairs(plan: Plan, q: Buffer, k: Buffer, mask: Buffer | None, causal: bool) -> Buffer | None:
+    """(..., L, S): whether each query is barred from each key. None if nothing bars any."""
+    if mask is None and not causal:
+        return None
+    zero, shape = plan.table(0, q.dtype), (q.shape[-2], k.shape[-2])
+    query, key = (plan.table(np.arange(count), q.dtype) if causal else zero for count in shape)
+    inputs = [mask or zero, query.view((query.size, 1)), key]
+    hidden = plan.scratch(np.broadcast_shapes(*(x.shape for x in inputs)), np.dtype(bool))
+    add_loop(plan, _HIDDEN, inputs, [hidden], q.dtype)
+    return hidden.broadcast((*q.shape[:-2], *shape))
+
+
+def _weights(plan: Plan, q: Buffer, k: Buffer, mask: Buffer | None, hidden: Buffer | None, scale: float) -> Buffer:
+    scores = add_product(plan, plan.scratch((*q.shape[:-1], k.shape[-2]), q.dtype), q, transposed(k))
+    inputs = [scores, plan.table(scale, q.dtype), mask or plan.table(0, q.dtype), hidden or plan.table(False, bool)]
+    add_loop(plan, _SCORE, inputs, [scores])
+    return add_softmax(plan, scores, scores, scores.ndim - 1, False)
+
+
+def _visible_product(plan: Plan, a: Buffer, b: Buffer, hidden: Buffer | None) -> Buffer:
+    """An output with a @ b, less the terms of the entries of `a` that are hidden."""
+    out = add_product(plan, plan.output((*a.shape[:-1], b.shape[-1]), a.dtype), a, b)
+    if hidden is not None:
+        b = b.broadcast((*a.shape[:-2], *b.shape[-2:]))
+        rows = {name: x.view(out.shape, (*x.strides[:-1], 0)) for name, x in (("a", a), ("hidden", hidden))}
+        operands = {"out": out, "b": b.view(out.shape, (*b.strides[:-2], 0, b.strides[-1])), **rows}
+        steps = {"a_step": a.strides[-1], "hidden_step": hidden.strides[-1], "b_step": b.strides[-2]}
+        add_walk(plan, "sum_again", _SUM_AGAIN, out.order, operands, T=a.dtype, depth=a.shape[-1], **steps)
+    return out
+
+
+@planner
+def attention(
+    plan: Plan, q: Buffer, k: Buffer, v: Buffer, mask: Buffer | None, *, scale: float, causal: bool
+) -> Buffer:
+    hidden = _hidden_pairs(plan, q, k, mask, causal)
+    return _visible_product(plan, _weights(plan, q, k, mask, hidden, scale), v, hidden)
+
+
+@planner
+def attention_backward(
+    plan: Plan, g: Buffer, q: Buffer, k: Buffer, v: Buffer, mask: Buffer | None, *, scale: float, causal: bool
+) -> tuple:
+    hidden = _hidden_pairs(plan, q, k, mask, causal)
+    weights = _weights(plan, q, k, mask, hidden, scale)
+    slopes = add_product(plan, plan.scratch(weights.shape, q.dtype), g, transposed(v))
+    add_loop(plan, _SLOPE, [slopes, plan.table(scale, q.dtype), hidden or plan.table(False, bool)], [slopes])
+    add_softmax_backward(plan, slopes, slopes, weights, slopes.ndim - 1, False)
+    by_key = hidden and transposed(hidden)
+    factors = (slopes, k, hidden), (transposed(slopes), q, by_key), (transposed(weights), g, by_key)
+    return tuple(_visible_product(plan, *operands) for operands in factors)
