@@ -1,16 +1,27 @@
 """Elementwise work, copies and joins on the GPU. What the generated kernels cannot compute goes to CuPy."""
 
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Iterable, Sequence
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 
+from autodiff.kernels import general as on_cpu
 from autodiff.kernels.buffers import physical_order
 from autodiff.kernels.cpu.plans import Buffer
 from autodiff.kernels.cuda import runtime, source
 from autodiff.kernels.cuda.array import DeviceArray, dense_layout, on_gpu
-from autodiff.kernels.cuda.loops import add_copy, add_fill, add_loop, add_rows, add_walk, counting, dense, leading_order
+from autodiff.kernels.cuda.loops import (
+    add_copy,
+    add_fill,
+    add_loop,
+    add_move,
+    add_rows,
+    add_walk,
+    counting,
+    dense,
+    leading_order,
+)
 from autodiff.kernels.cuda.plans import Plan, is_one_number, mixed_devices, planner, taking_from_host
 from autodiff.kernels.formula import Formula
 from autodiff.kernels.general import COPY, is_on_gpu, quiet
@@ -84,11 +95,14 @@ def _update(plan: Plan, numbers: Buffer, *arrays: Buffer, formula: Formula) -> t
     return ()
 
 
-def update(formula: Formula, rows: Sequence[Sequence[Any]], numbers: Any) -> None:
-    for row in rows:
-        for array in row[: len(formula.result)]:
-            if type(array) is not DeviceArray and not is_on_gpu(array):
-                raise mixed_devices("an update in place", array)
+def _any_overlap(arrays: Iterable[Any]) -> bool:
+    """Whether the spans of memory of any two of these arrays meet on the GPU."""
+    real = [x.array if type(x) is Planned else x for x in arrays]
+    spans = sorted([(x.address + x.layout.low, x.address + x.layout.high) for x in real if type(x) is DeviceArray])
+    return any(start < stop for (_, stop), (start, _) in pairwise(spans))
+
+
+def _update_together(formula: Formula, rows: Sequence[Sequence[Any]], numbers: Any) -> None:
     packed = numbers if type(numbers) is Planned else np.array(numbers, np.float64)
     if _update(packed, *chain.from_iterable(rows), formula=formula) is None:
         for row in rows:
@@ -96,6 +110,26 @@ def update(formula: Formula, rows: Sequence[Sequence[Any]], numbers: Any) -> Non
             # A result may be one of the inputs, which an earlier write must not change.
             for array, result in zip(row, [copy(result) for result in results], strict=False):
                 copy_into(array, result)
+
+
+def update(formula: Formula, rows: Sequence[Sequence[Any]], numbers: Any) -> None:
+    """Some rows may be wholly in main memory."""
+    written, on_device, on_host = len(formula.result), [], []  # type: ignore[var-annotated]
+    for row in rows:
+        (on_device if any(map(is_on_gpu, row)) else on_host).append(row)
+    for row in on_device:
+        for array in row[:written]:
+            if type(array) is not DeviceArray and not is_on_gpu(array):
+                raise mixed_devices("an update in place", array)
+    if on_host:
+        on_cpu.update(formula, on_host, numbers)
+    if not _any_overlap(chain.from_iterable(on_device)):
+        _update_together(formula, on_device, numbers)
+        return
+    # A launch has no order, so the rows take turns, and each reads a copy of what it overwrites.
+    for row in on_device:
+        sources = [copy(x) if _any_overlap([*row[:written], x]) and is_on_gpu(x) else x for x in row[written:]]
+        _update_together(formula, [[*row[:written], *sources]], numbers)
 
 
 def add_into(target: Any, values: Any) -> None:
@@ -114,8 +148,7 @@ def _assign(plan: Plan, target: Buffer, values: Buffer, *, formula: Formula) -> 
     if source.is_number(target.dtype) and source.is_number(values.dtype):
         add_copy(plan, target, values, formula)
     elif target.dtype == values.dtype:
-        operands = {"target": target, "values": values.broadcast(target.shape)}
-        add_walk(plan, "move", "target[target_i] = values[values_i];", target.order, operands)
+        add_move(plan, target, values)
     else:
         return None
     return ()

@@ -132,6 +132,12 @@ def add_copy(plan: Plan, target: Buffer, values: Buffer, formula: Formula = COPY
     add_loop(plan, formula, [values], [target], target.dtype if values.dtype == bool else values.dtype)
 
 
+def add_move(plan: Plan, target: Buffer, values: Buffer) -> None:
+    """Add `target[...] = values`, broadcast, for any one dtype. It asks no alignment beyond that of an element."""
+    operands = {"target": target, "values": values.broadcast(target.shape)}
+    add_walk(plan, "move", "target[target_i] = values[values_i];", target.order, operands)
+
+
 def add_fill(plan: Plan, target: Buffer, value: Any = 0) -> None:
     """Add `target[...] = value`."""
     add_copy(plan, target, plan.table(value, target.dtype))

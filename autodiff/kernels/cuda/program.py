@@ -17,7 +17,7 @@ from autodiff.kernels.cpu.draft import Block, Call, Draft, Launch, Loop, Step, r
 from autodiff.kernels.cpu.plans import Buffer
 from autodiff.kernels.cuda import runtime
 from autodiff.kernels.cuda.array import ALIGNMENT, DeviceArray, Layout, dense_layout, layout_of
-from autodiff.kernels.cuda.loops import add_rows, launch_loop
+from autodiff.kernels.cuda.loops import add_move, add_rows, launch_loop
 from autodiff.kernels.cuda.plans import Plan, rounded_up
 from autodiff.kernels.general import COPY, quiet
 
@@ -37,40 +37,36 @@ def _as_call(draft: Draft, steps: list[Step]) -> Call:
     return Call(names, [*map(draft.whole, touched)], written, lambda *arrays: program.run(arrays), present, False)
 
 
-def _with_calls_first(draft: Draft, steps: Sequence[Step], given: set[int]) -> list[Step]:
-    """The steps, with work in main memory made calls, and each call as early as it can be, in their order."""
-    blocks = draft.blocks
+def _with_host_work_as_calls(draft: Draft, steps: Sequence[Step]) -> list[Step]:
+    """The steps, with each run of the CPU's kernels made one call."""
 
     def is_on_host(step: Step) -> bool:
-        return not isinstance(step, Call) and not any(blocks[block].on_gpu for block in step.writes)
+        return not isinstance(step, Call) and not any(draft.blocks[block].on_gpu for block in step.writes)
 
-    def is_update(step: Step) -> bool:
-        numbers = (block for block in step.reads if block >= 0 and not blocks[block].on_gpu)
-        return not given.isdisjoint(step.writes) and any(blocks[block].values is None for block in numbers)
+    runs = itertools.groupby(steps, is_on_host)
+    return [step for on_host, run in runs for step in ([_as_call(draft, list(run))] if on_host else run)]
 
-    def must_follow(call: Call, step: Step) -> bool:
-        depends = step.writes & call.reads or call.writes & (step.reads | step.writes)
-        # A check that fails must not leave out an earlier update, whose step has been counted.
-        return isinstance(step, Call) or call.waits or bool(depends) or (bool(call.inputs) and is_update(step))
 
-    ordered: list[Step] = []
-    for on_host, run in itertools.groupby(steps, is_on_host):
-        for step in [_as_call(draft, list(run))] if on_host else run:
-            at = len(ordered)
-            while isinstance(step, Call) and at and not must_follow(step, ordered[at - 1]):
-                at -= 1
-            ordered.insert(at, step)
-    return ordered
+def _elements(slot: int, layout: Layout) -> Buffer:
+    """The memory of an array's elements, as unsigned integers, without repeats or reversals."""
+    unit = np.dtype(f"u{min(layout.itemsize, 4)}")
+    shape = [size if step else 1 for size, step in zip(layout.shape, layout.strides, strict=True)]
+    strides = [abs(step) // unit.itemsize for step in layout.strides]
+    return Buffer(slot, layout.low, (*shape, layout.itemsize // unit.itemsize), (*strides, 1), unit)
 
 
 def _copier(layouts: Sequence[Layout]) -> Callable[[list[int]], None]:
     """What copies arrays of these layouts in few launches, given the addresses of the sources and then the targets."""
     plan, rows = Plan(0), {}  # type: ignore[var-annotated]
     for at, layout in enumerate(layouts):
-        unit = np.dtype(f"u{min(layout.itemsize, 4)}")
-        shape = ((layout.high - layout.low) // unit.itemsize,)
-        if layout.size:
-            rows.setdefault(unit, []).append([Buffer(at + n, layout.low, shape, (1,), unit) for n in (0, len(layouts))])
+        if not layout.size:
+            continue
+        source, target = (_elements(slot, layout) for slot in (at, at + len(layouts)))
+        if source.is_dense(source.order):
+            rows.setdefault(source.dtype, []).append([x.view((x.size,)) for x in (source, target)])
+        else:
+            # The gaps may be large, and may belong to other tensors.
+            add_move(plan, target, source)
     for alike in rows.values():
         add_rows(plan, COPY, alike, [], range(1, 2))
     launches = [(function, [(x.slot, x.offset) for x in operands]) for function, operands in plan.launches]
@@ -100,12 +96,14 @@ class _Graph:
     """Consecutive steps on the GPU, and the blocks in main memory that they read, which go there in one copy."""
 
     def __init__(self, steps: Sequence[Step], blocks: Sequence[Block], fixed: set[int]) -> None:
-        self.plan = Plan(0)
+        # With how many launches the first so many steps end.
+        self.plan, self.ends = Plan(0), [0]
         for step in steps:
             if isinstance(step, Launch):
                 self.plan.call(step.kernel, *step.args)
             elif isinstance(step, Loop):
                 launch_loop(self.plan, step.formula, step.dtype, step.inputs, step.outputs)
+            self.ends.append(len(self.plan.launches))
         read = {block for step in steps for block in step.reads if block >= 0 and not blocks[block].on_gpu} - fixed
         offsets, size = {}, 0
         for block in sorted(read):
@@ -121,17 +119,27 @@ class _Graph:
 
     def capture(self, addresses: dict[int, int]) -> None:
         starts = addresses | self.addresses | {-1: 0}
-        launches = self.plan.launches
-        self.replay = runtime.captured([(run, [starts[x.slot] + x.offset for x in used]) for run, used in launches])
+        self.launches = [(run, [starts[x.slot] + x.offset for x in used]) for run, used in self.plan.launches]
+        self.replay = runtime.captured(self.launches)
 
-    def __call__(self, array_of: Callable[[int], Any]) -> None:
+    def _send(self, array_of: Callable[[int], Any]) -> None:
         for block, place in self.sent.items():
             place[...] = array_of(block)
         runtime.send(self.twin.address, self.parcel)
+
+    def __call__(self, array_of: Callable[[int], Any]) -> None:
+        self._send(array_of)
         self.replay()
 
+    def run_first(self, count: int, array_of: Callable[[int], Any]) -> None:
+        """Run only the first `count` steps."""
+        self._send(array_of)
+        for launch, addresses in self.launches[: self.ends[count]]:
+            launch(*addresses)
 
-def _python_step(call: Call) -> Callable[[Callable], None]:
+
+def _python_step(call: Call, graph: _Graph, passed: int) -> Callable[[Callable], None]:
+    """What runs a call that has been moved ahead of the first `passed` steps of `graph`."""
     inputs, outputs = ([(x, x.byte_strides) for x in side] for side in (call.inputs, call.outputs))
 
     def run(array_of: Callable[[int], Any]) -> None:
@@ -142,7 +150,13 @@ def _python_step(call: Call) -> Callable[[Callable], None]:
             return on_cpu._array_at(whole, buffer, strides)
 
         arrays = itertools.starmap(view, inputs)
-        result = quiet().run(call.function, *[next(arrays) if present else None for present in call.present])
+        try:
+            result = quiet().run(call.function, *[next(arrays) if present else None for present in call.present])
+        except Exception:
+            # Uncompiled, the steps that the call has passed would have run.
+            if passed:
+                graph.run_first(passed, array_of)
+            raise
         for (buffer, strides), value in zip(outputs, results_of(result), strict=False):
             if value.shape != buffer.shape:
                 raise RuntimeError(f"compile: the shape of {call.names[0]}'s result depends on values, and has changed")
@@ -156,8 +170,9 @@ class Program:
 
     def __init__(self, draft: Draft, steps: Sequence[Step], given: Sequence[int], results: Sequence[int]) -> None:
         blocks, outer = draft.blocks, {*given, *results}
-        steps = _with_calls_first(draft, fusion.without_dead_work(steps, outer), set(given))
-        self.steps = fusion.fused(fusion.without_copies(steps, blocks, given, results), outer)
+        steps = _with_host_work_as_calls(draft, fusion.without_dead_work(steps, outer))
+        stages = on_cpu._stages(fusion.fused(fusion.without_copies(steps, blocks, given, results), outer))
+        self.steps = [step for calls, kernels in stages for step in (*(call for call, _ in calls), *kernels)]
         written = {block for step in self.steps for block in step.writes}
         used = {block for step in self.steps for block in step.reads if block >= 0} | written | set(results)
         # Not the whole draft, whose other blocks may hold large constants.
@@ -179,9 +194,10 @@ class Program:
         self._twins = {b: runtime.upload(blocks[b].values) for b in constants & read if not blocks[b].on_gpu}
 
         self._segments: list[Callable] = []
-        for in_python, run in itertools.groupby(self.steps, lambda step: isinstance(step, Call)):
-            part: list[Any] = list(run)
-            self._segments += map(_python_step, part) if in_python else [_Graph(part, blocks, constants)]
+        for calls, kernels in stages:
+            graph = _Graph(kernels, blocks, constants)
+            self._segments += [_python_step(call, graph, passed) for call, passed in calls]
+            self._segments += [graph] if kernels else []
         self._given, self._results = list(given), list(results)
         self._in_place = [at for at, block in enumerate(given) if blocks[block].on_gpu and block in used]
         self._addresses: list[int] | None = None
@@ -241,10 +257,12 @@ class Program:
                 arrays[at].owner.bounds = None
             self._copy_in([arrays[at].address for at in self._staged] + self._copy_in_tail)
             for segment in self._segments:
-                segment(array_of)
-                # At once, since the next call may raise, or read the tensors themselves.
-                if back := self._copied_back:
-                    self._copy_back([self._staged[at].address for at in back] + [arrays[at].address for at in back])
+                try:
+                    segment(array_of)
+                finally:
+                    # At once, since the next call may read the tensors themselves.
+                    if back := self._copied_back:
+                        self._copy_back([self._staged[at].address for at in back] + [arrays[at].address for at in back])
             made = [*map(runtime.allocate, self._result_layouts)]
             self._copy_results(self._result_addresses + [array.address for array in made])
         fresh = iter(made)

@@ -10,7 +10,7 @@ from typing import Any
 import cupy
 import numpy as np
 from cuda.pathfinder import load_nvidia_dynamic_lib
-from cupy.cuda import alloc, runtime
+from cupy.cuda import get_current_stream, runtime
 
 from autodiff.kernels.buffers import physical_order
 from autodiff.kernels.cuda import tuning
@@ -18,6 +18,14 @@ from autodiff.kernels.cuda.array import DeviceArray, Layout, dense_layout
 
 # CuPy's own launch converts each argument, which takes longer than the launch does.
 _launch = ctypes.CDLL("libcuda.so.1").cuLaunchKernel
+
+
+def alloc(nbytes: int) -> Any:
+    """Memory from CuPy's pool for the default stream. What it keeps for another is reused without waiting for ours."""
+    if not get_current_stream().ptr:
+        return cupy.cuda.alloc(nbytes)
+    with cupy.cuda.Stream.null:
+        return cupy.cuda.alloc(nbytes)
 
 
 def allocate(layout: Layout) -> DeviceArray:
@@ -153,4 +161,9 @@ def captured(launches: Sequence[tuple[Callable, list[int]]]) -> Callable[[], Non
     finally:
         this_thread.lane = usual
         graph = lane.stream.end_capture()
-    return functools.partial(graph.launch, usual.stream)
+
+    # The graph writes the lane's workspace, which would otherwise end with this thread.
+    def replay(keep: Lane = lane) -> None:
+        graph.launch(cupy.cuda.Stream.null)
+
+    return replay
