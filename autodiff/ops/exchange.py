@@ -32,7 +32,7 @@ def __dlpack__(tensor: Tensor, **options: Any) -> Any:
     # From now on outside code can write it, so the tape saves copies.
     storage = storage_of(tensor)
     storage.plain, storage.external, storage.has_twin = False, True, True
-    return (on_gpu("generic").as_cupy(tensor._data) if tensor.is_cuda else tensor._data).__dlpack__(**options)
+    return on_gpu("generic").exported(tensor._data, **options) if tensor.is_cuda else tensor._data.__dlpack__(**options)
 
 
 def from_dlpack(ext_tensor: Any) -> Tensor:

@@ -112,6 +112,8 @@ def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ())
     refresh(target)
     shape = (*indices[0].shape, *target.shape[len(indices) :]) if indices else target.shape
     value = fitted(value, target.dtype, shape, name)
+    if intercepted and not target.is_cuda and any(index.is_cuda for index in indices):
+        raise RuntimeError(f"{name}: expected a tensor on the cpu and its indices on one device; move them with .cpu()")
     base, steps = origin(target)
     if mode.grad:
         check_not_leaf(target, name)
@@ -161,6 +163,8 @@ def assign(target: Tensor, result: Tensor, name: str) -> Tensor:
     """Make `target` hold `result`, the fresh output of op `name`, and return it."""
     if result.shape != target.shape:
         raise ValueError(f"{name}: the result has shape {result.shape}, which does not fit the shape {target.shape}")
+    if intercepted and result.device is not target.device:
+        result = result.to(target.device)  # a tensor without axes may meet one on the GPU
     if result.dtype != target.dtype:
         if not dtypes.can_cast(result.dtype, target.dtype):
             raise TypeError(f"{name}: the result is {result.dtype}, which a {target.dtype} tensor cannot hold")
@@ -201,7 +205,8 @@ def __setitem__(tensor: Tensor, key: Any, value: Any) -> None:
     value = _as_values(value, tensor.dtype, name)
     if mask is not None and value.numel() == 1:
         # This needs no positions, so it also works where each sample of a vmap has its own mask.
-        assign(view, where(selection.spread_mask(), fitted(value, view.dtype, (), name).to(view.dtype), view), name)
+        mask = selection.spread_mask().cuda() if view.is_cuda else selection.spread_mask()
+        assign(view, where(mask, fitted(value, view.dtype, (), name).to(view), view), name)
         return
     indices = selection.indices()
     block, rest = check_broadcast(name, *(index.shape for index in indices)), view.shape[len(indices) :]

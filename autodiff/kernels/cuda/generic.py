@@ -31,6 +31,10 @@ _OPERATORS: dict[Any, Formula] = {
         np.bitwise_and: "and_", np.bitwise_or: "or_", np.invert: "invert",
     }.items()
 }  # fmt: skip
+_DIVISIONS: dict[Any, Formula] = {
+    ufunc: Formula(lambda x, y, ufunc=ufunc: x.apply(ufunc.__name__, ufunc, (x, y)), 2)
+    for ufunc in (np.floor_divide, np.remainder, np.fmod)
+}
 _REDUCTIONS = {np.add: "sum", np.multiply: "prod", np.maximum: "max", np.minimum: "min"}
 
 
@@ -55,6 +59,12 @@ def imported(producer: Any) -> DeviceArray:
     if array.dtype.kind not in "buifc":
         raise TypeError(f"from_dlpack: a tensor cannot hold {array.dtype} values")
     return array
+
+
+def exported(array: DeviceArray, **options: Any) -> Any:
+    """An array as a capsule of DLPack. CuPy makes the consumer wait for the current stream, so that must be ours."""
+    with cupy.cuda.Stream.null:
+        return as_cupy(array).__dlpack__(**options)
 
 
 def _through_cupy(name: str, function: Callable, *args: Any, **options: Any) -> Any:
@@ -170,6 +180,19 @@ def call_named(module: str, name: str, *args: Any, **options: Any) -> Any:
     return _through_cupy(name, getattr(home, name), *args, **options)
 
 
+def _divided(ufunc: np.ufunc, *operands: Any) -> DeviceArray:
+    """`//`, `%` or `fmod`. CuPy's take floor(x / y) for the quotient of floats, and doubles for `fmod` of integers."""
+    dtype = np.result_type(*operands)
+    wide = np.promote_types(dtype, np.float32) if dtype.kind == "f" else dtype
+    x, y = ((x if hasattr(x, "dtype") else dtype.type(x)).astype(wide, copy=False) for x in operands)
+    if dtype.kind == "f":
+        return general.elementwise(x, y, formula=_DIVISIONS[ufunc]).astype(dtype, copy=False)
+    if ufunc is not np.fmod:
+        return call_named("cupy", ufunc.__name__, x, y)
+    rest = call_named("cupy", "remainder", x, y)
+    return np.where((rest != 0) & ((x < 0) != (y < 0)), rest - y, rest)  # type: ignore[return-value]
+
+
 _METHODS: dict[str, Callable] = {"reduce": _reduce, "accumulate": _accumulate, "at": _at}
 
 
@@ -183,6 +206,8 @@ def call_ufunc(ufunc: np.ufunc, method: str, args: tuple, options: dict) -> Any:
         return (args[0].conj() * args[1]).sum(-1)
     if ufunc is np.matmul and args[0].dtype == args[1].dtype in FLOATS and min(x.ndim for x in args) > 1:
         return matmul.matmul(*args)
+    if ufunc in _DIVISIONS:
+        return _divided(ufunc, *args, **options)
     if ufunc in _OPERATORS and not options:
         dtype = np.result_type(*args)
         operands = [x if hasattr(x, "dtype") else dtype.type(x) for x in args]

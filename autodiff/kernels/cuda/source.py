@@ -27,6 +27,8 @@ _FLOAT_ATOMS = {
     **{name: f"{name}(T({{0}}))" for name in _FUNCTIONS.split()},
     **{name: f"{name}(T({{0}}), T({{1}}))" for name in ("atan2", "copysign", "fmod", "hypot", "pow")},
     **{name: f"bool({name}(T({{0}})))" for name in ("isinf", "signbit")},
+    "floor_divide": "floored_quotient(T({0}), T({1}))",
+    "remainder": "floored_remainder(T({0}), T({1}))",
     "round": "rint(T({0}))",
     "sigmoid": "1 / (1 + exp(-T({0})))",
 }
@@ -55,6 +57,15 @@ __device__ bool either(bool x, bool y) { return x || y; }
 template <class X> __device__ X inverted(X x) { return ~x; }
 template <class X, class Y> __device__ auto both(X x, Y y) { return x & y; }
 template <class X, class Y> __device__ auto either(X x, Y y) { return x | y; }
+// Python's % and //. Both start from the exact remainder, since x / y may round up to a whole number.
+template <class T> __device__ T floored_remainder(T x, T y) {
+    const T rest = fmod(x, y);
+    return rest == 0 ? copysign(T(0), y) : (rest < 0) != (y < 0) ? rest + y : rest;
+}
+template <class T> __device__ T floored_quotient(T x, T y) {
+    const T rest = fmod(x, y), nearly = (x - rest) / y - (rest != 0 && (rest < 0) != (y < 0)), whole = floor(nearly);
+    return y == 0 ? x / y : nearly == 0 ? copysign(T(0), x / y) : whole + (nearly - whole > T(0.5));
+}
 #define INFINITE __longlong_as_double(0x7ff0000000000000LL)
 #define UNROLLED _Pragma("unroll")
 #define THREAD (Index(blockIdx.x) * Index(blockDim.x) + Index(threadIdx.x))
