@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import kernels
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import Tensor, as_operand
+from autodiff.kernels.cuda.array import no_gpu_form
 from autodiff.linalg import lapack
 from autodiff.linalg.common import adjoint, conjugate, diagonal_of, identity_like, matrices, refuse, same_dtype
 from autodiff.linalg.guards import completed
@@ -139,6 +141,8 @@ def _lu(a: np.ndarray) -> tuple:
     from scipy.linalg import get_lapack_funcs
 
     getrf = get_lapack_funcs("getrf", dtype=a.dtype)
+    if kernels.is_on_gpu(a):
+        raise no_gpu_form("lu")
     packed, pivots = np.empty(a.shape, a.dtype), np.empty((*a.shape[:-2], min(a.shape[-2:])), np.int32)
     for index in np.ndindex(a.shape[:-2]) if a.size else ():
         packed[index], pivots[index], _ = getrf(a[index])

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import kernels
 from autodiff.kernels import tuning
+from autodiff.kernels.cuda.array import no_gpu_form
 from autodiff.linalg.common import failure
 
 
@@ -25,6 +27,8 @@ def _call(name: str, a: np.ndarray, *args: Any, **options: Any) -> list[np.ndarr
 
 def _run(on_batch: Callable, on_one: Callable, name: str, problem: str, *arrays: np.ndarray) -> np.ndarray:
     """A result of the last array's matrix shape for each system, or an error that names the first matrix to fail."""
+    if kernels.is_on_gpu(arrays[0]):
+        raise no_gpu_form(name)
     batch = np.broadcast_shapes(*(x.shape[:-2] for x in arrays))
     result = np.empty(batch + arrays[-1].shape[-2:], arrays[0].dtype)
     if not result.size:

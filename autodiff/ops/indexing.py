@@ -68,7 +68,7 @@ def _flat_positions(indices: Sequence[np.ndarray], shape: tuple[int, ...]) -> np
         return np.ravel(indices[0])
     check_indices(indices, shape)
     if not math.prod(shape[: len(indices)]):
-        return np.zeros_like(indices[0], shape=0)
+        return np.ravel(indices[0])[:0]
     return np.ravel(np.ravel_multi_index(tuple(indices), shape[: len(indices)], mode="wrap"))
 
 

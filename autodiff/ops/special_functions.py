@@ -20,7 +20,8 @@ _ROOT_PI, _ROOT_TWO = math.sqrt(math.pi), math.sqrt(2)
 
 @primitive(x=lambda g, x, n: g * _polygamma(x, n=n + 1), batching="broadcast")
 def _polygamma(x: Any, *, n: int) -> Any:
-    return from_scipy("polygamma", n, x) if n else from_scipy("digamma", x)
+    # CuPy takes the order only as an array.
+    return from_scipy("polygamma", np.asarray(n), x) if n else from_scipy("digamma", x)
 
 
 @primitive(x=lambda g, x: g * _polygamma(x, n=0), batching="broadcast")

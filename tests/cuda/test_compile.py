@@ -1,11 +1,15 @@
 """`compile` on the GPU: one graph for a whole step, with the guarantees that it has on the CPU."""
 
+import threading
+
 import numpy as np
 import pytest
 
 import autodiff as ad
 import nn
 import optim
+from autodiff.kernels.cuda import tuning
+from autodiff.kernels.cuda.array import on_gpu
 from nn import functional as F
 
 pytestmark = pytest.mark.usefixtures("small_heap")
@@ -148,3 +152,47 @@ def test_a_compiled_module_stays_differentiable():
         sum(model(x).square().sum() for x in inputs).backward()
         found.append([x.grad for x in (*inputs, *model.parameters())])
     assert_close(*found)
+
+
+@pytest.mark.parametrize("moving", [False, True])
+def test_a_bad_label_leaves_the_writes_that_came_before_it(moving):
+    found = []
+    for wrapped in (lambda function: function, lambda function: ad.compile(function, fullgraph=True)):
+        ad.manual_seed(0)
+        norm, totals = nn.BatchNorm1d(3).cuda(), [ad.zeros(2, device="cuda") for _ in range(3)]
+
+        @wrapped
+        def step(x, y, total, norm=norm):
+            total[0] += 1
+            loss = F.cross_entropy(norm(x), y)
+            total[1] += 1
+            return loss.detach()
+
+        x = ad.randn(4, 3).cuda()
+        for total in totals[:2]:
+            step(x, ad.tensor([0, 1, 2, 0]).cuda(), total if moving else totals[2])
+        with pytest.raises(IndexError, match="out of range"):
+            step(x, ad.tensor([0, 1, 3, 0]).cuda(), totals[2])
+        found.append([*totals, *norm.buffers()])
+    assert_close(*found)
+
+
+def test_a_graph_outlives_the_thread_that_recorded_it():
+    function, x = ad.compile(lambda x: x @ x, fullgraph=True), ad.ones(64, 64, device="cuda")
+    thread = threading.Thread(target=lambda: [function(x) for _ in range(2)])
+    thread.start()
+    thread.join()
+    # This would take the place of a workspace that had been freed.
+    bystander = ad.empty(tuning.BLAS_WORKSPACE_BYTES, dtype=ad.uint8, device="cuda")[:1024].zero_()
+    assert function(x).eq(64).all() and not bystander.any()
+
+
+@pytest.mark.parametrize("dtype", [ad.uint8, ad.float32, ad.complex128], ids=str)
+def test_a_slice_is_copied_without_its_gaps(dtype):
+    program, whole = on_gpu("program"), ad.arange(60).reshape(3, 4, 5).to("cuda", dtype)
+    for pick in (lambda x: x[:, 1], lambda x: x[::-1, ::2, 1:].mT, lambda x: x[::2, :1].expand(2, 7, 5), lambda x: x):
+        target, want = ad.zeros_like(whole), np.zeros(whole.shape, dtype)
+        places = pick(ad.arange(60).reshape(3, 4, 5)).numpy()
+        want.flat[places] = places
+        program._copier([pick(whole)._data.layout])([pick(x)._data.address for x in (whole, target)])
+        np.testing.assert_array_equal(target.cpu(), want)

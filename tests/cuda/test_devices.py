@@ -162,3 +162,43 @@ def test_another_thread_can_use_the_gpu():
     thread.start()
     thread.join()
     assert found == [expected]
+
+
+def test_a_total_on_the_cpu_stays_there():
+    x, total, product = ad.ones(3, device="cuda", requires_grad=True), ad.zeros(()), ad.tensor(2.0)
+    total += x.sum()
+    product *= x.sum()
+    (total + product).backward()
+    assert total.is_cpu and product.is_cpu and (total.item(), product.item()) == (3, 6)
+    assert x.grad.is_cuda and x.grad.tolist() == [3] * 3
+
+
+@pytest.mark.parametrize("key", [[True, False, True], [0, 2]], ids=["mask", "index"])
+@pytest.mark.parametrize("value", [lambda: 5, lambda: ad.tensor(5.0).cuda(), lambda: ad.full((2,), 5.0)])
+def test_a_write_takes_its_key_from_the_cpu_but_not_the_other_way(key, value):
+    for device in ("cuda", "cpu"):
+        x = ad.zeros(3, device=device)
+        x[ad.tensor(key)] = value()
+        assert x.device.type == device and x.tolist() == [5, 0, 5]
+    with pytest.raises(RuntimeError, match="one device"):
+        x[ad.tensor(key, device="cuda")] = value()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_one_optimizer_serves_both_devices(compiled, small_heap):
+    found = []
+    for devices in (("cpu", "cuda", "cpu"), ("cpu",) * 3):
+        parameters = [ad.arange(3.0, device=device).add(at).requires_grad_() for at, device in enumerate(devices)]
+        optimizer = optim.Adam(parameters, 0.1)
+
+        def step(parameters=parameters, optimizer=optimizer):
+            optimizer.zero_grad()
+            sum(x.sin().sum().cpu() for x in parameters).backward()
+            optimizer.step()
+
+        step = ad.compile(step, fullgraph=True) if compiled and "cuda" in devices else step
+        for _ in range(3):
+            step()
+        assert tuple(x.device.type for x in parameters) == devices
+        found.append([x.tolist() for x in parameters])
+    np.testing.assert_allclose(*found, rtol=1e-5)

@@ -18,6 +18,8 @@ from autodiff.kernels.cuda.plans import Plan, planner
 from autodiff.kernels.geometry import Convolution
 
 _NOTES = cudnn.numerical_note
+# Methods that round their inputs, or spread a NaN to outputs whose windows lack it.
+_ALWAYS_BARRED = _NOTES.DOWN_CONVERT_INPUTS, _NOTES.FFT, _NOTES.WINOGRAD
 # The operands of each of cuDNN's ops, with its result last: 0 is the input, 1 the weight and 2 the output.
 _ROLES = {"conv_fprop": (0, 1, 2), "conv_dgrad": (2, 1, 0), "conv_wgrad": (0, 2, 1)}
 
@@ -52,7 +54,7 @@ def _launcher(op: str, shapes: tuple, dtype: np.dtype, steps: tuple, barred: tup
         graph.validate()
         graph.build_operation_graph()
         graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-        graph.deselect_numeric_notes([_NOTES.DOWN_CONVERT_INPUTS, *barred])
+        graph.deselect_numeric_notes([*_ALWAYS_BARRED, *barred])
         graph.check_support()
         graph.build_plans()
     except cudnn.cudnnGraphNotSupportedError as error:

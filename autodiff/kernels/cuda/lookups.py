@@ -18,7 +18,10 @@ _PLACE = """
 const long long entry = index[index_i] + (index[index_i] < 0 ? length : 0);
 if (entry < 0 || entry >= length) return;
 """
-_ATOMIC_TYPES = {"float32": "float", "float64": "double", "int32": "int", "int64": "unsigned long long"}
+_ATOMIC_TYPES = {
+    "float32": "float", "float64": "double", "int32": "int", "int64": "unsigned long long",
+    "uint64": "unsigned long long",
+}  # fmt: skip
 _ADD = "atomicAdd(({kind}*)target + target_at, ({kind})values[values_i]);"
 # CUDA's own extremes take no floats. NaN wins.
 _EXTREME = """

@@ -9,12 +9,13 @@ from autodiff.kernels.activations import IDENTITY, Activation
 from autodiff.kernels.cpu.plans import Buffer
 from autodiff.kernels.cuda.loops import add_copy, add_fill, add_loop, atom, dense
 from autodiff.kernels.cuda.plans import Plan, planner
-from autodiff.kernels.cuda.reductions import add_reduction, reduced_shape
+from autodiff.kernels.cuda.reductions import FLOAT64, add_reduction, reduced_shape
 from autodiff.kernels.formula import Formula
 
 Optional = Buffer | None
 
-# Sums count from the first of the values, so that a large mean does not swamp the variance.
+# Sums count from the first of the values, so that a large mean does not swamp the variance. They are taken in
+# float64, since that value may be an outlier.
 _POWERS = Formula(lambda x, origin: (x - origin, (x - origin) * (x - origin)), 2)
 
 
@@ -113,7 +114,8 @@ class _Line:
         origin = x.view(self.moment_shape, x.strides) if centred and x.size else self.number(0)
         extras = origin, plan.table(max(self.count, 1), float)
         outputs = [moment.view(self.moment_shape) for moment in moments]
-        add_reduction(plan, "sum", _POWERS, [x, origin], outputs, _MOMENTS if centred else _MEAN_SQUARE, extras)
+        finish = _MOMENTS if centred else _MEAN_SQUARE
+        add_reduction(plan, "sum", _POWERS, [x, origin], outputs, finish, extras, dtype=FLOAT64)
         return moments
 
     def normalized(self, line: list[Buffer], activation: Activation = IDENTITY) -> Buffer:

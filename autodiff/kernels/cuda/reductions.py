@@ -88,16 +88,17 @@ def add_reduction(
     finish: Formula | None = None,
     extras: Sequence[Buffer] = (),
     may_split: bool = True,
+    dtype: np.dtype | None = None,
 ) -> None:
     """Add `outputs = finish(*totals, *extras)`, where each total is the "sum", "max" or "min" of one of `terms`.
 
     The inputs broadcast together. The outputs have their shape, with length 1 along the axes that are reduced, and
-    the extras broadcast to that. Terms are computed in the first input's dtype, and all the rest in 64 bits.
+    the extras broadcast to that. Terms are computed in `dtype` (default: the first input's), and the rest in 64 bits.
     """
     shape, kept_shape = np.broadcast_shapes(*(x.shape for x in inputs)), outputs[0].shape
     if 0 in kept_shape:
         return
-    dtype, sums = inputs[0].dtype, len(source.results_of(terms))
+    dtype, sums = inputs[0].dtype if dtype is None else dtype, len(source.results_of(terms))
     wide = FLOAT64 if dtype.kind == "f" else dtype if dtype == np.uint64 else INT64
     finish = finish or _unchanged(sums)
     inputs = [x.broadcast(shape) for x in inputs]
@@ -122,7 +123,7 @@ def add_reduction(
     lanes = source.lanes_for(joined)
     width = lanes if keeps_last else 1
     results, count = math.prod(kept_shape) // width, math.prod(shape[axis] for axis in reduced) * width // lanes
-    across, splits = _shape_of_work(results, count, keeps_last, lanes * dtype.itemsize, may_split)
+    across, splits = _shape_of_work(results, count, keeps_last, lanes * inputs[0].dtype.itemsize, may_split)
     if splits > 1:
         # Each block leaves its own totals, for a second launch to join.
         ones = [axis for axis in range(len(shape)) if axis not in kept]
@@ -134,7 +135,7 @@ def add_reduction(
     kept_offsets, numbers = source.offsets("k", by_result, width)
     term_offsets, more = source.offsets("r", by_term, lanes // width)
     loads = [source.loading(name, f"{name}_k + {name}_r", x, lanes) for name, x in zip(read, joined, strict=True)]
-    places = {name: f"{name}[{name}_k + lane * {name}_lane + blockIdx.y * split_step]" for name in others}
+    places = {name: f"{name}[{name}_k + lane * {name}_lane + Index(blockIdx.y) * split_step]" for name in others}
     total = [f"totals[{s}][lane % WIDTH]" for s in range(sums)]
     lowest, highest = ("-INFINITE", "INFINITE") if wide == FLOAT64 else ("least", "greatest")
     body = _REDUCE.format(
@@ -227,7 +228,7 @@ def position_of_extreme(x: Any, axis: int, largest: bool) -> Any:
     return (x.argmax if largest else x.argmin)(axis, keepdims=True)
 
 
-_SQUARE = Formula(lambda zero, x: x * x, 2)
+_SQUARE = Formula(lambda x: x * x, 1)
 _TIMES = Formula(lambda x, factor: x * factor, 2)
 
 
@@ -235,8 +236,7 @@ _TIMES = Formula(lambda x, factor: x * factor, 2)
 def sum_of_squares(plan: Plan, *arrays: Buffer) -> Buffer:
     sums, result = plan.scratch((len(arrays),), FLOAT64), plan.output((), FLOAT64)
     for at, x in enumerate(arrays):
-        # The first input makes the squares double.
-        add_reduction(plan, "sum", _SQUARE, [plan.table(0, FLOAT64), x], [sums.view((1,) * x.ndim, start=at)])
+        add_reduction(plan, "sum", _SQUARE, [x], [sums.view((1,) * x.ndim, start=at)], dtype=FLOAT64)
     add_reduction(plan, "sum", COPY, [sums], [result.view((1,))])
     return result
 
