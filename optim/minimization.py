@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import autodiff as ad
+from autodiff.core.backward import feeds_on_transform
+from autodiff.core.modes import mode, using
 from autodiff.core.tensor import Tensor
 from autodiff.transforms.boundary import as_argument, to_tensor
 from optim.line_search import SEARCHES
@@ -72,6 +74,11 @@ class _Problem:
                 raise TypeError(
                     f"minimize: a function returned {part!r}, which has no gradient; compute it from x with tensor "
                     "ops, and write a constraint as a difference, not a comparison"
+                )
+            if part._trace is not None or feeds_on_transform([part._node]):
+                raise TypeError(
+                    "minimize: a function depends on an argument of a transform, and the solution has no gradient "
+                    "for it; detach() that argument, or call minimize under ad.no_grad()"
                 )
         return ad.cat([ad.zeros(0, dtype=ad.float64), *(part.reshape(-1) for part in parts)])
 
@@ -157,7 +164,6 @@ def _dual_value(problem: _Problem, descent: _Descent, tol: float) -> float:
     return -math.inf if ran_away else min(lowest, problem.lagrangian().item())
 
 
-@ad.enable_grad()
 def minimize(
     f: Callable,
     x0: Any,
@@ -186,13 +192,17 @@ def minimize(
             raise ValueError(f"minimize: {name} must be one of {list(known)}, got {value!r}")
     if not tol > 0 or max_iter < 1:
         raise ValueError(f"minimize: tol and max_iter must be above 0, got {tol} and {max_iter}")
-    problem = _Problem(f, x0, equalities, inequalities)
-    descent = _Descent(_METHODS[method], line_search, max_iter)
+    with using(grad=True, differentiating=mode.differentiating if mode.grad else ()):
+        problem = _Problem(f, x0, equalities, inequalities)
+        return _solution(problem, _Descent(_METHODS[method], line_search, max_iter), tol)
+
+
+def _solution(problem: _Problem, descent: _Descent, tol: float) -> Solution:
     constrained = bool(problem.lam.numel() or problem.mu.numel())
     iterations = _solve(problem, descent, tol) if constrained else descent.run(problem, 0, tol)[0]
     value, kkt = problem.terms()[0].item(), problem.residuals()
     found = [tensor.detach().clone() for tensor in (problem.x, problem.lam, problem.mu)]
-    x, lam, mu = found if isinstance(x0, Tensor) else [np.array(tensor.numpy())[()] for tensor in found]
+    x, lam, mu = found if isinstance(problem.x0, Tensor) else [np.array(tensor.numpy())[()] for tensor in found]
     # Where L is linear, the slope that `tol` allows must not count as a way down without end.
     gap = value - _dual_value(problem, descent, 10 * tol) if constrained else 0.0
     return Solution(x, value, all(residual <= tol for residual in kkt), iterations, lam, mu, kkt, gap)

@@ -9,13 +9,14 @@ import numpy as np
 from numpy import ndarray
 
 from autodiff import kernels
-from autodiff.core.backward import Pause, backpropagate
+from autodiff.core.backward import Pause, backpropagate, feeds_on_transform
 from autodiff.core.gradients import conjugated
 from autodiff.core.modes import intercepted, mode, using
 from autodiff.core.storage import refresh
 from autodiff.core.tape import Node
 from autodiff.core.tensor import Tensor, as_operand, wrap
 from autodiff.kernels.buffers import owner, physical_order
+from autodiff.kernels.cores import fork_safe_lock
 from autodiff.kernels.cuda.array import DeviceArray
 from autodiff.ops.declare import method
 from autodiff.ops.writes import write
@@ -117,6 +118,10 @@ def gradients(
 find_gradients: Callable[..., dict[Node, Tensor]] = gradients
 
 
+# Held while a gradient is added to a `grad`, since several threads may share a tensor.
+_accumulating = fork_safe_lock()
+
+
 def _accumulate(tensor: Tensor, gradient: Tensor) -> None:
     if tensor._grad is None and not intercepted and gradient._data.shape == tensor._data.shape:
         tensor._grad = gradient
@@ -150,6 +155,11 @@ def _backward(
 ) -> None:
     if any(map(_trace_of, seeds)):
         raise RuntimeError("backward cannot store gradients from inside jvp or vmap: use ad.autograd.grad there")
+    if mode.differentiating and feeds_on_transform(roots):
+        raise RuntimeError(
+            "backward: inside a transform, a step on the stored gradients would lose their dependence on its "
+            "arguments; write the step with ad.grad, or detach() those arguments"
+        )
     named = None if inputs is None else {_target_of(x, "backward", "an input"): x for x in _listed(inputs)}
     if named == {}:
         raise ValueError("backward: inputs is empty")
@@ -159,10 +169,11 @@ def _backward(
     found = find_gradients(roots, seeds, None if named is None else list(named), retain, create_graph)
     before, mode.grad = mode.grad, create_graph
     try:
-        for node, gradient in found.items():
-            tensor = node.params() if named is None else named[node]
-            if tensor is not None and tensor._node is node:
-                _accumulate(tensor, gradient)
+        with _accumulating:
+            for node, gradient in found.items():
+                tensor = node.params() if named is None else named[node]
+                if tensor is not None and tensor._node is node:
+                    _accumulate(tensor, gradient)
     finally:
         mode.grad = before
 
@@ -254,7 +265,8 @@ def retain_grad(tensor: Tensor) -> None:
 
     def keep(gradient: Tensor) -> None:
         if (kept := reference()) is not None:
-            _accumulate(kept, gradient.clone())
+            with _accumulating:
+                _accumulate(kept, gradient.clone())
 
     keep.runs_last = True  # type: ignore[attr-defined]
     if node.op is not None and not any(hasattr(hook, "runs_last") for hook in (node.hooks or {}).values()):

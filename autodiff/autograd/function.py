@@ -1,18 +1,23 @@
 """PyTorch's way to declare an op, as a class, on top of `ad.primitive`."""
 
 import functools
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from autodiff.core.gradients import conjugated
-from autodiff.core.modes import using
-from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.core.modes import intercepting, mode, using
+from autodiff.core.storage import storage_of
+from autodiff.core.tensor import Tensor, as_operand, placeholder, snapshot, wrap
+from autodiff.kernels.buffers import owner
+from autodiff.numpy_api.tensor import NumpyTensor
 from autodiff.transforms.boundary import is_differentiable
-from autodiff.transforms.custom import UserOp
-from autodiff.transforms.levels import zeros_for
-from autodiff.transforms.trees import leaves
+from autodiff.transforms.custom import UserOp, shown_as_tracked
+from autodiff.transforms.levels import has_tangent, zeros_for
+from autodiff.transforms.trees import leaves, map_leaves
 
 
 class FunctionCtx:
@@ -36,11 +41,32 @@ class FunctionCtx:
 
     def mark_non_differentiable(self, *outputs: Tensor) -> None:
         """Make these outputs take no gradient."""
-        self._constant = outputs
+        self._constant += outputs
 
     def set_materialize_grads(self, value: bool) -> None:
         """Whether an output that no gradient reached gives `backward` zeros (the default) or None."""
         self._materialize = value
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Stands in a context for the tensor at this position among the inputs and then the outputs."""
+
+    position: int
+
+
+def _replaced(attributes: dict, is_wanted: Callable[[Any], bool], change: Callable) -> dict:
+    """A context's attributes with some leaves changed. A container that has none of those stays the user's own."""
+    return {
+        name: map_leaves(lambda x: change(x) if is_wanted(x) else x, value)
+        if any(map(is_wanted, leaves(value)))
+        else value
+        for name, value in attributes.items()
+    }
+
+
+def _is_array(output: Any) -> bool:
+    return isinstance(output, Tensor | np.ndarray | np.generic | float | complex)
 
 
 class _Call:
@@ -48,49 +74,107 @@ class _Call:
 
     def __init__(self, function: Any, args: tuple) -> None:
         self.function, self.places = function, [i for i, x in enumerate(args) if isinstance(x, Tensor)]
-        self.needs = tuple(isinstance(x, Tensor) and x.requires_grad for x in args)
         self.args = [None if isinstance(x, Tensor) else x for x in args]
-        # For each run: the context's attributes, and each saved tensor, or its position among inputs and outputs.
-        self.runs: list[tuple[dict, list]] = []
+        self.needs = tuple(isinstance(x, Tensor) and (x.requires_grad or has_tangent(x)) for x in args)
+        # Inside a transform, `forward` gets other values than the caller's tensors hold, or other methods.
+        self.nodes = [None if mode.double else args[i]._node for i in self.places]
+        self.originals = [
+            None if mode.double or x._trace is not None or type(x) is NumpyTensor else weakref.ref(x)
+            for x in (args[i] for i in self.places)
+        ]
+        # Until the tape takes them: the context's attributes from each run, and the other tensors that these saved.
+        self.runs: list[dict] = []
+        self.others: list[Tensor] = []
 
-    def forward(self, *arrays: np.ndarray) -> tuple:
-        ctx, inputs, args = FunctionCtx(), list(map(wrap, arrays)), list(self.args)
-        ctx.needs_input_grad = self.needs
+    def _input(self, position: int, array: np.ndarray) -> Tensor:
+        if (original := self.originals[position]) is not None:
+            return original()  # type: ignore[return-value]
+        return shown_as_tracked(wrap(array), self.nodes[position]) if self.needs[self.places[position]] else wrap(array)
+
+    def _run(self, ctx: FunctionCtx, inputs: list[Tensor]) -> Any:
+        args, block = list(self.args), using(grad=False, read_only=tuple(inputs))
         for place, x in zip(self.places, inputs, strict=True):
             args[place] = x
-        with using(grad=False):
-            if hasattr(self.function, "setup_context"):
-                result = self.function.forward(*args)
-                self.function.setup_context(ctx, tuple(args), result)
-            else:
-                result = self.function.forward(ctx, *args)
+        if mode.differentiating and mode.grad:
+            from autodiff.autograd.closures import HiddenInputs
+
+            observers = (*mode.observers, HiddenInputs(self.function.__name__, inputs))
+            block = intercepting(**block.values, observers=observers)
+        with block:
+            if not hasattr(self.function, "setup_context"):
+                return self.function.forward(ctx, *args)
+            result = self.function.forward(*args)
+            self.function.setup_context(ctx, tuple(args), result)
+            return result
+
+    def forward(self, *arrays: np.ndarray) -> tuple:
+        ctx, inputs = FunctionCtx(), [self._input(*pair) for pair in enumerate(arrays)]
+        ctx.needs_input_grad = self.needs
+        result = self._run(ctx, inputs)
         self.single = not isinstance(result, tuple)
         outputs = [result] if self.single else list(result)
+        self.plain_outputs = [None if _is_array(y) else y for y in outputs]
+        if any(isinstance(y, Tensor) for y in leaves(self.plain_outputs)):
+            raise TypeError(f"{self.function.__name__}.forward must return several tensors as a flat tuple")
         constant = vars(ctx).pop("_constant", ())
         self.constant = [any(y is x for x in constant) for y in outputs]
-        positions = {id(x): i for i, x in enumerate([*inputs, *outputs]) if x is not None}
-        saved = [positions.get(id(x), x) for x in vars(ctx).pop("saved_tensors", ())]
-        self.runs.append((vars(ctx), saved))
-        return *outputs, np.int64(len(self.runs) - 1)
+        del ctx.needs_input_grad
+        known = reversed([*enumerate([*inputs, *outputs])])
+        places = {id(x): _Place(position) for position, x in known if isinstance(x, Tensor)}
+        self.runs.append(_replaced(vars(ctx), lambda x: id(x) in places, lambda x: places[id(x)]))
+        self.others += [x for x in self.runs[-1].get("saved_tensors", ()) if isinstance(x, Tensor)]
+        if not all(x is None or _is_array(x) or isinstance(x, int | str | np.dtype) for x in self._kept(self.runs[-1])):
+            self.others += inputs  # an object, such as a closure, may hold any of them
+        for x in self.others:
+            storage_of(x)  # so that a later write is in place, where the tape sees it
+        values = [_without_history(y) if isinstance(y, Tensor) else y if _is_array(y) else None for y in outputs]
+        return *values, np.int64(len(self.runs) - 1)
 
-    def is_opaque(self) -> bool:
+    def saved(self, items: tuple) -> tuple:
+        """For the tape, from (*inputs, outputs, None, None): what the context holds, and the shapes of the rest."""
+        *inputs, outputs, _, _ = items
+        wanted = {x.position for x in leaves(self.runs) if type(x) is _Place}
+        values = [
+            x if i in wanted or type(x) is not np.ndarray or mode.recorder else placeholder(x.shape, x.dtype)
+            for i, x in enumerate([*inputs, *(outputs or ())[:-1]])
+        ]
+        outputs = outputs and (*values[len(inputs) :], outputs[-1])
+        return *values[: len(inputs)], outputs, (_Runs(self.runs), *self.others)
+
+    def _kept(self, attributes: dict) -> list:
+        """What a context holds beside inputs, outputs and arguments."""
+        given = set(map(id, leaves(self.args)))
+        return [x for x in leaves(attributes) if type(x) is not _Place and id(x) not in given]
+
+    def _is_opaque(self, runs: list[dict]) -> bool:
         """Whether the context holds values that depend on the inputs, with no history to say how."""
-        attributes, saved = self.runs[0]
-        own = {name: x for name, x in attributes.items() if name not in ("needs_input_grad", "_materialize")}
-        kept = [x for x in leaves([own, saved]) if not any(x is arg for arg in leaves(self.args))]
+        kept = self._kept(runs[0])
         plain = all(x is None or isinstance(x, int | str | np.dtype | Tensor) for x in kept)
         if not plain or any(map(is_differentiable, kept)):
             return True
-        return len(self.runs) > 1 and (any(isinstance(x, Tensor) for x in kept) or self.runs[1:] != self.runs[:-1])
+        return len(runs) > 1 and (any(isinstance(x, Tensor) for x in kept) or runs[1:] != runs[:-1])
 
-    def backward(self, g: tuple, inputs: list, out: tuple) -> list:
+    def _shown(self, position: int, value: Tensor) -> Tensor:
+        """An input or an output as `backward` sees it: a parameter itself, or else a copy that is tracked alike."""
+        if position >= len(self.places):
+            is_tracked = is_differentiable(value) and not self.constant[position - len(self.places)]
+            return shown_as_tracked(value.clone(), None) if is_tracked else value.clone()
+        if not self.needs[self.places[position]]:
+            return value.clone()
+        original = (reference := self.originals[position]) and reference()
+        is_current = original is not None and value._trace is None and owner(original._data) is owner(value._data)
+        if is_current and original.is_leaf and original.requires_grad and not mode.recorder:
+            return original
+        return shown_as_tracked(value.clone(), self.nodes[position])
+
+    def backward(self, g: tuple, inputs: list, out: tuple, runs: list[dict]) -> list:
         run = 0
-        if self.is_opaque():
+        if self._is_opaque(runs):
             g = tuple(x if x is None else x.detach() for x in g)
-            run = out[-1].item() if len(self.runs) > 1 else 0
-        ctx, (attributes, saved), known = FunctionCtx(), self.runs[run], [*inputs, *out]
-        vars(ctx).update(attributes)
-        ctx.saved_tensors = tuple(known[x].clone() if type(x) is int else x for x in saved)
+            run = out[-1].item() if len(runs) > 1 else 0
+        ctx, known = FunctionCtx(), [*inputs, *out]
+        shown = functools.cache(lambda place: self._shown(place.position, known[place.position]))
+        vars(ctx).update(_replaced(runs[run], lambda x: type(x) is _Place, shown), needs_input_grad=self.needs)
         seeds = [
             conjugated(x) if x is not None else zeros_for(y).clone() if ctx._materialize and y is not None else None
             for x, y in zip(g[:-1], out, strict=False)
@@ -104,6 +188,39 @@ class _Call:
         return [None if found[i] is None else conjugated(as_operand(found[i])) for i in self.places]
 
 
+@dataclass
+class _Runs:
+    """The contexts of a call, in a form that walks over a node's saved values leave alone."""
+
+    attributes: list[dict]
+
+
+def _without_history(y: Tensor) -> Tensor:
+    value = snapshot(y)
+    value._node = None
+    return value
+
+
+class _CallOp(UserOp):
+    """The op of one call. Its node owns the context, which goes when backward frees that node's values."""
+
+    made_of_ops = True
+
+    def __init__(self, call: _Call) -> None:
+        def run(*inputs: np.ndarray) -> tuple:
+            return call.forward(*inputs)
+
+        def rule(g: tuple, inputs: list, out: tuple, _context: tuple) -> list:
+            return call.backward(g, inputs, out, _context[0].attributes)
+
+        run.__name__, run.__module__ = call.function.__name__, call.function.__module__
+        super().__init__(run, {}, joint=rule)
+        self.call = call
+
+    def keeper(self, parents: Sequence) -> Callable:
+        return self.call.saved
+
+
 class Function:
     """Subclass it with static `forward(ctx, *args)` and `backward(ctx, *gradients)`, and call `apply(*args)`.
 
@@ -114,15 +231,15 @@ class Function:
     def apply(cls, *args: Any) -> Any:
         """Run `forward`, and record it as one op."""
         call = _Call(cls, args)
-
-        def run(*inputs: np.ndarray) -> tuple:
-            return call.forward(*inputs)
-
-        run.__name__, run.__module__ = cls.__name__, cls.__module__
-        op = UserOp(run, {}, joint=lambda g, inputs, out: call.backward(g, inputs, out))
-        op.made_of_ops = True
-        *outputs, _ = op(*(args[i] for i in call.places)) if call.places else map(as_operand, run())
-        outputs = [y.detach() if constant else y for y, constant in zip(outputs, call.constant, strict=True)]
+        op = _CallOp(call)
+        *values, _ = (
+            op(*(args[i] for i in call.places)) if call.places else (y if y is None else wrap(y) for y in op.forward())
+        )
+        call.runs, call.others = [], []
+        outputs = [
+            plain if y is None else y.detach() if constant else y
+            for y, plain, constant in zip(values, call.plain_outputs, call.constant, strict=True)
+        ]
         return outputs[0] if call.single else tuple(outputs)
 
 

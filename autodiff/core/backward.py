@@ -28,6 +28,11 @@ def leading_to(roots: Sequence[Node], targets: Sequence[Node]) -> set[Node]:
     return useful
 
 
+def feeds_on_transform(roots: Sequence[Node]) -> bool:
+    """Whether any of `roots` depends on an argument that a running `grad`, `vjp` or `jacobian` differentiates for."""
+    return bool(mode.differentiating) and not leading_to(roots, mode.differentiating).isdisjoint(roots)
+
+
 class Pause(Node):
     """A stop after the node `last`, to call `action` with the gradients of `leaves`, which no older node uses.
 
@@ -65,12 +70,14 @@ def backpropagate(
     if intercepted and mode.recorder and not cut:
         mode.recorder.on_backward(roots, targets)
     useful = None if targets is None else leading_to(roots, targets)
-    before, mode.grad, errors = mode.grad, create_graph, ERROR_STATE.set(IGNORING_ERRORS)
+    before = mode.grad, ERROR_STATE.get()
     try:
+        mode.grad = create_graph
+        ERROR_STATE.set(IGNORING_ERRORS)
         return _sweep(roots, seeds, set(targets or ()), useful, retain, on_tensors, cut, pauses)
     finally:
-        ERROR_STATE.reset(errors)
-        mode.grad = before
+        mode.grad = before[0]
+        ERROR_STATE.set(before[1])
 
 
 def _sweep(

@@ -20,7 +20,7 @@ from autodiff import dtypes, kernels
 from autodiff.core.modes import intercepted, mode
 from autodiff.core.primitive import Primitive
 from autodiff.core.tape import Node, tick
-from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.core.tensor import Tensor, as_operand, as_term, wrap
 from autodiff.kernels import tuning
 from autodiff.kernels.cuda.array import DeviceArray
 from autodiff.kernels.formula import Formula, Symbol
@@ -146,7 +146,7 @@ def promoted(operands: Sequence, to_float: bool = False) -> list[Tensor]:
     if (alike := _alike(operands)) is not None:
         return alike
     items = [x.item() if isinstance(x, np.generic) else x for x in operands]
-    items = [x if type(x) in _NUMBER_KINDS else as_operand(x) for x in items]
+    items = [x if type(x) in _NUMBER_KINDS else as_term(x) for x in items]
     dtype = dtypes.common_dtype(
         (0 if x._data.ndim else 1, x._data.dtype)
         if isinstance(x, Tensor)

@@ -1,11 +1,12 @@
 """What the current thread's ops do besides computing: recording, and the modes that transforms switch on."""
 
-import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self
+
+from autodiff.core.blocks import Block
 
 
 class _Mode(threading.local):
@@ -16,8 +17,10 @@ class _Mode(threading.local):
     numpy = False
     # The jvp, vmap and nested grad calls under way, outermost first.
     levels: tuple = ()
-    # Whether a transform is to differentiate what runs now, perhaps more than once.
-    differentiating = False
+    # The nodes of the arguments that transforms on the ordinary tape are to differentiate for, perhaps more than once.
+    differentiating: tuple = ()
+    # The tensors whose memory no write may change: the inputs, while a `Function` runs its `forward`.
+    read_only: tuple = ()
     # While a list, each write first appends what undoes it.
     journal: list | None = None
     # What stands in for the default random generator, as while a data loader makes an item.
@@ -33,29 +36,24 @@ mode = _Mode()
 intercepted: list[None] = []
 
 
-@contextlib.contextmanager
-def using(**settings: Any) -> Iterator[None]:
+class using(Block):
     """Set fields of `mode` for the length of a block."""
-    before = {name: getattr(mode, name) for name in settings}
-    try:
-        vars(mode).update(settings)
-        yield
-    finally:
-        vars(mode).update(before)
+
+    state = mode
+
+    def __init__(self, **values: Any) -> None:
+        self.values = values
 
 
-@contextlib.contextmanager
-def intercepting(**settings: Any) -> Iterator[None]:
+class intercepting(using):
     """`using`, for fields that ops heed only off their fast path."""
-    intercepted.append(None)
-    try:
-        with using(**settings):
-            yield
-    finally:
-        intercepted.pop()
+
+    def __enter__(self) -> Self:
+        intercepted.append(None)
+        return self._begin(self.values, intercepted.pop)
 
 
-def double_precision() -> contextlib.AbstractContextManager:
+def double_precision() -> Block:
     """Run every op in float64 or complex128, whatever its inputs are."""
     return intercepting(double=True)
 
@@ -67,24 +65,16 @@ def computed(name: str, function: Callable, *arrays: Any) -> Any:
     return mode.recorder.run(name, function, arrays) if intercepted and mode.recorder else function(*arrays)
 
 
-class _GradMode:
+class _GradMode(Block):
     """A context manager, and a decorator of functions and generators with or without parentheses."""
 
-    enabled: bool
+    state = mode
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return cls()(args[0]) if args and callable(args[0]) else super().__new__(cls)
 
-    def __enter__(self) -> Self:
-        vars(self).setdefault("_before", []).append(mode.grad)
-        mode.grad = self.enabled
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        mode.grad = vars(self)["_before"].pop()
-
     def _run(self, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        before, mode.grad = mode.grad, self.enabled
+        before, mode.grad = mode.grad, self.values["grad"]
         try:
             return function(*args, **kwargs)
         finally:
@@ -111,35 +101,41 @@ class _GradMode:
 class no_grad(_GradMode):
     """Record nothing on this thread: `with no_grad():`, or `@no_grad()` on a function."""
 
-    enabled = False
+    def __init__(self) -> None:
+        self.values = {"grad": False}
 
 
 class enable_grad(_GradMode):
     """Record again inside `no_grad`."""
 
-    enabled = True
+    def __init__(self) -> None:
+        self.values = {"grad": True}
 
 
 class inference_mode(_GradMode):
     """The same as `no_grad`; its results are ordinary tensors."""
 
     def __init__(self, mode: bool = True) -> None:
-        self.enabled = not mode
+        self.values = {"grad": not mode}
 
 
 class set_grad_enabled(_GradMode):
     """Switch recording on or off: from now on as a call, or for a block or a function."""
 
-    def __init__(self, enabled: bool) -> None:
-        self.enabled, self._before = bool(enabled), [mode.grad]
-        mode.grad = self.enabled
+    def __init__(self, mode: bool) -> None:
+        self.values = {"grad": bool(mode)}
+        self._has_entered_on: int | None = threading.get_ident()
+        super().__enter__()
 
     def __enter__(self) -> Self:
+        if self._has_entered_on != threading.get_ident():
+            return super().__enter__()
+        self._has_entered_on = None
         return self
 
     def __call__(self, function: Callable) -> Callable:
-        self.__exit__()
-        return super().__call__(function)
+        with self:  # takes back what the constructor set
+            return super().__call__(function)
 
 
 def is_grad_enabled() -> bool:

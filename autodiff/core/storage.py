@@ -15,6 +15,7 @@ from numpy import ndarray
 from autodiff import kernels
 from autodiff.core.modes import computed, mode, using
 from autodiff.core.tape import Node, writes
+from autodiff.kernels.buffers import owner
 
 if TYPE_CHECKING:
     from autodiff.core.tensor import Tensor
@@ -198,6 +199,9 @@ def all_writable(tensors: Sequence["Tensor"], op_name: str) -> list[np.ndarray]:
                 "write to a clone() of it"
             )
         arrays.append(array)
+    for guarded in mode.read_only:
+        if any(owner(array) is owner(guarded._data) for array in arrays):
+            raise RuntimeError(f"{op_name}: the inputs of a Function's forward are read-only; write to a clone()")
     if mode.journal is not None:
         for tensor, array in zip(tensors, arrays, strict=True):
             mode.journal.append((tensor, array.copy()))

@@ -137,6 +137,12 @@ class Tensor:
             )
         return self._values(asker)
 
+    @property
+    def _mask(self) -> np.bool_:
+        """`numpy.ma` asks each operand for this and for `_data`, and so would go round the check in `__array__`."""
+        self._untracked_values("arithmetic with a masked array (use its filled() and np.where instead)")
+        return np.False_
+
     __hash__ = object.__hash__
 
     if TYPE_CHECKING:
@@ -165,13 +171,14 @@ def wrap(data: Any, node: tape.Node | None = None) -> Tensor:
 
 
 @functools.lru_cache(maxsize=256)
-def _placeholder(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def placeholder(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array that stands for values of this shape and dtype, and takes no memory."""
     return np.ndarray(shape, dtype, bytes(16), 0, (0,) * len(shape))
 
 
 def traced(level: Any, value: Tensor, extra: Any, shape: tuple[int, ...]) -> Tensor:
     """A tensor of `shape` that stands for `value` inside a transform."""
-    tensor = wrap(_placeholder(shape, value._data.dtype))
+    tensor = wrap(placeholder(shape, value._data.dtype))
     tensor._trace, tensor._storage = tuple.__new__(Trace, (level, value, extra)), Storage(tensor, False)
     return tensor
 
@@ -192,8 +199,33 @@ def _has_dtype(data: Any) -> bool:
     return hasattr(data, "__array__")
 
 
+def check_unmasked(data: Any) -> None:
+    """Raise if an array, or one in nested lists, has masked entries, whose hidden values would count as data."""
+    if isinstance(data, list | tuple):
+        for item in data if _has_dtype(data) else ():
+            check_unmasked(item)
+    elif type(data) is not np.ndarray and isinstance(data, np.ndarray) and np.ma.is_masked(data):
+        raise TypeError(
+            "a tensor has no mask, so a masked array's hidden values would count as data: "
+            "pass its compressed() or filled(value), and leave entries out with ad.where"
+        )
+
+
+def check_arithmetic(operand: Any) -> None:
+    """Raise if an operand computes by rules of its own, which a tensor would not follow."""
+    check_unmasked(operand)
+    protocol = getattr(type(operand), "__array_ufunc__", None)
+    is_foreign = protocol not in (None, np.ndarray.__array_ufunc__) and not isinstance(operand, Tensor)
+    if is_foreign or isinstance(operand, np.matrix):
+        raise TypeError(
+            f"a {type(operand).__name__} has arithmetic of its own (labels, units, or * as a matrix product), which "
+            "a tensor would not follow: pass its plain values, as np.asarray gives them"
+        )
+
+
 def to_array(data: Any, dtype: Any = None) -> Any:
     """A copy of numbers, nested lists or an array, in C order; a NumPy scalar if it has no axes."""
+    check_unmasked(data)
     try:
         array = np.asarray(data)
     except ValueError as error:
@@ -219,6 +251,7 @@ def constructed(data: tuple, dtype: np.dtype) -> Any:
 
 def borrow(array: np.ndarray) -> Tensor:
     """A tensor on memory that outside code can write, so that the tape saves copies of it."""
+    check_unmasked(array)
     tensor = wrap(np.asarray(array))
     tensor._storage = Storage(tensor, plain=False, external=True)
     return tensor
@@ -237,3 +270,10 @@ def as_operand(value: Any) -> Tensor:
     if type(value) is np.ndarray and value.dtype.kind in "buifc" and is_borrowable(value):
         return borrow(value)
     return wrap(to_array(value))
+
+
+def as_term(value: Any) -> Tensor:
+    """`as_operand`, where the result is to mean what arithmetic on `value` itself would."""
+    if not isinstance(value, Tensor) and type(value) is not np.ndarray:
+        check_arithmetic(value)
+    return as_operand(value)

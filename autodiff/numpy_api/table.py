@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from autodiff.core.tensor import Tensor, as_operand
+from autodiff.core.tensor import Tensor, as_term
 from autodiff.ops.joining import stack
 
 F = TypeVar("F", bound=Callable)
@@ -47,7 +47,7 @@ def operand(value: Any) -> Tensor:
     """Anything that NumPy takes for an array, as a tensor. Lists may hold tensors."""
     if isinstance(value, list | tuple) and any(True for _ in tensors_in(value)):
         return stack([operand(item) for item in value])
-    return as_operand(value)
+    return as_term(value)
 
 
 def operands(values: Any) -> list[Tensor]:

@@ -308,7 +308,7 @@ def _restore(cls: type, values: np.ndarray, requires_grad: bool, device: str = "
 
 @method
 def __reduce__(tensor: Tensor) -> tuple:
-    if not tensor.is_leaf and mode.grad:
+    if (not tensor.is_leaf and mode.grad) or tensor._trace is not None:
         raise RuntimeError("copying or pickling a tensor with a history would drop it: use clone() or detach()")
     own = {name: value for name, value in vars(tensor).items() if name not in _ENGINE_FIELDS}
     values = kernels.to_host(tensor._values("copying"))

@@ -215,7 +215,8 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
 @op
 def squeeze(input: Tensor, dim: Dims = None, *more: int) -> Tensor:
     """Drop the axes of length 1, or those of them that `dim` names."""
-    named = axes((dim, *more) if more else dim, input.ndim, "squeeze")  # type: ignore[arg-type]
+    dims: Any = (dim, *more) if more else dim
+    named = () if isinstance(dims, Sequence) and not dims else axes(dims, input.ndim, "squeeze")
     return _reshape(input, shape=tuple([n for i, n in enumerate(input.shape) if n != 1 or i not in named]))
 
 

@@ -156,7 +156,7 @@ def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ())
 def _may_move(tensor: Tensor) -> bool:
     """Whether nothing else sees a tensor's memory: no alias, no journal of writes, and no replay."""
     made_here = mode.recorder is not None and not mode.recorder.is_outside(tensor)
-    return tensor._storage is None and (mode.journal is None or made_here)
+    return tensor._storage is None and (mode.journal is None or made_here) and id(tensor) not in map(id, mode.read_only)
 
 
 def assign(target: Tensor, result: Tensor, name: str) -> Tensor:

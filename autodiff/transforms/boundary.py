@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.tensor import Tensor, to_array, wrap
+from autodiff.core.tensor import Tensor, check_arithmetic, to_array, wrap
 from autodiff.numpy_api.tensor import NumpyTensor
 from autodiff.transforms.trees import leaves, map_leaves, paired
 
@@ -31,7 +31,10 @@ def is_differentiable(value: Any) -> bool:
 
 def to_tensor(value: Any) -> Tensor:
     """A tensor itself, or a copy of an array or a number. Python's floats are taken as float64."""
-    return value if isinstance(value, Tensor) else wrap(to_array(np.asarray(value)))
+    if isinstance(value, Tensor):
+        return value
+    check_arithmetic(value)
+    return wrap(to_array(np.asarray(value)))
 
 
 def like_inputs(result: Any, inputs: Any) -> Any:
@@ -67,4 +70,5 @@ def split_aux(result: Any, has_aux: bool, caller: str) -> tuple[Any, Any]:
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(f"{caller}: with has_aux=True the function must return a pair (value, aux)")
     value, aux = result if has_aux else (result, None)
-    return map_leaves(lambda y: to_tensor(y) if is_numeric(y) else y, value), aux
+    # Another library's array may hold a tensor, and `to_tensor` refuses it.
+    return map_leaves(lambda y: to_tensor(y) if is_numeric(y) or hasattr(y, "__array_ufunc__") else y, value), aux

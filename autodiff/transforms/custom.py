@@ -9,7 +9,7 @@ import numpy as np
 from autodiff import kernels
 from autodiff.core.elementwise import elementwise
 from autodiff.core.modes import computed, mode, using
-from autodiff.core.primitive import OUT, Primitive, saved_tensors
+from autodiff.core.primitive import OUT, RESIDUALS, Primitive, saved_tensors
 from autodiff.core.tape import Node
 from autodiff.core.tensor import Tensor, Trace, as_operand, to_array, wrap
 from autodiff.kernels.cuda.array import DeviceArray
@@ -44,6 +44,24 @@ class _Watch(Level):
 
     def detach(self, trace: Trace) -> Tensor:
         raise _LeftTheTape
+
+    def tracks(self, trace: Trace) -> bool:
+        return trace.extra is not None or trace.value.requires_grad
+
+
+def shown_as_tracked(saved: Tensor, node: Node | None) -> Tensor:
+    """A rule's own copy of a saved tensor, made to require grad as its original did, whose `node` it takes if any."""
+    if saved._trace is not None:
+        return saved._trace.level.lift(saved._trace.value, True)
+    return saved.requires_grad_() if node is None else wrap(saved._data, node)
+
+
+def hidden_input_error(name: str) -> TypeError:
+    """The error for an op that computes with a tracked tensor which is none of its inputs."""
+    return TypeError(
+        f"{name} computes with a tracked tensor that is not one of its inputs, which would lose its gradient: "
+        "pass that tensor as an argument of its own, or detach() it"
+    )
 
 
 def _read_only(value: Any) -> Any:
@@ -122,6 +140,9 @@ class UserOp(Primitive):
 
     def _compute(self, *arrays: Any, **params: Any) -> Any:
         result = self.function(*map(_read_only, arrays), **params)
+        for y in leaves(result):
+            if isinstance(y, Tensor) and ((y.requires_grad and mode.grad) or y._trace is not None):
+                raise hidden_input_error(self.name)
         return tuple(map(_own, result)) if isinstance(result, tuple) else _own(result)
 
     def keeper(self, parents: Sequence) -> Callable:
@@ -130,7 +151,7 @@ class UserOp(Primitive):
     def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
         if self.composite is not None and (on_tensors or not (self.rules or self.joint or self.first_order)):
             return super().pull(node, g, parents, on_tensors)
-        params = node.params | {"needs": tuple(map(bool, parents))}
+        params = node.params | {"needs": tuple(map(bool, parents)), "_context": node.saved[RESIDUALS]}
         if not on_tensors:
             return self._pull_arrays(g, node.saved[:-1], params, parents)
         given = (g, saved_tensors(node)[:-1])

@@ -10,6 +10,7 @@ from typing import Any, Self
 from autodiff import dtypes
 from autodiff.core.aliasing import with_history
 from autodiff.core.backward import backpropagate
+from autodiff.core.blocks import Block
 from autodiff.core.modes import mode, using
 from autodiff.core.primitive import OUT, Primitive
 from autodiff.core.storage import refresh
@@ -36,21 +37,18 @@ def _is_inexact(x: Any) -> bool:
     return x is not None and dtypes.is_inexact(x.dtype)
 
 
-class Level:
+class Level(Block):
     """One call of a transform, as a context manager."""
 
-    active = False
+    state = mode
+    # True while the call is under way.
+    active: Any = False
     # For vmap: each untraced tensor that has taken a traced value, with what it held before.
     captured: list | None = None
 
     def __enter__(self) -> Self:
-        self.rank, self.active = tick(), True
-        mode.levels = (*mode.levels, self)
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.active = False
-        mode.levels = mode.levels[:-1]
+        self.rank, self.active = tick(), self._exits().pending
+        return self._begin({"levels": (*mode.levels, self)})
 
     def unwrap(self, items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """Each item one level down, and its tangent or node here, or None."""
@@ -138,6 +136,11 @@ class Forward(Level):
         else:
             return _transpose_rules(op, values, tangents, out, params)
         return sum(terms[1:], terms[0])
+
+
+def has_tangent(x: Tensor) -> bool:
+    """Whether a `jvp` under way differentiates x."""
+    return x._trace is not None and (isinstance(x._trace.level, Forward) or has_tangent(x._trace.value))
 
 
 def _transpose_rules(op: Primitive, values: list, tangents: list, out: Any, params: dict) -> Any:

@@ -73,7 +73,7 @@ class Recording:
             pairs = [track(to_tensor(leaf)) if is_differentiable(leaf) else (leaf, None) for leaf in given]
             self.targets, self.inputs = [node for _, node in pairs], [new for new, _ in pairs]
             arguments = [as_argument(new, old) if node else old for (new, node), old in zip(pairs, given, strict=True)]
-            with using(grad=True, differentiating=True):
+            with using(grad=True, differentiating=(*mode.differentiating, *filter(None, self.targets))):
                 return split_aux(f(refill(x, arguments)), has_aux, caller)
 
         if self.on_tape:

@@ -109,3 +109,9 @@ def test_a_few_entries_of_a_large_tensor_add_up_their_gradients(rng, torch):
         return x.grad.numpy()
 
     np.testing.assert_allclose(gradient(ad), gradient(torch))
+
+
+@pytest.mark.parametrize("dims", [(), []])
+def test_squeezing_no_axes_drops_none(dims):
+    x = ad.ones(1, 2, 1)
+    assert x.squeeze(dims).shape == x.squeeze_(dims).shape == (1, 2, 1)

@@ -1,0 +1,163 @@
+"""`autograd.Function` beside PyTorch's, and the ways in which a custom op could lose a gradient."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import autodiff as ad
+import nn
+
+X = np.array([0.3, -0.7])
+
+
+def function(lib, forward, backward):
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type("Custom", (lib.autograd.Function,), methods).apply
+
+
+def what_it_sees(lib):
+    seen = []
+    w, constant = lib.nn.Parameter(lib.ones(2)), lib.ones(2)
+    w.label, x = "w", lib.ones(2, requires_grad=True) * 2
+
+    def describe(*tensors):
+        seen.extend((t.requires_grad, t is w, isinstance(t, lib.nn.Parameter), hasattr(t, "label")) for t in tensors)
+
+    def forward(ctx, x, w, constant, again):
+        describe(x, w, constant, x * w)
+        seen.extend([again is x, x.is_leaf, ctx.needs_input_grad, lib.is_grad_enabled()])
+        ctx.save_for_backward(x, w, constant, y := x * w, x + 1)
+        ctx.stashed = [x, constant]
+        return y, "text", 3, None
+
+    def backward(ctx, g, *_):
+        describe(*ctx.saved_tensors, *ctx.stashed)
+        seen.extend([ctx.saved_tensors[0].is_leaf, ctx.saved_tensors[1].is_leaf, ctx.needs_input_grad])
+        return g, g, None, None
+
+    y, *others = function(lib, forward, backward)(x, w, constant, x)
+    y.sum().backward()
+    return seen, others
+
+
+def recomputing(lib):
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    def backward(ctx, g):
+        x = ctx.saved_tensors[0].detach().requires_grad_(ctx.saved_tensors[0].requires_grad)
+        with lib.enable_grad():
+            x.sin().backward(g)
+        return x.grad
+
+    return function(lib, forward, backward)
+
+
+def with_an_inner_graph(lib):
+    def forward(ctx, x):
+        with lib.enable_grad():
+            ctx.save_for_backward(x, y := x.sin())
+        return y.detach()
+
+    return function(lib, forward, lambda ctx, g: lib.autograd.grad(*ctx.saved_tensors[::-1], g))
+
+
+def asking(lib, question=lambda ctx: ctx.saved_tensors[0].requires_grad):
+    def forward(ctx, x):
+        if x.requires_grad:
+            ctx.save_for_backward(x)
+        return x.sin()
+
+    return function(lib, forward, lambda ctx, g: g * ctx.saved_tensors[0].cos() if question(ctx) else None)
+
+
+def stashing(lib):
+    def forward(ctx, x):
+        ctx.x = x
+        return x.sin()
+
+    return function(lib, forward, lambda ctx, g: g * ctx.x.cos())
+
+
+def test_it_sees_what_pytorchs_sees(torch):
+    assert what_it_sees(ad) == what_it_sees(torch)
+
+
+@pytest.mark.parametrize("make", [recomputing, with_an_inner_graph, asking, stashing])
+def test_common_idioms_give_the_gradient(make):
+    x = ad.tensor(X, requires_grad=True)
+    make(ad)(2 * x).sum().backward()
+    np.testing.assert_allclose(x.grad.numpy(), 2 * np.cos(2 * X))
+    np.testing.assert_allclose(ad.grad(lambda x: make(ad)(x).sum())(X), np.cos(X))
+
+
+@pytest.mark.parametrize("sine", [asking(ad), asking(ad, lambda ctx: ctx.needs_input_grad[0]), stashing(ad)])
+def test_inputs_count_as_tracked_under_every_transform(sine):
+    assert ad.gradcheck(sine, [X], order=2, forward=True)
+    np.testing.assert_allclose(ad.vmap(ad.grad(sine))(X), np.cos(X))
+    np.testing.assert_allclose(ad.jacfwd(sine)(X), np.diag(np.cos(X)))
+    np.testing.assert_allclose(ad.compile(ad.grad(lambda x: sine(x).sum()), fullgraph=True)(X), np.cos(X))
+
+
+@pytest.mark.parametrize("write", [lambda x: x.add_(1), lambda x: x[0].zero_(), lambda x: x.detach().mul_(2)])
+def test_a_write_to_an_input_raises_and_changes_nothing(write):
+    x = ad.ones(2, requires_grad=True) * 1
+    with pytest.raises(RuntimeError, match="read-only"):
+        function(ad, lambda ctx, x: write(x), None)(x)
+    assert x.tolist() == [1, 1]
+
+
+def test_only_what_was_saved_can_go_stale():
+    scale, x = ad.ones(2), ad.ones(2, requires_grad=True)
+
+    def forward(ctx, x):
+        ctx.save_for_backward(scale)
+        return x.view(2) * scale
+
+    scaled, h = function(ad, forward, lambda ctx, g: g * ctx.saved_tensors[0]), x * 1
+    h += scaled(h)
+    h.sum().backward(retain_graph=True)
+    assert x.grad.tolist() == [2, 2]
+    scale *= 3
+    with pytest.raises(RuntimeError, match="overwritten"):
+        h.sum().backward()
+
+
+def test_backward_frees_the_context():
+    kept = []
+
+    def forward(ctx, x):
+        ctx.slope = x.cos()
+        kept.append(weakref.ref(ctx.slope))
+        return x.sin()
+
+    gc.disable()
+    try:
+        loss = function(ad, forward, lambda ctx, g: g * ctx.slope)(ad.ones(2, requires_grad=True)).sum()
+        assert kept[0]() is not None
+        loss.backward()
+        assert kept[0]() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("transform", [ad.grad, ad.jacfwd, lambda f: lambda a: ad.vmap(ad.grad(f))(np.array([a]))])
+@pytest.mark.parametrize(
+    "scaled",
+    [
+        lambda a, x: ad.primitive(x=lambda g: g * a)(lambda x: x * a)(x),
+        lambda a, x: function(ad, lambda ctx, x: x * a, lambda ctx, g: g * a)(x),
+        lambda a, x: function(ad, lambda ctx, x, more: x * more[0], lambda ctx, g: (g * a, None))(x, [a * 1]),
+    ],
+)
+def test_an_argument_of_a_transform_must_be_an_input(transform, scaled):
+    with pytest.raises(TypeError, match="not one of its inputs"):
+        transform(lambda a: scaled(a, ad.ones(2)).sum() + a)(2.0)
+
+
+def test_a_function_inside_a_transform_may_read_parameters():
+    w = nn.Parameter(ad.tensor(3.0))
+    assert ad.grad(function(ad, lambda ctx, x: x * w, lambda ctx, g: g * w))(2.0) == 3
