@@ -59,5 +59,5 @@ def empty_cache() -> None:
 
 def synchronize(device: Any = None) -> None:
     """Wait for all work on the GPU. An op returns as soon as its work is queued."""
-    if is_available():
+    if devices.gpu_in_use():
         _cupy(device).cuda.runtime.deviceSynchronize()

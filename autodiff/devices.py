@@ -75,6 +75,11 @@ def _start_gpu() -> None:
     intercepted.append(None)
 
 
+def gpu_in_use() -> bool:
+    """Whether this process has asked for the GPU yet. Asking this does not start it."""
+    return bool(_start_gpu.cache_info().currsize)
+
+
 def resolved(wanted: Any) -> device:
     """`CPU` or `CUDA`, for None or a device or its name; or an error that says why it cannot be used."""
     if wanted is None or wanted is CPU:

@@ -106,10 +106,10 @@ def test_empty_tensors():
             function(ad.ones(0, 2, 2, device="cuda"))
 
 
-@pytest.mark.parametrize("whose", ["its own", "another's"])
-def test_a_gradient_may_be_a_view_of_a_parameter(whose, rng):
-    want = rng.standard_normal((2, 40, 40))
-    parameters, sources = [cuda(x, requires_grad=True) for x in want], (0, 1) if whose == "its own" else (1, 0)
+@pytest.mark.parametrize("sources", [(0,), (1, 0)], ids=["its own", "another"])
+def test_a_gradient_may_be_a_view_of_a_parameter(sources, rng):
+    want = rng.standard_normal((len(sources), 40, 40))
+    parameters = [cuda(x, requires_grad=True) for x in want]
     for at, source in enumerate(sources):
         parameters[at].grad = parameters[source].detach().T
         want[at] -= 0.5 * want[source].T

@@ -115,7 +115,7 @@ def _polygamma(n, x):
 
 
 _DIFFERENT = {
-    "argsort": functools.partial(np.argsort, stable=True),
+    "argsort": functools.partial(np.argsort, kind="stable"),
     "floor_divide": _floor_divide,
     "fmod": _fmod,
     "polygamma": _polygamma,
