@@ -4,89 +4,199 @@ Each array is stored under its dotted path, so a flat dict of tensors is a plain
 nesting, and every other value, is JSON in the file's metadata.
 """
 
+import collections
 import contextlib
+import functools
 import json
 import os
 import secrets
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from autodiff import tensor_files
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.devices import placed, resolved
-from autodiff.kernels import to_host
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _METADATA_KEY = "tapegrad"
-_DTYPES = {"BOOL": "?", "BF16": "<u2", "C64": "<c8"}
-_DTYPES |= {
-    f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "UIF" for size in (1, 2, 4, 8) if (kind, size) != ("F", 1)
-}
+# Far enough below Python's recursion limit that a file loads from any depth of calls.
+_MAX_DEPTH = 100
+_MAPPINGS = {"OrderedDict": collections.OrderedDict, "Counter": collections.Counter}
+_DEFAULT_FACTORIES = {kind.__name__: kind for kind in (dict, list, int, float)}
 File = str | os.PathLike | BinaryIO
 
 
-def _encode(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
-    """`value` as JSON, in which each dict names a type; its arrays go into `arrays`."""
-    if isinstance(value, Tensor | np.ndarray | np.generic) and value.dtype.kind in "buifc":
-        key = path or "tensor"
-        while key in arrays or key == "__metadata__":
+def _tensor_classes() -> dict[str, Any]:
+    """The tensors that a module treats specially, and that must therefore keep their class."""
+    from autodiff import nn  # which loads on first use
+
+    return {"Parameter": nn.Parameter, "Buffer": nn.Buffer}
+
+
+def _refusal(what: str, path: str, advice: str) -> TypeError:
+    return TypeError(f"save: cannot store the {what}{path and f' at {path!r}'}; {advice}")
+
+
+class _Encoded:
+    """An object as `tree`, which is JSON in which each dict names a type, and the `arrays` that it refers to."""
+
+    def __init__(self, obj: Any) -> None:
+        self.arrays: dict[str, Any] = {}
+        self._first_keys: dict[int, str] = {}
+        self.tree = self._encode(obj, "", 0)
+
+    def _encode(self, value: Any, path: str, depth: int) -> Any:
+        if depth > _MAX_DEPTH:
+            raise ValueError(f"save: the object contains itself, or is nested more than {_MAX_DEPTH} deep")
+        if isinstance(value, np.str_):
+            return {"numpy_string": str(value)}
+        if isinstance(value, Tensor | np.ndarray | np.generic):
+            return self._encode_array(value, path)
+        if value is None or isinstance(value, int | float | str):
+            return value
+        if isinstance(value, complex):
+            return {"number": [value.real, value.imag]}
+        prefix = path and f"{path}."
+        if isinstance(value, dict):
+            return self._encode_dict(value, prefix, depth + 1)
+        if isinstance(value, list | tuple):
+            items = [self._encode(item, f"{prefix}{i}", depth + 1) for i, item in enumerate(value)]
+            if isinstance(value, list):
+                return items
+            fields = getattr(value, "_fields", None)
+            return {"tuple": items} | ({} if fields is None else {"class": type(value).__name__, "fields": fields})
+        if hasattr(value, "state_dict"):
+            raise _refusal(type(value).__name__, path, "save its state_dict() instead")
+        advice = "a file holds only dicts, lists, tuples, numbers, strings, arrays and tensors"
+        raise _refusal(type(value).__name__, path, advice)
+
+    def _encode_dict(self, value: dict, prefix: str, depth: int) -> dict[str, Any]:
+        pairs = []
+        for key, item in value.items():
+            if isinstance(key, list | dict):  # a subclass with a hash, which it would lose
+                raise _refusal(f"key of type {type(key).__name__}", prefix[:-1], "use a tuple")
+            pairs.append([self._encode(key, f"{prefix}key", depth), self._encode(item, f"{prefix}{key}", depth)])
+        node: dict[str, Any] = {"dict": pairs}
+        if type(value) in _MAPPINGS.values():
+            node["class"] = type(value).__name__
+            if hasattr(value, "_metadata"):  # a state_dict's, with the version of each module
+                node["metadata"] = self._encode(value._metadata, f"{prefix}_metadata", depth)
+        elif isinstance(value, collections.defaultdict) and value.default_factory in _DEFAULT_FACTORIES.values():
+            node["default"] = value.default_factory.__name__
+        return node
+
+    def _encode_array(self, value: Any, path: str) -> dict[str, Any]:
+        if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap):
+            raise _refusal(type(value).__name__, path, "it would come back as a plain array, so store it as such")
+        # The file's header is UTF-8, which the name of a file from another system need not be.
+        key = path.encode(errors="backslashreplace").decode() or "tensor"
+        while key in self.arrays or key == "__metadata__":
             key += "'"
-        array = np.asarray(to_host(value._values("save")) if isinstance(value, Tensor) else value)
-        # safetensors writes an array's memory as it lies, and has no complex128.
-        array = np.asarray(array, array.dtype.newbyteorder("<"), order="C")
-        paired = array.dtype.kind == "c"
-        arrays[key] = array[..., None].view(array.real.dtype) if paired and array.itemsize > 8 else array
         kind = "tensor" if isinstance(value, Tensor) else "array" if isinstance(value, np.ndarray) else "scalar"
-        return {kind: key, "complex": paired, "requires_grad": getattr(value, "requires_grad", False)}
-    if value is None or isinstance(value, int | float | str):
-        return value
-    if isinstance(value, complex):
-        return {"number": [value.real, value.imag]}
-    prefix = path and f"{path}."
-    if isinstance(value, dict):
-        return {
-            "dict": [
-                [_encode(key, path, arrays), _encode(item, f"{prefix}{key}", arrays)] for key, item in value.items()
-            ]
-        }
-    if isinstance(value, list | tuple):
-        items = [_encode(item, f"{prefix}{i}", arrays) for i, item in enumerate(value)]
-        return items if isinstance(value, list) else {"tuple": items}
-    advice = (
-        "save its state_dict() instead"
-        if hasattr(value, "state_dict")
-        else "a file holds only dicts, lists, tuples, numbers, strings, arrays and tensors"
-    )
-    raise TypeError(f"save: cannot store the {type(value).__name__}{path and f' at {path!r}'}; {advice}")
+        node: dict[str, Any] = {kind: key}
+        array = value._values("save") if isinstance(value, Tensor) else value
+        array = np.asarray(array) if isinstance(array, np.generic | np.memmap) else array
+        dtype = array.dtype
+        if dtype.kind in "USMm" or (dtype.kind, dtype.itemsize) == ("c", 16):  # which safetensors lacks
+            node["dtype"] = dtype.str
+            array = tensor_files.as_bytes(array)
+        elif tensor_files.dtype_name(dtype) is None:
+            raise _refusal(f"array of {dtype}", path, "convert it with astype() or tolist()")
+        self.arrays[key] = array
+        if kind != "scalar" and (first := self._first_keys.setdefault(id(value), key)) != key:
+            node["same_as"] = first
+        if isinstance(value, Tensor):
+            node["requires_grad"] = value.requires_grad
+            for name, tensor_class in ({} if type(value) is Tensor else _tensor_classes()).items():
+                if isinstance(value, tensor_class):
+                    node |= {"class": name} | ({"persistent": bool(value.persistent)} if name == "Buffer" else {})
+        return node
 
 
-def _decode(value: Any, arrays: dict[str, np.ndarray], device: Any) -> Any:
-    if not isinstance(value, dict):
-        return [_decode(item, arrays, device) for item in value] if isinstance(value, list) else value
-    kind, content = next(iter(value.items()))
-    if kind == "dict":
-        return {_decode(key, arrays, device): _decode(item, arrays, device) for key, item in content}
-    if kind == "tuple":
-        return tuple(_decode(content, arrays, device))
-    if kind == "number":
-        return complex(*content)
-    array = arrays[content]
-    if value["complex"] and array.dtype.kind != "c":
-        array = array.view(np.complex128)[..., 0]
-    if kind == "tensor":
-        return wrap(placed(array, device)).requires_grad_(value["requires_grad"])
-    return array if kind == "array" else array[()]
+class _Decoder:
+    """Builds an object from its tree, and takes each array out of `arrays` as it does."""
+
+    def __init__(self, arrays: dict[str, np.ndarray], device: Any) -> None:
+        self.arrays, self._device = arrays, device
+        self._decoded: dict[str, Any] = {}
+
+    def decode(self, node: Any) -> Any:
+        match node:
+            case list():
+                return [self.decode(item) for item in node]
+            case {"dict": pairs}:
+                return self._mapping(node, {self.decode(key): self.decode(item) for key, item in pairs})
+            case {"tuple": items, "class": name, "fields": fields}:
+                return _named_tuple(name, tuple(fields))(*self.decode(items))
+            case {"tuple": items}:
+                return tuple(self.decode(items))
+            case {"number": parts}:
+                return complex(*parts)
+            case {"numpy_string": text}:
+                return np.str_(text)
+            case {"tensor": key} | {"array": key} | {"scalar": key}:
+                array = self.arrays.pop(key)
+                self._decoded[key] = self._decoded[node["same_as"]] if "same_as" in node else self._array(node, array)
+                return self._decoded[key]
+            case dict():
+                raise ValueError(f"it holds a value of the unknown type {list(node)}")
+        return node
+
+    def _mapping(self, node: dict[str, Any], items: dict) -> dict:
+        if "default" in node:
+            return collections.defaultdict(_DEFAULT_FACTORIES[node["default"]], items)
+        mapping = _MAPPINGS[node["class"]](items) if "class" in node else items
+        if "metadata" in node:
+            mapping._metadata = self.decode(node["metadata"])
+        return mapping
+
+    def _array(self, node: dict[str, Any], array: np.ndarray) -> Any:
+        if "dtype" in node:
+            array = array.view(node["dtype"])[..., 0]
+        elif node.get("complex") and array.dtype.kind != "c":  # format 1 has pairs of float64
+            array = array.view(np.complex128)[..., 0]
+        if "tensor" not in node:
+            return array if "array" in node else array[()]
+        tensor = wrap(placed(array, self._device))
+        if node.get("class") == "Buffer":
+            tensor = _tensor_classes()["Buffer"](tensor, persistent=node["persistent"])
+        elif "class" in node:
+            tensor = _tensor_classes()[node["class"]](tensor, requires_grad=False)
+        return tensor.requires_grad_(node["requires_grad"])
+
+
+@functools.lru_cache(maxsize=256)
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    """A class like the saved one, which a file may not import."""
+    return collections.namedtuple(name if name.isidentifier() else "Fields", fields, rename=True)
+
+
+def checksum(obj: Any) -> int:
+    """The CRC-32 of all that `save` stores of `obj`: its nesting, keys, types, shapes and values."""
+    encoded = _Encoded(obj)
+    layouts = [(tensor_files.dtype_name(array.dtype), array.shape) for array in encoded.arrays.values()]
+    total = zlib.crc32(json.dumps([encoded.tree, layouts]).encode())
+    for array in encoded.arrays.values():
+        for chunk in tensor_files.chunks(array):
+            total = zlib.crc32(chunk.data, total)
+    return total
 
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole and on disk, and never otherwise."""
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device is written to, and a folder raises
+        with open(path, "wb") as file:
+            yield file
+        return
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: the folder {target.parent} does not exist")
-    draft = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
+    draft = target.with_name(f".{target.name[:48]}.{secrets.token_hex(4)}.partial")
     try:
         with open(draft, "xb") as file:
             if target.is_file():
@@ -99,29 +209,24 @@ def replacing(path: str | os.PathLike) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
+def writing(f: File) -> contextlib.AbstractContextManager[BinaryIO]:
+    """`replacing` for a path, and an open file as it is."""
+    if isinstance(f, str | os.PathLike):
+        return replacing(f)
+    if not hasattr(f, "write"):
+        raise TypeError(f"save: expected a path or a binary file to write to, got a {type(f).__name__}")
+    return contextlib.nullcontext(f)
+
+
 def save(obj: Any, f: File) -> None:
     """Write nested dicts, lists, tuples, numbers, strings, arrays and tensors to a path or a binary file.
 
-    A file already at the path stays whole until the new one is.
+    What would not load back equal raises. A file already at the path stays whole until the new one is.
     """
-    import safetensors.numpy
-
-    arrays: dict[str, np.ndarray] = {}
-    try:
-        tree = json.dumps({"version": FORMAT_VERSION, "tree": _encode(obj, "", arrays)})
-    except RecursionError:
-        raise ValueError("save: the object contains itself, or is nested too deeply") from None
-    content = safetensors.numpy.save(arrays, {"format": "pt", _METADATA_KEY: tree})
-    with replacing(f) if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
-        file.write(content)
-
-
-def _as_array(entry: dict[str, Any]) -> np.ndarray:
-    if entry["dtype"] not in _DTYPES:
-        raise ValueError(f"NumPy has no dtype for {entry['dtype']}")
-    array = np.frombuffer(entry["data"], _DTYPES[entry["dtype"]]).reshape(entry["shape"])
-    # A bfloat16 is the upper half of a float32.
-    return np.asarray(array.astype(np.uint32) << 16).view(np.float32) if entry["dtype"] == "BF16" else array
+    with writing(f) as file:
+        encoded = _Encoded(obj)
+        tree = json.dumps({"version": FORMAT_VERSION, "tree": encoded.tree})
+        tensor_files.write(file, encoded.arrays, {"format": "pt", _METADATA_KEY: tree})
 
 
 def load(f: File, map_location: Any = None, *, weights_only: bool | None = None) -> Any:
@@ -129,27 +234,20 @@ def load(f: File, map_location: Any = None, *, weights_only: bool | None = None)
 
     A file names no device: its tensors arrive on `map_location`, by default the CPU.
     """
-    import safetensors
-
     device = resolved(map_location)
-    content = Path(f).read_bytes() if isinstance(f, str | os.PathLike) else f.read()
     try:
-        arrays = {key: _as_array(entry) for key, entry in sorted(safetensors.deserialize(content))}
-        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-        stored = (header.get("__metadata__") or {}).get(_METADATA_KEY)
-        if stored is None:
-            return {key: wrap(placed(array, device)) for key, array in arrays.items()}
-        stored = json.loads(stored)
+        arrays, metadata = tensor_files.parse(Path(f).read_bytes() if isinstance(f, str | os.PathLike) else f.read())
+    except ValueError as error:
+        raise ValueError(f"load: {f} {error}") from None
+    if _METADATA_KEY not in metadata:
+        return {key: wrap(placed(array, device)) for key, array in arrays.items()}
+    try:
+        stored = json.loads(metadata[_METADATA_KEY])
         if stored["version"] > FORMAT_VERSION:
             raise ValueError(f"it has format {stored['version']}, from a newer tapegrad; upgrade to read it")
-        return _decode(stored["tree"], arrays, device)
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, StopIteration, RecursionError) as error:
-        if (
-            content.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"))
-            and content[8:9] != b"{"
-        ):
-            raise ValueError(
-                f"load: {f} is a pickle or a zip archive, as torch.save writes; loading a pickle can run code. "
-                "In PyTorch, write it with safetensors.torch.save_file(model.state_dict(), path)"
-            ) from None
-        raise ValueError(f"load: {f} is cut short, damaged or no safetensors file that can be read: {error}") from None
+        obj = _Decoder(arrays, device).decode(stored["tree"])
+        if arrays:
+            raise ValueError(f"its metadata has no place for the tensors {list(arrays)[:5]}")
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"load: {f} is damaged, or cannot be read: {type(error).__name__}: {error}") from None
+    return obj

@@ -1,3 +1,6 @@
+import collections
+import errno
+import gzip
 import io
 import os
 import pickle
@@ -8,7 +11,8 @@ import safetensors.numpy
 
 import autodiff as ad
 import nn
-from autodiff import serialization
+from autodiff import serialization, tensor_files
+from tests.stored import write as stored
 
 
 @pytest.fixture
@@ -22,6 +26,101 @@ def test_nested_values_come_back_with_their_types(path):
     assert repr(ad.load(path)) == repr(plain)
     ad.save([np.float32(1.5), np.arange(3), ad.ones(2, requires_grad=True)], path)
     assert repr(ad.load(path)) == "[np.float32(1.5), array([0, 1, 2]), tensor([1., 1.], requires_grad=True)]"
+
+
+def reloaded(value):
+    ad.save(value, file := io.BytesIO())
+    return ad.load(io.BytesIO(file.getvalue()))
+
+
+def test_numpy_values_odd_keys_and_kinds_of_containers_come_back():
+    names, days = np.unique(["cat", "dög"]), np.array(["2020-02-29", "NaT"], "M8[D]")
+    values = [
+        [
+            *names,
+            np.str_(""),
+            names,
+            names[::-1],
+            names[:0],
+            np.array([b"ab"]),
+            np.bytes_(b"c"),
+            days,
+            days[0] - days[0],
+        ],
+        [np.True_, np.uint64(2**64 - 1), np.float64(0.1), np.complex128(1j), np.array(2j), np.array(3), -0.0],
+        {names[0]: np.ones(1), np.int64(3): np.zeros(1), None: 1, 1.5: 2, (1, ("a",)): 3, "\udcff\0": np.ones(2)},
+        [collections.OrderedDict(b=1, a=2), collections.Counter("aab"), collections.defaultdict(list, a=[1])],
+        [ad.ones(2, 2).max(0), collections.namedtuple("Odd", "a def", rename=True)(1, 2)],
+    ]
+    found = reloaded(values)
+    assert repr(found) == repr(values)
+    assert serialization.checksum(found) == serialization.checksum(values)
+    assert reloaded(np.arange(3, dtype=">i4")).tolist() == [0, 1, 2]
+
+
+def test_tensors_keep_their_class_their_ties_and_their_flags():
+    weight, state = nn.Parameter(ad.ones(2)), collections.OrderedDict()
+    state._metadata = {"": {"version": 3}}
+    count = nn.Parameter(ad.tensor(1), requires_grad=False)
+    first, tied, count, cache, state = reloaded([weight, weight, count, nn.Buffer(ad.ones(1), persistent=False), state])
+    assert (type(first), type(count), type(cache)) == (nn.Parameter, nn.Parameter, nn.Buffer)
+    assert tied is first and first.requires_grad and not count.requires_grad and not cache.persistent
+    assert state._metadata == {"": {"version": 3}}
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else 0
+
+
+@pytest.mark.parametrize(
+    "value",
+    [np.ma.masked_equal([1, 2], 2), np.array([None]), np.zeros(1, "i4,f4"), {1}, b"", nested(200), list(range(300))],
+    ids=["masked", "objects", "records", "set", "bytes", "deep", "long"],
+)
+def test_what_would_not_load_back_is_refused(path, monkeypatch, value):
+    monkeypatch.setattr(tensor_files, "_MAX_HEADER_BYTES", 1000)
+    ad.save(1, path)
+    with pytest.raises((TypeError, ValueError), match=r"^save: "):
+        ad.save({"a": value}, path)
+    assert ad.load(path) == 1 and os.listdir(path.parent) == [path.name]
+
+
+def test_arrays_of_many_chunks_reach_a_file_that_takes_little_at_a_time(rng, monkeypatch):
+    class Trickle(io.BytesIO):
+        def write(self, content):
+            return super().write(content[:50])
+
+    monkeypatch.setattr(tensor_files, "_CHUNK_ELEMENTS", 16)
+    values = rng.random((5, 7, 9))
+    arrays = {"a": values > 0.5, "b": values.T, "c": values[:, ::-2].astype(">f4"), "d": values[..., 0]}
+    ad.save(arrays, file := Trickle())
+    np.testing.assert_equal(safetensors.numpy.load(file.getvalue()), arrays)
+
+
+@pytest.mark.parametrize("error", [MemoryError(), OSError(errno.ENOSPC, "No space left on device")])
+def test_running_out_in_mid_file_leaves_the_old_one(path, monkeypatch, error):
+    def one_chunk(array):
+        yield array[:1]
+        raise error
+
+    ad.save(1, path)
+    monkeypatch.setattr(tensor_files, "chunks", one_chunk)
+    with pytest.raises(type(error)):
+        ad.save(np.ones(2), path)
+    assert ad.load(path) == 1 and os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a named pipe")
+def test_a_pipe_is_written_to_and_not_replaced(path):
+    os.mkfifo(path)
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        ad.save([1], path)
+        assert ad.load(reader) == [1] and path.is_fifo()
+
+
+@pytest.mark.parametrize("version", range(1, serialization.FORMAT_VERSION + 1))
+def test_files_of_every_format_open(version):
+    assert repr(ad.load(stored.FOLDER / f"values-{version}.safetensors")) == repr(stored.values())
 
 
 @pytest.mark.parametrize("dtype", ["?", "u1", "i2", "i8", "f2", "f4", "f8", "c8", "c16"])
@@ -67,7 +166,23 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
 
 def test_bad_files_name_the_cause(path, monkeypatch):
     whole = safetensors.numpy.save({"w": np.ones(100)})
-    for content, cause in [(whole[:-1], "cut short"), (b"", "cut short"), (pickle.dumps([1]), "pickle")]:
+    ad.save({"w": np.ones(100)}, path)
+    with safetensors.safe_open(path, "np") as file:
+        metadata = file.metadata()
+    causes = {
+        whole[:-1]: "cut short",
+        whole + b"\n": "damaged",
+        b"": "cut short",
+        bytes(len(whole)): "damaged",
+        pickle.dumps([1]): "pickle",
+        gzip.compress(whole): "gzip",
+        b"version https://git-lfs.github.com/spec/v1\n": "git lfs pull",
+        b"<!DOCTYPE html><title>404</title>": "web page",
+        safetensors.numpy.save({"v": np.ones(1)}, metadata): "damaged.*'w'",
+        safetensors.numpy.save({"v": np.ones(1), "w": np.ones(1)}, metadata): r"no place for the tensors \['v'\]",
+        safetensors.numpy.save({}, {"tapegrad": "[]"}): "damaged",
+    }
+    for content, cause in causes.items():
         path.write_bytes(content)
         with pytest.raises(ValueError, match=cause):
             ad.load(path)
