@@ -198,9 +198,9 @@ def test_a_bad_checkpoint_changes_nothing(tmp_path, fault):
         case "bit":
             path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
         case "version":
-            ad.save(ad.load(path) | {"version": 2}, path)
+            ad.save(ad.load(path) | {"version": 3}, path)
     before = state_of(run)
-    with pytest.raises((ValueError, RuntimeError), match=r"0\.weight|checkpoint's|loader|damaged|version 2"):
+    with pytest.raises((ValueError, RuntimeError), match=r"0\.weight|checkpoint's|loader|damaged|version 3"):
         nn.load(path, *run)
     assert state_of(run) == before
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import inspect
-import itertools
 import math
 import os
 import signal
@@ -12,12 +11,14 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.modes import using
 from autodiff.counts import require_count
-from nn import checkpoints, ranks, utils
-from nn.data.workers import Stream
+from nn import checkpoints, divergence, ranks, utils
+from nn.data import generators
+from nn.data.draws import stream_at
 from nn.evaluation import (
     Means,
     Metrics,
@@ -26,13 +27,16 @@ from nn.evaluation import (
     count_items,
     evaluate,
     for_model,
-    in_mode,
     named_metrics,
     no_means,
     split_batch,
 )
+from nn.modes import in_mode
 from nn.module import Module
 from nn.team import Team, training_team
+from nn.training.batches import Batches
+from nn.training.reachable import generators_in
+from nn.training.resuming import Checkpoint, Progress
 from optim import Newton, lr_scheduler
 from optim.descent import DescentOptimizer
 
@@ -116,18 +120,8 @@ def _deferring_interrupts() -> Iterator[list]:
         raise KeyboardInterrupt
 
 
-@dataclasses.dataclass
-class _Progress:
-    """What a checkpoint holds of the loop itself."""
-
-    means: Means
-    history: dict[str, list[float]]
-    epoch: int = 0
-    steps: int = 0
-    # Whether the epoch's batches are done, and its validation is next.
-    trained: bool = False
-    best_epoch: int | None = None
-    best_weights: dict[str, Tensor] | None = None
+class _InterruptedValidation(Exception):
+    """Ctrl-C, on its way out to where the generators are those of training again."""
 
 
 @dataclasses.dataclass
@@ -135,42 +129,43 @@ class _Run:
     """One call of `fit`."""
 
     model: Module
-    loader: Any
+    batches: Batches
     optimizer: Any
     scheduler: Any
     loss: Callable | None
     # Those that are scored in training.
     metrics: dict[str, Callable]
-    checkpoint: str | os.PathLike | None
-    progress: _Progress
+    checkpoint: Checkpoint | None
+    progress: Progress
     team: Team
     interrupts: list = dataclasses.field(default_factory=list)
     curves: Any = None
 
-    @property
-    def _objects(self) -> tuple:
-        return self.model, self.optimizer, self.scheduler, self.loader if hasattr(self.loader, "state_dict") else None
+    def __post_init__(self) -> None:
+        self._at_start = self._survey()
+
+    def _survey(self) -> dict[str, divergence.Finding]:
+        model, groups = self.model, self.optimizer.param_groups
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        trained = [parameter for group in groups for parameter in group["params"]]
+        state = getattr(self.optimizer, "state", {})
+        optimizer = {
+            "lr": np.array([float(group.get("lr") or 0) for group in groups]),
+            "params": {place: parameter for place, parameter in enumerate(trained) if parameter not in names},
+            "state": {names.get(parameter, place): state.get(parameter) for place, parameter in enumerate(trained)},
+        }
+        return divergence.survey(dict(model.named_parameters()) | dict(model.named_buffers()), optimizer)
+
+    def require_finite(self) -> None:
+        """A step may ruin the weights although its loss is finite."""
+        if found := divergence.damage(self._survey(), self._at_start):
+            kept = "; the checkpoint is left as it was" if self.checkpoint else ""
+            raise FloatingPointError(f"fit: {found} after step {self.progress.steps}{kept}")
 
     def save(self) -> None:
-        if self.checkpoint is not None:
-            progress = vars(self.progress) | {"means": vars(self.progress.means)}
-            if self.team.leads:
-                checkpoints.save(self.checkpoint, *self._objects, extra={"fit": progress})
-            self.team.wait()
-
-    def resume(self, path: Path) -> None:
-        if (run := self.team.read(path)) is None:
-            return
-        if not isinstance(run["extra"], dict) or "fit" not in run["extra"]:
-            raise ValueError(f"fit: {path} is not from fit; read it with nn.load, and give fit another path")
-        saved = run["extra"]["fit"]
-        # A model's own losses come last, once it has named them.
-        if list(saved["history"])[: len(self.progress.history)] != list(self.progress.history):
-            raise ValueError(f"fit: {path} records {list(saved['history'])}, not {list(self.progress.history)}")
-        if "scheduler" in run and self.scheduler is None:
-            raise ValueError(f"fit: {path} is of a run with a scheduler, and none was given")
-        checkpoints.restore(run, *self._objects)
-        self.progress = _Progress(**saved | {"means": Means(**saved["means"])})
+        if self.checkpoint:
+            self.require_finite()
+            self.checkpoint.save(self.progress)
 
     def stop_if_interrupted(self) -> None:
         if self.team.any(bool(self.interrupts)):
@@ -190,11 +185,7 @@ class _Run:
     def train(self, step: Callable, step_scheduler: bool, save_every: int | None, bar: Any) -> None:
         """What remains of the epoch's batches."""
         progress, means = self.progress, self.progress.means
-        if hasattr(sampler := getattr(self.loader, "sampler", None), "set_epoch"):
-            sampler.set_epoch(progress.epoch)  # type: ignore[union-attr]
-        # A loader with a state has been told where to resume.
-        done = 0 if hasattr(self.loader, "state_dict") else means.batches
-        for batch in for_model(itertools.islice(self.team.batches(self.loader), done, None), self.model):
+        for batch in for_model(self.team.batches(self.batches.remaining(progress.epoch, means.batches)), self.model):
             scores = self._scored_step(step, *split_batch(batch))
             loss = scores.sums["loss"] / scores.items if scores.items else math.nan
             if not math.isfinite(loss):
@@ -212,17 +203,23 @@ class _Run:
                 self.save()
         progress.trained = True
 
-    def validate(self, validation: Iterable, loss: Callable | None, metrics: Metrics) -> dict[str, float]:
+    def validate(self, validation: Iterable, sources: dict[str, Any], metrics: Metrics) -> dict[str, float]:
+        """The scores. Its draws from `sources` are undone, so that they change neither training nor a resumed run."""
+
         def batches() -> Iterator:
             for batch in validation:
-                with using(generator=None):  # the state to save is that of training
-                    self.stop_if_interrupted()
+                # A loader that trains too would be saved with this pass for its position.
+                if validation is not self.batches.loader and self.team.any(bool(self.interrupts)):
+                    raise _InterruptedValidation
                 yield batch
 
-        # Draws of its own, the same each epoch, which neither change training nor are lost to an interrupt.
-        stream = Stream()
-        stream.move_to(0)
-        scores = stream.run(evaluate, self.model, batches(), loss, metrics)
+        scores, states = None, generators.get_states(sources)
+        with contextlib.suppress(_InterruptedValidation):
+            scores = stream_at(0).run(evaluate, self.model, batches(), self.loss, metrics)
+        generators.set_states(sources, states)
+        if scores is None:
+            self.save()
+            raise KeyboardInterrupt
         return {f"val_{name}": score for name, score in scores.items()}
 
     def end_epoch(self, scores: dict[str, float], monitor: str | None, sign: int) -> None:
@@ -233,7 +230,8 @@ class _Run:
         if monitor is not None:
             best = math.inf if progress.best_epoch is None else sign * progress.history[monitor][progress.best_epoch]
             if sign * scores[monitor] < best:
-                progress.best_epoch, progress.best_weights = progress.epoch, self.model.state_dict()
+                progress.best_epoch, progress.best_weights = progress.epoch, None  # freed before the next copy is made
+                progress.best_weights = checkpoints.unwrapped(self.model).state_dict()
         progress.epoch, progress.trained, progress.means = progress.epoch + 1, False, no_means(self.metrics)
 
     def out_of_patience(self, patience: int | None) -> bool:
@@ -246,7 +244,7 @@ def _progress_bar(run: _Run, epochs: int, shown: bool) -> Any:
 
     total = None
     with contextlib.suppress(TypeError):  # a stream has no length
-        total = len(run.loader)
+        total = len(run.batches.loader)
     title = f"epoch {run.progress.epoch + 1}/{epochs}"
     return tqdm(desc=title, total=total, initial=run.progress.means.batches, unit="batch", disable=not shown)
 
@@ -295,8 +293,8 @@ def fit(
     `patience`, the model ends with its best weights.
 
     The run is saved to `checkpoint` after each epoch, every `checkpoint_every` steps, and on Ctrl-C, which waits for
-    the step to end. If that file exists, the run carries on from it, up to `epochs` in all. `compile` runs each
-    step through `ad.compile`.
+    the step to end. If that file exists, the run says so and carries on from it, up to `epochs` in all; it raises if
+    that run began with other hyperparameters. `compile` runs each step through `ad.compile`.
 
     With `plot`, a notebook shows the curves as they grow, and a terminal prints them after each epoch.
 
@@ -322,11 +320,21 @@ def fit(
     if monitor not in names or mode not in ("min", "max"):
         raise ValueError(f'fit: needs a monitor among {names} and a mode "min" or "max", got {monitor!r} and {mode!r}')
 
-    start = _Progress(no_means(in_training), {name: [] for name in [*names, "lr"]})
-    team = training_team(parallel)
-    run = _Run(model, loader, optimizer, scheduler, loss, in_training, checkpoint, start, team)
+    start, team, file = (
+        Progress(no_means(in_training), {name: [] for name in [*names, "lr"]}),
+        training_team(parallel),
+        None,
+    )
     if checkpoint is not None:
-        run.resume(Path(checkpoint))
+        options = {"clip_norm": clip_norm, "patience": patience, "monitor": monitor, "mode": mode}
+        file = Checkpoint(
+            Path(checkpoint), model, loader, loss, optimizer, scheduler, team, **options, schedule_every=timing
+        )
+        start = file.resume(start, epochs)
+    run = _Run(
+        model, file.batches if file else Batches(loader), optimizer, scheduler, loss, in_training, file, start, team
+    )
+    validation_sources = generators.GLOBAL | generators_in(validation, "validation")
     if plot and team.leads:
         from nn.plots.curves import LiveCurves
 
@@ -334,14 +342,15 @@ def fit(
     step = training_step(model, loss, optimizer, clip_norm, team)
     step = ad.compile(step) if compile else step
     together = team.training(model, optimizer, (epochs, names, clip_norm, patience, monitor, timing))
-    with together, _deferring_interrupts() as run.interrupts, in_mode(model, training=True), ad.enable_grad():
+    remembering = file.remembering() if file else contextlib.nullcontext()
+    with remembering, together, _deferring_interrupts() as run.interrupts, in_mode(model, True), ad.enable_grad():
         while run.progress.epoch < epochs and not run.out_of_patience(patience):
             with _progress_bar(run, epochs, progress and team.leads) as bar:
                 if not run.progress.trained:
                     run.train(step, timing == "step", checkpoint_every, bar)
                 scores = run.progress.means.result()
                 if validation is not None:
-                    scores |= run.validate(validation, loss, named)
+                    scores |= run.validate(validation, validation_sources, named)
                 bar.set_postfix(scores)
             scores["lr"] = float(optimizer.param_groups[0].get("lr", math.nan))
             run.end_epoch(scores, monitor if patience else None, 1 if mode == "min" else -1)
@@ -352,8 +361,9 @@ def fit(
                 run.curves.end_epoch()
             if team.any(bool(run.interrupts)):
                 raise KeyboardInterrupt
+        run.require_finite()
         if patience and run.progress.best_weights is not None:
-            model.load_state_dict(run.progress.best_weights)
+            checkpoints.unwrapped(model).load_state_dict(run.progress.best_weights)
     if run.curves:
         run.curves.finish()
     history = History(run.progress.history)

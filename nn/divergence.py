@@ -1,0 +1,53 @@
+"""Telling the NaN and infinity of a run that has diverged from those that belong in a model, as in a mask."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autodiff import Tensor
+from autodiff.kernels import to_host
+
+
+class Finding(NamedTuple):
+    """A tensor's shape, and which of "NaN", "inf" and "-inf" it holds. NaN hides the other two."""
+
+    shape: tuple[int, ...]
+    kinds: set[str]
+    is_trained: bool = False
+
+
+def examine(tensor: Tensor | np.ndarray) -> Finding:
+    """It reads only the extremes, which takes no memory."""
+    values = np.asarray(to_host(tensor._values("checking for NaN")) if isinstance(tensor, Tensor) else tensor)
+    parts = [values.real, values.imag] if values.dtype.kind == "c" else [values] if values.dtype.kind == "f" else []
+    with np.errstate(invalid="ignore"):
+        extremes = [extreme for part in parts for extreme in (part.min(initial=0), part.max(initial=0))]
+    kinds = {"NaN" if np.isnan(extreme) else str(extreme) for extreme in extremes if not np.isfinite(extreme)}
+    return Finding(values.shape, kinds, getattr(tensor, "requires_grad", False))
+
+
+def _tensors(tree: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(tree, Tensor | np.ndarray):
+        yield path, tree
+    elif isinstance(tree, dict | list | tuple):
+        for key, branch in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from _tensors(branch, f"{path}.{key}")
+
+
+def survey(model: Mapping[str, Any], optimizer: Any) -> dict[str, Finding]:
+    """The finding for each tensor in the state of a model and of an optimizer, by its dotted path."""
+    return {key: examine(tensor) for key, tensor in (*_tensors(model, "model"), *_tensors(optimizer, "optimizer"))}
+
+
+def damage(now: dict[str, Finding], before: Mapping[str, Finding]) -> str | None:
+    """Words for the first value that is not finite, unless it was there `before` or may be part of a mask."""
+    for key, (shape, kinds, is_trained) in now.items():
+        is_known = key in before and before[key].shape == shape
+        allowed = set(before[key].kinds) if is_known else set()
+        if key.startswith("model."):
+            allowed |= set() if is_trained else {"-inf"}
+            allowed |= set() if is_known else {"-inf", "inf"}
+        if unexpected := kinds - allowed:
+            return f"{key} holds {min(unexpected)}"
+    return None

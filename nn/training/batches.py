@@ -1,0 +1,174 @@
+"""The batches of a run, epoch by epoch, from wherever a checkpoint left them.
+
+A loader with a `state_dict` finds its own way back. Any other iterable is read again, with each random generator in the
+state that it had then, and must give the same batches. If it carries nothing but generators from one epoch to the
+next, the last whole epoch is enough to show that. If it does, as when it shuffles a list in place, all are read.
+"""
+
+import base64
+import dataclasses
+import itertools
+import json
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from autodiff.transforms.trees import leaves
+from nn.data import generators
+from nn.training.reachable import fingerprint, sampled_checksum
+
+_END = object()
+
+
+def _to_json(array: np.ndarray) -> dict[str, str]:
+    return {"dtype": array.dtype.str, "bytes": base64.b64encode(array.tobytes()).decode()}
+
+
+def _from_json(entry: dict[str, Any]) -> Any:
+    return np.frombuffer(base64.b64decode(entry["bytes"]), entry["dtype"]) if "bytes" in entry else entry
+
+
+class _StateLog:
+    """The states that generators had before some of an epoch's batches. Neighbours are much alike, and compress."""
+
+    def __init__(self) -> None:
+        self._compressor, self._content = zlib.compressobj(1), bytearray()
+
+    def add(self, batch: int, states: dict[str, Any]) -> None:
+        self._content += self._compressor.compress(json.dumps([batch, states], default=_to_json).encode() + b"\n")
+
+    def saved(self) -> np.ndarray:
+        return np.frombuffer(self._content + self._compressor.copy().flush(), np.uint8)
+
+    @staticmethod
+    def read(saved: np.ndarray) -> dict[int, dict[str, Any]]:
+        return dict(json.loads(line, object_hook=_from_json) for line in zlib.decompress(saved.data).splitlines())
+
+
+@dataclasses.dataclass
+class _Pass:
+    """What an iterable has given in one epoch."""
+
+    epoch: int
+    batches: int = 0
+    checksum: int = 0
+    has_ended: bool = False
+    log: Any = dataclasses.field(default_factory=_StateLog)
+
+    @property
+    def position(self) -> tuple:
+        return self.epoch, self.batches, self.checksum, self.has_ended
+
+    def saved(self) -> dict[str, Any]:
+        return vars(self) | {"log": self.log.saved() if isinstance(self.log, _StateLog) else self.log}
+
+
+class Batches:
+    """Those of a loader that has a `state_dict`, or of a run that is not saved."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+
+    def _read(self, epoch: int) -> Iterator:
+        if hasattr(sampler := getattr(self.loader, "sampler", None), "set_epoch"):
+            sampler.set_epoch(epoch)  # type: ignore[union-attr]
+        yield from self.loader
+
+    def remaining(self, epoch: int, done: int) -> Iterator:
+        """The batches of an epoch after the first `done`."""
+        return self._read(epoch)
+
+
+class ReplayedBatches(Batches):
+    """Those of any other iterable, which may draw from `sources`: random generators by name."""
+
+    def __init__(self, loader: Any, sources: dict[str, Any]) -> None:
+        super().__init__(loader)
+        self.is_fixed = type(loader) in (list, tuple)
+        self._sources = {} if self.is_fixed else sources
+        self._fingerprint = None if self.is_fixed else fingerprint(loader)
+        self._carries_state = False
+        # The passes that a resumed run would repeat, whether this object has yet to, and the iterator of the last.
+        self._passes: list[_Pass] = []
+        self._is_behind = False
+        self._iterator: Any = None
+
+    def _recorded(self, record: _Pass, script: dict[int, dict[str, Any]]) -> Iterator:
+        """An epoch's batches, noted in `record`. `script` has states for generators to take before a batch."""
+        batches, sources = self._read(record.epoch), self._sources
+        # Where the iterable left each generator. Unless the model has drawn from it since, no state need be logged.
+        left: dict[str, bytes] = {}
+        while True:
+            generators.set_states(sources, script.get(record.batches, {}))
+            before = {name: generators.signature(source) for name, source in sources.items()}
+            moved = generators.get_states({name: sources[name] for name in sources if before[name] != left.get(name)})
+            batch = next(batches, _END)
+            drawn = {name: now for name in sources if (now := generators.signature(sources[name])) != before[name]}
+            left |= drawn
+            if needed := {name: state for name, state in moved.items() if name in drawn}:
+                record.log.add(record.batches, needed)
+            if batch is _END:
+                record.has_ended = True
+                return
+            record.batches, record.checksum = record.batches + 1, sampled_checksum(leaves(batch), record.checksum)
+            yield batch
+
+    def _catch_up(self) -> None:
+        present, passes = generators.get_states(self._sources), []
+        try:
+            for saved in self._passes:
+                passes.append(record := _Pass(saved.epoch))
+                self._iterator = self._recorded(record, _StateLog.read(saved.log))
+                for _ in itertools.islice(self._iterator, saved.batches + saved.has_ended):
+                    pass
+                if record.position != saved.position:
+                    raise RuntimeError(
+                        f"fit: cannot resume, since the {type(self.loader).__name__} does not repeat the batches of "
+                        f"epoch {saved.epoch + 1}. Make it anew, from the same data and seeds as at first; or, if its "
+                        "batches cannot be repeated, give it state_dict() and load_state_dict()"
+                    )
+        finally:
+            generators.set_states(self._sources, present)
+        self._passes, self._is_behind = passes, False
+
+    def _forget_needless_passes(self) -> None:
+        """Between two epochs."""
+        if self.is_fixed:
+            self._passes = []
+        elif self._passes and not self._carries_state:
+            self._carries_state = self._fingerprint is None or fingerprint(self.loader) != self._fingerprint
+            self._passes = self._passes if self._carries_state else self._passes[-1:]
+
+    def remaining(self, epoch: int, done: int) -> Iterator:
+        if self._is_behind:
+            self._catch_up()
+        if not self._passes or self._passes[-1].epoch != epoch:
+            self._passes.append(_Pass(epoch))
+            self._iterator = self._recorded(self._passes[-1], {})
+        # A file of version 1 has only a count. Unlike `yield from`, islice leaves the iterator open after Ctrl-C.
+        yield from itertools.islice(self._iterator, done - self._passes[-1].batches, None)
+        self._forget_needless_passes()
+
+    @property
+    def backlog(self) -> int:
+        """How many batches are to be read again."""
+        return sum(record.batches for record in self._passes) if self._is_behind else 0
+
+    def state(self) -> dict[str, Any]:
+        """What `resume` needs, in a form that `ad.save` takes."""
+        return {"passes": [record.saved() for record in self._passes], "carries_state": self._carries_state}
+
+    def resume(self, state: dict[str, Any]) -> None:
+        """Have `remaining` begin by repeating the saved passes."""
+        passes = [_Pass(**saved) for saved in state["passes"]]
+        self._passes = [record for record in passes if not (self.is_fixed and record.has_ended)]
+        self._carries_state, self._is_behind = state["carries_state"], True
+
+    def stands_at(self, state: dict[str, Any]) -> bool:
+        """Whether this has read the iterable as far as `state` says and no further, and can read on."""
+        if self.is_fixed or self._is_behind or not (self._passes and state["passes"]):
+            return False
+        can_go_on = self._passes[-1].has_ended or self._iterator.gi_frame is not None
+        return can_go_on and self._passes[-1].position == _Pass(**state["passes"][-1]).position
