@@ -235,10 +235,11 @@ def load(f: File, map_location: Any = None, *, weights_only: bool | None = None)
     A file names no device: its tensors arrive on `map_location`, by default the CPU.
     """
     device = resolved(map_location)
-    try:
-        arrays, metadata = tensor_files.parse(Path(f).read_bytes() if isinstance(f, str | os.PathLike) else f.read())
-    except ValueError as error:
-        raise ValueError(f"load: {f} {error}") from None
+    with open(f, "rb") if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
+        try:
+            arrays, metadata = tensor_files.read(file)
+        except ValueError as error:
+            raise ValueError(f"load: {f} {error}") from None
     if _METADATA_KEY not in metadata:
         return {key: wrap(placed(array, device)) for key, array in arrays.items()}
     try:

@@ -1,11 +1,14 @@
 """Safetensors files: the length of a JSON header, that header, and the bytes of named arrays.
 
-The safetensors package reads them. It does not write them here, since it first gathers the whole file in memory.
+Both directions work a chunk at a time. The safetensors package would hold a second copy of the file, and panics or
+aborts the process if that does not fit.
 """
 
 import json
 import math
-from collections.abc import Iterator
+import operator
+import os
+from collections.abc import Container, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -16,6 +19,7 @@ _DTYPES = {"BOOL": np.dtype("?"), "C64": np.dtype("<c8")}
 _DTYPES |= {f"{kind}{8 * size}": np.dtype(f"<{kind.lower()}{size}") for kind in "UI" for size in (1, 2, 4, 8)}
 _DTYPES |= {f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)}
 _NAMES = {(dtype.kind, dtype.itemsize): name for name, dtype in _DTYPES.items()}
+_STORED_DTYPES = _DTYPES | {"BF16": np.dtype("<u2")}
 # The safetensors package opens no file with a longer header.
 _MAX_HEADER_BYTES = 100_000_000
 _CHUNK_ELEMENTS = 2**17
@@ -25,7 +29,7 @@ _OTHER_FILES = {
         "is a pickle or a zip archive, as torch.save writes; loading a pickle can run code. "
         "In PyTorch, write it with safetensors.torch.save_file(model.state_dict(), path)"
     ),
-    (b"version https://git-lfs",): "is a Git LFS pointer; fetch the file itself with `git lfs pull`",
+    (b"version ht",): "is a Git LFS pointer; fetch the file itself with `git lfs pull`",
     (b"<!DOCTYPE", b"<!doctype", b"<html", b"<?xml"): "is a web page, as a failed download leaves",
     (b"\x1f\x8b",): "is compressed with gzip; unpack it, or pass gzip.open(path)",
     (b"\x93NUMPY",): "is a NumPy file; read it with np.load",
@@ -78,25 +82,55 @@ def _write_all(file: BinaryIO, content: bytes) -> None:
         content = content[written:]
 
 
-def _as_array(entry: dict[str, Any]) -> np.ndarray:
-    if entry["dtype"] == "BF16":  # the upper half of a float32
-        return (np.frombuffer(entry["data"], "<u2").astype(np.uint32) << 16).view(np.float32).reshape(entry["shape"])
-    if entry["dtype"] not in _DTYPES:
-        raise ValueError(f"holds tensors of {entry['dtype']}, for which NumPy has no dtype")
-    return np.frombuffer(entry["data"], _DTYPES[entry["dtype"]]).reshape(entry["shape"])
+def _fill(file: BinaryIO, array: np.ndarray) -> np.ndarray:
+    rest = array.reshape(-1).view(np.uint8).data
+    while rest:
+        if not (content := file.read(min(len(rest), 8 * _CHUNK_ELEMENTS))):
+            raise ValueError("is cut short")
+        rest[: len(content)], rest = content, rest[len(content) :]
+    return array
 
 
-def parse(content: bytes) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The arrays and the metadata of a file. The message of a ValueError follows the file's name."""
-    import safetensors
+def _read_header(file: BinaryIO) -> bytes:
+    start = _fill(file, np.empty(10, np.uint8)).tobytes()
+    length = int.from_bytes(start[:8], "little")
+    if not (2 <= length <= _MAX_HEADER_BYTES and start[8:9] == b"{"):
+        causes = (cause for starts, cause in _OTHER_FILES.items() if start.startswith(starts))
+        raise ValueError(next(causes, "is damaged, or no safetensors file"))
+    return start[8:] + _fill(file, np.empty(length - 2, np.uint8)).tobytes()
 
+
+def _parse_header(header: bytes) -> tuple[list[tuple[str, str, list[int]]], dict[str, str]]:
+    """The key, dtype and shape of each array, in the order of their bytes; and the metadata."""
     try:
-        entries = safetensors.deserialize(content)
-    except safetensors.SafetensorError as error:
-        causes = [cause for starts, cause in _OTHER_FILES.items() if content.startswith(starts)]
-        has_header = content[8:10] == b'{"'
-        raise ValueError(
-            causes[0] if causes and not has_header else f"is cut short, damaged or no safetensors file: {error}"
-        ) from None
-    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-    return {key: _as_array(entry) for key, entry in sorted(entries)}, header.get("__metadata__") or {}
+        entries = json.loads(header)
+        metadata, layouts, end = dict(entries.pop("__metadata__", None) or {}), [], 0
+        for key, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+            name, shape = str(entry["dtype"]), [operator.index(size) for size in entry["shape"]]
+            if name not in _STORED_DTYPES:
+                raise NotImplementedError(name)
+            start, end = end, end + math.prod(shape) * _STORED_DTYPES[name].itemsize
+            if entry["data_offsets"] != [start, end] or min(shape, default=0) < 0:
+                raise ValueError(f"the bytes of {key!r} do not match its shape")
+            layouts.append((key, name, shape))
+    except NotImplementedError as error:
+        raise ValueError(f"holds tensors of {error}, for which NumPy has no dtype") from None
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise ValueError(f"has a damaged header: {error}") from None
+    return layouts, metadata
+
+
+def read(file: BinaryIO, only: Container[str] | None = None) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The arrays, or `only` some, and the metadata. The message of a ValueError is to follow the file's name."""
+    layouts, metadata = _parse_header(_read_header(file))
+    arrays = {}
+    for key, name, shape in layouts:
+        if only is not None and key not in only:
+            file.seek(math.prod(shape) * _STORED_DTYPES[name].itemsize, os.SEEK_CUR)
+            continue
+        array = _fill(file, np.empty(shape, _STORED_DTYPES[name]))
+        # A bfloat16 is the upper half of a float32.
+        arrays[key] = np.asarray(array.astype(np.uint32) << 16).view(np.float32) if name == "BF16" else array
+    if file.read(1):
+        raise ValueError("is damaged: it goes on after its last tensor")
+    return dict(sorted(arrays.items())), metadata

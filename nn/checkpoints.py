@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor, serialization
+from autodiff import Tensor, serialization, tensor_files
 from autodiff.core.tensor import wrap
 from autodiff.transforms.trees import leaves, map_leaves
 from nn import divergence, state
@@ -114,16 +114,16 @@ def _entry(part: Any, model: Module) -> dict[str, Any]:
 
 def _require_no_worse(run: dict[str, Any], path: Path) -> None:
     """Raise if the run has diverged since it wrote the file at `path`."""
-    import safetensors
-
     now = divergence.survey(run["model"], run.get("optimizer"))
-    if not (suspects := [key for key, finding in now.items() if finding.kinds]):
+    if not (suspects := {key for key, finding in now.items() if finding.kinds}):
         return
-    with contextlib.suppress(safetensors.SafetensorError, TypeError), safetensors.safe_open(path, "np") as old:
-        stored = set(old.keys())
-        before = {key: divergence.examine(old.get_tensor(key)) for key in suspects if key in stored}
-        if found := divergence.damage(now, before):
-            raise FloatingPointError(f"nn.save: {found}, so {path} is left as it was; save this run under a new name")
+    try:
+        with open(path, "rb") as file:
+            old, _ = tensor_files.read(file, only=suspects)
+    except ValueError:  # there is no good file to keep
+        return
+    if found := divergence.damage(now, {key: divergence.examine(array) for key, array in old.items()}):
+        raise FloatingPointError(f"nn.save: {found}, so {path} is left as it was; save this run under a new name")
 
 
 def _plain(member: Any) -> Any:

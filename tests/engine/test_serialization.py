@@ -175,6 +175,8 @@ def test_bad_files_name_the_cause(path, monkeypatch):
         b"": "cut short",
         bytes(len(whole)): "damaged",
         pickle.dumps([1]): "pickle",
+        whole.replace(b"[100]", b"[101]"): "do not match its shape",
+        whole.replace(b"F64", b"F99"): "no dtype",
         gzip.compress(whole): "gzip",
         b"version https://git-lfs.github.com/spec/v1\n": "git lfs pull",
         b"<!DOCTYPE html><title>404</title>": "web page",

@@ -55,6 +55,7 @@ def stop_in_second_epoch(run, path):
             raise InterruptedError
         return nn.functional.mse_loss(output, y)
 
+    path.unlink(missing_ok=True)
     with contextlib.suppress(InterruptedError):
         fit(run, loss=loss, checkpoint=path, checkpoint_every=1)
 
