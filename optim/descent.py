@@ -11,12 +11,15 @@ from autodiff.core.modes import enable_grad
 from autodiff.core.storage import writable
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.transforms.trees import leaves
+from autodiff.utils.extending import refuse_overrides
 from optim.line_search import SEARCHES, Line, Point, Sample
 from optim.optimizer import Group, Optimizer, Params, copied, is_number
 
 _EVALUATIONS_PER_ITERATION = 50
 # A line search narrows its interval to at least this, in units of the parameters.
 _RESOLUTION = 1e-9
+# The parts of PyTorch's LBFGS, whose work is done on arrays here.
+_PYTORCH_STEPS = "_gather_flat_grad", "_add_grad", "_clone_param", "_set_param", "_directional_evaluate"
 
 
 def _width(parameter: Tensor) -> int:
@@ -75,6 +78,7 @@ class DescentOptimizer(Optimizer):
         """Run some iterations, and return the loss before them. `closure` computes the loss and its gradients."""
         if closure is None:
             raise TypeError(f"{self._name}.step needs a closure that computes the loss and returns it")
+        refuse_overrides(self, "step", *_PYTORCH_STEPS)
         self._check_group(self.param_groups[0])
         state = self.state[self._parameters[0]]
         state.setdefault("func_evals", 0)
@@ -180,6 +184,11 @@ class DescentOptimizer(Optimizer):
             raise ValueError(f"{self._name}: line_search_fn must be None or one of {list(SEARCHES)}, got {search!r}")
         if not group["params"]:
             raise ValueError(f"{self._name} got an empty parameter list")
+
+    def _positions(self, group: Group, saved: Group) -> list[int]:
+        if super()._positions(group, saved) != saved["params"]:
+            raise ValueError(f"{self._name}: the state is of one vector, in the order {saved['param_names']}; keep it")
+        return saved["params"]
 
     def _loaded_state(self, parameter: Tensor, saved: Any, position: int, group: Group) -> Any:
         needed = self._remembered if isinstance(saved, Mapping) and saved.get("n_iter") else ()

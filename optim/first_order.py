@@ -272,6 +272,11 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **switches)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True  # also after loading the state of an Adam
+
 
 class RAdam(Adam):
     """Adam that needs no warm-up: it scales its steps by how reliable v is, and leaves v out of the first few."""

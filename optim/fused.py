@@ -17,6 +17,7 @@ from autodiff.kernels.buffers import physical_order
 from autodiff.kernels.formula import Formula
 from autodiff.ops.selection import where
 from autodiff.transforms.trees import leaves
+from autodiff.utils.extending import refuse_overrides
 from optim.optimizer import Group, Optimizer
 
 # Half precision is left out: its subnormal numbers are large enough to matter.
@@ -94,6 +95,7 @@ class FusedOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. `closure`, if given, runs first, and its result is returned."""
+        refuse_overrides(self, "step", "_init_group")
         loss = None if closure is None else enable_grad()(closure)()
         for update in self._recorded(mode.recorder) if mode.recorder else self.advance():
             update.run()

@@ -10,6 +10,7 @@ from autodiff import dtypes, kernels
 from autodiff.core.modes import mode, no_grad
 from autodiff.core.tensor import Tensor, to_array, wrap
 from autodiff.transforms.trees import map_leaves
+from optim.hooks import Hooked
 
 Group = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
@@ -40,7 +41,22 @@ def is_number(value: Any) -> bool:
     return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float | np.number)
 
 
-class Optimizer:
+def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
+    """Drop each gradient, or fill it with zeros where it lies, so that a buffer of which it is a view follows it."""
+    for parameter in parameters:
+        if set_to_none:
+            parameter.grad = None
+        elif parameter.grad is not None:
+            with no_grad():
+                parameter.grad.detach_().zero_()
+
+
+def _refill(table: dict, items: dict) -> None:
+    table.clear()
+    table.update(items)
+
+
+class Optimizer(Hooked):
     """Holds parameters in `param_groups`, each a dict of "params" and options, and a dict for each in `state`.
 
     A subclass passes its default options to `__init__` and defines `step`. `params` is an iterable of tensors, of
@@ -98,12 +114,7 @@ class Optimizer:
         if mode.recorder:
             self._guard_parameters(mode.recorder)
         for group in self.param_groups:
-            for parameter in group["params"]:
-                if set_to_none:
-                    parameter.grad = None
-                elif parameter.grad is not None:
-                    with no_grad():
-                        parameter.grad.detach_().zero_()
+            clear_gradients(group["params"], set_to_none)
 
     def _guard_parameters(self, recorder: Any) -> None:
         """Let `compile` replay only while the groups hold the parameters that they hold now."""
@@ -115,16 +126,42 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of "state" and "param_groups", in which each parameter is replaced by its position."""
+        for hook in self._hooks_for("before_save"):
+            hook(self)
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         positions = {parameter: position for position, parameter in enumerate(parameters)}
         groups = [group | {"params": [positions[p] for p in group["params"]]} for group in self.param_groups]
         state: dict = {positions[p]: self.state[p] for p in parameters if self.state.get(p)}
         # A subclass may keep state of its own under a name.
         state |= {key: value for key, value in self.state.items() if not isinstance(key, Tensor)}
-        return copied({"state": state, "param_groups": groups})
+        return self._through_hooks("after_save", copied({"state": state, "param_groups": groups}))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take options and state from a `state_dict`. One that does not fit raises before anything changes."""
+        """Take options and state from a `state_dict`. One that does not fit raises, and nothing changes.
+
+        State goes to the parameter at the same position or, if both sides have names, to the one of the same name.
+        """
+        if isinstance(state_dict, Mapping) and self._hooks_for("before_load"):
+            state_dict = self._through_hooks("before_load", map_leaves(lambda leaf: leaf, dict(state_dict)))
+        groups, state = self._read(state_dict)
+        attributes, before = dict(vars(self)), [(group, dict(group)) for group in self.param_groups]
+        try:
+            # The groups stay the same dicts. An override of __setstate__ may fill in what an older state lacks.
+            for group, saved in zip(self.param_groups, groups, strict=True):
+                _refill(group, saved)
+            self.__setstate__({"state": defaultdict(dict, state), "param_groups": self.param_groups})
+            for group, (_, old) in zip(self.param_groups, before, strict=True):
+                self._check_options(group)
+                _refill(group, old | group)
+            for hook in self._hooks_for("after_load"):
+                hook(self)
+        except BaseException:
+            for table, old in [(vars(self), attributes), *before]:
+                _refill(table, old)
+            raise
+
+    def _read(self, state_dict: Mapping[str, Any]) -> tuple[list[Group], dict]:
+        """Copies of the saved groups and of the saved state, with this optimizer's parameters in them."""
         if not isinstance(state_dict, Mapping) or not isinstance(state_dict.get("state"), Mapping):
             raise ValueError(f'{self._name}: a state_dict must be a dict of "state" and "param_groups"')
         saved_groups, unclaimed = state_dict.get("param_groups", ()), dict(state_dict["state"])
@@ -134,25 +171,35 @@ class Optimizer:
         groups: list[Group] = []
         state: dict = {}
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
-            groups.append(self._loaded_group(group, saved))
-            for parameter, position in zip(group["params"], saved["params"], strict=True):
+            groups.append(copied(saved) | {key: group[key] for key in ("params", "param_names") if key in group})
+            self._check_group(options := group | groups[-1])
+            for parameter, position in zip(group["params"], self._positions(group, saved), strict=True):
                 if position in unclaimed:
-                    state[parameter] = self._loaded_state(parameter, unclaimed.pop(position), position, groups[-1])
+                    state[parameter] = self._loaded_state(parameter, unclaimed.pop(position), position, options)
         if strays := [key for key in unclaimed if isinstance(key, int)]:
             raise ValueError(f"{self._name}: the state_dict has state for parameters {strays}, which are in no group")
-        state |= copied(unclaimed)
-        for group, loaded in zip(self.param_groups, groups, strict=True):
-            group.update(loaded)
-        self.state = defaultdict(dict, state)
+        return groups, state | copied(unclaimed)
 
-    def _loaded_group(self, group: Group, saved: Group) -> Group:
+    def _positions(self, group: Group, saved: Group) -> list[int]:
+        """Where each of a group's parameters is in a saved state. Renamed ones, as by a wrapper, keep their order."""
+        names, saved_names = group.get("param_names", []), saved.get("param_names", [])
+        known = {name for other in self.param_groups for name in other.get("param_names", ())}
+        if not any(old != new and old in known for old, new in zip(saved_names, names, strict=False)):
+            return saved["params"]
+        by_name = dict(zip(saved_names, saved["params"], strict=True))
+        if len(by_name) < len(names) or by_name.keys() != set(names):
+            name = next(old for old, new in zip(saved_names, names, strict=True) if old != new and old in known)
+            raise ValueError(
+                f"{self._name}: {name!r} has another place in the state_dict, and its group does not hold the same "
+                "names, each once; make the groups as they were when it was saved"
+            )
+        return [by_name[name] for name in names]
+
+    def _check_options(self, loaded: Group) -> None:
         # Switches may be absent, as they are from the files of older versions of PyTorch.
         needed = [key for key, default in self.defaults.items() if not isinstance(default, bool | None)]
-        if missing := [key for key in needed if key not in saved]:
+        if missing := [key for key in needed if key not in loaded]:
             raise ValueError(f"{self._name}: the state_dict lacks the options {missing}; is it another optimizer's?")
-        loaded = group | copied(saved) | {"params": group["params"]}
-        self._check_group(loaded)
-        return loaded
 
     def _loaded_state(self, parameter: Tensor, saved: Any, position: int, group: Group) -> Any:
         """A copy of one parameter's saved state, in its precision. A subclass raises here if that does not fit."""

@@ -16,6 +16,8 @@ class LRScheduler:
     # The group options that the schedule writes, and the attributes that are no part of a state_dict.
     _options: tuple[str, ...] = ("lr", "initial_lr")
     _unsaved: tuple[str, ...] = ("optimizer",)
+    # Whether the step under way is the one that the constructor takes.
+    _is_initial = False
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         self._attach(optimizer)
@@ -38,8 +40,15 @@ class LRScheduler:
 
     def _start(self, last_epoch: int = -1) -> None:
         """Set the rates of the epoch after `last_epoch`."""
-        self.last_epoch, self._step_count = last_epoch, 0
-        self.step()
+        self.last_epoch = last_epoch
+        self._initial_step()
+
+    def _initial_step(self) -> None:
+        self._step_count, self._is_initial = 0, True
+        try:
+            self.step()
+        finally:
+            del self._is_initial
 
     def _rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
@@ -77,6 +86,9 @@ class LRScheduler:
     def step(self, epoch: Any = None) -> None:
         """Go to the next epoch, or to the given one, and set the rates."""
         self._step_count += 1
+        self._update_lr(epoch)
+
+    def _update_lr(self, epoch: Any = None) -> None:
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         self._set_rates(self.get_lr() if epoch is None else self._get_closed_form_lr())
 

@@ -43,12 +43,23 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         self._require(T_0 > 0, "T_0", "above 0", T_0)
         self._require(isinstance(T_mult, Integral) and T_mult >= 1, "T_mult", "a whole number from 1 up", T_mult)
         self.T_0, self.T_mult, self.eta_min = T_0, T_mult, eta_min
+        # The length of the present period, and how much of it has passed.
+        self.T_i, self.T_cur = T_0, last_epoch
         super().__init__(optimizer, last_epoch)
 
-    def get_lr(self) -> list[float]:
-        self.T_i, self.T_cur = self.T_0, self.last_epoch % self.T_0 if self.T_mult == 1 else self.last_epoch
+    def _update_lr(self, epoch: Any = None) -> None:
+        if epoch is None and not self._is_initial:
+            self.last_epoch, self.T_cur = self.last_epoch + 1, self.T_cur + 1
+        else:
+            epoch = self.last_epoch + 1 if epoch is None else epoch
+            self._require(epoch >= 0, "epoch", "0 or more", epoch)
+            self.last_epoch, self.T_i = math.floor(epoch), self.T_0
+            self.T_cur = epoch % self.T_0 if self.T_mult == 1 else epoch
         while self.T_cur >= self.T_i:
             self.T_cur, self.T_i = self.T_cur - self.T_i, self.T_i * self.T_mult
+        self._set_rates(self.get_lr())
+
+    def get_lr(self) -> list[float]:
         return [self.eta_min + (base - self.eta_min) * _cosine(self.T_cur / self.T_i) for base in self.base_lrs]
 
 
@@ -80,7 +91,7 @@ class CyclicLR(_Cycle):
     is `scale_fn` of the cycle or of the step, as `scale_mode` is "cycle" or "iterations".
     """
 
-    _unsaved = ("optimizer", "scale_fn")
+    _unsaved = ("optimizer", "_scale_fn_custom")
 
     def __init__(
         self,
@@ -108,7 +119,7 @@ class CyclicLR(_Cycle):
         self._require(min(step_size_up, down) > 0, "each step size", "above 0", (step_size_up, down))
         self._cycle_momentum(cycle_momentum)
         self.total_size, self.step_ratio = step_size_up + down, step_size_up / (step_size_up + down)
-        self.mode, self.gamma, self.scale_fn, self.scale_mode = mode, gamma, scale_fn, scale_mode
+        self.mode, self.gamma, self._scale_fn_custom, self.scale_mode = mode, gamma, scale_fn, scale_mode
         self.max_lrs = self._for_each_group("max_lr", max_lr)
         self.base_momentums = self._for_each_group("base_momentum", base_momentum)
         self.max_momentums = self._for_each_group("max_momentum", max_momentum)
@@ -116,13 +127,17 @@ class CyclicLR(_Cycle):
             self._set_rates(self._for_each_group("base_lr", base_lr))
         super().__init__(optimizer, last_epoch)
 
+    def scale_fn(self, x: float) -> float:
+        """The share of the full height that cycle or step `x` reaches."""
+        if self._scale_fn_custom is not None:
+            return self._scale_fn_custom(x)
+        return self.gamma**x if self.mode == "exp_range" else 0.5 ** (x - 1) if self.mode == "triangular2" else 1.0
+
     def _between(self, starts: list[float], peaks: list[float]) -> list[float]:
         cycles, progress = divmod(self.last_epoch / self.total_size, 1)
         height = min(progress / self.step_ratio, (1 - progress) / (1 - self.step_ratio))
-        if self.scale_fn is not None:
-            height *= self.scale_fn(int(cycles) + 1 if self.scale_mode == "cycle" else self.last_epoch)
-        elif self.mode != "triangular":
-            height *= 0.5**cycles if self.mode == "triangular2" else self.gamma**self.last_epoch
+        by_cycle = self.mode != "exp_range" if self._scale_fn_custom is None else self.scale_mode == "cycle"
+        height *= self.scale_fn(int(cycles) + 1 if by_cycle else self.last_epoch)
         return [start + (peak - start) * height for start, peak in zip(starts, peaks, strict=True)]
 
     def get_lr(self) -> list[float]:
@@ -187,9 +202,19 @@ class OneCycleLR(_Cycle):
         start: Any = self._points[phase - 1]
         end: Any = self._points[phase]
         progress = (self.last_epoch - start[0]) / (end[0] - start[0]) if end[0] != start[0] else 1
-        left = _cosine(progress) if self._anneal_func_type == "cos" else 1 - progress
-        ends = [(group[start[column]], group[end[column]]) for group in self.optimizer.param_groups]
-        return [last + (first - last) * left for first, last in ends]
+        groups = self.optimizer.param_groups
+        return [self._anneal_func(group[start[column]], group[end[column]], progress) for group in groups]
+
+    def _anneal_func(self, start: float, end: float, pct: float) -> float:
+        return (self._annealing_cos if self._anneal_func_type == "cos" else self._annealing_linear)(start, end, pct)
+
+    @staticmethod
+    def _annealing_cos(start: float, end: float, pct: float) -> float:
+        return end + (start - end) * _cosine(pct)
+
+    @staticmethod
+    def _annealing_linear(start: float, end: float, pct: float) -> float:
+        return end + (start - end) * (1 - pct)
 
     def get_lr(self) -> list[float]:
         # A line runs on past the last step, where it must not turn the descent into a climb.

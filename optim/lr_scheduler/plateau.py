@@ -36,26 +36,48 @@ class ReduceLROnPlateau(LRScheduler):
         self.threshold, self.threshold_mode = threshold, threshold_mode
         self.min_lrs = self._for_each_group("min_lr", min_lr)
         self.default_min_lr = None if isinstance(min_lr, list | tuple) else min_lr
-        self.best = math.inf if mode == "min" else -math.inf
-        self.last_epoch = self.num_bad_epochs = self.cooldown_counter = 0
+        self.last_epoch = 0
+        self._reset()
 
-    def _improves(self, value: float) -> bool:
-        margin = self.threshold * (abs(self.best) if self.threshold_mode == "rel" and math.isfinite(self.best) else 1)
-        return value < self.best - margin if self.mode == "min" else value > self.best + margin
+    @property
+    def mode_worse(self) -> float:
+        """The value that every metric beats."""
+        return math.inf if self.mode == "min" else -math.inf
 
-    def step(self, metrics: Any) -> None:
+    @property
+    def in_cooldown(self) -> bool:
+        """Whether this epoch is one of those after a cut that do not count."""
+        return self.cooldown_counter > 0
+
+    def _reset(self) -> None:
+        self.best, self.num_bad_epochs, self.cooldown_counter = self.mode_worse, 0, 0
+
+    def _is_better(self, a: float, best: float) -> bool:
+        margin = self.threshold * (abs(best) if self.threshold_mode == "rel" and math.isfinite(best) else 1)
+        return a < best - margin if self.mode == "min" else a > best + margin
+
+    def _floors(self) -> list[float]:
+        # `min_lrs` may have been changed by hand, and a group added since.
+        fits = self.default_min_lr is None or len(self.min_lrs) == len(self.optimizer.param_groups)
+        return self._for_each_group("min_lr", self.min_lrs if fits else self.default_min_lr)
+
+    def _reduce_lr(self, epoch: int) -> None:
+        rates = self._rates()
+        cut = [max(rate * self.factor, floor) for rate, floor in zip(rates, self._floors(), strict=True)]
+        self._set_rates([new if old - new > self.eps else old for old, new in zip(rates, cut, strict=True)])
+
+    def step(self, metrics: Any, epoch: int | None = None) -> None:
         """End an epoch whose metric was `metrics`: a number, or a tensor of one."""
         value = float(metrics.item() if isinstance(metrics, Tensor) else metrics)
-        floors = self._for_each_group("min_lr", self.min_lrs if self.default_min_lr is None else self.default_min_lr)
-        self.last_epoch += 1
-        self.num_bad_epochs += 1
-        if self._improves(value):
+        self.min_lrs = self._floors()
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
+        if self._is_better(value, self.best):
             self.best, self.num_bad_epochs = value, 0
-        if self.cooldown_counter > 0:
+        else:
+            self.num_bad_epochs += 1
+        if self.in_cooldown:
             self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0
-        rates = self._rates()
         if self.num_bad_epochs > self.patience:
+            self._reduce_lr(self.last_epoch)
             self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
-            cut = [max(rate * self.factor, floor) for rate, floor in zip(rates, floors, strict=True)]
-            rates = [new if old - new > self.eps else old for old, new in zip(rates, cut, strict=True)]
-        self._set_rates(rates)
+        self._last_lr = self._rates()
