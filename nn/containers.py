@@ -1,6 +1,7 @@
 """Modules that hold other modules, or parameters, in order or by name."""
 
 import operator
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -28,21 +29,28 @@ class _Container(Module):
             raise TypeError(f"{type(self).__name__} holds {self._kind.__name__} objects, not {item!r}")
         return item
 
+    def _put(self, name: str, item: Any) -> None:
+        (self.add_module if self._kind is Module else self.register_parameter)(name, self._checked(item))
+
     def __len__(self) -> int:
         return len(self._items())
 
 
 class _List(_Container):
     def __init__(self, items: Iterable[Any] | None = None) -> None:
-        self.extend(items or ())
+        super().__init__()
+        if items is not None:
+            self.extend(items)
 
     # The length, while the items are known to be named "0", "1" and so on, in order: then nothing needs a scan.
-    _numbered: int | None = None
+    _numbered: int | None = 0
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, self._kind) != isinstance(vars(self).get(name), self._kind):
-            vars(self)["_numbered"] = None
-        super().__setattr__(name, value)
+    def _set_member(self, name: str, value: Any) -> None:
+        count, comes_last = self._numbered, name not in vars(self)
+        changes_length = isinstance(value, self._kind) != isinstance(vars(self).get(name), self._kind)
+        super()._set_member(name, value)
+        if changes_length and count is not None:
+            vars(self)["_numbered"] = count + 1 if comes_last and name == str(count) else None
 
     def __delattr__(self, name: str) -> None:
         vars(self)["_numbered"] = None
@@ -64,18 +72,29 @@ class _List(_Container):
         return str(names[index])
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._items().values())
+        kind = self._kind
+        return iter([item for item in vars(self).values() if isinstance(item, kind)])
 
     def __getitem__(self, index: int | slice) -> Any:
-        if isinstance(index, slice):
-            return self._sliced(list(self._items().items())[index])
-        return vars(self)[self._name(index)]
+        if not isinstance(index, slice):
+            return vars(self)[self._name(index)]
+        # The classes that `compile` and parametrizations make, and pickle in ways of their own, suit this object alone.
+        own = next(kind for kind in type(self).__mro__ if "__reduce_ex__" not in vars(kind))
+        plain = self._library_class()
+        changed = {name for name in ("__init__", "__iter__", "forward") if getattr(own, name) != getattr(plain, name)}
+        # A subclass that only builds its items, from arguments of its own, could not be given a slice of them.
+        kind: Any = plain if changed == {"__init__"} else own
+        return kind._of(list(self._items().items())[index])
 
-    def _sliced(self, pairs: list[tuple[str, Any]]) -> Any:
-        return (ModuleList if self._kind is Module else ParameterList)([item for _, item in pairs])
+    def _library_class(self) -> Any:
+        return next(kind for kind in (Sequential, ModuleList, ParameterList) if isinstance(self, kind))
+
+    @classmethod
+    def _of(cls, pairs: list[tuple[str, Any]]) -> Self:
+        return cls([item for _, item in pairs])
 
     def __setitem__(self, index: int, item: Any) -> None:
-        vars(self)[self._name(index)] = self._checked(item)
+        setattr(self, self._name(index), self._checked(item))
 
     def __delitem__(self, index: int | slice) -> None:
         items = list(self)
@@ -83,25 +102,28 @@ class _List(_Container):
         self._refill(items)
 
     def __add__(self, other: Iterable[Any]) -> Any:
-        return self._sliced([(str(i), item) for i, item in enumerate([*self, *other])])
+        return self._library_class()._of([(str(i), item) for i, item in enumerate([*self, *other])])
+
+    def __iadd__(self, items: Iterable[Any]) -> Self:
+        self.extend(items)
+        return self
+
+    def _put_last(self, item: Any) -> None:
+        number = _List.__len__(self)
+        while str(number) in vars(self):
+            number += 1
+        self._put(str(number), item)
 
     def extend(self, items: Iterable[Any]) -> Self:
         """Add items at the end."""
-        number, checked = len(self), [self._checked(item) for item in items]
-        length, numbered = number + len(checked), number == 0 or self._numbered is not None
-        for item in checked:
-            while str(number) in vars(self):
-                number += 1
-            vars(self)[str(number)] = item
-            number += 1
-        vars(self)["_numbered"] = length if numbered and number == length else None
+        for item in [self._checked(item) for item in items]:
+            self.append(item)
         return self
-
-    __iadd__ = extend
 
     def append(self, item: Any) -> Self:
         """Add an item at the end."""
-        return self.extend([item])
+        self._put_last(item)
+        return self
 
     def insert(self, index: int, item: Any) -> Self:
         """Add an item before position `index`; the items are numbered again."""
@@ -119,6 +141,12 @@ class _List(_Container):
 class ModuleList(_List):
     """A list of modules."""
 
+    def extend(self, items: Iterable[Any]) -> Self:
+        """Add modules at the end. As in PyTorch, and unlike in the other lists, `append` is not called."""
+        for item in [self._checked(item) for item in items]:
+            self._put_last(item)
+        return self
+
 
 class ParameterList(_List):
     """A list of parameters; tensors become parameters."""
@@ -130,22 +158,27 @@ class Sequential(_List):
     """Modules applied in turn: `Sequential(a, b)`, or `Sequential({"first": a, "second": b})`."""
 
     def __init__(self, *modules: Any) -> None:
+        super().__init__()
         if len(modules) == 1 and isinstance(modules[0], Mapping):
             for name, module in modules[0].items():
                 self.add_module(name, module)
         else:
-            self.extend(modules)
+            for module in modules:
+                self._put_last(module)
 
-    def _sliced(self, pairs: list[tuple[str, Any]]) -> Any:
-        return Sequential(dict(pairs))
+    @classmethod
+    def _of(cls, pairs: list[tuple[str, Any]]) -> Self:
+        return cls(OrderedDict(pairs))
 
     def forward(self, input: Any) -> Any:
-        return in_turn([module for module in vars(self).values() if isinstance(module, Module)], input)
+        return in_turn(list(iter(self)), input)  # without `iter`, the list would first ask for the length
 
 
 class _Dict(_Container):
     def __init__(self, items: Mapping[str, Any] | Iterable[tuple[str, Any]] | None = None) -> None:
-        self.update(items or {})
+        super().__init__()
+        if items is not None:
+            self.update(items)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._items())
@@ -159,10 +192,12 @@ class _Dict(_Container):
         return vars(self)[key]
 
     def __setitem__(self, key: str, item: Any) -> None:
-        self._register(key, self._checked(item), self._kind)
+        self._put(key, item)
 
     def __delitem__(self, key: str) -> None:
-        self.pop(key)
+        if key not in self:
+            raise KeyError(key)
+        delattr(self, key)
 
     def keys(self) -> Iterable[str]:
         """The names, in order."""
@@ -188,12 +223,12 @@ class _Dict(_Container):
     def pop(self, key: str) -> Any:
         """Remove and return an item."""
         item = self[key]
-        delattr(self, key)
+        del self[key]
         return item
 
     def clear(self) -> None:
         """Remove every item."""
-        for key in self:
+        for key in self._items():
             delattr(self, key)
 
 
@@ -211,6 +246,7 @@ class DataParallel(Module):
     """Calls `module`, as PyTorch's does without a GPU. The `state_dict` keys start with "module."."""
 
     def __init__(self, module: Module, device_ids: Any = None, output_device: Any = None, dim: int = 0) -> None:
+        super().__init__()
         self.module = module
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Calling a module that has hooks."""
+"""A module's hooks, and calling a module that has some."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,17 +6,31 @@ from typing import Any
 import numpy as np
 
 from autodiff import Tensor, kernels
+from autodiff.autograd import RemovableHandle
 from autodiff.core.gradients import conjugated
 from autodiff.core.primitive import primitive
+from autodiff.utils.extending import register
 
 
 class Hooks:
-    """A module's hooks of each kind, as (function, whether it takes keyword arguments) by handle."""
+    """A module's hooks of each kind, as (function, flag) by handle.
+
+    The flag says that a hook around a call takes keyword arguments, that one `after_save` may return another dict, or
+    that one `before_load` takes the module.
+    """
 
     def __init__(self) -> None:
         self.before: dict[int, tuple[Callable, bool]] = {}
         self.after: dict[int, tuple[Callable, bool]] = {}
         self.backward: dict[int, tuple[Callable, bool]] = {}
+        self.before_save: dict[int, tuple[Callable, bool]] = {}
+        self.after_save: dict[int, tuple[Callable, bool]] = {}
+        self.before_load: dict[int, tuple[Callable, bool]] = {}
+        self.after_load: dict[int, tuple[Callable, bool]] = {}
+
+    def watch_calls(self) -> bool:
+        """Whether any of them runs when the module is called."""
+        return bool(self.before or self.after or self.backward)
 
     def call(self, module: Any, args: tuple, kwargs: dict) -> Any:
         """`module.forward(*args, **kwargs)`, between its hooks."""
@@ -31,6 +45,17 @@ class Hooks:
             result = hook(module, args, kwargs, output) if with_kwargs else hook(module, args, output)
             output = output if result is None else result
         return watch.outputs(output) if watch else output
+
+
+def add_hook(module: Any, kind: str, hook: Callable, flag: bool = False, prepend: bool = False) -> RemovableHandle:
+    """Register a hook under one of the attributes of `Hooks`."""
+    module._hooks = module._hooks or Hooks()
+    return register(getattr(module._hooks, kind), (hook, flag), prepend)
+
+
+def hooks_of(module: Any, kind: str) -> list[tuple[Callable, bool]]:
+    """A module's (function, flag) pairs of one kind, in the order in which they run."""
+    return list(getattr(module._hooks, kind).values()) if module._hooks else []
 
 
 def _as_tuple(value: Any) -> tuple:

@@ -1,12 +1,15 @@
-"""The one traversal of a module: what it holds, under which names.
+"""What a module holds, under which names, and the way down a model.
 
 Members are ordinary attributes, so reading one costs nothing. Modules and parameters inside plain lists, tuples and
-dicts count too, unless an attribute somewhere in the model already holds them.
+dicts count too, unless an attribute somewhere in the model already holds them. A module's members therefore depend on
+the model around it, and a method that recurses gives each child its `Place` through `call_at`.
 """
 
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from autodiff import Tensor
 from nn.parameter import Parameter
 
 _CONTAINERS = (list, tuple, dict)
@@ -19,14 +22,154 @@ class Holder:
     _buffer_names: dict[str, bool] = {}  # noqa: RUF012 (replaced, never changed)
 
 
-class Place(NamedTuple):
-    """A module in a model, with its own members by name. `prefix` is empty or ends in a dot."""
+def _inside(container: Any, kind: Any, path: str, enclosing: tuple[int, ...] = ()) -> dict[str, Any]:
+    found = {}
+    for key, item in container.items() if isinstance(container, dict) else enumerate(container):
+        if isinstance(item, kind):
+            found[f"{path}.{key}"] = item
+        elif isinstance(item, _CONTAINERS) and id(item) not in enclosing:
+            found |= _inside(item, kind, f"{path}.{key}", (*enclosing, id(container)))
+    return found
 
-    prefix: str
+
+def _candidates(module: Holder, kind: Any) -> dict[str, Any]:
+    """All of one kind in a module's attributes. Those in its plain containers have a dot in their names."""
+    found = {}
+    for name, value in vars(module).items():
+        if isinstance(value, kind):
+            if name not in module._buffer_names:
+                found[name] = value
+        elif isinstance(value, _CONTAINERS):
+            found |= _inside(value, kind, name)
+    return found
+
+
+def _note_attributes(module: Holder, held: set[int]) -> None:
+    held.add(id(module))
+    for value in vars(module).values():
+        if isinstance(value, Parameter):
+            held.add(id(value))
+        elif isinstance(value, Holder) and id(value) not in held:
+            _note_attributes(value, held)
+
+
+def _repeats(module: Holder, prefix: str, ancestors: tuple[int, ...], held: set[int]) -> set[str]:
+    """The dotted names of the items in plain containers that the model holds in another way."""
+    if id(module) not in held:
+        _note_attributes(module, held)
+    found = _candidates(module, (Holder, Parameter))
+    repeats = {prefix + name for name, item in found.items() if "." in name and id(item) in held}
+    for name, item in found.items():
+        if isinstance(item, Holder) and id(item) not in ancestors and prefix + name not in repeats:
+            repeats |= _repeats(item, f"{prefix}{name}.", (*ancestors, id(item)), held)
+    return repeats
+
+
+class Walk:
+    """What the places of one pass over a model have in common."""
+
+    def __init__(self, root: Holder) -> None:
+        self._root = root
+        self._repeats: set[str] | None = None
+        # What `state_dict` has made of each tensor, so that tied members share a copy.
+        self.copies: dict[Tensor, Tensor] = {}
+
+    def is_repeat(self, path: str) -> bool:
+        """Whether an item of a plain container is left out. Most models have none, and never pay for the search."""
+        if self._repeats is None:
+            self._repeats = _repeats(self._root, "", (id(self._root),), set())
+        return path in self._repeats
+
+
+class Place(NamedTuple):
+    """A module in a model. `prefix` is empty or ends in a dot, and `lineage` has the ids from the root to `module`."""
+
     module: Any
-    parameters: dict[str, Any]
-    buffers: dict[str, Any]
-    children: dict[str, Any]
+    prefix: str
+    lineage: tuple[int, ...]
+    walk: Walk
+
+    def _members(self, kind: type) -> dict[str, Any]:
+        return {
+            name: member
+            for name, member in _candidates(self.module, kind).items()
+            if id(member) not in self.lineage and not ("." in name and self.walk.is_repeat(self.prefix + name))
+        }
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The module's own parameters, by name."""
+        return self._members(Parameter)
+
+    @property
+    def children(self) -> dict[str, Any]:
+        """The modules directly under this one, by name. An ancestor is none of them."""
+        return self._members(Holder)
+
+    @property
+    def buffers(self) -> dict[str, Any]:
+        """The module's own buffers, by name."""
+        names = self.module._buffer_names
+        return {name: value for name, value in vars(self.module).items() if name in names and value is not None}
+
+    def under(self, name: str, module: Any) -> "Place":
+        """The place of a module below this one."""
+        return Place(module, f"{self.prefix}{name}.", (*self.lineage, id(module)), self.walk)
+
+
+_present: ContextVar[Place | None] = ContextVar("place", default=None)
+
+
+def place_of(module: Holder) -> Place:
+    """The place at which `call_at` has put a module; otherwise it is the root of a new walk."""
+    place = _present.get()
+    return place if place is not None and place.module is module else Place(module, "", (id(module),), Walk(module))
+
+
+def call_at(place: Place, method: Callable, *args: Any, **kwargs: Any) -> Any:
+    """Call a method of the module at `place`, which may be an override that knows nothing of places."""
+    token = _present.set(place)
+    try:
+        return method(*args, **kwargs)
+    finally:
+        _present.reset(token)
+
+
+def for_each_child(module: Any, action: Callable[[Any], Any]) -> None:
+    """Call `action` on each of `module.children()`, but never on a module that such a call has come through."""
+    lineage = place_of(module).lineage
+    for child in module.children():
+        if id(child) not in lineage:
+            call_at(Place(child, "", (*lineage, id(child)), Walk(child)), action, child)
+
+
+def places(root: Holder) -> list[Place]:
+    """Every module under `root`, itself first, once for each path to it. No override has a say."""
+    found, stack = [], [place_of(root)]
+    while stack:
+        found.append(place := stack.pop())
+        stack += [place.under(name, child) for name, child in reversed(place.children.items())]
+    return found
+
+
+def distinct(pairs: Iterable[tuple[str, Any]], wanted: bool = True) -> Iterator[tuple[str, Any]]:
+    """(name, member) pairs, without those whose member came earlier, if that is `wanted`."""
+    seen = set()
+    for name, member in pairs:
+        if not wanted or id(member) not in seen:
+            seen.add(id(member))
+            yield name, member
+
+
+def named_tensors(
+    module: Any, kind: str, prefix: str, recurse: bool, remove_duplicate: bool
+) -> Iterator[tuple[str, Any]]:
+    """The "parameters" or "buffers" of the modules that `named_modules` gives, with their dotted names."""
+    top, prefix, pairs = place_of(module), prefix and f"{prefix}.", []
+    for path, holder in module.named_modules(remove_duplicate=remove_duplicate) if recurse else [("", module)]:
+        place, start = (top.under(path, holder), f"{prefix}{path}.") if path else (top, prefix)
+        pairs += [(start + name, tensor) for name, tensor in getattr(place, kind).items()]
+    return distinct(pairs, remove_duplicate)
 
 
 class Members(MutableMapping[str, Any]):
@@ -34,7 +177,7 @@ class Members(MutableMapping[str, Any]):
 
     def __init__(self, module: Holder, kind: str, register: Callable[[str, Any], None]) -> None:
         self._module, self._register = module, register
-        self._members: dict[str, Any] = getattr(places(module)[0], kind)
+        self._members: dict[str, Any] = getattr(place_of(module), kind)
 
     def __getitem__(self, name: str) -> Any:
         return self._members[name]
@@ -55,59 +198,3 @@ class Members(MutableMapping[str, Any]):
 
     def __repr__(self) -> str:
         return repr(self._members)
-
-
-def _inside(container: Any, path: str, enclosing: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    for key, item in container.items() if isinstance(container, dict) else enumerate(container):
-        if isinstance(item, Holder | Parameter):
-            yield f"{path}.{key}", item
-        elif isinstance(item, _CONTAINERS) and id(item) not in enclosing:
-            yield from _inside(item, f"{path}.{key}", (*enclosing, id(container)))
-
-
-def _note_attributes(module: Holder, held: set[int]) -> None:
-    held.add(id(module))
-    for value in vars(module).values():
-        if isinstance(value, Parameter):
-            held.add(id(value))
-        elif isinstance(value, Holder) and id(value) not in held:
-            _note_attributes(value, held)
-
-
-def places(root: Holder, prefix: str = "") -> list[Place]:
-    """Every module under `root`, itself first, once for each path to it. A module that holds its parent ends there."""
-    found: list[Place] = []
-    held: set[int] = set()
-
-    def visit(module: Holder, prefix: str, ancestors: tuple[int, ...]) -> None:
-        if id(module) not in held:
-            _note_attributes(module, held)
-        place = Place(prefix, module, {}, {}, {})
-        found.append(place)
-        for name, value in vars(module).items():
-            if name in module._buffer_names:
-                if value is not None:
-                    place.buffers[name] = value
-            elif isinstance(value, Parameter):
-                place.parameters[name] = value
-            elif isinstance(value, Holder):
-                if id(value) not in ancestors:
-                    place.children[name] = value
-            elif isinstance(value, _CONTAINERS):
-                for path, item in _inside(value, name):
-                    if id(item) not in held:
-                        (place.children if isinstance(item, Holder) else place.parameters)[path] = item
-        for name, child in place.children.items():
-            visit(child, f"{prefix}{name}.", (*ancestors, id(child)))
-
-    visit(root, prefix, (id(root),))
-    return found
-
-
-def distinct(pairs: Any, wanted: bool = True) -> Iterator[tuple[str, Any]]:
-    """(name, member) pairs, without those whose member came earlier, if that is `wanted`."""
-    seen = set()
-    for name, member in pairs:
-        if not wanted or id(member) not in seen:
-            seen.add(id(member))
-            yield name, member

@@ -1,19 +1,19 @@
 """The base class of layers and models."""
 
-import copy
 import functools
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import autodiff as ad
 from autodiff import Tensor, devices, dtypes
 from autodiff.autograd import RemovableHandle
 from nn import state
-from nn.hooks import Hooks
-from nn.members import Holder, Members, distinct, places
+from nn.hooks import Hooks, add_hook, hooks_of
+from nn.members import Holder, Members, call_at, distinct, for_each_child, named_tensors, place_of
 from nn.parameter import Buffer, Parameter, arranged
+from optim.optimizer import clear_gradients
 
 
 def _no_forward(module: "Module", *args: Any, **kwargs: Any) -> Any:
@@ -21,23 +21,62 @@ def _no_forward(module: "Module", *args: Any, **kwargs: Any) -> Any:
     raise NotImplementedError(f"{type(module).__name__} defines no forward method")
 
 
+def _no_hook_table(module: "Module", *value: Any) -> NoReturn:
+    raise AttributeError("a module has no tables of hooks to read or replace: remove a hook through its handle")
+
+
 class Module(Holder):
     """Subclass it, assign layers and parameters as attributes, and define `forward`.
 
-    Modules and parameters in plain lists, tuples and dicts count as well.
+    Modules and parameters in plain lists, tuples and dicts count as well. docs/modules.md lists the methods that a
+    subclass may override.
     """
 
     training = True
+    call_super_init = False
+    _version = 1
     _hooks: Hooks | None = None
+    # Code written for PyTorch assigns to these to drop hooks, which would go on running here.
+    _forward_hooks = _forward_pre_hooks = _backward_hooks = property(_no_hook_table, _no_hook_table)
 
     forward: Callable[..., Any] = _no_forward
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """The next class's `__init__` is called only if the class sets `call_super_init`."""
+        if self.call_super_init:
+            super().__init__(*args, **kwargs)
+        elif args or kwargs:
+            raise TypeError(f"{type(self).__name__}: Module.__init__ takes no arguments, unless call_super_init is set")
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Only a class that overrides `_call_impl` pays for the extra call.
+        if cls._call_impl is not Module._call_impl and cls.__call__ is Module.__call__:
+            cls.__call__ = lambda self, *args, **kwargs: self._call_impl(*args, **kwargs)  # type: ignore[method-assign]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._hooks is None:
             return self.forward(*args, **kwargs)
         return self._hooks.call(self, args, kwargs)
 
+    _call_impl = __call__
+
     def __setattr__(self, name: str, value: Any) -> None:
+        if "." in name and isinstance(value, Module | Parameter):
+            raise AttributeError(f"{name!r} is a path, not an attribute: assign to the module or list that holds it")
+        if not isinstance(value, Tensor) or hasattr(type(self), name):
+            self._set_member(name, value)
+        elif isinstance(value, Parameter):
+            self.register_parameter(name, value)
+        elif isinstance(value, Buffer):
+            self.register_buffer(name, value, value.persistent)
+        elif name in self._buffer_names:
+            self.register_buffer(name, value, self._buffer_names[name])
+        else:
+            self._set_member(name, value)
+
+    def _set_member(self, name: str, value: Any) -> None:
+        """Where every assignment and registration ends."""
         if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | Module | None):
             raise TypeError(
                 f"{name} is a parameter, and a plain {type(value).__name__} in its place would not be trained: "
@@ -49,8 +88,6 @@ class Module(Holder):
             delattr(self, name)
         elif name in self._buffer_names and not isinstance(value, Tensor | None):
             raise TypeError(f"{name} is a buffer: it holds a tensor or None, not a {type(value).__name__}")
-        if isinstance(value, Module | Parameter) and "." in name:
-            raise AttributeError(f"{name!r} is a path, not an attribute: assign to the module or list that holds it")
         if isinstance(value, Module) and not isinstance(vars(self).get(name), Module):
             vars(self).pop(name, None)  # a placeholder such as None does not fix a child's position
         super().__setattr__(name, value)
@@ -62,38 +99,49 @@ class Module(Holder):
 
     def __getstate__(self) -> dict[str, Any]:
         # A weight that a hook computes before each call can be copied without its history.
-        hooks = [hook for hook, _ in self._hooks.before.values()] if self._hooks else []
-        names = [hook.computes for hook in hooks if hasattr(hook, "computes")]
+        names = [hook.computes for hook, _ in hooks_of(self, "before") if hasattr(hook, "computes")]
         return vars(self) | {name: vars(self)[name].detach() for name in names}
 
-    def _register(self, name: str, value: Any, kind: Any) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def _register_member(self, name: str, value: Any, kind: Any) -> None:
         if not isinstance(value, kind | None):
             raise TypeError(f"{name} must be a {kind.__name__} or None, not a {type(value).__name__}")
         if not isinstance(name, str) or not name or "." in name or hasattr(type(self), name):
             raise KeyError(f"{name!r} cannot name a member: it must be a string with no dot, and no method's name")
-        setattr(self, name, value)
+        self._set_member(name, value)
 
     def add_module(self, name: str, module: "Module | None") -> None:
         """Hold `module` under `name`."""
-        self._register(name, module, Module)
+        self._register_member(name, module, Module)
 
     register_module = add_module
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         """Hold `param` under `name`."""
-        self._register(name, param, Parameter)
+        self._register_member(name, param, Parameter)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Hold state that is not trained, such as running statistics; `state_dict` has it if `persistent`."""
-        self._register(name, tensor, Tensor)
-        self._buffer_names = self._buffer_names | {name: persistent}
+        self._register_member(name, tensor, Tensor)
+        if self._buffer_names.get(name) != persistent:
+            vars(self)["_buffer_names"] = self._buffer_names | {name: persistent}
 
     def named_modules(
-        self, memo: None = None, prefix: str = "", remove_duplicate: bool = True
+        self, memo: set | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Any]]:
-        """This module and all those under it, with their dotted names."""
-        found = places(self, prefix and f"{prefix}.")
-        return distinct(((place.prefix[:-1], place.module) for place in found), remove_duplicate)
+        """This module and all those under it, with their dotted names, but for the modules in `memo`."""
+        if memo and self in memo:
+            return iter(())
+        if memo is not None and remove_duplicate:
+            memo.add(self)
+        place, found = place_of(self), [(prefix, self)]
+        for name, child in place.children.items():
+            path = f"{prefix}.{name}" if prefix else name
+            # The list is made at the child's place, since an override may be a generator.
+            found += call_at(place.under(name, child), _modules_under, child, memo, path, remove_duplicate)
+        return distinct(found, remove_duplicate)
 
     def modules(self) -> Iterator[Any]:
         """This module and all those under it, each once."""
@@ -101,7 +149,7 @@ class Module(Holder):
 
     def named_children(self) -> Iterator[tuple[str, Any]]:
         """The modules directly under this one, with their names."""
-        return distinct(places(self)[0].children.items())
+        return distinct(place_of(self).children.items())
 
     def children(self) -> Iterator[Any]:
         """The modules directly under this one."""
@@ -109,28 +157,24 @@ class Module(Holder):
 
     @property
     def _modules(self) -> Members:
-        return Members(self, "children", self.add_module)
+        return Members(self, "children", functools.partial(Module.add_module, self))
 
     @property
     def _parameters(self) -> Members:
-        return Members(self, "parameters", self.register_parameter)
+        return Members(self, "parameters", functools.partial(Module.register_parameter, self))
 
     @property
     def _buffers(self) -> Members:
-        return Members(
-            self, "buffers", lambda name, tensor: self.register_buffer(name, tensor, self._buffer_names.get(name, True))
-        )
+        def register(name: str, tensor: Tensor | None) -> None:
+            Module.register_buffer(self, name, tensor, self._buffer_names.get(name, True))
 
-    def _named(self, kind: str, prefix: str, recurse: bool, remove_duplicate: bool) -> Iterator[tuple[str, Any]]:
-        found = places(self, prefix and f"{prefix}.")[: None if recurse else 1]
-        pairs = ((place.prefix + name, member) for place in found for name, member in getattr(place, kind).items())
-        return distinct(pairs, remove_duplicate)
+        return Members(self, "buffers", register)
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         """The parameters, with their dotted names."""
-        return self._named("parameters", prefix, recurse, remove_duplicate)
+        return named_tensors(self, "parameters", prefix, recurse, remove_duplicate)
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
         """The parameters, each once."""
@@ -140,21 +184,15 @@ class Module(Holder):
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
         """The buffers, with their dotted names."""
-        return self._named("buffers", prefix, recurse, remove_duplicate)
+        return named_tensors(self, "buffers", prefix, recurse, remove_duplicate)
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
         """The buffers, each once."""
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
-    def _find(self, named: Callable, target: str) -> Any:
-        members = dict(named(remove_duplicate=False))
-        if target not in members:
-            raise AttributeError(f"{type(self).__name__} has no {target!r} among its {named.__name__[6:]}")
-        return members[target]
-
     def get_submodule(self, target: str) -> Any:
         """The module with a dotted name."""
-        return self._find(self.named_modules, target)
+        return _find(self, "modules", target)
 
     def set_submodule(self, target: str, module: "Module") -> None:
         """Put `module` under a dotted name."""
@@ -163,25 +201,15 @@ class Module(Holder):
 
     def get_parameter(self, target: str) -> Parameter:
         """The parameter with a dotted name."""
-        return self._find(self.named_parameters, target)
+        return _find(self, "parameters", target)
 
     def get_buffer(self, target: str) -> Tensor:
         """The buffer with a dotted name."""
-        return self._find(self.named_buffers, target)
-
-    def _descend(self, action: Callable[["Module"], Any]) -> None:
-        """Call a method that recurses on each child, so that overrides of it run, but never on an ancestor."""
-        vars(self)["_descending"] = True
-        try:
-            for child in self.children():
-                if "_descending" not in vars(child):
-                    action(child)
-        finally:
-            vars(self).pop("_descending", None)
+        return _find(self, "buffers", target)
 
     def apply(self, fn: Callable[[Any], Any]) -> Self:
         """Call `fn` on every module under this one, children first, and then on this one."""
-        self._descend(lambda child: child.apply(fn))
+        for_each_child(self, lambda child: child.apply(fn))
         fn(self)
         return self
 
@@ -190,7 +218,7 @@ class Module(Holder):
         if not isinstance(mode, bool):
             raise ValueError(f"train: mode must be True or False, got {mode!r}")
         self.training = mode
-        self._descend(lambda child: child.train(mode))
+        for_each_child(self, lambda child: child.train(mode))
         return self
 
     def eval(self) -> Self:
@@ -204,29 +232,52 @@ class Module(Holder):
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Forget every parameter's gradient."""
-        for parameter in self.parameters():
-            parameter.grad = None if set_to_none or parameter.grad is None else ad.zeros_like(parameter)
+        """Drop every parameter's gradient, or fill it with zeros where it lies."""
+        clear_gradients(self.parameters(), set_to_none)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Pass each tensor through `fn`. Parameters and gradients stay the same objects; buffers are replaced."""
+        if recurse:
+            for_each_child(self, lambda child: child._apply(fn))
+        place = place_of(self)
+        for parameter in place.parameters.values():
+            _convert_in_place(parameter, fn)
+        for name, buffer in place.buffers.items():
+            if buffer.requires_grad and buffer.is_leaf:  # an optimizer may hold it
+                _convert_in_place(buffer, fn)
+            else:
+                vars(self)[name] = fn(buffer)
+        return self
 
     def to(self, *args: Any, non_blocking: bool = False, **kwargs: Any) -> Self:
-        """Move parameters, gradients and buffers in place, and cast the floats. It takes what `Tensor.to` does."""
+        """Move parameters, gradients and buffers, and cast the floats. It takes what `Tensor.to` does."""
         dtype, device = devices.parse_to(args, **kwargs)
         if dtype is not None and not dtypes.is_inexact(dtype):
             raise TypeError(f"a module can be cast to float and complex dtypes only, not {dtype}")
-        for tensor in (*self.parameters(), *self.buffers()):
+
+        def convert(tensor: Tensor) -> Tensor:
             wanted = dtype if dtypes.is_inexact(tensor.dtype) else None
             if wanted is not None and tensor.dtype.kind == "c":  # it stays complex, at the new precision
                 wanted = dtypes.promote_types(wanted, ad.complex64)
-            if (values := (old := tensor.data).to(device, wanted)) is not old:
-                gradient = None if tensor.grad is None else tensor.grad.detach().to(values)
-                tensor.data = arranged(values) if isinstance(tensor, Parameter) else values
-                tensor.grad = gradient
+            return tensor.to(device, wanted)
+
+        # A buffer that several modules hold is converted once, and so stays shared.
+        buffers, convert_once = set(self.buffers()), functools.cache(convert)
+        self._apply(lambda x: convert_once(x) if x in buffers and not x.requires_grad else convert(x))
         return self
 
-    def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Tensor]:
-        """Read-only copies of the parameters and persistent buffers, by dotted name; with `keep_vars`, themselves."""
-        members = state.saved_members(self, prefix)
-        return (members if keep_vars else state.frozen_copies(members)) | state.extra_states(self, prefix)
+    def cuda(self, device: Any = None) -> Self:
+        """`to("cuda")`."""
+        return Module.to(self, "cuda" if device is None else device)
+
+    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
+        """Read-only copies of the parameters and persistent buffers, by dotted name; with `keep_vars`, themselves.
+
+        A parent passes its own dict as `destination`.
+        """
+        if destination is None:
+            return state.saved(self, prefix, keep_vars)
+        return state.save_into(self, destination, prefix, keep_vars)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -235,42 +286,48 @@ class Module(Holder):
 
         With `assign`, the members also take the dtypes of the values.
         """
-        pairs, keys = state.checked(self, state_dict, strict)
-        for key, holder in state.extra_holders(self).items():
-            if key in state_dict:
-                holder.set_extra_state(copy.deepcopy(state_dict[key]))
-        with ad.no_grad():
-            for member, value in pairs:
-                if assign:
-                    member.data, member.grad = value, None
-                else:
-                    member.copy_(value)
-        return keys
+        return state.load(self, state_dict, strict, assign)
 
-    def _add_hook(self, kind: str, hook: Callable, prepend: bool, with_kwargs: bool) -> RemovableHandle:
-        self._hooks = self._hooks or Hooks()
-        hooks = getattr(self._hooks, kind)
-        earlier = list(hooks) if prepend else []
-        handle = RemovableHandle(hooks, (hook, with_kwargs))
-        for key in earlier:
-            hooks[key] = hooks.pop(key)
-        return handle
+    _save_to_state_dict = state.save_own
+    _load_from_state_dict = state.load_own
+
+    def register_state_dict_pre_hook(self, hook: Callable) -> RemovableHandle:
+        """Call `hook(module, prefix, keep_vars)` before this module's state is gathered."""
+        return add_hook(self, "before_save", hook)
+
+    def register_state_dict_post_hook(self, hook: Callable) -> RemovableHandle:
+        """Call `hook(module, state_dict, prefix, local_metadata)` once it is gathered, to change it in place."""
+        return add_hook(self, "after_save", hook)
+
+    def _register_state_dict_hook(self, hook: Callable) -> RemovableHandle:
+        return add_hook(self, "after_save", hook, True)
+
+    def register_load_state_dict_pre_hook(self, hook: Callable) -> RemovableHandle:
+        """Call `hook` before this module is loaded, with the module and the arguments of `_load_from_state_dict`."""
+        return self._register_load_state_dict_pre_hook(hook, with_module=True)
+
+    def _register_load_state_dict_pre_hook(self, hook: Callable, with_module: bool = False) -> RemovableHandle:
+        return add_hook(self, "before_load", hook, with_module)
+
+    def register_load_state_dict_post_hook(self, hook: Callable) -> RemovableHandle:
+        """Call `hook(module, incompatible_keys)` once this module and its children are loaded, to edit the keys."""
+        return add_hook(self, "after_load", hook)
 
     def register_forward_pre_hook(
         self, hook: Callable, *, prepend: bool = False, with_kwargs: bool = False
     ) -> RemovableHandle:
         """Call `hook(module, args)` before `forward`; what it returns replaces the arguments."""
-        return self._add_hook("before", hook, prepend, with_kwargs)
+        return add_hook(self, "before", hook, with_kwargs, prepend)
 
     def register_forward_hook(
         self, hook: Callable, *, prepend: bool = False, with_kwargs: bool = False
     ) -> RemovableHandle:
         """Call `hook(module, args, output)` after `forward`; what it returns replaces the output."""
-        return self._add_hook("after", hook, prepend, with_kwargs)
+        return add_hook(self, "after", hook, with_kwargs, prepend)
 
     def register_full_backward_hook(self, hook: Callable, prepend: bool = False) -> RemovableHandle:
         """Call `hook(module, input_gradients, output_gradients)` in backward; what it returns replaces the first."""
-        return self._add_hook("backward", hook, prepend, False)
+        return add_hook(self, "backward", hook, prepend=prepend)
 
     def extra_repr(self) -> str:
         """The settings that `repr` shows. By default: the constructor's arguments that are kept as attributes."""
@@ -281,16 +338,18 @@ class Module(Holder):
             settings["bias"] = settings["bias"] is not None
         return ", ".join(f"{name}={value!r}" for name, value in settings.items() if _is_setting(value))
 
+    def _get_name(self) -> str:
+        return type(self).__name__
+
     def __repr__(self) -> str:
         lines = [self.extra_repr()] if self.extra_repr() else []
         shown: dict[int, str] = {}
-        self._descend(lambda child: shown.setdefault(id(child), repr(child)))
+        for_each_child(self, lambda child: shown.setdefault(id(child), repr(child)))
         lines += [f"({name}): {shown[id(child)]}" for name, child in self._modules.items() if id(child) in shown]
         body = "\n" + textwrap.indent("\n".join(lines), "  ") + "\n" if shown else "".join(lines)
-        return f"{type(self).__name__}({body})"
+        return f"{self._get_name()}({body})"
 
     cpu = functools.partialmethod(to, "cpu")
-    cuda = functools.partialmethod(to, "cuda")
     double = functools.partialmethod(to, ad.float64)
     half = functools.partialmethod(to, ad.float16)
     float = functools.partialmethod(to, ad.float32)
@@ -299,6 +358,28 @@ class Module(Holder):
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
+
+
+def _modules_under(module: Module, *arguments: Any) -> list[tuple[str, Any]]:
+    return list(module.named_modules(*arguments))
+
+
+def _find(module: Module, kind: str, target: str) -> Any:
+    members = dict(getattr(module, f"named_{kind}")(remove_duplicate=False))
+    if target not in members:
+        raise AttributeError(f"{type(module).__name__} has no {target!r} among its {kind}")
+    return members[target]
+
+
+@ad.no_grad()
+def _convert_in_place(leaf: Tensor, fn: Callable[[Tensor], Tensor]) -> None:
+    gradient = leaf.grad
+    if (values := fn(leaf)) is not leaf:
+        leaf.data = arranged(values)
+    if gradient is not None:
+        if (values := fn(gradient)) is not gradient:
+            gradient.detach_().data = values
+        leaf.grad = gradient
 
 
 def _is_setting(value: Any) -> bool:

@@ -11,6 +11,7 @@ from nn.layers.activation import Hardswish, ReLU, ReLU6, SiLU
 from nn.layers.convolution import Conv1d, Conv2d, Conv3d
 from nn.layers.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from nn.layers.pooling import MaxPool1d, MaxPool2d, MaxPool3d
+from nn.module import Module
 
 # Subclasses may compute something else, so they are not included.
 _NORM_AFTER: dict[type, type] = {Conv1d: BatchNorm1d, Conv2d: BatchNorm2d, Conv3d: BatchNorm3d}
@@ -20,15 +21,17 @@ _POOLS: set[type] = {MaxPool1d, MaxPool2d, MaxPool3d}
 _LEADERS = {*_NORM_AFTER, *_NORMS, ReLU}
 _KINDS: set[Any] = {*_LEADERS, *_ACTIVATIONS, *_POOLS}
 _OWN_FORWARDS = {kind: kind.forward for kind in _KINDS}
-_OWN_CONVOLUTION = Conv2d._conv_forward
+_OWN_CALL, _OWN_CONVOLUTION, _OWN_CHECK = Module.__call__, Conv2d._conv_forward, BatchNorm2d._check_input_dim
 
 
 def _is_unobserved(layer: Any) -> bool:
-    """Whether it has no hook, and no replacement of `forward` on the object or on its class."""
+    """Whether it has no hook, and no replacement of `forward` or `__call__` on the object or on its class."""
     if mode.observers and any(observer.separates_layers for observer in mode.observers):
         return False
+    if layer._hooks is not None and layer._hooks.watch_calls():
+        return False
     kind = type(layer)
-    return layer._hooks is None and "forward" not in vars(layer) and kind.forward is _OWN_FORWARDS[kind]
+    return "forward" not in vars(layer) and kind.forward is _OWN_FORWARDS[kind] and kind.__call__ is _OWN_CALL
 
 
 def _folds(conv: Any, norm: Any, input: Any) -> bool:
@@ -37,6 +40,8 @@ def _folds(conv: Any, norm: Any, input: Any) -> bool:
         return False
     # Code written for PyTorch replaces this method, to pad in a way of its own.
     if "_conv_forward" in vars(conv) or type(conv)._conv_forward is not _OWN_CONVOLUTION:
+        return False
+    if "_check_input_dim" in vars(norm) or type(norm)._check_input_dim is not _OWN_CHECK:
         return False
     return conv.padding_mode == "zeros" and isinstance(input, Tensor) and input.ndim == conv.rank + 2
 

@@ -33,6 +33,7 @@ class _MayOverwrite(Module):
     _function: Callable[..., Tensor]
 
     def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
         self.inplace = inplace
 
     def forward(self, input: Tensor) -> Tensor:
@@ -145,6 +146,7 @@ class Hardtanh(Module):
     """x limited to [min_val, max_val]."""
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        super().__init__()
         self.min_val, self.max_val, self.inplace = min_val, max_val, inplace
 
     def forward(self, input: Tensor) -> Tensor:
@@ -155,6 +157,7 @@ class Threshold(Module):
     """x where it exceeds `threshold`, and `value` elsewhere."""
 
     def __init__(self, threshold: float, value: float, inplace: bool = False) -> None:
+        super().__init__()
         self.threshold, self.value, self.inplace = threshold, value, inplace
 
     def forward(self, input: Tensor) -> Tensor:
@@ -165,6 +168,7 @@ class LeakyReLU(Module):
     """x where it is positive, and negative_slope · x elsewhere."""
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        super().__init__()
         self.negative_slope, self.inplace = negative_slope, inplace
 
     def forward(self, input: Tensor) -> Tensor:
@@ -175,6 +179,7 @@ class RReLU(Module):
     """`LeakyReLU` with slopes drawn from [lower, upper) in training, and their mean in evaluation."""
 
     def __init__(self, lower: float = 1 / 8, upper: float = 1 / 3, inplace: bool = False) -> None:
+        super().__init__()
         self.lower, self.upper, self.inplace = lower, upper, inplace
 
     def forward(self, input: Tensor) -> Tensor:
@@ -185,6 +190,7 @@ class ELU(Module):
     """x where it is positive, and alpha · (exp(x) - 1) elsewhere."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__()
         self.alpha, self.inplace = alpha, inplace
 
     def forward(self, input: Tensor) -> Tensor:
@@ -195,6 +201,7 @@ class CELU(Module):
     """x where it is positive, and alpha · (exp(x / alpha) - 1) elsewhere."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__()
         self.alpha, self.inplace = alpha, inplace
 
     def forward(self, input: Tensor) -> Tensor:
@@ -205,6 +212,7 @@ class GELU(Module):
     """x · Φ(x), where Φ is the normal distribution function or, with `approximate="tanh"`, a fit to it."""
 
     def __init__(self, approximate: str = "none") -> None:
+        super().__init__()
         self.approximate = approximate
 
     def forward(self, input: Tensor) -> Tensor:
@@ -215,6 +223,7 @@ class Softplus(Module):
     """log(1 + exp(beta · x)) / beta, and x itself where beta · x exceeds `threshold`."""
 
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        super().__init__()
         self.beta, self.threshold = beta, threshold
 
     def forward(self, input: Tensor) -> Tensor:
@@ -225,6 +234,7 @@ class Hardshrink(Module):
     """0 where |x| ≤ lambd, and x elsewhere."""
 
     def __init__(self, lambd: float = 0.5) -> None:
+        super().__init__()
         self.lambd = lambd
 
     def forward(self, input: Tensor) -> Tensor:
@@ -235,6 +245,7 @@ class Softshrink(Module):
     """x moved towards 0 by `lambd`, and no further than 0."""
 
     def __init__(self, lambd: float = 0.5) -> None:
+        super().__init__()
         self.lambd = lambd
 
     def forward(self, input: Tensor) -> Tensor:
@@ -245,6 +256,7 @@ class GLU(Module):
     """The first half of `dim`, times the sigmoid of the second."""
 
     def __init__(self, dim: int = -1) -> None:
+        super().__init__()
         self.dim = dim
 
     def forward(self, input: Tensor) -> Tensor:
@@ -255,6 +267,7 @@ class _OverClasses(Module):
     _function: Callable[..., Tensor]
 
     def __init__(self, dim: int | None = None, temperature: float = 1.0) -> None:
+        super().__init__()
         self.dim, self.temperature = dim, temperature
 
     def forward(self, input: Tensor) -> Tensor:
@@ -312,6 +325,7 @@ class PReLU(_Learned):
     _function = F.prelu
 
     def __init__(self, num_parameters: int = 1, init: float = 0.25, device: Any = None, dtype: Any = None) -> None:
+        super().__init__()
         self._create(num_parameters, init, device, dtype)
 
 

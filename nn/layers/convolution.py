@@ -33,6 +33,7 @@ class _ConvNd(Module):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
+        super().__init__()
         name, modes = type(self).__name__, _PADDING_MODES[: 1 if self.transposed else None]
         if groups < 1 or in_channels % groups or out_channels % groups:
             raise ValueError(f"{name}: groups={groups} must divide both {in_channels} and {out_channels} channels")
@@ -106,20 +107,32 @@ class _ConvTransposeNd(_ConvNd):
         )
         self.output_padding = per_axis(output_padding, self.rank, f"{type(self).__name__}: output_padding")
 
-    def _padding_for(self, size: Sequence[int], wanted: Sequence[int]) -> tuple[int, ...]:
-        pairs = padding_pairs(self.padding, self.kernel_size, self.dilation, type(self).__name__)
-        axes = zip(size, self.stride, pairs, self.dilation, self.kernel_size, strict=True)
+    def _output_padding(
+        self,
+        input: Tensor,
+        output_size: Sequence[int] | None,
+        stride: Sequence[int],
+        padding: Any,
+        kernel_size: Sequence[int],
+        num_spatial_dims: int,
+        dilation: Sequence[int] | None = None,
+    ) -> tuple[int, ...]:
+        """What to add along each axis to reach `output_size`; without one, `output_padding`."""
+        if output_size is None:
+            return self.output_padding
+        name, rank = type(self).__name__, num_spatial_dims
+        size, wanted, gaps = input.shape[-rank:], tuple(output_size[-rank:]), tuple(dilation or (1,) * rank)
+        axes = zip(size, stride, padding_pairs(padding, tuple(kernel_size), gaps, name), gaps, kernel_size, strict=True)
         least = [(n - 1) * step - sum(pads) + gap * (taps - 1) + 1 for n, step, pads, gap, taps in axes]
         extra = tuple(want - low for want, low in zip(wanted, least, strict=False))
-        fits = len(extra) == self.rank and all(0 <= n < step for n, step in zip(extra, self.stride, strict=False))
-        if not fits or self.padding in ("same", "causal"):
-            raise ValueError(f"{type(self).__name__}: an input of size {tuple(size)} cannot give {tuple(wanted)}")
+        fits = len(extra) == rank and all(0 <= n < step for n, step in zip(extra, stride, strict=False))
+        if not fits or padding in ("same", "causal"):
+            raise ValueError(f"{name}: an input of size {size} cannot give {wanted}")
         return extra
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
-        extra = self.output_padding
-        if output_size is not None:
-            extra = self._padding_for(input.shape[-self.rank :], output_size[-self.rank :])
+        window = self.stride, self.padding, self.kernel_size
+        extra = self._output_padding(input, output_size, *window, self.rank, self.dilation)
         return type(self).function(
             input, self.weight, self.bias, self.stride, self.padding, extra, self.groups, self.dilation
         )

@@ -14,6 +14,7 @@ class _Dropout(Module):
     _function: Callable[..., Tensor]
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        super().__init__()
         check_probability(p, type(self).__name__)
         self.p, self.inplace = p, inplace
 

@@ -17,7 +17,7 @@ class Identity(Module):
     """Returns its input. It takes and ignores any arguments, so that it can stand in for another layer."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
+        super().__init__()
 
     def forward(self, input: Any) -> Any:
         return input
@@ -27,6 +27,7 @@ class Flatten(Module):
     """Joins the axes from `start_dim` to `end_dim`: by default (N, ...) to (N, features)."""
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        super().__init__()
         self.start_dim, self.end_dim = start_dim, end_dim
 
     def forward(self, input: Tensor) -> Tensor:
@@ -37,6 +38,7 @@ class Unflatten(Module):
     """Splits axis `dim` into axes of `unflattened_size`."""
 
     def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
+        super().__init__()
         self.dim, self.unflattened_size = dim, unflattened_size
 
     def forward(self, input: Tensor) -> Tensor:
@@ -49,6 +51,7 @@ class Linear(Module):
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
     ) -> None:
+        super().__init__()
         self.in_features, self.out_features = in_features, out_features
         self.weight = init.new_parameter(out_features, in_features, device=device, dtype=dtype)
         self.bias = init.new_parameter(out_features, device=device, dtype=dtype) if bias else None
@@ -74,6 +77,7 @@ class Bilinear(Module):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
+        super().__init__()
         self.in1_features, self.in2_features, self.out_features = in1_features, in2_features, out_features
         self.weight = init.new_parameter(out_features, in1_features, in2_features, device=device, dtype=dtype)
         self.bias = init.new_parameter(out_features, device=device, dtype=dtype) if bias else None
@@ -82,8 +86,9 @@ class Bilinear(Module):
     def reset_parameters(self) -> None:
         """Draw the weight and the bias afresh."""
         bound = max(self.in1_features, 1) ** -0.5
-        for parameter in self.parameters():
-            init.uniform_(parameter, -bound, bound)
+        init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            init.uniform_(self.bias, -bound, bound)
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
         return F.bilinear(input1, input2, self.weight, self.bias)
@@ -104,6 +109,7 @@ class Embedding(Module):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
+        super().__init__()
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
             raise IndexError(f"Embedding: padding_idx {padding_idx} is out of range for {num_embeddings} rows")
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
@@ -116,6 +122,9 @@ class Embedding(Module):
     def reset_parameters(self) -> None:
         """Draw standard normal rows; the padding row is 0."""
         init.normal_(self.weight)
+        self._fill_padding_idx_with_zero()
+
+    def _fill_padding_idx_with_zero(self) -> None:
         if self.padding_idx is not None:
             self.weight.data[self.padding_idx] = 0
 

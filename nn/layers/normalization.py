@@ -52,6 +52,7 @@ class _Tracking(_Affine):
         *,
         bias: bool = True,
     ) -> None:
+        super().__init__()
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         self.affine, self.track_running_stats = affine, track_running_stats
         self._create([num_features], affine, bias, device, dtype)
@@ -64,7 +65,7 @@ class _Tracking(_Affine):
 
     def reset_running_stats(self) -> None:
         """Forget the batches seen so far."""
-        if self.running_mean is not None:
+        if self.track_running_stats and self.running_mean is not None:
             self.running_mean.zero_()
             self.running_var.fill_(1)
             self.num_batches_tracked.zero_()
@@ -74,8 +75,11 @@ class _Tracking(_Affine):
         self.reset_running_stats()
         super().reset_parameters()
 
-    def _check_input(self, input: Tensor, channel_dim: int) -> None:
-        if input.ndim not in self._ndims or input.shape[channel_dim] != self.num_features:
+    def _channel_axis(self, input: Tensor) -> int:
+        return 1
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.ndim not in self._ndims or input.shape[self._channel_axis(input)] != self.num_features:
             raise ValueError(
                 f"{type(self).__name__}: expected {' or '.join(map(str, self._ndims))} axes and "
                 f"{self.num_features} channels, got shape {input.shape}"
@@ -87,7 +91,7 @@ class _BatchNorm(_Tracking):
         return self._run(F.batch_norm, input)
 
     def _run(self, normalize: Callable, input: Tensor, **options: Any) -> Tensor:
-        self._check_input(input, 1)
+        self._check_input_dim(input)
         updates = self.training and self.track_running_stats and self.running_mean is not None
         running = (self.running_mean, self.running_var) if updates or not self.training else (None, None)
         momentum = self.momentum
@@ -176,13 +180,24 @@ class _InstanceNorm(_Tracking):
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
 
-    def forward(self, input: Tensor) -> Tensor:
-        unbatched = input.ndim == self._ndims[0]
-        self._check_input(input, 0 if unbatched else 1)
+    def _get_no_batch_dim(self) -> int:
+        return self._ndims[0]
+
+    def _channel_axis(self, input: Tensor) -> int:
+        return 0 if input.ndim == self._get_no_batch_dim() else 1
+
+    def _apply_instance_norm(self, input: Tensor) -> Tensor:
         by_input = self.training or not self.track_running_stats
         state = self.running_mean, self.running_var, self.weight, self.bias
-        y = F.instance_norm(input[None] if unbatched else input, *state, by_input, self.momentum or 0.0, self.eps)
-        return y[0] if unbatched else y
+        return F.instance_norm(input, *state, by_input, self.momentum or 0.0, self.eps)
+
+    def _handle_no_batch_input(self, input: Tensor) -> Tensor:
+        return self._apply_instance_norm(input[None])[0]
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        unbatched = input.ndim == self._get_no_batch_dim()
+        return self._handle_no_batch_input(input) if unbatched else self._apply_instance_norm(input)
 
 
 class InstanceNorm1d(_InstanceNorm):
@@ -217,6 +232,7 @@ class GroupNorm(_Affine):
         *,
         bias: bool = True,
     ) -> None:
+        super().__init__()
         if num_groups < 1 or num_channels % num_groups:
             raise ValueError(f"GroupNorm: {num_channels} channels do not divide into {num_groups} groups")
         self.num_groups, self.num_channels, self.eps, self.affine = num_groups, num_channels, eps, affine
@@ -247,6 +263,7 @@ class LayerNorm(_OverFeatures):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
+        super().__init__()
         self._configure(normalized_shape, eps, elementwise_affine, bias, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -264,6 +281,7 @@ class RMSNorm(_OverFeatures):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
+        super().__init__()
         self._configure(normalized_shape, eps, elementwise_affine, False, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -274,6 +292,7 @@ class LocalResponseNorm(Module):
     """x / (k + alpha · the mean of x² over `size` neighbouring channels) ** beta, for (N, C, *)."""
 
     def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
+        super().__init__()
         self.size, self.alpha, self.beta, self.k = size, alpha, beta, k
 
     def forward(self, input: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ class _Pad(Module):
     value = 0.0
 
     def __init__(self, padding: Size) -> None:
+        super().__init__()
         name, count = type(self).__name__, 2 * self.rank
         self.padding = sizes((padding,), name) * (1 if isinstance(padding, Sequence) else count)
         if len(self.padding) != count:

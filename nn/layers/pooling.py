@@ -28,6 +28,7 @@ class _MaxPool(_Pool):
         return_indices: bool = False,
         ceil_mode: bool = False,
     ) -> None:
+        super().__init__()
         self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
         self.padding, self.dilation, self.return_indices, self.ceil_mode = padding, dilation, return_indices, ceil_mode
 
@@ -46,6 +47,7 @@ class _AvgPool(_Pool):
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> None:
+        super().__init__()
         self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
         self.padding, self.ceil_mode = padding, ceil_mode
         self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
@@ -57,6 +59,7 @@ class _AvgPool(_Pool):
 
 class _AdaptiveMaxPool(_Pool):
     def __init__(self, output_size: Any, return_indices: bool = False) -> None:
+        super().__init__()
         self.output_size, self.return_indices = output_size, return_indices
 
     def forward(self, input: Tensor) -> Any:
@@ -65,6 +68,7 @@ class _AdaptiveMaxPool(_Pool):
 
 class _AdaptiveAvgPool(_Pool):
     def __init__(self, output_size: Any) -> None:
+        super().__init__()
         self.output_size = output_size
 
     def forward(self, input: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
+from autodiff.utils.extending import refuse_overrides
 from nn import init
 from nn.functional.dropouts import dropout
 from nn.functional.recurrent import GATES, recurrent_layer
@@ -16,6 +17,11 @@ from nn.utils import rnn
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "RNNCellBase"]
 
 _WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"
+# The steps of PyTorch's `forward`, which sorts a packed batch and checks it in ways that have no counterpart here.
+_PYTORCH_STEPS = (
+    "permute_hidden", "check_forward_args", "check_input", "check_hidden_size", "get_expected_hidden_size",
+    "get_expected_cell_size",
+)  # fmt: skip
 
 
 class _Recurrent(Module):
@@ -71,6 +77,7 @@ class RNNBase(_Recurrent):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
+        super().__init__()
         name = type(self).__name__
         self._set_sizes(input_size, hidden_size, bias)
         if num_layers < 1:
@@ -138,6 +145,7 @@ class RNNBase(_Recurrent):
         output is alike, with directions * hidden_size features. A state is (num_layers * directions, B, hidden_size),
         or an LSTM's pair of those. Sample i ends after `lengths[i]` steps: its padding is ignored, and gives zeros.
         """
+        refuse_overrides(self, "forward", *_PYTORCH_STEPS)
         name = type(self).__name__
         if isinstance(input, rnn.PackedSequence):
             if lengths is not None or input.data.ndim != 2:
@@ -191,6 +199,7 @@ class RNNCellBase(_Recurrent):
     def __init__(
         self, input_size: int, hidden_size: int, bias: bool = True, device: Any = None, dtype: Any = None
     ) -> None:
+        super().__init__()
         self._set_sizes(input_size, hidden_size, bias)
         self._add_weights("", input_size, 0, device=device, dtype=dtype)
         self.reset_parameters()

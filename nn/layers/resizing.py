@@ -23,6 +23,7 @@ class Upsample(Module):
         align_corners: bool | None = None,
         recompute_scale_factor: bool | None = None,
     ) -> None:
+        super().__init__()
         self.size, self.scale_factor, self.mode = size, scale_factor, mode
         self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
 
@@ -49,6 +50,7 @@ class Unfold(Module):
     """The sliding windows of (N, C, H, W), as the columns of (N, C * kH * kW, windows)."""
 
     def __init__(self, kernel_size: Size, dilation: Size = 1, padding: Size = 0, stride: Size = 1) -> None:
+        super().__init__()
         self.kernel_size, self.dilation, self.padding, self.stride = kernel_size, dilation, padding, stride
 
     def forward(self, input: Tensor) -> Tensor:
@@ -61,6 +63,7 @@ class Fold(Module):
     def __init__(
         self, output_size: Size, kernel_size: Size, dilation: Size = 1, padding: Size = 0, stride: Size = 1
     ) -> None:
+        super().__init__()
         self.output_size, self.kernel_size = output_size, kernel_size
         self.dilation, self.padding, self.stride = dilation, padding, stride
 
@@ -72,6 +75,7 @@ class PixelShuffle(Module):
     """(..., C * r * r, H, W) to (..., C, H * r, W * r)."""
 
     def __init__(self, upscale_factor: int) -> None:
+        super().__init__()
         self.upscale_factor = upscale_factor
 
     def forward(self, input: Tensor) -> Tensor:
@@ -82,6 +86,7 @@ class PixelUnshuffle(Module):
     """(..., C, H * r, W * r) to (..., C * r * r, H, W)."""
 
     def __init__(self, downscale_factor: int) -> None:
+        super().__init__()
         self.downscale_factor = downscale_factor
 
     def forward(self, input: Tensor) -> Tensor:
@@ -92,6 +97,7 @@ class ChannelShuffle(Module):
     """Interleaves the `groups` groups of channels of (N, C, *size)."""
 
     def __init__(self, groups: int) -> None:
+        super().__init__()
         self.groups = groups
 
     def forward(self, input: Tensor) -> Tensor:

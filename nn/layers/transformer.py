@@ -29,6 +29,11 @@ __all__ = [
 ]
 
 
+def _attended(attention: Module, x: Tensor, source: Tensor, mask: Any, padding: Any, causal: bool) -> Tensor:
+    masks = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": causal}
+    return attention(x, source, source, need_weights=False, **masks)[0]
+
+
 class _Layer(Module):
     """A residual block for each attention in `_attentions`, and then one for a two-layer perceptron."""
 
@@ -48,6 +53,7 @@ class _Layer(Module):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
+        super().__init__()
         if not callable(activation) and activation not in ("relu", "gelu"):
             raise ValueError(f"{type(self).__name__}: activation is 'relu', 'gelu' or a function, got {activation!r}")
         options = {"bias": bias, "device": device, "dtype": dtype}
@@ -62,13 +68,11 @@ class _Layer(Module):
         self.norm_first = norm_first
         self.activation = activation if callable(activation) else getattr(F, activation)
 
-    def _residual(self, x: Tensor, norm: Module, dropout: Module, block: Callable, *args: Any) -> Tensor:
-        return x + dropout(block(norm(x), *args)) if self.norm_first else norm(x + dropout(block(x, *args)))
+    def _residual(self, x: Tensor, norm: Module, block: Callable, *args: Any, **options: Any) -> Tensor:
+        return x + block(norm(x), *args, **options) if self.norm_first else norm(x + block(x, *args, **options))
 
-    def _attend_to_self(self, x: Tensor, mask: Any, padding: Any, causal: bool) -> Tensor:
-        return self.self_attn(x, x, x, key_padding_mask=padding, need_weights=False, attn_mask=mask, is_causal=causal)[
-            0
-        ]
+    def _sa_block(self, x: Tensor, attn_mask: Any, key_padding_mask: Any, is_causal: bool = False) -> Tensor:
+        return self.dropout1(_attended(self.self_attn, x, x, attn_mask, key_padding_mask, is_causal))
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         return self.linear2(self.dropout(self.activation(self.linear1(x))))
@@ -79,6 +83,9 @@ class TransformerEncoderLayer(_Layer):
 
     _attentions = ("self_attn",)
 
+    def _ff_block(self, x: Tensor) -> Tensor:
+        return self.dropout2(self._feed_forward(x))
+
     def forward(
         self,
         src: Tensor,
@@ -86,9 +93,8 @@ class TransformerEncoderLayer(_Layer):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> Tensor:
-        masks = src_mask, src_key_padding_mask, is_causal
-        x = self._residual(src, self.norm1, self.dropout1, self._attend_to_self, *masks)
-        return self._residual(x, self.norm2, self.dropout2, self._feed_forward)
+        x = self._residual(src, self.norm1, self._sa_block, src_mask, src_key_padding_mask, is_causal=is_causal)
+        return self._residual(x, self.norm2, self._ff_block)
 
 
 class TransformerDecoderLayer(_Layer):
@@ -96,10 +102,13 @@ class TransformerDecoderLayer(_Layer):
 
     _attentions = "self_attn", "multihead_attn"
 
-    def _attend_to_memory(self, x: Tensor, memory: Tensor, mask: Any, padding: Any, causal: bool) -> Tensor:
-        return self.multihead_attn(
-            x, memory, memory, key_padding_mask=padding, need_weights=False, attn_mask=mask, is_causal=causal
-        )[0]
+    def _mha_block(
+        self, x: Tensor, mem: Tensor, attn_mask: Any, key_padding_mask: Any, is_causal: bool = False
+    ) -> Tensor:
+        return self.dropout2(_attended(self.multihead_attn, x, mem, attn_mask, key_padding_mask, is_causal))
+
+    def _ff_block(self, x: Tensor) -> Tensor:
+        return self.dropout3(self._feed_forward(x))
 
     def forward(
         self,
@@ -112,15 +121,15 @@ class TransformerDecoderLayer(_Layer):
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        masks = tgt_mask, tgt_key_padding_mask, tgt_is_causal
-        x = self._residual(tgt, self.norm1, self.dropout1, self._attend_to_self, *masks)
+        x = self._residual(tgt, self.norm1, self._sa_block, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
         masks = memory_mask, memory_key_padding_mask, memory_is_causal
-        x = self._residual(x, self.norm2, self.dropout2, self._attend_to_memory, memory, *masks)
-        return self._residual(x, self.norm3, self.dropout3, self._feed_forward)
+        x = self._residual(x, self.norm2, self._mha_block, memory, *masks)
+        return self._residual(x, self.norm3, self._ff_block)
 
 
 class _Stack(Module):
     def __init__(self, layer: Module, num_layers: int, norm: Module | None) -> None:
+        super().__init__()
         self.layers = ModuleList([copy.deepcopy(layer) for _ in range(num_layers)])
         self.num_layers, self.norm = num_layers, norm
 
@@ -203,6 +212,7 @@ class Transformer(Module):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
+        super().__init__()
         options = {"bias": bias, "device": device, "dtype": dtype}
         settings = d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps, batch_first, norm_first
 
@@ -214,6 +224,9 @@ class Transformer(Module):
         self.encoder = stack(custom_encoder, TransformerEncoder, TransformerEncoderLayer, num_encoder_layers)
         self.decoder = stack(custom_decoder, TransformerDecoder, TransformerDecoderLayer, num_decoder_layers)
         self.d_model, self.nhead, self.batch_first = d_model, nhead, batch_first
+        self._reset_parameters()
+
+    def _reset_parameters(self) -> None:
         for parameter in self.parameters():
             if parameter.ndim > 1:
                 init.xavier_uniform_(parameter)

@@ -1,5 +1,7 @@
 """Tools for all of a model's parameters at once: clipping their gradients, penalties, and flattening."""
 
+import inspect
+import itertools
 import math
 import warnings
 from collections.abc import Iterable, Iterator
@@ -43,12 +45,18 @@ def _suit_kernels(tensors: list[Tensor]) -> bool:
 
 
 def _listed(tensors: Tensors, name: str) -> list[Tensor]:
+    """The tensors as a list. An iterator that something else has used up raises, since it would leave all out."""
+    had_ended = inspect.isgenerator(tensors) and inspect.getgeneratorstate(tensors) == inspect.GEN_CLOSED
     listed = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     for item in listed:
         if not isinstance(item, Tensor):
             raise TypeError(f"{name}: expected tensors, such as model.parameters(); got {type(item).__name__}")
     if not listed and isinstance(tensors, Iterator):
-        warnings.warn(f"{name}: the iterator of parameters is empty; was it used up before?", stacklevel=3)
+        problem = f"{name}: the iterator of parameters is empty; was it used up before? A list can be used again"
+        # These three do not show whether they had ended, and are how parameters are commonly picked and joined.
+        if had_ended or isinstance(tensors, filter | map | itertools.chain):
+            raise ValueError(problem)
+        warnings.warn(problem, stacklevel=3)
     return listed
 
 

@@ -1,5 +1,6 @@
 """Constraints on a weight that hold after every optimizer step. Each function changes a module, and returns it."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -154,9 +155,19 @@ class _WeightNorm(Module):
         return norm_except(weight, self.dim), weight
 
 
+def _rename_older_keys(name: str, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Let the state of `nn.utils.weight_norm` load, as published speech models have it."""
+    older = f"{prefix}{name}_g", f"{prefix}{name}_v"
+    if all(key in state for key in older):
+        for number, key in enumerate(older):
+            state[f"{prefix}parametrizations.{name}.original{number}"] = state.pop(key)
+
+
 def weight_norm(module: Module, name: str = "weight", dim: int | None = 0) -> Any:
     """Train the length (`original0`) and the direction (`original1`) of each slice along `dim` apart; None: of all."""
-    return register_parametrization(module, name, _WeightNorm(dim), unsafe=True)
+    register_parametrization(module, name, _WeightNorm(dim), unsafe=True)
+    module._register_load_state_dict_pre_hook(functools.partial(_rename_older_keys, name))
+    return module
 
 
 class _SpectralNorm(Module):

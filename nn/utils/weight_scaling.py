@@ -126,8 +126,8 @@ def weight_norm(module: Any, name: str = "weight", dim: int | None = 0) -> Any:
     module.register_parameter(f"{name}_g", Parameter(norm_except(weight.detach(), dim), weight.requires_grad))
     module.register_parameter(f"{name}_v", weight)
     delattr(module, name)
-    setattr(module, name, weight.detach().clone())
-    module.register_forward_pre_hook(_ByLength(name, dim))
+    module.register_forward_pre_hook(rescale := _ByLength(name, dim))
+    rescale(module, ())
     return module
 
 

@@ -98,6 +98,10 @@ def test_bad_input_changes_nothing():
             clip([w, ("w", w)], 1)
         with pytest.warns(UserWarning, match="used up"):
             clip(iter([]), 1)
+        for once in (x for x in [w]), filter(lambda x: x.requires_grad, [w]):
+            list(once)
+            with pytest.raises(ValueError, match="used up"):
+                clip(once, 1)
     with pytest.raises(ValueError, match=r"\(2,\), got \(3,\)"):
         utils.vector_to_parameters(ad.ones(3), [w])
     assert (w.tolist(), w.grad.tolist()) == ([0, 0], [math.inf, 2])
