@@ -13,6 +13,8 @@ from autodiff import Tensor
 from nn.parameter import Parameter
 
 _CONTAINERS = (list, tuple, dict)
+# Most attributes are of these types, or tuples of them, and are passed over quickly.
+_SETTINGS = frozenset({int, float, bool, str, type(None)})
 
 
 class Holder:
@@ -36,10 +38,12 @@ def _candidates(module: Holder, kind: Any) -> dict[str, Any]:
     """All of one kind in a module's attributes. Those in its plain containers have a dot in their names."""
     found = {}
     for name, value in vars(module).items():
+        if type(value) in _SETTINGS:
+            continue
         if isinstance(value, kind):
             if name not in module._buffer_names:
                 found[name] = value
-        elif isinstance(value, _CONTAINERS):
+        elif isinstance(value, _CONTAINERS) and not (type(value) is tuple and _SETTINGS.issuperset(map(type, value))):
             found |= _inside(value, kind, name)
     return found
 
@@ -90,11 +94,11 @@ class Place(NamedTuple):
     walk: Walk
 
     def _members(self, kind: type) -> dict[str, Any]:
-        return {
-            name: member
-            for name, member in _candidates(self.module, kind).items()
-            if id(member) not in self.lineage and not ("." in name and self.walk.is_repeat(self.prefix + name))
-        }
+        found = _candidates(self.module, kind)
+        for name, member in [*found.items()]:
+            if id(member) in self.lineage or ("." in name and self.walk.is_repeat(self.prefix + name)):
+                del found[name]
+        return found
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -161,14 +165,58 @@ def distinct(pairs: Iterable[tuple[str, Any]], wanted: bool = True) -> Iterator[
             yield name, member
 
 
+def _is_overridden(module: Any) -> bool:
+    return getattr(module.named_modules, "__func__", None) is not named_modules
+
+
+def _gather(place: Place, path: str, memo: set | None, remove_duplicate: bool, found: list[tuple[str, Place]]) -> None:
+    """Add `place` and those below it to `found`. A child that overrides `named_modules` is asked for its part."""
+    if memo is not None:
+        if place.module in memo:
+            return
+        if remove_duplicate:
+            memo.add(place.module)
+    found.append((path, place))
+    for name, child in place._members(Holder).items():
+        below, name = place.under(name, child), f"{path}.{name}" if path else name
+        if _is_overridden(child):
+            found += call_at(below, _ask, below, name, memo, remove_duplicate)
+        else:
+            _gather(below, name, memo, remove_duplicate, found)
+
+
+def _ask(place: Place, path: str, memo: set | None, remove_duplicate: bool) -> list[tuple[str, Place]]:
+    return [
+        (name, place if module is place.module else place.under(name.removeprefix(f"{path}."), module))
+        for name, module in place.module.named_modules(memo, path, remove_duplicate)
+    ]
+
+
+def named_modules(
+    module: Any, memo: set | None = None, prefix: str = "", remove_duplicate: bool = True
+) -> Iterator[tuple[str, Any]]:
+    """This module and all those under it, with their dotted names, but for the modules in `memo`."""
+    found: list[tuple[str, Place]] = []
+    _gather(place_of(module), prefix, memo, remove_duplicate, found)
+    return distinct([(path, place.module) for path, place in found], remove_duplicate)
+
+
 def named_tensors(
     module: Any, kind: str, prefix: str, recurse: bool, remove_duplicate: bool
 ) -> Iterator[tuple[str, Any]]:
     """The "parameters" or "buffers" of the modules that `named_modules` gives, with their dotted names."""
-    top, prefix, pairs = place_of(module), prefix and f"{prefix}.", []
-    for path, holder in module.named_modules(remove_duplicate=remove_duplicate) if recurse else [("", module)]:
-        place, start = (top.under(path, holder), f"{prefix}{path}.") if path else (top, prefix)
-        pairs += [(start + name, tensor) for name, tensor in getattr(place, kind).items()]
+    top, found = place_of(module), []
+    if not recurse:
+        found.append((prefix, top))
+    elif _is_overridden(module):
+        found += _ask(top, prefix, None, remove_duplicate)
+    else:
+        _gather(top, prefix, None, remove_duplicate, found)
+    pairs = [
+        (f"{path}.{name}" if path else name, tensor)
+        for path, place in found
+        for name, tensor in getattr(place, kind).items()
+    ]
     return distinct(pairs, remove_duplicate)
 
 

@@ -11,7 +11,7 @@ from autodiff import Tensor, devices, dtypes
 from autodiff.autograd import RemovableHandle
 from nn import state
 from nn.hooks import Hooks, add_hook, hooks_of
-from nn.members import Holder, Members, call_at, distinct, for_each_child, named_tensors, place_of
+from nn.members import Holder, Members, distinct, for_each_child, named_modules, named_tensors, place_of
 from nn.parameter import Buffer, Parameter, arranged
 from optim.optimizer import clear_gradients
 
@@ -128,20 +128,7 @@ class Module(Holder):
         if self._buffer_names.get(name) != persistent:
             vars(self)["_buffer_names"] = self._buffer_names | {name: persistent}
 
-    def named_modules(
-        self, memo: set | None = None, prefix: str = "", remove_duplicate: bool = True
-    ) -> Iterator[tuple[str, Any]]:
-        """This module and all those under it, with their dotted names, but for the modules in `memo`."""
-        if memo and self in memo:
-            return iter(())
-        if memo is not None and remove_duplicate:
-            memo.add(self)
-        place, found = place_of(self), [(prefix, self)]
-        for name, child in place.children.items():
-            path = f"{prefix}.{name}" if prefix else name
-            # The list is made at the child's place, since an override may be a generator.
-            found += call_at(place.under(name, child), _modules_under, child, memo, path, remove_duplicate)
-        return distinct(found, remove_duplicate)
+    named_modules = named_modules
 
     def modules(self) -> Iterator[Any]:
         """This module and all those under it, each once."""
@@ -358,10 +345,6 @@ class Module(Holder):
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
-
-
-def _modules_under(module: Module, *arguments: Any) -> list[tuple[str, Any]]:
-    return list(module.named_modules(*arguments))
 
 
 def _find(module: Module, kind: str, target: str) -> Any:

@@ -15,9 +15,9 @@ def register(hooks: dict, hook: Any, prepend: bool = False) -> RemovableHandle:
 
 
 def refuse_overrides(instance: Any, caller: str, *names: str) -> None:
-    """Raise if a class defines one of `names`: methods that PyTorch's `caller` runs, and that ours has no use for."""
+    """Raise if an object has one of `names`: methods that PyTorch's `caller` runs, and that ours has no use for."""
     for name in names:
-        if hasattr(type(instance), name):
+        if hasattr(instance, name):
             raise NotImplementedError(
                 f"{type(instance).__name__} defines {name}, which tapegrad's {caller} would never call: "
                 f"do that work in an override of {caller}, under another name"
