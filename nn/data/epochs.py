@@ -5,66 +5,25 @@ they are the same for any number of workers. Its `Position` holds all else that 
 """
 
 import contextlib
-import dataclasses
 import itertools
 import multiprocessing
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 from autodiff.core.modes import mode
 from nn.data import generators
 from nn.data.draws import Stream, stream_at
 from nn.data.fetching import Fetched, Fetcher, indices_checksum
+from nn.data.positions import Position
 from nn.data.processes import Call, Pool, context_for
-from nn.data.replay import Replay, Trail, cannot_resume
+from nn.data.replay import Replay, cannot_resume
 from nn.data.samplers import is_built_in
 from nn.data.sharding import Shard
-from nn.data.workers import Progress, Reply, Worker, check_replayed
+from nn.data.workers import Reply, Worker
 
 if TYPE_CHECKING:
     from nn.data.loader import DataLoader
-
-
-@dataclasses.dataclass
-class Position:
-    """How far an epoch has come."""
-
-    seed: int
-    # How many workers it runs on, the seed of the first, and the progress of each; or of this process, if it has none.
-    workers: int
-    worker_seed: int
-    progress: list[Progress]
-    # The attributes of the sampler or the stream at the start, and this process's pass over it.
-    attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
-    trail: Trail = dataclasses.field(default_factory=Trail)
-    # The batches that the sampler has been asked for and the caller not yet given: by number, their indices.
-    waiting: dict[int, Any] = dataclasses.field(default_factory=dict)
-    # The number of the latest batch given, and its indices.
-    latest: tuple[int, Any] | None = None
-    # Their checksum, in a position that has been saved; and that of all the indices of a sampler of the user's.
-    latest_checksum: int | None = None
-    checksum: int | None = 0
-    # For a stream: which worker is to give the next batch.
-    turn: int = 0
-
-    def saved(self) -> dict[str, Any]:
-        """A copy that `ad.save` takes. A replay finds the indices again."""
-        known = self.latest is None or self.latest_checksum is not None
-        return dataclasses.asdict(
-            dataclasses.replace(
-                self,
-                waiting=dict.fromkeys(self.waiting),
-                latest=self.latest and (self.latest[0], None),
-                latest_checksum=self.latest_checksum if known else indices_checksum(self.latest[1]),  # type: ignore[index]
-            )
-        )
-
-    @classmethod
-    def loaded(cls, saved: dict[str, Any]) -> "Position":
-        """The reverse of `saved`."""
-        parts = {"trail": Trail(**saved["trail"]), "progress": [Progress(**own) for own in saved["progress"]]}
-        return cls(**saved | parts)
 
 
 class Crew:
@@ -95,7 +54,7 @@ class Epoch:
         # Ranks must agree on the order.
         self.in_order = loader.in_order or shard.size > 1
 
-    def batches(self) -> Iterator[Fetched]:
+    def batches(self) -> Generator[Fetched]:
         """Those that are still to come. After an error it may be called again."""
         raise NotImplementedError
 
@@ -109,7 +68,7 @@ class Epoch:
         crew.epoch = position
         return crew
 
-    def _from_workers(self) -> Iterator[Fetched]:
+    def _from_workers(self) -> Generator[Fetched]:
         """A nested loop over the loader takes its persistent workers away, and this one then takes them back."""
         while True:
             crew = self._crew()
@@ -185,12 +144,12 @@ class IndexedEpoch(Epoch):
         position = self.position
         position.latest, position.latest_checksum, self.failed = (number, position.waiting.pop(number)), None, None
 
-    def batches(self) -> Iterator[Fetched]:
+    def batches(self) -> Generator[Fetched]:
         if self.failed is not None:
             self._give(self.failed)
         return self._from_workers() if self.position.workers else self._made_here()
 
-    def _made_here(self) -> Iterator[Fetched]:
+    def _made_here(self) -> Generator[Fetched]:
         position, stream = self.position, Stream()
         for number in self._numbers():
             try:
@@ -231,7 +190,7 @@ class StreamEpoch(Epoch):
     # Whether the stream has raised, which ends it.
     has_failed = False
 
-    def batches(self) -> Iterator[Fetched]:
+    def batches(self) -> Generator[Fetched]:
         if self.has_failed:
             return
         try:
@@ -244,8 +203,8 @@ class StreamEpoch(Epoch):
         position, progress = self.position, self.position.progress[0]
         batches = self.fetcher.read(self.loader.dataset, position.seed, self.shard)
         replay = Replay(batches, self.loader._all_generators(), position.trail)
-        with contextlib.closing(replay.catch_up()) as done:  # type: ignore[type-var]
-            check_replayed(done, progress)
+        with contextlib.closing(replay.catch_up()) as done:
+            progress.check_replayed(done)
         for fetched in replay:
             progress.batches, progress.checksum = progress.batches + 1, fetched.checksum
             yield fetched
@@ -260,7 +219,7 @@ class StreamEpoch(Epoch):
         calls = {0: deque(pool.call(0, "read") for _ in range(ahead))}
         if crew.divided or pool.result(pool.wait([calls[0][0]], self.loader.timeout)).shares:
             calls |= {worker: deque(pool.call(worker, "read") for _ in range(ahead)) for worker in range(1, crew.count)}
-        own = generators.held_by("dataset", self.loader.dataset)
+        own = {} if self.loader.persistent_workers else generators.held_by("dataset", self.loader.dataset)
         while calls:
             in_turn = sorted(calls, key=lambda worker: (worker - position.turn) % crew.count)
             firsts = [calls[worker][0] for worker in in_turn[: 1 if self.in_order else None]]
@@ -269,7 +228,7 @@ class StreamEpoch(Epoch):
             self._note(worker, reply)
             position.turn = worker + 1
             if worker == 0:  # or the next epoch's copies would shuffle as these have
-                generators.follow(own, reply.states)
+                generators.follow(own, position.progress[0].start, reply.states)
             if reply.fetched is None:
                 del calls[worker]
             else:

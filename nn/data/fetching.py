@@ -87,7 +87,7 @@ class Fetcher:
         items = itertools.chain(list(itertools.islice(items, 1)), items)
         stream.common_seed = None
         for group in in_groups(items, self.batch_size or 1, self.drop_last):
-            total = checksum([total, checksum(group[0], _SAMPLE), checksum(group[-1], _SAMPLE)])
+            total = checksum(group[:: len(group) - 1 or 1], _SAMPLE, total)  # the first and the last item
             if shard.size == 1:
                 yield Fetched(self.collate_fn(group if self.batched else group[0]), None, total)
             else:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from autodiff.random import Generator
+from autodiff.transforms.trees import leaves
 from nn.data.dataset import Dataset
 from nn.data.samplers import Sampler
 
@@ -94,11 +95,12 @@ def set_states(generators: dict[str, Any], states: dict[str, Any]) -> None:
             set_state(generator, states[name])
 
 
-def follow(generators: dict[str, Any], states: dict[str, Any]) -> None:
-    """Take the states of copies, unless a copy has been replaced by a generator of another kind."""
+def follow(generators: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> None:
+    """Take the state of each copy that has drawn between two sets of states."""
     for name, generator in generators.items():
-        with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
-            set_state(generator, states[name])
+        with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):  # the copy is of another kind by now
+            if not all(map(np.array_equal, leaves(before[name]), leaves(after[name]))):
+                set_state(generator, after[name])
 
 
 def _like(state: Any) -> Any:
@@ -137,7 +139,7 @@ def signature(generator: Any, quick: bool = False) -> bytes:
         return ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)  # `get_state` takes 40 µs
     if hasattr(generator, "getstate"):
         _, words, spare = generator.getstate()
-        return struct.pack("n?", hash(words), spare is None)
+        return struct.pack("=3I?", words[0], words[1], words[-1], spare is None)  # the last word is the position
     return pickle.dumps(get_state(generator))
 
 

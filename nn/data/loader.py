@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import multiprocessing
 from collections.abc import Callable, Iterator
 from typing import Any, Generic
@@ -11,14 +12,15 @@ from autodiff.counts import require_count
 from autodiff.random import Generator, current_generator
 from nn import ranks
 from nn.data import generators
+from nn.data.announcing import announced
 from nn.data.collate import default_collate, default_convert
 from nn.data.dataset import Item, IterableDataset, holds_only_tensors
-from nn.data.epochs import Crew, Epoch, IndexedEpoch, Position, StreamEpoch
+from nn.data.epochs import Crew, Epoch, IndexedEpoch, StreamEpoch
+from nn.data.positions import Position, Progress, upgraded
 from nn.data.processes import context_for
-from nn.data.replay import Attributes, Trail
+from nn.data.replay import Attributes
 from nn.data.samplers import BatchSampler, RandomSampler, SequentialSampler, count_groups, is_built_in
-from nn.data.sharding import AllRanks, DistributedSampler, Shard, agreed_seed, emptied, fingerprint
-from nn.data.workers import Progress
+from nn.data.sharding import AllRanks, DistributedSampler, Shard, agreed_seed, fingerprint, object_to_other_items
 
 __all__ = ["DataLoader"]
 
@@ -85,7 +87,7 @@ class DataLoader(Generic[Item]):
             batch_sampler = None if batch_size is None else BatchSampler(sampler, batch_size, drop_last)
         self.sampler, self.batch_sampler = sampler, batch_sampler
         self._position: Position | None = None
-        self._resuming = False
+        self._resuming = self._has_divided = False
         self._attributes: Attributes | None = None
         # The generators' signatures as the epoch began.
         self._signatures: dict[str, bytes] = {}
@@ -151,7 +153,7 @@ class DataLoader(Generic[Item]):
         return holds_only_tensors(self.dataset) and self.collate_fn in (default_collate, default_convert)
 
     def _worker_count(self) -> int:
-        """None where slicing tensors is faster than sending them, and in a process that may start no others."""
+        """0 where slicing tensors is faster than sending them, and in a process that may start no others."""
         if not self.num_workers or self.worker_init_fn is not None:
             return self.num_workers
         return 0 if self._runs_no_user_code or multiprocessing.current_process().daemon else self.num_workers
@@ -165,18 +167,20 @@ class DataLoader(Generic[Item]):
     def _new_position(self, shard: Shard) -> Position:
         seed = int((self.generator or current_generator()).next_stream(lane=0).integers(2**62))
         if shard.size > 1 and self._part is None:
-            seed = agreed_seed(seed, self._generators(), self.dataset)
+            seed, holds_same = agreed_seed(seed, self._generators(), self.dataset)
+            # In later epochs, caches differ.
+            if not holds_same and not self._has_divided:
+                object_to_other_items(self.dataset, is_chosen=bool(self.shard))
+            self._has_divided = True
         workers = self._worker_count()
-        position = Position(seed, workers, seed, [Progress() for _ in range(workers or 1)])
+        position = Position(seed, workers, seed)
         if workers and self._carried and len(self._carried[1]) == workers:
-            position.worker_seed, position.progress = (
-                self._carried[0],
-                [Progress({}, p.latest) for p in self._carried[1]],
-            )
+            position.worker_seed, before = self._carried
+            position.progress = [Progress(latest=progress.latest) for progress in before]
         position.attributes = self._source_attributes().changes()
         return position
 
-    def _begin(self) -> Epoch:
+    def _begin_epoch(self) -> Epoch:
         """A new epoch, or the rest of one that has been loaded."""
         shard, position = self._own_shard(), self._position if self._resuming else None
         if position is None:
@@ -190,31 +194,15 @@ class DataLoader(Generic[Item]):
             self._carried = position.worker_seed, position.progress
         return (StreamEpoch if self._streaming else IndexedEpoch)(self, position, shard)
 
-    def _announced(self, epoch: Epoch) -> Iterator:
-        """The epoch's batches. The backward pass is told what this rank's part of each counts for."""
-        training, passes, count = ranks.training, ranks.training.passes, 0
-        with contextlib.closing(epoch.batches()) as batches:  # type: ignore[type-var]
-            for batch, step, _ in batches:
-                if step is not None:
-                    training.step, count = step, count + 1
-                    # Not every model takes an empty batch, so `fit` and `evaluate` keep the stand-in, and ignore it.
-                    if step.stand_in and self.collate_fn is default_collate and not training.is_supervised:
-                        batch = emptied(batch)
-                yield batch
+    def _epoch_batches(self, epoch: Epoch) -> Iterator:
+        with contextlib.closing(epoch.batches()) as fetched:
+            if epoch.shard.size == 1:
+                for batch, _, _ in fetched:
+                    yield batch
+            else:
+                yield from announced(fetched, epoch.shard, self)
         if self._position is epoch.position:
             self._position = None
-        if epoch.shard.size > 1:
-            training.step = ranks.Step()
-            if count and training.passes == passes:
-                self._check_meant_to_divide()
-
-    def _check_meant_to_divide(self) -> None:
-        """After an epoch that has not trained, and so may have been counting or scoring items."""
-        if self.shard is None and self._part is None and not ranks.training.is_supervised:
-            raise RuntimeError(
-                "DataLoader: this loop got only this rank's part of each batch, yet called no backward; for whole "
-                "batches put no_grad around the loop or pass shard=False, and for parts pass shard=True"
-            )
 
     def _generators(self) -> list[Generator]:
         """Those that the samplers and the loader have been given."""
@@ -248,7 +236,7 @@ class DataLoader(Generic[Item]):
             position["attributes"] = attributes.changes(undone=True) | position["attributes"]
             drawn = [name for name, now in generators.signatures(own).items() if self._signatures.get(name, now) != now]
         kept = {name: generator for name, generator in own.items() if name in drawn or name not in generators.GLOBAL}
-        carried = self._carried and (self._carried[0], [progress.latest for progress in self._carried[1]])
+        carried = (self._carried[0], [own.latest for own in self._carried[1]]) if self._carried else None
         return {
             "layout": self._layout(),
             "position": position,
@@ -265,13 +253,15 @@ class DataLoader(Generic[Item]):
         """
         if state_dict["layout"] != self._layout():
             raise ValueError(f"DataLoader: the state is of a loader with {state_dict['layout']}, not {self._layout()}")
-        state = copy.deepcopy(state_dict if "workers" in state_dict else self._upgraded(state_dict))
+        state, workers = copy.deepcopy(state_dict), self._worker_count()
+        if "workers" not in state:
+            state = upgraded(state, self._streaming, workers)
         position = state["position"] and Position.loaded(state["position"])
-        if position and position.workers != (workers := self._worker_count()):
+        if position and position.workers != workers:
             # Otherwise the rest of the epoch needs the workers that it began with.
             has_drawn = any(own.has_drawn for own in position.progress) if position.workers else state["drawn"]
             if not (self._streaming or has_drawn):
-                position.workers, position.progress = workers, [Progress() for _ in range(workers or 1)]
+                position = dataclasses.replace(position, workers=workers, progress=[])
         self._source_attributes().restore(state["attributes"])
         # A replay makes the generators that the sampler or the stream made in this epoch.
         at_start = position.trail.start if position else state["generators"]
@@ -281,25 +271,7 @@ class DataLoader(Generic[Item]):
         self._signatures = generators.signatures(own) | dict.fromkeys(state["drawn"], b"")
         self._position, self._resuming, self._crew, self._carried = position, position is not None, None, None
         if self.persistent_workers and state["workers"]:
-            self._carried = state["workers"][0], [Progress({}, states) for states in state["workers"][1]]
-
-    def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
-        """A state of version 0.1, which had a count of batches and the states of autodiff's generators alone."""
-
-        def named(states: list) -> dict[str, Any]:
-            return {str(number): own for number, own in enumerate(states)}
-
-        position = None
-        if old := state["position"]:
-            seed, done, workers = old["seed"], old["batches"], min(self._worker_count(), 1)
-            new = Position(seed, workers, seed, [Progress(batches=done, checksum=None)], checksum=None)
-            if done:
-                new.trail = Trail(named(old["generators"]), done if self._streaming else old["requests"])
-                new.waiting = dict.fromkeys(range(done, old["requests"]))
-                new.latest, new.latest_checksum = (done - 1, None), old["checksum"]
-            position = new.saved()
-        extra = {"drawn": [], "attributes": {}, "workers": None}
-        return state | extra | {"position": position, "generators": named(state["generators"])}
+            self._carried = state["workers"][0], [Progress(latest=states) for states in state["workers"][1]]
 
 
 class Batches:
@@ -321,8 +293,8 @@ class Batches:
 
     def __next__(self) -> Any:
         if self._batches is None:
-            self._epoch = self._epoch or self._loader._begin()
-            self._batches = self._loader._announced(self._epoch)
+            self._epoch = self._epoch or self._loader._begin_epoch()
+            self._batches = self._loader._epoch_batches(self._epoch)
         try:
             return next(self._batches)
         except StopIteration:

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import io
 import multiprocessing
 import os
 import pickle
@@ -101,8 +100,8 @@ def _serve(connection: socket.socket, parcel: _Parcel) -> None:
             request = transport.receive(connection)
             try:
                 if server is None:
-                    unpickler = pickle.Unpickler(io.BytesIO(pickled))
-                    server, identify, pickled = unpickler.load(), unpickler.load().get, None
+                    server, classes = pickle.loads(pickled)
+                    identify, pickled = classes.get, None
                 method, arguments = transport.unpack(request)
                 reply = transport.pack(getattr(server, method)(*arguments), identify)
             except Exception as error:

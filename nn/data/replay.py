@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -68,7 +68,7 @@ class Replay:
         if not trail.steps:
             trail.start = get_states(generators)
 
-    def catch_up(self) -> Iterator:
+    def catch_up(self) -> Generator:
         """The items so far. Draw nothing until they end."""
         if not self.trail.steps:
             return

@@ -174,4 +174,5 @@ def is_built_in(order: Any) -> bool:
     """Whether this is sure to draw only with autodiff, and to keep nothing from one epoch to the next."""
     if type(order) in (BatchSampler, BucketBatchSampler):
         return is_built_in(order.sampler)
-    return type(order) in (range, SequentialSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+    samplers = (SequentialSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+    return type(order) in (list, tuple, range, *samplers)

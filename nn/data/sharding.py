@@ -57,9 +57,8 @@ def _is_per_image(field: Any) -> bool:
     return isinstance(field, list) and any(map(_is_detection_target, field))
 
 
-def checksum(item: Any, most: int | None = None) -> int:
+def checksum(item: Any, most: int | None = None, total: int = 0) -> int:
     """Of the tensors, arrays, numbers and strings in an item: all of them, or about `most` values of as many fields."""
-    total = 0
     for leaf in leaves(item)[:most]:
         if isinstance(leaf, _VALUES):
             array = np.asarray(kernels.to_host(leaf._data) if isinstance(leaf, Tensor) else leaf)
@@ -84,22 +83,27 @@ def _length(dataset: Any) -> int:
     return len(dataset) if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) else 0
 
 
-def _glimpse(dataset: Any) -> int:
-    """A checksum of the last entries of a data set's lists and arrays. They may be caches, so it proves nothing."""
+def _glimpse(dataset: Any) -> dict[str, int]:
+    """A checksum of the last entry of each of a data set's lists and arrays, unless it is a cache's None."""
     if isinstance(dataset, Subset):
         return _glimpse(dataset.dataset)
-    members = [dataset, *getattr(dataset, "__dict__", {}).values()]
-    columns = [
-        x for x in members if isinstance(x, list | tuple | np.ndarray | Tensor) and getattr(x, "shape", None) != ()
-    ]
-    entries = leaves([column[-1:] for column in columns if len(column) == _length(dataset)])
-    # Hosts may keep the same files in other folders.
-    entries = [os.path.basename(x) if isinstance(x, str | os.PathLike) else x for x in entries]
-    return checksum([entries, [fingerprint(x) for x in members if isinstance(x, Subset)]])
+    found = {}
+    for name, member in {"": dataset, **getattr(dataset, "__dict__", {})}.items():
+        is_column = isinstance(member, list | tuple | np.ndarray | Tensor) and getattr(member, "shape", None) != ()
+        if isinstance(member, Subset):
+            found[name] = fingerprint(member)
+        elif is_column and 0 < len(member) == _length(dataset) and member[-1] is not None:
+            # Hosts may keep the same files in other folders.
+            entries = [os.path.basename(x) if isinstance(x, str | os.PathLike) else x for x in leaves(member[-1:])]
+            found[name] = checksum(entries)
+    return found
 
 
-def agreed_seed(seed: int, generators: Sequence[Generator], dataset: Any) -> int:
-    """The seed that rank 0 has drawn for an epoch. The `generators` take the states that they have there."""
+def agreed_seed(seed: int, generators: Sequence[Generator], dataset: Any) -> tuple[int, bool]:
+    """The seed that rank 0 has drawn for an epoch, and whether its data set looks like this one.
+
+    The `generators` take the states that they have there.
+    """
     glimpse = _glimpse(dataset)
     own = json.dumps([seed, [generator.get_state().tolist() for generator in generators], glimpse]).encode()
     doing = "starting an epoch of a DataLoader that all ranks divide (one rank reads alone under no_grad)"
@@ -108,15 +112,20 @@ def agreed_seed(seed: int, generators: Sequence[Generator], dataset: Any) -> int
         f"DistributedDataParallel; {OWN_DATA}"
     )
     seed, states, theirs = json.loads(ranks.world().broadcast(doing, own, fingerprint(dataset), unlike))
-    if theirs != glimpse:
-        warnings.warn(
-            f"DataLoader: this rank's {type(dataset).__name__} seems to hold other items than that of rank 0, so "
-            f"dividing the batches repeats or drops some; {OWN_DATA}",
-            stacklevel=3,
-        )
     for generator, state in zip(generators, states, strict=True):
         generator.set_state(np.array(state, np.int64))
-    return seed
+    return seed, all(theirs.get(name, own) == own for name, own in glimpse.items())
+
+
+def object_to_other_items(dataset: Any, is_chosen: bool) -> None:
+    """Raise; or only warn if dividing `is_chosen`, since what differs may be a cache."""
+    message = (
+        f"DataLoader: this rank's {type(dataset).__name__} seems to hold other items than that of rank 0, so "
+        f"dividing the batches repeats or drops some; {OWN_DATA}"
+    )
+    if not is_chosen:
+        raise RuntimeError(f"{message}, and if only a cache differs, shard=True")
+    warnings.warn(message, stacklevel=6)
 
 
 class _Assignable:

@@ -9,6 +9,7 @@ import functools
 import io
 import pickle
 import socket
+import sys
 import traceback
 from collections import ChainMap
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ from autodiff.core.tensor import wrap
 
 # Smaller arrays cost less to copy than to send apart.
 _APART_BYTES = 1 << 15
+_WAIT_FOR_ALL = getattr(socket, "MSG_WAITALL", 0)
 # A pickle, and the arrays that it refers to.
 Frames = Sequence[Any]
 
@@ -37,7 +39,7 @@ def send(connection: socket.socket, frames: Frames) -> None:
 def _read(connection: socket.socket, size: int) -> np.ndarray:
     rest = memoryview(frame := kernels.empty((size,), np.dtype(np.uint8)))
     while rest:
-        if not (count := connection.recv_into(rest, 0, socket.MSG_WAITALL)):
+        if not (count := connection.recv_into(rest, 0, _WAIT_FOR_ALL)):
             raise EOFError
         rest = rest[count:]
     return frame
@@ -83,10 +85,15 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def with_definitions(value: Any) -> bytes:
-    """Two pickles: a value with the code that a notebook or a function has defined, and the `id`s of those classes."""
+    """The pickle of a value, with the code that a notebook or a function has defined, and of those classes' `id`s."""
     pickler = _Pickler(file := io.BytesIO())
-    pickler.dump(value)
-    pickler.dump(dict(pickler.classes))
+    try:
+        pickler.dump((value, pickler.classes))  # which is complete by the time that its turn comes
+    except (pickle.PicklingError, TypeError):
+        if not hasattr(sys.modules["__main__"], "__file__"):
+            raise
+        # The code may use a global such as a lock, which the worker has anyway from importing the script.
+        ForkingPickler(file := io.BytesIO()).dump((value, {}))
     return file.getvalue()
 
 

@@ -1,6 +1,5 @@
 """What a worker process does for a DataLoader: each method of `Worker` is a request that it serves."""
 
-import dataclasses
 import itertools
 import random
 import zlib
@@ -14,26 +13,13 @@ from nn.data import generators
 from nn.data.dataset import IterableDataset
 from nn.data.draws import Stream, draws_per_item, stream_at  # noqa: F401
 from nn.data.fetching import Fetched, Fetcher
-from nn.data.replay import Attributes, cannot_resume
+from nn.data.positions import Progress
+from nn.data.replay import Attributes
 from nn.data.sharding import Shard, checksum
 from nn.data.worker_info import WorkerInfo, own_share, this_process
 
 # The draws of `worker_init_fn` are those of an item that no batch is long enough to have.
 _START_ITEM = 1 << 30
-
-
-@dataclasses.dataclass
-class Progress:
-    """How far one worker has come in an epoch, counting only the batches that the caller has been given."""
-
-    # Its generators and its stream's attributes, as the epoch began and after its latest batch.
-    start: dict[str, Any] = dataclasses.field(default_factory=dict)
-    latest: dict[str, Any] = dataclasses.field(default_factory=dict)
-    # Whether it has drawn from those generators.
-    has_drawn: bool = False
-    # For a stream: how many batches it has given, and their checksum where that is known.
-    batches: int = 0
-    checksum: int | None = 0
 
 
 class Reply(NamedTuple):
@@ -114,16 +100,7 @@ class Worker:
         return self._reply(next(self.batches, None))
 
 
-def check_replayed(batches: Iterator[Fetched], progress: Progress) -> None:
-    """Drop the batches of a stream that are done, which must be those that were given."""
-    count = total = 0
-    for fetched in batches:
-        count, total = count + 1, fetched.checksum
-    if count != progress.batches or progress.checksum not in (None, total):
-        raise cannot_resume("stream")
-
-
 def _skipping(batches: Iterator[Fetched], progress: Progress) -> Iterator[Fetched]:
     """The batches of a stream that are still to come."""
-    check_replayed(itertools.islice(batches, progress.batches), progress)
+    progress.check_replayed(itertools.islice(batches, progress.batches))
     yield from batches

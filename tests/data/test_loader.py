@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import io
 import itertools
 import multiprocessing
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 import autodiff as ad
-from nn import data
+from nn import data, ranks
 from nn.data import DataLoader
 
 
@@ -216,6 +217,36 @@ def test_overrides_are_honoured_as_in_pytorch(torch):
 def test_a_batch_size_that_would_be_ignored_cannot_be_set():
     with pytest.raises(ValueError, match="batch_size"):
         DataLoader(range(4), 2).batch_size = 4
+
+
+def looking_ahead(batches):
+    latest = next(batches := iter(batches))
+    for following in batches:
+        yield latest
+        latest = following
+    yield latest
+
+
+@pytest.mark.parametrize(
+    ("loop", "is_refused"),
+    [
+        (lambda loader: loader(11), False),
+        (lambda loader: looking_ahead(loader(12)), False),
+        (lambda loader: looking_ahead(loader(11)), True),
+        (lambda loader: zip(loader(11), loader(11), strict=True), False),
+        (lambda loader: zip(loader(11), loader(12), strict=True), True),
+        (lambda loader: (batch for number, batch in enumerate(loader(11)) if number != 1), False),
+        (lambda loader: itertools.islice(loader(11, shard=True), 1, None), False),
+    ],
+)
+def test_a_rank_may_not_fetch_past_a_batch_of_another_weight(monkeypatch, loop, is_refused):
+    def loader(length, **options):
+        return DataLoader(range(length), 2, sampler=data.DistributedSampler(range(length), 2, 0), **options)
+
+    monkeypatch.setattr(ranks, "training", ranks.Training())
+    with pytest.raises(RuntimeError, match="wrong weight") if is_refused else contextlib.nullcontext():
+        for _ in loop(loader):
+            ranks.training.passes += 1
 
 
 def test_random_samplers():
