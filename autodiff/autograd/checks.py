@@ -1,4 +1,4 @@
-"""`ad.gradcheck` with PyTorch's keywords and tolerances. It checks the inputs that require grad."""
+"""`ad.gradcheck` with PyTorch's keywords and its `rtol`. It checks the inputs that require grad."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,10 @@ from autodiff.core.tensor import Tensor
 from autodiff.transforms.gradcheck import GradcheckError
 from autodiff.transforms.gradcheck import gradcheck as check
 
-_IGNORED = {"nondet_tol", "check_undefined_grad", "check_grad_dtypes", "check_batched_grad", "check_backward_ad"}
+_IGNORED = {
+    "nondet_tol", "check_undefined_grad", "check_grad_dtypes", "check_batched_grad", "check_batched_forward_grad",
+    "check_backward_ad", "gen_non_contig_grad_outputs",
+}  # fmt: skip
 
 
 def _run(func: Callable, inputs: Any, order: int, given: dict[str, Any], **options: Any) -> bool:
@@ -19,7 +22,7 @@ def _run(func: Callable, inputs: Any, order: int, given: dict[str, Any], **optio
 
     raises = given.pop("raise_exception", True)
     names = {"fast_mode": "fast", "check_forward_ad": "forward", "check_fwd_over_rev": "forward"}
-    options |= {"atol": 1e-5, "rtol": 1e-3} | {names.get(k, k): v for k, v in given.items() if k not in _IGNORED}
+    options |= {"rtol": 1e-3} | {names.get(k, k): v for k, v in given.items() if k not in _IGNORED}
     try:
         return check(f, [inputs[i] for i in moving], order, **options)
     except GradcheckError:

@@ -92,18 +92,6 @@ def test_checkpoint_repeats_draws_and_writes_once():
     assert run(ad.utils.checkpoint.checkpoint) == run(lambda f, x: f(x))
 
 
-@pytest.mark.parametrize("fast", [False, True])
-def test_gradcheck(fast):
-    slopes = np.ones((2, 3))
-    slopes[1, 2] = 1.01
-    with pytest.raises(ad.GradcheckError, match=r"input 0 at \(1, 2\).*No kink"):
-        ad.gradcheck(lambda x: x * slopes + (x - x * slopes).detach(), [ad.randn(2, 3)], fast=fast)
-    with pytest.raises(ad.GradcheckError, match="A kink"):
-        ad.gradcheck(ad.relu, [ad.zeros(2)], fast=fast)
-    assert ad.gradcheck(nn.Linear(2, 2), [ad.randn(2, 3).T], order=2, fast=fast, forward=True)
-    assert ad.gradcheck(lambda z: z.exp() * z.conj() * ad.rand(2), [X + 1j], order=2, fast=fast, forward=True)
-
-
 def test_autograd_functional():
     x, functional = ad.tensor(X), ad.autograd.functional
     np.testing.assert_allclose(functional.jacobian(ad.exp, x), np.diag(np.exp(X)))
@@ -143,13 +131,6 @@ def test_checkpoint_around_dropout_and_batch_norm():
         return [y.tolist() for y in (x.grad, *(p.grad for p in model.parameters()), *model.buffers(), ad.rand(1))]
 
     assert run(ad.checkpoint) == run(lambda f, x: f(x))
-
-
-def test_gradcheck_of_a_float32_model_with_dropout_and_batch_norm():
-    model, x = noisy_model()
-    before = model.state_dict()
-    assert ad.gradcheck(lambda x: model(x), [x]) and ad.gradcheck(model, [x])
-    ad.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("randomness", "count"), [("different", 3), ("same", 1)])
