@@ -45,6 +45,7 @@ _MODULES = {
     "matmul": ["matmul", "linear", "linear_backward"],
     "recurrent": ["recurrent", "recurrent_backward"],
     "attention": ["attention", "attention_backward"],
+    "masking": ["masked_matmul"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 

@@ -12,7 +12,9 @@ from autodiff import Tensor, kernels
 from autodiff.core.primitive import primitive
 from autodiff.core.tensor import as_operand
 from autodiff.kernels.general import FLOATS
+from autodiff.kernels.reference import masking
 from autodiff.ops.conversion import operands_like
+from autodiff.ops.views import swap_last
 from nn.functional.dropouts import dropout
 from nn.functional.probabilities import softmax
 
@@ -29,16 +31,52 @@ def additive_mask(mask: Any, dtype: np.dtype, name: str, true_hides: bool = Fals
     return mask.new_zeros(mask.shape, dtype=dtype).masked_fill(mask if true_hides else ~mask, -math.inf)
 
 
-def future(queries: int, keys: int, device: Any = None) -> Tensor:
-    """True, in (queries, keys), where the key comes after the query."""
-    return ad.arange(keys, device=device) > ad.arange(queries, device=device)[:, None]
+def with_future_hidden(mask: Tensor | None, q: Tensor, keys: int) -> Tensor:
+    """An additive mask that also hides from each query of q (..., L, E) the keys that come after it."""
+    later = ad.arange(keys, device=q.device) > ad.arange(q.shape[-2], device=q.device)[:, None]
+    return ad.where(later, -math.inf, q.new_zeros(()) if mask is None else mask)
 
 
-def attention_weights(q: Tensor, k: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
-    """softmax(scale q kᵀ + mask), of shape (..., L, S)."""
-    scores = q * scale @ k.mT
-    scores = scores if mask is None else scores + mask
-    return softmax(scores.masked_fill(future(q.shape[-2], k.shape[-2], q.device), -math.inf) if causal else scores, -1)
+def _masked_matmul(a: Any, b: Any, mask: Any, hides_results: bool) -> Any:
+    has_kernel = a.dtype in FLOATS and a.size and b.size and not kernels.is_on_gpu(a)
+    return (kernels if has_kernel else masking).masked_matmul(a, b, mask, hides_results=hides_results)
+
+
+@primitive(
+    x=lambda g, y, mask: _visible_sum(g, y, mask),
+    y=lambda g, x, mask: _visible_sum(swap_last(g), x, swap_last(mask)),
+    structure="bilinear",
+    batching="expand",
+    on_arrays=True,
+)
+def _visible_scores(x: np.ndarray, y: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """x yᵀ, but some finite number where the mask is -inf. The gradient that it gets must be 0 or NaN there."""
+    return _masked_matmul(x, swap_last(y), mask, hides_results=True)
+
+
+@primitive(
+    weights=lambda g, x, mask: _visible_scores(g, x, mask),
+    x=lambda g, weights, mask: _visible_sum(swap_last(weights), g, swap_last(mask)),
+    structure="bilinear",
+    batching="expand",
+    on_arrays=True,
+)
+def _visible_sum(weights: np.ndarray, x: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """weights x, without the terms where the mask is -inf. The weights must be 0 or NaN there."""
+    return _masked_matmul(weights, x, mask, hides_results=False)
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool, dropout_p: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """Attention in separate ops: the output (..., L, F), and the weights (..., L, S). The leading axes are alike."""
+    mask = with_future_hidden(mask, q, k.shape[-2]) if causal else mask
+    if mask is None:
+        weights = dropout(softmax(q * scale @ k.mT, -1), dropout_p)
+        return weights @ v, weights
+    hidden = mask.detach().reshape((1,) * (q.ndim - mask.ndim) + mask.shape)
+    weights = dropout(softmax(_visible_scores(q * scale, k, hidden) + mask, -1), dropout_p)
+    return _visible_sum(weights, v, hidden), weights
 
 
 def _attention_gradients(g: Any, q: Any, k: Any, v: Any, mask: Any, scale: float, causal: bool) -> tuple:
@@ -46,7 +84,7 @@ def _attention_gradients(g: Any, q: Any, k: Any, v: Any, mask: Any, scale: float
 
 
 @primitive(
-    composite=lambda q, k, v, mask, scale, causal: attention_weights(q, k, mask, scale, causal) @ v,
+    composite=lambda q, k, v, mask, scale, causal: attend(q, k, v, mask, scale, causal)[0],
     first_order=_attention_gradients,
 )
 def _attention(
@@ -92,7 +130,8 @@ def scaled_dot_product_attention(
     """softmax(scale query keyᵀ + attn_mask) value: (..., L, E), (..., S, E) and (..., S, F) give (..., L, F).
 
     A boolean mask is true where a query may see a key. With `is_causal`, query i also sees keys 0 to i only. A query
-    that sees no key gives 0. `scale` defaults to 1/√E. With `enable_gqa`, each head (axis -3) of key and value serves
+    that sees no key gives 0, and nothing passes between a query and a key that is hidden from it, not even a NaN.
+    `scale` defaults to 1/√E. With `enable_gqa`, each head (axis -3) of key and value serves
     a group of query heads. The weights (..., L, S) are stored only for dropout, or for the gradient of a mask.
     """
     q = as_operand(query)
@@ -106,5 +145,5 @@ def scaled_dot_product_attention(
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
     q, k, v = (x if x.shape[:-2] == stack else x.expand(*stack, *x.shape[-2:]) for x in (q, k, v))
     if dropout_p or q.dtype not in FLOATS or 0 in q.shape + v.shape or (mask is not None and mask.requires_grad):
-        return dropout(attention_weights(q, k, mask, scale, is_causal), dropout_p) @ v
+        return attend(q, k, v, mask, scale, is_causal, dropout_p)[0]
     return _attention(q, k, v, mask, scale=scale, causal=bool(is_causal))

@@ -8,7 +8,7 @@ from autodiff import Tensor
 from autodiff.core.tensor import as_operand
 from nn import functional as F
 from nn import init
-from nn.functional.attention import additive_mask, attention_weights, future
+from nn.functional.attention import additive_mask, attend, with_future_hidden
 from nn.layers.linear import Linear
 from nn.module import Module
 
@@ -146,16 +146,16 @@ class MultiheadAttention(Module):
         inputs = as_operand(query), as_operand(key), as_operand(value)
         self._check(*inputs)
         q, k, v = self._project(*inputs)
-        queries, keys = q.shape[-2], k.shape[-2]
+        keys = k.shape[-2]
         mask = self._mask(q, keys, attn_mask, key_padding_mask)
         if self.bias_k is not None or self.add_zero_attn:
             k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
             # Every query sees the added keys, although they come last.
             mask = q.new_zeros(keys) if mask is None else mask
-            mask = ad.where(future(queries, keys, q.device), -math.inf, mask) if is_causal else mask
+            mask = with_future_hidden(mask, q, keys) if is_causal else mask
             mask, is_causal = F.pad(mask, (0, k.shape[-2] - keys)), False
         rate = self.dropout if self.training else 0.0
         if not need_weights:
             return self.out_proj(self._joined(F.scaled_dot_product_attention(q, k, v, mask, rate, is_causal))), None
-        weights = F.dropout(attention_weights(q, k, mask, self.head_dim**-0.5, is_causal), rate)
-        return self.out_proj(self._joined(weights @ v)), weights.mean(-3) if average_attn_weights else weights
+        y, weights = attend(q, k, v, mask, self.head_dim**-0.5, is_causal, rate)
+        return self.out_proj(self._joined(y)), weights.mean(-3) if average_attn_weights else weights

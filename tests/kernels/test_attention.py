@@ -3,6 +3,7 @@ import pytest
 
 from autodiff import kernels
 from autodiff.kernels.reference import attention as reference
+from autodiff.kernels.reference import masking
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -23,3 +24,17 @@ def test_attention_and_its_gradients(draw, close, rng, causal, masked, stack, qu
     wanted = reference.attention_backward(g, *exact, mask, **options)
     for got, want in zip(kernels.attention_backward(g, *inputs, mask, **options), wanted, strict=True):
         close(got, want)
+
+
+@pytest.mark.parametrize("hides_results", [False, True])
+def test_masked_matmul(draw, close, rng, hides_results):
+    a, b = draw(2, 3, 9, 21), draw(2, 3, 21, 19)
+    mask = draw(2, 1, 9, 19 if hides_results else 21)
+    mask[rng.random(mask.shape) < 0.5] = -np.inf
+    if not hides_results:
+        a[np.broadcast_to(mask == -np.inf, a.shape)] = 0
+    b[rng.random(b.shape) < 0.02] = np.nan
+    got, want = (side.masked_matmul(a, b, mask, hides_results=hides_results) for side in (kernels, masking))
+    np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
+    counted = ~np.isnan(want) & (mask != -np.inf if hides_results else True)
+    close(got[counted], want[counted])
