@@ -1,7 +1,7 @@
 """Settings of the kernels.
 
 `cpu.winograd` allows Winograd's method for float32 convolutions. It is about twice as fast, with a relative error
-under 2e-5, but spreads rounding errors and NaN over a 4×4 tile of outputs.
+under 2e-5, but an input may change the last bits of neighbouring outputs whose windows lack it.
 
 On the GPU, `cudnn.allow_tf32` lets float32 convolutions round their inputs to 11 bits, and `cuda.matmul.allow_tf32`
 lets matrix products do so. `cudnn.deterministic` bars the methods of convolution that add in no fixed order. The

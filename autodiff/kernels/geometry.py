@@ -6,8 +6,8 @@ from typing import NamedTuple
 class Convolution(NamedTuple):
     """Each tuple has one item per spatial axis; those of `padding` are (before, after) pairs, not negative.
 
-    `winograd` allows the faster methods that carry NaN to neighbouring outputs: Winograd's, which in float32 also
-    spreads rounding errors over a tile, and the joining of positions in layers with few channels.
+    `winograd` allows Winograd's method, by which an input changes the last bits of outputs whose windows lack it.
+    `of_gradient` says that the source is a gradient, in which neighbours often differ by many orders of magnitude.
     """
 
     input_size: tuple[int, ...]
@@ -17,6 +17,7 @@ class Convolution(NamedTuple):
     dilation: tuple[int, ...]
     groups: int
     winograd: bool
+    of_gradient: bool = False
 
     @property
     def output_size(self) -> tuple[int, ...]:

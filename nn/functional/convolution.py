@@ -25,6 +25,11 @@ def _bias_gradient(g: Any) -> Any:
     return _sum(g, dims=(-g.ndim, *range(2 - g.ndim, 0)), keepdim=False)
 
 
+@functools.lru_cache(maxsize=1024)
+def _backward(geometry: Convolution) -> Convolution:
+    return geometry._replace(of_gradient=True)
+
+
 def _per_channel(bias: Tensor, geometry: Convolution) -> Tensor:
     return bias.reshape(*bias.shape, *(1,) * len(geometry.kernel))
 
@@ -60,7 +65,7 @@ def _batch(
 
 
 @primitive(
-    x=lambda g, weight, geometry: _conv_transposed(g, weight, None, geometry=geometry),
+    x=lambda g, weight, geometry: _conv_transposed(g, weight, None, geometry=_backward(geometry)),
     weight=lambda g, x, geometry: _conv_weight(g, x, geometry=geometry),
     bias=_bias_gradient,
     on_arrays=True,
@@ -72,7 +77,7 @@ def _conv(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, *, geometr
 
 
 @primitive(
-    y=lambda g, weight, geometry: _conv(g, weight, None, geometry=geometry),
+    y=lambda g, weight, geometry: _conv(g, weight, None, geometry=_backward(geometry)),
     weight=lambda g, y, geometry: _conv_weight(y, g, geometry=geometry),
     bias=_bias_gradient,
     on_arrays=True,

@@ -217,13 +217,71 @@ def test_reversed_sliced_and_broadcast_operands(check, draw, groups):
         check(square(9, groups=groups, winograd=True), x, weight, np.broadcast_to(g, (2, 20, 9, 9)))
 
 
-@pytest.mark.parametrize("filters", [3, 32])
-def test_without_winograd_nan_reaches_only_the_windows_that_hold_it(draw, filters):
-    geometry = square(12)
-    x, weight, _ = operands(draw, geometry, 2, 32, filters)
-    x[1, 3, 5, 0] = np.nan
-    got, want = (side.conv(x, weight, None, geometry=geometry) for side in (kernels, reference))
-    np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
+def hostile_layers(rng, method):
+    """Layers that take a method which mixes neighbouring windows."""
+    for _ in range(12):
+        geometry, images, *_ = random_layer(rng)
+        while method == "stacked" and len(geometry.kernel) == 1:
+            geometry = random_layer(rng)[0]
+        if method == "winograd":
+            size, padding = tuple(rng.integers(5, 15, 2).tolist()), int(rng.integers(0, 3))
+            geometry = square(1, padding=padding, winograd=True)._replace(input_size=size)
+        sizes = rng.choice([1, 2, 3, 6] if method == "widened" else [16, 21, 70, 150], 2).tolist()
+        yield geometry._replace(groups=1), images, *sizes
+
+
+@pytest.fixture(params=["winograd", "stacked", "widened"])
+def method(request, monkeypatch):
+    for name, value in {"WINOGRAD_POSITIONS": 0, "WINOGRAD_FILL": 0, "WIDENING_GAIN": 0.1, "WIDENING_COST": 0}.items():
+        monkeypatch.setattr(tuning, name, value)
+    if request.param == "stacked":
+        monkeypatch.setattr(stacking, "suits", lambda source, target, geometry, transposed: not transposed)
+    return request.param
+
+
+@pytest.mark.parametrize("dtype", [np.dtype(np.float32)])
+@pytest.mark.parametrize("bad", [np.nan, -np.inf, 3e37, -1e9, 9999.0])
+def test_a_nan_or_an_outlier_changes_no_output_whose_window_lacks_it(draw, rng, method, bad):
+    for geometry, *sizes in hostile_layers(rng, method):
+        x, weight, g = operands(draw, geometry, *sizes)
+        bias, norm = draw(len(weight)), [abs(draw(len(weight))) for _ in range(4)]
+        finishing = {"eps": 0.5, "activation": in_kernels("relu")}
+        for name, source, others, options in [
+            ("conv", x, (weight, bias), {}),
+            ("conv_input_gradient", g, (weight, None), {}),
+            ("normalized_conv", x, (weight, bias, g, *norm), finishing),
+        ]:
+            marks, spoiled = np.zeros(source.shape), source.copy()
+            marks.flat[rng.integers(marks.size, size=rng.integers(1, 5))] = 1
+            spoiled[marks > 0] = bad
+            linear = getattr(reference, name.removeprefix("normalized_"))
+            reached = linear(marks, np.ones(weight.shape), None, geometry=geometry) > 0
+            got = getattr(kernels, name)(spoiled, *others, geometry=geometry, **options)
+            want = getattr(reference, name)(source.astype(np.float64), *others, geometry=geometry, **options)
+            np.testing.assert_allclose(got[~reached], want[~reached], rtol=0, atol=5e-5 * np.abs(want).max())
+            assert not np.isnan(bad) or np.isnan(got[reached]).all()
+
+
+@pytest.mark.parametrize("dtype", [np.dtype(np.float32)])
+def test_an_outlier_whose_outputs_the_loss_leaves_out_changes_no_gradient(draw, close, rng, method):
+    for geometry, *sizes in hostile_layers(rng, method):
+        x, weight, g = operands(draw, geometry, *sizes)
+        marks = np.zeros(x.shape)
+        marks.flat[rng.integers(marks.size)] = 1
+        g[reference.conv(marks, np.ones(weight.shape), None, geometry=geometry) > 0] = 0
+        want = reference.conv_weight_gradient(g.astype(np.float64), x.astype(np.float64), geometry=geometry)
+        x[marks > 0] = 1e20
+        close(kernels.conv_weight_gradient(g, x, geometry=geometry), want)
+
+
+@pytest.mark.parametrize("dtype", [np.dtype(np.float32)])
+def test_a_nan_in_a_corner_reaches_only_the_taps_that_read_it(draw):
+    geometry = square(10, winograd=True)
+    x, _, g = operands(draw, geometry, 2, 20, 20)
+    x[1, 3, 0, 0] = np.nan
+    want = np.zeros((20, 20, 3, 3), bool)
+    want[:, 3, :2, :2] = True
+    np.testing.assert_array_equal(np.isnan(kernels.conv_weight_gradient(g, x, geometry=geometry)), want)
 
 
 def test_the_reference_agrees_with_pytorch(torch, rng):

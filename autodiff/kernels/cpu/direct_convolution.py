@@ -27,7 +27,7 @@ from autodiff.kernels.cpu.patches import (
     WEIGHT_DEPTH,
 )
 from autodiff.kernels.cpu.plans import Buffer, Plan
-from autodiff.kernels.cpu.pointers import address_of, call, null
+from autodiff.kernels.cpu.pointers import Pointer, address_of, call, null
 from autodiff.kernels.cpu.slabs import Slabs, best_portions, even_block, pack, summed, unpack, want_slab
 from autodiff.kernels.cpu.tile import PANEL_VECTORS, panel_width, product_routine
 from autodiff.kernels.cpu.vectors import lanes, lanes_of
@@ -43,11 +43,15 @@ def convolve(
     operands: tuple,
     layout: tuple,
     finishing: tuple,
+    flags: Pointer,
     groups: int,
     learning: bool,
     s: Slabs,
 ) -> None:
-    """Fill the target from source and weight; or, if `learning`, one weight per portion from source and target."""
+    """Fill the target from source and weight; or, if `learning`, one weight per portion from source and target.
+
+    Unless `flags` is null, each part notes there whether the first column of a position was not finite.
+    """
     (product, copy), (sources, weights, bias, targets, scratch, zero) = routines, operands
     blocks, tables, reaches, bounds, channel_step, (reads, writes), (queue, queue_words) = layout
     finish, slope, offset, skips = finishing
@@ -56,6 +60,7 @@ def convolve(
     queue += part * queue_words
     clear(queue)
     first, stop = share(s.portions * groups * across, part, parts)
+    is_finite = True
     for piece in range(first, stop):
         portion, group, j = piece // (groups * across), piece // across % groups, piece % across * pitch
         n, column = min(pitch, s.columns - j), group * s.columns + j
@@ -92,11 +97,15 @@ def convolve(
                 else:
                     matrices = a, a_rows, a_depth, slab, slab_rows, width, target, target_rows, m, n, k, start, c
                 call(product, *matrices, queue)
+                for i in range(m if last and address_of(flags) else 0):
+                    is_finite &= abs(target[target_rows[i]]) < np.inf
                 if finish and last:
                     skip = skips + (block[TARGET] + column) if address_of(skips) else skips
                     call(finish, target, target_rows, m, n, slope + column, offset + column, skip)
             if learning:
                 unpack(copy, weight, slab, c, j, s)
+    if address_of(flags):
+        flags[part] = not is_finite
 
 
 class _Layer(NamedTuple):
@@ -160,8 +169,15 @@ def _most_rows(layer: _Layer, portions: int, parts: int) -> int:
 
 
 def _launch(
-    plan: Plan, layer: _Layer, weight: Buffer, bias: Buffer | None, learning: bool, finish: Finish | None = None
-) -> None:
+    plan: Plan,
+    layer: _Layer,
+    weight: Buffer,
+    bias: Buffer | None,
+    learning: bool,
+    finish: Finish | None = None,
+    flagging: bool = False,
+) -> Buffer:
+    """Add to a plan `convolve`. Returns its flags, which are absent unless `flagging`."""
     source, target, axes, groups, _ = layer
     dtype, channels, columns = source.dtype, source.shape[1] // groups, target.shape[1] // groups
     if channelwise := _channelwise(source, target, groups):
@@ -189,11 +205,12 @@ def _launch(
     layout = *map(plan.table, (blocks, tables, reaches, bounds)), source.strides[1], channelwise or (0, 1), queue
     routines = product_routine(dtype, tables=True, channelwise=channelwise), copy_routine(dtype)
     scratch, zero = plan.scratch((parts, *packed), dtype), plan.table([0], dtype)
+    flags = plan.scratch((parts,), np.dtype(np.int64)) if flagging else Buffer.absent(np.dtype(np.int64))
     with summed(plan, weight, slabs.portions if learning else 1) as weights:
         operands = source, weights, bias or Buffer.absent(dtype), target, scratch, zero
-        plan.launch(
-            convolve, parts, routines, operands, layout, finishing_arguments(finish, dtype), groups, learning, slabs
-        )
+        finishing = finishing_arguments(finish, dtype)
+        plan.launch(convolve, parts, routines, operands, layout, finishing, flags, groups, learning, slabs)
+    return flags
 
 
 def _widened(layer: _Layer, weight: Buffer) -> tuple[_Layer, np.ndarray] | None:
@@ -217,14 +234,15 @@ def add_convolution(
 ) -> None:
     """Add to a plan a convolution, or its transpose, into a channels-last `target`. Weight and bias are dense."""
     layer = _Layer(source, target, patches.axes_of(geometry, transposed), geometry.groups, transposed)
-    # The zeros in a wider weight carry NaN to neighbouring outputs, as Winograd's tiles do.
-    if geometry.winograd and (wider := _widened(layer, weight)):
-        layer, origins = wider
-        weight = widening.spread(plan, weight, origins)
-        repeated = functools.partial(widening.spread, plan, origins=np.arange(len(origins)) % target.shape[1])
-        bias = bias and repeated(bias)
-        finish = finish and finish._replace(slope=repeated(finish.slope), offset=repeated(finish.offset))
-    _launch(plan, layer, weight, bias, learning=False, finish=finish)
+    if (widened := _widened(layer, weight)) is None:
+        _launch(plan, layer, weight, bias, learning=False, finish=finish)
+        return
+    wider, origins = widened
+    repeated = functools.partial(widening.spread, plan, origins=np.arange(len(origins)) % target.shape[1])
+    wider_finish = finish and finish._replace(slope=repeated(finish.slope), offset=repeated(finish.offset))
+    wider_weight = widening.spread(plan, weight, origins)
+    flags = _launch(plan, wider, wider_weight, bias and repeated(bias), False, wider_finish, flagging=True)
+    widening.add_repair(plan, flags, (source, weight, bias, target), layer.axes, transposed, finish)
 
 
 def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: Convolution) -> None:

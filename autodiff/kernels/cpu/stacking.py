@@ -9,6 +9,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from autodiff.kernels import buffers, tuning
 from autodiff.kernels.cpu import patches, winograd
 from autodiff.kernels.cpu.copying import add_copy, add_zeros, channels_adjacent, dense
@@ -89,6 +91,11 @@ def _matches(weight: Buffer, filters: Buffer, pieces: list[tuple[_Piece, ...]]) 
         yield own.view(place.shape, (*own.strides[:2], *own.strides[-2:])), place
 
 
+def _kernel_sizes(pieces: list[tuple[_Piece, ...]], channels: int) -> np.ndarray:
+    """For each channel of the 3×3 layer, the height and width of its piece."""
+    return np.repeat([[len(along.taps) for along in piece[-2:]] for piece in pieces], channels, axis=0)
+
+
 def _plain(stack: Buffer) -> Convolution:
     return Convolution(stack.shape[2:], (_TAPS, _TAPS), (1, 1), ((0, 0), (0, 0)), (1, 1), 1, True)
 
@@ -131,7 +138,8 @@ def add_convolution(
     add_zeros(plan, filters)
     for piece, place in _matches(by_tap, filters, pieces):
         add_copy(plan, place, piece)
-    winograd.add_convolution(plan, _as_images(target), stack, dense(plan, filters), bias, _plain(stack), False)
+    plain, sizes = _plain(stack)._replace(of_gradient=geometry.of_gradient), _kernel_sizes(pieces, source.shape[1])
+    winograd.add_convolution(plan, _as_images(target), stack, dense(plan, filters), bias, plain, False, sizes)
 
 
 def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: Convolution) -> None:
@@ -139,7 +147,7 @@ def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: 
     pieces = _pieces(geometry, transposed=False)
     stack, g = _stacked(plan, x, g, pieces), _as_images(dense(plan, g, buffers.channels_last(g.ndim)))
     gradient = plan.scratch((g.shape[1], stack.shape[1], _TAPS, _TAPS), dw.dtype)
-    winograd.add_weight_gradient(plan, gradient, g, stack, _plain(stack))
+    winograd.add_weight_gradient(plan, gradient, g, stack, _plain(stack), _kernel_sizes(pieces, x.shape[1]))
     by_tap, filters = _taps_first(plan, dw), _taps_first(plan, gradient)
     add_copy(plan, filters, gradient)
     for piece, place in _matches(by_tap, filters, pieces):

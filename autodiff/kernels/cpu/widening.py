@@ -1,17 +1,20 @@
 """Fill the vectors of a layer with few columns, by treating neighbouring positions as more columns.
 
-The wider layer's kernel holds a shifted copy of the weight for each position, among zeros.
+The wider layer's kernel holds a shifted copy of the weight for each position, among zeros. Those zeros would
+carry a NaN or an infinity to the neighbouring positions, so `add_repair` sums such positions again.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from autodiff.kernels import tuning
-from autodiff.kernels.cpu.compiler import kernel, share
+from autodiff.kernels.cpu.compiler import helper, kernel, share
+from autodiff.kernels.cpu.finishing import Finish, finishing_arguments
 from autodiff.kernels.cpu.patches import Axis
 from autodiff.kernels.cpu.plans import Buffer, Plan
-from autodiff.kernels.cpu.pointers import Pointer
+from autodiff.kernels.cpu.pointers import Pointer, address_of, call
 from autodiff.kernels.cpu.vectors import lanes_of
 
 _ZERO = -1
@@ -91,3 +94,65 @@ def spread(plan: Plan, source: Buffer, origins: np.ndarray) -> Buffer:
 def add_folding(plan: Plan, gradient: Buffer, wider: Buffer, origins: np.ndarray) -> None:
     """The transpose of `spread`: each element of `gradient` is the sum over its copies, which are equally many."""
     _add_picks(plan, gradient, wider, np.argsort(origins, None, "stable")[np.count_nonzero(origins == _ZERO) :])
+
+
+# For each spatial axis, `repair` reads these words. The taps' shifts are evenly spaced.
+_TARGETS, _SOURCES, _STRIDE, _TIMES, _OVER, _TAPS, _FIRST_SHIFT, _SHIFT_STEP, _AXIS_WORDS = range(9)
+
+
+@helper
+def _source_offset(axes: Pointer, rank: int, position: int, tap: int) -> tuple:
+    """Whether a tap of a target position, both counted in C order, falls on the source, and where."""
+    offset, inside = 0, True
+    for number in range(rank - 1, -1, -1):
+        axis = axes + number * _AXIS_WORDS
+        place = position % axis[_TARGETS] * axis[_TIMES] + axis[_FIRST_SHIFT] + tap % axis[_TAPS] * axis[_SHIFT_STEP]
+        inside &= place % axis[_OVER] == 0 and 0 <= place // axis[_OVER] < axis[_SOURCES]
+        offset += place // axis[_OVER] * axis[_STRIDE]
+        position, tap = position // axis[_TARGETS], tap // axis[_TAPS]
+    return inside, offset
+
+
+@kernel
+def repair(
+    part: int, parts: int, flags: tuple, operands: tuple, finishing: tuple, axes: Pointer, sizes: tuple, steps: tuple
+) -> None:
+    """If any of `flags` is set, sum each position of the dense target that holds a NaN again, tap by tap."""
+    (source, weight, bias, target, zero), (finish, slope, offset, skips) = operands, finishing
+    (images, positions, columns, channels, taps, rank), (image, channel, weight_column, weight_channel) = sizes, steps
+    is_needed = False
+    for i in range(flags[1]):
+        is_needed |= flags[0][i] != 0
+    for at in range(images * positions if is_needed else 0):
+        sums, is_spoiled = target + at * columns, False
+        for j in range(columns):
+            is_spoiled |= sums[j] != sums[j]
+        if not is_spoiled:
+            continue
+        for j in range(columns):
+            sums[j] = bias[j] if address_of(bias) else 0
+        for tap in range(taps):
+            inside, start = _source_offset(axes, rank, at % positions, tap)
+            for c in range(channels if inside else 0):
+                value = source[at // positions * image + c * channel + start]
+                for j in range(columns):
+                    sums[j] += value * weight[j * weight_column + c * weight_channel + tap]
+        if finish:
+            call(finish, sums, zero, 1, columns, slope, offset, skips + at * columns if address_of(skips) else skips)
+
+
+def add_repair(
+    plan: Plan, flags: Buffer, operands: tuple, axes: list[Axis], transposed: bool, finish: Finish | None
+) -> None:
+    """Add to a plan `repair`, for the (source, weight, bias, target) of the layer as it was before widening."""
+    source, weight, bias, target = operands
+    rows = zip(target.shape[2:], source.shape[2:], source.strides[2:], axes, strict=True)
+    table = [
+        (*row, axis.times, axis.over, len(axis.shifts), axis.shifts[0], (*axis.shifts, 0)[1] - axis.shifts[0])
+        for *row, axis in rows
+    ]
+    (images, columns, *size), channels, taps = target.shape, source.shape[1], math.prod(weight.shape[2:])
+    steps = *source.strides[:2], *((taps, columns * taps) if transposed else (channels * taps, taps))
+    operands = source, weight, bias or Buffer.absent(target.dtype), target, plan.table([0])
+    finishing, sizes = finishing_arguments(finish, target.dtype), (images, math.prod(size), columns, channels, taps)
+    plan.launch(repair, 1, (flags, flags.size), operands, finishing, plan.table(table), (*sizes, len(size)), steps)

@@ -1,7 +1,8 @@
 """3×3 convolution at stride 1 by Winograd's F(4×4, 3×3), with a quarter of the multiplications.
 
 Images are cut into tiles of 4×4 outputs. A block of tiles and a slab of the weight are each spread over 36 planes,
-multiplied plane by plane, and gathered again, all in one thread's cache.
+multiplied plane by plane, and gathered again, all in one thread's cache. Where the planes dwarf a result, as
+beside an outlier or a NaN, rounding has swamped it, and that tile is summed again directly.
 """
 
 import functools
@@ -9,7 +10,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -21,8 +22,9 @@ from autodiff.kernels.cpu.plans import Buffer, Plan
 from autodiff.kernels.cpu.pointers import Pointer, call, null
 from autodiff.kernels.cpu.slabs import Slabs, best_portions, even_block, pack, summed, unpack, want_slab
 from autodiff.kernels.cpu.tile import PANEL_VECTORS, product_routine
-from autodiff.kernels.cpu.vectors import lanes, lanes_of
+from autodiff.kernels.cpu.vectors import lanes, lanes_of, total
 from autodiff.kernels.cpu.warming import clear, extent, queues, want
+from autodiff.kernels.cpu.winograd_tiles import Direct, Images, Tiles, convolve_directly, correlate_directly, window
 from autodiff.kernels.cpu.winograd_transforms import (
     PLANES,
     SPAN,
@@ -34,44 +36,10 @@ from autodiff.kernels.cpu.winograd_transforms import (
     spread_input,
 )
 from autodiff.kernels.geometry import Convolution
+from autodiff.kernels.tuning import WINOGRAD_OUTPUT_RANGE, WINOGRAD_TAP_RANGE
 
-
-class Images(NamedTuple):
-    """A batch's strides and size, where in it the first tile's window starts, and the elements to prefetch per tile."""
-
-    image_step: int
-    row_step: int
-    column_step: int
-    height: int
-    width: int
-    top: int
-    left: int
-    per_tile: int
-
-
-class Tiles(NamedTuple):
-    """The tiles of a batch, how many form a block, and the size of a plane of inputs, of filters and of outputs.
-
-    Blocks hold whole periods. In each period, a plane is multiplied for the same tiles: see `_needed_tiles`.
-    """
-
-    total: int
-    down: int
-    across: int
-    period: int
-    block: int
-    input_plane: int
-    filter_plane: int
-    output_plane: int
-
-
-@helper
-def _window(pixels: Pointer, images: Images, t: Tiles, tile: int, outside: Pointer) -> tuple:
-    line = tile // t.across
-    image = line // t.down
-    top, left = (line - image * t.down) * TILE + images.top, (tile - line * t.across) * TILE + images.left
-    corner = pixels + (image * images.image_step + top * images.row_step + left * images.column_step)
-    return corner, images.row_step, images.column_step, top, images.height, left, images.width, outside
+# Where each output's window starts among the inputs of its tile.
+_PLACES = np.arange(PLANES).reshape(SPAN, SPAN)[:TILE, :TILE]
 
 
 @helper
@@ -93,14 +61,26 @@ def convolve_tiles(
     images: tuple,
     t: Tiles,
     s: Slabs,
+    slack: float,
 ) -> None:
-    """Each part has a range of tiles and of columns. It spreads a slab again only if another has replaced it."""
-    (product, copy), (source, weight, bias, target, zeros), (spaces, ends, queue, words) = routines, operands, scratch
+    """Each part has a range of tiles and of columns. It spreads a slab again only if another has replaced it.
+
+    `slack` is added to each column's smallest output before that is compared with the planes.
+    """
+    (product, copy), (source, weight, bias, target, zeros), (spaces, ends, queue, words) = (
+        routines,
+        operands,
+        scratch[:4],
+    )
     queue += part * words
     clear(queue)
-    counts, input_tiles, output_tiles, channels, filter_rows = tables
-    slab, width, pitch = spaces + part * ends[3], PANEL_VECTORS * lanes(bias), s.column_block
+    counts, input_tiles, output_tiles, channels, filter_rows, places, output_planes, kernels = tables
+    slab, width, pitch = spaces + part * ends[4], PANEL_VECTORS * lanes(bias), s.column_block
     filters, outputs, inputs = slab + ends[0], slab + ends[1], slab + ends[2]
+    swamped = scratch[4] + part * scratch[5]
+    direct = Direct(
+        product, copy, slab, slab + ends[3], zeros, queue, places, output_planes, kernels, swamped + t.block
+    )
     first, stop = share(t.total // t.period, part % s.portions, s.portions)
     left, right = share((s.columns - 1) // pitch + 1, part // s.portions, parts // s.portions)
     # The transposed convolution reads the taps backwards.
@@ -116,7 +96,7 @@ def convolve_tiles(
                 if j == left * pitch:
                     for i in range(m):
                         planes = own + i * s.channel_block, SPAN * t.input_plane, t.input_plane
-                        spread_input(_window(source + c, images[0], t, tile + i, zeros), planes, k)
+                        spread_input(window(source + c, images[0], t, tile + i, zeros), planes, k)
                 if held != j * s.channels + c:
                     held = j * s.channels + c
                     pack(copy, weight, slab, c, j, s)
@@ -138,9 +118,14 @@ def convolve_tiles(
                     matrices = a, a_rows, channels, b, filter_rows, width, sums, sum_rows
                     call(product, *matrices, rows, n, k, null(a), c, queue)
             # Outputs beyond the image go to the packed slab, which is no longer needed.
+            count = 0
             for i in range(m):
                 planes = outputs + i * pitch, SPAN * t.output_plane, t.output_plane
-                gather_output(planes, _window(target + j, images[1], t, tile + i, slab), n, bias + j)
+                size, least = gather_output(planes, window(target + j, images[1], t, tile + i, slab), n, bias + j)
+                swamped[count] = tile + i
+                count += not total(least - size * (1 / WINOGRAD_OUTPUT_RANGE)) + slack * n >= 0
+            if count:
+                convolve_directly(operands[:4], outputs, swamped, count, j, images, t, s, direct)
 
 
 @kernel
@@ -156,12 +141,16 @@ def correlate_tiles(
     s: Slabs,
 ) -> None:
     """One weight gradient for each portion of the tiles. A slab's sums stay in their planes until the last block."""
-    (product, copy), (x, g, gradients, zeros), (spaces, ends, queue, words) = routines, operands, scratch
+    (product, copy), (x, g, gradients, zeros), (spaces, ends, queue, words) = routines, operands, scratch[:4]
     queue += part * words
     clear(queue)
-    counts, input_tiles, output_tiles, channels, filter_rows = tables
-    slab, width, pitch = spaces + part * ends[3], PANEL_VECTORS * lanes(x), s.column_block
+    counts, input_tiles, output_tiles, channels, filter_rows, places, output_planes, kernels = tables
+    slab, width, pitch = spaces + part * ends[4], PANEL_VECTORS * lanes(x), s.column_block
     filters, outputs, inputs = slab + ends[0], slab + ends[1], slab + ends[2]
+    swamped = scratch[4] + part * scratch[5]
+    direct = Direct(
+        product, copy, slab, slab + ends[3], zeros, queue, places, output_planes, kernels, swamped + t.block
+    )
     down, across = (s.channels - 1) // s.channel_block + 1, (s.columns - 1) // pitch + 1
     first_piece, last_piece = share(s.portions * down * across, part, parts)
     for piece in range(first_piece, last_piece):
@@ -173,9 +162,9 @@ def correlate_tiles(
             periods = k // t.period
             for i in range(k):
                 planes = inputs + i * s.channel_block, SPAN * t.input_plane, t.input_plane
-                spread_input(_window(x + c, images[0], t, tile + i, zeros), planes, m)
+                spread_input(window(x + c, images[0], t, tile + i, zeros), planes, m)
                 planes = outputs + i * pitch, SPAN * t.output_plane, t.output_plane
-                spread_gradient(_window(g + j, images[1], t, tile + i, zeros), planes, n)
+                spread_gradient(window(g + j, images[1], t, tile + i, zeros), planes, n)
             for plane in range(PLANES):
                 _want_block(queue, x, images[0], t, tile + k, plane)
                 _want_block(queue, g, images[1], t, tile + k, plane)
@@ -185,9 +174,15 @@ def correlate_tiles(
                 depth, add = periods * counts[plane], tile > first * t.period
                 matrices = a, channels, a_depth, b, b_depth, width, sums, filter_rows
                 call(product, *matrices, m, n, depth, null(x), add, queue)
+        size, largest = 0.0, 0.0
         for i in range(m):
             planes = filters + i * pitch, SPAN * t.filter_plane, t.filter_plane
-            gather_filter(planes, (slab + i * s.taps * pitch, 3 * pitch, pitch), n)
+            kernel_size = kernels + 2 * (c + i)
+            taps = slab + i * s.taps * pitch, 3 * pitch, pitch, 0, kernel_size[0], 0, kernel_size[1], direct.span
+            measures = gather_filter(planes, taps, n)
+            size, largest = np.maximum(size, total(measures[0])), max(largest, total(measures[1]))
+        if not largest - size / WINOGRAD_TAP_RANGE >= 0:
+            correlate_directly(x, g, outputs, (c, j, first * t.period, stop * t.period), images, t, s, direct)
         unpack(copy, gradients + portion * s.channels * s.columns * s.taps, slab, c, j, s)
 
 
@@ -258,7 +253,9 @@ def _images(batch: Buffer, corner: np.ndarray, tiles: int, whole: bool) -> Image
     return Images(image_step, row_step, column_step, height, width, top, left, extent(batch) // tiles if whole else 0)
 
 
-def _arrange(plan: Plan, source: Buffer, target: Buffer, corner: tuple, transposed: bool, learning: bool) -> tuple:
+def _arrange(
+    plan: Plan, source: Buffer, target: Buffer, corner: tuple, kernels: Any, transposed: bool, learning: bool
+) -> tuple:
     """The number of parts, and the last five arguments of either kernel."""
     parts, s, most_tiles = _divide(plan, source, target, transposed, learning)
     (total, down, across), size = tiling(target), target.shape[2:]
@@ -269,7 +266,7 @@ def _arrange(plan: Plan, source: Buffer, target: Buffer, corner: tuple, transpos
     block = even_block(-(-total // s.portions), most_tiles, period if period > 1 else tuning.WINOGRAD_TILE_UNIT)
     # For each plane, a block's needed tiles come first, in order.
     tiles, rows = np.argsort(~np.tile(needed, block // period), axis=1, kind="stable"), np.arange(s.channel_block)
-    tables = needed.sum(1), tiles * s.channel_block, tiles * s.column_block, rows, rows * s.column_block
+    tables: tuple = needed.sum(1), tiles * s.channel_block, tiles * s.column_block, rows, rows * s.column_block
 
     # An odd number of vectors apart, the planes fall in different sets of the cache.
     areas = block * s.channel_block, s.channel_block * s.column_block, block * s.column_block
@@ -278,9 +275,13 @@ def _arrange(plan: Plan, source: Buffer, target: Buffer, corner: tuple, transpos
     # Inputs that only one slab reads give way to the outputs, plane by plane, which saves half of their cache.
     reused = not learning and s.column_block >= s.columns
     lead = outputs + (PLANES - 1) * max(outputs - inputs, 0) if reused else PLANES * outputs
-    ends = np.cumsum([s.taps * areas[1], PLANES * filters, lead, PLANES * inputs * kept]).tolist()
+    ends = np.cumsum(
+        [s.taps * areas[1], PLANES * filters, lead, PLANES * inputs * kept, PLANES * s.channel_block]
+    ).tolist()
     queue = queues(plan, parts, max(s.channel_block, s.column_block))
-    scratch = plan.scratch((parts, ends[-1]), source.dtype), tuple(ends), *queue
+    lists = plan.scratch((parts, block + 2 * s.taps * s.channel_block), np.dtype(np.int64))
+    scratch = plan.scratch((parts, ends[-1]), source.dtype), tuple(ends), *queue, lists, lists.shape[1]
+    tables += _PLACES * s.channel_block, np.arange(TILE * TILE) * outputs, np.broadcast_to(kernels, (s.channels, 2))
 
     early = [_overhang(length)[0] for length in size]
     images = (
@@ -291,9 +292,11 @@ def _arrange(plan: Plan, source: Buffer, target: Buffer, corner: tuple, transpos
     return parts, scratch, tuple(map(plan.table, tables)), images, t, s
 
 
-def _arranger(plan: Plan, transposed: bool, learning: bool) -> Callable[[sublayers.Sublayer], tuple]:
+def _arranger(plan: Plan, kernels: Any, transposed: bool, learning: bool) -> Callable[[sublayers.Sublayer], tuple]:
     """`_arrange` for sublayers. Those that differ only in where they start share their tables and scratch space."""
-    arrange = functools.cache(functools.partial(_arrange, plan, transposed=transposed, learning=learning))
+    arrange = functools.cache(
+        functools.partial(_arrange, plan, kernels=kernels, transposed=transposed, learning=learning)
+    )
     return lambda layer: arrange(replace(layer.source, offset=0), replace(layer.target, offset=0), layer.corner)
 
 
@@ -309,23 +312,28 @@ def add_convolution(
     bias: Buffer | None,
     geometry: Convolution,
     transposed: bool,
+    kernels: Any = 3,
 ) -> None:
-    """Add to a plan a convolution, or its transpose, into a channels-last `target`. Weight and bias are dense."""
-    source, arrange = channels_adjacent(plan, source), _arranger(plan, transposed, learning=False)
+    """Add to a plan a convolution, or its transpose, into a channels-last `target`. Weight and bias are dense.
+
+    `kernels` broadcasts to (channels, 2): the height and width of each channel's kernel, if zeros fill it up to 3×3.
+    """
+    source, arrange = channels_adjacent(plan, source), _arranger(plan, kernels, transposed, learning=False)
     zeros = plan.table([0] * max(source.shape[1], target.shape[1]), source.dtype)
+    slack = geometry.of_gradient * tuning.WINOGRAD_LARGE_GRADIENT / WINOGRAD_OUTPUT_RANGE
     for group in range(geometry.groups):
         own_weight = weight.view((), start=group * weight.size // geometry.groups)
         own_bias = bias.view((), start=group * bias.size // geometry.groups) if bias else zeros
         for layer in sublayers.phases(source, target, geometry, transposed, group):
             parts, *layout = arrange(layer)
             operands = layer.source, own_weight, own_bias, layer.target, zeros
-            plan.launch(convolve_tiles, parts, _routines(source.dtype), operands, *layout)
+            plan.launch(convolve_tiles, parts, _routines(source.dtype), operands, *layout, slack)
 
 
-def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: Convolution) -> None:
-    """Add to a plan the gradient of a convolution's weight, into `dw` in C order."""
+def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: Convolution, kernels: Any = 3) -> None:
+    """Add to a plan the gradient of a convolution's weight, into `dw` in C order. Taps beyond `kernels` hold junk."""
     x, g = channels_adjacent(plan, x), channels_adjacent(plan, g)
-    arrange, size = _arranger(plan, transposed=False, learning=True), dw.size // geometry.groups
+    arrange, size = _arranger(plan, kernels, transposed=False, learning=True), dw.size // geometry.groups
     zeros = plan.table([0] * max(dw.shape[:2]), dw.dtype)
     for group in range(geometry.groups):
         layers = sublayers.phases(x, g, geometry, False, group)
