@@ -29,6 +29,11 @@ class _Container(Module):
             raise TypeError(f"{type(self).__name__} holds {self._kind.__name__} objects, not {item!r}")
         return item
 
+    def _set_member(self, name: str, value: Any) -> None:
+        # Anything else in the place of an item would drop out of the container unnoticed.
+        replaces_item = isinstance(vars(self).get(name), self._kind) and value is not None
+        super()._set_member(name, self._checked(value) if replaces_item else value)
+
     def _put(self, name: str, item: Any) -> None:
         (self.add_module if self._kind is Module else self.register_parameter)(name, self._checked(item))
 
@@ -47,9 +52,9 @@ class _List(_Container):
 
     def _set_member(self, name: str, value: Any) -> None:
         count, comes_last = self._numbered, name not in vars(self)
-        changes_length = isinstance(value, self._kind) != isinstance(vars(self).get(name), self._kind)
+        was_item = isinstance(vars(self).get(name), self._kind)
         super()._set_member(name, value)
-        if changes_length and count is not None:
+        if count is not None and was_item != isinstance(vars(self).get(name), self._kind):
             vars(self)["_numbered"] = count + 1 if comes_last and name == str(count) else None
 
     def __delattr__(self, name: str) -> None:
@@ -97,7 +102,7 @@ class _List(_Container):
         setattr(self, self._name(index), self._checked(item))
 
     def __delitem__(self, index: int | slice) -> None:
-        items = list(self)
+        items = list(self._items().values())
         del items[index]
         self._refill(items)
 
@@ -127,7 +132,7 @@ class _List(_Container):
 
     def insert(self, index: int, item: Any) -> Self:
         """Add an item before position `index`; the items are numbered again."""
-        items = list(self)
+        items = list(self._items().values())
         self._refill([*items[:index], item, *items[index:]])
         return self
 

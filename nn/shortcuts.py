@@ -34,14 +34,16 @@ def _is_unobserved(layer: Any) -> bool:
     return "forward" not in vars(layer) and kind.forward is _OWN_FORWARDS[kind] and kind.__call__ is _OWN_CALL
 
 
+def _is_replaced(layer: Any, name: str, method: Any) -> bool:
+    return name in vars(layer) or getattr(type(layer), name) is not method
+
+
 def _folds(conv: Any, norm: Any, input: Any) -> bool:
     """Whether the norm only scales and shifts the convolution's channels, and nothing is recorded."""
     if mode.grad or norm.training or _NORM_AFTER.get(type(conv)) is not type(norm) or not _is_unobserved(conv):
         return False
-    # Code written for PyTorch replaces this method, to pad in a way of its own.
-    if "_conv_forward" in vars(conv) or type(conv)._conv_forward is not _OWN_CONVOLUTION:
-        return False
-    if "_check_input_dim" in vars(norm) or type(norm)._check_input_dim is not _OWN_CHECK:
+    # Code written for PyTorch replaces these methods, as to pad in a way of its own.
+    if _is_replaced(conv, "_conv_forward", _OWN_CONVOLUTION) or _is_replaced(norm, "_check_input_dim", _OWN_CHECK):
         return False
     return conv.padding_mode == "zeros" and isinstance(input, Tensor) and input.ndim == conv.rank + 2
 

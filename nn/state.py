@@ -40,6 +40,11 @@ def _is_read_only(tensor: Tensor) -> bool:
     return not isinstance(tensor._data, np.generic) and not tensor._data.flags.writeable
 
 
+def _takes_extra_state(module: Any) -> bool:
+    # The class is asked, since a wrapper's `__getattr__` would answer for the module inside it.
+    return hasattr(type(module), "set_extra_state")
+
+
 def _has_own_loading(module: Any) -> bool:
     """Whether an override or a hook has a part in loading this module."""
     method = getattr(module._load_from_state_dict, "__func__", None)
@@ -155,7 +160,7 @@ def load_own(
                     member.data, member.grad = value.clone(), None
                 else:
                     member.copy_(value)
-    has_extra = hasattr(type(module), "set_extra_state")
+    has_extra = _takes_extra_state(module)
     if has_extra and writes and prefix + _EXTRA in state_dict:
         module.set_extra_state(copy.deepcopy(state_dict[prefix + _EXTRA]))
     if strict:
@@ -236,8 +241,8 @@ def _undone_on_error(found: list[Place]) -> Iterator[None]:
         for value in {id(value): value for value in held}.values():
             if type(value) in (list, dict, set) or (isinstance(value, Tensor) and value.is_leaf):
                 undo.callback(_restorer(value))
-        for module in (place.module for place in found):
-            if hasattr(type(module), "get_extra_state") and hasattr(type(module), "set_extra_state"):
+        for module in (place.module for place in found if _takes_extra_state(place.module)):
+            with contextlib.suppress(Exception):  # it may have no state to give until it is loaded
                 undo.callback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
         yield
         undo.pop_all()
@@ -254,6 +259,6 @@ def load(module: Any, state: Mapping[str, Any], strict: bool, assign: bool) -> I
     """Load all of a state, or raise and change nothing."""
     checked(module, state, strict, assign)
     values, found = OrderedDict((key, _private_copy(value)) for key, value in state.items()), places(module)
-    may_fail = any(_has_own_loading(at.module) or hasattr(type(at.module), "set_extra_state") for at in found)
+    may_fail = any(_has_own_loading(at.module) or _takes_extra_state(at.module) for at in found)
     with _undone_on_error(found if may_fail else []):
         return _Loading(getattr(state, "_metadata", None), assign_to_params_buffers=assign).run(module, values, strict)

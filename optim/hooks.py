@@ -12,7 +12,7 @@ def _between_hooks(step: Callable) -> Callable:
     @functools.wraps(step)
     def hooked(self: "Hooked", *args: Any, **kwargs: Any) -> Any:
         # A step that calls its base class's runs the hooks once.
-        if self._hook_tables is None or type(self).step is not hooked:
+        if self._hook_tables is None or type(self)._outermost_step is not hooked:
             return step(self, *args, **kwargs)
         args = (self, *args)
         for hook in self._hooks_for("before_step"):
@@ -32,6 +32,7 @@ class Hooked:
     """The part of `Optimizer` that keeps hooks. Each subclass's `step` is wrapped to run them; a copy has none."""
 
     step: Callable[..., Any]
+    _outermost_step: Callable[..., Any]
     _hook_tables: dict[str, dict[int, Callable]] | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -39,7 +40,9 @@ class Hooked:
         # A step that comes from another such class is wrapped already.
         source = next(base for base in cls.__mro__ if "step" in vars(base))
         if source is cls or not issubclass(source, Hooked):
-            cls.step = _between_hooks(cls.step)
+            cls.step = cls._outermost_step = _between_hooks(cls.step)
+        else:
+            cls._outermost_step = source._outermost_step
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_hook_tables"}

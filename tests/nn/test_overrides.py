@@ -195,10 +195,10 @@ def versions(lib):
 def a_wrapper_that_forwards_attributes(lib):
     class Counter(lib.nn.Linear):
         def get_extra_state(self):
-            return 7
+            return self.count
 
         def set_extra_state(self, state):
-            self.loaded = state
+            self.count = state
 
     class Wrapper(lib.nn.Module):
         def __getattr__(self, name):
@@ -209,8 +209,8 @@ def a_wrapper_that_forwards_attributes(lib):
 
     model = Wrapper()
     model.inner = Counter(2, 1)
-    model.load_state_dict(state := model.state_dict())
-    return list(state), model.loaded, model.in_features
+    model.load_state_dict({"inner._extra_state": 7}, strict=False)
+    return list(model.state_dict()), model.count, model.in_features
 
 
 @program
@@ -457,6 +457,21 @@ def test_a_shared_buffer_stays_shared_in_a_cast():
     assert model.double()[0].running_mean is model[1].running_mean and model[1].running_mean.dtype == ad.float64
 
 
+def test_a_compiled_step_switches_modes_and_zeroes_a_bucket(small_heap):
+    model, bucket = nn.Sequential(nn.Linear(1, 1, bias=False)), ad.zeros(1)
+    model[0].weight.grad, model.noise = bucket.view(1, 1), [nn.Dropout(1.0)]
+
+    @ad.compile(fullgraph=True)
+    def step(x):
+        model.eval().zero_grad(set_to_none=False)
+        model.noise[0](model(x)).sum().backward()
+        model.train()
+
+    for value in (1.0, 2.0, 3.0):
+        step(ad.tensor([value]))
+        assert bucket.item() == value and model.noise[0].training
+
+
 def test_a_slice_holds_only_its_layers():
     class Tower(nn.Sequential):
         def __init__(self, width=2):
@@ -473,6 +488,8 @@ def test_what_would_be_passed_over_raises():
 
     with pytest.raises(NotImplementedError, match="Unsorted defines permute_hidden"):
         Unsorted(1, 1)(ad.ones(1, 1))
+    with pytest.raises(TypeError, match="holds Module"):
+        nn.Sequential({"activation": nn.ReLU()}).activation = ad.tanh
     with pytest.raises(AttributeError, match="through its handle"):
         nn.ReLU()._forward_hooks = OrderedDict()
 

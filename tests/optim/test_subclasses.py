@@ -54,7 +54,11 @@ def test_hooks_run_once_around_a_step_of_any_origin():
             calls.append("step")
             super().step()
 
-    for kind in Mixed, Own, type("Heir", (Own,), {}):
+    class Patched(Own):
+        pass
+
+    Patched.step = lambda self: Own.step(self)
+    for kind in Mixed, Own, Patched:
         optimizer, _ = stepped(ad, kind)
         optimizer.register_step_pre_hook(lambda *_: calls.append("hook"))
         calls.clear()
