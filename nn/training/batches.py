@@ -9,6 +9,7 @@ import base64
 import dataclasses
 import itertools
 import json
+import operator
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from autodiff.transforms.trees import leaves
-from nn.data import generators
+from nn.data import DataLoader, generators
 from nn.training.reachable import fingerprint, sampled_checksum
 
 _END = object()
@@ -78,7 +79,14 @@ class Batches:
 
     def remaining(self, epoch: int, done: int) -> Iterator:
         """The batches of an epoch after the first `done`."""
-        return self._read(epoch)
+        length = operator.length_hint(self.loader) if done and not isinstance(self.loader, DataLoader) else 0
+        for number, batch in enumerate(self._read(epoch), done):
+            if 0 < length <= number:
+                raise RuntimeError(
+                    f"fit: the {type(self.loader).__name__} has begun the epoch again, instead of after batch {done}; "
+                    "its state_dict() must hold its position"
+                )
+            yield batch
 
 
 class ReplayedBatches(Batches):

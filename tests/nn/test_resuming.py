@@ -129,7 +129,7 @@ class Run:
             ].weight.tolist()
 
 
-@pytest.mark.parametrize("crash", [3, 2 * SIZE + 1, 2 * SIZE + 3], ids=["first epoch", "between epochs", "third epoch"])
+@pytest.mark.parametrize("crash", [5, 2 * SIZE + 1, 2 * SIZE + 3], ids=["first epoch", "between epochs", "third epoch"])
 @pytest.mark.parametrize("kind", [*STATELESS, *STATEFUL])
 def test_any_iterable_resumes_exactly(path, capsys, kind, crash):
     """The generators of the two runs are seeded apart, so the unbroken one is the run that wrote the file."""
@@ -144,7 +144,7 @@ def test_any_iterable_resumes_exactly(path, capsys, kind, crash):
 
     unbroken = Run(make())
     unbroken.seen = Copying()
-    expected = unbroken.fit(checkpoint=path, checkpoint_every=SIZE + 1 if crash % SIZE == 1 else 1)
+    expected = unbroken.fit(checkpoint=path, checkpoint_every=None if crash % SIZE == 1 else crash - 1)
     assert capsys.readouterr().err == ""
     resumed = Run(make(), seed=1)
     assert resumed.fit(checkpoint=stopped) == expected
@@ -185,6 +185,20 @@ def test_an_iterable_that_cannot_repeat_itself_raises(path, crash):
     with pytest.raises(RuntimeError, match="does not repeat the batches of epoch 1"):
         Run(unrepeatable()).fit(checkpoint=path)
     assert path.read_bytes() == good
+
+
+def test_a_loader_whose_state_lacks_its_position_raises(path):
+    class Forgetful(list):
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    batches = Forgetful(STATELESS["list"]())
+    Run(batches).fit(interrupt=2, checkpoint=path)
+    with pytest.raises(RuntimeError, match="must hold its position"):
+        Run(batches).fit(checkpoint=path)
 
 
 def test_a_list_in_another_order_raises_in_mid_epoch(path):
