@@ -32,9 +32,9 @@ File = str | os.PathLike | BinaryIO
 
 def _tensor_classes() -> dict[str, Any]:
     """The tensors that a module treats specially, and that must therefore keep their class."""
-    from autodiff import nn  # which loads on first use
+    from nn.parameter import Buffer, Parameter  # late, as for `ad.nn`: nn imports this package
 
-    return {"Parameter": nn.Parameter, "Buffer": nn.Buffer}
+    return {"Parameter": Parameter, "Buffer": Buffer}
 
 
 def _refusal(what: str, path: str, advice: str) -> TypeError:
@@ -85,8 +85,9 @@ class _Encoded:
             node["class"] = type(value).__name__
             if hasattr(value, "_metadata"):  # a state_dict's, with the version of each module
                 node["metadata"] = self._encode(value._metadata, f"{prefix}_metadata", depth)
-        elif isinstance(value, collections.defaultdict) and value.default_factory in _DEFAULT_FACTORIES.values():
-            node["default"] = value.default_factory.__name__
+        for name, factory in _DEFAULT_FACTORIES.items():
+            if isinstance(value, collections.defaultdict) and value.default_factory is factory:
+                node["default"] = name
         return node
 
     def _encode_array(self, value: Any, path: str) -> dict[str, Any]:
@@ -149,7 +150,7 @@ class _Decoder:
     def _mapping(self, node: dict[str, Any], items: dict) -> dict:
         if "default" in node:
             return collections.defaultdict(_DEFAULT_FACTORIES[node["default"]], items)
-        mapping = _MAPPINGS[node["class"]](items) if "class" in node else items
+        mapping: Any = _MAPPINGS[node["class"]](items) if "class" in node else items
         if "metadata" in node:
             mapping._metadata = self.decode(node["metadata"])
         return mapping

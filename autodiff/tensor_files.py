@@ -49,8 +49,9 @@ def as_bytes(array: Any) -> np.ndarray:
 def chunks(array: Any) -> Iterator[np.ndarray]:
     """The elements of an array in C order and little-endian, a few at a time. Each chunk overwrites the one before."""
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    access: Any = [["readonly", "contig"]]
     dtype = array.dtype.newbyteorder("<")
-    reader: Any = np.nditer(to_host(array), flags, [["readonly", "contig"]], [dtype], "C", buffersize=_CHUNK_ELEMENTS)
+    reader: Any = np.nditer(to_host(array), flags, access, [dtype], "C", buffersize=_CHUNK_ELEMENTS)
     yield from reader
 
 
@@ -86,7 +87,7 @@ def _fill(file: BinaryIO, array: np.ndarray) -> np.ndarray:
     rest = array.reshape(-1).view(np.uint8).data
     while rest:
         if not (content := file.read(min(len(rest), 8 * _CHUNK_ELEMENTS))):
-            raise ValueError("is cut short")
+            raise ValueError("is damaged or cut short")
         rest[: len(content)], rest = content, rest[len(content) :]
     return array
 

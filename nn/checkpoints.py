@@ -56,7 +56,11 @@ def _parts(caller: str, model: Module, **given: Any) -> dict[str, list]:
     """The optimizers, schedulers and loaders that were passed, each kind as a list."""
     if not isinstance(model, Module):
         raise TypeError(f"{caller}: expected a path and then a Module, got {type(model).__name__}")
-    parts = {kind: leaves(objects) for kind, objects in given.items() if objects is not None}
+    parts = {
+        kind: [objects] if hasattr(objects, "state_dict") else leaves(objects)
+        for kind, objects in given.items()
+        if objects is not None
+    }
     for kind, objects in parts.items():
         if strays := [type(part).__name__ for part in objects if not hasattr(part, "state_dict")]:
             raise TypeError(f"{caller}: the {kind} needs a state_dict(), which a {strays[0]} lacks")
@@ -98,8 +102,9 @@ class _Reference:
 
 
 def _part_state(part: Any) -> Any:
-    """Its `state_dict`, without copies of an optimizer's moments unless an override might work on them."""
-    if getattr(part.state_dict, "__func__", None) is not Optimizer.state_dict:
+    """Its `state_dict`, without copies of an optimizer's moments unless an override or a hook might work on them."""
+    is_plain = getattr(part.state_dict, "__func__", None) is Optimizer.state_dict
+    if not is_plain or part._hooks_for("before_save") or part._hooks_for("after_save"):
         return part.state_dict()
     twin = object.__new__(type(part))
     references = map_leaves(lambda leaf: _Reference(leaf) if isinstance(leaf, Tensor) else leaf, part.state)

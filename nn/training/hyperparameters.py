@@ -49,7 +49,6 @@ def _is_from(package: Any, kind: Any) -> bool:
     return vars(package).get(getattr(kind, "__name__", "")) is kind
 
 
-@functools.lru_cache(maxsize=256)
 def _argument_names(kind: type) -> frozenset[str]:
     """Those of its bases too, since a constructor may pass on `**options`."""
     constructors = (vars(base).get("__init__") for base in kind.__mro__)
@@ -89,7 +88,7 @@ def of_loss(loss: Any) -> Settings:
     if loss is None:
         return {"loss": "the model's own"}
     if isinstance(loss, Module):
-        settings = {}
+        settings: Settings = {}
         for name, module in loss.named_modules(prefix="loss"):
             settings |= {name: type(module).__name__} | _arguments(name, module, tensors=True)
         return settings
@@ -111,7 +110,7 @@ def of_loader(loader: Any) -> Settings:
 
 
 def _of_groups(groups: list[dict[str, Any]]) -> Settings:
-    settings = {}
+    settings: Settings = {}
     for number, group in enumerate(groups):
         settings |= _options("optimizer" if number == 0 else f"optimizer.param_groups[{number}]", group)
     return settings
@@ -125,14 +124,14 @@ def of_optimizer(optimizer: Any, scheduler: Any) -> Settings:
     return settings | (_options("scheduler", state) if isinstance(state, Mapping) else {})
 
 
-def of_options(**options: Any) -> Settings:
+def of_options(options: dict[str, Any]) -> Settings:
     """The arguments of `fit`."""
     return {name: _text(value) for name, value in options.items()}
 
 
 def of_version_1(run: dict[str, Any], optimizer: Any, scheduler: Any) -> Settings:
     """As much as a file that has only the latest state shows of the first."""
-    settings = {}
+    settings: Settings = {}
     if _is_from(optim, type(optimizer)):
         groups = run["optimizer"][0]["state"]["param_groups"]
         changing = _SCHEDULED if "scheduler" in run else set()

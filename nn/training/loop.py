@@ -320,20 +320,14 @@ def fit(
     if monitor not in names or mode not in ("min", "max"):
         raise ValueError(f'fit: needs a monitor among {names} and a mode "min" or "max", got {monitor!r} and {mode!r}')
 
-    start, team, file = (
-        Progress(no_means(in_training), {name: [] for name in [*names, "lr"]}),
-        training_team(parallel),
-        None,
-    )
+    start = Progress(no_means(in_training), {name: [] for name in [*names, "lr"]})
+    team, file = training_team(parallel), None
     if checkpoint is not None:
-        options = {"clip_norm": clip_norm, "patience": patience, "monitor": monitor, "mode": mode}
-        file = Checkpoint(
-            Path(checkpoint), model, loader, loss, optimizer, scheduler, team, **options, schedule_every=timing
-        )
+        fixed = {"clip_norm": clip_norm, "patience": patience, "monitor": (monitor, mode), "schedule_every": timing}
+        file = Checkpoint(Path(checkpoint), model, loader, loss, optimizer, scheduler, team, fixed)
         start = file.resume(start, epochs)
-    run = _Run(
-        model, file.batches if file else Batches(loader), optimizer, scheduler, loss, in_training, file, start, team
-    )
+    batches = file.batches if file else Batches(loader)
+    run = _Run(model, batches, optimizer, scheduler, loss, in_training, file, start, team)
     validation_sources = generators.GLOBAL | generators_in(validation, "validation")
     if plot and team.leads:
         from nn.plots.curves import LiveCurves

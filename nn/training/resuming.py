@@ -60,12 +60,12 @@ class Checkpoint:
         optimizer: Any,
         scheduler: Any,
         team: Team,
-        **options: Any,
+        options: dict[str, Any],
     ) -> None:
         self.path, self.loss, self.optimizer, self.scheduler, self.team = path, loss, optimizer, scheduler, team
         self.model, has_state = checkpoints.unwrapped(model), hasattr(loader, "state_dict")
         self._objects = model, optimizer, scheduler, loader if has_state else None
-        self._options = hyperparameters.of_options(**options)
+        self._options = hyperparameters.of_options(options)
         # A batch is the same size on any number of ranks only if a DataLoader divides it, and that checks its own.
         if not team.divides and getattr(loader, "_part", None) is None:
             self._options |= hyperparameters.of_loader(loader)

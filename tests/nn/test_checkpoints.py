@@ -115,6 +115,25 @@ def test_saving_reads_tensors_where_they_lie(path, monkeypatch):
     )
 
 
+def test_overrides_and_hooks_take_part(path):
+    class Versioned(nn.Linear):
+        _version = 2
+
+        def _load_from_state_dict(self, state, prefix, metadata, *rest):
+            self.loaded_version = metadata.get("version")
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    model = nn.Sequential(Versioned(1, 1))
+    model(ad.ones(1)).backward()
+    (optimizer := optim.SGD(model.parameters(), momentum=0.9)).step()
+    optimizer.register_state_dict_post_hook(lambda _, saved: saved["state"][0]["momentum_buffer"].mul_(3) and None)
+    nn.save(path, model, optimizer)
+    assert optimizer.state[model[0].weight]["momentum_buffer"].item() == 1
+    nn.load(path, model, optimizer)
+    assert optimizer.state[model[0].weight]["momentum_buffer"].item() == 3
+    assert model[0].loaded_version == 2
+
+
 def test_a_run_that_changes_while_it_is_saved_replaces_no_file(path, monkeypatch):
     def write_late(*arguments, write=tensor_files.write):
         nn.init.zeros_(model.weight)
