@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 IGNORED = 255
+# What the losses ignore unless told otherwise. No score counts it.
+DEFAULT_IGNORE_INDEX = -100
 
 
 def ignored_label(owner: str, ignore_index: int | None, classes: int) -> int:

@@ -12,6 +12,8 @@ class Metric:
     """Call `update` for each batch, then `compute`. `scores` names its results, in which higher is better."""
 
     scores: tuple[str, ...]
+    # While `evaluate` calls `update`: the labels that the loss has left out, and that must count for nothing.
+    ignored_by_loss: frozenset[int] = frozenset()
 
     def reset(self) -> None:
         """Forget all batches."""

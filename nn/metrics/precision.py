@@ -3,10 +3,12 @@
 import contextlib
 import io
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from autodiff.counts import require_count
 from nn.coco import encode_masks, pycocotools
 from nn.metrics.base import Metric, mean_or_nan
 
@@ -16,7 +18,7 @@ _PLACES = {
     "map": (_ALL, 0), "ap50": (0, 0), "ap75": (5, 0),
     "map_small": (_ALL, 1), "map_medium": (_ALL, 2), "map_large": (_ALL, 3),
 }  # fmt: skip
-_MOST_DETECTIONS = 100
+_COCO_THRESHOLDS = 1, 10, 100
 
 
 class MeanAveragePrecision(Metric):
@@ -24,39 +26,50 @@ class MeanAveragePrecision(Metric):
 
     For each image, an output has "labels" (N,), "scores" (N,), and "boxes" (N, 4) as corners or "masks" (N, H, W) or
     (N, 1, H, W), set where above 0.5. A target has no "scores", and may have "iscrowd" and "area".
+
+    Of the three `max_detection_thresholds`, the largest is how many detections count for each image and class: 100 by
+    default, as in COCO. The other two serve recalls in torchmetrics, and change none of these scores.
     """
 
-    def __init__(self, iou_type: str = "bbox") -> None:
+    def __init__(self, iou_type: str = "bbox", *, max_detection_thresholds: Sequence[int] | None = None) -> None:
         if iou_type not in ("bbox", "segm"):
             raise ValueError(f'MeanAveragePrecision: iou_type must be "bbox" or "segm", got {iou_type!r}')
+        thresholds = _COCO_THRESHOLDS if max_detection_thresholds is None else max_detection_thresholds
+        if np.shape(thresholds) != (3,):
+            raise ValueError(f"MeanAveragePrecision: max_detection_thresholds must be 3 numbers, got {thresholds!r}")
+        self.max_detection_thresholds = sorted(
+            require_count("MeanAveragePrecision", "each of max_detection_thresholds", most) for most in thresholds
+        )
         self.iou_type = iou_type
         self.scores = tuple(name if iou_type == "bbox" else f"mask_{name}" for name in _PLACES)
         self.reset()
 
     def reset(self) -> None:
-        self._found: list[list[dict]] = []
-        self._true: list[list[dict]] = []
+        # For each image: the number of its batch and its place there, what was found, and what is true.
+        self._images: list[list] = []
+        self._batches = 0
 
     def update(self, outputs: Any, targets: Any) -> None:
         pycocotools("cocoeval")  # if it is missing, say so at the first batch
-        found, true = [], []
-        for output, target in self._pairs(outputs, targets):
-            found.append(self._annotations(output, {"score": "scores"}))
-            true.append(self._annotations(target, {key: key for key in ("iscrowd", "area") if key in target}))
+        images = []
+        for place, (output, target) in enumerate(self._pairs(outputs, targets)):
+            found = self._annotations(output, {"score": "scores"})
+            true = self._annotations(target, {key: key for key in ("iscrowd", "area") if key in target})
             if self.iou_type == "segm":
-                sizes = {tuple(annotation["segmentation"]["size"]) for annotation in found[-1] + true[-1]}
+                sizes = {tuple(annotation["segmentation"]["size"]) for annotation in found + true}
                 if len(sizes) > 1:
                     raise ValueError(f"MeanAveragePrecision: the masks of one image have the sizes {sorted(sizes)}")
-        self._found += found
-        self._true += true
+            true = [annotation for annotation in true if annotation["category_id"] not in self.ignored_by_loss]
+            images.append([self._batches, place, found, true])
+        self._images += images
+        self._batches += 1
 
     def state(self) -> str:
-        return json.dumps([self._found, self._true], default=bytes.decode)  # the codes of masks are ASCII
+        return json.dumps(self._images, default=bytes.decode)  # the codes of masks are ASCII
 
     def merge(self, state: str) -> None:
-        found, true = json.loads(state)
-        self._found += found
-        self._true += true
+        # Back in the order that the ranks took their turns in, which decides between detections of equal score.
+        self._images = sorted(self._images + json.loads(state), key=lambda image: image[:2])
 
     def _annotations(self, item: Any, extras: dict[str, str]) -> list[dict]:
         """One image's objects as COCO has them. `extras` maps more of COCO's keys to the item's."""
@@ -91,11 +104,12 @@ class MeanAveragePrecision(Metric):
         return {"segmentation": encode_masks(masks), "area": masks.sum((1, 2)).tolist()}
 
     def compute(self) -> dict[str, float]:
-        if not any(self._true):
+        found, true = ([image[column] for image in self._images] for column in (2, 3))
+        if not any(true):
             return dict.fromkeys(self.scores, float("nan"))
         with contextlib.redirect_stdout(io.StringIO()):
-            scorer = pycocotools("cocoeval").COCOeval(_indexed(self._true), _indexed(self._found), self.iou_type)
-            scorer.params.maxDets = [_MOST_DETECTIONS]
+            scorer = pycocotools("cocoeval").COCOeval(_indexed(true), _indexed(found), self.iou_type)
+            scorer.params.maxDets = self.max_detection_thresholds[-1:]
             scorer.evaluate()
             scorer.accumulate()
         precision = scorer.eval["precision"]  # (threshold, recall, class, area, 1), and -1 where there is no object

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from nn.labels import classes_in, ignored_label, label_maps
+from nn.labels import DEFAULT_IGNORE_INDEX, IGNORED, classes_in, ignored_label, label_maps
 from nn.metrics.base import Metric, as_array, mean_or_nan
 
 # A panoptic map's class for pixels without one, and its instance number for a crowd.
 VOID, CROWD = 0, -1
+# Stands for a predicted label that is ignored, and so is a miss but no class to average over.
+_NO_CLASS = DEFAULT_IGNORE_INDEX
 
 
 def _tally(owner: Metric, *maps: np.ndarray) -> dict[tuple, int]:
@@ -36,7 +38,8 @@ class MeanIoU(Metric):
 
     Outputs are scores (N, C, ...), labels (N, ...), or a dict with either as "out"; targets are labels (N, ...). Lists
     serve for images of different sizes, and maps may come in dicts, as "semantic". Pixels with the label
-    `ignore_index` count for nothing. That is 255 unless given; with over 255 classes it must be given.
+    `ignore_index` count for nothing. That is 255 unless given; with over 255 classes it must be given, or be the loss's
+    in `fit` and `evaluate`.
     """
 
     scores = ("miou", "pixel_accuracy")
@@ -45,11 +48,13 @@ class MeanIoU(Metric):
         self.ignore_index = ignore_index
         self.reset()
 
-    def _ignored(self, classes: int = 0) -> int:
-        return ignored_label("MeanIoU", self.ignore_index, classes)
+    def _ignored(self, classes: int) -> frozenset[int]:
+        if self.ignore_index is None and classes > IGNORED and self.ignored_by_loss - {DEFAULT_IGNORE_INDEX}:
+            return self.ignored_by_loss
+        return self.ignored_by_loss | {ignored_label("MeanIoU", self.ignore_index, classes)}
 
     def reset(self) -> None:
-        self._pixels: Counter = Counter()  # by (true class, predicted class)
+        self._pixels: Counter = Counter()  # by (true class, predicted class or _NO_CLASS)
 
     def update(self, outputs: Any, targets: Any) -> None:
         pixels: Counter = Counter()
@@ -61,12 +66,16 @@ class MeanIoU(Metric):
                 classes, found = len(found), found.argmax(0)
                 if classes < 2:
                     raise ValueError("MeanIoU: needs scores of at least 2 classes; for one score, pass `scores > 0`")
-            pixels.update(_tally(self, true, found))
-            ignored = self._ignored(classes or classes_in(list(pixels)))
-            for label, _ in pixels:
-                if label != ignored and not 0 <= label < (classes or np.inf):
-                    raise ValueError(f"MeanIoU: the label {label} is no class, and ignore_index is {ignored}")
-        self._pixels.update({pair: count for pair, count in pixels.items() if pair[0] != self._ignored()})
+            tally = _tally(self, true, found)
+            ignored = self._ignored(classes or classes_in([*tally, *pixels]))
+            for (label, predicted), count in tally.items():
+                if label in ignored:
+                    continue
+                if not 0 <= label < (classes or np.inf):
+                    listed = " or ".join(map(str, sorted(ignored)))
+                    raise ValueError(f"MeanIoU: the label {label} is no class, and ignore_index is {listed}")
+                pixels[label, _NO_CLASS if predicted in ignored else predicted] += count
+        self._pixels.update(pixels)
 
     def state(self) -> dict:
         return dict(self._pixels)
@@ -78,7 +87,7 @@ class MeanIoU(Metric):
         """The IoU of each class."""
         unions: Counter = Counter()
         for pair, count in self._pixels.items():
-            unions.update(dict.fromkeys(set(pair) - {self._ignored()}, count))
+            unions.update(dict.fromkeys(set(pair) - {_NO_CLASS}, count))
         return {label: self._pixels[label, label] / unions[label] for label in sorted(unions)}
 
     def compute(self) -> dict[str, float]:
@@ -111,7 +120,8 @@ class PanopticQuality(Metric):
             found, true = (self._field(x, "panoptic") if isinstance(x, Mapping) else as_array(x) for x in pair)
             if true.ndim != 3 or len(true) != 2 or found.shape != true.shape:
                 raise ValueError(f"PanopticQuality: needs two maps (2, H, W), got {found.shape} and {true.shape}")
-            tallies.append(_tally(self, *true, *found))
+            classes = np.where(np.isin(true[0], list(self.ignored_by_loss)), VOID, true[0])
+            tallies.append(_tally(self, classes, true[1], *found))
         for tally in tallies:
             self._match({(key[:2], key[2:]): count for key, count in tally.items()})
 

@@ -61,6 +61,23 @@ def test_average_precision_equals_cocos_summary(rng, iou_type, capsys):
     assert list(found.values()) == pytest.approx(reference.stats[:6])
 
 
+@pytest.mark.parametrize(("thresholds", "most"), [(None, 100), ([1, 10, 1000], 150), ((60, 1, 10), 60)])
+def test_average_precision_counts_so_many_detections(thresholds, most):
+    # 150 objects of each size, each size a class, and all found. Precision is 1 up to the recall that is reached.
+    sides = np.repeat([10, 50, 100], 150)[:, None]
+    corners = np.arange(450)[:, None].repeat(2, 1) * 100
+    truth = {"boxes": np.hstack([corners, corners + sides]), "labels": sides[:, 0]}
+    metric = MeanAveragePrecision(max_detection_thresholds=thresholds)
+    found = scored(metric, [truth | {"scores": np.linspace(1, 0.5, 450)}], [truth])
+    assert found == pytest.approx(dict.fromkeys(metric.scores, (np.linspace(0, 1, 101) <= most / 150).mean()))
+
+
+@pytest.mark.parametrize("thresholds", [100, [100], [1, 10, 0], [1, 10, 99.5]])
+def test_bad_detection_thresholds(thresholds):
+    with pytest.raises((ValueError, TypeError), match="max_detection_thresholds"):
+        MeanAveragePrecision(max_detection_thresholds=thresholds)
+
+
 @pytest.mark.parametrize("iou_type", ["bbox", "segm"])
 def test_average_precision_of_nothing(iou_type):
     nothing, one = objects([], [], scores=ad.zeros(0)), objects([0, 0, 9, 9], [1], scores=ad.ones(1))
