@@ -1,7 +1,7 @@
 """Scoring a model on batches: the loss and metrics, averaged over items or accumulated over the data set."""
 
-import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -11,25 +11,15 @@ from autodiff import Tensor
 from autodiff.transforms.trees import map_leaves
 from nn import ranks
 from nn.data.collate import is_image_with_mask
-from nn.labels import label_maps
+from nn.functional.terms import listening, recording_terms, report
+from nn.labels import DEFAULT_IGNORE_INDEX, label_maps
 from nn.metrics import Metric, metrics_by_score
 from nn.modes import frozen_modes, giving_losses, in_mode
 from nn.module import Module
+from nn.scores import Means, accuracy, batch_means, no_means
 from nn.team import Team, scoring_team
 
 Metrics = Mapping[str, Callable | Metric] | Sequence[str | Callable | Metric]
-
-
-def accuracy(output: Any, y: Any) -> float:
-    """The share of labels (N, ...) that have the highest of the scores (N, C, ...)."""
-    output, y = output["out"] if isinstance(output, Mapping) else output, label_maps(y)
-    if isinstance(output, list):
-        raise ValueError('accuracy: needs one tensor of scores; for images of several sizes, use "pixel_accuracy"')
-    if output.ndim < 2 or output.shape[1] < 2 or output.shape[:1] + output.shape[2:] != y.shape:
-        raise ValueError(f"accuracy: needs scores (N, C, ...) and labels (N, ...), got {output.shape} and {y.shape}")
-    if output.is_cuda:
-        return (output.argmax(1) == y).double().mean().item()
-    return float((output.numpy().argmax(1) == ad.as_tensor(y).numpy()).mean())
 
 
 def named_metrics(metrics: Metrics) -> dict[str, Any]:
@@ -102,7 +92,8 @@ def compute_loss(model: Module, loss: Callable | None, x: Any, y: Any) -> tuple[
     """The loss and the model's output. Without `loss`, that output is the model's own dict of losses."""
     if loss is not None:
         output = predict(model, x)
-        return loss(output, y), output
+        report({"loss": (value := loss(output, y))})
+        return value, output
     parts: Any = model(*x, y) if type(x) is tuple else model(x, y)
     if not (
         isinstance(parts, Mapping) and parts and all(getattr(part, "shape", None) == () for part in parts.values())
@@ -111,7 +102,8 @@ def compute_loss(model: Module, loss: Callable | None, x: Any, y: Any) -> tuple[
         raise TypeError(f"with loss=None, model(x, y) must return a dict of scalar losses, got {found}")
     if "lr" in parts or ("loss" in parts and len(parts) > 1):
         raise ValueError(f'"loss" is the sum of the losses, and "lr" the rate; rename the model\'s {list(parts)}')
-    return functools.reduce(operator.add, parts.values()), parts
+    report({**parts, "loss": (value := functools.reduce(operator.add, parts.values()))})
+    return value, parts
 
 
 def count_items(y: Any, own_losses: bool) -> int:
@@ -120,54 +112,35 @@ def count_items(y: Any, own_losses: bool) -> int:
     return len(y) if per_image else (getattr(label_maps(y), "shape", None) or (1,))[0]
 
 
-@dataclasses.dataclass
-class Means:
-    """Running means of the loss and the metrics, in which a batch counts by its number of targets."""
-
-    sums: dict[str, float]
-    items: float = 0
-    batches: int = 0
-
-    def add(self, loss: float, output: Any, y: Any, metrics: dict[str, Callable], parts: Mapping | None = None) -> None:
-        """`parts` are the losses that `loss` is the sum of, for a model that has its own."""
-        step = ranks.training.step
-        self.batches += 1
-        if step.stand_in:
-            return
-        size = count_items(y, parts is not None) if step.items is None else step.own_items
-        self.items += size
-        # A rank's loss may count by something else than its items, and is then NaN if it counts for nothing.
-        if weight := size if step.items is None or step.share is None else step.share * step.items:
-            for name, value in ({name: part.item() for name, part in (parts or {}).items()} | {"loss": loss}).items():
-                self.sums[name] = self.sums.get(name, 0.0) + value * weight
-        if metrics:
-            with ad.no_grad():
-                for name, metric in metrics.items():
-                    self.sums[name] += float(metric(output, y)) * size
-
-    def pooled(self, team: Team) -> "Means":
-        """The means over the items of all the team's members, who have each had a part of every batch."""
-        pooled = Means({})
-        for other in team.gather(vars(self)):
-            pooled.include(Means(**other))
-        pooled.batches = self.batches
-        return pooled
-
-    def include(self, other: "Means") -> None:
-        """Add further batches."""
-        self.items += other.items
-        self.batches += other.batches
-        for name, total in other.sums.items():
-            self.sums[name] = self.sums.get(name, 0.0) + total
-
-    def result(self) -> dict[str, float]:
-        if not self.items:
-            raise ValueError("the loader gave no batches: it is empty, or an iterator that is used up")
-        return {name: total / self.items for name, total in self.sums.items()}
+def scored_step(team: Team, step: Callable, x: Any, y: Any, metrics: dict[str, Callable], own_losses: bool) -> Means:
+    """Take a training `step(x, y)` that calls `compute_loss`, and give the scores of its whole batch."""
+    items = team.start_batch(count_items(y, own_losses))
+    with listening() as heard:
+        _, output = step(x, y)
+    value, terms = heard.losses["loss"]
+    # A metric may raise on the output of a ruined model, which would hide the cause. A mean of nothing is no ruin.
+    has_diverged = not math.isfinite(value) and all(term.count for term in terms)
+    return batch_means(team, heard, items, output, y, {} if has_diverged else metrics)
 
 
-def no_means(metrics: Iterable[str]) -> Means:
-    return Means(dict.fromkeys(["loss", *metrics], 0.0))
+def _output_and_report(model: Module, loss: Callable, x: Any, y: Any) -> Any:
+    """The model's output, after its loss has been reported."""
+    output = predict(model, x)
+    try:
+        with recording_terms():
+            value = loss(output, y)
+    except TypeError:  # it may convert a term to a number, which a tensor on the tape refuses
+        value = loss(output, y)
+    report({"loss": value})
+    return output
+
+
+def _update(accumulator: Metric, output: Any, y: Any, ignored: set[int]) -> None:
+    accumulator.ignored_by_loss = frozenset({DEFAULT_IGNORE_INDEX, *ignored})
+    try:
+        accumulator.update(output, y)
+    finally:
+        del accumulator.ignored_by_loss
 
 
 def evaluate(model: Module, loader: Iterable, loss: Callable | None = None, metrics: Metrics = ()) -> dict[str, float]:
@@ -178,24 +151,29 @@ def evaluate(model: Module, loader: Iterable, loss: Callable | None = None, metr
     """
     named = named_metrics(metrics)
     functions, accumulators = batch_metrics(named), dict.fromkeys(m for m in named.values() if isinstance(m, Metric))
-    means, team = no_means(functions), scoring_team(model, loader)
+    # The scores of batches that the ranks have divided, and of those that are this rank's own.
+    team, divided, own = scoring_team(model, loader), no_means(functions), no_means(functions)
     frozen = frozen_modes(model) if loss is None else []
     for accumulator in accumulators:
         accumulator.reset()
     with in_mode(model, training=False), ad.no_grad(), team.working():
         for x, y in map(split_batch, for_model(team.batches(loader), model)):
-            if ranks.training.step.items is not None:
-                team.weigh(loss, y, ranks.training.step.own_items)
-            if loss is None:
-                with giving_losses(model, frozen):
-                    value, parts = compute_loss(model, None, x, y)
-                output = predict(model, (x, y) if _has_proposals(y) else x) if named else None
-            else:
-                (value, output), parts = compute_loss(model, loss, x, y), None
-            means.add(float(value), output, y, functions, parts)
-            for accumulator in () if ranks.training.step.stand_in else accumulators:
-                accumulator.update(output, y)
+            step = ranks.training.step
+            members, means = (Team(), own) if step.items is None else (team, divided)
+            items = members.start_batch(count_items(y, loss is None))
+            with listening() as heard:
+                if loss is None:
+                    with giving_losses(model, frozen), recording_terms():
+                        compute_loss(model, None, x, y)
+                    output = predict(model, (x, y) if _has_proposals(y) else x) if named else None
+                else:
+                    output = _output_and_report(model, loss, x, y)
+            means.include(batch_means(members, heard, items, output, y, functions))
+            for accumulator in () if step.stand_in else accumulators:
+                _update(accumulator, output, y, heard.ignored_labels)
+    for other in team.gather(vars(own)):
+        divided.include(Means(**other))
     for accumulator in accumulators:
         team.pool(accumulator)
-    scores, computed = means.pooled(team).result(), {accumulator: accumulator.compute() for accumulator in accumulators}
+    scores, computed = divided.result(), {accumulator: accumulator.compute() for accumulator in accumulators}
     return scores | {name: computed[metric][name] for name, metric in named.items() if name not in functions}

@@ -7,6 +7,7 @@ import functools
 import os
 from typing import Any
 
+from autodiff import Tensor
 from autodiff.core.modes import mode
 from autodiff.random import default_generator
 
@@ -60,6 +61,8 @@ class Step:
     # The length of the whole batch, where that is known, and of this rank's part.
     items: int | None = None
     own_items: int = 0
+    # What `nn.parallel.weigh` was given, which overrules the denominators of the losses.
+    weight: float | str | None = None
 
 
 @dataclasses.dataclass
@@ -73,6 +76,8 @@ class Training:
     is_supervised: bool = False
     # How many backward passes have reached a replica.
     passes: int = 0
+    # What earlier batches have shown of the numbers that losses are divided by. See `nn.divisors`.
+    divisors: dict = dataclasses.field(default_factory=dict)
 
     @property
     def replicas(self) -> list:
@@ -83,7 +88,7 @@ class Training:
         """Forget a replica. After the last one, the ranks draw the same random numbers again."""
         self.references = [other for other in self.references if other is not reference]
         if not self.references:
-            self.step, default_generator.lane = Step(), 0
+            self.step, self.divisors, default_generator.lane = Step(), {}, 0
 
 
 training = Training()
@@ -94,6 +99,24 @@ def are_training() -> bool:
     if mode.recorder:
         mode.recorder.require(lambda recorded=bool(training.references): bool(training.references) == recorded)
     return bool(training.references)
+
+
+def share_of_constant() -> float:
+    """How much this rank adds of something that the whole batch has once, such as the 1 in a denominator n + 1."""
+    return 1.0 if training.step.items is None else training.step.own_items / max(training.step.items, 1)
+
+
+def over_whole_batch(sums: Tensor) -> Tensor:
+    """The sums over the whole batch, with their gradient, from those over this rank's part. All ranks must call it."""
+    step = training.step
+    if mode.recorder:
+        recorded = step.items is None, step.stand_in
+        mode.recorder.require(lambda: (training.step.items is None, training.step.stand_in) == recorded)
+    if step.items is None or not (training.references or training.is_supervised):
+        return sums
+    from nn.parallel.statistics import summed
+
+    return summed(sums * (not step.stand_in), "adding up a loss")
 
 
 def _leave() -> None:

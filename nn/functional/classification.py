@@ -15,8 +15,9 @@ from autodiff.kernels.general import FLOATS
 from autodiff.ops.declare import require
 from nn.functional.activation import logsigmoid
 from nn.functional.linear import checked_labels
-from nn.functional.reduction import check_reduction, fitting, paired, reduced, weighted_mean
+from nn.functional.reduction import check_reduction, fitting, paired, reduced
 from nn.functional.spatial import along_channels
+from nn.functional.terms import marked, needs_marks, note_ignored
 
 __all__ = [
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "dice_loss", "kl_div", "nll_loss",
@@ -51,7 +52,22 @@ def _surprise(log_p: Tensor, labels: Tensor, weight: Any, ignored: int, smoothin
     if smoothing:
         losses = losses - smoothing * (log_p if weight is None else log_p * along_channels(weight, log_p)).mean(1)
     losses = where(counted, losses, 0)
-    return weighted_mean(losses, gains) if reduction == "mean" else reduced("nll_loss", losses, reduction)
+    if reduction == "mean":
+        total = gains.sum()
+        return where(total == 0, 0, losses.sum() / total)
+    return losses.sum() if reduction == "sum" else losses
+
+
+def _marked_by_labels(loss: Tensor, x: Tensor, labels: Tensor, weight: Any, ignored: int, reduction: str) -> Tensor:
+    """A loss of scores `x`, marked with the number of its labels that count, or for a mean with their weight."""
+    note_ignored(int(ignored), labels.numel())
+    if reduction == "none":
+        return loss
+    labels = labels.long()
+    counts = labels != ignored
+    if weight is not None and reduction == "mean":
+        counts = where(counts, weight.detach().double()[where(counts, labels, 0)], 0)
+    return marked("cross_entropy", loss, reduction, counts.sum(), x)
 
 
 def _cross_entropy_composite(
@@ -121,6 +137,8 @@ def cross_entropy(
         fused = x._data.dtype in FLOATS and (weight is None or not weight.requires_grad)
         run = _cross_entropy if fused else _cross_entropy_composite
         (loss,) = run(x, target, weight, ignore_index=ignore_index, smoothing=label_smoothing, reduction=reduction)
+        if needs_marks():
+            loss = _marked_by_labels(loss, x, target, weight, ignore_index, reduction)
     return loss.squeeze() if unbatched else loss
 
 
@@ -129,10 +147,12 @@ def nll_loss(
 ) -> Tensor:
     """`cross_entropy` with labels, for inputs that are log-probabilities already."""
     x, labels, weight = class_operands("nll_loss", input, target, weight)
+    check_reduction("nll_loss", reduction)
     if x.ndim == 1:
         return nll_loss(x[None], labels[None], weight, ignore_index=ignore_index, reduction=reduction).squeeze()
     labels = checked_labels(labels, count=x.shape[1], name="nll_loss", ignored=ignore_index)
-    return _surprise(x, labels, weight, ignore_index, 0.0, reduction)
+    loss = _surprise(x, labels, weight, ignore_index, 0.0, reduction)
+    return _marked_by_labels(loss, x, labels, weight, ignore_index, reduction) if needs_marks() else loss
 
 
 def softmax_focal_loss(
@@ -230,7 +250,7 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
     q, log_q = (y.exp(), y) if log_target else (y, y.log())
     losses = where(q == 0, 0, q * (log_q - x))
     if reduction == "batchmean":
-        return losses.sum() / (len(x) if x.ndim else 1)
+        return reduced("kl_div", losses.sum(tuple(range(1, x.ndim))) if x.ndim > 1 else losses, "mean")
     return reduced("kl_div", losses, reduction)
 
 

@@ -6,6 +6,7 @@ from autodiff import Tensor, where
 from autodiff.core.elementwise import check_broadcast, promoted
 from autodiff.core.tensor import as_operand
 from autodiff.kernels.general import FLOATS
+from nn.functional.terms import marked, needs_marks
 
 
 def check_reduction(name: str, reduction: str) -> None:
@@ -38,10 +39,17 @@ def fitting(name: str, weight: Any, losses: Tensor, what: str = "a weight") -> T
     return weight.to(losses.dtype)
 
 
-def weighted_mean(losses: Tensor, weights: Tensor) -> Tensor:
-    """The sum of losses that are already weighted, over the sum of their weights; 0 if there is no weight."""
-    total = weights.sum()
-    return where(total == 0, 0, losses.sum() / total)
+def mean_over(losses: Tensor, count: Tensor | int) -> Tensor:
+    """The sum of `losses` over the number or the weight of those that count; 0 if none does.
+
+    Ranks and batches pool such a mean by its `count`.
+    """
+    total = losses.sum()
+    if isinstance(count, Tensor):
+        mean = where(count == 0, 0, total / where(count == 0, 1, count))
+    else:
+        mean = total / max(count, 1)
+    return marked("loss", mean, "mean", count, losses) if needs_marks() else mean
 
 
 def reduced(name: str, losses: Tensor, reduction: str, weight: Any = None) -> Tensor:
@@ -49,4 +57,7 @@ def reduced(name: str, losses: Tensor, reduction: str, weight: Any = None) -> Te
     check_reduction(name, reduction)
     if weight is not None:
         losses = losses * fitting(name, weight, losses)
-    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
+    if reduction == "none":
+        return losses
+    loss = losses.sum() if reduction == "sum" else losses.mean()
+    return marked(name, loss, reduction, losses.numel(), losses) if needs_marks() else loss

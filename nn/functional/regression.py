@@ -14,7 +14,8 @@ from autodiff.kernels import tuning
 from autodiff.kernels.formula import Formula
 from autodiff.kernels.general import FLOATS
 from autodiff.ops.declare import require
-from nn.functional.reduction import fitting, paired, reduced, weighted_mean
+from nn.functional.reduction import fitting, mean_over, paired, reduced
+from nn.functional.terms import marked, needs_marks
 
 __all__ = ["gaussian_nll_loss", "huber_loss", "l1_loss", "mse_loss", "poisson_nll_loss", "smooth_l1_loss"]
 
@@ -44,14 +45,15 @@ def _averaged_by_weight(name: str, losses: Tensor, reduction: str, weight: Any) 
     if weight is None or reduction != "mean":
         return reduced(name, losses, reduction, weight)
     weight = fitting(name, weight, losses).expand(losses.shape)
-    return weighted_mean(losses * weight, weight)
+    return mean_over(losses * weight, weight.sum())
 
 
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
     """(input - target)², for equal shapes. With `weight`, the mean divides by the sum of the weights."""
     x, y = paired("mse_loss", input, target)
     if weight is None and reduction in ("mean", "sum") and x._data.size and x._data.dtype in FLOATS:
-        return _squared_error(x, y, divisor=x._data.size if reduction == "mean" else 1)
+        loss = _squared_error(x, y, divisor=x._data.size if reduction == "mean" else 1)
+        return marked("mse_loss", loss, reduction, x._data.size, x, y) if needs_marks() else loss
     return _averaged_by_weight("mse_loss", (x - y).square(), reduction, weight)
 
 

@@ -1,10 +1,10 @@
 """The backward pass of ranks that train together, which `Tensor.backward` runs once a model is replicated.
 
 Each rank scales its seed by its weight in the batch, so that a plain mean over the ranks is the whole batch's gradient.
+Terms of the loss that count by something else than items get a correction.
 """
 
 import functools
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -21,8 +21,10 @@ from autodiff.core.storage import all_writable
 from autodiff.core.tape import Node
 from autodiff.core.tensor import wrap
 from nn import ranks
+from nn.functional.terms import keeping_terms
 from nn.parallel.buckets import Transfer
-from nn.parallel.collectives import exchanged, own_share
+from nn.parallel.collectives import exchanged
+from nn.parallel.weighing import corrections, own_share
 from nn.parameter import Parameter
 
 
@@ -57,7 +59,8 @@ def _weighted(seeds: Sequence[Tensor]) -> list[Tensor]:
 
 def _setting() -> tuple:
     """What a recording of the backward pass depends on, besides the graph."""
-    return [(replica.number, replica.trainable()) for replica in ranks.training.replicas], own_share() == 0
+    replicas = [(replica.number, replica.trainable()) for replica in ranks.training.replicas]
+    return replicas, own_share() == 0, ranks.training.step.weight is None
 
 
 def _overwrite(targets: Sequence[Tensor], values: Sequence[np.ndarray], name: str) -> None:
@@ -184,8 +187,11 @@ def averaged_gradients(
     if create_graph:
         raise RuntimeError("backward cannot average over ranks with create_graph=True: use ad.autograd.grad for that")
     syncing = [replica for replica in replicas if replica.is_syncing()]
+    more_roots, more_seeds = corrections(roots, seeds, bool(syncing))
     averaging = _Averaging(syncing, targets) if syncing else None
-    found = gradients(roots, _weighted(seeds), targets, retain, False, averaging.pauses(users) if averaging else ())
+    seeds, pauses = _weighted(seeds) + more_seeds, averaging.pauses(users) if averaging else ()
+    with keeping_terms(roots):  # for `average(loss)`
+        found = gradients([*roots, *more_roots], seeds, targets, retain, False, pauses)
     found = {node: _counted(gradient) for node, gradient in found.items()}
     if averaging:
         averaging.finish(found)
@@ -200,8 +206,7 @@ def _check_strays(parameters: list[Tensor], replicas: list) -> None:
         if names := [name for name, x in replica.model.named_parameters() if id(x) in ids]:
             raise RuntimeError(f"backward: the model has gained {names} since DistributedDataParallel; wrap it again")
     if ranks.training.step.items is not None:
-        warnings.warn(
+        raise RuntimeError(
             f"backward: a parameter of shape {parameters[0].shape} is in no DistributedDataParallel, so its gradient "
-            "is of this rank's items alone; wrap its module, or freeze it",
-            stacklevel=5,
+            "is of this rank's items alone; wrap its module, or freeze it"
         )

@@ -9,11 +9,12 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.modes import intercepted, mode
+from autodiff.core.modes import intercepted, mode, replayed
 from autodiff.core.tensor import as_operand, wrap
 from autodiff.kernels import is_on_gpu
 from autodiff.kernels.cuda.array import no_gpu_form
 from nn import ranks
+from nn.parallel.weighing import own_share, whole_batch_value
 
 __all__ = ["average", "barrier", "broadcast", "gather", "get_rank", "get_world_size", "total", "weigh"]
 
@@ -67,12 +68,6 @@ def broadcast(value: Any) -> Any:
     return ad.load(io.BytesIO(content)) if world.rank else value
 
 
-def own_share() -> float:
-    """This rank's weight in the mean over the present batch."""
-    share = ranks.training.step.share
-    return 1 / get_world_size() if share is None else share
-
-
 def _sum(value: Any, weight: Callable[[], float] | None, doing: str) -> Tensor:
     tensor = as_operand(np.asarray(value) if isinstance(value, float) else value).detach()
     if tensor._trace is not None:
@@ -96,20 +91,34 @@ def total(value: Any) -> Tensor:
 
 
 def average(value: Any) -> Tensor:
-    """The mean over the whole batch, given that over this rank's part of it, such as a loss. It has no gradient."""
+    """The mean over the whole batch, given that over this rank's part of it. It has no gradient.
+
+    Given a loss that is not detached, it gives the whole batch's loss, be that a sum or a mean over other things.
+    """
+    tensor = as_operand(np.asarray(value) if isinstance(value, float) else value)
+    is_loss = tensor.ndim == 0 and tensor.dtype.kind == "f" and tensor._trace is None and not tensor.is_cuda
+    if is_loss and ranks.world():
+        return whole_batch_value("averaging tensors", tensor)
     return _sum(value, own_share, "averaging tensors")
+
+
+@replayed
+def _note_weight(weight: float | str) -> None:
+    ranks.training.step.weight = weight
 
 
 def weigh(count: Any) -> None:
     """Make this rank count by `count` in the averages of this batch, such as by the tokens that its loss is a mean of.
 
     A DataLoader has done that with the number of items, which still holds if all counts are 0. For a loss that is a
-    sum, `weigh("sum")` makes the averages sums too.
+    sum, `weigh("sum")` makes the averages sums too. The library's losses need neither; given one, the whole loss counts
+    by it in place of their own denominators.
     """
     step = ranks.training.step
     if isinstance(count, str) and count == "sum":
         if _world():
             step.share = float(not step.stand_in)
+        _note_weight(count)
         return
     if not 0 <= (count := float(count)) < math.inf:
         raise ValueError(f"weigh: the count must be a finite number of at least 0, got {count}")
@@ -117,3 +126,4 @@ def weigh(count: Any) -> None:
         count = 0.0 if step.stand_in else count
         everyone = float(world.sum("weighing their batches", np.float64(count)))
         step.share = count / everyone if everyone else step.share
+    _note_weight(count)

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -47,7 +46,7 @@ class Replica:
         self._buffer_places = saved
         self._copy_from_first_rank([*self.parameters, *self.buffers(), ad.default_generator._state])
         self._buffer_places = saved if broadcast_buffers else []
-        self.number, self._passes, self._has_drifted = next(_numbers), itertools.count(), False
+        self.number, self._passes = next(_numbers), itertools.count()
         self._reference = weakref.ref(self, ranks.training.remove)
         ranks.training.references.append(self._reference)
         ad.default_generator.lane, engine.find_gradients = ranks.world().rank, averaged_gradients
@@ -62,7 +61,7 @@ class Replica:
                 writable(x, "DistributedDataParallel")[...] = np.ndarray(x.shape, x.dtype, theirs)
 
     def check_in_step(self) -> tuple:
-        """Warn if the parameters are no longer those of rank 0. Equal gradients would never bring them together."""
+        """Raise if the parameters are no longer those of rank 0. Equal gradients would never bring them together."""
         if next(self._passes) % _PASSES_PER_CHECK:
             return ()
         own = np.zeros((len(self.parameters), _VALUES_PER_CHECK), complex)
@@ -71,14 +70,13 @@ class Replica:
             row[: len(values)] = np.nan_to_num(values, posinf=0, neginf=0)
         theirs = np.ndarray(own.shape, own.dtype, ranks.world().broadcast("comparing parameters", own.tobytes()))
         (drifted,) = np.nonzero(abs(own - theirs).max(1) > _DRIFT * abs(theirs).max(1))
-        if len(drifted) and not self._has_drifted:
-            self._has_drifted, first = True, self.parameters[drifted[0]]
+        if len(drifted):
+            first = self.parameters[drifted[0]]
             name = next((name for name, x in self.model.named_parameters() if x is first), "a parameter")
-            warnings.warn(
+            raise RuntimeError(
                 f"{name} differs between ranks 0 and {ranks.world().rank}, which now train different models; set "
                 "weights before DistributedDataParallel, give a scheduler the same loss on all ranks, and step "
-                "only after a backward outside no_sync",
-                stacklevel=1,
+                "only after a backward outside no_sync"
             )
         return ()
 

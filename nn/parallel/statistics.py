@@ -16,21 +16,22 @@ from nn.parallel.collectives import exchanged
 
 
 class _SumOverRanks:
-    """The op of `_summed`. Every rank uses the sum, so its gradient is a sum over the ranks as well."""
+    """The op of `summed`. Every rank uses the sum, so its gradient is a sum over the ranks as well."""
 
     name = "a sum over ranks"
     saves = elementwise = consumes = carries_mask = False
 
     def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
-        return [_summed(g) if on_tensors else _summed(wrap(g))._data]
+        return [summed(g, node.params) if on_tensors else summed(wrap(g), node.params)._data]
 
 
-def _summed(x: Tensor) -> Tensor:
+def summed(x: Tensor, doing: str) -> Tensor:
+    """The sum of each rank's `x`, with a gradient."""
     if x._trace is not None:
-        raise RuntimeError("SyncBatchNorm cannot train inside a transform: call eval(), or use GroupNorm")
-    (total,) = exchanged(_SumOverRanks.name, lambda part: (ranks.world().sum("in a SyncBatchNorm", part),), x._data)
+        raise RuntimeError(f"ranks cannot be {doing} inside a transform: call eval(), or use GroupNorm for batch norm")
+    (total,) = exchanged(_SumOverRanks.name, lambda part: (ranks.world().sum(doing, part),), x._data)
     tracked = mode.grad and x.requires_grad
-    return wrap(total, Node(_SumOverRanks(), (x._node,), (), None, x.shape, x.dtype) if tracked else None)
+    return wrap(total, Node(_SumOverRanks(), (x._node,), (), doing, x.shape, x.dtype) if tracked else None)
 
 
 def _check_count(count: np.ndarray) -> tuple:
@@ -53,7 +54,8 @@ def _moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     variance, mean = ad.var_mean(x, axes, correction=0) if count else (x.sum(axes),) * 2
     own = ad.stack([ad.full_like(mean, 0 if stand_in else count, dtype=ad.float64), mean.double(), variance.double()])
     # Each rank fills one row. Pooling the rows loses none of the digits that summed squares would.
-    rows = _summed(ad.stack([own if rank == world.rank else ad.zeros_like(own) for rank in range(world.size)]))
+    rows = ad.stack([own if rank == world.rank else ad.zeros_like(own) for rank in range(world.size)])
+    rows = summed(rows, "in a SyncBatchNorm")
     counts, means, variances = rows[:, 0].detach(), rows[:, 1], rows[:, 2]
     total = counts[:, 0].sum()
     computed("the check of the count", _check_count, total._data)

@@ -63,12 +63,16 @@ class Ranks(Team):
             stack.enter_context(self.working())
             yield
 
-    def weigh(self, loss: Any, y: Any, items: int) -> None:
+    def start_batch(self, items: int) -> int:
         step = ranks.training.step
         counts = self.world.roll_call("starting a batch", step.tag, f"not the same one: {OTHER_BATCHES}", items)
         if step.items is None and sum(counts):
             step.items, step.own_items = sum(counts), items
             step.share = items / sum(counts) if step.share is None else step.share
+        return super().start_batch(items)
+
+    def weigh(self, loss: Any, y: Any, items: int) -> None:
+        self.start_batch(items)
         if (count := _denominator(loss, y)) is not None:
             collectives.weigh(count)
 

@@ -8,6 +8,7 @@ import autodiff as ad
 from autodiff import Tensor
 from nn import functional as F
 from nn import ops
+from nn.functional.reduction import mean_over
 from nn.layers.linear import Linear
 from nn.models.detection.backbones import SMALL, BackboneLike, Maps, Pretrained, make_backbone, small_backbone
 from nn.models.detection.base import Batch, Detections, Losses
@@ -18,6 +19,7 @@ from nn.models.detection.targets import Objects
 from nn.models.registry import register
 from nn.module import Module
 from nn.ops.boxes import box_centres, box_sizes, boxes_around
+from nn.ranks import share_of_constant
 
 __all__ = ["RCNN", "FastRCNN", "SPPNet"]
 _POSITIVE_WEIGHT, _SVM_PENALTY = 2.0, 1e-3
@@ -80,7 +82,7 @@ def best_of_each_class(overlaps: Tensor, objects: Objects, num_classes: int) -> 
 def svm_loss(svms: Linear, margins: Tensor, positive: Tensor, negative: Tensor, used: Tensor) -> Tensor:
     """The hinge loss of `margins` (N, S, C) for each `used` sample (N, S), and the penalty on the weights."""
     hinges = (1 - margins).relu() * positive * _POSITIVE_WEIGHT + (1 + margins).relu() * negative
-    return (hinges.sum(2) * used).sum() / used.sum().clamp(min=1) + _SVM_PENALTY * svms.weight.square().sum()
+    return mean_over(hinges.sum(2) * used, used.sum()) + _SVM_PENALTY * svms.weight.square().sum()
 
 
 class SVMHeads(RoIHeads):
@@ -125,17 +127,17 @@ class SVMHeads(RoIHeads):
         features, margins, codes = self._outputs(maps, samples.boxes)
         labels = objects.labels_at(samples.matches)
         used = labels >= 0
-        count = used.sum().clamp(min=1)
 
         overlaps = best_of_each_class(objects.iou(samples.boxes), objects, codes.shape[2])
         positive, negative = overlaps > 0.999, overlaps < self.negative_iou
 
         near = (labels > 0) & (overlaps.amax(2) >= self.regression_iou)
         errors = F.mse_loss(*(x[near] for x in self.paired_codes(codes, samples, objects, labels)), reduction="sum")
+        ridge = self.ridge_penalty * share_of_constant() * self.regressors.weight.square().sum()
         return {
-            "loss_classifier": F.cross_entropy(self.box_predictor(features), labels.flatten(), reduction="sum") / count,
+            "loss_classifier": F.cross_entropy(self.box_predictor(features), labels.flatten()),
             "loss_svm": svm_loss(self.svms, margins, positive, negative, used),
-            "loss_box_reg": (errors + self.ridge_penalty * self.regressors.weight.square().sum()) / count,
+            "loss_box_reg": mean_over(errors + ridge, used.sum()),
         }
 
 

@@ -7,6 +7,7 @@ import autodiff as ad
 from autodiff import Tensor
 from nn import functional as F
 from nn import ops
+from nn.functional.reduction import mean_over
 from nn.layers.linear import Linear
 from nn.models.detection.backbones import Maps
 from nn.models.detection.base import Batch, Detections, Losses
@@ -113,10 +114,10 @@ class RoIHeads(Module):
         """Cross-entropy, and the smooth L1 loss of the true class's box code; both are means over the samples."""
         logits, codes = self(maps, samples.boxes)
         labels = objects.labels_at(samples.matches)
-        count = (labels >= 0).sum().clamp(min=1)
+        errors = regression_loss(*self.paired_codes(codes, samples, objects, labels), labels > 0)
         return {
-            "loss_classifier": F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum") / count,
-            "loss_box_reg": regression_loss(*self.paired_codes(codes, samples, objects, labels), labels > 0) / count,
+            "loss_classifier": F.cross_entropy(logits.flatten(0, 1), labels.flatten()),
+            "loss_box_reg": mean_over(errors, (labels >= 0).sum()),
         }
 
     def paired_codes(self, codes: Tensor, samples: Samples, objects: Objects, labels: Tensor) -> tuple[Tensor, Tensor]:

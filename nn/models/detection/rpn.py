@@ -6,6 +6,7 @@ import autodiff as ad
 from autodiff import Tensor
 from nn import functional as F
 from nn import ops
+from nn.functional.reduction import mean_over
 from nn.layers.convolution import Conv2d
 from nn.models.detection.backbones import Maps
 from nn.models.detection.base import Batch, Losses
@@ -105,8 +106,8 @@ class RegionProposalNetwork(Module):
         errors = F.binary_cross_entropy_with_logits(
             logits.gather(1, drawn), positive.to(logits.dtype), reduction="none"
         )
-        count = used.sum().clamp(min=1)
+        count = used.sum()
         return {
-            "loss_objectness": (errors * used).sum() / count,
-            "loss_rpn_box_reg": regression_loss(rows_at(codes, drawn), wanted, positive) / count,
+            "loss_objectness": mean_over(errors * used, count),
+            "loss_rpn_box_reg": mean_over(regression_loss(rows_at(codes, drawn), wanted, positive), count),
         }

@@ -11,6 +11,7 @@ from nn import functional as F
 from nn import init, ops
 from nn.blocks.stacks import Conv2dNormActivation, Maker
 from nn.containers import ModuleList, Sequential
+from nn.functional.reduction import mean_over
 from nn.layers.convolution import Conv2d, ConvTranspose2d
 from nn.layers.normalization import BatchNorm2d
 from nn.layers.pooling import MaxPool2d
@@ -106,10 +107,10 @@ def multibox_losses(
 ) -> Losses:
     """SSD's losses per matched anchor: of `logits` (N, A, classes) for `labels` (N, A), and of `codes` (N, A, 4)."""
     positive = labels > 0
-    count = positive.sum().clamp(min=1)
+    count = positive.sum()
     return {
-        "bbox_regression": regression_loss(codes, wanted, positive, beta=1.0) * box_weight / count,
-        "classification": ops.mined_cross_entropy(logits, labels, neg_to_pos_ratio) / count,
+        "bbox_regression": mean_over(regression_loss(codes, wanted, positive, beta=1.0) * box_weight, count),
+        "classification": mean_over(ops.mined_cross_entropy(logits, labels, neg_to_pos_ratio), count),
     }
 
 

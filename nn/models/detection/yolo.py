@@ -8,6 +8,7 @@ from autodiff import Tensor
 from nn import functional as F
 from nn import ops
 from nn.blocks.stacks import Maker
+from nn.functional.reduction import mean_over
 from nn.layers.normalization import BatchNorm2d
 from nn.models.detection import yolo_networks as networks
 from nn.models.detection.backbones import SMALL, BackboneLike, small_backbone
@@ -203,10 +204,13 @@ class YOLOv5(_CompleteIoU):
     def class_errors(self, outputs: Tensor, wanted: Tensor) -> Tensor:
         return super().class_errors(outputs, wanted) / outputs.shape[1]
 
-    def shares(self, positive: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
-        members = F.one_hot(grid.levels, len(self.anchors)).to(grid.cells.dtype)
-        claimed, total = (members * positive.sum(0)[:, None]).sum(0), members.sum(0) * len(positive)
-        return 1 / claimed.clamp(min=1)[grid.levels], grid.by_level(self.balance) / total[grid.levels]
+    def claimed_loss(self, errors: Tensor, levels: Tensor, images: int) -> Tensor:
+        members = [levels == level for level in range(len(self.anchors))]
+        return ad.stack([mean_over(errors * member, member.sum()) for member in members]).sum()
+
+    def objectness_shares(self, grid: Grid, images: int) -> Tensor:
+        predictors = F.one_hot(grid.levels, len(self.anchors)).to(grid.cells.dtype).sum(0) * images
+        return grid.by_level(self.balance) / predictors[grid.levels]
 
 
 def _v5(depth: int, width: int) -> dict[str, Any]:

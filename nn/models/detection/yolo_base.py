@@ -197,10 +197,13 @@ class YOLO(Detector):
         """(P,) losses of outputs (P, C) for one-hot rows (P, C)."""
         return F.binary_cross_entropy_with_logits(outputs, wanted, reduction="none").sum(1)
 
-    def shares(self, positive: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
-        """(M,) weights of each predictor's box and class, and of its objectness, given which are claimed, (N, M)."""
-        share = grid.cells.new_full(grid.levels.shape, 1 / len(positive))
-        return share, share
+    def claimed_loss(self, errors: Tensor, levels: Tensor, images: int) -> Tensor:
+        """The loss of a batch, from the box or class `errors` (P,) of the claimed predictors and their `levels`."""
+        return errors.sum() / images
+
+    def objectness_shares(self, grid: Grid, images: int) -> Tensor:
+        """(M,) weights of each predictor's objectness."""
+        return grid.cells.new_full(grid.levels.shape, 1 / images)
 
     def losses(self, batch: Batch) -> Losses:
         outputs, grid = self.predict(batch)
@@ -218,13 +221,13 @@ class YOLO(Detector):
         wanted = ad.zeros_like(overlaps).index_put((images, rows), self.wanted_objectness(boxes[images, rows], truth))
         box_gain, object_gain, empty_gain, class_gain = self.gains
         gains = ad.where(positive, object_gain, (iou.amax(1) <= self.ignore_thresh).to(iou.dtype) * empty_gain)
-        own_shares, all_shares = self.shares(positive, grid)
+        shares, levels = self.objectness_shares(grid, len(positive)), grid.levels[rows]
         box_errors = self.box_errors(claimed[:, :4], truth, grid.at(rows))
         class_errors = self.class_errors(claimed[:, 5:], classes.to(iou.dtype))
         return {
-            "box": (box_errors * own_shares[rows]).sum() * box_gain,
-            "objectness": (self.objectness_errors(outputs[..., 4], wanted) * (gains * all_shares)).sum(),
-            "classification": (class_errors * own_shares[rows]).sum() * class_gain,
+            "box": self.claimed_loss(box_errors, levels, len(positive)) * box_gain,
+            "objectness": (self.objectness_errors(outputs[..., 4], wanted) * (gains * shares)).sum(),
+            "classification": self.claimed_loss(class_errors, levels, len(positive)) * class_gain,
         }
 
     def detect(self, batch: Batch) -> Detections:

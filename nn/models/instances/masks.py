@@ -6,18 +6,19 @@ import autodiff as ad
 from autodiff import Tensor
 from nn import functional as F
 from nn import ops
+from nn.functional.reduction import mean_over
 from nn.models.detection.targets import Objects
 from nn.ops.boxes import box_sizes
 
 
 def mask_loss(logits: Tensor, wanted: Tensor) -> Tensor:
     """The mean logistic loss of masks (K, h, w); 0 if there are none."""
-    return F.binary_cross_entropy_with_logits(logits, wanted, reduction="sum") / max(logits.numel(), 1)
+    return mean_over(F.binary_cross_entropy_with_logits(logits, wanted, reduction="none"), logits.numel())
 
 
 def mean_where(values: Tensor, counted: Tensor) -> Tensor:
     """The mean of those `values` that are `counted`; 0 if none is."""
-    return ad.where(counted, values, 0).sum() / counted.sum().clamp(min=1)
+    return mean_over(ad.where(counted, values, 0), counted.sum())
 
 
 def object_masks(objects: Objects, size: Sequence[int] | None = None) -> Tensor:

@@ -11,6 +11,7 @@ from nn import functional as F
 from nn import ops
 from nn.blocks.stacks import Conv2dNormActivation
 from nn.containers import Sequential
+from nn.functional.reduction import mean_over
 from nn.layers.convolution import Conv2d
 from nn.layers.linear import Linear
 from nn.models.detection.backbones import SMALL, BackboneLike, BackboneWithFPN, Pretrained, make_backbone
@@ -32,6 +33,7 @@ from nn.models.registry import register
 from nn.models.segmentation.base import resized_to
 from nn.module import Module
 from nn.ops.boxes import box_sizes
+from nn.ranks import share_of_constant
 
 __all__ = ["SOLO", "SOLOv2"]
 _SMOOTH = 1e-3  # keeps Dice's ratio finite for empty masks
@@ -158,8 +160,9 @@ class SOLO(Detector):
         masks = self.mask_logits(filters, features, cells, batch).sigmoid()
         wanted = rows_at(object_masks(objects, masks.shape[2:]), matches.gather(1, cells).clamp(min=0))
         dice = 2 * (masks * wanted).sum((2, 3)) / ((masks.square() + wanted.square()).sum((2, 3)) + _SMOOTH)
+        focal = F.sigmoid_focal_loss(logits, truth.to(logits.dtype))
         return {
-            "classification": F.sigmoid_focal_loss(logits, truth.to(logits.dtype), reduction="sum") / (real.sum() + 1),
+            "classification": mean_over(focal, real.sum().to(focal.dtype) + share_of_constant()),
             "mask": mean_where(1 - dice, real) * self.mask_weight,
         }
 

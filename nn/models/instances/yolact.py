@@ -11,6 +11,7 @@ from nn import init, ops
 from nn.blocks.shortcuts import BasicBlock, Bottleneck
 from nn.blocks.stacks import Conv2dNormActivation, Maker
 from nn.containers import Sequential
+from nn.functional.reduction import mean_over
 from nn.layers.activation import ReLU
 from nn.layers.convolution import Conv2d
 from nn.layers.resizing import Upsample
@@ -219,8 +220,8 @@ class YOLACTPlusPlus(YOLACT):
     def quality_losses(self, logits: Tensor, inside: Tensor, wanted: Tensor, labels: Tensor, real: Tensor) -> Losses:
         masks = (logits.sigmoid() * inside)[real]
         iou = ops.mask_iou(masks[:, None] > 0.5, wanted[real][:, None] > 0.5).flatten().to(masks.dtype)
-        errors = F.smooth_l1_loss(self.quality(masks, labels[real]), iou, reduction="sum")
-        return {"mask_iou": errors / max(len(masks), 1)}
+        errors = F.smooth_l1_loss(self.quality(masks, labels[real]), iou, reduction="none")
+        return {"mask_iou": mean_over(errors, len(masks))}
 
     def rescored(self, found: dict[str, Tensor]) -> dict[str, Tensor]:
         quality = self.quality(found["masks"], found["labels"]).clamp(0, 1)

@@ -6,7 +6,6 @@ from functools import partial
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
 from nn.containers import ModuleList, Sequential
 from nn.layers.activation import PReLU
 from nn.layers.convolution import Conv3d, ConvTranspose3d
@@ -16,6 +15,7 @@ from nn.models.segmentation.base import padded_to
 from nn.models.segmentation.encoders import BackboneChoice, Contraction, build_backbone
 from nn.models.segmentation.unet import EncoderDecoder, Expansion
 from nn.module import Module
+from nn.ranks import over_whole_batch
 
 __all__ = ["VNet"]
 
@@ -101,7 +101,9 @@ class VNet(EncoderDecoder):
         chances = scores["out"].softmax(1) * (labels != self.ignored())[:, None]
         classes = ad.arange(chances.shape[1], device=labels.device).reshape(-1, 1, 1, 1, 1)
         truth = ((labels == classes) & (classes != self.ignored())).to(chances.dtype)
-        dice = {"dice": F.dice_loss(chances.transpose(0, 1), truth)}
+        chances, axes = chances.transpose(0, 1), (1, 2, 3, 4)
+        overlap, total = over_whole_batch(ad.stack([(chances * truth).sum(axes), (chances + truth).sum(axes)]))
+        dice = {"dice": (1 - (2 * overlap + 1) / (total + 1)).mean()}
         return dice | super().losses(
             {name: x for name, x in scores.items() if name != "out" or self.cross_entropy}, labels
         )

@@ -1,0 +1,157 @@
+"""Means of the loss and the metrics over batches, which depend on neither the batch size nor the number of ranks."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import autodiff as ad
+from nn import ranks
+from nn.functional.terms import Heard, Term, listening
+from nn.labels import IGNORED, label_maps
+from nn.metrics.base import as_array
+from nn.pooling import WHOLE, Part, whole_loss
+from nn.team import Team
+
+
+def _hits(output: Any, y: Any, ignored: Collection[int]) -> tuple[int, int]:
+    """How many labels (N, ...) have the highest of the scores (N, C, ...), and how many labels count."""
+    output, y = output["out"] if isinstance(output, Mapping) else output, label_maps(y)
+    if isinstance(output, list):
+        raise ValueError('accuracy: needs one tensor of scores; for images of several sizes, use "pixel_accuracy"')
+    if output.ndim < 2 or output.shape[1] < 2 or output.shape[:1] + output.shape[2:] != y.shape:
+        raise ValueError(f"accuracy: needs scores (N, C, ...) and labels (N, ...), got {output.shape} and {y.shape}")
+    found, labels = as_array(output.argmax(1)) if output.is_cuda else output.numpy().argmax(1), as_array(y)
+    # A loss that has accepted these labels, which are no classes, has ignored them in a way of its own.
+    counted = (labels >= 0) & ((labels != IGNORED) | (output.shape[1] > IGNORED))
+    for label in ignored:
+        counted &= labels != label
+    return int((counted & (found == labels)).sum()), int(counted.sum())
+
+
+def accuracy(output: Any, y: Any, ignored: Collection[int] = ()) -> float:
+    """The share of labels (N, ...) that have the highest of the scores (N, C, ...); NaN if no label counts.
+
+    Labels that are `ignored` or negative count for nothing, nor does 255 unless it is a class.
+    """
+    hits, count = _hits(output, y, ignored)
+    return hits / count if count else math.nan
+
+
+def _joined(first: list[float], second: list[float]) -> list[float]:
+    """Two of `Means.terms` as one. A mean of nothing may be NaN, and counts only if both are such."""
+    count = first[1] + second[1]
+    mean = sum(mean * own for mean, own, _ in (first, second) if own) / count if count else first[0]
+    return [mean, count, first[2] + second[2]]
+
+
+@dataclasses.dataclass
+class Means:
+    """Running means. A batch counts by its items, and those terms of a score that are means by their denominators."""
+
+    # Of each score, less its terms.
+    sums: dict[str, float]
+    items: float = 0
+    batches: int = 0
+    # For each score and each of its terms: the term's mean, its denominator, and the items of the batches that had it.
+    terms: dict[str, dict[str, list[float]]] = dataclasses.field(default_factory=dict)
+
+    def add(self, loss: float, output: Any, y: Any, metrics: dict[str, Callable], parts: Mapping | None = None) -> None:
+        """`parts` are the losses that `loss` is the sum of, for a model that has its own."""
+        step = ranks.training.step
+        self.batches += 1
+        if step.stand_in:
+            return
+        from nn.evaluation import count_items
+
+        size = count_items(y, parts is not None) if step.items is None else step.own_items
+        self.items += size
+        # A rank's loss may count by something else than its items, and is then NaN if it counts for nothing.
+        if weight := size if step.items is None or step.share is None else step.share * step.items:
+            for name, value in ({name: part.item() for name, part in (parts or {}).items()} | {"loss": loss}).items():
+                self.sums[name] = self.sums.get(name, 0.0) + value * weight
+        if metrics:
+            with ad.no_grad():
+                for name, metric in metrics.items():
+                    self.sums[name] += float(metric(output, y)) * size
+
+    def pooled(self, team: Team) -> "Means":
+        """The means over the items of all the team's members, who have each had a part of every batch."""
+        pooled = Means({})
+        for other in team.gather(vars(self)):
+            pooled.include(Means(**other))
+        pooled.batches = self.batches
+        return pooled
+
+    def include(self, other: "Means") -> None:
+        """Add further batches."""
+        self.items += other.items
+        self.batches += other.batches
+        for name, total in other.sums.items():
+            self.sums[name] = self.sums.get(name, 0.0) + total
+        for name, terms in other.terms.items():
+            own = self.terms.setdefault(name, {})
+            for key, term in terms.items():
+                own[key] = _joined(own[key], term) if key in own else term
+
+    def score(self, name: str) -> float:
+        """One of the means; NaN if there was no item."""
+        terms = sum(mean * items for mean, _, items in self.terms.get(name, {}).values())
+        return (self.sums[name] + terms) / self.items if self.items else math.nan
+
+    def result(self) -> dict[str, float]:
+        if not self.items:
+            raise ValueError("the loader gave no batches: it is empty, or an iterator that is used up")
+        return {name: self.score(name) for name in self.sums}
+
+
+def no_means(metrics: Iterable[str]) -> Means:
+    return Means(dict.fromkeys(["loss", *metrics], 0.0))
+
+
+def _without_graph(value: float, computed: list[Term]) -> list[Term]:
+    """The terms of a score that cannot be followed back, as far as the losses that were computed for it show them."""
+    if computed and computed[-1].value == value:
+        return [computed[-1]._replace(name=WHOLE)]
+    if computed and all((term.reduction, term.count) == ("mean", computed[0].count) for term in computed):
+        return [computed[0]._replace(name=WHOLE, value=value)]
+    return []
+
+
+def _losses(heard: Heard) -> dict[str, tuple[float, list[Term]]]:
+    """The value and the terms of each loss. What `weigh` was given replaces the terms."""
+    weight, losses = ranks.training.step.weight, heard.losses
+    if weight is not None:
+        kind = ("sum", 1, 1) if weight == "sum" else ("mean", 1, weight)
+        return {name: (value, [Term(WHOLE, *kind, value)]) for name, (value, _) in losses.items()}
+    if any(terms for _, terms in losses.values()):
+        return {name: (float(value), terms) for name, (value, terms) in losses.items()}
+    return {name: (float(value), _without_graph(value, heard.computed)) for name, (value, _) in losses.items()}
+
+
+def _metric(metric: Callable, output: Any, y: Any, ignored: Collection[int]) -> tuple[float, list[Term]]:
+    if metric is accuracy:
+        hits, count = _hits(output, y, ignored)
+        value = hits / count if count else math.nan
+        return value, [Term(WHOLE, "mean", 1, count, value)]
+    with listening() as heard, ad.no_grad():
+        value = float(metric(output, y))
+    return value, _without_graph(value, heard.computed)
+
+
+def batch_means(team: Team, heard: Heard, items: int, output: Any, y: Any, metrics: dict[str, Callable]) -> Means:
+    """The scores of a batch of which each member has `items`, and has computed its losses while `heard` listened."""
+    if ranks.training.step.stand_in:
+        items, own = 0, {}
+    else:
+        own = _losses(heard) | {name: _metric(x, output, y, heard.ignored_labels) for name, x in metrics.items()}
+    members = team.gather((items, own))
+    means = no_means(metrics)
+    means.items, means.batches = sum(items for items, _ in members), 1
+    for name in dict.fromkeys(name for _, scores in members for name in scores) if means.items else ():
+        found = [(items, *scores.get(name, (0.0, ()))) for items, scores in members]
+        parts = [Part(n / means.items, n, [Term(*term) for term in terms], value) for n, value, terms in found]
+        rest, terms = whole_loss(parts)
+        means.sums[name] = rest * means.items
+        means.terms[name] = {str(key): [*term, means.items] for key, term in terms.items()}
+    return means
