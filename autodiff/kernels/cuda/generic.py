@@ -190,7 +190,7 @@ def _divided(ufunc: np.ufunc, *operands: Any) -> DeviceArray:
     if ufunc is not np.fmod:
         return call_named("cupy", ufunc.__name__, x, y)
     rest = call_named("cupy", "remainder", x, y)
-    return np.where((rest != 0) & ((x < 0) != (y < 0)), rest - y, rest)  # type: ignore[return-value]
+    return np.where((rest != 0) & ((x < 0) != (y < 0)), rest - y, rest)
 
 
 _METHODS: dict[str, Callable] = {"reduce": _reduce, "accumulate": _accumulate, "at": _at}
