@@ -17,11 +17,13 @@ from autodiff import Tensor, serialization, tensor_files
 from autodiff.core.tensor import wrap
 from autodiff.transforms.trees import leaves, map_leaves
 from nn import divergence, state
+from nn.data import generators
 from nn.module import Module
 from optim import Optimizer
 
 FORMAT, VERSION = "tapegrad checkpoint", 2
 Path = str | os.PathLike
+_OTHER_GENERATORS = {"numpy": np.random, "python": random}
 
 
 def _checksum_of_values(tree: Any) -> int:
@@ -40,16 +42,12 @@ _CHECKSUMS = {1: _checksum_of_values, 2: serialization.checksum}
 
 
 def _random_state() -> dict[str, Any]:
-    version, words, spare = random.getstate()
-    python = (version, np.array(words, np.uint32), spare)
-    return {"autodiff": ad.get_rng_state(), "numpy": np.random.get_state(legacy=False), "python": python}
+    return {"autodiff": ad.get_rng_state(), **generators.get_states(_OTHER_GENERATORS)}
 
 
 def _set_random_state(saved: dict[str, Any]) -> None:
-    version, words, spare = saved["python"]
     ad.set_rng_state(saved["autodiff"])
-    np.random.set_state(saved["numpy"])
-    random.setstate((version, tuple(words.tolist()), spare))
+    generators.set_states(_OTHER_GENERATORS, saved)
 
 
 def _parts(caller: str, model: Module, **given: Any) -> dict[str, list]:
