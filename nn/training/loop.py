@@ -16,23 +16,22 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.counts import require_count
-from nn import checkpoints, divergence, ranks, utils
+from nn import checkpoints, divergence, utils
 from nn.data import generators
 from nn.data.draws import stream_at
 from nn.evaluation import (
-    Means,
     Metrics,
     batch_metrics,
     compute_loss,
-    count_items,
     evaluate,
     for_model,
     named_metrics,
-    no_means,
+    scored_step,
     split_batch,
 )
 from nn.modes import in_mode
 from nn.module import Module
+from nn.scores import no_means
 from nn.team import Team, training_team
 from nn.training.batches import Batches
 from nn.training.reachable import generators_in
@@ -172,22 +171,12 @@ class _Run:
             self.save()
             raise KeyboardInterrupt
 
-    def _scored_step(self, step: Callable, x: Any, y: Any) -> Means:
-        """Take a step, and give the scores of its whole batch."""
-        own_losses = self.loss is None
-        self.team.weigh(self.loss, y, count_items(y, own_losses))
-        value, output = step(x, y)
-        scores, loss = no_means(self.metrics), value.item()
-        has_diverged = not math.isfinite(loss) and ranks.training.step.share != 0
-        scores.add(loss, output, y, {} if has_diverged else self.metrics, output if own_losses else None)
-        return scores.pooled(self.team)
-
     def train(self, step: Callable, step_scheduler: bool, save_every: int | None, bar: Any) -> None:
         """What remains of the epoch's batches."""
         progress, means = self.progress, self.progress.means
         for batch in for_model(self.team.batches(self.batches.remaining(progress.epoch, means.batches)), self.model):
-            scores = self._scored_step(step, *split_batch(batch))
-            loss = scores.sums["loss"] / scores.items if scores.items else math.nan
+            scores = scored_step(self.team, step, *split_batch(batch), self.metrics, self.loss is None)
+            loss = scores.score("loss")
             if not math.isfinite(loss):
                 raise FloatingPointError(f"fit: loss {loss} in batch {means.batches + 1} of epoch {progress.epoch + 1}")
             means.include(scores)

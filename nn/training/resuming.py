@@ -13,8 +13,8 @@ from autodiff import Tensor
 from autodiff.random import current_generator
 from nn import checkpoints, ranks
 from nn.data import generators
-from nn.evaluation import Means
 from nn.module import Module
+from nn.scores import Means
 from nn.team import Team
 from nn.training import hyperparameters
 from nn.training.batches import Batches, ReplayedBatches
