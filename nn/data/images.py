@@ -12,7 +12,7 @@ from autodiff import Tensor
 from autodiff.core.tensor import wrap
 from autodiff.counts import require_count
 from autodiff.serialization import File, replacing
-from nn.data.transforms.base import pillow
+from nn.data.transforms.base import pillow, white_of
 
 __all__ = ["make_grid", "save_image"]
 
@@ -57,9 +57,9 @@ def make_grid(
 
 
 def save_image(tensor: Any, fp: File, format: str | None = None, **options: Any) -> None:
-    """Write `make_grid(tensor, **options)` to an image file. Floats lie in [0, 1]; uint8 is written as it is."""
+    """Write `make_grid(tensor, **options)` to an 8-bit image file, from floats in [0, 1], uint8 or uint16."""
     grid = make_grid(tensor, **options).numpy()
-    pixels = grid if grid.dtype == np.uint8 else np.nan_to_num(grid * 255 + 0.5).clip(0, 255).astype(np.uint8)
+    pixels = np.nan_to_num(grid * (255 / white_of(grid.dtype)) + 0.5).clip(0, 255).astype(np.uint8)
     image = pillow().fromarray(pixels.transpose(1, 2, 0))
     if not isinstance(fp, str | os.PathLike):
         image.save(fp, format)

@@ -8,6 +8,7 @@ import numpy as np
 
 from autodiff import Tensor
 from autodiff.inspection.text import Table, plotting_package
+from nn.data.transforms.base import is_deep, is_pil, white_of
 from nn.labels import classes_in, ignored_label
 from nn.metrics.base import as_array
 from nn.plots.base import Plot, finite_range, literal
@@ -22,13 +23,13 @@ def _colour(label: int) -> tuple[float, float, float]:
 
 def _as_rgb(image: Any) -> np.ndarray:
     """(H, W, 3) in [0, 1]. Floats outside that range, as after `Normalize`, are stretched to it."""
-    pixels = as_array(image.convert("RGB") if hasattr(image, "convert") else image)
+    pixels = as_array(image.convert("RGB") if is_pil(image) and not is_deep(image) else image)
     pixels = np.moveaxis(pixels, 0, -1) if isinstance(image, Tensor) and pixels.ndim == 3 else np.atleast_3d(pixels)
     if pixels.ndim != 3 or pixels.shape[2] not in (1, 3):
         raise ValueError(
             f"annotated: expected a tensor (C, H, W) or a picture, with 1 or 3 channels; got {pixels.shape}"
         )
-    pixels = pixels / (255 if pixels.dtype == np.uint8 else 1)
+    pixels = pixels / white_of(pixels.dtype)
     low, high = finite_range(np.append(pixels, [0, 1]))
     return np.nan_to_num((pixels - low) / (high - low)).clip(0, 1) * np.ones(3)
 

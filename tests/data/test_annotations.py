@@ -3,6 +3,7 @@
 import json
 import unicodedata
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -65,9 +66,9 @@ def test_coco_can_keep_ids_and_drop_crowds(tmp_path):
 @pytest.mark.parametrize(
     "change",
     [
-        {"bbox": [1, 2, 0, 3]}, {"bbox": [1, 2, 3]}, {"bbox": [50, 2, 3, 3]}, {"bbox": [1, 2, None, 3]},
+        {"bbox": [1, 2, -1, 3]}, {"bbox": [1, 2, 3]}, {"bbox": [50, 2, 3, 3]}, {"bbox": [1, 2, None, 3]},
         {"bbox": "1,2,3,4"}, {"image_id": 8}, {"category_id": 8}, {"segmentation": []},
-        {"segmentation": [[1, 2, 3, 4]]}, {"segmentation": [[0, 0, 5, 5, 1e12, 0]]},
+        {"segmentation": [[1, 2, 3, 4, 5]]}, {"segmentation": [[0, 0, 5, 5, 1e12, 0]]},
         {"segmentation": {"size": [30, 40], "counts": [5, 5]}}, {"segmentation": {"size": [30, 40], "counts": "55"}},
         {"segmentation": {"size": [40, 30], "counts": [1200]}}, {"segmentation": {"counts": [1200]}},
     ],
@@ -288,13 +289,79 @@ def test_a_photograph_turns_as_its_annotation_has_it(tmp_path, orientation, turn
 def test_sixteen_bit_images_and_one_bit_masks_keep_their_levels(tmp_path, name):
     levels = np.linspace(0, 65535, BLOBS.size).astype(np.uint16).reshape(BLOBS.shape)
     picture, labels = folders(tmp_path, Image.fromarray(levels), Image.fromarray(BLOBS), name)[0]
-    np.testing.assert_array_equal(np.asarray(picture)[..., 0], levels // 256)
+    np.testing.assert_array_equal(picture[..., 0], levels, strict=True)
     np.testing.assert_array_equal(labels, BLOBS)
 
 
-def test_an_image_of_floats_is_refused(tmp_path):
-    with pytest.raises(ValueError, match=r"a\.tif has 32-bit pixels"):
-        folders(tmp_path, Image.new("F", (4, 4), 0.5), Image.new("L", (4, 4)), "a.tif")[0]
+def test_a_mask_turns_by_its_own_tag(tmp_path):
+    exif, image = Image.Exif(), Image.fromarray(255 * BLOBS.astype(np.uint8))
+    exif[0x0112] = 3
+    dataset = folders(tmp_path, image, image, exif=exif)
+    image.save(tmp_path / "masks" / "a.png", exif=exif)
+    picture, labels = dataset[0]
+    np.testing.assert_array_equal(labels, BLOBS[::-1, ::-1])
+    np.testing.assert_array_equal(np.asarray(picture)[..., 0], 255 * labels.numpy())
+
+
+def test_mask_folders_from_laptops_and_microscopes(tmp_path):
+    dataset = folders(tmp_path, Image.new("F", (3, 1), 0.5), levels([0, 255, 0]), "a.TIF")
+    for clutter in "images/__MACOSX/b.png", "masks/.ipynb_checkpoints/a.png":
+        (tmp_path / clutter).parent.mkdir()
+        (tmp_path / clutter).touch()
+    (tmp_path / "images" / "again").symlink_to(tmp_path / "images")
+
+    def labels():
+        [(picture, found)] = MaskFolder(tmp_path / "images", tmp_path / "masks")
+        assert picture.tolist() == [[[0.5] * 3] * 3]
+        return found.tolist()
+
+    mask = dataset.samples[0][1]
+    cv2.imwrite(mask, np.uint16([[[0] * 3, [1] * 3, [300] * 3]]))
+    assert labels() == [[0, 1, 300]]
+    Image.fromarray(np.uint8([[[0, 0, 0, 0], [0, 0, 0, 255], [0, 0, 0, 0]]])).save(mask)
+    with pytest.raises(ValueError, match="alpha channel"):
+        labels()
+    mask.unlink()
+    levels([0, 1, 70000], np.float32).save(mask.with_suffix(".tif"))
+    assert labels() == [[0, 1, 70000]]
+    levels([0, 0.5, 1], np.float32).save(mask.with_suffix(".tif"))
+    with pytest.raises(ValueError, match="not whole numbers"):
+        labels()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"bbox": [1, 2, 0, 3]}, {"bbox": [1, 2, 3, 0], "segmentation": []}, {"bbox": [1, 20, 3, 1e-9]},
+        {"bbox": [40, 2, 0.5, 3]}, {"segmentation": [[1, 2, 3, 4], [5, 6]]},
+    ],
+)  # fmt: skip
+def test_coco_leaves_out_objects_without_area(tmp_path, change):
+    content = coco_content()
+    content["annotations"][1] |= change
+    content["annotations"][0]["segmentation"].insert(0, [20, 20, 9, 9])  # pycocotools would take this for a box
+    target = coco(tmp_path, content, masks=True)[0][1]
+    assert (target["labels"].tolist(), target["masks"].sum((1, 2)).tolist()) == ([2, 1], [60, BLOBS.sum()])
+
+
+def test_coco_honours_torchvisions_overrides(tmp_path):
+    class Trains(CocoDetection):
+        def _load_image(self, id):
+            return self.coco.loadImgs(id)[0]["file_name"]
+
+        def _load_target(self, id):
+            return [annotation for annotation in super()._load_target(id) if annotation["category_id"] == 7]
+
+    class Counted(CocoDetection):
+        def _load_target(self, id):
+            return len(super()._load_target(id))
+
+    coco(tmp_path, coco_content())
+    name, target = Trains(tmp_path, tmp_path / "notes.json", transform=str.upper)[0]
+    assert (name, target["labels"].tolist()) == ("SOME\\É9.PNG", [1, 1])
+    counted = Counted(tmp_path, tmp_path / "notes.json")
+    counted.ids.reverse()
+    assert [count for _, count in counted] == [0, 3]
 
 
 def test_proposals_move_and_vanish_apart_from_the_objects():

@@ -79,17 +79,49 @@ def test_cifar_reads_the_binary_version_only(tmp_path, rng, monkeypatch):
         datasets.CIFAR10(tmp_path)
 
 
-def test_image_folder(tmp_path, picture):
-    for name in ("dog/b.png", "cat/deep/a.PNG", ".hidden/c.png"):
-        (tmp_path / name).parent.mkdir(parents=True)
-        save_image(T.ToTensor()(picture), tmp_path / name)
-    dataset = datasets.ImageFolder(tmp_path, T.PILToTensor())
+def test_mnist_honours_torchvisions_overrides(tmp_path, rng):
+    images = write_mnist(tmp_path / "mirror", rng)
+    write_mnist(tmp_path / "MNIST/raw", rng)
+
+    class Other(datasets.MNIST):
+        mirrors = ((tmp_path / "absent").as_uri() + "/", (tmp_path / "mirror").as_uri() + "/")
+
+        def _load_data(self):
+            data, targets = super()._load_data()
+            return data[targets > 3], targets[targets > 3] - 4
+
+    data, labels = next(iter(DataLoader(Other(tmp_path, train=False, download=True), 6)))
+    assert (data.tolist(), labels.tolist()) == (images[4:].tolist(), [0, 1])
+
+
+@pytest.mark.parametrize("targets", [[0.25, 0.5], np.array([3, 4]), ad.eye(2)])
+@pytest.mark.parametrize("form", [list, np.array])
+def test_data_and_targets_can_be_replaced(tmp_path, picture, targets, form):
+    (tmp_path / "test_batch.bin").write_bytes(bytes(3073))
+    dataset = datasets.CIFAR10(tmp_path, False, T.PILToTensor())
+    dataset.data, dataset.targets, dataset.class_to_idx = form([picture, picture[::-1]]), targets, {"a": 3}
     images, labels = next(iter(DataLoader(dataset, 2)))
-    assert (dataset.class_to_idx, labels.tolist()) == ({"cat": 0, "dog": 1}, [0, 1])
-    np.testing.assert_array_equal(images[1].numpy().transpose(1, 2, 0), picture)
-    (tmp_path / "dog/b.png").write_bytes(b"nothing")
-    with pytest.raises(OSError, match=r"b\.png"):
-        dataset[1]
+    np.testing.assert_array_equal(images[1].permute(1, 2, 0), picture[::-1])
+    np.testing.assert_array_equal(labels, targets)
+    assert dataset.class_to_idx == {"a": 3}
+
+
+@pytest.mark.parametrize("method", ["forward", "__call__"])
+@pytest.mark.parametrize(("base", "arguments"), [(T.CenterCrop, [28]), (T.RandomApply, [[]]), (T.Compose, [[]])])
+def test_a_transforms_override_is_called_for_whole_batches(tmp_path, rng, method, base, arguments):
+    images = write_mnist(tmp_path, rng)
+    inverting = type("Inverting", (base,), {method: lambda self, image: 255 - getattr(base, method)(self, image)})
+    dataset = datasets.MNIST(tmp_path, False, T.Compose([T.PILToTensor(), inverting(*arguments)]))
+    np.testing.assert_array_equal(next(iter(DataLoader(dataset, 6)))[0][:, 0], 255 - images)
+
+
+def test_an_override_that_would_be_ignored_is_refused():
+    with pytest.raises(TypeError, match="get_params"):
+        type("Corner", (T.RandomCrop,), {"get_params": staticmethod(lambda image, size: (0, 0, *size))})
+
+
+def test_a_data_set_of_ones_own_gets_both_transforms_as_one():
+    assert datasets.VisionDataset("", transform=str.upper, target_transform=abs).transforms("a", -1) == ("A", 1)
 
 
 def test_fake_data_repeats():
@@ -126,6 +158,26 @@ def test_transforms_agree_with_pillow_on_every_kind_of_image(picture, transform,
     for result in (*map(T.Compose([transform, T.PILToTensor()]), (picture, image)), transform(T.PILToTensor()(image))):
         assert (result.shape, result.dtype) == (expected.shape, ad.uint8)
         assert abs(result.numpy() - expected).max() <= levels
+
+
+@pytest.mark.parametrize("transform", [row[0] for row in BY_PILLOW])
+@pytest.mark.parametrize("dtype", ["<u2", ">u2", "i4", "f4"])
+def test_transforms_keep_deep_levels(rng, transform, dtype):
+    if isinstance(transform, T.Pad):
+        transform = T.Pad(transform.padding)
+    levels = rng.integers(20_000, 30_000, (14, 20))
+    expected = transform(ad.tensor(levels[None] / 65535)).numpy() * 65535
+    assert len(np.unique(expected.round())) > 30
+    for picture in levels.astype(dtype), Image.fromarray(levels.astype(dtype)):
+        found = T.ToTensor()(transform(picture)).numpy() * (65535 if "u2" in dtype else 1)
+        np.testing.assert_allclose(found, expected, atol=0.51)
+
+
+def test_a_palettes_indices_are_not_taken_for_levels(picture):
+    image = Image.fromarray(picture).quantize(4)
+    np.testing.assert_allclose(np.array(T.Grayscale()(image), int), image.convert("L"), atol=1)
+    turned = T.RandomRotation((25, 25), "bilinear")(image)
+    np.testing.assert_array_equal(turned, image.rotate(25, Image.BILINEAR))
 
 
 def test_hue_agrees_with_colorsys(rng):

@@ -217,7 +217,7 @@ def every_item_once_with_the_same_augmentation(folder):
             return ad.rand(2), index
 
     augment = transforms.Compose([transforms.RandomCrop(4, padding=2), transforms.ToTensor()])
-    images = datasets.base.VisionDataset("", augment)
+    images = datasets.base.ArrayImages("", augment)
     images.data, images.targets = np.arange(7 * 16, dtype=np.uint8).reshape(7, 4, 4), list(range(7))
     found = []
     for data in Noisy(), images:

@@ -1,5 +1,6 @@
 """What the image data sets have in common."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ from nn.data.collate import default_collate
 from nn.data.dataset import Dataset, take_rows
 from nn.data.transforms.base import batch_form, moves_pixels
 
+__all__ = ["VisionDataset"]
 _DOWNLOAD_TIMEOUT_SECONDS = 60
 
 
@@ -33,8 +35,42 @@ def download_file(url: str, path: Path, check: Callable[[bytes, Any], Any]) -> N
         file.write(content)
 
 
+@dataclasses.dataclass
+class _Separately:
+    """A transform of the picture and one of the target, as one of both."""
+
+    transform: Callable | None
+    target_transform: Callable | None
+
+    def __call__(self, picture: Any, target: Any) -> tuple[Any, Any]:
+        return (
+            picture if self.transform is None else self.transform(picture),
+            target if self.target_transform is None else self.target_transform(target),
+        )
+
+
 class VisionDataset(Dataset):
-    """Pictures in `data`, of shape (N, H, W) or (N, H, W, C), with their labels in `targets`."""
+    """The base of image data sets. Without a `transforms(picture, target)`, the other two stand in for it."""
+
+    def __init__(
+        self,
+        root: Any = None,
+        transforms: Callable | None = None,
+        transform: Callable | None = None,
+        target_transform: Callable | None = None,
+    ) -> None:
+        self.root = os.path.expanduser(root) if isinstance(root, str | os.PathLike) else root
+        self.transform, self.target_transform = transform, target_transform
+        if transforms is None and (transform is not None or target_transform is not None):
+            transforms = _Separately(transform, target_transform)
+        self.transforms = transforms
+
+    def _transformed(self, picture: Any, target: Any) -> tuple[Any, Any]:
+        return _Separately(self.transform, self.target_transform)(picture, target)
+
+
+class ArrayImages(VisionDataset):
+    """Pictures in `data`, of shape (N, H, W) or (N, H, W, C), with their labels in `targets`. Both may be edited."""
 
     data: Any
     targets: Any
@@ -43,42 +79,44 @@ class VisionDataset(Dataset):
     def __init__(
         self, root: str | os.PathLike, transform: Callable | None = None, target_transform: Callable | None = None
     ) -> None:
-        self.root, self.transform, self.target_transform = os.path.expanduser(root), transform, target_transform
+        super().__init__(root, transform=transform, target_transform=target_transform)
 
     @property
     def class_to_idx(self) -> dict[str, int]:
-        """The label of each class name."""
-        return {name: label for label, name in enumerate(self.classes)}
+        """The label of each class name, unless it has been set."""
+        return vars(self).get("class_to_idx") or {name: label for label, name in enumerate(self.classes)}
 
-    @property
-    def _pictures(self) -> np.ndarray:
-        return self.data._values("a data set") if isinstance(self.data, Tensor) else np.asarray(self.data)
+    @class_to_idx.setter
+    def class_to_idx(self, labels: dict[str, int]) -> None:
+        vars(self)["class_to_idx"] = labels
+
+    def _label(self, target: Any) -> Any:
+        """An item's label, from its entry in `targets`."""
+        return target.item() if getattr(target, "ndim", None) == 0 else target
 
     def __len__(self) -> int:
         return len(self.data)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
-        return self._transformed(np.array(self._pictures[index]), int(self.targets[index]))
+        return self._transformed(np.array(_plain(self.data)[index]), self._label(self.targets[index]))
 
     def get_batch(self, indices: np.ndarray) -> list | None:
         """Images and labels, transformed at once; None if the transform works on single images only."""
         transform = wrap if self.transform is None else batch_form(self.transform)
-        if transform is None:
+        pictures, targets = _plain(self.data), _plain(self.targets)
+        if transform is None or not isinstance(pictures, np.ndarray) or pictures.ndim < 3:
             return None
-        targets = self.targets.numpy() if isinstance(self.targets, Tensor) else self.targets
-        labels = [int(targets[index]) for index in indices.tolist()]
+        labels = [self._label(targets[index]) for index in indices.tolist()]
         if self.target_transform is not None:
             labels = list(map(self.target_transform, labels))
-        return [transform(take_rows(self._pictures, indices)), default_collate(labels)]
-
-    def _transformed(self, picture: Any, label: int) -> tuple[Any, Any]:
-        return (
-            picture if self.transform is None else self.transform(picture),
-            label if self.target_transform is None else self.target_transform(label),
-        )
+        return [transform(take_rows(pictures, indices)), default_collate(labels)]
 
 
-class AnnotatedImages(Dataset):
+def _plain(values: Any) -> Any:
+    return values._values("a data set") if isinstance(values, Tensor) else values
+
+
+class AnnotatedImages(VisionDataset):
     """Pictures with boxes or label maps. `transforms(picture, target)` changes both, and then each has its own."""
 
     def __init__(
@@ -88,8 +126,7 @@ class AnnotatedImages(Dataset):
         target_transform: Callable | None,
         transforms: Callable | None,
     ) -> None:
-        self.root, self.transforms = os.path.expanduser(root), transforms
-        self.transform, self.target_transform = transform, target_transform
+        super().__init__(root, transforms, transform, target_transform)
         if target_transform is None and moves_pixels(transform):
             raise ValueError(
                 f"{type(self).__name__}: this `transform` would move the image and leave its "
@@ -102,8 +139,6 @@ class AnnotatedImages(Dataset):
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         picture, target = self.read(index)
-        if self.transforms is not None:
+        if self.transforms is not None and not isinstance(self.transforms, _Separately):
             picture, target = self.transforms(picture, target)
-        if self.transform is not None:
-            picture = self.transform(picture)
-        return picture, target if self.target_transform is None else self.target_transform(target)
+        return self._transformed(picture, target)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from nn.data.datasets.base import VisionDataset, download_file
+from nn.data.datasets.base import ArrayImages, download_file
 
 __all__ = ["CIFAR10"]
 _FOLDER, _ARCHIVE = "cifar-10-batches-bin", "cifar-10-binary.tar.gz"
@@ -39,7 +39,7 @@ def _parse_archive(content: bytes, source: Any, names: list[str]) -> list[np.nda
         raise ValueError(f"{source} is damaged or cut short: {error}") from None
 
 
-class CIFAR10(VisionDataset):
+class CIFAR10(ArrayImages):
     """Small photographs in ten classes: `data` is a uint8 array (N, 32, 32, 3) and `targets` a list.
 
     `root` holds cifar-10-binary.tar.gz, the folder cifar-10-batches-bin from it, or that folder's files.

@@ -1,7 +1,9 @@
 """Images with boxes and instance masks, in COCO's JSON format."""
 
 import dataclasses
+import functools
 import json
+import marshal
 import os
 import unicodedata
 import warnings
@@ -14,7 +16,8 @@ import numpy as np
 from nn.coco import decode_mask, pycocotools
 from nn.data.collate import default_convert
 from nn.data.datasets.base import AnnotatedImages
-from nn.data.datasets.folders import annotated_picture
+from nn.data.datasets.pictures import annotated_picture
+from nn.data.transforms.base import size_of
 
 __all__ = ["CocoDetection"]
 
@@ -51,8 +54,8 @@ def _run_lengths(text: str) -> list[int]:
 
 
 def _read_outline(segmentation: Any, size: tuple[int, int]) -> np.ndarray | list[np.ndarray]:
-    """Run lengths, or a list of polygons. pycocotools trusts both, so they are checked here."""
-    if not segmentation:
+    """Run lengths, or the polygons of three points or more. pycocotools trusts both, so they are checked here."""
+    if not segmentation or segmentation == [[]]:
         raise ValueError("it has no segmentation, which masks=True needs")
     if isinstance(segmentation, dict):
         counts = segmentation["counts"]
@@ -65,9 +68,9 @@ def _read_outline(segmentation: Any, size: tuple[int, int]) -> np.ndarray | list
         for points in (segmentation if isinstance(segmentation[0], list) else [segmentation])
     ]
     for points in polygons:
-        if len(points) < 6 or len(points) % 2 or abs(points).max() > 4 * max(size):
-            raise ValueError(f"a polygon needs three or more points (x, y) near the image, got {points.tolist()!r:.80}")
-    return polygons
+        if len(points) % 2 or abs(points).max(initial=0) > 4 * max(size):
+            raise ValueError(f"a polygon needs points (x, y) near the image, got {points.tolist()!r:.80}")
+    return [points for points in polygons if len(points) >= 6]
 
 
 def _draw_mask(outline: np.ndarray | list[np.ndarray], size: tuple[int, int]) -> np.ndarray:
@@ -99,18 +102,20 @@ class _Object:
 class _Image:
     path: Path
     size: tuple[int, int]
-    objects: list[_Object]
+    # Marshalled, since lists of numbers take several times the memory.
+    annotations: list[bytes]
 
 
 class CocoDetection(AnnotatedImages):
-    """The images under `root` that `annFile` lists, as PIL images, each with a target that detectors take.
+    """The images under `root` that `annFile` lists, each with a target that detectors take.
 
     That is a dict of "boxes" (N, 4) as corners, "labels", "area", "iscrowd", "image_id", and with `masks`, uint8
     "masks" (N, H, W). Labels count from 1 in the order of the categories' ids; `classes` has their names and
     `category_ids` their ids. With `remap=False` the labels are those ids.
 
-    Crowds serve only in scoring, and `crowds=False` drops them. A malformed annotation raises, or with
-    `skip_malformed` is left out with a warning.
+    Crowds serve only in scoring, and `crowds=False` drops them. An object is left out if its box has no area or, with
+    `masks`, if its polygons are only points and lines. A malformed annotation raises, or with `skip_malformed` is left
+    out with a warning.
     """
 
     def __init__(
@@ -127,7 +132,7 @@ class CocoDetection(AnnotatedImages):
         skip_malformed: bool = False,
     ) -> None:
         super().__init__(root, transform, target_transform, transforms)
-        self.annFile, self.masks = Path(annFile).expanduser(), masks
+        self.annFile, self.masks, self.crowds = Path(annFile).expanduser(), masks, crowds
         try:
             content = json.loads(self.annFile.read_bytes())
         except ValueError as error:
@@ -148,7 +153,9 @@ class CocoDetection(AnnotatedImages):
         faults = []
         for position, annotation in enumerate(content.get("annotations") or []):
             try:
-                self._add_object(annotation, crowds)
+                image = self._images[self._known(annotation, "image_id", self._images)]
+                if self._read_object(annotation, image.size):
+                    image.annotations.append(marshal.dumps(annotation))
             except (KeyError, TypeError, ValueError) as error:
                 faults.append(self._fault("annotation", annotation, position, error))
         if faults and not skip_malformed:
@@ -175,42 +182,65 @@ class CocoDetection(AnnotatedImages):
         name = str(entry["file_name"]).replace("\\", "/")  # as tools on Windows write it
         return _Image(Path(self.root, name), (int(entry["height"]), int(entry["width"])), [])
 
-    def _add_object(self, annotation: dict, crowds: bool) -> None:
-        for key, known in ("image_id", self._images), ("category_id", self._labels):
-            if _id(annotation[key]) not in known:
-                raise ValueError(f"its {key} {annotation[key]!r} is not in the file")
-        image, crowd = self._images[_id(annotation["image_id"])], int(annotation.get("iscrowd") or 0)
-        if crowd and not crowds:
-            return
+    def _known(self, annotation: dict, key: str, known: dict) -> Any:
+        if _id(annotation[key]) not in known:
+            raise ValueError(f"its {key} {annotation[key]!r} is not in the file")
+        return _id(annotation[key])
+
+    def _read_object(self, annotation: dict, size: tuple[int, int]) -> _Object | None:
+        """An annotation of an image of `size` (H, W), or None if it is to be left out."""
+        label = self._labels[self._known(annotation, "category_id", self._labels)]
+        crowd = int(annotation.get("iscrowd") or 0)
+        if crowd and not self.crowds:
+            return None
         given = _numbers(annotation["bbox"], "bbox")
-        box = (
-            np.concatenate([given[:2], given[:2] + given[2:]]).clip(0, image.size[::-1] * 2)
-            if len(given) == 4
-            else None
-        )
-        if box is None or not (box[2:] > box[:2]).all():
-            raise ValueError(f"its bbox {given.tolist()} is no (x, y, width, height) in an image of {image.size[::-1]}")
-        outline = _read_outline(annotation.get("segmentation"), image.size) if self.masks else None
-        area = float(annotation.get("area") or given[2] * given[3])
-        label = self._labels[_id(annotation["category_id"])]
-        image.objects.append(_Object(box.tolist(), label, area, crowd, outline))
+        if len(given) != 4 or given[2:].min() < 0 or (given[:2] > size[::-1]).any() or min(given[:2] + given[2:]) < 0:
+            raise ValueError(f"its bbox {given.tolist()} is no (x, y, width, height) in an image of {size[::-1]}")
+        box = np.concatenate([given[:2], given[:2] + given[2:]]).clip(0, size[::-1] * 2).astype(np.float32)
+        if not (box[2:] > box[:2]).all():
+            return None
+        outline = _read_outline(annotation.get("segmentation"), size) if self.masks else None
+        if outline is not None and not len(outline):
+            return None
+        return _Object(box.tolist(), label, float(annotation.get("area") or given[2] * given[3]), crowd, outline)
+
+    @functools.cached_property
+    def coco(self) -> Any:
+        """The file as a `pycocotools.coco.COCO`, made on first use."""
+        index = pycocotools("coco").COCO()
+        index.dataset = json.loads(self.annFile.read_bytes())
+        index.createIndex()
+        return index
 
     def __len__(self) -> int:
         return len(self.ids)
 
-    def read(self, index: int) -> tuple[Any, dict]:
-        image = self._images[self.ids[index]]
-        picture, objects = annotated_picture(_as_on_disk(image.path), image.size), image.objects
-        if picture.size[::-1] != image.size:
-            raise ValueError(f"{image.path} has the size {picture.size}, but {self.annFile} says {image.size[::-1]}")
+    def _load_image(self, id: Any) -> Any:
+        """The picture with this id."""
+        image = self._images[id]
+        picture = annotated_picture(_as_on_disk(image.path), image.size)
+        if (size := size_of(picture)) != image.size:
+            raise ValueError(f"{image.path} has the size {size[::-1]}, but {self.annFile} says {image.size[::-1]}")
+        return picture
+
+    def _load_target(self, id: Any) -> Any:
+        """The image's annotations, as the file has them. What an override returns in another form is the target."""
+        return list(map(marshal.loads, self._images[id].annotations))
+
+    def read(self, index: int) -> tuple[Any, Any]:
+        id = self.ids[index]
+        picture, annotations, size = self._load_image(id), self._load_target(id), self._images[id].size
+        if not (isinstance(annotations, list) and all(isinstance(a, dict) and "bbox" in a for a in annotations)):
+            return picture, annotations
+        objects = [found for annotation in annotations if (found := self._read_object(annotation, size))]
         target = {
             "boxes": np.array([found.box for found in objects], np.float32).reshape(-1, 4),
             "labels": np.array([found.label for found in objects], np.int64),
             "area": np.array([found.area for found in objects], np.float32),
             "iscrowd": np.array([found.crowd for found in objects], np.int64),
-            "image_id": self.ids[index],
+            "image_id": id,
         }
         if self.masks:
-            masks = [_draw_mask(found.outline, image.size) for found in objects]
-            target["masks"] = np.array(masks, np.uint8).reshape(-1, *image.size)
+            masks = [_draw_mask(found.outline, size) for found in objects]
+            target["masks"] = np.array(masks, np.uint8).reshape(-1, *size)
         return picture, default_convert(target)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from nn.data.datasets.base import VisionDataset
+from nn.data.datasets.base import ArrayImages
 
 __all__ = ["FakeData"]
 
 
-class FakeData(VisionDataset):
+class FakeData(ArrayImages):
     """Random pictures for `image_size` (C, H, W), with random labels. Item i depends on i + `random_offset` alone."""
 
     def __init__(

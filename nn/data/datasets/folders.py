@@ -1,57 +1,87 @@
-"""Image files, in one folder for each class."""
+"""Files in one folder for each class."""
 
-import contextlib
-import importlib
 import os
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from nn.data.datasets.base import VisionDataset
-from nn.data.transforms.base import pillow
+from nn.data.datasets.listing import files_under, folders_in
+from nn.data.datasets.pictures import IMAGE_ENDINGS, default_loader, readable
 
-__all__ = ["ImageFolder"]
-IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
-
-
-@contextlib.contextmanager
-def opened_image(path: str | os.PathLike) -> Iterator[Any]:
-    """The file as a PIL image, with errors that name it."""
-    try:
-        with pillow().open(path) as image:
-            yield image
-    except (OSError, SyntaxError) as error:  # Pillow reports some broken PNG files as the latter
-        raise OSError(f"cannot read the image {path}: {error}") from None
+__all__ = ["DatasetFolder", "ImageFolder"]
 
 
-def default_loader(path: str) -> Any:
-    """The file as an RGB PIL image. Of 16-bit levels, it keeps the high 8 bits."""
-    with opened_image(path) as image:
-        # Pillow would clip all of these at 255.
-        if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
-            return pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
-        if image.mode in ("I", "F"):
-            raise ValueError(f"{path} has 32-bit pixels, whose range is unknown; save it with 8 or 16 bits")
-        return image.convert("RGB")
+class DatasetFolder(VisionDataset):
+    """The files under `root/<class>/` that have one of the `extensions`, or pass `is_valid_file`, read by `loader`.
+
+    `samples` lists their (path, label), and may be edited. Hidden files and folders are left out, at any depth.
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike,
+        loader: Callable[[str], Any],
+        extensions: str | Sequence[str] | None = None,
+        transform: Callable | None = None,
+        target_transform: Callable | None = None,
+        is_valid_file: Callable[[str], bool] | None = None,
+        allow_empty: bool = False,
+    ) -> None:
+        super().__init__(root, transform=transform, target_transform=target_transform)
+        self.loader, self.extensions = loader, extensions
+        self.classes, self.class_to_idx = self.find_classes(self.root)
+        self.samples = self.make_dataset(
+            self.root,
+            class_to_idx=self.class_to_idx,
+            extensions=extensions,
+            is_valid_file=is_valid_file,
+            allow_empty=allow_empty,
+        )
+        if loader is default_loader and type(self).__getitem__ is DatasetFolder.__getitem__:
+            kept = set(readable((os.fspath(sample[0]) for sample in self.samples), type(self).__name__))
+            self.samples = [sample for sample in self.samples if os.fspath(sample[0]) in kept]
+        self.targets = [sample[1] for sample in self.samples]
+
+    def find_classes(self, directory: str | os.PathLike) -> tuple[list[str], dict[str, int]]:
+        """The classes' names and each one's label: by default the subfolders, numbered in order of name."""
+        if not (classes := folders_in(directory)):
+            raise FileNotFoundError(f"{type(self).__name__}: {directory} has no folders, one for each class")
+        return classes, {name: label for label, name in enumerate(classes)}
+
+    @staticmethod
+    def make_dataset(
+        directory: str | os.PathLike,
+        class_to_idx: dict[str, int],
+        extensions: str | Sequence[str] | None = None,
+        is_valid_file: Callable[[str], bool] | None = None,
+        allow_empty: bool = False,
+    ) -> list[tuple[str, int]]:
+        """The (path, label) of each file of the classes, in order of name."""
+        if not class_to_idx:
+            raise ValueError(f"make_dataset: class_to_idx must name a class, got {class_to_idx}")
+        if (extensions is None) == (is_valid_file is None):
+            raise ValueError("make_dataset: give either extensions or is_valid_file")
+        endings = tuple(map(str.lower, [extensions] if isinstance(extensions, str) else extensions or ()))
+        is_valid_file, samples = is_valid_file or (lambda path: path.lower().endswith(endings)), []
+        for name, label in sorted(class_to_idx.items()):
+            folder = os.path.join(os.path.expanduser(directory), name)
+            paths = list(filter(is_valid_file, files_under(folder))) if os.path.isdir(folder) else []
+            if not paths and not allow_empty:
+                wanted = f"ends in one of {', '.join(endings)}" if endings else "passes is_valid_file"
+                raise FileNotFoundError(f"{folder} has no file that {wanted}; allow_empty=True keeps such a class")
+            samples += [(path, label) for path in paths]
+        return samples
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        path, label = self.samples[index]
+        return self._transformed(self.loader(path), label)
 
 
-def annotated_picture(path: Path, size: tuple[int, ...]) -> Any:
-    """The file as labelling tools show it, turned by its EXIF tag, if it then has `size` (H, W); else as stored."""
-    stored = default_loader(str(path))
-    upright = importlib.import_module("PIL.ImageOps").exif_transpose(stored)
-    return upright if upright.size[::-1] == size else stored
-
-
-def files_under(folder: Path) -> Iterator[str]:
-    """The paths of all the files under a folder, in order."""
-    for parent, _, names in sorted(os.walk(folder, followlinks=True)):
-        yield from (os.path.join(parent, name) for name in sorted(names))
-
-
-class ImageFolder(VisionDataset):
-    """The images under `root/<class>/`, as PIL images. Classes are numbered in order of name, hidden folders aside."""
+class ImageFolder(DatasetFolder):
+    """The images under `root/<class>/`, as `default_loader` reads them. `imgs` is another name for `samples`."""
 
     def __init__(
         self,
@@ -62,23 +92,6 @@ class ImageFolder(VisionDataset):
         is_valid_file: Callable[[str], bool] | None = None,
         allow_empty: bool = False,
     ) -> None:
-        super().__init__(root, transform, target_transform)
-        folders = [path for path in Path(self.root).iterdir() if path.is_dir() and not path.name.startswith(".")]
-        if not folders:
-            raise FileNotFoundError(f"ImageFolder: {self.root} has no folders, one for each class")
-        self.loader, self.classes = loader, sorted(folder.name for folder in folders)
-        is_valid_file = is_valid_file or (lambda path: path.lower().endswith(IMAGE_ENDINGS))
-        self.samples: list[tuple[str, int]] = []
-        for label, name in enumerate(self.classes):
-            paths = list(filter(is_valid_file, files_under(Path(self.root, name))))
-            if not paths and not allow_empty:
-                raise FileNotFoundError(f"ImageFolder: {Path(self.root, name)} has no images")
-            self.samples += [(path, label) for path in paths]
-        self.imgs, self.targets = self.samples, [label for _, label in self.samples]
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, index: int) -> tuple[Any, Any]:
-        path, label = self.samples[index]
-        return self._transformed(self.loader(path), label)
+        extensions = IMAGE_ENDINGS if is_valid_file is None else None
+        super().__init__(root, loader, extensions, transform, target_transform, is_valid_file, allow_empty)
+        self.imgs = self.samples

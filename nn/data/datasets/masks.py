@@ -10,30 +10,33 @@ import numpy as np
 
 import autodiff as ad
 from nn.data.datasets.base import AnnotatedImages
-from nn.data.datasets.folders import IMAGE_ENDINGS, annotated_picture, files_under, opened_image
+from nn.data.datasets.listing import files_under
+from nn.data.datasets.pictures import IMAGE_ENDINGS, annotated_picture, read_stored, readable, upright
+from nn.data.transforms.base import is_pil, size_of
 from nn.labels import IGNORED
 
 __all__ = ["MaskFolder"]
-_LOSSLESS_ENDINGS = (".png", ".bmp", ".gif", ".pgm", ".ppm", ".tif", ".tiff")
-_COLOUR_PLACES = (1 << 16, 1 << 8, 1)
+_LOSSLESS_ENDINGS = (".png", ".bmp", ".gif", ".pbm", ".pgm", ".ppm", ".tif", ".tiff")
+_COLOUR_PLACES = (1 << 32, 1 << 16, 1)
 
 
 def _by_name(folder: Path, endings: tuple[str, ...]) -> dict[str, Path]:
     """The files under a folder by their paths inside it, without endings and in Unicode's NFC. Hidden ones aside."""
     found: dict[str, Path] = {}
-    for path in map(Path, files_under(folder)):
-        inside = path.relative_to(folder)
-        if path.suffix.lower() in endings and not any(part.startswith(".") for part in inside.parts):
-            other = found.setdefault(unicodedata.normalize("NFC", inside.with_suffix("").as_posix()), path)
-            if other != path:
-                raise ValueError(f"MaskFolder: {other} and {path} have the same name")
+    paths = (path for path in files_under(folder) if path.lower().endswith(endings))
+    for path in map(Path, readable(paths, "MaskFolder")):
+        other = found.setdefault(
+            unicodedata.normalize("NFC", path.relative_to(folder).with_suffix("").as_posix()), path
+        )
+        if other != path:
+            raise ValueError(f"MaskFolder: {other} and {path} have the same name")
     if not found:
         raise FileNotFoundError(f"MaskFolder: {folder} has no files that end in {', '.join(endings)}")
     return found
 
 
 class MaskFolder(AnnotatedImages):
-    """Each image under `root`, as a PIL image, with the int64 labels (H, W) in its namesake under `masks`.
+    """Each image under `root`, with the int64 labels (H, W) in its namesake under `masks`.
 
     A mask's name may end in `suffix`. Its labels are its palette indices or grey levels; or else `values` lists the
     level or (R, G, B) of each class, such as (0, 255). `ignore_value`, a level or a colour, becomes `ignore_index`.
@@ -87,22 +90,30 @@ class MaskFolder(AnnotatedImages):
         image_path, mask_path = self.samples[index]
         codes = self._codes(mask_path)
         picture = annotated_picture(image_path, codes.shape)
-        if codes.shape != picture.size[::-1]:
-            raise ValueError(f"{mask_path} has the size {codes.shape[::-1]}, but its image has {picture.size}")
+        if codes.shape != size_of(picture):
+            raise ValueError(
+                f"{mask_path} has the size {codes.shape[::-1]}, but its image has {size_of(picture)[::-1]}"
+            )
         present, places = np.unique(codes.ravel(), return_inverse=True)
         labels = np.array([self._label(code, mask_path) for code in present.tolist()], np.int64)
         return picture, ad.tensor(labels[places].reshape(codes.shape))
 
     def _codes(self, path: Path) -> np.ndarray:
         """One number (H, W) for each pixel."""
-        with opened_image(path) as image:
-            if len(image.getbands()) == 1 and not self._by_colour:
-                # Tools that shrink files save black and white with one bit.
-                white = 255 if image.mode == "1" and 255 in self._labels else 1
-                return np.asarray(image).astype(np.int64) * white
-            colours = np.asarray(image.convert("RGBA"))[..., :3].astype(np.int64)
+        mask = upright(*read_stored(path))
+        if is_pil(mask) and (self._by_colour or len(mask.getbands()) > 1):
+            colours = np.asarray(mask.convert("RGBA"))
+            if np.ptp(colours[..., 3]) and not np.ptp(colours[..., :3], (0, 1)).any():
+                raise ValueError(f"{path} has one colour, and its shapes in the alpha channel; save that as grey")
+            levels = colours[..., :3]
+        else:
+            levels = np.atleast_3d(mask)
+        if levels.dtype.kind == "f" and not (levels == np.rint(levels.clip(-(2**31), 2**31))).all():
+            raise ValueError(f"{path} has values that are not whole numbers, so they are no labels")
+        # Tools that shrink files save black and white with one bit.
+        colours = levels.astype(np.int64) * (255 if levels.dtype == bool and 255 in self._labels else 1)
         if self._by_colour:
-            return colours @ _COLOUR_PLACES
+            return (colours * _COLOUR_PLACES).sum(-1)
         if (colours != colours[..., :1]).any():
             raise ValueError(f"{path} is in colour; give the (R, G, B) of each class as `values`")
         return colours[..., 0]
@@ -111,7 +122,7 @@ class MaskFolder(AnnotatedImages):
         if code == self._ignored:
             return self.ignore_index
         if self._labels and code not in self._labels:
-            value = tuple(code.to_bytes(3, "big")) if self._by_colour else code
+            value = tuple(code // place % (1 << 16) for place in _COLOUR_PLACES) if self._by_colour else code
             raise ValueError(f"{path} has the value {value}, which is neither among `values` nor `ignore_value`")
         if not self._labels and code == self.ignore_index:
             raise ValueError(

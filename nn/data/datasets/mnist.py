@@ -1,10 +1,11 @@
 """MNIST and Fashion-MNIST, read from IDX files."""
 
+import contextlib
 import gzip
 import math
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from nn.data.datasets.base import VisionDataset, download_file
+from nn.data.datasets.base import ArrayImages, download_file
 
 __all__ = ["MNIST", "FashionMNIST"]
 
@@ -33,7 +34,7 @@ def _parse_idx(content: bytes, source: Any, item_shape: tuple[int, ...]) -> np.n
     return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
 
 
-class MNIST(VisionDataset):
+class MNIST(ArrayImages):
     """Handwritten digits: `data` is a uint8 tensor (N, 28, 28) and `targets` an int64 tensor (N,).
 
     The IDX files, gzipped or not, lie in `root` or in `root/MNIST/raw`. With `download`, missing ones are fetched.
@@ -54,25 +55,49 @@ class MNIST(VisionDataset):
         download: bool = False,
     ) -> None:
         super().__init__(root, transform, target_transform)
-        self.train, part = train, "train" if train else "t10k"
-        images_path, images = self._read(f"{part}-images-idx3-ubyte", (28, 28), download)
-        labels_path, labels = self._read(f"{part}-labels-idx1-ubyte", (), download)
+        self.train, self._downloads = train, download
+        self.data, self.targets = self._load_data()
+
+    @property
+    def mirrors(self) -> Sequence[str]:
+        """The addresses of folders to download from, in turn."""
+        return [self.url]
+
+    @property
+    def raw_folder(self) -> str:
+        """Where the files are kept. A subclass with files or `mirrors` of its own has a folder of its own."""
+        own = os.path.join(self.root, type(self).__name__, "raw")
+        return own if self.mirrors != [self.url] or os.path.isdir(own) else os.path.join(self.root, self.name, "raw")
+
+    def _label(self, target: Any) -> int:
+        return int(target)
+
+    def _load_data(self) -> tuple[Any, Any]:
+        """What `data` and `targets` start as."""
+        part = "train" if self.train else "t10k"
+        images_path, images = self._read(f"{part}-images-idx3-ubyte", (28, 28))
+        labels_path, labels = self._read(f"{part}-labels-idx1-ubyte", ())
         if len(images) != len(labels):
             raise ValueError(f"{images_path} has {len(images)} images, but {labels_path} has {len(labels)} labels")
         if labels.max(initial=0) >= len(self.classes):
             raise ValueError(f"{labels_path} is damaged: it has the label {labels.max()}")
-        self.data, self.targets = ad.tensor(images), ad.tensor(labels, ad.int64)
+        return ad.tensor(images), ad.tensor(labels, ad.int64)
 
-    def _read(self, file: str, item_shape: tuple[int, ...], download: bool) -> tuple[Path, np.ndarray]:
-        parse, raw = partial(_parse_idx, item_shape=item_shape), Path(self.root, self.name, "raw")
+    def _read(self, file: str, item_shape: tuple[int, ...]) -> tuple[Path, np.ndarray]:
+        parse, raw = partial(_parse_idx, item_shape=item_shape), Path(self.raw_folder)
         places = [folder / f"{file}{suffix}" for folder in (Path(self.root), raw) for suffix in ("", ".gz")]
         path = next(filter(Path.is_file, places), places[-1])
         if not path.is_file():
-            if not download:
+            if not self._downloads:
                 raise FileNotFoundError(
                     f"{self.name}: found no {file} or {file}.gz in {self.root} or {raw}; download=True fetches it"
                 )
-            download_file(self.url + path.name, path, parse)
+            for mirror in self.mirrors[:-1]:
+                with contextlib.suppress(OSError, ValueError):
+                    download_file(mirror + path.name, path, parse)
+                    break
+            else:
+                download_file(self.mirrors[-1] + path.name, path, parse)
         return path, parse(path.read_bytes(), path)
 
 

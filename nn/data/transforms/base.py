@@ -35,6 +35,16 @@ def is_pil(image: Any) -> bool:
     return hasattr(image, "getbands")
 
 
+def is_deep(image: Any) -> bool:
+    """Whether a PIL image has over 8 bits a level."""
+    return image.getbands() in (("I",), ("F",))
+
+
+def white_of(dtype: np.dtype) -> int:
+    """The level that `ToTensor` divides by."""
+    return int(np.iinfo(dtype).max) if dtype in (np.uint8, np.uint16) else 1
+
+
 def shared_draw(count: int) -> Draw:
     """The same draws for `count` images, as for the frames of a clip."""
     return lambda k: current_generator().next_stream().random((k, 1)).repeat(count, 1)
@@ -91,10 +101,11 @@ def _picture_as_batch(owner: Any, picture: Any) -> np.ndarray:
             f"{type(owner).__name__}: expected a PIL image or an array (H, W) or (H, W, C), "
             f"got a {type(picture).__name__} of shape {array.shape}"
         )
-    return _channels_first(array[None])
+    return _channels_first(array[None].astype(array.dtype.newbyteorder("="), copy=False))
 
 
-def _size_of(image: Any) -> tuple[int, int]:
+def size_of(image: Any) -> tuple[int, int]:
+    """(H, W) of a picture or a tensor."""
     if is_pil(image):
         return image.height, image.width
     height, width = image.shape[-2:] if isinstance(image, Tensor) else np.shape(image)[:2]
@@ -106,7 +117,16 @@ class _Described:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
 
-class Transform(_Described):
+class _Step(_Described):
+    """Calls `forward`, which subclasses of torchvision's transforms override."""
+
+    forward: Callable
+
+    def __call__(self, image: Any, target: Any = None) -> Any:
+        return self.forward(image) if target is None else self.forward(image, target)
+
+
+class Transform(_Step):
     """Define `apply`, and the transform serves single images of every kind and whole batches.
 
     `transform(image, target)` returns both, with the target's boxes and masks moved as the image is. For that, also
@@ -116,6 +136,11 @@ class Transform(_Described):
     keeps_geometry = False
     ignore_index: int | None = None
 
+    def __init_subclass__(cls) -> None:
+        hooks = vars(cls).keys() & {"get_params", "make_params"}
+        if hooks and not vars(cls).keys() & {"apply", "forward", "__call__"} and cls.apply is not Transform.apply:
+            raise TypeError(f"{cls.__name__}: nothing would call its {hooks.pop()}; override forward or apply instead")
+
     def apply(self, images: np.ndarray, draw: Draw) -> np.ndarray:
         """New images (N, C, H, W), leaving these unchanged. `draw(k)` gives uniform numbers (k, N)."""
         raise NotImplementedError(f"{type(self).__name__} must define apply")
@@ -124,18 +149,23 @@ class Transform(_Described):
         """Where `apply`, given the same draws, takes the points (x, y), as (K, 2), of one image of `size` (H, W)."""
         raise NotImplementedError(f"to take a target, {type(self).__name__} must define move_points or keeps_geometry")
 
-    def __call__(self, image: Any, target: Any = None) -> Any:
+    def forward(self, image: Any, target: Any = None) -> Any:
+        """The new image, or with a target, both."""
         if target is None or self.keeps_geometry:
             result = self._of_image(image, shared_draw)
             return result if target is None else (result, target)
         draws = partial(_seeded_draw, int(current_generator().next_stream().integers(2**62)))
-        result, size = self._of_image(image, draws), _size_of(image)
+        result, size = self._of_image(image, draws), size_of(image)
         corners = self.move_points(corners_of(target), size, draws(1))
         # Masks follow an image of the pixels' numbers, which is neither blended nor filled.
-        exact = copy.copy(self)
-        vars(exact).update(interpolation="nearest", fill=0)
+        exact = self._with(interpolation="nearest", fill=0)
         sources = exact.apply(np.arange(1, size[0] * size[1] + 1).reshape(1, 1, *size), draws(1))[0, 0]
         return result, Motion(size, sources, corners, self.ignore_index).of_target(target)
+
+    def _with(self, **options: Any) -> "Transform":
+        other = copy.copy(self)
+        vars(other).update(options)
+        return other
 
     def _of_image(self, image: Any, draws: Callable[[int], Draw]) -> Any:
         if isinstance(image, Tensor):
@@ -150,7 +180,7 @@ class Transform(_Described):
         picture = np.array(result[0] if len(result) == 1 else result.transpose(1, 2, 0), order="C")
         if not is_pil(image):
             return picture
-        if len(result) != len(image.getbands()) or image.mode == "1":
+        if len(result) != len(image.getbands()) or image.mode == "1" or is_deep(image):
             return pillow().fromarray(picture)
         output = pillow().frombytes(image.mode, picture.shape[1::-1], picture.tobytes())
         if image.palette is not None:
@@ -171,14 +201,14 @@ class PILToTensor(Transform):
 
 
 class ToTensor(PILToTensor):
-    """A picture as a tensor (C, H, W). Bytes become floats in [0, 1]; other numbers stay as they are."""
+    """A picture as a tensor (C, H, W). uint8 and uint16 become floats in [0, 1]; other numbers stay as they are."""
 
     def apply(self, images: np.ndarray, draw: Draw) -> np.ndarray:
-        if images.dtype not in (np.uint8, np.bool_):
+        if images.dtype not in (np.uint8, np.uint16, np.bool_):
             return images
         floats = kernels.empty(images.shape, ad.get_default_dtype())
         floats[...] = images
-        return floats if images.dtype == np.bool_ else np.divide(floats, 255, out=floats)
+        return np.divide(floats, white_of(images.dtype), out=floats)
 
 
 class ToPILImage(_Described):
@@ -188,16 +218,18 @@ class ToPILImage(_Described):
         array = image.numpy() if isinstance(image, Tensor) else np.asarray(image)
         array = array.transpose(1, 2, 0) if isinstance(image, Tensor) and array.ndim == 3 else array
         array = np.clip(array * 255, 0, 255).astype(np.uint8) if array.dtype.kind == "f" else array
+        if array.dtype == np.uint16 and array.shape[2:] > (1,):
+            raise ValueError("ToPILImage: Pillow has no colour of 16 bits; the transforms take the array as it is")
         return pillow().fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
 
-class Compose(_Described):
+class Compose(_Step):
     """Several transforms, one after another. With a target, each takes and returns (image, target)."""
 
     def __init__(self, transforms: Sequence[Callable]) -> None:
         self.transforms = transforms
 
-    def __call__(self, image: Any, target: Any = None) -> Any:
+    def forward(self, image: Any, target: Any = None) -> Any:
         for transform in self.transforms:
             image, target = (transform(image), None) if target is None else transform(image, target)
         return image if target is None else (image, target)
@@ -219,7 +251,7 @@ class RandomApply(Compose):
     def __init__(self, transforms: Sequence[Callable], p: float = 0.5) -> None:
         self.transforms, self.p = transforms, probability(self, p)
 
-    def __call__(self, image: Any, target: Any = None) -> Any:
+    def forward(self, image: Any, target: Any = None) -> Any:
         return Compose(self.transforms if shared_draw(1)(1).item() < self.p else [])(image, target)
 
 
@@ -251,8 +283,9 @@ def moves_pixels(transform: Any) -> bool:
 
 
 def _has_batch_form(step: Any) -> bool:
-    # A subclass with a `__call__` of its own does something that `apply` does not show.
-    return isinstance(step, Transform) and type(step).__call__.__module__.startswith(__package__)
+    # A `__call__` or a `forward` of its own does something that `apply` does not show.
+    forward = getattr(getattr(step, "forward", None), "__func__", None)
+    return forward is Transform.forward and type(step).__call__ is Transform.__call__
 
 
 def batch_form(transform: Any) -> Callable[[np.ndarray], Tensor] | None:

@@ -8,7 +8,7 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor, kernels
 from autodiff.core.tensor import wrap
-from nn.data.transforms.base import Draw, Transform, between, interval, probability, rounded_to
+from nn.data.transforms.base import Draw, Transform, between, interval, is_pil, probability, rounded_to
 
 __all__ = ["ColorJitter", "Grayscale", "Normalize", "RandomGrayscale"]
 
@@ -54,10 +54,18 @@ def _grey(images: np.ndarray) -> np.ndarray:
     return images if images.shape[1] == 1 else 0.299 * images[:, :1] + 0.587 * images[:, 1:2] + 0.114 * images[:, 2:]
 
 
-class Grayscale(Transform):
-    """The brightness of an image, in 1 channel or in 3 equal ones."""
+class _Recolouring(Transform):
+    """A change of grey or RGB levels."""
 
     keeps_geometry = True
+
+    def _of_image(self, image: Any, draws: Callable[[int], Draw]) -> Any:
+        in_other_terms = is_pil(image) and image.mode in ("P", "CMYK", "YCbCr", "HSV")
+        return super()._of_image(image.convert("RGB") if in_other_terms else image, draws)
+
+
+class Grayscale(_Recolouring):
+    """The brightness of an image, in 1 channel or in 3 equal ones."""
 
     def __init__(self, num_output_channels: int = 1) -> None:
         if num_output_channels not in (1, 3):
@@ -68,10 +76,8 @@ class Grayscale(Transform):
         return rounded_to(_grey(images), images.dtype).repeat(self.num_output_channels, 1)
 
 
-class RandomGrayscale(Transform):
+class RandomGrayscale(_Recolouring):
     """With probability `p`, the brightness in every channel."""
-
-    keeps_geometry = True
 
     def __init__(self, p: float = 0.1) -> None:
         self.p = probability(self, p)
@@ -107,10 +113,8 @@ def _hue(images: np.ndarray, turns: np.ndarray) -> np.ndarray:
     return value - chroma * np.minimum(phase, 4 - phase).clip(0, 1)
 
 
-class ColorJitter(Transform):
+class ColorJitter(_Recolouring):
     """Random changes, in a random order. Each is a range, or a number for 1 ± that; for `hue`, ± that many turns."""
-
-    keeps_geometry = True
 
     def __init__(self, brightness: Any = 0, contrast: Any = 0, saturation: Any = 0, hue: Any = 0) -> None:
         self.brightness = self._factors("brightness", brightness)
@@ -127,10 +131,13 @@ class ColorJitter(Transform):
         changes = [(change, bounds) for change, bounds in ranges.items() if bounds]
         white = np.iinfo(images.dtype).max if images.dtype.kind in "iu" else 1
         result = images.astype(np.result_type(images, np.float32))
+        # Signed values far outside [0, 1] are measurements, which have no black or white to be clipped to.
+        unbounded = (images.dtype.kind != "u") & (abs(result - 0.5) > 1).any((1, 2, 3), keepdims=True)
+        low, high = (np.where(unbounded, *ends).astype(result.dtype) for ends in ((-np.inf, 0), (np.inf, white)))
         amounts, order = np.split(draw(2 * len(changes)), 2)
         for turn in order.argsort(0):
             for number, (change, bounds) in enumerate(changes):
                 if (chosen := turn == number).any():
                     amount = between(bounds, amounts[number, chosen, None, None, None]).astype(result.dtype)
-                    result[chosen] = change(result[chosen], amount).clip(0, white)
+                    result[chosen] = change(result[chosen], amount).clip(low[chosen], high[chosen])
         return rounded_to(result, images.dtype)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nn.data.transforms.base import Draw, Transform, between, interval, is_pil, pair, pillow, rounded_to
+from nn.data.transforms.base import Draw, Transform, between, interval, is_deep, is_pil, pair, pillow, rounded_to
 from nn.data.transforms.cropping import random_boxes
 
 __all__ = ["InterpolationMode", "RandomAffine", "RandomResizedCrop", "RandomRotation", "Resize"]
@@ -78,7 +78,7 @@ class _Resizing(Transform):
         return (points - (left, top)) * new_size[::-1] / (width, height)
 
     def _of_image(self, image: Any, draws: Callable[[int], Draw]) -> Any:
-        if not is_pil(image):
+        if not is_pil(image) or is_deep(image):
             return super()._of_image(image, draws)
         # Pillow is much faster on photographs, and knows palettes and transparency.
         boxes, size = self._plan(1, image.height, image.width, draws(1))
@@ -193,6 +193,11 @@ class RandomAffine(Transform):
     def apply(self, images: np.ndarray, draw: Draw) -> np.ndarray:
         x, y = self._sources(np.arange(images.shape[3]), np.arange(images.shape[2])[:, None], images.shape[2:], draw)
         return _read_at(images, y, x, self.interpolation == "bilinear", self.fill)
+
+    def _of_image(self, image: Any, draws: Callable[[int], Draw]) -> Any:
+        if is_pil(image) and image.mode == "P" and self.interpolation != "nearest":  # indices cannot be blended
+            return self._with(interpolation="nearest")._of_image(image, draws)
+        return super()._of_image(image, draws)
 
     def move_points(self, points: np.ndarray, size: tuple[int, int], draw: Draw) -> np.ndarray:
         # Three pixels fix the affine map back to the source. A pixel's centre lies half a pixel from its corner.
