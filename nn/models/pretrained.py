@@ -24,6 +24,8 @@ class _Checkpoint(NamedTuple):
     repository: str
     # The share of the resized image's shorter side that the crop keeps.
     crop: float = 0.875
+    # Whether timm has a port from TensorFlow too, with the same keys and other padding.
+    has_tf_twin: bool = False
 
     @property
     def architecture(self) -> str:
@@ -33,9 +35,9 @@ class _Checkpoint(NamedTuple):
 
 _CHECKPOINTS = {
     "densenet121": _Checkpoint("timm/densenet121.ra_in1k"),
-    "efficientnet_b0": _Checkpoint("timm/efficientnet_b0.ra_in1k"),
+    "efficientnet_b0": _Checkpoint("timm/efficientnet_b0.ra_in1k", has_tf_twin=True),
     "mobilenet_v2": _Checkpoint("timm/mobilenetv2_100.ra_in1k"),
-    "mobilenet_v3_small": _Checkpoint("timm/mobilenetv3_small_100.lamb_in1k"),
+    "mobilenet_v3_small": _Checkpoint("timm/mobilenetv3_small_100.lamb_in1k", has_tf_twin=True),
     "resnet18": _Checkpoint("timm/resnet18.a1_in1k", 0.95),
     "resnet50": _Checkpoint("timm/resnet50.a1_in1k", 0.95),
 }
@@ -103,11 +105,11 @@ def _check_architecture(name: str, file: Path, weights: Weights) -> None:
     found = settings.get("architecture") if isinstance(settings, dict) else None
     if found not in (None, name, wanted):
         raise ValueError(f"create: {config} says that these weights are for {found}, which is not {wanted}")
-    if found is None and _has_timms_keys(weights):
-        warnings.warn(
-            f"create: {file} is taken to be timm's {wanted}. A tf_ variant has the same keys, and would give wrong "
-            f"numbers. To have this checked, keep the file as {_WEIGHTS_FILE} beside timm's config.json",
-            stacklevel=5,
+    if found is None and _has_timms_keys(weights) and _CHECKPOINTS[name].has_tf_twin:
+        raise ValueError(
+            f"create: {file} may be timm's {wanted} or tf_{wanted}, which has the same keys and would give wrong "
+            f"numbers. Name it {_WEIGHTS_FILE}, and keep it beside timm's config.json, or one that holds "
+            + json.dumps({"architecture": wanted})
         )
 
 

@@ -71,6 +71,7 @@ def test_losses_by_hand_and_decoding_gives_the_box_back():
         ({"aspect_ratios": (2, 2, 3)}, "a tuple of ratios"),
         ({"steps": (8, 0, 32)}, "must be positive"),
         ({"positive_fraction": 0}, "positive_fraction"),
+        ({"backbone": "vgg16", "pretrained_backbone": "vgg16.safetensors"}, "give the image_mean and image_std"),
     ],
 )
 def test_a_mistaken_option_is_named(options, message):

@@ -89,9 +89,8 @@ def test_a_network_with_the_same_keys_is_refused_by_its_config(timm, name, twin,
         nn.models.create(name, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps({"lr": 0.1}))
     if twin.startswith("tf_"):
-        with pytest.warns(UserWarning, match="A tf_ variant has the same keys") as caught:
+        with pytest.raises(ValueError, match=f"or {twin}, which has the same keys"):
             nn.models.create(name, tmp_path / "model.safetensors")
-        assert caught[0].filename == __file__
 
 
 @pytest.fixture

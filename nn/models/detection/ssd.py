@@ -143,6 +143,12 @@ class SSD(AnchorDetector):
         name = type(self).__name__
         if not 0 < positive_fraction <= 1:
             raise ValueError(f"{name}: positive_fraction must be above 0 and at most 1, got {positive_fraction}")
+        if backbone == "vgg16" and pretrained_backbone and not options.keys() >= _CAFFE.keys():
+            raise ValueError(
+                f"{name}: give the image_mean and image_std that pretrained_backbone was trained with. They are "
+                f"(0.485, 0.456, 0.406) and (0.229, 0.224, 0.225) for torchvision's VGG-16, and {_CAFFE['image_mean']} "
+                "and (1 / 255,) * 3 for weights from Caffe"
+            )
         defaults: dict[str, Any] = {
             "fixed_size": (300, 300), "size_divisible": 1, "score_thresh": 0.01, "nms_thresh": 0.45,
             "detections_per_img": 200, "topk_candidates": 400, **(_CAFFE if backbone == "vgg16" else {}),
