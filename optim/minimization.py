@@ -75,7 +75,7 @@ class _Problem:
                     f"minimize: a function returned {part!r}, which has no gradient; compute it from x with tensor "
                     "ops, and write a constraint as a difference, not a comparison"
                 )
-            if part._trace is not None or feeds_on_transform([part._node]):
+            if part._node is None or feeds_on_transform([part._node]):
                 raise TypeError(
                     "minimize: a function depends on an argument of a transform, and the solution has no gradient "
                     "for it; detach() that argument, or call minimize under ad.no_grad()"

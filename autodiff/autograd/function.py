@@ -161,7 +161,7 @@ class _Call:
             return shown_as_tracked(value.clone(), None) if is_tracked else value.clone()
         if not self.needs[self.places[position]]:
             return value.clone()
-        original = (reference := self.originals[position]) and reference()
+        original: Any = (reference := self.originals[position]) and reference()
         is_current = original is not None and value._trace is None and owner(original._data) is owner(value._data)
         if is_current and original.is_leaf and original.requires_grad and not mode.recorder:
             return original

@@ -42,7 +42,8 @@ class Block:
         """Set `values` until the exit. What else is to run then must be native."""
         settings = vars(self.state)
         restore = partial(settings.update, {name: getattr(self.state, name) for name in values})
-        self._exits().pending.append(partial(any, map(call, (restore, *also_at_exit))))
+        actions: list[Any] = [restore, *also_at_exit]
+        self._exits().pending.append(partial(any, map(call, actions)))
         settings |= values  # not a call, after which Python would look for Ctrl-C
         return self
 
