@@ -193,7 +193,9 @@ class YOLOv5(_CompleteIoU):
         return 4 * codes.sigmoid().square()
 
     def suits(self, sizes: Tensor, shapes: Tensor) -> Tensor:
-        return ((sizes < 4 * shapes) & (shapes < 4 * sizes)).all(-1)
+        fits = ((sizes < 4 * shapes) & (shapes < 4 * sizes)).all(-1)
+        # An object that no anchor fits would otherwise be learned as background.
+        return fits | (super().suits(sizes, shapes) & ~fits.any(2, keepdim=True))
 
     def is_near(self, offsets: Tensor) -> Tensor:
         return ((offsets - 0.5).abs() < 1).all(-1) & within(offsets).any(-1)
