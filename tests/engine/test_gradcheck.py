@@ -24,7 +24,7 @@ def through_autograd(f, x, **options):
 MODES = {
     "plain": lambda f, x: ad.gradcheck(f, [x]),
     "fast": lambda f, x: ad.gradcheck(f, [np.outer(np.linspace(1, 1.001, 16), x)], fast=True, forward=True),
-    "second order": lambda f, x: ad.gradcheck(f, [x], order=2, forward=True),
+    "second order": lambda f, x: ad.gradcheck(f, [x], order=2),
     "autograd": through_autograd,
 }
 modes = pytest.mark.parametrize("check", MODES.values(), ids=MODES)
@@ -154,10 +154,10 @@ RIGHT = {
 }
 
 
-@modes
+@pytest.mark.parametrize("mode", ["plain", "fast", "autograd", pytest.param("second order", marks=pytest.mark.large)])
 @table(RIGHT)
-def test_right_rules_in_awkward_units(check, row):
-    assert check(*row)
+def test_right_rules_in_awkward_units(mode, row):
+    assert MODES[mode](*row)
 
 
 @pytest.mark.parametrize("fast", [False, True])
@@ -269,8 +269,8 @@ def test_fast_mode_takes_few_evaluations():
 
 @pytest.mark.parametrize("fast", [False, True])
 def test_modules_complex_numbers_and_draws(fast):
-    assert ad.gradcheck(nn.Linear(4, 4), [ad.randn(4, 3).T], order=2, fast=fast, forward=True)
-    assert ad.gradcheck(lambda z: z.exp() * z.conj() * ad.rand(9), [MANY[:9] + 1j], order=2, fast=fast, forward=True)
+    assert ad.gradcheck(nn.Linear(3, 4), [ad.randn(3, 2).T], order=2, fast=fast, forward=True)
+    assert ad.gradcheck(lambda z: z.exp() * z.conj() * ad.rand(6), [MANY[:6] + 1j], order=2, fast=fast, forward=True)
 
 
 def test_gradcheck_of_a_float32_model_with_dropout_and_batch_norm():

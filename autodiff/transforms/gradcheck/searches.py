@@ -28,7 +28,7 @@ def search_elements(judge: Judge, jacobians: dict[str, np.ndarray]) -> None:
         # Agreement proves nothing where rounding could have hidden a difference.
         suspect = ~(excess <= (floor - rounding / steps if judge.atol is None else judge.atol))
         noise = 8 * (f.rounding + EPSILON * effects.sum(1))
-        for column in np.flatnonzero(suspect.any(0)):
+        for column in np.flatnonzero(suspect.any(0)).tolist():
             rows, reach = np.flatnonzero(suspect[:, column]), max(f.scales[column], 1)
             # Most of these are zeros, which one long step confirms.
             zero = np.maximum(abs(claimed[rows, column]) * reach, abs(numerical[rows, column]) * steps[column])
@@ -52,15 +52,13 @@ def search_directions(judge: Judge, forward: bool, rng: np.random.Generator) -> 
             scale = abs(direction).max()
             direction, step = direction / scale, judge.eps or _STEP * scale
             numerical = f.difference(direction, step)
+            # Each output is weighted down by its own size, so that a small one counts too.
             sizes = np.nan_to_num(abs(numerical) + 1e-3 * abs(f.value), posinf=0)
             sizes = np.where(balanced & (sizes > 0), sizes, f.outputs.typical(sizes))
             seed = random_vector(rng, f.outputs.size) / sizes.clip(min=1e-150)
             line = _Line(judge, direction, scale, seed, step, seed @ numerical)
-            (gradient,) = f.backward([seed])
-            line.search(BACKWARD, gradient * direction, lambda part, row=gradient: row[part != 0] @ part[part != 0])
-            if forward:
-                terms = seed * f.forward(direction)
-                line.search(FORWARD, terms, lambda part, seed=seed: seed @ f.forward(part))
+            for method in (BACKWARD, FORWARD) if forward else (BACKWARD,):
+                line.search(method)
 
 
 @dataclasses.dataclass
@@ -74,9 +72,11 @@ class _Line:
     step: float
     numerical: float
 
-    def search(self, method: str, terms: np.ndarray, slope_along: Callable[[np.ndarray], float]) -> None:
-        """`method` says that the slope is the sum of `terms`. If that looks wrong, judge the likeliest element."""
-        f, seed, step, claimed = self.judge.function, self.seed, self.step, terms.sum()
+    def search(self, method: str) -> None:
+        """If the slope that `method` gives looks wrong, judge the input element that is most to blame."""
+        f, seed, step = self.judge.function, self.seed, self.step
+        terms = seed * f.forward(self.direction) if method == FORWARD else f.backward([seed])[0] * self.direction
+        claimed = terms.sum()
         rounding = np.linalg.norm(seed * f.rounding)
         # The error of one element must show, so the measure is one term, and not their sum.
         tolerance = min(self.judge.rtol, 1e-6) * abs(terms).sum() / max(np.count_nonzero(terms), 1)
@@ -94,8 +94,12 @@ class _Line:
             if not slopes.refutes[0]:
                 return
             step = step if slopes.jumps[0] or np.isnan(slopes.value[0]) else slopes.step[0]
-        column = _worst(lambda part: slope_along(part) - seed @ f.difference(part, step), self.direction)
-        judge_column(self.judge, method, column, seed)
+
+        def error(part: np.ndarray) -> float:
+            share = seed @ f.forward(part) if method == FORWARD else terms[part != 0].sum()
+            return share - seed @ f.difference(part, step)
+
+        judge_column(self.judge, method, _worst(error, self.direction), seed)
 
 
 def judge_column(judge: Judge, method: str, column: int, seed: np.ndarray) -> None:

@@ -44,7 +44,8 @@ class Judge:
         """Randomness would pass for rounding, and excuse any derivative."""
         f = self.function
         change = f.change(np.zeros(f.inputs.size))
-        for row in np.flatnonzero(abs(change) > 1e-9 * np.maximum(abs(f.value), f.outputs.typical(f.value))):
+        sizes = np.maximum(abs(f.value), f.outputs.typical(f.value))
+        for row in np.flatnonzero(abs(change) > 1e-9 * sizes).tolist():
             first, second = _apart(f.value[row], f.value[row] + change[row])
             self.fail(
                 f"{f.outputs.describe(row)} is {first}, and then {second}. "
@@ -63,7 +64,7 @@ class Judge:
                 )
 
     def require_proportional(self, seed: np.ndarray) -> np.ndarray:
-        """Backward must follow a multiple of the outputs' gradient `seed`. Returns what it gives for `seed` itself."""
+        """Backward must follow a multiple of the outputs' gradient `seed`. Returns what it gives for `seed`."""
         gradient, *multiples = self.function.backward(factor * seed for factor in (1, *_FACTORS))
         for factor, found in zip(_FACTORS, multiples, strict=True):
             expected = factor * gradient
@@ -71,12 +72,12 @@ class Judge:
             allowed = max(self.rtol, 0.01) * abs(expected) + (self.atol or 0) * max(abs(factor), 1)
             if (suspect := np.isfinite(expected) & (abs(found - expected) > allowed + 1e-290)).any():
                 suspect &= abs(found - expected) > abs(factor) * _rounding(self.function.backward, seed, 1e-6)
-            for column in np.flatnonzero(suspect):
+            for column in np.flatnonzero(suspect).tolist():
                 given, wanted = _apart(found[column], expected[column])
                 self._not_linear(
                     column,
                     f"backward gives {gradient[column]:.6g} for a random output gradient g, so it should give {wanted} "
-                    f"for {factor:g} * g, but it gives {given}",
+                    f"for {factor:.7g} * g, but it gives {given}",
                     "ignores g" if found[column] == gradient[column] and factor == 0 else "is not linear in g",
                 )
         return gradient
@@ -87,7 +88,8 @@ class Judge:
         first, second, both = self.function.backward(seeds)
         excess = abs(first + second - both) - max(self.rtol, 1e-6) * (abs(first) + abs(second)) - (self.atol or 0)
         if (excess > 0).any():
-            for column in np.flatnonzero(excess > sum(_rounding(self.function.backward, seed) for seed in seeds)):
+            rounding = sum(_rounding(self.function.backward, seed) for seed in seeds)
+            for column in np.flatnonzero(excess > rounding).tolist():
                 given, wanted = _apart(both[column], first[column] + second[column])
                 self._not_linear(
                     column,
@@ -121,7 +123,7 @@ class Judge:
             wrong = excess > np.where(slopes.refutes, 0, _ATOL_OF_A_GIVEN_STEP)
         else:
             wrong = slopes.refutes
-        for i in np.flatnonzero(wrong):
+        for i in np.flatnonzero(wrong).tolist():
             if self.atol is None and excess[i] <= self._rounding_of(method, rows[i], column, numerical[i] == 0):
                 continue
             if slopes.jumps[i] and self.eps is None:
@@ -136,20 +138,22 @@ class Judge:
     def _rounding_of(self, method: str, row: int, column: int, constant: bool) -> float:
         """How far rounding may move an element of the Jacobian, as `method` finds it."""
         f = self.function
-        # A constant has no size of its own, so its derivative is small only beside the other outputs'.
-        others = (
-            abs(f.backward([random_vector(np.random.default_rng(0), f.outputs.size)])[0, column]) if constant else 0
-        )
         if method == FORWARD:
             own = _rounding(lambda directions: np.array([*map(f.forward, directions)]), f.inputs.unit(column))[row]
         else:
             own = _rounding(lambda seeds: f.backward(seeds, method == RECORDED), f.outputs.unit(row))[column]
-        return own + 100 * EPSILON * others
+        if not constant:
+            return own
+        # A constant has no size of its own, so its derivative is small only beside the other outputs'.
+        (others,) = f.backward([random_vector(np.random.default_rng(0), f.outputs.size)])
+        return own + 100 * EPSILON * abs(others[column])
 
     def _cause(self, claimed: float, slopes: Slopes, i: int) -> str:
         value, error, left, right = slopes.value[i], slopes.error[i], slopes.left[i], slopes.right[i]
         if np.isnan(value):
-            return "The function is not finite, or not defined, on both sides of that point: check at another."
+            return (
+                "The function is not finite, or not defined, at that point or just beside it: check at another point."
+            )
         if slopes.jumps[i]:
             return "The function jumps there, or is infinitely steep: check at another point."
         if not np.isfinite(claimed):
