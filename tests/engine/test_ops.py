@@ -1,6 +1,7 @@
 """Every check, on every case in the table of ops."""
 
 import functools
+import math
 import types
 
 import numpy as np
@@ -127,10 +128,12 @@ def test_layout_does_not_matter(case, layout, device):
 
 @cases()
 def test_generated_kernels_agree_with_numpy(case, monkeypatch):
-    want = value_and_gradients(ad, case, case.arrays())
-    monkeypatch.setattr(tuning, "NATIVE_ELEMENTS", 1)
-    monkeypatch.setattr(tuning, "NATIVE_PRODUCTS", 1)
-    assert_same(value_and_gradients(ad, case, case.arrays()), want)
+    def with_kernels_from(size):
+        for name in [name for name in vars(tuning) if name.startswith("NATIVE_")]:
+            monkeypatch.setattr(tuning, name, size)
+        return value_and_gradients(ad, case, case.arrays())
+
+    assert_same(with_kernels_from(1), with_kernels_from(math.inf))
 
 
 @cases(lambda case: case.empty)
@@ -202,10 +205,12 @@ def test_every_op_is_in_the_table(monkeypatch, device):
 
 
 @cases(lambda case: case.vmap and case.replays and case.inputs)
-def test_compiled_on_new_values(case, monkeypatch, small_heap):
-    # What is tested is that no op freezes a value. Kernels for each case would take minutes to compile.
-    add = Draft.add
-    monkeypatch.setattr(Draft, "add", lambda draft, *args: add(draft, *args[:3], False, *args[4:]))
+@pytest.mark.parametrize("steps", ["python", pytest.param("native", marks=pytest.mark.large)])
+def test_compiled_on_new_values(case, steps, monkeypatch, small_heap):
+    if steps == "python":
+        # This still shows that no op freezes a value, without the minutes that the kernels take to compile.
+        add = Draft.add
+        monkeypatch.setattr(Draft, "add", lambda draft, *args: add(draft, *args[:3], False, *args[4:]))
 
     def outputs_and_gradients(*xs):
         outputs = leaves(case.call(ad, *xs))

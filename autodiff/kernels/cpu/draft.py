@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -110,6 +110,8 @@ class Draft(Plan):
         self.blocks: list[Block] = []
         self.steps: list[Step] = []
         self.name = ""
+        # What planners have raised in the op that is being added. The op's own code may have caught it.
+        self._planner_errors: list[Exception] = []
 
     def output(self, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> Buffer:
         self.blocks.append(Block(tuple(shape), dtype, buffers.dense_strides(shape, order, dtype.itemsize)))
@@ -164,7 +166,11 @@ class Draft(Plan):
         planned = [x if x is None or type(x) is Planned else self.constant(x) for x in arrays]
         given: list[Any] = [None if x is None else self.buffer(x) for x in planned]
         first_block, first_step = len(self.blocks), len(self.steps)
-        result = planner(self, *given, **options)
+        try:
+            result = planner(self, *given, **options)
+        except Exception as error:
+            self._planner_errors.append(error)
+            raise
         if result is None:
             raise NeedsValues(planner.__name__)
         # A planner without outputs writes its first operand.
@@ -176,27 +182,28 @@ class Draft(Plan):
         real = run(*(None if x is None else x.array for x in planned), **options)
         return _map_results(lambda array: Planned(array, next(slots)), real)
 
-    @contextlib.contextmanager
-    def _attempt(self) -> Iterator[None]:
-        steps, drafting.draft = len(self.steps), self
-        try:
-            yield
-        except Exception:
-            # Whatever the cause, the function runs again on the real arrays, and then raises if it must.
-            del self.steps[steps:]
-        finally:
-            drafting.draft = None
-
     def add(self, name: str, function: Callable, arrays: Sequence[Any], native: bool = True, acts: bool = False) -> Any:
         """Run `function` on planned arrays (or None), noting its launches or else a call of it."""
-        self.name = name
+        self.name, steps = name, len(self.steps)
         if native:
-            with self._attempt():
-                result = quiet().run(function, *arrays)
-                if all(type(item) is Planned for item in results_of(result)):
-                    return result
-                raise NeedsValues(name)
-        return self.add_call(name, function, arrays, acts)
+            drafting.draft = self
+            # NumPy code fails on planned arrays in many ways, all of which mean that it needs the values.
+            try:
+                with contextlib.suppress(Exception):
+                    result = quiet().run(function, *arrays)
+                    if all(type(item) is Planned for item in results_of(result)) and not self._planner_errors:
+                        return result
+            finally:
+                drafting.draft = None
+            del self.steps[steps:]
+        try:
+            # Bad input raises here, as it does uncompiled. A planner that has failed on good input is broken.
+            result = self.add_call(name, function, arrays, acts)
+            if self._planner_errors:
+                raise self._planner_errors[0]
+            return result
+        finally:
+            self._planner_errors.clear()
 
     def add_call(self, name: str, function: Callable, arrays: Sequence[Any], acts: bool = False) -> Any:
         """Run `function` on the values of planned arrays, and note a call of it."""
