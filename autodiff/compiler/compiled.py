@@ -4,12 +4,14 @@ import contextlib
 import functools
 import types
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from autodiff import backends, dtypes
+from autodiff.compiler.heap import Heap
 from autodiff.compiler.purity import Unreplayable
 from autodiff.compiler.recorder import Recorder
 from autodiff.compiler.recording import Recording
@@ -38,6 +40,20 @@ class _Entry(NamedTuple):
     # None if calls that pass the check run eagerly, because of `obstacle`.
     recording: Recording | None
     obstacle: str | None
+    # Weak references to the objects that the check needs, whose callbacks retire the entry.
+    references: list[weakref.ref]
+
+
+def _retire(owner: "weakref.ref[Compiled]", guard: int, dead: weakref.ref) -> None:
+    """An object has died, so no call can pass its guard. Free the entry that has it, which may hold a model's state."""
+    if (compiled := owner()) is not None:
+        # It still takes up a place, or a function that is given a new object at each call would record at each call.
+        compiled._entries = [
+            _Entry(lambda args, kwargs: guard, entry.origins, None, entry.obstacle or "what it used is gone", [])
+            if any(reference is dead for reference in entry.references)
+            else entry
+            for entry in compiled._entries
+        ]
 
 
 def _settings() -> tuple:
@@ -96,7 +112,7 @@ class Compiled:
             if entry.recording is None:
                 return self._eagerly(entry.obstacle, args, kwargs)
             if entry.recording.claim(tensors):
-                return entry.recording.replay(tensors)
+                return entry.recording.replay(tensors, args, kwargs)
         if self._reorders and _put_in_order((args, kwargs)):
             return self(*args, **kwargs)
         if len(entries) < MOST_RECORDINGS and self._failures < MOST_FAILURES:
@@ -122,7 +138,25 @@ class Compiled:
             warnings.warn(f"{name} runs uncompiled on calls like this one: {obstacle}", EagerWarning, stacklevel=4)
 
     def _record(self, args: tuple, kwargs: dict) -> Any:
-        recorder = Recorder()
+        heap = Heap()
+        try:
+            entry, tensors, result = self._watch(Recorder(heap), args, kwargs)
+        finally:
+            heap.release()
+        if entry is None:
+            return result
+        self._entries, self._calls_since_recording = [entry, *self._entries[: MOST_RECORDINGS - 1]], 0
+        self._failures = 0 if entry.recording else self._failures + 1
+        if entry.recording is None:
+            self._report(entry.obstacle)
+            return result
+        # Replays keep their intermediate values in one arena, and need few of the blocks that this call has used.
+        pool.release()
+        entry.recording.claim(tensors)
+        return entry.recording.replay(tensors, args, kwargs)
+
+    def _watch(self, recorder: Recorder, args: tuple, kwargs: dict) -> tuple[_Entry | None, list[Tensor], Any]:
+        """Make the call. Gives its entry, its outside tensors, and its result, unless it is undone to be replayed."""
         guards, watcher, recording, settings = recorder.guards, recorder.watcher, None, _settings()
         code = getattr(getattr(self._function, "forward", self._function), "__code__", None)
         guards.where = f"{code.co_filename}:{code.co_firstlineno}" if code else repr(self._function)
@@ -135,28 +169,24 @@ class Compiled:
                 result = self._function(*args, **kwargs)
             with _refusals(recorder):
                 recorder.check_finished(settings == _settings())
-                recording = Recording(recorder, result) if recorder.active else None
+                recording = Recording(recorder, self._function, result) if recorder.active else None
         if recorder.reordered and self._reorders < MOST_FAILURES:
             # A replay cannot move a tensor, so from now on the arguments move before the call.
             self._reorders += 1
-            return result
+            return None, [], result
         check = guards.build()
         tensors = recorder.unchanged_state(check, args, kwargs)
-        entry = _Entry(check, guards.origins, recording if recorder.active else None, watcher.obstacle)
-        self._entries, self._calls_since_recording = [entry, *self._entries[: MOST_RECORDINGS - 1]], 0
-        self._failures = 0 if entry.recording else self._failures + 1
+        references = [
+            weakref.ref(value, functools.partial(_retire, weakref.ref(self), guard))
+            for value, guard in guards.weakly_held
+        ]
+        entry = _Entry(check, guards.origins, recording if recorder.active else None, watcher.obstacle, references)
         if entry.recording is None:
-            self._report(entry.obstacle)
-            return result
+            return entry, tensors, result
         # The first call's result comes from the program too, so that a resumed run equals an unbroken one.
-        del result
         recorder.undo_gradients()
         undo(recorder.journal)
-        del recorder, watcher, guards
-        # Replays keep their intermediate values in one arena, and need few of the blocks that this call has used.
-        pool.release()
-        entry.recording.claim(tensors)
-        return entry.recording.replay(tensors)
+        return entry, tensors, None
 
     def explain(self) -> str:
         """The steps of the latest call, with what was fused and why not more; or why it is not replayed."""
@@ -195,11 +225,15 @@ def compile(function: Any = None, *, fullgraph: bool = False, **torch_options: A
     compiled = Compiled(function, fullgraph)
     if not hasattr(function, "named_parameters"):
         return compiled
+    # A class is part of a cycle, so it is the instance that keeps the module alive.
+    proxy, again = weakref.proxy(compiled), functools.partial(compile, fullgraph=fullgraph)
     members = {
-        "__call__": staticmethod(compiled),
-        "explain": staticmethod(compiled.explain),
-        "__reduce_ex__": lambda twin, protocol: (functools.partial(compile, fullgraph=fullgraph), (function,)),
+        "__slots__": ("_compiled",),
+        "__call__": staticmethod(proxy),
+        "explain": lambda twin: proxy.explain(),
+        "__reduce_ex__": lambda twin, protocol: (again, (proxy._function,)),
     }
     twin: Any = object.__new__(type(type(function).__name__, (type(function),), members))
     object.__setattr__(twin, "__dict__", vars(function))
+    object.__setattr__(twin, "_compiled", compiled)
     return twin

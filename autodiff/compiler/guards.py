@@ -2,12 +2,14 @@
 
 A place is a Python expression, such as `c3.weight` or `v7['lr']`. Numbers must stay equal, containers keep their
 items, records their fields, and other objects stay the same. A tensor may be swapped for one of its kind: an input.
+Instances of classes, such as models, are held weakly.
 """
 
 import contextvars
 import functools
 import inspect
 import keyword
+import operator
 import types
 import weakref
 from collections.abc import Callable
@@ -15,6 +17,15 @@ from typing import Any
 
 import numpy as np
 
+from autodiff.autograd.function import Function
+from autodiff.compiler.attributes import (
+    MISSING,
+    added_attributes,
+    code_of,
+    members,
+    static_attribute,
+    users_bases,
+)
 from autodiff.compiler.purity import (
     CONTAINERS,
     PLAIN,
@@ -29,8 +40,17 @@ from autodiff.core.storage import refresh
 from autodiff.core.tensor import Tensor
 from autodiff.kernels.cuda.array import DeviceArray
 
-MISSING = object()
 MOST_GUARDS = 100_000
+# What native or trusted code takes from an object of each kind when it is called.
+_CALLED_PARTS = {
+    types.MethodType: ("__self__", "__func__"),
+    types.BuiltinMethodType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
 
 
 def _same(value: Any, recorded: Any) -> bool:
@@ -44,14 +64,9 @@ def _contents(array: np.ndarray) -> tuple:
     return array.shape, array.dtype, array.tobytes()
 
 
-def added_attributes(tensor: Tensor) -> dict[str, Any]:
-    """The attributes that a user has put on a tensor."""
-    return {name: value for name, value in vars(tensor).items() if not hasattr(Tensor, name)}
-
-
-def _code_of(member: Any) -> types.CodeType | None:
-    function = member.fget if isinstance(member, property) else member
-    return function.__code__ if isinstance(function, types.FunctionType) else None
+def _is_held_weakly(value: Any) -> bool:
+    is_instance = not isinstance(value, (type, Tensor, np.ndarray, *CONTAINERS)) and not is_native(type(value))
+    return is_instance and type(value).__weakrefoffset__ != 0 and not is_record(value)
 
 
 def _layout(tensor: Tensor) -> tuple:
@@ -64,9 +79,13 @@ def _layout(tensor: Tensor) -> tuple:
 
 
 class Guards:
-    """Collects places and their values; `build` makes the check."""
+    """Collects places and their values; `build` makes the check.
 
-    def __init__(self) -> None:
+    `on_object` is called once with each outside object, and `on_use` with what `use` is given.
+    """
+
+    def __init__(self, on_object: Callable[[Any], None], on_use: Callable[[Any, bool], None]) -> None:
+        self.on_object, self.on_use = on_object, on_use
         self.lines: list[str] = []
         # For each line of the check, the line of the user's code that it comes from, and what that read.
         self.origins: list[tuple[str, str]] = []
@@ -81,7 +100,9 @@ class Guards:
         # For each object that a number is read from, by id, the origin of the first such guard.
         self.number_sources: dict[int, tuple[str, str]] = {}
         self._done: set[Any] = set()
-        self.on_object: Callable[[Any], None] = lambda value: None
+        self._method_names: dict[tuple[int, int], set[str]] = {}
+        # The objects that the check holds weakly, each with the number of its guard.
+        self.weakly_held: list[tuple[Any, int]] = []
 
     def constant(self, value: Any) -> str:
         """A name for `value` in the check."""
@@ -130,11 +151,22 @@ class Guards:
                 layout = self.constant(_layout(value))
                 self.require(f"{self._untouched(variable, value)} or layout({variable}) == {layout}")
             self.on_object(value)
+        elif isinstance(value, types.MethodType) and not fixed:
+            # A bound method is made anew on each read, and would keep its object alive.
+            variable = self._learn(value, f"v{len(self.lines)}")
+            self._add(f"{variable} = {place}")
+            self.note(f"{variable}.__func__", value.__func__)
+            self.note(f"{variable}.__self__", value.__self__)
+            self.on_object(value)
+        elif _is_held_weakly(value) and not fixed:
+            variable = self._learn(value, f"v{len(self.lines)}")
+            self.weakly_held.append((value, len(self.lines)))
+            self.require(f"({variable} := {place}) is {self.constant(weakref.ref(value))}()")
+            self.on_object(value)
         else:
             name = self._learn(value, self.constant(value))
             if not fixed:
-                # Bound methods are made anew on each read.
-                self.require(f"{place} {'==' if isinstance(value, types.MethodType) else 'is'} {name}")
+                self.require(f"{place} is {name}")
             self.on_object(value)
 
     def _untouched(self, variable: str, tensor: Tensor) -> str:
@@ -144,7 +176,8 @@ class Guards:
             return "False"
         same_array = f"{variable}._data is {self.constant(weakref.ref(tensor._data))}()"
         plain = f"({variable}._storage is None or {variable}._storage.plain)"
-        same_node = f"{variable}._node is {self.constant(node)}" + (f" and not {variable}._node.hooks" if node else "")
+        name = self.constant(node)
+        same_node = f"{variable}._node is {name}" + (f" and not {name}.hooks" if node else "")
         return f"{same_array} and {plain} and {same_node}"
 
     def _note_part(self, holder: Any, place: str, value: Any) -> None:
@@ -160,7 +193,14 @@ class Guards:
     def adopt(self, value: Any) -> None:
         """Count `value` as outside state, although no place is known for it."""
         if not self.knows(value):
-            self.note(self.constant(value), value)
+            place = f"{self.constant(weakref.ref(value))}()" if _is_held_weakly(value) else self.constant(value)
+            self.note(place, value)
+
+    def pin(self, value: Any) -> None:
+        """Require the very same object where its like would otherwise serve."""
+        variable = self.variables[id(value)]
+        if variable not in self.namespace and not _is_held_weakly(value) and self.first_time((id(value), "pinned")):
+            self.require(f"{variable} {'==' if isinstance(value, types.MethodType) else 'is'} {self.constant(value)}")
 
     def use(self, value: Any, strict: bool = True) -> None:
         """Guard what native code can read of an outside object. If `strict`, refuse one that cannot be watched."""
@@ -168,6 +208,7 @@ class Guards:
             return
         if strict and (reason := objection(value)):
             raise Unreplayable(reason)
+        self.on_use(value, strict)
         for place, part in self._parts(value, self.variables[id(value)]):
             self._note_part(value, place, part)
             self.use(part, strict)
@@ -184,23 +225,22 @@ class Guards:
             return self._items[id(value)]
         if isinstance(value, contextvars.ContextVar):
             return [(f"{variable}.get(MISSING)", value.get(MISSING))]
-        names: tuple[str, ...] = ()
-        if isinstance(value, types.MethodType):
-            if variable in self.namespace:
-                return [(self.constant(part), part) for part in (value.__self__, value.__func__)]
-            names = ("__self__", "__func__")
-        elif isinstance(value, functools.partial):
-            names = ("func", "args", "keywords")
-        elif isinstance(value, types.BuiltinMethodType) and not isinstance(value.__self__, types.ModuleType):
-            names = ("__self__",)
-        elif isinstance(value, types.FunctionType) and is_trusted(value.__globals__.get("__name__", "")):
+        if isinstance(value, operator.methodcaller):
+            return [(self.constant(recipe := value.__reduce__()), recipe)]
+        if isinstance(value, types.FunctionType) and is_trusted(value.__globals__.get("__name__", "")):
             # A transform's wrapper hands what it holds to the function that it wraps.
-            return (
-                self._cells(value)
-                if hasattr(value, "__wrapped__") and "transforms" in value.__code__.co_filename
-                else []
-            )
-        return [(f"{variable}.{name}", getattr(value, name)) for name in names]
+            is_transform = hasattr(value, "__wrapped__") and "transforms" in value.__code__.co_filename
+            return self._cells(value) if is_transform else []
+        if isinstance(value, type) and issubclass(value, Function):
+            names = [name for name in ("forward", "setup_context", "backward") if hasattr(value, name)]
+        elif isinstance(value, types.BuiltinFunctionType) and isinstance(value.__self__, types.ModuleType):
+            names = []
+        else:
+            names = [name for kind, parts in _CALLED_PARTS.items() if isinstance(value, kind) for name in parts]
+        parts = [getattr(value, name) for name in names]
+        if variable in self.namespace and isinstance(value, types.MethodType):
+            return [(self.constant(part), part) for part in parts]
+        return [(f"{variable}.{name}", part) for name, part in zip(names, parts, strict=True)]
 
     def _unpacked(self, container: Any, variable: str) -> list[tuple[str, Any]]:
         """Put a container's items in variables, which fails unless it has as many as it has now."""
@@ -246,55 +286,108 @@ class Guards:
                     self.note(place, value)
                     self.use(value, strict=False)
 
-    def note_method(self, cls: type, code: types.CodeType) -> None:
-        """Guard that a user's class keeps the method that is running: Python finds operators and `super()`'s unseen."""
-        if not self.first_time((id(cls), id(code))):
-            return
-        bases = [base for base in cls.__mro__ if not is_native(base) and not is_library(base.__module__)]
-        names = {name for base in cls.__mro__ for name, member in vars(base).items() if _code_of(member) is code}
-        for base in bases:
-            for name in names:
-                self.note(f"{self.constant(vars(base))}.get({name!r}, MISSING)", vars(base).get(name, MISSING))
+    def note_cell(self, cell: types.CellType) -> None:
+        """Guard a variable that a function shares with the one that defined it."""
+        if self.first_time((id(cell), "cell")):
+            if cell == types.CellType():
+                self.require(f"{self.constant(cell)} == {self.constant(types.CellType())}")
+            else:
+                self.note(f"{self.constant(cell)}.cell_contents", cell.cell_contents)
+
+    def note_method(self, cls: type, code: types.CodeType) -> set[str]:
+        """Guard that a user's class keeps the method that is running, and return its names there.
+
+        Python finds operators and `super()`'s methods unseen.
+        """
+        if (key := (id(cls), id(code))) not in self._method_names:
+            tables = [vars(base) for base in cls.__mro__ if not is_native(base)]
+            self._method_names[key] = {name for table in tables for name in table if code_of(table[name]) is code}
+            for name in self._method_names[key]:
+                self.note_inherited(cls, name)
+        return self._method_names[key]
+
+    def note_inherited(self, holder: Any, name: str) -> None:
+        """Guard what each of the user's classes behind an object or a class has under a name."""
+        for base in users_bases(holder):
+            self.use(self.note_item(base, name))
+
+    def note_tensor_method(self, name: str) -> None:
+        """Guard that tensors keep a method, if they have one of this name."""
+        if isinstance(method := vars(Tensor).get(name), types.FunctionType) and self.first_time((id(Tensor), name)):
+            self.require(f"{self.constant(Tensor)}.{name} is {self.constant(method)}")
 
     def note_item(self, holder: Any, key: Any) -> Any:
-        """Guard one entry of an outside dict, or its absence. Returns it, or MISSING."""
-        value = holder.get(key, MISSING)
+        """Guard one entry of an outside dict or class, or its absence. Returns it, or MISSING."""
+        table = vars(holder) if isinstance(holder, type) else holder
+        value = table.get(key, MISSING)
         if self.first_time((id(holder), "item", key)):
-            variable = self.variables.get(id(holder)) or self.constant(holder)
-            self._note_part(holder, f"{variable}.get({self.constant(key)}, MISSING)", value)
+            variable = self.variables.get(id(table)) or self.constant(table)
+            if value is MISSING:
+                self.require(f"{self.constant(key)} not in {variable}")
+            else:
+                self._note_part(holder, f"{variable}[{self.constant(key)}]", value)
         return value
 
     def note_attribute(self, holder: Any, name: str) -> Any:
         """Guard an attribute of an outside object, running no code. Returns it, or MISSING if it is computed."""
         value, variable = static_attribute(holder, name), self.variables[id(holder)]
         if self.first_time((id(holder), name)) and not (isinstance(holder, type) and is_native(holder)):
-            if value is not MISSING and name.isidentifier() and not keyword.iskeyword(name):
+            if value is MISSING:
+                self._note_lookup(holder, name)
+            elif name.isidentifier() and not keyword.iskeyword(name):
                 self._note_part(holder, f"{variable}.{name}", value)
-            elif not isinstance(holder, (Tensor, np.ndarray, *CONTAINERS)):
-                found = inspect.getattr_static(holder, name, MISSING)
-                # Properties are watched as they run, but an attribute that is absent may appear.
-                if hasattr(holder, "__dict__") and not inspect.isdatadescriptor(found):
-                    self.require(f"({name!r} in {variable}.__dict__) is {name in vars(holder)}")
+            else:
+                self._note_part(holder, f"getattr({variable}, {name!r})", value)
         return value
 
-    def note_all_attributes(self, holder: Any, strict: bool) -> None:
-        """Guard every attribute that an outside object has, and that it gains no other."""
-        if hasattr(holder, "__dict__") and not isinstance(holder, type | types.ModuleType | Tensor):
-            self.note(f"{self.variables[id(holder)]}.__dict__", vars(holder))
+    def _note_lookup(self, holder: Any, name: str) -> None:
+        """Guard that an attribute stays absent, or is computed by the same code."""
+        found, variable = inspect.getattr_static(holder, name, MISSING), self.variables[id(holder)]
+        if found is not MISSING and isinstance(holder, (Tensor, np.ndarray, *CONTAINERS)):
+            return
+        if isinstance(found, types.MemberDescriptorType):  # a slot that is empty
+            self.require(f"not hasattr({variable}, {name!r})")
+        elif hasattr(holder, "__dict__") and not inspect.isdatadescriptor(found):
+            self.require(f"({name!r} in {variable}.__dict__) is {name in vars(holder)}")
+        # Python code is guarded as it runs.
+        if code_of(found) is None:
+            self.note_inherited(holder, name)
+
+    def note_own_attributes(self, holder: Any, strict: bool) -> None:
+        """Guard what `vars` shows of an outside object, and that it gains nothing else."""
+        variable = self.variables[id(holder)]
+        if isinstance(holder, Tensor):
+            self._note_table(added_attributes, holder, strict=False)
+        elif isinstance(holder, type):
+            if holder in users_bases(holder):
+                self._note_table(members, holder, strict=False)
+        elif isinstance(holder, types.ModuleType):
+            if not (is_library(holder.__name__) or is_trusted(holder.__name__)):
+                self._note_table(members, holder, strict)
+        elif hasattr(holder, "__dict__") and not isinstance(holder, types.MethodType):
+            self.note(f"{variable}.__dict__", vars(holder))
             self.use(vars(holder), strict)
 
-    def note_added_attributes(self, tensor: Tensor) -> None:
-        """Guard the attributes that a user has put on an outside tensor, and that it gains no other."""
-        if self.first_time((id(tensor), "added")):
-            added = added_attributes(tensor)
-            self.note(f"{self.constant(added_attributes)}({self.variables[id(tensor)]})", added)
-            self.use(added, strict=False)
+    def note_all_attributes(self, holder: Any, strict: bool) -> None:
+        """Guard every attribute of an outside object, be it its own, a slot or its class's."""
+        self.note_own_attributes(holder, strict)
+        for base in users_bases(holder):
+            self.adopt(base)
+            self.note_own_attributes(base, strict)
+            for name, member in members(base).items():
+                if isinstance(member, types.MemberDescriptorType) and not isinstance(holder, type):
+                    self.use(self.note_attribute(holder, name), strict)
+
+    def _note_table(self, listing: Callable[[Any], dict], holder: Any, strict: bool) -> None:
+        if self.first_time((id(holder), listing, strict)):
+            self.note(f"{self.constant(listing)}({self.variables[id(holder)]})", table := listing(holder))
+            self.use(table, strict)
 
     def build(self) -> Callable[[tuple, dict], Any]:
         """check(args, kwargs) gives the tensors now in the places of `tensors`, or the number of a guard that fails."""
         # Containers that were distinct must stay so, or a change to one would show in the other.
         ids = [f"id({self.variables[id(x)]})" for x in self.objects if isinstance(x, list | dict | set)]
-        if len(ids) > 1:
+        if len(ids) > 1 and self.first_time(("apart", len(ids))):
             self.lines.append(f"if len({{{', '.join(ids)}}}) < {len(ids)}: return {len(self.lines)}")
             self.origins.append((self.where, "which of its containers are one and the same"))
         inputs = ", ".join(self.variables[id(tensor)] for tensor in self.tensors)
@@ -305,20 +398,3 @@ class Guards:
         namespace = dict(self.namespace)
         exec(source, namespace)
         return namespace.pop("check")
-
-
-def static_attribute(holder: Any, name: str) -> Any:
-    """`holder.name` if reading it runs no code of the holder's, else MISSING."""
-    found = inspect.getattr_static(holder, name, MISSING)
-    own = getattr(holder, "__dict__", {}) if not isinstance(holder, type) else {}
-    if isinstance(holder, types.ModuleType) and found is MISSING:
-        return getattr(holder, name, MISSING)  # a module that loads on first access
-    if name in own and own[name] is found:
-        return found
-    if isinstance(holder, Tensor) and hasattr(Tensor, name):
-        return MISSING
-    binds = (types.FunctionType, staticmethod, classmethod, types.MemberDescriptorType, types.GetSetDescriptorType)
-    # A method that is bound to a tensor or a container would tie the guard to that very object.
-    if isinstance(found, binds) and not isinstance(holder, (Tensor, np.ndarray, *CONTAINERS)):
-        return getattr(holder, name, MISSING)
-    return MISSING if hasattr(type(found), "__get__") else found

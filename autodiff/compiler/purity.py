@@ -6,6 +6,7 @@ import contextvars
 import dataclasses
 import enum
 import functools
+import importlib
 import operator
 import re
 import threading
@@ -23,8 +24,6 @@ class Unreplayable(RuntimeError):
 # Values that never change, and compare by value.
 PLAIN = (int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType, np.generic, np.dtype, PurePath)
 CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
-# These read or write attributes by name, out of the watcher's sight.
-REFLECTIVE = (getattr, hasattr, setattr, delattr, vars, operator.attrgetter, operator.methodcaller)
 
 _TRUSTED_MODULES = re.compile(
     r"(autodiff(?!\.distributions)|nn\.functional|optim\.(fused|optimizer)|(numpy|cupy)(?!.*random)|numba"
@@ -37,8 +36,8 @@ _IMPURE_BUILTINS = {"print", "input", "open", "eval", "exec", "breakpoint", "glo
 _NUMPY_FILES = re.compile(r"load|loadtxt|save.*|fromfile|fromregex|genfromtxt|memmap")
 _WATCHABLE = (
     *(object, types.FunctionType, types.MethodType, types.ModuleType, types.SimpleNamespace, types.GenericAlias),
-    *(types.UnionType, types.CellType, functools.partial, property, staticmethod, classmethod, slice, super),
-    *(np.ndarray, np.ufunc, np.finfo, np.iinfo, re.Pattern, operator.itemgetter, operator.attrgetter),
+    *(types.UnionType, types.CellType, types.MemberDescriptorType, functools.partial, property, staticmethod),
+    *(classmethod, slice, super, np.ndarray, np.ufunc, np.finfo, np.iinfo, re.Pattern, operator.itemgetter),
     *(collections.OrderedDict, collections.defaultdict, contextvars.ContextVar, *CONTAINERS),
 )
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -86,7 +85,9 @@ def objection(value: Any) -> str | None:
     if isinstance(value, type):
         pure = all(map(_is_pure_code, filter(is_native, value.__mro__)))
     elif isinstance(value, types.FunctionType):
-        pure = not (value.__module__ or "").startswith("numpy") or _is_pure_code(value)
+        pure = value is not importlib.import_module and (
+            not (value.__module__ or "").startswith("numpy") or _is_pure_code(value)
+        )
     elif all(base in _WATCHABLE for base in filter(is_native, type(value).__mro__)):
         return None
     elif callable(value):

@@ -1,22 +1,26 @@
 """The engine's side of a recording. Each op really runs, so that a function that cannot be replayed loses nothing."""
 
+import contextlib
 import functools
 import types
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from autodiff import kernels
+from autodiff.compiler.heap import Heap
 from autodiff.compiler.purity import CONTAINERS, PLAIN, Unreplayable
+from autodiff.compiler.user_ops import Body, BodyWatcher, Rehearsal, RehearsedBody
 from autodiff.compiler.watcher import Watcher
 from autodiff.core.modes import mode, using
 from autodiff.core.tape import Node, Partial, tick
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels.buffers import owner
 from autodiff.kernels.planned import Planned
+from autodiff.random import current_generator
 from autodiff.transforms.trees import leaves, map_leaves, refill
 
 
@@ -61,14 +65,14 @@ def _hold(holders: dict[int, list[Tensor]], tensor: Tensor) -> None:
 class Recorder:
     """Turns what the engine computes into the steps of a draft. It is `mode.recorder` while the function runs."""
 
-    def __init__(self) -> None:
+    def __init__(self, heap: Heap) -> None:
         self.draft = kernels.native("draft").Draft()
-        self.watcher = Watcher()
+        self.heap, self.watcher = heap, Watcher(heap)
         self.guards, self.refuse, self.started = self.watcher.guards, self.watcher.refuse, tick()
         # Where in the draft each live array lies, by id.
         self._places: dict[int, tuple[int, int, Any]] = {}
         self._holders: dict[int, list[Tensor]] = defaultdict(list)
-        for tensor in self.watcher.existing_instances(Tensor):
+        for tensor in (*heap.instances(Tensor), current_generator()._state):
             if hasattr(tensor, "_data"):
                 _hold(self._holders, tensor)
         # The garbage collector does not list what `gc.freeze` has set aside.
@@ -89,6 +93,10 @@ class Recorder:
         # Outside tensors whose `grad` was assigned; and those whose `grad` was read first, with what it was.
         self.assigned: dict[int, Tensor] = {}
         self.first_gradients: dict[int, tuple[Tensor, Any]] = {}
+        # Each Python step, with the tensors in `assigned` by then and their `located` gradients.
+        self.gradients_at: list[tuple[Any, list[tuple[Tensor, Any]]]] = []
+        # For each call of a user's op: its name, and what watched its body.
+        self._bodies: list[tuple[str, BodyWatcher]] = []
         self._returned = False
 
     @property
@@ -161,10 +169,27 @@ class Recorder:
                 self.originals.pop(block, None)
             if not native:
                 added[0].waits = not acts
-            may_raise = any(isinstance(step, kernels.native("draft").Call) for step in added)
-            if may_raise and self.watcher.is_inside_try():
+            if self._note_calls(added) and self.watcher.is_inside_try():
                 self.refuse(f"{name} may raise, and a replay would not enter the `try` statement's handler")
             return self._real(result)
+
+    def _note_calls(self, steps: Sequence[Any]) -> bool:
+        """Note the gradients that an error in one of these steps would leave. Returns whether any can raise."""
+        calls = [step for step in steps if isinstance(step, kernels.native("draft").Call)]
+        for call in () if self._returned else calls:
+            call.function = functools.partial(call.function)  # so that it tells this step from all others
+            self.gradients_at.append((call, [(x, self.located(x._grad)) for x in self.assigned.values()]))
+        return bool(calls)
+
+    def located(self, gradient: Tensor | None) -> Any:
+        """The buffer that a gradient lies in now; or the gradient itself, if it is None or an outside tensor."""
+        if gradient is None or self.is_outside(gradient):
+            return gradient
+        return self.draft.buffer(self.planned(gradient._data))
+
+    def copied(self, tensor: Tensor) -> int:
+        """A block of its own with a tensor's values, as they are now."""
+        return self.planned(self.run("result", kernels.copy, [tensor._data])).block
 
     def _real(self, result: Any) -> Any:
         if isinstance(result, tuple | list):
@@ -180,7 +205,34 @@ class Recorder:
                 view = op.forward(*arrays, **params)
             if owner(view) is owner(arrays[0]):
                 return self.view(view, arrays[0])
-        return self.run(op.name, functools.partial(op.forward, **params), arrays, op.built_in)
+        return self._run_op(op, op.name, functools.partial(op.forward, **params), arrays, params)
+
+    def _run_op(self, op: Any, name: str, function: Callable, arrays: Sequence[Any], params: dict) -> Any:
+        if op.built_in or not self.active:
+            return self.run(name, function, arrays, op.built_in)
+        if op.elementwise:
+            op.formula.source  # noqa: B018 (a formula reads its numbers once, as it is traced)
+        watcher = RehearsedBody(self.heap, self.guards) if self._returned else BodyWatcher(self.heap)
+        watcher.guards.where = self.guards.where
+        self.unwatched(functools.partial(watcher.hold, op, params, self))
+        result = self.run(name, Body(function, watcher), arrays, native=False)
+        if self.active:
+            self.draft.steps[-1].acts |= not watcher.is_pure
+            self._bodies.append((name, watcher))
+            if self._returned:
+                self.unwatched(functools.partial(watcher.report, name, self))
+        return result
+
+    @contextlib.contextmanager
+    def rehearsing(self) -> Iterator[Rehearsal]:
+        """The function has returned, and the rules that run in this block are not meant to have any effect."""
+        rehearsal, refuse = Rehearsal(self.heap, self.guards), self.refuse
+        self.refuse = rehearsal.refuse
+        try:
+            with rehearsal.watching():
+                yield rehearsal
+        finally:
+            self.refuse = refuse
 
     @staticmethod
     def is_first_order(g: Any, node: Node) -> bool:
@@ -204,7 +256,9 @@ class Recorder:
                 part for x in gradients for part in ((x.gradient, x.where) if isinstance(x, Partial) else (x, None))
             ]
 
-        parts = [x if x is None else wrap(x) for x in self.run(f"{op.name} backward", rule, leaves(given), op.built_in)]
+        parts = [
+            x if x is None else wrap(x) for x in self._run_op(op, f"{op.name} backward", rule, leaves(given), params)
+        ]
         return [kind(x, where) if kind else x for kind, x, where in zip(kinds, parts[::2], parts[1::2], strict=True)]
 
     def view(self, view: np.ndarray, source: np.ndarray) -> np.ndarray:
@@ -230,6 +284,8 @@ class Recorder:
 
         Effects keep their order. One that may read a tensor `waits` for the kernels before it too.
         """
+        if self._returned:
+            self.refuse(f"it needs {name}")
         if any(isinstance(x, Tensor) for x in leaves(arguments)):
             self.refuse(f"{name} reads a tensor's values in Python")
         with self.watcher.paused(), using(recorder=None, journal=None):
@@ -242,6 +298,7 @@ class Recorder:
             unused = [result] * 2
             planned = self.draft.add(name, lambda: unused.pop() if unused else action(), [], False, True)
             self.draft.steps[-1].waits = waits
+            self._note_calls(self.draft.steps[-1:])
             return self._real(planned)
 
     def exchange(self, name: str, action: Callable[..., tuple], arrays: Sequence[Any]) -> Any:
@@ -315,7 +372,7 @@ class Recorder:
 
     def is_outside(self, tensor: Tensor) -> bool:
         """Whether a tensor is outside state."""
-        return self.guards.knows(tensor) or self.watcher.existed(tensor) or self._is_holder(tensor)
+        return self.watcher.is_outside(tensor) or self._is_holder(tensor)
 
     def _is_holder(self, tensor: Tensor) -> bool:
         return any(tensor is known for known in self._holders.get(id(tensor._data), ()))
@@ -327,6 +384,8 @@ class Recorder:
             self.refuse("it changes the grad mode or a setting")
         for where in self.unexplained.values():
             self.refuse("it seeds a generator, or writes a tensor in a way that cannot be recorded", where)
+        for name, watcher in self._bodies:
+            watcher.report(name, self)
         for value in self._affected:
             if id(value) in self.guards.number_sources:
                 where, what = self.guards.number_sources[id(value)]

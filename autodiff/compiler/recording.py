@@ -1,8 +1,7 @@
 """A finished recording: the guards that say when it applies, and the programs that stand in for the function."""
 
-import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter, call, is_
 from typing import Any
 
@@ -10,16 +9,18 @@ import numpy as np
 from numpy import ndarray
 
 from autodiff import kernels
-from autodiff.compiler.guards import added_attributes
+from autodiff.compiler.attributes import added_attributes
+from autodiff.compiler.backward import PASSED_BY, Backward, Freed, PendingCall, RuleGuards
+from autodiff.compiler.guards import Guards
 from autodiff.compiler.purity import PLAIN, Unreplayable, is_record
 from autodiff.compiler.recorder import Recorder
-from autodiff.core.backward import backpropagate
+from autodiff.compiler.user_ops import Stopped
 from autodiff.core.modes import using
-from autodiff.core.primitive import Output, output_nodes
+from autodiff.core.primitive import output_nodes
 from autodiff.core.storage import all_writable, storage_of
 from autodiff.core.tape import Node, writes
 from autodiff.core.tensor import Tensor, wrap
-from autodiff.kernels.buffers import owner, physical_order
+from autodiff.kernels.buffers import owner
 from autodiff.kernels.cuda.array import DeviceArray, on_gpu
 from autodiff.transforms.trees import leaves, map_leaves, refill
 
@@ -49,9 +50,8 @@ def _is_foreign(tensor: Tensor) -> bool:
     return type(tensor._data) is DeviceArray or owner(tensor._data).base is not None
 
 
-def _copied(recorder: Recorder, tensor: Tensor) -> int:
-    """A block of its own with a tensor's values, as they are now."""
-    return recorder.planned(recorder.run("result", kernels.copy, [tensor._data])).block
+def _is_buffer(place: Any) -> bool:
+    return isinstance(place, kernels.native("plans").Buffer)
 
 
 def _check_dicts(tree: Any) -> None:
@@ -62,88 +62,10 @@ def _check_dicts(tree: Any) -> None:
         _check_dicts(branch)
 
 
-class _Backward:
-    """The op of the node that a replay leaves on the tape."""
-
-    name = "compiled"
-    saves = True
-    elementwise = consumes = carries_mask = False
-
-    def __init__(self, recorder: Recorder, outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-        draft, self.draft = recorder.draft, recorder.draft
-        forward_steps, forward_blocks = draft.steps, len(draft.blocks)
-        roots, targets = [y._node for y in outputs], [x._node for x in sources]
-        self.orders = [physical_order(y.shape, y._data.strides) for y in outputs]
-        choices = {tuple(range(len(outputs))), *((i,) for i in range(len(outputs)))}
-        self.drafted: dict[tuple, tuple] = {}
-        needed: set[int] = set()
-        for choice in sorted(choices):
-            draft.steps = []
-            seeds = [
-                kernels.zeros(outputs[i].shape, outputs[i].dtype, self.orders[i], like=outputs[i]._data) for i in choice
-            ]
-            given = [recorder.given(seed) for seed in seeds]
-            chosen: Any = [roots[i] for i in choice]
-            found = backpropagate(chosen, list(map(wrap, seeds)), targets, retain=True, on_tensors=True, cut=True)  # type: ignore[arg-type]
-            results = {i: _copied(recorder, found[node]) for i, node in enumerate(targets) if node in found}
-            steps = kernels.native("fusion").without_dead_work(draft.steps, results.values())
-            self.drafted[choice] = steps, given, results
-            needed.update(*(step.reads for step in steps))
-        draft.steps = forward_steps
-        written = set().union(*(step.writes for step in forward_steps))
-        # The blocks of the forward pass that the backward one reads; constants that nothing wrote need no saving.
-        self.saved = sorted(
-            b
-            for b in needed
-            if (0 <= b < forward_blocks and (b in written or draft.blocks[b].values is None)) or b in recorder.inputs
-        )
-        self.programs: dict[tuple, Any] = {}
-
-    def _run(self, choice: tuple, node: Node, g: tuple) -> dict[int, np.ndarray]:
-        steps, given, results = self.drafted[choice]
-        if choice not in self.programs:
-            self.programs[choice] = self.draft.program(steps, [*self.saved, *given], list(results.values()))
-        seeds = [kernels.as_array(g[i]) for i in choice]
-        for at, (i, block) in enumerate(zip(choice, given, strict=True)):
-            if seeds[at].strides != self.draft.blocks[block].strides:
-                seeds[at] = kernels.copy(seeds[at], order=self.orders[i])
-        return dict(zip(results, self.programs[choice].run([*node.saved, *seeds]), strict=True))
-
-    def pull(self, node: Node, g: tuple, parents: tuple, on_tensors: bool) -> Sequence:
-        if on_tensors:
-            raise NotImplementedError(
-                "a compiled function has first derivatives only, outside transforms and other compiled functions; "
-                "compile the function that takes the gradient instead"
-            )
-        reached = tuple(i for i, gradient in enumerate(g) if gradient is not None)
-        parts = [
-            self._run(choice, node, g) for choice in ([reached] if reached in self.drafted else [(i,) for i in reached])
-        ]
-        terms = ([part[i] for part in parts if i in part] for i in range(len(parents)))
-        return [functools.reduce(np.add, found) if found else None for found in terms]
-
-
-class _Freed:
-    """The op of a result whose graph the function's own backward pass used up."""
-
-    name = "the compiled function"
-    saves = True
-    elementwise = consumes = carries_mask = False
-
-
-class _PassedBy(Output):
-    """The op of a result from which another was computed. That one's gradient goes straight to the inputs."""
-
-    sees_whole_gradient = False
-
-
-_PASSED_BY = _PassedBy(_Backward.name)
-
-
 class Recording:
-    """`claim(tensors)` and then `replay(tensors)` repeat a call, on the tensors that the guards' check returned."""
+    """`claim(tensors)` and then `replay` repeat a call, on the tensors that the guards' check returned."""
 
-    def __init__(self, recorder: Recorder, returned: Any) -> None:
+    def __init__(self, recorder: Recorder, function: Callable, returned: Any) -> None:
         guards = recorder.guards
         self._results: list[int] = []
         self._labels: dict[int, Any] = {}
@@ -155,18 +77,9 @@ class Recording:
             raise Unreplayable("it returns a view of a tensor made outside it; return a clone()")
         # Results that share memory come back apart, so a write to one must not pass unseen by the other.
         self._read_only = [self._labels[id(y)] for y, b in zip(outputs, blocks, strict=True) if blocks.count(b) > 1]
-        self._gradients = [
-            (self._label(recorder, tensor), self._label(recorder, tensor._grad))
-            for tensor in recorder.assigned.values()
-        ]
-        if any(tensor._grad is not None and tensor._grad.requires_grad for tensor in recorder.assigned.values()):
-            raise Unreplayable("it leaves a `grad` that has a graph")
-        # Old gradients that the call never reads are dropped first, as zero_grad would.
-        self._cleared = [
-            self._label(recorder, x) for key, x in recorder.assigned.items() if key not in recorder.first_gradients
-        ]
+        self._record_gradients(recorder)
         self._bind_inputs(recorder)
-        self._record_backward(recorder, [y for y in outputs if y.requires_grad])
+        rule_guards = self._record_backward(recorder, [y for y in outputs if y.requires_grad])
         given = self._bind_inputs(recorder)
         self._sources = [int(self._label(recorder, tensor)) for _, (_, (tensor, *_)) in sorted(recorder.inputs.items())]
         written = {recorder.planned(tensor._data).block for tensor, _ in recorder.journal}
@@ -174,12 +87,13 @@ class Recording:
         self._read = [i for i, block in zip(self._sources, given, strict=True) if block not in written]
         # The arrays that the latest replay wrote, the ids of their owners, and their entries in `writes`.
         self._claimed: tuple[list, set[int], list] = [lambda: None], set(), []
-        saved = self._backward.saved if isinstance(self._backward, _Backward) else []
+        saved = self._backward.saved if isinstance(self._backward, Backward) else []
         if not written.isdisjoint(saved):
             raise Unreplayable("it writes in place to a tensor that its backward pass reads")
         self._returned = len(self._results)
         self._results += [block for block in saved if block not in given]
-        self._saved = [[*given, *self._results].index(block) for block in saved]
+        self._blocks = [*given, *self._results]
+        self._saved = [*map(self._blocks.index, saved)]
         self._copied = [i for i in self._saved if i < len(given)]
         if self.overlaps(guards.tensors):
             # Calls on tensors that lie apart can still be replayed.
@@ -189,12 +103,53 @@ class Recording:
         if recorder.watcher.obstacle is None:
             self.program = recorder.draft.program(recorder.draft.steps, given, self._results)
         self._flip = recorder.watcher.switches.flipper(guards.tensors)
+        self._rules = rule_guards and self._guard_rules(recorder, rule_guards, function)
         del self._labels
+
+    def _record_gradients(self, recorder: Recorder) -> None:
+        """Note the `grad`s that the call leaves, and those that it would leave if one of its Python steps raised."""
+        left: list[tuple[Any, Any]] = [
+            (tensor, recorder.located(tensor._grad)) for tensor in recorder.assigned.values()
+        ]
+        if any(tensor._grad is not None and tensor._grad.requires_grad for tensor, _ in left):
+            raise Unreplayable("it leaves a `grad` that has a graph")
+        lasting = {place.slot for _, place in left if _is_buffer(place)}
+        self._on_error: dict[Callable, list[tuple[int, Any]]] = {}
+        kept: set[int] = set()
+        for step, gradients in recorder.gradients_at:
+            labels = self._on_error[step.function] = []
+            for tensor, place in gradients:
+                # A scheduler's step is no reason to store a gradient that the function goes on to drop.
+                if _is_buffer(place) and (step.inputs or place.slot in lasting):
+                    kept.add(place.slot)
+                else:
+                    place = None if _is_buffer(place) else self._label(recorder, place)
+                labels.append((self._label(recorder, tensor), place))
+        own = {block: _Result(len(self._results) + i) for i, block in enumerate(sorted(kept - recorder.inputs.keys()))}
+        self._results += own
+        for tensor, place in left:
+            is_whole = _is_buffer(place) and place.slot in own and place == recorder.draft.whole(place.slot)
+            if is_whole and not added_attributes(tensor._grad):
+                self._labels.setdefault(id(tensor._grad), own.pop(place.slot))
+        self._gradients = [(self._label(recorder, tensor), self._label(recorder, tensor._grad)) for tensor, _ in left]
+        # An old gradient that nothing reads, and that no error could leave in place, is dropped first, to save memory.
+        replaced = [tensor for tensor, _ in (recorder.gradients_at[0][1] if recorder.gradients_at else left)]
+        self._cleared = [self._label(recorder, x) for x in replaced if id(x) not in recorder.first_gradients]
+
+    def _guard_rules(self, recorder: Recorder, rule_guards: Guards, function: Callable) -> RuleGuards:
+        acts = any(getattr(step, "acts", False) for step in recorder.draft.steps)
+        can_repeat = not (acts or self._written or self._gradients or self._flip)
+        labels = [label if type(label) is _Result else None for label in leaves(self._form)]
+        places, guards = [*map(labels.index, self._tracked)], recorder.guards
+        rules = RuleGuards(rule_guards, function, guards.build() if can_repeat else None, places)
+        guards.where, guards.what = next(iter(rule_guards.number_sources.values()), (guards.where, "a backward rule"))
+        guards.require(f"not {guards.constant(rules.changed)}()")
+        return rules
 
     def _label(self, recorder: Recorder, value: Any) -> Any:
         """What stands for a value that the call returns or stores."""
         if not isinstance(value, Tensor):
-            if not isinstance(value, PLAIN) and (is_record(value) or not recorder.watcher.existed(value)):
+            if not isinstance(value, PLAIN) and (is_record(value) or value not in recorder.heap):
                 raise Unreplayable(f"it returns a {type(value).__name__}; return tensors, in lists, tuples or dicts")
             return value
         if id(value) not in self._labels:
@@ -206,7 +161,7 @@ class Recording:
             else:
                 value.requires_grad  # noqa: B018 (brings a view up to date)
                 self._labels[id(value)] = _Result(len(self._results))
-                self._results.append(_copied(recorder, value))
+                self._results.append(recorder.copied(value))
         return self._labels[id(value)]
 
     @staticmethod
@@ -221,16 +176,17 @@ class Recording:
                 guards.require(f"{guards.variables[id(holders[0])]}._data is {guards.variables[id(other)]}._data")
         return sorted(recorder.inputs)
 
-    def _record_backward(self, recorder: Recorder, tracked: list[Tensor]) -> None:
+    def _record_backward(self, recorder: Recorder, tracked: list[Tensor]) -> Guards | None:
+        """Draft the gradients of the results. Returns the guards of users' rules, if any take part."""
         self._tracked = [self._labels[id(y)] for y in tracked]
-        self._backward: Any = _Freed
+        self._backward: Any = Freed
         self._parents: list[_Input] = []
         nodes = recorder.nodes_under([y._node for y in tracked if y._node])
         outside = {x._node: x for x in recorder.guards.tensors if x._node in nodes}
         self._parents = [self._label(recorder, x) for x in outside.values()]
         inner = [node for node in nodes if node.number > recorder.started]
         if not tracked or any(node.saved is None for node in inner):
-            return
+            return None
         if len(tracked) > _MOST_TRACKED_OUTPUTS:
             raise Unreplayable(
                 f"it returns over {_MOST_TRACKED_OUTPUTS} tensors that require grad; stack or detach them"
@@ -243,11 +199,15 @@ class Recording:
         upstream = recorder.nodes_under([parent for y in tracked for parent in y._node.parents if parent])  # type: ignore[union-attr]
         self._passed_by = [i for i, y in enumerate(tracked) if y._node in upstream]
         try:
-            with using(grad=False):
-                self._backward = _Backward(recorder, tracked, list(outside.values()))
+            with using(grad=False), recorder.rehearsing() as rehearsal:
+                self._backward = Backward(recorder, tracked, list(outside.values()))
+        except Stopped as stopped:
+            recorder.refuse(f"{stopped.reason}, in a rule that runs after the call", stopped.where)
+            return None
         except Exception as error:
             # The caller may never ask for this gradient, and gets the error from `backward` if it does.
             raise Unreplayable(f"the gradient of its result fails ({error})") from error
+        return rehearsal.guards if rehearsal.has_run else None
 
     def overlaps(self, tensors: Sequence[Tensor]) -> bool:
         """Whether these tensors alias each other in a way that the program does not expect."""
@@ -284,7 +244,7 @@ class Recording:
             self._claimed = [*map(weakref.ref, arrays)], {id(owner(array)) for array in arrays}, writes.entries(arrays)
         return True
 
-    def replay(self, tensors: Sequence[Tensor]) -> Any:
+    def replay(self, tensors: Sequence[Tensor], args: tuple, kwargs: dict) -> Any:
         """What the function would return, with the same effects, once `claim` has agreed."""
         if self._flip:
             self._flip(tensors)
@@ -294,34 +254,48 @@ class Recording:
         ]
         for i in self._cleared:
             tensors[i]._grad = None
-        made = self.program.run(arrays)
+        try:
+            made = self.program.run(arrays)
+        except Exception as error:
+            self._leave_gradients(tensors, *vars(error).pop("progress", (None, ())))
+            raise
         results = [*map(wrap, made[: self._returned])]
         for i in self._read_only:
             storage_of(results[i]).array.flags.writeable = False
         if self._tracked:
-            self._join_tape(tensors, arrays + made, results)
+            pending = self._rules and PendingCall(self._rules, args, kwargs, tensors)
+            self._join_tape(tensors, arrays + made, results, pending)
         for i, label in self._gradients:
             tensors[i]._grad = results[label] if type(label) is _Result else _value(label, tensors, results)
         if type(self._form) is _Result:
             return results[self._form]
         return refill(self._form, (_value(label, tensors, results) for label in leaves(self._form)))
 
-    def _join_tape(self, tensors: Sequence[Tensor], arrays: list, results: list[Tensor]) -> None:
+    def _leave_gradients(self, tensors: Sequence[Tensor], function: Any, arrays: Sequence[ndarray]) -> None:
+        """The Python step that has `function` has raised."""
+        for i, place in self._on_error.get(function, ()):
+            if _is_buffer(place):
+                whole = arrays[self._blocks.index(place.slot)]
+                tensors[i]._grad = wrap(np.array(kernels.native("program")._array_at(whole, place, place.byte_strides)))
+            else:
+                tensors[i]._grad = _value(place, tensors, ())
+
+    def _join_tape(self, tensors: Sequence[Tensor], arrays: list, results: list[Tensor], pending: Any) -> None:
         parents = tuple([tensors[i]._node for i in self._parents])
-        if self._backward is _Freed:
+        if self._backward is Freed:
             for i in self._tracked:
                 y = results[i]
-                y._node = Node(_Freed, parents, None, None, y._data.shape, y._data.dtype)
+                y._node = Node(Freed, parents, None, None, y._data.shape, y._data.dtype)
             return
         tracked = [results[i] for i in self._tracked]
         for i in self._copied:
             if (storage := tensors[self._sources[i]]._storage) is not None and storage.external:
                 arrays[i] = _same_layout_copy(arrays[i])
-        node = Node(self._backward, parents, tuple([arrays[i] for i in self._saved]), None, len(tracked), None)
+        node = Node(self._backward, parents, tuple([arrays[i] for i in self._saved]), pending, len(tracked), None)
         for y, made in zip(tracked, output_nodes(node, tuple(tracked)), strict=True):
             y._node = made
         for i in self._passed_by:
-            tracked[i]._node.op = _PASSED_BY
+            tracked[i]._node.op = PASSED_BY
 
 
 def _same_layout_copy(array: np.ndarray) -> np.ndarray:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from autodiff.compiler.attributes import static_attribute
+from autodiff.compiler.purity import is_record
 from autodiff.core.tape import Node
 from autodiff.core.tensor import Tensor
 
@@ -16,8 +18,11 @@ class Switches:
         self._nodes: dict[Tensor, Node | None] = {}
 
     def note_attribute(self, holder: Any, name: str) -> None:
-        """An attribute that holds True or False is about to be assigned."""
-        self._attributes.setdefault((id(holder), name), (vars(holder), name, vars(holder).get(name)))
+        """An attribute of an outside object is about to be assigned. It is a flag if it holds True or False."""
+        # Tensors and records may be others in a replay.
+        fixed = not isinstance(holder, Tensor) and not is_record(holder)
+        if fixed and type(getattr(holder, "__dict__", None)) is dict and type(static_attribute(holder, name)) is bool:
+            self._attributes.setdefault((id(holder), name), (vars(holder), name, vars(holder).get(name)))
 
     def note_tensor(self, tensor: Tensor) -> None:
         """An outside tensor has come into reach."""

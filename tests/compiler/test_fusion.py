@@ -4,6 +4,7 @@ import pytest
 
 import autodiff as ad
 import nn
+from autodiff.kernels.cpu.draft import Draft
 from tests.compiler.replays import whole
 
 
@@ -50,3 +51,18 @@ def test_a_fused_cast_computes_in_its_new_dtype(length):
 
     x, mask = -ad.rand(length), ad.ones(length, dtype=ad.bool)
     assert [y.tolist() for y in whole(function)(x, mask)] == [y.tolist() for y in function(x, mask)]
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError, TypeError])
+def test_a_broken_planner_is_not_taken_for_an_op_that_needs_python(error, monkeypatch):
+    def broken(*args):
+        raise error("in the planner")
+
+    monkeypatch.setattr(Draft, "defer", broken)
+    with pytest.raises(error, match="in the planner"):
+        ad.compile(lambda x: x * 2)(ad.ones(3))
+
+
+def test_bad_input_gets_its_usual_error_although_a_planner_sees_it_first():
+    with pytest.raises(ValueError, match=r"add: shapes .* do not broadcast"):
+        ad.compile(lambda x: x + x[1:])(ad.ones(3))

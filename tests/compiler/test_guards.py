@@ -339,6 +339,19 @@ def test_obstacles_name_their_line(reason, function):
     assert len(caught) == 1 and reason in compiled.explain()
 
 
+@pytest.mark.parametrize(
+    "store", ["layers[0].kept = x * 2", "setattr(layers[0], 'kept', x * 2)", "module.kept = x * 2"]
+)
+def test_a_new_attribute_is_a_change_of_outside_state(store):
+    scope = {"layers": [holder := nn.Identity() if "layers" in store else types.ModuleType("m")], "module": holder}
+    exec(f"def function(x):\n    {store}", scope)
+    compiled = ad.compile(scope["function"])
+    with pytest.warns(EagerWarning, match="changes kept"):
+        for n in range(3):
+            compiled(ad.tensor(X + n))
+            assert holder.kept.tolist() == (2 * (X + n)).tolist()
+
+
 def test_an_eager_function_acts_exactly_once_a_call():
     w, losses = ad.ones(1, requires_grad=True), []
 

@@ -1,5 +1,6 @@
 """Writes, aliases and lifetimes in a replay."""
 
+import contextlib
 import gc
 import weakref
 
@@ -8,6 +9,7 @@ import pytest
 
 import autodiff as ad
 import nn
+import optim
 from autodiff.compiler.compiled import EagerWarning
 from tests.compiler.replays import assert_close, whole
 
@@ -62,6 +64,82 @@ def test_a_recording_keeps_no_tensor_alive(request):
     arrays = [weakref.ref(x._data), weakref.ref(bystander._data)]
     del x, bystander
     assert [array() for array in arrays] == [None, None]
+
+
+class Network(nn.Linear):
+    @ad.compile
+    def predict(self, x):
+        return self.train()(x).relu()
+
+
+@ad.compile
+def train_any(model, optimizer, x):
+    optimizer.zero_grad()
+    model(x).sum().backward()
+    optimizer.step()
+
+
+@ad.compile
+def predict_first(models, x):
+    return models[0](x)
+
+
+def train(model, x, last=lambda loss: None):
+    optimizer = optim.Adam(model.parameters())
+
+    @ad.compile
+    def step(x):
+        (loss := model(x).sum()).backward()
+        optimizer.step()
+        return last(loss)
+
+    for _ in range(2):
+        step(x)
+
+
+def fail_in_a_replay(model, x):
+    step = ad.compile(lambda labels: nn.functional.cross_entropy(model(x), labels))
+    for label in (0, 9):
+        step(ad.tensor([label]))
+
+
+USES = {
+    "step": train,
+    "eager step": lambda model, x: train(model, x, lambda loss: loss.item()),
+    "step that raises": lambda model, x: train(model, x, lambda loss: loss[5]),
+    "replay that raises": fail_in_a_replay,
+    "fullgraph refused": lambda model, x: whole(lambda: model(x).tolist())(),
+    "module": lambda model, x: ad.compile(model)(x).sum().backward(),
+    "bound method": lambda model, x: ad.compile(model.forward)(x).sum().backward(),
+    "method": lambda model, x: [model.predict(x) for _ in range(2)],
+    "argument": lambda model, x: train_any(model, optim.Adam(model.parameters()), x),
+    "item of an argument": lambda model, x: predict_first([model], x),
+    "user's op": lambda model, x: (
+        ad.compile(lambda: ad.primitive(x=lambda g: g)(lambda x: x)(model(x)))().sum().backward()
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore::autodiff.compiler.compiled.EagerWarning")
+@pytest.mark.parametrize("use", USES)
+def test_a_dropped_model_is_freed_without_the_collector(use, request):
+    def references():
+        model = Network(3, 2)
+        with contextlib.suppress(IndexError, RuntimeError):
+            USES[use](model, ad.ones(1, 3))
+        return [weakref.ref(part) for part in (model, model.weight, model.weight._data)]
+
+    references()  # Numba leaves cycles, with the frames of its callers, when it loads a kernel
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    assert [reference() for reference in references()] == [None] * 3
+
+
+def test_a_function_that_outlives_its_models_keeps_up():
+    compiled, x = ad.compile(lambda model, x: model(x)), ad.ones(3)
+    for _ in range(3):
+        model = nn.Linear(3, 2)
+        assert_close([compiled(model, x) for _ in range(2)], [model(x)] * 2, 1e-6)
 
 
 def test_results_that_alias_never_drift_apart_unseen():

@@ -105,20 +105,50 @@ def test_a_bad_label_skips_the_later_updates():
     assert_close(after_failure(whole), after_failure(lambda function: function))
 
 
-def test_after_an_error_a_gradient_is_never_that_of_an_earlier_call():
-    model, x, labels = nn.Linear(3, 2), ad.randn(4, 3), ad.tensor([0, 1, 1, 1])
+@pytest.mark.parametrize(
+    "order",
+    [
+        "bad zero backward",
+        "zero bad backward",
+        "zero backward bad backward",
+        "backward bad backward zero",
+        "zero backward zero bad",
+        "zero backward halve bad backward",
+        "zero backward view bad backward",
+        "zero backward schedule",
+    ],
+)
+def test_an_error_leaves_the_gradients_that_it_would_uncompiled(order):
+    def history(wrap):
+        ad.manual_seed(0)
+        model, x, good = nn.Linear(3, 2).double(), ad.randn(4, 3, dtype=ad.float64), ad.tensor([0, 1, 1, 1])
+        failing, found = [], []
+        schedule = optim.lr_scheduler.LambdaLR(optim.SGD(model.parameters()), lambda _: [1.0][len(failing)])
+        actions = {
+            "zero": lambda labels: model.zero_grad(),
+            "backward": lambda labels: F.cross_entropy(model(x), good).backward(),
+            "bad": lambda labels: F.cross_entropy(model(x), labels).backward(),
+            "halve": lambda labels: model.weight.grad.mul_(0.5),
+            "view": lambda labels: setattr(model.bias, "grad", (model.weight.grad * 2)[:, 1]),
+            "schedule": lambda labels: schedule.step(),
+        }
+        steps = [actions[name] for name in order.split()]
 
-    @whole
-    def step(first, second):
-        model.zero_grad()
-        F.cross_entropy(model(x), first).backward()
-        F.cross_entropy(model(x), second).backward()
+        @wrap
+        def step(labels):
+            for action in steps:
+                action(labels)
 
-    step(labels, 1 - labels)
-    assert model.bias.grad is not None
-    with pytest.raises(IndexError):
-        step(labels, labels + 5)
-    assert model.weight.grad is None and model.bias.grad is None
+        for _ in range(2):
+            step(good)
+        x.mul_(2)
+        failing.append(True)
+        with pytest.raises(IndexError):
+            step(good + 5)
+        found += [parameter.grad for parameter in model.parameters()]
+        return found
+
+    assert_close(history(whole), history(lambda function: function))
 
 
 def test_flags_that_a_step_flips_are_flipped_again():

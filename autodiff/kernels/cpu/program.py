@@ -159,7 +159,10 @@ def _initialising(draft: Draft, block: int) -> Step:
 
 
 class Program:
-    """`run(arrays)` takes the blocks in `given`, which it may write, and returns fresh ones for `results`."""
+    """`run(arrays)` takes the blocks in `given`, which it may write, and returns fresh ones for `results`.
+
+    An exception from a call has `progress`: the call's function, and the arrays of `given` and `results` at that point.
+    """
 
     def __init__(self, draft: Draft, steps: Sequence[Step], given: Sequence[int], results: Sequence[int]) -> None:
         blocks, outer = draft.blocks, {*given, *results}
@@ -194,20 +197,21 @@ class Program:
                 raise AssertionError(f"{step.names} no longer fit a loop")
             ends.append(len(plan.words))
         self.arena_bytes = plan.scratch_bytes
-        calls = [(_python_call(fusion.moved(call, located)), ends[passed]) for call, passed in stage.calls]
+        calls = [(_python_call(fusion.moved(call, located)), call.function, ends[n]) for call, n in stage.calls]
         words = np.array([*plan.words, 0])
         self._tables += plan.tables, [words]
         self._helpers = max(self._helpers, min(plan.most_parts, plan.threads) - 1)
         address, drive = ctypes.c_void_p(words.ctypes.data), driver.parallel if plan.most_parts > 1 else driver.serial
 
         def run(operands: tuple) -> None:
-            for call, end in calls:
+            for call, function, end in calls:
                 try:
                     call(operands)
-                except Exception:
+                except Exception as error:
                     # Uncompiled, the kernels that the call has passed would have run.
                     passed = np.append(words[:end], 0)
                     drive(driver.board, passed.ctypes.data, operands)
+                    vars(error)["progress"] = function, operands[1:]
                     raise
             if ends[-1]:
                 drive(driver.board, address, operands)

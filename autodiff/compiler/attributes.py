@@ -1,0 +1,72 @@
+"""Looking at an object's attributes without running its code, and the native code that reads them by name."""
+
+import inspect
+import operator
+import types
+from typing import Any
+
+import numpy as np
+
+from autodiff.compiler.purity import CONTAINERS, is_library, is_native
+from autodiff.core.tensor import Tensor
+
+MISSING = object()
+# Functions of an object and the name of an attribute.
+READERS = (getattr, object.__getattribute__)
+WRITERS = (setattr, delattr, object.__setattr__, object.__delattr__)
+GETTERS = (operator.attrgetter, operator.methodcaller)
+_REFLECTIVE = {*map(id, (*READERS, *WRITERS, *GETTERS, hasattr, vars, dir))}
+
+
+def is_reflective(value: Any) -> bool:
+    """Whether `value` is native code that uses whichever attributes its arguments name."""
+    return id(value) in _REFLECTIVE
+
+
+def names_read_by(getter: Any) -> list[str]:
+    """The attributes that one of `GETTERS` was made to read."""
+    maker, arguments = getter.__reduce__()
+    names = arguments if maker is operator.attrgetter else getattr(maker, "args", arguments)[:1]
+    return ".".join(names).split(".")
+
+
+def users_bases(holder: Any) -> list[type]:
+    """The classes that supply attributes to an object or a class, apart from native ones and the library's."""
+    bases = (holder if isinstance(holder, type) else type(holder)).__mro__
+    return [base for base in bases if not is_native(base) and not is_library(base.__module__)]
+
+
+def members(holder: type | types.ModuleType) -> dict[str, Any]:
+    """What a class or a module defines, apart from what Python puts there."""
+    return {name: value for name, value in vars(holder).items() if not name.startswith(("__", "_abc_"))}
+
+
+def added_attributes(tensor: Tensor) -> dict[str, Any]:
+    """The attributes that a user has put on a tensor."""
+    return {name: value for name, value in vars(tensor).items() if not hasattr(Tensor, name)}
+
+
+def code_of(member: Any) -> types.CodeType | None:
+    """The code of a method or a property that is written in Python."""
+    function = member.fget if isinstance(member, property) else member
+    function = function.__func__ if isinstance(function, staticmethod | classmethod) else function
+    return function.__code__ if isinstance(function, types.FunctionType) else None
+
+
+def static_attribute(holder: Any, name: str) -> Any:
+    """`holder.name` if reading it runs no code of the holder's, else MISSING."""
+    found = inspect.getattr_static(holder, name, MISSING)
+    own = getattr(holder, "__dict__", {}) if not isinstance(holder, type) else {}
+    if isinstance(holder, types.ModuleType) and found is MISSING:
+        return getattr(holder, name, MISSING)  # a module that loads on first access
+    if name in own and own[name] is found:
+        return found
+    if isinstance(holder, Tensor) and hasattr(Tensor, name):
+        return MISSING
+    binds = (types.FunctionType, staticmethod, classmethod, types.MemberDescriptorType, types.GetSetDescriptorType)
+    # A method that is bound to a tensor or a container would tie the guard to that very object.
+    if isinstance(found, binds) and not isinstance(holder, (Tensor, np.ndarray, *CONTAINERS)):
+        return getattr(holder, name, MISSING)
+    if isinstance(found, types.WrapperDescriptorType) and getattr(holder, name, None) is found:
+        return found
+    return MISSING if hasattr(type(found), "__get__") else found

@@ -1,0 +1,140 @@
+"""The ops of the nodes that a replay leaves on the tape, for a backward pass that comes after the call."""
+
+import functools
+from collections.abc import Callable, Sequence
+from operator import is_
+from typing import Any
+
+import numpy as np
+
+from autodiff import kernels
+from autodiff.compiler.guards import Guards
+from autodiff.compiler.recorder import Recorder
+from autodiff.core.backward import backpropagate
+from autodiff.core.modes import using
+from autodiff.core.primitive import Output
+from autodiff.core.tape import Node, writes
+from autodiff.core.tensor import Tensor, wrap
+from autodiff.kernels.buffers import physical_order
+from autodiff.transforms.trees import leaves
+
+
+class Backward:
+    """The op of the node that stands for the whole call. If users' rules take part, its params are a `PendingCall`."""
+
+    name = "compiled"
+    saves = True
+    elementwise = consumes = carries_mask = False
+
+    def __init__(self, recorder: Recorder, outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        draft, self.draft = recorder.draft, recorder.draft
+        forward_steps, forward_blocks = draft.steps, len(draft.blocks)
+        roots, targets = [y._node for y in outputs], [x._node for x in sources]
+        self.orders = [physical_order(y.shape, y._data.strides) for y in outputs]
+        choices = {tuple(range(len(outputs))), *((i,) for i in range(len(outputs)))}
+        self.drafted: dict[tuple, tuple] = {}
+        needed: set[int] = set()
+        for choice in sorted(choices):
+            draft.steps = []
+            seeds = [
+                kernels.zeros(outputs[i].shape, outputs[i].dtype, self.orders[i], like=outputs[i]._data) for i in choice
+            ]
+            given = [recorder.given(seed) for seed in seeds]
+            chosen: Any = [roots[i] for i in choice]
+            found = backpropagate(chosen, list(map(wrap, seeds)), targets, retain=True, on_tensors=True, cut=True)  # type: ignore[arg-type]
+            results = {i: recorder.copied(found[node]) for i, node in enumerate(targets) if node in found}
+            steps = kernels.native("fusion").without_dead_work(draft.steps, results.values())
+            self.drafted[choice] = steps, given, results
+            needed.update(*(step.reads for step in steps))
+        draft.steps = forward_steps
+        written = set().union(*(step.writes for step in forward_steps))
+        # The blocks of the forward pass that the backward one reads; constants that nothing wrote need no saving.
+        self.saved = sorted(
+            b
+            for b in needed
+            if (0 <= b < forward_blocks and (b in written or draft.blocks[b].values is None)) or b in recorder.inputs
+        )
+        self.programs: dict[tuple, Any] = {}
+
+    def _run(self, choice: tuple, node: Node, g: tuple) -> dict[int, np.ndarray]:
+        steps, given, results = self.drafted[choice]
+        if choice not in self.programs:
+            self.programs[choice] = self.draft.program(steps, [*self.saved, *given], list(results.values()))
+        seeds = [kernels.as_array(g[i]) for i in choice]
+        for at, (i, block) in enumerate(zip(choice, given, strict=True)):
+            if seeds[at].strides != self.draft.blocks[block].strides:
+                seeds[at] = kernels.copy(seeds[at], order=self.orders[i])
+        return dict(zip(results, self.programs[choice].run([*node.saved, *seeds]), strict=True))
+
+    def pull(self, node: Node, g: tuple, parents: tuple, on_tensors: bool) -> Sequence:
+        if on_tensors:
+            raise NotImplementedError(
+                "a compiled function has first derivatives only, outside transforms and other compiled functions; "
+                "compile the function that takes the gradient instead"
+            )
+        if node.params and (change := node.params.rules.changed()):
+            return node.params.pull_uncompiled(g, parents, change)
+        reached = tuple(i for i, gradient in enumerate(g) if gradient is not None)
+        parts = [
+            self._run(choice, node, g) for choice in ([reached] if reached in self.drafted else [(i,) for i in reached])
+        ]
+        terms = ([part[i] for part in parts if i in part] for i in range(len(parents)))
+        return [functools.reduce(np.add, found) if found else None for found in terms]
+
+
+class Freed:
+    """The op of a result whose graph the function's own backward pass used up."""
+
+    name = "the compiled function"
+    saves = True
+    elementwise = consumes = carries_mask = False
+
+
+class _PassedBy(Output):
+    """The op of a result from which another was computed. That one's gradient goes straight to the inputs."""
+
+    sees_whole_gradient = False
+
+
+PASSED_BY = _PassedBy(Backward.name)
+
+
+class RuleGuards:
+    """What users' rules read as their steps were drafted. It may change between a call and its backward pass.
+
+    `check` guards the forward pass; it is None if that has effects, and so cannot run again. `places` are the
+    positions of the tracked results among the leaves of what `function` returns.
+    """
+
+    def __init__(self, guards: Guards, function: Callable, check: Callable | None, places: list[int]) -> None:
+        self._check_rules, self._origins = guards.build(), guards.origins
+        self.function, self.check, self.places = function, check, places
+
+    def changed(self) -> tuple[str, str] | None:
+        """The line of a rule that reads something that has changed, and its name."""
+        found = self._check_rules((), {})
+        return self._origins[found] if type(found) is int else None
+
+
+class PendingCall:
+    """A replayed call whose backward pass has users' rules, and what it takes to run it again uncompiled."""
+
+    def __init__(self, rules: RuleGuards, args: tuple, kwargs: dict, tensors: Sequence[Tensor]) -> None:
+        self.rules, self._args, self._kwargs = rules, args, kwargs
+        self._inputs = Node(Backward, (), [tensor._data for tensor in tensors], None, (), None)
+
+    def pull_uncompiled(self, g: tuple, parents: tuple, change: tuple[str, str]) -> list:
+        """The gradients, from a new graph whose rules read what holds now."""
+        with using(grad=True):
+            tensors = self.rules.check and self.rules.check(self._args, self._kwargs)
+            if type(tensors) is not list or not all(map(is_, (x._data for x in tensors), self._inputs.saved)):
+                raise RuntimeError(
+                    f"backward: {change[0]}: this rule reads {change[1]}, which has changed since the compiled "
+                    "function was called; change it before the call, or compile the whole step, with its backward"
+                )
+            writes.check(self._inputs)
+            results = leaves(self.rules.function(*self._args, **self._kwargs))
+        reached = [i for i, gradient in enumerate(g) if gradient is not None]
+        roots = [results[self.rules.places[i]]._node for i in reached]
+        found = backpropagate(roots, [g[i] for i in reached], [*filter(None, parents)], cut=True)
+        return [found.get(parent) for parent in parents]
