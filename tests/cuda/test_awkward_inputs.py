@@ -118,6 +118,7 @@ def test_a_gradient_may_be_a_view_of_a_parameter(sources, rng):
 
 
 def attention_and_gradients(arrays, **options):
+    ad.manual_seed(0)
     inputs = [cuda(x, requires_grad=True) for x in arrays]
     y = F.scaled_dot_product_attention(*inputs, **options)
     y.sin().sum().backward()
@@ -125,12 +126,14 @@ def attention_and_gradients(arrays, **options):
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("dropout_p", [0, 0.3])
 @pytest.mark.parametrize("kind", ["bool", "float", "causal"])
-def test_attention_keeps_hidden_what_a_mask_hides(kind, bad, rng):
+def test_attention_keeps_hidden_what_a_mask_hides(kind, dropout_p, bad, rng):
     q, k, v = (rng.standard_normal((2, 2, length, 4)) for length in (3, 5, 5))
     shown = np.arange(5) < 3
     masks = {"bool": shown, "float": np.where(shown, 0, -np.inf)}
     options = {"is_causal": True} if kind == "causal" else {"attn_mask": cuda(masks[kind][None])}
+    options["dropout_p"] = dropout_p
     want = attention_and_gradients((q, k, v), **options)
     k[..., 3:, :] = v[..., 3:, :] = bad
     for got, expected in zip(attention_and_gradients((q, k, v), **options), want, strict=True):

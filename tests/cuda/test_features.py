@@ -72,6 +72,7 @@ USES = {
     "sampling": lambda x: (x.exp().multinomial(2), ad.distributions.Normal(x, 2).rsample(), F.gumbel_softmax(x)),
     "half": lambda x: (x.half() * 2 + 1).sum(0).float(),
     "integers": lambda x: ((x * 9).long() // 2 % 3, (x * 9).int().clamp(-3, 3).abs(), ~(x > 0) & (x < 1)),
+    "attention": gradient_of(lambda x: F.scaled_dot_product_attention(x, x, x, x[:, :3] > 0, dropout_p=0.2)),
     "weight norm": lambda x: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 2).to(x.device))(x),
     "summary": lambda x: x + len(str(nn.summary(nn.Linear(4, 2).to(x.device), x))),
 }

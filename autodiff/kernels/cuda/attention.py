@@ -13,7 +13,7 @@ from autodiff.kernels.formula import Formula
 
 _HIDDEN = Formula(lambda mask, query, key: (key > query) | (mask == -math.inf), 3)
 _SCORE = Formula(lambda dot, scale, mask, hidden: atom("where", hidden, -math.inf, dot * scale + mask), 4)
-_SLOPE = Formula(lambda dot, scale, hidden: atom("where", hidden, 0, dot * scale), 3)
+_VISIBLE = Formula(lambda dot, scale, hidden: atom("where", hidden, 0, dot * scale), 3)
 # A hidden pair has weight 0, but 0 times NaN or infinity is NaN. Such sums are taken again, without those pairs.
 _SUM_AGAIN = """
 if (isfinite(out[out_i])) return;
@@ -24,16 +24,18 @@ out[out_i] = total;
 """
 
 
-def _hidden_pairs(plan: Plan, q: Buffer, k: Buffer, mask: Buffer | None, causal: bool) -> Buffer | None:
-    """(..., L, S): whether each query is barred from each key. None if nothing bars any."""
+def _hidden_pairs(
+    plan: Plan, shape: tuple[int, ...], dtype: np.dtype, mask: Buffer | None, causal: bool
+) -> Buffer | None:
+    """In a `shape` of (..., L, S), whether each query is barred from each key. None if nothing bars any."""
     if mask is None and not causal:
         return None
-    zero, shape = plan.table(0, q.dtype), (q.shape[-2], k.shape[-2])
-    query, key = (plan.table(np.arange(count), q.dtype) if causal else zero for count in shape)
+    zero = plan.table(0, dtype)
+    query, key = (plan.table(np.arange(count), dtype) if causal else zero for count in shape[-2:])
     inputs = [mask or zero, query.view((query.size, 1)), key]
     hidden = plan.scratch(np.broadcast_shapes(*(x.shape for x in inputs)), np.dtype(bool))
-    add_loop(plan, _HIDDEN, inputs, [hidden], q.dtype)
-    return hidden.broadcast((*q.shape[:-2], *shape))
+    add_loop(plan, _HIDDEN, inputs, [hidden], dtype)
+    return hidden.broadcast(shape)
 
 
 def _weights(plan: Plan, q: Buffer, k: Buffer, mask: Buffer | None, hidden: Buffer | None, scale: float) -> Buffer:
@@ -41,6 +43,11 @@ def _weights(plan: Plan, q: Buffer, k: Buffer, mask: Buffer | None, hidden: Buff
     inputs = [scores, plan.table(scale, q.dtype), mask or plan.table(0, q.dtype), hidden or plan.table(False, bool)]
     add_loop(plan, _SCORE, inputs, [scores])
     return add_softmax(plan, scores, scores, scores.ndim - 1, False)
+
+
+def _add_hiding(plan: Plan, x: Buffer, hidden: Buffer | None, scale: float = 1) -> None:
+    """Add `x *= scale`, with 0 for the pairs that are hidden."""
+    add_loop(plan, _VISIBLE, [x, plan.table(scale, x.dtype), hidden or plan.table(False, bool)], [x])
 
 
 def _visible_product(plan: Plan, a: Buffer, b: Buffer, hidden: Buffer | None) -> Buffer:
@@ -56,10 +63,19 @@ def _visible_product(plan: Plan, a: Buffer, b: Buffer, hidden: Buffer | None) ->
 
 
 @planner
+def masked_matmul(plan: Plan, a: Buffer, b: Buffer, mask: Buffer, *, hides_results: bool) -> Buffer:
+    if not hides_results:
+        return _visible_product(plan, a, b, _hidden_pairs(plan, a.shape, a.dtype, mask, False))
+    out = _visible_product(plan, a, b, None)
+    _add_hiding(plan, out, _hidden_pairs(plan, out.shape, a.dtype, mask, False))
+    return out
+
+
+@planner
 def attention(
     plan: Plan, q: Buffer, k: Buffer, v: Buffer, mask: Buffer | None, *, scale: float, causal: bool
 ) -> Buffer:
-    hidden = _hidden_pairs(plan, q, k, mask, causal)
+    hidden = _hidden_pairs(plan, (*q.shape[:-1], k.shape[-2]), q.dtype, mask, causal)
     return _visible_product(plan, _weights(plan, q, k, mask, hidden, scale), v, hidden)
 
 
@@ -67,10 +83,10 @@ def attention(
 def attention_backward(
     plan: Plan, g: Buffer, q: Buffer, k: Buffer, v: Buffer, mask: Buffer | None, *, scale: float, causal: bool
 ) -> tuple:
-    hidden = _hidden_pairs(plan, q, k, mask, causal)
+    hidden = _hidden_pairs(plan, (*q.shape[:-1], k.shape[-2]), q.dtype, mask, causal)
     weights = _weights(plan, q, k, mask, hidden, scale)
     slopes = add_product(plan, plan.scratch(weights.shape, q.dtype), g, transposed(v))
-    add_loop(plan, _SLOPE, [slopes, plan.table(scale, q.dtype), hidden or plan.table(False, bool)], [slopes])
+    _add_hiding(plan, slopes, hidden, scale)
     add_softmax_backward(plan, slopes, slopes, weights, slopes.ndim - 1, False)
     by_key = hidden and transposed(hidden)
     factors = (slopes, k, hidden), (transposed(slopes), q, by_key), (transposed(weights), g, by_key)

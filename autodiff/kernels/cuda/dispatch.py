@@ -25,7 +25,7 @@ _MODULES = {
     ],
     "pooling": ["avg_pool", "avg_pool_backward", "max_pool", "max_pool_backward"],
     "softmax": ["cross_entropy", "cross_entropy_backward", "softmax", "softmax_backward"],
-    "attention": ["attention", "attention_backward"],
+    "attention": ["attention", "attention_backward", "masked_matmul"],
     "recurrent": ["recurrent", "recurrent_backward"],
     "resampling": ["resample", "shuffle"],
 }  # fmt: skip
