@@ -54,6 +54,13 @@ def _is_buffer(place: Any) -> bool:
     return isinstance(place, kernels.native("plans").Buffer)
 
 
+def _part(whole: Any, buffer: Any) -> Any:
+    """The view of a block's array that a buffer describes."""
+    if type(whole) is DeviceArray:
+        return whole.at(buffer.offset, buffer.shape, buffer.byte_strides, buffer.dtype)
+    return kernels.native("program")._array_at(whole, buffer, buffer.byte_strides)
+
+
 def _check_dicts(tree: Any) -> None:
     """Refuse a result that would not be put together again as it is."""
     if isinstance(tree, dict) and type(tree) is not dict:
@@ -271,12 +278,11 @@ class Recording:
             return results[self._form]
         return refill(self._form, (_value(label, tensors, results) for label in leaves(self._form)))
 
-    def _leave_gradients(self, tensors: Sequence[Tensor], function: Any, arrays: Sequence[ndarray]) -> None:
+    def _leave_gradients(self, tensors: Sequence[Tensor], function: Any, arrays: Sequence[Any]) -> None:
         """The Python step that has `function` has raised."""
         for i, place in self._on_error.get(function, ()):
             if _is_buffer(place):
-                whole = arrays[self._blocks.index(place.slot)]
-                tensors[i]._grad = wrap(np.array(kernels.native("program")._array_at(whole, place, place.byte_strides)))
+                tensors[i]._grad = wrap(kernels.copy(_part(arrays[self._blocks.index(place.slot)], place)))
             else:
                 tensors[i]._grad = _value(place, tensors, ())
 
