@@ -35,7 +35,7 @@ class _Column(NamedTuple):
     # By the number of each part that has the term: its position there, and its weight.
     weights: dict[int, tuple[int, float]]
     # What the term is a mean over, if that is known.
-    count: float | None
+    denominator: float | None
 
 
 def _aligned(parts: Sequence[Part]) -> Iterator[tuple[Key, dict[int, int]]]:
@@ -128,8 +128,8 @@ def whole_loss(parts: Sequence[Part]) -> tuple[float, dict[Key, tuple[float, flo
             value += weight * own if weight else 0.0
             # A mean of nothing is NaN, and hides the rest of its part's loss.
             rests[number] = 0.0 if math.isnan(own) and not term.count else rests[number] - own
-        if column.count is None:
+        if column.denominator is None:
             total += value
         else:
-            means[column.key] = value, column.count
+            means[column.key] = value, column.denominator
     return total + sum(part.share * rest for part, rest in zip(parts, rests, strict=True) if part.share), means

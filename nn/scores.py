@@ -56,33 +56,6 @@ class Means:
     # For each score and each of its terms: the term's mean, its denominator, and the items of the batches that had it.
     terms: dict[str, dict[str, list[float]]] = dataclasses.field(default_factory=dict)
 
-    def add(self, loss: float, output: Any, y: Any, metrics: dict[str, Callable], parts: Mapping | None = None) -> None:
-        """`parts` are the losses that `loss` is the sum of, for a model that has its own."""
-        step = ranks.training.step
-        self.batches += 1
-        if step.stand_in:
-            return
-        from nn.evaluation import count_items
-
-        size = count_items(y, parts is not None) if step.items is None else step.own_items
-        self.items += size
-        # A rank's loss may count by something else than its items, and is then NaN if it counts for nothing.
-        if weight := size if step.items is None or step.share is None else step.share * step.items:
-            for name, value in ({name: part.item() for name, part in (parts or {}).items()} | {"loss": loss}).items():
-                self.sums[name] = self.sums.get(name, 0.0) + value * weight
-        if metrics:
-            with ad.no_grad():
-                for name, metric in metrics.items():
-                    self.sums[name] += float(metric(output, y)) * size
-
-    def pooled(self, team: Team) -> "Means":
-        """The means over the items of all the team's members, who have each had a part of every batch."""
-        pooled = Means({})
-        for other in team.gather(vars(self)):
-            pooled.include(Means(**other))
-        pooled.batches = self.batches
-        return pooled
-
     def include(self, other: "Means") -> None:
         """Add further batches."""
         self.items += other.items
@@ -120,13 +93,13 @@ def _without_graph(value: float, computed: list[Term]) -> list[Term]:
 
 def _losses(heard: Heard) -> dict[str, tuple[float, list[Term]]]:
     """The value and the terms of each loss. What `weigh` was given replaces the terms."""
-    weight, losses = ranks.training.step.weight, heard.losses
-    if weight is not None:
-        kind = ("sum", 1, 1) if weight == "sum" else ("mean", 1, weight)
-        return {name: (value, [Term(WHOLE, *kind, value)]) for name, (value, _) in losses.items()}
-    if any(terms for _, terms in losses.values()):
-        return {name: (float(value), terms) for name, (value, terms) in losses.items()}
-    return {name: (float(value), _without_graph(value, heard.computed)) for name, (value, _) in losses.items()}
+    values = {name: value for name, (value, _) in heard.losses.items()}
+    if (weight := ranks.training.step.weight) is not None:
+        reduction, count = ("sum", 1) if weight == "sum" else ("mean", weight)
+        return {name: (value, [Term(WHOLE, reduction, 1, count, value)]) for name, value in values.items()}
+    if any(terms for _, terms in heard.losses.values()):
+        return heard.losses
+    return {name: (value, _without_graph(value, heard.computed)) for name, value in values.items()}
 
 
 def _metric(metric: Callable, output: Any, y: Any, ignored: Collection[int]) -> tuple[float, list[Term]]:

@@ -40,9 +40,6 @@ class Team:
             yield batch
             ranks.training.step = ranks.Step()
 
-    def weigh(self, loss: Any, y: Any, items: int) -> None:
-        """Set what this member's `loss` at the targets `y` counts for, in a batch of which it has `items`."""
-
     def start_batch(self, items: int) -> int:
         """Agree on a batch of which this member seems to have `items`, and give their true number."""
         return items if ranks.training.step.items is None else ranks.training.step.own_items

@@ -231,9 +231,9 @@ def find_terms(roots: Sequence[Node], seeds: Sequence[Tensor], create_graph: boo
     return terms
 
 
-def terms_of(loss: Any) -> list[Term]:
-    """The terms of a loss with one element. A number, or a tensor without a graph, has none."""
-    node = loss._node if isinstance(loss, Tensor) and loss.requires_grad and loss._trace is None else None
+def terms_of(loss: Tensor) -> list[Term]:
+    """The terms of a loss with one element. Without a graph it has none."""
+    node = loss._node if loss.requires_grad and loss._trace is None else None
     if node is None:
         return []
     return [_term_at(node)] if node.op is _MARK else find_terms([node], [ad.ones_like(loss)])
@@ -262,5 +262,10 @@ def report(losses: dict[str, Any]) -> None:
         heard.losses = heard.losses or found
         return ()
 
+    def parts(loss: Any) -> tuple:
+        if isinstance(loss, Tensor) and loss.numel() != 1:
+            raise RuntimeError(f"the loss has shape {loss.shape}; reduce it to one number, as with mean()")
+        return (loss, terms_of(loss)) if isinstance(loss, Tensor) else (float(loss), [])
+
     if needs_marks() and _listener.heard is not None:
-        with_numbers("noting the losses", note, {name: (loss, terms_of(loss)) for name, loss in losses.items()})
+        with_numbers("noting the losses", note, {name: parts(loss) for name, loss in losses.items()})

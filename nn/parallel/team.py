@@ -1,41 +1,20 @@
 """How the ranks agree in `fit` and `evaluate`."""
 
 import contextlib
-import functools
 import json
 import numbers
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from autodiff import Tensor, as_tensor
-from nn import functional as F
+from autodiff import Tensor
 from nn import ranks
 from nn.data.sharding import OTHER_BATCHES
-from nn.layers.losses import CrossEntropyLoss, NLLLoss, SoftmaxFocalLoss
 from nn.module import Module
 from nn.parallel import collectives
 from nn.parallel.replicas import Replica
 from nn.team import Team
 from optim import Newton
-
-_MEANS_OVER_LABELS = F.cross_entropy, F.nll_loss, F.softmax_focal_loss, CrossEntropyLoss, NLLLoss, SoftmaxFocalLoss
-
-
-def _denominator(loss: Any, y: Any) -> float | str | None:
-    """What to `weigh` a loss by, if its options show that it is no mean over items."""
-    kind, options = (type(loss), vars(loss)) if isinstance(loss, Module) else (loss, {})
-    if isinstance(loss, functools.partial):
-        kind, options = loss.func, loss.keywords
-    if options.get("reduction") == "sum":
-        return "sum"
-    if kind not in _MEANS_OVER_LABELS or (labels := as_tensor(y).detach().numpy()).dtype.kind == "f":
-        return None
-    labels, weight = labels[labels != options.get("ignore_index", -100)], options.get("weight")
-    # The loss itself reports a label that is out of range.
-    return (
-        len(labels) if weight is None else as_tensor(weight).detach().numpy().take(labels, mode="clip").sum(dtype=float)
-    )
 
 
 class Ranks(Team):
@@ -70,11 +49,6 @@ class Ranks(Team):
             step.items, step.own_items = sum(counts), items
             step.share = items / sum(counts) if step.share is None else step.share
         return super().start_batch(items)
-
-    def weigh(self, loss: Any, y: Any, items: int) -> None:
-        self.start_batch(items)
-        if (count := _denominator(loss, y)) is not None:
-            collectives.weigh(count)
 
     def any(self, flag: bool) -> bool:
         return any(self.world.roll_call("asking whether to stop", length=flag))

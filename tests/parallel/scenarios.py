@@ -12,6 +12,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import denominators
 import numpy as np
 
 import autodiff as ad
@@ -332,7 +333,8 @@ def scores_of_the_whole_data_set(folder):
         maps = {"semantic": rng.integers(3, size=(4, 4)), "panoptic": 1 + (rng.random((2, 4, 4)) < 0.2)}
         return {"boxes": np.hstack([corners, corners + 4]), "labels": rng.integers(2, size=3), "masks": masks, **maps}
 
-    items = [(objects() | {"scores": rng.random(3)}, objects()) for _ in range(7)]
+    # Most scores are equal, so that the order of the images matters.
+    items = [(objects() | {"scores": rng.integers(2, size=3)}, objects()) for _ in range(7)]
     loader, metrics = DataLoader(items, 3), ["map", "mask_map", "miou", "pq"]
     return nn.evaluate(DistributedDataParallel(Echo()), loader, lambda found, true: len(found) * 0, metrics)
 
@@ -436,7 +438,8 @@ if __name__ == "__main__":
     warnings.simplefilter("error")
     signal.signal(signal.SIGINT, signal.default_int_handler)
     results = run_all(Path(sys.argv[1]))
+    results |= denominators.results(COMPILES)
     if COMPILES:
-        results |= {"in step": in_step(), "refusals": refusals()}
+        results |= {"in step": in_step(), "refusals": refusals(), "refused losses": denominators.refusals()}
     results["imported"] = "mpi4py" in sys.modules
     ad.save(results, Path(sys.argv[1]) / f"{parallel.get_rank()} of {parallel.get_world_size()}")

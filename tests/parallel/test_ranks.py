@@ -27,7 +27,7 @@ REFUSALS = {
     "separate": "parallel=False is not possible",
 }
 # Rank 0 is what the others compare themselves with.
-WARNINGS_OF_OTHERS = {"drift": "2.weight differs between ranks 0 and", "own files": "seems to hold other items"}
+REFUSALS_OF_OTHERS = {"drift": "2.weight differs between ranks 0 and", "own files": "seems to hold other items"}
 
 
 def assert_same(found, expected, tolerance, name):
@@ -54,9 +54,12 @@ def test_ranks_follow_a_lone_process(launch, tmp_path, subtests):
                     assert_same(other[name], results[0][name], 0, name)
     results = [ad.load(tmp_path / f"{rank} of 2") for rank in range(2)]
     with subtests.test("refusals"):
-        for parts, result in zip((REFUSALS, REFUSALS | WARNINGS_OF_OTHERS), results, strict=True):
+        for parts, result in zip((REFUSALS, REFUSALS | REFUSALS_OF_OTHERS), results, strict=True):
             assert result["refusals"].keys() == parts.keys()
             assert {name: text for name, text in result["refusals"].items() if parts[name] not in text} == {}
+    with subtests.test("refused losses"):
+        for result in results:
+            assert {part: text for part, text in result["refused losses"].items() if part not in text} == {}
     with subtests.test("in step"):
         check_in_step([result["in step"] for result in results])
 

@@ -1,0 +1,169 @@
+"""Losses whose whole batch's gradient is no mean over items, each written once for any number of ranks."""
+
+import contextlib
+
+import numpy as np
+
+import autodiff as ad
+import nn
+import optim
+from nn import functional as F
+from nn import parallel
+from nn.data import DataLoader, TensorDataset
+from nn.models.detection.ssd import multibox_losses
+from nn.parallel import DistributedDataParallel
+
+CLASS_WEIGHTS = ad.tensor([1, 4, 0.5], dtype=ad.float64)
+VNET = nn.models.create("vnet_mini", num_classes=3)
+
+
+class Network(nn.Module):
+    def __init__(self):
+        self.layers = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3))
+        self.log_variance = nn.Parameter(ad.tensor([0.3]))
+        self.double()
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+def batches(size):
+    """25 items. In batches of 6 or 12, the second of 2 ranks begins with only the label 0, and ends with no item."""
+    rng = np.random.default_rng(0)
+    labels = rng.integers(3, size=25)
+    labels[:12] = [1, 0, 2, 0, 2, 0, 0, 0, 1, 0, 2, 0]
+    return DataLoader(TensorDataset(ad.tensor(rng.standard_normal((25, 4))), ad.tensor(labels)), size)
+
+
+def ignoring(z, y, **options):
+    return F.cross_entropy(z, y, ignore_index=0, **options)
+
+
+def summed(z, y):
+    return F.cross_entropy(z, y, reduction="sum")
+
+
+def one_hot(y):
+    return F.one_hot(y, 3).double()
+
+
+def logged(z, y, model):
+    if parallel.get_rank() == 0:
+        ignoring(z, y).item()
+    return summed(z, y)
+
+
+def in_place(z, y, model):
+    loss = ignoring(z, y)
+    loss += summed(z, y)
+    loss /= 7.5
+    return loss
+
+
+def explicit(z, y, model):
+    parallel.weigh(len(y))
+    return summed(z, y) * (0.3 / max(len(y), 1))
+
+
+def of_each_item(z, y, model):
+    losses = [
+        F.mse_loss(row[: 1 + label], row.detach()[: 1 + label] * 2) for row, label in zip(z, y.tolist(), strict=True)
+    ]
+    return sum(losses) / len(y) if losses else z.sum()
+
+
+def penalty(model):
+    weight = model.layers[0].weight
+    return weight.square().sum() + F.l1_loss(weight @ weight.T, ad.eye(6).double(), reduction="sum")
+
+
+def multibox(z, y, model):
+    codes = z[:, None, [0, 1, 2, 0]]
+    return sum(multibox_losses(z[:, None], y[:, None], codes, ad.ones_like(codes)).values())
+
+
+def dice(z, y, model):
+    volumes = z[..., None, None, None], y.masked_fill(y == 0, 255)[..., None, None, None]
+    return sum(VNET.losses({"out": volumes[0]}, volumes[1]).values())
+
+
+LOSSES = {
+    "ignored labels": lambda z, y, model: ignoring(z, y),
+    "class weights": lambda z, y, model: nn.NLLLoss(CLASS_WEIGHTS, ignore_index=1)(z.log_softmax(1), y),
+    "sum": lambda z, y, model: summed(z, y),
+    "sum of squares": lambda z, y, model: F.mse_loss(z, one_hot(y), reduction="sum"),
+    "weighted mean": lambda z, y, model: F.l1_loss(z, one_hot(y), weight=y[:, None]),
+    "batchmean": lambda z, y, model: F.kl_div(z.log_softmax(1), one_hot(y), reduction="batchmean"),
+    "two denominators": lambda z, y, model: ignoring(z, y) - 0.3 * F.softmax_focal_loss(z, y, CLASS_WEIGHTS),
+    "a mean and a sum": lambda z, y, model: F.huber_loss(z, one_hot(y)) + 0.3 * summed(z, y),
+    "stacked": lambda z, y, model: (ad.stack([ignoring(z, y), summed(z, y)]) * CLASS_WEIGHTS[:2]).sum(),
+    "a mean and a penalty": lambda z, y, model: ignoring(z, y) + 0.01 * penalty(model),
+    "a sum and a penalty": lambda z, y, model: summed(z, y) + 0.01 * penalty(model),
+    "learned weights": lambda z, y, model: ((-model.log_variance).exp() * (ignoring(z, y) + summed(z, y))).sum(),
+    "a sum over a constant": lambda z, y, model: summed(z, y) / 47,
+    "a sum over its items": lambda z, y, model: ignoring(z, y, reduction="sum") / len(y),
+    "a sum over its labels": lambda z, y, model: ignoring(z, y, reduction="sum") / (y != 0).sum(),
+    "a sum over at least 1": lambda z, y, model: ignoring(z, y, reduction="sum") / (y != 0).sum().clamp(min=1),
+    "a mean by hand": lambda z, y, model: ignoring(z, y, reduction="none").mean(),
+    "a selection": lambda z, y, model: F.mse_loss(z[y != 0], one_hot(y)[y != 0]),
+    **{function.__name__: function for function in (logged, in_place, explicit, of_each_item, multibox, dice)},
+}
+COMPILED = "two denominators", "a mean and a sum"
+
+
+def own_loop(loss, size, wrap=lambda step: step):
+    """The loss of each batch, and the gradient of each second one, added to that of the one before."""
+    ad.manual_seed(0)
+    model, found = DistributedDataParallel(Network(), static_graph=True), []
+
+    @wrap
+    def step(x, y, syncs):
+        with contextlib.nullcontext() if syncs else model.no_sync():
+            (value := loss(model(x), y, model.module)).backward()
+        return parallel.average(value)
+
+    for number, (x, y) in enumerate(batches(size)):
+        found.append(step(x, y, number % 2 == 0))
+        if number % 2 == 0:
+            found += [x.grad for x in model.parameters() if x.grad is not None]
+            model.zero_grad()
+    return found
+
+
+def fitted(loss, **options):
+    ad.manual_seed(0)
+    model = Network()
+    model.log_variance.requires_grad_(loss is LOSSES["learned weights"])
+    options |= {"validation": batches(7), "metrics": ["accuracy"], "progress": False}
+    optimizer = optim.SGD(model.parameters(), 0.01)
+    return dict(nn.fit(model, batches(12), lambda z, y: loss(z, y, model), optimizer, **options)), model.state_dict()
+
+
+def results(compiles):
+    """What any number of ranks must find."""
+    found = {f"{name}, {size}": own_loop(loss, size) for name, loss in LOSSES.items() for size in (6, 11)}
+    found |= {f"fit, {name}": fitted(loss) for name, loss in LOSSES.items()}
+    compiled = (lambda step: ad.compile(step, fullgraph=True)) if compiles else lambda step: step
+    found |= {f"compiled, {name}": own_loop(LOSSES[name], 12, compiled) for name in COMPILED}
+    return found | {"compiled fit": fitted(LOSSES["two denominators"], compile=compiles)}
+
+
+# Each raises on 2 ranks, in batches of 12, with a message that holds its key.
+REFUSED = {
+    "may be a constant": lambda z, y, model: summed(z, y) / (2 * len(y)),
+    "is divided by 6 on every rank": lambda z, y, model: summed(z, y) * (1 / len(y)),
+    "a hand-written sum": lambda z, y, model: summed(z, y) - 0.5 * z.square().sum(),
+    "cannot be paired": lambda z, y, model: ignoring(z, y) + (ignoring(z, 2 - y) if y[0] else 0),
+    "earlier steps": lambda z, y, model: summed(z, y) / (7 if (y == 0).all() or y.sum() == 8 else 7 + y.sum()),
+    "compile the whole step": lambda z, y, model: ad.compile(summed, fullgraph=True)(z, y),
+}
+
+
+def refusals():
+    messages = dict.fromkeys(REFUSED, "")
+    for name, loss in REFUSED.items():
+        try:
+            own_loop(loss, 12)
+        except RuntimeError as error:
+            messages[name] = str(error)
+    return messages
