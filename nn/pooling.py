@@ -119,6 +119,10 @@ def weights_of_terms(parts: Sequence[Part], number: int) -> list[float]:
 
 def whole_loss(parts: Sequence[Part]) -> tuple[float, dict[Key, tuple[float, float]]]:
     """The whole batch's loss in pieces: all but its means over a known count, and the value and count of each such."""
+    if len(parts) == 1 and len(parts[0].terms) == 1:
+        (term,) = parts[0].terms
+        if term.reduction == "mean" and term.value == parts[0].value and term.scale == 1:  # the usual case, quickly
+            return 0.0, {(term.name, "mean", 0): (term.value, term.count)}
     rests, total, means = [part.value for part in parts], 0.0, {}
     for column in _columns(parts):
         value = 0.0

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 import autodiff as ad
 from nn import ranks
 from nn.functional.terms import Heard, Term, listening
@@ -22,11 +24,11 @@ def _hits(output: Any, y: Any, ignored: Collection[int]) -> tuple[int, int]:
     if output.ndim < 2 or output.shape[1] < 2 or output.shape[:1] + output.shape[2:] != y.shape:
         raise ValueError(f"accuracy: needs scores (N, C, ...) and labels (N, ...), got {output.shape} and {y.shape}")
     found, labels = as_array(output.argmax(1)) if output.is_cuda else output.numpy().argmax(1), as_array(y)
-    # A loss that has accepted these labels, which are no classes, has ignored them in a way of its own.
-    counted = (labels >= 0) & ((labels != IGNORED) | (output.shape[1] > IGNORED))
-    for label in ignored:
+    # A loss that accepts a negative label, or a 255 that is no class, has ignored it in a way of its own.
+    counted = labels >= 0
+    for label in ignored if output.shape[1] > IGNORED else (*ignored, IGNORED):
         counted &= labels != label
-    return int((counted & (found == labels)).sum()), int(counted.sum())
+    return int(np.count_nonzero(counted & (found == labels))), int(np.count_nonzero(counted))
 
 
 def accuracy(output: Any, y: Any, ignored: Collection[int] = ()) -> float:

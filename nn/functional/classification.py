@@ -9,8 +9,9 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor, kernels, where
 from autodiff.core.elementwise import elementwise
+from autodiff.core.modes import intercepted
 from autodiff.core.primitive import primitive
-from autodiff.core.tensor import as_operand
+from autodiff.core.tensor import as_operand, wrap
 from autodiff.kernels.general import FLOATS
 from autodiff.ops.declare import require
 from nn.functional.activation import logsigmoid
@@ -63,11 +64,14 @@ def _marked_by_labels(loss: Tensor, x: Tensor, labels: Tensor, weight: Any, igno
     note_ignored(int(ignored), labels.numel())
     if reduction == "none":
         return loss
-    labels = labels.long()
-    counts = labels != ignored
     if weight is not None and reduction == "mean":
-        counts = where(counts, weight.detach().double()[where(counts, labels, 0)], 0)
-    return marked("cross_entropy", loss, reduction, counts.sum(), x)
+        counted = labels != ignored
+        count = where(counted, weight.detach().double()[where(counted, labels, 0).long()], 0).sum()
+    elif intercepted:
+        count = (labels != ignored).sum()
+    else:  # a tenth of the time of those ops, which a small model's step would feel
+        count = wrap(np.int64(np.count_nonzero(labels._data != ignored)))
+    return marked("cross_entropy", loss, reduction, count, x)
 
 
 def _cross_entropy_composite(

@@ -12,6 +12,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import autodiff as ad
 from autodiff import Tensor, kernels
 from autodiff.core.backward import backpropagate, leading_to
@@ -103,14 +105,15 @@ def needs_marks() -> bool:
 
 def with_numbers(name: str, action: Callable[[Any], tuple], tree: Any) -> tuple:
     """`action(tree)` with a float in place of each tensor, once for each call or replay. It gives a tuple of arrays."""
+    if not mode.recorder:
+        return action(map_leaves(lambda x: float(x._data.item()) if isinstance(x, Tensor) else x, tree))
     form = map_leaves(lambda x: Tensor if isinstance(x, Tensor) else x, tree)
 
     def act(*arrays: Any) -> tuple:
         numbers = (float(array.item()) for array in arrays)
         return action(map_leaves(lambda x: next(numbers) if x is Tensor else x, form))
 
-    arrays = [x._data for x in leaves(tree) if isinstance(x, Tensor)]
-    return mode.recorder.exchange(name, act, arrays) if mode.recorder else act(*arrays)
+    return mode.recorder.exchange(name, act, [x._data for x in leaves(tree) if isinstance(x, Tensor)])
 
 
 class _Mark:
@@ -167,18 +170,24 @@ def note_ignored(label: int, among: int) -> None:
         _listener.heard.ignore_indices.setdefault(among, set()).add(label)
 
 
+def _kept(value: Any) -> Any:
+    """A value that no later write can change, be that `loss += ...` or an optimizer's step on a learned factor."""
+    is_array = hasattr(value, "dtype") and not isinstance(value, np.generic)
+    return computed("copy", kernels.copy, value) if is_array else value
+
+
 def marked(name: str, loss: Tensor, reduction: str, count: Tensor | int, *inputs: Tensor) -> Tensor:
     """`loss`, marked as the "mean" or "sum" of `count` losses of `inputs`. Call it only if `needs_marks()`."""
     if _is_penalty(*(x._node for x in inputs)):
         return loss
-    length, value, heard = len(inputs[0]) if inputs[0].ndim else 1, loss.detach().clone(), _listener.heard
+    length, value, heard = math.prod(inputs[0].shape[:1]), _kept(loss._data), _listener.heard
     if heard is not None:
         if reduction == "sum" or isinstance(count, Tensor):
-            with_numbers("noting a loss", _note_computed, Term(name, reduction, length, count, value))
+            with_numbers("noting a loss", _note_computed, Term(name, reduction, length, count, wrap(value)))
         mode.grad |= heard.records and not mode.recorder
     if loss._node is None and not (heard and heard.records and mode.grad):
         return loss
-    params = name, reduction, length, count._data if isinstance(count, Tensor) else count, value._data
+    params = name, reduction, length, count._data if isinstance(count, Tensor) else count, value
     return wrap(loss._data, Node(_MARK, (loss._node,), (), params, loss.shape, loss.dtype))
 
 
@@ -243,12 +252,9 @@ def terms_of(loss: Tensor) -> list[Term]:
 def keeping_terms(roots: Sequence[Node]) -> Iterator[None]:
     """Let `find_terms` work after the backward pass of this block, which frees the factors that it reads."""
 
-    def copy(x: Any) -> Any:  # an optimizer may go on to overwrite a learned factor
-        return computed("copy", kernels.copy, x) if hasattr(x, "dtype") else x
-
     marks = [node for node in _divisors(roots) if node.op is _MARK]
     between = [node for node in leading_to(roots, marks) if _combines_losses(node)] if marks else []
-    kept = [(node, tuple(map(copy, node.saved))) for node in between]
+    kept = [(node, tuple(map(_kept, node.saved))) for node in between]
     yield
     for node, saved in kept:
         node.saved = saved
