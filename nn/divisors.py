@@ -61,7 +61,8 @@ def _inferred(terms: Sequence[Term], items: Sequence[int | None], earlier: Divis
         Divisor.ITEMS: all(n in term.divisors for term, n in pairs),
         Divisor.SUMMANDS: all(not {term.length, max(term.count, 1)}.isdisjoint(term.divisors) for term in terms),
     }
-    best = earlier if fitting.get(earlier) else next((x for x in fitting if fitting[x]), None)
+    kinds = [kind for kind in fitting if fitting[kind]]
+    best = earlier if earlier in kinds else next(iter(kinds), None)
     if not have_one_scale(terms):
         return best or (Divisor.ITEMS if is_inverse else Divisor.OTHER_COUNT)
     if earlier is Divisor.OTHER_COUNT or (earlier is Divisor.CONSTANT and same):
