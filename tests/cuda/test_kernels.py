@@ -70,7 +70,10 @@ def test_large_recurrent_steps_go_through_cublas(kind, torch, rng, monkeypatch):
     compare(torch, rng, lambda nn: getattr(nn, kind)(3, 7, bidirectional=True), (3, 5, 3), ad.float64)
 
 
-@pytest.mark.parametrize("shape", [(70000,), (3, 40004), (9001, 8), (33, 5, 130), (6, 700, 12)])
+LARGE_SHAPES = [pytest.param(shape, marks=pytest.mark.large) for shape in ((3, 40004), (33, 5, 130))]
+
+
+@pytest.mark.parametrize("shape", [(70000,), (9001, 8), (6, 700, 12), *LARGE_SHAPES])
 def test_reductions_over_every_axis(shape, rng):
     values = rng.standard_normal(shape).astype(np.float32)
     for array in (values, values.T, values[1:]):
