@@ -335,4 +335,6 @@ class FrameWatch:
                 self.guards.note_all_attributes(older, strict=self.is_users)
             else:
                 self.guards.note_attribute(older, name)
+        if isinstance(holder, tuple) and name in getattr(holder, "_fields", ()):
+            return holder[holder._fields.index(name)]  # type: ignore[attr-defined]
         return MISSING if name is None else static_attribute(holder, name)

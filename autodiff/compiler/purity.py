@@ -34,10 +34,12 @@ _PURE_MODULES = re.compile(
 )
 _IMPURE_BUILTINS = {"print", "input", "open", "eval", "exec", "breakpoint", "globals", "__import__"}
 _NUMPY_FILES = re.compile(r"load|loadtxt|save.*|fromfile|fromregex|genfromtxt|memmap")
+_FIELD = type(vars(collections.namedtuple("Single", "field"))["field"])
 _WATCHABLE = (
     *(object, types.FunctionType, types.MethodType, types.ModuleType, types.SimpleNamespace, types.GenericAlias),
-    *(types.UnionType, types.CellType, types.MemberDescriptorType, functools.partial, property, staticmethod),
-    *(classmethod, slice, super, np.ndarray, np.ufunc, np.finfo, np.iinfo, re.Pattern, operator.itemgetter),
+    *(types.UnionType, types.CellType, types.CodeType, types.NotImplementedType, functools.partial, slice, super),
+    *(property, staticmethod, classmethod, types.MemberDescriptorType, types.GetSetDescriptorType, _FIELD),
+    *(np.ndarray, np.ufunc, np.finfo, np.iinfo, re.Pattern, operator.itemgetter),
     *(collections.OrderedDict, collections.defaultdict, contextvars.ContextVar, *CONTAINERS),
 )
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8

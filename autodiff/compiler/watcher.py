@@ -126,6 +126,8 @@ class Watcher:
     def _read_loosely(self, holder: Any, name: str | None, strict: bool) -> None:
         if name is None:
             self.guards.note_all_attributes(holder, strict)
+        elif name == "__dict__":
+            self.guards.note_own_attributes(holder, strict=False)
         elif (
             strict
             or static_attribute(holder, name) is not MISSING

@@ -13,7 +13,7 @@ import autodiff as ad
 from autodiff.compiler.compiled import EagerWarning
 
 WORLD = """
-import collections, contextvars, copy, dataclasses, enum, functools, importlib, inspect, itertools, json, math
+import collections, contextlib, contextvars, copy, dataclasses, enum, functools, importlib, inspect, itertools, json, math
 import operator, os, pickle, string, sys, threading, types, weakref
 import numpy as np
 import autodiff as ad
@@ -158,6 +158,17 @@ def yields():
     yield plain.scale
 
 
+@contextlib.contextmanager
+def managed():
+    yield plain.scale
+
+
+def within(manager):
+    with manager as value:
+        return value
+
+
+Pair = collections.namedtuple("Pair", "first second")
 in_cell, change_cell = make_closures()
 plain, slotted, fallback, record, shadowing, cached = Plain(), Slotted(), Fallback(), Record(), Shadowing(), Cached()
 slotted.scale = recoded.scale = 2.0
@@ -175,6 +186,7 @@ getter, item_getter = operator.attrgetter("inner.scale"), operator.itemgetter("s
 caller, bound_getattr = operator.methodcaller("times", 1), functools.partial(getattr, plain, "scale")
 bound, bound_item, partial = plain.times, numbers.__getitem__, functools.partial(max, numbers)
 bound_contains, bound_repr = members.__contains__, numbers.__repr__
+dispatched = functools.singledispatch(lambda _: 2.0)
 name, templates = "scale", ["{0.scale}"]
 ad.Tensor.halved = lambda x: 2.0
 os.environ["TAPEGRAD_TEST_SCALE"] = "2"
@@ -281,6 +293,9 @@ IDIOMS = {
             "copy.copy(plain).scale",
             "copy.deepcopy(plain).scale",
             "next(yields())",
+            "Pair(plain, None).first.scale",
+            "vars(Pair(plain, Base)[0])[name]",
+            "within(managed())",
             "float(templates[0].format(plain))",
             "float(str.format('{0.scale}', plain))",
             "float('{0[0].scale}'.format(objects))",
@@ -337,8 +352,16 @@ IDIOMS = {
         ],
         [],
     ),
+    "dispatched.register(int, lambda _, value=new: value)": ([], ["dispatched(1)"]),
     "recoded.scale = new": (["recoded.scale", "functions[0].scale", "getattr(recoded, name)"], []),
-    "layer.scale = new": (["getattr(layer, name)", "sum(getattr(m, name, 0) for m in layer.modules())"], []),
+    "layer.scale = new": (
+        [
+            "getattr(layer, name)",
+            "sum(getattr(m, name, 0) for m in layer.modules())",
+            "layer.scale + len([*layer.buffers()])",
+        ],
+        [],
+    ),
     "tensor.scale = new": (["getattr(tensor, name, 2.0)", "or_default(lambda: tensor.scale)"], []),
     "ad.Tensor.halved = lambda x, value=new: value": (["tensor.halved()", "(tensor * 2).halved()"], []),
     "table['scale'] = new": (
