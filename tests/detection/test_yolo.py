@@ -202,10 +202,3 @@ def test_published_networks(name, count, predictors):
     with ad.no_grad():
         outputs, _ = model.predict(model.prepare(ad.rand(1, 3, 64, 64)))
     assert outputs.shape == (1, predictors, 4 + model.num_classes) and outputs.isfinite().all()
-
-
-def test_an_object_that_no_anchor_of_v5_fits_is_still_learned():
-    model = Dictated(5)
-    model.run({"boxes": [[10.0, 10, 50, 11]], "labels": [1]})["classification"].backward()
-    learning = np.flatnonzero(model.leaf.grad[0].numpy().any(1))
-    assert {model.places[row][::3] for row in learning} == {(1, 0)}  # the anchor of 20 by 8

@@ -193,9 +193,7 @@ class YOLOv5(_CompleteIoU):
         return 4 * codes.sigmoid().square()
 
     def suits(self, sizes: Tensor, shapes: Tensor) -> Tensor:
-        fits = ((sizes < 4 * shapes) & (shapes < 4 * sizes)).all(-1)
-        # An object that no anchor fits would otherwise be learned as background.
-        return fits | (super().suits(sizes, shapes) & ~fits.any(2, keepdim=True))
+        return ((sizes < 4 * shapes) & (shapes < 4 * sizes)).all(-1)
 
     def is_near(self, offsets: Tensor) -> Tensor:
         return ((offsets - 0.5).abs() < 1).all(-1) & within(offsets).any(-1)
