@@ -13,8 +13,8 @@ import autodiff as ad
 from autodiff.compiler.compiled import EagerWarning
 
 WORLD = """
-import collections, contextlib, contextvars, copy, dataclasses, enum, functools, importlib, inspect, itertools, json, math
-import operator, os, pickle, string, sys, threading, types, weakref
+import collections, contextlib, contextvars, copy, dataclasses, enum, functools, importlib, inspect, itertools, json
+import math, operator, os, pickle, string, sys, threading, types, weakref
 import numpy as np
 import autodiff as ad
 import nn
@@ -292,6 +292,7 @@ IDIOMS = {
             "sum(map(float, objects))",
             "copy.copy(plain).scale",
             "copy.deepcopy(plain).scale",
+            "inspect.getattr_static(plain, name)",
             "next(yields())",
             "Pair(plain, None).first.scale",
             "vars(Pair(plain, Base)[0])[name]",
@@ -301,7 +302,7 @@ IDIOMS = {
             "float('{0[0].scale}'.format(objects))",
             "float('{p.scale}'.format_map({'p': plain}))",
         ],
-        ["inspect.getattr_static(plain, name)", "reference().scale", "pickle.loads(pickle.dumps(vars(plain)))[name]"],
+        ["reference().scale", "pickle.loads(pickle.dumps(vars(plain)))[name]"],
     ),
     "plain.late = new": (
         ["getattr(plain, 'late', 2.0)", "getattr(objects[0], 'late', 2.0)", "late_of_item()"],
