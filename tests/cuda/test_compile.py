@@ -196,3 +196,18 @@ def test_a_slice_is_copied_without_its_gaps(dtype):
         want.flat[places] = places
         program._copier([pick(whole)._data.layout])([pick(x)._data.address for x in (whole, target)])
         np.testing.assert_array_equal(target.cpu(), want)
+
+
+def test_an_error_leaves_the_gradient_of_an_earlier_backward():
+    w, good = ad.zeros(2, 2, device="cuda", requires_grad=True), ad.tensor([0, 1], device="cuda")
+
+    @ad.compile(fullgraph=True)
+    def step(scale, labels):
+        w.grad = None
+        (w * scale).sum().backward()
+        F.cross_entropy(w, labels).backward()
+
+    step(ad.ones((), device="cuda"), good)
+    with pytest.raises(IndexError):
+        step(ad.full((), 3.0, device="cuda"), good + 5)
+    assert w.grad.tolist() == [[3, 3], [3, 3]]

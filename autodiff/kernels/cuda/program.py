@@ -138,7 +138,7 @@ class _Graph:
             launch(*addresses)
 
 
-def _python_step(call: Call, graph: _Graph, passed: int) -> Callable[[Callable], None]:
+def _python_step(call: Call, graph: _Graph, passed: int, outer: list[int]) -> Callable[[Callable], None]:
     """What runs a call that has been moved ahead of the first `passed` steps of `graph`."""
     inputs, outputs = ([(x, x.byte_strides) for x in side] for side in (call.inputs, call.outputs))
 
@@ -152,10 +152,11 @@ def _python_step(call: Call, graph: _Graph, passed: int) -> Callable[[Callable],
         arrays = itertools.starmap(view, inputs)
         try:
             result = quiet().run(call.function, *[next(arrays) if present else None for present in call.present])
-        except Exception:
+        except Exception as error:
             # Uncompiled, the steps that the call has passed would have run.
             if passed:
                 graph.run_first(passed, array_of)
+            vars(error)["progress"] = call.function, [*map(array_of, outer)]
             raise
         for (buffer, strides), value in zip(outputs, results_of(result), strict=False):
             if value.shape != buffer.shape:
@@ -196,7 +197,7 @@ class Program:
         self._segments: list[Callable] = []
         for calls, kernels in stages:
             graph = _Graph(kernels, blocks, constants)
-            self._segments += [_python_step(call, graph, passed) for call, passed in calls]
+            self._segments += [_python_step(call, graph, passed, [*given, *results]) for call, passed in calls]
             self._segments += [graph] if kernels else []
         self._given, self._results = list(given), list(results)
         self._in_place = [at for at, block in enumerate(given) if blocks[block].on_gpu and block in used]
