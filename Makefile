@@ -53,6 +53,8 @@ bench: $(VENV)/.dev $(VENV)/.torch
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/conditions.py
 	$(BIN)/python benchmarks/parallel.py
+	$(BIN)/python benchmarks/loader.py
+	$(BIN)/python benchmarks/saving.py
 
 # Oracles for the tests, which skip their comparisons without them, and the rivals in the benchmarks.
 # torchvision would otherwise replace PyTorch with a CUDA build of several GB.

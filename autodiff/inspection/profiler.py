@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from autodiff import cuda
 from autodiff.core.tape import Node
 from autodiff.inspection.notes import maker, note_of
 from autodiff.inspection.observer import Application, Observer, Sweep, tensors_in
@@ -78,8 +79,10 @@ class profile(Observer, Tabular):
         lists = vars(_launches).setdefault("lists", [])
         lists.append(launched)
         try:
+            cuda.synchronize()
             start = time.perf_counter()
             result = action()
+            cuda.synchronize()
             seconds = time.perf_counter() - start
         finally:
             lists.pop()

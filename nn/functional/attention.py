@@ -38,7 +38,7 @@ def with_future_hidden(mask: Tensor | None, q: Tensor, keys: int) -> Tensor:
 
 
 def _masked_matmul(a: Any, b: Any, mask: Any, hides_results: bool) -> Any:
-    has_kernel = a.dtype in FLOATS and a.size and b.size and not kernels.is_on_gpu(a)
+    has_kernel = a.dtype in FLOATS and a.size and b.size
     return (kernels if has_kernel else masking).masked_matmul(a, b, mask, hides_results=hides_results)
 
 
