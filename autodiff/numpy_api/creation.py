@@ -58,7 +58,7 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Tensor:
 @implements(np.clip)
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
     low, high = _weak(min if a_min is None else a_min), _weak(max if a_max is None else a_max)
-    return _array(a) if low is None and high is None else ad.clamp(a, low, high)
+    return _array(a) if low is None and high is None else ad.clamp(_weak(a), low, high)
 
 
 @implements(np.nan_to_num)

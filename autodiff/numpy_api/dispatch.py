@@ -71,10 +71,20 @@ def _call(original: Callable, name: str, form: Callable | None, args: tuple, kwa
     return marked(result, given) if NumpyTensor in map(type, given) else result
 
 
+def _unlabelled(value: Any) -> Any:
+    """An array of pandas or xarray as its plain values, which is how NumPy's functions take it, unlike its ufuncs."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_unlabelled, value))
+    is_converted = hasattr(type(value), "__array_ufunc__") and not hasattr(type(value), "__array_function__")
+    return np.asarray(value) if is_converted else value
+
+
 def call_function(function: Callable, tensor: Tensor, args: tuple, kwargs: dict) -> Any:
     """`function(*args, **kwargs)`, which NumPy has handed to `tensor`, an argument or the value of `like=`."""
     if function in _WITHOUT_GRADIENT:
         return _on_values(function, args, kwargs)
+    if function is not np.clip:  # it calls the array's own method
+        args, kwargs = _unlabelled(args), {name: _unlabelled(value) for name, value in kwargs.items()}
     return _call(function, f"{function.__module__}.{function.__name__}", FUNCTIONS.get(function), args, kwargs, tensor)
 
 

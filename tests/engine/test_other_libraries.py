@@ -28,11 +28,19 @@ class Labelled(np.lib.mixins.NDArrayOperatorsMixin):
 @pytest.mark.parametrize("transform", [ad.grad, ad.jacfwd])
 @pytest.mark.parametrize("other", [MASKED, np.eye(3).view(np.matrix), Labelled(X)], ids=lambda x: type(x).__name__)
 @pytest.mark.parametrize(
-    "f", [lambda x, o: np.sum(x * o), lambda x, o: np.sum(np.dot(x, o)), lambda x, o: np.multiply(o, x)]
+    "f", [lambda x, o: np.sum(x * o), lambda x, o: np.clip(o, x, 9), lambda x, o: np.multiply(o, x)]
 )
 def test_operands_with_arithmetic_of_their_own(transform, other, f):
     with pytest.raises(TypeError, match=r"mask|arithmetic of its own"):
         transform(f)(X, other)
+
+
+def test_numpys_functions_take_the_plain_values_of_a_labelled_array():
+    for f in np.dot, lambda x, o: np.stack([x, o]).prod(0).sum(), lambda x, o: np.average(x, weights=o) * X.sum():
+        np.testing.assert_allclose(ad.grad(f)(np.ones(3), Labelled(X)), X)
+    for other in MASKED, np.eye(3).view(np.matrix):
+        with pytest.raises(TypeError, match=r"mask|arithmetic of its own"):
+            ad.jacobian(np.dot)(X, other)
 
 
 @pytest.mark.parametrize("transform", [ad.grad, ad.jacfwd])
