@@ -278,3 +278,7 @@ def test_gradcheck_of_a_float32_model_with_dropout_and_batch_norm():
     before = model.state_dict()
     assert ad.gradcheck(lambda x: model(x), [x]) and ad.gradcheck(model, [x])
     ad.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_overflow_in_large_units_is_not_called_nonlinear():
+    assert ad.gradcheck(lambda x: x / np.linalg.norm(x), [np.array([0.5, 1.2, 2]) * 1e-100], order=2)

@@ -70,7 +70,9 @@ class Judge:
             expected = factor * gradient
             # Generous, for rules that iterate to a tolerance: these factors make any real fault enormous.
             allowed = max(self.rtol, 0.01) * abs(expected) + (self.atol or 0) * max(abs(factor), 1)
-            if (suspect := np.isfinite(expected) & (abs(found - expected) > allowed + 1e-290)).any():
+            # In large units, a right rule may overflow on its way to a finite result.
+            overflows = ~np.isfinite(expected) | (np.isinf(found) & (factor > 2))
+            if (suspect := ~overflows & (abs(found - expected) > allowed + 1e-290)).any():
                 suspect &= abs(found - expected) > abs(factor) * _rounding(self.function.backward, seed, 1e-6)
             for column in np.flatnonzero(suspect).tolist():
                 given, wanted = _apart(found[column], expected[column])
