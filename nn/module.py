@@ -11,7 +11,7 @@ from autodiff import Tensor, devices, dtypes
 from autodiff.autograd import RemovableHandle
 from nn import state
 from nn.hooks import Hooks, add_hook, hooks_of
-from nn.members import Holder, Members, distinct, for_each_child, named_modules, named_tensors, place_of
+from nn.members import Holder, Members, distinct, for_each_child, named_modules, named_tensors, place_of, places
 from nn.parameter import Buffer, Parameter, arranged
 from optim.optimizer import clear_gradients
 
@@ -249,7 +249,8 @@ class Module(Holder):
             return tensor.to(device, wanted)
 
         # A buffer that several modules hold is converted once, and so stays shared.
-        buffers, convert_once = set(self.buffers()), functools.cache(convert)
+        buffers = {buffer for place in places(self) for buffer in place.buffers.values()}
+        convert_once = functools.cache(convert)
         self._apply(lambda x: convert_once(x) if x in buffers and not x.requires_grad else convert(x))
         return self
 
@@ -348,7 +349,14 @@ class Module(Holder):
 
 
 def _find(module: Module, kind: str, target: str) -> Any:
-    members = dict(getattr(module, f"named_{kind}")(remove_duplicate=False))
+    """A member by its path, even one that an override of `named_modules` or `named_parameters` leaves out."""
+    found = places(module)
+    if kind == "modules":
+        members = {place.prefix[:-1]: place.module for place in found}
+    else:
+        members = {place.prefix + name: member for place in found for name, member in getattr(place, kind).items()}
+    if target not in members:
+        members = dict(getattr(module, f"named_{kind}")(remove_duplicate=False))
     if target not in members:
         raise AttributeError(f"{type(module).__name__} has no {target!r} among its {kind}")
     return members[target]

@@ -503,3 +503,13 @@ def test_a_shortcut_passes_over_no_replaced_method(monkeypatch):
     monkeypatch.setattr(nn.Module, "__call__", lambda self, x: calls.append(self) or call(self, x))
     model(ad.ones(1, 1, 2))
     assert calls == ["check", model, model[0], model[1], "check", model[2]]
+
+
+def test_casts_and_paths_reach_what_a_listing_leaves_out():
+    class Agent(nn.Linear):
+        def named_parameters(self, *args, **kwargs):
+            return (pair for pair in super().named_parameters(*args, **kwargs) if pair[0] != "bias")
+
+    agent = Agent(1, 1)
+    agent.buffers = ["of experience"]
+    assert agent.double().get_parameter("bias").dtype == ad.float64
