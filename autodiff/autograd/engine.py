@@ -34,6 +34,7 @@ def _node_of(tensor: Any, caller: str, role: str) -> Node:
     if tensor._storage is not None:
         refresh(tensor)
     if tensor._trace is not None:
+        tensor.detach()  # a custom rule that gets here starts again, as opaque code
         raise RuntimeError(f"{caller} cannot run on a tensor inside jvp or vmap: use ad.grad or ad.vjp there")
     if tensor._node is None:
         raise RuntimeError(

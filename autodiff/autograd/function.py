@@ -1,6 +1,7 @@
 """PyTorch's way to declare an op, as a class, on top of `ad.primitive`."""
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,16 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import devices, dtypes
 from autodiff.core.gradients import conjugated
 from autodiff.core.modes import intercepting, mode, using
 from autodiff.core.storage import storage_of
-from autodiff.core.tensor import Tensor, as_operand, placeholder, snapshot, wrap
+from autodiff.core.tape import tick, writes
+from autodiff.core.tensor import Tensor, as_operand, own_attributes, placeholder, snapshot, wrap
 from autodiff.kernels.buffers import owner
 from autodiff.numpy_api.tensor import NumpyTensor
 from autodiff.transforms.boundary import is_differentiable
 from autodiff.transforms.custom import UserOp, shown_as_tracked
 from autodiff.transforms.levels import has_tangent, zeros_for
 from autodiff.transforms.trees import leaves, map_leaves
+
+# What a context may hold without hiding a value that depends on the inputs.
+_SETTINGS = int | str | slice | np.dtype | devices.device | None
 
 
 class FunctionCtx:
@@ -32,11 +38,16 @@ class FunctionCtx:
         """Keep tensors as `saved_tensors`. Only inputs and outputs among them allow higher orders."""
         self.saved_tensors = tensors
 
+    @property
+    def saved_variables(self) -> tuple:
+        """An older name of `saved_tensors`."""
+        return self.saved_tensors
+
     def save_for_forward(self, *tensors: Tensor | None) -> None:
         """Does nothing: forward mode follows from `backward`, so a static `jvp` is never called."""
 
     def mark_dirty(self, *tensors: Tensor) -> None:
-        """Raises: the inputs of `forward` are read-only."""
+        """Raises: the tape cannot record a write that `forward` makes."""
         raise RuntimeError("mark_dirty: forward cannot write its inputs; return a new tensor, and use that result")
 
     def mark_non_differentiable(self, *outputs: Tensor) -> None:
@@ -55,18 +66,20 @@ class _Place:
     position: int
 
 
-def _replaced(attributes: dict, is_wanted: Callable[[Any], bool], change: Callable) -> dict:
-    """A context's attributes with some leaves changed. A container that has none of those stays the user's own."""
-    return {
-        name: map_leaves(lambda x: change(x) if is_wanted(x) else x, value)
-        if any(map(is_wanted, leaves(value)))
-        else value
-        for name, value in attributes.items()
-    }
-
-
 def _is_array(output: Any) -> bool:
     return isinstance(output, Tensor | np.ndarray | np.generic | float | complex)
+
+
+def _is_state(x: Tensor) -> bool:
+    """Whether an input is a constant that needs no stand-in, so that a Function may update it as running statistics."""
+    is_widened = mode.double and x.dtype != dtypes.widened(x.dtype)
+    return not (x.requires_grad or is_widened or type(x) is NumpyTensor or (x._storage and x._storage.external))
+
+
+def _was_written(x: Tensor, before: Any, start: int) -> bool:
+    """Whether a tensor that held the array `before` at the time `start` has been written, or has taken new memory."""
+    was_viewed_scalar = isinstance(before, np.generic) and x._storage is not None
+    return writes.last(x._data) > start or not (x._data is before or was_viewed_scalar)
 
 
 class _Call:
@@ -75,13 +88,19 @@ class _Call:
     def __init__(self, function: Any, args: tuple) -> None:
         self.function, self.places = function, [i for i, x in enumerate(args) if isinstance(x, Tensor)]
         self.args = [None if isinstance(x, Tensor) else x for x in args]
+        self.given = leaves(self.args)
         self.needs = tuple(isinstance(x, Tensor) and (x.requires_grad or has_tangent(x)) for x in args)
+        tensors = [args[i] for i in self.places]
+        self.nodes = [None if mode.double else x._node for x in tensors]
+        is_traced = any(x._trace is not None for x in tensors)
+        # The position, by id, of each input that both methods use as it is, and may write.
+        self.state = {id(x): position for position, x in enumerate(tensors) if not is_traced and _is_state(x)}
         # Inside a transform, `forward` gets other values than the caller's tensors hold, or other methods.
-        self.nodes = [None if mode.double else args[i]._node for i in self.places]
         self.originals = [
-            None if mode.double or x._trace is not None or type(x) is NumpyTensor else weakref.ref(x)
-            for x in (args[i] for i in self.places)
+            weakref.ref(x) if id(x) in self.state or not (mode.double or x._trace or type(x) is NumpyTensor) else None
+            for x in tensors
         ]
+        self.attributes = [own_attributes(x) for x in tensors]
         # Until the tape takes them: the context's attributes from each run, and the other tensors that these saved.
         self.runs: list[dict] = []
         self.others: list[Tensor] = []
@@ -89,10 +108,28 @@ class _Call:
     def _input(self, position: int, array: np.ndarray) -> Tensor:
         if (original := self.originals[position]) is not None:
             return original()  # type: ignore[return-value]
-        return shown_as_tracked(wrap(array), self.nodes[position]) if self.needs[self.places[position]] else wrap(array)
+        return self._stand_in(position, wrap(array))
+
+    def _stand_in(self, position: int, copy: Tensor) -> Tensor:
+        """A copy of an input, made to look like it: tracked alike, and with the attributes that the user gave it."""
+        copy = shown_as_tracked(copy, self.nodes[position]) if self.needs[self.places[position]] else copy
+        if self.attributes[position] and mode.recorder:
+            mode.recorder.refuse(f"{self.function.__name__} may read attributes of its input")
+        vars(copy).update(self.attributes[position])
+        return copy
+
+    def _replaced(self, attributes: dict, is_wanted: Callable[[Any], bool], change: Callable) -> dict:
+        """A context's attributes with some leaves changed. Arguments, and containers with no such leaf, stay shared."""
+        return {
+            name: map_leaves(lambda x: change(x) if is_wanted(x) else x, value)
+            if any(map(is_wanted, leaves(value))) and id(value) not in map(id, self.args)
+            else value
+            for name, value in attributes.items()
+        }
 
     def _run(self, ctx: FunctionCtx, inputs: list[Tensor]) -> Any:
-        args, block = list(self.args), using(grad=False, read_only=tuple(inputs))
+        args = list(self.args)
+        block = using(grad=False, read_only=(*mode.read_only, *(x for x in inputs if id(x) not in self.state)))
         for place, x in zip(self.places, inputs, strict=True):
             args[place] = x
         if mode.differentiating and mode.grad:
@@ -110,7 +147,9 @@ class _Call:
     def forward(self, *arrays: np.ndarray) -> tuple:
         ctx, inputs = FunctionCtx(), [self._input(*pair) for pair in enumerate(arrays)]
         ctx.needs_input_grad = self.needs
-        result = self._run(ctx, inputs)
+        start, result = tick(), self._run(ctx, inputs)
+        # State that `forward` has written may depend on the other inputs.
+        self.unwritten = {key for key, i in self.state.items() if not _was_written(inputs[i], arrays[i], start)}
         self.single = not isinstance(result, tuple)
         outputs = [result] if self.single else list(result)
         self.plain_outputs = [None if _is_array(y) else y for y in outputs]
@@ -120,10 +159,11 @@ class _Call:
         self.constant = [any(y is x for x in constant) for y in outputs]
         del ctx.needs_input_grad
         known = reversed([*enumerate([*inputs, *outputs])])
-        places = {id(x): _Place(position) for position, x in known if isinstance(x, Tensor)}
-        self.runs.append(_replaced(vars(ctx), lambda x: id(x) in places, lambda x: places[id(x)]))
-        self.others += [x for x in self.runs[-1].get("saved_tensors", ()) if isinstance(x, Tensor)]
-        if not all(x is None or _is_array(x) or isinstance(x, int | str | np.dtype) for x in self._kept(self.runs[-1])):
+        places = {id(x): _Place(position) for position, x in known if isinstance(x, Tensor) and id(x) not in self.state}
+        self.runs.append(run := self._replaced(vars(ctx), lambda x: id(x) in places, lambda x: places[id(x)]))
+        self.others += [x for x in run.get("saved_tensors", ()) if isinstance(x, Tensor)]
+        self.others += [x for x in leaves(run) if id(x) in self.state]
+        if not all(_is_array(x) or isinstance(x, _SETTINGS) for x in self._kept(run)):
             self.others += inputs  # an object, such as a closure, may hold any of them
         for x in self.others:
             storage_of(x)  # so that a later write is in place, where the tape sees it
@@ -143,13 +183,13 @@ class _Call:
 
     def _kept(self, attributes: dict) -> list:
         """What a context holds beside inputs, outputs and arguments."""
-        given = set(map(id, leaves(self.args)))
+        given = {*map(id, self.given), *self.unwritten}
         return [x for x in leaves(attributes) if type(x) is not _Place and id(x) not in given]
 
     def _is_opaque(self, runs: list[dict]) -> bool:
         """Whether the context holds values that depend on the inputs, with no history to say how."""
         kept = self._kept(runs[0])
-        plain = all(x is None or isinstance(x, int | str | np.dtype | Tensor) for x in kept)
+        plain = all(isinstance(x, _SETTINGS | Tensor) for x in kept)
         if not plain or any(map(is_differentiable, kept)):
             return True
         return len(runs) > 1 and (any(isinstance(x, Tensor) for x in kept) or runs[1:] != runs[:-1])
@@ -159,13 +199,17 @@ class _Call:
         if position >= len(self.places):
             is_tracked = is_differentiable(value) and not self.constant[position - len(self.places)]
             return shown_as_tracked(value.clone(), None) if is_tracked else value.clone()
-        if not self.needs[self.places[position]]:
-            return value.clone()
         original: Any = (reference := self.originals[position]) and reference()
         is_current = original is not None and value._trace is None and owner(original._data) is owner(value._data)
         if is_current and original.is_leaf and original.requires_grad and not mode.recorder:
             return original
-        return shown_as_tracked(value.clone(), self.nodes[position])
+        return self._stand_in(position, value.clone())
+
+    def _copies_of_state(self, kept: dict) -> dict[int, Tensor]:
+        """By id, stand-ins for the state that a context holds, while `compile` rehearses a rule without its effects."""
+        if not (mode.recorder and mode.recorder._returned):
+            return {}
+        return {id(x): self._stand_in(self.state[id(x)], x.clone()) for x in leaves(kept) if id(x) in self.state}
 
     def backward(self, g: tuple, inputs: list, out: tuple, runs: list[dict]) -> list:
         run = 0
@@ -174,12 +218,15 @@ class _Call:
             run = out[-1].item() if len(runs) > 1 else 0
         ctx, known = FunctionCtx(), [*inputs, *out]
         shown = functools.cache(lambda place: self._shown(place.position, known[place.position]))
-        vars(ctx).update(_replaced(runs[run], lambda x: type(x) is _Place, shown), needs_input_grad=self.needs)
+        copies = self._copies_of_state(runs[run])
+        kept = self._replaced(runs[run], lambda x: id(x) in copies, lambda x: copies[id(x)])
+        vars(ctx).update(self._replaced(kept, lambda x: type(x) is _Place, shown), needs_input_grad=self.needs)
         seeds = [
             conjugated(x) if x is not None else zeros_for(y).clone() if ctx._materialize and y is not None else None
             for x, y in zip(g[:-1], out, strict=False)
         ]
-        found = self.function.backward(ctx, *seeds)
+        with using(read_only=(*mode.read_only, *copies.values())):
+            found = self.function.backward(ctx, *seeds)
         found = found if isinstance(found, tuple | list) else [found]
         if len(found) < len(self.args) or any(x is not None for x in found[len(self.args) :]):
             raise ValueError(
@@ -227,9 +274,24 @@ class Function:
     With a static `setup_context(ctx, inputs, output)`, `forward` takes no `ctx`.
     """
 
+    forward: Callable[..., Any]
+
     @classmethod
-    def apply(cls, *args: Any) -> Any:
-        """Run `forward`, and record it as one op."""
+    def backward(cls, ctx: Any, *gradients: Any) -> Any:
+        """A gradient, or None, for each argument of `forward`. A subclass defines this or, by another name, `vjp`."""
+        if not hasattr(cls, "vjp"):
+            raise NotImplementedError(f"{cls.__name__} defines no backward method")
+        return cls.vjp(ctx, *gradients)
+
+    @classmethod
+    def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        """Run `forward`, and record it as one op. Keywords need a `setup_context`, which gets them by position."""
+        if hasattr(cls, "setup_context"):
+            bound = inspect.signature(cls.forward).bind(*args, **kwargs)
+            bound.apply_defaults()
+            args, kwargs = bound.args, {name: kwargs[name] for name in kwargs.keys() & bound.kwargs.keys()}
+        if kwargs:
+            raise TypeError(f"{cls.__name__}.apply takes {', '.join(kwargs)} by position only")
         call = _Call(cls, args)
         op = _CallOp(call)
         *values, _ = (

@@ -19,7 +19,7 @@ class _Mode(threading.local):
     levels: tuple = ()
     # The nodes of the arguments that transforms on the ordinary tape are to differentiate for, perhaps more than once.
     differentiating: tuple = ()
-    # The tensors whose memory no write may change: the inputs, while a `Function` runs its `forward`.
+    # The tensors whose memory no write may change: the tracked inputs, while a `Function` runs its `forward`.
     read_only: tuple = ()
     # While a list, each write first appends what undoes it.
     journal: list | None = None
@@ -101,15 +101,13 @@ class _GradMode(Block):
 class no_grad(_GradMode):
     """Record nothing on this thread: `with no_grad():`, or `@no_grad()` on a function."""
 
-    def __init__(self) -> None:
-        self.values = {"grad": False}
+    values = {"grad": False}  # noqa: RUF012 (never changed)
 
 
 class enable_grad(_GradMode):
     """Record again inside `no_grad`."""
 
-    def __init__(self) -> None:
-        self.values = {"grad": True}
+    values = {"grad": True}  # noqa: RUF012 (never changed)
 
 
 class inference_mode(_GradMode):

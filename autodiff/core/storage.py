@@ -201,7 +201,7 @@ def all_writable(tensors: Sequence["Tensor"], op_name: str) -> list[np.ndarray]:
         arrays.append(array)
     for guarded in mode.read_only:
         if any(owner(array) is owner(guarded._data) for array in arrays):
-            raise RuntimeError(f"{op_name}: the inputs of a Function's forward are read-only; write to a clone()")
+            raise RuntimeError(f"{op_name}: this input of a Function is read-only; write to a clone()")
     if mode.journal is not None:
         for tensor, array in zip(tensors, arrays, strict=True):
             mode.journal.append((tensor, array.copy()))

@@ -116,6 +116,10 @@ class _Writes:
             entries[key] = [0, "", weakref.ref(memory, lambda _: entries.pop(key, None))]
         return entries[key]
 
+    def last(self, array: np.ndarray) -> int:
+        """When an array's memory was last written, or 0."""
+        return self.by_owner.get(id(owner(array)), [0])[0]
+
     def check(self, node: Node) -> None:
         """Raise if what `node` saved has since been freed or overwritten."""
         if node.saved is None:
@@ -123,17 +127,18 @@ class _Writes:
                 f"backward: an earlier backward freed the values that {node.name()} saved; "
                 "pass retain_graph=True to that one, or detach() tensors that are carried from step to step"
             )
-        self._check(node, node.saved)
+        self.check_values(node, node.saved)
 
-    def _check(self, node: Node, saved: Any) -> None:
+    def check_values(self, node: Node, saved: Any) -> None:
+        """Raise if any of `saved` has been overwritten since `node` was made."""
         for value in saved:
             if value is None:
                 continue
             if type(value) is tuple:
-                self._check(node, value)
+                self.check_values(node, value)
             elif type(value) is not np.ndarray and type(value) is not DeviceArray:
                 if hasattr(value, "_innermost"):
-                    self._check(node, [value._innermost()._data])
+                    self.check_values(node, [value._innermost()._data])
             elif (entry := self.by_owner.get(id(owner(value)))) and entry[0] > node.number:
                 raise RuntimeError(
                     f"backward: {node.name()} saved a tensor of shape {value.shape}, which {entry[1]} has since "

@@ -192,6 +192,11 @@ def snapshot(tensor: Tensor) -> Tensor:
     return wrap(computed("copy", kernels.copy, tensor._data) if external else tensor._data, tensor._node)
 
 
+def own_attributes(tensor: Tensor) -> dict[str, Any]:
+    """The attributes that users have given a tensor."""
+    return {name: value for name, value in vars(tensor).items() if name not in vars(Tensor)}
+
+
 def _has_dtype(data: Any) -> bool:
     """Whether nested lists begin with an array or a tensor, whose dtype then holds."""
     while isinstance(data, list | tuple) and data:

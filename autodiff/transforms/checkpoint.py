@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from autodiff.core.modes import mode, using
+from autodiff.core.primitive import Primitive
 from autodiff.core.storage import origin, replay, undoing_writes
 from autodiff.core.tape import Node, tick, writes
 from autodiff.core.tensor import Tensor, snapshot
@@ -67,7 +68,7 @@ class _Segment:
                 if (tensor := reference()) is not None:
                     journal.append((tensor, tensor._data.copy()))
                     replay(tensor._data, steps)[...] = values
-            start = tick()
+            start, outside = tick(), {id(owner(tensor._data)) for tensor, _ in journal}
             out = self.f(*args, **kwargs)
             nodes = _saving_nodes(out, start)
             same = [node.shape for node in nodes] == self.shapes
@@ -75,10 +76,14 @@ class _Segment:
                 raise RuntimeError(
                     "checkpoint: the function gave another result in backward; what it reads has changed"
                 )
-            undone = {id(owner(tensor._data)) for tensor, _ in journal}
+            written = {id(owner(tensor._data)) for tensor, _ in journal}
+            if any(node.op.made_of_ops for node in nodes if isinstance(node.op, Primitive)):
+                # The context of a Function may hold temporaries, which must keep what was written to them.
+                journal[:] = [entry for entry in journal if id(owner(entry[0]._data)) in outside]
 
             def lasting(x: Any) -> Any:
-                return x.copy() if isinstance(x, np.ndarray) and id(owner(x)) in undone else x
+                array = x._data if isinstance(x, Tensor) else x
+                return array.copy() if isinstance(array, np.ndarray) and id(owner(array)) in written else x
 
             for position, node in enumerate(nodes):
                 writes.check(node)

@@ -10,7 +10,7 @@ from autodiff import kernels
 from autodiff.core.elementwise import elementwise
 from autodiff.core.modes import computed, mode, using
 from autodiff.core.primitive import OUT, RESIDUALS, Primitive, saved_tensors
-from autodiff.core.tape import Node
+from autodiff.core.tape import Node, writes
 from autodiff.core.tensor import Tensor, Trace, as_operand, to_array, wrap
 from autodiff.kernels.cuda.array import DeviceArray
 from autodiff.transforms.levels import Level
@@ -169,6 +169,8 @@ class UserOp(Primitive):
                 pass
 
         def run(arrays: tuple) -> tuple:
+            # This may run many times, and a rule that works in place on its context would spoil the later ones.
+            writes.check_values(node, params["_context"] or ())
             g_values, saved = refill(given, arrays)
             with using(grad=False, levels=()):
                 return tuple(self._pull_arrays(g_values, saved, params, parents))

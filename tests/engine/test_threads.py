@@ -92,3 +92,13 @@ def test_an_interrupt_at_any_moment_leaves_the_modes_alone(work, rng):
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, handler)
+
+
+def test_a_subclass_of_no_grad_needs_no_constructor_call():
+    class Named(ad.no_grad):
+        def __init__(self, name):
+            self.name = name
+
+    with Named("evaluation"):
+        assert not ad.is_grad_enabled()
+    assert ad.is_grad_enabled()
