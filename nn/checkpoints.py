@@ -6,7 +6,6 @@ import dataclasses
 import inspect
 import json
 import os
-import random
 import zlib
 from typing import Any
 
@@ -23,7 +22,6 @@ from optim import Optimizer
 
 FORMAT, VERSION = "tapegrad checkpoint", 2
 Path = str | os.PathLike
-_OTHER_GENERATORS = {"numpy": np.random, "python": random}
 
 
 def _checksum_of_values(tree: Any) -> int:
@@ -42,12 +40,12 @@ _CHECKSUMS = {1: _checksum_of_values, 2: serialization.checksum}
 
 
 def _random_state() -> dict[str, Any]:
-    return {"autodiff": ad.get_rng_state(), **generators.get_states(_OTHER_GENERATORS)}
+    return {"autodiff": ad.get_rng_state(), **generators.get_states(generators.GLOBAL)}
 
 
 def _set_random_state(saved: dict[str, Any]) -> None:
     ad.set_rng_state(saved["autodiff"])
-    generators.set_states(_OTHER_GENERATORS, saved)
+    generators.set_states(generators.GLOBAL, saved)
 
 
 def _parts(caller: str, model: Module, **given: Any) -> dict[str, list]:

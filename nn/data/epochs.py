@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 from autodiff.core.modes import mode
 from nn.data import generators
+from nn.data.checksums import checksum
 from nn.data.draws import Stream, stream_at
-from nn.data.fetching import Fetched, Fetcher, indices_checksum
-from nn.data.positions import Position
+from nn.data.fetching import Fetched, Fetcher
+from nn.data.positions import Position, indices_checksum
 from nn.data.processes import Call, Pool, context_for
+from nn.data.reachable import generators_in
 from nn.data.replay import Replay, cannot_resume
 from nn.data.samplers import is_built_in
 from nn.data.sharding import Shard
@@ -49,8 +51,7 @@ class Epoch:
 
     def __init__(self, loader: "DataLoader", position: Position, shard: Shard) -> None:
         self.loader, self.position, self.shard = loader, position, shard
-        batched = loader.batch_size is not None or loader.batch_sampler is not None
-        self.fetcher = Fetcher(loader.dataset, loader.collate_fn, batched, loader.batch_size, loader.drop_last)
+        self.fetcher = loader._fetcher
         # Ranks must agree on the order.
         self.in_order = loader.in_order or shard.size > 1
 
@@ -119,7 +120,7 @@ class IndexedEpoch(Epoch):
     def _catch_up(self, replay: Replay) -> None:
         position, total, latest, found = self.position, 0, None, {}
         for number, indices in enumerate(replay.catch_up()):
-            total = indices_checksum(indices, total) if self.watch else 0
+            total = checksum(indices, total) if self.watch else 0
             if number in position.waiting:
                 found[number] = indices
             elif position.latest and number == position.latest[0]:
@@ -134,7 +135,7 @@ class IndexedEpoch(Epoch):
         for number, indices in enumerate(replay, position.trail.steps):
             position.waiting[number] = indices
             if watch:
-                position.checksum = indices_checksum(indices, position.checksum or 0)
+                position.checksum = checksum(indices, position.checksum or 0)
             yield number
 
     def _numbers(self) -> Iterator[int]:
@@ -219,16 +220,16 @@ class StreamEpoch(Epoch):
         calls = {0: deque(pool.call(0, "read") for _ in range(ahead))}
         if crew.divided or pool.result(pool.wait([calls[0][0]], self.loader.timeout)).shares:
             calls |= {worker: deque(pool.call(worker, "read") for _ in range(ahead)) for worker in range(1, crew.count)}
-        own = {} if self.loader.persistent_workers else generators.held_by("dataset", self.loader.dataset)
+        own = {} if self.loader.persistent_workers else generators_in({"dataset": self.loader.dataset})
         while calls:
             in_turn = sorted(calls, key=lambda worker: (worker - position.turn) % crew.count)
             firsts = [calls[worker][0] for worker in in_turn[: 1 if self.in_order else None]]
             worker = pool.wait(firsts, self.loader.timeout).worker
             reply = pool.result(calls[worker].popleft())
+            if worker == 0:  # or the next epoch's copies would shuffle as these have
+                generators.follow(own, position.progress[0].latest, reply.states)
             self._note(worker, reply)
             position.turn = worker + 1
-            if worker == 0:  # or the next epoch's copies would shuffle as these have
-                generators.follow(own, position.progress[0].start, reply.states)
             if reply.fetched is None:
                 del calls[worker]
             else:

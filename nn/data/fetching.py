@@ -2,24 +2,19 @@
 
 import dataclasses
 import itertools
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from nn import ranks
+from nn.data.checksums import checksum
 from nn.data.collate import default_collate
 from nn.data.dataset import fetches_lists, whole_batch
 from nn.data.draws import Stream, stream_at
-from nn.data.samplers import in_groups
-from nn.data.sharding import Shard, checksum
+from nn.data.samplers import begun, in_groups
+from nn.data.sharding import Shard
 
-# A stream's items are recognised by about so many values of each array, and by so many fields.
+# A stream's items are recognised by about so many entries of each array and list.
 _SAMPLE = 256
-
-
-def indices_checksum(indices: Any, previous: int = 0) -> int:
-    """Of what a sampler has given."""
-    return zlib.crc32(repr(indices).encode(), previous)
 
 
 class Fetched(NamedTuple):
@@ -43,6 +38,11 @@ class Fetcher:
     batch_size: int | None
     drop_last: bool
 
+    @property
+    def user_code(self) -> dict[str, Any]:
+        """What may draw random numbers, by name."""
+        return {"dataset": self.dataset, "collate_fn": self.collate_fn}
+
     def fetch(self, indices: Any, seed: int, shard: Shard, stream: Stream) -> Fetched:
         """The batch of these indices, whose draws follow from `seed`."""
         stream.move_to(seed)
@@ -54,7 +54,7 @@ class Fetcher:
             part = stream.run(self._collated, [indices[position] for position in positions], positions, seed, stream)
         except StopIteration as error:  # which would pass for the end of the epoch
             raise RuntimeError(f"DataLoader: {type(self.dataset).__name__} raised StopIteration") from error
-        return Fetched(part, shard.step(len(indices), indices_checksum(indices)))
+        return Fetched(part, shard.step(len(indices), checksum(indices)))
 
     def _collated(self, indices: Any, positions: Iterable[int], seed: int, stream: Stream) -> Any:
         dataset = self.dataset
@@ -83,11 +83,10 @@ class Fetcher:
         return stream.iterate(self._batches(items, stream, shard))
 
     def _batches(self, items: Iterable, stream: Stream, shard: Shard) -> Iterator[Fetched]:
-        items, total = iter(items), 0
-        items = itertools.chain(list(itertools.islice(items, 1)), items)
+        items, total = begun(items), 0
         stream.common_seed = None
         for group in in_groups(items, self.batch_size or 1, self.drop_last):
-            total = checksum(group[:: len(group) - 1 or 1], _SAMPLE, total)  # the first and the last item
+            total = checksum(group[:: len(group) - 1 or 1], total, _SAMPLE)  # the first and the last item
             if shard.size == 1:
                 yield Fetched(self.collate_fn(group if self.batched else group[0]), None, total)
             else:

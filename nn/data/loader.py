@@ -13,12 +13,14 @@ from autodiff.random import Generator, current_generator
 from nn import ranks
 from nn.data import generators
 from nn.data.announcing import announced
+from nn.data.attributes import Attributes
 from nn.data.collate import default_collate, default_convert
 from nn.data.dataset import Item, IterableDataset, holds_only_tensors
 from nn.data.epochs import Crew, Epoch, IndexedEpoch, StreamEpoch
+from nn.data.fetching import Fetcher
 from nn.data.positions import Position, Progress, upgraded
 from nn.data.processes import context_for
-from nn.data.replay import Attributes
+from nn.data.reachable import Branches, branches, generators_in, parts
 from nn.data.samplers import BatchSampler, RandomSampler, SequentialSampler, count_groups, is_built_in
 from nn.data.sharding import AllRanks, DistributedSampler, Shard, agreed_seed, fingerprint, object_to_other_items
 
@@ -109,6 +111,14 @@ class DataLoader(Generic[Item]):
         return self.sampler if self.batch_sampler is None else self.batch_sampler
 
     @property
+    def _is_batched(self) -> bool:
+        return self.batch_size is not None or self.batch_sampler is not None
+
+    @property
+    def _fetcher(self) -> Fetcher:
+        return Fetcher(self.dataset, self.collate_fn, self._is_batched, self.batch_size, self.drop_last)
+
+    @property
     def _order(self) -> Any:
         """The indices of each batch, for all ranks together."""
         batches = self._index_sampler
@@ -134,8 +144,7 @@ class DataLoader(Generic[Item]):
         wanted = self.shard
         if wanted is None:
             wanted = ranks.training.is_supervised or (mode.grad and ranks.are_training())
-        has_batches = self.batch_size is not None or self.batch_sampler is not None
-        return Shard(world.rank, world.size) if wanted and has_batches and (world := ranks.world()) else Shard()
+        return Shard(world.rank, world.size) if wanted and self._is_batched and (world := ranks.world()) else Shard()
 
     def __len__(self) -> int:
         if self._streaming:
@@ -196,11 +205,10 @@ class DataLoader(Generic[Item]):
 
     def _epoch_batches(self, epoch: Epoch) -> Iterator:
         with contextlib.closing(epoch.batches()) as fetched:
-            if epoch.shard.size == 1:
-                for batch, _, _ in fetched:
-                    yield batch
-            else:
-                yield from announced(fetched, epoch.shard, self)
+            is_whole = epoch.shard.size == 1
+            for batch in (own.batch for own in fetched) if is_whole else announced(fetched, epoch.shard, self):
+                epoch.position.given += 1
+                yield batch
         if self._position is epoch.position:
             self._position = None
 
@@ -213,8 +221,8 @@ class DataLoader(Generic[Item]):
         return generators.distinct({str(number): own for number, own in enumerate(self._generators())})
 
     def _all_generators(self) -> dict[str, Any]:
-        """Every one that the data set or the sampler may draw from in this process."""
-        held = generators.held_by("dataset", self.dataset) | generators.held_by("sampler", self._index_sampler)
+        """Every one that the data set, `collate_fn` or the sampler may draw from in this process."""
+        held = generators_in(self._fetcher.user_code | {"sampler": self._index_sampler})
         return generators.distinct(self._named_generators() | generators.GLOBAL | held)
 
     def _layout(self) -> dict[str, Any]:
@@ -227,6 +235,10 @@ class DataLoader(Generic[Item]):
             "sampler": type(self.batch_sampler if self.sampler is None else self.sampler).__name__,
             "generators": len(self._generators()),
         }
+
+    def _state_suffices(self, used: int) -> bool:
+        """Whether `state_dict` can bring back a caller that has `used` so many batches of the present epoch."""
+        return used == (self._position.given if self._position else 0) and self._source_attributes().are_whole()
 
     def state_dict(self) -> dict[str, Any]:
         """The position of the latest iterator, if it has not ended, and the state of what decides later batches."""
@@ -265,13 +277,19 @@ class DataLoader(Generic[Item]):
         self._source_attributes().restore(state["attributes"])
         # A replay makes the generators that the sampler or the stream made in this epoch.
         at_start = position.trail.start if position else state["generators"]
-        generators.supply_missing("sampler", self._index_sampler, at_start)
-        generators.supply_missing("dataset", self.dataset, at_start if self._streaming else state["generators"])
+        generators.supply_missing(parts({"sampler": self._index_sampler}), at_start)
+        generators.supply_missing(parts(self._fetcher.user_code), at_start if self._streaming else state["generators"])
         generators.set_states(own := self._all_generators(), state["generators"])
         self._signatures = generators.signatures(own) | dict.fromkeys(state["drawn"], b"")
         self._position, self._resuming, self._crew, self._carried = position, position is not None, None, None
         if self.persistent_workers and state["workers"]:
             self._carried = state["workers"][0], [Progress(latest=states) for states in state["workers"][1]]
+
+
+@branches.register
+def _options(loader: DataLoader) -> Branches:
+    """The rest is what it notes of each epoch."""
+    return [(name, option) for name, option in vars(loader).items() if not name.startswith("_")]
 
 
 class Batches:

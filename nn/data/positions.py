@@ -1,11 +1,17 @@
 """The record of an epoch under way, from which a loader can carry on."""
 
 import dataclasses
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
-from nn.data.fetching import Fetched, indices_checksum
+from nn.data.fetching import Fetched
 from nn.data.replay import Trail, cannot_resume
+
+
+def indices_checksum(indices: Any) -> int:
+    """Of one batch's indices, as the states of every version have it."""
+    return zlib.crc32(repr(indices).encode())
 
 
 @dataclasses.dataclass
@@ -51,6 +57,8 @@ class Position:
     checksum: int | None = 0
     # For a stream: which worker is to give the next batch.
     turn: int = 0
+    # How many batches the caller has been given.
+    given: int = 0
 
     def __post_init__(self) -> None:
         self.progress = self.progress or [Progress() for _ in range(self.workers or 1)]
@@ -80,7 +88,7 @@ def upgraded(state: dict[str, Any], streaming: bool, workers: int) -> dict[str, 
     if old := state["position"]:
         # One reader had the whole of a stream.
         seed, done = old["seed"], old["batches"]
-        new = Position(seed, min(workers, 1), seed, [Progress(batches=done, checksum=None)], checksum=None)
+        new = Position(seed, min(workers, 1), seed, [Progress(batches=done, checksum=None)], checksum=None, given=done)
         if done:
             new.trail = Trail(named(old["generators"]), done if streaming else old["requests"])
             new.waiting = dict.fromkeys(range(done, old["requests"]))

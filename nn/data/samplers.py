@@ -20,9 +20,15 @@ _CHUNK = 4096
 
 def in_groups(items: Iterable, size: int, drop_last: bool) -> Iterator[list]:
     """Lists of `size` items; the last may be shorter unless it is dropped."""
-    items = iter(items)
+    items = itertools.chain(items)  # `islice` calls `iter`, at which an object that is its own iterator starts again
     while len(group := list(itertools.islice(items, size))) >= (size if drop_last else 1):
         yield group
+
+
+def begun(items: Iterable) -> Iterator:
+    """The same items, of which the first has been made already."""
+    rest = itertools.chain(items)
+    return itertools.chain(list(itertools.islice(rest, 1)), rest)
 
 
 def count_groups(length: int, size: int, drop_last: bool) -> int:

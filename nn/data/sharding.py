@@ -3,17 +3,17 @@
 import json
 import os
 import warnings
-import zlib
 from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodiff import Tensor, kernels
+from autodiff import Tensor
 from autodiff.counts import require_count
 from autodiff.random import Generator
 from autodiff.transforms.trees import leaves
 from nn import ranks
+from nn.data.checksums import checksum
 from nn.data.collate import _is_detection_target, _sequence_like
 from nn.data.dataset import ConcatDataset, IterableDataset, Subset, TensorDataset
 from nn.data.samplers import Sampler, _numbers
@@ -21,7 +21,6 @@ from nn.data.samplers import Sampler, _numbers
 __all__ = ["DistributedSampler"]
 OWN_DATA = "if each rank is to have data of its own, pass shard=False to the DataLoader"
 OTHER_BATCHES = f"every rank needs the same data set, split and order, as from draws with autodiff; {OWN_DATA}"
-_VALUES = (Tensor, np.ndarray, np.generic, int, float, str, bytes)
 
 
 class Shard(NamedTuple):
@@ -55,17 +54,6 @@ def emptied(batch: Any) -> Any:
 
 def _is_per_image(field: Any) -> bool:
     return isinstance(field, list) and any(map(_is_detection_target, field))
-
-
-def checksum(item: Any, most: int | None = None, total: int = 0) -> int:
-    """Of the tensors, arrays, numbers and strings in an item: all of them, or about `most` values of as many fields."""
-    for leaf in leaves(item)[:most]:
-        if isinstance(leaf, _VALUES):
-            array = np.asarray(kernels.to_host(leaf._data) if isinstance(leaf, Tensor) else leaf)
-            if most and array.size > most:
-                array = array.flat[:: array.size // most | 1]
-            total = zlib.crc32(b"" if array.dtype.hasobject else array.tobytes(), total)
-    return total
 
 
 def fingerprint(dataset: Any) -> int:

@@ -1,11 +1,11 @@
 """What a data set can learn of the worker that runs it. A stream that asks is trusted to take its own share."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nn.data.dataset import ChainDataset
+from nn.data.samplers import begun
 
 __all__ = ["WorkerInfo", "get_worker_info"]
 
@@ -60,10 +60,9 @@ def own_share(stream: Iterable, info: WorkerInfo) -> Iterator:
     """
     questions = this_process.calls, this_process.lookups
     if type(stream) is ChainDataset:
-        items: Iterator = itertools.chain.from_iterable(own_share(member, info) for member in stream.datasets)
+        items = begun(item for member in stream.datasets for item in own_share(member, info))
     else:
-        items = iter(stream)
-    items = itertools.chain(list(itertools.islice(items, 1)), items)
+        items = begun(stream)
     if questions != (this_process.calls, this_process.lookups):
         this_process.dividing.add(id(stream))
     if id(stream) in this_process.dividing:

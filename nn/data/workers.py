@@ -6,16 +6,16 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import autodiff as ad
 from nn.data import generators
+from nn.data.attributes import Attributes
+from nn.data.checksums import checksum
 from nn.data.dataset import IterableDataset
-from nn.data.draws import Stream, draws_per_item, stream_at  # noqa: F401
+from nn.data.draws import Stream, stream_at
 from nn.data.fetching import Fetched, Fetcher
 from nn.data.positions import Progress
-from nn.data.replay import Attributes
-from nn.data.sharding import Shard, checksum
+from nn.data.reachable import attributes, generators_in, parts, sampled_state
+from nn.data.sharding import Shard
 from nn.data.worker_info import WorkerInfo, own_share, this_process
 
 # The draws of `worker_init_fn` are those of an item that no batch is long enough to have.
@@ -40,40 +40,56 @@ class Worker:
         self.streaming, self.dtype = isinstance(fetcher.dataset, IterableDataset), ad.get_default_dtype()
 
     def _generators(self) -> dict[str, Any]:
-        return generators.distinct(generators.GLOBAL | generators.held_by("dataset", self.fetcher.dataset))
+        """Those that the epoch began with, and those that have become attributes since."""
+        held = {
+            f"{path}.{name}": value
+            for path, members in self.namespaces.items()
+            for name, value in members.items()
+            if issubclass(type(value), generators.KINDS)
+        }
+        return generators.distinct(generators.GLOBAL | self.found | generators.among(held.items()))
 
     def start(self, id: int) -> tuple[bool, int]:
         """Seed the process and run `worker_init_fn`.
 
-        It returns whether that has looked at what divides a stream, and a checksum of the stream that it has left.
+        It returns whether that has looked at what divides a stream, and a checksum of what it has changed for one.
         """
         dataset, seed = self.fetcher.dataset, self.seed + id
         self.stream, self.has_begun = Stream(), False
         ad.set_num_threads(1)
         ad.set_default_dtype(self.dtype)
         self.info = this_process.info = WorkerInfo(id, self.count, seed, dataset)
-        if not self.streaming:  # whose copies must shuffle alike, if they are to divide the items
-            for own in generators.held_by("dataset", dataset).values():
+        # A stream's copies must shuffle alike, if they are to divide the items.
+        alike = generators_in({"dataset": dataset}).values() if self.streaming else ()
+        for own in generators_in(self.fetcher.user_code).values():
+            if own not in alike:
                 generators.reseed(own, seed, zlib.crc32(generators.signature(own)))
         ad.manual_seed(seed)
         random.seed(seed)
-        generators.reseed(np.random, seed)
-        if self.worker_init_fn is not None:
-            stream_at(seed, _START_ITEM).run(self.worker_init_fn, id)
+        generators.reseed(generators.GLOBAL["numpy"], seed)
+        changes = self._initialize(id) if self.worker_init_fn is not None else []
         self.attributes = Attributes(dataset if self.streaming else None)
-        compares = self.streaming and self.worker_init_fn is not None
-        return this_process.lookups > 0, checksum(getattr(dataset, "__dict__", {})) if compares else 0
+        return this_process.lookups > 0, checksum(changes)
+
+    def _initialize(self, id: int) -> list:
+        """Run `worker_init_fn`, and give what it has changed within a stream's reach."""
+        stream = self.fetcher.dataset if self.streaming else None
+        before = sampled_state(stream).items()
+        stream_at(self.seed + id, _START_ITEM).run(self.worker_init_fn, id)  # type: ignore[arg-type]
+        return [entry for entry in sampled_state(stream).items() if entry not in before]
 
     def begin(self, states: dict[str, Any], grad: bool, replays: bool) -> dict[str, Any]:
         """Take up saved `states` for an epoch, and return all the states that it begins with."""
         ad.set_grad_enabled(grad)
-        generators.supply_missing("dataset", self.fetcher.dataset, states)
-        generators.set_states(self._generators(), states)
+        holders = parts(self.fetcher.user_code)
+        generators.supply_missing(holders, states)
+        self.namespaces = {path: attributes(holder) for path, holder in holders.items()}
+        self.found = generators_in(self.fetcher.user_code)
+        generators.set_states(own := self._generators(), states)
         if replays or not self.has_begun:  # otherwise a persistent worker's stream carries on as it is
             self.attributes.restore(self.attributes.changes(undone=True) | states.get("attributes", {}))
-        self.has_begun = True
-        self.signatures = generators.signatures(self._generators())
-        return generators.get_states(self._generators()) | {"attributes": self.attributes.changes()}
+        self.has_begun, self.signatures = True, generators.signatures(own)
+        return generators.get_states(own) | {"attributes": self.attributes.changes()}
 
     def _reply(self, fetched: Fetched | None) -> Reply:
         own = self._generators()

@@ -10,17 +10,21 @@ import dataclasses
 import itertools
 import json
 import operator
+import sys
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from autodiff.transforms.trees import leaves
 from nn.data import DataLoader, generators
-from nn.training.reachable import fingerprint, sampled_checksum
+from nn.data.checksums import checksum
+from nn.data.draws import END
+from nn.data.reachable import sampled_state
 
-_END = object()
+# A batch is recognised by about so many entries of each array and list.
+_SAMPLE = 1024
 
 
 def _to_json(array: np.ndarray) -> dict[str, str]:
@@ -96,7 +100,7 @@ class ReplayedBatches(Batches):
         super().__init__(loader)
         self.is_fixed = type(loader) in (list, tuple)
         self._sources = {} if self.is_fixed else sources
-        self._fingerprint = None if self.is_fixed else fingerprint(loader)
+        self._at_first = {} if self.is_fixed else sampled_state(loader)
         self._carries_state = False
         # The passes that a resumed run would repeat, whether this object has yet to, and the iterator of the last.
         self._passes: list[_Pass] = []
@@ -106,47 +110,56 @@ class ReplayedBatches(Batches):
     def _recorded(self, record: _Pass, script: dict[int, dict[str, Any]]) -> Iterator:
         """An epoch's batches, noted in `record`. `script` has states for generators to take before a batch."""
         batches, sources = self._read(record.epoch), self._sources
-        # Where the iterable left each generator. Unless the model has drawn from it since, no state need be logged.
+        # Each generator as it was when the iterable last drew from it, and after the latest batch.
         left: dict[str, bytes] = {}
+        after: dict[str, bytes] = {}
+        moves: Counter[str] = Counter()
         while True:
             generators.set_states(sources, script.get(record.batches, {}))
-            before = {name: generators.signature(source) for name, source in sources.items()}
+            before = generators.signatures(sources, quick=False)
+            moves.update(just_moved := [name for name in sources if before[name] != after.get(name)])
             moved = generators.get_states({name: sources[name] for name in sources if before[name] != left.get(name)})
-            batch = next(batches, _END)
-            drawn = {name: now for name in sources if (now := generators.signature(sources[name])) != before[name]}
-            left |= drawn
-            if needed := {name: state for name, state in moved.items() if name in drawn}:
-                record.log.add(record.batches, needed)
-            if batch is _END:
+            batch = next(batches, END)
+            after = generators.signatures(sources, quick=False)
+            left |= (drawn := {name: now for name, now in after.items() if now != before[name]})
+            # Even without a draw, a DataLoader's `Replay` depends on the state at its start, and on the next move.
+            needed = drawn.keys() | {name for name in just_moved if moves[name] <= 2}
+            if states := {name: state for name, state in moved.items() if name in needed}:
+                record.log.add(record.batches, states)
+            if batch is END:
                 record.has_ended = True
                 return
-            record.batches, record.checksum = record.batches + 1, sampled_checksum(leaves(batch), record.checksum)
+            record.batches, record.checksum = record.batches + 1, checksum(batch, record.checksum, _SAMPLE)
             yield batch
 
+    def _repeats(self, saved: _Pass) -> bool:
+        self._passes.append(record := _Pass(saved.epoch))
+        self._iterator = self._recorded(record, _StateLog.read(saved.log))
+        for _ in itertools.islice(self._iterator, saved.batches + saved.has_ended):
+            pass
+        return record.position == saved.position
+
     def _catch_up(self) -> None:
-        present, passes = generators.get_states(self._sources), []
-        try:
-            for saved in self._passes:
-                passes.append(record := _Pass(saved.epoch))
-                self._iterator = self._recorded(record, _StateLog.read(saved.log))
-                for _ in itertools.islice(self._iterator, saved.batches + saved.has_ended):
-                    pass
-                if record.position != saved.position:
+        saved_passes, self._passes, self._is_behind = self._passes, [], False
+        with generators.swapped(self._sources, {}):
+            for saved in saved_passes:
+                if self._repeats(saved):
+                    continue
+                cause = f"the {type(self.loader).__name__} does not repeat the batches of epoch {saved.epoch + 1}"
+                if self._carries_state or not saved_passes[-1].has_ended:
                     raise RuntimeError(
-                        f"fit: cannot resume, since the {type(self.loader).__name__} does not repeat the batches of "
-                        f"epoch {saved.epoch + 1}. Make it anew, from the same data and seeds as at first; or, if its "
-                        "batches cannot be repeated, give it state_dict() and load_state_dict()"
+                        f"fit: cannot resume, since {cause}. Make it anew, from the same data and seeds as at first; "
+                        "or, if its batches cannot be repeated, give it state_dict() and load_state_dict()"
                     )
-        finally:
-            generators.set_states(self._sources, present)
-        self._passes, self._is_behind = passes, False
+                # That epoch is done and has left nothing behind, so no batch is lost or trained on twice.
+                print(f"fit: {cause}, so the run goes on with those that it gives now", file=sys.stderr)
 
     def _forget_needless_passes(self) -> None:
         """Between two epochs."""
         if self.is_fixed:
             self._passes = []
         elif self._passes and not self._carries_state:
-            self._carries_state = self._fingerprint is None or fingerprint(self.loader) != self._fingerprint
+            self._carries_state = None in self._at_first.values() or sampled_state(self.loader) != self._at_first
             self._passes = self._passes if self._carries_state else self._passes[-1:]
 
     def remaining(self, epoch: int, done: int) -> Iterator:

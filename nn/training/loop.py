@@ -19,6 +19,7 @@ from autodiff.counts import require_count
 from nn import checkpoints, divergence, utils
 from nn.data import generators
 from nn.data.draws import stream_at
+from nn.data.reachable import generators_in
 from nn.evaluation import (
     Metrics,
     batch_metrics,
@@ -34,7 +35,6 @@ from nn.module import Module
 from nn.scores import no_means
 from nn.team import Team, training_team
 from nn.training.batches import Batches
-from nn.training.reachable import generators_in
 from nn.training.resuming import Checkpoint, Progress
 from optim import Newton, lr_scheduler
 from optim.descent import DescentOptimizer
@@ -202,10 +202,9 @@ class _Run:
                     raise _InterruptedValidation
                 yield batch
 
-        scores, states = None, generators.get_states(sources)
-        with contextlib.suppress(_InterruptedValidation):
+        scores = None
+        with generators.swapped(sources, {}), contextlib.suppress(_InterruptedValidation):
             scores = stream_at(0).run(evaluate, self.model, batches(), self.loss, metrics)
-        generators.set_states(sources, states)
         if scores is None:
             self.save()
             raise KeyboardInterrupt
@@ -317,7 +316,7 @@ def fit(
         start = file.resume(start, epochs)
     batches = file.batches if file else Batches(loader)
     run = _Run(model, batches, optimizer, scheduler, loss, in_training, file, start, team)
-    validation_sources = generators.GLOBAL | generators_in(validation, "validation")
+    validation_sources = generators.GLOBAL | generators_in({"validation": validation})
     if plot and team.leads:
         from nn.plots.curves import LiveCurves
 

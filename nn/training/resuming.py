@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 from autodiff import Tensor
 from autodiff.random import current_generator
 from nn import checkpoints, ranks
-from nn.data import generators
+from nn.data import DataLoader, generators
+from nn.data.reachable import generators_in
+from nn.data.samplers import is_built_in
 from nn.module import Module
 from nn.scores import Means
 from nn.team import Team
 from nn.training import hyperparameters
 from nn.training.batches import Batches, ReplayedBatches
 from nn.training.hyperparameters import Settings
-from nn.training.reachable import generators_in, only_generators
 
 
 @dataclasses.dataclass
@@ -48,6 +49,13 @@ class _Call(NamedTuple):
 _last_calls: weakref.WeakKeyDictionary[Any, _Call] = weakref.WeakKeyDictionary()
 
 
+def _state_may_fall_short(loader: Any) -> bool:
+    """Whether its `state_dict` is a DataLoader's, while a user's code has a say in which batch comes next."""
+    if getattr(loader.state_dict, "__func__", None) is not DataLoader.state_dict:
+        return False
+    return getattr(type(loader), "__iter__", None) is not DataLoader.__iter__ or not is_built_in(loader._index_sampler)
+
+
 class Checkpoint:
     """A run's objects and the file that they are saved to. `options` are those of `fit` that may not change."""
 
@@ -63,20 +71,16 @@ class Checkpoint:
         options: dict[str, Any],
     ) -> None:
         self.path, self.loss, self.optimizer, self.scheduler, self.team = path, loss, optimizer, scheduler, team
-        self.model, has_state = checkpoints.unwrapped(model), hasattr(loader, "state_dict")
-        self._objects = model, optimizer, scheduler, loader if has_state else None
+        self.model, self.loader = checkpoints.unwrapped(model), loader
         self._options = hyperparameters.of_options(options)
         # A batch is the same size on any number of ranks only if a DataLoader divides it, and that checks its own.
         if not team.divides and getattr(loader, "_part", None) is None:
             self._options |= hyperparameters.of_loader(loader)
         self._began = self._settings()
-        self._sources = {"autodiff": current_generator(), **generators.GLOBAL, **generators_in(loss, "loss")}
-        for name, module in self.model.named_modules(prefix="model"):
-            self._sources |= only_generators((f"{name}.{key}", value) for key, value in vars(module).items())
-        self.batches = Batches(loader)
-        if not has_state:
-            self._sources |= generators_in(loader, "loader")
-            self.batches = ReplayedBatches(loader, self._sources)
+        is_recorded = not hasattr(loader, "state_dict") or (_state_may_fall_short(loader) and not team.divides)
+        held = generators_in({"model": self.model, "loss": loss, "loader": loader if is_recorded else None})
+        self._sources = generators.distinct({"autodiff": current_generator()} | generators.GLOBAL | held)
+        self.batches = ReplayedBatches(loader, self._sources) if is_recorded else Batches(loader)
 
     def _settings(self) -> Settings:
         stepped = hyperparameters.of_optimizer(self.optimizer, self.scheduler)
@@ -85,8 +89,11 @@ class Checkpoint:
     def save(self, progress: Progress) -> None:
         """Every rank calls it, and the leader writes."""
         own = {"generators": generators.get_states(self._sources)}
-        if isinstance(self.batches, ReplayedBatches):
-            own["batches"] = self.batches.state()
+        loader, used = self.loader, 0 if progress.trained else progress.means.batches
+        if isinstance(self.batches, ReplayedBatches) and not (
+            hasattr(loader, "state_dict") and loader.state_dict.__self__._state_suffices(used)
+        ):
+            own["batches"], loader = self.batches.state(), None
         each_rank = _gathered(own) if self.team.divides else [own]
         if self.team.leads:
             extra = {
@@ -96,7 +103,7 @@ class Checkpoint:
             }
             if isinstance(self.loss, Module):
                 extra["loss"] = checkpoints.live_state(self.loss)
-            checkpoints.save(self.path, *self._objects, extra=extra)
+            checkpoints.save(self.path, self.model, self.optimizer, self.scheduler, loader, extra=extra)
         self.team.wait()
 
     def _check_settings(self, run: dict[str, Any], last: _Call | None) -> None:
@@ -147,8 +154,11 @@ class Checkpoint:
         if list(progress.history)[: len(start.history)] != list(start.history):
             raise ValueError(f"fit: {self.path} records {list(progress.history)}, not {list(start.history)}")
         self._check_settings(run, last)
+        if "loader" in run and hasattr(self.loader, "state_dict"):
+            self.batches = Batches(self.loader)
         own = self._own_state(extra, progress)
-        checkpoints.restore(run, *self._objects)
+        loader = None if isinstance(self.batches, ReplayedBatches) else self.loader
+        checkpoints.restore(run, self.model, self.optimizer, self.scheduler, loader)
         if isinstance(self.loss, Module) and extra.get("loss"):
             self.loss.load_state_dict(extra["loss"])
         generators.set_states(self._sources, own.get("generators", {}))

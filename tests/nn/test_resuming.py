@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import itertools
 import math
 import random
@@ -82,6 +83,19 @@ def endless():
     return Ordered(lambda: itertools.islice(numbers, SIZE))
 
 
+class Streamed(nn.data.IterableDataset):
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
+class Prefetching(DataLoader):
+    def __iter__(self):
+        return (present for present, _ in itertools.pairwise(itertools.chain(super().__iter__(), [None])))
+
+
 # These carry nothing but generators from one epoch to the next.
 STATELESS = {
     "list": lambda: list(map(batch, range(SIZE))),
@@ -97,6 +111,11 @@ STATELESS = {
     "wrapper": Wrapper,
 }
 STATEFUL = {"in place": ShuffledInPlace, "by epoch": SeededByEpoch, "endless": endless}
+# The state of a DataLoader does not cover what lies in these.
+STATEFUL |= {
+    f"streamed {kind}": lambda make=STATEFUL[kind]: DataLoader(Streamed(make()), None)
+    for kind in ("by epoch", "endless")
+}
 
 
 class Run:
@@ -175,16 +194,52 @@ def test_the_same_objects_carry_on(path, kind):
     assert run.fit(checkpoint=path) == expected
 
 
-@pytest.mark.parametrize("crash", [3, SIZE + 1])
-def test_an_iterable_that_cannot_repeat_itself_raises(path, crash):
-    def unrepeatable():
-        return Ordered(lambda: np.random.default_rng().random(SIZE))
+@pytest.mark.parametrize("interrupt", [2, SIZE, SIZE + 2])
+def test_a_loader_that_fetches_ahead_loses_no_batch(path, interrupt):
+    def run(seed=0):
+        return Run(Prefetching(Wrapper().loader.dataset, 2, shuffle=True), seed)
 
-    Run(unrepeatable()).fit(crash=crash, checkpoint=path, checkpoint_every=2)
+    run().fit(interrupt=interrupt, checkpoint=path)
+    assert run(seed=1).fit(checkpoint=path) == run().fit()
+
+
+def test_a_stream_that_only_opens_a_file_and_caches_is_not_read_again(path, capsys):
+    class Cached(nn.data.IterableDataset):
+        def __init__(self):
+            self.file, self.cache, self.passes = None, {}, 0
+
+        def __iter__(self):
+            self.file, self.passes = self.file or io.StringIO(), self.passes + 1
+            return (self.cache.setdefault(number, batch(number)) for number in np.random.permutation(SIZE))
+
+    Run(DataLoader(Cached(), None)).fit(2, checkpoint=path)
+    assert Run(DataLoader(Cached(), None), seed=1).fit(checkpoint=path) == Run(DataLoader(Cached(), None)).fit()
+    assert "again" not in capsys.readouterr().err
+
+
+def unrepeatable():
+    return Ordered(lambda: np.random.default_rng().random(SIZE))
+
+
+def unrepeatable_and_endless():
+    numbers = iter(random.SystemRandom().random, None)
+    return Ordered(lambda: itertools.islice(numbers, SIZE))
+
+
+@pytest.mark.parametrize(("make", "crash"), [(unrepeatable, 3), (unrepeatable_and_endless, SIZE + 1)])
+def test_an_iterable_that_cannot_find_its_place_raises(path, make, crash):
+    Run(make()).fit(crash=crash, checkpoint=path, checkpoint_every=2)
     good = path.read_bytes()
     with pytest.raises(RuntimeError, match="does not repeat the batches of epoch 1"):
-        Run(unrepeatable()).fit(checkpoint=path)
+        Run(make()).fit(checkpoint=path)
     assert path.read_bytes() == good
+
+
+def test_between_epochs_an_unseeded_iterable_has_no_place_to_find(path, capsys):
+    first, _ = Run(unrepeatable()).fit(1, checkpoint=path)
+    history, _ = (run := Run(unrepeatable())).fit(3, checkpoint=path)
+    assert history["loss"][:1] == first["loss"] and len(run.seen) == 2 * SIZE
+    assert "goes on with those that it gives now" in capsys.readouterr().err
 
 
 def test_a_loader_whose_state_lacks_its_position_raises(path):

@@ -13,8 +13,8 @@ from autodiff import Tensor, kernels
 from autodiff.core.tensor import wrap
 from autodiff.random import current_generator
 from nn.data.collate import default_collate
+from nn.data.draws import draws_per_item
 from nn.data.transforms.targets import Motion, corners_of
-from nn.data.workers import draws_per_item
 
 __all__ = ["Compose", "Lambda", "PILToTensor", "RandomApply", "RandomChoice", "ToPILImage", "ToTensor", "Transform"]
 # Given k, uniform numbers from [0, 1) of shape (k, N): a column for each image.

@@ -1,0 +1,153 @@
+"""What a sampler or a stream carries from one epoch to the next, such as a count, or a list that it shuffles."""
+
+import collections
+import copy
+import io
+import operator
+from collections.abc import Iterator, MutableMapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import autodiff as ad
+from autodiff import Tensor
+from nn.data import generators
+from nn.data.checksums import checksum
+from nn.data.dataset import Dataset, IterableDataset
+from nn.data.reachable import SAMPLE, attributes, parts, summarized, walk
+from nn.data.replay import cannot_resume
+
+# Longer arrays and lists are taken for data, which would not belong in a checkpoint; and so are longer dicts.
+_MOST_ENTRIES, _MOST_KEYS = 1 << 22, 128
+_OF_NONE = checksum([None])
+
+
+def _plain(value: Any) -> Any:
+    """The number, list or array that a value is or wraps; None for anything else.
+
+    A bool is left out: it tends to say that this process has opened or read something.
+    """
+    if issubclass(type(value), Tensor) and value.device.type == "cpu":
+        value = value.detach().numpy()
+    if type(value) is np.ndarray:
+        return value if value.size <= _MOST_ENTRIES and value.dtype.kind in "biuf" else None
+    if type(value) is list:
+        return value if len(value) <= _MOST_ENTRIES else None
+    return value if type(value) in (int, float) or issubclass(type(value), np.number) else None
+
+
+def _is_same(value: Any, original: Any) -> bool:
+    if isinstance(value, list):
+        return len(value) == len(original) and all(map(operator.is_, value, original))
+    return checksum([value]) == checksum([original])
+
+
+def _is_shuffled(value: Any, original: Any) -> bool:
+    if isinstance(value, list):
+        return sorted(map(id, value)) == sorted(map(id, original))
+    return np.array_equal(np.sort(value), np.sort(original))
+
+
+def _described(value: Any, original: Any) -> dict[str, Any] | None:
+    """How to get a value back, given the original; None for a list of other objects than the original's."""
+    if not isinstance(value, list):
+        return {"value": copy.copy(value)}
+    places = {id(entry): place for place, entry in enumerate(original)}
+    if all(id(entry) in places for entry in value):
+        return {"order": np.array([places[id(entry)] for entry in value], np.int64)}
+    if all(type(entry) is int and abs(entry) < 2**63 for entry in value):
+        return {"numbers": np.array(value, np.int64)}
+    return None
+
+
+def _rebuilt(change: dict[str, Any], original: Any) -> Any:
+    """The reverse of `_described`."""
+    if "order" not in change:
+        return change["numbers"].tolist() if "numbers" in change else copy.copy(change["value"])
+    if change["order"].max(initial=-1) >= len(original):
+        raise cannot_resume("sampler or stream")
+    return [original[place] for place in change["order"].tolist()]
+
+
+def _members(holder: Any) -> MutableMapping:
+    """A dict's entries; or an object's attributes, with the defaults that its class has for them."""
+    if type(holder) is dict:
+        return holder
+    defaults = ({name: own for name, own in vars(base).items() if type(own) is int} for base in type(holder).__mro__)
+    return collections.ChainMap(attributes(holder), *defaults)
+
+
+class _Variable(NamedTuple):
+    """An attribute of an object, or an entry of a dict, and a copy of what it was at first."""
+
+    holder: Any
+    name: Any
+    original: Any
+    # Of what is not the source's own, only a shuffle is saved: any other change may be the training loop's.
+    is_own: bool
+
+    def assign(self, value: Any) -> None:
+        present = _members(self.holder).get(self.name)
+        if not self.is_own or (isinstance(present, list) and isinstance(value, list)):
+            _members(self.holder)[self.name][:] = value  # a sampler may shuffle the data set's own list
+        else:
+            _members(self.holder)[self.name] = ad.tensor(value) if isinstance(present, Tensor) else value
+
+
+def _holders(source: Any) -> Iterator[tuple[str, Any]]:
+    """The source and its parts, and the short dicts among their attributes."""
+    for path, part in parts({"source": source}).items():
+        if isinstance(part, IterableDataset) or not isinstance(part, (Dataset, *generators.KINDS)):
+            yield path, part
+            for name, value in attributes(part).items():
+                if type(value) is dict and len(value) <= _MOST_KEYS:
+                    yield f"{path}.{name}", value
+
+
+class Attributes:
+    """The changes, since this object was made, to a source's numbers, lists and arrays, and to the order of others'."""
+
+    def __init__(self, source: Any) -> None:
+        self.variables = {
+            f"{path}.{name}": _Variable(holder, name, copy.copy(plain), is_own=True)
+            for path, holder in _holders(source)
+            for name, value in _members(holder).items()
+            if (plain := _plain(value)) is not None
+        }
+        self.source, self.at_first = source, summarized(walk({"source": source}, SAMPLE))
+        for path, value in walk({"source": source}).items():
+            is_order = type(value) is list or (type(value) is np.ndarray and value.ndim == 1)
+            if is_order and path not in self.variables and _plain(value) is not None:
+                self.variables[path] = _Variable({path: value}, path, copy.copy(value), is_own=False)
+
+    def changes(self, undone: bool = False) -> dict[str, Any]:
+        """The values that have changed; or, if `undone`, those that they had at first."""
+        found = {}
+        for path, (holder, name, original, is_own) in self.variables.items():
+            value = _plain(_members(holder).get(name))
+            is_comparable = type(value) is type(original) or (np.isscalar(value) and np.isscalar(original))
+            if is_comparable and not _is_same(value, original) and (is_own or _is_shuffled(value, original)):
+                found[path] = _described(original if undone else value, original)
+        return {path: change for path, change in found.items() if change}
+
+    def restore(self, changes: dict[str, Any]) -> None:
+        """Set the values to what `changes` gave."""
+        for path, variable in self.variables.items():
+            if path in changes:
+                variable.assign(_rebuilt(changes[path], variable.original))
+
+    def are_whole(self) -> bool:
+        """Whether `changes` has all that the source carries, apart from what it has opened or cached."""
+        saved, reached = tuple(f"{path}." for path in self.changes()), walk({"source": self.source}, SAMPLE)
+        for path, now in summarized(reached).items():
+            kind, owner = type(reached[path]), path.rpartition(".")[0]
+            if f"{path}.".startswith(saved) or issubclass(kind, bool | list | dict | set | io.IOBase):
+                continue
+            if path in self.at_first:
+                has_changed = now is None or self.at_first[path] not in (now, _OF_NONE)
+            else:  # a count may begin on first use
+                was_there = self.at_first.get(owner, _OF_NONE) != _OF_NONE
+                has_changed = kind is int and was_there and bool(attributes(reached.get(owner)))
+            if has_changed:
+                return False
+        return True
