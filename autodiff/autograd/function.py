@@ -147,9 +147,10 @@ class _Call:
     def forward(self, *arrays: np.ndarray) -> tuple:
         ctx, inputs = FunctionCtx(), [self._input(*pair) for pair in enumerate(arrays)]
         ctx.needs_input_grad = self.needs
-        start, result = tick(), self._run(ctx, inputs)
+        start, before = tick(), [x._data for x in inputs]
+        result = self._run(ctx, inputs)
         # State that `forward` has written may depend on the other inputs.
-        self.unwritten = {key for key, i in self.state.items() if not _was_written(inputs[i], arrays[i], start)}
+        self.unwritten = {key for key, i in self.state.items() if not _was_written(inputs[i], before[i], start)}
         self.single = not isinstance(result, tuple)
         outputs = [result] if self.single else list(result)
         self.plain_outputs = [None if _is_array(y) else y for y in outputs]
