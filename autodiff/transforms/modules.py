@@ -1,6 +1,7 @@
 """Calling a module with other values for its parameters and buffers. A module is whatever names them."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -14,6 +15,8 @@ from autodiff.transforms.trees import leaves, map_leaves
 __all__ = ["functional_call"]
 # The pairs of every `swapped` block under way, which a checkpoint needs when it runs again.
 active_swaps: ContextVar[tuple[tuple[Tensor, Tensor], ...]] = ContextVar("active_swaps", default=())
+# The thread that has swapped each tensor, by the tensor's id.
+_swappers: dict[int, int] = {}
 
 
 def _adopt(tensor: Tensor, source: Tensor) -> Tensor:
@@ -30,21 +33,39 @@ def _double(source: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def swapped(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
-    """For a block, the first tensor of each pair stands for the second, wherever and however often it is held."""
-    originals, values = ([_double(pair[side]) for pair in pairs] for side in (0, 1))
-    token = active_swaps.set((*active_swaps.get(), *zip([tensor for tensor, _ in pairs], values, strict=True)))
+def _claimed(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Keep other threads from swapping these tensors too, which would mix up the values and lose the originals."""
+    thread = threading.get_ident()
+    new = {id(tensor) for tensor in tensors if _swappers.get(id(tensor)) != thread}
     try:
-        for (tensor, _), value in zip(pairs, values, strict=True):
-            _adopt(tensor, value)
+        if any(_swappers.setdefault(key, thread) != thread for key in new):
+            raise RuntimeError(
+                "another thread is running this module in functional_call or gradcheck: give each a copy.deepcopy"
+            )
         yield
     finally:
-        active_swaps.reset(token)
-        for (tensor, given), original, value in zip(pairs, originals, values, strict=True):
-            if tensor._version > value._version:  # a recorded write belongs to the tensor that was given
-                note_capture(given)
-                _adopt(given, tensor)
-            _adopt(tensor, original)
+        for key in new:
+            if _swappers.get(key) == thread:
+                del _swappers[key]
+
+
+@contextlib.contextmanager
+def swapped(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
+    """For a block, the first tensor of each pair stands for the second, wherever and however often it is held."""
+    with _claimed([tensor for tensor, _ in pairs]):
+        originals, values = ([_double(pair[side]) for pair in pairs] for side in (0, 1))
+        token = active_swaps.set((*active_swaps.get(), *zip([tensor for tensor, _ in pairs], values, strict=True)))
+        try:
+            for (tensor, _), value in zip(pairs, values, strict=True):
+                _adopt(tensor, value)
+            yield
+        finally:
+            active_swaps.reset(token)
+            for (tensor, given), original, value in zip(pairs, originals, values, strict=True):
+                if tensor._version > value._version:  # a recorded write belongs to the tensor that was given
+                    note_capture(given)
+                    _adopt(given, tensor)
+                _adopt(tensor, original)
 
 
 def functional_call(
