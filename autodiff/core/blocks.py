@@ -4,12 +4,20 @@ Python looks for Ctrl-C as each function starts, so an `__exit__` written in Pyt
 line. The exit here is made of native calls alone.
 """
 
+import dis
 import io
 import threading
 from collections.abc import Callable
 from functools import partial
 from operator import call
+from types import FrameType
 from typing import Any, Self
+
+
+def is_opening_block(frame: FrameType) -> bool:
+    """Whether a `with` statement is known to take the result of the call that `frame` is making."""
+    following = frame.f_code.co_code[frame.f_lasti + 2 : frame.f_lasti + 18 : 2]
+    return next(filter(None, following), None) == dis.opmap.get("BEFORE_WITH", -1)  # zeros are inline caches
 
 
 class _Exits(io.RawIOBase):

@@ -2,11 +2,12 @@
 
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, Self
 
-from autodiff.core.blocks import Block
+from autodiff.core.blocks import Block, is_opening_block
 
 
 class _Mode(threading.local):
@@ -49,8 +50,9 @@ class intercepting(using):
     """`using`, for fields that ops heed only off their fast path."""
 
     def __enter__(self) -> Self:
-        intercepted.append(None)
-        return self._begin(self.values, intercepted.pop)
+        self._begin(self.values, intercepted.pop)
+        intercepted[:0] = [None]  # not a call, after which Python would look for Ctrl-C
+        return self
 
 
 def double_precision() -> Block:
@@ -122,8 +124,11 @@ class set_grad_enabled(_GradMode):
 
     def __init__(self, mode: bool) -> None:
         self.values = {"grad": bool(mode)}
-        self._has_entered_on: int | None = threading.get_ident()
-        super().__enter__()
+        self._has_entered_on: int | None = None
+        # A block does not start early, since Ctrl-C just before `__enter__` would leave the mode changed.
+        if not is_opening_block(sys._getframe(1)):
+            self._has_entered_on = threading.get_ident()
+            super().__enter__()
 
     def __enter__(self) -> Self:
         if self._has_entered_on != threading.get_ident():

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import autodiff as ad
+import nn
 from autodiff.core.modes import mode
 
 
@@ -59,6 +60,26 @@ def test_a_block_nests_repeats_and_lets_errors_through(make):
     assert ad.is_grad_enabled()
 
 
+def test_threads_cannot_swap_the_same_parameters():
+    model, x = nn.Linear(1, 1, bias=False), ad.ones(1)
+    weight = model.weight.item()
+
+    def call(value):
+        return ad.functional_call(model, {"weight": ad.full((1, 1), value)}, x).item()
+
+    with ThreadPoolExecutor(1) as pool:
+        with model.register_forward_pre_hook(lambda *_: errors.append(pool.submit(call, 3.0).exception())):
+            errors = []
+            assert call(2.0) == 2
+        assert "another thread" in str(errors[0]) and model.weight.item() == weight
+        assert pool.submit(call, 3.0).result() == 3
+
+
+def switched(x):
+    with ad.set_grad_enabled(False):
+        x * 2
+
+
 def quietly(x):
     with ad.no_grad():
         x * 2
@@ -67,8 +88,8 @@ def quietly(x):
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
 @pytest.mark.parametrize(
     "work",
-    [quietly, lambda x: (x * x).backward(), ad.no_grad(ad.sin), ad.jacfwd(ad.grad(ad.sin))],
-    ids=["no_grad", "backward", "decorator", "transforms"],
+    [quietly, switched, lambda x: (x * x).backward(), ad.no_grad(ad.sin), ad.jacfwd(ad.grad(ad.sin))],
+    ids=["no_grad", "set_grad_enabled", "backward", "decorator", "transforms"],
 )
 def test_an_interrupt_at_any_moment_leaves_the_modes_alone(work, rng):
     x, armed = ad.ones((), requires_grad=True), []
