@@ -43,7 +43,7 @@ class Crew:
             self.pool.kill()
             raise
         # Whether `worker_init_fn` has given each worker its share of a stream.
-        self.divided = any(has_asked for has_asked, _ in replies) or len(set(replies)) > 1
+        self.divided = all(has_asked for has_asked, _ in replies) or len({changes for _, changes in replies}) > 1
 
 
 class Epoch:

@@ -117,7 +117,7 @@ def reseed(generator: Any, *entropy: int) -> None:
 
 def signature(generator: Any, quick: bool = False) -> bytes:
     """Bytes that change with every draw. `quick` ones may miss a normal draw that NumPy had in reserve."""
-    if quick and generator is GLOBAL["numpy"] and type(bits := np.random.get_bit_generator()) is np.random.MT19937:
+    if quick and generator is GLOBAL["numpy"] and type(bits := generator._bit_generator) is np.random.MT19937:
         return ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)  # `get_state` takes 40 µs
     if isinstance(generator, random.Random):
         _, words, spare = generator.getstate()

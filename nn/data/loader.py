@@ -155,7 +155,7 @@ class DataLoader(Generic[Item]):
         return self._get_iterator()
 
     def _get_iterator(self) -> Iterator:
-        return Batches(self)
+        return LoaderIterator(self)
 
     @property
     def _runs_no_user_code(self) -> bool:
@@ -186,7 +186,6 @@ class DataLoader(Generic[Item]):
         if workers and self._carried and len(self._carried[1]) == workers:
             position.worker_seed, before = self._carried
             position.progress = [Progress(latest=progress.latest) for progress in before]
-        position.attributes = self._source_attributes().changes()
         return position
 
     def _begin_epoch(self) -> Epoch:
@@ -198,6 +197,7 @@ class DataLoader(Generic[Item]):
             self._signatures = generators.signatures({} if is_certain else self._all_generators())
         else:
             self._source_attributes().restore(position.attributes)
+        position.attributes = self._source_attributes().changes()
         self._position, self._resuming = position, False
         if self.persistent_workers and position.workers:
             self._carried = position.worker_seed, position.progress
@@ -292,7 +292,7 @@ def _options(loader: DataLoader) -> Branches:
     return [(name, option) for name, option in vars(loader).items() if not name.startswith("_")]
 
 
-class Batches:
+class LoaderIterator:
     """What `iter(loader)` gives. Its workers start with the first batch, and end at an error or when it is dropped.
 
     After an item's error it goes on with the next batch. An error ends a stream.
@@ -303,7 +303,7 @@ class Batches:
         self._epoch: Epoch | None = None
         self._batches: Any = None
 
-    def __iter__(self) -> "Batches":
+    def __iter__(self) -> "LoaderIterator":
         return self
 
     def __len__(self) -> int:

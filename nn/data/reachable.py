@@ -123,7 +123,7 @@ def branches(value: Any) -> Branches:
     if issubclass(type(value), _OPAQUE):
         return ()
     # An object with slots, a cell, a partial or a `map` shows its parts only to the garbage collector.
-    members = attributes(value) or dict(enumerate(gc.get_referents(value)))
+    members: dict = attributes(value) or dict(enumerate(gc.get_referents(value)))
     return [*members.items(), ("__class__", type(value))]
 
 
@@ -152,6 +152,11 @@ def _of_function(function: types.FunctionType) -> Branches:
 def _of_generator(generator: types.GeneratorType) -> Branches:
     frame = generator.gi_frame
     return (_variables(frame.f_code, frame.f_globals) | dict(frame.f_locals)).items() if frame else ()
+
+
+@branches.register
+def _of_seeds(seeds: np.random.SeedSequence) -> Branches:
+    return seeds.state.items()
 
 
 def walk(roots: Named, width: int = _FEW) -> Named:

@@ -20,6 +20,7 @@ class WorkerInfo:
     def num_workers(self) -> int:
         """How many workers share the data set."""
         this_process.lookups += 1
+        this_process.has_counted = True
         return 1 if this_process.reading_alone else self._num_workers
 
     @property
@@ -38,6 +39,8 @@ class _Process:
     # How often `get_worker_info` has been called, and how often code has looked up what it takes to divide a stream.
     calls: int = 0
     lookups: int = 0
+    # Whether one of those lookups was of `num_workers`.
+    has_counted: bool = False
     # The `id` of each stream that has asked. It may remember the answer in later epochs.
     dividing: set[int] = dataclasses.field(default_factory=set)
     # How many streams are open that have not asked, and that the first worker therefore reads alone.

@@ -32,6 +32,17 @@ class Reply(NamedTuple):
     shares: bool
 
 
+def _initialized(stream: Any, worker_init_fn: Callable, info: WorkerInfo) -> tuple[bool, int]:
+    """Run the function. Whether it has looked up what divides a stream, and a checksum of what it has changed there."""
+    before, seeds = sampled_state(stream).items(), generators.signatures(generators_in({"": stream}))
+    stream_at(info.seed, _START_ITEM).run(worker_init_fn, info.id)
+    own = generators_in({"": stream})
+    changes = [(path, now) for path, now in sampled_state(stream).items() if (path, now) not in before]
+    changes = [(path, now) for path, now in changes if path not in own]
+    has_only_seeded = not changes and generators.signatures(own) != seeds
+    return this_process.has_counted or (this_process.lookups > 0 and not has_only_seeded), checksum(changes)
+
+
 class Worker:
     """One of `count` workers. Its seed is `seed + id`."""
 
@@ -50,10 +61,7 @@ class Worker:
         return generators.distinct(generators.GLOBAL | self.found | generators.among(held.items()))
 
     def start(self, id: int) -> tuple[bool, int]:
-        """Seed the process and run `worker_init_fn`.
-
-        It returns whether that has looked at what divides a stream, and a checksum of what it has changed for one.
-        """
+        """Seed the process and run `worker_init_fn`. It returns what `_initialized` does."""
         dataset, seed = self.fetcher.dataset, self.seed + id
         self.stream, self.has_begun = Stream(), False
         ad.set_num_threads(1)
@@ -67,16 +75,10 @@ class Worker:
         ad.manual_seed(seed)
         random.seed(seed)
         generators.reseed(generators.GLOBAL["numpy"], seed)
-        changes = self._initialize(id) if self.worker_init_fn is not None else []
-        self.attributes = Attributes(dataset if self.streaming else None)
-        return this_process.lookups > 0, checksum(changes)
-
-    def _initialize(self, id: int) -> list:
-        """Run `worker_init_fn`, and give what it has changed within a stream's reach."""
-        stream = self.fetcher.dataset if self.streaming else None
-        before = sampled_state(stream).items()
-        stream_at(self.seed + id, _START_ITEM).run(self.worker_init_fn, id)  # type: ignore[arg-type]
-        return [entry for entry in sampled_state(stream).items() if entry not in before]
+        stream = dataset if self.streaming else None
+        division = _initialized(stream, self.worker_init_fn, self.info) if self.worker_init_fn else (False, 0)
+        self.attributes = Attributes(stream)
+        return division
 
     def begin(self, states: dict[str, Any], grad: bool, replays: bool) -> dict[str, Any]:
         """Take up saved `states` for an epoch, and return all the states that it begins with."""

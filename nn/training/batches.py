@@ -3,6 +3,7 @@
 A loader with a `state_dict` finds its own way back. Any other iterable is read again, with each random generator in the
 state that it had then, and must give the same batches. If it carries nothing but generators from one epoch to the
 next, the last whole epoch is enough to show that. If it does, as when it shuffles a list in place, all are read.
+A DataLoader is read again too where its state falls short, as when a subclass fetches ahead.
 """
 
 import base64
@@ -22,6 +23,7 @@ from nn.data import DataLoader, generators
 from nn.data.checksums import checksum
 from nn.data.draws import END
 from nn.data.reachable import sampled_state
+from nn.data.samplers import is_built_in
 
 # A batch is recognised by about so many entries of each array and list.
 _SAMPLE = 1024
@@ -68,6 +70,14 @@ class _Pass:
 
     def saved(self) -> dict[str, Any]:
         return vars(self) | {"log": self.log.saved() if isinstance(self.log, _StateLog) else self.log}
+
+
+def state_may_fall_short(loader: Any) -> bool:
+    """Whether its `state_dict` is a DataLoader's, while a user's code has a say in which batch comes next."""
+    if getattr(loader.state_dict, "__func__", None) is not DataLoader.state_dict:
+        return False
+    is_wrapped = getattr(type(loader), "__iter__", None) is not DataLoader.__iter__
+    return is_wrapped or not is_built_in(loader._index_sampler)  # a stream has none
 
 
 class Batches:
@@ -165,6 +175,9 @@ class ReplayedBatches(Batches):
     def remaining(self, epoch: int, done: int) -> Iterator:
         if self._is_behind:
             self._catch_up()
+        if done and not self._passes and hasattr(self.loader, "state_dict"):  # which has found its own way back
+            yield from super().remaining(epoch, done)
+            return
         if not self._passes or self._passes[-1].epoch != epoch:
             self._passes.append(_Pass(epoch))
             self._iterator = self._recorded(self._passes[-1], {})
@@ -176,6 +189,13 @@ class ReplayedBatches(Batches):
     def backlog(self) -> int:
         """How many batches are to be read again."""
         return sum(record.batches for record in self._passes) if self._is_behind else 0
+
+    def is_needed(self, done: int, has_ended: bool) -> bool:
+        """Whether only reading again would find the place after `done` batches, and no state of the loader's."""
+        if not hasattr(self.loader, "state_dict"):
+            return True
+        own = self.loader.state_dict.__self__  # of the DataLoader, which may lie in a wrapper
+        return self._is_behind or (bool(self._passes) and not own._state_suffices(0 if has_ended else done))
 
     def state(self) -> dict[str, Any]:
         """What `resume` needs, in a form that `ad.save` takes."""

@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 from autodiff import Tensor
 from autodiff.random import current_generator
 from nn import checkpoints, ranks
-from nn.data import DataLoader, generators
+from nn.data import generators
 from nn.data.reachable import generators_in
-from nn.data.samplers import is_built_in
 from nn.module import Module
 from nn.scores import Means
 from nn.team import Team
 from nn.training import hyperparameters
-from nn.training.batches import Batches, ReplayedBatches
+from nn.training.batches import Batches, ReplayedBatches, state_may_fall_short
 from nn.training.hyperparameters import Settings
 
 
@@ -49,13 +48,6 @@ class _Call(NamedTuple):
 _last_calls: weakref.WeakKeyDictionary[Any, _Call] = weakref.WeakKeyDictionary()
 
 
-def _state_may_fall_short(loader: Any) -> bool:
-    """Whether its `state_dict` is a DataLoader's, while a user's code has a say in which batch comes next."""
-    if getattr(loader.state_dict, "__func__", None) is not DataLoader.state_dict:
-        return False
-    return getattr(type(loader), "__iter__", None) is not DataLoader.__iter__ or not is_built_in(loader._index_sampler)
-
-
 class Checkpoint:
     """A run's objects and the file that they are saved to. `options` are those of `fit` that may not change."""
 
@@ -71,13 +63,14 @@ class Checkpoint:
         options: dict[str, Any],
     ) -> None:
         self.path, self.loss, self.optimizer, self.scheduler, self.team = path, loss, optimizer, scheduler, team
-        self.model, self.loader = checkpoints.unwrapped(model), loader
+        self.model, has_state = checkpoints.unwrapped(model), hasattr(loader, "state_dict")
+        self._objects, self._loader = (model, optimizer, scheduler), loader if has_state else None
         self._options = hyperparameters.of_options(options)
         # A batch is the same size on any number of ranks only if a DataLoader divides it, and that checks its own.
         if not team.divides and getattr(loader, "_part", None) is None:
             self._options |= hyperparameters.of_loader(loader)
         self._began = self._settings()
-        is_recorded = not hasattr(loader, "state_dict") or (_state_may_fall_short(loader) and not team.divides)
+        is_recorded = not has_state or (state_may_fall_short(loader) and not team.divides)
         held = generators_in({"model": self.model, "loss": loss, "loader": loader if is_recorded else None})
         self._sources = generators.distinct({"autodiff": current_generator()} | generators.GLOBAL | held)
         self.batches = ReplayedBatches(loader, self._sources) if is_recorded else Batches(loader)
@@ -89,11 +82,10 @@ class Checkpoint:
     def save(self, progress: Progress) -> None:
         """Every rank calls it, and the leader writes."""
         own = {"generators": generators.get_states(self._sources)}
-        loader, used = self.loader, 0 if progress.trained else progress.means.batches
-        if isinstance(self.batches, ReplayedBatches) and not (
-            hasattr(loader, "state_dict") and loader.state_dict.__self__._state_suffices(used)
+        if isinstance(self.batches, ReplayedBatches) and self.batches.is_needed(
+            progress.means.batches, progress.trained
         ):
-            own["batches"], loader = self.batches.state(), None
+            own["batches"] = self.batches.state()
         each_rank = _gathered(own) if self.team.divides else [own]
         if self.team.leads:
             extra = {
@@ -103,7 +95,7 @@ class Checkpoint:
             }
             if isinstance(self.loss, Module):
                 extra["loss"] = checkpoints.live_state(self.loss)
-            checkpoints.save(self.path, self.model, self.optimizer, self.scheduler, loader, extra=extra)
+            checkpoints.save(self.path, *self._objects, self._loader, extra=extra)
         self.team.wait()
 
     def _check_settings(self, run: dict[str, Any], last: _Call | None) -> None:
@@ -130,10 +122,13 @@ class Checkpoint:
             return {}
         rank, size = (ranks.world().rank, ranks.world().size) if self.team.divides else (0, 1)
         own = extra["ranks"][rank] if len(extra["ranks"]) == size else {}
-        if isinstance(self.batches, ReplayedBatches) and progress.means.batches and not progress.trained:
-            # A list shows by its checksum whether it is the one that the leader had.
-            own = own or ({"batches": extra["ranks"][0].get("batches")} if self.batches.is_fixed else {})
-            if not own.get("batches"):
+        is_replayed = isinstance(self.batches, ReplayedBatches)
+        needs_replay = self._loader is None or "batches" in extra["ranks"][0]
+        if needs_replay and progress.means.batches and not progress.trained:
+            if isinstance(self.batches, ReplayedBatches) and self.batches.is_fixed:
+                # A list shows by its checksum whether it is the one that the leader had.
+                own = own or {"batches": extra["ranks"][0].get("batches")}
+            if not (is_replayed and own.get("batches")):
                 raise ValueError(
                     f"fit: {self.path} stops within an epoch of another kind of loader, or of another number of ranks, "
                     f"so a {type(self.batches.loader).__name__} cannot take it up there"
@@ -154,11 +149,9 @@ class Checkpoint:
         if list(progress.history)[: len(start.history)] != list(start.history):
             raise ValueError(f"fit: {self.path} records {list(progress.history)}, not {list(start.history)}")
         self._check_settings(run, last)
-        if "loader" in run and hasattr(self.loader, "state_dict"):
-            self.batches = Batches(self.loader)
         own = self._own_state(extra, progress)
-        loader = None if isinstance(self.batches, ReplayedBatches) else self.loader
-        checkpoints.restore(run, self.model, self.optimizer, self.scheduler, loader)
+        is_replayed = isinstance(self.batches, ReplayedBatches) and "batches" in own
+        checkpoints.restore(run, *self._objects, None if is_replayed else self._loader)
         if isinstance(self.loss, Module) and extra.get("loss"):
             self.loss.load_state_dict(extra["loss"])
         generators.set_states(self._sources, own.get("generators", {}))
@@ -180,7 +173,7 @@ class Checkpoint:
         if progress.epoch >= epochs:
             return f"{text}; delete it to train afresh"
         if isinstance(self.batches, ReplayedBatches) and not self.batches.is_fixed:
-            if not knows_order:
+            if not knows_order and self._loader is None:
                 return f"{text}; it is of version 1, so an iterable that shuffles may go on in another order"
             if self.batches.backlog:
                 return f"{text}; first reading {self.batches.backlog} batches again, to find the loader's place"

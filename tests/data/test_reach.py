@@ -87,6 +87,17 @@ def test_worker_init_fn_that_only_seeds_divides_nothing():
     assert sorted(flat(DataLoader(stream, num_workers=2, worker_init_fn=seed_everything))) == list(range(6))
 
 
+@forks
+@pytest.mark.parametrize("at_first", [None, random.Random(0)])
+def test_worker_init_fn_that_gives_the_stream_a_generator_divides_nothing(at_first):
+    def seed(id):
+        data.get_worker_info().dataset.own = random.Random(id)
+
+    stream = Stream(lambda: stream.own.sample(range(6), 6))
+    stream.own = at_first
+    assert sorted(flat(DataLoader(stream, num_workers=2, worker_init_fn=seed))) == list(range(6))
+
+
 def seeded(seed):
     global rng
     ad.manual_seed(seed)

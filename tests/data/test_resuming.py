@@ -3,6 +3,7 @@
 import io
 import itertools
 import random
+import zlib
 
 import numpy as np
 import pytest
@@ -191,3 +192,18 @@ def test_a_state_of_version_0_1_resumes(streaming, workers):
     state = {"position": position, "generators": [ad.tensor(state) for state in generators]}
     loader.load_state_dict(state | {"layout": layout | {"sampler": type(sampler).__name__}})
     assert [batch.tolist() for batch in itertools.islice(loader, 9)] == expected
+
+
+def test_a_state_of_version_0_1_resumes_twice_after_set_epoch():
+    def loader_from(state):
+        loader = DataLoader(range(10), 2, sampler=data.DistributedSampler(range(10)))
+        if state:
+            loader.load_state_dict(state | {"layout": loader.state_dict()["layout"]})
+        loader.sampler.set_epoch(1)
+        return loader
+
+    first, second, *rest = (batch.tolist() for batch in loader_from(None))
+    position = {"seed": 0, "generators": [], "batches": 1, "requests": 1, "checksum": zlib.crc32(repr(first).encode())}
+    loader = loader_from({"position": position, "generators": []})
+    assert next(iter(loader)).tolist() == second
+    assert [batch.tolist() for batch in loader_from(loader.state_dict())] == rest

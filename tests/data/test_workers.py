@@ -296,7 +296,7 @@ except Bad:
 """
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.large)])
 def test_a_data_set_that_no_import_would_find(method):
     done = subprocess.run([sys.executable, "-c", NOTEBOOK, method], capture_output=True, text=True, timeout=120)
     assert (done.stdout, done.stderr) == ("Pair(x=10, y=1) True 2\n", "")

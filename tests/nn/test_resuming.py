@@ -199,7 +199,8 @@ def test_a_loader_that_fetches_ahead_loses_no_batch(path, interrupt):
     def run(seed=0):
         return Run(Prefetching(Wrapper().loader.dataset, 2, shuffle=True), seed)
 
-    run().fit(interrupt=interrupt, checkpoint=path)
+    run().fit(1, checkpoint=path)
+    run(seed=2).fit(interrupt=interrupt, checkpoint=path)
     assert run(seed=1).fit(checkpoint=path) == run().fit()
 
 
