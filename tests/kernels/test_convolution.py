@@ -275,13 +275,16 @@ def test_an_outlier_whose_outputs_the_loss_leaves_out_changes_no_gradient(draw, 
 
 
 @pytest.mark.parametrize("dtype", [np.dtype(np.float32)])
-def test_a_nan_in_a_corner_reaches_only_the_taps_that_read_it(draw):
+@pytest.mark.parametrize("bad", [np.nan, 1e12])
+def test_a_bad_value_in_a_corner_reaches_only_the_taps_that_read_it(draw, close, bad):
     geometry = square(10, winograd=True)
     x, _, g = operands(draw, geometry, 2, 20, 20)
-    x[1, 3, 0, 0] = np.nan
-    want = np.zeros((20, 20, 3, 3), bool)
-    want[:, 3, :2, :2] = True
-    np.testing.assert_array_equal(np.isnan(kernels.conv_weight_gradient(g, x, geometry=geometry)), want)
+    want = reference.conv_weight_gradient(g.astype(np.float64), x.astype(np.float64), geometry=geometry)
+    x[1, 3, 0, 0] = bad
+    got, reached = kernels.conv_weight_gradient(g, x, geometry=geometry), np.zeros(want.shape, bool)
+    reached[:, 3, :2, :2] = True
+    close(got[~reached], want[~reached])
+    assert not (abs(got[reached]) < 1e6).any()
 
 
 def test_the_reference_agrees_with_pytorch(torch, rng):

@@ -36,7 +36,7 @@ from autodiff.kernels.cpu.winograd_transforms import (
     spread_input,
 )
 from autodiff.kernels.geometry import Convolution
-from autodiff.kernels.tuning import WINOGRAD_OUTPUT_RANGE, WINOGRAD_TAP_RANGE
+from autodiff.kernels.tuning import WINOGRAD_RANGE
 
 # Where each output's window starts among the inputs of its tile.
 _PLACES = np.arange(PLANES).reshape(SPAN, SPAN)[:TILE, :TILE]
@@ -123,7 +123,7 @@ def convolve_tiles(
                 planes = outputs + i * pitch, SPAN * t.output_plane, t.output_plane
                 size, least = gather_output(planes, window(target + j, images[1], t, tile + i, slab), n, bias + j)
                 swamped[count] = tile + i
-                count += not total(least - size * (1 / WINOGRAD_OUTPUT_RANGE)) + slack * n >= 0
+                count += not total(least - size * (1 / WINOGRAD_RANGE)) + slack * n >= 0
             if count:
                 convolve_directly(operands[:4], outputs, swamped, count, j, images, t, s, direct)
 
@@ -174,14 +174,15 @@ def correlate_tiles(
                 depth, add = periods * counts[plane], tile > first * t.period
                 matrices = a, channels, a_depth, b, b_depth, width, sums, filter_rows
                 call(product, *matrices, m, n, depth, null(x), add, queue)
-        size, largest = 0.0, 0.0
+        # Each is that of the channel where it is largest, since a tap of a sparse channel may well be 0.
+        size, least = 0.0, 0.0
         for i in range(m):
             planes = filters + i * pitch, SPAN * t.filter_plane, t.filter_plane
             kernel_size = kernels + 2 * (c + i)
             taps = slab + i * s.taps * pitch, 3 * pitch, pitch, 0, kernel_size[0], 0, kernel_size[1], direct.span
             measures = gather_filter(planes, taps, n)
-            size, largest = np.maximum(size, total(measures[0])), max(largest, total(measures[1]))
-        if not largest - size / WINOGRAD_TAP_RANGE >= 0:
+            size, least = np.maximum(size, total(measures[0])), max(least, total(measures[1]))
+        if not least - size / WINOGRAD_RANGE >= 0:
             correlate_directly(x, g, outputs, (c, j, first * t.period, stop * t.period), images, t, s, direct)
         unpack(copy, gradients + portion * s.channels * s.columns * s.taps, slab, c, j, s)
 
@@ -320,7 +321,7 @@ def add_convolution(
     """
     source, arrange = channels_adjacent(plan, source), _arranger(plan, kernels, transposed, learning=False)
     zeros = plan.table([0] * max(source.shape[1], target.shape[1]), source.dtype)
-    slack = geometry.of_gradient * tuning.WINOGRAD_LARGE_GRADIENT / WINOGRAD_OUTPUT_RANGE
+    slack = geometry.of_gradient * tuning.WINOGRAD_LARGE_GRADIENT / WINOGRAD_RANGE
     for group in range(geometry.groups):
         own_weight = weight.view((), start=group * weight.size // geometry.groups)
         own_bias = bias.view((), start=group * bias.size // geometry.groups) if bias else zeros

@@ -78,14 +78,14 @@ def _cell(builder: Any, grid: list, i: int, j: int, channel: Any) -> Any:
     return builder.gep(builder.select(inside, builder.gep(pointer, [offset]), outside), [channel])
 
 
-def _over_inside(pick: Callable, start: float, results: list, rows: list, columns: list) -> Lanes:
-    """The magnitude that `pick` prefers, among the results in the `rows` and `columns` that are true."""
+def _least_inside(results: list, rows: list, columns: list) -> Lanes:
+    """The smallest magnitude among the results in the `rows` and `columns` that are true."""
 
     def along(line: Sequence[Lanes], counted: list[Lanes]) -> Lanes:
-        best = line[0].like(start)
+        least = line[0].like(math.inf)
         for value, counts in zip(line, counted, strict=True):
-            best = where(counts, where(pick(value, best), value, best), best)
-        return best
+            least = where(counts, where(value < least, value, least), least)
+        return least
 
     return along([along([*map(abs, row)], columns) for row in results], rows)
 
@@ -100,13 +100,13 @@ def _measure_outputs(planes: list, outputs: list, rows: list, columns: list) -> 
         return line[1] + where(counted[0], line[0], 0) + where(counted[-1], line[-1], 0)
 
     size = along([along([*map(abs, planes[i])], columns) for i in (0, 1, -1)], rows)
-    return size, _over_inside(Lanes.__lt__, math.inf, outputs, rows, columns)
+    return size, _least_inside(outputs, rows, columns)
 
 
 def _measure_taps(planes: list, taps: list, rows: list, columns: list) -> tuple[Lanes, Lanes]:
-    """The size of the planes, and the largest tap."""
+    """The size of the planes, and the smallest tap."""
     size = functools.reduce(Lanes.__add__, [abs(planes[i][j]) for i in (0, 1, -1) for j in (0, 1, -1)])
-    return size, _over_inside(Lanes.__gt__, 0, taps, rows, columns)
+    return size, _least_inside(taps, rows, columns)
 
 
 def _transform(size: int, along: Callable, measure: Callable | None = None) -> Any:
