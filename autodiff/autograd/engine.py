@@ -120,7 +120,7 @@ find_gradients: Callable[..., dict[Node, Tensor]] = gradients
 
 
 # Held while a gradient is added to a `grad`, since several threads may share a tensor.
-_accumulating = fork_safe_lock()
+accumulating = fork_safe_lock()
 
 
 def _accumulate(tensor: Tensor, gradient: Tensor) -> None:
@@ -170,7 +170,7 @@ def _backward(
     found = find_gradients(roots, seeds, None if named is None else list(named), retain, create_graph)
     before, mode.grad = mode.grad, create_graph
     try:
-        with _accumulating:
+        with accumulating:
             for node, gradient in found.items():
                 tensor = node.params() if named is None else named[node]
                 if tensor is not None and tensor._node is node:
@@ -266,7 +266,7 @@ def retain_grad(tensor: Tensor) -> None:
 
     def keep(gradient: Tensor) -> None:
         if (kept := reference()) is not None:
-            with _accumulating:
+            with accumulating:
                 _accumulate(kept, gradient.clone())
 
     keep.runs_last = True  # type: ignore[attr-defined]

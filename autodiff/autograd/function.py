@@ -208,7 +208,7 @@ class _Call:
 
     def _copies_of_state(self, kept: dict) -> dict[int, Tensor]:
         """By id, stand-ins for the state that a context holds, while `compile` rehearses a rule without its effects."""
-        if not (mode.recorder and mode.recorder._returned):
+        if not (mode.recorder and mode.recorder.has_returned):
             return {}
         return {id(x): self._stand_in(self.state[id(x)], x.clone()) for x in leaves(kept) if id(x) in self.state}
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff import backends, dtypes
+from autodiff.autograd.engine import accumulating
 from autodiff.compiler.heap import Heap
 from autodiff.compiler.purity import Unreplayable
 from autodiff.compiler.recorder import Recorder
@@ -42,6 +43,8 @@ class _Entry(NamedTuple):
     obstacle: str | None
     # Weak references to the objects that the check needs, whose callbacks retire the entry.
     references: list[weakref.ref]
+    # Held from the check to the end of the replay, since other threads may add to a `grad` that this one adds to.
+    lock: Any = contextlib.nullcontext()
 
 
 def _retire(owner: "weakref.ref[Compiled]", guard: int, dead: weakref.ref) -> None:
@@ -103,16 +106,17 @@ class Compiled:
         self._calls_since_recording += 1
         entries, failed = self._entries, None
         for entry in entries:
-            tensors = entry.check(args, kwargs)
-            if type(tensors) is int:
-                failed = failed or entry.origins[tensors]
-                continue
-            if entry is not entries[0]:
-                self._entries = [entry, *(other for other in entries if other is not entry)]
-            if entry.recording is None:
-                return self._eagerly(entry.obstacle, args, kwargs)
-            if entry.recording.claim(tensors):
-                return entry.recording.replay(tensors, args, kwargs)
+            with entry.lock:
+                tensors = entry.check(args, kwargs)
+                if type(tensors) is int:
+                    failed = failed or entry.origins[tensors]
+                    continue
+                if entry is not entries[0]:
+                    self._entries = [entry, *(other for other in entries if other is not entry)]
+                if entry.recording is None:
+                    return self._eagerly(entry.obstacle, args, kwargs)
+                if entry.recording.claim(tensors):
+                    return entry.recording.replay(tensors, args, kwargs)
         if self._reorders and _put_in_order((args, kwargs)):
             return self(*args, **kwargs)
         if len(entries) < MOST_RECORDINGS and self._failures < MOST_FAILURES:
@@ -138,9 +142,13 @@ class Compiled:
             warnings.warn(f"{name} runs uncompiled on calls like this one: {obstacle}", EagerWarning, stacklevel=4)
 
     def _record(self, args: tuple, kwargs: dict) -> Any:
+        with contextlib.ExitStack() as locks:
+            return self._record_and_replay(args, kwargs, locks)
+
+    def _record_and_replay(self, args: tuple, kwargs: dict, locks: contextlib.ExitStack) -> Any:
         heap = Heap()
         try:
-            entry, tensors, result = self._watch(Recorder(heap), args, kwargs)
+            entry, tensors, result = self._watch(Recorder(heap, locks), args, kwargs)
         finally:
             heap.release()
         if entry is None:
@@ -186,7 +194,7 @@ class Compiled:
         # The first call's result comes from the program too, so that a resumed run equals an unbroken one.
         recorder.undo_gradients()
         undo(recorder.journal)
-        return entry, tensors, None
+        return entry._replace(lock=accumulating) if recorder.first_gradients else entry, tensors, None
 
     def explain(self) -> str:
         """The steps of the latest call, with what was fused and why not more; or why it is not replayed."""

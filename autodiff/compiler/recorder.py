@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels
+from autodiff.autograd.engine import accumulating
 from autodiff.compiler.heap import Heap
 from autodiff.compiler.purity import CONTAINERS, PLAIN, Unreplayable
 from autodiff.compiler.user_ops import Body, BodyWatcher, Rehearsal, RehearsedBody
@@ -65,7 +66,9 @@ def _hold(holders: dict[int, list[Tensor]], tensor: Tensor) -> None:
 class Recorder:
     """Turns what the engine computes into the steps of a draft. It is `mode.recorder` while the function runs."""
 
-    def __init__(self, heap: Heap) -> None:
+    def __init__(self, heap: Heap, locks: contextlib.ExitStack) -> None:
+        # What is held until the first replay has ended.
+        self._locks = locks
         self.draft = kernels.native("draft").Draft()
         self.heap, self.watcher = heap, Watcher(heap)
         self.guards, self.refuse, self.started = self.watcher.guards, self.watcher.refuse, tick()
@@ -97,7 +100,7 @@ class Recorder:
         self.gradients_at: list[tuple[Any, list[tuple[Tensor, Any]]]] = []
         # For each call of a user's op: its name, and what watched its body.
         self._bodies: list[tuple[str, BodyWatcher]] = []
-        self._returned = False
+        self.has_returned = False
 
     @property
     def active(self) -> bool:
@@ -155,7 +158,7 @@ class Recorder:
         """
         with self.watcher.paused(), using(recorder=None, journal=None):
             if not self.active:
-                return kernels.general.quiet().run(function, *arrays)
+                return kernels.general.quietly(function, *arrays)
             steps = len(self.draft.steps)
             planned = [x if x is None else self.planned(x) for x in arrays]
             try:
@@ -176,7 +179,7 @@ class Recorder:
     def _note_calls(self, steps: Sequence[Any]) -> bool:
         """Note the gradients that an error in one of these steps would leave. Returns whether any can raise."""
         calls = [step for step in steps if isinstance(step, kernels.native("draft").Call)]
-        for call in () if self._returned else calls:
+        for call in () if self.has_returned else calls:
             call.function = functools.partial(call.function)  # so that it tells this step from all others
             self.gradients_at.append((call, [(x, self.located(x._grad)) for x in self.assigned.values()]))
         return bool(calls)
@@ -210,16 +213,14 @@ class Recorder:
     def _run_op(self, op: Any, name: str, function: Callable, arrays: Sequence[Any], params: dict) -> Any:
         if op.built_in or not self.active:
             return self.run(name, function, arrays, op.built_in)
-        if op.elementwise:
-            op.formula.source  # noqa: B018 (a formula reads its numbers once, as it is traced)
-        watcher = RehearsedBody(self.heap, self.guards) if self._returned else BodyWatcher(self.heap)
+        watcher = RehearsedBody(self.heap, self.guards) if self.has_returned else BodyWatcher(self.heap)
         watcher.guards.where = self.guards.where
         self.unwatched(functools.partial(watcher.hold, op, params, self))
         result = self.run(name, Body(function, watcher), arrays, native=False)
         if self.active:
             self.draft.steps[-1].acts |= not watcher.is_pure
             self._bodies.append((name, watcher))
-            if self._returned:
+            if self.has_returned:
                 self.unwatched(functools.partial(watcher.report, name, self))
         return result
 
@@ -284,7 +285,7 @@ class Recorder:
 
         Effects keep their order. One that may read a tensor `waits` for the kernels before it too.
         """
-        if self._returned:
+        if self.has_returned:
             self.refuse(f"it needs {name}")
         if any(isinstance(x, Tensor) for x in leaves(arguments)):
             self.refuse(f"{name} reads a tensor's values in Python")
@@ -303,7 +304,7 @@ class Recorder:
 
     def exchange(self, name: str, action: Callable[..., tuple], arrays: Sequence[Any]) -> Any:
         """`action(*arrays)`, which other processes wait for, and so runs exactly once for each call of the function."""
-        if self._returned:
+        if self.has_returned:
             raise Unreplayable(f"it needs {name}; compile the whole step, with its backward")
         unused: list[tuple] = []
 
@@ -348,6 +349,7 @@ class Recorder:
         if assigning:
             self.assigned[id(tensor)] = tensor
         elif id(tensor) not in self.first_gradients:
+            self.unwatched(functools.partial(self._locks.enter_context, accumulating))
             self.first_gradients[id(tensor)] = tensor, tensor._grad
             self.guards.note(f"{self.guards.variables[id(tensor)]}._grad", tensor._grad)
 
@@ -379,7 +381,7 @@ class Recorder:
 
     def check_finished(self, same_settings: bool) -> None:
         """The function has returned: refuse it if it changed what no step changes."""
-        self._returned = True
+        self.has_returned = True
         if not same_settings:
             self.refuse("it changes the grad mode or a setting")
         for where in self.unexplained.values():

@@ -298,6 +298,8 @@ def elementwise(
         op.cheaply = Formula(cheaply, len(op.inputs)) if cheaply else None
         paths = {1: _unary, 2: _binary} if op.built_in else {1: _unary}
         fast = None if op.inputs[0] == "condition" else paths.get(len(op.inputs))
-        return functools.wraps(function)(fast(op) if fast else lambda *operands: op.promote(*operands))
+        public: Any = functools.wraps(function)(fast(op) if fast else lambda *operands: op.promote(*operands))
+        public.op = op
+        return public
 
     return declare

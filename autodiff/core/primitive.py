@@ -25,7 +25,7 @@ from autodiff.core.tape import Node, OfOutput, Partial
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels.buffers import owner
 from autodiff.kernels.cuda.array import DeviceArray
-from autodiff.kernels.general import quiet
+from autodiff.kernels.general import quiet, quietly
 
 # Every op that the library declares, by name.
 OPS: dict[str, "Primitive"] = {}
@@ -184,7 +184,7 @@ class Primitive:
         elif self.view:
             value = self.forward(*arrays, **params)
         else:
-            value = quiet().run(self.forward, *arrays, **params)
+            value = (quiet().run if self.built_in else quietly)(self.forward, *arrays, **params)
         recorded = any(parents) and mode.grad
         if type(value) is tuple:
             value, residuals = value[: self.outputs], value[self.outputs or len(value) :]

@@ -29,6 +29,16 @@ quiet = _QUIET.copy
 launch_listeners: list = []
 
 
+def quietly(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    """`quiet().run`, for a user's code, which must see its caller's context variables."""
+    before = ERROR_STATE.get()
+    try:
+        ERROR_STATE.set(IGNORING_ERRORS)
+        return function(*args, **kwargs)
+    finally:
+        ERROR_STATE.set(before)
+
+
 @functools.cache
 def native(module: str) -> Any:
     """A module of the CPU back end. The first call imports Numba."""

@@ -1,5 +1,6 @@
 """Users' ops: the library's own declaration, with the checks and copies that its own ops do without."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels
-from autodiff.core.elementwise import elementwise
+from autodiff.core.elementwise import elementwise as declare_elementwise
 from autodiff.core.modes import computed, mode, using
 from autodiff.core.primitive import OUT, RESIDUALS, Primitive, saved_tensors
 from autodiff.core.tape import Node, writes
 from autodiff.core.tensor import Tensor, Trace, as_operand, to_array, wrap
 from autodiff.kernels.cuda.array import DeviceArray
+from autodiff.kernels.formula import Formula, Symbol
 from autodiff.transforms.levels import Level
 from autodiff.transforms.trees import leaves, map_leaves, refill
 
@@ -231,3 +233,37 @@ def primitive(**declared: Any) -> Callable[[Callable], Callable]:
     """
     options = {name: declared.pop(name) for name in _OPTIONS & declared.keys()}
     return lambda function: UserOp(function, declared, **options)
+
+
+def elementwise(**declared: Any) -> Callable[[Callable], Callable]:
+    """Declare an elementwise op from a formula, with a rule for each differentiable input.
+
+        @ad.elementwise(x=lambda g, x: 2 * g * x)
+        def square(x):
+            return x * x
+
+    The formula and its rules read outside numbers at each call. With `atom=True`, the body is NumPy code instead.
+    """
+
+    def declare(function: Callable) -> Callable:
+        first: Any = declare_elementwise(**declared)(function)
+        formulas = [*([] if first.op.atom else [first.op.formula]), *first.op.rule_formulas.values()]
+
+        @functools.lru_cache(maxsize=16)
+        def version(sources: tuple[str, ...]) -> Callable:
+            """The op with the present numbers traced in. `sources` tell one set of numbers from another."""
+            public: Any = declare_elementwise(**declared)(function)
+            for formula in (public.op.formula, *public.op.rule_formulas.values()):
+                formula.source  # noqa: B018 (traces it)
+            return public
+
+        @functools.wraps(function)
+        def apply(*operands: Any, **options: Any) -> Any:
+            if Symbol in map(type, operands):  # inside another formula, or its own rule
+                return first(*operands)
+            sources = tuple(Formula(formula.function, formula.arity).source for formula in formulas)
+            return version(sources)(*operands, **options)
+
+        return apply
+
+    return declare

@@ -1,3 +1,5 @@
+import contextvars
+
 import numpy as np
 import pytest
 
@@ -140,3 +142,25 @@ def test_a_formula_that_returns_an_input_copies_and_broadcasts_it():
     hard = ad.ones(2)
     straight_through(ad.zeros(2), hard)[0] = 5
     assert hard.tolist() == [1, 1] and straight_through(ad.zeros(3, 2), hard).shape == (3, 2)
+
+
+@pytest.mark.filterwarnings("ignore::autodiff.compiler.compiled.EagerWarning")
+@pytest.mark.usefixtures("small_heap")
+@pytest.mark.parametrize("wrap", [lambda f: f, ad.compile])
+def test_users_ops_see_the_present_numbers_and_context(wrap):
+    scale, shift = 0.0, contextvars.ContextVar("shift", default=0.0)
+    scaled = ad.elementwise(x=lambda g: g * scale)(lambda x: x * scale)
+    shifted = ad.primitive(x=lambda g: g)(lambda x: x + shift.get())
+    f, x = wrap(lambda x: shifted(scaled(x)).sum()), ad.ones(3, requires_grad=True)
+    for scale in 2.0, 2.0, 5.0:
+        shift.set(scale + 1)
+        y = f(x)
+        assert y.item() == 3 * (2 * scale + 1) and ad.autograd.grad(y, x)[0].tolist() == [scale] * 3
+
+
+def test_the_rule_of_an_atom_may_name_the_atom():
+    @ad.elementwise(atom=True, x=lambda g, x: g * exp(x))
+    def exp(x):
+        return np.exp(x)
+
+    assert ad.gradcheck(exp, [X], order=2, forward=True)

@@ -123,3 +123,15 @@ def test_a_subclass_of_no_grad_needs_no_constructor_call():
     with Named("evaluation"):
         assert not ad.is_grad_enabled()
     assert ad.is_grad_enabled()
+
+
+@pytest.mark.usefixtures("small_heap")
+def test_compiled_and_eager_steps_add_to_the_same_gradient():
+    w = ad.zeros(50_000, requires_grad=True)
+
+    def step():
+        w.sum().backward()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda call: call(), [ad.compile(step, fullgraph=True), step] * 500))
+    assert set(w.grad.tolist()) == {1000}

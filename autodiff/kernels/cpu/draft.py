@@ -12,7 +12,7 @@ from autodiff.kernels import buffers
 from autodiff.kernels.cpu.plans import Buffer, Plan, describe
 from autodiff.kernels.cuda.array import DeviceArray, on_gpu
 from autodiff.kernels.formula import Formula
-from autodiff.kernels.general import native, quiet
+from autodiff.kernels.general import native, quiet, quietly
 from autodiff.kernels.planned import NeedsValues, Planned, drafting
 
 
@@ -207,7 +207,7 @@ class Draft(Plan):
 
     def add_call(self, name: str, function: Callable, arrays: Sequence[Any], acts: bool = False) -> Any:
         """Run `function` on the values of planned arrays, and note a call of it."""
-        real = quiet().run(function, *(None if x is None else x.array for x in arrays))
+        real = quietly(function, *(None if x is None else x.array for x in arrays))
         result = _map_results(
             lambda array: self.adopt(array.copy() if type(array) is DeviceArray else np.array(array)), real
         )

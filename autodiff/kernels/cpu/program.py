@@ -17,7 +17,7 @@ from autodiff.kernels.cpu.draft import Block, Call, Draft, Launch, Loop, Step, r
 from autodiff.kernels.cpu.driver import shared_driver
 from autodiff.kernels.cpu.elementwise import add_formula
 from autodiff.kernels.cpu.plans import Buffer, Plan
-from autodiff.kernels.general import COPY, FLOATS, quiet
+from autodiff.kernels.general import COPY, FLOATS, quietly
 
 
 class _Arena:
@@ -108,7 +108,7 @@ def _python_call(call: Call) -> Callable[[tuple], None]:
             arrays.append(_array_at(operands[slot], buffer, strides))
         for i in absent:
             arrays.insert(i, None)
-        result = quiet().run(call.function, *arrays)
+        result = quietly(call.function, *arrays)
         for (slot, buffer, strides), value in zip(outputs, results_of(result)):  # noqa: B905 (a keyword slows zip)
             if value.shape != buffer.shape:
                 raise RuntimeError(f"compile: the shape of {call.names[0]}'s result depends on values, and has changed")

@@ -19,7 +19,7 @@ from autodiff.kernels.cuda import runtime
 from autodiff.kernels.cuda.array import ALIGNMENT, DeviceArray, Layout, dense_layout, layout_of
 from autodiff.kernels.cuda.loops import add_move, add_rows, launch_loop
 from autodiff.kernels.cuda.plans import Plan, rounded_up
-from autodiff.kernels.general import COPY, quiet
+from autodiff.kernels.general import COPY, quietly
 
 _BYTE = np.dtype(np.uint8)
 
@@ -151,7 +151,7 @@ def _python_step(call: Call, graph: _Graph, passed: int, outer: list[int]) -> Ca
 
         arrays = itertools.starmap(view, inputs)
         try:
-            result = quiet().run(call.function, *[next(arrays) if present else None for present in call.present])
+            result = quietly(call.function, *[next(arrays) if present else None for present in call.present])
         except Exception as error:
             # Uncompiled, the steps that the call has passed would have run.
             if passed:
