@@ -5,7 +5,7 @@ import copy
 import io
 import operator
 from collections.abc import Iterator, MutableMapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,11 +14,12 @@ from autodiff import Tensor
 from nn.data import generators
 from nn.data.checksums import checksum
 from nn.data.dataset import Dataset, IterableDataset
-from nn.data.reachable import SAMPLE, attributes, parts, summarized, walk
+from nn.data.reachable import SAMPLE, attributes, outside_models, parts, summarized, walk
 from nn.data.replay import cannot_resume
 
-# Longer arrays and lists are taken for data, which would not belong in a checkpoint; and so are longer dicts.
-_MOST_ENTRIES, _MOST_KEYS = 1 << 22, 128
+# How many entries of lists and arrays are followed, the shortest first, and how many keys a dict may have. The rest is
+# taken for data, which would not belong in a checkpoint.
+_MOST_ENTRIES, _MOST_KEYS = 1 << 23, 128
 _OF_NONE = checksum([None])
 
 
@@ -27,13 +28,15 @@ def _plain(value: Any) -> Any:
 
     A bool is left out: it tends to say that this process has opened or read something.
     """
-    if issubclass(type(value), Tensor) and value.device.type == "cpu":
-        value = value.detach().numpy()
+    if type(value) is Tensor and value.device.type == "cpu" and not value.requires_grad:
+        value = value.numpy()
     if type(value) is np.ndarray:
-        return value if value.size <= _MOST_ENTRIES and value.dtype.kind in "biuf" else None
-    if type(value) is list:
-        return value if len(value) <= _MOST_ENTRIES else None
-    return value if type(value) in (int, float) or issubclass(type(value), np.number) else None
+        return value if value.dtype.kind in "biuf" else None
+    return value if type(value) in (int, float, list) or issubclass(type(value), np.number) else None
+
+
+def _size(value: Any) -> int:
+    return len(value) if type(value) is list else np.size(value)
 
 
 def _is_same(value: Any, original: Any) -> bool:
@@ -77,26 +80,41 @@ def _members(holder: Any) -> MutableMapping:
     return collections.ChainMap(attributes(holder), *defaults)
 
 
-class _Variable(NamedTuple):
-    """An attribute of an object, or an entry of a dict, and a copy of what it was at first."""
+class _Variable:
+    """An attribute of an object, or an entry of a dict; the object that it was at first, and a copy of that.
 
-    holder: Any
-    name: Any
-    original: Any
-    # Of what is not the source's own, only a shuffle is saved: any other change may be the training loop's.
-    is_own: bool
+    Of one that is not the source's own, only a shuffle is saved: any other change may be the training loop's.
+    """
 
-    def assign(self, value: Any) -> None:
-        present = _members(self.holder).get(self.name)
-        if not self.is_own or (isinstance(present, list) and isinstance(value, list)):
-            _members(self.holder)[self.name][:] = value  # a sampler may shuffle the data set's own list
-        else:
-            _members(self.holder)[self.name] = ad.tensor(value) if isinstance(present, Tensor) else value
+    def __init__(self, holder: Any, name: Any, is_own: bool) -> None:
+        self.holder, self.name, self.is_own = holder, name, is_own
+        self.first = _members(holder)[name]
+        self.original = copy.copy(_plain(self.first))
+
+    def change(self, undone: bool) -> dict[str, Any] | None:
+        """What `assign` needs to bring back the present value, or if `undone` the first; None if they are the same."""
+        present, original = _members(self.holder).get(self.name), self.original
+        value = _plain(present)
+        is_comparable = type(value) is type(original) or (np.isscalar(value) and np.isscalar(original))
+        if not is_comparable or _size(value) > _MOST_ENTRIES or _is_same(value, original):
+            return None
+        if not (self.is_own or _is_shuffled(value, original)):
+            return None
+        change = _described(original if undone else value, original)
+        return change and change | {"in_place": not np.isscalar(original) and (undone or present is self.first)}
+
+    def assign(self, change: dict[str, Any]) -> None:
+        """Others may hold the same list or array, and must see a change exactly if they saw it before."""
+        value = _rebuilt(change, self.original)
+        value = ad.tensor(value) if type(self.first) is Tensor else value
+        if change["in_place"] and not _is_same(_plain(value), _plain(self.first)):
+            self.first[slice(None) if type(value) is list else ...] = value
+        _members(self.holder)[self.name] = self.first if change["in_place"] else value
 
 
 def _holders(source: Any) -> Iterator[tuple[str, Any]]:
     """The source and its parts, and the short dicts among their attributes."""
-    for path, part in parts({"source": source}).items():
+    for path, part in outside_models(parts({"source": source})).items():
         if isinstance(part, IterableDataset) or not isinstance(part, (Dataset, *generators.KINDS)):
             yield path, part
             for name, value in attributes(part).items():
@@ -108,33 +126,30 @@ class Attributes:
     """The changes, since this object was made, to a source's numbers, lists and arrays, and to the order of others'."""
 
     def __init__(self, source: Any) -> None:
-        self.variables = {
-            f"{path}.{name}": _Variable(holder, name, copy.copy(plain), is_own=True)
+        places = {
+            f"{path}.{name}": (_size(plain), holder, name, True)
             for path, holder in _holders(source)
             for name, value in _members(holder).items()
             if (plain := _plain(value)) is not None
         }
+        for path, value in outside_models(walk({"source": source})).items():
+            if type(value) is list or (type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "iu"):
+                places.setdefault(path, (len(value), {path: value}, path, False))
+        self.variables, room = {}, _MOST_ENTRIES
+        for path, (size, *place) in sorted(places.items(), key=lambda item: item[1][0]):
+            if (room := room - size) >= 0:
+                self.variables[path] = _Variable(*place)
         self.source, self.at_first = source, summarized(walk({"source": source}, SAMPLE))
-        for path, value in walk({"source": source}).items():
-            is_order = type(value) is list or (type(value) is np.ndarray and value.ndim == 1)
-            if is_order and path not in self.variables and _plain(value) is not None:
-                self.variables[path] = _Variable({path: value}, path, copy.copy(value), is_own=False)
 
     def changes(self, undone: bool = False) -> dict[str, Any]:
         """The values that have changed; or, if `undone`, those that they had at first."""
-        found = {}
-        for path, (holder, name, original, is_own) in self.variables.items():
-            value = _plain(_members(holder).get(name))
-            is_comparable = type(value) is type(original) or (np.isscalar(value) and np.isscalar(original))
-            if is_comparable and not _is_same(value, original) and (is_own or _is_shuffled(value, original)):
-                found[path] = _described(original if undone else value, original)
-        return {path: change for path, change in found.items() if change}
+        return {path: change for path, variable in self.variables.items() if (change := variable.change(undone))}
 
     def restore(self, changes: dict[str, Any]) -> None:
         """Set the values to what `changes` gave."""
         for path, variable in self.variables.items():
             if path in changes:
-                variable.assign(_rebuilt(changes[path], variable.original))
+                variable.assign(changes[path])
 
     def are_whole(self) -> bool:
         """Whether `changes` has all that the source carries, apart from what it has opened or cached."""

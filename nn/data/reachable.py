@@ -27,6 +27,7 @@ from nn.data import generators
 from nn.data.checksums import SCALARS, checksum
 from nn.data.dataset import Dataset
 from nn.data.samplers import Sampler
+from nn.module import Module
 
 # Objects by their paths.
 Named = dict[str, Any]
@@ -123,8 +124,7 @@ def branches(value: Any) -> Branches:
     if issubclass(type(value), _OPAQUE):
         return ()
     # An object with slots, a cell, a partial or a `map` shows its parts only to the garbage collector.
-    members: dict = attributes(value) or dict(enumerate(gc.get_referents(value)))
-    return [*members.items(), ("__class__", type(value))]
+    return [*(attributes(value).items() or enumerate(gc.get_referents(value))), ("__class__", type(value))]
 
 
 @branches.register
@@ -203,10 +203,25 @@ def _summary(value: Any, environment: dict[str, str]) -> int | None:
     return None if issubclass(kind, Iterator) and kind not in weakref.ProxyTypes else 0
 
 
+def outside_models(found: Named) -> Named:
+    """Without the modules that have parameters, and all that is in them: they change by training, not by being read."""
+    kept: Named = {}
+    inside: set[str] = set()
+    for path, value in found.items():  # an object comes before its members, whose paths may skip a container
+        owners = itertools.accumulate(path.split("."), "{}.{}".format)
+        if inside and not inside.isdisjoint(owners):
+            continue
+        if issubclass(type(value), Module) and next(iter(value.parameters()), None) is not None:
+            inside.add(path)
+        else:
+            kept[path] = value
+    return kept
+
+
 def summarized(found: Named) -> dict[str, int | None]:
     """For each object but a generator, a number that changes with it; None for an iterator, whose state is hidden."""
     environment = dict(os.environ)
-    return {path: _summary(value, environment) for path, value in found.items()}
+    return {path: _summary(value, environment) for path, value in outside_models(found).items()}
 
 
 def sampled_state(root: Any) -> dict[str, int | None]:

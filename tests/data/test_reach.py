@@ -192,6 +192,42 @@ def test_a_stream_or_a_sampler_that_is_its_own_iterator_starts_once(workers):
         assert flat(itertools.islice(DataLoader(batch_size=2, num_workers=workers, **options), 5)) == [0, 1, 2]
 
 
+@pytest.mark.parametrize("kind", [list, np.array, ad.tensor])
+def test_loading_keeps_what_a_sampler_shares_with_others(kind):
+    class Hardest(data.Sampler):
+        def __init__(self, losses, items):
+            self.losses, self.chosen = losses, items
+
+        def __iter__(self):
+            self.chosen = kind(np.argsort(self.losses).tolist())
+            return iter(self.chosen)
+
+    def make():
+        losses, items = kind([0, 1, 2]), kind([0, 1, 2])
+        return DataLoader(range(3), sampler=Hardest(losses, items)), losses, items
+
+    loader, losses, _ = make()
+    flat(loader)
+    losses[0] = 9
+    assert flat(loader) == [1, 2, 0]
+    resumed, losses, items = make()
+    resumed.load_state_dict(loader.state_dict())
+    losses[1] = 5
+    assert flat(resumed) == [2, 1, 0] and list(items) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("wrap", [lambda stream: stream, lambda stream: DataLoader(stream, None)])
+def test_batches_that_the_model_helps_to_make_resume_between_epochs(wrap, tmp_path):
+    def fit(epochs, **options):
+        seeded(0)
+        stream = Stream(lambda: [(stream.model(ad.randn(2, 1)).detach(), ad.ones(2, 1))])
+        stream.model = model = nn.Sequential(nn.Linear(1, 1))
+        return nn.fit(model, wrap(stream), nn.MSELoss(), optim.SGD(model.parameters(), 0.1), epochs, **options)
+
+    fit(2, checkpoint=tmp_path / "run")
+    assert fit(4, checkpoint=tmp_path / "run") == fit(4)
+
+
 def test_a_copy_of_a_loader_follows_its_own_stream():
     flat(loader := DataLoader(Counting()))
     flat(twin := copy.deepcopy(loader))
