@@ -12,8 +12,8 @@ from nn import ranks
 from nn.functional.terms import Heard, Term, listening
 from nn.labels import IGNORED, label_maps
 from nn.metrics.base import as_array
-from nn.pooling import WHOLE, Part, whole_loss
 from nn.team import Team
+from nn.whole_batch import WHOLE, Part, whole_loss
 
 
 def _hits(output: Any, y: Any, ignored: Collection[int]) -> tuple[int, int]:

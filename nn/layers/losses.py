@@ -20,6 +20,7 @@ __all__ = [
 
 class _Loss(Module):
     def __init__(self, *, reduction: str = "mean") -> None:
+        super().__init__()
         check_reduction(type(self).__name__, reduction)
         self.reduction = reduction
 
@@ -285,6 +286,7 @@ class KLDivLoss(Module):
     """q · (log q - input), for log-probabilities and probabilities q. "batchmean" gives the divergence per sample."""
 
     def __init__(self, *, reduction: str = "mean", log_target: bool = False) -> None:
+        super().__init__()
         self.reduction, self.log_target = reduction, log_target
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
@@ -348,6 +350,7 @@ class CosineSimilarity(Module):
     """The cosine of the angle between vectors along `dim`."""
 
     def __init__(self, dim: int = 1, eps: float = 1e-8) -> None:
+        super().__init__()
         self.dim, self.eps = dim, eps
 
     def forward(self, x1: Tensor, x2: Tensor) -> Tensor:
@@ -358,6 +361,7 @@ class PairwiseDistance(Module):
     """The p-norm of x1 - x2 + eps along the last axis."""
 
     def __init__(self, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> None:
+        super().__init__()
         self.norm, self.eps, self.keepdim = p, eps, keepdim
 
     def forward(self, x1: Tensor, x2: Tensor) -> Tensor:
