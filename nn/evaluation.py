@@ -11,7 +11,7 @@ from autodiff import Tensor
 from autodiff.transforms.trees import map_leaves
 from nn import ranks
 from nn.data.collate import is_image_with_mask
-from nn.functional.terms import listening, recording_terms, report
+from nn.functional.terms import Heard, report
 from nn.labels import DEFAULT_IGNORE_INDEX, label_maps
 from nn.metrics import Metric, metrics_by_score
 from nn.modes import frozen_modes, giving_losses, in_mode
@@ -92,7 +92,7 @@ def compute_loss(model: Module, loss: Callable | None, x: Any, y: Any) -> tuple[
     """The loss and the model's output. Without `loss`, that output is the model's own dict of losses."""
     if loss is not None:
         output = predict(model, x)
-        report({"loss": (value := loss(output, y))})
+        report("loss", value := loss(output, y))
         return value, output
     parts: Any = model(*x, y) if type(x) is tuple else model(x, y)
     if not (
@@ -102,7 +102,9 @@ def compute_loss(model: Module, loss: Callable | None, x: Any, y: Any) -> tuple[
         raise TypeError(f"with loss=None, model(x, y) must return a dict of scalar losses, got {found}")
     if "lr" in parts or ("loss" in parts and len(parts) > 1):
         raise ValueError(f'"loss" is the sum of the losses, and "lr" the rate; rename the model\'s {list(parts)}')
-    report({**parts, "loss": (value := functools.reduce(operator.add, parts.values()))})
+    value = functools.reduce(operator.add, parts.values())
+    for name, part in {**parts, "loss": value}.items():
+        report(name, part)
     return value, parts
 
 
@@ -115,7 +117,7 @@ def count_items(y: Any, own_losses: bool) -> int:
 def scored_step(team: Team, step: Callable, x: Any, y: Any, metrics: dict[str, Callable], own_losses: bool) -> Means:
     """Take a training `step(x, y)` that calls `compute_loss`, and give the scores of its whole batch."""
     items = team.start_batch(count_items(y, own_losses))
-    with listening() as heard:
+    with Heard() as heard:
         _, output = step(x, y)
     value, terms = heard.losses["loss"]
     # A metric may raise on the output of a ruined model, which would hide the cause. A mean of nothing is no ruin.
@@ -123,16 +125,12 @@ def scored_step(team: Team, step: Callable, x: Any, y: Any, metrics: dict[str, C
     return batch_means(team, heard, items, output, y, {} if has_diverged else metrics)
 
 
-def _output_and_report(model: Module, loss: Callable, x: Any, y: Any) -> Any:
-    """The model's output, after its loss has been reported."""
-    output = predict(model, x)
+def _report_loss(heard: Heard, loss: Callable, output: Any, y: Any) -> None:
     try:
-        with recording_terms():
-            value = loss(output, y)
+        value = heard.recording(loss, output, y)
     except TypeError:  # it may convert a term to a number, which a tensor on the tape refuses
         value = loss(output, y)
-    report({"loss": value})
-    return output
+    report("loss", value)
 
 
 def _update(accumulator: Metric, output: Any, y: Any, ignored: set[int]) -> None:
@@ -161,13 +159,13 @@ def evaluate(model: Module, loader: Iterable, loss: Callable | None = None, metr
             step = ranks.training.step
             members, means = (Team(), own) if step.items is None else (team, divided)
             items = members.start_batch(count_items(y, loss is None))
-            with listening() as heard:
+            with Heard() as heard:
                 if loss is None:
-                    with giving_losses(model, frozen), recording_terms():
-                        compute_loss(model, None, x, y)
+                    with giving_losses(model, frozen):
+                        heard.recording(compute_loss, model, None, x, y)
                     output = predict(model, (x, y) if _has_proposals(y) else x) if named else None
                 else:
-                    output = _output_and_report(model, loss, x, y)
+                    _report_loss(heard, loss, output := predict(model, x), y)
             means.include(batch_means(members, heard, items, output, y, functions))
             for accumulator in () if step.stand_in else accumulators:
                 _update(accumulator, output, y, heard.ignored_labels)

@@ -1,19 +1,23 @@
 """Means of the loss and the metrics over batches, which depend on neither the batch size nor the number of ranks."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 import autodiff as ad
 from nn import ranks
-from nn.functional.terms import Heard, Term, listening
+from nn.functional.terms import Heard, Term
 from nn.labels import IGNORED, label_maps
 from nn.metrics.base import as_array
 from nn.team import Team
 from nn.whole_batch import WHOLE, Part, whole_loss
+
+# A checkpoint's keys are strings.
+_as_text = functools.cache(str)
 
 
 def _hits(output: Any, y: Any, ignored: Collection[int]) -> tuple[int, int]:
@@ -21,13 +25,15 @@ def _hits(output: Any, y: Any, ignored: Collection[int]) -> tuple[int, int]:
     output, y = output["out"] if isinstance(output, Mapping) else output, label_maps(y)
     if isinstance(output, list):
         raise ValueError('accuracy: needs one tensor of scores; for images of several sizes, use "pixel_accuracy"')
-    if output.ndim < 2 or output.shape[1] < 2 or output.shape[:1] + output.shape[2:] != y.shape:
-        raise ValueError(f"accuracy: needs scores (N, C, ...) and labels (N, ...), got {output.shape} and {y.shape}")
+    shape = output.shape
+    if len(shape) < 2 or shape[1] < 2 or shape[:1] + shape[2:] != y.shape:
+        raise ValueError(f"accuracy: needs scores (N, C, ...) and labels (N, ...), got {shape} and {y.shape}")
     found, labels = as_array(output.argmax(1)) if output.is_cuda else output.numpy().argmax(1), as_array(y)
     # A loss that accepts a negative label, or a 255 that is no class, has ignored it in a way of its own.
     counted = labels >= 0
-    for label in ignored if output.shape[1] > IGNORED else (*ignored, IGNORED):
-        counted &= labels != label
+    for label in ignored if shape[1] > IGNORED else (*ignored, IGNORED):
+        if label >= 0:
+            counted &= labels != label
     return int(np.count_nonzero(counted & (found == labels))), int(np.count_nonzero(counted))
 
 
@@ -42,9 +48,9 @@ def accuracy(output: Any, y: Any, ignored: Collection[int] = ()) -> float:
 
 def _joined(first: list[float], second: list[float]) -> list[float]:
     """Two of `Means.terms` as one. A mean of nothing may be NaN, and counts only if both are such."""
-    count = first[1] + second[1]
-    mean = sum(mean * own for mean, own, _ in (first, second) if own) / count if count else first[0]
-    return [mean, count, first[2] + second[2]]
+    (one, ones, items), (other, others, more_items) = first, second
+    total = (one * ones if ones else 0.0) + (other * others if others else 0.0)
+    return [total / (ones + others) if ones + others else one, ones + others, items + more_items]
 
 
 @dataclasses.dataclass
@@ -69,10 +75,19 @@ class Means:
             for key, term in terms.items():
                 own[key] = _joined(own[key], term) if key in own else term
 
+    def add(self, name: str, parts: Sequence[Part]) -> None:
+        """Give a score to the means of one batch, from that of each of its parts."""
+        rest, terms = whole_loss(parts)
+        self.sums[name], self.terms[name] = rest * self.items, {}
+        for key, (mean, count) in terms.items():
+            self.terms[name][_as_text(key)] = [mean, count, self.items]
+
     def score(self, name: str) -> float:
         """One of the means; NaN if there was no item."""
-        terms = sum(mean * items for mean, _, items in self.terms.get(name, {}).values())
-        return (self.sums[name] + terms) / self.items if self.items else math.nan
+        total = self.sums[name]
+        for mean, _, items in self.terms.get(name, {}).values():
+            total += mean * items
+        return total / self.items if self.items else math.nan
 
     def result(self) -> dict[str, float]:
         if not self.items:
@@ -95,13 +110,12 @@ def _without_graph(value: float, computed: list[Term]) -> list[Term]:
 
 def _losses(heard: Heard) -> dict[str, tuple[float, list[Term]]]:
     """The value and the terms of each loss. What `weigh` was given replaces the terms."""
-    values = {name: value for name, (value, _) in heard.losses.items()}
     if (weight := ranks.training.step.weight) is not None:
         reduction, count = ("sum", 1) if weight == "sum" else ("mean", weight)
-        return {name: (value, [Term(WHOLE, reduction, 1, count, value)]) for name, value in values.items()}
-    if any(terms for _, terms in heard.losses.values()):
+        return {name: (value, [Term(WHOLE, reduction, 1, count, value)]) for name, (value, _) in heard.losses.items()}
+    if heard.losses["loss"][1]:
         return heard.losses
-    return {name: (value, _without_graph(value, heard.computed)) for name, value in values.items()}
+    return {name: (x, terms or _without_graph(x, heard.computed)) for name, (x, terms) in heard.losses.items()}
 
 
 def _metric(metric: Callable, output: Any, y: Any, ignored: Collection[int]) -> tuple[float, list[Term]]:
@@ -109,24 +123,29 @@ def _metric(metric: Callable, output: Any, y: Any, ignored: Collection[int]) -> 
         hits, count = _hits(output, y, ignored)
         value = hits / count if count else math.nan
         return value, [Term(WHOLE, "mean", 1, count, value)]
-    with listening() as heard, ad.no_grad():
+    with Heard() as heard, ad.no_grad():
         value = float(metric(output, y))
     return value, _without_graph(value, heard.computed)
 
 
 def batch_means(team: Team, heard: Heard, items: int, output: Any, y: Any, metrics: dict[str, Callable]) -> Means:
     """The scores of a batch of which each member has `items`, and has computed its losses while `heard` listened."""
+    own: dict[str, tuple[float, list[Term]]] = {}
     if ranks.training.step.stand_in:
-        items, own = 0, {}
+        items = 0
     else:
-        own = _losses(heard) | {name: _metric(x, output, y, heard.ignored_labels) for name, x in metrics.items()}
+        own |= _losses(heard)
+        for name, metric in metrics.items():
+            own[name] = _metric(metric, output, y, heard.ignored_labels)
+    if items and not team.divides:  # a small model's step would feel the rest
+        means = Means({}, items, batches=1)
+        for name, (value, terms) in own.items():
+            means.add(name, [Part(1.0, items, terms, value)])
+        return means
     members = team.gather((items, own))
     means = no_means(metrics)
     means.items, means.batches = sum(items for items, _ in members), 1
     for name in dict.fromkeys(name for _, scores in members for name in scores) if means.items else ():
-        found = [(items, *scores.get(name, (0.0, ()))) for items, scores in members]
-        parts = [Part(n / means.items, n, [Term(*term) for term in terms], value) for n, value, terms in found]
-        rest, terms = whole_loss(parts)
-        means.sums[name] = rest * means.items
-        means.terms[name] = {str(key): [*term, means.items] for key, term in terms.items()}
+        found = [(n, *scores.get(name, (0.0, ()))) for n, scores in members]
+        means.add(name, [Part(n / means.items, n, [*map(Term._make, terms)], value) for n, value, terms in found])
     return means

@@ -11,7 +11,7 @@ from autodiff import Tensor, kernels, where
 from autodiff.core.elementwise import elementwise
 from autodiff.core.modes import intercepted
 from autodiff.core.primitive import primitive
-from autodiff.core.tensor import as_operand, wrap
+from autodiff.core.tensor import as_operand
 from autodiff.kernels.general import FLOATS
 from autodiff.ops.declare import require
 from nn.functional.activation import logsigmoid
@@ -61,16 +61,15 @@ def _surprise(log_p: Tensor, labels: Tensor, weight: Any, ignored: int, smoothin
 
 def _marked_by_labels(loss: Tensor, x: Tensor, labels: Tensor, weight: Any, ignored: int, reduction: str) -> Tensor:
     """A loss of scores `x`, marked with the number of its labels that count, or for a mean with their weight."""
-    note_ignored(int(ignored), labels.numel())
-    if reduction == "none":
-        return loss
+    note_ignored(int(ignored), labels._data.size)
+    count: Tensor | float
     if weight is not None and reduction == "mean":
         counted = labels != ignored
         count = where(counted, weight.detach().double()[where(counted, labels, 0).long()], 0).sum()
     elif intercepted:
         count = (labels != ignored).sum()
     else:  # a tenth of the time of those ops, which a small model's step would feel
-        count = wrap(np.int64(np.count_nonzero(labels._data != ignored)))
+        count = float(np.count_nonzero(labels._data != ignored))
     return marked("cross_entropy", loss, reduction, count, x)
 
 

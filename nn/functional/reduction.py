@@ -57,7 +57,5 @@ def reduced(name: str, losses: Tensor, reduction: str, weight: Any = None) -> Te
     check_reduction(name, reduction)
     if weight is not None:
         losses = losses * fitting(name, weight, losses)
-    if reduction == "none":
-        return losses
-    loss = losses.sum() if reduction == "sum" else losses.mean()
+    loss = losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
     return marked(name, loss, reduction, losses.numel(), losses) if needs_marks() else loss

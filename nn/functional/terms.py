@@ -6,7 +6,7 @@ denominator. `find_terms` follows a loss back to those marks. What remains of th
 """
 
 import contextlib
-import dataclasses
+import functools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -20,8 +20,7 @@ from autodiff.core.backward import backpropagate, leading_to
 from autodiff.core.modes import computed, intercepted, mode, replayed
 from autodiff.core.primitive import OPS, Primitive
 from autodiff.core.tape import Node
-from autodiff.core.tensor import wrap
-from autodiff.transforms.trees import leaves, map_leaves
+from autodiff.core.tensor import as_operand, wrap
 from nn import ranks
 from nn.parameter import Parameter
 
@@ -30,12 +29,14 @@ _ARITHMETIC = {"add", "sub", "neg", "mul", "div", "where", "write"}
 
 
 class Term(NamedTuple):
-    """`scale * value` is a part of a loss. The numbers are tensors without axes until `with_numbers` has read them."""
+    """`scale * value` is a part of a loss. The numbers may be tensors without axes, which `with_numbers` reads."""
 
     name: str
     # "mean" or "sum"; or "own" for a sum that the user wrote, of which only `length` and `divisors` are known.
+    # A mark may also have "none": then `value` is the sum of its losses, and it is a term only if they are summed.
     reduction: str
-    # The length of its input's first axis, and how many labels or elements count. A mean has been divided by `count`.
+    # The length of its input's first axis, and how many labels or elements count. A mean has been divided by `count`,
+    # which is an int only if it follows from shapes alone.
     length: int
     count: Any
     value: Any
@@ -44,23 +45,37 @@ class Term(NamedTuple):
     divisors: Sequence = ()
 
 
-@dataclasses.dataclass
 class Heard:
-    """What the losses have said during `listening`."""
+    """What the losses say inside `with Heard() as heard`."""
 
-    # The value and the terms of each loss that was given to `report`.
-    losses: dict[str, tuple[float, list[Term]]] = dataclasses.field(default_factory=dict)
-    # The sums and the means over labels that were computed, for a loss whose graph is missing or compiled.
-    computed: list[Term] = dataclasses.field(default_factory=list)
-    # Each `ignore_index` of the losses over labels, by the number of those labels.
-    ignore_indices: dict[int, set[int]] = dataclasses.field(default_factory=dict)
     # Whether the first mark switches the tape on, so that the arithmetic after it can be followed under no_grad.
-    records: bool = False
+    records = False
+
+    def __enter__(self) -> "Heard":
+        # The value and the terms of each loss that was given to `report`.
+        self.losses: dict[str, tuple[float, list[Term]]] = {}
+        # The sums and the means over labels that were computed, for a loss whose graph is missing or compiled.
+        self.computed: list[Term] = []
+        # Each `ignore_index` of the losses over labels, by the number of those labels.
+        self.ignore_indices: dict[int, set[int]] = {}
+        self._outer, _listener.heard = _listener.heard, self
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _listener.heard = self._outer
+
+    def recording(self, function: Callable, *args: Any) -> Any:
+        """`function(*args)` under no_grad, which lasts up to the first mark."""
+        before, mode.grad, self.records = mode.grad, False, True
+        try:
+            return function(*args)
+        finally:
+            mode.grad, self.records = before, False
 
     @property
     def ignored_labels(self) -> set[int]:
         """Those that every loss on some labels leaves out. A label that one of them learns from is scored."""
-        return set().union(*(indices for indices in self.ignore_indices.values() if len(indices) == 1))
+        return {label for labels in self.ignore_indices.values() if len(labels) == 1 for label in labels}
 
 
 class _Listener(threading.local):
@@ -68,28 +83,6 @@ class _Listener(threading.local):
 
 
 _listener = _Listener()
-
-
-@contextlib.contextmanager
-def listening() -> Iterator[Heard]:
-    """Collect what the losses of this block say."""
-    before, _listener.heard = _listener.heard, Heard()
-    try:
-        yield _listener.heard
-    finally:
-        _listener.heard = before
-
-
-@contextlib.contextmanager
-def recording_terms() -> Iterator[None]:
-    """`no_grad` up to the first mark. Only inside `listening`."""
-    heard: Any = _listener.heard
-    with ad.no_grad():
-        heard.records = True
-        try:
-            yield
-        finally:
-            heard.records = False
 
 
 def _needs_marks() -> tuple[bool, bool]:
@@ -103,34 +96,41 @@ def needs_marks() -> bool:
     return (_listener.heard is not None or bool(ranks.training.references)) and not mode.levels
 
 
-def with_numbers(name: str, action: Callable[[Any], tuple], tree: Any) -> tuple:
-    """`action(tree)` with a float in place of each tensor, once for each call or replay. It gives a tuple of arrays."""
-    if not mode.recorder:
-        return action(map_leaves(lambda x: float(x._data.item()) if isinstance(x, Tensor) else x, tree))
-    form = map_leaves(lambda x: Tensor if isinstance(x, Tensor) else x, tree)
+def with_numbers(name: str, action: Callable[..., tuple], terms: Sequence[Term], value: Any = 0.0) -> tuple:
+    """`action(terms, value)` with floats in place of tensors, once for each call or replay. It gives arrays."""
+    rows = [[value], *([term.count, term.value, term.scale, *term.divisors] for term in terms)]
+    heads, places, arrays = [term[:3] for term in terms], [], []
+    for row in rows:
+        for column, x in enumerate(row):
+            if isinstance(x, Tensor):
+                places.append((row, column))
+                arrays.append(x._data)
+                row[column] = None  # a recording must not keep the graph alive
 
     def act(*arrays: Any) -> tuple:
-        numbers = (float(array.item()) for array in arrays)
-        return action(map_leaves(lambda x: next(numbers) if x is Tensor else x, form))
+        for (row, column), array in zip(places, arrays, strict=True):
+            row[column] = float(array.item())
+        return action([Term._make((*head, *x[:3], x[3:])) for head, x in zip(heads, rows[1:], strict=True)], rows[0][0])
 
-    return mode.recorder.exchange(name, act, [x._data for x in leaves(tree) if isinstance(x, Tensor)])
+    return mode.recorder.exchange(name, act, arrays) if mode.recorder else act(*arrays)
 
 
 class _Mark:
-    """The op of a node that passes a loss on unchanged. It saves nothing, and its params are a `Term`'s first five."""
+    """The op of a node that passes a loss on unchanged. It saves nothing, and its params are a `Term`."""
 
-    name = "reduced loss"
-    saves = elementwise = consumes = carries_mask = False
+    name = "marked loss"
+    saves = elementwise = consumes = False
+    carries_mask = True
 
     def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
-        if mode.recorder and ranks.training.references:
+        if intercepted and mode.recorder and ranks.training.references:
             # A compiled function that only returns a loss would hide its terms. This makes it run uncompiled.
             mode.recorder.exchange("the denominators of other ranks", tuple, ())
-        _, reduction, _, count, _ = node.params
-        if reduction == "mean" or isinstance(count, int):
+        term = node.params
+        if term.reduction == "mean" or not (isinstance(term.count, Tensor) or term.count == 0):
             return [g]
         # Where every label is ignored, the user may have divided by 0.
-        g = ad.where(wrap(count) == 0, 0, g if on_tensors else wrap(g))
+        g = ad.where(as_operand(term.count) == 0, 0, g if on_tensors else wrap(g))
         return [g if on_tensors else g._data]
 
 
@@ -157,9 +157,9 @@ def _is_penalty(*roots: Node | None) -> bool:
     return bool(seen)
 
 
-def _note_computed(term: Term) -> tuple:
+def _note_computed(terms: list[Term], _: float) -> tuple:
     if _listener.heard is not None:
-        _listener.heard.computed.append(term)
+        _listener.heard.computed += terms
     return ()
 
 
@@ -176,19 +176,28 @@ def _kept(value: Any) -> Any:
     return computed("copy", kernels.copy, value) if is_array else value
 
 
-def marked(name: str, loss: Tensor, reduction: str, count: Tensor | int, *inputs: Tensor) -> Tensor:
-    """`loss`, marked as the "mean" or "sum" of `count` losses of `inputs`. Call it only if `needs_marks()`."""
-    if _is_penalty(*(x._node for x in inputs)):
+def marked(name: str, loss: Tensor, reduction: str, count: Tensor | float, *inputs: Tensor) -> Tensor:
+    """`loss`, marked as that `reduction` of `count` losses of `inputs`. Call it only if `needs_marks()`."""
+    if reduction != "mean" and _is_penalty(*(x._node for x in inputs)):  # the mean of equal means is right anyway
         return loss
-    length, value, heard = math.prod(inputs[0].shape[:1]), _kept(loss._data), _listener.heard
+    data, shape, heard = loss._data, inputs[0]._data.shape, _listener.heard
+    value = loss.detach().sum()._data if reduction == "none" else data
+    if intercepted:  # a recording or a GPU hides the numbers
+        value = wrap(_kept(value))
+    else:
+        value, count = value.item(), float(count._data) if isinstance(count, Tensor) else count
+    term = Term(name, reduction, shape[0] if shape else 1, count, value)
     if heard is not None:
-        if reduction == "sum" or isinstance(count, Tensor):
-            with_numbers("noting a loss", _note_computed, Term(name, reduction, length, count, wrap(value)))
-        mode.grad |= heard.records and not mode.recorder
+        if reduction == "sum" or (reduction == "mean" and type(count) is not int):
+            if intercepted:
+                with_numbers("noting a loss", _note_computed, [term])
+            else:
+                heard.computed.append(term)
+        if heard.records and not mode.recorder:
+            mode.grad = True
     if loss._node is None and not (heard and heard.records and mode.grad):
         return loss
-    params = name, reduction, length, count._data if isinstance(count, Tensor) else count, value
-    return wrap(loss._data, Node(_MARK, (loss._node,), (), params, loss.shape, loss.dtype))
+    return wrap(data, Node(_MARK, (loss._node,), (), term, data.shape, data.dtype))
 
 
 def _combines_losses(node: Node) -> bool:
@@ -219,23 +228,32 @@ def _divisors(roots: Sequence[Node]) -> dict[Node, tuple]:
     return found
 
 
-def _term_at(mark: Node, scale: Any = 1.0, divisors: tuple = ()) -> Term:
-    name, reduction, length, count, value = mark.params
-    count = count if isinstance(count, int) else wrap(count)
-    return Term(name, reduction, length, count, wrap(value, mark), scale, divisors)
+def _term_at(node: Node) -> Term | None:
+    """The term of a mark, or of a node that sums all the losses of an unreduced one."""
+    if node.op is _MARK:
+        return None if node.params.reduction == "none" else node.params
+    if node.shape or node.op is not OPS["sum"]:
+        return None
+    while node.op is OPS["sum"] or node.op is OPS["reshape"]:
+        (node,) = node.parents
+    return node.params._replace(reduction="sum") if node.op is _MARK and node.params.reduction == "none" else None
 
 
 def find_terms(roots: Sequence[Node], seeds: Sequence[Tensor], create_graph: bool = False) -> list[Term]:
     """The terms of Σ seed · root, oldest first. Values are on the tape, and with `create_graph` the scales too."""
     divisors = _divisors(roots)
-    marks = sorted((node for node in divisors if node.op is _MARK), key=lambda node: node.number)
-    if not marks:
+    nodes = sorted(divisors, key=lambda node: node.number)
+    if not (found := {node: term for node in nodes if (term := _term_at(node))}):
         return []
-    scales = backpropagate(roots, seeds, marks, retain=True, create_graph=create_graph, on_tensors=True, cut=True)
-    terms = [_term_at(mark, scales[mark], divisors[mark]) for mark in marks if mark in scales]
+    scales = backpropagate(roots, seeds, [*found], retain=True, create_graph=create_graph, on_tensors=True, cut=True)
+    terms = []
+    for node, term in found.items():
+        if node in scales:
+            value = term.value._data if isinstance(term.value, Tensor) else np.array(term.value, node.dtype)
+            terms.append(term._replace(value=wrap(value, node), scale=scales[node], divisors=divisors[node]))
     if any(term.reduction == "sum" for term in terms):
-        sums = {node for node in divisors if node.op is OPS["sum"] and not node.shape} - leading_to(roots, marks)
-        own = [node for node in sorted(sums, key=lambda node: node.number) if not _is_penalty(node)]
+        above = leading_to(roots, [*found])
+        own = [x for x in nodes if x.op is OPS["sum"] and not x.shape and x not in above and not _is_penalty(x)]
         terms += [Term("sum", "own", math.prod(x.parents[0].shape[:1]), 0, 0.0, 0.0, divisors[x]) for x in own]
     return terms
 
@@ -245,14 +263,13 @@ def terms_of(loss: Tensor) -> list[Term]:
     node = loss._node if loss.requires_grad and loss._trace is None else None
     if node is None:
         return []
-    return [_term_at(node)] if node.op is _MARK else find_terms([node], [ad.ones_like(loss)])
+    return [term] if (term := _term_at(node)) else find_terms([node], [ad.ones_like(loss)])
 
 
 @contextlib.contextmanager
 def keeping_terms(roots: Sequence[Node]) -> Iterator[None]:
     """Let `find_terms` work after the backward pass of this block, which frees the factors that it reads."""
-
-    marks = [node for node in _divisors(roots) if node.op is _MARK]
+    marks = [node for node in _divisors(roots) if _term_at(node)]
     between = [node for node in leading_to(roots, marks) if _combines_losses(node)] if marks else []
     kept = [(node, tuple(map(_kept, node.saved))) for node in between]
     yield
@@ -260,18 +277,19 @@ def keeping_terms(roots: Sequence[Node]) -> Iterator[None]:
         node.saved = saved
 
 
-def report(losses: dict[str, Any]) -> None:
-    """Tell the listener, if there is one, the value and the terms of each of these. Its first report stands."""
+def _note_loss(name: str, terms: list[Term], value: float) -> tuple:
+    if _listener.heard is not None:
+        _listener.heard.losses.setdefault(name, (value, terms))
+    return ()
 
-    def note(found: dict) -> tuple:
-        heard: Any = _listener.heard
-        heard.losses = heard.losses or found
-        return ()
 
-    def parts(loss: Any) -> tuple:
+def report(name: str, loss: Any) -> None:
+    """Tell the listener, if there is one, the value and the terms of a loss. The first report of a name stands."""
+    node = getattr(loss, "_node", None)
+    if node and not intercepted and (term := _term_at(node)) and type(term.value) is float:
+        _note_loss(name, [term], term.value)  # the usual case, which has nothing to read
+    elif needs_marks() and _listener.heard is not None:
         if isinstance(loss, Tensor) and loss.numel() != 1:
             raise RuntimeError(f"the loss has shape {loss.shape}; reduce it to one number, as with mean()")
-        return (loss, terms_of(loss)) if isinstance(loss, Tensor) else (float(loss), [])
-
-    if needs_marks() and _listener.heard is not None:
-        with_numbers("noting the losses", note, {name: parts(loss) for name, loss in losses.items()})
+        found = (terms_of(loss), loss) if isinstance(loss, Tensor) else ([], float(loss))
+        with_numbers("noting a loss", functools.partial(_note_loss, name), *found)

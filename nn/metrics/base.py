@@ -53,7 +53,9 @@ class Metric:
 
 def as_array(values: Any) -> np.ndarray:
     """The values of a tensor, an array or a list."""
-    return values.cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
+    if not isinstance(values, Tensor):
+        return np.asarray(values)
+    return (values.cpu() if values.is_cuda else values).numpy()
 
 
 def mean_or_nan(values: np.ndarray) -> float:

@@ -38,7 +38,7 @@ def corrections(roots: Sequence[Node], seeds: Sequence[Tensor], syncs: bool) -> 
         return [], []
     world, terms = ranks.world(), find_terms(roots, seeds, create_graph=True)
 
-    def excesses(terms: list[Term]) -> tuple:
+    def excesses(terms: list[Term], _: float) -> tuple:
         parts = _parts("averaging gradients" if syncs else "weighing losses under no_sync", terms)
         return tuple(np.array((x - parts[world.rank].share) * world.size) for x in weights_of_terms(parts, world.rank))
 
@@ -51,9 +51,9 @@ def corrections(roots: Sequence[Node], seeds: Sequence[Tensor], syncs: bool) -> 
 def whole_batch_value(doing: str, value: Tensor) -> Tensor:
     """The whole batch's loss, or other mean, given this rank's."""
 
-    def pool(own: tuple) -> tuple:
-        rest, means = whole_loss(_parts(doing, *own))
+    def pool(terms: list[Term], own: float) -> tuple:
+        rest, means = whole_loss(_parts(doing, terms, own))
         return (np.array(rest + sum(mean for mean, _ in means.values()), dtype),)
 
     dtype = value.dtype
-    return wrap(with_numbers(doing, pool, (terms_of(value), value))[0])
+    return wrap(with_numbers(doing, pool, terms_of(value), value)[0])
