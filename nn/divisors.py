@@ -5,8 +5,9 @@ number, so this compares it among the ranks and with earlier batches, and raises
 """
 
 import enum
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from nn import ranks
 from nn.functional.terms import Term
@@ -22,10 +23,14 @@ class Divisor(enum.Enum):
     ITEMS = "the length of each rank's part"
     SUMMANDS = "the number of labels or elements that each rank has summed"
     OTHER_COUNT = "some other number that differs among the ranks"
+    MEAN_COUNT = "the mean of the ranks' counts, by which a loop for PyTorch allows for the averaging"
+
+
+_is_close = functools.partial(math.isclose, rel_tol=1e-6)
 
 
 def have_one_scale(terms: Sequence[Term]) -> bool:
-    return all(math.isclose(term.scale, terms[0].scale, rel_tol=1e-6) for term in terms)
+    return all(_is_close(term.scale, terms[0].scale) for term in terms)
 
 
 def _undecided(term: Term, divisor: float) -> RuntimeError:
@@ -52,39 +57,65 @@ def is_loop_over_items(alike: Sequence[Sequence[Term]], items: Sequence[int | No
     return is_loop
 
 
+def _is_over_mean_count(term: Term) -> bool:
+    """Whether a sum is divided by `total(count) / size`, or by `total(count)` and multiplied by the number of ranks."""
+    size = ranks.launched()
+    for total in ranks.training.totals if term.divisors or term.scale != 1 else ():
+        others = math.prod(x for x in term.divisors if not _is_close(x, total))
+        if any(_is_close(x * size, total) for x in term.divisors) or _is_close(abs(term.scale) * others * total, size):
+            return True
+    return False
+
+
+def _fitting_count(terms: Sequence[Term], lengths: Sequence[int], earlier: Divisor | None) -> Divisor | None:
+    """The kind of count, if any, that is among the divisors of every part."""
+
+    def fits(counts: Iterable[float]) -> bool:
+        return all(count in term.divisors for term, count in zip(terms, counts, strict=True))
+
+    kinds = [Divisor.ITEMS] if fits(lengths) else []
+    if fits(term.length for term in terms) or fits(max(term.count, 1) for term in terms):
+        kinds.append(Divisor.SUMMANDS)
+    return earlier if earlier in kinds else next(iter(kinds), None)
+
+
 def _inferred(terms: Sequence[Term], items: Sequence[int | None], earlier: Divisor | None, same: bool) -> Divisor:
     """What this batch shows. `same` is whether the divisors are those of the batch that showed `earlier`."""
-    lengths = [n or max(term.length, 1) for term, n in zip(terms, items, strict=True)]
-    pairs = list(zip(terms, lengths, strict=True))
-    is_inverse = all(math.isclose(term.scale * n, 1, rel_tol=1e-6) for term, n in pairs)
-    fitting = {
-        Divisor.ITEMS: all(n in term.divisors for term, n in pairs),
-        Divisor.SUMMANDS: all(not {term.length, max(term.count, 1)}.isdisjoint(term.divisors) for term in terms),
-    }
-    kinds = [kind for kind in fitting if fitting[kind]]
-    best = earlier if earlier in kinds else next(iter(kinds), None)
+    first, lengths = terms[0], [n or max(term.length, 1) for term, n in zip(terms, items, strict=True)]
+    is_inverse = all(_is_close(term.scale * n, 1) for term, n in zip(terms, lengths, strict=True))
+    count = _fitting_count(terms, lengths, earlier)
     if not have_one_scale(terms):
-        return best or (Divisor.ITEMS if is_inverse else Divisor.OTHER_COUNT)
-    if earlier is Divisor.OTHER_COUNT or (earlier is Divisor.CONSTANT and same):
+        return count or (Divisor.ITEMS if is_inverse else Divisor.OTHER_COUNT)
+    # All have divided by the same number. What it was before stands, unless this batch speaks against that.
+    if (
+        earlier is Divisor.OTHER_COUNT
+        or (earlier is Divisor.CONSTANT and (same or any(x in ranks.training.totals for x in first.divisors)))
+        or (earlier is Divisor.MEAN_COUNT and _is_over_mean_count(first))
+        # A rank that has a batch size of its own goes on dividing by it in a short batch.
+        or (earlier is Divisor.ITEMS and (is_inverse or (same and items[0] is None)))
+    ):
         return earlier
-    if best and (best is earlier or max(lengths) > 1):
-        return best
-    if is_inverse and earlier is Divisor.ITEMS:
-        return earlier
+    if count and (count is earlier or max(lengths) > 1):
+        return count
+    if earlier is not Divisor.CONSTANT and not same and _is_over_mean_count(first):
+        return Divisor.MEAN_COUNT
     # Without a loader, the input may be the items flattened with their tokens or pixels.
-    is_related = any(x % lengths[0] == 0 or (items[0] is None and lengths[0] % x == 0) for x in terms[0].divisors)
+    is_related = any(x % lengths[0] == 0 or (items[0] is None and lengths[0] % x == 0) for x in first.divisors)
     if len(set(lengths)) == 1 and (is_related or (is_inverse and lengths[0] > 1)):
-        raise _undecided(terms[0], 1 / terms[0].scale)
+        raise _undecided(first, 1 / first.scale)
     return Divisor.CONSTANT
 
 
 def kind_of_divisor(key: tuple, terms: Sequence[Term], items: Sequence[int | None]) -> Divisor:
     """What a summed loss is divided by, given its term and the number of items in each part. `key` names the term."""
-    (earlier, before), divisors = ranks.training.divisors.get(key, (None, None)), list(terms[0].divisors)
+    earlier, before = ranks.training.divisors.get(key, (None, None))
+    if len(terms) < 2:  # nothing to compare, and a part that is alone counts in full, unless it allows for the others
+        return earlier if earlier is Divisor.MEAN_COUNT else Divisor.CONSTANT
+    divisors = list(terms[0].divisors)
     kind = _inferred(terms, items, earlier, same=divisors == before)
     was_no_constant = earlier is Divisor.CONSTANT and kind is Divisor.OTHER_COUNT
-    was_no_count = earlier is not Divisor.CONSTANT and kind is Divisor.CONSTANT and divisors and divisors == before
-    if was_no_constant or was_no_count:
+    was_count = earlier is Divisor.MEAN_COUNT or (earlier is not Divisor.CONSTANT and divisors and divisors == before)
+    if was_no_constant or (was_count and kind is Divisor.CONSTANT):
         raise RuntimeError(
             f"a summed {terms[0].name} is divided by what seems a count of each rank's own in one batch and a constant "
             f"in another, so earlier steps may have been weighed wrongly; {WEIGH}"

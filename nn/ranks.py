@@ -1,6 +1,7 @@
 """This process's place among those that a launcher has started. MPI loads only where there are several."""
 
 import atexit
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -15,6 +16,8 @@ from autodiff.random import default_generator
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 # A rank's own children inherit those, and this one tells them apart.
 _PROCESS_VARIABLE = "TAPEGRAD_RANK_PROCESS"
+# Enough for a count to outlast what a loop logs while it accumulates gradients.
+_TOTALS_KEPT = 256
 
 
 def launched() -> int:
@@ -78,6 +81,8 @@ class Training:
     passes: int = 0
     # What earlier batches have shown of the numbers that losses are divided by. See `nn.divisors`.
     divisors: dict = dataclasses.field(default_factory=dict)
+    # The latest numbers that the user has added up over the ranks, and so may divide a loss by.
+    totals: collections.deque = dataclasses.field(default_factory=lambda: collections.deque(maxlen=_TOTALS_KEPT))
 
     @property
     def replicas(self) -> list:
@@ -89,6 +94,7 @@ class Training:
         self.references = [other for other in self.references if other is not reference]
         if not self.references:
             self.step, self.divisors, default_generator.lane = Step(), {}, 0
+            self.totals.clear()
 
 
 training = Training()

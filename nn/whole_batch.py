@@ -79,15 +79,16 @@ def _check_own_sums(term: Term, part: Part) -> None:
 def _weights_of_sum(key: Key, terms: dict[int, Term], parts: Sequence[Part]) -> dict[int, float]:
     """1 for each part, unless the user has made a mean of the sum by dividing it by a count."""
     scaled = {number: term for number, term in terms.items() if 0 < abs(term.scale) < math.inf}
-    if len(scaled) > 1:
-        form = tuple((term.name, term.reduction, len(term.divisors)) for term in parts[min(terms)].terms)
-        kind = kind_of_divisor((key, form), [*scaled.values()], [parts[number].items for number in scaled])
-        if kind is not Divisor.CONSTANT:
-            # A part with nothing to count may have divided by 1 in place of 0.
-            empty = {n for n, x in scaled.items() if not x.count and 1 in x.divisors and kind is not Divisor.ITEMS}
-            return _normalised({number: 1 / abs(scaled[number].scale) for number in sorted(scaled.keys() - empty)})
-        for number, term in terms.items():
-            _check_own_sums(term, parts[number])
+    form = tuple((term.name, term.reduction, len(term.divisors)) for term in parts[min(terms)].terms)
+    kind = kind_of_divisor((key, form), [*scaled.values()], [parts[number].items for number in scaled])
+    if kind is Divisor.MEAN_COUNT:
+        return dict.fromkeys(scaled, 1 / len(parts))
+    if kind is not Divisor.CONSTANT:
+        # A part with nothing to count may have divided by 1 in place of 0.
+        empty = {n for n, x in scaled.items() if not x.count and 1 in x.divisors and kind is not Divisor.ITEMS}
+        return _normalised({number: 1 / abs(scaled[number].scale) for number in sorted(scaled.keys() - empty)})
+    for number, term in terms.items() if len(scaled) > 1 else ():
+        _check_own_sums(term, parts[number])
     return {number: float(math.isfinite(term.scale)) for number, term in terms.items()}
 
 

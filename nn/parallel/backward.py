@@ -5,6 +5,7 @@ Terms of the loss that count by something else than items get a correction.
 """
 
 import functools
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +24,7 @@ from autodiff.core.tensor import wrap
 from nn import ranks
 from nn.functional.terms import keeping_terms
 from nn.parallel.buckets import Transfer
-from nn.parallel.collectives import exchanged
+from nn.parallel.collectives import exchanged, total
 from nn.parallel.weighing import corrections, own_share
 from nn.parameter import Parameter
 
@@ -179,13 +180,19 @@ def averaged_gradients(
     replicas = ranks.training.replicas
     users = _last_users(roots) if replicas else {}
     wanted = users.keys() if targets is None else users.keys() & set(targets)
-    if strays := wanted - {x._node for replica in replicas for x in replica.parameters}:
-        _check_strays([x for node in strays if isinstance(x := node.params(), Parameter)], replicas)
+    strays = _strays(wanted - {x._node for replica in replicas for x in replica.parameters}, replicas)
     replicas = [replica for replica in replicas if any(x._node in wanted for x in replica.parameters)]
     if not replicas:
+        if strays:
+            raise RuntimeError(
+                f"backward: a parameter of shape {strays[0].shape} is in no DistributedDataParallel, so its gradient "
+                "is of this rank's items alone; wrap its module, or freeze it"
+            )
         return gradients(roots, seeds, targets, retain, create_graph)
     if create_graph:
         raise RuntimeError("backward cannot average over ranks with create_graph=True: use ad.autograd.grad for that")
+    if strays:
+        exchanged("comparing unwrapped parameters", _require_alike, *(x.params()._data for x in strays))
     syncing = [replica for replica in replicas if replica.is_syncing()]
     more_roots, more_seeds = corrections(roots, seeds, bool(syncing))
     averaging = _Averaging(syncing, targets) if syncing else None
@@ -195,18 +202,25 @@ def averaged_gradients(
     found = {node: _counted(gradient) for node, gradient in found.items()}
     if averaging:
         averaging.finish(found)
+    for node in strays:
+        found[node] = total(found[node] if node in found else ad.zeros_like(node.params())) / ranks.world().size
     return found
 
 
-def _check_strays(parameters: list[Tensor], replicas: list) -> None:
-    """Object to parameters that get gradients, and that nothing averages."""
-    if not (ids := set(map(id, parameters))):
-        return
-    for replica in replicas:
-        if names := [name for name, x in replica.model.named_parameters() if id(x) in ids]:
+def _strays(leaves: set[Node], replicas: list) -> list[Node]:
+    """Those of these unreplicated leaves that are parameters, such as a teacher's, if the batch is divided."""
+    found = {id(x): node for node in leaves if isinstance(x := node.params(), Parameter)}
+    for replica in replicas if found else ():
+        if names := [name for name, x in replica.model.named_parameters() if id(x) in found]:
             raise RuntimeError(f"backward: the model has gained {names} since DistributedDataParallel; wrap it again")
-    if ranks.training.step.items is not None:
-        raise RuntimeError(
-            f"backward: a parameter of shape {parameters[0].shape} is in no DistributedDataParallel, so its gradient "
-            "is of this rank's items alone; wrap its module, or freeze it"
-        )
+    return [] if ranks.training.step.items is None else sorted(found.values(), key=lambda node: node.number)
+
+
+def _require_alike(*values: np.ndarray) -> tuple:
+    unlike = (
+        "a parameter that gets a gradient is in no DistributedDataParallel, and differs among the ranks or is not used "
+        "by all; wrap its module, or freeze it"
+    )
+    checksums = [(x.shape, zlib.crc32(x.tobytes())) for x in values]
+    ranks.world().roll_call("averaging gradients", checksums, unlike)
+    return ()

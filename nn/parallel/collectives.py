@@ -80,7 +80,10 @@ def _sum(value: Any, weight: Callable[[], float] | None, doing: str) -> Tensor:
         wide = np.asarray(values, np.promote_types(values.dtype, np.int64))
         if weight:
             wide = wide * weight() if weight() else np.zeros_like(wide)  # a mean of no items is NaN
-        return (world.sum(doing, wide).astype(values.dtype),)
+        result = world.sum(doing, wide)
+        if result.size == 1:
+            ranks.training.totals.append(abs(result.item()) * (world.size if weight else 1))
+        return (result.astype(values.dtype),)
 
     return wrap(exchanged(doing, add, tensor._data)[0])
 

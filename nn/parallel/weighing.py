@@ -53,7 +53,9 @@ def whole_batch_value(doing: str, value: Tensor) -> Tensor:
 
     def pool(terms: list[Term], own: float) -> tuple:
         rest, means = whole_loss(_parts(doing, terms, own))
-        return (np.array(rest + sum(mean for mean, _ in means.values()), dtype),)
+        result = rest + sum(mean for mean, _ in means.values())
+        ranks.training.totals.append(abs(result) * ranks.world().size)
+        return (np.array(result, dtype),)
 
     dtype = value.dtype
     return wrap(with_numbers(doing, pool, terms_of(value), value)[0])

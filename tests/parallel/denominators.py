@@ -1,6 +1,7 @@
 """Losses whose whole batch's gradient is no mean over items, each written once for any number of ranks."""
 
 import contextlib
+import functools
 
 import numpy as np
 
@@ -63,6 +64,20 @@ def in_place(z, y, model):
 def explicit(z, y, model):
     parallel.weigh(len(y))
     return summed(z, y) * (0.3 / max(len(y), 1))
+
+
+def over_all_labels(z, y, model):
+    return ignoring(z, y, reduction="sum") / parallel.total((y != 0).sum())
+
+
+def allowing_for_the_mean(z, y, model):
+    """As a loop that was written for PyTorch does."""
+    return over_all_labels(z, y, model) * parallel.get_world_size()
+
+
+def over_the_mean_count(z, y, model):
+    count = parallel.total((y != 0).sum()).item() / parallel.get_world_size()
+    return 5 * ignoring(z, y, reduction="none").sum() / count
 
 
 def of_each_item(z, y, model):
@@ -134,6 +149,26 @@ def own_loop(loss, size, wrap=lambda step: step):
     return found
 
 
+def with_unwrapped_teacher(is_made_first=True):
+    ad.manual_seed(0)
+    teacher = Network() if is_made_first else None
+    model = DistributedDataParallel(Network())
+    teacher = teacher or Network()
+    for x, y in batches(11):
+        (ignoring(model(x) + teacher(x), y) + F.mse_loss(model(x), teacher(x))).backward()
+    return [x.grad for x in (*model.module.layers.parameters(), *teacher.layers.parameters())]
+
+
+def over_own_batch_size():
+    """Each rank has data to itself, and divides by its batch size in the short last batch too."""
+    ad.manual_seed(0)
+    model, size = DistributedDataParallel(Network()), 18 // parallel.get_world_size()
+    x, y = (values[parallel.get_rank() : 24 : parallel.get_world_size()] for values in batches(1).dataset.tensors)
+    for part, labels in zip(x.split(size), y.split(size), strict=True):
+        (summed(model(part), labels) / size).backward()
+    return [x.grad for x in model.module.layers.parameters()]
+
+
 def fitted(loss, **options):
     ad.manual_seed(0)
     model = Network()
@@ -147,6 +182,9 @@ def results(compiles):
     """What any number of ranks must find."""
     found = {f"{name}, {size}": own_loop(loss, size) for name, loss in LOSSES.items() for size in (6, 11)}
     found |= {f"fit, {name}": fitted(loss) for name, loss in LOSSES.items()}
+    for loss in over_all_labels, allowing_for_the_mean, over_the_mean_count:
+        found |= {f"{loss.__name__}, {size}": own_loop(loss, size) for size in (11, 12)}
+    found |= {function.__name__: function() for function in (with_unwrapped_teacher, over_own_batch_size)}
     compiled = (lambda step: ad.compile(step, fullgraph=True)) if compiles else lambda step: step
     found |= {f"compiled, {name}": own_loop(LOSSES[name], 12, compiled) for name in COMPILED}
     return found | {"compiled fit": fitted(LOSSES["two denominators"], compile=compiles)}
@@ -164,10 +202,12 @@ REFUSED = {
 
 
 def refusals():
-    messages = dict.fromkeys(REFUSED, "")
-    for name, loss in REFUSED.items():
+    mistakes = {name: functools.partial(own_loop, loss, 12) for name, loss in REFUSED.items()}
+    mistakes["differs among the ranks"] = functools.partial(with_unwrapped_teacher, is_made_first=False)
+    messages = dict.fromkeys(mistakes, "")
+    for name, mistake in mistakes.items():
         try:
-            own_loop(loss, 12)
+            mistake()
         except RuntimeError as error:
             messages[name] = str(error)
     return messages
