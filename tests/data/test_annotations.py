@@ -333,7 +333,7 @@ def test_mask_folders_from_laptops_and_microscopes(tmp_path):
     "change",
     [
         {"bbox": [1, 2, 0, 3]}, {"bbox": [1, 2, 3, 0], "segmentation": []}, {"bbox": [1, 20, 3, 1e-9]},
-        {"bbox": [40, 2, 0.5, 3]}, {"segmentation": [[1, 2, 3, 4], [5, 6]]},
+        {"bbox": [40, 2, 0.5, 3]}, {"bbox": [40.01, 2, 0, 3]}, {"segmentation": [[1, 2, 3, 4], [5, 6]]},
     ],
 )  # fmt: skip
 def test_coco_leaves_out_objects_without_area(tmp_path, change):

@@ -1,6 +1,7 @@
 """Folders of images as laptops, phones and microscopes leave them."""
 
 import os
+import struct
 import sys
 from pathlib import Path
 
@@ -170,3 +171,16 @@ def test_overrides_do_what_they_do_in_torchvision(tmp_path, torchvision):
     assert results(datasets) == results(torchvision.datasets)
     with pytest.raises(FileNotFoundError, match=r"10 has no file that ends in one of \.npy"):
         DatasetFolder(tmp_path, str, ".npy")
+
+
+def test_a_photograph_turns_once_despite_a_tag_of_the_wrong_type(tmp_path):
+    turn, resolution_as_text = struct.pack("<HHII", 274, 3, 1, 6), struct.pack("<HHI4s", 282, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + turn + resolution_as_text + bytes(4)
+    PHOTO.save(tmp_path / "a.png", exif=exif)
+    np.testing.assert_array_equal(ImageOps.exif_transpose(default_loader(tmp_path / "a.png")), np.rot90(COLOURS, -1))
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.webp"])
+def test_damaged_exif_leaves_a_picture_as_it_is_stored(tmp_path, name):
+    PHOTO.save(tmp_path / name, exif=b"Exif\0\0not a header", lossless=True)
+    np.testing.assert_array_equal(default_loader(tmp_path / name), COLOURS)

@@ -194,6 +194,8 @@ class CocoDetection(AnnotatedImages):
         if crowd and not self.crowds:
             return None
         given = _numbers(annotation["bbox"], "bbox")
+        if len(given) == 4 and given[2:].min() == 0:
+            return None
         if len(given) != 4 or given[2:].min() < 0 or (given[:2] > size[::-1]).any() or min(given[:2] + given[2:]) < 0:
             raise ValueError(f"its bbox {given.tolist()} is no (x, y, width, height) in an image of {size[::-1]}")
         box = np.concatenate([given[:2], given[:2] + given[2:]]).clip(0, size[::-1] * 2).astype(np.float32)

@@ -6,6 +6,8 @@ Pillow reads most. It would cut 16-bit colour to 8 bits, and misread some kinds 
 import contextlib
 import importlib
 import os
+import re
+import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,10 @@ IMAGE_ENDINGS = (
 # Tags of TIFF, which EXIF shares.
 _BITS, _PHOTOMETRIC, _ORIENTATION, _SAMPLES, _PLANAR, _SAMPLE_FORMAT = 258, 262, 274, 277, 284, 339
 _UNSIGNED, _SIGNED, _FLOAT = 1, 2, 3
+# For the orientations 2 to 8.
+_TURNS = "FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"
+# The entries of an image's `info` from which Pillow would read the orientation a second time.
+_HOLDS_TAGS = re.compile("exif|xmp")
 _OWN_LOADER = "convert it, or give ImageFolder a `loader` that reads it"
 
 
@@ -108,6 +114,13 @@ def _has_deep_colour(image: Any, start: bytes) -> bool:
     return image.format == "PNG" and start[24] == 16  # the header's bit depth
 
 
+def _orientation(image: Any) -> int:
+    try:
+        return image.getexif().get(_ORIENTATION, 1)
+    except (SyntaxError, ValueError, struct.error):  # viewers show a picture with damaged EXIF as it is stored
+        return 1
+
+
 def read_stored(path: str | os.PathLike) -> tuple[Any, int]:
     """A file's pixels before any turn, and its EXIF orientation.
 
@@ -127,7 +140,7 @@ def read_stored(path: str | os.PathLike) -> tuple[Any, int]:
             image.seek(0)
         deep_colour = _has_deep_colour(image, start)
         image.load()
-        orientation = image.getexif().get(_ORIENTATION, 1)
+        orientation = _orientation(image)
         if deep_colour:
             return _by_opencv(path), orientation
         if is_deep(image):
@@ -141,7 +154,10 @@ def upright(picture: Any, orientation: int) -> Any:
     if orientation not in range(2, 9):
         return picture
     if is_pil(picture):
-        return importlib.import_module("PIL.ImageOps").exif_transpose(picture)
+        # Pillow's `exif_transpose` writes all tags again, and fails on those that a camera has given a wrong type.
+        turned = picture.transpose(pillow().Transpose[_TURNS[int(orientation) - 2]])
+        turned.info = {key: value for key, value in turned.info.items() if not _HOLDS_TAGS.search(str(key))}
+        return turned
     picture = picture.swapaxes(0, 1) if orientation > 4 else picture
     return picture[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
 
