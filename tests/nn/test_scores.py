@@ -140,3 +140,16 @@ def test_ignored_objects_and_segments_are_not_missed():
     }
     scores = nn.evaluate(nn.Identity(), [([found], [true])], loss, ["map", "pq"])
     assert (scores["map"], scores["pq"]) == pytest.approx((1, 1))
+
+
+def test_a_missing_target_that_a_mask_hides_stays_hidden_in_fit():
+    ad.manual_seed(0)
+    model, x, y = nn.Linear(2, 1), ad.randn(4, 2), ad.tensor([[1], [math.nan], [2], [3]])
+    known = y[:, 0].isfinite()
+    (expected,) = ad.autograd.grad(F.mse_loss(model(x[known]), y[known]), model.weight)
+
+    def loss(output, y):
+        return ad.where(y.isfinite(), F.mse_loss(output, y, reduction="none"), 0).sum() / 3
+
+    nn.fit(model, [(x, y)], loss, optim.SGD(model.parameters(), 0), progress=False)
+    np.testing.assert_allclose(model.weight.grad.numpy(), expected.numpy(), rtol=1e-6)
