@@ -48,7 +48,9 @@ def is_loop_over_items(alike: Sequence[Sequence[Term]], items: Sequence[int | No
     key, pairs = ("loop", first.name, first.reduction, len(first.divisors)), list(zip(alike, items, strict=True))
     fits = all(n and not len(terms) % n and all(n in term.divisors for term in terms) for terms, n in pairs)
     if fits and set(items) == {1}:
-        if key not in memory and len({(terms[0].count, terms[0].scale) for terms in alike}) > 1:
+        # A sum over its one item is the same either way.
+        is_alike = first.reduction == "sum" or len({(terms[0].count, terms[0].scale) for terms in alike}) == 1
+        if key not in memory and not is_alike:
             raise _undecided(first, 1)
         return memory.get(key, False)
     is_loop = fits and not all(term.length == n for terms, n in pairs for term in terms)
@@ -95,7 +97,7 @@ def _inferred(terms: Sequence[Term], items: Sequence[int | None], earlier: Divis
         or (earlier is Divisor.ITEMS and (is_inverse or (same and items[0] is None)))
     ):
         return earlier
-    if count and (count is earlier or max(lengths) > 1):
+    if count:
         return count
     if earlier is not Divisor.CONSTANT and not same and _is_over_mean_count(first):
         return Divisor.MEAN_COUNT

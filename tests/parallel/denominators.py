@@ -182,6 +182,7 @@ def results(compiles):
     """What any number of ranks must find."""
     found = {f"{name}, {size}": own_loop(loss, size) for name, loss in LOSSES.items() for size in (6, 11)}
     found |= {f"fit, {name}": fitted(loss) for name, loss in LOSSES.items()}
+    found["one item each"] = own_loop(LOSSES["a sum over its items"], 2)
     for loss in over_all_labels, allowing_for_the_mean, over_the_mean_count:
         found |= {f"{loss.__name__}, {size}": own_loop(loss, size) for size in (11, 12)}
     found |= {function.__name__: function() for function in (with_unwrapped_teacher, over_own_batch_size)}
