@@ -11,7 +11,7 @@ from autodiff import Tensor
 from autodiff.transforms.trees import map_leaves
 from nn import ranks
 from nn.data.collate import is_image_with_mask
-from nn.functional.terms import Heard, report
+from nn.functional.terms import Heard, expect_report, report
 from nn.labels import DEFAULT_IGNORE_INDEX, label_maps
 from nn.metrics import Metric, metrics_by_score
 from nn.modes import frozen_modes, giving_losses, in_mode
@@ -90,6 +90,7 @@ def predict(model: Module, x: Any) -> Any:
 
 def compute_loss(model: Module, loss: Callable | None, x: Any, y: Any) -> tuple[Tensor, Any]:
     """The loss and the model's output. Without `loss`, that output is the model's own dict of losses."""
+    expect_report()
     if loss is not None:
         output = predict(model, x)
         report("loss", value := loss(output, y))

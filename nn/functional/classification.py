@@ -9,9 +9,9 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor, kernels, where
 from autodiff.core.elementwise import elementwise
-from autodiff.core.modes import intercepted
+from autodiff.core.modes import computed, intercepted
 from autodiff.core.primitive import primitive
-from autodiff.core.tensor import as_operand
+from autodiff.core.tensor import as_operand, wrap
 from autodiff.kernels.general import FLOATS
 from autodiff.ops.declare import require
 from nn.functional.activation import logsigmoid
@@ -66,10 +66,12 @@ def _marked_by_labels(loss: Tensor, x: Tensor, labels: Tensor, weight: Any, igno
     if weight is not None and reduction == "mean":
         counted = labels != ignored
         count = where(counted, weight.detach().double()[where(counted, labels, 0).long()], 0).sum()
-    elif intercepted:
-        count = (labels != ignored).sum()
-    else:  # a tenth of the time of those ops, which a small model's step would feel
+    elif not intercepted:  # NumPy takes a tenth of the time of the ops, which a small model's step would feel
         count = float(np.count_nonzero(labels._data != ignored))
+    elif labels.is_cuda:
+        count = (labels != ignored).sum()
+    else:
+        count = wrap(computed("count", lambda y: np.array(np.count_nonzero(y != ignored)), labels._data))
     return marked("cross_entropy", loss, reduction, count, x)
 
 

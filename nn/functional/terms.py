@@ -50,6 +50,9 @@ class Heard:
 
     # Whether the first mark switches the tape on, so that the arithmetic after it can be followed under no_grad.
     records = False
+    # A recording that will reach a `report`. Its losses wait in `unread`, so that a replay stops for Python only once.
+    reporter: Any = None
+    unread: tuple[Term, ...] = ()
 
     def __enter__(self) -> "Heard":
         # The value and the terms of each loss that was given to `report`.
@@ -189,10 +192,12 @@ def marked(name: str, loss: Tensor, reduction: str, count: Tensor | float, *inpu
     term = Term(name, reduction, shape[0] if shape else 1, count, value)
     if heard is not None:
         if reduction == "sum" or (reduction == "mean" and type(count) is not int):
-            if intercepted:
-                with_numbers("noting a loss", _note_computed, [term])
-            else:
+            if not intercepted:
                 heard.computed.append(term)
+            elif mode.recorder and mode.recorder is heard.reporter:
+                heard.unread += (term,)
+            else:
+                with_numbers("noting a loss", _note_computed, [term])
         if heard.records and not mode.recorder:
             mode.grad = True
     if loss._node is None and not (heard and heard.records and mode.grad):
@@ -283,13 +288,21 @@ def _note_loss(name: str, terms: list[Term], value: float) -> tuple:
     return ()
 
 
+def expect_report() -> None:
+    """Promise that a `report` follows the losses that are about to be computed."""
+    if intercepted and _listener.heard is not None:
+        _listener.heard.reporter = mode.recorder
+
+
 def report(name: str, loss: Any) -> None:
     """Tell the listener, if there is one, the value and the terms of a loss. The first report of a name stands."""
     node = getattr(loss, "_node", None)
     if node and not intercepted and (term := _term_at(node)) and type(term.value) is float:
         _note_loss(name, [term], term.value)  # the usual case, which has nothing to read
-    elif needs_marks() and _listener.heard is not None:
+    elif needs_marks() and (heard := _listener.heard) is not None:
         if isinstance(loss, Tensor) and loss.numel() != 1:
             raise RuntimeError(f"the loss has shape {loss.shape}; reduce it to one number, as with mean()")
-        found = (terms_of(loss), loss) if isinstance(loss, Tensor) else ([], float(loss))
-        with_numbers("noting a loss", functools.partial(_note_loss, name), *found)
+        terms, value = (terms_of(loss), loss) if isinstance(loss, Tensor) else ([], float(loss))
+        if heard.unread and not terms:
+            with_numbers("noting a loss", _note_computed, heard.unread)
+        with_numbers("noting a loss", functools.partial(_note_loss, name), terms, value)

@@ -153,3 +153,18 @@ def test_a_missing_target_that_a_mask_hides_stays_hidden_in_fit():
 
     nn.fit(model, [(x, y)], loss, optim.SGD(model.parameters(), 0), progress=False)
     np.testing.assert_allclose(model.weight.grad.numpy(), expected.numpy(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("outer", [lambda loss: loss, ad.sqrt])
+def test_a_compiled_step_scores_as_an_eager_one(outer):
+    scores, labels = (ad.tensor(x) for x in (np.random.default_rng(0).random((20, 3)), np.arange(20) ** 2 % 7 % 3))
+
+    def losses(compile):
+        ad.manual_seed(0)
+        model, loader = nn.Linear(3, 3).double(), DataLoader(TensorDataset(scores, labels), 4)
+        loss = lambda z, y: outer(F.cross_entropy(z, y, ignore_index=0))  # noqa: E731
+        return nn.fit(model, loader, loss, optim.SGD(model.parameters(), 0.1), 2, compile=compile, progress=False)[
+            "loss"
+        ]
+
+    np.testing.assert_allclose(losses(True), losses(False), rtol=1e-10)
