@@ -18,6 +18,7 @@ from autodiff import Tensor
 from autodiff.counts import require_count
 from nn import checkpoints, divergence, utils
 from nn.data import generators
+from nn.data.datasets.base import require_same_labels
 from nn.data.draws import stream_at
 from nn.data.reachable import generators_in
 from nn.evaluation import (
@@ -297,6 +298,7 @@ def fit(
         raise ValueError(f"fit: clip_norm must be above 0, got {clip_norm}")
     if checkpoint_every and checkpoint is None:
         raise ValueError("fit: checkpoint_every needs a checkpoint path")
+    require_same_labels("fit", loader, validation)
     named, timing = named_metrics(metrics), _schedule_timing(scheduler, schedule_every)
     in_training = {} if loss is None else batch_metrics(named)
     if validation is None and len(in_training) < len(named):

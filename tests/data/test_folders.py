@@ -11,6 +11,8 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
+import nn
+import optim
 from nn.data import DataLoader, datasets, save_image
 from nn.data import transforms as T
 from nn.data.datasets import DatasetFolder, ImageFolder, default_loader
@@ -184,3 +186,21 @@ def test_a_photograph_turns_once_despite_a_tag_of_the_wrong_type(tmp_path):
 def test_damaged_exif_leaves_a_picture_as_it_is_stored(tmp_path, name):
     PHOTO.save(tmp_path / name, exif=b"Exif\0\0not a header", lossless=True)
     np.testing.assert_array_equal(default_loader(tmp_path / name), COLOURS)
+
+
+def test_fit_refuses_validation_whose_labels_have_shifted(tmp_path):
+    fill(tmp_path, "train/cat/a.png", "train/dog/a.png", "val/dog/a.png")
+    model = nn.Sequential(nn.Flatten(), nn.Linear(COLOURS.size, 2))
+
+    def fit():
+        train, val = (
+            DataLoader(ImageFolder(tmp_path / part, T.ToTensor(), allow_empty=True)) for part in ("train", "val")
+        )
+        return nn.fit(
+            model, train, nn.CrossEntropyLoss(), optim.SGD(model.parameters()), validation=val, progress=False
+        )
+
+    with pytest.raises(ValueError, match="'dog' has the label 1 in training, but 0 in validation"):
+        fit()
+    (tmp_path / "val" / "cat").mkdir()
+    assert len(fit()["val_loss"]) == 1

@@ -12,7 +12,7 @@ from autodiff import Tensor
 from autodiff.core.tensor import wrap
 from autodiff.serialization import replacing
 from nn.data.collate import default_collate
-from nn.data.dataset import Dataset, take_rows
+from nn.data.dataset import Dataset, Subset, take_rows
 from nn.data.transforms.base import batch_form, moves_pixels
 
 __all__ = ["VisionDataset"]
@@ -142,3 +142,26 @@ class AnnotatedImages(VisionDataset):
         if self.transforms is not None and not isinstance(self.transforms, _Separately):
             picture, target = self.transforms(picture, target)
         return self._transformed(picture, target)
+
+
+def _labels_of(loader: Any) -> dict[str, int]:
+    """The label of each class of a loader's image data set; none if that is unknown."""
+    dataset = getattr(loader, "dataset", None)
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    if not isinstance(dataset, VisionDataset) or getattr(dataset, "target_transform", None) is not None:
+        return {}
+    if hasattr(dataset, "class_to_idx"):
+        return dataset.class_to_idx
+    return {name: label for label, name in enumerate(getattr(dataset, "classes", ())) if name != "unused"}
+
+
+def require_same_labels(caller: str, training: Any, validation: Any) -> None:
+    """Folders and COCO files number the classes that they have, so one that lacks a class shifts the others' labels."""
+    first, second = _labels_of(training), _labels_of(validation)
+    for name in first:
+        if second.get(name, first[name]) != first[name]:
+            raise ValueError(
+                f"{caller}: the class {name!r} has the label {first[name]} in training, but {second[name]} in "
+                "validation. Both data sets must list the same classes, even those that have no images"
+            )
