@@ -68,7 +68,7 @@ from autodiff.numpy_api import methods as _methods
 from autodiff.numpy_api import protocols as _protocols
 
 newaxis = None
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Modules that load on first access, so that `import autodiff as torch` reaches them.
 _LAZY = {"nn": "nn", "optim": "optim"}
