@@ -88,13 +88,14 @@ def _inferred(terms: Sequence[Term], items: Sequence[int | None], earlier: Divis
     count = _fitting_count(terms, lengths, earlier)
     if not have_one_scale(terms):
         return count or (Divisor.ITEMS if is_inverse else Divisor.OTHER_COUNT)
+    has_own_size = items[0] is None or ranks.training.step.is_sampled
     # All have divided by the same number. What it was before stands, unless this batch speaks against that.
     if (
         earlier is Divisor.OTHER_COUNT
         or (earlier is Divisor.CONSTANT and (same or any(x in ranks.training.totals for x in first.divisors)))
         or (earlier is Divisor.MEAN_COUNT and _is_over_mean_count(first))
         # A rank that has a batch size of its own goes on dividing by it in a short batch.
-        or (earlier is Divisor.ITEMS and (is_inverse or (same and items[0] is None)))
+        or (earlier is Divisor.ITEMS and (is_inverse or (same and has_own_size)))
     ):
         return earlier
     if count:

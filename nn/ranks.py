@@ -64,6 +64,8 @@ class Step:
     # The length of the whole batch, where that is known, and of this rank's part.
     items: int | None = None
     own_items: int = 0
+    # Whether a DistributedSampler has divided the batch, so that the loader's `batch_size` is each rank's.
+    is_sampled: bool = False
     # What `nn.parallel.weigh` was given, which overrules the denominators of the losses.
     weight: float | str | None = None
 

@@ -45,7 +45,7 @@ def announced(parts: Iterable[tuple], shard: Shard, loader: Any) -> Iterator:
             is_zipped = _latest is not own and _latest.step is training.step and _latest.passes == training.passes
             if (runs_ahead or is_zipped) and (training.passes > first or training.is_supervised):
                 _check_same_weights(uneven, _latest.uneven)
-        training.step = step
+        training.step, step.is_sampled = step, loader._part is not None
         own = _latest = _Announcement(step, training.passes, uneven)
         # Not every model takes an empty batch, so `fit` and `evaluate` keep the stand-in, and ignore its results.
         is_emptied = step.stand_in and loader.collate_fn is default_collate and not training.is_supervised

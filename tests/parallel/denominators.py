@@ -10,7 +10,7 @@ import nn
 import optim
 from nn import functional as F
 from nn import parallel
-from nn.data import DataLoader, TensorDataset
+from nn.data import DataLoader, DistributedSampler, Subset, TensorDataset
 from nn.models.detection.ssd import multibox_losses
 from nn.parallel import DistributedDataParallel
 
@@ -160,12 +160,14 @@ def with_unwrapped_teacher(is_made_first=True):
 
 
 def over_own_batch_size():
-    """Each rank has data to itself, and divides by its batch size in the short last batch too."""
+    """Each rank divides by its own batch size, in the short last batch too."""
     ad.manual_seed(0)
-    model, size = DistributedDataParallel(Network()), 18 // parallel.get_world_size()
-    x, y = (values[parallel.get_rank() : 24 : parallel.get_world_size()] for values in batches(1).dataset.tensors)
-    for part, labels in zip(x.split(size), y.split(size), strict=True):
-        (summed(model(part), labels) / size).backward()
+    rank, ranks = parallel.get_rank(), parallel.get_world_size()
+    model, size, items = DistributedDataParallel(Network()), 18 // ranks, Subset(batches(1).dataset, range(24))
+    own = DataLoader(Subset(items, range(rank, 24, ranks)), size, shard=False)
+    for loader in own, DataLoader(items, size, sampler=DistributedSampler(items)):
+        for x, y in loader:
+            (summed(model(x), y) / size).backward()
     return [x.grad for x in model.module.layers.parameters()]
 
 
