@@ -23,9 +23,16 @@ def _frozen(x: Any) -> Any:
     return snapshot(x) if isinstance(x, Tensor) else x.copy() if isinstance(x, np.ndarray) else x
 
 
+def _is_worth_forgetting(node: Node) -> bool:
+    """Arithmetic on single numbers is not: it takes no memory, and ranks follow a loss through it to its terms."""
+    if node.op is None or not node.op.saves:
+        return False
+    return bool(node.shape) or not node.op.elementwise or isinstance(node.op, _Forgotten)
+
+
 def _saving_nodes(out: Any, start: int) -> list[Node]:
     nodes = history(nodes_of(leaves(out)), start)[0]
-    return sorted((node for node in nodes if node.op is not None and node.op.saves), key=lambda node: node.number)
+    return sorted(filter(_is_worth_forgetting, nodes), key=lambda node: node.number)
 
 
 def _fingerprint(out: Any) -> list[float]:

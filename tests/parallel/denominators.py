@@ -124,6 +124,7 @@ LOSSES = {
     "a sum of rows": lambda z, y, model: 0.3 * F.mse_loss(z, one_hot(y), reduction="none").sum(1).flatten().sum(),
     "a sum by hand over its labels": lambda z, y, model: ignoring(z, y, reduction="none").sum() / (y != 0).sum(),
     "a mean of rows": lambda z, y, model: F.mse_loss(z, one_hot(y), reduction="none").sum(1).mean(),
+    "checkpointed": lambda z, y, model: ad.checkpoint(lambda z: 0.3 * ignoring(z, y) + summed(z, y) / 47, z),
     "a selection": lambda z, y, model: F.mse_loss(z[y != 0], one_hot(y)[y != 0]),
     **{function.__name__: function for function in (logged, in_place, explicit, of_each_item, multibox, dice)},
 }
