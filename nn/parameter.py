@@ -11,14 +11,14 @@ from autodiff.kernels.buffers import channels_last
 def _writable(data: Any) -> Tensor:
     if not isinstance(data, Tensor):
         return ad.tensor(data)
-    return data.detach().clone() if data.ndim and not data._data.flags.writeable else data
+    return data.detach().clone() if data.ndim and not data._array.flags.writeable else data
 
 
 def arranged(values: Tensor) -> Tensor:
     """Fresh values for a parameter. On the GPU, those of a convolution lie channels-last, as cuDNN reads them."""
     if values.is_cpu or values.ndim < 4:
         return values
-    return wrap(kernels.copy(values._data, order=channels_last(values.ndim)))
+    return wrap(kernels.copy(values._array, order=channels_last(values.ndim)))
 
 
 class Parameter(Tensor):

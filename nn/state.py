@@ -37,7 +37,7 @@ def saved_members(module: Holder) -> dict[str, Tensor]:
 
 
 def _is_read_only(tensor: Tensor) -> bool:
-    return not isinstance(tensor._data, np.generic) and not tensor._data.flags.writeable
+    return not isinstance(tensor._array, np.generic) and not tensor._array.flags.writeable
 
 
 def _takes_extra_state(module: Any) -> bool:

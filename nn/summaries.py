@@ -69,18 +69,18 @@ class _Meter(Observer):
         super().__init__()
         self.flops = 0
         # By the id of each array that depends on the inputs: its field, and the array, so that the id stays its own.
-        self._fields: dict[int, tuple[Field, Any]] = {id(x._data): ((), x._data) for x in inputs}
+        self._fields: dict[int, tuple[Field, Any]] = {id(x._array): ((), x._array) for x in inputs}
 
     def _fields_of(self, arrays: Sequence) -> list[Field]:
         return [self._fields[id(array)][0] for array in arrays if id(array) in self._fields]
 
     def field_size(self, tensor: Tensor) -> tuple[int, ...] | None:
-        field = _widest(self._fields_of([tensor._data]))
+        field = _widest(self._fields_of([tensor._array]))
         return tuple(reach.size for reach in field) if field else None
 
     def on_op(self, application: Application, proceed: Callable[[], Any]) -> Any:
         result = proceed()
-        op, arrays, outputs = application.op, application.arrays, [x._data for x in tensors_in(result)]
+        op, arrays, outputs = application.op, application.arrays, [x._array for x in tensors_in(result)]
         if op.built_in and op.name in _MULTIPLY_ADDS:
             self.flops += 2 * _MULTIPLY_ADDS[op.name](outputs[0], *arrays)
         if fields := self._fields_of(arrays):
@@ -117,7 +117,7 @@ class Summary(Table):
     def __init__(self, rows: list[list], model: Module, flops: int) -> None:
         self.parameters, self.flops = _count(model), flops
         self.trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-        megabytes = sum(parameter._data.nbytes for parameter in model.parameters()) / 1e6
+        megabytes = sum(parameter._array.nbytes for parameter in model.parameters()) / 1e6
         caption = f"{self.parameters:,} parameters ({self.trainable:,} trainable, {megabytes:.3g} MB), {flops:,} FLOPs"
         super().__init__(["module", "type", "calls", "output", "parameters", "FLOPs", "receptive field"], rows, caption)
 

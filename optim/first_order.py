@@ -99,7 +99,7 @@ class Adagrad(FusedOptimizer):
 
     def _new_moment(self, parameter: Tensor, group: Group) -> Tensor:
         moment, value = super()._new_moment(parameter, group), group["initial_accumulator_value"]
-        moment._data.fill(complex(value, value) if parameter.is_complex() else value)
+        moment._array.fill(complex(value, value) if parameter.is_complex() else value)
         return moment
 
     def _rule(self, group: Group) -> Rule:

@@ -63,7 +63,7 @@ class Update(NamedTuple):
     def run(self) -> None:
         """Overwrite the parameters and their moments."""
         arrays = all_writable(self.written, "an optimizer step")
-        gradients = [gradient._data for gradient in self.gradients]
+        gradients = [gradient._array for gradient in self.gradients]
         computed(
             "optimizer step",
             functools.partial(_update, self.formula, len(gradients)),
@@ -121,7 +121,7 @@ class FusedOptimizer(Optimizer):
                 return np.array(first.pop(), np.float64)
             for state in batch.states:
                 count = self._count(state)
-            return np.array(self._all_numbers(batch.group, count, batch.written[0]._data.dtype), np.float64)
+            return np.array(self._all_numbers(batch.group, count, batch.written[0]._array.dtype), np.float64)
 
         def afresh(batch: Update) -> Any:
             # The function may have written an option that is a tensor.
@@ -143,7 +143,7 @@ class FusedOptimizer(Optimizer):
                 recorder.require_items(entries)
             counts = [entries["step"] for entries in batch.states if "step" in entries]
             for count in counts[1:]:
-                recorder.require_that("{0}._data == {1}._data", count, counts[0])
+                recorder.require_that("{0}._array == {1}._array", count, counts[0])
 
     def _all_numbers(self, group: Group, count: float, dtype: np.dtype) -> tuple[float, ...]:
         return *self._numbers(group, count), float(group["weight_decay"]), _SMALLEST_NORMAL.get(dtype, 0.0)
@@ -159,7 +159,7 @@ class FusedOptimizer(Optimizer):
                 if parameter._grad is None:
                     continue
                 state = self.state[parameter] if moments else {}
-                key = count, dtype = self._count(state), parameter._data.dtype
+                key = count, dtype = self._count(state), parameter._array.dtype
                 if key != latest:
                     if key not in batches:
                         batches[key] = Update(formula, [], [], self._all_numbers(group, count, dtype), group, [])
@@ -170,7 +170,7 @@ class FusedOptimizer(Optimizer):
                 for name in moments:
                     if (moment := state.get(name)) is None:
                         moment = state[name] = self._new_moment(parameter, group)
-                    elif moment._data.dtype is not dtype or type(moment._data) is not type(parameter._data):
+                    elif moment._array.dtype is not dtype or type(moment._array) is not type(parameter._array):
                         moment = state[name] = moment.to(parameter)  # the model may have been cast or moved
                     written.append(moment)
             updates += batches.values()
@@ -182,14 +182,14 @@ class FusedOptimizer(Optimizer):
         for parameter in group["params"]:
             if parameter._grad is None:
                 continue
-            array, state = parameter._data, states.get(parameter)
+            array, state = parameter._array, states.get(parameter)
             if not array.flags.writeable:
                 writable(parameter, "an optimizer step")  # raises, unless this is a NumPy scalar
             shape = array.shape
-            if parameter._grad._data.shape != shape:
+            if parameter._grad._array.shape != shape:
                 raise self._misfit(parameter, "gradient", parameter._grad)
             for name in found.moments:
-                if state and (moment := state.get(name)) is not None and moment._data.shape != shape:
+                if state and (moment := state.get(name)) is not None and moment._array.shape != shape:
                     raise self._misfit(parameter, name, moment)
         return found
 
@@ -204,15 +204,15 @@ class FusedOptimizer(Optimizer):
         if "step" not in state:
             state["step"] = wrap(np.float64(0))
         step = state["step"]
-        count = float(step._data) + 1
+        count = float(step._array) + 1
         if step._storage is None and mode.journal is None:
-            step._data = _ONE * count
+            step._array = _ONE * count
         else:
             writable(step, "an optimizer step")[()] = count
         return count
 
     def _new_moment(self, parameter: Tensor, group: Group) -> Tensor:
-        array = parameter._data
+        array = parameter._array
         return wrap(kernels.zeros(array.shape, array.dtype, physical_order(array.shape, array.strides), like=array))
 
     def _loaded_state(self, parameter: Tensor, saved: Any, position: int, group: Group) -> Any:

@@ -17,7 +17,7 @@ from optim.optimizer import Group, Params
 
 def _secant(gradient: np.ndarray, state: dict) -> tuple[np.ndarray, np.ndarray]:
     """s and y: the last change of the parameters, and that of the gradient."""
-    return float(state["t"]) * state["d"]._data, gradient - state["prev_flat_grad"]._data
+    return float(state["t"]) * state["d"]._array, gradient - state["prev_flat_grad"]._array
 
 
 def _curves_up(s: np.ndarray, y: np.ndarray) -> bool:
@@ -69,7 +69,7 @@ class LBFGS(DescentOptimizer):
                 state[key] = [*state[key], item][-self.param_groups[0]["history_size"] :]
             state["H_diag"] = float(curvature / (y @ y))
         history = zip(state["old_stps"], state["old_dirs"], state["ro"], strict=True)
-        pairs = [(s._data, y._data, float(rho)) for s, y, rho in history]
+        pairs = [(s._array, y._array, float(rho)) for s, y, rho in history]
         # The two-loop recursion applies the updates to one vector, and never forms their matrix.
         direction, weights = -gradient, []
         for s, y, rho in reversed(pairs):
@@ -99,9 +99,9 @@ class _QuasiNewton(DescentOptimizer):
             s, y = (change.astype(np.float64) for change in _secant(gradient, state))
             if _curves_up(s, y):
                 known = state.get("inverse_hessian")
-                inverse = np.eye(len(s)) * (s @ y / (y @ y)) if known is None else known._data
+                inverse = np.eye(len(s)) * (s @ y / (y @ y)) if known is None else known._array
                 state["inverse_hessian"] = wrap(inverse + self._correction(s, y, inverse @ y))
-        return -(state["inverse_hessian"]._data @ gradient) if "inverse_hessian" in state else -gradient
+        return -(state["inverse_hessian"]._array @ gradient) if "inverse_hessian" in state else -gradient
 
 
 class BFGS(_QuasiNewton):

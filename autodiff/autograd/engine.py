@@ -21,7 +21,7 @@ from autodiff.kernels.cuda.array import DeviceArray
 from autodiff.ops.declare import method
 from autodiff.ops.writes import write
 
-_trace_of, _array_of = attrgetter("_trace"), attrgetter("_data")
+_trace_of, _array_of = attrgetter("_trace"), attrgetter("_array")
 
 
 def _listed(tensors: Any) -> list:
@@ -56,7 +56,7 @@ def _target_of(tensor: Any, caller: str, role: str) -> Node:
 
 
 def _seed(output: Tensor, gradient: Any, caller: str) -> Tensor:
-    data = output._data
+    data = output._array
     if gradient is None:
         if data.size != 1 or data.dtype.kind == "c":
             raise RuntimeError(
@@ -68,11 +68,11 @@ def _seed(output: Tensor, gradient: Any, caller: str) -> Tensor:
         return wrap(kernels.beside(values, data) if intercepted else values)
     if type(gradient) is not Tensor or gradient._storage is not None:
         refresh(gradient := as_operand(gradient))
-    if gradient._data.shape != data.shape:
+    if gradient._array.shape != data.shape:
         raise ValueError(f"{caller}: the gradient has shape {gradient.shape}, but the output has shape {output.shape}")
     if intercepted and gradient.device != output.device:
         raise RuntimeError(f"{caller}: the gradient is on {gradient.device}, but the output is on {output.device}")
-    gradient = gradient if gradient._data.dtype is data.dtype else gradient.to(data.dtype)
+    gradient = gradient if gradient._array.dtype is data.dtype else gradient.to(data.dtype)
     return gradient.conj() if data.dtype.kind == "c" else gradient
 
 
@@ -124,7 +124,7 @@ accumulating = fork_safe_lock()
 
 
 def _accumulate(tensor: Tensor, gradient: Tensor) -> None:
-    if tensor._grad is None and not intercepted and gradient._data.shape == tensor._data.shape:
+    if tensor._grad is None and not intercepted and gradient._array.shape == tensor._array.shape:
         tensor._grad = gradient
         return
     # A tensor without axes may take part in ops on another device.
@@ -225,7 +225,7 @@ def grad(
     found = gradients(roots, seeds, targets, create_graph if retain_graph is None else retain_graph, create_graph)
     for i, node in enumerate(targets):
         if node not in found and materialize_grads:
-            found[node] = wrap(kernels.zeros(node.shape, node.dtype, like=inputs[i]._data))
+            found[node] = wrap(kernels.zeros(node.shape, node.dtype, like=inputs[i]._array))
         elif node not in found and not allow_unused:
             raise RuntimeError(f"grad: the outputs do not depend on input {i}; pass allow_unused=True to get None")
     return tuple(found.get(node) for node in targets)

@@ -79,7 +79,7 @@ def _is_state(x: Tensor) -> bool:
 def _was_written(x: Tensor, before: Any, start: int) -> bool:
     """Whether a tensor that held the array `before` at the time `start` has been written, or has taken new memory."""
     was_viewed_scalar = isinstance(before, np.generic) and x._storage is not None
-    return writes.last(x._data) > start or not (x._data is before or was_viewed_scalar)
+    return writes.last(x._array) > start or not (x._array is before or was_viewed_scalar)
 
 
 class _Call:
@@ -147,7 +147,7 @@ class _Call:
     def forward(self, *arrays: np.ndarray) -> tuple:
         ctx, inputs = FunctionCtx(), [self._input(*pair) for pair in enumerate(arrays)]
         ctx.needs_input_grad = self.needs
-        start, before = tick(), [x._data for x in inputs]
+        start, before = tick(), [x._array for x in inputs]
         result = self._run(ctx, inputs)
         # State that `forward` has written may depend on the other inputs.
         self.unwritten = {key for key, i in self.state.items() if not _was_written(inputs[i], before[i], start)}
@@ -201,7 +201,7 @@ class _Call:
             is_tracked = is_differentiable(value) and not self.constant[position - len(self.places)]
             return shown_as_tracked(value.clone(), None) if is_tracked else value.clone()
         original: Any = (reference := self.originals[position]) and reference()
-        is_current = original is not None and value._trace is None and owner(original._data) is owner(value._data)
+        is_current = original is not None and value._trace is None and owner(original._array) is owner(value._array)
         if is_current and original.is_leaf and original.requires_grad and not mode.recorder:
             return original
         return self._stand_in(position, value.clone())

@@ -30,14 +30,15 @@ class Backward:
         draft, self.draft = recorder.draft, recorder.draft
         forward_steps, forward_blocks = draft.steps, len(draft.blocks)
         roots, targets = [y._node for y in outputs], [x._node for x in sources]
-        self.orders = [physical_order(y.shape, y._data.strides) for y in outputs]
+        self.orders = [physical_order(y.shape, y._array.strides) for y in outputs]
         choices = {tuple(range(len(outputs))), *((i,) for i in range(len(outputs)))}
         self.drafted: dict[tuple, tuple] = {}
         needed: set[int] = set()
         for choice in sorted(choices):
             draft.steps = []
             seeds = [
-                kernels.zeros(outputs[i].shape, outputs[i].dtype, self.orders[i], like=outputs[i]._data) for i in choice
+                kernels.zeros(outputs[i].shape, outputs[i].dtype, self.orders[i], like=outputs[i]._array)
+                for i in choice
             ]
             given = [recorder.given(seed) for seed in seeds]
             chosen: Any = [roots[i] for i in choice]
@@ -121,13 +122,13 @@ class PendingCall:
 
     def __init__(self, rules: RuleGuards, args: tuple, kwargs: dict, tensors: Sequence[Tensor]) -> None:
         self.rules, self._args, self._kwargs = rules, args, kwargs
-        self._inputs = Node(Backward, (), [tensor._data for tensor in tensors], None, (), None)
+        self._inputs = Node(Backward, (), [tensor._array for tensor in tensors], None, (), None)
 
     def pull_uncompiled(self, g: tuple, parents: tuple, change: tuple[str, str]) -> list:
         """The gradients, from a new graph whose rules read what holds now."""
         with using(grad=True):
             tensors = self.rules.check and self.rules.check(self._args, self._kwargs)
-            if type(tensors) is not list or not all(map(is_, (x._data for x in tensors), self._inputs.saved)):
+            if type(tensors) is not list or not all(map(is_, (x._array for x in tensors), self._inputs.saved)):
                 raise RuntimeError(
                     f"backward: {change[0]}: this rule reads {change[1]}, which has changed since the compiled "
                     "function was called; change it before the call, or compile the whole step, with its backward"

@@ -73,7 +73,7 @@ def _layout(tensor: Tensor) -> tuple:
     """What a recording depends on in a tensor, besides its values."""
     if tensor._storage is not None and not tensor._storage.plain:
         refresh(tensor)
-    data, node = tensor._data, tensor._node
+    data, node = tensor._array, tensor._node
     history = None if node is None else (node.op is None, bool(node.hooks))
     return data.shape, data.strides, data.dtype, type(data) is DeviceArray, history, tensor._trace
 
@@ -172,9 +172,9 @@ class Guards:
     def _untouched(self, variable: str, tensor: Tensor) -> str:
         """A quick test that implies an equal layout: a parameter or a moment still has the very same array and node."""
         node = tensor._node
-        if isinstance(tensor._data, np.generic) or tensor._trace is not None or (node and (node.op or node.hooks)):
+        if isinstance(tensor._array, np.generic) or tensor._trace is not None or (node and (node.op or node.hooks)):
             return "False"
-        same_array = f"{variable}._data is {self.constant(weakref.ref(tensor._data))}()"
+        same_array = f"{variable}._array is {self.constant(weakref.ref(tensor._array))}()"
         plain = f"({variable}._storage is None or {variable}._storage.plain)"
         name = self.constant(node)
         same_node = f"{variable}._node is {name}" + (f" and not {name}.hooks" if node else "")

@@ -33,7 +33,7 @@ class _Journal(list):
 
     def append(self, entry: tuple[Tensor, np.ndarray]) -> None:
         recorder, storage = self.recorder, entry[0]._storage
-        block = recorder.planned(entry[0]._data).block
+        block = recorder.planned(entry[0]._array).block
         if entry[1].size:  # a write to no elements needs no step
             recorder.unexplained[block] = recorder.guards.where
         recorder.originals.pop(block, None)
@@ -58,9 +58,9 @@ def _within(root: Any) -> list[Any]:
 
 def _hold(holders: dict[int, list[Tensor]], tensor: Tensor) -> None:
     """List a tensor under the id of its array."""
-    tensor._data = kernels.as_array(tensor._data)
-    if not any(tensor is known for known in holders[id(tensor._data)]):
-        holders[id(tensor._data)].append(tensor)
+    tensor._array = kernels.as_array(tensor._array)
+    if not any(tensor is known for known in holders[id(tensor._array)]):
+        holders[id(tensor._array)].append(tensor)
 
 
 class Recorder:
@@ -76,7 +76,7 @@ class Recorder:
         self._places: dict[int, tuple[int, int, Any]] = {}
         self._holders: dict[int, list[Tensor]] = defaultdict(list)
         for tensor in (*heap.instances(Tensor), current_generator()._state):
-            if hasattr(tensor, "_data"):
+            if hasattr(tensor, "_array"):
                 _hold(self._holders, tensor)
         # The garbage collector does not list what `gc.freeze` has set aside.
         self.watcher.on_tensor = functools.partial(_hold, self._holders)
@@ -117,7 +117,7 @@ class Recorder:
         if id(array) in self._places:
             block = self._places[id(array)][0]
             return self.draft.blocks[block].values is None or any(block in step.writes for step in self.draft.steps)
-        return any(tensor._data is array for tensor in self._holders.get(id(array), ()))
+        return any(tensor._array is array for tensor in self._holders.get(id(array), ()))
 
     def planned(self, array: Any) -> Planned:
         """Where an array lies in the draft. One that no op made belongs to an outside tensor, or is a constant."""
@@ -126,7 +126,7 @@ class Recorder:
             if block in self.originals and self.originals[block].tobytes() != self.draft.blocks[block].values.tobytes():
                 self.refuse("it changes a NumPy array that an op has used; change a copy")
             return Planned(array, block, offset)
-        holders = [tensor for tensor in self._holders.get(id(array), ()) if tensor._data is array]
+        holders = [tensor for tensor in self._holders.get(id(array), ()) if tensor._array is array]
         planned = self.draft.adopt(array) if holders else self.draft.constant(array)
         if holders:
             self.inputs[planned.block] = array, holders
@@ -188,11 +188,11 @@ class Recorder:
         """The buffer that a gradient lies in now; or the gradient itself, if it is None or an outside tensor."""
         if gradient is None or self.is_outside(gradient):
             return gradient
-        return self.draft.buffer(self.planned(gradient._data))
+        return self.draft.buffer(self.planned(gradient._array))
 
     def copied(self, tensor: Tensor) -> int:
         """A block of its own with a tensor's values, as they are now."""
-        return self.planned(self.run("result", kernels.copy, [tensor._data])).block
+        return self.planned(self.run("result", kernels.copy, [tensor._array])).block
 
     def _real(self, result: Any) -> Any:
         if isinstance(result, tuple | list):
@@ -246,7 +246,7 @@ class Recorder:
 
     def first_order(self, op: Any, g: Any, saved: tuple, params: dict) -> list:
         """The gradients from an op's fused rule, as tensors."""
-        given = map_leaves(lambda x: x._data if isinstance(x, Tensor) else x, (g, saved))
+        given = map_leaves(lambda x: x._array if isinstance(x, Tensor) else x, (g, saved))
         form = map_leaves(lambda _: None, given)
         kinds: list = []
 
@@ -272,7 +272,7 @@ class Recorder:
 
     def on_reorder(self, alias: Tensor, ordered: np.ndarray) -> None:
         """A tensor's storage has moved to the array `ordered`."""
-        self.view(alias._data, ordered)
+        self.view(alias._array, ordered)
         self.reordered |= self.is_outside(alias)
 
     def unwatched(self, action: Callable[[], Any]) -> Any:
@@ -338,7 +338,7 @@ class Recorder:
 
     def on_values(self, tensor: Tensor, asker: str) -> None:
         """Python is about to read a tensor's values."""
-        if self.active and self.is_variable(tensor._data):
+        if self.active and self.is_variable(tensor._array):
             self.refuse(f"{asker} reads a tensor's values in Python")
 
     def on_gradient(self, tensor: Tensor, assigning: bool) -> None:
@@ -377,7 +377,7 @@ class Recorder:
         return self.watcher.is_outside(tensor) or self._is_holder(tensor)
 
     def _is_holder(self, tensor: Tensor) -> bool:
-        return any(tensor is known for known in self._holders.get(id(tensor._data), ()))
+        return any(tensor is known for known in self._holders.get(id(tensor._array), ()))
 
     def check_finished(self, same_settings: bool) -> None:
         """The function has returned: refuse it if it changed what no step changes."""
@@ -392,9 +392,9 @@ class Recorder:
             if id(value) in self.guards.number_sources:
                 where, what = self.guards.number_sources[id(value)]
                 self.refuse(f"it reads {what}, which a scheduler's step may change; read it outside", where)
-        if any(tensor._data is not array for array, holders in self.inputs.values() for tensor in holders):
+        if any(tensor._array is not array for array, holders in self.inputs.values() for tensor in holders):
             self.refuse("it replaces the memory of a tensor made outside it")
-        counts = {id(owner(count._data)) for count in self._counts}
+        counts = {id(owner(count._array)) for count in self._counts}
         if any(id(owner(array)) in counts for array, _ in self.inputs.values()):
             self.refuse("it uses the count of steps that its optimizer advances; keep a count of your own in a tensor")
         for tensor in self.guards.tensors:

@@ -27,7 +27,7 @@ from autodiff.transforms.trees import leaves, map_leaves, refill
 # Each tracked output has a backward program of its own, for when others get no gradient.
 _MOST_TRACKED_OUTPUTS = 16
 _WRITER = "a compiled function"
-_array_of = attrgetter("_data")
+_array_of = attrgetter("_array")
 
 
 class _Input(int):
@@ -47,7 +47,7 @@ def _is_foreign(tensor: Tensor) -> bool:
     if tensor._storage is None or not tensor._storage.external:
         return False
     # On the GPU, imported memory has no `base` to show where it came from.
-    return type(tensor._data) is DeviceArray or owner(tensor._data).base is not None
+    return type(tensor._array) is DeviceArray or owner(tensor._array).base is not None
 
 
 def _is_buffer(place: Any) -> bool:
@@ -79,7 +79,7 @@ class Recording:
         _check_dicts(returned)
         self._form = map_leaves(lambda leaf: self._label(recorder, leaf), returned)
         outputs = list({id(y): y for y in leaves(returned) if type(self._labels.get(id(y))) is _Result}.values())
-        blocks = [recorder.planned(y._data).block for y in outputs]
+        blocks = [recorder.planned(y._array).block for y in outputs]
         if not recorder.inputs.keys().isdisjoint(blocks):
             raise Unreplayable("it returns a view of a tensor made outside it; return a clone()")
         # Results that share memory come back apart, so a write to one must not pass unseen by the other.
@@ -89,7 +89,7 @@ class Recording:
         rule_guards = self._record_backward(recorder, [y for y in outputs if y.requires_grad])
         given = self._bind_inputs(recorder)
         self._sources = [int(self._label(recorder, tensor)) for _, (_, (tensor, *_)) in sorted(recorder.inputs.items())]
-        written = {recorder.planned(tensor._data).block for tensor, _ in recorder.journal}
+        written = {recorder.planned(tensor._array).block for tensor, _ in recorder.journal}
         self._written = [i for i, block in zip(self._sources, given, strict=True) if block in written]
         self._read = [i for i, block in zip(self._sources, given, strict=True) if block not in written]
         # The arrays that the latest replay wrote, the ids of their owners, and their entries in `writes`.
@@ -180,7 +180,7 @@ class Recording:
             for tensor in holders:
                 guards.adopt(tensor)
             for other in holders[1:]:
-                guards.require(f"{guards.variables[id(holders[0])]}._data is {guards.variables[id(other)]}._data")
+                guards.require(f"{guards.variables[id(holders[0])]}._array is {guards.variables[id(other)]}._array")
         return sorted(recorder.inputs)
 
     def _record_backward(self, recorder: Recorder, tracked: list[Tensor]) -> Guards | None:
@@ -223,10 +223,10 @@ class Recording:
         if not self._written:
             return False
         used = self._written + self._read
-        owners_differ = len({id(owner(tensors[i]._data)) for i in used}) == len(used)
+        owners_differ = len({id(owner(tensors[i]._array)) for i in used}) == len(used)
         suspects = [i for i in used if _is_foreign(tensors[i])] if owners_differ else self._written
         return any(
-            i != j and np.may_share_memory(tensors[i]._data, tensors[j]._data)
+            i != j and np.may_share_memory(tensors[i]._array, tensors[j]._array)
             for i in suspects
             for j in (used if i in self._written else self._written)
         )
@@ -239,7 +239,7 @@ class Recording:
         ):
             # A training step writes the same arrays every time.
             for i in self._read if memory else ():
-                if id(owner(tensors[i]._data)) in memory or _is_foreign(tensors[i]):
+                if id(owner(tensors[i]._array)) in memory or _is_foreign(tensors[i]):
                     break
             else:
                 writes.stamp(entries, _WRITER)
@@ -256,7 +256,7 @@ class Recording:
         if self._flip:
             self._flip(tensors)
         arrays = [
-            array if type(array := tensors[i]._data) is ndarray or type(array) is DeviceArray else np.asarray(array)
+            array if type(array := tensors[i]._array) is ndarray or type(array) is DeviceArray else np.asarray(array)
             for i in self._sources
         ]
         for i in self._cleared:
@@ -291,7 +291,7 @@ class Recording:
         if self._backward is Freed:
             for i in self._tracked:
                 y = results[i]
-                y._node = Node(Freed, parents, None, None, y._data.shape, y._data.dtype)
+                y._node = Node(Freed, parents, None, None, y._array.shape, y._array.dtype)
             return
         tracked = [results[i] for i in self._tracked]
         for i in self._copied:

@@ -56,7 +56,7 @@ def note_capture(base: Tensor) -> None:
     if base._trace is None:
         for level in mode.levels:
             if level.captured is not None:
-                level.captured.append((weakref.ref(base), wrap(base._data, base._node)))
+                level.captured.append((weakref.ref(base), wrap(base._array, base._node)))
 
 
 def release_captured(level: Any) -> bool:
@@ -84,5 +84,5 @@ def with_history(new: Tensor, old: Tensor) -> Tensor:
     """The values and tangents of `new`, whose gradient goes where that of `old` does, as after a write in no_grad."""
     levels = [x._trace.level for x in (new, old) if x._trace is not None]
     if not levels:
-        return wrap(new._data, old._node)
+        return wrap(new._array, old._node)
     return max(levels, key=lambda level: level.rank).with_history(new, snapshot(old))

@@ -99,7 +99,7 @@ class Elementwise(Primitive):
         if not conditions and (alike := _alike(operands)) is not None:
             return self(*alike)
         values = promoted(operands[conditions:], self.result == "float")
-        if self.ordered and values[0]._data.dtype.kind == "c":
+        if self.ordered and values[0]._array.dtype.kind == "c":
             raise TypeError(f"{self.name}: complex numbers have no order")
         return self(*map(as_operand, operands[:conditions]), *values)
 
@@ -131,9 +131,9 @@ def _alike(operands: Sequence) -> list[Tensor] | None:
     dtype = None
     for x in operands:
         if isinstance(x, Tensor):
-            if dtype is not None and x._data.dtype is not dtype:
+            if dtype is not None and x._array.dtype is not dtype:
                 return None
-            dtype = x._data.dtype
+            dtype = x._array.dtype
         elif type(x) not in (float, int) or _LARGEST_FLOAT32 < abs(x) != math.inf:
             return None
     if dtype is None or dtype not in FLOATS or (intercepted and mode.double):
@@ -148,7 +148,7 @@ def promoted(operands: Sequence, to_float: bool = False) -> list[Tensor]:
     items = [x.item() if isinstance(x, np.generic) else x for x in operands]
     items = [x if type(x) in _NUMBER_KINDS else as_term(x) for x in items]
     dtype = dtypes.common_dtype(
-        (0 if x._data.ndim else 1, x._data.dtype)
+        (0 if x._array.ndim else 1, x._array.dtype)
         if isinstance(x, Tensor)
         else (2, dtypes.default_for(_NUMBER_KINDS[type(x)]))
         for x in items
@@ -158,7 +158,7 @@ def promoted(operands: Sequence, to_float: bool = False) -> list[Tensor]:
     if mode.double:
         dtype = dtypes.widened(dtype)
     return [
-        wrap(quiet().run(dtype.type, x)) if not isinstance(x, Tensor) else x if x._data.dtype is dtype else x.to(dtype)
+        wrap(quiet().run(dtype.type, x)) if not isinstance(x, Tensor) else x if x._array.dtype is dtype else x.to(dtype)
         for x in items
     ]
 
@@ -205,7 +205,7 @@ def _unary(op: Elementwise) -> Callable:
             return store(out, apply(x), op.name)
         if not isinstance(x, Tensor) or (x._storage is not None and not x._storage.plain) or intercepted:
             return op.promote(x)
-        a, parent = x._data, x._node
+        a, parent = x._array, x._node
         if type(a) is ndarray and not a.ndim:
             a = a[()]
         scalar = type(a) is not ndarray
@@ -217,7 +217,7 @@ def _unary(op: Elementwise) -> Callable:
         if out is a and not scalar:
             return op.promote(x)
         result = _new(Tensor)
-        result._data, result._node, result._storage = out, None, None
+        result._array, result._node, result._storage = out, None, None
         if parent is not None and recorded and mode.grad:
             node = result._node = _new(Node)
             node.number, node.op, node.parents = tick(), op, (parent,)
@@ -238,9 +238,9 @@ def _binary(op: Elementwise) -> Callable:
         if out is not None:
             return store(out, apply(x, y), op.name)
         if not isinstance(x, Tensor) or (x._storage is not None and not x._storage.plain) or intercepted:
-            form = forms.get(y._data.dtype) if type(x) in (float, int) and isinstance(y, Tensor) else None
+            form = forms.get(y._array.dtype) if type(x) in (float, int) and isinstance(y, Tensor) else None
             return apply(wrap(form.one * x), y) if form and -1e18 < x < 1e18 else op.promote(x, y)
-        a, p = x._data, x._node
+        a, p = x._array, x._node
         shape = a.shape
         if not shape and type(a) is ndarray:
             a = a[()]
@@ -250,7 +250,7 @@ def _binary(op: Elementwise) -> Callable:
         if (type(y) is float or type(y) is int) and -1e18 < y < 1e18:
             b, q, direct = form.constant(y) if shape and y else form.one * y, None, True
         elif isinstance(y, Tensor) and (y._storage is None or y._storage.plain):
-            b, q = y._data, y._node
+            b, q = y._array, y._node
             if not shape and type(b) is ndarray and not b.ndim:
                 b = b[()]
             if not shape and type(b) is type(a):
@@ -265,7 +265,7 @@ def _binary(op: Elementwise) -> Callable:
             direct = False
         out = quiet().run(form.value, a, b) if direct else op.forward(a, b)
         result = _new(Tensor)
-        result._data, result._node, result._storage = out, None, None
+        result._array, result._node, result._storage = out, None, None
         if (p is not None or q is not None) and recorded and mode.grad:
             node = result._node = _new(Node)
             node.number, node.op, node.parents = tick(), op, (p, q)

@@ -151,7 +151,7 @@ class Total:
 
 def _sum_of_outers(outers: list[Outer], joined: list) -> Any:
     matrices = [piece.gradient for piece in outers]
-    arrays = [x._data if isinstance(x, Tensor) and x._node is x._trace is None else x for x in matrices]
+    arrays = [x._array if isinstance(x, Tensor) and x._node is x._trace is None else x for x in matrices]
     if not (joined and len(joined[0]) == len(arrays) and all(map(is_, joined[0], arrays))):
         joined[:] = arrays, _rows_of(matrices)
     rows = joined[1]

@@ -142,7 +142,7 @@ class Primitive:
                 arrays.append(x)
                 parents.append(None)
             elif x._storage is None or x._storage.plain:
-                arrays.append(x._data)
+                arrays.append(x._array)
                 parents.append(x._node)
             else:
                 return self._call_with_care(inputs, params)
@@ -165,7 +165,7 @@ class Primitive:
             if self.view:
                 link(result, inputs[0], self, params)
             return result
-        arrays = [x._data if isinstance(x, Tensor) else x for x in inputs]
+        arrays = [x._array if isinstance(x, Tensor) else x for x in inputs]
         parents = [x._node if isinstance(x, Tensor) else None for x in inputs]
         if mode.grad and any(parents):
             for i, kept in enumerate(self.keeper(parents)((*inputs, None, None, None))[:OUT]):
@@ -178,7 +178,7 @@ class Primitive:
     def _apply(self, inputs: Sequence, arrays: list, parents: list, params: dict) -> Any:
         if self.view and inputs[0]._storage is None:
             storage_of(inputs[0])
-            arrays[0] = inputs[0]._data
+            arrays[0] = inputs[0]._array
         if intercepted and mode.recorder:
             value = mode.recorder.apply(self, arrays, params)
         elif self.view:

@@ -37,7 +37,7 @@ class Storage:
     stale = False
 
     def __init__(self, first: "Tensor", plain: bool = True, external: bool = False) -> None:
-        self.array = first._data
+        self.array = first._array
         # Whether ops may use the aliases as they are: none is traced, external, or behind its base's history.
         self.plain, self.external = plain, external
         # Kept only while the order may yet change.
@@ -49,7 +49,7 @@ class Storage:
 def storage_of(tensor: "Tensor") -> Storage:
     """A tensor's storage, made when it is first needed."""
     if tensor._storage is None:
-        tensor._data = kernels.as_array(tensor._data)
+        tensor._array = kernels.as_array(tensor._array)
         tensor._storage = Storage(tensor)
     return tensor._storage
 
@@ -119,7 +119,7 @@ def refresh(tensor: "Tensor") -> None:
 
 def become(tensor: "Tensor", value: "Tensor") -> None:
     """Give a tensor the value and the history of another."""
-    tensor._data, tensor._trace = value._data, value._trace
+    tensor._array, tensor._trace = value._array, value._trace
     set_history(tensor, value._node)
 
 
@@ -136,7 +136,7 @@ def set_history(tensor: "Tensor", node: Node | None) -> None:
 def become_view(tensor: "Tensor", former: "Tensor", view_of: Callable) -> None:
     """Make a tensor `view_of` itself. `former`, a blank tensor, takes over as the base of its views."""
     storage_of(tensor)
-    former._data, former._node, former._trace = tensor._data, tensor._node, tensor._trace
+    former._array, former._node, former._trace = tensor._array, tensor._node, tensor._trace
     former._base, former._version = tensor._base, tensor._version
     share(former, tensor, tensor._recipe)
     view = view_of(former)
@@ -149,7 +149,7 @@ def as_if_ordered(tensor: "Tensor") -> np.ndarray:
     storage = tensor._storage
     settled = storage is not None and storage.aliases is None and (storage.external or storage.array.flags.c_contiguous)
     if settled and tensor._trace is None:
-        return tensor._data
+        return tensor._array
     return replay(np.empty(tensor.shape if storage is None else storage.array.shape, bool), _steps(tensor._recipe))
 
 
@@ -160,7 +160,7 @@ def put_in_order(tensor: "Tensor") -> None:
         storage.array = computed("reorder", kernels.contiguous, storage.array)
         for alias in list(storage.aliases.values()):
             if alias._storage is storage and alias._trace is None:
-                alias._data = replay(storage.array, _steps(alias._recipe))
+                alias._array = replay(storage.array, _steps(alias._recipe))
                 if mode.recorder:
                     mode.recorder.on_reorder(alias, storage.array)
         storage.aliases = None
@@ -171,7 +171,7 @@ def part_from_tape(tensor: "Tensor") -> None:
     refresh(tensor)
     base = origin(tensor)[0]
     if base._trace is None and base._recipe is None and not (storage := storage_of(base)).external:
-        base._data = storage.array = computed("copy", lambda x: kernels.copy(x, order=range(x.ndim)), base._data)
+        base._array = storage.array = computed("copy", lambda x: kernels.copy(x, order=range(x.ndim)), base._array)
         storage.aliases, storage.plain, storage.external = None, False, True
         base._version += 1
 
@@ -189,9 +189,9 @@ def all_writable(tensors: Sequence["Tensor"], op_name: str) -> list[np.ndarray]:
             refresh(tensor)
             if tensor._trace is not None:
                 raise RuntimeError(f"{op_name} cannot update a tensor in place while a transform is tracing it")
-        array = tensor._data
+        array = tensor._array
         if type(array) is not ndarray:
-            array = tensor._data = kernels.as_array(array)
+            array = tensor._array = kernels.as_array(array)
         if not array.flags.writeable:
             raise RuntimeError(
                 f"{op_name}: this tensor is read-only, being expanded, on a read-only array, the parts of complex "
@@ -200,7 +200,7 @@ def all_writable(tensors: Sequence["Tensor"], op_name: str) -> list[np.ndarray]:
             )
         arrays.append(array)
     for guarded in mode.read_only:
-        if any(owner(array) is owner(guarded._data) for array in arrays):
+        if any(owner(array) is owner(guarded._array) for array in arrays):
             raise RuntimeError(f"{op_name}: this input of a Function is read-only; write to a clone()")
     if mode.journal is not None:
         for tensor, array in zip(tensors, arrays, strict=True):
@@ -226,4 +226,4 @@ def undo(journal: list[tuple["Tensor", np.ndarray]]) -> None:
     """Put back the values that a journal holds."""
     for tensor, values in reversed(journal):
         if tensor._trace is None:
-            tensor._data[...] = values
+            tensor._array[...] = values

@@ -138,7 +138,7 @@ class _Writes:
                 self.check_values(node, value)
             elif type(value) is not np.ndarray and type(value) is not DeviceArray:
                 if hasattr(value, "_innermost"):
-                    self.check_values(node, [value._innermost()._data])
+                    self.check_values(node, [value._innermost()._array])
             elif (entry := self.by_owner.get(id(owner(value)))) and entry[0] > node.number:
                 raise RuntimeError(
                     f"backward: {node.name()} saved a tensor of shape {value.shape}, which {entry[1]} has since "

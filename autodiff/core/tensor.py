@@ -26,10 +26,11 @@ class Tensor:
     float dtype, the second filled with zeros.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_data", "_node", "_storage")
+    __slots__ = ("__dict__", "__weakref__", "_array", "_node", "_storage")
 
     # An array, or a NumPy scalar until it is viewed or written. Inside a transform: a placeholder with no values.
-    _data: Any
+    # Not `_data`, which `numpy.ma` would read behind the back of the tape.
+    _array: Any
     _node: tape.Node | None
     # None until the memory is shared.
     _storage: Storage | None
@@ -41,22 +42,22 @@ class Tensor:
     _grad: "Tensor | None" = None
 
     def __init__(self, *data: Any) -> None:
-        self._data, self._node, self._storage = constructed(data, dtypes.get_default_dtype()), None, None
+        self._array, self._node, self._storage = constructed(data, dtypes.get_default_dtype()), None, None
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The length of each axis."""
-        return self._data.shape
+        return self._array.shape
 
     @property
     def dtype(self) -> np.dtype:
         """The NumPy dtype of the elements."""
-        return self._data.dtype
+        return self._array.dtype
 
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return self._data.ndim
+        return self._array.ndim
 
     @property
     def requires_grad(self) -> bool:
@@ -125,7 +126,7 @@ class Tensor:
                 return self._trace.level.reveal(self._trace, asker)._values(asker)
         if intercepted and mode.recorder:
             mode.recorder.on_values(self, asker)
-        return self._data
+        return self._array
 
     def _untracked_values(self, asker: str) -> Any:
         """`_values`, for conversions that other code makes unseen, and that must not drop a gradient."""
@@ -136,12 +137,6 @@ class Tensor:
                 "or leave the tape on purpose with .item(), .numpy() or .detach()"
             )
         return self._values(asker)
-
-    @property
-    def _mask(self) -> np.bool_:
-        """`numpy.ma` asks each operand for this and for `_data`, and so would go round the check in `__array__`."""
-        self._untracked_values("arithmetic with a masked array (use its filled() and np.where instead)")
-        return np.False_
 
     __hash__ = object.__hash__
 
@@ -164,7 +159,7 @@ _new = object.__new__
 def wrap(data: Any, node: tape.Node | None = None) -> Tensor:
     """A tensor on a NumPy value that nothing else will write."""
     tensor = _new(Tensor)
-    tensor._data = data
+    tensor._array = data
     tensor._node = node
     tensor._storage = None
     return tensor
@@ -178,7 +173,7 @@ def placeholder(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 def traced(level: Any, value: Tensor, extra: Any, shape: tuple[int, ...]) -> Tensor:
     """A tensor of `shape` that stands for `value` inside a transform."""
-    tensor = wrap(placeholder(shape, value._data.dtype))
+    tensor = wrap(placeholder(shape, value._array.dtype))
     tensor._trace, tensor._storage = tuple.__new__(Trace, (level, value, extra)), Storage(tensor, False)
     return tensor
 
@@ -189,7 +184,7 @@ def snapshot(tensor: Tensor) -> Tensor:
     if tensor._trace is not None:
         return traced(*tensor._trace, tensor.shape)
     external = tensor._storage is not None and tensor._storage.external
-    return wrap(computed("copy", kernels.copy, tensor._data) if external else tensor._data, tensor._node)
+    return wrap(computed("copy", kernels.copy, tensor._array) if external else tensor._array, tensor._node)
 
 
 def own_attributes(tensor: Tensor) -> dict[str, Any]:

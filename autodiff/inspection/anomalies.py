@@ -26,7 +26,7 @@ def _worst(tree: Any) -> int:
     """The worst kind of value among nested tensors, arrays and numbers."""
     worst = _FINITE
     for leaf in leaves(tree):
-        values = leaf._innermost()._data if isinstance(leaf, Tensor) else leaf
+        values = leaf._innermost()._array if isinstance(leaf, Tensor) else leaf
         if isinstance(values, np.ndarray | np.inexact | float | complex) and not np.isfinite(values).all():
             worst = max(worst, _NAN if np.isnan(values).any() else _INFINITE)
     return worst

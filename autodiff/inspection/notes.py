@@ -76,7 +76,7 @@ class _NotedHooks(dict):
 
 def number_in(tensor: Tensor | None) -> Any:
     """The value of a tensor that has one element, else None."""
-    return tensor._data.item() if tensor is not None and tensor._trace is None and tensor._data.size == 1 else None
+    return tensor._array.item() if tensor is not None and tensor._trace is None and tensor._array.size == 1 else None
 
 
 def maker(node: Node) -> Node:

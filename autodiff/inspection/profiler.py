@@ -99,7 +99,7 @@ class profile(Observer, Tabular):
         outputs = tensors_in(result)
         node = next((maker(output._node) for output in outputs if output._node), None)
         for cost in costs:
-            cost.made += _bytes([output._data for output in outputs], application.arrays)
+            cost.made += _bytes([output._array for output in outputs], application.arrays)
             cost.saved += _bytes(node.saved) if node else 0
         return result
 

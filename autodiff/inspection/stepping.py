@@ -40,7 +40,7 @@ def _as_tensors(gradient: Any) -> Any:
 def _in_words(gradient: Any) -> str:
     if type(gradient) is tuple:
         return "; ".join(_in_words(item) or "none" for item in gradient)
-    return "" if gradient is None else f"{spread(gradient._data)} {faults(gradient._data)}".strip()
+    return "" if gradient is None else f"{spread(gradient._array)} {faults(gradient._array)}".strip()
 
 
 class Step(NamedTuple):
@@ -84,7 +84,7 @@ class Tape(Tabular):
     def _start(self) -> Sweep:
         pause, seed = _Pause(), _seed(self._output, self._gradient, "tape")
         with using(observers=(pause,)):
-            backpropagate([self._root], [seed._data], retain=True)
+            backpropagate([self._root], [seed._array], retain=True)
         return pause.paused
 
     def step(self) -> Step | None:

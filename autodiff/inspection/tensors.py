@@ -69,5 +69,5 @@ def as_html(tensor: Tensor) -> str:
     text = corner + np.array2string(values, precision=4, threshold=_MOST_VALUES_SHOWN, edgeitems=3, separator=", ")
     lines = [f"<b>{escaped(_heading(tensor))}</b>"]
     lines += [f'{escaped(facts)} <b style="color:#d62728">{found}</b>' for facts, found in _facts(tensor)]
-    listing = f"<pre style='font-family:monospace'>{text}</pre>" if tensor._data.size > 1 else ""
+    listing = f"<pre style='font-family:monospace'>{text}</pre>" if tensor._array.size > 1 else ""
     return f"<div {NO_MATHS}>{'<br>'.join(lines)}{listing}</div>"

@@ -174,7 +174,7 @@ def _magnitude(z: Any) -> Any:
 @op
 def sign(input: Tensor) -> Tensor:
     """-1, 0 or 1 for each element; z / |z| for complex ones."""
-    if isinstance(input, Tensor) and input._data.dtype.kind == "c":
+    if isinstance(input, Tensor) and input._array.dtype.kind == "c":
         return where(input == 0, 0, input / _magnitude(input))
     return _sign(input)
 
@@ -183,7 +183,7 @@ def sign(input: Tensor) -> Tensor:
 @op
 def abs(input: Tensor) -> Tensor:
     """The magnitude of each element, which is real; its slope at 0 is 0."""
-    return _magnitude(input) if isinstance(input, Tensor) and input._data.dtype.kind == "c" else _abs(input)
+    return _magnitude(input) if isinstance(input, Tensor) and input._array.dtype.kind == "c" else _abs(input)
 
 
 @in_place
@@ -260,7 +260,7 @@ def pow(input: Any, exponent: Any, *, out: Any = None) -> Tensor:
     if out is not None:
         return store(out, pow(input, exponent), "pow")
     simple = type(exponent) in (int, float) and exponent in _SIMPLE_POWERS
-    if simple and isinstance(input, Tensor) and input._data.dtype.kind == "f":
+    if simple and isinstance(input, Tensor) and input._array.dtype.kind == "f":
         return _SIMPLE_POWERS[exponent](input)
     return _pow(input, exponent)
 

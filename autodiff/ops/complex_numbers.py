@@ -39,7 +39,7 @@ def _read_only(copy: Tensor) -> Tensor:
     """Where PyTorch gives a view, a write to the copy would be lost without a word."""
     if copy._trace is None:
         storage_of(copy)
-        copy._data.flags.writeable = False
+        copy._array.flags.writeable = False
     return copy
 
 

@@ -182,7 +182,7 @@ def einsum(equation: Any, *operands: Any) -> Tensor:
     else:
         terms, result = tuple(map(_numbered, operands[::2])), None if len(operands) % 2 else _numbered(operands[-1])
         operands = (equation, *operands[1:-1:2])
-    alike = all(isinstance(x, Tensor) and x._data.dtype is operands[0].dtype for x in operands)
+    alike = all(isinstance(x, Tensor) and x._array.dtype is operands[0].dtype for x in operands)
     tensors = operands if alike else promoted(operands)
     found = _plan(terms, result, tuple([x.shape for x in tensors]))(tensors)
     # With the axes reordered it would be a view, on which `view` fails.

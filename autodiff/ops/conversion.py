@@ -117,13 +117,13 @@ def is_cuda(tensor: Tensor) -> bool:
 @attribute
 def device(tensor: Tensor) -> devices.device:
     """Where the values are."""
-    data = tensor._data if tensor._trace is None else tensor._innermost()._data
+    data = tensor._array if tensor._trace is None else tensor._innermost()._array
     return devices.CUDA if type(data) is DeviceArray else devices.CPU
 
 
 def constant_beside(values: np.ndarray, model: Tensor) -> Tensor:
     """Constants, to be read only, as a tensor on the device of `model`."""
-    return wrap(kernels.beside(values, model._innermost()._data))
+    return wrap(kernels.beside(values, model._innermost()._array))
 
 
 @op
@@ -133,7 +133,7 @@ def detach(input: Tensor) -> Tensor:
     if input._trace is not None:
         return detached(input)
     storage_of(input).has_twin = True
-    alias = wrap(input._data)
+    alias = wrap(input._array)
     share(alias, input, input._recipe)
     return alias
 
@@ -157,7 +157,7 @@ def _set_data(tensor: Tensor, value: Any) -> None:
     node = tensor._node
     if changes and node is not None and (node.op is not None or not dtypes.is_inexact(value.dtype)):
         raise RuntimeError(f"data: a tensor that requires grad cannot become {value.dtype} of shape {value.shape}")
-    tensor._data, tensor._base = value._data, None
+    tensor._array, tensor._base = value._array, None
     share(tensor, value, value._recipe)
     if changes:
         tensor._grad = None
@@ -178,7 +178,7 @@ def numpy(tensor: Tensor, *, force: bool = False) -> np.ndarray:
         return values.to_host()
     tensor = tensor._innermost()
     put_in_order(tensor)
-    array = tensor._data.view()
+    array = tensor._array.view()
     array.flags.writeable = False
     return array
 
@@ -229,7 +229,7 @@ def __complex__(tensor: Tensor) -> complex:
 
 @method
 def __index__(tensor: Tensor) -> int:
-    if tensor.dtype.kind not in "biu" or tensor._data.size != 1:
+    if tensor.dtype.kind not in "biu" or tensor._array.size != 1:
         raise TypeError(f"only a tensor of one integer can stand for one, not {tensor.dtype} of shape {tensor.shape}")
     return __int__(tensor)
 
@@ -284,7 +284,7 @@ def __repr__(tensor: Tensor) -> str:
     parts = [np.array2string(values, separator=", ", prefix="tensor(", **_print_options)]
     if tensor.is_cuda:
         parts.append(f"device='{tensor.device}'")
-    if not tensor._data.size:
+    if not tensor._array.size:
         parts.append(f"shape={tensor.shape}")
     if tensor.dtype != dtypes.default_for(tensor.dtype.kind):
         parts.append(f"dtype={tensor.dtype}")
@@ -349,7 +349,7 @@ def dim(tensor: Tensor) -> int:
 @op
 def numel(input: Tensor) -> int:
     """The number of elements."""
-    return input._data.size
+    return input._array.size
 
 
 method(dim, "ndimension")
@@ -365,7 +365,7 @@ def element_size(tensor: Tensor) -> int:
 @attribute
 def nbytes(tensor: Tensor) -> int:
     """The bytes that the elements take."""
-    return tensor._data.nbytes
+    return tensor._array.nbytes
 
 
 def result_type(tensor: Any, other: Any) -> np.dtype:
@@ -404,9 +404,9 @@ def as_inexact(value: Any) -> Tensor:
 
 def operands_like(model: Tensor, *values: Any) -> list[Any]:
     """Each of `values` as a tensor in the dtype of `model`, as a layer casts its input. None stays None."""
-    dtype, tensors = model._data.dtype, []
+    dtype, tensors = model._array.dtype, []
     for value in values:
-        if value is not None and not (isinstance(value, Tensor) and value._data.dtype is dtype):
+        if value is not None and not (isinstance(value, Tensor) and value._array.dtype is dtype):
             value = as_operand(value)
             if not dtypes.can_cast(value.dtype, dtype):
                 raise TypeError(f"cannot mix a {value.dtype} tensor into a layer that computes in {dtype}")

@@ -106,7 +106,7 @@ def require(holds: Tensor, values: Tensor, message: str) -> None:
         return ()
 
     refresh(values)
-    computed("a check", check, holds._innermost()._data, values._innermost()._data)
+    computed("a check", check, holds._innermost()._array, values._innermost()._array)
 
 
 def axis(dim: int, ndim: int, name: str) -> int:

@@ -27,12 +27,14 @@ def __dlpack__(tensor: Tensor, **options: Any) -> Any:
         raise BufferError("exporting this tensor by DLPack would drop its gradient: export its detach()")
     tensor._values("DLPack")
     put_in_order(tensor)
-    if tensor.is_cuda and not tensor._data.writeable:
+    if tensor.is_cuda and not tensor._array.writeable:
         raise BufferError("a read-only tensor on the GPU cannot be exported by DLPack: export its clone()")
     # From now on outside code can write it, so the tape saves copies.
     storage = storage_of(tensor)
     storage.plain, storage.external, storage.has_twin = False, True, True
-    return on_gpu("generic").exported(tensor._data, **options) if tensor.is_cuda else tensor._data.__dlpack__(**options)
+    return (
+        on_gpu("generic").exported(tensor._array, **options) if tensor.is_cuda else tensor._array.__dlpack__(**options)
+    )
 
 
 def from_dlpack(ext_tensor: Any) -> Tensor:

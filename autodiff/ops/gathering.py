@@ -29,7 +29,7 @@ def _in_range(index: np.ndarray, *, length: int, name: str, negative: bool) -> n
 def as_index(index: Any, name: str) -> Tensor:
     """`index`, which must hold integers, as an int64 tensor."""
     index = as_operand(index)
-    if index._data.dtype is dtypes.int64:
+    if index._array.dtype is dtypes.int64:
         return index
     if index.dtype.kind not in "iu" and index.numel():
         raise TypeError(f"{name}: an index holds integers, not {index.dtype}")
@@ -79,7 +79,7 @@ def flat_positions(shape: tuple[int, ...], dim: int, index: Any, name: str) -> T
 
 def element_lookup(x: Tensor, dim: int, index: Tensor, name: str) -> Lookup | None:
     """The lookup of single elements along `dim`, if `index` has the shape of x in every other axis."""
-    shape, given = x._data.shape, index._data.shape
+    shape, given = x._array.shape, index._array.shape
     dim = axis(dim, len(shape), name)
     fits = len(given) == len(shape) > 0 and given[:dim] == shape[:dim] and given[dim + 1 :] == shape[dim + 1 :]
     return Lookup(name, dim, False) if fits else None

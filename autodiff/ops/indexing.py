@@ -249,14 +249,14 @@ def _as_basic(key: tuple) -> tuple | None:
 def _by_one_tensor(x: Tensor, key: Any) -> Tensor | None:
     """x[key] for the commonest keys with a tensor: one int64 tensor after whole slices, or one mask."""
     *before, index = key if type(key) is tuple and key else (key,)
-    if not isinstance(index, Tensor) or not index._data.ndim or len(before) >= x._data.ndim:
+    if not isinstance(index, Tensor) or not index._array.ndim or len(before) >= x._array.ndim:
         return None
     for item in before:
         if type(item) is not slice or not item.start is item.stop is item.step is None:
             return None
-    if index._data.dtype is dtypes.int64:
+    if index._array.dtype is dtypes.int64:
         return gather_along(x, index, how=Lookup("index", len(before), True, True) if before else _ROWS)
-    if index._data.dtype.kind == "b" and not before and index.shape == x.shape[: index.ndim]:
+    if index._array.dtype.kind == "b" and not before and index.shape == x.shape[: index.ndim]:
         return selected(x, index)
     return None
 

@@ -75,7 +75,7 @@ def _members(tensors: Sequence[Any], name: str) -> list[Tensor]:
     if not isinstance(tensors, (list, tuple, Sequence)) or not tensors:
         raise ValueError(f"{name}: expected a list or tuple of at least one tensor")
     members = [*map(as_operand, tensors)]
-    return members if len({x._data.dtype for x in members}) == 1 else promoted(members)
+    return members if len({x._array.dtype for x in members}) == 1 else promoted(members)
 
 
 @functools.lru_cache(maxsize=256)
@@ -100,16 +100,16 @@ def _cat(*members: Any, dim: int) -> Any:
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors along an existing axis; their other axes must match. Tensors of shape (0,) are skipped."""
     members = _members(tensors, "cat")
-    return _cat(*([x for x in members if x._data.shape != (0,)] or members), dim=dim)
+    return _cat(*([x for x in members if x._array.shape != (0,)] or members), dim=dim)
 
 
 @function
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
     members = _members(tensors, "stack")
-    first = members[0]._data.shape
+    first = members[0]._array.shape
     for x in members:
-        if x._data.shape != first:
+        if x._array.shape != first:
             raise ValueError(f"stack: shapes {first} and {x.shape} differ")
     return _stack(*members, dim=axis(dim, len(first) + 1, "stack") - len(first) - 1)
 

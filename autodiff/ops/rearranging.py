@@ -45,7 +45,7 @@ def _flip(x: np.ndarray, *, dims: tuple[int, ...]) -> np.ndarray:
 def flip(input: Tensor, *dims_: Any, dims: int | Sequence[int] | None = None) -> Tensor:
     """A copy with the given axes reversed."""
     given = sizes(dims_ if dims is None else (dims,), "flip")
-    return _flip(input, dims=_from_end(given, input._data.ndim))
+    return _flip(input, dims=_from_end(given, input._array.ndim))
 
 
 @op

@@ -93,7 +93,7 @@ def sum_to(x: Any, shape: tuple[int, ...]) -> Any:
 
 def from_end(dim: Dims, x: Tensor, name: str) -> tuple[int, ...]:
     """A user's `dim` as sorted negative axes of x."""
-    ndim = x._data.ndim
+    ndim = x._array.ndim
     if type(dim) is int and -ndim <= dim < ndim:
         return (dim if dim < 0 else dim - ndim,)
     return tuple(range(-ndim, 0) if dim is None else [i - ndim for i in axes(dim, ndim, name)])
@@ -101,7 +101,7 @@ def from_end(dim: Dims, x: Tensor, name: str) -> tuple[int, ...]:
 
 def accumulable(x: Tensor, dtype: Any) -> Tensor:
     """x in the dtype of its sums and products: `dtype` if given, else int64 for integers and bools."""
-    return x if dtype is None and dtypes.is_inexact(x._data.dtype) else x.to(dtypes.int64 if dtype is None else dtype)
+    return x if dtype is None and dtypes.is_inexact(x._array.dtype) else x.to(dtypes.int64 if dtype is None else dtype)
 
 
 @op
@@ -114,9 +114,9 @@ def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = 
 @op
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The mean over `dim` (default: all axes). Integers and bools give the default float dtype."""
-    if dtype is not None or not dtypes.is_inexact(input._data.dtype):
+    if dtype is not None or not dtypes.is_inexact(input._array.dtype):
         input = input.to(dtypes.as_dtype(dtype))
-    if input._data.dtype.char == "e":  # a float16 sum would overflow
+    if input._array.dtype.char == "e":  # a float16 sum would overflow
         return mean(input.float(), dim, keepdim).half()
     return _mean(input, dims=from_end(dim, input, "mean"), keepdim=keepdim)
 
@@ -160,10 +160,10 @@ def _extreme(x: Any, *, dims: tuple[int, ...], keepdim: bool, largest: bool) -> 
 
 def nonempty_dims(x: Tensor, dim: Dims, name: str) -> tuple[int, ...]:
     """`from_end`, for ops that pick an element by its order."""
-    if x._data.dtype.kind == "c":
+    if x._array.dtype.kind == "c":
         raise TypeError(f"{name}: complex numbers have no order")
     dims = from_end(dim, x, name)
-    if not x._data.size and not geometry(x.shape, dims).terms:
+    if not x._array.size and not geometry(x.shape, dims).terms:
         raise ValueError(f"{name}: a tensor of shape {x.shape} has no elements along dim {dim}")
     return dims
 
@@ -240,7 +240,7 @@ def _logsumexp(x: Any, *, dims: tuple[int, ...], keepdim: bool) -> tuple:
 
 def suits_kernels(x: Tensor) -> bool:
     """Whether x is of the kind that fused reductions take: float32 or float64, with axes and elements."""
-    data = x._data
+    data = x._array
     return data.dtype in FLOATS and data.ndim > 0 and data.size > 0
 
 

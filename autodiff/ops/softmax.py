@@ -34,8 +34,8 @@ def _softmax(x: np.ndarray, *, dim: int, log: bool) -> np.ndarray:
 
 
 def _normalized(x: Tensor, dim: int, log: bool) -> Tensor:
-    name, ndim = "log_softmax" if log else "softmax", x._data.ndim
-    if x._data.dtype not in FLOATS:
+    name, ndim = "log_softmax" if log else "softmax", x._array.ndim
+    if x._array.dtype not in FLOATS:
         if x.dtype.kind == "c":
             raise TypeError(f"{name}: expected real numbers, got {x.dtype}")
         dtype = x.dtype if dtypes.is_inexact(x.dtype) else dtypes.get_default_dtype()

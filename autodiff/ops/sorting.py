@@ -72,10 +72,10 @@ def _place(values: np.ndarray, indices: np.ndarray, *, dim: int, keepdim: bool, 
 
 def with_values(x: Tensor, dim: int, indices: Tensor, keepdim: bool = True, distinct: bool = True) -> ValuesIndices:
     """`indices` along `dim`, with the elements of x that they name. Unless `keepdim`, they lack that axis."""
-    ndim = x._data.ndim
+    ndim = x._array.ndim
     if not ndim:
         return ValuesIndices(x.clone(), indices.reshape(()))
-    if distinct and (not keepdim or indices._data.size < tuning.NATIVE_ELEMENTS):
+    if distinct and (not keepdim or indices._array.size < tuning.NATIVE_ELEMENTS):
         return ValuesIndices(_pick(x, indices, dim=operator.index(dim) % ndim - ndim, keepdim=bool(keepdim)), indices)
     return ValuesIndices(x.gather(dim, indices), indices)
 
@@ -121,12 +121,12 @@ def _sorted_positions(x: np.ndarray, *, dim: int, descending: bool, count: int) 
 
 
 def _order(x: Tensor, dim: int, name: str, descending: bool = False, count: int | None = None) -> Tensor:
-    if x._data.dtype.kind == "c":
+    if x._array.dtype.kind == "c":
         raise TypeError(f"{name}: complex numbers have no order")
     shape = x.shape or (1,)
-    dim = axis(dim, x._data.ndim, name) - len(shape)
+    dim = axis(dim, x._array.ndim, name) - len(shape)
     count = shape[dim] if count is None else count
-    return _sorted_positions(x if x._data.ndim else x[None], dim=dim, descending=descending, count=count)
+    return _sorted_positions(x if x._array.ndim else x[None], dim=dim, descending=descending, count=count)
 
 
 def _checked_rank(x: Tensor, k: int, dim: int, lowest: int, name: str) -> int:

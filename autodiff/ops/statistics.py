@@ -30,13 +30,13 @@ def _squared_magnitude(x: Tensor) -> Tensor:
 
 def _summable(x: Tensor) -> Tensor:
     """x in a dtype in which its squares neither wrap around nor, as float16's do from 256 on, overflow."""
-    if x._data.dtype in FLOATS:
+    if x._array.dtype in FLOATS:
         return x
     return x.to(dtypes.float32) if x.dtype == dtypes.float16 else as_inexact(x)
 
 
 def _like_input(result: Tensor, x: Tensor) -> Tensor:
-    return result.to(x.dtype) if x._data.dtype == dtypes.float16 else result
+    return result.to(x.dtype) if x._array.dtype == dtypes.float16 else result
 
 
 def _variance_of_ops(x: Tensor, *, dims: tuple[int, ...], keepdim: bool, freedom: float) -> tuple[Tensor]:

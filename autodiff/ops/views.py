@@ -131,7 +131,7 @@ def batch_all(batched: Sequence[bool], inputs: Sequence[Any]) -> list[Any]:
 
 
 def _full_shape(x: Tensor, shape: tuple[int, ...], name: str) -> tuple[int, ...]:
-    count, known = x._data.size, math.prod(shape)
+    count, known = x._array.size, math.prod(shape)
     if known < 0 and shape.count(-1) == 1 and min(shape) == -1 and count % known == 0:
         return tuple([count // -known if n == -1 else n for n in shape])
     if known != count or (shape and min(shape) < 0):
@@ -141,12 +141,12 @@ def _full_shape(x: Tensor, shape: tuple[int, ...], name: str) -> tuple[int, ...]
 
 def _view_or_none(x: Tensor, shape: tuple[int, ...]) -> Tensor | None:
     """The alias that PyTorch would give, whatever order the storage is in now."""
-    if x._trace is None and x._data.flags.c_contiguous and (x._storage is None or x._storage.aliases is None):
+    if x._trace is None and x._array.flags.c_contiguous and (x._storage is None or x._storage.aliases is None):
         return _reshape(x, shape=shape)
     may_have_gaps = x._recipe is not None or (x._storage is not None and x._storage.external)
     if may_have_gaps and _reshaped_alias(as_if_ordered(x), shape) is None:
         return None
-    if x._trace is None and _reshaped_alias(x._data, shape) is None:
+    if x._trace is None and _reshaped_alias(x._array, shape) is None:
         put_in_order(x)
     return _reshape(x, shape=shape)
 
@@ -238,7 +238,7 @@ def _ordering(shape: tuple[int, ...], dims: tuple[int, ...]) -> tuple[int, ...]:
 @op
 def permute(input: Tensor, *order: Any, dims: Sequence[int] | None = None) -> Tensor:
     """Reorder the axes: axis i of the result is axis dims[i] of the input."""
-    return _permute(input, order=_ordering(input._data.shape, sizes(order if dims is None else (dims,), "permute")))
+    return _permute(input, order=_ordering(input._array.shape, sizes(order if dims is None else (dims,), "permute")))
 
 
 def swap_last(x: Any) -> Any:
@@ -251,7 +251,7 @@ def swap_last(x: Any) -> Any:
 @op
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     """Swap two axes."""
-    order = [*range(ndim := input._data.ndim)]
+    order = [*range(ndim := input._array.ndim)]
     first, second = axis(dim0, ndim, "transpose"), axis(dim1, ndim, "transpose")
     if ndim:
         order[first], order[second] = second, first
@@ -284,7 +284,7 @@ def t(input: Tensor) -> Tensor:
 @attribute
 def T(tensor: Tensor) -> Tensor:
     """The tensor with its axes reversed."""
-    return _permute(tensor, order=tuple(range(tensor._data.ndim - 1, -1, -1)))
+    return _permute(tensor, order=tuple(range(tensor._array.ndim - 1, -1, -1)))
 
 
 @attribute
@@ -305,7 +305,7 @@ def _expanded(have: tuple[int, ...], wanted: tuple[int, ...]) -> tuple[int, ...]
 @method
 def expand(tensor: Tensor, *size: Any) -> Tensor:
     """A read-only alias, repeated along new leading axes and axes of length 1. A length of -1 stays as it is."""
-    return _expand(tensor, shape=_expanded(tensor._data.shape, sizes(size, "expand")))
+    return _expand(tensor, shape=_expanded(tensor._array.shape, sizes(size, "expand")))
 
 
 @method

@@ -54,12 +54,12 @@ class _Write:
             g = g if owned else kernels.copy(g, order=range(g.ndim))
             region = replay(g, steps)
             if owner(region) is owner(g):
-                taken = self._taken(wrap(region), indices)._data if indices else kernels.copy(region)
-                region[tuple([index._data for index in indices]) if indices else ...] = 0
+                taken = self._taken(wrap(region), indices)._array if indices else kernels.copy(region)
+                region[tuple([index._array for index in indices]) if indices else ...] = 0
                 return Owned(g), taken
         g = g if on_tensors else wrap(g)
         gradients = _overwritten(g, steps, indices, wrap(g.dtype.type(0))), self._taken(replay(g, steps), indices)
-        return gradients if on_tensors else [gradient._data for gradient in gradients]
+        return gradients if on_tensors else [gradient._array for gradient in gradients]
 
     @staticmethod
     def _taken(region: Tensor, indices: Sequence[Tensor]) -> Tensor:
@@ -80,7 +80,7 @@ def check_not_leaf(tensor: Tensor, name: str) -> None:
 
 def _as_values(value: Any, dtype: np.dtype, name: str) -> Tensor:
     value = as_operand(value) if isinstance(value, (Tensor, np.ndarray)) else wrap(to_array(value, dtype))
-    if value._data.dtype.kind == "c" and dtype.kind != "c":
+    if value._array.dtype.kind == "c" and dtype.kind != "c":
         raise TypeError(f"{name}: cannot write complex values into a {dtype} tensor")
     return value
 
@@ -134,12 +134,12 @@ def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ())
     else:
         if intercepted and value._node is not None:
             value = value.to(target.device)  # so that its gradient finds the way back
-        key = [computed("copy", kernels.copy, index._data) for index in indices]
+        key = [computed("copy", kernels.copy, index._array) for index in indices]
         if indices:
             computed(name, functools.partial(_check_key, target.shape, name), *key)
-            computed(name, _put, writable(target, name), value._data, *key)
+            computed(name, _put, writable(target, name), value._array, *key)
         else:
-            computed(name, kernels.copy_into, writable(target, name), value._data)
+            computed(name, kernels.copy_into, writable(target, name), value._array)
         if not (mode.grad and dtypes.is_inexact(base.dtype) and (base._node or target._node or value._node)):
             return
         params = steps, [wrap(index) for index in key]
@@ -173,7 +173,7 @@ def assign(target: Tensor, result: Tensor, name: str) -> Tensor:
         if mode.grad:
             check_not_leaf(target, name)
             set_history(target, result._node)
-        target._data = result._data
+        target._array = result._array
         return target
     write(target, result, name)
     return target

@@ -90,8 +90,8 @@ def _write_back(level: Batch, sample: Tensor, batch: Tensor, others: Iterable[An
     """Let the caller see what the function has written to an argument."""
     base = sample if sample._base is None else sample._base
     if base._version:
-        memory = batch._innermost()._data
-        if any(isinstance(x, Tensor) and np.shares_memory(x._innermost()._data, memory) for x in others):
+        memory = batch._innermost()._array
+        if any(isinstance(x, Tensor) and np.shares_memory(x._innermost()._array, memory) for x in others):
             raise RuntimeError("vmap: the function writes an argument that overlaps another one; pass a clone() of it")
         (value,), _ = level.unwrap([base])
         # After a write under no_grad, as of an update to parameters, the history is still the caller's.

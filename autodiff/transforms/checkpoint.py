@@ -57,7 +57,7 @@ class _Segment:
         self.earlier = [(weakref.ref(origin(x)[0]), origin(x)[1], values) for x, values in journal]
         journal.clear()
         self.earlier = [entry for entry in self.earlier if entry[0]() is not None]
-        arrays = [x._data for x in leaves(self.arguments) if isinstance(x, Tensor)]
+        arrays = [x._array for x in leaves(self.arguments) if isinstance(x, Tensor)]
         self.guard = Node(_Forgotten(None, 0), (), arrays, None, (), None)
         nodes = _saving_nodes(out, start)
         self.shapes, self.fingerprint = [node.shape for node in nodes], _fingerprint(out)
@@ -73,9 +73,9 @@ class _Segment:
             assert journal is not None
             for reference, steps, values in reversed(self.earlier):
                 if (tensor := reference()) is not None:
-                    journal.append((tensor, tensor._data.copy()))
-                    replay(tensor._data, steps)[...] = values
-            start, outside = tick(), {id(owner(tensor._data)) for tensor, _ in journal}
+                    journal.append((tensor, tensor._array.copy()))
+                    replay(tensor._array, steps)[...] = values
+            start, outside = tick(), {id(owner(tensor._array)) for tensor, _ in journal}
             out = self.f(*args, **kwargs)
             nodes = _saving_nodes(out, start)
             same = [node.shape for node in nodes] == self.shapes
@@ -83,13 +83,13 @@ class _Segment:
                 raise RuntimeError(
                     "checkpoint: the function gave another result in backward; what it reads has changed"
                 )
-            written = {id(owner(tensor._data)) for tensor, _ in journal}
+            written = {id(owner(tensor._array)) for tensor, _ in journal}
             if any(node.op.made_of_ops for node in nodes if isinstance(node.op, Primitive)):
                 # The context of a Function may hold temporaries, which must keep what was written to them.
-                journal[:] = [entry for entry in journal if id(owner(entry[0]._data)) in outside]
+                journal[:] = [entry for entry in journal if id(owner(entry[0]._array)) in outside]
 
             def lasting(x: Any) -> Any:
-                array = x._data if isinstance(x, Tensor) else x
+                array = x._array if isinstance(x, Tensor) else x
                 return array.copy() if isinstance(array, np.ndarray) and id(owner(array)) in written else x
 
             for position, node in enumerate(nodes):

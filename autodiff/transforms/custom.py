@@ -55,7 +55,7 @@ def shown_as_tracked(saved: Tensor, node: Node | None) -> Tensor:
     """A rule's own copy of a saved tensor, made to require grad as its original did, whose `node` it takes if any."""
     if saved._trace is not None:
         return saved._trace.level.lift(saved._trace.value, True)
-    return saved.requires_grad_() if node is None else wrap(saved._data, node)
+    return saved.requires_grad_() if node is None else wrap(saved._array, node)
 
 
 def hidden_input_error(name: str) -> TypeError:
@@ -81,7 +81,7 @@ def _tensors(tree: Any) -> Any:
 def _own(value: Any) -> Any:
     """A copy, since a user's code may return its input, or a buffer that it reuses."""
     if isinstance(value, Tensor) and mode.recorder:
-        return computed("copy", kernels.copy, value._data)
+        return computed("copy", kernels.copy, value._array)
     value = value._values("an op") if isinstance(value, Tensor) else value
     if type(value) is DeviceArray:
         return value.copy()

@@ -70,7 +70,7 @@ class Level(Block):
 
     def lift(self, value: Tensor, extra: Any) -> Tensor:
         """`value`, traced at this level."""
-        return traced(self, value, extra, value._data.shape)
+        return traced(self, value, extra, value._array.shape)
 
     def process(self, op: Primitive, inputs: Sequence[Any], params: dict) -> Any:
         """Run an op that has inputs traced at this level."""
@@ -176,7 +176,7 @@ class Batch(Level):
         return self.randomness == "different"
 
     def lift(self, value: Tensor, extra: Any = True) -> Tensor:
-        return traced(self, value, True, value._data.shape[1:])
+        return traced(self, value, True, value._array.shape[1:])
 
     def process(self, op: Primitive, inputs: Sequence[Any], params: dict) -> Any:
         if op.batching is None and op.composite is not None:
@@ -186,7 +186,7 @@ class Batch(Level):
         if op.batching == "broadcast" and len(values) == 1:
             out = op(*values, **params)
         elif op.batching == "broadcast":
-            rank = max([x._data.ndim for x in inputs if x is not None])
+            rank = max([x._array.ndim for x in inputs if x is not None])
             out = op(*[with_rank(x, rank) if batched[i] else x for i, x in enumerate(values)], **params)
         elif op.batching == "expand":
             out = op(*batch_all(batched, values), **params)

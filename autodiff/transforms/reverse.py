@@ -49,7 +49,7 @@ def nodes_of(items: Sequence[Any]) -> list[Node | None]:
 def _track_on_tape(x: Tensor) -> tuple[Tensor, Node]:
     """A copy of x for the function to use, and even overwrite, and the node where its gradient is collected."""
     refresh(x)
-    data = computed("copy", kernels.copy, x._data) if x.ndim or mode.recorder else x._data[()]
+    data = computed("copy", kernels.copy, x._array) if x.ndim or mode.recorder else x._array[()]
     source = x._node if mode.grad else None
     leaf = None if source else Node(None, (), (), _nobody, x.shape, x.dtype)
     node = cast.record([data], [source or leaf], {"dtype": x.dtype}, data)

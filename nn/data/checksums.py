@@ -22,7 +22,7 @@ def checksum(value: Any, total: int = 0, most: int | None = None) -> int:
     With `most`, it reads about so many entries of each array and container.
     """
     if isinstance(value, Tensor):
-        value = to_host(value._data)
+        value = to_host(value._array)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         array = np.asarray(value)
         sample = array.flat[:: array.size // most | 1] if most and array.size > most else array

@@ -33,7 +33,7 @@ def _require_same(values: list, what: str) -> None:
 
 def _stacked(items: Sequence) -> Tensor:
     plain = all(type(item) is Tensor and item._trace is None and not item.requires_grad for item in items)
-    arrays = [item._data for item in items] if plain else items
+    arrays = [item._array for item in items] if plain else items
     _require_same([getattr(array, "shape", ()) for array in arrays], "shape")
     if plain and len({array.dtype for array in arrays}) == 1:
         return wrap(computed("collate", lambda *rows: np.array(rows), *arrays))

@@ -21,7 +21,7 @@ class Stream(Generator):
 
     def move_to(self, seed: int, item: int = 0) -> None:
         """Each item of a seed has 2³² draws to itself."""
-        state = self._state._data
+        state = self._state._array
         state[0], state[1] = seed, item << 32
 
     def set_state(self, new_state: Any) -> Generator:
@@ -31,7 +31,7 @@ class Stream(Generator):
     def for_permutation(self) -> Generator:
         if self.common_seed is None:
             return self
-        common = Generator().set_state(np.array([self.common_seed, self._state._data[1]]))
+        common = Generator().set_state(np.array([self.common_seed, self._state._array[1]]))
         self.next_stream()
         return common
 

@@ -29,12 +29,12 @@ __all__ = [
 def class_operands(name: str, input: Any, target: Any, weight: Any, soft: bool = False) -> tuple[Tensor, Tensor, Any]:
     """Scores (N, C, *) or (C,); labels without the class axis, or if `soft` floats with it; and weights (C,)."""
     x, target = as_operand(input), as_operand(target)
-    shape = x._data.shape
-    if x._data.dtype.kind != "f":
+    shape = x._array.shape
+    if x._array.dtype.kind != "f":
         raise TypeError(f"{name}: expected float scores, got {x.dtype}")
     classes = shape[1:2] or shape
     wanted = shape if soft else shape[:1] + shape[2:] if len(shape) > 1 else ()
-    if not shape or target._data.shape != wanted:
+    if not shape or target._array.shape != wanted:
         kind = "probabilities (floats)" if soft else "labels"
         raise ValueError(f"{name}: scores of shape {shape} need {kind} of shape {wanted}, got {target.shape}")
     if weight is not None:
@@ -61,17 +61,17 @@ def _surprise(log_p: Tensor, labels: Tensor, weight: Any, ignored: int, smoothin
 
 def _marked_by_labels(loss: Tensor, x: Tensor, labels: Tensor, weight: Any, ignored: int, reduction: str) -> Tensor:
     """A loss of scores `x`, marked with the number of its labels that count, or for a mean with their weight."""
-    note_ignored(int(ignored), labels._data.size)
+    note_ignored(int(ignored), labels._array.size)
     count: Tensor | float
     if weight is not None and reduction == "mean":
         counted = labels != ignored
         count = where(counted, weight.detach().double()[where(counted, labels, 0).long()], 0).sum()
     elif not intercepted:  # NumPy takes a tenth of the time of the ops, which a small model's step would feel
-        count = float(np.count_nonzero(labels._data != ignored))
+        count = float(np.count_nonzero(labels._array != ignored))
     elif labels.is_cuda:
         count = (labels != ignored).sum()
     else:
-        count = wrap(computed("count", lambda y: np.array(np.count_nonzero(y != ignored)), labels._data))
+        count = wrap(computed("count", lambda y: np.array(np.count_nonzero(y != ignored)), labels._array))
     return marked("cross_entropy", loss, reduction, count, x)
 
 
@@ -128,18 +128,18 @@ def cross_entropy(
     `weight` (C,) scales each class. The mean divides by the weights of the labels, and is 0 if all are ignored.
     """
     name, target = "cross_entropy", as_operand(target)
-    soft = target._data.dtype.kind == "f"
+    soft = target._array.dtype.kind == "f"
     x, target, weight = class_operands(name, input, target, weight, soft)
     check_reduction(name, reduction)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"{name}: label_smoothing must lie in [0, 1], got {label_smoothing}")
-    unbatched = x._data.ndim == 1
+    unbatched = x._array.ndim == 1
     if unbatched:
         x, target = x[None], target[None]
     if soft:
         loss = _soft_cross_entropy(x, target, weight, label_smoothing, reduction)
     else:
-        fused = x._data.dtype in FLOATS and (weight is None or not weight.requires_grad)
+        fused = x._array.dtype in FLOATS and (weight is None or not weight.requires_grad)
         run = _cross_entropy if fused else _cross_entropy_composite
         (loss,) = run(x, target, weight, ignore_index=ignore_index, smoothing=label_smoothing, reduction=reduction)
         if needs_marks():

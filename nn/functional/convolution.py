@@ -197,7 +197,7 @@ def normalized_conv(conv: Any, x: Tensor, norm: tuple, eps: float, skip: Any, ac
     """
     settings = conv.stride, conv.padding, conv.dilation
     x, weight, bias, geometry = _prepare(type(conv).function.__name__, x, conv.weight, conv.bias, settings, conv.groups)
-    dtype, channels = x._data.dtype, weight._data.shape[:1]
+    dtype, channels = x._array.dtype, weight._array.shape[:1]
     for values in norm:
         if not is_like(values, channels, dtype):
             return None

@@ -35,10 +35,10 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input @ weight.T + bias: (..., in), (out, in) and (out,) give (..., out)."""
     weight = as_operand(weight)
     x, bias = operands_like(weight, input, bias)
-    shape = weight._data.shape
-    if len(shape) not in (1, 2) or x._data.shape[-1:] != shape[-1:]:
+    shape = weight._array.shape
+    if len(shape) not in (1, 2) or x._array.shape[-1:] != shape[-1:]:
         raise ValueError(f"linear: an input of shape {x.shape} does not fit a weight of shape {shape}")
-    if len(shape) == 2 and weight._data.dtype in FLOATS and (bias is None or bias._data.shape == shape[:1]):
+    if len(shape) == 2 and weight._array.dtype in FLOATS and (bias is None or bias._array.shape == shape[:1]):
         return _linear(x, weight, bias)
     return _linear_composite(x, weight, bias)
 

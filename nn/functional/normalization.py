@@ -152,7 +152,7 @@ def _fixed_norm(
 
 def _fused(op: Primitive, x: Tensor, *others: Tensor | None, **options: Any) -> Any:
     """Run a normalisation. Float16 goes through float32, in which its squares do not overflow."""
-    if x._data.dtype in FLOATS:
+    if x._array.dtype in FLOATS:
         return op(x, *others, **options)
     result = op(x.float(), *(None if other is None else other.float() for other in others), **options)
     return (result[0].to(x.dtype), *result[1:]) if isinstance(result, tuple) else result.to(x.dtype)
@@ -161,7 +161,7 @@ def _fused(op: Primitive, x: Tensor, *others: Tensor | None, **options: Any) -> 
 def _operands(name: str, input: Any, weight: Any, bias: Any, eps: float) -> list[Any]:
     """The three as tensors in the weight's dtype, or in the input's if there is no weight."""
     model = as_operand(input if weight is None else weight)
-    if model._data.dtype.kind != "f":
+    if model._array.dtype.kind != "f":
         raise TypeError(f"{name}: expected floats, got {model.dtype}")
     if not eps >= 0:
         raise ValueError(f"{name}: eps cannot be negative, got {eps}")
@@ -217,7 +217,7 @@ def _track(name: str, running: Sequence[Any], moments: Sequence[Tensor], momentu
             )
     if running[0].dtype.kind != "f" or running[1].dtype.kind != "f":
         raise TypeError(f"{name}: running statistics must be floats, got {running[0].dtype} and {running[1].dtype}")
-    row = writable(running[0], name), writable(running[1], name), moments[0]._data, moments[1]._data
+    row = writable(running[0], name), writable(running[1], name), moments[0]._array, moments[1]._array
     numbers = 1 - momentum, momentum, momentum * count / (count - 1)
     computed("running statistics", lambda *row: kernels.update(_BLEND, [row], numbers), *row)
 

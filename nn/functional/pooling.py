@@ -135,7 +135,7 @@ def _pool_adaptive_average(name: str, x: Tensor, output_size: Any) -> Tensor:
     """Average pooling of (N, C, *size) to (N, C, *output_size); None keeps an axis as it is."""
     windows = _adaptive(name, x, output_size)
     # The pooling kernels would first make it channels-last.
-    if x._data.flags.c_contiguous and x.numel() and set(windows.output_shape) == {1}:
+    if x._array.flags.c_contiguous and x.numel() and set(windows.output_shape) == {1}:
         return x.mean(tuple(range(2, x.ndim)), True)
     return _avg_pool(x, windows=windows)
 

@@ -137,7 +137,7 @@ def recurrent_layer(
     of which the last three may be None. Past its entry in `lengths`, (B,) int64, a sample keeps its state and gives 0.
     """
     operands = operands_like(weights[0], x, h, c, *weights)
-    _check(kind, name, *[None if operand is None else operand._data.shape for operand in operands])
+    _check(kind, name, *[None if operand is None else operand._array.shape for operand in operands])
     x, h, c, w_ih, w_hh, b_ih, b_hh, w_hr = operands
     if w_hr is not None or x.dtype not in FLOATS or 0 in x.shape:
         return _unrolled(x, h, c, w_ih, w_hh, b_ih, b_hh, lengths, w_hr, kind=kind, reverse=reverse)

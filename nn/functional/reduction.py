@@ -19,11 +19,11 @@ def paired(name: str, input: Any, target: Any) -> list[Tensor]:
     """Both as floats of one dtype. Their shapes must be equal: broadcasting (N, 1) with (N,) gives a wrong loss."""
     pair = [input, target]
     both_tensors = isinstance(input, Tensor) and isinstance(target, Tensor)
-    if not (both_tensors and input._data.dtype is target._data.dtype and input._data.dtype in FLOATS):
+    if not (both_tensors and input._array.dtype is target._array.dtype and input._array.dtype in FLOATS):
         pair = promoted(pair, to_float=True)
         if pair[0].dtype.kind == "c":
             raise TypeError(f"{name}: expected real numbers, got {pair[0].dtype}; pass view_as_real of each")
-    if pair[0]._data.shape != pair[1]._data.shape:
+    if pair[0]._array.shape != pair[1]._array.shape:
         raise ValueError(
             f"{name}: the input has shape {pair[0].shape}, but the target has shape {pair[1].shape}; "
             "reshape or expand one of them"

@@ -51,9 +51,9 @@ def _averaged_by_weight(name: str, losses: Tensor, reduction: str, weight: Any) 
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
     """(input - target)², for equal shapes. With `weight`, the mean divides by the sum of the weights."""
     x, y = paired("mse_loss", input, target)
-    if weight is None and reduction in ("mean", "sum") and x._data.size and x._data.dtype in FLOATS:
-        loss = _squared_error(x, y, divisor=x._data.size if reduction == "mean" else 1)
-        return marked("mse_loss", loss, reduction, x._data.size, x, y) if needs_marks() else loss
+    if weight is None and reduction in ("mean", "sum") and x._array.size and x._array.dtype in FLOATS:
+        loss = _squared_error(x, y, divisor=x._array.size if reduction == "mean" else 1)
+        return marked("mse_loss", loss, reduction, x._array.size, x, y) if needs_marks() else loss
     return _averaged_by_weight("mse_loss", (x - y).square(), reduction, weight)
 
 

@@ -32,13 +32,13 @@ def hashable(value: Any) -> Any:
 
 def check_float(x: Tensor, name: str) -> None:
     """Raise unless the kernels take this tensor's dtype."""
-    if x._data.dtype not in FLOATS:
+    if x._array.dtype not in FLOATS:
         raise TypeError(f"{name}: expected float32 or float64, got {x.dtype}")
 
 
 def is_like(x: Any, shape: tuple[int, ...], dtype: Any) -> bool:
     """Whether it is a tensor that a kernel can take with no broadcast and no cast."""
-    return isinstance(x, Tensor) and x._data.shape == shape and x._data.dtype == dtype
+    return isinstance(x, Tensor) and x._array.shape == shape and x._array.dtype == dtype
 
 
 def along_channels(values: Tensor, x: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ def _of_rank(general: Callable, rank: int, name: str) -> Callable[..., Any]:
 
     def public(input: Any, *args: Any, **kwargs: Any) -> Any:
         x = as_operand(input)
-        if x._data.ndim == rank + 2:
+        if x._array.ndim == rank + 2:
             return general(name, x, *args, **kwargs)
         if x.ndim != rank + 1:
             layout = ", ".join("DHW"[-rank:] if rank > 1 else "L")

@@ -107,7 +107,7 @@ def with_numbers(name: str, action: Callable[..., tuple], terms: Sequence[Term],
         for column, x in enumerate(row):
             if isinstance(x, Tensor):
                 places.append((row, column))
-                arrays.append(x._data)
+                arrays.append(x._array)
                 row[column] = None  # a recording must not keep the graph alive
 
     def act(*arrays: Any) -> tuple:
@@ -134,7 +134,7 @@ class _Mark:
             return [g]
         # Where every label is ignored, the user may have divided by 0.
         g = ad.where(as_operand(term.count) == 0, 0, g if on_tensors else wrap(g))
-        return [g if on_tensors else g._data]
+        return [g if on_tensors else g._array]
 
 
 _MARK = _Mark()
@@ -183,12 +183,12 @@ def marked(name: str, loss: Tensor, reduction: str, count: Tensor | float, *inpu
     """`loss`, marked as that `reduction` of `count` losses of `inputs`. Call it only if `needs_marks()`."""
     if reduction != "mean" and _is_penalty(*(x._node for x in inputs)):  # the mean of equal means is right anyway
         return loss
-    data, shape, heard = loss._data, inputs[0]._data.shape, _listener.heard
-    value = loss.detach().sum()._data if reduction == "none" else data
+    data, shape, heard = loss._array, inputs[0]._array.shape, _listener.heard
+    value = loss.detach().sum()._array if reduction == "none" else data
     if intercepted:  # a recording or a GPU hides the numbers
         value = wrap(_kept(value))
     else:
-        value, count = value.item(), float(count._data) if isinstance(count, Tensor) else count
+        value, count = value.item(), float(count._array) if isinstance(count, Tensor) else count
     term = Term(name, reduction, shape[0] if shape else 1, count, value)
     if heard is not None:
         if reduction == "sum" or (reduction == "mean" and type(count) is not int):
@@ -254,7 +254,7 @@ def find_terms(roots: Sequence[Node], seeds: Sequence[Tensor], create_graph: boo
     terms = []
     for node, term in found.items():
         if node in scales:
-            value = term.value._data if isinstance(term.value, Tensor) else np.array(term.value, node.dtype)
+            value = term.value._array if isinstance(term.value, Tensor) else np.array(term.value, node.dtype)
             terms.append(term._replace(value=wrap(value, node), scale=scales[node], divisors=divisors[node]))
     if any(term.reduction == "sum" for term in terms):
         above = leading_to(roots, [*found])

@@ -91,7 +91,7 @@ class _Averaging:
             min(replica.bucket_bytes for replica in replicas),
             [(replica.number, bytes([x._node in self.missing for x in replica.parameters])) for replica in replicas],
         )
-        exchanged("sending buffers", self.transfer.begin, *(buffer._data for buffer in self.buffers))
+        exchanged("sending buffers", self.transfer.begin, *(buffer._array for buffer in self.buffers))
 
     def pauses(self, users: dict[Node, Node]) -> list[Pause]:
         """Stops at which gradients are complete. Those that the graph lacks are complete already."""
@@ -113,7 +113,7 @@ class _Averaging:
             terms += [_counted(gradient), old]
         if found:
             add = functools.partial(self.transfer.add, [self.missing.pop(node) for node in found])
-            exchanged("sending gradients", add, *(x._data if isinstance(x, Tensor) else x for x in terms))
+            exchanged("sending gradients", add, *(x._array if isinstance(x, Tensor) else x for x in terms))
 
     def finish(self, found: dict[Node, Tensor]) -> None:
         """Replace this rank's gradients in `found` by the means. A mean that includes an old `grad` overwrites that."""
@@ -192,7 +192,7 @@ def averaged_gradients(
     if create_graph:
         raise RuntimeError("backward cannot average over ranks with create_graph=True: use ad.autograd.grad for that")
     if strays:
-        exchanged("comparing unwrapped parameters", _require_alike, *(x.params()._data for x in strays))
+        exchanged("comparing unwrapped parameters", _require_alike, *(x.params()._array for x in strays))
     syncing = [replica for replica in replicas if replica.is_syncing()]
     more_roots, more_seeds = corrections(roots, seeds, bool(syncing))
     averaging = _Averaging(syncing, targets) if syncing else None

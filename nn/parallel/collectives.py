@@ -85,7 +85,7 @@ def _sum(value: Any, weight: Callable[[], float] | None, doing: str) -> Tensor:
             ranks.training.totals.append(abs(result.item()) * (world.size if weight else 1))
         return (result.astype(values.dtype),)
 
-    return wrap(exchanged(doing, add, tensor._data)[0])
+    return wrap(exchanged(doing, add, tensor._array)[0])
 
 
 def total(value: Any) -> Tensor:

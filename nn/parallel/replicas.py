@@ -66,7 +66,7 @@ class Replica:
             return ()
         own = np.zeros((len(self.parameters), _VALUES_PER_CHECK), complex)
         for row, x in zip(own, self.parameters, strict=True):
-            values = x._data.flat[:: x._data.size // _VALUES_PER_CHECK + 1]
+            values = x._array.flat[:: x._array.size // _VALUES_PER_CHECK + 1]
             row[: len(values)] = np.nan_to_num(values, posinf=0, neginf=0)
         theirs = np.ndarray(own.shape, own.dtype, ranks.world().broadcast("comparing parameters", own.tobytes()))
         (drifted,) = np.nonzero(abs(own - theirs).max(1) > _DRIFT * abs(theirs).max(1))

@@ -22,14 +22,14 @@ class _SumOverRanks:
     saves = elementwise = consumes = carries_mask = False
 
     def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
-        return [summed(g, node.params) if on_tensors else summed(wrap(g), node.params)._data]
+        return [summed(g, node.params) if on_tensors else summed(wrap(g), node.params)._array]
 
 
 def summed(x: Tensor, doing: str) -> Tensor:
     """The sum of each rank's `x`, with a gradient."""
     if x._trace is not None:
         raise RuntimeError(f"ranks cannot be {doing} inside a transform: call eval(), or use GroupNorm for batch norm")
-    (total,) = exchanged(_SumOverRanks.name, lambda part: (ranks.world().sum(doing, part),), x._data)
+    (total,) = exchanged(_SumOverRanks.name, lambda part: (ranks.world().sum(doing, part),), x._array)
     tracked = mode.grad and x.requires_grad
     return wrap(total, Node(_SumOverRanks(), (x._node,), (), doing, x.shape, x.dtype) if tracked else None)
 
@@ -58,7 +58,7 @@ def _moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     rows = summed(rows, "in a SyncBatchNorm")
     counts, means, variances = rows[:, 0].detach(), rows[:, 1], rows[:, 2]
     total = counts[:, 0].sum()
-    computed("the check of the count", _check_count, total._data)
+    computed("the check of the count", _check_count, total._array)
     pooled = (counts * means).sum(0) / total
     return pooled, (counts * (variances + (means - pooled).square())).sum(0) / total, total
 

@@ -31,7 +31,7 @@ def _mark(axes: Any, places: list[int], marker: str, colour: str, meaning: str) 
 
 
 def _root_mean_square(tensor: Tensor) -> float:
-    found = statistics(tensor._data)
+    found = statistics(tensor._array)
     return math.hypot(found["mean"], found["std"]) if found else math.nan
 
 
@@ -43,7 +43,7 @@ def gradient_flow(model: Module) -> Plot:
     rows = [
         [name, None, _root_mean_square(parameter), "no gradient"]
         if parameter.grad is None
-        else [name, _root_mean_square(parameter.grad), _root_mean_square(parameter), faults(parameter.grad._data)]
+        else [name, _root_mean_square(parameter.grad), _root_mean_square(parameter), faults(parameter.grad._array)]
         for name, parameter in named.items()
     ]
     table = Table(["parameter", "gradient", "value", "faults"], rows, "Sizes are root mean squares.")

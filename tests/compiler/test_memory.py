@@ -61,7 +61,7 @@ def test_a_recording_keeps_no_tensor_alive(request):
     request.addfinalizer(gc.enable)
     compiled, x, bystander = whole(lambda x: x * 2), ad.ones(5), ad.ones(5)
     compiled(x)
-    arrays = [weakref.ref(x._data), weakref.ref(bystander._data)]
+    arrays = [weakref.ref(x._array), weakref.ref(bystander._array)]
     del x, bystander
     assert [array() for array in arrays] == [None, None]
 
@@ -127,7 +127,7 @@ def test_a_dropped_model_is_freed_without_the_collector(use, request):
         model = Network(3, 2)
         with contextlib.suppress(IndexError, RuntimeError):
             USES[use](model, ad.ones(1, 3))
-        return [weakref.ref(part) for part in (model, model.weight, model.weight._data)]
+        return [weakref.ref(part) for part in (model, model.weight, model.weight._array)]
 
     references()  # Numba leaves cycles, with the frames of its callers, when it loads a kernel
     gc.disable()

@@ -194,7 +194,7 @@ def test_a_slice_is_copied_without_its_gaps(dtype):
         target, want = ad.zeros_like(whole), np.zeros(whole.shape, dtype)
         places = pick(ad.arange(60).reshape(3, 4, 5)).numpy()
         want.flat[places] = places
-        program._copier([pick(whole)._data.layout])([pick(x)._data.address for x in (whole, target)])
+        program._copier([pick(whole)._array.layout])([pick(x)._array.address for x in (whole, target)])
         np.testing.assert_array_equal(target.cpu(), want)
 
 

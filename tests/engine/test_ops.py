@@ -190,8 +190,8 @@ def test_every_op_is_in_the_table(monkeypatch, device):
     def noting(op, inputs, *rest):
         reached.add(op.name)
         result = apply(op, inputs, *rest)
-        arrays = [x._data for x in inputs if isinstance(x, ad.Tensor)]
-        aliases = any(np.shares_memory(y._data, x) for y in leaves(result) if y is not None for x in arrays)
+        arrays = [x._array for x in inputs if isinstance(x, ad.Tensor)]
+        aliases = any(np.shares_memory(y._array, x) for y in leaves(result) if y is not None for x in arrays)
         assert op.view or not aliases, f"{op.name} is no view, yet returns its input's memory"
         return result
 

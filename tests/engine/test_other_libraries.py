@@ -44,7 +44,7 @@ def test_numpys_functions_take_the_plain_values_of_a_labelled_array():
 
 
 @pytest.mark.parametrize("transform", [ad.grad, ad.jacfwd])
-@pytest.mark.parametrize("f", [lambda x: np.sum(MASKED - x), lambda x: np.ma.exp(x).sum()])
+@pytest.mark.parametrize("f", [lambda x: np.sum(MASKED - x), lambda x: np.ma.exp(x).sum(), np.ma.median])
 def test_masked_arithmetic_on_a_tracked_value(transform, f):
     with pytest.raises(TypeError, match="would drop the gradient"):
         transform(f)(X)

@@ -63,7 +63,7 @@ def test_strides_are_pytorchs(torch):
 
 def test_padding_keeps_the_physical_order(rng):
     values = rng.random((2, 20, 20, 8), np.float32)
-    padded = pad(ad.tensor(values).permute(0, 3, 1, 2).clone(), (1, 2, 3, 0), value=5)._data.transpose(0, 2, 3, 1)
+    padded = pad(ad.tensor(values).permute(0, 3, 1, 2).clone(), (1, 2, 3, 0), value=5)._array.transpose(0, 2, 3, 1)
     assert padded.flags.c_contiguous
     np.testing.assert_array_equal(padded, np.pad(values, [(0, 0), (3, 0), (1, 2), (0, 0)], constant_values=5))
 

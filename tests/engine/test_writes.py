@@ -147,11 +147,11 @@ def test_arrays_are_freed_without_the_collector():
         y = x.exp()
         y.retain_grad()
         y[:1].unsqueeze_(0)[0] = x[0]
-        array = weakref.ref(y._data)
+        array = weakref.ref(y._array)
         del y
         assert array() is None
         hidden = x.exp()
-        loss, array = hidden.sum(), weakref.ref(hidden._data)
+        loss, array = hidden.sum(), weakref.ref(hidden._array)
         del hidden
         assert array() is not None
         loss.backward()

@@ -94,7 +94,7 @@ def test_a_watched_graph_goes_without_the_collector():
     try:
         with ad.watch(), ad.profile():
             hidden = nn.Linear(3, 3)(ad.ones(3)).exp()
-            y, saved = hidden.sum(), weakref.ref(hidden._data)
+            y, saved = hidden.sum(), weakref.ref(hidden._array)
             y.backward(retain_graph=True)
         del hidden, y
         assert saved() is None

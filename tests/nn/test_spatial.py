@@ -186,7 +186,7 @@ def test_unpooling(torch, rng, rank, window):
 def test_channels_last_stays_and_the_result_counts_as_contiguous(call):
     x = ad.randn(2, 4, 6, 8).permute(0, 3, 1, 2).clone()
     y = call(x)
-    assert y.is_contiguous() and all(np.moveaxis(tensor._data, 1, -1).flags.c_contiguous for tensor in (x, y))
+    assert y.is_contiguous() and all(np.moveaxis(tensor._array, 1, -1).flags.c_contiguous for tensor in (x, y))
 
 
 def test_pooling_layers_of_our_own():
