@@ -126,10 +126,10 @@ WINOGRAD_TILE_UNIT = 8
 # Spreading a slab costs as much as using it on this many tiles.
 WINOGRAD_PACKING_TILES = 8
 # A tile, or a slab of a weight's gradient, is summed again directly if its planes are this many times as large as its
-# smallest result. Noise has ratios of up to 620, and below the limit the error is under 5e-5 of the ordinary results.
-WINOGRAD_RANGE = 768
+# smallest result. Noise has ratios of up to 170, and below the limit the error is under 5e-5 of the ordinary results.
+WINOGRAD_RANGE = 224
 # Half the tiles of a segmenter's gradient would pass that limit, so there the planes must also exceed this size.
-WINOGRAD_LARGE_GRADIENT = 100
+WINOGRAD_LARGE_GRADIENT = 25
 # In multiply-adds for each element: transforming an image, stacking copies of it, and rearranging the weight to match.
 TRANSFORM_COST = 55
 STACKED_IMAGE_COST = 50

@@ -24,7 +24,15 @@ from autodiff.kernels.cpu.slabs import Slabs, best_portions, even_block, pack, s
 from autodiff.kernels.cpu.tile import PANEL_VECTORS, product_routine
 from autodiff.kernels.cpu.vectors import lanes, lanes_of, total
 from autodiff.kernels.cpu.warming import clear, extent, queues, want
-from autodiff.kernels.cpu.winograd_tiles import Direct, Images, Tiles, convolve_directly, correlate_directly, window
+from autodiff.kernels.cpu.winograd_tiles import (
+    Direct,
+    Images,
+    Tiles,
+    convolve_directly,
+    correlate_directly,
+    measure,
+    window,
+)
 from autodiff.kernels.cpu.winograd_transforms import (
     PLANES,
     SPAN,
@@ -121,7 +129,11 @@ def convolve_tiles(
             count = 0
             for i in range(m):
                 planes = outputs + i * pitch, SPAN * t.output_plane, t.output_plane
-                size, least = gather_output(planes, window(target + j, images[1], t, tile + i, slab), n, bias + j)
+                results = window(target + j, images[1], t, tile + i, slab)
+                gather_output(planes, results, n, bias + j)
+                top, height, start, length = results[3:7]
+                edges = top >= 0, top + TILE <= height, start >= 0, start + TILE <= length
+                size, least = measure(planes[0], t.output_plane, edges, results, n)
                 swamped[count] = tile + i
                 count += not total(least - size * (1 / WINOGRAD_RANGE)) + slack * n >= 0
             if count:
@@ -180,7 +192,8 @@ def correlate_tiles(
             planes = filters + i * pitch, SPAN * t.filter_plane, t.filter_plane
             kernel_size = kernels + 2 * (c + i)
             taps = slab + i * s.taps * pitch, 3 * pitch, pitch, 0, kernel_size[0], 0, kernel_size[1], direct.span
-            measures = gather_filter(planes, taps, n)
+            gather_filter(planes, taps[:3], n)
+            measures = measure(planes[0], t.filter_plane, (True, True, True, True), taps, n)
             size, least = np.maximum(size, total(measures[0])), max(least, total(measures[1]))
         if not least - size / WINOGRAD_RANGE >= 0:
             correlate_directly(x, g, outputs, (c, j, first * t.period, stop * t.period), images, t, s, direct)

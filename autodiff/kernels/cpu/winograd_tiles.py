@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 from autodiff.kernels.cpu.compiler import helper
-from autodiff.kernels.cpu.pointers import Pointer, call, null
+from autodiff.kernels.cpu.pointers import Pointer, call, keep_rolled, null
 from autodiff.kernels.cpu.slabs import Slabs, pack
 from autodiff.kernels.cpu.tile import PANEL_VECTORS
-from autodiff.kernels.cpu.vectors import lanes
+from autodiff.kernels.cpu.vector_math import where
+from autodiff.kernels.cpu.vectors import Vector, lanes, lanewise, load, splat
 from autodiff.kernels.cpu.winograd_transforms import SPAN, TILE, copy_span, copy_tile
 
 
@@ -47,6 +48,53 @@ def window(pixels: Pointer, images: Images, t: Tiles, tile: int, outside: Pointe
     top, left = (line - image * t.down) * TILE + images.top, (tile - line * t.across) * TILE + images.left
     corner = pixels + (image * images.image_step + top * images.row_step + left * images.column_step)
     return corner, images.row_step, images.column_step, top, images.height, left, images.width, outside
+
+
+@lanewise
+def _least(a: Vector, b: Vector, c: Vector, d: Vector) -> Vector:
+    left, right = where(a < b, a, b), where(c < d, c, d)
+    return where(left < right, left, right)
+
+
+@helper
+def _least_in_row(row: Pointer, columns: tuple) -> Vector:
+    a, b, c, d = columns
+    return _least(abs(load(row + a)), abs(load(row + b)), abs(load(row + c)), abs(load(row + d)))
+
+
+@helper
+def _sum_in_row(row: Pointer, columns: tuple) -> Vector:
+    return load(row + columns[0]) + load(row + columns[1]) + load(row + columns[2])
+
+
+@helper
+def _inside(start: int, size: int, step: int) -> tuple:
+    """The offsets of a tile's four lines. One that overhangs is replaced by the nearest that does not."""
+    first, last = max(-start, 0), size - 1 - start
+    return first * step, min(max(1, first), last) * step, min(2, last) * step, min(3, last) * step
+
+
+@helper
+def measure(planes: Pointer, plane: int, edges: tuple, results: tuple, n: int) -> tuple:
+    """The size of a tile's planes, and the smallest of its `results`, a window. Both are summed over n columns.
+
+    The planes mix all inputs, so each result has a rounding error in proportion to them, and any NaN that they hold.
+    Every input reaches one of the nine at 0, near or ∞. `edges` say if the top, bottom, left and right ones are in use.
+    """
+    corner, row_step, column_step, top, height, left, width, _ = results
+    rows, columns = _inside(top, height, row_step), _inside(left, width, column_step)
+    down = (0 if edges[0] else SPAN * plane), SPAN * plane, (SPAN - 1 if edges[1] else 1) * SPAN * plane
+    across = (0 if edges[2] else plane), plane, (SPAN - 1 if edges[3] else 1) * plane
+    size, least = splat(planes, 0), splat(planes, 0)
+    for j in range(0, n, lanes(planes)):
+        keep_rolled()
+        p, y = planes + min(j, n - lanes(planes)), corner + min(j, n - lanes(planes))
+        size += abs(
+            _sum_in_row(p + down[0], across) + _sum_in_row(p + down[1], across) + _sum_in_row(p + down[2], across)
+        )
+        upper = _least_in_row(y + rows[0], columns), _least_in_row(y + rows[1], columns)
+        least += _least(upper[0], upper[1], _least_in_row(y + rows[2], columns), _least_in_row(y + rows[3], columns))
+    return size, least
 
 
 class Direct(NamedTuple):

@@ -5,25 +5,18 @@ A correlation is the transpose of a product of polynomials, which takes six mult
 
 A grid is (pointer, row step, column step). A window on an image adds (top, height, left, width, outside): cells
 beyond the image's edges are read from, or written to, `outside`.
-
-The planes mix all the cells of a grid, so a result carries a rounding error in proportion to the largest of them, and
-any NaN. The two transforms that gather therefore also measure the planes and the results, for their callers to compare.
 """
 
-import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from autodiff.kernels.cpu.lanes import INT64, VECTOR_BYTES, Lanes, call_llvm, read, write
 from autodiff.kernels.cpu.pointers import PointerType
-from autodiff.kernels.cpu.vector_math import where
-from autodiff.kernels.cpu.vectors import VectorType, element_of
+from autodiff.kernels.cpu.vectors import element_of
 
 TILE, SPAN = 4, 6
 PLANES = SPAN * SPAN
@@ -63,92 +56,42 @@ def _divided(line: Sequence[Lanes]) -> list[Lanes]:
     return [value * (1 / denominator) for value, denominator in zip(line, _DENOMINATORS, strict=True)]
 
 
-def _is_inside(builder: Any, start: Any, offset: int, size: Any) -> Any:
-    # Without a sign, a negative index is too large as well.
-    return builder.icmp_unsigned("<", builder.add(start, INT64(offset)), size)
-
-
 def _cell(builder: Any, grid: list, i: int, j: int, channel: Any) -> Any:
     pointer, row_step, column_step, *window = grid
     offset = builder.add(builder.mul(row_step, INT64(i)), builder.mul(column_step, INT64(j)))
     if not window:
         return builder.gep(builder.gep(pointer, [channel]), [offset])
     top, height, left, width, outside = window
-    inside = builder.and_(_is_inside(builder, top, i, height), _is_inside(builder, left, j, width))
-    return builder.gep(builder.select(inside, builder.gep(pointer, [offset]), outside), [channel])
+    # Without a sign, a negative index is too large as well.
+    row_inside = builder.icmp_unsigned("<", builder.add(top, INT64(i)), height)
+    column_inside = builder.icmp_unsigned("<", builder.add(left, INT64(j)), width)
+    cell = builder.select(builder.and_(row_inside, column_inside), builder.gep(pointer, [offset]), outside)
+    return builder.gep(cell, [channel])
 
 
-def _least_inside(results: list, rows: list, columns: list) -> Lanes:
-    """The smallest magnitude among the results in the `rows` and `columns` that are true."""
-
-    def along(line: Sequence[Lanes], counted: list[Lanes]) -> Lanes:
-        least = line[0].like(math.inf)
-        for value, counts in zip(line, counted, strict=True):
-            least = where(counts, where(value < least, value, least), least)
-        return least
-
-    return along([along([*map(abs, row)], columns) for row in results], rows)
-
-
-def _measure_outputs(planes: list, outputs: list, rows: list, columns: list) -> tuple[Lanes, Lanes]:
-    """The size of the planes, and the smallest output.
-
-    Every input reaches a plane at 0, near or ∞ on each axis. Those at 0 and ∞ hold junk where the tile overhangs.
-    """
-
-    def along(line: Sequence[Lanes], counted: list[Lanes]) -> Lanes:
-        return line[1] + where(counted[0], line[0], 0) + where(counted[-1], line[-1], 0)
-
-    size = along([along([*map(abs, planes[i])], columns) for i in (0, 1, -1)], rows)
-    return size, _least_inside(outputs, rows, columns)
-
-
-def _measure_taps(planes: list, taps: list, rows: list, columns: list) -> tuple[Lanes, Lanes]:
-    """The size of the planes, and the smallest tap."""
-    size = functools.reduce(Lanes.__add__, [abs(planes[i][j]) for i in (0, 1, -1) for j in (0, 1, -1)])
-    return size, _least_inside(taps, rows, columns)
-
-
-def _transform(size: int, along: Callable, measure: Callable | None = None) -> Any:
-    """transform(source, target, channels[, bias]), from a grid of `size` by `size`. Channels fill a vector or more.
-
-    With `measure`, the target is a window, and it returns the two vectors of that function, summed over the channels.
-    """
+def _transform(size: int, along: Callable) -> Any:
+    """transform(source, target, channels[, bias]), from a grid of `size` by `size`. Channels fill a vector or more."""
 
     @intrinsic
     def transform(typing: Any, source: Any, target: Any, channels: Any, bias: Any = None) -> Any:
         element, count = element_of(source[0]), 8 * VECTOR_BYTES // source[0].dtype.bitwidth
-        biased, vector = isinstance(bias, PointerType), ir.VectorType(element, count)
+        biased = isinstance(bias, PointerType)
 
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
             inputs, outputs = (cgutils.unpack_tuple(builder, grid) for grid in args[:2])
-            sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in range(2 if measure else 0)]
             with cgutils.for_range_slice(builder, INT64(0), args[2], INT64(count)) as (start, _):
                 # The last vector overlaps the one before it, and so needs no mask.
                 at = call_llvm(builder, "llvm.smin.i64", INT64, start, builder.sub(args[2], INT64(count)))
-                cells, columns, results = [], [], []
-                for j in range(size):
-                    cells.append([read(builder, _cell(builder, inputs, i, j, at), element, count) for i in range(size)])
-                    columns.append(along(cells[-1]))
+                columns = [
+                    along([read(builder, _cell(builder, inputs, i, j, at), element, count) for i in range(size)])
+                    for j in range(size)
+                ]
                 addend = read(builder, builder.gep(args[3], [at]), element, count) if biased else None
                 for i, row in enumerate(zip(*columns, strict=True)):
-                    results.append(along(row))
-                    for j, value in enumerate(results[-1]):
+                    for j, value in enumerate(along(row)):
                         write(_cell(builder, outputs, i, j, at), value + addend if biased else value)
-                if measure:
-                    inside = (
-                        [
-                            Lanes.splat(builder, _is_inside(builder, first, i, length), count)
-                            for i in range(len(results))
-                        ]
-                        for first, length in (outputs[3:5], outputs[5:7])
-                    )
-                    for total, term in zip(sums, measure([*zip(*cells, strict=True)], results, *inside), strict=True):
-                        builder.store((term + term.wrap(builder.load(total))).value, total)
-            return context.make_tuple(builder, signature.return_type, [*map(builder.load, sums)]) if measure else None
 
-        result = types.UniTuple(VectorType(vector), 2) if measure else types.void
-        return result(source, target, types.int64, bias if biased else types.none), emit
+        return types.void(source, target, types.int64, bias if biased else types.none), emit
 
     return transform
 
@@ -156,6 +99,6 @@ def _transform(size: int, along: Callable, measure: Callable | None = None) -> A
 spread_input = _transform(SPAN, _numerators)
 spread_filter = _transform(3, lambda line: _divided(_evaluate(line)))
 spread_gradient = _transform(TILE, _evaluate)
-gather_output = _transform(SPAN, lambda line: _moments(line, TILE), _measure_outputs)
-gather_filter = _transform(SPAN, lambda line: _moments(_divided(line), 3), _measure_taps)
+gather_output = _transform(SPAN, lambda line: _moments(line, TILE))
+gather_filter = _transform(SPAN, lambda line: _moments(_divided(line), 3))
 copy_span, copy_tile = _transform(SPAN, list), _transform(TILE, list)
