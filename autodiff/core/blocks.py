@@ -51,7 +51,7 @@ class Block:
         settings = vars(self.state)
         restore = partial(settings.update, {name: getattr(self.state, name) for name in values})
         actions: list[Any] = [restore, *also_at_exit]
-        self._exits().pending.append(partial(any, map(call, actions)))
+        self._exits().pending.append(partial(any, map(call, actions)) if also_at_exit else restore)
         settings |= values  # not a call, after which Python would look for Ctrl-C
         return self
 

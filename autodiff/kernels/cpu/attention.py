@@ -132,7 +132,8 @@ def _mix(x: Stack, weights: Pointer, y: Stack, head: int, first: int, shape: tup
         return True
     _multiply(_row(x, head, 0, p), x.column, x.row, weights, panels.spare, shape, False, p)
     call(p.copy, panels.spare, 1, p.width, rows.start, y.row, n, columns)
-    return not p.hides or is_finite(panels.spare, p.width, columns, n)
+    # A NaN in the weights fills a row of y, and one in x a column.
+    return not p.hides or (is_finite(panels.spare, n) and is_finite(rows.start, columns))
 
 
 @helper

@@ -14,7 +14,6 @@ from autodiff.kernels.cpu.copying import axes_table, locate
 from autodiff.kernels.cpu.matmul import add_product
 from autodiff.kernels.cpu.plans import Buffer, Plan, planner
 from autodiff.kernels.cpu.pointers import Pointer
-from autodiff.kernels.cpu.vector_math import where
 from autodiff.kernels.cpu.vectors import lanes, load, splat, total
 
 
@@ -27,14 +26,12 @@ class Matrix(NamedTuple):
 
 
 @helper
-def is_finite(x: Pointer, row: int, m: int, n: int) -> bool:
-    """Whether m rows, of n adjacent elements each, hold no NaN and no infinity."""
-    probe = splat(x, 0)
-    for i in range(m):
-        for j in range(0, n, lanes(x)):
-            values = load(x + i * row + j, n - j)
-            probe = where(abs(values) < np.inf, probe, 1)
-    return total(probe) == 0
+def is_finite(x: Pointer, n: int) -> bool:
+    """Whether n adjacent elements have a finite sum, and so hold no NaN and no infinity."""
+    sums = splat(x, 0)
+    for j in range(0, n, lanes(x)):
+        sums += load(x + j, n - j)
+    return abs(total(sums)) < np.inf
 
 
 @helper
@@ -79,7 +76,7 @@ def mend(part: int, parts: int, operands: tuple, axes: Pointer, sizes: tuple, hi
     first, stop = share(matrices * m, part, parts)
     for line in range(first, stop):
         c, matrix, i = Matrix(operands[0].start + line * n, n, 1), line // m, line % m
-        if is_finite(c.start, n, 1, n):
+        if is_finite(c.start, n):
             continue
         mask = _at(operands[3], 3, matrix, i, axes)
         if hides_results:
