@@ -31,6 +31,12 @@ _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _PREPARATIONS = ("PUSH_NULL", "PRECALL", "KW_NAMES")
 # These take their operands from the stack, and leave one result.
 _OPERATORS = ("BINARY_", "UNARY_", "BUILD_", "FORMAT_", "CONVERT_VALUE", "COMPARE_OP")
+_SPECIAL_METHODS = {
+    "+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow", "@": "matmul",
+    "&": "and", "|": "or", "^": "xor", "<<": "lshift", ">>": "rshift", "<": "lt", "<=": "le", ">": "gt", ">=": "ge",
+    "==": "eq", "!=": "ne", "UNARY_NEGATIVE": "neg", "UNARY_INVERT": "invert",
+    **dict.fromkeys(("[]", "BINARY_SUBSCR", "BINARY_SLICE"), "getitem"),
+}  # fmt: skip
 # Native methods that read any attribute of their object.
 _READ_ANYTHING = ("__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__", "__dir__")
 # Stands on the stack for the result of `super()`.
@@ -65,6 +71,16 @@ def may_catch(frame: types.FrameType) -> bool:
     return False
 
 
+def names_assigned_by(code: types.CodeType) -> set[str]:
+    """The attributes, globals and nonlocal variables that a function assigns, on any of its paths."""
+    return {
+        step.argval
+        for step, *_ in filter(None, _instructions(code).values())
+        if step.opname in ("STORE_ATTR", "STORE_GLOBAL")
+        or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
+    }
+
+
 def is_users(frame: types.FrameType) -> bool:
     """Whether code is neither tapegrad's nor the standard library's."""
     return not (is_library(frame.f_globals.get("__name__")) or is_standard(frame))
@@ -91,6 +107,10 @@ def _only_indexes(following: Sequence[dis.Instruction]) -> bool:
         and following[0].opname in _CONSTANTS
         and (following[1].opname == "BINARY_SUBSCR" or following[1].argrepr == "[]")
     )
+
+
+def _holds(cell: types.CellType, value: Any) -> bool:
+    return cell != types.CellType() and cell.cell_contents is value
 
 
 def _is_among(value: Any, functions: tuple) -> bool:
@@ -124,13 +144,13 @@ class FrameWatch:
         for function in self.watcher.functions_with(code):
             cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
             # Closures of one code are told apart by what they hold.
-            if all(
-                name not in values or (cell != types.CellType() and cell.cell_contents is values[name])
-                for name, cell in cells.items()
-            ):
+            if all(name not in values or _holds(cell, values[name]) for name, cell in cells.items()):
                 self.guards.note_function(function)
                 for name, cell in cells.items():
                     self.cells[name].append(cell)
+        for name in code.co_freevars:
+            if not self.cells[name] and name in values:
+                self.cells[name] = [cell for cell in self.watcher.inherited_cells(name) if _holds(cell, values[name])]
 
     def _guarded(self, action: Callable, *args: Any) -> None:
         try:
@@ -197,6 +217,7 @@ class FrameWatch:
         elif op in ("CALL", "CALL_KW"):
             value = self._call(frame, *self._pop(1 + name + (op == "CALL_KW")))
         elif op.startswith(_OPERATORS):
+            self._note_operator(now)
             self._hand_over(self._pop(1 - dis.stack_effect(now.opcode, now.arg)), shown=not op.startswith("BUILD"))
             value = MISSING
         else:
@@ -253,8 +274,16 @@ class FrameWatch:
         value = frame.f_locals.get(name, MISSING)
         for cell in self.cells[name]:
             self.guards.what = name
-            self.guards.note_cell(cell)
+            self.guards.note_cell(name, cell)
         return value
+
+    def _note_operator(self, now: dis.Instruction) -> None:
+        """Guard the methods of tensors that Python may find for an operator."""
+        symbol = now.argrepr or now.opname
+        if self.is_users and (stem := _SPECIAL_METHODS.get(symbol) or _SPECIAL_METHODS.get(symbol.removesuffix("="))):
+            self.guards.what = f"Tensor.__{stem}__"
+            for form in ("", "r", "i"):
+                self.guards.note_tensor_method(f"__{form}{stem}__")
 
     def _note_import(self) -> None:
         """An import statement has run. Only now is its module sure to be there."""

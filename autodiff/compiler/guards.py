@@ -12,6 +12,7 @@ import keyword
 import operator
 import types
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -99,6 +100,8 @@ class Guards:
         self._items: dict[int, list[tuple[str, Any]]] = {}
         # For each object that a number is read from, by id, the origin of the first such guard.
         self.number_sources: dict[int, tuple[str, str]] = {}
+        # The cells that are guarded, by the name of their variable.
+        self.cells: dict[str, list[types.CellType]] = defaultdict(list)
         self._done: set[Any] = set()
         self._method_names: dict[tuple[int, int], set[str]] = {}
         # The objects that the check holds weakly, each with the number of its guard.
@@ -232,7 +235,7 @@ class Guards:
             is_transform = hasattr(value, "__wrapped__") and "transforms" in value.__code__.co_filename
             return self._cells(value) if is_transform else []
         if isinstance(value, type) and issubclass(value, Function):
-            names = [name for name in ("forward", "setup_context", "backward") if hasattr(value, name)]
+            names = [name for name in ("forward", "setup_context", "backward", "vjp") if hasattr(value, name)]
         elif isinstance(value, types.BuiltinFunctionType) and isinstance(value.__self__, types.ModuleType):
             names = []
         else:
@@ -286,9 +289,10 @@ class Guards:
                     self.note(place, value)
                     self.use(value, strict=False)
 
-    def note_cell(self, cell: types.CellType) -> None:
+    def note_cell(self, name: str, cell: types.CellType) -> None:
         """Guard a variable that a function shares with the one that defined it."""
         if self.first_time((id(cell), "cell")):
+            self.cells[name].append(cell)
             if cell == types.CellType():
                 self.require(f"{self.constant(cell)} == {self.constant(types.CellType())}")
             else:

@@ -100,6 +100,8 @@ class Recorder:
         self.gradients_at: list[tuple[Any, list[tuple[Tensor, Any]]]] = []
         # For each call of a user's op: its name, and what watched its body.
         self._bodies: list[tuple[str, BodyWatcher]] = []
+        # Whether a step does more than compute, so that the call could not be made a second time.
+        self.has_effects = False
         self.has_returned = False
 
     @property
@@ -167,6 +169,7 @@ class Recorder:
                 self.refuse(f"it goes on after {name} has raised")
                 raise
             added = self.draft.steps[steps:]
+            self.has_effects |= acts
             for block in set().union(*(step.writes for step in added)):
                 self.unexplained.pop(block, None)
                 self.originals.pop(block, None)
@@ -216,9 +219,11 @@ class Recorder:
         watcher = RehearsedBody(self.heap, self.guards) if self.has_returned else BodyWatcher(self.heap)
         watcher.guards.where = self.guards.where
         self.unwatched(functools.partial(watcher.hold, op, params, self))
-        result = self.run(name, Body(function, watcher), arrays, native=False)
+        result = self.run(name, Body(name, function, watcher), arrays, native=False)
         if self.active:
-            self.draft.steps[-1].acts |= not watcher.is_pure
+            # On other values, a body whose result is unused may still raise or print.
+            self.draft.steps[-1].acts = not self.has_returned
+            self.has_effects |= not watcher.is_pure
             self._bodies.append((name, watcher))
             if self.has_returned:
                 self.unwatched(functools.partial(watcher.report, name, self))
@@ -298,7 +303,7 @@ class Recorder:
             # The replay that ends this recording must not act a second time.
             unused = [result] * 2
             planned = self.draft.add(name, lambda: unused.pop() if unused else action(), [], False, True)
-            self.draft.steps[-1].waits = waits
+            self.draft.steps[-1].waits, self.has_effects = waits, True
             self._note_calls(self.draft.steps[-1:])
             return self._real(planned)
 

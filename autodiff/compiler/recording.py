@@ -144,8 +144,7 @@ class Recording:
         self._cleared = [self._label(recorder, x) for x in replaced if id(x) not in recorder.first_gradients]
 
     def _guard_rules(self, recorder: Recorder, rule_guards: Guards, function: Callable) -> RuleGuards:
-        acts = any(getattr(step, "acts", False) for step in recorder.draft.steps)
-        can_repeat = not (acts or self._written or self._gradients or self._flip)
+        can_repeat = not (recorder.has_effects or self._written or self._gradients or self._flip)
         labels = [label if type(label) is _Result else None for label in leaves(self._form)]
         places, guards = [*map(labels.index, self._tracked)], recorder.guards
         rules = RuleGuards(rule_guards, function, guards.build() if can_repeat else None, places)

@@ -1,14 +1,13 @@
 """Users' ops in a recording. Their code runs at times of its own, so each kind has a watcher of its own.
 
 The body of a primitive runs again in each replay, so it may read anything. A rule that a later `backward` will need
-is rehearsed while recording, on zeros, so it must be stopped before it has any effect.
+is rehearsed while recording, on zeros, so it must leave no effect.
 """
 
 import contextlib
 import gc
 import site
 import types
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +15,11 @@ import numpy as np
 
 from autodiff.autograd.function import Function
 from autodiff.compiler.attributes import MISSING
+from autodiff.compiler.frames import is_standard, names_assigned_by
 from autodiff.compiler.guards import Guards
 from autodiff.compiler.heap import Heap
 from autodiff.compiler.purity import PLAIN, is_library, is_record
+from autodiff.compiler.snapshots import MUTABLE, Snapshot
 from autodiff.compiler.watcher import Watcher
 from autodiff.core.elementwise import Elementwise
 from autodiff.core.modes import using
@@ -65,6 +66,10 @@ class BodyWatcher(Watcher):
         self.is_pure = True
         # The line and the name of its first assignment to outside state, which may have left the value as it was.
         self._store: tuple[str, str] | None = None
+        # The names that its code assigns, whether or not it has this time.
+        self._assignable: set[str] = set()
+        # The outside data that it shares with code whose reads a replay takes for granted.
+        self.shared: list[Any] = []
         self._journal: list[tuple[Tensor, np.ndarray]] = []
         self._instructions = 0
 
@@ -87,6 +92,11 @@ class BodyWatcher(Watcher):
         if type(found := self.guards.build()((), {})) is int:
             where, what = self.guards.origins[found]
             recorder.refuse(f"{name} uses {what}, which changes during the call", where)
+        at_risk = self._assignable & {what for _, what in self.guards.origins}
+        for where, what in recorder.guards.origins:
+            if what in at_risk:
+                recorder.refuse(f"it reads {what}, which {name} may change", where)
+        self.shared += [x for x in self.guards.objects if isinstance(x, MUTABLE) and recorder.guards.knows(x)]
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -94,7 +104,18 @@ class BodyWatcher(Watcher):
             yield
 
     def follows(self, frame: types.FrameType) -> bool:
-        return not frame.f_code.co_filename.startswith(_PACKAGES) and super().follows(frame)
+        if frame.f_code.co_filename.startswith(_PACKAGES) or not super().follows(frame):
+            return False
+        if is_standard(frame):
+            return self._follows_standard_library()
+        if frame.f_code.co_name != "__init__":  # whose object is new
+            self._assignable |= names_assigned_by(frame.f_code)
+        return True
+
+    def _follows_standard_library(self) -> bool:
+        # Its state, such as the filters of warnings or a logger's cache, is no reason to give up replays.
+        self.is_pure = False
+        return False
 
     def refuse(self, reason: str, where: str = "") -> None:
         self.is_pure = False
@@ -117,20 +138,31 @@ class BodyWatcher(Watcher):
 class Body:
     """The function of a Python step that runs a user's code. Its first call, which is the recorded one, is watched."""
 
-    def __init__(self, function: Callable, watcher: BodyWatcher) -> None:
-        self._function = function
+    def __init__(self, name: str, function: Callable, watcher: BodyWatcher) -> None:
+        self._name, self._function, self._shared = name, function, watcher.shared
         self._watcher: BodyWatcher | None = watcher
         self._unused: list = []
 
     def __call__(self, *arrays: Any) -> Any:
         if self._watcher is None:
-            return self._unused.pop() if self._unused else self._function(*arrays)
+            return self._unused.pop() if self._unused else self._again(arrays)
         watcher, self._watcher = self._watcher, None
         with watcher.watching():
             result = self._function(*arrays)
         if not watcher.is_pure:
             # The replay that ends this recording must not print, or draw from a generator, a second time.
             self._unused.append(map_leaves(lambda array: array if array is None else array.copy(), result))
+        return result
+
+    def _again(self, arrays: tuple) -> Any:
+        # A write that left the values as they were has passed unseen while recording.
+        snapshots = [*map(Snapshot, self._shared)]
+        result = self._function(*arrays)
+        if snapshot := next(filter(Snapshot.is_stale, snapshots), None):
+            raise RuntimeError(
+                f"compile: {self._name} has changed an outside {type(snapshot.value).__name__} that the rest of the "
+                "function reads; return those values from the op instead"
+            )
         return result
 
 
@@ -142,7 +174,7 @@ class Stopped(BaseException):
 
 
 class Rehearsal(Watcher):
-    """Lets a rule read code, numbers and strings. It stops one that could change outside state, or reads other data."""
+    """Stops a rule that could change outside state, or reads an outside tensor. It undoes what native code changes."""
 
     def __init__(self, heap: Heap, forward: Guards) -> None:
         super().__init__(heap)
@@ -150,10 +182,24 @@ class Rehearsal(Watcher):
         self.guards.what = "a method of its class"
         # Whether any code has run that is not the library's own.
         self.has_run = False
+        # Each with the origin of its first use.
+        self._snapshots: list[tuple[Snapshot, str, str]] = []
         for value in forward.objects:
             if isinstance(value, type) and issubclass(value, Function):
                 self.guards.adopt(value)
                 self.guards.use(value)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        try:
+            with super().watching():
+                yield
+        finally:
+            changed = [entry for entry in self._snapshots if entry[0].is_stale()]
+            for snapshot, _, _ in reversed(changed):
+                snapshot.restore()
+        for _, where, what in changed:
+            self.refuse(f"it changes {what}", where)
 
     def follows(self, frame: types.FrameType) -> bool:
         # The library's own rules depend on their arguments alone.
@@ -162,6 +208,9 @@ class Rehearsal(Watcher):
 
     def is_outside(self, value: Any) -> bool:
         return self.forward.knows(value) or super().is_outside(value)
+
+    def inherited_cells(self, name: str) -> list[types.CellType]:
+        return self.forward.cells[name]
 
     def refuse(self, reason: str, where: str = "") -> None:
         raise Stopped(reason, where or self.guards.where)
@@ -173,8 +222,13 @@ class Rehearsal(Watcher):
         self.refuse(f"it changes {name}")
 
     def _reach(self, value: Any) -> None:
-        if isinstance(value, (Tensor, np.ndarray, list, dict, set, deque)) or is_record(value):
-            self.refuse(f"it uses {self.guards.what}, an outside {type(value).__name__}")
+        if isinstance(value, Tensor):
+            self.refuse(f"it uses {self.guards.what}, an outside tensor")
+        if isinstance(value, MUTABLE):
+            self._snapshots.append((Snapshot(value), self.guards.where, self.guards.what))
+        if self.forward.knows(value) and (isinstance(value, MUTABLE) or is_record(value)):
+            # The rule's guards are on this very object, so its like would not serve.
+            self.forward.pin(value)
         super()._reach(value)
 
 
@@ -188,3 +242,6 @@ class RehearsedBody(Rehearsal, BodyWatcher):
                 yield
         finally:
             undo(self._journal)
+
+    def _follows_standard_library(self) -> bool:
+        return True

@@ -50,6 +50,10 @@ class Watcher:
         """The outside functions that have this code."""
         return {*self.heap.functions.get(id(code), ()), *self._functions.get(id(code), ())}
 
+    def inherited_cells(self, name: str) -> list[types.CellType]:
+        """The outside cells that a function made by the recorded one may have for a variable, and that need guards."""
+        return []
+
     def refuse(self, reason: str, where: str = "") -> None:
         """Note that a line (by default the one now running) cannot be replayed, and stop looking."""
         self.obstacle = self.obstacle or f"{where or self.guards.where}: {reason}"

@@ -460,6 +460,17 @@ def test_what_cannot_be_watched_runs_eagerly(change, read, world):
         assert distinct_results(world, change, function, ad.compile(function)) == 3
 
 
+@pytest.mark.parametrize(
+    "name, expression", [("__add__", "x + 1"), ("__rmul__", "2 * x"), ("__neg__", "-x"), ("__getitem__", "x[0] * 2")]
+)
+def test_a_replaced_operator_is_followed(name, expression, monkeypatch):
+    function, x = eval(f"lambda x: {expression}"), ad.ones(1)
+    compiled = ad.compile(function, fullgraph=True)
+    before = compiled(x).item()
+    monkeypatch.setattr(ad.Tensor, name, lambda x, *other: x.mul(7))
+    assert compiled(x).item() == function(x).item() != before
+
+
 # Ways to run a function that reads, given what compiles it.
 SETTINGS = {
     "layer": "wrap(in_a_layer(read))",

@@ -1,6 +1,10 @@
 """Users' ops and hooks in a compiled function: whatever their code reads or does, it is as it would be uncompiled."""
 
+import collections
+import functools
+import logging
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -106,11 +110,13 @@ def test_a_changed_rule_raises_if_the_call_cannot_be_repeated(layer):
 
 
 @pytest.mark.parametrize("inside", [True, False])
-def test_a_replaced_backward_is_followed(inside):
+@pytest.mark.parametrize("name", ["backward", "vjp"])
+def test_a_replaced_backward_is_followed(name, inside):
     op = as_function()
+    del op.__self__.backward
 
     def replace(n):
-        op.__self__.backward = staticmethod(lambda ctx, g: g * n)
+        setattr(op.__self__, name, staticmethod(lambda ctx, g: g * n))
 
     assert_close(gradients(whole, op, inside, replace), gradients(eager, op, inside, replace))
 
@@ -134,7 +140,66 @@ def test_a_rule_follows_other_data(kind, declare, inside):
     }[kind]
     changes = (change,) if inside else (lambda n: change(1.0), change)
     op = declare(backward=rule)
-    assert_close(gradients(ad.compile, op, inside, *changes), gradients(eager, op, inside, *changes))
+    wrap = ad.compile if kind == "tensor" or declare is as_hook else whole
+    assert_close(gradients(wrap, op, inside, *changes), gradients(eager, op, inside, *changes))
+
+
+def test_a_rule_may_have_keyword_defaults_or_be_partial():
+    def clipped(g, *, most=0.5):
+        return g.clamp(max=most)
+
+    for rule in (clipped, functools.partial(clipped, most=0.25)):
+        op = as_function(backward=rule)
+        assert_close(gradients(whole, op, False), gradients(eager, op, False))
+
+
+def test_a_rule_reads_the_list_that_its_own_call_was_given():
+    class Scale(ad.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, scales):
+            ctx.scales = scales
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * ctx.scales[0], None
+
+    compiled, w = whole(lambda x, scales: Scale.apply(x, scales)), ad.ones((), requires_grad=True)
+    compiled(w, [2.0])
+    y = compiled(w, scales := [2.0])
+    scales[0] = 3.0
+    with pytest.raises(RuntimeError, match="has changed since"):
+        y.backward()
+
+
+@pytest.mark.parametrize("declare", [as_function, as_array_rule])
+@pytest.mark.parametrize(
+    "make, change",
+    [
+        (lambda: [1, 2, 3, 4, 5], list.pop),
+        (lambda: {1, 2, 3, 4, 5}, set.pop),
+        (lambda: collections.deque([1, 2, 3, 4, 5]), lambda data: data.rotate()),
+        (lambda: collections.Counter("abcde"), dict.popitem),
+        (lambda: np.ones(2), lambda data: np.add(data, 1, out=data)),
+    ],
+)
+def test_a_rehearsal_leaves_outside_data_as_it_was(make, change, declare):
+    data = make()
+    op = declare(backward=lambda g: (change(data), g)[1])
+    with pytest.warns(EagerWarning, match="data"):
+        ad.compile(lambda x: op(x))(ad.ones(2, requires_grad=True))
+    assert repr(data) == repr(make())
+
+
+@pytest.mark.parametrize("declare", [as_function, as_primitive])
+def test_a_rule_declared_inside_sees_its_closure_change(declare):
+    scale, w = 2.0, ad.ones((), requires_grad=True)
+    compiled = whole(lambda x: declare(backward=lambda g: g * scale)(x))
+    assert ad.autograd.grad(compiled(w), w)[0].item() == 2
+    y, scale = compiled(w), 3.0
+    with pytest.raises(RuntimeError, match="reads scale, which has changed since"):
+        y.backward()
+    assert ad.autograd.grad(compiled(w), w)[0].item() == 3
 
 
 @pytest.mark.filterwarnings("ignore::autodiff.compiler.compiled.EagerWarning")
@@ -179,6 +244,65 @@ def test_a_body_that_leaves_something_for_its_rule_runs_eagerly(inside):
     with pytest.warns(EagerWarning, match="sine changes an item"):
         got = gradients(ad.compile, sine, inside)
     assert_close(got, gradients(eager, sine, inside))
+
+
+def test_a_write_that_changed_nothing_while_recording_raises_later():
+    slope = np.ones(2)
+
+    @ad.primitive(x=lambda g: g * ad.tensor(slope))
+    def sine(x):
+        np.cos(x, out=slope)
+        return np.sin(x)
+
+    compiled = whole(lambda x: ad.autograd.grad(sine(x).sum(), x)[0])
+    assert compiled(ad.zeros(2, dtype=ad.float64, requires_grad=True)).tolist() == [1, 1]
+    with pytest.raises(RuntimeError, match="sine has changed an outside ndarray"):
+        compiled(ad.ones(2, dtype=ad.float64, requires_grad=True))
+
+
+def test_a_body_that_only_sometimes_assigns_what_the_function_reads_runs_eagerly():
+    top = 2.0
+
+    @ad.primitive()
+    def tracked(x):
+        nonlocal top
+        if x.max() > top:
+            top = float(x.max())
+        return x
+
+    compiled = ad.compile(lambda x: tracked(x) / top)
+    with pytest.warns(EagerWarning, match="reads top, which tracked may change"):
+        assert [compiled(ad.tensor(x)).item() for x in (1.0, 8.0, 2.0)] == [0.5, 1, 0.25]
+
+
+def test_a_body_runs_even_if_its_result_is_unused():
+    @ad.primitive()
+    def check(x):
+        if x < 0:
+            raise ValueError("negative")
+        return x
+
+    compiled = whole(lambda x: (check(x), x * 2)[1])
+    assert compiled(ad.tensor(1.0)).item() == 2
+    with pytest.raises(ValueError, match="negative"):
+        compiled(ad.tensor(-1.0))
+
+
+def test_a_body_may_log_filter_warnings_and_make_objects(caplog):
+    class Solver:
+        def __init__(self, scale):
+            self.scale = scale
+
+    def solve(x):
+        logging.getLogger("solver").warning("solving")
+        with warnings.catch_warnings(action="ignore"):
+            return x * Solver(settings.scale).scale
+
+    settings = Solver(2.0)
+    op = as_primitive(solve, lambda g: g * settings.scale)
+    got = gradients(whole, op, True)
+    assert len(caplog.records) == len(got)
+    assert_close(got, gradients(eager, op, True))
 
 
 SETTINGS = types.SimpleNamespace(scale=1.0)
