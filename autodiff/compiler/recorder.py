@@ -350,13 +350,14 @@ class Recorder:
         """A tensor's `grad` is about to be read or assigned."""
         if not self.active or id(tensor) in self.assigned or not self.is_outside(tensor):
             return
-        self.guards.adopt(tensor)
-        if assigning:
-            self.assigned[id(tensor)] = tensor
-        elif id(tensor) not in self.first_gradients:
-            self.unwatched(functools.partial(self._locks.enter_context, accumulating))
-            self.first_gradients[id(tensor)] = tensor, tensor._grad
-            self.guards.note(f"{self.guards.variables[id(tensor)]}._grad", tensor._grad)
+        with self.watcher.paused():  # which would follow the guards' own use of `inspect`
+            self.guards.adopt(tensor)
+            if assigning:
+                self.assigned[id(tensor)] = tensor
+            elif id(tensor) not in self.first_gradients:
+                self._locks.enter_context(accumulating)
+                self.first_gradients[id(tensor)] = tensor, tensor._grad
+                self.guards.note(f"{self.guards.variables[id(tensor)]}._grad", tensor._grad)
 
     def nodes_under(self, roots: Sequence[Node]) -> set[Node]:
         """The nodes that were recorded here and lead to `roots`, and the older ones that they start from."""

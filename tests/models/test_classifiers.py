@@ -98,6 +98,8 @@ def test_count_shape_gradients_and_saving(name, tmp_path):
     for layer in model.modules():
         if isinstance(layer, nn.StochasticDepth):  # a skipped block has no gradient
             layer.eval()
+    if name.startswith("neocognitron"):  # whose random templates respond to nothing
+        model.self_organize(x)
     outputs = model(x)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     assert {output.shape for output in outputs} in ({(4, 10)}, {(4, 1000)})
