@@ -25,7 +25,7 @@ test-imitation: $(VENV)/.dev
 
 # What takes too much time or memory for every run. NVRTC compiles each GPU kernel that the tests generate.
 test-large: $(VENV)/.dev $(VENV)/.torch
-	$(BIN)/python -m pytest -q -m large
+	$(BIN)/python -m pytest -q -n auto --dist worksteal -m large
 	$(BIN)/python -m pip install -q 'nvidia-cuda-nvrtc>=13,<14'
 	$(BIN)/python -m pytest -q -n auto --dist worksteal --device imitation --nvrtc $(ALL_GPU_TESTS)
 

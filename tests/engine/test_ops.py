@@ -13,7 +13,7 @@ from autodiff.core import modes, primitive
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu.draft import Draft
 from autodiff.transforms.trees import leaves
-from tests.table import all_cases
+from tests.table import all_cases, elementwise
 
 CASES = all_cases()
 
@@ -32,8 +32,9 @@ def on_device(device, monkeypatch):
         monkeypatch.setitem(globals(), "ad", lib)
 
 
-def cases(keep=lambda case: True):
-    return pytest.mark.parametrize("case", list(filter(keep, CASES)), ids=lambda case: case.name)
+def cases(keep=lambda case: True, is_large=lambda case: False):
+    kept = [pytest.param(case, marks=[pytest.mark.large] * is_large(case)) for case in filter(keep, CASES)]
+    return pytest.mark.parametrize("case", kept, ids=lambda case: case.name)
 
 
 def inexact(x):
@@ -126,7 +127,7 @@ def test_layout_does_not_matter(case, layout, device):
     assert_same(value_and_gradients(ad, case, case.arrays(), strided), value_and_gradients(ad, case, case.arrays()))
 
 
-@cases()
+@cases(is_large=lambda case: case not in elementwise.CASES)
 def test_generated_kernels_agree_with_numpy(case, monkeypatch):
     def with_kernels_from(size):
         for name in [name for name in vars(tuning) if name.startswith("NATIVE_")]:

@@ -12,8 +12,6 @@ from autodiff.kernels.cpu import lanes
 HERE = Path(__file__).parent
 SAME_ON_EVERY_TARGET = {"test_buffers.py", "test_runtime.py", "test_targets.py"}
 AVX2, SSE2 = ("haswell", "+avx,+avx2,+fma", 32), ("x86-64", "+sse2", 16)
-# The vector maths and the matrix tile, on which the other kernels are built.
-BASICS = "test_elementwise or test_matmul"
 SCRIPT = """
 import sys, pytest
 from autodiff.kernels.cpu import lanes
@@ -23,20 +21,13 @@ sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", *sys.argv[2:]]))
 
 
 @pytest.mark.skipif(not lanes.TRIPLE.startswith("x86_64"), reason="the targets are x86 CPUs")
-@pytest.mark.parametrize(
-    ("target", "chosen"),
-    [
-        pytest.param(AVX2, "", id="avx2"),
-        pytest.param(SSE2, BASICS, id="sse2-basics"),
-        pytest.param(SSE2, f"not ({BASICS})", id="sse2-others", marks=pytest.mark.large),
-    ],
-)
-def test_kernels_on_a_narrower_target(target, chosen):
+@pytest.mark.parametrize("target", [AVX2, pytest.param(SSE2, marks=pytest.mark.large)], ids=["avx2", "sse2"])
+def test_kernels_on_a_narrower_target(target):
     cpu, features, width = target
     if width >= lanes.VECTOR_BYTES:
         pytest.skip("this CPU's own vectors are no wider")
     files = sorted(str(path) for path in HERE.glob("test_*.py") if path.name not in SAME_ON_EVERY_TARGET)
     environment = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
-    command = [sys.executable, "-c", SCRIPT, str(width), "-k", chosen, *files]
+    command = [sys.executable, "-c", SCRIPT, str(width), *files]
     done = subprocess.run(command, cwd=HERE.parents[1], env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
