@@ -34,9 +34,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Runs every notebook, two at a time, and leaves its file alone. Jupyter is to prefer this environment's kernel to the user's.
+# Runs every notebook and leaves its file alone: two at a time, and the last, which are the longest, first.
+# Jupyter is to prefer this environment's kernel to the user's.
 notebooks: $(VENV)/.notebooks
-	ls $(NOTEBOOKS) | JUPYTER_PREFER_ENV_PATH=1 OMP_NUM_THREADS=1 xargs -P 2 -n 1 $(BIN)/jupyter-execute --timeout=300
+	ls -r $(NOTEBOOKS) | JUPYTER_PREFER_ENV_PATH=1 OMP_NUM_THREADS=1 xargs -P 2 -n 1 $(BIN)/jupyter-execute --timeout=300
 
 # The API reference, from the docstrings: open build/docs/index.html.
 docs: $(VENV)/.docs

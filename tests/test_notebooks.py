@@ -117,6 +117,7 @@ def test_an_interrupted_training_cell_runs_again(kernel, cell):
     assert kernel.value("nn.evaluate(model, [(x, y)], loss, ['accuracy'])['accuracy']") > 0.95
 
 
+@pytest.mark.large
 def test_a_forward_only_cell_leaves_memory_flat(kernel):
     """The cell records a graph each time, and never goes backward."""
     census = "(gc.collect(), sum(type(o) is ad.Tensor for o in gc.get_objects()), buffers.pool.held)[1:]"

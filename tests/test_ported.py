@@ -45,6 +45,7 @@ def test_the_language_model_learns_its_text(on_pytorch):
     assert results["last_perplexity"] < 2 < 10 < results["first_perplexity"]
 
 
+@pytest.mark.large
 def test_the_gan_covers_the_ring(on_pytorch):
     results = run("gan", on_pytorch)
     assert results["last_distance"] < 0.25 < 0.5 < results["first_distance"]

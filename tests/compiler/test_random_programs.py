@@ -103,7 +103,7 @@ def history(seed, wrap):
     return np.concatenate([x.numpy().ravel() for x in leaves(found)])
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.large) for seed in range(6, 24))])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.large) for seed in range(3, 24))])
 def test_compiled_equals_eager(seed):
     got = history(seed, lambda function: ad.compile(function, fullgraph=True))
     np.testing.assert_allclose(got, history(seed, lambda function: function), rtol=1e-9, atol=1e-11)

@@ -85,7 +85,7 @@ def test_a_trained_rule_beats_tuned_adam_on_its_family():
     assert mean_loss(lambda parameters: optim.LSTMOptimizer(parameters, rule)) < adam
 
 
-@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.large)])
 def test_fit_with_a_schedule_resumes_with_the_saved_rule(tmp_path, compile):
     def run(epochs, rule, compile, checkpoint=None):
         ad.manual_seed(0)
