@@ -4,7 +4,7 @@ import importlib
 from math import e, inf, nan, pi
 from typing import Any
 
-from autodiff import amp, autograd, backends, cuda, special
+from autodiff import amp, autograd, backends, cuda, marks, special
 from autodiff.amp import GradScaler, autocast
 from autodiff.backends import set_float32_matmul_precision, use_deterministic_algorithms
 from autodiff.compiler.compiled import compile
@@ -66,6 +66,8 @@ from autodiff.transforms.reverse import *
 # isort: split
 from autodiff.numpy_api import methods as _methods
 from autodiff.numpy_api import protocols as _protocols
+
+marks.library(__file__, trusted=True)
 
 newaxis = None
 __version__ = "0.2.0"

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from autodiff import marks
 from autodiff.ops.joining import stack
 from autodiff.transforms.batching import vmap
 from autodiff.transforms.forward import jvp
@@ -19,6 +20,7 @@ def grad_and_value(f: Callable, argnums: Argnums = 0, has_aux: bool = False) -> 
     """`value_and_grad`, with the gradient first."""
     both = value_and_grad(f, argnums, has_aux)
 
+    @marks.transform
     @functools.wraps(f)
     def reordered(*args: Any, **kwargs: Any) -> tuple:
         return both(*args, **kwargs)[::-1]

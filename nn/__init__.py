@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from autodiff import marks
 from nn import data, functional, init, metrics, utils
 from nn.blocks.attending import *
 from nn.blocks.branches import *
@@ -35,6 +36,8 @@ from nn.layers.undirected import *
 from nn.module import Module
 from nn.parameter import Buffer, Parameter
 from nn.training import History, fit
+
+marks.library(__file__, trusted=False)
 
 
 def __getattr__(name: str) -> Any:

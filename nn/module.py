@@ -7,7 +7,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import autodiff as ad
-from autodiff import Tensor, devices, dtypes
+from autodiff import Tensor, devices, dtypes, marks
 from autodiff.autograd import RemovableHandle
 from nn import state
 from nn.hooks import Hooks, add_hook, hooks_of
@@ -54,6 +54,7 @@ class Module(Holder):
         if cls._call_impl is not Module._call_impl and cls.__call__ is Module.__call__:
             cls.__call__ = lambda self, *args, **kwargs: self._call_impl(*args, **kwargs)  # type: ignore[method-assign]
 
+    @marks.module_call
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._hooks is None:
             return self.forward(*args, **kwargs)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodiff import kernels
+from autodiff import kernels, marks
 from autodiff.core.modes import computed, enable_grad, mode
 from autodiff.core.storage import all_writable, writable
 from autodiff.core.tensor import Tensor, wrap
@@ -19,6 +19,8 @@ from autodiff.ops.selection import where
 from autodiff.transforms.trees import leaves
 from autodiff.utils.extending import refuse_overrides
 from optim.optimizer import Group, Optimizer
+
+marks.library(__file__, trusted=True)
 
 # Half precision is left out: its subnormal numbers are large enough to matter.
 _SMALLEST_NORMAL = {np.dtype(kind): float(np.finfo(kind).smallest_normal) for kind in "fdFD"}

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import dtypes, kernels
+from autodiff import dtypes, kernels, marks
 from autodiff.core.modes import mode, no_grad
 from autodiff.core.tensor import Tensor, to_array, wrap
 from autodiff.transforms.trees import map_leaves
 from optim.hooks import Hooked
+
+marks.library(__file__, trusted=True)
 
 Group = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]

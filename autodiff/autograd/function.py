@@ -261,7 +261,7 @@ class _CallOp(UserOp):
         def rule(g: tuple, inputs: list, out: tuple, _context: tuple) -> list:
             return call.backward(g, inputs, out, _context[0].attributes)
 
-        run.__name__, run.__module__ = call.function.__name__, call.function.__module__
+        run.__name__ = call.function.__name__
         super().__init__(run, {}, joint=rule)
         self.call = call
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.compiler.purity import CONTAINERS, is_library, is_native
+from autodiff import marks
+from autodiff.compiler.purity import CONTAINERS, is_native
 from autodiff.core.tensor import Tensor
 
 MISSING = object()
@@ -33,7 +34,7 @@ def names_read_by(getter: Any) -> list[str]:
 def users_bases(holder: Any) -> list[type]:
     """The classes that supply attributes to an object or a class, apart from native ones and the library's."""
     bases = (holder if isinstance(holder, type) else type(holder)).__mro__
-    return [base for base in bases if not is_native(base) and not is_library(base.__module__)]
+    return [base for base in bases if not is_native(base) and not marks.is_library(marks.namespace_of(base))]
 
 
 def members(holder: type | types.ModuleType) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodiff import backends, dtypes
+from autodiff import backends, dtypes, marks
 from autodiff.autograd.engine import accumulating
 from autodiff.compiler.heap import Heap
 from autodiff.compiler.purity import Unreplayable
@@ -86,7 +86,7 @@ class Compiled:
         self._calls_since_recording = self._failures = self._reorders = 0
         self._pause, self._warned = CALLS_BETWEEN_RECORDINGS, False
         # A transform takes floats and arrays, and then gives NumPy values.
-        self._is_transform = getattr(function, "__globals__", {}).get("__name__", "").startswith("autodiff.transforms")
+        self._is_transform = marks.is_transform(function)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -16,8 +16,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from autodiff import marks
 from autodiff.compiler.attributes import GETTERS, MISSING, READERS, WRITERS, is_reflective, static_attribute
-from autodiff.compiler.purity import PLAIN, Unreplayable, is_library, objection
+from autodiff.compiler.purity import PLAIN, Unreplayable, objection
 from autodiff.core.modes import mode
 from autodiff.core.tensor import Tensor
 
@@ -83,7 +84,7 @@ def names_assigned_by(code: types.CodeType) -> set[str]:
 
 def is_users(frame: types.FrameType) -> bool:
     """Whether code is neither tapegrad's nor the standard library's."""
-    return not (is_library(frame.f_globals.get("__name__")) or is_standard(frame))
+    return not (marks.is_library(frame.f_globals) or is_standard(frame))
 
 
 def is_standard(frame: types.FrameType) -> bool:

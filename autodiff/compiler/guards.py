@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import marks
 from autodiff.autograd.function import Function
 from autodiff.compiler.attributes import (
     MISSING,
@@ -27,16 +28,7 @@ from autodiff.compiler.attributes import (
     static_attribute,
     users_bases,
 )
-from autodiff.compiler.purity import (
-    CONTAINERS,
-    PLAIN,
-    Unreplayable,
-    is_library,
-    is_native,
-    is_record,
-    is_trusted,
-    objection,
-)
+from autodiff.compiler.purity import CONTAINERS, PLAIN, Unreplayable, is_native, is_record, is_trusted, objection
 from autodiff.core.storage import refresh
 from autodiff.core.tensor import Tensor
 from autodiff.kernels.cuda.array import DeviceArray
@@ -230,10 +222,9 @@ class Guards:
             return [(f"{variable}.get(MISSING)", value.get(MISSING))]
         if isinstance(value, operator.methodcaller):
             return [(self.constant(recipe := value.__reduce__()), recipe)]
-        if isinstance(value, types.FunctionType) and is_trusted(value.__globals__.get("__name__", "")):
+        if isinstance(value, types.FunctionType) and is_trusted(value.__globals__):
             # A transform's wrapper hands what it holds to the function that it wraps.
-            is_transform = hasattr(value, "__wrapped__") and "transforms" in value.__code__.co_filename
-            return self._cells(value) if is_transform else []
+            return self._cells(value) if marks.is_transform(value) and hasattr(value, "__wrapped__") else []
         if isinstance(value, type) and issubclass(value, Function):
             names = [name for name in ("forward", "setup_context", "backward", "vjp") if hasattr(value, name)]
         elif isinstance(value, types.BuiltinFunctionType) and isinstance(value.__self__, types.ModuleType):
@@ -366,7 +357,7 @@ class Guards:
             if holder in users_bases(holder):
                 self._note_table(members, holder, strict=False)
         elif isinstance(holder, types.ModuleType):
-            if not (is_library(holder.__name__) or is_trusted(holder.__name__)):
+            if not (marks.is_library(vars(holder)) or is_trusted(vars(holder))):
                 self._note_table(members, holder, strict)
         elif hasattr(holder, "__dict__") and not isinstance(holder, types.MethodType):
             self.note(f"{variable}.__dict__", vars(holder))

@@ -11,10 +11,13 @@ import operator
 import re
 import threading
 import types
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
+
+from autodiff import marks
 
 
 class Unreplayable(RuntimeError):
@@ -25,10 +28,8 @@ class Unreplayable(RuntimeError):
 PLAIN = (int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType, np.generic, np.dtype, PurePath)
 CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 
-_TRUSTED_MODULES = re.compile(
-    r"(autodiff(?!\.distributions)|nn\.functional|optim\.(fused|optimizer)|(numpy|cupy)(?!.*random)|numba"
-    r"|importlib|_frozen_importlib\w*|nn\.ranks|nn\.parallel\.(backward|buckets|collectives|statistics|world))(\.|$)"
-)
+# Other people's modules. The library's own carry marks.
+_TRUSTED_MODULES = re.compile(r"((numpy|cupy)(?!.*random)|numba|importlib|_frozen_importlib\w*)(\.|$)")
 _PURE_MODULES = re.compile(
     r"(builtins|_?(abc|bisect|collections|functools|heapq|itertools|operator|typing)|c?math|types|enum)(\.|$)"
 )
@@ -57,14 +58,9 @@ def is_record(value: Any) -> bool:
     return type(value) is types.SimpleNamespace or (dataclasses.is_dataclass(type(value)) and not callable(value))
 
 
-def is_library(module: str | None) -> bool:
-    """Whether a module is one of tapegrad's."""
-    return (module or "").partition(".")[0] in ("autodiff", "nn", "optim")
-
-
-def is_trusted(module: str) -> bool:
+def is_trusted(namespace: Mapping[str, Any]) -> bool:
     """Whether a module's functions need no watching: they depend on their arguments alone, or tell the recorder."""
-    return bool(_TRUSTED_MODULES.match(module))
+    return bool(marks.trust_in(namespace.get("__file__")) or _TRUSTED_MODULES.match(namespace.get("__name__") or ""))
 
 
 def _is_pure_code(value: Any) -> bool:
@@ -77,7 +73,8 @@ def _is_pure_code(value: Any) -> bool:
         return False
     if module.startswith("numpy") and _NUMPY_FILES.fullmatch(name):
         return False
-    return value is threading.get_ident or is_trusted(module) or bool(_PURE_MODULES.match(module))
+    is_known = _TRUSTED_MODULES.match(module) or _PURE_MODULES.match(module)
+    return bool(is_known) or value is threading.get_ident or is_trusted(marks.namespace_of(value))
 
 
 def objection(value: Any) -> str | None:

@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from autodiff import marks
 from autodiff.autograd.function import Function
 from autodiff.compiler.attributes import MISSING
 from autodiff.compiler.frames import is_standard, names_assigned_by
 from autodiff.compiler.guards import Guards
 from autodiff.compiler.heap import Heap
-from autodiff.compiler.purity import PLAIN, is_library, is_record
+from autodiff.compiler.purity import PLAIN, is_record
 from autodiff.compiler.snapshots import MUTABLE, Snapshot
 from autodiff.compiler.watcher import Watcher
 from autodiff.core.elementwise import Elementwise
@@ -204,7 +205,7 @@ class Rehearsal(Watcher):
     def follows(self, frame: types.FrameType) -> bool:
         # The library's own rules depend on their arguments alone.
         is_called = frame.f_back is not None and frame.f_back.f_trace is not None
-        return (is_called or not is_library(frame.f_globals.get("__name__"))) and super().follows(frame)
+        return (is_called or not marks.is_library(frame.f_globals)) and super().follows(frame)
 
     def is_outside(self, value: Any) -> bool:
         return self.forward.knows(value) or super().is_outside(value)

@@ -151,7 +151,7 @@ class Watcher:
 
     def follows(self, frame: types.FrameType) -> bool:
         """Whether a function that is starting has to be watched."""
-        if is_trusted(frame.f_globals.get("__name__") or ""):
+        if is_trusted(frame.f_globals):
             return False
         if not is_standard(frame):
             return True

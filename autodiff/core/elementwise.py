@@ -43,9 +43,15 @@ class Elementwise(Primitive):
     cheaply: Formula | None = None
 
     def __init__(
-        self, function: Callable, rules: dict[str, Callable], atom: bool, result: str, ordered: bool = False
+        self,
+        function: Callable,
+        rules: dict[str, Callable],
+        atom: bool,
+        result: str,
+        ordered: bool = False,
+        built_in: bool = True,
     ) -> None:
-        super().__init__(function, rules, on_arrays=True, batching="broadcast")
+        super().__init__(function, rules, on_arrays=True, batching="broadcast", built_in=built_in)
         self.function, self.atom, self.result, self.ordered = function, atom, result, ordered
         # Back ends know atoms by name, so a user's must share its name with no other.
         self.atom_name = self.name if self.built_in else f"user_atom_{tick()}"
@@ -289,12 +295,13 @@ def elementwise(
     result: str = "float",
     ordered: bool = False,
     cheaply: Callable | None = None,
+    built_in: bool = True,
     **rules: Callable,
 ) -> Callable[[Callable], Callable]:
     """Declare an elementwise op, with a rule for each differentiable input. Gives a function of tensors and numbers."""
 
     def declare(function: Callable) -> Callable:
-        op = Elementwise(function, rules, atom, result, ordered)
+        op = Elementwise(function, rules, atom, result, ordered, built_in)
         op.cheaply = Formula(cheaply, len(op.inputs)) if cheaply else None
         paths = {1: _unary, 2: _binary} if op.built_in else {1: _unary}
         fast = None if op.inputs[0] == "condition" else paths.get(len(op.inputs))

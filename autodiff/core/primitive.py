@@ -72,6 +72,7 @@ class Primitive:
         and the outputs, have the batch first. By default vmap loops.
     view: the result aliases the first input. Every other op returns fresh memory.
     cpu_only: its kernel has no GPU form, so there `composite` serves.
+    built_in: the op is the library's, so it is listed in `OPS`, and its function depends on its arguments alone.
     carries_mask: the op only moves elements, so a mask on its gradient moves with them.
     """
 
@@ -97,6 +98,7 @@ class Primitive:
         view: bool = False,
         carries_mask: bool = False,
         cpu_only: bool = False,
+        built_in: bool = True,
     ) -> None:
         self.forward, self.name, self.__doc__ = forward, forward.__name__.strip("_"), forward.__doc__
         self.on_arrays, self.composite, self.outputs = on_arrays, composite, outputs
@@ -118,7 +120,7 @@ class Primitive:
         self._shape_reads = [(f"{name}_shape", i) for i, name in enumerate(self.inputs) if f"{name}_shape" in sources]
         self._reads_shapes = "shapes" in sources
         self._keepers: dict[tuple, Callable] = {}
-        self.built_in = forward.__module__.partition(".")[0] in ("autodiff", "nn")
+        self.built_in = built_in
         # Whether the op has residuals beside one float output, which then needs no node of its own.
         self.is_lone = self.built_in and outputs == 1
         if self.built_in and OPS.setdefault(self.name, self) is not self:

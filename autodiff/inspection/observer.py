@@ -1,5 +1,6 @@
 """Looking on as the engine works: at each op, each computation that is no op, and each node of a backward pass."""
 
+import contextlib
 import dataclasses
 import functools
 import sys
@@ -8,13 +9,12 @@ from heapq import heappop
 from types import FrameType
 from typing import Any, NamedTuple, Self
 
+from autodiff import marks
 from autodiff.core.modes import computed, intercepted, mode, using
 from autodiff.core.tape import Node
 from autodiff.core.tensor import Tensor
 from autodiff.inspection.notes import Call, Origin, maker, note_on
 from autodiff.transforms.trees import leaves
-
-_LIBRARY = {"autodiff", "nn", "optim", "contextlib"}
 
 
 class Application(NamedTuple):
@@ -93,10 +93,9 @@ class Observer:
         frame: FrameType | None = sys._getframe(1)
         place, module_frames = None, []
         while frame is not None:
-            home = frame.f_globals.get("__name__", "")
-            if home == "nn.module" and frame.f_code.co_name == "__call__":
+            if id(frame.f_code) in marks.module_calls:
                 module_frames.append(frame)
-            elif place is None and home.partition(".")[0] not in _LIBRARY:
+            elif place is None and not marks.is_library(frame.f_globals) and frame.f_globals is not vars(contextlib):
                 place = frame.f_code.co_filename, frame.f_lineno, frame.f_lasti
             frame = frame.f_back
         return Origin(*place or ("", 0, 0), self._calls_of(module_frames[::-1]))

@@ -1,6 +1,5 @@
 """The methods, operators and indexing of a NumpyTensor. This loads after every op, as it wraps them all."""
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -9,18 +8,14 @@ from typing import Any
 import numpy as np
 
 from autodiff.core.tensor import Tensor, as_operand
+from autodiff.marks import trust_in
 from autodiff.numpy_api.tensor import NumpyTensor, in_double, marked, overwritable
 
 
 def _called_by_library() -> bool:
     """Whether the caller's caller is an op or a layer, all of which are written to PyTorch's meanings."""
     frame = sys._getframe(1).f_back
-    return frame is not None and _is_library(frame.f_globals.get("__name__"))
-
-
-@functools.cache
-def _is_library(module: str | None) -> bool:
-    return str(module).partition(".")[0] in ("autodiff", "nn", "optim")
+    return frame is not None and trust_in(frame.f_globals.get("__file__")) is not None
 
 
 def _override(name: str, meaning: Callable) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import marks
 from autodiff.core.aliasing import release_captured
 from autodiff.core.modes import mode, using
 from autodiff.core.tensor import Tensor
@@ -33,6 +34,7 @@ def vmap(
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"vmap: chunk_size must be at least 1, got {chunk_size}")
 
+    @marks.transform
     @functools.wraps(f)
     def mapped(*args: Any, **kwargs: Any) -> Any:
         given, dims = leaves(args), paired(in_dims, args, "vmap: in_dims", broadcast=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import kernels
+from autodiff import kernels, marks
 from autodiff.core.elementwise import elementwise as declare_elementwise
 from autodiff.core.modes import computed, mode, using
 from autodiff.core.primitive import OUT, RESIDUALS, Primitive, saved_tensors
@@ -116,15 +116,14 @@ def _opaque_rule(*arrays: Any, run: Callable, linear: int, name: str) -> tuple:
     return run(arrays)
 
 
-_opaque_rule.__module__ = "user"  # what it runs is no op of the library
-_OPAQUE = Primitive(_opaque_rule, {}, joint=_transpose)
+_OPAQUE = Primitive(_opaque_rule, {}, joint=_transpose, built_in=False)  # what it runs is a user's code
 
 
 class UserOp(Primitive):
     """A `Primitive` whose function and rules are not trusted. It saves all its inputs and outputs."""
 
     def __init__(self, function: Callable, rules: dict[str, Callable], **options: Any) -> None:
-        super().__init__(function, rules, **options)
+        super().__init__(function, rules, built_in=False, **options)
         self.function, self.forward, self.saves = function, self._compute, True
         self.signature = inspect.signature(getattr(function, "py_func", function))
 
@@ -246,17 +245,18 @@ def elementwise(**declared: Any) -> Callable[[Callable], Callable]:
     """
 
     def declare(function: Callable) -> Callable:
-        first: Any = declare_elementwise(**declared)(function)
+        first: Any = declare_elementwise(built_in=False, **declared)(function)
         formulas = [*([] if first.op.atom else [first.op.formula]), *first.op.rule_formulas.values()]
 
         @functools.lru_cache(maxsize=16)
         def version(sources: tuple[str, ...]) -> Callable:
             """The op with the present numbers traced in. `sources` tell one set of numbers from another."""
-            public: Any = declare_elementwise(**declared)(function)
+            public: Any = declare_elementwise(built_in=False, **declared)(function)
             for formula in (public.op.formula, *public.op.rule_formulas.values()):
                 formula.source  # noqa: B018 (traces it)
             return public
 
+        @marks.transform
         @functools.wraps(function)
         def apply(*operands: Any, **options: Any) -> Any:
             if Symbol in map(type, operands):  # inside another formula, or its own rule

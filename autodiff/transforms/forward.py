@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from autodiff import marks
 from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, matching, split_aux, to_tensor
 from autodiff.transforms.levels import Forward, zeros_for
 from autodiff.transforms.trees import leaves, refill
@@ -10,6 +11,7 @@ from autodiff.transforms.trees import leaves, refill
 __all__ = ["jvp"]
 
 
+@marks.transform
 def jvp(
     f: Callable, xs: Sequence[Any], tangents: Sequence[Any], *, strict: bool = False, has_aux: bool = False
 ) -> tuple:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import marks
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels import tuning
 from autodiff.ops.joining import cat
@@ -46,6 +47,7 @@ def jacrev(f: Callable, argnums: Argnums = 0, *, has_aux: bool = False, chunk_si
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"jacobian: chunk_size must be at least 1, got {chunk_size}")
 
+    @marks.transform
     @functools.wraps(f)
     def derivative(*args: Any, **kwargs: Any) -> Any:
         partial, x = of_arguments(f, argnums, args, kwargs, "jacobian")
@@ -75,6 +77,7 @@ jacobian = jacrev
 def jacfwd(f: Callable, argnums: Argnums = 0, has_aux: bool = False, *, randomness: str = "error") -> Callable:
     """`jacrev` by forward mode, which is faster for more outputs than inputs."""
 
+    @marks.transform
     @functools.wraps(f)
     def derivative(*args: Any, **kwargs: Any) -> Any:
         partial, x = of_arguments(f, argnums, args, kwargs, "jacfwd")

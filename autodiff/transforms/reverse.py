@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from autodiff import kernels
+from autodiff import kernels, marks
 from autodiff.autograd.engine import gradients
 from autodiff.core.backward import backpropagate
 from autodiff.core.gradients import conjugated
@@ -143,6 +143,7 @@ def vjp(f: Callable, *xs: Any, has_aux: bool = False) -> tuple:
     """`(f(*xs), pullback)`, and then aux. The pullback maps a gradient of the value to a tuple with one for each x."""
     recording = Recording(lambda xs: f(*xs), xs, has_aux, "vjp")
 
+    @marks.transform
     def pullback(gradient: Any) -> tuple:
         found = recording.pull(matching(gradient, recording.value, "vjp", "gradient"))
         return like_inputs(refill(xs, found), (xs, gradient))
@@ -154,6 +155,7 @@ def vjp(f: Callable, *xs: Any, has_aux: bool = False) -> tuple:
 def value_and_grad(f: Callable, argnums: Argnums = 0, has_aux: bool = False) -> Callable:
     """Like `grad`, but the function gives `(value, gradient)`, or `((value, aux), gradient)`, from one run of `f`."""
 
+    @marks.transform
     @functools.wraps(f)
     def both(*args: Any, **kwargs: Any) -> tuple:
         partial, x = of_arguments(f, argnums, args, kwargs, "grad")
@@ -176,6 +178,7 @@ def grad(f: Callable, argnums: Argnums = 0, has_aux: bool = False) -> Callable:
     """
     both = value_and_grad(f, argnums, has_aux)
 
+    @marks.transform
     @functools.wraps(f)
     def gradient(*args: Any, **kwargs: Any) -> Any:
         value, found = both(*args, **kwargs)

@@ -12,17 +12,15 @@ import gc
 import itertools
 import logging
 import os
-import sys
 import sysconfig
 import types
 import weakref
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from autodiff import Tensor
+from autodiff import Tensor, marks
 from nn.data import generators
 from nn.data.checksums import SCALARS, checksum
 from nn.data.dataset import Dataset
@@ -39,12 +37,7 @@ _CONTAINERS = (list, tuple, collections.deque, set, frozenset)
 SAMPLE, _FEW = 128, 8
 _MAX_DEPTH, _MAX_OBJECTS, _MAX_FUNCTIONS = 8, 10_000, 200
 # Where the modules come from whose variables are no part of a user's program; and so those in a folder of packages.
-_LIBRARIES = (
-    "built-in",
-    "frozen",
-    os.path.join(sysconfig.get_path("stdlib"), ""),
-    *(os.path.join(Path(__file__).parents[2], name, "") for name in ("autodiff", "nn", "optim")),
-)
+_LIBRARIES = ("built-in", "frozen", os.path.join(sysconfig.get_path("stdlib"), ""))
 
 
 def _is_part(value: Any) -> bool:
@@ -89,7 +82,8 @@ def parts(roots: Named) -> Named:
 
 def _is_library(namespace: dict[str, Any]) -> bool:
     origin = getattr(namespace.get("__spec__"), "origin", None) or ""
-    return origin.startswith(_LIBRARIES) or "site-packages" in origin or "dist-packages" in origin
+    is_installed = origin.startswith(_LIBRARIES) or "site-packages" in origin or "dist-packages" in origin
+    return is_installed or marks.is_library(namespace)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -131,7 +125,7 @@ def branches(value: Any) -> Branches:
 def _of_class(kind: type) -> Branches:
     members: Named = {}
     for base in reversed(kind.__mro__):
-        if not _is_library(getattr(sys.modules.get(base.__module__), "__dict__", {})):
+        if not _is_library(marks.namespace_of(base)):
             members |= vars(base)
     return [(name, member) for name, member in members.items() if callable(member) or not name.startswith("__")]
 

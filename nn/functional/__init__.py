@@ -1,5 +1,6 @@
 """The layers as functions of their inputs and weights."""
 
+from autodiff import marks
 from autodiff.ops.padding import pad
 from nn.functional.activation import *
 from nn.functional.attention import *
@@ -17,3 +18,5 @@ from nn.functional.regression import *
 from nn.functional.resizing import *
 from nn.functional.sampling import *
 from nn.functional.sequences import *
+
+marks.library(__file__, trusted=True)

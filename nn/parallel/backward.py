@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor
+from autodiff import Tensor, marks
 from autodiff.autograd.engine import gradients
 from autodiff.core.backward import Pause
 from autodiff.core.gradients import conjugated
@@ -27,6 +27,8 @@ from nn.parallel.buckets import Transfer
 from nn.parallel.collectives import exchanged, total
 from nn.parallel.weighing import corrections, own_share
 from nn.parameter import Parameter
+
+marks.library(__file__, trusted=True)
 
 
 def _last_users(roots: Sequence[Node]) -> dict[Node, Node]:

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import kernels
+from autodiff import kernels, marks
 from nn import ranks
 from nn.data.sharding import OTHER_BATCHES
+
+marks.library(__file__, trusted=True)
 
 # The first bucket is small, so that it leaves early.
 _FIRST_BUCKET_BYTES = 1 << 20

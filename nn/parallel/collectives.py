@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor
+from autodiff import Tensor, marks
 from autodiff.core.modes import intercepted, mode, replayed
 from autodiff.core.tensor import as_operand, wrap
 from autodiff.kernels import is_on_gpu
 from autodiff.kernels.cuda.array import no_gpu_form
 from nn import ranks
 from nn.parallel.weighing import own_share, whole_batch_value
+
+marks.library(__file__, trusted=True)
 
 __all__ = ["average", "barrier", "broadcast", "gather", "get_rank", "get_world_size", "total", "weigh"]
 

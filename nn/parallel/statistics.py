@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor
+from autodiff import Tensor, marks
 from autodiff.core.modes import computed, mode
 from autodiff.core.tape import Node
 from autodiff.core.tensor import wrap
 from nn import ranks
 from nn.functional.normalization import _check_channels, _fixed_norm, _fused, _operands
 from nn.parallel.collectives import exchanged
+
+marks.library(__file__, trusted=True)
 
 
 class _SumOverRanks:

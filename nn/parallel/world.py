@@ -18,8 +18,11 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from autodiff import marks
 from autodiff.kernels import cores
 from nn import ranks
+
+marks.library(__file__, trusted=True)
 
 # What a rank is doing, a checksum of the details, and how many bytes it has to send.
 _ANSWER = struct.Struct("<112sQQ")

@@ -1,0 +1,63 @@
+"""What the library declares about its own code, for the parts that look at running Python, such as the compiler.
+
+Marks belong to files and to code, never to the names of modules: a user's module may be called `optim`, and ours may be
+loaded under another name. A file takes the mark of the nearest package around it, unless it has one of its own.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import PurePath
+from types import CodeType
+from typing import Any, TypeVar
+
+_Function = TypeVar("_Function", bound=Callable)
+# For each marked file or folder, whether it is trusted.
+_places: dict[PurePath, bool] = {}
+# The code of each method through which a layer is called, by id. Its `self` is that layer.
+module_calls: dict[int, CodeType] = {}
+
+
+def library(file: str, *, trusted: bool) -> None:
+    """Mark a module as the library's, given its `__file__`; or a whole package, given that of its `__init__`.
+
+    The compiler does not watch `trusted` code, so that must depend on its arguments alone, or tell the recorder.
+    """
+    path = PurePath(file)
+    _places[path.parent if path.stem == "__init__" else path] = trusted
+    trust_in.cache_clear()
+
+
+@functools.cache
+def trust_in(file: str | None) -> bool | None:
+    """Whether a file is marked as trusted; None if it is not the library's."""
+    path = PurePath(file or "")
+    return next((_places[place] for place in (path, *path.parents) if place in _places), None)
+
+
+def is_library(namespace: Mapping[str, Any]) -> bool:
+    """Whether these are the globals of one of the library's modules."""
+    return trust_in(namespace.get("__file__")) is not None
+
+
+def namespace_of(definition: Any) -> Mapping[str, Any]:
+    """The globals of the module that defines a class or a callable."""
+    return getattr(sys.modules.get(getattr(definition, "__module__", "")), "__dict__", {})
+
+
+def transform(function: _Function) -> _Function:
+    """Mark what a transform returns: it hands what it closes over to a user's function, and takes NumPy values too."""
+    # Not a flag, which `functools.wraps` would copy to a user's wrapper.
+    vars(function)["_transform"] = function.__code__
+    return function
+
+
+def is_transform(function: Any) -> bool:
+    """Whether `transform` has marked a function."""
+    return getattr(function, "_transform", False) is getattr(function, "__code__", None)
+
+
+def module_call(method: _Function) -> _Function:
+    """Mark the method through which a layer is called, so that a walk up the stack finds the running layers."""
+    module_calls[id(method.__code__)] = method.__code__
+    return method
