@@ -22,36 +22,36 @@ from autodiff.devices import (
 )
 from autodiff.dtypes import *
 from autodiff.kernels.cores import get_num_threads, set_num_threads
-from autodiff.ops.aliases import *
-from autodiff.ops.arithmetic import *
-from autodiff.ops.complex_numbers import *
-from autodiff.ops.contractions import *
-from autodiff.ops.conversion import *
-from autodiff.ops.creation import *
-from autodiff.ops.diagonals import *
-from autodiff.ops.distances import *
-from autodiff.ops.exchange import *
-from autodiff.ops.gathering import *
-from autodiff.ops.indexing import *
-from autodiff.ops.joining import *
-from autodiff.ops.logic import *
+from autodiff.ops.index.gathering import *
+from autodiff.ops.index.indexing import *
+from autodiff.ops.index.scattering import *
+from autodiff.ops.index.searching import *
+from autodiff.ops.index.writes import *
 from autodiff.ops.matrices import *
-from autodiff.ops.products import *
-from autodiff.ops.rearranging import *
-from autodiff.ops.reductions import *
-from autodiff.ops.rounding import *
-from autodiff.ops.scans import *
-from autodiff.ops.scattering import *
-from autodiff.ops.searching import *
-from autodiff.ops.selection import *
-from autodiff.ops.softmax import *
-from autodiff.ops.sorting import *
-from autodiff.ops.special_functions import *
-from autodiff.ops.statistics import *
-from autodiff.ops.transcendental import *
-from autodiff.ops.typed_tensors import *
-from autodiff.ops.views import *
-from autodiff.ops.writes import *
+from autodiff.ops.neural.softmax import *
+from autodiff.ops.pointwise.arithmetic import *
+from autodiff.ops.pointwise.complex_numbers import *
+from autodiff.ops.pointwise.logic import *
+from autodiff.ops.pointwise.rounding import *
+from autodiff.ops.pointwise.selection import *
+from autodiff.ops.pointwise.special_functions import *
+from autodiff.ops.pointwise.transcendental import *
+from autodiff.ops.product.contractions import *
+from autodiff.ops.product.distances import *
+from autodiff.ops.product.products import *
+from autodiff.ops.reduce.reductions import *
+from autodiff.ops.reduce.scans import *
+from autodiff.ops.reduce.sorting import *
+from autodiff.ops.reduce.statistics import *
+from autodiff.ops.shape.aliases import *
+from autodiff.ops.shape.diagonals import *
+from autodiff.ops.shape.joining import *
+from autodiff.ops.shape.rearranging import *
+from autodiff.ops.shape.views import *
+from autodiff.ops.tensors.conversion import *
+from autodiff.ops.tensors.creation import *
+from autodiff.ops.tensors.dlpack import *
+from autodiff.ops.tensors.typed_tensors import *
 from autodiff.random import *
 from autodiff.serialization import load, save
 from autodiff.transforms.batching import *
@@ -64,8 +64,8 @@ from autodiff.transforms.modules import *
 from autodiff.transforms.reverse import *
 
 # isort: split
-from autodiff.numpy_api import methods as _methods
-from autodiff.numpy_api import protocols as _protocols
+from autodiff.numpy import methods as _methods
+from autodiff.numpy import protocols as _protocols
 
 marks.library(__file__, trusted=True)
 

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
 from autodiff.kernels import tuning
 from autodiff.kernels.cores import get_num_threads
 from autodiff.kernels.cuda.array import DeviceArray, on_gpu
-from autodiff.ops.conversion import constant_beside
-from autodiff.ops.creation import created
 from autodiff.ops.declare import Dims, axes, axis, function
-from autodiff.ops.joining import cat
+from autodiff.ops.shape.joining import cat
+from autodiff.ops.tensors.conversion import constant_beside
+from autodiff.ops.tensors.creation import created
 
 __all__ = [
     "fft", "fft2", "fftfreq", "fftn", "fftshift", "hfft", "hfft2", "hfftn", "ifft", "ifft2", "ifftn", "ifftshift",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autodiff import marks
-from autodiff.ops.joining import stack
+from autodiff.ops.shape.joining import stack
 from autodiff.transforms.batching import vmap
 from autodiff.transforms.forward import jvp
 from autodiff.transforms.jacobians import hessian, jacfwd, jacrev

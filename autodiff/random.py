@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core.elementwise import check_broadcast, promoted
 from autodiff.core.modes import mode
 from autodiff.core.storage import writable
 from autodiff.core.tensor import Tensor, as_operand, wrap
 from autodiff.devices import resolved
 from autodiff.kernels.cores import fork_safe_lock
-from autodiff.ops.creation import created, new_shape, takes_out, with_device_of
 from autodiff.ops.declare import function, method, op, require
-from autodiff.ops.searching import searchsorted
+from autodiff.ops.elementwise import check_broadcast, promoted
+from autodiff.ops.index.searching import searchsorted
+from autodiff.ops.tensors.creation import created, new_shape, takes_out, with_device_of
 
 __all__ = [
     "Generator", "bernoulli", "default_generator", "get_rng_state", "initial_seed", "manual_seed", "multinomial",

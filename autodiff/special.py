@@ -1,10 +1,9 @@
 """Special functions, under the names that `scipy.special` and `torch.special` give them."""
 
 # ruff: noqa: F401
-from autodiff.ops.reductions import logsumexp
-from autodiff.ops.rounding import round
-from autodiff.ops.softmax import log_softmax, softmax
-from autodiff.ops.special_functions import (
+from autodiff.ops.neural.softmax import log_softmax, softmax
+from autodiff.ops.pointwise.rounding import round
+from autodiff.ops.pointwise.special_functions import (
     digamma,
     entr,
     erfcx,
@@ -23,6 +22,7 @@ from autodiff.ops.special_functions import (
     polygamma,
     sinc,
 )
-from autodiff.ops.transcendental import erf, erfc, exp2, expm1, log1p, logit, sigmoid, xlog1py, xlogy
+from autodiff.ops.pointwise.transcendental import erf, erfc, exp2, expm1, log1p, logit, sigmoid, xlog1py, xlogy
+from autodiff.ops.reduce.reductions import logsumexp
 
 expit, gammaln, multigammaln, psi = sigmoid, lgamma, mvlgamma, digamma

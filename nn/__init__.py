@@ -4,38 +4,39 @@ import importlib
 from typing import Any
 
 from autodiff import marks
-from nn import data, functional, init, metrics, utils
-from nn.blocks.attending import *
-from nn.blocks.branches import *
-from nn.blocks.context import *
-from nn.blocks.shortcuts import *
-from nn.blocks.stacks import *
-from nn.checkpoints import load, save
-from nn.containers import *
-from nn.evaluation import evaluate
-from nn.layers.activation import *
-from nn.layers.attention import *
-from nn.layers.convolution import *
-from nn.layers.convolution_variants import *
-from nn.layers.dropouts import *
-from nn.layers.linear import *
-from nn.layers.losses import *
-from nn.layers.normalization import *
-from nn.layers.padding import *
-from nn.layers.pooling import *
-from nn.layers.pooling_variants import *
-from nn.layers.recurrent import *
-from nn.layers.recurrent_variants import *
-from nn.layers.resizing import *
-from nn.layers.sequences import *
-from nn.layers.stacked_rbms import *
-from nn.layers.synchronized import *
-from nn.layers.threshold import *
-from nn.layers.transformer import *
-from nn.layers.undirected import *
-from nn.module import Module
-from nn.parameter import Buffer, Parameter
-from nn.training import History, fit
+
+from . import data, functional, init, metrics, utils
+from .blocks.attending import *
+from .blocks.branches import *
+from .blocks.context import *
+from .blocks.residual import *
+from .blocks.stacks import *
+from .checkpoints import load, save
+from .layers.activation import *
+from .layers.attention import *
+from .layers.containers import *
+from .layers.convolution import *
+from .layers.convolution_variants import *
+from .layers.dropouts import *
+from .layers.linear import *
+from .layers.losses import *
+from .layers.normalization import *
+from .layers.padding import *
+from .layers.pooling import *
+from .layers.pooling_variants import *
+from .layers.recurrent import *
+from .layers.recurrent_variants import *
+from .layers.resizing import *
+from .layers.sequences import *
+from .layers.stacked_rbms import *
+from .layers.synchronized import *
+from .layers.threshold import *
+from .layers.transformer import *
+from .layers.undirected import *
+from .module import Module
+from .parameter import Buffer, Parameter
+from .train import History, fit
+from .train.evaluation import evaluate
 
 marks.library(__file__, trusted=False)
 

@@ -14,11 +14,12 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor, serialization, tensor_files
 from autodiff.core.tensor import wrap
-from autodiff.transforms.trees import leaves, map_leaves
-from nn import divergence, state
-from nn.data import generators
-from nn.module import Module
+from autodiff.ops.trees import leaves, map_leaves
 from optim import Optimizer
+
+from . import divergence
+from .data import generators
+from .module import Module, state
 
 FORMAT, VERSION = "tapegrad checkpoint", 2
 Path = str | os.PathLike

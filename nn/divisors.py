@@ -9,8 +9,8 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 
-from nn import ranks
-from nn.functional.terms import Term
+from . import ranks
+from .functional.terms import Term
 
 WEIGH = (
     'say what the whole loss counts for before backward: nn.parallel.weigh("sum") for a sum, or '

@@ -7,7 +7,8 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Generator, Tensor
-from nn.parameter import Parameter, arranged
+
+from .parameter import Parameter, arranged
 
 _GAINS = {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4, "linear": 1.0, "sigmoid": 1.0}
 _GAINS |= {f"conv{kind}{rank}d": 1.0 for kind in ("", "_transpose") for rank in (1, 2, 3)}

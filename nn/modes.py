@@ -3,17 +3,17 @@
 import contextlib
 from collections.abc import Iterator
 
-from nn.blocks.branches import DenseLayer
-from nn.blocks.shortcuts import StochasticDepth
-from nn.layers.activation import RReLU
-from nn.layers.attention import MultiheadAttention
-from nn.layers.convolution import _ConvNd
-from nn.layers.dropouts import _Dropout
-from nn.layers.linear import Bilinear, Embedding, Linear
-from nn.layers.pooling_variants import _StochasticPool
-from nn.layers.recurrent import _Recurrent
-from nn.module import Module
-from nn.utils.parametrizations import _SpectralNorm
+from .blocks.branches import DenseLayer
+from .blocks.residual import StochasticDepth
+from .layers.activation import RReLU
+from .layers.attention import MultiheadAttention
+from .layers.convolution import _ConvNd
+from .layers.dropouts import _Dropout
+from .layers.linear import Bilinear, Embedding, Linear
+from .layers.pooling_variants import _StochasticPool
+from .layers.recurrent import _Recurrent
+from .module import Module
+from .utils.parametrizations import _SpectralNorm
 
 # Layers that draw noise or update state in training mode. Those with weights do so under `spectral_norm`.
 _MODE_DEPENDENT_LAYERS = (

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 
 from autodiff.core.modes import using
 from autodiff.core.storage import undoing_writes
-from nn.module import Module
+
+from .module import Module
 
 
 def _restore_hooks(module: Module) -> None:

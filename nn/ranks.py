@@ -44,7 +44,7 @@ def world() -> Any:
             f"without {', '.join(name for name in _SIZE_VARIABLES if name in os.environ)} in its environment"
         )
     try:
-        from nn.parallel.world import World
+        from .parallel.world import World
     except (ImportError, RuntimeError) as error:  # mpi4py raises the second if it finds no MPI library
         raise ImportError(
             f"this is one of {launched()} processes, which need mpi4py and an MPI library to train one model: "
@@ -124,7 +124,7 @@ def over_whole_batch(sums: Tensor) -> Tensor:
         mode.recorder.require(lambda: (training.step.items is None, training.step.stand_in) == recorded)
     if step.items is None or not (training.references or training.is_supervised):
         return sums
-    from nn.parallel.statistics import summed
+    from .parallel.statistics import summed
 
     return summed(sums * (not step.stand_in), "adding up a loss")
 

@@ -11,9 +11,10 @@ from autodiff.core.tensor import as_operand
 from autodiff.counts import require_count
 from autodiff.inspection.observer import Application, Observer, tensors_in
 from autodiff.inspection.text import Table
-from nn.modes import in_mode
-from nn.module import Module
-from nn.probing import probing
+
+from .modes import in_mode
+from .module import Module
+from .probing import probing
 
 # The multiply-adds of each op that is a product, from its first output and its inputs.
 _MULTIPLY_ADDS: dict[str, Callable[..., int]] = {

@@ -9,8 +9,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from nn.divisors import WEIGH, Divisor, have_one_scale, is_loop_over_items, kind_of_divisor
-from nn.functional.terms import Term
+from .divisors import WEIGH, Divisor, have_one_scale, is_loop_over_items, kind_of_divisor
+from .functional.terms import Term
 
 # The name of a term that stands for a whole loss or metric, whose graph is not followed.
 WHOLE = "the whole loss"

@@ -10,10 +10,11 @@ import numpy as np
 from autodiff.core.modes import enable_grad
 from autodiff.core.storage import writable
 from autodiff.core.tensor import Tensor, wrap
-from autodiff.transforms.trees import leaves
+from autodiff.ops.trees import leaves
 from autodiff.utils.extending import refuse_overrides
-from optim.line_search import SEARCHES, Line, Point, Sample
-from optim.optimizer import Group, Optimizer, Params, copied, is_number
+
+from .line_search import SEARCHES, Line, Point, Sample
+from .optimizer import Group, Optimizer, Params, copied, is_number
 
 _EVALUATIONS_PER_ITERATION = 50
 # A line search narrows its interval to at least this, in units of the parameters.

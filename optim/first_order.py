@@ -9,8 +9,9 @@ from typing import Any
 
 from autodiff import maximum, sqrt
 from autodiff.core.tensor import Tensor
-from optim.fused import FusedOptimizer, Rule, rule
-from optim.optimizer import Group, Params
+
+from .fused import FusedOptimizer, Rule, rule
+from .optimizer import Group, Params
 
 
 def _options(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -15,10 +15,11 @@ from autodiff.core.storage import all_writable, writable
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels.buffers import physical_order
 from autodiff.kernels.formula import Formula
-from autodiff.ops.selection import where
-from autodiff.transforms.trees import leaves
+from autodiff.ops.pointwise.selection import where
+from autodiff.ops.trees import leaves
 from autodiff.utils.extending import refuse_overrides
-from optim.optimizer import Group, Optimizer
+
+from .optimizer import Group, Optimizer
 
 marks.library(__file__, trusted=True)
 

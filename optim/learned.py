@@ -12,9 +12,10 @@ from autodiff import Tensor
 from autodiff.core.modes import using
 from autodiff.counts import require_counts
 from autodiff.kernels.formula import Formula
-from optim.first_order import Adam
-from optim.fused import Update
-from optim.optimizer import Group, Optimizer, Params, copied
+
+from .first_order import Adam
+from .fused import Update
+from .optimizer import Group, Optimizer, Params, copied
 
 # Draws a problem: its parameters, and a function that computes its loss from their present values.
 Task = Callable[[], tuple[Iterable[Tensor], Callable[[], Tensor]]]

@@ -11,8 +11,9 @@ from autodiff.core.backward import feeds_on_transform
 from autodiff.core.modes import mode, using
 from autodiff.core.tensor import Tensor
 from autodiff.transforms.boundary import as_argument, to_tensor
-from optim.line_search import SEARCHES
-from optim.second_order import BFGS, DFP, Newton, ScaleFreeLBFGS
+
+from .line_search import SEARCHES
+from .second_order import BFGS, DFP, Newton, ScaleFreeLBFGS
 
 Constraints = Callable | Iterable[Callable]
 

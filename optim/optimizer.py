@@ -9,8 +9,9 @@ import numpy as np
 from autodiff import dtypes, kernels, marks
 from autodiff.core.modes import mode, no_grad
 from autodiff.core.tensor import Tensor, to_array, wrap
-from autodiff.transforms.trees import map_leaves
-from optim.hooks import Hooked
+from autodiff.ops.trees import map_leaves
+
+from .hooks import Hooked
 
 marks.library(__file__, trusted=True)
 

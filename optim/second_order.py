@@ -10,9 +10,10 @@ import autodiff as ad
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels import tuning
 from autodiff.transforms.jacobians import _over_basis
-from optim.descent import DescentOptimizer
-from optim.line_search import SEARCHES, Point, Sample, strong_wolfe
-from optim.optimizer import Group, Params
+
+from .descent import DescentOptimizer
+from .line_search import SEARCHES, Point, Sample, strong_wolfe
+from .optimizer import Group, Params
 
 
 def _secant(gradient: np.ndarray, state: dict) -> tuple[np.ndarray, np.ndarray]:

@@ -19,7 +19,7 @@ from autodiff.kernels.buffers import owner, physical_order
 from autodiff.kernels.cores import fork_safe_lock
 from autodiff.kernels.cuda.array import DeviceArray
 from autodiff.ops.declare import method
-from autodiff.ops.writes import write
+from autodiff.ops.index.writes import write
 
 _trace_of, _array_of = attrgetter("_trace"), attrgetter("_array")
 

@@ -12,11 +12,11 @@ from autodiff.compiler.guards import Guards
 from autodiff.compiler.recorder import Recorder
 from autodiff.core.backward import backpropagate
 from autodiff.core.modes import using
-from autodiff.core.primitive import Output
+from autodiff.core.op import Output
 from autodiff.core.tape import Node, writes
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels.buffers import physical_order
-from autodiff.transforms.trees import leaves
+from autodiff.ops.trees import leaves
 
 
 class Backward:
@@ -44,7 +44,7 @@ class Backward:
             chosen: Any = [roots[i] for i in choice]
             found = backpropagate(chosen, list(map(wrap, seeds)), targets, retain=True, on_tensors=True, cut=True)  # type: ignore[arg-type]
             results = {i: recorder.copied(found[node]) for i, node in enumerate(targets) if node in found}
-            steps = kernels.native("fusion").without_dead_work(draft.steps, results.values())
+            steps = kernels.native("runtime.fusion").without_dead_work(draft.steps, results.values())
             self.drafted[choice] = steps, given, results
             needed.update(*(step.reads for step in steps))
         draft.steps = forward_steps

@@ -21,8 +21,8 @@ from autodiff.core.storage import put_in_order, storage_of, undo
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.kernels.buffers import pool
 from autodiff.kernels.cores import get_num_threads
+from autodiff.ops.trees import leaves, map_leaves
 from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, to_tensor
-from autodiff.transforms.trees import leaves, map_leaves
 
 MOST_RECORDINGS = 12
 # Once the cache is full, or this many recordings in a row have failed, the next one waits for some calls: twice as

@@ -21,8 +21,8 @@ from autodiff.core.tape import Node, Partial, tick
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels.buffers import owner
 from autodiff.kernels.planned import Planned
+from autodiff.ops.trees import leaves, map_leaves, refill
 from autodiff.random import current_generator
-from autodiff.transforms.trees import leaves, map_leaves, refill
 
 
 class _Journal(list):
@@ -69,7 +69,7 @@ class Recorder:
     def __init__(self, heap: Heap, locks: contextlib.ExitStack) -> None:
         # What is held until the first replay has ended.
         self._locks = locks
-        self.draft = kernels.native("draft").Draft()
+        self.draft = kernels.native("runtime.draft").Draft()
         self.heap, self.watcher = heap, Watcher(heap)
         self.guards, self.refuse, self.started = self.watcher.guards, self.watcher.refuse, tick()
         # Where in the draft each live array lies, by id.
@@ -181,7 +181,7 @@ class Recorder:
 
     def _note_calls(self, steps: Sequence[Any]) -> bool:
         """Note the gradients that an error in one of these steps would leave. Returns whether any can raise."""
-        calls = [step for step in steps if isinstance(step, kernels.native("draft").Call)]
+        calls = [step for step in steps if isinstance(step, kernels.native("runtime.draft").Call)]
         for call in () if self.has_returned else calls:
             call.function = functools.partial(call.function)  # so that it tells this step from all others
             self.gradients_at.append((call, [(x, self.located(x._grad)) for x in self.assigned.values()]))

@@ -16,13 +16,13 @@ from autodiff.compiler.purity import PLAIN, Unreplayable, is_record
 from autodiff.compiler.recorder import Recorder
 from autodiff.compiler.user_ops import Stopped
 from autodiff.core.modes import using
-from autodiff.core.primitive import output_nodes
+from autodiff.core.op import output_nodes
 from autodiff.core.storage import all_writable, storage_of
 from autodiff.core.tape import Node, writes
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels.buffers import owner
 from autodiff.kernels.cuda.array import DeviceArray, on_gpu
-from autodiff.transforms.trees import leaves, map_leaves, refill
+from autodiff.ops.trees import leaves, map_leaves, refill
 
 # Each tracked output has a backward program of its own, for when others get no gradient.
 _MOST_TRACKED_OUTPUTS = 16
@@ -51,14 +51,14 @@ def _is_foreign(tensor: Tensor) -> bool:
 
 
 def _is_buffer(place: Any) -> bool:
-    return isinstance(place, kernels.native("plans").Buffer)
+    return isinstance(place, kernels.native("runtime.plans").Buffer)
 
 
 def _part(whole: Any, buffer: Any) -> Any:
     """The view of a block's array that a buffer describes."""
     if type(whole) is DeviceArray:
         return whole.at(buffer.offset, buffer.shape, buffer.byte_strides, buffer.dtype)
-    return kernels.native("program")._array_at(whole, buffer, buffer.byte_strides)
+    return kernels.native("runtime.program")._array_at(whole, buffer, buffer.byte_strides)
 
 
 def _check_dicts(tree: Any) -> None:

@@ -22,12 +22,12 @@ from autodiff.compiler.heap import Heap
 from autodiff.compiler.purity import PLAIN, is_record
 from autodiff.compiler.snapshots import MUTABLE, Snapshot
 from autodiff.compiler.watcher import Watcher
-from autodiff.core.elementwise import Elementwise
 from autodiff.core.modes import using
 from autodiff.core.storage import undo
 from autodiff.core.tensor import Tensor
+from autodiff.ops.elementwise import Elementwise
+from autodiff.ops.trees import map_leaves
 from autodiff.transforms.custom import UserOp
-from autodiff.transforms.trees import map_leaves
 
 if TYPE_CHECKING:
     from autodiff.compiler.recorder import Recorder

@@ -16,13 +16,13 @@ from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels import tuning
 from autodiff.kernels.cuda.array import DeviceArray
 from autodiff.kernels.formula import Formula
-from autodiff.ops.conversion import cast
-from autodiff.ops.indexing import add_scattered, scatter_sum
-from autodiff.ops.joining import _cat
-from autodiff.ops.products import _matmul
-from autodiff.ops.reductions import sum_to
-from autodiff.ops.selection import where
-from autodiff.ops.views import _expand, _permute, _reshape, assemble, basic_index, empty_for, swap_last
+from autodiff.ops.index.indexing import add_scattered, scatter_sum
+from autodiff.ops.pointwise.selection import where
+from autodiff.ops.product.products import _matmul
+from autodiff.ops.reduce.reductions import sum_to
+from autodiff.ops.shape.joining import _cat
+from autodiff.ops.shape.views import _expand, _permute, _reshape, assemble, basic_index, empty_for, swap_last
+from autodiff.ops.tensors.conversion import cast
 
 # What a Total only collects.
 PIECES = {OfOutput, Outer, Scattered, Sliced}

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from autodiff.core.elementwise import check_broadcast, promoted
 from autodiff.core.modes import no_grad
 from autodiff.core.tensor import Tensor
 from autodiff.ops.declare import require
+from autodiff.ops.elementwise import check_broadcast, promoted
 
 Shape = Sequence[int]
 

@@ -4,15 +4,15 @@ import math
 from typing import Any
 
 from autodiff import linalg
-from autodiff.core.elementwise import check_broadcast, promoted
 from autodiff.core.tensor import Tensor
 from autodiff.distributions.base import Distribution, Shape, broadcast_parameters
 from autodiff.linalg.classes import is_symmetric
 from autodiff.linalg.common import diagonal_of, identity_like
 from autodiff.linalg.systems import cholesky_inverse
-from autodiff.ops.creation import full_like
-from autodiff.ops.selection import where
-from autodiff.ops.special_functions import ndtr, ndtri
+from autodiff.ops.elementwise import check_broadcast, promoted
+from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.special_functions import ndtr, ndtri
+from autodiff.ops.tensors.creation import full_like
 from autodiff.random import rand, randn
 
 _LOG_TWO_PI = math.log(2 * math.pi)

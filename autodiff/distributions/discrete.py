@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.elementwise import check_broadcast
 from autodiff.core.tensor import Tensor
 from autodiff.distributions.base import Distribution, Shape, broadcast_parameters
-from autodiff.ops.selection import where
-from autodiff.ops.transcendental import logaddexp
+from autodiff.ops.elementwise import check_broadcast
+from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.transcendental import logaddexp
 from autodiff.random import bernoulli, multinomial
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff.autograd.engine import RemovableHandle
-from autodiff.core.primitive import Primitive
+from autodiff.core.op import Primitive
 from autodiff.core.storage import refresh
 from autodiff.core.tape import Node
 from autodiff.core.tensor import Tensor

@@ -77,7 +77,7 @@ def evaluate(formula: Formula, *values: Any) -> Any:
     least = tuning.NATIVE_LONG_ELEMENTS if formula.is_long else tuning.NATIVE_ELEMENTS
     for value in values:
         if value.size >= least or type(value) is Planned:
-            result = native("elementwise").evaluate(*values, formula=formula)
+            result = native("loops.elementwise").evaluate(*values, formula=formula)
             if result is not None:
                 return result
             break
@@ -89,7 +89,7 @@ def update(formula: Formula, rows: Sequence[Sequence[np.ndarray]], numbers: Any)
     least = tuning.NATIVE_UPDATE_ELEMENTS
     if (rows and rows[0][0].size >= least) or sum([row[0].size for row in rows]) >= least or drafting.draft:
         packed = numbers if type(numbers) is Planned else np.array(numbers, np.float64)
-        if native("elementwise").update(packed, *chain.from_iterable(rows), formula=formula) is not None:
+        if native("loops.elementwise").update(packed, *chain.from_iterable(rows), formula=formula) is not None:
             return
     for row in rows:
         results = quiet().run(formula.numpy, *row, *map(row[0].dtype.type, numbers))
@@ -109,11 +109,11 @@ def add_into(target: Any, values: Any) -> None:
 def copy_into(target: Any, source: Any) -> None:
     """target[...] = source, which may overlap it, be broadcast, or have another dtype."""
     if type(target) is Planned:
-        native("elementwise").assign(target, source, overlap=np.may_share_memory(target, source))
+        native("loops.elementwise").assign(target, source, overlap=np.may_share_memory(target, source))
         return
     if target.size >= tuning.NATIVE_ELEMENTS and target.dtype in FLOATS and source.dtype in FLOATS:
         spread = source if source.shape == target.shape else np.broadcast_to(source, target.shape)
-        if native("elementwise").assign(target, spread, overlap=np.may_share_memory(target, source)) is not None:
+        if native("loops.elementwise").assign(target, spread, overlap=np.may_share_memory(target, source)) is not None:
             return
     if source.dtype is target.dtype:
         target[...] = source
@@ -131,7 +131,7 @@ def copy(array: Any, dtype: np.dtype | None = None, order: Sequence[int] | None 
             return quiet().run(np.array, array, dtype)
         order = buffers.physical_order(array.shape, array.strides)
     if not small and dtype is None and array.dtype in FLOATS:
-        return native("elementwise").copy(array, order=tuple(order))
+        return native("loops.elementwise").copy(array, order=tuple(order))
     result = empty(array.shape, dtype or array.dtype, order)
     copy_into(result, array)
     return result

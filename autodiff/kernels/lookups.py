@@ -74,7 +74,7 @@ def take(x: Any, index: Any, how: Lookup) -> np.ndarray:
         except IndexError:
             pass  # the paths below name the op and the index
     # The kernel declines where putting x in order would cost far more than the lookup.
-    if _is_native(x.size, x, index) and (taken := native("indexing").take(x, index, how=how)):
+    if _is_native(x.size, x, index) and (taken := native("loops.indexing").take(x, index, how=how)):
         _report(taken[1], index, x.shape[how.dim], how)
         return taken[0]
     picked = x[_checked_key(x.shape, index, how)]
@@ -85,7 +85,7 @@ def take(x: Any, index: Any, how: Lookup) -> np.ndarray:
 def add_at(target: Any, values: Any, index: Any, how: Lookup) -> None:
     """Add each of `values`, in order, to the place in `target` from which `take` reads it. The index is checked."""
     if _is_native(target.size, target, index) and target.flags.c_contiguous and values.dtype == target.dtype:
-        native("indexing").add_at(target, values, index, how=how)
+        native("loops.indexing").add_at(target, values, index, how=how)
     else:
         quiet().run(np.add.at, target, _checked_key(target.shape, index, how), values)
 
@@ -93,7 +93,7 @@ def add_at(target: Any, values: Any, index: Any, how: Lookup) -> None:
 def added_at(base: Any, values: Any, index: Any, shape: tuple[int, ...], how: Lookup) -> np.ndarray:
     """A copy of `base` after `add_at`, for any index; or, if `base` is None, zeros of `shape`, for a checked one."""
     if _is_native(math.prod(shape), values, index):
-        total, misses = native("indexing").added_at(base, values, index, shape=shape, how=how)
+        total, misses = native("loops.indexing").added_at(base, values, index, shape=shape, how=how)
         if base is not None:
             _report(misses, index, shape[how.dim], how)
         return total
@@ -104,6 +104,6 @@ def added_at(base: Any, values: Any, index: Any, shape: tuple[int, ...], how: Lo
 
 def written_at(base: Any, values: Any, index: Any, how: Lookup) -> np.ndarray:
     """A copy of the float array `base` in which single `values` replace what `take` would read; the last one holds."""
-    result, misses = native("indexing").written_at(base, values, index, how=how)
+    result, misses = native("loops.indexing").written_at(base, values, index, how=how)
     _report(misses, index, base.shape[how.dim], how)
     return result

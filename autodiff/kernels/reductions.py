@@ -21,21 +21,21 @@ def is_native(x: Any, long: bool = False) -> bool:
 def reduce_sum(x: Any, axes: tuple[int, ...]) -> Any:
     """The sum over `axes`, which stay with length 1. Floats accumulate in double precision, integers in 64 bits."""
     if is_native(x, long=x.itemsize == 4):
-        return native("reductions").reduce(x, axes=axes, kind="sum")
+        return native("loops.reductions").reduce(x, axes=axes, kind="sum")
     return quiet().run(plain.reduce_sum, x, axes)
 
 
 def reduce_max(x: Any, axes: tuple[int, ...]) -> Any:
     """The largest value over `axes`, which stay with length 1, or NaN if there is one."""
     if is_native(x):
-        return native("reductions").reduce(x, axes=axes, kind="max")
+        return native("loops.reductions").reduce(x, axes=axes, kind="max")
     return quiet().run(plain.reduce_max, x, axes)
 
 
 def reduce_min(x: Any, axes: tuple[int, ...]) -> Any:
     """The smallest value over `axes`, which stay with length 1, or NaN if there is one."""
     if is_native(x):
-        return native("reductions").reduce(x, axes=axes, kind="min")
+        return native("loops.reductions").reduce(x, axes=axes, kind="min")
     return quiet().run(plain.reduce_min, x, axes)
 
 

@@ -16,7 +16,7 @@ def recurrence(a: Any, b: Any, reverse: bool) -> np.ndarray:
     a and b have one shape and dtype. If one is None, these are the running sums of b or the running products of a.
     """
     if is_native(a if b is None else b):
-        return native("scans").recurrence(a, b, reverse=reverse)
+        return native("loops.scans").recurrence(a, b, reverse=reverse)
     return quiet().run(plain.recurrence, a, b, reverse=reverse)
 
 
@@ -26,7 +26,7 @@ def product(x: Any, gains: Any = None) -> np.ndarray:
     Floats accumulate in float64, and nothing is divided, so zeros are no case.
     """
     if is_native(x) and x.size:
-        return native("scans").product(x, gains)
+        return native("loops.scans").product(x, gains)
     return quiet().run(plain.product, x, gains)
 
 
@@ -36,5 +36,5 @@ def best_positions(x: np.ndarray, count: int, largest: bool) -> np.ndarray:
     Which of several equal values make the cut is not defined.
     """
     if is_native(x, long=True) and 0 < count <= tuning.INSERTED_PLACES:
-        return native("scans").best_positions(x, count=count, largest=largest)
+        return native("loops.scans").best_positions(x, count=count, largest=largest)
     return quiet().run(plain.best_positions, x, count=count, largest=largest)

@@ -12,8 +12,8 @@ from autodiff import dtypes
 from autodiff.core.tensor import Tensor
 from autodiff.linalg.common import adjoint, diagonal_of, epsilon, identity_like, matrices
 from autodiff.linalg.spectra import eigvalsh, svd
-from autodiff.ops.creation import full
-from autodiff.ops.selection import where
+from autodiff.ops.pointwise.selection import where
+from autodiff.ops.tensors.creation import full
 
 __all__ = [
     "is_hermitian", "is_idempotent", "is_nilpotent", "is_normal", "is_orthogonal", "is_positive_definite",

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.elementwise import promoted
 from autodiff.core.tensor import Tensor, as_operand
-from autodiff.ops.creation import eye
+from autodiff.ops.elementwise import promoted
+from autodiff.ops.tensors.creation import eye
 
 
 class LinAlgError(RuntimeError, np.linalg.LinAlgError):

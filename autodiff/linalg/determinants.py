@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
 from autodiff.linalg.common import matrices
 from autodiff.linalg.systems import inv
 from autodiff.ops.declare import function
-from autodiff.ops.selection import where
+from autodiff.ops.pointwise.selection import where
 
 __all__ = ["det", "slogdet"]
 

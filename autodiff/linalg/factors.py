@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.kernels.cuda.array import no_gpu_form
 from autodiff.linalg import lapack
 from autodiff.linalg.common import adjoint, conjugate, diagonal_of, identity_like, matrices, refuse, same_dtype
 from autodiff.linalg.guards import completed
 from autodiff.linalg.systems import check_system, solve_triangular
-from autodiff.ops.creation import arange, zeros
 from autodiff.ops.declare import function
-from autodiff.ops.joining import cat
+from autodiff.ops.shape.joining import cat
+from autodiff.ops.tensors.creation import arange, zeros
 
 __all__ = ["cholesky", "lu", "lu_factor", "lu_solve", "qr"]
 

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels
-from autodiff.core.elementwise import promoted
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.linalg.common import conjugate, identity_like, matrices
 from autodiff.linalg.systems import inv
-from autodiff.ops.creation import zeros_like
 from autodiff.ops.declare import function
-from autodiff.ops.joining import cat
-from autodiff.ops.products import _matmul
-from autodiff.ops.selection import where
+from autodiff.ops.elementwise import promoted
+from autodiff.ops.pointwise.selection import where
+from autodiff.ops.product.products import _matmul
+from autodiff.ops.shape.joining import cat
+from autodiff.ops.tensors.creation import zeros_like
 
 __all__ = ["cross", "diagonal", "frobenius_product", "matrix_exp", "matrix_power", "multi_dot", "vecdot"]
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
 from autodiff.linalg.common import LinAlgError, adjoint, conjugate, epsilon
-from autodiff.ops.creation import tensor
-from autodiff.ops.joining import cat
-from autodiff.ops.selection import where
+from autodiff.ops.pointwise.selection import where
+from autodiff.ops.shape.joining import cat
+from autodiff.ops.tensors.creation import tensor
 
 
 @primitive(x=lambda g, mask, problem: _drop_negligible(g, mask, g.detach(), problem=problem), batching="broadcast")

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.linalg.common import identity_like, matrices
 from autodiff.linalg.spectra import eigvals, svdvals
 from autodiff.linalg.systems import inv
 from autodiff.ops.declare import Dims, axes, function
-from autodiff.ops.selection import where
-from autodiff.ops.statistics import vector_norm
+from autodiff.ops.pointwise.selection import where
+from autodiff.ops.reduce.statistics import vector_norm
 
 __all__ = ["cond", "matrix_norm", "norm", "spectral_radius", "vector_norm"]
 

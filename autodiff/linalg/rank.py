@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.linalg.common import adjoint, conjugate, epsilon, matrices, same_dtype
 from autodiff.linalg.spectra import eigh, eigvalsh, svd, svdvals
 from autodiff.linalg.systems import check_system, holds_vectors
-from autodiff.ops.creation import zeros
 from autodiff.ops.declare import function
-from autodiff.ops.selection import maximum, where
+from autodiff.ops.pointwise.selection import maximum, where
+from autodiff.ops.tensors.creation import zeros
 
 __all__ = ["lstsq", "matrix_rank", "pinv"]
 

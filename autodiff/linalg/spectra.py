@@ -11,16 +11,16 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.core.modes import is_grad_enabled
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
 from autodiff.linalg.common import adjoint, conjugate, diagonal_of, matrices, require_finite
 from autodiff.linalg.guards import completed, divide, require_zero, resolution
 from autodiff.linalg.systems import solve
 from autodiff.linalg.ties import turn_null, turn_repeated
-from autodiff.ops.creation import eye
 from autodiff.ops.declare import function
-from autodiff.ops.joining import cat
-from autodiff.ops.selection import where
+from autodiff.ops.pointwise.selection import where
+from autodiff.ops.shape.joining import cat
+from autodiff.ops.tensors.creation import eye
 
 __all__ = ["eig", "eigh", "eigvals", "eigvalsh", "svd", "svdvals"]
 

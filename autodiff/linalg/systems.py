@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.core.elementwise import check_broadcast
-from autodiff.core.primitive import Primitive, primitive
+from autodiff.core.op import Primitive, primitive
 from autodiff.core.tensor import Tensor
 from autodiff.linalg import lapack
 from autodiff.linalg.common import adjoint, identity_like, matrices, refuse, same_dtype
 from autodiff.ops.declare import function
-from autodiff.ops.views import with_rank
+from autodiff.ops.elementwise import check_broadcast
+from autodiff.ops.shape.views import with_rank
 
 __all__ = ["inv", "solve", "solve_triangular"]
 

@@ -54,7 +54,7 @@ def function(body: Callable) -> Callable[..., Any]:
 
 def store(out: Any, result: Any, name: str) -> Any:
     """Write the result of op `name` into its `out=` argument, a tensor or several."""
-    from autodiff.ops.writes import assign
+    from autodiff.ops.index.writes import assign
 
     if isinstance(out, tuple | list):
         return tuple(assign(*pair, name) for pair in zip(out, result, strict=True))

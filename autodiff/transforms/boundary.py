@@ -6,8 +6,8 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.core.tensor import Tensor, check_arithmetic, to_array, wrap
-from autodiff.numpy_api.tensor import NumpyTensor
-from autodiff.transforms.trees import leaves, map_leaves, paired
+from autodiff.ops.tensors.numpy_tensor import NumpyTensor
+from autodiff.ops.trees import leaves, map_leaves, paired
 
 
 def as_argument(tensor: Tensor, given: Any) -> Tensor:

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from autodiff.core.modes import mode, using
-from autodiff.core.primitive import Primitive
+from autodiff.core.op import Primitive
 from autodiff.core.storage import origin, replay, undoing_writes
 from autodiff.core.tape import Node, tick, writes
 from autodiff.core.tensor import Tensor, snapshot
 from autodiff.kernels.buffers import owner
+from autodiff.ops.trees import leaves, map_leaves
 from autodiff.transforms.modules import active_swaps, swapped
 from autodiff.transforms.reverse import history, nodes_of
-from autodiff.transforms.trees import leaves, map_leaves
 
 __all__ = ["checkpoint"]
 

@@ -12,13 +12,13 @@ from autodiff.core.aliasing import with_history
 from autodiff.core.backward import backpropagate
 from autodiff.core.blocks import Block
 from autodiff.core.modes import mode, using
-from autodiff.core.primitive import OUT, Primitive
+from autodiff.core.op import OUT, Primitive
 from autodiff.core.storage import refresh
 from autodiff.core.tape import Node, tick
 from autodiff.core.tensor import Tensor, Trace, snapshot, traced
-from autodiff.ops.conversion import constant_beside
-from autodiff.ops.joining import stack
-from autodiff.ops.views import _expand, batch_all, with_rank
+from autodiff.ops.shape.joining import stack
+from autodiff.ops.shape.views import _expand, batch_all, with_rank
+from autodiff.ops.tensors.conversion import constant_beside
 
 
 def _each(function: Callable, result: Any, *others: Any) -> Any:

@@ -9,8 +9,8 @@ from typing import Any
 from autodiff.core.aliasing import note_capture
 from autodiff.core.storage import become, refresh, share
 from autodiff.core.tensor import Tensor, wrap
+from autodiff.ops.trees import leaves, map_leaves
 from autodiff.transforms.boundary import to_tensor
-from autodiff.transforms.trees import leaves, map_leaves
 
 __all__ = ["functional_call"]
 # The pairs of every `swapped` block under way, which a checkpoint needs when it runs again.

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import init
-from nn.blocks.stacks import Conv2dNormActivation, Maker
-from nn.containers import ModuleList
-from nn.layers.activation import ReLU, Sigmoid
-from nn.layers.convolution import Conv2d
-from nn.layers.linear import Identity, Linear
-from nn.layers.normalization import BatchNorm2d
-from nn.layers.pooling import AdaptiveAvgPool2d
-from nn.module import Module
+
+from .. import functional as F
+from .. import init
+from ..layers.activation import ReLU, Sigmoid
+from ..layers.containers import ModuleList
+from ..layers.convolution import Conv2d
+from ..layers.linear import Identity, Linear
+from ..layers.normalization import BatchNorm2d
+from ..layers.pooling import AdaptiveAvgPool2d
+from ..module import Module
+from .stacks import Conv2dNormActivation, Maker
 
 __all__ = ["NonLocalBlock", "SelectiveKernel", "SpatialTransformer", "SqueezeExcitation"]
 

@@ -5,16 +5,17 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn.blocks.stacks import Maker
-from nn.containers import ModuleDict, ModuleList, Sequential
-from nn.functional.spatial import Size
-from nn.layers.activation import ReLU
-from nn.layers.convolution import Conv2d
-from nn.layers.normalization import BatchNorm2d
-from nn.layers.pooling import AvgPool2d, MaxPool2d
-from nn.module import Module
-from nn.shortcuts import normalized
+
+from .. import functional as F
+from ..functional.spatial import Size
+from ..layers.activation import ReLU
+from ..layers.containers import ModuleDict, ModuleList, Sequential
+from ..layers.convolution import Conv2d
+from ..layers.fusion import normalized
+from ..layers.normalization import BatchNorm2d
+from ..layers.pooling import AvgPool2d, MaxPool2d
+from ..module import Module
+from .stacks import Maker
 
 __all__ = [
     "BasicConv2d", "DenseBlock", "DenseLayer", "FactoredInception", "Fire", "Inception", "ResidualInception",

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import ranks
-from nn.blocks.stacks import Conv2dNormActivation
-from nn.containers import ModuleList, Sequential
-from nn.layers.dropouts import Dropout
-from nn.layers.normalization import BatchNorm2d, _BatchNorm
-from nn.layers.pooling import AdaptiveAvgPool2d
-from nn.layers.synchronized import SyncBatchNorm
-from nn.module import Module
+
+from .. import functional as F
+from .. import ranks
+from ..layers.containers import ModuleList, Sequential
+from ..layers.dropouts import Dropout
+from ..layers.normalization import BatchNorm2d, _BatchNorm
+from ..layers.pooling import AdaptiveAvgPool2d
+from ..layers.synchronized import SyncBatchNorm
+from ..module import Module
+from .stacks import Conv2dNormActivation
 
 __all__ = ["ASPP", "PyramidPooling"]
 

@@ -3,14 +3,14 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-from nn.containers import Sequential
-from nn.functional.spatial import Size, per_axis
-from nn.layers.activation import ReLU
-from nn.layers.convolution import Conv2d
-from nn.layers.dropouts import Dropout
-from nn.layers.linear import Linear
-from nn.layers.normalization import BatchNorm2d
-from nn.module import Module
+from ..functional.spatial import Size, per_axis
+from ..layers.activation import ReLU
+from ..layers.containers import Sequential
+from ..layers.convolution import Conv2d
+from ..layers.dropouts import Dropout
+from ..layers.linear import Linear
+from ..layers.normalization import BatchNorm2d
+from ..module import Module
 
 __all__ = ["MLP", "Conv2dNormActivation", "MLPConv"]
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from nn import ranks
-from nn.data.collate import default_collate
-from nn.data.sharding import Shard, emptied
+from .. import ranks
+from .collate import default_collate
+from .sharding import Shard, emptied
 
 
 class _Announcement(NamedTuple):

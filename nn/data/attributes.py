@@ -11,11 +11,12 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
-from nn.data import generators
-from nn.data.checksums import checksum
-from nn.data.dataset import Dataset, IterableDataset
-from nn.data.reachable import SAMPLE, attributes, outside_models, parts, summarized, walk
-from nn.data.replay import cannot_resume
+
+from . import generators
+from .checksums import checksum
+from .dataset import Dataset, IterableDataset
+from .reachable import SAMPLE, attributes, outside_models, parts, summarized, walk
+from .replay import cannot_resume
 
 # How many entries of lists and arrays are followed, the shortest first, and how many keys a dict may have. The rest is
 # taken for data, which would not belong in a checkpoint.

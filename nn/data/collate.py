@@ -9,7 +9,8 @@ import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.modes import computed
 from autodiff.core.tensor import wrap
-from nn.labels import label_maps
+
+from ..labels import label_maps
 
 __all__ = ["default_collate", "default_convert"]
 

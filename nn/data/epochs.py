@@ -12,20 +12,21 @@ from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 from autodiff.core.modes import mode
-from nn.data import generators
-from nn.data.checksums import checksum
-from nn.data.draws import Stream, stream_at
-from nn.data.fetching import Fetched, Fetcher
-from nn.data.positions import Position, indices_checksum
-from nn.data.processes import Call, Pool, context_for
-from nn.data.reachable import generators_in
-from nn.data.replay import Replay, cannot_resume
-from nn.data.samplers import is_built_in
-from nn.data.sharding import Shard
-from nn.data.workers import Reply, Worker
+
+from . import generators
+from .checksums import checksum
+from .draws import Stream, stream_at
+from .fetching import Fetched, Fetcher
+from .positions import Position, indices_checksum
+from .processes import Call, Pool, context_for
+from .reachable import generators_in
+from .replay import Replay, cannot_resume
+from .samplers import is_built_in
+from .sharding import Shard
+from .workers import Reply, Worker
 
 if TYPE_CHECKING:
-    from nn.data.loader import DataLoader
+    from .loader import DataLoader
 
 
 class Crew:

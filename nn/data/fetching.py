@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from nn import ranks
-from nn.data.checksums import checksum
-from nn.data.collate import default_collate
-from nn.data.dataset import fetches_lists, whole_batch
-from nn.data.draws import Stream, stream_at
-from nn.data.samplers import begun, in_groups
-from nn.data.sharding import Shard
+from .. import ranks
+from .checksums import checksum
+from .collate import default_collate
+from .dataset import fetches_lists, whole_batch
+from .draws import Stream, stream_at
+from .samplers import begun, in_groups
+from .sharding import Shard
 
 # A stream's items are recognised by about so many entries of each array and list.
 _SAMPLE = 256

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from autodiff.random import Generator
-from nn.data.checksums import checksum
+
+from .checksums import checksum
 
 KINDS = (Generator, np.random.Generator, np.random.RandomState, random.Random)
 # The functions of these two modules are the methods of one generator each.

@@ -12,7 +12,8 @@ from autodiff import Tensor
 from autodiff.core.tensor import wrap
 from autodiff.counts import require_count
 from autodiff.serialization import File, replacing
-from nn.data.transforms.base import pillow, white_of
+
+from .transforms.base import pillow, white_of
 
 __all__ = ["make_grid", "save_image"]
 

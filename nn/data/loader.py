@@ -10,19 +10,20 @@ from typing import Any, Generic
 from autodiff.core.modes import mode
 from autodiff.counts import require_count
 from autodiff.random import Generator, current_generator
-from nn import ranks
-from nn.data import generators
-from nn.data.announcing import announced
-from nn.data.attributes import Attributes
-from nn.data.collate import default_collate, default_convert
-from nn.data.dataset import Item, IterableDataset, holds_only_tensors
-from nn.data.epochs import Crew, Epoch, IndexedEpoch, StreamEpoch
-from nn.data.fetching import Fetcher
-from nn.data.positions import Position, Progress, upgraded
-from nn.data.processes import context_for
-from nn.data.reachable import Branches, branches, generators_in, parts
-from nn.data.samplers import BatchSampler, RandomSampler, SequentialSampler, count_groups, is_built_in
-from nn.data.sharding import AllRanks, DistributedSampler, Shard, agreed_seed, fingerprint, object_to_other_items
+
+from .. import ranks
+from . import generators
+from .announcing import announced
+from .attributes import Attributes
+from .collate import default_collate, default_convert
+from .dataset import Item, IterableDataset, holds_only_tensors
+from .epochs import Crew, Epoch, IndexedEpoch, StreamEpoch
+from .fetching import Fetcher
+from .positions import Position, Progress, upgraded
+from .processes import context_for
+from .reachable import Branches, branches, generators_in, parts
+from .samplers import BatchSampler, RandomSampler, SequentialSampler, count_groups, is_built_in
+from .sharding import AllRanks, DistributedSampler, Shard, agreed_seed, fingerprint, object_to_other_items
 
 __all__ = ["DataLoader"]
 

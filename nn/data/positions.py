@@ -5,8 +5,8 @@ import zlib
 from collections.abc import Iterable
 from typing import Any
 
-from nn.data.fetching import Fetched
-from nn.data.replay import Trail, cannot_resume
+from .fetching import Fetched
+from .replay import Trail, cannot_resume
 
 
 def indices_checksum(indices: Any) -> int:

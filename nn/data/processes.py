@@ -17,7 +17,7 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-from nn.data import transport
+from . import transport
 
 # How often to look whether a process at the other end still lives, should a third one hold its pipe open.
 _POLL_SECONDS = 0.5

@@ -21,11 +21,12 @@ from typing import Any
 import numpy as np
 
 from autodiff import Tensor, marks
-from nn.data import generators
-from nn.data.checksums import SCALARS, checksum
-from nn.data.dataset import Dataset
-from nn.data.samplers import Sampler
-from nn.module import Module
+
+from ..module import Module
+from . import generators
+from .checksums import SCALARS, checksum
+from .dataset import Dataset
+from .samplers import Sampler
 
 # Objects by their paths.
 Named = dict[str, Any]

@@ -5,8 +5,8 @@ import zlib
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-from nn.data.draws import END
-from nn.data.generators import get_states, reseed, signature, swapped
+from .draws import END
+from .generators import get_states, reseed, signature, swapped
 
 
 def cannot_resume(what: str) -> RuntimeError:

@@ -10,13 +10,14 @@ import numpy as np
 
 from autodiff import Tensor
 from autodiff.counts import require_count
+from autodiff.ops.trees import leaves
 from autodiff.random import Generator
-from autodiff.transforms.trees import leaves
-from nn import ranks
-from nn.data.checksums import checksum
-from nn.data.collate import _is_detection_target, _sequence_like
-from nn.data.dataset import ConcatDataset, IterableDataset, Subset, TensorDataset
-from nn.data.samplers import Sampler, _numbers
+
+from .. import ranks
+from .checksums import checksum
+from .collate import _is_detection_target, _sequence_like
+from .dataset import ConcatDataset, IterableDataset, Subset, TensorDataset
+from .samplers import Sampler, _numbers
 
 __all__ = ["DistributedSampler"]
 OWN_DATA = "if each rank is to have data of its own, pass shard=False to the DataLoader"

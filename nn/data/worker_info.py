@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from nn.data.dataset import ChainDataset
-from nn.data.samplers import begun
+from .dataset import ChainDataset
+from .samplers import begun
 
 __all__ = ["WorkerInfo", "get_worker_info"]
 

@@ -7,16 +7,17 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import autodiff as ad
-from nn.data import generators
-from nn.data.attributes import Attributes
-from nn.data.checksums import checksum
-from nn.data.dataset import IterableDataset
-from nn.data.draws import Stream, stream_at
-from nn.data.fetching import Fetched, Fetcher
-from nn.data.positions import Progress
-from nn.data.reachable import attributes, generators_in, parts, sampled_state
-from nn.data.sharding import Shard
-from nn.data.worker_info import WorkerInfo, own_share, this_process
+
+from . import generators
+from .attributes import Attributes
+from .checksums import checksum
+from .dataset import IterableDataset
+from .draws import Stream, stream_at
+from .fetching import Fetched, Fetcher
+from .positions import Progress
+from .reachable import attributes, generators_in, parts, sampled_state
+from .sharding import Shard
+from .worker_info import WorkerInfo, own_share, this_process
 
 # The draws of `worker_init_fn` are those of an item that no batch is long enough to have.
 _START_ITEM = 1 << 30

@@ -6,11 +6,12 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor, erfc, exp, expm1, log1p, maximum, minimum, sigmoid, tanh, where
-from autodiff.core.elementwise import elementwise
 from autodiff.core.tensor import as_operand
-from autodiff.ops.conversion import operands_like
 from autodiff.ops.declare import axis
-from nn.functional.spatial import along_channels
+from autodiff.ops.elementwise import elementwise
+from autodiff.ops.tensors.conversion import operands_like
+
+from .spatial import along_channels
 
 __all__ = [
     "celu", "celu_", "cos_minus_x", "elu", "elu_", "gelu", "glu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh",

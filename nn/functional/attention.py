@@ -9,14 +9,15 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, kernels
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 from autodiff.core.tensor import as_operand
 from autodiff.kernels.general import FLOATS
 from autodiff.kernels.reference import masking
-from autodiff.ops.conversion import operands_like
-from autodiff.ops.views import swap_last
-from nn.functional.dropouts import dropout
-from nn.functional.probabilities import softmax
+from autodiff.ops.shape.views import swap_last
+from autodiff.ops.tensors.conversion import operands_like
+
+from .dropouts import dropout
+from .probabilities import softmax
 
 __all__ = ["scaled_dot_product_attention"]
 

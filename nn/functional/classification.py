@@ -8,17 +8,18 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, kernels, where
-from autodiff.core.elementwise import elementwise
 from autodiff.core.modes import computed, intercepted
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 from autodiff.core.tensor import as_operand, wrap
 from autodiff.kernels.general import FLOATS
 from autodiff.ops.declare import require
-from nn.functional.activation import logsigmoid
-from nn.functional.linear import checked_labels
-from nn.functional.reduction import check_reduction, fitting, paired, reduced
-from nn.functional.spatial import along_channels
-from nn.functional.terms import marked, needs_marks, note_ignored
+from autodiff.ops.elementwise import elementwise
+
+from .activation import logsigmoid
+from .linear import checked_labels
+from .reduction import check_reduction, fitting, paired, reduced
+from .spatial import along_channels
+from .terms import marked, needs_marks, note_ignored
 
 __all__ = [
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "dice_loss", "kl_div", "nll_loss",

@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from autodiff import Tensor, backends, kernels
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 from autodiff.core.tensor import as_operand
 from autodiff.kernels.geometry import Convolution
-from autodiff.ops.conversion import operands_like
-from autodiff.ops.padding import pad
-from autodiff.ops.reductions import _sum
-from autodiff.ops.views import batch_all
-from nn.functional.normalization import fixed_composite, in_kernels
-from nn.functional.spatial import Size, check_float, each_rank, hashable, is_like, per_axis
+from autodiff.ops.reduce.reductions import _sum
+from autodiff.ops.shape.padding import pad
+from autodiff.ops.shape.views import batch_all
+from autodiff.ops.tensors.conversion import operands_like
+
+from .normalization import fixed_composite, in_kernels
+from .spatial import Size, check_float, each_rank, hashable, is_like, per_axis
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
 

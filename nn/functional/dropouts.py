@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from autodiff import Tensor, dtypes, kernels
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 from autodiff.core.tensor import as_operand
 from autodiff.kernels.general import FLOATS
 from autodiff.kernels.reference import dropout as plain
 from autodiff.random import draw
-from nn.functional.activation import SELU_ALPHA, SELU_SCALE, applied
+
+from .activation import SELU_ALPHA, SELU_SCALE, applied
 
 __all__ = ["alpha_dropout", "dropout", "dropout1d", "dropout2d", "dropout3d", "feature_alpha_dropout"]
 

@@ -6,14 +6,14 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, kernels
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 from autodiff.core.tensor import as_operand
 from autodiff.kernels.cuda.array import DeviceArray
 from autodiff.kernels.general import FLOATS
 from autodiff.kernels.lookups import Lookup
-from autodiff.ops.conversion import operands_like
-from autodiff.ops.gathering import as_index
-from autodiff.ops.lookups import gather_along
+from autodiff.ops.index.gathering import as_index
+from autodiff.ops.index.lookups import gather_along
+from autodiff.ops.tensors.conversion import operands_like
 
 __all__ = ["bilinear", "embedding", "linear", "one_hot"]
 _EMBEDDING = Lookup("embedding", 0)

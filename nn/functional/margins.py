@@ -8,11 +8,12 @@ import autodiff as ad
 from autodiff import Tensor, where
 from autodiff.core.tensor import as_operand
 from autodiff.ops.declare import require
-from nn.functional.activation import logsigmoid
-from nn.functional.classification import class_operands, cross_entropy
-from nn.functional.linear import checked_labels, linear, one_hot
-from nn.functional.normalization import normalize
-from nn.functional.reduction import fitting, paired, reduced
+
+from .activation import logsigmoid
+from .classification import class_operands, cross_entropy
+from .linear import checked_labels, linear, one_hot
+from .normalization import normalize
+from .reduction import fitting, paired, reduced
 
 __all__ = [
     "center_loss", "cosine_embedding_loss", "cosine_similarity", "hinge_embedding_loss", "large_margin_softmax_loss",

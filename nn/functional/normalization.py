@@ -10,19 +10,20 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, kernels
-from autodiff.core.elementwise import elementwise
 from autodiff.core.modes import computed, mode
-from autodiff.core.primitive import OPS, Primitive, primitive
+from autodiff.core.op import OPS, Primitive, primitive
 from autodiff.core.storage import writable
 from autodiff.core.tensor import as_operand
 from autodiff.kernels.activations import IDENTITY, Activation
 from autodiff.kernels.formula import Formula
 from autodiff.kernels.general import FLOATS
-from autodiff.ops.conversion import operands_like
 from autodiff.ops.declare import Dims
-from autodiff.ops.views import along
-from nn.functional.activation import hardswish, relu, relu6, silu
-from nn.functional.spatial import along_channels, is_like
+from autodiff.ops.elementwise import elementwise
+from autodiff.ops.shape.views import along
+from autodiff.ops.tensors.conversion import operands_like
+
+from .activation import hardswish, relu, relu6, silu
+from .spatial import along_channels, is_like
 
 __all__ = [
     "batch_norm", "batch_renorm", "group_norm", "instance_norm", "layer_norm", "local_response_norm", "normalize",

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from autodiff import Tensor, kernels
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 from autodiff.kernels.windows import Windows, adaptive_windows, sliding_windows
-from nn.functional.spatial import Size, batch_as_samples, check_float, each_rank, hashable, per_axis
+
+from .spatial import Size, batch_as_samples, check_float, each_rank, hashable, per_axis
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d",

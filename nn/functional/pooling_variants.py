@@ -7,8 +7,9 @@ import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
 from autodiff.kernels.windows import Windows
-from nn.functional.pooling import _adaptive, _at_positions, _avg_pool, _avg_pool_transposed, _max_pool, sliding
-from nn.functional.spatial import Size, check_float, each_rank, per_axis
+
+from .pooling import _adaptive, _at_positions, _avg_pool, _avg_pool_transposed, _max_pool, sliding
+from .spatial import Size, check_float, each_rank, per_axis
 
 __all__ = [
     "avg_unpool1d", "avg_unpool2d", "avg_unpool3d", "max_unpool1d", "max_unpool2d", "max_unpool3d",

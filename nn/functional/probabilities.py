@@ -5,7 +5,7 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
-from autodiff.ops.conversion import operands_like
+from autodiff.ops.tensors.conversion import operands_like
 from autodiff.random import draw
 
 __all__ = ["gumbel_softmax", "log_softmax", "softmax", "softmin"]

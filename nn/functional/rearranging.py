@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 
 from autodiff import Tensor, kernels
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 from autodiff.core.tensor import as_operand, wrap
 from autodiff.kernels.general import FLOATS
 from autodiff.kernels.lookups import Lookup
 from autodiff.kernels.stencils import Patches, Shuffle
-from autodiff.ops.lookups import gather_along
-from autodiff.ops.padding import pad
-from autodiff.ops.views import _reshape
-from nn.functional.resizing import resample
-from nn.functional.spatial import Size, batch_as_samples, check_float, hashable, per_axis
+from autodiff.ops.index.lookups import gather_along
+from autodiff.ops.shape.padding import pad
+from autodiff.ops.shape.views import _reshape
+
+from .resizing import resample
+from .spatial import Size, batch_as_samples, check_float, hashable, per_axis
 
 __all__ = ["channel_shuffle", "fold", "pixel_shuffle", "pixel_unshuffle", "unfold"]
 

@@ -8,11 +8,12 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor, kernels
 from autodiff.core.modes import mode
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 from autodiff.core.tape import Outer
 from autodiff.kernels.general import FLOATS
-from autodiff.ops.conversion import operands_like
-from nn.functional.linear import linear
+from autodiff.ops.tensors.conversion import operands_like
+
+from .linear import linear
 
 # How many gates each kind of layer has.
 GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}

@@ -3,10 +3,11 @@
 from typing import Any
 
 from autodiff import Tensor, where
-from autodiff.core.elementwise import check_broadcast, promoted
 from autodiff.core.tensor import as_operand
 from autodiff.kernels.general import FLOATS
-from nn.functional.terms import marked, needs_marks
+from autodiff.ops.elementwise import check_broadcast, promoted
+
+from .terms import marked, needs_marks
 
 
 def check_reduction(name: str, reduction: str) -> None:

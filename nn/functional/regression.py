@@ -7,15 +7,16 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, kernels, where
-from autodiff.core.elementwise import elementwise
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 from autodiff.core.tensor import as_operand
 from autodiff.kernels import tuning
 from autodiff.kernels.formula import Formula
 from autodiff.kernels.general import FLOATS
 from autodiff.ops.declare import require
-from nn.functional.reduction import fitting, mean_over, paired, reduced
-from nn.functional.terms import marked, needs_marks
+from autodiff.ops.elementwise import elementwise
+
+from .reduction import fitting, mean_over, paired, reduced
+from .terms import marked, needs_marks
 
 __all__ = ["gaussian_nll_loss", "huber_loss", "l1_loss", "mse_loss", "poisson_nll_loss", "smooth_l1_loss"]
 

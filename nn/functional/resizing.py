@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from autodiff import Tensor, kernels
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 from autodiff.core.tensor import as_operand, wrap
 from autodiff.kernels.general import FLOATS
 from autodiff.kernels.stencils import Stencil, Stretch
-from nn.functional.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
-from nn.functional.spatial import Size, batch_as_samples, check_float, hashable, per_axis
+
+from .pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
+from .spatial import Size, batch_as_samples, check_float, hashable, per_axis
 
 __all__ = ["interpolate", "upsample"]
 

@@ -8,16 +8,17 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, kernels
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 from autodiff.core.tensor import as_operand
 from autodiff.kernels.stencils import tap_weights
-from autodiff.ops.conversion import constant_beside, operands_like
-from autodiff.ops.indexing import gather_rows
-from autodiff.ops.padding import pad
-from autodiff.ops.views import _reshape
-from nn.functional.convolution import conv2d
-from nn.functional.rearranging import patches
-from nn.functional.spatial import Size, check_float, per_axis
+from autodiff.ops.index.indexing import gather_rows
+from autodiff.ops.shape.padding import pad
+from autodiff.ops.shape.views import _reshape
+from autodiff.ops.tensors.conversion import constant_beside, operands_like
+
+from .convolution import conv2d
+from .rearranging import patches
+from .spatial import Size, check_float, per_axis
 
 __all__ = ["affine_grid", "deform_conv2d", "grid_sample"]
 

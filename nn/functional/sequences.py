@@ -6,8 +6,9 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor, where
 from autodiff.ops.declare import require
-from nn.functional.linear import checked_labels, embedding
-from nn.functional.reduction import reduced
+
+from .linear import checked_labels, embedding
+from .reduction import reduced
 
 __all__ = ["ctc_loss", "embedding_bag"]
 

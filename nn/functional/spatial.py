@@ -8,8 +8,8 @@ from typing import Any
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
 from autodiff.kernels.general import FLOATS
-from autodiff.ops.views import batch_all
-from autodiff.transforms.trees import map_leaves
+from autodiff.ops.shape.views import batch_all
+from autodiff.ops.trees import map_leaves
 
 Size = int | Sequence[int]
 

@@ -18,11 +18,12 @@ import autodiff as ad
 from autodiff import Tensor, kernels
 from autodiff.core.backward import backpropagate, leading_to
 from autodiff.core.modes import computed, intercepted, mode, replayed
-from autodiff.core.primitive import OPS, Primitive
+from autodiff.core.op import OPS, Primitive
 from autodiff.core.tape import Node
 from autodiff.core.tensor import as_operand, wrap
-from nn import ranks
-from nn.parameter import Parameter
+
+from .. import ranks
+from ..parameter import Parameter
 
 # The ops that combine losses, besides those that declare themselves linear.
 _ARITHMETIC = {"add", "sub", "neg", "mul", "div", "where", "write"}

@@ -5,10 +5,11 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import init
-from nn.layers.linear import Linear
-from nn.module import Module
+
+from .. import functional as F
+from .. import init
+from ..module import Module
+from .linear import Linear
 
 __all__ = [
     "ActivationEnsemble", "CELU", "CosMinusX", "ELU", "GELU", "GLU", "Hardshrink", "Hardsigmoid", "Hardswish",

@@ -6,11 +6,12 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
-from nn import functional as F
-from nn import init
-from nn.functional.attention import additive_mask, attend, with_future_hidden
-from nn.layers.linear import Linear
-from nn.module import Module
+
+from .. import functional as F
+from .. import init
+from ..functional.attention import additive_mask, attend, with_future_hidden
+from ..module import Module
+from .linear import Linear
 
 __all__ = ["MultiheadAttention"]
 

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autodiff import Tensor
-from nn import functional as F
-from nn import init
-from nn.functional.convolution import padding_pairs
-from nn.functional.spatial import Size, per_axis
-from nn.module import Module
+
+from .. import functional as F
+from .. import init
+from ..functional.convolution import padding_pairs
+from ..functional.spatial import Size, per_axis
+from ..module import Module
 
 __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")

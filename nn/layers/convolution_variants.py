@@ -4,12 +4,13 @@ import math
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn.functional.spatial import Size, per_axis
-from nn.layers.convolution import Conv1d, Conv2d, _ConvNd
-from nn.layers.resizing import Upsample
-from nn.module import Module
-from nn.parameter import Buffer, Parameter
+
+from .. import functional as F
+from ..functional.spatial import Size, per_axis
+from ..module import Module
+from ..parameter import Buffer, Parameter
+from .convolution import Conv1d, Conv2d, _ConvNd
+from .resizing import Upsample
 
 __all__ = [
     "CausalConv1d", "DeformConv2d", "DepthwiseSeparableConv2d", "GaborConv2d", "LearnedGroupConv2d", "ResizeConv2d",

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from autodiff import Tensor
-from nn import functional as F
-from nn.functional.dropouts import check_probability
-from nn.module import Module
+
+from .. import functional as F
+from ..functional.dropouts import check_probability
+from ..module import Module
 
 __all__ = ["AlphaDropout", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "FeatureAlphaDropout"]
 

@@ -5,10 +5,11 @@ from typing import Any, Self
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import init
-from nn.module import Module
-from nn.parameter import Parameter
+
+from .. import functional as F
+from .. import init
+from ..module import Module
+from ..parameter import Parameter
 
 __all__ = ["Bilinear", "Embedding", "Flatten", "Identity", "Linear", "Unflatten"]
 

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autodiff import Tensor
-from nn import functional as F
-from nn import init
-from nn.functional.reduction import check_reduction
-from nn.module import Module
+
+from .. import functional as F
+from .. import init
+from ..functional.reduction import check_reduction
+from ..module import Module
 
 __all__ = [
     "BCELoss", "BCEWithLogitsLoss", "CenterLoss", "CosineEmbeddingLoss", "CosineSimilarity", "CrossEntropyLoss",

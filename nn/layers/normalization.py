@@ -5,10 +5,11 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import init
-from nn.functional.normalization import count_batch
-from nn.module import Module
+
+from .. import functional as F
+from .. import init
+from ..functional.normalization import count_batch
+from ..module import Module
 
 __all__ = [
     "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "BatchRenorm1d", "BatchRenorm2d", "BatchRenorm3d", "GroupNorm",

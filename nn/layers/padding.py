@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from autodiff import Tensor
 from autodiff.ops.declare import sizes
-from nn import functional as F
-from nn.functional.spatial import Size
-from nn.module import Module
+
+from .. import functional as F
+from ..functional.spatial import Size
+from ..module import Module
 
 __all__ = [
     "CircularPad1d", "CircularPad2d", "CircularPad3d", "ConstantPad1d", "ConstantPad2d", "ConstantPad3d",

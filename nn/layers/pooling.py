@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from autodiff import Tensor
-from nn import functional as F
-from nn.functional.spatial import Size
-from nn.module import Module
+
+from .. import functional as F
+from ..functional.spatial import Size
+from ..module import Module
 
 __all__ = [
     "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d", "AvgPool1d", "AvgPool2d", "AvgPool3d",

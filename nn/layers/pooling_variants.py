@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from autodiff import Tensor
-from nn import functional as F
-from nn.functional.spatial import Size
-from nn.module import Module
+
+from .. import functional as F
+from ..functional.spatial import Size
+from ..module import Module
 
 __all__ = [
     "AvgUnpool1d", "AvgUnpool2d", "AvgUnpool3d", "MaxUnpool1d", "MaxUnpool2d", "MaxUnpool3d", "LPPool1d",

@@ -8,11 +8,12 @@ import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
 from autodiff.utils.extending import refuse_overrides
-from nn import init
-from nn.functional.dropouts import dropout
-from nn.functional.recurrent import GATES, recurrent_layer
-from nn.module import Module
-from nn.utils import rnn
+
+from .. import init
+from ..functional.dropouts import dropout
+from ..functional.recurrent import GATES, recurrent_layer
+from ..module import Module
+from ..utils import rnn
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "RNNCellBase"]
 

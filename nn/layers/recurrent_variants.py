@@ -7,12 +7,13 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor, dtypes
 from autodiff.core.tensor import as_operand
-from nn import functional as F
-from nn import init
-from nn.layers.linear import Linear
-from nn.layers.recurrent import RNN
-from nn.module import Module
-from nn.utils import parametrizations, parametrize, rnn
+
+from .. import functional as F
+from .. import init
+from ..module import Module
+from ..utils import parametrizations, parametrize, rnn
+from .linear import Linear
+from .recurrent import RNN
 
 __all__ = ["IRNN", "NRU", "JordanRNN", "OrthogonalRNN", "UnitaryRNN"]
 

@@ -1,10 +1,11 @@
 """Layers that resize images, or move values between pixels and channels."""
 
 from autodiff import Tensor
-from nn import functional as F
-from nn.functional.resizing import Scale
-from nn.functional.spatial import Size
-from nn.module import Module
+
+from .. import functional as F
+from ..functional.resizing import Scale
+from ..functional.spatial import Size
+from ..module import Module
 
 __all__ = [
     "ChannelShuffle", "Fold", "PixelShuffle", "PixelUnshuffle", "Unfold",

@@ -3,9 +3,10 @@
 from typing import Any
 
 from autodiff import Tensor
-from nn import functional as F
-from nn.layers.linear import Embedding
-from nn.layers.losses import _Loss
+
+from .. import functional as F
+from .linear import Embedding
+from .losses import _Loss
 
 __all__ = ["CTCLoss", "EmbeddingBag"]
 

@@ -6,12 +6,13 @@ from typing import Any, Self
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn.containers import ModuleList, Sequential
-from nn.layers.activation import Sigmoid
-from nn.layers.linear import Linear
-from nn.layers.undirected import RBM, EnergyModel, coin_flips
-from nn.module import Module
+
+from .. import functional as F
+from ..module import Module
+from .activation import Sigmoid
+from .containers import ModuleList, Sequential
+from .linear import Linear
+from .undirected import RBM, EnergyModel, coin_flips
 
 __all__ = ["DBM", "DBN", "DeepAutoencoder"]
 

@@ -3,9 +3,10 @@
 from typing import Any
 
 from autodiff import Tensor
-from nn import ranks
-from nn.layers.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, _BatchNorm
-from nn.module import Module
+
+from .. import ranks
+from ..module import Module
+from .normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, _BatchNorm
 
 __all__ = ["SyncBatchNorm"]
 
@@ -34,7 +35,7 @@ class SyncBatchNorm(_BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         if not (self.training and ranks.are_training()):
             return super().forward(input)
-        from nn.parallel.statistics import sync_batch_norm
+        from ..parallel.statistics import sync_batch_norm
 
         return self._run(sync_batch_norm, input)
 

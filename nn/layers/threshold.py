@@ -6,10 +6,11 @@ import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
 from autodiff.ops.declare import require
-from nn import functional as F
-from nn import init
-from nn.module import Module
-from nn.parameter import Buffer
+
+from .. import functional as F
+from .. import init
+from ..module import Module
+from ..parameter import Buffer
 
 __all__ = ["McCullochPitts", "Perceptron"]
 

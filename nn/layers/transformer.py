@@ -11,14 +11,15 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import init
-from nn.containers import ModuleList
-from nn.layers.attention import MultiheadAttention
-from nn.layers.dropouts import Dropout
-from nn.layers.linear import Linear
-from nn.layers.normalization import LayerNorm
-from nn.module import Module
+
+from .. import functional as F
+from .. import init
+from ..module import Module
+from .attention import MultiheadAttention
+from .containers import ModuleList
+from .dropouts import Dropout
+from .linear import Linear
+from .normalization import LayerNorm
 
 __all__ = [
     "Transformer",

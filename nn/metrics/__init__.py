@@ -1,8 +1,8 @@
 """Scores of a whole data set, which are not means over its batches: COCO's average precision, mean IoU and PQ."""
 
-from nn.metrics.base import Metric
-from nn.metrics.precision import MeanAveragePrecision
-from nn.metrics.segments import MeanIoU, PanopticQuality
+from .base import Metric
+from .precision import MeanAveragePrecision
+from .segments import MeanIoU, PanopticQuality
 
 __all__ = ["MeanAveragePrecision", "MeanIoU", "Metric", "PanopticQuality"]
 

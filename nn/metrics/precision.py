@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from autodiff.counts import require_count
-from nn.coco import encode_masks, pycocotools
-from nn.metrics.base import Metric, mean_or_nan
+
+from ..coco import encode_masks, pycocotools
+from .base import Metric, mean_or_nan
 
 # Each score's place in COCO's tables: its IoU thresholds (0.5, 0.55, ..., 0.95), and its range of areas.
 _ALL = slice(None)

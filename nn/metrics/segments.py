@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from nn.labels import DEFAULT_IGNORE_INDEX, IGNORED, classes_in, ignored_label, label_maps
-from nn.metrics.base import Metric, as_array, mean_or_nan
+from ..labels import DEFAULT_IGNORE_INDEX, IGNORED, classes_in, ignored_label, label_maps
+from .base import Metric, as_array, mean_or_nan
 
 # A panoptic map's class for pixels without one, and its instance number for a crowd.
 VOID, CROWD = 0, -1

@@ -6,11 +6,12 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn.containers import Sequential
-from nn.modes import in_mode
-from nn.module import Module
-from nn.shortcuts import in_turn
+
+from .. import functional as F
+from ..layers.containers import Sequential
+from ..layers.fusion import in_turn
+from ..modes import in_mode
+from ..module import Module
 
 # Two image sizes that every stride divides. A map's sizes for them differ by their difference over its stride.
 _PROBES = (256, 512)

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import checkpoints
-from nn.data import transforms
-from nn.models.backbone import Classifier, first_convolution
-from nn.module import Module
+
+from .. import checkpoints
+from ..data import transforms
+from ..module import Module
+from .backbone import Classifier, first_convolution
 
 Weights = dict[str, Tensor]
 # True for the published weights, or the path of a file.

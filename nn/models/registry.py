@@ -12,8 +12,8 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from nn.models.backbone import Backbone
-from nn.models.pretrained import Pretrained, load_weights, read_weights
+from .backbone import Backbone
+from .pretrained import Pretrained, load_weights, read_weights
 
 TASKS = ("classification", "generative", "segmentation", "detection", "instances")
 

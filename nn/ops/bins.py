@@ -11,7 +11,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, kernels
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 
 
 class Taps(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
-from autodiff.ops.padding import pad
+from autodiff.ops.shape.padding import pad
 
 __all__ = [
     "BoxCoder", "box_area", "box_convert", "clip_boxes_to_image", "masks_to_boxes", "paste_masks", "remove_small_boxes",

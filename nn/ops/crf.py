@@ -8,7 +8,8 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
-from nn.module import Module
+
+from ..module import Module
 
 __all__ = ["DenseCRF"]
 # From values (pixels, C) to their sums over all pixels, weighted by a kernel of any scale.

@@ -2,10 +2,11 @@
 
 import autodiff as ad
 from autodiff import Tensor
-from nn.functional.normalization import batch_norm
-from nn.layers.normalization import BatchNorm2d
-from nn.module import Module
-from nn.parameter import Buffer
+
+from ..functional.normalization import batch_norm
+from ..layers.normalization import BatchNorm2d
+from ..module import Module
+from ..parameter import Buffer
 
 __all__ = ["FrozenBatchNorm2d", "freeze_batch_norm"]
 

@@ -9,8 +9,9 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn.ops.anchors import Matcher, grid_anchors
+
+from .. import functional as F
+from .anchors import Matcher, grid_anchors
 
 __all__ = ["DefaultBoxGenerator", "SSDMatcher", "hard_negatives", "mined_cross_entropy"]
 

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import autodiff as ad
 from autodiff import Tensor
-from nn.functional.reduction import paired, reduced
-from nn.ops.boxes import as_boxes, box_area, box_centres, box_sizes
+
+from ..functional.reduction import paired, reduced
+from .boxes import as_boxes, box_area, box_centres, box_sizes
 
 __all__ = [
     "box_iou", "complete_box_iou", "complete_box_iou_loss", "distance_box_iou", "distance_box_iou_loss",

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from autodiff import Tensor
-from nn import init
-from nn.blocks.stacks import MLP
-from nn.functional.spatial import Size, per_axis
-from nn.module import Module
-from nn.ops import regions
-from nn.ops.regions import Regions
+
+from .. import init
+from ..blocks.stacks import MLP
+from ..functional.spatial import Size, per_axis
+from ..module import Module
+from . import regions
+from .regions import Regions
 
 __all__ = ["DeformRoIPool", "MultiScaleRoIAlign", "PSRoIAlign", "PSRoIPool", "RoIAlign", "RoIPool"]
 

@@ -8,15 +8,16 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import init
-from nn.blocks.stacks import Conv2dNormActivation, Maker
-from nn.containers import ModuleList, Sequential
-from nn.layers.convolution import Conv2d
-from nn.layers.linear import Identity
-from nn.layers.normalization import BatchNorm2d
-from nn.module import Module
-from nn.parameter import Parameter
+
+from .. import functional as F
+from .. import init
+from ..blocks.stacks import Conv2dNormActivation, Maker
+from ..layers.containers import ModuleList, Sequential
+from ..layers.convolution import Conv2d
+from ..layers.linear import Identity
+from ..layers.normalization import BatchNorm2d
+from ..module import Module
+from ..parameter import Parameter
 
 __all__ = ["BiFPN", "FeaturePyramidNetwork", "LastLevelMaxPool", "LastLevelP6P7", "PathAggregationNetwork"]
 

@@ -11,11 +11,12 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
-from autodiff.ops.conversion import operands_like
 from autodiff.ops.declare import require
-from nn.functional.spatial import Size, check_float, per_axis
-from nn.ops.bins import Taps, best_in_bins, sampled_taps, sum_bins, whole_taps
-from nn.ops.boxes import box_area, box_sizes
+from autodiff.ops.tensors.conversion import operands_like
+
+from ..functional.spatial import Size, check_float, per_axis
+from .bins import Taps, best_in_bins, sampled_taps, sum_bins, whole_taps
+from .boxes import box_area, box_sizes
 
 __all__ = ["deform_roi_pool", "ps_roi_align", "ps_roi_pool", "pyramid_roi_align", "roi_align", "roi_pool"]
 

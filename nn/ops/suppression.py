@@ -6,10 +6,11 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, kernels
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 from autodiff.core.tensor import as_operand
-from nn.ops.boxes import as_boxes
-from nn.ops.overlaps import box_iou, mask_iou
+
+from .boxes import as_boxes
+from .overlaps import box_iou, mask_iou
 
 __all__ = ["batched_nms", "fast_nms", "mask_nms", "matrix_nms", "nms", "padded_nms"]
 

@@ -21,12 +21,13 @@ from autodiff.core.modes import computed, mode
 from autodiff.core.storage import all_writable
 from autodiff.core.tape import Node
 from autodiff.core.tensor import wrap
-from nn import ranks
-from nn.functional.terms import keeping_terms
-from nn.parallel.buckets import Transfer
-from nn.parallel.collectives import exchanged, total
-from nn.parallel.weighing import corrections, own_share
-from nn.parameter import Parameter
+
+from .. import ranks
+from ..functional.terms import keeping_terms
+from ..parameter import Parameter
+from .buckets import Transfer
+from .collectives import exchanged, total
+from .weighing import corrections, own_share
 
 marks.library(__file__, trusted=True)
 

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels, marks
-from nn import ranks
-from nn.data.sharding import OTHER_BATCHES
+
+from .. import ranks
+from ..data.sharding import OTHER_BATCHES
 
 marks.library(__file__, trusted=True)
 

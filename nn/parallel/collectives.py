@@ -13,8 +13,9 @@ from autodiff.core.modes import intercepted, mode, replayed
 from autodiff.core.tensor import as_operand, wrap
 from autodiff.kernels import is_on_gpu
 from autodiff.kernels.cuda.array import no_gpu_form
-from nn import ranks
-from nn.parallel.weighing import own_share, whole_batch_value
+
+from .. import ranks
+from .weighing import own_share, whole_batch_value
 
 marks.library(__file__, trusted=True)
 

@@ -12,10 +12,11 @@ import autodiff as ad
 from autodiff import Tensor
 from autodiff.autograd import engine
 from autodiff.core.storage import writable
-from nn import ranks
-from nn.members import places
-from nn.module import Module
-from nn.parallel.backward import averaged_gradients
+
+from .. import ranks
+from ..module import Module
+from ..module.members import places
+from .backward import averaged_gradients
 
 __all__ = ["DistributedDataParallel"]
 _numbers = itertools.count()

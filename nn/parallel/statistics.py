@@ -10,9 +10,10 @@ from autodiff import Tensor, marks
 from autodiff.core.modes import computed, mode
 from autodiff.core.tape import Node
 from autodiff.core.tensor import wrap
-from nn import ranks
-from nn.functional.normalization import _check_channels, _fixed_norm, _fused, _operands
-from nn.parallel.collectives import exchanged
+
+from .. import ranks
+from ..functional.normalization import _check_channels, _fixed_norm, _fused, _operands
+from .collectives import exchanged
 
 marks.library(__file__, trusted=True)
 

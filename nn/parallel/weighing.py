@@ -9,9 +9,10 @@ import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tape import Node
 from autodiff.core.tensor import wrap
-from nn import ranks
-from nn.functional.terms import Term, find_terms, terms_of, with_numbers
-from nn.whole_batch import Part, weights_of_terms, whole_loss
+
+from .. import ranks
+from ..functional.terms import Term, find_terms, terms_of, with_numbers
+from ..whole_batch import Part, weights_of_terms, whole_loss
 
 
 def own_share() -> float:

@@ -20,7 +20,8 @@ from mpi4py import MPI
 
 from autodiff import marks
 from autodiff.kernels import cores
-from nn import ranks
+
+from .. import ranks
 
 marks.library(__file__, trusted=True)
 

@@ -8,10 +8,11 @@ import numpy as np
 
 from autodiff import Tensor
 from autodiff.inspection.text import Table, plotting_package
-from nn.data.transforms.base import is_deep, is_pil, white_of
-from nn.labels import classes_in, ignored_label
-from nn.metrics.base import as_array
-from nn.plots.base import Plot, finite_range, literal
+
+from ..data.transforms.base import is_deep, is_pil, white_of
+from ..labels import classes_in, ignored_label
+from ..metrics.base import as_array
+from .base import Plot, finite_range, literal
 
 _COLUMNS, _PANEL_INCHES, _OPACITY = 4, 2.6, 0.55
 _GOLDEN_TURN = 0.618  # steps of hue that keep any few classes apart

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from autodiff.inspection.text import Table
-from nn.plots.base import Plot, add_legend, literal, spans_decades, sparkline
+
+from .base import Plot, add_legend, literal, spans_decades, sparkline
 
 _COLUMNS = 3
 # Live curves are redrawn at most once a second, and take at most a tenth of the time.

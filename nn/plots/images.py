@@ -10,9 +10,10 @@ from autodiff.core.tensor import as_operand
 from autodiff.counts import require_count
 from autodiff.inspection.observer import tensors_in
 from autodiff.inspection.text import printable, short
-from nn.module import Module
-from nn.plots.base import Plot, finite_range, levels, literal
-from nn.probing import probing
+
+from ..module import Module
+from ..probing import probing
+from .base import Plot, finite_range, levels, literal
 
 _SHADES = "·░▒▓█"
 _TEXT_WIDTH, _MOST_TEXT_PIXELS = 96, 14

@@ -10,9 +10,10 @@ from autodiff import Tensor
 from autodiff.inspection.observer import tensors_in
 from autodiff.inspection.tensors import faults, statistics
 from autodiff.inspection.text import Table
-from nn.module import Module
-from nn.plots.base import Plot, add_legend, name_the_ticks, spans_decades, sparkline
-from nn.probing import probing
+
+from ..module import Module
+from ..probing import probing
+from .base import Plot, add_legend, name_the_ticks, spans_decades, sparkline
 
 _PERCENTILES = (1, 25, 50, 75, 99)
 _BINS = 16

@@ -9,7 +9,8 @@ import autodiff as ad
 from autodiff import Tensor
 from autodiff.counts import require_count
 from autodiff.inspection.text import Table, short
-from nn.plots.base import Plot, add_legend, finite_range, spans_decades, sparkline
+
+from .base import Plot, add_legend, finite_range, spans_decades, sparkline
 
 _GRID, _CONTOURS = 60, 16
 # A path that stays this many times higher than its start has diverged.

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff.counts import require_count
-from nn.models.classification.regnet import RegNet, stage_layout
-from nn.search.trials import random_stream
+
+from ..models.classification.regnet import RegNet, stage_layout
+from .trials import random_stream
 
 # Sampling gives up after this many draws in a row that add no design.
 _MOST_MISSES = 50_000

@@ -12,12 +12,13 @@ import optim
 from autodiff import Tensor
 from autodiff.core.modes import using
 from autodiff.counts import require_count
-from nn import init
-from nn.layers.linear import Embedding, Linear
-from nn.layers.recurrent import LSTMCell
-from nn.module import Module
-from nn.search.space import Genome, Path, Space
-from nn.search.trials import Ledger, Result, random_stream
+
+from .. import init
+from ..layers.linear import Embedding, Linear
+from ..layers.recurrent import LSTMCell
+from ..module import Module
+from .space import Genome, Path, Space
+from .trials import Ledger, Result, random_stream
 
 # The share of the baseline that each batch leaves in place.
 _BASELINE_DECAY = 0.7

@@ -4,8 +4,8 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
-from nn.models.classification.efficientnet import EfficientNet
-from nn.search.space import Choice
+from ..models.classification.efficientnet import EfficientNet
+from .space import Choice
 
 
 class Scaling(NamedTuple):

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from autodiff.counts import require_count
-from nn.search.space import Genome, Space
-from nn.search.trials import Ledger, Result, random_stream
+
+from .space import Genome, Space
+from .trials import Ledger, Result, random_stream
 
 # A child that is known is drawn again: this often in all, and one mutation further away after each few.
 _MOST_ATTEMPTS = 40

@@ -13,7 +13,8 @@ import autodiff as ad
 from autodiff import Tensor
 from autodiff.counts import require_count
 from autodiff.random import current_generator
-from nn.search.space import Choice, Genome, Space, identity
+
+from .space import Choice, Genome, Space, identity
 
 # A search has converged once it proposes this many known candidates in a row.
 _MOST_REPEATS = 500

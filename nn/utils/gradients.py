@@ -9,11 +9,11 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import kernels
-from autodiff.core.primitive import primitive
+from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
 from autodiff.kernels.general import FLOATS
-from autodiff.ops.statistics import vector_norm
-from autodiff.ops.writes import assign
+from autodiff.ops.index.writes import assign
+from autodiff.ops.reduce.statistics import vector_norm
 
 __all__ = [
     "clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_", "get_total_norm", "l1_penalty", "l2_penalty",

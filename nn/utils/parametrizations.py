@@ -7,17 +7,10 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
-from nn.module import Module
-from nn.utils.parametrize import register_parametrization
-from nn.utils.weight_scaling import (
-    largest_gain,
-    norm_except,
-    output_axis,
-    random_directions,
-    unit,
-    weight_named,
-    with_length,
-)
+
+from ..module import Module
+from .parametrize import register_parametrization
+from .weight_scaling import largest_gain, norm_except, output_axis, random_directions, unit, weight_named, with_length
 
 __all__ = ["near_orthogonal", "orthogonal", "spectral_norm", "unitary", "weight_norm"]
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn.containers import ModuleDict, ModuleList
-from nn.module import Module
-from nn.parameter import Parameter
+
+from ..layers.containers import ModuleDict, ModuleList
+from ..module import Module
+from ..parameter import Parameter
 
 __all__ = [
     "ParametrizationList",

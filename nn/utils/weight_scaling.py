@@ -8,9 +8,10 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.ops.declare import axis
-from nn.layers.convolution import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
-from nn.module import Module
-from nn.parameter import Parameter
+
+from ..layers.convolution import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from ..module import Module
+from ..parameter import Parameter
 
 __all__ = ["remove_spectral_norm", "remove_weight_norm", "spectral_norm", "weight_norm"]
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from autodiff.core.modes import replayed
-from optim.optimizer import Optimizer, copied, is_number
+
+from ..optimizer import Optimizer, copied, is_number
 
 
 class LRScheduler:

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from autodiff.core.modes import replayed
-from optim.lr_scheduler.base import LRScheduler
-from optim.lr_scheduler.plateau import ReduceLROnPlateau
-from optim.optimizer import Optimizer
+
+from ..optimizer import Optimizer
+from .base import LRScheduler
+from .plateau import ReduceLROnPlateau
 
 
 class _Combination(LRScheduler):

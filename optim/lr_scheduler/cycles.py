@@ -6,9 +6,10 @@ from numbers import Integral
 from typing import Any
 
 from autodiff.core.modes import replayed
-from optim.lr_scheduler.base import LRScheduler
-from optim.lr_scheduler.factors import FactorSchedule
-from optim.optimizer import Optimizer
+
+from ..optimizer import Optimizer
+from .base import LRScheduler
+from .factors import FactorSchedule
 
 
 def _cosine(progress: float) -> float:

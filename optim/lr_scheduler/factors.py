@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from optim.lr_scheduler.base import LRScheduler
-from optim.optimizer import Optimizer, copied
+from ..optimizer import Optimizer, copied
+from .base import LRScheduler
 
 
 class FactorSchedule(LRScheduler):

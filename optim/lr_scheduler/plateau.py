@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from autodiff.core.tensor import Tensor
-from optim.lr_scheduler.base import LRScheduler
-from optim.optimizer import Optimizer
+
+from ..optimizer import Optimizer
+from .base import LRScheduler
 
 
 class ReduceLROnPlateau(LRScheduler):

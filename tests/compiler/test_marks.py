@@ -6,7 +6,7 @@ import pytest
 
 import autodiff as ad
 from autodiff import marks
-from autodiff.core.primitive import OPS
+from autodiff.core.op import OPS
 
 NAMES = ["optim", "optim.fused", "nn.functional", "autodiff.mine"]
 

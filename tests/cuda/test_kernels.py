@@ -5,7 +5,7 @@ import pytest
 
 import autodiff as ad
 from autodiff.kernels.cuda import tuning
-from autodiff.transforms.trees import leaves
+from autodiff.ops.trees import leaves
 
 
 def assert_near(got, want, tolerance):

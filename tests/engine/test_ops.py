@@ -9,10 +9,11 @@ import pytest
 
 import autodiff as ad
 import nn  # noqa: F401 (it declares ops too)
-from autodiff.core import modes, primitive
+from autodiff.core import modes
+from autodiff.core import op as primitive
 from autodiff.kernels import tuning
-from autodiff.kernels.cpu.draft import Draft
-from autodiff.transforms.trees import leaves
+from autodiff.kernels.cpu.runtime.draft import Draft
+from autodiff.ops.trees import leaves
 from tests.table import all_cases, elementwise
 
 CASES = all_cases()

@@ -5,7 +5,7 @@ import pytest
 
 import autodiff as ad
 from autodiff.kernels import tuning
-from autodiff.ops.padding import pad
+from autodiff.ops.shape.padding import pad
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from autodiff.kernels import buffers, cores, tuning
-from autodiff.kernels.cpu import plans
+from autodiff.kernels.cpu.runtime import plans
 
 GUARD_BYTES = 512
 JUNK = 0xFF  # NaN as a float, -1 as an integer

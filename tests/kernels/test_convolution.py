@@ -3,8 +3,9 @@ import pytest
 
 from autodiff import kernels
 from autodiff.kernels import buffers, cores, tuning
-from autodiff.kernels.cpu import direct_convolution, stacking, warming, winograd
-from autodiff.kernels.cpu.plans import Plan, describe
+from autodiff.kernels.cpu.conv import direct, stacking, winograd
+from autodiff.kernels.cpu.runtime import prefetch
+from autodiff.kernels.cpu.runtime.plans import Plan, describe
 from autodiff.kernels.geometry import Convolution
 from autodiff.kernels.reference import convolution as reference
 from nn.functional.normalization import in_kernels
@@ -84,7 +85,7 @@ def test_random_geometries(check, draw, rng, monkeypatch, settings):
 def test_winograd_with_any_padding_and_channels(check, draw, rng, monkeypatch):
     monkeypatch.setattr(tuning, "WINOGRAD_POSITIONS", 0)
     monkeypatch.setattr(tuning, "WINOGRAD_FILL", 0)
-    monkeypatch.delattr(direct_convolution, "_launch")
+    monkeypatch.delattr(direct, "_launch")
     for _ in range(40):
         size, padding = rng.integers(3, 18, 2).tolist(), rng.integers(0, 4, (2, 2)).tolist()
         geometry = square(1, winograd=True)._replace(input_size=tuple(size), padding=tuple(map(tuple, padding)))
@@ -97,7 +98,7 @@ def test_winograd_with_groups_and_dilation(check, draw, rng, monkeypatch):
     monkeypatch.setattr(tuning, "WINOGRAD_PHASE_POSITIONS", 0)
     monkeypatch.setattr(tuning, "WINOGRAD_POSITIONS", 0)
     monkeypatch.setattr(tuning, "WINOGRAD_FILL", 0)
-    monkeypatch.delattr(direct_convolution, "_launch")
+    monkeypatch.delattr(direct, "_launch")
     for _ in range(25):
         size, dilation = (tuple(rng.integers(*ends, 2).tolist()) for ends in ((9, 20), (1, 4)))
         padding, groups = tuple(map(tuple, rng.integers(0, 5, (2, 2)).tolist())), int(rng.integers(1, 4))
@@ -124,7 +125,7 @@ def test_any_kernel_as_a_stack_of_3_by_3_pieces(check, draw, rng, monkeypatch):
 @pytest.mark.parametrize("dtype", [np.dtype(np.float32)])
 @pytest.mark.parametrize("allowed", [True, False])
 def test_a_wide_5_by_5_layer_is_stacked_only_where_winograd_is_allowed(check, draw, monkeypatch, allowed):
-    unused = direct_convolution if allowed else stacking
+    unused = direct if allowed else stacking
     monkeypatch.delattr(unused, "add_convolution")
     monkeypatch.delattr(unused, "add_weight_gradient")
     geometry = square(24, kernel=5, padding=2, winograd=allowed)
@@ -157,7 +158,7 @@ def test_small_groups_that_share_vectors_stay_apart(check, draw, channels, filte
     ],
 )
 def test_both_sides_of_the_choice_of_method(check, draw, dtype, monkeypatch, geometry, sizes, fast):
-    unused = direct_convolution if fast and dtype == np.float32 else winograd
+    unused = direct if fast and dtype == np.float32 else winograd
     monkeypatch.delattr(unused, "add_convolution")
     monkeypatch.delattr(unused, "add_weight_gradient")
     check(geometry, *operands(draw, geometry, *sizes))
@@ -202,11 +203,11 @@ def test_an_input_that_is_all_padding(check, draw):
 
 def test_warming_stays_inside_any_view(draw, rng):
     whole = draw(4, 6, 5, 7, order=(0, 2, 3, 1))
-    assert warming.extent(describe(1, whole)) == whole.size
+    assert prefetch.extent(describe(1, whole)) == whole.size
     for _ in range(200):
         view = whole[tuple(slice(*rng.choice([(0, 9, 1), (1, 4, 1), (0, 9, 2), (3, 0, -1)])) for _ in range(4))]
         room = np.lib.array_utils.byte_bounds(view)[1] - view.ctypes.data
-        assert warming.extent(describe(1, view)) * view.itemsize <= room
+        assert prefetch.extent(describe(1, view)) * view.itemsize <= room
 
 
 @pytest.mark.parametrize("groups", [1, 20])

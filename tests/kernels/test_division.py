@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from autodiff.kernels.cpu import elementwise
+from autodiff.kernels.cpu.loops import elementwise
 from autodiff.kernels.formula import Formula
 
 DIVISIONS = {

@@ -4,7 +4,7 @@ from scipy import special
 
 import autodiff as ad
 from autodiff import kernels
-from autodiff.kernels.cpu import elementwise
+from autodiff.kernels.cpu.loops import elementwise
 from autodiff.kernels.formula import Formula
 
 FUNCTIONS = {name: getattr(np, name) for name in ["exp", "expm1", "log", "log1p", "tanh", "sqrt", "floor", "sign"]}

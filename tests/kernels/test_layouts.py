@@ -2,7 +2,7 @@ import sys
 
 import numpy as np
 
-from autodiff.kernels.cpu.layouts import layout_reader
+from autodiff.kernels.cpu.runtime.layouts import layout_reader
 
 
 def key(*items):

@@ -4,7 +4,7 @@ from scipy import stats
 
 import autodiff as ad
 from autodiff import kernels
-from autodiff.kernels.cpu.sampling import philox
+from autodiff.kernels.cpu.loops.sampling import philox
 
 
 def test_philox_gives_the_published_answers():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from autodiff.kernels.cpu import lanes
+from autodiff.kernels.cpu.simd import lanes
 
 HERE = Path(__file__).parent
 SAME_ON_EVERY_TARGET = {"test_buffers.py", "test_runtime.py", "test_targets.py"}

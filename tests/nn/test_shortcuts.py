@@ -3,7 +3,7 @@ import pytest
 
 import autodiff as ad
 import nn
-from nn.shortcuts import normalized
+from nn.layers.fusion import normalized
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6, nn.Hardswish, nn.Tanh])

@@ -8,9 +8,9 @@ import scipy.special
 from numpy.lib.stride_tricks import sliding_window_view
 
 import autodiff as ad
-from autodiff.numpy_api import dispatch, ufuncs
-from autodiff.numpy_api.table import values_of
-from autodiff.numpy_api.tensor import NumpyTensor
+from autodiff.numpy import calls, ufuncs
+from autodiff.numpy.table import values_of
+from autodiff.ops.tensors.numpy_tensor import NumpyTensor
 
 SHAPES = {"s": (), "u": (3,), "v": (5,), "m": (3, 4), "q": (3, 3), "t": (2, 3, 4)}
 CONSTANTS = {"np": np, "la": np.linalg, "sp": scipy.special, "sliding_window_view": sliding_window_view}
@@ -170,5 +170,5 @@ def test_a_result_aliases_an_input_only_where_numpy_s_does(expression):
 
 def test_every_function_has_a_case():
     tested_elsewhere = {"copyto", "fill_diagonal", "result_type"}
-    names = {function.__name__ for function in dispatch.FUNCTIONS} - tested_elsewhere
+    names = {function.__name__ for function in calls.FUNCTIONS} - tested_elsewhere
     assert not {name for name in names if f"{name}(" not in EXPRESSIONS}

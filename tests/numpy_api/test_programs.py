@@ -188,7 +188,7 @@ def test_a_captured_tensor_keeps_its_class():
 
 
 def test_the_tables_load_on_first_use():
-    check = "import sys, autodiff; sys.exit('autodiff.numpy_api.dispatch' in sys.modules)"
+    check = "import sys, autodiff; sys.exit('autodiff.numpy.calls' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], cwd=ROOT, check=False).returncode == 0
 
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from autodiff.ops.padding import pad
+from autodiff.ops.shape.padding import pad
 from tests.table import Case
 
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from autodiff.ops.conversion import transfer
+from autodiff.ops.tensors.conversion import transfer
 from tests.table import Case, flags, integers
 
 

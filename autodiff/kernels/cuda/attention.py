@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from autodiff.kernels.cpu.plans import Buffer
+from autodiff.kernels.cpu.runtime.plans import Buffer
 from autodiff.kernels.cuda.loops import add_loop, add_walk, atom
 from autodiff.kernels.cuda.matmul import add_product, transposed
 from autodiff.kernels.cuda.plans import Plan, planner

@@ -9,7 +9,7 @@ import numpy as np
 
 from autodiff import backends
 from autodiff.kernels.buffers import channels_last, dense_strides
-from autodiff.kernels.cpu.plans import Buffer
+from autodiff.kernels.cpu.runtime.plans import Buffer
 from autodiff.kernels.cuda import normalization, runtime, tuning
 from autodiff.kernels.cuda.general import add_padded, inside, padded_shape
 from autodiff.kernels.cuda.loops import add_copy, add_fill, add_loop, dense

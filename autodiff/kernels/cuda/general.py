@@ -8,7 +8,7 @@ import numpy as np
 
 from autodiff.kernels import general as on_cpu
 from autodiff.kernels.buffers import physical_order
-from autodiff.kernels.cpu.plans import Buffer
+from autodiff.kernels.cpu.runtime.plans import Buffer
 from autodiff.kernels.cuda import runtime, source
 from autodiff.kernels.cuda.array import DeviceArray, dense_layout, on_gpu
 from autodiff.kernels.cuda.loops import (

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.kernels.cpu.plans import Buffer
+from autodiff.kernels.cpu.runtime.plans import Buffer
 from autodiff.kernels.cuda import general
 from autodiff.kernels.cuda.loops import add_copy, add_walk, counting
 from autodiff.kernels.cuda.plans import Plan, is_one_number, mixed_devices, planner, taking_from_host

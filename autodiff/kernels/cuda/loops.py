@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.kernels.cpu.plans import Buffer, merge_axes
+from autodiff.kernels.cpu.runtime.plans import Buffer, merge_axes
 from autodiff.kernels.cuda import source, tuning
 from autodiff.kernels.cuda.array import ALIGNMENT
 from autodiff.kernels.cuda.plans import Plan, blocks_for

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import backends
-from autodiff.kernels.cpu.plans import Buffer, merge_axes
+from autodiff.kernels.cpu.runtime.plans import Buffer, merge_axes
 from autodiff.kernels.cuda import runtime
 from autodiff.kernels.cuda.loops import add_fill, add_loop, dense
 from autodiff.kernels.cuda.plans import Plan, planner

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from autodiff.kernels.activations import IDENTITY, Activation
-from autodiff.kernels.cpu.plans import Buffer
+from autodiff.kernels.cpu.runtime.plans import Buffer
 from autodiff.kernels.cuda.loops import add_copy, add_fill, add_loop, atom, dense
 from autodiff.kernels.cuda.plans import Plan, planner
 from autodiff.kernels.cuda.reductions import FLOAT64, add_reduction, reduced_shape

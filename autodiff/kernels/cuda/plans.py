@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from autodiff.kernels import buffers
-from autodiff.kernels.cpu.draft import Draft, Launch, results_of
-from autodiff.kernels.cpu.plans import Buffer, describe
+from autodiff.kernels.cpu.runtime.draft import Draft, Launch, results_of
+from autodiff.kernels.cpu.runtime.plans import Buffer, describe
 from autodiff.kernels.cuda import runtime, source, tuning
 from autodiff.kernels.cuda.array import DeviceArray, Layout, dense_layout
 from autodiff.kernels.cuda.runtime import alloc, allocate

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff.kernels.buffers import channels_last
-from autodiff.kernels.cpu.plans import Buffer
+from autodiff.kernels.cpu.runtime.plans import Buffer
 from autodiff.kernels.cuda import source
 from autodiff.kernels.cuda.loops import dense
 from autodiff.kernels.cuda.plans import Plan, blocks_for, planner

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.kernels.cpu import fusion
-from autodiff.kernels.cpu import program as on_cpu
-from autodiff.kernels.cpu.draft import Block, Call, Draft, Launch, Loop, Step, results_of
-from autodiff.kernels.cpu.plans import Buffer
+from autodiff.kernels.cpu.runtime import fusion
+from autodiff.kernels.cpu.runtime import program as on_cpu
+from autodiff.kernels.cpu.runtime.draft import Block, Call, Draft, Launch, Loop, Step, results_of
+from autodiff.kernels.cpu.runtime.plans import Buffer
 from autodiff.kernels.cuda import runtime
 from autodiff.kernels.cuda.array import ALIGNMENT, DeviceArray, Layout, dense_layout, layout_of
 from autodiff.kernels.cuda.loops import add_move, add_rows, launch_loop

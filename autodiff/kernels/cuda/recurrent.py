@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.kernels.cpu.plans import Buffer
+from autodiff.kernels.cpu.runtime.plans import Buffer
 from autodiff.kernels.cuda import source, tuning
 from autodiff.kernels.cuda.loops import add_copy, add_fill, add_loop, atom, dense
 from autodiff.kernels.cuda.matmul import ADD, add_product, as_rows, transposed

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from autodiff.kernels.buffers import dense_strides
-from autodiff.kernels.cpu.plans import Buffer, merge_axes
+from autodiff.kernels.cpu.runtime.plans import Buffer, merge_axes
 from autodiff.kernels.cuda import source, tuning
 from autodiff.kernels.cuda.loops import add_loop, atom, leading_order, named
 from autodiff.kernels.cuda.plans import Plan, blocks_for, planner

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.kernels.cpu.plans import Buffer
+from autodiff.kernels.cpu.runtime.plans import Buffer
 from autodiff.kernels.cuda.loops import add_loop, atom, dense
 from autodiff.kernels.cuda.plans import Plan, planner
 from autodiff.kernels.cuda.reductions import add_reduction, reduced_shape

@@ -11,9 +11,10 @@ import numpy as np
 from autodiff import Tensor
 from autodiff.core.tensor import wrap
 from autodiff.serialization import replacing
-from nn.data.collate import default_collate
-from nn.data.dataset import Dataset, Subset, take_rows
-from nn.data.transforms.base import batch_form, moves_pixels
+
+from ..collate import default_collate
+from ..dataset import Dataset, Subset, take_rows
+from ..transforms.base import batch_form, moves_pixels
 
 __all__ = ["VisionDataset"]
 _DOWNLOAD_TIMEOUT_SECONDS = 60

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from nn.data.datasets.base import ArrayImages, download_file
+from .base import ArrayImages, download_file
 
 __all__ = ["CIFAR10"]
 _FOLDER, _ARCHIVE = "cifar-10-batches-bin", "cifar-10-binary.tar.gz"

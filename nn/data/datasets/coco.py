@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from nn.coco import decode_mask, pycocotools
-from nn.data.collate import default_convert
-from nn.data.datasets.base import AnnotatedImages
-from nn.data.datasets.pictures import annotated_picture
-from nn.data.transforms.base import size_of
+from ...coco import decode_mask, pycocotools
+from ..collate import default_convert
+from ..transforms.base import size_of
+from .base import AnnotatedImages
+from .pictures import annotated_picture
 
 __all__ = ["CocoDetection"]
 

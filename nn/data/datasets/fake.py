@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nn.data.datasets.base import ArrayImages
+from .base import ArrayImages
 
 __all__ = ["FakeData"]
 

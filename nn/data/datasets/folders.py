@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nn.data.datasets.base import VisionDataset
-from nn.data.datasets.listing import files_under, folders_in
-from nn.data.datasets.pictures import IMAGE_ENDINGS, default_loader, readable
+from .base import VisionDataset
+from .listing import files_under, folders_in
+from .pictures import IMAGE_ENDINGS, default_loader, readable
 
 __all__ = ["DatasetFolder", "ImageFolder"]
 

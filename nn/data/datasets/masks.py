@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from nn.data.datasets.base import AnnotatedImages
-from nn.data.datasets.listing import files_under
-from nn.data.datasets.pictures import IMAGE_ENDINGS, annotated_picture, read_stored, readable, upright
-from nn.data.transforms.base import is_pil, size_of
-from nn.labels import IGNORED
+
+from ...labels import IGNORED
+from ..transforms.base import is_pil, size_of
+from .base import AnnotatedImages
+from .listing import files_under
+from .pictures import IMAGE_ENDINGS, annotated_picture, read_stored, readable, upright
 
 __all__ = ["MaskFolder"]
 _LOSSLESS_ENDINGS = (".png", ".bmp", ".gif", ".pbm", ".pgm", ".ppm", ".tif", ".tiff")

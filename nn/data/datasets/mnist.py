@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from nn.data.datasets.base import ArrayImages, download_file
+
+from .base import ArrayImages, download_file
 
 __all__ = ["MNIST", "FashionMNIST"]
 

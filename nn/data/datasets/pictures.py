@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from nn.data.transforms.base import is_deep, is_pil, pillow, size_of
+from ..transforms.base import is_deep, is_pil, pillow, size_of
 
 __all__ = ["default_loader"]
 _HEIF_ENDINGS = (".heic", ".heif", ".hif")

@@ -12,9 +12,10 @@ import autodiff as ad
 from autodiff import Tensor, kernels
 from autodiff.core.tensor import wrap
 from autodiff.random import current_generator
-from nn.data.collate import default_collate
-from nn.data.draws import draws_per_item
-from nn.data.transforms.targets import Motion, corners_of
+
+from ..collate import default_collate
+from ..draws import draws_per_item
+from .targets import Motion, corners_of
 
 __all__ = ["Compose", "Lambda", "PILToTensor", "RandomApply", "RandomChoice", "ToPILImage", "ToTensor", "Transform"]
 # Given k, uniform numbers from [0, 1) of shape (k, N): a column for each image.

@@ -8,7 +8,8 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor, kernels
 from autodiff.core.tensor import wrap
-from nn.data.transforms.base import Draw, Transform, between, interval, is_pil, probability, rounded_to
+
+from .base import Draw, Transform, between, interval, is_pil, probability, rounded_to
 
 __all__ = ["ColorJitter", "Grayscale", "Normalize", "RandomGrayscale"]
 

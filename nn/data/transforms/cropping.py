@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from autodiff.random import current_generator
-from nn.data.transforms.base import Draw, Transform, between, interval, pair, probability
+
+from .base import Draw, Transform, between, interval, pair, probability
 
 __all__ = ["CenterCrop", "Pad", "RandomCrop", "RandomErasing", "RandomHorizontalFlip", "RandomVerticalFlip"]
 _BOX_TRIES = 10

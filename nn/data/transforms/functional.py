@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from nn.data.transforms.base import Draw, PILToTensor, ToPILImage, ToTensor, Transform
-from nn.data.transforms.colour import ColorJitter, Grayscale, Normalize
-from nn.data.transforms.cropping import CenterCrop, Pad, _padded
-from nn.data.transforms.resampling import RandomRotation, Resize
+from .base import Draw, PILToTensor, ToPILImage, ToTensor, Transform
+from .colour import ColorJitter, Grayscale, Normalize
+from .cropping import CenterCrop, Pad, _padded
+from .resampling import RandomRotation, Resize
 
 to_tensor, pil_to_tensor, to_pil_image = ToTensor(), PILToTensor(), ToPILImage()
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from nn.data.transforms.base import Draw, Transform, between, interval, is_deep, is_pil, pair, pillow, rounded_to
-from nn.data.transforms.cropping import random_boxes
+from .base import Draw, Transform, between, interval, is_deep, is_pil, pair, pillow, rounded_to
+from .cropping import random_boxes
 
 __all__ = ["InterpolationMode", "RandomAffine", "RandomResizedCrop", "RandomRotation", "Resize"]
 

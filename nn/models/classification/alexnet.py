@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 
 from autodiff import Tensor
-from nn.containers import Sequential
-from nn.layers.activation import ReLU
-from nn.layers.convolution import Conv2d
-from nn.layers.dropouts import Dropout
-from nn.layers.linear import Linear
-from nn.layers.normalization import LocalResponseNorm
-from nn.layers.pooling import AdaptiveAvgPool2d, MaxPool2d
-from nn.models.backbone import Classifier
-from nn.models.registry import register
-from nn.module import Module
+
+from ...layers.activation import ReLU
+from ...layers.containers import Sequential
+from ...layers.convolution import Conv2d
+from ...layers.dropouts import Dropout
+from ...layers.linear import Linear
+from ...layers.normalization import LocalResponseNorm
+from ...layers.pooling import AdaptiveAvgPool2d, MaxPool2d
+from ...module import Module
+from ..backbone import Classifier
+from ..registry import register
 
 __all__ = ["AlexNet"]
 

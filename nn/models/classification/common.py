@@ -5,14 +5,15 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import init
-from nn.blocks.stacks import Maker
-from nn.containers import Sequential
-from nn.layers.activation import ReLU
-from nn.layers.convolution import Conv2d
-from nn.layers.dropouts import Dropout
-from nn.layers.linear import Linear
-from nn.module import Module
+
+from ... import init
+from ...blocks.stacks import Maker
+from ...layers.activation import ReLU
+from ...layers.containers import Sequential
+from ...layers.convolution import Conv2d
+from ...layers.dropouts import Dropout
+from ...layers.linear import Linear
+from ...module import Module
 
 Fill = Callable[[Tensor], Any]
 

@@ -6,19 +6,20 @@ from typing import Self
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn.containers import Sequential
-from nn.layers.activation import ReLU
-from nn.layers.convolution import Conv2d
-from nn.layers.convolution_variants import LearnedGroupConv2d
-from nn.layers.normalization import BatchNorm2d
-from nn.layers.pooling import AvgPool2d
-from nn.layers.resizing import ChannelShuffle
-from nn.models.backbone import Classifier
-from nn.models.classification.common import initialize
-from nn.models.registry import register
-from nn.module import Module
-from nn.parameter import Buffer, Parameter
+
+from ... import functional as F
+from ...layers.activation import ReLU
+from ...layers.containers import Sequential
+from ...layers.convolution import Conv2d
+from ...layers.convolution_variants import LearnedGroupConv2d
+from ...layers.normalization import BatchNorm2d
+from ...layers.pooling import AvgPool2d
+from ...layers.resizing import ChannelShuffle
+from ...module import Module
+from ...parameter import Buffer, Parameter
+from ..backbone import Classifier
+from ..registry import register
+from .common import initialize
 
 __all__ = ["CondenseNet"]
 

@@ -3,16 +3,16 @@
 import functools
 from collections.abc import Sequence
 
-from nn.blocks.stacks import Conv2dNormActivation, Maker
-from nn.containers import Sequential
-from nn.layers.activation import LeakyReLU
-from nn.layers.linear import Linear
-from nn.layers.normalization import BatchNorm2d
-from nn.layers.pooling import MaxPool2d
-from nn.models.backbone import Classifier
-from nn.models.classification.common import Residual, initialize, small_normal
-from nn.models.registry import register
-from nn.module import Module
+from ...blocks.stacks import Conv2dNormActivation, Maker
+from ...layers.activation import LeakyReLU
+from ...layers.containers import Sequential
+from ...layers.linear import Linear
+from ...layers.normalization import BatchNorm2d
+from ...layers.pooling import MaxPool2d
+from ...module import Module
+from ..backbone import Classifier
+from ..registry import register
+from .common import Residual, initialize, small_normal
 
 __all__ = ["Darknet"]
 

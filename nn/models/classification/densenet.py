@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 
 from autodiff import Tensor
-from nn import init
-from nn.blocks.branches import DenseBlock, Transition
-from nn.containers import Sequential
-from nn.layers.activation import ReLU
-from nn.layers.convolution import Conv2d
-from nn.layers.linear import Linear
-from nn.layers.normalization import BatchNorm2d
-from nn.layers.pooling import MaxPool2d
-from nn.models.backbone import Classifier
-from nn.models.classification.common import initialize, keep
-from nn.models.registry import register
+
+from ... import init
+from ...blocks.branches import DenseBlock, Transition
+from ...layers.activation import ReLU
+from ...layers.containers import Sequential
+from ...layers.convolution import Conv2d
+from ...layers.linear import Linear
+from ...layers.normalization import BatchNorm2d
+from ...layers.pooling import MaxPool2d
+from ..backbone import Classifier
+from ..registry import register
+from .common import initialize, keep
 
 __all__ = ["DenseNet"]
 

@@ -3,13 +3,14 @@
 import functools
 
 from autodiff import Tensor
-from nn import functional as F
-from nn.blocks.branches import BasicConv2d, Inception
-from nn.layers.dropouts import Dropout
-from nn.layers.linear import Linear
-from nn.models.classification.mixed import InceptionNet, Step, average, conv, in_order, max_pool, mixed, scaled
-from nn.models.registry import register
-from nn.module import Module
+
+from ... import functional as F
+from ...blocks.branches import BasicConv2d, Inception
+from ...layers.dropouts import Dropout
+from ...layers.linear import Linear
+from ...module import Module
+from ..registry import register
+from .mixed import InceptionNet, Step, average, conv, in_order, max_pool, mixed, scaled
 
 __all__: list[str] = []
 

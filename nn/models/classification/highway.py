@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 
 from autodiff import Tensor
-from nn import functional as F
-from nn import init
-from nn.blocks.shortcuts import Highway
-from nn.containers import Sequential
-from nn.layers.activation import ReLU
-from nn.layers.convolution import Conv2d
-from nn.layers.linear import Linear
-from nn.layers.pooling import MaxPool2d
-from nn.models.backbone import Classifier
-from nn.models.registry import register
+
+from ... import functional as F
+from ... import init
+from ...blocks.residual import Highway
+from ...layers.activation import ReLU
+from ...layers.containers import Sequential
+from ...layers.convolution import Conv2d
+from ...layers.linear import Linear
+from ...layers.pooling import MaxPool2d
+from ..backbone import Classifier
+from ..registry import register
 
 __all__ = ["HighwayNet"]
 

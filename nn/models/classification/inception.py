@@ -1,12 +1,13 @@
 """Inception v3 (Szegedy et al., 2015), Inception v4 and Inception-ResNet-v2 (2016), for images of 299 pixels."""
 
 from autodiff import Tensor
-from nn import functional as F
-from nn.blocks.branches import BasicConv2d
-from nn.layers.linear import Linear
-from nn.models.classification.mixed import InceptionNet, Step, average, conv, in_order, max_pool, mixed, residual
-from nn.models.registry import register
-from nn.module import Module
+
+from ... import functional as F
+from ...blocks.branches import BasicConv2d
+from ...layers.linear import Linear
+from ...module import Module
+from ..registry import register
+from .mixed import InceptionNet, Step, average, conv, in_order, max_pool, mixed, residual
 
 __all__: list[str] = []
 _ROW3, _COLUMN3, _ROW7, _COLUMN7 = (1, 3), (3, 1), (1, 7), (7, 1)

@@ -4,17 +4,18 @@ from collections.abc import Collection, Sequence
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import init
-from nn.containers import Sequential
-from nn.layers.activation import ReLU
-from nn.layers.convolution import Conv2d
-from nn.layers.linear import Linear
-from nn.layers.pooling import MaxPool2d
-from nn.models.backbone import Classifier, check_images
-from nn.models.registry import register
-from nn.module import Module
-from nn.parameter import Buffer, Parameter
+
+from ... import functional as F
+from ... import init
+from ...layers.activation import ReLU
+from ...layers.containers import Sequential
+from ...layers.convolution import Conv2d
+from ...layers.linear import Linear
+from ...layers.pooling import MaxPool2d
+from ...module import Module
+from ...parameter import Buffer, Parameter
+from ..backbone import Classifier, check_images
+from ..registry import register
 
 __all__ = ["LeCun1989", "LeNet5"]
 

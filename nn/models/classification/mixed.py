@@ -9,16 +9,17 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import init
-from nn.blocks.branches import BasicConv2d
-from nn.functional.spatial import Size, per_axis
-from nn.layers.convolution import Conv2d
-from nn.layers.dropouts import Dropout
-from nn.layers.linear import Linear
-from nn.layers.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
-from nn.models.backbone import Classifier, check_images
-from nn.module import Module
+
+from ... import functional as F
+from ... import init
+from ...blocks.branches import BasicConv2d
+from ...functional.spatial import Size, per_axis
+from ...layers.convolution import Conv2d
+from ...layers.dropouts import Dropout
+from ...layers.linear import Linear
+from ...layers.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
+from ...module import Module
+from ..backbone import Classifier, check_images
 
 __all__ = ["InceptionNet"]
 

@@ -5,18 +5,19 @@ import itertools
 from collections.abc import Sequence
 
 from autodiff import Tensor
-from nn import init
-from nn.blocks.attending import SqueezeExcitation
-from nn.blocks.shortcuts import MBConv
-from nn.blocks.stacks import Conv2dNormActivation, Maker
-from nn.containers import Sequential
-from nn.layers.dropouts import Dropout
-from nn.layers.linear import Linear
-from nn.layers.normalization import BatchNorm2d
-from nn.models.backbone import Classifier
-from nn.models.classification.common import initialize, round_channels
-from nn.models.registry import register
-from nn.module import Module
+
+from ... import init
+from ...blocks.attending import SqueezeExcitation
+from ...blocks.residual import MBConv
+from ...blocks.stacks import Conv2dNormActivation, Maker
+from ...layers.containers import Sequential
+from ...layers.dropouts import Dropout
+from ...layers.linear import Linear
+from ...layers.normalization import BatchNorm2d
+from ...module import Module
+from ..backbone import Classifier
+from ..registry import register
+from .common import initialize, round_channels
 
 __all__ = ["MNASNet"]
 

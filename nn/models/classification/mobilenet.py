@@ -3,17 +3,17 @@
 import functools
 from collections.abc import Sequence
 
-from nn.blocks.attending import SqueezeExcitation
-from nn.blocks.shortcuts import InvertedResidual, MBConv
-from nn.blocks.stacks import Conv2dNormActivation, Maker
-from nn.containers import Sequential
-from nn.layers.activation import Hardsigmoid, Hardswish, ReLU, ReLU6
-from nn.layers.dropouts import Dropout
-from nn.layers.linear import Linear
-from nn.layers.normalization import BatchNorm2d
-from nn.models.backbone import Classifier
-from nn.models.classification.common import initialize, round_channels, small_normal
-from nn.models.registry import register
+from ...blocks.attending import SqueezeExcitation
+from ...blocks.residual import InvertedResidual, MBConv
+from ...blocks.stacks import Conv2dNormActivation, Maker
+from ...layers.activation import Hardsigmoid, Hardswish, ReLU, ReLU6
+from ...layers.containers import Sequential
+from ...layers.dropouts import Dropout
+from ...layers.linear import Linear
+from ...layers.normalization import BatchNorm2d
+from ..backbone import Classifier
+from ..registry import register
+from .common import initialize, round_channels, small_normal
 
 __all__ = ["MobileNetV1", "MobileNetV2", "MobileNetV3"]
 

@@ -4,15 +4,16 @@ import functools
 from collections.abc import Sequence
 
 from autodiff import Tensor
-from nn import init
-from nn.containers import Sequential
-from nn.layers.activation import PReLU
-from nn.layers.convolution import Conv2d
-from nn.layers.pooling import MaxPool2d
-from nn.layers.pooling_variants import SpatialPyramidPool
-from nn.models.backbone import Classifier
-from nn.models.classification.common import dense_head, initialize, small_normal
-from nn.models.registry import register
+
+from ... import init
+from ...layers.activation import PReLU
+from ...layers.containers import Sequential
+from ...layers.convolution import Conv2d
+from ...layers.pooling import MaxPool2d
+from ...layers.pooling_variants import SpatialPyramidPool
+from ..backbone import Classifier
+from ..registry import register
+from .common import dense_head, initialize, small_normal
 
 __all__ = ["MSRANet"]
 

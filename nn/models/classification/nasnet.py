@@ -4,19 +4,20 @@ import functools
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn.blocks.stacks import Conv2dNormActivation
-from nn.containers import ModuleList, Sequential
-from nn.layers.activation import ReLU
-from nn.layers.convolution import Conv2d
-from nn.layers.convolution_variants import DepthwiseSeparableConv2d
-from nn.layers.dropouts import Dropout
-from nn.layers.linear import Identity, Linear
-from nn.layers.normalization import BatchNorm2d
-from nn.layers.pooling import AvgPool2d, MaxPool2d
-from nn.models.backbone import Classifier
-from nn.models.registry import register
-from nn.module import Module
+
+from ... import functional as F
+from ...blocks.stacks import Conv2dNormActivation
+from ...layers.activation import ReLU
+from ...layers.containers import ModuleList, Sequential
+from ...layers.convolution import Conv2d
+from ...layers.convolution_variants import DepthwiseSeparableConv2d
+from ...layers.dropouts import Dropout
+from ...layers.linear import Identity, Linear
+from ...layers.normalization import BatchNorm2d
+from ...layers.pooling import AvgPool2d, MaxPool2d
+from ...module import Module
+from ..backbone import Classifier
+from ..registry import register
 
 __all__ = ["NASNet"]
 _norm = functools.partial(BatchNorm2d, eps=0.001)

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn.containers import Sequential
-from nn.layers.linear import Linear
-from nn.layers.normalization import BatchNorm1d
-from nn.models.backbone import check_images
-from nn.models.classification.common import random_patches
-from nn.models.registry import register
-from nn.module import Module
-from nn.parameter import Buffer
+
+from ... import functional as F
+from ...layers.containers import Sequential
+from ...layers.linear import Linear
+from ...layers.normalization import BatchNorm1d
+from ...module import Module
+from ...parameter import Buffer
+from ..backbone import check_images
+from ..registry import register
+from .common import random_patches
 
 __all__ = ["Neocognitron"]
 # How many patches each layer learns from, and in how many rounds.

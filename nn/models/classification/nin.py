@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 
 from autodiff import Tensor
-from nn import init
-from nn.blocks.stacks import MLPConv
-from nn.containers import Sequential
-from nn.layers.convolution import Conv2d
-from nn.layers.dropouts import Dropout
-from nn.layers.pooling import AvgPool2d, MaxPool2d
-from nn.models.backbone import Classifier
-from nn.models.classification.common import initialize
-from nn.models.registry import register
+
+from ... import init
+from ...blocks.stacks import MLPConv
+from ...layers.containers import Sequential
+from ...layers.convolution import Conv2d
+from ...layers.dropouts import Dropout
+from ...layers.pooling import AvgPool2d, MaxPool2d
+from ..backbone import Classifier
+from ..registry import register
+from .common import initialize
 
 __all__ = ["NetworkInNetwork"]
 

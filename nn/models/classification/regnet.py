@@ -5,17 +5,18 @@ import functools
 import math
 
 from autodiff import Tensor
-from nn import functional as F
-from nn.blocks.attending import SqueezeExcitation
-from nn.blocks.stacks import Conv2dNormActivation, Maker
-from nn.containers import Sequential
-from nn.layers.linear import Linear
-from nn.layers.normalization import BatchNorm2d
-from nn.layers.pooling import AdaptiveAvgPool2d
-from nn.models.backbone import Classifier
-from nn.models.classification.common import initialize, round_channels, small_normal
-from nn.models.registry import register
-from nn.module import Module
+
+from ... import functional as F
+from ...blocks.attending import SqueezeExcitation
+from ...blocks.stacks import Conv2dNormActivation, Maker
+from ...layers.containers import Sequential
+from ...layers.linear import Linear
+from ...layers.normalization import BatchNorm2d
+from ...layers.pooling import AdaptiveAvgPool2d
+from ...module import Module
+from ..backbone import Classifier
+from ..registry import register
+from .common import initialize, round_channels, small_normal
 
 __all__ = ["RegNet"]
 

@@ -4,19 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from autodiff import Tensor
-from nn import init
-from nn.blocks.shortcuts import BasicBlock, Bottleneck, PreActBasicBlock, PreActBottleneck
-from nn.blocks.stacks import Conv2dNormActivation, Maker
-from nn.containers import Sequential
-from nn.layers.activation import ReLU
-from nn.layers.convolution import Conv2d
-from nn.layers.linear import Linear
-from nn.layers.normalization import BatchNorm2d
-from nn.layers.pooling import AdaptiveAvgPool2d, MaxPool2d
-from nn.models.backbone import Classifier
-from nn.models.classification.common import initialize
-from nn.models.registry import register
-from nn.module import Module
+
+from ... import init
+from ...blocks.residual import BasicBlock, Bottleneck, PreActBasicBlock, PreActBottleneck
+from ...blocks.stacks import Conv2dNormActivation, Maker
+from ...layers.activation import ReLU
+from ...layers.containers import Sequential
+from ...layers.convolution import Conv2d
+from ...layers.linear import Linear
+from ...layers.normalization import BatchNorm2d
+from ...layers.pooling import AdaptiveAvgPool2d, MaxPool2d
+from ...module import Module
+from ..backbone import Classifier
+from ..registry import register
+from .common import initialize
 
 __all__ = ["ResNet"]
 _STEMS = ("wide", "deep", "small", "cifar")

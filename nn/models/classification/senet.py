@@ -3,16 +3,17 @@
 from typing import Any
 
 from autodiff import Tensor
-from nn.blocks.attending import SelectiveKernel, SqueezeExcitation
-from nn.blocks.shortcuts import Bottleneck
-from nn.blocks.stacks import Maker
-from nn.containers import Sequential
-from nn.layers.convolution import Conv2d
-from nn.layers.normalization import BatchNorm2d
-from nn.models.classification.resnet import MINI, ResNet
-from nn.models.registry import register
-from nn.module import Module
-from nn.shortcuts import in_turn, normalized
+
+from ...blocks.attending import SelectiveKernel, SqueezeExcitation
+from ...blocks.residual import Bottleneck
+from ...blocks.stacks import Maker
+from ...layers.containers import Sequential
+from ...layers.convolution import Conv2d
+from ...layers.fusion import in_turn, normalized
+from ...layers.normalization import BatchNorm2d
+from ...module import Module
+from ..registry import register
+from .resnet import MINI, ResNet
 
 __all__ = ["SEBottleneck", "SKBottleneck"]
 

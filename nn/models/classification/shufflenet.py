@@ -5,15 +5,16 @@ from collections.abc import Sequence
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn.blocks.stacks import Conv2dNormActivation
-from nn.containers import Sequential
-from nn.layers.linear import Linear
-from nn.layers.pooling import MaxPool2d
-from nn.layers.resizing import ChannelShuffle
-from nn.models.backbone import Classifier
-from nn.models.registry import register
-from nn.module import Module
+
+from ... import functional as F
+from ...blocks.stacks import Conv2dNormActivation
+from ...layers.containers import Sequential
+from ...layers.linear import Linear
+from ...layers.pooling import MaxPool2d
+from ...layers.resizing import ChannelShuffle
+from ...module import Module
+from ..backbone import Classifier
+from ..registry import register
 
 __all__ = ["ShuffleNetV1", "ShuffleNetV2"]
 _linear_conv = functools.partial(Conv2dNormActivation, activation_layer=None)

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 
 from autodiff import Tensor
-from nn import init
-from nn.blocks.branches import Fire
-from nn.containers import Sequential
-from nn.layers.activation import ReLU
-from nn.layers.convolution import Conv2d
-from nn.layers.dropouts import Dropout
-from nn.layers.pooling import AdaptiveAvgPool2d, MaxPool2d
-from nn.models.backbone import Classifier
-from nn.models.classification.common import initialize, small_normal
-from nn.models.registry import register
+
+from ... import init
+from ...blocks.branches import Fire
+from ...layers.activation import ReLU
+from ...layers.containers import Sequential
+from ...layers.convolution import Conv2d
+from ...layers.dropouts import Dropout
+from ...layers.pooling import AdaptiveAvgPool2d, MaxPool2d
+from ..backbone import Classifier
+from ..registry import register
+from .common import initialize, small_normal
 
 __all__ = ["SqueezeNet"]
 

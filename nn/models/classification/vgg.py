@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from autodiff import Tensor
-from nn.blocks.stacks import Conv2dNormActivation
-from nn.containers import Sequential
-from nn.layers.normalization import BatchNorm2d
-from nn.layers.pooling import AdaptiveAvgPool2d, MaxPool2d
-from nn.models.backbone import Classifier
-from nn.models.classification.common import dense_head, initialize, small_normal
-from nn.models.registry import register
+
+from ...blocks.stacks import Conv2dNormActivation
+from ...layers.containers import Sequential
+from ...layers.normalization import BatchNorm2d
+from ...layers.pooling import AdaptiveAvgPool2d, MaxPool2d
+from ..backbone import Classifier
+from ..registry import register
+from .common import dense_head, initialize, small_normal
 
 __all__ = ["VGG"]
 

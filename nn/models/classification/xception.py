@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 
 from autodiff import Tensor
-from nn.blocks.stacks import Conv2dNormActivation
-from nn.containers import Sequential
-from nn.layers.activation import ReLU
-from nn.layers.convolution_variants import DepthwiseSeparableConv2d
-from nn.layers.linear import Linear
-from nn.layers.normalization import BatchNorm2d
-from nn.layers.pooling import MaxPool2d
-from nn.models.backbone import Classifier
-from nn.models.classification.common import Residual, initialize
-from nn.models.registry import register
-from nn.module import Module
+
+from ...blocks.stacks import Conv2dNormActivation
+from ...layers.activation import ReLU
+from ...layers.containers import Sequential
+from ...layers.convolution_variants import DepthwiseSeparableConv2d
+from ...layers.linear import Linear
+from ...layers.normalization import BatchNorm2d
+from ...layers.pooling import MaxPool2d
+from ...module import Module
+from ..backbone import Classifier
+from ..registry import register
+from .common import Residual, initialize
 
 __all__ = ["Xception"]
 

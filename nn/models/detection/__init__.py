@@ -1,14 +1,14 @@
 """Models that find a box for each object."""
 
-from nn.models.detection.backbones import *
-from nn.models.detection.base import *
-from nn.models.detection.efficientdet import *
-from nn.models.detection.faster_rcnn import *
-from nn.models.detection.proposals import *
-from nn.models.detection.rcnn import *
-from nn.models.detection.retinanet import *
-from nn.models.detection.roi_heads import *
-from nn.models.detection.rpn import *
-from nn.models.detection.ssd import *
-from nn.models.detection.yolo import *
-from nn.models.detection.yolo_base import *
+from .backbones import *
+from .base import *
+from .efficientdet import *
+from .faster_rcnn import *
+from .proposals import *
+from .rcnn import *
+from .retinanet import *
+from .roi_heads import *
+from .rpn import *
+from .ssd import *
+from .yolo import *
+from .yolo_base import *

@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from autodiff import Tensor
-from nn import ops
-from nn.blocks.shortcuts import BasicBlock
-from nn.models.backbone import Backbone, Classifier
-from nn.models.classification.resnet import ResNet
-from nn.models.pretrained import Pretrained
-from nn.models.registry import create_part
-from nn.module import Module
+
+from ... import ops
+from ...blocks.residual import BasicBlock
+from ...module import Module
+from ..backbone import Backbone, Classifier
+from ..classification.resnet import ResNet
+from ..pretrained import Pretrained
+from ..registry import create_part
 
 __all__ = ["BackboneWithFPN"]
 

@@ -8,10 +8,11 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
-from nn import ops
-from nn.models.detection.targets import Objects, Proposals, checked_objects, padded
-from nn.models.segmentation.base import padded_to, resized_to
-from nn.module import Module
+
+from ... import ops
+from ...module import Module
+from ..segmentation.base import padded_to, resized_to
+from .targets import Objects, Proposals, checked_objects, padded
 
 __all__ = ["Detector"]
 

@@ -5,18 +5,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from autodiff import Tensor
-from nn import ops
-from nn.containers import ModuleList
-from nn.layers.activation import SiLU
-from nn.layers.convolution_variants import DepthwiseSeparableConv2d
-from nn.layers.normalization import BatchNorm2d
-from nn.models.detection.backbones import SMALL, BackboneLike, BackboneWithFPN, Pretrained, make_backbone
-from nn.models.detection.heads import initialised
-from nn.models.detection.retinanet import AnchorDetector
-from nn.models.detection.rpn import anchors_per_location, stride_anchors
-from nn.models.registry import register
-from nn.module import Module
-from nn.shortcuts import normalized
+
+from ... import ops
+from ...layers.activation import SiLU
+from ...layers.containers import ModuleList
+from ...layers.convolution_variants import DepthwiseSeparableConv2d
+from ...layers.fusion import normalized
+from ...layers.normalization import BatchNorm2d
+from ...module import Module
+from ..registry import register
+from .backbones import SMALL, BackboneLike, BackboneWithFPN, Pretrained, make_backbone
+from .heads import initialised
+from .retinanet import AnchorDetector
+from .rpn import anchors_per_location, stride_anchors
 
 __all__ = ["EfficientDet"]
 

@@ -5,22 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autodiff import Tensor
-from nn import ops
-from nn.models.detection.backbones import (
-    SMALL,
-    BackboneLike,
-    BackboneWithFPN,
-    Maps,
-    Pretrained,
-    coarsest,
-    make_backbone,
-)
-from nn.models.detection.base import Batch, Detections, Detector, Losses
-from nn.models.detection.heads import taken
-from nn.models.detection.roi_heads import FastRCNNPredictor, RoIHeads, Samples, TwoMLPHead
-from nn.models.detection.rpn import RegionProposalNetwork, stride_anchors
-from nn.models.registry import register
-from nn.module import Module
+
+from ... import ops
+from ...module import Module
+from ..registry import register
+from .backbones import SMALL, BackboneLike, BackboneWithFPN, Maps, Pretrained, coarsest, make_backbone
+from .base import Batch, Detections, Detector, Losses
+from .heads import taken
+from .roi_heads import FastRCNNPredictor, RoIHeads, Samples, TwoMLPHead
+from .rpn import RegionProposalNetwork, stride_anchors
 
 __all__ = ["FasterRCNN"]
 

@@ -3,12 +3,12 @@
 import math
 from typing import Any, TypeVar
 
-from nn import init
-from nn.blocks.stacks import Conv2dNormActivation, Maker
-from nn.containers import Sequential
-from nn.layers.convolution import Conv2d, ConvTranspose2d
-from nn.layers.linear import Linear
-from nn.module import Module
+from ... import init
+from ...blocks.stacks import Conv2dNormActivation, Maker
+from ...layers.containers import Sequential
+from ...layers.convolution import Conv2d, ConvTranspose2d
+from ...layers.linear import Linear
+from ...module import Module
 
 M = TypeVar("M", bound=Module)
 

@@ -9,8 +9,9 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
-from nn.models.detection.base import Batch, Detector
-from nn.models.detection.targets import Proposals, checked_boxes, padded
+
+from .base import Batch, Detector
+from .targets import Proposals, checked_boxes, padded
 
 __all__ = ["ProposalDetector", "SelectiveSearch", "Superpixels"]
 

@@ -6,20 +6,21 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import ops
-from nn.functional.reduction import mean_over
-from nn.layers.linear import Linear
-from nn.models.detection.backbones import SMALL, BackboneLike, Maps, Pretrained, make_backbone, small_backbone
-from nn.models.detection.base import Batch, Detections, Losses
-from nn.models.detection.heads import initialised, taken
-from nn.models.detection.proposals import ProposalDetector, SelectiveSearch
-from nn.models.detection.roi_heads import FastRCNNPredictor, RoIHeads, Samples, TwoMLPHead
-from nn.models.detection.targets import Objects
-from nn.models.registry import register
-from nn.module import Module
-from nn.ops.boxes import box_centres, box_sizes, boxes_around
-from nn.ranks import share_of_constant
+
+from ... import functional as F
+from ... import ops
+from ...functional.reduction import mean_over
+from ...layers.linear import Linear
+from ...module import Module
+from ...ops.boxes import box_centres, box_sizes, boxes_around
+from ...ranks import share_of_constant
+from ..registry import register
+from .backbones import SMALL, BackboneLike, Maps, Pretrained, make_backbone, small_backbone
+from .base import Batch, Detections, Losses
+from .heads import initialised, taken
+from .proposals import ProposalDetector, SelectiveSearch
+from .roi_heads import FastRCNNPredictor, RoIHeads, Samples, TwoMLPHead
+from .targets import Objects
 
 __all__ = ["RCNN", "FastRCNN", "SPPNet"]
 _POSITIVE_WEIGHT, _SVM_PENALTY = 2.0, 1e-3

@@ -6,18 +6,19 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import ops
-from nn.blocks.stacks import Maker
-from nn.layers.convolution import Conv2d
-from nn.layers.normalization import GroupNorm
-from nn.models.detection.backbones import SMALL, BackboneLike, BackboneWithFPN, Pretrained, make_backbone
-from nn.models.detection.base import Batch, Detections, Detector, Losses
-from nn.models.detection.heads import initialised, tower
-from nn.models.detection.rpn import anchors_per_location
-from nn.models.detection.selection import Selection
-from nn.models.registry import register
-from nn.module import Module
+
+from ... import functional as F
+from ... import ops
+from ...blocks.stacks import Maker
+from ...layers.convolution import Conv2d
+from ...layers.normalization import GroupNorm
+from ...module import Module
+from ..registry import register
+from .backbones import SMALL, BackboneLike, BackboneWithFPN, Pretrained, make_backbone
+from .base import Batch, Detections, Detector, Losses
+from .heads import initialised, tower
+from .rpn import anchors_per_location
+from .selection import Selection
 
 __all__ = ["AnchorDetector", "RetinaNet"]
 

@@ -5,17 +5,18 @@ from typing import NamedTuple
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import ops
-from nn.functional.reduction import mean_over
-from nn.layers.linear import Linear
-from nn.models.detection.backbones import Maps
-from nn.models.detection.base import Batch, Detections, Losses
-from nn.models.detection.heads import initialised
-from nn.models.detection.rpn import regression_loss
-from nn.models.detection.selection import Selection, rows_at
-from nn.models.detection.targets import Objects, Proposals
-from nn.module import Module
+
+from ... import functional as F
+from ... import ops
+from ...functional.reduction import mean_over
+from ...layers.linear import Linear
+from ...module import Module
+from .backbones import Maps
+from .base import Batch, Detections, Losses
+from .heads import initialised
+from .rpn import regression_loss
+from .selection import Selection, rows_at
+from .targets import Objects, Proposals
 
 __all__ = ["FastRCNNPredictor", "RoIHeads", "TwoMLPHead"]
 

@@ -4,17 +4,18 @@ from collections.abc import Iterable, Sequence
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import ops
-from nn.functional.reduction import mean_over
-from nn.layers.convolution import Conv2d
-from nn.models.detection.backbones import Maps
-from nn.models.detection.base import Batch, Losses
-from nn.models.detection.heads import initialised, tower
-from nn.models.detection.selection import best_of_each_level, rows_at
-from nn.models.detection.targets import Objects, Proposals
-from nn.module import Module
-from nn.ops.boxes import box_sizes
+
+from ... import functional as F
+from ... import ops
+from ...functional.reduction import mean_over
+from ...layers.convolution import Conv2d
+from ...module import Module
+from ...ops.boxes import box_sizes
+from .backbones import Maps
+from .base import Batch, Losses
+from .heads import initialised, tower
+from .selection import best_of_each_level, rows_at
+from .targets import Objects, Proposals
 
 __all__ = ["RegionProposalNetwork"]
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import ops
-from nn.models.detection.base import Batch, Detections
-from nn.ops.boxes import box_sizes
+
+from ... import ops
+from ...ops.boxes import box_sizes
+from .base import Batch, Detections
 
 
 def rows_at(values: Tensor, indices: Tensor) -> Tensor:

@@ -7,24 +7,25 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import init, ops
-from nn.blocks.stacks import Conv2dNormActivation, Maker
-from nn.containers import ModuleList, Sequential
-from nn.functional.reduction import mean_over
-from nn.layers.convolution import Conv2d, ConvTranspose2d
-from nn.layers.normalization import BatchNorm2d
-from nn.layers.pooling import MaxPool2d
-from nn.models.classification.common import initialize
-from nn.models.detection.backbones import SMALL, BackboneLike, Maps, Pretrained, coarsest, dilated_backbone
-from nn.models.detection.base import Batch, Detections, Losses
-from nn.models.detection.retinanet import AnchorDetector
-from nn.models.detection.rpn import regression_loss
-from nn.models.registry import register
-from nn.models.segmentation.base import resized_to
-from nn.models.segmentation.encoders import pooled_vgg
-from nn.module import Module
-from nn.parameter import Parameter
+
+from ... import functional as F
+from ... import init, ops
+from ...blocks.stacks import Conv2dNormActivation, Maker
+from ...functional.reduction import mean_over
+from ...layers.containers import ModuleList, Sequential
+from ...layers.convolution import Conv2d, ConvTranspose2d
+from ...layers.normalization import BatchNorm2d
+from ...layers.pooling import MaxPool2d
+from ...module import Module
+from ...parameter import Parameter
+from ..classification.common import initialize
+from ..registry import register
+from ..segmentation.base import resized_to
+from ..segmentation.encoders import pooled_vgg
+from .backbones import SMALL, BackboneLike, Maps, Pretrained, coarsest, dilated_backbone
+from .base import Batch, Detections, Losses
+from .retinanet import AnchorDetector
+from .rpn import regression_loss
 
 __all__ = ["DSSD", "SSD"]
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
-from nn import ops
-from nn.ops.boxes import box_sizes
+
+from ... import ops
+from ...ops.boxes import box_sizes
 
 # The label that `cross_entropy` leaves out.
 IGNORED = -100

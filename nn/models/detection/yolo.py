@@ -5,17 +5,18 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import ops
-from nn.blocks.stacks import Maker
-from nn.functional.reduction import mean_over
-from nn.layers.normalization import BatchNorm2d
-from nn.models.detection import yolo_networks as networks
-from nn.models.detection.backbones import SMALL, BackboneLike, small_backbone
-from nn.models.detection.targets import Objects
-from nn.models.detection.yolo_base import YOLO, Anchors, Grid, within
-from nn.models.registry import register
-from nn.ops.overlaps import paired_iou
+
+from ... import functional as F
+from ... import ops
+from ...blocks.stacks import Maker
+from ...functional.reduction import mean_over
+from ...layers.normalization import BatchNorm2d
+from ...ops.overlaps import paired_iou
+from ..registry import register
+from . import yolo_networks as networks
+from .backbones import SMALL, BackboneLike, small_backbone
+from .targets import Objects
+from .yolo_base import YOLO, Anchors, Grid, within
 
 __all__ = ["YOLOv1", "YOLOv2", "YOLOv3", "YOLOv4", "YOLOv5"]
 

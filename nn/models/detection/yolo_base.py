@@ -8,19 +8,20 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import ops
-from nn.containers import ModuleList
-from nn.layers.convolution import Conv2d
-from nn.models.detection.backbones import BackboneLike, Pretrained, coarsest, make_backbone
-from nn.models.detection.base import Batch, Detections, Detector, Losses
-from nn.models.detection.heads import initialised
-from nn.models.detection.selection import Selection
-from nn.models.detection.targets import Objects
-from nn.models.detection.yolo_networks import Neck
-from nn.module import Module
-from nn.ops.boxes import box_centres, box_sizes, boxes_around
-from nn.ops.overlaps import paired_iou
+
+from ... import functional as F
+from ... import ops
+from ...layers.containers import ModuleList
+from ...layers.convolution import Conv2d
+from ...module import Module
+from ...ops.boxes import box_centres, box_sizes, boxes_around
+from ...ops.overlaps import paired_iou
+from .backbones import BackboneLike, Pretrained, coarsest, make_backbone
+from .base import Batch, Detections, Detector, Losses
+from .heads import initialised
+from .selection import Selection
+from .targets import Objects
+from .yolo_networks import Neck
 
 __all__ = ["YOLO"]
 

@@ -6,19 +6,20 @@ from collections.abc import Iterable, Sequence
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import init
-from nn.blocks.stacks import Conv2dNormActivation, Maker
-from nn.containers import ModuleList, Sequential
-from nn.layers.activation import LeakyReLU, Mish, SiLU
-from nn.layers.dropouts import Dropout
-from nn.layers.linear import Flatten, Identity, Linear
-from nn.layers.pooling import AdaptiveAvgPool2d, MaxPool2d
-from nn.layers.resizing import PixelUnshuffle
-from nn.models.classification.common import Residual, initialize
-from nn.models.detection.heads import initialised
-from nn.models.segmentation.encoders import Contraction
-from nn.module import Module
+
+from ... import functional as F
+from ... import init
+from ...blocks.stacks import Conv2dNormActivation, Maker
+from ...layers.activation import LeakyReLU, Mish, SiLU
+from ...layers.containers import ModuleList, Sequential
+from ...layers.dropouts import Dropout
+from ...layers.linear import Flatten, Identity, Linear
+from ...layers.pooling import AdaptiveAvgPool2d, MaxPool2d
+from ...layers.resizing import PixelUnshuffle
+from ...module import Module
+from ..classification.common import Residual, initialize
+from ..segmentation.encoders import Contraction
+from .heads import initialised
 
 _activation = functools.partial(LeakyReLU, 0.1)
 _leaky, _mish, _silu = (

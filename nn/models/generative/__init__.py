@@ -1,9 +1,9 @@
 """Generative and sequence models."""
 
-from nn.models.generative.autoregressive import *
-from nn.models.generative.binary import *
-from nn.models.generative.cnn_rnn import *
-from nn.models.generative.gan import *
-from nn.models.generative.pixelcnn import *
-from nn.models.generative.sequences import *
-from nn.models.generative.temporal import *
+from .autoregressive import *
+from .binary import *
+from .cnn_rnn import *
+from .gan import *
+from .pixelcnn import *
+from .sequences import *
+from .temporal import *

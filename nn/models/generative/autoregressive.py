@@ -10,11 +10,12 @@ from autodiff import Tensor
 from autodiff.core.tensor import as_operand
 from autodiff.counts import require_count, require_counts
 from autodiff.ops.declare import require
-from nn import functional as F
-from nn.layers.linear import Linear
-from nn.modes import in_mode
-from nn.module import Module
-from nn.utils import parametrize
+
+from ... import functional as F
+from ...layers.linear import Linear
+from ...modes import in_mode
+from ...module import Module
+from ...utils import parametrize
 
 __all__ = ["Autoregressive"]
 

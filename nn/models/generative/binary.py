@@ -6,14 +6,15 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.counts import require_counts
-from nn import functional as F
-from nn import init
-from nn.containers import Sequential
-from nn.layers.activation import Tanh
-from nn.layers.linear import Linear
-from nn.models.generative.autoregressive import Autoregressive, Cache, checked_tokens
-from nn.models.registry import register
-from nn.module import Module
+
+from ... import functional as F
+from ... import init
+from ...layers.activation import Tanh
+from ...layers.containers import Sequential
+from ...layers.linear import Linear
+from ...module import Module
+from ..registry import register
+from .autoregressive import Autoregressive, Cache, checked_tokens
 
 __all__ = ["DARN", "NADE"]
 

@@ -7,14 +7,15 @@ import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
 from autodiff.counts import require_counts
-from nn import functional as F
-from nn.layers.linear import Embedding, Linear
-from nn.layers.recurrent import GRU, LSTM
-from nn.models.generative.autoregressive import checked_tokens
-from nn.models.generative.sequences import RNNGenerator
-from nn.models.registry import create, register
-from nn.modes import in_mode
-from nn.module import Module
+
+from ... import functional as F
+from ...layers.linear import Embedding, Linear
+from ...layers.recurrent import GRU, LSTM
+from ...modes import in_mode
+from ...module import Module
+from ..registry import create, register
+from .autoregressive import checked_tokens
+from .sequences import RNNGenerator
 
 __all__ = ["LRCN", "Captioner", "PixelRecurrentCNN", "QuestionAnswerer"]
 

@@ -9,16 +9,17 @@ import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
 from autodiff.counts import require_counts
-from nn import functional as F
-from nn import init
-from nn.containers import Sequential
-from nn.layers.activation import LeakyReLU, ReLU, Tanh
-from nn.layers.convolution import Conv2d, ConvTranspose2d
-from nn.layers.linear import Flatten, Unflatten
-from nn.layers.normalization import BatchNorm2d, GroupNorm
-from nn.models.registry import register
-from nn.modes import in_mode
-from nn.module import Module
+
+from ... import functional as F
+from ... import init
+from ...layers.activation import LeakyReLU, ReLU, Tanh
+from ...layers.containers import Sequential
+from ...layers.convolution import Conv2d, ConvTranspose2d
+from ...layers.linear import Flatten, Unflatten
+from ...layers.normalization import BatchNorm2d, GroupNorm
+from ...modes import in_mode
+from ...module import Module
+from ..registry import register
 
 __all__ = ["DCGAN", "gradient_penalty"]
 

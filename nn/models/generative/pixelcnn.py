@@ -5,14 +5,15 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.counts import require_counts
-from nn import functional as F
-from nn.containers import ModuleList, Sequential
-from nn.functional.spatial import Size, per_axis
-from nn.layers.activation import ReLU
-from nn.layers.convolution import Conv2d
-from nn.models.generative.autoregressive import Autoregressive, Cache, checked_tokens
-from nn.models.registry import register
-from nn.parameter import Buffer
+
+from ... import functional as F
+from ...functional.spatial import Size, per_axis
+from ...layers.activation import ReLU
+from ...layers.containers import ModuleList, Sequential
+from ...layers.convolution import Conv2d
+from ...parameter import Buffer
+from ..registry import register
+from .autoregressive import Autoregressive, Cache, checked_tokens
 
 __all__ = ["PixelCNN"]
 

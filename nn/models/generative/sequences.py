@@ -5,16 +5,17 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.counts import require_counts
-from nn import functional as F
-from nn.containers import ModuleList, Sequential
-from nn.layers.activation import GELU
-from nn.layers.dropouts import Dropout
-from nn.layers.linear import Embedding, Linear
-from nn.layers.normalization import LayerNorm
-from nn.layers.recurrent import GRU, LSTM, RNN
-from nn.models.generative.autoregressive import Autoregressive, Cache
-from nn.models.registry import register
-from nn.module import Module
+
+from ... import functional as F
+from ...layers.activation import GELU
+from ...layers.containers import ModuleList, Sequential
+from ...layers.dropouts import Dropout
+from ...layers.linear import Embedding, Linear
+from ...layers.normalization import LayerNorm
+from ...layers.recurrent import GRU, LSTM, RNN
+from ...module import Module
+from ..registry import register
+from .autoregressive import Autoregressive, Cache
 
 __all__ = ["CausalTransformer", "RNNGenerator"]
 

@@ -9,17 +9,18 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.counts import require_counts
-from nn import functional as F
-from nn.containers import ModuleList, Sequential
-from nn.layers.activation import ReLU
-from nn.layers.convolution import Conv1d
-from nn.layers.convolution_variants import CausalConv1d
-from nn.layers.dropouts import Dropout1d
-from nn.layers.linear import Embedding, Linear
-from nn.models.generative.autoregressive import Autoregressive, Cache
-from nn.models.registry import register
-from nn.module import Module
-from nn.utils.parametrizations import weight_norm
+
+from ... import functional as F
+from ...layers.activation import ReLU
+from ...layers.containers import ModuleList, Sequential
+from ...layers.convolution import Conv1d
+from ...layers.convolution_variants import CausalConv1d
+from ...layers.dropouts import Dropout1d
+from ...layers.linear import Embedding, Linear
+from ...module import Module
+from ...utils.parametrizations import weight_norm
+from ..registry import register
+from .autoregressive import Autoregressive, Cache
 
 __all__ = ["TCN", "TrellisNet", "WaveNet"]
 

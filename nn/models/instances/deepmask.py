@@ -6,24 +6,25 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import ops
-from nn.containers import Sequential
-from nn.layers.activation import ReLU
-from nn.layers.convolution import Conv2d
-from nn.layers.dropouts import Dropout
-from nn.layers.linear import Linear
-from nn.layers.pooling import MaxPool2d
-from nn.models.detection.backbones import SMALL, BackboneLike, Maps, Pretrained, make_backbone, small_backbone
-from nn.models.detection.base import Batch, Detections, Detector, Losses
-from nn.models.detection.heads import taken
-from nn.models.detection.rcnn import GridPool
-from nn.models.detection.roi_heads import FastRCNNPredictor, RoIHeads, Samples, TwoMLPHead
-from nn.models.detection.selection import rows_at
-from nn.models.detection.targets import Objects, Proposals
-from nn.models.instances.masks import enclosing_boxes, mask_loss, mean_where, reframed
-from nn.models.registry import register
-from nn.ops.boxes import box_centres, box_sizes
+
+from ... import functional as F
+from ... import ops
+from ...layers.activation import ReLU
+from ...layers.containers import Sequential
+from ...layers.convolution import Conv2d
+from ...layers.dropouts import Dropout
+from ...layers.linear import Linear
+from ...layers.pooling import MaxPool2d
+from ...ops.boxes import box_centres, box_sizes
+from ..detection.backbones import SMALL, BackboneLike, Maps, Pretrained, make_backbone, small_backbone
+from ..detection.base import Batch, Detections, Detector, Losses
+from ..detection.heads import taken
+from ..detection.rcnn import GridPool
+from ..detection.roi_heads import FastRCNNPredictor, RoIHeads, Samples, TwoMLPHead
+from ..detection.selection import rows_at
+from ..detection.targets import Objects, Proposals
+from ..registry import register
+from .masks import enclosing_boxes, mask_loss, mean_where, reframed
 
 __all__ = ["DeepMask"]
 _HALF_OCTAVES = tuple(2 ** (step / 2) for step in range(-4, 3))

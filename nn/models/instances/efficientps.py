@@ -6,24 +6,25 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import ops
-from nn.blocks.shortcuts import MBConv
-from nn.blocks.stacks import Conv2dNormActivation
-from nn.containers import ModuleList, Sequential
-from nn.functional.spatial import Size
-from nn.layers.activation import LeakyReLU
-from nn.layers.convolution import Conv2d
-from nn.layers.convolution_variants import DepthwiseSeparableConv2d
-from nn.layers.linear import Identity
-from nn.layers.normalization import BatchNorm2d
-from nn.models.detection.backbones import BackboneLike
-from nn.models.detection.heads import initialised
-from nn.models.instances.masks import mean_where
-from nn.models.instances.panoptic_fpn import SMALL_PANOPTIC, PanopticFPN
-from nn.models.registry import register
-from nn.models.segmentation.base import resized_to
-from nn.module import Module
+
+from ... import functional as F
+from ... import ops
+from ...blocks.residual import MBConv
+from ...blocks.stacks import Conv2dNormActivation
+from ...functional.spatial import Size
+from ...layers.activation import LeakyReLU
+from ...layers.containers import ModuleList, Sequential
+from ...layers.convolution import Conv2d
+from ...layers.convolution_variants import DepthwiseSeparableConv2d
+from ...layers.linear import Identity
+from ...layers.normalization import BatchNorm2d
+from ...module import Module
+from ..detection.backbones import BackboneLike
+from ..detection.heads import initialised
+from ..registry import register
+from ..segmentation.base import resized_to
+from .masks import mean_where
+from .panoptic_fpn import SMALL_PANOPTIC, PanopticFPN
 
 __all__ = ["EfficientPS", "TwoWayFPN"]
 

@@ -6,22 +6,23 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import ops
-from nn.blocks.stacks import Conv2dNormActivation, Maker
-from nn.layers.convolution import Conv2d
-from nn.layers.normalization import BatchNorm2d
-from nn.models.detection.backbones import SMALL, BackboneLike, Pretrained, dilated_backbone, small_backbone
-from nn.models.detection.base import Batch, Detections, Detector, Losses
-from nn.models.detection.faster_rcnn import SMALL_RPN
-from nn.models.detection.heads import initialised, taken
-from nn.models.detection.roi_heads import sample_proposals
-from nn.models.detection.rpn import RegionProposalNetwork, stride_anchors
-from nn.models.detection.selection import Selection
-from nn.models.detection.targets import Proposals
-from nn.models.instances.masks import mean_where, reframed
-from nn.models.registry import register
-from nn.ops.boxes import box_sizes
+
+from ... import functional as F
+from ... import ops
+from ...blocks.stacks import Conv2dNormActivation, Maker
+from ...layers.convolution import Conv2d
+from ...layers.normalization import BatchNorm2d
+from ...ops.boxes import box_sizes
+from ..detection.backbones import SMALL, BackboneLike, Pretrained, dilated_backbone, small_backbone
+from ..detection.base import Batch, Detections, Detector, Losses
+from ..detection.faster_rcnn import SMALL_RPN
+from ..detection.heads import initialised, taken
+from ..detection.roi_heads import sample_proposals
+from ..detection.rpn import RegionProposalNetwork, stride_anchors
+from ..detection.selection import Selection
+from ..detection.targets import Proposals
+from ..registry import register
+from .masks import mean_where, reframed
 
 __all__ = ["FCIS"]
 

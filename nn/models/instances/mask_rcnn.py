@@ -4,16 +4,17 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn.blocks.stacks import Maker
-from nn.layers.convolution import Conv2d, ConvTranspose2d
-from nn.models.detection.backbones import BackboneLike, Maps
-from nn.models.detection.base import Batch, Detections, Losses
-from nn.models.detection.faster_rcnn import SMALL_FPN, FasterRCNN, PyramidPool
-from nn.models.detection.heads import initialised, tower
-from nn.models.detection.roi_heads import Samples
-from nn.models.instances.masks import mask_loss
-from nn.models.registry import register
-from nn.module import Module
+
+from ...blocks.stacks import Maker
+from ...layers.convolution import Conv2d, ConvTranspose2d
+from ...module import Module
+from ..detection.backbones import BackboneLike, Maps
+from ..detection.base import Batch, Detections, Losses
+from ..detection.faster_rcnn import SMALL_FPN, FasterRCNN, PyramidPool
+from ..detection.heads import initialised, tower
+from ..detection.roi_heads import Samples
+from ..registry import register
+from .masks import mask_loss
 
 __all__ = ["MaskRCNN", "MaskRCNNPredictor"]
 

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import ops
-from nn.functional.reduction import mean_over
-from nn.models.detection.targets import Objects
-from nn.ops.boxes import box_sizes
+
+from ... import functional as F
+from ... import ops
+from ...functional.reduction import mean_over
+from ...ops.boxes import box_sizes
+from ..detection.targets import Objects
 
 
 def mask_loss(logits: Tensor, wanted: Tensor) -> Tensor:

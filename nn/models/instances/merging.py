@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 
 from autodiff import Tensor
-from nn import functional as F
-from nn.containers import ModuleList
-from nn.layers.normalization import GroupNorm
-from nn.models.detection.heads import tower
-from nn.module import Module
+
+from ... import functional as F
+from ...layers.containers import ModuleList
+from ...layers.normalization import GroupNorm
+from ...module import Module
+from ..detection.heads import tower
 
 
 def group_norm(channels: int) -> GroupNorm:

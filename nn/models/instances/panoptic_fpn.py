@@ -5,20 +5,21 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import ops
-from nn.containers import Sequential
-from nn.labels import ignored_label
-from nn.layers.convolution import Conv2d
-from nn.models.detection.backbones import BackboneLike, Maps
-from nn.models.detection.base import Batch, Detections, Losses
-from nn.models.detection.heads import initialised
-from nn.models.detection.targets import IGNORED
-from nn.models.instances.mask_rcnn import SMALL_MASKS, MaskRCNN
-from nn.models.instances.merging import MergedLevels
-from nn.models.registry import register
-from nn.models.segmentation.base import resized_to
-from nn.module import Module
+
+from ... import functional as F
+from ... import ops
+from ...labels import ignored_label
+from ...layers.containers import Sequential
+from ...layers.convolution import Conv2d
+from ...module import Module
+from ..detection.backbones import BackboneLike, Maps
+from ..detection.base import Batch, Detections, Losses
+from ..detection.heads import initialised
+from ..detection.targets import IGNORED
+from ..registry import register
+from ..segmentation.base import resized_to
+from .mask_rcnn import SMALL_MASKS, MaskRCNN
+from .merging import MergedLevels
 
 __all__ = ["PanopticFPN"]
 

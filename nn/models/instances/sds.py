@@ -6,22 +6,23 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import ops
-from nn.containers import ModuleList
-from nn.layers.linear import Linear
-from nn.models.detection.backbones import BackboneLike, Pretrained, make_backbone
-from nn.models.detection.base import Batch, Detections, Losses
-from nn.models.detection.heads import initialised
-from nn.models.detection.proposals import ProposalDetector, Superpixels
-from nn.models.detection.rcnn import SMALL_PROPOSALS, WarpedRegions, best_of_each_class, svm_loss
-from nn.models.detection.roi_heads import TwoMLPHead, draw_samples, with_true_boxes
-from nn.models.detection.selection import rows_at
-from nn.models.instances.masks import best_pairs, enclosing_boxes, mask_loss, object_masks
-from nn.models.registry import register
-from nn.models.segmentation.base import padded_to
-from nn.ops.boxes import box_sizes
-from nn.parameter import Parameter
+
+from ... import functional as F
+from ... import ops
+from ...layers.containers import ModuleList
+from ...layers.linear import Linear
+from ...ops.boxes import box_sizes
+from ...parameter import Parameter
+from ..detection.backbones import BackboneLike, Pretrained, make_backbone
+from ..detection.base import Batch, Detections, Losses
+from ..detection.heads import initialised
+from ..detection.proposals import ProposalDetector, Superpixels
+from ..detection.rcnn import SMALL_PROPOSALS, WarpedRegions, best_of_each_class, svm_loss
+from ..detection.roi_heads import TwoMLPHead, draw_samples, with_true_boxes
+from ..detection.selection import rows_at
+from ..registry import register
+from ..segmentation.base import padded_to
+from .masks import best_pairs, enclosing_boxes, mask_loss, object_masks
 
 __all__ = ["SDS"]
 

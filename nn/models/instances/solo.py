@@ -7,33 +7,26 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import ops
-from nn.blocks.stacks import Conv2dNormActivation
-from nn.containers import Sequential
-from nn.functional.reduction import mean_over
-from nn.layers.convolution import Conv2d
-from nn.layers.linear import Linear
-from nn.models.detection.backbones import SMALL, BackboneLike, BackboneWithFPN, Pretrained, make_backbone
-from nn.models.detection.base import Batch, Detections, Detector, Losses
-from nn.models.detection.heads import initialised, tower
-from nn.models.detection.selection import rows_at
-from nn.models.detection.targets import Objects
-from nn.models.instances.masks import (
-    best_first,
-    best_pairs,
-    combined,
-    enclosing_boxes,
-    matched_rows,
-    mean_where,
-    object_masks,
-)
-from nn.models.instances.merging import MergedLevels, group_norm
-from nn.models.registry import register
-from nn.models.segmentation.base import resized_to
-from nn.module import Module
-from nn.ops.boxes import box_sizes
-from nn.ranks import share_of_constant
+
+from ... import functional as F
+from ... import ops
+from ...blocks.stacks import Conv2dNormActivation
+from ...functional.reduction import mean_over
+from ...layers.containers import Sequential
+from ...layers.convolution import Conv2d
+from ...layers.linear import Linear
+from ...module import Module
+from ...ops.boxes import box_sizes
+from ...ranks import share_of_constant
+from ..detection.backbones import SMALL, BackboneLike, BackboneWithFPN, Pretrained, make_backbone
+from ..detection.base import Batch, Detections, Detector, Losses
+from ..detection.heads import initialised, tower
+from ..detection.selection import rows_at
+from ..detection.targets import Objects
+from ..registry import register
+from ..segmentation.base import resized_to
+from .masks import best_first, best_pairs, combined, enclosing_boxes, matched_rows, mean_where, object_masks
+from .merging import MergedLevels, group_norm
 
 __all__ = ["SOLO", "SOLOv2"]
 _SMOOTH = 1e-3  # keeps Dice's ratio finite for empty masks

@@ -6,27 +6,28 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn import init, ops
-from nn.blocks.shortcuts import BasicBlock, Bottleneck
-from nn.blocks.stacks import Conv2dNormActivation, Maker
-from nn.containers import Sequential
-from nn.functional.reduction import mean_over
-from nn.layers.activation import ReLU
-from nn.layers.convolution import Conv2d
-from nn.layers.resizing import Upsample
-from nn.models.detection.backbones import SMALL, BackboneLike, Pretrained, make_backbone
-from nn.models.detection.base import Batch, Detections, Detector, Losses
-from nn.models.detection.heads import initialised, tower
-from nn.models.detection.retinanet import retina_pyramid
-from nn.models.detection.rpn import anchors_per_location, stride_anchors
-from nn.models.detection.selection import Selection, rows_at
-from nn.models.detection.ssd import multibox_losses
-from nn.models.detection.targets import Objects
-from nn.models.instances.masks import best_first, combined, matched_rows, mean_where, object_masks
-from nn.models.instances.merging import group_norm
-from nn.models.registry import register
-from nn.module import Module
+
+from ... import functional as F
+from ... import init, ops
+from ...blocks.residual import BasicBlock, Bottleneck
+from ...blocks.stacks import Conv2dNormActivation, Maker
+from ...functional.reduction import mean_over
+from ...layers.activation import ReLU
+from ...layers.containers import Sequential
+from ...layers.convolution import Conv2d
+from ...layers.resizing import Upsample
+from ...module import Module
+from ..detection.backbones import SMALL, BackboneLike, Pretrained, make_backbone
+from ..detection.base import Batch, Detections, Detector, Losses
+from ..detection.heads import initialised, tower
+from ..detection.retinanet import retina_pyramid
+from ..detection.rpn import anchors_per_location, stride_anchors
+from ..detection.selection import Selection, rows_at
+from ..detection.ssd import multibox_losses
+from ..detection.targets import Objects
+from ..registry import register
+from .masks import best_first, combined, matched_rows, mean_where, object_masks
+from .merging import group_norm
 
 __all__ = ["YOLACT", "YOLACTPlusPlus"]
 

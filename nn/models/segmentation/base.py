@@ -5,10 +5,11 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import functional as F
-from nn.functional.linear import checked_labels
-from nn.labels import ignored_label, label_maps
-from nn.module import Module
+
+from ... import functional as F
+from ...functional.linear import checked_labels
+from ...labels import ignored_label, label_maps
+from ...module import Module
 
 __all__ = ["Segmenter"]
 

@@ -6,17 +6,18 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import init
-from nn.blocks.context import ASPP
-from nn.blocks.stacks import Conv2dNormActivation
-from nn.containers import ModuleList, Sequential
-from nn.layers.convolution import Conv2d
-from nn.models.pretrained import Pretrained
-from nn.models.registry import register
-from nn.models.segmentation.base import resized_to
-from nn.models.segmentation.encoders import MINI_RESNET, BackboneChoice, DilatedResNet, dilated_vgg
-from nn.models.segmentation.fcn import HeadedSegmenter, large_field_head
-from nn.ops.crf import DenseCRF
+
+from ... import init
+from ...blocks.context import ASPP
+from ...blocks.stacks import Conv2dNormActivation
+from ...layers.containers import ModuleList, Sequential
+from ...layers.convolution import Conv2d
+from ...ops.crf import DenseCRF
+from ..pretrained import Pretrained
+from ..registry import register
+from .base import resized_to
+from .encoders import MINI_RESNET, BackboneChoice, DilatedResNet, dilated_vgg
+from .fcn import HeadedSegmenter, large_field_head
 
 __all__ = ["DeepLabV1", "DeepLabV2", "DeepLabV3", "DeepLabV3Plus"]
 

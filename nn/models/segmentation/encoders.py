@@ -6,14 +6,15 @@ from functools import partial
 from typing import Any
 
 from autodiff import Tensor
-from nn.containers import ModuleList, Sequential
-from nn.layers.convolution import Conv2d
-from nn.layers.pooling import MaxPool2d
-from nn.models.backbone import Backbone
-from nn.models.pretrained import Pretrained
-from nn.models.registry import create, create_part
-from nn.module import Module
-from nn.shortcuts import in_turn
+
+from ...layers.containers import ModuleList, Sequential
+from ...layers.convolution import Conv2d
+from ...layers.fusion import in_turn
+from ...layers.pooling import MaxPool2d
+from ...module import Module
+from ..backbone import Backbone
+from ..pretrained import Pretrained
+from ..registry import create, create_part
 
 __all__ = ["DilatedResNet", "dilated_vgg", "pooled_vgg"]
 # A module that returns a dict of maps, finest first, and has their `channels`; a classifier's name; or a function of

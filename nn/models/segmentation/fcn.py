@@ -4,17 +4,18 @@ from functools import partial
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import init
-from nn.blocks.stacks import Conv2dNormActivation
-from nn.containers import ModuleList, Sequential
-from nn.layers.activation import ReLU
-from nn.layers.convolution import Conv2d, ConvTranspose2d
-from nn.layers.dropouts import Dropout
-from nn.models.pretrained import Pretrained
-from nn.models.registry import register
-from nn.models.segmentation.base import Segmenter, cropped_to, padded_to, resized_to
-from nn.models.segmentation.encoders import MINI_RESNET, BackboneChoice, DilatedResNet, build_backbone, pooled_vgg
-from nn.module import Module
+
+from ... import init
+from ...blocks.stacks import Conv2dNormActivation
+from ...layers.activation import ReLU
+from ...layers.containers import ModuleList, Sequential
+from ...layers.convolution import Conv2d, ConvTranspose2d
+from ...layers.dropouts import Dropout
+from ...module import Module
+from ..pretrained import Pretrained
+from ..registry import register
+from .base import Segmenter, cropped_to, padded_to, resized_to
+from .encoders import MINI_RESNET, BackboneChoice, DilatedResNet, build_backbone, pooled_vgg
 
 __all__ = ["FCN", "FCN8s"]
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from functools import partial
 
-from nn.blocks.context import PyramidPooling
-from nn.containers import Sequential
-from nn.models.pretrained import Pretrained
-from nn.models.registry import register
-from nn.models.segmentation.encoders import MINI_RESNET, BackboneChoice, DilatedResNet
-from nn.models.segmentation.fcn import HeadedSegmenter, fcn_head
+from ...blocks.context import PyramidPooling
+from ...layers.containers import Sequential
+from ..pretrained import Pretrained
+from ..registry import register
+from .encoders import MINI_RESNET, BackboneChoice, DilatedResNet
+from .fcn import HeadedSegmenter, fcn_head
 
 __all__ = ["PSPNet"]
 

@@ -8,17 +8,18 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
-from nn import init
-from nn.blocks.stacks import Conv2dNormActivation
-from nn.containers import ModuleList, Sequential
-from nn.layers.convolution import Conv2d, ConvTranspose2d
-from nn.layers.normalization import BatchNorm2d
-from nn.layers.pooling import MaxPool2d
-from nn.models.pretrained import Pretrained
-from nn.models.registry import register
-from nn.models.segmentation.base import Segmenter, cropped_to, padded_to, resized_to
-from nn.models.segmentation.encoders import BackboneChoice, Contraction, build_backbone
-from nn.module import Module
+
+from ... import init
+from ...blocks.stacks import Conv2dNormActivation
+from ...layers.containers import ModuleList, Sequential
+from ...layers.convolution import Conv2d, ConvTranspose2d
+from ...layers.normalization import BatchNorm2d
+from ...layers.pooling import MaxPool2d
+from ...module import Module
+from ..pretrained import Pretrained
+from ..registry import register
+from .base import Segmenter, cropped_to, padded_to, resized_to
+from .encoders import BackboneChoice, Contraction, build_backbone
 
 __all__ = ["UNet"]
 

@@ -6,16 +6,17 @@ from functools import partial
 
 import autodiff as ad
 from autodiff import Tensor
-from nn.containers import ModuleList, Sequential
-from nn.layers.activation import PReLU
-from nn.layers.convolution import Conv3d, ConvTranspose3d
-from nn.layers.normalization import BatchNorm3d
-from nn.models.registry import register
-from nn.models.segmentation.base import padded_to
-from nn.models.segmentation.encoders import BackboneChoice, Contraction, build_backbone
-from nn.models.segmentation.unet import EncoderDecoder, Expansion
-from nn.module import Module
-from nn.ranks import over_whole_batch
+
+from ...layers.activation import PReLU
+from ...layers.containers import ModuleList, Sequential
+from ...layers.convolution import Conv3d, ConvTranspose3d
+from ...layers.normalization import BatchNorm3d
+from ...module import Module
+from ...ranks import over_whole_batch
+from ..registry import register
+from .base import padded_to
+from .encoders import BackboneChoice, Contraction, build_backbone
+from .unet import EncoderDecoder, Expansion
 
 __all__ = ["VNet"]
 

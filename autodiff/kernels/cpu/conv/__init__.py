@@ -1,0 +1,1 @@
+"""The methods of convolution, and the choice among them."""

@@ -1,0 +1,110 @@
+"""Convolution and its two gradients: the choice of method."""
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from autodiff.kernels import buffers, tuning
+from autodiff.kernels.activations import Activation
+from autodiff.kernels.cpu.conv import direct, pointwise, stacking, winograd
+from autodiff.kernels.cpu.conv.epilogue import Finish
+from autodiff.kernels.cpu.loops.copying import add_copy, add_zeros, dense
+from autodiff.kernels.cpu.loops.elementwise import add_formula
+from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, planner
+from autodiff.kernels.formula import Formula
+from autodiff.kernels.geometry import Convolution
+
+
+def _method(
+    source: Buffer, target: Buffer, geometry: Convolution, transposed: bool, learning: bool = False
+) -> ModuleType:
+    if pointwise.suits(target, geometry, tuning.POINTWISE_GRADIENT_ROWS if learning else tuning.POINTWISE_ROWS):
+        return pointwise
+    if winograd.suits(source, target, geometry):
+        return winograd
+    return stacking if stacking.suits(source, target, geometry, transposed) else direct
+
+
+def _apply(
+    plan: Plan,
+    source: Buffer,
+    weight: Buffer,
+    bias: Buffer | None,
+    geometry: Convolution,
+    transposed: bool,
+    finish: Finish | None = None,
+) -> Buffer:
+    channels = weight.shape[1] * geometry.groups if transposed else weight.shape[0]
+    size = geometry.input_size if transposed else geometry.output_size
+    target = plan.output((source.shape[0], channels, *size), source.dtype, buffers.channels_last(source.ndim))
+    if source.size and target.size:
+        weight, bias = dense(plan, weight), bias and dense(plan, bias)
+        method = _method(source, target, geometry, transposed)
+        if method is direct:
+            direct.add_convolution(plan, target, source, weight, bias, geometry, transposed, finish)
+            return target
+        method.add_convolution(plan, target, source, weight, bias, geometry, transposed)
+    elif bias:
+        add_copy(plan, target.permute(*buffers.channels_last(source.ndim)), bias)
+    else:
+        add_zeros(plan, target)
+    if finish:
+        finish.add_pass(plan, target)
+    return target
+
+
+@planner
+def conv(plan: Plan, x: Buffer, weight: Buffer, bias: Buffer | None, *, geometry: Convolution) -> Buffer:
+    """(N, C, *input_size), (K, C / groups, *kernel) and (K,) or None give (N, K, *output_size), channels last."""
+    return _apply(plan, x, weight, bias, geometry, transposed=False)
+
+
+def _slope_and_bias(gain: Any, mean: Any, variance: Any, bias: Any, eps: Any) -> tuple:
+    """The mean comes off before the scaling, so that values far from zero keep their digits."""
+    return gain / variance.apply("sqrt", np.sqrt, (variance + eps,)), bias - mean
+
+
+_SLOPE_AND_BIAS = Formula(_slope_and_bias, 5)
+
+
+@planner
+def normalized_conv(
+    plan: Plan,
+    x: Buffer,
+    weight: Buffer,
+    bias: Buffer | None,
+    skip: Buffer | None,
+    *norm: Buffer,
+    geometry: Convolution,
+    eps: float,
+    activation: Activation,
+) -> Buffer:
+    """`batch_norm_eval` of `conv`, in one pass. `norm` is its weight, bias, mean and variance, each of (K,)."""
+    gain, shift, mean, variance = norm
+    given = [gain, mean, variance, bias or plan.table(0, x.dtype), plan.table(eps, x.dtype)]
+    slope, bias = (plan.scratch(gain.shape, x.dtype) for _ in range(2))
+    add_formula(plan, _SLOPE_AND_BIAS, x.dtype, given, [slope, bias])
+    skip = skip and dense(plan, skip, buffers.channels_last(x.ndim))
+    finish = Finish(activation, slope, dense(plan, shift), skip)
+    return _apply(plan, x, weight, bias, geometry, False, finish)
+
+
+@planner
+def conv_input_gradient(plan: Plan, g: Buffer, weight: Buffer, bias: Buffer | None, *, geometry: Convolution) -> Buffer:
+    """(N, K, *output_size), (K, C / groups, *kernel) and (C,) or None give (N, C, *input_size), channels last.
+
+    This is also the transposed convolution, hence the bias.
+    """
+    return _apply(plan, g, weight, bias, geometry, transposed=True)
+
+
+@planner
+def conv_weight_gradient(plan: Plan, g: Buffer, x: Buffer, *, geometry: Convolution) -> Buffer:
+    """(N, K, *output_size) and (N, C, *input_size) give (K, C / groups, *kernel), in C order."""
+    dw = plan.output((g.shape[1], x.shape[1] // geometry.groups, *geometry.kernel), g.dtype)
+    if g.size and x.size:
+        _method(x, g, geometry, transposed=False, learning=True).add_weight_gradient(plan, dw, g, x, geometry)
+    else:
+        add_zeros(plan, dw)
+    return dw

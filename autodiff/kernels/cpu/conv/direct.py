@@ -1,0 +1,263 @@
+"""Convolution of any geometry, as products of patches with slabs of the weight that stay in the L2 cache.
+
+The weight gradient is the same product with positions and depth swapped. A depthwise layer, or one of small groups,
+counts as one group with every column, on the tile's channelwise form.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from autodiff.kernels import tuning
+from autodiff.kernels.cpu.conv import patches, widening
+from autodiff.kernels.cpu.conv.epilogue import Finish, finishing_arguments
+from autodiff.kernels.cpu.conv.patches import (
+    BLOCK_WORDS,
+    POSITIONS,
+    SOURCE,
+    SOURCE_DEPTH,
+    SOURCE_ROWS,
+    TAPS,
+    TARGET,
+    TARGET_ROWS,
+    WEIGHT_DEPTH,
+)
+from autodiff.kernels.cpu.conv.slabs import Slabs, best_portions, even_block, pack, summed, unpack, want_slab
+from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, panel_width, product_routine
+from autodiff.kernels.cpu.loops.copying import channels_adjacent, copy_routine, dense
+from autodiff.kernels.cpu.runtime.jit import kernel, share
+from autodiff.kernels.cpu.runtime.plans import Buffer, Plan
+from autodiff.kernels.cpu.runtime.prefetch import clear, extent, queues, want, warm
+from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, call, null
+from autodiff.kernels.cpu.simd.vectors import lanes, lanes_of
+from autodiff.kernels.geometry import Convolution
+
+
+@kernel
+def convolve(
+    part: int,
+    parts: int,
+    routines: tuple,
+    operands: tuple,
+    layout: tuple,
+    finishing: tuple,
+    flags: Pointer,
+    groups: int,
+    learning: bool,
+    s: Slabs,
+) -> None:
+    """Fill the target from source and weight; or, if `learning`, one weight per portion from source and target.
+
+    Unless `flags` is null, each part notes there whether the first column of a position was not finite.
+    """
+    (product, copy), (sources, weights, bias, targets, scratch, zero) = routines, operands
+    blocks, tables, reaches, bounds, channel_step, (reads, writes), (queue, queue_words) = layout
+    finish, slope, offset, skips = finishing
+    width, pitch, across = PANEL_VECTORS * lanes(bias), s.column_block, (s.columns - 1) // s.column_block + 1
+    slab = scratch + part * s.channel_block * s.taps * pitch
+    queue += part * queue_words
+    clear(queue)
+    first, stop = share(s.portions * groups * across, part, parts)
+    is_finite = True
+    for piece in range(first, stop):
+        portion, group, j = piece // (groups * across), piece // across % groups, piece % across * pitch
+        n, column = min(pitch, s.columns - j), group * s.columns + j
+        weight = weights + (piece // across if learning else group) * s.channels * s.columns * s.taps
+        for c in range(0, s.channels, s.channel_block):
+            channels = min(s.channel_block, s.channels - c)
+            source = sources + ((group * s.channels + c) * channel_step + j // writes * reads)
+            start = bias + column if c == 0 and address_of(bias) else null(bias)
+            if learning:
+                call(copy, zero, 0, 0, slab, pitch, channels * s.taps, pitch)
+            else:
+                pack(copy, weight, slab, c, j, s)
+            begin, end, last = bounds[portion], bounds[portion + 1], c + channels == s.channels
+            for index in range(begin, end):
+                block = blocks + index * BLOCK_WORDS
+                reach = reaches + 2 * index
+                if reads:
+                    # The channelwise tile has no loads to spare for prefetching.
+                    warm(sources, reach[0], reach[2])
+                    warm(targets, reach[1], reach[3])
+                else:
+                    want(queue, sources, reach[0], reach[2])
+                    want(queue, targets, reach[1], reach[3])
+                    want(queue, skips, reach[1], reach[3] if address_of(skips) else 0)
+                    if not learning and (not last or piece + 1 < stop):
+                        next_c, next_j = (0, j + pitch) if last else (c + channels, j)
+                        want_slab(queue, weight, next_c, next_j, s, index - begin, end - begin)
+                a, target = source + block[SOURCE], targets + (block[TARGET] + column)
+                a_rows, a_depth = tables + block[SOURCE_ROWS], tables + block[SOURCE_DEPTH]
+                target_rows, slab_rows = tables + block[TARGET_ROWS], tables + block[WEIGHT_DEPTH]
+                m, k = block[POSITIONS], block[TAPS] * channels
+                if learning:
+                    matrices = a, a_depth, a_rows, target, target_rows, width, slab, slab_rows, k, n, m, start, 1
+                else:
+                    matrices = a, a_rows, a_depth, slab, slab_rows, width, target, target_rows, m, n, k, start, c
+                call(product, *matrices, queue)
+                for i in range(m if last and address_of(flags) else 0):
+                    is_finite &= abs(target[target_rows[i]]) < np.inf
+                if finish and last:
+                    skip = skips + (block[TARGET] + column) if address_of(skips) else skips
+                    call(finish, target, target_rows, m, n, slope + column, offset + column, skip)
+            if learning:
+                unpack(copy, weight, slab, c, j, s)
+    if address_of(flags):
+        flags[part] = not is_finite
+
+
+class _Layer(NamedTuple):
+    """A source and a target, how one reads the other, and whether the weight has the source's channels first."""
+
+    source: Buffer
+    target: Buffer
+    axes: list[patches.Axis]
+    groups: int
+    transposed: bool
+
+
+def _slabs(plan: Plan, layer: _Layer, groups: int, channels: int, columns: int) -> tuple[int, Slabs]:
+    """The number of parts, and how they divide the work."""
+    dtype, taps = layer.source.dtype, math.prod(len(axis.shifts) for axis in layer.axes)
+    room, unit = tuning.CONV_SLAB_BYTES // dtype.itemsize, lanes_of(dtype)
+    rows, panel = layer.target.size // layer.target.shape[1], panel_width(dtype)
+    most_columns = room // (channels * taps)
+    if rows < tuning.CONV_FEW_ROWS * plan.threads:
+        most_columns = min(most_columns, -(-columns // (plan.threads * unit)) * unit)
+    column_block = even_block(columns, most_columns, panel)
+    if columns % panel:
+        # Whole panels would leave a last block with too little work for its thread.
+        column_block = even_block(columns, max(most_columns, 2 * panel - unit), unit)
+    channel_block = min(channels, even_block(channels, room // (column_block * taps), unit))
+    pieces = groups * -(-columns // column_block)
+    # Storing a row costs as much as a few channels do.
+    parts = plan.parts(rows * groups * (taps * channels + 4) * max(columns, unit), tuning.PRODUCTS_PER_PART)
+    portions = best_portions(parts, pieces, rows, tuning.CONV_PACKING_ROWS)
+    if groups > 1 and columns < unit:
+        # Such groups share cache lines, so all of them visit a portion while it is in the cache.
+        image_bytes = (layer.source.size + layer.target.size) * dtype.itemsize
+        portions = max(portions, min(image_bytes // tuning.CONV_IMAGE_BYTES, rows // tuning.CONV_ROWS) // parts * parts)
+    return parts, Slabs(channels, columns, taps, layer.transposed, channel_block, column_block, portions)
+
+
+def _channelwise(source: Buffer, target: Buffer, groups: int) -> tuple[int, ...]:
+    """The channels that each group reads and writes, if several groups are to share a vector."""
+    reads, writes, unit = source.shape[1] // groups, target.shape[1] // groups, lanes_of(source.dtype)
+    small = reads <= min(tuning.SMALL_GROUP, 4 * writes) and writes <= tuning.SMALL_GROUP and unit // 2 % writes == 0
+    return (reads, writes) if groups > 1 and small and (reads == writes == 1 or groups >= tuning.MANY_GROUPS) else ()
+
+
+def _warmed(layer: _Layer, slabs: Slabs) -> tuple[int, int]:
+    """How much of the source and of the target to prefetch. Only a slab that uses every position and channel gains."""
+    source, target, axes, groups, _ = layer
+    if (source.size + target.size) * source.dtype.itemsize < tuning.WARMED_BYTES:
+        return 0, 0
+    every_column = slabs.column_block >= target.shape[1]
+    every_channel = slabs.channel_block >= slabs.channels and (groups == 1 or every_column)
+    every_position = all(axis.times <= len(axis.shifts) for axis in axes)
+    return extent(source) * (every_channel and every_position), extent(target) * every_column
+
+
+def _most_rows(layer: _Layer, portions: int, parts: int) -> int:
+    """The most positions in a block. It fits the cache, and portions come out even when each has several."""
+    rows, most = layer.target.size // layer.target.shape[1], tuning.CONV_ROWS
+    row_bytes = (layer.source.size + layer.target.size) * layer.target.dtype.itemsize // rows
+    fair_rows = most if portions > parts else rows // (8 * portions - 7)
+    return min(most, max(most // 8, fair_rows), max(most // 2, tuning.CONV_IMAGE_BYTES // row_bytes))
+
+
+def _launch(
+    plan: Plan,
+    layer: _Layer,
+    weight: Buffer,
+    bias: Buffer | None,
+    learning: bool,
+    finish: Finish | None = None,
+    flagging: bool = False,
+) -> Buffer:
+    """Add to a plan `convolve`. Returns its flags, which are absent unless `flagging`."""
+    source, target, axes, groups, _ = layer
+    dtype, channels, columns = source.dtype, source.shape[1] // groups, target.shape[1] // groups
+    if channelwise := _channelwise(source, target, groups):
+        if layer.transposed and channels * columns > 1:
+            by_group = weight.view((groups, channels, columns, weight.size // (groups * channels * columns)))
+            weight, layer = dense(plan, by_group, (0, 2, 1, 3)), layer._replace(transposed=False)
+        groups, columns = 1, target.shape[1]
+    if channelwise or source.shape[1] > tuning.CONV_FEW_CHANNELS:
+        source = channels_adjacent(plan, source)
+    most_regions = tuning.CONV_REGIONS * math.prod(axis.over for axis in axes)
+    runs = patches.runs(source, target, axes, most_regions + 1)
+    if math.prod(map(len, runs)) > most_regions:
+        source, axes = patches.framed(plan, source, target, axes)
+        runs = patches.runs(source, target, axes)
+
+    parts, slabs = _slabs(plan, layer, groups, channels, columns)
+    packed = (slabs.channel_block, *(len(axis.shifts) for axis in axes), slabs.column_block)
+    bundle = math.gcd(channels, slabs.channel_block)
+    most_rows = _most_rows(layer, slabs.portions, parts)
+    blocks, tables, reaches = patches.tabulate(source, target, runs, packed, bundle, most_rows)
+    reaches = reaches if channelwise else patches.ahead(blocks, reaches)
+    reaches = np.minimum(reaches, _warmed(layer._replace(source=source), slabs))
+    bounds = patches.divide(blocks, slabs.portions)
+    queue = queues(plan, parts, 3 + max(slabs.channel_block, slabs.column_block))
+    layout = *map(plan.table, (blocks, tables, reaches, bounds)), source.strides[1], channelwise or (0, 1), queue
+    routines = product_routine(dtype, tables=True, channelwise=channelwise), copy_routine(dtype)
+    scratch, zero = plan.scratch((parts, *packed), dtype), plan.table([0], dtype)
+    flags = plan.scratch((parts,), np.dtype(np.int64)) if flagging else Buffer.absent(np.dtype(np.int64))
+    with summed(plan, weight, slabs.portions if learning else 1) as weights:
+        operands = source, weights, bias or Buffer.absent(dtype), target, scratch, zero
+        finishing = finishing_arguments(finish, dtype)
+        plan.launch(convolve, parts, routines, operands, layout, finishing, flags, groups, learning, slabs)
+    return flags
+
+
+def _widened(layer: _Layer, weight: Buffer) -> tuple[_Layer, np.ndarray] | None:
+    """A faster layer with more columns, if there is one, and where in `weight` its own weight comes from."""
+    factor = widening.best_factor(layer.target, layer.axes[-1]) if layer.groups == 1 else 1
+    if factor == 1:
+        return None
+    target, axis, origins = widening.widen(layer.target, layer.axes[-1], weight, factor, layer.transposed)
+    return _Layer(layer.source, target, [*layer.axes[:-1], axis], 1, False), origins
+
+
+def add_convolution(
+    plan: Plan,
+    target: Buffer,
+    source: Buffer,
+    weight: Buffer,
+    bias: Buffer | None,
+    geometry: Convolution,
+    transposed: bool,
+    finish: Finish | None,
+) -> None:
+    """Add to a plan a convolution, or its transpose, into a channels-last `target`. Weight and bias are dense."""
+    layer = _Layer(source, target, patches.axes_of(geometry, transposed), geometry.groups, transposed)
+    if (widened := _widened(layer, weight)) is None:
+        _launch(plan, layer, weight, bias, learning=False, finish=finish)
+        return
+    wider, origins = widened
+    repeated = functools.partial(widening.spread, plan, origins=np.arange(len(origins)) % target.shape[1])
+    wider_finish = finish and finish._replace(slope=repeated(finish.slope), offset=repeated(finish.offset))
+    wider_weight = widening.spread(plan, weight, origins)
+    flags = _launch(plan, wider, wider_weight, bias and repeated(bias), False, wider_finish, flagging=True)
+    widening.add_repair(plan, flags, (source, weight, bias, target), layer.axes, transposed, finish)
+
+
+def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: Convolution) -> None:
+    """Add to a plan the gradient of a convolution's weight, into `dw` in C order."""
+    # The transpose has the same gradient, with the channels of x in the lanes of the vectors instead of those of g.
+    x_cost, g_cost = (widening.lane_cost(images.shape[1] // geometry.groups, dw.dtype) for images in (x, g))
+    channelwise = _channelwise(x, g, geometry.groups) or _channelwise(g, x, geometry.groups)
+    transposed = x_cost * tuning.SWAPPING_GAIN < g_cost and not channelwise
+    source, target = (g, x) if transposed else (x, g)
+    axes = patches.axes_of(geometry, transposed)
+    layer = _Layer(source, channels_adjacent(plan, target), axes, geometry.groups, transposed)
+    if wider := _widened(layer, dw):
+        layer, origins = wider
+        gradient = plan.scratch(origins.shape, dw.dtype)
+        _launch(plan, layer, gradient, None, learning=True)
+        widening.add_folding(plan, dw, gradient, origins)
+    else:
+        _launch(plan, layer, dw, None, learning=True)

@@ -1,0 +1,40 @@
+"""A 1×1 layer on few positions, as plain matrix products. They read and write the weight where it lies."""
+
+import math
+
+from autodiff.kernels import buffers
+from autodiff.kernels.cpu.gemm.matmul import add_product
+from autodiff.kernels.cpu.loops.copying import dense
+from autodiff.kernels.cpu.runtime.plans import Buffer, Plan
+from autodiff.kernels.geometry import Convolution
+
+
+def suits(target: Buffer, geometry: Convolution, most_rows: int) -> bool:
+    """Whether each position reads only itself, and there are at most so many."""
+    alone = math.prod(geometry.kernel + geometry.stride) == geometry.groups == 1 and not any(map(any, geometry.padding))
+    return alone and target.size <= most_rows * target.shape[1]
+
+
+def _rows(plan: Plan, images: Buffer) -> Buffer:
+    return dense(plan, images, buffers.channels_last(images.ndim)).view(
+        (images.size // images.shape[1], images.shape[1])
+    )
+
+
+def add_convolution(
+    plan: Plan,
+    target: Buffer,
+    source: Buffer,
+    weight: Buffer,
+    bias: Buffer | None,
+    geometry: Convolution,
+    transposed: bool,
+) -> None:
+    """Add to a plan a convolution, or its transpose, into a channels-last `target`. Weight and bias are dense."""
+    matrix = weight.view(weight.shape[:2])
+    add_product(plan, _rows(plan, target), _rows(plan, source), matrix if transposed else matrix.permute(1, 0), bias)
+
+
+def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: Convolution) -> None:
+    """Add to a plan the gradient of a convolution's weight, into `dw` in C order."""
+    add_product(plan, dw.view(dw.shape[:2]), _rows(plan, g).permute(1, 0), _rows(plan, x))

@@ -1,0 +1,90 @@
+"""What the methods of convolution share: the weight is cut into slabs that stay in a thread's L2 cache.
+
+The source has `channels`, which are summed over, and the target has `columns`. A packed slab is a matrix with one row
+for each (channel, tap).
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from autodiff.kernels.cpu.gemm.matmul import add_product
+from autodiff.kernels.cpu.runtime.jit import helper, share
+from autodiff.kernels.cpu.runtime.plans import Buffer, Plan
+from autodiff.kernels.cpu.runtime.prefetch import want, warm
+from autodiff.kernels.cpu.simd.pointers import Pointer, call
+
+
+class Slabs(NamedTuple):
+    """One group's weight, the size of a slab, and into how many portions the positions are divided."""
+
+    channels: int
+    columns: int
+    taps: int
+    transposed: bool
+    channel_block: int
+    column_block: int
+    portions: int
+
+
+@helper
+def pack(copy: int, weight: Pointer, slab: Pointer, c: int, j: int, s: Slabs) -> None:
+    """Pack the slab that starts at channel `c` and column `j`."""
+    channels, n, pitch = min(s.channel_block, s.channels - c), min(s.column_block, s.columns - j), s.column_block
+    if not s.transposed:
+        call(copy, weight + (j * s.channels + c) * s.taps, 1, s.channels * s.taps, slab, pitch, channels * s.taps, n)
+    elif s.taps == 1:
+        call(copy, weight + (c * s.columns + j), s.columns, 1, slab, pitch, channels, n)
+    else:
+        # One short row at a time would leave the memory idle.
+        for i in range(channels):
+            warm(weight + ((c + i) * s.columns + j) * s.taps, 0, n * s.taps)
+        for i in range(channels):
+            filters = weight + ((c + i) * s.columns + j) * s.taps
+            call(copy, filters, 1, s.taps, slab + i * s.taps * pitch, pitch, s.taps, n)
+
+
+@helper
+def want_slab(queue: Pointer, weight: Pointer, c: int, j: int, s: Slabs, turn: int, turns: int) -> None:
+    """Queue one turn's share of what `pack` reads, if there is such a slab."""
+    lines, line, length, start = min(s.column_block, s.columns - j), j, s.channels, c
+    run = min(s.channel_block, s.channels - c)
+    if s.transposed:
+        lines, line, length, start, run = run, c, s.columns, j, lines
+    first, stop = share(lines, turn, turns)
+    for i in range(line + first, line + stop):
+        want(queue, weight + (i * length + start) * s.taps, 0, run * s.taps)
+
+
+@helper
+def unpack(copy: int, weight: Pointer, slab: Pointer, c: int, j: int, s: Slabs) -> None:
+    """The reverse of `pack`."""
+    channels, n, pitch = min(s.channel_block, s.channels - c), min(s.column_block, s.columns - j), s.column_block
+    if not s.transposed:
+        call(copy, slab, 1, pitch, weight + (j * s.channels + c) * s.taps, s.channels * s.taps, n, channels * s.taps)
+    else:
+        for i in range(channels):
+            filters = weight + ((c + i) * s.columns + j) * s.taps
+            call(copy, slab + i * s.taps * pitch, 1, pitch, filters, s.taps, n, s.taps)
+
+
+def even_block(size: int, most: int, unit: int) -> int:
+    """The multiple of `unit` that cuts `size` into the fewest and most equal blocks, of one unit or at most `most`."""
+    units = -(-size // unit)
+    return -(-units // -(-units // max(1, most // unit))) * unit
+
+
+def best_portions(parts: int, pieces: int, positions: int, packing: int) -> int:
+    """Into how many portions to divide the positions of each piece, if packing costs as much as `packing` of them."""
+    return min(range(1, parts + 1), key=lambda count: -(-pieces * count // parts) * (positions / count + packing))
+
+
+@contextlib.contextmanager
+def summed(plan: Plan, total: Buffer, portions: int) -> Iterator[Buffer]:
+    """Space for one dense `total` per portion. Leaving the block adds their sum to the plan."""
+    if portions == 1:
+        yield total
+    else:
+        terms = plan.scratch((portions, total.size), total.dtype)
+        yield terms
+        add_product(plan, total.view((1, total.size)), plan.table([[1] * portions], total.dtype), terms)

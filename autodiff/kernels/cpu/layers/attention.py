@@ -1,0 +1,256 @@
+"""Scaled dot-product attention, one panel of queries at a time, so that the weights never leave the cache.
+
+A panel's scores lie transposed, as (keys, queries): each lane serves one query, and softmax combines no lanes. The
+backward pass computes the weights again, so memory grows with the length and not with its square.
+
+A weight of 0 does not hide a NaN. So where a result is not finite, its panel or head is done again `carefully`, with
+products that skip the hidden pairs.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from autodiff.kernels import tuning
+from autodiff.kernels.cpu.gemm.masking import Matrix, add_visible, clear, hide, is_finite
+from autodiff.kernels.cpu.gemm.tile import panel_width, product_routine
+from autodiff.kernels.cpu.loops.copying import add_zeros, axes_table, copy_routine, dense, locate
+from autodiff.kernels.cpu.runtime.jit import helper, kernel, share
+from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, planner
+from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, call, null
+from autodiff.kernels.cpu.simd.vector_math import exp, where
+from autodiff.kernels.cpu.simd.vectors import lanes, load, splat, store
+
+
+class Stack(NamedTuple):
+    """Matrices, with their strides. `number` is their place among the operands in the table of leading axes."""
+
+    start: Pointer
+    number: int
+    row: int
+    column: int
+
+
+class Heads(NamedTuple):
+    """Separate problems, whose queries and keys have `features` each, and the values `outputs`."""
+
+    problems: int
+    queries: int
+    keys: int
+    features: int
+    outputs: int
+    scale: float
+    causal: bool
+    hides: bool
+    width: int
+    product: int
+    copy: int
+    axes: Pointer
+    operands: int
+
+
+class Panels(NamedTuple):
+    """One thread's scratch space. `hidden` is filled only if it works `carefully`."""
+
+    weights: Pointer
+    hidden: Pointer
+    spare: Pointer
+    carefully: bool
+
+
+@helper
+def _row(x: Stack, head: int, row: int, p: Heads) -> Pointer:
+    return x.start + locate(head, p.axes, x.number, p.operands) + row * x.row
+
+
+@helper
+def _multiply(a: Pointer, a_row: int, a_depth: int, b: Pointer, c: Pointer, shape: tuple, add: int, p: Heads) -> None:
+    """c (+)= a @ b, for the (m, n, k) in `shape`. b and c are panels."""
+    m, n, k = shape
+    call(p.product, a, a_row, a_depth, b, p.width, p.width, c, p.width, m, n, k, null(c), add)
+
+
+@helper
+def _matrix(x: Stack, head: int, row: int, p: Heads) -> Matrix:
+    return Matrix(_row(x, head, row, p), x.row, x.column)
+
+
+@helper
+def _list_hidden(mask: Stack, head: int, first: int, hidden: Pointer, p: Heads) -> None:
+    """Fill a panel with -inf where the mask or causality hides a key from a query, and else with other numbers."""
+    rows = _row(mask, head, first, p)
+    for key in range(p.keys):
+        for j in range(min(p.width, p.queries - first)):
+            term = rows[j * mask.row + key * mask.column] if address_of(mask.start) else 0
+            hidden[key * p.width + j] = -np.inf if p.causal and key > first + j else term
+
+
+@helper
+def _weigh(q: Stack, k: Stack, mask: Stack, head: int, first: int, panels: Panels, p: Heads) -> tuple:
+    """Fill the weights for the panel of queries from `first` on. Returns how many queries, and keys, it has."""
+    n, masked = min(p.width, p.queries - first), address_of(mask.start) != 0
+    keys, weights, spare = min(p.keys, first + n) if p.causal else p.keys, panels.weights, panels.spare
+    call(p.copy, _row(q, head, first, p), q.column, q.row, spare, p.width, p.features, n)
+    for at in range(0, p.features * p.width, lanes(spare)):
+        store(spare + at, load(spare + at, lanes(spare)) * p.scale, lanes(spare))
+    if masked:
+        call(p.copy, _row(mask, head, first, p), mask.column, mask.row, weights, p.width, keys, n)
+    _multiply(_row(k, head, 0, p), k.row, k.column, spare, weights, (keys, n, p.features), masked, p)
+    if panels.carefully:
+        _list_hidden(mask, head, first, panels.hidden, p)
+        hide(Matrix(weights, p.width, 1), Matrix(panels.hidden, p.width, 1), keys, n, -np.inf)
+    for j in range(0, n, lanes(weights)):
+        column, count, top, total = weights + j, n - j, splat(weights, -np.inf), splat(weights, 0)
+        for key in range(first + j + 1 if p.causal else keys, keys):
+            store(column + key * p.width, splat(weights, -np.inf), min(count, key - first - j))
+        for key in range(keys):
+            score = load(column + key * p.width, count)
+            top = where(score > top, score, top)
+        top = where(top == -np.inf, 0, top)
+        for key in range(keys):
+            power = exp(load(column + key * p.width, count) - top)
+            store(column + key * p.width, power, count)
+            total += power
+        factor = 1 / where(total == 0, 1, total)
+        for key in range(keys):
+            store(column + key * p.width, load(column + key * p.width, count) * factor, count)
+    return n, keys
+
+
+@helper
+def _mix(x: Stack, weights: Pointer, y: Stack, head: int, first: int, shape: tuple, panels: Panels, p: Heads) -> bool:
+    """The rows of y from `first` on = weights.T @ x. `shape` counts the columns of x, the queries and the keys.
+
+    Returns whether that is sure to hold nothing from hidden pairs.
+    """
+    (columns, n, keys), rows = shape, _matrix(y, head, first, p)
+    if panels.carefully:
+        clear(rows, n, columns)
+        pairs, hidden = Matrix(weights, 1, p.width), Matrix(panels.hidden, 1, p.width)
+        add_visible(rows, pairs, hidden, _matrix(x, head, 0, p), (n, columns, keys))
+        return True
+    _multiply(_row(x, head, 0, p), x.column, x.row, weights, panels.spare, shape, False, p)
+    call(p.copy, panels.spare, 1, p.width, rows.start, y.row, n, columns)
+    # A NaN in the weights fills a row of y, and one in x a column.
+    return not p.hides or (is_finite(panels.spare, n) and is_finite(rows.start, columns))
+
+
+@helper
+def _spread(
+    weights: Pointer, x: Stack, y: Stack, head: int, first: int, shape: tuple, panels: Panels, p: Heads
+) -> None:
+    """y += weights @ the rows of x from `first` on. `shape` counts the keys, the columns of x and the queries."""
+    (m, n, k), rows, target = shape, _matrix(x, head, first, p), _matrix(y, head, 0, p)
+    if panels.carefully:
+        add_visible(target, Matrix(weights, p.width, 1), Matrix(panels.hidden, p.width, 1), rows, shape)
+    else:
+        call(p.product, weights, p.width, 1, rows.start, x.row, p.width, target.start, y.row, m, n, k, null(weights), 1)
+
+
+@kernel
+def attend(part: int, parts: int, stacks: tuple, scratch: Pointer, size: int, p: Heads) -> None:
+    """y = softmax(scale q kᵀ + mask) v."""
+    (q, k, v, mask, y), weights, count = stacks, scratch + part * size, (p.queries + p.width - 1) // p.width
+    spare, hidden = weights + p.keys * p.width, weights + (size - p.keys * p.width)
+    start, stop = share(p.problems * count, part, parts)
+    for piece in range(start, stop):
+        head, first = piece // count, piece % count * p.width
+        for attempt in range(2):
+            panels = Panels(weights, hidden, spare, attempt > 0)
+            n, keys = _weigh(q, k, mask, head, first, panels, p)
+            if _mix(v, weights, y, head, first, (p.outputs, n, keys), panels, p):
+                break
+
+
+@helper
+def _differentiate_head(stacks: tuple, head: int, slopes: Pointer, panels: Panels, p: Heads) -> bool:
+    """One head's gradients. It stops, and returns False, where `_mix` does."""
+    (q, k, v, mask, g, dq, dk, dv), weights, spare = stacks, panels.weights, panels.spare
+    for first in range(0, p.queries, p.width):
+        n, keys = _weigh(q, k, mask, head, first, panels, p)
+        call(p.copy, _row(g, head, first, p), g.column, g.row, spare, p.width, p.outputs, n)
+        _multiply(_row(v, head, 0, p), v.row, v.column, spare, slopes, (keys, n, p.outputs), False, p)
+        if panels.carefully:
+            hide(Matrix(slopes, p.width, 1), Matrix(panels.hidden, p.width, 1), keys, n, 0.0)
+        for j in range(0, n, lanes(weights)):
+            count, mean = n - j, splat(weights, 0)
+            for at in range(j, keys * p.width, p.width):
+                mean += load(weights + at, count) * load(slopes + at, count)
+            for at in range(j, keys * p.width, p.width):
+                store(slopes + at, (load(slopes + at, count) - mean) * load(weights + at, count) * p.scale, count)
+        if not _mix(k, slopes, dq, head, first, (p.features, n, keys), panels, p):
+            return False
+        _spread(slopes, q, dk, head, first, (keys, p.features, n), panels, p)
+        _spread(weights, g, dv, head, first, (keys, p.outputs, n), panels, p)
+    return True
+
+
+@kernel
+def differentiate(part: int, parts: int, stacks: tuple, scratch: Pointer, size: int, p: Heads) -> None:
+    """The gradients of `attend`. dk and dv start as zeros."""
+    (dk, dv), weights = stacks[6:], scratch + part * size
+    slopes, spare, hidden = (
+        weights + p.keys * p.width,
+        weights + 2 * p.keys * p.width,
+        weights + (size - p.keys * p.width),
+    )
+    start, stop = share(p.problems, part, parts)
+    for head in range(start, stop):
+        for attempt in range(2):
+            if _differentiate_head(stacks, head, slopes, Panels(weights, hidden, spare, attempt > 0), p):
+                break
+            clear(_matrix(dk, head, 0, p), p.keys, p.features)
+            clear(_matrix(dv, head, 0, p), p.keys, p.outputs)
+
+
+def _output(plan: Plan, like: Buffer, columns: int) -> Buffer:
+    """Contiguous rows, in the order of `like`'s, so that joining the heads again copies nothing."""
+    last = like.ndim - 1
+    return plan.output((*like.shape[:-1], columns), like.dtype, (*(axis for axis in like.order if axis != last), last))
+
+
+def _launch(plan: Plan, body: object, operands: list, scale: float, causal: bool) -> None:
+    """`operands` begin with q, k, v and the mask."""
+    q, k, v, mask = operands[:4]
+    *stack, queries, features = q.shape
+    (keys, outputs), count, dtype, width = v.shape[-2:], math.prod(stack), q.dtype, panel_width(q.dtype)
+    operands[3] = (mask or Buffer.absent(dtype)).broadcast((*stack, queries, keys))
+    # A head's gradients for k and v add up over its panels, so those stay with one thread.
+    pieces, tables = (count * -(-queries // width), 1) if body is attend else (count, 2)
+    parts = plan.parts(count * queries * k.shape[-2] * (features + outputs), tuning.PRODUCTS_PER_PART, pieces)
+    hides = causal or mask is not None
+    size = ((tables + hides) * keys + max(features, outputs)) * width
+    routines = product_routine(dtype), copy_routine(dtype)
+    axes = axes_table(plan, operands, range(len(stack)))
+    sizes = count, queries, keys, features, outputs
+    heads = Heads(*sizes, float(scale), causal, hides, width, *routines, axes, len(operands))
+    stacks = tuple(Stack(x, number, *x.strides[-2:]) for number, x in enumerate(operands))
+    plan.launch(body, parts, stacks, plan.scratch((parts, size), dtype), size, heads)
+
+
+@planner
+def attention(
+    plan: Plan, q: Buffer, k: Buffer, v: Buffer, mask: Buffer | None, *, scale: float, causal: bool
+) -> Buffer:
+    """softmax(scale q kᵀ + mask) v, for (..., L, E), (..., S, E) and (..., S, F), alike in leading axes and not empty.
+
+    The mask broadcasts to (..., L, S). If `causal`, query i sees keys 0 to i. A query that sees no key gives 0.
+    Where the mask is -inf or the key comes later, nothing passes between the two, not even a NaN.
+    """
+    y = _output(plan, q, v.shape[-1])
+    _launch(plan, attend, [q, k, v, mask, y], scale, causal)
+    return y
+
+
+@planner
+def attention_backward(
+    plan: Plan, g: Buffer, q: Buffer, k: Buffer, v: Buffer, mask: Buffer | None, *, scale: float, causal: bool
+) -> tuple:
+    """The gradients of `attention` for q, k and v."""
+    dq, dk, dv = (_output(plan, x, x.shape[-1]) for x in (q, k, v))
+    g, q = (x if x.strides[-1] == 1 else dense(plan, x) for x in (g, q))
+    add_zeros(plan, dk)
+    add_zeros(plan, dv)
+    _launch(plan, differentiate, [q, k, v, mask, g, dq, dk, dv], scale, causal)
+    return dq, dk, dv

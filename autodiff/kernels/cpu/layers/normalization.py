@@ -1,0 +1,294 @@
+"""Batch and group normalisation, channels-last or in C order.
+
+Each way has two passes over memory: one for sums down the columns, and one elementwise. A small kernel between them
+turns the sums into coefficients per column. Batch norm is the case of one sample, and a group per channel.
+
+Batch norm can add a `skip` and apply an activation in its second pass, at no cost in memory traffic. The way back
+then computes the activation's input again, bit for bit.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autodiff.kernels import tuning
+from autodiff.kernels.activations import IDENTITY, Activation
+from autodiff.kernels.buffers import channels_last
+from autodiff.kernels.cpu.layers.moments import (
+    Grid,
+    Line,
+    column_moments,
+    column_products,
+    fit_gradient,
+    fit_moments,
+    plane_moments,
+    plane_products,
+    spread_moments,
+)
+from autodiff.kernels.cpu.loops.copying import add_copy, dense
+from autodiff.kernels.cpu.loops.elementwise import add_formula
+from autodiff.kernels.cpu.loops.reductions import FLOAT64, add_sum
+from autodiff.kernels.cpu.runtime.jit import import_line, kernel
+from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, planner
+from autodiff.kernels.cpu.simd.vector_math import lanewise_source
+from autodiff.kernels.cpu.simd.vectors import lanes_of
+from autodiff.kernels.formula import Formula
+
+
+def _on_line(x: Any, center: Any, slope: Any, offset: Any) -> Any:
+    return (x - center) * slope + offset
+
+
+class _Formulas(NamedTuple):
+    """The elementwise passes: y without and with a skip, the gradient of the skip, and that of x."""
+
+    y: Formula
+    skipped: Formula
+    dskip: Formula
+    dx: Formula
+
+
+@functools.cache
+def _formulas(activation: Activation) -> _Formulas:
+    value, through = (formula.function for formula in activation)
+
+    def dx(x: Any, center: Any, slope: Any, offset: Any, g: Any, gain: Any, shift: Any) -> Any:
+        return _on_line(x, center, slope, offset) + through(g, _on_line(x, center, gain, shift)) * gain
+
+    return _Formulas(
+        Formula(lambda *line: value(_on_line(*line)), 4),
+        Formula(lambda x, center, slope, offset, skip: value(_on_line(x, center, slope, offset) + skip), 5),
+        Formula(lambda x, center, slope, offset, skip, g: through(g, _on_line(x, center, slope, offset) + skip), 6),
+        Formula(dx, 7),
+    )
+
+
+def _through(summing: Callable, activation: Activation) -> str:
+    """The source of a kernel that hands `summing` the activation's gradient, after its arrays."""
+    return (
+        f"{lanewise_source(activation.gradient)}{import_line(summing, 'summing')}{import_line(kernel, 'kernel')}"
+        "@kernel\ndef body(part, parts, a, sums, grid):\n    summing(part, parts, (*a, formula), sums, grid)\n"
+    )
+
+
+def parameter(plan: Plan, values: Buffer | None, default: float, size: int, dtype: np.dtype) -> Buffer:
+    """A weight or bias in C order, or `size` times `default` in its absence."""
+    return dense(plan, values) if values else plan.table(np.full(size, default), dtype)
+
+
+def zeroed(plan: Plan, *outputs: Buffer | None) -> tuple:
+    """`outputs`, once the plan has filled them with zeros: the sums over an empty input."""
+    for output in filter(None, outputs):
+        add_copy(plan, output, plan.table(0, output.dtype))
+    return outputs
+
+
+def _order(x: Buffer) -> tuple[int, ...]:
+    """The physical order to work in: C order if x has it, with planes that fill vectors, and else channels-last."""
+    planar = x.is_dense() and math.prod(x.shape[2:]) >= 2 * lanes_of(x.dtype) and x.shape[1] > 1
+    return tuple(range(x.ndim)) if planar else channels_last(x.ndim)
+
+
+def _pixel_grid(samples: int, pixels: int, channels: int, group_size: int, parts: int, step: int) -> Grid:
+    down = 1 if samples >= 8 * parts else min(pixels, parts // math.gcd(parts, samples))
+
+    def cost(together: int) -> float:
+        # In vectors: those of each row, a few more to start the row, and the scalar work on the tables.
+        width = together * channels
+        return pixels / together * (-(-width // step) + 2 + (width % step > 0)) + 4 * width * down
+
+    together = min(
+        (n for n in range(1, min(pixels // down, tuning.MOST_PIXELS_IN_ROW) + 1) if pixels % n == 0), key=cost
+    )
+    rows, width = pixels // together, together * channels
+    piece_rows = -(-rows // down)
+    return Grid(
+        samples, rows, width, -(-width // step) * step, -(-rows // piece_rows), piece_rows, channels, group_size
+    )
+
+
+class _Passes:
+    """The launches over a non-empty (N, C, *). Without `groups`, each channel has moments over the whole batch."""
+
+    def __init__(self, plan: Plan, x: Buffer, groups: int | None) -> None:
+        self.plan, self.dtype, self.order, self.parts = plan, x.dtype, _order(x), plan.parts(x.size)
+        samples, channels, step = x.shape[0] if groups else 1, x.shape[1], lanes_of(x.dtype)
+        pixels, group_size = x.size // (samples * channels), channels // (groups or channels)
+        self.planar = self.order[-1] != 1
+        if self.planar:
+            plane, padded = math.prod(x.shape[2:]), -(-channels // step) * step
+            self.grid = Grid(samples, pixels, channels, padded, pixels // plane, plane, channels, group_size)
+            self.shape = x.shape[0], channels, plane
+        else:
+            self.grid = _pixel_grid(samples, pixels, channels, group_size, self.parts, step)
+            self.shape = self.grid[:3]
+        self.fitting_parts = plan.parts(16 * samples * self.grid.down * self.grid.width)
+        self.x = self.rows(x)
+
+    def rows(self, image: Buffer) -> Buffer:
+        return dense(self.plan, image, self.order).view(self.shape)
+
+    def table(self) -> Buffer:
+        samples, _, width, padded = self.grid[:4]
+        table = self.plan.scratch((samples, padded), self.dtype).view((samples, 1, width), (padded, 0, 1))
+        return table.permute(0, 2, 1) if self.planar else table
+
+    def line(self) -> Line:
+        return Line(self.table(), self.table(), self.table())
+
+    def affine(self, weight: Buffer | None, bias: Buffer | None) -> tuple[Buffer, Buffer]:
+        size = self.grid.channels
+        return parameter(self.plan, weight, 1, size, self.dtype), parameter(self.plan, bias, 0, size, self.dtype)
+
+    def sum_columns(self, by_pixel: Callable | str, by_plane: Callable | str, *others: object) -> Buffer:
+        sums = self.plan.scratch((self.grid.samples, self.grid.down, 2, self.grid.padded), FLOAT64)
+        self.plan.launch(by_plane if self.planar else by_pixel, self.parts, (self.x, *others), sums, self.grid)
+        return sums
+
+    def fit(self, fitting: Callable, eps: float, *args: object) -> None:
+        self.plan.launch(fitting, self.fitting_parts, *args, self.grid, float(eps))
+
+    def apply(self, formula: Formula, result: Buffer, *others: Buffer) -> None:
+        add_formula(self.plan, formula, self.dtype, [self.x, *others], [self.rows(result)])
+
+    def normalize(self, y: Buffer, line: Line, skip: Buffer | None, activation: Activation) -> None:
+        if skip:
+            self.apply(_formulas(activation).skipped, y, *line, self.rows(skip))
+        else:
+            self.apply(_formulas(activation).y, y, *line)
+
+
+def _forward(
+    plan: Plan,
+    x: Buffer,
+    weight: Buffer | None,
+    bias: Buffer | None,
+    groups: int | None,
+    eps: float,
+    skip: Buffer | None = None,
+    activation: Activation = IDENTITY,
+) -> tuple:
+    y, shape = plan.output(x.shape, x.dtype, _order(x)), (x.shape[0], groups) if groups else x.shape[1:2]
+    residuals = [plan.output(shape, x.dtype) for _ in range(2 if activation is IDENTITY else 3)]
+    if not x.size:
+        return zeroed(plan, y, *residuals)
+    passes = _Passes(plan, x, groups)
+    line, sums = passes.line(), passes.sum_columns(column_moments, plane_moments)
+    passes.fit(fit_moments, eps, sums, passes.affine(weight, bias), (*residuals, Buffer.absent(x.dtype))[:3], line)
+    passes.normalize(y, line, skip, activation)
+    return y, *residuals
+
+
+def _backward(
+    plan: Plan,
+    g: Buffer,
+    x: Buffer,
+    weight: Buffer | None,
+    residuals: tuple,
+    groups: int | None,
+    eps: float,
+    needs: tuple,
+    activation: Activation = IDENTITY,
+) -> tuple:
+    dx = plan.output(x.shape, x.dtype, _order(x)) if needs[0] else None
+    gradients = [plan.output(x.shape[1:2], x.dtype) if need else None for need in needs[1:3]]
+    dskip = [plan.output(x.shape, x.dtype, _order(x)) for _ in residuals[3:]]
+    if not x.size:
+        return zeroed(plan, dx, *gradients, *dskip)
+    passes = _Passes(plan, x, groups)
+    forward = passes.line()
+    line = Line(forward.center, passes.table(), passes.table())
+    g, moments = passes.rows(g), tuple(dense(plan, item) for item in residuals[:2])
+    affine = passes.affine(weight, None if activation is IDENTITY else residuals[2])
+    # With one sample, its gradients are the whole.
+    shape = (passes.grid.samples, x.shape[1])
+    shares = tuple(gradient if gradient and shape[0] == 1 else plan.scratch(shape, x.dtype) for gradient in gradients)
+    passes.fit(spread_moments, eps, affine, moments, forward)
+    if dskip:
+        passes.apply(_formulas(activation).dskip, dskip[0], *forward, passes.rows(residuals[3]), g)
+        g, activation = passes.rows(dskip[0]), IDENTITY
+    sums = passes.sum_columns(_through(column_products, activation), _through(plane_products, activation), g, forward)
+    passes.fit(fit_gradient, eps, sums, (affine[0], moments[1]), shares, line)
+    for gradient, by_sample in zip(gradients, shares, strict=True):
+        if gradient and gradient is not by_sample:
+            add_sum(plan, gradient, by_sample)
+    if dx:
+        passes.apply(_formulas(activation).dx, dx, *line, g, forward.slope, forward.offset)
+    return dx, *gradients, *dskip
+
+
+@planner
+def batch_norm(
+    plan: Plan,
+    x: Buffer,
+    weight: Buffer | None,
+    bias: Buffer | None,
+    skip: Buffer | None = None,
+    *,
+    eps: float,
+    activation: Activation = IDENTITY,
+) -> tuple:
+    """(y, mean, biased variance) of (N, C, *), with weight, bias and moments of (C,). An empty x has moments 0.
+
+    y is `activation` of the normalised x plus `skip`, which has its shape. With an activation, a fourth result is the
+    bias as it was applied: it makes up for the rounding of the mean.
+    """
+    return _forward(plan, x, weight, bias, None, eps, skip, activation)
+
+
+@planner
+def batch_norm_backward(
+    plan: Plan,
+    g: Buffer,
+    x: Buffer,
+    weight: Buffer | None,
+    *residuals: Buffer,
+    eps: float,
+    needs: tuple,
+    activation: Activation = IDENTITY,
+) -> tuple:
+    """The gradients of `batch_norm`'s y for x, weight and bias, given its other results; None where not needed.
+
+    With an activation, the `skip` may follow those results, and its gradient then follows the three.
+    """
+    return _backward(plan, g, x, weight, residuals, None, eps, needs, activation)
+
+
+@planner
+def batch_norm_eval(
+    plan: Plan,
+    x: Buffer,
+    weight: Buffer | None,
+    bias: Buffer | None,
+    mean: Buffer,
+    variance: Buffer,
+    skip: Buffer | None = None,
+    *,
+    eps: float,
+    activation: Activation = IDENTITY,
+) -> Buffer:
+    """`batch_norm`'s y for a given mean and variance of (C,)."""
+    y = plan.output(x.shape, x.dtype, _order(x))
+    if x.size:
+        passes = _Passes(plan, x, None)
+        line = passes.line()
+        passes.fit(spread_moments, eps, passes.affine(weight, bias), (dense(plan, mean), dense(plan, variance)), line)
+        passes.normalize(y, line, skip, activation)
+    return y
+
+
+@planner
+def group_norm(plan: Plan, x: Buffer, weight: Buffer | None, bias: Buffer | None, *, groups: int, eps: float) -> tuple:
+    """(y, mean, biased variance) of (N, C, *), with weight and bias of (C,), and moments of (N, groups)."""
+    return _forward(plan, x, weight, bias, groups, eps)
+
+
+@planner
+def group_norm_backward(
+    plan: Plan, g: Buffer, x: Buffer, weight: Buffer | None, mean: Buffer, variance: Buffer, *, eps: float, needs: tuple
+) -> tuple:
+    """The gradients of `group_norm`'s y for x, weight and bias; None where `needs` is false."""
+    return _backward(plan, g, x, weight, (mean, variance), mean.shape[1], eps, needs)

@@ -1,0 +1,271 @@
+"""Max and average pooling, channels-last.
+
+One loop nest visits, for each target pixel, a box of source pixels: its window going forward, and the windows that
+hold it going backward. So each target is written once, and threads never meet. Windows that tile the input have a
+quicker way back, with the forward loops: each window writes its own box.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autodiff.kernels.buffers import channels_last
+from autodiff.kernels.cpu.loops.copying import dense
+from autodiff.kernels.cpu.runtime.jit import helper, kernel, share
+from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, planner
+from autodiff.kernels.cpu.simd.pointers import Pointer, keep_rolled
+from autodiff.kernels.cpu.simd.vector_math import where
+from autodiff.kernels.cpu.simd.vectors import (
+    Vector,
+    lanes,
+    lanewise,
+    load,
+    load_beside,
+    prefetch_ahead,
+    splat,
+    store,
+    widen,
+)
+from autodiff.kernels.windows import Axis, Windows
+
+POSITION = np.dtype(np.int32)
+
+
+class Reach(NamedTuple):
+    """Along one axis, target i reads the sources in range(spans[2 * i], spans[2 * i + 1], step)."""
+
+    targets: int
+    sources: int
+    step: int
+    spans: Pointer
+
+
+class Pooling(NamedTuple):
+    """The arrays of a launch. `extra` holds the winners' positions, or each window's scale."""
+
+    source: Pointer
+    target: Pointer
+    extra: Pointer
+
+
+@kernel
+def _visit(
+    part: int, parts: int, begin: Callable, include: Callable, finish: Callable, arrays: Pooling, layout: tuple
+) -> None:
+    """For each vector of channels of each target pixel: `begin`, `include` every source in reach, and `finish`."""
+    images, channels, depth, height, width, scratch, most_lines = layout
+    lines, rows = scratch + part * most_lines, depth.targets * height.targets
+    first, stop = share(images * rows * width.targets, part, parts)
+    for row in range(first // width.targets, (stop + width.targets - 1) // width.targets):
+        image, d, h = row // rows, row % rows // height.targets, row % height.targets
+        origin, line_count = image * depth.sources * height.sources * width.sources, 0
+        for i in range(depth.spans[2 * d], depth.spans[2 * d + 1], depth.step):
+            for j in range(height.spans[2 * h], height.spans[2 * h + 1], height.step):
+                lines[line_count] = (i * height.sources + j) * width.sources
+                line_count += 1
+        for w in range(max(first - row * width.targets, 0), min(stop - row * width.targets, width.targets)):
+            left, right, place = width.spans[2 * w], width.spans[2 * w + 1], row % rows * width.targets + w
+            for c in range(0, channels, lanes(arrays.source)):
+                at = (row * width.targets + w) * channels + c
+                state = begin(arrays, at, channels - c, lines[0] + left, place)
+                for line in range(line_count):
+                    tap, end = lines[line] + left, lines[line] + right
+                    while tap < end:
+                        keep_rolled()
+                        state = include(state, arrays, (origin + tap) * channels + c, channels - c, tap, place)
+                        tap += width.step
+                finish(state, arrays, at, channels - c, place)
+
+
+@lanewise
+def _beside(position: Vector, model: Vector) -> Vector:
+    """As many lanes of `position` as `model` has."""
+    return position.shuffle(position, list(range(model.count)))
+
+
+@helper
+def _begin_max(arrays: Pooling, at: int, count: int, tap: int, place: int) -> tuple:
+    best = splat(arrays.source, -np.inf)
+    return best, _beside(splat(arrays.extra, tap), best)
+
+
+@helper
+def _include_max(state: tuple, arrays: Pooling, at: int, count: int, tap: int, place: int) -> tuple:
+    (best, position), x = state, load(arrays.source + at, count)
+    prefetch_ahead(arrays.source + at)
+    wins = (x > best) | (x != x)
+    return where(wins, x, best), where(wins, _beside(splat(arrays.extra, tap), x), position)
+
+
+@helper
+def _finish_max(state: tuple, arrays: Pooling, at: int, count: int, place: int) -> None:
+    prefetch_ahead(arrays.target + at)
+    prefetch_ahead(arrays.extra + at)
+    store(arrays.target + at, state[0], count)
+    store(arrays.extra + at, state[1], count)
+
+
+@helper
+def _begin_sum(arrays: Pooling, at: int, count: int, tap: int, place: int) -> Vector:
+    return splat(arrays.source, 0)
+
+
+@helper
+def _include_won(sums: Vector, arrays: Pooling, at: int, count: int, tap: int, place: int) -> Vector:
+    prefetch_ahead(arrays.source + at)
+    prefetch_ahead(arrays.extra + at)
+    won = load_beside(arrays.extra + at, arrays.source, count) == _beside(splat(arrays.extra, place), sums)
+    return where(won, sums + load(arrays.source + at, count), sums)
+
+
+@helper
+def _include_share(sums: Vector, arrays: Pooling, at: int, count: int, tap: int, place: int) -> Vector:
+    return sums + load(arrays.source + at, count) * arrays.extra[tap]
+
+
+@helper
+def _finish_sum(sums: Vector, arrays: Pooling, at: int, count: int, place: int) -> None:
+    prefetch_ahead(arrays.target + at)
+    store(arrays.target + at, sums, count)
+
+
+@helper
+def _begin_mean(arrays: Pooling, at: int, count: int, tap: int, place: int) -> Vector:
+    return widen(splat(arrays.source, 0))
+
+
+@helper
+def _include_mean(sums: Vector, arrays: Pooling, at: int, count: int, tap: int, place: int) -> Vector:
+    prefetch_ahead(arrays.source + at)
+    return sums + widen(load(arrays.source + at, count))
+
+
+@helper
+def _finish_mean(sums: Vector, arrays: Pooling, at: int, count: int, place: int) -> None:
+    store(arrays.target + at, sums * arrays.extra[place], count)
+
+
+@helper
+def _read_prize(arrays: Pooling, at: int, count: int, tap: int, place: int) -> tuple:
+    return load(arrays.source + at, count), load_beside(arrays.extra + at, arrays.source, count)
+
+
+@helper
+def _write_prize(state: tuple, arrays: Pooling, at: int, count: int, tap: int, place: int) -> tuple:
+    g, position = state
+    prefetch_ahead(arrays.target + at)
+    store(arrays.target + at, where(position == _beside(splat(arrays.extra, tap), g), g, 0), count)
+    return state
+
+
+@helper
+def _read_share(arrays: Pooling, at: int, count: int, tap: int, place: int) -> Vector:
+    return load(arrays.source + at, count) * arrays.extra[place]
+
+
+@helper
+def _write_share(g: Vector, arrays: Pooling, at: int, count: int, tap: int, place: int) -> Vector:
+    prefetch_ahead(arrays.target + at)
+    store(arrays.target + at, g, count)
+    return g
+
+
+@helper
+def _finish_nothing(state: Any, arrays: Pooling, at: int, count: int, place: int) -> None:
+    pass
+
+
+@kernel
+def find_winners(part: int, parts: int, arrays: Pooling, layout: tuple) -> None:
+    _visit(part, parts, _begin_max, _include_max, _finish_max, arrays, layout)
+
+
+@kernel
+def pay_winners(part: int, parts: int, arrays: Pooling, layout: tuple) -> None:
+    _visit(part, parts, _begin_sum, _include_won, _finish_sum, arrays, layout)
+
+
+@kernel
+def average(part: int, parts: int, arrays: Pooling, layout: tuple) -> None:
+    _visit(part, parts, _begin_mean, _include_mean, _finish_mean, arrays, layout)
+
+
+@kernel
+def pay_shares(part: int, parts: int, arrays: Pooling, layout: tuple) -> None:
+    _visit(part, parts, _begin_sum, _include_share, _finish_sum, arrays, layout)
+
+
+@kernel
+def fill_winners(part: int, parts: int, arrays: Pooling, layout: tuple) -> None:
+    _visit(part, parts, _read_prize, _write_prize, _finish_nothing, arrays, layout)
+
+
+@kernel
+def fill_shares(part: int, parts: int, arrays: Pooling, layout: tuple) -> None:
+    _visit(part, parts, _read_share, _write_share, _finish_nothing, arrays, layout)
+
+
+def _window_of(plan: Plan, axis: Axis) -> Reach:
+    first, count = axis.taps()
+    return Reach(axis.windows, axis.size, axis.dilation, plan.table(np.c_[first, first + count * axis.dilation]))
+
+
+def _windows_over(plan: Plan, axis: Axis) -> Reach:
+    places, (starts, stops) = np.arange(axis.size), axis.bounds()
+    first, stop = np.searchsorted(stops, places, "right"), np.searchsorted(starts, places, "right")
+    # Of the dilated windows that span a place, one in `step` touches it, or none does.
+    step = axis.dilation // math.gcd(axis.dilation, axis.stride)
+    for _ in range(step):
+        misses = (places + axis.padding - first * axis.stride) % axis.dilation != 0
+        first += misses
+    return Reach(axis.size, axis.windows, step, plan.table(np.c_[first, np.where(misses, first, stop)]))
+
+
+def _add_visit(
+    plan: Plan, visit: Any, reach: Callable, windows: Windows, source: Buffer, extra: Buffer, shape: tuple
+) -> Buffer:
+    """Add to a plan one of the kernels, and return its output, which has the spatial `shape`."""
+    reaches = [reach(plan, axis) for axis in (Axis(1, 1),) * (3 - len(windows.axes)) + windows.axes]
+    order = channels_last(source.ndim)
+    target = plan.output((*source.shape[:2], *shape), source.dtype, order)
+    if target.size:
+        # The spare lines keep the lists of two parts in different cache lines.
+        parts, most_lines = plan.parts(source.size + target.size), reaches[0].sources * reaches[1].sources + 16
+        layout = (*source.shape[:2], *reaches, plan.scratch((parts, most_lines), np.dtype(np.int64)), most_lines)
+        plan.launch(visit, parts, Pooling(dense(plan, source, order), target, extra), layout)
+    return target
+
+
+def _add_backward(plan: Plan, fill: Any, pay: Any, windows: Windows, g: Buffer, extra: Buffer) -> Buffer:
+    way = (fill, _window_of) if all(axis.is_tiled() for axis in windows.axes) else (pay, _windows_over)
+    return _add_visit(plan, *way, windows, g, extra, windows.input_shape)
+
+
+@planner
+def max_pool(plan: Plan, x: Buffer, *, windows: Windows) -> tuple[Buffer, Buffer]:
+    """Each window's largest value and its flat spatial position, in int32: the first of equals, or the last NaN."""
+    if math.prod(windows.input_shape) > np.iinfo(POSITION).max:
+        raise ValueError(f"max pooling takes fewer than 2**31 positions in a channel, got {windows.input_shape}")
+    positions = plan.output((*x.shape[:2], *windows.output_shape), POSITION, channels_last(x.ndim))
+    return _add_visit(plan, find_winners, _window_of, windows, x, positions, windows.output_shape), positions
+
+
+@planner
+def max_pool_backward(plan: Plan, g: Buffer, positions: Buffer, *, windows: Windows) -> Buffer:
+    """`g` added up at the positions that `max_pool` gave."""
+    return _add_backward(plan, fill_winners, pay_winners, windows, g, dense(plan, positions, channels_last(g.ndim)))
+
+
+@planner
+def avg_pool(plan: Plan, x: Buffer, *, windows: Windows) -> Buffer:
+    """Each window's sum over its divisor."""
+    scales = plan.table(1 / windows.divisors(), np.float64)
+    return _add_visit(plan, average, _window_of, windows, x, scales, windows.output_shape)
+
+
+@planner
+def avg_pool_backward(plan: Plan, g: Buffer, *, windows: Windows) -> Buffer:
+    """The transpose of `avg_pool`."""
+    return _add_backward(plan, fill_shares, pay_shares, windows, g, plan.table(1 / windows.divisors(), g.dtype))

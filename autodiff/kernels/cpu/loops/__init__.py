@@ -1,0 +1,1 @@
+"""Kernels that pass once over memory: formulas, copies, reductions and lookups."""

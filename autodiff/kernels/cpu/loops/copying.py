@@ -1,0 +1,153 @@
+"""Strided copies: changes of layout, and packing for the matrix tile."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from autodiff.kernels.buffers import channels_last
+from autodiff.kernels.cpu.runtime.jit import helper, kernel, routine, share
+from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, merge_axes
+from autodiff.kernels.cpu.simd.lanes import INT64, VECTOR_BYTES, first_lanes, read, write
+from autodiff.kernels.cpu.simd.pointers import Pointer, call
+from autodiff.kernels.cpu.simd.vectors import element_of, lanes, load, splat, store
+
+# Rows or columns per unit of work: a multiple of every vector width.
+_BLOCK = 64
+
+
+@intrinsic
+def _transpose(typing: Any, source: Any, source_step: Any, target: Any, target_step: Any, m: Any, n: Any) -> Any:
+    """target[i * target_step + j] = source[j * source_step + i], for i < m and j < n, at most a vector each way."""
+    element, count = element_of(source), 8 * VECTOR_BYTES // source.dtype.bitwidth
+    low = [i // 2 + i % 2 * count for i in range(count)]
+    high = [pick + count // 2 for pick in low]
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        source, source_step, target, target_step, m, n = args
+
+        def line(pointer: Any, step: Any, i: int, lines: Any) -> Any:
+            # Lines past the last repeat it.
+            index = builder.select(builder.icmp_signed("<", INT64(i), lines), INT64(i), builder.sub(lines, INT64(1)))
+            return builder.gep(pointer, [builder.mul(step, index)])
+
+        def square(m: Any, n: Any, read_mask: Any, write_mask: Any) -> None:
+            rows = [read(builder, line(source, source_step, j, n), element, count, read_mask) for j in range(count)]
+            for _ in range(count.bit_length() - 1):
+                pairs = zip(rows[: count // 2], rows[count // 2 :], strict=True)
+                rows = [top.shuffle(bottom, picks) for top, bottom in pairs for picks in (low, high)]
+            for i, row in enumerate(rows):
+                with builder.if_then(builder.icmp_signed("<", INT64(i), m)):
+                    write(line(target, target_step, i, m), row, write_mask)
+
+        whole = builder.and_(*(builder.icmp_signed(">=", size, INT64(count)) for size in (m, n)))
+        with builder.if_else(whole) as (inside, edge):
+            with inside:
+                square(INT64(count), INT64(count), None, None)
+            with edge:
+                square(m, n, first_lanes(builder, m, count), first_lanes(builder, n, count))
+
+    return types.void(source, types.int64, target, types.int64, types.int64, types.int64), emit
+
+
+@kernel
+def copy_matrix(source: Pointer, row: int, column: int, target: Pointer, target_row: int, m: int, n: int) -> None:
+    """target[i * target_row + j] = source[i * row + j * column], for i < m and j < n."""
+    step = lanes(source)
+    if n == 1:
+        for i in range(m):
+            target[i * target_row] = source[i * row]
+    elif column == 1:
+        for i in range(m):
+            for j in range(0, n, step):
+                store(target + i * target_row + j, load(source + i * row + j, n - j), n - j)
+    elif column == 0:
+        for i in range(m):
+            for j in range(0, n, step):
+                store(target + i * target_row + j, splat(source, source[i * row]), n - j)
+    elif row == 1:
+        for j in range(0, n, step):
+            for i in range(0, m, step):
+                _transpose(source + j * column + i, column, target + i * target_row + j, target_row, m - i, n - j)
+    else:
+        for i in range(m):
+            for j in range(n):
+                target[i * target_row + j] = source[i * row + j * column]
+
+
+def copy_routine(dtype: np.dtype) -> int:
+    """The address of `copy_matrix`, for `call`."""
+    return routine(copy_matrix, dtype, int, int, dtype, int, int, int)
+
+
+@helper
+def locate(index: int, axes: Pointer, operand: int, operands: int) -> int:
+    """The offset of the `index`th item in one operand. `axes` is a table from `axes_table`."""
+    offset = 0
+    while index:
+        offset += index % axes[0] * axes[1 + operand]
+        index //= axes[0]
+        axes += 1 + operands
+    return offset
+
+
+def axes_table(plan: Plan, operands: Sequence[Buffer], axes: Sequence[int]) -> Buffer:
+    """For `locate`: the size of each of `axes`, last first, followed by each operand's stride along it."""
+    return plan.table([[operands[0].shape[axis], *(item.strides[axis] for item in operands)] for axis in axes[::-1]])
+
+
+@kernel
+def copy_blocks(
+    part: int, parts: int, copy: int, source: Pointer, target: Pointer, axes: Pointer, sizes: tuple, steps: tuple
+) -> None:
+    """Copy a stack of matrices, in blocks."""
+    (matrices, m, n, block_m, block_n), (row, column, target_row) = sizes, steps
+    down, across = (m + block_m - 1) // block_m, (n + block_n - 1) // block_n
+    first, stop = share(matrices * down * across, part, parts)
+    for block in range(first, stop):
+        matrix, i, j = block // (down * across), block // across % down * block_m, block % across * block_n
+        start = source + locate(matrix, axes, 0, 2) + i * row + j * column
+        end = target + locate(matrix, axes, 1, 2) + i * target_row + j
+        call(copy, start, row, column, end, target_row, min(block_m, m - i), min(block_n, n - j))
+
+
+def add_copy(plan: Plan, target: Buffer, source: Buffer) -> None:
+    """Add to a plan the copy of `source`, broadcast, into `target`. Both have one dtype of 4 or 8 bytes."""
+    if not target.size:
+        return
+    pair = merge_axes([source.broadcast(target.shape), target], target.order)
+    if pair[1].strides[-1] != 1:
+        pair = [item.view((*item.shape, 1), (*item.strides, 1)) for item in pair]
+    source, target = pair = [item.view((1, *item.shape), (0, *item.strides)) for item in pair]
+    # The matrices' rows run along the source's fastest axis if the copy transposes.
+    outer = list(range(source.ndim - 1))
+    transposing = source.strides[-1] not in (0, 1) and 1 in source.strides[:-1]
+    rows = outer.pop(source.strides.index(1) if transposing else -1)
+    m, n = source.shape[rows], source.shape[-1]
+    block_n = min(n, _BLOCK if transposing and m > _BLOCK else _BLOCK**2)
+    block_m = _BLOCK * max(1, _BLOCK // block_n) if transposing else max(1, _BLOCK**2 // block_n)
+    sizes = (source.size // (m * n), m, n, block_m, block_n)
+    steps = (source.strides[rows], source.strides[-1], target.strides[rows])
+    copy, axes = copy_routine(source.dtype), axes_table(plan, pair, outer)
+    plan.launch(copy_blocks, plan.parts(source.size), copy, source, target, axes, sizes, steps)
+
+
+def dense(plan: Plan, source: Buffer, order: Sequence[int] | None = None) -> Buffer:
+    """`source` if it lies without gaps in `order` (default: C order), or else a scratch copy that does."""
+    if source.is_dense(order):
+        return source
+    target = plan.scratch(source.shape, source.dtype, order)
+    add_copy(plan, target, source)
+    return target
+
+
+def channels_adjacent(plan: Plan, images: Buffer) -> Buffer:
+    """(N, C, *spatial) `images` if the channels of each position lie side by side, or else a channels-last copy."""
+    return images if images.strides[1] == 1 else dense(plan, images, channels_last(images.ndim))
+
+
+def add_zeros(plan: Plan, target: Buffer) -> None:
+    """Add to a plan `target[...] = 0`."""
+    add_copy(plan, target, plan.table(0, target.dtype))

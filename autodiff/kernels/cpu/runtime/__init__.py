@@ -1,0 +1,1 @@
+"""Compiling kernels, planning their launches, and running them on the thread pool."""

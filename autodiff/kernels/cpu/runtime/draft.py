@@ -1,0 +1,219 @@
+"""A draft: the steps of many ops, on numbered blocks of memory that have no addresses yet."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from autodiff.kernels import buffers
+from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, describe
+from autodiff.kernels.cuda.array import DeviceArray, on_gpu
+from autodiff.kernels.formula import Formula
+from autodiff.kernels.general import native, quiet, quietly
+from autodiff.kernels.planned import NeedsValues, Planned, drafting
+
+
+@dataclass
+class Block:
+    """Memory laid out as one array: made by a step, given by the caller, or holding constant `values` at first."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    strides: tuple[int, ...]
+    values: Any = None
+    on_gpu: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(eq=False)
+class Step:
+    """Work for the ops in `names`. In its buffers, `slot` is the number of a block."""
+
+    names: list[str]
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+
+    @property
+    def reads(self) -> set[int]:
+        return {buffer.slot for buffer in self.inputs}
+
+    @property
+    def writes(self) -> set[int]:
+        return {buffer.slot for buffer in self.outputs}
+
+
+@dataclass(eq=False)
+class Launch(Step):
+    """A kernel, which may read any of its buffers, and write those that its planner made."""
+
+    kernel: Any
+    parts: int
+    args: tuple
+
+
+@dataclass(eq=False)
+class Loop(Step):
+    """`outputs = formula(*inputs)` in `dtype`. All the buffers have one shape, with its axes in physical order."""
+
+    formula: Formula
+    dtype: np.dtype
+    # Why the loop after it, if that uses its result, is no part of it.
+    apart: str = field(default="", init=False)
+
+
+@dataclass(eq=False)
+class Call(Step):
+    """`outputs = function(*arrays)` in Python, where `present` says which arrays are not None."""
+
+    function: Callable
+    present: list[bool]
+    # Whether it must run even if nothing uses its outputs.
+    acts: bool
+    # Whether it may read tensors besides its inputs, as users' code can, and so must wait for every earlier step.
+    waits: bool = False
+
+
+def map_buffers(change: Callable[[Buffer], Any], value: Any) -> Any:
+    """A launch's arguments, with `change` applied to each buffer that is in a block."""
+    if isinstance(value, tuple):
+        items = [map_buffers(change, item) for item in value]
+        return tuple(items) if type(value) is tuple else type(value)(*items)
+    return change(value) if isinstance(value, Buffer) and value.slot >= 0 else value
+
+
+def results_of(value: Any) -> list[Any]:
+    """The arrays in what a function returned: one, or a sequence with Nones."""
+    if isinstance(value, (tuple, list)):
+        return [item for item in value if item is not None]
+    return [] if value is None else [value]
+
+
+def _map_results(change: Callable, value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple([None if item is None else change(item) for item in value])
+    return None if value is None else change(value)
+
+
+class Draft(Plan):
+    """A plan that keeps its launches as steps, to be fused and given memory later."""
+
+    defers = True
+
+    def __init__(self) -> None:
+        super().__init__(0)
+        self.blocks: list[Block] = []
+        self.steps: list[Step] = []
+        self.name = ""
+        # What planners have raised in the op that is being added. The op's own code may have caught it.
+        self._planner_errors: list[Exception] = []
+
+    def output(self, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> Buffer:
+        self.blocks.append(Block(tuple(shape), dtype, buffers.dense_strides(shape, order, dtype.itemsize)))
+        return self.whole(len(self.blocks) - 1)
+
+    scratch = output
+
+    def whole(self, number: int) -> Buffer:
+        """All of a block."""
+        return describe(number, self.blocks[number])
+
+    def launch(self, kernel: Any, parts: int, *args: Any) -> None:
+        used: list[Buffer] = []
+        map_buffers(used.append, args)
+        self.steps.append(Launch([self.name], used, [], kernel, parts, args))
+
+    def defer(self, formula: Formula, dtype: np.dtype, inputs: list[Buffer], outputs: list[Buffer]) -> None:
+        """Note a loop."""
+        self.steps.append(Loop([self.name], inputs, outputs, formula, dtype))
+
+    def adopt(self, array: Any, values: Any = None) -> Planned:
+        """A new block, laid out as `array` is."""
+        self.blocks.append(Block(array.shape, array.dtype, array.strides, values, type(array) is DeviceArray))
+        return Planned(array, len(self.blocks) - 1)
+
+    def constant(self, values: Any) -> Planned:
+        """A block that holds these values whenever the draft runs."""
+        if type(values) is DeviceArray:
+            return self.adopt(values, on_gpu("program").same_layout_copy(values))
+        values = np.asarray(values)
+        if 0 in values.strides or values.flags.c_contiguous:
+            # A copy of the distinct elements, repeated as they were.
+            distinct = np.array(
+                values[(..., *(slice(None) if step else slice(1) for step in values.strides))], order="C"
+            )
+            if distinct.shape != values.shape:
+                return self.adopt(distinct, distinct).viewed(np.broadcast_to(distinct, values.shape))
+        copy = np.array(values)
+        return self.adopt(values if copy.strides == values.strides else copy, copy)
+
+    def buffer(self, planned: Planned) -> Buffer:
+        """Where a planned array lies."""
+        return describe(planned.block, planned, planned.offset)
+
+    def program(self, steps: Sequence[Step], given: Sequence[int], results: Sequence[int]) -> Any:
+        """Steps as something to run, on the GPU if any of their blocks is there."""
+        back_end = on_gpu("program") if any(block.on_gpu for block in self.blocks) else native("runtime.program")
+        return back_end.Program(self, steps, given, results)
+
+    def add_plan(self, planner: Callable, run: Callable, arrays: Sequence[Any], options: dict) -> Any:
+        """Note what `planner` launches for these arrays, and `run` it on their real values."""
+        planned = [x if x is None or type(x) is Planned else self.constant(x) for x in arrays]
+        given: list[Any] = [None if x is None else self.buffer(x) for x in planned]
+        first_block, first_step = len(self.blocks), len(self.steps)
+        try:
+            result = planner(self, *given, **options)
+        except Exception as error:
+            self._planner_errors.append(error)
+            raise
+        if result is None:
+            raise NeedsValues(planner.__name__)
+        # A planner without outputs writes its first operand.
+        target = given[0].slot if result == () else None
+        for step in self.steps[first_step:]:
+            if isinstance(step, Launch):
+                step.outputs = [buffer for buffer in step.inputs if buffer.slot >= first_block or buffer.slot == target]
+        slots = iter(buffer.slot for buffer in results_of(result))
+        real = run(*(None if x is None else x.array for x in planned), **options)
+        return _map_results(lambda array: Planned(array, next(slots)), real)
+
+    def add(self, name: str, function: Callable, arrays: Sequence[Any], native: bool = True, acts: bool = False) -> Any:
+        """Run `function` on planned arrays (or None), noting its launches or else a call of it."""
+        self.name, steps = name, len(self.steps)
+        if native:
+            drafting.draft = self
+            # NumPy code fails on planned arrays in many ways, all of which mean that it needs the values.
+            try:
+                with contextlib.suppress(Exception):
+                    result = quiet().run(function, *arrays)
+                    if all(type(item) is Planned for item in results_of(result)) and not self._planner_errors:
+                        return result
+            finally:
+                drafting.draft = None
+            del self.steps[steps:]
+        try:
+            # Bad input raises here, as it does uncompiled. A planner that has failed on good input is broken.
+            result = self.add_call(name, function, arrays, acts)
+            if self._planner_errors:
+                raise self._planner_errors[0]
+            return result
+        finally:
+            self._planner_errors.clear()
+
+    def add_call(self, name: str, function: Callable, arrays: Sequence[Any], acts: bool = False) -> Any:
+        """Run `function` on the values of planned arrays, and note a call of it."""
+        real = quietly(function, *(None if x is None else x.array for x in arrays))
+        result = _map_results(
+            lambda array: self.adopt(array.copy() if type(array) is DeviceArray else np.array(array)), real
+        )
+        inputs = [self.buffer(x) for x in arrays if x is not None]
+        # A function without results writes its arrays.
+        outputs = [self.buffer(x) for x in results_of(result)] if real is not None else list(inputs)
+        call = Call([name], inputs, outputs, function, [x is not None for x in arrays], acts or not results_of(real))
+        self.steps.append(call)
+        return result

@@ -1,0 +1,317 @@
+"""Plans: what an op launches for given shapes, strides and dtypes, worked out once and then replayed.
+
+A planner is a Python function of `Buffer`s, which describe arrays without holding any. It asks the plan for outputs
+and scratch space, and adds launches. `planner` turns it into a function of arrays.
+"""
+
+import ctypes
+import functools
+import math
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from operator import call, itemgetter
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+from numpy import ndarray
+
+from autodiff.kernels import buffers, cores, tuning
+from autodiff.kernels.cpu.runtime.driver import HEADER, shared_driver
+from autodiff.kernels.cpu.runtime.jit import build, import_line
+from autodiff.kernels.cpu.runtime.layouts import layout_reader
+from autodiff.kernels.cpu.simd.lanes import INT64
+from autodiff.kernels.cpu.simd.pointers import PointerType
+from autodiff.kernels.general import launch_listeners
+from autodiff.kernels.planned import Planned, drafting
+
+_ABSOLUTE = -1
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An array in a plan: which operand holds it, from which byte, and its shape and strides in elements."""
+
+    slot: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype
+
+    @staticmethod
+    def absent(dtype: np.dtype) -> "Buffer":
+        """Arrives in a kernel as a null pointer."""
+        return Buffer(_ABSOLUTE, 0, (), (), dtype)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def byte_strides(self) -> tuple[int, ...]:
+        return tuple(step * self.dtype.itemsize for step in self.strides)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes from slowest to fastest."""
+        return buffers.physical_order(self.shape, self.strides)
+
+    def view(self, shape: Sequence[int], strides: Sequence[int] | None = None, start: int = 0) -> "Buffer":
+        """The same memory from element `start` on, with another shape and strides (default: C order)."""
+        strides = buffers.dense_strides(shape) if strides is None else tuple(strides)
+        return replace(self, offset=self.offset + start * self.dtype.itemsize, shape=tuple(shape), strides=strides)
+
+    def box(self, ranges: Sequence[range]) -> "Buffer":
+        """The given positions along the last axes."""
+        ranges = [*map(range, self.shape[: self.ndim - len(ranges)]), *ranges]
+        axes = list(zip(ranges, self.strides, strict=True))
+        start = sum(along.start * stride for along, stride in axes)
+        return self.view(list(map(len, ranges)), [along.step * stride for along, stride in axes], start)
+
+    def permute(self, *axes: int) -> "Buffer":
+        return self.view([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
+
+    def broadcast(self, shape: Sequence[int]) -> "Buffer":
+        if any(size not in (1, wanted) for size, wanted in zip(self.shape[::-1], shape[::-1], strict=False)):
+            raise ValueError(f"a kernel cannot broadcast shape {self.shape} to {tuple(shape)}")
+        strides = [stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self.view(shape, [0] * (len(shape) - self.ndim) + strides)
+
+    def is_dense(self, order: Sequence[int] | None = None) -> bool:
+        """Whether it lies without gaps in `order` (default: C order)."""
+        wanted = buffers.dense_strides(self.shape, order)
+        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True))
+
+
+def merge_axes(operands: Sequence[Buffer], order: Sequence[int]) -> list[Buffer]:
+    """Same-shaped buffers with their axes in `order`, and joined wherever every buffer's strides allow."""
+    if len({operand.shape for operand in operands}) > 1:
+        raise ValueError(f"a kernel needs arrays of one shape, got {[operand.shape for operand in operands]}")
+    shape: list[int] = []
+    strides: list[list[int]] = []
+    for axis in order:
+        size, steps = operands[0].shape[axis], [operand.strides[axis] for operand in operands]
+        if size == 1:
+            continue
+        if shape and all(outer == step * size for outer, step in zip(strides[-1], steps, strict=True)):
+            shape[-1], strides[-1] = shape[-1] * size, steps
+        else:
+            shape, strides = [*shape, size], [*strides, steps]
+    shape, strides = shape or [1], strides or [[1] * len(operands)]
+    return [operand.view(shape, [steps[i] for steps in strides]) for i, operand in enumerate(operands)]
+
+
+@intrinsic
+def operand(typing: Any, words: Any, operands: Any, dtype: Any) -> Any:
+    """The pointer that two words (slot, byte offset) name, in the Python tuple of arrays at address `operands`.
+
+    Both layouts are ABI: a tuple's items follow its header, and an array's data pointer follows the object header.
+    Reading them here saves a microsecond per array over asking from Python.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def word_at(address: Any, offset: int) -> Any:
+            return builder.load(builder.inttoptr(builder.add(address, INT64(offset)), INT64.as_pointer()))
+
+        slot, offset = (builder.load(builder.gep(args[0], [INT64(i)])) for i in range(2))
+        absolute = builder.icmp_signed("==", slot, INT64(_ABSOLUTE))
+        item = builder.add(args[1], builder.mul(builder.select(absolute, INT64(0), slot), INT64(8)))
+        data = word_at(word_at(item, tuple.__basicsize__), object.__basicsize__)
+        address = builder.add(builder.select(absolute, INT64(0), data), offset)
+        return builder.inttoptr(address, context.get_value_type(signature.return_type))
+
+    return PointerType(dtype.dtype)(words, types.int64, dtype), emit
+
+
+@intrinsic
+def as_float(typing: Any, word: Any) -> Any:
+    """The float64 whose bits `word` holds."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(types.float64))
+
+    return types.float64(types.int64), emit
+
+
+def _encode(value: Any, words: list[int], imports: list[str]) -> str:
+    """Append an argument to `words`, and return the source that reads it back."""
+    at = len(words)
+    if isinstance(value, Buffer):
+        words += [value.slot, value.offset]
+        return f"operand(words + {at}, operands, np.{value.dtype.name.replace('bool', 'bool_')})"
+    if isinstance(value, tuple):
+        items = "".join(f"{_encode(item, words, imports)}, " for item in value)
+        if type(value) is tuple:
+            return f"({items})"
+        imports.append(import_line(type(value), type(value).__name__))
+        return f"{type(value).__name__}({items})"
+    if isinstance(value, float):
+        words += struct.unpack("q", struct.pack("d", value))
+        return f"as_float(words[{at}])"
+    if value is None:
+        return "None"
+    words.append(value.__index__())
+    return f"words[{at}]"
+
+
+class _ThisThread(threading.local):
+    arena = np.empty(0, np.uint8)
+
+
+_this_thread = _ThisThread()
+
+
+class Plan:
+    """The launches of one op, and the outputs and scratch space that they need."""
+
+    # Whether elementwise loops go to `defer`, to be fused, instead of being launched.
+    defers = False
+    defer: Callable
+
+    def __init__(self, inputs: int) -> None:
+        self.threads = cores.get_num_threads()
+        # The operands of a run are the scratch arena, the inputs, and then the outputs.
+        self.first_output = 1 + inputs
+        self.outputs: list[Callable[[], np.ndarray]] = []
+        self.scratch_bytes = 0
+        self.tables: list[np.ndarray] = []
+        self.words: list[int] = []
+        self.most_parts = 1
+        self.kernels: list = []
+
+    def output(self, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> Buffer:
+        """An array that each run allocates afresh, uninitialised, for the planner to return."""
+        shape, strides = tuple(shape), buffers.dense_strides(shape, order)
+        in_bytes = tuple(stride * dtype.itemsize for stride in strides)
+        self.outputs.append(buffers.allocator(shape, dtype, in_bytes))
+        return Buffer(self.first_output + len(self.outputs) - 1, 0, shape, strides, dtype)
+
+    def scratch(self, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> Buffer:
+        """Aligned, uninitialised space that lasts for one run."""
+        result = Buffer(0, self.scratch_bytes, tuple(shape), buffers.dense_strides(shape, order), dtype)
+        self.scratch_bytes += -(-result.nbytes // buffers.ALIGNMENT) * buffers.ALIGNMENT
+        return result
+
+    def table(self, values: Any, dtype: Any = np.int64) -> Buffer:
+        """Constants, such as offsets, that the plan keeps."""
+        array = np.array(values, dtype, order="C")
+        self.tables.append(array)
+        return Buffer(_ABSOLUTE, array.ctypes.data, array.shape, buffers.dense_strides(array.shape), array.dtype)
+
+    def parts(self, work: int, per_part: int = tuning.ELEMENTS_PER_PART, most: int | None = None) -> int:
+        """How many threads `work` pays for, given that it divides into at most `most` pieces."""
+        return max(1, min(self.threads, work // per_part, self.threads if most is None else most))
+
+    def launch(self, kernel: Any, parts: int, *args: Any) -> None:
+        """Run `kernel(part, parts, *args)` for each part, in parallel, after every earlier launch has ended.
+
+        Buffers arrive as pointers, ints and bools as int64, floats as float64, and tuples, named or not, as such.
+        None stays None, and Numba drops the branches that test for it. Only the arguments' types affect
+        compilation. `kernel` may also be source that defines one named `body`.
+        """
+        words: list[int] = []
+        imports = [kernel if isinstance(kernel, str) else import_line(kernel, "body")]
+        reads = ", ".join([_encode(arg, words, imports) for arg in args])
+        source = (
+            f"from {__name__} import as_float, operand\n{''.join(imports)}"
+            f"@entry_point('int64', 'int', 'int', 'int')\n"
+            f"def entry(words, operands, part, parts):\n    body(part, parts, {reads})\n"
+        )
+        self.words += [build(getattr(kernel, "__name__", "generated"), source), parts, HEADER + len(words), *words]
+        self.most_parts = max(self.most_parts, parts)
+        self.kernels.append(kernel)
+
+    def finish(self, result: Any) -> Callable[[tuple], Any]:
+        """The function that runs the plan on a tuple of input arrays."""
+        outputs, scratch_bytes, helpers = self.outputs, self.scratch_bytes, min(self.most_parts, self.threads) - 1
+        driver, program = shared_driver(), ctypes.c_void_p(self.table([*self.words, 0]).offset)
+        drive, board = driver.parallel if helpers else driver.serial, driver.board
+        pick = _picker(result)
+
+        def run(inputs: tuple, keep: Any = self.tables, kernels: list = self.kernels) -> Any:
+            if launch_listeners:
+                launch_listeners[-1](kernels)
+            if helpers and helpers > len(driver.workers):
+                driver.hire(helpers + 1)
+            arena = _this_thread.arena
+            if arena.size < scratch_bytes:
+                arena = _new_arena(scratch_bytes)
+            operands = (arena, *inputs, *map(call, outputs), None)
+            drive(board, program, operands)
+            return pick(operands)
+
+        return run
+
+
+def _picker(result: Any) -> Callable[[tuple], Any]:
+    """What takes a planner's result from the operands of a run, of which the last is None."""
+    if not isinstance(result, tuple):
+        return itemgetter(result.slot)
+    slots = [-1 if item is None else item.slot for item in result]
+    return itemgetter(*slots) if len(slots) > 1 else lambda operands: tuple(map(operands.__getitem__, slots))
+
+
+def _new_arena(nbytes: int) -> np.ndarray:
+    """Scratch space. A thread keeps a small one, which stays in its cache; a large one goes back to the pool."""
+    arena = buffers.pool.take(max(nbytes, tuning.POOLED_BYTES))
+    if nbytes <= tuning.KEPT_SCRATCH_BYTES:
+        _this_thread.arena = arena
+    return arena
+
+
+def describe(slot: int, array: Any, offset: int = 0) -> Buffer:
+    """The buffer for something that has a shape, a dtype and strides in bytes."""
+    return Buffer(slot, offset, array.shape, tuple(step // array.dtype.itemsize for step in array.strides), array.dtype)
+
+
+def _as_arrays(values: tuple) -> tuple:
+    return tuple([x if x is None or type(x) is ndarray else np.asarray(x) for x in values])
+
+
+def _taking_scalars(run: Callable[[tuple], Any]) -> Callable[[tuple], Any]:
+    return lambda values: run(_as_arrays(values))
+
+
+def planner(function: Callable) -> Callable:
+    """Turn `function(plan, *buffers, **options)` into a function of `(*arrays, **options)`.
+
+    An array may be None, and options are hashable. The planner returns an output, a tuple of outputs and Nones, or
+    None to decline the work.
+    """
+    plans: dict[tuple, Callable] = {}
+    cores.on_change.append(plans.clear)
+
+    def make(inputs: tuple, options: dict) -> Callable:
+        plan = Plan(len(inputs))
+        result = function(plan, *(x if x is None else describe(slot, x) for slot, x in enumerate(inputs, 1)), **options)
+        if len(plans) >= tuning.PLANS_PER_KERNEL:
+            plans.clear()
+        return (lambda inputs: None) if result is None else plan.finish(result)
+
+    @functools.wraps(function)
+    def planned(*arrays: Any, **options: Any) -> Any:
+        key = layout_reader()(arrays), *options.items()
+        if (run := plans.get(key)) is None:
+            kinds = set(map(type, arrays))
+            if Planned in kinds:
+                return drafting.draft.add_plan(function, planned, arrays, options)
+            if kinds <= {ndarray, type(None)}:
+                run = plans[key] = make(arrays, options)
+            elif all(issubclass(kind, np.generic) for kind in kinds - {ndarray, type(None)}):
+                run = plans[key] = _taking_scalars(make(_as_arrays(arrays), options))
+            else:
+                return planned(*_as_arrays(arrays), **options)
+        return run(arrays)
+
+    return planned

@@ -1,0 +1,101 @@
+"""Bring images into the cache in the order in which they lie, just before a kernel needs them.
+
+Tiles visit memory in an order that the processor cannot foresee, and then wait for every line. So a kernel puts what it
+will need next in a queue, and the tile prefetches a little of that at a time, between its multiplications.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from autodiff.kernels import buffers, tuning
+from autodiff.kernels.cpu.runtime.jit import helper
+from autodiff.kernels.cpu.runtime.plans import Buffer, Plan
+from autodiff.kernels.cpu.simd.lanes import INT64
+from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, at_address, keep_rolled
+from autodiff.kernels.cpu.simd.vectors import prefetch_each
+from autodiff.kernels.tuning import FETCHED_BYTES
+
+# A queue is these words, and then ranges of addresses as (start, stop): where the ranges that are left begin and end,
+# how many bytes were asked for, and how many to fetch at a time.
+_HEAD, _TAIL, _BYTES, _PACE, _RANGES = range(5)
+
+
+@intrinsic
+def warm(typing: Any, pointer: Any, start: Any, stop: Any) -> Any:
+    """Read, and ignore, one byte of each cache line of pointer[start:stop].
+
+    That sets off the processor's own prefetcher, which over a long stretch is faster than prefetch instructions.
+    """
+    line = INT64(8 * buffers.ALIGNMENT // pointer.dtype.bitwidth)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        with cgutils.for_range_slice(builder, args[1], args[2], line) as (index, _):
+            # LLVM keeps an unused load only if it is atomic.
+            builder.load_atomic(builder.bitcast(builder.gep(args[0], [index]), cgutils.voidptr_t), "monotonic", 1)
+
+    return types.void(pointer, types.int64, types.int64), emit
+
+
+def queues(plan: Plan, parts: int, ranges: int) -> tuple[Buffer, int]:
+    """Space for each part's queue of at most so many ranges, and the words from one to the next."""
+    words = _RANGES + 2 * ranges + tuning.GROUP_GAP
+    return plan.scratch((parts, words), np.dtype(np.int64)), words
+
+
+@helper
+def clear(queue: Pointer) -> None:
+    """Empty a queue."""
+    queue[_HEAD], queue[_TAIL], queue[_BYTES] = _RANGES, _RANGES, 0
+
+
+@helper
+def want(queue: Pointer, pointer: Pointer, start: int, stop: int) -> None:
+    """Have the next product prefetch pointer[start:stop]. Any address is harmless."""
+    if start < stop:
+        at, first, last = queue[_TAIL], address_of(pointer + start) & -buffers.ALIGNMENT, address_of(pointer + stop)
+        queue[at], queue[at + 1], queue[_TAIL] = first, last, at + 2
+        queue[_BYTES] += last - first
+
+
+@helper
+def set_pace(queue: Pointer, tiles: int, k: int) -> int:
+    """Divide the queue among tiles of depth k. Returns how deep they should go between calls of `fetch_some`."""
+    # Loops that the processor predicts: a small product would wait for divisions.
+    stops, pace = tiles, buffers.ALIGNMENT
+    while stops * FETCHED_BYTES < queue[_BYTES] and k > 2:
+        keep_rolled()
+        stops, k = 2 * stops, (k + 1) >> 1
+    while stops * pace < queue[_BYTES]:
+        keep_rolled()
+        pace += (pace // 4 + buffers.ALIGNMENT) & -buffers.ALIGNMENT
+    queue[_PACE] = pace
+    return k
+
+
+@helper
+def fetch_some(queue: Pointer) -> None:
+    """Ask for the next few lines, without waiting for them."""
+    at, left = queue[_HEAD], queue[_PACE]
+    while at < queue[_TAIL]:
+        start = queue[at]
+        stop = min(start + left, queue[at + 1])
+        for address in range(start, stop, buffers.ALIGNMENT):
+            keep_rolled()
+            prefetch_each(at_address(address, np.uint8), (0,))
+        if stop < queue[at + 1]:
+            queue[at] = stop
+            return
+        at, left = at + 2, (left - (stop - start)) & -buffers.ALIGNMENT
+        queue[_HEAD] = at
+
+
+def extent(images: Buffer) -> int:
+    """How many elements to prefetch from the start of (N, C, *spatial) images: none if it would not help."""
+    span = 1 + int(np.dot(np.subtract(images.shape, 1), images.strides))
+    steps = [images.strides[axis] for axis in buffers.channels_last(images.ndim) if images.shape[axis] > 1]
+    in_order = images.is_dense() or (steps == sorted(steps, reverse=True) and min(steps, default=0) > 0)
+    return span if in_order and span <= tuning.WARMED_GAPS * images.size else 0

@@ -1,0 +1,1 @@
+"""Explicit vectors and pointers, emitted as LLVM instructions."""

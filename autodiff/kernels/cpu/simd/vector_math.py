@@ -1,0 +1,318 @@
+"""Elementary functions on vectors, for kernels and for generated formulas. Numba alone would call them lane by lane.
+
+Each is within a few units in the last place over the whole range, subnormal results, infinities and NaN included.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+
+import numpy as np
+from llvmlite import ir
+
+from autodiff.kernels.cpu.simd.lanes import BIT, HAS_MASK_REGISTERS, INT32, INT64, Lanes, call_llvm, unify
+from autodiff.kernels.cpu.simd.vectors import Vector, fold, lanewise
+from autodiff.kernels.formula import Formula
+
+ATOMS: dict[str, Callable] = {}
+# These work in float64 inside, which leaves no digits to spare for a float64 result.
+SINGLE_PRECISION_ONLY = {"pow"}
+# ln 2 in two parts; the first has so few bits that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = -2.1219444005469058277e-4
+_LN2_HIGH_64 = 2977044472 / 2**32
+_LN2_LOW_64 = -4.2009150726810847292e-11
+_HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755")
+# Up to this angle, the count of quarter turns times 30 bits of π / 2 is exact in float64.
+_LARGEST_REDUCED_ANGLE = 1e6
+
+
+def _atom(function: Callable) -> Callable:
+    ATOMS[function.__name__] = function
+    return lanewise(function)
+
+
+# Atoms named after a dtype, which convert to it. Most often they emit nothing.
+CONVERSIONS = {
+    name: functools.partial(Lanes.to, element=element)
+    for name, element in (("float32", ir.FloatType()), ("float64", ir.DoubleType()), ("int64", INT64))
+}
+ATOMS |= CONVERSIONS
+
+
+def _format(x: Vector) -> np.finfo:
+    return np.finfo(f"float{x.bits}")
+
+
+def _ln2(x: Vector) -> tuple[float, float]:
+    return (_LN2_HIGH, _LN2_LOW) if x.bits == 32 else (_LN2_HIGH_64, _LN2_LOW_64)
+
+
+def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    """Horner's rule; the constant term comes first."""
+    if len(coefficients) > 9:
+        # Odd and even terms apart: two chains of half the length, which the processor runs side by side.
+        return _polynomial(x * x, coefficients[1::2]) * x + _polynomial(x * x, coefficients[::2])
+    return functools.reduce(lambda value, c: value * x + c, reversed(coefficients[:-1]), x.like(coefficients[-1]))
+
+
+@_atom
+def where(condition: Vector, x: Vector, y: Vector) -> Vector:
+    """`x` in the lanes where `condition` holds, `y` in the others."""
+    x, y = unify(x, y)
+    return x.wrap(x.builder.select(condition.to(BIT).value, x.value, y.value))
+
+
+@_atom
+def maximum(x: Vector, y: Vector) -> Vector:
+    """The larger, or NaN if either is."""
+    larger = where(x < y, y, x)
+    return where(y != y, y, larger) if isinstance(y, Lanes) else larger
+
+
+@_atom
+def minimum(x: Vector, y: Vector) -> Vector:
+    """The smaller, or NaN if either is."""
+    smaller = where(x > y, y, x)
+    return where(y != y, y, smaller) if isinstance(y, Lanes) else smaller
+
+
+@lanewise
+def largest(x: Vector) -> Vector:
+    """The largest lane as a scalar, or NaN if any is."""
+    return fold(x, maximum)
+
+
+@_atom
+def sqrt(x: Vector) -> Vector:
+    return x.call("sqrt")
+
+
+@_atom
+def floor(x: Vector) -> Vector:
+    return x.call("floor")
+
+
+@_atom
+def ceil(x: Vector) -> Vector:
+    return x.call("ceil")
+
+
+@_atom
+def round(x: Vector) -> Vector:
+    return x.call("rint")
+
+
+@_atom
+def fmod(x: Vector, y: Vector) -> Vector:
+    x, y = unify(x, y)
+    whole = floor(abs(x / y))
+    # The fused product is exact. Rounding can make the quotient too large by one, and no more while it is this small.
+    rest = (-whole).call("fma", abs(y), abs(x))
+    rest = where(rest < 0, rest + abs(y), rest).call("copysign", x)
+    beyond = (whole >= 2.0 ** _format(x).nmant) | (abs(y) == math.inf)
+    return rest.unless(beyond, lambda: x.wrap(x.builder.frem(x.value, y.value)))
+
+
+def _has_other_sign(rest: Vector, y: Vector) -> Vector:
+    return (rest != 0) & ((rest < 0) ^ (rest.like(y) < 0))
+
+
+@_atom
+def remainder(x: Vector, y: Vector) -> Vector:
+    rest = fmod(x, y)
+    return where(_has_other_sign(rest, y), rest + y, rest.call("copysign", y))
+
+
+@_atom
+def floor_divide(x: Vector, y: Vector) -> Vector:
+    rest = fmod(x, y)
+    # A whole number but for rounding, which agrees with `remainder` where floor(x / y) would not.
+    near = (x - rest) / y - where(_has_other_sign(rest, y), rest.like(1), 0)
+    whole = where(near - floor(near) > 0.5, floor(near) + 1, floor(near))
+    return where(rest.like(y) == 0, x / y, whole.call("copysign", x / y))
+
+
+@_atom
+def truncated_divide(x: Vector, y: Vector) -> Vector:
+    return (x / y).call("trunc")
+
+
+@_atom
+def sign(x: Vector) -> Vector:
+    return where(x > 0, 1, where(x < 0, -1, abs(x)))
+
+
+@_atom
+def conj(x: Vector) -> Vector:
+    return x
+
+
+@functools.cache
+def _exp_series(bits: int) -> list[float]:
+    """(exp(r) - 1 - r) / r² as a polynomial, for |r| ≤ ln 2 / 2."""
+    taylor = np.polynomial.Polynomial([1 / math.factorial(k) for k in range(2, 14)])
+    if bits == 64:
+        return list(taylor.coef)
+    return list(np.polynomial.Chebyshev.interpolate(taylor, 4, (-0.35, 0.35)).convert(kind=type(taylor)).coef)
+
+
+def _split_exponent(x: Vector) -> tuple[Vector, Vector, Vector]:
+    """Whole numbers n, as floats and as integers, and floats r, with x = n * ln 2 + r and |r| ≤ ln 2 / 2."""
+    # Adding this rounds to a whole number, and leaves that number in the low bits.
+    shift = x.like(1.5 * 2.0 ** _format(x).nmant)
+    shifted = x * math.log2(math.e) + shift
+    n, (high, low) = shifted - shift, _ln2(x)
+    return n, shifted.reinterpret() - shift.reinterpret(), x - n * high - n * low
+
+
+def _power_of_two(n: Vector) -> Vector:
+    info = _format(n)
+    return ((n + (info.maxexp - 1)) << info.nmant).reinterpret()
+
+
+@_atom
+def exp(x: Vector) -> Vector:
+    limit = 1.25 * math.log(_format(x).max)
+    return _join_exponent(*_split_exponent(minimum(maximum(x, -limit), limit)))
+
+
+def _join_exponent(n: Vector, whole: Vector, x: Vector) -> Vector:
+    """2**n * exp(x), from the results of `_split_exponent`."""
+    power = _polynomial(x, [1, 1, *_exp_series(x.bits)])
+    if HAS_MASK_REGISTERS and x.bits * x.count == 512:
+        name, every_lane = f"llvm.x86.avx512.mask.scalef.p{'s' if x.bits == 32 else 'd'}.512", ir.IntType(x.count)(-1)
+        current_rounding = INT32(4)
+        return x.wrap(
+            call_llvm(x.builder, name, x.value.type, power.value, n.value, n.value, every_lane, current_rounding)
+        )
+    # Two factors, so that the result overflows and underflows only when it should.
+    half = whole >> 1
+    return power * _power_of_two(half) * _power_of_two(whole - half)
+
+
+def _expm1_bounded(x: Vector) -> Vector:
+    _, whole, r = _split_exponent(x)
+    scale = _power_of_two(whole)
+    return scale * (r + r * r * _polynomial(r, _exp_series(x.bits))) + (scale - 1)
+
+
+@_atom
+def expm1(x: Vector) -> Vector:
+    return where(abs(x) < 40, _expm1_bounded(x), exp(x) - 1)
+
+
+@_atom
+def tanh(x: Vector) -> Vector:
+    e = _expm1_bounded(2 * minimum(abs(x), 20))
+    return (e / (e + 2)).call("copysign", x)
+
+
+@_atom
+def sigmoid(x: Vector) -> Vector:
+    e = exp(-abs(x))
+    return where(x < 0, e, 1) / (1 + e)
+
+
+@_atom
+def log(x: Vector) -> Vector:
+    info = _format(x)
+    subnormal = x < float(info.tiny)
+    scaled = where(subnormal, x * 2.0**info.nmant, x)
+    # x = 2**n * m, with m between the square roots of 1/2 and 2.
+    exponent = (scaled.reinterpret() - x.like(math.sqrt(0.5)).reinterpret()) >> info.nmant
+    m = (scaled.reinterpret() - (exponent << info.nmant)).reinterpret()
+    n = x.like(exponent) - where(subnormal, x.like(info.nmant), 0)
+    s = (m - 1) / (m + 1)
+    odd_terms = s * s * _polynomial(s * s, [2 / k for k in range(3, 11 if x.bits == 32 else 23, 2)])
+    high, low = _ln2(x)
+    result = n * high + ((m - 1) - s * ((m - 1) - odd_terms) + n * low)
+    special = where(x == 0, -math.inf, where(x < 0, math.nan, x))
+    return where((x > 0) & (x < math.inf), result, special)
+
+
+@_atom
+def log1p(x: Vector) -> Vector:
+    u = 1 + x
+    # The second term restores what rounding 1 + x lost.
+    return log(u) + where((u > 0) & (u < math.inf), (x - (u - 1)) / u, 0)
+
+
+@_atom
+def pow(x: Vector, y: Vector) -> Vector:
+    x, y = unify(x, y)
+    exponent = y.to(ir.DoubleType()) * log(abs(x).to(ir.DoubleType()))
+    size = where((abs(x) == 1) | (y == 0), 1, x.like(exp(exponent)))
+    signed = where(floor(y * 0.5) != y * 0.5, size.call("copysign", x), size)
+    return where(floor(y) == y, signed, where((x < 0) & (x > -math.inf), math.nan, size))
+
+
+def _half_pi_in_parts(count: int) -> list[float]:
+    """Floats that add up to π / 2. All but the last have 30 bits."""
+    leading = [Fraction(math.floor(_HALF_PI * 2 ** (30 * k)), 2 ** (30 * k)) for k in range(1, count)]
+    return [float(more - less) for less, more in zip([Fraction(0), *leading], [*leading, _HALF_PI], strict=True)]
+
+
+def _sinusoid(x: Vector, name: str, quarter_turns: int) -> Vector:
+    """sin(x + quarter_turns * π / 2). Huge angles go lane by lane to the C library's function of that `name`."""
+    r = x.to(ir.DoubleType())
+    shifted = r * (2 / math.pi) + 1.5 * 2.0**52
+    for part in _half_pi_in_parts(2 if x.bits == 32 else 4):
+        r = r - (shifted - 1.5 * 2.0**52) * part
+    r, quadrant = x.like(r), shifted.reinterpret().to(ir.IntType(x.bits)) + quarter_turns
+    sine, cosine = (
+        _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + odd) for k in range(5 if x.bits == 32 else 9)])
+        for odd in (1, 0)
+    )
+    value = where((quadrant & 1) == 0, r * sine, cosine)
+    return where((quadrant & 2) == 0, value, -value).unless(abs(x) > _LARGEST_REDUCED_ANGLE, lambda: x.call(name))
+
+
+@_atom
+def sin(x: Vector) -> Vector:
+    return _sinusoid(x, "sin", 0)
+
+
+@_atom
+def cos(x: Vector) -> Vector:
+    return _sinusoid(x, "cos", 1)
+
+
+@functools.cache
+def _scaled_erfc_series(degree: int) -> list[float]:
+    """erfc(x) * exp(x²) * (x + 3) as a polynomial in (x - 3) / (x + 3), which maps x ≥ 0 onto [-1, 1)."""
+    from scipy.special import erfcx
+
+    def scaled(t: np.ndarray) -> np.ndarray:
+        x = 3 * (1 + t) / (1 - t)
+        return erfcx(x) * (x + 3)
+
+    nodes = np.polynomial.chebyshev.chebpts1(400)
+    return list(np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebfit(nodes, scaled(nodes), degree)))
+
+
+@_atom
+def erfc(x: Vector) -> Vector:
+    a = minimum(abs(x), 11 if x.bits == 32 else 28)
+    inverse = 1 / (a + 3)
+    series = _polynomial((a - 3) * inverse, _scaled_erfc_series(10 if x.bits == 32 else 24))
+    # The upper half of a's bits squares exactly; exp would magnify the rounding of a * a.
+    high = (a.reinterpret() & -(1 << (_format(x).nmant // 2 + 1))).reinterpret()
+    excess = (high - a) * (high + a)
+    n, whole, _ = _split_exponent(excess - high * high)
+    ln2_high, ln2_low = _ln2(x)
+    tail = series * inverse * _join_exponent(n, whole, -high * high - n * ln2_high + (excess - n * ln2_low))
+    return where(x < 0, 2 - tail, tail)
+
+
+@_atom
+def erf(x: Vector) -> Vector:
+    terms = range(8 if x.bits == 32 else 15)
+    taylor = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in terms]
+    return where(abs(x) < 0.75, x * _polynomial(x * x, taylor), (1 - erfc(abs(x))).call("copysign", x))
+
+
+def lanewise_source(formula: Formula) -> str:
+    """Source that defines a formula as a lanewise function named `formula`."""
+    return f"from {__name__} import ATOMS, lanewise\nglobals().update(ATOMS)\n@lanewise\n{formula.source}"

@@ -1,0 +1,157 @@
+"""NumPy's products, `np.linalg` and `np.fft`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import autodiff as ad
+from autodiff import fft, linalg
+from autodiff.core.tensor import Tensor
+from autodiff.linalg.common import matrices
+from autodiff.numpy.table import FUNCTIONS, implements, only, operands
+from autodiff.ops.tensors.conversion import as_inexact
+
+
+@implements(np.dot)
+def _dot(a: Any, b: Any) -> Tensor:
+    a, b = operands([a, b])
+    if not a.ndim or not b.ndim:
+        return a * b
+    return a @ b if b.ndim <= 2 else ad.tensordot(a, b, ([-1], [-2]))
+
+
+@implements(np.tensordot, np.linalg.tensordot)
+def _tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
+    dims = axes if isinstance(axes, int | np.integer) else [np.ravel(side).tolist() for side in axes]
+    return ad.tensordot(*operands([a, b]), dims)
+
+
+@implements(np.einsum)
+def _einsum(*given: Any, optimize: Any = False) -> Tensor:
+    return ad.einsum(given[0], *operands(given[1:])) if isinstance(given[0], str) else ad.einsum(*given)
+
+
+@implements(np.cross, np.linalg.cross)
+def _cross(a: Any, b: Any, *, axis: int = -1) -> Tensor:
+    a, b = (x.movedim(axis, -1) for x in operands([a, b]))
+    only("lengths", (a.shape[-1], b.shape[-1]), (3, 3))
+    return linalg.cross(*ad.broadcast_tensors(a, b)).movedim(-1, axis)
+
+
+def _product(op: Callable) -> Callable:
+    return lambda a, b: op(*operands([a, b]))
+
+
+FUNCTIONS.update(
+    {
+        np.inner: _product(ad.inner),
+        np.kron: _product(ad.kron),
+        np.outer: _product(lambda a, b: ad.outer(a.reshape(-1), b.reshape(-1))),
+        np.trace: lambda a, offset=0, axis1=0, axis2=1: ad.diagonal(a, offset, axis1, axis2).sum(-1),
+        np.vdot: _product(lambda a, b: ad.vdot(a.reshape(-1), b.reshape(-1))),
+    }
+)
+
+
+@implements(np.linalg.solve)
+def _solve(a: Any, b: Any) -> Tensor:
+    a, b = map(as_inexact, operands([a, b]))
+    # NumPy takes b for matrices unless it has one axis; equal ranks leave no other reading.
+    return linalg.solve(a, b if b.ndim == 1 else b[(None,) * (a.ndim - b.ndim)])
+
+
+@implements(np.linalg.lstsq)
+def _lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple:
+    a, b = map(as_inexact, operands([a, b]))
+    solution, residuals, rank, singular_values = linalg.lstsq(a, b, rcond, driver="gelsd")
+    return solution, residuals.reshape(-1), rank, singular_values
+
+
+@implements(np.linalg.svd)
+def _svd(a: Tensor, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
+    only("hermitian", hermitian, False)
+    return linalg.svd(as_inexact(a), full_matrices) if compute_uv else linalg.svdvals(as_inexact(a))
+
+
+@implements(np.linalg.qr)
+def _qr(a: Tensor, mode: str = "reduced") -> Any:
+    only("mode", mode, "reduced", "complete", "r")
+    factors = linalg.qr(as_inexact(a), mode)
+    return factors.R if mode == "r" else factors
+
+
+@implements(np.linalg.pinv)
+def _pinv(a: Tensor, rcond: float | None = None, hermitian: bool = False, *, rtol: float = 1e-15) -> Tensor:
+    return linalg.pinv(as_inexact(a), rtol if rcond is None else rcond, hermitian)
+
+
+def _is_real(a: Tensor, eigenvalues: Tensor) -> bool:
+    """Whether NumPy would give real results: for real matrices whose eigenvalues are all real."""
+    return not a.is_complex() and not eigenvalues._innermost().numpy().imag.any()
+
+
+@implements(np.linalg.eigvals)
+def _eigvals(a: Tensor) -> Tensor:
+    values = linalg.eigvals(as_inexact(a))
+    return values.real.clone() if _is_real(a, values) else values
+
+
+@implements(np.linalg.eig)
+def _eig(a: Tensor) -> Any:
+    found = linalg.eig(as_inexact(a))
+    return type(found)(*(part.real.clone() for part in found)) if _is_real(a, found[0]) else found
+
+
+def _mirrored(a: Tensor, triangle: str) -> Tensor:
+    """The Hermitian matrices of one triangle. NumPy reads no other element, so no other gets a gradient."""
+    a = matrices(as_inexact(a), "linalg", square=True)
+    return a.triu() + a.triu(1).mH if triangle.upper() == "U" else a.tril() + a.tril(-1).mH
+
+
+def _of_matrices(op: Callable) -> Callable:
+    return lambda a: op(as_inexact(a))
+
+
+FUNCTIONS.update(
+    {
+        np.linalg.cholesky: lambda a, *, upper=False: linalg.cholesky(_mirrored(a, "U" if upper else "L"), upper=upper),
+        np.linalg.cond: lambda x, p=None: linalg.cond(as_inexact(x), p),
+        np.linalg.det: _of_matrices(linalg.det),
+        np.linalg.diagonal: lambda x, *, offset=0: linalg.diagonal(x, offset=offset),
+        np.linalg.eigh: lambda a, UPLO="L": linalg.eigh(_mirrored(a, UPLO), UPLO),
+        np.linalg.eigvalsh: lambda a, UPLO="L": linalg.eigvalsh(_mirrored(a, UPLO), UPLO),
+        np.linalg.inv: _of_matrices(linalg.inv),
+        np.linalg.matmul: _product(ad.matmul),
+        np.linalg.matrix_norm: lambda x, *, keepdims=False, ord="fro": linalg.matrix_norm(
+            as_inexact(x), ord, keepdim=keepdims
+        ),
+        np.linalg.matrix_power: lambda a, n: linalg.matrix_power(a, n),
+        np.linalg.multi_dot: lambda arrays: linalg.multi_dot(operands(arrays)),
+        np.linalg.norm: lambda x, ord=None, axis=None, keepdims=False: linalg.norm(as_inexact(x), ord, axis, keepdims),
+        np.linalg.outer: _product(ad.outer),
+        np.linalg.slogdet: _of_matrices(linalg.slogdet),
+        np.linalg.svdvals: _of_matrices(linalg.svdvals),
+        np.linalg.trace: lambda x, *, offset=0: linalg.diagonal(x, offset=offset).sum(-1),
+        np.linalg.vector_norm: lambda x, *, axis=None, keepdims=False, ord=2: linalg.vector_norm(
+            as_inexact(x), ord, axis, keepdims
+        ),
+    }
+)
+
+
+def _along_one_axis(op: Callable) -> Callable:
+    return lambda a, n=None, axis=-1, norm=None: op(a, n, axis, norm)
+
+
+def _along_axes(op: Callable, default: tuple[int, int] | None) -> Callable:
+    return lambda a, s=None, axes=default, norm=None: op(a, s, axes, norm)
+
+
+for _name in ("fft", "ifft", "rfft", "irfft"):
+    FUNCTIONS[getattr(np.fft, f"{_name}2")] = _along_axes(getattr(fft, f"{_name}2"), (-2, -1))
+    FUNCTIONS[getattr(np.fft, f"{_name}n")] = _along_axes(getattr(fft, f"{_name}n"), None)
+for _name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):
+    FUNCTIONS[getattr(np.fft, _name)] = _along_one_axis(getattr(fft, _name))
+FUNCTIONS[np.fft.fftshift] = lambda x, axes=None: fft.fftshift(x, axes)
+FUNCTIONS[np.fft.ifftshift] = lambda x, axes=None: fft.ifftshift(x, axes)

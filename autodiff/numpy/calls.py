@@ -1,0 +1,107 @@
+"""Running a NumPy call: by its form on tensors, else by NumPy itself where no gradient is lost."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from autodiff.core.modes import mode
+from autodiff.core.tensor import Tensor
+from autodiff.numpy import algebra, calculus, creation, shapes, statistics, ufuncs  # noqa: F401
+from autodiff.numpy.table import FUNCTIONS, Unsupported, operand, tensors_in, values_of
+from autodiff.ops.index.writes import assign
+from autodiff.ops.pointwise.selection import where
+from autodiff.ops.tensors.numpy_tensor import NumpyTensor, in_double, marked, overwritable
+
+# These give integers, flags or text, so they may read any tensor.
+_WITHOUT_GRADIENT = {
+    np.allclose, np.argpartition, np.argwhere, np.array2string, np.array_equal, np.array_equiv, np.array_repr,
+    np.array_str, np.diag_indices_from, np.digitize, np.flatnonzero, np.iscomplex, np.isin, np.isreal, np.lexsort,
+    np.linalg.matrix_rank, np.nanargmax, np.nanargmin, np.nonzero, np.tril_indices_from, np.triu_indices_from,
+}  # fmt: skip
+
+
+def _carries_gradient(x: Tensor) -> bool:
+    return (x.requires_grad and mode.grad) or (x._trace is not None and x.dtype.kind in "fc")
+
+
+def _on_values(function: Callable, args: tuple, kwargs: dict) -> Any:
+    return function(*values_of(args), **{name: values_of(value) for name, value in kwargs.items()})
+
+
+def _takes(form: Callable, args: tuple, kwargs: dict) -> bool:
+    try:
+        inspect.signature(form).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def _run(form: Callable | None, name: str, args: tuple, kwargs: dict) -> Any:
+    """The result of `form`, written to `out=` if that is given. Raises `Unsupported` with what is missing."""
+    if form is None:
+        raise Unsupported("it")
+    options = dict(kwargs)
+    out = options.pop("out", None)
+    out = out[0] if isinstance(out, tuple) and len(out) == 1 else out
+    if out is not None and not isinstance(out, Tensor):
+        raise Unsupported("writing into an array, as `array += tensor` does (start from np.zeros_like(tensor))")
+    try:
+        result = in_double(form, args, options)
+    except TypeError:
+        if _takes(form, args, options):
+            raise
+        raise Unsupported(f"{len(args)} positional arguments with the keywords {list(options)}") from None
+    return result if out is None else assign(overwritable(out), result.clone(), name)
+
+
+def _call(original: Callable, name: str, form: Callable | None, args: tuple, kwargs: dict, tensor: Any = None) -> Any:
+    given = list(tensors_in((tensor, *args, *kwargs.values())))
+    try:
+        result = _run(form, name, args, kwargs)
+    except Unsupported as missing:
+        if any(map(_carries_gradient, given)):
+            raise TypeError(
+                f"{name} would drop the gradient of a tensor, as tapegrad does not support {missing}: "
+                "use other functions, or leave the tape on purpose with .detach()"
+            ) from None
+        return _on_values(original, args, kwargs)
+    return marked(result, given) if NumpyTensor in map(type, given) else result
+
+
+def _unlabelled(value: Any) -> Any:
+    """An array of pandas or xarray as its plain values, which is how NumPy's functions take it, unlike its ufuncs."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_unlabelled, value))
+    is_converted = hasattr(type(value), "__array_ufunc__") and not hasattr(type(value), "__array_function__")
+    return np.asarray(value) if is_converted else value
+
+
+def call_function(function: Callable, tensor: Tensor, args: tuple, kwargs: dict) -> Any:
+    """`function(*args, **kwargs)`, which NumPy has handed to `tensor`, an argument or the value of `like=`."""
+    if function in _WITHOUT_GRADIENT:
+        return _on_values(function, args, kwargs)
+    if function is not np.clip:  # it calls the array's own method
+        args, kwargs = _unlabelled(args), {name: _unlabelled(value) for name, value in kwargs.items()}
+    return _call(function, f"{function.__module__}.{function.__name__}", FUNCTIONS.get(function), args, kwargs, tensor)
+
+
+def _masked(form: Callable, mask: Any, out: Any, *inputs: Any, **options: Any) -> Tensor:
+    if out is None:
+        raise Unsupported("where= without out=")
+    return where(operand(mask), form(*inputs, **options), out[0])
+
+
+def call_ufunc(ufunc: np.ufunc, how: str, inputs: tuple, kwargs: dict) -> Any:
+    """`ufunc(*inputs, **kwargs)`, or its method named `how`."""
+    form = ufuncs.form_of(ufunc, how)
+    if how != "__call__":
+        return _call(getattr(ufunc, how), f"{ufunc.__name__}.{how}", form, inputs, kwargs)
+    original: Callable = ufunc
+    if form is not None and "where" in kwargs:
+        mask = kwargs.pop("where")
+        form = functools.partial(_masked, form, mask, kwargs.get("out"))
+        original = lambda *values, **options: ufunc(*values, where=values_of(mask), **options)  # noqa: E731
+    return _call(original, ufunc.__name__, form, inputs, kwargs)

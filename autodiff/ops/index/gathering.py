@@ -1,0 +1,166 @@
+"""Reading elements by index or by mask."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from autodiff import dtypes, kernels
+from autodiff.core.op import primitive
+from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.kernels import tuning
+from autodiff.kernels.lookups import Lookup, check_indices
+from autodiff.ops.declare import axis, op
+from autodiff.ops.elementwise import check_broadcast
+from autodiff.ops.index.indexing import gather_rows
+from autodiff.ops.index.lookups import gather_along
+from autodiff.ops.shape.views import _reshape
+from autodiff.ops.tensors.conversion import constant_beside
+
+__all__ = ["argwhere", "gather", "index_select", "masked_select", "nonzero", "take", "take_along_dim"]
+
+
+@primitive(batching="broadcast")
+def _in_range(index: np.ndarray, *, length: int, name: str, negative: bool) -> np.ndarray:
+    check_indices([index], [length], name, negative)
+    return index.astype(np.int64)
+
+
+def as_index(index: Any, name: str) -> Tensor:
+    """`index`, which must hold integers, as an int64 tensor."""
+    index = as_operand(index)
+    if index._array.dtype is dtypes.int64:
+        return index
+    if index.dtype.kind not in "iu" and index.numel():
+        raise TypeError(f"{name}: an index holds integers, not {index.dtype}")
+    return index.to(dtypes.int64)
+
+
+def checked_index(index: Any, length: int, name: str, negative: bool = False) -> Tensor:
+    """An int64 copy of indices that lie in [0, length), or in [-length, length) if they may be `negative`."""
+    return _in_range(as_index(index, name), length=length, name=name, negative=negative)
+
+
+def checked_mask(mask: Any, name: str) -> Tensor:
+    """`mask` as a tensor, which must be bool."""
+    mask = as_operand(mask)
+    if mask.dtype != dtypes.bool:
+        raise TypeError(f"{name}: the mask must be bool, not {mask.dtype}")
+    return mask
+
+
+@primitive(batching="broadcast")
+def _positions(index: np.ndarray, *, shape: tuple[int, ...], dim: int, name: str) -> np.ndarray:
+    steps = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
+    step, steps[dim] = steps[dim], 0
+    starts = np.zeros(index.shape[:-1], np.int64)
+    for i in range(-len(shape), -1):
+        starts += (np.arange(index.shape[i]) * steps[i]).reshape(-1, *(1,) * (-2 - i))
+    if index.size >= tuning.NATIVE_ELEMENTS and not kernels.is_on_gpu(index):
+        positions, bad = kernels.locate(index, starts, length=shape[dim], step=step, column_step=steps[-1])
+        if not bad.any():
+            return positions
+    check_indices([index], [shape[dim]], name, negative=False)
+    firsts, columns = (kernels.beside(x, index) for x in (starts[..., None], np.arange(index.shape[-1]) * steps[-1]))
+    return firsts + columns + index * step
+
+
+def flat_positions(shape: tuple[int, ...], dim: int, index: Any, name: str) -> Tensor:
+    """Where in a flattened tensor of `shape` each entry of `index` points: to its own place, but along `dim`."""
+    dim, shape, index = axis(dim, len(shape), name), shape or (1,), as_index(index, name)
+    if not index.numel():
+        return index
+    if not index.ndim:
+        return flat_positions(shape, dim, index.reshape(1), name).reshape(())
+    if index.ndim != len(shape) or any(index.shape[i] > n for i, n in enumerate(shape) if i != dim):
+        raise ValueError(f"{name}: an index of shape {index.shape} does not fit in shape {shape} apart from dim {dim}")
+    return _positions(index, shape=shape, dim=dim, name=name)
+
+
+def element_lookup(x: Tensor, dim: int, index: Tensor, name: str) -> Lookup | None:
+    """The lookup of single elements along `dim`, if `index` has the shape of x in every other axis."""
+    shape, given = x._array.shape, index._array.shape
+    dim = axis(dim, len(shape), name)
+    fits = len(given) == len(shape) > 0 and given[:dim] == shape[:dim] and given[dim + 1 :] == shape[dim + 1 :]
+    return Lookup(name, dim, False) if fits else None
+
+
+def flat(x: Tensor) -> Tensor:
+    """The elements as a vector, for reading: an alias or a copy."""
+    return _reshape(x, shape=(x.numel(),))
+
+
+@op
+def gather(input: Tensor, dim: int, index: Any, *, sparse_grad: bool = False) -> Tensor:
+    """Elements in the shape of `index`, which says where along `dim`: out[i, j] = input[index[i, j], j] for dim 0."""
+    index = as_index(index, "gather")
+    if how := element_lookup(input, dim, index, "gather"):
+        return gather_along(input, index, how=how)
+    return gather_rows(flat(input), flat_positions(input.shape, dim, index, "gather"))
+
+
+@op
+def take(input: Tensor, index: Any) -> Tensor:
+    """Elements of the flattened tensor, in the shape of `index`."""
+    return gather_along(flat(input), as_index(index, "take"), how=Lookup("take", 0, negative=True))
+
+
+@op
+def take_along_dim(input: Tensor, indices: Any, dim: int | None = None) -> Tensor:
+    """`gather`, where the other axes broadcast and indices may be negative. Without `dim`, both are flattened."""
+    name, indices = "take_along_dim", as_operand(indices)
+    if dim is None or input.ndim == 0 == indices.ndim:
+        return take(input, flat(indices) if dim is None else indices)
+    if indices.ndim != input.ndim:
+        raise ValueError(f"{name}: shapes {input.shape} and {indices.shape} must have equally many dimensions")
+    dim = axis(dim, input.ndim, name)
+    check_broadcast(name, *((*x.shape[:dim], 1, *x.shape[dim + 1 :]) for x in (input, indices)))
+    grid = [constant_beside(line, indices) for line in np.indices(input.shape, sparse=True)]
+    grid[dim] = checked_index(indices, input.shape[dim], name, negative=True)
+    return gather_rows(input, *grid)
+
+
+def index_vector(index: Any, name: str) -> Tensor:
+    """`index`, one integer or a vector of them, as an int64 vector."""
+    index = as_index(index, name)
+    if index.ndim > 1:
+        raise ValueError(f"{name}: the index must be a vector, got shape {index.shape}")
+    return index if index.ndim else flat(index)
+
+
+def slice_indices(x: Tensor, dim: int, index: Any, name: str, negative: bool = False) -> tuple[Tensor, Tensor]:
+    """A view of x with `dim` first, and `index` as a checked vector for that axis."""
+    dim = axis(dim, x.ndim, name)
+    slices = x.movedim(dim, 0) if dim else x if x.ndim else x.unsqueeze(0)
+    return slices, checked_index(index_vector(index, name), len(slices), name, negative)
+
+
+@op
+def index_select(input: Tensor, dim: int, index: Any) -> Tensor:
+    """The slices along `dim` that the vector `index` names."""
+    how = Lookup("index_select", axis(dim, input.ndim, "index_select"))
+    picked = gather_along(input if input.ndim else flat(input), index_vector(index, how.name), how=how)
+    return picked if input.ndim else picked.reshape(())
+
+
+@op
+def masked_select(input: Tensor, mask: Any) -> Tensor:
+    """The vector of the elements at which `mask` is true; the two broadcast."""
+    mask = checked_mask(mask, "masked_select")
+    shape = check_broadcast("masked_select", input.shape, mask.shape)
+    return input.expand(shape)[mask.expand(shape)]
+
+
+@op
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+    """The (count, ndim) positions of the elements that are not zero; or, `as_tuple`, a vector for each axis."""
+    values = input._values("nonzero")
+    if as_tuple:
+        return tuple(wrap(kernels.contiguous(index)) for index in np.nonzero(np.atleast_1d(values)))
+    return wrap(kernels.copy(np.argwhere(values), dtypes.int64, range(2)))
+
+
+@op
+def argwhere(input: Tensor) -> Tensor:
+    """The (count, ndim) positions of the elements that are not zero."""
+    return nonzero(input)

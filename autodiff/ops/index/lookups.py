@@ -1,0 +1,132 @@
+"""Reading, adding and writing by an index along one axis, and reading by a mask."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autodiff import kernels
+from autodiff.core.op import primitive
+from autodiff.core.tape import Masked, Scattered
+from autodiff.core.tensor import Tensor, wrap
+from autodiff.kernels import tuning
+from autodiff.kernels.lookups import Lookup
+from autodiff.ops.pointwise.selection import where
+from autodiff.ops.shape.views import _expand, _reshape, batch_all
+from autodiff.ops.tensors.conversion import constant_beside
+
+__all__: list[str] = []
+_BY_MASK = Lookup("a boolean index", 0)
+
+
+class Along(NamedTuple):
+    """The places of a `Scattered` gradient, as a lookup."""
+
+    entries: np.ndarray
+    how: Lookup
+
+
+def _pull_lookup(g: Any, index: Any, x_shape: tuple[int, ...], how: Lookup) -> Any:
+    if not isinstance(g, Tensor) and g.size < tuning.DEFERRED_SHARE * math.prod(x_shape):
+        return Scattered(g, Along(index, how))
+    return add_along(None, g, index, shape=x_shape, how=how)
+
+
+def _for_elements(index: Tensor, shape: tuple[int, ...], how: Lookup) -> tuple[Tensor, Lookup]:
+    """For a batch of tensors of `shape` that each have their own index: one lookup of elements."""
+    size, dim, count = shape[0], how.dim + 1, math.prod(index.shape[1:])
+    if how.slices:
+        lines = _reshape(index, shape=(size, *(1,) * (dim - 1), count, *(1,) * (len(shape) - dim - 1)))
+        index = _expand(lines, shape=(*shape[:dim], count, *shape[dim + 1 :]))
+    return index, how._replace(dim=dim, slices=False)
+
+
+def _batch_gather_along(batched: Sequence[bool], x: Tensor, index: Tensor, *, how: Lookup) -> Tensor:
+    if how.slices and not batched[1]:
+        return gather_along(x, index, how=how._replace(dim=how.dim + 1))
+    if how.slices and not batched[0]:
+        return gather_along(x, index, how=how).movedim(how.dim, 0).contiguous()
+    x, index = batch_all(batched, (x, index))
+    entries, each = _for_elements(index, x.shape, how)
+    shape = (*x.shape[: each.dim], *index.shape[1:], *x.shape[each.dim + 1 :]) if how.slices else index.shape
+    return _reshape(gather_along(x, entries, how=each), shape=shape)
+
+
+@primitive(x=_pull_lookup, structure="linear", batching=_batch_gather_along, on_arrays=True)
+def gather_along(x: np.ndarray, index: np.ndarray, *, how: Lookup) -> np.ndarray:
+    """The slices or the elements of x that an int64 index names, or an error if it is out of range."""
+    return kernels.take(x, index, how)
+
+
+def _batch_add_along(batched: Sequence[bool], *inputs: Any, shape: tuple[int, ...], how: Lookup) -> Tensor:
+    base, values, index = batch_all(batched, inputs)
+    shape = (len(values), *shape)
+    if how.slices and not batched[2]:
+        return add_along(base, values, inputs[2], shape=shape, how=how._replace(dim=how.dim + 1))
+    entries, each = _for_elements(index, shape, how)
+    return add_along(base, _reshape(values, shape=entries.shape), entries, shape=shape, how=each)
+
+
+@primitive(
+    base=lambda g: g,
+    values=lambda g, index, how: gather_along(g, index, how=how),
+    structure="linear",
+    batching=_batch_add_along,
+    on_arrays=True,
+)
+def add_along(base: Any, values: np.ndarray, index: np.ndarray, *, shape: tuple[int, ...], how: Lookup) -> np.ndarray:
+    """`base` (None: zeros) of `shape`, with each of `values` added where `gather_along` would read it."""
+    return kernels.added_at(base, values, index, shape, how)
+
+
+def _pull_written(g: Tensor, index: Tensor, how: Lookup) -> tuple:
+    """Of the values that name one place, only the last gets its gradient."""
+    turns = _expand(constant_beside(np.indices(index.shape, np.float64, sparse=True)[how.dim], g), shape=index.shape)
+    last = (
+        gather_along(write_along(g.new_zeros(g.shape, dtype=np.float64), turns, index, how=how), index, how=how)
+        == turns
+    )
+    cleared = write_along(g, _expand(wrap(g.dtype.type(0)), shape=index.shape), index, how=how)
+    return cleared, where(last, gather_along(g, index, how=how), 0), None
+
+
+def _pull_written_arrays(g: np.ndarray, index: np.ndarray, how: Lookup) -> tuple:
+    return *kernels.written_at_backward(g, index, how=how), None
+
+
+@primitive(
+    joint=_pull_written,
+    first_order=_pull_written_arrays,
+    structure="linear",
+    batching=lambda batched, *inputs, how: write_along(*batch_all(batched, inputs), how=how._replace(dim=how.dim + 1)),
+)
+def write_along(base: np.ndarray, values: np.ndarray, index: np.ndarray, *, how: Lookup) -> np.ndarray:
+    """The floats `base`, with single `values` where `gather_along` would read them. Of repeats, the last holds."""
+    return kernels.written_at(base, values, index, how)
+
+
+def _as_slices(shape: tuple[int, ...], mask_shape: tuple[int, ...], dim: int) -> tuple[int, ...]:
+    return *shape[:dim], math.prod(mask_shape), *shape[dim + len(mask_shape) :]
+
+
+def _pull_selected(g: Any, mask: Any, places: Any, x_shape: tuple[int, ...], how: Lookup) -> Masked:
+    total = add_along(None, g, places, shape=_as_slices(x_shape, mask.shape, how.dim), how=how)
+    spread = mask.shape + (1,) * (len(x_shape) - how.dim - mask.ndim)
+    # The mask goes along, so that the positions left out bring no NaN from the ops before.
+    return Masked(_reshape(total, shape=x_shape), mask if spread == mask.shape else _reshape(mask, shape=spread))
+
+
+@primitive(
+    x=_pull_selected,
+    structure="linear",
+    batching=lambda batched, *inputs, how: _selected(*inputs, how=how._replace(dim=how.dim + 1)),
+    on_arrays=True,
+)
+def _selected(x: np.ndarray, mask: np.ndarray, places: np.ndarray, *, how: Lookup) -> np.ndarray:
+    return kernels.take(_reshape.forward(x, shape=_as_slices(x.shape, mask.shape, how.dim)), places, how)
+
+
+def selected(x: Tensor, mask: Tensor) -> Tensor:
+    """x[mask], for a mask in the shape of the leading axes of x."""
+    return _selected(x, mask, wrap(mask._values(_BY_MASK.name).ravel().nonzero()[0]), how=_BY_MASK)

@@ -1,0 +1,243 @@
+"""Writing in place. A write changes the memory, and records the new history on the tensor that owns it."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from autodiff import dtypes, kernels
+from autodiff.core.aliasing import check_no_source, prepare_write, with_history
+from autodiff.core.modes import computed, intercepted, mode, using
+from autodiff.core.storage import as_if_ordered, become, origin, refresh, replay, set_history, storage_of, writable
+from autodiff.core.tape import Node, Owned
+from autodiff.core.tensor import Tensor, as_operand, snapshot, to_array, wrap
+from autodiff.kernels.buffers import owner
+from autodiff.kernels.lookups import check_indices
+from autodiff.ops.declare import method
+from autodiff.ops.elementwise import check_broadcast
+from autodiff.ops.index.indexing import gather_rows, replaced_rows, select_items, winners
+from autodiff.ops.pointwise.selection import where
+from autodiff.ops.shape.views import _expand, _permute, _reshape
+from autodiff.ops.tensors.conversion import constant_beside
+
+__all__: list[str] = []
+
+
+def _overwritten(base: Tensor, steps: Sequence, indices: Sequence[Tensor], value: Tensor) -> Tensor:
+    """What a write would make of `base`, from ops that write nothing."""
+    if not steps and not indices:
+        return _expand(value.to(base.device), shape=base.shape).clone()
+    size = math.prod(base.shape)
+    positions = replay(constant_beside(np.arange(size).reshape(base.shape), base), steps)
+    positions = gather_rows(positions, *indices) if indices else positions
+    flat = (math.prod(positions.shape),)
+    value = value.to(base.device)
+    value, positions = _reshape(_expand(value, shape=positions.shape), shape=flat), _reshape(positions, shape=flat)
+    return _reshape(replaced_rows(_reshape(base, shape=(size,)), value, [positions]), shape=base.shape)
+
+
+class _Write:
+    """The op of a recorded write. Its parents are the base before it, and the value; its params say where."""
+
+    name = "write"
+    consumes = True
+    saves = elementwise = carries_mask = False
+
+    def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool, owned: bool) -> Sequence:
+        steps, indices = node.params
+        if not steps and not indices:
+            return None, g
+        if not on_tensors:
+            # Clearing the region in place makes T writes of y[t] cost O(T).
+            g = g if owned else kernels.copy(g, order=range(g.ndim))
+            region = replay(g, steps)
+            if owner(region) is owner(g):
+                taken = self._taken(wrap(region), indices)._array if indices else kernels.copy(region)
+                region[tuple([index._array for index in indices]) if indices else ...] = 0
+                return Owned(g), taken
+        g = g if on_tensors else wrap(g)
+        gradients = _overwritten(g, steps, indices, wrap(g.dtype.type(0))), self._taken(replay(g, steps), indices)
+        return gradients if on_tensors else [gradient._array for gradient in gradients]
+
+    @staticmethod
+    def _taken(region: Tensor, indices: Sequence[Tensor]) -> Tensor:
+        return winners(gather_rows(region, *indices), indices, region.shape) if indices else region
+
+
+_WRITE = _Write()
+
+
+def check_not_leaf(tensor: Tensor, name: str) -> None:
+    """Raise if `tensor` is a leaf that requires grad, whose history no write may replace."""
+    if tensor._node is not None and tensor._node.op is None:
+        raise RuntimeError(
+            f"{name}: a leaf that requires grad, or a view of one, cannot be written while ops are recorded; "
+            "update it inside `with ad.no_grad():`, or write to a clone()"
+        )
+
+
+def _as_values(value: Any, dtype: np.dtype, name: str) -> Tensor:
+    value = as_operand(value) if isinstance(value, (Tensor, np.ndarray)) else wrap(to_array(value, dtype))
+    if value._array.dtype.kind == "c" and dtype.kind != "c":
+        raise TypeError(f"{name}: cannot write complex values into a {dtype} tensor")
+    return value
+
+
+def fitted(value: Any, dtype: np.dtype, shape: tuple[int, ...], name: str) -> Tensor:
+    """`value` as a tensor that broadcasts to `shape`."""
+    value = _as_values(value, dtype, name)
+    given = value.shape
+    if (extra := len(given) - len(shape)) > 0 and math.prod(given[:extra]) == 1:
+        value = _reshape(value, shape=given[extra:])
+    if value.shape not in (shape, ()) and check_broadcast(name, shape, value.shape) != shape:
+        raise ValueError(f"{name}: cannot write values of shape {given} into shape {shape}")
+    refresh(value)
+    return value
+
+
+def _check_key(shape: tuple[int, ...], name: str, *key: np.ndarray) -> tuple:
+    check_indices(key, shape, name)
+    return ()
+
+
+def _put(target: np.ndarray, values: Any, *key: np.ndarray) -> None:
+    values = kernels.copy(values, target.dtype)
+    target[key] = values if kernels.is_on_gpu(target) else kernels.to_host(values)
+
+
+def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ()) -> None:
+    """target[indices] = value, for no indices or for int64 vectors of one length."""
+    refresh(target)
+    shape = (*indices[0].shape, *target.shape[len(indices) :]) if indices else target.shape
+    value = fitted(value, target.dtype, shape, name)
+    if intercepted and not target.is_cuda and any(index.is_cuda for index in indices):
+        raise RuntimeError(f"{name}: expected a tensor on the cpu and its indices on one device; move them with .cpu()")
+    base, steps = origin(target)
+    if mode.grad:
+        check_not_leaf(target, name)
+        check_not_leaf(base, name)
+        if base._node is not None and target._node is None:
+            raise RuntimeError(f"{name}: this view was made under no_grad, so a write to it cannot be recorded")
+    check_no_source(base._storage, name)
+    if base._trace or value._trace or (indices and any(index._trace for index in indices)):
+        if not as_if_ordered(target).flags.writeable and steps:
+            raise RuntimeError(f"{name}: an expanded tensor is read-only; write to a clone() of it")
+        new = _overwritten(snapshot(base), steps, indices, value.to(base.dtype))
+        if not mode.grad:
+            with using(grad=True):
+                new = with_history(new, base)
+        prepare_write(base, name)
+        storage = storage_of(base)
+        become(base, new)
+    else:
+        if intercepted and value._node is not None:
+            value = value.to(target.device)  # so that its gradient finds the way back
+        key = [computed("copy", kernels.copy, index._array) for index in indices]
+        if indices:
+            computed(name, functools.partial(_check_key, target.shape, name), *key)
+            computed(name, _put, writable(target, name), value._array, *key)
+        else:
+            computed(name, kernels.copy_into, writable(target, name), value._array)
+        if not (mode.grad and dtypes.is_inexact(base.dtype) and (base._node or target._node or value._node)):
+            return
+        params = steps, [wrap(index) for index in key]
+        set_history(base, Node(_WRITE, (base._node, value._node), (), params, base.shape, base.dtype))
+        if mode.observers:
+            mode.observers[-1].mark(base._node)
+        if base._storage is None:
+            return
+        storage = base._storage
+    base._version += 1
+    storage.plain = False
+
+
+def _may_move(tensor: Tensor) -> bool:
+    """Whether nothing else sees a tensor's memory: no alias, no journal of writes, and no replay."""
+    made_here = mode.recorder is not None and not mode.recorder.is_outside(tensor)
+    return tensor._storage is None and (mode.journal is None or made_here) and id(tensor) not in map(id, mode.read_only)
+
+
+def assign(target: Tensor, result: Tensor, name: str) -> Tensor:
+    """Make `target` hold `result`, the fresh output of op `name`, and return it."""
+    if result.shape != target.shape:
+        raise ValueError(f"{name}: the result has shape {result.shape}, which does not fit the shape {target.shape}")
+    if intercepted and result.device is not target.device:
+        result = result.to(target.device)  # a tensor without axes may meet one on the GPU
+    if result.dtype != target.dtype:
+        if not dtypes.can_cast(result.dtype, target.dtype):
+            raise TypeError(f"{name}: the result is {result.dtype}, which a {target.dtype} tensor cannot hold")
+    elif result._storage is None and _may_move(target):
+        # The tensor takes the new values where they lie, and the tape keeps the old ones.
+        if mode.grad:
+            check_not_leaf(target, name)
+            set_history(target, result._node)
+        target._array = result._array
+        return target
+    write(target, result, name)
+    return target
+
+
+@method
+def _update(tensor: Tensor, function: Callable, name: str, args: tuple, kwargs: dict) -> Tensor:
+    """tensor[...] = function(tensor, *args, **kwargs)."""
+    source = tensor
+    if mode.grad and not _may_move(tensor):
+        # The op may save its input, which is about to be overwritten.
+        tracked = any(isinstance(x, Tensor) and x.requires_grad for x in (tensor, *args, *kwargs.values()))
+        source = tensor.clone() if tracked else tensor
+        args = tuple(source if arg is tensor else arg for arg in args)
+    return assign(tensor, function(source, *args, **kwargs), name)
+
+
+@method
+def __setitem__(tensor: Tensor, key: Any, value: Any) -> None:
+    name = "item assignment"
+    if type(key) is int:
+        write(tensor[key], value, name)
+        return
+    selection = select_items(tensor, key)
+    view, mask = selection.view, selection.mask
+    if not selection.covered:
+        write(view, value, name)
+        return
+    value = _as_values(value, tensor.dtype, name)
+    if mask is not None and value.numel() == 1:
+        # This needs no positions, so it also works where each sample of a vmap has its own mask.
+        mask = selection.spread_mask().cuda() if view.is_cuda else selection.spread_mask()
+        assign(view, where(mask, fitted(value, view.dtype, (), name).to(view), view), name)
+        return
+    indices = selection.indices()
+    block, rest = check_broadcast(name, *(index.shape for index in indices)), view.shape[len(indices) :]
+    gathered, count = (*block, *rest), math.prod(block)
+    order = selection.order(len(gathered))
+    shape = tuple(gathered[i] for i in order)
+    value = fitted(value, tensor.dtype, shape, name)
+    if value.ndim:
+        value = _permute(_expand(value, shape=shape), order=tuple(map(order.index, range(len(order)))))
+        value = _reshape(value, shape=(count, *rest))
+    write(view, value, name, [_reshape(_expand(index, shape=block), shape=(count,)) for index in indices])
+
+
+@method
+def copy_(tensor: Tensor, src: Any, non_blocking: bool = False) -> Tensor:
+    """Overwrite this tensor with `src`, broadcast and cast, and return it."""
+    write(tensor, src, "copy_")
+    return tensor
+
+
+@method
+def fill_(tensor: Tensor, value: Any) -> Tensor:
+    """Set every element to one number, and return the tensor."""
+    if np.ndim(value) if not isinstance(value, Tensor) else value.ndim:
+        raise ValueError("fill_: expected one number; use copy_ for more")
+    write(tensor, value, "fill_")
+    return tensor
+
+
+@method
+def zero_(tensor: Tensor) -> Tensor:
+    """Set every element to 0, and return the tensor."""
+    write(tensor, 0, "zero_")
+    return tensor

@@ -1,0 +1,1 @@
+"""The ops of neural networks, each with kernels of its own. `nn.functional` checks their arguments."""

@@ -1,0 +1,56 @@
+"""Softmax and its logarithm."""
+
+from typing import Any
+
+import numpy as np
+
+from autodiff import dtypes, kernels
+from autodiff.core.op import primitive
+from autodiff.core.tensor import Tensor
+from autodiff.kernels.general import FLOATS
+from autodiff.kernels.reductions import is_native
+from autodiff.kernels.reference import softmax as plain
+from autodiff.ops.declare import axis, op
+
+__all__ = ["log_softmax", "softmax"]
+
+
+def _kernels_for(x: np.ndarray) -> Any:
+    """Small inputs stay on NumPy, so that they never wait for a compilation."""
+    return kernels if is_native(x, long=True) else plain
+
+
+def _gradient(g: Tensor, out: Tensor, dim: int, log: bool) -> Tensor:
+    return g - out.exp() * g.sum(dim, True) if log else out * (g - (g * out).sum(dim, True))
+
+
+def _first_order(g: np.ndarray, out: np.ndarray, dim: int, log: bool) -> list:
+    return [_kernels_for(out).softmax_backward(g, out, axis=dim + out.ndim, log=log)]
+
+
+@primitive(x=_gradient, first_order=_first_order, batching="expand")
+def _softmax(x: np.ndarray, *, dim: int, log: bool) -> np.ndarray:
+    return _kernels_for(x).softmax(x, axis=dim + x.ndim, log=log)
+
+
+def _normalized(x: Tensor, dim: int, log: bool) -> Tensor:
+    name, ndim = "log_softmax" if log else "softmax", x._array.ndim
+    if x._array.dtype not in FLOATS:
+        if x.dtype.kind == "c":
+            raise TypeError(f"{name}: expected real numbers, got {x.dtype}")
+        dtype = x.dtype if dtypes.is_inexact(x.dtype) else dtypes.get_default_dtype()
+        return _normalized(x.double(), dim, log).to(dtype)
+    position = axis(dim, ndim, name)
+    return _softmax(x, dim=position - ndim, log=log) if ndim else _softmax(x[None], dim=-1, log=log)[0]
+
+
+@op
+def softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    """exp(input), scaled to sum to 1 along `dim`. Where every value is -inf, every weight is 0."""
+    return _normalized(input if dtype is None else input.to(dtype), dim, log=False)
+
+
+@op
+def log_softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    """The logarithm of `softmax`, accurate where that underflows."""
+    return _normalized(input if dtype is None else input.to(dtype), dim, log=True)

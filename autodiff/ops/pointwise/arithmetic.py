@@ -1,0 +1,349 @@
+"""Python's arithmetic and bitwise operators, and their named forms."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from autodiff.core.op import primitive
+from autodiff.core.tensor import Tensor
+from autodiff.ops.declare import alias, in_place, method, op, store
+from autodiff.ops.elementwise import elementwise
+from autodiff.ops.pointwise.selection import where
+
+__all__ = [
+    "abs", "absolute", "add", "addcdiv", "addcmul", "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or",
+    "bitwise_right_shift", "bitwise_xor", "conj", "copysign", "div", "divide", "exp", "float_power", "floor_divide",
+    "lerp", "log", "mul", "multiply", "neg", "negative", "positive", "pow", "reciprocal", "rsqrt", "rsub", "sgn",
+    "sign", "sqrt", "square", "sub", "subtract", "true_divide",
+]  # fmt: skip
+
+
+def bind_operator(name: str, function: Callable) -> None:
+    """Make a function of two tensors the operator `name`, its reflection and its in-place form."""
+    method(function, f"__{name}__")
+    method(lambda y, x: function(x, y), f"__r{name}__")
+    in_place(function, f"__i{name}__")
+
+
+@elementwise(x=lambda g: zero(g), atom=True, result="same")
+def zero(x: Any) -> Any:
+    """0 for each element: the rule of a step function."""
+    return np.zeros_like(x)
+
+
+@elementwise(x=lambda g: g, y=lambda g: g, result="same")
+def _add(x: Any, y: Any) -> Any:
+    return x + y
+
+
+@elementwise(x=lambda g: g, y=lambda g: -g, result="same")
+def _sub(x: Any, y: Any) -> Any:
+    return x - y
+
+
+@elementwise(x=lambda g, y: g * y, y=lambda g, x: g * x, result="same")
+def _mul(x: Any, y: Any) -> Any:
+    return x * y
+
+
+@elementwise(x=lambda g, y: g / y, y=lambda g, x, y: -g * (x / y / y))
+def _div(x: Any, y: Any) -> Any:
+    return x / y
+
+
+@in_place
+@op
+def add(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
+    """input + alpha * other, broadcast."""
+    return _add(input, other if type(alpha) is int and alpha == 1 else other * alpha)
+
+
+@in_place
+@op
+def sub(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
+    """input - alpha * other, broadcast."""
+    return _sub(input, other if type(alpha) is int and alpha == 1 else other * alpha)
+
+
+@in_place
+@op
+def mul(input: Tensor, other: Any) -> Tensor:
+    """input * other, broadcast."""
+    return _mul(input, other)
+
+
+def check_divisor(y: Any, name: str) -> Any:
+    """The NumPy value y, unless it holds an integer zero, by which NumPy would quietly divide to 0."""
+    if np.result_type(y).kind in "biu" and not np.all(y):
+        raise ZeroDivisionError(f"{name}: integer division by zero")
+    return y
+
+
+@in_place
+@method
+@elementwise(x=lambda g: zero(g), y=lambda g: zero(g), atom=True, result="same")
+def floor_divide(x: Any, y: Any) -> Any:
+    """x / y rounded down, as Python's x // y."""
+    return np.floor_divide(x, check_divisor(y, "floor_divide"))
+
+
+@elementwise(x=lambda g: zero(g), y=lambda g: zero(g), atom=True, result="same")
+def truncated_divide(x: Any, y: Any) -> Any:
+    """x / y rounded towards zero."""
+    if np.result_type(x, y).kind == "f":
+        return np.trunc(x / y)
+    return (x - np.fmod(x, check_divisor(y, "div"))) // y
+
+
+_DIVISIONS = {None: _div, "floor": floor_divide, "trunc": truncated_divide}
+
+
+@in_place
+@op
+def div(input: Tensor, other: Any, *, rounding_mode: str | None = None) -> Tensor:
+    """input / other, broadcast. Integers give floats, unless `rounding_mode` is "floor" or "trunc"."""
+    if rounding_mode not in _DIVISIONS:
+        raise ValueError(f"div: rounding_mode is None, 'floor' or 'trunc', not {rounding_mode!r}")
+    return _DIVISIONS[rounding_mode](input, other)
+
+
+@op
+def rsub(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
+    """other - alpha * input, broadcast."""
+    return other - input * alpha
+
+
+@in_place
+@op
+def addcmul(input: Tensor, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Tensor:
+    """input + value * tensor1 * tensor2, broadcast."""
+    return add(input, _mul(tensor1, tensor2), alpha=value)
+
+
+@in_place
+@op
+def addcdiv(input: Tensor, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Tensor:
+    """input + value * tensor1 / tensor2, broadcast."""
+    return add(input, _div(tensor1, tensor2), alpha=value)
+
+
+@elementwise(x=lambda g, w: g * (1 - w), y=lambda g, w: g * w, w=lambda g, x, y: g * (y - x))
+def _lerp(x: Any, y: Any, w: Any) -> Any:
+    return where(w.__abs__() < 0.5, x + w * (y - x), y - (1 - w) * (y - x))
+
+
+@in_place
+@op
+def lerp(input: Tensor, end: Any, weight: Any) -> Tensor:
+    """input + weight * (end - input), broadcast; exact at weights 0 and 1."""
+    return _lerp(input, end, weight)
+
+
+@in_place
+@method
+@elementwise(x=lambda g: -g, result="same")
+def neg(x: Any) -> Any:
+    """-x."""
+    return -x
+
+
+@method
+@elementwise(x=lambda g: conj(g), atom=True, result="same")
+def conj(x: Any) -> Any:
+    """The complex conjugate of each element."""
+    return np.conjugate(x)
+
+
+@elementwise(x=lambda g: zero(g), atom=True, result="same")
+def _sign(x: Any) -> Any:
+    return x.copy() if x.dtype.kind == "b" else np.sign(x)
+
+
+@elementwise(x=lambda g, x: g * _sign(x), result="same")
+def _abs(x: Any) -> Any:
+    return x.__abs__()
+
+
+@primitive(z=lambda g, z: g * conj(sign(z)), batching="broadcast")
+def _magnitude(z: Any) -> Any:
+    return np.abs(z)
+
+
+@in_place
+@op
+def sign(input: Tensor) -> Tensor:
+    """-1, 0 or 1 for each element; z / |z| for complex ones."""
+    if isinstance(input, Tensor) and input._array.dtype.kind == "c":
+        return where(input == 0, 0, input / _magnitude(input))
+    return _sign(input)
+
+
+@in_place
+@op
+def abs(input: Tensor) -> Tensor:
+    """The magnitude of each element, which is real; its slope at 0 is 0."""
+    return _magnitude(input) if isinstance(input, Tensor) and input._array.dtype.kind == "c" else _abs(input)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x: g * (2 * x), result="same")
+def square(x: Any) -> Any:
+    """x * x."""
+    return x * x
+
+
+@in_place
+@method
+@elementwise(x=lambda g, out: -g * out * out)
+def reciprocal(x: Any) -> Any:
+    """1 / x."""
+    return 1 / x
+
+
+@in_place
+@method
+@elementwise(x=lambda g, out: g / (2 * out), atom=True)
+def sqrt(x: Any) -> Any:
+    """The square root of each element."""
+    return np.sqrt(x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, out: -0.5 * g * out * out * out)
+def rsqrt(x: Any) -> Any:
+    """1 / sqrt(x)."""
+    return 1 / sqrt(x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, out: g * out, atom=True)
+def exp(x: Any) -> Any:
+    """e to the power of each element."""
+    return np.exp(x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x: g / x, atom=True)
+def log(x: Any) -> Any:
+    """The natural logarithm of each element."""
+    return np.log(x)
+
+
+@elementwise(
+    x=lambda g, x, y: where((y == 0) & (x == 0), 0, g * y * x ** (y - 1)),
+    y=lambda g, x, y, out: where((x == 0) & (y == abs(y)), 0, g * out * log(x)),
+    atom=True,
+    result="same",
+)
+def _pow(x: Any, y: Any) -> Any:
+    return np.power(x, y)
+
+
+_SIMPLE_POWERS: dict[float, Callable] = {
+    2: square,
+    3: lambda x: square(x) * x,
+    4: lambda x: square(square(x)),
+    0.5: sqrt,
+    -1: reciprocal,
+}
+
+
+@in_place
+@method
+def pow(input: Any, exponent: Any, *, out: Any = None) -> Tensor:
+    """input ** exponent, broadcast."""
+    if out is not None:
+        return store(out, pow(input, exponent), "pow")
+    simple = type(exponent) in (int, float) and exponent in _SIMPLE_POWERS
+    if simple and isinstance(input, Tensor) and input._array.dtype.kind == "f":
+        return _SIMPLE_POWERS[exponent](input)
+    return _pow(input, exponent)
+
+
+@in_place
+@method
+@elementwise(result="same")
+def bitwise_and(x: Any, y: Any) -> Any:
+    """x & y, for bool and integer tensors."""
+    return x & y
+
+
+@in_place
+@method
+@elementwise(result="same")
+def bitwise_or(x: Any, y: Any) -> Any:
+    """x | y, for bool and integer tensors."""
+    return x | y
+
+
+@in_place
+@method
+@elementwise(atom=True, result="same")
+def bitwise_xor(x: Any, y: Any) -> Any:
+    """x ^ y, for bool and integer tensors."""
+    return x ^ y
+
+
+@in_place
+@method
+@elementwise(result="same")
+def bitwise_not(x: Any) -> Any:
+    """~x, for bool and integer tensors."""
+    return ~x
+
+
+@in_place
+@method
+@elementwise(atom=True, result="same")
+def bitwise_left_shift(x: Any, y: Any) -> Any:
+    """x << y, for integer tensors."""
+    return x << y
+
+
+@in_place
+@method
+@elementwise(atom=True, result="same")
+def bitwise_right_shift(x: Any, y: Any) -> Any:
+    """x >> y, for integer tensors; the sign stays."""
+    return x >> y
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x, out: g * _sign(x) * _sign(out), y=lambda g: zero(g), atom=True)
+def copysign(x: Any, y: Any) -> Any:
+    """The magnitude of x with the sign of y."""
+    return np.copysign(x, y)
+
+
+@op
+def float_power(input: Tensor, exponent: Any) -> Tensor:
+    """`pow` in double precision."""
+    return pow(input.to(np.promote_types(input.dtype, np.float64)), exponent)
+
+
+@op
+def positive(input: Tensor) -> Tensor:
+    """The tensor itself."""
+    return input
+
+
+absolute, negative, sgn = alias(abs, "absolute"), alias(neg, "negative"), alias(sign, "sgn")
+subtract, multiply = alias(sub, "subtract"), alias(mul, "multiply")
+divide, true_divide = alias(div, "divide"), alias(div, "true_divide")
+
+for _name, _function in {"floordiv": floor_divide, "lshift": bitwise_left_shift, "rshift": bitwise_right_shift}.items():
+    bind_operator(_name, _function)
+for _name, _function in {"add": _add, "sub": _sub, "mul": _mul, "truediv": _div, "pow": pow}.items():
+    bind_operator(_name, _function)
+for _name, _function in {"and": bitwise_and, "or": bitwise_or, "xor": bitwise_xor}.items():
+    bind_operator(_name, _function)
+method(neg, "__neg__")
+method(abs, "__abs__")
+method(bitwise_not, "__invert__")
+method(positive, "__pos__")

@@ -1,0 +1,126 @@
+"""Between complex tensors and real ones. Parts are read-only copies; write through `z.real = ...` or `z.imag = ...`."""
+
+from typing import Any
+
+import numpy as np
+
+from autodiff import dtypes, kernels
+from autodiff.core.op import primitive
+from autodiff.core.storage import storage_of
+from autodiff.core.tensor import Tensor
+from autodiff.ops.declare import function, method, op
+from autodiff.ops.elementwise import check_broadcast, promoted
+from autodiff.ops.pointwise.arithmetic import conj
+from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.transcendental import atan2, cos, sin
+from autodiff.ops.shape.joining import stack
+
+__all__ = [
+    "angle", "complex", "conj_physical", "imag", "is_conj", "polar", "real", "resolve_conj", "view_as_complex",
+    "view_as_real",
+]  # fmt: skip
+
+
+@primitive(z=lambda g: g * -1j, structure="linear", batching="broadcast")
+def _imag(z: Any) -> Any:
+    return z.imag.copy()
+
+
+@primitive(re=lambda g: g, im=lambda g: -_imag(g), structure="linear", batching="broadcast")
+def _complex(re: Any, im: Any) -> Any:
+    # Not re + 1j * im, which turns an infinite imaginary part into a real NaN.
+    shape, dtype = check_broadcast("complex", re.shape, im.shape), np.promote_types(re.dtype, np.complex64)
+    z = kernels.empty(shape, dtype, like=im if kernels.is_on_gpu(im) else re)
+    z.real[...], z.imag[...] = re, im
+    return z
+
+
+def _read_only(copy: Tensor) -> Tensor:
+    """Where PyTorch gives a view, a write to the copy would be lost without a word."""
+    if copy._trace is None:
+        storage_of(copy)
+        copy._array.flags.writeable = False
+    return copy
+
+
+def _check_complex(z: Tensor, name: str) -> None:
+    if z.dtype.kind != "c":
+        raise TypeError(f"{name}: expected a complex tensor, got {z.dtype}")
+
+
+@function
+def real(input: Tensor) -> Tensor:
+    """The real part of each element; a real tensor itself."""
+    return _read_only(input.to(np.finfo(input.dtype).dtype)) if input.dtype.kind == "c" else input
+
+
+@function
+def imag(input: Tensor) -> Tensor:
+    """The imaginary part of each element of a complex tensor."""
+    _check_complex(input, "imag")
+    return _read_only(_imag(input))
+
+
+def _set_real(z: Tensor, value: Any) -> None:
+    z.copy_(complex(value, imag(z)) if z.dtype.kind == "c" else value)
+
+
+def _set_imag(z: Tensor, value: Any) -> None:
+    _check_complex(z, "imag")
+    z.copy_(complex(real(z), value))
+
+
+Tensor.real, Tensor.imag = property(real, _set_real), property(imag, _set_imag)  # type: ignore[attr-defined]
+
+
+@function
+def complex(real: Any, imag: Any) -> Tensor:
+    """real + i · imag, broadcast."""
+    real, imag = promoted([real, imag], to_float=True)
+    if real.dtype not in (dtypes.float32, dtypes.float64):
+        raise TypeError(f"complex: the parts must be float32 or float64, not {real.dtype}")
+    return _complex(real, imag)
+
+
+@function
+def polar(abs: Any, angle: Any) -> Tensor:
+    """The complex numbers of magnitude `abs` at `angle` radians, broadcast."""
+    return complex(abs * cos(angle), abs * sin(angle))
+
+
+@op
+def angle(input: Tensor) -> Tensor:
+    """The phase of each element in radians: 0 or π for real ones."""
+    if input.dtype.kind == "c":
+        return atan2(imag(input), real(input))
+    return where(input == 0, 0, atan2(0, input))
+
+
+@function
+def view_as_real(input: Tensor) -> Tensor:
+    """Complex (...) as real (..., 2): real parts, then imaginary ones."""
+    _check_complex(input, "view_as_real")
+    return _read_only(stack([real(input), imag(input)], -1))
+
+
+@function
+def view_as_complex(input: Tensor) -> Tensor:
+    """Real (..., 2) as complex (...)."""
+    if input.shape[-1:] != (2,) or input.dtype.kind != "f":
+        raise ValueError(f"view_as_complex: expected floats of shape (..., 2), got {input.dtype} of {input.shape}")
+    return _read_only(complex(input[..., 0], input[..., 1]))
+
+
+@op
+def resolve_conj(input: Tensor) -> Tensor:
+    """The tensor itself: `conj` computes its result at once."""
+    return input
+
+
+@op
+def is_conj(input: Tensor) -> bool:
+    """False: `conj` computes its result at once."""
+    return False
+
+
+conj_physical = method(conj, "conj_physical")

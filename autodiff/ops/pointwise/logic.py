@@ -1,0 +1,191 @@
+"""Truth values: logical ops, tests of single elements, and closeness."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from autodiff import dtypes
+from autodiff.core.op import primitive, saved_tensors
+from autodiff.core.tape import Masked, Node
+from autodiff.core.tensor import Tensor, as_operand
+from autodiff.ops.declare import Dims, in_place, method, one_pass, op
+from autodiff.ops.elementwise import Elementwise, elementwise, promoted
+from autodiff.ops.pointwise.complex_numbers import complex
+from autodiff.ops.pointwise.selection import where
+from autodiff.ops.reduce.reductions import from_end, sum
+
+__all__ = [
+    "all", "allclose", "any", "count_nonzero", "equal", "isclose", "isfinite", "isinf", "isnan", "isneginf", "isposinf",
+    "isreal", "logical_and", "logical_not", "logical_or", "logical_xor", "nan_to_num", "signbit",
+]  # fmt: skip
+
+
+def _truth(x: Any) -> Tensor:
+    x = as_operand(x)
+    return x if x.dtype.kind == "b" else x != 0
+
+
+@in_place
+@op
+def logical_and(input: Tensor, other: Any) -> Tensor:
+    """Whether both are nonzero, element by element."""
+    return _truth(input) & _truth(other)
+
+
+@in_place
+@op
+def logical_or(input: Tensor, other: Any) -> Tensor:
+    """Whether either is nonzero, element by element."""
+    return _truth(input) | _truth(other)
+
+
+@in_place
+@op
+def logical_xor(input: Tensor, other: Any) -> Tensor:
+    """Whether just one is nonzero, element by element."""
+    return _truth(input) ^ _truth(other)
+
+
+@in_place
+@op
+def logical_not(input: Tensor) -> Tensor:
+    """Whether each element is zero."""
+    return ~_truth(input)
+
+
+@method
+@elementwise(result="bool")
+def isnan(x: Any) -> Any:
+    """Whether each element is NaN."""
+    return x != x
+
+
+@method
+@elementwise(result="bool")
+def isfinite(x: Any) -> Any:
+    """Whether each element is neither infinite nor NaN."""
+    return x * 0 == 0
+
+
+@method
+@elementwise(atom=True, result="bool")
+def isinf(x: Any) -> Any:
+    """Whether each element is infinite."""
+    return np.isinf(x)
+
+
+@op
+def isposinf(input: Tensor) -> Tensor:
+    """Whether each element is +inf."""
+    return input == math.inf
+
+
+@op
+def isneginf(input: Tensor) -> Tensor:
+    """Whether each element is -inf."""
+    return input == -math.inf
+
+
+@method
+@elementwise(atom=True, result="bool")
+def isreal(x: Any) -> Any:
+    """Whether each element has no imaginary part."""
+    return np.isreal(x)
+
+
+@method
+@elementwise(atom=True, result="bool")
+def signbit(x: Any) -> Any:
+    """Whether each element is negative, or -0."""
+    return np.signbit(x)
+
+
+class _Replacement(Elementwise):
+    """As with `where`, the gradient leaves out the elements that were replaced."""
+
+    def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
+        first, *others = super().pull(node, g, parents, on_tensors)
+        x = (saved_tensors(node) if on_tensors else node.saved)[0]
+        return parents[0] and Masked(first, _is_finite(x)), *others
+
+
+def _nan_to_num(x: Any, nan: Any, posinf: Any, neginf: Any) -> Any:
+    return where(abs(x) < math.inf, x, where(x > 0, posinf, where(x < 0, neginf, nan)))
+
+
+_is_finite = one_pass(lambda x: abs(x) < math.inf)
+_NAN_TO_NUM = _Replacement(
+    _nan_to_num,
+    {
+        "x": lambda g, x: where(abs(x) < math.inf, g, 0),
+        "nan": lambda g, x: where(x != x, g, 0),
+        "posinf": lambda g, x: where(x == math.inf, g, 0),
+        "neginf": lambda g, x: where(x == -math.inf, g, 0),
+    },
+    atom=False,
+    result="same",
+)
+
+
+@in_place
+@op
+def nan_to_num(input: Tensor, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+    """`input` with numbers in place of NaN and ±inf; by default 0 and the dtype's extremes."""
+    if input.dtype.kind == "c":
+        return complex(*(nan_to_num(part, nan, posinf, neginf) for part in (input.real, input.imag)))
+    if input.dtype.kind != "f":
+        return input.clone()
+    largest = float(np.finfo(input.dtype).max)
+    posinf, neginf = largest if posinf is None else posinf, -largest if neginf is None else neginf
+    return _NAN_TO_NUM.promote(input, 0 if nan is None else nan, posinf, neginf)
+
+
+@primitive(batching="expand")
+def _any_or_all(x: Any, *, dims: tuple[int, ...], keepdim: bool, every: bool) -> Any:
+    return (np.all if every else np.any)(x, dims, keepdims=keepdim)
+
+
+@op
+def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether any element over `dim` (default: all axes) is nonzero."""
+    return _any_or_all(input, dims=from_end(dim, input, "any"), keepdim=keepdim, every=False)
+
+
+@op
+def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether every element over `dim` (default: all axes) is nonzero."""
+    return _any_or_all(input, dims=from_end(dim, input, "all"), keepdim=keepdim, every=True)
+
+
+@op
+def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
+    """How many elements over `dim` (default: all axes) are nonzero."""
+    return sum(_truth(input), dim)
+
+
+@op
+def isclose(input: Tensor, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    """Whether |input - other| ≤ atol + rtol · |other|, element by element. Infinities are close only to themselves."""
+    if rtol < 0 or atol < 0:
+        raise ValueError(f"isclose: tolerances cannot be negative, got rtol={rtol} and atol={atol}")
+    x, y = (item.detach() for item in promoted([input, other]))
+    same = (x == y) | (isnan(x) & isnan(y)) if equal_nan else x == y
+    if not dtypes.is_inexact(x.dtype):
+        x, y = x.double(), y.double()
+    error = abs(x - y)
+    return same | (isfinite(error) & (error <= atol + rtol * abs(y)))
+
+
+@op
+def allclose(input: Tensor, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
+    """Whether `isclose` holds everywhere."""
+    return bool(all(isclose(input, other, rtol, atol, equal_nan)))
+
+
+@op
+def equal(input: Tensor, other: Any) -> bool:
+    """Whether the two have the same shape and elements."""
+    other = as_operand(other)
+    return input.shape == other.shape and bool(all(input == other))

@@ -1,0 +1,107 @@
+"""Rounding, and what division leaves over."""
+
+from typing import Any
+
+import numpy as np
+
+from autodiff.core.tensor import Tensor
+from autodiff.ops.declare import alias, in_place, method, op
+from autodiff.ops.elementwise import elementwise
+from autodiff.ops.pointwise.arithmetic import bind_operator, check_divisor, floor_divide, truncated_divide, zero
+from autodiff.ops.pointwise.selection import where
+
+__all__ = ["ceil", "fix", "floor", "fmod", "frac", "gcd", "lcm", "nextafter", "remainder", "round", "trunc"]
+
+
+@in_place
+@method
+@elementwise(x=lambda g: zero(g), atom=True, result="same")
+def floor(x: Any) -> Any:
+    """The largest whole number that is at most x."""
+    return np.floor(x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g: zero(g), atom=True, result="same")
+def ceil(x: Any) -> Any:
+    """The smallest whole number that is at least x."""
+    return np.ceil(x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g: zero(g), result="same")
+def trunc(x: Any) -> Any:
+    """x without its fractional part."""
+    return where(x < 0, ceil(x), floor(x))
+
+
+@in_place
+@method
+@elementwise(x=lambda g: g)
+def frac(x: Any) -> Any:
+    """The fractional part of x, with the sign of x."""
+    return x - trunc(x)
+
+
+@elementwise(x=lambda g: zero(g), atom=True, result="same")
+def _round(x: Any) -> Any:
+    return np.round(x)
+
+
+@in_place
+@op
+def round(input: Tensor, *, decimals: int = 0) -> Tensor:
+    """The nearest number with `decimals` places; halves go to the even neighbour."""
+    if not decimals:
+        return _round(input)
+    if input.dtype.kind != "f":
+        raise TypeError(f"round: decimals needs a float tensor, got {input.dtype}")
+    scale = 10.0 ** abs(decimals)
+    return _round(input * scale) / scale if decimals > 0 else _round(input / scale) * scale
+
+
+@in_place
+@method
+@elementwise(x=lambda g: g, y=lambda g, x, y: -g * floor_divide(x, y), atom=True, result="same")
+def remainder(x: Any, y: Any) -> Any:
+    """x % y, which has the sign of y."""
+    return np.remainder(x, check_divisor(y, "remainder"))
+
+
+@in_place
+@method
+@elementwise(x=lambda g: g, y=lambda g, x, y: -g * truncated_divide(x, y), atom=True, result="same")
+def fmod(x: Any, y: Any) -> Any:
+    """The remainder of x / y that has the sign of x."""
+    return np.fmod(x, check_divisor(y, "fmod"))
+
+
+@in_place
+@method
+@elementwise(atom=True, result="same")
+def gcd(x: Any, y: Any) -> Any:
+    """The greatest common divisor of each pair of integers."""
+    return np.gcd(x, y)
+
+
+@in_place
+@method
+@elementwise(atom=True, result="same")
+def lcm(x: Any, y: Any) -> Any:
+    """The least common multiple of each pair of integers."""
+    return np.lcm(x, y)
+
+
+@in_place
+@method
+@elementwise(x=lambda g: g, y=lambda g: zero(g), atom=True)
+def nextafter(x: Any, y: Any) -> Any:
+    """The float next to x in the direction of y."""
+    return np.nextafter(x, y)
+
+
+fix = alias(trunc, "fix")
+bind_operator("mod", remainder)
+method(lambda x, y: (x // y, x % y), "__divmod__")

@@ -1,0 +1,209 @@
+"""Comparisons, and elementwise ops that choose between values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from autodiff.core.op import saved_tensors
+from autodiff.core.tape import Masked, Node
+from autodiff.core.tensor import Tensor, as_operand
+from autodiff.kernels.formula import Symbol
+from autodiff.ops.declare import alias, in_place, method, op
+from autodiff.ops.elementwise import Elementwise, elementwise
+
+__all__ = [
+    "clamp", "clamp_max", "clamp_min", "clip", "eq", "fmax", "fmin", "ge", "greater", "greater_equal", "gt",
+    "heaviside", "le", "less", "less_equal", "lt", "masked_fill", "maximum", "minimum", "ne", "not_equal", "relu",
+    "where",
+]  # fmt: skip
+
+
+@in_place
+@method
+@elementwise(result="bool")
+def eq(x: Any, y: Any) -> Any:
+    """Whether x equals y, element by element."""
+    return x == y
+
+
+@in_place
+@method
+@elementwise(result="bool")
+def ne(x: Any, y: Any) -> Any:
+    """Whether x differs from y, element by element."""
+    return x != y
+
+
+@in_place
+@method
+@elementwise(result="bool", ordered=True)
+def lt(x: Any, y: Any) -> Any:
+    """Whether x < y, element by element."""
+    return x < y
+
+
+@in_place
+@method
+@elementwise(result="bool", ordered=True)
+def le(x: Any, y: Any) -> Any:
+    """Whether x ≤ y, element by element."""
+    return x <= y
+
+
+@in_place
+@method
+def gt(input: Any, other: Any, *, out: Any = None) -> Any:
+    """Whether input > other, element by element."""
+    return lt(other, input, out=out)
+
+
+@in_place
+@method
+def ge(input: Any, other: Any, *, out: Any = None) -> Any:
+    """Whether input ≥ other, element by element."""
+    return le(other, input, out=out)
+
+
+for _comparison in (lt, le, gt, ge):
+    method(_comparison, f"__{_comparison.__name__}__")
+# `tensor == None` is False, as for other objects.
+_COMPARABLE = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple)
+method(lambda x, y: eq(x, y) if isinstance(y, _COMPARABLE) else NotImplemented, "__eq__")
+method(lambda x, y: ne(x, y) if isinstance(y, _COMPARABLE) else NotImplemented, "__ne__")
+
+
+class _Where(Elementwise):
+    """Its gradients say which positions they leave out."""
+
+    def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
+        _, first, second = super().pull(node, g, parents, on_tensors)
+        condition = (saved_tensors(node) if on_tensors else node.saved)[0]
+        return None, parents[1] and Masked(first, condition), parents[2] and Masked(second, ~condition)
+
+
+def _where(condition: Any, x: Any, y: Any) -> Any:
+    return np.where(condition, x, y)
+
+
+_WHERE = _Where(
+    _where,
+    {"x": lambda g, condition: where(condition, g, 0), "y": lambda g, condition: where(condition, 0, g)},
+    atom=True,
+    result="same",
+)
+
+
+def where(condition: Any, input: Any = None, other: Any = None) -> Any:
+    """`input` where `condition` holds and `other` elsewhere, all broadcast. The branch not taken brings no NaN.
+
+    With the condition alone: the indices at which it holds, one tensor for each axis.
+    """
+    if not isinstance(condition, Symbol):
+        condition = as_operand(condition)
+        if input is None and other is None:
+            return condition.nonzero(as_tuple=True)
+        if condition.dtype.kind != "b":
+            raise TypeError(f"where: the condition must be bool, not {condition.dtype}")
+    return _WHERE.promote(condition, input, other)
+
+
+method(lambda tensor, condition, other: where(condition, tensor, other), "where")
+
+
+@in_place
+@op
+def masked_fill(input: Tensor, mask: Any, value: Any) -> Tensor:
+    """`input`, with one number wherever the bool `mask`, broadcast, is true."""
+    return where(mask, value, input).to(input.dtype)
+
+
+def _share(g: Any, mine: Any, theirs: Any) -> Any:
+    """The gradient of the larger of two; a tie splits it."""
+    return where(mine == theirs, g / 2, where(mine < theirs, 0, g))
+
+
+@method
+@elementwise(
+    x=lambda g, x, y: _share(g, x, y), y=lambda g, x, y: _share(g, y, x), atom=True, result="same", ordered=True
+)
+def maximum(x: Any, y: Any) -> Any:
+    """The larger of x and y, element by element; NaN if either is."""
+    return np.maximum(x, y)
+
+
+@method
+@elementwise(
+    x=lambda g, x, y: _share(g, y, x), y=lambda g, x, y: _share(g, x, y), atom=True, result="same", ordered=True
+)
+def minimum(x: Any, y: Any) -> Any:
+    """The smaller of x and y, element by element; NaN if either is."""
+    return np.minimum(x, y)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, out: where(out <= 0, 0, g), result="same", ordered=True)
+def relu(x: Any) -> Any:
+    """max(x, 0), element by element."""
+    return maximum(x, 0)
+
+
+@elementwise(
+    x=lambda g, x, low, high: where((x >= low) & (x <= high), g, 0),
+    low=lambda g, x, low, high: where((x < low) & (low < high), g, 0),
+    high=lambda g, x, low, high: where((x > high) | (high < low), g, 0),
+    result="same",
+    ordered=True,
+)
+def _clamp(x: Any, low: Any, high: Any) -> Any:
+    return minimum(maximum(x, low), high)
+
+
+@in_place
+@op
+def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    """Each element limited to [min, max]; either bound may be None or a tensor. NaN stays NaN."""
+    if min is None and max is None:
+        raise TypeError("clamp: give min, max or both")
+    whole = not isinstance(input, Symbol) and input.dtype.kind in "iu"
+    lowest, highest = (np.iinfo(input.dtype).min, np.iinfo(input.dtype).max) if whole else (-np.inf, np.inf)
+    return _clamp(input, lowest if min is None else min, highest if max is None else max)
+
+
+@in_place
+@op
+def clamp_min(input: Tensor, min: Any) -> Tensor:
+    """`clamp` from below."""
+    return clamp(input, min)
+
+
+@in_place
+@op
+def clamp_max(input: Tensor, max: Any) -> Tensor:
+    """`clamp` from above."""
+    return clamp(input, None, max)
+
+
+@op
+def fmax(input: Tensor, other: Any) -> Tensor:
+    """The larger of each pair, or the one that is not NaN. A tie sends the gradient to `input`."""
+    return where((input >= other) | ne(other, other), input, other)
+
+
+@op
+def fmin(input: Tensor, other: Any) -> Tensor:
+    """The smaller of each pair, or the one that is not NaN. A tie sends the gradient to `input`."""
+    return where((input <= other) | ne(other, other), input, other)
+
+
+@in_place
+@op
+def heaviside(input: Tensor, values: Any) -> Tensor:
+    """0 below zero, 1 above it, and `values` at zero."""
+    return where(input == 0, values, (input > 0).to(input.dtype))
+
+
+clip, not_equal = alias(clamp, "clip"), alias(ne, "not_equal")
+less, less_equal = alias(lt, "less"), alias(le, "less_equal")
+greater, greater_equal = alias(gt, "greater"), alias(ge, "greater_equal")

@@ -1,0 +1,184 @@
+"""The gamma, Gaussian and Bessel families, and sinc. `autodiff.special` presents them."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from autodiff.core.op import primitive
+from autodiff.core.tensor import Tensor
+from autodiff.ops.declare import function, in_place, method, op
+from autodiff.ops.elementwise import elementwise, promoted
+from autodiff.ops.pointwise.arithmetic import exp, log
+from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.transcendental import cos, erfc, from_scipy, sin
+from autodiff.ops.tensors.conversion import as_inexact
+
+__all__ = ["digamma", "erfinv", "i0", "lgamma", "mvlgamma", "polygamma", "sinc"]
+_ROOT_PI, _ROOT_TWO = math.sqrt(math.pi), math.sqrt(2)
+
+
+@primitive(x=lambda g, x, n: g * _polygamma(x, n=n + 1), batching="broadcast")
+def _polygamma(x: Any, *, n: int) -> Any:
+    # CuPy takes the order only as an array.
+    return from_scipy("polygamma", np.asarray(n), x) if n else from_scipy("digamma", x)
+
+
+@primitive(x=lambda g, x: g * _polygamma(x, n=0), batching="broadcast")
+def _lgamma(x: Any) -> Any:
+    return from_scipy("gammaln", np.where(x == -np.inf, np.inf, x))
+
+
+@in_place
+@op
+def lgamma(input: Tensor) -> Tensor:
+    """log |Γ(x)| for each element."""
+    return _lgamma(as_inexact(input))
+
+
+@in_place
+@op
+def digamma(input: Tensor) -> Tensor:
+    """The derivative of `lgamma`."""
+    return polygamma(0, input)
+
+
+@function
+def polygamma(n: int, input: Any) -> Tensor:
+    """The n-th derivative of `digamma`."""
+    if not isinstance(n, int | np.integer) or n < 0:
+        raise ValueError(f"polygamma: n must be a whole number that is not negative, got {n}")
+    return _polygamma(as_inexact(input), n=int(n))
+
+
+in_place(method(lambda tensor, n: polygamma(n, tensor), "polygamma"), "polygamma_")
+
+
+@in_place
+@op
+def mvlgamma(input: Tensor, p: int) -> Tensor:
+    """The logarithm of the p-variate gamma function."""
+    if p < 1:
+        raise ValueError(f"mvlgamma: p must be at least 1, got {p}")
+    return sum((lgamma(input - i / 2) for i in range(1, p)), lgamma(input)) + p * (p - 1) / 4 * math.log(math.pi)
+
+
+def _gamma_density(a: Tensor, x: Tensor) -> Tensor:
+    return exp((a - 1).xlogy(x) - x - lgamma(a))
+
+
+@primitive(x=lambda g, a, x, upper: (-g if upper else g) * _gamma_density(a, x), batching="broadcast")
+def _incomplete_gamma(a: Any, x: Any, *, upper: bool) -> Any:
+    return from_scipy("gammaincc" if upper else "gammainc", a, x)
+
+
+@function
+def gammainc(input: Tensor, other: Any) -> Tensor:
+    """The regularised lower incomplete gamma function P(input, other). Only `other` has a gradient."""
+    return _incomplete_gamma(*promoted([input, other], to_float=True), upper=False)
+
+
+@function
+def gammaincc(input: Tensor, other: Any) -> Tensor:
+    """1 - `gammainc`, accurate where it is small."""
+    return _incomplete_gamma(*promoted([input, other], to_float=True), upper=True)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, out: g * (_ROOT_PI / 2) * exp(out * out), atom=True)
+def erfinv(x: Any) -> Any:
+    """The inverse of `erf`."""
+    return from_scipy("erfinv", x)
+
+
+@elementwise(x=lambda g, x, out: g * (2 * x * out - 2 / _ROOT_PI), atom=True)
+def erfcx(x: Any) -> Any:
+    """exp(x²) · erfc(x), without overflow for large x."""
+    return from_scipy("erfcx", x)
+
+
+def _normal_density(x: Any) -> Any:
+    return exp(-0.5 * x * x) / (_ROOT_PI * _ROOT_TWO)
+
+
+@elementwise(x=lambda g, x: g * _normal_density(x))
+def ndtr(x: Any) -> Any:
+    """The probability that a standard normal value is below x."""
+    return 0.5 * erfc(x / -_ROOT_TWO)
+
+
+@elementwise(x=lambda g, out: g / _normal_density(out), atom=True)
+def ndtri(x: Any) -> Any:
+    """The inverse of `ndtr`."""
+    return from_scipy("ndtri", x)
+
+
+@elementwise(
+    x=lambda g, x: g * where(x < 0, _ROOT_TWO / _ROOT_PI / erfcx(x / -_ROOT_TWO), _normal_density(x) / ndtr(x)),
+    atom=True,
+)
+def log_ndtr(x: Any) -> Any:
+    """log(ndtr(x)), accurate in both tails."""
+    return from_scipy("log_ndtr", x)
+
+
+@elementwise(x=lambda g, x: -g * (1 + log(x)), ordered=True)
+def entr(x: Any) -> Any:
+    """-x · log(x); 0 at 0, and -inf below."""
+    return where(x < 0, -math.inf, where(x == 0, 0, -x * log(x)))
+
+
+def _bessel_gradient(g: Tensor, x: Tensor, out: Tensor, order: int, scaled: bool) -> Tensor:
+    slope = _bessel(x, order=order + 1, scaled=scaled)
+    if order:
+        slope = (slope + _bessel(x, order=order - 1, scaled=scaled)) / 2
+    return g * (slope - x.sign() * out if scaled else slope)
+
+
+@primitive(x=_bessel_gradient, batching="broadcast")
+def _bessel(x: Any, *, order: int, scaled: bool) -> Any:
+    """The modified Bessel function of the first kind, times exp(-|x|) if `scaled`."""
+    suffix = "e" if scaled else ""
+    return from_scipy(f"i{order}{suffix}", x) if order < 2 else from_scipy(f"iv{suffix}", order, x)
+
+
+@in_place
+@op
+def i0(input: Tensor) -> Tensor:
+    """The modified Bessel function of the first kind, of order 0."""
+    return _bessel(as_inexact(input), order=0, scaled=False)
+
+
+@function
+def i1(input: Tensor) -> Tensor:
+    """The modified Bessel function of the first kind, of order 1."""
+    return _bessel(as_inexact(input), order=1, scaled=False)
+
+
+@function
+def i0e(input: Tensor) -> Tensor:
+    """exp(-|x|) · i0(x), without overflow."""
+    return _bessel(as_inexact(input), order=0, scaled=True)
+
+
+@function
+def i1e(input: Tensor) -> Tensor:
+    """exp(-|x|) · i1(x), without overflow."""
+    return _bessel(as_inexact(input), order=1, scaled=True)
+
+
+def _sinc_slope(x: Any, out: Any) -> Any:
+    """Near 0 the closed form cancels to 0 / 0, so the Taylor series takes over."""
+    angle, series = math.pi * x, 0
+    for k in range(9, 0, -1):
+        series = series * angle * angle + (-1) ** k * 2 * k / math.factorial(2 * k + 1)
+    return where(abs(angle) < 1, math.pi * angle * series, (cos(angle) - out) / x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x, out: g * _sinc_slope(x, out))
+def sinc(x: Any) -> Any:
+    """sin(πx) / (πx), and 1 at 0."""
+    return where(x == 0, 1, sin(math.pi * x) / (math.pi * x))

@@ -1,0 +1,303 @@
+"""Elementwise functions beyond arithmetic."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from autodiff.core.tensor import Tensor
+from autodiff.kernels.cuda.array import DeviceArray, on_gpu
+from autodiff.ops.declare import alias, in_place, method, op
+from autodiff.ops.elementwise import elementwise, promoted
+from autodiff.ops.pointwise.arithmetic import exp, log, rsqrt
+from autodiff.ops.pointwise.selection import maximum, minimum, where
+from autodiff.ops.tensors.conversion import as_inexact
+
+__all__ = [
+    "acos", "acosh", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "asin", "asinh", "atan",
+    "atan2", "atanh", "cos", "cosh", "deg2rad", "erf", "erfc", "exp2", "expm1", "hypot", "ldexp", "log10", "log1p",
+    "log2", "logaddexp", "logaddexp2", "logit", "rad2deg", "sigmoid", "sin", "sinh", "tan", "tanh", "xlogy",
+]  # fmt: skip
+
+
+def from_scipy(name: str, *values: Any) -> Any:
+    """A function of `scipy.special`, in the dtype of the last value. SciPy loads on first use."""
+    if type(values[-1]) is DeviceArray:
+        result = on_gpu("generic").call_named("cupyx.scipy.special", name, *values)
+    else:
+        from scipy import special
+
+        result = getattr(special, name)(*values)
+    return result.astype(np.result_type(values[-1]), copy=False)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x: g * exp(x), atom=True)
+def expm1(x: Any) -> Any:
+    """exp(x) - 1, accurate near 0."""
+    return np.expm1(x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x: g / (1 + x), atom=True)
+def log1p(x: Any) -> Any:
+    """log(1 + x), accurate near 0."""
+    return np.log1p(x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x: g * cos(x), atom=True)
+def sin(x: Any) -> Any:
+    """The sine of each element."""
+    return np.sin(x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x: -g * sin(x), atom=True)
+def cos(x: Any) -> Any:
+    """The cosine of each element."""
+    return np.cos(x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, out: g * (1 - out * out), atom=True)
+def tanh(x: Any) -> Any:
+    """The hyperbolic tangent of each element."""
+    return np.tanh(x)
+
+
+def _sigmoid_by_odds(x: Any) -> Any:
+    odds = exp(minimum(x, 40))  # beyond which even a float64 result is 1
+    return odds / (1 + odds)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, out: g * out * (1 - out), atom=True, cheaply=_sigmoid_by_odds)
+def sigmoid(x: Any) -> Any:
+    """1 / (1 + exp(-x)), accurate for either sign."""
+    numerator = np.exp(np.minimum(x, 0))
+    return numerator / (numerator + np.exp(np.minimum(-x, 0)))
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x: g * (2 / math.sqrt(math.pi)) * exp(-x * x), atom=True)
+def erf(x: Any) -> Any:
+    """The error function of each element."""
+    return from_scipy("erf", x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x: g * (-2 / math.sqrt(math.pi)) * exp(-x * x), atom=True)
+def erfc(x: Any) -> Any:
+    """1 - erf(x), accurate for large x."""
+    return from_scipy("erfc", x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, out: g * out * math.log(2), atom=True)
+def exp2(x: Any) -> Any:
+    """2 to the power of each element."""
+    return np.exp2(x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x: g / (x * math.log(2)), atom=True)
+def log2(x: Any) -> Any:
+    """The logarithm to base 2 of each element."""
+    return np.log2(x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x: g / (x * math.log(10)), atom=True)
+def log10(x: Any) -> Any:
+    """The logarithm to base 10 of each element."""
+    return np.log10(x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, out: g * (1 + out * out), atom=True)
+def tan(x: Any) -> Any:
+    """The tangent of each element."""
+    return np.tan(x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x: g * rsqrt((1 - x) * (1 + x)), atom=True)
+def asin(x: Any) -> Any:
+    """The inverse sine of each element."""
+    return np.arcsin(x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x: -g * rsqrt((1 - x) * (1 + x)), atom=True)
+def acos(x: Any) -> Any:
+    """The inverse cosine of each element."""
+    return np.arccos(x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x: g / (1 + x * x), atom=True)
+def atan(x: Any) -> Any:
+    """The inverse tangent of each element."""
+    return np.arctan(x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x: g * cosh(x), atom=True)
+def sinh(x: Any) -> Any:
+    """The hyperbolic sine of each element."""
+    return np.sinh(x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x: g * sinh(x), atom=True)
+def cosh(x: Any) -> Any:
+    """The hyperbolic cosine of each element."""
+    return np.cosh(x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x: g * rsqrt(x * x + 1), atom=True)
+def asinh(x: Any) -> Any:
+    """The inverse hyperbolic sine of each element."""
+    return np.arcsinh(x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x: g * rsqrt(x - 1) * rsqrt(x + 1), atom=True)
+def acosh(x: Any) -> Any:
+    """The inverse hyperbolic cosine of each element."""
+    return np.arccosh(x)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x: g / ((1 - x) * (1 + x)), atom=True)
+def atanh(x: Any) -> Any:
+    """The inverse hyperbolic tangent of each element."""
+    return np.arctanh(x)
+
+
+def _over_radius(x: Any, radius: Any) -> Any:
+    """x / radius, and 0 at the origin."""
+    return where(radius == 0, 0, x / radius)
+
+
+@in_place
+@method
+@elementwise(x=lambda g, x, out: g * _over_radius(x, out), y=lambda g, y, out: g * _over_radius(y, out), atom=True)
+def hypot(x: Any, y: Any) -> Any:
+    """sqrt(x² + y²) without overflow; its gradient at the origin is 0."""
+    return np.hypot(x, y)
+
+
+def _over_squared_radius(x: Any, y: Any) -> Any:
+    radius = hypot(x, y)
+    return _over_radius(x / radius, radius)
+
+
+@in_place
+@method
+@elementwise(
+    y=lambda g, y, x: g * _over_squared_radius(x, y), x=lambda g, y, x: -g * _over_squared_radius(y, x), atom=True
+)
+def atan2(y: Any, x: Any) -> Any:
+    """The angle of the point (x, y), in [-π, π]."""
+    return np.arctan2(y, x)
+
+
+def _gap(x: Any, y: Any) -> Any:
+    """x - y, and 0 for equal infinities."""
+    return where((x == y) & (abs(x) == math.inf), 0, x - y)
+
+
+@method
+@elementwise(x=lambda g, x, y: g * sigmoid(_gap(x, y)), y=lambda g, x, y: g * sigmoid(_gap(y, x)), ordered=True)
+def logaddexp(x: Any, y: Any) -> Any:
+    """log(exp(x) + exp(y)), without overflow."""
+    return maximum(x, y) + log1p(exp(-abs(_gap(x, y))))
+
+
+@op
+def logaddexp2(input: Tensor, other: Any) -> Tensor:
+    """log2(2 ** input + 2 ** other), without overflow."""
+    return logaddexp(input * math.log(2), other * math.log(2)) / math.log(2)
+
+
+def _absorbs(x: Any, y: Any) -> Any:
+    """Whether x · f(y) is 0 even if f(y) is infinite or undefined."""
+    return (x == 0) & (y == y)
+
+
+@in_place
+@method
+@elementwise(
+    x=lambda g, x, y: where((x == 0) & (y <= 0), 0, g * log(y)),
+    y=lambda g, x, y: where((x == 0) & (y == 0), 0, g * x / y),
+)
+def xlogy(x: Any, y: Any) -> Any:
+    """x · log(y), and 0 where x is 0."""
+    return where(_absorbs(x, y), 0, x * log(y))
+
+
+@elementwise(
+    x=lambda g, x, y: where((x == 0) & (y <= -1), 0, g * log1p(y)),
+    y=lambda g, x, y: where((x == 0) & (y == -1), 0, g * x / (1 + y)),
+)
+def xlog1py(x: Any, y: Any) -> Any:
+    """x · log1p(y), and 0 where x is 0."""
+    return where(_absorbs(x, y), 0, x * log1p(y))
+
+
+@in_place
+@op
+def logit(input: Tensor, eps: float | None = None) -> Tensor:
+    """log(p / (1 - p)), the inverse of `sigmoid`, after limiting p to [eps, 1 - eps] if `eps` is given."""
+    p = as_inexact(input) if eps is None else input.clamp(eps, 1 - eps)
+    return log(p / (1 - p))
+
+
+@in_place
+@op
+def ldexp(input: Tensor, other: Any) -> Tensor:
+    """input · 2 ** other, broadcast."""
+    input, other = promoted([input, other], to_float=True)
+    return input * exp2(other)
+
+
+@in_place
+@op
+def deg2rad(input: Tensor) -> Tensor:
+    """Degrees as radians."""
+    return input * (math.pi / 180)
+
+
+@in_place
+@op
+def rad2deg(input: Tensor) -> Tensor:
+    """Radians as degrees."""
+    return input * (180 / math.pi)
+
+
+arcsin, arccos, arctan = alias(asin, "arcsin"), alias(acos, "arccos"), alias(atan, "arctan")
+arcsinh, arccosh, arctanh = alias(asinh, "arcsinh"), alias(acosh, "arccosh"), alias(atanh, "arctanh")
+arctan2 = alias(atan2, "arctan2")

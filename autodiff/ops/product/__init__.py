@@ -1,0 +1,1 @@
+"""Matrix products, and what comes down to them."""

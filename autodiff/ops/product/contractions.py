@@ -1,0 +1,230 @@
+"""Sums of products over named axes, each lowered to matrix products."""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autodiff.core.tensor import Tensor
+from autodiff.ops.declare import axis, function, op, sizes
+from autodiff.ops.elementwise import promoted
+from autodiff.ops.product.products import _matmul
+from autodiff.ops.shape.diagonals import diagonal
+from autodiff.ops.shape.views import _permute, _reshape
+
+__all__ = ["einsum", "inner", "kron", "tensordot"]
+
+# A name for each axis of a tensor. The axes under an ellipsis are named -1, -2, ... from its end.
+Labels = list[Any]
+_TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+
+
+def _numbered(term: Sequence) -> tuple:
+    """A term that is given as a list of numbers, checked."""
+    items = tuple(term)
+    if (
+        not all(item is ... or (isinstance(item, int | np.integer) and item >= 0) for item in items)
+        or items.count(...) > 1
+    ):
+        raise ValueError(f"einsum: {term} is not a list of numbers from 0 up, with at most one Ellipsis")
+    return items
+
+
+def _split_term(term: str | Sequence) -> tuple[Labels, bool, Labels]:
+    """The labels before the ellipsis, whether there is one, and those after it."""
+    if not isinstance(term, str):
+        items: Labels = list(term)
+        at = items.index(...) if ... in items else len(items)
+        return items[:at], ... in items, items[at + 1 :]
+    if not (match := _TERM.fullmatch(term)):
+        raise ValueError(f"einsum: {term!r} is not made of letters and at most one '...'")
+    return list(match[1]), bool(match[2]), list(match[3])
+
+
+def _parse(terms: Sequence, result: Any, shapes: Sequence[tuple]) -> tuple[list[Labels], Labels]:
+    """The labels of each operand and of the result."""
+    if len(terms) != len(shapes):
+        raise ValueError(f"einsum: the equation has {len(terms)} terms for {len(shapes)} operands")
+    inputs, widest = [], 0
+    named: Labels = []
+    for term, shape in zip(terms, shapes, strict=True):
+        before, dots, after = _split_term(term)
+        hidden = len(shape) - len(before) - len(after)
+        if hidden < 0 or (hidden and not dots):
+            raise ValueError(f"einsum: the term {term!r} does not fit an operand of shape {shape}")
+        inputs.append([*before, *range(-hidden, 0), *after])
+        named, widest = [*named, *before, *after], max(widest, hidden)
+    if result is None:
+        return inputs, [*range(-widest, 0), *sorted(label for label in named if named.count(label) == 1)]
+    before, dots, after = _split_term(result)
+    if len({*before, *after} & {*named}) < len(before + after):
+        raise ValueError(f"einsum: the result {result!r} must name distinct axes of the operands")
+    return inputs, [*before, *range(-widest * dots, 0), *after]
+
+
+def _lengths(shapes: Sequence[tuple], inputs: Sequence[Labels]) -> dict[Hashable, int]:
+    lengths: dict[Hashable, int] = {}
+    for shape, labels in zip(shapes, inputs, strict=True):
+        for label, n in zip(labels, shape, strict=True):
+            known = lengths.get(label, 1)
+            if n != shape[labels.index(label)] or (n != known and 1 not in (n, known)):
+                listed = " and ".join(map(str, shapes))
+                raise ValueError(f"einsum: axis {label!r} has the lengths {known} and {n}, in shapes {listed}")
+            lengths[label] = n if known == 1 else known
+    return lengths
+
+
+class _Factor(NamedTuple):
+    """An operand or a partial product, planned from shapes alone: `value(operands)` computes it."""
+
+    value: Callable[[Sequence[Tensor]], Tensor]
+    labels: Labels
+    shape: tuple[int, ...]
+
+    def then(self, step: Callable, labels: Labels, shape: Sequence[int], /, **options: Any) -> "_Factor":
+        """This factor after `step(x, **options)`, which gives it these labels and this shape."""
+        value = self.value
+        return _Factor(lambda operands: step(value(operands), **options), labels, tuple(shape))
+
+    def keeping(self, step: Callable, kept: Sequence[int], /, **options: Any) -> "_Factor":
+        """`then`, for a step that leaves the axes `kept`, in that order."""
+        return self.then(step, [self.labels[i] for i in kept], [self.shape[i] for i in kept], **options)
+
+    def reshaped(self, labels: Labels, shape: tuple[int, ...]) -> "_Factor":
+        return self._replace(labels=labels) if shape == self.shape else self.then(_reshape, labels, shape, shape=shape)
+
+
+def _distinct_axes(x: _Factor, lengths: dict) -> _Factor:
+    """Take the diagonal for each repeated label, and drop the axes that broadcast."""
+    while repeated := [label for label in x.labels if x.labels.count(label) > 1]:
+        first, second = [i for i, label in enumerate(x.labels) if label == repeated[0]][:2]
+        others = [i for i in range(len(x.labels)) if i not in (first, second)]
+        x = x.keeping(diagonal, [*others, first], dim1=first, dim2=second)
+    full = [label for label, n in zip(x.labels, x.shape, strict=True) if n == lengths[label]]
+    return x.reshaped(full, tuple(lengths[label] for label in full))
+
+
+def _summed(x: _Factor, needed: set) -> _Factor:
+    dims = [i for i, label in enumerate(x.labels) if label not in needed]
+    kept = [i for i in range(len(x.labels)) if i not in dims]
+    return x.keeping(lambda value: value.sum(dims).to(value.dtype), kept) if dims else x
+
+
+def _arranged(x: _Factor, groups: Sequence[Labels]) -> _Factor:
+    """x with one axis for each group of labels, of length 1 if x lacks them."""
+    axes = [[x.labels.index(label) for label in group if label in x.labels] for group in groups]
+    order, shape = tuple(i for group in axes for i in group), tuple(math.prod(x.shape[i] for i in g) for g in axes)
+    x = x if order == tuple(range(len(order))) else x.keeping(_permute, order, order=order)
+    return x.reshaped(list(groups), shape)
+
+
+def _contract(a: _Factor, b: _Factor, needed: set) -> _Factor:
+    """The product of two factors, summed over the labels that are not needed later."""
+    a, b = _summed(a, needed | {*b.labels}), _summed(b, needed | {*a.labels})
+    left, right = a.labels, b.labels
+    shared = [label for label in left if label in right]
+    batch, summed = [label for label in shared if label in needed], [label for label in shared if label not in needed]
+    rows, columns = [label for label in left if label not in right], [label for label in right if label not in left]
+    labels, lengths = batch + rows + columns, dict(zip(left + right, a.shape + b.shape, strict=True))
+    if not summed or not rows + columns:
+        a, b = (_arranged(x, [[label] for label in labels + summed]) for x in (a, b))
+        shape = tuple(lengths[label] for label in labels + summed)
+        return _summed(_Factor(lambda operands: a.value(operands) * b.value(operands), labels + summed, shape), needed)
+    stack = [[label] for label in batch]
+    a, b = _arranged(a, [*stack, rows, summed]), _arranged(b, [*stack, summed, columns])
+    product = _Factor(lambda operands: _matmul(a.value(operands), b.value(operands)), [], a.shape[:-1] + b.shape[-1:])
+    return product.reshaped(labels, tuple(lengths[label] for label in labels))
+
+
+def _cheap_order(inputs: Sequence[Labels], result: Labels, lengths: dict) -> list[tuple[int, ...]]:
+    """Which operands to multiply in each step; the product goes to the end of the list."""
+    numbers = {label: i for i, label in enumerate(lengths)}
+    described: list = []
+    for labels in inputs:
+        described += [np.broadcast_to(0, [lengths[label] for label in labels]), [numbers[label] for label in labels]]
+    search = ("optimal" if len(inputs) <= 5 else "greedy", 2**62)
+    return np.einsum_path(*described, [numbers[label] for label in result], optimize=search)[0][1:]
+
+
+@functools.lru_cache(256)
+def _plan(terms: tuple, wanted: Any, shapes: tuple[tuple, ...]) -> Callable[[Sequence[Tensor]], Tensor]:
+    """The function of operands of these shapes that an equation stands for."""
+    inputs, result = _parse(terms, wanted, shapes)
+    lengths = _lengths(shapes, inputs)
+    left = [_distinct_axes(_Factor(itemgetter(i), inputs[i], shape), lengths) for i, shape in enumerate(shapes)]
+    steps = _cheap_order([x.labels for x in left], result, lengths) if len(left) > 2 else [tuple(range(len(left)))]
+    for step in steps:
+        product, *factors = [left.pop(i) for i in sorted(step, reverse=True)][::-1]
+        while factors:
+            factor = factors.pop(0)
+            product = _contract(product, factor, set(result).union(*(x.labels for x in left + factors)))
+        left.append(product)
+    return _arranged(_summed(left[0], set(result)), [[label] for label in result]).value
+
+
+@function
+def einsum(equation: Any, *operands: Any) -> Tensor:
+    """Multiply the operands and sum over the axes that the result does not name, as in "bij,bjk->bik".
+
+    "..." stands for axes that broadcast, and a letter repeated in one term takes a diagonal. Without "->", the result
+    has the letters that occur once, in order. The form einsum(a, [0, 1], b, [1, 2], [0, 2]) works too.
+    """
+    if isinstance(equation, str):
+        given, arrow, wanted = "".join(equation.split()).partition("->")
+        terms: tuple = tuple(given.split(","))
+        result: Any = wanted if arrow else None
+        if len(operands) == 1 and isinstance(operands[0], list | tuple):
+            operands = tuple(operands[0])
+    else:
+        terms, result = tuple(map(_numbered, operands[::2])), None if len(operands) % 2 else _numbered(operands[-1])
+        operands = (equation, *operands[1:-1:2])
+    alike = all(isinstance(x, Tensor) and x._array.dtype is operands[0].dtype for x in operands)
+    tensors = operands if alike else promoted(operands)
+    found = _plan(terms, result, tuple([x.shape for x in tensors]))(tensors)
+    # With the axes reordered it would be a view, on which `view` fails.
+    return found if len(tensors) == 1 or found._base is None else found.contiguous()
+
+
+def _over_pairs(a: Tensor, b: Tensor, first: Sequence[int], second: Sequence[int], name: str) -> Tensor:
+    mine, theirs = [axis(i, a.ndim, name) for i in first], [axis(i, b.ndim, name) for i in second]
+    distinct = len({*mine}) == len(mine) == len({*theirs}) == len(theirs) <= min(a.ndim, b.ndim)
+    if not distinct or any(a.shape[i] != b.shape[j] for i, j in zip(mine, theirs, strict=True)):
+        raise ValueError(f"{name}: dims {mine} of shape {a.shape} do not match dims {theirs} of shape {b.shape}")
+    left: Labels = list(range(a.ndim))
+    right: Labels = [mine[theirs.index(j)] if j in theirs else a.ndim + j for j in range(b.ndim)]
+    factors = _Factor(itemgetter(0), left, a.shape), _Factor(itemgetter(1), right, b.shape)
+    return _contract(*factors, {*left, *right} - {*mine}).value((a, b))
+
+
+@function
+def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
+    """Sum the products over the last `dims` axes of a and the first of b, or over the axes in a pair of lists."""
+    a, b = promoted((a, b))
+    dims = dims.tolist() if isinstance(dims, Tensor | np.ndarray) else dims
+    if not isinstance(dims, Sequence):
+        if dims < 0:
+            raise ValueError(f"tensordot: dims cannot be negative, got {dims}")
+        dims = range(-dims, 0), range(dims)
+    first, second = (sizes((named,), "tensordot") for named in dims)
+    return _over_pairs(a, b, first, second, "tensordot")
+
+
+@op
+def inner(input: Tensor, other: Any) -> Tensor:
+    """Sum the products over the last axis of both: (*m, k) and (*n, k) give (*m, *n)."""
+    a, b = promoted((input, other))
+    return _over_pairs(a, b, [-1], [-1], "inner") if a.ndim and b.ndim else a * b
+
+
+@op
+def kron(input: Tensor, other: Any) -> Tensor:
+    """The Kronecker product: a block for each element of `input`, which is that element times `other`."""
+    a, b = promoted((input, other))
+    rank = max(a.ndim, b.ndim)
+    outside, inside = ((1,) * (rank - x.ndim) + x.shape for x in (a, b))
+    blocks = a.reshape([k for n in outside for k in (n, 1)]) * b.reshape([k for n in inside for k in (1, n)])
+    return blocks.reshape([m * n for m, n in zip(outside, inside, strict=True)])

@@ -1,0 +1,115 @@
+"""Distances between all pairs of rows."""
+
+import math
+
+import numpy as np
+
+from autodiff import dtypes, kernels
+from autodiff.core.op import primitive
+from autodiff.core.tensor import Tensor
+from autodiff.kernels import tuning
+from autodiff.kernels.formula import Formula
+from autodiff.kernels.general import FLOATS
+from autodiff.ops.declare import function
+from autodiff.ops.elementwise import check_broadcast, elementwise, promoted
+from autodiff.ops.pointwise.arithmetic import sqrt
+from autodiff.ops.pointwise.selection import where
+from autodiff.ops.product.products import _matmul
+from autodiff.ops.shape.joining import cat
+from autodiff.ops.shape.views import swap_last
+
+__all__ = ["cdist"]
+
+# |a|² + |b|² - 2ab, or -1 where more than three digits cancel or a term is not finite.
+_EXPANDED = Formula(lambda aa, bb, ab: where(aa + bb - 2 * ab > (aa + bb) / 1024, aa + bb - 2 * ab, -1), 3)
+_ROOT = Formula(lambda x: sqrt(x), 1)
+_PER_LENGTH = Formula(lambda g, length: where(length == 0, 0, g / length), 2)
+
+
+def _pull_rows(g: Tensor, rows: Tensor, others: Tensor) -> Tensor:
+    return 2 * (g.sum(-1, keepdim=True) * rows - g @ others)
+
+
+@primitive(
+    a=lambda g, a, b: _pull_rows(g, a, b), b=lambda g, a, b: _pull_rows(swap_last(g), b, a), batching="broadcast"
+)
+def _squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """By a matrix product, but from the differences for pairs so close that the product would lose digits."""
+    if a.size * b.size < tuning.NATIVE_ELEMENTS * a.shape[-1]:
+        differences = a[..., None, :] - b[..., None, :, :]
+        return np.vecdot(differences, differences)
+    centre = a[..., :1, :] if a.size else 0
+    x, y = a - centre, b - centre
+    result = kernels.evaluate(
+        _EXPANDED, (x * x).sum(-1)[..., None], (y * y).sum(-1)[..., None, :], _matmul(x, swap_last(y))
+    )
+    a, b = (np.broadcast_to(rows, result.shape[:-2] + rows.shape[-2:]) for rows in (a, b))
+    close, step = np.flatnonzero(result < 0), 1 + tuning.DIFFERENCE_ELEMENTS // (a.shape[-1] or 1)
+    for start in range(0, len(close), step):
+        *stack, i, j = np.unravel_index(close[start : start + step], result.shape)
+        result[(*stack, i, j)] = np.square(a[(*stack, i)] - b[(*stack, j)]).sum(-1)
+    return result
+
+
+@elementwise(x=lambda g, out: where(out == 0, 0, g / (2 * out)))
+def _root_flat_at_zero(x: Tensor) -> Tensor:
+    return sqrt(x)
+
+
+def _euclidean_composite(a: Tensor, b: Tensor) -> Tensor:
+    return _root_flat_at_zero(_squared_distances(a.to(dtypes.float64), b.to(dtypes.float64))).to(a.dtype)
+
+
+def _pull_euclidean(g: tuple, a: np.ndarray, b: np.ndarray, residuals: tuple, needs: tuple) -> list:
+    slopes, a, b = (kernels.copy(x, dtypes.float64) for x in (g[0], a, b))
+    weights = kernels.evaluate(_PER_LENGTH, slopes, residuals[0])
+    return [
+        kernels.reduce_sum(w, (w.ndim - 1,)) * rows - _matmul(w, others) if needed else None
+        for needed, w, rows, others in ((needs[0], weights, a, b), (needs[1], swap_last(weights), b, a))
+    ]
+
+
+@primitive(composite=lambda a, b: (_euclidean_composite(a, b),), first_order=_pull_euclidean, outputs=1)
+def _euclidean(a: np.ndarray, b: np.ndarray) -> tuple:
+    """The distances, and as a residual the same in float64."""
+    lengths = kernels.evaluate(
+        _ROOT, _squared_distances(kernels.copy(a, dtypes.float64), kernels.copy(b, dtypes.float64))
+    )
+    return kernels.copy(lengths, a.dtype), lengths
+
+
+def _power(x: Tensor, exponent: float) -> Tensor:
+    """x ** exponent, with slope 0 at 0."""
+    return where(x == 0, 0, where(x == 0, 1, x) ** exponent)
+
+
+def _norms(differences: Tensor, p: float) -> Tensor:
+    lengths = abs(differences)
+    if p == 1 or not lengths.shape[-1]:
+        return lengths.sum(-1)
+    if p == 0:
+        return lengths.sign().sum(-1)
+    if p == math.inf:
+        return lengths.amax(-1)
+    # Dividing by the largest keeps the powers from overflowing.
+    scale = lengths.detach().amax(-1, keepdim=True)
+    scale = where((scale > 0) & (scale < math.inf), scale, 1)
+    return _power(_power(lengths / scale, p).sum(-1), 1 / p) * scale.squeeze(-1)
+
+
+@function
+def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
+    """The p-norm distances (..., m, n) between the rows of (..., m, d) and (..., n, d). At 0 the gradient is 0.
+
+    `compute_mode` changes nothing: close pairs are always accurate.
+    """
+    a, b = promoted((x1, x2), to_float=True)
+    if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-1]:
+        raise ValueError(f"cdist: expected shapes (..., m, d) and (..., n, d), got {a.shape} and {b.shape}")
+    if not p >= 0 or a.dtype.kind == "c":
+        raise ValueError(f"cdist: expected real tensors and p of 0 or more, got {a.dtype} and p = {p}")
+    stack = a.shape[:-2] if b.ndim == 2 else check_broadcast("cdist", a.shape[:-2], b.shape[:-2])
+    if p == 2:
+        return _euclidean(a, b)[0] if a.dtype in FLOATS else _euclidean_composite(a, b)
+    step = 1 + tuning.DIFFERENCE_ELEMENTS // (math.prod(stack + b.shape[-2:]) or 1)
+    return cat([_norms(rows.unsqueeze(-2) - b.unsqueeze(-3), p) for rows in a.split(step, -2)], -2)

@@ -1,0 +1,180 @@
+"""Matrix products."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from autodiff import kernels
+from autodiff.core.op import primitive
+from autodiff.core.tensor import Tensor
+from autodiff.kernels import tuning
+from autodiff.kernels.general import FLOATS
+from autodiff.kernels.planned import Planned
+from autodiff.ops.declare import axis, in_place, method, op
+from autodiff.ops.elementwise import check_broadcast, promoted
+from autodiff.ops.pointwise.arithmetic import bind_operator
+from autodiff.ops.shape.joining import stack
+from autodiff.ops.shape.views import _reshape, swap_last
+
+__all__ = [
+    "addbmm", "addmm", "addmv", "addr", "baddbmm", "bmm", "cross", "dot", "ger", "matmul", "mm", "mv", "outer", "vdot",
+]  # fmt: skip
+
+
+@primitive(
+    a=lambda g, b: _matmul(g, swap_last(b)),
+    b=lambda g, a: _matmul(swap_last(a), g),
+    structure="bilinear",
+    batching="broadcast",
+    on_arrays=True,
+)
+def _matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if b.ndim == 2 < a.ndim and a.size and a.flags.c_contiguous:  # as under vmap: one tall product
+        return _matmul.forward(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], b.shape[1])
+    large = max(a.size * b.shape[-1], b.size * a.shape[-2]) >= tuning.NATIVE_PRODUCTS or type(a) is Planned
+    return kernels.matmul(a, b) if large and a.dtype in FLOATS else np.matmul(a, b)
+
+
+@primitive(
+    a=lambda g, v: _matmul(g[:, None], v[None]),
+    v=lambda g, a: _times_vector(swap_last(a), g),
+    structure="bilinear",
+    batching=lambda batched, a, v: _matmul(a, v.unsqueeze(-1)).squeeze(-1),
+    on_arrays=True,
+)
+def _times_vector(a: np.ndarray, v: np.ndarray) -> np.ndarray:
+    return _matmul.forward(a, v[:, None])[:, 0]
+
+
+@op
+def matmul(input: Tensor, other: Any) -> Tensor:
+    """(..., m, k) @ (..., k, n), with the leading axes broadcast. A vector counts as one row, or one column."""
+    a, b = (input, other) if isinstance(other, Tensor) and input.dtype is other.dtype else promoted((input, other))
+    left, right = a.shape, b.shape
+    if not left or not right or left[-1] != right[-min(len(right), 2)]:
+        raise ValueError(f"matmul: shapes {left} and {right} cannot be multiplied")
+    if len(left) == 2 == len(right):
+        return _matmul(a, b)
+    if len(left) == 2 and len(right) == 1:
+        return _times_vector(a, b)
+    if len(right) <= 2:
+        # One tall product, whose gradient for b needs no sum over the stack.
+        rows = _reshape(a, shape=(math.prod(left[:-1]), left[-1]))
+        product = _matmul(rows, b if len(right) == 2 else _reshape(b, shape=(*right, 1)))
+        return _reshape(product, shape=(*left[:-1], *right[1:]))
+    if left[:-2] != right[:-2]:
+        check_broadcast("matmul", left[:-2], right[:-2])
+    return _matmul(a, b) if len(left) > 1 else _matmul(_reshape(a, shape=(1, *left)), b).squeeze(-2)
+
+
+bind_operator("matmul", matmul)
+
+
+def _factors(first: Any, second: Any, ranks: tuple[int, int], name: str) -> list[Tensor]:
+    """Two tensors of one dtype that have the given numbers of axes, and can be multiplied without broadcasting."""
+    a, b = promoted((first, second))
+    if (a.ndim, b.ndim) != ranks or a.shape[-1] != b.shape[-min(b.ndim, 2)] or a.shape[:-2] != b.shape[:-2]:
+        raise ValueError(
+            f"{name}: expected matching tensors of {ranks[0]} and {ranks[1]} dimensions, got {a.shape} and {b.shape}"
+        )
+    return [a, b]
+
+
+@op
+def mm(input: Tensor, mat2: Any) -> Tensor:
+    """(m, k) @ (k, n)."""
+    return _matmul(*_factors(input, mat2, (2, 2), "mm"))
+
+
+@op
+def bmm(input: Tensor, mat2: Any) -> Tensor:
+    """(batch, m, k) @ (batch, k, n)."""
+    return _matmul(*_factors(input, mat2, (3, 3), "bmm"))
+
+
+@op
+def mv(input: Tensor, vec: Any) -> Tensor:
+    """(m, k) @ (k,)."""
+    return matmul(*_factors(input, vec, (2, 1), "mv"))
+
+
+@op
+def dot(input: Tensor, tensor: Any) -> Tensor:
+    """The sum of the products of two vectors of one length."""
+    a, b = _factors(input, tensor, (1, 1), "dot")
+    return (a * b).sum().to(a.dtype)
+
+
+@op
+def vdot(input: Tensor, other: Any) -> Tensor:
+    """`dot`, with the first vector conjugated."""
+    a, b = _factors(input, other, (1, 1), "vdot")
+    return dot(a.conj() if a.is_complex() else a, b)
+
+
+@op
+def outer(input: Tensor, vec2: Any) -> Tensor:
+    """The (m, n) products of the elements of vectors (m,) and (n,)."""
+    a, b = promoted((input, vec2))
+    if a.ndim != 1 or b.ndim != 1:
+        raise ValueError(f"outer: expected two vectors, got shapes {a.shape} and {b.shape}")
+    return a.unsqueeze(1) * b
+
+
+ger = method(outer, "ger")
+
+
+def _scaled_sum(term: Tensor, product: Tensor, beta: Any, alpha: Any, name: str) -> Tensor:
+    """beta * term + alpha * product. If beta is 0 the term is left out, with any NaN in it."""
+    if check_broadcast(name, term.shape, product.shape) != product.shape:
+        raise ValueError(f"{name}: shape {term.shape} does not broadcast to that of the product, {product.shape}")
+    term = term.masked_fill(True, 0) if beta == 0 else term if beta == 1 else term * beta
+    return (product if alpha == 1 else product * alpha) + term
+
+
+@in_place
+@op
+def addmm(input: Tensor, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """beta * input + alpha * mm(mat1, mat2)."""
+    return _scaled_sum(input, mm(mat1, mat2), beta, alpha, "addmm")
+
+
+@in_place
+@op
+def addmv(input: Tensor, mat: Any, vec: Any, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """beta * input + alpha * mv(mat, vec)."""
+    return _scaled_sum(input, mv(mat, vec), beta, alpha, "addmv")
+
+
+@in_place
+@op
+def addr(input: Tensor, vec1: Any, vec2: Any, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """beta * input + alpha * outer(vec1, vec2)."""
+    return _scaled_sum(input, outer(vec1, vec2), beta, alpha, "addr")
+
+
+@in_place
+@op
+def baddbmm(input: Tensor, batch1: Any, batch2: Any, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """beta * input + alpha * bmm(batch1, batch2)."""
+    return _scaled_sum(input, bmm(batch1, batch2), beta, alpha, "baddbmm")
+
+
+@in_place
+@op
+def addbmm(input: Tensor, batch1: Any, batch2: Any, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """beta * input + alpha * bmm(batch1, batch2).sum(0)."""
+    products = bmm(batch1, batch2)
+    return _scaled_sum(input, products.sum(0).to(products.dtype), beta, alpha, "addbmm")
+
+
+@op
+def cross(input: Tensor, other: Any, dim: int | None = None) -> Tensor:
+    """The cross products of the vectors along `dim` (default: the first axis of length 3); the other axes broadcast."""
+    a, b = promoted((input, other))
+    dim = axis((a.shape.index(3) if 3 in a.shape else 0) if dim is None else dim, a.ndim, "cross")
+    if a.ndim != b.ndim or not a.ndim or a.shape[dim] != 3 or b.shape[dim] != 3:
+        raise ValueError(f"cross: shapes {a.shape} and {b.shape} need equally many axes, and length 3 at dim {dim}")
+    u, v = a.unbind(dim), b.unbind(dim)
+    return stack([u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)], dim)

@@ -1,0 +1,214 @@
+"""Spreads and norms."""
+
+import importlib
+import math
+from typing import Any
+
+from autodiff import dtypes, kernels
+from autodiff.core.op import primitive
+from autodiff.core.tensor import Tensor, as_operand
+from autodiff.kernels.general import FLOATS
+from autodiff.ops.declare import Dims, axis, in_place, one_pass, op, require
+from autodiff.ops.elementwise import elementwise
+from autodiff.ops.pointwise.arithmetic import sqrt
+from autodiff.ops.pointwise.selection import where
+from autodiff.ops.reduce.reductions import aligned, amax, amin, from_end, geometry, mean, quotient, suits_kernels, sum
+from autodiff.ops.tensors.conversion import as_inexact
+
+__all__ = ["corrcoef", "cov", "dist", "norm", "renorm", "std", "std_mean", "var", "var_mean"]
+
+
+@elementwise(x=lambda g, out: where(out == 0, 0, g / (2 * out)))
+def _root(x: Any) -> Any:
+    """sqrt with slope 0 at 0, where the sum of squares under it is at its minimum."""
+    return sqrt(x)
+
+
+def _squared_magnitude(x: Tensor) -> Tensor:
+    return x.real.square() + x.imag.square() if x.dtype.kind == "c" else x.square()
+
+
+def _summable(x: Tensor) -> Tensor:
+    """x in a dtype in which its squares neither wrap around nor, as float16's do from 256 on, overflow."""
+    if x._array.dtype in FLOATS:
+        return x
+    return x.to(dtypes.float32) if x.dtype == dtypes.float16 else as_inexact(x)
+
+
+def _like_input(result: Tensor, x: Tensor) -> Tensor:
+    return result.to(x.dtype) if x._array.dtype == dtypes.float16 else result
+
+
+def _variance_of_ops(x: Tensor, *, dims: tuple[int, ...], keepdim: bool, freedom: float) -> tuple[Tensor]:
+    return (sum(_squared_magnitude(x - mean(x, dims, True)), dims, keepdim) / freedom,)
+
+
+_squared_deviation = one_pass(lambda x, centre: (x - centre) ** 2)
+_slope_of_variance = one_pass(lambda g, x, centre, half_freedom: (x - centre) * (g / half_freedom))
+
+
+@primitive(
+    first_order=lambda g, x, residuals, dims, freedom: [
+        _slope_of_variance(aligned(g[0], x.shape, dims), x, residuals[0], x.dtype.type(freedom / 2))
+    ],
+    composite=_variance_of_ops,
+    outputs=1,
+)
+def _variance(x: Any, *, dims: tuple[int, ...], keepdim: bool, freedom: float) -> tuple:
+    (reduced, terms, _), number = geometry(x.shape, dims), x.dtype.type
+    centre = quotient(kernels.reduce_sum(x, reduced), number(terms))
+    result = quotient(kernels.reduce_sum(_squared_deviation(x, centre), reduced), number(freedom))
+    return result if keepdim else result.squeeze(dims), centre
+
+
+def _var(x: Tensor, dim: Any, unbiased: Any, keepdim: bool, correction: Any, name: str) -> Tensor:
+    if type(dim) is bool:
+        dim, unbiased = None, dim
+    if correction is None:
+        correction = 1 if unbiased is None else int(unbiased)
+    x, dims = _summable(x), from_end(dim, x, name)
+    freedom = max(geometry(x.shape, dims).terms - correction, 0)
+    return (_variance if suits_kernels(x) else _variance_of_ops)(x, dims=dims, keepdim=keepdim, freedom=freedom)[0]
+
+
+def _with_mean(spread: Tensor, x: Tensor, dim: Any, keepdim: bool) -> tuple[Tensor, Tensor]:
+    return _like_input(spread, x), mean(x, None if type(dim) is bool else dim, keepdim)
+
+
+@op
+def var(
+    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
+) -> Tensor:
+    """The variance over `dim` (default: all axes): squared deviations over n - `correction`, which defaults to 1."""
+    return _like_input(_var(input, dim, unbiased, keepdim, correction, "var"), input)
+
+
+@op
+def std(
+    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
+) -> Tensor:
+    """The square root of `var`. Its gradient is 0 where all values are equal."""
+    return _like_input(_root(_var(input, dim, unbiased, keepdim, correction, "std")), input)
+
+
+@op
+def var_mean(
+    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
+) -> tuple[Tensor, Tensor]:
+    """`var` and `mean`."""
+    return _with_mean(_var(input, dim, unbiased, keepdim, correction, "var_mean"), input, dim, keepdim)
+
+
+@op
+def std_mean(
+    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
+) -> tuple[Tensor, Tensor]:
+    """`std` and `mean`."""
+    return _with_mean(_root(_var(input, dim, unbiased, keepdim, correction, "std_mean")), input, dim, keepdim)
+
+
+_square = one_pass(lambda x: x * x)
+_square_root = one_pass(lambda x: sqrt(x))
+_slope_of_length = one_pass(lambda g, x, length: x * where(length == 0, 0, g / length))
+
+
+@primitive(
+    x=lambda g, x, out, dims: _slope_of_length(aligned(g, x.shape, dims), x, aligned(out, x.shape, dims)),
+    batching="expand",
+    on_arrays=True,
+)
+def _length(x: Any, *, dims: tuple[int, ...], keepdim: bool) -> Any:
+    result = _square_root(kernels.reduce_sum(_square(x), geometry(x.shape, dims).axes))
+    return result if keepdim else result.squeeze(dims)
+
+
+def _norm(x: Tensor, order: float, dims: tuple[int, ...], keepdim: bool) -> Tensor:
+    if order == 2 and suits_kernels(x):
+        return _length(x, dims=dims, keepdim=keepdim)
+    if order == 2:
+        return _root(sum(_squared_magnitude(x), dims, keepdim))
+    size = abs(x)
+    if order in (0, 1):
+        return sum(size if order else where(size.isnan(), 1, size.sign()), dims, keepdim)
+    if math.isinf(order):
+        return (amax if order > 0 else amin)(size, dims, keepdim)
+    # Each `where` gives a zero the gradient 0, in place of an infinite slope.
+    total = sum(where(size == 0, 0 if order > 0 else math.inf, size**order), dims, keepdim)
+    return where((total == 0) & (order > 0), 0, total ** (1 / order))
+
+
+def vector_norm(x: Any, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """sum(|x| ** ord) ** (1 / ord) over `dim` (default: all axes). Its gradient at a zero vector is 0.
+
+    `ord` 0 counts the elements that are not zero, and ±inf gives the largest or smallest magnitude.
+    """
+    x = as_operand(x) if dtype is None else as_operand(x).to(dtype)
+    return _like_input(_norm(_summable(x), ord, from_end(dim, x, "vector_norm"), keepdim), x)
+
+
+@op
+def norm(input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """`vector_norm` of order p, where "fro" and None are 2. "nuc" is the sum of a matrix's singular values."""
+    if p == "nuc":
+        # linalg is built on this module.
+        return importlib.import_module("autodiff.linalg").norm(input, p, dim, keepdim, dtype=dtype)
+    if isinstance(p, str) and p != "fro":
+        raise ValueError(f"norm: p is a number, 'fro' or 'nuc', not {p!r}")
+    return vector_norm(input, 2 if p is None or p == "fro" else p, dim, keepdim, dtype=dtype)
+
+
+@in_place
+@op
+def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    """`input`, with each slice along `dim` whose p-norm exceeds `maxnorm` scaled down to that norm."""
+    if input.ndim < 2 or p <= 0 or maxnorm < 0:
+        raise ValueError(f"renorm: needs two axes, p > 0 and maxnorm ≥ 0; got shape {input.shape}, {p} and {maxnorm}")
+    kept = axis(dim, input.ndim, "renorm")
+    norms = vector_norm(input, p, [i for i in range(input.ndim) if i != kept], keepdim=True)
+    return input * where(norms > maxnorm, maxnorm / (norms + 1e-7), 1)
+
+
+@op
+def dist(input: Tensor, other: Any, p: float = 2) -> Tensor:
+    """The p-norm of input - other, over all elements."""
+    return vector_norm(as_inexact(input) - other, p)
+
+
+@op
+def cov(input: Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Tensor:
+    """The (V, V) covariances of (V, N) observations, or the variance of (N,) ones.
+
+    `fweights` (N,) says how often each observation occurred, and `aweights` (N,) how much it matters.
+    """
+    if input.ndim > 2:
+        raise ValueError(f"cov: expected variables in rows and observations in columns, got shape {input.shape}")
+    x = as_inexact(input)
+    x = x if x.ndim == 2 else x.reshape(1, -1)
+    counts, importance = (_observation_weights(given, x) for given in (fweights, aweights))
+    weights = counts * importance
+    total = weights.sum()
+    deviations = x - sum(x * weights, 1, True) / total
+    freedom = (total - correction * (weights * importance).sum() / total).clamp(min=0)
+    return ((deviations * weights) @ deviations.conj().T / freedom).squeeze()
+
+
+def _observation_weights(given: Any, x: Tensor) -> Tensor:
+    ones = x.real.new_ones(x.shape[1])
+    if given is None:
+        return ones
+    given = as_operand(given)
+    if given.shape != ones.shape:
+        raise ValueError(f"cov: expected a weight for each of {len(ones)} observations, got shape {given.shape}")
+    require(given >= 0, given, "cov: weights cannot be negative")
+    return given.to(ones.dtype)
+
+
+@op
+def corrcoef(input: Tensor) -> Tensor:
+    """The (V, V) Pearson correlations of (V, N) observations."""
+    covariance = cov(input)
+    if not covariance.ndim:
+        return covariance / covariance
+    spread = covariance.diagonal().real.sqrt()
+    correlation = covariance / spread[:, None] / spread
+    return correlation if correlation.dtype.kind == "c" else correlation.clamp(-1, 1)

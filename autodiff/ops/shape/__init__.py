@@ -1,0 +1,1 @@
+"""Ops that move elements to places that do not depend on any value."""

@@ -1,0 +1,147 @@
+"""Diagonals and triangles of matrices."""
+
+from typing import Any
+
+import numpy as np
+
+from autodiff import kernels
+from autodiff.core.op import primitive
+from autodiff.core.tensor import Tensor, wrap
+from autodiff.ops.declare import axis, function, in_place, method, op
+from autodiff.ops.elementwise import promoted
+from autodiff.ops.index.writes import write
+from autodiff.ops.pointwise.selection import where
+from autodiff.ops.shape.views import MOVES, assemble, movedim
+from autodiff.ops.tensors.conversion import constant_beside
+
+__all__ = [
+    "block_diag",
+    "diag",
+    "diag_embed",
+    "diagflat",
+    "diagonal",
+    "trace",
+    "tril",
+    "tril_indices",
+    "triu",
+    "triu_indices",
+]
+
+
+@primitive(
+    x=lambda g, x_shape, offset: _on_diagonal(g, offset=offset, shape=x_shape[-2:]), batching="broadcast", **MOVES
+)
+def _diagonal(x: np.ndarray, *, offset: int) -> np.ndarray:
+    alias = x.diagonal(offset, -2, -1)
+    alias.flags.writeable = x.flags.writeable
+    return alias
+
+
+@primitive(x=lambda g, offset: _diagonal(g, offset=offset), structure="linear", batching="broadcast", on_arrays=True)
+def _on_diagonal(x: np.ndarray, *, offset: int, shape: tuple[int, int]) -> np.ndarray:
+    matrices = kernels.zeros((*x.shape[:-1], *shape), x.dtype, like=x)
+    _diagonal(matrices, offset=offset)[...] = x
+    return matrices
+
+
+def _two_axes(dim1: int, dim2: int, ndim: int, name: str) -> tuple[int, int]:
+    first, second = axis(dim1, ndim, name), axis(dim2, ndim, name)
+    if first == second:
+        raise ValueError(f"{name}: dims {dim1} and {dim2} are the same axis of a tensor with {ndim} dimensions")
+    return first, second
+
+
+@op
+def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """A view of the diagonal of two axes, which give way to one last axis. A positive `offset` lies above the main."""
+    return _diagonal(movedim(input, _two_axes(dim1, dim2, input.ndim, "diagonal"), (-2, -1)), offset=offset)
+
+
+@op
+def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    """Square matrices, on axes `dim1` and `dim2`, that are zero but for the last axis of `input` on a diagonal."""
+    places = _two_axes(dim1, dim2, input.ndim + 1, "diag_embed")
+    side = input.shape[-1] + abs(offset)
+    matrices = _on_diagonal(input, offset=offset, shape=(side, side))
+    return matrices if places == (input.ndim - 1, input.ndim) else movedim(matrices, (-2, -1), places)
+
+
+@op
+def diag(input: Tensor, diagonal: int = 0) -> Tensor:
+    """The matrix with a vector on one diagonal, or a copy of one diagonal of a matrix."""
+    if input.ndim not in (1, 2):
+        raise ValueError(f"diag: expected a vector or a matrix, got shape {input.shape}")
+    return diag_embed(input, diagonal) if input.ndim == 1 else _diagonal(input, offset=diagonal).clone()
+
+
+@op
+def diagflat(input: Tensor, offset: int = 0) -> Tensor:
+    """The matrix with all elements of `input` on one diagonal."""
+    return diag_embed(input.flatten(), offset)
+
+
+@op
+def trace(input: Tensor) -> Tensor:
+    """The sum of the main diagonal of a matrix."""
+    if input.ndim != 2:
+        raise ValueError(f"trace: expected a matrix, got shape {input.shape}")
+    return _diagonal(input, offset=0).sum()
+
+
+@method
+def fill_diagonal_(tensor: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
+    """Set the main diagonal to one number. With `wrap`, a tall matrix starts another after skipping a row."""
+    if tensor.ndim < 2 or (tensor.ndim > 2 and len(set(tensor.shape)) > 1):
+        raise ValueError(f"fill_diagonal_: expected a matrix or equally long axes, got shape {tensor.shape}")
+    for start in range(0, len(tensor), tensor.shape[1] + 1) if wrap else [0]:
+        line = tensor[start:]
+        while line.ndim > 1:
+            line = _diagonal(line, offset=0)
+        write(line, fill_value, "fill_diagonal_")
+    return tensor
+
+
+def _kept_triangle(x: Tensor, diagonal: int, upper: bool) -> Tensor:
+    if x.ndim < 2:
+        raise ValueError(f"{'triu' if upper else 'tril'}: expected at least 2 dimensions, got shape {x.shape}")
+    below, zero = constant_beside(np.tri(x.shape[-2], x.shape[-1], diagonal - upper, bool), x), wrap(x.dtype.type(0))
+    return where(below, zero, x) if upper else where(below, x, zero)
+
+
+@in_place
+@op
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    """Each matrix of (..., m, n), with zeros above the given diagonal."""
+    return _kept_triangle(input, diagonal, upper=False)
+
+
+@in_place
+@op
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    """Each matrix of (..., m, n), with zeros below the given diagonal."""
+    return _kept_triangle(input, diagonal, upper=True)
+
+
+def tril_indices(row: int, col: int, offset: int = 0, *, dtype: Any = np.int64, device: Any = None) -> Tensor:
+    """The (2, count) positions that `tril` keeps of a (row, col) matrix."""
+    return wrap(np.array(np.tril_indices(row, offset, col))).to(dtype=dtype, device=device)
+
+
+def triu_indices(row: int, col: int, offset: int = 0, *, dtype: Any = np.int64, device: Any = None) -> Tensor:
+    """The (2, count) positions that `triu` keeps of a (row, col) matrix."""
+    return wrap(np.array(np.triu_indices(row, offset, col))).to(dtype=dtype, device=device)
+
+
+@function
+def block_diag(*tensors: Tensor) -> Tensor:
+    """The matrix with the given matrices along its diagonal. A vector counts as one row."""
+    if not tensors:
+        return Tensor(1, 0)
+    blocks, keys, rows, columns = [], [], 0, 0
+    for x in promoted(tensors):
+        if x.ndim > 2:
+            raise ValueError(f"block_diag: expected at most 2 dimensions, got shape {x.shape}")
+        height, width = (1, 1, *x.shape)[-2:]
+        blocks.append(x.reshape(height, width))
+        keys.append((slice(rows, rows := rows + height), slice(columns, columns := columns + width), ...))
+    return assemble(*blocks, keys=tuple(keys), shape=(rows, columns))

@@ -1,0 +1,217 @@
+"""Joining tensors along an axis, and splitting them."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from autodiff import kernels
+from autodiff.core.modes import intercepted
+from autodiff.core.op import primitive
+from autodiff.core.tensor import Tensor, as_operand
+from autodiff.kernels import tuning
+from autodiff.kernels.buffers import physical_order
+from autodiff.kernels.general import FLOATS
+from autodiff.kernels.planned import Planned
+from autodiff.ops.declare import axis, function, op
+from autodiff.ops.elementwise import promoted
+from autodiff.ops.shape.aliases import atleast_1d, atleast_2d, atleast_3d, meshgrid
+from autodiff.ops.shape.views import along, basic_index, pieces_of
+
+__all__ = [
+    "cartesian_prod", "cat", "chunk", "column_stack", "concat", "concatenate", "dsplit", "dstack", "hsplit", "hstack",
+    "row_stack", "split", "split_with_sizes", "stack", "tensor_split", "unbind", "vsplit", "vstack",
+]  # fmt: skip
+
+
+def _spans(lengths: Sequence[int], dim: int) -> list[tuple]:
+    ends = [0, *itertools.accumulate(lengths)]
+    return [along(dim, slice(start, stop)) for start, stop in itertools.pairwise(ends)]
+
+
+def joined(arrays: Sequence[Any], dim: int) -> np.ndarray:
+    """Arrays of one dtype, one after another along `dim`, which counts from the end."""
+    first = arrays[0]
+    if intercepted and any(map(kernels.is_on_gpu, arrays)):
+        return kernels.join(*arrays, dim=dim)
+    planned, size = type(first) is Planned, sum([array.size for array in arrays])
+    if size < tuning.NATIVE_ELEMENTS and not planned:
+        return np.concatenate(arrays, dim)
+    if size >= tuning.NATIVE_MOVE_ELEMENTS * len(arrays) and first.dtype in FLOATS and not planned:
+        return kernels.join(*arrays, dim=dim)
+    lengths, largest = [array.shape[dim] for array in arrays], max(arrays, key=operator.attrgetter("size"))
+    shape = list(largest.shape)
+    shape[dim] = sum(lengths)
+    result = kernels.empty(tuple(shape), first.dtype, physical_order(largest.shape, largest.strides))
+    if not planned:
+        return np.concatenate(arrays, dim, out=result)
+    # Copies of their own can fuse with the loops that make the pieces.
+    for array, key in zip(arrays, _spans(lengths, dim), strict=True):
+        result[key] = array
+    return result
+
+
+@primitive(joint=lambda g, keys: pieces_of(g, keys), structure="linear", batching="expand", on_arrays=True)
+def _concatenate(*arrays: np.ndarray, dim: int, keys: Sequence[tuple]) -> np.ndarray:
+    """The arrays joined along `dim`, counted from the end, where each then lies at its basic index in `keys`."""
+    return joined(arrays, dim)
+
+
+@primitive(
+    joint=lambda g, dim: pieces_of(g, [along(dim, i) for i in range(g.shape[dim])]),
+    structure="linear",
+    batching="expand",
+    on_arrays=True,
+)
+def _stack(*arrays: np.ndarray, dim: int) -> np.ndarray:
+    new_axis = along(dim, None)
+    return joined([array[new_axis] for array in arrays], dim)
+
+
+def _members(tensors: Sequence[Any], name: str) -> list[Tensor]:
+    if not isinstance(tensors, (list, tuple, Sequence)) or not tensors:
+        raise ValueError(f"{name}: expected a list or tuple of at least one tensor")
+    members = [*map(as_operand, tensors)]
+    return members if len({x._array.dtype for x in members}) == 1 else promoted(members)
+
+
+@functools.lru_cache(maxsize=256)
+def _places(shapes: tuple[tuple[int, ...], ...], dim: int) -> dict[str, Any]:
+    """The options of `_concatenate` for tensors of these shapes."""
+    first = shapes[0]
+    if not first:
+        raise ValueError("cat: tensors of shape () have no axis to join along; use stack")
+    dim = axis(dim, len(first), "cat")
+    for shape in shapes:
+        if len(shape) != len(first) or shape[:dim] != first[:dim] or shape[dim + 1 :] != first[dim + 1 :]:
+            raise ValueError(f"cat: shapes {first} and {shape} differ in more than dim {dim}")
+    return {"dim": dim - len(first), "keys": _spans([shape[dim] for shape in shapes], dim - len(first))}
+
+
+def _cat(*members: Any, dim: int) -> Any:
+    """`cat` of tensors, or of arrays, that have one dtype."""
+    return _concatenate(*members, **_places(tuple([x.shape for x in members]), operator.index(dim)))
+
+
+@function
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Join tensors along an existing axis; their other axes must match. Tensors of shape (0,) are skipped."""
+    members = _members(tensors, "cat")
+    return _cat(*([x for x in members if x._array.shape != (0,)] or members), dim=dim)
+
+
+@function
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Join tensors of one shape along a new axis."""
+    members = _members(tensors, "stack")
+    first = members[0]._array.shape
+    for x in members:
+        if x._array.shape != first:
+            raise ValueError(f"stack: shapes {first} and {x.shape} differ")
+    return _stack(*members, dim=axis(dim, len(first) + 1, "stack") - len(first) - 1)
+
+
+@function
+def hstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along axis 1, or end to end if the tensors are vectors."""
+    members = atleast_1d(_members(tensors, "hstack"))
+    return cat(members, min(members[0].ndim - 1, 1))
+
+
+@function
+def vstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along axis 0, where a vector counts as one row."""
+    return cat(atleast_2d(_members(tensors, "vstack")))
+
+
+@function
+def dstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along axis 2, after `atleast_3d`."""
+    return cat(atleast_3d(_members(tensors, "dstack")), 2)
+
+
+@function
+def column_stack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along axis 1, where a vector counts as one column."""
+    return cat([x.reshape(x.numel(), 1) if x.ndim < 2 else x for x in _members(tensors, "column_stack")], 1)
+
+
+concat, concatenate, row_stack = cat, cat, vstack
+
+
+def cartesian_prod(*tensors: Tensor) -> Tensor:
+    """A row for each way to take one element of each vector, the last varying fastest. One vector stays as it is."""
+    grids = meshgrid(tensors)
+    return grids[0] if len(grids) == 1 else stack(grids, -1).flatten(0, -2)
+
+
+@op
+def split(input: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    """Views of consecutive pieces along `dim`: of one length (the last may be shorter), or of the lengths listed."""
+    dim, lengths = axis(dim, input.ndim, "split"), split_size_or_sections
+    total = input.size(dim)
+    if not isinstance(lengths, Sequence):
+        lengths = [min(lengths, total - start) for start in range(0, total, lengths)] if total and lengths > 0 else [0]
+    if sum(lengths) != total or min(lengths, default=0) < 0:
+        raise ValueError(f"split: cannot cut dim {dim} of shape {input.shape} into pieces of {split_size_or_sections}")
+    return tuple([basic_index(input, key=key) for key in _spans(lengths, dim)])
+
+
+@op
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """Views of at most `chunks` pieces along `dim`, equal but for the last."""
+    if chunks < 1:
+        raise ValueError(f"chunk: chunks must be at least 1, got {chunks}")
+    return split(input, -(-input.size(dim) // chunks) or [0] * chunks, dim)
+
+
+@op
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    """A view of each slice along `dim`, without that axis."""
+    dim = axis(dim, input.ndim, "unbind")
+    return tuple([basic_index(input, key=along(dim, i)) for i in range(input.size(dim))])
+
+
+@op
+def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    """`split` into the lengths listed."""
+    return split(input, list(split_sizes), dim)
+
+
+@op
+def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
+    """Views along `dim`: so many pieces, whose lengths differ by at most 1, or those between the indices listed."""
+    dim, cuts = axis(dim, input.ndim, "tensor_split"), np.asarray(indices_or_sections).tolist()
+    if isinstance(cuts, list):
+        return tuple([input[along(dim, slice(*ends))] for ends in itertools.pairwise([0, *cuts, None])])
+    if cuts < 1:
+        raise ValueError(f"tensor_split: expected at least 1 section, got {cuts}")
+    length, longer = divmod(input.size(dim), cuts)
+    return split(input, [length + (i < longer) for i in range(cuts)], dim)
+
+
+def _split_evenly(x: Tensor, cuts: Any, dim: int, rank: int, name: str) -> tuple[Tensor, ...]:
+    if x.ndim < rank or (not np.ndim(cuts) and (cuts < 1 or x.shape[dim] % cuts)):
+        raise ValueError(f"{name}: cannot cut dim {dim} of shape {x.shape} into {cuts} equal pieces")
+    return tensor_split(x, cuts, dim)
+
+
+@op
+def hsplit(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
+    """`tensor_split` along axis 1, or along a vector; sections must be equal."""
+    return _split_evenly(input, indices_or_sections, int(input.ndim > 1), 1, "hsplit")
+
+
+@op
+def vsplit(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
+    """`tensor_split` along axis 0 of two or more; sections must be equal."""
+    return _split_evenly(input, indices_or_sections, 0, 2, "vsplit")
+
+
+@op
+def dsplit(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
+    """`tensor_split` along axis 2; sections must be equal."""
+    return _split_evenly(input, indices_or_sections, 2, 3, "dsplit")

@@ -1,0 +1,341 @@
+"""Ops whose result aliases their input: reshapes, permutations, broadcasts and basic indices."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from autodiff import kernels
+from autodiff.core.op import primitive
+from autodiff.core.storage import as_if_ordered, put_in_order
+from autodiff.core.tape import Sliced
+from autodiff.core.tensor import Tensor
+from autodiff.kernels.buffers import dense_strides, physical_order
+from autodiff.kernels.cuda.array import DeviceArray
+from autodiff.kernels.planned import Planned
+from autodiff.ops.declare import Dims, attribute, axes, axis, method, op, sizes
+from autodiff.ops.tensors.conversion import clone
+
+__all__ = [
+    "broadcast_to", "flatten", "movedim", "narrow", "permute", "reshape", "select", "squeeze", "t", "transpose",
+    "unflatten", "unsqueeze",
+]  # fmt: skip
+MOVES: dict[str, Any] = {"view": True, "structure": "linear", "on_arrays": True, "carries_mask": True}
+
+
+def _reshaped_alias(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
+    try:
+        return array.reshape(shape) if array.flags.c_contiguous else array.reshape(shape, copy=False)
+    except ValueError:
+        return None
+
+
+@primitive(
+    x=lambda g, x_shape: _reshape(g, shape=x_shape),
+    batching=lambda batched, x, shape: _reshape(x, shape=(x.shape[0], *shape)),
+    **MOVES,
+)
+def _reshape(x: Any, *, shape: tuple[int, ...]) -> np.ndarray:
+    """An alias if the strides allow one, else a copy."""
+    alias = _reshaped_alias(x, shape)
+    return kernels.contiguous(x).reshape(shape) if alias is None else alias
+
+
+@functools.lru_cache(maxsize=1024)
+def _undoing(order: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(order.index, range(len(order))))
+
+
+@primitive(
+    x=lambda g, order: _permute(g, order=_undoing(order)),
+    batching=lambda batched, x, order: _permute(x, order=(0, *(i + 1 for i in order))),
+    **MOVES,
+)
+def _permute(x: Any, *, order: tuple[int, ...]) -> np.ndarray:
+    return x.transpose(order)
+
+
+def with_rank(x: Tensor, rank: int) -> Tensor:
+    """A batch of tensors, with axes of length 1 after the batch axis so that each has `rank` axes."""
+    return x if x.ndim > rank else _reshape(x, shape=(x.shape[0], *(1,) * (rank + 1 - x.ndim), *x.shape[1:]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _repeating_strides(shape: tuple[int, ...], rank: int, itemsize: int) -> tuple[int, ...]:
+    strides = dense_strides(shape, None, itemsize)
+    return (0,) * (rank - len(shape)) + tuple([0 if n == 1 else step for n, step in zip(shape, strides, strict=True)])
+
+
+@primitive(
+    x=lambda g: g,
+    batching=lambda batched, x, shape: _expand(with_rank(x, len(shape)), shape=(x.shape[0], *shape)),
+    **MOVES,
+)
+def _expand(x: Any, *, shape: tuple[int, ...]) -> np.ndarray:
+    if shape == (1,) * (len(shape) - x.ndim) + x.shape:  # nothing repeats: it stays writable
+        return x[(*(None,) * (len(shape) - x.ndim), ...)]
+    if type(x) in (Planned, DeviceArray) or not x.flags.c_contiguous:
+        return np.broadcast_to(x, shape)
+    # Every sum's gradient comes this way, and broadcast_to takes five times as long.
+    spread = np.ndarray(shape, x.dtype, np.asarray(x), 0, _repeating_strides(x.shape, len(shape), x.itemsize))
+    spread.setflags(write=False)
+    return spread
+
+
+@primitive(
+    x=lambda g, key: Sliced(g, key),
+    batching=lambda batched, x, key: basic_index(x, key=(slice(None), *key)),
+    **MOVES | {"carries_mask": False},
+)
+def basic_index(x: Any, *, key: tuple) -> np.ndarray:
+    """x[key], for integers, slices, None and one Ellipsis, which keeps NumPy from returning a scalar."""
+    return x[key]
+
+
+def pieces_of(g: Any, keys: Sequence[tuple]) -> list:
+    """For rules: a tensor, or an array, at each of several basic indices."""
+    return [basic_index(g, key=key) for key in keys] if isinstance(g, Tensor) else [g[key] for key in keys]
+
+
+@primitive(
+    joint=lambda g, keys: pieces_of(g, keys),
+    structure="linear",
+    batching=lambda batched, *pieces, keys, shape: assemble(
+        *(spread := batch_all(batched, pieces)),
+        keys=tuple((slice(None), *key) for key in keys),
+        shape=(spread[0].shape[0], *shape),
+    ),
+    on_arrays=True,
+)
+def assemble(*pieces: np.ndarray, keys: tuple, shape: tuple[int, ...]) -> np.ndarray:
+    """Zeros of `shape`, with each piece added at its basic index: the transpose of `basic_index`."""
+    total = empty_for(pieces[0], shape)
+    kernels.assemble_into(total, [total[key] for key in keys], pieces)
+    return total
+
+
+def empty_for(piece: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """An uninitialised array of `shape`, laid out as a piece of it is."""
+    order = physical_order(piece.shape, piece.strides) if piece.ndim == len(shape) > 1 else None
+    return kernels.empty(shape, piece.dtype, order, like=piece)
+
+
+def batch_all(batched: Sequence[bool], inputs: Sequence[Any]) -> list[Any]:
+    """For batching rules: every input with the batch axis, those that lack it expanded."""
+    size = next(x.shape[0] for x, flag in zip(inputs, batched, strict=True) if flag)
+    return [
+        x if flag or x is None else _expand(x, shape=(size, *x.shape)) for x, flag in zip(inputs, batched, strict=True)
+    ]
+
+
+def _full_shape(x: Tensor, shape: tuple[int, ...], name: str) -> tuple[int, ...]:
+    count, known = x._array.size, math.prod(shape)
+    if known < 0 and shape.count(-1) == 1 and min(shape) == -1 and count % known == 0:
+        return tuple([count // -known if n == -1 else n for n in shape])
+    if known != count or (shape and min(shape) < 0):
+        raise ValueError(f"{name}: a tensor of shape {x.shape} cannot take the shape {shape}")
+    return shape
+
+
+def _view_or_none(x: Tensor, shape: tuple[int, ...]) -> Tensor | None:
+    """The alias that PyTorch would give, whatever order the storage is in now."""
+    if x._trace is None and x._array.flags.c_contiguous and (x._storage is None or x._storage.aliases is None):
+        return _reshape(x, shape=shape)
+    may_have_gaps = x._recipe is not None or (x._storage is not None and x._storage.external)
+    if may_have_gaps and _reshaped_alias(as_if_ordered(x), shape) is None:
+        return None
+    if x._trace is None and _reshaped_alias(x._array, shape) is None:
+        put_in_order(x)
+    return _reshape(x, shape=shape)
+
+
+@op
+def reshape(input: Tensor, *sizes_: Any, shape: Sequence[int] | None = None) -> Tensor:
+    """The same elements in another shape, where one length may be -1. An alias if `view` would work, else a copy."""
+    shape = _full_shape(input, sizes(sizes_ if shape is None else (shape,), "reshape"), "reshape")
+    alias = _view_or_none(input, shape)
+    return reshape(clone(input), shape) if alias is None else alias
+
+
+@method
+def view(tensor: Tensor, *shape: Any) -> Tensor:
+    """An alias in another shape, where one length may be -1. It raises where only a copy could have that shape."""
+    alias = _view_or_none(tensor, _full_shape(tensor, sizes(shape, "view"), "view"))
+    if alias is None:
+        raise RuntimeError(f"view: the strides of this tensor of shape {tensor.shape} do not allow it; use reshape")
+    return alias
+
+
+@method
+def view_as(tensor: Tensor, other: Tensor) -> Tensor:
+    """`view` in the shape of `other`."""
+    return view(tensor, other.shape)
+
+
+@method
+def reshape_as(tensor: Tensor, other: Tensor) -> Tensor:
+    """`reshape` to the shape of `other`."""
+    return reshape(tensor, other.shape)
+
+
+@method
+def is_contiguous(tensor: Tensor, memory_format: Any = None) -> bool:
+    """Whether `view` works for every shape: true of all but some views."""
+    return as_if_ordered(tensor).flags.c_contiguous
+
+
+@method
+def contiguous(tensor: Tensor, memory_format: Any = None) -> Tensor:
+    """The tensor itself if it is contiguous, else a copy."""
+    return tensor if is_contiguous(tensor) else clone(tensor)
+
+
+@op
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """Join the axes from `start_dim` to `end_dim` into one."""
+    shape, start, end = input.shape, axis(start_dim, input.ndim, "flatten"), axis(end_dim, input.ndim, "flatten")
+    if start > end:
+        raise ValueError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
+    return reshape(input, (*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]))
+
+
+@op
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    """Split one axis into several, of which one length may be -1."""
+    shape, dim = input.shape, axis(dim, input.ndim, "unflatten")
+    if -1 in sizes and (known := -math.prod(sizes)) > 0:
+        sizes = [shape[dim] // known if n == -1 else n for n in sizes]
+    if math.prod(sizes) != shape[dim]:
+        raise ValueError(f"unflatten: {tuple(sizes)} does not multiply to {shape[dim]}, the length of dim {dim}")
+    return reshape(input, (*shape[:dim], *sizes, *shape[dim + 1 :]))
+
+
+@op
+def squeeze(input: Tensor, dim: Dims = None, *more: int) -> Tensor:
+    """Drop the axes of length 1, or those of them that `dim` names."""
+    dims: Any = (dim, *more) if more else dim
+    named = () if isinstance(dims, Sequence) and not dims else axes(dims, input.ndim, "squeeze")
+    return _reshape(input, shape=tuple([n for i, n in enumerate(input.shape) if n != 1 or i not in named]))
+
+
+@op
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    """Insert an axis of length 1 at `dim`."""
+    shape, dim = input.shape, axis(dim, input.ndim + 1, "unsqueeze")
+    return _reshape(input, shape=(*shape[:dim], 1, *shape[dim:]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _ordering(shape: tuple[int, ...], dims: tuple[int, ...]) -> tuple[int, ...]:
+    order = tuple([axis(dim, len(shape), "permute") for dim in dims])
+    if sorted(order) != list(range(len(shape))):
+        raise ValueError(f"permute: {dims} is no ordering of the axes of a tensor of shape {shape}")
+    return order
+
+
+@op
+def permute(input: Tensor, *order: Any, dims: Sequence[int] | None = None) -> Tensor:
+    """Reorder the axes: axis i of the result is axis dims[i] of the input."""
+    return _permute(input, order=_ordering(input._array.shape, sizes(order if dims is None else (dims,), "permute")))
+
+
+def swap_last(x: Any) -> Any:
+    """Transpose each matrix of a tensor or, in a rule, of an array."""
+    if type(x) is np.ndarray:
+        return x.mT
+    return _permute(x, order=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+@op
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    """Swap two axes."""
+    order = [*range(ndim := input._array.ndim)]
+    first, second = axis(dim0, ndim, "transpose"), axis(dim1, ndim, "transpose")
+    if ndim:
+        order[first], order[second] = second, first
+    return _permute(input, order=tuple(order))
+
+
+@functools.lru_cache(maxsize=1024)
+def _moved(ndim: int, source: tuple[int, ...], destination: tuple[int, ...]) -> tuple[int, ...]:
+    moved, places = ([axis(i, ndim, "movedim") for i in dims] for dims in (source, destination))
+    if not len(set(moved)) == len(moved) == len(set(places)) == len(places):
+        raise ValueError(f"movedim: {source} and {destination} must name equally many distinct axes")
+    rest = (i for i in range(ndim) if i not in moved)
+    return tuple([moved[places.index(i)] if i in places else next(rest) for i in range(ndim)])
+
+
+@op
+def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+    """Move axes to new places; the others keep their order."""
+    return _permute(input, order=_moved(input.ndim, sizes((source,), "movedim"), sizes((destination,), "movedim")))
+
+
+@op
+def t(input: Tensor) -> Tensor:
+    """The transpose of a matrix; vectors and scalars are unchanged."""
+    if input.ndim > 2:
+        raise ValueError(f"t: expected at most 2 dimensions, got shape {input.shape}; use transpose or mT")
+    return T(input)
+
+
+@attribute
+def T(tensor: Tensor) -> Tensor:
+    """The tensor with its axes reversed."""
+    return _permute(tensor, order=tuple(range(tensor._array.ndim - 1, -1, -1)))
+
+
+@attribute
+def mT(tensor: Tensor) -> Tensor:
+    """(..., m, n) as (..., n, m)."""
+    return transpose(tensor, -2, -1)
+
+
+@functools.lru_cache(maxsize=1024)
+def _expanded(have: tuple[int, ...], wanted: tuple[int, ...]) -> tuple[int, ...]:
+    extra = len(wanted) - len(have)
+    shape = tuple([have[i - extra] if n == -1 and i >= extra >= 0 else n for i, n in enumerate(wanted)])
+    if extra < 0 or min(shape, default=0) < 0 or any(n not in (1, m) for n, m in zip(have, shape[extra:], strict=True)):
+        raise ValueError(f"expand: a tensor of shape {have} does not broadcast to {wanted}")
+    return shape
+
+
+@method
+def expand(tensor: Tensor, *size: Any) -> Tensor:
+    """A read-only alias, repeated along new leading axes and axes of length 1. A length of -1 stays as it is."""
+    return _expand(tensor, shape=_expanded(tensor._array.shape, sizes(size, "expand")))
+
+
+@method
+def expand_as(tensor: Tensor, other: Tensor) -> Tensor:
+    """`expand` to the shape of `other`."""
+    return expand(tensor, other.shape)
+
+
+@op
+def broadcast_to(input: Tensor, size: Sequence[int]) -> Tensor:
+    """`expand` to `size`."""
+    return expand(input, size)
+
+
+def along(dim: int, key: Any) -> tuple:
+    """The basic index that applies `key` to axis `dim`, counted from the start or (if negative) from the end."""
+    return (*(slice(None),) * dim, key, ...) if dim >= 0 else (..., key, *(slice(None),) * (-dim - 1))
+
+
+@op
+def select(input: Tensor, dim: int, index: int) -> Tensor:
+    """The slice at `index` along `dim`, without that axis."""
+    return input[along(axis(dim, input.ndim, "select"), index)]
+
+
+@op
+def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    """`length` slices along `dim`, from `start` on."""
+    dim = axis(dim, input.ndim, "narrow")
+    first = int(start + input.shape[dim] if start < 0 else start)
+    if not 0 <= first <= first + length <= input.shape[dim]:
+        raise IndexError(f"narrow: {length} items from {start} do not fit dim {dim} of shape {input.shape}")
+    return basic_index(input, key=along(dim, slice(first, first + int(length))))

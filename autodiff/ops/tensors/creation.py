@@ -1,0 +1,218 @@
+"""Making tensors."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from autodiff import dtypes, kernels
+from autodiff.core.modes import mode
+from autodiff.core.storage import storage_of
+from autodiff.core.tensor import Tensor, as_operand, borrow, is_borrowable, to_array, wrap
+from autodiff.devices import CUDA, placed, resolved
+from autodiff.ops.declare import method, sizes, store
+from autodiff.ops.tensors.conversion import detach
+from autodiff.ops.tensors.numpy_tensor import NumpyTensor
+
+__all__ = [
+    "arange", "as_tensor", "empty", "empty_like", "eye", "from_numpy", "full", "full_like", "linspace", "logspace",
+    "ones", "ones_like", "scalar_tensor", "tensor", "zeros", "zeros_like",
+]  # fmt: skip
+
+
+def created(values: Any, device: Any = None, requires_grad: bool = False, pin_memory: bool = False) -> Tensor:
+    """A new leaf on fresh values: the end of every factory. `pin_memory` changes nothing."""
+    values = values if device is None else placed(values, device)
+    return wrap(values).requires_grad_() if requires_grad else wrap(values)
+
+
+def takes_out(factory: Callable) -> Callable[..., Any]:
+    """Let a factory take `out=`, a tensor of the result's shape, whose dtype is then the default."""
+
+    @functools.wraps(factory)
+    def make(*args: Any, out: Tensor | None = None, **options: Any) -> Tensor:
+        if out is None:
+            return factory(*args, **options)
+        if options.get("dtype") is None:
+            options["dtype"] = out.dtype
+        wanted = options.pop("requires_grad", False)
+        store(out, factory(*args, **with_device_of(out, options)), factory.__name__)
+        return out.requires_grad_() if wanted else out
+
+    return make
+
+
+def new_shape(given: tuple, size: Sequence[int] | None, name: str) -> tuple[int, ...]:
+    """A factory's shape, passed one length at a time, as one sequence, or as `size=`."""
+    shape = sizes(given if size is None else (size,), name)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"{name}: lengths cannot be negative, got {shape}")
+    return shape
+
+
+def tensor(data: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """A copy of a number, nested lists, an array or a tensor. Python floats become float32; arrays keep their dtype."""
+    if isinstance(data, Tensor) and (
+        data.is_cuda or (mode.recorder and not data.requires_grad and data.dtype.kind != "c")
+    ):
+        if data.requires_grad and mode.grad:
+            data._untracked_values("tensor()")
+        return detach(data).to(device, dtype, copy=True).requires_grad_(requires_grad)  # an op, which a replay repeats
+    return created(to_array(data, dtype), device, requires_grad)
+
+
+def _unmarked(data: Any) -> Any:
+    """An array that a transform or `compile` has made a tensor, without the NumPy meanings of its methods."""
+    return data[...] if isinstance(data, NumpyTensor) else data
+
+
+def from_numpy(array: np.ndarray) -> Tensor:
+    """A tensor on the array's own memory: a write to either shows in both."""
+    if isinstance(array, NumpyTensor):
+        return _unmarked(array)
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"from_numpy: expected an array, got {type(array).__name__}")
+    if not is_borrowable(array):
+        raise TypeError(f"from_numpy: needs aligned numbers in native byte order, got {array.dtype}; use ad.tensor")
+    shared = borrow(array)
+    storage_of(shared).has_twin = True
+    return shared
+
+
+def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    """`data` as a tensor, copied only if it is no tensor or array, or has another dtype or device."""
+    if isinstance(data, Tensor | np.ndarray):
+        return as_operand(_unmarked(data)).to(device, dtype)
+    return tensor(data, dtype, device)
+
+
+def _is_for_gpu(options: dict) -> bool:
+    return resolved(options.get("device")) is CUDA
+
+
+def with_device_of(model: Tensor, options: dict) -> dict:
+    """A factory's options, with the device of `model` unless they name one."""
+    return options | {"device": CUDA} if model.is_cuda and options.get("device") is None else options
+
+
+@takes_out
+def full(size: Sequence[int], fill_value: Any, *, dtype: Any = None, **options: Any) -> Tensor:
+    """A tensor of shape `size`, filled with one number, whose type gives the default dtype."""
+    value = to_array(fill_value.item() if isinstance(fill_value, np.generic) else fill_value, dtype)
+    if value.ndim:
+        raise ValueError(f"full: expected one number to fill with, got shape {value.shape}")
+    if _is_for_gpu(options):
+        return created(np.broadcast_to(value, new_shape((), size, "full")), **options)
+    values = kernels.empty(new_shape((), size, "full"), value.dtype)
+    values.fill(value)
+    return created(values, **options)
+
+
+@takes_out
+def zeros(*lengths: Any, size: Sequence[int] | None = None, dtype: Any = None, **options: Any) -> Tensor:
+    """Zeros of the given shape. Like every factory, it takes `dtype`, `device` and `requires_grad`."""
+    if options and _is_for_gpu(options):
+        return full(new_shape(lengths, size, "zeros"), 0, dtype=dtypes.as_dtype(dtype), **options)
+    return created(kernels.zeros(new_shape(lengths, size, "zeros"), dtypes.as_dtype(dtype)), **options)
+
+
+@takes_out
+def ones(*lengths: Any, size: Sequence[int] | None = None, dtype: Any = None, **options: Any) -> Tensor:
+    """Ones of the given shape."""
+    return full(new_shape(lengths, size, "ones"), 1, dtype=dtypes.as_dtype(dtype), **options)
+
+
+def empty(*lengths: Any, **options: Any) -> Tensor:
+    """A tensor of the given shape, to be filled. It starts as zeros, so that no result depends on old memory."""
+    return zeros(*lengths, **options)
+
+
+def full_like(input: Any, fill_value: Any, *, dtype: Any = None, memory_format: Any = None, **options: Any) -> Tensor:
+    """One number, in the shape and dtype of `input`."""
+    input = as_operand(input)
+    return full(
+        input.shape, fill_value, dtype=input.dtype if dtype is None else dtype, **with_device_of(input, options)
+    )
+
+
+def zeros_like(input: Any, **options: Any) -> Tensor:
+    """Zeros in the shape and dtype of `input`."""
+    return full_like(input, 0, **options)
+
+
+def ones_like(input: Any, **options: Any) -> Tensor:
+    """Ones in the shape and dtype of `input`."""
+    return full_like(input, 1, **options)
+
+
+def empty_like(input: Any, **options: Any) -> Tensor:
+    """`empty` in the shape and dtype of `input`."""
+    return full_like(input, 0, **options)
+
+
+@takes_out
+def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None, **options: Any) -> Tensor:
+    """start, start + step, ... up to but without `end`; one argument is `end`. Whole numbers give int64."""
+    given = (0, start, step) if end is None else (start, end, step)
+    start, end, step = (np.asarray(n.cpu() if isinstance(n, Tensor) else n).item() for n in given)
+    if not step or not math.isfinite(end - start) or (end - start) * step < 0:
+        raise ValueError(f"arange: steps of {step} do not lead from {start} to {end}")
+    whole = all(isinstance(n, int) for n in (start, end, step))
+    values = (
+        np.arange(start, end, step) if whole else start + step * np.arange(math.ceil((end - start) / step), dtype=float)
+    )
+    return created(values.astype(dtypes.int64 if whole and dtype is None else dtypes.as_dtype(dtype)), **options)
+
+
+@takes_out
+def eye(n: int, m: int | None = None, *, dtype: Any = None, **options: Any) -> Tensor:
+    """The (n, m) matrix with ones on its diagonal; m defaults to n."""
+    return created(np.eye(*new_shape((n, n if m is None else m), None, "eye"), dtype=dtypes.as_dtype(dtype)), **options)
+
+
+def _evenly_spaced(start: Any, end: Any, steps: int, name: str) -> np.ndarray:
+    ends = [
+        kernels.to_host(item._untracked_values(name)) if isinstance(item, Tensor) else item for item in (start, end)
+    ]
+    if any(map(np.ndim, ends)):
+        raise ValueError(f"{name}: start and end must be single numbers")
+    first, last = (np.asarray(item).item() for item in ends)
+    return np.linspace(first, last, new_shape((steps,), None, name)[0])
+
+
+def _in_default_dtype(values: np.ndarray, dtype: Any) -> np.ndarray:
+    return to_array(values, dtypes.default_for(values.dtype.kind) if dtype is None else dtype)
+
+
+@takes_out
+def linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **options: Any) -> Tensor:
+    """`steps` evenly spaced numbers from `start` to `end`, both included."""
+    return created(_in_default_dtype(_evenly_spaced(start, end, steps, "linspace"), dtype), **options)
+
+
+@takes_out
+def logspace(start: Any, end: Any, steps: int, base: float = 10.0, *, dtype: Any = None, **options: Any) -> Tensor:
+    """`base` to the power of each number of `linspace`."""
+    return created(_in_default_dtype(base ** _evenly_spaced(start, end, steps, "logspace"), dtype), **options)
+
+
+def scalar_tensor(value: Any, *, dtype: Any = None, **options: Any) -> Tensor:
+    """One number as a tensor without axes, in the default dtype."""
+    return full((), value, dtype=dtypes.as_dtype(dtype), **options)
+
+
+def _define_new(factory: Callable) -> None:
+    def new(model: Tensor, *args: Any, dtype: Any = None, **options: Any) -> Tensor:
+        return factory(*args, dtype=model.dtype if dtype is None else dtype, **with_device_of(model, options))
+
+    new.__name__, new.__doc__ = (
+        f"new_{factory.__name__}",
+        f"`{factory.__name__}`, by default in this tensor's dtype and on its device.",
+    )
+    method(new)
+
+
+for _factory in (tensor, full, zeros, ones, empty):
+    _define_new(_factory)

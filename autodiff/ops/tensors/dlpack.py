@@ -1,0 +1,53 @@
+"""Sharing memory with other libraries, by DLPack."""
+
+from typing import Any
+
+import numpy as np
+
+from autodiff import devices
+from autodiff.core.storage import Storage, put_in_order, storage_of
+from autodiff.core.tensor import Tensor, wrap
+from autodiff.kernels.cuda.array import on_gpu
+from autodiff.ops.declare import method
+from autodiff.ops.tensors.creation import from_numpy
+
+__all__ = ["from_dlpack"]
+# DLPack's numbers for kinds of device.
+_CPU, _CUDA = 1, 2
+
+
+@method
+def __dlpack_device__(tensor: Tensor) -> tuple[int, int]:
+    return _CUDA if tensor.is_cuda else _CPU, 0
+
+
+@method
+def __dlpack__(tensor: Tensor, **options: Any) -> Any:
+    if tensor.requires_grad or tensor._trace is not None:
+        raise BufferError("exporting this tensor by DLPack would drop its gradient: export its detach()")
+    tensor._values("DLPack")
+    put_in_order(tensor)
+    if tensor.is_cuda and not tensor._array.writeable:
+        raise BufferError("a read-only tensor on the GPU cannot be exported by DLPack: export its clone()")
+    # From now on outside code can write it, so the tape saves copies.
+    storage = storage_of(tensor)
+    storage.plain, storage.external, storage.has_twin = False, True, True
+    return (
+        on_gpu("generic").exported(tensor._array, **options) if tensor.is_cuda else tensor._array.__dlpack__(**options)
+    )
+
+
+def from_dlpack(ext_tensor: Any) -> Tensor:
+    """A tensor on the memory of another library's array, on the CPU or the GPU: a write to either shows in both."""
+    if not hasattr(ext_tensor, "__dlpack_device__"):
+        raise TypeError(f"from_dlpack: expected an array that supports DLPack, got {type(ext_tensor).__name__}")
+    if isinstance(ext_tensor, Tensor) and not ext_tensor.requires_grad:
+        return ext_tensor.detach()
+    kind, index = ext_tensor.__dlpack_device__()
+    if kind != _CUDA:
+        return from_numpy(np.from_dlpack(ext_tensor))
+    devices.resolved(int(index))
+    shared = wrap(on_gpu("generic").imported(ext_tensor))
+    shared._storage = Storage(shared, plain=False, external=True)
+    shared._storage.has_twin = True
+    return shared

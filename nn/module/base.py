@@ -1,0 +1,381 @@
+"""The base class of layers and models."""
+
+import functools
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from numbers import Real
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import autodiff as ad
+from autodiff import Tensor, devices, dtypes, marks
+from autodiff.autograd import RemovableHandle
+from optim.optimizer import clear_gradients
+
+from ..parameter import Buffer, Parameter, arranged
+from . import state
+from .hooks import Hooks, add_hook, hooks_of
+from .members import Holder, Members, distinct, for_each_child, named_modules, named_tensors, place_of, places
+
+
+def _no_forward(module: "Module", *args: Any, **kwargs: Any) -> Any:
+    """What calling the module computes. Subclasses define it."""
+    raise NotImplementedError(f"{type(module).__name__} defines no forward method")
+
+
+def _no_hook_table(module: "Module", *value: Any) -> NoReturn:
+    raise AttributeError("a module has no tables of hooks to read or replace: remove a hook through its handle")
+
+
+class Module(Holder):
+    """Subclass it, assign layers and parameters as attributes, and define `forward`.
+
+    Modules and parameters in plain lists, tuples and dicts count as well. docs/modules.md lists the methods that a
+    subclass may override.
+    """
+
+    training = True
+    call_super_init = False
+    _version = 1
+    _hooks: Hooks | None = None
+    # Code written for PyTorch assigns to these to drop hooks, which would go on running here.
+    _forward_hooks = _forward_pre_hooks = _backward_hooks = property(_no_hook_table, _no_hook_table)
+
+    forward: Callable[..., Any] = _no_forward
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """The next class's `__init__` is called only if the class sets `call_super_init`."""
+        if self.call_super_init:
+            super().__init__(*args, **kwargs)
+        elif args or kwargs:
+            raise TypeError(f"{type(self).__name__}: Module.__init__ takes no arguments, unless call_super_init is set")
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Only a class that overrides `_call_impl` pays for the extra call.
+        if cls._call_impl is not Module._call_impl and cls.__call__ is Module.__call__:
+            cls.__call__ = lambda self, *args, **kwargs: self._call_impl(*args, **kwargs)  # type: ignore[method-assign]
+
+    @marks.module_call
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._hooks is None:
+            return self.forward(*args, **kwargs)
+        return self._hooks.call(self, args, kwargs)
+
+    _call_impl = __call__
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "." in name and isinstance(value, Module | Parameter):
+            raise AttributeError(f"{name!r} is a path, not an attribute: assign to the module or list that holds it")
+        if not isinstance(value, Tensor) or hasattr(type(self), name):
+            self._set_member(name, value)
+        elif isinstance(value, Parameter):
+            self.register_parameter(name, value)
+        elif isinstance(value, Buffer):
+            self.register_buffer(name, value, value.persistent)
+        elif name in self._buffer_names:
+            self.register_buffer(name, value, self._buffer_names[name])
+        else:
+            self._set_member(name, value)
+
+    def _set_member(self, name: str, value: Any) -> None:
+        """Where every assignment and registration ends."""
+        if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | Module | None):
+            raise TypeError(
+                f"{name} is a parameter, and a plain {type(value).__name__} in its place would not be trained: "
+                f"assign nn.Parameter(...), or write into it with {name}.data.copy_(...)"
+            )
+        if isinstance(value, Buffer):
+            self._buffer_names = self._buffer_names | {name: value.persistent}
+        elif name in self._buffer_names and isinstance(value, Parameter | Module):
+            delattr(self, name)
+        elif name in self._buffer_names and not isinstance(value, Tensor | None):
+            raise TypeError(f"{name} is a buffer: it holds a tensor or None, not a {type(value).__name__}")
+        if isinstance(value, Module) and not isinstance(vars(self).get(name), Module):
+            vars(self).pop(name, None)  # a placeholder such as None does not fix a child's position
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if name in self._buffer_names:
+            self._buffer_names = {other: saved for other, saved in self._buffer_names.items() if other != name}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A weight that a hook computes before each call can be copied without its history.
+        names = [hook.computes for hook, _ in hooks_of(self, "before") if hasattr(hook, "computes")]
+        return vars(self) | {name: vars(self)[name].detach() for name in names}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def _register_member(self, name: str, value: Any, kind: Any) -> None:
+        if not isinstance(value, kind | None):
+            raise TypeError(f"{name} must be a {kind.__name__} or None, not a {type(value).__name__}")
+        if not isinstance(name, str) or not name or "." in name or hasattr(type(self), name):
+            raise KeyError(f"{name!r} cannot name a member: it must be a string with no dot, and no method's name")
+        self._set_member(name, value)
+
+    def add_module(self, name: str, module: "Module | None") -> None:
+        """Hold `module` under `name`."""
+        self._register_member(name, module, Module)
+
+    register_module = add_module
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Hold `param` under `name`."""
+        self._register_member(name, param, Parameter)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Hold state that is not trained, such as running statistics; `state_dict` has it if `persistent`."""
+        self._register_member(name, tensor, Tensor)
+        if self._buffer_names.get(name) != persistent:
+            vars(self)["_buffer_names"] = self._buffer_names | {name: persistent}
+
+    named_modules = named_modules
+
+    def modules(self) -> Iterator[Any]:
+        """This module and all those under it, each once."""
+        return (module for _, module in self.named_modules())
+
+    def named_children(self) -> Iterator[tuple[str, Any]]:
+        """The modules directly under this one, with their names."""
+        return distinct(place_of(self).children.items())
+
+    def children(self) -> Iterator[Any]:
+        """The modules directly under this one."""
+        return (module for _, module in self.named_children())
+
+    @property
+    def _modules(self) -> Members:
+        return Members(self, "children", functools.partial(Module.add_module, self))
+
+    @property
+    def _parameters(self) -> Members:
+        return Members(self, "parameters", functools.partial(Module.register_parameter, self))
+
+    @property
+    def _buffers(self) -> Members:
+        def register(name: str, tensor: Tensor | None) -> None:
+            Module.register_buffer(self, name, tensor, self._buffer_names.get(name, True))
+
+        return Members(self, "buffers", register)
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        """The parameters, with their dotted names."""
+        return named_tensors(self, "parameters", prefix, recurse, remove_duplicate)
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """The parameters, each once."""
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """The buffers, with their dotted names."""
+        return named_tensors(self, "buffers", prefix, recurse, remove_duplicate)
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """The buffers, each once."""
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def get_submodule(self, target: str) -> Any:
+        """The module with a dotted name."""
+        return _find(self, "modules", target)
+
+    def set_submodule(self, target: str, module: "Module") -> None:
+        """Put `module` under a dotted name."""
+        parent, _, name = target.rpartition(".")
+        self.get_submodule(parent).add_module(name, module)
+
+    def get_parameter(self, target: str) -> Parameter:
+        """The parameter with a dotted name."""
+        return _find(self, "parameters", target)
+
+    def get_buffer(self, target: str) -> Tensor:
+        """The buffer with a dotted name."""
+        return _find(self, "buffers", target)
+
+    def apply(self, fn: Callable[[Any], Any]) -> Self:
+        """Call `fn` on every module under this one, children first, and then on this one."""
+        for_each_child(self, lambda child: child.apply(fn))
+        fn(self)
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        """Switch dropout, batch statistics and the like to training (or, if `mode` is false, to evaluation)."""
+        if not isinstance(mode, bool):
+            raise ValueError(f"train: mode must be True or False, got {mode!r}")
+        self.training = mode
+        for_each_child(self, lambda child: child.train(mode))
+        return self
+
+    def eval(self) -> Self:
+        """`train(False)`."""
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or unfreeze every parameter."""
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop every parameter's gradient, or fill it with zeros where it lies."""
+        clear_gradients(self.parameters(), set_to_none)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Pass each tensor through `fn`. Parameters and gradients stay the same objects; buffers are replaced."""
+        if recurse:
+            for_each_child(self, lambda child: child._apply(fn))
+        place = place_of(self)
+        for parameter in place.parameters.values():
+            _convert_in_place(parameter, fn)
+        for name, buffer in place.buffers.items():
+            if buffer.requires_grad and buffer.is_leaf:  # an optimizer may hold it
+                _convert_in_place(buffer, fn)
+            else:
+                vars(self)[name] = fn(buffer)
+        return self
+
+    def to(self, *args: Any, non_blocking: bool = False, **kwargs: Any) -> Self:
+        """Move parameters, gradients and buffers, and cast the floats. It takes what `Tensor.to` does."""
+        dtype, device = devices.parse_to(args, **kwargs)
+        if dtype is not None and not dtypes.is_inexact(dtype):
+            raise TypeError(f"a module can be cast to float and complex dtypes only, not {dtype}")
+
+        def convert(tensor: Tensor) -> Tensor:
+            wanted = dtype if dtypes.is_inexact(tensor.dtype) else None
+            if wanted is not None and tensor.dtype.kind == "c":  # it stays complex, at the new precision
+                wanted = dtypes.promote_types(wanted, ad.complex64)
+            return tensor.to(device, wanted)
+
+        # A buffer that several modules hold is converted once, and so stays shared.
+        buffers = {buffer for place in places(self) for buffer in place.buffers.values()}
+        convert_once = functools.cache(convert)
+        self._apply(lambda x: convert_once(x) if x in buffers and not x.requires_grad else convert(x))
+        return self
+
+    def cuda(self, device: Any = None) -> Self:
+        """`to("cuda")`."""
+        return Module.to(self, "cuda" if device is None else device)
+
+    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
+        """Read-only copies of the parameters and persistent buffers, by dotted name; with `keep_vars`, themselves.
+
+        A parent passes its own dict as `destination`.
+        """
+        if destination is None:
+            return state.saved(self, prefix, keep_vars)
+        return state.save_into(self, destination, prefix, keep_vars)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> state.IncompatibleKeys:
+        """Copy values in. A wrong shape or, if `strict`, a missing or unknown key raises, and nothing changes.
+
+        With `assign`, the members also take the dtypes of the values.
+        """
+        return state.load(self, state_dict, strict, assign)
+
+    _save_to_state_dict = state.save_own
+    _load_from_state_dict = state.load_own
+
+    def register_state_dict_pre_hook(self, hook: Callable) -> RemovableHandle:
+        """Call `hook(module, prefix, keep_vars)` before this module's state is gathered."""
+        return add_hook(self, "before_save", hook)
+
+    def register_state_dict_post_hook(self, hook: Callable) -> RemovableHandle:
+        """Call `hook(module, state_dict, prefix, local_metadata)` once it is gathered, to change it in place."""
+        return add_hook(self, "after_save", hook)
+
+    def _register_state_dict_hook(self, hook: Callable) -> RemovableHandle:
+        return add_hook(self, "after_save", hook, True)
+
+    def register_load_state_dict_pre_hook(self, hook: Callable) -> RemovableHandle:
+        """Call `hook` before this module is loaded, with the module and the arguments of `_load_from_state_dict`."""
+        return self._register_load_state_dict_pre_hook(hook, with_module=True)
+
+    def _register_load_state_dict_pre_hook(self, hook: Callable, with_module: bool = False) -> RemovableHandle:
+        return add_hook(self, "before_load", hook, with_module)
+
+    def register_load_state_dict_post_hook(self, hook: Callable) -> RemovableHandle:
+        """Call `hook(module, incompatible_keys)` once this module and its children are loaded, to edit the keys."""
+        return add_hook(self, "after_load", hook)
+
+    def register_forward_pre_hook(
+        self, hook: Callable, *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, args)` before `forward`; what it returns replaces the arguments."""
+        return add_hook(self, "before", hook, with_kwargs, prepend)
+
+    def register_forward_hook(
+        self, hook: Callable, *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, args, output)` after `forward`; what it returns replaces the output."""
+        return add_hook(self, "after", hook, with_kwargs, prepend)
+
+    def register_full_backward_hook(self, hook: Callable, prepend: bool = False) -> RemovableHandle:
+        """Call `hook(module, input_gradients, output_gradients)` in backward; what it returns replaces the first."""
+        return add_hook(self, "backward", hook, prepend=prepend)
+
+    def extra_repr(self) -> str:
+        """The settings that `repr` shows. By default: the constructor's arguments that are kept as attributes."""
+        code = getattr(type(self).__init__, "__code__", None)
+        names = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount] if code else ()
+        settings = {name: vars(self)[name] for name in names if name in vars(self)}
+        if "bias" in settings and isinstance(settings["bias"], Parameter | None):
+            settings["bias"] = settings["bias"] is not None
+        return ", ".join(f"{name}={value!r}" for name, value in settings.items() if _is_setting(value))
+
+    def _get_name(self) -> str:
+        return type(self).__name__
+
+    def __repr__(self) -> str:
+        lines = [self.extra_repr()] if self.extra_repr() else []
+        shown: dict[int, str] = {}
+        for_each_child(self, lambda child: shown.setdefault(id(child), repr(child)))
+        lines += [f"({name}): {shown[id(child)]}" for name, child in self._modules.items() if id(child) in shown]
+        body = "\n" + textwrap.indent("\n".join(lines), "  ") + "\n" if shown else "".join(lines)
+        return f"{self._get_name()}({body})"
+
+    cpu = functools.partialmethod(to, "cpu")
+    double = functools.partialmethod(to, ad.float64)
+    half = functools.partialmethod(to, ad.float16)
+    float = functools.partialmethod(to, ad.float32)
+    type = functools.partialmethod(to)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+def _find(module: Module, kind: str, target: str) -> Any:
+    """A member by its path, even one that an override of `named_modules` or `named_parameters` leaves out."""
+    found = places(module)
+    if kind == "modules":
+        members = {place.prefix[:-1]: place.module for place in found}
+    else:
+        members = {place.prefix + name: member for place in found for name, member in getattr(place, kind).items()}
+    if target not in members:
+        members = dict(getattr(module, f"named_{kind}")(remove_duplicate=False))
+    if target not in members:
+        raise AttributeError(f"{type(module).__name__} has no {target!r} among its {kind}")
+    return members[target]
+
+
+@ad.no_grad()
+def _convert_in_place(leaf: Tensor, fn: Callable[[Tensor], Tensor]) -> None:
+    gradient = leaf.grad
+    if (values := fn(leaf)) is not leaf:
+        leaf.data = arranged(values)
+    if gradient is not None:
+        if (values := fn(gradient)) is not gradient:
+            gradient.detach_().data = values
+        leaf.grad = gradient
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return len(value) < 9 and all(map(_is_setting, value))
+    return isinstance(value, Real | str)
