@@ -8,7 +8,6 @@ from autodiff import amp, autograd, backends, cuda, marks, special
 from autodiff.amp import GradScaler, autocast
 from autodiff.backends import set_float32_matmul_precision, use_deterministic_algorithms
 from autodiff.compiler.compiled import compile
-from autodiff.core.modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from autodiff.core.tensor import Tensor
 from autodiff.devices import (
     channels_last,
@@ -21,6 +20,7 @@ from autodiff.devices import (
     set_default_device,
 )
 from autodiff.dtypes import *
+from autodiff.grad_mode import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from autodiff.kernels.cores import get_num_threads, set_num_threads
 from autodiff.ops.index.gathering import *
 from autodiff.ops.index.indexing import *

@@ -14,7 +14,7 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor, serialization, tensor_files
 from autodiff.core.tensor import wrap
-from autodiff.ops.trees import leaves, map_leaves
+from autodiff.trees import leaves, map_leaves
 from optim import Optimizer
 
 from . import divergence

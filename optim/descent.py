@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from autodiff.core.modes import enable_grad
 from autodiff.core.storage import writable
 from autodiff.core.tensor import Tensor, wrap
-from autodiff.ops.trees import leaves
+from autodiff.grad_mode import enable_grad
+from autodiff.trees import leaves
 from autodiff.utils.extending import refuse_overrides
 
 from .line_search import SEARCHES, Line, Point, Sample

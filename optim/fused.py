@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff import kernels, marks
-from autodiff.core.modes import computed, enable_grad, mode
+from autodiff.core.modes import computed, mode
 from autodiff.core.storage import all_writable, writable
 from autodiff.core.tensor import Tensor, wrap
+from autodiff.grad_mode import enable_grad
 from autodiff.kernels.buffers import physical_order
 from autodiff.kernels.formula import Formula
 from autodiff.ops.pointwise.selection import where
-from autodiff.ops.trees import leaves
+from autodiff.trees import leaves
 from autodiff.utils.extending import refuse_overrides
 
 from .optimizer import Group, Optimizer

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels, marks
-from autodiff.core.modes import mode, no_grad
-from autodiff.core.tensor import Tensor, to_array, wrap
-from autodiff.ops.trees import map_leaves
+from autodiff.arrays import to_array
+from autodiff.core.modes import mode
+from autodiff.core.tensor import Tensor, wrap
+from autodiff.grad_mode import no_grad
+from autodiff.trees import map_leaves
 
 from .hooks import Hooked
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 import autodiff as ad
-from autodiff.ops.trees import leaves
+from autodiff.trees import leaves
 
 
 def twins(torch, name, *args, **options):

@@ -5,7 +5,7 @@ from typing import Any
 
 from autodiff.autograd.engine import RemovableHandle, backward, grad
 from autodiff.autograd.variable import Variable
-from autodiff.core.modes import enable_grad, no_grad, set_grad_enabled
+from autodiff.grad_mode import enable_grad, no_grad, set_grad_enabled
 
 # These are built on the transforms, which are built on `engine`, so they load on first access.
 _HOMES = {"Function": "function", "gradcheck": "checks", "gradgradcheck": "checks"}

@@ -17,10 +17,10 @@ from autodiff.core.tape import tick, writes
 from autodiff.core.tensor import Tensor, as_operand, own_attributes, placeholder, snapshot, wrap
 from autodiff.kernels.buffers import owner
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor
-from autodiff.ops.trees import leaves, map_leaves
 from autodiff.transforms.boundary import is_differentiable
 from autodiff.transforms.custom import UserOp, shown_as_tracked
 from autodiff.transforms.levels import has_tangent, zeros_for
+from autodiff.trees import leaves, map_leaves
 
 # What a context may hold without hiding a value that depends on the inputs.
 _SETTINGS = int | str | slice | np.dtype | devices.device | None

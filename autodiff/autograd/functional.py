@@ -7,10 +7,10 @@ import numpy as np
 
 from autodiff.core.backward import leading_to
 from autodiff.core.modes import using
-from autodiff.core.storage import undoing_writes
+from autodiff.ops.journal import undoing_writes
 from autodiff.ops.tensors.creation import ones_like
-from autodiff.ops.trees import leaves, map_leaves
 from autodiff.transforms import forward, jacobians, reverse
+from autodiff.trees import leaves, map_leaves
 
 
 def _of_one(func: Callable, inputs: Any, strict: bool, pairwise: bool = False) -> Callable:

@@ -16,7 +16,7 @@ from autodiff.core.op import Output
 from autodiff.core.tape import Node, writes
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels.buffers import physical_order
-from autodiff.ops.trees import leaves
+from autodiff.trees import leaves
 
 
 class Backward:

@@ -17,12 +17,13 @@ from autodiff.compiler.purity import Unreplayable
 from autodiff.compiler.recorder import Recorder
 from autodiff.compiler.recording import Recording
 from autodiff.core.modes import intercepting, mode
-from autodiff.core.storage import put_in_order, storage_of, undo
+from autodiff.core.storage import put_in_order, storage_of
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.kernels.buffers import pool
 from autodiff.kernels.cores import get_num_threads
-from autodiff.ops.trees import leaves, map_leaves
+from autodiff.ops.journal import undo
 from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, to_tensor
+from autodiff.trees import leaves, map_leaves
 
 MOST_RECORDINGS = 12
 # Once the cache is full, or this many recordings in a row have failed, the next one waits for some calls: twice as

@@ -21,8 +21,8 @@ from autodiff.core.tape import Node, Partial, tick
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels.buffers import owner
 from autodiff.kernels.planned import Planned
-from autodiff.ops.trees import leaves, map_leaves, refill
 from autodiff.random import current_generator
+from autodiff.trees import leaves, map_leaves, refill
 
 
 class _Journal(list):

@@ -22,7 +22,7 @@ from autodiff.core.tape import Node, writes
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels.buffers import owner
 from autodiff.kernels.cuda.array import DeviceArray, on_gpu
-from autodiff.ops.trees import leaves, map_leaves, refill
+from autodiff.trees import leaves, map_leaves, refill
 
 # Each tracked output has a backward program of its own, for when others get no gradient.
 _MOST_TRACKED_OUTPUTS = 16

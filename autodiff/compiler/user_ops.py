@@ -23,11 +23,11 @@ from autodiff.compiler.purity import PLAIN, is_record
 from autodiff.compiler.snapshots import MUTABLE, Snapshot
 from autodiff.compiler.watcher import Watcher
 from autodiff.core.modes import using
-from autodiff.core.storage import undo
 from autodiff.core.tensor import Tensor
 from autodiff.ops.elementwise import Elementwise
-from autodiff.ops.trees import map_leaves
+from autodiff.ops.journal import undo
 from autodiff.transforms.custom import UserOp
+from autodiff.trees import map_leaves
 
 if TYPE_CHECKING:
     from autodiff.compiler.recorder import Recorder

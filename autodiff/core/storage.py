@@ -4,9 +4,8 @@ A tensor that is no view counts as contiguous, whatever order a kernel laid it o
 its strides cannot express, the whole storage moves to C order, once.
 """
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -207,23 +206,3 @@ def all_writable(tensors: Sequence["Tensor"], op_name: str) -> list[np.ndarray]:
             mode.journal.append((tensor, array.copy()))
     writes.note(arrays, op_name)
     return arrays
-
-
-@contextlib.contextmanager
-def undoing_writes() -> Iterator[None]:
-    """On leaving, restore every value written in place inside, running statistics and random state included."""
-    journal: list[tuple[Tensor, np.ndarray]] = []
-    if mode.recorder:
-        mode.recorder.refuse("it undoes writes, as checkpoint and gradcheck do")
-    try:
-        with using(journal=journal):
-            yield
-    finally:
-        undo(journal)
-
-
-def undo(journal: list[tuple["Tensor", np.ndarray]]) -> None:
-    """Put back the values that a journal holds."""
-    for tensor, values in reversed(journal):
-        if tensor._trace is None:
-            tensor._array[...] = values

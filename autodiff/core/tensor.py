@@ -1,11 +1,13 @@
 """The Tensor: a NumPy value and the node that made it. Its ops are attached by the modules in `autodiff.ops`."""
 
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from autodiff import dtypes, kernels
+from autodiff.arrays import check_unmasked, constructed, is_borrowable, to_array
 from autodiff.core import tape
 from autodiff.core.modes import computed, intercepted, mode
 from autodiff.core.storage import Recipe, Storage, refresh
@@ -153,6 +155,10 @@ class Tensor:
         __neg__ = __abs__ = __getitem__ = __setitem__ = __iter__ = __len__ = __float__ = __int__ = _attached
 
 
+# What may stand where a tensor is asked for.
+Operand: TypeAlias = Tensor | np.ndarray | np.generic | complex | Sequence[Any]
+# What a tensor holds. A NumPy scalar, an array on the GPU and a planned array all pass for one.
+Array: TypeAlias = np.ndarray
 _new = object.__new__
 
 
@@ -192,75 +198,12 @@ def own_attributes(tensor: Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name not in vars(Tensor)}
 
 
-def _has_dtype(data: Any) -> bool:
-    """Whether nested lists begin with an array or a tensor, whose dtype then holds."""
-    while isinstance(data, list | tuple) and data:
-        data = data[0]
-    return hasattr(data, "__array__")
-
-
-def check_unmasked(data: Any) -> None:
-    """Raise if an array, or one in nested lists, has masked entries, whose hidden values would count as data."""
-    if isinstance(data, list | tuple):
-        for item in data if _has_dtype(data) else ():
-            check_unmasked(item)
-    elif type(data) is not np.ndarray and isinstance(data, np.ndarray) and np.ma.is_masked(data):
-        raise TypeError(
-            "a tensor has no mask, so a masked array's hidden values would count as data: "
-            "pass its compressed() or filled(value), and leave entries out with ad.where"
-        )
-
-
-def check_arithmetic(operand: Any) -> None:
-    """Raise if an operand computes by rules of its own, which a tensor would not follow."""
-    check_unmasked(operand)
-    protocol = getattr(type(operand), "__array_ufunc__", None)
-    is_foreign = protocol not in (None, np.ndarray.__array_ufunc__) and not isinstance(operand, Tensor)
-    if is_foreign or isinstance(operand, np.matrix):
-        raise TypeError(
-            f"a {type(operand).__name__} has arithmetic of its own (labels, units, or * as a matrix product), which "
-            "a tensor would not follow: pass its plain values, as np.asarray gives them"
-        )
-
-
-def to_array(data: Any, dtype: Any = None) -> Any:
-    """A copy of numbers, nested lists or an array, in C order; a NumPy scalar if it has no axes."""
-    check_unmasked(data)
-    try:
-        array = np.asarray(data)
-    except ValueError as error:
-        raise ValueError(f"cannot make a tensor: {error}") from None
-    found = dtypes.as_dtype(array.dtype)
-    if dtype is None:
-        dtype = found if _has_dtype(data) else dtypes.default_for(found.kind)
-    dtype = dtypes.as_dtype(dtype)
-    if found.kind == "c" and dtype.kind != "c":
-        raise TypeError(f"cannot make a {dtype} tensor of complex numbers")
-    if dtype.kind in "iu" and not _has_dtype(data):
-        array = np.asarray(data, dtype)  # raises for Python numbers that do not fit
-    with np.errstate(all="ignore"):
-        array = np.array(array, dtype, order="C")
-    return array if array.ndim else array[()]
-
-
-def constructed(data: tuple, dtype: np.dtype) -> Any:
-    """The values of `Tensor(*data)`: whole numbers are a shape to fill with zeros, and anything else is copied."""
-    sizes = all(isinstance(item, int | np.integer) for item in data)
-    return to_array(np.zeros(data or 0, dtype) if sizes else data[0] if len(data) == 1 else data, dtype)
-
-
 def borrow(array: np.ndarray) -> Tensor:
     """A tensor on memory that outside code can write, so that the tape saves copies of it."""
     check_unmasked(array)
     tensor = wrap(np.asarray(array))
     tensor._storage = Storage(tensor, plain=False, external=True)
     return tensor
-
-
-def is_borrowable(array: np.ndarray) -> bool:
-    """Whether kernels can read an array where it lies."""
-    whole_steps = all(stride % array.itemsize == 0 for stride in array.strides)
-    return array.dtype.kind in "buifc" and array.dtype.isnative and array.flags.aligned and whole_steps
 
 
 def as_operand(value: Any) -> Tensor:
@@ -270,10 +213,3 @@ def as_operand(value: Any) -> Tensor:
     if type(value) is np.ndarray and value.dtype.kind in "buifc" and is_borrowable(value):
         return borrow(value)
     return wrap(to_array(value))
-
-
-def as_term(value: Any) -> Tensor:
-    """`as_operand`, where the result is to mean what arithmetic on `value` itself would."""
-    if not isinstance(value, Tensor) and type(value) is not np.ndarray:
-        check_arithmetic(value)
-    return as_operand(value)

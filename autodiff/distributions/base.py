@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from autodiff.core.modes import no_grad
 from autodiff.core.tensor import Tensor
+from autodiff.grad_mode import no_grad
 from autodiff.ops.declare import require
 from autodiff.ops.elementwise import check_broadcast, promoted
 

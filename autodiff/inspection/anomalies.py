@@ -12,7 +12,7 @@ from autodiff.core.tensor import Tensor
 from autodiff.inspection.notes import note_of
 from autodiff.inspection.observer import Application, Observer, Sweep, tensors_in
 from autodiff.inspection.tensors import faults, spread
-from autodiff.ops.trees import leaves
+from autodiff.trees import leaves
 
 _FINITE, _INFINITE, _NAN = range(3)
 _NAMES = {_INFINITE: "an infinity", _NAN: "a NaN"}

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from autodiff.autograd.engine import _node_of
-from autodiff.core.modes import enable_grad
-from autodiff.core.storage import undoing_writes
 from autodiff.core.tensor import Tensor
 from autodiff.counts import is_count
+from autodiff.grad_mode import enable_grad
 from autodiff.inspection.folding import Box, folding
 from autodiff.inspection.observer import tensors_in
 from autodiff.inspection.stepping import Tape
 from autodiff.inspection.text import escaped, plotting_package, printable
 from autodiff.inspection.watching import facts_of, label, watch
+from autodiff.ops.journal import undoing_writes
 
 Point = tuple[float, float]
 _FILLS = {

@@ -14,7 +14,7 @@ from autodiff.core.modes import computed, intercepted, mode, using
 from autodiff.core.tape import Node
 from autodiff.core.tensor import Tensor
 from autodiff.inspection.notes import Call, Origin, maker, note_on
-from autodiff.ops.trees import leaves
+from autodiff.trees import leaves
 
 
 class Application(NamedTuple):

@@ -16,7 +16,7 @@ from autodiff.inspection.observer import Application, Observer, Sweep, tensors_i
 from autodiff.inspection.text import Table, Tabular
 from autodiff.kernels import general
 from autodiff.kernels.buffers import owner
-from autodiff.ops.trees import leaves
+from autodiff.trees import leaves
 
 
 @dataclasses.dataclass

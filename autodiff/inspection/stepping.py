@@ -17,7 +17,7 @@ from autodiff.inspection.observer import Observer, Sweep
 from autodiff.inspection.tensors import faults, spread
 from autodiff.inspection.text import Table, Tabular, printable
 from autodiff.inspection.watching import Facts, facts_of
-from autodiff.ops.trees import map_leaves
+from autodiff.trees import map_leaves
 
 
 class _Pause(Observer):

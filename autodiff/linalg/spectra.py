@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.modes import is_grad_enabled
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
+from autodiff.grad_mode import is_grad_enabled
 from autodiff.linalg.common import adjoint, conjugate, diagonal_of, matrices, require_finite
 from autodiff.linalg.guards import completed, divide, require_zero, resolution
 from autodiff.linalg.systems import solve

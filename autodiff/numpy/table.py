@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from autodiff.core.tensor import Tensor, as_term
+from autodiff.core.tensor import Tensor
+from autodiff.ops.elementwise import as_term
 from autodiff.ops.shape.joining import stack
 
 F = TypeVar("F", bound=Callable)

@@ -17,10 +17,11 @@ import numpy as np
 from numpy import array, ndarray
 
 from autodiff import dtypes, kernels
+from autodiff.arrays import check_unmasked
 from autodiff.core.modes import intercepted, mode
 from autodiff.core.op import Primitive
 from autodiff.core.tape import Node, tick
-from autodiff.core.tensor import Tensor, as_operand, as_term, wrap
+from autodiff.core.tensor import Tensor, as_operand, wrap
 from autodiff.kernels import tuning
 from autodiff.kernels.cuda.array import DeviceArray
 from autodiff.kernels.formula import Formula, Symbol
@@ -130,6 +131,25 @@ def check_broadcast(name: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
         return np.broadcast_shapes(*shapes)
     except ValueError:
         raise ValueError(f"{name}: shapes {' and '.join(map(str, shapes))} do not broadcast together") from None
+
+
+def check_arithmetic(operand: Any) -> None:
+    """Raise if an operand computes by rules of its own, which a tensor would not follow."""
+    check_unmasked(operand)
+    protocol = getattr(type(operand), "__array_ufunc__", None)
+    is_foreign = protocol not in (None, np.ndarray.__array_ufunc__) and not isinstance(operand, Tensor)
+    if is_foreign or isinstance(operand, np.matrix):
+        raise TypeError(
+            f"a {type(operand).__name__} has arithmetic of its own (labels, units, or * as a matrix product), which "
+            "a tensor would not follow: pass its plain values, as np.asarray gives them"
+        )
+
+
+def as_term(value: Any) -> Tensor:
+    """`as_operand`, where the result is to mean what arithmetic on `value` itself would."""
+    if not isinstance(value, Tensor) and type(value) is not np.ndarray:
+        check_arithmetic(value)
+    return as_operand(value)
 
 
 def _alike(operands: Sequence) -> list[Tensor] | None:

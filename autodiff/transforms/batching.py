@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from autodiff import marks
-from autodiff.core.aliasing import release_captured
 from autodiff.core.modes import mode, using
 from autodiff.core.tensor import Tensor
+from autodiff.ops.aliasing import release_captured
 from autodiff.ops.index.writes import write
 from autodiff.ops.shape.joining import cat
-from autodiff.ops.trees import leaves, paired, refill
 from autodiff.random import get_rng_state, set_rng_state
 from autodiff.transforms.boundary import as_argument, is_numeric, like_inputs, to_tensor
 from autodiff.transforms.levels import Batch
+from autodiff.trees import leaves, paired, refill
 
 __all__ = ["vmap"]
 

@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.tensor import Tensor, check_arithmetic, to_array, wrap
+from autodiff.arrays import to_array
+from autodiff.core.tensor import Tensor, wrap
+from autodiff.ops.elementwise import check_arithmetic
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor
-from autodiff.ops.trees import leaves, map_leaves, paired
+from autodiff.trees import leaves, map_leaves, paired
 
 
 def as_argument(tensor: Tensor, given: Any) -> Tensor:

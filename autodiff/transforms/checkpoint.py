@@ -8,13 +8,14 @@ import numpy as np
 
 from autodiff.core.modes import mode, using
 from autodiff.core.op import Primitive
-from autodiff.core.storage import origin, replay, undoing_writes
+from autodiff.core.storage import origin, replay
 from autodiff.core.tape import Node, tick, writes
 from autodiff.core.tensor import Tensor, snapshot
 from autodiff.kernels.buffers import owner
-from autodiff.ops.trees import leaves, map_leaves
+from autodiff.ops.journal import undoing_writes
 from autodiff.transforms.modules import active_swaps, swapped
 from autodiff.transforms.reverse import history, nodes_of
+from autodiff.trees import leaves, map_leaves
 
 __all__ = ["checkpoint"]
 

@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels, marks
+from autodiff.arrays import to_array
 from autodiff.core.modes import computed, mode, using
 from autodiff.core.op import OUT, RESIDUALS, Primitive, saved_tensors
 from autodiff.core.tape import Node, writes
-from autodiff.core.tensor import Tensor, Trace, as_operand, to_array, wrap
+from autodiff.core.tensor import Tensor, Trace, as_operand, wrap
 from autodiff.kernels.cuda.array import DeviceArray
 from autodiff.kernels.formula import Formula, Symbol
 from autodiff.ops.elementwise import elementwise as declare_elementwise
-from autodiff.ops.trees import leaves, map_leaves, refill
 from autodiff.transforms.levels import Level
+from autodiff.trees import leaves, map_leaves, refill
 
 __all__ = ["elementwise", "primitive"]
 

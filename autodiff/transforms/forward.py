@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autodiff import marks
-from autodiff.ops.trees import leaves, refill
 from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, matching, split_aux, to_tensor
 from autodiff.transforms.levels import Forward, zeros_for
+from autodiff.trees import leaves, refill
 
 __all__ = ["jvp"]
 

@@ -11,11 +11,11 @@ from autodiff import marks
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels import tuning
 from autodiff.ops.shape.joining import cat
-from autodiff.ops.trees import leaves, map_leaves, refill
 from autodiff.transforms.batching import vmap
 from autodiff.transforms.boundary import is_differentiable, like_inputs, matching, to_tensor
 from autodiff.transforms.forward import jvp
 from autodiff.transforms.reverse import Argnums, Recording, grad, history, of_arguments, vjp
+from autodiff.trees import leaves, map_leaves, refill
 
 __all__ = ["hessian", "hvp", "is_convex", "jacfwd", "jacobian", "jacrev", "taylor"]
 

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from autodiff import dtypes
-from autodiff.core.aliasing import with_history
+from autodiff.blocks import Block
 from autodiff.core.backward import backpropagate
-from autodiff.core.blocks import Block
 from autodiff.core.modes import mode, using
 from autodiff.core.op import OUT, Primitive
 from autodiff.core.storage import refresh
 from autodiff.core.tape import Node, tick
 from autodiff.core.tensor import Tensor, Trace, snapshot, traced
+from autodiff.ops.aliasing import with_history
 from autodiff.ops.shape.joining import stack
 from autodiff.ops.shape.views import _expand, batch_all, with_rank
 from autodiff.ops.tensors.conversion import constant_beside

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from autodiff.core.aliasing import note_capture
 from autodiff.core.storage import become, refresh, share
 from autodiff.core.tensor import Tensor, wrap
-from autodiff.ops.trees import leaves, map_leaves
+from autodiff.ops.aliasing import note_capture
 from autodiff.transforms.boundary import to_tensor
+from autodiff.trees import leaves, map_leaves
 
 __all__ = ["functional_call"]
 # The pairs of every `swapped` block under way, which a checkpoint needs when it runs again.

@@ -13,9 +13,9 @@ from autodiff.core.storage import refresh
 from autodiff.core.tape import Node, tick
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.ops.tensors.conversion import cast, constant_beside
-from autodiff.ops.trees import leaves, refill
 from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, matching, split_aux, to_tensor
 from autodiff.transforms.levels import Batch, Reverse, zeros_for
+from autodiff.trees import leaves, refill
 
 __all__ = ["grad", "value_and_grad", "vjp"]
 Argnums = int | Sequence[int]

@@ -10,8 +10,8 @@ import numpy as np
 
 from autodiff import Tensor
 from autodiff.counts import require_count
-from autodiff.ops.trees import leaves
 from autodiff.random import Generator
+from autodiff.trees import leaves
 
 from .. import ranks
 from .checksums import checksum

@@ -9,7 +9,7 @@ from autodiff import Tensor
 from autodiff.core.tensor import as_operand
 from autodiff.kernels.general import FLOATS
 from autodiff.ops.shape.views import batch_all
-from autodiff.ops.trees import map_leaves
+from autodiff.trees import map_leaves
 
 Size = int | Sequence[int]
 

@@ -1,3 +1,3 @@
 """`fit`, and what it takes for its runs to stop at any step and carry on."""
 
-from ..train.loop import History, fit
+from .loop import History, fit

@@ -8,7 +8,7 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.ops.trees import map_leaves
+from autodiff.trees import map_leaves
 
 from .. import ranks
 from ..data.collate import is_image_with_mask

@@ -3,7 +3,7 @@
 import numpy as np
 
 import autodiff as ad
-from autodiff.ops.trees import leaves
+from autodiff.trees import leaves
 
 
 def assert_close(got, want, tolerance=1e-9):

@@ -5,7 +5,7 @@ import pytest
 
 import autodiff as ad
 import nn
-from autodiff.ops.trees import leaves
+from autodiff.trees import leaves
 from nn import functional as F
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import autodiff as ad
 from autodiff.kernels.cuda import tuning
-from autodiff.ops.trees import leaves
+from autodiff.trees import leaves
 
 
 def assert_near(got, want, tolerance):

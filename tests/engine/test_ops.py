@@ -13,7 +13,7 @@ from autodiff.core import modes
 from autodiff.core import op as primitive
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu.runtime.draft import Draft
-from autodiff.ops.trees import leaves
+from autodiff.trees import leaves
 from tests.table import all_cases, elementwise
 
 CASES = all_cases()

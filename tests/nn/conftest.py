@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import autodiff as ad
-from autodiff.ops.trees import leaves
+from autodiff.trees import leaves
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 
 import autodiff as ad
 import nn
-from autodiff.ops.trees import leaves, map_leaves
+from autodiff.trees import leaves, map_leaves
 
 PROGRAMS = []
 program = PROGRAMS.append

@@ -7,7 +7,7 @@ import pytest
 
 import autodiff as ad
 import optim
-from autodiff.ops.trees import leaves
+from autodiff.trees import leaves
 from optim import lr_scheduler
 
 SCHEDULES = {

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import autodiff as ad
-from autodiff.ops.trees import leaves, map_leaves
+from autodiff.trees import leaves, map_leaves
 from nn import checkpoints
 
 REFUSALS = {

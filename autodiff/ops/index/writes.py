@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core.aliasing import check_no_source, prepare_write, with_history
+from autodiff.arrays import to_array
 from autodiff.core.modes import computed, intercepted, mode, using
 from autodiff.core.storage import as_if_ordered, become, origin, refresh, replay, set_history, storage_of, writable
 from autodiff.core.tape import Node, Owned
-from autodiff.core.tensor import Tensor, as_operand, snapshot, to_array, wrap
+from autodiff.core.tensor import Tensor, as_operand, snapshot, wrap
 from autodiff.kernels.buffers import owner
 from autodiff.kernels.lookups import check_indices
+from autodiff.ops.aliasing import check_no_source, prepare_write, with_history
 from autodiff.ops.declare import method
 from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.indexing import gather_rows, replaced_rows, select_items, winners

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels
+from autodiff.arrays import to_array
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor, to_array
+from autodiff.core.tensor import Tensor
 from autodiff.kernels import tuning
 from autodiff.kernels.buffers import physical_order
 from autodiff.kernels.cuda.array import DeviceArray

@@ -8,12 +8,12 @@ import numpy as np
 
 from autodiff import devices, dtypes, kernels
 from autodiff.core import tape
-from autodiff.core.aliasing import detached
 from autodiff.core.modes import mode
 from autodiff.core.op import primitive
 from autodiff.core.storage import put_in_order, refresh, share, storage_of
 from autodiff.core.tensor import Tensor, as_operand, wrap
 from autodiff.kernels.cuda.array import DeviceArray
+from autodiff.ops.aliasing import detached
 from autodiff.ops.declare import attribute, axis, method, op
 from autodiff.ops.elementwise import promoted
 

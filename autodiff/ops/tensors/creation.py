@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
+from autodiff.arrays import is_borrowable, to_array
 from autodiff.core.modes import mode
 from autodiff.core.storage import storage_of
-from autodiff.core.tensor import Tensor, as_operand, borrow, is_borrowable, to_array, wrap
+from autodiff.core.tensor import Tensor, as_operand, borrow, wrap
 from autodiff.devices import CUDA, placed, resolved
 from autodiff.ops.declare import method, sizes, store
 from autodiff.ops.tensors.conversion import detach

@@ -7,12 +7,12 @@ import numpy as np
 
 from autodiff.core.modes import double_precision, using
 from autodiff.core.tensor import Tensor
-from autodiff.ops.trees import leaves, refill
 from autodiff.transforms.boundary import as_argument, is_differentiable, to_tensor
 from autodiff.transforms.gradcheck.flattening import FlatFunction, flatten, random_vector
 from autodiff.transforms.gradcheck.searches import judge_column, search_directions, search_elements
 from autodiff.transforms.gradcheck.verdicts import BACKWARD, FORWARD, RECORDED, Judge
 from autodiff.transforms.modules import swapped
+from autodiff.trees import leaves, refill
 
 # Up to this many input and output elements, random directions save no time.
 _FEW_ELEMENTS = 32

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from autodiff.autograd.engine import grad
-from autodiff.core.storage import undoing_writes
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels import to_host
+from autodiff.ops.journal import undoing_writes
 from autodiff.transforms.forward import jvp
 from autodiff.transforms.gradcheck.slopes import EPSILON
 from autodiff.transforms.reverse import vjp

@@ -1,0 +1,58 @@
+"""From users' data to the arrays that tensors hold."""
+
+from typing import Any
+
+import numpy as np
+
+from autodiff import dtypes
+
+
+def _has_dtype(data: Any) -> bool:
+    """Whether nested lists begin with an array or a tensor, whose dtype then holds."""
+    while isinstance(data, list | tuple) and data:
+        data = data[0]
+    return hasattr(data, "__array__")
+
+
+def check_unmasked(data: Any) -> None:
+    """Raise if an array, or one in nested lists, has masked entries, whose hidden values would count as data."""
+    if isinstance(data, list | tuple):
+        for item in data if _has_dtype(data) else ():
+            check_unmasked(item)
+    elif type(data) is not np.ndarray and isinstance(data, np.ndarray) and np.ma.is_masked(data):
+        raise TypeError(
+            "a tensor has no mask, so a masked array's hidden values would count as data: "
+            "pass its compressed() or filled(value), and leave entries out with ad.where"
+        )
+
+
+def to_array(data: Any, dtype: Any = None) -> Any:
+    """A copy of numbers, nested lists or an array, in C order; a NumPy scalar if it has no axes."""
+    check_unmasked(data)
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"cannot make a tensor: {error}") from None
+    found = dtypes.as_dtype(array.dtype)
+    if dtype is None:
+        dtype = found if _has_dtype(data) else dtypes.default_for(found.kind)
+    dtype = dtypes.as_dtype(dtype)
+    if found.kind == "c" and dtype.kind != "c":
+        raise TypeError(f"cannot make a {dtype} tensor of complex numbers")
+    if dtype.kind in "iu" and not _has_dtype(data):
+        array = np.asarray(data, dtype)  # raises for Python numbers that do not fit
+    with np.errstate(all="ignore"):
+        array = np.array(array, dtype, order="C")
+    return array if array.ndim else array[()]
+
+
+def constructed(data: tuple, dtype: np.dtype) -> Any:
+    """The values of `Tensor(*data)`: whole numbers are a shape to fill with zeros, and anything else is copied."""
+    sizes = all(isinstance(item, int | np.integer) for item in data)
+    return to_array(np.zeros(data or 0, dtype) if sizes else data[0] if len(data) == 1 else data, dtype)
+
+
+def is_borrowable(array: np.ndarray) -> bool:
+    """Whether kernels can read an array where it lies."""
+    whole_steps = all(stride % array.itemsize == 0 for stride in array.strides)
+    return array.dtype.kind in "buifc" and array.dtype.isnative and array.flags.aligned and whole_steps
