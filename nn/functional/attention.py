@@ -7,17 +7,13 @@ from typing import Any
 
 import numpy as np
 
-import autodiff as ad
-from autodiff import Tensor, kernels
-from autodiff.core.op import primitive
+from autodiff import Tensor
 from autodiff.core.tensor import as_operand
 from autodiff.kernels.general import FLOATS
-from autodiff.kernels.reference import masking
-from autodiff.ops.shape.views import swap_last
+from autodiff.ops.neural import attention as ops
 from autodiff.ops.tensors.conversion import operands_like
 
 from .dropouts import dropout
-from .probabilities import softmax
 
 __all__ = ["scaled_dot_product_attention"]
 
@@ -30,68 +26,6 @@ def additive_mask(mask: Any, dtype: np.dtype, name: str, true_hides: bool = Fals
     if mask.dtype.kind == "f":
         return mask.to(dtype)
     return mask.new_zeros(mask.shape, dtype=dtype).masked_fill(mask if true_hides else ~mask, -math.inf)
-
-
-def with_future_hidden(mask: Tensor | None, q: Tensor, keys: int) -> Tensor:
-    """An additive mask that also hides from each query of q (..., L, E) the keys that come after it."""
-    later = ad.arange(keys, device=q.device) > ad.arange(q.shape[-2], device=q.device)[:, None]
-    return ad.where(later, -math.inf, q.new_zeros(()) if mask is None else mask)
-
-
-def _masked_matmul(a: Any, b: Any, mask: Any, hides_results: bool) -> Any:
-    has_kernel = a.dtype in FLOATS and a.size and b.size
-    return (kernels if has_kernel else masking).masked_matmul(a, b, mask, hides_results=hides_results)
-
-
-@primitive(
-    x=lambda g, y, mask: _visible_sum(g, y, mask),
-    y=lambda g, x, mask: _visible_sum(swap_last(g), x, swap_last(mask)),
-    structure="bilinear",
-    batching="expand",
-    on_arrays=True,
-)
-def _visible_scores(x: np.ndarray, y: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """x yᵀ, but some finite number where the mask is -inf. The gradient that it gets must be 0 or NaN there."""
-    return _masked_matmul(x, swap_last(y), mask, hides_results=True)
-
-
-@primitive(
-    weights=lambda g, x, mask: _visible_scores(g, x, mask),
-    x=lambda g, weights, mask: _visible_sum(swap_last(weights), g, swap_last(mask)),
-    structure="bilinear",
-    batching="expand",
-    on_arrays=True,
-)
-def _visible_sum(weights: np.ndarray, x: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """weights x, without the terms where the mask is -inf. The weights must be 0 or NaN there."""
-    return _masked_matmul(weights, x, mask, hides_results=False)
-
-
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool, dropout_p: float = 0.0
-) -> tuple[Tensor, Tensor]:
-    """Attention in separate ops: the output (..., L, F), and the weights (..., L, S). The leading axes are alike."""
-    mask = with_future_hidden(mask, q, k.shape[-2]) if causal else mask
-    if mask is None:
-        weights = dropout(softmax(q * scale @ k.mT, -1), dropout_p)
-        return weights @ v, weights
-    hidden = mask.detach().reshape((1,) * (q.ndim - mask.ndim) + mask.shape)
-    weights = dropout(softmax(_visible_scores(q * scale, k, hidden) + mask, -1), dropout_p)
-    return _visible_sum(weights, v, hidden), weights
-
-
-def _attention_gradients(g: Any, q: Any, k: Any, v: Any, mask: Any, scale: float, causal: bool) -> tuple:
-    return *kernels.attention_backward(g, q, k, v, mask, scale=scale, causal=causal), None
-
-
-@primitive(
-    composite=lambda q, k, v, mask, scale, causal: attend(q, k, v, mask, scale, causal)[0],
-    first_order=_attention_gradients,
-)
-def _attention(
-    q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray | None, *, scale: float, causal: bool
-) -> np.ndarray:
-    return kernels.attention(q, k, v, mask, scale=scale, causal=causal)
 
 
 def _shared_heads(x: Tensor, q: Tensor) -> Tensor:
@@ -146,5 +80,5 @@ def scaled_dot_product_attention(
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
     q, k, v = (x if x.shape[:-2] == stack else x.expand(*stack, *x.shape[-2:]) for x in (q, k, v))
     if dropout_p or q.dtype not in FLOATS or 0 in q.shape + v.shape or (mask is not None and mask.requires_grad):
-        return attend(q, k, v, mask, scale, is_causal, dropout_p)[0]
-    return _attention(q, k, v, mask, scale=scale, causal=bool(is_causal))
+        return ops.attend(q, k, v, mask, scale, is_causal, functools.partial(dropout, p=dropout_p))[0]
+    return ops.attention(q, k, v, mask, scale=scale, causal=bool(is_causal))

@@ -1,24 +1,21 @@
 """Losses for classes and probabilities. Every loss takes reduction="mean", "sum" or "none"."""
 
-import functools
 import math
 from typing import Any
 
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor, kernels, where
+from autodiff import Tensor, where
 from autodiff.core.modes import computed, intercepted
-from autodiff.core.op import primitive
 from autodiff.core.tensor import as_operand, wrap
 from autodiff.kernels.general import FLOATS
 from autodiff.ops.declare import require
-from autodiff.ops.elementwise import elementwise
+from autodiff.ops.neural import losses as ops
+from autodiff.ops.neural.channels import along_channels
+from autodiff.ops.neural.losses import checked_labels
 
-from .activation import logsigmoid
-from .linear import checked_labels
 from .reduction import check_reduction, fitting, paired, reduced
-from .spatial import along_channels
 from .terms import marked, needs_marks, note_ignored
 
 __all__ = [
@@ -45,21 +42,6 @@ def class_operands(name: str, input: Any, target: Any, weight: Any, soft: bool =
     return x, target, weight
 
 
-def _surprise(log_p: Tensor, labels: Tensor, weight: Any, ignored: int, smoothing: float, reduction: str) -> Tensor:
-    """The loss of log-probabilities (N, C, *) at checked labels (N, *)."""
-    counted = labels != ignored
-    labels = where(counted, labels, 0)
-    gains = counted.to(log_p.dtype) if weight is None else where(counted, weight[labels], 0)
-    losses = log_p.gather(1, labels.unsqueeze(1)).squeeze(1) * gains * (smoothing - 1)
-    if smoothing:
-        losses = losses - smoothing * (log_p if weight is None else log_p * along_channels(weight, log_p)).mean(1)
-    losses = where(counted, losses, 0)
-    if reduction == "mean":
-        total = gains.sum()
-        return where(total == 0, 0, losses.sum() / total)
-    return losses.sum() if reduction == "sum" else losses
-
-
 def _marked_by_labels(loss: Tensor, x: Tensor, labels: Tensor, weight: Any, ignored: int, reduction: str) -> Tensor:
     """A loss of scores `x`, marked with the number of its labels that count, or for a mean with their weight."""
     note_ignored(int(ignored), labels._array.size)
@@ -74,33 +56,6 @@ def _marked_by_labels(loss: Tensor, x: Tensor, labels: Tensor, weight: Any, igno
     else:
         count = wrap(computed("count", lambda y: np.array(np.count_nonzero(y != ignored)), labels._array))
     return marked("cross_entropy", loss, reduction, count, x)
-
-
-def _cross_entropy_composite(
-    logits: Tensor, labels: Tensor, weight: Any, *, ignore_index: int, smoothing: float, reduction: str
-) -> tuple:
-    labels = checked_labels(labels, count=logits.shape[1], name="cross_entropy", ignored=ignore_index)
-    # An ignored position has no gradient, even if its logits are NaN.
-    log_p = where((labels != ignore_index).unsqueeze(1), logits, 0).log_softmax(1)
-    return (_surprise(log_p, labels, weight, ignore_index, smoothing, reduction),)
-
-
-def _cross_entropy_gradients(
-    g: Any, logits: Any, weight: Any, residuals: tuple, ignore_index: int, smoothing: float, reduction: str
-) -> tuple:
-    labels, *others = residuals
-    options: Any = {"ignore_index": ignore_index, "smoothing": smoothing, "reduction": reduction}
-    return kernels.cross_entropy_backward(g[0], logits, labels, weight, *others, **options), None, None
-
-
-@primitive(composite=_cross_entropy_composite, first_order=_cross_entropy_gradients, outputs=1)
-def _cross_entropy(logits: np.ndarray, labels: np.ndarray, weight: Any, **options: Any) -> tuple:
-    check = functools.partial(
-        checked_labels.forward, count=logits.shape[1], name="cross_entropy", ignored=options["ignore_index"]
-    )
-    labels = kernels.in_python("checking labels", check, labels)
-    loss, *residuals = kernels.cross_entropy(logits, labels, weight, **options)
-    return loss, labels, *residuals
 
 
 def _soft_cross_entropy(x: Tensor, target: Tensor, weight: Any, smoothing: float, reduction: str) -> Tensor:
@@ -141,7 +96,7 @@ def cross_entropy(
         loss = _soft_cross_entropy(x, target, weight, label_smoothing, reduction)
     else:
         fused = x._array.dtype in FLOATS and (weight is None or not weight.requires_grad)
-        run = _cross_entropy if fused else _cross_entropy_composite
+        run = ops.cross_entropy if fused else ops.cross_entropy_composite
         (loss,) = run(x, target, weight, ignore_index=ignore_index, smoothing=label_smoothing, reduction=reduction)
         if needs_marks():
             loss = _marked_by_labels(loss, x, target, weight, ignore_index, reduction)
@@ -157,7 +112,7 @@ def nll_loss(
     if x.ndim == 1:
         return nll_loss(x[None], labels[None], weight, ignore_index=ignore_index, reduction=reduction).squeeze()
     labels = checked_labels(labels, count=x.shape[1], name="nll_loss", ignored=ignore_index)
-    loss = _surprise(x, labels, weight, ignore_index, 0.0, reduction)
+    loss = ops.surprise(x, labels, weight, ignore_index, 0.0, reduction)
     return _marked_by_labels(loss, x, labels, weight, ignore_index, reduction) if needs_marks() else loss
 
 
@@ -184,19 +139,6 @@ def _focus(miss: Tensor, gamma: float) -> Tensor:
     return where(miss == 0, 0.0**gamma, miss**gamma)
 
 
-def _floored_log(logarithm: Any) -> Any:
-    return ad.maximum(logarithm, -100)
-
-
-# PyTorch's floors, which keep the loss and its slope finite at 0 and 1.
-@elementwise(
-    p=lambda g, p, y: g * (p - y) / ad.maximum(p * (1 - p), 1e-12),
-    y=lambda g, p: g * (_floored_log(ad.log1p(-p)) - _floored_log(ad.log(p))),
-)
-def _binary_cross_entropy(p: Any, y: Any) -> Any:
-    return (y - 1) * _floored_log(ad.log1p(-p)) - y * _floored_log(ad.log(p))
-
-
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
@@ -205,17 +147,7 @@ def binary_cross_entropy(
     p, y = paired(name, input, target)
     for values in (p.detach(), y.detach()):
         require((values >= 0) & (values <= 1), values, f"{name}: inputs and targets must lie in [0, 1]")
-    return reduced(name, _binary_cross_entropy(p, y), reduction, weight)
-
-
-@elementwise(
-    x=lambda g, x, y, gain: g * ((1 - y) * ad.sigmoid(x) - gain * y * ad.sigmoid(-x)),
-    y=lambda g, x, gain: g * (logsigmoid(-x) - gain * logsigmoid(x)),
-    gain=lambda g, x, y: -g * y * logsigmoid(x),
-)
-def _logistic_loss(x: Any, y: Any, gain: Any) -> Any:
-    tail = ad.log1p(ad.exp(-abs(x)))
-    return (1 - y) * (ad.maximum(x, 0) + tail) + gain * y * (ad.maximum(-x, 0) + tail)
+    return reduced(name, ops.binary_cross_entropy(p, y), reduction, weight)
 
 
 def binary_cross_entropy_with_logits(
@@ -230,7 +162,7 @@ def binary_cross_entropy_with_logits(
     name = "binary_cross_entropy_with_logits"
     x, y = paired(name, input, target)
     gain = 1.0 if pos_weight is None else fitting(name, pos_weight, x)
-    return reduced(name, _logistic_loss(x, y, gain), reduction, weight)
+    return reduced(name, ops.logistic_loss(x, y, gain), reduction, weight)
 
 
 def sigmoid_focal_loss(
@@ -243,7 +175,7 @@ def sigmoid_focal_loss(
     x, y = paired("sigmoid_focal_loss", inputs, targets)
     if alpha > 1:
         raise ValueError(f"sigmoid_focal_loss: alpha cannot exceed 1, got {alpha}")
-    losses = _logistic_loss(x, y, 1.0) * _focus(ad.lerp(x.sigmoid(), (-x).sigmoid(), y), gamma)
+    losses = ops.logistic_loss(x, y, 1.0) * _focus(ad.lerp(x.sigmoid(), (-x).sigmoid(), y), gamma)
     return reduced("sigmoid_focal_loss", losses, reduction, None if alpha < 0 else 1 - alpha + (2 * alpha - 1) * y)
 
 

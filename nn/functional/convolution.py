@@ -1,111 +1,20 @@
-"""Convolution: three primitives on one geometry, each differentiated by the other two."""
+"""Convolution and its transpose."""
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from autodiff import Tensor, backends, kernels
-from autodiff.core.op import primitive
+from autodiff import Tensor, backends
 from autodiff.core.tensor import as_operand
 from autodiff.kernels.geometry import Convolution
-from autodiff.ops.reduce.reductions import _sum
+from autodiff.ops.neural import convolution as ops
 from autodiff.ops.shape.padding import pad
-from autodiff.ops.shape.views import batch_all
 from autodiff.ops.tensors.conversion import operands_like
 
-from .normalization import fixed_composite, in_kernels
 from .spatial import Size, check_float, each_rank, hashable, is_like, per_axis
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
-
-
-def _bias_gradient(g: Any) -> Any:
-    return _sum(g, dims=(-g.ndim, *range(2 - g.ndim, 0)), keepdim=False)
-
-
-@functools.lru_cache(maxsize=1024)
-def _backward(geometry: Convolution) -> Convolution:
-    return geometry._replace(of_gradient=True)
-
-
-def _per_channel(bias: Tensor, geometry: Convolution) -> Tensor:
-    return bias.reshape(*bias.shape, *(1,) * len(geometry.kernel))
-
-
-def _push(op: Callable, tangents: Sequence[Any], x: Tensor, weight: Tensor, geometry: Convolution) -> Tensor:
-    dx, dw, db = tangents
-    terms = [op(a, b, None, geometry=geometry) for a, b in ((dx, weight), (x, dw)) if a is not None and b is not None]
-    terms += [] if db is None else [_per_channel(db, geometry)]
-    return sum(terms[1:], terms[0])
-
-
-def _as_groups(x: Tensor) -> Tensor:
-    """(B, N, C, ...) as (N, B * C, ...): each member of a batch becomes a group of channels."""
-    return x.movedim(0, 1).flatten(1, 2)
-
-
-def _batch(
-    op: Callable, batched: Sequence[bool], x: Tensor, weight: Tensor, bias: Any, geometry: Convolution
-) -> Tensor:
-    if batched[2] or (batched[1] and bias is not None):
-        inner = any(batched[:2])
-        y = (
-            _batch(op, (*batched[:2], False), x, weight, None, geometry)
-            if inner
-            else op(x, weight, None, geometry=geometry)
-        )
-        return y + _per_channel(bias.unsqueeze(-2), geometry)
-    if not batched[1]:
-        return op(x.flatten(0, 1), weight, bias, geometry=geometry).unflatten(0, x.shape[:2])
-    x, size = batch_all(batched[:2], (x, weight))[0], len(weight)
-    y = op(_as_groups(x), weight.flatten(0, 1), None, geometry=geometry._replace(groups=geometry.groups * size))
-    return y.unflatten(1, (size, -1)).movedim(1, 0)
-
-
-@primitive(
-    x=lambda g, weight, geometry: _conv_transposed(g, weight, None, geometry=_backward(geometry)),
-    weight=lambda g, x, geometry: _conv_weight(g, x, geometry=geometry),
-    bias=_bias_gradient,
-    on_arrays=True,
-    tangent=lambda tangents, out, x, weight, bias, geometry: _push(_conv, tangents, x, weight, geometry),
-    batching=lambda *args, **options: _batch(_conv, *args, **options),
-)
-def _conv(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, *, geometry: Convolution) -> np.ndarray:
-    return kernels.conv(x, weight, bias, geometry=geometry)
-
-
-@primitive(
-    y=lambda g, weight, geometry: _conv(g, weight, None, geometry=_backward(geometry)),
-    weight=lambda g, y, geometry: _conv_weight(y, g, geometry=geometry),
-    bias=_bias_gradient,
-    on_arrays=True,
-    tangent=lambda tangents, out, y, weight, bias, geometry: _push(_conv_transposed, tangents, y, weight, geometry),
-    batching=lambda *args, **options: _batch(_conv_transposed, *args, **options),
-)
-def _conv_transposed(
-    y: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, *, geometry: Convolution
-) -> np.ndarray:
-    return kernels.conv_input_gradient(y, weight, bias, geometry=geometry)
-
-
-def _batch_weight(batched: Sequence[bool], y: Tensor, x: Tensor, geometry: Convolution) -> Tensor:
-    y, x = batch_all(batched, (y, x))
-    grouped = geometry._replace(groups=geometry.groups * len(y))
-    return _conv_weight(_as_groups(y), _as_groups(x), geometry=grouped).unflatten(0, (len(y), -1))
-
-
-@primitive(
-    y=lambda g, x, geometry: _conv(x, g, None, geometry=geometry),
-    x=lambda g, y, geometry: _conv_transposed(y, g, None, geometry=geometry),
-    on_arrays=True,
-    structure="bilinear",
-    batching=_batch_weight,
-)
-def _conv_weight(y: np.ndarray, x: np.ndarray, *, geometry: Convolution) -> np.ndarray:
-    return kernels.conv_weight_gradient(y, x, geometry=geometry)
 
 
 def padding_pairs(
@@ -175,20 +84,7 @@ def _convolve(
     "same" or "causal" it has ceil(size / stride); a causal output sees no later input.
     """
     x, weight, bias, geometry = _prepare(name, x, weight, bias, (stride, padding, dilation), groups)
-    return _conv(x, weight, bias, geometry=geometry)
-
-
-def _normalized_composite(x: Any, weight: Any, bias: Any, skip: Any, *norm: Any, geometry: Any, **options: Any) -> Any:
-    return fixed_composite(_conv(x, weight, bias, geometry=geometry), *(*norm, skip), **options)
-
-
-@primitive(composite=_normalized_composite)
-def _normalized_conv(
-    x: np.ndarray, weight: Any, bias: Any, skip: Any, *norm: Any, geometry: Any, eps: float, activation: str | None
-) -> np.ndarray:
-    return kernels.normalized_conv(
-        x, weight, bias, skip, *norm, geometry=geometry, eps=eps, activation=in_kernels(activation)
-    )
+    return ops.conv(x, weight, bias, geometry=geometry)
 
 
 def normalized_conv(conv: Any, x: Tensor, norm: tuple, eps: float, skip: Any, activation: str | None) -> Tensor | None:
@@ -204,7 +100,7 @@ def normalized_conv(conv: Any, x: Tensor, norm: tuple, eps: float, skip: Any, ac
             return None
     if not eps >= 0 or (skip is not None and not is_like(skip, (len(x), *channels, *geometry.output_size), dtype)):
         return None
-    return _normalized_conv(x, weight, bias, skip, *norm, geometry=geometry, eps=eps, activation=activation)
+    return ops.normalized_conv(x, weight, bias, skip, *norm, geometry=geometry, eps=eps, activation=activation)
 
 
 def _convolve_transposed(
@@ -234,7 +130,7 @@ def _convolve_transposed(
                 for n in (0, want - have)
             ],
         )
-    return _conv_transposed(x, weight, bias, geometry=geometry)
+    return ops.conv_transposed(x, weight, bias, geometry=geometry)
 
 
 conv1d, conv2d, conv3d = each_rank(_convolve, "conv{}d")

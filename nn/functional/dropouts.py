@@ -1,39 +1,22 @@
-"""Dropout of elements and of whole channels. Backward computes the mask again from its 8-byte key."""
+"""Dropout of elements and of whole channels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from autodiff import Tensor, dtypes, kernels
-from autodiff.core.op import primitive
+from autodiff import Tensor, dtypes
 from autodiff.core.tensor import as_operand
-from autodiff.kernels.general import FLOATS
-from autodiff.kernels.reference import dropout as plain
+from autodiff.ops.neural import dropout as ops
+from autodiff.ops.neural.activation import SELU_ALPHA, SELU_SCALE
 from autodiff.random import draw
 
-from .activation import SELU_ALPHA, SELU_SCALE, applied
+from .activation import applied
 
 __all__ = ["alpha_dropout", "dropout", "dropout1d", "dropout2d", "dropout3d", "feature_alpha_dropout"]
 
 # The value that SELU tends to, and that alpha dropout puts in place of a dropped one.
 _SATURATED = -SELU_ALPHA * SELU_SCALE
-
-
-@primitive(batching="expand")
-def _dropout_mask(key: np.ndarray, *, shape: tuple[int, ...], p: float) -> np.ndarray:
-    return plain.dropout_mask(key, shape=shape, p=p)
-
-
-def _drop_samples(batched: Sequence[bool], x: Tensor, key: Tensor, *, p: float) -> Tensor:
-    return x * (_dropout_mask(key.to(x.device), shape=x.shape[batched[0] :], p=p).to(x.dtype) * (1 / (1 - p)))
-
-
-@primitive(x=lambda g, key, p: _drop(g, key, p=p), structure="linear", on_arrays=True, batching=_drop_samples)
-def _drop(x: np.ndarray, key: np.ndarray, *, p: float) -> np.ndarray:
-    if x.dtype in FLOATS:
-        return kernels.dropout(x, key, p=p)
-    return plain.dropout(x, key if kernels.is_on_gpu(key) else kernels.beside(key, x), p=p)
 
 
 def _new_key(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
@@ -45,7 +28,7 @@ def _dropout(x: Tensor, p: float, mask_axes: int | None) -> Tensor:
     if p == 1:
         return x * 0
     if mask_axes is None or mask_axes >= x.ndim:
-        return _drop(x, draw(_new_key, (2,)), p=p)
+        return ops.drop(x, draw(_new_key, (2,)), p=p)
     return x * _dropout(x.new_ones(x.shape[:mask_axes] + (1,) * (x.ndim - mask_axes)), p, None)
 
 

@@ -2,33 +2,19 @@
 
 from typing import Any
 
-import numpy as np
-
 import autodiff as ad
-from autodiff import Tensor, kernels
-from autodiff.core.op import primitive
+from autodiff import Tensor
 from autodiff.core.tensor import as_operand
-from autodiff.kernels.cuda.array import DeviceArray
 from autodiff.kernels.general import FLOATS
 from autodiff.kernels.lookups import Lookup
 from autodiff.ops.index.gathering import as_index
 from autodiff.ops.index.lookups import gather_along
+from autodiff.ops.neural import linear as ops
+from autodiff.ops.neural.losses import checked_labels
 from autodiff.ops.tensors.conversion import operands_like
 
 __all__ = ["bilinear", "embedding", "linear", "one_hot"]
 _EMBEDDING = Lookup("embedding", 0)
-
-
-def _linear_composite(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return x @ weight.T if bias is None else x @ weight.T + bias
-
-
-@primitive(
-    composite=_linear_composite,
-    first_order=lambda g, x, weight, needs: kernels.linear_backward(g, x, weight, needs=needs),
-)
-def _linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
-    return kernels.linear(x, weight, bias)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -39,8 +25,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if len(shape) not in (1, 2) or x._array.shape[-1:] != shape[-1:]:
         raise ValueError(f"linear: an input of shape {x.shape} does not fit a weight of shape {shape}")
     if len(shape) == 2 and weight._array.dtype in FLOATS and (bias is None or bias._array.shape == shape[:1]):
-        return _linear(x, weight, bias)
-    return _linear_composite(x, weight, bias)
+        return ops.linear(x, weight, bias)
+    return ops.linear_composite(x, weight, bias)
 
 
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -50,24 +36,6 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
     if weight.shape[1:] != x.shape[-1:] + y.shape[-1:] or x.shape[:-1] != y.shape[:-1]:
         raise ValueError(f"bilinear: inputs of shapes {x.shape} and {y.shape} do not fit a weight of {weight.shape}")
     return linear((x[..., :, None] * y[..., None, :]).flatten(-2), weight.flatten(1), bias)
-
-
-@primitive(batching="broadcast")
-def checked_labels(labels: np.ndarray, *, count: int, name: str, ignored: int | None = None) -> np.ndarray:
-    """An int64 copy of `labels`, or an error that names one outside [0, count) and not `ignored`."""
-    if labels.dtype.kind not in "iu":
-        raise TypeError(f"{name}: expected integer indices, got {labels.dtype}")
-    if type(labels) is DeviceArray:
-        if not labels.lies_within(0, count):
-            checked_labels.forward(labels.to_host(), count=count, name=name, ignored=ignored)
-        return kernels.copy(labels, ad.int64, range(labels.ndim))
-    copy = np.array(labels, np.int64, order="C")
-    # Negative numbers read as huge ones.
-    if copy.size and np.maximum.reduce(copy.view(np.uint64), None) >= count:
-        bad = copy[((copy < 0) | (copy >= count)) & (copy != ignored)]
-        if bad.size:
-            raise IndexError(f"{name}: {bad[0]} is out of range; expected 0 to {count - 1}")
-    return copy
 
 
 def embedding(

@@ -8,10 +8,11 @@ import autodiff as ad
 from autodiff import Tensor, where
 from autodiff.core.tensor import as_operand
 from autodiff.ops.declare import require
+from autodiff.ops.neural.losses import checked_labels
 
 from .activation import logsigmoid
 from .classification import class_operands, cross_entropy
-from .linear import checked_labels, linear, one_hot
+from .linear import linear, one_hot
 from .normalization import normalize
 from .reduction import fitting, paired, reduced
 

@@ -1,6 +1,5 @@
 """Normalisation over the batch, over groups of channels, and over features."""
 
-import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -8,147 +7,23 @@ from typing import Any
 
 import numpy as np
 
-import autodiff as ad
 from autodiff import Tensor, kernels
 from autodiff.core.modes import computed, mode
-from autodiff.core.op import OPS, Primitive, primitive
+from autodiff.core.op import Primitive
 from autodiff.core.storage import writable
 from autodiff.core.tensor import as_operand
-from autodiff.kernels.activations import IDENTITY, Activation
 from autodiff.kernels.formula import Formula
 from autodiff.kernels.general import FLOATS
 from autodiff.ops.declare import Dims
-from autodiff.ops.elementwise import elementwise
-from autodiff.ops.shape.views import along
+from autodiff.ops.neural import normalization as ops
 from autodiff.ops.tensors.conversion import operands_like
 
-from .activation import hardswish, relu, relu6, silu
-from .spatial import along_channels, is_like
+from .spatial import is_like
 
 __all__ = [
     "batch_norm", "batch_renorm", "group_norm", "instance_norm", "layer_norm", "local_response_norm", "normalize",
     "rms_norm",
 ]  # fmt: skip
-
-
-def _standardized(x: Tensor, dims: Any, eps: float, centred: bool = True) -> tuple[Tensor, Any, Tensor]:
-    """x with mean 0 and variance 1 over `dims`, and the two moments that it had, with those axes kept."""
-    mean = x.mean(dims, True) if centred else 0
-    deviation = x - mean
-    variance = deviation.square().mean(dims, True)
-    return deviation * (variance + eps).rsqrt(), mean, variance
-
-
-def _affine(unit: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    scaled = unit if weight is None else unit * weight
-    return scaled if bias is None else scaled + bias
-
-
-def _channel_affine(unit: Tensor, *parameters: Tensor | None) -> Tensor:
-    return _affine(unit, *(None if values is None else along_channels(values, unit) for values in parameters))
-
-
-_ACTIVATIONS = {function.__name__: function for function in (relu, relu6, silu, hardswish)}
-
-
-@functools.cache
-def in_kernels(activation: str | None) -> Activation:
-    """An activation, from its op's own declaration, for a kernel to apply."""
-    if activation is None:
-        return IDENTITY
-    op: Any = OPS[activation]
-    return Activation(op.formula, Formula(lambda g, x: op.rule(0)(g, (x, op.function(x), None), {}), 2))
-
-
-def _finished(y: Tensor, skip: Tensor | None, activation: str | None) -> Tensor:
-    y = y if skip is None else y + skip
-    return y if activation is None else _ACTIVATIONS[activation](y)
-
-
-def _batch_composite(x: Tensor, weight: Any, bias: Any, skip: Any, *, eps: float, activation: str | None) -> tuple:
-    unit, mean, variance = _standardized(x, (0, *range(2, x.ndim)), eps)
-    return _finished(_channel_affine(unit, weight, bias), skip, activation), mean.flatten(), variance.flatten()
-
-
-def _batch_gradients(
-    g: tuple, x: Any, weight: Any, skip: Any, residuals: tuple, eps: float, activation: str | None, needs: tuple
-) -> tuple:
-    given = residuals if skip is None else (*residuals, skip)
-    found = kernels.batch_norm_backward(
-        g[0], x, weight, *given, eps=eps, activation=in_kernels(activation), needs=needs
-    )
-    return (*found, None) if skip is None else found
-
-
-# The moments are outputs for running statistics, which detach them, and residuals so that the tape need not keep y.
-@primitive(composite=_batch_composite, first_order=_batch_gradients, outputs=3)
-def _batch_norm(x: np.ndarray, weight: Any, bias: Any, skip: Any, *, eps: float, activation: str | None) -> tuple:
-    """A `skip` comes only with an activation."""
-    y, *residuals = kernels.batch_norm(x, weight, bias, skip, eps=eps, activation=in_kernels(activation))
-    return y, *residuals[:2], *residuals
-
-
-def _group_composite(x: Tensor, weight: Tensor | None, bias: Tensor | None, *, groups: int, eps: float) -> tuple:
-    unit, mean, variance = _standardized(x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups), -1, eps)
-    return _channel_affine(unit.reshape(x.shape), weight, bias), mean[..., 0], variance[..., 0]
-
-
-@primitive(
-    composite=_group_composite,
-    first_order=lambda g, x, weight, residuals, eps, needs: kernels.group_norm_backward(
-        g[0], x, weight, *residuals, eps=eps, needs=needs
-    ),
-    outputs=3,
-)
-def _group_norm(x: np.ndarray, weight: Any, bias: Any, *, groups: int, eps: float) -> tuple:
-    y, *moments = kernels.group_norm(x, weight, bias, groups=groups, eps=eps)
-    return y, *moments, *moments
-
-
-def _layer_composite(x: Tensor, weight: Tensor | None, bias: Tensor | None, *, eps: float, rms: bool) -> tuple:
-    return (_affine(_standardized(x, -1, eps, centred=not rms)[0], weight, bias),)
-
-
-@primitive(
-    composite=_layer_composite,
-    first_order=lambda g, x, weight, residuals, eps, rms, needs: kernels.layer_norm_backward(
-        g[0], x, weight, *residuals, eps=eps, rms=rms, needs=needs
-    ),
-    outputs=1,
-)
-def _layer_norm(x: np.ndarray, weight: Any, bias: Any, *, eps: float, rms: bool) -> tuple:
-    return kernels.layer_norm(x, weight, bias, eps=eps, rms=rms)
-
-
-def fixed_composite(
-    x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, skip: Any, *, eps: float, activation: str | None
-) -> Tensor:
-    """Batch norm by given moments, in plain ops."""
-    y = _channel_affine(x - along_channels(mean, x), _affine((variance + eps).rsqrt(), weight, None), bias)
-    return _finished(y, skip, activation)
-
-
-def _fixed_gradients(g: Any, x: Any, weight: Any, mean: Any, variance: Any, eps: float, needs: tuple) -> tuple:
-    dx = (
-        kernels.batch_norm_eval(g, weight, None, kernels.zeros(mean.shape, mean.dtype, like=mean), variance, eps=eps)
-        if needs[0]
-        else None
-    )
-    if not any(needs[1:]):
-        return dx, None, None, None, None, None
-    _, dweight, dbias = kernels.batch_norm_backward(g, x, weight, mean, variance, eps=eps, needs=(False, True, True))
-    if not any(needs[3:]):
-        return dx, dweight, dbias, None, None, None
-    gain, spread = 1 if weight is None else weight, variance + eps
-    return dx, dweight, dbias, -dbias * gain / np.sqrt(spread), -dweight * gain / (2 * spread), None
-
-
-@primitive(composite=fixed_composite, first_order=_fixed_gradients)
-def _fixed_norm(
-    x: np.ndarray, weight: Any, bias: Any, mean: Any, variance: Any, skip: Any, *, eps: float, activation: str | None
-) -> Any:
-    """Its gradient knows of no `skip` or `activation`, so those are for when nothing is recorded."""
-    return kernels.batch_norm_eval(x, weight, bias, mean, variance, skip, eps=eps, activation=in_kernels(activation))
 
 
 def _fused(op: Primitive, x: Tensor, *others: Tensor | None, **options: Any) -> Any:
@@ -239,11 +114,11 @@ def _by_running_statistics(
 ) -> Tensor:
     statistics = operands_like(x, *running)
     if not mode.grad:
-        return _fused(_fixed_norm, x, weight, bias, *statistics, skip, eps=eps, activation=activation)
+        return _fused(ops.fixed_norm, x, weight, bias, *statistics, skip, eps=eps, activation=activation)
     # A training step may update them before this one's backward.
     statistics = [values.clone() for values in statistics]
-    return _finished(
-        _fused(_fixed_norm, x, weight, bias, *statistics, None, eps=eps, activation=None), skip, activation
+    return ops.finished(
+        _fused(ops.fixed_norm, x, weight, bias, *statistics, None, eps=eps, activation=None), skip, activation
     )
 
 
@@ -266,17 +141,17 @@ def batch_norm(
     The same pass can add a `skip` to the result, and then apply "relu", "relu6", "silu" or "hardswish".
     """
     name, running = "batch_norm", (running_mean, running_var)
-    if activation is not None and activation not in _ACTIVATIONS:
-        raise ValueError(f"{name}: activation must be one of {list(_ACTIVATIONS)}, got {activation!r}")
+    if activation is not None and activation not in ops.ACTIVATIONS:
+        raise ValueError(f"{name}: activation must be one of {list(ops.ACTIVATIONS)}, got {activation!r}")
     x, weight, bias = _operands(name, input, weight, bias, eps)
     _check_channels(name, x, weight, bias, *running)
     if skip is not None and not (activation and is_like(skip, x.shape, x.dtype)):
-        return _finished(batch_norm(x, *running, weight, bias, training, momentum, eps), skip, activation)
+        return ops.finished(batch_norm(x, *running, weight, bias, training, momentum, eps), skip, activation)
     tracks = _tracks(name, *running, required=not training)
     if not training:
         return _by_running_statistics(x, weight, bias, running, eps, skip, activation)
     count = _values_per_channel(name, x)
-    y, *moments = _fused(_batch_norm, x, weight, bias, skip, eps=eps, activation=activation)
+    y, *moments = _fused(ops.batch_norm, x, weight, bias, skip, eps=eps, activation=activation)
     if tracks and count:
         _track(name, running, moments, momentum, count)
     return y
@@ -306,13 +181,13 @@ def batch_renorm(
         raise ValueError(f"{name}: expected r_max ≥ 1 and d_max ≥ 0, got {r_max} and {d_max}")
     if not training or not (count := _values_per_channel(name, x)):
         return _by_running_statistics(x, weight, bias, running, eps)
-    unit, *moments = _fused(_batch_norm, x, None, None, None, eps=eps, activation=None)
+    unit, *moments = _fused(ops.batch_norm, x, None, None, None, eps=eps, activation=None)
     mean, variance, old_mean, old_variance = (values.detach() for values in (*moments, *running))
     spread = (old_variance + eps).sqrt()
     r = ((variance + eps).sqrt() / spread).clamp(1 / r_max, r_max).to(x.dtype)
     d = ((mean - old_mean) / spread).clamp(-d_max, d_max).to(x.dtype)
     _track(name, running, moments, momentum, count)
-    return _channel_affine(unit, _affine(r, weight, None), _affine(d, weight, bias))
+    return ops.channel_affine(unit, ops.affine(r, weight, None), ops.affine(d, weight, bias))
 
 
 def group_norm(
@@ -323,7 +198,7 @@ def group_norm(
     _check_channels("group_norm", x, weight, bias)
     if num_groups < 1 or x.shape[1] % num_groups:
         raise ValueError(f"group_norm: the channels of shape {x.shape} do not divide into {num_groups} groups")
-    return _fused(_group_norm, x, weight, bias, groups=operator.index(num_groups), eps=eps)[0]
+    return _fused(ops.group_norm, x, weight, bias, groups=operator.index(num_groups), eps=eps)[0]
 
 
 def instance_norm(
@@ -345,7 +220,7 @@ def instance_norm(
         return _by_running_statistics(x, weight, bias, running, eps)
     if (count := math.prod(x.shape[2:])) == 1:
         raise ValueError(f"{name}: expected more than one position per channel, got shape {x.shape}")
-    y, *moments = _fused(_group_norm, x, weight, bias, groups=x.shape[1] or 1, eps=eps)
+    y, *moments = _fused(ops.group_norm, x, weight, bias, groups=x.shape[1] or 1, eps=eps)
     if tracks and x.numel():
         _track(name, running, [moment.detach().mean(0) for moment in moments], momentum, count)
     return y
@@ -360,7 +235,7 @@ def _over_features(name: str, input: Any, normalized_shape: Any, weight: Any, bi
         if values is not None and values.shape != shape:
             raise ValueError(f"{name}: expected parameters of shape {shape}, got {values.shape}")
     if len(shape) == 1:
-        return _fused(_layer_norm, x, weight, bias, eps=eps, rms=name == "rms_norm")[0]
+        return _fused(ops.layer_norm, x, weight, bias, eps=eps, rms=name == "rms_norm")[0]
     rows, *parameters = (None if values is None else values.flatten(-len(shape)) for values in (x, weight, bias))
     return _over_features(name, rows, math.prod(shape), parameters[0], parameters[1], eps).reshape(x.shape)
 
@@ -390,38 +265,8 @@ def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: flo
     x = as_operand(input)
     if x.ndim < 2 or size < 1:
         raise ValueError(f"local_response_norm: expected (N, C, *) and a positive size, got {x.shape} and {size}")
-    sums = _window_sums(x.square(), dim=1 - x.ndim, before=size // 2, after=(size - 1) // 2)
-    return _damped(x, sums * (alpha / size) + k, beta)
-
-
-@primitive(
-    x=lambda g, dim, before, after: _window_sums(g, dim=dim, before=after, after=before),
-    structure="linear",
-    batching="broadcast",
-    on_arrays=True,
-)
-def _window_sums(x: np.ndarray, *, dim: int, before: int, after: int) -> np.ndarray:
-    """Each element plus its neighbours along `dim`, so many before and after it."""
-    sums, length = kernels.copy(x), x.shape[dim]
-    for shift in range(1, min(max(before, after) + 1, length)):
-        earlier, later = along(dim, slice(-shift)), along(dim, slice(shift, None))
-        if shift <= before:
-            kernels.add_into(sums[later], x[earlier])
-        if shift <= after:
-            kernels.add_into(sums[earlier], x[later])
-    return sums
-
-
-def _inverse_power(base: Any, exponent: Any) -> Any:
-    return ad.exp(-exponent * ad.log(base))
-
-
-@elementwise(
-    x=lambda g, base, exponent: g * _inverse_power(base, exponent),
-    base=lambda g, out, base, exponent: -g * out * exponent / base,
-)
-def _damped(x: Any, base: Any, exponent: Any) -> Any:
-    return x * _inverse_power(base, exponent)
+    sums = ops.window_sums(x.square(), dim=1 - x.ndim, before=size // 2, after=(size - 1) // 2)
+    return ops.damped(x, sums * (alpha / size) + k, beta)
 
 
 def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Tensor:

@@ -4,61 +4,16 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from autodiff import Tensor, kernels
-from autodiff.core.op import primitive
+from autodiff import Tensor
 from autodiff.kernels.windows import Windows, adaptive_windows, sliding_windows
+from autodiff.ops.neural import pooling as ops
 
-from .spatial import Size, batch_as_samples, check_float, each_rank, hashable, per_axis
+from .spatial import Size, check_float, each_rank, hashable, per_axis
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d",
     "adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d", "max_pool1d", "max_pool2d", "max_pool3d",
 ]  # fmt: skip
-
-
-def _at_positions(x: Tensor, positions: Tensor) -> Tensor:
-    return x.flatten(2).gather(2, positions.flatten(2).long()).reshape(positions.shape)
-
-
-@primitive(
-    x=lambda g, out, windows: _max_pool_transposed(g[0], out[1], windows=windows),
-    on_arrays=True,
-    tangent=lambda tangents, out, x, windows: (_at_positions(tangents[0], out[1]), None),
-    batching=lambda batched, *inputs, windows: batch_as_samples(_max_pool, batched, inputs, windows=windows),
-)
-def _max_pool(x: np.ndarray, *, windows: Windows) -> tuple[np.ndarray, np.ndarray]:
-    return kernels.max_pool(x, windows=windows)
-
-
-@primitive(
-    y=lambda g, positions: _at_positions(g, positions),
-    structure="linear",
-    batching=lambda batched, *inputs, windows: batch_as_samples(_max_pool_transposed, batched, inputs, windows=windows),
-)
-def _max_pool_transposed(y: np.ndarray, positions: np.ndarray, *, windows: Windows) -> np.ndarray:
-    return kernels.max_pool_backward(y, positions, windows=windows)
-
-
-@primitive(
-    x=lambda g, windows: _avg_pool_transposed(g, windows=windows),
-    on_arrays=True,
-    structure="linear",
-    batching=lambda batched, *inputs, windows: batch_as_samples(_avg_pool, batched, inputs, windows=windows),
-)
-def _avg_pool(x: np.ndarray, *, windows: Windows) -> np.ndarray:
-    return kernels.avg_pool(x, windows=windows)
-
-
-@primitive(
-    y=lambda g, windows: _avg_pool(g, windows=windows),
-    on_arrays=True,
-    structure="linear",
-    batching=lambda batched, *inputs, windows: batch_as_samples(_avg_pool_transposed, batched, inputs, windows=windows),
-)
-def _avg_pool_transposed(y: np.ndarray, *, windows: Windows) -> np.ndarray:
-    return kernels.avg_pool_backward(y, windows=windows)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -91,7 +46,7 @@ def _adaptive(name: str, x: Tensor, output_size: Any) -> Windows:
 
 
 def _largest(x: Tensor, windows: Windows, return_indices: bool) -> Any:
-    y, positions = _max_pool(x, windows=windows)
+    y, positions = ops.max_pool(x, windows=windows)
     return (y, positions.long()) if return_indices else y
 
 
@@ -124,7 +79,7 @@ def _pool_average(
 ) -> Tensor:
     """The mean of each window of (N, C, *size); the stride defaults to the kernel size."""
     options = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad, "divisor_override": divisor_override}
-    return _avg_pool(x, windows=sliding(name, x, kernel_size, stride, padding, 1, **options))
+    return ops.avg_pool(x, windows=sliding(name, x, kernel_size, stride, padding, 1, **options))
 
 
 def _pool_adaptive_max(name: str, x: Tensor, output_size: Any, return_indices: bool = False) -> Any:
@@ -138,7 +93,7 @@ def _pool_adaptive_average(name: str, x: Tensor, output_size: Any) -> Tensor:
     # The pooling kernels would first make it channels-last.
     if x._array.flags.c_contiguous and x.numel() and set(windows.output_shape) == {1}:
         return x.mean(tuple(range(2, x.ndim)), True)
-    return _avg_pool(x, windows=windows)
+    return ops.avg_pool(x, windows=windows)
 
 
 max_pool1d, max_pool2d, max_pool3d = each_rank(_pool_max, "max_pool{}d")

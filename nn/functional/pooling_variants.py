@@ -7,8 +7,9 @@ import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
 from autodiff.kernels.windows import Windows
+from autodiff.ops.neural import pooling as ops
 
-from .pooling import _adaptive, _at_positions, _avg_pool, _avg_pool_transposed, _max_pool, sliding
+from .pooling import _adaptive, sliding
 from .spatial import Size, check_float, each_rank, per_axis
 
 __all__ = [
@@ -66,7 +67,7 @@ def _unpool_average(
     counted = tuple(axis._replace(windows=n) for axis, n in zip(axes, x.shape[2:], strict=True))
     if any(axis.taps()[1].min(initial=1) < 1 for axis in counted):
         raise ValueError(f"{name}: pooling a size of {size} cannot give {x.shape[2:]}")
-    return _avg_pool_transposed(x, windows=Windows(counted, divisor_override=1))
+    return ops.avg_pool_transposed(x, windows=Windows(counted, divisor_override=1))
 
 
 def _pool_power(
@@ -78,8 +79,8 @@ def _pool_power(
         raise ValueError(f"{name}: norm_type must not be 0")
     if math.isinf(norm_type):
         sign = math.copysign(1, norm_type)
-        return sign * _max_pool(sign * x.abs(), windows=windows)[0]
-    sums = _avg_pool(x**norm_type, windows=windows) * math.prod(axis.kernel or 1 for axis in windows.axes)
+        return sign * ops.max_pool(sign * x.abs(), windows=windows)[0]
+    sums = ops.avg_pool(x**norm_type, windows=windows) * math.prod(axis.kernel or 1 for axis in windows.axes)
     return sums if norm_type == 1 else ad.where(sums == 0, 0, sums ** (1 / norm_type))
 
 
@@ -92,11 +93,11 @@ def _pool_stochastic(
     """
     windows, x = sliding(name, x, kernel_size, stride, padding, 1, divisor_override=1), x.relu()
     if not training:
-        sums = _avg_pool(x, windows=windows)
-        return _avg_pool(x * x, windows=windows) / ad.where(sums == 0, 1, sums)
+        sums = ops.avg_pool(x, windows=windows)
+        return ops.avg_pool(x * x, windows=windows) / ad.where(sums == 0, 1, sums)
     # Of exponential clocks that run at rates x, each is the first to ring with probability x / sum(x).
     clocks = -(-ad.rand_like(x)).log1p() + ad.finfo(x.dtype).tiny
-    return _at_positions(x, _max_pool(x.detach() / clocks, windows=windows)[1])
+    return ops.at_positions(x, ops.max_pool(x.detach() / clocks, windows=windows)[1])
 
 
 def spatial_pyramid_pool(input: Tensor, levels: Sequence[int] = (1, 2, 4), mode: str = "max") -> Tensor:
@@ -110,7 +111,7 @@ def spatial_pyramid_pool(input: Tensor, levels: Sequence[int] = (1, 2, 4), mode:
             f"{name}: expected (N, C, *size), levels and 'max' or 'avg'; got {x.shape}, {levels}, {mode!r}"
         )
     grids = [_adaptive(name, x, level) for level in levels]
-    pooled = [_max_pool(x, windows=grid)[0] if mode == "max" else _avg_pool(x, windows=grid) for grid in grids]
+    pooled = [ops.max_pool(x, windows=grid)[0] if mode == "max" else ops.avg_pool(x, windows=grid) for grid in grids]
     return ad.cat([level.flatten(1) for level in pooled], 1)
 
 

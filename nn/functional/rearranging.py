@@ -6,18 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import Tensor, kernels
-from autodiff.core.op import primitive
+from autodiff import Tensor
 from autodiff.core.tensor import as_operand, wrap
-from autodiff.kernels.general import FLOATS
 from autodiff.kernels.lookups import Lookup
 from autodiff.kernels.stencils import Patches, Shuffle
 from autodiff.ops.index.lookups import gather_along
+from autodiff.ops.neural import resampling as ops
 from autodiff.ops.shape.padding import pad
 from autodiff.ops.shape.views import _reshape
 
-from .resizing import resample
-from .spatial import Size, batch_as_samples, check_float, hashable, per_axis
+from .spatial import Size, check_float, hashable, per_axis
 
 __all__ = ["channel_shuffle", "fold", "pixel_shuffle", "pixel_unshuffle", "unfold"]
 
@@ -70,20 +68,7 @@ def fold(
     leading = len(x), x.shape[1] // taps
     tiles = x.reshape(*leading, down.kernel, across.kernel, down.windows, across.windows).permute(0, 4, 2, 5, 3, 1)
     tiles = tiles.reshape(len(x), down.length, across.length, leading[1]).movedim(-1, 1)
-    return resample(tiles, stencils=stencils, transposed=True)
-
-
-@primitive(
-    x=lambda g, moves: _shuffle(g, moves=moves.inverse()),
-    on_arrays=True,
-    structure="linear",
-    batching=lambda batched, *inputs, moves: batch_as_samples(_shuffle, batched, inputs, moves=moves),
-)
-def _shuffle(x: np.ndarray, *, moves: Shuffle) -> np.ndarray:
-    if x.dtype in FLOATS:
-        return kernels.shuffle(x, moves=moves)
-    runs = np.moveaxis(x, 1, -1).reshape(-1, math.prod(moves.block) or 1)[:, moves.places()]
-    return np.moveaxis(runs.reshape(len(x), *moves.after[1:], moves.after[0]), -1, 1)
+    return ops.resample(tiles, stencils=stencils, transposed=True)
 
 
 def _blocks_to_pixels(channels: int, height: int, width: int, r: int) -> Shuffle:
@@ -93,11 +78,11 @@ def _blocks_to_pixels(channels: int, height: int, width: int, r: int) -> Shuffle
 
 
 def _shuffle_images(x: Tensor, moves: Shuffle) -> Tensor:
-    """`_shuffle` with any number of axes before (C, H, W)."""
+    """`ops.shuffle` with any number of axes before (C, H, W)."""
     if x.ndim == 4:
-        return _shuffle(x, moves=moves)
+        return ops.shuffle(x, moves=moves)
     images = _reshape(x, shape=(math.prod(x.shape[:-3]), *moves.before))
-    return _shuffle(images, moves=moves).reshape(*x.shape[:-3], *moves.after)
+    return ops.shuffle(images, moves=moves).reshape(*x.shape[:-3], *moves.after)
 
 
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
@@ -123,4 +108,4 @@ def channel_shuffle(input: Tensor, groups: int) -> Tensor:
     x = as_operand(input)
     if x.ndim < 3 or groups < 1 or x.shape[1] % groups:
         raise ValueError(f"channel_shuffle: expected (N, C, *size) with C a multiple of groups={groups}, got {x.shape}")
-    return _shuffle(x, moves=Shuffle(x.shape[1:], x.shape[1:], block=(groups, x.shape[1] // groups), order=(1, 0)))
+    return ops.shuffle(x, moves=Shuffle(x.shape[1:], x.shape[1:], block=(groups, x.shape[1] // groups), order=(1, 0)))

@@ -5,16 +5,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from autodiff import Tensor, kernels
-from autodiff.core.op import primitive
+from autodiff import Tensor
 from autodiff.core.tensor import as_operand, wrap
 from autodiff.kernels.general import FLOATS
-from autodiff.kernels.stencils import Stencil, Stretch
+from autodiff.kernels.stencils import Stretch
+from autodiff.ops.neural import resampling as ops
 
 from .pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
-from .spatial import Size, batch_as_samples, check_float, hashable, per_axis
+from .spatial import Size, check_float, hashable, per_axis
 
 __all__ = ["interpolate", "upsample"]
 
@@ -29,17 +27,6 @@ _MODES = {
     "trilinear": ("linear", 3),
     "bicubic": ("cubic", 2),
 }
-
-
-@primitive(
-    x=lambda g, stencils, transposed: resample(g, stencils=stencils, transposed=not transposed),
-    on_arrays=True,
-    structure="linear",
-    batching=lambda batched, *inputs, **options: batch_as_samples(resample, batched, inputs, **options),
-)
-def resample(x: np.ndarray, *, stencils: tuple[Stencil, ...], transposed: bool) -> np.ndarray:
-    """Apply a stencil, or its transpose, along each spatial axis of (N, C, *size)."""
-    return kernels.resample(x, stencils=stencils, transposed=transposed)
 
 
 def _scales(scale_factor: Any, rank: int) -> tuple[float, ...]:
@@ -103,7 +90,7 @@ def interpolate(
     if mode == "area":
         pool = (adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d)[x.ndim - 3]
         return pool(x, [stencil.length for stencil in stencils])
-    return resample(x, stencils=stencils, transposed=False)
+    return ops.resample(x, stencils=stencils, transposed=False)
 
 
 upsample = interpolate

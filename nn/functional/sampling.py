@@ -1,18 +1,13 @@
 """Reading images between their pixels: grids and deformable convolution."""
 
-import functools
 import operator
 from collections.abc import Sequence
 
 import numpy as np
 
-import autodiff as ad
-from autodiff import Tensor, kernels
-from autodiff.core.op import primitive
+from autodiff import Tensor
 from autodiff.core.tensor import as_operand
-from autodiff.kernels.stencils import tap_weights
-from autodiff.ops.index.indexing import gather_rows
-from autodiff.ops.shape.padding import pad
+from autodiff.ops.neural import resampling as ops
 from autodiff.ops.shape.views import _reshape
 from autodiff.ops.tensors.conversion import constant_beside, operands_like
 
@@ -21,71 +16,6 @@ from .rearranging import patches
 from .spatial import Size, check_float, per_axis
 
 __all__ = ["affine_grid", "deform_conv2d", "grid_sample"]
-
-
-def _blend_composite(x: Tensor, weights: Tensor, places: Tensor) -> Tensor:
-    images = ad.arange(len(x), device=x.device).reshape(len(x), *(1,) * (places.ndim - 1))
-    taps = gather_rows(x.movedim(1, -1).flatten(1, -2), images, places)
-    return (taps * weights.unsqueeze(-1)).sum(1).movedim(-1, 1)
-
-
-@primitive(
-    first_order=lambda g, x, weights, places: (*kernels.blend_backward(g, x, weights, places), None),
-    composite=_blend_composite,
-    cpu_only=True,
-)
-def _blend(x: np.ndarray, weights: np.ndarray, places: np.ndarray) -> np.ndarray:
-    return kernels.blend(x, weights, places)
-
-
-def _brought_inside(place: Tensor, size: int, padding_mode: str, align_corners: bool) -> Tensor:
-    if padding_mode == "zeros":
-        return place
-    if padding_mode == "reflection" and size > 1:
-        start, span = (0, size - 1) if align_corners else (-0.5, size)
-        phase = (place - start) % (2 * span)
-        place = start + ad.where(phase < span, phase, 2 * span - phase)
-    # Unlike `clamp`, this gives no gradient on the border itself.
-    return ad.where(place <= 0, 0, ad.where(place >= size - 1, size - 1, place))
-
-
-def _axis_taps(place: Tensor, size: int, mode: str, padding_mode: str, align_corners: bool) -> list[tuple]:
-    """The (pixel, weight) pairs along one axis. With zeros for padding, pixels count from a frame one pixel wide."""
-    inside = functools.partial(_brought_inside, size=size, padding_mode=padding_mode, align_corners=align_corners)
-    place = place if mode == "bicubic" else inside(place)
-    if mode == "nearest":
-        # The weight keeps the grid in the graph, with gradient 0.
-        taps = [(place.detach().round(), 1 + 0 * place.clamp(0, 1))]
-    else:
-        below = place.detach().floor()
-        taps = [(below + shift, weight) for shift, weight in tap_weights(place - below, mode == "bicubic").items()]
-    taps = [(inside(pixel), weight) for pixel, weight in taps] if mode == "bicubic" else taps
-    frame = int(padding_mode == "zeros")
-    # `fmax` drops NaN, so no grid leads the kernel outside the image.
-    return [((pixel + frame).fmax(0).clamp(max=size - 1 + 2 * frame).long(), weight) for pixel, weight in taps]
-
-
-def _sample(x: Tensor, places: Sequence[Tensor], mode: str, padding_mode: str, align_corners: bool) -> Tensor:
-    """(N, C, *points) values of x (N, C, *size), given each point's position in pixels: (N, *points) for each axis."""
-    sizes = x.shape[2:]
-    x = pad(x, (1, 1) * len(sizes)) if padding_mode == "zeros" else x
-    taps, *others = (
-        _axis_taps(place, size, mode, padding_mode, align_corners) for place, size in zip(places, sizes, strict=True)
-    )
-    for along, size in zip(others, x.shape[3:], strict=True):
-        taps = [(line * size + pixel, share * weight) for line, share in taps for pixel, weight in along]
-    pixels, weights = (ad.stack(column, 1) for column in zip(*taps, strict=True))
-    return _blend(x, weights, pixels)
-
-
-@primitive(
-    first_order=lambda g, x, rows, columns: kernels.read_between_backward(g, x, rows, columns),
-    composite=lambda x, rows, columns: _sample(x, (rows, columns), "bilinear", "zeros", True),
-    cpu_only=True,
-)
-def _read_between(x: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """The common case of `_sample`, in one pass."""
-    return kernels.read_between(x, rows, columns)
 
 
 def grid_sample(
@@ -118,10 +48,10 @@ def grid_sample(
     ]
     corners = bool(align_corners)
     if mode == "bilinear" and len(sizes) == 2:
-        return _read_between(
-            x, *(_brought_inside(*axis, padding_mode, corners) for axis in zip(places, sizes, strict=True))
+        return ops.read_between(
+            x, *(ops.brought_inside(*axis, padding_mode, corners) for axis in zip(places, sizes, strict=True))
         )
-    return _sample(x, places, mode, padding_mode, corners)
+    return ops.sample(x, places, mode, padding_mode, corners)
 
 
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
@@ -170,7 +100,7 @@ def deform_conv2d(
     moves = offset.reshape(images * sets, down.kernel, across.kernel, 2, *size).permute(3, 0, 4, 5, 1, 2)
     rest = operands_like(x, down.places()[:, None, :, None], across.places()[:, None, :])
     parts = _reshape(x, shape=(images * sets, channels // sets, *x.shape[2:]))
-    values = _read_between(parts, *map(operator.add, moves, rest)).movedim(1, -1)
+    values = ops.read_between(parts, *map(operator.add, moves, rest)).movedim(1, -1)
     values = _reshape(values, shape=(images, sets, *size, taps, channels // sets))
     if scales is not None:
         values = values * scales.unflatten(1, (sets, taps)).movedim(2, -1).unsqueeze(-1)

@@ -6,8 +6,9 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor, where
 from autodiff.ops.declare import require
+from autodiff.ops.neural.losses import checked_labels
 
-from .linear import checked_labels, embedding
+from .linear import embedding
 from .reduction import reduced
 
 __all__ = ["ctc_loss", "embedding_bag"]

@@ -8,7 +8,6 @@ from typing import Any
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
 from autodiff.kernels.general import FLOATS
-from autodiff.ops.shape.views import batch_all
 from autodiff.trees import map_leaves
 
 Size = int | Sequence[int]
@@ -41,11 +40,6 @@ def is_like(x: Any, shape: tuple[int, ...], dtype: Any) -> bool:
     return isinstance(x, Tensor) and x._array.shape == shape and x._array.dtype == dtype
 
 
-def along_channels(values: Tensor, x: Tensor) -> Tensor:
-    """(C,) or (N, C) values, shaped to broadcast with (N, C, *spatial)."""
-    return values.reshape(values.shape + (1,) * (x.ndim - 2))
-
-
 def _of_rank(general: Callable, rank: int, name: str) -> Callable[..., Any]:
     """`general(name, x, ...)` as the public function `name`, for (N, C, *spatial) or, unbatched, (C, *spatial)."""
 
@@ -72,10 +66,3 @@ def _of_rank(general: Callable, rank: int, name: str) -> Callable[..., Any]:
 def each_rank(general: Callable, name: str) -> list[Callable[..., Any]]:
     """The 1-D, 2-D and 3-D forms of a function; `name` has {} for the rank."""
     return [_of_rank(general, rank, name.format(rank)) for rank in (1, 2, 3)]
-
-
-def batch_as_samples(op: Callable, batched: Sequence[bool], inputs: Sequence[Any], **params: Any) -> Any:
-    """The batching rule of an op that treats each sample along its inputs' first axis alone."""
-    inputs = batch_all(batched, inputs)
-    leading = inputs[0].shape[:2]
-    return map_leaves(lambda y: y.unflatten(0, leading), op(*(x.flatten(0, 1) for x in inputs), **params))

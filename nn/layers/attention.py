@@ -6,10 +6,11 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
+from autodiff.ops.neural.attention import attend, with_future_hidden
 
 from .. import functional as F
 from .. import init
-from ..functional.attention import additive_mask, attend, with_future_hidden
+from ..functional.attention import additive_mask
 from ..module import Module
 from .linear import Linear
 
@@ -158,5 +159,5 @@ class MultiheadAttention(Module):
         rate = self.dropout if self.training else 0.0
         if not need_weights:
             return self.out_proj(self._joined(F.scaled_dot_product_attention(q, k, v, mask, rate, is_causal))), None
-        y, weights = attend(q, k, v, mask, self.head_dim**-0.5, is_causal, rate)
+        y, weights = attend(q, k, v, mask, self.head_dim**-0.5, is_causal, lambda x: F.dropout(x, rate))
         return self.out_proj(self._joined(y)), weights.mean(-3) if average_attn_weights else weights

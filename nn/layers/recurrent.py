@@ -7,11 +7,11 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
+from autodiff.ops.neural.recurrent import GATES, recurrent_layer
 from autodiff.utils.extending import refuse_overrides
 
 from .. import init
 from ..functional.dropouts import dropout
-from ..functional.recurrent import GATES, recurrent_layer
 from ..module import Module
 from ..utils import rnn
 

@@ -10,9 +10,10 @@ from autodiff import Tensor, marks
 from autodiff.core.modes import computed, mode
 from autodiff.core.tape import Node
 from autodiff.core.tensor import wrap
+from autodiff.ops.neural.normalization import fixed_norm
 
 from .. import ranks
-from ..functional.normalization import _check_channels, _fixed_norm, _fused, _operands
+from ..functional.normalization import _check_channels, _fused, _operands
 from .collectives import exchanged
 
 marks.library(__file__, trusted=True)
@@ -84,4 +85,4 @@ def sync_batch_norm(
         with ad.no_grad():
             for running, moment in (running_mean, mean), (running_var, variance * count / (count - 1)):
                 running.copy_(running * (1 - momentum) + moment * momentum)
-    return _fused(_fixed_norm, x, weight, bias, mean.to(x.dtype), variance.to(x.dtype), None, eps=eps, activation=None)
+    return _fused(fixed_norm, x, weight, bias, mean.to(x.dtype), variance.to(x.dtype), None, eps=eps, activation=None)

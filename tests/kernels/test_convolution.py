@@ -8,7 +8,7 @@ from autodiff.kernels.cpu.runtime import prefetch
 from autodiff.kernels.cpu.runtime.plans import Plan, describe
 from autodiff.kernels.geometry import Convolution
 from autodiff.kernels.reference import convolution as reference
-from nn.functional.normalization import in_kernels
+from autodiff.ops.neural.normalization import in_kernels
 
 
 def random_layer(rng):

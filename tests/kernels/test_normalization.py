@@ -3,7 +3,7 @@ import pytest
 
 from autodiff import kernels
 from autodiff.kernels.reference import normalization as reference
-from nn.functional.normalization import in_kernels
+from autodiff.ops.neural.normalization import in_kernels
 
 ALL = (True, True, True)
 SPATIAL = [(5,), (7, 7), (16, 12), (3, 4, 5), (131,)]

@@ -6,7 +6,8 @@ import pytest
 import autodiff as ad
 import nn
 import nn.functional as F
-from nn.functional.attention import additive_mask, attend
+from autodiff.ops.neural.attention import attend
+from nn.functional.attention import additive_mask
 
 LENGTH, FIRST = 70, 40
 

@@ -38,10 +38,10 @@ def dropped(name, **options):
 
 
 def mask_of_key(lib, x):
-    from nn.functional.dropouts import _drop, _dropout_mask
+    from autodiff.ops.neural.dropout import drop, dropout_mask
 
     key = lib.tensor([3, 4], dtype=lib.int32)
-    return _drop(x, key, p=0.5) + 2 * x * ~_dropout_mask(key, shape=x.shape, p=0.5)
+    return drop(x, key, p=0.5) + 2 * x * ~dropout_mask(key, shape=x.shape, p=0.5)
 
 
 def batch_norm(lib, x, *affine):
@@ -60,10 +60,10 @@ def activated_norm(name, formula, skips):
 
 def normalized_conv(lib, x, weight, skip, *norm):
     from autodiff.kernels.geometry import Convolution
-    from nn.functional.convolution import _normalized_conv
+    from autodiff.ops.neural import convolution
 
     geometry = Convolution((3,), (1,), (1,), ((0, 0),), (1,), 1, False)
-    return _normalized_conv(x, weight, None, skip, *norm, geometry=geometry, eps=0.1, activation="relu")
+    return convolution.normalized_conv(x, weight, None, skip, *norm, geometry=geometry, eps=0.1, activation="relu")
 
 
 def normalized_by_numpy(x, weight, skip, *norm):

@@ -1,1 +1,1 @@
-"""The ops of neural networks, each with kernels of its own. `nn.functional` checks their arguments."""
+"""The ops of neural networks. `nn.functional` checks their arguments, and is what loads all of them but softmax."""

@@ -5,9 +5,9 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.ops.neural.losses import checked_labels
 
 from ... import functional as F
-from ...functional.linear import checked_labels
 from ...labels import ignored_label, label_maps
 from ...module import Module
 

@@ -5,15 +5,18 @@ from typing import Any
 
 import numpy as np
 
-import autodiff as ad
-from autodiff import Tensor, kernels
+from autodiff import kernels
 from autodiff.core.modes import mode
 from autodiff.core.op import primitive
 from autodiff.core.tape import Outer
+from autodiff.core.tensor import Tensor
 from autodiff.kernels.general import FLOATS
+from autodiff.ops.neural.linear import linear, linear_composite
+from autodiff.ops.pointwise.selection import relu, where
+from autodiff.ops.pointwise.transcendental import tanh
+from autodiff.ops.shape.joining import stack
 from autodiff.ops.tensors.conversion import operands_like
-
-from .linear import linear
+from autodiff.ops.tensors.creation import arange
 
 # How many gates each kind of layer has.
 GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
@@ -29,7 +32,7 @@ def _step(kind: str, from_x: Tensor, from_h: Tensor, h: Tensor, c: Any) -> tuple
         (x_reset, x_update, x_new), (h_reset, h_update, h_new) = from_x.chunk(3, -1), from_h.chunk(3, -1)
         new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
         return new + (x_update + h_update).sigmoid() * (h - new), None
-    return (ad.relu if kind == "relu" else ad.tanh)(from_x + from_h), None
+    return (relu if kind == "relu" else tanh)(from_x + from_h), None
 
 
 def _unrolled(
@@ -54,17 +57,18 @@ def _unrolled(
         h = x.new_zeros(batch, w_hh.shape[1])
     if c is None and kind == "lstm":
         c = x.new_zeros(batch, w_hh.shape[0] // 4)
-    active = None if lengths is None else (ad.arange(steps)[:, None] < lengths.cpu()).to(x.device)[..., None]
-    from_x = linear(sequence if active is None else ad.where(active, sequence, 0), w_ih, b_ih)
+    active = None if lengths is None else (arange(steps)[:, None] < lengths.cpu()).to(x.device)[..., None]
+    dense = linear if x.dtype in FLOATS else linear_composite
+    from_x = dense(sequence if active is None else where(active, sequence, 0), w_ih, b_ih)
     outputs = [h] * steps
     for t in reversed(range(steps)) if reverse else range(steps):
-        new_h, new_c = _step(kind, from_x[t], linear(h, w_hh, b_hh), h, c)
-        outputs[t] = new_h if w_hr is None else linear(new_h, w_hr)
-        h = outputs[t] if active is None else ad.where(active[t], outputs[t], h)
-        c = new_c if active is None or c is None else ad.where(active[t], new_c, c)
+        new_h, new_c = _step(kind, from_x[t], dense(h, w_hh, b_hh), h, c)
+        outputs[t] = new_h if w_hr is None else dense(new_h, w_hr, None)
+        h = outputs[t] if active is None else where(active[t], outputs[t], h)
+        c = new_c if active is None or c is None else where(active[t], new_c, c)
     if x.ndim == 2:
         return None, h, c
-    return ad.stack(outputs) if active is None else ad.where(active, ad.stack(outputs), 0), h, c
+    return stack(outputs) if active is None else where(active, stack(outputs), 0), h, c
 
 
 def _gradients(
@@ -91,7 +95,7 @@ def _gradients(
 
 
 @primitive(composite=_unrolled, first_order=_gradients, outputs=3)
-def _recurrent(
+def recurrent(
     x: np.ndarray,
     h: np.ndarray | None,
     c: np.ndarray | None,
@@ -143,4 +147,4 @@ def recurrent_layer(
     if w_hr is not None or x.dtype not in FLOATS or 0 in x.shape:
         return _unrolled(x, h, c, w_ih, w_hh, b_ih, b_hh, lengths, w_hr, kind=kind, reverse=reverse)
     keep = mode.grad and (w_hh.requires_grad or any(tensor is not None and tensor.requires_grad for tensor in operands))
-    return _recurrent(x, h, c, w_ih, w_hh, b_ih, b_hh, lengths, kind=kind, reverse=reverse, keep=keep)
+    return recurrent(x, h, c, w_ih, w_hh, b_ih, b_hh, lengths, kind=kind, reverse=reverse, keep=keep)

@@ -1,0 +1,112 @@
+"""Convolution: three primitives on one geometry, each differentiated by the other two."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from autodiff import kernels
+from autodiff.core.op import primitive
+from autodiff.core.tensor import Tensor
+from autodiff.kernels.geometry import Convolution
+from autodiff.ops.neural.normalization import fixed_composite, in_kernels
+from autodiff.ops.reduce.reductions import _sum
+from autodiff.ops.shape.views import batch_all
+
+
+def _bias_gradient(g: Any) -> Any:
+    return _sum(g, dims=(-g.ndim, *range(2 - g.ndim, 0)), keepdim=False)
+
+
+@functools.lru_cache(maxsize=1024)
+def backward(geometry: Convolution) -> Convolution:
+    return geometry._replace(of_gradient=True)
+
+
+def _per_channel(bias: Tensor, geometry: Convolution) -> Tensor:
+    return bias.reshape(*bias.shape, *(1,) * len(geometry.kernel))
+
+
+def _push(op: Callable, tangents: Sequence[Any], x: Tensor, weight: Tensor, geometry: Convolution) -> Tensor:
+    dx, dw, db = tangents
+    terms = [op(a, b, None, geometry=geometry) for a, b in ((dx, weight), (x, dw)) if a is not None and b is not None]
+    terms += [] if db is None else [_per_channel(db, geometry)]
+    return sum(terms[1:], terms[0])
+
+
+def _as_groups(x: Tensor) -> Tensor:
+    """(B, N, C, ...) as (N, B * C, ...): each member of a batch becomes a group of channels."""
+    return x.movedim(0, 1).flatten(1, 2)
+
+
+def _batch(
+    op: Callable, batched: Sequence[bool], x: Tensor, weight: Tensor, bias: Any, geometry: Convolution
+) -> Tensor:
+    if batched[2] or (batched[1] and bias is not None):
+        inner = any(batched[:2])
+        y = (
+            _batch(op, (*batched[:2], False), x, weight, None, geometry)
+            if inner
+            else op(x, weight, None, geometry=geometry)
+        )
+        return y + _per_channel(bias.unsqueeze(-2), geometry)
+    if not batched[1]:
+        return op(x.flatten(0, 1), weight, bias, geometry=geometry).unflatten(0, x.shape[:2])
+    x, size = batch_all(batched[:2], (x, weight))[0], len(weight)
+    y = op(_as_groups(x), weight.flatten(0, 1), None, geometry=geometry._replace(groups=geometry.groups * size))
+    return y.unflatten(1, (size, -1)).movedim(1, 0)
+
+
+@primitive(
+    x=lambda g, weight, geometry: conv_transposed(g, weight, None, geometry=backward(geometry)),
+    weight=lambda g, x, geometry: conv_weight(g, x, geometry=geometry),
+    bias=_bias_gradient,
+    on_arrays=True,
+    tangent=lambda tangents, out, x, weight, bias, geometry: _push(conv, tangents, x, weight, geometry),
+    batching=lambda *args, **options: _batch(conv, *args, **options),
+)
+def conv(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, *, geometry: Convolution) -> np.ndarray:
+    return kernels.conv(x, weight, bias, geometry=geometry)
+
+
+@primitive(
+    y=lambda g, weight, geometry: conv(g, weight, None, geometry=backward(geometry)),
+    weight=lambda g, y, geometry: conv_weight(y, g, geometry=geometry),
+    bias=_bias_gradient,
+    on_arrays=True,
+    tangent=lambda tangents, out, y, weight, bias, geometry: _push(conv_transposed, tangents, y, weight, geometry),
+    batching=lambda *args, **options: _batch(conv_transposed, *args, **options),
+)
+def conv_transposed(y: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, *, geometry: Convolution) -> np.ndarray:
+    return kernels.conv_input_gradient(y, weight, bias, geometry=geometry)
+
+
+def _batch_weight(batched: Sequence[bool], y: Tensor, x: Tensor, geometry: Convolution) -> Tensor:
+    y, x = batch_all(batched, (y, x))
+    grouped = geometry._replace(groups=geometry.groups * len(y))
+    return conv_weight(_as_groups(y), _as_groups(x), geometry=grouped).unflatten(0, (len(y), -1))
+
+
+@primitive(
+    y=lambda g, x, geometry: conv(x, g, None, geometry=geometry),
+    x=lambda g, y, geometry: conv_transposed(y, g, None, geometry=geometry),
+    on_arrays=True,
+    structure="bilinear",
+    batching=_batch_weight,
+)
+def conv_weight(y: np.ndarray, x: np.ndarray, *, geometry: Convolution) -> np.ndarray:
+    return kernels.conv_weight_gradient(y, x, geometry=geometry)
+
+
+def _normalized_composite(x: Any, weight: Any, bias: Any, skip: Any, *norm: Any, geometry: Any, **options: Any) -> Any:
+    return fixed_composite(conv(x, weight, bias, geometry=geometry), *(*norm, skip), **options)
+
+
+@primitive(composite=_normalized_composite)
+def normalized_conv(
+    x: np.ndarray, weight: Any, bias: Any, skip: Any, *norm: Any, geometry: Any, eps: float, activation: str | None
+) -> np.ndarray:
+    return kernels.normalized_conv(
+        x, weight, bias, skip, *norm, geometry=geometry, eps=eps, activation=in_kernels(activation)
+    )

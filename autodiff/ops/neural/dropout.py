@@ -1,0 +1,27 @@
+"""Dropout. Backward computes the mask again from its 8-byte key."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from autodiff import kernels
+from autodiff.core.op import primitive
+from autodiff.core.tensor import Tensor
+from autodiff.kernels.general import FLOATS
+from autodiff.kernels.reference import dropout as plain
+
+
+@primitive(batching="expand")
+def dropout_mask(key: np.ndarray, *, shape: tuple[int, ...], p: float) -> np.ndarray:
+    return plain.dropout_mask(key, shape=shape, p=p)
+
+
+def _drop_samples(batched: Sequence[bool], x: Tensor, key: Tensor, *, p: float) -> Tensor:
+    return x * (dropout_mask(key.to(x.device), shape=x.shape[batched[0] :], p=p).to(x.dtype) * (1 / (1 - p)))
+
+
+@primitive(x=lambda g, key, p: drop(g, key, p=p), structure="linear", on_arrays=True, batching=_drop_samples)
+def drop(x: np.ndarray, key: np.ndarray, *, p: float) -> np.ndarray:
+    if x.dtype in FLOATS:
+        return kernels.dropout(x, key, p=p)
+    return plain.dropout(x, key if kernels.is_on_gpu(key) else kernels.beside(key, x), p=p)

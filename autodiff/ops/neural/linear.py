@@ -1,0 +1,19 @@
+"""The dense layer."""
+
+import numpy as np
+
+from autodiff import kernels
+from autodiff.core.op import primitive
+from autodiff.core.tensor import Tensor
+
+
+def linear_composite(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x @ weight.T if bias is None else x @ weight.T + bias
+
+
+@primitive(
+    composite=linear_composite,
+    first_order=lambda g, x, weight, needs: kernels.linear_backward(g, x, weight, needs=needs),
+)
+def linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+    return kernels.linear(x, weight, bias)
