@@ -35,11 +35,11 @@ def to_array(data: Any, dtype: Any = None) -> Any:
         raise ValueError(f"cannot make a tensor: {error}") from None
     found = dtypes.as_dtype(array.dtype)
     if dtype is None:
-        dtype = found if _has_dtype(data) else dtypes.default_for(found.kind)
+        dtype = found if _has_dtype(data) else dtypes.default_for(found)
     dtype = dtypes.as_dtype(dtype)
-    if found.kind == "c" and dtype.kind != "c":
+    if found in dtypes.COMPLEX and dtype not in dtypes.COMPLEX:
         raise TypeError(f"cannot make a {dtype} tensor of complex numbers")
-    if dtype.kind in "iu" and not _has_dtype(data):
+    if dtype in dtypes.INTEGER and not _has_dtype(data):
         array = np.asarray(data, dtype)  # raises for Python numbers that do not fit
     with np.errstate(all="ignore"):
         array = np.array(array, dtype, order="C")
@@ -55,4 +55,4 @@ def constructed(data: tuple, dtype: np.dtype) -> Any:
 def is_borrowable(array: np.ndarray) -> bool:
     """Whether kernels can read an array where it lies."""
     whole_steps = all(stride % array.itemsize == 0 for stride in array.strides)
-    return array.dtype.kind in "buifc" and array.dtype.isnative and array.flags.aligned and whole_steps
+    return array.dtype in dtypes.NUMERIC and array.dtype.isnative and array.flags.aligned and whole_steps

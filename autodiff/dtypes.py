@@ -1,12 +1,16 @@
-"""NumPy's dtypes, with PyTorch's names and promotion."""
+"""NumPy's dtypes with PyTorch's names and promotion, and the one table of what each dtype is.
+
+Other code asks this module about a dtype, as in `x.dtype in dtypes.FLOATING`. It never asks NumPy for the kind, which
+is "V" for every dtype that NumPy does not define itself.
+"""
 
 import builtins
+import threading
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-
-from autodiff.core.modes import mode
+from numpy.typing import DTypeLike
 
 __all__ = [
     "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex64", "complex128",
@@ -17,68 +21,113 @@ __all__ = [
 bool, uint8, int8, int16, int32, int64 = map(np.dtype, ("bool", "uint8", "int8", "int16", "int32", "int64"))
 float16, float32, float64 = map(np.dtype, ("float16", "float32", "float64"))
 complex64, complex128 = map(np.dtype, ("complex64", "complex128"))
-short, int, long, half, float, double, cfloat, cdouble = (
-    int16,
-    int32,
-    int64,
-    float16,
-    float32,
-    float64,
-    complex64,
-    complex128,
-)
+short, int, long = int16, int32, int64
+half, float, double, cfloat, cdouble = float16, float32, float64, complex64, complex128
 
-_CATEGORY = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
+# Categories, in the order of promotion.
+_BOOL, _INTEGER, _FLOAT, _COMPLEX = range(4)
+# For each dtype: its category, the dtype in which its sums accumulate, and the one that computes for it where no kernel
+# takes it. Where long doubles are only doubles, the later rows replace theirs.
+_TABLE = {
+    "bool":        (_BOOL,    "int64",       "bool"),
+    "uint8":       (_INTEGER, "int64",       "uint8"),
+    "uint16":      (_INTEGER, "int64",       "uint16"),
+    "uint32":      (_INTEGER, "int64",       "uint32"),
+    "uint64":      (_INTEGER, "uint64",      "uint64"),
+    "int8":        (_INTEGER, "int64",       "int8"),
+    "int16":       (_INTEGER, "int64",       "int16"),
+    "int32":       (_INTEGER, "int64",       "int32"),
+    "int64":       (_INTEGER, "int64",       "int64"),
+    "longdouble":  (_FLOAT,   "longdouble",  "longdouble"),
+    "float16":     (_FLOAT,   "float64",     "float32"),
+    "float32":     (_FLOAT,   "float64",     "float32"),
+    "float64":     (_FLOAT,   "float64",     "float64"),
+    "clongdouble": (_COMPLEX, "clongdouble", "clongdouble"),
+    "complex64":   (_COMPLEX, "complex128",  "complex64"),
+    "complex128":  (_COMPLEX, "complex128",  "complex128"),
+}  # fmt: skip
+
+# The table's columns, and sets drawn from them. They hold both byte orders, so they answer for any array.
+_ROWS = {np.dtype(name): row for name, row in _TABLE.items()}
+_ROWS |= {dtype.newbyteorder(): row for dtype, row in _ROWS.items()}
+CATEGORY = {dtype: category for dtype, (category, _, _) in _ROWS.items()}
+ACCUMULATOR = {dtype: np.dtype(accumulator) for dtype, (_, accumulator, _) in _ROWS.items()}
+FALLBACK = {dtype: np.dtype(fallback) for dtype, (_, _, fallback) in _ROWS.items()}
+
+BOOLEAN, INTEGER, FLOATING, COMPLEX = (
+    frozenset(dtype for dtype in _ROWS if CATEGORY[dtype] == category) for category in range(4)
+)
+EXACT = BOOLEAN | INTEGER
+INEXACT = FLOATING | COMPLEX  # what can have a gradient
+REAL = EXACT | FLOATING
+NUMERIC = REAL | COMPLEX  # what a tensor can hold
+SIGNED_INTEGER = frozenset(dtype for dtype in INTEGER if np.iinfo(dtype).min < 0)
+# Floats that compute in a wider one, since their own sums and squares overflow.
+NARROW_FLOATS = frozenset(dtype for dtype in FLOATING if FALLBACK[dtype].itemsize > dtype.itemsize)
+# Floats in which every kernel computes.
+KERNEL_FLOATS = frozenset([float32, float64])
+
+
+class _Precision(threading.local):
+    # Whether every float dtype stands for float64, and every complex one for complex128, as inside gradcheck.
+    double = False
+    # Whether the default dtype is float64, as inside a NumPy function.
+    numpy = False
+
+
+precision = _Precision()
 _default = float32
 
 
 def get_default_dtype() -> np.dtype:
     """The dtype that Python floats become: float32 unless `set_default_dtype` changed it."""
-    return float64 if mode.double or mode.numpy else _default
+    return float64 if precision.double or precision.numpy else _default
 
 
-def set_default_dtype(dtype: Any) -> None:
+def set_default_dtype(d: DTypeLike) -> None:
     """Make Python floats, new layers and factories use float32 or float64."""
     global _default
-    if np.dtype(dtype) not in (float32, float64):
-        raise TypeError(f"set_default_dtype: expected float32 or float64, got {dtype}")
-    _default = np.dtype(dtype)
+    if np.dtype(d) not in KERNEL_FLOATS:
+        raise TypeError(f"set_default_dtype: expected float32 or float64, got {d}")
+    _default = np.dtype(d)
 
 
-def as_dtype(dtype: Any) -> np.dtype:
+def as_dtype(dtype: DTypeLike | None) -> np.dtype:
     """A numeric dtype in native byte order; None is the default dtype."""
-    dtype = get_default_dtype() if dtype is None else np.dtype(np.dtype(dtype).type)
-    if dtype.kind not in _CATEGORY:
-        raise TypeError(f"a tensor holds numbers, not {dtype.name} values")
-    return widened(dtype) if mode.double else dtype
+    found = get_default_dtype() if dtype is None else np.dtype(np.dtype(dtype).type)
+    if found not in NUMERIC:
+        raise TypeError(f"a tensor holds numbers, not {found.name} values")
+    return widened(found) if precision.double else found
 
 
 def widened(dtype: np.dtype) -> np.dtype:
     """Double precision in place of any other."""
-    return {"f": float64, "c": complex128}.get(dtype.kind, dtype)
+    return float64 if dtype in FLOATING else complex128 if dtype in COMPLEX else dtype
 
 
 def is_inexact(dtype: np.dtype) -> builtins.bool:
     """Whether values of this dtype can have gradients."""
-    return dtype.kind in "fc"
+    return dtype in INEXACT
 
 
-def can_cast(source: np.dtype, target: np.dtype) -> builtins.bool:
-    """Whether an in-place op may store `source` values in `target`: not floats in integers, for one."""
-    return _CATEGORY[source.kind] <= _CATEGORY[target.kind]
+def can_cast(from_: np.dtype, to: np.dtype) -> builtins.bool:
+    """Whether an in-place op may store values of one dtype in another: not floats in integers, for one."""
+    return CATEGORY[from_] <= CATEGORY[to]
 
 
-def default_for(kind: str) -> np.dtype:
-    """The dtype that Python numbers of a NumPy kind, such as "f", become."""
-    if kind in "fc":
-        return get_default_dtype() if kind == "f" else np.promote_types(get_default_dtype(), complex64)
-    return bool if kind == "b" else int64
+def default_for(dtype: np.dtype) -> np.dtype:
+    """The dtype that Python numbers of this dtype's category become."""
+    if dtype in INEXACT:
+        return get_default_dtype() if dtype in FLOATING else np.promote_types(get_default_dtype(), complex64)
+    return bool if dtype in BOOLEAN else int64
 
 
-def promote_types(first: Any, second: Any) -> np.dtype:
+def promote_types(type1: DTypeLike, type2: DTypeLike) -> np.dtype:
     """The dtype in which two dtypes meet. Unlike in NumPy, integers never widen a float."""
-    low, high = sorted(map(np.dtype, (first, second)), key=lambda dtype: _CATEGORY[dtype.kind])
-    return high if is_inexact(high) and not is_inexact(low) else np.promote_types(low, high)
+    low, high = sorted(map(np.dtype, (type1, type2)), key=CATEGORY.__getitem__)
+    if low == high or (low in EXACT and high in INEXACT):
+        return high
+    return np.promote_types(FALLBACK[low], FALLBACK[high])
 
 
 def common_dtype(ranked: Iterable[tuple[builtins.int, np.dtype]]) -> np.dtype:
@@ -92,7 +141,7 @@ def common_dtype(ranked: Iterable[tuple[builtins.int, np.dtype]]) -> np.dtype:
     result, *weaker = (by_rank[rank] for rank in sorted(by_rank))
     for dtype in weaker:
         if not can_cast(dtype, result):
-            result = np.promote_types(result, complex64) if result.kind == "f" else dtype
+            result = promote_types(result, complex64) if result in FLOATING else dtype
     return result
 
 
@@ -108,7 +157,7 @@ class FloatInfo(NamedTuple):
     tiny: builtins.float
 
 
-def finfo(type: Any = None) -> FloatInfo:
+def finfo(type: DTypeLike | None = None) -> FloatInfo:
     """The limits of a float or complex dtype (default: the default dtype), as Python numbers."""
     info = np.finfo(as_dtype(type))
     return FloatInfo(info.bits, *(getattr(info, name).item() for name in FloatInfo._fields[1:]))

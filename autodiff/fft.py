@@ -112,8 +112,8 @@ def _transform(kind: str, x: Tensor, s: Lengths, dim: Dims, norm: str | None, na
         raise TypeError(f"{name}: expected a real tensor, got {x.dtype}")
     lengths = _signal(x, s, dim, to_real, name)
     dims = tuple(lengths)
-    dtype = x.dtype if dtypes.is_inexact(x.dtype) else dtypes.get_default_dtype()
-    x = x.to(np.promote_types(dtype, dtypes.float32 if from_real else dtypes.complex64))
+    dtype = x.dtype if x.dtype in dtypes.INEXACT else dtypes.get_default_dtype()
+    x = x.to(dtypes.FALLBACK[dtype] if from_real else dtypes.promote_types(dtype, dtypes.complex64))
     for each, length in lengths.items():
         x = _resized(x, each, length // 2 + 1 if to_real and each == dims[-1] else length)
     match kind:
@@ -175,7 +175,7 @@ def ifftshift(input: Tensor, dim: Dims = None) -> Tensor:
 
 def _frequencies(routine: Callable, n: int, d: float, dtype: Any, options: dict) -> Tensor:
     dtype = dtypes.as_dtype(dtype)
-    if n < 1 or not d or not dtypes.is_inexact(dtype):
+    if n < 1 or not d or dtype not in dtypes.INEXACT:
         raise ValueError(f"{routine.__name__}: expected n ≥ 1, d ≠ 0 and a float dtype, got {n}, {d} and {dtype}")
     return created(routine(n, d).astype(dtype), **options)
 

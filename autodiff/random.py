@@ -143,14 +143,14 @@ def draw(sample: Callable, shape: tuple[int, ...], generator: Generator | None =
 def _sampler(distribution: str, dtype: Any, name: str) -> Callable:
     """A sampler for `draw` that calls a method of NumPy's generator: twice for each complex number."""
     dtype = dtypes.as_dtype(dtype)
-    if not dtypes.is_inexact(dtype) or dtype == dtypes.float16:
+    if dtype not in dtypes.INEXACT or dtype in dtypes.NARROW_FLOATS:
         raise TypeError(f"{name} draws float32, float64 or complex numbers, not {dtype}")
 
     def sample(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-        if dtype.kind == "f" and distribution == "standard_normal" and math.prod(shape) >= _BULK_NORMALS:
+        if dtype in dtypes.FLOATING and distribution == "standard_normal" and math.prod(shape) >= _BULK_NORMALS:
             key = rng.bit_generator.random_raw(2).view(np.uint32).astype(np.int64)
             return kernels.standard_normal(key, shape=shape, dtype=dtype)
-        if dtype.kind == "f":
+        if dtype in dtypes.FLOATING:
             return getattr(rng, distribution)(shape, dtype)
         parts = getattr(rng, distribution)((*shape, 2), np.finfo(dtype).dtype)
         return parts.view(dtype)[..., 0] * (math.sqrt(0.5) if distribution == "standard_normal" else 1)
@@ -187,10 +187,10 @@ def randn_like(input: Tensor, **options: Any) -> Tensor:
 
 def _whole_range(dtype: np.dtype) -> tuple[int, int]:
     """The lowest and highest of the consecutive whole numbers that a dtype holds."""
-    if dtypes.is_inexact(dtype):
+    if dtype in dtypes.INEXACT:
         limit = 2 ** (np.finfo(dtype).nmant + 1)
         return -limit, limit
-    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return (0, 1) if dtype in dtypes.BOOLEAN else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def _check_holds(dtype: np.dtype, low: int, high: int, name: str) -> None:
@@ -231,7 +231,7 @@ def randperm(n: int, *, dtype: Any = None, **options: Any) -> Tensor:
 
 
 def _fill(tensor: Tensor, distribution: str, scale: Any, shift: Any, generator: Generator | None, name: str) -> Tensor:
-    dtype = dtypes.float32 if tensor.dtype == dtypes.float16 else tensor.dtype
+    dtype = dtypes.FALLBACK[tensor.dtype]
     return tensor.copy_(draw(_sampler(distribution, dtype, name), tensor.shape, generator) * scale + shift)
 
 
@@ -240,7 +240,7 @@ def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Gener
     """Fill with uniform draws from [a, b), and return the tensor."""
     if a > b:
         raise ValueError(f"uniform_: the lower bound {a} exceeds the upper bound {b}")
-    start = a + a * 1j if tensor.dtype.kind == "c" else a
+    start = a + a * 1j if tensor.dtype in dtypes.COMPLEX else a
     return _fill(tensor, "random", b - a, start, generator, "uniform_")
 
 

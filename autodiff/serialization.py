@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from autodiff import tensor_files
+from autodiff import dtypes, tensor_files
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.devices import placed, resolved
 
@@ -102,7 +102,7 @@ class _Encoded:
         array = value._values("save") if isinstance(value, Tensor) else value
         array = np.asarray(array) if isinstance(array, np.generic | np.memmap) else array
         dtype = array.dtype
-        if dtype.kind in "USMm" or (dtype.kind, dtype.itemsize) == ("c", 16):  # which safetensors lacks
+        if dtype.type in (np.str_, np.bytes_, np.datetime64, np.timedelta64, np.complex128):  # which safetensors lacks
             node["dtype"] = dtype.str
             array = tensor_files.as_bytes(array)
         elif tensor_files.dtype_name(dtype) is None:
@@ -158,7 +158,7 @@ class _Decoder:
     def _array(self, node: dict[str, Any], array: np.ndarray) -> Any:
         if "dtype" in node:
             array = array.view(node["dtype"])[..., 0]
-        elif node.get("complex") and array.dtype.kind != "c":  # format 1 has pairs of float64
+        elif node.get("complex") and array.dtype not in dtypes.COMPLEX:  # format 1 has pairs of float64
             array = array.view(np.complex128)[..., 0]
         if "tensor" not in node:
             return array if "array" in node else array[()]

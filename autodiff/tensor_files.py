@@ -18,7 +18,7 @@ from autodiff.kernels import to_host
 _DTYPES = {"BOOL": np.dtype("?"), "C64": np.dtype("<c8")}
 _DTYPES |= {f"{kind}{8 * size}": np.dtype(f"<{kind.lower()}{size}") for kind in "UI" for size in (1, 2, 4, 8)}
 _DTYPES |= {f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)}
-_NAMES = {(dtype.kind, dtype.itemsize): name for name, dtype in _DTYPES.items()}
+_NAMES = {dtype.newbyteorder(order): name for name, dtype in _DTYPES.items() for order in "<>"}
 _STORED_DTYPES = _DTYPES | {"BF16": np.dtype("<u2")}
 # The safetensors package opens no file with a longer header.
 _MAX_HEADER_BYTES = 100_000_000
@@ -38,7 +38,7 @@ _OTHER_FILES = {
 
 def dtype_name(dtype: np.dtype) -> str | None:
     """What a file calls this dtype, if it can hold it."""
-    return _NAMES.get((dtype.kind, dtype.itemsize))
+    return _NAMES.get(dtype)
 
 
 def as_bytes(array: Any) -> np.ndarray:

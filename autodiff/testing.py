@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import dtypes
 from autodiff.core.tensor import Tensor
 
 # (rtol, atol) by the bytes of one real number.
@@ -12,7 +13,7 @@ _TOLERANCES = {2: (1e-3, 1e-5), 4: (1.3e-6, 1e-5), 8: (1e-7, 1e-7)}
 
 
 def _tolerances(*arrays: np.ndarray) -> tuple[float, float]:
-    return max(_TOLERANCES[x.real.itemsize] if x.dtype.kind in "fc" else (0, 0) for x in arrays)
+    return max(_TOLERANCES[x.real.itemsize] if x.dtype in dtypes.INEXACT else (0, 0) for x in arrays)
 
 
 def _difference(actual: Any, expected: Any, limits: tuple | None, equal_nan: bool, check_dtype: bool) -> str | None:
@@ -21,7 +22,7 @@ def _difference(actual: Any, expected: Any, limits: tuple | None, equal_nan: boo
         return None if actual is expected else "only one of the values is None"
     typed = all(isinstance(x, Tensor | np.ndarray) for x in (actual, expected))
     a, b = (x.numpy(force=True) if isinstance(x, Tensor) else np.asarray(x) for x in (actual, expected))
-    if a.dtype.kind not in "biufc" or b.dtype.kind not in "biufc":
+    if a.dtype not in dtypes.NUMERIC or b.dtype not in dtypes.NUMERIC:
         raise TypeError(f"assert_close cannot compare a {type(actual).__name__} with a {type(expected).__name__}")
     if a.shape != b.shape:
         return f"the shapes differ: {a.shape} and {b.shape}"
@@ -29,7 +30,7 @@ def _difference(actual: Any, expected: Any, limits: tuple | None, equal_nan: boo
         return f"the dtypes differ: {a.dtype} and {b.dtype}"
     rtol, atol = limits or _tolerances(a, b)
     apart = ~np.isclose(a, b, rtol, atol, equal_nan)
-    if not (rtol or atol) and a.dtype.kind in "iu":  # isclose rounds large integers
+    if not (rtol or atol) and a.dtype in dtypes.INTEGER:  # isclose rounds large integers
         apart = a != b
     if not apart.any():
         return None

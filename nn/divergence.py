@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodiff import Tensor
+from autodiff import Tensor, dtypes
 from autodiff.kernels import to_host
 
 
@@ -20,7 +20,8 @@ class Finding(NamedTuple):
 def examine(tensor: Tensor | np.ndarray) -> Finding:
     """It reads only the extremes, which takes no memory."""
     values = np.asarray(to_host(tensor._values("checking for NaN")) if isinstance(tensor, Tensor) else tensor)
-    parts = [values.real, values.imag] if values.dtype.kind == "c" else [values] if values.dtype.kind == "f" else []
+    parts = [values] if values.dtype in dtypes.FLOATING else []
+    parts += [values.real, values.imag] if values.dtype in dtypes.COMPLEX else []
     with np.errstate(invalid="ignore"):
         extremes = [extreme for part in parts for extreme in (part.min(initial=0), part.max(initial=0))]
     kinds = {"NaN" if np.isnan(extreme) else str(extreme) for extreme in extremes if not np.isfinite(extreme)}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodiff import kernels, marks
+from autodiff import dtypes, kernels, marks
 from autodiff.core.modes import computed, mode
 from autodiff.core.storage import all_writable, writable
 from autodiff.core.tensor import Tensor, wrap
@@ -81,7 +81,7 @@ def _update(formula: Formula, count: int, numbers: Any, *arrays: Any) -> None:
     """Run a formula on `count` gradients, which their parameters and moments follow."""
     width = len(arrays) // count - 1
     rows: list = [*zip(*[arrays[count + i :: width] for i in range(width)], arrays[:count], strict=True)]
-    if arrays[0].dtype.kind == "c":
+    if arrays[0].dtype in dtypes.COMPLEX:
         rows = [[part(array) for array in row] for row in rows for part in (np.real, np.imag)]
     kernels.update(formula, rows, numbers)
 

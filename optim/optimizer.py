@@ -33,7 +33,7 @@ def copied(tree: Any, dtype: np.dtype | None = None, device: Any = None) -> Any:
         if not isinstance(leaf, Tensor | np.ndarray):
             return leaf
         values = leaf._values("copying state") if isinstance(leaf, Tensor) else leaf
-        wanted = dtype if dtype is not None and values.dtype.kind == dtype.kind else None
+        wanted = dtype if dtype is not None and dtypes.CATEGORY.get(values.dtype) == dtypes.CATEGORY[dtype] else None
         if kernels.is_on_gpu(values):
             return wrap(kernels.copy(values, wanted)).to(device)
         return wrap(to_array(values, wanted)).to(device)
@@ -208,7 +208,7 @@ class Optimizer(Hooked):
 
     def _loaded_state(self, parameter: Tensor, saved: Any, position: int, group: Group) -> Any:
         """A copy of one parameter's saved state, in its precision. A subclass raises here if that does not fit."""
-        dtype = parameter.dtype if dtypes.is_inexact(parameter.dtype) else None
+        dtype = parameter.dtype if parameter.dtype in dtypes.INEXACT else None
         if not isinstance(saved, Mapping):
             return copied(saved, dtype, parameter.device)
         return {

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from autodiff import kernels
+from autodiff import dtypes, kernels
 from autodiff.core.backward import Pause, backpropagate, feeds_on_transform
 from autodiff.core.gradients import conjugated
 from autodiff.core.modes import intercepted, mode, using
@@ -58,7 +58,7 @@ def _target_of(tensor: Any, caller: str, role: str) -> Node:
 def _seed(output: Tensor, gradient: Any, caller: str) -> Tensor:
     data = output._array
     if gradient is None:
-        if data.size != 1 or data.dtype.kind == "c":
+        if data.size != 1 or data.dtype in dtypes.COMPLEX:
             raise RuntimeError(
                 f"{caller}: the output is {output.dtype} of shape {output.shape}; "
                 "reduce it to one real number, as with sum(), or pass its gradient"
@@ -73,7 +73,7 @@ def _seed(output: Tensor, gradient: Any, caller: str) -> Tensor:
     if intercepted and gradient.device != output.device:
         raise RuntimeError(f"{caller}: the gradient is on {gradient.device}, but the output is on {output.device}")
     gradient = gradient if gradient._array.dtype is data.dtype else gradient.to(data.dtype)
-    return gradient.conj() if data.dtype.kind == "c" else gradient
+    return gradient.conj() if data.dtype in dtypes.COMPLEX else gradient
 
 
 def _is_dense(array: Any) -> bool:
@@ -103,7 +103,7 @@ def gradients(
     for memory in map(owner, arrays):
         taken[id(memory)] = memory
     for node, gradient in found.items():
-        gradient = gradient.conj() if node.dtype.kind == "c" else gradient
+        gradient = gradient.conj() if node.dtype in dtypes.COMPLEX else gradient
         if type(gradient) is ndarray or type(gradient) is DeviceArray:
             memory = gradient if gradient.base is None else owner(gradient)
             # A slice would keep all of a larger gradient alive.

@@ -65,7 +65,7 @@ def _settings() -> tuple:
 
 
 def _as_input(value: Any) -> Any:
-    numeric = type(value) is np.ndarray and value.dtype.kind in "buifc"
+    numeric = type(value) is np.ndarray and value.dtype in dtypes.NUMERIC
     return as_argument(as_operand(value), value) if numeric else value
 
 

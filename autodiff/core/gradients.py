@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from autodiff import kernels
+from autodiff import dtypes, kernels
 from autodiff.core.storage import replay
 from autodiff.core.tape import Masked, Node, OfOutput, Outer, Owned, Partial, Scattered, Sliced
 from autodiff.core.tensor import Tensor, wrap
@@ -218,7 +218,7 @@ def pull_masked(node: Node, g: Any, mask: Any, parents: tuple, on_tensors: bool)
 
 def conjugated(gradient: Any) -> Any:
     """Convert between the engine's complex gradients and PyTorch's, which users see."""
-    return gradient.conj() if gradient.dtype.kind == "c" else gradient
+    return gradient.conj() if gradient.dtype in dtypes.COMPLEX else gradient
 
 
 def run_hooks(node: Node, g: Any, mask: Any) -> tuple[Any, Any, bool]:

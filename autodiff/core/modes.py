@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self
 
+from autodiff import dtypes
 from autodiff.blocks import Block
 
 
@@ -12,8 +13,6 @@ class _Mode(threading.local):
     grad = True
     # Whether every op widens float32 to float64, as inside gradcheck.
     double = False
-    # Whether the default dtype is float64, as inside a NumPy function.
-    numpy = False
     # The jvp, vmap and nested grad calls under way, outermost first.
     levels: tuple = ()
     # The nodes of the arguments that transforms on the ordinary tape are to differentiate for, perhaps more than once.
@@ -53,9 +52,16 @@ class intercepting(using):
         return self
 
 
-def double_precision() -> Block:
+class double_precision(Block):
     """Run every op in float64 or complex128, whatever its inputs are."""
-    return intercepting(double=True)
+
+    state = mode
+
+    def __enter__(self) -> Self:
+        precision = vars(dtypes.precision)
+        self._begin({"double": True}, intercepted.pop, functools.partial(precision.update, double=mode.double))
+        intercepted[:0], precision["double"] = [None], True  # not calls, after which Python would look for Ctrl-C
+        return self
 
 
 def computed(name: str, function: Callable, *arrays: Any) -> Any:

@@ -222,7 +222,7 @@ class Primitive:
             return [Node(self, tuple(parents), saved, params, out[0].shape, out[0].dtype)]
         if type(out) is tuple:
             return output_nodes(Node(self, tuple(parents), saved, params, len(out), None), out)
-        return Node(self, tuple(parents), saved, params, out.shape, out.dtype) if out.dtype.kind in "fc" else None
+        return Node(self, tuple(parents), saved, params, out.shape, out.dtype) if out.dtype in dtypes.INEXACT else None
 
     def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
         """The gradient for each of `parents` that is not None. All are tensors if `on_tensors`, else NumPy values."""
@@ -278,7 +278,7 @@ def output_nodes(node: Node, outputs: tuple) -> list[Node | None]:
     """A node for each differentiable one of an op's several outputs."""
     op, parents = Output(node.op.name), (node,)
     return [
-        Node(op, parents, (), i, out.shape, out.dtype) if out is not None and out.dtype.kind in "fc" else None
+        Node(op, parents, (), i, out.shape, out.dtype) if out is not None and out.dtype in dtypes.INEXACT else None
         for i, out in enumerate(outputs)
     ]
 

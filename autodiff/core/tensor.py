@@ -210,6 +210,6 @@ def as_operand(value: Any) -> Tensor:
     """Any argument that takes a tensor: a tensor itself, an array (not copied), or numbers."""
     if isinstance(value, Tensor):
         return value
-    if type(value) is np.ndarray and value.dtype.kind in "buifc" and is_borrowable(value):
+    if type(value) is np.ndarray and value.dtype in dtypes.NUMERIC and is_borrowable(value):
         return borrow(value)
     return wrap(to_array(value))

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import dtypes
 from autodiff.core.tensor import Tensor
 from autodiff.inspection.text import NO_MATHS, escaped, printable, short
 from autodiff.kernels import to_host
@@ -13,7 +14,7 @@ _MOST_VALUES_SHOWN = 200
 
 def faults(values: Any) -> str:
     """How many NaNs and infinities an array holds, such as "2 NaN, 1 inf"; empty if it has none."""
-    if values.dtype.kind not in "fc" or np.isfinite(values).all():
+    if values.dtype not in dtypes.INEXACT or np.isfinite(values).all():
         return ""
     counts = {"NaN": np.isnan(values).sum(), "inf": np.isinf(values).sum()}
     return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
@@ -21,7 +22,7 @@ def faults(values: Any) -> str:
 
 def statistics(values: Any) -> dict[str, float]:
     """The min, max, mean and std of the finite values (of their magnitudes, if complex); empty if there are none."""
-    values = np.abs(values) if values.dtype.kind == "c" else np.asarray(values)
+    values = np.abs(values) if values.dtype in dtypes.COMPLEX else np.asarray(values)
     finite = values[np.isfinite(values)].astype(np.float64)
     if not finite.size:
         return {}
@@ -36,7 +37,7 @@ def spread(values: Any) -> str:
     if values.size == 1:
         return short(values.item())
     found = ", ".join(f"{name} {short(value)}" for name, value in statistics(values).items())
-    return f"magnitudes: {found}" if found and values.dtype.kind == "c" else found
+    return f"magnitudes: {found}" if found and values.dtype in dtypes.COMPLEX else found
 
 
 def _heading(tensor: Tensor) -> str:

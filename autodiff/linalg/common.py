@@ -19,9 +19,9 @@ def matrices(value: Any, name: str, *, square: bool = False) -> Tensor:
     a = as_operand(value)
     if a.ndim < 2 or (square and a.shape[-1] != a.shape[-2]):
         raise ValueError(f"{name}: expected matrices of shape (..., {'n' if square else 'm'}, n), got {a.shape}")
-    if a.dtype == dtypes.float16:
-        raise TypeError(f"{name}: float16 is too coarse; convert with .float()")
-    return a if dtypes.is_inexact(a.dtype) else a.to(dtypes.get_default_dtype())
+    if a.dtype in dtypes.NARROW_FLOATS:
+        raise TypeError(f"{name}: {a.dtype} is too coarse; convert with .float()")
+    return a if a.dtype in dtypes.INEXACT else a.to(dtypes.get_default_dtype())
 
 
 def same_dtype(a: Tensor, other: Any) -> list[Tensor]:
@@ -36,7 +36,7 @@ def epsilon(x: Any) -> float:
 
 def conjugate(x: Tensor) -> Tensor:
     """The complex conjugate, with no copy of a real tensor."""
-    return x.conj() if x.dtype.kind == "c" else x
+    return x.conj() if x.dtype in dtypes.COMPLEX else x
 
 
 def adjoint(x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import kernels
+from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.kernels.cuda.array import no_gpu_form
@@ -183,7 +183,7 @@ def lu_solve(LU: Any, pivots: Any, B: Any, *, left: bool = True, adjoint: bool =
     packed, b = same_dtype(matrices(LU, "lu_solve", square=True), B)
     pivots = as_operand(pivots)
     check_system(packed, b, left, "lu_solve")
-    if pivots.shape != packed.shape[:-1] or pivots.dtype.kind not in "iu":
+    if pivots.shape != packed.shape[:-1] or pivots.dtype not in dtypes.INTEGER:
         raise ValueError(f"lu_solve: expected integer pivots {packed.shape[:-1]}, got {pivots.dtype} {pivots.shape}")
     permutation = _permutation(packed, pivots)
     packed, x = conjugate(packed) if adjoint else packed, b if left else b.mT

@@ -62,7 +62,7 @@ def _over_gaps(x: Tensor, whole: Tensor, values: Tensor, for_values: Tensor | No
     problem, gaps = _REPEATED.format(name, _VALUES_ONLY[name]), _differences(values)
     on_diagonal = eye(values.shape[-1], dtype=dtypes.bool)
     tied = (abs(gaps.detach()) <= resolution(values)) & ~on_diagonal
-    if x.dtype.kind == "c":
+    if x.dtype in dtypes.COMPLEX:
         require_zero(diagonal_of(x).imag.unsqueeze(-2), whole, _PHASE.format(name))
     if for_values is not None:
         # As in V f(w) Vᴴ, 0 / 0 may then stand for a slope of f that the gradients do not reveal.

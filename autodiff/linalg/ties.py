@@ -7,12 +7,13 @@ find. No loss lines up with vectors in general position, so the rule sees that i
 
 import numpy as np
 
+from autodiff import dtypes
 from autodiff.linalg.guards import relative_resolution
 
 
 def _noise(rows: int, columns: int, dtype: np.dtype, seed: int = 0) -> np.ndarray:
     real, imaginary = np.random.default_rng(seed).standard_normal((2, rows, columns))
-    return (real + 1j * imaginary if dtype.kind == "c" else real).astype(dtype)
+    return (real + 1j * imaginary if dtype in dtypes.COMPLEX else real).astype(dtype)
 
 
 def _least(values: np.ndarray) -> np.ndarray:

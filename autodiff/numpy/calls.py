@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import dtypes
 from autodiff.core.modes import mode
 from autodiff.core.tensor import Tensor
 from autodiff.numpy import algebra, calculus, creation, shapes, statistics, ufuncs  # noqa: F401
@@ -24,7 +25,7 @@ _WITHOUT_GRADIENT = {
 
 
 def _carries_gradient(x: Tensor) -> bool:
-    return (x.requires_grad and mode.grad) or (x._trace is not None and x.dtype.kind in "fc")
+    return (x.requires_grad and mode.grad) or (x._trace is not None and x.dtype in dtypes.INEXACT)
 
 
 def _on_values(function: Callable, args: tuple, kwargs: dict) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import dtypes
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.marks import trust_in
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor, in_double, marked, overwritable
@@ -43,7 +44,7 @@ def _override_attribute(name: str, meaning: Callable) -> None:
 
 def _is_integer(item: Any) -> bool:
     if isinstance(item, Tensor | np.ndarray | np.generic):
-        return not item.ndim and item.dtype.kind in "iu"
+        return not item.ndim and item.dtype in dtypes.INTEGER
     return type(item) is int
 
 

@@ -8,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 import autodiff as ad
+from autodiff import dtypes
 from autodiff.core.tensor import Tensor
 from autodiff.numpy.table import FUNCTIONS, Unsupported, along, implements, only, operand, operands, values_of
 from autodiff.ops.tensors.numpy_tensor import marked
@@ -161,7 +162,7 @@ def _take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise")
     only("mode", mode, "raise", "wrap", "clip")
     (x, dim), index = along(a, axis), operand(indices)
     dim = normalize_axis_index(dim, x.ndim)
-    index = index.long() if index.dtype.kind == "b" or not index.numel() else index
+    index = index.long() if index.dtype in dtypes.BOOLEAN or not index.numel() else index
     if mode != "raise":
         index = index % x.shape[dim] if mode == "wrap" else index.clamp(0, x.shape[dim] - 1)
     picked = x[(slice(None),) * dim + (index,)]
@@ -171,7 +172,7 @@ def _take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise")
 @implements(np.take_along_axis)
 def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
     (x, dim), index = along(arr, axis), operand(indices)
-    if index.ndim != x.ndim or index.dtype.kind not in "iu":
+    if index.ndim != x.ndim or index.dtype not in dtypes.INTEGER:
         raise ValueError(f"take_along_axis: expected integers with {x.ndim} axes, got {index.dtype} of {index.shape}")
     key: list[Any] = list(np.indices(x.shape, sparse=True))
     key[dim] = index
@@ -182,7 +183,7 @@ def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
 def _pad(array: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
     only("mode", mode, "constant", "edge", "reflect", "symmetric", "wrap")
     widths = np.broadcast_to(pad_width, (array.ndim, 2))
-    if widths.dtype.kind != "i" or (widths < 0).any():
+    if widths.dtype not in dtypes.SIGNED_INTEGER or (widths < 0).any():
         raise ValueError(f"pad: expected whole widths of 0 or more, got {pad_width}")
     fills = operand(constant_values).to(array.dtype).expand(array.ndim, 2)
     for dim, pair in enumerate(widths.tolist()):

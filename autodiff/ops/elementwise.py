@@ -28,7 +28,7 @@ from autodiff.kernels.formula import Formula, Symbol
 from autodiff.kernels.general import FLOATS, quiet
 from autodiff.ops.declare import store
 
-_NUMBER_KINDS = {bool: "b", int: "i", float: "f", complex: "c"}
+_NUMBER_DTYPES = {number: np.dtype(number) for number in (bool, int, float, complex)}
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -106,7 +106,7 @@ class Elementwise(Primitive):
         if not conditions and (alike := _alike(operands)) is not None:
             return self(*alike)
         values = promoted(operands[conditions:], self.result == "float")
-        if self.ordered and values[0]._array.dtype.kind == "c":
+        if self.ordered and values[0]._array.dtype in dtypes.COMPLEX:
             raise TypeError(f"{self.name}: complex numbers have no order")
         return self(*map(as_operand, operands[:conditions]), *values)
 
@@ -172,14 +172,14 @@ def promoted(operands: Sequence, to_float: bool = False) -> list[Tensor]:
     if (alike := _alike(operands)) is not None:
         return alike
     items = [x.item() if isinstance(x, np.generic) else x for x in operands]
-    items = [x if type(x) in _NUMBER_KINDS else as_term(x) for x in items]
+    items = [x if type(x) in _NUMBER_DTYPES else as_term(x) for x in items]
     dtype = dtypes.common_dtype(
         (0 if x._array.ndim else 1, x._array.dtype)
         if isinstance(x, Tensor)
-        else (2, dtypes.default_for(_NUMBER_KINDS[type(x)]))
+        else (2, dtypes.default_for(_NUMBER_DTYPES[type(x)]))
         for x in items
     )
-    if to_float and not dtypes.is_inexact(dtype):
+    if to_float and dtype not in dtypes.INEXACT:
         dtype = dtypes.get_default_dtype()
     if mode.double:
         dtype = dtypes.widened(dtype)

@@ -27,7 +27,7 @@ def is_numeric(value: Any) -> bool:
 def is_differentiable(value: Any) -> bool:
     """Whether `value` is a float or complex tensor, array or number."""
     if isinstance(value, Tensor | np.ndarray | np.generic):
-        return dtypes.is_inexact(value.dtype)
+        return value.dtype in dtypes.INEXACT
     return isinstance(value, float | complex)
 
 

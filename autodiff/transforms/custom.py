@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import kernels, marks
+from autodiff import dtypes, kernels, marks
 from autodiff.arrays import to_array
 from autodiff.core.modes import computed, mode, using
 from autodiff.core.op import OUT, RESIDUALS, Primitive, saved_tensors
@@ -30,7 +30,7 @@ class _Watch(Level):
     """Passes every op down, and stops a rule that reads values or cuts the graph."""
 
     def watched(self, x: Any) -> Any:
-        return self.lift(x, None) if isinstance(x, Tensor) and x.dtype.kind in "fc" else x
+        return self.lift(x, None) if isinstance(x, Tensor) and x.dtype in dtypes.INEXACT else x
 
     def process(self, op: Primitive, inputs: Sequence[Any], params: dict) -> Any:
         if self.records and not mode.grad:
@@ -91,7 +91,7 @@ def _own(value: Any) -> Any:
 
 def _transpose(g: tuple, arrays: list, needs: tuple, run: Callable, linear: int, name: str) -> list:
     """An opaque rule is linear in its first `linear` values. Probing it with unit vectors gives forward mode."""
-    if any(needs[linear:]) or any(x is not None and x.dtype.kind == "c" for x in arrays):
+    if any(needs[linear:]) or any(x is not None and x.dtype in dtypes.COMPLEX for x in arrays):
         raise RuntimeError(
             f"the rule of {name} is opaque code, so it has no higher orders: write it in tensor ops, "
             "without .numpy(), .item() or .detach(), or declare composite="
@@ -133,7 +133,7 @@ class UserOp(Primitive):
         bound.apply_defaults()
         if any(isinstance(option, Tensor) for option in leaves(bound.kwargs)):
             raise TypeError(f"{self.name}: an option has no gradient, so pass tensors as positional inputs")
-        floats = [x.dtype for x in bound.args if isinstance(x, Tensor | np.ndarray) and x.dtype.kind == "f"]
+        floats = [x.dtype for x in bound.args if isinstance(x, Tensor | np.ndarray) and x.dtype in dtypes.FLOATING]
         operands = [
             x if x is None else wrap(floats[0].type(x)) if floats and type(x) is float else as_operand(x)
             for x in bound.args

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import marks
+from autodiff import dtypes, marks
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels import tuning
 from autodiff.ops.shape.joining import cat
@@ -34,7 +34,7 @@ def _over_basis(product: Callable, like: Tensor, chunk_size: int) -> list[Any]:
 
 
 def _check_real(tree: Any, caller: str) -> None:
-    if any(is_differentiable(x) and to_tensor(x).dtype.kind == "c" for x in leaves(tree)):
+    if any(is_differentiable(x) and to_tensor(x).dtype in dtypes.COMPLEX for x in leaves(tree)):
         raise TypeError(f"{caller}: a complex function has no single Jacobian; split it into real and imaginary parts")
 
 

@@ -34,7 +34,7 @@ def zeros_for(x: Tensor) -> Tensor:
 
 
 def _is_inexact(x: Any) -> bool:
-    return x is not None and dtypes.is_inexact(x.dtype)
+    return x is not None and x.dtype in dtypes.INEXACT
 
 
 class Level(Block):

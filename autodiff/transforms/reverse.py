@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from autodiff import kernels, marks
+from autodiff import dtypes, kernels, marks
 from autodiff.autograd.engine import gradients
 from autodiff.core.backward import backpropagate
 from autodiff.core.gradients import conjugated
@@ -161,7 +161,7 @@ def value_and_grad(f: Callable, argnums: Argnums = 0, has_aux: bool = False) -> 
         partial, x = of_arguments(f, argnums, args, kwargs, "grad")
         recording = Recording(partial, x, has_aux, "grad")
         value = recording.value
-        if not isinstance(value, Tensor) or value.shape or value.dtype.kind != "f":
+        if not isinstance(value, Tensor) or value.shape or value.dtype not in dtypes.FLOATING:
             found = f"{value.dtype} of shape {value.shape}" if isinstance(value, Tensor) else type(value).__name__
             raise ValueError(f"grad: the function must return one real number, not {found}; see jacobian and has_aux")
         gradient = refill(x, recording.pull([constant_beside(value.dtype.type(1), value)], retain=False))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor
+from autodiff import Tensor, dtypes
 
 from . import generators
 from .checksums import checksum
@@ -32,7 +32,7 @@ def _plain(value: Any) -> Any:
     if type(value) is Tensor and value.device.type == "cpu" and not value.requires_grad:
         value = value.numpy()
     if type(value) is np.ndarray:
-        return value if value.dtype.kind in "biuf" else None
+        return value if value.dtype in dtypes.REAL else None
     return value if type(value) in (int, float, list) or issubclass(type(value), np.number) else None
 
 
@@ -134,7 +134,7 @@ class Attributes:
             if (plain := _plain(value)) is not None
         }
         for path, value in outside_models(walk({"source": source})).items():
-            if type(value) is list or (type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "iu"):
+            if type(value) is list or (type(value) is np.ndarray and value.ndim == 1 and value.dtype in dtypes.INTEGER):
                 places.setdefault(path, (len(value), {path: value}, path, False))
         self.variables, room = {}, _MOST_ENTRIES
         for path, (size, *place) in sorted(places.items(), key=lambda item: item[1][0]):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor
+from autodiff import Tensor, dtypes
 from autodiff.core.modes import computed
 from autodiff.core.tensor import wrap
 
@@ -16,7 +16,7 @@ __all__ = ["default_collate", "default_convert"]
 
 
 def _is_numeric(value: Any) -> bool:
-    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "buifc"
+    return isinstance(value, np.ndarray | np.generic) and value.dtype in dtypes.NUMERIC
 
 
 def _sequence_like(example: Sequence, fields: list) -> Any:

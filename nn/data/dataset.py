@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor, kernels
+from autodiff import Tensor, dtypes, kernels
 from autodiff.core.tensor import as_operand, wrap
 from autodiff.random import current_generator
 
@@ -49,7 +49,8 @@ def whole_batch(dataset: Any, indices: Any) -> Any:
     for members in map(vars, type(dataset).__mro__):
         if "get_batch" in members and isinstance(dataset, Dataset):
             indices = np.asarray(indices)
-            return members["get_batch"](dataset, indices) if indices.ndim == 1 and indices.dtype.kind == "i" else None
+            is_flat_list = indices.ndim == 1 and indices.dtype in dtypes.SIGNED_INTEGER
+            return members["get_batch"](dataset, indices) if is_flat_list else None
         if "__getitem__" in members or "__getitems__" in members:
             break
     return None

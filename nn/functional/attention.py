@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import Tensor
+from autodiff import Tensor, dtypes
 from autodiff.core.tensor import as_operand
 from autodiff.kernels.general import FLOATS
 from autodiff.ops.neural import attention as ops
@@ -21,9 +21,9 @@ __all__ = ["scaled_dot_product_attention"]
 def additive_mask(mask: Any, dtype: np.dtype, name: str, true_hides: bool = False) -> Tensor:
     """A mask as numbers to add to the scores. A boolean one gives -inf where it is false, or with `true_hides` true."""
     mask = as_operand(mask)
-    if mask.dtype.kind not in "bf":
+    if mask.dtype not in dtypes.BOOLEAN and mask.dtype not in dtypes.FLOATING:
         raise TypeError(f"{name}: a mask must be boolean or float, got {mask.dtype}")
-    if mask.dtype.kind == "f":
+    if mask.dtype in dtypes.FLOATING:
         return mask.to(dtype)
     return mask.new_zeros(mask.shape, dtype=dtype).masked_fill(mask if true_hides else ~mask, -math.inf)
 
@@ -70,7 +70,7 @@ def scaled_dot_product_attention(
     a group of query heads. The weights (..., L, S) are stored only for dropout, or for the gradient of a mask.
     """
     q = as_operand(query)
-    if q.dtype.kind != "f":
+    if q.dtype not in dtypes.FLOATING:
         raise TypeError(f"scaled_dot_product_attention: expected a float query, got {q.dtype}")
     k, v = operands_like(q, key, value)
     if enable_gqa:

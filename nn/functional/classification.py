@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor, where
+from autodiff import Tensor, dtypes, where
 from autodiff.core.modes import computed, intercepted
 from autodiff.core.tensor import as_operand, wrap
 from autodiff.kernels.general import FLOATS
@@ -28,7 +28,7 @@ def class_operands(name: str, input: Any, target: Any, weight: Any, soft: bool =
     """Scores (N, C, *) or (C,); labels without the class axis, or if `soft` floats with it; and weights (C,)."""
     x, target = as_operand(input), as_operand(target)
     shape = x._array.shape
-    if x._array.dtype.kind != "f":
+    if x._array.dtype not in dtypes.FLOATING:
         raise TypeError(f"{name}: expected float scores, got {x.dtype}")
     classes = shape[1:2] or shape
     wanted = shape if soft else shape[:1] + shape[2:] if len(shape) > 1 else ()
@@ -84,7 +84,7 @@ def cross_entropy(
     `weight` (C,) scales each class. The mean divides by the weights of the labels, and is 0 if all are ignored.
     """
     name, target = "cross_entropy", as_operand(target)
-    soft = target._array.dtype.kind == "f"
+    soft = target._array.dtype in dtypes.FLOATING
     x, target, weight = class_operands(name, input, target, weight, soft)
     check_reduction(name, reduction)
     if not 0 <= label_smoothing <= 1:

@@ -52,7 +52,7 @@ def _in_training(
     x = as_operand(input)
     if not training or p == 0:
         return x
-    if not dtypes.is_inexact(x.dtype):
+    if x.dtype not in dtypes.INEXACT:
         raise TypeError(f"{name}: expected floats, got {x.dtype}")
     return applied(dropping, x, inplace, float(p), mask_axes)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import Tensor, kernels
+from autodiff import Tensor, dtypes, kernels
 from autodiff.core.modes import computed, mode
 from autodiff.core.op import Primitive
 from autodiff.core.storage import writable
@@ -37,7 +37,7 @@ def _fused(op: Primitive, x: Tensor, *others: Tensor | None, **options: Any) -> 
 def _operands(name: str, input: Any, weight: Any, bias: Any, eps: float) -> list[Any]:
     """The three as tensors in the weight's dtype, or in the input's if there is no weight."""
     model = as_operand(input if weight is None else weight)
-    if model._array.dtype.kind != "f":
+    if model._array.dtype not in dtypes.FLOATING:
         raise TypeError(f"{name}: expected floats, got {model.dtype}")
     if not eps >= 0:
         raise ValueError(f"{name}: eps cannot be negative, got {eps}")
@@ -91,7 +91,7 @@ def _track(name: str, running: Sequence[Any], moments: Sequence[Tensor], momentu
                 f"{name} cannot update its running statistics under vmap, or while a transform traces them: "
                 "call eval(), pass track_running_stats=False, or use GroupNorm"
             )
-    if running[0].dtype.kind != "f" or running[1].dtype.kind != "f":
+    if running[0].dtype not in dtypes.FLOATING or running[1].dtype not in dtypes.FLOATING:
         raise TypeError(f"{name}: running statistics must be floats, got {running[0].dtype} and {running[1].dtype}")
     row = writable(running[0], name), writable(running[1], name), moments[0]._array, moments[1]._array
     numbers = 1 - momentum, momentum, momentum * count / (count - 1)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from autodiff import Tensor, where
+from autodiff import Tensor, dtypes, where
 from autodiff.core.tensor import as_operand
 from autodiff.kernels.general import FLOATS
 from autodiff.ops.elementwise import check_broadcast, promoted
@@ -22,7 +22,7 @@ def paired(name: str, input: Any, target: Any) -> list[Tensor]:
     both_tensors = isinstance(input, Tensor) and isinstance(target, Tensor)
     if not (both_tensors and input._array.dtype is target._array.dtype and input._array.dtype in FLOATS):
         pair = promoted(pair, to_float=True)
-        if pair[0].dtype.kind == "c":
+        if pair[0].dtype in dtypes.COMPLEX:
             raise TypeError(f"{name}: expected real numbers, got {pair[0].dtype}; pass view_as_real of each")
     if pair[0]._array.shape != pair[1]._array.shape:
         raise ValueError(

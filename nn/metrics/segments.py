@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import dtypes
+
 from ..labels import DEFAULT_IGNORE_INDEX, IGNORED, classes_in, ignored_label, label_maps
 from .base import Metric, as_array, mean_or_nan
 
@@ -19,7 +21,7 @@ def _tally(owner: Metric, *maps: np.ndarray) -> dict[tuple, int]:
     """How many pixels have each combination of values in these maps, which are of one shape."""
     codes, levels = np.zeros(maps[0].size, np.int64), []
     for labels in maps:
-        if labels.shape != maps[0].shape or labels.dtype.kind not in "iub":
+        if labels.shape != maps[0].shape or labels.dtype not in dtypes.EXACT:
             found = " and ".join(f"{labels.dtype} {labels.shape}" for labels in maps)
             raise ValueError(f"{type(owner).__name__}: needs maps of whole numbers and of one shape, got {found}")
         values, ranks = np.unique(labels.ravel(), return_inverse=True)

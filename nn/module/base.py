@@ -241,12 +241,12 @@ class Module(Holder):
     def to(self, *args: Any, non_blocking: bool = False, **kwargs: Any) -> Self:
         """Move parameters, gradients and buffers, and cast the floats. It takes what `Tensor.to` does."""
         dtype, device = devices.parse_to(args, **kwargs)
-        if dtype is not None and not dtypes.is_inexact(dtype):
+        if dtype is not None and dtype not in dtypes.INEXACT:
             raise TypeError(f"a module can be cast to float and complex dtypes only, not {dtype}")
 
         def convert(tensor: Tensor) -> Tensor:
-            wanted = dtype if dtypes.is_inexact(tensor.dtype) else None
-            if wanted is not None and tensor.dtype.kind == "c":  # it stays complex, at the new precision
+            wanted = dtype if tensor.dtype in dtypes.INEXACT else None
+            if wanted is not None and tensor.dtype in dtypes.COMPLEX:  # it stays complex, at the new precision
                 wanted = dtypes.promote_types(wanted, ad.complex64)
             return tensor.to(device, wanted)
 

@@ -128,7 +128,7 @@ def _misfit(value: Any, member: Tensor, assign: bool) -> str | None:
     value = value if isinstance(value, Tensor) else np.asarray(value)
     if value.shape != member.shape or not dtypes.can_cast(dtypes.as_dtype(value.dtype), member.dtype):
         return f"is {value.dtype} of shape {value.shape}, not {member.dtype} of {member.shape}"
-    if assign and member.requires_grad and not dtypes.is_inexact(value.dtype):
+    if assign and member.requires_grad and value.dtype not in dtypes.INEXACT:
         return f"is {value.dtype}, which cannot require grad"
     return "is read-only in the model" if _is_read_only(member) and not assign else None
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import kernels, marks
+from autodiff import dtypes, kernels, marks
 
 from .. import ranks
 from ..data.sharding import OTHER_BATCHES
@@ -40,7 +40,7 @@ def lay_out(kinds: tuple[Kind, ...], most_bytes: float) -> list[Bucket]:
     buckets: list[Bucket] = []
     filling: dict[np.dtype, Bucket] = {}
     for number, (shape, dtype) in enumerate(kinds):
-        dtype = np.promote_types(dtype, np.float32)  # MPI has no half precision
+        dtype = dtypes.FALLBACK[dtype]  # MPI has no half precision
         bucket = filling.setdefault(dtype, Bucket(dtype, [], []))
         start = bucket.spans[-1].stop if bucket.spans else 0
         bucket.members.append(number)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor, marks
+from autodiff import Tensor, dtypes, marks
 from autodiff.core.modes import intercepted, mode, replayed
 from autodiff.core.tensor import as_operand, wrap
 from autodiff.kernels import is_on_gpu
@@ -75,7 +75,7 @@ def _sum(value: Any, weight: Callable[[], float] | None, doing: str) -> Tensor:
     tensor = as_operand(np.asarray(value) if isinstance(value, float) else value).detach()
     if tensor._trace is not None:
         raise RuntimeError(f"{doing} is not possible inside a transform")
-    tensor = tensor if tensor.dtype.kind in "fc" else tensor.double() if weight else tensor.long()
+    tensor = tensor if tensor.dtype in dtypes.INEXACT else tensor.double() if weight else tensor.long()
     if not (world := ranks.world()):
         return tensor.clone()
 
@@ -102,7 +102,7 @@ def average(value: Any) -> Tensor:
     Given a loss that is not detached, it gives the whole batch's loss, be that a sum or a mean over other things.
     """
     tensor = as_operand(np.asarray(value) if isinstance(value, float) else value)
-    is_loss = tensor.ndim == 0 and tensor.dtype.kind == "f" and tensor._trace is None and not tensor.is_cuda
+    is_loss = tensor.ndim == 0 and tensor.dtype in dtypes.FLOATING and tensor._trace is None and not tensor.is_cuda
     if is_loss and ranks.world():
         return whole_batch_value("averaging tensors", tensor)
     return _sum(value, own_share, "averaging tensors")

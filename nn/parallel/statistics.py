@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor, marks
+from autodiff import Tensor, dtypes, marks
 from autodiff.core.modes import computed, mode
 from autodiff.core.tape import Node
 from autodiff.core.tensor import wrap
@@ -53,7 +53,7 @@ def _moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if mode.recorder:
         mode.recorder.require(lambda: ranks.training.step.stand_in == stand_in)
     axes, count = (0, *range(2, x.ndim)), x.numel() // x.shape[1]
-    x = x.float() if x.dtype == ad.float16 else x
+    x = x.to(dtypes.FALLBACK[x.dtype])
     # An empty part gives zeros that are still in the graph, since its rank must join the backward pass too.
     variance, mean = ad.var_mean(x, axes, correction=0) if count else (x.sum(axes),) * 2
     own = ad.stack([ad.full_like(mean, 0 if stand_in else count, dtype=ad.float64), mean.double(), variance.double()])

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import Tensor
+from autodiff import Tensor, dtypes
 from autodiff.inspection.text import Table, plotting_package
 
 from ..data.transforms.base import is_deep, is_pil, white_of
@@ -65,7 +65,7 @@ class _Panel:
 
     def _add_map(self, maps: np.ndarray, ignore_index: int | None) -> None:
         """Labels (H, W), float scores (C, H, W), or a panoptic map (2, H, W)."""
-        scored = maps.ndim == 3 and maps.dtype.kind == "f"
+        scored = maps.ndim == 3 and maps.dtype in dtypes.FLOATING
         planes = maps.argmax(0)[None] if scored else maps if maps.ndim == 3 else maps[None]
         clear = [0] if scored else [0, ignored_label("annotated", ignore_index, classes_in(planes[0]))]
         for values in np.unique(planes.reshape(len(planes), -1), axis=1).T:

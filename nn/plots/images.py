@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import Tensor
+from autodiff import Tensor, dtypes
 from autodiff.core.tensor import as_operand
 from autodiff.counts import require_count
 from autodiff.inspection.observer import tensors_in
@@ -63,7 +63,7 @@ def _grid(tiles: np.ndarray, title: str) -> Plot:
 
 def _as_images(tensor: Tensor, caller: str, expected: str) -> np.ndarray:
     """The values of (A, B, W) or (A, B, H, W), with an H."""
-    if tensor.ndim not in (3, 4) or not tensor.numel() or tensor.dtype.kind == "c":
+    if tensor.ndim not in (3, 4) or not tensor.numel() or tensor.dtype in dtypes.COMPLEX:
         raise ValueError(f"{caller}: needs real {expected}, where H is optional; got {tensor.dtype} {tensor.shape}")
     values = tensor.numpy(force=True)
     return values if tensor.ndim == 4 else values[:, :, None]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import Tensor
+from autodiff import Tensor, dtypes
 from autodiff.inspection.observer import tensors_in
 from autodiff.inspection.tensors import faults, statistics
 from autodiff.inspection.text import Table
@@ -86,7 +86,7 @@ def activations(model: Module, *inputs: Any, kinds: type | tuple[type, ...] | No
     calls: Counter[str] = Counter()
 
     def after(name: str, module: Module, output: Any) -> None:
-        outputs = [x for x in tensors_in(output) if x.dtype.kind == "f"]
+        outputs = [x for x in tensors_in(output) if x.dtype in dtypes.FLOATING]
         if outputs and (isinstance(module, kinds) if kinds else not list(module.children())):
             calls[name] += 1
             again = f" ({calls[name]})" * (calls[name] > 1)

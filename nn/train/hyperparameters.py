@@ -13,7 +13,7 @@ import numpy as np
 
 import nn
 import optim
-from autodiff import Tensor, serialization
+from autodiff import Tensor, dtypes, serialization
 
 from ..module import Module
 from .evaluation import count_items, split_batch
@@ -29,7 +29,7 @@ def _text(value: Any) -> str:
     """The same for equal values, and in every process."""
     if isinstance(value, Tensor | np.ndarray):
         array = value.detach().cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
-        is_short = array.size <= 8 or array.dtype.kind not in "biuf"
+        is_short = array.size <= 8 or array.dtype not in dtypes.REAL
         return _text(array.tolist()) if is_short else f"<{array.size} values, {serialization.checksum(array):08x}>"
     if isinstance(value, np.generic):
         value = value.item()

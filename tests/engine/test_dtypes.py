@@ -2,11 +2,16 @@
 
 import itertools
 import operator
+import re
+import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import autodiff as ad
+from autodiff import dtypes
+from autodiff.core.modes import double_precision
 
 NAMES = ["bool", "uint8", "int8", "int32", "int64", "float16", "float32", "float64", "complex64", "complex128"]
 
@@ -128,3 +133,34 @@ def test_print_options():
     finally:
         ad.set_printoptions(profile="default")
     assert repr(x) == "tensor([0.3333, 2.    ])"
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_the_table_agrees_with_numpy_on_its_own_dtypes(order):
+    sets = {"b": "BOOLEAN", "i": "SIGNED_INTEGER", "iu": "INTEGER", "f": "FLOATING", "c": "COMPLEX", "biu": "EXACT"}
+    sets |= {"fc": "INEXACT", "biuf": "REAL", "biufc": "NUMERIC"}
+    for code, (kinds, name) in itertools.product([*np.typecodes["All"], "f4,f4"], sets.items()):
+        dtype = np.dtype(code).newbyteorder(order)
+        assert (dtype in getattr(dtypes, name)) == (dtype.kind in kinds), (dtype, name)
+    for dtype in dtypes.INEXACT:
+        assert np.can_cast(dtype, dtypes.FALLBACK[dtype]) and np.can_cast(dtype, dtypes.ACCUMULATOR[dtype])
+
+
+def test_only_the_table_knows_the_kinds_of_dtypes():
+    """NumPy's kind for bfloat16 is "V", so a test of it would take that float for no number."""
+    asks_numpy = re.compile(r"""dtype\.(kind|char)\b|\.kind (==|!=|in|not in) "[biufc]+"|issubdtype|isdtype""")
+    root = Path(ad.__file__).parents[1]
+    files = [path for package in ("autodiff", "nn", "optim") for path in (root / package).rglob("*.py")]
+    assert len(files) > 100
+    assert not [path for path in files if path.parent.name != "core" and asks_numpy.search(path.read_text("utf-8"))]
+
+
+def test_double_precision_holds_for_one_thread_and_one_block():
+    seen = []
+    with double_precision():
+        with double_precision():
+            other = threading.Thread(target=lambda: seen.append(ad.get_default_dtype()))
+            other.start()
+            other.join()
+        seen.append(ad.zeros(1, dtype=ad.float16).dtype)
+    assert [*seen, ad.get_default_dtype()] == [ad.float32, ad.float64, ad.float32]

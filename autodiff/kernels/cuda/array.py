@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import dtypes
 from autodiff.kernels.buffers import dense_strides
 from autodiff.kernels.cores import undisturbed
 
@@ -163,8 +164,8 @@ class DeviceArray:
     def _part(self, number: int) -> "DeviceArray":
         return self.at(number * self.itemsize // 2, self.shape, self.strides, np.finfo(self.dtype).dtype)
 
-    real = property(lambda self: self._part(0) if self.dtype.kind == "c" else self)
-    imag = property(lambda self: self._part(1) if self.dtype.kind == "c" else np.zeros_like(self))
+    real = property(lambda self: self._part(0) if self.dtype in dtypes.COMPLEX else self)
+    imag = property(lambda self: self._part(1) if self.dtype in dtypes.COMPLEX else np.zeros_like(self))
 
     def _basic_view(self, key: Any) -> "DeviceArray | None":
         items = key if type(key) is tuple else (key,)

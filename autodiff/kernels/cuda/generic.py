@@ -12,6 +12,7 @@ from typing import Any
 import cupy
 import numpy as np
 
+from autodiff import dtypes
 from autodiff.kernels.cuda import general, lookups, matmul, runtime
 from autodiff.kernels.cuda.array import ALIGNMENT, DeviceArray, layout_of, no_gpu_form
 from autodiff.kernels.cuda.plans import is_one_number, mixed_devices
@@ -56,7 +57,7 @@ def imported(producer: Any) -> DeviceArray:
     """An array on the memory that another library offers by DLPack."""
     with cupy.cuda.Stream.null:
         array = from_cupy(cupy.from_dlpack(producer))
-    if array.dtype.kind not in "buifc":
+    if array.dtype not in dtypes.NUMERIC:
         raise TypeError(f"from_dlpack: a tensor cannot hold {array.dtype} values")
     return array
 
@@ -153,7 +154,7 @@ def _reduce(ufunc: np.ufunc, x: DeviceArray, axis: Any = 0, dtype: Any = None, *
 def _accumulate(ufunc: np.ufunc, x: DeviceArray, axis: int = 0, dtype: Any = None) -> DeviceArray:
     """Each pass doubles the run that an element has taken in."""
     result = x.astype(x.dtype if dtype is None else dtype)
-    if ufunc in (np.add, np.multiply) and result.dtype.kind != "b" and result.size:
+    if ufunc in (np.add, np.multiply) and result.dtype not in dtypes.BOOLEAN and result.size:
         return call_method(f"cum{_REDUCTIONS[ufunc]}", result, axis, result.dtype)
     runs, reach = result.swapaxes(axis, -1), 1
     while reach < runs.shape[-1]:
@@ -183,9 +184,9 @@ def call_named(module: str, name: str, *args: Any, **options: Any) -> Any:
 def _divided(ufunc: np.ufunc, *operands: Any) -> DeviceArray:
     """`//`, `%` or `fmod`. CuPy's take floor(x / y) for the quotient of floats, and doubles for `fmod` of integers."""
     dtype = np.result_type(*operands)
-    wide = np.promote_types(dtype, np.float32) if dtype.kind == "f" else dtype
+    wide = dtypes.FALLBACK[dtype]
     x, y = ((x if hasattr(x, "dtype") else dtype.type(x)).astype(wide, copy=False) for x in operands)
-    if dtype.kind == "f":
+    if dtype in dtypes.FLOATING:
         return general.elementwise(x, y, formula=_DIVISIONS[ufunc]).astype(dtype, copy=False)
     if ufunc is not np.fmod:
         return call_named("cupy", ufunc.__name__, x, y)

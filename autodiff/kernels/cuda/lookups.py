@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import dtypes
 from autodiff.kernels.cpu.runtime.plans import Buffer
 from autodiff.kernels.cuda import general
 from autodiff.kernels.cuda.loops import add_copy, add_walk, counting
@@ -92,13 +93,13 @@ def _add_at(plan: Plan, target: Buffer, values: Buffer, index: Buffer, *, how: L
 
 def add_at(target: Any, values: Any, index: Any, how: Lookup, join: str = "add") -> None:
     """Values for one place add up in no fixed order. `join` may also be "maximum" or "minimum"."""
-    if target.dtype.kind == "c":
+    if target.dtype in dtypes.COMPLEX:
         add_at(target.real, values.real, index, how)
         add_at(target.imag, values.imag, index, how)
     elif target.dtype.name in _ATOMIC_TYPES:
         _add_at(target, values, index, how=how, join=join)
     else:
-        wide = general.copy(target, np.dtype(np.float32) if target.dtype.kind == "f" else INT64)
+        wide = general.copy(target, dtypes.FALLBACK[target.dtype] if target.dtype in dtypes.FLOATING else INT64)
         _add_at(wide, values.astype(wide.dtype), index, how=how, join=join)
         general.copy_into(target, wide)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import dtypes
 from autodiff.kernels.cpu.runtime import fusion
 from autodiff.kernels.cpu.runtime import program as on_cpu
 from autodiff.kernels.cpu.runtime.draft import Block, Call, Draft, Launch, Loop, Step, results_of
@@ -181,7 +182,7 @@ class Program:
         self._tables, self._lock = draft.tables, threading.Lock()
         self._places = {block: at for at, block in enumerate(given)}
         self._written = {at for at, block in enumerate(given) if block in written and blocks[block].on_gpu}
-        self._counts = [at for at in self._written if blocks[given[at]].dtype.kind in "iu"]
+        self._counts = [at for at in self._written if blocks[given[at]].dtype in dtypes.INTEGER]
 
         with_values = {block for block in used - set(given) if blocks[block].values is not None}
         constants = with_values - written - set(results)

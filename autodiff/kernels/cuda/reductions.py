@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import dtypes
 from autodiff.kernels.buffers import dense_strides
 from autodiff.kernels.cpu.runtime.plans import Buffer, merge_axes
 from autodiff.kernels.cuda import source, tuning
@@ -99,7 +100,7 @@ def add_reduction(
     if 0 in kept_shape:
         return
     dtype, sums = inputs[0].dtype if dtype is None else dtype, len(source.results_of(terms))
-    wide = FLOAT64 if dtype.kind == "f" else dtype if dtype == np.uint64 else INT64
+    wide = dtypes.ACCUMULATOR[dtype]
     finish = finish or _unchanged(sums)
     inputs = [x.broadcast(shape) for x in inputs]
     order = [axis for axis in leading_order(inputs) if shape[axis] != 1]
@@ -181,7 +182,7 @@ def add_column_sums(plan: Plan, rows: Buffer) -> Buffer:
 
 @planner
 def _reduce(plan: Plan, x: Buffer, *, axes: tuple[int, ...], kind: str) -> Buffer:
-    dtype = x.dtype if kind != "sum" or x.dtype.kind == "f" else np.add.reduce(np.zeros(0, x.dtype)).dtype
+    dtype = x.dtype if kind != "sum" or x.dtype in dtypes.FLOATING else np.add.reduce(np.zeros(0, x.dtype)).dtype
     result = plan.output(reduced_shape(x.shape, axes), dtype, x.order)
     add_reduction(plan, kind, COPY, [x], [result])
     return result
@@ -223,7 +224,7 @@ def _position_of_extreme(plan: Plan, x: Buffer, *, axis: int, largest: bool) -> 
 
 def position_of_extreme(x: Any, axis: int, largest: bool) -> Any:
     # Places are counted in floats, from a table.
-    if x.dtype.char in "fd" and x.shape[axis] <= tuning.TABLED_PLACES:
+    if x.dtype in dtypes.KERNEL_FLOATS and x.shape[axis] <= tuning.TABLED_PLACES:
         return _position_of_extreme(x, axis=axis, largest=largest)
     return (x.argmax if largest else x.argmin)(axis, keepdims=True)
 

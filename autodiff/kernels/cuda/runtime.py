@@ -12,6 +12,7 @@ import numpy as np
 from cuda.pathfinder import load_nvidia_dynamic_lib
 from cupy.cuda import get_current_stream, runtime
 
+from autodiff import dtypes
 from autodiff.kernels.buffers import physical_order
 from autodiff.kernels.cuda import tuning
 from autodiff.kernels.cuda.array import DeviceArray, Layout, dense_layout
@@ -50,7 +51,7 @@ def upload(values: Any, order: Sequence[int] | None = None) -> DeviceArray:
     order = physical_order(values.shape, values.strides) if order is None else order
     array = allocate(dense_layout(values.shape, values.dtype, order))
     send(array.address, np.asarray(values.transpose(order), order="C"))
-    if values.dtype.kind in "iu" and values.size:
+    if values.dtype in dtypes.INTEGER and values.size:
         array.bounds = int(values.min()), int(values.max())
     return array
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import dtypes
 from autodiff.kernels.cpu.runtime.plans import Buffer
 from autodiff.kernels.cuda.array import ALIGNMENT, extent
 from autodiff.kernels.formula import Formula, Symbol
@@ -81,7 +82,7 @@ def c_type(dtype: np.dtype) -> str:
 
 def is_number(dtype: np.dtype) -> bool:
     """Whether generated kernels compute in this dtype."""
-    return dtype.kind in "biu" or dtype.char in "fd"
+    return dtype in dtypes.EXACT or dtype in dtypes.KERNEL_FLOATS
 
 
 def _reach(value: Any) -> int:
@@ -179,7 +180,7 @@ def results_of(formula: Formula) -> tuple:
 
 def translates(formula: Formula, dtype: np.dtype) -> bool:
     """Whether `statements` can write a formula in this dtype."""
-    known = _ATOMS.keys() | (_FLOAT_ATOMS.keys() if dtype.kind == "f" else set())
+    known = _ATOMS.keys() | (_FLOAT_ATOMS.keys() if dtype in dtypes.FLOATING else set())
     plain = all(isinstance(result, Symbol) for result in results_of(formula)) and "j)" not in formula.source
     return plain and is_number(dtype) and formula.atoms.keys() <= known
 

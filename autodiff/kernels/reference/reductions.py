@@ -4,14 +4,16 @@ from typing import Any
 
 import numpy as np
 
-_ACCUMULATORS = {"e": np.float64, "f": np.float64, "F": np.complex128}
+from autodiff import dtypes
+
+_WIDER = {dtype: wide for dtype, wide in dtypes.ACCUMULATOR.items() if dtype in dtypes.INEXACT and wide != dtype}
 
 
 def reduce_sum(x: Any, axes: tuple[int, ...]) -> Any:
     """The sum over `axes`, which stay with length 1."""
-    wide = _ACCUMULATORS.get(x.dtype.char)
+    wide = _WIDER.get(x.dtype)
     sums = np.add.reduce(x, axes, wide, keepdims=True)
-    return sums.astype(x.dtype) if wide else sums
+    return sums.astype(x.dtype) if wide is not None else sums
 
 
 def reduce_max(x: Any, axes: tuple[int, ...]) -> Any:

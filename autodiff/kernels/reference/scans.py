@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import dtypes
 from autodiff.kernels.tuning import PLAINLY_SORTED
 
-_ACCUMULATORS = {"f": np.float64, "c": np.complex128}
+_ACCUMULATORS = {dtype: dtypes.ACCUMULATOR[dtype] for dtype in dtypes.INEXACT}
 
 
 def _solve(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -21,7 +22,7 @@ def _solve(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def recurrence(a: Any, b: Any, *, reverse: bool) -> np.ndarray:
     """s[i] = a[i] · s[i - 1] + b[i]; the running sums of b or products of a if the other is None."""
     result, step = np.empty_like(a if b is None else b), -1 if reverse else 1
-    wide = _ACCUMULATORS.get(result.dtype.kind, result.dtype)
+    wide = _ACCUMULATORS.get(result.dtype, result.dtype)
     if a is None or b is None:
         running = (
             np.add.accumulate(b[..., ::step], -1, wide)
@@ -36,7 +37,7 @@ def recurrence(a: Any, b: Any, *, reverse: bool) -> np.ndarray:
 
 def product(x: np.ndarray, gains: Any = None) -> np.ndarray:
     """The product of the last axis, which stays; or `gains` times the product of all but each element."""
-    wide = _ACCUMULATORS.get(x.dtype.kind, x.dtype)
+    wide = _ACCUMULATORS.get(x.dtype, x.dtype)
     if gains is None:
         return np.multiply.reduce(x, -1, wide, keepdims=True).astype(x.dtype)
     # The two rows of factors run in opposite directions, each one place late.

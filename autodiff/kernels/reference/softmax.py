@@ -2,7 +2,9 @@
 
 import numpy as np
 
-_INITIAL = {char: (np.finfo(char).min, np.finfo(char).tiny) for char in "fd"}
+from autodiff import dtypes
+
+_INITIAL = {dtype: (np.finfo(dtype).min, np.finfo(dtype).tiny) for dtype in dtypes.KERNEL_FLOATS}
 
 
 def _normalizers(x: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
@@ -16,7 +18,7 @@ def _normalizers(x: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
 def softmax(x: np.ndarray, *, axis: int, log: bool) -> np.ndarray:
     """Softmax along `axis`, or its logarithm. Where every value is -inf, every weight is 0."""
     # Where every value is -inf, the initial values keep the largest finite and the sum above 0. Elsewhere they vanish.
-    lowest, tiny = _INITIAL[x.dtype.char]
+    lowest, tiny = _INITIAL[x.dtype]
     shifted = x - np.maximum.reduce(x, axis, keepdims=True, initial=lowest)
     terms = np.exp(shifted)
     total = np.add.reduce(terms, axis, keepdims=True, initial=tiny)

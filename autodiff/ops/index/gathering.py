@@ -31,7 +31,7 @@ def as_index(index: Any, name: str) -> Tensor:
     index = as_operand(index)
     if index._array.dtype is dtypes.int64:
         return index
-    if index.dtype.kind not in "iu" and index.numel():
+    if index.dtype not in dtypes.INTEGER and index.numel():
         raise TypeError(f"{name}: an index holds integers, not {index.dtype}")
     return index.to(dtypes.int64)
 

@@ -151,7 +151,7 @@ class Selection(NamedTuple):
     @property
     def mask(self) -> Tensor | None:
         """The key's boolean tensor, if it holds no other tensor."""
-        return self.tensors[0] if len(self.tensors) == 1 and self.tensors[0].dtype.kind == "b" else None
+        return self.tensors[0] if len(self.tensors) == 1 and self.tensors[0].dtype in dtypes.BOOLEAN else None
 
     def spread_mask(self) -> Tensor:
         """`mask`, in a shape that broadcasts against `view`."""
@@ -161,7 +161,7 @@ class Selection(NamedTuple):
         """An int64 tensor for each of the first `covered` axes."""
         found: list[Tensor] = []
         for item in self.tensors:
-            found += map(wrap, np.nonzero(item._values("a boolean index"))) if item.dtype.kind == "b" else [item]
+            found += map(wrap, np.nonzero(item._values("a boolean index"))) if item.dtype in dtypes.BOOLEAN else [item]
         if len(self.tensors) > 1:
             check_broadcast("index", *(index.shape for index in found))
         return found
@@ -184,9 +184,9 @@ def _normalise(item: Any) -> Any:
     if isinstance(item, np.integer):
         return int(item)
     index = as_operand(np.zeros(0, np.int64) if isinstance(item, list | tuple | range) and not item else item)
-    if index.dtype.kind not in "biu":
+    if index.dtype not in dtypes.EXACT:
         raise IndexError(f"an index holds integers or booleans, not {index.dtype}")
-    if index.dtype.kind == "b":
+    if index.dtype in dtypes.BOOLEAN:
         return index
     return int(index) if not index.ndim and index._trace is None else index.to(dtypes.int64)
 
@@ -203,7 +203,7 @@ def select_items(x: Tensor, key: Any) -> Selection:
     def width(item: Any) -> int:
         return (
             item.ndim
-            if isinstance(item, Tensor) and item.dtype.kind == "b"
+            if isinstance(item, Tensor) and item.dtype in dtypes.BOOLEAN
             else int(item is not None and item is not ...)
         )
 
@@ -223,7 +223,7 @@ def select_items(x: Tensor, key: Any) -> Selection:
 
     named = [position + i for position, item in chosen.items() for i in range(width(item) or 1)]
     for position, item in chosen.items():
-        if item.dtype.kind == "b" and item.shape != view.shape[position : position + item.ndim]:
+        if item.dtype in dtypes.BOOLEAN and item.shape != view.shape[position : position + item.ndim]:
             raise IndexError(f"a mask of shape {item.shape} does not match dim {position} on of shape {view.shape}")
     if named != list(range(len(named))):
         view = _permute(view, order=(*named, *(i for i in range(view.ndim) if i not in named)))
@@ -256,7 +256,7 @@ def _by_one_tensor(x: Tensor, key: Any) -> Tensor | None:
             return None
     if index._array.dtype is dtypes.int64:
         return gather_along(x, index, how=Lookup("index", len(before), True, True) if before else _ROWS)
-    if index._array.dtype.kind == "b" and not before and index.shape == x.shape[: index.ndim]:
+    if index._array.dtype in dtypes.BOOLEAN and not before and index.shape == x.shape[: index.ndim]:
         return selected(x, index)
     return None
 

@@ -118,9 +118,9 @@ def _product_at(x: Tensor, values: Tensor, rows: Tensor) -> Tensor:
 def _identity(reduce: str, dtype: np.dtype) -> Any:
     if reduce not in ("amax", "amin"):
         return reduce == "prod"
-    if dtype.kind in "iu":
+    if dtype in dtypes.INTEGER:
         return np.iinfo(dtype).min if reduce == "amax" else np.iinfo(dtype).max
-    return reduce == "amin" if dtype.kind == "b" else -math.inf if reduce == "amax" else math.inf
+    return reduce == "amin" if dtype in dtypes.BOOLEAN else -math.inf if reduce == "amax" else math.inf
 
 
 def _reduce_rows(x: Tensor, values: Tensor, rows: Tensor, reduce: str, include_self: bool, name: str) -> Tensor:
@@ -139,7 +139,7 @@ def _reduce_rows(x: Tensor, values: Tensor, rows: Tensor, reduce: str, include_s
     if reduce == "sum":
         return total
     counts = counts + 1 if include_self else counts.clamp(min=1)
-    return total / counts if dtypes.is_inexact(x.dtype) else (total // counts).to(x.dtype)
+    return total / counts if x.dtype in dtypes.INEXACT else (total // counts).to(x.dtype)
 
 
 def _reduce_elements(x: Tensor, dim: int, index: Any, src: Any, reduce: str, include_self: bool, name: str) -> Tensor:

@@ -120,7 +120,7 @@ def unique_consecutive(
 def bincount(input: Tensor, weights: Any = None, minlength: int = 0) -> Tensor:
     """How often each of 0, 1, ... occurs in the integer vector `input`, or the sum of its `weights`."""
     bins = input._values("bincount")
-    if input.ndim != 1 or input.dtype.kind not in "iu" or (bins < 0).any() or minlength < 0:
+    if input.ndim != 1 or input.dtype not in dtypes.INTEGER or (bins < 0).any() or minlength < 0:
         raise ValueError(f"bincount: expected a vector of integers ≥ 0 and minlength ≥ 0, got {input} and {minlength}")
     if weights is None:
         return wrap(np.bincount(bins, minlength=minlength))
@@ -129,7 +129,7 @@ def bincount(input: Tensor, weights: Any = None, minlength: int = 0) -> Tensor:
         raise ValueError(f"bincount: weights of shape {weights.shape} do not match the shape {input.shape}")
     length = max(int(bins.max()) + 1 if bins.size else 0, minlength)
     totals = scatter_sum(weights.double(), input.long(), shape=(length,))
-    return totals.to(weights.dtype) if weights.dtype.kind == "f" else totals
+    return totals.to(weights.dtype) if weights.dtype in dtypes.FLOATING else totals
 
 
 @op
@@ -143,6 +143,6 @@ def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Ten
     if bins < 1 or not -math.inf < min < max < math.inf:
         raise ValueError(f"histc: cannot divide [{min}, {max}] into {bins} bins")
     inside = values[(values >= min) & (values <= max)]
-    inside = inside if inside.dtype in (dtypes.float32, dtypes.float64) else inside.astype(float)
+    inside = inside if inside.dtype in dtypes.KERNEL_FLOATS else inside.astype(float)
     places = ((inside - min) * bins / (max - min)).astype(np.int64).clip(0, bins - 1)
     return wrap(np.bincount(places, minlength=bins).astype(input.dtype))

@@ -81,7 +81,7 @@ def check_not_leaf(tensor: Tensor, name: str) -> None:
 
 def _as_values(value: Any, dtype: np.dtype, name: str) -> Tensor:
     value = as_operand(value) if isinstance(value, (Tensor, np.ndarray)) else wrap(to_array(value, dtype))
-    if value._array.dtype.kind == "c" and dtype.kind != "c":
+    if value._array.dtype in dtypes.COMPLEX and dtype not in dtypes.COMPLEX:
         raise TypeError(f"{name}: cannot write complex values into a {dtype} tensor")
     return value
 
@@ -141,7 +141,7 @@ def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ())
             computed(name, _put, writable(target, name), value._array, *key)
         else:
             computed(name, kernels.copy_into, writable(target, name), value._array)
-        if not (mode.grad and dtypes.is_inexact(base.dtype) and (base._node or target._node or value._node)):
+        if not (mode.grad and base.dtype in dtypes.INEXACT and (base._node or target._node or value._node)):
             return
         params = steps, [wrap(index) for index in key]
         set_history(base, Node(_WRITE, (base._node, value._node), (), params, base.shape, base.dtype))

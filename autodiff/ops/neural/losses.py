@@ -22,7 +22,7 @@ from autodiff.ops.pointwise.transcendental import log1p, sigmoid
 @primitive(batching="broadcast")
 def checked_labels(labels: np.ndarray, *, count: int, name: str, ignored: int | None = None) -> np.ndarray:
     """An int64 copy of `labels`, or an error that names one outside [0, count) and not `ignored`."""
-    if labels.dtype.kind not in "iu":
+    if labels.dtype not in dtypes.INTEGER:
         raise TypeError(f"{name}: expected integer indices, got {labels.dtype}")
     if type(labels) is DeviceArray:
         if not labels.lies_within(0, count):

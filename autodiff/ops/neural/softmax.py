@@ -36,9 +36,9 @@ def _softmax(x: np.ndarray, *, dim: int, log: bool) -> np.ndarray:
 def _normalized(x: Tensor, dim: int, log: bool) -> Tensor:
     name, ndim = "log_softmax" if log else "softmax", x._array.ndim
     if x._array.dtype not in FLOATS:
-        if x.dtype.kind == "c":
+        if x.dtype in dtypes.COMPLEX:
             raise TypeError(f"{name}: expected real numbers, got {x.dtype}")
-        dtype = x.dtype if dtypes.is_inexact(x.dtype) else dtypes.get_default_dtype()
+        dtype = x.dtype if x.dtype in dtypes.INEXACT else dtypes.get_default_dtype()
         return _normalized(x.double(), dim, log).to(dtype)
     position = axis(dim, ndim, name)
     return _softmax(x, dim=position - ndim, log=log) if ndim else _softmax(x[None], dim=-1, log=log)[0]

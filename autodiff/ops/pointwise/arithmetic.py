@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import dtypes
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
 from autodiff.ops.declare import alias, in_place, method, op, store
@@ -75,7 +76,7 @@ def mul(input: Tensor, other: Any) -> Tensor:
 
 def check_divisor(y: Any, name: str) -> Any:
     """The NumPy value y, unless it holds an integer zero, by which NumPy would quietly divide to 0."""
-    if np.result_type(y).kind in "biu" and not np.all(y):
+    if np.result_type(y) in dtypes.EXACT and not np.all(y):
         raise ZeroDivisionError(f"{name}: integer division by zero")
     return y
 
@@ -91,7 +92,7 @@ def floor_divide(x: Any, y: Any) -> Any:
 @elementwise(x=lambda g: zero(g), y=lambda g: zero(g), atom=True, result="same")
 def truncated_divide(x: Any, y: Any) -> Any:
     """x / y rounded towards zero."""
-    if np.result_type(x, y).kind == "f":
+    if np.result_type(x, y) in dtypes.FLOATING:
         return np.trunc(x / y)
     return (x - np.fmod(x, check_divisor(y, "div"))) // y
 
@@ -157,7 +158,7 @@ def conj(x: Any) -> Any:
 
 @elementwise(x=lambda g: zero(g), atom=True, result="same")
 def _sign(x: Any) -> Any:
-    return x.copy() if x.dtype.kind == "b" else np.sign(x)
+    return x.copy() if x.dtype in dtypes.BOOLEAN else np.sign(x)
 
 
 @elementwise(x=lambda g, x: g * _sign(x), result="same")
@@ -174,7 +175,7 @@ def _magnitude(z: Any) -> Any:
 @op
 def sign(input: Tensor) -> Tensor:
     """-1, 0 or 1 for each element; z / |z| for complex ones."""
-    if isinstance(input, Tensor) and input._array.dtype.kind == "c":
+    if isinstance(input, Tensor) and input._array.dtype in dtypes.COMPLEX:
         return where(input == 0, 0, input / _magnitude(input))
     return _sign(input)
 
@@ -183,7 +184,7 @@ def sign(input: Tensor) -> Tensor:
 @op
 def abs(input: Tensor) -> Tensor:
     """The magnitude of each element, which is real; its slope at 0 is 0."""
-    return _magnitude(input) if isinstance(input, Tensor) and input._array.dtype.kind == "c" else _abs(input)
+    return _magnitude(input) if isinstance(input, Tensor) and input._array.dtype in dtypes.COMPLEX else _abs(input)
 
 
 @in_place
@@ -260,7 +261,7 @@ def pow(input: Any, exponent: Any, *, out: Any = None) -> Tensor:
     if out is not None:
         return store(out, pow(input, exponent), "pow")
     simple = type(exponent) in (int, float) and exponent in _SIMPLE_POWERS
-    if simple and isinstance(input, Tensor) and input._array.dtype.kind == "f":
+    if simple and isinstance(input, Tensor) and input._array.dtype in dtypes.FLOATING:
         return _SIMPLE_POWERS[exponent](input)
     return _pow(input, exponent)
 

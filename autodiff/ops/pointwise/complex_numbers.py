@@ -44,14 +44,14 @@ def _read_only(copy: Tensor) -> Tensor:
 
 
 def _check_complex(z: Tensor, name: str) -> None:
-    if z.dtype.kind != "c":
+    if z.dtype not in dtypes.COMPLEX:
         raise TypeError(f"{name}: expected a complex tensor, got {z.dtype}")
 
 
 @function
 def real(input: Tensor) -> Tensor:
     """The real part of each element; a real tensor itself."""
-    return _read_only(input.to(np.finfo(input.dtype).dtype)) if input.dtype.kind == "c" else input
+    return _read_only(input.to(np.finfo(input.dtype).dtype)) if input.dtype in dtypes.COMPLEX else input
 
 
 @function
@@ -62,7 +62,7 @@ def imag(input: Tensor) -> Tensor:
 
 
 def _set_real(z: Tensor, value: Any) -> None:
-    z.copy_(complex(value, imag(z)) if z.dtype.kind == "c" else value)
+    z.copy_(complex(value, imag(z)) if z.dtype in dtypes.COMPLEX else value)
 
 
 def _set_imag(z: Tensor, value: Any) -> None:
@@ -77,7 +77,7 @@ Tensor.real, Tensor.imag = property(real, _set_real), property(imag, _set_imag) 
 def complex(real: Any, imag: Any) -> Tensor:
     """real + i · imag, broadcast."""
     real, imag = promoted([real, imag], to_float=True)
-    if real.dtype not in (dtypes.float32, dtypes.float64):
+    if real.dtype not in dtypes.KERNEL_FLOATS:
         raise TypeError(f"complex: the parts must be float32 or float64, not {real.dtype}")
     return _complex(real, imag)
 
@@ -91,7 +91,7 @@ def polar(abs: Any, angle: Any) -> Tensor:
 @op
 def angle(input: Tensor) -> Tensor:
     """The phase of each element in radians: 0 or π for real ones."""
-    if input.dtype.kind == "c":
+    if input.dtype in dtypes.COMPLEX:
         return atan2(imag(input), real(input))
     return where(input == 0, 0, atan2(0, input))
 
@@ -106,7 +106,7 @@ def view_as_real(input: Tensor) -> Tensor:
 @function
 def view_as_complex(input: Tensor) -> Tensor:
     """Real (..., 2) as complex (...)."""
-    if input.shape[-1:] != (2,) or input.dtype.kind != "f":
+    if input.shape[-1:] != (2,) or input.dtype not in dtypes.FLOATING:
         raise ValueError(f"view_as_complex: expected floats of shape (..., 2), got {input.dtype} of {input.shape}")
     return _read_only(complex(input[..., 0], input[..., 1]))
 

@@ -24,7 +24,7 @@ __all__ = [
 
 def _truth(x: Any) -> Tensor:
     x = as_operand(x)
-    return x if x.dtype.kind == "b" else x != 0
+    return x if x.dtype in dtypes.BOOLEAN else x != 0
 
 
 @in_place
@@ -133,9 +133,9 @@ _NAN_TO_NUM = _Replacement(
 @op
 def nan_to_num(input: Tensor, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
     """`input` with numbers in place of NaN and ±inf; by default 0 and the dtype's extremes."""
-    if input.dtype.kind == "c":
+    if input.dtype in dtypes.COMPLEX:
         return complex(*(nan_to_num(part, nan, posinf, neginf) for part in (input.real, input.imag)))
-    if input.dtype.kind != "f":
+    if input.dtype not in dtypes.FLOATING:
         return input.clone()
     largest = float(np.finfo(input.dtype).max)
     posinf, neginf = largest if posinf is None else posinf, -largest if neginf is None else neginf
@@ -172,7 +172,7 @@ def isclose(input: Tensor, other: Any, rtol: float = 1e-5, atol: float = 1e-8, e
         raise ValueError(f"isclose: tolerances cannot be negative, got rtol={rtol} and atol={atol}")
     x, y = (item.detach() for item in promoted([input, other]))
     same = (x == y) | (isnan(x) & isnan(y)) if equal_nan else x == y
-    if not dtypes.is_inexact(x.dtype):
+    if x.dtype not in dtypes.INEXACT:
         x, y = x.double(), y.double()
     error = abs(x - y)
     return same | (isfinite(error) & (error <= atol + rtol * abs(y)))

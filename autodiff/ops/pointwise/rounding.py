@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import dtypes
 from autodiff.core.tensor import Tensor
 from autodiff.ops.declare import alias, in_place, method, op
 from autodiff.ops.elementwise import elementwise
@@ -56,7 +57,7 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     """The nearest number with `decimals` places; halves go to the even neighbour."""
     if not decimals:
         return _round(input)
-    if input.dtype.kind != "f":
+    if input.dtype not in dtypes.FLOATING:
         raise TypeError(f"round: decimals needs a float tensor, got {input.dtype}")
     scale = 10.0 ** abs(decimals)
     return _round(input * scale) / scale if decimals > 0 else _round(input / scale) * scale

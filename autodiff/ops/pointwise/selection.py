@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import dtypes
 from autodiff.core.op import saved_tensors
 from autodiff.core.tape import Masked, Node
 from autodiff.core.tensor import Tensor, as_operand
@@ -103,7 +104,7 @@ def where(condition: Any, input: Any = None, other: Any = None) -> Any:
         condition = as_operand(condition)
         if input is None and other is None:
             return condition.nonzero(as_tuple=True)
-        if condition.dtype.kind != "b":
+        if condition.dtype not in dtypes.BOOLEAN:
             raise TypeError(f"where: the condition must be bool, not {condition.dtype}")
     return _WHERE.promote(condition, input, other)
 
@@ -166,7 +167,7 @@ def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
     """Each element limited to [min, max]; either bound may be None or a tensor. NaN stays NaN."""
     if min is None and max is None:
         raise TypeError("clamp: give min, max or both")
-    whole = not isinstance(input, Symbol) and input.dtype.kind in "iu"
+    whole = not isinstance(input, Symbol) and input.dtype in dtypes.INTEGER
     lowest, highest = (np.iinfo(input.dtype).min, np.iinfo(input.dtype).max) if whole else (-np.inf, np.inf)
     return _clamp(input, lowest if min is None else min, highest if max is None else max)
 

@@ -106,7 +106,7 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = Non
     a, b = promoted((x1, x2), to_float=True)
     if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-1]:
         raise ValueError(f"cdist: expected shapes (..., m, d) and (..., n, d), got {a.shape} and {b.shape}")
-    if not p >= 0 or a.dtype.kind == "c":
+    if not p >= 0 or a.dtype in dtypes.COMPLEX:
         raise ValueError(f"cdist: expected real tensors and p of 0 or more, got {a.dtype} and p = {p}")
     stack = a.shape[:-2] if b.ndim == 2 else check_broadcast("cdist", a.shape[:-2], b.shape[:-2])
     if p == 2:

@@ -101,7 +101,7 @@ def from_end(dim: Dims, x: Tensor, name: str) -> tuple[int, ...]:
 
 def accumulable(x: Tensor, dtype: Any) -> Tensor:
     """x in the dtype of its sums and products: `dtype` if given, else int64 for integers and bools."""
-    return x if dtype is None and dtypes.is_inexact(x._array.dtype) else x.to(dtypes.int64 if dtype is None else dtype)
+    return x if dtype is None and x._array.dtype in dtypes.INEXACT else x.to(dtypes.int64 if dtype is None else dtype)
 
 
 @op
@@ -114,10 +114,10 @@ def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = 
 @op
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The mean over `dim` (default: all axes). Integers and bools give the default float dtype."""
-    if dtype is not None or not dtypes.is_inexact(input._array.dtype):
+    if dtype is not None or input._array.dtype not in dtypes.INEXACT:
         input = input.to(dtypes.as_dtype(dtype))
-    if input._array.dtype.char == "e":  # a float16 sum would overflow
-        return mean(input.float(), dim, keepdim).half()
+    if input._array.dtype in dtypes.NARROW_FLOATS:  # its sum would overflow
+        return mean(input.to(dtypes.FALLBACK[input.dtype]), dim, keepdim).to(input.dtype)
     return _mean(input, dims=from_end(dim, input, "mean"), keepdim=keepdim)
 
 
@@ -130,8 +130,8 @@ def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any
 @op
 def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """`mean` of the elements that are not NaN."""
-    if input.dtype == dtypes.float16 and dtype is None:  # its sum would overflow
-        return nanmean(input.float(), dim, keepdim).half()
+    if input.dtype in dtypes.NARROW_FLOATS and dtype is None:  # its sum would overflow
+        return nanmean(input.to(dtypes.FALLBACK[input.dtype]), dim, keepdim).to(input.dtype)
     return nansum(input, dim, keepdim, dtype=dtype) / sum(input == input, dim, keepdim)
 
 
@@ -160,7 +160,7 @@ def _extreme(x: Any, *, dims: tuple[int, ...], keepdim: bool, largest: bool) -> 
 
 def nonempty_dims(x: Tensor, dim: Dims, name: str) -> tuple[int, ...]:
     """`from_end`, for ops that pick an element by its order."""
-    if x._array.dtype.kind == "c":
+    if x._array.dtype in dtypes.COMPLEX:
         raise TypeError(f"{name}: complex numbers have no order")
     dims = from_end(dim, x, name)
     if not x._array.size and not geometry(x.shape, dims).terms:

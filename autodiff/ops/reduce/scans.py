@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import kernels
+from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.ops.declare import Dims, axis, in_place, op
@@ -131,7 +131,7 @@ def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any =
 @op
 def logcumsumexp(input: Tensor, dim: int) -> Tensor:
     """log(cumsum(exp(input))) along `dim`, without overflow."""
-    if input.dtype.kind != "f":
+    if input.dtype not in dtypes.FLOATING:
         raise TypeError(f"logcumsumexp: expected a float tensor, got {input.dtype}")
     return _scanned(_logcumsumexp, input, dim, "logcumsumexp")
 
@@ -167,7 +167,7 @@ def diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: 
         input = cat([part for part in (prepend, input, append) if part is not None], dim)
     for _ in range(n):
         earlier, later = _neighbours(input, dim, "diff")
-        input = later != earlier if input.dtype.kind == "b" else later - earlier
+        input = later != earlier if input.dtype in dtypes.BOOLEAN else later - earlier
     return input
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodiff import kernels
+from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.kernels import tuning
@@ -121,7 +121,7 @@ def _sorted_positions(x: np.ndarray, *, dim: int, descending: bool, count: int) 
 
 
 def _order(x: Tensor, dim: int, name: str, descending: bool = False, count: int | None = None) -> Tensor:
-    if x._array.dtype.kind == "c":
+    if x._array.dtype in dtypes.COMPLEX:
         raise TypeError(f"{name}: complex numbers have no order")
     shape = x.shape or (1,)
     dim = axis(dim, x._array.ndim, name) - len(shape)
@@ -185,7 +185,7 @@ def _median(x: Tensor, dim: int | None, keepdim: bool, skip_nan: bool, name: str
 
 
 def _lowest(x: Tensor) -> Any:
-    return np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
+    return np.iinfo(x.dtype).min if x.dtype in dtypes.INTEGER else -np.inf
 
 
 @op
@@ -223,7 +223,7 @@ _ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "round"}
 
 def _quantile(x: Tensor, q: Any, dim: int | None, keepdim: bool, interpolation: str, skip_nan: bool) -> Tensor:
     name = "nanquantile" if skip_nan else "quantile"
-    if x.dtype.kind != "f":
+    if x.dtype not in dtypes.FLOATING:
         raise TypeError(f"{name}: expected a float tensor, got {x.dtype}")
     if interpolation not in ("linear", "midpoint", *_ROUNDINGS):
         raise ValueError(f"{name}: interpolation is linear, midpoint, lower, higher or nearest, not {interpolation!r}")

@@ -25,18 +25,18 @@ def _root(x: Any) -> Any:
 
 
 def _squared_magnitude(x: Tensor) -> Tensor:
-    return x.real.square() + x.imag.square() if x.dtype.kind == "c" else x.square()
+    return x.real.square() + x.imag.square() if x.dtype in dtypes.COMPLEX else x.square()
 
 
 def _summable(x: Tensor) -> Tensor:
     """x in a dtype in which its squares neither wrap around nor, as float16's do from 256 on, overflow."""
     if x._array.dtype in FLOATS:
         return x
-    return x.to(dtypes.float32) if x.dtype == dtypes.float16 else as_inexact(x)
+    return x.to(dtypes.FALLBACK[x.dtype]) if x.dtype in dtypes.NARROW_FLOATS else as_inexact(x)
 
 
 def _like_input(result: Tensor, x: Tensor) -> Tensor:
-    return result.to(x.dtype) if x._array.dtype == dtypes.float16 else result
+    return result.to(x.dtype) if x._array.dtype in dtypes.NARROW_FLOATS else result
 
 
 def _variance_of_ops(x: Tensor, *, dims: tuple[int, ...], keepdim: bool, freedom: float) -> tuple[Tensor]:
@@ -211,4 +211,4 @@ def corrcoef(input: Tensor) -> Tensor:
         return covariance / covariance
     spread = covariance.diagonal().real.sqrt()
     correlation = covariance / spread[:, None] / spread
-    return correlation if correlation.dtype.kind == "c" else correlation.clamp(-1, 1)
+    return correlation if correlation.dtype in dtypes.COMPLEX else correlation.clamp(-1, 1)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import kernels
+from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor, as_operand, wrap
 from autodiff.kernels import tuning
@@ -131,7 +131,7 @@ def repeat_interleave(
     # The counts decide the shape, so the host needs them.
     counts = kernels.to_host(as_operand(repeats)._values("repeat_interleave"))
     head, length, tail = input.shape[:dim], input.shape[dim], input.shape[dim + 1 :]
-    if counts.dtype.kind not in "iu" or counts.shape not in ((), (1,), (length,)) or (counts < 0).any():
+    if counts.dtype not in dtypes.INTEGER or counts.shape not in ((), (1,), (length,)) or (counts < 0).any():
         raise ValueError(f"repeat_interleave: expected 1 or {length} whole counts of 0 or more, got {counts}")
     total = operator.index(np.broadcast_to(counts, (length,)).sum())
     if output_size not in (None, total):

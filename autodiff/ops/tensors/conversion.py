@@ -26,7 +26,8 @@ __all__ = [
 @primitive(x=lambda g: g, structure="linear", batching="broadcast", on_arrays=True, carries_mask=True)
 def cast(x: Any, *, dtype: np.dtype) -> np.ndarray:
     """A copy in `dtype`. From complex to real, the real part."""
-    return kernels.copy(x.real if x.dtype.kind == "c" and dtype.kind not in "cb" else x, dtype)
+    to_real = x.dtype in dtypes.COMPLEX and dtype in dtypes.REAL and dtype not in dtypes.BOOLEAN
+    return kernels.copy(x.real if to_real else x, dtype)
 
 
 @primitive(
@@ -155,7 +156,7 @@ def _set_data(tensor: Tensor, value: Any) -> None:
         raise RuntimeError("data cannot be assigned inside a transform")
     changes = value.shape != tensor.shape or value.dtype != tensor.dtype or value.device is not tensor.device
     node = tensor._node
-    if changes and node is not None and (node.op is not None or not dtypes.is_inexact(value.dtype)):
+    if changes and node is not None and (node.op is not None or value.dtype not in dtypes.INEXACT):
         raise RuntimeError(f"data: a tensor that requires grad cannot become {value.dtype} of shape {value.shape}")
     tensor._array, tensor._base = value._array, None
     share(tensor, value, value._recipe)
@@ -229,7 +230,7 @@ def __complex__(tensor: Tensor) -> complex:
 
 @method
 def __index__(tensor: Tensor) -> int:
-    if tensor.dtype.kind not in "biu" or tensor._array.size != 1:
+    if tensor.dtype not in dtypes.EXACT or tensor._array.size != 1:
         raise TypeError(f"only a tensor of one integer can stand for one, not {tensor.dtype} of shape {tensor.shape}")
     return __int__(tensor)
 
@@ -286,7 +287,7 @@ def __repr__(tensor: Tensor) -> str:
         parts.append(f"device='{tensor.device}'")
     if not tensor._array.size:
         parts.append(f"shape={tensor.shape}")
-    if tensor.dtype != dtypes.default_for(tensor.dtype.kind):
+    if tensor.dtype != dtypes.default_for(tensor.dtype):
         parts.append(f"dtype={tensor.dtype}")
     if tensor._node is not None:
         parts.append("requires_grad=True" if tensor.is_leaf else f"grad_fn={tensor._node}")
@@ -376,19 +377,19 @@ def result_type(tensor: Any, other: Any) -> np.dtype:
 @op
 def is_floating_point(input: Tensor) -> bool:
     """Whether the dtype is a real floating one."""
-    return input.dtype.kind == "f"
+    return input.dtype in dtypes.FLOATING
 
 
 @op
 def is_complex(input: Tensor) -> bool:
     """Whether the dtype is complex."""
-    return input.dtype.kind == "c"
+    return input.dtype in dtypes.COMPLEX
 
 
 @op
 def is_signed(input: Tensor) -> bool:
     """Whether the dtype has negative numbers."""
-    return input.dtype.kind in "ifc"
+    return input.dtype in dtypes.SIGNED_INTEGER | dtypes.INEXACT
 
 
 def is_tensor(value: Any) -> bool:
@@ -399,7 +400,7 @@ def is_tensor(value: Any) -> bool:
 def as_inexact(value: Any) -> Tensor:
     """`value` as a float or complex tensor: integers and bools take the default dtype."""
     x = as_operand(value)
-    return x if dtypes.is_inexact(x.dtype) else to(x, dtypes.get_default_dtype())
+    return x if x.dtype in dtypes.INEXACT else to(x, dtypes.get_default_dtype())
 
 
 def operands_like(model: Tensor, *values: Any) -> list[Any]:

@@ -56,7 +56,7 @@ def new_shape(given: tuple, size: Sequence[int] | None, name: str) -> tuple[int,
 def tensor(data: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
     """A copy of a number, nested lists, an array or a tensor. Python floats become float32; arrays keep their dtype."""
     if isinstance(data, Tensor) and (
-        data.is_cuda or (mode.recorder and not data.requires_grad and data.dtype.kind != "c")
+        data.is_cuda or (mode.recorder and not data.requires_grad and data.dtype not in dtypes.COMPLEX)
     ):
         if data.requires_grad and mode.grad:
             data._untracked_values("tensor()")
@@ -184,7 +184,7 @@ def _evenly_spaced(start: Any, end: Any, steps: int, name: str) -> np.ndarray:
 
 
 def _in_default_dtype(values: np.ndarray, dtype: Any) -> np.ndarray:
-    return to_array(values, dtypes.default_for(values.dtype.kind) if dtype is None else dtype)
+    return to_array(values, dtypes.default_for(values.dtype) if dtype is None else dtype)
 
 
 @takes_out

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from autodiff.core.modes import mode
 from autodiff.core.storage import part_from_tape
 from autodiff.core.tensor import Tensor
+from autodiff.dtypes import precision
 
 
 class NumpyTensor(Tensor):
@@ -17,11 +17,11 @@ class NumpyTensor(Tensor):
 
 def in_double(function: Callable, args: Any, kwargs: dict) -> Any:
     """Call `function` while integers and Python floats become float64, as they do in NumPy."""
-    before, mode.numpy = mode.numpy, True
+    before, precision.numpy = precision.numpy, True
     try:
         return function(*args, **kwargs)
     finally:
-        mode.numpy = before
+        precision.numpy = before
 
 
 def overwritable(tensor: Tensor) -> Tensor:

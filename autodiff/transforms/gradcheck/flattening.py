@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from autodiff import dtypes
 from autodiff.autograd.engine import grad
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels import to_host
@@ -18,7 +19,7 @@ from autodiff.transforms.reverse import vjp
 def flatten(tensors: Sequence[Tensor]) -> np.ndarray:
     """One float64 vector, in which a complex element is two real ones."""
     arrays = [np.ravel(to_host(x._values("gradcheck"))) for x in tensors]
-    parts = [x.astype(complex).view(float) if x.dtype.kind == "c" else x for x in arrays]
+    parts = [x.astype(complex).view(float) if x.dtype in dtypes.COMPLEX else x for x in arrays]
     return np.concatenate([np.zeros(0), *parts])
 
 
@@ -32,8 +33,8 @@ class Layout:
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         self.names = list(tensors)
-        self._forms = [(complex if x.dtype.kind == "c" else float, x.shape, x.device) for x in tensors.values()]
-        sizes = [x.numel() * (2 if x.dtype.kind == "c" else 1) for x in tensors.values()]
+        self._forms = [(complex if x.dtype in dtypes.COMPLEX else float, x.shape, x.device) for x in tensors.values()]
+        sizes = [x.numel() * (2 if x.dtype in dtypes.COMPLEX else 1) for x in tensors.values()]
         self.spans = [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
         self.size = sum(sizes)
 

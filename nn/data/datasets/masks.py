@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
+from autodiff import dtypes
 
 from ...labels import IGNORED
 from ..transforms.base import is_pil, size_of
@@ -109,7 +110,7 @@ class MaskFolder(AnnotatedImages):
             levels = colours[..., :3]
         else:
             levels = np.atleast_3d(mask)
-        if levels.dtype.kind == "f" and not (levels == np.rint(levels.clip(-(2**31), 2**31))).all():
+        if levels.dtype in dtypes.FLOATING and not (levels == np.rint(levels.clip(-(2**31), 2**31))).all():
             raise ValueError(f"{path} has values that are not whole numbers, so they are no labels")
         # Tools that shrink files save black and white with one bit.
         colours = levels.astype(np.int64) * (255 if levels.dtype == bool and 255 in self._labels else 1)

@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import dtypes
+
 from ..transforms.base import is_deep, is_pil, pillow, size_of
 
 __all__ = ["default_loader"]
@@ -166,7 +168,8 @@ def _as_rgb(picture: Any) -> Any:
     if not is_pil(picture):
         if picture.dtype != np.uint16:  # other integers have no usual white to divide by
             single = picture.astype(np.float32)
-            picture = single if picture.dtype.kind == "f" or (single == picture).all() else picture.astype(np.float64)
+            fits = picture.dtype in dtypes.FLOATING or (single == picture).all()
+            picture = single if fits else picture.astype(np.float64)
         return np.array(np.broadcast_to(np.atleast_3d(picture), (*picture.shape[:2], 3)), order="C")
     if "A" not in picture.getbands() and "transparency" not in picture.info:
         return picture.convert("RGB")

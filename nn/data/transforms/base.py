@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor, kernels
+from autodiff import Tensor, dtypes, kernels
 from autodiff.core.tensor import wrap
 from autodiff.random import current_generator
 
@@ -60,7 +60,7 @@ def _seeded_draw(seed: int, count: int) -> Draw:
 def pair(owner: Any, size: Any) -> tuple[int, int]:
     """(height, width) from one number or two."""
     sizes = np.ravel(size)
-    if len(sizes) not in (1, 2) or sizes.dtype.kind not in "iu" or sizes.min() < 1:
+    if len(sizes) not in (1, 2) or sizes.dtype not in dtypes.INTEGER or sizes.min() < 1:
         raise ValueError(f"{type(owner).__name__}: size must be one or two positive whole numbers, got {size!r}")
     return int(sizes[0]), int(sizes[-1])
 
@@ -86,9 +86,9 @@ def between(bounds: Sequence[float], uniform: np.ndarray) -> np.ndarray:
 
 def rounded_to(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Computed pixels in an image's own dtype."""
-    if dtype.kind in "iu":
+    if dtype in dtypes.INTEGER:
         values = np.clip(values, np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return (values if dtype.kind == "f" else np.rint(values)).astype(dtype, copy=False)
+    return (values if dtype in dtypes.FLOATING else np.rint(values)).astype(dtype, copy=False)
 
 
 def _channels_first(pictures: np.ndarray) -> np.ndarray:
@@ -218,7 +218,7 @@ class ToPILImage(_Described):
     def __call__(self, image: Any) -> Any:
         array = image.numpy() if isinstance(image, Tensor) else np.asarray(image)
         array = array.transpose(1, 2, 0) if isinstance(image, Tensor) and array.ndim == 3 else array
-        array = np.clip(array * 255, 0, 255).astype(np.uint8) if array.dtype.kind == "f" else array
+        array = np.clip(array * 255, 0, 255).astype(np.uint8) if array.dtype in dtypes.FLOATING else array
         if array.dtype == np.uint16 and array.shape[2:] > (1,):
             raise ValueError("ToPILImage: Pillow has no colour of 16 bits; the transforms take the array as it is")
         return pillow().fromarray(array[..., 0] if array.shape[2:] == (1,) else array)

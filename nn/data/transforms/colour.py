@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor, kernels
+from autodiff import Tensor, dtypes, kernels
 from autodiff.core.tensor import wrap
 
 from .base import Draw, Transform, between, interval, is_pil, probability, rounded_to
@@ -25,7 +25,7 @@ class Normalize(Transform):
         self.mean, self.std = mean, std
 
     def _statistics(self, images: Any) -> list[np.ndarray]:
-        if images.dtype.kind != "f":
+        if images.dtype not in dtypes.FLOATING:
             raise TypeError(f"Normalize: expected floats, got {images.dtype}; put ToTensor before it")
         statistics = [np.array(values, images.dtype).reshape(-1, 1, 1) for values in (self.mean, self.std)]
         if images.ndim < 3 or any(len(values) not in (1, images.shape[-3]) for values in statistics):
@@ -130,10 +130,11 @@ class ColorJitter(_Recolouring):
     def apply(self, images: np.ndarray, draw: Draw) -> np.ndarray:
         ranges = {_brightness: self.brightness, _contrast: self.contrast, _saturation: self.saturation, _hue: self.hue}
         changes = [(change, bounds) for change, bounds in ranges.items() if bounds]
-        white = np.iinfo(images.dtype).max if images.dtype.kind in "iu" else 1
+        white = np.iinfo(images.dtype).max if images.dtype in dtypes.INTEGER else 1
         result = images.astype(np.result_type(images, np.float32))
         # Signed values far outside [0, 1] are measurements, which have no black or white to be clipped to.
-        unbounded = (images.dtype.kind != "u") & (abs(result - 0.5) > 1).any((1, 2, 3), keepdims=True)
+        is_signed = images.dtype in dtypes.SIGNED_INTEGER or images.dtype not in dtypes.INTEGER
+        unbounded = is_signed & (abs(result - 0.5) > 1).any((1, 2, 3), keepdims=True)
         low, high = (np.where(unbounded, *ends).astype(result.dtype) for ends in ((-np.inf, 0), (np.inf, white)))
         amounts, order = np.split(draw(2 * len(changes)), 2)
         for turn in order.argsort(0):

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff import dtypes
 from autodiff.random import current_generator
 
 from .base import Draw, Transform, between, interval, pair, probability
@@ -49,7 +50,8 @@ class Pad(Transform):
 
     def __init__(self, padding: Any, fill: Any = 0, padding_mode: str = "constant") -> None:
         name = type(self).__name__
-        if np.size(padding) not in (1, 2, 4) or np.min(padding) < 0 or np.asarray(padding).dtype.kind != "i":
+        widths = np.asarray(padding)
+        if widths.size not in (1, 2, 4) or widths.dtype not in dtypes.SIGNED_INTEGER or widths.min() < 0:
             raise ValueError(f"{name}: padding must be 1, 2 or 4 whole numbers, none negative, got {padding!r}")
         if padding_mode not in ("constant", "edge", "reflect", "symmetric"):
             raise ValueError(f"{name}: padding_mode must be constant, edge, reflect or symmetric, not {padding_mode!r}")

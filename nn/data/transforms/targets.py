@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor
+from autodiff import Tensor, dtypes
 
 from ...labels import classes_in, ignored_label
 
@@ -28,7 +28,7 @@ def _like(field: Any, values: np.ndarray) -> Any:
 
 def _boxes_like(field: Any, boxes: np.ndarray) -> Any:
     dtype = values_of(field).dtype
-    return _like(field, boxes.astype(dtype if dtype.kind == "f" else np.float32))
+    return _like(field, boxes.astype(dtype if dtype in dtypes.FLOATING else np.float32))
 
 
 def corners_of(target: Any) -> np.ndarray:
@@ -87,7 +87,7 @@ class Motion:
             raise ValueError(f"{name} must end in the image's size {self.size}, got shape {maps.shape}")
         pixels = maps.reshape(*maps.shape[:-2], self.size[0] * self.size[1]).take(self.sources - 1, -1)
         if (new := self.sources == 0).any():
-            fill = self._ignored(maps) if of_classes and maps.dtype.kind in "iu" else 0
+            fill = self._ignored(maps) if of_classes and maps.dtype in dtypes.INTEGER else 0
             pixels[..., new] = fill
         return _like(field, pixels)
 

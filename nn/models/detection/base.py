@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import autodiff as ad
-from autodiff import Tensor
+from autodiff import Tensor, dtypes
 from autodiff.core.tensor import as_operand
 
 from ... import ops
@@ -131,7 +131,7 @@ class Detector(Module):
                     f"{name}: expected floats in [0, 1], as a list of ({channels}, H, W) or one (N, {channels}, H, W); "
                     f"images{[number] if listed else ''} is {stack.dtype} of shape {stack.shape[listed:]}"
                 )
-        stacks = [stack.float() if stack.dtype == ad.float16 else stack for stack in stacks]
+        stacks = [stack.to(dtypes.FALLBACK[stack.dtype]) for stack in stacks]
         if len(stacks) > 1 and len({stack.shape for stack in stacks}) == 1:
             stacks = [ad.cat(stacks)]
         peaks = [peak for stack in stacks for peak in stack.detach().abs().amax((1, 2, 3)).tolist()]

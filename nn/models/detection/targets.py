@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import autodiff as ad
-from autodiff import Tensor
+from autodiff import Tensor, dtypes
 from autodiff.core.tensor import as_operand
 
 from ... import ops
@@ -103,7 +103,7 @@ def checked_boxes(given: Sequence[Any], sizes: Sequence[tuple], like: Tensor, wh
 def _checked_labels(given: Sequence[Any], counts: Sequence[int], num_classes: int) -> Tensor:
     labels = [_as_tensor(own, f"targets[{image}]['labels']") for image, own in enumerate(given)]
     for image, (own, count) in enumerate(zip(labels, counts, strict=True)):
-        if own.shape != (count,) or (count and own.dtype.kind not in "iu"):
+        if own.shape != (count,) or (count and own.dtype not in dtypes.INTEGER):
             raise ValueError(
                 f"targets[{image}]['labels'] must be {count} integers, one for each box; "
                 f"got {own.dtype} of shape {own.shape}"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import autodiff as ad
-from autodiff import Tensor
+from autodiff import Tensor, dtypes
 
 from ... import functional as F
 from ... import ops
@@ -68,7 +68,7 @@ class PanopticFPN(MaskRCNN):
             if "semantic" not in target:
                 raise ValueError(f"targets[{image}] must be a dict with 'semantic' too, got {list(target)}")
             labels, where = ad.as_tensor(target["semantic"]), f"targets[{image}]['semantic']"
-            if labels.shape != size or labels.dtype.kind not in "iu":
+            if labels.shape != size or labels.dtype not in dtypes.INTEGER:
                 raise ValueError(f"{where} must be integers of shape {size}, got {labels.dtype} {labels.shape}")
             labels = labels.long()
             unknown = ((labels < 0) | (labels >= count)) & (labels != ignored)
