@@ -11,7 +11,6 @@ from .blocks.branches import *
 from .blocks.context import *
 from .blocks.residual import *
 from .blocks.stacks import *
-from .checkpoints import load, save
 from .layers.activation import *
 from .layers.attention import *
 from .layers.containers import *
@@ -36,6 +35,7 @@ from .layers.undirected import *
 from .module import Module
 from .parameter import Buffer, Parameter
 from .train import History, fit
+from .train.checkpoints import load, save
 from .train.evaluation import evaluate
 
 marks.library(__file__, trusted=False)
@@ -46,5 +46,5 @@ def __getattr__(name: str) -> Any:
     if name in ("models", "ops", "parallel", "plots", "search"):
         return importlib.import_module(f"nn.{name}")
     if name == "summary":
-        return importlib.import_module("nn.summaries").summary
+        return importlib.import_module("nn.inspection.summary").summary
     raise AttributeError(f"module 'nn' has no attribute {name!r}")

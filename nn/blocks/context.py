@@ -7,7 +7,7 @@ import autodiff as ad
 from autodiff import Tensor
 
 from .. import functional as F
-from .. import ranks
+from ..distributed import ranks
 from ..layers.containers import ModuleList, Sequential
 from ..layers.dropouts import Dropout
 from ..layers.normalization import BatchNorm2d, _BatchNorm

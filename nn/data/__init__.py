@@ -3,8 +3,8 @@
 from . import datasets, transforms
 from .collate import *
 from .dataset import *
-from .images import *
-from .loader import *
+from .grids import *
+from .loader import DataLoader
 from .samplers import *
 from .sharding import *
 from .worker_info import *

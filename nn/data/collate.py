@@ -10,7 +10,7 @@ from autodiff import Tensor, dtypes
 from autodiff.core.modes import computed
 from autodiff.core.tensor import wrap
 
-from ..labels import label_maps
+from .labels import label_maps
 
 __all__ = ["default_collate", "default_convert"]
 

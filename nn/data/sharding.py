@@ -13,7 +13,7 @@ from autodiff.counts import require_count
 from autodiff.random import Generator
 from autodiff.trees import leaves
 
-from .. import ranks
+from ..distributed import ranks
 from .checksums import checksum
 from .collate import _is_detection_target, _sequence_like
 from .dataset import ConcatDataset, IterableDataset, Subset, TensorDataset

@@ -15,8 +15,8 @@ from autodiff.ops.neural import losses as ops
 from autodiff.ops.neural.channels import along_channels
 from autodiff.ops.neural.losses import checked_labels
 
+from ..objective.terms import marked, needs_marks, note_ignored
 from .reduction import check_reduction, fitting, paired, reduced
-from .terms import marked, needs_marks, note_ignored
 
 __all__ = [
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "dice_loss", "kl_div", "nll_loss",

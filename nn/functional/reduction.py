@@ -7,7 +7,7 @@ from autodiff.core.tensor import as_operand
 from autodiff.kernels.general import FLOATS
 from autodiff.ops.elementwise import check_broadcast, promoted
 
-from .terms import marked, needs_marks
+from ..objective.terms import marked, needs_marks
 
 
 def check_reduction(name: str, reduction: str) -> None:

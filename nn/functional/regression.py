@@ -11,8 +11,8 @@ from autodiff.kernels.general import FLOATS
 from autodiff.ops.declare import require
 from autodiff.ops.neural import losses as ops
 
+from ..objective.terms import marked, needs_marks
 from .reduction import fitting, mean_over, paired, reduced
-from .terms import marked, needs_marks
 
 __all__ = ["gaussian_nll_loss", "huber_loss", "l1_loss", "mse_loss", "poisson_nll_loss", "smooth_l1_loss"]
 

@@ -2,13 +2,38 @@
 
 from typing import Any
 
+import autodiff as ad
 from autodiff import Tensor
+from autodiff.ops.neural.normalization import fixed_norm
 
-from .. import ranks
+from ..distributed import ranks
+from ..distributed.sums import moments
+from ..functional.normalization import _check_channels, _fused, _operands
 from ..module import Module
 from .normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, _BatchNorm
 
 __all__ = ["SyncBatchNorm"]
+
+
+def _sync_batch_norm(
+    input: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """`batch_norm` in training, of (N, C, *), where the other ranks hold the rest of the batch."""
+    x, weight, bias = _operands("SyncBatchNorm", input, weight, bias, eps)
+    _check_channels("SyncBatchNorm", x, weight, bias, running_mean, running_var)
+    mean, variance, count = moments(x)
+    if running_mean is not None:
+        with ad.no_grad():
+            for running, moment in (running_mean, mean), (running_var, variance * count / (count - 1)):
+                running.copy_(running * (1 - momentum) + moment * momentum)
+    return _fused(fixed_norm, x, weight, bias, mean.to(x.dtype), variance.to(x.dtype), None, eps=eps, activation=None)
 
 
 class SyncBatchNorm(_BatchNorm):
@@ -35,9 +60,7 @@ class SyncBatchNorm(_BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         if not (self.training and ranks.are_training()):
             return super().forward(input)
-        from ..parallel.statistics import sync_batch_norm
-
-        return self._run(sync_batch_norm, input)
+        return self._run(_sync_batch_norm, input)
 
     @classmethod
     def convert_sync_batchnorm(cls, module: Module, process_group: None = None) -> Module:

@@ -10,7 +10,7 @@ import numpy as np
 
 from autodiff.counts import require_count
 
-from ..coco import encode_masks, pycocotools
+from ..data.coco_api import encode_masks, pycocotools
 from .base import Metric, mean_or_nan
 
 # Each score's place in COCO's tables: its IoU thresholds (0.5, 0.55, ..., 0.95), and its range of areas.

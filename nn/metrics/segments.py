@@ -8,7 +8,7 @@ import numpy as np
 
 from autodiff import dtypes
 
-from ..labels import DEFAULT_IGNORE_INDEX, IGNORED, classes_in, ignored_label, label_maps
+from ..data.labels import DEFAULT_IGNORE_INDEX, IGNORED, classes_in, ignored_label, label_maps
 from .base import Metric, as_array, mean_or_nan
 
 # A panoptic map's class for pixels without one, and its instance number for a crowd.

@@ -10,8 +10,8 @@ from autodiff import Tensor
 from .. import functional as F
 from ..layers.containers import Sequential
 from ..layers.fusion import in_turn
-from ..modes import in_mode
 from ..module import Module
+from ..module.training_mode import in_mode
 
 # Two image sizes that every stride divides. A map's sizes for them differ by their difference over its stride.
 _PROBES = (256, 512)

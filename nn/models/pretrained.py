@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import autodiff as ad
 from autodiff import Tensor
 
-from .. import checkpoints
 from ..data import transforms
 from ..module import Module
+from ..train import checkpoints
 from .backbone import Classifier, first_convolution
 
 Weights = dict[str, Tensor]

@@ -10,8 +10,8 @@ import numpy as np
 
 from autodiff import dtypes, kernels, marks
 
-from .. import ranks
 from ..data.sharding import OTHER_BATCHES
+from ..distributed import ranks
 
 marks.library(__file__, trusted=True)
 

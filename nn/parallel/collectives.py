@@ -9,12 +9,11 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, dtypes, marks
-from autodiff.core.modes import intercepted, mode, replayed
+from autodiff.core.modes import mode, replayed
 from autodiff.core.tensor import as_operand, wrap
-from autodiff.kernels import is_on_gpu
-from autodiff.kernels.cuda.array import no_gpu_form
 
-from .. import ranks
+from ..distributed import ranks
+from ..distributed.sums import exchanged
 from .weighing import own_share, whole_batch_value
 
 marks.library(__file__, trusted=True)
@@ -36,13 +35,6 @@ def _world(exchanging: bool = True) -> Any:
     if exchanging and mode.recorder and ranks.world():
         mode.recorder.refuse("it exchanges Python values with other ranks; do that outside")
     return ranks.world()
-
-
-def exchanged(name: str, action: Callable[..., tuple], *arrays: Any) -> tuple:
-    """`action(*arrays)`, which talks to the other ranks, also in each replay of a compiled function."""
-    if intercepted and any(map(is_on_gpu, arrays)):
-        raise no_gpu_form("an exchange between ranks")
-    return mode.recorder.exchange(name, action, arrays) if mode.recorder else action(*arrays)
 
 
 def barrier() -> None:

@@ -13,10 +13,10 @@ from autodiff import Tensor
 from autodiff.autograd import engine
 from autodiff.core.storage import writable
 
-from .. import ranks
+from ..distributed import ranks
 from ..module import Module
 from ..module.members import places
-from .backward import averaged_gradients
+from .averaging import averaged_gradients
 
 __all__ = ["DistributedDataParallel"]
 _numbers = itertools.count()

@@ -10,9 +10,9 @@ from autodiff import Tensor
 from autodiff.core.tape import Node
 from autodiff.core.tensor import wrap
 
-from .. import ranks
-from ..functional.terms import Term, find_terms, terms_of, with_numbers
-from ..whole_batch import Part, weights_of_terms, whole_loss
+from ..distributed import ranks
+from ..objective.terms import Term, find_terms, terms_of, with_numbers
+from ..objective.whole_batch import Part, weights_of_terms, whole_loss
 
 
 def own_share() -> float:

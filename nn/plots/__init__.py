@@ -8,6 +8,6 @@ from .base import Plot
 from .curves import history
 from .images import feature_maps, filters
 from .layers import activations, gradient_flow
-from .paths import optimizer_paths
+from .trajectories import optimizer_paths
 
 __all__ = ["Plot", "activations", "annotated", "feature_maps", "filters", "gradient_flow", "history", "optimizer_paths"]

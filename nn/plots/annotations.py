@@ -9,8 +9,8 @@ import numpy as np
 from autodiff import Tensor, dtypes
 from autodiff.inspection.text import Table, plotting_package
 
+from ..data.labels import classes_in, ignored_label
 from ..data.transforms.base import is_deep, is_pil, white_of
-from ..labels import classes_in, ignored_label
 from ..metrics.base import as_array
 from .base import Plot, finite_range, literal
 

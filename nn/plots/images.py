@@ -11,8 +11,8 @@ from autodiff.counts import require_count
 from autodiff.inspection.observer import tensors_in
 from autodiff.inspection.text import printable, short
 
+from ..inspection.probing import probing
 from ..module import Module
-from ..probing import probing
 from .base import Plot, finite_range, levels, literal
 
 _SHADES = "·░▒▓█"

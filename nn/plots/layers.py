@@ -11,8 +11,8 @@ from autodiff.inspection.observer import tensors_in
 from autodiff.inspection.tensors import faults, statistics
 from autodiff.inspection.text import Table
 
+from ..inspection.probing import probing
 from ..module import Module
-from ..probing import probing
 from .base import Plot, add_legend, name_the_ticks, spans_decades, sparkline
 
 _PERCENTILES = (1, 25, 50, 75, 99)

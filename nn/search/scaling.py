@@ -4,7 +4,7 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
-from ..models.classification.efficientnet import EfficientNet
+from ..models.classification.mobile.efficientnet import EfficientNet
 from .space import Choice
 
 

@@ -19,11 +19,12 @@ from typing import Any
 
 import numpy as np
 
-from ..data import DataLoader, generators
+from ..data import DataLoader
 from ..data.checksums import checksum
-from ..data.draws import END
-from ..data.reachable import sampled_state
+from ..data.resume import generators
+from ..data.resume.reachable import sampled_state
 from ..data.samplers import is_built_in
+from ..data.seeding import END
 
 # A batch is recognised by about so many entries of each array and list.
 _SAMPLE = 1024

@@ -1,26 +1,42 @@
 """Scoring a model on batches: the loss and metrics, averaged over items or accumulated over the data set."""
 
+import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.trees import map_leaves
 
-from .. import ranks
+from ..blocks.branches import DenseLayer
+from ..blocks.residual import StochasticDepth
 from ..data.collate import is_image_with_mask
-from ..functional.terms import Heard, expect_report, report
-from ..labels import DEFAULT_IGNORE_INDEX, label_maps
+from ..data.labels import DEFAULT_IGNORE_INDEX, label_maps
+from ..distributed import ranks
+from ..layers.activation import RReLU
+from ..layers.attention import MultiheadAttention
+from ..layers.convolution import _ConvNd
+from ..layers.dropouts import _Dropout
+from ..layers.linear import Bilinear, Embedding, Linear
+from ..layers.pooling_variants import _StochasticPool
+from ..layers.recurrent import _Recurrent
 from ..metrics import Metric, metrics_by_score
-from ..modes import frozen_modes, giving_losses, in_mode
 from ..module import Module
+from ..module.training_mode import Modes, frozen_modes, in_mode, modes_of, set_modes
+from ..objective.terms import Heard, expect_report, report
+from ..utils.parametrizations import _SpectralNorm
 from .scores import Means, accuracy, batch_means, no_means
 from .team import Team, scoring_team
 
 Metrics = Mapping[str, Callable | Metric] | Sequence[str | Callable | Metric]
+# Layers that draw noise or update state in training mode. Those with weights do so under `spectral_norm`.
+_MODE_DEPENDENT_LAYERS = (
+    *(_Dropout, RReLU, _StochasticPool, StochasticDepth, DenseLayer, MultiheadAttention, _Recurrent),
+    *(_SpectralNorm, Linear, Bilinear, Embedding, _ConvNd),
+)
 
 
 def named_metrics(metrics: Metrics) -> dict[str, Any]:
@@ -127,6 +143,22 @@ def scored_step(team: Team, step: Callable, x: Any, y: Any, metrics: dict[str, C
     return batch_means(team, heard, items, output, y, {} if has_diverged else metrics)
 
 
+@contextlib.contextmanager
+def _giving_losses(model: Module, frozen: Modes) -> Iterator[None]:
+    """Training mode, in which a detector returns losses, but not for `frozen`, nor for layers such as batch norm."""
+    before = modes_of(model)
+    try:
+        model.train()
+        if all(module is not model for module, _ in frozen):  # a model that is frozen whole has to give them too
+            set_modes(frozen)
+        for module, _ in before:
+            if isinstance(module, _MODE_DEPENDENT_LAYERS) or hasattr(module, "running_mean"):
+                module.training = False
+        yield
+    finally:
+        set_modes(before)
+
+
 def _report_loss(heard: Heard, loss: Callable, output: Any, y: Any) -> None:
     try:
         value = heard.recording(loss, output, y)
@@ -163,7 +195,7 @@ def evaluate(model: Module, loader: Iterable, loss: Callable | None = None, metr
             items = members.start_batch(count_items(y, loss is None))
             with Heard() as heard:
                 if loss is None:
-                    with giving_losses(model, frozen):
+                    with _giving_losses(model, frozen):
                         heard.recording(compute_loss, model, None, x, y)
                     output = predict(model, (x, y) if _has_proposals(y) else x) if named else None
                 else:

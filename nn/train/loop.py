@@ -19,13 +19,14 @@ from autodiff.counts import require_count
 from optim import Newton, lr_scheduler
 from optim.descent import DescentOptimizer
 
-from .. import checkpoints, divergence, utils
-from ..data import generators
+from .. import utils
 from ..data.datasets.base import require_same_labels
-from ..data.draws import stream_at
-from ..data.reachable import generators_in
-from ..modes import in_mode
+from ..data.resume import generators
+from ..data.resume.reachable import generators_in
+from ..data.seeding import stream_at
 from ..module import Module
+from ..module.training_mode import in_mode
+from . import checkpoints, nonfinite
 from .batches import Batches
 from .evaluation import (
     Metrics,
@@ -145,7 +146,7 @@ class _Run:
     def __post_init__(self) -> None:
         self._at_start = self._survey()
 
-    def _survey(self) -> dict[str, divergence.Finding]:
+    def _survey(self) -> dict[str, nonfinite.Finding]:
         model, groups = self.model, self.optimizer.param_groups
         names = {parameter: name for name, parameter in model.named_parameters()}
         trained = [parameter for group in groups for parameter in group["params"]]
@@ -155,11 +156,11 @@ class _Run:
             "params": {place: parameter for place, parameter in enumerate(trained) if parameter not in names},
             "state": {names.get(parameter, place): state.get(parameter) for place, parameter in enumerate(trained)},
         }
-        return divergence.survey(dict(model.named_parameters()) | dict(model.named_buffers()), optimizer)
+        return nonfinite.survey(dict(model.named_parameters()) | dict(model.named_buffers()), optimizer)
 
     def require_finite(self) -> None:
         """A step may ruin the weights although its loss is finite."""
-        if found := divergence.damage(self._survey(), self._at_start):
+        if found := nonfinite.damage(self._survey(), self._at_start):
             kept = "; the checkpoint is left as it was" if self.checkpoint else ""
             raise FloatingPointError(f"fit: {found} after step {self.progress.steps}{kept}")
 

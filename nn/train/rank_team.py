@@ -10,8 +10,8 @@ from typing import Any
 from autodiff import Tensor
 from optim import Newton
 
-from .. import ranks
 from ..data.sharding import OTHER_BATCHES
+from ..distributed import ranks
 from ..module import Module
 from ..parallel import collectives
 from ..parallel.replicas import Replica

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from autodiff import Tensor
 from autodiff.random import current_generator
 
-from .. import checkpoints, ranks
-from ..data import generators
-from ..data.reachable import generators_in
+from ..data.resume import generators
+from ..data.resume.reachable import generators_in
+from ..distributed import ranks
 from ..module import Module
-from . import hyperparameters
+from . import checkpoints, hyperparameters
 from .batches import Batches, ReplayedBatches, state_may_fall_short
 from .hyperparameters import Settings
 from .scores import Means

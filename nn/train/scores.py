@@ -10,11 +10,11 @@ import numpy as np
 
 import autodiff as ad
 
-from .. import ranks
-from ..functional.terms import Heard, Term
-from ..labels import IGNORED, label_maps
+from ..data.labels import IGNORED, label_maps
+from ..distributed import ranks
 from ..metrics.base import as_array
-from ..whole_batch import WHOLE, Part, whole_loss
+from ..objective.terms import Heard, Term
+from ..objective.whole_batch import WHOLE, Part, whole_loss
 from .team import Team
 
 # A checkpoint's keys are strings.

@@ -7,13 +7,14 @@ from typing import Any
 
 from autodiff import Tensor
 
-from .. import checkpoints, ranks
 from ..data.sharding import DistributedSampler
+from ..distributed import ranks
 from ..module import Module
+from . import checkpoints
 
 
 class Team:
-    """A team of one, which has nothing to agree on. `nn.parallel.team` has the other kind."""
+    """A team of one, which has nothing to agree on. `rank_team.py` has the other kind."""
 
     # Whether this process shows progress and writes files.
     leads = True

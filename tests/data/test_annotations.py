@@ -10,9 +10,9 @@ from PIL import Image
 
 import autodiff as ad
 import nn
-from nn.coco import encode_masks
 from nn.data import DataLoader
 from nn.data import transforms as T
+from nn.data.coco_api import encode_masks
 from nn.data.datasets import CocoDetection, MaskFolder
 
 BLOBS = np.random.default_rng(0).random((6, 5)).repeat(5, 0).repeat(8, 1) < 0.5

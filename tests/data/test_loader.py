@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import autodiff as ad
-from nn import data, ranks
+from nn import data
 from nn.data import DataLoader
+from nn.distributed import ranks
 
 
 class Noisy(data.Dataset):

@@ -10,7 +10,7 @@ import autodiff as ad
 import nn
 import optim
 from autodiff import tensor_files
-from nn.checkpoints import VERSION
+from nn.train.checkpoints import VERSION
 from tests.stored import write as stored
 
 VERSIONS = range(1, VERSION + 1)

@@ -4,7 +4,7 @@ import pytest
 
 import autodiff as ad
 import nn
-from nn.modes import in_mode
+from nn.module.training_mode import in_mode
 
 
 def flags(model):

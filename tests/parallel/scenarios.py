@@ -351,8 +351,8 @@ def in_step():
     with ad.no_grad():
         found["items without gradients"] = sum(len(y) for _, y in DataLoader(points(), 11))
 
-    hidden, started = model.module[0](points().tensors[0]), nn.ranks.world()._started
-    hidden.register_hook(lambda g: found.update(overlapped=nn.ranks.world()._started - started))
+    hidden, started = model.module[0](points().tensors[0]), nn.distributed.ranks.world()._started
+    hidden.register_hook(lambda g: found.update(overlapped=nn.distributed.ranks.world()._started - started))
     model.module[2](hidden).sum().backward()
     return found
 

@@ -74,7 +74,7 @@ def test_a_process_that_cannot_join_trains_nothing(monkeypatch, variable, is_chi
     monkeypatch.setenv(variable, "2")
     monkeypatch.setenv("TAPEGRAD_RANK_PROCESS", str(os.getppid() if is_child else os.getpid()))
     monkeypatch.setitem(sys.modules, "mpi4py", None)
-    nn.ranks.world.cache_clear()
+    nn.distributed.ranks.world.cache_clear()
     model = nn.Linear(1, 1)
     with pytest.raises((ImportError, RuntimeError), match=message):
         nn.fit(model, [(ad.ones(1, 1),) * 2], nn.MSELoss(), optim.SGD(model.parameters(), 0.1))

@@ -7,7 +7,7 @@ import pytest
 
 import autodiff as ad
 from autodiff.trees import leaves, map_leaves
-from nn import checkpoints
+from nn.train import checkpoints
 
 REFUSALS = {
     "shapes": "its shapes or dtypes differ",

@@ -13,8 +13,8 @@ import autodiff as ad
 import nn
 import optim
 from autodiff.serialization import FORMAT_VERSION
-from nn.checkpoints import VERSION
 from nn.data import DataLoader, TensorDataset
+from nn.train.checkpoints import VERSION
 
 FOLDER = Path(__file__).parent
 

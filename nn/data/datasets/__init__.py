@@ -5,6 +5,6 @@ from .cifar import *
 from .coco import *
 from .fake import *
 from .folders import *
-from .masks import *
+from .image_files import *
+from .mask_folder import *
 from .mnist import *
-from .pictures import *

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from ...coco import decode_mask, pycocotools
+from ..coco_api import decode_mask, pycocotools
 from ..collate import default_convert
 from ..transforms.base import size_of
 from .base import AnnotatedImages
-from .pictures import annotated_picture
+from .image_files import annotated_picture
 
 __all__ = ["CocoDetection"]
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .base import VisionDataset
+from .image_files import IMAGE_ENDINGS, default_loader, readable
 from .listing import files_under, folders_in
-from .pictures import IMAGE_ENDINGS, default_loader, readable
 
 __all__ = ["DatasetFolder", "ImageFolder"]
 

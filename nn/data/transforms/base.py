@@ -14,7 +14,7 @@ from autodiff.core.tensor import wrap
 from autodiff.random import current_generator
 
 from ..collate import default_collate
-from ..draws import draws_per_item
+from ..seeding import draws_per_item
 from .targets import Motion, corners_of
 
 __all__ = ["Compose", "Lambda", "PILToTensor", "RandomApply", "RandomChoice", "ToPILImage", "ToTensor", "Transform"]

@@ -9,7 +9,7 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor, dtypes
 
-from ...labels import classes_in, ignored_label
+from ..labels import classes_in, ignored_label
 
 _MAPS = ("masks", "semantic", "panoptic")
 # Fields that describe the image, even if they happen to be as long as its list of objects.

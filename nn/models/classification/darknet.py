@@ -11,8 +11,9 @@ from ...layers.normalization import BatchNorm2d
 from ...layers.pooling import MaxPool2d
 from ...module import Module
 from ..backbone import Classifier
+from ..initialization import initialize, small_normal
 from ..registry import register
-from .common import Residual, initialize, small_normal
+from .parts import Residual
 
 __all__ = ["Darknet"]
 

@@ -13,8 +13,8 @@ from ...layers.linear import Linear
 from ...layers.normalization import BatchNorm2d
 from ...layers.pooling import MaxPool2d
 from ..backbone import Classifier
+from ..initialization import initialize, keep
 from ..registry import register
-from .common import initialize, keep
 
 __all__ = ["DenseNet"]
 

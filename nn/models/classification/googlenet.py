@@ -10,7 +10,7 @@ from ...layers.dropouts import Dropout
 from ...layers.linear import Linear
 from ...module import Module
 from ..registry import register
-from .mixed import InceptionNet, Step, average, conv, in_order, max_pool, mixed, scaled
+from .inception_plans import InceptionNet, Step, average, conv, in_order, max_pool, mixed, scaled
 
 __all__: list[str] = []
 

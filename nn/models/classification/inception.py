@@ -7,7 +7,7 @@ from ...blocks.branches import BasicConv2d
 from ...layers.linear import Linear
 from ...module import Module
 from ..registry import register
-from .mixed import InceptionNet, Step, average, conv, in_order, max_pool, mixed, residual
+from .inception_plans import InceptionNet, Step, average, conv, in_order, max_pool, mixed, residual
 
 __all__: list[str] = []
 _ROW3, _COLUMN3, _ROW7, _COLUMN7 = (1, 3), (3, 1), (1, 7), (7, 1)

@@ -12,8 +12,9 @@ from ...layers.convolution import Conv2d
 from ...layers.pooling import MaxPool2d
 from ...layers.pooling_variants import SpatialPyramidPool
 from ..backbone import Classifier
+from ..initialization import initialize, small_normal
 from ..registry import register
-from .common import dense_head, initialize, small_normal
+from .parts import dense_head
 
 __all__ = ["MSRANet"]
 

@@ -11,8 +11,8 @@ from ...layers.convolution import Conv2d
 from ...layers.dropouts import Dropout
 from ...layers.pooling import AvgPool2d, MaxPool2d
 from ..backbone import Classifier
+from ..initialization import initialize
 from ..registry import register
-from .common import initialize
 
 __all__ = ["NetworkInNetwork"]
 

@@ -15,8 +15,9 @@ from ...layers.normalization import BatchNorm2d
 from ...layers.pooling import AdaptiveAvgPool2d
 from ...module import Module
 from ..backbone import Classifier
+from ..initialization import initialize, small_normal
 from ..registry import register
-from .common import initialize, round_channels, small_normal
+from .parts import round_channels
 
 __all__ = ["RegNet"]
 

@@ -16,8 +16,8 @@ from ...layers.normalization import BatchNorm2d
 from ...layers.pooling import AdaptiveAvgPool2d, MaxPool2d
 from ...module import Module
 from ..backbone import Classifier
+from ..initialization import initialize
 from ..registry import register
-from .common import initialize
 
 __all__ = ["ResNet"]
 _STEMS = ("wide", "deep", "small", "cifar")

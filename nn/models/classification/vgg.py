@@ -9,8 +9,9 @@ from ...layers.containers import Sequential
 from ...layers.normalization import BatchNorm2d
 from ...layers.pooling import AdaptiveAvgPool2d, MaxPool2d
 from ..backbone import Classifier
+from ..initialization import initialize, small_normal
 from ..registry import register
-from .common import dense_head, initialize, small_normal
+from .parts import dense_head
 
 __all__ = ["VGG"]
 

@@ -13,8 +13,9 @@ from ...layers.normalization import BatchNorm2d
 from ...layers.pooling import MaxPool2d
 from ...module import Module
 from ..backbone import Classifier
+from ..initialization import initialize
 from ..registry import register
-from .common import Residual, initialize
+from .parts import Residual
 
 __all__ = ["Xception"]
 

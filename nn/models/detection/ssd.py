@@ -18,7 +18,7 @@ from ...layers.normalization import BatchNorm2d
 from ...layers.pooling import MaxPool2d
 from ...module import Module
 from ...parameter import Parameter
-from ..classification.common import initialize
+from ..initialization import initialize
 from ..registry import register
 from ..segmentation.base import resized_to
 from ..segmentation.encoders import pooled_vgg

@@ -17,7 +17,8 @@ from ...layers.linear import Flatten, Identity, Linear
 from ...layers.pooling import AdaptiveAvgPool2d, MaxPool2d
 from ...layers.resizing import PixelUnshuffle
 from ...module import Module
-from ..classification.common import Residual, initialize
+from ..classification.parts import Residual
+from ..initialization import initialize
 from ..segmentation.encoders import Contraction
 from .heads import initialised
 

@@ -4,6 +4,6 @@ from .autoregressive import *
 from .binary import *
 from .cnn_rnn import *
 from .gan import *
+from .language import *
 from .pixelcnn import *
-from .sequences import *
 from .temporal import *

@@ -13,8 +13,8 @@ from autodiff.ops.declare import require
 
 from ... import functional as F
 from ...layers.linear import Linear
-from ...modes import in_mode
 from ...module import Module
+from ...module.training_mode import in_mode
 from ...utils import parametrize
 
 __all__ = ["Autoregressive"]

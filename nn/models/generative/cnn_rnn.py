@@ -11,11 +11,11 @@ from autodiff.counts import require_counts
 from ... import functional as F
 from ...layers.linear import Embedding, Linear
 from ...layers.recurrent import GRU, LSTM
-from ...modes import in_mode
 from ...module import Module
+from ...module.training_mode import in_mode
 from ..registry import create, register
 from .autoregressive import checked_tokens
-from .sequences import RNNGenerator
+from .language import RNNGenerator
 
 __all__ = ["LRCN", "Captioner", "PixelRecurrentCNN", "QuestionAnswerer"]
 

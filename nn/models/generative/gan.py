@@ -17,8 +17,8 @@ from ...layers.containers import Sequential
 from ...layers.convolution import Conv2d, ConvTranspose2d
 from ...layers.linear import Flatten, Unflatten
 from ...layers.normalization import BatchNorm2d, GroupNorm
-from ...modes import in_mode
 from ...module import Module
+from ...module.training_mode import in_mode
 from ..registry import register
 
 __all__ = ["DCGAN", "gradient_penalty"]

@@ -8,14 +8,14 @@ from autodiff import Tensor, dtypes
 
 from ... import functional as F
 from ... import ops
-from ...labels import ignored_label
+from ...data.labels import ignored_label
 from ...layers.containers import Sequential
 from ...layers.convolution import Conv2d
 from ...module import Module
 from ..detection.backbones import BackboneLike, Maps
 from ..detection.base import Batch, Detections, Losses
+from ..detection.ground_truth import IGNORED
 from ..detection.heads import initialised
-from ..detection.targets import IGNORED
 from ..registry import register
 from ..segmentation.base import resized_to
 from .mask_rcnn import SMALL_MASKS, MaskRCNN

@@ -11,18 +11,18 @@ from autodiff import Tensor
 from ... import functional as F
 from ... import ops
 from ...blocks.stacks import Conv2dNormActivation
+from ...distributed.ranks import share_of_constant
 from ...functional.reduction import mean_over
 from ...layers.containers import Sequential
 from ...layers.convolution import Conv2d
 from ...layers.linear import Linear
 from ...module import Module
 from ...ops.boxes import box_sizes
-from ...ranks import share_of_constant
 from ..detection.backbones import SMALL, BackboneLike, BackboneWithFPN, Pretrained, make_backbone
 from ..detection.base import Batch, Detections, Detector, Losses
+from ..detection.ground_truth import Objects
 from ..detection.heads import initialised, tower
-from ..detection.selection import rows_at
-from ..detection.targets import Objects
+from ..detection.postprocessing import rows_at
 from ..registry import register
 from ..segmentation.base import resized_to
 from .masks import best_first, best_pairs, combined, enclosing_boxes, matched_rows, mean_where, object_masks

@@ -8,7 +8,7 @@ from autodiff import Tensor
 from autodiff.ops.neural.losses import checked_labels
 
 from ... import functional as F
-from ...labels import ignored_label, label_maps
+from ...data.labels import ignored_label, label_maps
 from ...module import Module
 
 __all__ = ["Segmenter"]

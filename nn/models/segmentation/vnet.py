@@ -7,12 +7,12 @@ from functools import partial
 import autodiff as ad
 from autodiff import Tensor
 
+from ...distributed.sums import over_whole_batch
 from ...layers.activation import PReLU
 from ...layers.containers import ModuleList, Sequential
 from ...layers.convolution import Conv3d, ConvTranspose3d
 from ...layers.normalization import BatchNorm3d
 from ...module import Module
-from ...ranks import over_whole_batch
 from ..registry import register
 from .base import padded_to
 from .encoders import BackboneChoice, Contraction, build_backbone

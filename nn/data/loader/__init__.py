@@ -1,0 +1,3 @@
+"""`DataLoader`, its epochs and its worker processes."""
+
+from .base import DataLoader

@@ -1,0 +1,1 @@
+"""What layers, losses and loaders know of the other ranks. `nn.parallel` builds training on it."""

@@ -1,0 +1,84 @@
+"""Sums and moments over the items of all ranks, with their gradients."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import autodiff as ad
+from autodiff import Tensor, dtypes, marks
+from autodiff.core.modes import computed, intercepted, mode
+from autodiff.core.tape import Node
+from autodiff.core.tensor import wrap
+from autodiff.kernels import is_on_gpu
+from autodiff.kernels.cuda.array import no_gpu_form
+
+from . import ranks
+
+marks.library(__file__, trusted=True)
+
+
+def exchanged(name: str, action: Callable[..., tuple], *arrays: Any) -> tuple:
+    """`action(*arrays)`, which talks to the other ranks, also in each replay of a compiled function."""
+    if intercepted and any(map(is_on_gpu, arrays)):
+        raise no_gpu_form("an exchange between ranks")
+    return mode.recorder.exchange(name, action, arrays) if mode.recorder else action(*arrays)
+
+
+class _SumOverRanks:
+    """The op of `summed`. Every rank uses the sum, so its gradient is a sum over the ranks as well."""
+
+    name = "a sum over ranks"
+    saves = elementwise = consumes = carries_mask = False
+
+    def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
+        return [summed(g, node.params) if on_tensors else summed(wrap(g), node.params)._array]
+
+
+def summed(x: Tensor, doing: str) -> Tensor:
+    """The sum of each rank's `x`, with a gradient."""
+    if x._trace is not None:
+        raise RuntimeError(f"ranks cannot be {doing} inside a transform: call eval(), or use GroupNorm for batch norm")
+    (total,) = exchanged(_SumOverRanks.name, lambda part: (ranks.world().sum(doing, part),), x._array)
+    tracked = mode.grad and x.requires_grad
+    return wrap(total, Node(_SumOverRanks(), (x._node,), (), doing, x.shape, x.dtype) if tracked else None)
+
+
+def over_whole_batch(sums: Tensor) -> Tensor:
+    """The sums over the whole batch, with their gradient, from those over this rank's part. All ranks must call it."""
+    step = ranks.training.step
+    if mode.recorder:
+        recorded = step.items is None, step.stand_in
+        mode.recorder.require(lambda: (ranks.training.step.items is None, ranks.training.step.stand_in) == recorded)
+    if step.items is None or not (ranks.training.references or ranks.training.is_supervised):
+        return sums
+    return summed(sums * (not step.stand_in), "adding up a loss")
+
+
+def _check_count(count: np.ndarray) -> tuple:
+    if count < 2:
+        raise ValueError(
+            f"SyncBatchNorm: training needs more than one value per channel, and all ranks together have {count:.0f}; "
+            "if this is a short last batch, pass drop_last=True to the DataLoader"
+        )
+    return ()
+
+
+def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean and the biased variance (C,) of each channel over all ranks, in float64, and the count of values."""
+    world, stand_in = ranks.world(), ranks.training.step.stand_in
+    if mode.recorder:
+        mode.recorder.require(lambda: ranks.training.step.stand_in == stand_in)
+    axes, count = (0, *range(2, x.ndim)), x.numel() // x.shape[1]
+    x = x.to(dtypes.FALLBACK[x.dtype])
+    # An empty part gives zeros that are still in the graph, since its rank must join the backward pass too.
+    variance, mean = ad.var_mean(x, axes, correction=0) if count else (x.sum(axes),) * 2
+    own = ad.stack([ad.full_like(mean, 0 if stand_in else count, dtype=ad.float64), mean.double(), variance.double()])
+    # Each rank fills one row. Pooling the rows loses none of the digits that summed squares would.
+    rows = ad.stack([own if rank == world.rank else ad.zeros_like(own) for rank in range(world.size)])
+    rows = summed(rows, "in a SyncBatchNorm")
+    counts, means, variances = rows[:, 0].detach(), rows[:, 1], rows[:, 2]
+    total = counts[:, 0].sum()
+    computed("the check of the count", _check_count, total._array)
+    pooled = (counts * means).sum(0) / total
+    return pooled, (counts * (variances + (means - pooled).square())).sum(0) / total, total

@@ -1,0 +1,1 @@
+"""Running a model to look inside it. It loads on first use."""

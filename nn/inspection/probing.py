@@ -1,0 +1,36 @@
+"""Running a model to look inside it, and leaving it as it was."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from autodiff.core.modes import using
+from autodiff.ops.journal import undoing_writes
+
+from ..module import Module
+
+
+def _restore_hooks(module: Module) -> None:
+    """Put a module that had no hooks back on its fast path."""
+    if module._hooks is not None and not any(vars(module._hooks).values()):
+        del module._hooks
+
+
+@contextlib.contextmanager
+def probing(model: Module, before: Callable | None, after: Callable) -> Iterator[None]:
+    """Call `before(name, module)` and `after(name, module, output)` around each module's calls in this block.
+
+    Nothing is recorded or replayed, and writes, as to running statistics and the random state, are undone.
+    """
+    if not isinstance(model, Module):
+        raise TypeError(f"expected a module, got {type(model).__name__}")
+
+    def attach(name: str, module: Module) -> None:
+        stack.callback(_restore_hooks, module)
+        if before is not None:
+            stack.enter_context(module.register_forward_pre_hook(lambda *_: before(name, module), prepend=True))
+        stack.enter_context(module.register_forward_hook(lambda _, args, output: after(name, module, output)))
+
+    with contextlib.ExitStack() as stack, undoing_writes(), using(grad=False):
+        for name, module in model.named_modules():
+            attach(name or type(module).__name__, module)
+        yield

@@ -1,0 +1,1 @@
+"""Networks designed for few parameters or operations."""

@@ -1,0 +1,37 @@
+"""Giving the layers of a whole model their first weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+from autodiff import Tensor
+
+from .. import init
+from ..layers.convolution import Conv2d
+from ..layers.linear import Linear
+from ..module import Module
+
+Fill = Callable[[Tensor], Any]
+
+
+def he_by_outputs(weight: Tensor) -> None:
+    """He's normal initialisation, in the form that keeps the variance of gradients."""
+    init.kaiming_normal_(weight, mode="fan_out")
+
+
+def small_normal(weight: Tensor) -> None:
+    """A deviation of 0.01."""
+    init.normal_(weight, std=0.01)
+
+
+def keep(weight: Tensor) -> None:
+    """The layer's own initialisation."""
+
+
+def initialize(model: Module, conv: Fill | None = he_by_outputs, linear: Fill | None = None) -> None:
+    """Fill the weights of the convolutions and the dense layers, and zero their biases. None leaves a kind alone."""
+    for layer in model.modules():
+        fill = conv if isinstance(layer, Conv2d) else linear if isinstance(layer, Linear) else None
+        if fill is not None:
+            fill(layer.weight)
+            if layer.bias is not None:
+                init.zeros_(layer.bias)
