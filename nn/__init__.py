@@ -10,28 +10,28 @@ from .blocks.attending import *
 from .blocks.branches import *
 from .blocks.context import *
 from .blocks.residual import *
+from .blocks.rnns import *
 from .blocks.stacks import *
+from .classic.perceptrons import *
+from .classic.stacked_rbms import *
+from .classic.undirected import *
 from .layers.activation import *
 from .layers.attention import *
 from .layers.containers import *
 from .layers.convolution import *
-from .layers.convolution_variants import *
 from .layers.dropouts import *
+from .layers.embeddings import *
 from .layers.linear import *
 from .layers.losses import *
 from .layers.normalization import *
 from .layers.padding import *
 from .layers.pooling import *
-from .layers.pooling_variants import *
 from .layers.recurrent import *
-from .layers.recurrent_variants import *
 from .layers.resizing import *
-from .layers.sequences import *
-from .layers.stacked_rbms import *
+from .layers.structured_filters import *
 from .layers.synchronized import *
-from .layers.threshold import *
 from .layers.transformer import *
-from .layers.undirected import *
+from .layers.unpooling import *
 from .module import Module
 from .parameter import Buffer, Parameter
 from .train import History, fit

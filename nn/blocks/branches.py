@@ -11,7 +11,7 @@ from ..functional.spatial import Size
 from ..layers.activation import ReLU
 from ..layers.containers import ModuleDict, ModuleList, Sequential
 from ..layers.convolution import Conv2d
-from ..layers.fusion import normalized
+from ..layers.layer_fusion import normalized
 from ..layers.normalization import BatchNorm2d
 from ..layers.pooling import AvgPool2d, MaxPool2d
 from ..module import Module

@@ -11,7 +11,7 @@ from ..functional.dropouts import check_probability
 from ..layers.activation import ReLU, ReLU6
 from ..layers.containers import Sequential
 from ..layers.convolution import Conv2d
-from ..layers.fusion import normalized
+from ..layers.layer_fusion import normalized
 from ..layers.linear import Linear
 from ..layers.normalization import BatchNorm2d
 from ..module import Module

@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Callable, Sequence
 
+from autodiff import Tensor
+
 from ..functional.spatial import Size, per_axis
 from ..layers.activation import ReLU
 from ..layers.containers import Sequential
@@ -10,9 +12,12 @@ from ..layers.convolution import Conv2d
 from ..layers.dropouts import Dropout
 from ..layers.linear import Linear
 from ..layers.normalization import BatchNorm2d
+from ..layers.resizing import Upsample
 from ..module import Module
 
-__all__ = ["MLP", "Conv2dNormActivation", "MLPConv"]
+__all__ = [
+    "Conv2dNormActivation", "DepthwiseSeparableConv2d", "MLP", "MLPConv", "ResizeConv2d", "SpatiallySeparableConv2d",
+]  # fmt: skip
 
 # A layer's class, or any function that makes one.
 Maker = Callable[..., Module]
@@ -93,3 +98,77 @@ class MLPConv(Sequential):
         super().__init__(Conv2d(in_channels, channels[0], kernel_size, stride, padding), ReLU())
         for before, after in itertools.pairwise(channels):
             self.extend([Conv2d(before, after, 1), ReLU()])
+
+
+class DepthwiseSeparableConv2d(Module):
+    """`depth_multiplier` filters on each channel of (N, in_channels, H, W) alone, then a 1x1 convolution."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size | str = 0,
+        dilation: Size = 1,
+        depth_multiplier: int = 1,
+        bias: bool = True,
+    ) -> None:
+        hidden = in_channels * depth_multiplier
+        self.depthwise = Conv2d(in_channels, hidden, kernel_size, stride, padding, dilation, in_channels, bias=False)
+        self.pointwise = Conv2d(hidden, out_channels, 1, bias=bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.pointwise(self.depthwise(input))
+
+
+class SpatiallySeparableConv2d(Module):
+    """A kH x 1 convolution of (N, in_channels, H, W), then a 1 x kW one. The output has `Conv2d`'s shape.
+
+    With a group for each channel, and a 1x1 convolution after it, this is the fully factored form.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size | str = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        def along(axis: int, channels: int, bias: bool) -> Conv2d:
+            def only(value: Size, other: int, what: str) -> tuple[int, int]:
+                pair = per_axis(value, 2, f"SpatiallySeparableConv2d: {what}")
+                return (other, pair[1]) if axis else (pair[0], other)
+
+            margin = padding if isinstance(padding, str) else only(padding, 0, "padding")
+            window = only(kernel_size, 1, "kernel_size"), only(stride, 1, "stride"), margin
+            return Conv2d(channels, out_channels, *window, dilation, groups, bias)
+
+        self.vertical, self.horizontal = along(0, in_channels, False), along(1, out_channels, bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.horizontal(self.vertical(input))
+
+
+class ResizeConv2d(Module):
+    """Upsamples (N, in_channels, H, W), then convolves: unlike a transposed convolution, it makes no checkerboard."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size = 3,
+        scale_factor: float = 2,
+        mode: str = "nearest",
+        bias: bool = True,
+        padding_mode: str = "zeros",
+    ) -> None:
+        self.upsample = Upsample(scale_factor=scale_factor, mode=mode)
+        self.conv = Conv2d(in_channels, out_channels, kernel_size, padding="same", bias=bias, padding_mode=padding_mode)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.conv(self.upsample(input))

@@ -7,17 +7,17 @@ from .activation import *
 from .attention import *
 from .classification import *
 from .convolution import *
+from .ctc import *
 from .dropouts import *
+from .embeddings import *
 from .linear import *
 from .margins import *
 from .normalization import *
+from .patches import *
 from .pooling import *
-from .pooling_variants import *
-from .probabilities import *
-from .rearranging import *
 from .regression import *
 from .resizing import *
-from .sampling import *
-from .sequences import *
+from .unpooling import *
+from .warping import *
 
 marks.library(__file__, trusted=True)

@@ -11,12 +11,14 @@ from autodiff.ops.neural import activation as ops
 from autodiff.ops.neural.activation import logsigmoid, softsign, tanhshrink
 from autodiff.ops.neural.channels import along_channels
 from autodiff.ops.tensors.conversion import operands_like
+from autodiff.random import draw
 
 __all__ = [
-    "celu", "celu_", "cos_minus_x", "elu", "elu_", "gelu", "glu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh",
-    "hardtanh_", "leaky_relu", "leaky_relu_", "logsigmoid", "max_sigmoid", "maxout", "min_sin", "mish", "prelu", "relu",
-    "relu6", "relu_", "rrelu", "rrelu_", "selu", "selu_", "sigmoid", "silu", "softplus", "softshrink", "softsign",
-    "swish", "tanh", "tanhshrink", "threshold", "threshold_", "x_plus_sinc",
+    "celu", "celu_", "cos_minus_x", "elu", "elu_", "gelu", "glu", "gumbel_softmax", "hardshrink", "hardsigmoid",
+    "hardswish", "hardtanh", "hardtanh_", "leaky_relu", "leaky_relu_", "log_softmax", "logsigmoid", "max_sigmoid",
+    "maxout", "min_sin", "mish", "prelu", "relu", "relu6", "relu_", "rrelu", "rrelu_", "selu", "selu_", "sigmoid",
+    "silu", "softmax", "softmin", "softplus", "softshrink", "softsign", "swish", "tanh", "tanhshrink", "threshold",
+    "threshold_", "x_plus_sinc",
 ]  # fmt: skip
 
 
@@ -201,6 +203,51 @@ def maxout(input: Tensor, pieces: int, dim: int = -1) -> Tensor:
     x = as_operand(input)
     dim = _check_divides(x, dim, pieces, "maxout")
     return x.unflatten(dim, (x.shape[dim] // pieces, pieces)).amax(dim + 1)
+
+
+def _tempered(input: Tensor, dtype: Any, temperature: float, name: str) -> Tensor:
+    if not temperature > 0:
+        raise ValueError(f"{name}: the temperature must be positive, got {temperature}")
+    x = as_operand(input) if dtype is None else as_operand(input).to(dtype)
+    return x if temperature == 1 else x / temperature
+
+
+def _class_dim(x: Tensor, dim: int | None, name: str) -> int:
+    """`dim`, or the axis that PyTorch guesses without one, where that guess is the last axis or the channels."""
+    if dim is None and x.ndim == 3:
+        raise ValueError(f"{name}: say which dim of shape {x.shape} holds the classes")
+    return min(x.ndim - 1, 1) if dim is None else dim
+
+
+def softmax(input: Tensor, dim: int | None = None, *, dtype: Any = None, temperature: float = 1.0) -> Tensor:
+    """exp(x / temperature), scaled to sum to 1 along `dim`."""
+    x = _tempered(input, dtype, temperature, "softmax")
+    return ad.softmax(x, _class_dim(x, dim, "softmax"))
+
+
+def softmin(input: Tensor, dim: int | None = None, *, dtype: Any = None, temperature: float = 1.0) -> Tensor:
+    """`softmax` of -x: the Gibbs distribution of energies x."""
+    x = _tempered(input, dtype, temperature, "softmin")
+    return ad.softmax(x * -1.0, _class_dim(x, dim, "softmin"))
+
+
+def log_softmax(input: Tensor, dim: int | None = None, *, dtype: Any = None, temperature: float = 1.0) -> Tensor:
+    """The logarithm of `softmax`, accurate where that underflows."""
+    x = _tempered(input, dtype, temperature, "log_softmax")
+    return ad.log_softmax(x, _class_dim(x, dim, "log_softmax"))
+
+
+def gumbel_softmax(logits: Tensor, tau: float = 1.0, hard: bool = False, eps: float = 1e-10, dim: int = -1) -> Tensor:
+    """A draw from softmax(logits), relaxed at temperature `tau`. `eps` has no effect.
+
+    If `hard`, the value is one-hot, and the gradient is that of the relaxed draw.
+    """
+    x = as_operand(logits)
+    (noise,) = operands_like(x, draw(lambda rng, shape: rng.gumbel(size=shape), x.shape, device=x.device))
+    soft = softmax(x + noise, dim, temperature=tau)
+    if not hard:
+        return soft
+    return ad.zeros_like(soft).scatter(dim, soft.argmax(dim, True), 1.0) + (soft - soft.detach())
 
 
 relu_, hardtanh_, threshold_, leaky_relu_ = map(_writing, (relu, hardtanh, threshold, leaky_relu))

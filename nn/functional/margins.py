@@ -12,7 +12,8 @@ from autodiff.ops.neural.losses import checked_labels
 
 from .activation import logsigmoid
 from .classification import class_operands, cross_entropy
-from .linear import linear, one_hot
+from .embeddings import one_hot
+from .linear import linear
 from .normalization import normalize
 from .reduction import fitting, paired, reduced
 

@@ -9,7 +9,7 @@ from autodiff import Tensor
 
 from ..module import Module
 from ..parameter import Parameter
-from .fusion import in_turn
+from .layer_fusion import in_turn
 
 __all__ = ["DataParallel", "ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
 

@@ -11,7 +11,10 @@ from ..functional.convolution import padding_pairs
 from ..functional.spatial import Size, per_axis
 from ..module import Module
 
-__all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
+__all__ = [
+    "CausalConv1d", "Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d",
+    "DeformConv2d",
+]  # fmt: skip
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 
@@ -155,3 +158,42 @@ class ConvTranspose3d(_ConvTransposeNd):
     """Transposed convolution from (N, in_channels, D, H, W) to (N, out_channels, D', H', W')."""
 
     rank, function = 3, F.conv_transpose3d
+
+
+class CausalConv1d(Conv1d):
+    """Convolution from (N, in_channels, L) to (N, out_channels, ceil(L / stride)) that sees no later input."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        dilation: Size = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, stride, "causal", dilation, groups, bias)
+
+
+class DeformConv2d(_ConvNd):
+    """Convolution of (N, in_channels, H, W) at points moved by `offset`. See `functional.deform_conv2d`."""
+
+    rank = 2
+    padding: tuple[int, ...]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
+
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        return F.deform_conv2d(input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask)

@@ -11,11 +11,11 @@ from ..functional.reduction import check_reduction
 from ..module import Module
 
 __all__ = [
-    "BCELoss", "BCEWithLogitsLoss", "CenterLoss", "CosineEmbeddingLoss", "CosineSimilarity", "CrossEntropyLoss",
-    "DiceLoss", "GaussianNLLLoss", "HingeEmbeddingLoss", "HuberLoss", "KLDivLoss", "L1Loss", "LargeMarginSoftmaxLoss",
-    "MSELoss", "MarginRankingLoss", "MultiMarginLoss", "MultiTaskLoss", "NLLLoss", "PairwiseDistance", "PoissonNLLLoss",
-    "SigmoidFocalLoss", "SmoothL1Loss", "SoftMarginLoss", "SoftmaxFocalLoss", "TripletMarginLoss",
-    "TripletMarginWithDistanceLoss",
+    "BCELoss", "BCEWithLogitsLoss", "CTCLoss", "CenterLoss", "CosineEmbeddingLoss", "CosineSimilarity",
+    "CrossEntropyLoss", "DiceLoss", "GaussianNLLLoss", "HingeEmbeddingLoss", "HuberLoss", "KLDivLoss", "L1Loss",
+    "LargeMarginSoftmaxLoss", "MSELoss", "MarginRankingLoss", "MultiMarginLoss", "MultiTaskLoss", "NLLLoss",
+    "PairwiseDistance", "PoissonNLLLoss", "SigmoidFocalLoss", "SmoothL1Loss", "SoftMarginLoss", "SoftmaxFocalLoss",
+    "TripletMarginLoss", "TripletMarginWithDistanceLoss",
 ]  # fmt: skip
 
 
@@ -292,6 +292,18 @@ class KLDivLoss(Module):
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.kl_div(input, target, reduction=self.reduction, log_target=self.log_target)
+
+
+class CTCLoss(_Loss):
+    """Connectionist temporal classification. The shapes are `functional.ctc_loss`'s."""
+
+    def __init__(self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False) -> None:
+        super().__init__(reduction=reduction)
+        self.blank, self.zero_infinity = blank, zero_infinity
+
+    def forward(self, log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any) -> Tensor:
+        options = self.blank, self.reduction, self.zero_infinity
+        return F.ctc_loss(log_probs, targets, input_lengths, target_lengths, *options)
 
 
 class CenterLoss(_Loss):

@@ -1,6 +1,6 @@
-"""Max and average pooling layers."""
+"""Pooling layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from autodiff import Tensor
@@ -10,13 +10,22 @@ from ..functional.spatial import Size
 from ..module import Module
 
 __all__ = [
-    "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d", "AvgPool1d", "AvgPool2d", "AvgPool3d",
-    "AdaptiveMaxPool1d", "AdaptiveMaxPool2d", "AdaptiveMaxPool3d", "MaxPool1d", "MaxPool2d", "MaxPool3d",
+    "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d", "AdaptiveMaxPool1d", "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d", "AvgPool1d", "AvgPool2d", "AvgPool3d", "LPPool1d", "LPPool2d", "LPPool3d", "MaxPool1d",
+    "MaxPool2d", "MaxPool3d", "SpatialPyramidPool", "StochasticPool1d", "StochasticPool2d", "StochasticPool3d",
 ]  # fmt: skip
 
 
 class _Pool(Module):
     function: Callable[..., Any]
+
+
+class _Windowed(Module):
+    function: Callable[..., Tensor]
+
+    def __init__(self, kernel_size: Size, stride: Size | None = None, padding: Size = 0) -> None:
+        super().__init__()
+        self.kernel_size, self.stride, self.padding = kernel_size, kernel_size if stride is None else stride, padding
 
 
 class _MaxPool(_Pool):
@@ -74,6 +83,24 @@ class _AdaptiveAvgPool(_Pool):
 
     def forward(self, input: Tensor) -> Tensor:
         return type(self).function(input, self.output_size)
+
+
+class _StochasticPool(_Windowed):
+    def forward(self, input: Tensor) -> Tensor:
+        return type(self).function(input, self.kernel_size, self.stride, self.padding, self.training)
+
+
+class _LPPool(Module):
+    function: Callable[..., Tensor]
+
+    def __init__(
+        self, norm_type: float, kernel_size: Size, stride: Size | None = None, ceil_mode: bool = False
+    ) -> None:
+        super().__init__()
+        self.norm_type, self.kernel_size, self.stride, self.ceil_mode = norm_type, kernel_size, stride, ceil_mode
+
+    def forward(self, input: Tensor) -> Tensor:
+        return type(self).function(input, self.norm_type, self.kernel_size, self.stride, self.ceil_mode)
 
 
 class MaxPool1d(_MaxPool):
@@ -146,3 +173,49 @@ class AdaptiveAvgPool3d(_AdaptiveAvgPool):
     """Average pooling of (N, C, D, H, W) to `output_size`."""
 
     function = F.adaptive_avg_pool3d
+
+
+class LPPool1d(_LPPool):
+    """(sum of x ** p) ** (1 / p) over each window of (N, C, L)."""
+
+    function = F.lp_pool1d
+
+
+class LPPool2d(_LPPool):
+    """(sum of x ** p) ** (1 / p) over each window of (N, C, H, W)."""
+
+    function = F.lp_pool2d
+
+
+class LPPool3d(_LPPool):
+    """(sum of x ** p) ** (1 / p) over each window of (N, C, D, H, W)."""
+
+    function = F.lp_pool3d
+
+
+class StochasticPool1d(_StochasticPool):
+    """Draws a value from each window of (N, C, L) in proportion to its size; in evaluation, the expectation."""
+
+    function = F.stochastic_pool1d
+
+
+class StochasticPool2d(_StochasticPool):
+    """Draws a value from each window of (N, C, H, W) in proportion to its size; in evaluation, the expectation."""
+
+    function = F.stochastic_pool2d
+
+
+class StochasticPool3d(_StochasticPool):
+    """Draws a value from each window of (N, C, D, H, W) in proportion to its size; in evaluation, the expectation."""
+
+    function = F.stochastic_pool3d
+
+
+class SpatialPyramidPool(Module):
+    """Pools (N, C, H, W) of any size to (N, C * sum(n * n for n in levels)), by "max" or "avg"."""
+
+    def __init__(self, levels: Sequence[int] = (1, 2, 4), mode: str = "max") -> None:
+        self.levels, self.mode = tuple(levels), mode
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.spatial_pyramid_pool(input, self.levels, self.mode)

@@ -13,7 +13,7 @@ from autodiff.utils.extending import refuse_overrides
 from .. import init
 from ..functional.dropouts import dropout
 from ..module import Module
-from ..utils import rnn
+from . import packed_sequences as rnn
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "RNNCellBase"]
 

@@ -9,7 +9,7 @@ from autodiff import Tensor
 
 from .. import functional as F
 from ..layers.containers import Sequential
-from ..layers.fusion import in_turn
+from ..layers.layer_fusion import in_turn
 from ..module import Module
 from ..module.training_mode import in_mode
 

@@ -3,12 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from autodiff import Tensor, kernels
+from autodiff import Tensor
 from autodiff.autograd import RemovableHandle
-from autodiff.core.gradients import conjugated
-from autodiff.core.op import primitive
+from autodiff.ops.neural.backward_hooks import watched
 from autodiff.utils.extending import register
 
 
@@ -60,17 +57,6 @@ def hooks_of(module: Any, kind: str) -> list[tuple[Callable, bool]]:
 
 def _as_tuple(value: Any) -> tuple:
     return value if isinstance(value, tuple) else (value,)
-
-
-def _show(g: tuple, report: Callable) -> list:
-    shown = report([gradient if gradient is None else conjugated(gradient).clone() for gradient in g])
-    return [gradient if gradient is None else conjugated(gradient).clone() for gradient in shown]
-
-
-@primitive(joint=_show, structure="linear", batching="expand")
-def watched(*arrays: np.ndarray, report: Callable) -> tuple:
-    """Copies, whose gradients pass through `report` together."""
-    return tuple(map(kernels.copy, arrays))
 
 
 def _watch(items: tuple, report: Callable[[tuple], tuple]) -> tuple | None:

@@ -4,8 +4,8 @@ from ..blocks.attending import SqueezeExcitation
 from ..blocks.residual import StochasticDepth
 from ..blocks.stacks import MLP, Conv2dNormActivation
 from ..functional.classification import sigmoid_focal_loss
-from ..functional.sampling import deform_conv2d
-from ..layers.convolution_variants import DeformConv2d
+from ..functional.warping import deform_conv2d
+from ..layers.convolution import DeformConv2d
 from .anchors import *
 from .boxes import *
 from .crf import *

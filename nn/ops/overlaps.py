@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.ops.neural.suppression import shared_and_union
 
 from ..functional.reduction import paired, reduced
 from .boxes import as_boxes, box_area, box_centres, box_sizes
@@ -15,24 +16,18 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _shared_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    width, height = (ad.minimum(a[..., i + 2], b[..., i + 2]) - ad.maximum(a[..., i], b[..., i]) for i in range(2))
-    shared = width.clamp(min=0) * height.clamp(min=0)
-    return shared, box_area(a) + box_area(b) - shared
-
-
 def _hull(a: Tensor, b: Tensor) -> Tensor:
     return ad.cat([ad.minimum(a[..., :2], b[..., :2]), ad.maximum(a[..., 2:], b[..., 2:])], -1)
 
 
 def paired_iou(a: Tensor, b: Tensor, eps: float = 0.0) -> Tensor:
     """(...) IoU of each box in (..., 4) with its counterpart. Shapes broadcast."""
-    shared, union = _shared_and_union(a, b)
+    shared, union = shared_and_union(a, b)
     return shared / (union + eps if eps else union)
 
 
 def _generalized(a: Tensor, b: Tensor, eps: float) -> Tensor:
-    (shared, union), hull = _shared_and_union(a, b), box_area(_hull(a, b))
+    (shared, union), hull = shared_and_union(a, b), box_area(_hull(a, b))
     return shared / (union + eps) - (hull - union) / (hull + eps)
 
 

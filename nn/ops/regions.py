@@ -12,10 +12,11 @@ import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
 from autodiff.ops.declare import require
+from autodiff.ops.neural.regions import best_in_bins, sum_bins
 from autodiff.ops.tensors.conversion import operands_like
 
 from ..functional.spatial import Size, check_float, per_axis
-from .bins import Taps, best_in_bins, sampled_taps, sum_bins, whole_taps
+from .bins import Taps, sampled_taps, whole_taps
 from .boxes import box_area, box_sizes
 
 __all__ = ["deform_roi_pool", "ps_roi_align", "ps_roi_pool", "pyramid_roi_align", "roi_align", "roi_pool"]

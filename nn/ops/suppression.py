@@ -5,41 +5,14 @@ import math
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor, kernels
-from autodiff.core.op import primitive
+from autodiff import Tensor
 from autodiff.core.tensor import as_operand
+from autodiff.ops.neural import suppression as ops
 
 from .boxes import as_boxes
 from .overlaps import box_iou, mask_iou
 
 __all__ = ["batched_nms", "fast_nms", "mask_nms", "matrix_nms", "nms", "padded_nms"]
-
-
-def _uncovered(covers: Tensor, valid: Tensor) -> Tensor:
-    """Those `valid` (..., M) that no survivor covers, where `covers` (..., M, M) leads from better to worse.
-
-    Each round settles at least one more, and most often all of them within a few (Zheng et al., 2021).
-    """
-    before, kept = ~valid, valid
-    while not ad.equal(before, kept):
-        before, kept = kept, valid & ~(covers & kept[..., None]).any(-2)
-    return kept
-
-
-def _survivors_composite(boxes: Tensor, groups: Tensor, counts: Tensor, *, threshold: float, limit: int) -> Tensor:
-    count = boxes.shape[1]
-    covers = ((box_iou(boxes, boxes) > threshold) & (groups[:, :, None] == groups[:, None])).triu(1)
-    numbers = ad.arange(count, device=boxes.device)
-    kept = _uncovered(covers, numbers < counts[:, None])
-    places = ad.where(kept, numbers, count).sort(1).values[:, :limit]
-    return ad.where(places < count, places, -1)
-
-
-@primitive(composite=_survivors_composite, cpu_only=True)
-def _survivors(
-    boxes: np.ndarray, groups: np.ndarray, counts: np.ndarray, *, threshold: float, limit: int
-) -> np.ndarray:
-    return kernels.survivors(boxes, groups, counts, threshold=threshold, limit=limit)
 
 
 def padded_nms(
@@ -62,7 +35,7 @@ def padded_nms(
     ranks = ad.where(valid, scores.detach().double().clamp(min=np.finfo(float).min), -math.inf)
     order = ranks.sort(dim=1, descending=True, stable=True).indices[:, :count]
     ranked = (boxes if boxes.is_floating_point() else boxes.double()).take_along_dim(order[..., None], 1)
-    places = _survivors(ranked, groups.long().gather(1, order), counts, threshold=float(iou_threshold), limit=limit)
+    places = ops.nms(ranked, groups.long().gather(1, order), counts, threshold=float(iou_threshold), limit=limit)
     return order.gather(1, places.clamp(min=0)), places >= 0
 
 
@@ -112,7 +85,7 @@ def mask_nms(masks: Tensor, scores: Tensor, labels: Tensor, iou_threshold: float
         raise ValueError(f"mask_nms: iou_threshold cannot be negative, got {iou_threshold}")
     covers = _overlaps_with_worse("mask_nms", masks, scores, labels) > iou_threshold
     order = scores.argsort(descending=True, stable=True)
-    return order[_uncovered(covers, ad.ones_like(scores, dtype=ad.bool))[order]]
+    return order[ops.uncovered(covers, ad.ones_like(scores, dtype=ad.bool))[order]]
 
 
 def matrix_nms(masks: Tensor, scores: Tensor, labels: Tensor, kernel: str = "gaussian", sigma: float = 2.0) -> Tensor:

@@ -14,7 +14,8 @@ from autodiff.core.modes import using
 from autodiff.counts import require_count
 
 from .. import init
-from ..layers.linear import Embedding, Linear
+from ..layers.embeddings import Embedding
+from ..layers.linear import Linear
 from ..layers.recurrent import LSTMCell
 from ..module import Module
 from .space import Genome, Path, Space

@@ -20,8 +20,9 @@ from ..layers.activation import RReLU
 from ..layers.attention import MultiheadAttention
 from ..layers.convolution import _ConvNd
 from ..layers.dropouts import _Dropout
-from ..layers.linear import Bilinear, Embedding, Linear
-from ..layers.pooling_variants import _StochasticPool
+from ..layers.embeddings import Embedding
+from ..layers.linear import Bilinear, Linear
+from ..layers.pooling import _StochasticPool
 from ..layers.recurrent import _Recurrent
 from ..metrics import Metric, metrics_by_score
 from ..module import Module

@@ -8,11 +8,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import autodiff as ad
-from autodiff import kernels
-from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
 from autodiff.kernels.general import FLOATS
 from autodiff.ops.index.writes import assign
+from autodiff.ops.neural.clipping import scale_each, sum_of_squares
 from autodiff.ops.reduce.statistics import vector_norm
 
 __all__ = [
@@ -25,17 +24,6 @@ Tensors = Tensor | Iterable[Tensor]
 
 def _total(terms: list[Tensor]) -> Tensor:
     return ad.stack(terms).sum() if terms else ad.zeros(())
-
-
-# A model has many small gradients, for which an op each would cost more than the arithmetic does.
-@primitive(composite=lambda *xs: _total([x.double().square().sum() for x in xs]))
-def _sum_of_squares(*xs: Any) -> Any:
-    return kernels.sum_of_squares(*xs)
-
-
-@primitive(composite=lambda factor, *xs: tuple(x * factor for x in xs))
-def _scale_each(factor: Any, *xs: Any) -> tuple:
-    return kernels.scale_each(factor, *xs)
 
 
 def _suit_kernels(tensors: list[Tensor]) -> bool:
@@ -83,7 +71,7 @@ def get_total_norm(
     order, listed = float(norm_type), _listed(tensors, "get_total_norm")
     with ad.no_grad():
         if order == 2 and _suit_kernels(listed):
-            total = _sum_of_squares(*listed).sqrt().to(listed[0].dtype)
+            total = sum_of_squares(*listed).sqrt().to(listed[0].dtype)
         else:
             norms = [vector_norm(x, order) for x in listed if x.numel()]
             total = vector_norm(ad.stack(norms), order) if norms else ad.zeros(())
@@ -103,7 +91,7 @@ def _clip(gradients: list[Tensor], max_norm: Any, total_norm: Tensor) -> None:
     with ad.no_grad():
         factor = ad.minimum(max_norm / (total_norm + 1e-6), 1.0)
         if _suit_kernels(gradients) and not factor.ndim:
-            for gradient, scaled in zip(gradients, _scale_each(factor.to(gradients[0].dtype), *gradients), strict=True):
+            for gradient, scaled in zip(gradients, scale_each(factor.to(gradients[0].dtype), *gradients), strict=True):
                 assign(gradient, scaled, "clipping")
         else:
             for gradient in gradients:

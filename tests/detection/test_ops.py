@@ -5,8 +5,8 @@ import pytest
 
 import autodiff as ad
 import nn
+from autodiff.ops.neural import regions, suppression
 from nn import ops
-from nn.ops import bins, suppression
 from tests.conftest import oracle
 from tests.table import regions as loops
 
@@ -93,8 +93,8 @@ def test_nms(threshold, rng):
 def test_padded_nms_and_its_form_in_tensor_ops(rng, monkeypatch):
     boxes, scores, groups = loops.boxes(3, 30)(rng), rng.random((3, 30)), rng.integers(2, size=(3, 30))
     valid = rng.random((3, 30)) < np.array([[0.8], [0.2], [0]])
-    for form in (suppression._survivors, suppression._survivors.composite):
-        monkeypatch.setattr(suppression, "_survivors", form)
+    for form in (suppression.nms, suppression.nms.composite):
+        monkeypatch.setattr(suppression, "nms", form)
         indices, kept = ops.padded_nms(*map(ad.tensor, (boxes, scores, groups, valid)), 0.2, 8)
         for i, own in enumerate(valid):
             wanted = loops.nms(boxes[i, own], scores[i, own], 0.2, groups[i, own])[:8]
@@ -168,7 +168,7 @@ def test_pooling_of_boxes_in_and_around_the_map(pool, plain, rng, monkeypatch):
     close(pool(x, boxes), wanted)
     close(pool(x, [boxes[0, :0], boxes[1]]), wanted[8:])
     assert pool(x, np.zeros((0, 5))).shape == (0, *wanted.shape[1:])
-    for op in (bins.sum_bins, bins.best_in_bins):
+    for op in (regions.sum_bins, regions.best_in_bins):
         monkeypatch.setattr(ops.regions, op.name, op.composite)
     close(pool(x, boxes), wanted)
 

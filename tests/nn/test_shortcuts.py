@@ -3,7 +3,7 @@ import pytest
 
 import autodiff as ad
 import nn
-from nn.layers.fusion import normalized
+from nn.layers.layer_fusion import normalized
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6, nn.Hardswish, nn.Tanh])

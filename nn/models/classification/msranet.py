@@ -9,8 +9,7 @@ from ... import init
 from ...layers.activation import PReLU
 from ...layers.containers import Sequential
 from ...layers.convolution import Conv2d
-from ...layers.pooling import MaxPool2d
-from ...layers.pooling_variants import SpatialPyramidPool
+from ...layers.pooling import MaxPool2d, SpatialPyramidPool
 from ..backbone import Classifier
 from ..initialization import initialize, small_normal
 from ..registry import register

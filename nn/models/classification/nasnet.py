@@ -6,11 +6,10 @@ import autodiff as ad
 from autodiff import Tensor
 
 from ... import functional as F
-from ...blocks.stacks import Conv2dNormActivation
+from ...blocks.stacks import Conv2dNormActivation, DepthwiseSeparableConv2d
 from ...layers.activation import ReLU
 from ...layers.containers import ModuleList, Sequential
 from ...layers.convolution import Conv2d
-from ...layers.convolution_variants import DepthwiseSeparableConv2d
 from ...layers.dropouts import Dropout
 from ...layers.linear import Identity, Linear
 from ...layers.normalization import BatchNorm2d

@@ -9,7 +9,7 @@ from ...blocks.residual import Bottleneck
 from ...blocks.stacks import Maker
 from ...layers.containers import Sequential
 from ...layers.convolution import Conv2d
-from ...layers.fusion import in_turn, normalized
+from ...layers.layer_fusion import in_turn, normalized
 from ...layers.normalization import BatchNorm2d
 from ...module import Module
 from ..registry import register

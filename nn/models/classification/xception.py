@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from autodiff import Tensor
 
-from ...blocks.stacks import Conv2dNormActivation
+from ...blocks.stacks import Conv2dNormActivation, DepthwiseSeparableConv2d
 from ...layers.activation import ReLU
 from ...layers.containers import Sequential
-from ...layers.convolution_variants import DepthwiseSeparableConv2d
 from ...layers.linear import Linear
 from ...layers.normalization import BatchNorm2d
 from ...layers.pooling import MaxPool2d

@@ -7,10 +7,10 @@ from typing import Any
 from autodiff import Tensor
 
 from ... import ops
+from ...blocks.stacks import DepthwiseSeparableConv2d
 from ...layers.activation import SiLU
 from ...layers.containers import ModuleList
-from ...layers.convolution_variants import DepthwiseSeparableConv2d
-from ...layers.fusion import normalized
+from ...layers.layer_fusion import normalized
 from ...layers.normalization import BatchNorm2d
 from ...module import Module
 from ..registry import register

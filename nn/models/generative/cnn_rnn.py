@@ -9,7 +9,8 @@ from autodiff.core.tensor import as_operand
 from autodiff.counts import require_counts
 
 from ... import functional as F
-from ...layers.linear import Embedding, Linear
+from ...layers.embeddings import Embedding
+from ...layers.linear import Linear
 from ...layers.recurrent import GRU, LSTM
 from ...module import Module
 from ...module.training_mode import in_mode

@@ -10,7 +10,8 @@ from ... import functional as F
 from ...layers.activation import GELU
 from ...layers.containers import ModuleList, Sequential
 from ...layers.dropouts import Dropout
-from ...layers.linear import Embedding, Linear
+from ...layers.embeddings import Embedding
+from ...layers.linear import Linear
 from ...layers.normalization import LayerNorm
 from ...layers.recurrent import GRU, LSTM, RNN
 from ...module import Module

@@ -13,10 +13,10 @@ from autodiff.counts import require_counts
 from ... import functional as F
 from ...layers.activation import ReLU
 from ...layers.containers import ModuleList, Sequential
-from ...layers.convolution import Conv1d
-from ...layers.convolution_variants import CausalConv1d
+from ...layers.convolution import CausalConv1d, Conv1d
 from ...layers.dropouts import Dropout1d
-from ...layers.linear import Embedding, Linear
+from ...layers.embeddings import Embedding
+from ...layers.linear import Linear
 from ...module import Module
 from ...utils.parametrizations import weight_norm
 from ..registry import register

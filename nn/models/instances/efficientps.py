@@ -10,12 +10,11 @@ from autodiff import Tensor
 from ... import functional as F
 from ... import ops
 from ...blocks.residual import MBConv
-from ...blocks.stacks import Conv2dNormActivation
+from ...blocks.stacks import Conv2dNormActivation, DepthwiseSeparableConv2d
 from ...functional.spatial import Size
 from ...layers.activation import LeakyReLU
 from ...layers.containers import ModuleList, Sequential
 from ...layers.convolution import Conv2d
-from ...layers.convolution_variants import DepthwiseSeparableConv2d
 from ...layers.linear import Identity
 from ...layers.normalization import BatchNorm2d
 from ...module import Module

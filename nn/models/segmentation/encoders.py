@@ -9,7 +9,7 @@ from autodiff import Tensor
 
 from ...layers.containers import ModuleList, Sequential
 from ...layers.convolution import Conv2d
-from ...layers.fusion import in_turn
+from ...layers.layer_fusion import in_turn
 from ...layers.pooling import MaxPool2d
 from ...module import Module
 from ..backbone import Backbone

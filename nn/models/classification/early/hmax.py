@@ -8,9 +8,9 @@ from autodiff import Tensor
 
 from .... import functional as F
 from ....layers.containers import ModuleList, Sequential
-from ....layers.convolution_variants import GaborConv2d
 from ....layers.linear import Linear
 from ....layers.normalization import BatchNorm1d
+from ....layers.structured_filters import GaborConv2d
 from ....module import Module
 from ....parameter import Buffer
 from ...backbone import check_images

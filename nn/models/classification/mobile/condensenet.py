@@ -11,10 +11,10 @@ from .... import functional as F
 from ....layers.activation import ReLU
 from ....layers.containers import Sequential
 from ....layers.convolution import Conv2d
-from ....layers.convolution_variants import LearnedGroupConv2d
 from ....layers.normalization import BatchNorm2d
 from ....layers.pooling import AvgPool2d
 from ....layers.resizing import ChannelShuffle
+from ....layers.structured_filters import LearnedGroupConv2d
 from ....module import Module
 from ....parameter import Buffer, Parameter
 from ...backbone import Classifier

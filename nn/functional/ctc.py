@@ -1,4 +1,4 @@
-"""Bags of embeddings, and the loss for sequences whose alignment is unknown."""
+"""Connectionist temporal classification: the loss for sequences whose alignment is unknown."""
 
 import math
 from typing import Any
@@ -8,58 +8,9 @@ from autodiff import Tensor, where
 from autodiff.ops.declare import require
 from autodiff.ops.neural.losses import checked_labels
 
-from .linear import embedding
 from .reduction import reduced
 
-__all__ = ["ctc_loss", "embedding_bag"]
-
-
-def embedding_bag(
-    input: Tensor,
-    weight: Tensor,
-    offsets: Tensor | None = None,
-    max_norm: float | None = None,
-    norm_type: float = 2.0,
-    scale_grad_by_freq: bool = False,
-    mode: str = "mean",
-    sparse: bool = False,
-    per_sample_weights: Tensor | None = None,
-    include_last_offset: bool = False,
-    padding_idx: int | None = None,
-) -> Tensor:
-    """The "sum", "mean" or "max" of the embeddings in each bag, as (bags, width). An empty bag gives 0.
-
-    The bags are the rows of `input` (bags, L), or the runs of `input` (N,) that start at `offsets`.
-    """
-    if mode not in ("sum", "mean", "max") or (per_sample_weights is not None and mode != "sum"):
-        raise ValueError(f"embedding_bag: mode must be 'sum' or, without weights, 'mean' or 'max', got {mode!r}")
-    if input.ndim != (2 if offsets is None else 1):
-        raise ValueError(f"embedding_bag: expected indices (bags, L), or (N,) with offsets, got shape {input.shape}")
-    if per_sample_weights is not None and per_sample_weights.shape != input.shape:
-        raise ValueError(f"embedding_bag: weights of shape {per_sample_weights.shape} for indices of {input.shape}")
-    if offsets is None:
-        sizes = ad.full((len(input),), input.shape[1], device=input.device)
-    else:
-        edges = (
-            offsets.long()
-            if include_last_offset
-            else ad.cat([offsets.long(), ad.tensor([len(input)], device=offsets.device)])
-        )
-        sizes = edges[1:] - edges[:-1]
-        if edges[0] != 0 or edges[-1] != len(input) or (sizes < 0).any():
-            raise ValueError(f"embedding_bag: offsets must rise from 0 to at most {len(input)}, got {offsets}")
-    indices, bags = input.flatten(), ad.arange(len(sizes), device=input.device).repeat_interleave(sizes)
-    rows = embedding(indices, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq)
-    if per_sample_weights is not None:
-        rows = rows * per_sample_weights.reshape(-1, 1)
-    if padding_idx is not None:
-        kept = indices != padding_idx % len(weight)
-        rows, bags = rows[kept], bags[kept]
-    empty = rows.new_zeros((len(sizes), rows.shape[1]))
-    if mode == "max":
-        return empty.scatter_reduce(0, bags[:, None].expand_as(rows), rows, "amax", include_self=False)
-    sums = empty.index_add(0, bags, rows)
-    return sums if mode == "sum" else sums / ad.bincount(bags, minlength=len(sizes)).clamp(min=1)[:, None]
+__all__ = ["ctc_loss"]
 
 
 def _lengths(given: Any, name: str, count: int, most: int) -> Tensor:

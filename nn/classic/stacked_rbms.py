@@ -8,10 +8,10 @@ import autodiff as ad
 from autodiff import Tensor
 
 from .. import functional as F
+from ..layers.activation import Sigmoid
+from ..layers.containers import ModuleList, Sequential
+from ..layers.linear import Linear
 from ..module import Module
-from .activation import Sigmoid
-from .containers import ModuleList, Sequential
-from .linear import Linear
 from .undirected import RBM, EnergyModel, coin_flips
 
 __all__ = ["DBM", "DBN", "DeepAutoencoder"]

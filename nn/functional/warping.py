@@ -12,7 +12,7 @@ from autodiff.ops.shape.views import _reshape
 from autodiff.ops.tensors.conversion import constant_beside, operands_like
 
 from .convolution import conv2d
-from .rearranging import patches
+from .patches import patches
 from .spatial import Size, check_float, per_axis
 
 __all__ = ["affine_grid", "deform_conv2d", "grid_sample"]

@@ -1,4 +1,4 @@
-"""Recurrent layers beyond Elman's, LSTM and GRU: Jordan's, and those that keep gradients from fading."""
+"""Recurrent networks built from other layers: Jordan's, and those that keep gradients from fading."""
 
 import math
 from collections.abc import Callable
@@ -10,10 +10,11 @@ from autodiff.core.tensor import as_operand
 
 from .. import functional as F
 from .. import init
+from ..layers import packed_sequences as rnn
+from ..layers.linear import Linear
+from ..layers.recurrent import RNN
 from ..module import Module
-from ..utils import parametrizations, parametrize, rnn
-from .linear import Linear
-from .recurrent import RNN
+from ..utils import parametrizations, parametrize
 
 __all__ = ["IRNN", "NRU", "JordanRNN", "OrthogonalRNN", "UnitaryRNN"]
 

@@ -1,4 +1,4 @@
-"""Convolutions that are causal, factored, resized, deformed, pruned or made of Gabor filters."""
+"""Convolutions whose filters have a structure: Gabor functions, or groups that are learned by pruning."""
 
 import math
 
@@ -9,126 +9,9 @@ from .. import functional as F
 from ..functional.spatial import Size, per_axis
 from ..module import Module
 from ..parameter import Buffer, Parameter
-from .convolution import Conv1d, Conv2d, _ConvNd
-from .resizing import Upsample
+from .convolution import Conv2d
 
-__all__ = [
-    "CausalConv1d", "DeformConv2d", "DepthwiseSeparableConv2d", "GaborConv2d", "LearnedGroupConv2d", "ResizeConv2d",
-    "SpatiallySeparableConv2d",
-]  # fmt: skip
-
-
-class CausalConv1d(Conv1d):
-    """Convolution from (N, in_channels, L) to (N, out_channels, ceil(L / stride)) that sees no later input."""
-
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Size,
-        stride: Size = 1,
-        dilation: Size = 1,
-        groups: int = 1,
-        bias: bool = True,
-    ) -> None:
-        super().__init__(in_channels, out_channels, kernel_size, stride, "causal", dilation, groups, bias)
-
-
-class DepthwiseSeparableConv2d(Module):
-    """`depth_multiplier` filters on each channel of (N, in_channels, H, W) alone, then a 1x1 convolution."""
-
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Size,
-        stride: Size = 1,
-        padding: Size | str = 0,
-        dilation: Size = 1,
-        depth_multiplier: int = 1,
-        bias: bool = True,
-    ) -> None:
-        hidden = in_channels * depth_multiplier
-        self.depthwise = Conv2d(in_channels, hidden, kernel_size, stride, padding, dilation, in_channels, bias=False)
-        self.pointwise = Conv2d(hidden, out_channels, 1, bias=bias)
-
-    def forward(self, input: Tensor) -> Tensor:
-        return self.pointwise(self.depthwise(input))
-
-
-class SpatiallySeparableConv2d(Module):
-    """A kH x 1 convolution of (N, in_channels, H, W), then a 1 x kW one. The output has `Conv2d`'s shape.
-
-    With a group for each channel, and a 1x1 convolution after it, this is the fully factored form.
-    """
-
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Size,
-        stride: Size = 1,
-        padding: Size | str = 0,
-        dilation: Size = 1,
-        groups: int = 1,
-        bias: bool = True,
-    ) -> None:
-        def along(axis: int, channels: int, bias: bool) -> Conv2d:
-            def only(value: Size, other: int, what: str) -> tuple[int, int]:
-                pair = per_axis(value, 2, f"SpatiallySeparableConv2d: {what}")
-                return (other, pair[1]) if axis else (pair[0], other)
-
-            margin = padding if isinstance(padding, str) else only(padding, 0, "padding")
-            window = only(kernel_size, 1, "kernel_size"), only(stride, 1, "stride"), margin
-            return Conv2d(channels, out_channels, *window, dilation, groups, bias)
-
-        self.vertical, self.horizontal = along(0, in_channels, False), along(1, out_channels, bias)
-
-    def forward(self, input: Tensor) -> Tensor:
-        return self.horizontal(self.vertical(input))
-
-
-class ResizeConv2d(Module):
-    """Upsamples (N, in_channels, H, W), then convolves: unlike a transposed convolution, it makes no checkerboard."""
-
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Size = 3,
-        scale_factor: float = 2,
-        mode: str = "nearest",
-        bias: bool = True,
-        padding_mode: str = "zeros",
-    ) -> None:
-        self.upsample = Upsample(scale_factor=scale_factor, mode=mode)
-        self.conv = Conv2d(in_channels, out_channels, kernel_size, padding="same", bias=bias, padding_mode=padding_mode)
-
-    def forward(self, input: Tensor) -> Tensor:
-        return self.conv(self.upsample(input))
-
-
-class DeformConv2d(_ConvNd):
-    """Convolution of (N, in_channels, H, W) at points moved by `offset`. See `functional.deform_conv2d`."""
-
-    rank = 2
-    padding: tuple[int, ...]
-
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Size,
-        stride: Size = 1,
-        padding: Size = 0,
-        dilation: Size = 1,
-        groups: int = 1,
-        bias: bool = True,
-    ) -> None:
-        super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
-
-    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        return F.deform_conv2d(input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask)
+__all__ = ["GaborConv2d", "LearnedGroupConv2d"]
 
 
 class GaborConv2d(Module):

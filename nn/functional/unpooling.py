@@ -1,4 +1,4 @@
-"""Unpooling, and power, stochastic and pyramid pooling."""
+"""Unpooling: back to the size from before max or average pooling."""
 
 import math
 from collections.abc import Sequence
@@ -9,14 +9,10 @@ from autodiff.core.tensor import as_operand
 from autodiff.kernels.windows import Windows
 from autodiff.ops.neural import pooling as ops
 
-from .pooling import _adaptive, sliding
+from .pooling import sliding
 from .spatial import Size, check_float, each_rank, per_axis
 
-__all__ = [
-    "avg_unpool1d", "avg_unpool2d", "avg_unpool3d", "max_unpool1d", "max_unpool2d", "max_unpool3d",
-    "lp_pool1d", "lp_pool2d", "lp_pool3d", "stochastic_pool1d", "stochastic_pool2d", "stochastic_pool3d",
-    "spatial_pyramid_pool",
-]  # fmt: skip
+__all__ = ["avg_unpool1d", "avg_unpool2d", "avg_unpool3d", "max_unpool1d", "max_unpool2d", "max_unpool3d"]
 
 
 def _unpooled_size(
@@ -70,52 +66,5 @@ def _unpool_average(
     return ops.avg_pool_transposed(x, windows=Windows(counted, divisor_override=1))
 
 
-def _pool_power(
-    name: str, x: Tensor, norm_type: float, kernel_size: Size, stride: Size | None = None, ceil_mode: bool = False
-) -> Tensor:
-    """(sum of x ** p) ** (1 / p) over each window of (N, C, *size). Where the sum is 0, so is the gradient."""
-    windows = sliding(name, x, kernel_size, stride, 0, 1, ceil_mode=ceil_mode)
-    if not norm_type:
-        raise ValueError(f"{name}: norm_type must not be 0")
-    if math.isinf(norm_type):
-        sign = math.copysign(1, norm_type)
-        return sign * ops.max_pool(sign * x.abs(), windows=windows)[0]
-    sums = ops.avg_pool(x**norm_type, windows=windows) * math.prod(axis.kernel or 1 for axis in windows.axes)
-    return sums if norm_type == 1 else ad.where(sums == 0, 0, sums ** (1 / norm_type))
-
-
-def _pool_stochastic(
-    name: str, x: Tensor, kernel_size: Size, stride: Size | None = None, padding: Size = 0, training: bool = True
-) -> Tensor:
-    """From each window of (N, C, *size), one value drawn in proportion to its size; out of training, the expectation.
-
-    Negative values count as 0.
-    """
-    windows, x = sliding(name, x, kernel_size, stride, padding, 1, divisor_override=1), x.relu()
-    if not training:
-        sums = ops.avg_pool(x, windows=windows)
-        return ops.avg_pool(x * x, windows=windows) / ad.where(sums == 0, 1, sums)
-    # Of exponential clocks that run at rates x, each is the first to ring with probability x / sum(x).
-    clocks = -(-ad.rand_like(x)).log1p() + ad.finfo(x.dtype).tiny
-    return ops.at_positions(x, ops.max_pool(x.detach() / clocks, windows=windows)[1])
-
-
-def spatial_pyramid_pool(input: Tensor, levels: Sequence[int] = (1, 2, 4), mode: str = "max") -> Tensor:
-    """Pool (N, C, *size) over an n by n grid for each n in `levels`, by "max" or "avg", and join the flat results.
-
-    For images that is (N, C * sum(n * n)), whatever their size.
-    """
-    name, x = "spatial_pyramid_pool", as_operand(input)
-    if not 3 <= x.ndim <= 5 or mode not in ("max", "avg") or not levels:
-        raise ValueError(
-            f"{name}: expected (N, C, *size), levels and 'max' or 'avg'; got {x.shape}, {levels}, {mode!r}"
-        )
-    grids = [_adaptive(name, x, level) for level in levels]
-    pooled = [ops.max_pool(x, windows=grid)[0] if mode == "max" else ops.avg_pool(x, windows=grid) for grid in grids]
-    return ad.cat([level.flatten(1) for level in pooled], 1)
-
-
 max_unpool1d, max_unpool2d, max_unpool3d = each_rank(_unpool_max, "max_unpool{}d")
 avg_unpool1d, avg_unpool2d, avg_unpool3d = each_rank(_unpool_average, "avg_unpool{}d")
-lp_pool1d, lp_pool2d, lp_pool3d = each_rank(_pool_power, "lp_pool{}d")
-stochastic_pool1d, stochastic_pool2d, stochastic_pool3d = each_rank(_pool_stochastic, "stochastic_pool{}d")

@@ -1,0 +1,20 @@
+"""The op through which a module's backward hooks see, and may replace, several gradients at once."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from autodiff import kernels
+from autodiff.core.gradients import conjugated
+from autodiff.core.op import primitive
+
+
+def _show(g: tuple, report: Callable) -> list:
+    shown = report([gradient if gradient is None else conjugated(gradient).clone() for gradient in g])
+    return [gradient if gradient is None else conjugated(gradient).clone() for gradient in shown]
+
+
+@primitive(joint=_show, structure="linear", batching="expand")
+def watched(*arrays: np.ndarray, report: Callable) -> tuple:
+    """Copies, whose gradients pass through `report` together."""
+    return tuple(map(kernels.copy, arrays))

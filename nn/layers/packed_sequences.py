@@ -1,0 +1,131 @@
+"""Batches of sequences of unequal length: padded, or packed step by step."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import autodiff as ad
+from autodiff import Tensor
+from autodiff.core.tensor import as_operand
+
+__all__ = [
+    "PackedSequence", "pack_padded_sequence", "pack_sequence", "pad_packed_sequence", "pad_sequence", "unpack_sequence",
+    "unpad_sequence",
+]  # fmt: skip
+
+
+class PackedSequence(NamedTuple):
+    """Sequences without padding: `data` (total, ...) holds step 0 of each, longest first, then step 1, and so on.
+
+    `batch_sizes` counts the sequences at each step. `sorted_indices` lists the samples from the longest to the
+    shortest and `unsorted_indices` is its inverse; None means that they came in that order.
+    """
+
+    data: Tensor
+    batch_sizes: Tensor
+    sorted_indices: Tensor | None = None
+    unsorted_indices: Tensor | None = None
+
+    def to(self, *args: Any, **kwargs: Any) -> "PackedSequence":
+        """The same sequences, with `data.to(...)`."""
+        return self._replace(data=self.data.to(*args, **kwargs))
+
+
+def time_axis(x: Tensor, features: int, batch_first: bool, name: str) -> int:
+    """The axis of the steps in a sequence or a batch of them, or an error if it has none or the wrong features."""
+    time = int(batch_first and x.ndim == 3)
+    if x.ndim not in (2, 3) or not x.shape[time] or x.shape[-1] != features:
+        raise ValueError(f"{name}: expected 2 or 3 axes, at least one step and {features} features, got {x.shape}")
+    return time
+
+
+def checked_lengths(lengths: Any, steps: int, batch: int, name: str, shortest: int = 0) -> np.ndarray:
+    """An int64 copy of `lengths`, or an error unless they are `batch` whole numbers from `shortest` to `steps`."""
+    values = as_operand(lengths).detach().cpu().numpy()
+    if values.shape != (batch,):
+        raise ValueError(f"{name}: expected {batch} lengths, one for each sample, got shape {values.shape}")
+    bad = values[(values < shortest) | (values > steps) | (values != np.floor(values))]
+    if bad.size:
+        raise ValueError(f"{name}: a length must be a whole number from {shortest} to {steps}, got {bad[0]}")
+    return values.astype(np.int64)
+
+
+def positions(sequence: PackedSequence) -> tuple[np.ndarray, np.ndarray]:
+    """The step and the sample that each row of `sequence.data` belongs to."""
+    sizes = sequence.batch_sizes.numpy()
+    steps = np.repeat(np.arange(len(sizes)), sizes)
+    ranks = np.arange(len(steps)) - (np.cumsum(sizes) - sizes)[steps]
+    return steps, ranks if sequence.sorted_indices is None else sequence.sorted_indices.numpy()[ranks]
+
+
+def _rows_or_padding(data: Tensor, rows: np.ndarray, batch_first: bool, padding_value: float) -> Tensor:
+    """data[rows] for rows (T, B), in which len(data) stands for padding."""
+    extended = ad.cat([data, data.new_full((1, *data.shape[1:]), padding_value)])
+    return extended[np.ascontiguousarray(rows.T) if batch_first else rows]
+
+
+def pack_padded_sequence(
+    input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True
+) -> PackedSequence:
+    """Pack (T, B, ...), or (B, T, ...) if `batch_first`. With `enforce_sorted`, the lengths must not rise."""
+    x = as_operand(input)
+    if x.ndim < 2 or 0 in x.shape[:2]:
+        raise ValueError(f"pack_padded_sequence: expected at least one step and one sample, got shape {x.shape}")
+    x = x.transpose(0, 1) if batch_first else x
+    counts = checked_lengths(lengths, x.shape[0], x.shape[1], "pack_padded_sequence", shortest=1)
+    if enforce_sorted and (np.diff(counts) > 0).any():
+        raise ValueError(f"pack_padded_sequence: the lengths {counts} rise; sort them, or pass enforce_sorted=False")
+    order = np.argsort(-counts, kind="stable")
+    sizes = len(counts) - np.cumsum(np.bincount(counts))[:-1]
+    indices = () if enforce_sorted else (ad.tensor(order), ad.tensor(np.argsort(order)))
+    layout = PackedSequence(x, ad.tensor(sizes), *indices)
+    return layout._replace(data=x[positions(layout)])
+
+
+def pad_packed_sequence(
+    sequence: PackedSequence, batch_first: bool = False, padding_value: float = 0.0, total_length: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """The padded batch (T, B, ...), or (B, T, ...) if `batch_first`, and the lengths (B,), in the original order."""
+    data, longest, batch = sequence.data, len(sequence.batch_sizes), int(sequence.batch_sizes[0])
+    total = longest if total_length is None else total_length
+    if total < longest:
+        raise ValueError(f"pad_packed_sequence: total_length {total} is less than the longest length, {longest}")
+    steps, samples = positions(sequence)
+    if len(data) != len(steps):
+        raise ValueError(f"pad_packed_sequence: batch_sizes add up to {len(steps)}, but data has {len(data)} rows")
+    rows = np.full((total, batch), len(data))
+    rows[steps, samples] = np.arange(len(data))
+    return _rows_or_padding(data, rows, batch_first, padding_value), ad.tensor(np.bincount(samples, minlength=batch))
+
+
+def pad_sequence(
+    sequences: Sequence[Tensor], batch_first: bool = False, padding_value: float = 0.0, padding_side: str = "right"
+) -> Tensor:
+    """Sequences (length, ...) padded to the longest, as (T, B, ...), or (B, T, ...) if `batch_first`."""
+    members = [as_operand(sequence) for sequence in sequences]
+    if padding_side not in ("left", "right"):
+        raise ValueError(f"pad_sequence: padding_side must be 'left' or 'right', got {padding_side!r}")
+    if not members or any(not x.ndim or x.shape[1:] != members[0].shape[1:] for x in members):
+        shapes = [x.shape for x in members]
+        raise ValueError(f"pad_sequence: expected sequences that differ in their first axis only, got {shapes}")
+    data, lengths = ad.cat(members), np.array([len(x) for x in members])
+    offsets = np.arange(lengths.max())[:, None] - (lengths.max() - lengths if padding_side == "left" else 0)
+    rows = np.where((offsets >= 0) & (offsets < lengths), np.cumsum(lengths) - lengths + offsets, len(data))
+    return _rows_or_padding(data, rows, batch_first, padding_value)
+
+
+def unpad_sequence(padded_sequences: Tensor, lengths: Any, batch_first: bool = False) -> list[Tensor]:
+    """The sequences (length, ...) in a batch that is padded on the right."""
+    x = padded_sequences if batch_first else padded_sequences.transpose(0, 1)
+    return [x[i, :n] for i, n in enumerate(checked_lengths(lengths, x.shape[1], x.shape[0], "unpad_sequence"))]
+
+
+def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:
+    """Pack sequences (length, ...). With `enforce_sorted`, the lengths must not rise."""
+    return pack_padded_sequence(pad_sequence(sequences), [len(x) for x in sequences], enforce_sorted=enforce_sorted)
+
+
+def unpack_sequence(packed_sequences: PackedSequence) -> list[Tensor]:
+    """The sequences (length, ...), in the original order."""
+    return unpad_sequence(*pad_packed_sequence(packed_sequences))
