@@ -7,6 +7,7 @@ from typing import Any
 from autodiff import amp, autograd, backends, cuda, marks, special
 from autodiff.amp import GradScaler, autocast
 from autodiff.backends import set_float32_matmul_precision, use_deterministic_algorithms
+from autodiff.compat.typed_tensors import *
 from autodiff.compiler.compiled import compile
 from autodiff.core.tensor import Tensor
 from autodiff.devices import (
@@ -51,7 +52,6 @@ from autodiff.ops.shape.views import *
 from autodiff.ops.tensors.conversion import *
 from autodiff.ops.tensors.creation import *
 from autodiff.ops.tensors.dlpack import *
-from autodiff.ops.tensors.typed_tensors import *
 from autodiff.random import *
 from autodiff.serialization import load, save
 from autodiff.transforms.batching import *
@@ -64,6 +64,8 @@ from autodiff.transforms.modules import *
 from autodiff.transforms.reverse import *
 
 # isort: split
+from autodiff.compat import autograd as _autograd
+from autodiff.compat import paths as _paths
 from autodiff.numpy import methods as _methods
 from autodiff.numpy import protocols as _protocols
 
@@ -73,9 +75,7 @@ newaxis = None
 __version__ = "0.2.0"
 
 # Modules that load on first access, so that `import autodiff as torch` reaches them.
-_LAZY = {"nn": "nn", "optim": "optim"}
-_LAZY |= {name: f"autodiff.{name}" for name in ("distributions", "fft", "func", "linalg", "testing", "utils")}
-
+_LAZY = ("distributions", "fft", "func", "linalg", "nn", "optim", "testing", "utils")
 
 # Displays and diagnosis load on first access too. Each name has its file in `autodiff.inspection`.
 _INSPECTION = {"describe": "tensors", "draw": "drawing", "profile": "profiler", "tape": "stepping"}
@@ -90,5 +90,4 @@ def __getattr__(name: str) -> Any:
         return getattr(importlib.import_module(f"autodiff.inspection.{_INSPECTION[name]}"), name)
     if name not in _LAZY:
         raise AttributeError(f"module 'autodiff' has no attribute {name!r}")
-    globals()[name] = importlib.import_module(_LAZY[name])
-    return globals()[name]
+    return importlib.import_module(f"autodiff.{name}")

@@ -20,6 +20,7 @@ import numpy as np
 from autodiff import dtypes, tensor_files
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.devices import placed, resolved
+from autodiff.parameter import Buffer, Parameter
 
 FORMAT_VERSION = 2
 _METADATA_KEY = "tapegrad"
@@ -28,13 +29,6 @@ _MAX_DEPTH = 100
 _MAPPINGS = {"OrderedDict": collections.OrderedDict, "Counter": collections.Counter}
 _DEFAULT_FACTORIES = {kind.__name__: kind for kind in (dict, list, int, float)}
 File = str | os.PathLike | BinaryIO
-
-
-def _tensor_classes() -> dict[str, Any]:
-    """The tensors that a module treats specially, and that must therefore keep their class."""
-    from nn.parameter import Buffer, Parameter  # late, as for `ad.nn`: nn imports this package
-
-    return {"Parameter": Parameter, "Buffer": Buffer}
 
 
 def _refusal(what: str, path: str, advice: str) -> TypeError:
@@ -112,9 +106,10 @@ class _Encoded:
             node["same_as"] = first
         if isinstance(value, Tensor):
             node["requires_grad"] = value.requires_grad
-            for name, tensor_class in ({} if type(value) is Tensor else _tensor_classes()).items():
-                if isinstance(value, tensor_class):
-                    node |= {"class": name} | ({"persistent": bool(value.persistent)} if name == "Buffer" else {})
+            if isinstance(value, Buffer):
+                node |= {"class": "Buffer", "persistent": bool(value.persistent)}
+            elif isinstance(value, Parameter):
+                node["class"] = "Parameter"
         return node
 
 
@@ -164,9 +159,11 @@ class _Decoder:
             return array if "array" in node else array[()]
         tensor = wrap(placed(array, self._device))
         if node.get("class") == "Buffer":
-            tensor = _tensor_classes()["Buffer"](tensor, persistent=node["persistent"])
+            tensor = Buffer(tensor, persistent=node["persistent"])
+        elif node.get("class") == "Parameter":
+            tensor = Parameter(tensor, requires_grad=False)
         elif "class" in node:
-            tensor = _tensor_classes()[node["class"]](tensor, requires_grad=False)
+            raise ValueError(f"it holds a tensor of the unknown class {node['class']}")
         return tensor.requires_grad_(node["requires_grad"])
 
 

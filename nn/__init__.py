@@ -1,4 +1,8 @@
-"""tapegrad's layers, losses and data loading, under PyTorch's names."""
+"""tapegrad's layers, losses and data loading, under PyTorch's names.
+
+The package loads as `autodiff.nn`, which no file of a user can hide, and `nn` is a second name for it (see
+autodiff/compat/paths.py). So imports here are relative, and `optim` comes from `autodiff`.
+"""
 
 import importlib
 from typing import Any
@@ -44,7 +48,7 @@ marks.library(__file__, trusted=False)
 def __getattr__(name: str) -> Any:
     """Displays, architectures and parallel training load on first access."""
     if name in ("models", "ops", "parallel", "plots", "search"):
-        return importlib.import_module(f"nn.{name}")
+        return importlib.import_module(f".{name}", __name__)
     if name == "summary":
-        return importlib.import_module("nn.inspection.summary").summary
+        return importlib.import_module(".inspection.summary", __name__).summary
     raise AttributeError(f"module 'nn' has no attribute {name!r}")

@@ -9,9 +9,9 @@ import numpy as np
 
 from autodiff.core.storage import writable
 from autodiff.core.tensor import Tensor, wrap
+from autodiff.extending import refuse_overrides
 from autodiff.grad_mode import enable_grad
 from autodiff.trees import leaves
-from autodiff.utils.extending import refuse_overrides
 
 from .line_search import SEARCHES, Line, Point, Sample
 from .optimizer import Group, Optimizer, Params, copied, is_number

@@ -13,12 +13,12 @@ from autodiff import dtypes, kernels, marks
 from autodiff.core.modes import computed, mode
 from autodiff.core.storage import all_writable, writable
 from autodiff.core.tensor import Tensor, wrap
+from autodiff.extending import refuse_overrides
 from autodiff.grad_mode import enable_grad
 from autodiff.kernels.buffers import physical_order
 from autodiff.kernels.formula import Formula
 from autodiff.ops.pointwise.selection import where
 from autodiff.trees import leaves
-from autodiff.utils.extending import refuse_overrides
 
 from .optimizer import Group, Optimizer
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from autodiff.autograd import RemovableHandle
-from autodiff.utils.extending import register
+from autodiff.extending import register
 
 
 def _between_hooks(step: Callable) -> Callable:

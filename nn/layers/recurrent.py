@@ -7,8 +7,8 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
+from autodiff.extending import refuse_overrides
 from autodiff.ops.neural.recurrent import GATES, recurrent_layer
-from autodiff.utils.extending import refuse_overrides
 
 from .. import init
 from ..functional.dropouts import dropout

@@ -7,9 +7,8 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import autodiff as ad
-from autodiff import Tensor, devices, dtypes, marks
+from autodiff import Tensor, devices, dtypes, marks, optim
 from autodiff.autograd import RemovableHandle
-from optim.optimizer import clear_gradients
 
 from ..parameter import Buffer, Parameter, arranged
 from . import state
@@ -222,7 +221,7 @@ class Module(Holder):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop every parameter's gradient, or fill it with zeros where it lies."""
-        clear_gradients(self.parameters(), set_to_none)
+        optim.optimizer.clear_gradients(self.parameters(), set_to_none)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Pass each tensor through `fn`. Parameters and gradients stay the same objects; buffers are replaced."""

@@ -5,8 +5,8 @@ from typing import Any
 
 from autodiff import Tensor
 from autodiff.autograd import RemovableHandle
+from autodiff.extending import register
 from autodiff.ops.neural.backward_hooks import watched
-from autodiff.utils.extending import register
 
 
 class Hooks:

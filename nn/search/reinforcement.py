@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-import optim
-from autodiff import Tensor
+from autodiff import Tensor, optim
 from autodiff.core.modes import using
 from autodiff.counts import require_count
 

@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor, serialization, tensor_files
+from autodiff import Tensor, optim, serialization, tensor_files
 from autodiff.core.tensor import wrap
 from autodiff.trees import leaves, map_leaves
-from optim import Optimizer
 
 from ..data.resume import generators
 from ..module import Module, state
@@ -100,7 +99,7 @@ class _Reference:
 
 def _part_state(part: Any) -> Any:
     """Its `state_dict`, without copies of an optimizer's moments unless an override or a hook might work on them."""
-    is_plain = getattr(part.state_dict, "__func__", None) is Optimizer.state_dict
+    is_plain = getattr(part.state_dict, "__func__", None) is optim.Optimizer.state_dict
     if not is_plain or part._hooks_for("before_save") or part._hooks_for("after_save"):
         return part.state_dict()
     twin = object.__new__(type(part))

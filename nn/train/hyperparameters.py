@@ -11,9 +11,7 @@ from typing import Any
 
 import numpy as np
 
-import nn
-import optim
-from autodiff import Tensor, dtypes, serialization
+from autodiff import Tensor, dtypes, nn, optim, serialization
 
 from ..module import Module
 from .evaluation import count_items, split_batch

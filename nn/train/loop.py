@@ -14,10 +14,8 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor
+from autodiff import Tensor, optim
 from autodiff.counts import require_count
-from optim import Newton, lr_scheduler
-from optim.descent import DescentOptimizer
 
 from .. import utils
 from ..data.datasets.base import require_same_labels
@@ -74,7 +72,7 @@ def training_step(
     def find_gradients(x: Any, y: Any) -> tuple[Tensor, Any]:
         optimizer.zero_grad()
         value, output = compute_loss(model, loss, x, y)
-        value.backward(retain_graph=isinstance(optimizer, Newton))  # which differentiates the loss again
+        value.backward(retain_graph=isinstance(optimizer, optim.Newton))  # which differentiates the loss again
         if clip_norm is not None:
             utils.clip_grad_norm_(parameters, clip_norm)
         return value, output
@@ -97,7 +95,7 @@ def training_step(
 
     argument = inspect.signature(optimizer.step).parameters.get("closure")
     requires_closure = argument is not None and argument.default is argument.empty
-    return searching_step if requires_closure or isinstance(optimizer, DescentOptimizer) else step
+    return searching_step if requires_closure or isinstance(optimizer, optim.descent.DescentOptimizer) else step
 
 
 @contextlib.contextmanager
@@ -242,12 +240,14 @@ def _progress_bar(run: _Run, epochs: int, shown: bool) -> Any:
 
 def _schedule_timing(scheduler: Any, schedule_every: str | None) -> str | None:
     """When to step the scheduler: each "step", each "epoch", or on each epoch's "score"."""
-    choices = (None, "epoch") if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) else (None, "epoch", "step")
+    choices = (
+        (None, "epoch") if isinstance(scheduler, optim.lr_scheduler.ReduceLROnPlateau) else (None, "epoch", "step")
+    )
     if schedule_every not in choices:
         raise ValueError(f"fit: schedule_every must be one of {choices} for this scheduler, got {schedule_every!r}")
     if scheduler is None or "step" not in choices:
         return scheduler and "score"
-    per_step = isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
+    per_step = isinstance(scheduler, optim.lr_scheduler.OneCycleLR | optim.lr_scheduler.CyclicLR)
     return schedule_every or ("step" if per_step else "epoch")
 
 

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from autodiff import Tensor
-from optim import Newton
+from autodiff import Tensor, optim
 
 from ..data.sharding import OTHER_BATCHES
 from ..distributed import ranks
@@ -29,7 +28,7 @@ class Ranks(Team):
 
     @contextlib.contextmanager
     def training(self, model: Module, optimizer: Any, settings: Any) -> Iterator[None]:
-        if isinstance(optimizer, Newton):
+        if isinstance(optimizer, optim.Newton):
             raise TypeError("fit: Newton finds its own derivatives, which ranks cannot average; use LBFGS")
         groups = optimizer.param_groups
         options = [{key: value for key, value in group.items() if isinstance(value, numbers.Real)} for group in groups]

@@ -17,7 +17,7 @@ WITH_MAPS = [name for name in fnmatch.filter(nn.models.names("classification"), 
 
 
 def test_models_load_on_first_access():
-    script = "import sys, nn; assert 'nn.models' not in sys.modules; nn.models.names()"
+    script = "import sys, nn; assert 'autodiff.nn.models' not in sys.modules; nn.models.names()"
     script += "; assert not {'huggingface_hub', 'numba'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
 

@@ -1,4 +1,4 @@
-"""What PyTorch keeps under `torch.utils`. Each module loads on first access."""
+"""What PyTorch keeps under `torch.utils`, loaded as `autodiff.utils`. Each module loads on first access."""
 
 import importlib
 from typing import Any

@@ -1,7 +1,9 @@
-"""The wrapper that older PyTorch scripts put around their inputs."""
+"""What PyTorch also keeps in `torch.autograd`: the older `Variable`, and the search for anomalies."""
 
+import importlib
 from typing import Any
 
+from autodiff import autograd
 from autodiff.core.tensor import Tensor
 
 
@@ -17,3 +19,12 @@ class Variable(metaclass=_AnyTensor):
         if not isinstance(data, Tensor):
             raise TypeError(f"Variable: expected a tensor, got a {type(data).__name__}")
         return data.detach().requires_grad_(requires_grad)
+
+
+def _on_first_access(name: str) -> Any:
+    if name not in ("detect_anomaly", "set_detect_anomaly"):
+        raise AttributeError(f"module 'autodiff.autograd' has no attribute {name!r}")
+    return getattr(importlib.import_module("autodiff.inspection.anomalies"), name)
+
+
+vars(autograd).update(Variable=Variable, __getattr__=_on_first_access)

@@ -1,0 +1,1 @@
+"""PyTorch's paths and older spellings. Only this package and the facade reach `nn` and `optim`."""
