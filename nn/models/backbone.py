@@ -8,7 +8,7 @@ import autodiff as ad
 from autodiff import Tensor
 
 from .. import functional as F
-from ..layers.containers import Sequential
+from ..layers import Sequential
 from ..layers.layer_fusion import in_turn
 from ..module import Module
 from ..module.training_mode import in_mode

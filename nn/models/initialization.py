@@ -6,8 +6,7 @@ from typing import Any
 from autodiff import Tensor
 
 from .. import init
-from ..layers.convolution import Conv2d
-from ..layers.linear import Linear
+from ..layers import Conv2d, Linear
 from ..module import Module
 
 Fill = Callable[[Tensor], Any]

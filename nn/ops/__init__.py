@@ -1,11 +1,9 @@
 """The parts of detectors, under the names of `torchvision.ops` where it has them. It loads on first access."""
 
-from ..blocks.attending import SqueezeExcitation
-from ..blocks.residual import StochasticDepth
-from ..blocks.stacks import MLP, Conv2dNormActivation
+from ..blocks import MLP, Conv2dNormActivation, SqueezeExcitation, StochasticDepth
 from ..functional.classification import sigmoid_focal_loss
 from ..functional.warping import deform_conv2d
-from ..layers.convolution import DeformConv2d
+from ..layers import DeformConv2d
 from .anchors import *
 from .boxes import *
 from .crf import *

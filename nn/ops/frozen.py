@@ -4,7 +4,7 @@ import autodiff as ad
 from autodiff import Tensor
 
 from ..functional.normalization import batch_norm
-from ..layers.normalization import BatchNorm2d
+from ..layers import BatchNorm2d
 from ..module import Module
 from ..parameter import Buffer
 

@@ -7,7 +7,7 @@ from typing import Any
 from autodiff import Tensor
 
 from .. import init
-from ..blocks.stacks import MLP
+from ..blocks import MLP
 from ..functional.spatial import Size, per_axis
 from ..module import Module
 from . import regions

@@ -11,11 +11,8 @@ from autodiff import Tensor
 
 from .. import functional as F
 from .. import init
-from ..blocks.stacks import Conv2dNormActivation, Maker
-from ..layers.containers import ModuleList, Sequential
-from ..layers.convolution import Conv2d
-from ..layers.linear import Identity
-from ..layers.normalization import BatchNorm2d
+from ..blocks import Conv2dNormActivation, Maker
+from ..layers import BatchNorm2d, Conv2d, Identity, ModuleList, Sequential
 from ..module import Module
 from ..parameter import Parameter
 

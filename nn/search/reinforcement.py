@@ -13,9 +13,7 @@ from autodiff.core.modes import using
 from autodiff.counts import require_count
 
 from .. import init
-from ..layers.embeddings import Embedding
-from ..layers.linear import Linear
-from ..layers.recurrent import LSTMCell
+from ..layers import Embedding, Linear, LSTMCell
 from ..module import Module
 from .space import Genome, Path, Space
 from .trials import Ledger, Result, random_stream

@@ -11,17 +11,13 @@ import autodiff as ad
 from autodiff import Tensor
 from autodiff.trees import map_leaves
 
-from ..blocks.branches import DenseLayer
-from ..blocks.residual import StochasticDepth
+from ..blocks import DenseLayer, StochasticDepth
 from ..data.collate import is_image_with_mask
 from ..data.labels import DEFAULT_IGNORE_INDEX, label_maps
 from ..distributed import ranks
-from ..layers.activation import RReLU
-from ..layers.attention import MultiheadAttention
+from ..layers import Bilinear, Embedding, Linear, MultiheadAttention, RReLU
 from ..layers.convolution import _ConvNd
 from ..layers.dropouts import _Dropout
-from ..layers.embeddings import Embedding
-from ..layers.linear import Bilinear, Linear
 from ..layers.pooling import _StochasticPool
 from ..layers.recurrent import _Recurrent
 from ..metrics import Metric, metrics_by_score

@@ -9,7 +9,7 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor
 
-from ..layers.containers import ModuleDict, ModuleList
+from ..layers import ModuleDict, ModuleList
 from ..module import Module
 from ..parameter import Parameter
 

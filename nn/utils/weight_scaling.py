@@ -9,7 +9,7 @@ import autodiff as ad
 from autodiff import Tensor
 from autodiff.ops.declare import axis
 
-from ..layers.convolution import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from ..layers import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from ..module import Module
 from ..parameter import Parameter
 

@@ -9,7 +9,7 @@ from autodiff.core.modes import replayed
 
 from ..optimizer import Optimizer
 from .base import LRScheduler
-from .factors import FactorSchedule
+from .scaled import FactorSchedule
 
 
 def _cosine(progress: float) -> float:

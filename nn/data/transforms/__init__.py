@@ -7,4 +7,4 @@ from . import functional
 from .base import *
 from .colour import *
 from .cropping import *
-from .resampling import *
+from .warping import *

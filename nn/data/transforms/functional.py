@@ -8,7 +8,7 @@ import numpy as np
 from .base import Draw, PILToTensor, ToPILImage, ToTensor, Transform
 from .colour import ColorJitter, Grayscale, Normalize
 from .cropping import CenterCrop, Pad, _padded
-from .resampling import RandomRotation, Resize
+from .warping import RandomRotation, Resize
 
 to_tensor, pil_to_tensor, to_pil_image = ToTensor(), PILToTensor(), ToPILImage()
 

@@ -4,13 +4,7 @@ from collections.abc import Sequence
 
 from autodiff import Tensor
 
-from ...layers.activation import ReLU
-from ...layers.containers import Sequential
-from ...layers.convolution import Conv2d
-from ...layers.dropouts import Dropout
-from ...layers.linear import Linear
-from ...layers.normalization import LocalResponseNorm
-from ...layers.pooling import AdaptiveAvgPool2d, MaxPool2d
+from ...layers import AdaptiveAvgPool2d, Conv2d, Dropout, Linear, LocalResponseNorm, MaxPool2d, ReLU, Sequential
 from ...module import Module
 from ..backbone import Classifier
 from ..registry import register

@@ -3,12 +3,8 @@
 import functools
 from collections.abc import Sequence
 
-from ...blocks.stacks import Conv2dNormActivation, Maker
-from ...layers.activation import LeakyReLU
-from ...layers.containers import Sequential
-from ...layers.linear import Linear
-from ...layers.normalization import BatchNorm2d
-from ...layers.pooling import MaxPool2d
+from ...blocks import Conv2dNormActivation, Maker
+from ...layers import BatchNorm2d, LeakyReLU, Linear, MaxPool2d, Sequential
 from ...module import Module
 from ..backbone import Classifier
 from ..initialization import initialize, small_normal

@@ -5,13 +5,8 @@ from collections.abc import Sequence
 from autodiff import Tensor
 
 from ... import init
-from ...blocks.branches import DenseBlock, Transition
-from ...layers.activation import ReLU
-from ...layers.containers import Sequential
-from ...layers.convolution import Conv2d
-from ...layers.linear import Linear
-from ...layers.normalization import BatchNorm2d
-from ...layers.pooling import MaxPool2d
+from ...blocks import DenseBlock, Transition
+from ...layers import BatchNorm2d, Conv2d, Linear, MaxPool2d, ReLU, Sequential
 from ..backbone import Classifier
 from ..initialization import initialize, keep
 from ..registry import register

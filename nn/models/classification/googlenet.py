@@ -5,9 +5,8 @@ import functools
 from autodiff import Tensor
 
 from ... import functional as F
-from ...blocks.branches import BasicConv2d, Inception
-from ...layers.dropouts import Dropout
-from ...layers.linear import Linear
+from ...blocks import BasicConv2d, Inception
+from ...layers import Dropout, Linear
 from ...module import Module
 from ..registry import register
 from .inception_plans import InceptionNet, Step, average, conv, in_order, max_pool, mixed, scaled

@@ -6,12 +6,8 @@ from autodiff import Tensor
 
 from ... import functional as F
 from ... import init
-from ...blocks.residual import Highway
-from ...layers.activation import ReLU
-from ...layers.containers import Sequential
-from ...layers.convolution import Conv2d
-from ...layers.linear import Linear
-from ...layers.pooling import MaxPool2d
+from ...blocks import Highway
+from ...layers import Conv2d, Linear, MaxPool2d, ReLU, Sequential
 from ..backbone import Classifier
 from ..registry import register
 

@@ -3,8 +3,8 @@
 from autodiff import Tensor
 
 from ... import functional as F
-from ...blocks.branches import BasicConv2d
-from ...layers.linear import Linear
+from ...blocks import BasicConv2d
+from ...layers import Linear
 from ...module import Module
 from ..registry import register
 from .inception_plans import InceptionNet, Step, average, conv, in_order, max_pool, mixed, residual

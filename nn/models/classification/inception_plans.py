@@ -12,12 +12,9 @@ from autodiff import Tensor
 
 from ... import functional as F
 from ... import init
-from ...blocks.branches import BasicConv2d
+from ...blocks import BasicConv2d
 from ...functional.spatial import Size, per_axis
-from ...layers.convolution import Conv2d
-from ...layers.dropouts import Dropout
-from ...layers.linear import Linear
-from ...layers.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
+from ...layers import AdaptiveAvgPool2d, AvgPool2d, Conv2d, Dropout, Linear, MaxPool2d
 from ...module import Module
 from ..backbone import Classifier, check_images
 

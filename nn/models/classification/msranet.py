@@ -6,10 +6,7 @@ from collections.abc import Sequence
 from autodiff import Tensor
 
 from ... import init
-from ...layers.activation import PReLU
-from ...layers.containers import Sequential
-from ...layers.convolution import Conv2d
-from ...layers.pooling import MaxPool2d, SpatialPyramidPool
+from ...layers import Conv2d, MaxPool2d, PReLU, Sequential, SpatialPyramidPool
 from ..backbone import Classifier
 from ..initialization import initialize, small_normal
 from ..registry import register

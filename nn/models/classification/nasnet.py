@@ -6,14 +6,8 @@ import autodiff as ad
 from autodiff import Tensor
 
 from ... import functional as F
-from ...blocks.stacks import Conv2dNormActivation, DepthwiseSeparableConv2d
-from ...layers.activation import ReLU
-from ...layers.containers import ModuleList, Sequential
-from ...layers.convolution import Conv2d
-from ...layers.dropouts import Dropout
-from ...layers.linear import Identity, Linear
-from ...layers.normalization import BatchNorm2d
-from ...layers.pooling import AvgPool2d, MaxPool2d
+from ...blocks import Conv2dNormActivation, DepthwiseSeparableConv2d
+from ...layers import AvgPool2d, BatchNorm2d, Conv2d, Dropout, Identity, Linear, MaxPool2d, ModuleList, ReLU, Sequential
 from ...module import Module
 from ..backbone import Classifier
 from ..registry import register

@@ -5,11 +5,8 @@ from collections.abc import Sequence
 from autodiff import Tensor
 
 from ... import init
-from ...blocks.stacks import MLPConv
-from ...layers.containers import Sequential
-from ...layers.convolution import Conv2d
-from ...layers.dropouts import Dropout
-from ...layers.pooling import AvgPool2d, MaxPool2d
+from ...blocks import MLPConv
+from ...layers import AvgPool2d, Conv2d, Dropout, MaxPool2d, Sequential
 from ..backbone import Classifier
 from ..initialization import initialize
 from ..registry import register

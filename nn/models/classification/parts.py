@@ -2,11 +2,8 @@
 
 from autodiff import Tensor
 
-from ...blocks.stacks import Maker
-from ...layers.activation import ReLU
-from ...layers.containers import Sequential
-from ...layers.dropouts import Dropout
-from ...layers.linear import Linear
+from ...blocks import Maker
+from ...layers import Dropout, Linear, ReLU, Sequential
 
 
 class Residual(Sequential):

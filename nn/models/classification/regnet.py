@@ -7,12 +7,8 @@ import math
 from autodiff import Tensor
 
 from ... import functional as F
-from ...blocks.attending import SqueezeExcitation
-from ...blocks.stacks import Conv2dNormActivation, Maker
-from ...layers.containers import Sequential
-from ...layers.linear import Linear
-from ...layers.normalization import BatchNorm2d
-from ...layers.pooling import AdaptiveAvgPool2d
+from ...blocks import Conv2dNormActivation, Maker, SqueezeExcitation
+from ...layers import AdaptiveAvgPool2d, BatchNorm2d, Linear, Sequential
 from ...module import Module
 from ..backbone import Classifier
 from ..initialization import initialize, small_normal

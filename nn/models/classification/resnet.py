@@ -6,14 +6,8 @@ from typing import Any
 from autodiff import Tensor
 
 from ... import init
-from ...blocks.residual import BasicBlock, Bottleneck, PreActBasicBlock, PreActBottleneck
-from ...blocks.stacks import Conv2dNormActivation, Maker
-from ...layers.activation import ReLU
-from ...layers.containers import Sequential
-from ...layers.convolution import Conv2d
-from ...layers.linear import Linear
-from ...layers.normalization import BatchNorm2d
-from ...layers.pooling import AdaptiveAvgPool2d, MaxPool2d
+from ...blocks import BasicBlock, Bottleneck, Conv2dNormActivation, Maker, PreActBasicBlock, PreActBottleneck
+from ...layers import AdaptiveAvgPool2d, BatchNorm2d, Conv2d, Linear, MaxPool2d, ReLU, Sequential
 from ...module import Module
 from ..backbone import Classifier
 from ..initialization import initialize

@@ -4,13 +4,9 @@ from typing import Any
 
 from autodiff import Tensor
 
-from ...blocks.attending import SelectiveKernel, SqueezeExcitation
-from ...blocks.residual import Bottleneck
-from ...blocks.stacks import Maker
-from ...layers.containers import Sequential
-from ...layers.convolution import Conv2d
+from ...blocks import Bottleneck, Maker, SelectiveKernel, SqueezeExcitation
+from ...layers import BatchNorm2d, Conv2d, Sequential
 from ...layers.layer_fusion import in_turn, normalized
-from ...layers.normalization import BatchNorm2d
 from ...module import Module
 from ..registry import register
 from .resnet import MINI, ResNet

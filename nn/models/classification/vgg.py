@@ -4,10 +4,8 @@ from collections.abc import Sequence
 
 from autodiff import Tensor
 
-from ...blocks.stacks import Conv2dNormActivation
-from ...layers.containers import Sequential
-from ...layers.normalization import BatchNorm2d
-from ...layers.pooling import AdaptiveAvgPool2d, MaxPool2d
+from ...blocks import Conv2dNormActivation
+from ...layers import AdaptiveAvgPool2d, BatchNorm2d, MaxPool2d, Sequential
 from ..backbone import Classifier
 from ..initialization import initialize, small_normal
 from ..registry import register

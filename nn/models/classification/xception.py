@@ -4,12 +4,8 @@ from collections.abc import Sequence
 
 from autodiff import Tensor
 
-from ...blocks.stacks import Conv2dNormActivation, DepthwiseSeparableConv2d
-from ...layers.activation import ReLU
-from ...layers.containers import Sequential
-from ...layers.linear import Linear
-from ...layers.normalization import BatchNorm2d
-from ...layers.pooling import MaxPool2d
+from ...blocks import Conv2dNormActivation, DepthwiseSeparableConv2d
+from ...layers import BatchNorm2d, Linear, MaxPool2d, ReLU, Sequential
 from ...module import Module
 from ..backbone import Classifier
 from ..initialization import initialize

@@ -6,7 +6,7 @@ from typing import Any
 from autodiff import Tensor
 
 from ... import ops
-from ...blocks.residual import BasicBlock
+from ...blocks import BasicBlock
 from ...module import Module
 from ..backbone import Backbone, Classifier
 from ..classification.resnet import ResNet

@@ -7,11 +7,9 @@ from typing import Any
 from autodiff import Tensor
 
 from ... import ops
-from ...blocks.stacks import DepthwiseSeparableConv2d
-from ...layers.activation import SiLU
-from ...layers.containers import ModuleList
+from ...blocks import DepthwiseSeparableConv2d
+from ...layers import BatchNorm2d, ModuleList, SiLU
 from ...layers.layer_fusion import normalized
-from ...layers.normalization import BatchNorm2d
 from ...module import Module
 from ..registry import register
 from .backbones import SMALL, BackboneLike, BackboneWithFPN, Pretrained, make_backbone

@@ -4,10 +4,8 @@ import math
 from typing import Any, TypeVar
 
 from ... import init
-from ...blocks.stacks import Conv2dNormActivation, Maker
-from ...layers.containers import Sequential
-from ...layers.convolution import Conv2d, ConvTranspose2d
-from ...layers.linear import Linear
+from ...blocks import Conv2dNormActivation, Maker
+from ...layers import Conv2d, ConvTranspose2d, Linear, Sequential
 from ...module import Module
 
 M = TypeVar("M", bound=Module)

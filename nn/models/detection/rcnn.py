@@ -11,7 +11,7 @@ from ... import functional as F
 from ... import ops
 from ...distributed.ranks import share_of_constant
 from ...functional.reduction import mean_over
-from ...layers.linear import Linear
+from ...layers import Linear
 from ...module import Module
 from ...ops.boxes import box_centres, box_sizes, boxes_around
 from ..registry import register

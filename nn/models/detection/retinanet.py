@@ -9,9 +9,8 @@ from autodiff import Tensor
 
 from ... import functional as F
 from ... import ops
-from ...blocks.stacks import Maker
-from ...layers.convolution import Conv2d
-from ...layers.normalization import GroupNorm
+from ...blocks import Maker
+from ...layers import Conv2d, GroupNorm
 from ...module import Module
 from ..registry import register
 from .backbones import SMALL, BackboneLike, BackboneWithFPN, Pretrained, make_backbone

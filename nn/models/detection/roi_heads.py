@@ -9,7 +9,7 @@ from autodiff import Tensor
 from ... import functional as F
 from ... import ops
 from ...functional.reduction import mean_over
-from ...layers.linear import Linear
+from ...layers import Linear
 from ...module import Module
 from .backbones import Maps
 from .base import Batch, Detections, Losses

@@ -8,7 +8,7 @@ from autodiff import Tensor
 from ... import functional as F
 from ... import ops
 from ...functional.reduction import mean_over
-from ...layers.convolution import Conv2d
+from ...layers import Conv2d
 from ...module import Module
 from ...ops.boxes import box_sizes
 from .backbones import Maps

@@ -10,12 +10,9 @@ from autodiff import Tensor
 
 from ... import functional as F
 from ... import init, ops
-from ...blocks.stacks import Conv2dNormActivation, Maker
+from ...blocks import Conv2dNormActivation, Maker
 from ...functional.reduction import mean_over
-from ...layers.containers import ModuleList, Sequential
-from ...layers.convolution import Conv2d, ConvTranspose2d
-from ...layers.normalization import BatchNorm2d
-from ...layers.pooling import MaxPool2d
+from ...layers import BatchNorm2d, Conv2d, ConvTranspose2d, MaxPool2d, ModuleList, Sequential
 from ...module import Module
 from ...parameter import Parameter
 from ..initialization import initialize

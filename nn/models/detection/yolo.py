@@ -8,9 +8,9 @@ from autodiff import Tensor
 
 from ... import functional as F
 from ... import ops
-from ...blocks.stacks import Maker
+from ...blocks import Maker
 from ...functional.reduction import mean_over
-from ...layers.normalization import BatchNorm2d
+from ...layers import BatchNorm2d
 from ...ops.overlaps import paired_iou
 from ..registry import register
 from . import yolo_networks as networks

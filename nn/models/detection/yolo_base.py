@@ -11,8 +11,7 @@ from autodiff import Tensor
 
 from ... import functional as F
 from ... import ops
-from ...layers.containers import ModuleList
-from ...layers.convolution import Conv2d
+from ...layers import Conv2d, ModuleList
 from ...module import Module
 from ...ops.boxes import box_centres, box_sizes, boxes_around
 from ...ops.overlaps import paired_iou

@@ -9,13 +9,21 @@ from autodiff import Tensor
 
 from ... import functional as F
 from ... import init
-from ...blocks.stacks import Conv2dNormActivation, Maker
-from ...layers.activation import LeakyReLU, Mish, SiLU
-from ...layers.containers import ModuleList, Sequential
-from ...layers.dropouts import Dropout
-from ...layers.linear import Flatten, Identity, Linear
-from ...layers.pooling import AdaptiveAvgPool2d, MaxPool2d
-from ...layers.resizing import PixelUnshuffle
+from ...blocks import Conv2dNormActivation, Maker
+from ...layers import (
+    AdaptiveAvgPool2d,
+    Dropout,
+    Flatten,
+    Identity,
+    LeakyReLU,
+    Linear,
+    MaxPool2d,
+    Mish,
+    ModuleList,
+    PixelUnshuffle,
+    Sequential,
+    SiLU,
+)
 from ...module import Module
 from ..classification.parts import Residual
 from ..initialization import initialize

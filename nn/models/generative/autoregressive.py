@@ -12,7 +12,7 @@ from autodiff.counts import require_count, require_counts
 from autodiff.ops.declare import require
 
 from ... import functional as F
-from ...layers.linear import Linear
+from ...layers import Linear
 from ...module import Module
 from ...module.training_mode import in_mode
 from ...utils import parametrize

@@ -9,9 +9,7 @@ from autodiff.counts import require_counts
 
 from ... import functional as F
 from ... import init
-from ...layers.activation import Tanh
-from ...layers.containers import Sequential
-from ...layers.linear import Linear
+from ...layers import Linear, Sequential, Tanh
 from ...module import Module
 from ..registry import register
 from .autoregressive import Autoregressive, Cache, checked_tokens

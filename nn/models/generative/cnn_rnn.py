@@ -9,9 +9,7 @@ from autodiff.core.tensor import as_operand
 from autodiff.counts import require_counts
 
 from ... import functional as F
-from ...layers.embeddings import Embedding
-from ...layers.linear import Linear
-from ...layers.recurrent import GRU, LSTM
+from ...layers import GRU, LSTM, Embedding, Linear
 from ...module import Module
 from ...module.training_mode import in_mode
 from ..registry import create, register

@@ -12,11 +12,18 @@ from autodiff.counts import require_counts
 
 from ... import functional as F
 from ... import init
-from ...layers.activation import LeakyReLU, ReLU, Tanh
-from ...layers.containers import Sequential
-from ...layers.convolution import Conv2d, ConvTranspose2d
-from ...layers.linear import Flatten, Unflatten
-from ...layers.normalization import BatchNorm2d, GroupNorm
+from ...layers import (
+    BatchNorm2d,
+    Conv2d,
+    ConvTranspose2d,
+    Flatten,
+    GroupNorm,
+    LeakyReLU,
+    ReLU,
+    Sequential,
+    Tanh,
+    Unflatten,
+)
 from ...module import Module
 from ...module.training_mode import in_mode
 from ..registry import register

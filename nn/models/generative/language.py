@@ -7,13 +7,7 @@ from autodiff import Tensor
 from autodiff.counts import require_counts
 
 from ... import functional as F
-from ...layers.activation import GELU
-from ...layers.containers import ModuleList, Sequential
-from ...layers.dropouts import Dropout
-from ...layers.embeddings import Embedding
-from ...layers.linear import Linear
-from ...layers.normalization import LayerNorm
-from ...layers.recurrent import GRU, LSTM, RNN
+from ...layers import GELU, GRU, LSTM, RNN, Dropout, Embedding, LayerNorm, Linear, ModuleList, Sequential
 from ...module import Module
 from ..registry import register
 from .autoregressive import Autoregressive, Cache

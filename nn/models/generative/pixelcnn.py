@@ -8,9 +8,7 @@ from autodiff.counts import require_counts
 
 from ... import functional as F
 from ...functional.spatial import Size, per_axis
-from ...layers.activation import ReLU
-from ...layers.containers import ModuleList, Sequential
-from ...layers.convolution import Conv2d
+from ...layers import Conv2d, ModuleList, ReLU, Sequential
 from ...parameter import Buffer
 from ..registry import register
 from .autoregressive import Autoregressive, Cache, checked_tokens

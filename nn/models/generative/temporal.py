@@ -11,12 +11,7 @@ from autodiff import Tensor
 from autodiff.counts import require_counts
 
 from ... import functional as F
-from ...layers.activation import ReLU
-from ...layers.containers import ModuleList, Sequential
-from ...layers.convolution import CausalConv1d, Conv1d
-from ...layers.dropouts import Dropout1d
-from ...layers.embeddings import Embedding
-from ...layers.linear import Linear
+from ...layers import CausalConv1d, Conv1d, Dropout1d, Embedding, Linear, ModuleList, ReLU, Sequential
 from ...module import Module
 from ...utils.parametrizations import weight_norm
 from ..registry import register

@@ -9,12 +9,7 @@ from autodiff import Tensor
 
 from ... import functional as F
 from ... import ops
-from ...layers.activation import ReLU
-from ...layers.containers import Sequential
-from ...layers.convolution import Conv2d
-from ...layers.dropouts import Dropout
-from ...layers.linear import Linear
-from ...layers.pooling import MaxPool2d
+from ...layers import Conv2d, Dropout, Linear, MaxPool2d, ReLU, Sequential
 from ...ops.boxes import box_centres, box_sizes
 from ..detection.backbones import SMALL, BackboneLike, Maps, Pretrained, make_backbone, small_backbone
 from ..detection.base import Batch, Detections, Detector, Losses

@@ -9,14 +9,9 @@ from autodiff import Tensor
 
 from ... import functional as F
 from ... import ops
-from ...blocks.residual import MBConv
-from ...blocks.stacks import Conv2dNormActivation, DepthwiseSeparableConv2d
+from ...blocks import Conv2dNormActivation, DepthwiseSeparableConv2d, MBConv
 from ...functional.spatial import Size
-from ...layers.activation import LeakyReLU
-from ...layers.containers import ModuleList, Sequential
-from ...layers.convolution import Conv2d
-from ...layers.linear import Identity
-from ...layers.normalization import BatchNorm2d
+from ...layers import BatchNorm2d, Conv2d, Identity, LeakyReLU, ModuleList, Sequential
 from ...module import Module
 from ..detection.backbones import BackboneLike
 from ..detection.heads import initialised

@@ -9,9 +9,8 @@ from autodiff import Tensor
 
 from ... import functional as F
 from ... import ops
-from ...blocks.stacks import Conv2dNormActivation, Maker
-from ...layers.convolution import Conv2d
-from ...layers.normalization import BatchNorm2d
+from ...blocks import Conv2dNormActivation, Maker
+from ...layers import BatchNorm2d, Conv2d
 from ...ops.boxes import box_sizes
 from ..detection.backbones import SMALL, BackboneLike, Pretrained, dilated_backbone, small_backbone
 from ..detection.base import Batch, Detections, Detector, Losses

@@ -5,8 +5,8 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor
 
-from ...blocks.stacks import Maker
-from ...layers.convolution import Conv2d, ConvTranspose2d
+from ...blocks import Maker
+from ...layers import Conv2d, ConvTranspose2d
 from ...module import Module
 from ..detection.backbones import BackboneLike, Maps
 from ..detection.base import Batch, Detections, Losses

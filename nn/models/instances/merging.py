@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from autodiff import Tensor
 
 from ... import functional as F
-from ...layers.containers import ModuleList
-from ...layers.normalization import GroupNorm
+from ...layers import GroupNorm, ModuleList
 from ...module import Module
 from ..detection.heads import tower
 

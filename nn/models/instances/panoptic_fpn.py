@@ -9,8 +9,7 @@ from autodiff import Tensor, dtypes
 from ... import functional as F
 from ... import ops
 from ...data.labels import ignored_label
-from ...layers.containers import Sequential
-from ...layers.convolution import Conv2d
+from ...layers import Conv2d, Sequential
 from ...module import Module
 from ..detection.backbones import BackboneLike, Maps
 from ..detection.base import Batch, Detections, Losses

@@ -9,8 +9,7 @@ from autodiff import Tensor
 
 from ... import functional as F
 from ... import ops
-from ...layers.containers import ModuleList
-from ...layers.linear import Linear
+from ...layers import Linear, ModuleList
 from ...ops.boxes import box_sizes
 from ...parameter import Parameter
 from ..detection.backbones import BackboneLike, Pretrained, make_backbone

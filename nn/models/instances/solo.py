@@ -10,12 +10,10 @@ from autodiff import Tensor
 
 from ... import functional as F
 from ... import ops
-from ...blocks.stacks import Conv2dNormActivation
+from ...blocks import Conv2dNormActivation
 from ...distributed.ranks import share_of_constant
 from ...functional.reduction import mean_over
-from ...layers.containers import Sequential
-from ...layers.convolution import Conv2d
-from ...layers.linear import Linear
+from ...layers import Conv2d, Linear, Sequential
 from ...module import Module
 from ...ops.boxes import box_sizes
 from ..detection.backbones import SMALL, BackboneLike, BackboneWithFPN, Pretrained, make_backbone

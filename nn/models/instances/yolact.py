@@ -9,13 +9,9 @@ from autodiff import Tensor
 
 from ... import functional as F
 from ... import init, ops
-from ...blocks.residual import BasicBlock, Bottleneck
-from ...blocks.stacks import Conv2dNormActivation, Maker
+from ...blocks import BasicBlock, Bottleneck, Conv2dNormActivation, Maker
 from ...functional.reduction import mean_over
-from ...layers.activation import ReLU
-from ...layers.containers import Sequential
-from ...layers.convolution import Conv2d
-from ...layers.resizing import Upsample
+from ...layers import Conv2d, ReLU, Sequential, Upsample
 from ...module import Module
 from ..detection.backbones import SMALL, BackboneLike, Pretrained, make_backbone
 from ..detection.base import Batch, Detections, Detector, Losses

@@ -8,10 +8,8 @@ import autodiff as ad
 from autodiff import Tensor
 
 from ... import init
-from ...blocks.context import ASPP
-from ...blocks.stacks import Conv2dNormActivation
-from ...layers.containers import ModuleList, Sequential
-from ...layers.convolution import Conv2d
+from ...blocks import ASPP, Conv2dNormActivation
+from ...layers import Conv2d, ModuleList, Sequential
 from ...ops.crf import DenseCRF
 from ..pretrained import Pretrained
 from ..registry import register

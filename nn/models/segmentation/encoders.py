@@ -7,10 +7,8 @@ from typing import Any
 
 from autodiff import Tensor
 
-from ...layers.containers import ModuleList, Sequential
-from ...layers.convolution import Conv2d
+from ...layers import Conv2d, MaxPool2d, ModuleList, Sequential
 from ...layers.layer_fusion import in_turn
-from ...layers.pooling import MaxPool2d
 from ...module import Module
 from ..backbone import Backbone
 from ..pretrained import Pretrained

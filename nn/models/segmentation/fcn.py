@@ -6,11 +6,8 @@ import autodiff as ad
 from autodiff import Tensor
 
 from ... import init
-from ...blocks.stacks import Conv2dNormActivation
-from ...layers.activation import ReLU
-from ...layers.containers import ModuleList, Sequential
-from ...layers.convolution import Conv2d, ConvTranspose2d
-from ...layers.dropouts import Dropout
+from ...blocks import Conv2dNormActivation
+from ...layers import Conv2d, ConvTranspose2d, Dropout, ModuleList, ReLU, Sequential
 from ...module import Module
 from ..pretrained import Pretrained
 from ..registry import register

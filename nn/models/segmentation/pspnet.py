@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
-from ...blocks.context import PyramidPooling
-from ...layers.containers import Sequential
+from ...blocks import PyramidPooling
+from ...layers import Sequential
 from ..pretrained import Pretrained
 from ..registry import register
 from .encoders import MINI_RESNET, BackboneChoice, DilatedResNet

@@ -10,11 +10,8 @@ import autodiff as ad
 from autodiff import Tensor
 
 from ... import init
-from ...blocks.stacks import Conv2dNormActivation
-from ...layers.containers import ModuleList, Sequential
-from ...layers.convolution import Conv2d, ConvTranspose2d
-from ...layers.normalization import BatchNorm2d
-from ...layers.pooling import MaxPool2d
+from ...blocks import Conv2dNormActivation
+from ...layers import BatchNorm2d, Conv2d, ConvTranspose2d, MaxPool2d, ModuleList, Sequential
 from ...module import Module
 from ..pretrained import Pretrained
 from ..registry import register

@@ -8,10 +8,7 @@ import autodiff as ad
 from autodiff import Tensor
 
 from ...distributed.sums import over_whole_batch
-from ...layers.activation import PReLU
-from ...layers.containers import ModuleList, Sequential
-from ...layers.convolution import Conv3d, ConvTranspose3d
-from ...layers.normalization import BatchNorm3d
+from ...layers import BatchNorm3d, Conv3d, ConvTranspose3d, ModuleList, PReLU, Sequential
 from ...module import Module
 from ..registry import register
 from .base import padded_to

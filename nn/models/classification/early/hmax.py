@@ -7,15 +7,12 @@ import autodiff as ad
 from autodiff import Tensor
 
 from .... import functional as F
-from ....layers.containers import ModuleList, Sequential
-from ....layers.linear import Linear
-from ....layers.normalization import BatchNorm1d
-from ....layers.structured_filters import GaborConv2d
+from ....layers import BatchNorm1d, GaborConv2d, Linear, ModuleList, Sequential
 from ....module import Module
 from ....parameter import Buffer
 from ...backbone import check_images
 from ...registry import register
-from .patches import random_patches
+from .random_patches import random_patches
 
 __all__ = ["HMAX"]
 _ORIENTATIONS = 4

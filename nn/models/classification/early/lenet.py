@@ -7,11 +7,7 @@ from autodiff import Tensor
 
 from .... import functional as F
 from .... import init
-from ....layers.activation import ReLU
-from ....layers.containers import Sequential
-from ....layers.convolution import Conv2d
-from ....layers.linear import Linear
-from ....layers.pooling import MaxPool2d
+from ....layers import Conv2d, Linear, MaxPool2d, ReLU, Sequential
 from ....module import Module
 from ....parameter import Buffer, Parameter
 from ...backbone import Classifier, check_images

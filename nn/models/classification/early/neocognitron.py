@@ -6,14 +6,12 @@ import autodiff as ad
 from autodiff import Tensor
 
 from .... import functional as F
-from ....layers.containers import Sequential
-from ....layers.linear import Linear
-from ....layers.normalization import BatchNorm1d
+from ....layers import BatchNorm1d, Linear, Sequential
 from ....module import Module
 from ....parameter import Buffer
 from ...backbone import check_images
 from ...registry import register
-from .patches import random_patches
+from .random_patches import random_patches
 
 __all__ = ["Neocognitron"]
 # How many patches each layer learns from, and in how many rounds.

@@ -8,13 +8,7 @@ import autodiff as ad
 from autodiff import Tensor
 
 from .... import functional as F
-from ....layers.activation import ReLU
-from ....layers.containers import Sequential
-from ....layers.convolution import Conv2d
-from ....layers.normalization import BatchNorm2d
-from ....layers.pooling import AvgPool2d
-from ....layers.resizing import ChannelShuffle
-from ....layers.structured_filters import LearnedGroupConv2d
+from ....layers import AvgPool2d, BatchNorm2d, ChannelShuffle, Conv2d, LearnedGroupConv2d, ReLU, Sequential
 from ....module import Module
 from ....parameter import Buffer, Parameter
 from ...backbone import Classifier

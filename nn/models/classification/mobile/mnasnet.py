@@ -7,13 +7,8 @@ from collections.abc import Sequence
 from autodiff import Tensor
 
 from .... import init
-from ....blocks.attending import SqueezeExcitation
-from ....blocks.residual import MBConv
-from ....blocks.stacks import Conv2dNormActivation, Maker
-from ....layers.containers import Sequential
-from ....layers.dropouts import Dropout
-from ....layers.linear import Linear
-from ....layers.normalization import BatchNorm2d
+from ....blocks import Conv2dNormActivation, Maker, MBConv, SqueezeExcitation
+from ....layers import BatchNorm2d, Dropout, Linear, Sequential
 from ....module import Module
 from ...backbone import Classifier
 from ...initialization import initialize

@@ -3,14 +3,8 @@
 import functools
 from collections.abc import Sequence
 
-from ....blocks.attending import SqueezeExcitation
-from ....blocks.residual import InvertedResidual, MBConv
-from ....blocks.stacks import Conv2dNormActivation, Maker
-from ....layers.activation import Hardsigmoid, Hardswish, ReLU, ReLU6
-from ....layers.containers import Sequential
-from ....layers.dropouts import Dropout
-from ....layers.linear import Linear
-from ....layers.normalization import BatchNorm2d
+from ....blocks import Conv2dNormActivation, InvertedResidual, Maker, MBConv, SqueezeExcitation
+from ....layers import BatchNorm2d, Dropout, Hardsigmoid, Hardswish, Linear, ReLU, ReLU6, Sequential
 from ...backbone import Classifier
 from ...initialization import initialize, small_normal
 from ...registry import register

@@ -7,11 +7,8 @@ import autodiff as ad
 from autodiff import Tensor
 
 from .... import functional as F
-from ....blocks.stacks import Conv2dNormActivation
-from ....layers.containers import Sequential
-from ....layers.linear import Linear
-from ....layers.pooling import MaxPool2d
-from ....layers.resizing import ChannelShuffle
+from ....blocks import Conv2dNormActivation
+from ....layers import ChannelShuffle, Linear, MaxPool2d, Sequential
 from ....module import Module
 from ...backbone import Classifier
 from ...registry import register

@@ -5,12 +5,8 @@ from collections.abc import Sequence
 from autodiff import Tensor
 
 from .... import init
-from ....blocks.branches import Fire
-from ....layers.activation import ReLU
-from ....layers.containers import Sequential
-from ....layers.convolution import Conv2d
-from ....layers.dropouts import Dropout
-from ....layers.pooling import AdaptiveAvgPool2d, MaxPool2d
+from ....blocks import Fire
+from ....layers import AdaptiveAvgPool2d, Conv2d, Dropout, MaxPool2d, ReLU, Sequential
 from ...backbone import Classifier
 from ...initialization import initialize, small_normal
 from ...registry import register
