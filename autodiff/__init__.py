@@ -1,8 +1,6 @@
 """tapegrad's engine: tensors, a tape, and gradients of any order. Import it as `ad`, or in place of `torch`."""
 
-import importlib
 from math import e, inf, nan, pi
-from typing import Any
 
 from autodiff import amp, autograd, backends, cuda, marks, special
 from autodiff.amp import GradScaler, autocast
@@ -23,6 +21,7 @@ from autodiff.devices import (
 from autodiff.dtypes import *
 from autodiff.grad_mode import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from autodiff.kernels.cores import get_num_threads, set_num_threads
+from autodiff.lazy import lazy_names
 from autodiff.ops.index.gathering import *
 from autodiff.ops.index.indexing import *
 from autodiff.ops.index.scattering import *
@@ -75,19 +74,13 @@ newaxis = None
 __version__ = "0.2.0"
 
 # Modules that load on first access, so that `import autodiff as torch` reaches them.
-_LAZY = ("distributions", "fft", "func", "linalg", "nn", "optim", "testing", "utils")
-
+_MODULES = ("distributions", "fft", "func", "linalg", "nn", "optim", "testing", "utils")
+_LAZY = {name: f"autodiff.{name}" for name in _MODULES}
 # Displays and diagnosis load on first access too. Each name has its file in `autodiff.inspection`.
 _INSPECTION = {"describe": "tensors", "draw": "drawing", "profile": "profiler", "tape": "stepping"}
 _INSPECTION |= dict.fromkeys(["label", "watch"], "watching")
 _INSPECTION |= dict.fromkeys(
     ["AnomalyError", "detect_anomaly", "is_anomaly_enabled", "set_detect_anomaly"], "anomalies"
 )
-
-
-def __getattr__(name: str) -> Any:
-    if name in _INSPECTION:
-        return getattr(importlib.import_module(f"autodiff.inspection.{_INSPECTION[name]}"), name)
-    if name not in _LAZY:
-        raise AttributeError(f"module 'autodiff' has no attribute {name!r}")
-    return importlib.import_module(f"autodiff.{name}")
+_LAZY |= {name: f"autodiff.inspection.{file}:{name}" for name, file in _INSPECTION.items()}
+__getattr__, __dir__ = lazy_names(globals(), _LAZY)

@@ -4,10 +4,10 @@ The package loads as `autodiff.nn`, which no file of a user can hide, and `nn` i
 autodiff/compat/paths.py). So imports here are relative, and `optim` comes from `autodiff`.
 """
 
-import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
 from autodiff import marks
+from autodiff.lazy import lazy_names
 
 from . import data, functional, init, metrics, utils
 from .blocks.attending import *
@@ -44,11 +44,10 @@ from .train.evaluation import evaluate
 
 marks.library(__file__, trusted=False)
 
-
-def __getattr__(name: str) -> Any:
-    """Displays, architectures and parallel training load on first access."""
-    if name in ("models", "ops", "parallel", "plots", "search"):
-        return importlib.import_module(f".{name}", __name__)
-    if name == "summary":
-        return importlib.import_module(".inspection.summary", __name__).summary
-    raise AttributeError(f"module 'nn' has no attribute {name!r}")
+# Displays, architectures and parallel training load on first access.
+if TYPE_CHECKING:
+    from . import models, ops, parallel, plots, search
+    from .inspection.summary import summary
+else:
+    _LAZY = {name: f"{__name__}.{name}" for name in ("models", "ops", "parallel", "plots", "search")}
+    __getattr__, __dir__ = lazy_names(globals(), _LAZY | {"summary": f"{__name__}.inspection.summary:summary"})

@@ -1,10 +1,10 @@
 """What PyTorch also keeps in `torch.autograd`: the older `Variable`, and the search for anomalies."""
 
-import importlib
 from typing import Any
 
 from autodiff import autograd
 from autodiff.core.tensor import Tensor
+from autodiff.lazy import lazy_names
 
 
 class _AnyTensor(type):
@@ -21,10 +21,6 @@ class Variable(metaclass=_AnyTensor):
         return data.detach().requires_grad_(requires_grad)
 
 
-def _on_first_access(name: str) -> Any:
-    if name not in ("detect_anomaly", "set_detect_anomaly"):
-        raise AttributeError(f"module 'autodiff.autograd' has no attribute {name!r}")
-    return getattr(importlib.import_module("autodiff.inspection.anomalies"), name)
-
-
-vars(autograd).update(Variable=Variable, __getattr__=_on_first_access)
+_LAZY = {name: f"autodiff.inspection.anomalies:{name}" for name in ("detect_anomaly", "set_detect_anomaly")}
+_load, _listing = lazy_names(vars(autograd), _LAZY)
+vars(autograd).update(Variable=Variable, __getattr__=_load, __dir__=_listing)

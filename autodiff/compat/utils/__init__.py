@@ -1,10 +1,10 @@
 """What PyTorch keeps under `torch.utils`, loaded as `autodiff.utils`. Each module loads on first access."""
 
-import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
+from autodiff.lazy import lazy_names
 
-def __getattr__(name: str) -> Any:
-    if name not in ("checkpoint", "data"):
-        raise AttributeError(f"module 'autodiff.utils' has no attribute {name!r}")
-    return importlib.import_module(f"autodiff.utils.{name}")
+if TYPE_CHECKING:
+    from . import checkpoint, data
+else:
+    __getattr__, __dir__ = lazy_names(globals(), {name: f"{__name__}.{name}" for name in ("checkpoint", "data")})
