@@ -15,6 +15,8 @@ from autodiff.core.modes import using
 from autodiff.core.op import Output
 from autodiff.core.tape import Node, writes
 from autodiff.core.tensor import Tensor, wrap
+from autodiff.graph.fusion import without_dead_work
+from autodiff.graph.scheduling import program
 from autodiff.kernels.buffers import physical_order
 from autodiff.trees import leaves
 
@@ -44,7 +46,7 @@ class Backward:
             chosen: Any = [roots[i] for i in choice]
             found = backpropagate(chosen, list(map(wrap, seeds)), targets, retain=True, on_tensors=True, cut=True)  # type: ignore[arg-type]
             results = {i: recorder.copied(found[node]) for i, node in enumerate(targets) if node in found}
-            steps = kernels.native("runtime.fusion").without_dead_work(draft.steps, results.values())
+            steps = without_dead_work(draft.steps, results.values())
             self.drafted[choice] = steps, given, results
             needed.update(*(step.reads for step in steps))
         draft.steps = forward_steps
@@ -60,7 +62,7 @@ class Backward:
     def _run(self, choice: tuple, node: Node, g: tuple) -> dict[int, np.ndarray]:
         steps, given, results = self.drafted[choice]
         if choice not in self.programs:
-            self.programs[choice] = self.draft.program(steps, [*self.saved, *given], list(results.values()))
+            self.programs[choice] = program(self.draft, steps, [*self.saved, *given], list(results.values()))
         seeds = [kernels.as_array(g[i]) for i in choice]
         for at, (i, block) in enumerate(zip(choice, given, strict=True)):
             if seeds[at].strides != self.draft.blocks[block].strides:

@@ -20,6 +20,7 @@ from autodiff.core.modes import mode, using
 from autodiff.core.tape import Node, Partial, tick
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels.buffers import owner
+from autodiff.kernels.draft import Call, Draft
 from autodiff.kernels.planned import Planned
 from autodiff.random import current_generator
 from autodiff.trees import leaves, map_leaves, refill
@@ -69,7 +70,7 @@ class Recorder:
     def __init__(self, heap: Heap, locks: contextlib.ExitStack) -> None:
         # What is held until the first replay has ended.
         self._locks = locks
-        self.draft = kernels.native("runtime.draft").Draft()
+        self.draft = Draft()
         self.heap, self.watcher = heap, Watcher(heap)
         self.guards, self.refuse, self.started = self.watcher.guards, self.watcher.refuse, tick()
         # Where in the draft each live array lies, by id.
@@ -181,7 +182,7 @@ class Recorder:
 
     def _note_calls(self, steps: Sequence[Any]) -> bool:
         """Note the gradients that an error in one of these steps would leave. Returns whether any can raise."""
-        calls = [step for step in steps if isinstance(step, kernels.native("runtime.draft").Call)]
+        calls = [step for step in steps if isinstance(step, Call)]
         for call in () if self.has_returned else calls:
             call.function = functools.partial(call.function)  # so that it tells this step from all others
             self.gradients_at.append((call, [(x, self.located(x._grad)) for x in self.assigned.values()]))

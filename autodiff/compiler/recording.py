@@ -20,8 +20,10 @@ from autodiff.core.op import output_nodes
 from autodiff.core.storage import all_writable, storage_of
 from autodiff.core.tape import Node, writes
 from autodiff.core.tensor import Tensor, wrap
+from autodiff.graph.scheduling import program
 from autodiff.kernels.buffers import owner
 from autodiff.kernels.cuda.array import DeviceArray, on_gpu
+from autodiff.kernels.strided import Buffer, array_at
 from autodiff.trees import leaves, map_leaves, refill
 
 # Each tracked output has a backward program of its own, for when others get no gradient.
@@ -48,17 +50,6 @@ def _is_foreign(tensor: Tensor) -> bool:
         return False
     # On the GPU, imported memory has no `base` to show where it came from.
     return type(tensor._array) is DeviceArray or owner(tensor._array).base is not None
-
-
-def _is_buffer(place: Any) -> bool:
-    return isinstance(place, kernels.native("runtime.plans").Buffer)
-
-
-def _part(whole: Any, buffer: Any) -> Any:
-    """The view of a block's array that a buffer describes."""
-    if type(whole) is DeviceArray:
-        return whole.at(buffer.offset, buffer.shape, buffer.byte_strides, buffer.dtype)
-    return kernels.native("runtime.program")._array_at(whole, buffer, buffer.byte_strides)
 
 
 def _check_dicts(tree: Any) -> None:
@@ -108,7 +99,7 @@ class Recording:
             guards.require(f"{guards.constant(self.overlaps)}([{places}])")
             raise Unreplayable("it writes in place to memory that two of its tensors share")
         if recorder.watcher.obstacle is None:
-            self.program = recorder.draft.program(recorder.draft.steps, given, self._results)
+            self.program = program(recorder.draft, recorder.draft.steps, given, self._results)
         self._flip = recorder.watcher.switches.flipper(guards.tensors)
         self._rules = rule_guards and self._guard_rules(recorder, rule_guards, function)
         del self._labels
@@ -120,22 +111,22 @@ class Recording:
         ]
         if any(tensor._grad is not None and tensor._grad.requires_grad for tensor, _ in left):
             raise Unreplayable("it leaves a `grad` that has a graph")
-        lasting = {place.slot for _, place in left if _is_buffer(place)}
+        lasting = {place.slot for _, place in left if isinstance(place, Buffer)}
         self._on_error: dict[Callable, list[tuple[int, Any]]] = {}
         kept: set[int] = set()
         for step, gradients in recorder.gradients_at:
             labels = self._on_error[step.function] = []
             for tensor, place in gradients:
                 # A scheduler's step is no reason to store a gradient that the function goes on to drop.
-                if _is_buffer(place) and (step.inputs or place.slot in lasting):
+                if isinstance(place, Buffer) and (step.inputs or place.slot in lasting):
                     kept.add(place.slot)
                 else:
-                    place = None if _is_buffer(place) else self._label(recorder, place)
+                    place = None if isinstance(place, Buffer) else self._label(recorder, place)
                 labels.append((self._label(recorder, tensor), place))
         own = {block: _Result(len(self._results) + i) for i, block in enumerate(sorted(kept - recorder.inputs.keys()))}
         self._results += own
         for tensor, place in left:
-            is_whole = _is_buffer(place) and place.slot in own and place == recorder.draft.whole(place.slot)
+            is_whole = isinstance(place, Buffer) and place.slot in own and place == recorder.draft.whole(place.slot)
             if is_whole and not added_attributes(tensor._grad):
                 self._labels.setdefault(id(tensor._grad), own.pop(place.slot))
         self._gradients = [(self._label(recorder, tensor), self._label(recorder, tensor._grad)) for tensor, _ in left]
@@ -280,8 +271,9 @@ class Recording:
     def _leave_gradients(self, tensors: Sequence[Tensor], function: Any, arrays: Sequence[Any]) -> None:
         """The Python step that has `function` has raised."""
         for i, place in self._on_error.get(function, ()):
-            if _is_buffer(place):
-                tensors[i]._grad = wrap(kernels.copy(_part(arrays[self._blocks.index(place.slot)], place)))
+            if isinstance(place, Buffer):
+                part = array_at(arrays[self._blocks.index(place.slot)], place, place.byte_strides)
+                tensors[i]._grad = wrap(kernels.copy(part))
             else:
                 tensors[i]._grad = _value(place, tensors, ())
 

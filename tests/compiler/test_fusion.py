@@ -4,7 +4,7 @@ import pytest
 
 import autodiff as ad
 import nn
-from autodiff.kernels.cpu.runtime.draft import Draft
+from autodiff.kernels.draft import Draft
 from tests.compiler.replays import whole
 
 

@@ -12,7 +12,7 @@ import nn  # noqa: F401 (it declares ops too)
 from autodiff.core import modes
 from autodiff.core import op as primitive
 from autodiff.kernels import tuning
-from autodiff.kernels.cpu.runtime.draft import Draft
+from autodiff.kernels.draft import Draft
 from autodiff.trees import leaves
 from tests.table import all_cases, elementwise
 

@@ -5,9 +5,10 @@ from autodiff import kernels
 from autodiff.kernels import buffers, cores, tuning
 from autodiff.kernels.cpu.conv import direct, stacking, winograd
 from autodiff.kernels.cpu.runtime import prefetch
-from autodiff.kernels.cpu.runtime.plans import Plan, describe
+from autodiff.kernels.cpu.runtime.plans import Plan
 from autodiff.kernels.geometry import Convolution
 from autodiff.kernels.reference import convolution as reference
+from autodiff.kernels.strided import describe
 from autodiff.ops.neural.normalization import in_kernels
 
 

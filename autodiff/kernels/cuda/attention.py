@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from autodiff.kernels.cpu.runtime.plans import Buffer
 from autodiff.kernels.cuda.loops import add_loop, add_walk, atom
 from autodiff.kernels.cuda.matmul import add_product, transposed
 from autodiff.kernels.cuda.plans import Plan, planner
 from autodiff.kernels.cuda.softmax import add_softmax, add_softmax_backward
 from autodiff.kernels.formula import Formula
+from autodiff.kernels.strided import Buffer
 
 _HIDDEN = Formula(lambda mask, query, key: (key > query) | (mask == -math.inf), 3)
 _SCORE = Formula(lambda dot, scale, mask, hidden: atom("where", hidden, -math.inf, dot * scale + mask), 4)

@@ -8,7 +8,6 @@ import numpy as np
 
 from autodiff.kernels import general as on_cpu
 from autodiff.kernels.buffers import physical_order
-from autodiff.kernels.cpu.runtime.plans import Buffer
 from autodiff.kernels.cuda import runtime, source
 from autodiff.kernels.cuda.array import DeviceArray, dense_layout, on_gpu
 from autodiff.kernels.cuda.loops import (
@@ -27,6 +26,7 @@ from autodiff.kernels.formula import Formula
 from autodiff.kernels.general import COPY, is_on_gpu, quiet
 from autodiff.kernels.planned import Planned, drafting
 from autodiff.kernels.reference.dropout import cut_for
+from autodiff.kernels.strided import Buffer
 
 _ADD_IN_PLACE = Formula(lambda x, y: (x + y,), 2)
 # Unlike the two sides of a `COPY`, those of this one never become one block.

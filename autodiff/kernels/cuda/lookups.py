@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.kernels.cpu.runtime.plans import Buffer
 from autodiff.kernels.cuda import general
 from autodiff.kernels.cuda.loops import add_copy, add_walk, counting
 from autodiff.kernels.cuda.plans import Plan, is_one_number, mixed_devices, planner, taking_from_host
 from autodiff.kernels.cuda.source import c_type
 from autodiff.kernels.general import in_python, is_on_gpu
 from autodiff.kernels.lookups import Lookup, check_indices
+from autodiff.kernels.strided import Buffer
 
 INT64 = np.dtype(np.int64)
 # The ops have checked the index. The test here keeps memory safe even if outside code has changed it since.

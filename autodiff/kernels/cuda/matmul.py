@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from autodiff import backends
-from autodiff.kernels.cpu.runtime.plans import Buffer, merge_axes
 from autodiff.kernels.cuda import runtime
 from autodiff.kernels.cuda.loops import add_fill, add_loop, dense
 from autodiff.kernels.cuda.plans import Plan, planner
 from autodiff.kernels.cuda.reductions import add_column_sums
 from autodiff.kernels.formula import Formula
+from autodiff.kernels.strided import Buffer, merge_axes
 
 ADD = Formula(lambda x, y: x + y, 2)
 # cuBLAS's numbers for a dtype, and for computing in it.

@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 
 from autodiff.kernels import buffers
-from autodiff.kernels.cpu.runtime.draft import Draft, Launch, results_of
-from autodiff.kernels.cpu.runtime.plans import Buffer, describe
 from autodiff.kernels.cuda import runtime, source, tuning
 from autodiff.kernels.cuda.array import DeviceArray, Layout, dense_layout
 from autodiff.kernels.cuda.runtime import alloc, allocate
-from autodiff.kernels.planned import NeedsValues, Planned, drafting
+from autodiff.kernels.draft import Draft
+from autodiff.kernels.planned import Planned, drafting
+from autodiff.kernels.strided import ABSOLUTE, Buffer, describe
 
 # Blocks of memory start at multiples of this.
 BLOCK_ALIGNMENT = 256
-_ABSOLUTE = -1
 
 
 def rounded_up(nbytes: int) -> int:
@@ -69,7 +68,7 @@ class Plan:
     def table(self, values: Any, dtype: Any = np.int64) -> Buffer:
         """Constants that the plan keeps on the GPU."""
         self.tables.append(array := runtime.constant(np.array(values, dtype, order="C")))
-        return describe(_ABSOLUTE, array, array.address)
+        return describe(ABSOLUTE, array, array.address)
 
     def overwrites(self, *operands: Buffer) -> None:
         """Declare the inputs that the launches write."""
@@ -122,32 +121,15 @@ class _Drafted(Plan):
 
     def __init__(self, draft: Draft) -> None:
         super().__init__(0)
-        self.draft, self.tables, self.first_block = draft, draft.tables, len(draft.blocks)
+        self.draft, self.tables = draft, draft.tables
 
     def output(self, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> Buffer:
-        result = self.draft.output(shape, dtype, order)
-        self.draft.blocks[result.slot].on_gpu = True
-        return result
+        return self.draft.output(shape, dtype, order, gpu=True)
 
     scratch = output
 
     def call(self, function: Callable, *operands: Buffer) -> None:
-        used = [x for x in operands if x.slot >= 0]
-        written = [x for x in used if x.slot >= self.first_block or x.slot in self.overwritten]
-        self.draft.steps.append(Launch([self.draft.name], used, written, function, 1, operands))
-
-
-def _add_to_draft(function: Callable, run: Callable, arrays: Sequence[Any], options: dict) -> Any:
-    """Note what a planner launches for these arrays, and `run` it on their real values."""
-    draft = drafting.draft
-    planned = [x if x is None or type(x) is Planned else draft.constant(x) for x in arrays]
-    result = function(_Drafted(draft), *(x if x is None else draft.buffer(x) for x in planned), **options)
-    if result is None:
-        raise NeedsValues(function.__name__)
-    real, slots = run(*(x if x is None else x.array for x in planned), **options), iter(results_of(result))
-    if isinstance(result, Buffer):
-        return Planned(real, result.slot)
-    return tuple([array if array is None else Planned(array, next(slots).slot) for array in real])
+        self.draft.launch(function, 1, operands, self.overwritten)
 
 
 def planner(function: Callable, from_host: Collection[int] = ()) -> Callable:
@@ -185,7 +167,7 @@ def planner(function: Callable, from_host: Collection[int] = ()) -> Callable:
                 run = plans[key] = make(arrays, options)
             return run(arrays)
         if Planned in map(type, arrays):
-            return _add_to_draft(function, planned, arrays, options)
+            return drafting.draft.add_plan(_Drafted, function, planned, arrays, options)
         return planned(*map(moved, range(len(arrays)), arrays), **options)
 
     return planned

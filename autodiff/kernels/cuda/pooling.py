@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from autodiff.kernels.buffers import channels_last
-from autodiff.kernels.cpu.runtime.plans import Buffer
 from autodiff.kernels.cuda import source
 from autodiff.kernels.cuda.loops import dense
 from autodiff.kernels.cuda.plans import Plan, blocks_for, planner
 from autodiff.kernels.cuda.reductions import add_reduction
 from autodiff.kernels.formula import Formula
 from autodiff.kernels.general import COPY
+from autodiff.kernels.strided import Buffer
 from autodiff.kernels.windows import Axis, Windows
 
 _QUOTIENT = Formula(lambda total, count: total / count, 2)

@@ -1,4 +1,4 @@
-"""A draft's steps as CUDA graphs, with the steps that need Python moved ahead so that there is usually one.
+"""A schedule as CUDA graphs, one for each stage.
 
 A graph has fixed addresses. An input is read where it lies until its address changes, as that of a batch does; from
 then on it is copied to a place of its own. Results are copied out, so that a later call leaves them alone.
@@ -12,40 +12,19 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.kernels.cpu.runtime import fusion
-from autodiff.kernels.cpu.runtime import program as on_cpu
-from autodiff.kernels.cpu.runtime.draft import Block, Call, Draft, Launch, Loop, Step, results_of
-from autodiff.kernels.cpu.runtime.plans import Buffer
 from autodiff.kernels.cuda import runtime
 from autodiff.kernels.cuda.array import ALIGNMENT, DeviceArray, Layout, dense_layout, layout_of
 from autodiff.kernels.cuda.loops import add_move, add_rows, launch_loop
 from autodiff.kernels.cuda.plans import Plan, rounded_up
+from autodiff.kernels.draft import Block, Call, Launch, Loop, Schedule, Step, results_of
 from autodiff.kernels.general import COPY, quietly
+from autodiff.kernels.strided import Buffer, array_at
 
 _BYTE = np.dtype(np.uint8)
 
 
 def _layout(block: Block) -> Layout:
     return layout_of(block.shape, block.strides, block.dtype, 0)
-
-
-def _as_call(draft: Draft, steps: list[Step]) -> Call:
-    """Steps of the CPU's kernels, as one call on the blocks that they touch."""
-    touched = sorted({block for step in steps for block in step.reads | step.writes if block >= 0})
-    written = [draft.whole(block) for block in touched if any(block in step.writes for step in steps)]
-    program = on_cpu.Program(draft, steps, touched, [])
-    names, present = [name for step in steps for name in step.names], [True] * len(touched)
-    return Call(names, [*map(draft.whole, touched)], written, lambda *arrays: program.run(arrays), present, False)
-
-
-def _with_host_work_as_calls(draft: Draft, steps: Sequence[Step]) -> list[Step]:
-    """The steps, with each run of the CPU's kernels made one call."""
-
-    def is_on_host(step: Step) -> bool:
-        return not isinstance(step, Call) and not any(draft.blocks[block].on_gpu for block in step.writes)
-
-    runs = itertools.groupby(steps, is_on_host)
-    return [step for on_host, run in runs for step in ([_as_call(draft, list(run))] if on_host else run)]
 
 
 def _elements(slot: int, layout: Layout) -> Buffer:
@@ -144,13 +123,7 @@ def _python_step(call: Call, graph: _Graph, passed: int, outer: list[int]) -> Ca
     inputs, outputs = ([(x, x.byte_strides) for x in side] for side in (call.inputs, call.outputs))
 
     def run(array_of: Callable[[int], Any]) -> None:
-        def view(buffer: Buffer, strides: tuple[int, ...]) -> Any:
-            whole = array_of(buffer.slot)
-            if type(whole) is DeviceArray:
-                return whole.at(buffer.offset, buffer.shape, strides, buffer.dtype)
-            return on_cpu._array_at(whole, buffer, strides)
-
-        arrays = itertools.starmap(view, inputs)
+        arrays = (array_at(array_of(buffer.slot), buffer, strides) for buffer, strides in inputs)
         try:
             result = quietly(call.function, *[next(arrays) if present else None for present in call.present])
         except Exception as error:
@@ -162,41 +135,44 @@ def _python_step(call: Call, graph: _Graph, passed: int, outer: list[int]) -> Ca
         for (buffer, strides), value in zip(outputs, results_of(result), strict=False):
             if value.shape != buffer.shape:
                 raise RuntimeError(f"compile: the shape of {call.names[0]}'s result depends on values, and has changed")
-            view(buffer, strides)[...] = value
+            array_at(array_of(buffer.slot), buffer, strides)[...] = value
 
     return run
+
+
+def in_arena(schedule: Schedule) -> dict[int, int]:
+    """The blocks that lie in the arena, results too, each with the bytes that it takes there."""
+    made = ((number, schedule.blocks[number]) for number in schedule.used - {*schedule.given})
+    return {number: rounded_up(block.nbytes) for number, block in made if block.on_gpu and block.values is None}
 
 
 class Program:
     """`run(arrays)` takes the blocks in `given`, which it may write, and returns fresh ones for `results`."""
 
-    def __init__(self, draft: Draft, steps: Sequence[Step], given: Sequence[int], results: Sequence[int]) -> None:
-        blocks, outer = draft.blocks, {*given, *results}
-        steps = _with_host_work_as_calls(draft, fusion.without_dead_work(steps, outer))
-        stages = on_cpu._stages(fusion.fused(fusion.without_copies(steps, blocks, given, results), outer))
-        self.steps = [step for calls, kernels in stages for step in (*(call for call, _ in calls), *kernels)]
-        written = {block for step in self.steps for block in step.writes}
-        used = {block for step in self.steps for block in step.reads if block >= 0} | written | set(results)
+    def __init__(self, schedule: Schedule, offsets: dict[int, int], arena_bytes: int) -> None:
+        blocks, given, results, constants = schedule.blocks, schedule.given, schedule.results, schedule.constants
+        self.steps, used, written = schedule.steps, schedule.used, schedule.written
         # Not the whole draft, whose other blocks may hold large constants.
-        self._blocks = {block: blocks[block] for block in used | outer}
-        self._tables, self._lock = draft.tables, threading.Lock()
+        self._blocks = {block: blocks[block] for block in used | {*given}}
+        self._tables, self._lock = schedule.tables, threading.Lock()
         self._places = {block: at for at, block in enumerate(given)}
         self._written = {at for at, block in enumerate(given) if block in written and blocks[block].on_gpu}
         self._counts = [at for at in self._written if blocks[given[at]].dtype in dtypes.INTEGER]
 
-        with_values = {block for block in used - set(given) if blocks[block].values is not None}
-        constants = with_values - written - set(results)
-        self._restored = sorted(block for block in with_values - constants if blocks[block].on_gpu)
-        inside = {block for block in used - set(given) - with_values if blocks[block].on_gpu}
+        changed = used - {*given} - constants
+        self._restored = sorted(block for block in changed if blocks[block].on_gpu and blocks[block].values is not None)
         self._arrays: dict[int, Any] = {block: blocks[block].values for block in constants}
         self._arrays |= {block: _room_for(_layout(blocks[block])) for block in self._restored}
-        self._arrays |= self._in_arena(inside, [draft.whole(block) for block in results], blocks)
+        arena = runtime.allocate(dense_layout((arena_bytes,), _BYTE))
+        self._arrays |= {
+            b: arena.at(at, blocks[b].shape, blocks[b].strides, blocks[b].dtype) for b, at in offsets.items()
+        }
         # What the GPU reads of constants in main memory is sent once.
         read = {block for step in self.steps if not isinstance(step, Call) for block in step.reads}
         self._twins = {b: runtime.upload(blocks[b].values) for b in constants & read if not blocks[b].on_gpu}
 
         self._segments: list[Callable] = []
-        for calls, kernels in stages:
+        for calls, kernels in schedule.stages:
             graph = _Graph(kernels, blocks, constants)
             self._segments += [_python_step(call, graph, passed, [*given, *results]) for call, passed in calls]
             self._segments += [graph] if kernels else []
@@ -207,12 +183,6 @@ class Program:
         self._result_layouts = [_layout(blocks[block]) for block in results if blocks[block].on_gpu]
         self._result_addresses = [self._arrays[block].address for block in results if blocks[block].on_gpu]
         self._copy_results = _copier(self._result_layouts)
-
-    def _in_arena(self, inside: set[int], kept: list[Buffer], blocks: Sequence[Block]) -> dict[int, DeviceArray]:
-        rooms = [Block((rounded_up(block.nbytes),), _BYTE, (1,)) for block in blocks]
-        offsets, self.arena_bytes = on_cpu._place([*self.steps, Step([], kept, [])], rooms, inside)
-        arena = runtime.allocate(dense_layout((self.arena_bytes,), _BYTE))
-        return {b: arena.at(at, blocks[b].shape, blocks[b].strides, blocks[b].dtype) for b, at in offsets.items()}
 
     def _bind(self, arrays: Sequence[Any]) -> None:
         """Capture the graphs for inputs at these addresses, giving those that have moved a place of their own."""

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.kernels.cpu.runtime.plans import Buffer
 from autodiff.kernels.cuda import source, tuning
 from autodiff.kernels.cuda.loops import add_copy, add_fill, add_loop, atom, dense
 from autodiff.kernels.cuda.matmul import ADD, add_product, as_rows, transposed
 from autodiff.kernels.cuda.plans import Plan, blocks_for, taking_from_host
 from autodiff.kernels.cuda.reductions import add_column_sums
 from autodiff.kernels.formula import Formula
+from autodiff.kernels.strided import Buffer
 
 Optional = Buffer | None
 _WARP, _TILE = 32, 4

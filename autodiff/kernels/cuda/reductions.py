@@ -9,13 +9,13 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.kernels.buffers import dense_strides
-from autodiff.kernels.cpu.runtime.plans import Buffer, merge_axes
 from autodiff.kernels.cuda import source, tuning
 from autodiff.kernels.cuda.loops import add_loop, atom, leading_order, named
 from autodiff.kernels.cuda.plans import Plan, blocks_for, planner
 from autodiff.kernels.formula import Formula
 from autodiff.kernels.general import COPY
 from autodiff.kernels.reference import reductions as plain
+from autodiff.kernels.strided import Buffer, merge_axes
 
 FLOAT64, INT64 = np.dtype(np.float64), np.dtype(np.int64)
 _JOINS = {"sum": "a + b", "max": "a > b || a != a ? a : b", "min": "a < b || a != a ? a : b"}

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from autodiff.kernels.buffers import channels_last
-from autodiff.kernels.cpu.runtime.plans import Buffer
 from autodiff.kernels.cuda.loops import add_copy, add_walk, counting, dense
 from autodiff.kernels.cuda.plans import Plan, planner
 from autodiff.kernels.stencils import Shuffle, Stencil
+from autodiff.kernels.strided import Buffer
 
 _APPLY = """
 T total = 0;

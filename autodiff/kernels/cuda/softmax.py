@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.kernels.cpu.runtime.plans import Buffer
 from autodiff.kernels.cuda.loops import add_loop, atom, dense
 from autodiff.kernels.cuda.plans import Plan, planner
 from autodiff.kernels.cuda.reductions import add_reduction, reduced_shape
 from autodiff.kernels.formula import Formula
 from autodiff.kernels.general import COPY
+from autodiff.kernels.strided import Buffer
 
 
 def _where(condition: Any, x: Any, y: Any) -> Any:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.kernels.cpu.runtime.plans import Buffer
 from autodiff.kernels.cuda.array import ALIGNMENT, extent
 from autodiff.kernels.formula import Formula, Symbol
+from autodiff.kernels.strided import Buffer
 
 _NUMBERS = {
     "bool": "bool", "int8": "signed char", "uint8": "unsigned char", "int16": "short", "uint16": "unsigned short",

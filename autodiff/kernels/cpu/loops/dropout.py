@@ -5,11 +5,12 @@ import numpy as np
 from autodiff.kernels.cpu.loops.copying import dense
 from autodiff.kernels.cpu.loops.elementwise import share_elements
 from autodiff.kernels.cpu.runtime.jit import kernel
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, merge_axes, planner
+from autodiff.kernels.cpu.runtime.plans import Plan, planner
 from autodiff.kernels.cpu.simd.pointers import Pointer
 from autodiff.kernels.cpu.simd.vector_math import where
 from autodiff.kernels.cpu.simd.vectors import lanes, lanes_of, lanewise, load, load_beside, splat, store
 from autodiff.kernels.reference.dropout import cut_for, survives
+from autodiff.kernels.strided import Buffer, merge_axes
 
 _RANK = 3
 lanewise(survives)

@@ -8,13 +8,13 @@ import numpy as np
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu.loops.copying import add_copy, dense
 from autodiff.kernels.cpu.runtime.jit import helper, share
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, merge_axes, planner
+from autodiff.kernels.cpu.runtime.plans import Plan, planner
 from autodiff.kernels.cpu.simd.vector_math import ATOMS, CONVERSIONS, SINGLE_PRECISION_ONLY
 from autodiff.kernels.cpu.simd.vectors import lanes_of
 from autodiff.kernels.formula import Formula, Symbol
 from autodiff.kernels.general import COPY, FLOATS
+from autodiff.kernels.strided import LOOP_RANK, Buffer, merge_axes
 
-RANK = 4
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
 _PREAMBLE = f"""\
 from {__name__} import share_elements
@@ -158,11 +158,11 @@ def add_formula(plan: Plan, formula: Formula, dtype: np.dtype, inputs: list[Buff
             operand = dense(plan, operand, order)
         operands.append(operand.broadcast(shape))
     operands = merge_axes(operands + outputs, order)
-    extra = RANK - operands[0].ndim
+    extra = LOOP_RANK - operands[0].ndim
     if extra < 0 or any(output.strides[-1] != 1 for output in operands[len(inputs) :]):
         return False
-    if plan.defers:
-        plan.defer(formula, dtype, operands[: len(inputs)], operands[len(inputs) :])
+    if plan.draft is not None:
+        plan.draft.defer(formula, dtype, operands[: len(inputs)], operands[len(inputs) :])
         return True
     if outputs[0].size == 1:
         source = _one_element_source(formula, operands[: len(inputs)], operands[len(inputs) :])

@@ -13,7 +13,7 @@ import numpy as np
 
 from autodiff.kernels.cpu.loops.copying import add_copy, dense
 from autodiff.kernels.cpu.runtime.jit import helper, kernel, share
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, merge_axes, planner
+from autodiff.kernels.cpu.runtime.plans import Plan, planner
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, keep_rolled
 from autodiff.kernels.cpu.simd.vector_math import largest, maximum, where
 from autodiff.kernels.cpu.simd.vectors import (
@@ -30,6 +30,7 @@ from autodiff.kernels.cpu.simd.vectors import (
     total,
     widen,
 )
+from autodiff.kernels.strided import Buffer, merge_axes
 from autodiff.kernels.tuning import STRIP_COLUMNS, STRIP_ROWS
 
 FLOAT64 = np.dtype(np.float64)

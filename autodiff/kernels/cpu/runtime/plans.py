@@ -6,11 +6,9 @@ and scratch space, and adds launches. `planner` turns it into a function of arra
 
 import ctypes
 import functools
-import math
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from operator import call, itemgetter
 from typing import Any
 
@@ -25,91 +23,10 @@ from autodiff.kernels.cpu.runtime.jit import build, import_line
 from autodiff.kernels.cpu.runtime.layouts import layout_reader
 from autodiff.kernels.cpu.simd.lanes import INT64
 from autodiff.kernels.cpu.simd.pointers import PointerType
+from autodiff.kernels.draft import Draft
 from autodiff.kernels.general import launch_listeners
 from autodiff.kernels.planned import Planned, drafting
-
-_ABSOLUTE = -1
-
-
-@dataclass(frozen=True)
-class Buffer:
-    """An array in a plan: which operand holds it, from which byte, and its shape and strides in elements."""
-
-    slot: int
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: np.dtype
-
-    @staticmethod
-    def absent(dtype: np.dtype) -> "Buffer":
-        """Arrives in a kernel as a null pointer."""
-        return Buffer(_ABSOLUTE, 0, (), (), dtype)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-    @property
-    def byte_strides(self) -> tuple[int, ...]:
-        return tuple(step * self.dtype.itemsize for step in self.strides)
-
-    @property
-    def order(self) -> tuple[int, ...]:
-        """The axes from slowest to fastest."""
-        return buffers.physical_order(self.shape, self.strides)
-
-    def view(self, shape: Sequence[int], strides: Sequence[int] | None = None, start: int = 0) -> "Buffer":
-        """The same memory from element `start` on, with another shape and strides (default: C order)."""
-        strides = buffers.dense_strides(shape) if strides is None else tuple(strides)
-        return replace(self, offset=self.offset + start * self.dtype.itemsize, shape=tuple(shape), strides=strides)
-
-    def box(self, ranges: Sequence[range]) -> "Buffer":
-        """The given positions along the last axes."""
-        ranges = [*map(range, self.shape[: self.ndim - len(ranges)]), *ranges]
-        axes = list(zip(ranges, self.strides, strict=True))
-        start = sum(along.start * stride for along, stride in axes)
-        return self.view(list(map(len, ranges)), [along.step * stride for along, stride in axes], start)
-
-    def permute(self, *axes: int) -> "Buffer":
-        return self.view([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
-
-    def broadcast(self, shape: Sequence[int]) -> "Buffer":
-        if any(size not in (1, wanted) for size, wanted in zip(self.shape[::-1], shape[::-1], strict=False)):
-            raise ValueError(f"a kernel cannot broadcast shape {self.shape} to {tuple(shape)}")
-        strides = [stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
-        return self.view(shape, [0] * (len(shape) - self.ndim) + strides)
-
-    def is_dense(self, order: Sequence[int] | None = None) -> bool:
-        """Whether it lies without gaps in `order` (default: C order)."""
-        wanted = buffers.dense_strides(self.shape, order)
-        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True))
-
-
-def merge_axes(operands: Sequence[Buffer], order: Sequence[int]) -> list[Buffer]:
-    """Same-shaped buffers with their axes in `order`, and joined wherever every buffer's strides allow."""
-    if len({operand.shape for operand in operands}) > 1:
-        raise ValueError(f"a kernel needs arrays of one shape, got {[operand.shape for operand in operands]}")
-    shape: list[int] = []
-    strides: list[list[int]] = []
-    for axis in order:
-        size, steps = operands[0].shape[axis], [operand.strides[axis] for operand in operands]
-        if size == 1:
-            continue
-        if shape and all(outer == step * size for outer, step in zip(strides[-1], steps, strict=True)):
-            shape[-1], strides[-1] = shape[-1] * size, steps
-        else:
-            shape, strides = [*shape, size], [*strides, steps]
-    shape, strides = shape or [1], strides or [[1] * len(operands)]
-    return [operand.view(shape, [steps[i] for steps in strides]) for i, operand in enumerate(operands)]
+from autodiff.kernels.strided import ABSOLUTE, Buffer, describe
 
 
 @intrinsic
@@ -125,7 +42,7 @@ def operand(typing: Any, words: Any, operands: Any, dtype: Any) -> Any:
             return builder.load(builder.inttoptr(builder.add(address, INT64(offset)), INT64.as_pointer()))
 
         slot, offset = (builder.load(builder.gep(args[0], [INT64(i)])) for i in range(2))
-        absolute = builder.icmp_signed("==", slot, INT64(_ABSOLUTE))
+        absolute = builder.icmp_signed("==", slot, INT64(ABSOLUTE))
         item = builder.add(args[1], builder.mul(builder.select(absolute, INT64(0), slot), INT64(8)))
         data = word_at(word_at(item, tuple.__basicsize__), object.__basicsize__)
         address = builder.add(builder.select(absolute, INT64(0), data), offset)
@@ -175,9 +92,8 @@ _this_thread = _ThisThread()
 class Plan:
     """The launches of one op, and the outputs and scratch space that they need."""
 
-    # Whether elementwise loops go to `defer`, to be fused, instead of being launched.
-    defers = False
-    defer: Callable
+    # The draft that takes elementwise loops, to fuse them, if they are not to be launched.
+    draft: Draft | None = None
 
     def __init__(self, inputs: int) -> None:
         self.threads = cores.get_num_threads()
@@ -207,7 +123,7 @@ class Plan:
         """Constants, such as offsets, that the plan keeps."""
         array = np.array(values, dtype, order="C")
         self.tables.append(array)
-        return Buffer(_ABSOLUTE, array.ctypes.data, array.shape, buffers.dense_strides(array.shape), array.dtype)
+        return Buffer(ABSOLUTE, array.ctypes.data, array.shape, buffers.dense_strides(array.shape), array.dtype)
 
     def parts(self, work: int, per_part: int = tuning.ELEMENTS_PER_PART, most: int | None = None) -> int:
         """How many threads `work` pays for, given that it divides into at most `most` pieces."""
@@ -254,6 +170,24 @@ class Plan:
         return run
 
 
+class _Drafted(Plan):
+    """A plan whose memory and launches join a draft."""
+
+    draft: Draft
+
+    def __init__(self, draft: Draft) -> None:
+        super().__init__(0)
+        self.draft, self.tables = draft, draft.tables
+
+    def output(self, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> Buffer:
+        return self.draft.output(shape, dtype, order)
+
+    scratch = output
+
+    def launch(self, kernel: Any, parts: int, *args: Any) -> None:
+        self.draft.launch(kernel, parts, args)
+
+
 def _picker(result: Any) -> Callable[[tuple], Any]:
     """What takes a planner's result from the operands of a run, of which the last is None."""
     if not isinstance(result, tuple):
@@ -268,11 +202,6 @@ def _new_arena(nbytes: int) -> np.ndarray:
     if nbytes <= tuning.KEPT_SCRATCH_BYTES:
         _this_thread.arena = arena
     return arena
-
-
-def describe(slot: int, array: Any, offset: int = 0) -> Buffer:
-    """The buffer for something that has a shape, a dtype and strides in bytes."""
-    return Buffer(slot, offset, array.shape, tuple(step // array.dtype.itemsize for step in array.strides), array.dtype)
 
 
 def _as_arrays(values: tuple) -> tuple:
@@ -305,7 +234,7 @@ def planner(function: Callable) -> Callable:
         if (run := plans.get(key)) is None:
             kinds = set(map(type, arrays))
             if Planned in kinds:
-                return drafting.draft.add_plan(function, planned, arrays, options)
+                return drafting.draft.add_plan(_Drafted, function, planned, arrays, options)
             if kinds <= {ndarray, type(None)}:
                 run = plans[key] = make(arrays, options)
             elif all(issubclass(kind, np.generic) for kind in kinds - {ndarray, type(None)}):

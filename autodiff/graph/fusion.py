@@ -4,22 +4,19 @@ import itertools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from autodiff.kernels import tuning
 from autodiff.kernels.buffers import ALIGNMENT, may_overlap
-from autodiff.kernels.cpu.loops.elementwise import RANK
-from autodiff.kernels.cpu.runtime.draft import Block, Call, Launch, Loop, Step, map_buffers
-from autodiff.kernels.cpu.runtime.plans import Buffer
+from autodiff.kernels.draft import Block, Call, Loop, Step, moved
 from autodiff.kernels.formula import Formula, Symbol
 from autodiff.kernels.general import COPY
-
-AnyStep = TypeVar("AnyStep", bound=Step)
+from autodiff.kernels.strided import LOOP_RANK, Buffer
 
 
 def without_dead_work(steps: Sequence[Step], wanted: Collection[int]) -> list[Step]:
@@ -30,14 +27,6 @@ def without_dead_work(steps: Sequence[Step], wanted: Collection[int]) -> list[St
             live |= step.reads
             kept.append(step)
     return kept[::-1]
-
-
-def moved(step: AnyStep, change: Callable[[Buffer], Buffer]) -> AnyStep:
-    """A step on other buffers."""
-    step = replace(step, inputs=list(map_buffers(change, tuple(step.inputs))), outputs=list(map(change, step.outputs)))
-    if isinstance(step, Launch):
-        step.args = map_buffers(change, step.args)
-    return step
 
 
 def _is_run(buffer: Buffer) -> bool:
@@ -116,7 +105,7 @@ def _common_shape(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int,
     )
     if (
         math.prod(first) != math.prod(second)
-        or len(spans) > RANK + 1
+        or len(spans) > LOOP_RANK + 1
         or any(b % a for a, b in itertools.pairwise(spans))
     ):
         return None

@@ -2,18 +2,18 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from autodiff.kernels import buffers
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, describe
 from autodiff.kernels.cuda.array import DeviceArray, on_gpu
 from autodiff.kernels.formula import Formula
-from autodiff.kernels.general import native, quiet, quietly
+from autodiff.kernels.general import is_on_gpu, quiet, quietly
 from autodiff.kernels.planned import NeedsValues, Planned, drafting
+from autodiff.kernels.strided import Buffer, describe
 
 
 @dataclass
@@ -79,12 +79,43 @@ class Call(Step):
     waits: bool = False
 
 
+AnyStep = TypeVar("AnyStep", bound=Step)
+
+
+class Stage(NamedTuple):
+    """Calls, and then kernels with no Python between them. Each call has the count of kernels that it has passed."""
+
+    calls: list[tuple[Call, int]]
+    kernels: list[Step]
+
+
+class Schedule:
+    """What a device's `Program` runs: stages that may read and write the blocks in `given`, and fill `results`."""
+
+    def __init__(self, draft: "Draft", stages: list[Stage], given: Sequence[int], results: Sequence[int]) -> None:
+        self.blocks, self.tables = draft.blocks, draft.tables
+        self.stages, self.given, self.results = stages, list(given), list(results)
+        self.steps = [step for calls, kernels in stages for step in (*(call for call, _ in calls), *kernels)]
+        self.written = {block for step in self.steps for block in step.writes}
+        self.used = {block for step in self.steps for block in step.reads if block >= 0} | self.written | {*results}
+        unchanged = self.used - self.written - {*given, *results}
+        self.constants = {block for block in unchanged if self.blocks[block].values is not None}
+
+
 def map_buffers(change: Callable[[Buffer], Any], value: Any) -> Any:
     """A launch's arguments, with `change` applied to each buffer that is in a block."""
     if isinstance(value, tuple):
         items = [map_buffers(change, item) for item in value]
         return tuple(items) if type(value) is tuple else type(value)(*items)
     return change(value) if isinstance(value, Buffer) and value.slot >= 0 else value
+
+
+def moved(step: AnyStep, change: Callable[[Buffer], Buffer]) -> AnyStep:
+    """A step on other buffers."""
+    step = replace(step, inputs=list(map_buffers(change, tuple(step.inputs))), outputs=list(map(change, step.outputs)))
+    if isinstance(step, Launch):
+        step.args = map_buffers(change, step.args)
+    return step
 
 
 def results_of(value: Any) -> list[Any]:
@@ -100,33 +131,34 @@ def _map_results(change: Callable, value: Any) -> Any:
     return None if value is None else change(value)
 
 
-class Draft(Plan):
-    """A plan that keeps its launches as steps, to be fused and given memory later."""
-
-    defers = True
+class Draft:
+    """What planners would launch, kept as steps, to be fused and given memory later."""
 
     def __init__(self) -> None:
-        super().__init__(0)
+        # The constants that buffers point to by address.
+        self.tables: list[Any] = []
         self.blocks: list[Block] = []
         self.steps: list[Step] = []
-        self.name = ""
+        # The op that is being added, and the first block that its running planner has made.
+        self.name, self._first_block = "", 0
         # What planners have raised in the op that is being added. The op's own code may have caught it.
         self._planner_errors: list[Exception] = []
 
-    def output(self, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> Buffer:
-        self.blocks.append(Block(tuple(shape), dtype, buffers.dense_strides(shape, order, dtype.itemsize)))
+    def output(self, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None, gpu: bool = False) -> Buffer:
+        """A new block, for a step to fill."""
+        self.blocks.append(Block(tuple(shape), dtype, buffers.dense_strides(shape, order, dtype.itemsize), None, gpu))
         return self.whole(len(self.blocks) - 1)
-
-    scratch = output
 
     def whole(self, number: int) -> Buffer:
         """All of a block."""
         return describe(number, self.blocks[number])
 
-    def launch(self, kernel: Any, parts: int, *args: Any) -> None:
+    def launch(self, kernel: Any, parts: int, args: tuple, overwritten: Collection[int] = ()) -> None:
+        """Note a launch, which may write its planner's own blocks and those in `overwritten`."""
         used: list[Buffer] = []
         map_buffers(used.append, args)
-        self.steps.append(Launch([self.name], used, [], kernel, parts, args))
+        written = [buffer for buffer in used if buffer.slot >= self._first_block or buffer.slot in overwritten]
+        self.steps.append(Launch([self.name], used, written, kernel, parts, args))
 
     def defer(self, formula: Formula, dtype: np.dtype, inputs: list[Buffer], outputs: list[Buffer]) -> None:
         """Note a loop."""
@@ -156,28 +188,22 @@ class Draft(Plan):
         """Where a planned array lies."""
         return describe(planned.block, planned, planned.offset)
 
-    def program(self, steps: Sequence[Step], given: Sequence[int], results: Sequence[int]) -> Any:
-        """Steps as something to run, on the GPU if any of their blocks is there."""
-        back_end = on_gpu("program") if any(block.on_gpu for block in self.blocks) else native("runtime.program")
-        return back_end.Program(self, steps, given, results)
-
-    def add_plan(self, planner: Callable, run: Callable, arrays: Sequence[Any], options: dict) -> Any:
-        """Note what `planner` launches for these arrays, and `run` it on their real values."""
+    def add_plan(self, kind: type, planner: Callable, run: Callable, arrays: Sequence[Any], options: dict) -> Any:
+        """Note what `planner` launches for these arrays, in a plan `kind(self)`, and `run` it on their real values."""
         planned = [x if x is None or type(x) is Planned else self.constant(x) for x in arrays]
         given: list[Any] = [None if x is None else self.buffer(x) for x in planned]
-        first_block, first_step = len(self.blocks), len(self.steps)
+        self._first_block, first_step = len(self.blocks), len(self.steps)
         try:
-            result = planner(self, *given, **options)
+            result = planner(kind(self), *given, **options)
         except Exception as error:
             self._planner_errors.append(error)
             raise
         if result is None:
             raise NeedsValues(planner.__name__)
-        # A planner without outputs writes its first operand.
-        target = given[0].slot if result == () else None
-        for step in self.steps[first_step:]:
+        # On the CPU, a planner without outputs writes its first operand. Those of the GPU say what they write.
+        for step in self.steps[first_step:] if result == () and not any(map(is_on_gpu, planned)) else ():
             if isinstance(step, Launch):
-                step.outputs = [buffer for buffer in step.inputs if buffer.slot >= first_block or buffer.slot == target]
+                step.outputs += [buffer for buffer in step.inputs if buffer.slot == given[0].slot]
         slots = iter(buffer.slot for buffer in results_of(result))
         real = run(*(None if x is None else x.array for x in planned), **options)
         return _map_results(lambda array: Planned(array, next(slots)), real)

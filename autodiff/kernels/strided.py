@@ -1,0 +1,120 @@
+"""Buffers: descriptions of strided arrays that hold no memory. Planners of every device work on these."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from autodiff.kernels import buffers
+from autodiff.kernels.cuda.array import DeviceArray
+
+# The slot of a buffer whose offset is an address.
+ABSOLUTE = -1
+# How many axes an elementwise loop can have, once `merge_axes` has joined what it can.
+LOOP_RANK = 4
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An array in a plan: which operand holds it, from which byte, and its shape and strides in elements."""
+
+    slot: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype
+
+    @staticmethod
+    def absent(dtype: np.dtype) -> "Buffer":
+        """Arrives in a kernel as a null pointer."""
+        return Buffer(ABSOLUTE, 0, (), (), dtype)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def byte_strides(self) -> tuple[int, ...]:
+        return tuple(step * self.dtype.itemsize for step in self.strides)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes from slowest to fastest."""
+        return buffers.physical_order(self.shape, self.strides)
+
+    def view(self, shape: Sequence[int], strides: Sequence[int] | None = None, start: int = 0) -> "Buffer":
+        """The same memory from element `start` on, with another shape and strides (default: C order)."""
+        strides = buffers.dense_strides(shape) if strides is None else tuple(strides)
+        return replace(self, offset=self.offset + start * self.dtype.itemsize, shape=tuple(shape), strides=strides)
+
+    def box(self, ranges: Sequence[range]) -> "Buffer":
+        """The given positions along the last axes."""
+        ranges = [*map(range, self.shape[: self.ndim - len(ranges)]), *ranges]
+        axes = list(zip(ranges, self.strides, strict=True))
+        start = sum(along.start * stride for along, stride in axes)
+        return self.view(list(map(len, ranges)), [along.step * stride for along, stride in axes], start)
+
+    def permute(self, *axes: int) -> "Buffer":
+        return self.view([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
+
+    def broadcast(self, shape: Sequence[int]) -> "Buffer":
+        if any(size not in (1, wanted) for size, wanted in zip(self.shape[::-1], shape[::-1], strict=False)):
+            raise ValueError(f"a kernel cannot broadcast shape {self.shape} to {tuple(shape)}")
+        strides = [stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self.view(shape, [0] * (len(shape) - self.ndim) + strides)
+
+    def is_dense(self, order: Sequence[int] | None = None) -> bool:
+        """Whether it lies without gaps in `order` (default: C order)."""
+        wanted = buffers.dense_strides(self.shape, order)
+        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True))
+
+
+def merge_axes(operands: Sequence[Buffer], order: Sequence[int]) -> list[Buffer]:
+    """Same-shaped buffers with their axes in `order`, and joined wherever every buffer's strides allow."""
+    if len({operand.shape for operand in operands}) > 1:
+        raise ValueError(f"a kernel needs arrays of one shape, got {[operand.shape for operand in operands]}")
+    shape: list[int] = []
+    strides: list[list[int]] = []
+    for axis in order:
+        size, steps = operands[0].shape[axis], [operand.strides[axis] for operand in operands]
+        if size == 1:
+            continue
+        if shape and all(outer == step * size for outer, step in zip(strides[-1], steps, strict=True)):
+            shape[-1], strides[-1] = shape[-1] * size, steps
+        else:
+            shape, strides = [*shape, size], [*strides, steps]
+    shape, strides = shape or [1], strides or [[1] * len(operands)]
+    return [operand.view(shape, [steps[i] for steps in strides]) for i, operand in enumerate(operands)]
+
+
+def describe(slot: int, array: Any, offset: int = 0) -> Buffer:
+    """The buffer for something that has a shape, a dtype and strides in bytes."""
+    return Buffer(slot, offset, array.shape, tuple(step // array.dtype.itemsize for step in array.strides), array.dtype)
+
+
+def array_at(operand: Any, buffer: Buffer, strides: tuple[int, ...]) -> Any:
+    """The view of an operand's array that `buffer` describes, given its `byte_strides`."""
+    if type(operand) is DeviceArray:
+        return operand.at(buffer.offset, buffer.shape, strides, buffer.dtype)
+    if operand.flags.c_contiguous:
+        return np.ndarray(buffer.shape, buffer.dtype, operand, 0 if 0 in buffer.shape else buffer.offset, strides)
+    start = operand.__array_interface__["data"][0] + buffer.offset
+    layout = {
+        "version": 3,
+        "shape": buffer.shape,
+        "strides": strides,
+        "typestr": buffer.dtype.str,
+        "data": (start, False),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=layout, keep=operand))
