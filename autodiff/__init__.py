@@ -2,7 +2,7 @@
 
 from math import e, inf, nan, pi
 
-from autodiff import amp, autograd, backends, cuda, marks, special
+from autodiff import amp, autograd, backends, cuda, linalg, marks, special
 from autodiff.amp import GradScaler, autocast
 from autodiff.backends import set_float32_matmul_precision, use_deterministic_algorithms
 from autodiff.compat.typed_tensors import *
@@ -22,35 +22,8 @@ from autodiff.dtypes import *
 from autodiff.grad_mode import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from autodiff.kernels.cores import get_num_threads, set_num_threads
 from autodiff.lazy import lazy_names
-from autodiff.ops.index.gathering import *
-from autodiff.ops.index.indexing import *
-from autodiff.ops.index.scattering import *
-from autodiff.ops.index.searching import *
-from autodiff.ops.index.writes import *
-from autodiff.ops.matrices import *
-from autodiff.ops.neural.softmax import *
-from autodiff.ops.pointwise.arithmetic import *
-from autodiff.ops.pointwise.complex_numbers import *
-from autodiff.ops.pointwise.logic import *
-from autodiff.ops.pointwise.rounding import *
-from autodiff.ops.pointwise.selection import *
-from autodiff.ops.pointwise.special_functions import *
-from autodiff.ops.pointwise.transcendental import *
-from autodiff.ops.product.contractions import *
-from autodiff.ops.product.distances import *
-from autodiff.ops.product.products import *
-from autodiff.ops.reduce.reductions import *
-from autodiff.ops.reduce.scans import *
-from autodiff.ops.reduce.sorting import *
-from autodiff.ops.reduce.statistics import *
-from autodiff.ops.shape.aliases import *
-from autodiff.ops.shape.diagonals import *
-from autodiff.ops.shape.joining import *
-from autodiff.ops.shape.rearranging import *
-from autodiff.ops.shape.views import *
-from autodiff.ops.tensors.conversion import *
-from autodiff.ops.tensors.creation import *
-from autodiff.ops.tensors.dlpack import *
+from autodiff.linalg.tensor_methods import *
+from autodiff.ops.namespace import *
 from autodiff.random import *
 from autodiff.serialization import load, save
 from autodiff.transforms.batching import *
@@ -74,7 +47,7 @@ newaxis = None
 __version__ = "0.2.0"
 
 # Modules that load on first access, so that `import autodiff as torch` reaches them.
-_MODULES = ("distributions", "fft", "func", "linalg", "nn", "optim", "testing", "utils")
+_MODULES = ("distributions", "fft", "func", "nn", "optim", "testing", "utils")
 _LAZY = {name: f"autodiff.{name}" for name in _MODULES}
 # Displays and diagnosis load on first access too. Each name has its file in `autodiff.inspection`.
 _INSPECTION = {"describe": "tensors", "draw": "drawing", "profile": "profiler", "tape": "stepping"}
@@ -84,3 +57,12 @@ _INSPECTION |= dict.fromkeys(
 )
 _LAZY |= {name: f"autodiff.inspection.{file}:{name}" for name, file in _INSPECTION.items()}
 __getattr__, __dir__ = lazy_names(globals(), _LAZY)
+
+
+def _as_html(tensor: Tensor) -> str:
+    from autodiff.inspection.tensors import as_html
+
+    return as_html(tensor)
+
+
+Tensor._repr_html_ = _as_html  # type: ignore[attr-defined]

@@ -71,7 +71,7 @@ class Generator:
         if state.shape != (2,) or state.dtype != dtypes.int64:
             raise ValueError(f"set_state: expected int64 of shape (2,), got {state.dtype} of shape {state.shape}")
         with _lock:
-            writable(self._state, "set_state")[:] = state.numpy()
+            writable(self._state, "set_state")[:] = kernels.to_host(state._values("set_state"))
         return self
 
     def next_stream(self, lane: int | None = None) -> np.random.Generator:

@@ -6,8 +6,8 @@ from typing import Any
 from autodiff import linalg
 from autodiff.core.tensor import Tensor
 from autodiff.distributions.base import Distribution, Shape, broadcast_parameters
-from autodiff.linalg.classes import is_symmetric
 from autodiff.linalg.common import diagonal_of, identity_like
+from autodiff.linalg.predicates import is_symmetric
 from autodiff.linalg.systems import cholesky_inverse
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.selection import where

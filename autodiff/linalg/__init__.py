@@ -1,11 +1,11 @@
 """Linear algebra on batches of real or complex matrices (..., m, n), differentiable to any order."""
 
-from autodiff.linalg.classes import *
 from autodiff.linalg.common import LinAlgError
 from autodiff.linalg.determinants import *
-from autodiff.linalg.factors import *
+from autodiff.linalg.factorizations import *
 from autodiff.linalg.functions import *
 from autodiff.linalg.norms import *
+from autodiff.linalg.predicates import *
 from autodiff.linalg.rank import *
 from autodiff.linalg.spectra import *
 from autodiff.linalg.systems import *

@@ -13,8 +13,8 @@ from autodiff import dtypes
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
 from autodiff.grad_mode import is_grad_enabled
+from autodiff.linalg.ambiguity import completed, divide, require_zero, resolution
 from autodiff.linalg.common import adjoint, conjugate, diagonal_of, matrices, require_finite
-from autodiff.linalg.guards import completed, divide, require_zero, resolution
 from autodiff.linalg.systems import solve
 from autodiff.linalg.ties import turn_null, turn_repeated
 from autodiff.ops.declare import function

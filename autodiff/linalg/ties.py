@@ -8,7 +8,7 @@ find. No loss lines up with vectors in general position, so the rule sees that i
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.linalg.guards import relative_resolution
+from autodiff.linalg.ambiguity import relative_resolution
 
 
 def _noise(rows: int, columns: int, dtype: np.dtype, seed: int = 0) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""NumPy's functions on tensors, with NumPy's meanings. `dispatch` and its tables load on first use."""
+"""NumPy's functions on tensors, with NumPy's meanings. `calls` and its tables load on first use."""

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-import autodiff as ad
 from autodiff import fft, linalg
 from autodiff.core.tensor import Tensor
 from autodiff.linalg.common import matrices
 from autodiff.numpy.table import FUNCTIONS, implements, only, operands
+from autodiff.ops import namespace as ops
 from autodiff.ops.tensors.conversion import as_inexact
 
 
@@ -18,25 +18,25 @@ def _dot(a: Any, b: Any) -> Tensor:
     a, b = operands([a, b])
     if not a.ndim or not b.ndim:
         return a * b
-    return a @ b if b.ndim <= 2 else ad.tensordot(a, b, ([-1], [-2]))
+    return a @ b if b.ndim <= 2 else ops.tensordot(a, b, ([-1], [-2]))
 
 
 @implements(np.tensordot, np.linalg.tensordot)
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
     dims = axes if isinstance(axes, int | np.integer) else [np.ravel(side).tolist() for side in axes]
-    return ad.tensordot(*operands([a, b]), dims)
+    return ops.tensordot(*operands([a, b]), dims)
 
 
 @implements(np.einsum)
 def _einsum(*given: Any, optimize: Any = False) -> Tensor:
-    return ad.einsum(given[0], *operands(given[1:])) if isinstance(given[0], str) else ad.einsum(*given)
+    return ops.einsum(given[0], *operands(given[1:])) if isinstance(given[0], str) else ops.einsum(*given)
 
 
 @implements(np.cross, np.linalg.cross)
 def _cross(a: Any, b: Any, *, axis: int = -1) -> Tensor:
     a, b = (x.movedim(axis, -1) for x in operands([a, b]))
     only("lengths", (a.shape[-1], b.shape[-1]), (3, 3))
-    return linalg.cross(*ad.broadcast_tensors(a, b)).movedim(-1, axis)
+    return linalg.cross(*ops.broadcast_tensors(a, b)).movedim(-1, axis)
 
 
 def _product(op: Callable) -> Callable:
@@ -45,11 +45,11 @@ def _product(op: Callable) -> Callable:
 
 FUNCTIONS.update(
     {
-        np.inner: _product(ad.inner),
-        np.kron: _product(ad.kron),
-        np.outer: _product(lambda a, b: ad.outer(a.reshape(-1), b.reshape(-1))),
-        np.trace: lambda a, offset=0, axis1=0, axis2=1: ad.diagonal(a, offset, axis1, axis2).sum(-1),
-        np.vdot: _product(lambda a, b: ad.vdot(a.reshape(-1), b.reshape(-1))),
+        np.inner: _product(ops.inner),
+        np.kron: _product(ops.kron),
+        np.outer: _product(lambda a, b: ops.outer(a.reshape(-1), b.reshape(-1))),
+        np.trace: lambda a, offset=0, axis1=0, axis2=1: ops.diagonal(a, offset, axis1, axis2).sum(-1),
+        np.vdot: _product(lambda a, b: ops.vdot(a.reshape(-1), b.reshape(-1))),
     }
 )
 
@@ -122,14 +122,14 @@ FUNCTIONS.update(
         np.linalg.eigh: lambda a, UPLO="L": linalg.eigh(_mirrored(a, UPLO), UPLO),
         np.linalg.eigvalsh: lambda a, UPLO="L": linalg.eigvalsh(_mirrored(a, UPLO), UPLO),
         np.linalg.inv: _of_matrices(linalg.inv),
-        np.linalg.matmul: _product(ad.matmul),
+        np.linalg.matmul: _product(ops.matmul),
         np.linalg.matrix_norm: lambda x, *, keepdims=False, ord="fro": linalg.matrix_norm(
             as_inexact(x), ord, keepdim=keepdims
         ),
         np.linalg.matrix_power: lambda a, n: linalg.matrix_power(a, n),
         np.linalg.multi_dot: lambda arrays: linalg.multi_dot(operands(arrays)),
         np.linalg.norm: lambda x, ord=None, axis=None, keepdims=False: linalg.norm(as_inexact(x), ord, axis, keepdims),
-        np.linalg.outer: _product(ad.outer),
+        np.linalg.outer: _product(ops.outer),
         np.linalg.slogdet: _of_matrices(linalg.slogdet),
         np.linalg.svdvals: _of_matrices(linalg.svdvals),
         np.linalg.trace: lambda x, *, offset=0: linalg.diagonal(x, offset=offset).sum(-1),

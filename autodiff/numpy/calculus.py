@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-import autodiff as ad
 from autodiff.core.tensor import Tensor
 from autodiff.kernels import tuning
 from autodiff.numpy.table import implements, only, operand, operands
+from autodiff.ops import namespace as ops
 from autodiff.ops.shape.padding import pad
 from autodiff.ops.tensors.conversion import as_inexact
 
@@ -19,7 +19,7 @@ def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any =
     edge = list(np.shape(a))
     edge[axis] = 1
     parts = operands([part for part in (prepend, a, append) if part is not None] if n else [a])
-    return ad.diff(ad.cat([part if part.ndim else part.expand(edge) for part in parts], axis), n, axis)
+    return ops.diff(ops.cat([part if part.ndim else part.expand(edge) for part in parts], axis), n, axis)
 
 
 @implements(np.trapezoid)
@@ -28,7 +28,7 @@ def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
     widths = dx
     if x is not None:
         points = operand(x)
-        widths = ad.diff(points if points.ndim == 1 else points.movedim(axis, -1))
+        widths = ops.diff(points if points.ndim == 1 else points.movedim(axis, -1))
     elif np.ndim(dx):
         widths = operand(dx)[(None,) * (heights.ndim - np.ndim(dx))].movedim(axis, -1)
     return ((heights[..., 1:] + heights[..., :-1]) * widths / 2).sum(-1)
@@ -39,13 +39,13 @@ def _slopes(y: Tensor, spacing: Any, edge_order: int) -> Tensor:
     length, given = y.shape[-1], operand(spacing)
     if length <= edge_order or given.shape not in ((), (length,)):
         raise ValueError(f"gradient: {length} points are too few, or do not fit a spacing of shape {given.shape}")
-    steps = (ad.diff(given) if given.ndim else given.expand(length - 1)).to(y.dtype)
-    chords = ad.diff(y) / steps
-    bends = ad.diff(chords) / (steps[:-1] + steps[1:])
+    steps = (ops.diff(given) if given.ndim else given.expand(length - 1)).to(y.dtype)
+    chords = ops.diff(y) / steps
+    bends = ops.diff(chords) / (steps[:-1] + steps[1:])
     first, last = chords[..., :1], chords[..., -1:]
     if edge_order == 2:
         first, last = first - bends[..., :1] * steps[0], last + bends[..., -1:] * steps[-1]
-    return ad.cat([first, chords[..., :-1] + bends * steps[:-1], last], -1)
+    return ops.cat([first, chords[..., :-1] + bends * steps[:-1], last], -1)
 
 
 @implements(np.gradient)
@@ -69,17 +69,17 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Te
         raise ValueError(f"interp: xp and fp must be vectors of one length, got {knots.shape} and {values.shape}")
     values = values.to(np.promote_types(values.dtype, np.float64))
     # The last knot counts to the last interval, so that it has that interval's slope.
-    lower = (ad.searchsorted(knots, at, right=True) - 1).clamp(0, max(len(knots) - 2, 0))
+    lower = (ops.searchsorted(knots, at, right=True) - 1).clamp(0, max(len(knots) - 2, 0))
     upper = (lower + 1).clamp(max=len(knots) - 1)
     width = knots[upper] - knots[lower]
-    share = ad.where(width == 0, 1, (at - knots[lower]) / width)
+    share = ops.where(width == 0, 1, (at - knots[lower]) / width)
     inside = values[lower] + share * (values[upper] - values[lower])
-    inside = ad.where(at < knots[0], values[0] if left is None else left, inside)
-    return ad.where(at > knots[-1], values[-1] if right is None else right, inside)
+    inside = ops.where(at < knots[0], values[0] if left is None else left, inside)
+    return ops.where(at > knots[-1], values[-1] if right is None else right, inside)
 
 
 def _vectors(name: str, *given: Any) -> list[Tensor]:
-    vectors = [ad.atleast_1d(x) for x in operands(given)]
+    vectors = [ops.atleast_1d(x) for x in operands(given)]
     if any(x.ndim != 1 or not len(x) for x in vectors):
         raise ValueError(f"{name}: expected vectors with elements, got shapes {[x.shape for x in vectors]}")
     return vectors
@@ -96,7 +96,7 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
         padded[i * step : i * step + len(padded) - margin + len(taps) - 1].unfold(0, len(taps), 1) @ taps
         for i, taps in enumerate(kernel.flip(0).split(step))
     )
-    return functools.reduce(ad.add, terms)
+    return functools.reduce(ops.add, terms)
 
 
 @implements(np.correlate)
@@ -110,7 +110,7 @@ def _correlate(a: Any, v: Any, mode: str = "valid") -> Tensor:
 @implements(np.polyval)
 def _polyval(p: Any, x: Any) -> Tensor:
     at = operand(x)
-    total = ad.zeros_like(at)
+    total = ops.zeros_like(at)
     for coefficient in operand(p):
         total = total * at + coefficient
     return total

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-import autodiff as ad
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.numpy.table import FUNCTIONS, Unsupported, implements, only, operand, operands
+from autodiff.ops import namespace as ops
 from autodiff.ops.elementwise import promoted
 from autodiff.ops.index.writes import assign
 from autodiff.ops.tensors.numpy_tensor import overwritable
@@ -45,45 +45,45 @@ def _weak(value: Any) -> Any:
 
 @implements(np.where)
 def _where(condition: Any, x: Any = None, y: Any = None) -> Any:
-    return ad.where(operand(condition).bool(), _weak(x), _weak(y))
+    return ops.where(operand(condition).bool(), _weak(x), _weak(y))
 
 
 @implements(np.select)
 def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Tensor:
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
-        default = ad.where(condition, _weak(choice), default)
+        default = ops.where(condition, _weak(choice), default)
     return default
 
 
 @implements(np.clip)
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
     low, high = _weak(min if a_min is None else a_min), _weak(max if a_max is None else a_max)
-    return _array(a) if low is None and high is None else ad.clamp(_weak(a), low, high)
+    return _array(a) if low is None and high is None else ops.clamp(_weak(a), low, high)
 
 
 @implements(np.nan_to_num)
 def _nan_to_num(x: Tensor, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
-    return ad.nan_to_num(x, nan, posinf, neginf)
+    return ops.nan_to_num(x, nan, posinf, neginf)
 
 
 @implements(np.round, np.around)
 def _round(a: Tensor, decimals: int = 0) -> Tensor:
     if decimals and not a.is_floating_point():
         raise Unsupported(f"decimals for {a.dtype} values")
-    return ad.round(a, decimals=decimals)
+    return ops.round(a, decimals=decimals)
 
 
 @implements(np.isclose)
 def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
-    return ad.isclose(*operands([a, b]), rtol, atol, equal_nan)
+    return ops.isclose(*operands([a, b]), rtol, atol, equal_nan)
 
 
 @implements(np.linspace)
 def _linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, retstep: bool = False) -> Any:
-    first, last = ad.broadcast_tensors(*promoted([_weak(start), _weak(stop)], to_float=True))
+    first, last = ops.broadcast_tensors(*promoted([_weak(start), _weak(stop)], to_float=True))
     shares, step = np.linspace(0, 1, num, endpoint, retstep=True)
     weights = operand(shares.reshape(num, *(1,) * first.ndim)).to(first.dtype)
-    points = ad.lerp(first, last, weights)
+    points = ops.lerp(first, last, weights)
     return (points, (last - first) * step) if retstep else points
 
 
@@ -96,7 +96,7 @@ def _logspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, base:
 def _copyto(dst: Any, src: Any, *, where: Any = True) -> None:
     if not isinstance(dst, Tensor):
         raise Unsupported("writing into an array")
-    assign(overwritable(dst), ad.where(operand(where), _weak(src), dst), "copyto")
+    assign(overwritable(dst), ops.where(operand(where), _weak(src), dst), "copyto")
 
 
 @implements(np.fill_diagonal)
@@ -109,19 +109,19 @@ def _fill_diagonal(a: Tensor, val: Any) -> None:
 FUNCTIONS.update({f: _factory(f) for f in (np.arange, np.eye, np.identity, np.ones, np.zeros)})
 FUNCTIONS.update(
     {
-        np.angle: lambda z, deg=False: ad.angle(z).rad2deg() if deg else ad.angle(z),
+        np.angle: lambda z, deg=False: ops.angle(z).rad2deg() if deg else ops.angle(z),
         np.asarray: lambda a, dtype=None: _array(a, dtype, copy=None),
         np.astype: lambda x, dtype, *, copy=True: _array(x, dtype, copy=copy),
         np.copy: lambda a, order="K": a.clone(),
         np.empty: _factory(np.zeros),
         np.empty_like: _filled_like(0),
-        np.i0: lambda x: ad.i0(x),
-        np.imag: lambda val: val.imag if val.is_complex() else ad.zeros_like(val),
-        np.isneginf: lambda x: ad.isneginf(x),
-        np.isposinf: lambda x: ad.isposinf(x),
+        np.i0: lambda x: ops.i0(x),
+        np.imag: lambda val: val.imag if val.is_complex() else ops.zeros_like(val),
+        np.isneginf: lambda x: ops.isneginf(x),
+        np.isposinf: lambda x: ops.isposinf(x),
         np.ones_like: _filled_like(1),
         np.real: lambda val: val.real,
-        np.sinc: lambda x: ad.sinc(x),
+        np.sinc: lambda x: ops.sinc(x),
         np.zeros_like: _filled_like(0),
     }
 )

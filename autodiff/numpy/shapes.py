@@ -7,10 +7,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
-import autodiff as ad
 from autodiff import dtypes
 from autodiff.core.tensor import Tensor
 from autodiff.numpy.table import FUNCTIONS, Unsupported, along, implements, only, operand, operands, values_of
+from autodiff.ops import namespace as ops
 from autodiff.ops.tensors.numpy_tensor import marked
 
 
@@ -25,7 +25,7 @@ def _by_positions(function: Callable) -> Callable:
         if not args:
             raise Unsupported("passing its first argument by keyword")
         x, options = operand(args[0]), {name: values_of(value) for name, value in options.items()}
-        return ad.take(x, function(_positions(x), *values_of(args[1:]), **options))
+        return ops.take(x, function(_positions(x), *values_of(args[1:]), **options))
 
     return form
 
@@ -62,33 +62,33 @@ FUNCTIONS.update({f: _on_placeholders(f) for f in (np.shape, np.size)})
 FUNCTIONS.update(
     {
         np.append: lambda arr, values, axis=None: _concatenate([arr, values], axis),
-        np.atleast_1d: _each(ad.atleast_1d),
-        np.atleast_2d: _each(ad.atleast_2d),
-        np.atleast_3d: _each(ad.atleast_3d),
-        np.broadcast_arrays: _each(ad.broadcast_tensors),
+        np.atleast_1d: _each(ops.atleast_1d),
+        np.atleast_2d: _each(ops.atleast_2d),
+        np.atleast_3d: _each(ops.atleast_3d),
+        np.broadcast_arrays: _each(ops.broadcast_tensors),
         np.broadcast_to: lambda array, shape: array.expand(np.broadcast_shapes(shape)),
-        np.column_stack: _joining(ad.column_stack),
-        np.diag: lambda v, k=0: ad.diag(v, k),
-        np.diagflat: lambda v, k=0: ad.diagflat(v, k),
-        np.diagonal: lambda a, offset=0, axis1=0, axis2=1: ad.diagonal(a, offset, axis1, axis2),
-        np.dsplit: _splitting(ad.dsplit),
-        np.dstack: _joining(ad.dstack),
+        np.column_stack: _joining(ops.column_stack),
+        np.diag: lambda v, k=0: ops.diag(v, k),
+        np.diagflat: lambda v, k=0: ops.diagflat(v, k),
+        np.diagonal: lambda a, offset=0, axis1=0, axis2=1: ops.diagonal(a, offset, axis1, axis2),
+        np.dsplit: _splitting(ops.dsplit),
+        np.dstack: _joining(ops.dstack),
         np.expand_dims: _reshaping(np.expand_dims),
         np.fliplr: lambda m: _flip(m, 1),
         np.flipud: lambda m: _flip(m, 0),
-        np.hsplit: _splitting(ad.hsplit),
-        np.hstack: _joining(ad.hstack),
+        np.hsplit: _splitting(ops.hsplit),
+        np.hstack: _joining(ops.hstack),
         np.matrix_transpose: lambda x: x.mT,
-        np.moveaxis: lambda a, source, destination: ad.movedim(a, source, destination),
+        np.moveaxis: lambda a, source, destination: ops.movedim(a, source, destination),
         np.ravel: lambda a, order="C": _reshape(a, a.numel(), order),
         np.squeeze: _reshaping(np.squeeze),
-        np.stack: lambda arrays, axis=0: ad.stack(operands(arrays), axis),
-        np.swapaxes: lambda a, axis1, axis2: ad.transpose(a, axis1, axis2),
-        np.tile: lambda A, reps: ad.tile(A, np.ravel(reps).tolist()),
-        np.tril: lambda m, k=0: ad.tril(m if m.ndim > 1 else m.expand(len(m), -1), k),
-        np.triu: lambda m, k=0: ad.triu(m if m.ndim > 1 else m.expand(len(m), -1), k),
-        np.vsplit: _splitting(ad.vsplit),
-        np.vstack: _joining(ad.vstack),
+        np.stack: lambda arrays, axis=0: ops.stack(operands(arrays), axis),
+        np.swapaxes: lambda a, axis1, axis2: ops.transpose(a, axis1, axis2),
+        np.tile: lambda A, reps: ops.tile(A, np.ravel(reps).tolist()),
+        np.tril: lambda m, k=0: ops.tril(m if m.ndim > 1 else m.expand(len(m), -1), k),
+        np.triu: lambda m, k=0: ops.triu(m if m.ndim > 1 else m.expand(len(m), -1), k),
+        np.vsplit: _splitting(ops.vsplit),
+        np.vstack: _joining(ops.vstack),
     }
 )
 
@@ -114,13 +114,13 @@ def _flip(m: Tensor, axis: Any = None) -> Tensor:
 @implements(np.roll)
 def _roll(a: Tensor, shift: Any, axis: Any = None) -> Tensor:
     if axis is None:
-        return ad.roll(a, int(np.sum(shift)))
-    return ad.roll(a, *(np.ravel(numbers).tolist() for numbers in np.broadcast_arrays(shift, axis)))
+        return ops.roll(a, int(np.sum(shift)))
+    return ops.roll(a, *(np.ravel(numbers).tolist() for numbers in np.broadcast_arrays(shift, axis)))
 
 
 @implements(np.concatenate)
 def _concatenate(arrays: Any, axis: int | None = 0) -> Tensor:
-    return ad.cat([along(x, axis)[0] for x in operands(arrays)], axis or 0)
+    return ops.cat([along(x, axis)[0] for x in operands(arrays)], axis or 0)
 
 
 @implements(np.block)
@@ -135,19 +135,19 @@ def _block(arrays: Any) -> Tensor:
         return start + _positions(parts[-1])
 
     positions = np.block(number(arrays))
-    return ad.take(_concatenate(parts, None), positions)
+    return ops.take(_concatenate(parts, None), positions)
 
 
 @implements(np.insert)
 def _insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tensor:
     x, new = operand(arr), operand(values)
     positions = np.insert(_positions(x), values_of(obj), x.numel() + _positions(new), axis)
-    return ad.take(_concatenate([x, new.to(x.dtype)], None), positions)
+    return ops.take(_concatenate([x, new.to(x.dtype)], None), positions)
 
 
 @implements(np.array_split)
 def _array_split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
-    return list(ad.tensor_split(ary, np.asarray(indices_or_sections).tolist(), axis))
+    return list(ops.tensor_split(ary, np.asarray(indices_or_sections).tolist(), axis))
 
 
 @implements(np.split)
@@ -190,7 +190,7 @@ def _pad(array: Tensor, pad_width: Any, mode: str = "constant", *, constant_valu
         if mode == "constant":
             head, tail = array.shape[:dim], array.shape[dim + 1 :]
             before, after = (fills[dim, side].expand(*head, pair[side], *tail) for side in (0, 1))
-            array = ad.cat([before, array, after], dim)
+            array = ops.cat([before, array, after], dim)
         else:
             array = _take(array, np.pad(np.arange(array.shape[dim]), pair, mode), dim)  # type: ignore[call-overload]
     return array
@@ -212,7 +212,7 @@ def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str =
     lines = [operand(x) for x in xi]
     outlines = np.meshgrid(*map(_positions, lines), sparse=True, indexing=indexing)  # type: ignore[call-overload]
     grids = [x.reshape(outline.shape) for x, outline in zip(lines, outlines, strict=True)]
-    return tuple(grid.clone() if copy else grid for grid in (grids if sparse else ad.broadcast_tensors(*grids)))
+    return tuple(grid.clone() if copy else grid for grid in (grids if sparse else ops.broadcast_tensors(*grids)))
 
 
 @implements(np.apply_along_axis)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-import autodiff as ad
 from autodiff.core.tensor import Tensor
 from autodiff.numpy.table import FUNCTIONS, along, implements, only, operand, operands
+from autodiff.ops import namespace as ops
 from autodiff.ops.tensors.conversion import as_inexact
 
 
@@ -63,64 +63,64 @@ def _scan(op: Callable) -> Callable:
 
 
 def _nan_as(x: Tensor, value: float) -> Tensor:
-    return ad.where(x.isnan(), value, x)
+    return ops.where(x.isnan(), value, x)
 
 
 def _skipping_nan(extreme: Callable, neutral: float) -> Callable:
     def op(x: Tensor, dim: int) -> Tensor:
         if not x.is_floating_point():
             return extreme(x, dim)
-        return ad.where(x.isnan().all(dim), math.nan, extreme(_nan_as(x, neutral), dim))
+        return ops.where(x.isnan().all(dim), math.nan, extreme(_nan_as(x, neutral), dim))
 
     return op
 
 
 def _nanvar(x: Tensor, dim: int, correction: float) -> Tensor:
     missing = x.isnan()
-    deviations = ad.where(missing, 0, x - x.nanmean(dim, True))
+    deviations = ops.where(missing, 0, x - x.nanmean(dim, True))
     freedom = ((~missing).sum(dim) - correction).to(x.real.dtype)
-    return ad.where(freedom > 0, deviations.abs().square().sum(dim) / freedom, math.nan)
+    return ops.where(freedom > 0, deviations.abs().square().sum(dim) / freedom, math.nan)
 
 
 def _median(x: Tensor, dim: int) -> Tensor:
     length = x.shape[dim]
     middle = x.sort(dim).values.narrow(dim, (length - 1) // 2, 2 - length % 2).mean(dim)
-    return ad.where(x.isnan().any(dim), math.nan, middle)
+    return ops.where(x.isnan().any(dim), math.nan, middle)
 
 
 FUNCTIONS.update(
     {
-        np.all: reduction(ad.all),
-        np.amax: reduction(ad.amax),
-        np.amin: reduction(ad.amin),
-        np.any: reduction(ad.any),
-        np.argmax: reduction(ad.argmax),
-        np.argmin: reduction(ad.argmin),
-        np.count_nonzero: reduction(ad.count_nonzero),
-        np.cumprod: _scan(ad.cumprod),
-        np.cumsum: _scan(ad.cumsum),
-        np.max: reduction(ad.amax),
-        np.mean: _accumulation(ad.mean),
+        np.all: reduction(ops.all),
+        np.amax: reduction(ops.amax),
+        np.amin: reduction(ops.amin),
+        np.any: reduction(ops.any),
+        np.argmax: reduction(ops.argmax),
+        np.argmin: reduction(ops.argmin),
+        np.count_nonzero: reduction(ops.count_nonzero),
+        np.cumprod: _scan(ops.cumprod),
+        np.cumsum: _scan(ops.cumsum),
+        np.max: reduction(ops.amax),
+        np.mean: _accumulation(ops.mean),
         np.median: reduction(_median),
-        np.min: reduction(ad.amin),
-        np.nancumsum: _scan(lambda x, dim, dtype: ad.cumsum(_nan_as(x, 0), dim, dtype=dtype)),
-        np.nanmax: reduction(_skipping_nan(ad.amax, -math.inf)),
-        np.nanmean: _accumulation(ad.nanmean),
-        np.nanmedian: reduction(lambda x, dim: ad.nanquantile(as_inexact(x), 0.5, dim)),
-        np.nanmin: reduction(_skipping_nan(ad.amin, math.inf)),
-        np.nanpercentile: _quantiles(ad.nanquantile, 100),
+        np.min: reduction(ops.amin),
+        np.nancumsum: _scan(lambda x, dim, dtype: ops.cumsum(_nan_as(x, 0), dim, dtype=dtype)),
+        np.nanmax: reduction(_skipping_nan(ops.amax, -math.inf)),
+        np.nanmean: _accumulation(ops.nanmean),
+        np.nanmedian: reduction(lambda x, dim: ops.nanquantile(as_inexact(x), 0.5, dim)),
+        np.nanmin: reduction(_skipping_nan(ops.amin, math.inf)),
+        np.nanpercentile: _quantiles(ops.nanquantile, 100),
         np.nanprod: _accumulation(lambda x, dim: _nan_as(x, 1).prod(dim)),
-        np.nanquantile: _quantiles(ad.nanquantile, 1),
+        np.nanquantile: _quantiles(ops.nanquantile, 1),
         np.nanstd: _spread(lambda x, dim, correction: _nanvar(x, dim, correction).sqrt()),
-        np.nansum: _accumulation(ad.nansum),
+        np.nansum: _accumulation(ops.nansum),
         np.nanvar: _spread(_nanvar),
-        np.percentile: _quantiles(ad.quantile, 100),
-        np.prod: _accumulation(ad.prod),
+        np.percentile: _quantiles(ops.quantile, 100),
+        np.prod: _accumulation(ops.prod),
         np.ptp: reduction(lambda x, dim: x.amax(dim) - x.amin(dim)),
-        np.quantile: _quantiles(ad.quantile, 1),
-        np.std: _spread(ad.std),
-        np.sum: _accumulation(ad.sum),
-        np.var: _spread(ad.var),
+        np.quantile: _quantiles(ops.quantile, 1),
+        np.std: _spread(ops.std),
+        np.sum: _accumulation(ops.sum),
+        np.var: _spread(ops.var),
     }
 )
 
@@ -133,37 +133,37 @@ def _average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fal
         if not dims or w.shape != tuple(x.shape[i] for i in dims):
             raise ValueError(f"average: weights of shape {w.shape} do not fit axis {axis} of shape {x.shape}")
         w = w.reshape(w.shape + (1,) * (x.ndim - w.ndim)).movedim(tuple(range(w.ndim)), dims).expand(x.shape)
-    total = _reduce(ad.sum, as_inexact(w), axis, keepdims)
+    total = _reduce(ops.sum, as_inexact(w), axis, keepdims)
     if (total._innermost() == 0).any():
         raise ZeroDivisionError("average: the weights sum to zero")
-    mean = _reduce(ad.sum, as_inexact(x) * w, axis, keepdims) / total
+    mean = _reduce(ops.sum, as_inexact(x) * w, axis, keepdims) / total
     return (mean, total) if returned else mean
 
 
 @implements(np.sort)
 def _sort(a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Tensor:
-    return ad.sort(*along(a, axis), stable=True).values
+    return ops.sort(*along(a, axis), stable=True).values
 
 
 @implements(np.argsort)
 def _argsort(a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Tensor:
-    return ad.argsort(*along(a, axis), stable=True)
+    return ops.argsort(*along(a, axis), stable=True)
 
 
 @implements(np.searchsorted)
 def _searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Tensor:
-    return ad.searchsorted(*operands([a, v]), side=side, sorter=sorter)
+    return ops.searchsorted(*operands([a, v]), side=side, sorter=sorter)
 
 
 @implements(np.bincount)
 def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Tensor:
-    return ad.bincount(x, None if weights is None else operand(weights).double(), minlength)
+    return ops.bincount(x, None if weights is None else operand(weights).double(), minlength)
 
 
 def _variables(m: Any, y: Any, rowvar: bool) -> Tensor:
     """One row for each variable of `m` and `y`."""
     parts = operands([m] if y is None else [m, y])
-    rows = ad.cat([ad.atleast_2d(x) if rowvar or x.ndim < 2 else x.mT for x in parts])
+    rows = ops.cat([ops.atleast_2d(x) if rowvar or x.ndim < 2 else x.mT for x in parts])
     return rows.to(np.promote_types(rows.dtype, np.float64))
 
 
@@ -178,9 +178,9 @@ def _cov(
     aweights: Any = None,
 ) -> Tensor:
     correction = int(not bias) if ddof is None else ddof
-    return ad.cov(_variables(m, y, rowvar), correction=correction, fweights=fweights, aweights=aweights)
+    return ops.cov(_variables(m, y, rowvar), correction=correction, fweights=fweights, aweights=aweights)
 
 
 @implements(np.corrcoef)
 def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Tensor:
-    return ad.corrcoef(_variables(x, y, rowvar))
+    return ops.corrcoef(_variables(x, y, rowvar))

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-import autodiff as ad
 from autodiff import special
 from autodiff.core.tensor import Tensor
 from autodiff.numpy.statistics import reduction
 from autodiff.numpy.table import FUNCTIONS, Unsupported, operand, values_of
+from autodiff.ops import namespace as ops
 from autodiff.ops.tensors.conversion import as_inexact
 from autodiff.ops.tensors.numpy_tensor import overwritable
 
@@ -24,30 +24,30 @@ _SAME_NAME = [
     "minimum", "multiply", "negative", "nextafter", "not_equal", "pow", "rad2deg", "remainder", "sign", "signbit",
     "sin", "sinh", "sqrt", "square", "subtract", "tan", "tanh", "trunc",
 ]  # fmt: skip
-UFUNCS: dict[np.ufunc, Callable] = {getattr(np, name): getattr(ad, name) for name in _SAME_NAME} | {
-    np.cbrt: lambda x: ad.copysign(as_inexact(x).abs() ** (1 / 3), x),
-    np.degrees: ad.rad2deg,
-    np.divmod: lambda x, y: (ad.floor_divide(x, y), ad.remainder(x, y)),
-    np.equal: ad.eq,
+UFUNCS: dict[np.ufunc, Callable] = {getattr(np, name): getattr(ops, name) for name in _SAME_NAME} | {
+    np.cbrt: lambda x: ops.copysign(as_inexact(x).abs() ** (1 / 3), x),
+    np.degrees: ops.rad2deg,
+    np.divmod: lambda x, y: (ops.floor_divide(x, y), ops.remainder(x, y)),
+    np.equal: ops.eq,
     np.fabs: lambda x: as_inexact(x).abs(),
-    np.invert: ad.bitwise_not,
-    np.left_shift: ad.bitwise_left_shift,
-    np.positive: ad.clone,
-    np.radians: ad.deg2rad,
-    np.reciprocal: lambda x: ad.reciprocal(x).to(x.dtype),
-    np.right_shift: ad.bitwise_right_shift,
+    np.invert: ops.bitwise_not,
+    np.left_shift: ops.bitwise_left_shift,
+    np.positive: ops.clone,
+    np.radians: ops.deg2rad,
+    np.reciprocal: lambda x: ops.reciprocal(x).to(x.dtype),
+    np.right_shift: ops.bitwise_right_shift,
     np.rint: lambda x: as_inexact(x).round(),
-    np.vecdot: lambda x, y: (ad.conj(x) * y).sum(-1),
+    np.vecdot: lambda x, y: (ops.conj(x) * y).sum(-1),
 }
 
 
 def _log_beta(a: Any, b: Any) -> Tensor:
-    return ad.lgamma(a) + ad.lgamma(b) - ad.lgamma(a + b)
+    return ops.lgamma(a) + ops.lgamma(b) - ops.lgamma(a + b)
 
 
 def _gamma(x: Tensor) -> Tensor:
-    magnitude = ad.lgamma(x).exp()
-    return ad.where((x < 0) & (x.floor() % 2 == 1), -magnitude, magnitude)
+    magnitude = ops.lgamma(x).exp()
+    return ops.where((x < 0) & (x.floor() % 2 == 1), -magnitude, magnitude)
 
 
 _SCIPY_SAME_NAME = [
@@ -58,12 +58,12 @@ _SCIPY_SAME_NAME = [
 SCIPY_UFUNCS: dict[str, Callable] = {name: getattr(special, name) for name in _SCIPY_SAME_NAME} | {
     "betaln": _log_beta,
     "gamma": _gamma,
-    "log_expit": lambda x: -ad.logaddexp(-x, 0),
+    "log_expit": lambda x: -ops.logaddexp(-x, 0),
 }
 
 _REDUCTIONS: dict[np.ufunc, Callable] = {
     np.add: FUNCTIONS[np.sum],
-    np.logaddexp: reduction(ad.logsumexp),
+    np.logaddexp: reduction(ops.logsumexp),
     np.logical_and: FUNCTIONS[np.all],
     np.logical_or: FUNCTIONS[np.any],
     np.maximum: FUNCTIONS[np.max],
@@ -71,11 +71,11 @@ _REDUCTIONS: dict[np.ufunc, Callable] = {
     np.multiply: FUNCTIONS[np.prod],
 }
 _SCANS: dict[np.ufunc, Callable] = {
-    np.add: ad.cumsum,
-    np.logaddexp: ad.logcumsumexp,
-    np.maximum: lambda x, dim: ad.cummax(x, dim).values,
-    np.minimum: lambda x, dim: ad.cummin(x, dim).values,
-    np.multiply: ad.cumprod,
+    np.add: ops.cumsum,
+    np.logaddexp: ops.logcumsumexp,
+    np.maximum: lambda x, dim: ops.cummax(x, dim).values,
+    np.minimum: lambda x, dim: ops.cummin(x, dim).values,
+    np.multiply: ops.cumprod,
 }
 
 

@@ -86,3 +86,12 @@ def with_history(new: Tensor, old: Tensor) -> Tensor:
     if not levels:
         return wrap(new._array, old._node)
     return max(levels, key=lambda level: level.rank).with_history(new, snapshot(old))
+
+
+def check_not_leaf(tensor: Tensor, name: str) -> None:
+    """Raise if `tensor` is a leaf that requires grad, whose history no write may replace."""
+    if tensor._node is not None and tensor._node.op is None:
+        raise RuntimeError(
+            f"{name}: a leaf that requires grad, or a view of one, cannot be written while ops are recorded; "
+            "update it inside `with ad.no_grad():`, or write to a clone()"
+        )

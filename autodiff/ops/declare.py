@@ -33,13 +33,14 @@ def attribute(function: F) -> F:
 
 def function(body: Callable) -> Callable[..., Any]:
     """A public op: it takes `axis`, `keepdims` and `out`, and a first argument named `input` may be any array."""
-    converts = body.__code__.co_varnames[:1] == ("input",)
+    first = body.__code__.co_varnames[0]
+    converts = first == "input"
 
     @functools.wraps(body)
     def public(*args: Any, **kwargs: Any) -> Any:
         if not kwargs and args and type(args[0]) is Tensor:
             return body(*args)
-        if converts and not args and "input" in kwargs:
+        if not args and "input" in kwargs and first in ("input", "A"):  # PyTorch's linalg takes either name
             args = (kwargs.pop("input"),)
         if converts and args and not isinstance(args[0], _READY):
             args = (as_operand(args[0]), *args[1:])
@@ -54,11 +55,11 @@ def function(body: Callable) -> Callable[..., Any]:
 
 def store(out: Any, result: Any, name: str) -> Any:
     """Write the result of op `name` into its `out=` argument, a tensor or several."""
-    from autodiff.ops.index.writes import assign
-
     if isinstance(out, tuple | list):
-        return tuple(assign(*pair, name) for pair in zip(out, result, strict=True))
-    return assign(out, result, name)
+        return tuple(store(*pair, name) for pair in zip(out, result, strict=True))
+    if not isinstance(out, Tensor):
+        raise TypeError(f"{name}: out must be a tensor, not a {type(out).__name__}")
+    return out._assign(result, name)
 
 
 def op(body: Callable) -> Callable[..., Any]:

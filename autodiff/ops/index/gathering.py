@@ -1,6 +1,7 @@
 """Reading elements by index or by mask."""
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,13 @@ from autodiff.ops.declare import axis, op
 from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.indexing import gather_rows
 from autodiff.ops.index.lookups import gather_along
+from autodiff.ops.shape.rearranging import repeated
 from autodiff.ops.shape.views import _reshape
 from autodiff.ops.tensors.conversion import constant_beside
 
-__all__ = ["argwhere", "gather", "index_select", "masked_select", "nonzero", "take", "take_along_dim"]
+__all__ = [
+    "argwhere", "gather", "index_select", "masked_select", "nonzero", "repeat_interleave", "take", "take_along_dim",
+]  # fmt: skip
 
 
 @primitive(batching="broadcast")
@@ -164,3 +168,29 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
 def argwhere(input: Tensor) -> Tensor:
     """The (count, ndim) positions of the elements that are not zero."""
     return nonzero(input)
+
+
+@op
+def repeat_interleave(
+    input: Tensor, repeats: Any = None, dim: int | None = None, *, output_size: int | None = None
+) -> Tensor:
+    """Each slice along `dim` (default: each element) `repeats` times in a row: one count, or one for each slice.
+
+    With counts alone: each of 0, 1, 2, ... that many times.
+    """
+    if repeats is None:
+        input, repeats = wrap(np.arange(input.numel())).to(input.device), input
+    if dim is None or not input.ndim:
+        input, dim = input.flatten(), dim or 0
+    dim = axis(dim, input.ndim, "repeat_interleave")
+    # The counts decide the shape, so the host needs them.
+    counts = kernels.to_host(as_operand(repeats)._values("repeat_interleave"))
+    head, length, tail = input.shape[:dim], input.shape[dim], input.shape[dim + 1 :]
+    if counts.dtype not in dtypes.INTEGER or counts.shape not in ((), (1,), (length,)) or (counts < 0).any():
+        raise ValueError(f"repeat_interleave: expected 1 or {length} whole counts of 0 or more, got {counts}")
+    total = operator.index(np.broadcast_to(counts, (length,)).sum())
+    if output_size not in (None, total):
+        raise ValueError(f"repeat_interleave: output_size is {output_size}, but the counts add up to {total}")
+    if counts.size == 1:
+        return repeated(input, (*head, length, 1, *tail), (*head, length, counts.item(), *tail), (*head, total, *tail))
+    return index_select(input, dim, wrap(np.repeat(np.arange(length), counts)))

@@ -277,3 +277,16 @@ def masked_scatter(input: Tensor, mask: Any, source: Any) -> Tensor:
 index_copy = _on_a_copy(index_copy_)
 index_fill = _on_a_copy(index_fill_)
 index_put = _on_a_copy(index_put_)
+
+
+@method
+def fill_diagonal_(tensor: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
+    """Set the main diagonal to one number. With `wrap`, a tall matrix starts another after skipping a row."""
+    if tensor.ndim < 2 or (tensor.ndim > 2 and len(set(tensor.shape)) > 1):
+        raise ValueError(f"fill_diagonal_: expected a matrix or equally long axes, got shape {tensor.shape}")
+    for start in range(0, len(tensor), tensor.shape[1] + 1) if wrap else [0]:
+        line = tensor[start:]
+        while line.ndim > 1:
+            line = line.diagonal(0, -2, -1)
+        write(line, fill_value, "fill_diagonal_")
+    return tensor

@@ -15,7 +15,7 @@ from autodiff.core.tape import Node, Owned
 from autodiff.core.tensor import Tensor, as_operand, snapshot, wrap
 from autodiff.kernels.buffers import owner
 from autodiff.kernels.lookups import check_indices
-from autodiff.ops.aliasing import check_no_source, prepare_write, with_history
+from autodiff.ops.aliasing import check_no_source, check_not_leaf, prepare_write, with_history
 from autodiff.ops.declare import method
 from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.indexing import gather_rows, replaced_rows, select_items, winners
@@ -68,15 +68,6 @@ class _Write:
 
 
 _WRITE = _Write()
-
-
-def check_not_leaf(tensor: Tensor, name: str) -> None:
-    """Raise if `tensor` is a leaf that requires grad, whose history no write may replace."""
-    if tensor._node is not None and tensor._node.op is None:
-        raise RuntimeError(
-            f"{name}: a leaf that requires grad, or a view of one, cannot be written while ops are recorded; "
-            "update it inside `with ad.no_grad():`, or write to a clone()"
-        )
 
 
 def _as_values(value: Any, dtype: np.dtype, name: str) -> Tensor:
@@ -178,6 +169,9 @@ def assign(target: Tensor, result: Tensor, name: str) -> Tensor:
         return target
     write(target, result, name)
     return target
+
+
+method(assign, "_assign")
 
 
 @method

@@ -13,12 +13,8 @@ from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.arithmetic import conj
 from autodiff.ops.pointwise.selection import where
 from autodiff.ops.pointwise.transcendental import atan2, cos, sin
-from autodiff.ops.shape.joining import stack
 
-__all__ = [
-    "angle", "complex", "conj_physical", "imag", "is_conj", "polar", "real", "resolve_conj", "view_as_complex",
-    "view_as_real",
-]  # fmt: skip
+__all__ = ["angle", "complex", "conj_physical", "imag", "is_conj", "polar", "real", "resolve_conj"]
 
 
 @primitive(z=lambda g: g * -1j, structure="linear", batching="broadcast")
@@ -35,7 +31,7 @@ def _complex(re: Any, im: Any) -> Any:
     return z
 
 
-def _read_only(copy: Tensor) -> Tensor:
+def read_only(copy: Tensor) -> Tensor:
     """Where PyTorch gives a view, a write to the copy would be lost without a word."""
     if copy._trace is None:
         storage_of(copy)
@@ -43,7 +39,8 @@ def _read_only(copy: Tensor) -> Tensor:
     return copy
 
 
-def _check_complex(z: Tensor, name: str) -> None:
+def check_complex(z: Tensor, name: str) -> None:
+    """Raise unless z is complex."""
     if z.dtype not in dtypes.COMPLEX:
         raise TypeError(f"{name}: expected a complex tensor, got {z.dtype}")
 
@@ -51,14 +48,14 @@ def _check_complex(z: Tensor, name: str) -> None:
 @function
 def real(input: Tensor) -> Tensor:
     """The real part of each element; a real tensor itself."""
-    return _read_only(input.to(np.finfo(input.dtype).dtype)) if input.dtype in dtypes.COMPLEX else input
+    return read_only(input.to(np.finfo(input.dtype).dtype)) if input.dtype in dtypes.COMPLEX else input
 
 
 @function
 def imag(input: Tensor) -> Tensor:
     """The imaginary part of each element of a complex tensor."""
-    _check_complex(input, "imag")
-    return _read_only(_imag(input))
+    check_complex(input, "imag")
+    return read_only(_imag(input))
 
 
 def _set_real(z: Tensor, value: Any) -> None:
@@ -66,7 +63,7 @@ def _set_real(z: Tensor, value: Any) -> None:
 
 
 def _set_imag(z: Tensor, value: Any) -> None:
-    _check_complex(z, "imag")
+    check_complex(z, "imag")
     z.copy_(complex(real(z), value))
 
 
@@ -94,21 +91,6 @@ def angle(input: Tensor) -> Tensor:
     if input.dtype in dtypes.COMPLEX:
         return atan2(imag(input), real(input))
     return where(input == 0, 0, atan2(0, input))
-
-
-@function
-def view_as_real(input: Tensor) -> Tensor:
-    """Complex (...) as real (..., 2): real parts, then imaginary ones."""
-    _check_complex(input, "view_as_real")
-    return _read_only(stack([real(input), imag(input)], -1))
-
-
-@function
-def view_as_complex(input: Tensor) -> Tensor:
-    """Real (..., 2) as complex (...)."""
-    if input.shape[-1:] != (2,) or input.dtype not in dtypes.FLOATING:
-        raise ValueError(f"view_as_complex: expected floats of shape (..., 2), got {input.dtype} of {input.shape}")
-    return _read_only(complex(input[..., 0], input[..., 1]))
 
 
 @op

@@ -7,22 +7,22 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.op import primitive, saved_tensors
+from autodiff.core.op import saved_tensors
 from autodiff.core.tape import Masked, Node
 from autodiff.core.tensor import Tensor, as_operand
-from autodiff.ops.declare import Dims, in_place, method, one_pass, op
+from autodiff.ops.declare import in_place, method, one_pass, op
 from autodiff.ops.elementwise import Elementwise, elementwise, promoted
 from autodiff.ops.pointwise.complex_numbers import complex
 from autodiff.ops.pointwise.selection import where
-from autodiff.ops.reduce.reductions import from_end, sum
 
 __all__ = [
-    "all", "allclose", "any", "count_nonzero", "equal", "isclose", "isfinite", "isinf", "isnan", "isneginf", "isposinf",
-    "isreal", "logical_and", "logical_not", "logical_or", "logical_xor", "nan_to_num", "signbit",
+    "isclose", "isfinite", "isinf", "isnan", "isneginf", "isposinf", "isreal", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "nan_to_num", "signbit",
 ]  # fmt: skip
 
 
-def _truth(x: Any) -> Tensor:
+def truth(x: Any) -> Tensor:
+    """Whether each element is nonzero; a bool tensor itself."""
     x = as_operand(x)
     return x if x.dtype in dtypes.BOOLEAN else x != 0
 
@@ -31,28 +31,28 @@ def _truth(x: Any) -> Tensor:
 @op
 def logical_and(input: Tensor, other: Any) -> Tensor:
     """Whether both are nonzero, element by element."""
-    return _truth(input) & _truth(other)
+    return truth(input) & truth(other)
 
 
 @in_place
 @op
 def logical_or(input: Tensor, other: Any) -> Tensor:
     """Whether either is nonzero, element by element."""
-    return _truth(input) | _truth(other)
+    return truth(input) | truth(other)
 
 
 @in_place
 @op
 def logical_xor(input: Tensor, other: Any) -> Tensor:
     """Whether just one is nonzero, element by element."""
-    return _truth(input) ^ _truth(other)
+    return truth(input) ^ truth(other)
 
 
 @in_place
 @op
 def logical_not(input: Tensor) -> Tensor:
     """Whether each element is zero."""
-    return ~_truth(input)
+    return ~truth(input)
 
 
 @method
@@ -142,29 +142,6 @@ def nan_to_num(input: Tensor, nan: Any = 0.0, posinf: Any = None, neginf: Any = 
     return _NAN_TO_NUM.promote(input, 0 if nan is None else nan, posinf, neginf)
 
 
-@primitive(batching="expand")
-def _any_or_all(x: Any, *, dims: tuple[int, ...], keepdim: bool, every: bool) -> Any:
-    return (np.all if every else np.any)(x, dims, keepdims=keepdim)
-
-
-@op
-def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """Whether any element over `dim` (default: all axes) is nonzero."""
-    return _any_or_all(input, dims=from_end(dim, input, "any"), keepdim=keepdim, every=False)
-
-
-@op
-def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """Whether every element over `dim` (default: all axes) is nonzero."""
-    return _any_or_all(input, dims=from_end(dim, input, "all"), keepdim=keepdim, every=True)
-
-
-@op
-def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
-    """How many elements over `dim` (default: all axes) are nonzero."""
-    return sum(_truth(input), dim)
-
-
 @op
 def isclose(input: Tensor, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """Whether |input - other| ≤ atol + rtol · |other|, element by element. Infinities are close only to themselves."""
@@ -176,16 +153,3 @@ def isclose(input: Tensor, other: Any, rtol: float = 1e-5, atol: float = 1e-8, e
         x, y = x.double(), y.double()
     error = abs(x - y)
     return same | (isfinite(error) & (error <= atol + rtol * abs(y)))
-
-
-@op
-def allclose(input: Tensor, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
-    """Whether `isclose` holds everywhere."""
-    return bool(all(isclose(input, other, rtol, atol, equal_nan)))
-
-
-@op
-def equal(input: Tensor, other: Any) -> bool:
-    """Whether the two have the same shape and elements."""
-    other = as_operand(other)
-    return input.shape == other.shape and bool(all(input == other))

@@ -1,6 +1,5 @@
 """Spreads and norms."""
 
-import importlib
 import math
 from typing import Any
 
@@ -15,7 +14,7 @@ from autodiff.ops.pointwise.selection import where
 from autodiff.ops.reduce.reductions import aligned, amax, amin, from_end, geometry, mean, quotient, suits_kernels, sum
 from autodiff.ops.tensors.conversion import as_inexact
 
-__all__ = ["corrcoef", "cov", "dist", "norm", "renorm", "std", "std_mean", "var", "var_mean"]
+__all__ = ["corrcoef", "cov", "dist", "renorm", "std", "std_mean", "var", "var_mean"]
 
 
 @elementwise(x=lambda g, out: where(out == 0, 0, g / (2 * out)))
@@ -144,17 +143,6 @@ def vector_norm(x: Any, ord: float = 2, dim: Dims = None, keepdim: bool = False,
     """
     x = as_operand(x) if dtype is None else as_operand(x).to(dtype)
     return _like_input(_norm(_summable(x), ord, from_end(dim, x, "vector_norm"), keepdim), x)
-
-
-@op
-def norm(input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    """`vector_norm` of order p, where "fro" and None are 2. "nuc" is the sum of a matrix's singular values."""
-    if p == "nuc":
-        # linalg is built on this module.
-        return importlib.import_module("autodiff.linalg").norm(input, p, dim, keepdim, dtype=dtype)
-    if isinstance(p, str) and p != "fro":
-        raise ValueError(f"norm: p is a number, 'fro' or 'nuc', not {p!r}")
-    return vector_norm(input, 2 if p is None or p == "fro" else p, dim, keepdim, dtype=dtype)
 
 
 @in_place

@@ -7,25 +7,15 @@ import numpy as np
 from autodiff import kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor, wrap
-from autodiff.ops.declare import axis, function, in_place, method, op
+from autodiff.ops.declare import axis, function, in_place, op
 from autodiff.ops.elementwise import promoted
-from autodiff.ops.index.writes import write
 from autodiff.ops.pointwise.selection import where
 from autodiff.ops.shape.views import MOVES, assemble, movedim
 from autodiff.ops.tensors.conversion import constant_beside
 
 __all__ = [
-    "block_diag",
-    "diag",
-    "diag_embed",
-    "diagflat",
-    "diagonal",
-    "trace",
-    "tril",
-    "tril_indices",
-    "triu",
-    "triu_indices",
-]
+    "block_diag", "diag", "diag_embed", "diagflat", "diagonal", "trace", "tril", "tril_indices", "triu", "triu_indices",
+]  # fmt: skip
 
 
 @primitive(
@@ -86,19 +76,6 @@ def trace(input: Tensor) -> Tensor:
     if input.ndim != 2:
         raise ValueError(f"trace: expected a matrix, got shape {input.shape}")
     return _diagonal(input, offset=0).sum()
-
-
-@method
-def fill_diagonal_(tensor: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
-    """Set the main diagonal to one number. With `wrap`, a tall matrix starts another after skipping a row."""
-    if tensor.ndim < 2 or (tensor.ndim > 2 and len(set(tensor.shape)) > 1):
-        raise ValueError(f"fill_diagonal_: expected a matrix or equally long axes, got shape {tensor.shape}")
-    for start in range(0, len(tensor), tensor.shape[1] + 1) if wrap else [0]:
-        line = tensor[start:]
-        while line.ndim > 1:
-            line = _diagonal(line, offset=0)
-        write(line, fill_value, "fill_diagonal_")
-    return tensor
 
 
 def _kept_triangle(x: Tensor, diagonal: int, upper: bool) -> Tensor:

@@ -18,7 +18,7 @@ from autodiff.kernels.general import FLOATS
 from autodiff.kernels.planned import Planned
 from autodiff.ops.declare import axis, function, op
 from autodiff.ops.elementwise import promoted
-from autodiff.ops.shape.aliases import atleast_1d, atleast_2d, atleast_3d, meshgrid
+from autodiff.ops.shape.broadcasting import atleast_1d, atleast_2d, atleast_3d, meshgrid
 from autodiff.ops.shape.views import along, basic_index, pieces_of
 
 __all__ = [

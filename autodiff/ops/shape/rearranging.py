@@ -2,24 +2,22 @@
 
 import functools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from autodiff import dtypes, kernels
+from autodiff import kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.core.tensor import Tensor
 from autodiff.kernels import tuning
 from autodiff.kernels.general import FLOATS
 from autodiff.kernels.planned import Planned
-from autodiff.ops.declare import axes, axis, function, method, op, sizes
-from autodiff.ops.index.gathering import index_select
+from autodiff.ops.declare import axes, axis, method, op, sizes
 from autodiff.ops.shape.joining import joined
 from autodiff.ops.shape.views import _expand, _reshape, along
 
-__all__ = ["flip", "fliplr", "flipud", "repeat_interleave", "roll", "rot90", "tile"]
+__all__ = ["flip", "fliplr", "flipud", "roll", "rot90", "tile"]
 
 
 @functools.cache
@@ -90,7 +88,7 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] |
     return input
 
 
-def _spread(x: Tensor, before: Sequence[int], expanded: Sequence[int], after: Sequence[int]) -> Tensor:
+def repeated(x: Tensor, before: Sequence[int], expanded: Sequence[int], after: Sequence[int]) -> Tensor:
     """A copy of x reshaped to `before`, expanded, and reshaped to `after`."""
     result = _reshape(_expand(_reshape(x, shape=tuple(before)), shape=tuple(expanded)), shape=tuple(after))
     return result if result._base is None else result.clone()
@@ -104,7 +102,7 @@ def repeat(tensor: Tensor, *counts: Any, repeats: Sequence[int] | None = None) -
         raise ValueError(f"repeat: expected a count of 0 or more for each axis of shape {tensor.shape}, got {counts}")
     pairs = list(zip(counts, (1,) * (len(counts) - tensor.ndim) + tensor.shape, strict=True))
     before = [n for _, length in pairs for n in (1, length)]
-    return _spread(tensor, before, [n for pair in pairs for n in pair], [math.prod(pair) for pair in pairs])
+    return repeated(tensor, before, [n for pair in pairs for n in pair], [math.prod(pair) for pair in pairs])
 
 
 @op
@@ -112,30 +110,3 @@ def tile(input: Tensor, *counts: Any, dims: Sequence[int] | None = None) -> Tens
     """`repeat`, where missing leading counts are 1."""
     counts = sizes(counts if dims is None else (dims,), "tile")
     return repeat(input, (1,) * (input.ndim - len(counts)) + counts)
-
-
-@method
-@function
-def repeat_interleave(
-    input: Tensor, repeats: Any = None, dim: int | None = None, *, output_size: int | None = None
-) -> Tensor:
-    """Each slice along `dim` (default: each element) `repeats` times in a row: one count, or one for each slice.
-
-    With counts alone: each of 0, 1, 2, ... that many times.
-    """
-    if repeats is None:
-        input, repeats = wrap(np.arange(input.numel())).to(input.device), input
-    if dim is None or not input.ndim:
-        input, dim = input.flatten(), dim or 0
-    dim = axis(dim, input.ndim, "repeat_interleave")
-    # The counts decide the shape, so the host needs them.
-    counts = kernels.to_host(as_operand(repeats)._values("repeat_interleave"))
-    head, length, tail = input.shape[:dim], input.shape[dim], input.shape[dim + 1 :]
-    if counts.dtype not in dtypes.INTEGER or counts.shape not in ((), (1,), (length,)) or (counts < 0).any():
-        raise ValueError(f"repeat_interleave: expected 1 or {length} whole counts of 0 or more, got {counts}")
-    total = operator.index(np.broadcast_to(counts, (length,)).sum())
-    if output_size not in (None, total):
-        raise ValueError(f"repeat_interleave: output_size is {output_size}, but the counts add up to {total}")
-    if counts.size == 1:
-        return _spread(input, (*head, length, 1, *tail), (*head, length, counts.item(), *tail), (*head, total, *tail))
-    return index_select(input, dim, wrap(np.repeat(np.arange(length), counts)))

@@ -2,25 +2,27 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from autodiff import kernels
+from autodiff.core.modes import mode, using
 from autodiff.core.op import primitive
-from autodiff.core.storage import as_if_ordered, put_in_order
+from autodiff.core.storage import as_if_ordered, become_view, put_in_order, refresh
 from autodiff.core.tape import Sliced
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels.buffers import dense_strides, physical_order
 from autodiff.kernels.cuda.array import DeviceArray
 from autodiff.kernels.planned import Planned
+from autodiff.ops.aliasing import check_not_leaf
 from autodiff.ops.declare import Dims, attribute, axes, axis, method, op, sizes
 from autodiff.ops.tensors.conversion import clone
 
 __all__ = [
-    "broadcast_to", "flatten", "movedim", "narrow", "permute", "reshape", "select", "squeeze", "t", "transpose",
-    "unflatten", "unsqueeze",
+    "adjoint", "broadcast_to", "flatten", "moveaxis", "movedim", "narrow", "permute", "ravel", "reshape", "select",
+    "squeeze", "swapaxes", "swapdims", "t", "transpose", "unflatten", "unsqueeze",
 ]  # fmt: skip
 MOVES: dict[str, Any] = {"view": True, "structure": "linear", "on_arrays": True, "carries_mask": True}
 
@@ -339,3 +341,59 @@ def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     if not 0 <= first <= first + length <= input.shape[dim]:
         raise IndexError(f"narrow: {length} items from {start} do not fit dim {dim} of shape {input.shape}")
     return basic_index(input, key=along(dim, slice(first, first + int(length))))
+
+
+@op
+def ravel(input: Tensor) -> Tensor:
+    """All elements as a contiguous vector: an alias if the tensor is contiguous."""
+    return input.contiguous().view(-1)
+
+
+@op
+def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
+    """`transpose`, under NumPy's name."""
+    return transpose(input, axis0, axis1)
+
+
+swapdims, moveaxis = method(transpose, "swapdims"), method(movedim, "moveaxis")
+
+
+@op
+def adjoint(input: Tensor) -> Tensor:
+    """The conjugate transpose of each matrix: a view if real, a copy if complex."""
+    return input.mT.conj() if input.is_complex() else input.mT
+
+
+@attribute
+def mH(tensor: Tensor) -> Tensor:
+    """`adjoint()`."""
+    return adjoint(tensor)
+
+
+@attribute
+def H(tensor: Tensor) -> Tensor:
+    """The conjugate transpose of a matrix."""
+    if tensor.ndim != 2:
+        raise ValueError(f"H: expected a matrix, got shape {tensor.shape}; use mH for a stack of them")
+    return adjoint(tensor)
+
+
+def _define_in_place(view: Callable, name: str) -> None:
+    def change_shape(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        refresh(tensor)
+        if mode.grad:
+            check_not_leaf(tensor, name)
+        if tensor._node is not None and tensor._node.op is None:
+            tensor.data = view(tensor.detach(), *args, **kwargs)
+            return tensor
+        # The history must have the tensor's shape, so this is recorded even under no_grad.
+        with using(grad=True):
+            become_view(tensor, wrap(None), lambda source: view(source, *args, **kwargs))
+        return tensor
+
+    change_shape.__name__, change_shape.__doc__ = name, f"Make this tensor its own `{name[:-1]}`, and return it."
+    method(change_shape)
+
+
+for _name, _view in {"squeeze_": squeeze, "unsqueeze_": unsqueeze, "t_": t, "transpose_": transpose}.items():
+    _define_in_place(_view, _name)

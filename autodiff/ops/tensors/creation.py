@@ -14,7 +14,7 @@ from autodiff.core.storage import storage_of
 from autodiff.core.tensor import Tensor, as_operand, borrow, wrap
 from autodiff.devices import CUDA, placed, resolved
 from autodiff.ops.declare import method, sizes, store
-from autodiff.ops.tensors.conversion import detach
+from autodiff.ops.tensors.detaching import detach
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor
 
 __all__ = [

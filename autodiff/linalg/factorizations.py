@@ -13,8 +13,8 @@ from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.kernels.cuda.array import no_gpu_form
 from autodiff.linalg import lapack
+from autodiff.linalg.ambiguity import completed
 from autodiff.linalg.common import adjoint, conjugate, diagonal_of, identity_like, matrices, refuse, same_dtype
-from autodiff.linalg.guards import completed
 from autodiff.linalg.systems import check_system, solve_triangular
 from autodiff.ops.declare import function
 from autodiff.ops.shape.joining import cat

@@ -1,0 +1,38 @@
+"""Every public op under one name. Importing this attaches all their methods to Tensor."""
+
+# ruff: noqa: F401, F403
+from autodiff.ops.index.gathering import *
+from autodiff.ops.index.indexing import *
+from autodiff.ops.index.scattering import *
+from autodiff.ops.index.searching import *
+from autodiff.ops.index.writes import *
+from autodiff.ops.neural.softmax import *
+from autodiff.ops.pointwise.arithmetic import *
+from autodiff.ops.pointwise.complex_numbers import *
+from autodiff.ops.pointwise.logic import *
+from autodiff.ops.pointwise.rounding import *
+from autodiff.ops.pointwise.selection import *
+from autodiff.ops.pointwise.special_functions import *
+from autodiff.ops.pointwise.transcendental import *
+from autodiff.ops.product.contractions import *
+from autodiff.ops.product.distances import *
+from autodiff.ops.product.products import *
+from autodiff.ops.reduce.reductions import *
+from autodiff.ops.reduce.scans import *
+from autodiff.ops.reduce.sorting import *
+from autodiff.ops.reduce.statistics import *
+from autodiff.ops.reduce.truth import *
+from autodiff.ops.shape.broadcasting import *
+from autodiff.ops.shape.complex_pairs import *
+from autodiff.ops.shape.diagonals import *
+from autodiff.ops.shape.joining import *
+from autodiff.ops.shape.rearranging import *
+from autodiff.ops.shape.strided import *
+from autodiff.ops.shape.views import *
+from autodiff.ops.tensors import values as _values
+from autodiff.ops.tensors.conversion import *
+from autodiff.ops.tensors.creation import *
+from autodiff.ops.tensors.detaching import *
+from autodiff.ops.tensors.dlpack import *
+from autodiff.ops.tensors.printing import *
+from autodiff.ops.tensors.properties import *

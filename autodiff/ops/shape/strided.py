@@ -1,0 +1,96 @@
+"""Views by strides: sliding windows, and `as_strided`."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from autodiff import kernels
+from autodiff.core.op import primitive
+from autodiff.core.storage import as_if_ordered, origin, refresh, replay
+from autodiff.core.tensor import Tensor
+from autodiff.ops.declare import axis, method, op, sizes
+from autodiff.ops.shape.views import MOVES, along
+
+__all__ = ["as_strided"]
+
+
+@primitive(
+    x=lambda g, x_shape, dim, step: _add_windows(g, dim=dim, step=step, length=x_shape[dim]),
+    batching="broadcast",
+    **MOVES,
+)
+def _windows(x: np.ndarray, *, dim: int, size: int, step: int) -> np.ndarray:
+    # Overlapping windows are read-only, like an expanded tensor.
+    apart = step >= size or size + step > x.shape[dim]
+    every = sliding_window_view(x, size, dim, writeable=apart and x.flags.writeable)
+    return every[along(dim - 1, slice(None, None, step))]
+
+
+@primitive(
+    windows=lambda g, windows_shape, dim, step: _windows(g, dim=dim, size=windows_shape[-1], step=step),
+    structure="linear",
+    batching="broadcast",
+    on_arrays=True,
+)
+def _add_windows(windows: np.ndarray, *, dim: int, step: int, length: int) -> np.ndarray:
+    shape, count, size = list(windows.shape[:-1]), windows.shape[dim - 1], windows.shape[-1]
+    shape[dim] = length
+    total = kernels.zeros(tuple(shape), windows.dtype, like=windows)
+    target = sliding_window_view(total, size, dim, writeable=True)[along(dim - 1, slice(None, None, step))]
+    # Add in as few pieces as possible, none of which overlaps itself.
+    for key in [(..., i) for i in range(size)] if size <= count else [along(dim - 1, i) for i in range(count)]:
+        target[key] += windows[key]
+    return total
+
+
+@method
+def unfold(tensor: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """A view of windows of `size`, `step` apart along an axis, which then counts them. A new last axis spans each."""
+    dim, source = axis(dimension, tensor.ndim, "unfold"), tensor if tensor.ndim else tensor.unsqueeze(0)
+    if not 0 <= size <= source.shape[dim] or step < 1:
+        raise ValueError(f"unfold: windows of {size}, {step} apart, do not fit dim {dim} of shape {tensor.shape}")
+    windows = _windows(source, dim=dim - source.ndim, size=operator.index(size), step=operator.index(step))
+    return windows if tensor.ndim else windows[0]
+
+
+@method
+def stride(tensor: Tensor, dim: int | None = None) -> Any:
+    """How many elements apart neighbours lie along each axis, or along one. What is no view counts as in C order."""
+    ordered = as_if_ordered(tensor)
+    if ordered.flags.c_contiguous:
+        steps = tuple(int(np.prod([n or 1 for n in tensor.shape[i + 1 :]])) for i in range(tensor.ndim))
+    else:
+        steps = tuple(step // ordered.itemsize for step in ordered.strides)
+    return steps if dim is None else steps[axis(dim, tensor.ndim, "stride")]
+
+
+@op
+def as_strided(input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Tensor:
+    """A view of shape `size` on the memory behind `input`, with `stride` elements between neighbours on each axis.
+
+    It starts at element `storage_offset` of that memory: by default, where `input` does.
+    """
+    refresh(input)
+    base, steps = origin(input)
+    if base._recipe is not None or not as_if_ordered(base).flags.c_contiguous:
+        raise RuntimeError("as_strided: this tensor is a detached view, or on a strided array; use a clone() of it")
+    size, stride, total = sizes((size,), "as_strided"), sizes((stride,), "as_strided"), base.numel()
+    if storage_offset is None:
+        storage_offset = int(replay(np.arange(total).reshape(base.shape), steps).flat[0]) if input.numel() else 0
+    if len(size) != len(stride) or min((storage_offset, *size, *stride)) < 0:
+        raise ValueError(f"as_strided: got size {size}, stride {stride} and storage_offset {storage_offset}")
+    if 0 in size:
+        return base.reshape(-1)[:0].reshape(size)
+    span = 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+    if storage_offset + span > total:
+        raise ValueError(f"as_strided: the view needs {storage_offset + span} elements, but there are {total}")
+    # Each axis, from the widest stride down, counts windows that are just long enough for the remaining axes.
+    view, order = base.reshape(-1)[storage_offset:][:span], sorted(range(len(size)), key=lambda i: -stride[i])
+    for i in order:
+        span -= (size[i] - 1) * stride[i]
+        view = unfold(view, -1, span, stride[i]) if stride[i] and size[i] > 1 else view.unsqueeze(-2)
+    view = view[..., 0].permute([order.index(i) for i in range(len(size))])
+    return view if view.shape == size else view.expand(size)

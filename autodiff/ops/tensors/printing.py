@@ -1,0 +1,63 @@
+"""Tensors as text."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from autodiff import dtypes, kernels
+from autodiff.core.storage import refresh
+from autodiff.core.tensor import Tensor
+from autodiff.ops.declare import method
+
+__all__ = ["set_printoptions"]
+_PROFILES = {
+    "default": {"precision": 4, "threshold": 1000, "edgeitems": 3, "max_line_width": 80},
+    "short": {"precision": 2, "threshold": 1000, "edgeitems": 2, "max_line_width": 80},
+    "full": {"precision": 4, "threshold": sys.maxsize, "edgeitems": 3, "max_line_width": 80},
+}
+_print_options: dict[str, Any] = dict(_PROFILES["default"])
+
+
+def set_printoptions(
+    precision: int | None = None,
+    threshold: float | None = None,
+    edgeitems: int | None = None,
+    linewidth: int | None = None,
+    profile: str | None = None,
+    sci_mode: bool | None = None,
+) -> None:
+    """Change how tensors print. Beyond `threshold` elements, only `edgeitems` show at each end of an axis.
+
+    `profile` ("default", "short" or "full") sets all of these. `sci_mode` forces exponents on or off.
+    """
+    if profile is not None and profile not in _PROFILES:
+        raise ValueError(f"set_printoptions: profile is one of {', '.join(_PROFILES)}, not {profile!r}")
+    given = {"precision": precision, "threshold": threshold, "edgeitems": edgeitems, "max_line_width": linewidth}
+    _print_options.update(_PROFILES.get(profile or "", {}))
+    _print_options.update({name: value for name, value in given.items() if value is not None})
+    pattern = f"{{:.{_print_options['precision']}{'e' if sci_mode else 'f'}}}"
+    _print_options["formatter"] = None if sci_mode is None else {"float_kind": pattern.format}
+
+
+@method
+def __repr__(tensor: Tensor) -> str:
+    refresh(tensor)
+    if tensor._trace is not None:
+        return f"{type(tensor._trace.level).__name__}({tensor._trace.value!r})"
+    values = np.asarray(kernels.to_host(tensor._values("repr")))
+    parts = [np.array2string(values, separator=", ", prefix="tensor(", **_print_options)]
+    if tensor.is_cuda:
+        parts.append(f"device='{tensor.device}'")
+    if not tensor._array.size:
+        parts.append(f"shape={tensor.shape}")
+    if tensor.dtype != dtypes.default_for(tensor.dtype):
+        parts.append(f"dtype={tensor.dtype}")
+    if tensor._node is not None:
+        parts.append("requires_grad=True" if tensor.is_leaf else f"grad_fn={tensor._node}")
+    return f"tensor({', '.join(parts)})"
+
+
+@method
+def __format__(tensor: Tensor, spec: str) -> str:
+    return format(tensor.item(), spec) if spec or not tensor.ndim else repr(tensor)

@@ -1,0 +1,124 @@
+"""What a tensor tells of its shape, its dtype and its device."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from autodiff import devices, dtypes
+from autodiff.core.tensor import Tensor
+from autodiff.kernels.cuda.array import DeviceArray
+from autodiff.ops.declare import attribute, axis, method, op
+from autodiff.ops.elementwise import promoted
+
+__all__ = ["Size", "is_complex", "is_floating_point", "is_signed", "is_tensor", "numel", "result_type"]
+
+
+class _AnyTuple(type):
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, tuple)
+
+
+class Size(tuple, metaclass=_AnyTuple):
+    """What `size()` gives. `shape` is a plain tuple, for speed, and counts as a Size for `isinstance`."""
+
+    def numel(self) -> int:
+        """The number of elements of a tensor of this shape."""
+        return math.prod(self)
+
+    def __getitem__(self, key: Any) -> Any:
+        return Size(super().__getitem__(key)) if isinstance(key, slice) else super().__getitem__(key)
+
+
+@method
+def size(tensor: Tensor, dim: int | None = None) -> Any:
+    """The shape, or the length of one axis."""
+    return Size(tensor.shape) if dim is None else tensor.shape[axis(dim, tensor.ndim, "size")]
+
+
+@method
+def __len__(tensor: Tensor) -> int:
+    if not tensor.ndim:
+        raise TypeError("a tensor of shape () has no length")
+    return tensor.shape[0]
+
+
+@method
+def dim(tensor: Tensor) -> int:
+    """The number of axes."""
+    return tensor.ndim
+
+
+@op
+def numel(input: Tensor) -> int:
+    """The number of elements."""
+    return input._array.size
+
+
+method(dim, "ndimension")
+method(numel, "nelement")
+
+
+@method
+def element_size(tensor: Tensor) -> int:
+    """The bytes that one element takes."""
+    return tensor.dtype.itemsize
+
+
+@attribute
+def nbytes(tensor: Tensor) -> int:
+    """The bytes that the elements take."""
+    return tensor._array.nbytes
+
+
+def result_type(tensor: Any, other: Any) -> np.dtype:
+    """The dtype of `tensor + other`, for tensors and numbers."""
+    return promoted([tensor, other])[0].dtype
+
+
+@op
+def is_floating_point(input: Tensor) -> bool:
+    """Whether the dtype is a real floating one."""
+    return input.dtype in dtypes.FLOATING
+
+
+@op
+def is_complex(input: Tensor) -> bool:
+    """Whether the dtype is complex."""
+    return input.dtype in dtypes.COMPLEX
+
+
+@op
+def is_signed(input: Tensor) -> bool:
+    """Whether the dtype has negative numbers."""
+    return input.dtype in dtypes.SIGNED_INTEGER | dtypes.INEXACT
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether `value` is a Tensor."""
+    return isinstance(value, Tensor)
+
+
+@attribute
+def is_sparse(tensor: Tensor) -> bool:
+    """False: every tensor is dense. Hand-written optimizers ask this of gradients."""
+    return False
+
+
+@attribute
+def device(tensor: Tensor) -> devices.device:
+    """Where the values are."""
+    data = tensor._array if tensor._trace is None else tensor._innermost()._array
+    return devices.CUDA if type(data) is DeviceArray else devices.CPU
+
+
+@attribute
+def is_cpu(tensor: Tensor) -> bool:
+    """Whether the values are in main memory."""
+    return tensor.device.type == "cpu"
+
+
+@attribute
+def is_cuda(tensor: Tensor) -> bool:
+    """Whether the values are on a GPU."""
+    return tensor.device.type == "cuda"

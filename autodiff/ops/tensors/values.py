@@ -1,0 +1,95 @@
+"""A tensor's values as Python numbers and NumPy arrays, and in a pickle."""
+
+from typing import Any
+
+import numpy as np
+
+from autodiff import devices, dtypes, kernels
+from autodiff.core.modes import mode
+from autodiff.core.storage import put_in_order
+from autodiff.core.tensor import Tensor, wrap
+from autodiff.kernels.cuda.array import DeviceArray
+from autodiff.ops.declare import method
+
+
+@method
+def numpy(tensor: Tensor, *, force: bool = False) -> np.ndarray:
+    """The values, as a read-only array on the same memory. Copy it to write, or to keep it past later writes."""
+    if type(values := tensor._values("numpy()")) is DeviceArray:
+        if not force:
+            raise TypeError("a tensor on the GPU is no NumPy array: move it to main memory with .cpu() first")
+        return values.to_host()
+    tensor = tensor._innermost()
+    put_in_order(tensor)
+    array = tensor._array.view()
+    array.flags.writeable = False
+    return array
+
+
+@method
+def __array__(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    tensor._untracked_values("converting to a NumPy array")
+    return np.array(numpy(tensor), dtype, copy=copy)
+
+
+def _single(values: Any, asker: str) -> Any:
+    if values.size != 1:
+        raise ValueError(f"{asker} needs a tensor with one element, not one of shape {values.shape}")
+    return values.item()
+
+
+@method
+def item(tensor: Tensor) -> Any:
+    """The one element, as a Python number."""
+    return _single(tensor._values("item()"), "item()")
+
+
+@method
+def tolist(tensor: Tensor) -> Any:
+    """The values, as nested lists of Python numbers."""
+    return tensor._values("tolist()").tolist()
+
+
+@method
+def __bool__(tensor: Tensor) -> bool:
+    return bool(_single(tensor._values("a truth test"), "a truth test"))
+
+
+@method
+def __int__(tensor: Tensor) -> int:
+    return int(_single(tensor._values("int()"), "int()"))
+
+
+@method
+def __float__(tensor: Tensor) -> float:
+    return float(_single(tensor._untracked_values("converting to a Python float"), "float()"))
+
+
+@method
+def __complex__(tensor: Tensor) -> complex:
+    return complex(_single(tensor._untracked_values("converting to a Python complex"), "complex()"))
+
+
+@method
+def __index__(tensor: Tensor) -> int:
+    if tensor.dtype not in dtypes.EXACT or tensor._array.size != 1:
+        raise TypeError(f"only a tensor of one integer can stand for one, not {tensor.dtype} of shape {tensor.shape}")
+    return __int__(tensor)
+
+
+def _restore(cls: type, values: np.ndarray, requires_grad: bool, device: str = "cpu") -> Tensor:
+    tensor = wrap(devices.placed(np.array(values), device))
+    tensor.__class__ = cls
+    return tensor.requires_grad_(requires_grad)
+
+
+@method
+def __reduce__(tensor: Tensor) -> tuple:
+    if (not tensor.is_leaf and mode.grad) or tensor._trace is not None:
+        raise RuntimeError("copying or pickling a tensor with a history would drop it: use clone() or detach()")
+    own = {name: value for name, value in vars(tensor).items() if name not in _ENGINE_FIELDS}
+    values = kernels.to_host(tensor._values("copying"))
+    return _restore, (type(tensor), values, tensor.requires_grad and tensor.is_leaf, str(tensor.device)), own
+
+
+_ENGINE_FIELDS = ("_recipe", "_base", "_version", "_trace")
