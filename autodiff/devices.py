@@ -3,7 +3,7 @@
 import enum
 import functools
 import importlib.util
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -35,6 +35,8 @@ class device:
 
 CPU, CUDA = device("cpu"), device("cuda:0")
 _NAMES = (str, int, device)
+# What a `device` argument may be.
+Device: TypeAlias = device | str | int | None
 
 
 class memory_format(enum.Enum):

@@ -7,7 +7,7 @@ is "V" for every dtype that NumPy does not define itself.
 import builtins
 import threading
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -23,6 +23,8 @@ float16, float32, float64 = map(np.dtype, ("float16", "float32", "float64"))
 complex64, complex128 = map(np.dtype, ("complex64", "complex128"))
 short, int, long = int16, int32, int64
 half, float, double, cfloat, cdouble = float16, float32, float64, complex64, complex128
+# What a `dtype` argument may be.
+DType: TypeAlias = DTypeLike | None
 
 # Categories, in the order of promotion.
 _BOOL, _INTEGER, _FLOAT, _COMPLEX = range(4)

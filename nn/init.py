@@ -7,6 +7,9 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Generator, Tensor
+from autodiff.core.tensor import Operand
+from autodiff.devices import Device
+from autodiff.dtypes import DType
 
 from .parameter import Parameter, arranged
 
@@ -14,7 +17,7 @@ _GAINS = {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4, "linear": 1.0, "si
 _GAINS |= {f"conv{kind}{rank}d": 1.0 for kind in ("", "_transpose") for rank in (1, 2, 3)}
 
 
-def new_parameter(*shape: int, device: Any = None, dtype: Any = None) -> Parameter:
+def new_parameter(*shape: int, device: Device = None, dtype: DType = None) -> Parameter:
     """A parameter of zeros, for a layer's `reset_parameters` to fill."""
     return Parameter(arranged(ad.zeros(shape, dtype=dtype, device=device)))
 
@@ -36,7 +39,7 @@ def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
 
 
 @ad.no_grad()
-def _fill(tensor: Tensor, values: Any) -> Tensor:
+def _fill(tensor: Tensor, values: Operand) -> Tensor:
     return tensor.copy_(values)
 
 

@@ -6,13 +6,14 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor, dtypes
-from autodiff.core.tensor import as_operand
+from autodiff.core.tensor import Operand, as_operand
+from autodiff.dtypes import DType
 
 from .. import functional as F
 from .. import init
 from ..layers import packed_sequences as rnn
 from ..layers.linear import Linear
-from ..layers.recurrent import RNN
+from ..layers.recurrent import RNN, State
 from ..module import Module
 from ..utils import parametrizations, parametrize
 
@@ -63,7 +64,7 @@ class _Stepped(Module):
         """The output, and then each part of the next state."""
         raise NotImplementedError
 
-    def _initial(self, hx: Any, batch: tuple[int, ...]) -> list[Tensor]:
+    def _initial(self, hx: State | None, batch: tuple[int, ...]) -> list[Tensor]:
         shapes = [(*batch, size) for size in self._state_sizes]
         if hx is None:
             return [self.from_input.weight.new_zeros(shape) for shape in shapes]
@@ -72,7 +73,7 @@ class _Stepped(Module):
             raise ValueError(f"{type(self).__name__}: expected a state with the shapes {shapes}, got {found}")
         return state
 
-    def forward(self, input: Tensor, hx: Any = None, lengths: Any = None) -> tuple[Tensor, Any]:
+    def forward(self, input: Tensor, hx: State | None = None, lengths: Operand | None = None) -> tuple[Tensor, Any]:
         """The output at every step, and the final state, which has no axis for layers.
 
         The input is (T, B, input_size), (B, T, input_size) if `batch_first`, or (T, input_size), and the output is
@@ -108,7 +109,7 @@ class JordanRNN(_Stepped):
         activation: Callable = ad.tanh,
         output_activation: Callable | None = None,
         batch_first: bool = False,
-        dtype: Any = None,
+        dtype: DType = None,
     ) -> None:
         self.input_size, self.hidden_size, self.output_size = input_size, hidden_size, output_size
         self.activation, self.output_activation = activation, output_activation
@@ -129,7 +130,7 @@ class UnitaryRNN(_Stepped):
     U may be any unitary matrix. The output has 2 * hidden_size real features: the real parts of h, then the imaginary.
     """
 
-    def __init__(self, input_size: int, hidden_size: int, batch_first: bool = False, dtype: Any = None) -> None:
+    def __init__(self, input_size: int, hidden_size: int, batch_first: bool = False, dtype: DType = None) -> None:
         self.input_size, self.hidden_size = input_size, hidden_size
         self.batch_first, self._state_sizes = batch_first, (hidden_size,)
         self.bias = init.new_parameter(hidden_size, dtype=dtype)
@@ -161,7 +162,7 @@ class NRU(_Stepped):
         heads: int = 4,
         rectified: bool = False,
         batch_first: bool = False,
-        dtype: Any = None,
+        dtype: DType = None,
     ) -> None:
         if min(heads, memory_size) < 1 or math.isqrt(heads * memory_size) ** 2 != heads * memory_size:
             raise ValueError(f"NRU: heads * memory_size must be a positive square, got {heads} * {memory_size}")

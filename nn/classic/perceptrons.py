@@ -1,10 +1,10 @@
 """The first artificial neurons: a weighted sum and a threshold."""
 
-from typing import Any
-
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.tensor import as_operand
+from autodiff.core.tensor import Operand, as_operand
+from autodiff.devices import Device
+from autodiff.dtypes import DType
 from autodiff.ops.declare import require
 
 from .. import functional as F
@@ -22,7 +22,7 @@ class McCullochPitts(Module):
     or one for each unit. `McCullochPitts([1, 1], 2)` is AND, and `McCullochPitts([-1], 0)` is NOT.
     """
 
-    def __init__(self, weight: Any, threshold: Any, dtype: Any = None) -> None:
+    def __init__(self, weight: Operand, threshold: Operand, dtype: DType = None) -> None:
         dtype = ad.get_default_dtype() if dtype is None else dtype
         self.weight, self.threshold = (Buffer(ad.tensor(value, dtype=dtype)) for value in (weight, threshold))
         if self.weight.ndim not in (1, 2) or self.threshold.shape not in ((), self.weight.shape[:-1]):
@@ -40,7 +40,7 @@ class Perceptron(Module):
     The step has no useful gradient, so `learn` takes the place of an optimizer.
     """
 
-    def __init__(self, in_features: int, device: Any = None, dtype: Any = None) -> None:
+    def __init__(self, in_features: int, device: Device = None, dtype: DType = None) -> None:
         self.in_features = in_features
         self.weight = init.new_parameter(in_features, device=device, dtype=dtype)
         self.bias = init.new_parameter(device=device, dtype=dtype)

@@ -6,6 +6,8 @@ from typing import Any, Self
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.devices import Device
+from autodiff.dtypes import DType
 
 from .. import functional as F
 from ..layers.activation import Sigmoid
@@ -26,7 +28,7 @@ def _adjacent(sizes: Sequence[int], name: str) -> list[tuple[int, int]]:
 class _Stack(Module):
     """RBMs, each on the hidden units of the one before."""
 
-    def __init__(self, sizes: Sequence[int], device: Any = None, dtype: Any = None) -> None:
+    def __init__(self, sizes: Sequence[int], device: Device = None, dtype: DType = None) -> None:
         self.sizes = tuple(sizes)
         self.rbms = ModuleList(RBM(*pair, device, dtype) for pair in _adjacent(sizes, type(self).__name__))
 
@@ -112,7 +114,9 @@ class DBM(_Stack, EnergyModel):
     it gives those of the top layer, from (..., sizes[0]) to (..., sizes[-1]).
     """
 
-    def __init__(self, sizes: Sequence[int], inference_steps: int = 10, device: Any = None, dtype: Any = None) -> None:
+    def __init__(
+        self, sizes: Sequence[int], inference_steps: int = 10, device: Device = None, dtype: DType = None
+    ) -> None:
         super().__init__(sizes, device, dtype)
         self.visible_size, self.hidden_size, self.inference_steps = sizes[0], sum(sizes[1:]), inference_steps
 
@@ -157,7 +161,7 @@ class DeepAutoencoder(Module):
     back-propagation tunes it (Hinton and Salakhutdinov, 2006).
     """
 
-    def __init__(self, sizes: Sequence[int], device: Any = None, dtype: Any = None) -> None:
+    def __init__(self, sizes: Sequence[int], device: Device = None, dtype: DType = None) -> None:
         self.sizes, self.encoder, self.decoder = tuple(sizes), Sequential(), Sequential()
         pairs = _adjacent(sizes, "DeepAutoencoder")
         for below, above in pairs:

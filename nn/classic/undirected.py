@@ -5,7 +5,9 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.tensor import as_operand
+from autodiff.core.tensor import Operand, as_operand
+from autodiff.devices import Device
+from autodiff.dtypes import DType
 from autodiff.ops.declare import require
 
 from .. import functional as F
@@ -42,10 +44,10 @@ class EnergyModel(Module):
         return self.visible_size + self.hidden_size
 
     @property
-    def _dtype(self) -> Any:
+    def _dtype(self) -> DType:
         return next(self.parameters()).dtype
 
-    def _units(self, values: Any, count: int) -> Tensor:
+    def _units(self, values: Operand, count: int) -> Tensor:
         """`values` in the model's dtype, if they can be those of `count` units."""
         name, values, lowest = type(self).__name__, as_operand(values).to(self._dtype), -1 if self.spins else 0
         if values.shape[-1:] != (count,):
@@ -140,8 +142,8 @@ class MarkovNetwork(EnergyModel):
         size: int,
         edges: Iterable[tuple[int, int]] | None = None,
         spins: bool = False,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType = None,
     ) -> None:
         self.visible_size, self.spins = size, spins
         self.weight = init.new_parameter(size, size, device=device, dtype=dtype)
@@ -182,7 +184,7 @@ class MarkovNetwork(EnergyModel):
 class Hopfield(MarkovNetwork):
     """An associative memory of `size` units of ±1 (Hopfield, 1982). It holds about 0.14 random patterns per unit."""
 
-    def __init__(self, size: int, device: Any = None, dtype: Any = None) -> None:
+    def __init__(self, size: int, device: Device = None, dtype: DType = None) -> None:
         super().__init__(size, spins=True, device=device, dtype=dtype)
 
     @ad.no_grad()
@@ -245,7 +247,7 @@ class RBM(EnergyModel):
     `log_prob` whenever one of the two layers is small.
     """
 
-    def __init__(self, visible_size: int, hidden_size: int, device: Any = None, dtype: Any = None) -> None:
+    def __init__(self, visible_size: int, hidden_size: int, device: Device = None, dtype: DType = None) -> None:
         self.visible_size, self.hidden_size = visible_size, hidden_size
         self.weight = init.new_parameter(visible_size, hidden_size, device=device, dtype=dtype)
         self.visible_bias = init.new_parameter(visible_size, device=device, dtype=dtype)

@@ -1,11 +1,13 @@
 """Activations."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor, maximum, sigmoid, tanh, where
 from autodiff.core.tensor import as_operand
+from autodiff.dtypes import DType
 from autodiff.ops.declare import axis
 from autodiff.ops.neural import activation as ops
 from autodiff.ops.neural.activation import logsigmoid, softsign, tanhshrink
@@ -34,6 +36,8 @@ def _writing(function: Any) -> Callable[..., Tensor]:
         return function(*args, **kwargs, inplace=True)
 
     overwrite.__name__, overwrite.__doc__ = f"{function.__name__}_", f"`{function.__name__}`, written into its input."
+    signature = inspect.signature(function)
+    vars(overwrite)["__signature__"] = signature.replace(parameters=list(signature.parameters.values())[:-1])
     return overwrite
 
 
@@ -121,9 +125,8 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
 
 def swish(input: Tensor, beta: Tensor | float = 1.0) -> Tensor:
     """x · sigmoid(beta · x) of (N, C, *). `beta` is a number, or a tensor with one value or (C,) of them."""
-    return (
-        ops.swish(*_shared_or_per_channel(input, beta, "swish")) if isinstance(beta, Tensor) else ops.swish(input, beta)
-    )
+    operands = _shared_or_per_channel(input, beta, "swish") if isinstance(beta, Tensor) else (input, beta)
+    return ops.swish(*operands)
 
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
@@ -205,7 +208,7 @@ def maxout(input: Tensor, pieces: int, dim: int = -1) -> Tensor:
     return x.unflatten(dim, (x.shape[dim] // pieces, pieces)).amax(dim + 1)
 
 
-def _tempered(input: Tensor, dtype: Any, temperature: float, name: str) -> Tensor:
+def _tempered(input: Tensor, dtype: DType, temperature: float, name: str) -> Tensor:
     if not temperature > 0:
         raise ValueError(f"{name}: the temperature must be positive, got {temperature}")
     x = as_operand(input) if dtype is None else as_operand(input).to(dtype)
@@ -219,19 +222,19 @@ def _class_dim(x: Tensor, dim: int | None, name: str) -> int:
     return min(x.ndim - 1, 1) if dim is None else dim
 
 
-def softmax(input: Tensor, dim: int | None = None, *, dtype: Any = None, temperature: float = 1.0) -> Tensor:
+def softmax(input: Tensor, dim: int | None = None, *, dtype: DType = None, temperature: float = 1.0) -> Tensor:
     """exp(x / temperature), scaled to sum to 1 along `dim`."""
     x = _tempered(input, dtype, temperature, "softmax")
     return ad.softmax(x, _class_dim(x, dim, "softmax"))
 
 
-def softmin(input: Tensor, dim: int | None = None, *, dtype: Any = None, temperature: float = 1.0) -> Tensor:
+def softmin(input: Tensor, dim: int | None = None, *, dtype: DType = None, temperature: float = 1.0) -> Tensor:
     """`softmax` of -x: the Gibbs distribution of energies x."""
     x = _tempered(input, dtype, temperature, "softmin")
     return ad.softmax(x * -1.0, _class_dim(x, dim, "softmin"))
 
 
-def log_softmax(input: Tensor, dim: int | None = None, *, dtype: Any = None, temperature: float = 1.0) -> Tensor:
+def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DType = None, temperature: float = 1.0) -> Tensor:
     """The logarithm of `softmax`, accurate where that underflows."""
     x = _tempered(input, dtype, temperature, "log_softmax")
     return ad.log_softmax(x, _class_dim(x, dim, "log_softmax"))

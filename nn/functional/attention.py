@@ -3,13 +3,11 @@
 import contextlib
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
 from autodiff import Tensor, dtypes
-from autodiff.core.tensor import as_operand
-from autodiff.kernels.general import FLOATS
+from autodiff.core.tensor import Operand, as_operand
 from autodiff.ops.neural import attention as ops
 from autodiff.ops.tensors.conversion import operands_like
 
@@ -18,7 +16,7 @@ from .dropouts import dropout
 __all__ = ["scaled_dot_product_attention"]
 
 
-def additive_mask(mask: Any, dtype: np.dtype, name: str, true_hides: bool = False) -> Tensor:
+def additive_mask(mask: Operand, dtype: np.dtype, name: str, true_hides: bool = False) -> Tensor:
     """A mask as numbers to add to the scores. A boolean one gives -inf where it is false, or with `true_hides` true."""
     mask = as_operand(mask)
     if mask.dtype not in dtypes.BOOLEAN and mask.dtype not in dtypes.FLOATING:
@@ -79,6 +77,11 @@ def scaled_dot_product_attention(
     stack = _leading_shape(q.shape, k.shape, v.shape, None if mask is None else mask.shape)
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
     q, k, v = (x if x.shape[:-2] == stack else x.expand(*stack, *x.shape[-2:]) for x in (q, k, v))
-    if dropout_p or q.dtype not in FLOATS or 0 in q.shape + v.shape or (mask is not None and mask.requires_grad):
+    if (
+        dropout_p
+        or q.dtype not in dtypes.KERNEL_FLOATS
+        or 0 in q.shape + v.shape
+        or (mask is not None and mask.requires_grad)
+    ):
         return ops.attend(q, k, v, mask, scale, is_causal, functools.partial(dropout, p=dropout_p))[0]
     return ops.attention(q, k, v, mask, scale=scale, causal=bool(is_causal))

@@ -9,7 +9,6 @@ import autodiff as ad
 from autodiff import Tensor, dtypes, where
 from autodiff.core.modes import computed, intercepted
 from autodiff.core.tensor import as_operand, wrap
-from autodiff.kernels.general import FLOATS
 from autodiff.ops.declare import require
 from autodiff.ops.neural import losses as ops
 from autodiff.ops.neural.channels import along_channels
@@ -24,7 +23,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-def class_operands(name: str, input: Any, target: Any, weight: Any, soft: bool = False) -> tuple[Tensor, Tensor, Any]:
+def class_operands(name: str, input: Tensor, target: Tensor, weight: Tensor | None, soft: bool = False) -> tuple:
     """Scores (N, C, *) or (C,); labels without the class axis, or if `soft` floats with it; and weights (C,)."""
     x, target = as_operand(input), as_operand(target)
     shape = x._array.shape
@@ -58,7 +57,7 @@ def _marked_by_labels(loss: Tensor, x: Tensor, labels: Tensor, weight: Any, igno
     return marked("cross_entropy", loss, reduction, count, x)
 
 
-def _soft_cross_entropy(x: Tensor, target: Tensor, weight: Any, smoothing: float, reduction: str) -> Tensor:
+def _soft_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, smoothing: float, reduction: str) -> Tensor:
     shares = target.to(x.dtype)
     if smoothing:
         shares = shares * (1 - smoothing) + smoothing / x.shape[1]
@@ -95,7 +94,7 @@ def cross_entropy(
     if soft:
         loss = _soft_cross_entropy(x, target, weight, label_smoothing, reduction)
     else:
-        fused = x._array.dtype in FLOATS and (weight is None or not weight.requires_grad)
+        fused = x._array.dtype in dtypes.KERNEL_FLOATS and (weight is None or not weight.requires_grad)
         run = ops.cross_entropy if fused else ops.cross_entropy_composite
         (loss,) = run(x, target, weight, ignore_index=ignore_index, smoothing=label_smoothing, reduction=reduction)
         if needs_marks():

@@ -60,7 +60,7 @@ def _geometry(name: str, shapes: tuple, settings: tuple, groups: int, winograd: 
     return geometry
 
 
-def _prepare(name: str, x: Tensor, weight: Any, bias: Any, settings: tuple, groups: int) -> tuple:
+def _prepare(name: str, x: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple, groups: int) -> tuple:
     weight = as_operand(weight)
     check_float(weight, name)
     x, bias = operands_like(weight, x, bias)
@@ -70,7 +70,7 @@ def _prepare(name: str, x: Tensor, weight: Any, bias: Any, settings: tuple, grou
 
 def _convolve(
     name: str,
-    x: Tensor,
+    input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     stride: Size = 1,
@@ -83,7 +83,7 @@ def _convolve(
     Along each axis the output has (size + 2 padding - dilation (kernel - 1) - 1) // stride + 1 positions. With padding
     "same" or "causal" it has ceil(size / stride); a causal output sees no later input.
     """
-    x, weight, bias, geometry = _prepare(name, x, weight, bias, (stride, padding, dilation), groups)
+    x, weight, bias, geometry = _prepare(name, input, weight, bias, (stride, padding, dilation), groups)
     return ops.conv(x, weight, bias, geometry=geometry)
 
 
@@ -105,7 +105,7 @@ def normalized_conv(conv: Any, x: Tensor, norm: tuple, eps: float, skip: Any, ac
 
 def _convolve_transposed(
     name: str,
-    x: Tensor,
+    input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     stride: Size = 1,
@@ -119,17 +119,11 @@ def _convolve_transposed(
     Along each axis the output has (size - 1) stride - 2 padding + dilation (kernel - 1) + output_padding + 1
     positions, or size * stride with padding "same" or "causal".
     """
-    x, weight, bias, geometry = _prepare(name, x, weight, bias, (stride, padding, dilation, output_padding), groups)
+    x, weight, bias, geometry = _prepare(name, input, weight, bias, (stride, padding, dilation, output_padding), groups)
     if geometry.output_size != x.shape[2:]:
         # An output_padding of a stride or more makes room for windows that have no input.
-        x = pad(
-            x,
-            [
-                n
-                for have, want in zip(x.shape[:1:-1], geometry.output_size[::-1], strict=True)
-                for n in (0, want - have)
-            ],
-        )
+        sizes = zip(x.shape[:1:-1], geometry.output_size[::-1], strict=True)
+        x = pad(x, [n for have, want in sizes for n in (0, want - have)])
     return ops.conv_transposed(x, weight, bias, geometry=geometry)
 
 

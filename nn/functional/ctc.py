@@ -1,7 +1,7 @@
 """Connectionist temporal classification: the loss for sequences whose alignment is unknown."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import autodiff as ad
 from autodiff import Tensor, where
@@ -12,8 +12,10 @@ from .reduction import reduced
 
 __all__ = ["ctc_loss"]
 
+Lengths = Tensor | Sequence[int]
 
-def _lengths(given: Any, name: str, count: int, most: int) -> Tensor:
+
+def _lengths(given: Lengths, name: str, count: int, most: int) -> Tensor:
     lengths = checked_labels(ad.as_tensor(given).reshape(-1), count=most + 1, name=f"ctc_loss, {name}")
     if len(lengths) != count:
         raise ValueError(f"ctc_loss: {len(lengths)} {name} for {count} sequences")
@@ -34,8 +36,8 @@ def _padded_targets(targets: Tensor, lengths: Tensor, blank: int, classes: int) 
 def ctc_loss(
     log_probs: Tensor,
     targets: Tensor,
-    input_lengths: Any,
-    target_lengths: Any,
+    input_lengths: Lengths,
+    target_lengths: Lengths,
     blank: int = 0,
     reduction: str = "mean",
     zero_infinity: bool = False,

@@ -1,7 +1,6 @@
 """Dropout of elements and of whole channels."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -46,7 +45,7 @@ def check_probability(p: float, name: str) -> None:
 
 
 def _in_training(
-    name: str, dropping: Callable, input: Any, p: float, training: bool, inplace: bool, mask_axes: int | None = None
+    name: str, dropping: Callable, input: Tensor, p: float, training: bool, inplace: bool, mask_axes: int | None = None
 ) -> Tensor:
     check_probability(p, name)
     x = as_operand(input)

@@ -1,10 +1,8 @@
 """Looking up rows by their indices."""
 
-from typing import Any
-
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.tensor import as_operand
+from autodiff.core.tensor import Operand, as_operand
 from autodiff.kernels.lookups import Lookup
 from autodiff.ops.index.gathering import as_index
 from autodiff.ops.index.lookups import gather_along
@@ -73,11 +71,8 @@ def embedding_bag(
     if offsets is None:
         sizes = ad.full((len(input),), input.shape[1], device=input.device)
     else:
-        edges = (
-            offsets.long()
-            if include_last_offset
-            else ad.cat([offsets.long(), ad.tensor([len(input)], device=offsets.device)])
-        )
+        end = [] if include_last_offset else [ad.tensor([len(input)], device=offsets.device)]
+        edges = ad.cat([offsets.long(), *end])
         sizes = edges[1:] - edges[:-1]
         if edges[0] != 0 or edges[-1] != len(input) or (sizes < 0).any():
             raise ValueError(f"embedding_bag: offsets must rise from 0 to at most {len(input)}, got {offsets}")
@@ -95,10 +90,9 @@ def embedding_bag(
     return sums if mode == "sum" else sums / ad.bincount(bags, minlength=len(sizes)).clamp(min=1)[:, None]
 
 
-def one_hot(tensor: Any, num_classes: int = -1) -> Tensor:
+def one_hot(input: Operand, num_classes: int = -1) -> Tensor:
     """Indices (...) as int64 rows (..., num_classes) with a 1 at the index; by default, as wide as needed."""
-    tensor = as_operand(tensor)
+    tensor = as_operand(input)
     count = int(tensor.amax()) + 1 if num_classes == -1 else num_classes
-    return (
-        checked_labels(tensor, count=count, name="one_hot")[..., None] == ad.arange(count, device=tensor.device)
-    ).long()
+    labels = checked_labels(tensor, count=count, name="one_hot")
+    return (labels[..., None] == ad.arange(count, device=tensor.device)).long()

@@ -1,8 +1,7 @@
 """Dense layers."""
 
-from autodiff import Tensor
+from autodiff import Tensor, dtypes
 from autodiff.core.tensor import as_operand
-from autodiff.kernels.general import FLOATS
 from autodiff.ops.neural import linear as ops
 from autodiff.ops.tensors.conversion import operands_like
 
@@ -16,7 +15,11 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     shape = weight._array.shape
     if len(shape) not in (1, 2) or x._array.shape[-1:] != shape[-1:]:
         raise ValueError(f"linear: an input of shape {x.shape} does not fit a weight of shape {shape}")
-    if len(shape) == 2 and weight._array.dtype in FLOATS and (bias is None or bias._array.shape == shape[:1]):
+    if (
+        len(shape) == 2
+        and weight._array.dtype in dtypes.KERNEL_FLOATS
+        and (bias is None or bias._array.shape == shape[:1])
+    ):
         return ops.linear(x, weight, bias)
     return ops.linear_composite(x, weight, bias)
 

@@ -1,8 +1,8 @@
 """Distances, and the losses that keep a margin between classes or embeddings."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor, where
@@ -35,7 +35,7 @@ def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6,
     return (as_operand(x1) - x2 + eps).norm(p, -1, keepdim)
 
 
-def _signs(name: str, target: Any, scores: Tensor) -> Tensor:
+def _signs(name: str, target: Tensor, scores: Tensor) -> Tensor:
     """Targets that broadcast to `scores`. Labels of 0 and 1, an easy slip, would silently give another loss."""
     signs = fitting(name, target, scores, "a target")
     require(abs(signs) == 1, signs, f"{name}: targets must be 1 or -1")
@@ -74,7 +74,13 @@ def cosine_embedding_loss(
 
 
 def multi_margin_loss(
-    input: Tensor, target: Tensor, p: int = 1, margin: float = 1.0, weight: Any = None, *, reduction: str = "mean"
+    input: Tensor,
+    target: Tensor,
+    p: int = 1,
+    margin: float = 1.0,
+    weight: Tensor | None = None,
+    *,
+    reduction: str = "mean",
 ) -> Tensor:
     """The hinge loss Σ max(margin - x[label] + x[other], 0) ** p / C, for scores (N, C) and labels (N,)."""
     name = "multi_margin_loss"
@@ -121,16 +127,13 @@ def triplet_margin_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """`triplet_margin_with_distance_loss` of (N, D) or (D,) embeddings, by `pairwise_distance`."""
-
-    def distance(x: Tensor, y: Tensor) -> Tensor:
-        return pairwise_distance(x, y, p, eps)
-
+    distance = functools.partial(pairwise_distance, p=p, eps=eps)
     return triplet_margin_with_distance_loss(
         anchor, positive, negative, distance_function=distance, margin=margin, swap=swap, reduction=reduction
     )
 
 
-def _labels_of_rows(name: str, features: Tensor, target: Any, table: Tensor) -> Tensor:
+def _labels_of_rows(name: str, features: Tensor, target: Tensor, table: Tensor) -> Tensor:
     labels = as_operand(target)
     if table.ndim != 2 or labels.ndim != 1 or features.shape != labels.shape + table.shape[1:]:
         shapes = f"{features.shape}, {labels.shape} and {table.shape}"
@@ -146,7 +149,7 @@ def center_loss(features: Tensor, target: Tensor, centers: Tensor, *, reduction:
 
 def _falling_cosine(cosine: Tensor, margin: int) -> Tensor:
     """(-1)ᵏ cos(mθ) - 2k for θ in [kπ/m, (k + 1)π/m], which falls all the way from 0 to π."""
-    previous: Any = 1
+    previous: Tensor | int = 1
     multiple = cosine
     for _ in range(margin - 1):  # Chebyshev's recurrence
         previous, multiple = multiple, 2 * cosine * multiple - previous

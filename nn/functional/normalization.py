@@ -13,8 +13,7 @@ from autodiff.core.op import Primitive
 from autodiff.core.storage import writable
 from autodiff.core.tensor import as_operand
 from autodiff.kernels.formula import Formula
-from autodiff.kernels.general import FLOATS
-from autodiff.ops.declare import Dims
+from autodiff.ops.declare import Dims, store
 from autodiff.ops.neural import normalization as ops
 from autodiff.ops.tensors.conversion import operands_like
 
@@ -28,13 +27,13 @@ __all__ = [
 
 def _fused(op: Primitive, x: Tensor, *others: Tensor | None, **options: Any) -> Any:
     """Run a normalisation. Float16 goes through float32, in which its squares do not overflow."""
-    if x._array.dtype in FLOATS:
+    if x._array.dtype in dtypes.KERNEL_FLOATS:
         return op(x, *others, **options)
     result = op(x.float(), *(None if other is None else other.float() for other in others), **options)
     return (result[0].to(x.dtype), *result[1:]) if isinstance(result, tuple) else result.to(x.dtype)
 
 
-def _operands(name: str, input: Any, weight: Any, bias: Any, eps: float) -> list[Any]:
+def _operands(name: str, input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> list[Any]:
     """The three as tensors in the weight's dtype, or in the input's if there is no weight."""
     model = as_operand(input if weight is None else weight)
     if model._array.dtype not in dtypes.FLOATING:
@@ -105,11 +104,11 @@ def count_batch(counter: Tensor) -> None:
 
 def _by_running_statistics(
     x: Tensor,
-    weight: Any,
-    bias: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
     running: Sequence[Any],
     eps: float,
-    skip: Any = None,
+    skip: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor:
     statistics = operands_like(x, *running)
@@ -117,9 +116,8 @@ def _by_running_statistics(
         return _fused(ops.fixed_norm, x, weight, bias, *statistics, skip, eps=eps, activation=activation)
     # A training step may update them before this one's backward.
     statistics = [values.clone() for values in statistics]
-    return ops.finished(
-        _fused(ops.fixed_norm, x, weight, bias, *statistics, None, eps=eps, activation=None), skip, activation
-    )
+    y = _fused(ops.fixed_norm, x, weight, bias, *statistics, None, eps=eps, activation=None)
+    return ops.finished(y, skip, activation)
 
 
 def batch_norm(
@@ -226,7 +224,7 @@ def instance_norm(
     return y
 
 
-def _over_features(name: str, input: Any, normalized_shape: Any, weight: Any, bias: Any, eps: float) -> Tensor:
+def _over_features(name: str, input: Tensor, normalized_shape: Any, weight: Any, bias: Any, eps: float) -> Tensor:
     x, weight, bias = _operands(name, input, weight, bias, eps)
     shape = tuple(normalized_shape) if isinstance(normalized_shape, tuple | list) else (normalized_shape,)
     if not shape or x.shape[-len(shape) :] != shape:
@@ -236,8 +234,8 @@ def _over_features(name: str, input: Any, normalized_shape: Any, weight: Any, bi
             raise ValueError(f"{name}: expected parameters of shape {shape}, got {values.shape}")
     if len(shape) == 1:
         return _fused(ops.layer_norm, x, weight, bias, eps=eps, rms=name == "rms_norm")[0]
-    rows, *parameters = (None if values is None else values.flatten(-len(shape)) for values in (x, weight, bias))
-    return _over_features(name, rows, math.prod(shape), parameters[0], parameters[1], eps).reshape(x.shape)
+    weight, bias = (None if values is None else values.flatten() for values in (weight, bias))
+    return _over_features(name, x.flatten(-len(shape)), math.prod(shape), weight, bias, eps).reshape(x.shape)
 
 
 def layer_norm(
@@ -269,7 +267,8 @@ def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: flo
     return ops.damped(x, sums * (alpha / size) + k, beta)
 
 
-def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Tensor:
+def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12, out: Tensor | None = None) -> Tensor:
     """x divided by its p-norm along `dim`, or by `eps` where that is larger."""
     x = as_operand(input)
-    return x / x.norm(p, dim, True).clamp(min=eps)
+    unit = x / x.norm(p, dim, True).clamp(min=eps)
+    return unit if out is None else store(out, unit, "normalize")

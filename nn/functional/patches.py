@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
@@ -20,7 +19,7 @@ from .spatial import Size, check_float, hashable, per_axis
 __all__ = ["channel_shuffle", "fold", "pixel_shuffle", "pixel_unshuffle", "unfold"]
 
 
-def patches(name: str, size: Any, kernel_size: Size, dilation: Size, padding: Size, stride: Size) -> tuple:
+def patches(name: str, size: Size, kernel_size: Size, dilation: Size, padding: Size, stride: Size) -> tuple:
     """The `Patches` down and across an image of `size`."""
     settings = {"size": size, "kernel_size": kernel_size, "dilation": dilation, "padding": padding, "stride": stride}
     pairs = [per_axis(value, 2, f"{name}: {key}", int(key != "padding")) for key, value in settings.items()]
@@ -31,7 +30,7 @@ def patches(name: str, size: Any, kernel_size: Size, dilation: Size, padding: Si
 
 
 @functools.lru_cache(maxsize=16)
-def _window_places(size: tuple[int, ...], *settings: Any) -> tuple[np.ndarray, tuple[int, ...]]:
+def _window_places(size: tuple[int, ...], *settings: Size) -> tuple[np.ndarray, tuple[int, ...]]:
     """The (taps, windows) flat positions that `unfold` reads in a padded image, and the widths of that padding."""
     down, across = patches("unfold", size, *settings)
     rows, columns = (axis.places().T + axis.padding for axis in (down, across))

@@ -20,10 +20,13 @@ __all__ = [
     "stochastic_pool3d",
 ]  # fmt: skip
 
+# None keeps an axis as it is.
+OutputSize = int | Sequence[int | None]
+
 
 @functools.lru_cache(maxsize=1024)
 def _checked_windows(
-    name: str, size: tuple, kernel: Any, stride: Any, padding: Any, dilation: Any, **options: Any
+    name: str, size: tuple, kernel: Size, stride: Size | None, padding: Size, dilation: Size, **options: Any
 ) -> Windows:
     settings = {
         "kernel_size": kernel,
@@ -36,13 +39,13 @@ def _checked_windows(
     )
 
 
-def sliding(name: str, x: Tensor, *settings: Any, **options: Any) -> Windows:
+def sliding(name: str, x: Tensor, *settings: Size | None, **options: Any) -> Windows:
     """The windows of (kernel_size, stride, padding, dilation) over x."""
     check_float(x, name)
     return _checked_windows(name, x.shape[2:], *map(hashable, settings), **options)
 
 
-def _adaptive(name: str, x: Tensor, output_size: Any) -> Windows:
+def _adaptive(name: str, x: Tensor, output_size: OutputSize) -> Windows:
     check_float(x, name)
     size = x.shape[2:]
     if isinstance(output_size, Sequence) and len(output_size) == len(size):
@@ -57,7 +60,7 @@ def _largest(x: Tensor, windows: Windows, return_indices: bool) -> Any:
 
 def _pool_max(
     name: str,
-    x: Tensor,
+    input: Tensor,
     kernel_size: Size,
     stride: Size | None = None,
     padding: Size = 0,
@@ -69,12 +72,14 @@ def _pool_max(
 
     The first of equals takes the gradient, and NaN wins. `return_indices` adds the winners' flat spatial positions.
     """
-    return _largest(x, sliding(name, x, kernel_size, stride, padding, dilation, ceil_mode=ceil_mode), return_indices)
+    return _largest(
+        input, sliding(name, input, kernel_size, stride, padding, dilation, ceil_mode=ceil_mode), return_indices
+    )
 
 
-def _pool_average(
+def _pool_avg(
     name: str,
-    x: Tensor,
+    input: Tensor,
     kernel_size: Size,
     stride: Size | None = None,
     padding: Size = 0,
@@ -84,45 +89,45 @@ def _pool_average(
 ) -> Tensor:
     """The mean of each window of (N, C, *size); the stride defaults to the kernel size."""
     options = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad, "divisor_override": divisor_override}
-    return ops.avg_pool(x, windows=sliding(name, x, kernel_size, stride, padding, 1, **options))
+    return ops.avg_pool(input, windows=sliding(name, input, kernel_size, stride, padding, 1, **options))
 
 
-def _pool_adaptive_max(name: str, x: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+def _pool_adaptive_max(name: str, input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
     """Max pooling of (N, C, *size) to (N, C, *output_size); None keeps an axis as it is."""
-    return _largest(x, _adaptive(name, x, output_size), return_indices)
+    return _largest(input, _adaptive(name, input, output_size), return_indices)
 
 
-def _pool_adaptive_average(name: str, x: Tensor, output_size: Any) -> Tensor:
+def _pool_adaptive_avg(name: str, input: Tensor, output_size: OutputSize) -> Tensor:
     """Average pooling of (N, C, *size) to (N, C, *output_size); None keeps an axis as it is."""
-    windows = _adaptive(name, x, output_size)
+    windows = _adaptive(name, input, output_size)
     # The pooling kernels would first make it channels-last.
-    if x._array.flags.c_contiguous and x.numel() and set(windows.output_shape) == {1}:
-        return x.mean(tuple(range(2, x.ndim)), True)
-    return ops.avg_pool(x, windows=windows)
+    if input._array.flags.c_contiguous and input.numel() and set(windows.output_shape) == {1}:
+        return input.mean(tuple(range(2, input.ndim)), True)
+    return ops.avg_pool(input, windows=windows)
 
 
 def _pool_power(
-    name: str, x: Tensor, norm_type: float, kernel_size: Size, stride: Size | None = None, ceil_mode: bool = False
+    name: str, input: Tensor, norm_type: float, kernel_size: Size, stride: Size | None = None, ceil_mode: bool = False
 ) -> Tensor:
     """(sum of x ** p) ** (1 / p) over each window of (N, C, *size). Where the sum is 0, so is the gradient."""
-    windows = sliding(name, x, kernel_size, stride, 0, 1, ceil_mode=ceil_mode)
+    windows = sliding(name, input, kernel_size, stride, 0, 1, ceil_mode=ceil_mode)
     if not norm_type:
         raise ValueError(f"{name}: norm_type must not be 0")
     if math.isinf(norm_type):
         sign = math.copysign(1, norm_type)
-        return sign * ops.max_pool(sign * x.abs(), windows=windows)[0]
-    sums = ops.avg_pool(x**norm_type, windows=windows) * math.prod(axis.kernel or 1 for axis in windows.axes)
+        return sign * ops.max_pool(sign * input.abs(), windows=windows)[0]
+    sums = ops.avg_pool(input**norm_type, windows=windows) * math.prod(axis.kernel or 1 for axis in windows.axes)
     return sums if norm_type == 1 else ad.where(sums == 0, 0, sums ** (1 / norm_type))
 
 
 def _pool_stochastic(
-    name: str, x: Tensor, kernel_size: Size, stride: Size | None = None, padding: Size = 0, training: bool = True
+    name: str, input: Tensor, kernel_size: Size, stride: Size | None = None, padding: Size = 0, training: bool = True
 ) -> Tensor:
     """From each window of (N, C, *size), one value drawn in proportion to its size; out of training, the expectation.
 
     Negative values count as 0.
     """
-    windows, x = sliding(name, x, kernel_size, stride, padding, 1, divisor_override=1), x.relu()
+    windows, x = sliding(name, input, kernel_size, stride, padding, 1, divisor_override=1), input.relu()
     if not training:
         sums = ops.avg_pool(x, windows=windows)
         return ops.avg_pool(x * x, windows=windows) / ad.where(sums == 0, 1, sums)
@@ -147,10 +152,8 @@ def spatial_pyramid_pool(input: Tensor, levels: Sequence[int] = (1, 2, 4), mode:
 
 
 max_pool1d, max_pool2d, max_pool3d = each_rank(_pool_max, "max_pool{}d")
-avg_pool1d, avg_pool2d, avg_pool3d = each_rank(_pool_average, "avg_pool{}d")
+avg_pool1d, avg_pool2d, avg_pool3d = each_rank(_pool_avg, "avg_pool{}d")
 adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = each_rank(_pool_adaptive_max, "adaptive_max_pool{}d")
-adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = each_rank(
-    _pool_adaptive_average, "adaptive_avg_pool{}d"
-)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = each_rank(_pool_adaptive_avg, "adaptive_avg_pool{}d")
 lp_pool1d, lp_pool2d, lp_pool3d = each_rank(_pool_power, "lp_pool{}d")
 stochastic_pool1d, stochastic_pool2d, stochastic_pool3d = each_rank(_pool_stochastic, "stochastic_pool{}d")

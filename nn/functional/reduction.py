@@ -1,10 +1,7 @@
 """What the losses share: checks of their operands, and the reduction of a loss per element to one number."""
 
-from typing import Any
-
 from autodiff import Tensor, dtypes, where
-from autodiff.core.tensor import as_operand
-from autodiff.kernels.general import FLOATS
+from autodiff.core.tensor import Operand, as_operand
 from autodiff.ops.elementwise import check_broadcast, promoted
 
 from ..objective.terms import marked, needs_marks
@@ -16,11 +13,11 @@ def check_reduction(name: str, reduction: str) -> None:
         raise ValueError(f"{name}: reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
 
 
-def paired(name: str, input: Any, target: Any) -> list[Tensor]:
+def paired(name: str, input: Tensor, target: Tensor) -> list[Tensor]:
     """Both as floats of one dtype. Their shapes must be equal: broadcasting (N, 1) with (N,) gives a wrong loss."""
     pair = [input, target]
     both_tensors = isinstance(input, Tensor) and isinstance(target, Tensor)
-    if not (both_tensors and input._array.dtype is target._array.dtype and input._array.dtype in FLOATS):
+    if not (both_tensors and input._array.dtype is target._array.dtype and input._array.dtype in dtypes.KERNEL_FLOATS):
         pair = promoted(pair, to_float=True)
         if pair[0].dtype in dtypes.COMPLEX:
             raise TypeError(f"{name}: expected real numbers, got {pair[0].dtype}; pass view_as_real of each")
@@ -32,7 +29,7 @@ def paired(name: str, input: Any, target: Any) -> list[Tensor]:
     return pair
 
 
-def fitting(name: str, weight: Any, losses: Tensor, what: str = "a weight") -> Tensor:
+def fitting(name: str, weight: Operand, losses: Tensor, what: str = "a weight") -> Tensor:
     """A weight in the dtype of `losses`, which it must broadcast to."""
     weight = as_operand(weight)
     if check_broadcast(name, weight.shape, losses.shape) != losses.shape:
@@ -53,7 +50,7 @@ def mean_over(losses: Tensor, count: Tensor | int) -> Tensor:
     return marked("loss", mean, "mean", count, losses) if needs_marks() else mean
 
 
-def reduced(name: str, losses: Tensor, reduction: str, weight: Any = None) -> Tensor:
+def reduced(name: str, losses: Tensor, reduction: str, weight: Operand | None = None) -> Tensor:
     """The mean or the sum of losses · weight, or with "none" each of them."""
     check_reduction(name, reduction)
     if weight is not None:

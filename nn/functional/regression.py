@@ -1,13 +1,11 @@
 """Losses for real values. Every loss takes reduction="mean", "sum" or "none"."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from autodiff import Tensor, where
+from autodiff import Tensor, dtypes, where
 from autodiff.core.tensor import as_operand
-from autodiff.kernels.general import FLOATS
 from autodiff.ops.declare import require
 from autodiff.ops.neural import losses as ops
 
@@ -17,7 +15,7 @@ from .reduction import fitting, mean_over, paired, reduced
 __all__ = ["gaussian_nll_loss", "huber_loss", "l1_loss", "mse_loss", "poisson_nll_loss", "smooth_l1_loss"]
 
 
-def _averaged_by_weight(name: str, losses: Tensor, reduction: str, weight: Any) -> Tensor:
+def _averaged_by_weight(name: str, losses: Tensor, reduction: str, weight: Tensor | None) -> Tensor:
     if weight is None or reduction != "mean":
         return reduced(name, losses, reduction, weight)
     weight = fitting(name, weight, losses).expand(losses.shape)
@@ -27,7 +25,7 @@ def _averaged_by_weight(name: str, losses: Tensor, reduction: str, weight: Any) 
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
     """(input - target)², for equal shapes. With `weight`, the mean divides by the sum of the weights."""
     x, y = paired("mse_loss", input, target)
-    if weight is None and reduction in ("mean", "sum") and x._array.size and x._array.dtype in FLOATS:
+    if weight is None and reduction in ("mean", "sum") and x._array.size and x._array.dtype in dtypes.KERNEL_FLOATS:
         loss = ops.squared_error(x, y, divisor=x._array.size if reduction == "mean" else 1)
         return marked("mse_loss", loss, reduction, x._array.size, x, y) if needs_marks() else loss
     return _averaged_by_weight("mse_loss", (x - y).square(), reduction, weight)

@@ -5,9 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from autodiff import Tensor
+from autodiff import Tensor, dtypes
 from autodiff.core.tensor import as_operand, wrap
-from autodiff.kernels.general import FLOATS
 from autodiff.kernels.stencils import Stretch
 from autodiff.ops.neural import resampling as ops
 
@@ -29,7 +28,7 @@ _MODES = {
 }
 
 
-def _scales(scale_factor: Any, rank: int) -> tuple[float, ...]:
+def _scales(scale_factor: Scale, rank: int) -> tuple[float, ...]:
     scales = tuple(map(float, scale_factor)) if isinstance(scale_factor, Sequence) else (float(scale_factor),) * rank
     if len(scales) != rank or not all(0 < scale < math.inf for scale in scales):
         raise ValueError(f"interpolate: scale_factor must be a positive number, or {rank} of them; got {scale_factor}")
@@ -82,7 +81,7 @@ def interpolate(
     """
     x, options = as_operand(input), (mode, align_corners, recompute_scale_factor, antialias)
     stencils = _stretches(x.shape, hashable(size), hashable(scale_factor), *options)
-    if mode.startswith("nearest") and x.dtype not in FLOATS:
+    if mode.startswith("nearest") and x.dtype not in dtypes.KERNEL_FLOATS:
         for dim, stencil in enumerate(stencils, 2):
             x = x.index_select(dim, wrap(stencil.taps()[0][:, 0]))
         return x

@@ -3,14 +3,16 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from autodiff import Tensor
-from autodiff.core.tensor import as_operand
-from autodiff.kernels.general import FLOATS
+from autodiff import Tensor, dtypes
+from autodiff.core.tensor import Operand, as_operand
+from autodiff.dtypes import DType
 from autodiff.trees import map_leaves
 
 Size = int | Sequence[int]
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 def per_axis(value: Any, rank: int, what: str, least: int = 0) -> tuple[int, ...]:
@@ -31,19 +33,19 @@ def hashable(value: Any) -> Any:
 
 def check_float(x: Tensor, name: str) -> None:
     """Raise unless the kernels take this tensor's dtype."""
-    if x._array.dtype not in FLOATS:
+    if x._array.dtype not in dtypes.KERNEL_FLOATS:
         raise TypeError(f"{name}: expected float32 or float64, got {x.dtype}")
 
 
-def is_like(x: Any, shape: tuple[int, ...], dtype: Any) -> bool:
+def is_like(x: object, shape: tuple[int, ...], dtype: DType) -> bool:
     """Whether it is a tensor that a kernel can take with no broadcast and no cast."""
     return isinstance(x, Tensor) and x._array.shape == shape and x._array.dtype == dtype
 
 
-def _of_rank(general: Callable, rank: int, name: str) -> Callable[..., Any]:
-    """`general(name, x, ...)` as the public function `name`, for (N, C, *spatial) or, unbatched, (C, *spatial)."""
+def _of_rank(general: Callable, rank: int, name: str) -> Callable:
+    """`general(name, input, ...)` as the public function `name`, for (N, C, *spatial) or, unbatched, (C, *spatial)."""
 
-    def public(input: Any, *args: Any, **kwargs: Any) -> Any:
+    def public(input: Operand, *args: Any, **kwargs: Any) -> Any:
         x = as_operand(input)
         if x._array.ndim == rank + 2:
             return general(name, x, *args, **kwargs)
@@ -54,15 +56,11 @@ def _of_rank(general: Callable, rank: int, name: str) -> Callable[..., Any]:
 
     # The signature shown is that of `general` without its first parameter.
     functools.update_wrapper(public, functools.partial(general, name), ())
-    public.__name__, public.__qualname__, public.__doc__, public.__module__ = (
-        name,
-        name,
-        general.__doc__,
-        general.__module__,
-    )
+    public.__name__ = public.__qualname__ = name
+    public.__doc__, public.__module__ = general.__doc__, general.__module__
     return public
 
 
-def each_rank(general: Callable, name: str) -> list[Callable[..., Any]]:
+def each_rank(general: Callable[Concatenate[str, _P], _R], name: str) -> list[Callable[_P, _R]]:
     """The 1-D, 2-D and 3-D forms of a function; `name` has {} for the rank."""
     return [_of_rank(general, rank, name.format(rank)) for rank in (1, 2, 3)]

@@ -32,7 +32,7 @@ def _unpooled_size(
 
 def _unpool_max(
     name: str,
-    x: Tensor,
+    input: Tensor,
     indices: Tensor,
     kernel_size: Size,
     stride: Size | None = None,
@@ -40,31 +40,31 @@ def _unpool_max(
     output_size: Size | None = None,
 ) -> Tensor:
     """Put each value of (N, C, *size) at the position that max pooling returned in `indices`, with zeros elsewhere."""
-    size, indices = _unpooled_size(name, x, kernel_size, stride, padding, output_size), as_operand(indices)
-    if x.shape not in (indices.shape, (1, *indices.shape)):
-        raise ValueError(f"{name}: the indices have shape {indices.shape}, but the input has {x.shape}")
-    blank = x.new_zeros(*x.shape[:2], math.prod(size))
-    return blank.scatter(2, indices.reshape(x.shape).flatten(2), x.flatten(2)).unflatten(2, size)
+    size, indices = _unpooled_size(name, input, kernel_size, stride, padding, output_size), as_operand(indices)
+    if input.shape not in (indices.shape, (1, *indices.shape)):
+        raise ValueError(f"{name}: the indices have shape {indices.shape}, but the input has {input.shape}")
+    blank = input.new_zeros(*input.shape[:2], math.prod(size))
+    return blank.scatter(2, indices.reshape(input.shape).flatten(2), input.flatten(2)).unflatten(2, size)
 
 
-def _unpool_average(
+def _unpool_avg(
     name: str,
-    x: Tensor,
+    input: Tensor,
     kernel_size: Size,
     stride: Size | None = None,
     padding: Size = 0,
     output_size: Size | None = None,
 ) -> Tensor:
     """Copy each value of (N, C, *size) across the window that it was pooled from. Overlapping windows add up."""
-    check_float(x, name)
-    size = _unpooled_size(name, x, kernel_size, stride, padding, output_size)
-    model = ad.zeros(0, 0, *size, dtype=x.dtype)
+    check_float(input, name)
+    size = _unpooled_size(name, input, kernel_size, stride, padding, output_size)
+    model = ad.zeros(0, 0, *size, dtype=input.dtype)
     axes = sliding(name, model, kernel_size, stride, padding, 1, ceil_mode=True).axes
-    counted = tuple(axis._replace(windows=n) for axis, n in zip(axes, x.shape[2:], strict=True))
+    counted = tuple(axis._replace(windows=n) for axis, n in zip(axes, input.shape[2:], strict=True))
     if any(axis.taps()[1].min(initial=1) < 1 for axis in counted):
-        raise ValueError(f"{name}: pooling a size of {size} cannot give {x.shape[2:]}")
-    return ops.avg_pool_transposed(x, windows=Windows(counted, divisor_override=1))
+        raise ValueError(f"{name}: pooling a size of {size} cannot give {input.shape[2:]}")
+    return ops.avg_pool_transposed(input, windows=Windows(counted, divisor_override=1))
 
 
 max_unpool1d, max_unpool2d, max_unpool3d = each_rank(_unpool_max, "max_unpool{}d")
-avg_unpool1d, avg_unpool2d, avg_unpool3d = each_rank(_unpool_average, "avg_unpool{}d")
+avg_unpool1d, avg_unpool2d, avg_unpool3d = each_rank(_unpool_avg, "avg_unpool{}d")

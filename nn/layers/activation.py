@@ -1,13 +1,14 @@
 """Activations as layers. `nn.functional` has the formula of each."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.devices import Device
+from autodiff.dtypes import DType
 
 from .. import functional as F
-from .. import init
+from ..init import constant_, new_parameter, ones_
 from ..module import Module
 from .linear import Linear
 
@@ -307,14 +308,15 @@ class _Learned(Module):
 
     _function: Callable[..., Tensor]
 
-    def _create(self, count: int, value: float, device: Any, dtype: Any) -> None:
-        self.num_parameters, self.init = count, value
-        self.weight = init.new_parameter(count, device=device, dtype=dtype)
+    def __init__(self, num_parameters: int = 1, init: float = 0.25, device: Device = None, dtype: DType = None) -> None:
+        super().__init__()
+        self.num_parameters, self.init = num_parameters, init
+        self.weight = new_parameter(num_parameters, device=device, dtype=dtype)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Set the weight to `init`."""
-        init.constant_(self.weight, self.init)
+        constant_(self.weight, self.init)
 
     def forward(self, input: Tensor) -> Tensor:
         return type(self)._function(input, self.weight)
@@ -325,25 +327,21 @@ class PReLU(_Learned):
 
     _function = F.prelu
 
-    def __init__(self, num_parameters: int = 1, init: float = 0.25, device: Any = None, dtype: Any = None) -> None:
-        super().__init__()
-        self._create(num_parameters, init, device, dtype)
-
 
 class Swish(_Learned):
     """x · sigmoid(β · x) of (N, C, *), where `weight` holds 1 or C learned values of β."""
 
     _function = F.swish
 
-    def __init__(self, num_parameters: int = 1, init: float = 1.0, device: Any = None, dtype: Any = None) -> None:
-        self._create(num_parameters, init, device, dtype)
+    def __init__(self, num_parameters: int = 1, init: float = 1.0, device: Device = None, dtype: DType = None) -> None:
+        super().__init__(num_parameters, init, device, dtype)
 
 
 class Maxout(Module):
     """The largest of `pieces` affine functions for each output, from (..., in_features) to (..., out_features)."""
 
     def __init__(
-        self, in_features: int, out_features: int, pieces: int = 2, device: Any = None, dtype: Any = None
+        self, in_features: int, out_features: int, pieces: int = 2, device: Device = None, dtype: DType = None
     ) -> None:
         self.in_features, self.out_features, self.pieces = in_features, out_features, pieces
         self.linear = Linear(in_features, out_features * pieces, device=device, dtype=dtype)
@@ -358,13 +356,13 @@ class ActivationEnsemble(Module):
     Each activation has its own learned rescaling, which starts as the identity; the shares start equal.
     """
 
-    def __init__(self, activations: Sequence[Callable], device: Any = None, dtype: Any = None) -> None:
+    def __init__(self, activations: Sequence[Callable], device: Device = None, dtype: DType = None) -> None:
         self.activations = list(activations)
         if not self.activations:
             raise ValueError("ActivationEnsemble: expected at least one activation")
         count = len(self.activations)
-        self.logits, self.scale, self.shift = (init.new_parameter(count, device=device, dtype=dtype) for _ in range(3))
-        init.ones_(self.scale)
+        self.logits, self.scale, self.shift = (new_parameter(count, device=device, dtype=dtype) for _ in range(3))
+        ones_(self.scale)
 
     def shares(self) -> Tensor:
         """The share of each activation. They sum to 1."""

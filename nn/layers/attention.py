@@ -6,6 +6,8 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.core.tensor import as_operand
+from autodiff.devices import Device
+from autodiff.dtypes import DType
 from autodiff.ops.neural.attention import attend, with_future_hidden
 
 from .. import functional as F
@@ -35,8 +37,8 @@ class MultiheadAttention(Module):
         kdim: int | None = None,
         vdim: int | None = None,
         batch_first: bool = False,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType = None,
     ) -> None:
         super().__init__()
         if min(embed_dim, num_heads) < 1 or embed_dim % num_heads:
@@ -100,7 +102,7 @@ class MultiheadAttention(Module):
         biases = (None,) * 3 if bias is None else bias.chunk(3)
         return [self._heads(F.linear(*operands)) for operands in zip(inputs, weights, biases, strict=True)]
 
-    def _mask(self, q: Tensor, keys: int, attn_mask: Any, key_padding_mask: Any) -> Tensor | None:
+    def _mask(self, q: Tensor, keys: int, attn_mask: Tensor | None, key_padding_mask: Tensor | None) -> Tensor | None:
         """The sum of both masks, which broadcasts to (B, heads, L, S)."""
         if attn_mask is None and key_padding_mask is None:
             return None

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from autodiff import Tensor
+from autodiff.devices import Device
 
 from ..module import Module
 from ..parameter import Parameter
@@ -43,10 +44,10 @@ class _Container(Module):
 
 
 class _List(_Container):
-    def __init__(self, items: Iterable[Any] | None = None) -> None:
+    def __init__(self, modules: Iterable[Any] | None = None) -> None:
         super().__init__()
-        if items is not None:
-            self.extend(items)
+        if modules is not None:
+            self.extend(modules)
 
     # The length, while the items are known to be named "0", "1" and so on, in order: then nothing needs a scan.
     _numbered: int | None = 0
@@ -126,15 +127,15 @@ class _List(_Container):
             self.append(item)
         return self
 
-    def append(self, item: Any) -> Self:
+    def append(self, module: Any) -> Self:
         """Add an item at the end."""
-        self._put_last(item)
+        self._put_last(module)
         return self
 
-    def insert(self, index: int, item: Any) -> Self:
+    def insert(self, index: int, module: Any) -> Self:
         """Add an item before position `index`; the items are numbered again."""
         items = list(self._items().values())
-        self._refill([*items[:index], item, *items[index:]])
+        self._refill([*items[:index], module, *items[index:]])
         return self
 
     def pop(self, index: int = -1) -> Any:
@@ -159,6 +160,9 @@ class ParameterList(_List):
 
     _kind = Parameter
 
+    def __init__(self, values: Iterable[Tensor] | None = None) -> None:
+        super().__init__(values)
+
 
 class Sequential(_List):
     """Modules applied in turn: `Sequential(a, b)`, or `Sequential({"first": a, "second": b})`."""
@@ -181,10 +185,10 @@ class Sequential(_List):
 
 
 class _Dict(_Container):
-    def __init__(self, items: Mapping[str, Any] | Iterable[tuple[str, Any]] | None = None) -> None:
+    def __init__(self, modules: Mapping[str, Any] | Iterable[tuple[str, Any]] | None = None) -> None:
         super().__init__()
-        if items is not None:
-            self.update(items)
+        if modules is not None:
+            self.update(modules)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._items())
@@ -247,11 +251,16 @@ class ParameterDict(_Dict):
 
     _kind = Parameter
 
+    def __init__(self, parameters: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | None = None) -> None:
+        super().__init__(parameters)
+
 
 class DataParallel(Module):
     """Calls `module`, as PyTorch's does without a GPU. The `state_dict` keys start with "module."."""
 
-    def __init__(self, module: Module, device_ids: Any = None, output_device: Any = None, dim: int = 0) -> None:
+    def __init__(
+        self, module: Module, device_ids: Iterable[Device] | None = None, output_device: Device = None, dim: int = 0
+    ) -> None:
         super().__init__()
         self.module = module
 

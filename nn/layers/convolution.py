@@ -1,9 +1,10 @@
 """Convolution layers."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from autodiff import Tensor
+from autodiff.devices import Device
+from autodiff.dtypes import DType
 
 from .. import functional as F
 from .. import init
@@ -34,8 +35,8 @@ class _ConvNd(Module):
         groups: int = 1,
         bias: bool = True,
         padding_mode: str = "zeros",
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType = None,
     ) -> None:
         super().__init__()
         name, modes = type(self).__name__, _PADDING_MODES[: 1 if self.transposed else None]
@@ -60,7 +61,7 @@ class _ConvNd(Module):
         init.default_(self.weight, self.bias)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        padding: Any = self.padding
+        padding: Size | str = self.padding
         if self.padding_mode != "zeros":
             pairs = padding_pairs(padding, self.kernel_size, self.dilation, type(self).__name__)
             input, padding = F.pad(input, [n for pair in pairs[::-1] for n in pair], self.padding_mode), 0
@@ -103,8 +104,8 @@ class _ConvTransposeNd(_ConvNd):
         bias: bool = True,
         dilation: Size = 1,
         padding_mode: str = "zeros",
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType = None,
     ) -> None:
         super().__init__(
             in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, padding_mode, device, dtype
@@ -116,7 +117,7 @@ class _ConvTransposeNd(_ConvNd):
         input: Tensor,
         output_size: Sequence[int] | None,
         stride: Sequence[int],
-        padding: Any,
+        padding: Size | str,
         kernel_size: Sequence[int],
         num_spatial_dims: int,
         dilation: Sequence[int] | None = None,

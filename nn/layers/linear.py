@@ -5,6 +5,8 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.devices import Device
+from autodiff.dtypes import DType
 
 from .. import functional as F
 from .. import init
@@ -49,7 +51,7 @@ class Linear(Module):
     """x @ weight.T + bias, from (..., in_features) to (..., out_features)."""
 
     def __init__(
-        self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
+        self, in_features: int, out_features: int, bias: bool = True, device: Device = None, dtype: DType = None
     ) -> None:
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
@@ -74,8 +76,8 @@ class Bilinear(Module):
         in2_features: int,
         out_features: int,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType = None,
     ) -> None:
         super().__init__()
         self.in1_features, self.in2_features, self.out_features = in1_features, in2_features, out_features

@@ -1,12 +1,13 @@
 """Losses as layers. `nn.functional` has the formula and the shapes of each."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from autodiff import Tensor
+from autodiff.dtypes import DType
 
 from .. import functional as F
 from .. import init
+from ..functional.ctc import Lengths
 from ..functional.reduction import check_reduction
 from ..module import Module
 
@@ -27,7 +28,7 @@ class _Loss(Module):
 
 
 class _WeightedLoss(_Loss):
-    weight: Any
+    weight: Tensor | None
 
     def __init__(self, weight: Tensor | None = None, *, reduction: str = "mean") -> None:
         super().__init__(reduction=reduction)
@@ -85,7 +86,7 @@ class SmoothL1Loss(_Loss):
 
 
 class PoissonNLLLoss(_Loss):
-    """-log p(target) under Poisson rates `input`, or exp(input) if `log_input`."""
+    """-log p(target) under Poisson rates: the first argument or, with `log_input=True`, its exponential."""
 
     def __init__(
         self, log_input: bool = True, full: bool = False, *, eps: float = 1e-8, reduction: str = "mean"
@@ -93,8 +94,8 @@ class PoissonNLLLoss(_Loss):
         super().__init__(reduction=reduction)
         self.log_input, self.full, self.eps = log_input, full, eps
 
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return F.poisson_nll_loss(input, target, self.log_input, self.full, eps=self.eps, reduction=self.reduction)
+    def forward(self, log_input: Tensor, target: Tensor) -> Tensor:
+        return F.poisson_nll_loss(log_input, target, self.log_input, self.full, eps=self.eps, reduction=self.reduction)
 
 
 class GaussianNLLLoss(_Loss):
@@ -301,7 +302,7 @@ class CTCLoss(_Loss):
         super().__init__(reduction=reduction)
         self.blank, self.zero_infinity = blank, zero_infinity
 
-    def forward(self, log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any) -> Tensor:
+    def forward(self, log_probs: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths) -> Tensor:
         options = self.blank, self.reduction, self.zero_infinity
         return F.ctc_loss(log_probs, targets, input_lengths, target_lengths, *options)
 
@@ -309,7 +310,7 @@ class CTCLoss(_Loss):
 class CenterLoss(_Loss):
     """The squared distance of features (N, num_features) from learned class centres. Add it to a softmax loss."""
 
-    def __init__(self, num_classes: int, num_features: int, *, reduction: str = "mean", dtype: Any = None) -> None:
+    def __init__(self, num_classes: int, num_features: int, *, reduction: str = "mean", dtype: DType = None) -> None:
         super().__init__(reduction=reduction)
         self.num_classes, self.num_features = num_classes, num_features
         self.centers = init.new_parameter(num_classes, num_features, dtype=dtype)
@@ -347,9 +348,9 @@ class MultiTaskLoss(Module):
         if len(self.weights) != len(self.losses):
             raise ValueError(f"MultiTaskLoss: got {len(self.weights)} weights for {len(self.losses)} losses")
 
-    def forward(self, outputs: Sequence[Tensor | None], targets: Any) -> Tensor:
+    def forward(self, outputs: Sequence[Tensor | None], targets: Tensor | Sequence[Tensor]) -> Tensor:
         count = len(self.losses)
-        targets = targets if isinstance(targets, tuple | list) else [targets] * count
+        targets = targets if isinstance(targets, Sequence) else [targets] * count
         if isinstance(outputs, Tensor) or len(outputs) != count or len(targets) != count:
             raise ValueError(f"MultiTaskLoss: expected a sequence of {count} outputs, and one target or {count}")
         tasks = zip(self.weights, self.losses, outputs, targets, strict=True)

@@ -5,6 +5,8 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.devices import Device
+from autodiff.dtypes import DType
 
 from .. import functional as F
 from .. import init
@@ -20,7 +22,7 @@ __all__ = [
 class _Affine(Module):
     """A normalisation that may end in a learned weight and bias."""
 
-    def _create(self, shape: Sequence[int], weight: bool, bias: bool, device: Any, dtype: Any) -> None:
+    def _create(self, shape: Sequence[int], weight: bool, bias: bool, device: Device, dtype: DType) -> None:
         self.weight = init.new_parameter(*shape, device=device, dtype=dtype) if weight else None
         self.bias = init.new_parameter(*shape, device=device, dtype=dtype) if weight and bias else None
 
@@ -48,8 +50,8 @@ class _Tracking(_Affine):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType = None,
         *,
         bias: bool = True,
     ) -> None:
@@ -58,9 +60,8 @@ class _Tracking(_Affine):
         self.affine, self.track_running_stats = affine, track_running_stats
         self._create([num_features], affine, bias, device, dtype)
         for name in ("running_mean", "running_var"):
-            self.register_buffer(
-                name, ad.zeros(num_features, device=device, dtype=dtype) if track_running_stats else None
-            )
+            zeros = ad.zeros(num_features, device=device, dtype=dtype) if track_running_stats else None
+            self.register_buffer(name, zeros)
         self.register_buffer("num_batches_tracked", ad.tensor(0, device=device) if track_running_stats else None)
         self.reset_parameters()
 
@@ -135,8 +136,8 @@ class _BatchRenorm(_BatchNorm):
         affine: bool = True,
         r_max: float = 3.0,
         d_max: float = 5.0,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType = None,
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, True, device, dtype)
         self.r_max, self.d_max = r_max, d_max
@@ -174,8 +175,8 @@ class _InstanceNorm(_Tracking):
         momentum: float | None = 0.1,
         affine: bool = False,
         track_running_stats: bool = False,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType = None,
         *,
         bias: bool = True,
     ) -> None:
@@ -228,8 +229,8 @@ class GroupNorm(_Affine):
         num_channels: int,
         eps: float = 1e-5,
         affine: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType = None,
         *,
         bias: bool = True,
     ) -> None:
@@ -245,27 +246,24 @@ class GroupNorm(_Affine):
 
 
 class _OverFeatures(_Affine):
-    def _configure(self, shape: Any, eps: Any, affine: bool, bias: bool, device: Any, dtype: Any) -> None:
-        self.normalized_shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
-        self.eps, self.elementwise_affine = eps, affine
-        self._create(self.normalized_shape, affine, bias, device, dtype)
-        self.reset_parameters()
-
-
-class LayerNorm(_OverFeatures):
-    """Normalises (..., *normalized_shape) over its last axes."""
-
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
         eps: float = 1e-5,
         elementwise_affine: bool = True,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType = None,
     ) -> None:
         super().__init__()
-        self._configure(normalized_shape, eps, elementwise_affine, bias, device, dtype)
+        shape = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+        self.normalized_shape, self.eps, self.elementwise_affine = shape, eps, elementwise_affine
+        self._create(shape, elementwise_affine, bias, device, dtype)
+        self.reset_parameters()
+
+
+class LayerNorm(_OverFeatures):
+    """Normalises (..., *normalized_shape) over its last axes."""
 
     def forward(self, input: Tensor) -> Tensor:
         return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -279,14 +277,13 @@ class RMSNorm(_OverFeatures):
         normalized_shape: int | Sequence[int],
         eps: float | None = None,
         elementwise_affine: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType = None,
     ) -> None:
-        super().__init__()
-        self._configure(normalized_shape, eps, elementwise_affine, False, device, dtype)
+        super().__init__(normalized_shape, eps, elementwise_affine, False, device, dtype)  # type: ignore[arg-type]
 
-    def forward(self, input: Tensor) -> Tensor:
-        return F.rms_norm(input, self.normalized_shape, self.weight, self.eps)
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, self.weight, self.eps)
 
 
 class LocalResponseNorm(Module):

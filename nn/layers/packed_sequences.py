@@ -7,7 +7,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.tensor import as_operand
+from autodiff.core.tensor import Operand, as_operand
 
 __all__ = [
     "PackedSequence", "pack_padded_sequence", "pack_sequence", "pad_packed_sequence", "pad_sequence", "unpack_sequence",
@@ -40,7 +40,7 @@ def time_axis(x: Tensor, features: int, batch_first: bool, name: str) -> int:
     return time
 
 
-def checked_lengths(lengths: Any, steps: int, batch: int, name: str, shortest: int = 0) -> np.ndarray:
+def checked_lengths(lengths: Operand, steps: int, batch: int, name: str, shortest: int = 0) -> np.ndarray:
     """An int64 copy of `lengths`, or an error unless they are `batch` whole numbers from `shortest` to `steps`."""
     values = as_operand(lengths).detach().cpu().numpy()
     if values.shape != (batch,):
@@ -66,7 +66,7 @@ def _rows_or_padding(data: Tensor, rows: np.ndarray, batch_first: bool, padding_
 
 
 def pack_padded_sequence(
-    input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True
+    input: Tensor, lengths: Operand, batch_first: bool = False, enforce_sorted: bool = True
 ) -> PackedSequence:
     """Pack (T, B, ...), or (B, T, ...) if `batch_first`. With `enforce_sorted`, the lengths must not rise."""
     x = as_operand(input)
@@ -115,7 +115,7 @@ def pad_sequence(
     return _rows_or_padding(data, rows, batch_first, padding_value)
 
 
-def unpad_sequence(padded_sequences: Tensor, lengths: Any, batch_first: bool = False) -> list[Tensor]:
+def unpad_sequence(padded_sequences: Tensor, lengths: Operand, batch_first: bool = False) -> list[Tensor]:
     """The sequences (length, ...) in a batch that is padded on the right."""
     x = padded_sequences if batch_first else padded_sequences.transpose(0, 1)
     return [x[i, :n] for i, n in enumerate(checked_lengths(lengths, x.shape[1], x.shape[0], "unpad_sequence"))]

@@ -1,11 +1,11 @@
 """Pooling layers."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from autodiff import Tensor
 
 from .. import functional as F
+from ..functional.pooling import OutputSize
 from ..functional.spatial import Size
 from ..module import Module
 
@@ -17,18 +17,16 @@ __all__ = [
 
 
 class _Pool(Module):
-    function: Callable[..., Any]
-
-
-class _Windowed(Module):
     function: Callable[..., Tensor]
 
+
+class _Windowed(_Pool):
     def __init__(self, kernel_size: Size, stride: Size | None = None, padding: Size = 0) -> None:
         super().__init__()
         self.kernel_size, self.stride, self.padding = kernel_size, kernel_size if stride is None else stride, padding
 
 
-class _MaxPool(_Pool):
+class _MaxPool(_Windowed):
     def __init__(
         self,
         kernel_size: Size,
@@ -38,16 +36,15 @@ class _MaxPool(_Pool):
         return_indices: bool = False,
         ceil_mode: bool = False,
     ) -> None:
-        super().__init__()
-        self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
-        self.padding, self.dilation, self.return_indices, self.ceil_mode = padding, dilation, return_indices, ceil_mode
+        super().__init__(kernel_size, stride, padding)
+        self.dilation, self.return_indices, self.ceil_mode = dilation, return_indices, ceil_mode
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         window = self.kernel_size, self.stride, self.padding, self.dilation
         return type(self).function(input, *window, self.ceil_mode, self.return_indices)
 
 
-class _AvgPool(_Pool):
+class _AvgPool(_Windowed):
     def __init__(
         self,
         kernel_size: Size,
@@ -57,10 +54,8 @@ class _AvgPool(_Pool):
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> None:
-        super().__init__()
-        self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
-        self.padding, self.ceil_mode = padding, ceil_mode
-        self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
+        super().__init__(kernel_size, stride, padding)
+        self.ceil_mode, self.count_include_pad, self.divisor_override = ceil_mode, count_include_pad, divisor_override
 
     def forward(self, input: Tensor) -> Tensor:
         window = self.kernel_size, self.stride, self.padding
@@ -68,16 +63,16 @@ class _AvgPool(_Pool):
 
 
 class _AdaptiveMaxPool(_Pool):
-    def __init__(self, output_size: Any, return_indices: bool = False) -> None:
+    def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
         super().__init__()
         self.output_size, self.return_indices = output_size, return_indices
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return type(self).function(input, self.output_size, self.return_indices)
 
 
 class _AdaptiveAvgPool(_Pool):
-    def __init__(self, output_size: Any) -> None:
+    def __init__(self, output_size: OutputSize) -> None:
         super().__init__()
         self.output_size = output_size
 
@@ -90,9 +85,7 @@ class _StochasticPool(_Windowed):
         return type(self).function(input, self.kernel_size, self.stride, self.padding, self.training)
 
 
-class _LPPool(Module):
-    function: Callable[..., Tensor]
-
+class _LPPool(_Pool):
     def __init__(
         self, norm_type: float, kernel_size: Size, stride: Size | None = None, ceil_mode: bool = False
     ) -> None:

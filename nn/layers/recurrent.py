@@ -6,7 +6,9 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.tensor import as_operand
+from autodiff.core.tensor import Operand, as_operand
+from autodiff.devices import Device
+from autodiff.dtypes import DType
 from autodiff.extending import refuse_overrides
 from autodiff.ops.neural.recurrent import GATES, recurrent_layer
 
@@ -17,6 +19,8 @@ from . import packed_sequences as rnn
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "RNNCellBase"]
 
+# The hidden state h, or an LSTM's pair (h, c).
+State = Tensor | tuple[Tensor, Tensor]
 _WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"
 # The steps of PyTorch's `forward`, which sorts a packed batch and checks it in ways that have no counterpart here.
 _PYTORCH_STEPS = (
@@ -75,8 +79,8 @@ class RNNBase(_Recurrent):
         dropout: float = 0.0,
         bidirectional: bool = False,
         proj_size: int = 0,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType = None,
     ) -> None:
         super().__init__()
         name = type(self).__name__
@@ -120,7 +124,7 @@ class RNNBase(_Recurrent):
             raise ValueError(f"{type(self).__name__}: expected a state of shape {shape}, got {state.shape}")
         return (state if batch else state[:, None]).unbind()
 
-    def _run(self, x: Tensor, hx: Any, lengths: Any, batched: bool = True) -> tuple[Tensor, Any]:
+    def _run(self, x: Tensor, hx: State | None, lengths: Operand | None, batched: bool = True) -> tuple[Tensor, Any]:
         """The output and the final state for x (T, B, input_size). States have no batch axis unless `batched`."""
         name, (h, c), batch = type(self).__name__, self._split_state(hx), x.shape[1:2] if batched else ()
         if lengths is not None:
@@ -139,7 +143,9 @@ class RNNBase(_Recurrent):
         (_, hs, cs), join = zip(*results, strict=True), ad.stack if batched else ad.cat
         return x, (join(hs), join(cs)) if self._kind == "lstm" else join(hs)
 
-    def forward(self, input: Any, hx: Any = None, lengths: Any = None) -> tuple[Any, Any]:
+    def forward(
+        self, input: Tensor | rnn.PackedSequence, hx: State | None = None, lengths: Operand | None = None
+    ) -> tuple[Any, Any]:
         """The last layer's output at every step, and the final state of every layer and direction.
 
         The input is (T, B, input_size), (B, T, input_size) if `batch_first`, (T, input_size) or a PackedSequence. The
@@ -172,11 +178,16 @@ class RNN(RNNBase):
         hidden_size: int,
         num_layers: int = 1,
         nonlinearity: str = "tanh",
-        *args: Any,
-        **options: Any,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: Device = None,
+        dtype: DType = None,
     ) -> None:
         self._set_nonlinearity(nonlinearity)
-        super().__init__(input_size, hidden_size, num_layers, *args, **options)
+        options = bias, batch_first, dropout, bidirectional
+        super().__init__(input_size, hidden_size, num_layers, *options, device=device, dtype=dtype)
 
 
 class LSTM(RNNBase):
@@ -198,14 +209,14 @@ class RNNCellBase(_Recurrent):
     """One step of a recurrent layer. For a whole sequence, the layer is faster than a loop over its cell."""
 
     def __init__(
-        self, input_size: int, hidden_size: int, bias: bool = True, device: Any = None, dtype: Any = None
+        self, input_size: int, hidden_size: int, bias: bool = True, device: Device = None, dtype: DType = None
     ) -> None:
         super().__init__()
         self._set_sizes(input_size, hidden_size, bias)
         self._add_weights("", input_size, 0, device=device, dtype=dtype)
         self.reset_parameters()
 
-    def forward(self, input: Tensor, hx: Any = None) -> Any:
+    def forward(self, input: Tensor, hx: State | None = None) -> Any:
         """The next state (B, hidden_size), or an LSTM's pair of those, from (B, input_size). B may be left out."""
         x, (h, c), name = as_operand(input), self._split_state(hx), type(self).__name__
         weights = self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh, None
@@ -228,8 +239,8 @@ class RNNCell(RNNCellBase):
         hidden_size: int,
         bias: bool = True,
         nonlinearity: str = "tanh",
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType = None,
     ) -> None:
         self._set_nonlinearity(nonlinearity)
         super().__init__(input_size, hidden_size, bias, device, dtype)

@@ -4,6 +4,8 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.devices import Device
+from autodiff.dtypes import DType
 from autodiff.ops.neural.normalization import fixed_norm
 
 from ..distributed import ranks
@@ -49,8 +51,8 @@ class SyncBatchNorm(_BatchNorm):
         affine: bool = True,
         track_running_stats: bool = True,
         process_group: None = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType = None,
         *,
         bias: bool = True,
     ) -> None:
@@ -77,6 +79,6 @@ class SyncBatchNorm(_BatchNorm):
         return module
 
 
-def _require_no_group(process_group: Any) -> None:
+def _require_no_group(process_group: object) -> None:
     if process_group is not None:
         raise ValueError("SyncBatchNorm: there are no process groups; it always spans all ranks")

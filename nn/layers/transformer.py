@@ -11,6 +11,8 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.devices import Device
+from autodiff.dtypes import DType
 
 from .. import functional as F
 from .. import init
@@ -26,7 +28,10 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _attended(attention: Module, x: Tensor, source: Tensor, mask: Any, padding: Any, causal: bool) -> Tensor:
+_Mask = Tensor | None
+
+
+def _attended(attention: Module, x: Tensor, source: Tensor, mask: _Mask, padding: _Mask, causal: bool) -> Tensor:
     masks = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": causal}
     return attention(x, source, source, need_weights=False, **masks)[0]
 
@@ -47,13 +52,13 @@ class _Layer(Module):
         batch_first: bool = False,
         norm_first: bool = False,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType = None,
     ) -> None:
         super().__init__()
         if not callable(activation) and activation not in ("relu", "gelu"):
             raise ValueError(f"{type(self).__name__}: activation is 'relu', 'gelu' or a function, got {activation!r}")
-        options = {"bias": bias, "device": device, "dtype": dtype}
+        options: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
         for name in self._attentions:
             setattr(self, name, MultiheadAttention(d_model, nhead, dropout, batch_first=batch_first, **options))
         self.linear1 = Linear(d_model, dim_feedforward, **options)
@@ -68,7 +73,7 @@ class _Layer(Module):
     def _residual(self, x: Tensor, norm: Module, block: Callable, *args: Any, **options: Any) -> Tensor:
         return x + block(norm(x), *args, **options) if self.norm_first else norm(x + block(x, *args, **options))
 
-    def _sa_block(self, x: Tensor, attn_mask: Any, key_padding_mask: Any, is_causal: bool = False) -> Tensor:
+    def _sa_block(self, x: Tensor, attn_mask: _Mask, key_padding_mask: _Mask, is_causal: bool = False) -> Tensor:
         return self.dropout1(_attended(self.self_attn, x, x, attn_mask, key_padding_mask, is_causal))
 
     def _feed_forward(self, x: Tensor) -> Tensor:
@@ -100,7 +105,7 @@ class TransformerDecoderLayer(_Layer):
     _attentions = "self_attn", "multihead_attn"
 
     def _mha_block(
-        self, x: Tensor, mem: Tensor, attn_mask: Any, key_padding_mask: Any, is_causal: bool = False
+        self, x: Tensor, mem: Tensor, attn_mask: _Mask, key_padding_mask: _Mask, is_causal: bool = False
     ) -> Tensor:
         return self.dropout2(_attended(self.multihead_attn, x, mem, attn_mask, key_padding_mask, is_causal))
 
@@ -206,11 +211,11 @@ class Transformer(Module):
         batch_first: bool = False,
         norm_first: bool = False,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType = None,
     ) -> None:
         super().__init__()
-        options = {"bias": bias, "device": device, "dtype": dtype}
+        options: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
         settings = d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps, batch_first, norm_first
 
         def stack(custom: Module | None, kind: type, layer: type, count: int) -> Module:
@@ -254,6 +259,6 @@ class Transformer(Module):
         )
 
     @staticmethod
-    def generate_square_subsequent_mask(sz: int, device: Any = None, dtype: Any = None) -> Tensor:
+    def generate_square_subsequent_mask(sz: int, device: Device = None, dtype: DType = None) -> Tensor:
         """The mask (sz, sz) that hides later positions: -inf above the diagonal, and 0 elsewhere."""
         return ad.full((sz, sz), -math.inf, dtype=dtype, device=device).triu(1)

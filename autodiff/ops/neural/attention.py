@@ -2,14 +2,10 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
-
-from autodiff import kernels
+from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor
-from autodiff.kernels.general import FLOATS
+from autodiff.core.tensor import Array, Tensor
 from autodiff.kernels.reference import masking
 from autodiff.ops.neural.softmax import softmax
 from autodiff.ops.pointwise.selection import where
@@ -23,8 +19,8 @@ def with_future_hidden(mask: Tensor | None, q: Tensor, keys: int) -> Tensor:
     return where(later, -math.inf, q.new_zeros(()) if mask is None else mask)
 
 
-def _masked_matmul(a: Any, b: Any, mask: Any, hides_results: bool) -> Any:
-    has_kernel = a.dtype in FLOATS and a.size and b.size
+def _masked_matmul(a: Array, b: Array, mask: Array, hides_results: bool) -> Array:
+    has_kernel = a.dtype in dtypes.KERNEL_FLOATS and a.size and b.size
     return (kernels if has_kernel else masking).masked_matmul(a, b, mask, hides_results=hides_results)
 
 
@@ -35,7 +31,7 @@ def _masked_matmul(a: Any, b: Any, mask: Any, hides_results: bool) -> Any:
     batching="expand",
     on_arrays=True,
 )
-def visible_scores(x: np.ndarray, y: np.ndarray, mask: np.ndarray) -> np.ndarray:
+def visible_scores(x: Array, y: Array, mask: Array) -> Array:
     """x yᵀ, but some finite number where the mask is -inf. The gradient that it gets must be 0 or NaN there."""
     return _masked_matmul(x, swap_last(y), mask, hides_results=True)
 
@@ -47,7 +43,7 @@ def visible_scores(x: np.ndarray, y: np.ndarray, mask: np.ndarray) -> np.ndarray
     batching="expand",
     on_arrays=True,
 )
-def visible_sum(weights: np.ndarray, x: np.ndarray, mask: np.ndarray) -> np.ndarray:
+def visible_sum(weights: Array, x: Array, mask: Array) -> Array:
     """weights x, without the terms where the mask is -inf. The weights must be 0 or NaN there."""
     return _masked_matmul(weights, x, mask, hides_results=False)
 
@@ -65,7 +61,9 @@ def attend(
     return visible_sum(weights, v, hidden), weights
 
 
-def _attention_gradients(g: Any, q: Any, k: Any, v: Any, mask: Any, scale: float, causal: bool) -> tuple:
+def _attention_gradients(
+    g: Array, q: Array, k: Array, v: Array, mask: Array | None, scale: float, causal: bool
+) -> tuple:
     return *kernels.attention_backward(g, q, k, v, mask, scale=scale, causal=causal), None
 
 
@@ -73,7 +71,5 @@ def _attention_gradients(g: Any, q: Any, k: Any, v: Any, mask: Any, scale: float
     composite=lambda q, k, v, mask, scale, causal: attend(q, k, v, mask, scale, causal)[0],
     first_order=_attention_gradients,
 )
-def attention(
-    q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray | None, *, scale: float, causal: bool
-) -> np.ndarray:
+def attention(q: Array, k: Array, v: Array, mask: Array | None, *, scale: float, causal: bool) -> Array:
     return kernels.attention(q, k, v, mask, scale=scale, causal=causal)

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from autodiff import kernels
 from autodiff.core.gradients import conjugated
 from autodiff.core.op import primitive
+from autodiff.core.tensor import Array
 
 
 def _show(g: tuple, report: Callable) -> list:
@@ -15,6 +14,6 @@ def _show(g: tuple, report: Callable) -> list:
 
 
 @primitive(joint=_show, structure="linear", batching="expand")
-def watched(*arrays: np.ndarray, report: Callable) -> tuple:
+def watched(*arrays: Array, report: Callable) -> tuple:
     """Copies, whose gradients pass through `report` together."""
     return tuple(map(kernels.copy, arrays))

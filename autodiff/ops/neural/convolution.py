@@ -4,11 +4,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from autodiff import kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Array, Tensor
 from autodiff.kernels.geometry import Convolution
 from autodiff.ops.neural.normalization import fixed_composite, in_kernels
 from autodiff.ops.reduce.reductions import _sum
@@ -20,7 +18,7 @@ def _bias_gradient(g: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def backward(geometry: Convolution) -> Convolution:
+def _of_gradient(geometry: Convolution) -> Convolution:
     return geometry._replace(of_gradient=True)
 
 
@@ -44,12 +42,10 @@ def _batch(
     op: Callable, batched: Sequence[bool], x: Tensor, weight: Tensor, bias: Any, geometry: Convolution
 ) -> Tensor:
     if batched[2] or (batched[1] and bias is not None):
-        inner = any(batched[:2])
-        y = (
-            _batch(op, (*batched[:2], False), x, weight, None, geometry)
-            if inner
-            else op(x, weight, None, geometry=geometry)
-        )
+        if any(batched[:2]):
+            y = _batch(op, (*batched[:2], False), x, weight, None, geometry)
+        else:
+            y = op(x, weight, None, geometry=geometry)
         return y + _per_channel(bias.unsqueeze(-2), geometry)
     if not batched[1]:
         return op(x.flatten(0, 1), weight, bias, geometry=geometry).unflatten(0, x.shape[:2])
@@ -59,26 +55,26 @@ def _batch(
 
 
 @primitive(
-    x=lambda g, weight, geometry: conv_transposed(g, weight, None, geometry=backward(geometry)),
+    x=lambda g, weight, geometry: conv_transposed(g, weight, None, geometry=_of_gradient(geometry)),
     weight=lambda g, x, geometry: conv_weight(g, x, geometry=geometry),
     bias=_bias_gradient,
     on_arrays=True,
     tangent=lambda tangents, out, x, weight, bias, geometry: _push(conv, tangents, x, weight, geometry),
     batching=lambda *args, **options: _batch(conv, *args, **options),
 )
-def conv(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, *, geometry: Convolution) -> np.ndarray:
+def conv(x: Array, weight: Array, bias: Array | None, *, geometry: Convolution) -> Array:
     return kernels.conv(x, weight, bias, geometry=geometry)
 
 
 @primitive(
-    y=lambda g, weight, geometry: conv(g, weight, None, geometry=backward(geometry)),
+    y=lambda g, weight, geometry: conv(g, weight, None, geometry=_of_gradient(geometry)),
     weight=lambda g, y, geometry: conv_weight(y, g, geometry=geometry),
     bias=_bias_gradient,
     on_arrays=True,
     tangent=lambda tangents, out, y, weight, bias, geometry: _push(conv_transposed, tangents, y, weight, geometry),
     batching=lambda *args, **options: _batch(conv_transposed, *args, **options),
 )
-def conv_transposed(y: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, *, geometry: Convolution) -> np.ndarray:
+def conv_transposed(y: Array, weight: Array, bias: Array | None, *, geometry: Convolution) -> Array:
     return kernels.conv_input_gradient(y, weight, bias, geometry=geometry)
 
 
@@ -95,18 +91,20 @@ def _batch_weight(batched: Sequence[bool], y: Tensor, x: Tensor, geometry: Convo
     structure="bilinear",
     batching=_batch_weight,
 )
-def conv_weight(y: np.ndarray, x: np.ndarray, *, geometry: Convolution) -> np.ndarray:
+def conv_weight(y: Array, x: Array, *, geometry: Convolution) -> Array:
     return kernels.conv_weight_gradient(y, x, geometry=geometry)
 
 
-def _normalized_composite(x: Any, weight: Any, bias: Any, skip: Any, *norm: Any, geometry: Any, **options: Any) -> Any:
+def _normalized_composite(
+    x: Any, weight: Any, bias: Any, skip: Any, *norm: Any, geometry: Convolution, **options: Any
+) -> Any:
     return fixed_composite(conv(x, weight, bias, geometry=geometry), *(*norm, skip), **options)
 
 
 @primitive(composite=_normalized_composite)
 def normalized_conv(
-    x: np.ndarray, weight: Any, bias: Any, skip: Any, *norm: Any, geometry: Any, eps: float, activation: str | None
-) -> np.ndarray:
+    x: Array, weight: Any, bias: Any, skip: Any, *norm: Any, geometry: Convolution, eps: float, activation: str | None
+) -> Array:
     return kernels.normalized_conv(
         x, weight, bias, skip, *norm, geometry=geometry, eps=eps, activation=in_kernels(activation)
     )

@@ -2,17 +2,14 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from autodiff import kernels
+from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor
-from autodiff.kernels.general import FLOATS
+from autodiff.core.tensor import Array, Tensor
 from autodiff.kernels.reference import dropout as plain
 
 
 @primitive(batching="expand")
-def dropout_mask(key: np.ndarray, *, shape: tuple[int, ...], p: float) -> np.ndarray:
+def dropout_mask(key: Array, *, shape: tuple[int, ...], p: float) -> Array:
     return plain.dropout_mask(key, shape=shape, p=p)
 
 
@@ -21,7 +18,7 @@ def _drop_samples(batched: Sequence[bool], x: Tensor, key: Tensor, *, p: float) 
 
 
 @primitive(x=lambda g, key, p: drop(g, key, p=p), structure="linear", on_arrays=True, batching=_drop_samples)
-def drop(x: np.ndarray, key: np.ndarray, *, p: float) -> np.ndarray:
-    if x.dtype in FLOATS:
+def drop(x: Array, key: Array, *, p: float) -> Array:
+    if x.dtype in dtypes.KERNEL_FLOATS:
         return kernels.dropout(x, key, p=p)
     return plain.dropout(x, key if kernels.is_on_gpu(key) else kernels.beside(key, x), p=p)

@@ -1,10 +1,8 @@
 """The dense layer."""
 
-import numpy as np
-
 from autodiff import kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Array, Tensor
 
 
 def linear_composite(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -15,5 +13,5 @@ def linear_composite(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     composite=linear_composite,
     first_order=lambda g, x, weight, needs: kernels.linear_backward(g, x, weight, needs=needs),
 )
-def linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+def linear(x: Array, weight: Array, bias: Array | None) -> Array:
     return kernels.linear(x, weight, bias)

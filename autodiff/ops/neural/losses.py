@@ -7,7 +7,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Array, Tensor
 from autodiff.kernels import tuning
 from autodiff.kernels.cuda.array import DeviceArray
 from autodiff.kernels.formula import Formula
@@ -20,7 +20,7 @@ from autodiff.ops.pointwise.transcendental import log1p, sigmoid
 
 
 @primitive(batching="broadcast")
-def checked_labels(labels: np.ndarray, *, count: int, name: str, ignored: int | None = None) -> np.ndarray:
+def checked_labels(labels: Array, *, count: int, name: str, ignored: int | None = None) -> Array:
     """An int64 copy of `labels`, or an error that names one outside [0, count) and not `ignored`."""
     if labels.dtype not in dtypes.INTEGER:
         raise TypeError(f"{name}: expected integer indices, got {labels.dtype}")
@@ -53,7 +53,7 @@ def surprise(log_p: Tensor, labels: Tensor, weight: Any, ignored: int, smoothing
 
 
 def cross_entropy_composite(
-    logits: Tensor, labels: Tensor, weight: Any, *, ignore_index: int, smoothing: float, reduction: str
+    logits: Tensor, labels: Tensor, weight: Tensor | None, *, ignore_index: int, smoothing: float, reduction: str
 ) -> tuple:
     labels = checked_labels(labels, count=logits.shape[1], name="cross_entropy", ignored=ignore_index)
     # An ignored position has no gradient, even if its logits are NaN.
@@ -62,7 +62,7 @@ def cross_entropy_composite(
 
 
 def _cross_entropy_gradients(
-    g: Any, logits: Any, weight: Any, residuals: tuple, ignore_index: int, smoothing: float, reduction: str
+    g: tuple, logits: Array, weight: Array | None, residuals: tuple, ignore_index: int, smoothing: float, reduction: str
 ) -> tuple:
     labels, *others = residuals
     options: Any = {"ignore_index": ignore_index, "smoothing": smoothing, "reduction": reduction}
@@ -70,7 +70,7 @@ def _cross_entropy_gradients(
 
 
 @primitive(composite=cross_entropy_composite, first_order=_cross_entropy_gradients, outputs=1)
-def cross_entropy(logits: np.ndarray, labels: np.ndarray, weight: Any, **options: Any) -> tuple:
+def cross_entropy(logits: Array, labels: Array, weight: Array | None, **options: Any) -> tuple:
     check = functools.partial(
         checked_labels.forward, count=logits.shape[1], name="cross_entropy", ignored=options["ignore_index"]
     )
@@ -107,14 +107,14 @@ _SCALED_GAP = Formula(lambda x, y, g, scale: (x - y) * (g * scale), 4)
 _QUOTIENT = Formula(lambda x, y: x / y, 2)
 
 
-def _squared_error_gradients(g: Any, x: Any, y: Any, divisor: int, needs: tuple) -> tuple:
+def _squared_error_gradients(g: Array, x: Array, y: Array, divisor: int, needs: tuple) -> tuple:
     scale = g, g.dtype.type(2 / divisor)
     dx = kernels.evaluate(_SCALED_GAP, x, y, *scale) if needs[0] else None
     return dx, kernels.evaluate(_SCALED_GAP, y, x, *scale) if needs[1] else None
 
 
 @primitive(composite=lambda x, y, *, divisor: (x - y).square().sum() / divisor, first_order=_squared_error_gradients)
-def squared_error(x: np.ndarray, y: np.ndarray, *, divisor: int) -> Any:
+def squared_error(x: Array, y: Array, *, divisor: int) -> Any:
     """Σ (x - y)² / divisor as one node, because tiny models spend their time on nodes."""
     if type(x) is np.ndarray and x.size < tuning.NATIVE_ELEMENTS:
         gap = x - y

@@ -8,7 +8,7 @@ import numpy as np
 
 from autodiff import kernels
 from autodiff.core.op import OPS, primitive
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Array, Tensor
 from autodiff.kernels.activations import IDENTITY, Activation
 from autodiff.kernels.formula import Formula
 from autodiff.ops.elementwise import elementwise
@@ -19,7 +19,9 @@ from autodiff.ops.pointwise.selection import relu
 from autodiff.ops.shape.views import along
 
 
-def _standardized(x: Tensor, dims: Any, eps: float, centred: bool = True) -> tuple[Tensor, Any, Tensor]:
+def _standardized(
+    x: Tensor, dims: int | tuple[int, ...], eps: float, centred: bool = True
+) -> tuple[Tensor, Any, Tensor]:
     """x with mean 0 and variance 1 over `dims`, and the two moments that it had, with those axes kept."""
     mean = x.mean(dims, True) if centred else 0
     deviation = x - mean
@@ -59,7 +61,7 @@ def _batch_composite(x: Tensor, weight: Any, bias: Any, skip: Any, *, eps: float
 
 
 def _batch_gradients(
-    g: tuple, x: Any, weight: Any, skip: Any, residuals: tuple, eps: float, activation: str | None, needs: tuple
+    g: tuple, x: Array, weight: Any, skip: Any, residuals: tuple, eps: float, activation: str | None, needs: tuple
 ) -> tuple:
     given = residuals if skip is None else (*residuals, skip)
     found = kernels.batch_norm_backward(
@@ -70,7 +72,7 @@ def _batch_gradients(
 
 # The moments are outputs for running statistics, which detach them, and residuals so that the tape need not keep y.
 @primitive(composite=_batch_composite, first_order=_batch_gradients, outputs=3)
-def batch_norm(x: np.ndarray, weight: Any, bias: Any, skip: Any, *, eps: float, activation: str | None) -> tuple:
+def batch_norm(x: Array, weight: Any, bias: Any, skip: Any, *, eps: float, activation: str | None) -> tuple:
     """A `skip` comes only with an activation."""
     y, *residuals = kernels.batch_norm(x, weight, bias, skip, eps=eps, activation=in_kernels(activation))
     return y, *residuals[:2], *residuals
@@ -88,7 +90,7 @@ def _group_composite(x: Tensor, weight: Tensor | None, bias: Tensor | None, *, g
     ),
     outputs=3,
 )
-def group_norm(x: np.ndarray, weight: Any, bias: Any, *, groups: int, eps: float) -> tuple:
+def group_norm(x: Array, weight: Array | None, bias: Array | None, *, groups: int, eps: float) -> tuple:
     y, *moments = kernels.group_norm(x, weight, bias, groups=groups, eps=eps)
     return y, *moments, *moments
 
@@ -104,7 +106,7 @@ def _layer_composite(x: Tensor, weight: Tensor | None, bias: Tensor | None, *, e
     ),
     outputs=1,
 )
-def layer_norm(x: np.ndarray, weight: Any, bias: Any, *, eps: float, rms: bool) -> tuple:
+def layer_norm(x: Array, weight: Array | None, bias: Array | None, *, eps: float, rms: bool) -> tuple:
     return kernels.layer_norm(x, weight, bias, eps=eps, rms=rms)
 
 
@@ -116,12 +118,11 @@ def fixed_composite(
     return finished(y, skip, activation)
 
 
-def _fixed_gradients(g: Any, x: Any, weight: Any, mean: Any, variance: Any, eps: float, needs: tuple) -> tuple:
-    dx = (
-        kernels.batch_norm_eval(g, weight, None, kernels.zeros(mean.shape, mean.dtype, like=mean), variance, eps=eps)
-        if needs[0]
-        else None
-    )
+def _fixed_gradients(g: Array, x: Array, weight: Any, mean: Array, variance: Array, eps: float, needs: tuple) -> tuple:
+    dx = None
+    if needs[0]:
+        centre = kernels.zeros(mean.shape, mean.dtype, like=mean)
+        dx = kernels.batch_norm_eval(g, weight, None, centre, variance, eps=eps)
     if not any(needs[1:]):
         return dx, None, None, None, None, None
     _, dweight, dbias = kernels.batch_norm_backward(g, x, weight, mean, variance, eps=eps, needs=(False, True, True))
@@ -133,7 +134,7 @@ def _fixed_gradients(g: Any, x: Any, weight: Any, mean: Any, variance: Any, eps:
 
 @primitive(composite=fixed_composite, first_order=_fixed_gradients)
 def fixed_norm(
-    x: np.ndarray, weight: Any, bias: Any, mean: Any, variance: Any, skip: Any, *, eps: float, activation: str | None
+    x: Array, weight: Any, bias: Any, mean: Array, variance: Array, skip: Any, *, eps: float, activation: str | None
 ) -> Any:
     """Its gradient knows of no `skip` or `activation`, so those are for when nothing is recorded."""
     return kernels.batch_norm_eval(x, weight, bias, mean, variance, skip, eps=eps, activation=in_kernels(activation))
@@ -145,7 +146,7 @@ def fixed_norm(
     batching="broadcast",
     on_arrays=True,
 )
-def window_sums(x: np.ndarray, *, dim: int, before: int, after: int) -> np.ndarray:
+def window_sums(x: Array, *, dim: int, before: int, after: int) -> Array:
     """Each element plus its neighbours along `dim`, so many before and after it."""
     sums, length = kernels.copy(x), x.shape[dim]
     for shift in range(1, min(max(before, after) + 1, length)):

@@ -1,10 +1,8 @@
 """Max and average pooling, and their transposes."""
 
-import numpy as np
-
 from autodiff import kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Array, Tensor
 from autodiff.kernels.windows import Windows
 from autodiff.ops.neural.channels import batch_as_samples
 
@@ -19,7 +17,7 @@ def at_positions(x: Tensor, positions: Tensor) -> Tensor:
     tangent=lambda tangents, out, x, windows: (at_positions(tangents[0], out[1]), None),
     batching=lambda batched, *inputs, windows: batch_as_samples(max_pool, batched, inputs, windows=windows),
 )
-def max_pool(x: np.ndarray, *, windows: Windows) -> tuple[np.ndarray, np.ndarray]:
+def max_pool(x: Array, *, windows: Windows) -> tuple[Array, Array]:
     return kernels.max_pool(x, windows=windows)
 
 
@@ -28,7 +26,7 @@ def max_pool(x: np.ndarray, *, windows: Windows) -> tuple[np.ndarray, np.ndarray
     structure="linear",
     batching=lambda batched, *inputs, windows: batch_as_samples(max_pool_transposed, batched, inputs, windows=windows),
 )
-def max_pool_transposed(y: np.ndarray, positions: np.ndarray, *, windows: Windows) -> np.ndarray:
+def max_pool_transposed(y: Array, positions: Array, *, windows: Windows) -> Array:
     return kernels.max_pool_backward(y, positions, windows=windows)
 
 
@@ -38,7 +36,7 @@ def max_pool_transposed(y: np.ndarray, positions: np.ndarray, *, windows: Window
     structure="linear",
     batching=lambda batched, *inputs, windows: batch_as_samples(avg_pool, batched, inputs, windows=windows),
 )
-def avg_pool(x: np.ndarray, *, windows: Windows) -> np.ndarray:
+def avg_pool(x: Array, *, windows: Windows) -> Array:
     return kernels.avg_pool(x, windows=windows)
 
 
@@ -48,5 +46,5 @@ def avg_pool(x: np.ndarray, *, windows: Windows) -> np.ndarray:
     structure="linear",
     batching=lambda batched, *inputs, windows: batch_as_samples(avg_pool_transposed, batched, inputs, windows=windows),
 )
-def avg_pool_transposed(y: np.ndarray, *, windows: Windows) -> np.ndarray:
+def avg_pool_transposed(y: Array, *, windows: Windows) -> Array:
     return kernels.avg_pool_backward(y, windows=windows)

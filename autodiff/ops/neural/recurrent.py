@@ -3,14 +3,11 @@
 import functools
 from typing import Any
 
-import numpy as np
-
-from autodiff import kernels
+from autodiff import dtypes, kernels
 from autodiff.core.modes import mode
 from autodiff.core.op import primitive
 from autodiff.core.tape import Outer
-from autodiff.core.tensor import Tensor
-from autodiff.kernels.general import FLOATS
+from autodiff.core.tensor import Array, Tensor
 from autodiff.ops.neural.linear import linear, linear_composite
 from autodiff.ops.pointwise.selection import relu, where
 from autodiff.ops.pointwise.transcendental import tanh
@@ -58,7 +55,7 @@ def _unrolled(
     if c is None and kind == "lstm":
         c = x.new_zeros(batch, w_hh.shape[0] // 4)
     active = None if lengths is None else (arange(steps)[:, None] < lengths.cpu()).to(x.device)[..., None]
-    dense = linear if x.dtype in FLOATS else linear_composite
+    dense = linear if x.dtype in dtypes.KERNEL_FLOATS else linear_composite
     from_x = dense(sequence if active is None else where(active, sequence, 0), w_ih, b_ih)
     outputs = [h] * steps
     for t in reversed(range(steps)) if reverse else range(steps):
@@ -82,28 +79,20 @@ def _gradients(
         *arrays, kind=kind, reverse=reverse, needs=needs[:3] + (False,) * 4, products=True
     )
     # Copies, since a hook may write to the inputs before then.
-    return (
-        dx,
-        dh,
-        dc,
-        Outer(from_x, kernels.copy(x)),
-        Outer(from_h, kernels.copy(h)),
-        Outer(from_x),
-        Outer(from_h),
-        None,
-    )
+    weights = Outer(from_x, kernels.copy(x)), Outer(from_h, kernels.copy(h))
+    return dx, dh, dc, *weights, Outer(from_x), Outer(from_h), None
 
 
 @primitive(composite=_unrolled, first_order=_gradients, outputs=3)
 def recurrent(
-    x: np.ndarray,
-    h: np.ndarray | None,
-    c: np.ndarray | None,
-    w_ih: np.ndarray,
-    w_hh: np.ndarray,
-    b_ih: np.ndarray | None,
-    b_hh: np.ndarray | None,
-    lengths: np.ndarray | None,
+    x: Array,
+    h: Array | None,
+    c: Array | None,
+    w_ih: Array,
+    w_hh: Array,
+    b_ih: Array | None,
+    b_hh: Array | None,
+    lengths: Array | None,
     *,
     kind: str,
     reverse: bool,
@@ -144,7 +133,7 @@ def recurrent_layer(
     operands = operands_like(weights[0], x, h, c, *weights)
     _check(kind, name, *[None if operand is None else operand._array.shape for operand in operands])
     x, h, c, w_ih, w_hh, b_ih, b_hh, w_hr = operands
-    if w_hr is not None or x.dtype not in FLOATS or 0 in x.shape:
+    if w_hr is not None or x.dtype not in dtypes.KERNEL_FLOATS or 0 in x.shape:
         return _unrolled(x, h, c, w_ih, w_hh, b_ih, b_hh, lengths, w_hr, kind=kind, reverse=reverse)
     keep = mode.grad and (w_hh.requires_grad or any(tensor is not None and tensor.requires_grad for tensor in operands))
     return recurrent(x, h, c, w_ih, w_hh, b_ih, b_hh, lengths, kind=kind, reverse=reverse, keep=keep)

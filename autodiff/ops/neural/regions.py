@@ -6,11 +6,9 @@ and a weight. A row's place plus a column's is a pixel, and a negative place mar
 
 import math
 
-import numpy as np
-
 from autodiff import kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Array, Tensor
 from autodiff.ops.pointwise.selection import where
 from autodiff.ops.shape.joining import stack
 
@@ -30,18 +28,12 @@ def _sum_composite(x: Tensor, downs: Tensor, acrosses: Tensor, rows: Tensor, col
     return sum(lines, next(lines))
 
 
-@primitive(
-    first_order=lambda g, x, downs, acrosses, rows, columns: (
-        *kernels.sum_bins_backward(g, x, downs, acrosses, rows, columns),
-        None,
-        None,
-    ),
-    composite=_sum_composite,
-    cpu_only=True,
-)
-def sum_bins(
-    x: np.ndarray, downs: np.ndarray, acrosses: np.ndarray, rows: np.ndarray, columns: np.ndarray
-) -> np.ndarray:
+def _sum_gradients(g: Array, x: Array, downs: Array, acrosses: Array, rows: Array, columns: Array) -> tuple:
+    return *kernels.sum_bins_backward(g, x, downs, acrosses, rows, columns), None, None
+
+
+@primitive(first_order=_sum_gradients, composite=_sum_composite, cpu_only=True)
+def sum_bins(x: Array, downs: Array, acrosses: Array, rows: Array, columns: Array) -> Array:
     """(K, H, W, C) weighted sums over the bins."""
     return kernels.sum_bins(x, downs, acrosses, rows, columns)
 
@@ -57,6 +49,6 @@ def _best_composite(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
 
 
 @primitive(composite=_best_composite, cpu_only=True)
-def best_in_bins(x: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+def best_in_bins(x: Array, rows: Array, columns: Array) -> Array:
     """(K, H, W, C) places of the largest value in each bin, or -1 for an empty one."""
     return kernels.best_in_bins(x, rows, columns)

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autodiff import kernels
+from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor
-from autodiff.kernels.general import FLOATS
+from autodiff.core.tensor import Array, Tensor
 from autodiff.kernels.stencils import Shuffle, Stencil, tap_weights
 from autodiff.ops.index.indexing import gather_rows
 from autodiff.ops.neural.channels import batch_as_samples
@@ -25,7 +24,7 @@ from autodiff.ops.tensors.creation import arange
     structure="linear",
     batching=lambda batched, *inputs, **options: batch_as_samples(resample, batched, inputs, **options),
 )
-def resample(x: np.ndarray, *, stencils: tuple[Stencil, ...], transposed: bool) -> np.ndarray:
+def resample(x: Array, *, stencils: tuple[Stencil, ...], transposed: bool) -> Array:
     """Apply a stencil, or its transpose, along each spatial axis of (N, C, *size)."""
     return kernels.resample(x, stencils=stencils, transposed=transposed)
 
@@ -36,8 +35,8 @@ def resample(x: np.ndarray, *, stencils: tuple[Stencil, ...], transposed: bool) 
     structure="linear",
     batching=lambda batched, *inputs, moves: batch_as_samples(shuffle, batched, inputs, moves=moves),
 )
-def shuffle(x: np.ndarray, *, moves: Shuffle) -> np.ndarray:
-    if x.dtype in FLOATS:
+def shuffle(x: Array, *, moves: Shuffle) -> Array:
+    if x.dtype in dtypes.KERNEL_FLOATS:
         return kernels.shuffle(x, moves=moves)
     runs = np.moveaxis(x, 1, -1).reshape(-1, math.prod(moves.block) or 1)[:, moves.places()]
     return np.moveaxis(runs.reshape(len(x), *moves.after[1:], moves.after[0]), -1, 1)
@@ -54,7 +53,7 @@ def _blend_composite(x: Tensor, weights: Tensor, places: Tensor) -> Tensor:
     composite=_blend_composite,
     cpu_only=True,
 )
-def blend(x: np.ndarray, weights: np.ndarray, places: np.ndarray) -> np.ndarray:
+def blend(x: Array, weights: Array, places: Array) -> Array:
     return kernels.blend(x, weights, places)
 
 
@@ -103,6 +102,6 @@ def sample(x: Tensor, places: Sequence[Tensor], mode: str, padding_mode: str, al
     composite=lambda x, rows, columns: sample(x, (rows, columns), "bilinear", "zeros", True),
     cpu_only=True,
 )
-def read_between(x: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+def read_between(x: Array, rows: Array, columns: Array) -> Array:
     """The common case of `sample`, in one pass."""
     return kernels.read_between(x, rows, columns)

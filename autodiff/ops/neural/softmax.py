@@ -2,12 +2,10 @@
 
 from typing import Any
 
-import numpy as np
-
 from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor
-from autodiff.kernels.general import FLOATS
+from autodiff.core.tensor import Array, Tensor
+from autodiff.dtypes import DType
 from autodiff.kernels.reductions import is_native
 from autodiff.kernels.reference import softmax as plain
 from autodiff.ops.declare import axis, op
@@ -15,7 +13,7 @@ from autodiff.ops.declare import axis, op
 __all__ = ["log_softmax", "softmax"]
 
 
-def _kernels_for(x: np.ndarray) -> Any:
+def _kernels_for(x: Array) -> Any:
     """Small inputs stay on NumPy, so that they never wait for a compilation."""
     return kernels if is_native(x, long=True) else plain
 
@@ -24,18 +22,18 @@ def _gradient(g: Tensor, out: Tensor, dim: int, log: bool) -> Tensor:
     return g - out.exp() * g.sum(dim, True) if log else out * (g - (g * out).sum(dim, True))
 
 
-def _first_order(g: np.ndarray, out: np.ndarray, dim: int, log: bool) -> list:
+def _first_order(g: Array, out: Array, dim: int, log: bool) -> list:
     return [_kernels_for(out).softmax_backward(g, out, axis=dim + out.ndim, log=log)]
 
 
 @primitive(x=_gradient, first_order=_first_order, batching="expand")
-def _softmax(x: np.ndarray, *, dim: int, log: bool) -> np.ndarray:
+def _softmax(x: Array, *, dim: int, log: bool) -> Array:
     return _kernels_for(x).softmax(x, axis=dim + x.ndim, log=log)
 
 
 def _normalized(x: Tensor, dim: int, log: bool) -> Tensor:
     name, ndim = "log_softmax" if log else "softmax", x._array.ndim
-    if x._array.dtype not in FLOATS:
+    if x._array.dtype not in dtypes.KERNEL_FLOATS:
         if x.dtype in dtypes.COMPLEX:
             raise TypeError(f"{name}: expected real numbers, got {x.dtype}")
         dtype = x.dtype if x.dtype in dtypes.INEXACT else dtypes.get_default_dtype()
@@ -45,12 +43,12 @@ def _normalized(x: Tensor, dim: int, log: bool) -> Tensor:
 
 
 @op
-def softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
+def softmax(input: Tensor, dim: int, dtype: DType = None) -> Tensor:
     """exp(input), scaled to sum to 1 along `dim`. Where every value is -inf, every weight is 0."""
     return _normalized(input if dtype is None else input.to(dtype), dim, log=False)
 
 
 @op
-def log_softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
+def log_softmax(input: Tensor, dim: int, dtype: DType = None) -> Tensor:
     """The logarithm of `softmax`, accurate where that underflows."""
     return _normalized(input if dtype is None else input.to(dtype), dim, log=True)

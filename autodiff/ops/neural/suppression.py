@@ -1,10 +1,8 @@
 """Greedy non-maximum suppression, and the overlap of boxes by which it goes."""
 
-import numpy as np
-
 from autodiff import kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Array, Tensor
 from autodiff.ops.pointwise.selection import maximum, minimum, where
 from autodiff.ops.tensors.creation import arange
 
@@ -39,6 +37,6 @@ def _nms_composite(boxes: Tensor, groups: Tensor, counts: Tensor, *, threshold: 
 
 
 @primitive(composite=_nms_composite, cpu_only=True)
-def nms(boxes: np.ndarray, groups: np.ndarray, counts: np.ndarray, *, threshold: float, limit: int) -> np.ndarray:
+def nms(boxes: Array, groups: Array, counts: Array, *, threshold: float, limit: int) -> Array:
     """The places (N, limit) of the survivors among the first `counts` of ranked boxes (N, M, 4), and then -1."""
     return kernels.survivors(boxes, groups, counts, threshold=threshold, limit=limit)
