@@ -17,7 +17,7 @@ from autodiff.extending import refuse_overrides
 from autodiff.grad_mode import enable_grad
 from autodiff.kernels.buffers import physical_order
 from autodiff.kernels.formula import Formula
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 from autodiff.trees import leaves
 
 from .optimizer import Group, Optimizer

@@ -17,7 +17,7 @@ from autodiff.kernels import tuning
 from autodiff.kernels.cuda.array import DeviceArray
 from autodiff.kernels.formula import Formula
 from autodiff.ops.index.indexing import add_scattered, scatter_sum
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.product.products import _matmul
 from autodiff.ops.reduce.reductions import sum_to
 from autodiff.ops.shape.joining import _cat

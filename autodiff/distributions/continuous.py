@@ -10,7 +10,7 @@ from autodiff.linalg.common import diagonal_of, identity_like
 from autodiff.linalg.predicates import is_symmetric
 from autodiff.linalg.systems import cholesky_inverse
 from autodiff.ops.elementwise import check_broadcast, promoted
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.pointwise.special_functions import ndtr, ndtri
 from autodiff.ops.tensors.creation import full_like
 from autodiff.random import rand, randn

@@ -9,7 +9,7 @@ from autodiff import dtypes
 from autodiff.core.tensor import Tensor
 from autodiff.distributions.base import Distribution, Shape, broadcast_parameters
 from autodiff.ops.elementwise import check_broadcast
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.pointwise.transcendental import logaddexp
 from autodiff.random import bernoulli, multinomial
 

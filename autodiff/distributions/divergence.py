@@ -8,7 +8,7 @@ from autodiff.core.tensor import Tensor
 from autodiff.distributions.base import Distribution, Independent, sum_last
 from autodiff.distributions.continuous import MultivariateNormal, Normal, Uniform
 from autodiff.distributions.discrete import Bernoulli, Categorical, weighted
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 
 _FORMULAS: dict[tuple[type, type], Callable[[Any, Any], Tensor]] = {}
 

@@ -11,7 +11,7 @@ import numpy as np
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
 from autodiff.linalg.common import LinAlgError, adjoint, conjugate, epsilon
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.tensors.creation import tensor
 

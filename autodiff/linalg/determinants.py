@@ -12,7 +12,7 @@ from autodiff.core.tensor import Tensor
 from autodiff.linalg.common import matrices
 from autodiff.linalg.systems import inv
 from autodiff.ops.declare import function
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 
 __all__ = ["det", "slogdet"]
 

@@ -14,7 +14,7 @@ from autodiff.linalg.common import conjugate, identity_like, matrices
 from autodiff.linalg.systems import inv
 from autodiff.ops.declare import function
 from autodiff.ops.elementwise import promoted
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.product.products import _matmul
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.tensors.creation import zeros_like

@@ -12,7 +12,7 @@ from autodiff.linalg.common import identity_like, matrices
 from autodiff.linalg.spectra import eigvals, svdvals
 from autodiff.linalg.systems import inv
 from autodiff.ops.declare import Dims, axes, function
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.reduce.statistics import vector_norm
 
 __all__ = ["cond", "matrix_norm", "norm", "spectral_radius", "vector_norm"]

@@ -12,7 +12,7 @@ from autodiff import dtypes
 from autodiff.core.tensor import Tensor
 from autodiff.linalg.common import adjoint, diagonal_of, epsilon, identity_like, matrices
 from autodiff.linalg.spectra import eigvalsh, svd
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.tensors.creation import full
 
 __all__ = [

@@ -12,7 +12,7 @@ from autodiff.linalg.common import adjoint, conjugate, epsilon, matrices, same_d
 from autodiff.linalg.spectra import eigh, eigvalsh, svd, svdvals
 from autodiff.linalg.systems import check_system, holds_vectors
 from autodiff.ops.declare import function
-from autodiff.ops.pointwise.selection import maximum, where
+from autodiff.ops.pointwise.conditional import maximum, where
 from autodiff.ops.tensors.creation import zeros
 
 __all__ = ["lstsq", "matrix_rank", "pinv"]

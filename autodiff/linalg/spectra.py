@@ -18,7 +18,7 @@ from autodiff.linalg.common import adjoint, conjugate, diagonal_of, matrices, re
 from autodiff.linalg.systems import solve
 from autodiff.linalg.ties import turn_null, turn_repeated
 from autodiff.ops.declare import function
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.tensors.creation import eye
 

@@ -13,7 +13,7 @@ from autodiff.core.tensor import Tensor
 from autodiff.numpy import algebra, calculus, creation, shapes, statistics, ufuncs  # noqa: F401
 from autodiff.numpy.table import FUNCTIONS, Unsupported, operand, tensors_in, values_of
 from autodiff.ops.index.writes import assign
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor, in_double, marked, overwritable
 
 # These give integers, flags or text, so they may read any tensor.

@@ -33,7 +33,7 @@ def attribute(function: F) -> F:
 
 def function(body: Callable) -> Callable[..., Any]:
     """A public op: it takes `axis`, `keepdims` and `out`, and a first argument named `input` may be any array."""
-    first = body.__code__.co_varnames[0]
+    first = next(iter(body.__code__.co_varnames), None)
     converts = first == "input"
 
     @functools.wraps(body)

@@ -9,9 +9,9 @@ from autodiff.ops.index.writes import *
 from autodiff.ops.neural.softmax import *
 from autodiff.ops.pointwise.arithmetic import *
 from autodiff.ops.pointwise.complex_numbers import *
+from autodiff.ops.pointwise.conditional import *
 from autodiff.ops.pointwise.logic import *
 from autodiff.ops.pointwise.rounding import *
-from autodiff.ops.pointwise.selection import *
 from autodiff.ops.pointwise.special_functions import *
 from autodiff.ops.pointwise.transcendental import *
 from autodiff.ops.product.contractions import *

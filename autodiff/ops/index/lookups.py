@@ -12,7 +12,7 @@ from autodiff.core.tape import Masked, Scattered
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels import tuning
 from autodiff.kernels.lookups import Lookup
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.views import _expand, _reshape, batch_all
 from autodiff.ops.tensors.conversion import constant_beside
 

@@ -26,7 +26,7 @@ from autodiff.ops.index.gathering import (
 from autodiff.ops.index.indexing import gather_rows, scatter_sum
 from autodiff.ops.index.lookups import add_along, write_along
 from autodiff.ops.index.writes import fitted, write
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.shape.views import basic_index, batch_all
 from autodiff.ops.tensors.conversion import constant_beside

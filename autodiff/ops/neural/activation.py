@@ -5,7 +5,7 @@ from typing import Any
 
 from autodiff.ops.elementwise import elementwise
 from autodiff.ops.pointwise.arithmetic import exp
-from autodiff.ops.pointwise.selection import maximum, minimum, where
+from autodiff.ops.pointwise.conditional import maximum, minimum, where
 from autodiff.ops.pointwise.transcendental import erfc, expm1, log1p, sigmoid, tanh
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805

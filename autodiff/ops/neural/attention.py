@@ -8,7 +8,7 @@ from autodiff.core.op import primitive
 from autodiff.core.tensor import Array, Tensor
 from autodiff.kernels.reference import masking
 from autodiff.ops.neural.softmax import softmax
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.views import swap_last
 from autodiff.ops.tensors.creation import arange
 

@@ -15,7 +15,7 @@ from autodiff.ops.elementwise import elementwise
 from autodiff.ops.neural.activation import logsigmoid
 from autodiff.ops.neural.channels import along_channels
 from autodiff.ops.pointwise.arithmetic import exp, log, sign
-from autodiff.ops.pointwise.selection import maximum, minimum, where
+from autodiff.ops.pointwise.conditional import maximum, minimum, where
 from autodiff.ops.pointwise.transcendental import log1p, sigmoid
 
 

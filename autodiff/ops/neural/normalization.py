@@ -15,7 +15,7 @@ from autodiff.ops.elementwise import elementwise
 from autodiff.ops.neural.activation import hardswish, relu6, silu
 from autodiff.ops.neural.channels import along_channels
 from autodiff.ops.pointwise.arithmetic import exp, log
-from autodiff.ops.pointwise.selection import relu
+from autodiff.ops.pointwise.conditional import relu
 from autodiff.ops.shape.views import along
 
 

@@ -9,7 +9,7 @@ from autodiff.core.op import primitive
 from autodiff.core.tape import Outer
 from autodiff.core.tensor import Array, Tensor
 from autodiff.ops.neural.linear import linear, linear_composite
-from autodiff.ops.pointwise.selection import relu, where
+from autodiff.ops.pointwise.conditional import relu, where
 from autodiff.ops.pointwise.transcendental import tanh
 from autodiff.ops.shape.joining import stack
 from autodiff.ops.tensors.conversion import operands_like

@@ -9,7 +9,7 @@ import math
 from autodiff import kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Array, Tensor
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.joining import stack
 
 

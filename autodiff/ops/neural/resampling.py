@@ -12,7 +12,7 @@ from autodiff.core.tensor import Array, Tensor
 from autodiff.kernels.stencils import Shuffle, Stencil, tap_weights
 from autodiff.ops.index.indexing import gather_rows
 from autodiff.ops.neural.channels import batch_as_samples
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.joining import stack
 from autodiff.ops.shape.padding import pad
 from autodiff.ops.tensors.creation import arange

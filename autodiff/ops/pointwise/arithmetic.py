@@ -10,7 +10,7 @@ from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
 from autodiff.ops.declare import alias, in_place, method, op, store
 from autodiff.ops.elementwise import elementwise
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 
 __all__ = [
     "abs", "absolute", "add", "addcdiv", "addcmul", "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or",

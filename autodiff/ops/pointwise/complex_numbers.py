@@ -11,7 +11,7 @@ from autodiff.core.tensor import Tensor
 from autodiff.ops.declare import function, method, op
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.arithmetic import conj
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.pointwise.transcendental import atan2, cos, sin
 
 __all__ = ["angle", "complex", "conj_physical", "imag", "is_conj", "polar", "real", "resolve_conj"]

@@ -13,7 +13,7 @@ from autodiff.core.tensor import Tensor, as_operand
 from autodiff.ops.declare import in_place, method, one_pass, op
 from autodiff.ops.elementwise import Elementwise, elementwise, promoted
 from autodiff.ops.pointwise.complex_numbers import complex
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 
 __all__ = [
     "isclose", "isfinite", "isinf", "isnan", "isneginf", "isposinf", "isreal", "logical_and", "logical_not",

@@ -9,7 +9,7 @@ from autodiff.core.tensor import Tensor
 from autodiff.ops.declare import alias, in_place, method, op
 from autodiff.ops.elementwise import elementwise
 from autodiff.ops.pointwise.arithmetic import bind_operator, check_divisor, floor_divide, truncated_divide, zero
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 
 __all__ = ["ceil", "fix", "floor", "fmod", "frac", "gcd", "lcm", "nextafter", "remainder", "round", "trunc"]
 

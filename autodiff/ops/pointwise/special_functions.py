@@ -10,7 +10,7 @@ from autodiff.core.tensor import Tensor
 from autodiff.ops.declare import function, in_place, method, op
 from autodiff.ops.elementwise import elementwise, promoted
 from autodiff.ops.pointwise.arithmetic import exp, log
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.pointwise.transcendental import cos, erfc, from_scipy, sin
 from autodiff.ops.tensors.conversion import as_inexact
 

@@ -10,7 +10,7 @@ from autodiff.kernels.cuda.array import DeviceArray, on_gpu
 from autodiff.ops.declare import alias, in_place, method, op
 from autodiff.ops.elementwise import elementwise, promoted
 from autodiff.ops.pointwise.arithmetic import exp, log, rsqrt
-from autodiff.ops.pointwise.selection import maximum, minimum, where
+from autodiff.ops.pointwise.conditional import maximum, minimum, where
 from autodiff.ops.tensors.conversion import as_inexact
 
 __all__ = [

@@ -13,7 +13,7 @@ from autodiff.kernels.general import FLOATS
 from autodiff.ops.declare import function
 from autodiff.ops.elementwise import check_broadcast, elementwise, promoted
 from autodiff.ops.pointwise.arithmetic import sqrt
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.product.products import _matmul
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.shape.views import swap_last

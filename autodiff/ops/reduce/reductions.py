@@ -14,7 +14,7 @@ from autodiff.core.tensor import Tensor
 from autodiff.kernels.general import FLOATS
 from autodiff.ops.declare import Dims, axes, one_pass, op
 from autodiff.ops.pointwise.arithmetic import exp, log
-from autodiff.ops.pointwise.selection import maximum, minimum, where
+from autodiff.ops.pointwise.conditional import maximum, minimum, where
 from autodiff.ops.shape.views import _expand, _reshape
 from autodiff.ops.tensors.conversion import as_inexact, cast
 

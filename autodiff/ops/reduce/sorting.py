@@ -12,7 +12,7 @@ from autodiff.core.tensor import Tensor, as_operand
 from autodiff.kernels import tuning
 from autodiff.ops.declare import axis, op, require
 from autodiff.ops.pointwise.arithmetic import lerp
-from autodiff.ops.pointwise.selection import maximum, minimum, where
+from autodiff.ops.pointwise.conditional import maximum, minimum, where
 from autodiff.ops.reduce.reductions import amax, amin, find_extreme, nonempty_dims
 
 __all__ = [

@@ -10,7 +10,7 @@ from autodiff.kernels.general import FLOATS
 from autodiff.ops.declare import Dims, axis, in_place, one_pass, op, require
 from autodiff.ops.elementwise import elementwise
 from autodiff.ops.pointwise.arithmetic import sqrt
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.reduce.reductions import aligned, amax, amin, from_end, geometry, mean, quotient, suits_kernels, sum
 from autodiff.ops.tensors.conversion import as_inexact
 

@@ -9,7 +9,7 @@ from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.ops.declare import axis, function, in_place, op
 from autodiff.ops.elementwise import promoted
-from autodiff.ops.pointwise.selection import where
+from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.views import MOVES, assemble, movedim
 from autodiff.ops.tensors.conversion import constant_beside
 
