@@ -15,7 +15,7 @@ from autodiff.random import current_generator
 
 from ..collate import default_collate
 from ..seeding import draws_per_item
-from .targets import Motion, corners_of
+from .moving_targets import Motion, corners_of
 
 __all__ = ["Compose", "Lambda", "PILToTensor", "RandomApply", "RandomChoice", "ToPILImage", "ToTensor", "Transform"]
 # Given k, uniform numbers from [0, 1) of shape (k, N): a column for each image.

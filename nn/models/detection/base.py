@@ -12,7 +12,7 @@ from autodiff.core.tensor import as_operand
 from ... import ops
 from ...module import Module
 from ..segmentation.base import padded_to, resized_to
-from .ground_truth import Objects, Proposals, checked_objects, padded
+from .targets import Objects, Proposals, checked_objects, padded
 
 __all__ = ["Detector"]
 

@@ -11,7 +11,7 @@ import autodiff as ad
 from autodiff import Tensor
 
 from .base import Batch, Detector
-from .ground_truth import Proposals, checked_boxes, padded
+from .targets import Proposals, checked_boxes, padded
 
 __all__ = ["ProposalDetector", "SelectiveSearch", "Superpixels"]
 

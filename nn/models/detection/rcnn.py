@@ -17,10 +17,10 @@ from ...ops.boxes import box_centres, box_sizes, boxes_around
 from ..registry import register
 from .backbones import SMALL, BackboneLike, Maps, Pretrained, make_backbone, small_backbone
 from .base import Batch, Detections, Losses
-from .ground_truth import Objects
 from .heads import initialised, taken
 from .proposals import ProposalDetector, SelectiveSearch
 from .roi_heads import FastRCNNPredictor, RoIHeads, Samples, TwoMLPHead
+from .targets import Objects
 
 __all__ = ["RCNN", "FastRCNN", "SPPNet"]
 _POSITIVE_WEIGHT, _SVM_PENALTY = 2.0, 1e-3

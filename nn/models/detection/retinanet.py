@@ -16,8 +16,8 @@ from ..registry import register
 from .backbones import SMALL, BackboneLike, BackboneWithFPN, Pretrained, make_backbone
 from .base import Batch, Detections, Detector, Losses
 from .heads import initialised, tower
-from .postprocessing import Selection
 from .rpn import anchors_per_location
+from .selection import Selection
 
 __all__ = ["AnchorDetector", "RetinaNet"]
 

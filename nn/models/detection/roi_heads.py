@@ -13,10 +13,10 @@ from ...layers import Linear
 from ...module import Module
 from .backbones import Maps
 from .base import Batch, Detections, Losses
-from .ground_truth import Objects, Proposals
 from .heads import initialised
-from .postprocessing import Selection, rows_at
 from .rpn import regression_loss
+from .selection import Selection, rows_at
+from .targets import Objects, Proposals
 
 __all__ = ["FastRCNNPredictor", "RoIHeads", "TwoMLPHead"]
 

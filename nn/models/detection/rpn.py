@@ -13,9 +13,9 @@ from ...module import Module
 from ...ops.boxes import box_sizes
 from .backbones import Maps
 from .base import Batch, Losses
-from .ground_truth import Objects, Proposals
 from .heads import initialised, tower
-from .postprocessing import best_of_each_level, rows_at
+from .selection import best_of_each_level, rows_at
+from .targets import Objects, Proposals
 
 __all__ = ["RegionProposalNetwork"]
 

@@ -15,7 +15,7 @@ from ...ops.overlaps import paired_iou
 from ..registry import register
 from . import yolo_networks as networks
 from .backbones import SMALL, BackboneLike, small_backbone
-from .ground_truth import Objects
+from .targets import Objects
 from .yolo_base import YOLO, Anchors, Grid, within
 
 __all__ = ["YOLOv1", "YOLOv2", "YOLOv3", "YOLOv4", "YOLOv5"]

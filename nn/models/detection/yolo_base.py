@@ -17,9 +17,9 @@ from ...ops.boxes import box_centres, box_sizes, boxes_around
 from ...ops.overlaps import paired_iou
 from .backbones import BackboneLike, Pretrained, coarsest, make_backbone
 from .base import Batch, Detections, Detector, Losses
-from .ground_truth import Objects
 from .heads import initialised
-from .postprocessing import Selection
+from .selection import Selection
+from .targets import Objects
 from .yolo_networks import Neck
 
 __all__ = ["YOLO"]

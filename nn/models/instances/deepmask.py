@@ -13,11 +13,11 @@ from ...layers import Conv2d, Dropout, Linear, MaxPool2d, ReLU, Sequential
 from ...ops.boxes import box_centres, box_sizes
 from ..detection.backbones import SMALL, BackboneLike, Maps, Pretrained, make_backbone, small_backbone
 from ..detection.base import Batch, Detections, Detector, Losses
-from ..detection.ground_truth import Objects, Proposals
 from ..detection.heads import taken
-from ..detection.postprocessing import rows_at
 from ..detection.rcnn import GridPool
 from ..detection.roi_heads import FastRCNNPredictor, RoIHeads, Samples, TwoMLPHead
+from ..detection.selection import rows_at
+from ..detection.targets import Objects, Proposals
 from ..registry import register
 from .masks import enclosing_boxes, mask_loss, mean_where, reframed
 

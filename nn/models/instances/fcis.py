@@ -15,11 +15,11 @@ from ...ops.boxes import box_sizes
 from ..detection.backbones import SMALL, BackboneLike, Pretrained, dilated_backbone, small_backbone
 from ..detection.base import Batch, Detections, Detector, Losses
 from ..detection.faster_rcnn import SMALL_RPN
-from ..detection.ground_truth import Proposals
 from ..detection.heads import initialised, taken
-from ..detection.postprocessing import Selection
 from ..detection.roi_heads import sample_proposals
 from ..detection.rpn import RegionProposalNetwork, stride_anchors
+from ..detection.selection import Selection
+from ..detection.targets import Proposals
 from ..registry import register
 from .masks import mean_where, reframed
 

@@ -9,7 +9,7 @@ from ... import functional as F
 from ... import ops
 from ...functional.reduction import mean_over
 from ...ops.boxes import box_sizes
-from ..detection.ground_truth import Objects
+from ..detection.targets import Objects
 
 
 def mask_loss(logits: Tensor, wanted: Tensor) -> Tensor:

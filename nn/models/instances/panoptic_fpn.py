@@ -13,8 +13,8 @@ from ...layers import Conv2d, Sequential
 from ...module import Module
 from ..detection.backbones import BackboneLike, Maps
 from ..detection.base import Batch, Detections, Losses
-from ..detection.ground_truth import IGNORED
 from ..detection.heads import initialised
+from ..detection.targets import IGNORED
 from ..registry import register
 from ..segmentation.base import resized_to
 from .mask_rcnn import SMALL_MASKS, MaskRCNN

@@ -15,10 +15,10 @@ from ...parameter import Parameter
 from ..detection.backbones import BackboneLike, Pretrained, make_backbone
 from ..detection.base import Batch, Detections, Losses
 from ..detection.heads import initialised
-from ..detection.postprocessing import rows_at
 from ..detection.proposals import ProposalDetector, Superpixels
 from ..detection.rcnn import SMALL_PROPOSALS, WarpedRegions, best_of_each_class, svm_loss
 from ..detection.roi_heads import TwoMLPHead, draw_samples, with_true_boxes
+from ..detection.selection import rows_at
 from ..registry import register
 from ..segmentation.base import padded_to
 from .masks import best_pairs, enclosing_boxes, mask_loss, object_masks

@@ -18,9 +18,9 @@ from ...module import Module
 from ...ops.boxes import box_sizes
 from ..detection.backbones import SMALL, BackboneLike, BackboneWithFPN, Pretrained, make_backbone
 from ..detection.base import Batch, Detections, Detector, Losses
-from ..detection.ground_truth import Objects
 from ..detection.heads import initialised, tower
-from ..detection.postprocessing import rows_at
+from ..detection.selection import rows_at
+from ..detection.targets import Objects
 from ..registry import register
 from ..segmentation.base import resized_to
 from .masks import best_first, best_pairs, combined, enclosing_boxes, matched_rows, mean_where, object_masks

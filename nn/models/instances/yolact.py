@@ -15,12 +15,12 @@ from ...layers import Conv2d, ReLU, Sequential, Upsample
 from ...module import Module
 from ..detection.backbones import SMALL, BackboneLike, Pretrained, make_backbone
 from ..detection.base import Batch, Detections, Detector, Losses
-from ..detection.ground_truth import Objects
 from ..detection.heads import initialised, tower
-from ..detection.postprocessing import Selection, rows_at
 from ..detection.retinanet import retina_pyramid
 from ..detection.rpn import anchors_per_location, stride_anchors
+from ..detection.selection import Selection, rows_at
 from ..detection.ssd import multibox_losses
+from ..detection.targets import Objects
 from ..registry import register
 from .masks import best_first, combined, matched_rows, mean_where, object_masks
 from .merging import group_norm
