@@ -11,7 +11,7 @@ from autodiff.random import Generator, current_generator
 END = object()
 
 
-class Stream(Generator):
+class ItemGenerator(Generator):
     """A generator that moves cheaply to the draws that belong to one item."""
 
     # While a rank makes its part of a batch at once: the positions of its items, and the length of the whole.
@@ -50,9 +50,9 @@ class Stream(Generator):
             yield item
 
 
-def stream_at(seed: int, item: int = 0) -> Stream:
-    """A new stream, at the first draw of an item."""
-    stream = Stream()
+def generator_at(seed: int, item: int = 0) -> ItemGenerator:
+    """A new generator, at the first draw of an item."""
+    stream = ItemGenerator()
     stream.move_to(seed, item)
     return stream
 

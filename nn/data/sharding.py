@@ -72,10 +72,10 @@ def _length(dataset: Any) -> int:
     return len(dataset) if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) else 0
 
 
-def _glimpse(dataset: Any) -> dict[str, int]:
+def _column_checksums(dataset: Any) -> dict[str, int]:
     """A checksum of the last entry of each of a data set's lists and arrays, unless it is a cache's None."""
     if isinstance(dataset, Subset):
-        return _glimpse(dataset.dataset)
+        return _column_checksums(dataset.dataset)
     found = {}
     for name, member in {"": dataset, **getattr(dataset, "__dict__", {})}.items():
         is_column = isinstance(member, list | tuple | np.ndarray | Tensor) and getattr(member, "shape", None) != ()
@@ -93,8 +93,8 @@ def agreed_seed(seed: int, generators: Sequence[Generator], dataset: Any) -> tup
 
     The `generators` take the states that they have there.
     """
-    glimpse = _glimpse(dataset)
-    own = json.dumps([seed, [generator.get_state().tolist() for generator in generators], glimpse]).encode()
+    columns = _column_checksums(dataset)
+    own = json.dumps([seed, [generator.get_state().tolist() for generator in generators], columns]).encode()
     doing = "starting an epoch of a DataLoader that all ranks divide (one rank reads alone under no_grad)"
     unlike = (
         "of other data sets; call ad.manual_seed before random data is made or split, and do that before "
@@ -103,10 +103,10 @@ def agreed_seed(seed: int, generators: Sequence[Generator], dataset: Any) -> tup
     seed, states, theirs = json.loads(ranks.world().broadcast(doing, own, fingerprint(dataset), unlike))
     for generator, state in zip(generators, states, strict=True):
         generator.set_state(np.array(state, np.int64))
-    return seed, all(theirs.get(name, own) == own for name, own in glimpse.items())
+    return seed, all(theirs.get(name, own) == own for name, own in columns.items())
 
 
-def object_to_other_items(dataset: Any, is_chosen: bool) -> None:
+def report_unequal_items(dataset: Any, is_chosen: bool) -> None:
     """Raise; or only warn if dividing `is_chosen`, since what differs may be a cache."""
     message = (
         f"DataLoader: this rank's {type(dataset).__name__} seems to hold other items than that of rank 0, so "

@@ -1,6 +1,6 @@
 """The ranks, on MPI's buffer calls. Nothing is pickled, and this is the only module that imports mpi4py.
 
-Every collective call has a roll call, in which each rank says what it is doing. So ranks that have parted ways, or one
+Every collective call has a rendezvous, in which each rank says what it is doing. So ranks that have parted ways, or one
 that has ended, give an error where MPI would wait for ever or mix up two messages.
 """
 
@@ -94,11 +94,11 @@ class World:
         try:
             if not MPI.Is_finalized():
                 sys.stdout.flush()
-                self.roll_call("exiting")
+                self.rendezvous("exiting")
         except (RuntimeError, KeyboardInterrupt) as error:
             self._abort(str(error) or type(error).__name__, 1)
 
-    def roll_call(self, doing: str, details: Any = None, unlike: str = _UNLIKE, length: int = 0) -> list[int]:
+    def rendezvous(self, doing: str, details: Any = None, unlike: str = _UNLIKE, length: int = 0) -> list[int]:
         """Wait for all ranks, and give the `length` of each. They must be `doing` the same, with equal `details`.
 
         `unlike` tells the user what it means if those differ.
@@ -128,14 +128,14 @@ class World:
 
     def gather(self, doing: str, content: bytes) -> list[bytes]:
         """The `content` of each rank."""
-        lengths = self.roll_call(doing, length=len(content))
+        lengths = self.rendezvous(doing, length=len(content))
         received, ends = np.empty(sum(lengths), np.uint8), np.cumsum(lengths)
         self._wait([self._calls.Iallgatherv([content, MPI.BYTE], [received, lengths, MPI.BYTE])])
         return [part.tobytes() for part in np.split(received, ends[:-1])]
 
     def broadcast(self, doing: str, content: bytes, details: Any = None, unlike: str = _UNLIKE) -> bytes:
         """The `content` of rank 0."""
-        length = self.roll_call(doing, details, unlike, len(content))[0]
+        length = self.rendezvous(doing, details, unlike, len(content))[0]
         received = np.empty(length, np.uint8) if self.rank else np.frombuffer(content, np.uint8)
         self._wait([self._calls.Ibcast(piece) for piece in _pieces(received)])
         return received.tobytes() if self.rank else content
@@ -143,7 +143,7 @@ class World:
     def sum(self, doing: str, values: np.ndarray) -> np.ndarray:
         """The sum of each rank's `values`."""
         total = np.array(values, order="C")
-        self.roll_call(doing, (total.shape, total.dtype.str))
+        self.rendezvous(doing, (total.shape, total.dtype.str))
         self._wait([self._calls.Iallreduce(MPI.IN_PLACE, piece) for piece in _pieces(total.reshape(-1))])
         return total
 
@@ -164,6 +164,6 @@ class World:
 
     def finish(self, doing: str, details: Any, unlike: str) -> None:
         """Wait for what has been started."""
-        self.roll_call(doing, details, unlike)
+        self.rendezvous(doing, details, unlike)
         self._wait(self._under_way)
         self._under_way = []

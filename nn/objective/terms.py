@@ -48,8 +48,8 @@ class Term(NamedTuple):
     divisors: Sequence = ()
 
 
-class Heard:
-    """What the losses say inside `with Heard() as heard`."""
+class LossLog:
+    """What the losses report inside `with LossLog() as log`."""
 
     # Whether the first mark switches the tape on, so that the arithmetic after it can be followed under no_grad.
     records = False
@@ -57,18 +57,18 @@ class Heard:
     reporter: Any = None
     unread: tuple[Term, ...] = ()
 
-    def __enter__(self) -> "Heard":
+    def __enter__(self) -> "LossLog":
         # The value and the terms of each loss that was given to `report`.
         self.losses: dict[str, tuple[float, list[Term]]] = {}
         # The sums and the means over labels that were computed, for a loss whose graph is missing or compiled.
         self.computed: list[Term] = []
         # Each `ignore_index` of the losses over labels, by the number of those labels.
         self.ignore_indices: dict[int, set[int]] = {}
-        self._outer, _listener.heard = _listener.heard, self
+        self._outer, _thread.log = _thread.log, self
         return self
 
     def __exit__(self, *error: object) -> None:
-        _listener.heard = self._outer
+        _thread.log = self._outer
 
     def recording(self, function: Callable, *args: Any) -> Any:
         """`function(*args)` under no_grad, which lasts up to the first mark."""
@@ -84,22 +84,22 @@ class Heard:
         return {label for labels in self.ignore_indices.values() if len(labels) == 1 for label in labels}
 
 
-class _Listener(threading.local):
-    heard: Heard | None = None
+class _Thread(threading.local):
+    log: LossLog | None = None
 
 
-_listener = _Listener()
+_thread = _Thread()
 
 
 def _needs_marks() -> tuple[bool, bool]:
-    return _listener.heard is not None, bool(ranks.training.references)
+    return _thread.log is not None, bool(ranks.training.references)
 
 
 def needs_marks() -> bool:
     """Whether anything will ask for the terms of a loss that is computed now."""
     if intercepted and mode.recorder:
         mode.recorder.require(lambda recorded=_needs_marks(): _needs_marks() == recorded)  # noqa: B008
-    return (_listener.heard is not None or bool(ranks.training.references)) and not mode.levels
+    return (_thread.log is not None or bool(ranks.training.references)) and not mode.levels
 
 
 def with_numbers(name: str, action: Callable[..., tuple], terms: Sequence[Term], value: Any = 0.0) -> tuple:
@@ -164,16 +164,16 @@ def _is_penalty(*roots: Node | None) -> bool:
 
 
 def _note_computed(terms: list[Term], _: float) -> tuple:
-    if _listener.heard is not None:
-        _listener.heard.computed += terms
+    if _thread.log is not None:
+        _thread.log.computed += terms
     return ()
 
 
 @replayed
 def note_ignored(label: int, among: int) -> None:
-    """Tell the listener, if there is one, that a loss over so many labels leaves out this one."""
-    if _listener.heard is not None:
-        _listener.heard.ignore_indices.setdefault(among, set()).add(label)
+    """Note in the open `LossLog`, if there is one, that a loss over so many labels leaves out this one."""
+    if _thread.log is not None:
+        _thread.log.ignore_indices.setdefault(among, set()).add(label)
 
 
 def _kept(value: Any) -> Any:
@@ -186,24 +186,24 @@ def marked(name: str, loss: Tensor, reduction: str, count: Tensor | float, *inpu
     """`loss`, marked as that `reduction` of `count` losses of `inputs`. Call it only if `needs_marks()`."""
     if reduction != "mean" and _is_penalty(*(x._node for x in inputs)):  # the mean of equal means is right anyway
         return loss
-    data, shape, heard = loss._array, inputs[0]._array.shape, _listener.heard
+    data, shape, log = loss._array, inputs[0]._array.shape, _thread.log
     value = loss.detach().sum()._array if reduction == "none" else data
     if intercepted:  # a recording or a GPU hides the numbers
         value = wrap(_kept(value))
     else:
         value, count = value.item(), float(count._array) if isinstance(count, Tensor) else count
     term = Term(name, reduction, shape[0] if shape else 1, count, value)
-    if heard is not None:
+    if log is not None:
         if reduction == "sum" or (reduction == "mean" and type(count) is not int):
             if not intercepted:
-                heard.computed.append(term)
-            elif mode.recorder and mode.recorder is heard.reporter:
-                heard.unread += (term,)
+                log.computed.append(term)
+            elif mode.recorder and mode.recorder is log.reporter:
+                log.unread += (term,)
             else:
                 with_numbers("noting a loss", _note_computed, [term])
-        if heard.records and not mode.recorder:
+        if log.records and not mode.recorder:
             mode.grad = True
-    if loss._node is None and not (heard and heard.records and mode.grad):
+    if loss._node is None and not (log and log.records and mode.grad):
         return loss
     return wrap(data, Node(_MARK, (loss._node,), (), term, data.shape, data.dtype))
 
@@ -286,26 +286,26 @@ def keeping_terms(roots: Sequence[Node]) -> Iterator[None]:
 
 
 def _note_loss(name: str, terms: list[Term], value: float) -> tuple:
-    if _listener.heard is not None:
-        _listener.heard.losses.setdefault(name, (value, terms))
+    if _thread.log is not None:
+        _thread.log.losses.setdefault(name, (value, terms))
     return ()
 
 
 def expect_report() -> None:
     """Promise that a `report` follows the losses that are about to be computed."""
-    if intercepted and _listener.heard is not None:
-        _listener.heard.reporter = mode.recorder
+    if intercepted and _thread.log is not None:
+        _thread.log.reporter = mode.recorder
 
 
 def report(name: str, loss: Any) -> None:
-    """Tell the listener, if there is one, the value and the terms of a loss. The first report of a name stands."""
+    """Note in the open `LossLog`, if any, the value and the terms of a loss. The first report of a name stands."""
     node = getattr(loss, "_node", None)
     if node and not intercepted and (term := _term_at(node)) and type(term.value) is float:
         _note_loss(name, [term], term.value)  # the usual case, which has nothing to read
-    elif needs_marks() and (heard := _listener.heard) is not None:
+    elif needs_marks() and (log := _thread.log) is not None:
         if isinstance(loss, Tensor) and loss.numel() != 1:
             raise RuntimeError(f"the loss has shape {loss.shape}; reduce it to one number, as with mean()")
         terms, value = (terms_of(loss), loss) if isinstance(loss, Tensor) else ([], float(loss))
-        if heard.unread and not terms:
-            with_numbers("noting a loss", _note_computed, heard.unread)
+        if log.unread and not terms:
+            with_numbers("noting a loss", _note_computed, log.unread)
         with_numbers("noting a loss", functools.partial(_note_loss, name), terms, value)

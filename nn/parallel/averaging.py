@@ -226,5 +226,5 @@ def _require_alike(*values: np.ndarray) -> tuple:
         "by all; wrap its module, or freeze it"
     )
     checksums = [(x.shape, zlib.crc32(x.tobytes())) for x in values]
-    ranks.world().roll_call("averaging gradients", checksums, unlike)
+    ranks.world().rendezvous("averaging gradients", checksums, unlike)
     return ()

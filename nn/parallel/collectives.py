@@ -40,7 +40,7 @@ def _world(exchanging: bool = True) -> Any:
 def barrier() -> None:
     """Wait until every rank has come here."""
     if world := _world():
-        world.roll_call("at a barrier")
+        world.rendezvous("at a barrier")
 
 
 def _packed(value: Any) -> bytes:

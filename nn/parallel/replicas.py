@@ -55,7 +55,7 @@ class Replica:
     @staticmethod
     def _copy_from_first_rank(tensors: list[Tensor]) -> None:
         world = ranks.world()
-        world.roll_call("copying a model", [(x.shape, x.dtype.str) for x in tensors], "its shapes or dtypes differ")
+        world.rendezvous("copying a model", [(x.shape, x.dtype.str) for x in tensors], "its shapes or dtypes differ")
         for x in tensors:
             own = x._values("DistributedDataParallel").tobytes()
             if (theirs := world.broadcast("copying a model", own)) != own:

@@ -16,7 +16,7 @@ from .. import init
 from ..layers import Embedding, Linear, LSTMCell
 from ..module import Module
 from .space import Genome, Path, Space
-from .trials import Ledger, Result, random_stream
+from .trials import Result, Study, random_stream
 
 # The share of the baseline that each batch leaves in place.
 _BASELINE_DECAY = 0.7
@@ -72,24 +72,24 @@ def reinforce(
     scores does not matter. A failure counts as the worst score so far. `entropy_weight` keeps the controller
     exploring, and grows while it proposes known candidates. `nn.search.strategies` describes the other arguments.
     """
-    ledger, rng = Ledger("reinforce", space, evaluate, budget, mode, on_error), random_stream(seed)
+    study, rng = Study("reinforce", space, evaluate, budget, mode, on_error), random_stream(seed)
     require_count("reinforce", "batch_size", batch_size)
     require_count("reinforce", "hidden_size", hidden_size)
     if not 0 <= entropy_weight < math.inf:
         raise ValueError(f"reinforce: entropy_weight must be a number from 0, got {entropy_weight}")
     with using(generator=ad.Generator().manual_seed(int(rng.integers(2**63)))):
-        controller = _Controller(ledger.space, hidden_size)
+        controller = _Controller(study.space, hidden_size)
     optimizer, baseline = optim.Adam(controller.parameters(), lr=lr), _Baseline()
     while True:
         rewards, terms = [], []
         for _ in range(batch_size):
             with ad.enable_grad():
                 genome, log_prob, entropy = controller(rng)
-            rewards.append(ledger.reward(genome))
+            rewards.append(study.reward(genome))
             terms.append((log_prob, entropy))
-            if ledger.stopped:
-                return ledger.result()
-        exploration = entropy_weight * (1 + ledger.repeats)
+            if study.stopped:
+                return study.result()
+        exploration = entropy_weight * (1 + study.repeats)
         optimizer.zero_grad()
         with ad.enable_grad():
             for advantage, (log_prob, entropy) in zip(baseline.advantages(rewards), terms, strict=True):

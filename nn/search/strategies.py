@@ -12,7 +12,7 @@ from typing import Any
 from autodiff.counts import require_count
 
 from .space import Genome, Space
-from .trials import Ledger, Result, random_stream
+from .trials import Result, Study, random_stream
 
 # A child that is known is drawn again: this often in all, and one mutation further away after each few.
 _MOST_ATTEMPTS = 40
@@ -22,20 +22,20 @@ _ATTEMPTS_NEARBY = 10
 def exhaustive(space: Any, evaluate: Callable, *, mode: str = "max", on_error: str = "warn") -> Result:
     """Evaluate every candidate: a grid search."""
     # The first candidates share their first options, so their failures say nothing about the others.
-    ledger = Ledger("exhaustive", space, evaluate, Space(space).size, mode, on_error, gives_up=False)
-    for genome in ledger.space.genomes():
-        ledger.reward(genome)
-    return ledger.result()
+    study = Study("exhaustive", space, evaluate, Space(space).size, mode, on_error, gives_up=False)
+    for genome in study.space.genomes():
+        study.reward(genome)
+    return study.result()
 
 
 def random(
     space: Any, evaluate: Callable, budget: int, *, mode: str = "max", seed: int | None = None, on_error: str = "warn"
 ) -> Result:
     """Take every decision uniformly at random: the baseline that a search should beat."""
-    ledger, rng = Ledger("random", space, evaluate, budget, mode, on_error), random_stream(seed)
-    while not ledger.stopped:
-        ledger.reward(ledger.space.completed({}, rng))
-    return ledger.result()
+    study, rng = Study("random", space, evaluate, budget, mode, on_error), random_stream(seed)
+    while not study.stopped:
+        study.reward(study.space.completed({}, rng))
+    return study.result()
 
 
 def evolve(
@@ -54,32 +54,32 @@ def evolve(
 
     The child differs in one decision, or in more once those are known. Without `aging`, the worst dies.
     """
-    ledger, rng = Ledger("evolve", space, evaluate, budget, mode, on_error), random_stream(seed)
+    study, rng = Study("evolve", space, evaluate, budget, mode, on_error), random_stream(seed)
     if require_count("evolve", "tournament", tournament) > require_count("evolve", "population", population):
         raise ValueError(f"evolve: a tournament of {tournament} does not fit in a population of {population}")
 
     def mutated(genome: Genome) -> Genome:
         path = list(genome)[rng.integers(len(genome))]
-        count = ledger.space.decisions[path]
-        return ledger.space.completed(genome | {path: int(genome[path] + rng.integers(1, count)) % count}, rng)
+        count = study.space.decisions[path]
+        return study.space.completed(genome | {path: int(genome[path] + rng.integers(1, count)) % count}, rng)
 
     def child_of(parent: Genome) -> Genome:
         for attempt in range(1, _MOST_ATTEMPTS + 1):
             child = mutated(parent)
-            if not ledger.knows(child):
+            if not study.knows(child):
                 break
             if attempt % _ATTEMPTS_NEARBY == 0:
                 parent = child
         return child
 
     members: collections.deque[tuple[float, Genome]] = collections.deque()
-    while not ledger.stopped:
+    while not study.stopped:
         if len(members) < population:
-            child = ledger.space.completed({}, rng)
+            child = study.space.completed({}, rng)
         else:
             rivals = [members[i] for i in rng.choice(population, tournament, replace=False)]
             child = child_of(max(rivals, key=lambda member: member[0])[1])
-        members.append((ledger.reward(child), child))
+        members.append((study.reward(child), child))
         if len(members) > population:
             del members[0 if aging else min(range(len(members)), key=lambda i: members[i][0])]
-    return ledger.result()
+    return study.result()

@@ -69,7 +69,7 @@ def random_stream(seed: int | None) -> np.random.Generator:
     return (current_generator() if seed is None else ad.Generator().manual_seed(seed)).next_stream()
 
 
-class Ledger:
+class Study:
     """The record of one search, called `name` in messages. If it `gives_up`, it raises when its first trials fail."""
 
     def __init__(

@@ -23,10 +23,10 @@ from ..layers.recurrent import _Recurrent
 from ..metrics import Metric, metrics_by_score
 from ..module import Module
 from ..module.training_mode import Modes, frozen_modes, in_mode, modes_of, set_modes
-from ..objective.terms import Heard, expect_report, report
+from ..objective.terms import LossLog, expect_report, report
 from ..utils.parametrizations import _SpectralNorm
 from .scores import Means, accuracy, batch_means, no_means
-from .team import Team, scoring_team
+from .strategy import Strategy, scoring_strategy
 
 Metrics = Mapping[str, Callable | Metric] | Sequence[str | Callable | Metric]
 # Layers that draw noise or update state in training mode. Those with weights do so under `spectral_norm`.
@@ -129,15 +129,17 @@ def count_items(y: Any, own_losses: bool) -> int:
     return len(y) if per_image else (getattr(label_maps(y), "shape", None) or (1,))[0]
 
 
-def scored_step(team: Team, step: Callable, x: Any, y: Any, metrics: dict[str, Callable], own_losses: bool) -> Means:
+def scored_step(
+    strategy: Strategy, step: Callable, x: Any, y: Any, metrics: dict[str, Callable], own_losses: bool
+) -> Means:
     """Take a training `step(x, y)` that calls `compute_loss`, and give the scores of its whole batch."""
-    items = team.start_batch(count_items(y, own_losses))
-    with Heard() as heard:
+    items = strategy.start_batch(count_items(y, own_losses))
+    with LossLog() as log:
         _, output = step(x, y)
-    value, terms = heard.losses["loss"]
+    value, terms = log.losses["loss"]
     # A metric may raise on the output of a ruined model, which would hide the cause. A mean of nothing is no ruin.
     has_diverged = not math.isfinite(value) and all(term.count for term in terms)
-    return batch_means(team, heard, items, output, y, {} if has_diverged else metrics)
+    return batch_means(strategy, log, items, output, y, {} if has_diverged else metrics)
 
 
 @contextlib.contextmanager
@@ -156,9 +158,9 @@ def _giving_losses(model: Module, frozen: Modes) -> Iterator[None]:
         set_modes(before)
 
 
-def _report_loss(heard: Heard, loss: Callable, output: Any, y: Any) -> None:
+def _report_loss(log: LossLog, loss: Callable, output: Any, y: Any) -> None:
     try:
-        value = heard.recording(loss, output, y)
+        value = log.recording(loss, output, y)
     except TypeError:  # it may convert a term to a number, which a tensor on the tape refuses
         value = loss(output, y)
     report("loss", value)
@@ -181,28 +183,28 @@ def evaluate(model: Module, loader: Iterable, loss: Callable | None = None, metr
     named = named_metrics(metrics)
     functions, accumulators = batch_metrics(named), dict.fromkeys(m for m in named.values() if isinstance(m, Metric))
     # The scores of batches that the ranks have divided, and of those that are this rank's own.
-    team, divided, own = scoring_team(model, loader), no_means(functions), no_means(functions)
+    strategy, divided, own = scoring_strategy(model, loader), no_means(functions), no_means(functions)
     frozen = frozen_modes(model) if loss is None else []
     for accumulator in accumulators:
         accumulator.reset()
-    with in_mode(model, training=False), ad.no_grad(), team.working():
-        for x, y in map(split_batch, for_model(team.batches(loader), model)):
+    with in_mode(model, training=False), ad.no_grad(), strategy.working():
+        for x, y in map(split_batch, for_model(strategy.batches(loader), model)):
             step = ranks.training.step
-            members, means = (Team(), own) if step.items is None else (team, divided)
+            members, means = (Strategy(), own) if step.items is None else (strategy, divided)
             items = members.start_batch(count_items(y, loss is None))
-            with Heard() as heard:
+            with LossLog() as log:
                 if loss is None:
                     with _giving_losses(model, frozen):
-                        heard.recording(compute_loss, model, None, x, y)
+                        log.recording(compute_loss, model, None, x, y)
                     output = predict(model, (x, y) if _has_proposals(y) else x) if named else None
                 else:
-                    _report_loss(heard, loss, output := predict(model, x), y)
-            means.include(batch_means(members, heard, items, output, y, functions))
+                    _report_loss(log, loss, output := predict(model, x), y)
+            means.include(batch_means(members, log, items, output, y, functions))
             for accumulator in () if step.stand_in else accumulators:
-                _update(accumulator, output, y, heard.ignored_labels)
-    for other in team.gather(vars(own)):
+                _update(accumulator, output, y, log.ignored_labels)
+    for other in strategy.gather(vars(own)):
         divided.include(Means(**other))
     for accumulator in accumulators:
-        team.pool(accumulator)
+        strategy.pool(accumulator)
     scores, computed = divided.result(), {accumulator: accumulator.compute() for accumulator in accumulators}
     return scores | {name: computed[metric][name] for name, metric in named.items() if name not in functions}

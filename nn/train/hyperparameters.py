@@ -7,13 +7,16 @@ import functools
 import inspect
 import numbers
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from autodiff import Tensor, dtypes, nn, optim, serialization
+from autodiff import Tensor, dtypes, optim, serialization
 
+from .. import blocks, classic, functional, layers
 from ..module import Module
+from ..parameter import Parameter
 from .evaluation import count_items, split_batch
 
 Settings = dict[str, str]
@@ -44,8 +47,15 @@ def _options(prefix: str, options: Mapping[Any, Any]) -> Settings:
     return {f"{prefix}.{key}": _text(value) for key, value in options.items() if key not in _NO_SETTINGS}
 
 
-def _is_from(package: Any, kind: Any) -> bool:
+def _is_from(package: ModuleType, kind: object) -> bool:
     return vars(package).get(getattr(kind, "__name__", "")) is kind
+
+
+@functools.cache
+def _library_layers() -> set[type]:
+    """The classes of modules that `nn` exports."""
+    files = [file for package in (blocks, classic, layers) for file in vars(package).values() if inspect.ismodule(file)]
+    return {Module, *(getattr(file, name) for file in files for name in getattr(file, "__all__", ()))}
 
 
 def _argument_names(kind: type) -> frozenset[str]:
@@ -60,14 +70,8 @@ def _arguments(prefix: str, module: Module, tensors: bool) -> Settings:
     """The attributes that are named after an argument of the constructor, and that are not trained."""
     members = vars(module) | dict(module.named_buffers(recurse=False))
     arguments = {name: members[name] for name in sorted(_argument_names(type(module)) & members.keys())}
-    return _options(
-        prefix,
-        {
-            name: value
-            for name, value in arguments.items()
-            if not isinstance(value, Tensor) or (tensors and not isinstance(value, nn.Parameter))
-        },
-    )
+    left_out = Parameter if tensors else Tensor
+    return _options(prefix, {name: value for name, value in arguments.items() if not isinstance(value, left_out)})
 
 
 def of_model(model: Module) -> Settings:
@@ -75,7 +79,7 @@ def of_model(model: Module) -> Settings:
     frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
     settings = {"frozen parameters": _text(frozen)}
     for name, module in model.named_modules(prefix="model"):
-        if _is_from(nn, type(module)):
+        if type(module) in _library_layers():
             if not hasattr(module, "running_mean"):  # which may be synchronized on another number of ranks
                 settings[name] = type(module).__name__
             settings |= _arguments(name, module, tensors=False)
@@ -92,7 +96,7 @@ def of_loss(loss: Any) -> Settings:
             settings |= {name: type(module).__name__} | _arguments(name, module, tensors=True)
         return settings
     function, keywords = (loss.func, loss.keywords) if isinstance(loss, functools.partial) else (loss, {})
-    if not _is_from(nn.functional, function):
+    if not _is_from(functional, function):
         return {}
     arguments = inspect.signature(function).parameters.values()
     defaults = {argument.name: argument.default for argument in arguments if argument.default is not argument.empty}

@@ -21,7 +21,7 @@ from .. import utils
 from ..data.datasets.base import require_same_labels
 from ..data.resume import generators
 from ..data.resume.reachable import generators_in
-from ..data.seeding import stream_at
+from ..data.seeding import generator_at
 from ..module import Module
 from ..module.training_mode import in_mode
 from . import checkpoints, nonfinite
@@ -38,7 +38,7 @@ from .evaluation import (
 )
 from .resuming import Checkpoint, Progress
 from .scores import no_means
-from .team import Team, training_team
+from .strategy import Strategy, training_strategy
 
 
 class History(dict[str, list[float]]):
@@ -64,7 +64,11 @@ class History(dict[str, list[float]]):
 
 
 def training_step(
-    model: Module, loss: Callable | None, optimizer: Any, clip_norm: float | None = None, team: Team | None = None
+    model: Module,
+    loss: Callable | None,
+    optimizer: Any,
+    clip_norm: float | None = None,
+    strategy: Strategy | None = None,
 ) -> Callable:
     """The function `step(x, y) -> (loss, output)`, which changes the model and the optimizer and nothing else."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -88,7 +92,7 @@ def training_step(
         def closure() -> Tensor:
             result = find_gradients(x, y)
             first[:] = first or result
-            return team.average(result[0]) if team else result[0]
+            return strategy.average(result[0]) if strategy else result[0]
 
         optimizer.step(closure)
         return first[0], first[1]
@@ -137,7 +141,7 @@ class _Run:
     metrics: dict[str, Callable]
     checkpoint: Checkpoint | None
     progress: Progress
-    team: Team
+    strategy: Strategy
     interrupts: list = dataclasses.field(default_factory=list)
     curves: Any = None
 
@@ -168,15 +172,17 @@ class _Run:
             self.checkpoint.save(self.progress)
 
     def stop_if_interrupted(self) -> None:
-        if self.team.any(bool(self.interrupts)):
+        if self.strategy.any(bool(self.interrupts)):
             self.save()
             raise KeyboardInterrupt
 
     def train(self, step: Callable, step_scheduler: bool, save_every: int | None, bar: Any) -> None:
         """What remains of the epoch's batches."""
         progress, means = self.progress, self.progress.means
-        for batch in for_model(self.team.batches(self.batches.remaining(progress.epoch, means.batches)), self.model):
-            scores = scored_step(self.team, step, *split_batch(batch), self.metrics, self.loss is None)
+        for batch in for_model(
+            self.strategy.batches(self.batches.remaining(progress.epoch, means.batches)), self.model
+        ):
+            scores = scored_step(self.strategy, step, *split_batch(batch), self.metrics, self.loss is None)
             loss = scores.score("loss")
             if not math.isfinite(loss):
                 raise FloatingPointError(f"fit: loss {loss} in batch {means.batches + 1} of epoch {progress.epoch + 1}")
@@ -199,13 +205,13 @@ class _Run:
         def batches() -> Iterator:
             for batch in validation:
                 # A loader that trains too would be saved with this pass for its position.
-                if validation is not self.batches.loader and self.team.any(bool(self.interrupts)):
+                if validation is not self.batches.loader and self.strategy.any(bool(self.interrupts)):
                     raise _InterruptedValidation
                 yield batch
 
         scores = None
         with generators.swapped(sources, {}), contextlib.suppress(_InterruptedValidation):
-            scores = stream_at(0).run(evaluate, self.model, batches(), self.loss, metrics)
+            scores = generator_at(0).run(evaluate, self.model, batches(), self.loss, metrics)
         if scores is None:
             self.save()
             raise KeyboardInterrupt
@@ -313,25 +319,25 @@ def fit(
         raise ValueError(f'fit: needs a monitor among {names} and a mode "min" or "max", got {monitor!r} and {mode!r}')
 
     start = Progress(no_means(in_training), {name: [] for name in [*names, "lr"]})
-    team, file = training_team(parallel), None
+    strategy, file = training_strategy(parallel), None
     if checkpoint is not None:
         fixed = {"clip_norm": clip_norm, "patience": patience, "monitor": (monitor, mode), "schedule_every": timing}
-        file = Checkpoint(Path(checkpoint), model, loader, loss, optimizer, scheduler, team, fixed)
+        file = Checkpoint(Path(checkpoint), model, loader, loss, optimizer, scheduler, strategy, fixed)
         start = file.resume(start, epochs)
     batches = file.batches if file else Batches(loader)
-    run = _Run(model, batches, optimizer, scheduler, loss, in_training, file, start, team)
+    run = _Run(model, batches, optimizer, scheduler, loss, in_training, file, start, strategy)
     validation_sources = generators.GLOBAL | generators_in({"validation": validation})
-    if plot and team.leads:
+    if plot and strategy.is_main:
         from ..plots.curves import LiveCurves
 
         run.curves = LiveCurves(run.progress.history)
-    step = training_step(model, loss, optimizer, clip_norm, team)
+    step = training_step(model, loss, optimizer, clip_norm, strategy)
     step = ad.compile(step) if compile else step
-    together = team.training(model, optimizer, (epochs, names, clip_norm, patience, monitor, timing))
+    together = strategy.training(model, optimizer, (epochs, names, clip_norm, patience, monitor, timing))
     remembering = file.remembering() if file else contextlib.nullcontext()
     with remembering, together, _deferring_interrupts() as run.interrupts, in_mode(model, True), ad.enable_grad():
         while run.progress.epoch < epochs and not run.out_of_patience(patience):
-            with _progress_bar(run, epochs, progress and team.leads) as bar:
+            with _progress_bar(run, epochs, progress and strategy.is_main) as bar:
                 if not run.progress.trained:
                     run.train(step, timing == "step", checkpoint_every, bar)
                 scores = run.progress.means.result()
@@ -345,7 +351,7 @@ def fit(
             run.save()
             if run.curves:
                 run.curves.end_epoch()
-            if team.any(bool(run.interrupts)):
+            if strategy.any(bool(run.interrupts)):
                 raise KeyboardInterrupt
         run.require_finite()
         if patience and run.progress.best_weights is not None:

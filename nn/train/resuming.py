@@ -20,7 +20,7 @@ from . import checkpoints, hyperparameters
 from .batches import Batches, ReplayedBatches, state_may_fall_short
 from .hyperparameters import Settings
 from .scores import Means
-from .team import Team
+from .strategy import Strategy
 
 
 @dataclasses.dataclass
@@ -60,18 +60,18 @@ class Checkpoint:
         loss: Any,
         optimizer: Any,
         scheduler: Any,
-        team: Team,
+        strategy: Strategy,
         options: dict[str, Any],
     ) -> None:
-        self.path, self.loss, self.optimizer, self.scheduler, self.team = path, loss, optimizer, scheduler, team
+        self.path, self.loss, self.optimizer, self.scheduler, self.strategy = path, loss, optimizer, scheduler, strategy
         self.model, has_state = checkpoints.unwrapped(model), hasattr(loader, "state_dict")
         self._objects, self._loader = (model, optimizer, scheduler), loader if has_state else None
         self._options = hyperparameters.of_options(options)
         # A batch is the same size on any number of ranks only if a DataLoader divides it, and that checks its own.
-        if not team.divides and getattr(loader, "_part", None) is None:
+        if not strategy.divides and getattr(loader, "_part", None) is None:
             self._options |= hyperparameters.of_loader(loader)
         self._began = self._settings()
-        is_recorded = not has_state or (state_may_fall_short(loader) and not team.divides)
+        is_recorded = not has_state or (state_may_fall_short(loader) and not strategy.divides)
         held = generators_in({"model": self.model, "loss": loss, "loader": loader if is_recorded else None})
         self._sources = generators.distinct({"autodiff": current_generator()} | generators.GLOBAL | held)
         self.batches = ReplayedBatches(loader, self._sources) if is_recorded else Batches(loader)
@@ -87,8 +87,8 @@ class Checkpoint:
             progress.means.batches, progress.trained
         ):
             own["batches"] = self.batches.state()
-        each_rank = _gathered(own) if self.team.divides else [own]
-        if self.team.leads:
+        each_rank = _gathered(own) if self.strategy.divides else [own]
+        if self.strategy.is_main:
             extra = {
                 "fit": vars(progress) | {"means": vars(progress.means)},
                 "settings": {"began": self._began, "latest": self._settings()},
@@ -97,7 +97,7 @@ class Checkpoint:
             if isinstance(self.loss, Module):
                 extra["loss"] = checkpoints.live_state(self.loss)
             checkpoints.save(self.path, *self._objects, self._loader, extra=extra)
-        self.team.wait()
+        self.strategy.wait()
 
     def _check_settings(self, run: dict[str, Any], last: _Call | None) -> None:
         """Each must be as the run began, unless the objects are that run's own, and it has moved them on."""
@@ -121,7 +121,7 @@ class Checkpoint:
         """What this rank saved, as far as it applies to this loader and this number of ranks."""
         if "ranks" not in extra:
             return {}
-        rank, size = (ranks.world().rank, ranks.world().size) if self.team.divides else (0, 1)
+        rank, size = (ranks.world().rank, ranks.world().size) if self.strategy.divides else (0, 1)
         own = extra["ranks"][rank] if len(extra["ranks"]) == size else {}
         is_replayed = isinstance(self.batches, ReplayedBatches)
         needs_replay = self._loader is None or "batches" in extra["ranks"][0]
@@ -138,7 +138,7 @@ class Checkpoint:
 
     def resume(self, start: Progress, epochs: int) -> Progress:
         """Fill the objects from the file, and give how far it had come; or `start`, if there is none."""
-        if (run := self.team.read(self.path)) is None:
+        if (run := self.strategy.read(self.path)) is None:
             return start
         extra, last = run["extra"], _last_calls.get(self.optimizer)
         if not isinstance(extra, dict) or "fit" not in extra:
@@ -163,7 +163,7 @@ class Checkpoint:
                 self.batches = earlier
             else:
                 self.batches.resume(own["batches"])
-        if self.team.leads:
+        if self.strategy.is_main:
             print(self._announcement(progress, epochs, knows_order="ranks" in extra), file=sys.stderr)
         return progress
 

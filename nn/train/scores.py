@@ -13,9 +13,9 @@ import autodiff as ad
 from ..data.labels import IGNORED, label_maps
 from ..distributed import ranks
 from ..metrics.base import as_array
-from ..objective.terms import Heard, Term
+from ..objective.terms import LossLog, Term
 from ..objective.whole_batch import WHOLE, Part, whole_loss
-from .team import Team
+from .strategy import Strategy
 
 # A checkpoint's keys are strings.
 _as_text = functools.cache(str)
@@ -109,14 +109,14 @@ def _without_graph(value: float, computed: list[Term]) -> list[Term]:
     return []
 
 
-def _losses(heard: Heard) -> dict[str, tuple[float, list[Term]]]:
+def _losses(log: LossLog) -> dict[str, tuple[float, list[Term]]]:
     """The value and the terms of each loss. What `weigh` was given replaces the terms."""
     if (weight := ranks.training.step.weight) is not None:
         reduction, count = ("sum", 1) if weight == "sum" else ("mean", weight)
-        return {name: (value, [Term(WHOLE, reduction, 1, count, value)]) for name, (value, _) in heard.losses.items()}
-    if heard.losses["loss"][1]:
-        return heard.losses
-    return {name: (x, terms or _without_graph(x, heard.computed)) for name, (x, terms) in heard.losses.items()}
+        return {name: (value, [Term(WHOLE, reduction, 1, count, value)]) for name, (value, _) in log.losses.items()}
+    if log.losses["loss"][1]:
+        return log.losses
+    return {name: (x, terms or _without_graph(x, log.computed)) for name, (x, terms) in log.losses.items()}
 
 
 def _metric(metric: Callable, output: Any, y: Any, ignored: Collection[int]) -> tuple[float, list[Term]]:
@@ -124,26 +124,28 @@ def _metric(metric: Callable, output: Any, y: Any, ignored: Collection[int]) -> 
         hits, count = _hits(output, y, ignored)
         value = hits / count if count else math.nan
         return value, [Term(WHOLE, "mean", 1, count, value)]
-    with Heard() as heard, ad.no_grad():
+    with LossLog() as log, ad.no_grad():
         value = float(metric(output, y))
-    return value, _without_graph(value, heard.computed)
+    return value, _without_graph(value, log.computed)
 
 
-def batch_means(team: Team, heard: Heard, items: int, output: Any, y: Any, metrics: dict[str, Callable]) -> Means:
-    """The scores of a batch of which each member has `items`, and has computed its losses while `heard` listened."""
+def batch_means(
+    strategy: Strategy, log: LossLog, items: int, output: Any, y: Any, metrics: dict[str, Callable]
+) -> Means:
+    """The scores of a batch of which each rank has `items`, and has computed its losses while `log` was open."""
     own: dict[str, tuple[float, list[Term]]] = {}
     if ranks.training.step.stand_in:
         items = 0
     else:
-        own |= _losses(heard)
+        own |= _losses(log)
         for name, metric in metrics.items():
-            own[name] = _metric(metric, output, y, heard.ignored_labels)
-    if items and not team.divides:  # a small model's step would feel the rest
+            own[name] = _metric(metric, output, y, log.ignored_labels)
+    if items and not strategy.divides:  # a small model's step would feel the rest
         means = Means({}, items, batches=1)
         for name, (value, terms) in own.items():
             means.add(name, [Part(1.0, items, terms, value)])
         return means
-    members = team.gather((items, own))
+    members = strategy.gather((items, own))
     means = no_means(metrics)
     means.items, means.batches = sum(items for items, _ in members), 1
     for name in dict.fromkeys(name for _, scores in members for name in scores) if means.items else ():

@@ -18,12 +18,12 @@ from ..resume import generators
 from ..resume.reachable import Branches, branches, generators_in, parts
 from ..resume.variables import Attributes
 from ..samplers import BatchSampler, RandomSampler, SequentialSampler, count_groups, is_built_in
-from ..sharding import AllRanks, DistributedSampler, Shard, agreed_seed, fingerprint, object_to_other_items
-from .epochs import Crew, Epoch, IndexedEpoch, StreamEpoch
+from ..sharding import AllRanks, DistributedSampler, Shard, agreed_seed, fingerprint, report_unequal_items
+from .epochs import Epoch, IndexedEpoch, StreamEpoch, WorkerGroup
 from .fetching import Fetcher
 from .positions import Position, Progress, upgraded
 from .processes import context_for
-from .rank_weights import announced
+from .rank_weights import with_weights
 
 
 class DataLoader(Generic[Item]):
@@ -34,6 +34,9 @@ class DataLoader(Generic[Item]):
     Ranks that train together each get a part of every batch, and `batch_size` counts the whole. By default that holds
     in `fit`, and for epochs that begin with gradients on while a DistributedDataParallel exists. `shard` overrides it.
     """
+
+    # Persistent workers, once they have started.
+    _worker_group: WorkerGroup | None = None
 
     def __init__(
         self,
@@ -92,18 +95,17 @@ class DataLoader(Generic[Item]):
         self._attributes: Attributes | None = None
         # The generators' signatures as the epoch began.
         self._signatures: dict[str, bytes] = {}
-        # Persistent workers; and their seed and progress, which the next epoch carries on from.
-        self._crew: Crew | None = None
+        # The seed and the progress of persistent workers, which the next epoch carries on from.
         self._carried: tuple[int, list[Progress]] | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_copied = name in ("dataset", "batch_size", "sampler", "drop_last") and "_crew" in vars(self)
+        is_copied = name in ("dataset", "batch_size", "sampler", "drop_last") and "_position" in vars(self)
         if is_copied and self.batch_sampler is not None and value is not getattr(self, name):
             raise ValueError(f"DataLoader: the batch sampler would not see a new {name}; make another loader")
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_crew": None}
+        return vars(self) | {"_worker_group": None}
 
     @property
     def _index_sampler(self) -> Any:
@@ -178,7 +180,7 @@ class DataLoader(Generic[Item]):
             seed, holds_same = agreed_seed(seed, self._generators(), self.dataset)
             # In later epochs, caches differ.
             if not holds_same and not self._has_divided:
-                object_to_other_items(self.dataset, is_chosen=bool(self.shard))
+                report_unequal_items(self.dataset, is_chosen=bool(self.shard))
             self._has_divided = True
         workers = self._worker_count()
         position = Position(seed, workers, seed)
@@ -205,7 +207,7 @@ class DataLoader(Generic[Item]):
     def _epoch_batches(self, epoch: Epoch) -> Iterator:
         with contextlib.closing(epoch.batches()) as fetched:
             is_whole = epoch.shard.size == 1
-            for batch in (own.batch for own in fetched) if is_whole else announced(fetched, epoch.shard, self):
+            for batch in (own.batch for own in fetched) if is_whole else with_weights(fetched, epoch.shard, self):
                 epoch.position.given += 1
                 yield batch
         if self._position is epoch.position:
@@ -280,7 +282,7 @@ class DataLoader(Generic[Item]):
         generators.supply_missing(parts(self._fetcher.user_code), at_start if self._streaming else state["generators"])
         generators.set_states(own := self._all_generators(), state["generators"])
         self._signatures = generators.signatures(own) | dict.fromkeys(state["drawn"], b"")
-        self._position, self._resuming, self._crew, self._carried = position, position is not None, None, None
+        self._position, self._resuming, self._worker_group, self._carried = position, position is not None, None, None
         if self.persistent_workers and state["workers"]:
             self._carried = state["workers"][0], [Progress(latest=states) for states in state["workers"][1]]
 

@@ -18,7 +18,7 @@ from ..resume import generators
 from ..resume.reachable import generators_in
 from ..resume.replay import Replay, cannot_resume
 from ..samplers import is_built_in
-from ..seeding import Stream, stream_at
+from ..seeding import ItemGenerator, generator_at
 from ..sharding import Shard
 from .fetching import Fetched, Fetcher
 from .positions import Position, indices_checksum
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from .base import DataLoader
 
 
-class Crew:
+class WorkerGroup:
     """The started workers of a loader. Persistent ones serve the latest epoch that has asked for them."""
 
     def __init__(self, loader: "DataLoader", fetcher: Fetcher, position: Position) -> None:
@@ -46,6 +46,10 @@ class Crew:
         # Whether `worker_init_fn` has given each worker its share of a stream.
         self.divided = all(has_asked for has_asked, _ in replies) or len({changes for _, changes in replies}) > 1
 
+    def suits(self, position: Position) -> bool:
+        """Whether these workers still run, and are those that the epoch began with."""
+        return self.pool.close.alive and (self.count, self.seed) == (position.workers, position.worker_seed)
+
 
 class Epoch:
     """The batches of a loader from a `position` on, which it keeps up to date."""
@@ -60,37 +64,37 @@ class Epoch:
         """Those that are still to come. After an error it may be called again."""
         raise NotImplementedError
 
-    def _crew(self) -> Crew:
+    def _worker_group(self) -> WorkerGroup:
         loader, position = self.loader, self.position
-        crew = loader._crew
-        if not (crew and crew.pool.close.alive and (crew.count, crew.seed) == (position.workers, position.worker_seed)):
-            crew = Crew(loader, self.fetcher, position)
+        group = loader._worker_group
+        if group is None or not group.suits(position):
+            group = WorkerGroup(loader, self.fetcher, position)
         if loader.persistent_workers:
-            loader._crew = crew
-        crew.epoch = position
-        return crew
+            loader._worker_group = group
+        group.epoch = position
+        return group
 
     def _from_workers(self) -> Generator[Fetched]:
         """A nested loop over the loader takes its persistent workers away, and this one then takes them back."""
         while True:
-            crew = self._crew()
+            group = self._worker_group()
             try:
-                for fetched in self._served(crew):
+                for fetched in self._served(group):
                     yield fetched
-                    if crew.epoch is not self.position or not crew.pool.close.alive:
+                    if group.epoch is not self.position or not group.pool.close.alive:
                         break
                 else:
                     return
             finally:
-                if crew is not self.loader._crew:
-                    crew.pool.close()
+                if group is not self.loader._worker_group:
+                    group.pool.close()
 
-    def _served(self, crew: Crew) -> Iterator[Fetched]:
+    def _served(self, group: WorkerGroup) -> Iterator[Fetched]:
         raise NotImplementedError
 
-    def _begin(self, crew: Crew, states: list[dict[str, Any]]) -> None:
+    def _begin(self, group: WorkerGroup, states: list[dict[str, Any]]) -> None:
         arguments = [(own, mode.grad, p.batches > 0) for own, p in zip(states, self.position.progress, strict=True)]
-        found = crew.pool.call_all("begin", arguments, self.loader.timeout)
+        found = group.pool.call_all("begin", arguments, self.loader.timeout)
         for progress, start in zip(self.position.progress, found, strict=True):
             if not progress.batches:
                 progress.start = progress.latest = start
@@ -111,7 +115,7 @@ class IndexedEpoch(Epoch):
         order = loader._order
         self.watch = not is_built_in(order)
         drawn_from = loader._all_generators() if self.watch else loader._named_generators()
-        replay = Replay(stream_at(position.seed).iterate(order), drawn_from, position.trail, self.watch)
+        replay = Replay(generator_at(position.seed).iterate(order), drawn_from, position.trail, self.watch)
         if position.trail.steps:
             self._catch_up(replay)
         self.requests = self._requests(replay, position, self.watch)
@@ -152,7 +156,7 @@ class IndexedEpoch(Epoch):
         return self._from_workers() if self.position.workers else self._made_here()
 
     def _made_here(self) -> Generator[Fetched]:
-        position, stream = self.position, Stream()
+        position, stream = self.position, ItemGenerator()
         for number in self._numbers():
             try:
                 fetched = self.fetcher.fetch(position.waiting[number], position.seed + number + 1, self.shard, stream)
@@ -162,20 +166,20 @@ class IndexedEpoch(Epoch):
             self._give(number)
             yield fetched
 
-    def _served(self, crew: Crew) -> Iterator[Fetched]:
-        position, pool, numbers = self.position, crew.pool, self._numbers()
-        self._begin(crew, [progress.latest for progress in position.progress])
+    def _served(self, group: WorkerGroup) -> Iterator[Fetched]:
+        position, pool, numbers = self.position, group.pool, self._numbers()
+        self._begin(group, [progress.latest for progress in position.progress])
         calls: dict[Call, int] = {}
 
         def request(count: int) -> None:
             for number in itertools.islice(numbers, count):
-                worker = number % crew.count
+                worker = number % group.count
                 if not self.in_order:
-                    worker = min(range(crew.count), key=Counter(call.worker for call in calls).__getitem__)
+                    worker = min(range(group.count), key=Counter(call.worker for call in calls).__getitem__)
                 seed = position.seed + number + 1
                 calls[pool.call(worker, "fetch", position.waiting[number], seed, self.shard)] = number
 
-        request(crew.count * self.loader.prefetch_factor)
+        request(group.count * self.loader.prefetch_factor)
         while calls:
             call = pool.wait([next(iter(calls))] if self.in_order else calls, self.loader.timeout)
             self.failed = number = calls.pop(call)
@@ -211,19 +215,21 @@ class StreamEpoch(Epoch):
             progress.batches, progress.checksum = progress.batches + 1, fetched.checksum
             yield fetched
 
-    def _served(self, crew: Crew) -> Iterator[Fetched]:
-        position, pool, ahead = self.position, crew.pool, self.loader.prefetch_factor
-        self._begin(crew, [progress.start or progress.latest for progress in position.progress])
+    def _served(self, group: WorkerGroup) -> Iterator[Fetched]:
+        position, pool, ahead = self.position, group.pool, self.loader.prefetch_factor
+        self._begin(group, [progress.start or progress.latest for progress in position.progress])
         for worker, progress in enumerate(position.progress):
-            pool.call(worker, "open", position.seed, self.shard, crew.divided, progress)
+            pool.call(worker, "open", position.seed, self.shard, group.divided, progress)
         # The others wait until the first has shown that the stream divides itself. Else they might take items from a
         # file or a queue that all copies share.
         calls = {0: deque(pool.call(0, "read") for _ in range(ahead))}
-        if crew.divided or pool.result(pool.wait([calls[0][0]], self.loader.timeout)).shares:
-            calls |= {worker: deque(pool.call(worker, "read") for _ in range(ahead)) for worker in range(1, crew.count)}
+        if group.divided or pool.result(pool.wait([calls[0][0]], self.loader.timeout)).shares:
+            calls |= {
+                worker: deque(pool.call(worker, "read") for _ in range(ahead)) for worker in range(1, group.count)
+            }
         own = {} if self.loader.persistent_workers else generators_in({"dataset": self.loader.dataset})
         while calls:
-            in_turn = sorted(calls, key=lambda worker: (worker - position.turn) % crew.count)
+            in_turn = sorted(calls, key=lambda worker: (worker - position.turn) % group.count)
             firsts = [calls[worker][0] for worker in in_turn[: 1 if self.in_order else None]]
             worker = pool.wait(firsts, self.loader.timeout).worker
             reply = pool.result(calls[worker].popleft())

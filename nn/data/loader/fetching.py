@@ -10,7 +10,7 @@ from ..checksums import checksum
 from ..collate import default_collate
 from ..dataset import fetches_lists, whole_batch
 from ..samplers import begun, in_groups
-from ..seeding import Stream, stream_at
+from ..seeding import ItemGenerator, generator_at
 from ..sharding import Shard
 
 # A stream's items are recognised by about so many entries of each array and list.
@@ -43,7 +43,7 @@ class Fetcher:
         """What may draw random numbers, by name."""
         return {"dataset": self.dataset, "collate_fn": self.collate_fn}
 
-    def fetch(self, indices: Any, seed: int, shard: Shard, stream: Stream) -> Fetched:
+    def fetch(self, indices: Any, seed: int, shard: Shard, stream: ItemGenerator) -> Fetched:
         """The batch of these indices, whose draws follow from `seed`."""
         stream.move_to(seed)
         try:
@@ -56,7 +56,7 @@ class Fetcher:
             raise RuntimeError(f"DataLoader: {type(self.dataset).__name__} raised StopIteration") from error
         return Fetched(part, shard.step(len(indices), checksum(indices)))
 
-    def _collated(self, indices: Any, positions: Iterable[int], seed: int, stream: Stream) -> Any:
+    def _collated(self, indices: Any, positions: Iterable[int], seed: int, stream: ItemGenerator) -> Any:
         dataset = self.dataset
         if not self.batched:
             return self.collate_fn(dataset[indices])
@@ -77,12 +77,12 @@ class Fetcher:
 
     def read(self, items: Iterable, seed: int, shard: Shard, worker: int = 0) -> Iterator[Fetched]:
         """The batches of a stream's `items`. Each worker has other draws, and the first those of the main process."""
-        stream = stream_at(seed + worker)
+        stream = generator_at(seed + worker)
         # A stream that shuffles and then takes its share needs the same order in every worker.
         stream.common_seed = seed if worker else None
         return stream.iterate(self._batches(items, stream, shard))
 
-    def _batches(self, items: Iterable, stream: Stream, shard: Shard) -> Iterator[Fetched]:
+    def _batches(self, items: Iterable, stream: ItemGenerator, shard: Shard) -> Iterator[Fetched]:
         items, total = begun(items), 0
         stream.common_seed = None
         for group in in_groups(items, self.batch_size or 1, self.drop_last):

@@ -69,7 +69,7 @@ def _interrupts_held(method: str) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-class _Parcel:
+class _Payload:
     """The object for a worker. A forked one inherits it, and any other gets None and then `pickled` by its socket.
 
     Locks and shared values pickle only while a process starts. But a start hangs if the process dies with much unread.
@@ -80,17 +80,17 @@ class _Parcel:
 
     def __reduce__(self) -> tuple:
         self.pickled = transport.with_definitions(self.server)
-        return _Parcel, (None,)
+        return _Payload, (None,)
 
 
-def _serve(connection: socket.socket, parcel: _Parcel) -> None:
+def _serve(connection: socket.socket, payload: _Payload) -> None:
     """The life of a worker."""
     # Ctrl-C reaches every process of the terminal, and the parent may want more batches before it stops.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     connection.setblocking(True)
-    server, identify = parcel.server, id
+    server, identify = payload.server, id
     if server is not None:
         gc.freeze()  # collecting would copy the parent's pages, and run its finalizers
         _reopen_files()
@@ -161,10 +161,10 @@ class Pool:
         threads: list[threading.Thread] = []
         self.close = weakref.finalize(self, _stop, os.getpid(), self._processes, self._connections, threads)
         try:
-            parcels = [self._start(server, context, worker) for worker in range(count)]
-            for worker, parcel in enumerate(parcels):
-                self._send(worker, [parcel.pickled])
-                parcel.pickled = b""
+            payloads = [self._start(server, context, worker) for worker in range(count)]
+            for worker, payload in enumerate(payloads):
+                self._send(worker, [payload.pickled])
+                payload.pickled = b""
         except BaseException:
             self.kill()
             raise
@@ -172,18 +172,18 @@ class Pool:
             threads.append(threading.Thread(target=_collect, args=(connection, calls), daemon=True))
             threads[-1].start()
 
-    def _start(self, server: Any, context: Any, worker: int) -> _Parcel:
-        (ours, theirs), parcel = socket.socketpair(), _Parcel(server)
+    def _start(self, server: Any, context: Any, worker: int) -> _Payload:
+        (ours, theirs), payload = socket.socketpair(), _Payload(server)
         self._connections.append(ours)
         with theirs, _interrupts_held(context.get_start_method()):
             ours.setblocking(True)
             with contextlib.suppress(OSError):
                 theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
             name = f"DataLoader worker {worker}"
-            process = context.Process(target=_serve, args=(theirs, parcel), name=name, daemon=True)
+            process = context.Process(target=_serve, args=(theirs, payload), name=name, daemon=True)
             process.start()
             self._processes.append(process)
-        return parcel
+        return payload
 
     def _send(self, worker: int, frames: transport.Frames) -> None:
         with contextlib.suppress(ConnectionError):  # `wait` reports a worker that has died

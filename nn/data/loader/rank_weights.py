@@ -8,7 +8,7 @@ from ..collate import default_collate
 from ..sharding import Shard, emptied
 
 
-class _Announcement(NamedTuple):
+class _Issued(NamedTuple):
     step: ranks.Step
     # How many backward passes there had been.
     passes: int
@@ -17,7 +17,7 @@ class _Announcement(NamedTuple):
 
 
 # The latest one of any loader.
-_latest = _Announcement(ranks.Step(), -1, 0)
+_latest = _Issued(ranks.Step(), -1, 0)
 
 
 def _check_same_weights(uneven: int, other: int) -> None:
@@ -29,7 +29,7 @@ def _check_same_weights(uneven: int, other: int) -> None:
         )
 
 
-def announced(parts: Iterable[tuple], shard: Shard, loader: Any) -> Iterator:
+def with_weights(parts: Iterable[tuple], shard: Shard, loader: Any) -> Iterator:
     """This rank's part of each batch, given with its `Step`, which tells the backward pass what the part counts for.
 
     Only the latest step is known there. So unless `loader.shard` vouches for it, a loop is checked for using each part.
@@ -46,7 +46,7 @@ def announced(parts: Iterable[tuple], shard: Shard, loader: Any) -> Iterator:
             if (runs_ahead or is_zipped) and (training.passes > first or training.is_supervised):
                 _check_same_weights(uneven, _latest.uneven)
         training.step, step.is_sampled = step, loader._part is not None
-        own = _latest = _Announcement(step, training.passes, uneven)
+        own = _latest = _Issued(step, training.passes, uneven)
         # Not every model takes an empty batch, so `fit` and `evaluate` keep the stand-in, and ignore its results.
         is_emptied = step.stand_in and loader.collate_fn is default_collate and not training.is_supervised
         yield emptied(part) if is_emptied else part

@@ -13,7 +13,7 @@ from ..dataset import IterableDataset
 from ..resume import generators
 from ..resume.reachable import attributes, generators_in, parts, sampled_state
 from ..resume.variables import Attributes
-from ..seeding import Stream, stream_at
+from ..seeding import ItemGenerator, generator_at
 from ..sharding import Shard
 from ..worker_info import WorkerInfo, own_share, this_process
 from .fetching import Fetched, Fetcher
@@ -36,7 +36,7 @@ class Reply(NamedTuple):
 def _initialized(stream: Any, worker_init_fn: Callable, info: WorkerInfo) -> tuple[bool, int]:
     """Run the function. Whether it has looked up what divides a stream, and a checksum of what it has changed there."""
     before, seeds = sampled_state(stream).items(), generators.signatures(generators_in({"": stream}))
-    stream_at(info.seed, _START_ITEM).run(worker_init_fn, info.id)
+    generator_at(info.seed, _START_ITEM).run(worker_init_fn, info.id)
     own = generators_in({"": stream})
     changes = [(path, now) for path, now in sampled_state(stream).items() if (path, now) not in before]
     changes = [(path, now) for path, now in changes if path not in own]
@@ -64,7 +64,7 @@ class Worker:
     def start(self, id: int) -> tuple[bool, int]:
         """Seed the process and run `worker_init_fn`. It returns what `_initialized` does."""
         dataset, seed = self.fetcher.dataset, self.seed + id
-        self.stream, self.has_begun = Stream(), False
+        self.stream, self.has_begun = ItemGenerator(), False
         ad.set_num_threads(1)
         ad.set_default_dtype(self.dtype)
         self.info = this_process.info = WorkerInfo(id, self.count, seed, dataset)

@@ -14,17 +14,17 @@ from ..distributed import ranks
 from ..module import Module
 from ..parallel import collectives
 from ..parallel.replicas import Replica
-from .team import Team
+from .strategy import Strategy
 
 
-class Ranks(Team):
+class DataParallelStrategy(Strategy):
     """All ranks, led by rank 0."""
 
     divides = True
 
     def __init__(self) -> None:
         self.world = ranks.world()
-        self.leads = self.world.rank == 0
+        self.is_main = self.world.rank == 0
 
     @contextlib.contextmanager
     def training(self, model: Module, optimizer: Any, settings: Any) -> Iterator[None]:
@@ -33,7 +33,7 @@ class Ranks(Team):
         groups = optimizer.param_groups
         options = [{key: value for key, value in group.items() if isinstance(value, numbers.Real)} for group in groups]
         unlike = "with other settings or learning rates; to train a separate model on each, pass parallel=False"
-        self.world.roll_call("starting fit", (settings, type(optimizer).__name__, options), unlike)
+        self.world.rendezvous("starting fit", (settings, type(optimizer).__name__, options), unlike)
         averaged = {id(x) for replica in ranks.training.replicas for x in replica.parameters}
         trained = {id(x): x for x in (*model.parameters(), *(x for group in groups for x in group["params"]))}
         with contextlib.ExitStack() as stack:
@@ -44,14 +44,14 @@ class Ranks(Team):
 
     def start_batch(self, items: int) -> int:
         step = ranks.training.step
-        counts = self.world.roll_call("starting a batch", step.tag, f"not the same one: {OTHER_BATCHES}", items)
+        counts = self.world.rendezvous("starting a batch", step.tag, f"not the same one: {OTHER_BATCHES}", items)
         if step.items is None and sum(counts):
             step.items, step.own_items = sum(counts), items
             step.share = items / sum(counts) if step.share is None else step.share
         return super().start_batch(items)
 
     def any(self, flag: bool) -> bool:
-        return any(self.world.roll_call("asking whether to stop", length=flag))
+        return any(self.world.rendezvous("asking whether to stop", length=flag))
 
     def gather(self, value: Any) -> list:
         return [*map(json.loads, self.world.gather("pooling scores", json.dumps(value).encode()))]
@@ -66,7 +66,7 @@ class Ranks(Team):
             metric.merge(state)
 
     def read(self, path: Path) -> dict[str, Any] | None:
-        return collectives.broadcast(super().read(path) if self.leads else None)
+        return collectives.broadcast(super().read(path) if self.is_main else None)
 
     def wait(self) -> None:
         collectives.barrier()
