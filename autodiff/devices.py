@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from autodiff.core.modes import intercepted
-from autodiff.kernels.cuda.array import on_gpu
+from autodiff.kernels.registry import load
 
 
 class device:
@@ -71,8 +71,8 @@ def has_gpu() -> bool:
 
 @functools.cache
 def _start_gpu() -> None:
-    on_gpu("runtime")
-    on_gpu("dispatch").install()
+    load("cuda.runtime")
+    load("cuda.dispatch").install()
     # For good: the ops' fast paths know only NumPy's arrays.
     intercepted.append(None)
 
@@ -101,7 +101,7 @@ def resolved(wanted: Any) -> device:
 
 def placed(values: Any, wanted: Any) -> Any:
     """Fresh NumPy values, on the device that `wanted` names."""
-    return values if wanted is None or resolved(wanted) is CPU else on_gpu("general").from_host(values)
+    return values if wanted is None or resolved(wanted) is CPU else load("cuda.general").from_host(values)
 
 
 def get_default_device() -> device:

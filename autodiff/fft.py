@@ -14,11 +14,12 @@ from autodiff import dtypes
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
 from autodiff.kernels import tuning
+from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.cores import get_num_threads
-from autodiff.kernels.cuda.array import DeviceArray, on_gpu
+from autodiff.kernels.registry import load
 from autodiff.ops.declare import Dims, axes, axis, function
 from autodiff.ops.shape.joining import cat
-from autodiff.ops.tensors.conversion import constant_beside
+from autodiff.ops.tensors.conversion import constant_on_device_of
 from autodiff.ops.tensors.creation import created
 
 __all__ = [
@@ -34,8 +35,8 @@ _OPPOSITE = {"backward": "forward", "forward": "backward", "ortho": "ortho"}
 
 
 def _run(name: str, x: np.ndarray, dims: tuple[int, ...], norm: str, lengths: Lengths = None) -> np.ndarray:
-    if type(x) is DeviceArray:
-        return on_gpu("generic").call_named("cupyx.scipy.fft", name, x, lengths, dims, norm)
+    if isinstance(x, DeviceArray):
+        return load("cuda.generic").call_named("cupyx.scipy.fft", name, x, lengths, dims, norm)
     import scipy.fft
 
     workers = get_num_threads() if x.size >= tuning.THREADED_FFT_ELEMENTS else 1
@@ -55,7 +56,7 @@ def _complex_fft(x: np.ndarray, *, dims: tuple[int, ...], norm: str, inverse: bo
 def _multiplicity(signal: Tensor, length: int, dim: int) -> Tensor:
     """How often each term of a half spectrum occurs in the whole one, laid along `dim`."""
     counts = np.where(2 * np.arange(length // 2 + 1) % length, 2, 1).astype(np.finfo(signal.dtype).dtype)
-    return constant_beside(counts.reshape(-1, *(1,) * (-dim - 1)), signal)
+    return constant_on_device_of(counts.reshape(-1, *(1,) * (-dim - 1)), signal)
 
 
 def _pull_real_fft(g: Tensor, x_shape: tuple[int, ...], dims: tuple[int, ...], norm: str) -> Tensor:

@@ -15,9 +15,9 @@ from autodiff.core.modes import intercepted, mode, using
 from autodiff.core.storage import refresh
 from autodiff.core.tape import Node
 from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.buffers import owner, physical_order
 from autodiff.kernels.cores import fork_safe_lock
-from autodiff.kernels.cuda.array import DeviceArray
 from autodiff.ops.declare import method
 from autodiff.ops.index.writes import write
 
@@ -65,7 +65,7 @@ def _seed(output: Tensor, gradient: Any, caller: str) -> Tensor:
             )
         one = data.dtype.type(1)
         values = np.full(data.shape, one) if data.ndim else one
-        return wrap(kernels.beside(values, data) if intercepted else values)
+        return wrap(kernels.on_device_of(values, data) if intercepted else values)
     if type(gradient) is not Tensor or gradient._storage is not None:
         refresh(gradient := as_operand(gradient))
     if gradient._array.shape != data.shape:
@@ -104,7 +104,7 @@ def gradients(
         taken[id(memory)] = memory
     for node, gradient in found.items():
         gradient = gradient.conj() if node.dtype in dtypes.COMPLEX else gradient
-        if type(gradient) is ndarray or type(gradient) is DeviceArray:
+        if type(gradient) is ndarray or isinstance(gradient, DeviceArray):
             memory = gradient if gradient.base is None else owner(gradient)
             # A slice would keep all of a larger gradient alive.
             is_slice = memory is not gradient and memory.nbytes > 2 * gradient.nbytes

@@ -31,7 +31,7 @@ from autodiff.compiler.attributes import (
 from autodiff.compiler.purity import CONTAINERS, PLAIN, Unreplayable, is_native, is_record, is_trusted, objection
 from autodiff.core.storage import refresh
 from autodiff.core.tensor import Tensor
-from autodiff.kernels.cuda.array import DeviceArray
+from autodiff.kernels.arrays import DeviceArray
 
 MOST_GUARDS = 100_000
 # What native or trusted code takes from an object of each kind when it is called.
@@ -68,7 +68,7 @@ def _layout(tensor: Tensor) -> tuple:
         refresh(tensor)
     data, node = tensor._array, tensor._node
     history = None if node is None else (node.op is None, bool(node.hooks))
-    return data.shape, data.strides, data.dtype, type(data) is DeviceArray, history, tensor._trace
+    return data.shape, data.strides, data.dtype, isinstance(data, DeviceArray), history, tensor._trace
 
 
 class Guards:

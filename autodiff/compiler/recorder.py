@@ -22,6 +22,7 @@ from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels.buffers import owner
 from autodiff.kernels.draft import Call, Draft
 from autodiff.kernels.planned import Planned
+from autodiff.kernels.quiet import quietly
 from autodiff.random import current_generator
 from autodiff.trees import leaves, map_leaves, refill
 
@@ -161,7 +162,7 @@ class Recorder:
         """
         with self.watcher.paused(), using(recorder=None, journal=None):
             if not self.active:
-                return kernels.general.quietly(function, *arrays)
+                return quietly(function, *arrays)
             steps = len(self.draft.steps)
             planned = [x if x is None else self.planned(x) for x in arrays]
             try:

@@ -21,8 +21,8 @@ from autodiff.core.storage import all_writable, storage_of
 from autodiff.core.tape import Node, writes
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.graph.scheduling import program
+from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.buffers import owner
-from autodiff.kernels.cuda.array import DeviceArray, on_gpu
 from autodiff.kernels.strided import Buffer, array_at
 from autodiff.trees import leaves, map_leaves, refill
 
@@ -49,7 +49,7 @@ def _is_foreign(tensor: Tensor) -> bool:
     if tensor._storage is None or not tensor._storage.external:
         return False
     # On the GPU, imported memory has no `base` to show where it came from.
-    return type(tensor._array) is DeviceArray or owner(tensor._array).base is not None
+    return isinstance(tensor._array, DeviceArray) or owner(tensor._array).base is not None
 
 
 def _check_dicts(tree: Any) -> None:
@@ -246,7 +246,9 @@ class Recording:
         if self._flip:
             self._flip(tensors)
         arrays = [
-            array if type(array := tensors[i]._array) is ndarray or type(array) is DeviceArray else np.asarray(array)
+            array
+            if type(array := tensors[i]._array) is ndarray or isinstance(array, DeviceArray)
+            else np.asarray(array)
             for i in self._sources
         ]
         for i in self._cleared:
@@ -297,8 +299,8 @@ class Recording:
 
 def _same_layout_copy(array: np.ndarray) -> np.ndarray:
     """A copy with the very same strides, which a program was planned for."""
-    if type(array) is DeviceArray:
-        return on_gpu("program").same_layout_copy(array)
+    if isinstance(array, DeviceArray):
+        return array.same_layout_copy()
     low, high = np.lib.array_utils.byte_bounds(array)
     start = array.__array_interface__["data"][0] - low
     copy = np.ndarray(array.shape, array.dtype, np.empty(high - low, np.uint8), start, array.strides)

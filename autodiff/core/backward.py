@@ -7,7 +7,7 @@ from typing import Any
 from autodiff.core.gradients import PIECES, Total, add, fit, pull_masked, run_hooks
 from autodiff.core.modes import intercepted, mode
 from autodiff.core.tape import Node, writes
-from autodiff.kernels.general import ERROR_STATE, IGNORING_ERRORS
+from autodiff.kernels.quiet import ERROR_STATE, IGNORING_ERRORS
 
 
 def leading_to(roots: Sequence[Node], targets: Sequence[Node]) -> set[Node]:

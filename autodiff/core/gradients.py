@@ -14,7 +14,7 @@ from autodiff.core.storage import replay
 from autodiff.core.tape import Masked, Node, OfOutput, Outer, Owned, Partial, Scattered, Sliced
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels import tuning
-from autodiff.kernels.cuda.array import DeviceArray
+from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.formula import Formula
 from autodiff.ops.index.indexing import add_scattered, scatter_sum
 from autodiff.ops.pointwise.conditional import where
@@ -72,11 +72,11 @@ class Total:
         self.mask = None if mask is None or self.mask is None else self.mask | mask
         if owned:
             self.dense, term, self.owned = term, self.dense, True
-        if type(self.dense) not in _ARRAYS:
+        if not isinstance(self.dense, _ARRAYS):
             self.dense = self.dense + term
         elif not self.owned:
             self.dense = kernels.evaluate(_ADD, self.dense, term)
-            self.owned = type(self.dense) in _ARRAYS
+            self.owned = isinstance(self.dense, _ARRAYS)
         else:
             kernels.add_into(self.dense, term)
 

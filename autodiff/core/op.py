@@ -23,9 +23,9 @@ from autodiff.core.modes import computed, intercepted, mode
 from autodiff.core.storage import link, refresh, storage_of
 from autodiff.core.tape import Node, OfOutput, Partial
 from autodiff.core.tensor import Tensor, wrap
+from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.buffers import owner
-from autodiff.kernels.cuda.array import DeviceArray
-from autodiff.kernels.general import quiet, quietly
+from autodiff.kernels.quiet import quiet, quietly
 
 # Every op that the library declares, by name.
 OPS: dict[str, "Primitive"] = {}

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.buffers import owner
-from autodiff.kernels.cuda.array import DeviceArray
 
 # Nodes and writes draw from one clock, so their order is known.
 tick = itertools.count(1).__next__
@@ -136,7 +136,7 @@ class _Writes:
                 continue
             if type(value) is tuple:
                 self.check_values(node, value)
-            elif type(value) is not np.ndarray and type(value) is not DeviceArray:
+            elif type(value) is not np.ndarray and not isinstance(value, DeviceArray):
                 if hasattr(value, "_innermost"):
                     self.check_values(node, [value._innermost()._array])
             elif (entry := self.by_owner.get(id(owner(value)))) and entry[0] > node.number:

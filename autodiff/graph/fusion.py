@@ -14,8 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 from autodiff.kernels import tuning
 from autodiff.kernels.buffers import ALIGNMENT, may_overlap
 from autodiff.kernels.draft import Block, Call, Loop, Step, moved
-from autodiff.kernels.formula import Formula, Symbol
-from autodiff.kernels.general import COPY
+from autodiff.kernels.formula import COPY, Formula, Symbol
 from autodiff.kernels.strided import LOOP_RANK, Buffer
 
 

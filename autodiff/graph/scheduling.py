@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.graph import fusion
 from autodiff.graph.placement import place
 from autodiff.kernels import tuning
-from autodiff.kernels.cuda.array import on_gpu
 from autodiff.kernels.draft import Call, Draft, Loop, Schedule, Stage, Step
-from autodiff.kernels.general import COPY, FLOATS, native
+from autodiff.kernels.formula import COPY
+from autodiff.kernels.registry import load
 from autodiff.kernels.strided import ABSOLUTE, describe
 
 
@@ -38,7 +39,7 @@ def _stages(steps: Sequence[Step]) -> list[Stage]:
 def _initialising(draft: Draft, block: int) -> Step:
     """The step that gives a constant block, which something writes, its first values."""
     values: Any = draft.blocks[block].values
-    if values.dtype not in FLOATS or not values.size:
+    if values.dtype not in KERNEL_FLOATS or not values.size:
         return Call(["constant"], [], [draft.whole(block)], lambda: values, [], False)
     flat = values.ravel("K")
     draft.tables.append(table := np.array(flat if flat.view(np.uint8).any() else flat[:1]))
@@ -75,7 +76,7 @@ def _program(draft: Draft, steps: Sequence[Step], given: Sequence[int], results:
         steps = [_initialising(draft, block) for block in sorted(changed) if blocks[block].values is not None] + steps
     steps = fusion.fused(fusion.without_copies(steps, blocks, given, results), outer)
     schedule = Schedule(draft, _stages(steps), given, results)
-    device = on_gpu("program") if gpu else native("runtime.program")
+    device = load("cuda.program") if gpu else load("cpu.runtime.program")
     return device.Program(schedule, *place(schedule.steps, device.in_arena(schedule), results))
 
 

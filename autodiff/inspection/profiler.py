@@ -14,7 +14,7 @@ from autodiff.core.tape import Node
 from autodiff.inspection.notes import maker, note_of
 from autodiff.inspection.observer import Application, Observer, Sweep, tensors_in
 from autodiff.inspection.text import Table, Tabular
-from autodiff.kernels import general
+from autodiff.kernels import registry
 from autodiff.kernels.buffers import owner
 from autodiff.trees import leaves
 
@@ -64,13 +64,13 @@ class profile(Observer, Tabular):
 
     def __enter__(self) -> Self:
         super().__enter__()
-        general.launch_listeners.append(_report_launches)
+        registry.launch_listeners.append(_report_launches)
         self._started = time.perf_counter()
         return self
 
     def __exit__(self, *error: object) -> None:
         self._seconds += time.perf_counter() - self._started
-        general.launch_listeners.remove(_report_launches)
+        registry.launch_listeners.remove(_report_launches)
         super().__exit__()
 
     def _timed(self, action: Callable[[], Any], op: str, module: str, backward: bool) -> tuple[Any, list[_Cost]]:

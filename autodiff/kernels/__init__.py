@@ -8,25 +8,23 @@ kernel's back end.
 
 from typing import Any
 
+from autodiff.kernels.arrays import as_array, is_on_gpu, to_host
 from autodiff.kernels.general import (
     add_into,
-    as_array,
     assemble_into,
-    beside,
     contiguous,
     copy,
     copy_into,
     empty,
     evaluate,
-    in_python,
-    is_on_gpu,
-    native,
-    to_host,
+    on_device_of,
     update,
     zeros,
 )
 from autodiff.kernels.lookups import add_at, added_at, take, written_at
+from autodiff.kernels.planned import in_python
 from autodiff.kernels.reductions import position_of_extreme, reduce_max, reduce_min, reduce_sum
+from autodiff.kernels.registry import load
 from autodiff.kernels.scans import best_positions, product, recurrence
 
 _MODULES = {
@@ -39,7 +37,7 @@ _MODULES = {
         "group_norm_backward",
     ],
     "layers.resampling": ["resample", "blend", "blend_backward", "read_between", "read_between_backward", "shuffle"],
-    "layers.regions": ["sum_bins", "sum_bins_backward", "best_in_bins", "survivors"],
+    "layers.regions": ["sum_bins", "sum_bins_backward", "best_in_bins", "nms"],
     "loops.indexing": ["locate", "written_at_backward"],
     "loops.joining": ["join", "pad", "flip"],
     "layers.layer_norm": ["layer_norm", "layer_norm_backward"],
@@ -59,5 +57,5 @@ _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"there is no kernel named {name!r}")
-    globals()[name] = getattr(native(_HOMES[name]), name)
+    globals()[name] = getattr(load(f"cpu.{_HOMES[name]}"), name)
     return globals()[name]

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from autodiff.kernels import buffers
-from autodiff.kernels.cuda.array import DeviceArray, on_gpu
+from autodiff.kernels.arrays import DeviceArray, is_on_gpu
 from autodiff.kernels.formula import Formula
-from autodiff.kernels.general import is_on_gpu, quiet, quietly
 from autodiff.kernels.planned import NeedsValues, Planned, drafting
+from autodiff.kernels.quiet import quiet, quietly
 from autodiff.kernels.strided import Buffer, describe
 
 
@@ -166,13 +166,13 @@ class Draft:
 
     def adopt(self, array: Any, values: Any = None) -> Planned:
         """A new block, laid out as `array` is."""
-        self.blocks.append(Block(array.shape, array.dtype, array.strides, values, type(array) is DeviceArray))
+        self.blocks.append(Block(array.shape, array.dtype, array.strides, values, isinstance(array, DeviceArray)))
         return Planned(array, len(self.blocks) - 1)
 
     def constant(self, values: Any) -> Planned:
         """A block that holds these values whenever the draft runs."""
-        if type(values) is DeviceArray:
-            return self.adopt(values, on_gpu("program").same_layout_copy(values))
+        if isinstance(values, DeviceArray):
+            return self.adopt(values, values.same_layout_copy())
         values = np.asarray(values)
         if 0 in values.strides or values.flags.c_contiguous:
             # A copy of the distinct elements, repeated as they were.
@@ -235,7 +235,7 @@ class Draft:
         """Run `function` on the values of planned arrays, and note a call of it."""
         real = quietly(function, *(None if x is None else x.array for x in arrays))
         result = _map_results(
-            lambda array: self.adopt(array.copy() if type(array) is DeviceArray else np.array(array)), real
+            lambda array: self.adopt(array.copy() if isinstance(array, DeviceArray) else np.array(array)), real
         )
         inputs = [self.buffer(x) for x in arrays if x is not None]
         # A function without results writes its arrays.

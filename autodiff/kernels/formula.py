@@ -169,3 +169,6 @@ class Formula:
         namespace = self.atoms | names
         exec(source, namespace)
         return namespace["formula"]
+
+
+COPY = Formula(lambda x: x, 1)

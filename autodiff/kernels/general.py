@@ -1,69 +1,25 @@
 """Elementwise work and copies, of any dtype and size: NumPy when small, a generated kernel when large."""
 
-import contextvars
-import functools
-import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import chain, combinations, starmap
 from typing import Any
 
 import numpy as np
 
+from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import buffers, tuning
-from autodiff.kernels.cores import undisturbed
-from autodiff.kernels.cuda.array import DeviceArray, on_gpu
+from autodiff.kernels.arrays import is_on_gpu
 from autodiff.kernels.formula import Formula
 from autodiff.kernels.planned import Planned, drafting
+from autodiff.kernels.quiet import quiet
+from autodiff.kernels.registry import load
 
-FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
-COPY = Formula(lambda x: x, 1)
 _ADD_IN_PLACE = Formula(lambda x, y: (x + y,), 2)
 
-# `quiet().run(f, *args)` calls f with NumPy's floating-point warnings off, at a seventh of the cost of np.errstate.
-_QUIET = contextvars.Context()
-_QUIET.run(np.seterr, all="ignore")
-quiet = _QUIET.copy
-# For code that must stay in its caller's context: NumPy's context variable, and its value in that one.
-((ERROR_STATE, IGNORING_ERRORS),) = _QUIET.items()
-# While a profiler runs, the last of these is called with the kernels of each plan that runs.
-launch_listeners: list = []
 
-
-def quietly(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    """`quiet().run`, for a user's code, which must see its caller's context variables."""
-    before = ERROR_STATE.get()
-    try:
-        ERROR_STATE.set(IGNORING_ERRORS)
-        return function(*args, **kwargs)
-    finally:
-        ERROR_STATE.set(before)
-
-
-@functools.cache
-def native(module: str) -> Any:
-    """A module of the CPU back end. The first call imports Numba."""
-    with undisturbed():
-        return importlib.import_module(f"autodiff.kernels.cpu.{module}")
-
-
-def is_on_gpu(array: Any) -> bool:
-    """Whether an array, planned or real, is in the GPU's memory."""
-    return type(array.array if type(array) is Planned else array) is DeviceArray
-
-
-def as_array(value: Any) -> Any:
-    """A NumPy scalar as an array without axes. An array, on either device, stays as it is."""
-    return value if type(value) is DeviceArray else np.asarray(value)
-
-
-def to_host(array: Any) -> Any:
-    """An array in main memory: itself, or a copy from the GPU."""
-    return array.to_host() if type(array) is DeviceArray else array
-
-
-def beside(values: np.ndarray, array: Any) -> Any:
+def on_device_of(values: np.ndarray, array: Any) -> Any:
     """Constants, to be read only, on the device of `array`."""
-    return on_gpu("runtime").constant(values) if is_on_gpu(array) else values
+    return load("cuda.runtime").constant(values) if is_on_gpu(array) else values
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int] | None = None, like: Any = None) -> Any:
@@ -77,7 +33,7 @@ def evaluate(formula: Formula, *values: Any) -> Any:
     least = tuning.NATIVE_LONG_ELEMENTS if formula.is_long else tuning.NATIVE_ELEMENTS
     for value in values:
         if value.size >= least or type(value) is Planned:
-            result = native("loops.elementwise").evaluate(*values, formula=formula)
+            result = load("cpu.loops.elementwise").evaluate(*values, formula=formula)
             if result is not None:
                 return result
             break
@@ -89,7 +45,7 @@ def update(formula: Formula, rows: Sequence[Sequence[np.ndarray]], numbers: Any)
     least = tuning.NATIVE_UPDATE_ELEMENTS
     if (rows and rows[0][0].size >= least) or sum([row[0].size for row in rows]) >= least or drafting.draft:
         packed = numbers if type(numbers) is Planned else np.array(numbers, np.float64)
-        if native("loops.elementwise").update(packed, *chain.from_iterable(rows), formula=formula) is not None:
+        if load("cpu.loops.elementwise").update(packed, *chain.from_iterable(rows), formula=formula) is not None:
             return
     for row in rows:
         results = quiet().run(formula.numpy, *row, *map(row[0].dtype.type, numbers))
@@ -109,11 +65,14 @@ def add_into(target: Any, values: Any) -> None:
 def copy_into(target: Any, source: Any) -> None:
     """target[...] = source, which may overlap it, be broadcast, or have another dtype."""
     if type(target) is Planned:
-        native("loops.elementwise").assign(target, source, overlap=np.may_share_memory(target, source))
+        load("cpu.loops.elementwise").assign(target, source, overlap=np.may_share_memory(target, source))
         return
-    if target.size >= tuning.NATIVE_ELEMENTS and target.dtype in FLOATS and source.dtype in FLOATS:
+    if target.size >= tuning.NATIVE_ELEMENTS and target.dtype in KERNEL_FLOATS and source.dtype in KERNEL_FLOATS:
         spread = source if source.shape == target.shape else np.broadcast_to(source, target.shape)
-        if native("loops.elementwise").assign(target, spread, overlap=np.may_share_memory(target, source)) is not None:
+        if (
+            load("cpu.loops.elementwise").assign(target, spread, overlap=np.may_share_memory(target, source))
+            is not None
+        ):
             return
     if source.dtype is target.dtype:
         target[...] = source
@@ -130,8 +89,8 @@ def copy(array: Any, dtype: np.dtype | None = None, order: Sequence[int] | None 
         if small:
             return quiet().run(np.array, array, dtype)
         order = buffers.physical_order(array.shape, array.strides)
-    if not small and dtype is None and array.dtype in FLOATS:
-        return native("loops.elementwise").copy(array, order=tuple(order))
+    if not small and dtype is None and array.dtype in KERNEL_FLOATS:
+        return load("cpu.loops.elementwise").copy(array, order=tuple(order))
     result = empty(array.shape, dtype or array.dtype, order)
     copy_into(result, array)
     return result
@@ -162,9 +121,3 @@ def assemble_into(total: Any, places: Sequence[Any], pieces: Sequence[Any]) -> N
         _cleared(total)
     for place, piece in zip(places, pieces, strict=True):
         (copy_into if apart else add_into)(place, piece)
-
-
-def in_python(name: str, function: Callable, *arrays: Any) -> Any:
-    """`function(*arrays)`, for the part of an op that needs values, such as a check, so that the rest need not."""
-    draft = drafting.draft
-    return function(*arrays) if draft is None else draft.add_call(name, function, arrays)

@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import tuning
-from autodiff.kernels.cuda.array import DeviceArray
-from autodiff.kernels.general import FLOATS, copy, in_python, native, quiet, zeros
-from autodiff.kernels.planned import Planned
+from autodiff.kernels.arrays import DeviceArray
+from autodiff.kernels.general import copy, zeros
+from autodiff.kernels.planned import Planned, in_python
+from autodiff.kernels.quiet import quiet
+from autodiff.kernels.registry import load
 
 
 class Lookup(NamedTuple):
@@ -30,7 +33,7 @@ def check_indices(
 ) -> None:
     """Raise unless each array of indices lies in [-length, length), or in [0, length) if none may be `negative`."""
     for index, length in zip(indices, lengths, strict=False):
-        if type(index) is DeviceArray:
+        if isinstance(index, DeviceArray):
             if not index.lies_within(-length * negative, length):
                 check_indices([index.to_host()], [length], name, negative)
         elif index.size and not -length * negative <= index.min() <= index.max() < length:
@@ -50,7 +53,7 @@ def _is_native(size: int, operand: Any, index: Any) -> bool:
     """Whether a lookup in a table of `size` elements, in the dtype of `operand`, is work for the kernel."""
     least = tuning.NATIVE_LOOKUP_ELEMENTS
     large = size >= least or index.size >= least or type(operand) is Planned
-    return large and operand.dtype in FLOATS and size > 0 < index.size
+    return large and operand.dtype in KERNEL_FLOATS and size > 0 < index.size
 
 
 def _report(misses: Any, index: Any, length: int, how: Lookup) -> None:
@@ -74,7 +77,7 @@ def take(x: Any, index: Any, how: Lookup) -> np.ndarray:
         except IndexError:
             pass  # the paths below name the op and the index
     # The kernel declines where putting x in order would cost far more than the lookup.
-    if _is_native(x.size, x, index) and (taken := native("loops.indexing").take(x, index, how=how)):
+    if _is_native(x.size, x, index) and (taken := load("cpu.loops.indexing").take(x, index, how=how)):
         _report(taken[1], index, x.shape[how.dim], how)
         return taken[0]
     picked = x[_checked_key(x.shape, index, how)]
@@ -85,7 +88,7 @@ def take(x: Any, index: Any, how: Lookup) -> np.ndarray:
 def add_at(target: Any, values: Any, index: Any, how: Lookup) -> None:
     """Add each of `values`, in order, to the place in `target` from which `take` reads it. The index is checked."""
     if _is_native(target.size, target, index) and target.flags.c_contiguous and values.dtype == target.dtype:
-        native("loops.indexing").add_at(target, values, index, how=how)
+        load("cpu.loops.indexing").add_at(target, values, index, how=how)
     else:
         quiet().run(np.add.at, target, _checked_key(target.shape, index, how), values)
 
@@ -93,7 +96,7 @@ def add_at(target: Any, values: Any, index: Any, how: Lookup) -> None:
 def added_at(base: Any, values: Any, index: Any, shape: tuple[int, ...], how: Lookup) -> np.ndarray:
     """A copy of `base` after `add_at`, for any index; or, if `base` is None, zeros of `shape`, for a checked one."""
     if _is_native(math.prod(shape), values, index):
-        total, misses = native("loops.indexing").added_at(base, values, index, shape=shape, how=how)
+        total, misses = load("cpu.loops.indexing").added_at(base, values, index, shape=shape, how=how)
         if base is not None:
             _report(misses, index, shape[how.dim], how)
         return total
@@ -104,6 +107,6 @@ def added_at(base: Any, values: Any, index: Any, shape: tuple[int, ...], how: Lo
 
 def written_at(base: Any, values: Any, index: Any, how: Lookup) -> np.ndarray:
     """A copy of the float array `base` in which single `values` replace what `take` would read; the last one holds."""
-    result, misses = native("loops.indexing").written_at(base, values, index, how=how)
+    result, misses = load("cpu.loops.indexing").written_at(base, values, index, how=how)
     _report(misses, index, base.shape[how.dim], how)
     return result

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.buffers import owner
-from autodiff.kernels.cuda.array import DeviceArray
 
 
 class NeedsValues(TypeError):
@@ -29,7 +29,7 @@ _QUESTIONS = {np.may_share_memory, np.ndim, np.shape, np.size}
 
 
 def _address(array: Any) -> int:
-    return array.address if type(array) is DeviceArray else array.__array_interface__["data"][0]
+    return array.address if isinstance(array, DeviceArray) else array.__array_interface__["data"][0]
 
 
 class Planned:
@@ -41,6 +41,7 @@ class Planned:
         self.array, self.block, self.offset = array, block, offset
         self.shape, self.strides, self.dtype, self.flags = array.shape, array.strides, array.dtype, array.flags
         self.ndim, self.size, self.itemsize = array.ndim, array.size, array.itemsize
+        self.device = array.device
 
     def viewed(self, view: Any) -> "Planned":
         """A NumPy view of this array, as a planned one."""
@@ -93,3 +94,9 @@ class Planned:
         raise NeedsValues("a value was read")
 
     __array__ = __bool__ = __eq__ = __ne__ = __iter__ = _refuse
+
+
+def in_python(name: str, function: Callable, *arrays: Any) -> Any:
+    """`function(*arrays)`, for the part of an op that needs values, such as a check, so that the rest need not."""
+    draft = drafting.draft
+    return function(*arrays) if draft is None else draft.add_call(name, function, arrays)

@@ -4,38 +4,41 @@ from typing import Any
 
 import numpy as np
 
+from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import tuning
-from autodiff.kernels.cuda.array import DeviceArray
+from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.formula import Formula
-from autodiff.kernels.general import FLOATS, evaluate, native, quiet
+from autodiff.kernels.general import evaluate
 from autodiff.kernels.planned import Planned
+from autodiff.kernels.quiet import quiet
 from autodiff.kernels.reference import reductions as plain
+from autodiff.kernels.registry import load
 
 
 def is_native(x: Any, long: bool = False) -> bool:
     """Whether an array is work for a native kernel. `long` says that NumPy would make several passes or a cast."""
     least = tuning.NATIVE_LONG_ELEMENTS if long else tuning.NATIVE_ELEMENTS
-    return (x.size >= least or type(x) is Planned or type(x) is DeviceArray) and x.dtype in FLOATS
+    return (x.size >= least or type(x) is Planned or isinstance(x, DeviceArray)) and x.dtype in KERNEL_FLOATS
 
 
 def reduce_sum(x: Any, axes: tuple[int, ...]) -> Any:
     """The sum over `axes`, which stay with length 1. Floats accumulate in double precision, integers in 64 bits."""
     if is_native(x, long=x.itemsize == 4):
-        return native("loops.reductions").reduce(x, axes=axes, kind="sum")
+        return load("cpu.loops.reductions").reduce(x, axes=axes, kind="sum")
     return quiet().run(plain.reduce_sum, x, axes)
 
 
 def reduce_max(x: Any, axes: tuple[int, ...]) -> Any:
     """The largest value over `axes`, which stay with length 1, or NaN if there is one."""
     if is_native(x):
-        return native("loops.reductions").reduce(x, axes=axes, kind="max")
+        return load("cpu.loops.reductions").reduce(x, axes=axes, kind="max")
     return quiet().run(plain.reduce_max, x, axes)
 
 
 def reduce_min(x: Any, axes: tuple[int, ...]) -> Any:
     """The smallest value over `axes`, which stay with length 1, or NaN if there is one."""
     if is_native(x):
-        return native("loops.reductions").reduce(x, axes=axes, kind="min")
+        return load("cpu.loops.reductions").reduce(x, axes=axes, kind="min")
     return quiet().run(plain.reduce_min, x, axes)
 
 

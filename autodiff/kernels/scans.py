@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from autodiff.kernels import tuning
-from autodiff.kernels.general import native, quiet
+from autodiff.kernels.quiet import quiet
 from autodiff.kernels.reductions import is_native
 from autodiff.kernels.reference import scans as plain
+from autodiff.kernels.registry import load
 
 
 def recurrence(a: Any, b: Any, reverse: bool) -> np.ndarray:
@@ -16,7 +17,7 @@ def recurrence(a: Any, b: Any, reverse: bool) -> np.ndarray:
     a and b have one shape and dtype. If one is None, these are the running sums of b or the running products of a.
     """
     if is_native(a if b is None else b):
-        return native("loops.scans").recurrence(a, b, reverse=reverse)
+        return load("cpu.loops.scans").recurrence(a, b, reverse=reverse)
     return quiet().run(plain.recurrence, a, b, reverse=reverse)
 
 
@@ -26,7 +27,7 @@ def product(x: Any, gains: Any = None) -> np.ndarray:
     Floats accumulate in float64, and nothing is divided, so zeros are no case.
     """
     if is_native(x) and x.size:
-        return native("loops.scans").product(x, gains)
+        return load("cpu.loops.scans").product(x, gains)
     return quiet().run(plain.product, x, gains)
 
 
@@ -36,5 +37,5 @@ def best_positions(x: np.ndarray, count: int, largest: bool) -> np.ndarray:
     Which of several equal values make the cut is not defined.
     """
     if is_native(x, long=True) and 0 < count <= tuning.INSERTED_PLACES:
-        return native("loops.scans").best_positions(x, count=count, largest=largest)
+        return load("cpu.loops.scans").best_positions(x, count=count, largest=largest)
     return quiet().run(plain.best_positions, x, count=count, largest=largest)

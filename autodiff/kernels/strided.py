@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from autodiff.kernels import buffers
-from autodiff.kernels.cuda.array import DeviceArray
+from autodiff.kernels.arrays import DeviceArray
 
 # The slot of a buffer whose offset is an address.
 ABSOLUTE = -1
@@ -105,7 +105,7 @@ def describe(slot: int, array: Any, offset: int = 0) -> Buffer:
 
 def array_at(operand: Any, buffer: Buffer, strides: tuple[int, ...]) -> Any:
     """The view of an operand's array that `buffer` describes, given its `byte_strides`."""
-    if type(operand) is DeviceArray:
+    if isinstance(operand, DeviceArray):
         return operand.at(buffer.offset, buffer.shape, strides, buffer.dtype)
     if operand.flags.c_contiguous:
         return np.ndarray(buffer.shape, buffer.dtype, operand, 0 if 0 in buffer.shape else buffer.offset, strides)

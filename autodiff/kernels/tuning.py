@@ -85,9 +85,9 @@ CONV_FEW_ROWS = 256
 # The tile stops to prefetch at most about this many bytes at a time.
 FETCHED_BYTES = 1536
 # Images are read ahead in order unless their memory, gaps included, is over this multiple of their size.
-WARMED_GAPS = 2
+READ_AHEAD_GAPS = 2
 # A layer with fewer bytes of images is likely to find them in the cache.
-WARMED_BYTES = 1 << 20
+READ_AHEAD_BYTES = 1 << 20
 # Groups with at most this many channels on each side share vectors, if there are this many. Each size is compiled.
 SMALL_GROUP = 8
 MANY_GROUPS = 4

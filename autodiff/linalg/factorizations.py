@@ -11,7 +11,7 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor, as_operand
-from autodiff.kernels.cuda.array import no_gpu_form
+from autodiff.kernels.arrays import no_gpu_form
 from autodiff.linalg import lapack
 from autodiff.linalg.ambiguity import completed
 from autodiff.linalg.common import adjoint, conjugate, diagonal_of, identity_like, matrices, refuse, same_dtype

@@ -32,7 +32,7 @@ def _exp_series(powers: list[np.ndarray]) -> np.ndarray:
     a, total = powers[0], None
     # 1 / 12! and 1 / 20! are below the precision of float32 and float64.
     terms = 12 if np.finfo(a.dtype).bits == 32 else 20
-    lower = [kernels.beside(np.eye(a.shape[-1], dtype=a.dtype), a), *powers[:3]]
+    lower = [kernels.on_device_of(np.eye(a.shape[-1], dtype=a.dtype), a), *powers[:3]]
     for start in range(terms - 4, -1, -4):
         group = sum(power * (1 / math.factorial(k)) for k, power in enumerate(lower, start))
         total = group if total is None else group + _matmul(powers[3], total)

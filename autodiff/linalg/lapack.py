@@ -11,7 +11,7 @@ import numpy as np
 
 from autodiff import kernels
 from autodiff.kernels import tuning
-from autodiff.kernels.cuda.array import no_gpu_form
+from autodiff.kernels.arrays import no_gpu_form
 from autodiff.linalg.common import failure
 
 

@@ -22,10 +22,11 @@ from autodiff.core.modes import intercepted, mode
 from autodiff.core.op import Primitive
 from autodiff.core.tape import Node, tick
 from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import tuning
-from autodiff.kernels.cuda.array import DeviceArray
+from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.formula import Formula, Symbol
-from autodiff.kernels.general import FLOATS, quiet
+from autodiff.kernels.quiet import quiet
 from autodiff.ops.declare import store
 
 _NUMBER_DTYPES = {number: np.dtype(number) for number in (bool, int, float, complex)}
@@ -120,7 +121,7 @@ class Elementwise(Primitive):
 
     def _pull_array(self, position: int, g: Any, saved: Sequence) -> Any:
         rule, formula = self.rules.get(position) or self.rule(position), self.rule_formulas[position]
-        if g.size < tuning.NATIVE_LONG_ELEMENTS and type(g) is not DeviceArray:
+        if g.size < tuning.NATIVE_LONG_ELEMENTS and not isinstance(g, DeviceArray):
             return rule.call(formula.numpy, g, saved, None)
         return g if formula.is_first else kernels.evaluate(formula, g, *map(saved.__getitem__, rule.sources))
 
@@ -162,7 +163,7 @@ def _alike(operands: Sequence) -> list[Tensor] | None:
             dtype = x._array.dtype
         elif type(x) not in (float, int) or _LARGEST_FLOAT32 < abs(x) != math.inf:
             return None
-    if dtype is None or dtype not in FLOATS or (intercepted and mode.double):
+    if dtype is None or dtype not in KERNEL_FLOATS or (intercepted and mode.double):
         return None
     return [x if isinstance(x, Tensor) else wrap(dtype.type(x)) for x in operands]
 
@@ -213,8 +214,8 @@ class _Direct:
 
 def _direct_forms(op: Elementwise) -> dict[Any, _Direct]:
     """The forms for scalars, by their type, and for arrays, by their dtype."""
-    scalars = {dtype.type: _Direct(op, dtype, True) for dtype in FLOATS}
-    return scalars | {dtype: _Direct(op, dtype, False) for dtype in FLOATS}
+    scalars = {dtype.type: _Direct(op, dtype, True) for dtype in KERNEL_FLOATS}
+    return scalars | {dtype: _Direct(op, dtype, False) for dtype in KERNEL_FLOATS}
 
 
 # The two functions below are `Elementwise.promote`, `wrap` and `Node` for float tensors, written out because scalar

@@ -13,7 +13,7 @@ from autodiff.core.modes import computed, mode, using
 from autodiff.core.op import OUT, RESIDUALS, Primitive, saved_tensors
 from autodiff.core.tape import Node, writes
 from autodiff.core.tensor import Tensor, Trace, as_operand, wrap
-from autodiff.kernels.cuda.array import DeviceArray
+from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.formula import Formula, Symbol
 from autodiff.ops.elementwise import elementwise as declare_elementwise
 from autodiff.transforms.levels import Level
@@ -84,7 +84,7 @@ def _own(value: Any) -> Any:
     if isinstance(value, Tensor) and mode.recorder:
         return computed("copy", kernels.copy, value._array)
     value = value._values("an op") if isinstance(value, Tensor) else value
-    if type(value) is DeviceArray:
+    if isinstance(value, DeviceArray):
         return value.copy()
     return value if value is None else to_array(np.asarray(value))
 

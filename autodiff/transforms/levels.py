@@ -18,7 +18,7 @@ from autodiff.core.tensor import Tensor, Trace, snapshot, traced
 from autodiff.ops.aliasing import with_history
 from autodiff.ops.shape.joining import stack
 from autodiff.ops.shape.views import _expand, batch_all, with_rank
-from autodiff.ops.tensors.conversion import constant_beside
+from autodiff.ops.tensors.conversion import constant_on_device_of
 
 
 def _each(function: Callable, result: Any, *others: Any) -> Any:
@@ -30,7 +30,7 @@ def _each(function: Callable, result: Any, *others: Any) -> Any:
 
 def zeros_for(x: Tensor) -> Tensor:
     """Read-only zeros in the shape and dtype of a tensor, on its device."""
-    return _expand(constant_beside(x.dtype.type(0), x), shape=x.shape)
+    return _expand(constant_on_device_of(x.dtype.type(0), x), shape=x.shape)
 
 
 def _is_inexact(x: Any) -> bool:

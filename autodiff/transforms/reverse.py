@@ -12,7 +12,7 @@ from autodiff.core.modes import computed, mode, using
 from autodiff.core.storage import refresh
 from autodiff.core.tape import Node, tick
 from autodiff.core.tensor import Tensor, wrap
-from autodiff.ops.tensors.conversion import cast, constant_beside
+from autodiff.ops.tensors.conversion import cast, constant_on_device_of
 from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, matching, split_aux, to_tensor
 from autodiff.transforms.levels import Batch, Reverse, zeros_for
 from autodiff.trees import leaves, refill
@@ -164,7 +164,7 @@ def value_and_grad(f: Callable, argnums: Argnums = 0, has_aux: bool = False) -> 
         if not isinstance(value, Tensor) or value.shape or value.dtype not in dtypes.FLOATING:
             found = f"{value.dtype} of shape {value.shape}" if isinstance(value, Tensor) else type(value).__name__
             raise ValueError(f"grad: the function must return one real number, not {found}; see jacobian and has_aux")
-        gradient = refill(x, recording.pull([constant_beside(value.dtype.type(1), value)], retain=False))
+        gradient = refill(x, recording.pull([constant_on_device_of(value.dtype.type(1), value)], retain=False))
         return like_inputs(((value, recording.aux) if has_aux else value, gradient), x)
 
     return both

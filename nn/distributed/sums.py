@@ -11,7 +11,7 @@ from autodiff.core.modes import computed, intercepted, mode
 from autodiff.core.tape import Node
 from autodiff.core.tensor import wrap
 from autodiff.kernels import is_on_gpu
-from autodiff.kernels.cuda.array import no_gpu_form
+from autodiff.kernels.arrays import no_gpu_form
 
 from . import ranks
 

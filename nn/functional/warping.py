@@ -9,7 +9,7 @@ from autodiff import Tensor
 from autodiff.core.tensor import as_operand
 from autodiff.ops.neural import resampling as ops
 from autodiff.ops.shape.views import _reshape
-from autodiff.ops.tensors.conversion import constant_beside, operands_like
+from autodiff.ops.tensors.conversion import constant_on_device_of, operands_like
 
 from .convolution import conv2d
 from .patches import patches
@@ -63,7 +63,7 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
     sizes = per_axis(size[2:], rank, "affine_grid: size", 1)
     lines = [(2 * np.arange(n) + 1 - n) / (max(n - 1, 1) if align_corners else n) for n in sizes]
     points = np.stack([*np.meshgrid(*lines, indexing="ij")[::-1], np.ones(sizes)], -1, dtype=theta.dtype)
-    return (constant_beside(points.reshape(-1, rank + 1), theta) @ theta.mT).unflatten(1, sizes)
+    return (constant_on_device_of(points.reshape(-1, rank + 1), theta) @ theta.mT).unflatten(1, sizes)
 
 
 def deform_conv2d(

@@ -9,7 +9,7 @@ from typing import Any
 
 import autodiff as ad
 from autodiff.core.tensor import Tensor
-from autodiff.kernels.general import FLOATS
+from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.ops.index.writes import assign
 from autodiff.ops.neural.clipping import scale_each, sum_of_squares
 from autodiff.ops.reduce.statistics import vector_norm
@@ -29,7 +29,7 @@ def _total(terms: list[Tensor]) -> Tensor:
 def _suit_kernels(tensors: list[Tensor]) -> bool:
     """Whether there are tensors, and all are float32 or all are float64."""
     kinds = {tensor.dtype for tensor in tensors}
-    return len(kinds) == 1 and kinds.pop() in FLOATS
+    return len(kinds) == 1 and kinds.pop() in KERNEL_FLOATS
 
 
 def _listed(tensors: Tensors, name: str) -> list[Tensor]:

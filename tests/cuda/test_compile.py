@@ -9,7 +9,7 @@ import autodiff as ad
 import nn
 import optim
 from autodiff.kernels.cuda import tuning
-from autodiff.kernels.cuda.array import on_gpu
+from autodiff.kernels.registry import load
 from nn import functional as F
 
 pytestmark = pytest.mark.usefixtures("small_heap")
@@ -189,7 +189,7 @@ def test_a_graph_outlives_the_thread_that_recorded_it():
 
 @pytest.mark.parametrize("dtype", [ad.uint8, ad.float32, ad.complex128], ids=str)
 def test_a_slice_is_copied_without_its_gaps(dtype):
-    program, whole = on_gpu("program"), ad.arange(60).reshape(3, 4, 5).to("cuda", dtype)
+    program, whole = load("cuda.program"), ad.arange(60).reshape(3, 4, 5).to("cuda", dtype)
     for pick in (lambda x: x[:, 1], lambda x: x[::-1, ::2, 1:].mT, lambda x: x[::2, :1].expand(2, 7, 5), lambda x: x):
         target, want = ad.zeros_like(whole), np.zeros(whole.shape, dtype)
         places = pick(ad.arange(60).reshape(3, 4, 5)).numpy()

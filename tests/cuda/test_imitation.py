@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import autodiff as ad
-from autodiff.kernels.cuda.array import on_gpu
+from autodiff.kernels.registry import load
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ from autodiff.kernels.cuda.array import on_gpu
 def test_a_stray_access_raises(body, fault, request):
     if request.config.getoption("--device") != "imitation":
         pytest.skip("a real GPU would be of no further use")
-    stray = on_gpu("plans").planner(lambda plan, x: plan.launch("stray", body, 1, 1, x=x) or ())
+    stray = load("cuda.plans").planner(lambda plan, x: plan.launch("stray", body, 1, 1, x=x) or ())
     stray(ad.tensor(np.zeros(8, np.float32), device="cuda")._array)
     with pytest.raises(RuntimeError, match=fault):
         ad.cuda.synchronize()

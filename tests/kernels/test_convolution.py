@@ -70,7 +70,7 @@ def check(draw, close, rng):
         {"CONV_REGIONS": 0},
         {"WIDENING_GAIN": 0.1, "WIDENING_COST": 0},
         {"SWAPPING_GAIN": 0},
-        {"CONV_SLAB_BYTES": 1, "CONV_ROWS": 8, "CONV_IMAGE_BYTES": 1, "WARMED_BYTES": 0},
+        {"CONV_SLAB_BYTES": 1, "CONV_ROWS": 8, "CONV_IMAGE_BYTES": 1, "READ_AHEAD_BYTES": 0},
     ],
     ids=["as tuned", "framed in zeros", "widened", "swapped", "smallest blocks"],
 )
@@ -169,7 +169,7 @@ def test_both_sides_of_the_choice_of_method(check, draw, dtype, monkeypatch, geo
 @pytest.mark.parametrize("size", [2, 7, 15])
 @pytest.mark.parametrize("sizes", [(72, 65), (145, 200), (3, 79), (1300, 81)])
 def test_1_by_1_layers_whose_columns_do_not_fill_panels(check, draw, monkeypatch, size, sizes):
-    monkeypatch.setattr(tuning, "WARMED_BYTES", 0)
+    monkeypatch.setattr(tuning, "READ_AHEAD_BYTES", 0)
     geometry = square(size, kernel=1, padding=0)
     check(geometry, *operands(draw, geometry, 2, *sizes))
 

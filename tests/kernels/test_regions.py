@@ -26,4 +26,4 @@ def test_survivors_match_their_form_in_tensor_ops(limit, dtype, guarded, rng):
     arrays = boxes(4, 20)(rng).astype(dtype), rng.integers(2, size=(4, 20)), np.array([20, 0, 7, 20])
     arrays[0][3, :3] = [[np.nan] * 4, [-np.inf, -np.inf, np.inf, np.inf], [1, 1, 1, 1]]
     wanted = suppression._survivors.composite(*map(ad.tensor, arrays), threshold=0.2, limit=limit)
-    np.testing.assert_array_equal(kernels.survivors(*map(guarded, arrays), threshold=0.2, limit=limit), wanted.numpy())
+    np.testing.assert_array_equal(kernels.nms(*map(guarded, arrays), threshold=0.2, limit=limit), wanted.numpy())

@@ -5,7 +5,6 @@ Nothing converts such an array to a NumPy one unasked.
 """
 
 import functools
-import importlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter, methodcaller
@@ -14,25 +13,14 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
+from autodiff.kernels.arrays import DeviceArray, no_gpu_form
 from autodiff.kernels.buffers import dense_strides
-from autodiff.kernels.cores import undisturbed
+from autodiff.kernels.registry import load
 
 # Vector loads, cuBLAS and cuDNN want addresses that are multiples of this.
 ALIGNMENT = 16
 _KEPT_VIEWS = 1024
 _BASIC = (int, np.integer, slice, type(None), type(...))
-
-
-@functools.cache
-def on_gpu(module: str) -> Any:
-    """A module of the GPU back end. The first call imports CuPy."""
-    with undisturbed():
-        return importlib.import_module(f"autodiff.kernels.cuda.{module}")
-
-
-def no_gpu_form(name: str) -> NotImplementedError:
-    """The error for work that only the CPU can do."""
-    return NotImplementedError(f"{name} has no GPU form: move the tensor to main memory with .cpu()")
 
 
 def extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
@@ -83,7 +71,7 @@ def _listed(items: tuple) -> Any:
     return items if len(items) != 1 or isinstance(items[0], int | np.integer) else items[0]
 
 
-class DeviceArray:
+class CudaArray(DeviceArray):
     """An array at `address` on the GPU, in CuPy's allocation `memory`. A view has its owner as `base`.
 
     `bounds` is the least and the greatest value of integers that are as they came from the host: with those, a check
@@ -91,8 +79,9 @@ class DeviceArray:
     """
 
     __slots__ = ("__weakref__", "address", "base", "bounds", "dtype", "layout", "memory", "shape", "writeable")
+    device = "cuda"
 
-    def __init__(self, layout: Layout, address: int, memory: Any, base: "DeviceArray | None" = None) -> None:
+    def __init__(self, layout: Layout, address: int, memory: Any, base: "CudaArray | None" = None) -> None:
         self.layout, self.shape, self.dtype = layout, layout.shape, layout.dtype
         self.address, self.memory, self.base = address, memory, base
         self.writeable = True
@@ -109,25 +98,25 @@ class DeviceArray:
     carray = property(lambda self: self.layout.c_contiguous and self.writeable)
 
     @property
-    def owner(self) -> "DeviceArray":
+    def owner(self) -> "CudaArray":
         """The array that stands for this memory."""
         return self if self.base is None else self.base
 
-    def at(self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype) -> "DeviceArray":
+    def at(self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype) -> "CudaArray":
         """The view that starts `offset` bytes from this array's first element."""
         address = self.address + offset
-        view = DeviceArray(layout_of(shape, strides, dtype, address % ALIGNMENT), address, self.memory, self.owner)
+        view = CudaArray(layout_of(shape, strides, dtype, address % ALIGNMENT), address, self.memory, self.owner)
         view.writeable = self.writeable
         return view
 
-    def viewed(self, name: Any, make: Callable[[np.ndarray], np.ndarray]) -> "DeviceArray":
+    def viewed(self, name: Any, make: Callable[[np.ndarray], np.ndarray]) -> "CudaArray":
         """The view that `make` takes of a NumPy array. `name` is hashable, and stands for `make`."""
         layout, offset, writeable = self.layout.views.get(name) or self.layout.view(name, make)
-        view = DeviceArray(layout, self.address + offset, self.memory, self if self.base is None else self.base)
+        view = CudaArray(layout, self.address + offset, self.memory, self if self.base is None else self.base)
         view.writeable = writeable and self.writeable
         return view
 
-    def reshape(self, *shape: Any, copy: bool | None = None) -> "DeviceArray":
+    def reshape(self, *shape: Any, copy: bool | None = None) -> "CudaArray":
         lengths = tuple(_listed(shape))
         try:
             return self.viewed(("reshape", lengths), methodcaller("reshape", lengths, copy=False))
@@ -136,80 +125,83 @@ class DeviceArray:
                 raise
         return self.copy().reshape(lengths)
 
-    def transpose(self, *order: Any) -> "DeviceArray":
+    def transpose(self, *order: Any) -> "CudaArray":
         axes = tuple(_listed(order))
         return self.viewed(("transpose", axes), methodcaller("transpose", *axes))
 
-    def swapaxes(self, first: int, second: int) -> "DeviceArray":
+    def swapaxes(self, first: int, second: int) -> "CudaArray":
         return self.viewed(("swapaxes", first, second), methodcaller("swapaxes", first, second))
 
-    def squeeze(self, axis: Any = None) -> "DeviceArray":
+    def squeeze(self, axis: Any = None) -> "CudaArray":
         return self.viewed(("squeeze", axis), methodcaller("squeeze", axis))
 
-    def diagonal(self, *where: int) -> "DeviceArray":
+    def diagonal(self, *where: int) -> "CudaArray":
         return self.viewed(("diagonal", where), methodcaller("diagonal", *where))
 
-    def ravel(self) -> "DeviceArray":
+    def ravel(self) -> "CudaArray":
         return self.reshape(self.size)
 
-    def view(self, dtype: Any = None) -> "DeviceArray":
+    def view(self, dtype: Any = None) -> "CudaArray":
         dtype = self.dtype if dtype is None else np.dtype(dtype)
         if dtype.itemsize != self.itemsize:
-            return on_gpu("generic").call_method("view", self, dtype)
+            return load("cuda.generic").call_method("view", self, dtype)
         return self.at(0, self.shape, self.strides, dtype)
 
     T = property(transpose)
     mT = property(lambda self: self.swapaxes(-1, -2))
 
-    def _part(self, number: int) -> "DeviceArray":
+    def _part(self, number: int) -> "CudaArray":
         return self.at(number * self.itemsize // 2, self.shape, self.strides, np.finfo(self.dtype).dtype)
 
     real = property(lambda self: self._part(0) if self.dtype in dtypes.COMPLEX else self)
     imag = property(lambda self: self._part(1) if self.dtype in dtypes.COMPLEX else np.zeros_like(self))
 
-    def _basic_view(self, key: Any) -> "DeviceArray | None":
+    def _basic_view(self, key: Any) -> "CudaArray | None":
         items = key if type(key) is tuple else (key,)
         if not all(isinstance(item, _BASIC) for item in items):
             return None
         return self.viewed(repr(items), itemgetter(items if ... in items else (*items, ...)))
 
-    def __getitem__(self, key: Any) -> "DeviceArray":
+    def __getitem__(self, key: Any) -> "CudaArray":
         view = self._basic_view(key)
-        return on_gpu("generic").picked(self, key) if view is None else view
+        return load("cuda.generic").picked(self, key) if view is None else view
 
     def __setitem__(self, key: Any, values: Any) -> None:
         if (view := self._basic_view(key)) is None:
-            on_gpu("generic").put(self, key, values)
+            load("cuda.generic").put(self, key, values)
         # `x[key] += y` assigns the view to itself afterwards.
-        elif type(values) is not DeviceArray:
-            on_gpu("general").copy_into(view, np.asarray(values, self.dtype))
+        elif type(values) is not CudaArray:
+            load("cuda.general").copy_into(view, np.asarray(values, self.dtype))
         elif values.address != view.address or values.layout is not view.layout:
-            on_gpu("general").copy_into(view, values)
+            load("cuda.general").copy_into(view, values)
 
     def fill(self, value: Any) -> None:
         self[...] = value
 
-    def astype(self, dtype: Any, copy: bool = True) -> "DeviceArray":
-        return on_gpu("general").copy(self, np.dtype(dtype)) if copy or self.dtype != dtype else self
+    def astype(self, dtype: Any, copy: bool = True) -> "CudaArray":
+        return load("cuda.general").copy(self, np.dtype(dtype)) if copy or self.dtype != dtype else self
 
-    def copy(self) -> "DeviceArray":
-        return on_gpu("general").copy(self, None, range(self.ndim))
+    def copy(self) -> "CudaArray":
+        return load("cuda.general").copy(self, None, range(self.ndim))
+
+    def same_layout_copy(self) -> "CudaArray":
+        return load("cuda.program").same_layout_copy(self)
 
     def to_host(self) -> np.ndarray:
         """A copy in main memory, in C order. It waits for the GPU."""
-        return on_gpu("runtime").download(self if self.c_contiguous else self.copy())
+        return load("cuda.runtime").download(self if self.c_contiguous else self.copy())
 
     def lies_within(self, low: int, stop: int) -> bool:
         """Whether every one of these integers is in [low, stop)."""
         known = self.owner.bounds
         if not self.size or (known and self.dtype == self.owner.dtype and low <= known[0] and known[1] < stop):
             return True
-        least, greatest = on_gpu("reductions").extremes(self).tolist()
+        least, greatest = load("cuda.reductions").extremes(self).tolist()
         return low <= least and greatest < stop
 
     def overlaps(self, other: Any) -> bool:
         """Whether the spans of memory of two arrays meet."""
-        if type(other) is not DeviceArray:
+        if type(other) is not CudaArray:
             return False
         ends = [(x.address + x.layout.low, x.address + x.layout.high) for x in (self, other)]
         return max(ends[0][0], ends[1][0]) < min(ends[0][1], ends[1][1])
@@ -219,41 +211,41 @@ class DeviceArray:
             raise TypeError("an array of shape () has no length")
         return self.shape[0]
 
-    def __iter__(self) -> Iterator["DeviceArray"]:
+    def __iter__(self) -> Iterator["CudaArray"]:
         return (self[i] for i in range(len(self)))
 
     def __repr__(self) -> str:
-        return f"DeviceArray(shape={self.shape}, dtype={self.dtype})"
+        return f"CudaArray(shape={self.shape}, dtype={self.dtype})"
 
     def __array__(self, *args: Any, **options: Any) -> np.ndarray:
         raise no_gpu_form("this op")
 
     def __array_function__(self, function: Callable, types: Any, args: tuple, options: dict) -> Any:
-        return on_gpu("generic").call_function(function, args, options)
+        return load("cuda.generic").call_function(function, args, options)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
-        return on_gpu("generic").call_ufunc(ufunc, method, args, options)
+        return load("cuda.generic").call_ufunc(ufunc, method, args, options)
 
     __hash__ = None  # type: ignore[assignment]
 
     def __getattr__(self, name: str) -> Any:
         if name not in _CUPY_METHODS:
             raise AttributeError(f"an array on the GPU has no attribute {name!r}")
-        return functools.partial(on_gpu("generic").call_method, name, self)
+        return functools.partial(load("cuda.generic").call_method, name, self)
 
 
 _CUPY_METHODS = {"all", "any", "argmax", "argmin", "clip", "conj", "cumsum", "max", "min", "nonzero", "prod", "sum"}
 
 
 def _define_reader(name: str) -> None:
-    setattr(DeviceArray, name, lambda self: getattr(self.to_host(), name)())
+    setattr(CudaArray, name, lambda self: getattr(self.to_host(), name)())
 
 
 def _define_operator(name: str, ufunc: np.ufunc, reflected: bool) -> None:
-    setattr(DeviceArray, f"__{name}__", lambda *operands: ufunc(*operands))
+    setattr(CudaArray, f"__{name}__", lambda *operands: ufunc(*operands))
     if reflected:
-        setattr(DeviceArray, f"__r{name}__", lambda self, other: ufunc(other, self))
-        setattr(DeviceArray, f"__i{name}__", lambda self, other: (self.fill(ufunc(self, other)), self)[1])
+        setattr(CudaArray, f"__r{name}__", lambda self, other: ufunc(other, self))
+        setattr(CudaArray, f"__i{name}__", lambda self, other: (self.fill(ufunc(self, other)), self)[1])
 
 
 for _name in ("item", "tolist", "tobytes", "__bool__", "__int__", "__float__", "__complex__", "__index__"):

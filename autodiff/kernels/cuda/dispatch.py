@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from autodiff import kernels
-from autodiff.kernels.cuda.array import DeviceArray, no_gpu_form, on_gpu
+from autodiff.kernels.arrays import no_gpu_form
+from autodiff.kernels.cuda.array import CudaArray
 from autodiff.kernels.planned import Planned
+from autodiff.kernels.registry import load
 
 # Where the GPU's form of each kernel is. It has the CPU form's name, arguments and meaning.
 _MODULES = {
@@ -40,17 +42,17 @@ _ARRAYS_OF: dict[str, Callable] = {
 
 def _choosing(name: str) -> Callable:
     loaded, arrays_of = vars(kernels).get(name), _ARRAYS_OF.get(name)
-    for_cpu = functools.cache(lambda: loaded or getattr(kernels.native(kernels._HOMES[name]), name))
+    for_cpu = functools.cache(lambda: loaded or getattr(load(f"cpu.{kernels._HOMES[name]}"), name))
 
     @functools.cache
     def for_gpu() -> Callable:
         if name not in _HOMES:
             raise no_gpu_form(name)
-        return getattr(on_gpu(_HOMES[name]), name)
+        return getattr(load(f"cuda.{_HOMES[name]}"), name)
 
     def choose(*args: Any, **options: Any) -> Any:
         for x in args if arrays_of is None else arrays_of(*args, **options):
-            if type(x) is DeviceArray or (type(x) is Planned and type(x.array) is DeviceArray):
+            if type(x) is CudaArray or (type(x) is Planned and type(x.array) is CudaArray):
                 return for_gpu()(*args, **options)
         return for_cpu()(*args, **options)
 

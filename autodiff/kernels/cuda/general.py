@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from autodiff.kernels import general as on_cpu
+from autodiff.kernels.arrays import is_on_gpu, is_one_number, mixed_devices
 from autodiff.kernels.buffers import physical_order
 from autodiff.kernels.cuda import runtime, source
-from autodiff.kernels.cuda.array import DeviceArray, dense_layout, on_gpu
+from autodiff.kernels.cuda.array import CudaArray, dense_layout
 from autodiff.kernels.cuda.loops import (
     add_copy,
     add_fill,
@@ -21,11 +22,12 @@ from autodiff.kernels.cuda.loops import (
     dense,
     leading_order,
 )
-from autodiff.kernels.cuda.plans import Plan, is_one_number, mixed_devices, planner, taking_from_host
-from autodiff.kernels.formula import Formula
-from autodiff.kernels.general import COPY, is_on_gpu, quiet
+from autodiff.kernels.cuda.plans import Plan, planner, taking_from_host
+from autodiff.kernels.formula import COPY, Formula
 from autodiff.kernels.planned import Planned, drafting
+from autodiff.kernels.quiet import quiet
 from autodiff.kernels.reference.dropout import cut_for
+from autodiff.kernels.registry import load
 from autodiff.kernels.strided import Buffer
 
 _ADD_IN_PLACE = Formula(lambda x, y: (x + y,), 2)
@@ -44,7 +46,7 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int] | None =
     return result
 
 
-def from_host(values: Any, order: Sequence[int] | None = None) -> DeviceArray:
+def from_host(values: Any, order: Sequence[int] | None = None) -> CudaArray:
     """A copy of a NumPy value on the GPU, laid out in `order` (default: as it is). Repeats are made there."""
     if values.size > 1 and not any(values.strides):
         return copy(runtime.constant(values), order=order or range(values.ndim))
@@ -98,7 +100,7 @@ def _update(plan: Plan, numbers: Buffer, *arrays: Buffer, formula: Formula) -> t
 def _any_overlap(arrays: Iterable[Any]) -> bool:
     """Whether the spans of memory of any two of these arrays meet on the GPU."""
     real = [x.array if type(x) is Planned else x for x in arrays]
-    spans = sorted([(x.address + x.layout.low, x.address + x.layout.high) for x in real if type(x) is DeviceArray])
+    spans = sorted([(x.address + x.layout.low, x.address + x.layout.high) for x in real if type(x) is CudaArray])
     return any(start < stop for (_, stop), (start, _) in pairwise(spans))
 
 
@@ -119,7 +121,7 @@ def update(formula: Formula, rows: Sequence[Sequence[Any]], numbers: Any) -> Non
         (on_device if any(map(is_on_gpu, row)) else on_host).append(row)
     for row in on_device:
         for array in row[:written]:
-            if type(array) is not DeviceArray and not is_on_gpu(array):
+            if type(array) is not CudaArray and not is_on_gpu(array):
                 raise mixed_devices("an update in place", array)
     if on_host:
         on_cpu.update(formula, on_host, numbers)
@@ -162,7 +164,7 @@ def copy_into(target: Any, values: Any) -> None:
     if np.may_share_memory(target, values):
         values = copy(values)
     if _assign(target, values, formula=COPY if is_on_gpu(values) else _FROM_HOST) is None:
-        on_gpu("generic").cast_into(target, values if is_on_gpu(values) else runtime.constant(values))
+        load("cuda.generic").cast_into(target, values if is_on_gpu(values) else runtime.constant(values))
 
 
 @planner

@@ -13,11 +13,11 @@ import cupy
 import numpy as np
 
 from autodiff import dtypes
+from autodiff.dtypes import KERNEL_FLOATS
+from autodiff.kernels.arrays import is_one_number, mixed_devices, no_gpu_form
 from autodiff.kernels.cuda import general, lookups, matmul, runtime
-from autodiff.kernels.cuda.array import ALIGNMENT, DeviceArray, layout_of, no_gpu_form
-from autodiff.kernels.cuda.plans import is_one_number, mixed_devices
+from autodiff.kernels.cuda.array import ALIGNMENT, CudaArray, layout_of
 from autodiff.kernels.formula import Formula
-from autodiff.kernels.general import FLOATS
 from autodiff.kernels.lookups import Lookup, check_indices
 
 _VIEWS = {
@@ -39,7 +39,7 @@ _DIVISIONS: dict[Any, Formula] = {
 _REDUCTIONS = {np.add: "sum", np.multiply: "prod", np.maximum: "max", np.minimum: "min"}
 
 
-def as_cupy(array: DeviceArray) -> Any:
+def as_cupy(array: CudaArray) -> Any:
     """CuPy's array on the same memory, through which it may be written."""
     array.owner.bounds = None
     if not array.size:
@@ -47,13 +47,13 @@ def as_cupy(array: DeviceArray) -> Any:
     return cupy.ndarray(array.shape, array.dtype, array.memory + (array.address - array.memory.ptr), array.strides)
 
 
-def from_cupy(array: Any) -> DeviceArray:
+def from_cupy(array: Any) -> CudaArray:
     """An array on the memory of one of CuPy's."""
     address = array.data.ptr
-    return DeviceArray(layout_of(array.shape, array.strides, array.dtype, address % ALIGNMENT), address, array.data)
+    return CudaArray(layout_of(array.shape, array.strides, array.dtype, address % ALIGNMENT), address, array.data)
 
 
-def imported(producer: Any) -> DeviceArray:
+def imported(producer: Any) -> CudaArray:
     """An array on the memory that another library offers by DLPack."""
     with cupy.cuda.Stream.null:
         array = from_cupy(cupy.from_dlpack(producer))
@@ -62,14 +62,14 @@ def imported(producer: Any) -> DeviceArray:
     return array
 
 
-def exported(array: DeviceArray, **options: Any) -> Any:
+def exported(array: CudaArray, **options: Any) -> Any:
     """An array as a capsule of DLPack. CuPy makes the consumer wait for the current stream, so that must be ours."""
     with cupy.cuda.Stream.null:
         return as_cupy(array).__dlpack__(**options)
 
 
 def _through_cupy(name: str, function: Callable, *args: Any, **options: Any) -> Any:
-    given: list[DeviceArray] = []
+    given: list[CudaArray] = []
 
     def going(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -78,7 +78,7 @@ def _through_cupy(name: str, function: Callable, *args: Any, **options: Any) -> 
             if not is_one_number(value):
                 raise mixed_devices(name, value)
             value = runtime.constant(value)
-        if type(value) is not DeviceArray:
+        if type(value) is not CudaArray:
             return value
         given.append(value)
         return as_cupy(value)
@@ -96,29 +96,29 @@ def _through_cupy(name: str, function: Callable, *args: Any, **options: Any) -> 
         return returning(function(*going(args), **{key: going(value) for key, value in options.items()}))
 
 
-def _described(array: DeviceArray) -> tuple:
+def _described(array: CudaArray) -> tuple:
     return array.shape, array.strides, array.dtype
 
 
-def call_method(name: str, array: DeviceArray, *args: Any, **options: Any) -> Any:
+def call_method(name: str, array: CudaArray, *args: Any, **options: Any) -> Any:
     """A method of CuPy's arrays."""
     if "initial" in options:
         raise no_gpu_form(f"{name} with an initial value")
     return _through_cupy(name, getattr(cupy.ndarray, name), array, *args, **options)
 
 
-def cast_into(target: DeviceArray, values: DeviceArray) -> None:
+def cast_into(target: CudaArray, values: CudaArray) -> None:
     """target[...] = values, for dtypes that the generated kernels do not convert."""
     _through_cupy("copy", cupy.copyto, target, values, "unsafe")
 
 
-def _concatenate(arrays: Any, axis: int = 0) -> DeviceArray:
+def _concatenate(arrays: Any, axis: int = 0) -> CudaArray:
     dtype, ndim = np.result_type(*(x.dtype for x in arrays)), arrays[0].ndim
     return general.join(*(x.astype(dtype, copy=False) for x in arrays), dim=axis % ndim - ndim)
 
 
 def _overlap(first: Any, second: Any, max_work: Any = None) -> bool:
-    return type(first) is DeviceArray and first.overlaps(second)
+    return type(first) is CudaArray and first.overlaps(second)
 
 
 _OWN: dict[Callable, Callable] = {
@@ -126,7 +126,7 @@ _OWN: dict[Callable, Callable] = {
     np.may_share_memory: _overlap,
     np.shares_memory: _overlap,
     np.result_type: lambda *values: np.result_type(*(getattr(value, "dtype", value) for value in values)),
-    np.ravel: DeviceArray.ravel,
+    np.ravel: CudaArray.ravel,
     **{getattr(np, name): operator.attrgetter(name) for name in ("imag", "ndim", "real", "shape", "size")},
 }
 
@@ -145,13 +145,13 @@ def call_function(function: Callable, args: tuple, options: dict) -> Any:
     return call_named("cupy", name, *args, **options)
 
 
-def _reduce(ufunc: np.ufunc, x: DeviceArray, axis: Any = 0, dtype: Any = None, **options: Any) -> DeviceArray:
+def _reduce(ufunc: np.ufunc, x: CudaArray, axis: Any = 0, dtype: Any = None, **options: Any) -> CudaArray:
     if ufunc not in _REDUCTIONS:
         raise no_gpu_form(f"{ufunc.__name__}.reduce")
     return call_method(_REDUCTIONS[ufunc], x if dtype is None else x.astype(dtype, copy=False), axis, **options)
 
 
-def _accumulate(ufunc: np.ufunc, x: DeviceArray, axis: int = 0, dtype: Any = None) -> DeviceArray:
+def _accumulate(ufunc: np.ufunc, x: CudaArray, axis: int = 0, dtype: Any = None) -> CudaArray:
     """Each pass doubles the run that an element has taken in."""
     result = x.astype(x.dtype if dtype is None else dtype)
     if ufunc in (np.add, np.multiply) and result.dtype not in dtypes.BOOLEAN and result.size:
@@ -163,7 +163,7 @@ def _accumulate(ufunc: np.ufunc, x: DeviceArray, axis: int = 0, dtype: Any = Non
     return result
 
 
-def _at(ufunc: np.ufunc, target: DeviceArray, key: Any, values: DeviceArray) -> None:
+def _at(ufunc: np.ufunc, target: CudaArray, key: Any, values: CudaArray) -> None:
     """For integer arrays that index the leading axes."""
     key = _checked_key(target, key)
     rows, whole = _row_numbers(target, key), general.contiguous(target)
@@ -181,7 +181,7 @@ def call_named(module: str, name: str, *args: Any, **options: Any) -> Any:
     return _through_cupy(name, getattr(home, name), *args, **options)
 
 
-def _divided(ufunc: np.ufunc, *operands: Any) -> DeviceArray:
+def _divided(ufunc: np.ufunc, *operands: Any) -> CudaArray:
     """`//`, `%` or `fmod`. CuPy's take floor(x / y) for the quotient of floats, and doubles for `fmod` of integers."""
     dtype = np.result_type(*operands)
     wide = dtypes.FALLBACK[dtype]
@@ -205,7 +205,7 @@ def call_ufunc(ufunc: np.ufunc, method: str, args: tuple, options: dict) -> Any:
         raise no_gpu_form(f"{ufunc.__name__}.{method}")
     if ufunc is np.vecdot:
         return (args[0].conj() * args[1]).sum(-1)
-    if ufunc is np.matmul and args[0].dtype == args[1].dtype in FLOATS and min(x.ndim for x in args) > 1:
+    if ufunc is np.matmul and args[0].dtype == args[1].dtype in KERNEL_FLOATS and min(x.ndim for x in args) > 1:
         return matmul.matmul(*args)
     if ufunc in _DIVISIONS:
         return _divided(ufunc, *args, **options)
@@ -217,11 +217,11 @@ def call_ufunc(ufunc: np.ufunc, method: str, args: tuple, options: dict) -> Any:
     return call_named("cupy", ufunc.__name__, *args, **options)
 
 
-def _checked_key(array: DeviceArray, key: Any) -> tuple:
+def _checked_key(array: CudaArray, key: Any) -> tuple:
     """An index with its arrays on the GPU, or an error: CuPy would wrap what is out of range."""
     items = [np.asarray(item) if isinstance(item, list) else item for item in (key if type(key) is tuple else (key,))]
     items = [runtime.constant(item) if type(item) is np.ndarray else item for item in items]
-    is_array = [type(item) is DeviceArray for item in items]
+    is_array = [type(item) is CudaArray for item in items]
     widths = [
         item.ndim if flag and item.dtype == bool else item is not None and item is not ...
         for item, flag in zip(items, is_array, strict=True)
@@ -234,7 +234,7 @@ def _checked_key(array: DeviceArray, key: Any) -> tuple:
     return tuple(items)
 
 
-def _row_numbers(array: DeviceArray, key: Any) -> Any:
+def _row_numbers(array: CudaArray, key: Any) -> Any:
     """Where checked indices of the leading axes point, counted in C order over those axes."""
     rows: Any = 0
     for index, length in zip(key, array.shape, strict=False):
@@ -242,17 +242,17 @@ def _row_numbers(array: DeviceArray, key: Any) -> Any:
     return rows
 
 
-def picked(array: DeviceArray, key: Any) -> DeviceArray:
+def picked(array: CudaArray, key: Any) -> CudaArray:
     """array[key], for a key that holds arrays."""
     result = _through_cupy("index", operator.getitem, array, _checked_key(array, key))
     return result if result.base is None else result.copy()
 
 
-def put(array: DeviceArray, key: Any, values: Any) -> None:
+def put(array: CudaArray, key: Any, values: Any) -> None:
     """array[key] = values, for a key that holds arrays. Of repeats in a key of integer vectors, the last holds."""
     key = _checked_key(array, key)
-    values = values if type(values) is DeviceArray else runtime.constant(np.asarray(values, array.dtype))
-    vectors = all(type(item) is DeviceArray and item.dtype != bool and item.shape == key[0].shape for item in key)
+    values = values if type(values) is CudaArray else runtime.constant(np.asarray(values, array.dtype))
+    vectors = all(type(item) is CudaArray and item.dtype != bool and item.shape == key[0].shape for item in key)
     if vectors and key[0].ndim == 1 and values.ndim > array.ndim - len(key) and len(values) > 1:
         rows = _row_numbers(array, key)
         values = values[lookups.last_turns(rows, length=math.prod(array.shape[: len(key)]))]

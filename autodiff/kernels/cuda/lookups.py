@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
+from autodiff.kernels.arrays import is_on_gpu, is_one_number, mixed_devices
 from autodiff.kernels.cuda import general
 from autodiff.kernels.cuda.loops import add_copy, add_walk, counting
-from autodiff.kernels.cuda.plans import Plan, is_one_number, mixed_devices, planner, taking_from_host
+from autodiff.kernels.cuda.plans import Plan, planner, taking_from_host
 from autodiff.kernels.cuda.source import c_type
-from autodiff.kernels.general import in_python, is_on_gpu
 from autodiff.kernels.lookups import Lookup, check_indices
+from autodiff.kernels.planned import in_python
 from autodiff.kernels.strided import Buffer
 
 INT64 = np.dtype(np.int64)

@@ -8,8 +8,7 @@ import numpy as np
 from autodiff.kernels.cuda import source, tuning
 from autodiff.kernels.cuda.array import ALIGNMENT
 from autodiff.kernels.cuda.plans import Plan, blocks_for
-from autodiff.kernels.formula import Formula, Symbol
-from autodiff.kernels.general import COPY
+from autodiff.kernels.formula import COPY, Formula, Symbol
 from autodiff.kernels.strided import Buffer, merge_axes
 
 # What a kernel's arguments may take, less some room for single numbers.

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from autodiff.kernels import buffers
+from autodiff.kernels.arrays import is_one_number, mixed_devices
 from autodiff.kernels.cuda import runtime, source, tuning
-from autodiff.kernels.cuda.array import DeviceArray, Layout, dense_layout
+from autodiff.kernels.cuda.array import CudaArray, Layout, dense_layout
 from autodiff.kernels.cuda.runtime import alloc, allocate
 from autodiff.kernels.draft import Draft
 from autodiff.kernels.planned import Planned, drafting
@@ -24,19 +25,6 @@ BLOCK_ALIGNMENT = 256
 def rounded_up(nbytes: int) -> int:
     """The room that a block takes."""
     return -(-nbytes // BLOCK_ALIGNMENT) * BLOCK_ALIGNMENT
-
-
-def mixed_devices(name: str, host: Any) -> RuntimeError:
-    """The error for a NumPy array among arrays on the GPU."""
-    return RuntimeError(
-        f"{name}: expected all tensors on one device, but one of shape {host.shape} is on the cpu and another on "
-        'cuda; move them with .to("cuda") or .cpu()'
-    )
-
-
-def is_one_number(host: Any) -> bool:
-    """Whether a NumPy value has no axes, or only repeats one number. Those may mix with arrays on the GPU."""
-    return not host.ndim or (host.size > 1 and not any(step for step in host.strides))
 
 
 class Plan:
@@ -150,7 +138,7 @@ def planner(function: Callable, from_host: Collection[int] = ()) -> Callable:
         return (lambda inputs: None) if result is None else plan.finish(result)
 
     def moved(position: int, x: Any) -> Any:
-        if x is None or type(x) is DeviceArray:
+        if x is None or type(x) is CudaArray:
             return x
         if position not in from_host and not is_one_number(x):
             raise mixed_devices(function.__name__.strip("_"), x)

@@ -10,8 +10,7 @@ from autodiff.kernels.cuda import source
 from autodiff.kernels.cuda.loops import dense
 from autodiff.kernels.cuda.plans import Plan, blocks_for, planner
 from autodiff.kernels.cuda.reductions import add_reduction
-from autodiff.kernels.formula import Formula
-from autodiff.kernels.general import COPY
+from autodiff.kernels.formula import COPY, Formula
 from autodiff.kernels.strided import Buffer
 from autodiff.kernels.windows import Axis, Windows
 

@@ -13,11 +13,12 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.kernels.cuda import runtime
-from autodiff.kernels.cuda.array import ALIGNMENT, DeviceArray, Layout, dense_layout, layout_of
+from autodiff.kernels.cuda.array import ALIGNMENT, CudaArray, Layout, dense_layout, layout_of
 from autodiff.kernels.cuda.loops import add_move, add_rows, launch_loop
 from autodiff.kernels.cuda.plans import Plan, rounded_up
 from autodiff.kernels.draft import Block, Call, Launch, Loop, Schedule, Step, results_of
-from autodiff.kernels.general import COPY, quietly
+from autodiff.kernels.formula import COPY
+from autodiff.kernels.quiet import quietly
 from autodiff.kernels.strided import Buffer, array_at
 
 _BYTE = np.dtype(np.uint8)
@@ -58,14 +59,14 @@ def _copier(layouts: Sequence[Layout]) -> Callable[[list[int]], None]:
     return copy
 
 
-def _room_for(layout: Layout) -> DeviceArray:
+def _room_for(layout: Layout) -> CudaArray:
     """An uninitialised array of any layout, with its first element aligned."""
     before = rounded_up(-layout.low)
     memory = runtime.allocate(dense_layout((before + layout.high,), _BYTE))
     return memory.at(before, layout.shape, layout.strides, layout.dtype)
 
 
-def same_layout_copy(array: DeviceArray) -> DeviceArray:
+def same_layout_copy(array: CudaArray) -> CudaArray:
     """A copy with the very same strides."""
     copy = _room_for(array.layout)
     _copier([array.layout])([array.address, copy.address])
@@ -179,7 +180,7 @@ class Program:
         self._given, self._results = list(given), list(results)
         self._in_place = [at for at, block in enumerate(given) if blocks[block].on_gpu and block in used]
         self._addresses: list[int] | None = None
-        self._staged: dict[int, DeviceArray] = {}
+        self._staged: dict[int, CudaArray] = {}
         self._result_layouts = [_layout(blocks[block]) for block in results if blocks[block].on_gpu]
         self._result_addresses = [self._arrays[block].address for block in results if blocks[block].on_gpu]
         self._copy_results = _copier(self._result_layouts)
@@ -200,7 +201,7 @@ class Program:
         self._copy_in_tail = [self._blocks[block].values.address for block in self._restored]
         self._copy_in_tail += [array.address for array in targets]
         placed = self._arrays | self._twins | staged | {self._given[at]: arrays[at] for at in self._in_place}
-        addresses = {block: array.address for block, array in placed.items() if type(array) is DeviceArray}
+        addresses = {block: array.address for block, array in placed.items() if type(array) is CudaArray}
         for segment in self._segments:
             if isinstance(segment, _Graph):
                 segment.capture(addresses)

@@ -12,8 +12,7 @@ from autodiff.kernels.buffers import dense_strides
 from autodiff.kernels.cuda import source, tuning
 from autodiff.kernels.cuda.loops import add_loop, atom, leading_order, named
 from autodiff.kernels.cuda.plans import Plan, blocks_for, planner
-from autodiff.kernels.formula import Formula
-from autodiff.kernels.general import COPY
+from autodiff.kernels.formula import COPY, Formula
 from autodiff.kernels.reference import reductions as plain
 from autodiff.kernels.strided import Buffer, merge_axes
 

@@ -15,7 +15,7 @@ from cupy.cuda import get_current_stream, runtime
 from autodiff import dtypes
 from autodiff.kernels.buffers import physical_order
 from autodiff.kernels.cuda import tuning
-from autodiff.kernels.cuda.array import DeviceArray, Layout, dense_layout
+from autodiff.kernels.cuda.array import CudaArray, Layout, dense_layout
 
 # CuPy's own launch converts each argument, which takes longer than the launch does.
 _launch = ctypes.CDLL("libcuda.so.1").cuLaunchKernel
@@ -29,10 +29,10 @@ def alloc(nbytes: int) -> Any:
         return cupy.cuda.alloc(nbytes)
 
 
-def allocate(layout: Layout) -> DeviceArray:
+def allocate(layout: Layout) -> CudaArray:
     """An uninitialised array, for a layout without gaps."""
     memory = alloc(layout.nbytes)
-    return DeviceArray(layout, memory.ptr, memory)
+    return CudaArray(layout, memory.ptr, memory)
 
 
 def send(address: int, values: np.ndarray) -> None:
@@ -45,7 +45,7 @@ def send(address: int, values: np.ndarray) -> None:
         runtime.memcpyAsync(address, pageable.ctypes.data, values.nbytes, runtime.memcpyHostToDevice, 0)
 
 
-def upload(values: Any, order: Sequence[int] | None = None) -> DeviceArray:
+def upload(values: Any, order: Sequence[int] | None = None) -> CudaArray:
     """A copy of a NumPy value on the GPU, laid out in `order` (default: as it is)."""
     values = np.asarray(values)
     order = physical_order(values.shape, values.strides) if order is None else order
@@ -56,7 +56,7 @@ def upload(values: Any, order: Sequence[int] | None = None) -> DeviceArray:
     return array
 
 
-def download(array: DeviceArray) -> np.ndarray:
+def download(array: CudaArray) -> np.ndarray:
     """A copy in main memory of an array in C order."""
     values = np.empty(array.shape, array.dtype)
     if values.size:
@@ -65,13 +65,13 @@ def download(array: DeviceArray) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=tuning.KEPT_CONSTANTS)
-def _constant(data: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> DeviceArray:
+def _constant(data: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> CudaArray:
     array = upload(np.frombuffer(data, dtype).reshape(shape))
     array.writeable = False
     return array
 
 
-def constant(values: Any) -> DeviceArray:
+def constant(values: Any) -> CudaArray:
     """A NumPy value on the GPU, to be read only. Small ones are kept, and repeats stay repeats."""
     if values.ndim and 0 in values.strides and values.size > 1:
         distinct = values[tuple(slice(None) if step else slice(1) for step in values.strides)]

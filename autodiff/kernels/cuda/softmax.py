@@ -8,8 +8,7 @@ import numpy as np
 from autodiff.kernels.cuda.loops import add_loop, atom, dense
 from autodiff.kernels.cuda.plans import Plan, planner
 from autodiff.kernels.cuda.reductions import add_reduction, reduced_shape
-from autodiff.kernels.formula import Formula
-from autodiff.kernels.general import COPY
+from autodiff.kernels.formula import COPY, Formula
 from autodiff.kernels.strided import Buffer
 
 

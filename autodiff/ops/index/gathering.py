@@ -17,7 +17,7 @@ from autodiff.ops.index.indexing import gather_rows
 from autodiff.ops.index.lookups import gather_along
 from autodiff.ops.shape.rearranging import repeated
 from autodiff.ops.shape.views import _reshape
-from autodiff.ops.tensors.conversion import constant_beside
+from autodiff.ops.tensors.conversion import constant_on_device_of
 
 __all__ = [
     "argwhere", "gather", "index_select", "masked_select", "nonzero", "repeat_interleave", "take", "take_along_dim",
@@ -65,7 +65,9 @@ def _positions(index: np.ndarray, *, shape: tuple[int, ...], dim: int, name: str
         if not bad.any():
             return positions
     check_indices([index], [shape[dim]], name, negative=False)
-    firsts, columns = (kernels.beside(x, index) for x in (starts[..., None], np.arange(index.shape[-1]) * steps[-1]))
+    firsts, columns = (
+        kernels.on_device_of(x, index) for x in (starts[..., None], np.arange(index.shape[-1]) * steps[-1])
+    )
     return firsts + columns + index * step
 
 
@@ -119,7 +121,7 @@ def take_along_dim(input: Tensor, indices: Any, dim: int | None = None) -> Tenso
         raise ValueError(f"{name}: shapes {input.shape} and {indices.shape} must have equally many dimensions")
     dim = axis(dim, input.ndim, name)
     check_broadcast(name, *((*x.shape[:dim], 1, *x.shape[dim + 1 :]) for x in (input, indices)))
-    grid = [constant_beside(line, indices) for line in np.indices(input.shape, sparse=True)]
+    grid = [constant_on_device_of(line, indices) for line in np.indices(input.shape, sparse=True)]
     grid[dim] = checked_index(indices, input.shape[dim], name, negative=True)
     return gather_rows(input, *grid)
 

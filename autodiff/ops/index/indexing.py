@@ -12,8 +12,8 @@ from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
 from autodiff.core.tape import Scattered
 from autodiff.core.tensor import Tensor, as_operand, wrap
-from autodiff.kernels.cuda.array import DeviceArray
-from autodiff.kernels.general import FLOATS
+from autodiff.dtypes import KERNEL_FLOATS
+from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.lookups import Lookup, check_indices
 from autodiff.kernels.planned import Planned
 from autodiff.ops.declare import method
@@ -21,7 +21,7 @@ from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.lookups import Along, gather_along, selected
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.views import _expand, _permute, _reshape, basic_index, batch_all, with_rank
-from autodiff.ops.tensors.conversion import constant_beside
+from autodiff.ops.tensors.conversion import constant_on_device_of
 
 __all__: list[str] = []
 _ROWS = Lookup("index", 0, negative=True)
@@ -32,7 +32,7 @@ _BASIC = {int, NoneType, slice, EllipsisType}
 def _batch_indices(batched: Sequence[bool], indices: Sequence[Any], size: int) -> list[Any]:
     """Indices for a tensor whose first axis is a batch: the sample's number, then each index."""
     rank = max(index.ndim - flag for index, flag in zip(indices, batched, strict=True))
-    numbers = constant_beside(np.arange(size).reshape(size, *(1,) * rank), indices[0])
+    numbers = constant_on_device_of(np.arange(size).reshape(size, *(1,) * rank), indices[0])
     return [numbers, *(with_rank(index, rank) if flag else index for index, flag in zip(indices, batched, strict=True))]
 
 
@@ -48,7 +48,7 @@ def gather_rows(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
     """x[indices], for int64 arrays that broadcast together and index the leading axes."""
     if len(indices) == 1:
         return kernels.take(x, indices[0], _ROWS)
-    if type(x) is Planned and x.dtype in FLOATS and x.flags.c_contiguous:
+    if type(x) is Planned and x.dtype in KERNEL_FLOATS and x.flags.c_contiguous:
         shape = np.broadcast_shapes(*(index.shape for index in indices)) + x.shape[len(indices) :]
         return kernels.take(*_as_rows(x, indices), _ROWS).reshape(shape)
     try:
@@ -61,8 +61,10 @@ def gather_rows(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
 
 
 def _flat_positions(indices: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
-    if model := [index for index in indices if type(index) is DeviceArray]:
-        indices = [index if type(index) is DeviceArray else kernels.beside(index, model[0]) for index in indices]
+    if model := [index for index in indices if isinstance(index, DeviceArray)]:
+        indices = [
+            index if isinstance(index, DeviceArray) else kernels.on_device_of(index, model[0]) for index in indices
+        ]
     # Seen as unsigned, negative numbers are huge, so one pass shows that the indices can serve as they are.
     elif len(indices) == 1 and indices[0].size and indices[0].view(np.uint64).max() < shape[0]:
         return np.ravel(indices[0])
@@ -109,7 +111,7 @@ def scatter_sum(values: np.ndarray, *indices: np.ndarray, shape: tuple[int, ...]
 def last_writes(*indices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """For index vectors of one length, whether each entry is the last to name its position."""
     positions = _flat_positions(indices, shape)
-    turns = kernels.beside(np.arange(positions.size), positions)
+    turns = kernels.on_device_of(np.arange(positions.size), positions)
     # Only the entries that are named are touched, so the cost does not grow with `shape`.
     latest = np.empty_like(positions, np.int64, shape=math.prod(shape[: len(indices)]))
     latest[positions] = turns
@@ -118,7 +120,7 @@ def last_writes(*indices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 def _batch_last_writes(indices: list[Tensor], shape: tuple[int, ...]) -> Tensor:
     size, count = indices[0].shape
-    samples = constant_beside(np.repeat(np.arange(size), count), indices[0])
+    samples = constant_on_device_of(np.repeat(np.arange(size), count), indices[0])
     flat = [samples, *(_reshape(index, shape=(size * count,)) for index in indices)]
     return _reshape(last_writes(*flat, shape=(size, *shape)), shape=(size, count))
 

@@ -14,7 +14,7 @@ from autodiff.kernels import tuning
 from autodiff.kernels.lookups import Lookup
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.views import _expand, _reshape, batch_all
-from autodiff.ops.tensors.conversion import constant_beside
+from autodiff.ops.tensors.conversion import constant_on_device_of
 
 __all__: list[str] = []
 _BY_MASK = Lookup("a boolean index", 0)
@@ -82,7 +82,9 @@ def add_along(base: Any, values: np.ndarray, index: np.ndarray, *, shape: tuple[
 
 def _pull_written(g: Tensor, index: Tensor, how: Lookup) -> tuple:
     """Of the values that name one place, only the last gets its gradient."""
-    turns = _expand(constant_beside(np.indices(index.shape, np.float64, sparse=True)[how.dim], g), shape=index.shape)
+    turns = _expand(
+        constant_on_device_of(np.indices(index.shape, np.float64, sparse=True)[how.dim], g), shape=index.shape
+    )
     last = (
         gather_along(write_along(g.new_zeros(g.shape, dtype=np.float64), turns, index, how=how), index, how=how)
         == turns

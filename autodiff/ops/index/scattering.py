@@ -9,8 +9,8 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import tuning
-from autodiff.kernels.general import FLOATS
 from autodiff.kernels.lookups import Lookup
 from autodiff.ops.declare import axis, in_place, method, op
 from autodiff.ops.elementwise import check_broadcast
@@ -29,7 +29,7 @@ from autodiff.ops.index.writes import fitted, write
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.shape.views import basic_index, batch_all
-from autodiff.ops.tensors.conversion import constant_beside
+from autodiff.ops.tensors.conversion import constant_on_device_of
 
 __all__ = [
     "index_add", "index_copy", "index_fill", "index_put", "index_reduce", "masked_scatter", "scatter", "scatter_add",
@@ -79,7 +79,7 @@ def _share_among_ties(g: Tensor, x: Tensor, values: Tensor, rows: Tensor, out: T
 
 def _batch_extreme_at(batched: Sequence[bool], *inputs: Tensor, largest: bool) -> Tensor:
     x, values, rows = batch_all(batched, inputs)
-    rows = rows + constant_beside(np.arange(len(x))[:, None] * x.shape[1], rows)
+    rows = rows + constant_on_device_of(np.arange(len(x))[:, None] * x.shape[1], rows)
     return _extreme_at(x.flatten(0, 1), values.flatten(0, 1), flat(rows), largest=largest).reshape(x.shape)
 
 
@@ -190,7 +190,7 @@ def scatter(
     """A copy after `scatter_`, the reverse of `gather`: out[index[i, j], j] = src[i, j] for dim 0."""
     index = as_index(index, "scatter")
     plain = isinstance(src, Tensor) and src.shape == index.shape and value is None and reduce is None
-    native = input.dtype in FLOATS and input.numel() >= tuning.NATIVE_LOOKUP_ELEMENTS
+    native = input.dtype in KERNEL_FLOATS and input.numel() >= tuning.NATIVE_LOOKUP_ELEMENTS
     if plain and native and (how := element_lookup(input, dim, index, "scatter")):
         return write_along(input, _source(src, input, "scatter"), index, how=how)
     return scatter_(input.clone(), dim, index, src, value=value, reduce=reduce)
@@ -251,7 +251,7 @@ def index_put_(tensor: Tensor, indices: Sequence[Any], values: Any, accumulate: 
     if not accumulate:
         tensor[key] = values
         return tensor
-    positions = constant_beside(np.arange(tensor.numel()).reshape(tensor.shape), tensor)[key]
+    positions = constant_on_device_of(np.arange(tensor.numel()).reshape(tensor.shape), tensor)[key]
     values = fitted(values, tensor.dtype, positions.shape, "index_put").to(tensor.dtype).expand(positions.shape)
     return tensor.copy_(tensor + scatter_sum(values, positions, shape=(tensor.numel(),)).reshape(tensor.shape))
 

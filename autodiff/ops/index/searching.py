@@ -82,7 +82,7 @@ def _with_extras(values: Tensor, inverse: np.ndarray, counts: np.ndarray, *wante
 def _distinct(x: Tensor, dim: int | None, name: str, return_inverse: bool, return_counts: bool) -> Any:
     items = x.reshape(-1) if dim is None or not x.ndim else x.movedim(axis(dim, x.ndim, name), 0)
     rows = items._values(name).reshape(len(items), math.prod(items.shape[1:]))
-    order = kernels.beside(np.arange(len(rows)), rows)
+    order = kernels.on_device_of(np.arange(len(rows)), rows)
     if name == "unique" and rows.size:
         order = np.argsort(rows[:, 0]) if rows.shape[1] == 1 else np.lexsort(rows.T[::-1])
         rows = rows[order]

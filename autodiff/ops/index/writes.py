@@ -21,7 +21,7 @@ from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.indexing import gather_rows, replaced_rows, select_items, winners
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.views import _expand, _permute, _reshape
-from autodiff.ops.tensors.conversion import constant_beside
+from autodiff.ops.tensors.conversion import constant_on_device_of
 
 __all__: list[str] = []
 
@@ -31,7 +31,7 @@ def _overwritten(base: Tensor, steps: Sequence, indices: Sequence[Tensor], value
     if not steps and not indices:
         return _expand(value.to(base.device), shape=base.shape).clone()
     size = math.prod(base.shape)
-    positions = replay(constant_beside(np.arange(size).reshape(base.shape), base), steps)
+    positions = replay(constant_on_device_of(np.arange(size).reshape(base.shape), base), steps)
     positions = gather_rows(positions, *indices) if indices else positions
     flat = (math.prod(positions.shape),)
     value = value.to(base.device)

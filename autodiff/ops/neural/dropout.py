@@ -21,4 +21,4 @@ def _drop_samples(batched: Sequence[bool], x: Tensor, key: Tensor, *, p: float) 
 def drop(x: Array, key: Array, *, p: float) -> Array:
     if x.dtype in dtypes.KERNEL_FLOATS:
         return kernels.dropout(x, key, p=p)
-    return plain.dropout(x, key if kernels.is_on_gpu(key) else kernels.beside(key, x), p=p)
+    return plain.dropout(x, key if kernels.is_on_gpu(key) else kernels.on_device_of(key, x), p=p)

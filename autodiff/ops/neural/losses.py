@@ -9,7 +9,7 @@ from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Array, Tensor
 from autodiff.kernels import tuning
-from autodiff.kernels.cuda.array import DeviceArray
+from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.formula import Formula
 from autodiff.ops.elementwise import elementwise
 from autodiff.ops.neural.activation import logsigmoid
@@ -24,7 +24,7 @@ def checked_labels(labels: Array, *, count: int, name: str, ignored: int | None 
     """An int64 copy of `labels`, or an error that names one outside [0, count) and not `ignored`."""
     if labels.dtype not in dtypes.INTEGER:
         raise TypeError(f"{name}: expected integer indices, got {labels.dtype}")
-    if type(labels) is DeviceArray:
+    if isinstance(labels, DeviceArray):
         if not labels.lies_within(0, count):
             checked_labels.forward(labels.to_host(), count=count, name=name, ignored=ignored)
         return kernels.copy(labels, dtypes.int64, range(labels.ndim))

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from autodiff.core.tensor import Tensor
-from autodiff.kernels.cuda.array import DeviceArray, on_gpu
+from autodiff.kernels.arrays import DeviceArray
+from autodiff.kernels.registry import load
 from autodiff.ops.declare import alias, in_place, method, op
 from autodiff.ops.elementwise import elementwise, promoted
 from autodiff.ops.pointwise.arithmetic import exp, log, rsqrt
@@ -22,8 +23,8 @@ __all__ = [
 
 def from_scipy(name: str, *values: Any) -> Any:
     """A function of `scipy.special`, in the dtype of the last value. SciPy loads on first use."""
-    if type(values[-1]) is DeviceArray:
-        result = on_gpu("generic").call_named("cupyx.scipy.special", name, *values)
+    if isinstance(values[-1], DeviceArray):
+        result = load("cuda.generic").call_named("cupyx.scipy.special", name, *values)
     else:
         from scipy import special
 

@@ -7,9 +7,9 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
+from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import tuning
 from autodiff.kernels.formula import Formula
-from autodiff.kernels.general import FLOATS
 from autodiff.ops.declare import function
 from autodiff.ops.elementwise import check_broadcast, elementwise, promoted
 from autodiff.ops.pointwise.arithmetic import sqrt
@@ -110,6 +110,6 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = Non
         raise ValueError(f"cdist: expected real tensors and p of 0 or more, got {a.dtype} and p = {p}")
     stack = a.shape[:-2] if b.ndim == 2 else check_broadcast("cdist", a.shape[:-2], b.shape[:-2])
     if p == 2:
-        return _euclidean(a, b)[0] if a.dtype in FLOATS else _euclidean_composite(a, b)
+        return _euclidean(a, b)[0] if a.dtype in KERNEL_FLOATS else _euclidean_composite(a, b)
     step = 1 + tuning.DIFFERENCE_ELEMENTS // (math.prod(stack + b.shape[-2:]) or 1)
     return cat([_norms(rows.unsqueeze(-2) - b.unsqueeze(-3), p) for rows in a.split(step, -2)], -2)

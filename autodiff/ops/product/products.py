@@ -8,8 +8,8 @@ import numpy as np
 from autodiff import kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
+from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import tuning
-from autodiff.kernels.general import FLOATS
 from autodiff.kernels.planned import Planned
 from autodiff.ops.declare import axis, in_place, method, op
 from autodiff.ops.elementwise import check_broadcast, promoted
@@ -33,7 +33,7 @@ def _matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if b.ndim == 2 < a.ndim and a.size and a.flags.c_contiguous:  # as under vmap: one tall product
         return _matmul.forward(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], b.shape[1])
     large = max(a.size * b.shape[-1], b.size * a.shape[-2]) >= tuning.NATIVE_PRODUCTS or type(a) is Planned
-    return kernels.matmul(a, b) if large and a.dtype in FLOATS else np.matmul(a, b)
+    return kernels.matmul(a, b) if large and a.dtype in KERNEL_FLOATS else np.matmul(a, b)
 
 
 @primitive(

@@ -11,7 +11,7 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
-from autodiff.kernels.general import FLOATS
+from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.ops.declare import Dims, axes, one_pass, op
 from autodiff.ops.pointwise.arithmetic import exp, log
 from autodiff.ops.pointwise.conditional import maximum, minimum, where
@@ -217,7 +217,7 @@ def _logsumexp_of_ops(x: Tensor, *, dims: tuple[int, ...], keepdim: bool) -> tup
     return (result if keepdim else result.squeeze(dims),)
 
 
-_LIMITS = {dtype: (np.finfo(dtype).min, np.finfo(dtype).max) for dtype in FLOATS}
+_LIMITS = {dtype: (np.finfo(dtype).min, np.finfo(dtype).max) for dtype in KERNEL_FLOATS}
 _clipped = one_pass(lambda x, lowest, highest: minimum(maximum(x, lowest), highest))
 _shifted_exp = one_pass(lambda x, shift: exp(x - shift))
 _shifted_log = one_pass(lambda total, shift: log(total) + shift)
@@ -241,7 +241,7 @@ def _logsumexp(x: Any, *, dims: tuple[int, ...], keepdim: bool) -> tuple:
 def suits_kernels(x: Tensor) -> bool:
     """Whether x is of the kind that fused reductions take: float32 or float64, with axes and elements."""
     data = x._array
-    return data.dtype in FLOATS and data.ndim > 0 and data.size > 0
+    return data.dtype in KERNEL_FLOATS and data.ndim > 0 and data.size > 0
 
 
 @op

@@ -203,7 +203,7 @@ def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> A
 @primitive(batching="expand")
 def _end_of_longest_run(x: np.ndarray, *, dim: int) -> np.ndarray:
     x = x.swapaxes(dim, -1)
-    positions, starts = kernels.beside(np.arange(x.shape[-1]), x), np.zeros_like(x, np.int64)
+    positions, starts = kernels.on_device_of(np.arange(x.shape[-1]), x), np.zeros_like(x, np.int64)
     starts[..., 1:] = np.where(x[..., 1:] != x[..., :-1], positions[1:], 0)
     return np.argmax(positions - np.maximum.accumulate(starts, -1), -1, keepdims=True).swapaxes(dim, -1)
 

@@ -6,7 +6,7 @@ from typing import Any
 from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor, as_operand
-from autodiff.kernels.general import FLOATS
+from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.ops.declare import Dims, axis, in_place, one_pass, op, require
 from autodiff.ops.elementwise import elementwise
 from autodiff.ops.pointwise.arithmetic import sqrt
@@ -29,7 +29,7 @@ def _squared_magnitude(x: Tensor) -> Tensor:
 
 def _summable(x: Tensor) -> Tensor:
     """x in a dtype in which its squares neither wrap around nor, as float16's do from 256 on, overflow."""
-    if x._array.dtype in FLOATS:
+    if x._array.dtype in KERNEL_FLOATS:
         return x
     return x.to(dtypes.FALLBACK[x.dtype]) if x.dtype in dtypes.NARROW_FLOATS else as_inexact(x)
 

@@ -11,7 +11,7 @@ from autodiff.ops.declare import axis, function, in_place, op
 from autodiff.ops.elementwise import promoted
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.views import MOVES, assemble, movedim
-from autodiff.ops.tensors.conversion import constant_beside
+from autodiff.ops.tensors.conversion import constant_on_device_of
 
 __all__ = [
     "block_diag", "diag", "diag_embed", "diagflat", "diagonal", "trace", "tril", "tril_indices", "triu", "triu_indices",
@@ -81,7 +81,10 @@ def trace(input: Tensor) -> Tensor:
 def _kept_triangle(x: Tensor, diagonal: int, upper: bool) -> Tensor:
     if x.ndim < 2:
         raise ValueError(f"{'triu' if upper else 'tril'}: expected at least 2 dimensions, got shape {x.shape}")
-    below, zero = constant_beside(np.tri(x.shape[-2], x.shape[-1], diagonal - upper, bool), x), wrap(x.dtype.type(0))
+    below, zero = (
+        constant_on_device_of(np.tri(x.shape[-2], x.shape[-1], diagonal - upper, bool), x),
+        wrap(x.dtype.type(0)),
+    )
     return where(below, zero, x) if upper else where(below, x, zero)
 
 

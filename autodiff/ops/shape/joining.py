@@ -12,9 +12,9 @@ from autodiff import kernels
 from autodiff.core.modes import intercepted
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor, as_operand
+from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import tuning
 from autodiff.kernels.buffers import physical_order
-from autodiff.kernels.general import FLOATS
 from autodiff.kernels.planned import Planned
 from autodiff.ops.declare import axis, function, op
 from autodiff.ops.elementwise import promoted
@@ -40,7 +40,7 @@ def joined(arrays: Sequence[Any], dim: int) -> np.ndarray:
     planned, size = type(first) is Planned, sum([array.size for array in arrays])
     if size < tuning.NATIVE_ELEMENTS and not planned:
         return np.concatenate(arrays, dim)
-    if size >= tuning.NATIVE_MOVE_ELEMENTS * len(arrays) and first.dtype in FLOATS and not planned:
+    if size >= tuning.NATIVE_MOVE_ELEMENTS * len(arrays) and first.dtype in KERNEL_FLOATS and not planned:
         return kernels.join(*arrays, dim=dim)
     lengths, largest = [array.shape[dim] for array in arrays], max(arrays, key=operator.attrgetter("size"))
     shape = list(largest.shape)

@@ -10,10 +10,10 @@ from autodiff import kernels
 from autodiff.arrays import to_array
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
+from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import tuning
+from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.buffers import physical_order
-from autodiff.kernels.cuda.array import DeviceArray
-from autodiff.kernels.general import FLOATS
 from autodiff.kernels.planned import Planned
 from autodiff.ops.declare import function, sizes
 from autodiff.ops.shape.joining import cat
@@ -35,7 +35,7 @@ def _interior(widths: Widths) -> tuple:
     on_arrays=True,
 )
 def _pad_constant(x: np.ndarray, *, widths: Widths, value: Any) -> np.ndarray:
-    if x.dtype in FLOATS and (x.size >= tuning.NATIVE_MOVE_ELEMENTS or type(x) in (Planned, DeviceArray)):
+    if x.dtype in KERNEL_FLOATS and (x.size >= tuning.NATIVE_MOVE_ELEMENTS or isinstance(x, (Planned, DeviceArray))):
         return kernels.pad(x, x.dtype.type(value), widths=widths)
     shape = list(x.shape)
     for dim, (before, after) in enumerate(widths, -len(widths)):

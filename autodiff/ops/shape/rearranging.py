@@ -10,8 +10,8 @@ import numpy as np
 from autodiff import kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
+from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import tuning
-from autodiff.kernels.general import FLOATS
 from autodiff.kernels.planned import Planned
 from autodiff.ops.declare import axes, axis, method, op, sizes
 from autodiff.ops.shape.joining import joined
@@ -34,7 +34,7 @@ def _from_end(dims: tuple[int, ...], ndim: int) -> tuple[int, ...]:
     x=lambda g, dims: _flip(g, dims=dims), structure="linear", batching="broadcast", on_arrays=True, carries_mask=True
 )
 def _flip(x: np.ndarray, *, dims: tuple[int, ...]) -> np.ndarray:
-    if x.dtype in FLOATS and dims and (x.size >= tuning.NATIVE_MOVE_ELEMENTS or (type(x) is Planned and x.size)):
+    if x.dtype in KERNEL_FLOATS and dims and (x.size >= tuning.NATIVE_MOVE_ELEMENTS or (type(x) is Planned and x.size)):
         return kernels.flip(x, dims=dims)
     return kernels.copy(x[_reversing(dims)])
 

@@ -13,8 +13,8 @@ from autodiff.core.op import primitive
 from autodiff.core.storage import as_if_ordered, become_view, put_in_order, refresh
 from autodiff.core.tape import Sliced
 from autodiff.core.tensor import Tensor, wrap
+from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.buffers import dense_strides, physical_order
-from autodiff.kernels.cuda.array import DeviceArray
 from autodiff.kernels.planned import Planned
 from autodiff.ops.aliasing import check_not_leaf
 from autodiff.ops.declare import Dims, attribute, axes, axis, method, op, sizes
@@ -78,7 +78,7 @@ def _repeating_strides(shape: tuple[int, ...], rank: int, itemsize: int) -> tupl
 def _expand(x: Any, *, shape: tuple[int, ...]) -> np.ndarray:
     if shape == (1,) * (len(shape) - x.ndim) + x.shape:  # nothing repeats: it stays writable
         return x[(*(None,) * (len(shape) - x.ndim), ...)]
-    if type(x) in (Planned, DeviceArray) or not x.flags.c_contiguous:
+    if isinstance(x, (Planned, DeviceArray)) or not x.flags.c_contiguous:
         return np.broadcast_to(x, shape)
     # Every sum's gradient comes this way, and broadcast_to takes five times as long.
     spread = np.ndarray(shape, x.dtype, np.asarray(x), 0, _repeating_strides(x.shape, len(shape), x.itemsize))

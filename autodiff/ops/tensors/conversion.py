@@ -86,9 +86,9 @@ def pin_memory(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def constant_beside(values: np.ndarray, model: Tensor) -> Tensor:
+def constant_on_device_of(values: np.ndarray, model: Tensor) -> Tensor:
     """Constants, to be read only, as a tensor on the device of `model`."""
-    return wrap(kernels.beside(values, model._innermost()._array))
+    return wrap(kernels.on_device_of(values, model._innermost()._array))
 
 
 def as_inexact(value: Any) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 from autodiff import devices
 from autodiff.core.storage import Storage, put_in_order, storage_of
 from autodiff.core.tensor import Tensor, wrap
-from autodiff.kernels.cuda.array import on_gpu
+from autodiff.kernels.registry import load
 from autodiff.ops.declare import method
 from autodiff.ops.tensors.creation import from_numpy
 
@@ -33,7 +33,9 @@ def __dlpack__(tensor: Tensor, **options: Any) -> Any:
     storage = storage_of(tensor)
     storage.plain, storage.external, storage.has_twin = False, True, True
     return (
-        on_gpu("generic").exported(tensor._array, **options) if tensor.is_cuda else tensor._array.__dlpack__(**options)
+        load("cuda.generic").exported(tensor._array, **options)
+        if tensor.is_cuda
+        else tensor._array.__dlpack__(**options)
     )
 
 
@@ -47,7 +49,7 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
     if kind != _CUDA:
         return from_numpy(np.from_dlpack(ext_tensor))
     devices.resolved(int(index))
-    shared = wrap(on_gpu("generic").imported(ext_tensor))
+    shared = wrap(load("cuda.generic").imported(ext_tensor))
     shared._storage = Storage(shared, plain=False, external=True)
     shared._storage.has_twin = True
     return shared

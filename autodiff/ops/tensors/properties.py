@@ -7,7 +7,7 @@ import numpy as np
 
 from autodiff import devices, dtypes
 from autodiff.core.tensor import Tensor
-from autodiff.kernels.cuda.array import DeviceArray
+from autodiff.kernels.arrays import DeviceArray
 from autodiff.ops.declare import attribute, axis, method, op
 from autodiff.ops.elementwise import promoted
 
@@ -109,7 +109,7 @@ def is_sparse(tensor: Tensor) -> bool:
 def device(tensor: Tensor) -> devices.device:
     """Where the values are."""
     data = tensor._array if tensor._trace is None else tensor._innermost()._array
-    return devices.CUDA if type(data) is DeviceArray else devices.CPU
+    return devices.CUDA if isinstance(data, DeviceArray) else devices.CPU
 
 
 @attribute

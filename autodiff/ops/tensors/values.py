@@ -8,14 +8,14 @@ from autodiff import devices, dtypes, kernels
 from autodiff.core.modes import mode
 from autodiff.core.storage import put_in_order
 from autodiff.core.tensor import Tensor, wrap
-from autodiff.kernels.cuda.array import DeviceArray
+from autodiff.kernels.arrays import DeviceArray
 from autodiff.ops.declare import method
 
 
 @method
 def numpy(tensor: Tensor, *, force: bool = False) -> np.ndarray:
     """The values, as a read-only array on the same memory. Copy it to write, or to keep it past later writes."""
-    if type(values := tensor._values("numpy()")) is DeviceArray:
+    if isinstance(values := tensor._values("numpy()"), DeviceArray):
         if not force:
             raise TypeError("a tensor on the GPU is no NumPy array: move it to main memory with .cpu() first")
         return values.to_host()

@@ -8,7 +8,7 @@ import numpy as np
 from autodiff.kernels import buffers, tuning
 from autodiff.kernels.activations import Activation
 from autodiff.kernels.cpu.conv import direct, pointwise, stacking, winograd
-from autodiff.kernels.cpu.conv.epilogue import Finish
+from autodiff.kernels.cpu.conv.epilogue import Epilogue
 from autodiff.kernels.cpu.loops.copying import add_copy, add_zeros, dense
 from autodiff.kernels.cpu.loops.elementwise import add_formula
 from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, planner
@@ -33,7 +33,7 @@ def _apply(
     bias: Buffer | None,
     geometry: Convolution,
     transposed: bool,
-    finish: Finish | None = None,
+    epilogue: Epilogue | None = None,
 ) -> Buffer:
     channels = weight.shape[1] * geometry.groups if transposed else weight.shape[0]
     size = geometry.input_size if transposed else geometry.output_size
@@ -42,15 +42,15 @@ def _apply(
         weight, bias = dense(plan, weight), bias and dense(plan, bias)
         method = _method(source, target, geometry, transposed)
         if method is direct:
-            direct.add_convolution(plan, target, source, weight, bias, geometry, transposed, finish)
+            direct.add_convolution(plan, target, source, weight, bias, geometry, transposed, epilogue)
             return target
         method.add_convolution(plan, target, source, weight, bias, geometry, transposed)
     elif bias:
         add_copy(plan, target.permute(*buffers.channels_last(source.ndim)), bias)
     else:
         add_zeros(plan, target)
-    if finish:
-        finish.add_pass(plan, target)
+    if epilogue:
+        epilogue.add_pass(plan, target)
     return target
 
 
@@ -86,8 +86,8 @@ def normalized_conv(
     slope, bias = (plan.scratch(gain.shape, x.dtype) for _ in range(2))
     add_formula(plan, _SLOPE_AND_BIAS, x.dtype, given, [slope, bias])
     skip = skip and dense(plan, skip, buffers.channels_last(x.ndim))
-    finish = Finish(activation, slope, dense(plan, shift), skip)
-    return _apply(plan, x, weight, bias, geometry, False, finish)
+    epilogue = Epilogue(activation, slope, dense(plan, shift), skip)
+    return _apply(plan, x, weight, bias, geometry, False, epilogue)
 
 
 @planner

@@ -12,7 +12,7 @@ import numpy as np
 
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu.conv import patches, widening
-from autodiff.kernels.cpu.conv.epilogue import Finish, finishing_arguments
+from autodiff.kernels.cpu.conv.epilogue import Epilogue, epilogue_arguments
 from autodiff.kernels.cpu.conv.patches import (
     BLOCK_WORDS,
     POSITIONS,
@@ -29,7 +29,7 @@ from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, panel_width, product_r
 from autodiff.kernels.cpu.loops.copying import channels_adjacent, copy_routine, dense
 from autodiff.kernels.cpu.runtime.jit import kernel, share
 from autodiff.kernels.cpu.runtime.plans import Buffer, Plan
-from autodiff.kernels.cpu.runtime.prefetch import clear, extent, queues, want, warm
+from autodiff.kernels.cpu.runtime.prefetch import clear, extent, queues, read_ahead, want
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, call, null
 from autodiff.kernels.cpu.simd.vectors import lanes, lanes_of
 from autodiff.kernels.geometry import Convolution
@@ -42,7 +42,7 @@ def convolve(
     routines: tuple,
     operands: tuple,
     layout: tuple,
-    finishing: tuple,
+    epilogue_args: tuple,
     flags: Pointer,
     groups: int,
     learning: bool,
@@ -54,7 +54,7 @@ def convolve(
     """
     (product, copy), (sources, weights, bias, targets, scratch, zero) = routines, operands
     blocks, tables, reaches, bounds, channel_step, (reads, writes), (queue, queue_words) = layout
-    finish, slope, offset, skips = finishing
+    epilogue, slope, offset, skips = epilogue_args
     width, pitch, across = PANEL_VECTORS * lanes(bias), s.column_block, (s.columns - 1) // s.column_block + 1
     slab = scratch + part * s.channel_block * s.taps * pitch
     queue += part * queue_words
@@ -79,8 +79,8 @@ def convolve(
                 reach = reaches + 2 * index
                 if reads:
                     # The channelwise tile has no loads to spare for prefetching.
-                    warm(sources, reach[0], reach[2])
-                    warm(targets, reach[1], reach[3])
+                    read_ahead(sources, reach[0], reach[2])
+                    read_ahead(targets, reach[1], reach[3])
                 else:
                     want(queue, sources, reach[0], reach[2])
                     want(queue, targets, reach[1], reach[3])
@@ -99,9 +99,9 @@ def convolve(
                 call(product, *matrices, queue)
                 for i in range(m if last and address_of(flags) else 0):
                     is_finite &= abs(target[target_rows[i]]) < np.inf
-                if finish and last:
+                if epilogue and last:
                     skip = skips + (block[TARGET] + column) if address_of(skips) else skips
-                    call(finish, target, target_rows, m, n, slope + column, offset + column, skip)
+                    call(epilogue, target, target_rows, m, n, slope + column, offset + column, skip)
             if learning:
                 unpack(copy, weight, slab, c, j, s)
     if address_of(flags):
@@ -149,10 +149,10 @@ def _channelwise(source: Buffer, target: Buffer, groups: int) -> tuple[int, ...]
     return (reads, writes) if groups > 1 and small and (reads == writes == 1 or groups >= tuning.MANY_GROUPS) else ()
 
 
-def _warmed(layer: _Layer, slabs: Slabs) -> tuple[int, int]:
+def _prefetched(layer: _Layer, slabs: Slabs) -> tuple[int, int]:
     """How much of the source and of the target to prefetch. Only a slab that uses every position and channel gains."""
     source, target, axes, groups, _ = layer
-    if (source.size + target.size) * source.dtype.itemsize < tuning.WARMED_BYTES:
+    if (source.size + target.size) * source.dtype.itemsize < tuning.READ_AHEAD_BYTES:
         return 0, 0
     every_column = slabs.column_block >= target.shape[1]
     every_channel = slabs.channel_block >= slabs.channels and (groups == 1 or every_column)
@@ -174,7 +174,7 @@ def _launch(
     weight: Buffer,
     bias: Buffer | None,
     learning: bool,
-    finish: Finish | None = None,
+    epilogue: Epilogue | None = None,
     flagging: bool = False,
 ) -> Buffer:
     """Add to a plan `convolve`. Returns its flags, which are absent unless `flagging`."""
@@ -199,7 +199,7 @@ def _launch(
     most_rows = _most_rows(layer, slabs.portions, parts)
     blocks, tables, reaches = patches.tabulate(source, target, runs, packed, bundle, most_rows)
     reaches = reaches if channelwise else patches.ahead(blocks, reaches)
-    reaches = np.minimum(reaches, _warmed(layer._replace(source=source), slabs))
+    reaches = np.minimum(reaches, _prefetched(layer._replace(source=source), slabs))
     bounds = patches.divide(blocks, slabs.portions)
     queue = queues(plan, parts, 3 + max(slabs.channel_block, slabs.column_block))
     layout = *map(plan.table, (blocks, tables, reaches, bounds)), source.strides[1], channelwise or (0, 1), queue
@@ -208,8 +208,8 @@ def _launch(
     flags = plan.scratch((parts,), np.dtype(np.int64)) if flagging else Buffer.absent(np.dtype(np.int64))
     with summed(plan, weight, slabs.portions if learning else 1) as weights:
         operands = source, weights, bias or Buffer.absent(dtype), target, scratch, zero
-        finishing = finishing_arguments(finish, dtype)
-        plan.launch(convolve, parts, routines, operands, layout, finishing, flags, groups, learning, slabs)
+        epilogue_args = epilogue_arguments(epilogue, dtype)
+        plan.launch(convolve, parts, routines, operands, layout, epilogue_args, flags, groups, learning, slabs)
     return flags
 
 
@@ -230,19 +230,19 @@ def add_convolution(
     bias: Buffer | None,
     geometry: Convolution,
     transposed: bool,
-    finish: Finish | None,
+    epilogue: Epilogue | None,
 ) -> None:
     """Add to a plan a convolution, or its transpose, into a channels-last `target`. Weight and bias are dense."""
     layer = _Layer(source, target, patches.axes_of(geometry, transposed), geometry.groups, transposed)
     if (widened := _widened(layer, weight)) is None:
-        _launch(plan, layer, weight, bias, learning=False, finish=finish)
+        _launch(plan, layer, weight, bias, learning=False, epilogue=epilogue)
         return
     wider, origins = widened
     repeated = functools.partial(widening.spread, plan, origins=np.arange(len(origins)) % target.shape[1])
-    wider_finish = finish and finish._replace(slope=repeated(finish.slope), offset=repeated(finish.offset))
+    wider_epilogue = epilogue and epilogue._replace(slope=repeated(epilogue.slope), offset=repeated(epilogue.offset))
     wider_weight = widening.spread(plan, weight, origins)
-    flags = _launch(plan, wider, wider_weight, bias and repeated(bias), False, wider_finish, flagging=True)
-    widening.add_repair(plan, flags, (source, weight, bias, target), layer.axes, transposed, finish)
+    flags = _launch(plan, wider, wider_weight, bias and repeated(bias), False, wider_epilogue, flagging=True)
+    widening.add_repair(plan, flags, (source, weight, bias, target), layer.axes, transposed, epilogue)
 
 
 def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: Convolution) -> None:

@@ -22,10 +22,10 @@ from autodiff.kernels.tuning import STRIP_ROWS
 
 
 @kernel
-def finish_rows(
+def apply_epilogue(
     activation: Callable, y: Pointer, rows: Pointer, m: int, n: int, slope: Pointer, offset: Pointer, skip: Pointer
 ) -> None:
-    """Finish `n` columns of the `m` rows that start at these offsets in y, and in `skip` unless that is null."""
+    """Apply it to `n` columns of the `m` rows that start at these offsets in y, and in `skip` unless that is null."""
     # Down the columns: a load just after a masked store beside it would have to wait for that.
     for top in range(0, m, STRIP_ROWS):
         for j in range(0, n, lanes(y)):
@@ -40,13 +40,13 @@ def finish_rows(
 
 @functools.cache
 def _formula(activation: Activation, skips: int) -> Formula:
-    def finished(y: Any, slope: Any, offset: Any, *skip: Any) -> Any:
+    def formula(y: Any, slope: Any, offset: Any, *skip: Any) -> Any:
         return activation.value.function(sum(skip, y * slope + offset))
 
-    return Formula(finished, 3 + skips)
+    return Formula(formula, 3 + skips)
 
 
-class Finish(NamedTuple):
+class Epilogue(NamedTuple):
     """A slope and an offset for each channel, and maybe a `skip` that is laid out as the target is."""
 
     activation: Activation
@@ -60,13 +60,13 @@ class Finish(NamedTuple):
         add_formula(plan, _formula(self.activation, len(skip)), y.dtype, [y, self.slope, self.offset, *skip], [y])
 
 
-def finishing_arguments(finish: Finish | None, dtype: np.dtype) -> tuple:
-    """For a kernel: the address of `finish_rows` with its activation compiled in, or 0; and its last three operands."""
-    if finish is None:
+def epilogue_arguments(epilogue: Epilogue | None, dtype: np.dtype) -> tuple:
+    """For a kernel: the address of `apply_epilogue`, its activation compiled in, or 0; and its last three operands."""
+    if epilogue is None:
         return 0, *[Buffer.absent(dtype)] * 3
     source = (
-        f"{lanewise_source(finish.activation.value)}{import_line(finish_rows, 'body')}"
+        f"{lanewise_source(epilogue.activation.value)}{import_line(apply_epilogue, 'body')}"
         f"@entry_point('{dtype}', 'int64', 'int', 'int', '{dtype}', '{dtype}', '{dtype}')\n"
         "def entry(y, rows, m, n, slope, offset, skip):\n    body(formula, y, rows, m, n, slope, offset, skip)\n"
     )
-    return build("finish_rows", source), finish.slope, finish.offset, finish.skip or Buffer.absent(dtype)
+    return build("apply_epilogue", source), epilogue.slope, epilogue.offset, epilogue.skip or Buffer.absent(dtype)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from autodiff.kernels.cpu.gemm.matmul import add_product
 from autodiff.kernels.cpu.runtime.jit import helper, share
 from autodiff.kernels.cpu.runtime.plans import Buffer, Plan
-from autodiff.kernels.cpu.runtime.prefetch import want, warm
+from autodiff.kernels.cpu.runtime.prefetch import read_ahead, want
 from autodiff.kernels.cpu.simd.pointers import Pointer, call
 
 
@@ -38,7 +38,7 @@ def pack(copy: int, weight: Pointer, slab: Pointer, c: int, j: int, s: Slabs) ->
     else:
         # One short row at a time would leave the memory idle.
         for i in range(channels):
-            warm(weight + ((c + i) * s.columns + j) * s.taps, 0, n * s.taps)
+            read_ahead(weight + ((c + i) * s.columns + j) * s.taps, 0, n * s.taps)
         for i in range(channels):
             filters = weight + ((c + i) * s.columns + j) * s.taps
             call(copy, filters, 1, s.taps, slab + i * s.taps * pitch, pitch, s.taps, n)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autodiff.kernels import tuning
-from autodiff.kernels.cpu.conv.epilogue import Finish, finishing_arguments
+from autodiff.kernels.cpu.conv.epilogue import Epilogue, epilogue_arguments
 from autodiff.kernels.cpu.conv.patches import Axis
 from autodiff.kernels.cpu.runtime.jit import helper, kernel, share
 from autodiff.kernels.cpu.runtime.plans import Buffer, Plan
@@ -115,10 +115,17 @@ def _source_offset(axes: Pointer, rank: int, position: int, tap: int) -> tuple:
 
 @kernel
 def repair(
-    part: int, parts: int, flags: tuple, operands: tuple, finishing: tuple, axes: Pointer, sizes: tuple, steps: tuple
+    part: int,
+    parts: int,
+    flags: tuple,
+    operands: tuple,
+    epilogue_args: tuple,
+    axes: Pointer,
+    sizes: tuple,
+    steps: tuple,
 ) -> None:
     """If any of `flags` is set, sum each position of the dense target that holds a NaN again, tap by tap."""
-    (source, weight, bias, target, zero), (finish, slope, offset, skips) = operands, finishing
+    (source, weight, bias, target, zero), (epilogue, slope, offset, skips) = operands, epilogue_args
     (images, positions, columns, channels, taps, rank), (image, channel, weight_column, weight_channel) = sizes, steps
     is_needed = False
     for i in range(flags[1]):
@@ -137,12 +144,12 @@ def repair(
                 value = source[at // positions * image + c * channel + start]
                 for j in range(columns):
                     sums[j] += value * weight[j * weight_column + c * weight_channel + tap]
-        if finish:
-            call(finish, sums, zero, 1, columns, slope, offset, skips + at * columns if address_of(skips) else skips)
+        if epilogue:
+            call(epilogue, sums, zero, 1, columns, slope, offset, skips + at * columns if address_of(skips) else skips)
 
 
 def add_repair(
-    plan: Plan, flags: Buffer, operands: tuple, axes: list[Axis], transposed: bool, finish: Finish | None
+    plan: Plan, flags: Buffer, operands: tuple, axes: list[Axis], transposed: bool, epilogue: Epilogue | None
 ) -> None:
     """Add to a plan `repair`, for the (source, weight, bias, target) of the layer as it was before widening."""
     source, weight, bias, target = operands
@@ -154,5 +161,8 @@ def add_repair(
     (images, columns, *size), channels, taps = target.shape, source.shape[1], math.prod(weight.shape[2:])
     steps = *source.strides[:2], *((taps, columns * taps) if transposed else (channels * taps, taps))
     operands = source, weight, bias or Buffer.absent(target.dtype), target, plan.table([0])
-    finishing, sizes = finishing_arguments(finish, target.dtype), (images, math.prod(size), columns, channels, taps)
-    plan.launch(repair, 1, (flags, flags.size), operands, finishing, plan.table(table), (*sizes, len(size)), steps)
+    epilogue_args, sizes = (
+        epilogue_arguments(epilogue, target.dtype),
+        (images, math.prod(size), columns, channels, taps),
+    )
+    plan.launch(repair, 1, (flags, flags.size), operands, epilogue_args, plan.table(table), (*sizes, len(size)), steps)

@@ -6,7 +6,7 @@ Each of the four maps is a stride, or a table of offsets. With tables, A can be 
 B's columns come in panels of `panel_width`, `b_panel` apart: pass `panel_width` itself for a plain matrix.
 The channelwise form is for depthwise convolution and small groups, which each read `reads` channels and write
 `writes`. It reads A[a_rows(i) + a_depth(d) + j // writes * reads] instead.
-With tables, the last argument is a queue from `warming`, which the product works off as it goes.
+With tables, the last argument is a queue from `prefetch`, which the product works off as it goes.
 """
 
 import contextlib

@@ -13,7 +13,7 @@ from autodiff.kernels.cpu.simd.vectors import (
     lanes,
     lanes_of,
     load,
-    load_beside,
+    load_like,
     prefetch_ahead,
     splat,
     store,
@@ -58,8 +58,8 @@ def differentiate_rows(
             gradient, gain = load(g + i * n + j, n - j), load(weight + j, n - j)
             product = gradient * (load(x + i * n + j, n - j) - mean) * scale
             plain, products = plain + gradient * gain, products + product * gain
-            store(dweight + j, load_beside(dweight + j, x) + widen(product))
-            store(dbias + j, load_beside(dbias + j, x) + widen(gradient))
+            store(dweight + j, load_like(dweight + j, x) + widen(product))
+            store(dbias + j, load_like(dbias + j, x) + widen(gradient))
         slope, offset = total(products) * scale * (1 / n), 0.0 if rms else total(plain) * (1 / n)
         for j in range(0, n if address_of(dx) else 0, step):
             prefetch_ahead(dx + i * n + j)

@@ -14,8 +14,8 @@ from autodiff.kernels.cpu.simd.vectors import (
     lanes,
     lanewise,
     load,
-    load_beside,
     load_each,
+    load_like,
     prefetch_ahead,
     prefetch_each,
     splat,
@@ -69,7 +69,7 @@ def _sum_columns(
             rows = min(height, end - top)
             start = (sample * grid.rows + end - rows) * grid.width
             for j in range(0, grid.width, lanes(x)):
-                pair = load_beside(running + j, x), load_beside(running + grid.padded + j, x)
+                pair = load_like(running + j, x), load_like(running + grid.padded + j, x)
                 pair = include(
                     pair, arrays, start + j, rows, bottom - end, sample * grid.padded + j, grid.width - j, grid
                 )

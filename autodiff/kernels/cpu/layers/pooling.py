@@ -22,7 +22,7 @@ from autodiff.kernels.cpu.simd.vectors import (
     lanes,
     lanewise,
     load,
-    load_beside,
+    load_like,
     prefetch_ahead,
     splat,
     store,
@@ -80,7 +80,7 @@ def _visit(
 
 
 @lanewise
-def _beside(position: Vector, model: Vector) -> Vector:
+def _lanes_like(position: Vector, model: Vector) -> Vector:
     """As many lanes of `position` as `model` has."""
     return position.shuffle(position, list(range(model.count)))
 
@@ -88,7 +88,7 @@ def _beside(position: Vector, model: Vector) -> Vector:
 @helper
 def _begin_max(arrays: Pooling, at: int, count: int, tap: int, place: int) -> tuple:
     best = splat(arrays.source, -np.inf)
-    return best, _beside(splat(arrays.extra, tap), best)
+    return best, _lanes_like(splat(arrays.extra, tap), best)
 
 
 @helper
@@ -96,7 +96,7 @@ def _include_max(state: tuple, arrays: Pooling, at: int, count: int, tap: int, p
     (best, position), x = state, load(arrays.source + at, count)
     prefetch_ahead(arrays.source + at)
     wins = (x > best) | (x != x)
-    return where(wins, x, best), where(wins, _beside(splat(arrays.extra, tap), x), position)
+    return where(wins, x, best), where(wins, _lanes_like(splat(arrays.extra, tap), x), position)
 
 
 @helper
@@ -116,7 +116,7 @@ def _begin_sum(arrays: Pooling, at: int, count: int, tap: int, place: int) -> Ve
 def _include_won(sums: Vector, arrays: Pooling, at: int, count: int, tap: int, place: int) -> Vector:
     prefetch_ahead(arrays.source + at)
     prefetch_ahead(arrays.extra + at)
-    won = load_beside(arrays.extra + at, arrays.source, count) == _beside(splat(arrays.extra, place), sums)
+    won = load_like(arrays.extra + at, arrays.source, count) == _lanes_like(splat(arrays.extra, place), sums)
     return where(won, sums + load(arrays.source + at, count), sums)
 
 
@@ -149,14 +149,14 @@ def _finish_mean(sums: Vector, arrays: Pooling, at: int, count: int, place: int)
 
 @helper
 def _read_prize(arrays: Pooling, at: int, count: int, tap: int, place: int) -> tuple:
-    return load(arrays.source + at, count), load_beside(arrays.extra + at, arrays.source, count)
+    return load(arrays.source + at, count), load_like(arrays.extra + at, arrays.source, count)
 
 
 @helper
 def _write_prize(state: tuple, arrays: Pooling, at: int, count: int, tap: int, place: int) -> tuple:
     g, position = state
     prefetch_ahead(arrays.target + at)
-    store(arrays.target + at, where(position == _beside(splat(arrays.extra, tap), g), g, 0), count)
+    store(arrays.target + at, where(position == _lanes_like(splat(arrays.extra, tap), g), g, 0), count)
     return state
 
 

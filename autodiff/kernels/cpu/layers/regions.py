@@ -124,7 +124,7 @@ def _iou(a: Pointer, b: Pointer) -> float:
 
 
 @kernel
-def _survivors(part: int, parts: int, y: Pointer, inputs: tuple, shape: tuple, threshold: float) -> None:
+def _suppress(part: int, parts: int, y: Pointer, inputs: tuple, shape: tuple, threshold: float) -> None:
     (all_boxes, all_groups, counts), (images, count, limit) = inputs, shape
     first, stop = share(images, part, parts)
     for image in range(first, stop):
@@ -143,7 +143,7 @@ def _survivors(part: int, parts: int, y: Pointer, inputs: tuple, shape: tuple, t
 
 
 @planner
-def survivors(plan: Plan, boxes: Buffer, groups: Buffer, counts: Buffer, *, threshold: float, limit: int) -> Buffer:
+def nms(plan: Plan, boxes: Buffer, groups: Buffer, counts: Buffer, *, threshold: float, limit: int) -> Buffer:
     """(N, limit) positions, then -1s, of the first `counts` (N,) boxes (N, M, 4) that no earlier survivor overlaps.
 
     Boxes compete only with those of the same number in `groups` (N, M).
@@ -152,5 +152,5 @@ def survivors(plan: Plan, boxes: Buffer, groups: Buffer, counts: Buffer, *, thre
     if y.size:
         inputs = tuple(dense(plan, buffer) for buffer in (boxes, groups, counts))
         parts = plan.parts(groups.size * limit, most=boxes.shape[0])
-        plan.launch(_survivors, parts, y, inputs, (*groups.shape, limit), threshold)
+        plan.launch(_suppress, parts, y, inputs, (*groups.shape, limit), threshold)
     return y

@@ -8,7 +8,7 @@ from autodiff.kernels.cpu.runtime.jit import kernel
 from autodiff.kernels.cpu.runtime.plans import Plan, planner
 from autodiff.kernels.cpu.simd.pointers import Pointer
 from autodiff.kernels.cpu.simd.vector_math import where
-from autodiff.kernels.cpu.simd.vectors import lanes, lanes_of, lanewise, load, load_beside, splat, store
+from autodiff.kernels.cpu.simd.vectors import lanes, lanes_of, lanewise, load, load_like, splat, store
 from autodiff.kernels.reference.dropout import cut_for, survives
 from autodiff.kernels.strided import Buffer, merge_axes
 
@@ -21,7 +21,7 @@ def drop(part: int, parts: int, x: Pointer, y: Pointer, key: Pointer, walk: tupl
     """`walk` has the physical shape, each axis's step in C-order positions, and the position of each lane."""
     (blocks, rows, width), steps, lane_positions = walk
     left, _, block, row, start = share_elements((1, blocks, rows, width), part, parts)
-    offsets, first_key, second_key = load_beside(lane_positions, x), key[0], key[1]
+    offsets, first_key, second_key = load_like(lane_positions, x), key[0], key[1]
     while left > 0:
         stop, at = min(width, start + left), (block * rows + row) * width
         for j in range(start, stop, lanes(x)):

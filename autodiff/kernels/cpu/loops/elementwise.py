@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu.loops.copying import add_copy, dense
 from autodiff.kernels.cpu.runtime.jit import helper, share
 from autodiff.kernels.cpu.runtime.plans import Plan, planner
 from autodiff.kernels.cpu.simd.vector_math import ATOMS, CONVERSIONS, SINGLE_PRECISION_ONLY
 from autodiff.kernels.cpu.simd.vectors import lanes_of
-from autodiff.kernels.formula import Formula, Symbol
-from autodiff.kernels.general import COPY, FLOATS
+from autodiff.kernels.formula import COPY, Formula, Symbol
 from autodiff.kernels.strided import LOOP_RANK, Buffer, merge_axes
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
@@ -21,7 +21,7 @@ from {__name__} import share_elements
 from autodiff.kernels.cpu.runtime.jit import kernel
 from autodiff.kernels.cpu.simd.pointers import keep_rolled
 from autodiff.kernels.cpu.simd.vector_math import ATOMS
-from autodiff.kernels.cpu.simd.vectors import lanes, lanewise, load_beside, prefetch_ahead, splat, store
+from autodiff.kernels.cpu.simd.vectors import lanes, lanewise, load_like, prefetch_ahead, splat, store
 globals().update(ATOMS)
 @lanewise
 """
@@ -95,7 +95,7 @@ def _source(formula: Formula, inputs: Sequence[Buffer], outputs: Sequence[Buffer
     loads, splats = [], []
     for n, operand in enumerate(inputs):
         if operand.strides[-1]:
-            loads.append(f"load_beside(row{n} + at, model, count)")
+            loads.append(f"load_like(row{n} + at, model, count)")
         else:
             splats.append(f"v{n} = {_splat(f'row{n}', operand)}")
             loads.append(f"v{n}")
@@ -120,9 +120,9 @@ def _vector_type(formula: Formula, operands: Sequence[Buffer]) -> np.dtype | Non
     supported = formula.atoms.keys() <= ATOMS.keys() and all(isinstance(result, Symbol) for result in results)
     # Integers take sums, products and comparisons only: a formula's & and | give truth values.
     suits_integers = formula.atoms.keys() <= {"where"} and not re.search(r"[./&|~]|abs|float", formula.source)
-    known = {*FLOATS, _INT64} if suits_integers else set(FLOATS)
+    known = {*KERNEL_FLOATS, _INT64} if suits_integers else set(KERNEL_FLOATS)
     if formula.atoms.keys() & SINGLE_PRECISION_ONLY:
-        known = {FLOATS[0]}
+        known = {np.dtype(np.float32)}
     return dtypes.pop() if supported and len(dtypes) == 1 and dtypes <= known else None
 
 
@@ -132,7 +132,9 @@ def _with_longer_rows(plan: Plan, operands: list[Buffer], step: int) -> list[Buf
         return operands
     rows, width = operands[0].shape
     together = max(n for n in range(1, max(tuning.JOINED_ROW_VECTORS * step // width, 1) + 1) if rows % n == 0)
-    joinable = all(x.strides in ((width, 1), (0, 0)) or (x.strides == (0, 1) and x.dtype in FLOATS) for x in operands)
+    joinable = all(
+        x.strides in ((width, 1), (0, 0)) or (x.strides == (0, 1) and x.dtype in KERNEL_FLOATS) for x in operands
+    )
     if width >= step or together == 1 or rows * width < tuning.NATIVE_ELEMENTS or not joinable:
         return operands
 
@@ -204,8 +206,8 @@ def update(plan: Plan, numbers: Buffer, *arrays: Buffer, formula: Formula) -> tu
 
 def add_assignment(plan: Plan, target: Buffer, source: Buffer, *, overlap: bool = False) -> tuple | None:
     """`kernels.copy_into`: as a loop where it can be one, so that it prefetches, and fuses in a draft."""
-    floats = [x.dtype for x in (source, target) if x.dtype in FLOATS]
-    if overlap or not floats or not {source.dtype, target.dtype} <= {*FLOATS, _BOOL}:
+    floats = [x.dtype for x in (source, target) if x.dtype in KERNEL_FLOATS]
+    if overlap or not floats or not {source.dtype, target.dtype} <= {*KERNEL_FLOATS, _BOOL}:
         return None
     if source.dtype == target.dtype and source.broadcast(target.shape).order != target.order:
         add_copy(plan, target, source)

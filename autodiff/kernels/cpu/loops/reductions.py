@@ -23,8 +23,8 @@ from autodiff.kernels.cpu.simd.vectors import (
     lanes_of,
     lanewise,
     load,
-    load_beside,
     load_each,
+    load_like,
     splat,
     store,
     total,
@@ -112,7 +112,7 @@ def reduce_rows(
             end = min(strip + STRIP_ROWS, bottom)
             for vector in range(right - left):
                 j = (left + vector) * step
-                result = load_beside(running + vector * step, x) if strip > top else nothing
+                result = load_like(running + vector * step, x) if strip > top else nothing
                 result = _include(result, values, strip * s.width + j, min(end * s.width, s.length), s.width, sign)
                 if end < bottom:
                     store(running + vector * step, result)

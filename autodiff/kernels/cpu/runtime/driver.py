@@ -162,7 +162,7 @@ class Driver:
         self.workers: list[threading.Thread] = []
         self.closed = False
 
-    def hire(self, threads: int) -> None:
+    def start_workers(self, threads: int) -> None:
         """Have at least `threads` threads, the caller included. Where no more can start, fewer do the same parts."""
         with cores.undisturbed():
             if self.closed:

@@ -66,7 +66,7 @@ def entry_point(*parameters: str, gives_int: bool = False) -> Callable:
 @functools.cache
 def _folder() -> Path:
     here = Path(__file__).parents[1]
-    sources = sorted([*here.rglob("*.py"), *here.parent.glob("*.py")])
+    sources = sorted([*here.rglob("*.py"), *here.parent.glob("*.py"), here.parent / "reference/dropout.py"])
     target = (sys.version, numba.__version__, TRIPLE, numba.config.CPU_NAME, FEATURES, numba.config.OPT)
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources)) + repr(target).encode()).hexdigest()
     shared = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tapegrad")

@@ -24,8 +24,8 @@ from autodiff.kernels.cpu.runtime.layouts import layout_reader
 from autodiff.kernels.cpu.simd.lanes import INT64
 from autodiff.kernels.cpu.simd.pointers import PointerType
 from autodiff.kernels.draft import Draft
-from autodiff.kernels.general import launch_listeners
 from autodiff.kernels.planned import Planned, drafting
+from autodiff.kernels.registry import launch_listeners
 from autodiff.kernels.strided import ABSOLUTE, Buffer, describe
 
 
@@ -159,7 +159,7 @@ class Plan:
             if launch_listeners:
                 launch_listeners[-1](kernels)
             if helpers and helpers > len(driver.workers):
-                driver.hire(helpers + 1)
+                driver.start_workers(helpers + 1)
             arena = _this_thread.arena
             if arena.size < scratch_bytes:
                 arena = _new_arena(scratch_bytes)

@@ -26,7 +26,7 @@ _HEAD, _TAIL, _BYTES, _PACE, _RANGES = range(5)
 
 
 @intrinsic
-def warm(typing: Any, pointer: Any, start: Any, stop: Any) -> Any:
+def read_ahead(typing: Any, pointer: Any, start: Any, stop: Any) -> Any:
     """Read, and ignore, one byte of each cache line of pointer[start:stop].
 
     That sets off the processor's own prefetcher, which over a long stretch is faster than prefetch instructions.
@@ -99,4 +99,4 @@ def extent(images: Buffer) -> int:
     span = 1 + int(np.dot(np.subtract(images.shape, 1), images.strides))
     steps = [images.strides[axis] for axis in buffers.channels_last(images.ndim) if images.shape[axis] > 1]
     in_order = images.is_dense() or (steps == sorted(steps, reverse=True) and min(steps, default=0) > 0)
-    return span if in_order and span <= tuning.WARMED_GAPS * images.size else 0
+    return span if in_order and span <= tuning.READ_AHEAD_GAPS * images.size else 0

@@ -14,7 +14,7 @@ from autodiff.kernels.cpu.loops.elementwise import add_formula
 from autodiff.kernels.cpu.runtime.driver import shared_driver
 from autodiff.kernels.cpu.runtime.plans import Plan
 from autodiff.kernels.draft import Call, Launch, Loop, Schedule, Stage, moved, results_of
-from autodiff.kernels.general import quietly
+from autodiff.kernels.quiet import quietly
 from autodiff.kernels.strided import Buffer, array_at
 
 
@@ -99,7 +99,7 @@ class Program:
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Run every step."""
         if self._helpers and self._helpers > len(shared_driver().workers):
-            shared_driver().hire(self._helpers + 1)
+            shared_driver().start_workers(self._helpers + 1)
         results = [*map(operator.call, self._results)]
         operands = (buffers.pool.take(self.arena_bytes + 1), *arrays, *results, *self._constants)
         for segment in self._segments:

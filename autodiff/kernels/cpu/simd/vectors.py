@@ -206,7 +206,7 @@ def load(typing: Any, pointer: Any, count: Any = None) -> Any:
 
 
 @intrinsic
-def load_beside(typing: Any, pointer: Any, model: Any, count: Any = None) -> Any:
+def load_like(typing: Any, pointer: Any, model: Any, count: Any = None) -> Any:
     """`load` of as many lanes as pointer `model` has, for an operand of another dtype. Bools become truth values."""
     stored = ir.VectorType(element_of(pointer), _natural(model).count)
     element = ir.IntType(1) if pointer.dtype == types.boolean else stored.element
