@@ -1,9 +1,4 @@
-"""Discrete Fourier transforms, in the precision of their input.
-
-Each takes the lengths of the signal (`n`, or `s` for several axes), to which the input is cut or padded with zeros;
-the axes `dim`; and `norm`, which says which direction divides by the length: "backward" (the default), "forward", or
-"ortho" for its square root in both.
-"""
+"""The transforms, made of three primitives: the complex one, the real one and its inverse."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
