@@ -198,7 +198,7 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
     x = as_operand(input)
     dim = _check_divides(x, dim, 2, "glu")
     half = x.shape[dim] // 2
-    return ops.gated(x.narrow(dim, 0, half), x.narrow(dim, half, half))
+    return ops.glu(x.narrow(dim, 0, half), x.narrow(dim, half, half))
 
 
 def maxout(input: Tensor, pieces: int, dim: int = -1) -> Tensor:

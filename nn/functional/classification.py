@@ -111,7 +111,7 @@ def nll_loss(
     if x.ndim == 1:
         return nll_loss(x[None], labels[None], weight, ignore_index=ignore_index, reduction=reduction).squeeze()
     labels = checked_labels(labels, count=x.shape[1], name="nll_loss", ignored=ignore_index)
-    loss = ops.surprise(x, labels, weight, ignore_index, 0.0, reduction)
+    loss = ops.negative_log_likelihood(x, labels, weight, ignore_index, 0.0, reduction)
     return _marked_by_labels(loss, x, labels, weight, ignore_index, reduction) if needs_marks() else loss
 
 

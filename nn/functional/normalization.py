@@ -113,11 +113,11 @@ def _by_running_statistics(
 ) -> Tensor:
     statistics = operands_like(x, *running)
     if not mode.grad:
-        return _fused(ops.fixed_norm, x, weight, bias, *statistics, skip, eps=eps, activation=activation)
+        return _fused(ops.batch_norm_eval, x, weight, bias, *statistics, skip, eps=eps, activation=activation)
     # A training step may update them before this one's backward.
     statistics = [values.clone() for values in statistics]
-    y = _fused(ops.fixed_norm, x, weight, bias, *statistics, None, eps=eps, activation=None)
-    return ops.finished(y, skip, activation)
+    y = _fused(ops.batch_norm_eval, x, weight, bias, *statistics, None, eps=eps, activation=None)
+    return ops.epilogue(y, skip, activation)
 
 
 def batch_norm(
@@ -144,7 +144,7 @@ def batch_norm(
     x, weight, bias = _operands(name, input, weight, bias, eps)
     _check_channels(name, x, weight, bias, *running)
     if skip is not None and not (activation and is_like(skip, x.shape, x.dtype)):
-        return ops.finished(batch_norm(x, *running, weight, bias, training, momentum, eps), skip, activation)
+        return ops.epilogue(batch_norm(x, *running, weight, bias, training, momentum, eps), skip, activation)
     tracks = _tracks(name, *running, required=not training)
     if not training:
         return _by_running_statistics(x, weight, bias, running, eps, skip, activation)
@@ -264,7 +264,7 @@ def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: flo
     if x.ndim < 2 or size < 1:
         raise ValueError(f"local_response_norm: expected (N, C, *) and a positive size, got {x.shape} and {size}")
     sums = ops.window_sums(x.square(), dim=1 - x.ndim, before=size // 2, after=(size - 1) // 2)
-    return ops.damped(x, sums * (alpha / size) + k, beta)
+    return ops.divide_by_power(x, sums * (alpha / size) + k, beta)
 
 
 def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12, out: Tensor | None = None) -> Tensor:

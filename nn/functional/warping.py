@@ -49,7 +49,7 @@ def grid_sample(
     corners = bool(align_corners)
     if mode == "bilinear" and len(sizes) == 2:
         return ops.read_between(
-            x, *(ops.brought_inside(*axis, padding_mode, corners) for axis in zip(places, sizes, strict=True))
+            x, *(ops.apply_padding(*axis, padding_mode, corners) for axis in zip(places, sizes, strict=True))
         )
     return ops.sample(x, places, mode, padding_mode, corners)
 

@@ -26,7 +26,7 @@ _MULTIPLY_ADDS: dict[str, Callable[..., int]] = {
     "recurrent": lambda out, x, h, c, w_ih, w_hh, *_: math.prod(x.shape[:-1]) * (w_ih.size + w_hh.size),
 }
 # Ops, besides the elementwise ones, that keep each position to itself when they keep the spatial shape.
-_POINTWISE = {"cast", "cat", "drop", "fixed_norm", "reshape", "expand"}
+_POINTWISE = {"cast", "cat", "drop", "batch_norm_eval", "reshape", "expand"}
 
 
 class _Reach(NamedTuple):

@@ -8,7 +8,7 @@ from autodiff import Tensor
 from autodiff.core.tensor import as_operand
 from autodiff.devices import Device
 from autodiff.dtypes import DType
-from autodiff.ops.neural.attention import attend, with_future_hidden
+from autodiff.ops.neural.attention import attend, with_causal_mask
 
 from .. import functional as F
 from .. import init
@@ -156,7 +156,7 @@ class MultiheadAttention(Module):
             k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
             # Every query sees the added keys, although they come last.
             mask = q.new_zeros(keys) if mask is None else mask
-            mask = with_future_hidden(mask, q, keys) if is_causal else mask
+            mask = with_causal_mask(mask, q, keys) if is_causal else mask
             mask, is_causal = F.pad(mask, (0, k.shape[-2] - keys)), False
         rate = self.dropout if self.training else 0.0
         if not need_weights:

@@ -10,7 +10,7 @@ from autodiff.devices import Device
 
 from ..module import Module
 from ..parameter import Parameter
-from .layer_fusion import in_turn
+from .layer_fusion import run_sequence
 
 __all__ = ["DataParallel", "ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
 
@@ -181,7 +181,7 @@ class Sequential(_List):
         return cls(OrderedDict(pairs))
 
     def forward(self, input: Any) -> Any:
-        return in_turn(list(iter(self)), input)  # without `iter`, the list would first ask for the length
+        return run_sequence(list(iter(self)), input)  # without `iter`, the list would first ask for the length
 
 
 class _Dict(_Container):

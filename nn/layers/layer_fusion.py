@@ -84,7 +84,7 @@ def _run_some(input: Any, first: Any, second: Any = None, third: Any = None) -> 
     return first(input), 1
 
 
-def in_turn(layers: Sequence[Any], input: Any) -> Any:
+def run_sequence(layers: Sequence[Any], input: Any) -> Any:
     """The output of layers that each take that of the one before."""
     done = 0
     for at, layer in enumerate(layers):

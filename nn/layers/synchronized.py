@@ -6,7 +6,7 @@ import autodiff as ad
 from autodiff import Tensor
 from autodiff.devices import Device
 from autodiff.dtypes import DType
-from autodiff.ops.neural.normalization import fixed_norm
+from autodiff.ops.neural.normalization import batch_norm_eval
 
 from ..distributed import ranks
 from ..distributed.sums import moments
@@ -35,7 +35,9 @@ def _sync_batch_norm(
         with ad.no_grad():
             for running, moment in (running_mean, mean), (running_var, variance * count / (count - 1)):
                 running.copy_(running * (1 - momentum) + moment * momentum)
-    return _fused(fixed_norm, x, weight, bias, mean.to(x.dtype), variance.to(x.dtype), None, eps=eps, activation=None)
+    return _fused(
+        batch_norm_eval, x, weight, bias, mean.to(x.dtype), variance.to(x.dtype), None, eps=eps, activation=None
+    )
 
 
 class SyncBatchNorm(_BatchNorm):

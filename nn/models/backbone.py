@@ -9,7 +9,7 @@ from autodiff import Tensor
 
 from .. import functional as F
 from ..layers import Sequential
-from ..layers.layer_fusion import in_turn
+from ..layers.layer_fusion import run_sequence
 from ..module import Module
 from ..module.training_mode import in_mode
 
@@ -33,7 +33,7 @@ class Classifier(Module):
 
     def forward(self, x: Tensor) -> Any:
         check_images(self, x)
-        return self.classify(in_turn([attrgetter(name)(self) for name in self.body], x))
+        return self.classify(run_sequence([attrgetter(name)(self) for name in self.body], x))
 
 
 def check_images(model: Module, x: Tensor) -> None:
@@ -103,6 +103,6 @@ class Backbone(Module):
         layers = [attrgetter(path)(self) for path in self._paths]
         maps, start = {}, 0
         for stride, end in self._ends.items():
-            x = in_turn(layers[start:end], x)
+            x = run_sequence(layers[start:end], x)
             maps[stride], start = _map(x), end
         return maps

@@ -9,7 +9,7 @@ from autodiff.kernels.cpu.runtime.plans import Plan
 from autodiff.kernels.geometry import Convolution
 from autodiff.kernels.reference import convolution as reference
 from autodiff.kernels.strided import describe
-from autodiff.ops.neural.normalization import in_kernels
+from autodiff.ops.neural.normalization import kernel_activation
 
 
 def random_layer(rng):
@@ -56,7 +56,7 @@ def check(draw, close, rng):
         if rng.random() < 0.4:
             norm = *(draw(len(weight)) for _ in range(3)), abs(draw(len(weight)))
             arrays = x, weight, biases[0], g if rng.random() < 0.5 else None, *norm
-            options = {"geometry": geometry, "eps": 0.5, "activation": in_kernels("hardswish")}
+            options = {"geometry": geometry, "eps": 0.5, "activation": kernel_activation("hardswish")}
             wide = [None if array is None else array.astype(np.float64) for array in arrays]
             close(kernels.normalized_conv(*arrays, **options), reference.normalized_conv(*wide, **options))
 
@@ -247,7 +247,7 @@ def test_a_nan_or_an_outlier_changes_no_output_whose_window_lacks_it(draw, rng, 
     for geometry, *sizes in hostile_layers(rng, method):
         x, weight, g = operands(draw, geometry, *sizes)
         bias, norm = draw(len(weight)), [abs(draw(len(weight))) for _ in range(4)]
-        finishing = {"eps": 0.5, "activation": in_kernels("relu")}
+        finishing = {"eps": 0.5, "activation": kernel_activation("relu")}
         for name, source, others, options in [
             ("conv", x, (weight, bias), {}),
             ("conv_input_gradient", g, (weight, None), {}),

@@ -3,7 +3,7 @@ import pytest
 
 from autodiff import kernels
 from autodiff.kernels.reference import normalization as reference
-from autodiff.ops.neural.normalization import in_kernels
+from autodiff.ops.neural.normalization import kernel_activation
 
 ALL = (True, True, True)
 SPATIAL = [(5,), (7, 7), (16, 12), (3, 4, 5), (131,)]
@@ -44,7 +44,7 @@ def test_batch_norm(draw, compare, close, rng):
 
 
 def test_the_way_back_sees_the_same_side_of_a_kink(draw, close, rng):
-    relu6 = in_kernels("relu6")
+    relu6 = kernel_activation("relu6")
     for _ in range(30):
         channels = rng.choice([1, 3, 16, 70])
         x = draw(5, channels, *SPATIAL[rng.integers(5)]) + 1000
@@ -60,7 +60,7 @@ def test_the_way_back_sees_the_same_side_of_a_kink(draw, close, rng):
 
 @pytest.mark.parametrize("dtype", [np.dtype(np.float32)])
 def test_a_skip_and_a_smooth_activation(draw, close, rng):
-    options = {"eps": 0.1, "activation": in_kernels("silu")}
+    options = {"eps": 0.1, "activation": kernel_activation("silu")}
     for _ in range(30):
         channels = rng.choice([1, 3, 16, 70])
         x = draw(rng.choice([0, 5, 8]), channels, *SPATIAL[rng.integers(5)])

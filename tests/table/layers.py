@@ -71,7 +71,7 @@ def normalized_by_numpy(x, weight, skip, *norm):
     return np.maximum((weight[..., 0] @ x - mean) / np.sqrt(variance + 0.1) * gain + shift + skip, 0)
 
 
-def fixed_norm(lib, x, weight, bias, mean, variance):
+def batch_norm_eval(lib, x, weight, bias, mean, variance):
     return lib.nn.functional.batch_norm(x, mean, variance, weight, bias)
 
 
@@ -124,7 +124,7 @@ CASES = [
     Case("F.batch_norm-bare", batch_norm, [(4, 3)]),
     Case(
         "F.batch_norm-eval",
-        fixed_norm,
+        batch_norm_eval,
         [(3, 2), (2,), (2,), (2,), positive(2)],
         lambda x, w, b, mean, variance: (x - mean) / np.sqrt(variance + 1e-5) * w + b,
         torch=False,

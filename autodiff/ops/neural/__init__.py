@@ -1,1 +1,1 @@
-"""The ops of neural networks. `nn.functional` checks their arguments, and is what loads all of them but softmax."""
+"""The ops of neural networks. Only softmax is public here: `nn` checks the arguments of the rest, and loads them."""

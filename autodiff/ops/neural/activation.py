@@ -165,5 +165,5 @@ def softshrink(x: Any, width: Any) -> Any:
 
 
 @elementwise(x=lambda g, gate: g * sigmoid(gate), gate=lambda g, x, gate: g * x * sigmoid(gate) * sigmoid(-gate))
-def gated(x: Any, gate: Any) -> Any:
+def glu(x: Any, gate: Any) -> Any:
     return x * sigmoid(gate)

@@ -13,7 +13,7 @@ from autodiff.ops.shape.views import swap_last
 from autodiff.ops.tensors.creation import arange
 
 
-def with_future_hidden(mask: Tensor | None, q: Tensor, keys: int) -> Tensor:
+def with_causal_mask(mask: Tensor | None, q: Tensor, keys: int) -> Tensor:
     """An additive mask that also hides from each query of q (..., L, E) the keys that come after it."""
     later = arange(keys, device=q.device) > arange(q.shape[-2], device=q.device)[:, None]
     return where(later, -math.inf, q.new_zeros(()) if mask is None else mask)
@@ -52,7 +52,7 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool, dropout: Callable = lambda x: x
 ) -> tuple[Tensor, Tensor]:
     """Attention in separate ops: the output (..., L, F), and the weights (..., L, S). The leading axes are alike."""
-    mask = with_future_hidden(mask, q, k.shape[-2]) if causal else mask
+    mask = with_causal_mask(mask, q, k.shape[-2]) if causal else mask
     if mask is None:
         weights = dropout(softmax(q * scale @ k.mT, -1))
         return weights @ v, weights

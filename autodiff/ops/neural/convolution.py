@@ -8,7 +8,7 @@ from autodiff import kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Array, Tensor
 from autodiff.kernels.geometry import Convolution
-from autodiff.ops.neural.normalization import fixed_composite, in_kernels
+from autodiff.ops.neural.normalization import eval_composite, kernel_activation
 from autodiff.ops.reduce.reductions import _sum
 from autodiff.ops.shape.views import batch_all
 
@@ -98,7 +98,7 @@ def conv_weight(y: Array, x: Array, *, geometry: Convolution) -> Array:
 def _normalized_composite(
     x: Any, weight: Any, bias: Any, skip: Any, *norm: Any, geometry: Convolution, **options: Any
 ) -> Any:
-    return fixed_composite(conv(x, weight, bias, geometry=geometry), *(*norm, skip), **options)
+    return eval_composite(conv(x, weight, bias, geometry=geometry), *(*norm, skip), **options)
 
 
 @primitive(composite=_normalized_composite)
@@ -106,5 +106,5 @@ def normalized_conv(
     x: Array, weight: Any, bias: Any, skip: Any, *norm: Any, geometry: Convolution, eps: float, activation: str | None
 ) -> Array:
     return kernels.normalized_conv(
-        x, weight, bias, skip, *norm, geometry=geometry, eps=eps, activation=in_kernels(activation)
+        x, weight, bias, skip, *norm, geometry=geometry, eps=eps, activation=kernel_activation(activation)
     )

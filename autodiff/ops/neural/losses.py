@@ -37,7 +37,9 @@ def checked_labels(labels: Array, *, count: int, name: str, ignored: int | None 
     return copy
 
 
-def surprise(log_p: Tensor, labels: Tensor, weight: Any, ignored: int, smoothing: float, reduction: str) -> Tensor:
+def negative_log_likelihood(
+    log_p: Tensor, labels: Tensor, weight: Any, ignored: int, smoothing: float, reduction: str
+) -> Tensor:
     """The loss of log-probabilities (N, C, *) at checked labels (N, *)."""
     counted = labels != ignored
     labels = where(counted, labels, 0)
@@ -58,7 +60,7 @@ def cross_entropy_composite(
     labels = checked_labels(labels, count=logits.shape[1], name="cross_entropy", ignored=ignore_index)
     # An ignored position has no gradient, even if its logits are NaN.
     log_p = where((labels != ignore_index).unsqueeze(1), logits, 0).log_softmax(1)
-    return (surprise(log_p, labels, weight, ignore_index, smoothing, reduction),)
+    return (negative_log_likelihood(log_p, labels, weight, ignore_index, smoothing, reduction),)
 
 
 def _cross_entropy_gradients(

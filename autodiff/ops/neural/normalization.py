@@ -42,7 +42,7 @@ ACTIVATIONS = {function.__name__: function for function in (relu, relu6, silu, h
 
 
 @functools.cache
-def in_kernels(activation: str | None) -> Activation:
+def kernel_activation(activation: str | None) -> Activation:
     """An activation, from its op's own declaration, for a kernel to apply."""
     if activation is None:
         return IDENTITY
@@ -50,14 +50,14 @@ def in_kernels(activation: str | None) -> Activation:
     return Activation(op.formula, Formula(lambda g, x: op.rule(0)(g, (x, op.function(x), None), {}), 2))
 
 
-def finished(y: Tensor, skip: Tensor | None, activation: str | None) -> Tensor:
+def epilogue(y: Tensor, skip: Tensor | None, activation: str | None) -> Tensor:
     y = y if skip is None else y + skip
     return y if activation is None else ACTIVATIONS[activation](y)
 
 
 def _batch_composite(x: Tensor, weight: Any, bias: Any, skip: Any, *, eps: float, activation: str | None) -> tuple:
     unit, mean, variance = _standardized(x, (0, *range(2, x.ndim)), eps)
-    return finished(channel_affine(unit, weight, bias), skip, activation), mean.flatten(), variance.flatten()
+    return epilogue(channel_affine(unit, weight, bias), skip, activation), mean.flatten(), variance.flatten()
 
 
 def _batch_gradients(
@@ -65,7 +65,7 @@ def _batch_gradients(
 ) -> tuple:
     given = residuals if skip is None else (*residuals, skip)
     found = kernels.batch_norm_backward(
-        g[0], x, weight, *given, eps=eps, activation=in_kernels(activation), needs=needs
+        g[0], x, weight, *given, eps=eps, activation=kernel_activation(activation), needs=needs
     )
     return (*found, None) if skip is None else found
 
@@ -74,7 +74,7 @@ def _batch_gradients(
 @primitive(composite=_batch_composite, first_order=_batch_gradients, outputs=3)
 def batch_norm(x: Array, weight: Any, bias: Any, skip: Any, *, eps: float, activation: str | None) -> tuple:
     """A `skip` comes only with an activation."""
-    y, *residuals = kernels.batch_norm(x, weight, bias, skip, eps=eps, activation=in_kernels(activation))
+    y, *residuals = kernels.batch_norm(x, weight, bias, skip, eps=eps, activation=kernel_activation(activation))
     return y, *residuals[:2], *residuals
 
 
@@ -110,15 +110,15 @@ def layer_norm(x: Array, weight: Array | None, bias: Array | None, *, eps: float
     return kernels.layer_norm(x, weight, bias, eps=eps, rms=rms)
 
 
-def fixed_composite(
+def eval_composite(
     x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, skip: Any, *, eps: float, activation: str | None
 ) -> Tensor:
     """Batch norm by given moments, in plain ops."""
     y = channel_affine(x - along_channels(mean, x), affine((variance + eps).rsqrt(), weight, None), bias)
-    return finished(y, skip, activation)
+    return epilogue(y, skip, activation)
 
 
-def _fixed_gradients(g: Array, x: Array, weight: Any, mean: Array, variance: Array, eps: float, needs: tuple) -> tuple:
+def _eval_gradients(g: Array, x: Array, weight: Any, mean: Array, variance: Array, eps: float, needs: tuple) -> tuple:
     dx = None
     if needs[0]:
         centre = kernels.zeros(mean.shape, mean.dtype, like=mean)
@@ -132,12 +132,14 @@ def _fixed_gradients(g: Array, x: Array, weight: Any, mean: Array, variance: Arr
     return dx, dweight, dbias, -dbias * gain / np.sqrt(spread), -dweight * gain / (2 * spread), None
 
 
-@primitive(composite=fixed_composite, first_order=_fixed_gradients)
-def fixed_norm(
+@primitive(composite=eval_composite, first_order=_eval_gradients)
+def batch_norm_eval(
     x: Array, weight: Any, bias: Any, mean: Array, variance: Array, skip: Any, *, eps: float, activation: str | None
 ) -> Any:
     """Its gradient knows of no `skip` or `activation`, so those are for when nothing is recorded."""
-    return kernels.batch_norm_eval(x, weight, bias, mean, variance, skip, eps=eps, activation=in_kernels(activation))
+    return kernels.batch_norm_eval(
+        x, weight, bias, mean, variance, skip, eps=eps, activation=kernel_activation(activation)
+    )
 
 
 @primitive(
@@ -166,5 +168,5 @@ def _inverse_power(base: Any, exponent: Any) -> Any:
     x=lambda g, base, exponent: g * _inverse_power(base, exponent),
     base=lambda g, out, base, exponent: -g * out * exponent / base,
 )
-def damped(x: Any, base: Any, exponent: Any) -> Any:
+def divide_by_power(x: Any, base: Any, exponent: Any) -> Any:
     return x * _inverse_power(base, exponent)

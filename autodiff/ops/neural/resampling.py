@@ -57,7 +57,7 @@ def blend(x: Array, weights: Array, places: Array) -> Array:
     return kernels.blend(x, weights, places)
 
 
-def brought_inside(place: Tensor, size: int, padding_mode: str, align_corners: bool) -> Tensor:
+def apply_padding(place: Tensor, size: int, padding_mode: str, align_corners: bool) -> Tensor:
     if padding_mode == "zeros":
         return place
     if padding_mode == "reflection" and size > 1:
@@ -70,7 +70,7 @@ def brought_inside(place: Tensor, size: int, padding_mode: str, align_corners: b
 
 def _axis_taps(place: Tensor, size: int, mode: str, padding_mode: str, align_corners: bool) -> list[tuple]:
     """The (pixel, weight) pairs along one axis. With zeros for padding, pixels count from a frame one pixel wide."""
-    inside = functools.partial(brought_inside, size=size, padding_mode=padding_mode, align_corners=align_corners)
+    inside = functools.partial(apply_padding, size=size, padding_mode=padding_mode, align_corners=align_corners)
     place = place if mode == "bicubic" else inside(place)
     if mode == "nearest":
         # The weight keeps the grid in the graph, with gradient 0.

@@ -6,7 +6,7 @@ from autodiff import Tensor
 
 from ...blocks import Bottleneck, Maker, SelectiveKernel, SqueezeExcitation
 from ...layers import BatchNorm2d, Conv2d, Sequential
-from ...layers.layer_fusion import in_turn, normalized
+from ...layers.layer_fusion import normalized, run_sequence
 from ...module import Module
 from ..registry import register
 from .resnet import MINI, ResNet
@@ -22,7 +22,7 @@ class SEBottleneck(Bottleneck):
         self.se = SqueezeExcitation(planes * self.expansion, max(planes * self.expansion // 16, 1))
 
     def forward(self, x: Tensor) -> Tensor:
-        y = in_turn((self.conv1, self.bn1, self.relu, self.conv2, self.bn2, self.relu, self.conv3, self.bn3), x)
+        y = run_sequence((self.conv1, self.bn1, self.relu, self.conv2, self.bn2, self.relu, self.conv3, self.bn3), x)
         return self.relu(self.se(y) + self._shortcut(x))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from autodiff import Tensor
 
 from ...layers import Conv2d, MaxPool2d, ModuleList, Sequential
-from ...layers.layer_fusion import in_turn
+from ...layers.layer_fusion import run_sequence
 from ...module import Module
 from ..backbone import Backbone
 from ..pretrained import Pretrained
@@ -77,7 +77,7 @@ class DilatedResNet(Module):
         for part in self._body:
             waiting.append(getattr(self, part))
             if part in self.channels:
-                x = maps[part] = in_turn(waiting, x)
+                x = maps[part] = run_sequence(waiting, x)
                 waiting = []
         return maps
 
