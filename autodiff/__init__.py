@@ -2,7 +2,7 @@
 
 from math import e, inf, nan, pi
 
-from autodiff import amp, autograd, backends, cuda, linalg, marks, special
+from autodiff import amp, autograd, backends, cuda, inspection, linalg, marks, special
 from autodiff.amp import GradScaler, autocast
 from autodiff.backends import set_float32_matmul_precision, use_deterministic_algorithms
 from autodiff.compat.typed_tensors import *
@@ -57,12 +57,3 @@ _INSPECTION |= dict.fromkeys(
 )
 _LAZY |= {name: f"autodiff.inspection.{file}:{name}" for name, file in _INSPECTION.items()}
 __getattr__, __dir__ = lazy_names(globals(), _LAZY)
-
-
-def _as_html(tensor: Tensor) -> str:
-    from autodiff.inspection.tensors import as_html
-
-    return as_html(tensor)
-
-
-Tensor._repr_html_ = _as_html  # type: ignore[attr-defined]
