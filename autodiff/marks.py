@@ -5,6 +5,7 @@ loaded under another name. A file takes the mark of the nearest package around i
 """
 
 import functools
+import site
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 _Function = TypeVar("_Function", bound=Callable)
 # For each marked file or folder, whether it is trusted.
 _places: dict[PurePath, bool] = {}
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 # The code of each method through which a layer is called, by id. Its `self` is that layer.
 module_calls: dict[int, CodeType] = {}
 
@@ -38,6 +40,11 @@ def trust_in(file: str | None) -> bool | None:
 def is_library(namespace: Mapping[str, Any]) -> bool:
     """Whether these are the globals of one of the library's modules."""
     return trust_in(namespace.get("__file__")) is not None
+
+
+def is_third_party(file: str) -> bool:
+    """Whether a file belongs to an installed package other than this library, which may be installed beside it."""
+    return file.startswith(_INSTALLED) and trust_in(file) is None
 
 
 def namespace_of(definition: Any) -> Mapping[str, Any]:

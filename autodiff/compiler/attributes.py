@@ -3,7 +3,7 @@
 import inspect
 import operator
 import types
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from autodiff.compiler.purity import CONTAINERS, is_native
 from autodiff.core.tensor import Tensor
 
 MISSING = object()
+EMPTY_CELL = types.CellType()
 # Functions of an object and the name of an attribute.
 READERS = (getattr, object.__getattribute__)
 WRITERS = (setattr, delattr, object.__setattr__, object.__delattr__)
@@ -19,42 +20,37 @@ GETTERS = (operator.attrgetter, operator.methodcaller)
 _REFLECTIVE = {*map(id, (*READERS, *WRITERS, *GETTERS, hasattr, vars, dir))}
 
 
-def is_reflective(value: Any) -> bool:
+def is_reflective(value: object) -> bool:
     """Whether `value` is native code that uses whichever attributes its arguments name."""
     return id(value) in _REFLECTIVE
 
 
-def names_read_by(getter: Any) -> list[str]:
+def names_read_by(getter: operator.attrgetter | operator.methodcaller) -> list[str]:
     """The attributes that one of `GETTERS` was made to read."""
-    maker, arguments = getter.__reduce__()
+    maker, arguments = cast(tuple, getter.__reduce__())
     names = arguments if maker is operator.attrgetter else getattr(maker, "args", arguments)[:1]
     return ".".join(names).split(".")
 
 
-def users_bases(holder: Any) -> list[type]:
+def users_bases(holder: object) -> list[type]:
     """The classes that supply attributes to an object or a class, apart from native ones and the library's."""
     bases = (holder if isinstance(holder, type) else type(holder)).__mro__
     return [base for base in bases if not is_native(base) and not marks.is_library(marks.namespace_of(base))]
 
 
-def members(holder: type | types.ModuleType) -> dict[str, Any]:
+def members(holder: type | types.ModuleType) -> dict[str, object]:
     """What a class or a module defines, apart from what Python puts there."""
     return {name: value for name, value in vars(holder).items() if not name.startswith(("__", "_abc_"))}
 
 
-def added_attributes(tensor: Tensor) -> dict[str, Any]:
-    """The attributes that a user has put on a tensor."""
-    return {name: value for name, value in vars(tensor).items() if not hasattr(Tensor, name)}
-
-
-def code_of(member: Any) -> types.CodeType | None:
+def code_of(member: object) -> types.CodeType | None:
     """The code of a method or a property that is written in Python."""
     function = member.fget if isinstance(member, property) else member
     function = function.__func__ if isinstance(function, staticmethod | classmethod) else function
     return function.__code__ if isinstance(function, types.FunctionType) else None
 
 
-def static_attribute(holder: Any, name: str) -> Any:
+def static_attribute(holder: object, name: str) -> object:
     """`holder.name` if reading it runs no code of the holder's, else MISSING."""
     found = inspect.getattr_static(holder, name, MISSING)
     own = getattr(holder, "__dict__", {}) if not isinstance(holder, type) else {}

@@ -1,6 +1,6 @@
 """Following one running function, instruction by instruction.
 
-Python does not show its value stack, so a `FrameWatch` keeps a copy of the top of it, with MISSING for what the
+Python does not show its value stack, so a `FrameTracer` keeps a copy of the top of it, with MISSING for what the
 function has computed. Any instruction that is no part of a plain expression empties the copy.
 """
 
@@ -14,16 +14,14 @@ import sysconfig
 import types
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from autodiff import marks
-from autodiff.compiler.attributes import GETTERS, MISSING, READERS, WRITERS, is_reflective, static_attribute
-from autodiff.compiler.purity import PLAIN, Unreplayable, objection
+from autodiff.compiler.attributes import EMPTY_CELL, GETTERS, MISSING, READERS, WRITERS, is_reflective, static_attribute
+from autodiff.compiler.outside import OutsideState
+from autodiff.compiler.purity import PLAIN, Unreplayable, is_native_function, why_unreplayable
 from autodiff.core.modes import mode
 from autodiff.core.tensor import Tensor
-
-if TYPE_CHECKING:
-    from autodiff.compiler.watcher import Watcher
 
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
 _GLOBAL_USES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "STORE_GLOBAL", "DELETE_GLOBAL")
@@ -96,7 +94,7 @@ def is_standard(frame: types.FrameType) -> bool:
     return file.startswith("<frozen") or (file.startswith(_STANDARD_LIBRARY) and "site-packages" not in file)
 
 
-def first_argument(frame: types.FrameType) -> Any:
+def first_argument(frame: types.FrameType) -> object:
     """A method's object."""
     return frame.f_locals.get(frame.f_code.co_varnames[0], MISSING) if frame.f_code.co_argcount else MISSING
 
@@ -110,39 +108,39 @@ def _only_indexes(following: Sequence[dis.Instruction]) -> bool:
     )
 
 
-def _holds(cell: types.CellType, value: Any) -> bool:
-    return cell != types.CellType() and cell.cell_contents is value
+def _holds(cell: types.CellType, value: object) -> bool:
+    return cell != EMPTY_CELL and cell.cell_contents is value
 
 
-def _is_among(value: Any, functions: tuple) -> bool:
+def _is_among(value: object, functions: tuple) -> bool:
     """`in`, without the `==` of a tensor or a user's object."""
     return id(value) in map(id, functions)
 
 
-class FrameWatch:
+class FrameTracer:
     """One running function."""
 
-    def __init__(self, watcher: "Watcher", frame: types.FrameType) -> None:
-        self.watcher, self.guards = watcher, watcher.guards
+    def __init__(self, outside: OutsideState, frame: types.FrameType) -> None:
+        self.outside, self.guards = outside, outside.guards
         self.instructions, self.is_users = _instructions(frame.f_code), is_users(frame)
         self.expects_absence = "AttributeError" in frame.f_code.co_names
-        self.stack: list[Any] = []
+        self.stack: list[object] = []
         self.previous: dis.Instruction | None = None
         # The full name of the module in the latest import statement.
         self.imported = ""
         self.cells: dict[str, list[types.CellType]] = defaultdict(list)
-        self._guarded(self._enter, frame)
+        self._refusing_on_error(self._enter, frame)
 
     def _enter(self, frame: types.FrameType) -> None:
         code, values, holder = frame.f_code, frame.f_locals, first_argument(frame)
         cls = holder if isinstance(holder, type) else type(holder)
-        names = self.guards.note_method(cls, code) if cls in self.watcher.heap else ()
+        names = self.guards.note_method(cls, code) if cls in self.outside.heap else ()
         if self.is_users and self.guards.knows(holder) and any(name.startswith("__") for name in names):
             # Python has found this special method in the object's class, and for want of an attribute of its own.
             self.guards.note_attribute(holder, "__class__")
             if "__getattr__" in names and code.co_argcount == 2:
                 self.guards.note_attribute(holder, values[code.co_varnames[1]])
-        for function in self.watcher.functions_with(code):
+        for function in self.outside.functions_with(code):
             cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
             # Closures of one code are told apart by what they hold.
             if all(name not in values or _holds(cell, values[name]) for name, cell in cells.items()):
@@ -151,38 +149,39 @@ class FrameWatch:
                     self.cells[name].append(cell)
         for name in code.co_freevars:
             if not self.cells[name] and name in values:
-                self.cells[name] = [cell for cell in self.watcher.inherited_cells(name) if _holds(cell, values[name])]
+                self.cells[name] = [cell for cell in self.outside.inherited_cells(name) if _holds(cell, values[name])]
 
-    def _guarded(self, action: Callable, *args: Any) -> None:
+    def _refusing_on_error(self, action: Callable, *args: object) -> None:
         try:
             action(*args)
         except Unreplayable as reason:
-            self.watcher.refuse(str(reason))
+            self.outside.refuse(str(reason))
         except Exception as error:
             # An object's own hooks may raise when it is looked at, which the function is not to notice.
-            self.watcher.refuse(f"looking at {self.guards.what} raises {error!r}")
+            self.outside.refuse(f"looking at {self.guards.what} raises {error!r}")
 
-    def on_event(self, frame: types.FrameType, event: str, arg: Any) -> Callable | None:
+    def on_event(self, frame: types.FrameType, event: str, arg: object) -> Callable | None:
         """The frame's trace function."""
-        if self.watcher.obstacle:
+        if self.outside.obstacle:
             frame.f_trace_opcodes = False
         elif event == "return" and not self.previous and not frame.f_code.co_flags & inspect.CO_GENERATOR:
-            self.watcher.refuse("this Python does not report each instruction, so its reads cannot be watched")
+            self.outside.refuse("this Python does not report each instruction, so its reads cannot be watched")
         elif event == "opcode":
             now, *following = self.instructions[frame.f_lasti]
             # Some versions of Python report an instruction at its prefix, and again at its own offset.
             if now is not self.previous:
                 if self.is_users:
                     self.guards.where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-                self.watcher.on_instruction()
-                self._guarded(self._step, frame, now, following)
+                self.outside.on_instruction()
+                self._refusing_on_error(self._step, frame, now, following)
                 self.previous = now
         return self.on_event
 
     def _step(self, frame: types.FrameType, now: dis.Instruction, following: Sequence[dis.Instruction]) -> None:
         op, name = now.opname, now.argval
-        if self.previous and self.previous.opname == "IMPORT_NAME":
-            self._note_import()
+        if self.previous and self.previous.opname == "IMPORT_NAME":  # only now is its module sure to be there
+            self.guards.what = self.imported
+            self.guards.note_item(sys.modules, self.imported)
         if op in _PREPARATIONS:
             return None
         if op in _ATTRIBUTE_READS:
@@ -194,15 +193,15 @@ class FrameWatch:
             value = self._attribute(frame, sys.modules.get(self.imported, MISSING), name)
         elif op in ("STORE_ATTR", "DELETE_ATTR"):
             self._store(frame, self._pop(1)[0], name)
-            return self._forget()
+            return self._flush()
         elif op in _GLOBAL_USES or op in _CELL_USES:
             value = self._global(frame, name) if op in _GLOBAL_USES else self._local(frame, name)
             if not op.startswith("LOAD"):
                 for holder in [frame.f_globals] if op in _GLOBAL_USES else self.cells[name]:
-                    self.watcher.on_store(holder, name)
+                    self.outside.on_store(holder, name)
                 if name in frame.f_code.co_freevars:
-                    self.watcher.on_store(MISSING, name)
-                return self._forget()
+                    self.outside.on_store(MISSING, name)
+                return self._flush()
             if "FROM_DICT" in op:
                 self._pop(1)
         elif op in _CONSTANTS:
@@ -210,7 +209,7 @@ class FrameWatch:
         elif "LOAD_FAST" in op:
             # Some instructions load two variables, or store one and load another.
             if op.startswith("STORE"):
-                self._forget()
+                self._flush()
             *others, name = [name] if isinstance(name, str) else name[op.startswith("STORE") :]
             for other in others:
                 self._push(self._local(frame, other), [])
@@ -219,19 +218,19 @@ class FrameWatch:
             value = self._call(frame, *self._pop(1 + name + (op == "CALL_KW")))
         elif op.startswith(_OPERATORS):
             self._note_operator(now)
-            self._hand_over(self._pop(1 - dis.stack_effect(now.opcode, now.arg)), shown=not op.startswith("BUILD"))
+            self._escape(self._pop(1 - dis.stack_effect(now.opcode, now.arg)), shown=not op.startswith("BUILD"))
             value = MISSING
         else:
             if op == "MATCH_CLASS":
-                self.watcher.read_unknown(None)
+                self.outside.read_unknown(None)
             elif op in ("STORE_SUBSCR", "STORE_SLICE"):
                 holder, *_ = self._pop(2 + (op == "STORE_SLICE"))
                 if self.guards.knows(holder):
-                    self.watcher.on_store(holder, "an item")
+                    self.outside.on_store(holder, "an item")
             elif op == "IMPORT_NAME":
                 relative = "." * self._pop(2)[0] + name
                 self.imported = importlib.util.resolve_name(relative, frame.f_globals.get("__package__"))
-            return self._forget()
+            return self._flush()
         return self._push(value, following)
 
     def _pop(self, count: int) -> list[Any]:
@@ -239,15 +238,14 @@ class FrameWatch:
         taken, self.stack = self.stack[kept:], self.stack[:kept]
         return [MISSING] * (count - len(taken)) + taken
 
-    def _push(self, value: Any, following: Sequence[dis.Instruction]) -> None:
+    def _push(self, value: object, following: Sequence[dis.Instruction]) -> None:
         self.stack.append(value)
         if value is MISSING or value is mode or isinstance(value, PLAIN):
             return
         if not self.guards.knows(value):
-            is_function = isinstance(value, types.BuiltinFunctionType) and isinstance(value.__self__, types.ModuleType)
-            if is_function and (reason := objection(value)):
+            if is_native_function(value) and (reason := why_unreplayable(value)):
                 raise Unreplayable(reason)
-            if not (isinstance(value, types.ModuleType) or is_reflective(value) or self.watcher.is_outside(value)):
+            if not (isinstance(value, types.ModuleType) or is_reflective(value) or self.outside.is_outside(value)):
                 return
             self.guards.adopt(value)
         if type(value) is dict and _only_indexes(following):
@@ -255,10 +253,10 @@ class FrameWatch:
         elif not (isinstance(value, types.ModuleType) or is_reflective(value)):
             self.guards.use(value, strict=self.is_users or not isinstance(value, dict | tuple))
 
-    def _forget(self) -> None:
-        self._hand_over(self._pop(len(self.stack)))
+    def _flush(self) -> None:
+        self._escape(self._pop(len(self.stack)))
 
-    def _hand_over(self, values: Sequence[Any], shown: bool = False) -> None:
+    def _escape(self, values: Sequence[object], shown: bool = False) -> None:
         """Values leave the stack for code that may not be watched. If `shown`, it may print or compare them."""
         for value in values:
             if isinstance(value, types.ModuleType) or is_reflective(value):
@@ -266,12 +264,12 @@ class FrameWatch:
             elif shown and isinstance(value, types.SimpleNamespace) and self.guards.knows(value):
                 self.guards.note_own_attributes(value, strict=False)
 
-    def _global(self, frame: types.FrameType, name: str) -> Any:
+    def _global(self, frame: types.FrameType, name: str) -> object:
         self.guards.what = name
         value = self.guards.note_item(frame.f_globals, name)
         return self.guards.note_item(frame.f_builtins, name) if value is MISSING else value
 
-    def _local(self, frame: types.FrameType, name: str) -> Any:
+    def _local(self, frame: types.FrameType, name: str) -> object:
         value = frame.f_locals.get(name, MISSING)
         for cell in self.cells[name]:
             self.guards.what = name
@@ -286,12 +284,7 @@ class FrameWatch:
             for form in ("", "r", "i"):
                 self.guards.note_tensor_method(f"__{form}{stem}__")
 
-    def _note_import(self) -> None:
-        """An import statement has run. Only now is its module sure to be there."""
-        self.guards.what = self.imported
-        self.guards.note_item(sys.modules, self.imported)
-
-    def _call(self, frame: types.FrameType, function: Any, *arguments: Any) -> Any:
+    def _call(self, frame: types.FrameType, function: object, *arguments: object) -> object:
         """The result of a call, where it shows without making it."""
         holder, name, *_ = (*arguments, MISSING, MISSING)
         name = name if isinstance(name, str) else None
@@ -301,9 +294,9 @@ class FrameWatch:
             return type(holder)
         if _is_among(function, WRITERS):
             self._store(frame, holder, name)
-            self._hand_over(arguments[2:])
+            self._escape(arguments[2:])
         elif _is_among(function, READERS):
-            self._hand_over(arguments[2:])
+            self._escape(arguments[2:])
             return self._attribute(frame, holder, name, may_be_absent=len(arguments) > 2)
         elif function is hasattr:
             self._attribute(frame, holder, name, may_be_absent=True)
@@ -312,24 +305,26 @@ class FrameWatch:
         elif function is dir and arguments:
             self._attribute(frame, holder, None)
         elif _is_among(function, GETTERS) and all(isinstance(argument, str) for argument in arguments):
-            for part in ".".join(arguments).split("."):
-                self.watcher.read_unknown(part)
+            for part in ".".join(map(str, arguments)).split("."):
+                self.outside.read_unknown(part)
         else:
-            self._hand_over([function, *arguments], shown=_is_among(function, (str, repr, format, ascii)))
+            self._escape([function, *arguments], shown=_is_among(function, (str, repr, format, ascii)))
         return MISSING
 
-    def _store(self, frame: types.FrameType, holder: Any, name: str | None) -> None:
+    def _store(self, frame: types.FrameType, holder: object, name: str | None) -> None:
         self._attribute(frame, holder, name, may_be_absent=True)
         if holder is MISSING or self.guards.knows(holder):
-            self.watcher.on_store(holder, name or "an attribute")
+            self.outside.on_store(holder, name or "an attribute")
 
-    def _attribute(self, frame: types.FrameType, holder: Any, name: str | None, may_be_absent: bool = False) -> Any:
+    def _attribute(
+        self, frame: types.FrameType, holder: object, name: str | None, may_be_absent: bool = False
+    ) -> object:
         """Guard an attribute (None: whichever it is). Returns it, or MISSING if it is computed or its object is."""
         self.guards.what = name or "an attribute"
         if name in ("format", "format_map") and (
             holder is MISSING or holder is str or (isinstance(holder, str) and re.search(r"{[^:}]*\.", holder))
         ):
-            self.watcher.read_unknown(None)
+            self.outside.read_unknown(None)
         if name in _READ_ANYTHING and not isinstance(holder, type):
             self._attribute(frame, first_argument(frame) if holder is _SUPER else holder, None)
         if name and self.is_users and (holder is MISSING or isinstance(holder, Tensor)):
@@ -337,11 +332,11 @@ class FrameWatch:
         if holder is mode:  # guarded as a whole, as it is when the function starts
             return MISSING
         if holder is _SUPER and name:
-            if (cls := frame.f_locals.get("__class__")) in self.watcher.heap:
+            if (cls := frame.f_locals.get("__class__")) in self.outside.heap:
                 self.guards.note_inherited(cls, name)
             return MISSING
         if holder is MISSING or holder is _SUPER:
-            self.watcher.read_unknown(name, may_be_absent or self.expects_absence if name else self.is_users)
+            self.outside.read_unknown(name, may_be_absent or self.expects_absence if name else self.is_users)
             return MISSING
         if not self.guards.knows(holder):
             return self._inner_attribute(frame, holder, name)
@@ -354,13 +349,13 @@ class FrameWatch:
                 return MISSING
         return self.guards.note_attribute(holder, name)
 
-    def _inner_attribute(self, frame: types.FrameType, holder: Any, name: str | None) -> Any:
+    def _inner_attribute(self, frame: types.FrameType, holder: object, name: str | None) -> object:
         """An object that the function has made may still read the attributes of an older class."""
         if isinstance(holder, PLAIN):
             return MISSING
         if not isinstance(holder, Tensor) and name not in (*getattr(holder, "__dict__", ()), "__dict__"):
             bases = (holder if isinstance(holder, type) else type(holder)).__mro__
-            self.guards.adopt(older := next(base for base in bases if base in self.watcher.heap))
+            self.guards.adopt(older := next(base for base in bases if base in self.outside.heap))
             if name is None:
                 self.guards.note_all_attributes(older, strict=self.is_users)
             else:

@@ -13,24 +13,26 @@ import operator
 import types
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from autodiff import marks
 from autodiff.autograd.function import Function
-from autodiff.compiler.attributes import (
-    MISSING,
-    added_attributes,
-    code_of,
-    members,
-    static_attribute,
-    users_bases,
+from autodiff.compiler.attributes import EMPTY_CELL, MISSING, code_of, members, static_attribute, users_bases
+from autodiff.compiler.purity import (
+    CONTAINERS,
+    PLAIN,
+    Unreplayable,
+    is_native,
+    is_native_function,
+    is_record,
+    is_trusted,
+    why_unreplayable,
 )
-from autodiff.compiler.purity import CONTAINERS, PLAIN, Unreplayable, is_native, is_record, is_trusted, objection
 from autodiff.core.storage import refresh
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Tensor, own_attributes
 from autodiff.kernels.arrays import DeviceArray
 
 MOST_GUARDS = 100_000
@@ -46,7 +48,7 @@ _CALLED_PARTS = {
 }
 
 
-def _same(value: Any, recorded: Any) -> bool:
+def _same(value: object, recorded: object) -> bool:
     # 0.0 equals -0.0, and NaN does not equal itself.
     return type(value) is type(recorded) and (
         repr(value) == repr(recorded) if type(value) is float else value == recorded
@@ -57,7 +59,7 @@ def _contents(array: np.ndarray) -> tuple:
     return array.shape, array.dtype, array.tobytes()
 
 
-def _is_held_weakly(value: Any) -> bool:
+def _is_held_weakly(value: object) -> bool:
     is_instance = not isinstance(value, (type, Tensor, np.ndarray, *CONTAINERS)) and not is_native(type(value))
     return is_instance and type(value).__weakrefoffset__ != 0 and not is_record(value)
 
@@ -77,7 +79,7 @@ class Guards:
     `on_object` is called once with each outside object, and `on_use` with what `use` is given.
     """
 
-    def __init__(self, on_object: Callable[[Any], None], on_use: Callable[[Any, bool], None]) -> None:
+    def __init__(self, on_object: Callable[[object], None], on_use: Callable[[object, bool], None]) -> None:
         self.on_object, self.on_use = on_object, on_use
         self.lines: list[str] = []
         # For each line of the check, the line of the user's code that it comes from, and what that read.
@@ -86,20 +88,20 @@ class Guards:
         self.namespace: dict[str, Any] = {"same": _same, "layout": _layout, "contents": _contents, "MISSING": MISSING}
         # The variable that holds each object from outside, by id. `objects` keeps the ids taken.
         self.variables: dict[int, str] = {}
-        self.objects: list[Any] = []
+        self.objects: list[object] = []
         self.tensors: list[Tensor] = []
         self.first_lines: dict[int, int] = {}
-        self._items: dict[int, list[tuple[str, Any]]] = {}
+        self._items: dict[int, list[tuple[str, object]]] = {}
         # For each object that a number is read from, by id, the origin of the first such guard.
         self.number_sources: dict[int, tuple[str, str]] = {}
         # The cells that are guarded, by the name of their variable.
         self.cells: dict[str, list[types.CellType]] = defaultdict(list)
-        self._done: set[Any] = set()
+        self._done: set[Hashable] = set()
         self._method_names: dict[tuple[int, int], set[str]] = {}
         # The objects that the check holds weakly, each with the number of its guard.
-        self.weakly_held: list[tuple[Any, int]] = []
+        self.weakly_held: list[tuple[object, int]] = []
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: object) -> str:
         """A name for `value` in the check."""
         self.namespace[name := f"c{len(self.namespace)}"] = value
         return name
@@ -114,17 +116,17 @@ class Guards:
         """Guard a Python expression."""
         self._add(f"if not ({condition}): return {len(self.lines)}")
 
-    def first_time(self, key: Any) -> bool:
+    def first_time(self, key: Hashable) -> bool:
         """Whether this is the first call with `key`."""
         size = len(self._done)
         self._done.add(key)
         return len(self._done) > size
 
-    def knows(self, value: Any) -> bool:
+    def knows(self, value: object) -> bool:
         """Whether `value` is an object that was reached from outside."""
         return id(value) in self.variables
 
-    def note(self, place: str, value: Any) -> None:
+    def note(self, place: str, value: object) -> None:
         """Guard that `place` holds `value`, or its like."""
         if not self.first_time(place):
             return
@@ -136,7 +138,13 @@ class Guards:
         elif self.knows(value):
             if not (fixed and self.variables[id(value)] in self.namespace):
                 self.require(f"{place} is {self.variables[id(value)]}")
-        elif isinstance(value, (Tensor, np.ndarray, *CONTAINERS)) or is_record(value):
+        else:
+            self._note_object(place, value, fixed)
+            self.on_object(value)
+
+    def _note_object(self, place: str, value: object, fixed: bool) -> None:
+        """Give a variable to an object that is met for the first time, and guard it."""
+        if isinstance(value, (Tensor, np.ndarray, *CONTAINERS)) or is_record(value):
             variable, first_line = self._learn(value, place if fixed else f"v{len(self.lines)}"), len(self.lines)
             if not fixed:
                 self.require(f"type({variable} := {place}) is {self.constant(type(value))}")
@@ -145,24 +153,20 @@ class Guards:
                 self.first_lines[id(value)] = first_line
                 layout = self.constant(_layout(value))
                 self.require(f"{self._untouched(variable, value)} or layout({variable}) == {layout}")
-            self.on_object(value)
         elif isinstance(value, types.MethodType) and not fixed:
             # A bound method is made anew on each read, and would keep its object alive.
             variable = self._learn(value, f"v{len(self.lines)}")
             self._add(f"{variable} = {place}")
             self.note(f"{variable}.__func__", value.__func__)
             self.note(f"{variable}.__self__", value.__self__)
-            self.on_object(value)
         elif _is_held_weakly(value) and not fixed:
             variable = self._learn(value, f"v{len(self.lines)}")
             self.weakly_held.append((value, len(self.lines)))
             self.require(f"({variable} := {place}) is {self.constant(weakref.ref(value))}()")
-            self.on_object(value)
         else:
             name = self._learn(value, self.constant(value))
             if not fixed:
                 self.require(f"{place} is {name}")
-            self.on_object(value)
 
     def _untouched(self, variable: str, tensor: Tensor) -> str:
         """A quick test that implies an equal layout: a parameter or a moment still has the very same array and node."""
@@ -175,40 +179,40 @@ class Guards:
         same_node = f"{variable}._node is {name}" + (f" and not {name}.hooks" if node else "")
         return f"{same_array} and {plain} and {same_node}"
 
-    def _note_part(self, holder: Any, place: str, value: Any) -> None:
+    def _note_part(self, holder: object, place: str, value: object) -> None:
         if type(value) in (int, float):
             self.number_sources.setdefault(id(holder), (self.where, self.what))
         self.note(place, value)
 
-    def _learn(self, value: Any, variable: str) -> str:
+    def _learn(self, value: object, variable: str) -> str:
         self.objects.append(value)
         self.variables[id(value)] = variable
         return variable
 
-    def adopt(self, value: Any) -> None:
+    def adopt(self, value: object) -> None:
         """Count `value` as outside state, although no place is known for it."""
         if not self.knows(value):
             place = f"{self.constant(weakref.ref(value))}()" if _is_held_weakly(value) else self.constant(value)
             self.note(place, value)
 
-    def pin(self, value: Any) -> None:
+    def pin(self, value: object) -> None:
         """Require the very same object where its like would otherwise serve."""
         variable = self.variables[id(value)]
         if variable not in self.namespace and not _is_held_weakly(value) and self.first_time((id(value), "pinned")):
             self.require(f"{variable} {'==' if isinstance(value, types.MethodType) else 'is'} {self.constant(value)}")
 
-    def use(self, value: Any, strict: bool = True) -> None:
+    def use(self, value: object, strict: bool = True) -> None:
         """Guard what native code can read of an outside object. If `strict`, refuse one that cannot be watched."""
         if not self.knows(value) or not self.first_time((id(value), strict)):
             return
-        if strict and (reason := objection(value)):
+        if strict and (reason := why_unreplayable(value)):
             raise Unreplayable(reason)
         self.on_use(value, strict)
         for place, part in self._parts(value, self.variables[id(value)]):
             self._note_part(value, place, part)
             self.use(part, strict)
 
-    def _parts(self, value: Any, variable: str) -> list[tuple[str, Any]]:
+    def _parts(self, value: object, variable: str) -> list[tuple[str, object]]:
         if isinstance(value, np.ndarray):
             if value.dtype.hasobject:
                 raise Unreplayable("it uses an array of Python objects")
@@ -224,11 +228,12 @@ class Guards:
             return [(self.constant(recipe := value.__reduce__()), recipe)]
         if isinstance(value, types.FunctionType) and is_trusted(value.__globals__):
             # A transform's wrapper hands what it holds to the function that it wraps.
-            return self._cells(value) if marks.is_transform(value) and hasattr(value, "__wrapped__") else []
+            cells = value.__closure__ if marks.is_transform(value) and hasattr(value, "__wrapped__") else None
+            return [(f"{self.constant(c)}.cell_contents", c.cell_contents) for c in cells or () if c != EMPTY_CELL]
         if isinstance(value, type) and issubclass(value, Function):
             names = [name for name in ("forward", "setup_context", "backward", "vjp") if hasattr(value, name)]
-        elif isinstance(value, types.BuiltinFunctionType) and isinstance(value.__self__, types.ModuleType):
-            names = []
+        elif is_native_function(value):
+            return []
         else:
             names = [name for kind, parts in _CALLED_PARTS.items() if isinstance(value, kind) for name in parts]
         parts = [getattr(value, name) for name in names]
@@ -236,7 +241,7 @@ class Guards:
             return [(self.constant(part), part) for part in parts]
         return [(f"{variable}.{name}", part) for name, part in zip(names, parts, strict=True)]
 
-    def _unpacked(self, container: Any, variable: str) -> list[tuple[str, Any]]:
+    def _unpacked(self, container: Collection, variable: str) -> list[tuple[str, object]]:
         """Put a container's items in variables, which fails unless it has as many as it has now."""
         items, source = list(container), variable
         if isinstance(container, dict) and all(type(key) is str for key in container):
@@ -254,10 +259,6 @@ class Guards:
             for place, item in self._unpacked(container, self.constant(container)):
                 self.require(f"{place} is {self.constant(item)}")
 
-    def _cells(self, function: types.FunctionType) -> list[tuple[str, Any]]:
-        cells = [cell for cell in function.__closure__ or () if cell != types.CellType()]
-        return [(f"{self.constant(cell)}.cell_contents", cell.cell_contents) for cell in cells]
-
     def note_call(self, function: Callable, args: tuple, kwargs: dict) -> None:
         """Guard the compiled function and its arguments."""
         self.what = "the number of arguments"
@@ -274,18 +275,17 @@ class Guards:
         if self.first_time((id(function), "called")):
             name = self.constant(function)
             self.require(f"{name}.__code__ is {self.constant(function.__code__)}")
-            defaults = [(f"{name}.{key}", getattr(function, key)) for key in ("__defaults__", "__kwdefaults__")]
-            for place, value in defaults:
-                if value:
-                    self.note(place, value)
+            for key in ("__defaults__", "__kwdefaults__"):
+                if value := getattr(function, key):
+                    self.note(f"{name}.{key}", value)
                     self.use(value, strict=False)
 
     def note_cell(self, name: str, cell: types.CellType) -> None:
         """Guard a variable that a function shares with the one that defined it."""
         if self.first_time((id(cell), "cell")):
             self.cells[name].append(cell)
-            if cell == types.CellType():
-                self.require(f"{self.constant(cell)} == {self.constant(types.CellType())}")
+            if cell == EMPTY_CELL:
+                self.require(f"{self.constant(cell)} == {self.constant(EMPTY_CELL)}")
             else:
                 self.note(f"{self.constant(cell)}.cell_contents", cell.cell_contents)
 
@@ -301,7 +301,7 @@ class Guards:
                 self.note_inherited(cls, name)
         return self._method_names[key]
 
-    def note_inherited(self, holder: Any, name: str) -> None:
+    def note_inherited(self, holder: object, name: str) -> None:
         """Guard what each of the user's classes behind an object or a class has under a name."""
         for base in users_bases(holder):
             self.use(self.note_item(base, name))
@@ -311,9 +311,9 @@ class Guards:
         if isinstance(method := vars(Tensor).get(name), types.FunctionType) and self.first_time((id(Tensor), name)):
             self.require(f"{self.constant(Tensor)}.{name} is {self.constant(method)}")
 
-    def note_item(self, holder: Any, key: Any) -> Any:
+    def note_item(self, holder: type | dict, key: Hashable) -> object:
         """Guard one entry of an outside dict or class, or its absence. Returns it, or MISSING."""
-        table = vars(holder) if isinstance(holder, type) else holder
+        table: Mapping = vars(holder) if isinstance(holder, type) else holder
         value = table.get(key, MISSING)
         if self.first_time((id(holder), "item", key)):
             variable = self.variables.get(id(table)) or self.constant(table)
@@ -323,7 +323,7 @@ class Guards:
                 self._note_part(holder, f"{variable}[{self.constant(key)}]", value)
         return value
 
-    def note_attribute(self, holder: Any, name: str) -> Any:
+    def note_attribute(self, holder: object, name: str) -> object:
         """Guard an attribute of an outside object, running no code. Returns it, or MISSING if it is computed."""
         value, variable = static_attribute(holder, name), self.variables[id(holder)]
         if self.first_time((id(holder), name)) and not (isinstance(holder, type) and is_native(holder)):
@@ -335,7 +335,7 @@ class Guards:
                 self._note_part(holder, f"getattr({variable}, {name!r})", value)
         return value
 
-    def _note_lookup(self, holder: Any, name: str) -> None:
+    def _note_lookup(self, holder: object, name: str) -> None:
         """Guard that an attribute stays absent, or is computed by the same code."""
         found, variable = inspect.getattr_static(holder, name, MISSING), self.variables[id(holder)]
         if found is not MISSING and isinstance(holder, (Tensor, np.ndarray, *CONTAINERS)):
@@ -348,11 +348,11 @@ class Guards:
         if code_of(found) is None:
             self.note_inherited(holder, name)
 
-    def note_own_attributes(self, holder: Any, strict: bool) -> None:
+    def note_own_attributes(self, holder: object, strict: bool) -> None:
         """Guard what `vars` shows of an outside object, and that it gains nothing else."""
         variable = self.variables[id(holder)]
         if isinstance(holder, Tensor):
-            self._note_table(added_attributes, holder, strict=False)
+            self._note_table(own_attributes, holder, strict=False)
         elif isinstance(holder, type):
             if holder in users_bases(holder):
                 self._note_table(members, holder, strict=False)
@@ -363,7 +363,7 @@ class Guards:
             self.note(f"{variable}.__dict__", vars(holder))
             self.use(vars(holder), strict)
 
-    def note_all_attributes(self, holder: Any, strict: bool) -> None:
+    def note_all_attributes(self, holder: object, strict: bool) -> None:
         """Guard every attribute of an outside object, be it its own, a slot or its class's."""
         self.note_own_attributes(holder, strict)
         for base in users_bases(holder):
@@ -373,12 +373,12 @@ class Guards:
                 if isinstance(member, types.MemberDescriptorType) and not isinstance(holder, type):
                     self.use(self.note_attribute(holder, name), strict)
 
-    def _note_table(self, listing: Callable[[Any], dict], holder: Any, strict: bool) -> None:
+    def _note_table(self, listing: Callable[[Any], dict], holder: object, strict: bool) -> None:
         if self.first_time((id(holder), listing, strict)):
             self.note(f"{self.constant(listing)}({self.variables[id(holder)]})", table := listing(holder))
             self.use(table, strict)
 
-    def build(self) -> Callable[[tuple, dict], Any]:
+    def build(self) -> Callable[[tuple, dict], list[Tensor] | int]:
         """check(args, kwargs) gives the tensors now in the places of `tensors`, or the number of a guard that fails."""
         # Containers that were distinct must stay so, or a change to one would show in the other.
         ids = [f"id({self.variables[id(x)]})" for x in self.objects if isinstance(x, list | dict | set)]

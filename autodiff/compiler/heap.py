@@ -3,9 +3,11 @@
 import gc
 import types
 from collections import defaultdict
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
+
+_Instance = TypeVar("_Instance")
 
 
 def _class_ids() -> set[int]:
@@ -32,11 +34,11 @@ class Heap:
             if type(function) is types.FunctionType:
                 self.functions[id(function.__code__)].append(function)
 
-    def __contains__(self, value: Any) -> bool:
+    def __contains__(self, value: object) -> bool:
         at = min(int(self._ids.searchsorted(id(value))), len(self._ids) - 1)
         return self._ids[at] == id(value) or id(value) in self._classes
 
-    def instances(self, cls: type) -> list[Any]:
+    def instances(self, cls: type[_Instance]) -> list[_Instance]:
         """The objects of a class."""
         return [value for value in self._objects if issubclass(type(value), cls)]
 

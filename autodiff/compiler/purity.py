@@ -52,7 +52,12 @@ def is_native(cls: type) -> bool:
     return fixed or getattr(vars(cls).get("__new__"), "__self__", None) is cls
 
 
-def is_record(value: Any) -> bool:
+def is_native_function(value: object) -> bool:
+    """Whether `value` is a module's function that is written in C, and not a bound method."""
+    return isinstance(value, types.BuiltinFunctionType) and isinstance(value.__self__, types.ModuleType)
+
+
+def is_record(value: object) -> bool:
     """Whether `value` is a bundle of fields, such as a batch, or a method of one: another like it serves as well."""
     value = value.__self__ if isinstance(value, types.MethodType) else value
     return type(value) is types.SimpleNamespace or (dataclasses.is_dataclass(type(value)) and not callable(value))
@@ -63,10 +68,10 @@ def is_trusted(namespace: Mapping[str, Any]) -> bool:
     return bool(marks.trust_in(namespace.get("__file__")) or _TRUSTED_MODULES.match(namespace.get("__name__") or ""))
 
 
-def _is_pure_code(value: Any) -> bool:
+def _is_pure_code(value: object) -> bool:
     owner = getattr(value, "__self__", None)
     if owner is not None and not isinstance(value, type) and not isinstance(owner, types.ModuleType):
-        return objection(owner) is None
+        return why_unreplayable(owner) is None
     module = getattr(value, "__module__", None) or getattr(getattr(value, "__objclass__", None), "__module__", "")
     name = getattr(value, "__name__", "")
     if name in _IMPURE_BUILTINS and value is getattr(builtins, name):
@@ -77,7 +82,7 @@ def _is_pure_code(value: Any) -> bool:
     return bool(is_known) or value is threading.get_ident or is_trusted(marks.namespace_of(value))
 
 
-def objection(value: Any) -> str | None:
+def why_unreplayable(value: object) -> str | None:
     """Why a function that uses `value`, which was made outside it, cannot be replayed; None if it can."""
     if isinstance(value, (*PLAIN, enum.Enum)):
         return None

@@ -418,7 +418,8 @@ class Recorder:
         """The outside tensors. Refuses a function after which its own guards fail: it has stored something."""
         now = [(tensor, tensor._grad) for tensor, _ in self.first_gradients.values()]
         self.undo_gradients()
-        found = self.watcher.switches.as_before(lambda: check(args, kwargs))
+        with self.watcher.flags.as_before():
+            found = check(args, kwargs)
         for tensor, gradient in now:
             tensor._grad = gradient
         if type(found) is list:

@@ -9,7 +9,6 @@ import numpy as np
 from numpy import ndarray
 
 from autodiff import kernels
-from autodiff.compiler.attributes import added_attributes
 from autodiff.compiler.backward import PASSED_BY, Backward, Freed, PendingCall, RuleGuards
 from autodiff.compiler.guards import Guards
 from autodiff.compiler.purity import PLAIN, Unreplayable, is_record
@@ -19,7 +18,7 @@ from autodiff.core.modes import using
 from autodiff.core.op import output_nodes
 from autodiff.core.storage import all_writable, storage_of
 from autodiff.core.tape import Node, writes
-from autodiff.core.tensor import Tensor, wrap
+from autodiff.core.tensor import Tensor, own_attributes, wrap
 from autodiff.graph.scheduling import program
 from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.buffers import owner
@@ -100,7 +99,7 @@ class Recording:
             raise Unreplayable("it writes in place to memory that two of its tensors share")
         if recorder.watcher.obstacle is None:
             self.program = program(recorder.draft, recorder.draft.steps, given, self._results)
-        self._flip = recorder.watcher.switches.flipper(guards.tensors)
+        self._flip = recorder.watcher.flags.setter(guards.tensors)
         self._rules = rule_guards and self._guard_rules(recorder, rule_guards, function)
         del self._labels
 
@@ -127,7 +126,7 @@ class Recording:
         self._results += own
         for tensor, place in left:
             is_whole = isinstance(place, Buffer) and place.slot in own and place == recorder.draft.whole(place.slot)
-            if is_whole and not added_attributes(tensor._grad):
+            if is_whole and not own_attributes(tensor._grad):
                 self._labels.setdefault(id(tensor._grad), own.pop(place.slot))
         self._gradients = [(self._label(recorder, tensor), self._label(recorder, tensor._grad)) for tensor, _ in left]
         # An old gradient that nothing reads, and that no error could leave in place, is dropped first, to save memory.
@@ -153,7 +152,7 @@ class Recording:
             if recorder.is_outside(value):
                 recorder.guards.adopt(value)
                 self._labels[id(value)] = _Input(next(i for i, x in enumerate(recorder.guards.tensors) if x is value))
-            elif value._grad is not None or added_attributes(value):
+            elif value._grad is not None or own_attributes(value):
                 raise Unreplayable("it returns a tensor that it gave a `grad` or an attribute; return that beside it")
             else:
                 value.requires_grad  # noqa: B018 (brings a view up to date)

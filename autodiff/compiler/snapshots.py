@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-MUTABLE = (np.ndarray, list, dict, set, deque)
+Mutable = np.ndarray | list | dict | set | deque
 
 
-def _items(container: Any) -> list[Any]:
+def _items(container: Mutable) -> list:
     return [*container, *container.values()] if isinstance(container, dict) else [*container]
 
 
 class Snapshot:
     """What an array, or the top level of a container, holds now."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Mutable) -> None:
         self.value = value
         self._held: Any = np.array(value) if isinstance(value, np.ndarray) else _items(value)
 

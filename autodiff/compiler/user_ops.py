@@ -6,10 +6,9 @@ is rehearsed while recording, on zeros, so it must leave no effect.
 
 import contextlib
 import gc
-import site
 import types
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -20,7 +19,7 @@ from autodiff.compiler.frames import is_standard, names_assigned_by
 from autodiff.compiler.guards import Guards
 from autodiff.compiler.heap import Heap
 from autodiff.compiler.purity import PLAIN, is_record
-from autodiff.compiler.snapshots import MUTABLE, Snapshot
+from autodiff.compiler.snapshots import Mutable, Snapshot
 from autodiff.compiler.watcher import Watcher
 from autodiff.core.modes import using
 from autodiff.core.tensor import Tensor
@@ -29,15 +28,21 @@ from autodiff.ops.journal import undo
 from autodiff.transforms.custom import UserOp
 from autodiff.trees import map_leaves
 
-if TYPE_CHECKING:
-    from autodiff.compiler.recorder import Recorder
-
 # A body that runs longer is watched no further.
 _MOST_INSTRUCTIONS = 20_000
-_PACKAGES = (*site.getsitepackages(), site.getusersitepackages())
 
 
-def _held_by(op: Any, options: dict, is_outside: Callable[[Any], bool]) -> list[Any]:
+class Host(Protocol):
+    """The recorder of the function that calls a user's op."""
+
+    watcher: Watcher
+    guards: Guards
+    refuse: Callable[..., None]
+
+    def is_outside(self, tensor: Tensor) -> bool: ...
+
+
+def _held_by(op: object, options: dict, is_outside: Callable[[object], bool]) -> list[object]:
     """What a user's op and its options refer to at any depth, looking into no tensor and no outside object."""
     if not isinstance(op, UserOp | Elementwise):  # it runs an opaque rule of an op that has had its turn
         return []
@@ -59,7 +64,7 @@ def _held_by(op: Any, options: dict, is_outside: Callable[[Any], bool]) -> list[
 
 
 class BodyWatcher(Watcher):
-    """Finds what a primitive's body reads, to tell afterwards whether that has changed. It skips installed packages."""
+    """Finds what a primitive's body reads, to tell afterwards whether that has changed. It skips others' packages."""
 
     def __init__(self, heap: Heap) -> None:
         super().__init__(heap)
@@ -70,11 +75,11 @@ class BodyWatcher(Watcher):
         # The names that its code assigns, whether or not it has this time.
         self._assignable: set[str] = set()
         # The outside data that it shares with code whose reads a replay takes for granted.
-        self.shared: list[Any] = []
+        self.shared: list[Mutable] = []
         self._journal: list[tuple[Tensor, np.ndarray]] = []
         self._instructions = 0
 
-    def hold(self, op: Any, options: dict, recorder: "Recorder") -> None:
+    def hold(self, op: Any, options: dict, recorder: Host) -> None:
         """A replay calls this very op with these very options, even where the function would have made new ones."""
         self.guards.what = "what it closes over"
         for value in _held_by(op, options, recorder.watcher.is_outside):
@@ -84,7 +89,7 @@ class BodyWatcher(Watcher):
                 recorder.refuse(f"{op.name} closes over a tensor that the function computes; pass it as an input")
             self.guards.adopt(value)
 
-    def report(self, name: str, recorder: "Recorder") -> None:
+    def report(self, name: str, recorder: Host) -> None:
         """Refuse the recording if the body has changed outside state, or what it read has changed since."""
         if self._store:
             recorder.refuse(f"{name} changes {self._store[1]}, which is state outside it", self._store[0])
@@ -97,7 +102,7 @@ class BodyWatcher(Watcher):
         for where, what in recorder.guards.origins:
             if what in at_risk:
                 recorder.refuse(f"it reads {what}, which {name} may change", where)
-        self.shared += [x for x in self.guards.objects if isinstance(x, MUTABLE) and recorder.guards.knows(x)]
+        self.shared += [x for x in self.guards.objects if isinstance(x, Mutable) and recorder.guards.knows(x)]
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -105,7 +110,7 @@ class BodyWatcher(Watcher):
             yield
 
     def follows(self, frame: types.FrameType) -> bool:
-        if frame.f_code.co_filename.startswith(_PACKAGES) or not super().follows(frame):
+        if marks.is_third_party(frame.f_code.co_filename) or not super().follows(frame):
             return False
         if is_standard(frame):
             return self._follows_standard_library()
@@ -126,11 +131,11 @@ class BodyWatcher(Watcher):
         if self._instructions > _MOST_INSTRUCTIONS:
             self.obstacle = "it runs too long"
 
-    def on_store(self, holder: Any, name: str) -> None:
+    def on_store(self, holder: object, name: str) -> None:
         if holder is not MISSING:
             self._store = self._store or (self.guards.where, name)
 
-    def _reach(self, value: Any) -> None:
+    def _reach(self, value: object) -> None:
         if isinstance(value, np.ndarray):
             self.guards.pin(value)
         super()._reach(value)
@@ -207,7 +212,7 @@ class Rehearsal(Watcher):
         is_called = frame.f_back is not None and frame.f_back.f_trace is not None
         return (is_called or not marks.is_library(frame.f_globals)) and super().follows(frame)
 
-    def is_outside(self, value: Any) -> bool:
+    def is_outside(self, value: object) -> bool:
         return self.forward.knows(value) or super().is_outside(value)
 
     def inherited_cells(self, name: str) -> list[types.CellType]:
@@ -219,15 +224,15 @@ class Rehearsal(Watcher):
     def on_instruction(self) -> None:
         self.has_run = True
 
-    def on_store(self, holder: Any, name: str) -> None:
+    def on_store(self, holder: object, name: str) -> None:
         self.refuse(f"it changes {name}")
 
-    def _reach(self, value: Any) -> None:
+    def _reach(self, value: object) -> None:
         if isinstance(value, Tensor):
             self.refuse(f"it uses {self.guards.what}, an outside tensor")
-        if isinstance(value, MUTABLE):
+        if isinstance(value, Mutable):
             self._snapshots.append((Snapshot(value), self.guards.where, self.guards.what))
-        if self.forward.knows(value) and (isinstance(value, MUTABLE) or is_record(value)):
+        if self.forward.knows(value) and (isinstance(value, Mutable) or is_record(value)):
             # The rule's guards are on this very object, so its like would not serve.
             self.forward.pin(value)
         super()._reach(value)

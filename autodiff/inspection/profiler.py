@@ -1,10 +1,13 @@
 """Where time and memory go, and which kernels ran."""
 
 import dataclasses
+import functools
+import inspect
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -38,9 +41,10 @@ def _report_launches(kernels: list) -> None:
         launched += kernels
 
 
-def _family(kernel: Any) -> str:
+@functools.cache
+def _family(kernel: Callable | str) -> str:
     """The file of the back end that a kernel stands in; a generated loop has none."""
-    return "generated" if isinstance(kernel, str) else kernel.__module__.rpartition(".")[2]
+    return "generated" if isinstance(kernel, str) else Path(inspect.getfile(inspect.unwrap(kernel))).stem
 
 
 def _bytes(tree: Any, besides: Sequence = ()) -> int:

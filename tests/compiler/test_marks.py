@@ -1,10 +1,12 @@
 """Whose code something is depends on the library's marks, whatever its module is called."""
 
 import functools
+from pathlib import Path
 
 import pytest
 
 import autodiff as ad
+import nn
 from autodiff import marks
 from autodiff.core.op import OPS
 
@@ -38,3 +40,10 @@ def test_a_wrapper_does_not_inherit_the_mark_of_a_transform():
     gradient = ad.grad(ad.sin)
     assert marks.is_transform(gradient)
     assert not marks.is_transform(functools.wraps(gradient)(lambda x: gradient(x)))
+
+
+def test_the_library_is_no_third_party_where_it_is_installed(monkeypatch):
+    root = Path(ad.__file__).parents[1]
+    monkeypatch.setattr(marks, "_INSTALLED", (str(root),))
+    assert marks.is_third_party(str(root / "scipy" / "special.py"))
+    assert not marks.is_third_party(nn.__file__) and not marks.is_third_party("/project/optim.py")

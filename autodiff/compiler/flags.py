@@ -1,7 +1,7 @@
 """Outside flags that a function flips, such as `training` and `requires_grad`: the stores that a replay repeats."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 from autodiff.compiler.attributes import static_attribute
 from autodiff.compiler.purity import is_record
@@ -9,7 +9,7 @@ from autodiff.core.tape import Node
 from autodiff.core.tensor import Tensor
 
 
-class Switches:
+class Flags:
     """Notes flags before they change, to tell afterwards which have."""
 
     def __init__(self) -> None:
@@ -17,7 +17,7 @@ class Switches:
         self._attributes: dict[tuple[int, str], tuple[dict, str, bool | None]] = {}
         self._nodes: dict[Tensor, Node | None] = {}
 
-    def note_attribute(self, holder: Any, name: str) -> None:
+    def note_attribute(self, holder: object, name: str) -> None:
         """An attribute of an outside object is about to be assigned. It is a flag if it holds True or False."""
         # Tensors and records may be others in a replay.
         fixed = not isinstance(holder, Tensor) and not is_record(holder)
@@ -40,8 +40,9 @@ class Switches:
             if (old is None) != (tensor._node is None) and tensor.is_leaf and not (tensor._node and tensor._node.hooks)
         ]
 
-    def as_before(self, action: Callable[[], Any]) -> Any:
-        """Call `action` with the flags as they were at first."""
+    @contextlib.contextmanager
+    def as_before(self) -> Iterator[None]:
+        """Within the block, the flags are as they were at first."""
         attributes, nodes = self._flipped_attributes(), {tensor: tensor._node for tensor in self._flipped_tensors()}
         for table, name, old, _ in attributes:
             if old is None:
@@ -51,14 +52,14 @@ class Switches:
         for tensor in nodes:
             tensor._node = self._nodes[tensor]
         try:
-            return action()
+            yield
         finally:
             for table, name, _, new in attributes:
                 table[name] = new
             for tensor, node in nodes.items():
                 tensor._node = node
 
-    def flipper(self, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], None] | None:
+    def setter(self, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], None] | None:
         """What flips the same flags, given the tensors now in the places of `tensors`; None if none has changed."""
         attributes, flipped = self._flipped_attributes(), set(self._flipped_tensors())
         tracked = [(i, tensor.requires_grad) for i, tensor in enumerate(tensors) if tensor in flipped]

@@ -1,0 +1,108 @@
+"""The outside state that watched code has reached: whatever existed before the watch.
+
+Where the object of an attribute is not known, as in `layers[i].weight`, that attribute is guarded on every outside
+object in reach, and on each that comes into reach later.
+"""
+
+import types
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+
+from autodiff.compiler.attributes import GETTERS, MISSING, is_reflective, names_read_by, static_attribute, users_bases
+from autodiff.compiler.flags import Flags
+from autodiff.compiler.guards import Guards
+from autodiff.compiler.heap import Heap
+from autodiff.core.tensor import Tensor
+
+
+def _weakly(method: Callable) -> Callable:
+    reference = weakref.WeakMethod(method)
+    return lambda *args: reference()(*args)  # type: ignore[misc]
+
+
+class OutsideState:
+    """Is told what running code does, fills `guards`, and notes the first `obstacle` to a replay."""
+
+    def __init__(self, heap: Heap) -> None:
+        # Weakly, so that no cycle keeps the tensors in reach until the next collection.
+        self.heap, self.guards = heap, Guards(_weakly(self._reach), _weakly(self._escape))
+        self.flags = Flags()
+        self.on_tensor: Callable[[Tensor], None] = lambda tensor: None
+        self.obstacle: str | None = None
+        self._functions: dict[int, list[types.FunctionType]] = defaultdict(list)
+        # The objects that an unknown value may be, and how attributes of unknown values were used.
+        self._candidates: dict[int, object] = {}
+        self._unresolved: set[tuple[str | None, bool]] = set()
+
+    def is_outside(self, value: object) -> bool:
+        """Whether an object was made before the watch."""
+        return self.guards.knows(value) or value in self.heap
+
+    def functions_with(self, code: types.CodeType) -> set[types.FunctionType]:
+        """The outside functions that have this code."""
+        return {*self.heap.functions.get(id(code), ()), *self._functions.get(id(code), ())}
+
+    def inherited_cells(self, name: str) -> list[types.CellType]:
+        """The outside cells that a function made by the recorded one may have for a variable, and that need guards."""
+        return []
+
+    def refuse(self, reason: str, where: str = "") -> None:
+        """Note that a line (by default the one now running) cannot be replayed, and stop looking."""
+        self.obstacle = self.obstacle or f"{where or self.guards.where}: {reason}"
+
+    def on_instruction(self) -> None:
+        """An instruction is about to run."""
+
+    def on_store(self, holder: object, name: str) -> None:
+        """Part of an outside object is about to be assigned or deleted; or perhaps one is, if `holder` is MISSING."""
+        if self.guards.knows(holder):
+            self.flags.note_attribute(holder, name)
+
+    def _reach(self, value: object) -> None:
+        """An outside object has come into reach."""
+        if isinstance(value, Tensor):
+            self.flags.note_tensor(value)
+            self.on_tensor(value)
+        elif isinstance(value, types.FunctionType):
+            self._functions[id(value.__code__)].append(value)
+        if not isinstance(value, types.ModuleType):
+            self._add_candidate(value)
+
+    def _escape(self, value: object, strict: bool) -> None:
+        """An outside object goes where its use cannot be followed."""
+        if isinstance(value, types.ModuleType):
+            self._add_candidate(value)
+        elif is_reflective(value):
+            self.read_unknown(None, strict)
+        elif isinstance(value, GETTERS):
+            for name in names_read_by(value):
+                self.read_unknown(name)
+
+    def _add_candidate(self, value: object) -> None:
+        if id(value) not in self._candidates:
+            self._candidates[id(value)] = value
+            for name, strict in list(self._unresolved):
+                self._guard_candidate(value, name, strict)
+
+    def _guard_candidate(self, holder: object, name: str | None, strict: bool) -> None:
+        if name is None:
+            self.guards.note_all_attributes(holder, strict)
+        elif name == "__dict__":
+            self.guards.note_own_attributes(holder, strict=False)
+        elif (
+            strict
+            or static_attribute(holder, name) is not MISSING
+            or any(name in vars(base) for base in users_bases(holder))
+        ):
+            self.guards.use(self.guards.note_attribute(holder, name))
+
+    def read_unknown(self, name: str | None, strict: bool = False) -> None:
+        """An attribute (None: any) is used of some object.
+
+        If `strict`, an object that lacks the attribute must go on lacking it; or else all must be watchable.
+        """
+        if (name, strict) not in self._unresolved:
+            self._unresolved.add((name, strict))
+            for holder in list(self._candidates.values()):
+                self._guard_candidate(holder, name, strict)
