@@ -56,7 +56,8 @@ def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
                 parameter.grad.detach_().zero_()
 
 
-def _refill(table: dict, items: dict) -> None:
+def set_contents(table: dict, items: dict) -> None:
+    """Make a dict hold exactly these items, for all who refer to it."""
     table.clear()
     table.update(items)
 
@@ -153,16 +154,16 @@ class Optimizer(Hooked):
         try:
             # The groups stay the same dicts. An override of __setstate__ may fill in what an older state lacks.
             for group, saved in zip(self.param_groups, groups, strict=True):
-                _refill(group, saved)
+                set_contents(group, saved)
             self.__setstate__({"state": defaultdict(dict, state), "param_groups": self.param_groups})
             for group, (_, old) in zip(self.param_groups, before, strict=True):
                 self._check_options(group)
-                _refill(group, old | group)
+                set_contents(group, old | group)
             for hook in self._hooks_for("after_load"):
                 hook(self)
         except BaseException:
             for table, old in [(vars(self), attributes), *before]:
-                _refill(table, old)
+                set_contents(table, old)
             raise
 
     def _read(self, state_dict: Mapping[str, Any]) -> tuple[list[Group], dict]:

@@ -1,6 +1,6 @@
 """What all classifiers share: a body that makes feature maps, which detectors and segmenters borrow, and a head."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -40,6 +40,16 @@ def check_images(model: Module, x: Tensor) -> None:
     """Refuse one image without a batch axis, whose channels a head would take for samples."""
     if x.ndim != 4:
         raise ValueError(f"{type(model).__name__}: expected images (N, C, H, W), got shape {tuple(x.shape)}")
+
+
+def checked_backbone(backbone: object) -> Module:
+    """`backbone`, if it is a module that says which maps it returns."""
+    if not isinstance(backbone, Module) or not isinstance(getattr(backbone, "channels", None), Mapping):
+        raise TypeError(
+            "backbone must be a classifier's name, or a module that returns {stride: map} and has `channels`, such as "
+            f"create(name, features_only=True); got {type(backbone).__name__}"
+        )
+    return backbone
 
 
 def first_convolution(model: Module) -> tuple[str, Tensor]:

@@ -90,11 +90,9 @@ class DenseCRF(Module):
         deviations = position_std, colour_std, smoothness_std
         if iterations < 0 or not all(deviation > 0 for deviation in deviations):
             raise ValueError(f"DenseCRF: needs iterations ≥ 0 and deviations above 0, got {iterations}, {deviations}")
-        self.iterations, self.appearance_weight, self.smoothness_weight = (
-            iterations,
-            appearance_weight,
-            smoothness_weight,
-        )
+        self.iterations = iterations
+        self.appearance_weight = appearance_weight
+        self.smoothness_weight = smoothness_weight
         self.position_std, self.colour_std, self.smoothness_std = deviations
 
     def forward(self, scores: Tensor, images: Tensor) -> Tensor:

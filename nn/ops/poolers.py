@@ -102,11 +102,9 @@ class MultiScaleRoIAlign(Module):
         canonical_level: int = 4,
     ) -> None:
         self.featmap_names, self.output_size = list(featmap_names), per_axis(output_size, 2, "output_size", 1)
-        self.sampling_ratio, self.canonical_scale, self.canonical_level = (
-            sampling_ratio,
-            canonical_scale,
-            canonical_level,
-        )
+        self.sampling_ratio = sampling_ratio
+        self.canonical_scale = canonical_scale
+        self.canonical_level = canonical_level
 
     def forward(self, x: Mapping[Any, Tensor], boxes: Regions, image_shapes: Sequence[Sequence[int]]) -> Tensor:
         height = max(shape[0] for shape in image_shapes)

@@ -3,6 +3,7 @@
 A level that a neck adds has twice the last key if keys are strides, and otherwise torchvision's name.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from autodiff import Tensor
 from .. import functional as F
 from .. import init
 from ..blocks import Conv2dNormActivation, Maker
+from ..blocks.initialization import initialize
 from ..layers import BatchNorm2d, Conv2d, Identity, ModuleList, Sequential
 from ..module import Module
 from ..parameter import Parameter
@@ -19,6 +21,7 @@ from ..parameter import Parameter
 __all__ = ["BiFPN", "FeaturePyramidNetwork", "LastLevelMaxPool", "LastLevelP6P7", "PathAggregationNetwork"]
 
 Maps = dict[Any, Tensor]
+_initialise = functools.partial(initialize, conv=functools.partial(init.kaiming_uniform_, a=1))
 
 
 def _with_levels(maps: Mapping[Any, Tensor], **added: Tensor) -> Maps:
@@ -32,14 +35,6 @@ def _with_levels(maps: Mapping[Any, Tensor], **added: Tensor) -> Maps:
 def _check_levels(neck: Module, maps: Mapping[Any, Tensor], count: int) -> None:
     if len(maps) != count:
         raise ValueError(f"{type(neck).__name__}: expected {count} maps, got {len(maps)}: {list(maps)}")
-
-
-def _initialise(module: Module) -> None:
-    for layer in module.modules():
-        if isinstance(layer, Conv2d):
-            init.kaiming_uniform_(layer.weight, a=1)
-            if layer.bias is not None:
-                init.zeros_(layer.bias)
 
 
 class LastLevelMaxPool(Module):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodiff.counts import require_count
+from autodiff.counts import require_count, require_counts
 
 from ..models.classification.regnet import RegNet, stage_layout
 from .trials import random_stream
@@ -70,8 +70,7 @@ def sample_regnets(
     Each range is (least, most). The depth is uniform, the `w` are log-uniform with `w_0` rounded to 8s, and the group
     width is one of those listed. `fixed` gives the other fields of `RegNetDesign`.
     """
-    require_count("sample_regnets", "count", count)
-    require_count("sample_regnets", "image_size", image_size)
+    require_counts("sample_regnets", count=count, image_size=image_size)
     for size in group_width or [0]:
         require_count("sample_regnets", "each group_width", size)
     ranges = {"multiply_adds": multiply_adds, "depth": depth, "w_0": w_0, "w_a": w_a, "w_m": w_m}

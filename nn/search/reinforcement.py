@@ -10,7 +10,7 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor, optim
 from autodiff.core.modes import using
-from autodiff.counts import require_count
+from autodiff.counts import require_counts
 
 from .. import init
 from ..layers import Embedding, Linear, LSTMCell
@@ -73,8 +73,7 @@ def reinforce(
     exploring, and grows while it proposes known candidates. `nn.search.strategies` describes the other arguments.
     """
     study, rng = Study("reinforce", space, evaluate, budget, mode, on_error), random_stream(seed)
-    require_count("reinforce", "batch_size", batch_size)
-    require_count("reinforce", "hidden_size", hidden_size)
+    require_counts("reinforce", batch_size=batch_size, hidden_size=hidden_size)
     if not 0 <= entropy_weight < math.inf:
         raise ValueError(f"reinforce: entropy_weight must be a number from 0, got {entropy_weight}")
     with using(generator=ad.Generator().manual_seed(int(rng.integers(2**63)))):

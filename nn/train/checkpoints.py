@@ -188,11 +188,6 @@ def _fill(tensors: list[Tensor], values: list[Tensor]) -> None:
         tensor.copy_(value)
 
 
-def _put_back(options: dict, before: dict) -> None:
-    options.clear()
-    options.update(before)
-
-
 def restore(run: dict[str, Any], model: Module, optimizer: Any, scheduler: Any, loader: Any) -> None:
     """Fill the objects from what `read` gave: all of them, or none."""
     parts = _parts("nn.load", model, optimizer=optimizer, scheduler=scheduler, loader=loader)
@@ -217,7 +212,7 @@ def restore(run: dict[str, Any], model: Module, optimizer: Any, scheduler: Any, 
         for part, saved in pairs:
             # Loading a state back leaves the options that the other state added, and tells a loader to resume.
             for options in getattr(part, "param_groups", [vars(part)] if part in parts.get("loader", ()) else []):
-                undo.callback(_put_back, options, dict(options))
+                undo.callback(optim.optimizer.set_contents, options, dict(options))
             undo.callback(part.load_state_dict, copy.deepcopy(part.state_dict()))
             part.load_state_dict(saved)
         model.load_state_dict(run["model"])  # last, since it undoes itself

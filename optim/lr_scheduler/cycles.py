@@ -111,10 +111,8 @@ class CyclicLR(_Cycle):
         last_epoch: int = -1,
     ) -> None:
         self._attach(optimizer)
-        modes, down = (
-            ("triangular", "triangular2", "exp_range"),
-            step_size_up if step_size_down is None else step_size_down,
-        )
+        modes = ("triangular", "triangular2", "exp_range")
+        down = step_size_up if step_size_down is None else step_size_down
         self._require(scale_fn is not None or mode in modes, "mode", f"one of {modes}", mode)
         self._require(scale_mode in ("cycle", "iterations"), "scale_mode", "'cycle' or 'iterations'", scale_mode)
         self._require(min(step_size_up, down) > 0, "each step size", "above 0", (step_size_up, down))

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Sequence
 
 from ...blocks import Conv2dNormActivation, Maker
+from ...blocks.initialization import initialize, small_normal
 from ...layers import BatchNorm2d, LeakyReLU, Linear, MaxPool2d, Sequential
 from ...module import Module
 from ..backbone import Classifier
-from ..initialization import initialize, small_normal
 from ..registry import register
 from .parts import Residual
 

@@ -6,9 +6,9 @@ from autodiff import Tensor
 
 from ... import init
 from ...blocks import DenseBlock, Transition
+from ...blocks.initialization import initialize, keep
 from ...layers import BatchNorm2d, Conv2d, Linear, MaxPool2d, ReLU, Sequential
 from ..backbone import Classifier
-from ..initialization import initialize, keep
 from ..registry import register
 
 __all__ = ["DenseNet"]

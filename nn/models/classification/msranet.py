@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from autodiff import Tensor
 
 from ... import init
+from ...blocks.initialization import initialize, small_normal
 from ...layers import Conv2d, MaxPool2d, PReLU, Sequential, SpatialPyramidPool
 from ..backbone import Classifier
-from ..initialization import initialize, small_normal
 from ..registry import register
 from .parts import dense_head
 

@@ -6,9 +6,9 @@ from autodiff import Tensor
 
 from ... import init
 from ...blocks import MLPConv
+from ...blocks.initialization import initialize
 from ...layers import AvgPool2d, Conv2d, Dropout, MaxPool2d, Sequential
 from ..backbone import Classifier
-from ..initialization import initialize
 from ..registry import register
 
 __all__ = ["NetworkInNetwork"]

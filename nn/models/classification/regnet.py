@@ -8,10 +8,10 @@ from autodiff import Tensor
 
 from ... import functional as F
 from ...blocks import Conv2dNormActivation, Maker, SqueezeExcitation
+from ...blocks.initialization import initialize, small_normal
 from ...layers import AdaptiveAvgPool2d, BatchNorm2d, Linear, Sequential
 from ...module import Module
 from ..backbone import Classifier
-from ..initialization import initialize, small_normal
 from ..registry import register
 from .parts import round_channels
 

@@ -7,10 +7,10 @@ from autodiff import Tensor
 
 from ... import init
 from ...blocks import BasicBlock, Bottleneck, Conv2dNormActivation, Maker, PreActBasicBlock, PreActBottleneck
+from ...blocks.initialization import initialize
 from ...layers import AdaptiveAvgPool2d, BatchNorm2d, Conv2d, Linear, MaxPool2d, ReLU, Sequential
 from ...module import Module
 from ..backbone import Classifier
-from ..initialization import initialize
 from ..registry import register
 
 __all__ = ["ResNet"]

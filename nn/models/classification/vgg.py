@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from autodiff import Tensor
 
 from ...blocks import Conv2dNormActivation
+from ...blocks.initialization import initialize, small_normal
 from ...layers import AdaptiveAvgPool2d, BatchNorm2d, MaxPool2d, Sequential
 from ..backbone import Classifier
-from ..initialization import initialize, small_normal
 from ..registry import register
 from .parts import dense_head
 

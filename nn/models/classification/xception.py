@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from autodiff import Tensor
 
 from ...blocks import Conv2dNormActivation, DepthwiseSeparableConv2d
+from ...blocks.initialization import initialize
 from ...layers import BatchNorm2d, Linear, MaxPool2d, ReLU, Sequential
 from ...module import Module
 from ..backbone import Classifier
-from ..initialization import initialize
 from ..registry import register
 from .parts import Residual
 

@@ -8,7 +8,7 @@ from autodiff import Tensor
 from ... import ops
 from ...blocks import BasicBlock
 from ...module import Module
-from ..backbone import Backbone, Classifier
+from ..backbone import Backbone, Classifier, checked_backbone
 from ..classification.resnet import ResNet
 from ..pretrained import Pretrained
 from ..registry import create_part
@@ -51,12 +51,7 @@ def make_backbone(
         backbone = create_part(backbone, body, pretrained, options)
     elif pretrained is not False:
         raise ValueError("pretrained_backbone needs a backbone that is given by name")
-    made = backbone if isinstance(backbone, Module) or not callable(backbone) else backbone()
-    if not isinstance(made, Module) or not isinstance(getattr(made, "channels", None), Mapping):
-        raise TypeError(
-            "backbone must be a classifier's name, or a module that returns {stride: map} and has `channels`, such as "
-            f"create(name, features_only=True); got {type(made).__name__}"
-        )
+    made = checked_backbone(backbone if isinstance(backbone, Module) or not callable(backbone) else backbone())
     return ops.freeze_batch_norm(made) if (pretrained is not False if frozen_norm is None else frozen_norm) else made
 
 

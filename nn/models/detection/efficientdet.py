@@ -14,7 +14,7 @@ from ...module import Module
 from ..registry import register
 from .backbones import SMALL, BackboneLike, BackboneWithFPN, Pretrained, make_backbone
 from .heads import initialised
-from .retinanet import AnchorDetector
+from .retinanet import AnchorDetector, AnchorHead
 from .rpn import anchors_per_location, stride_anchors
 
 __all__ = ["EfficientDet"]
@@ -39,15 +39,12 @@ class _Branch(Module):
         return ops.per_anchor([self._level(x, norms) for x, norms in zip(maps, self.norms, strict=True)], self.width)
 
 
-class EfficientDetHead(Module):
+class EfficientDetHead(AnchorHead):
     """From each level's map to logits (N, anchors, num_classes - 1), none for the background, and box codes."""
 
     def __init__(self, channels: int, depth: int, levels: int, anchors: int, num_classes: int) -> None:
         self.classification_head = _Branch(channels, depth, levels, anchors, num_classes - 1, prior=0.01)
         self.regression_head = _Branch(channels, depth, levels, anchors, 4, prior=0.5)
-
-    def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        return self.classification_head(maps), self.regression_head(maps)
 
 
 class EfficientDet(AnchorDetector):

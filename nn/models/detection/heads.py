@@ -1,11 +1,13 @@
 """Small pieces of many heads."""
 
+import functools
 import math
 from typing import Any, TypeVar
 
 from ... import init
 from ...blocks import Conv2dNormActivation, Maker
-from ...layers import Conv2d, ConvTranspose2d, Linear, Sequential
+from ...blocks.initialization import he_by_outputs, initialize
+from ...layers import Sequential
 from ...module import Module
 
 M = TypeVar("M", bound=Module)
@@ -13,14 +15,8 @@ M = TypeVar("M", bound=Module)
 
 def initialised(module: M, std: float | None = None, prior: float = 0.5) -> M:
     """Draw its layers' weights with deviation `std`, by default He's; and set the biases to the logit of `prior`."""
-    for layer in module.modules():
-        if isinstance(layer, Conv2d | ConvTranspose2d | Linear):
-            if std is None:
-                init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
-            else:
-                init.normal_(layer.weight, std=std)
-            if layer.bias is not None:
-                init.constant_(layer.bias, math.log(prior / (1 - prior)))
+    fill = he_by_outputs if std is None else functools.partial(init.normal_, std=std)
+    initialize(module, fill, fill, bias=math.log(prior / (1 - prior)))
     return module
 
 

@@ -87,6 +87,13 @@ class AnchorDetector(Detector):
         )
 
 
+class AnchorHead(Module):
+    """Two branches on each level's map: `classification_head` gives logits, and `regression_head` box codes."""
+
+    def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        return self.classification_head(maps), self.regression_head(maps)
+
+
 class _Branch(Module):
     """A tower that all levels share, and a last layer under `name`, with `width` outputs for each anchor."""
 
@@ -98,7 +105,7 @@ class _Branch(Module):
         return ops.per_anchor([getattr(self, self.name)(self.conv(x)) for x in maps], self.width)
 
 
-class RetinaNetHead(Module):
+class RetinaNetHead(AnchorHead):
     """From each level's map to logits (N, anchors, num_classes), which start at 1%, and box codes (N, anchors, 4)."""
 
     def __init__(
@@ -112,9 +119,6 @@ class RetinaNetHead(Module):
         std = 0.01 * (256 / in_channels) ** 0.5
         self.classification_head = branch("cls_logits", num_classes, 0.01)
         self.regression_head = branch("bbox_reg", 4, 0.5)
-
-    def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        return self.classification_head(maps), self.regression_head(maps)
 
 
 def retina_pyramid(body: Module, levels: int, channels: int, extra_levels: bool) -> BackboneWithFPN:

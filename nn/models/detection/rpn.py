@@ -73,10 +73,8 @@ class RegionProposalNetwork(Module):
         positive_fraction: float = 0.5,
         score_thresh: float = 0.0,
     ) -> None:
-        self.anchor_generator, self.head = (
-            anchor_generator,
-            RPNHead(in_channels, anchors_per_location(anchor_generator)),
-        )
+        self.anchor_generator = anchor_generator
+        self.head = RPNHead(in_channels, anchors_per_location(anchor_generator))
         self.matcher = ops.Matcher(fg_iou_thresh, bg_iou_thresh, allow_low_quality_matches=True)
         self.sampler, self.coder = ops.BalancedSampler(batch_size_per_image, positive_fraction), ops.BoxCoder()
         self.top_n_train = pre_nms_top_n_train, post_nms_top_n_train

@@ -11,17 +11,17 @@ from autodiff import Tensor
 from ... import functional as F
 from ... import init, ops
 from ...blocks import Conv2dNormActivation, Maker
+from ...blocks.initialization import initialize
 from ...functional.reduction import mean_over
 from ...layers import BatchNorm2d, Conv2d, ConvTranspose2d, MaxPool2d, ModuleList, Sequential
 from ...module import Module
 from ...parameter import Parameter
-from ..initialization import initialize
 from ..registry import register
 from ..segmentation.base import resized_to
 from ..segmentation.encoders import pooled_vgg
 from .backbones import SMALL, BackboneLike, Maps, Pretrained, coarsest, dilated_backbone
 from .base import Batch, Detections, Losses
-from .retinanet import AnchorDetector
+from .retinanet import AnchorDetector, AnchorHead
 from .rpn import regression_loss
 
 __all__ = ["DSSD", "SSD"]
@@ -89,15 +89,12 @@ class _Predictors(Module):
         return ops.per_anchor([conv(x) for conv, x in zip(self.module_list, maps, strict=True)], self.width)
 
 
-class SSDHead(Module):
+class SSDHead(AnchorHead):
     """From each level's map to logits (N, anchors, num_classes) and box codes (N, anchors, 4)."""
 
     def __init__(self, widths: Sequence[int], anchors: Sequence[int], num_classes: int) -> None:
         self.classification_head = _Predictors(widths, anchors, num_classes)
         self.regression_head = _Predictors(widths, anchors, 4)
-
-    def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        return self.classification_head(maps), self.regression_head(maps)
 
 
 def multibox_losses(

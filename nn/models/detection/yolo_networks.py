@@ -10,6 +10,7 @@ from autodiff import Tensor
 from ... import functional as F
 from ... import init
 from ...blocks import Conv2dNormActivation, Maker
+from ...blocks.initialization import initialize
 from ...layers import (
     AdaptiveAvgPool2d,
     Dropout,
@@ -26,7 +27,6 @@ from ...layers import (
 )
 from ...module import Module
 from ..classification.parts import Residual
-from ..initialization import initialize
 from ..segmentation.encoders import Contraction
 from .heads import initialised
 

@@ -12,6 +12,7 @@ from ... import functional as F
 from ...layers import GRU, LSTM, Embedding, Linear
 from ...module import Module
 from ...module.training_mode import in_mode
+from ..backbone import checked_backbone
 from ..registry import create, register
 from .autoregressive import checked_tokens
 from .language import RNNGenerator
@@ -28,12 +29,9 @@ class _ImageEncoder(Module):
     def __init__(self, backbone: str | Module, in_channels: int, width: int) -> None:
         if isinstance(backbone, str):
             backbone = create(backbone, features_only=True, in_channels=in_channels)
-        if not isinstance(backbone, Module) or not isinstance(getattr(backbone, "channels", None), dict):
-            raise TypeError(
-                f"backbone must be a classifier's name, or made with features_only=True; got {type(backbone).__name__}"
-            )
-        self.backbone, self.stride = backbone, max(backbone.channels)
-        self.project = Linear(backbone.channels[self.stride], width)
+        self.backbone = checked_backbone(backbone)
+        self.stride = max(self.backbone.channels)
+        self.project = Linear(self.backbone.channels[self.stride], width)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.project(self.backbone(as_operand(images))[self.stride].mean((2, 3)))

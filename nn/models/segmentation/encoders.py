@@ -10,7 +10,7 @@ from autodiff import Tensor
 from ...layers import Conv2d, MaxPool2d, ModuleList, Sequential
 from ...layers.layer_fusion import run_sequence
 from ...module import Module
-from ..backbone import Backbone
+from ..backbone import Backbone, checked_backbone
 from ..pretrained import Pretrained
 from ..registry import create, create_part
 
@@ -33,9 +33,7 @@ def build_backbone(
     weights: dict[str, Any] = {} if pretrained is False else {"pretrained": pretrained}
     if weights and isinstance(choice, Module):
         raise ValueError("pretrained_backbone needs a backbone that is given by name, and not one that is built")
-    backbone = choice if isinstance(choice, Module) else choice(in_channels=in_channels, **weights)
-    if not isinstance(getattr(backbone, "channels", None), dict):
-        raise TypeError(f"a {type(backbone).__name__} is no backbone; make one by create(name, features_only=True)")
+    backbone = checked_backbone(choice if isinstance(choice, Module) else choice(in_channels=in_channels, **weights))
     if len(backbone.channels) < least_maps:
         raise ValueError(f"this model needs a backbone with {least_maps} maps, got the channels {backbone.channels}")
     if by_stride and not all(isinstance(key, int) for key in backbone.channels):

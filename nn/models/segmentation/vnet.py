@@ -79,10 +79,8 @@ class VNet(EncoderDecoder):
     ) -> None:
         super().__init__(num_classes)
         own = partial(_contraction, widths, depths, kernel_size)
-        self.backbone, self.cross_entropy = (
-            build_backbone(backbone or own, in_channels, 2, by_stride=True),
-            cross_entropy,
-        )
+        self.backbone = build_backbone(backbone or own, in_channels, 2, by_stride=True)
+        self.cross_entropy = cross_entropy
         steps = self.steps_up()
         if len(up_depths) < len(steps):
             raise ValueError(f"VNet: up_depths needs {len(steps)} numbers, got {up_depths}")

@@ -48,10 +48,8 @@ class _Prototypes(Module):
 
     def __init__(self, count: int, size: int, grid: int) -> None:
         self.size, self.grid = size, grid
-        self.patches, self.variance = (
-            Buffer(ad.rand(count, _ORIENTATIONS, size, size)),
-            Buffer(ad.tensor(size**2 * 1.0)),
-        )
+        self.patches = Buffer(ad.rand(count, _ORIENTATIONS, size, size))
+        self.variance = Buffer(ad.tensor(size**2 * 1.0))
 
     def _large_enough(self, bands: Sequence[Tensor]) -> list[Tensor]:
         fitting = [band for band in bands if min(band.shape[2:]) >= self.size]

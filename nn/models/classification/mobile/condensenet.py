@@ -8,11 +8,11 @@ import autodiff as ad
 from autodiff import Tensor
 
 from .... import functional as F
+from ....blocks.initialization import initialize
 from ....layers import AvgPool2d, BatchNorm2d, ChannelShuffle, Conv2d, LearnedGroupConv2d, ReLU, Sequential
 from ....module import Module
 from ....parameter import Buffer, Parameter
 from ...backbone import Classifier
-from ...initialization import initialize
 from ...registry import register
 
 __all__ = ["CondenseNet"]

@@ -8,9 +8,9 @@ from autodiff import Tensor
 
 from .... import init
 from ....blocks import Conv2dNormActivation, Maker, MBConv, SqueezeExcitation
+from ....blocks.initialization import initialize
 from ....layers import BatchNorm2d, Dropout, Linear, Sequential, SiLU
 from ...backbone import Classifier
-from ...initialization import initialize
 from ...registry import register
 from ..parts import round_channels
 

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Sequence
 
 from ....blocks import Conv2dNormActivation, InvertedResidual, Maker, MBConv, SqueezeExcitation
+from ....blocks.initialization import initialize, small_normal
 from ....layers import BatchNorm2d, Dropout, Hardsigmoid, Hardswish, Linear, ReLU, ReLU6, Sequential
 from ...backbone import Classifier
-from ...initialization import initialize, small_normal
 from ...registry import register
 from ..parts import round_channels
 

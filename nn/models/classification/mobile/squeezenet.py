@@ -6,9 +6,9 @@ from autodiff import Tensor
 
 from .... import init
 from ....blocks import Fire
+from ....blocks.initialization import initialize, small_normal
 from ....layers import AdaptiveAvgPool2d, Conv2d, Dropout, MaxPool2d, ReLU, Sequential
 from ...backbone import Classifier
-from ...initialization import initialize, small_normal
 from ...registry import register
 
 __all__ = ["SqueezeNet"]

@@ -6,7 +6,7 @@ from typing import Any
 from autodiff import Tensor
 
 from .. import init
-from ..layers import Conv2d, Linear
+from ..layers import Conv2d, ConvTranspose2d, Linear
 from ..module import Module
 
 Fill = Callable[[Tensor], Any]
@@ -26,11 +26,11 @@ def keep(weight: Tensor) -> None:
     """The layer's own initialisation."""
 
 
-def initialize(model: Module, conv: Fill | None = he_by_outputs, linear: Fill | None = None) -> None:
-    """Fill the weights of the convolutions and the dense layers, and zero their biases. None leaves a kind alone."""
+def initialize(model: Module, conv: Fill | None = he_by_outputs, linear: Fill | None = None, bias: float = 0.0) -> None:
+    """Fill the weights of the convolutions and the dense layers, and set their biases. None leaves a kind alone."""
     for layer in model.modules():
-        fill = conv if isinstance(layer, Conv2d) else linear if isinstance(layer, Linear) else None
+        fill = conv if isinstance(layer, Conv2d | ConvTranspose2d) else linear if isinstance(layer, Linear) else None
         if fill is not None:
             fill(layer.weight)
             if layer.bias is not None:
-                init.zeros_(layer.bias)
+                init.constant_(layer.bias, bias)
