@@ -68,7 +68,7 @@ class DescentOptimizer(Optimizer):
         """What multiplies `lr` in the first iteration, when nothing is known of the curvature."""
         return min(1.0, 1 / float(np.abs(gradient).sum()))
 
-    def _gradients(self, loss: Any) -> list[Tensor | None]:
+    def _gradients(self, loss: Tensor | float) -> list[Tensor | None]:
         """Each parameter's gradient, after the closure has returned `loss`."""
         gradients = [parameter.grad for parameter in self._parameters]
         if all(gradient is None for gradient in gradients):

@@ -9,7 +9,7 @@ import numpy as np
 import autodiff as ad
 from autodiff.core.backward import feeds_on_transform
 from autodiff.core.modes import mode, using
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Operand, Tensor
 from autodiff.transforms.boundary import as_argument, to_tensor
 
 from .line_search import SEARCHES
@@ -52,7 +52,7 @@ def _largest(values: Tensor) -> float:
 class _Problem:
     """A function and its constraints, the present x, and the multipliers: λ of h = 0, and μ of g ≤ 0."""
 
-    def __init__(self, f: Callable, x0: Any, equalities: Constraints, inequalities: Constraints) -> None:
+    def __init__(self, f: Callable, x0: Operand, equalities: Constraints, inequalities: Constraints) -> None:
         self.f, self.x0 = f, x0
         self.constraints = [[given] if callable(given) else list(given) for given in (equalities, inequalities)]
         if not all(callable(function) for functions in self.constraints for function in functions):
@@ -167,7 +167,7 @@ def _dual_value(problem: _Problem, descent: _Descent, tol: float) -> float:
 
 def minimize(
     f: Callable,
-    x0: Any,
+    x0: Operand,
     *,
     equalities: Constraints = (),
     inequalities: Constraints = (),

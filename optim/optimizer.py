@@ -10,6 +10,7 @@ from autodiff import dtypes, kernels, marks
 from autodiff.arrays import to_array
 from autodiff.core.modes import mode
 from autodiff.core.tensor import Tensor, wrap
+from autodiff.devices import Device
 from autodiff.grad_mode import no_grad
 from autodiff.trees import map_leaves
 
@@ -21,7 +22,7 @@ Group = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 
 
-def copied(tree: Any, dtype: np.dtype | None = None, device: Any = None) -> Any:
+def copied(tree: Any, dtype: np.dtype | None = None, device: Device = None) -> Any:
     """Nested containers with a fresh tensor for each tensor or array, cast to `dtype` if it is of that kind.
 
     The copies are on `device`, by default where their originals are.

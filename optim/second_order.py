@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -139,7 +139,7 @@ class Newton(DescentOptimizer):
         if any(parameter.is_complex() for parameter in group["params"]):
             raise TypeError(f"{self._name} takes real parameters only: split complex ones into their two parts")
 
-    def _gradients(self, loss: Any) -> list[Tensor | None]:
+    def _gradients(self, loss: Tensor | float) -> list[Tensor | None]:
         if not (isinstance(loss, Tensor) and loss.requires_grad):
             raise RuntimeError(f"{self._name}: the closure must return a loss that requires grad, got {loss!r}")
         try:

@@ -86,12 +86,12 @@ def default_collate(batch: Sequence) -> Any:
     )
 
 
-def default_convert(item: Any) -> Any:
+def default_convert(data: Any) -> Any:
     """One item, with its arrays turned into tensors."""
-    if _is_numeric(item):
-        return ad.tensor(item)
-    if isinstance(item, Mapping):
-        return {key: default_convert(value) for key, value in item.items()}
-    if isinstance(item, list | tuple):
-        return _sequence_like(item, [default_convert(value) for value in item])
-    return item
+    if _is_numeric(data):
+        return ad.tensor(data)
+    if isinstance(data, Mapping):
+        return {key: default_convert(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return _sequence_like(data, [default_convert(value) for value in data])
+    return data

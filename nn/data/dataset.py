@@ -4,13 +4,13 @@ import bisect
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, dtypes, kernels
-from autodiff.core.tensor import as_operand, wrap
+from autodiff.core.tensor import Operand, as_operand, wrap
 from autodiff.random import current_generator
 
 __all__ = [
@@ -18,6 +18,12 @@ __all__ = [
     "random_split",
 ]  # fmt: skip
 Item = TypeVar("Item", covariant=True)
+
+
+class Indexable(Protocol):
+    """What serves as a data set with indices: a `Dataset`, but also a list, an array or a tensor."""
+
+    def __getitem__(self, index: Any, /) -> Any: ...
 
 
 class Dataset(Generic[Item]):
@@ -30,7 +36,7 @@ class Dataset(Generic[Item]):
     def __getitem__(self, index: Any) -> Item:
         raise NotImplementedError(f"{type(self).__name__} must define __getitem__")
 
-    def __add__(self, other: Any) -> "Dataset":
+    def __add__(self, other: Indexable) -> "Dataset":
         return ConcatDataset([self, other])
 
 
@@ -40,11 +46,11 @@ class IterableDataset(Dataset[Item]):
     def __iter__(self) -> Iterator[Item]:
         raise NotImplementedError(f"{type(self).__name__} must define __iter__")
 
-    def __add__(self, other: Any) -> Dataset:
+    def __add__(self, other: Indexable) -> Dataset:
         return ChainDataset([self, other])
 
 
-def whole_batch(dataset: Any, indices: Any) -> Any:
+def whole_batch(dataset: Indexable, indices: Sequence[int] | np.ndarray) -> Any:
     """The items at `indices`, sliced at once; None if the data set cannot, as when a subclass changes the items."""
     for members in map(vars, type(dataset).__mro__):
         if "get_batch" in members and isinstance(dataset, Dataset):
@@ -81,7 +87,7 @@ def take_rows(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
 class TensorDataset(Dataset[tuple[Tensor, ...]]):
     """Item i is row i of each tensor or array, all of shape (N, ...). They are not copied."""
 
-    def __init__(self, *tensors: Any) -> None:
+    def __init__(self, *tensors: Operand) -> None:
         self.tensors = tuple(map(as_operand, tensors))
         lengths = {tensor.shape[:1] for tensor in self.tensors}
         if len(lengths) != 1 or lengths == {()}:
@@ -125,7 +131,7 @@ class TextDataset(Dataset[tuple[Tensor, Tensor]]):
         except KeyError as error:
             raise ValueError(f"TextDataset: the token {error} is not in the vocabulary") from None
 
-    def decode(self, numbers: Any, separator: str = "") -> str:
+    def decode(self, numbers: Operand, separator: str = "") -> str:
         """The text for token numbers of shape (T,)."""
         return separator.join(self.vocabulary[number] for number in np.asarray(numbers).tolist())
 
@@ -145,8 +151,9 @@ class TextDataset(Dataset[tuple[Tensor, Tensor]]):
 class Subset(Dataset[Item]):
     """The items of `dataset` at `indices`."""
 
-    def __init__(self, dataset: Any, indices: Any) -> None:
-        self.dataset, self.indices = dataset, indices.tolist() if isinstance(indices, Tensor) else indices
+    def __init__(self, dataset: Indexable, indices: Sequence[int] | np.ndarray | Tensor) -> None:
+        self.dataset: Any = dataset
+        self.indices = indices.tolist() if isinstance(indices, Tensor) else indices
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -9,7 +9,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.tensor import wrap
+from autodiff.core.tensor import Operand, wrap
 from autodiff.counts import require_count
 from autodiff.serialization import File, replacing
 
@@ -25,7 +25,7 @@ def _stretched(images: np.ndarray, value_range: tuple[float, float] | None, each
 
 
 def make_grid(
-    tensor: Any,
+    tensor: Operand,
     nrow: int = 8,
     padding: int = 2,
     normalize: bool = False,
@@ -57,7 +57,7 @@ def make_grid(
     return wrap(grid)
 
 
-def save_image(tensor: Any, fp: File, format: str | None = None, **options: Any) -> None:
+def save_image(tensor: Operand, fp: File, format: str | None = None, **options: Any) -> None:
     """Write `make_grid(tensor, **options)` to an 8-bit image file, from floats in [0, 1], uint8 or uint16."""
     grid = make_grid(tensor, **options).numpy()
     pixels = np.nan_to_num(grid * (255 / white_of(grid.dtype)) + 0.5).clip(0, 255).astype(np.uint8)

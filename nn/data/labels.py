@@ -1,6 +1,6 @@
 """Maps that give each pixel a class, as data sets, transforms, models and metrics all read them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ def ignored_label(owner: str, ignore_index: int | None, classes: int) -> int:
     return IGNORED if ignore_index is None else ignore_index
 
 
-def classes_in(labels: Any) -> int:
+def classes_in(labels: np.ndarray | Sequence) -> int:
     """How many classes there are at least, given these labels. 255 itself proves nothing."""
     return 1 + int(np.max(labels, initial=0, where=np.not_equal(labels, IGNORED)))
 

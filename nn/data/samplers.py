@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from autodiff.core.tensor import Operand
 from autodiff.counts import require_count
 from autodiff.random import Generator, current_generator
 
@@ -113,7 +114,7 @@ class WeightedRandomSampler(Sampler[int]):
     """`num_samples` indices, drawn in proportion to `weights` of shape (N,)."""
 
     def __init__(
-        self, weights: Any, num_samples: int, replacement: bool = True, generator: Generator | None = None
+        self, weights: Operand, num_samples: int, replacement: bool = True, generator: Generator | None = None
     ) -> None:
         self.weights, self.replacement, self.generator = np.array(weights, np.float64), replacement, generator
         self.num_samples = require_count("WeightedRandomSampler", "num_samples", num_samples)
@@ -157,7 +158,7 @@ class BucketBatchSampler(BatchSampler):
 
     def __init__(
         self,
-        lengths: Any,
+        lengths: Operand,
         batch_size: int,
         drop_last: bool = False,
         bucket_batches: int = 100,

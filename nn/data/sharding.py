@@ -123,7 +123,7 @@ class _Assignable:
     def __init__(self, compute: Callable[[Any], int]) -> None:
         self.compute, self.__doc__ = compute, compute.__doc__
 
-    def __get__(self, holder: Any, kind: Any = None) -> Any:
+    def __get__(self, holder: Any, kind: type | None = None) -> Any:
         return self if holder is None else self.compute(holder)
 
 

@@ -13,7 +13,7 @@ import sys
 import time
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from types import TracebackType
 
 import numpy as np
 from mpi4py import MPI
@@ -71,7 +71,7 @@ class World:
         if "OMP_NUM_THREADS" not in os.environ and cores.get_num_threads() == len(own):
             cores.set_num_threads(threads)
 
-    def _on_exception(self, kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+    def _on_exception(self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         try:
             self._show_exception(kind, error, traceback)
         finally:
@@ -98,7 +98,7 @@ class World:
         except (RuntimeError, KeyboardInterrupt) as error:
             self._abort(str(error) or type(error).__name__, 1)
 
-    def rendezvous(self, doing: str, details: Any = None, unlike: str = _UNLIKE, length: int = 0) -> list[int]:
+    def rendezvous(self, doing: str, details: object = None, unlike: str = _UNLIKE, length: int = 0) -> list[int]:
         """Wait for all ranks, and give the `length` of each. They must be `doing` the same, with equal `details`.
 
         `unlike` tells the user what it means if those differ.
@@ -133,7 +133,7 @@ class World:
         self._wait([self._calls.Iallgatherv([content, MPI.BYTE], [received, lengths, MPI.BYTE])])
         return [part.tobytes() for part in np.split(received, ends[:-1])]
 
-    def broadcast(self, doing: str, content: bytes, details: Any = None, unlike: str = _UNLIKE) -> bytes:
+    def broadcast(self, doing: str, content: bytes, details: object = None, unlike: str = _UNLIKE) -> bytes:
         """The `content` of rank 0."""
         length = self.rendezvous(doing, details, unlike, len(content))[0]
         received = np.empty(length, np.uint8) if self.rank else np.frombuffer(content, np.uint8)
@@ -162,7 +162,7 @@ class World:
         if self._under_way and MPI.Request.Testall(self._under_way):
             self._under_way = []
 
-    def finish(self, doing: str, details: Any, unlike: str) -> None:
+    def finish(self, doing: str, details: object, unlike: str) -> None:
         """Wait for what has been started."""
         self.rendezvous(doing, details, unlike)
         self._wait(self._under_way)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import Tensor
+from autodiff.core.tensor import Operand
 
 
 class Metric:
@@ -51,7 +52,7 @@ class Metric:
         return as_array(item[key])
 
 
-def as_array(values: Any) -> np.ndarray:
+def as_array(values: Operand) -> np.ndarray:
     """The values of a tensor, an array or a list."""
     if not isinstance(values, Tensor):
         return np.asarray(values)

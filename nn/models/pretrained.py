@@ -204,5 +204,5 @@ def load_weights(
     model.load_state_dict(weights)
 
 
-def _axes_unlike(a: Any, b: Any) -> list[bool]:
+def _axes_unlike(a: Tensor, b: Tensor) -> list[bool]:
     return [m != n for m, n in itertools.zip_longest(a.shape, b.shape)]

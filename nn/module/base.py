@@ -131,15 +131,15 @@ class Module(Holder):
 
     named_modules = named_modules
 
-    def modules(self) -> Iterator[Any]:
+    def modules(self) -> Iterator["Module"]:
         """This module and all those under it, each once."""
         return (module for _, module in self.named_modules())
 
-    def named_children(self) -> Iterator[tuple[str, Any]]:
+    def named_children(self) -> Iterator[tuple[str, "Module"]]:
         """The modules directly under this one, with their names."""
         return distinct(place_of(self).children.items())
 
-    def children(self) -> Iterator[Any]:
+    def children(self) -> Iterator["Module"]:
         """The modules directly under this one."""
         return (module for _, module in self.named_children())
 
@@ -178,7 +178,7 @@ class Module(Holder):
         """The buffers, each once."""
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
-    def get_submodule(self, target: str) -> Any:
+    def get_submodule(self, target: str) -> "Module":
         """The module with a dotted name."""
         return _find(self, "modules", target)
 
@@ -195,7 +195,7 @@ class Module(Holder):
         """The buffer with a dotted name."""
         return _find(self, "buffers", target)
 
-    def apply(self, fn: Callable[[Any], Any]) -> Self:
+    def apply(self, fn: Callable[["Module"], object]) -> Self:
         """Call `fn` on every module under this one, children first, and then on this one."""
         for_each_child(self, lambda child: child.apply(fn))
         fn(self)
@@ -255,11 +255,13 @@ class Module(Holder):
         self._apply(lambda x: convert_once(x) if x in buffers and not x.requires_grad else convert(x))
         return self
 
-    def cuda(self, device: Any = None) -> Self:
+    def cuda(self, device: devices.Device = None) -> Self:
         """`to("cuda")`."""
         return Module.to(self, "cuda" if device is None else device)
 
-    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
+    def state_dict(
+        self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Any]:
         """Read-only copies of the parameters and persistent buffers, by dotted name; with `keep_vars`, themselves.
 
         A parent passes its own dict as `destination`.

@@ -1,12 +1,15 @@
 """A module's hooks, and calling a module that has some."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autodiff import Tensor
 from autodiff.autograd import RemovableHandle
 from autodiff.extending import register
 from autodiff.ops.neural.backward_hooks import watched
+
+if TYPE_CHECKING:
+    from .base import Module
 
 
 class Hooks:
@@ -29,7 +32,7 @@ class Hooks:
         """Whether any of them runs when the module is called."""
         return bool(self.before or self.after or self.backward)
 
-    def call(self, module: Any, args: tuple, kwargs: dict) -> Any:
+    def call(self, module: "Module", args: tuple, kwargs: dict) -> Any:
         """`module.forward(*args, **kwargs)`, between its hooks."""
         for hook, with_kwargs in list(self.before.values()):
             result = hook(module, args, kwargs) if with_kwargs else hook(module, args)
@@ -44,13 +47,13 @@ class Hooks:
         return watch.outputs(output) if watch else output
 
 
-def add_hook(module: Any, kind: str, hook: Callable, flag: bool = False, prepend: bool = False) -> RemovableHandle:
+def add_hook(module: "Module", kind: str, hook: Callable, flag: bool = False, prepend: bool = False) -> RemovableHandle:
     """Register a hook under one of the attributes of `Hooks`."""
     module._hooks = module._hooks or Hooks()
     return register(getattr(module._hooks, kind), (hook, flag), prepend)
 
 
-def hooks_of(module: Any, kind: str) -> list[tuple[Callable, bool]]:
+def hooks_of(module: "Module", kind: str) -> list[tuple[Callable, bool]]:
     """A module's (function, flag) pairs of one kind, in the order in which they run."""
     return list(getattr(module._hooks, kind).values()) if module._hooks else []
 
@@ -77,7 +80,7 @@ def _watch(items: tuple, report: Callable[[tuple], tuple]) -> tuple | None:
 class _GradientWatch:
     """Brings the gradients of one call's outputs and inputs together for the backward hooks."""
 
-    def __init__(self, module: Any, hooks: list[Callable]) -> None:
+    def __init__(self, module: "Module", hooks: list[Callable]) -> None:
         self.module, self.hooks = module, hooks
         self.output_gradients: tuple = ()
 

@@ -5,7 +5,7 @@ import copy
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from autodiff.core.tensor import wrap
 
 from .hooks import hooks_of
 from .members import Holder, Place, call_at, place_of, places
+
+if TYPE_CHECKING:
+    from .base import Module
 
 _EXTRA = "_extra_state"
 
@@ -41,12 +44,12 @@ def _is_read_only(tensor: Tensor) -> bool:
     return not isinstance(tensor._array, np.generic) and not tensor._array.flags.writeable
 
 
-def _takes_extra_state(module: Any) -> bool:
+def _takes_extra_state(module: "Module") -> bool:
     # The class is asked, since a wrapper's `__getattr__` would answer for the module inside it.
     return hasattr(type(module), "set_extra_state")
 
 
-def _has_own_loading(module: Any) -> bool:
+def _has_own_loading(module: "Module") -> bool:
     """Whether an override or a hook has a part in loading this module."""
     method = getattr(module._load_from_state_dict, "__func__", None)
     return method is not load_own or bool(hooks_of(module, "before_load") or hooks_of(module, "after_load"))
@@ -64,7 +67,7 @@ def _frozen_copy(tensor: Tensor, place: Place) -> Tensor:
     return copies[tensor]
 
 
-def save_own(module: Any, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+def save_own(module: "Module", destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
     """Put the module's own parameters, persistent buffers and extra state into `destination`."""
     place = place_of(module)
     for name, tensor in _own_state(place).items():
@@ -87,7 +90,7 @@ def _save_child(place: Place, **arguments: Any) -> None:
         raise
 
 
-def save_into(module: Any, destination: Any, prefix: str, keep_vars: bool) -> Any:
+def save_into(module: "Module", destination: Any, prefix: str, keep_vars: bool) -> Any:
     """Add the state of a module and of those under it to `destination`, and return that, or what a hook gave."""
     place, metadata = place_of(module), {"version": module._version}
     if hasattr(destination, "_metadata"):
@@ -105,7 +108,7 @@ def save_into(module: Any, destination: Any, prefix: str, keep_vars: bool) -> An
     return destination
 
 
-def saved(module: Any, prefix: str, keep_vars: bool) -> dict[str, Any]:
+def saved(module: "Module", prefix: str, keep_vars: bool) -> dict[str, Any]:
     """A model's state in a new dict: a plain one, unless some module has a use for `_metadata`."""
     place, metadata = place_of(module), dict[str, dict]()
     state: Any = OrderedDict()
@@ -134,7 +137,7 @@ def _misfit(value: Any, member: Tensor, assign: bool) -> str | None:
 
 
 def load_own(
-    module: Any,
+    module: "Module",
     state_dict: dict[str, Any],
     prefix: str,
     local_metadata: dict[str, Any],
@@ -184,7 +187,7 @@ class _Loading:
         self.metadata, self.options = metadata or {}, {name: True for name, on in options.items() if on}
         self.keys, self.errors = IncompatibleKeys([], []), list[str]()
 
-    def run(self, module: Any, state: dict[str, Any], strict: bool) -> IncompatibleKeys:
+    def run(self, module: "Module", state: dict[str, Any], strict: bool) -> IncompatibleKeys:
         """The keys that were left alone, or an error that lists the problems."""
         self._visit(place_of(module), state, "")
         lists = zip(("missing", "unexpected"), self.keys, strict=True)
@@ -205,7 +208,7 @@ class _Loading:
                 raise RuntimeError("a load_state_dict post hook must change the keys in place, and return None")
 
 
-def checked(module: Holder, state: Mapping[str, Any], strict: bool, assign: bool = False) -> None:
+def checked(module: "Module", state: Mapping[str, Any], strict: bool, assign: bool = False) -> None:
     """Raise if `state` does not fit. Where overrides or hooks have a say, only loading it can tell."""
     if not isinstance(state, Mapping):
         raise TypeError(f"load_state_dict: expected a dict of tensors, got {type(state).__name__}")
@@ -256,7 +259,7 @@ def _private_copy(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def load(module: Any, state: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
+def load(module: "Module", state: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
     """Load all of a state, or raise and change nothing."""
     checked(module, state, strict, assign)
     values, found = OrderedDict((key, _private_copy(value)) for key, value in state.items()), places(module)

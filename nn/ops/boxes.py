@@ -3,11 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.tensor import as_operand
+from autodiff.core.tensor import Operand, as_operand
 from autodiff.ops.shape.padding import pad
 
 __all__ = [
@@ -17,7 +16,7 @@ __all__ = [
 _FORMATS = ("xyxy", "xywh", "cxcywh")
 
 
-def as_boxes(boxes: Any, name: str) -> Tensor:
+def as_boxes(boxes: Operand, name: str) -> Tensor:
     """A tensor of shape (..., 4), or an error that names the op. Narrow dtypes widen, since areas overflow them."""
     boxes = as_operand(boxes)
     if boxes.shape[-1:] != (4,):

@@ -10,7 +10,7 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.tensor import as_operand
+from autodiff.core.tensor import Operand, as_operand
 from autodiff.ops.declare import require
 from autodiff.ops.neural.regions import best_in_bins, sum_bins
 from autodiff.ops.tensors.conversion import operands_like
@@ -24,7 +24,7 @@ __all__ = ["deform_roi_pool", "ps_roi_align", "ps_roi_pool", "pyramid_roi_align"
 Regions = Tensor | Sequence[Tensor]
 
 
-def _checked(name: str, input: Any, regions: Any, output_size: Size) -> tuple[Tensor, Tensor, Tensor, tuple]:
+def _checked(name: str, input: Operand, regions: Any, output_size: Size) -> tuple[Tensor, Tensor, Tensor, tuple]:
     """The map, each region's image (K,) and box (K, 4), and the numbers of bins."""
     x, bins = as_operand(input), per_axis(output_size, 2, f"{name}: output_size", 1)
     check_float(x, name)
@@ -79,7 +79,9 @@ def _whole(boxes: Tensor, bins: tuple, sizes: Sequence[int], extra: int) -> list
     ]
 
 
-def _summed(table: Tensor, taps: list[Taps], origins: Tensor, width: Any, column_origins: Any = 0) -> Tensor:
+def _summed(
+    table: Tensor, taps: list[Taps], origins: Tensor, width: Tensor | int, column_origins: Tensor | int = 0
+) -> Tensor:
     """(K, C, *bins) from maps of some `width` that start at `origins` in a table of pixels."""
     down, across = taps
     places = down.in_table(origins, width), across.in_table(column_origins, 1)

@@ -10,7 +10,7 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor, dtypes, marks
 from autodiff.core.modes import mode, replayed
-from autodiff.core.tensor import as_operand, wrap
+from autodiff.core.tensor import Operand, as_operand, wrap
 
 from ..distributed import ranks
 from ..distributed.sums import exchanged
@@ -63,7 +63,7 @@ def broadcast(value: Any) -> Any:
     return ad.load(io.BytesIO(content)) if world.rank else value
 
 
-def _sum(value: Any, weight: Callable[[], float] | None, doing: str) -> Tensor:
+def _sum(value: Operand, weight: Callable[[], float] | None, doing: str) -> Tensor:
     tensor = as_operand(np.asarray(value) if isinstance(value, float) else value).detach()
     if tensor._trace is not None:
         raise RuntimeError(f"{doing} is not possible inside a transform")
@@ -83,12 +83,12 @@ def _sum(value: Any, weight: Callable[[], float] | None, doing: str) -> Tensor:
     return wrap(exchanged(doing, add, tensor._array)[0])
 
 
-def total(value: Any) -> Tensor:
+def total(value: Operand) -> Tensor:
     """The sum over the ranks of a number or a tensor of any shape, without a gradient."""
     return _sum(value, None, "adding up tensors")
 
 
-def average(value: Any) -> Tensor:
+def average(value: Operand) -> Tensor:
     """The mean over the whole batch, given that over this rank's part of it. It has no gradient.
 
     Given a loss that is not detached, it gives the whole batch's loss, be that a sum or a mean over other things.
@@ -105,7 +105,7 @@ def _note_weight(weight: float | str) -> None:
     ranks.training.step.weight = weight
 
 
-def weigh(count: Any) -> None:
+def weigh(count: float | Tensor | str) -> None:
     """Make this rank count by `count` in the averages of this batch, such as by the tokens that its loss is a mean of.
 
     A DataLoader has done that with the number of items, which still holds if all counts are 0. For a loss that is a

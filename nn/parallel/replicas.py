@@ -12,6 +12,7 @@ import autodiff as ad
 from autodiff import Tensor
 from autodiff.autograd import engine
 from autodiff.core.storage import writable
+from autodiff.devices import Device
 
 from ..distributed import ranks
 from ..module import Module
@@ -109,8 +110,8 @@ class DistributedDataParallel(Module):
     def __init__(
         self,
         module: Module,
-        device_ids: Any = None,
-        output_device: Any = None,
+        device_ids: Sequence | None = None,
+        output_device: Device = None,
         *,
         broadcast_buffers: bool = True,
         bucket_cap_mb: float | None = None,

@@ -18,7 +18,7 @@ _MOST_TICKS = 40
 class Plot:
     """Shows as a picture in a notebook and prints as text. `data` has its numbers, and `figure` is matplotlib's."""
 
-    def __init__(self, data: Any, text: Any, paint: Callable[[Any], None], size: tuple[float, float]) -> None:
+    def __init__(self, data: Any, text: object, paint: Callable[[Any], None], size: tuple[float, float]) -> None:
         self.data, self._text, self._paint, self._size = data, text, paint, size
 
     @functools.cached_property
@@ -41,7 +41,7 @@ class Plot:
         return str(self._text)
 
 
-def literal(name: Any) -> str:
+def literal(name: object) -> str:
     """A name that matplotlib will not read as mathematics."""
     return printable(name).replace("$", r"\$")
 
@@ -59,25 +59,25 @@ def name_the_ticks(axes: Any, names: Sequence[str]) -> None:
     axes.set_xticks(places, [literal(names[i]) for i in places], rotation=60, ha="right", fontsize="small")
 
 
-def spans_decades(values: Any) -> bool:
+def spans_decades(values: Sequence[float] | np.ndarray) -> bool:
     """Whether values are best seen on a logarithmic axis."""
     finite = np.asarray(values, float)[np.isfinite(values)]
     return bool(finite.size and finite.min() > 0 and finite.max() / 100 > finite.min())
 
 
-def levels(values: Any, glyphs: str, low: float, high: float) -> str:
+def levels(values: Sequence[float] | np.ndarray, glyphs: str, low: float, high: float) -> str:
     """A glyph for each value, from the first at `low` to the last at `high`; "!" for a NaN or an infinity."""
     shares = [(value - low) / (high - low or 1) for value in map(float, values)]
     return "".join(glyphs[round(share * (len(glyphs) - 1))] if np.isfinite(share) else "!" for share in shares)
 
 
-def finite_range(values: Any) -> tuple[float, float]:
+def finite_range(values: Sequence[float] | np.ndarray) -> tuple[float, float]:
     """The least and the greatest finite value; zeros if there is none."""
     finite = np.asarray(values)[np.isfinite(values)]
     return (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
 
 
-def sparkline(values: Any) -> str:
+def sparkline(values: Sequence[float] | np.ndarray) -> str:
     """A curve in one line of text."""
     if not len(values):
         return ""

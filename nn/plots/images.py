@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import Tensor, dtypes
-from autodiff.core.tensor import as_operand
+from autodiff.core.tensor import Operand, as_operand
 from autodiff.counts import require_count
 from autodiff.inspection.observer import tensors_in
 from autodiff.inspection.text import printable, short
@@ -74,7 +74,7 @@ def _require_index(caller: str, name: str, index: int, count: int) -> None:
         raise IndexError(f"{caller}: {name} {index} is out of range for {count} {name}s")
 
 
-def filters(layer: Any, *, channel: int | None = None, limit: int = 64) -> Plot:
+def filters(layer: Module | Operand, *, channel: int | None = None, limit: int = 64) -> Plot:
     """The first `limit` filters of a convolution, or of its weight (K, C, H, W).
 
     Three input channels show as colours. Otherwise, or if it is given, one input `channel` shows, by default the first.

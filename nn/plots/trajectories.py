@@ -7,6 +7,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.core.tensor import Operand
 from autodiff.counts import require_count
 from autodiff.inspection.text import Table, short
 
@@ -19,7 +20,7 @@ _DIVERGED = 10
 _LEAST_SHOWN = 1e-16
 
 
-def _value(function: Callable, point: Any) -> float:
+def _value(function: Callable, point: Operand) -> float:
     with ad.no_grad():
         return function(ad.tensor(point, dtype=ad.float64)).item()
 

@@ -77,7 +77,7 @@ def _identity(part: Any, model: Module) -> dict[str, Any]:
     return {"class": type(part).__name__, "parameters": groups}
 
 
-def _outside(optimizer: Any, model: Module) -> list[Tensor]:
+def _outside(optimizer: optim.Optimizer, model: Module) -> list[Tensor]:
     """What an optimizer trains besides the model, such as the temperature of a loss."""
     inside = set(model.parameters())
     return [tensor for group in optimizer.param_groups for tensor in group["params"] if tensor not in inside]

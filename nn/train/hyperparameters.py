@@ -6,7 +6,7 @@ A user's own function has no entry: nothing tells a harmless edit of its code fr
 import functools
 import inspect
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -86,7 +86,7 @@ def of_model(model: Module) -> Settings:
     return settings
 
 
-def of_loss(loss: Any) -> Settings:
+def of_loss(loss: Callable | None) -> Settings:
     """The name and the options of a module, of a function of `nn.functional`, or of a partial of one."""
     if loss is None:
         return {"loss": "the model's own"}
@@ -103,7 +103,7 @@ def of_loss(loss: Any) -> Settings:
     return {"loss": function.__name__} | _options("loss", defaults | keywords)
 
 
-def of_loader(loader: Any) -> Settings:
+def of_loader(loader: Iterable) -> Settings:
     """The size of its batches, where it shows."""
     if type(loader) in (list, tuple):
         size = max((count_items(split_batch(batch)[1], own_losses=True) for batch in loader), default=None)
@@ -119,7 +119,7 @@ def _of_groups(groups: list[dict[str, Any]]) -> Settings:
     return settings
 
 
-def of_optimizer(optimizer: Any, scheduler: Any) -> Settings:
+def of_optimizer(optimizer: optim.Optimizer, scheduler: Any) -> Settings:
     """Their classes, and the options and counters that they have at this moment."""
     settings = {"optimizer": type(optimizer).__name__} | _of_groups(optimizer.param_groups)
     settings["scheduler"] = "None" if scheduler is None else type(scheduler).__name__
@@ -132,7 +132,7 @@ def of_options(options: dict[str, Any]) -> Settings:
     return {name: _text(value) for name, value in options.items()}
 
 
-def of_version_1(run: dict[str, Any], optimizer: Any, scheduler: Any) -> Settings:
+def of_version_1(run: dict[str, Any], optimizer: optim.Optimizer, scheduler: Any) -> Settings:
     """As much as a file that has only the latest state shows of the first."""
     settings: Settings = {}
     if _is_from(optim, type(optimizer)):

@@ -9,6 +9,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -66,7 +67,7 @@ class History(dict[str, list[float]]):
 def training_step(
     model: Module,
     loss: Callable | None,
-    optimizer: Any,
+    optimizer: optim.Optimizer,
     clip_norm: float | None = None,
     strategy: Strategy | None = None,
 ) -> Callable:
@@ -111,7 +112,7 @@ def _deferring_interrupts() -> Iterator[list]:
         yield pending
         return
 
-    def defer(number: int, frame: Any) -> None:
+    def defer(number: int, frame: FrameType | None) -> None:
         pending.append(number)
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -134,7 +135,7 @@ class _Run:
 
     model: Module
     batches: Batches
-    optimizer: Any
+    optimizer: optim.Optimizer
     scheduler: Any
     loss: Callable | None
     # Those that are scored in training.
@@ -261,12 +262,12 @@ def fit(
     model: Module,
     loader: Iterable,
     loss: Callable | None,
-    optimizer: Any,
+    optimizer: optim.Optimizer,
     epochs: int = 1,
     *,
     validation: Iterable | None = None,
     metrics: Metrics = (),
-    scheduler: Any = None,
+    scheduler: optim.lr_scheduler.LRScheduler | None = None,
     schedule_every: str | None = None,
     clip_norm: float | None = None,
     patience: int | None = None,
@@ -347,7 +348,7 @@ def fit(
             scores["lr"] = float(optimizer.param_groups[0].get("lr", math.nan))
             run.end_epoch(scores, monitor if patience else None, 1 if mode == "min" else -1)
             if timing in ("epoch", "score"):
-                scheduler.step(*[scores[monitor]] if timing == "score" else [])
+                run.scheduler.step(*[scores[monitor]] if timing == "score" else [])
             run.save()
             if run.curves:
                 run.curves.end_epoch()

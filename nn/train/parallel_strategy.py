@@ -11,6 +11,7 @@ from autodiff import Tensor, optim
 
 from ..data.sharding import OTHER_BATCHES
 from ..distributed import ranks
+from ..metrics import Metric
 from ..module import Module
 from ..parallel import collectives
 from ..parallel.replicas import Replica
@@ -27,7 +28,7 @@ class DataParallelStrategy(Strategy):
         self.is_main = self.world.rank == 0
 
     @contextlib.contextmanager
-    def training(self, model: Module, optimizer: Any, settings: Any) -> Iterator[None]:
+    def training(self, model: Module, optimizer: optim.Optimizer, settings: tuple) -> Iterator[None]:
         if isinstance(optimizer, optim.Newton):
             raise TypeError("fit: Newton finds its own derivatives, which ranks cannot average; use LBFGS")
         groups = optimizer.param_groups
@@ -59,7 +60,7 @@ class DataParallelStrategy(Strategy):
     def average(self, loss: Tensor) -> Tensor:
         return collectives.average(loss)
 
-    def pool(self, metric: Any) -> None:
+    def pool(self, metric: Metric) -> None:
         states = collectives.gather(metric.state())
         metric.reset()
         for state in states:

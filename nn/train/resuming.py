@@ -5,11 +5,11 @@ import dataclasses
 import sys
 import textwrap
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autodiff import Tensor
+from autodiff import Tensor, optim
 from autodiff.random import current_generator
 
 from ..data.resume import generators
@@ -56,9 +56,9 @@ class Checkpoint:
         self,
         path: Path,
         model: Module,
-        loader: Any,
-        loss: Any,
-        optimizer: Any,
+        loader: Iterable,
+        loss: Callable | None,
+        optimizer: optim.Optimizer,
         scheduler: Any,
         strategy: Strategy,
         options: dict[str, Any],

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from autodiff import Tensor
+from autodiff import Tensor, optim
 
 from ..data.sharding import DistributedSampler
 from ..distributed import ranks
+from ..metrics import Metric
 from ..module import Module
 from . import checkpoints
 
@@ -31,7 +32,7 @@ class Strategy:
         finally:
             shared.is_supervised, shared.step = before
 
-    def training(self, model: Module, optimizer: Any, settings: Any) -> contextlib.AbstractContextManager:
+    def training(self, model: Module, optimizer: optim.Optimizer, settings: tuple) -> contextlib.AbstractContextManager:
         """`working`, and gradients are averaged. All must have the same `settings`."""
         return self.working()
 
@@ -58,7 +59,7 @@ class Strategy:
         """The loss of the whole batch."""
         return loss
 
-    def pool(self, metric: Any) -> None:
+    def pool(self, metric: Metric) -> None:
         """Make a `Metric` hold the batches of all ranks."""
 
     def read(self, path: Path) -> dict[str, Any] | None:
@@ -86,7 +87,7 @@ def training_strategy(parallel: bool) -> Strategy:
     return _on_all_ranks() if parallel else Strategy()
 
 
-def scoring_strategy(model: Module, loader: Any) -> Strategy:
+def scoring_strategy(model: Module, loader: Iterable) -> Strategy:
     """All ranks inside `fit`, for a DistributedDataParallel, and for a loader with a DistributedSampler."""
     is_wrapped = ranks.are_training() and any(vars(module).get("_replica") for module in model.modules())
     is_divided = isinstance(part := getattr(loader, "_part", None), DistributedSampler) and part.num_replicas > 1

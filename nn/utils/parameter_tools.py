@@ -5,7 +5,6 @@ import itertools
 import math
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import autodiff as ad
 from autodiff.core.tensor import Tensor
@@ -56,7 +55,7 @@ def _gradients(parameters: list[Tensor]) -> list[Tensor]:
     return [gradient for parameter in _distinct(parameters) if (gradient := parameter.grad) is not None]
 
 
-def _check_limit(limit: Any, name: str) -> None:
+def _check_limit(limit: float | Tensor, name: str) -> None:
     if not isinstance(limit, Tensor) and not limit >= 0:
         raise ValueError(f"{name}: the limit must be 0 or more, got {limit}")
 
@@ -80,13 +79,15 @@ def get_total_norm(
     return total
 
 
-def clip_grads_with_norm_(parameters: Tensors, max_norm: Any, total_norm: Tensor, foreach: bool | None = None) -> None:
+def clip_grads_with_norm_(
+    parameters: Tensors, max_norm: float | Tensor, total_norm: Tensor, foreach: bool | None = None
+) -> None:
     """Multiply each gradient in place by min(1, max_norm / (total_norm + 1e-6))."""
     _check_limit(max_norm, "clip_grads_with_norm_")
     _clip(_gradients(_listed(parameters, "clip_grads_with_norm_")), max_norm, total_norm)
 
 
-def _clip(gradients: list[Tensor], max_norm: Any, total_norm: Tensor) -> None:
+def _clip(gradients: list[Tensor], max_norm: float | Tensor, total_norm: Tensor) -> None:
     gradients = _distinct(gradients)
     with ad.no_grad():
         factor = ad.minimum(max_norm / (total_norm + 1e-6), 1.0)
@@ -100,7 +101,7 @@ def _clip(gradients: list[Tensor], max_norm: Any, total_norm: Tensor) -> None:
 
 def clip_grad_norm_(
     parameters: Tensors,
-    max_norm: Any,
+    max_norm: float | Tensor,
     norm_type: float | str = 2.0,
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
@@ -113,7 +114,7 @@ def clip_grad_norm_(
     return total
 
 
-def clip_grad_value_(parameters: Tensors, clip_value: Any, foreach: bool | None = None) -> None:
+def clip_grad_value_(parameters: Tensors, clip_value: float | Tensor, foreach: bool | None = None) -> None:
     """Clamp each element of each gradient in place to [-clip_value, clip_value]."""
     _check_limit(clip_value, "clip_grad_value_")
     with ad.no_grad():
@@ -121,12 +122,12 @@ def clip_grad_value_(parameters: Tensors, clip_value: Any, foreach: bool | None 
             gradient.clamp_(-clip_value, clip_value)
 
 
-def l1_penalty(parameters: Tensors, weight: Any = 1.0) -> Tensor:
+def l1_penalty(parameters: Tensors, weight: float | Tensor = 1.0) -> Tensor:
     """weight·Σ|θ|, a term for the loss that adds weight·sign θ to each gradient."""
     return weight * _total([abs(x).sum() for x in _distinct(_listed(parameters, "l1_penalty"))])
 
 
-def l2_penalty(parameters: Tensors, weight: Any = 1.0) -> Tensor:
+def l2_penalty(parameters: Tensors, weight: float | Tensor = 1.0) -> Tensor:
     """½·weight·Σ|θ|², a term for the loss that adds weight·θ to each gradient, as SGD's `weight_decay` does."""
     distinct = _distinct(_listed(parameters, "l2_penalty"))
     return weight / 2 * _total([(ad.view_as_real(x) if x.is_complex() else x).square().sum() for x in distinct])

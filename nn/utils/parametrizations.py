@@ -83,7 +83,7 @@ def _matrices(module: Module, name: str, asker: str) -> Tensor:
 
 def orthogonal(
     module: Module, name: str = "weight", orthogonal_map: str | None = None, *, use_trivialization: bool = True
-) -> Any:
+) -> Module:
     """Keep the rows or the columns of each matrix (..., m, n) orthonormal, whichever are fewer. Complex: unitary.
 
     The map is "matrix_exp" (the default if square or complex), "cayley" or "householder" (real only). The weight
@@ -99,7 +99,7 @@ def orthogonal(
     return register_parametrization(module, name, constraint, unsafe=True)
 
 
-def unitary(module: Module, name: str = "weight", orthogonal_map: str | None = None) -> Any:
+def unitary(module: Module, name: str = "weight", orthogonal_map: str | None = None) -> Module:
     """`orthogonal` for a weight that must be complex: WᴴW = I."""
     weight = _matrices(module, name, "unitary")
     if not weight.is_complex():
@@ -126,7 +126,7 @@ class _NearOrthogonal(Module):
         return self.left.right_inverse(left), spectrum, self.right.right_inverse(right)
 
 
-def near_orthogonal(module: Module, name: str = "weight", margin: float = 0.1) -> Any:
+def near_orthogonal(module: Module, name: str = "weight", margin: float = 0.1) -> Module:
     """Keep the singular values of each matrix (..., m, n) within `margin` of 1 (Vorontsov et al., 2017).
 
     The weight keeps its singular vectors; singular values that lie outside the margin start at 1.
@@ -156,7 +156,7 @@ def _rename_older_keys(name: str, state: dict[str, Any], prefix: str, *_: Any) -
             state[f"{prefix}parametrizations.{name}.original{number}"] = state.pop(key)
 
 
-def weight_norm(module: Module, name: str = "weight", dim: int | None = 0) -> Any:
+def weight_norm(module: Module, name: str = "weight", dim: int | None = 0) -> Module:
     """Train the length (`original0`) and the direction (`original1`) of each slice along `dim` apart; None: of all."""
     register_parametrization(module, name, _WeightNorm(dim), unsafe=True)
     module._register_load_state_dict_pre_hook(functools.partial(_rename_older_keys, name))
@@ -187,7 +187,7 @@ class _SpectralNorm(Module):
 
 def spectral_norm(
     module: Module, name: str = "weight", n_power_iterations: int = 1, eps: float = 1e-12, dim: int | None = None
-) -> Any:
+) -> Module:
     """Divide a weight by its largest singular value, with axis `dim` (by default the outputs') as the rows.
 
     The value is an estimate, which each read in training refines by `n_power_iterations` steps.

@@ -143,7 +143,9 @@ def is_parametrized(module: Module, tensor_name: str | None = None) -> bool:
     return "_plain_class" in vars(type(module)) and (tensor_name is None or tensor_name in module.parametrizations)
 
 
-def register_parametrization(module: Any, tensor_name: str, parametrization: Module, *, unsafe: bool = False) -> Any:
+def register_parametrization(
+    module: Module, tensor_name: str, parametrization: Module, *, unsafe: bool = False
+) -> Module:
     """Make `module.<tensor_name>` the result of `parametrization`, computed at each read. Returns the module.
 
     The parameter or buffer moves to `module.parametrizations.<tensor_name>.original`. An optional method
@@ -173,7 +175,7 @@ def register_parametrization(module: Any, tensor_name: str, parametrization: Mod
     return module
 
 
-def remove_parametrizations(module: Any, tensor_name: str, leave_parametrized: bool = True) -> Any:
+def remove_parametrizations(module: Module, tensor_name: str, leave_parametrized: bool = True) -> Module:
     """Make a tensor an ordinary one again, with its present value or, if not `leave_parametrized`, its original's."""
     if not is_parametrized(module, tensor_name):
         raise ValueError(f"remove_parametrizations: {tensor_name!r} is not parametrized in {type(module).__name__}")

@@ -16,7 +16,7 @@ from ..parameter import Parameter
 __all__ = ["remove_spectral_norm", "remove_weight_norm", "spectral_norm", "weight_norm"]
 
 
-def weight_named(module: Module, name: str, asker: str, kind: type[Tensor] = Tensor) -> Tensor:
+def weight_named(module: Module, name: str, asker: str, kind: type[Tensor] = Tensor) -> Any:
     """The tensor that a module has under `name`, or an error."""
     weight = getattr(module, name, None)
     if not isinstance(weight, kind):
@@ -86,7 +86,7 @@ class _Rescaling:
         setattr(module, self.computes, self.weight(module, module.training))
 
     @classmethod
-    def remove(cls, module: Any, name: str, asker: str) -> Any:
+    def remove(cls, module: Module, name: str, asker: str) -> Any:
         hooks = module._hooks.before if module._hooks else {}
         for key, (hook, _) in hooks.items():
             if isinstance(hook, cls) and hook.computes == name:
@@ -121,7 +121,7 @@ class _BySpectrum(_Rescaling):
         return original / largest_gain(original, self.dim, u, v, self.iterations * learning, self.eps, v_first=True)
 
 
-def weight_norm(module: Any, name: str = "weight", dim: int | None = 0) -> Any:
+def weight_norm(module: Module, name: str = "weight", dim: int | None = 0) -> Module:
     """`parametrizations.weight_norm`, with the parameters `<name>_g` and `<name>_v`. Returns the module."""
     weight = weight_named(module, name, "weight_norm", Parameter)
     module.register_parameter(f"{name}_g", Parameter(norm_except(weight.detach(), dim), weight.requires_grad))
@@ -133,8 +133,8 @@ def weight_norm(module: Any, name: str = "weight", dim: int | None = 0) -> Any:
 
 
 def spectral_norm(
-    module: Any, name: str = "weight", n_power_iterations: int = 1, eps: float = 1e-12, dim: int | None = None
-) -> Any:
+    module: Module, name: str = "weight", n_power_iterations: int = 1, eps: float = 1e-12, dim: int | None = None
+) -> Module:
     """`parametrizations.spectral_norm`, with the members `<name>_orig`, `_u` and `_v`. Returns the module."""
     weight = weight_named(module, name, "spectral_norm", Parameter)
     dim = output_axis(module, weight, dim, n_power_iterations)
@@ -148,11 +148,11 @@ def spectral_norm(
     return module
 
 
-def remove_weight_norm(module: Module, name: str = "weight") -> Any:
+def remove_weight_norm(module: Module, name: str = "weight") -> Module:
     """Undo `weight_norm`, leaving the present weight as a parameter."""
     return _ByLength.remove(module, name, "remove_weight_norm")
 
 
-def remove_spectral_norm(module: Module, name: str = "weight") -> Any:
+def remove_spectral_norm(module: Module, name: str = "weight") -> Module:
     """Undo `spectral_norm`, leaving the present weight as a parameter."""
     return _BySpectrum.remove(module, name, "remove_spectral_norm")

@@ -19,6 +19,8 @@ class LRScheduler:
     _unsaved: tuple[str, ...] = ("optimizer",)
     # Whether the step under way is the one that the constructor takes.
     _is_initial = False
+    # A whole number, unless `step` has been given a fraction.
+    last_epoch: Any
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         self._attach(optimizer)
@@ -84,12 +86,12 @@ class LRScheduler:
         return list(self._last_lr)
 
     @replayed
-    def step(self, epoch: Any = None) -> None:
+    def step(self, epoch: float | None = None) -> None:
         """Go to the next epoch, or to the given one, and set the rates."""
         self._step_count += 1
         self._update_lr(epoch)
 
-    def _update_lr(self, epoch: Any = None) -> None:
+    def _update_lr(self, epoch: float | None = None) -> None:
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         self._set_rates(self.get_lr() if epoch is None else self._get_closed_form_lr())
 

@@ -45,10 +45,11 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         self._require(isinstance(T_mult, Integral) and T_mult >= 1, "T_mult", "a whole number from 1 up", T_mult)
         self.T_0, self.T_mult, self.eta_min = T_0, T_mult, eta_min
         # The length of the present period, and how much of it has passed.
-        self.T_i, self.T_cur = T_0, last_epoch
+        self.T_i = T_0
+        self.T_cur: float = last_epoch
         super().__init__(optimizer, last_epoch)
 
-    def _update_lr(self, epoch: Any = None) -> None:
+    def _update_lr(self, epoch: float | None = None) -> None:
         if epoch is None and not self._is_initial:
             self.last_epoch, self.T_cur = self.last_epoch + 1, self.T_cur + 1
         else:
@@ -78,7 +79,7 @@ class _Cycle(LRScheduler):
         raise NotImplementedError
 
     @replayed
-    def step(self, epoch: Any = None) -> None:
+    def step(self, epoch: float | None = None) -> None:
         super().step(epoch)
         if self.cycle_momentum:
             for group, momentum in zip(self.optimizer.param_groups, self._momenta(), strict=True):
@@ -220,7 +221,7 @@ class OneCycleLR(_Cycle):
         return [max(rate, 0.0) for rate in self._annealed(1)]
 
     @replayed
-    def step(self, epoch: Any = None) -> None:
+    def step(self, epoch: float | None = None) -> None:
         if (self.last_epoch + 1 if epoch is None else epoch) > self.total_steps:
             raise ValueError(f"{self._name}: stepped more than total_steps={self.total_steps} times")
         super().step(epoch)

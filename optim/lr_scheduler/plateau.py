@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from autodiff.core.tensor import Tensor
 
@@ -67,7 +66,7 @@ class ReduceLROnPlateau(LRScheduler):
         cut = [max(rate * self.factor, floor) for rate, floor in zip(rates, self._floors(), strict=True)]
         self._set_rates([new if old - new > self.eps else old for old, new in zip(rates, cut, strict=True)])
 
-    def step(self, metrics: Any, epoch: int | None = None) -> None:
+    def step(self, metrics: float | Tensor, epoch: int | None = None) -> None:
         """End an epoch whose metric was `metrics`: a number, or a tensor of one."""
         value = float(metrics.item() if isinstance(metrics, Tensor) else metrics)
         self.min_lrs = self._floors()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -55,12 +55,12 @@ class VisionDataset(Dataset):
 
     def __init__(
         self,
-        root: Any = None,
+        root: str | os.PathLike | None = None,
         transforms: Callable | None = None,
         transform: Callable | None = None,
         target_transform: Callable | None = None,
     ) -> None:
-        self.root = os.path.expanduser(root) if isinstance(root, str | os.PathLike) else root
+        self.root: Any = os.path.expanduser(root) if isinstance(root, str | os.PathLike) else root
         self.transform, self.target_transform = transform, target_transform
         if transforms is None and (transform is not None or target_transform is not None):
             transforms = _Separately(transform, target_transform)
@@ -145,7 +145,7 @@ class AnnotatedImages(VisionDataset):
         return self._transformed(picture, target)
 
 
-def _labels_of(loader: Any) -> dict[str, int]:
+def _labels_of(loader: Iterable | None) -> dict[str, int]:
     """The label of each class of a loader's image data set; none if that is unknown."""
     dataset = getattr(loader, "dataset", None)
     while isinstance(dataset, Subset):
@@ -157,7 +157,7 @@ def _labels_of(loader: Any) -> dict[str, int]:
     return {name: label for label, name in enumerate(getattr(dataset, "classes", ())) if name != "unused"}
 
 
-def require_same_labels(caller: str, training: Any, validation: Any) -> None:
+def require_same_labels(caller: str, training: Iterable, validation: Iterable | None) -> None:
     """Folders and COCO files number the classes that they have, so one that lacks a class shifts the others' labels."""
     first, second = _labels_of(training), _labels_of(validation)
     for name in first:

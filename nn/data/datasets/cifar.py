@@ -7,7 +7,6 @@ import tarfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ _FOLDER, _ARCHIVE = "cifar-10-batches-bin", "cifar-10-binary.tar.gz"
 _RECORD_BYTES = 1 + 3 * 32 * 32
 
 
-def _parse_records(content: bytes, source: Any) -> np.ndarray:
+def _parse_records(content: bytes, source: Path | str) -> np.ndarray:
     if not content or len(content) % _RECORD_BYTES:
         raise ValueError(f"{source} is damaged or cut short: {len(content)} bytes are no whole number of images")
     records = np.frombuffer(content, np.uint8).reshape(-1, _RECORD_BYTES)
@@ -28,7 +27,7 @@ def _parse_records(content: bytes, source: Any) -> np.ndarray:
     return records
 
 
-def _parse_archive(content: bytes, source: Any, names: list[str]) -> list[np.ndarray]:
+def _parse_archive(content: bytes, source: Path | str, names: list[str]) -> list[np.ndarray]:
     """The records of the named files. Nothing is extracted to disk."""
     try:
         # Unpacked whole, since only the end of a gzip stream checks what came before.

@@ -10,7 +10,7 @@ import re
 import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -87,7 +87,7 @@ def _require_one_page(sizes: list) -> None:
         raise ValueError(f"it is a stack of {count} pages, not one picture: {_OWN_LOADER}")
 
 
-def _pillow_reads_tiff(file: Any, start: bytes) -> bool:
+def _pillow_reads_tiff(file: BinaryIO, start: bytes) -> bool:
     """Whether Pillow gives the true levels of a TIFF file that has this `start`. Raises if OpenCV does not either."""
     header = start[: 16 if b"+" in start[2:4] else 8]  # BigTIFF's is longer
     tags = importlib.import_module("PIL.TiffImagePlugin").ImageFileDirectory_v2(header)

@@ -53,7 +53,7 @@ class MaskFolder(AnnotatedImages):
         transforms: Callable | None = None,
         *,
         values: Sequence | None = None,
-        ignore_value: Any = None,
+        ignore_value: int | Sequence[int] | None = None,
         ignore_index: int = IGNORED,
         suffix: str = "",
     ) -> None:

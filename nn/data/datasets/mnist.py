@@ -19,7 +19,7 @@ from .base import ArrayImages, download_file
 __all__ = ["MNIST", "FashionMNIST"]
 
 
-def _parse_idx(content: bytes, source: Any, item_shape: tuple[int, ...]) -> np.ndarray:
+def _parse_idx(content: bytes, source: Path | str, item_shape: tuple[int, ...]) -> np.ndarray:
     """The uint8 array (N, *item_shape) in an IDX file, gzipped or not."""
     try:
         content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content

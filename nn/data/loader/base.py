@@ -4,7 +4,8 @@ import contextlib
 import copy
 import dataclasses
 import multiprocessing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.context import BaseContext
 from typing import Any, Generic
 
 from autodiff.core.modes import mode
@@ -13,7 +14,7 @@ from autodiff.random import Generator, current_generator
 
 from ...distributed import ranks
 from ..collate import default_collate, default_convert
-from ..dataset import Item, IterableDataset, holds_only_tensors
+from ..dataset import Indexable, Item, IterableDataset, holds_only_tensors
 from ..resume import generators
 from ..resume.reachable import Branches, branches, generators_in, parts
 from ..resume.variables import Attributes
@@ -35,23 +36,26 @@ class DataLoader(Generic[Item]):
     in `fit`, and for epochs that begin with gradients on while a DistributedDataParallel exists. `shard` overrides it.
     """
 
+    dataset: Any
+    sampler: Any
+    batch_sampler: Any
     # Persistent workers, once they have started.
     _worker_group: WorkerGroup | None = None
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Indexable,
         batch_size: int | None = 1,
         shuffle: bool | None = None,
-        sampler: Any = None,
-        batch_sampler: Any = None,
+        sampler: Iterable | None = None,
+        batch_sampler: Iterable | None = None,
         num_workers: int = 0,
         collate_fn: Callable | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
         timeout: float = 0,
         worker_init_fn: Callable[[int], None] | None = None,
-        multiprocessing_context: Any = None,
+        multiprocessing_context: BaseContext | str | None = None,
         generator: Generator | None = None,
         *,
         prefetch_factor: int | None = None,
@@ -87,7 +91,7 @@ class DataLoader(Generic[Item]):
             self.batch_size = require_count("DataLoader", "batch_size", batch_size)
         if not self._streaming and batch_sampler is None:
             if sampler is None:
-                sampler = RandomSampler(dataset) if shuffle else SequentialSampler(dataset)
+                sampler = RandomSampler(self.dataset) if shuffle else SequentialSampler(self.dataset)
             batch_sampler = None if batch_size is None else BatchSampler(sampler, batch_size, drop_last)
         self.sampler, self.batch_sampler = sampler, batch_sampler
         self._position: Position | None = None

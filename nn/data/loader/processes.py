@@ -15,6 +15,8 @@ import weakref
 from collections import deque
 from collections.abc import Collection, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from multiprocessing.context import BaseContext
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from . import transport
@@ -27,7 +29,7 @@ _GRACE_SECONDS = 5.0
 _SOCKET_BYTES = 4 << 20
 
 
-def context_for(choice: Any) -> Any:
+def context_for(choice: BaseContext | str | None) -> Any:
     """The chosen context; else that of `set_start_method`; else on Linux fork, which needs no `if __name__` guard."""
     if isinstance(choice, multiprocessing.context.BaseContext):
         return choice
@@ -240,7 +242,7 @@ class Pool:
         return [self.result(self.wait([call], timeout)) for call in calls]
 
 
-def _died(process: Any) -> RuntimeError:
+def _died(process: BaseProcess) -> RuntimeError:
     process.join(_GRACE_SECONDS)
     code = process.exitcode or 0
     cause = f"by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"with exit code {code}"

@@ -6,7 +6,7 @@ import pickle
 import random
 import struct
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from autodiff.random import Generator
 
 from ..checksums import checksum
 
-KINDS = (Generator, np.random.Generator, np.random.RandomState, random.Random)
+AnyGenerator = Generator | np.random.Generator | np.random.RandomState | random.Random
+KINDS = get_args(AnyGenerator)
 # The functions of these two modules are the methods of one generator each.
 GLOBAL: dict[str, Any] = {"numpy": np.random.rand.__self__, "python": random.random.__self__}  # type: ignore[attr-defined]
 # NumPy's Mersenne Twister is 624 words and a position.
@@ -32,7 +33,7 @@ def distinct(generators: dict[str, Any]) -> dict[str, Any]:
     return {name: generator for name, generator in generators.items() if names[id(generator)] == name}
 
 
-def get_state(generator: Any) -> Any:
+def get_state(generator: AnyGenerator) -> Any:
     """A generator's state, in a form that `ad.save` takes."""
     if isinstance(generator, Generator):
         return generator.get_state().numpy()
@@ -44,7 +45,7 @@ def get_state(generator: Any) -> Any:
     return generator.get_state(legacy=False)
 
 
-def set_state(generator: Any, state: Any) -> None:
+def set_state(generator: AnyGenerator, state: Any) -> None:
     """Continue from what `get_state` gave."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
@@ -103,7 +104,7 @@ def supply_missing(holders: dict[str, Any], states: dict[str, Any]) -> None:
             setattr(holders[where], attribute, _like(state))
 
 
-def reseed(generator: Any, *entropy: int) -> None:
+def reseed(generator: AnyGenerator, *entropy: int) -> None:
     """Start a generator anew, from whole numbers."""
     sequence = np.random.SeedSequence(entropy)
     if isinstance(generator, np.random.Generator):

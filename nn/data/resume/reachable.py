@@ -15,7 +15,7 @@ import os
 import sysconfig
 import types
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -81,7 +81,7 @@ def parts(roots: Named) -> Named:
     return found
 
 
-def _is_library(namespace: dict[str, Any]) -> bool:
+def _is_library(namespace: Mapping[str, Any]) -> bool:
     origin = getattr(namespace.get("__spec__"), "origin", None) or ""
     is_installed = origin.startswith(_LIBRARIES) or "site-packages" in origin or "dist-packages" in origin
     return is_installed or marks.is_library(namespace)

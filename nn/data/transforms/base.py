@@ -4,7 +4,7 @@ import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,15 +20,20 @@ from .moving_targets import Motion, corners_of
 __all__ = ["Compose", "Lambda", "PILToTensor", "RandomApply", "RandomChoice", "ToPILImage", "ToTensor", "Transform"]
 # Given k, uniform numbers from [0, 1) of shape (k, N): a column for each image.
 Draw = Callable[[int], np.ndarray]
+# A PIL image, an array or a tensor, where the result is of the same kind.
+Image = TypeVar("Image")
+# One number for all sides or channels, or one for each.
+Pixels = int | Sequence[int]
+Fill = float | Sequence[float]
 
 
 def pillow() -> Any:
     """The module PIL.Image."""
     try:
-        from PIL import Image
+        import PIL.Image
     except ImportError as error:
         raise ImportError("image files and PIL images need Pillow: pip install 'tapegrad[images]'") from error
-    return Image
+    return PIL.Image
 
 
 def is_pil(image: Any) -> bool:
@@ -57,7 +62,7 @@ def _seeded_draw(seed: int, count: int) -> Draw:
     return lambda k: stream.random((k, 1)).repeat(count, 1)
 
 
-def pair(owner: Any, size: Any) -> tuple[int, int]:
+def pair(owner: object, size: Pixels) -> tuple[int, int]:
     """(height, width) from one number or two."""
     sizes = np.ravel(size)
     if len(sizes) not in (1, 2) or sizes.dtype not in dtypes.INTEGER or sizes.min() < 1:
@@ -65,14 +70,16 @@ def pair(owner: Any, size: Any) -> tuple[int, int]:
     return int(sizes[0]), int(sizes[-1])
 
 
-def interval(owner: Any, name: str, bounds: Any, least: float = -np.inf, most: float = np.inf) -> tuple[float, float]:
+def interval(
+    owner: object, name: str, bounds: Any, least: float = -np.inf, most: float = np.inf
+) -> tuple[float, float]:
     """`bounds`, if they are (low, high) within [least, most]."""
     if np.shape(bounds) != (2,) or not least <= bounds[0] <= bounds[1] <= most:
         raise ValueError(f"{type(owner).__name__}: {name} must be (low, high) in [{least}, {most}], got {bounds!r}")
     return float(bounds[0]), float(bounds[1])
 
 
-def probability(owner: Any, p: float) -> float:
+def probability(owner: object, p: float) -> float:
     """`p`, if it lies in [0, 1]."""
     if not 0 <= p <= 1:
         raise ValueError(f"{type(owner).__name__}: p must lie in [0, 1], got {p}")
@@ -95,7 +102,7 @@ def _channels_first(pictures: np.ndarray) -> np.ndarray:
     return pictures[:, None] if pictures.ndim == 3 else pictures.transpose(0, 3, 1, 2)
 
 
-def _picture_as_batch(owner: Any, picture: Any) -> np.ndarray:
+def _picture_as_batch(owner: object, picture: Any) -> np.ndarray:
     array = np.asarray(picture)
     if isinstance(picture, Tensor) or array.ndim not in (2, 3):
         raise TypeError(

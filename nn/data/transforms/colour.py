@@ -9,7 +9,7 @@ import autodiff as ad
 from autodiff import Tensor, dtypes, kernels
 from autodiff.core.tensor import wrap
 
-from .base import Draw, Transform, between, interval, is_pil, probability, rounded_to
+from .base import Draw, Fill, Transform, between, interval, is_pil, probability, rounded_to
 
 __all__ = ["ColorJitter", "Grayscale", "Normalize", "RandomGrayscale"]
 
@@ -19,7 +19,7 @@ class Normalize(Transform):
 
     keeps_geometry = True
 
-    def __init__(self, mean: Any, std: Any, inplace: bool = False) -> None:
+    def __init__(self, mean: Fill, std: Fill, inplace: bool = False) -> None:
         if not np.all(std):
             raise ValueError(f"Normalize: std cannot be 0, got {std}")
         self.mean, self.std = mean, std

@@ -8,7 +8,7 @@ import numpy as np
 from autodiff import dtypes
 from autodiff.random import current_generator
 
-from .base import Draw, Transform, between, interval, pair, probability
+from .base import Draw, Fill, Pixels, Transform, between, interval, pair, probability
 
 __all__ = ["CenterCrop", "Pad", "RandomCrop", "RandomErasing", "RandomHorizontalFlip", "RandomVerticalFlip"]
 _BOX_TRIES = 10
@@ -32,7 +32,7 @@ def random_boxes(
     return np.concatenate([corners, sizes]).astype(np.int64)
 
 
-def _padded(images: np.ndarray, sides: Sequence[int], fill: Any = 0, mode: Any = "constant") -> np.ndarray:
+def _padded(images: np.ndarray, sides: Sequence[int], fill: Fill = 0, mode: Any = "constant") -> np.ndarray:
     left, top, right, bottom = sides
     if not any(sides):
         return images
@@ -48,7 +48,7 @@ def _padded(images: np.ndarray, sides: Sequence[int], fill: Any = 0, mode: Any =
 class Pad(Transform):
     """A border of one width, of (left and right, top and bottom), or of (left, top, right, bottom)."""
 
-    def __init__(self, padding: Any, fill: Any = 0, padding_mode: str = "constant") -> None:
+    def __init__(self, padding: Pixels, fill: Fill = 0, padding_mode: str = "constant") -> None:
         name = type(self).__name__
         widths = np.asarray(padding)
         if widths.size not in (1, 2, 4) or widths.dtype not in dtypes.SIGNED_INTEGER or widths.min() < 0:
@@ -76,7 +76,12 @@ class RandomCrop(Pad):
     """A window of `size` at a random place, after padding as `Pad` does."""
 
     def __init__(
-        self, size: Any, padding: Any = None, pad_if_needed: bool = False, fill: Any = 0, padding_mode: str = "constant"
+        self,
+        size: Pixels,
+        padding: Pixels | None = None,
+        pad_if_needed: bool = False,
+        fill: Fill = 0,
+        padding_mode: str = "constant",
     ) -> None:
         self.size, self.pad_if_needed = pair(self, size), pad_if_needed
         super().__init__(0 if padding is None else padding, fill, padding_mode)
@@ -106,7 +111,7 @@ class RandomCrop(Pad):
 class CenterCrop(Transform):
     """The middle window of `size`. A smaller image is padded with zeros."""
 
-    def __init__(self, size: Any) -> None:
+    def __init__(self, size: Pixels) -> None:
         self.size = pair(self, size)
 
     def apply(self, images: np.ndarray, draw: Draw) -> np.ndarray:
@@ -159,7 +164,7 @@ class RandomErasing(Transform):
         p: float = 0.5,
         scale: Sequence[float] = (0.02, 0.33),
         ratio: Sequence[float] = (0.3, 3.3),
-        value: Any = 0,
+        value: Fill | str = 0,
         inplace: bool = False,
     ) -> None:
         if isinstance(value, str) and value != "random":

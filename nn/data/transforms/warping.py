@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .base import Draw, Transform, between, interval, is_deep, is_pil, pair, pillow, rounded_to
+from .base import Draw, Fill, Pixels, Transform, between, interval, is_deep, is_pil, pair, pillow, rounded_to
 from .cropping import random_boxes
 
 __all__ = ["InterpolationMode", "RandomAffine", "RandomResizedCrop", "RandomRotation", "Resize"]
@@ -21,8 +21,11 @@ class InterpolationMode(enum.StrEnum):
     BICUBIC = "bicubic"
 
 
+# A member, its value, or Pillow's number for it.
+Interpolation = InterpolationMode | str | int
+
+
 def _interpolation(mode: Any) -> InterpolationMode:
-    """From a member, its value, or Pillow's number for it."""
     return InterpolationMode({0: "nearest", 2: "bilinear", 3: "bicubic"}.get(mode, mode))
 
 
@@ -91,7 +94,11 @@ class Resize(_Resizing):
     """To `size` (height, width); one number is for the shorter side, and the longer is then at most `max_size`."""
 
     def __init__(
-        self, size: Any, interpolation: Any = "bilinear", max_size: int | None = None, antialias: bool = True
+        self,
+        size: Pixels,
+        interpolation: Interpolation = "bilinear",
+        max_size: int | None = None,
+        antialias: bool = True,
     ) -> None:
         shorter = pair(self, size)[0]
         if max_size is not None and (np.size(size) != 1 or max_size <= shorter):
@@ -114,10 +121,10 @@ class RandomResizedCrop(_Resizing):
 
     def __init__(
         self,
-        size: Any,
+        size: Pixels,
         scale: Sequence[float] = (0.08, 1.0),
         ratio: Sequence[float] = (3 / 4, 4 / 3),
-        interpolation: Any = "bilinear",
+        interpolation: Interpolation = "bilinear",
         antialias: bool = True,
     ) -> None:
         self.size, self.interpolation, self.antialias = pair(self, size), _interpolation(interpolation), antialias
@@ -128,7 +135,7 @@ class RandomResizedCrop(_Resizing):
         return random_boxes(height, width, self.scale, self.ratio, largest, draw), self.size
 
 
-def _read_at(images: np.ndarray, y: np.ndarray, x: np.ndarray, bilinear: bool, fill: Any) -> np.ndarray:
+def _read_at(images: np.ndarray, y: np.ndarray, x: np.ndarray, bilinear: bool, fill: Fill) -> np.ndarray:
     """The images at the pixel positions y and x, both (N, H, W), with `fill` outside them."""
     count, channels, height, width = images.shape
     framed = np.full((count, height + 2, width + 2, channels), fill, images.dtype)
@@ -161,8 +168,8 @@ class RandomAffine(Transform):
         translate: Sequence[float] | None = None,
         scale: Sequence[float] | None = None,
         shear: Any = None,
-        interpolation: Any = "nearest",
-        fill: Any = 0,
+        interpolation: Interpolation = "nearest",
+        fill: Fill = 0,
         center: Sequence[float] | None = None,
     ) -> None:
         shear = (0, 0) if shear is None else (-shear, shear) if np.ndim(shear) == 0 else shear
@@ -211,6 +218,11 @@ class RandomRotation(RandomAffine):
     _clockwise = -1
 
     def __init__(
-        self, degrees: Any, interpolation: Any = "nearest", *, center: Sequence[float] | None = None, fill: Any = 0
+        self,
+        degrees: Any,
+        interpolation: Interpolation = "nearest",
+        *,
+        center: Sequence[float] | None = None,
+        fill: Fill = 0,
     ) -> None:
         super().__init__(degrees, interpolation=interpolation, fill=fill, center=center)

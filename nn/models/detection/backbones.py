@@ -37,7 +37,7 @@ def make_backbone(
     frozen_norm: bool | None = None,
     max_stride: int = 32,
     **options: Any,
-) -> Any:
+) -> Module:
     """A module that returns {stride: map} and has `channels`. One that is made from a name ends at `max_stride`.
 
     By default batch norm is frozen only in a pretrained backbone: with frozen statistics, random weights do not train.
@@ -55,7 +55,7 @@ def make_backbone(
     return ops.freeze_batch_norm(made) if (pretrained is not False if frozen_norm is None else frozen_norm) else made
 
 
-def dilated_backbone(backbone: BackboneLike, pretrained: Pretrained, frozen_norm: bool | None) -> Any:
+def dilated_backbone(backbone: BackboneLike, pretrained: Pretrained, frozen_norm: bool | None) -> Module:
     """`make_backbone` up to stride 16, where a deep ResNet keeps its last stage by dilation."""
     dilated = {"replace_stride_with_dilation": (False, False, True)} if backbone in _DILATED_RESNETS else {}
     return make_backbone(backbone, pretrained, frozen_norm, 16, **dilated)
@@ -76,7 +76,7 @@ class BackboneWithFPN(Module):
 
     def __init__(
         self,
-        body: Any,
+        body: Module,
         levels: int,
         out_channels: int,
         neck: Callable[..., Module] = ops.FeaturePyramidNetwork,

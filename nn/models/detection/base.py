@@ -5,6 +5,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 import autodiff as ad
 from autodiff import Tensor, dtypes
 from autodiff.core.tensor import as_operand
@@ -17,6 +19,9 @@ from .targets import Objects, Proposals, checked_objects, padded
 __all__ = ["Detector"]
 
 Losses = dict[str, Tensor]
+# A list of (C, H, W) or one (N, C, H, W); and a dict for each image.
+Images = Tensor | np.ndarray | Sequence[Tensor | np.ndarray]
+Targets = Sequence[Mapping[str, Any]]
 Detections = list[dict[str, Tensor]]
 # Noise or normalisation may take pixels outside [0, 1], but this far out they are on the scale of 0 to 255.
 _OVERSHOOT = 32
@@ -31,7 +36,7 @@ class Batch:
     original_sizes: list[tuple[int, int]]
     # These two are set in training only. `targets` are as given, for keys that only some models read.
     objects: Objects = dataclasses.field(init=False)
-    targets: Sequence[Mapping[str, Any]] = dataclasses.field(init=False)
+    targets: Targets = dataclasses.field(init=False)
     # Set by a `ProposalDetector`.
     proposals: Proposals = dataclasses.field(init=False)
 
@@ -107,14 +112,14 @@ class Detector(Module):
         """
         raise NotImplementedError
 
-    def forward(self, images: Any, targets: Any = None) -> Any:
+    def forward(self, images: Images, targets: Targets | None = None) -> Any:
         return self.run(self.prepare(images, targets))
 
     def run(self, batch: Batch) -> Any:
         """The losses in training, and otherwise the detections."""
         return self.losses(batch) if self.training else self.restore(self.detect(batch), batch)
 
-    def _checked_images(self, images: Any) -> list[Tensor]:
+    def _checked_images(self, images: Images) -> list[Tensor]:
         """The images in stacks (n, C, H, W): one, if they have one size."""
         name, channels, listed = type(self).__name__, len(self.image_mean), isinstance(images, list | tuple)
         stacks = [as_operand(image)[None] for image in images] if listed else [as_operand(images)]
@@ -150,7 +155,7 @@ class Detector(Module):
         scale = min(self.min_size[choice] / min(size), self.max_size / max(size))
         return max(1, int(size[0] * scale)), max(1, int(size[1] * scale))
 
-    def prepare(self, images: Any, targets: Any = None) -> Batch:
+    def prepare(self, images: Images, targets: Targets | None = None) -> Batch:
         """Check the images and, in training, the targets, and join them."""
         stacks = self._checked_images(images)
         originals = [(stack.shape[2], stack.shape[3]) for stack in stacks for _ in range(len(stack))]
@@ -176,7 +181,7 @@ class Detector(Module):
                 planes = ad.cat([batch.to_input(i, own) for i, own in enumerate(masks)]).to(batch.images.device)
                 counts = [len(own) for own in masks]
                 objects = objects._replace(masks=padded(planes, counts, planes.new_zeros(height, width))[0])
-            batch.objects, batch.targets = objects, targets
+            batch.objects, batch.targets = objects, targets or ()
         return batch
 
     def restore(self, detections: Detections, batch: Batch) -> Detections:

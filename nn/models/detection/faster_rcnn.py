@@ -8,6 +8,7 @@ from autodiff import Tensor
 
 from ... import ops
 from ...module import Module
+from ...ops.regions import Regions
 from ..registry import register
 from .backbones import SMALL, BackboneLike, BackboneWithFPN, Maps, Pretrained, coarsest, make_backbone
 from .base import Batch, Detections, Detector, Losses
@@ -24,7 +25,7 @@ class PyramidPool(Module):
     def __init__(self, strides: Sequence[int], size: int, canonical_scale: float = 224, aligned: bool = False) -> None:
         self.strides, self.size, self.canonical_scale, self.aligned = tuple(strides), size, canonical_scale, aligned
 
-    def forward(self, maps: Maps, regions: Any) -> Tensor:
+    def forward(self, maps: Maps, regions: Regions) -> Tensor:
         levels = {stride: maps[stride] for stride in self.strides}
         return ops.pyramid_roi_align(levels, regions, self.size, 2, self.canonical_scale, aligned=self.aligned)
 

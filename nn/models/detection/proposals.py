@@ -10,7 +10,7 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor
 
-from .base import Batch, Detector
+from .base import Batch, Detector, Images, Targets
 from .targets import Proposals, checked_boxes, padded
 
 __all__ = ["ProposalDetector", "SelectiveSearch", "Superpixels"]
@@ -90,7 +90,7 @@ class ProposalDetector(Detector):
         super().__init__(num_classes, **options)
         self.proposer = proposer or SelectiveSearch()
 
-    def forward(self, images: Any, targets: Any = None, proposals: Sequence[Tensor] | None = None) -> Any:
+    def forward(self, images: Images, targets: Targets | None = None, proposals: Sequence[Tensor] | None = None) -> Any:
         batch = self.prepare(images, targets)
         if proposals is None:
             given = [target.get("proposals") for target in targets] if targets else [None] * len(images)

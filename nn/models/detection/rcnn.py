@@ -161,7 +161,7 @@ class RegionClassifier(ProposalDetector):
         return self.roi_heads.detect(self.features(batch), batch.proposals, batch)
 
 
-def _last_channels(backbone: Any) -> int:
+def _last_channels(backbone: Module) -> int:
     return backbone.channels[max(backbone.channels)]
 
 

@@ -65,7 +65,7 @@ class _VGGFeatures(Module):
 class _Features(Module):
     """The last two maps of any backbone, and extra maps that each halve the size."""
 
-    def __init__(self, body: Any, extra_channels: Sequence[int]) -> None:
+    def __init__(self, body: Module, extra_channels: Sequence[int]) -> None:
         own = list(coarsest(body.channels, 2).values())
         self.body, self.widths = body, [*own, *extra_channels]
         self.extra = ModuleList(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import autodiff as ad
 from autodiff import Tensor, dtypes
-from autodiff.core.tensor import as_operand
+from autodiff.core.tensor import Operand, as_operand
 
 from ... import ops
 from ...ops.boxes import box_sizes
@@ -72,7 +72,7 @@ def _require(holds: Tensor, counts: Sequence[int], problem: Callable[[int, int],
         raise ValueError(problem(image, entry))
 
 
-def _as_tensor(given: Any, where: str) -> Tensor:
+def _as_tensor(given: Operand, where: str) -> Tensor:
     try:
         return as_operand(given).detach()
     except (TypeError, ValueError) as error:
@@ -120,7 +120,7 @@ def _checked_labels(given: Sequence[Any], counts: Sequence[int], num_classes: in
     return joined
 
 
-def _checked_masks(given: Any, image: int, count: int, size: tuple[int, int]) -> Tensor:
+def _checked_masks(given: Operand, image: int, count: int, size: tuple[int, int]) -> Tensor:
     """One image's masks, as uint8 (count, *size)."""
     where = f"targets[{image}]['masks']"
     masks = _as_tensor(given, where)

@@ -86,7 +86,7 @@ def _convolutional_head(channels: int, anchors: int, classes: int) -> Module:
     return head
 
 
-def _check_anchors(name: str, anchors: Any) -> None:
+def _check_anchors(name: str, anchors: Anchors) -> None:
     levels = [np.asarray(level, object) for level in anchors]
     if not levels or not all(x.shape[1:] == (2,) and x.size and (x > 0).all() for x in levels):
         raise ValueError(f"{name}: anchors must list, for each level, positive (width, height) pairs; got {anchors}")

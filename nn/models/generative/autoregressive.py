@@ -7,7 +7,7 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.tensor import as_operand
+from autodiff.core.tensor import Operand, as_operand
 from autodiff.counts import require_count, require_counts
 from autodiff.ops.declare import require
 
@@ -20,7 +20,7 @@ from ...utils import parametrize
 __all__ = ["Autoregressive"]
 
 
-def checked_tokens(owner: object, tokens: Any, num_tokens: int) -> Tensor:
+def checked_tokens(owner: object, tokens: Operand, num_tokens: int) -> Tensor:
     """`tokens` as int64, if they are whole numbers below `num_tokens`."""
     tokens = as_operand(tokens)
     whole = tokens.long()
@@ -63,7 +63,7 @@ class Autoregressive(Module):
         self.num_tokens, self.context_size, self.shape = num_tokens, context_size, shape
         self.conditioning = None if context_size is None else Linear(context_size, width, bias=False)
 
-    def predict(self, previous: Tensor, bias: Any, cache: Cache | None) -> Tensor:
+    def predict(self, previous: Tensor, bias: Tensor | int, cache: Cache | None) -> Tensor:
         """The logits (N, T, num_tokens) of the token that follows each of `previous` (N, T).
 
         A sequence starts with the extra token `num_tokens`. `bias` is the context as (N, 1, width), or 0. Given a
@@ -157,7 +157,7 @@ class Autoregressive(Module):
                     cache.select(rows)
         return self._as_samples(tokens[::beams, 1:]).contiguous()
 
-    def _as_sequences(self, x: Any, whole: bool = True) -> Tensor:
+    def _as_sequences(self, x: Operand, whole: bool = True) -> Tensor:
         """Samples, or unless `whole` their beginnings, as (N, T) in the order in which tokens are drawn."""
         x = checked_tokens(self, x, self.num_tokens)
         if x.ndim != 2 or (whole and self.shape not in (None, x.shape[1:])):
@@ -182,7 +182,7 @@ class Autoregressive(Module):
             raise ValueError(f"{type(self).__name__}: samples have the fixed shape {self.shape}, got length={length}")
         return math.prod(self.shape)
 
-    def _bias(self, context: Any, count: int) -> Any:
+    def _bias(self, context: Tensor | None, count: int) -> Any:
         if context is None and self.conditioning is None:
             return 0
         shape = None if context is None else as_operand(context).shape
@@ -195,7 +195,7 @@ class Autoregressive(Module):
         """Room (count, 1 + length) for sequences, filled with the start token."""
         return next(self.parameters()).new_full((count, 1 + length), self.num_tokens, dtype=ad.long)
 
-    def _next_logits(self, tokens: Tensor, bias: Any, cache: Cache | None) -> Tensor:
+    def _next_logits(self, tokens: Tensor, bias: Tensor | int, cache: Cache | None) -> Tensor:
         if cache is not None:
             cache.position = tokens.shape[1] - 1
             tokens = tokens[:, -1:]

@@ -1,7 +1,6 @@
 """Models of binary vectors: NADE (Larochelle and Murray, 2011) and DARN (Gregor et al., 2014)."""
 
 import math
-from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
@@ -43,7 +42,7 @@ class NADE(Autoregressive):
         self.encoder = init.uniform_(init.new_parameter(size, hidden_size), -(size**-0.5), size**-0.5)
         self.decoder: Module = Linear(hidden_size, size)
 
-    def predict(self, previous: Tensor, bias: Any, cache: Cache | None) -> Tensor:
+    def predict(self, previous: Tensor, bias: Tensor | int, cache: Cache | None) -> Tensor:
         start = cache.position if cache else 0
         here = slice(start, start + previous.shape[1])
         sums = ((previous > 0)[..., None] * self.encoder[here]).cumsum(1)
@@ -65,10 +64,10 @@ class _LogisticChain(Autoregressive):
         count = bits.shape[-1]
         return F.linear(bits, self.earlier.weight[:count, :count].tril(-1), self.earlier.bias[:count])
 
-    def predict(self, previous: Tensor, bias: Any, cache: Cache | None) -> Tensor:
+    def predict(self, previous: Tensor, bias: Tensor | int, cache: Cache | None) -> Tensor:
         if cache is None:
             log_odds = self.log_odds(F.pad(previous[:, 1:], (0, 1)).to(self.earlier.weight.dtype))
-            return _two_logits(log_odds if self.conditioning is None else log_odds + bias[:, 0, : previous.shape[1]])
+            return _two_logits(log_odds if isinstance(bias, int) else log_odds + bias[:, 0, : previous.shape[1]])
         # The log odds of all bits, from those drawn so far.
         kept, position = cache[self], cache.position
         if position:

@@ -3,10 +3,10 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import autodiff as ad
-from autodiff import Tensor
+from autodiff import Tensor, optim
 from autodiff.core.tensor import as_operand
 from autodiff.counts import require_counts
 
@@ -138,7 +138,11 @@ class DCGAN(Module):
         return _GAMES[self.objective].generator(self._scores(fake)).mean()
 
     def training_step(
-        self, real: Tensor, *, generator_optimizer: Any, discriminator_optimizer: Any
+        self,
+        real: Tensor,
+        *,
+        generator_optimizer: optim.Optimizer | None,
+        discriminator_optimizer: optim.Optimizer | None,
     ) -> dict[str, Tensor]:
         """Update the discriminator on a batch of `real` images in [−1, 1], and then the generator. Returns both losses.
 
@@ -165,7 +169,7 @@ class DCGAN(Module):
         return self.discriminator(self._checked(images))
 
 
-def _descend(optimizer: Any, loss: Tensor) -> Tensor:
+def _descend(optimizer: optim.Optimizer | None, loss: Tensor) -> Tensor:
     """One step on `loss`, which gives a gradient to the optimizer's parameters alone."""
     if optimizer is not None:
         optimizer.zero_grad()

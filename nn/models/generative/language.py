@@ -1,7 +1,5 @@
 """Models of sequences by recurrence and by attention."""
 
-from typing import Any
-
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.counts import require_counts
@@ -37,7 +35,7 @@ class RNNGenerator(Autoregressive):
         self.rnn = _CELLS[cell](width, width, depth, batch_first=True, dropout=dropout if depth > 1 else 0.0)
         self.head = Sequential(Dropout(dropout), Linear(width, num_tokens))
 
-    def predict(self, previous: Tensor, bias: Any, cache: Cache | None) -> Tensor:
+    def predict(self, previous: Tensor, bias: Tensor | int, cache: Cache | None) -> Tensor:
         x = self.embedding(previous) + bias
         if cache is None:
             return self.head(self.rnn(x)[0])
@@ -91,7 +89,7 @@ class CausalTransformer(Autoregressive):
         self.blocks = ModuleList([_AttentionBlock(width, heads, dropout) for _ in range(depth)])
         self.head = Sequential(LayerNorm(width), Linear(width, num_tokens))
 
-    def predict(self, previous: Tensor, bias: Any, cache: Cache | None) -> Tensor:
+    def predict(self, previous: Tensor, bias: Tensor | int, cache: Cache | None) -> Tensor:
         start = cache.position if cache else 0
         x = self.embedding(previous) + self.positions.weight[start : start + previous.shape[1]] + bias
         for block in self.blocks:

@@ -1,9 +1,8 @@
 """PixelCNN (van den Oord et al., 2016): images, a pixel at a time, by masked convolutions."""
 
-from typing import Any
-
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.core.tensor import Operand
 from autodiff.counts import require_counts
 
 from ... import functional as F
@@ -77,18 +76,18 @@ class PixelCNN(Autoregressive):
         self.blocks = ModuleList(stack((width, half, 1), (half, half, 3), (half, width, 1)) for _ in range(depth))
         self.head = stack((width, width, 1), (width, num_tokens * in_channels, 1))
 
-    def predict(self, previous: Tensor, bias: Any, cache: Cache | None) -> Tensor:
+    def predict(self, previous: Tensor, bias: Tensor | int, cache: Cache | None) -> Tensor:
         (colours, _, columns), length = self.shape, previous.shape[1]
         # The masks do the shifting, so the start token goes, and the last row is filled up.
         tokens = F.pad(previous[:, 1:], (0, 1 + -length % (columns * colours)))
         images = self._as_samples(tokens).to(self.stem.weight.dtype) * (2 / max(self.num_tokens - 1, 1)) - 1
-        x = (self.stem(images).movedim(1, 3) + (bias if self.conditioning is None else bias[:, None])).movedim(3, 1)
+        x = (self.stem(images).movedim(1, 3) + (bias if isinstance(bias, int) else bias[:, None])).movedim(3, 1)
         for block in self.blocks:
             x = x + block(x)
         logits = self.head(x).unflatten(1, (self.num_tokens, colours))
         return logits.permute(0, 3, 4, 2, 1).flatten(1, 3)[:, :length]
 
-    def _as_sequences(self, x: Any, whole: bool = True) -> Tensor:
+    def _as_sequences(self, x: Operand, whole: bool = True) -> Tensor:
         x, (colours, rows, columns) = checked_tokens(self, x, self.num_tokens), self.shape
         if x.ndim != 4 or x.shape[1::2] != (colours, columns) or (whole and x.shape[2] != rows):
             wanted = f"(N, {colours}, {rows if whole else 'rows'}, {columns})"

@@ -56,7 +56,7 @@ class _Convolutional(Autoregressive):
         """Causal features (N, C, T) of any real sequence (N, width, T)."""
         raise NotImplementedError
 
-    def predict(self, previous: Tensor, bias: Any, cache: Cache | None) -> Tensor:
+    def predict(self, previous: Tensor, bias: Tensor | int, cache: Cache | None) -> Tensor:
         return self.head(self.features((self.embedding(previous) + bias).mT, cache).mT)
 
 

@@ -8,6 +8,7 @@ from autodiff import Tensor
 from ...blocks import Maker
 from ...layers import Conv2d, ConvTranspose2d
 from ...module import Module
+from ...ops.regions import Regions
 from ..detection.backbones import BackboneLike, Maps
 from ..detection.base import Batch, Detections, Losses
 from ..detection.faster_rcnn import SMALL_FPN, FasterRCNN, PyramidPool
@@ -58,7 +59,7 @@ class MaskRCNN(FasterRCNN):
         heads.mask_predictor = MaskRCNNPredictor(mask_channels if mask_depth else channels, mask_channels, num_classes)
         self.masks_per_image, self.whole_pixel_masks = masks_per_image, not pool.aligned
 
-    def mask_logits(self, maps: Maps, regions: Any, labels: Tensor) -> Tensor:
+    def mask_logits(self, maps: Maps, regions: Regions, labels: Tensor) -> Tensor:
         """(K, h, w) logits of each region's mask for its own label (K,), so that classes do not compete."""
         heads: Any = self.roi_heads
         logits = heads.mask_predictor(heads.mask_head(heads.mask_roi_pool(maps, regions)))

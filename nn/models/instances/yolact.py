@@ -162,7 +162,7 @@ class YOLACT(Detector):
 class _Deformed(ops.DeformConv2d):
     """A 3x3 convolution's weights, at taps that move and weigh as it learns. At first its output is the same."""
 
-    def __init__(self, conv: Any) -> None:
+    def __init__(self, conv: Module) -> None:
         window = conv.kernel_size, conv.stride, conv.padding, conv.dilation
         super().__init__(conv.in_channels, conv.out_channels, *window, conv.groups, bias=False)
         self.weight, self.taps = conv.weight, Conv2d(conv.in_channels, 3 * 9, *window)

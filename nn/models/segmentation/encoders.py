@@ -10,7 +10,7 @@ from autodiff import Tensor
 from ...layers import Conv2d, MaxPool2d, ModuleList, Sequential
 from ...layers.layer_fusion import run_sequence
 from ...module import Module
-from ..backbone import Backbone, checked_backbone
+from ..backbone import Backbone, Classifier, checked_backbone
 from ..pretrained import Pretrained
 from ..registry import create, create_part
 
@@ -26,7 +26,7 @@ def build_backbone(
     least_maps: int = 1,
     by_stride: bool = False,
     pretrained: Pretrained = False,
-) -> Any:
+) -> Module:
     """The module that `choice` stands for. With `by_stride`, the keys of its maps must be their strides."""
     if isinstance(choice, str):
         choice = partial(create, choice, features_only=True)
@@ -97,7 +97,7 @@ def dilated_vgg(name: str = "vgg16", stride: int = 8, pretrained: Pretrained = F
     return create_part(name, partial(_dilated, stride=stride), pretrained, _TINY_HEAD | options)
 
 
-def _dilated(vgg: Any, stride: int) -> Backbone:
+def _dilated(vgg: Classifier, stride: int) -> Backbone:
     reach = 1
     for position, layer in enumerate(list(vgg.features)):
         if isinstance(layer, MaxPool2d):
