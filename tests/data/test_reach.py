@@ -17,6 +17,7 @@ import nn
 import optim
 from nn import data
 from nn.data import DataLoader, transforms
+from tests.data.sources import Items, Stream, flat
 
 forks = pytest.mark.skipif(sys.platform != "linux", reason="the workers are to inherit this module's variables")
 log = logging.getLogger(__name__)
@@ -24,29 +25,6 @@ log = logging.getLogger(__name__)
 rng, first, order = np.random.default_rng(), 0, []
 helpers = types.ModuleType("helpers")
 exec("first = 0\ndef start(): return first\ndef draw(): return rng.random()", vars(helpers))
-
-
-class Items(data.Dataset):
-    def __init__(self, item):
-        self.item = item
-
-    def __len__(self):
-        return 8
-
-    def __getitem__(self, index):
-        return self.item(index)
-
-
-class Stream(data.IterableDataset):
-    def __init__(self, items):
-        self.items = items
-
-    def __iter__(self):
-        return iter(self.items())
-
-
-def flat(batches):
-    return [item for batch in batches for item in batch.tolist()]
 
 
 def set_global(id):

@@ -17,35 +17,9 @@ import pytest
 import autodiff as ad
 from nn import data
 from nn.data import DataLoader, get_worker_info
+from tests.data.sources import Items, Stream, flat, listed
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these tests fork")
-
-
-class Items(data.Dataset):
-    def __init__(self, item, length=8):
-        self.item, self.length = item, length
-
-    def __len__(self):
-        return self.length
-
-    def __getitem__(self, index):
-        return self.item(index)
-
-
-class Stream(data.IterableDataset):
-    def __init__(self, items):
-        self.items = items
-
-    def __iter__(self):
-        return iter(self.items())
-
-
-def listed(batches):
-    return [batch.tolist() for batch in batches]
-
-
-def flat(batches):
-    return [item for batch in listed(batches) for item in batch]
 
 
 def share(items):

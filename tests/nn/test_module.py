@@ -1,5 +1,6 @@
 import copy
 import pickle
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -219,3 +220,67 @@ def test_a_childs_own_state_dict_is_not_skipped_silently():
     assert Counter(1, 1).state_dict()["count"] == 3
     with pytest.raises(TypeError, match=r"0 saves its state.*get_extra_state"):
         nn.Sequential(Counter(1, 1)).state_dict()
+
+
+def test_a_shared_buffer_stays_shared_in_a_cast():
+    model = nn.Sequential(nn.BatchNorm1d(1), nn.BatchNorm1d(1))
+    model[1].running_mean = model[0].running_mean
+    assert model.double()[0].running_mean is model[1].running_mean and model[1].running_mean.dtype == ad.float64
+
+
+def test_a_compiled_step_switches_modes_and_zeroes_a_bucket(small_heap):
+    model, bucket = nn.Sequential(nn.Linear(1, 1, bias=False)), ad.zeros(1)
+    model[0].weight.grad, model.noise = bucket.view(1, 1), [nn.Dropout(1.0)]
+
+    @ad.compile(fullgraph=True)
+    def step(x):
+        model.eval().zero_grad(set_to_none=False)
+        model.noise[0](model(x)).sum().backward()
+        model.train()
+
+    for value in (1.0, 2.0, 3.0):
+        step(ad.tensor([value]))
+        assert bucket.item() == value and model.noise[0].training
+
+
+def test_a_slice_holds_only_its_layers():
+    class Tower(nn.Sequential):
+        def __init__(self, width=2):
+            super().__init__(nn.Linear(2, width), nn.Linear(width, 5))
+
+    plain = nn.Sequential(*Tower())
+    assert Tower()[:1](ad.ones(2)).shape == ad.compile(plain)[:1](ad.ones(2)).shape == (2,)
+
+
+def test_what_would_be_passed_over_raises():
+    class Unsorted(nn.GRU):
+        def permute_hidden(self, hx, permutation):
+            return hx
+
+    with pytest.raises(NotImplementedError, match="Unsorted defines permute_hidden"):
+        Unsorted(1, 1)(ad.ones(1, 1))
+    with pytest.raises(TypeError, match="holds Module"):
+        nn.Sequential({"activation": nn.ReLU()}).activation = ad.tanh
+    with pytest.raises(AttributeError, match="through its handle"):
+        nn.ReLU()._forward_hooks = OrderedDict()
+
+
+@ad.no_grad()
+def test_a_shortcut_passes_over_no_replaced_method(monkeypatch):
+    model, calls = nn.Sequential(nn.Conv1d(1, 1, 1), nn.BatchNorm1d(1), nn.ReLU()).eval(), []
+    model[1]._check_input_dim = lambda input: calls.append("check")
+    model(ad.ones(1, 1, 2))
+    call = nn.Module.__call__
+    monkeypatch.setattr(nn.Module, "__call__", lambda self, x: calls.append(self) or call(self, x))
+    model(ad.ones(1, 1, 2))
+    assert calls == ["check", model, model[0], model[1], "check", model[2]]
+
+
+def test_casts_and_paths_reach_what_a_listing_leaves_out():
+    class Agent(nn.Linear):
+        def named_parameters(self, *args, **kwargs):
+            return (pair for pair in super().named_parameters(*args, **kwargs) if pair[0] != "bias")
+
+    agent = Agent(1, 1)
+    agent.buffers = ["of experience"]
+    assert agent.double().get_parameter("bias").dtype == ad.float64
