@@ -4,6 +4,7 @@ from math import e, inf, nan, pi
 
 from autodiff import amp, autograd, backends, cuda, inspection, linalg, marks, special
 from autodiff.amp import GradScaler, autocast
+from autodiff.autograd.finite_differences import *
 from autodiff.backends import set_float32_matmul_precision, use_deterministic_algorithms
 from autodiff.compat.typed_tensors import *
 from autodiff.compiler.compiled import compile
@@ -30,7 +31,6 @@ from autodiff.transforms.batching import *
 from autodiff.transforms.checkpoint import *
 from autodiff.transforms.custom import *
 from autodiff.transforms.forward import *
-from autodiff.transforms.gradcheck import *
 from autodiff.transforms.jacobians import *
 from autodiff.transforms.modules import *
 from autodiff.transforms.reverse import *

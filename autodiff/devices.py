@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from autodiff.core.modes import intercepted
 from autodiff.kernels.registry import load
 
 
@@ -73,8 +72,6 @@ def has_gpu() -> bool:
 def _start_gpu() -> None:
     load("cuda.runtime")
     load("cuda.dispatch").install()
-    # For good: the ops' fast paths know only NumPy's arrays.
-    intercepted.append(None)
 
 
 def gpu_in_use() -> bool:

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
+from autodiff.core.levels import levels
 from autodiff.core.modes import mode
 from autodiff.core.storage import writable
 from autodiff.core.tensor import Tensor, as_operand, wrap
 from autodiff.devices import resolved
 from autodiff.kernels.cores import fork_safe_lock
 from autodiff.ops.declare import function, method, op, require
+from autodiff.ops.effects import effect, recorder
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.index.searching import searchsorted
 from autodiff.ops.tensors.creation import created, new_shape, takes_out, with_device_of
@@ -123,18 +125,18 @@ def set_rng_state(new_state: Tensor) -> None:
 
 def draw(sample: Callable, shape: tuple[int, ...], generator: Generator | None = None, **options: Any) -> Tensor:
     """The tensor `sample(numpy_generator, shape)`. Every random op draws through here; vmap may add leading axes."""
-    batches = [level for level in mode.levels if level.draws_apart()]
+    batches = [level for level in levels() if level.draws_apart()]
     shape = (*(batch.size for batch in batches), *shape)
 
     def values() -> Any:
         return sample((generator or current_generator()).next_stream(), shape)
 
-    if mode.recorder and (device := options.pop("device", None)) is not None:
+    if recorder() and (device := options.pop("device", None)) is not None:
         # An op, which a replay repeats.
-        result = wrap(mode.recorder.effect("a random draw", values)).to(device)
+        result = wrap(effect("a random draw", values)).to(device)
         result.requires_grad = options.get("requires_grad", False)
     else:
-        result = created(mode.recorder.effect("a random draw", values) if mode.recorder else values(), **options)
+        result = created(effect("a random draw", values), **options)
     for batch in batches:
         result = batch.lift(result)
     return result

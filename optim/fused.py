@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff import dtypes, kernels, marks
-from autodiff.core.modes import computed, mode
+from autodiff.core.handlers import array_op
+from autodiff.core.modes import mode
 from autodiff.core.storage import all_writable, writable
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.extending import refuse_overrides
 from autodiff.grad_mode import enable_grad
 from autodiff.kernels.buffers import physical_order
 from autodiff.kernels.formula import Formula
+from autodiff.ops import effects
 from autodiff.ops.pointwise.conditional import where
 from autodiff.trees import leaves
 
@@ -68,16 +70,11 @@ class Update(NamedTuple):
         """Overwrite the parameters and their moments."""
         arrays = all_writable(self.written, "an optimizer step")
         gradients = [gradient._array for gradient in self.gradients]
-        computed(
-            "optimizer step",
-            functools.partial(_update, self.formula, len(gradients)),
-            self.numbers,
-            *gradients,
-            *arrays,
-        )
+        _update(self.numbers, *gradients, *arrays, formula=self.formula, count=len(gradients))
 
 
-def _update(formula: Formula, count: int, numbers: Any, *arrays: Any) -> None:
+@array_op("optimizer step")
+def _update(numbers: Any, *arrays: Any, formula: Formula, count: int) -> None:
     """Run a formula on `count` gradients, which their parameters and moments follow."""
     width = len(arrays) // count - 1
     rows: list = [*zip(*[arrays[count + i :: width] for i in range(width)], arrays[:count], strict=True)]
@@ -101,7 +98,8 @@ class FusedOptimizer(Optimizer):
         """Update each parameter that has a gradient. `closure`, if given, runs first, and its result is returned."""
         refuse_overrides(self, "step", "_init_group")
         loss = None if closure is None else enable_grad()(closure)()
-        for update in self._recorded(mode.recorder) if mode.recorder else self.advance():
+        recording = effects.recorder()
+        for update in self._recorded(recording) if recording else self.advance():
             update.run()
         return loss
 

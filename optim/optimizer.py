@@ -8,10 +8,10 @@ import numpy as np
 
 from autodiff import dtypes, kernels, marks
 from autodiff.arrays import to_array
-from autodiff.core.modes import mode
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.devices import Device
 from autodiff.grad_mode import no_grad
+from autodiff.ops import effects
 from autodiff.trees import map_leaves
 
 from .hooks import Hooked
@@ -118,8 +118,8 @@ class Optimizer(Hooked):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop every parameter's gradient, or fill it with zeros."""
-        if mode.recorder:
-            self._guard_parameters(mode.recorder)
+        if recording := effects.recorder():
+            self._guard_parameters(recording)
         for group in self.param_groups:
             clear_gradients(group["params"], set_to_none)
 

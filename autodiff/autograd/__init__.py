@@ -1,6 +1,6 @@
 """PyTorch's `torch.autograd`: gradients from the tape, custom functions, and checks."""
 
-from autodiff.autograd.engine import RemovableHandle, backward, grad
+from autodiff.autograd.engine import RemovableHandle, backward, grad, register_backward_hook
 from autodiff.grad_mode import enable_grad, no_grad, set_grad_enabled
 
 # isort: split

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from autodiff.autograd.finite_differences import GradcheckError
+from autodiff.autograd.finite_differences import gradcheck as check
 from autodiff.core.tensor import Tensor
-from autodiff.transforms.gradcheck import GradcheckError
-from autodiff.transforms.gradcheck import gradcheck as check
 
 _IGNORED = {
     "nondet_tol", "check_undefined_grad", "check_grad_dtypes", "check_batched_grad", "check_batched_forward_grad",

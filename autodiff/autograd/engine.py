@@ -1,27 +1,28 @@
 """Asking the tape for gradients: `backward`, `grad`, and hooks."""
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy import ndarray
 
 from autodiff import dtypes, kernels
-from autodiff.core.backward import Pause, backpropagate, feeds_on_transform
-from autodiff.core.gradients import conjugated
-from autodiff.core.modes import intercepted, mode, using
+from autodiff.core.backward import Pause, feeds_on_transform
+from autodiff.core.modes import mode
 from autodiff.core.storage import refresh
 from autodiff.core.tape import Node
 from autodiff.core.tensor import Tensor, as_operand, wrap
-from autodiff.kernels.arrays import DeviceArray
-from autodiff.kernels.buffers import owner, physical_order
+from autodiff.kernels.arrays import ON_HOST
 from autodiff.kernels.cores import fork_safe_lock
 from autodiff.ops.declare import method
+from autodiff.ops.effects import recorder
 from autodiff.ops.index.writes import write
+from autodiff.transforms.batching import vmap
+from autodiff.transforms.reverse import gradients
 
-_trace_of, _array_of = attrgetter("_trace"), attrgetter("_array")
+_trace_of = attrgetter("_trace")
 
 
 def _listed(tensors: Any) -> list:
@@ -47,7 +48,7 @@ def _node_of(tensor: Any, caller: str, role: str) -> Node:
 def _target_of(tensor: Any, caller: str, role: str) -> Node:
     """The node of a tensor whose own gradient is asked for."""
     node = _node_of(tensor, caller, role)
-    if not getattr(node.op, "sees_whole_gradient", True):
+    if node.op is not None and not node.op.sees_whole_gradient:
         raise RuntimeError(
             f"{caller}: {role} is a result of a compiled function, and the gradient from its other results passes it "
             "by; call the function uncompiled, or compile its two halves apart"
@@ -65,58 +66,45 @@ def _seed(output: Tensor, gradient: Any, caller: str) -> Tensor:
             )
         one = data.dtype.type(1)
         values = np.full(data.shape, one) if data.ndim else one
-        return wrap(kernels.on_device_of(values, data) if intercepted else values)
+        return wrap(kernels.on_device_of(values, data))
     if type(gradient) is not Tensor or gradient._storage is not None:
         refresh(gradient := as_operand(gradient))
     if gradient._array.shape != data.shape:
         raise ValueError(f"{caller}: the gradient has shape {gradient.shape}, but the output has shape {output.shape}")
-    if intercepted and gradient.device != output.device:
+    if gradient.device is not output.device:
         raise RuntimeError(f"{caller}: the gradient is on {gradient.device}, but the output is on {output.device}")
     gradient = gradient if gradient._array.dtype is data.dtype else gradient.to(data.dtype)
     return gradient.conj() if data.dtype in dtypes.COMPLEX else gradient
 
 
-def _is_dense(array: Any) -> bool:
-    """Whether an array is writable, and lies without gaps or repeats in some order of its axes."""
-    return array.transpose(physical_order(array.shape, array.strides)).flags.carray
+class BackwardPass(NamedTuple):
+    """What a call of `backward` asks for: the gradients of Σ seed · root at `targets`, or at every leaf if None."""
+
+    roots: Sequence[Node]
+    seeds: Sequence[Tensor]
+    targets: Sequence[Node] | None
+    retain: bool
+    create_graph: bool
+    pauses: Sequence[Pause] = ()
 
 
-def gradients(
-    roots: Sequence[Node],
-    seeds: Sequence[Tensor],
-    targets: Sequence[Node] | None,
-    retain: bool,
-    create_graph: bool,
-    pauses: Sequence[Pause] = (),
-) -> dict[Node, Tensor]:
-    """`backpropagate`, with tensors in and out. Each result has memory of its own, and is conjugated for users."""
-    if create_graph or (intercepted and mode.recorder) or any(map(_trace_of, seeds)):
-        found = backpropagate(
-            roots, seeds, targets, retain=retain, create_graph=create_graph, on_tensors=True, pauses=pauses
-        )
-        with using(grad=create_graph):
-            return {node: conjugated(gradient).clone() for node, gradient in found.items()}
-    arrays = [*map(_array_of, seeds)]
-    found = backpropagate(roots, arrays, targets, retain=retain, pauses=pauses)
-    # By id; holding the memory keeps its id from being used again.
-    taken = {}
-    for memory in map(owner, arrays):
-        taken[id(memory)] = memory
-    for node, gradient in found.items():
-        gradient = gradient.conj() if node.dtype in dtypes.COMPLEX else gradient
-        if type(gradient) is ndarray or isinstance(gradient, DeviceArray):
-            memory = gradient if gradient.base is None else owner(gradient)
-            # A slice would keep all of a larger gradient alive.
-            is_slice = memory is not gradient and memory.nbytes > 2 * gradient.nbytes
-            if is_slice or id(memory) in taken or not (gradient.flags.carray or _is_dense(gradient)):
-                gradient = kernels.copy(gradient, order=range(gradient.ndim) if 0 in gradient.strides else None)
-            taken[id(memory)] = memory
-        found[node] = wrap(gradient)
-    return found
+Gradients: TypeAlias = dict[Node, Tensor]
+BackwardHook: TypeAlias = Callable[[BackwardPass, Callable[[BackwardPass], Gradients]], Gradients]
+_backward_hooks: dict[int, BackwardHook] = {}
 
 
-# How `backward` finds what it stores. Training on several processes puts a function here that averages over them.
-find_gradients: Callable[..., dict[Node, Tensor]] = gradients
+def register_backward_hook(hook: BackwardHook) -> "RemovableHandle":
+    """Let `hook(backward_pass, proceed)` wrap each `backward`, on every thread, as training on several ranks does.
+
+    `proceed(backward_pass)` gives the gradient at each leaf's node. What the hook returns is added to the `grad`s.
+    """
+    return RemovableHandle(_backward_hooks, hook)
+
+
+def _through_hooks(hooks: Sequence[BackwardHook], backward_pass: BackwardPass) -> Gradients:
+    if not hooks:
+        return gradients(*backward_pass)
+    return hooks[-1](backward_pass, functools.partial(_through_hooks, hooks[:-1]))
 
 
 # Held while a gradient is added to a `grad`, since several threads may share a tensor.
@@ -124,11 +112,12 @@ accumulating = fork_safe_lock()
 
 
 def _accumulate(tensor: Tensor, gradient: Tensor) -> None:
-    if tensor._grad is None and not intercepted and gradient._array.shape == tensor._array.shape:
+    is_alike = gradient._array.shape == tensor._array.shape and type(gradient._array) in ON_HOST
+    if tensor._grad is None and is_alike and type(tensor._array) in ON_HOST and not mode.intercepting:
         tensor._grad = gradient
         return
     # A tensor without axes may take part in ops on another device.
-    gradient = gradient.to(tensor.device) if intercepted else gradient
+    gradient = gradient if gradient.device is tensor.device else gradient.to(tensor.device)
     if tensor.grad is None:
         tensor.grad = gradient
     elif gradient.requires_grad or tensor.grad.requires_grad:
@@ -165,9 +154,10 @@ def _backward(
     if named == {}:
         raise ValueError("backward: inputs is empty")
     retain = create_graph if retain_graph is None else retain_graph
-    if intercepted and mode.recorder:
-        mode.recorder.require(lambda recorded=find_gradients: find_gradients is recorded)
-    found = find_gradients(roots, seeds, None if named is None else list(named), retain, create_graph)
+    asked = roots, seeds, None if named is None else list(named), retain, create_graph
+    if mode.intercepting and (recording := recorder()):
+        recording.require_items(_backward_hooks)
+    found = _through_hooks([*_backward_hooks.values()], BackwardPass(*asked)) if _backward_hooks else gradients(*asked)
     before, mode.grad = mode.grad, create_graph
     try:
         with accumulating:
@@ -209,7 +199,6 @@ def grad(
     and the results have one more leading axis.
     """
     if is_grads_batched:
-        from autodiff.transforms.batching import vmap
 
         def one(seeds: list) -> tuple:
             return grad(

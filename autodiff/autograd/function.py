@@ -1,5 +1,6 @@
 """PyTorch's way to declare an op, as a class, on top of `ad.primitive`."""
 
+import contextlib
 import functools
 import inspect
 import weakref
@@ -10,16 +11,19 @@ from typing import Any
 import numpy as np
 
 from autodiff import devices, dtypes
+from autodiff.core.backward import feeds_on_transform
 from autodiff.core.gradients import conjugated
-from autodiff.core.modes import intercepting, mode, using
+from autodiff.core.handlers import Handler
+from autodiff.core.modes import mode, using
 from autodiff.core.storage import storage_of
-from autodiff.core.tape import tick, writes
+from autodiff.core.tape import Op, tick, writes
 from autodiff.core.tensor import Tensor, as_operand, own_attributes, placeholder, snapshot, wrap
 from autodiff.kernels.buffers import owner
+from autodiff.ops.effects import forbid_replay, recorder
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor
-from autodiff.transforms.boundary import is_differentiable
-from autodiff.transforms.custom import UserOp, shown_as_tracked
-from autodiff.transforms.levels import has_tangent, zeros_for
+from autodiff.transforms.boundary import is_differentiable, zeros_for
+from autodiff.transforms.custom import UserOp, hidden_input_error, shown_as_tracked
+from autodiff.transforms.forward import has_tangent
 from autodiff.trees import leaves, map_leaves
 
 # What a context may hold without hiding a value that depends on the inputs.
@@ -72,7 +76,7 @@ def _is_array(output: Any) -> bool:
 
 def _is_state(x: Tensor) -> bool:
     """Whether an input is a constant that needs no stand-in, so that a Function may update it as running statistics."""
-    is_widened = mode.double and x.dtype != dtypes.widened(x.dtype)
+    is_widened = dtypes.precision.double and x.dtype != dtypes.widened(x.dtype)
     return not (x.requires_grad or is_widened or type(x) is NumpyTensor or (x._storage and x._storage.external))
 
 
@@ -80,6 +84,21 @@ def _was_written(x: Tensor, before: Any, start: int) -> bool:
     """Whether a tensor that held the array `before` at the time `start` has been written, or has taken new memory."""
     was_viewed_scalar = isinstance(before, np.generic) and x._storage is not None
     return writes.last(x._array) > start or not (x._array is before or was_viewed_scalar)
+
+
+class _HiddenInputs(Handler):
+    """Catches the `forward` of the function `name` reading a transform's argument from outside its `inputs`."""
+
+    def __init__(self, name: str, inputs: Sequence[Tensor]) -> None:
+        self.name, self.start, self.allowed = name, tick(), {None, *(x._node for x in inputs)}
+
+    def apply(self, op: Op, inputs: Sequence[Any], params: dict, proceed: Callable[..., Any]) -> Any:
+        for node in [x._node for x in inputs if isinstance(x, Tensor)]:
+            if node not in self.allowed and node is not None and node.number < self.start:
+                if feeds_on_transform([node]):
+                    raise hidden_input_error(self.name)
+                self.allowed.add(node)
+        return proceed(op, inputs, params)
 
 
 class _Call:
@@ -91,13 +110,15 @@ class _Call:
         self.given = leaves(self.args)
         self.needs = tuple(isinstance(x, Tensor) and (x.requires_grad or has_tangent(x)) for x in args)
         tensors = [args[i] for i in self.places]
-        self.nodes = [None if mode.double else x._node for x in tensors]
+        self.nodes = [None if dtypes.precision.double else x._node for x in tensors]
         is_traced = any(x._trace is not None for x in tensors)
         # The position, by id, of each input that both methods use as it is, and may write.
         self.state = {id(x): position for position, x in enumerate(tensors) if not is_traced and _is_state(x)}
         # Inside a transform, `forward` gets other values than the caller's tensors hold, or other methods.
         self.originals = [
-            weakref.ref(x) if id(x) in self.state or not (mode.double or x._trace or type(x) is NumpyTensor) else None
+            weakref.ref(x)
+            if id(x) in self.state or not (dtypes.precision.double or x._trace or type(x) is NumpyTensor)
+            else None
             for x in tensors
         ]
         self.attributes = [own_attributes(x) for x in tensors]
@@ -113,8 +134,8 @@ class _Call:
     def _stand_in(self, position: int, copy: Tensor) -> Tensor:
         """A copy of an input, made to look like it: tracked alike, and with the attributes that the user gave it."""
         copy = shown_as_tracked(copy, self.nodes[position]) if self.needs[self.places[position]] else copy
-        if self.attributes[position] and mode.recorder:
-            mode.recorder.refuse(f"{self.function.__name__} may read attributes of its input")
+        if self.attributes[position]:
+            forbid_replay(f"{self.function.__name__} may read attributes of its input")
         vars(copy).update(self.attributes[position])
         return copy
 
@@ -132,12 +153,8 @@ class _Call:
         block = using(grad=False, read_only=(*mode.read_only, *(x for x in inputs if id(x) not in self.state)))
         for place, x in zip(self.places, inputs, strict=True):
             args[place] = x
-        if mode.differentiating and mode.grad:
-            from autodiff.autograd.closures import HiddenInputs
-
-            observers = (*mode.observers, HiddenInputs(self.function.__name__, inputs))
-            block = intercepting(**block.values, observers=observers)
-        with block:
+        may_hide = mode.differentiating and mode.grad
+        with _HiddenInputs(self.function.__name__, inputs) if may_hide else contextlib.nullcontext(), block:
             if not hasattr(self.function, "setup_context"):
                 return self.function.forward(ctx, *args)
             result = self.function.forward(*args)
@@ -174,9 +191,9 @@ class _Call:
     def saved(self, items: tuple) -> tuple:
         """For the tape, from (*inputs, outputs, None, None): what the context holds, and the shapes of the rest."""
         *inputs, outputs, _, _ = items
-        wanted = {x.position for x in leaves(self.runs) if type(x) is _Place}
+        wanted, is_recording = {x.position for x in leaves(self.runs) if type(x) is _Place}, recorder()
         values = [
-            x if i in wanted or type(x) is not np.ndarray or mode.recorder else placeholder(x.shape, x.dtype)
+            x if i in wanted or type(x) is not np.ndarray or is_recording else placeholder(x.shape, x.dtype)
             for i, x in enumerate([*inputs, *(outputs or ())[:-1]])
         ]
         outputs = outputs and (*values[len(inputs) :], outputs[-1])
@@ -202,13 +219,13 @@ class _Call:
             return shown_as_tracked(value.clone(), None) if is_tracked else value.clone()
         original: Any = (reference := self.originals[position]) and reference()
         is_current = original is not None and value._trace is None and owner(original._array) is owner(value._array)
-        if is_current and original.is_leaf and original.requires_grad and not mode.recorder:
+        if is_current and original.is_leaf and original.requires_grad and not recorder():
             return original
         return self._stand_in(position, value.clone())
 
     def _copies_of_state(self, kept: dict) -> dict[int, Tensor]:
         """By id, stand-ins for the state that a context holds, while `compile` rehearses a rule without its effects."""
-        if not (mode.recorder and mode.recorder.has_returned):
+        if not ((recording := recorder()) and recording.has_returned):
             return {}
         return {id(x): self._stand_in(self.state[id(x)], x.clone()) for x in leaves(kept) if id(x) in self.state}
 

@@ -13,7 +13,7 @@ from autodiff.compiler.recorder import Recorder
 from autodiff.core.backward import backpropagate
 from autodiff.core.modes import using
 from autodiff.core.op import Output
-from autodiff.core.tape import Node, writes
+from autodiff.core.tape import Node, Op, writes
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.graph.fusion import without_dead_work
 from autodiff.graph.scheduling import program
@@ -21,12 +21,11 @@ from autodiff.kernels.buffers import physical_order
 from autodiff.trees import leaves
 
 
-class Backward:
+class Backward(Op):
     """The op of the node that stands for the whole call. If users' rules take part, its params are a `PendingCall`."""
 
     name = "compiled"
     saves = True
-    elementwise = consumes = carries_mask = False
 
     def __init__(self, recorder: Recorder, outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         draft, self.draft = recorder.draft, recorder.draft
@@ -85,12 +84,11 @@ class Backward:
         return [functools.reduce(np.add, found) if found else None for found in terms]
 
 
-class Freed:
+class Freed(Op):
     """The op of a result whose graph the function's own backward pass used up."""
 
     name = "the compiled function"
     saves = True
-    elementwise = consumes = carries_mask = False
 
 
 class _PassedBy(Output):

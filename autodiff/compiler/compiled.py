@@ -16,7 +16,7 @@ from autodiff.compiler.heap import Heap
 from autodiff.compiler.purity import Unreplayable
 from autodiff.compiler.recorder import Recorder
 from autodiff.compiler.recording import Recording
-from autodiff.core.modes import intercepting, mode
+from autodiff.core.modes import mode, using
 from autodiff.core.storage import put_in_order, storage_of
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.kernels.buffers import pool
@@ -102,7 +102,7 @@ class Compiled:
                 return like_inputs(self(*given, **kwargs), args)
         if np.ndarray in map(type, (*args, *kwargs.values()) if kwargs else args):
             args, kwargs = tuple(map(_as_input, args)), {name: _as_input(value) for name, value in kwargs.items()}
-        if mode.levels or mode.differentiating or mode.journal is not None or mode.double or mode.observers:
+        if mode.handlers or mode.differentiating or mode.journal is not None:
             return self._function(*args, **kwargs)
         self._calls_since_recording += 1
         entries, failed = self._entries, None
@@ -173,7 +173,7 @@ class Compiled:
         recorder.require_that("{0}() == {1}", _settings, settings)
         with _refusals(recorder):
             guards.note_call(self._function, args, kwargs)
-        with intercepting(recorder=recorder, journal=recorder.journal):
+        with recorder, using(journal=recorder.journal):
             with watcher.watching():
                 result = self._function(*args, **kwargs)
             with _refusals(recorder):

@@ -16,13 +16,17 @@ from autodiff.compiler.heap import Heap
 from autodiff.compiler.purity import CONTAINERS, PLAIN, Unreplayable
 from autodiff.compiler.user_ops import Body, BodyWatcher, Rehearsal, RehearsedBody
 from autodiff.compiler.watcher import Watcher
-from autodiff.core.modes import mode, using
-from autodiff.core.tape import Node, Partial, tick
+from autodiff.core.backward import Sweep
+from autodiff.core.gradients import Partial
+from autodiff.core.handlers import without
+from autodiff.core.modes import mode
+from autodiff.core.tape import Node, Op, tick
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels.buffers import owner
 from autodiff.kernels.draft import Call, Draft
 from autodiff.kernels.planned import Planned
 from autodiff.kernels.quiet import quietly
+from autodiff.ops.effects import Replaying
 from autodiff.random import current_generator
 from autodiff.trees import leaves, map_leaves, refill
 
@@ -65,8 +69,8 @@ def _hold(holders: dict[int, list[Tensor]], tensor: Tensor) -> None:
         holders[id(tensor._array)].append(tensor)
 
 
-class Recorder:
-    """Turns what the engine computes into the steps of a draft. It is `mode.recorder` while the function runs."""
+class Recorder(Replaying):
+    """Turns what the engine computes into the steps of a draft."""
 
     def __init__(self, heap: Heap, locks: contextlib.ExitStack) -> None:
         # What is held until the first replay has ended.
@@ -160,7 +164,7 @@ class Recorder:
 
         If it `acts`, it runs even where nothing uses its result.
         """
-        with self.watcher.paused(), using(recorder=None, journal=None):
+        with self.watcher.paused(), without([self], journal=None):
             if not self.active:
                 return quietly(function, *arrays)
             steps = len(self.draft.steps)
@@ -204,12 +208,11 @@ class Recorder:
             return tuple([self._real(item) for item in result])
         return None if result is None else self._remember(result)
 
-    def apply(self, op: Any, arrays: Sequence[Any], params: dict) -> Any:
-        """The value of a primitive."""
+    def compute(self, op: Op, arrays: Sequence[Any], params: dict, proceed: Callable[..., Any]) -> Any:
         if op.made_of_ops:
             return op.forward(*arrays, **params)
         if op.view and self.active:
-            with using(recorder=None):
+            with without([self]):
                 view = op.forward(*arrays, **params)
             if owner(view) is owner(arrays[0]):
                 return self.view(view, arrays[0])
@@ -242,17 +245,11 @@ class Recorder:
         finally:
             self.refuse = refuse
 
-    @staticmethod
-    def is_first_order(g: Any, node: Node) -> bool:
-        """Whether eager mode would run this node's fused gradient."""
-        return (
-            not mode.grad
-            and all(x is None or x._trace is None for x in leaves(g))
-            and not any(isinstance(x, Tensor) for x in leaves(node.saved))
-        )
-
-    def first_order(self, op: Any, g: Any, saved: tuple, params: dict) -> list:
-        """The gradients from an op's fused rule, as tensors."""
+    def fused_gradients(self, node: Node, g: Any, needs: tuple[bool, ...]) -> list | None:
+        op, saved, params = node.op, node.saved, node.params | {"needs": needs}
+        is_traced = any(x is not None and x._trace is not None for x in leaves(g))
+        if mode.grad or is_traced or any(isinstance(x, Tensor) for x in leaves(saved)):
+            return None  # eager mode would not run the fused rule either
         given = map_leaves(lambda x: x._array if isinstance(x, Tensor) else x, (g, saved))
         form = map_leaves(lambda _: None, given)
         kinds: list = []
@@ -284,7 +281,7 @@ class Recorder:
 
     def unwatched(self, action: Callable[[], Any]) -> Any:
         """Call `action`, of which the recording is to know nothing."""
-        with self.watcher.paused(), using(recorder=None, journal=None):
+        with self.watcher.paused(), without([self], journal=None):
             return action()
 
     def effect(self, name: str, action: Callable[[], Any], arguments: Any = (), waits: bool = False) -> Any:
@@ -296,7 +293,7 @@ class Recorder:
             self.refuse(f"it needs {name}")
         if any(isinstance(x, Tensor) for x in leaves(arguments)):
             self.refuse(f"{name} reads a tensor's values in Python")
-        with self.watcher.paused(), using(recorder=None, journal=None):
+        with self.watcher.paused(), without([self], journal=None):
             self._affected += _within(arguments)
             result = action()
             if not self.active:
@@ -372,13 +369,12 @@ class Recorder:
             stack += fresh
         return seen
 
-    def on_backward(self, roots: Sequence[Node], targets: Sequence[Node] | None) -> None:
-        """A backward pass is about to run."""
-        if targets is not None and min(node.number for node in targets) > self.started:
-            return
-        for node in self.nodes_under([root for root in roots if root]):
-            if node.number < self.started and (node.op is not None or node.hooks):
-                self.refuse("backward reaches hooks, or ops that ran before the function was called")
+    def backward(self, sweep: Sweep, proceed: Callable[[Sweep], None]) -> None:
+        if not sweep.cut and min((node.number for node in sweep.targets), default=0) < self.started:
+            for node in self.nodes_under([root for root in sweep.roots if root]):
+                if node.number < self.started and (node.op is not None or node.hooks):
+                    self.refuse("backward reaches hooks, or ops that ran before the function was called")
+        proceed(sweep)
 
     def is_outside(self, tensor: Tensor) -> bool:
         """Whether a tensor is outside state."""

@@ -1,1 +1,3 @@
-"""The engine, in reading order: tape, tensor, storage, primitive, elementwise, backward, gradients."""
+"""The engine. Each file imports only those before it: tape, modes, handlers, storage, tensor, gradients, backward,
+levels, dispatch, op.
+"""

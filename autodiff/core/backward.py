@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Collection, Sequence
 from heapq import heappop, heappush
-from typing import Any
+from typing import Any, NamedTuple
 
-from autodiff.core.gradients import PIECES, Total, add, fit, pull_masked, run_hooks
-from autodiff.core.modes import intercepted, mode
+from autodiff.core.gradients import PIECES, Total, add, fit, run_hooks
+from autodiff.core.handlers import through_handlers
+from autodiff.core.modes import mode
 from autodiff.core.tape import Node, writes
 from autodiff.kernels.quiet import ERROR_STATE, IGNORING_ERRORS
 
@@ -47,8 +48,31 @@ class Pause(Node):
         complete = [leaf for leaf in self.parents if leaf in pending and not leaf.hooks]
         for leaf in complete:
             if type(pending[leaf]) is Total:
-                pending[leaf] = pending[leaf].finish(on_tensors)[0]
+                pending[leaf] = pending[leaf].finish(on_tensors, {})[0]
         self.params({leaf: pending[leaf] for leaf in complete})
+
+
+class Sweep(NamedTuple):
+    """A backward pass under way, as handlers see it. `visit(node, g)` sends a node's gradient on to its parents."""
+
+    roots: Sequence[Node]
+    targets: set[Node]
+    cut: bool
+    # The nodes at which gradients wait, latest first; those gradients; and the ones that have come to rest.
+    heap: list[tuple[int, Node]]
+    pending: dict[Node, Any]
+    found: dict[Node, Any]
+    visit: Callable[[Node, Any], None]
+
+    def advance(self) -> None:
+        """Visit the latest node that has a gradient."""
+        node = heappop(self.heap)[1]
+        self.visit(node, self.pending.pop(node))
+
+    def finish(self) -> None:
+        """Visit all that remain."""
+        while self.heap:
+            self.advance()
 
 
 def backpropagate(
@@ -67,8 +91,6 @@ def backpropagate(
     Seeds and results are tensors if `on_tensors`, else NumPy values. Results may alias each other and the seeds.
     With `cut`, the targets count as leaves without hooks.
     """
-    if intercepted and mode.recorder and not cut:
-        mode.recorder.on_backward(roots, targets)
     useful = None if targets is None else leading_to(roots, targets)
     before = mode.grad, ERROR_STATE.get()
     try:
@@ -93,8 +115,8 @@ def _sweep(
     pending: dict[Node, Any] = {}
     heap: list[tuple[int, Node]] = []
     found: dict[Node, Any] = {}
-    joined: list = []
-    observers = mode.observers
+    cache: dict = {}
+    is_intercepted = bool(mode.intercepting)
 
     def send(parents: Sequence, gradients: Sequence, source: Node | None) -> None:
         if len(gradients) != len(parents):
@@ -113,16 +135,17 @@ def _sweep(
             else:
                 pending[parent] = gradient
                 # A leaf passes nothing on, so it can wait for the end.
-                if parent.op is not None or parent.hooks or observers:
+                if parent.op is not None or parent.hooks or is_intercepted:
                     heappush(heap, (-parent.number, parent))
 
     def visit(node: Node, g: Any) -> None:
         op, parents, mask, owned = node.op, node.parents, None, False
         if type(g) is Total:
-            if not (on_tensors or node.hooks or node in targets) and (pieces := g.pass_through_view()):
+            may_defer = op is not None and op.view and g.dense is None and not (on_tensors or node.hooks)
+            if may_defer and node not in targets and (pieces := g.pieces[0].through_view(g)):
                 send(parents * len(pieces), pieces, node)
                 return
-            g, mask, owned = g.finish(on_tensors, joined)
+            g, mask, owned = g.finish(on_tensors, cache)
         if cut and node in targets:
             found[node] = g
             return
@@ -140,7 +163,7 @@ def _sweep(
         if node.saved is None or node.number < writes.latest:
             writes.check(node)
         if mask is not None:
-            send(parents, pull_masked(node, g, mask, parents, on_tensors), node)
+            send(parents, mask.pull(node, g, parents, on_tensors), node)
         elif op.consumes:
             send(parents, op.pull(node, g, parents, on_tensors, owned), node)
         else:
@@ -149,11 +172,12 @@ def _sweep(
             node.saved = None
 
     send(roots if useful is None else [root if root in useful else None for root in roots], seeds, None)
-    if observers:
-        return observers[-1].sweep(heap, pending, found, visit)
     for pause in pauses:
         pending[pause] = None
         heappush(heap, (-pause.number, pause))
+    if is_intercepted:
+        through_handlers("backward", Sweep.finish, Sweep(roots, targets, cut, heap, pending, found, visit))
+        return found
     following = None
     while following is not None or heap:
         node, following = following or heappop(heap)[1], None

@@ -1,38 +1,79 @@
-"""What the engine does with the gradients that rules return: undo broadcasting, cast, mask and add up."""
+"""What the engine does with the gradients that rules return: undo broadcasting, cast, and add up."""
 
 import functools
-import math
 from collections.abc import Sequence
-from operator import is_
 from typing import Any
 
-import numpy as np
 from numpy import ndarray
 
 from autodiff import dtypes, kernels
-from autodiff.core.storage import replay
-from autodiff.core.tape import Masked, Node, OfOutput, Outer, Owned, Partial, Scattered, Sliced
+from autodiff.core.tape import OPS, Node
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels import tuning
 from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.formula import Formula
-from autodiff.ops.index.indexing import add_scattered, scatter_sum
-from autodiff.ops.pointwise.conditional import where
-from autodiff.ops.product.products import _matmul
-from autodiff.ops.reduce.reductions import sum_to
-from autodiff.ops.shape.joining import _cat
-from autodiff.ops.shape.views import _expand, _permute, _reshape, assemble, basic_index, empty_for, swap_last
-from autodiff.ops.tensors.conversion import cast
 
-# What a Total only collects.
-PIECES = {OfOutput, Outer, Scattered, Sliced}
 _ARRAYS = (ndarray, DeviceArray)
 _ADD = Formula(lambda x, y: x + y, 2)
-_KEEP = Formula(lambda mask, x: where(mask, x, 0), 2)
+# The subclasses of `Piece`. A look in this set is faster than `isinstance`.
+PIECES: set[type] = set()
 
 
-def _starts_with_reshape(piece: Partial) -> bool:
-    return bool(piece.steps) and piece.steps[0][0] is _reshape
+class Partial:
+    """A gradient that a rule returns with more to say than its values. Each kind is defined beside its op."""
+
+    shape = None
+
+    def __init__(self, gradient: Any, where: Any = None) -> None:
+        self.gradient, self.where = gradient, where
+
+    def for_node(self, node: Node, source: Node | None) -> Any:
+        """This gradient, from a rule of `source`, as a `Total` of `node` or as plain values."""
+        raise NotImplementedError
+
+
+class Owned(Partial):
+    """A whole array that nothing else refers to, so that the engine may add to it in place."""
+
+    def for_node(self, node: Node, source: Node | None) -> "Total":
+        return Total(node).add(self.gradient, owned=True)
+
+
+class Piece(Partial):
+    """A gradient that waits until its node's is complete, since many of a kind cost less together than one by one."""
+
+    # Kinds are added up in the order of their turns.
+    turn = 0
+
+    def __init_subclass__(cls) -> None:
+        PIECES.add(cls)
+
+    def for_node(self, node: Node, source: Node | None) -> "Total":
+        total = Total(node)
+        total.pieces.append(self)
+        return total
+
+    @classmethod
+    def add_all(cls, pieces: Sequence, total: "Total", on_tensors: bool, cache: dict) -> None:
+        """Add all the pieces of this kind to `total.dense`. `cache` lasts for the backward pass."""
+        raise NotImplementedError
+
+    @classmethod
+    def through_view(cls, total: "Total") -> Sequence | None:
+        """For the node of a view, whose first piece is of this kind: its pieces as its source's, if they can be."""
+        return None
+
+
+class OfOutput(Piece):
+    """The gradient of output number `where` of an op that has several. Together they make a tuple."""
+
+    @classmethod
+    def add_all(cls, pieces: Sequence, total: "Total", on_tensors: bool, cache: dict) -> None:
+        outputs: list = [None] * total.node.shape
+        for piece in pieces:
+            earlier = outputs[piece.where]
+            outputs[piece.where] = piece.gradient if earlier is None else earlier + piece.gradient
+        total.dense = tuple(outputs)
 
 
 class Total:
@@ -45,30 +86,18 @@ class Total:
         self.dense: Any = None
         # Whether `dense` is the engine's own, so that it may add in place.
         self.owned = False
-        # Holds while every term so far has had a mask.
+        # The `Mask` of the elements that count, while every term so far has had one.
         self.mask: Any = None
-        self.pieces: list[Partial] = []
+        self.pieces: list[Piece] = []
 
-    def add(self, gradient: Any) -> "Total":
-        kind = type(gradient)
-        if kind in PIECES:
-            self.pieces.append(gradient)
-        elif kind is Total:
-            self.pieces += gradient.pieces
-            if gradient.dense is not None:
-                self._add_dense(gradient.dense, gradient.mask, gradient.owned)
-        elif kind is Masked:
-            self._add_dense(gradient.gradient, gradient.where, False)
-        elif kind is Owned:
-            self._add_dense(gradient.gradient, None, True)
-        else:
-            self._add_dense(gradient, None, False)
-        return self
-
-    def _add_dense(self, term: Any, mask: Any, owned: bool) -> None:
+    def add(self, term: Any, mask: Any = None, owned: bool = False) -> "Total":
+        """Add an array, a tensor or another `Total`."""
+        if type(term) is Total:
+            self.pieces += term.pieces
+            return self if term.dense is None else self.add(term.dense, term.mask, term.owned)
         if self.dense is None:
             self.dense, self.mask, self.owned = term, mask, owned
-            return
+            return self
         self.mask = None if mask is None or self.mask is None else self.mask | mask
         if owned:
             self.dense, term, self.owned = term, self.dense, True
@@ -79,93 +108,17 @@ class Total:
             self.owned = isinstance(self.dense, _ARRAYS)
         else:
             kernels.add_into(self.dense, term)
+        return self
 
-    def pass_through_view(self) -> list[Partial] | None:
-        """If the node is a view of which a few small pieces were read: those pieces, as gradients of its source.
-
-        Filling in the zeros here would make a loop over `x.T[t]` or `h[layer][t]` cost O(T²).
-        """
-        node, pieces = self.node, self.pieces
-        if self.dense is not None or node.op not in (basic_index, _permute, _reshape):
-            return None
-        steps, room = tuning.DEFERRED_STEPS, tuning.DEFERRED_SHARE * math.prod(node.shape)
-        for piece in pieces:
-            steps, room = steps - 1 - len(piece.steps), room - piece.gradient.size
-            if type(piece) is Outer or steps < 0 or room < 0:
-                return None
-        # A reshape is sure to alias only an array in C order, so no step may come before one.
-        if any(map(_starts_with_reshape, pieces)):
-            return None
-        for piece in pieces:
-            piece.steps = ((node.op, {"shape": node.shape} if node.op is _reshape else node.params), *piece.steps)
-        return pieces
-
-    def finish(self, on_tensors: bool, joined: list | None = None) -> tuple[Any, Any, bool]:
-        """The gradient (a tuple, for an op with several outputs), its mask, and whether the engine owns it.
-
-        `joined` is kept between calls: a cell's weights and biases all need the same rows.
-        """
-        node = self.node
+    def finish(self, on_tensors: bool, cache: dict) -> tuple[Any, Any, bool]:
+        """The gradient (a tuple, for an op with several outputs), its mask, and whether the engine owns it."""
         if not self.pieces:
             return self.dense, self.mask, self.owned
-        if isinstance(self.pieces[0], OfOutput):
-            outputs: list = [None] * node.shape
-            for piece in self.pieces:
-                earlier = outputs[piece.where]
-                outputs[piece.where] = piece.gradient if earlier is None else earlier + piece.gradient
-            return tuple(outputs), None, False
-        kinds: dict[type, list] = {Outer: [], Sliced: [], Scattered: []}
-        for piece in self.pieces:
-            kinds[type(piece)].append(piece)
-        outers, sliced, scattered = kinds.values()
-        if outers:
-            # The sum of one row is that row, which others share.
-            fresh = outers[0].where is not None
-            self._add_dense(_sum_of_outers(outers, [] if joined is None else joined), None, fresh)
-        if not sliced and not scattered:
-            return self.dense, None, self.owned
-        if on_tensors:
-            terms = [scatter_sum(piece.gradient, *piece.where, shape=node.shape) for piece in scattered]
-            if sliced:
-                keys = tuple(piece.where for piece in sliced)
-                terms.append(assemble(*(piece.gradient for piece in sliced), keys=keys, shape=node.shape))
-            return sum(terms[1:], terms[0] if self.dense is None else terms[0] + self.dense), None, False
-        reshaped = any(map(_starts_with_reshape, self.pieces))
-        if self.dense is not None:
-            total = self.dense if self.owned else kernels.copy(self.dense)
-            total = kernels.contiguous(total) if reshaped else total
-        elif scattered or reshaped:
-            total = kernels.empty(node.shape, node.dtype, like=self.pieces[0].gradient)
-        else:
-            total = empty_for(sliced[0].gradient, node.shape)
-        places = [replay(total, piece.steps)[piece.where] for piece in sliced]
-        if self.dense is None:
-            kernels.assemble_into(total, places, [piece.gradient for piece in sliced])
-        else:
-            for place, piece in zip(places, sliced, strict=True):
-                kernels.add_into(place, piece.gradient)
-        for piece in scattered:
-            add_scattered(replay(total, piece.steps), piece.gradient, piece.where)
-        return total, None, True
-
-
-def _sum_of_outers(outers: list[Outer], joined: list) -> Any:
-    matrices = [piece.gradient for piece in outers]
-    arrays = [x._array if isinstance(x, Tensor) and x._node is x._trace is None else x for x in matrices]
-    if not (joined and len(joined[0]) == len(arrays) and all(map(is_, joined[0], arrays))):
-        joined[:] = arrays, _rows_of(matrices)
-    rows = joined[1]
-    if outers[0].where is None:
-        return sum_to(rows, rows.shape[1:])
-    return _matmul(swap_last(rows), _rows_of([piece.where for piece in outers]))
-
-
-def _rows_of(matrices: list) -> Any:
-    first = matrices[0]
-    if type(first) is not ndarray:
-        return _cat(*matrices, dim=-2)
-    # One call, where `_cat` makes one for each of a loop's many small matrices.
-    return np.concatenate(matrices, out=kernels.empty((sum(map(len, matrices)), first.shape[1]), first.dtype))
+        kinds = dict.fromkeys(map(type, self.pieces))
+        for kind in sorted(kinds, key=lambda kind: kind.turn) if len(kinds) > 1 else kinds:
+            pieces = [piece for piece in self.pieces if type(piece) is kind] if len(kinds) > 1 else self.pieces
+            kind.add_all(pieces, self, on_tensors, cache)
+        return self.dense, None, self.owned
 
 
 def add(total: Any, gradient: Any, node: Node) -> Any:
@@ -178,42 +131,32 @@ def add(total: Any, gradient: Any, node: Node) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _broadcasts_to(shape: tuple[int, ...], larger: tuple[int, ...]) -> bool:
-    return len(shape) <= len(larger) and all(n in (1, m) for n, m in zip(shape[::-1], larger[::-1], strict=False))
+def broadcast_axes(shape: tuple[int, ...], larger: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The axes along which `shape` repeats to become `larger`; None if it does not broadcast to that."""
+    padded = (1,) * (len(larger) - len(shape)) + shape
+    axes = tuple([i for i in range(len(larger)) if padded[i] != larger[i]])
+    return axes if len(shape) <= len(larger) and all(padded[i] == 1 for i in axes) else None
+
+
+def sum_to(x: Any, shape: tuple[int, ...], maker: Node | None = None) -> Any:
+    """Undo the broadcast of `shape` to that of x, a tensor or an array, which a rule of `maker` may have returned."""
+    axes = broadcast_axes(shape, x.shape)
+    if axes is None:
+        name = maker.name() if maker else "backward"
+        raise RuntimeError(f"{name} gave a gradient of shape {x.shape} for an input of shape {shape}")
+    if axes and type(x) is ndarray:
+        return kernels.reduce_sum(x, axes).reshape(shape)
+    summed = OPS["sum"](x, dims=tuple([i - x.ndim for i in axes]), keepdim=True) if axes else x
+    return OPS["reshape"](summed, shape=shape)
 
 
 def fit(gradient: Any, node: Node, source: Node | None) -> Any:
     """A gradient that a rule of `source` returned, in the shape and dtype of `node`."""
-    if type(gradient) is Masked:
-        dense, mask = fit(gradient.gradient, node, source), gradient.where
-        if node.op is None or not (node.op.elementwise or node.op.carries_mask):
-            return dense
-        if not _broadcasts_to(mask.shape, node.shape):
-            mask = sum_to(_expand(cast(mask, dtype=node.dtype), shape=gradient.gradient.shape), node.shape) != 0
-        return Total(node).add(Masked(dense, mask))
     if isinstance(gradient, Partial):
-        return Total(node).add(gradient)
+        return gradient.for_node(node, source)
     if gradient.shape != node.shape:
-        if not _broadcasts_to(node.shape, gradient.shape):
-            name = source.name() if source else "backward"
-            raise RuntimeError(f"{name} gave a gradient of shape {gradient.shape} for an input of shape {node.shape}")
-        gradient = sum_to(gradient, node.shape)
-    return gradient if gradient.dtype == node.dtype else cast(gradient, dtype=node.dtype)
-
-
-def pull_masked(node: Node, g: Any, mask: Any, parents: tuple, on_tensors: bool) -> Sequence:
-    """The gradients of an op whose output was left out where `mask` is false: zero there, even if its slope is NaN."""
-    gradients = node.op.pull(node, g, parents, on_tensors)
-    if node.op.carries_mask:
-        (moved,) = node.op.pull(node, _expand(cast(mask, dtype=node.dtype), shape=node.shape), parents, on_tensors)
-        return [Masked(gradients[0], moved != 0)]
-
-    def keep(gradient: Any) -> Masked:
-        if isinstance(gradient, Masked):
-            return Masked(gradient.gradient, gradient.where & mask)
-        return Masked(where(mask, gradient, 0) if on_tensors else kernels.evaluate(_KEEP, mask, gradient), mask)
-
-    return [None if gradient is None else keep(gradient) for gradient in gradients]
+        gradient = sum_to(gradient, node.shape, source)
+    return gradient if gradient.dtype == node.dtype else OPS["cast"](gradient, dtype=node.dtype)
 
 
 def conjugated(gradient: Any) -> Any:

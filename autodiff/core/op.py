@@ -18,18 +18,19 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import dtypes, kernels
-from autodiff.core.modes import computed, intercepted, mode
-from autodiff.core.storage import link, refresh, storage_of
-from autodiff.core.tape import Node, OfOutput, Partial
+from autodiff import dtypes
+from autodiff.core.dispatch import dispatch
+from autodiff.core.gradients import OfOutput, Partial
+from autodiff.core.handlers import copy_array, run_forward, through_handlers
+from autodiff.core.levels import pull_through
+from autodiff.core.modes import mode
+from autodiff.core.storage import link, storage_of
+from autodiff.core.tape import OPS, OUT, RESIDUALS, Node, Op
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.buffers import owner
 from autodiff.kernels.quiet import quiet, quietly
 
-# Every op that the library declares, by name.
-OPS: dict[str, "Primitive"] = {}
-OUT, RESIDUALS = -2, -1
 _VALUES = (np.ndarray, np.generic, DeviceArray)
 
 
@@ -55,7 +56,7 @@ class Rule:
         return self.call(self.function, g, saved, params)
 
 
-class Primitive:
+class Primitive(Op):
     """An op. On tensors it records itself; on NumPy values alone, as in rules that run `on_arrays`, it only computes.
 
     rules: a rule for each differentiable input, by the input's name.
@@ -75,12 +76,6 @@ class Primitive:
     built_in: the op is the library's, so it is listed in `OPS`, and its function depends on its arguments alone.
     carries_mask: the op only moves elements, so a mask on its gradient moves with them.
     """
-
-    elementwise = False
-    # Whether `pull` takes a gradient that it may overwrite, and returns ones that the engine may.
-    consumes = False
-    # Whether the function runs tensor ops, which a recorder then takes one by one.
-    made_of_ops = False
 
     def __init__(
         self,
@@ -122,12 +117,9 @@ class Primitive:
         self._keepers: dict[tuple, Callable] = {}
         self.built_in = built_in
         # Whether the op has residuals beside one float output, which then needs no node of its own.
-        self.is_lone = self.built_in and outputs == 1
+        self.has_one_output = self.built_in and outputs == 1
         if self.built_in and OPS.setdefault(self.name, self) is not self:
             raise ValueError(f"two ops are named {self.name}")
-
-    def __repr__(self) -> str:
-        return f"<op {self.name}>"
 
     def __call__(self, *inputs: Any, **params: Any) -> Any:
         for x in inputs:
@@ -135,8 +127,10 @@ class Primitive:
                 break
         else:
             return self.forward(*inputs, **params)
-        if x._trace is not None or (intercepted and (mode.double or mode.observers or self.cpu_only)):
-            return self._call_with_care(inputs, params)
+        if self.cpu_only and self.composite and any(isinstance(x, Tensor) and x.is_cuda for x in inputs):
+            return self.composite(*inputs, **params)
+        if x._trace is not None or mode.intercepting:
+            return dispatch(self, inputs, params)
         arrays: list = []
         parents: list = []
         for x in inputs:
@@ -147,42 +141,25 @@ class Primitive:
                 arrays.append(x._array)
                 parents.append(x._node)
             else:
-                return self._call_with_care(inputs, params)
-        return self._apply(inputs, arrays, parents, params)
+                return dispatch(self, inputs, params)
+        return self._run(inputs, arrays, parents, params)
 
-    def _call_with_care(self, inputs: Sequence, params: dict) -> Any:
-        """For views behind their base, tensors inside transforms, and memory that outside code can write."""
-        if self.cpu_only and self.composite and any(isinstance(x, Tensor) and x.is_cuda for x in inputs):
-            return self.composite(*inputs, **params)
-        if mode.double and not self.view and self.name != "cast":
-            inputs = [x.to(dtypes.widened(x.dtype)) if isinstance(x, Tensor) else x for x in inputs]
-        level = None
-        for x in inputs:
-            if isinstance(x, Tensor) and x._storage is not None:
-                refresh(x)
-                if x._trace is not None and (level is None or x._trace.level.rank > level.rank):
-                    level = x._trace.level
-        if level is not None:
-            result = level.process(self, inputs, params)
-            if self.view:
-                link(result, inputs[0], self, params)
-            return result
+    def apply(self, inputs: Sequence[Any], params: dict) -> Any:
         arrays = [x._array if isinstance(x, Tensor) else x for x in inputs]
         parents = [x._node if isinstance(x, Tensor) else None for x in inputs]
         if mode.grad and any(parents):
+            # The tape saves copies of memory that outside code can write.
             for i, kept in enumerate(self.keeper(parents)((*inputs, None, None, None))[:OUT]):
                 if isinstance(kept, Tensor) and kept._storage is not None and kept._storage.external:
-                    arrays[i] = computed("copy", kernels.copy, arrays[i])
-        if mode.observers:
-            return mode.observers[-1].apply(self, inputs, arrays, parents, params)
-        return self._apply(inputs, arrays, parents, params)
+                    arrays[i] = copy_array(arrays[i])
+        return self._run(inputs, arrays, parents, params, mode.intercepting)
 
-    def _apply(self, inputs: Sequence, arrays: list, parents: list, params: dict) -> Any:
+    def _run(self, inputs: Sequence, arrays: list, parents: list, params: dict, handlers: Sequence = ()) -> Any:
         if self.view and inputs[0]._storage is None:
             storage_of(inputs[0])
             arrays[0] = inputs[0]._array
-        if intercepted and mode.recorder:
-            value = mode.recorder.apply(self, arrays, params)
+        if handlers:
+            value = through_handlers("compute", run_forward, self, arrays, params)
         elif self.view:
             value = self.forward(*arrays, **params)
         else:
@@ -218,24 +195,24 @@ class Primitive:
             params = {**params, name: values[i].shape}
         if self._reads_shapes:
             params = params | {"shapes": [None if value is None else value.shape for value in values]}
-        if type(out) is tuple and self.is_lone:
+        if type(out) is tuple and self.has_one_output:
             return [Node(self, tuple(parents), saved, params, out[0].shape, out[0].dtype)]
         if type(out) is tuple:
             return output_nodes(Node(self, tuple(parents), saved, params, len(out), None), out)
         return Node(self, tuple(parents), saved, params, out.shape, out.dtype) if out.dtype in dtypes.INEXACT else None
 
     def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
-        """The gradient for each of `parents` that is not None. All are tensors if `on_tensors`, else NumPy values."""
-        if self.is_lone:
+        if self.has_one_output:
             g = (g,)
         if not on_tensors and (rule := self.first_order) is not None:
             return rule.call(rule.function, g, node.saved, {**node.params, "needs": tuple(map(bool, parents))})
         if not on_tensors and self.on_arrays and self.joint is None and len(parents) == 1:
             rule = self.rules.get(0) or self.rule(0)
             return (rule.call(rule.function, g, node.saved, node.params),)
-        if intercepted and mode.recorder and self.first_order is not None and mode.recorder.is_first_order(g, node):
-            params = node.params | {"needs": tuple(map(bool, parents))}
-            return mode.recorder.first_order(self, g, node.saved, params)
+        if self.first_order is not None:
+            for handler in mode.intercepting:
+                if (found := handler.fused_gradients(node, g, tuple(map(bool, parents)))) is not None:
+                    return found
         if not on_tensors and self.on_arrays:
             return self._run_rules(g, node.saved, node.params, parents)
         gradients = self._run_rules(g if on_tensors else _lift(g), saved_tensors(node), node.params, parents)
@@ -245,8 +222,6 @@ class Primitive:
         if self.joint is not None:
             return self.joint(g, saved, params | {"needs": tuple(map(bool, parents))})
         if self.composite is not None and not self.rules:
-            from autodiff.transforms.levels import pull_through
-
             return pull_through(functools.partial(self.composite, **params), saved[:OUT], parents, g)
         gradients: list = []
         for parent in parents:
@@ -262,10 +237,8 @@ class Primitive:
         return self.rules[position]
 
 
-class Output:
+class Output(Op):
     """The op of a node that stands for one of several outputs."""
-
-    saves = elementwise = consumes = carries_mask = False
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -302,7 +275,7 @@ def saved_tensors(node: Node) -> list:
     if not node.saved:
         return []
     out = node.saved[OUT]
-    makers = node if type(out) is not tuple else [node] if node.op.is_lone else output_nodes(node, out)
+    makers = node if type(out) is not tuple else [node] if node.op.has_one_output else output_nodes(node, out)
     return [*map(_lift, node.saved[:OUT], node.parents), _lift(out, makers), None]
 
 

@@ -12,7 +12,8 @@ import numpy as np
 from numpy import ndarray
 
 from autodiff import kernels
-from autodiff.core.modes import computed, mode, using
+from autodiff.core.handlers import ArrayOp, copy_array
+from autodiff.core.modes import mode, using
 from autodiff.core.tape import Node, writes
 from autodiff.kernels.buffers import owner
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 # (earlier steps or None, view op, its params): a linked list, so that a view of a view costs O(1).
 Recipe: TypeAlias = tuple[Any, Any, dict]
+_reorder = ArrayOp("reorder", kernels.contiguous)
 
 
 class Storage:
@@ -156,12 +158,12 @@ def put_in_order(tensor: "Tensor") -> None:
     """Move a tensor's storage, with all its aliases, to C order. Arrays that the tape saved stay as they are."""
     storage = storage_of(tensor)
     if storage.aliases is not None:
-        storage.array = computed("reorder", kernels.contiguous, storage.array)
+        storage.array = _reorder(storage.array)
         for alias in list(storage.aliases.values()):
             if alias._storage is storage and alias._trace is None:
                 alias._array = replay(storage.array, _steps(alias._recipe))
-                if mode.recorder:
-                    mode.recorder.on_reorder(alias, storage.array)
+                for handler in mode.intercepting:
+                    handler.on_reorder(alias, storage.array)
         storage.aliases = None
 
 
@@ -170,7 +172,7 @@ def part_from_tape(tensor: "Tensor") -> None:
     refresh(tensor)
     base = origin(tensor)[0]
     if base._trace is None and base._recipe is None and not (storage := storage_of(base)).external:
-        base._array = storage.array = computed("copy", lambda x: kernels.copy(x, order=range(x.ndim)), base._array)
+        base._array = storage.array = copy_array(base._array, order=range(base.ndim))
         storage.aliases, storage.plain, storage.external = None, False, True
         base._version += 1
 

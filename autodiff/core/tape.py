@@ -5,7 +5,7 @@ Tensors own nodes, and nodes own arrays and never tensors, so a graph has no cyc
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,45 @@ from autodiff.kernels.buffers import owner
 
 # Nodes and writes draw from one clock, so their order is known.
 tick = itertools.count(1).__next__
+
+
+class Op:
+    """What the dispatcher runs, and what a node was made by. Most are a `Primitive`."""
+
+    name: str
+    # The value: positional arguments are arrays, and keywords are options.
+    forward: Callable[..., Any]
+    # Whether it is the library's own, so that `forward` depends on its arguments alone.
+    built_in = True
+    # Whether `forward` runs tensor ops, which handlers then see one by one.
+    made_of_ops = False
+    # Whether it acts on each element apart; whether its result aliases its first input; whether it overwrites that.
+    elementwise = view = writes = False
+    # Whether its nodes hold values, which backward frees.
+    saves = False
+    # Whether it only moves elements, so that a mask on its gradient moves with them.
+    carries_mask = False
+    # Whether `pull` takes one more argument, which says if it may overwrite `g`.
+    consumes = False
+    # Whether all of its output's gradient passes through its node.
+    sees_whole_gradient = True
+
+    def apply(self, inputs: Sequence[Any], params: dict) -> Any:
+        """Run on tensors that no transform traces, and record a node."""
+        raise NotImplementedError
+
+    def pull(self, node: "Node", g: Any, parents: tuple, on_tensors: bool) -> Sequence:
+        """The gradient for each of `parents` that is not None. All are tensors if `on_tensors`, else arrays."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+
+# Every primitive that the library declares, by name.
+OPS: dict[str, Any] = {}
+# Where a node's `saved` has these.
+OUT, RESIDUALS = -2, -1
 
 
 class Node:
@@ -48,44 +87,6 @@ class Node:
 def leaf(tensor: Any) -> Node:
     """Where the gradient of a tensor that no op made comes to rest. It has no op; its params refer to the tensor."""
     return Node(None, (), (), weakref.ref(tensor), tensor.shape, tensor.dtype)
-
-
-class Partial:
-    """A gradient that a rule returns with more to say than its values."""
-
-    shape = None
-    # The view ops, each with its params, that lead from the node to the tensor in which `where` counts.
-    steps: tuple = ()
-
-    def __init__(self, gradient: Any, where: Any = None) -> None:
-        self.gradient, self.where = gradient, where
-
-
-class Sliced(Partial):
-    """Zero but at the basic index `where`. Deferring the zeros makes T reads of x[t] cost O(T)."""
-
-
-class Scattered(Partial):
-    """Zero but at `where`, a tuple of integer arrays for the leading axes; repeats add up."""
-
-
-class Outer(Partial):
-    """`gradient.T @ where` for two float arrays or, if `where` is None, the sum of the rows of `gradient`.
-
-    Deferring it turns the thin products of a weight that serves in a loop into one large product.
-    """
-
-
-class Masked(Partial):
-    """Zero wherever the mask `where` is false, and to stay so through elementwise ops, whatever their slopes."""
-
-
-class Owned(Partial):
-    """A whole array that nothing else refers to, so that the engine may add to it in place."""
-
-
-class OfOutput(Partial):
-    """The gradient of output number `where` of an op that has several."""
 
 
 class _Writes:

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from autodiff import dtypes, kernels
+from autodiff import dtypes
 from autodiff.arrays import check_unmasked, constructed, is_borrowable, to_array
 from autodiff.core import tape
-from autodiff.core.modes import computed, intercepted, mode
+from autodiff.core.handlers import copy_array
+from autodiff.core.modes import mode
 from autodiff.core.storage import Recipe, Storage, refresh
 
 
@@ -99,8 +100,8 @@ class Tensor:
     @property
     def grad(self) -> "Tensor | None":
         """The sum of the gradients that `backward` has found, of this tensor's shape and dtype; assignable."""
-        if intercepted and mode.recorder:
-            mode.recorder.on_gradient(self, assigning=False)
+        for handler in mode.intercepting:
+            handler.on_gradient(self, assigning=False)
         return self._grad
 
     @grad.setter
@@ -111,10 +112,10 @@ class Tensor:
                 raise ValueError(
                     f"grad: expected {self.dtype} of shape {self.shape}, got {value.dtype} of {value.shape}"
                 )
-            if intercepted and value.device != self.device:
+            if value.device is not self.device:
                 raise RuntimeError(f"grad: expected a tensor on {self.device}, got one on {value.device}")
-        if intercepted and mode.recorder:
-            mode.recorder.on_gradient(self, assigning=True)
+        for handler in mode.intercepting:
+            handler.on_gradient(self, assigning=True)
         self._grad = value
 
     def _innermost(self) -> "Tensor":
@@ -126,8 +127,8 @@ class Tensor:
             refresh(self)
             if self._trace is not None:
                 return self._trace.level.reveal(self._trace, asker)._values(asker)
-        if intercepted and mode.recorder:
-            mode.recorder.on_values(self, asker)
+        for handler in mode.intercepting:
+            handler.on_values(self, asker)
         return self._array
 
     def _untracked_values(self, asker: str) -> Any:
@@ -190,7 +191,7 @@ def snapshot(tensor: Tensor) -> Tensor:
     if tensor._trace is not None:
         return traced(*tensor._trace, tensor.shape)
     external = tensor._storage is not None and tensor._storage.external
-    return wrap(computed("copy", kernels.copy, tensor._array) if external else tensor._array, tensor._node)
+    return wrap(copy_array(tensor._array) if external else tensor._array, tensor._node)
 
 
 def own_attributes(tensor: Tensor) -> dict[str, Any]:

@@ -5,12 +5,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from autodiff.core.backward import Sweep
 from autodiff.core.gradients import Total
 from autodiff.core.modes import mode
 from autodiff.core.tape import Node
 from autodiff.core.tensor import Tensor
 from autodiff.inspection.notes import note_of
-from autodiff.inspection.observer import Application, Observer, Sweep, tensors_in
+from autodiff.inspection.observer import Application, Observer, tensors_in
 from autodiff.inspection.tensors import faults, spread
 from autodiff.trees import leaves
 
@@ -113,7 +114,7 @@ class set_detect_anomaly:
 
 
 def _checks() -> list[detect_anomaly]:
-    return [observer for observer in mode.observers if isinstance(observer, detect_anomaly)]
+    return [handler for handler in mode.handlers if isinstance(handler, detect_anomaly)]
 
 
 def _switch_to(checks: list[detect_anomaly]) -> list[detect_anomaly]:

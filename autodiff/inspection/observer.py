@@ -1,19 +1,20 @@
-"""Looking on as the engine works: at each op, each computation that is no op, and each node of a backward pass."""
+"""Looking on as the engine works: at each op, and at each node of a backward pass."""
 
 import contextlib
-import dataclasses
-import functools
 import sys
 from collections.abc import Callable, Sequence
-from heapq import heappop
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple, Self
 
 from autodiff import marks
-from autodiff.core.modes import computed, intercepted, mode, using
-from autodiff.core.tape import Node
+from autodiff.core.backward import Pause, Sweep
+from autodiff.core.handlers import Handler, without
+from autodiff.core.modes import mode
+from autodiff.core.tape import Node, Op, tick
 from autodiff.core.tensor import Tensor
 from autodiff.inspection.notes import Call, Origin, maker, note_on
+from autodiff.ops.effects import forbid_replay
 from autodiff.trees import leaves
 
 
@@ -27,34 +28,19 @@ class Application(NamedTuple):
     origin: Origin
 
 
-@dataclasses.dataclass
-class Sweep:
-    """A backward pass under way: the gradients that wait at nodes, and those that have come to rest."""
-
-    heap: list[tuple[int, Node]]
-    pending: dict[Node, Any]
-    found: dict[Node, Any]
-    visit: Callable[[Node, Any], None]
-
-    def advance(self) -> None:
-        """Send the gradient of the latest node that has one on to its parents."""
-        node = heappop(self.heap)[1]
-        self.visit(node, self.pending.pop(node))
-
-
 def tensors_in(tree: Any) -> list[Tensor]:
     """The tensors among nested lists, tuples and dicts."""
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
-class Observer:
-    """A context manager for this thread. Subclasses override the `on_` methods, each of which must `proceed` once.
+class Observer(Handler):
+    """A handler that only looks on. Subclasses override the `on_` methods, each of which must `proceed` once.
 
     The work inside an op or a node's rule counts as that op's, and is not observed apart.
     """
 
-    # Whether layers that would share one op run one by one, so that each op has its module.
-    separates_layers = True
+    # So that each op has its module.
+    allows_fusion = False
 
     def __init__(self) -> None:
         # The module calls around the latest op. Holding their frames tells one call from the next.
@@ -66,7 +52,7 @@ class Observer:
         return proceed()
 
     def on_work(self, name: str, arrays: Sequence, proceed: Callable[[], Any]) -> Any:
-        """Work on arrays that is no op, such as a write or an optimizer's step, is to run; returns its result."""
+        """A write, or an op on arrays such as an optimizer's step, is to run; returns its result."""
         return proceed()
 
     def on_node(self, sweep: Sweep, proceed: Callable[[Node, Any], None], node: Node, g: Any) -> None:
@@ -74,18 +60,14 @@ class Observer:
         proceed(node, g)
 
     def __enter__(self) -> Self:
-        if self in mode.observers:
+        if self in mode.handlers:
             raise RuntimeError(f"this {type(self).__name__} is already running")
-        if mode.recorder:
-            mode.recorder.refuse(f"it uses {type(self).__name__}, which has to see each op run")
-        intercepted.append(None)
-        mode.observers += (self,)
-        return self
+        forbid_replay(f"it uses {type(self).__name__}, which has to see each op run")
+        return super().__enter__()
 
     def __exit__(self, *error: object) -> None:
-        if self in mode.observers:
-            mode.observers = tuple(observer for observer in mode.observers if observer is not self)
-            intercepted.pop()
+        if self._exits().pending:
+            super().__exit__(*error)
         self._calls = []
 
     def origin(self) -> Origin:
@@ -110,38 +92,28 @@ class Observer:
             self._calls.append((frame, Call(self._module_names.get(id(module)) or kind, kind, id(module), childless)))
         return tuple(call for _, call in self._calls)
 
-    # The engine calls the methods below on the innermost observer.
-
-    def mark(self, node: Node) -> None:
-        """Note the origin of a node that no op made, such as a write's."""
-        note_on(node).origin = self.origin()
-
-    def apply(self, op: Any, inputs: Sequence, arrays: list, parents: list, params: dict) -> Any:
-        application = Application(op, inputs, arrays, params, self.origin())
-        proceed = functools.partial(op._apply, inputs, arrays, parents, params)
-        for observer in mode.observers:
-            proceed = functools.partial(observer.on_op, application, proceed)
-        with using(observers=()):
-            result = proceed()
+    def apply(self, op: Op, inputs: Sequence[Any], params: dict, proceed: Callable[..., Any]) -> Any:
+        origin, start = self.origin(), tick()
+        if op.writes:  # it shows in `compute`, as work on arrays
+            result = proceed(op, inputs, params)
+        else:
+            arrays = [x._array if isinstance(x, Tensor) else x for x in inputs]
+            with without([self]):
+                result = self.on_op(
+                    Application(op, inputs, arrays, params, origin), partial(proceed, op, inputs, params)
+                )
         for output in tensors_in(result):
-            if output._node is not None:
-                note_on(output._node).origin = note_on(maker(output._node)).origin = application.origin
+            if output._node is not None and output._node.number > start:
+                note_on(output._node).origin = note_on(maker(output._node)).origin = origin
         return result
 
-    def run(self, name: str, function: Callable, arrays: Sequence) -> Any:
-        proceed = functools.partial(computed, name, function, *arrays)
-        for observer in mode.observers:
-            proceed = functools.partial(observer.on_work, name, arrays, proceed)
-        with using(observers=()):
-            return proceed()
+    def compute(self, op: Op, arrays: Sequence[Any], params: dict, proceed: Callable[..., Any]) -> Any:
+        with without([self]):
+            return self.on_work(op.name, arrays, partial(proceed, op, arrays, params))
 
-    def sweep(self, heap: list, pending: dict, found: dict, visit: Callable) -> dict:
-        sweep = Sweep(heap, pending, found, visit)
-        for observer in mode.observers:
-            visit = functools.partial(observer.on_node, sweep, visit)
-        # A copy, since `visit` refers to the sweep and a cycle would keep the gradients alive.
-        observed = dataclasses.replace(sweep, visit=visit)
-        with using(observers=()):
-            while heap:
-                observed.advance()
-        return found
+    def backward(self, sweep: Sweep, proceed: Callable[[Sweep], None]) -> None:
+        def visit(node: Node, g: Any) -> None:
+            return sweep.visit(node, g) if type(node) is Pause else self.on_node(sweep, sweep.visit, node, g)
+
+        with without([self]):
+            proceed(sweep._replace(visit=visit))

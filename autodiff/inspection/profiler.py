@@ -13,9 +13,10 @@ from typing import Any, Self
 import numpy as np
 
 from autodiff import cuda
+from autodiff.core.backward import Sweep
 from autodiff.core.tape import Node
 from autodiff.inspection.notes import maker, note_of
-from autodiff.inspection.observer import Application, Observer, Sweep, tensors_in
+from autodiff.inspection.observer import Application, Observer, tensors_in
 from autodiff.inspection.text import Table, Tabular
 from autodiff.kernels import registry
 from autodiff.kernels.buffers import owner
@@ -59,7 +60,7 @@ class profile(Observer, Tabular):
     A kernel's first call includes compiling or loading it, so run the code once before.
     """
 
-    separates_layers = False
+    allows_fusion = True
 
     def __init__(self) -> None:
         super().__init__()

@@ -8,24 +8,24 @@ import numpy as np
 
 from autodiff import kernels
 from autodiff.autograd.engine import _accumulate, _node_of, _seed
-from autodiff.core.backward import backpropagate
+from autodiff.core.backward import Sweep, backpropagate
 from autodiff.core.gradients import Total, conjugated
-from autodiff.core.modes import using
+from autodiff.core.handlers import Handler, without
+from autodiff.core.modes import mode
 from autodiff.core.tape import Node
 from autodiff.core.tensor import Tensor, wrap
-from autodiff.inspection.observer import Observer, Sweep
+from autodiff.inspection.observer import Observer
 from autodiff.inspection.tensors import faults, spread
 from autodiff.inspection.text import Table, Tabular, printable
 from autodiff.inspection.watching import Facts, facts_of
 from autodiff.trees import map_leaves
 
 
-class _Pause(Observer):
+class _Takeover(Handler):
     """Takes over a backward pass before its first node."""
 
-    def sweep(self, heap: list, pending: dict, found: dict, visit: Callable) -> dict:
-        self.paused = Sweep(heap, pending, found, visit)
-        return found
+    def backward(self, sweep: Sweep, proceed: Callable[[Sweep], None]) -> None:
+        self.sweep = sweep
 
 
 def _as_tensors(gradient: Any) -> Any:
@@ -33,7 +33,7 @@ def _as_tensors(gradient: Any) -> Any:
     if type(gradient) is Total:
         gradient = copy.copy(gradient)
         gradient.owned = False
-        gradient = gradient.finish(on_tensors=False)[0]
+        gradient = gradient.finish(False, {})[0]
     return map_leaves(lambda x: x if x is None else wrap(kernels.copy(conjugated(x))), gradient)
 
 
@@ -82,10 +82,10 @@ class Tape(Tabular):
         return self._sweep.heap[0][1] if self._sweep and self._sweep.heap else None
 
     def _start(self) -> Sweep:
-        pause, seed = _Pause(), _seed(self._output, self._gradient, "tape")
-        with using(observers=(pause,)):
+        seed = _seed(self._output, self._gradient, "tape")
+        with _Takeover() as takeover:
             backpropagate([self._root], [seed._array], retain=True)
-        return pause.paused
+        return takeover.sweep
 
     def step(self) -> Step | None:
         """Take backward through one more node; None when it is done. Reaching a leaf adds to that leaf's `grad`."""
@@ -95,7 +95,8 @@ class Tape(Tabular):
         if (node := self.next_node) is None:
             return None
         self._failed = True
-        with np.errstate(all="ignore"), using(grad=False, observers=()):
+        observers = [handler for handler in mode.handlers if isinstance(handler, Observer)]
+        with np.errstate(all="ignore"), without(observers, grad=False):
             gradient = _as_tensors(sweep.pending[node])
             sweep.advance()
             totals = {parent: _as_tensors(sweep.pending[parent]) for parent in node.parents if parent in sweep.pending}

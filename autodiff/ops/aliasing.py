@@ -7,9 +7,9 @@ import gc
 import weakref
 from typing import Any
 
-from autodiff.core.modes import mode
+from autodiff.core.levels import levels
 from autodiff.core.storage import Storage, become, origin, storage_of
-from autodiff.core.tensor import Tensor, snapshot, wrap
+from autodiff.core.tensor import Tensor, wrap
 
 
 def detached(tensor: Any) -> Tensor:
@@ -54,7 +54,7 @@ def prepare_write(base: Tensor, name: str) -> None:
 def note_capture(base: Tensor) -> None:
     """Remember what an untraced tensor holds before it takes a traced value."""
     if base._trace is None:
-        for level in mode.levels:
+        for level in levels():
             if level.captured is not None:
                 level.captured.append((weakref.ref(base), wrap(base._array, base._node)))
 
@@ -78,14 +78,6 @@ def release_captured(level: Any) -> bool:
 
 def _is_traced_at(tensor: Tensor, level: Any) -> bool:
     return tensor._trace is not None and (tensor._trace.level is level or _is_traced_at(tensor._trace.value, level))
-
-
-def with_history(new: Tensor, old: Tensor) -> Tensor:
-    """The values and tangents of `new`, whose gradient goes where that of `old` does, as after a write in no_grad."""
-    levels = [x._trace.level for x in (new, old) if x._trace is not None]
-    if not levels:
-        return wrap(new._array, old._node)
-    return max(levels, key=lambda level: level.rank).with_history(new, snapshot(old))
 
 
 def check_not_leaf(tensor: Tensor, name: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from autodiff import kernels
-from autodiff.core.modes import computed
+from autodiff.core.handlers import array_op
 from autodiff.core.storage import refresh
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.kernels.formula import Formula, Symbol
@@ -97,17 +97,18 @@ def one_pass(function: Callable) -> Callable[..., Any]:
     return apply
 
 
+@array_op("a check")
+def _check(flags: Any, found: Any, *, message: str) -> tuple:
+    if not flags.all():
+        flags, found = kernels.to_host(flags), kernels.to_host(found)
+        raise ValueError(f"{message}, got {found[~flags].flat[0] if found.shape == flags.shape else found}")
+    return ()
+
+
 def require(holds: Tensor, values: Tensor, message: str) -> None:
     """Raise unless `holds` is true for all `values`: under vmap, in every sample."""
-
-    def check(flags: Any, found: Any) -> tuple:
-        if not flags.all():
-            flags, found = kernels.to_host(flags), kernels.to_host(found)
-            raise ValueError(f"{message}, got {found[~flags].flat[0] if found.shape == flags.shape else found}")
-        return ()
-
     refresh(values)
-    computed("a check", check, holds._innermost()._array, values._innermost()._array)
+    _check(holds._innermost()._array, values._innermost()._array, message=message)
 
 
 def axis(dim: int, ndim: int, name: str) -> int:

@@ -18,7 +18,7 @@ from numpy import array, ndarray
 
 from autodiff import dtypes, kernels
 from autodiff.arrays import check_unmasked
-from autodiff.core.modes import intercepted, mode
+from autodiff.core.modes import mode
 from autodiff.core.op import Primitive
 from autodiff.core.tape import Node, tick
 from autodiff.core.tensor import Tensor, as_operand, wrap
@@ -163,7 +163,7 @@ def _alike(operands: Sequence) -> list[Tensor] | None:
             dtype = x._array.dtype
         elif type(x) not in (float, int) or _LARGEST_FLOAT32 < abs(x) != math.inf:
             return None
-    if dtype is None or dtype not in KERNEL_FLOATS or (intercepted and mode.double):
+    if dtype is None or dtype not in KERNEL_FLOATS or dtypes.precision.double:
         return None
     return [x if isinstance(x, Tensor) else wrap(dtype.type(x)) for x in operands]
 
@@ -182,7 +182,7 @@ def promoted(operands: Sequence, to_float: bool = False) -> list[Tensor]:
     )
     if to_float and dtype not in dtypes.INEXACT:
         dtype = dtypes.get_default_dtype()
-    if mode.double:
+    if dtypes.precision.double:
         dtype = dtypes.widened(dtype)
     return [
         wrap(quiet().run(dtype.type, x)) if not isinstance(x, Tensor) else x if x._array.dtype is dtype else x.to(dtype)
@@ -230,7 +230,7 @@ def _unary(op: Elementwise) -> Callable:
         x = input
         if out is not None:
             return store(out, apply(x), op.name)
-        if not isinstance(x, Tensor) or (x._storage is not None and not x._storage.plain) or intercepted:
+        if not isinstance(x, Tensor) or (x._storage is not None and not x._storage.plain) or mode.intercepting:
             return op.promote(x)
         a, parent = x._array, x._node
         if type(a) is ndarray and not a.ndim:
@@ -264,14 +264,14 @@ def _binary(op: Elementwise) -> Callable:
         x, y = input, other
         if out is not None:
             return store(out, apply(x, y), op.name)
-        if not isinstance(x, Tensor) or (x._storage is not None and not x._storage.plain) or intercepted:
+        if not isinstance(x, Tensor) or (x._storage is not None and not x._storage.plain) or mode.intercepting:
             form = forms.get(y._array.dtype) if type(x) in (float, int) and isinstance(y, Tensor) else None
             return apply(wrap(form.one * x), y) if form and -1e18 < x < 1e18 else op.promote(x, y)
         a, p = x._array, x._node
         shape = a.shape
         if not shape and type(a) is ndarray:
             a = a[()]
-        form = forms.get(a.dtype if shape else type(a))
+        form = forms.get(a.dtype if shape and type(a) is ndarray else type(a))
         if form is None:
             return op.promote(x, y)
         if (type(y) is float or type(y) is int) and -1e18 < y < 1e18:
@@ -282,7 +282,7 @@ def _binary(op: Elementwise) -> Callable:
                 b = b[()]
             if not shape and type(b) is type(a):
                 direct = True
-            elif b.dtype is form.dtype:
+            elif b.dtype is form.dtype and (type(b) is ndarray or type(b) is form.dtype.type):
                 direct = b.shape == shape or (q is None and not b.ndim)
             else:
                 return op.promote(x, y)

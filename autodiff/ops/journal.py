@@ -5,16 +5,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from autodiff.core.modes import mode, using
+from autodiff.core.modes import using
 from autodiff.core.tensor import Tensor
+from autodiff.ops.effects import forbid_replay
 
 
 @contextlib.contextmanager
 def undoing_writes() -> Iterator[None]:
     """On leaving, restore every value written in place inside, running statistics and random state included."""
     journal: list[tuple[Tensor, np.ndarray]] = []
-    if mode.recorder:
-        mode.recorder.refuse("it undoes writes, as checkpoint and gradcheck do")
+    forbid_replay("it undoes writes, as checkpoint and gradcheck do")
     try:
         with using(journal=journal):
             yield

@@ -1,23 +1,76 @@
 """Running a function of one sample on a whole batch at once: `vmap`."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from autodiff import marks
+from autodiff.core.levels import Level, each_output, with_history
 from autodiff.core.modes import mode, using
-from autodiff.core.tensor import Tensor
+from autodiff.core.op import Primitive
+from autodiff.core.tensor import Tensor, Trace, traced
 from autodiff.ops.aliasing import release_captured
 from autodiff.ops.index.writes import write
-from autodiff.ops.shape.joining import cat
+from autodiff.ops.shape.joining import cat, stack
+from autodiff.ops.shape.views import batch_all, with_rank
 from autodiff.random import get_rng_state, set_rng_state
 from autodiff.transforms.boundary import as_argument, is_numeric, like_inputs, to_tensor
-from autodiff.transforms.levels import Batch
 from autodiff.trees import leaves, paired, refill
 
 __all__ = ["vmap"]
+
+
+class Batch(Level):
+    """vmap: each tensor wraps one with a leading axis of `size` samples."""
+
+    def __init__(self, size: int, randomness: str = "error") -> None:
+        self.size, self.randomness, self.captured = size, randomness, []
+
+    def draws_apart(self) -> bool:
+        if self.randomness == "error":
+            raise RuntimeError(
+                'vmap: the function draws random numbers; pass randomness="different" for new draws in each sample, '
+                'or randomness="same" to share them'
+            )
+        return self.randomness == "different"
+
+    def lift(self, value: Tensor, extra: Any = True) -> Tensor:
+        return traced(self, value, True, value._array.shape[1:])
+
+    def process(self, op: Primitive, inputs: Sequence[Any], params: dict) -> Any:
+        if op.batching is None and op.composite is not None:
+            return op.composite(*inputs, **params)
+        values, marks = self.split(inputs)
+        batched = [*map(bool, marks)]
+        if op.batching == "broadcast" and len(values) == 1:
+            out = op(*values, **params)
+        elif op.batching == "broadcast":
+            rank = max([x._array.ndim for x in inputs if x is not None])
+            out = op(*[with_rank(x, rank) if batched[i] else x for i, x in enumerate(values)], **params)
+        elif op.batching == "expand":
+            out = op(*batch_all(batched, values), **params)
+        elif callable(op.batching):
+            out = op.batching(batched, *values, **params)
+        else:
+            pairs = list(zip(values, batched, strict=True))
+            samples = [op(*(x[i] if flag else x for x, flag in pairs), **params) for i in range(self.size)]
+            out = each_output(lambda *items: stack(items), *samples)
+        return each_output(self.lift, out)
+
+    def reveal(self, trace: Trace, asker: str) -> Tensor:
+        raise RuntimeError(
+            f"{asker} needs one set of values, but under vmap this tensor has {self.size}; "
+            "use ad.where in place of branches and boolean indices, and return what you want to keep"
+        )
+
+    def detach(self, trace: Trace) -> Tensor:
+        return self.lift(trace.value.detach())
+
+    def with_history(self, new: Tensor, old: Tensor) -> Tensor:
+        values, marks = self.unwrap([new, old])
+        return self.lift(with_history(*batch_all([mark is not None for mark in marks], values)))
 
 
 def vmap(

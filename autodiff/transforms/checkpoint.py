@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from autodiff.core.handlers import without
+from autodiff.core.levels import levels
 from autodiff.core.modes import mode, using
 from autodiff.core.op import Primitive
 from autodiff.core.storage import origin, replay
-from autodiff.core.tape import Node, tick, writes
+from autodiff.core.tape import Node, Op, tick, writes
 from autodiff.core.tensor import Tensor, snapshot
 from autodiff.kernels.buffers import owner
+from autodiff.ops.effects import recorder
 from autodiff.ops.journal import undoing_writes
 from autodiff.transforms.modules import active_swaps, swapped
 from autodiff.transforms.reverse import history, nodes_of
@@ -69,7 +72,7 @@ class _Segment:
     def repeat(self) -> None:
         writes.check(self.guard)
         args, kwargs = map_leaves(_frozen, self.arguments)
-        with using(grad=True, levels=()), swapped(self.swaps), undoing_writes():
+        with without(levels(), grad=True), swapped(self.swaps), undoing_writes():
             journal = mode.journal
             assert journal is not None
             for reference, steps, values in reversed(self.earlier):
@@ -98,11 +101,10 @@ class _Segment:
                 self.found[position] = node.op, map_leaves(lasting, node.saved)
 
 
-class _Forgotten:
+class _Forgotten(Op):
     """The op of a node whose saved values are gone. The first pull gives it back its own op and values."""
 
     name, saves = "checkpoint", True
-    consumes = False
 
     def __init__(self, segment: Any, position: int, op: Any = None) -> None:
         self.segment, self.position = segment, position
@@ -124,6 +126,6 @@ def checkpoint(
     Running statistics are updated once, and captured parameters get gradients. Inside `vmap` and `jvp` it is a plain
     call. PyTorch's two options are accepted, and change nothing.
     """
-    if not mode.grad or mode.levels or mode.recorder:
+    if not mode.grad or levels() or recorder():
         return f(*args, **kwargs)
     return _Segment(f, args, kwargs).run(args, kwargs)

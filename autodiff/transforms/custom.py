@@ -9,14 +9,16 @@ import numpy as np
 
 from autodiff import dtypes, kernels, marks
 from autodiff.arrays import to_array
-from autodiff.core.modes import computed, mode, using
-from autodiff.core.op import OUT, RESIDUALS, Primitive, saved_tensors
-from autodiff.core.tape import Node, writes
+from autodiff.core.handlers import copy_array, without
+from autodiff.core.levels import Level, levels
+from autodiff.core.modes import mode
+from autodiff.core.op import Primitive, saved_tensors
+from autodiff.core.tape import OUT, RESIDUALS, Node, writes
 from autodiff.core.tensor import Tensor, Trace, as_operand, wrap
 from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.formula import Formula, Symbol
+from autodiff.ops.effects import forbid_replay, recorder
 from autodiff.ops.elementwise import elementwise as declare_elementwise
-from autodiff.transforms.levels import Level
 from autodiff.trees import leaves, map_leaves, refill
 
 __all__ = ["elementwise", "primitive"]
@@ -72,7 +74,7 @@ def _read_only(value: Any) -> Any:
         return value
     array = kernels.as_array(value).view()
     array.flags.writeable = False
-    return mode.recorder.view(array, value) if mode.recorder else array
+    return recording.view(array, value) if mode.intercepting and (recording := recorder()) else array
 
 
 def _tensors(tree: Any) -> Any:
@@ -81,8 +83,8 @@ def _tensors(tree: Any) -> Any:
 
 def _own(value: Any) -> Any:
     """A copy, since a user's code may return its input, or a buffer that it reuses."""
-    if isinstance(value, Tensor) and mode.recorder:
-        return computed("copy", kernels.copy, value._array)
+    if isinstance(value, Tensor) and recorder():
+        return copy_array(value._array)
     value = value._values("an op") if isinstance(value, Tensor) else value
     if isinstance(value, DeviceArray):
         return value.copy()
@@ -157,10 +159,10 @@ class UserOp(Primitive):
         if not on_tensors:
             return self._pull_arrays(g, node.saved[:-1], params, parents)
         given = (g, saved_tensors(node)[:-1])
-        if mode.recorder and self.made_of_ops:
-            if not mode.grad and not mode.levels:
+        if self.made_of_ops and recorder():
+            if not mode.grad and not levels():
                 return self._pull_tensors(*given, params, parents)
-            mode.recorder.refuse(f"it differentiates {self.name} under a transform or with create_graph")
+            forbid_replay(f"it differentiates {self.name} under a transform or with create_graph")
         if self.rules or self.joint:
             try:
                 with _Watch() as level:
@@ -174,7 +176,7 @@ class UserOp(Primitive):
             # This may run many times, and a rule that works in place on its context would spoil the later ones.
             writes.check_values(node, params["_context"] or ())
             g_values, saved = refill(given, arrays)
-            with using(grad=False, levels=()):
+            with without(levels(), grad=False):
                 return tuple(self._pull_arrays(g_values, saved, params, parents))
 
         return _OPAQUE(*leaves(given), run=run, linear=len(leaves(g)), name=self.name)

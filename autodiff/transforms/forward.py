@@ -3,12 +3,92 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from autodiff import marks
-from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, matching, split_aux, to_tensor
-from autodiff.transforms.levels import Forward, zeros_for
+from autodiff import dtypes, marks
+from autodiff.core.backward import backpropagate
+from autodiff.core.levels import Level, each_output, pull_through, with_history
+from autodiff.core.op import Primitive
+from autodiff.core.tape import Node
+from autodiff.core.tensor import Tensor, snapshot
+from autodiff.ops.shape.views import _expand
+from autodiff.transforms.boundary import (
+    as_argument,
+    is_differentiable,
+    like_inputs,
+    matching,
+    split_aux,
+    to_tensor,
+    zeros_for,
+)
 from autodiff.trees import leaves, refill
 
 __all__ = ["jvp"]
+
+
+def _is_inexact(x: Any) -> bool:
+    return x is not None and x.dtype in dtypes.INEXACT
+
+
+class Forward(Level):
+    """jvp: each tensor carries its tangent."""
+
+    def process(self, op: Primitive, inputs: Sequence[Any], params: dict) -> Any:
+        if op.composite is not None and op.tangent is None and op.structure is None:
+            return op.composite(*inputs, **params)
+        values, tangents = self.split(inputs)
+        out = op(*values, **params)
+        if not any(map(_is_inexact, out if isinstance(out, tuple) else [out])):
+            return out
+
+        def join(value: Tensor, tangent: Tensor | None) -> Tensor:
+            if tangent is None or not _is_inexact(value):
+                return value
+            tangent = tangent.to(value.dtype)
+            return self.lift(value, tangent if tangent.shape == value.shape else _expand(tangent, shape=value.shape))
+
+        return each_output(join, out, self._push(op, values, tangents, out, params))
+
+    def with_history(self, new: Tensor, old: Tensor) -> Tensor:
+        values, (tangent, _) = self.unwrap([new, old])
+        return with_history(*values) if tangent is None else self.lift(with_history(*values), tangent)
+
+    @staticmethod
+    def _push(op: Primitive, values: list, tangents: list, out: Any, params: dict) -> Any:
+        moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
+        if op.tangent is not None:
+            return op.tangent(tangents, out, *values, **params)
+        if op.structure == "linear":
+            pairs = zip(values, tangents, strict=True)
+            return op(*(t if t is not None else zeros_for(x) if _is_inexact(x) else x for x, t in pairs), **params)
+        if op.structure == "bilinear":
+            terms = [op(*values[:i], tangents[i], *values[i + 1 :], **params) for i in moving]
+        elif op.elementwise:
+            terms = [op.rule(i)(tangents[i], (*values, out, None), params) for i in moving]
+        else:
+            return _transpose_rules(op, values, tangents, out, params)
+        return sum(terms[1:], terms[0])
+
+
+def has_tangent(x: Tensor) -> bool:
+    """Whether a `jvp` under way differentiates x."""
+    return x._trace is not None and (isinstance(x._trace.level, Forward) or has_tangent(x._trace.value))
+
+
+def _transpose_rules(op: Primitive, values: list, tangents: list, out: Any, params: dict) -> Any:
+    """The backward rules are linear in g, so their own gradient for g, at any g, is the forward rule."""
+    leaves = [None if t is None else Node(None, (), (), None, t.shape, t.dtype) for t in tangents]
+    nodes = op.record([x if x is None else snapshot(x) for x in values], leaves, params, out)
+    nodes = nodes if isinstance(out, tuple) else [nodes]
+
+    def pulled(*gradients: Any) -> tuple:
+        roots, seeds = zip(*((node, g) for node, g in zip(nodes, gradients, strict=True) if node), strict=True)
+        found = backpropagate(roots, seeds, create_graph=True, on_tensors=True)
+        return tuple(leaf and found.get(leaf) for leaf in leaves)
+
+    outputs = out if isinstance(out, tuple) else [out]
+    found = pull_through(
+        pulled, [node and zeros_for(y) for node, y in zip(nodes, outputs, strict=True)], nodes, tuple(tangents)
+    )
+    return tuple(found) if isinstance(out, tuple) else found[0]
 
 
 @marks.transform

@@ -2,23 +2,78 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
+from numpy import ndarray
+
 from autodiff import dtypes, kernels, marks
-from autodiff.autograd.engine import gradients
-from autodiff.core.backward import backpropagate
+from autodiff.core.backward import Pause, backpropagate
 from autodiff.core.gradients import conjugated
-from autodiff.core.modes import computed, mode, using
+from autodiff.core.handlers import copy_array
+from autodiff.core.levels import Reverse, levels
+from autodiff.core.modes import mode, using
 from autodiff.core.storage import refresh
 from autodiff.core.tape import Node, tick
 from autodiff.core.tensor import Tensor, wrap
+from autodiff.kernels.arrays import DeviceArray
+from autodiff.kernels.buffers import owner, physical_order
+from autodiff.ops.effects import recorder
 from autodiff.ops.tensors.conversion import cast, constant_on_device_of
-from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, matching, split_aux, to_tensor
-from autodiff.transforms.levels import Batch, Reverse, zeros_for
+from autodiff.transforms.batching import Batch
+from autodiff.transforms.boundary import (
+    as_argument,
+    is_differentiable,
+    like_inputs,
+    matching,
+    split_aux,
+    to_tensor,
+    zeros_for,
+)
 from autodiff.trees import leaves, refill
 
 __all__ = ["grad", "value_and_grad", "vjp"]
 Argnums = int | Sequence[int]
+_trace_of, _array_of = attrgetter("_trace"), attrgetter("_array")
+
+
+def _is_dense(array: Any) -> bool:
+    """Whether an array is writable, and lies without gaps or repeats in some order of its axes."""
+    return array.transpose(physical_order(array.shape, array.strides)).flags.carray
+
+
+def gradients(
+    roots: Sequence[Node],
+    seeds: Sequence[Tensor],
+    targets: Sequence[Node] | None,
+    retain: bool,
+    create_graph: bool,
+    pauses: Sequence[Pause] = (),
+) -> dict[Node, Tensor]:
+    """`backpropagate`, with tensors in and out. Each result has memory of its own, and is conjugated for users."""
+    if create_graph or (mode.intercepting and recorder()) or any(map(_trace_of, seeds)):
+        found = backpropagate(
+            roots, seeds, targets, retain=retain, create_graph=create_graph, on_tensors=True, pauses=pauses
+        )
+        with using(grad=create_graph):
+            return {node: conjugated(gradient).clone() for node, gradient in found.items()}
+    arrays = [*map(_array_of, seeds)]
+    found = backpropagate(roots, arrays, targets, retain=retain, pauses=pauses)
+    # By id; holding the memory keeps its id from being used again.
+    taken = {}
+    for memory in map(owner, arrays):
+        taken[id(memory)] = memory
+    for node, gradient in found.items():
+        gradient = gradient.conj() if node.dtype in dtypes.COMPLEX else gradient
+        if type(gradient) is ndarray or isinstance(gradient, DeviceArray):
+            memory = gradient if gradient.base is None else owner(gradient)
+            # A slice would keep all of a larger gradient alive.
+            is_slice = memory is not gradient and memory.nbytes > 2 * gradient.nbytes
+            if is_slice or id(memory) in taken or not (gradient.flags.carray or _is_dense(gradient)):
+                gradient = kernels.copy(gradient, order=range(gradient.ndim) if 0 in gradient.strides else None)
+            taken[id(memory)] = memory
+        found[node] = wrap(gradient)
+    return found
 
 
 def _nobody() -> None:
@@ -49,7 +104,7 @@ def nodes_of(items: Sequence[Any]) -> list[Node | None]:
 def _track_on_tape(x: Tensor) -> tuple[Tensor, Node]:
     """A copy of x for the function to use, and even overwrite, and the node where its gradient is collected."""
     refresh(x)
-    data = computed("copy", kernels.copy, x._array) if x.ndim or mode.recorder else x._array[()]
+    data = copy_array(x._array) if x.ndim or mode.intercepting else x._array[()]
     source = x._node if mode.grad else None
     leaf = None if source else Node(None, (), (), _nobody, x.shape, x.dtype)
     node = cast.record([data], [source or leaf], {"dtype": x.dtype}, data)
@@ -67,7 +122,7 @@ class Recording:
         if not any(map(is_differentiable, given)):
             found = sorted({str(getattr(leaf, "dtype", type(leaf).__name__)) for leaf in given})
             raise TypeError(f"{caller}: only float and complex values have gradients, but got {found}")
-        self.on_tape, self.start = not mode.levels, tick()
+        self.on_tape, self.start = not levels(), tick()
 
         def run(track: Callable) -> tuple[Any, Any]:
             pairs = [track(to_tensor(leaf)) if is_differentiable(leaf) else (leaf, None) for leaf in given]

@@ -7,7 +7,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, dtypes
-from autodiff.core.modes import computed
+from autodiff.core.handlers import ArrayOp
 from autodiff.core.tensor import wrap
 
 from .labels import label_maps
@@ -21,6 +21,9 @@ def _is_numeric(value: Any) -> bool:
 
 def _sequence_like(example: Sequence, fields: list) -> Any:
     return type(example)(*fields) if hasattr(example, "_fields") else fields
+
+
+_stacked = ArrayOp("collate", lambda *rows: np.array(rows))
 
 
 def _require_same(values: list, what: str) -> None:
@@ -37,7 +40,7 @@ def _stacked(items: Sequence) -> Tensor:
     arrays = [item._array for item in items] if plain else items
     _require_same([getattr(array, "shape", ()) for array in arrays], "shape")
     if plain and len({array.dtype for array in arrays}) == 1:
-        return wrap(computed("collate", lambda *rows: np.array(rows), *arrays))
+        return wrap(_stacked(*arrays))
     return ad.stack(list(items)) if isinstance(items[0], Tensor) else ad.tensor(np.asarray(items))
 
 

@@ -9,7 +9,7 @@ import os
 from typing import Any
 
 from autodiff import marks
-from autodiff.core.modes import mode
+from autodiff.ops.effects import assumed
 from autodiff.random import default_generator
 
 marks.library(__file__, trusted=True)
@@ -106,9 +106,7 @@ training = Training()
 
 def are_training() -> bool:
     """Whether the ranks train a model together, and so hold parts of one batch."""
-    if mode.recorder:
-        mode.recorder.require(lambda recorded=bool(training.references): bool(training.references) == recorded)
-    return bool(training.references)
+    return assumed(lambda: bool(training.references))
 
 
 def share_of_constant() -> float:

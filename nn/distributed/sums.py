@@ -7,11 +7,13 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, dtypes, marks
-from autodiff.core.modes import computed, intercepted, mode
-from autodiff.core.tape import Node
+from autodiff.core.handlers import array_op
+from autodiff.core.modes import mode
+from autodiff.core.tape import Node, Op
 from autodiff.core.tensor import wrap
 from autodiff.kernels import is_on_gpu
 from autodiff.kernels.arrays import no_gpu_form
+from autodiff.ops.effects import assumed, exchange
 
 from . import ranks
 
@@ -20,16 +22,15 @@ marks.library(__file__, trusted=True)
 
 def exchanged(name: str, action: Callable[..., tuple], *arrays: Any) -> tuple:
     """`action(*arrays)`, which talks to the other ranks, also in each replay of a compiled function."""
-    if intercepted and any(map(is_on_gpu, arrays)):
+    if any(map(is_on_gpu, arrays)):
         raise no_gpu_form("an exchange between ranks")
-    return mode.recorder.exchange(name, action, arrays) if mode.recorder else action(*arrays)
+    return exchange(name, action, *arrays)
 
 
-class _SumOverRanks:
+class _SumOverRanks(Op):
     """The op of `summed`. Every rank uses the sum, so its gradient is a sum over the ranks as well."""
 
     name = "a sum over ranks"
-    saves = elementwise = consumes = carries_mask = False
 
     def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
         return [summed(g, node.params) if on_tensors else summed(wrap(g), node.params)._array]
@@ -46,15 +47,13 @@ def summed(x: Tensor, doing: str) -> Tensor:
 
 def over_whole_batch(sums: Tensor) -> Tensor:
     """The sums over the whole batch, with their gradient, from those over this rank's part. All ranks must call it."""
-    step = ranks.training.step
-    if mode.recorder:
-        recorded = step.items is None, step.stand_in
-        mode.recorder.require(lambda: (ranks.training.step.items is None, ranks.training.step.stand_in) == recorded)
-    if step.items is None or not (ranks.training.references or ranks.training.is_supervised):
+    is_whole, stand_in = assumed(lambda: (ranks.training.step.items is None, ranks.training.step.stand_in))
+    if is_whole or not (ranks.training.references or ranks.training.is_supervised):
         return sums
-    return summed(sums * (not step.stand_in), "adding up a loss")
+    return summed(sums * (not stand_in), "adding up a loss")
 
 
+@array_op("the check of the count")
 def _check_count(count: np.ndarray) -> tuple:
     if count < 2:
         raise ValueError(
@@ -66,9 +65,7 @@ def _check_count(count: np.ndarray) -> tuple:
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The mean and the biased variance (C,) of each channel over all ranks, in float64, and the count of values."""
-    world, stand_in = ranks.world(), ranks.training.step.stand_in
-    if mode.recorder:
-        mode.recorder.require(lambda: ranks.training.step.stand_in == stand_in)
+    world, stand_in = ranks.world(), assumed(lambda: ranks.training.step.stand_in)
     axes, count = (0, *range(2, x.ndim)), x.numel() // x.shape[1]
     x = x.to(dtypes.FALLBACK[x.dtype])
     # An empty part gives zeros that are still in the graph, since its rank must join the backward pass too.
@@ -79,6 +76,6 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     rows = summed(rows, "in a SyncBatchNorm")
     counts, means, variances = rows[:, 0].detach(), rows[:, 1], rows[:, 2]
     total = counts[:, 0].sum()
-    computed("the check of the count", _check_count, total._array)
+    _check_count(total._array)
     pooled = (counts * means).sum(0) / total
     return pooled, (counts * (variances + (means - pooled).square())).sum(0) / total, total

@@ -7,7 +7,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, dtypes, where
-from autodiff.core.modes import computed, intercepted
+from autodiff.core.handlers import array_op
 from autodiff.core.tensor import as_operand, wrap
 from autodiff.ops.declare import require
 from autodiff.ops.neural import losses as ops
@@ -41,19 +41,21 @@ def class_operands(name: str, input: Tensor, target: Tensor, weight: Tensor | No
     return x, target, weight
 
 
+@array_op("count")
+def _count_labels(labels: np.ndarray, *, ignored: int) -> np.ndarray:
+    return np.array(np.count_nonzero(labels != ignored))
+
+
 def _marked_by_labels(loss: Tensor, x: Tensor, labels: Tensor, weight: Any, ignored: int, reduction: str) -> Tensor:
     """A loss of scores `x`, marked with the number of its labels that count, or for a mean with their weight."""
     note_ignored(int(ignored), labels._array.size)
-    count: Tensor | float
     if weight is not None and reduction == "mean":
         counted = labels != ignored
         count = where(counted, weight.detach().double()[where(counted, labels, 0).long()], 0).sum()
-    elif not intercepted:  # NumPy takes a tenth of the time of the ops, which a small model's step would feel
-        count = float(np.count_nonzero(labels._array != ignored))
     elif labels.is_cuda:
         count = (labels != ignored).sum()
-    else:
-        count = wrap(computed("count", lambda y: np.array(np.count_nonzero(y != ignored)), labels._array))
+    else:  # NumPy takes a tenth of the time of the ops, which a small model's step would feel
+        count = wrap(_count_labels(labels._array, ignored=ignored))
     return marked("cross_entropy", loss, reduction, count, x)
 
 

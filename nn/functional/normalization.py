@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from autodiff import Tensor, dtypes, kernels
-from autodiff.core.modes import computed, mode
+from autodiff.core.handlers import ArrayOp
+from autodiff.core.levels import levels
+from autodiff.core.modes import mode
 from autodiff.core.op import Primitive
 from autodiff.core.storage import writable
 from autodiff.core.tensor import as_operand
@@ -79,11 +81,13 @@ _BLEND = Formula(
     ),
     7,
 )
+_blend = ArrayOp("running statistics", lambda *row, numbers: kernels.update(_BLEND, [row], numbers))
+_count = ArrayOp("count", lambda count: kernels.add_into(count, count.dtype.type(1)))
 
 
 def _track(name: str, running: Sequence[Any], moments: Sequence[Tensor], momentum: float, count: int) -> None:
     """Move the running mean and variance towards the mean and the biased variance of `count` values."""
-    if mode.levels:
+    if mode.handlers and levels():
         moments = [moment.detach() for moment in moments]
         if any(x._trace is not None for x in (*moments, *running)):
             raise RuntimeError(
@@ -94,12 +98,12 @@ def _track(name: str, running: Sequence[Any], moments: Sequence[Tensor], momentu
         raise TypeError(f"{name}: running statistics must be floats, got {running[0].dtype} and {running[1].dtype}")
     row = writable(running[0], name), writable(running[1], name), moments[0]._array, moments[1]._array
     numbers = 1 - momentum, momentum, momentum * count / (count - 1)
-    computed("running statistics", lambda *row: kernels.update(_BLEND, [row], numbers), *row)
+    _blend(*row, numbers=numbers)
 
 
 def count_batch(counter: Tensor) -> None:
     """Add 1 to a layer's `num_batches_tracked`."""
-    computed("count", lambda count: kernels.add_into(count, count.dtype.type(1)), writable(counter, "batch_norm"))
+    _count(writable(counter, "batch_norm"))
 
 
 def _by_running_statistics(

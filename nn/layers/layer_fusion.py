@@ -27,7 +27,7 @@ _OWN_CALL, _OWN_CONVOLUTION, _OWN_CHECK = Module.__call__, Conv2d._conv_forward,
 
 def _is_unobserved(layer: Any) -> bool:
     """Whether it has no hook, and no replacement of `forward` or `__call__` on the object or on its class."""
-    if mode.observers and any(observer.separates_layers for observer in mode.observers):
+    if mode.intercepting and not all(handler.allows_fusion for handler in mode.intercepting):
         return False
     if layer._hooks is not None and layer._hooks.watch_calls():
         return False

@@ -17,10 +17,13 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor, kernels, marks
 from autodiff.core.backward import backpropagate, leading_to
-from autodiff.core.modes import computed, intercepted, mode, replayed
-from autodiff.core.op import OPS, Primitive
-from autodiff.core.tape import Node
+from autodiff.core.handlers import copy_array
+from autodiff.core.levels import levels
+from autodiff.core.modes import mode
+from autodiff.core.op import Primitive
+from autodiff.core.tape import OPS, Node, Op
 from autodiff.core.tensor import as_operand, wrap
+from autodiff.ops.effects import assumed, exchange, recorder, replayed
 
 from ..distributed import ranks
 from ..parameter import Parameter
@@ -97,9 +100,9 @@ def _needs_marks() -> tuple[bool, bool]:
 
 def needs_marks() -> bool:
     """Whether anything will ask for the terms of a loss that is computed now."""
-    if intercepted and mode.recorder:
-        mode.recorder.require(lambda recorded=_needs_marks(): _needs_marks() == recorded)  # noqa: B008
-    return (_thread.log is not None or bool(ranks.training.references)) and not mode.levels
+    if mode.handlers:
+        return any(assumed(_needs_marks)) and not levels()
+    return _thread.log is not None or bool(ranks.training.references)
 
 
 def with_numbers(name: str, action: Callable[..., tuple], terms: Sequence[Term], value: Any = 0.0) -> tuple:
@@ -118,20 +121,19 @@ def with_numbers(name: str, action: Callable[..., tuple], terms: Sequence[Term],
             row[column] = float(array.item())
         return action([Term._make((*head, *x[:3], x[3:])) for head, x in zip(heads, rows[1:], strict=True)], rows[0][0])
 
-    return mode.recorder.exchange(name, act, arrays) if mode.recorder else act(*arrays)
+    return exchange(name, act, *arrays)
 
 
-class _Mark:
+class _Mark(Op):
     """The op of a node that passes a loss on unchanged. It saves nothing, and its params are a `Term`."""
 
     name = "marked loss"
-    saves = elementwise = consumes = False
     carries_mask = True
 
     def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
-        if intercepted and mode.recorder and ranks.training.references:
+        if ranks.training.references:
             # A compiled function that only returns a loss would hide its terms. This makes it run uncompiled.
-            mode.recorder.exchange("the denominators of other ranks", tuple, ())
+            exchange("the denominators of other ranks", tuple)
         term = node.params
         if term.reduction == "mean" or not (isinstance(term.count, Tensor) or term.count == 0):
             return [g]
@@ -179,7 +181,7 @@ def note_ignored(label: int, among: int) -> None:
 def _kept(value: Any) -> Any:
     """A value that no later write can change, be that `loss += ...` or an optimizer's step on a learned factor."""
     is_array = hasattr(value, "dtype") and not isinstance(value, np.generic)
-    return computed("copy", kernels.copy, value) if is_array else value
+    return copy_array(value) if is_array else value
 
 
 def marked(name: str, loss: Tensor, reduction: str, count: Tensor | float, *inputs: Tensor) -> Tensor:
@@ -188,20 +190,21 @@ def marked(name: str, loss: Tensor, reduction: str, count: Tensor | float, *inpu
         return loss
     data, shape, log = loss._array, inputs[0]._array.shape, _thread.log
     value = loss.detach().sum()._array if reduction == "none" else data
-    if intercepted:  # a recording or a GPU hides the numbers
+    recording = recorder()
+    if is_hidden := recording or kernels.is_on_gpu(data):  # the numbers cannot be read here
         value = wrap(_kept(value))
     else:
         value, count = value.item(), float(count._array) if isinstance(count, Tensor) else count
     term = Term(name, reduction, shape[0] if shape else 1, count, value)
     if log is not None:
         if reduction == "sum" or (reduction == "mean" and type(count) is not int):
-            if not intercepted:
+            if not is_hidden:
                 log.computed.append(term)
-            elif mode.recorder and mode.recorder is log.reporter:
+            elif recording and recording is log.reporter:
                 log.unread += (term,)
             else:
                 with_numbers("noting a loss", _note_computed, [term])
-        if log.records and not mode.recorder:
+        if log.records and not recording:
             mode.grad = True
     if loss._node is None and not (log and log.records and mode.grad):
         return loss
@@ -293,14 +296,14 @@ def _note_loss(name: str, terms: list[Term], value: float) -> tuple:
 
 def expect_report() -> None:
     """Promise that a `report` follows the losses that are about to be computed."""
-    if intercepted and _thread.log is not None:
-        _thread.log.reporter = mode.recorder
+    if _thread.log is not None:
+        _thread.log.reporter = recorder()
 
 
 def report(name: str, loss: Any) -> None:
     """Note in the open `LossLog`, if any, the value and the terms of a loss. The first report of a name stands."""
     node = getattr(loss, "_node", None)
-    if node and not intercepted and (term := _term_at(node)) and type(term.value) is float:
+    if node and not mode.intercepting and (term := _term_at(node)) and type(term.value) is float:
         _note_loss(name, [term], term.value)  # the usual case, which has nothing to read
     elif needs_marks() and (log := _thread.log) is not None:
         if isinstance(loss, Tensor) and loss.numel() != 1:

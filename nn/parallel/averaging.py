@@ -7,20 +7,21 @@ Terms of the loss that count by something else than items get a correction.
 import functools
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, marks
-from autodiff.autograd.engine import gradients
+from autodiff.autograd.engine import BackwardPass, Gradients
 from autodiff.core.backward import Pause
 from autodiff.core.gradients import conjugated
-from autodiff.core.modes import computed, mode
+from autodiff.core.handlers import ArrayOp
 from autodiff.core.storage import all_writable
 from autodiff.core.tape import Node
 from autodiff.core.tensor import wrap
+from autodiff.ops.effects import assumed, effect, forbid_replay, recorder
 
 from ..distributed import ranks
 from ..distributed.sums import exchanged
@@ -57,7 +58,7 @@ def _weight() -> np.ndarray:
 
 
 def _weighted(seeds: Sequence[Tensor]) -> list[Tensor]:
-    weight = wrap(mode.recorder.effect("this rank's weight", _weight) if mode.recorder else _weight())
+    weight = wrap(effect("this rank's weight", _weight))
     with ad.no_grad():
         return [seed * weight.to(seed.dtype) for seed in seeds]
 
@@ -68,13 +69,14 @@ def _setting() -> tuple:
     return replicas, own_share() == 0, ranks.training.step.weight is None
 
 
-def _overwrite(targets: Sequence[Tensor], values: Sequence[np.ndarray], name: str) -> None:
-    def copy(*arrays: Any) -> None:
-        for target, source in zip(arrays[: len(targets)], arrays[len(targets) :], strict=True):
-            target[...] = source
+def _copy_halves(*arrays: Any) -> None:
+    for target, source in zip(arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :], strict=True):
+        target[...] = source
 
+
+def _overwrite(targets: Sequence[Tensor], values: Sequence[np.ndarray], name: str) -> None:
     if targets:
-        computed(name, copy, *all_writable(targets, name), *values)
+        ArrayOp(name, _copy_halves)(*all_writable(targets, name), *values)
 
 
 class _Averaging:
@@ -122,12 +124,13 @@ class _Averaging:
     def finish(self, found: dict[Node, Tensor]) -> None:
         """Replace this rank's gradients in `found` by the means. A mean that includes an old `grad` overwrites that."""
         self.add({node: found.get(node) for node in self.missing})
-        if mode.recorder and not (self.has_all or self.is_static):
-            mode.recorder.refuse(
+        if not (self.has_all or self.is_static):
+            forbid_replay(
                 "a parameter has no gradient here, and may have one on another rank; if each step uses the same "
                 "parameters, pass static_graph=True to DistributedDataParallel"
             )
-        finish = _unchanging(self.transfer) if mode.recorder and mode.recorder.active else self.transfer.finish
+        recording = recorder()
+        finish = _unchanging(self.transfer) if recording and recording.active else self.transfer.finish
         olds, means = [], []
         for (node, x), mean in zip(self.parameters.items(), exchanged("averaging gradients", finish), strict=True):
             found.pop(node, None)
@@ -140,7 +143,7 @@ class _Averaging:
                 means.append(mean)
         _overwrite(olds, means, "backward")
         if self.transfer.world.rank and self.buffers:
-            values = exchanged("receiving buffers", functools.partial(self.transfer.buffers, not mode.recorder))
+            values = exchanged("receiving buffers", functools.partial(self.transfer.buffers, not recording))
             changed = [buffer for buffer, value in zip(self.buffers, values, strict=True) if value is not None]
             _overwrite(changed, [value for value in values if value is not None], "the broadcast of buffers")
         for replica in self.replicas:
@@ -174,13 +177,11 @@ def _counted(gradient: Any) -> Any:
         return ad.where(gradient.isfinite(), gradient, 0)
 
 
-def averaged_gradients(
-    roots: Sequence[Node], seeds: Sequence[Tensor], targets: Sequence[Node] | None, retain: bool, create_graph: bool
-) -> dict[Node, Tensor]:
-    """The engine's `gradients`, with those of replicated parameters averaged over the ranks."""
-    if mode.recorder:
-        recorded = _setting()
-        mode.recorder.require(lambda: _setting() == recorded)
+def averaged_gradients(backward_pass: BackwardPass, proceed: Callable[[BackwardPass], Gradients]) -> Gradients:
+    """A hook of `backward`, which averages the gradients of replicated parameters over the ranks."""
+    roots, seeds, targets, _, create_graph, _ = backward_pass
+    if recorder():
+        assumed(_setting)
     replicas = ranks.training.replicas
     users = _last_users(roots) if replicas else {}
     wanted = users.keys() if targets is None else users.keys() & set(targets)
@@ -192,7 +193,7 @@ def averaged_gradients(
                 f"backward: a parameter of shape {strays[0].shape} is in no DistributedDataParallel, so its gradient "
                 "is of this rank's items alone; wrap its module, or freeze it"
             )
-        return gradients(roots, seeds, targets, retain, create_graph)
+        return proceed(backward_pass)
     if create_graph:
         raise RuntimeError("backward cannot average over ranks with create_graph=True: use ad.autograd.grad for that")
     if strays:
@@ -202,7 +203,7 @@ def averaged_gradients(
     averaging = _Averaging(syncing, targets) if syncing else None
     seeds, pauses = _weighted(seeds) + more_seeds, averaging.pauses(users) if averaging else ()
     with keeping_terms(roots):  # for `average(loss)`
-        found = gradients([*roots, *more_roots], seeds, targets, retain, False, pauses)
+        found = proceed(backward_pass._replace(roots=[*roots, *more_roots], seeds=seeds, pauses=pauses))
     found = {node: _counted(gradient) for node, gradient in found.items()}
     if averaging:
         averaging.finish(found)

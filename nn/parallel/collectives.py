@@ -9,8 +9,8 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, dtypes, marks
-from autodiff.core.modes import mode, replayed
 from autodiff.core.tensor import Operand, as_operand, wrap
+from autodiff.ops.effects import forbid_replay, replayed
 
 from ..distributed import ranks
 from ..distributed.sums import exchanged
@@ -32,8 +32,8 @@ def get_world_size() -> int:
 
 
 def _world(exchanging: bool = True) -> Any:
-    if exchanging and mode.recorder and ranks.world():
-        mode.recorder.refuse("it exchanges Python values with other ranks; do that outside")
+    if exchanging and ranks.world():
+        forbid_replay("it exchanges Python values with other ranks; do that outside")
     return ranks.world()
 
 

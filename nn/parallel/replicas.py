@@ -1,6 +1,7 @@
 """A model of which every rank holds a copy."""
 
 import contextlib
+import functools
 import itertools
 import weakref
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.autograd import engine
+from autodiff.autograd import register_backward_hook
 from autodiff.core.storage import writable
 from autodiff.devices import Device
 
@@ -25,6 +26,11 @@ _numbers = itertools.count()
 _PASSES_PER_CHECK, _VALUES_PER_CHECK = 32, 16
 # Hosts of different kinds round differently, which stays far below this share of the largest value.
 _DRIFT = 1e-3
+
+
+@functools.cache
+def _start_averaging() -> None:
+    register_backward_hook(averaged_gradients)
 
 
 class Replica:
@@ -51,7 +57,8 @@ class Replica:
         self.number, self._passes = next(_numbers), itertools.count()
         self._reference = weakref.ref(self, ranks.training.remove)
         ranks.training.references.append(self._reference)
-        ad.default_generator.lane, engine.find_gradients = ranks.world().rank, averaged_gradients
+        ad.default_generator.lane = ranks.world().rank
+        _start_averaging()
 
     @staticmethod
     def _copy_from_first_rank(tensors: list[Tensor]) -> None:

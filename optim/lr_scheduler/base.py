@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from autodiff.core.modes import replayed
+from autodiff.ops.effects import replayed
 
 from ..optimizer import Optimizer, copied, is_number
 

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from autodiff.core.modes import replayed
+from autodiff.ops.effects import replayed
 
 from ..optimizer import Optimizer
 from .base import LRScheduler

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
-from autodiff.core.modes import replayed
+from autodiff.ops.effects import replayed
 
 from ..optimizer import Optimizer
 from .base import LRScheduler

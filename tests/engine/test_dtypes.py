@@ -11,7 +11,7 @@ import pytest
 
 import autodiff as ad
 from autodiff import dtypes
-from autodiff.core.modes import double_precision
+from autodiff.autograd.finite_differences.checking import double_precision
 
 NAMES = ["bool", "uint8", "int8", "int32", "int64", "float16", "float32", "float64", "complex64", "complex128"]
 

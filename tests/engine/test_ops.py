@@ -9,8 +9,9 @@ import pytest
 
 import autodiff as ad
 import nn  # noqa: F401 (it declares ops too)
-from autodiff.core import modes
-from autodiff.core import op as primitive
+from autodiff.autograd.finite_differences.checking import double_precision
+from autodiff.core.handlers import Handler
+from autodiff.core.tape import OPS
 from autodiff.kernels import tuning
 from autodiff.kernels.draft import Draft
 from autodiff.trees import leaves
@@ -184,26 +185,26 @@ def test_vmap_of_values_and_gradients(case):
         assert_same(got, [ad.stack(column) for column in zip(*(f(*row) for row in rows), strict=True)])
 
 
-def test_every_op_is_in_the_table(monkeypatch, device):
+def test_every_op_is_in_the_table(device):
     if device != "cpu":
         pytest.skip("some ops have no GPU form")
-    reached, apply = set(), primitive.Primitive._apply
+    reached = set()
 
-    def noting(op, inputs, *rest):
-        reached.add(op.name)
-        result = apply(op, inputs, *rest)
-        arrays = [x._array for x in inputs if isinstance(x, ad.Tensor)]
-        aliases = any(np.shares_memory(y._array, x) for y in leaves(result) if y is not None for x in arrays)
-        assert op.view or not aliases, f"{op.name} is no view, yet returns its input's memory"
-        return result
+    class Noting(Handler):
+        def apply(self, op, inputs, params, proceed):
+            reached.add(op.name)
+            result = proceed(op, inputs, params)
+            arrays = [x._array for x in inputs if isinstance(x, ad.Tensor)]
+            aliases = any(np.shares_memory(y._array, x) for y in leaves(result) if y is not None for x in arrays)
+            assert op.view or op.writes or not aliases, f"{op.name} is no view, yet returns its input's memory"
+            return result
 
-    monkeypatch.setattr(primitive.Primitive, "_apply", noting)
-    with modes.double_precision():
+    with Noting(), double_precision():
         for case in CASES:
             inputs = [ad.tensor(x, requires_grad=inexact(x)) for x in case.arrays()]
             tracked = [y for y in leaves(case.call(ad, *inputs)) if y.requires_grad]
             ad.autograd.backward(tracked, [ad.ones_like(y) for y in tracked], create_graph=True)
-    assert primitive.OPS.keys() - reached == set()
+    assert OPS.keys() - reached == set()
 
 
 @cases(lambda case: case.vmap and case.replays and case.inputs)

@@ -109,7 +109,7 @@ def test_an_interrupt_at_any_moment_leaves_the_modes_alone(work, rng):
                 while armed:
                     work(x)
             except KeyboardInterrupt:
-                assert (mode.grad, mode.levels, mode.differentiating) == (True, (), ())
+                assert (mode.grad, mode.handlers, mode.differentiating) == (True, [], ())
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, handler)

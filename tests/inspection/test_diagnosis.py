@@ -14,7 +14,7 @@ from autodiff.core import modes
 @pytest.fixture(autouse=True)
 def leaves_nothing_switched_on():
     yield
-    assert not modes.intercepted and not modes.mode.observers
+    assert not modes.mode.handlers and not modes.mode.intercepting
 
 
 def leaf(values):
@@ -120,5 +120,5 @@ def test_tensor_display():
 
 
 def test_displays_load_on_first_use():
-    code = "import sys, nn; assert not [m for m in sys.modules if 'inspection' in m or 'plot' in m]"
+    code = "import sys, nn; assert not [m for m in sys.modules if 'inspection.' in m or 'plot' in m]"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

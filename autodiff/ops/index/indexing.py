@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff import dtypes, kernels
+from autodiff.core.gradients import Total
 from autodiff.core.op import primitive
-from autodiff.core.tape import Scattered
 from autodiff.core.tensor import Tensor, as_operand, wrap
 from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels.arrays import DeviceArray
@@ -18,9 +18,9 @@ from autodiff.kernels.lookups import Lookup, check_indices
 from autodiff.kernels.planned import Planned
 from autodiff.ops.declare import method
 from autodiff.ops.elementwise import check_broadcast
-from autodiff.ops.index.lookups import Along, gather_along, selected
+from autodiff.ops.index.lookups import gather_along, selected
 from autodiff.ops.pointwise.conditional import where
-from autodiff.ops.shape.views import _expand, _permute, _reshape, basic_index, batch_all, with_rank
+from autodiff.ops.shape.views import Placed, _expand, _permute, _reshape, basic_index, batch_all, with_rank
 from autodiff.ops.tensors.conversion import constant_on_device_of
 
 __all__: list[str] = []
@@ -81,15 +81,27 @@ def _as_rows(x: np.ndarray, indices: Sequence[np.ndarray]) -> tuple[np.ndarray, 
     return x.reshape(math.prod(shape[:count]), math.prod(shape[count:])), positions
 
 
-def add_scattered(target: np.ndarray, values: np.ndarray, indices: Sequence[np.ndarray] | Along) -> None:
+def add_scattered(target: np.ndarray, values: np.ndarray, indices: Sequence[np.ndarray]) -> None:
     """target[indices] += values, where repeats add up."""
-    if isinstance(indices, Along):
-        kernels.add_at(target, values, *indices)
-    elif target.flags.c_contiguous:
+    if target.flags.c_contiguous:
         rows, positions = _as_rows(target, indices)
         kernels.add_at(rows, values.reshape(positions.size, rows.shape[1]), positions, _ROWS)
     else:
         np.add.at(target, tuple(indices), values)
+
+
+class Scattered(Placed):
+    """`where` is a tuple of integer arrays for the leading axes; repeats add up."""
+
+    def add_into(self, array: Any) -> None:
+        add_scattered(array, self.gradient, self.where)
+
+    @classmethod
+    def add_all(cls, pieces: Sequence, total: Total, on_tensors: bool, cache: dict) -> None:
+        if not on_tensors:
+            super().add_all(pieces, total, on_tensors, cache)
+        for piece in pieces if on_tensors else ():
+            total.add(scatter_sum(piece.gradient, *piece.where, shape=total.node.shape))
 
 
 def _batch_scatter(batched: Sequence[bool], values: Tensor, *indices: Tensor, shape: tuple[int, ...]) -> Tensor:

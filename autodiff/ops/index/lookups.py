@@ -2,34 +2,33 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from autodiff import kernels
 from autodiff.core.op import primitive
-from autodiff.core.tape import Masked, Scattered
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels import tuning
 from autodiff.kernels.lookups import Lookup
-from autodiff.ops.pointwise.conditional import where
-from autodiff.ops.shape.views import _expand, _reshape, batch_all
+from autodiff.ops.pointwise.conditional import Masked, where
+from autodiff.ops.shape.views import Placed, _expand, _reshape, batch_all
 from autodiff.ops.tensors.conversion import constant_on_device_of
 
 __all__: list[str] = []
 _BY_MASK = Lookup("a boolean index", 0)
 
 
-class Along(NamedTuple):
-    """The places of a `Scattered` gradient, as a lookup."""
+class _LookedUp(Placed):
+    """`where` is an index and its `Lookup`."""
 
-    entries: np.ndarray
-    how: Lookup
+    def add_into(self, array: Any) -> None:
+        kernels.add_at(array, self.gradient, *self.where)
 
 
 def _pull_lookup(g: Any, index: Any, x_shape: tuple[int, ...], how: Lookup) -> Any:
     if not isinstance(g, Tensor) and g.size < tuning.DEFERRED_SHARE * math.prod(x_shape):
-        return Scattered(g, Along(index, how))
+        return _LookedUp(g, (index, how))
     return add_along(None, g, index, shape=x_shape, how=how)
 
 

@@ -3,20 +3,26 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.arrays import to_array
-from autodiff.core.modes import computed, intercepted, mode, using
-from autodiff.core.storage import as_if_ordered, become, origin, refresh, replay, set_history, storage_of, writable
-from autodiff.core.tape import Node, Owned
+from autodiff.core.dispatch import dispatch
+from autodiff.core.gradients import Owned
+from autodiff.core.handlers import array_op, copy_array, run_forward, through_handlers
+from autodiff.core.levels import with_history
+from autodiff.core.modes import mode, using
+from autodiff.core.storage import as_if_ordered, become, origin, refresh, replay, set_history, writable
+from autodiff.core.tape import Node, Op
 from autodiff.core.tensor import Tensor, as_operand, snapshot, wrap
 from autodiff.kernels.buffers import owner
 from autodiff.kernels.lookups import check_indices
-from autodiff.ops.aliasing import check_no_source, check_not_leaf, prepare_write, with_history
+from autodiff.ops.aliasing import check_no_source, check_not_leaf, prepare_write
 from autodiff.ops.declare import method
+from autodiff.ops.effects import recorder
 from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.indexing import gather_rows, replaced_rows, select_items, winners
 from autodiff.ops.pointwise.conditional import where
@@ -39,12 +45,64 @@ def _overwritten(base: Tensor, steps: Sequence, indices: Sequence[Tensor], value
     return _reshape(replaced_rows(_reshape(base, shape=(size,)), value, [positions]), shape=base.shape)
 
 
-class _Write:
-    """The op of a recorded write. Its parents are the base before it, and the value; its params say where."""
+@array_op("checking indices")
+def _check_key(*key: Any, shape: tuple[int, ...], name: str) -> tuple:
+    check_indices(key, shape, name)
+    return ()
 
-    name = "write"
-    consumes = True
-    saves = elementwise = carries_mask = False
+
+class Write(Op):
+    """target[indices] = value, on the inputs (target, value, *indices). It is named as its caller is, such as "copy_".
+
+    The parents of its node are the target's base before the write, and the value; the node's params say where.
+    """
+
+    writes = consumes = True
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @staticmethod
+    def forward(target: Any, values: Any, *key: Any) -> None:
+        if not key:
+            kernels.copy_into(target, values)
+            return
+        values = kernels.copy(values, target.dtype)
+        target[key] = values if kernels.is_on_gpu(target) else kernels.to_host(values)
+
+    def apply(self, inputs: Sequence[Any], params: dict) -> Tensor:
+        """Gives the base, whose history has changed."""
+        target, value, *indices = inputs
+        if value._node is not None and value.device is not target.device:
+            value = value.to(target.device)  # so that its gradient finds the way back
+        key = [*map(copy_array, map(_array_of, indices))]
+        if key:
+            _check_key(*key, shape=target.shape, name=self.name)
+        arrays = writable(target, self.name), value._array, *key
+        if mode.intercepting:
+            through_handlers("compute", run_forward, self, arrays, params)
+        else:
+            self.forward(*arrays)
+        base, steps = origin(target)
+        if mode.grad and base.dtype in dtypes.INEXACT and (base._node or target._node or value._node):
+            places = steps, [*map(wrap, key)]
+            set_history(base, Node(_WRITE, (base._node, value._node), (), places, base.shape, base.dtype))
+            _outdate_views(base)
+        return base
+
+    def composite(self, target: Tensor, value: Tensor, *indices: Tensor) -> Tensor:
+        """Inside a transform: give the base a new value, and leave its memory alone."""
+        base, steps = origin(target)
+        if not as_if_ordered(target).flags.writeable and steps:
+            raise RuntimeError(f"{self.name}: an expanded tensor is read-only; write to a clone() of it")
+        new = _overwritten(snapshot(base), steps, indices, value.to(base.dtype))
+        if not mode.grad:
+            with using(grad=True):
+                new = with_history(new, base)
+        prepare_write(base, self.name)
+        become(base, new)
+        _outdate_views(base)
+        return base
 
     def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool, owned: bool) -> Sequence:
         steps, indices = node.params
@@ -67,7 +125,16 @@ class _Write:
         return winners(gather_rows(region, *indices), indices, region.shape) if indices else region
 
 
-_WRITE = _Write()
+_write_named = functools.cache(Write)
+_WRITE = _write_named("write")
+_array_of = attrgetter("_array")
+
+
+def _outdate_views(base: Tensor) -> None:
+    """Make a tensor's views take up its new history when they are next used."""
+    if base._storage is not None:
+        base._version += 1
+        base._storage.plain = False
 
 
 def _as_values(value: Any, dtype: np.dtype, name: str) -> Tensor:
@@ -89,73 +156,35 @@ def fitted(value: Any, dtype: np.dtype, shape: tuple[int, ...], name: str) -> Te
     return value
 
 
-def _check_key(shape: tuple[int, ...], name: str, *key: np.ndarray) -> tuple:
-    check_indices(key, shape, name)
-    return ()
-
-
-def _put(target: np.ndarray, values: Any, *key: np.ndarray) -> None:
-    values = kernels.copy(values, target.dtype)
-    target[key] = values if kernels.is_on_gpu(target) else kernels.to_host(values)
-
-
 def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ()) -> None:
     """target[indices] = value, for no indices or for int64 vectors of one length."""
     refresh(target)
     shape = (*indices[0].shape, *target.shape[len(indices) :]) if indices else target.shape
     value = fitted(value, target.dtype, shape, name)
-    if intercepted and not target.is_cuda and any(index.is_cuda for index in indices):
+    if indices and not target.is_cuda and any(index.is_cuda for index in indices):
         raise RuntimeError(f"{name}: expected a tensor on the cpu and its indices on one device; move them with .cpu()")
-    base, steps = origin(target)
+    base = target if target._base is None else origin(target)[0]
     if mode.grad:
         check_not_leaf(target, name)
         check_not_leaf(base, name)
         if base._node is not None and target._node is None:
             raise RuntimeError(f"{name}: this view was made under no_grad, so a write to it cannot be recorded")
     check_no_source(base._storage, name)
-    if base._trace or value._trace or (indices and any(index._trace for index in indices)):
-        if not as_if_ordered(target).flags.writeable and steps:
-            raise RuntimeError(f"{name}: an expanded tensor is read-only; write to a clone() of it")
-        new = _overwritten(snapshot(base), steps, indices, value.to(base.dtype))
-        if not mode.grad:
-            with using(grad=True):
-                new = with_history(new, base)
-        prepare_write(base, name)
-        storage = storage_of(base)
-        become(base, new)
-    else:
-        if intercepted and value._node is not None:
-            value = value.to(target.device)  # so that its gradient finds the way back
-        key = [computed("copy", kernels.copy, index._array) for index in indices]
-        if indices:
-            computed(name, functools.partial(_check_key, target.shape, name), *key)
-            computed(name, _put, writable(target, name), value._array, *key)
-        else:
-            computed(name, kernels.copy_into, writable(target, name), value._array)
-        if not (mode.grad and base.dtype in dtypes.INEXACT and (base._node or target._node or value._node)):
-            return
-        params = steps, [wrap(index) for index in key]
-        set_history(base, Node(_WRITE, (base._node, value._node), (), params, base.shape, base.dtype))
-        if mode.observers:
-            mode.observers[-1].mark(base._node)
-        if base._storage is None:
-            return
-        storage = base._storage
-    base._version += 1
-    storage.plain = False
+    dispatch(_write_named(name), (target, value, *indices), {})
 
 
 def _may_move(tensor: Tensor) -> bool:
     """Whether nothing else sees a tensor's memory: no alias, no journal of writes, and no replay."""
-    made_here = mode.recorder is not None and not mode.recorder.is_outside(tensor)
-    return tensor._storage is None and (mode.journal is None or made_here) and id(tensor) not in map(id, mode.read_only)
+    if tensor._storage is not None or id(tensor) in map(id, mode.read_only):
+        return False
+    return mode.journal is None or ((recording := recorder()) is not None and not recording.is_outside(tensor))
 
 
 def assign(target: Tensor, result: Tensor, name: str) -> Tensor:
     """Make `target` hold `result`, the fresh output of op `name`, and return it."""
     if result.shape != target.shape:
         raise ValueError(f"{name}: the result has shape {result.shape}, which does not fit the shape {target.shape}")
-    if intercepted and result.device is not target.device:
+    if type(result._array) is not type(target._array) and result.device is not target.device:
         result = result.to(target.device)  # a tensor without axes may meet one on the GPU
     if result.dtype != target.dtype:
         if not dtypes.can_cast(result.dtype, target.dtype):

@@ -6,11 +6,11 @@ from typing import Any
 from autodiff import dtypes, kernels
 from autodiff.core.modes import mode
 from autodiff.core.op import primitive
-from autodiff.core.tape import Outer
 from autodiff.core.tensor import Array, Tensor
 from autodiff.ops.neural.linear import linear, linear_composite
 from autodiff.ops.pointwise.conditional import relu, where
 from autodiff.ops.pointwise.transcendental import tanh
+from autodiff.ops.product.products import Outer
 from autodiff.ops.shape.joining import stack
 from autodiff.ops.tensors.conversion import operands_like
 from autodiff.ops.tensors.creation import arange

@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import dtypes
+from autodiff import dtypes, kernels
+from autodiff.core.gradients import Partial, Total, broadcast_axes, fit, sum_to
 from autodiff.core.op import saved_tensors
-from autodiff.core.tape import Masked, Node
+from autodiff.core.tape import OPS, Node
 from autodiff.core.tensor import Tensor, as_operand
-from autodiff.kernels.formula import Symbol
+from autodiff.kernels.formula import Formula, Symbol
 from autodiff.ops.declare import alias, in_place, method, op
 from autodiff.ops.elementwise import Elementwise, elementwise
+from autodiff.ops.tensors.conversion import cast
 
 __all__ = [
     "clamp", "clamp_max", "clamp_min", "clip", "eq", "fmax", "fmin", "ge", "greater", "greater_equal", "gt",
@@ -72,6 +74,49 @@ for _comparison in (lt, le, gt, ge):
 _COMPARABLE = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple)
 method(lambda x, y: eq(x, y) if isinstance(y, _COMPARABLE) else NotImplemented, "__eq__")
 method(lambda x, y: ne(x, y) if isinstance(y, _COMPARABLE) else NotImplemented, "__ne__")
+
+
+class Masked(Partial):
+    """Zero wherever the mask `where` is false, and to stay so through elementwise ops, whatever their slopes."""
+
+    def for_node(self, node: Node, source: Node | None) -> Any:
+        dense, mask = fit(self.gradient, node, source), self.where
+        if node.op is None or not (node.op.elementwise or node.op.carries_mask):
+            return dense
+        if broadcast_axes(mask.shape, node.shape) is None:
+            mask = sum_to(_as_numbers(mask, node.dtype, self.gradient.shape), node.shape) != 0
+        return Total(node).add(dense, Mask(mask))
+
+
+def _as_numbers(mask: Any, dtype: np.dtype, shape: tuple[int, ...]) -> Any:
+    return OPS["expand"](cast(mask, dtype=dtype), shape=shape)
+
+
+_KEEP = Formula(lambda mask, x: where(mask, x, 0), 2)
+
+
+class Mask:
+    """The elements of a node's gradient that count, as an array or a tensor of bools."""
+
+    def __init__(self, counts: Any) -> None:
+        self.counts = counts
+
+    def __or__(self, other: "Mask") -> "Mask":
+        return Mask(self.counts | other.counts)
+
+    def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
+        """The gradients of the node's op: zero where its output was left out, even if its slope is NaN there."""
+        mask, gradients = self.counts, node.op.pull(node, g, parents, on_tensors)
+        if node.op.carries_mask:
+            (moved,) = node.op.pull(node, _as_numbers(mask, node.dtype, node.shape), parents, on_tensors)
+            return [Masked(gradients[0], moved != 0)]
+
+        def keep(gradient: Any) -> Masked:
+            if isinstance(gradient, Masked):
+                return Masked(gradient.gradient, gradient.where & mask)
+            return Masked(where(mask, gradient, 0) if on_tensors else kernels.evaluate(_KEEP, mask, gradient), mask)
+
+        return [None if gradient is None else keep(gradient) for gradient in gradients]
 
 
 class _Where(Elementwise):

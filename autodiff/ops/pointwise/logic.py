@@ -8,12 +8,12 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.core.op import saved_tensors
-from autodiff.core.tape import Masked, Node
+from autodiff.core.tape import Node
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.ops.declare import in_place, method, one_pass, op
 from autodiff.ops.elementwise import Elementwise, elementwise, promoted
 from autodiff.ops.pointwise.complex_numbers import complex
-from autodiff.ops.pointwise.conditional import where
+from autodiff.ops.pointwise.conditional import Masked, where
 
 __all__ = [
     "isclose", "isfinite", "isinf", "isnan", "isneginf", "isposinf", "isreal", "logical_and", "logical_not",

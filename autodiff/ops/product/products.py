@@ -1,11 +1,14 @@
 """Matrix products."""
 
 import math
+from collections.abc import Sequence
+from operator import is_
 from typing import Any
 
 import numpy as np
 
 from autodiff import kernels
+from autodiff.core.gradients import Piece, Total, sum_to
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
 from autodiff.dtypes import KERNEL_FLOATS
@@ -14,7 +17,7 @@ from autodiff.kernels.planned import Planned
 from autodiff.ops.declare import axis, in_place, method, op
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.arithmetic import bind_operator
-from autodiff.ops.shape.joining import stack
+from autodiff.ops.shape.joining import _cat, stack
 from autodiff.ops.shape.views import _reshape, swap_last
 
 __all__ = [
@@ -178,3 +181,31 @@ def cross(input: Tensor, other: Any, dim: int | None = None) -> Tensor:
         raise ValueError(f"cross: shapes {a.shape} and {b.shape} need equally many axes, and length 3 at dim {dim}")
     u, v = a.unbind(dim), b.unbind(dim)
     return stack([u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)], dim)
+
+
+class Outer(Piece):
+    """`gradient.T @ where` for two float arrays or, if `where` is None, the sum of the rows of `gradient`.
+
+    Deferring it turns the thin products of a weight that serves in a loop into one large product.
+    """
+
+    @classmethod
+    def add_all(cls, pieces: Sequence, total: Total, on_tensors: bool, cache: dict) -> None:
+        matrices = [piece.gradient for piece in pieces]
+        arrays = [x._array if isinstance(x, Tensor) and x._node is x._trace is None else x for x in matrices]
+        # A cell's weights and biases all need the same rows.
+        earlier, rows = cache.get(cls, ((), None))
+        if len(earlier) != len(arrays) or not all(map(is_, earlier, arrays)):
+            _, rows = cache[cls] = arrays, _rows_of(matrices)
+        if pieces[0].where is None:
+            total.add(sum_to(rows, rows.shape[1:]))  # not owned: the sum of one row is that row
+        else:
+            total.add(_matmul(swap_last(rows), _rows_of([piece.where for piece in pieces])), owned=True)
+
+
+def _rows_of(matrices: list) -> Any:
+    first = matrices[0]
+    if type(first) is not np.ndarray:
+        return _cat(*matrices, dim=-2)
+    # One call, where `_cat` makes one for each of a loop's many small matrices.
+    return np.concatenate(matrices, out=kernels.empty((sum(map(len, matrices)), first.shape[1]), first.dtype))

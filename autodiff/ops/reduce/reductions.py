@@ -77,20 +77,6 @@ def _mean(x: Any, *, dims: tuple[int, ...], keepdim: bool) -> Any:
     return quotient(_reduce(kernels.reduce_sum, x, dims, keepdim), x.dtype.type(geometry(x.shape, dims).terms))
 
 
-@functools.lru_cache(maxsize=1024)
-def _broadcast_axes(shape: tuple[int, ...], larger: tuple[int, ...]) -> tuple[int, ...]:
-    padded = (1,) * (len(larger) - len(shape)) + shape
-    return tuple([i for i in range(len(larger)) if padded[i] != larger[i]])
-
-
-def sum_to(x: Any, shape: tuple[int, ...]) -> Any:
-    """Undo the broadcast of `shape` to that of x, a tensor or (in the engine) an array."""
-    summed = _broadcast_axes(shape, x.shape)
-    if summed and type(x) is np.ndarray:
-        return kernels.reduce_sum(x, summed).reshape(shape)
-    return _reshape(_sum(x, dims=tuple([i - x.ndim for i in summed]), keepdim=True) if summed else x, shape=shape)
-
-
 def from_end(dim: Dims, x: Tensor, name: str) -> tuple[int, ...]:
     """A user's `dim` as sorted negative axes of x."""
     ndim = x._array.ndim

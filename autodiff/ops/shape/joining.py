@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels
-from autodiff.core.modes import intercepted
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.dtypes import KERNEL_FLOATS
@@ -35,7 +34,7 @@ def _spans(lengths: Sequence[int], dim: int) -> list[tuple]:
 def joined(arrays: Sequence[Any], dim: int) -> np.ndarray:
     """Arrays of one dtype, one after another along `dim`, which counts from the end."""
     first = arrays[0]
-    if intercepted and any(map(kernels.is_on_gpu, arrays)):
+    if any(map(kernels.is_on_gpu, arrays)):
         return kernels.join(*arrays, dim=dim)
     planned, size = type(first) is Planned, sum([array.size for array in arrays])
     if size < tuning.NATIVE_ELEMENTS and not planned:

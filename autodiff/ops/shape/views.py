@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels
+from autodiff.core.gradients import Piece, Total
 from autodiff.core.modes import mode, using
 from autodiff.core.op import primitive
-from autodiff.core.storage import as_if_ordered, become_view, put_in_order, refresh
-from autodiff.core.tape import Sliced
+from autodiff.core.storage import as_if_ordered, become_view, put_in_order, refresh, replay
 from autodiff.core.tensor import Tensor, wrap
+from autodiff.kernels import tuning
 from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.buffers import dense_strides, physical_order
 from autodiff.kernels.planned import Planned
@@ -116,6 +117,83 @@ def assemble(*pieces: np.ndarray, keys: tuple, shape: tuple[int, ...]) -> np.nda
     total = empty_for(pieces[0], shape)
     kernels.assemble_into(total, [total[key] for key in keys], pieces)
     return total
+
+
+class Placed(Piece):
+    """A gradient that is zero but at the places `where`. Deferring the zeros makes T reads of x[t] cost O(T)."""
+
+    turn = 2
+    # The view ops, each with its params, that lead from the node to the tensor in which `where` counts.
+    steps: tuple = ()
+
+    def add_into(self, array: Any) -> None:
+        """Add the gradient to an array at its places."""
+        raise NotImplementedError
+
+    @classmethod
+    def add_all(cls, pieces: Sequence, total: Total, on_tensors: bool, cache: dict) -> None:
+        if total.dense is None:
+            total.dense, total.owned = kernels.zeros(total.node.shape, total.node.dtype, like=pieces[0].gradient), True
+        array = _to_add_into(total)
+        for piece in pieces:
+            piece.add_into(replay(array, piece.steps))
+
+    @classmethod
+    def through_view(cls, total: Total) -> Sequence | None:
+        """Filling in the zeros at the view would make a loop over `x.T[t]` or `h[layer][t]` cost O(T²)."""
+        node, pieces = total.node, total.pieces
+        if node.op not in (basic_index, _permute, _reshape):
+            return None
+        steps, room = tuning.DEFERRED_STEPS, tuning.DEFERRED_SHARE * math.prod(node.shape)
+        for piece in pieces:
+            # A reshape is sure to alias only an array in C order, so no step may come before one.
+            if not isinstance(piece, Placed) or _starts_with_reshape(piece):
+                return None
+            steps, room = steps - 1 - len(piece.steps), room - piece.gradient.size
+            if steps < 0 or room < 0:
+                return None
+        step = node.op, {"shape": node.shape} if node.op is _reshape else node.params
+        for piece in pieces:
+            piece.steps = (step, *piece.steps)  # type: ignore[attr-defined]
+        return pieces
+
+
+def _starts_with_reshape(piece: Piece) -> bool:
+    return isinstance(piece, Placed) and bool(piece.steps) and piece.steps[0][0] is _reshape
+
+
+def _to_add_into(total: Total) -> Any:
+    """The sum so far, as an array that the engine owns and that each piece's steps give a view of."""
+    array = total.dense if total.owned else kernels.copy(total.dense)
+    total.dense, total.owned = (
+        kernels.contiguous(array) if any(map(_starts_with_reshape, total.pieces)) else array,
+        True,
+    )
+    return total.dense
+
+
+class Sliced(Placed):
+    """`where` is a basic index."""
+
+    turn = 1
+
+    def add_into(self, array: Any) -> None:
+        kernels.add_into(array[self.where], self.gradient)
+
+    @classmethod
+    def add_all(cls, pieces: Sequence, total: Total, on_tensors: bool, cache: dict) -> None:
+        gradients, shape = [piece.gradient for piece in pieces], total.node.shape
+        if on_tensors:
+            total.add(assemble(*gradients, keys=tuple([piece.where for piece in pieces]), shape=shape))
+        elif total.dense is not None:
+            super().add_all(pieces, total, on_tensors, cache)
+        else:
+            is_free = len(pieces) == len(total.pieces) and not any(map(_starts_with_reshape, pieces))
+            array = (
+                empty_for(gradients[0], shape) if is_free else kernels.empty(shape, total.node.dtype, like=gradients[0])
+            )
+            kernels.assemble_into(array, [replay(array, piece.steps)[piece.where] for piece in pieces], gradients)
+            total.dense, total.owned = array, True
 
 
 def empty_for(piece: Any, shape: tuple[int, ...]) -> np.ndarray:

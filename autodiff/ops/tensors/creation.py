@@ -14,6 +14,7 @@ from autodiff.core.storage import storage_of
 from autodiff.core.tensor import Tensor, as_operand, borrow, wrap
 from autodiff.devices import CUDA, placed, resolved
 from autodiff.ops.declare import method, sizes, store
+from autodiff.ops.effects import recorder
 from autodiff.ops.tensors.detaching import detach
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor
 
@@ -56,7 +57,7 @@ def new_shape(given: tuple, size: Sequence[int] | None, name: str) -> tuple[int,
 def tensor(data: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
     """A copy of a number, nested lists, an array or a tensor. Python floats become float32; arrays keep their dtype."""
     if isinstance(data, Tensor) and (
-        data.is_cuda or (mode.recorder and not data.requires_grad and data.dtype not in dtypes.COMPLEX)
+        data.is_cuda or (recorder() and not data.requires_grad and data.dtype not in dtypes.COMPLEX)
     ):
         if data.requires_grad and mode.grad:
             data._untracked_values("tensor()")

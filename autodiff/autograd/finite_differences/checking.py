@@ -5,17 +5,30 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.core.modes import double_precision, using
+from autodiff import dtypes
+from autodiff.autograd.finite_differences.flattening import FlatFunction, flatten, random_vector
+from autodiff.autograd.finite_differences.searches import judge_column, search_directions, search_elements
+from autodiff.autograd.finite_differences.verdicts import BACKWARD, FORWARD, RECORDED, Judge
+from autodiff.core.handlers import Handler
+from autodiff.core.modes import using
+from autodiff.core.tape import Op
 from autodiff.core.tensor import Tensor
+from autodiff.ops.tensors.conversion import cast
 from autodiff.transforms.boundary import as_argument, is_differentiable, to_tensor
-from autodiff.transforms.gradcheck.flattening import FlatFunction, flatten, random_vector
-from autodiff.transforms.gradcheck.searches import judge_column, search_directions, search_elements
-from autodiff.transforms.gradcheck.verdicts import BACKWARD, FORWARD, RECORDED, Judge
 from autodiff.transforms.modules import swapped
 from autodiff.trees import leaves, refill
 
 # Up to this many input and output elements, random directions save no time.
 _FEW_ELEMENTS = 32
+
+
+class double_precision(Handler):
+    """Run every op in float64 or complex128, whatever its inputs are."""
+
+    state, values = dtypes.precision, {"double": True}
+
+    def convert(self, op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
+        return inputs if op is cast else [x.to(dtypes.widened(x.dtype)) if isinstance(x, Tensor) else x for x in inputs]
 
 
 def _check(judge: Judge, forward: bool, fast: bool, rng: np.random.Generator) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from autodiff.transforms.gradcheck.flattening import random_vector
-from autodiff.transforms.gradcheck.slopes import EPSILON, measure_slopes
-from autodiff.transforms.gradcheck.verdicts import BACKWARD, FORWARD, RECORDED, Judge
+from autodiff.autograd.finite_differences.flattening import random_vector
+from autodiff.autograd.finite_differences.slopes import EPSILON, measure_slopes
+from autodiff.autograd.finite_differences.verdicts import BACKWARD, FORWARD, RECORDED, Judge
 
 # The first step to try, as a share of the input: where rounding and curvature balance for most functions.
 _STEP = EPSILON ** (1 / 3)

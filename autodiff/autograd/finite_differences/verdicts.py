@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from autodiff.transforms.gradcheck.flattening import FlatFunction, random_vector
-from autodiff.transforms.gradcheck.slopes import EPSILON, Slopes, measure_slopes
+from autodiff.autograd.finite_differences.flattening import FlatFunction, random_vector
+from autodiff.autograd.finite_differences.slopes import EPSILON, Slopes, measure_slopes
 
 # The methods that find a derivative, as messages name them.
 BACKWARD, RECORDED, FORWARD = "backward", "backward with create_graph=True", "forward mode"

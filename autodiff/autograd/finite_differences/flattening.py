@@ -8,11 +8,11 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.autograd.engine import grad
+from autodiff.autograd.finite_differences.slopes import EPSILON
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels import to_host
 from autodiff.ops.journal import undoing_writes
 from autodiff.transforms.forward import jvp
-from autodiff.transforms.gradcheck.slopes import EPSILON
 from autodiff.transforms.reverse import vjp
 
 

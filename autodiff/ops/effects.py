@@ -1,0 +1,58 @@
+"""What code tells a recording when it does more than run ops. Outside a recording, none of this changes anything."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from autodiff.core.handlers import Handler
+from autodiff.core.modes import mode
+
+
+class Replaying(Handler):
+    """A handler that records a function to replay it, and so must hear of what is no op. `compile` has one."""
+
+
+def recorder() -> Any:
+    """The `Replaying` handler on this thread's stack, or None."""
+    for handler in mode.intercepting:
+        if isinstance(handler, Replaying):
+            return handler
+    return None
+
+
+def assumed(read: Callable[[], Any]) -> Any:
+    """`read()`, for outside state. A recording is replayed only while that stays equal."""
+    value = read()
+    if mode.intercepting and (recording := recorder()):
+        recording.require(lambda: read() == value)
+    return value
+
+
+def forbid_replay(reason: str) -> None:
+    """Make a function that is being recorded run uncompiled. `reason` goes on from "cannot be replayed:"."""
+    if recording := recorder():
+        recording.refuse(reason)
+
+
+def effect(name: str, action: Callable[[], Any]) -> Any:
+    """`action()`, now and in every replay. It gives an array of a fixed shape."""
+    return recording.effect(name, action) if (recording := recorder()) else action()
+
+
+def exchange(name: str, action: Callable[..., tuple], *arrays: Any) -> tuple:
+    """`action(*arrays)`, exactly once for each call or replay, as when other processes wait for it."""
+    return recording.exchange(name, action, arrays) if (recording := recorder()) else action(*arrays)
+
+
+def replayed(action: Callable[..., None]) -> Callable[..., None]:
+    """Mark a function that changes plain Python state and takes no tensors: a compiled function calls it again."""
+
+    @functools.wraps(action)
+    def act(*args: Any, **kwargs: Any) -> None:
+        if mode.intercepting and (recording := recorder()):
+            bound = functools.partial(action, *args, **kwargs)
+            recording.effect(action.__qualname__, bound, (args, kwargs), waits=True)
+        else:
+            action(*args, **kwargs)
+
+    return act
