@@ -48,6 +48,8 @@ class memory_format(enum.Enum):
 
 
 contiguous_format, channels_last, channels_last_3d, preserve_format = memory_format
+# What a `memory_format` argument may be.
+MemoryFormat: TypeAlias = memory_format | None
 
 
 @functools.cache

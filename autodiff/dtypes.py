@@ -5,6 +5,8 @@ is "V" for every dtype that NumPy does not define itself.
 """
 
 import builtins
+import functools
+import math
 import threading
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
@@ -68,6 +70,9 @@ SIGNED_INTEGER = frozenset(dtype for dtype in INTEGER if np.iinfo(dtype).min < 0
 NARROW_FLOATS = frozenset(dtype for dtype in FLOATING if FALLBACK[dtype].itemsize > dtype.itemsize)
 # Floats in which every kernel computes.
 KERNEL_FLOATS = frozenset([float32, float64])
+# The lowest and the highest value of each dtype that has an order.
+BOUNDS: dict[np.dtype, tuple] = dict.fromkeys(BOOLEAN, (False, True)) | dict.fromkeys(FLOATING, (-math.inf, math.inf))
+BOUNDS |= {dtype: (np.iinfo(dtype).min, np.iinfo(dtype).max) for dtype in INTEGER}
 
 
 class _Precision(threading.local):
@@ -107,11 +112,6 @@ def widened(dtype: np.dtype) -> np.dtype:
     return float64 if dtype in FLOATING else complex128 if dtype in COMPLEX else dtype
 
 
-def is_inexact(dtype: np.dtype) -> builtins.bool:
-    """Whether values of this dtype can have gradients."""
-    return dtype in INEXACT
-
-
 def can_cast(from_: np.dtype, to: np.dtype) -> builtins.bool:
     """Whether an in-place op may store values of one dtype in another: not floats in integers, for one."""
     return CATEGORY[from_] <= CATEGORY[to]
@@ -126,7 +126,7 @@ def default_for(dtype: np.dtype) -> np.dtype:
 
 def promote_types(type1: DTypeLike, type2: DTypeLike) -> np.dtype:
     """The dtype in which two dtypes meet. Unlike in NumPy, integers never widen a float."""
-    low, high = sorted(map(np.dtype, (type1, type2)), key=CATEGORY.__getitem__)
+    low, high = sorted((np.dtype(type1), np.dtype(type2)), key=CATEGORY.__getitem__)
     if low == high or (low in EXACT and high in INEXACT):
         return high
     return np.promote_types(FALLBACK[low], FALLBACK[high])
@@ -159,10 +159,16 @@ class FloatInfo(NamedTuple):
     tiny: builtins.float
 
 
+@functools.cache
+def float_info(dtype: np.dtype) -> FloatInfo:
+    """`finfo` of this very dtype, whatever the thread's precision."""
+    info = np.finfo(dtype)
+    return FloatInfo(info.bits, *(getattr(info, name).item() for name in FloatInfo._fields[1:]))
+
+
 def finfo(type: DTypeLike | None = None) -> FloatInfo:
     """The limits of a float or complex dtype (default: the default dtype), as Python numbers."""
-    info = np.finfo(as_dtype(type))
-    return FloatInfo(info.bits, *(getattr(info, name).item() for name in FloatInfo._fields[1:]))
+    return float_info(as_dtype(type))
 
 
 dtype, iinfo = np.dtype, np.iinfo

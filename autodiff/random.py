@@ -2,8 +2,8 @@
 
 import math
 import secrets
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -11,14 +11,15 @@ from autodiff import dtypes, kernels
 from autodiff.core.levels import levels
 from autodiff.core.modes import mode
 from autodiff.core.storage import writable
-from autodiff.core.tensor import Tensor, as_operand, wrap
-from autodiff.devices import resolved
+from autodiff.core.tensor import Operand, Tensor, as_operand, wrap
+from autodiff.devices import Device, resolved
+from autodiff.dtypes import DType
 from autodiff.kernels.cores import fork_safe_lock
-from autodiff.ops.declare import function, method, op, require
+from autodiff.ops.declare import Sizes, function, method, op, require
 from autodiff.ops.effects import effect, recorder
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.index.searching import searchsorted
-from autodiff.ops.tensors.creation import created, new_shape, takes_out, with_device_of
+from autodiff.ops.tensors.creation import LikeOptions, Options, created, new_shape, takes_out, with_device_of
 
 __all__ = [
     "Generator", "bernoulli", "default_generator", "get_rng_state", "initial_seed", "manual_seed", "multinomial",
@@ -46,7 +47,7 @@ class Generator:
     # Processes that train together share one state, and draw other numbers from it in a lane each.
     lane = 0
 
-    def __init__(self, device: Any = None) -> None:
+    def __init__(self, device: Device = None) -> None:
         resolved(device)
         self._state = wrap(np.zeros(2, np.int64))
         self.seed()
@@ -67,7 +68,7 @@ class Generator:
         """A copy of the state, of shape (2,)."""
         return wrap(self._state._values("get_state").copy())
 
-    def set_state(self, new_state: Any) -> "Generator":
+    def set_state(self, new_state: Operand) -> "Generator":
         """Continue from a state that `get_state` gave; returns the generator."""
         state = as_operand(new_state)
         if state.shape != (2,) or state.dtype != dtypes.int64:
@@ -91,6 +92,16 @@ class Generator:
 
 
 default_generator = Generator()
+
+
+class DrawOptions(Options, total=False):
+    """The keywords of every random factory."""
+
+    generator: Generator | None
+
+
+class DrawLikeOptions(DrawOptions, LikeOptions):
+    """The keywords of a random factory that takes its parameters' shape."""
 
 
 def current_generator() -> Generator:
@@ -142,7 +153,7 @@ def draw(sample: Callable, shape: tuple[int, ...], generator: Generator | None =
     return result
 
 
-def _sampler(distribution: str, dtype: Any, name: str) -> Callable:
+def _sampler(distribution: str, dtype: DType, name: str) -> Callable:
     """A sampler for `draw` that calls a method of NumPy's generator: twice for each complex number."""
     dtype = dtypes.as_dtype(dtype)
     if dtype not in dtypes.INEXACT or dtype in dtypes.NARROW_FLOATS:
@@ -160,39 +171,41 @@ def _sampler(distribution: str, dtype: Any, name: str) -> Callable:
     return sample
 
 
-def _like(factory: Callable, model: Any, dtype: Any = None, memory_format: Any = None, **options: Any) -> Tensor:
+def _like(
+    factory: Callable, model: Operand, dtype: DType = None, memory_format: object = None, **options: Any
+) -> Tensor:
     model = as_operand(model)
     return factory(size=model.shape, dtype=model.dtype if dtype is None else dtype, **with_device_of(model, options))
 
 
 @takes_out
-def rand(*lengths: Any, size: Sequence[int] | None = None, dtype: Any = None, **options: Any) -> Tensor:
+def rand(*lengths: Sizes, size: Sizes | None = None, dtype: DType = None, **options: Unpack[DrawOptions]) -> Tensor:
     """Uniform draws from [0, 1), in the given shape. Random factories also take `generator`."""
     return draw(_sampler("random", dtype, "rand"), new_shape(lengths, size, "rand"), **options)
 
 
 @takes_out
-def randn(*lengths: Any, size: Sequence[int] | None = None, dtype: Any = None, **options: Any) -> Tensor:
+def randn(*lengths: Sizes, size: Sizes | None = None, dtype: DType = None, **options: Unpack[DrawOptions]) -> Tensor:
     """Standard normal draws, in the given shape. The parts of complex ones have variance 1/2."""
     return draw(_sampler("standard_normal", dtype, "randn"), new_shape(lengths, size, "randn"), **options)
 
 
-def rand_like(input: Tensor, **options: Any) -> Tensor:
+def rand_like(input: Operand, **options: Unpack[DrawLikeOptions]) -> Tensor:
     """`rand` in the shape and dtype of `input`."""
     return _like(rand, input, **options)
 
 
-def randn_like(input: Tensor, **options: Any) -> Tensor:
+def randn_like(input: Operand, **options: Unpack[DrawLikeOptions]) -> Tensor:
     """`randn` in the shape and dtype of `input`."""
     return _like(randn, input, **options)
 
 
 def _whole_range(dtype: np.dtype) -> tuple[int, int]:
     """The lowest and highest of the consecutive whole numbers that a dtype holds."""
-    if dtype in dtypes.INEXACT:
-        limit = 2 ** (np.finfo(dtype).nmant + 1)
-        return -limit, limit
-    return (0, 1) if dtype in dtypes.BOOLEAN else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if dtype in dtypes.EXACT:
+        return dtypes.BOUNDS[dtype]
+    limit = int(2 / dtypes.float_info(dtype).eps)
+    return -limit, limit
 
 
 def _check_holds(dtype: np.dtype, low: int, high: int, name: str) -> None:
@@ -202,26 +215,32 @@ def _check_holds(dtype: np.dtype, low: int, high: int, name: str) -> None:
 
 
 @takes_out
-def randint(low: int = 0, high: Any = None, size: Any = None, *, dtype: Any = None, **options: Any) -> Tensor:
+def randint(
+    low: int = 0,
+    high: Sizes | None = None,
+    size: Sizes | None = None,
+    *,
+    dtype: DType = None,
+    **options: Unpack[DrawOptions],
+) -> Tensor:
     """Whole numbers from [low, high), of shape `size`; `randint(high, size)` starts from 0."""
-    if size is None or high is None:
-        low, high, size = 0, low, high if size is None else size
-    if low >= high:
-        raise ValueError(f"randint: there is no whole number in [{low}, {high})")
-    shape, dtype = new_shape((), size, "randint"), dtypes.as_dtype(dtypes.int64 if dtype is None else dtype)
-    low, high = int(low), int(high)
-    _check_holds(dtype, low, high, "randint")
-    return draw(lambda rng, shape: rng.integers(low, high, shape).astype(dtype, copy=False), shape, **options)
+    given: tuple = (0, low, high) if size is None else (0, low, size) if high is None else (low, high, size)
+    start, stop = map(int, given[:2])
+    if start >= stop:
+        raise ValueError(f"randint: there is no whole number in [{start}, {stop})")
+    shape, dtype = new_shape((), given[2], "randint"), dtypes.as_dtype(dtypes.int64 if dtype is None else dtype)
+    _check_holds(dtype, start, stop, "randint")
+    return draw(lambda rng, shape: rng.integers(start, stop, shape).astype(dtype, copy=False), shape, **options)
 
 
-def randint_like(input: Tensor, low: int = 0, high: int | None = None, **options: Any) -> Tensor:
+def randint_like(input: Operand, low: int = 0, high: int | None = None, **options: Unpack[DrawLikeOptions]) -> Tensor:
     """`randint` in the shape and dtype of `input`; a single bound is `high`."""
     low, high = (0, low) if high is None else (low, high)
     return _like(randint, input, low=low, high=high, **options)
 
 
 @takes_out
-def randperm(n: int, *, dtype: Any = None, **options: Any) -> Tensor:
+def randperm(n: int, *, dtype: DType = None, **options: Unpack[DrawOptions]) -> Tensor:
     """0, ..., n - 1 in a random order."""
     shape, dtype = new_shape((n,), None, "randperm"), dtypes.as_dtype(dtypes.int64 if dtype is None else dtype)
     _check_holds(dtype, 0, n, "randperm")
@@ -232,18 +251,20 @@ def randperm(n: int, *, dtype: Any = None, **options: Any) -> Tensor:
     )
 
 
-def _fill(tensor: Tensor, distribution: str, scale: Any, shift: Any, generator: Generator | None, name: str) -> Tensor:
+def _fill(
+    tensor: Tensor, distribution: str, scale: float, shift: complex, generator: Generator | None, name: str
+) -> Tensor:
     dtype = dtypes.FALLBACK[tensor.dtype]
     return tensor.copy_(draw(_sampler(distribution, dtype, name), tensor.shape, generator) * scale + shift)
 
 
 @method
-def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None) -> Tensor:
-    """Fill with uniform draws from [a, b), and return the tensor."""
-    if a > b:
-        raise ValueError(f"uniform_: the lower bound {a} exceeds the upper bound {b}")
-    start = a + a * 1j if tensor.dtype in dtypes.COMPLEX else a
-    return _fill(tensor, "random", b - a, start, generator, "uniform_")
+def uniform_(tensor: Tensor, from_: float = 0.0, to: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    """Fill with uniform draws from [from_, to), and return the tensor."""
+    if from_ > to:
+        raise ValueError(f"uniform_: the lower bound {from_} exceeds the upper bound {to}")
+    start = from_ + from_ * 1j if tensor.dtype in dtypes.COMPLEX else from_
+    return _fill(tensor, "random", to - from_, start, generator, "uniform_")
 
 
 @method
@@ -285,15 +306,19 @@ def geometric_(tensor: Tensor, p: float, *, generator: Generator | None = None) 
 
 
 @method
-def random_(tensor: Tensor, low: Any = None, to: Any = None, *, generator: Generator | None = None) -> Tensor:
-    """Fill with whole numbers from [low, to), and return the tensor. One bound is `to`; none, the dtype's limit."""
-    if low is None and to is None:
+def random_(
+    tensor: Tensor, from_: int | None = None, to: int | None = None, *, generator: Generator | None = None
+) -> Tensor:
+    """Fill with whole numbers from [from_, to), and return the tensor. One bound is `to`; none, the dtype's limit."""
+    if from_ is None and to is None:
         to = _whole_range(tensor.dtype)[1] + 1
-    return tensor.copy_(randint_like(tensor, low or 0, to, generator=generator))
+    return tensor.copy_(randint_like(tensor, from_ or 0, to, generator=generator))
 
 
 @function
-def normal(mean: Any = 0.0, std: Any = 1.0, size: Sequence[int] | None = None, **options: Any) -> Tensor:
+def normal(
+    mean: Operand = 0.0, std: Operand = 1.0, size: Sizes | None = None, **options: Unpack[DrawLikeOptions]
+) -> Tensor:
     """Normal draws for broadcast tensors or numbers `mean` and `std`, or of shape `size`. They carry no gradient."""
     mean, std = (x.detach().to(options.get("dtype")) for x in promoted([mean, std], to_float=True))
     require(std >= 0, std, "normal: std cannot be negative")
@@ -313,7 +338,7 @@ def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
     )
 
 
-def _probabilities(p: Any, name: str) -> Tensor:
+def _probabilities(p: Operand, name: str) -> Tensor:
     p = (p if isinstance(p, Tensor) else as_operand(np.asarray(p, float))).detach()
     require((p >= 0) & (p <= 1), p, f"{name}: probabilities must lie in [0, 1]")
     return p
@@ -331,7 +356,7 @@ def bernoulli(input: Tensor, p: float | None = None, *, generator: Generator | N
 
 
 @method
-def bernoulli_(tensor: Tensor, p: Any = 0.5, *, generator: Generator | None = None) -> Tensor:
+def bernoulli_(tensor: Tensor, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
     """Fill with 1 with probability `p`, a number or a tensor, and else with 0; return the tensor."""
     return tensor.copy_(_coin_flips(_probabilities(p, "bernoulli_"), tensor.shape, generator))
 

@@ -76,7 +76,7 @@ class Tensor:
             raise RuntimeError("requires_grad cannot change inside a transform: take gradients there with ad.grad")
         if not self.is_leaf:
             raise RuntimeError("requires_grad can be switched off on leaves only: use detach()")
-        if not dtypes.is_inexact(self.dtype):
+        if self.dtype not in dtypes.INEXACT:
             raise TypeError(f"requires_grad: only float and complex tensors have gradients, not {self.dtype}")
         # A view that becomes a leaf starts a history of its own.
         self._node, self._base = tape.leaf(self) if wanted else None, None

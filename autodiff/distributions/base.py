@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Operand, Tensor
 from autodiff.grad_mode import no_grad
 from autodiff.ops.declare import require
 from autodiff.ops.elementwise import check_broadcast, promoted
@@ -77,15 +77,15 @@ class Distribution:
         """Draws that are a differentiable function of the parameters."""
         raise self._missing("rsample: its draws have no gradient; use sample")
 
-    def log_prob(self, value: Any) -> Tensor:
+    def log_prob(self, value: Operand) -> Tensor:
         """The log density or mass (...) of values (..., *event_shape), broadcast with the batch."""
         raise self._missing("log_prob")
 
-    def cdf(self, value: Any) -> Tensor:
+    def cdf(self, value: Operand) -> Tensor:
         """The probability of a draw of at most `value`."""
         raise self._missing("cdf")
 
-    def icdf(self, value: Any) -> Tensor:
+    def icdf(self, value: Operand) -> Tensor:
         """The inverse of `cdf`."""
         raise self._missing("icdf")
 
@@ -107,7 +107,7 @@ class Distribution:
         if self._validate_args:
             require(holds, values, f"{type(self).__name__}: {demand}")
 
-    def _as_value(self, value: Any, like: Tensor) -> Tensor:
+    def _as_value(self, value: Operand, like: Tensor) -> Tensor:
         """A tensor of events that broadcast with the batch. Numbers take the dtype of the parameter `like`."""
         value = value if isinstance(value, Tensor) else promoted((value, like))[0]
         name, start = type(self).__name__, value.ndim - len(self.event_shape)
@@ -149,7 +149,7 @@ class Independent(Distribution):
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
         return self.base_dist.rsample(sample_shape)
 
-    def log_prob(self, value: Any) -> Tensor:
+    def log_prob(self, value: Operand) -> Tensor:
         return sum_last(self.base_dist.log_prob(value), self.reinterpreted_batch_ndims)
 
     def entropy(self) -> Tensor:

@@ -1,10 +1,9 @@
 """Distributions over real numbers and vectors."""
 
 import math
-from typing import Any
 
 from autodiff import linalg
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Operand, Tensor
 from autodiff.distributions.base import Distribution, Shape, broadcast_parameters
 from autodiff.linalg.common import diagonal_of, identity_like
 from autodiff.linalg.predicates import is_symmetric
@@ -23,7 +22,7 @@ class Normal(Distribution):
 
     has_rsample = True
 
-    def __init__(self, loc: Any, scale: Any, validate_args: bool | None = None) -> None:
+    def __init__(self, loc: Operand, scale: Operand, validate_args: bool | None = None) -> None:
         self.loc, self.scale = broadcast_parameters("Normal", loc, scale)
         super().__init__(self.loc.shape, (), validate_args)
         self._require(self.loc == self.loc, self.loc, "loc must be a number")
@@ -33,9 +32,7 @@ class Normal(Distribution):
     def mean(self) -> Tensor:
         return self.loc
 
-    @property
-    def mode(self) -> Tensor:
-        return self.loc
+    mode = mean
 
     @property
     def stddev(self) -> Tensor:
@@ -50,16 +47,16 @@ class Normal(Distribution):
             self._extended_shape(sample_shape), dtype=self.loc.dtype, device=self.loc.device
         )
 
-    def _standardized(self, value: Any) -> Tensor:
+    def _standardized(self, value: Operand) -> Tensor:
         return (self._as_value(value, self.loc) - self.loc) / self.scale
 
-    def log_prob(self, value: Any) -> Tensor:
+    def log_prob(self, value: Operand) -> Tensor:
         return -0.5 * (self._standardized(value).square() + _LOG_TWO_PI) - self.scale.log()
 
-    def cdf(self, value: Any) -> Tensor:
+    def cdf(self, value: Operand) -> Tensor:
         return ndtr(self._standardized(value))
 
-    def icdf(self, value: Any) -> Tensor:
+    def icdf(self, value: Operand) -> Tensor:
         return self.loc + self.scale * ndtri(self._as_value(value, self.loc))
 
     def entropy(self) -> Tensor:
@@ -71,7 +68,7 @@ class Uniform(Distribution):
 
     has_rsample = True
 
-    def __init__(self, low: Any, high: Any, validate_args: bool | None = None) -> None:
+    def __init__(self, low: Operand, high: Operand, validate_args: bool | None = None) -> None:
         self.low, self.high = broadcast_parameters("Uniform", low, high)
         super().__init__(self.low.shape, (), validate_args)
         self._require(self.low < self.high, self._width, "high - low must be positive")
@@ -97,19 +94,19 @@ class Uniform(Distribution):
         # Rounding can reach `high`, which has no density.
         return where(draws < self.high, draws, self.low)
 
-    def _within_bounds(self, value: Any) -> Tensor:
+    def _within_bounds(self, value: Operand) -> Tensor:
         value = self._as_value(value, self.low)
         self._require((self.low <= value) & (value <= self.high), value, "values must lie between low and high")
         return value
 
-    def log_prob(self, value: Any) -> Tensor:
+    def log_prob(self, value: Operand) -> Tensor:
         value = self._within_bounds(value)
         return where((self.low <= value) & (value < self.high), -self._width.log(), -math.inf)
 
-    def cdf(self, value: Any) -> Tensor:
+    def cdf(self, value: Operand) -> Tensor:
         return ((self._within_bounds(value) - self.low) / self._width).clamp(0, 1)
 
-    def icdf(self, value: Any) -> Tensor:
+    def icdf(self, value: Operand) -> Tensor:
         return self.low + self._width * self._as_value(value, self.low)
 
     def entropy(self) -> Tensor:
@@ -126,10 +123,10 @@ class MultivariateNormal(Distribution):
 
     def __init__(
         self,
-        loc: Any,
-        covariance_matrix: Any = None,
-        precision_matrix: Any = None,
-        scale_tril: Any = None,
+        loc: Operand,
+        covariance_matrix: Operand | None = None,
+        precision_matrix: Operand | None = None,
+        scale_tril: Operand | None = None,
         validate_args: bool | None = None,
     ) -> None:
         given = [matrix for matrix in (covariance_matrix, precision_matrix, scale_tril) if matrix is not None]
@@ -185,9 +182,7 @@ class MultivariateNormal(Distribution):
     def mean(self) -> Tensor:
         return self.loc
 
-    @property
-    def mode(self) -> Tensor:
-        return self.loc
+    mode = mean
 
     @property
     def variance(self) -> Tensor:
@@ -204,7 +199,7 @@ class MultivariateNormal(Distribution):
     def _log_volume(self) -> Tensor:
         return diagonal_of(self._factor).log().sum(-1)
 
-    def log_prob(self, value: Any) -> Tensor:
+    def log_prob(self, value: Operand) -> Tensor:
         distance = self._whitened_size((self._as_value(value, self.loc) - self.loc).unsqueeze(-1))
         return -0.5 * (distance + self.event_shape[0] * _LOG_TWO_PI) - self._log_volume()
 

@@ -1,12 +1,9 @@
 """Distributions over classes. Each takes probabilities or logits, and derives the other on demand."""
 
 import math
-from typing import Any
-
-import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Operand, Tensor
 from autodiff.distributions.base import Distribution, Shape, broadcast_parameters
 from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.pointwise.conditional import where
@@ -14,7 +11,7 @@ from autodiff.ops.pointwise.transcendental import logaddexp
 from autodiff.random import bernoulli, multinomial
 
 
-def _one_of(name: str, probs: Any, logits: Any) -> Tensor:
+def _one_of(name: str, probs: Operand | None, logits: Operand | None) -> Tensor:
     if (probs is None) == (logits is None):
         raise ValueError(f"{name}: give exactly one of probs and logits")
     return broadcast_parameters(name, logits if probs is None else probs)[0]
@@ -22,7 +19,7 @@ def _one_of(name: str, probs: Any, logits: Any) -> Tensor:
 
 def _floored(probs: Tensor, logs: Tensor) -> Tensor:
     """The `logs` of probabilities, where one that has rounded to 0 counts as the dtype's precision."""
-    return where(probs == 0, math.log(np.finfo(probs.dtype).eps), logs)
+    return where(probs == 0, math.log(dtypes.float_info(probs.dtype).eps), logs)
 
 
 def weighted(weights: Tensor, logs: Tensor) -> Tensor:
@@ -33,7 +30,9 @@ def weighted(weights: Tensor, logs: Tensor) -> Tensor:
 class Bernoulli(Distribution):
     """1 with probability `probs`, or sigmoid(`logits`), and else 0. The parameter's shape is the batch shape."""
 
-    def __init__(self, probs: Any = None, logits: Any = None, validate_args: bool | None = None) -> None:
+    def __init__(
+        self, probs: Operand | None = None, logits: Operand | None = None, validate_args: bool | None = None
+    ) -> None:
         self._given = given = _one_of("Bernoulli", probs, logits)
         self._from_logits = probs is None
         super().__init__(given.shape, (), validate_args)
@@ -78,7 +77,7 @@ class Bernoulli(Distribution):
     def sample(self, sample_shape: Shape = ()) -> Tensor:
         return bernoulli(self.probs.expand(self._extended_shape(sample_shape)))
 
-    def log_prob(self, value: Any) -> Tensor:
+    def log_prob(self, value: Operand) -> Tensor:
         value = self._as_value(value, self._given).to(self._given.dtype)
         self._require((value == 0) | (value == 1), value, "values must be 0 or 1")
         return weighted(value, self._log_mass(1)) + weighted(1 - value, self._log_mass(0))
@@ -90,7 +89,9 @@ class Bernoulli(Distribution):
 class Categorical(Distribution):
     """Class indices from 0 to C - 1, in proportion to `probs` (..., C) or to exp(`logits`). Both are normalised."""
 
-    def __init__(self, probs: Any = None, logits: Any = None, validate_args: bool | None = None) -> None:
+    def __init__(
+        self, probs: Operand | None = None, logits: Operand | None = None, validate_args: bool | None = None
+    ) -> None:
         given = _one_of("Categorical", probs, logits)
         if not given.ndim or not given.shape[-1]:
             raise ValueError(f"Categorical: expected parameters of shape (..., classes), got {given.shape}")
@@ -134,7 +135,7 @@ class Categorical(Distribution):
         draws = multinomial(rows, max(count, 1), replacement=True)[:, :count]
         return draws.mT.contiguous().reshape(self._extended_shape(sample_shape))
 
-    def log_prob(self, value: Any) -> Tensor:
+    def log_prob(self, value: Operand) -> Tensor:
         value, classes = self._as_value(value, self._given), self._given.shape[-1]
         index = value.to(dtypes.int64)
         known = (index == value) & (index >= 0) & (index < classes)

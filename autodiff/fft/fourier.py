@@ -1,13 +1,14 @@
 """The transforms, made of three primitives: the complex one, the real one and its inverse."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from autodiff import dtypes
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
+from autodiff.dtypes import DType
 from autodiff.kernels import tuning
 from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.cores import get_num_threads
@@ -15,7 +16,7 @@ from autodiff.kernels.registry import load
 from autodiff.ops.declare import Dims, axes, axis, function
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.tensors.conversion import constant_on_device_of
-from autodiff.ops.tensors.creation import created
+from autodiff.ops.tensors.creation import Options, created, takes_out
 
 __all__ = [
     "fft", "fft2", "fftfreq", "fftn", "fftshift", "hfft", "hfft2", "hfftn", "ifft", "ifft2", "ifftn", "ifftshift",
@@ -169,18 +170,20 @@ def ifftshift(input: Tensor, dim: Dims = None) -> Tensor:
     return _shift(input, dim, -1, "ifftshift")
 
 
-def _frequencies(routine: Callable, n: int, d: float, dtype: Any, options: dict) -> Tensor:
+def _frequencies(routine: Callable, n: int, d: float, dtype: DType, options: Options) -> Tensor:
     dtype = dtypes.as_dtype(dtype)
     if n < 1 or not d or dtype not in dtypes.INEXACT:
         raise ValueError(f"{routine.__name__}: expected n ≥ 1, d ≠ 0 and a float dtype, got {n}, {d} and {dtype}")
     return created(routine(n, d).astype(dtype), **options)
 
 
-def fftfreq(n: int, d: float = 1.0, *, dtype: Any = None, **options: Any) -> Tensor:
+@takes_out
+def fftfreq(n: int, d: float = 1.0, *, dtype: DType = None, **options: Unpack[Options]) -> Tensor:
     """The frequency (n,) of each term of `fft`, for n samples spaced `d` apart."""
     return _frequencies(np.fft.fftfreq, n, d, dtype, options)
 
 
-def rfftfreq(n: int, d: float = 1.0, *, dtype: Any = None, **options: Any) -> Tensor:
+@takes_out
+def rfftfreq(n: int, d: float = 1.0, *, dtype: DType = None, **options: Unpack[Options]) -> Tensor:
     """The frequency (n // 2 + 1,) of each term of `rfft`, for n samples spaced `d` apart."""
     return _frequencies(np.fft.rfftfreq, n, d, dtype, options)

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.tensor import Tensor, as_operand
+from autodiff.core.tensor import Operand, Tensor, as_operand
 from autodiff.ops.elementwise import promoted
+from autodiff.ops.tensors.conversion import as_inexact
 from autodiff.ops.tensors.creation import eye
 
 
@@ -14,24 +15,24 @@ class LinAlgError(RuntimeError, np.linalg.LinAlgError):
     """A matrix is singular or not positive definite, or a derivative of its factors does not exist."""
 
 
-def matrices(value: Any, name: str, *, square: bool = False) -> Tensor:
+def matrices(value: Operand, name: str, *, square: bool = False) -> Tensor:
     """An argument as a tensor (..., m, n) in a dtype that LAPACK has. Integers become floats."""
     a = as_operand(value)
     if a.ndim < 2 or (square and a.shape[-1] != a.shape[-2]):
         raise ValueError(f"{name}: expected matrices of shape (..., {'n' if square else 'm'}, n), got {a.shape}")
     if a.dtype in dtypes.NARROW_FLOATS:
         raise TypeError(f"{name}: {a.dtype} is too coarse; convert with .float()")
-    return a if a.dtype in dtypes.INEXACT else a.to(dtypes.get_default_dtype())
+    return as_inexact(a)
 
 
-def same_dtype(a: Tensor, other: Any) -> list[Tensor]:
+def same_dtype(a: Tensor, other: Operand) -> list[Tensor]:
     """Matrices and another operand, in their common dtype."""
     return [a, other] if isinstance(other, Tensor) and other.dtype is a.dtype else promoted((a, other))
 
 
 def epsilon(x: Any) -> float:
     """The relative spacing of numbers in the dtype of x."""
-    return float(np.finfo(x.dtype).eps)
+    return float(dtypes.float_info(x.dtype).eps)
 
 
 def conjugate(x: Tensor) -> Tensor:

@@ -2,13 +2,12 @@
 
 import itertools
 import math
-from collections import namedtuple
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Operand, Tensor
 from autodiff.linalg.common import matrices
 from autodiff.linalg.systems import inv
 from autodiff.ops.declare import function
@@ -16,7 +15,10 @@ from autodiff.ops.pointwise.conditional import where
 
 __all__ = ["det", "slogdet"]
 
-SignedLog = namedtuple("SignedLog", "sign logabsdet")
+
+class SignedLog(NamedTuple):
+    sign: Tensor
+    logabsdet: Tensor
 
 
 def _products_without(values: np.ndarray, count: int) -> np.ndarray:
@@ -73,7 +75,7 @@ def _det(a: np.ndarray) -> np.ndarray:
 
 
 @function
-def det(A: Any) -> Tensor:
+def det(A: Operand) -> Tensor:
     """The determinant (...) of each matrix (..., n, n)."""
     return _det(matrices(A, "det", square=True))
 
@@ -93,7 +95,7 @@ def _slogdet(a: np.ndarray) -> tuple:
 
 
 @function
-def slogdet(A: Any) -> SignedLog:
+def slogdet(A: Operand) -> SignedLog:
     """The sign and the logarithm of the magnitude of `det`, without overflow; 0 and -inf for a singular matrix."""
     return SignedLog(*_slogdet(matrices(A, "slogdet", square=True)))
 

@@ -3,14 +3,13 @@
 Rules with adjoints run on the conjugated factors, which turns the textbook formula into the engine's plain transpose.
 """
 
-from collections import namedtuple
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor, as_operand
+from autodiff.core.tensor import Operand, Tensor, as_operand
 from autodiff.kernels.arrays import no_gpu_form
 from autodiff.linalg import lapack
 from autodiff.linalg.ambiguity import completed
@@ -22,9 +21,21 @@ from autodiff.ops.tensors.creation import arange, zeros
 
 __all__ = ["cholesky", "lu", "lu_factor", "lu_solve", "qr"]
 
-QR = namedtuple("QR", "Q R")
-PLU = namedtuple("PLU", "P L U")
-PackedLU = namedtuple("PackedLU", "LU pivots")
+
+class QR(NamedTuple):
+    Q: Tensor
+    R: Tensor
+
+
+class PLU(NamedTuple):
+    P: Tensor
+    L: Tensor
+    U: Tensor
+
+
+class PackedLU(NamedTuple):
+    LU: Tensor
+    pivots: Tensor
 
 
 def _mirror_lower(x: Tensor) -> Tensor:
@@ -47,7 +58,7 @@ def _cholesky(a: np.ndarray) -> np.ndarray:
 
 
 @function
-def cholesky(A: Any, *, upper: bool = False) -> Tensor:
+def cholesky(A: Operand, *, upper: bool = False) -> Tensor:
     """Lower triangular L with A = L Lᴴ, or Lᴴ if `upper`, for positive definite A (..., n, n).
 
     Only that triangle of A is read, and the gradient is Hermitian.
@@ -73,7 +84,7 @@ def _qr(a: np.ndarray, *, complete: bool) -> tuple:
 
 
 @function
-def qr(A: Any, mode: str = "reduced") -> QR:
+def qr(A: Operand, mode: str = "reduced") -> QR:
     """A = Q R for A (..., m, n): orthonormal columns Q (..., m, k) and upper triangular R (..., k, n).
 
     k is min(m, n), or m in mode "complete"; mode "r" leaves Q empty. Derivatives need the first min(m, n) columns of
@@ -149,14 +160,14 @@ def _lu(a: np.ndarray) -> tuple:
     return packed, pivots + 1
 
 
-def _factor(A: Any, pivot: bool, name: str) -> tuple[Tensor, Tensor]:
+def _factor(A: Operand, pivot: bool, name: str) -> tuple[Tensor, Tensor]:
     if not pivot:
         raise NotImplementedError(f"{name}: pivot=False is not supported, since it is unstable")
     return _lu(matrices(A, name))
 
 
 @function
-def lu(A: Any, *, pivot: bool = True) -> PLU:
+def lu(A: Operand, *, pivot: bool = True) -> PLU:
     """A = P L U for A (..., m, n): a permutation (..., m, m), L (..., m, k) with a unit diagonal, and U (..., k, n)."""
     packed, pivots = _factor(A, pivot, "lu")
     return PLU(_permutation(packed, pivots), *_triangles(packed))
@@ -170,7 +181,7 @@ def _require_pivots(diagonal: np.ndarray) -> np.ndarray:
 
 
 @function
-def lu_factor(A: Any, *, pivot: bool = True) -> PackedLU:
+def lu_factor(A: Operand, *, pivot: bool = True) -> PackedLU:
     """L and U packed in one matrix (..., m, n), and the row swaps (..., min(m, n)) counted from 1: for `lu_solve`."""
     packed, pivots = _factor(A, pivot, "lu_factor")
     _require_pivots(diagonal_of(packed.detach()))
@@ -178,7 +189,7 @@ def lu_factor(A: Any, *, pivot: bool = True) -> PackedLU:
 
 
 @function
-def lu_solve(LU: Any, pivots: Any, B: Any, *, left: bool = True, adjoint: bool = False) -> Tensor:
+def lu_solve(LU: Operand, pivots: Operand, B: Operand, *, left: bool = True, adjoint: bool = False) -> Tensor:
     """`solve` for matrices B, from what `lu_factor` gave for A. With `adjoint`, Aᴴ stands in for A."""
     packed, b = same_dtype(matrices(LU, "lu_solve", square=True), B)
     pivots = as_operand(pivots)

@@ -3,13 +3,12 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from autodiff import kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor, as_operand
+from autodiff.core.tensor import Operand, Tensor, as_operand
 from autodiff.linalg.common import conjugate, identity_like, matrices
 from autodiff.linalg.systems import inv
 from autodiff.ops.declare import function
@@ -70,13 +69,13 @@ def _matrix_exp(a: np.ndarray) -> np.ndarray:
 
 
 @function
-def matrix_exp(A: Any) -> Tensor:
+def matrix_exp(A: Operand) -> Tensor:
     """I + A + A²/2! + ... for each matrix (..., n, n)."""
     return _matrix_exp(matrices(A, "matrix_exp", square=True))
 
 
 @function
-def matrix_power(A: Any, n: int) -> Tensor:
+def matrix_power(A: Operand, n: int) -> Tensor:
     """Each matrix (..., m, m) multiplied by itself n times; for negative n, its inverse."""
     a, n = as_operand(A), operator.index(n)
     checked = matrices(a, "matrix_power", square=True)
@@ -91,7 +90,7 @@ def matrix_power(A: Any, n: int) -> Tensor:
 
 
 @function
-def multi_dot(tensors: Sequence[Any]) -> Tensor:
+def multi_dot(tensors: Sequence[Operand]) -> Tensor:
     """The product of two or more matrices, in the cheapest order. The first and the last may be vectors."""
     chain = promoted(tensors)
     shapes = [x.shape for x in chain]
@@ -117,13 +116,13 @@ def multi_dot(tensors: Sequence[Any]) -> Tensor:
 
 
 @function
-def vecdot(x: Any, y: Any, *, dim: int = -1) -> Tensor:
+def vecdot(x: Operand, y: Operand, *, dim: int = -1) -> Tensor:
     """The sum of conj(x) * y along `dim`, broadcast."""
     return (conjugate(as_operand(x)) * y).sum(dim)
 
 
 @function
-def frobenius_product(A: Any, B: Any) -> Tensor:
+def frobenius_product(A: Operand, B: Operand) -> Tensor:
     """A : B = trace(Aᴴ B), of shape (...), for matrices (..., m, n)."""
     a, b = matrices(A, "frobenius_product"), matrices(B, "frobenius_product")
     if a.shape[-2:] != b.shape[-2:]:
@@ -132,12 +131,12 @@ def frobenius_product(A: Any, B: Any) -> Tensor:
 
 
 @function
-def cross(input: Tensor, other: Any, *, dim: int = -1) -> Tensor:
+def cross(input: Tensor, other: Operand, *, dim: int = -1) -> Tensor:
     """The cross product of the 3-vectors along `dim`, broadcast."""
     return input.cross(other, dim)
 
 
 @function
-def diagonal(A: Any, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+def diagonal(A: Operand, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     """A view of the diagonal of each matrix, as the last axis."""
     return as_operand(A).diagonal(offset, dim1, dim2)

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor, as_operand
+from autodiff.core.tensor import Operand, Tensor, as_operand
+from autodiff.dtypes import DType
 from autodiff.linalg.common import identity_like, matrices
 from autodiff.linalg.spectra import eigvals, svdvals
 from autodiff.linalg.systems import inv
@@ -20,7 +20,7 @@ __all__ = ["cond", "matrix_norm", "norm", "spectral_radius", "vector_norm"]
 
 @function
 def matrix_norm(
-    A: Any, ord: float | str = "fro", dim: Sequence[int] = (-2, -1), keepdim: bool = False, *, dtype: Any = None
+    A: Operand, ord: float | str = "fro", dim: Sequence[int] = (-2, -1), keepdim: bool = False, *, dtype: DType = None
 ) -> Tensor:
     """A norm of the matrices whose rows and columns are the two axes `dim`.
 
@@ -47,8 +47,8 @@ def matrix_norm(
 
 @function
 def norm(
-    input: Tensor, ord: float | str | None = None, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
-) -> Any:
+    input: Tensor, ord: float | str | None = None, dim: Dims = None, keepdim: bool = False, *, dtype: DType = None
+) -> Tensor:
     """`vector_norm` over one axis, or `matrix_norm` over two. With neither `ord` nor `dim`: the 2-norm of it all."""
     count = len(axes(dim, input.ndim, "norm"))
     if ord is None or (count == 1 and not isinstance(ord, str)):
@@ -64,7 +64,7 @@ def _is_singular(a: np.ndarray) -> np.ndarray:
 
 
 @function
-def cond(A: Any, p: float | str | None = None) -> Tensor:
+def cond(A: Operand, p: float | str | None = None) -> Tensor:
     """The condition number ‖A‖ ‖A⁻¹‖ of each matrix in the `matrix_norm` p (default 2); inf if A is singular."""
     by_svd = p in (None, 2, -2)
     a = matrices(A, "cond", square=not by_svd)
@@ -80,6 +80,6 @@ def cond(A: Any, p: float | str | None = None) -> Tensor:
 
 
 @function
-def spectral_radius(A: Any) -> Tensor:
+def spectral_radius(A: Operand) -> Tensor:
     """The largest magnitude (...) of an eigenvalue of each matrix (..., n, n)."""
     return abs(eigvals(matrices(A, "spectral_radius", square=True))).amax(-1)

@@ -6,10 +6,9 @@ hide a difference. `rtol` defaults to the square root of the dtype's precision.
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from autodiff import dtypes
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Operand, Tensor
 from autodiff.linalg.common import adjoint, diagonal_of, epsilon, identity_like, matrices
 from autodiff.linalg.spectra import eigvalsh, svd
 from autodiff.ops.pointwise.conditional import where
@@ -33,7 +32,7 @@ def _agree(first: Tensor, second: Tensor, rtol: float) -> Tensor:
     return (abs(first - second) <= rtol * _largest(second)).all((-2, -1))
 
 
-def _decide(A: Any, rtol: float | None, name: str, test: Callable[[Tensor, float], Tensor]) -> Tensor:
+def _decide(A: Operand, rtol: float | None, name: str, test: Callable[[Tensor, float], Tensor]) -> Tensor:
     """`test` of square, finite matrices; others belong to no class, and empty ones to all."""
     a = matrices(A, name).detach()
     square = a.shape[-1] == a.shape[-2]
@@ -43,22 +42,22 @@ def _decide(A: Any, rtol: float | None, name: str, test: Callable[[Tensor, float
     return finite[..., 0, 0] & test(where(finite, a, 0), math.sqrt(epsilon(a)) if rtol is None else rtol)
 
 
-def is_symmetric(A: Any, *, rtol: float | None = None) -> Tensor:
+def is_symmetric(A: Operand, *, rtol: float | None = None) -> Tensor:
     """Whether A = Aᵀ."""
     return _decide(A, rtol, "is_symmetric", lambda a, rtol: _agree(a.mT, a, rtol))
 
 
-def is_hermitian(A: Any, *, rtol: float | None = None) -> Tensor:
+def is_hermitian(A: Operand, *, rtol: float | None = None) -> Tensor:
     """Whether A = Aᴴ."""
     return _decide(A, rtol, "is_hermitian", lambda a, rtol: _agree(adjoint(a), a, rtol))
 
 
-def is_orthogonal(A: Any, *, rtol: float | None = None) -> Tensor:
+def is_orthogonal(A: Operand, *, rtol: float | None = None) -> Tensor:
     """Whether A is square and Aᵀ A = I."""
     return _decide(A, rtol, "is_orthogonal", lambda a, rtol: _agree(a.mT @ a, identity_like(a), rtol))
 
 
-def is_unitary(A: Any, *, rtol: float | None = None) -> Tensor:
+def is_unitary(A: Operand, *, rtol: float | None = None) -> Tensor:
     """Whether A is square and Aᴴ A = I."""
     return _decide(A, rtol, "is_unitary", lambda a, rtol: _agree(adjoint(a) @ a, identity_like(a), rtol))
 
@@ -68,12 +67,12 @@ def _commutes_with_adjoint(a: Tensor, rtol: float) -> Tensor:
     return _agree(a @ adjoint(a), adjoint(a) @ a, rtol)
 
 
-def is_normal(A: Any, *, rtol: float | None = None) -> Tensor:
+def is_normal(A: Operand, *, rtol: float | None = None) -> Tensor:
     """Whether A Aᴴ = Aᴴ A."""
     return _decide(A, rtol, "is_normal", _commutes_with_adjoint)
 
 
-def is_idempotent(A: Any, *, rtol: float | None = None) -> Tensor:
+def is_idempotent(A: Operand, *, rtol: float | None = None) -> Tensor:
     """Whether A² = A."""
     return _decide(A, rtol, "is_idempotent", lambda a, rtol: _agree(a @ a, a, rtol))
 
@@ -88,7 +87,7 @@ def _is_definite(a: Tensor, rtol: float) -> Tensor:
     return _agree(adjoint(a), a, rtol) & (least > a.shape[-1] * epsilon(a))
 
 
-def is_positive_definite(A: Any, *, rtol: float | None = None) -> Tensor:
+def is_positive_definite(A: Operand, *, rtol: float | None = None) -> Tensor:
     """Whether A is Hermitian and xᴴ A x > 0 for all x ≠ 0, by more than rounding errors."""
     return _decide(A, rtol, "is_positive_definite", _is_definite)
 
@@ -104,6 +103,6 @@ def _deflates_to_zero(a: Tensor, rtol: float) -> Tensor:
     return (a == 0).all((-2, -1))
 
 
-def is_nilpotent(A: Any, *, rtol: float | None = None) -> Tensor:
+def is_nilpotent(A: Operand, *, rtol: float | None = None) -> Tensor:
     """Whether some power of A is zero. It takes n singular value decompositions."""
     return _decide(A, rtol, "is_nilpotent", _deflates_to_zero)

@@ -1,13 +1,12 @@
 """Rank, and what depends on it: the pseudoinverse and least squares."""
 
-from collections import namedtuple
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from autodiff import dtypes
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor, as_operand
+from autodiff.core.tensor import Operand, Tensor, as_operand
 from autodiff.linalg.common import adjoint, conjugate, epsilon, matrices, same_dtype
 from autodiff.linalg.spectra import eigh, eigvalsh, svd, svdvals
 from autodiff.linalg.systems import check_system, holds_vectors
@@ -16,11 +15,18 @@ from autodiff.ops.pointwise.conditional import maximum, where
 from autodiff.ops.tensors.creation import zeros
 
 __all__ = ["lstsq", "matrix_rank", "pinv"]
+# One number, or one for each matrix.
+Tolerance = Operand | None
 
-LeastSquares = namedtuple("LeastSquares", "solution residuals rank singular_values")
+
+class LeastSquares(NamedTuple):
+    solution: Tensor
+    residuals: Tensor
+    rank: Tensor
+    singular_values: Tensor
 
 
-def _significant(values: Tensor, a: Tensor, atol: Any, rtol: Any) -> Tensor:
+def _significant(values: Tensor, a: Tensor, atol: Tolerance, rtol: Tolerance) -> Tensor:
     """Which singular values or eigenvalues (..., k) of a exceed max(atol, rtol * the largest) in magnitude."""
     sizes = abs(values)
     if not sizes.shape[-1]:
@@ -32,7 +38,7 @@ def _significant(values: Tensor, a: Tensor, atol: Any, rtol: Any) -> Tensor:
 
 
 @function
-def matrix_rank(A: Any, *, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Tensor:
+def matrix_rank(A: Operand, *, atol: Tolerance = None, rtol: Tolerance = None, hermitian: bool = False) -> Tensor:
     """How many singular values of each matrix (..., m, n) exceed max(atol, rtol * the largest).
 
     Without a positive `atol`, `rtol` defaults to max(m, n) times the dtype's precision.
@@ -57,7 +63,7 @@ def _pseudoinverse(a: np.ndarray, value: np.ndarray) -> np.ndarray:
     return value.copy()
 
 
-def _pinv_and_rank(a: Tensor, atol: Any, rtol: Any, hermitian: bool) -> tuple[Tensor, Tensor]:
+def _pinv_and_rank(a: Tensor, atol: Tolerance, rtol: Tolerance, hermitian: bool) -> tuple[Tensor, Tensor]:
     if hermitian:
         values, u = eigh(a.detach())
         vh = adjoint(u)
@@ -68,7 +74,9 @@ def _pinv_and_rank(a: Tensor, atol: Any, rtol: Any, hermitian: bool) -> tuple[Te
 
 
 @function
-def pinv(A: Any, rcond: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None) -> Tensor:
+def pinv(
+    A: Operand, rcond: Tolerance = None, hermitian: bool = False, *, atol: Tolerance = None, rtol: Tolerance = None
+) -> Tensor:
     """The pseudoinverse (..., n, m) of A (..., m, n), with tolerances as in `matrix_rank`; `rcond` is `rtol`.
 
     Derivatives hold the rank fixed, and take the singular values that are cut off for zeros.
@@ -77,7 +85,7 @@ def pinv(A: Any, rcond: Any = None, hermitian: bool = False, *, atol: Any = None
 
 
 @function
-def lstsq(A: Any, B: Any, rcond: float | None = None, *, driver: str | None = None) -> LeastSquares:
+def lstsq(A: Operand, B: Operand, rcond: float | None = None, *, driver: str | None = None) -> LeastSquares:
     """The smallest X that minimises ‖A X - B‖, for A (..., m, n) and B (..., m, k) or (..., m), by the SVD.
 
     `driver` picks which other results are not empty: the rank ("gelsy", the default), the squared residuals of a tall

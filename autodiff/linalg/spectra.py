@@ -4,14 +4,13 @@ Where values repeat, they have a kink like that of `sort`, and their vectors are
 conjugated factors, which turns the textbook formula into the engine's plain transpose.
 """
 
-from collections import namedtuple
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from autodiff import dtypes
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Operand, Tensor
 from autodiff.grad_mode import is_grad_enabled
 from autodiff.linalg.ambiguity import completed, divide, require_zero, resolution
 from autodiff.linalg.common import adjoint, conjugate, diagonal_of, matrices, require_finite
@@ -24,8 +23,17 @@ from autodiff.ops.tensors.creation import eye
 
 __all__ = ["eig", "eigh", "eigvals", "eigvalsh", "svd", "svdvals"]
 
-Eigen = namedtuple("Eigen", "eigenvalues eigenvectors")
-SVD = namedtuple("SVD", "U S Vh")
+
+class Eigen(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+class SVD(NamedTuple):
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+
 
 _REPEATED = (
     "{}: the vectors of a repeated value are not unique, so they have no derivative; "
@@ -121,7 +129,7 @@ def _triangle(UPLO: str, name: str) -> str:
 
 
 @function
-def eigh(A: Any, UPLO: str = "L") -> Eigen:
+def eigh(A: Operand, UPLO: str = "L") -> Eigen:
     """Rising real eigenvalues (..., n) and orthonormal eigenvectors, as columns, of Hermitian A (..., n, n).
 
     Only the triangle `UPLO` is read, and the gradient is Hermitian.
@@ -131,7 +139,7 @@ def eigh(A: Any, UPLO: str = "L") -> Eigen:
 
 
 @function
-def eigvalsh(A: Any, UPLO: str = "L") -> Tensor:
+def eigvalsh(A: Operand, UPLO: str = "L") -> Tensor:
     """The eigenvalues of `eigh` alone."""
     a, triangle = matrices(A, "eigvalsh", square=True), _triangle(UPLO, "eigvalsh")
     return _eigh(a, triangle=triangle, values_only=True)[0] if _on_tape(a) else _eigvalsh(a, triangle=triangle)
@@ -156,7 +164,7 @@ def _eig(a: np.ndarray) -> tuple:
 
 
 @function
-def eig(A: Any) -> Eigen:
+def eig(A: Operand) -> Eigen:
     """Complex eigenvalues (..., n), in no set order, and eigenvectors of length 1, as columns, of A (..., n, n)."""
     return Eigen(*_eig(matrices(A, "eig", square=True)))
 
@@ -173,7 +181,7 @@ def _eigvals(a: np.ndarray) -> np.ndarray:
 
 
 @function
-def eigvals(A: Any) -> Tensor:
+def eigvals(A: Operand) -> Tensor:
     """The eigenvalues of `eig` alone."""
     a = matrices(A, "eigvals", square=True)
     return _eig(a)[0] if _on_tape(a) else _eigvals(a)
@@ -234,7 +242,7 @@ def _svdvals(a: np.ndarray) -> np.ndarray:
 
 
 @function
-def svd(A: Any, full_matrices: bool = True) -> SVD:
+def svd(A: Operand, full_matrices: bool = True) -> SVD:
     """A = U diag(S) Vh for A (..., m, n), with k = min(m, n) falling singular values S (..., k).
 
     U is (..., m, m) and Vh is (..., n, n), or without `full_matrices` (..., m, k) and (..., k, n).
@@ -245,7 +253,7 @@ def svd(A: Any, full_matrices: bool = True) -> SVD:
 
 
 @function
-def svdvals(A: Any) -> Tensor:
+def svdvals(A: Operand) -> Tensor:
     """The singular values of `svd` alone."""
     a = matrices(A, "svdvals")
     return _svd(a, full=False, values_only=True)[1] if _on_tape(a) else _svdvals(a)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff.core.op import Primitive, primitive
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Operand, Tensor
 from autodiff.linalg import lapack
 from autodiff.linalg.common import adjoint, identity_like, matrices, refuse, same_dtype
 from autodiff.ops.declare import function
@@ -63,7 +63,7 @@ def _solve(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 @function
-def solve(A: Any, B: Any, *, left: bool = True) -> Tensor:
+def solve(A: Operand, B: Operand, *, left: bool = True) -> Tensor:
     """X with A X = B, or X A = B if not `left`. A is (..., n, n); B is (..., n, k), or vectors (n,) or (..., n)."""
     a, b = same_dtype(matrices(A, "solve", square=True), B)
     vectors = left and holds_vectors(a, b)
@@ -107,7 +107,7 @@ def _substitute(a: np.ndarray, b: np.ndarray, *, upper: bool, unit: bool) -> np.
 
 
 @function
-def solve_triangular(A: Any, B: Any, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
+def solve_triangular(A: Operand, B: Operand, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
     """`solve` for matrices B, reading only one triangle of A; with `unitriangular`, its diagonal counts as ones."""
     a, b = same_dtype(matrices(A, "solve_triangular", square=True), B)
     check_system(a, b, left, "solve_triangular")
@@ -122,13 +122,13 @@ def _inv(a: np.ndarray) -> np.ndarray:
 
 
 @function
-def inv(A: Any) -> Tensor:
+def inv(A: Operand) -> Tensor:
     """The inverse of each matrix (..., n, n). To apply it to something, `solve` is faster and more accurate."""
     return _inv(matrices(A, "inv", square=True))
 
 
 @function
-def cholesky_solve(input: Tensor, input2: Any, upper: bool = False) -> Tensor:
+def cholesky_solve(input: Tensor, input2: Operand, upper: bool = False) -> Tensor:
     """X with A X = `input` (..., n, k), given the Cholesky factor `input2` (..., n, n) of A."""
     factor = matrices(input2, "cholesky_solve", square=True)
     lower = adjoint(factor) if upper else factor

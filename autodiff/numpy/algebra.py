@@ -10,7 +10,6 @@ from autodiff.core.tensor import Tensor
 from autodiff.linalg.common import matrices
 from autodiff.numpy.table import FUNCTIONS, implements, only, operands
 from autodiff.ops import namespace as ops
-from autodiff.ops.tensors.conversion import as_inexact
 
 
 @implements(np.dot)
@@ -43,27 +42,25 @@ def _product(op: Callable) -> Callable:
     return lambda a, b: op(*operands([a, b]))
 
 
-FUNCTIONS.update(
-    {
-        np.inner: _product(ops.inner),
-        np.kron: _product(ops.kron),
-        np.outer: _product(lambda a, b: ops.outer(a.reshape(-1), b.reshape(-1))),
-        np.trace: lambda a, offset=0, axis1=0, axis2=1: ops.diagonal(a, offset, axis1, axis2).sum(-1),
-        np.vdot: _product(lambda a, b: ops.vdot(a.reshape(-1), b.reshape(-1))),
-    }
-)
+FUNCTIONS |= {
+    np.inner: _product(ops.inner),
+    np.kron: _product(ops.kron),
+    np.outer: _product(lambda a, b: ops.outer(a.reshape(-1), b.reshape(-1))),
+    np.trace: lambda a, offset=0, axis1=0, axis2=1: ops.diagonal(a, offset, axis1, axis2).sum(-1),
+    np.vdot: _product(lambda a, b: ops.vdot(a.reshape(-1), b.reshape(-1))),
+}
 
 
 @implements(np.linalg.solve)
 def _solve(a: Any, b: Any) -> Tensor:
-    a, b = map(as_inexact, operands([a, b]))
+    a, b = operands([a, b])
     # NumPy takes b for matrices unless it has one axis; equal ranks leave no other reading.
     return linalg.solve(a, b if b.ndim == 1 else b[(None,) * (a.ndim - b.ndim)])
 
 
 @implements(np.linalg.lstsq)
 def _lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple:
-    a, b = map(as_inexact, operands([a, b]))
+    a, b = operands([a, b])
     solution, residuals, rank, singular_values = linalg.lstsq(a, b, rcond, driver="gelsd")
     return solution, residuals.reshape(-1), rank, singular_values
 
@@ -71,19 +68,19 @@ def _lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple:
 @implements(np.linalg.svd)
 def _svd(a: Tensor, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
     only("hermitian", hermitian, False)
-    return linalg.svd(as_inexact(a), full_matrices) if compute_uv else linalg.svdvals(as_inexact(a))
+    return linalg.svd(a, full_matrices) if compute_uv else linalg.svdvals(a)
 
 
 @implements(np.linalg.qr)
 def _qr(a: Tensor, mode: str = "reduced") -> Any:
     only("mode", mode, "reduced", "complete", "r")
-    factors = linalg.qr(as_inexact(a), mode)
+    factors = linalg.qr(a, mode)
     return factors.R if mode == "r" else factors
 
 
 @implements(np.linalg.pinv)
 def _pinv(a: Tensor, rcond: float | None = None, hermitian: bool = False, *, rtol: float = 1e-15) -> Tensor:
-    return linalg.pinv(as_inexact(a), rtol if rcond is None else rcond, hermitian)
+    return linalg.pinv(a, rtol if rcond is None else rcond, hermitian)
 
 
 def _is_real(a: Tensor, eigenvalues: Tensor) -> bool:
@@ -93,51 +90,41 @@ def _is_real(a: Tensor, eigenvalues: Tensor) -> bool:
 
 @implements(np.linalg.eigvals)
 def _eigvals(a: Tensor) -> Tensor:
-    values = linalg.eigvals(as_inexact(a))
+    values = linalg.eigvals(a)
     return values.real.clone() if _is_real(a, values) else values
 
 
 @implements(np.linalg.eig)
 def _eig(a: Tensor) -> Any:
-    found = linalg.eig(as_inexact(a))
+    found = linalg.eig(a)
     return type(found)(*(part.real.clone() for part in found)) if _is_real(a, found[0]) else found
 
 
 def _mirrored(a: Tensor, triangle: str) -> Tensor:
     """The Hermitian matrices of one triangle. NumPy reads no other element, so no other gets a gradient."""
-    a = matrices(as_inexact(a), "linalg", square=True)
+    a = matrices(a, "linalg", square=True)
     return a.triu() + a.triu(1).mH if triangle.upper() == "U" else a.tril() + a.tril(-1).mH
 
 
-def _of_matrices(op: Callable) -> Callable:
-    return lambda a: op(as_inexact(a))
-
-
-FUNCTIONS.update(
-    {
-        np.linalg.cholesky: lambda a, *, upper=False: linalg.cholesky(_mirrored(a, "U" if upper else "L"), upper=upper),
-        np.linalg.cond: lambda x, p=None: linalg.cond(as_inexact(x), p),
-        np.linalg.det: _of_matrices(linalg.det),
-        np.linalg.diagonal: lambda x, *, offset=0: linalg.diagonal(x, offset=offset),
-        np.linalg.eigh: lambda a, UPLO="L": linalg.eigh(_mirrored(a, UPLO), UPLO),
-        np.linalg.eigvalsh: lambda a, UPLO="L": linalg.eigvalsh(_mirrored(a, UPLO), UPLO),
-        np.linalg.inv: _of_matrices(linalg.inv),
-        np.linalg.matmul: _product(ops.matmul),
-        np.linalg.matrix_norm: lambda x, *, keepdims=False, ord="fro": linalg.matrix_norm(
-            as_inexact(x), ord, keepdim=keepdims
-        ),
-        np.linalg.matrix_power: lambda a, n: linalg.matrix_power(a, n),
-        np.linalg.multi_dot: lambda arrays: linalg.multi_dot(operands(arrays)),
-        np.linalg.norm: lambda x, ord=None, axis=None, keepdims=False: linalg.norm(as_inexact(x), ord, axis, keepdims),
-        np.linalg.outer: _product(ops.outer),
-        np.linalg.slogdet: _of_matrices(linalg.slogdet),
-        np.linalg.svdvals: _of_matrices(linalg.svdvals),
-        np.linalg.trace: lambda x, *, offset=0: linalg.diagonal(x, offset=offset).sum(-1),
-        np.linalg.vector_norm: lambda x, *, axis=None, keepdims=False, ord=2: linalg.vector_norm(
-            as_inexact(x), ord, axis, keepdims
-        ),
-    }
-)
+FUNCTIONS |= {
+    np.linalg.cholesky: lambda a, *, upper=False: linalg.cholesky(_mirrored(a, "U" if upper else "L"), upper=upper),
+    np.linalg.cond: lambda x, p=None: linalg.cond(x, p),
+    np.linalg.det: lambda a: linalg.det(a),
+    np.linalg.diagonal: lambda x, *, offset=0: linalg.diagonal(x, offset=offset),
+    np.linalg.eigh: lambda a, UPLO="L": linalg.eigh(_mirrored(a, UPLO), UPLO),
+    np.linalg.eigvalsh: lambda a, UPLO="L": linalg.eigvalsh(_mirrored(a, UPLO), UPLO),
+    np.linalg.inv: lambda a: linalg.inv(a),
+    np.linalg.matmul: _product(ops.matmul),
+    np.linalg.matrix_norm: lambda x, *, keepdims=False, ord="fro": linalg.matrix_norm(x, ord, keepdim=keepdims),
+    np.linalg.matrix_power: lambda a, n: linalg.matrix_power(a, n),
+    np.linalg.multi_dot: lambda arrays: linalg.multi_dot(operands(arrays)),
+    np.linalg.norm: lambda x, ord=None, axis=None, keepdims=False: linalg.norm(x, ord, axis, keepdims),
+    np.linalg.outer: _product(ops.outer),
+    np.linalg.slogdet: lambda a: linalg.slogdet(a),
+    np.linalg.svdvals: lambda x: linalg.svdvals(x),
+    np.linalg.trace: lambda x, *, offset=0: linalg.diagonal(x, offset=offset).sum(-1),
+    np.linalg.vector_norm: lambda x, *, axis=None, keepdims=False, ord=2: linalg.vector_norm(x, ord, axis, keepdims),
+}
 
 
 def _along_one_axis(op: Callable) -> Callable:

@@ -107,21 +107,19 @@ def _fill_diagonal(a: Tensor, val: Any) -> None:
 
 
 FUNCTIONS.update({f: _factory(f) for f in (np.arange, np.eye, np.identity, np.ones, np.zeros)})
-FUNCTIONS.update(
-    {
-        np.angle: lambda z, deg=False: ops.angle(z).rad2deg() if deg else ops.angle(z),
-        np.asarray: lambda a, dtype=None: _array(a, dtype, copy=None),
-        np.astype: lambda x, dtype, *, copy=True: _array(x, dtype, copy=copy),
-        np.copy: lambda a, order="K": a.clone(),
-        np.empty: _factory(np.zeros),
-        np.empty_like: _filled_like(0),
-        np.i0: lambda x: ops.i0(x),
-        np.imag: lambda val: val.imag if val.is_complex() else ops.zeros_like(val),
-        np.isneginf: lambda x: ops.isneginf(x),
-        np.isposinf: lambda x: ops.isposinf(x),
-        np.ones_like: _filled_like(1),
-        np.real: lambda val: val.real,
-        np.sinc: lambda x: ops.sinc(x),
-        np.zeros_like: _filled_like(0),
-    }
-)
+FUNCTIONS |= {
+    np.angle: lambda z, deg=False: ops.angle(z).rad2deg() if deg else ops.angle(z),
+    np.asarray: lambda a, dtype=None: _array(a, dtype, copy=None),
+    np.astype: lambda x, dtype, *, copy=True: _array(x, dtype, copy=copy),
+    np.copy: lambda a, order="K": a.clone(),
+    np.empty: _factory(np.zeros),
+    np.empty_like: _filled_like(0),
+    np.i0: lambda x: ops.i0(x),
+    np.imag: lambda val: val.imag if val.is_complex() else ops.zeros_like(val),
+    np.isneginf: lambda x: ops.isneginf(x),
+    np.isposinf: lambda x: ops.isposinf(x),
+    np.ones_like: _filled_like(1),
+    np.real: lambda val: val.real,
+    np.sinc: lambda x: ops.sinc(x),
+    np.zeros_like: _filled_like(0),
+}

@@ -59,38 +59,36 @@ def _each(op: Callable) -> Callable:
 FUNCTIONS.update({f: _by_positions(f) for f in (np.delete, np.repeat, np.rot90)})
 FUNCTIONS.update({f: _on_placeholders(f) for f in (np.iscomplexobj, np.isrealobj, np.ndim, np.result_type)})
 FUNCTIONS.update({f: _on_placeholders(f) for f in (np.shape, np.size)})
-FUNCTIONS.update(
-    {
-        np.append: lambda arr, values, axis=None: _concatenate([arr, values], axis),
-        np.atleast_1d: _each(ops.atleast_1d),
-        np.atleast_2d: _each(ops.atleast_2d),
-        np.atleast_3d: _each(ops.atleast_3d),
-        np.broadcast_arrays: _each(ops.broadcast_tensors),
-        np.broadcast_to: lambda array, shape: array.expand(np.broadcast_shapes(shape)),
-        np.column_stack: _joining(ops.column_stack),
-        np.diag: lambda v, k=0: ops.diag(v, k),
-        np.diagflat: lambda v, k=0: ops.diagflat(v, k),
-        np.diagonal: lambda a, offset=0, axis1=0, axis2=1: ops.diagonal(a, offset, axis1, axis2),
-        np.dsplit: _splitting(ops.dsplit),
-        np.dstack: _joining(ops.dstack),
-        np.expand_dims: _reshaping(np.expand_dims),
-        np.fliplr: lambda m: _flip(m, 1),
-        np.flipud: lambda m: _flip(m, 0),
-        np.hsplit: _splitting(ops.hsplit),
-        np.hstack: _joining(ops.hstack),
-        np.matrix_transpose: lambda x: x.mT,
-        np.moveaxis: lambda a, source, destination: ops.movedim(a, source, destination),
-        np.ravel: lambda a, order="C": _reshape(a, a.numel(), order),
-        np.squeeze: _reshaping(np.squeeze),
-        np.stack: lambda arrays, axis=0: ops.stack(operands(arrays), axis),
-        np.swapaxes: lambda a, axis1, axis2: ops.transpose(a, axis1, axis2),
-        np.tile: lambda A, reps: ops.tile(A, np.ravel(reps).tolist()),
-        np.tril: lambda m, k=0: ops.tril(m if m.ndim > 1 else m.expand(len(m), -1), k),
-        np.triu: lambda m, k=0: ops.triu(m if m.ndim > 1 else m.expand(len(m), -1), k),
-        np.vsplit: _splitting(ops.vsplit),
-        np.vstack: _joining(ops.vstack),
-    }
-)
+FUNCTIONS |= {
+    np.append: lambda arr, values, axis=None: _concatenate([arr, values], axis),
+    np.atleast_1d: _each(ops.atleast_1d),
+    np.atleast_2d: _each(ops.atleast_2d),
+    np.atleast_3d: _each(ops.atleast_3d),
+    np.broadcast_arrays: _each(ops.broadcast_tensors),
+    np.broadcast_to: lambda array, shape: array.expand(np.broadcast_shapes(shape)),
+    np.column_stack: _joining(ops.column_stack),
+    np.diag: lambda v, k=0: ops.diag(v, k),
+    np.diagflat: lambda v, k=0: ops.diagflat(v, k),
+    np.diagonal: lambda a, offset=0, axis1=0, axis2=1: ops.diagonal(a, offset, axis1, axis2),
+    np.dsplit: _splitting(ops.dsplit),
+    np.dstack: _joining(ops.dstack),
+    np.expand_dims: _reshaping(np.expand_dims),
+    np.fliplr: lambda m: _flip(m, 1),
+    np.flipud: lambda m: _flip(m, 0),
+    np.hsplit: _splitting(ops.hsplit),
+    np.hstack: _joining(ops.hstack),
+    np.matrix_transpose: lambda x: x.mT,
+    np.moveaxis: lambda a, source, destination: ops.movedim(a, source, destination),
+    np.ravel: lambda a, order="C": _reshape(a, a.numel(), order),
+    np.squeeze: _reshaping(np.squeeze),
+    np.stack: lambda arrays, axis=0: ops.stack(operands(arrays), axis),
+    np.swapaxes: lambda a, axis1, axis2: ops.transpose(a, axis1, axis2),
+    np.tile: lambda A, reps: ops.tile(A, np.ravel(reps).tolist()),
+    np.tril: lambda m, k=0: ops.tril(m if m.ndim > 1 else m.expand(len(m), -1), k),
+    np.triu: lambda m, k=0: ops.triu(m if m.ndim > 1 else m.expand(len(m), -1), k),
+    np.vsplit: _splitting(ops.vsplit),
+    np.vstack: _joining(ops.vstack),
+}
 
 
 @implements(np.transpose)

@@ -5,17 +5,27 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from autodiff import kernels
+import numpy as np
+
+from autodiff import dtypes, kernels
 from autodiff.core.handlers import array_op
 from autodiff.core.storage import refresh
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.kernels.formula import Formula, Symbol
+from autodiff.trees import map_leaves
 
 F = TypeVar("F", bound=Callable)
 Dims = int | Sequence[int] | None
+# One of several whole numbers that are passed one by one, or all of them as a sequence.
+Sizes = int | Sequence[int]
+# A factor or a value to fill with: a number, or a tensor of one.
+Scalar = complex | np.number | Tensor
 _READY = (Tensor, Symbol)
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
-_ADDED_KEYWORDS = {*_NUMPY_KEYWORDS, "out"}
+# Names that a parameter has in other overloads of PyTorch's op.
+_SYNONYMS = {"indices_or_sections": ("indices", "sections"), "split_size_or_sections": ("split_size",)}
+# The names of a first parameter that may be any array. `input=` stands for each.
+_INPUTS = ("input", "A", "x", "tensor")
 
 
 def method(function: F, *names: str) -> F:
@@ -31,26 +41,40 @@ def attribute(function: F) -> F:
     return function
 
 
-def function(body: Callable) -> Callable[..., Any]:
-    """A public op: it takes `axis`, `keepdims` and `out`, and a first argument named `input` may be any array."""
-    first = next(iter(body.__code__.co_varnames), None)
-    converts = first == "input"
+def function(body: Callable, *, accumulates: bool = False) -> Callable[..., Any]:
+    """A public op: it takes `axis`, `keepdims` and `out`, and a first argument named `input` may be any array.
+
+    accumulates: its sums could overflow in a narrow float, so such an input computes in its fallback dtype.
+    """
+    names = body.__code__.co_varnames[: body.__code__.co_argcount]
+    first = names[0] if names and names[0] in _INPUTS else None
+    renames = _NUMPY_KEYWORDS | {other: name for name in names for other in _SYNONYMS.get(name, ())}
+    renames |= {"input": first} if first else {}
+    special = {*renames, first, "out"}
 
     @functools.wraps(body)
     def public(*args: Any, **kwargs: Any) -> Any:
-        if not kwargs and args and type(args[0]) is Tensor:
+        if not kwargs and not accumulates and args and type(args[0]) is Tensor:
             return body(*args)
-        if not args and "input" in kwargs and first in ("input", "A"):  # PyTorch's linalg takes either name
-            args = (kwargs.pop("input"),)
-        if converts and args and not isinstance(args[0], _READY):
+        out = None
+        if kwargs and not special.isdisjoint(kwargs):
+            out = kwargs.pop("out", None)
+            kwargs = {renames.get(name, name): value for name, value in kwargs.items()}
+            args = (kwargs.pop(first),) if first and first in kwargs and not args else args
+        if first and args and not isinstance(args[0], _READY):
             args = (as_operand(args[0]), *args[1:])
-        if _ADDED_KEYWORDS.isdisjoint(kwargs):
-            return body(*args, **kwargs)
-        out = kwargs.pop("out", None)
-        result = body(*args, **{_NUMPY_KEYWORDS.get(name, name): value for name, value in kwargs.items()})
+        if accumulates and args and args[0]._array.dtype in dtypes.NARROW_FLOATS and kwargs.get("dtype") is None:
+            result = _in_fallback(body, *args, **kwargs)
+        else:
+            result = body(*args, **kwargs)
         return result if out is None else store(out, result, body.__name__)
 
     return public
+
+
+def _in_fallback(body: Callable, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`body` on x in its fallback dtype, with each result rounded once to the dtype of x."""
+    return map_leaves(lambda result: result.to(x.dtype), body(x.to(dtypes.FALLBACK[x.dtype]), *args, **kwargs))
 
 
 def store(out: Any, result: Any, name: str) -> Any:
@@ -62,13 +86,15 @@ def store(out: Any, result: Any, name: str) -> Any:
     return out._assign(result, name)
 
 
-def op(body: Callable) -> Callable[..., Any]:
-    """A public `function` that is also a method."""
-    return method(function(body))
+def op(body: Callable | None = None, *, inplace: bool = False, accumulates: bool = False) -> Callable[..., Any]:
+    """A public `function` that is also a method. With `inplace`, it has an `in_place` form too."""
+    if body is None:
+        return functools.partial(op, inplace=inplace, accumulates=accumulates)
+    return (in_place if inplace else method)(function(body, accumulates=accumulates))
 
 
 def in_place(public: F, *names: str) -> F:
-    """Attach the form of an op that overwrites its first argument, as `name_` or under `names`."""
+    """Attach an op, and as `name_` its form that overwrites the first argument; or only that form, under `names`."""
     name = f"{public.__name__.strip('_')}_"
 
     def overwrite(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -76,7 +102,7 @@ def in_place(public: F, *names: str) -> F:
 
     overwrite.__name__, overwrite.__doc__ = name, f"`{name[:-1]}`, written into this tensor, which is returned."
     method(overwrite, *names)
-    return public
+    return public if names else method(public)
 
 
 def alias(public: F, name: str) -> F:

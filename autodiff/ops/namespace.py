@@ -2,7 +2,6 @@
 
 # ruff: noqa: F401, F403
 from autodiff.ops.index.gathering import *
-from autodiff.ops.index.indexing import *
 from autodiff.ops.index.scattering import *
 from autodiff.ops.index.searching import *
 from autodiff.ops.index.writes import *

@@ -59,6 +59,21 @@ def test_half_precision_reductions_do_not_overflow():
     assert [y.item() for y in (x.abs().mean(), x.norm(), x.std(correction=0))] == [300, 6000, 300]
 
 
+@pytest.mark.parametrize("name", ["mean", "nanmean", "var", "std", "var_mean", "std_mean", "logsumexp", "norm"])
+def test_narrow_floats_accumulate_in_their_fallback_and_round_once(name):
+    x = ad.tensor(np.tile([1, 1.25], 50_000), dtype=ad.float16)
+    found, exact = (getattr(ad, name)(y) for y in (x, x.double()))
+    for ours, wanted in zip(*(y if isinstance(y, tuple) else [y] for y in (found, exact)), strict=True):
+        assert ours.dtype == ad.float16 and ours.item() == wanted.half().item()
+
+
+def test_a_reduction_in_a_given_dtype():
+    x = ad.full((400,), 300.0)
+    for y, dtype in itertools.product([x, x.half()], [ad.float16, ad.float32]):
+        results = y.mean(dtype=dtype), ad.linalg.vector_norm(y, dtype=dtype)
+        assert [(z.item(), z.dtype) for z in results] == [(300, dtype), (6000, dtype)]
+
+
 def test_limits_are_python_numbers(torch):
     for name in ["float16", "float32", "float64"]:
         for field in ["bits", "eps", "max", "min", "tiny"]:
@@ -152,7 +167,7 @@ def test_only_the_table_knows_the_kinds_of_dtypes():
     root = Path(ad.__file__).parents[1]
     files = [path for package in ("autodiff", "nn", "optim") for path in (root / package).rglob("*.py")]
     assert len(files) > 100
-    assert not [path for path in files if path.parent.name != "core" and asks_numpy.search(path.read_text("utf-8"))]
+    assert not [path for path in files if asks_numpy.search(path.read_text("utf-8"))]
 
 
 def test_double_precision_holds_for_one_thread_and_one_block():

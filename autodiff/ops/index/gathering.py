@@ -8,7 +8,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.core.tensor import Operand, Tensor, as_operand, wrap
 from autodiff.kernels import tuning
 from autodiff.kernels.lookups import Lookup, check_indices
 from autodiff.ops.declare import axis, op
@@ -30,7 +30,7 @@ def _in_range(index: np.ndarray, *, length: int, name: str, negative: bool) -> n
     return index.astype(np.int64)
 
 
-def as_index(index: Any, name: str) -> Tensor:
+def as_index(index: Operand, name: str) -> Tensor:
     """`index`, which must hold integers, as an int64 tensor."""
     index = as_operand(index)
     if index._array.dtype is dtypes.int64:
@@ -40,12 +40,12 @@ def as_index(index: Any, name: str) -> Tensor:
     return index.to(dtypes.int64)
 
 
-def checked_index(index: Any, length: int, name: str, negative: bool = False) -> Tensor:
+def checked_index(index: Operand, length: int, name: str, negative: bool = False) -> Tensor:
     """An int64 copy of indices that lie in [0, length), or in [-length, length) if they may be `negative`."""
     return _in_range(as_index(index, name), length=length, name=name, negative=negative)
 
 
-def checked_mask(mask: Any, name: str) -> Tensor:
+def checked_mask(mask: Operand, name: str) -> Tensor:
     """`mask` as a tensor, which must be bool."""
     mask = as_operand(mask)
     if mask.dtype != dtypes.bool:
@@ -71,7 +71,7 @@ def _positions(index: np.ndarray, *, shape: tuple[int, ...], dim: int, name: str
     return firsts + columns + index * step
 
 
-def flat_positions(shape: tuple[int, ...], dim: int, index: Any, name: str) -> Tensor:
+def flat_positions(shape: tuple[int, ...], dim: int, index: Operand, name: str) -> Tensor:
     """Where in a flattened tensor of `shape` each entry of `index` points: to its own place, but along `dim`."""
     dim, shape, index = axis(dim, len(shape), name), shape or (1,), as_index(index, name)
     if not index.numel():
@@ -97,7 +97,7 @@ def flat(x: Tensor) -> Tensor:
 
 
 @op
-def gather(input: Tensor, dim: int, index: Any, *, sparse_grad: bool = False) -> Tensor:
+def gather(input: Tensor, dim: int, index: Operand, *, sparse_grad: bool = False) -> Tensor:
     """Elements in the shape of `index`, which says where along `dim`: out[i, j] = input[index[i, j], j] for dim 0."""
     index = as_index(index, "gather")
     if how := element_lookup(input, dim, index, "gather"):
@@ -106,13 +106,13 @@ def gather(input: Tensor, dim: int, index: Any, *, sparse_grad: bool = False) ->
 
 
 @op
-def take(input: Tensor, index: Any) -> Tensor:
+def take(input: Tensor, index: Operand) -> Tensor:
     """Elements of the flattened tensor, in the shape of `index`."""
     return gather_along(flat(input), as_index(index, "take"), how=Lookup("take", 0, negative=True))
 
 
 @op
-def take_along_dim(input: Tensor, indices: Any, dim: int | None = None) -> Tensor:
+def take_along_dim(input: Tensor, indices: Operand, dim: int | None = None) -> Tensor:
     """`gather`, where the other axes broadcast and indices may be negative. Without `dim`, both are flattened."""
     name, indices = "take_along_dim", as_operand(indices)
     if dim is None or input.ndim == 0 == indices.ndim:
@@ -126,7 +126,7 @@ def take_along_dim(input: Tensor, indices: Any, dim: int | None = None) -> Tenso
     return gather_rows(input, *grid)
 
 
-def index_vector(index: Any, name: str) -> Tensor:
+def index_vector(index: Operand, name: str) -> Tensor:
     """`index`, one integer or a vector of them, as an int64 vector."""
     index = as_index(index, name)
     if index.ndim > 1:
@@ -134,7 +134,7 @@ def index_vector(index: Any, name: str) -> Tensor:
     return index if index.ndim else flat(index)
 
 
-def slice_indices(x: Tensor, dim: int, index: Any, name: str, negative: bool = False) -> tuple[Tensor, Tensor]:
+def slice_indices(x: Tensor, dim: int, index: Operand, name: str, negative: bool = False) -> tuple[Tensor, Tensor]:
     """A view of x with `dim` first, and `index` as a checked vector for that axis."""
     dim = axis(dim, x.ndim, name)
     slices = x.movedim(dim, 0) if dim else x if x.ndim else x.unsqueeze(0)
@@ -142,7 +142,7 @@ def slice_indices(x: Tensor, dim: int, index: Any, name: str, negative: bool = F
 
 
 @op
-def index_select(input: Tensor, dim: int, index: Any) -> Tensor:
+def index_select(input: Tensor, dim: int, index: Operand) -> Tensor:
     """The slices along `dim` that the vector `index` names."""
     how = Lookup("index_select", axis(dim, input.ndim, "index_select"))
     picked = gather_along(input if input.ndim else flat(input), index_vector(index, how.name), how=how)
@@ -150,7 +150,7 @@ def index_select(input: Tensor, dim: int, index: Any) -> Tensor:
 
 
 @op
-def masked_select(input: Tensor, mask: Any) -> Tensor:
+def masked_select(input: Tensor, mask: Operand) -> Tensor:
     """The vector of the elements at which `mask` is true; the two broadcast."""
     mask = checked_mask(mask, "masked_select")
     shape = check_broadcast("masked_select", input.shape, mask.shape)
@@ -174,7 +174,7 @@ def argwhere(input: Tensor) -> Tensor:
 
 @op
 def repeat_interleave(
-    input: Tensor, repeats: Any = None, dim: int | None = None, *, output_size: int | None = None
+    input: Tensor, repeats: Operand | None = None, dim: int | None = None, *, output_size: int | None = None
 ) -> Tensor:
     """Each slice along `dim` (default: each element) `repeats` times in a row: one count, or one for each slice.
 

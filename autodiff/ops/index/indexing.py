@@ -11,7 +11,7 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core.gradients import Total
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.core.tensor import Operand, Tensor, as_operand, wrap
 from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.lookups import Lookup, check_indices
@@ -23,7 +23,6 @@ from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.views import Placed, _expand, _permute, _reshape, basic_index, batch_all, with_rank
 from autodiff.ops.tensors.conversion import constant_on_device_of
 
-__all__: list[str] = []
 _ROWS = Lookup("index", 0, negative=True)
 _PLAIN_BOUNDS = {int, NoneType}
 _BASIC = {int, NoneType, slice, EllipsisType}
@@ -297,5 +296,5 @@ def __iter__(tensor: Tensor) -> Iterator[Tensor]:
 
 
 @method
-def __contains__(tensor: Tensor, value: Any) -> bool:
+def __contains__(tensor: Tensor, value: Operand) -> bool:
     return bool((tensor == value)._values("`in`").any())

@@ -15,7 +15,6 @@ from autodiff.ops.pointwise.conditional import Masked, where
 from autodiff.ops.shape.views import Placed, _expand, _reshape, batch_all
 from autodiff.ops.tensors.conversion import constant_on_device_of
 
-__all__: list[str] = []
 _BY_MASK = Lookup("a boolean index", 0)
 
 

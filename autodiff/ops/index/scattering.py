@@ -1,18 +1,18 @@
 """Writing and combining elements by index or by mask. Where an index repeats in a plain write, the last value holds."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.core.tensor import Operand, Tensor, as_operand, wrap
 from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import tuning
 from autodiff.kernels.lookups import Lookup
-from autodiff.ops.declare import axis, in_place, method, op
+from autodiff.ops.declare import Scalar, axis, method, op
 from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.gathering import (
     as_index,
@@ -37,18 +37,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _on_a_copy(overwrite: Callable) -> Callable:
-    """Attach an in-place method, and give the op that applies it to a clone."""
-
-    def copying(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return overwrite(input.clone(), *args, **kwargs)
-
-    copying.__name__ = copying.__qualname__ = overwrite.__name__[:-1]
-    copying.__doc__ = f"A copy after `{overwrite.__name__}`. {overwrite.__doc__}"
-    return op(copying)
-
-
-def _source(src: Any, x: Tensor, name: str) -> Tensor:
+def _source(src: Operand, x: Tensor, name: str) -> Tensor:
     src = as_operand(src)
     if src.dtype is x.dtype:
         return src
@@ -57,7 +46,7 @@ def _source(src: Any, x: Tensor, name: str) -> Tensor:
     return src.to(x.dtype)
 
 
-def _elements(x: Tensor, dim: int, index: Any, src: Any, name: str) -> tuple[Tensor, Tensor]:
+def _elements(x: Tensor, dim: int, index: Operand, src: Operand, name: str) -> tuple[Tensor, Tensor]:
     """The vector of values that a scatter moves, and their positions in the flattened x."""
     positions = flat_positions(x.shape, dim, index, name)
     if not isinstance(src, Tensor | np.ndarray):
@@ -115,14 +104,6 @@ def _product_at(x: Tensor, values: Tensor, rows: Tensor) -> Tensor:
     return x * factors
 
 
-def _identity(reduce: str, dtype: np.dtype) -> Any:
-    if reduce not in ("amax", "amin"):
-        return reduce == "prod"
-    if dtype in dtypes.INTEGER:
-        return np.iinfo(dtype).min if reduce == "amax" else np.iinfo(dtype).max
-    return reduce == "amin" if dtype in dtypes.BOOLEAN else -math.inf if reduce == "amax" else math.inf
-
-
 def _reduce_rows(x: Tensor, values: Tensor, rows: Tensor, reduce: str, include_self: bool, name: str) -> Tensor:
     """A copy of x with values[i] combined into x[rows[i]]."""
     if reduce not in ("sum", "prod", "mean", "amax", "amin"):
@@ -130,7 +111,9 @@ def _reduce_rows(x: Tensor, values: Tensor, rows: Tensor, reduce: str, include_s
     if reduce == "mean" or not include_self:
         counts = _per_row(scatter_sum(x.new_ones(rows.shape, dtype=np.int64), rows, shape=x.shape[:1]), x)
     if not include_self:
-        x = where(counts > 0, wrap(x.dtype.type(_identity(reduce, x.dtype))), x)
+        lowest, highest = dtypes.BOUNDS.get(x.dtype, (-math.inf, math.inf))
+        identity = {"prod": 1, "amax": lowest, "amin": highest}.get(reduce, 0)
+        x = where(counts > 0, wrap(x.dtype.type(identity)), x)
     if reduce == "prod":
         return _product_at(x, values, rows)
     if reduce in ("amax", "amin"):
@@ -142,20 +125,22 @@ def _reduce_rows(x: Tensor, values: Tensor, rows: Tensor, reduce: str, include_s
     return total / counts if x.dtype in dtypes.INEXACT else (total // counts).to(x.dtype)
 
 
-def _reduce_elements(x: Tensor, dim: int, index: Any, src: Any, reduce: str, include_self: bool, name: str) -> Tensor:
+def _reduce_elements(
+    x: Tensor, dim: int, index: Operand, src: Operand, reduce: str, include_self: bool, name: str
+) -> Tensor:
     return _reduce_rows(flat(x), *_elements(x, dim, index, src, name), reduce, include_self, name).reshape(x.shape)
 
 
-@in_place
-@op
-def scatter_reduce(input: Tensor, dim: int, index: Any, src: Any, reduce: str, *, include_self: bool = True) -> Tensor:
+@op(inplace=True)
+def scatter_reduce(
+    input: Tensor, dim: int, index: Operand, src: Operand, reduce: str, *, include_self: bool = True
+) -> Tensor:
     """`scatter`, where all values for one place are combined by "sum", "prod", "mean", "amax" or "amin"."""
     return _reduce_elements(input, dim, index, src, reduce, include_self, "scatter_reduce")
 
 
-@in_place
-@op
-def scatter_add(input: Tensor, dim: int, index: Any, src: Any) -> Tensor:
+@op(inplace=True)
+def scatter_add(input: Tensor, dim: int, index: Operand, src: Operand) -> Tensor:
     """`scatter`, where the values are added: out[index[i, j], j] += src[i, j] for dim 0."""
     index = as_index(index, "scatter_add")
     how = element_lookup(input, dim, index, "scatter_add")
@@ -166,12 +151,17 @@ def scatter_add(input: Tensor, dim: int, index: Any, src: Any) -> Tensor:
 
 @method
 def scatter_(
-    tensor: Tensor, dim: int, index: Any, src: Any = None, *, value: Any = None, reduce: str | None = None
+    tensor: Tensor,
+    dim: int,
+    index: Operand,
+    src: Operand | None = None,
+    *,
+    value: Scalar | None = None,
+    reduce: str | None = None,
 ) -> Tensor:
     """The reverse of `gather`: self[index[i, j], j] = src[i, j] for dim 0, or one `value`; or "add" or "multiply"."""
-    if (src is None) == (value is None):
+    if (src is not None and value is not None) or (src := value if src is None else src) is None:
         raise TypeError("scatter: give either src or value")
-    src = value if src is None else src
     if reduce is not None:
         if reduce not in ("add", "multiply"):
             raise ValueError(f"scatter: reduce is 'add' or 'multiply', not {reduce!r}")
@@ -185,18 +175,25 @@ def scatter_(
 
 @op
 def scatter(
-    input: Tensor, dim: int, index: Any, src: Any = None, *, value: Any = None, reduce: str | None = None
+    input: Tensor,
+    dim: int,
+    index: Operand,
+    src: Operand | None = None,
+    *,
+    value: Scalar | None = None,
+    reduce: str | None = None,
 ) -> Tensor:
     """A copy after `scatter_`, the reverse of `gather`: out[index[i, j], j] = src[i, j] for dim 0."""
     index = as_index(index, "scatter")
-    plain = isinstance(src, Tensor) and src.shape == index.shape and value is None and reduce is None
+    plain = value is None and reduce is None
     native = input.dtype in KERNEL_FLOATS and input.numel() >= tuning.NATIVE_LOOKUP_ELEMENTS
-    if plain and native and (how := element_lookup(input, dim, index, "scatter")):
+    how = element_lookup(input, dim, index, "scatter") if plain and native else None
+    if how and isinstance(src, Tensor) and src.shape == index.shape:
         return write_along(input, _source(src, input, "scatter"), index, how=how)
     return scatter_(input.clone(), dim, index, src, value=value, reduce=reduce)
 
 
-def _slices(x: Tensor, dim: int, index: Any, source: Any, name: str) -> tuple[Tensor, Tensor, Tensor]:
+def _slices(x: Tensor, dim: int, index: Operand, source: Operand, name: str) -> tuple[Tensor, Tensor, Tensor]:
     """x and `source` with `dim` first, and the checked index."""
     (slices, index), source = slice_indices(x, dim, index, name), _source(source, x, name)
     values = source.movedim(dim, 0) if source.ndim == x.ndim > 0 else source if source.ndim else source.unsqueeze(0)
@@ -205,31 +202,34 @@ def _slices(x: Tensor, dim: int, index: Any, source: Any, name: str) -> tuple[Te
     return slices, values, index
 
 
-def _reduce_slices(x: Tensor, dim: int, index: Any, source: Any, reduce: str, include_self: bool, name: str) -> Tensor:
+def _reduce_slices(
+    x: Tensor, dim: int, index: Operand, source: Operand, reduce: str, include_self: bool, name: str
+) -> Tensor:
     result = _reduce_rows(*_slices(x, dim, index, source, name), reduce, include_self, name)
     return result.movedim(0, dim).clone() if axis(dim, x.ndim, name) else result if x.ndim else result.reshape(())
 
 
-@in_place
-@op
-def index_add(input: Tensor, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Tensor:
+@op(inplace=True)
+def index_add(input: Tensor, dim: int, index: Operand, source: Operand, *, alpha: Scalar = 1) -> Tensor:
     """A copy with slice i of alpha * source added to slice index[i] along `dim`."""
     how, shape = Lookup("index_add", axis(dim, input.ndim, "index_add")), input.shape
-    index, source = index_vector(index, how.name), _source(source if alpha == 1 else source * alpha, input, how.name)
+    index = index_vector(index, how.name)
+    source = _source(source if alpha == 1 else as_operand(source) * alpha, input, how.name)
     if shape and source.shape == (*shape[: how.dim], *index.shape, *shape[how.dim + 1 :]):
         return add_along(input, source, index, shape=shape, how=how)
     return _reduce_slices(input, dim, index, source, "sum", True, how.name)
 
 
-@in_place
-@op
-def index_reduce(input: Tensor, dim: int, index: Any, source: Any, reduce: str, *, include_self: bool = True) -> Tensor:
+@op(inplace=True)
+def index_reduce(
+    input: Tensor, dim: int, index: Operand, source: Operand, reduce: str, *, include_self: bool = True
+) -> Tensor:
     """`index_add`, where all slices for one place are combined by "prod", "mean", "amax" or "amin"."""
     return _reduce_slices(input, dim, index, source, reduce, include_self, "index_reduce")
 
 
 @method
-def index_copy_(tensor: Tensor, dim: int, index: Any, source: Any) -> Tensor:
+def index_copy_(tensor: Tensor, dim: int, index: Operand, source: Operand) -> Tensor:
     """Slice index[i] along `dim` becomes slice i of `source`."""
     slices, values, index = _slices(tensor, dim, index, source, "index_copy")
     write(slices, values, "index_copy_", [index])
@@ -237,7 +237,7 @@ def index_copy_(tensor: Tensor, dim: int, index: Any, source: Any) -> Tensor:
 
 
 @method
-def index_fill_(tensor: Tensor, dim: int, index: Any, value: Any) -> Tensor:
+def index_fill_(tensor: Tensor, dim: int, index: Operand, value: Scalar) -> Tensor:
     """The slices along `dim` that the vector `index` names become one number."""
     slices, index = slice_indices(tensor, dim, index, "index_fill", negative=True)
     write(slices, fitted(value, tensor.dtype, (), "index_fill"), "index_fill_", [index])
@@ -245,7 +245,7 @@ def index_fill_(tensor: Tensor, dim: int, index: Any, value: Any) -> Tensor:
 
 
 @method
-def index_put_(tensor: Tensor, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Tensor:
+def index_put_(tensor: Tensor, indices: Sequence[Any], values: Operand, accumulate: bool = False) -> Tensor:
     """self[indices] = values, for a tuple of index tensors. With `accumulate` the values are added, repeats too."""
     key = tuple(slice(None) if index is None else index for index in indices)
     if not accumulate:
@@ -257,7 +257,7 @@ def index_put_(tensor: Tensor, indices: Sequence[Any], values: Any, accumulate: 
 
 
 @method
-def masked_scatter_(tensor: Tensor, mask: Any, source: Any) -> Tensor:
+def masked_scatter_(tensor: Tensor, mask: Operand, source: Operand) -> Tensor:
     """The places where `mask`, broadcast, is true take the elements of `source` in order."""
     mask, source = checked_mask(mask, "masked_scatter").expand(tensor.shape), _source(source, tensor, "masked_scatter")
     count = int(np.count_nonzero(mask._values("masked_scatter")))
@@ -268,19 +268,14 @@ def masked_scatter_(tensor: Tensor, mask: Any, source: Any) -> Tensor:
 
 
 @op
-def masked_scatter(input: Tensor, mask: Any, source: Any) -> Tensor:
+def masked_scatter(input: Tensor, mask: Operand, source: Operand) -> Tensor:
     """A copy, broadcast with `mask`, whose places where that is true take the elements of `source` in order."""
     shape = check_broadcast("masked_scatter", input.shape, as_operand(mask).shape)
     return masked_scatter_(input.expand(shape).clone(), mask, source)
 
 
-index_copy = _on_a_copy(index_copy_)
-index_fill = _on_a_copy(index_fill_)
-index_put = _on_a_copy(index_put_)
-
-
 @method
-def fill_diagonal_(tensor: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
+def fill_diagonal_(tensor: Tensor, fill_value: Scalar, wrap: bool = False) -> Tensor:
     """Set the main diagonal to one number. With `wrap`, a tall matrix starts another after skipping a row."""
     if tensor.ndim < 2 or (tensor.ndim > 2 and len(set(tensor.shape)) > 1):
         raise ValueError(f"fill_diagonal_: expected a matrix or equally long axes, got shape {tensor.shape}")
@@ -290,3 +285,21 @@ def fill_diagonal_(tensor: Tensor, fill_value: Any, wrap: bool = False) -> Tenso
             line = line.diagonal(0, -2, -1)
         write(line, fill_value, "fill_diagonal_")
     return tensor
+
+
+@op
+def index_copy(input: Tensor, dim: int, index: Operand, source: Operand) -> Tensor:
+    """A copy in which slice index[i] along `dim` is slice i of `source`."""
+    return index_copy_(input.clone(), dim, index, source)
+
+
+@op
+def index_fill(input: Tensor, dim: int, index: Operand, value: Scalar) -> Tensor:
+    """A copy in which the slices along `dim` that the vector `index` names are one number."""
+    return index_fill_(input.clone(), dim, index, value)
+
+
+@op
+def index_put(input: Tensor, indices: Sequence[Any], values: Operand, accumulate: bool = False) -> Tensor:
+    """A copy with `values` written at a tuple of index tensors, or added there if `accumulate`."""
+    return index_put_(input.clone(), indices, values, accumulate)

@@ -7,7 +7,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.core.tensor import Operand, Tensor, as_operand, wrap
 from autodiff.ops.declare import axis, function, op
 from autodiff.ops.elementwise import promoted
 from autodiff.ops.index.indexing import scatter_sum
@@ -32,8 +32,8 @@ def _insertion_points(rows: np.ndarray, values: np.ndarray, *, right: bool) -> n
 
 @function
 def searchsorted(
-    sorted_sequence: Any,
-    input: Any,
+    sorted_sequence: Operand,
+    input: Operand,
     *,
     out_int32: bool = False,
     right: bool = False,
@@ -55,7 +55,7 @@ def searchsorted(
 
 
 @function
-def bucketize(input: Tensor, boundaries: Any, *, out_int32: bool = False, right: bool = False) -> Tensor:
+def bucketize(input: Tensor, boundaries: Operand, *, out_int32: bool = False, right: bool = False) -> Tensor:
     """For each element, how many of the sorted `boundaries` (N,) lie below it, or (if `right`) not above it."""
     boundaries = as_operand(boundaries)
     if boundaries.ndim != 1:
@@ -64,7 +64,7 @@ def bucketize(input: Tensor, boundaries: Any, *, out_int32: bool = False, right:
 
 
 @function
-def isin(elements: Any, test_elements: Any, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
     """Whether each of `elements` is among `test_elements`, or (if `invert`) is not."""
     elements, pool = promoted([elements, test_elements])
     if not pool.numel():
@@ -117,7 +117,7 @@ def unique_consecutive(
 
 
 @op
-def bincount(input: Tensor, weights: Any = None, minlength: int = 0) -> Tensor:
+def bincount(input: Tensor, weights: Operand | None = None, minlength: int = 0) -> Tensor:
     """How often each of 0, 1, ... occurs in the integer vector `input`, or the sum of its `weights`."""
     bins = input._values("bincount")
     if input.ndim != 1 or input.dtype not in dtypes.INTEGER or (bins < 0).any() or minlength < 0:

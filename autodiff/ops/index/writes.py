@@ -17,11 +17,11 @@ from autodiff.core.levels import with_history
 from autodiff.core.modes import mode, using
 from autodiff.core.storage import as_if_ordered, become, origin, refresh, replay, set_history, writable
 from autodiff.core.tape import Node, Op
-from autodiff.core.tensor import Tensor, as_operand, snapshot, wrap
+from autodiff.core.tensor import Operand, Tensor, as_operand, snapshot, wrap
 from autodiff.kernels.buffers import owner
 from autodiff.kernels.lookups import check_indices
 from autodiff.ops.aliasing import check_no_source, check_not_leaf, prepare_write
-from autodiff.ops.declare import method
+from autodiff.ops.declare import Scalar, method
 from autodiff.ops.effects import recorder
 from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.indexing import gather_rows, replaced_rows, select_items, winners
@@ -144,7 +144,7 @@ def _as_values(value: Any, dtype: np.dtype, name: str) -> Tensor:
     return value
 
 
-def fitted(value: Any, dtype: np.dtype, shape: tuple[int, ...], name: str) -> Tensor:
+def fitted(value: Operand, dtype: np.dtype, shape: tuple[int, ...], name: str) -> Tensor:
     """`value` as a tensor that broadcasts to `shape`."""
     value = _as_values(value, dtype, name)
     given = value.shape
@@ -216,7 +216,7 @@ def _update(tensor: Tensor, function: Callable, name: str, args: tuple, kwargs: 
 
 
 @method
-def __setitem__(tensor: Tensor, key: Any, value: Any) -> None:
+def __setitem__(tensor: Tensor, key: Any, value: Operand) -> None:
     name = "item assignment"
     if type(key) is int:
         write(tensor[key], value, name)
@@ -245,14 +245,14 @@ def __setitem__(tensor: Tensor, key: Any, value: Any) -> None:
 
 
 @method
-def copy_(tensor: Tensor, src: Any, non_blocking: bool = False) -> Tensor:
+def copy_(tensor: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
     """Overwrite this tensor with `src`, broadcast and cast, and return it."""
     write(tensor, src, "copy_")
     return tensor
 
 
 @method
-def fill_(tensor: Tensor, value: Any) -> Tensor:
+def fill_(tensor: Tensor, value: Scalar) -> Tensor:
     """Set every element to one number, and return the tensor."""
     if np.ndim(value) if not isinstance(value, Tensor) else value.ndim:
         raise ValueError("fill_: expected one number; use copy_ for more")

@@ -7,8 +7,8 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor
-from autodiff.ops.declare import alias, in_place, method, op, store
+from autodiff.core.tensor import Operand, Tensor
+from autodiff.ops.declare import Scalar, alias, in_place, method, op, store
 from autodiff.ops.elementwise import elementwise
 from autodiff.ops.pointwise.conditional import where
 
@@ -18,6 +18,8 @@ __all__ = [
     "lerp", "log", "mul", "multiply", "neg", "negative", "positive", "pow", "reciprocal", "rsqrt", "rsub", "sgn",
     "sign", "sqrt", "square", "sub", "subtract", "true_divide",
 ]  # fmt: skip
+# Products of these stay numbers, which keep their precision and widen no tensor.
+_NUMBERS = (int, float, complex, np.number)
 
 
 def bind_operator(name: str, function: Callable) -> None:
@@ -28,7 +30,7 @@ def bind_operator(name: str, function: Callable) -> None:
 
 
 @elementwise(x=lambda g: zero(g), atom=True, result="same")
-def zero(x: Any) -> Any:
+def zero(x: np.ndarray) -> np.ndarray:
     """0 for each element: the rule of a step function."""
     return np.zeros_like(x)
 
@@ -53,23 +55,24 @@ def _div(x: Any, y: Any) -> Any:
     return x / y
 
 
-@in_place
-@op
-def add(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
+@op(inplace=True)
+def add(input: Tensor, other: Operand, *, alpha: Scalar = 1) -> Tensor:
     """input + alpha * other, broadcast."""
-    return _add(input, other if type(alpha) is int and alpha == 1 else other * alpha)
+    if type(alpha) is not int or alpha != 1:
+        other = other * alpha if isinstance(other, _NUMBERS) else _mul(other, alpha)
+    return _add(input, other)
 
 
-@in_place
-@op
-def sub(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
+@op(inplace=True)
+def sub(input: Tensor, other: Operand, *, alpha: Scalar = 1) -> Tensor:
     """input - alpha * other, broadcast."""
-    return _sub(input, other if type(alpha) is int and alpha == 1 else other * alpha)
+    if type(alpha) is not int or alpha != 1:
+        other = other * alpha if isinstance(other, _NUMBERS) else _mul(other, alpha)
+    return _sub(input, other)
 
 
-@in_place
-@op
-def mul(input: Tensor, other: Any) -> Tensor:
+@op(inplace=True)
+def mul(input: Tensor, other: Operand) -> Tensor:
     """input * other, broadcast."""
     return _mul(input, other)
 
@@ -82,15 +85,14 @@ def check_divisor(y: Any, name: str) -> Any:
 
 
 @in_place
-@method
 @elementwise(x=lambda g: zero(g), y=lambda g: zero(g), atom=True, result="same")
-def floor_divide(x: Any, y: Any) -> Any:
+def floor_divide(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """x / y rounded down, as Python's x // y."""
     return np.floor_divide(x, check_divisor(y, "floor_divide"))
 
 
 @elementwise(x=lambda g: zero(g), y=lambda g: zero(g), atom=True, result="same")
-def truncated_divide(x: Any, y: Any) -> Any:
+def truncated_divide(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """x / y rounded towards zero."""
     if np.result_type(x, y) in dtypes.FLOATING:
         return np.trunc(x / y)
@@ -100,9 +102,8 @@ def truncated_divide(x: Any, y: Any) -> Any:
 _DIVISIONS = {None: _div, "floor": floor_divide, "trunc": truncated_divide}
 
 
-@in_place
-@op
-def div(input: Tensor, other: Any, *, rounding_mode: str | None = None) -> Tensor:
+@op(inplace=True)
+def div(input: Tensor, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
     """input / other, broadcast. Integers give floats, unless `rounding_mode` is "floor" or "trunc"."""
     if rounding_mode not in _DIVISIONS:
         raise ValueError(f"div: rounding_mode is None, 'floor' or 'trunc', not {rounding_mode!r}")
@@ -110,21 +111,19 @@ def div(input: Tensor, other: Any, *, rounding_mode: str | None = None) -> Tenso
 
 
 @op
-def rsub(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
+def rsub(input: Tensor, other: Operand, *, alpha: Scalar = 1) -> Tensor:
     """other - alpha * input, broadcast."""
     return other - input * alpha
 
 
-@in_place
-@op
-def addcmul(input: Tensor, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Tensor:
+@op(inplace=True)
+def addcmul(input: Tensor, tensor1: Operand, tensor2: Operand, *, value: Scalar = 1) -> Tensor:
     """input + value * tensor1 * tensor2, broadcast."""
     return add(input, _mul(tensor1, tensor2), alpha=value)
 
 
-@in_place
-@op
-def addcdiv(input: Tensor, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Tensor:
+@op(inplace=True)
+def addcdiv(input: Tensor, tensor1: Operand, tensor2: Operand, *, value: Scalar = 1) -> Tensor:
     """input + value * tensor1 / tensor2, broadcast."""
     return add(input, _div(tensor1, tensor2), alpha=value)
 
@@ -134,15 +133,13 @@ def _lerp(x: Any, y: Any, w: Any) -> Any:
     return where(w.__abs__() < 0.5, x + w * (y - x), y - (1 - w) * (y - x))
 
 
-@in_place
-@op
-def lerp(input: Tensor, end: Any, weight: Any) -> Tensor:
+@op(inplace=True)
+def lerp(input: Tensor, end: Operand, weight: Operand) -> Tensor:
     """input + weight * (end - input), broadcast; exact at weights 0 and 1."""
     return _lerp(input, end, weight)
 
 
 @in_place
-@method
 @elementwise(x=lambda g: -g, result="same")
 def neg(x: Any) -> Any:
     """-x."""
@@ -151,13 +148,13 @@ def neg(x: Any) -> Any:
 
 @method
 @elementwise(x=lambda g: conj(g), atom=True, result="same")
-def conj(x: Any) -> Any:
+def conj(x: np.ndarray) -> np.ndarray:
     """The complex conjugate of each element."""
     return np.conjugate(x)
 
 
 @elementwise(x=lambda g: zero(g), atom=True, result="same")
-def _sign(x: Any) -> Any:
+def _sign(x: np.ndarray) -> np.ndarray:
     return x.copy() if x.dtype in dtypes.BOOLEAN else np.sign(x)
 
 
@@ -167,12 +164,11 @@ def _abs(x: Any) -> Any:
 
 
 @primitive(z=lambda g, z: g * conj(sign(z)), batching="broadcast")
-def _magnitude(z: Any) -> Any:
+def _magnitude(z: np.ndarray) -> np.ndarray:
     return np.abs(z)
 
 
-@in_place
-@op
+@op(inplace=True)
 def sign(input: Tensor) -> Tensor:
     """-1, 0 or 1 for each element; z / |z| for complex ones."""
     if isinstance(input, Tensor) and input._array.dtype in dtypes.COMPLEX:
@@ -180,15 +176,13 @@ def sign(input: Tensor) -> Tensor:
     return _sign(input)
 
 
-@in_place
-@op
+@op(inplace=True)
 def abs(input: Tensor) -> Tensor:
     """The magnitude of each element, which is real; its slope at 0 is 0."""
     return _magnitude(input) if isinstance(input, Tensor) and input._array.dtype in dtypes.COMPLEX else _abs(input)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, x: g * (2 * x), result="same")
 def square(x: Any) -> Any:
     """x * x."""
@@ -196,7 +190,6 @@ def square(x: Any) -> Any:
 
 
 @in_place
-@method
 @elementwise(x=lambda g, out: -g * out * out)
 def reciprocal(x: Any) -> Any:
     """1 / x."""
@@ -204,15 +197,13 @@ def reciprocal(x: Any) -> Any:
 
 
 @in_place
-@method
 @elementwise(x=lambda g, out: g / (2 * out), atom=True)
-def sqrt(x: Any) -> Any:
+def sqrt(x: np.ndarray) -> np.ndarray:
     """The square root of each element."""
     return np.sqrt(x)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, out: -0.5 * g * out * out * out)
 def rsqrt(x: Any) -> Any:
     """1 / sqrt(x)."""
@@ -220,17 +211,15 @@ def rsqrt(x: Any) -> Any:
 
 
 @in_place
-@method
 @elementwise(x=lambda g, out: g * out, atom=True)
-def exp(x: Any) -> Any:
+def exp(x: np.ndarray) -> np.ndarray:
     """e to the power of each element."""
     return np.exp(x)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, x: g / x, atom=True)
-def log(x: Any) -> Any:
+def log(x: np.ndarray) -> np.ndarray:
     """The natural logarithm of each element."""
     return np.log(x)
 
@@ -241,11 +230,11 @@ def log(x: Any) -> Any:
     atom=True,
     result="same",
 )
-def _pow(x: Any, y: Any) -> Any:
+def _pow(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.power(x, y)
 
 
-_SIMPLE_POWERS: dict[float, Callable] = {
+_SIMPLE_POWERS: dict[object, Callable] = {
     2: square,
     3: lambda x: square(x) * x,
     4: lambda x: square(square(x)),
@@ -255,19 +244,17 @@ _SIMPLE_POWERS: dict[float, Callable] = {
 
 
 @in_place
-@method
-def pow(input: Any, exponent: Any, *, out: Any = None) -> Tensor:
+def pow(input: Operand, exponent: Operand, *, out: Tensor | None = None) -> Tensor:
     """input ** exponent, broadcast."""
     if out is not None:
         return store(out, pow(input, exponent), "pow")
-    simple = type(exponent) in (int, float) and exponent in _SIMPLE_POWERS
+    simple = _SIMPLE_POWERS.get(exponent) if type(exponent) in (int, float) else None
     if simple and isinstance(input, Tensor) and input._array.dtype in dtypes.FLOATING:
-        return _SIMPLE_POWERS[exponent](input)
+        return simple(input)
     return _pow(input, exponent)
 
 
 @in_place
-@method
 @elementwise(result="same")
 def bitwise_and(x: Any, y: Any) -> Any:
     """x & y, for bool and integer tensors."""
@@ -275,7 +262,6 @@ def bitwise_and(x: Any, y: Any) -> Any:
 
 
 @in_place
-@method
 @elementwise(result="same")
 def bitwise_or(x: Any, y: Any) -> Any:
     """x | y, for bool and integer tensors."""
@@ -283,15 +269,13 @@ def bitwise_or(x: Any, y: Any) -> Any:
 
 
 @in_place
-@method
 @elementwise(atom=True, result="same")
-def bitwise_xor(x: Any, y: Any) -> Any:
+def bitwise_xor(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """x ^ y, for bool and integer tensors."""
     return x ^ y
 
 
 @in_place
-@method
 @elementwise(result="same")
 def bitwise_not(x: Any) -> Any:
     """~x, for bool and integer tensors."""
@@ -299,31 +283,28 @@ def bitwise_not(x: Any) -> Any:
 
 
 @in_place
-@method
 @elementwise(atom=True, result="same")
-def bitwise_left_shift(x: Any, y: Any) -> Any:
+def bitwise_left_shift(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """x << y, for integer tensors."""
     return x << y
 
 
 @in_place
-@method
 @elementwise(atom=True, result="same")
-def bitwise_right_shift(x: Any, y: Any) -> Any:
+def bitwise_right_shift(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """x >> y, for integer tensors; the sign stays."""
     return x >> y
 
 
 @in_place
-@method
 @elementwise(x=lambda g, x, out: g * _sign(x) * _sign(out), y=lambda g: zero(g), atom=True)
-def copysign(x: Any, y: Any) -> Any:
+def copysign(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """The magnitude of x with the sign of y."""
     return np.copysign(x, y)
 
 
 @op
-def float_power(input: Tensor, exponent: Any) -> Tensor:
+def float_power(input: Tensor, exponent: Operand) -> Tensor:
     """`pow` in double precision."""
     return pow(input.to(np.promote_types(input.dtype, np.float64)), exponent)
 

@@ -1,13 +1,11 @@
 """Between complex tensors and real ones. Parts are read-only copies; write through `z.real = ...` or `z.imag = ...`."""
 
-from typing import Any
-
 import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
 from autodiff.core.storage import storage_of
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Operand, Tensor
 from autodiff.ops.declare import function, method, op
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.arithmetic import conj
@@ -18,12 +16,12 @@ __all__ = ["angle", "complex", "conj_physical", "imag", "is_conj", "polar", "rea
 
 
 @primitive(z=lambda g: g * -1j, structure="linear", batching="broadcast")
-def _imag(z: Any) -> Any:
+def _imag(z: np.ndarray) -> np.ndarray:
     return z.imag.copy()
 
 
 @primitive(re=lambda g: g, im=lambda g: -_imag(g), structure="linear", batching="broadcast")
-def _complex(re: Any, im: Any) -> Any:
+def _complex(re: np.ndarray, im: np.ndarray) -> np.ndarray:
     # Not re + 1j * im, which turns an infinite imaginary part into a real NaN.
     shape, dtype = check_broadcast("complex", re.shape, im.shape), np.promote_types(re.dtype, np.complex64)
     z = kernels.empty(shape, dtype, like=im if kernels.is_on_gpu(im) else re)
@@ -58,11 +56,11 @@ def imag(input: Tensor) -> Tensor:
     return read_only(_imag(input))
 
 
-def _set_real(z: Tensor, value: Any) -> None:
+def _set_real(z: Tensor, value: Operand) -> None:
     z.copy_(complex(value, imag(z)) if z.dtype in dtypes.COMPLEX else value)
 
 
-def _set_imag(z: Tensor, value: Any) -> None:
+def _set_imag(z: Tensor, value: Operand) -> None:
     check_complex(z, "imag")
     z.copy_(complex(real(z), value))
 
@@ -71,7 +69,7 @@ Tensor.real, Tensor.imag = property(real, _set_real), property(imag, _set_imag) 
 
 
 @function
-def complex(real: Any, imag: Any) -> Tensor:
+def complex(real: Operand, imag: Operand) -> Tensor:
     """real + i · imag, broadcast."""
     real, imag = promoted([real, imag], to_float=True)
     if real.dtype not in dtypes.KERNEL_FLOATS:
@@ -80,7 +78,7 @@ def complex(real: Any, imag: Any) -> Tensor:
 
 
 @function
-def polar(abs: Any, angle: Any) -> Tensor:
+def polar(abs: Operand, angle: Operand) -> Tensor:
     """The complex numbers of magnitude `abs` at `angle` radians, broadcast."""
     return complex(abs * cos(angle), abs * sin(angle))
 

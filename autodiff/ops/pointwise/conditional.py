@@ -9,9 +9,9 @@ from autodiff import dtypes, kernels
 from autodiff.core.gradients import Partial, Total, broadcast_axes, fit, sum_to
 from autodiff.core.op import saved_tensors
 from autodiff.core.tape import OPS, Node
-from autodiff.core.tensor import Tensor, as_operand
+from autodiff.core.tensor import Operand, Tensor, as_operand
 from autodiff.kernels.formula import Formula, Symbol
-from autodiff.ops.declare import alias, in_place, method, op
+from autodiff.ops.declare import Scalar, alias, in_place, method, op, store
 from autodiff.ops.elementwise import Elementwise, elementwise
 from autodiff.ops.tensors.conversion import cast
 
@@ -23,7 +23,6 @@ __all__ = [
 
 
 @in_place
-@method
 @elementwise(result="bool")
 def eq(x: Any, y: Any) -> Any:
     """Whether x equals y, element by element."""
@@ -31,7 +30,6 @@ def eq(x: Any, y: Any) -> Any:
 
 
 @in_place
-@method
 @elementwise(result="bool")
 def ne(x: Any, y: Any) -> Any:
     """Whether x differs from y, element by element."""
@@ -39,7 +37,6 @@ def ne(x: Any, y: Any) -> Any:
 
 
 @in_place
-@method
 @elementwise(result="bool", ordered=True)
 def lt(x: Any, y: Any) -> Any:
     """Whether x < y, element by element."""
@@ -47,7 +44,6 @@ def lt(x: Any, y: Any) -> Any:
 
 
 @in_place
-@method
 @elementwise(result="bool", ordered=True)
 def le(x: Any, y: Any) -> Any:
     """Whether x ≤ y, element by element."""
@@ -55,15 +51,13 @@ def le(x: Any, y: Any) -> Any:
 
 
 @in_place
-@method
-def gt(input: Any, other: Any, *, out: Any = None) -> Any:
+def gt(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """Whether input > other, element by element."""
     return lt(other, input, out=out)
 
 
 @in_place
-@method
-def ge(input: Any, other: Any, *, out: Any = None) -> Any:
+def ge(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """Whether input ≥ other, element by element."""
     return le(other, input, out=out)
 
@@ -140,7 +134,9 @@ _WHERE = _Where(
 )
 
 
-def where(condition: Any, input: Any = None, other: Any = None) -> Any:
+def where(
+    condition: Operand, input: Operand | None = None, other: Operand | None = None, *, out: Tensor | None = None
+) -> Any:
     """`input` where `condition` holds and `other` elsewhere, all broadcast. The branch not taken brings no NaN.
 
     With the condition alone: the indices at which it holds, one tensor for each axis.
@@ -151,15 +147,20 @@ def where(condition: Any, input: Any = None, other: Any = None) -> Any:
             return condition.nonzero(as_tuple=True)
         if condition.dtype not in dtypes.BOOLEAN:
             raise TypeError(f"where: the condition must be bool, not {condition.dtype}")
-    return _WHERE.promote(condition, input, other)
+    result = _WHERE.promote(condition, input, other)
+    return result if out is None else store(out, result, "where")
 
 
-method(lambda tensor, condition, other: where(condition, tensor, other), "where")
+def _where_method(tensor: Tensor, condition: Operand, other: Operand) -> Tensor:
+    """This tensor where `condition` holds and `other` elsewhere, all broadcast."""
+    return where(condition, tensor, other)
 
 
-@in_place
-@op
-def masked_fill(input: Tensor, mask: Any, value: Any) -> Tensor:
+method(_where_method, "where")
+
+
+@op(inplace=True)
+def masked_fill(input: Tensor, mask: Operand, value: Scalar) -> Tensor:
     """`input`, with one number wherever the bool `mask`, broadcast, is true."""
     return where(mask, value, input).to(input.dtype)
 
@@ -173,7 +174,7 @@ def _share(g: Any, mine: Any, theirs: Any) -> Any:
 @elementwise(
     x=lambda g, x, y: _share(g, x, y), y=lambda g, x, y: _share(g, y, x), atom=True, result="same", ordered=True
 )
-def maximum(x: Any, y: Any) -> Any:
+def maximum(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """The larger of x and y, element by element; NaN if either is."""
     return np.maximum(x, y)
 
@@ -182,13 +183,12 @@ def maximum(x: Any, y: Any) -> Any:
 @elementwise(
     x=lambda g, x, y: _share(g, y, x), y=lambda g, x, y: _share(g, x, y), atom=True, result="same", ordered=True
 )
-def minimum(x: Any, y: Any) -> Any:
+def minimum(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """The smaller of x and y, element by element; NaN if either is."""
     return np.minimum(x, y)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, out: where(out <= 0, 0, g), result="same", ordered=True)
 def relu(x: Any) -> Any:
     """max(x, 0), element by element."""
@@ -206,46 +206,42 @@ def _clamp(x: Any, low: Any, high: Any) -> Any:
     return minimum(maximum(x, low), high)
 
 
-@in_place
-@op
-def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
+@op(inplace=True)
+def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """Each element limited to [min, max]; either bound may be None or a tensor. NaN stays NaN."""
     if min is None and max is None:
         raise TypeError("clamp: give min, max or both")
     whole = not isinstance(input, Symbol) and input.dtype in dtypes.INTEGER
-    lowest, highest = (np.iinfo(input.dtype).min, np.iinfo(input.dtype).max) if whole else (-np.inf, np.inf)
+    lowest, highest = dtypes.BOUNDS[input.dtype] if whole else (-np.inf, np.inf)
     return _clamp(input, lowest if min is None else min, highest if max is None else max)
 
 
-@in_place
-@op
-def clamp_min(input: Tensor, min: Any) -> Tensor:
+@op(inplace=True)
+def clamp_min(input: Tensor, min: Operand) -> Tensor:
     """`clamp` from below."""
     return clamp(input, min)
 
 
-@in_place
-@op
-def clamp_max(input: Tensor, max: Any) -> Tensor:
+@op(inplace=True)
+def clamp_max(input: Tensor, max: Operand) -> Tensor:
     """`clamp` from above."""
     return clamp(input, None, max)
 
 
 @op
-def fmax(input: Tensor, other: Any) -> Tensor:
+def fmax(input: Tensor, other: Operand) -> Tensor:
     """The larger of each pair, or the one that is not NaN. A tie sends the gradient to `input`."""
     return where((input >= other) | ne(other, other), input, other)
 
 
 @op
-def fmin(input: Tensor, other: Any) -> Tensor:
+def fmin(input: Tensor, other: Operand) -> Tensor:
     """The smaller of each pair, or the one that is not NaN. A tie sends the gradient to `input`."""
     return where((input <= other) | ne(other, other), input, other)
 
 
-@in_place
-@op
-def heaviside(input: Tensor, values: Any) -> Tensor:
+@op(inplace=True)
+def heaviside(input: Tensor, values: Operand) -> Tensor:
     """0 below zero, 1 above it, and `values` at zero."""
     return where(input == 0, values, (input > 0).to(input.dtype))
 

@@ -9,8 +9,8 @@ import numpy as np
 from autodiff import dtypes
 from autodiff.core.op import saved_tensors
 from autodiff.core.tape import Node
-from autodiff.core.tensor import Tensor, as_operand
-from autodiff.ops.declare import in_place, method, one_pass, op
+from autodiff.core.tensor import Operand, Tensor, as_operand
+from autodiff.ops.declare import Scalar, method, one_pass, op
 from autodiff.ops.elementwise import Elementwise, elementwise, promoted
 from autodiff.ops.pointwise.complex_numbers import complex
 from autodiff.ops.pointwise.conditional import Masked, where
@@ -21,35 +21,31 @@ __all__ = [
 ]  # fmt: skip
 
 
-def truth(x: Any) -> Tensor:
+def truth(x: Operand) -> Tensor:
     """Whether each element is nonzero; a bool tensor itself."""
     x = as_operand(x)
     return x if x.dtype in dtypes.BOOLEAN else x != 0
 
 
-@in_place
-@op
-def logical_and(input: Tensor, other: Any) -> Tensor:
+@op(inplace=True)
+def logical_and(input: Tensor, other: Operand) -> Tensor:
     """Whether both are nonzero, element by element."""
     return truth(input) & truth(other)
 
 
-@in_place
-@op
-def logical_or(input: Tensor, other: Any) -> Tensor:
+@op(inplace=True)
+def logical_or(input: Tensor, other: Operand) -> Tensor:
     """Whether either is nonzero, element by element."""
     return truth(input) | truth(other)
 
 
-@in_place
-@op
-def logical_xor(input: Tensor, other: Any) -> Tensor:
+@op(inplace=True)
+def logical_xor(input: Tensor, other: Operand) -> Tensor:
     """Whether just one is nonzero, element by element."""
     return truth(input) ^ truth(other)
 
 
-@in_place
-@op
+@op(inplace=True)
 def logical_not(input: Tensor) -> Tensor:
     """Whether each element is zero."""
     return ~truth(input)
@@ -71,7 +67,7 @@ def isfinite(x: Any) -> Any:
 
 @method
 @elementwise(atom=True, result="bool")
-def isinf(x: Any) -> Any:
+def isinf(x: np.ndarray) -> np.ndarray:
     """Whether each element is infinite."""
     return np.isinf(x)
 
@@ -90,14 +86,14 @@ def isneginf(input: Tensor) -> Tensor:
 
 @method
 @elementwise(atom=True, result="bool")
-def isreal(x: Any) -> Any:
+def isreal(x: np.ndarray) -> np.ndarray:
     """Whether each element has no imaginary part."""
     return np.isreal(x)
 
 
 @method
 @elementwise(atom=True, result="bool")
-def signbit(x: Any) -> Any:
+def signbit(x: np.ndarray) -> np.ndarray:
     """Whether each element is negative, or -0."""
     return np.signbit(x)
 
@@ -129,21 +125,20 @@ _NAN_TO_NUM = _Replacement(
 )
 
 
-@in_place
-@op
-def nan_to_num(input: Tensor, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+@op(inplace=True)
+def nan_to_num(input: Tensor, nan: Scalar = 0.0, posinf: Scalar | None = None, neginf: Scalar | None = None) -> Tensor:
     """`input` with numbers in place of NaN and ±inf; by default 0 and the dtype's extremes."""
     if input.dtype in dtypes.COMPLEX:
         return complex(*(nan_to_num(part, nan, posinf, neginf) for part in (input.real, input.imag)))
     if input.dtype not in dtypes.FLOATING:
         return input.clone()
-    largest = float(np.finfo(input.dtype).max)
+    largest = float(dtypes.float_info(input.dtype).max)
     posinf, neginf = largest if posinf is None else posinf, -largest if neginf is None else neginf
     return _NAN_TO_NUM.promote(input, 0 if nan is None else nan, posinf, neginf)
 
 
 @op
-def isclose(input: Tensor, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+def isclose(input: Tensor, other: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """Whether |input - other| ≤ atol + rtol · |other|, element by element. Infinities are close only to themselves."""
     if rtol < 0 or atol < 0:
         raise ValueError(f"isclose: tolerances cannot be negative, got rtol={rtol} and atol={atol}")

@@ -15,23 +15,20 @@ __all__ = ["ceil", "fix", "floor", "fmod", "frac", "gcd", "lcm", "nextafter", "r
 
 
 @in_place
-@method
 @elementwise(x=lambda g: zero(g), atom=True, result="same")
-def floor(x: Any) -> Any:
+def floor(x: np.ndarray) -> np.ndarray:
     """The largest whole number that is at most x."""
     return np.floor(x)
 
 
 @in_place
-@method
 @elementwise(x=lambda g: zero(g), atom=True, result="same")
-def ceil(x: Any) -> Any:
+def ceil(x: np.ndarray) -> np.ndarray:
     """The smallest whole number that is at least x."""
     return np.ceil(x)
 
 
 @in_place
-@method
 @elementwise(x=lambda g: zero(g), result="same")
 def trunc(x: Any) -> Any:
     """x without its fractional part."""
@@ -39,7 +36,6 @@ def trunc(x: Any) -> Any:
 
 
 @in_place
-@method
 @elementwise(x=lambda g: g)
 def frac(x: Any) -> Any:
     """The fractional part of x, with the sign of x."""
@@ -47,12 +43,11 @@ def frac(x: Any) -> Any:
 
 
 @elementwise(x=lambda g: zero(g), atom=True, result="same")
-def _round(x: Any) -> Any:
+def _round(x: np.ndarray) -> np.ndarray:
     return np.round(x)
 
 
-@in_place
-@op
+@op(inplace=True)
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     """The nearest number with `decimals` places; halves go to the even neighbour."""
     if not decimals:
@@ -64,41 +59,36 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
 
 
 @in_place
-@method
 @elementwise(x=lambda g: g, y=lambda g, x, y: -g * floor_divide(x, y), atom=True, result="same")
-def remainder(x: Any, y: Any) -> Any:
+def remainder(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """x % y, which has the sign of y."""
     return np.remainder(x, check_divisor(y, "remainder"))
 
 
 @in_place
-@method
 @elementwise(x=lambda g: g, y=lambda g, x, y: -g * truncated_divide(x, y), atom=True, result="same")
-def fmod(x: Any, y: Any) -> Any:
+def fmod(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """The remainder of x / y that has the sign of x."""
     return np.fmod(x, check_divisor(y, "fmod"))
 
 
 @in_place
-@method
 @elementwise(atom=True, result="same")
-def gcd(x: Any, y: Any) -> Any:
+def gcd(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """The greatest common divisor of each pair of integers."""
     return np.gcd(x, y)
 
 
 @in_place
-@method
 @elementwise(atom=True, result="same")
-def lcm(x: Any, y: Any) -> Any:
+def lcm(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """The least common multiple of each pair of integers."""
     return np.lcm(x, y)
 
 
 @in_place
-@method
 @elementwise(x=lambda g: g, y=lambda g: zero(g), atom=True)
-def nextafter(x: Any, y: Any) -> Any:
+def nextafter(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """The float next to x in the direction of y."""
     return np.nextafter(x, y)
 

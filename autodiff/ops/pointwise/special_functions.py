@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Operand, Tensor
 from autodiff.ops.declare import function, in_place, method, op
 from autodiff.ops.elementwise import elementwise, promoted
 from autodiff.ops.pointwise.arithmetic import exp, log
@@ -19,43 +19,45 @@ _ROOT_PI, _ROOT_TWO = math.sqrt(math.pi), math.sqrt(2)
 
 
 @primitive(x=lambda g, x, n: g * _polygamma(x, n=n + 1), batching="broadcast")
-def _polygamma(x: Any, *, n: int) -> Any:
+def _polygamma(x: np.ndarray, *, n: int) -> np.ndarray:
     # CuPy takes the order only as an array.
     return from_scipy("polygamma", np.asarray(n), x) if n else from_scipy("digamma", x)
 
 
 @primitive(x=lambda g, x: g * _polygamma(x, n=0), batching="broadcast")
-def _lgamma(x: Any) -> Any:
+def _lgamma(x: np.ndarray) -> np.ndarray:
     return from_scipy("gammaln", np.where(x == -np.inf, np.inf, x))
 
 
-@in_place
-@op
+@op(inplace=True)
 def lgamma(input: Tensor) -> Tensor:
     """log |Γ(x)| for each element."""
     return _lgamma(as_inexact(input))
 
 
-@in_place
-@op
+@op(inplace=True)
 def digamma(input: Tensor) -> Tensor:
     """The derivative of `lgamma`."""
     return polygamma(0, input)
 
 
 @function
-def polygamma(n: int, input: Any) -> Tensor:
+def polygamma(n: int, input: Operand) -> Tensor:
     """The n-th derivative of `digamma`."""
     if not isinstance(n, int | np.integer) or n < 0:
         raise ValueError(f"polygamma: n must be a whole number that is not negative, got {n}")
     return _polygamma(as_inexact(input), n=int(n))
 
 
-in_place(method(lambda tensor, n: polygamma(n, tensor), "polygamma"), "polygamma_")
+def _polygamma_method(tensor: Tensor, n: int) -> Tensor:
+    """The n-th derivative of `digamma`."""
+    return polygamma(n, tensor)
 
 
-@in_place
-@op
+in_place(method(_polygamma_method, "polygamma"), "polygamma_")
+
+
+@op(inplace=True)
 def mvlgamma(input: Tensor, p: int) -> Tensor:
     """The logarithm of the p-variate gamma function."""
     if p < 1:
@@ -68,32 +70,31 @@ def _gamma_density(a: Tensor, x: Tensor) -> Tensor:
 
 
 @primitive(x=lambda g, a, x, upper: (-g if upper else g) * _gamma_density(a, x), batching="broadcast")
-def _incomplete_gamma(a: Any, x: Any, *, upper: bool) -> Any:
+def _incomplete_gamma(a: np.ndarray, x: np.ndarray, *, upper: bool) -> np.ndarray:
     return from_scipy("gammaincc" if upper else "gammainc", a, x)
 
 
 @function
-def gammainc(input: Tensor, other: Any) -> Tensor:
+def gammainc(input: Tensor, other: Operand) -> Tensor:
     """The regularised lower incomplete gamma function P(input, other). Only `other` has a gradient."""
     return _incomplete_gamma(*promoted([input, other], to_float=True), upper=False)
 
 
 @function
-def gammaincc(input: Tensor, other: Any) -> Tensor:
+def gammaincc(input: Tensor, other: Operand) -> Tensor:
     """1 - `gammainc`, accurate where it is small."""
     return _incomplete_gamma(*promoted([input, other], to_float=True), upper=True)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, out: g * (_ROOT_PI / 2) * exp(out * out), atom=True)
-def erfinv(x: Any) -> Any:
+def erfinv(x: np.ndarray) -> np.ndarray:
     """The inverse of `erf`."""
     return from_scipy("erfinv", x)
 
 
 @elementwise(x=lambda g, x, out: g * (2 * x * out - 2 / _ROOT_PI), atom=True)
-def erfcx(x: Any) -> Any:
+def erfcx(x: np.ndarray) -> np.ndarray:
     """exp(x²) · erfc(x), without overflow for large x."""
     return from_scipy("erfcx", x)
 
@@ -109,7 +110,7 @@ def ndtr(x: Any) -> Any:
 
 
 @elementwise(x=lambda g, out: g / _normal_density(out), atom=True)
-def ndtri(x: Any) -> Any:
+def ndtri(x: np.ndarray) -> np.ndarray:
     """The inverse of `ndtr`."""
     return from_scipy("ndtri", x)
 
@@ -118,7 +119,7 @@ def ndtri(x: Any) -> Any:
     x=lambda g, x: g * where(x < 0, _ROOT_TWO / _ROOT_PI / erfcx(x / -_ROOT_TWO), _normal_density(x) / ndtr(x)),
     atom=True,
 )
-def log_ndtr(x: Any) -> Any:
+def log_ndtr(x: np.ndarray) -> np.ndarray:
     """log(ndtr(x)), accurate in both tails."""
     return from_scipy("log_ndtr", x)
 
@@ -137,14 +138,13 @@ def _bessel_gradient(g: Tensor, x: Tensor, out: Tensor, order: int, scaled: bool
 
 
 @primitive(x=_bessel_gradient, batching="broadcast")
-def _bessel(x: Any, *, order: int, scaled: bool) -> Any:
+def _bessel(x: np.ndarray, *, order: int, scaled: bool) -> np.ndarray:
     """The modified Bessel function of the first kind, times exp(-|x|) if `scaled`."""
     suffix = "e" if scaled else ""
     return from_scipy(f"i{order}{suffix}", x) if order < 2 else from_scipy(f"iv{suffix}", order, x)
 
 
-@in_place
-@op
+@op(inplace=True)
 def i0(input: Tensor) -> Tensor:
     """The modified Bessel function of the first kind, of order 0."""
     return _bessel(as_inexact(input), order=0, scaled=False)
@@ -177,7 +177,6 @@ def _sinc_slope(x: Any, out: Any) -> Any:
 
 
 @in_place
-@method
 @elementwise(x=lambda g, x, out: g * _sinc_slope(x, out))
 def sinc(x: Any) -> Any:
     """sin(πx) / (πx), and 1 at 0."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Operand, Tensor
 from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.registry import load
 from autodiff.ops.declare import alias, in_place, method, op
@@ -33,41 +33,36 @@ def from_scipy(name: str, *values: Any) -> Any:
 
 
 @in_place
-@method
 @elementwise(x=lambda g, x: g * exp(x), atom=True)
-def expm1(x: Any) -> Any:
+def expm1(x: np.ndarray) -> np.ndarray:
     """exp(x) - 1, accurate near 0."""
     return np.expm1(x)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, x: g / (1 + x), atom=True)
-def log1p(x: Any) -> Any:
+def log1p(x: np.ndarray) -> np.ndarray:
     """log(1 + x), accurate near 0."""
     return np.log1p(x)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, x: g * cos(x), atom=True)
-def sin(x: Any) -> Any:
+def sin(x: np.ndarray) -> np.ndarray:
     """The sine of each element."""
     return np.sin(x)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, x: -g * sin(x), atom=True)
-def cos(x: Any) -> Any:
+def cos(x: np.ndarray) -> np.ndarray:
     """The cosine of each element."""
     return np.cos(x)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, out: g * (1 - out * out), atom=True)
-def tanh(x: Any) -> Any:
+def tanh(x: np.ndarray) -> np.ndarray:
     """The hyperbolic tangent of each element."""
     return np.tanh(x)
 
@@ -78,122 +73,107 @@ def _sigmoid_by_odds(x: Any) -> Any:
 
 
 @in_place
-@method
 @elementwise(x=lambda g, out: g * out * (1 - out), atom=True, cheaply=_sigmoid_by_odds)
-def sigmoid(x: Any) -> Any:
+def sigmoid(x: np.ndarray) -> np.ndarray:
     """1 / (1 + exp(-x)), accurate for either sign."""
     numerator = np.exp(np.minimum(x, 0))
     return numerator / (numerator + np.exp(np.minimum(-x, 0)))
 
 
 @in_place
-@method
 @elementwise(x=lambda g, x: g * (2 / math.sqrt(math.pi)) * exp(-x * x), atom=True)
-def erf(x: Any) -> Any:
+def erf(x: np.ndarray) -> np.ndarray:
     """The error function of each element."""
     return from_scipy("erf", x)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, x: g * (-2 / math.sqrt(math.pi)) * exp(-x * x), atom=True)
-def erfc(x: Any) -> Any:
+def erfc(x: np.ndarray) -> np.ndarray:
     """1 - erf(x), accurate for large x."""
     return from_scipy("erfc", x)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, out: g * out * math.log(2), atom=True)
-def exp2(x: Any) -> Any:
+def exp2(x: np.ndarray) -> np.ndarray:
     """2 to the power of each element."""
     return np.exp2(x)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, x: g / (x * math.log(2)), atom=True)
-def log2(x: Any) -> Any:
+def log2(x: np.ndarray) -> np.ndarray:
     """The logarithm to base 2 of each element."""
     return np.log2(x)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, x: g / (x * math.log(10)), atom=True)
-def log10(x: Any) -> Any:
+def log10(x: np.ndarray) -> np.ndarray:
     """The logarithm to base 10 of each element."""
     return np.log10(x)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, out: g * (1 + out * out), atom=True)
-def tan(x: Any) -> Any:
+def tan(x: np.ndarray) -> np.ndarray:
     """The tangent of each element."""
     return np.tan(x)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, x: g * rsqrt((1 - x) * (1 + x)), atom=True)
-def asin(x: Any) -> Any:
+def asin(x: np.ndarray) -> np.ndarray:
     """The inverse sine of each element."""
     return np.arcsin(x)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, x: -g * rsqrt((1 - x) * (1 + x)), atom=True)
-def acos(x: Any) -> Any:
+def acos(x: np.ndarray) -> np.ndarray:
     """The inverse cosine of each element."""
     return np.arccos(x)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, x: g / (1 + x * x), atom=True)
-def atan(x: Any) -> Any:
+def atan(x: np.ndarray) -> np.ndarray:
     """The inverse tangent of each element."""
     return np.arctan(x)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, x: g * cosh(x), atom=True)
-def sinh(x: Any) -> Any:
+def sinh(x: np.ndarray) -> np.ndarray:
     """The hyperbolic sine of each element."""
     return np.sinh(x)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, x: g * sinh(x), atom=True)
-def cosh(x: Any) -> Any:
+def cosh(x: np.ndarray) -> np.ndarray:
     """The hyperbolic cosine of each element."""
     return np.cosh(x)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, x: g * rsqrt(x * x + 1), atom=True)
-def asinh(x: Any) -> Any:
+def asinh(x: np.ndarray) -> np.ndarray:
     """The inverse hyperbolic sine of each element."""
     return np.arcsinh(x)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, x: g * rsqrt(x - 1) * rsqrt(x + 1), atom=True)
-def acosh(x: Any) -> Any:
+def acosh(x: np.ndarray) -> np.ndarray:
     """The inverse hyperbolic cosine of each element."""
     return np.arccosh(x)
 
 
 @in_place
-@method
 @elementwise(x=lambda g, x: g / ((1 - x) * (1 + x)), atom=True)
-def atanh(x: Any) -> Any:
+def atanh(x: np.ndarray) -> np.ndarray:
     """The inverse hyperbolic tangent of each element."""
     return np.arctanh(x)
 
@@ -204,9 +184,8 @@ def _over_radius(x: Any, radius: Any) -> Any:
 
 
 @in_place
-@method
 @elementwise(x=lambda g, x, out: g * _over_radius(x, out), y=lambda g, y, out: g * _over_radius(y, out), atom=True)
-def hypot(x: Any, y: Any) -> Any:
+def hypot(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """sqrt(x² + y²) without overflow; its gradient at the origin is 0."""
     return np.hypot(x, y)
 
@@ -217,11 +196,10 @@ def _over_squared_radius(x: Any, y: Any) -> Any:
 
 
 @in_place
-@method
 @elementwise(
     y=lambda g, y, x: g * _over_squared_radius(x, y), x=lambda g, y, x: -g * _over_squared_radius(y, x), atom=True
 )
-def atan2(y: Any, x: Any) -> Any:
+def atan2(y: np.ndarray, x: np.ndarray) -> np.ndarray:
     """The angle of the point (x, y), in [-π, π]."""
     return np.arctan2(y, x)
 
@@ -239,8 +217,9 @@ def logaddexp(x: Any, y: Any) -> Any:
 
 
 @op
-def logaddexp2(input: Tensor, other: Any) -> Tensor:
+def logaddexp2(input: Tensor, other: Operand) -> Tensor:
     """log2(2 ** input + 2 ** other), without overflow."""
+    input, other = promoted([input, other], to_float=True)
     return logaddexp(input * math.log(2), other * math.log(2)) / math.log(2)
 
 
@@ -250,7 +229,6 @@ def _absorbs(x: Any, y: Any) -> Any:
 
 
 @in_place
-@method
 @elementwise(
     x=lambda g, x, y: where((x == 0) & (y <= 0), 0, g * log(y)),
     y=lambda g, x, y: where((x == 0) & (y == 0), 0, g * x / y),
@@ -269,31 +247,27 @@ def xlog1py(x: Any, y: Any) -> Any:
     return where(_absorbs(x, y), 0, x * log1p(y))
 
 
-@in_place
-@op
+@op(inplace=True)
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     """log(p / (1 - p)), the inverse of `sigmoid`, after limiting p to [eps, 1 - eps] if `eps` is given."""
     p = as_inexact(input) if eps is None else input.clamp(eps, 1 - eps)
     return log(p / (1 - p))
 
 
-@in_place
-@op
-def ldexp(input: Tensor, other: Any) -> Tensor:
+@op(inplace=True)
+def ldexp(input: Tensor, other: Operand) -> Tensor:
     """input · 2 ** other, broadcast."""
     input, other = promoted([input, other], to_float=True)
     return input * exp2(other)
 
 
-@in_place
-@op
+@op(inplace=True)
 def deg2rad(input: Tensor) -> Tensor:
     """Degrees as radians."""
     return input * (math.pi / 180)
 
 
-@in_place
-@op
+@op(inplace=True)
 def rad2deg(input: Tensor) -> Tensor:
     """Radians as degrees."""
     return input * (180 / math.pi)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodiff.core.tensor import Tensor
-from autodiff.ops.declare import axis, function, op, sizes
+from autodiff.core.tensor import Operand, Tensor
+from autodiff.ops.declare import Sizes, axis, function, op, sizes
 from autodiff.ops.elementwise import promoted
 from autodiff.ops.product.products import _matmul
 from autodiff.ops.shape.diagonals import diagonal
@@ -167,7 +167,7 @@ def _plan(terms: tuple, wanted: Any, shapes: tuple[tuple, ...]) -> Callable[[Seq
 
 
 @function
-def einsum(equation: Any, *operands: Any) -> Tensor:
+def einsum(equation: str | Operand, *operands: Any) -> Tensor:
     """Multiply the operands and sum over the axes that the result does not name, as in "bij,bjk->bik".
 
     "..." stands for axes that broadcast, and a letter repeated in one term takes a diagonal. Without "->", the result
@@ -201,27 +201,27 @@ def _over_pairs(a: Tensor, b: Tensor, first: Sequence[int], second: Sequence[int
 
 
 @function
-def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
+def tensordot(a: Operand, b: Operand, dims: int | Sequence[Sizes] | Tensor = 2) -> Tensor:
     """Sum the products over the last `dims` axes of a and the first of b, or over the axes in a pair of lists."""
     a, b = promoted((a, b))
-    dims = dims.tolist() if isinstance(dims, Tensor | np.ndarray) else dims
-    if not isinstance(dims, Sequence):
-        if dims < 0:
-            raise ValueError(f"tensordot: dims cannot be negative, got {dims}")
-        dims = range(-dims, 0), range(dims)
-    first, second = (sizes((named,), "tensordot") for named in dims)
+    pair: Any = dims.tolist() if isinstance(dims, Tensor | np.ndarray) else dims
+    if not isinstance(pair, Sequence):
+        if pair < 0:
+            raise ValueError(f"tensordot: dims cannot be negative, got {pair}")
+        pair = range(-pair, 0), range(pair)
+    first, second = (sizes((named,), "tensordot") for named in pair)
     return _over_pairs(a, b, first, second, "tensordot")
 
 
 @op
-def inner(input: Tensor, other: Any) -> Tensor:
+def inner(input: Tensor, other: Operand) -> Tensor:
     """Sum the products over the last axis of both: (*m, k) and (*n, k) give (*m, *n)."""
     a, b = promoted((input, other))
     return _over_pairs(a, b, [-1], [-1], "inner") if a.ndim and b.ndim else a * b
 
 
 @op
-def kron(input: Tensor, other: Any) -> Tensor:
+def kron(input: Tensor, other: Operand) -> Tensor:
     """The Kronecker product: a block for each element of `input`, which is that element times `other`."""
     a, b = promoted((input, other))
     rank = max(a.ndim, b.ndim)

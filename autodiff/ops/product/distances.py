@@ -6,15 +6,16 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Operand, Tensor
 from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import tuning
 from autodiff.kernels.formula import Formula
 from autodiff.ops.declare import function
-from autodiff.ops.elementwise import check_broadcast, elementwise, promoted
+from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.arithmetic import sqrt
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.product.products import _matmul
+from autodiff.ops.reduce.statistics import flat_root
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.shape.views import swap_last
 
@@ -51,13 +52,8 @@ def _squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return result
 
 
-@elementwise(x=lambda g, out: where(out == 0, 0, g / (2 * out)))
-def _root_flat_at_zero(x: Tensor) -> Tensor:
-    return sqrt(x)
-
-
 def _euclidean_composite(a: Tensor, b: Tensor) -> Tensor:
-    return _root_flat_at_zero(_squared_distances(a.to(dtypes.float64), b.to(dtypes.float64))).to(a.dtype)
+    return flat_root(_squared_distances(a.to(dtypes.float64), b.to(dtypes.float64))).to(a.dtype)
 
 
 def _pull_euclidean(g: tuple, a: np.ndarray, b: np.ndarray, residuals: tuple, needs: tuple) -> list:
@@ -98,7 +94,7 @@ def _norms(differences: Tensor, p: float) -> Tensor:
 
 
 @function
-def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
+def cdist(x1: Operand, x2: Operand, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
     """The p-norm distances (..., m, n) between the rows of (..., m, d) and (..., n, d). At 0 the gradient is 0.
 
     `compute_mode` changes nothing: close pairs are always accurate.

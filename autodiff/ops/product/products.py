@@ -10,11 +10,11 @@ import numpy as np
 from autodiff import kernels
 from autodiff.core.gradients import Piece, Total, sum_to
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Operand, Tensor
 from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import tuning
 from autodiff.kernels.planned import Planned
-from autodiff.ops.declare import axis, in_place, method, op
+from autodiff.ops.declare import Scalar, axis, method, op
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.arithmetic import bind_operator
 from autodiff.ops.shape.joining import _cat, stack
@@ -51,7 +51,7 @@ def _times_vector(a: np.ndarray, v: np.ndarray) -> np.ndarray:
 
 
 @op
-def matmul(input: Tensor, other: Any) -> Tensor:
+def matmul(input: Tensor, other: Operand) -> Tensor:
     """(..., m, k) @ (..., k, n), with the leading axes broadcast. A vector counts as one row, or one column."""
     a, b = (input, other) if isinstance(other, Tensor) and input.dtype is other.dtype else promoted((input, other))
     left, right = a.shape, b.shape
@@ -74,7 +74,7 @@ def matmul(input: Tensor, other: Any) -> Tensor:
 bind_operator("matmul", matmul)
 
 
-def _factors(first: Any, second: Any, ranks: tuple[int, int], name: str) -> list[Tensor]:
+def _factors(first: Operand, second: Operand, ranks: tuple[int, int], name: str) -> list[Tensor]:
     """Two tensors of one dtype that have the given numbers of axes, and can be multiplied without broadcasting."""
     a, b = promoted((first, second))
     if (a.ndim, b.ndim) != ranks or a.shape[-1] != b.shape[-min(b.ndim, 2)] or a.shape[:-2] != b.shape[:-2]:
@@ -85,39 +85,39 @@ def _factors(first: Any, second: Any, ranks: tuple[int, int], name: str) -> list
 
 
 @op
-def mm(input: Tensor, mat2: Any) -> Tensor:
+def mm(input: Tensor, mat2: Operand) -> Tensor:
     """(m, k) @ (k, n)."""
     return _matmul(*_factors(input, mat2, (2, 2), "mm"))
 
 
 @op
-def bmm(input: Tensor, mat2: Any) -> Tensor:
+def bmm(input: Tensor, mat2: Operand) -> Tensor:
     """(batch, m, k) @ (batch, k, n)."""
     return _matmul(*_factors(input, mat2, (3, 3), "bmm"))
 
 
 @op
-def mv(input: Tensor, vec: Any) -> Tensor:
+def mv(input: Tensor, vec: Operand) -> Tensor:
     """(m, k) @ (k,)."""
     return matmul(*_factors(input, vec, (2, 1), "mv"))
 
 
 @op
-def dot(input: Tensor, tensor: Any) -> Tensor:
+def dot(input: Tensor, tensor: Operand) -> Tensor:
     """The sum of the products of two vectors of one length."""
     a, b = _factors(input, tensor, (1, 1), "dot")
     return (a * b).sum().to(a.dtype)
 
 
 @op
-def vdot(input: Tensor, other: Any) -> Tensor:
+def vdot(input: Tensor, other: Operand) -> Tensor:
     """`dot`, with the first vector conjugated."""
     a, b = _factors(input, other, (1, 1), "vdot")
     return dot(a.conj() if a.is_complex() else a, b)
 
 
 @op
-def outer(input: Tensor, vec2: Any) -> Tensor:
+def outer(input: Tensor, vec2: Operand) -> Tensor:
     """The (m, n) products of the elements of vectors (m,) and (n,)."""
     a, b = promoted((input, vec2))
     if a.ndim != 1 or b.ndim != 1:
@@ -128,7 +128,7 @@ def outer(input: Tensor, vec2: Any) -> Tensor:
 ger = method(outer, "ger")
 
 
-def _scaled_sum(term: Tensor, product: Tensor, beta: Any, alpha: Any, name: str) -> Tensor:
+def _scaled_sum(term: Tensor, product: Tensor, beta: Scalar, alpha: Scalar, name: str) -> Tensor:
     """beta * term + alpha * product. If beta is 0 the term is left out, with any NaN in it."""
     if check_broadcast(name, term.shape, product.shape) != product.shape:
         raise ValueError(f"{name}: shape {term.shape} does not broadcast to that of the product, {product.shape}")
@@ -136,44 +136,39 @@ def _scaled_sum(term: Tensor, product: Tensor, beta: Any, alpha: Any, name: str)
     return (product if alpha == 1 else product * alpha) + term
 
 
-@in_place
-@op
-def addmm(input: Tensor, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+@op(inplace=True)
+def addmm(input: Tensor, mat1: Operand, mat2: Operand, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
     """beta * input + alpha * mm(mat1, mat2)."""
     return _scaled_sum(input, mm(mat1, mat2), beta, alpha, "addmm")
 
 
-@in_place
-@op
-def addmv(input: Tensor, mat: Any, vec: Any, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+@op(inplace=True)
+def addmv(input: Tensor, mat: Operand, vec: Operand, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
     """beta * input + alpha * mv(mat, vec)."""
     return _scaled_sum(input, mv(mat, vec), beta, alpha, "addmv")
 
 
-@in_place
-@op
-def addr(input: Tensor, vec1: Any, vec2: Any, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+@op(inplace=True)
+def addr(input: Tensor, vec1: Operand, vec2: Operand, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
     """beta * input + alpha * outer(vec1, vec2)."""
     return _scaled_sum(input, outer(vec1, vec2), beta, alpha, "addr")
 
 
-@in_place
-@op
-def baddbmm(input: Tensor, batch1: Any, batch2: Any, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+@op(inplace=True)
+def baddbmm(input: Tensor, batch1: Operand, batch2: Operand, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
     """beta * input + alpha * bmm(batch1, batch2)."""
     return _scaled_sum(input, bmm(batch1, batch2), beta, alpha, "baddbmm")
 
 
-@in_place
-@op
-def addbmm(input: Tensor, batch1: Any, batch2: Any, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+@op(inplace=True)
+def addbmm(input: Tensor, batch1: Operand, batch2: Operand, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
     """beta * input + alpha * bmm(batch1, batch2).sum(0)."""
     products = bmm(batch1, batch2)
     return _scaled_sum(input, products.sum(0).to(products.dtype), beta, alpha, "addbmm")
 
 
 @op
-def cross(input: Tensor, other: Any, dim: int | None = None) -> Tensor:
+def cross(input: Tensor, other: Operand, dim: int | None = None) -> Tensor:
     """The cross products of the vectors along `dim` (default: the first axis of length 3); the other axes broadcast."""
     a, b = promoted((input, other))
     dim = axis((a.shape.index(3) if 3 in a.shape else 0) if dim is None else dim, a.ndim, "cross")

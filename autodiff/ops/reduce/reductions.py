@@ -11,7 +11,7 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
-from autodiff.dtypes import KERNEL_FLOATS
+from autodiff.dtypes import KERNEL_FLOATS, DType
 from autodiff.ops.declare import Dims, axes, one_pass, op
 from autodiff.ops.pointwise.arithmetic import exp, log
 from autodiff.ops.pointwise.conditional import maximum, minimum, where
@@ -60,7 +60,7 @@ def spread(g: Any, shape: tuple[int, ...], dims: tuple[int, ...]) -> Any:
 
 
 @primitive(x=lambda g, x_shape, dims: spread(g, x_shape, dims), structure="linear", batching="expand", on_arrays=True)
-def _sum(x: Any, *, dims: tuple[int, ...], keepdim: bool) -> Any:
+def _sum(x: np.ndarray, *, dims: tuple[int, ...], keepdim: bool) -> np.ndarray:
     return _reduce(kernels.reduce_sum, x, dims, keepdim)
 
 
@@ -73,7 +73,7 @@ quotient = one_pass(lambda x, y: x / y)
     batching="expand",
     on_arrays=True,
 )
-def _mean(x: Any, *, dims: tuple[int, ...], keepdim: bool) -> Any:
+def _mean(x: np.ndarray, *, dims: tuple[int, ...], keepdim: bool) -> np.ndarray:
     return quotient(_reduce(kernels.reduce_sum, x, dims, keepdim), x.dtype.type(geometry(x.shape, dims).terms))
 
 
@@ -85,39 +85,37 @@ def from_end(dim: Dims, x: Tensor, name: str) -> tuple[int, ...]:
     return tuple(range(-ndim, 0) if dim is None else [i - ndim for i in axes(dim, ndim, name)])
 
 
-def accumulable(x: Tensor, dtype: Any) -> Tensor:
+def accumulable(x: Tensor, dtype: DType) -> Tensor:
     """x in the dtype of its sums and products: `dtype` if given, else int64 for integers and bools."""
     return x if dtype is None and x._array.dtype in dtypes.INEXACT else x.to(dtypes.int64 if dtype is None else dtype)
 
 
 @op
-def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType = None) -> Tensor:
     """The sum over `dim` (default: all axes), accumulated in float64. Integers and bools give int64."""
     total = _sum(accumulable(input, dtype), dims=from_end(dim, input, "sum"), keepdim=keepdim)
     return total if dtype is None else total.to(dtype)
 
 
-@op
-def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+@op(accumulates=True)
+def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType = None) -> Tensor:
     """The mean over `dim` (default: all axes). Integers and bools give the default float dtype."""
-    if dtype is not None or input._array.dtype not in dtypes.INEXACT:
-        input = input.to(dtypes.as_dtype(dtype))
-    if input._array.dtype in dtypes.NARROW_FLOATS:  # its sum would overflow
-        return mean(input.to(dtypes.FALLBACK[input.dtype]), dim, keepdim).to(input.dtype)
+    if dtype is not None:
+        return mean(input.to(dtype), dim, keepdim)
+    if input._array.dtype not in dtypes.INEXACT:
+        input = as_inexact(input)
     return _mean(input, dims=from_end(dim, input, "mean"), keepdim=keepdim)
 
 
 @op
-def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType = None) -> Tensor:
     """`sum` of the elements that are not NaN."""
     return sum(where(input == input, input, False), dim, keepdim, dtype=dtype)
 
 
-@op
-def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+@op(accumulates=True)
+def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType = None) -> Tensor:
     """`mean` of the elements that are not NaN."""
-    if input.dtype in dtypes.NARROW_FLOATS and dtype is None:  # its sum would overflow
-        return nanmean(input.to(dtypes.FALLBACK[input.dtype]), dim, keepdim).to(input.dtype)
     return nansum(input, dim, keepdim, dtype=dtype) / sum(input == input, dim, keepdim)
 
 
@@ -140,7 +138,7 @@ def _share_among_ties(g: Any, x: Any, out: Any, dims: tuple[int, ...]) -> Any:
 
 
 @primitive(x=_share_among_ties, batching="expand", on_arrays=True)
-def _extreme(x: Any, *, dims: tuple[int, ...], keepdim: bool, largest: bool) -> Any:
+def _extreme(x: np.ndarray, *, dims: tuple[int, ...], keepdim: bool, largest: bool) -> np.ndarray:
     return _reduce(kernels.reduce_max if largest else kernels.reduce_min, x, dims, keepdim)
 
 
@@ -215,7 +213,7 @@ _share_of_total = one_pass(lambda g, terms, total: terms * where(total == 0, 0, 
     composite=_logsumexp_of_ops,
     outputs=1,
 )
-def _logsumexp(x: Any, *, dims: tuple[int, ...], keepdim: bool) -> tuple:
+def _logsumexp(x: np.ndarray, *, dims: tuple[int, ...], keepdim: bool) -> tuple:
     reduced = geometry(x.shape, dims).axes
     shift = _clipped(kernels.reduce_max(x, reduced), *_LIMITS[x.dtype])
     terms = _shifted_exp(x, shift)
@@ -230,7 +228,7 @@ def suits_kernels(x: Tensor) -> bool:
     return data.dtype in KERNEL_FLOATS and data.ndim > 0 and data.size > 0
 
 
-@op
+@op(accumulates=True)
 def logsumexp(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """log(sum(exp(input))) over `dim`, without overflow. Where every term is -inf, so is it, with a zero gradient."""
     dims = from_end(dim, input, "logsumexp")

@@ -9,8 +9,9 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor, as_operand
-from autodiff.ops.declare import Dims, axis, in_place, op
+from autodiff.core.tensor import Operand, Tensor, as_operand
+from autodiff.dtypes import DType
+from autodiff.ops.declare import Dims, axis, op
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.reduce.reductions import accumulable, aligned, from_end, geometry
 from autodiff.ops.reduce.sorting import ValuesIndices, with_values
@@ -103,23 +104,21 @@ def _scanned(scan: Callable, x: Tensor, dim: int, name: str, **options: Any) -> 
     return scan(x, **options) if dim == x.ndim - 1 else scan(x.transpose(dim, -1), **options).transpose(dim, -1)
 
 
-@in_place
-@op
-def cumsum(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+@op(inplace=True)
+def cumsum(input: Tensor, dim: int, *, dtype: DType = None) -> Tensor:
     """The sum of each element and those before it along `dim`. Integers and bools give int64."""
     x, dims = accumulable(input, dtype), from_end(operator.index(dim), input, "cumsum")
     return _cumsum(x, dim=dims[0], reverse=False) if dims else x.clone()
 
 
-@in_place
-@op
-def cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+@op(inplace=True)
+def cumprod(input: Tensor, dim: int, *, dtype: DType = None) -> Tensor:
     """The product of each element and those before it along `dim`. Integers and bools give int64."""
     return _scanned(_cumprod, accumulable(input, dtype), dim, "cumprod", reverse=False)
 
 
 @op
-def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType = None) -> Tensor:
     """The product over `dim` (default: all axes). Its derivatives of every order are right at zeros."""
     dims, result = from_end(dim, input, "prod"), accumulable(input, dtype)
     # From the first axis on, so that dropping one leaves the later ones where they were, counted from the end.
@@ -157,7 +156,9 @@ def _neighbours(x: Tensor, dim: int, name: str) -> tuple[Tensor, Tensor]:
 
 
 @op
-def diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+def diff(
+    input: Tensor, n: int = 1, dim: int = -1, prepend: Operand | None = None, append: Operand | None = None
+) -> Tensor:
     """Each element minus the one before it along `dim`, n times over, after joining `prepend` and `append` on."""
     if n < 0:
         raise ValueError(f"diff: n cannot be negative, got {n}")
@@ -183,12 +184,12 @@ def _trapezoids(y: Any, x: Any, dx: Any, dim: int, name: str) -> Tensor:
     return (left + right) * (1 if dx is None else dx) / 2
 
 
-def trapezoid(y: Any, x: Any = None, *, dx: Any = None, dim: int = -1) -> Tensor:
+def trapezoid(y: Operand, x: Operand | None = None, *, dx: Operand | None = None, dim: int = -1) -> Tensor:
     """The integral of `y` along `dim` by the trapezoid rule, at points `x` or at steps of `dx` (default: 1)."""
     return _trapezoids(y, x, dx, dim, "trapezoid").sum(from_end(dim, as_operand(y), "trapezoid"))
 
 
-def cumulative_trapezoid(y: Any, x: Any = None, *, dx: Any = None, dim: int = -1) -> Tensor:
+def cumulative_trapezoid(y: Operand, x: Operand | None = None, *, dx: Operand | None = None, dim: int = -1) -> Tensor:
     """`trapezoid` up to each point but the first."""
     name = "cumulative_trapezoid"
     return cumsum(_trapezoids(y, x, dx, dim, name), from_end(dim, as_operand(y), name)[0])

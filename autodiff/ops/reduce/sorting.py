@@ -8,7 +8,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor, as_operand
+from autodiff.core.tensor import Operand, Tensor, as_operand
 from autodiff.kernels import tuning
 from autodiff.ops.declare import axis, op, require
 from autodiff.ops.pointwise.arithmetic import lerp
@@ -96,13 +96,13 @@ def _largest_or_smallest(x: Tensor, dim: Any, keepdim: bool, other: Any, largest
 
 
 @op
-def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
+def max(input: Tensor, dim: int | Operand | None = None, keepdim: bool = False, *, other: Operand | None = None) -> Any:
     """The largest element; with `dim`, (values, indices) of the first largest along it; with a tensor, `maximum`."""
     return _largest_or_smallest(input, dim, keepdim, other, largest=True)
 
 
 @op
-def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
+def min(input: Tensor, dim: int | Operand | None = None, keepdim: bool = False, *, other: Operand | None = None) -> Any:
     """The smallest element; with `dim`, (values, indices) of the first smallest along it; with a tensor, `minimum`."""
     return _largest_or_smallest(input, dim, keepdim, other, largest=False)
 
@@ -178,14 +178,10 @@ def _median(x: Tensor, dim: int | None, keepdim: bool, skip_nan: bool, name: str
     if dim is None:
         # Elements that equal the median share its gradient.
         value = _median(x.detach().reshape(-1), 0, False, skip_nan, name).values
-        return amax(where((x == value) | ((x != x) & (value != value)), x, _lowest(x)))
+        return amax(where((x == value) | ((x != x) & (value != value)), x, dtypes.BOUNDS[x.dtype][0]))
     order = _order(x, dim, name)
     last, spoiled = _last_rank(x.reshape(order.shape), dim, skip_nan)
     return _with_value(x, dim, order.gather(dim, where(spoiled, order.shape[dim] - 1, last // 2)), keepdim)
-
-
-def _lowest(x: Tensor) -> Any:
-    return np.iinfo(x.dtype).min if x.dtype in dtypes.INTEGER else -np.inf
 
 
 @op
@@ -247,7 +243,7 @@ def _quantile(x: Tensor, q: Any, dim: int | None, keepdim: bool, interpolation: 
 
 @op
 def quantile(
-    input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+    input: Tensor, q: Operand, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
 ) -> Tensor:
     """The quantiles `q` along `dim`, or of all elements. A vector `q` gives the result's first axis."""
     return _quantile(input, q, dim, keepdim, interpolation, skip_nan=False)
@@ -255,7 +251,7 @@ def quantile(
 
 @op
 def nanquantile(
-    input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+    input: Tensor, q: Operand, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
 ) -> Tensor:
     """`quantile` of the values that are not NaN."""
     return _quantile(input, q, dim, keepdim, interpolation, skip_nan=True)

@@ -1,13 +1,16 @@
 """Spreads and norms."""
 
+import functools
 import math
 from typing import Any
 
+import numpy as np
+
 from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor, as_operand
-from autodiff.dtypes import KERNEL_FLOATS
-from autodiff.ops.declare import Dims, axis, in_place, one_pass, op, require
+from autodiff.core.tensor import Operand, Tensor, as_operand
+from autodiff.dtypes import DType
+from autodiff.ops.declare import Dims, axis, function, one_pass, op, require
 from autodiff.ops.elementwise import elementwise
 from autodiff.ops.pointwise.arithmetic import sqrt
 from autodiff.ops.pointwise.conditional import where
@@ -18,24 +21,13 @@ __all__ = ["corrcoef", "cov", "dist", "renorm", "std", "std_mean", "var", "var_m
 
 
 @elementwise(x=lambda g, out: where(out == 0, 0, g / (2 * out)))
-def _root(x: Any) -> Any:
+def flat_root(x: Any) -> Any:
     """sqrt with slope 0 at 0, where the sum of squares under it is at its minimum."""
     return sqrt(x)
 
 
 def _squared_magnitude(x: Tensor) -> Tensor:
     return x.real.square() + x.imag.square() if x.dtype in dtypes.COMPLEX else x.square()
-
-
-def _summable(x: Tensor) -> Tensor:
-    """x in a dtype in which its squares neither wrap around nor, as float16's do from 256 on, overflow."""
-    if x._array.dtype in KERNEL_FLOATS:
-        return x
-    return x.to(dtypes.FALLBACK[x.dtype]) if x.dtype in dtypes.NARROW_FLOATS else as_inexact(x)
-
-
-def _like_input(result: Tensor, x: Tensor) -> Tensor:
-    return result.to(x.dtype) if x._array.dtype in dtypes.NARROW_FLOATS else result
 
 
 def _variance_of_ops(x: Tensor, *, dims: tuple[int, ...], keepdim: bool, freedom: float) -> tuple[Tensor]:
@@ -53,57 +45,55 @@ _slope_of_variance = one_pass(lambda g, x, centre, half_freedom: (x - centre) * 
     composite=_variance_of_ops,
     outputs=1,
 )
-def _variance(x: Any, *, dims: tuple[int, ...], keepdim: bool, freedom: float) -> tuple:
+def _variance(x: np.ndarray, *, dims: tuple[int, ...], keepdim: bool, freedom: float) -> tuple:
     (reduced, terms, _), number = geometry(x.shape, dims), x.dtype.type
     centre = quotient(kernels.reduce_sum(x, reduced), number(terms))
     result = quotient(kernels.reduce_sum(_squared_deviation(x, centre), reduced), number(freedom))
     return result if keepdim else result.squeeze(dims), centre
 
 
-def _var(x: Tensor, dim: Any, unbiased: Any, keepdim: bool, correction: Any, name: str) -> Tensor:
+def _var(x: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, correction: float | None, name: str) -> Tensor:
     if type(dim) is bool:
         dim, unbiased = None, dim
     if correction is None:
         correction = 1 if unbiased is None else int(unbiased)
-    x, dims = _summable(x), from_end(dim, x, name)
+    x, dims = as_inexact(x), from_end(dim, x, name)
     freedom = max(geometry(x.shape, dims).terms - correction, 0)
     return (_variance if suits_kernels(x) else _variance_of_ops)(x, dims=dims, keepdim=keepdim, freedom=freedom)[0]
 
 
-def _with_mean(spread: Tensor, x: Tensor, dim: Any, keepdim: bool) -> tuple[Tensor, Tensor]:
-    return _like_input(spread, x), mean(x, None if type(dim) is bool else dim, keepdim)
-
-
-@op
+@op(accumulates=True)
 def var(
-    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
+    input: Tensor, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
 ) -> Tensor:
     """The variance over `dim` (default: all axes): squared deviations over n - `correction`, which defaults to 1."""
-    return _like_input(_var(input, dim, unbiased, keepdim, correction, "var"), input)
+    return _var(input, dim, unbiased, keepdim, correction, "var")
 
 
-@op
+@op(accumulates=True)
 def std(
-    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
+    input: Tensor, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
 ) -> Tensor:
     """The square root of `var`. Its gradient is 0 where all values are equal."""
-    return _like_input(_root(_var(input, dim, unbiased, keepdim, correction, "std")), input)
+    return flat_root(_var(input, dim, unbiased, keepdim, correction, "std"))
 
 
-@op
+@op(accumulates=True)
 def var_mean(
-    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
+    input: Tensor, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
 ) -> tuple[Tensor, Tensor]:
     """`var` and `mean`."""
-    return _with_mean(_var(input, dim, unbiased, keepdim, correction, "var_mean"), input, dim, keepdim)
+    spread = _var(input, dim, unbiased, keepdim, correction, "var_mean")
+    return spread, mean(input, None if type(dim) is bool else dim, keepdim)
 
 
-@op
+@op(accumulates=True)
 def std_mean(
-    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
+    input: Tensor, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
 ) -> tuple[Tensor, Tensor]:
     """`std` and `mean`."""
-    return _with_mean(_root(_var(input, dim, unbiased, keepdim, correction, "std_mean")), input, dim, keepdim)
+    spread = flat_root(_var(input, dim, unbiased, keepdim, correction, "std_mean"))
+    return spread, mean(input, None if type(dim) is bool else dim, keepdim)
 
 
 _square = one_pass(lambda x: x * x)
@@ -116,7 +106,7 @@ _slope_of_length = one_pass(lambda g, x, length: x * where(length == 0, 0, g / l
     batching="expand",
     on_arrays=True,
 )
-def _length(x: Any, *, dims: tuple[int, ...], keepdim: bool) -> Any:
+def _length(x: np.ndarray, *, dims: tuple[int, ...], keepdim: bool) -> np.ndarray:
     result = _square_root(kernels.reduce_sum(_square(x), geometry(x.shape, dims).axes))
     return result if keepdim else result.squeeze(dims)
 
@@ -125,7 +115,7 @@ def _norm(x: Tensor, order: float, dims: tuple[int, ...], keepdim: bool) -> Tens
     if order == 2 and suits_kernels(x):
         return _length(x, dims=dims, keepdim=keepdim)
     if order == 2:
-        return _root(sum(_squared_magnitude(x), dims, keepdim))
+        return flat_root(sum(_squared_magnitude(x), dims, keepdim))
     size = abs(x)
     if order in (0, 1):
         return sum(size if order else where(size.isnan(), 1, size.sign()), dims, keepdim)
@@ -136,17 +126,19 @@ def _norm(x: Tensor, order: float, dims: tuple[int, ...], keepdim: bool) -> Tens
     return where((total == 0) & (order > 0), 0, total ** (1 / order))
 
 
-def vector_norm(x: Any, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+@functools.partial(function, accumulates=True)
+def vector_norm(x: Operand, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: DType = None) -> Tensor:
     """sum(|x| ** ord) ** (1 / ord) over `dim` (default: all axes). Its gradient at a zero vector is 0.
 
     `ord` 0 counts the elements that are not zero, and ±inf gives the largest or smallest magnitude.
     """
-    x = as_operand(x) if dtype is None else as_operand(x).to(dtype)
-    return _like_input(_norm(_summable(x), ord, from_end(dim, x, "vector_norm"), keepdim), x)
+    if dtype is not None:
+        return vector_norm(as_operand(x).to(dtype), ord, dim, keepdim)
+    x = as_inexact(x)
+    return _norm(x, ord, from_end(dim, x, "vector_norm"), keepdim)
 
 
-@in_place
-@op
+@op(inplace=True)
 def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     """`input`, with each slice along `dim` whose p-norm exceeds `maxnorm` scaled down to that norm."""
     if input.ndim < 2 or p <= 0 or maxnorm < 0:
@@ -157,13 +149,15 @@ def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
 
 
 @op
-def dist(input: Tensor, other: Any, p: float = 2) -> Tensor:
+def dist(input: Tensor, other: Operand, p: float = 2) -> Tensor:
     """The p-norm of input - other, over all elements."""
     return vector_norm(as_inexact(input) - other, p)
 
 
 @op
-def cov(input: Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Tensor:
+def cov(
+    input: Tensor, *, correction: int = 1, fweights: Operand | None = None, aweights: Operand | None = None
+) -> Tensor:
     """The (V, V) covariances of (V, N) observations, or the variance of (N,) ones.
 
     `fweights` (N,) says how often each observation occurred, and `aweights` (N,) how much it matters.
@@ -180,7 +174,7 @@ def cov(input: Tensor, *, correction: int = 1, fweights: Any = None, aweights: A
     return ((deviations * weights) @ deviations.conj().T / freedom).squeeze()
 
 
-def _observation_weights(given: Any, x: Tensor) -> Tensor:
+def _observation_weights(given: Operand | None, x: Tensor) -> Tensor:
     ones = x.real.new_ones(x.shape[1])
     if given is None:
         return ones

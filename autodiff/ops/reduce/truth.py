@@ -1,11 +1,9 @@
 """Whether a test holds for any element, for all, or for how many."""
 
-from typing import Any
-
 import numpy as np
 
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor, as_operand
+from autodiff.core.tensor import Operand, Tensor, as_operand
 from autodiff.ops.declare import Dims, op
 from autodiff.ops.pointwise.logic import isclose, truth
 from autodiff.ops.reduce.reductions import from_end, sum
@@ -14,7 +12,7 @@ __all__ = ["all", "allclose", "any", "count_nonzero", "equal"]
 
 
 @primitive(batching="expand")
-def _any_or_all(x: Any, *, dims: tuple[int, ...], keepdim: bool, every: bool) -> Any:
+def _any_or_all(x: np.ndarray, *, dims: tuple[int, ...], keepdim: bool, every: bool) -> np.ndarray:
     return (np.all if every else np.any)(x, dims, keepdims=keepdim)
 
 
@@ -37,13 +35,13 @@ def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
 
 
 @op
-def allclose(input: Tensor, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
+def allclose(input: Tensor, other: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
     """Whether `isclose` holds everywhere."""
     return bool(all(isclose(input, other, rtol, atol, equal_nan)))
 
 
 @op
-def equal(input: Tensor, other: Any) -> bool:
+def equal(input: Tensor, other: Operand) -> bool:
     """Whether the two have the same shape and elements."""
     other = as_operand(other)
     return input.shape == other.shape and bool(all(input == other))

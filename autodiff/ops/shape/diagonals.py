@@ -1,13 +1,13 @@
 """Diagonals and triangles of matrices."""
 
-from typing import Any
-
 import numpy as np
 
 from autodiff import kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor, wrap
-from autodiff.ops.declare import axis, function, in_place, op
+from autodiff.core.tensor import Operand, Tensor, wrap
+from autodiff.devices import Device
+from autodiff.dtypes import DType
+from autodiff.ops.declare import axis, function, op
 from autodiff.ops.elementwise import promoted
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.views import MOVES, assemble, movedim
@@ -88,32 +88,30 @@ def _kept_triangle(x: Tensor, diagonal: int, upper: bool) -> Tensor:
     return where(below, zero, x) if upper else where(below, x, zero)
 
 
-@in_place
-@op
+@op(inplace=True)
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
     """Each matrix of (..., m, n), with zeros above the given diagonal."""
     return _kept_triangle(input, diagonal, upper=False)
 
 
-@in_place
-@op
+@op(inplace=True)
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     """Each matrix of (..., m, n), with zeros below the given diagonal."""
     return _kept_triangle(input, diagonal, upper=True)
 
 
-def tril_indices(row: int, col: int, offset: int = 0, *, dtype: Any = np.int64, device: Any = None) -> Tensor:
+def tril_indices(row: int, col: int, offset: int = 0, *, dtype: DType = np.int64, device: Device = None) -> Tensor:
     """The (2, count) positions that `tril` keeps of a (row, col) matrix."""
     return wrap(np.array(np.tril_indices(row, offset, col))).to(dtype=dtype, device=device)
 
 
-def triu_indices(row: int, col: int, offset: int = 0, *, dtype: Any = np.int64, device: Any = None) -> Tensor:
+def triu_indices(row: int, col: int, offset: int = 0, *, dtype: DType = np.int64, device: Device = None) -> Tensor:
     """The (2, count) positions that `triu` keeps of a (row, col) matrix."""
     return wrap(np.array(np.triu_indices(row, offset, col))).to(dtype=dtype, device=device)
 
 
 @function
-def block_diag(*tensors: Tensor) -> Tensor:
+def block_diag(*tensors: Operand) -> Tensor:
     """The matrix with the given matrices along its diagonal. A vector counts as one row."""
     if not tensors:
         return Tensor(1, 0)

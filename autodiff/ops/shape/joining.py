@@ -10,7 +10,7 @@ import numpy as np
 
 from autodiff import kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor, as_operand
+from autodiff.core.tensor import Operand, Tensor, as_operand
 from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import tuning
 from autodiff.kernels.buffers import physical_order
@@ -70,7 +70,7 @@ def _stack(*arrays: np.ndarray, dim: int) -> np.ndarray:
     return joined([array[new_axis] for array in arrays], dim)
 
 
-def _members(tensors: Sequence[Any], name: str) -> list[Tensor]:
+def _members(tensors: Sequence[Operand], name: str) -> list[Tensor]:
     if not isinstance(tensors, (list, tuple, Sequence)) or not tensors:
         raise ValueError(f"{name}: expected a list or tuple of at least one tensor")
     members = [*map(as_operand, tensors)]
@@ -96,14 +96,14 @@ def _cat(*members: Any, dim: int) -> Any:
 
 
 @function
-def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+def cat(tensors: Sequence[Operand], dim: int = 0) -> Tensor:
     """Join tensors along an existing axis; their other axes must match. Tensors of shape (0,) are skipped."""
     members = _members(tensors, "cat")
     return _cat(*([x for x in members if x._array.shape != (0,)] or members), dim=dim)
 
 
 @function
-def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+def stack(tensors: Sequence[Operand], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
     members = _members(tensors, "stack")
     first = members[0]._array.shape
@@ -114,26 +114,26 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 @function
-def hstack(tensors: Sequence[Tensor]) -> Tensor:
+def hstack(tensors: Sequence[Operand]) -> Tensor:
     """Join along axis 1, or end to end if the tensors are vectors."""
     members = atleast_1d(_members(tensors, "hstack"))
     return cat(members, min(members[0].ndim - 1, 1))
 
 
 @function
-def vstack(tensors: Sequence[Tensor]) -> Tensor:
+def vstack(tensors: Sequence[Operand]) -> Tensor:
     """Join along axis 0, where a vector counts as one row."""
     return cat(atleast_2d(_members(tensors, "vstack")))
 
 
 @function
-def dstack(tensors: Sequence[Tensor]) -> Tensor:
+def dstack(tensors: Sequence[Operand]) -> Tensor:
     """Join along axis 2, after `atleast_3d`."""
     return cat(atleast_3d(_members(tensors, "dstack")), 2)
 
 
 @function
-def column_stack(tensors: Sequence[Tensor]) -> Tensor:
+def column_stack(tensors: Sequence[Operand]) -> Tensor:
     """Join along axis 1, where a vector counts as one column."""
     return cat([x.reshape(x.numel(), 1) if x.ndim < 2 else x for x in _members(tensors, "column_stack")], 1)
 
@@ -141,22 +141,22 @@ def column_stack(tensors: Sequence[Tensor]) -> Tensor:
 concat, concatenate, row_stack = cat, cat, vstack
 
 
-def cartesian_prod(*tensors: Tensor) -> Tensor:
+def cartesian_prod(*tensors: Operand) -> Tensor:
     """A row for each way to take one element of each vector, the last varying fastest. One vector stays as it is."""
     grids = meshgrid(tensors)
     return grids[0] if len(grids) == 1 else stack(grids, -1).flatten(0, -2)
 
 
 @op
-def split(input: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     """Views of consecutive pieces along `dim`: of one length (the last may be shorter), or of the lengths listed."""
-    dim, lengths = axis(dim, input.ndim, "split"), split_size_or_sections
-    total = input.size(dim)
+    dim, lengths = axis(dim, tensor.ndim, "split"), split_size_or_sections
+    total = tensor.size(dim)
     if not isinstance(lengths, Sequence):
         lengths = [min(lengths, total - start) for start in range(0, total, lengths)] if total and lengths > 0 else [0]
     if sum(lengths) != total or min(lengths, default=0) < 0:
-        raise ValueError(f"split: cannot cut dim {dim} of shape {input.shape} into pieces of {split_size_or_sections}")
-    return tuple([basic_index(input, key=key) for key in _spans(lengths, dim)])
+        raise ValueError(f"split: cannot cut dim {dim} of shape {tensor.shape} into pieces of {split_size_or_sections}")
+    return tuple([basic_index(tensor, key=key) for key in _spans(lengths, dim)])
 
 
 @op
@@ -181,7 +181,7 @@ def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) ->
 
 
 @op
-def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
+def tensor_split(input: Tensor, indices_or_sections: Operand, dim: int = 0) -> tuple[Tensor, ...]:
     """Views along `dim`: so many pieces, whose lengths differ by at most 1, or those between the indices listed."""
     dim, cuts = axis(dim, input.ndim, "tensor_split"), np.asarray(indices_or_sections).tolist()
     if isinstance(cuts, list):
@@ -199,18 +199,18 @@ def _split_evenly(x: Tensor, cuts: Any, dim: int, rank: int, name: str) -> tuple
 
 
 @op
-def hsplit(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
+def hsplit(input: Tensor, indices_or_sections: Operand) -> tuple[Tensor, ...]:
     """`tensor_split` along axis 1, or along a vector; sections must be equal."""
     return _split_evenly(input, indices_or_sections, int(input.ndim > 1), 1, "hsplit")
 
 
 @op
-def vsplit(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
+def vsplit(input: Tensor, indices_or_sections: Operand) -> tuple[Tensor, ...]:
     """`tensor_split` along axis 0 of two or more; sections must be equal."""
     return _split_evenly(input, indices_or_sections, 0, 2, "vsplit")
 
 
 @op
-def dsplit(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
+def dsplit(input: Tensor, indices_or_sections: Operand) -> tuple[Tensor, ...]:
     """`tensor_split` along axis 2; sections must be equal."""
     return _split_evenly(input, indices_or_sections, 2, 3, "dsplit")

@@ -15,7 +15,7 @@ from autodiff.kernels import tuning
 from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.buffers import physical_order
 from autodiff.kernels.planned import Planned
-from autodiff.ops.declare import function, sizes
+from autodiff.ops.declare import Scalar, function, sizes
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.shape.views import along, basic_index
 
@@ -83,7 +83,7 @@ def _crop(x: Tensor, cuts: Widths) -> Tensor:
 
 
 @function
-def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Tensor:
+def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Scalar | None = None) -> Tensor:
     """Lengthen the last axes: `pad` is (before, after) for the last axis, then for the one before it, and so on.
 
     A negative width removes elements. `mode` is "constant" (`value`, default 0), "reflect" (a mirror image that leaves

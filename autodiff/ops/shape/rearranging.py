@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from autodiff.core.tensor import Tensor
 from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import tuning
 from autodiff.kernels.planned import Planned
-from autodiff.ops.declare import axes, axis, method, op, sizes
+from autodiff.ops.declare import Sizes, axes, axis, method, op, sizes
 from autodiff.ops.shape.joining import joined
 from autodiff.ops.shape.views import _expand, _reshape, along
 
@@ -40,7 +39,7 @@ def _flip(x: np.ndarray, *, dims: tuple[int, ...]) -> np.ndarray:
 
 
 @op
-def flip(input: Tensor, *dims_: Any, dims: int | Sequence[int] | None = None) -> Tensor:
+def flip(input: Tensor, *dims_: Sizes, dims: int | Sequence[int] | None = None) -> Tensor:
     """A copy with the given axes reversed."""
     given = sizes(dims_ if dims is None else (dims,), "flip")
     return _flip(input, dims=_from_end(given, input._array.ndim))
@@ -95,7 +94,7 @@ def repeated(x: Tensor, before: Sequence[int], expanded: Sequence[int], after: S
 
 
 @method
-def repeat(tensor: Tensor, *counts: Any, repeats: Sequence[int] | None = None) -> Tensor:
+def repeat(tensor: Tensor, *counts: Sizes, repeats: Sequence[int] | None = None) -> Tensor:
     """Copies of the whole tensor side by side, so many along each axis. Further counts add leading axes."""
     counts = sizes(counts if repeats is None else (repeats,), "repeat")
     if len(counts) < tensor.ndim or min(counts, default=0) < 0:
@@ -106,7 +105,7 @@ def repeat(tensor: Tensor, *counts: Any, repeats: Sequence[int] | None = None) -
 
 
 @op
-def tile(input: Tensor, *counts: Any, dims: Sequence[int] | None = None) -> Tensor:
+def tile(input: Tensor, *counts: Sizes, dims: Sequence[int] | None = None) -> Tensor:
     """`repeat`, where missing leading counts are 1."""
     counts = sizes(counts if dims is None else (dims,), "tile")
     return repeat(input, (1,) * (input.ndim - len(counts)) + counts)

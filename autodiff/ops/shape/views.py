@@ -13,12 +13,13 @@ from autodiff.core.modes import mode, using
 from autodiff.core.op import primitive
 from autodiff.core.storage import as_if_ordered, become_view, put_in_order, refresh, replay
 from autodiff.core.tensor import Tensor, wrap
+from autodiff.devices import MemoryFormat
 from autodiff.kernels import tuning
 from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.buffers import dense_strides, physical_order
 from autodiff.kernels.planned import Planned
 from autodiff.ops.aliasing import check_not_leaf
-from autodiff.ops.declare import Dims, attribute, axes, axis, method, op, sizes
+from autodiff.ops.declare import Dims, Sizes, attribute, axes, axis, method, op, sizes
 from autodiff.ops.tensors.conversion import clone
 
 __all__ = [
@@ -40,7 +41,7 @@ def _reshaped_alias(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | N
     batching=lambda batched, x, shape: _reshape(x, shape=(x.shape[0], *shape)),
     **MOVES,
 )
-def _reshape(x: Any, *, shape: tuple[int, ...]) -> np.ndarray:
+def _reshape(x: np.ndarray, *, shape: tuple[int, ...]) -> np.ndarray:
     """An alias if the strides allow one, else a copy."""
     alias = _reshaped_alias(x, shape)
     return kernels.contiguous(x).reshape(shape) if alias is None else alias
@@ -56,7 +57,7 @@ def _undoing(order: tuple[int, ...]) -> tuple[int, ...]:
     batching=lambda batched, x, order: _permute(x, order=(0, *(i + 1 for i in order))),
     **MOVES,
 )
-def _permute(x: Any, *, order: tuple[int, ...]) -> np.ndarray:
+def _permute(x: np.ndarray, *, order: tuple[int, ...]) -> np.ndarray:
     return x.transpose(order)
 
 
@@ -76,7 +77,7 @@ def _repeating_strides(shape: tuple[int, ...], rank: int, itemsize: int) -> tupl
     batching=lambda batched, x, shape: _expand(with_rank(x, len(shape)), shape=(x.shape[0], *shape)),
     **MOVES,
 )
-def _expand(x: Any, *, shape: tuple[int, ...]) -> np.ndarray:
+def _expand(x: np.ndarray, *, shape: tuple[int, ...]) -> np.ndarray:
     if shape == (1,) * (len(shape) - x.ndim) + x.shape:  # nothing repeats: it stays writable
         return x[(*(None,) * (len(shape) - x.ndim), ...)]
     if isinstance(x, (Planned, DeviceArray)) or not x.flags.c_contiguous:
@@ -92,7 +93,7 @@ def _expand(x: Any, *, shape: tuple[int, ...]) -> np.ndarray:
     batching=lambda batched, x, key: basic_index(x, key=(slice(None), *key)),
     **MOVES | {"carries_mask": False},
 )
-def basic_index(x: Any, *, key: tuple) -> np.ndarray:
+def basic_index(x: np.ndarray, *, key: tuple) -> np.ndarray:
     """x[key], for integers, slices, None and one Ellipsis, which keeps NumPy from returning a scalar."""
     return x[key]
 
@@ -232,17 +233,17 @@ def _view_or_none(x: Tensor, shape: tuple[int, ...]) -> Tensor | None:
 
 
 @op
-def reshape(input: Tensor, *sizes_: Any, shape: Sequence[int] | None = None) -> Tensor:
+def reshape(input: Tensor, *lengths: Sizes, shape: Sequence[int] | None = None) -> Tensor:
     """The same elements in another shape, where one length may be -1. An alias if `view` would work, else a copy."""
-    shape = _full_shape(input, sizes(sizes_ if shape is None else (shape,), "reshape"), "reshape")
+    shape = _full_shape(input, sizes(lengths if shape is None else (shape,), "reshape"), "reshape")
     alias = _view_or_none(input, shape)
     return reshape(clone(input), shape) if alias is None else alias
 
 
 @method
-def view(tensor: Tensor, *shape: Any) -> Tensor:
+def view(tensor: Tensor, *shape: Sizes, size: Sequence[int] | None = None) -> Tensor:
     """An alias in another shape, where one length may be -1. It raises where only a copy could have that shape."""
-    alias = _view_or_none(tensor, _full_shape(tensor, sizes(shape, "view"), "view"))
+    alias = _view_or_none(tensor, _full_shape(tensor, sizes(shape if size is None else (size,), "view"), "view"))
     if alias is None:
         raise RuntimeError(f"view: the strides of this tensor of shape {tensor.shape} do not allow it; use reshape")
     return alias
@@ -261,13 +262,13 @@ def reshape_as(tensor: Tensor, other: Tensor) -> Tensor:
 
 
 @method
-def is_contiguous(tensor: Tensor, memory_format: Any = None) -> bool:
+def is_contiguous(tensor: Tensor, memory_format: MemoryFormat = None) -> bool:
     """Whether `view` works for every shape: true of all but some views."""
     return as_if_ordered(tensor).flags.c_contiguous
 
 
 @method
-def contiguous(tensor: Tensor, memory_format: Any = None) -> Tensor:
+def contiguous(tensor: Tensor, memory_format: MemoryFormat = None) -> Tensor:
     """The tensor itself if it is contiguous, else a copy."""
     return tensor if is_contiguous(tensor) else clone(tensor)
 
@@ -316,7 +317,7 @@ def _ordering(shape: tuple[int, ...], dims: tuple[int, ...]) -> tuple[int, ...]:
 
 
 @op
-def permute(input: Tensor, *order: Any, dims: Sequence[int] | None = None) -> Tensor:
+def permute(input: Tensor, *order: Sizes, dims: Sequence[int] | None = None) -> Tensor:
     """Reorder the axes: axis i of the result is axis dims[i] of the input."""
     return _permute(input, order=_ordering(input._array.shape, sizes(order if dims is None else (dims,), "permute")))
 
@@ -383,9 +384,9 @@ def _expanded(have: tuple[int, ...], wanted: tuple[int, ...]) -> tuple[int, ...]
 
 
 @method
-def expand(tensor: Tensor, *size: Any) -> Tensor:
+def expand(tensor: Tensor, *shape: Sizes, size: Sequence[int] | None = None) -> Tensor:
     """A read-only alias, repeated along new leading axes and axes of length 1. A length of -1 stays as it is."""
-    return _expand(tensor, shape=_expanded(tensor._array.shape, sizes(size, "expand")))
+    return _expand(tensor, shape=_expanded(tensor._array.shape, sizes(shape if size is None else (size,), "expand")))
 
 
 @method

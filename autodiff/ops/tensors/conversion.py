@@ -6,14 +6,16 @@ import numpy as np
 
 from autodiff import devices, dtypes, kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.core.tensor import Operand, Tensor, as_operand, wrap
+from autodiff.devices import Device, MemoryFormat
+from autodiff.dtypes import DType
 from autodiff.ops.declare import method, op
 
 __all__ = ["clone"]
 
 
 @primitive(x=lambda g: g, structure="linear", batching="broadcast", on_arrays=True, carries_mask=True)
-def cast(x: Any, *, dtype: np.dtype) -> np.ndarray:
+def cast(x: np.ndarray, *, dtype: np.dtype) -> np.ndarray:
     """A copy in `dtype`. From complex to real, the real part."""
     to_real = x.dtype in dtypes.COMPLEX and dtype in dtypes.REAL and dtype not in dtypes.BOOLEAN
     return kernels.copy(x.real if to_real else x, dtype)
@@ -25,7 +27,7 @@ def cast(x: Any, *, dtype: np.dtype) -> np.ndarray:
     batching="broadcast",
     on_arrays=True,
 )
-def transfer(x: Any, *, source: devices.device, target: devices.device) -> Any:
+def transfer(x: Any, *, source: devices.device, target: devices.device) -> np.ndarray:
     """A copy on another device."""
     if kernels.is_on_gpu(x):
         return x.to_host() if target is devices.CPU else kernels.copy(x)
@@ -33,16 +35,24 @@ def transfer(x: Any, *, source: devices.device, target: devices.device) -> Any:
 
 
 @op
-def clone(input: Tensor, *, memory_format: Any = None) -> Tensor:
+def clone(input: Tensor, *, memory_format: MemoryFormat = None) -> Tensor:
     """A copy with memory of its own, through which gradients flow."""
     return cast(input, dtype=dtypes.as_dtype(input.dtype))
 
 
 @method
-def to(tensor: Tensor, *args: Any, copy: bool = False, non_blocking: bool = False, **kwargs: Any) -> Tensor:
+def to(
+    tensor: Tensor,
+    *args: DType | Device | Tensor,
+    dtype: DType = None,
+    device: Device = None,
+    copy: bool = False,
+    non_blocking: bool = False,
+    memory_format: MemoryFormat = None,
+) -> Tensor:
     """The tensor with a dtype and on a device, given as such or by another tensor; itself if nothing changes."""
-    dtype, target = devices.parse_to(args, **kwargs)
-    dtype = dtypes.as_dtype(tensor.dtype if dtype is None else dtype)
+    named, target = devices.parse_to(args, dtype, device)
+    dtype = dtypes.as_dtype(tensor.dtype if named is None else named)
     if target is not None and target is not tensor.device:
         tensor, copy = transfer(tensor, source=tensor.device, target=target), False
     return tensor if dtype == tensor.dtype and not copy else cast(tensor, dtype=dtype)
@@ -69,13 +79,15 @@ def type_as(tensor: Tensor, other: Tensor) -> Tensor:
 
 
 @method
-def cpu(tensor: Tensor) -> Tensor:
+def cpu(tensor: Tensor, memory_format: MemoryFormat = None) -> Tensor:
     """The tensor in main memory."""
     return to(tensor, devices.CPU)
 
 
 @method
-def cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False) -> Tensor:
+def cuda(
+    tensor: Tensor, device: Device = None, non_blocking: bool = False, memory_format: MemoryFormat = None
+) -> Tensor:
     """The tensor on the GPU."""
     return to(tensor, "cuda" if device is None else device)
 
@@ -91,10 +103,10 @@ def constant_on_device_of(values: np.ndarray, model: Tensor) -> Tensor:
     return wrap(kernels.on_device_of(values, model._innermost()._array))
 
 
-def as_inexact(value: Any) -> Tensor:
+def as_inexact(value: Operand) -> Tensor:
     """`value` as a float or complex tensor: integers and bools take the default dtype."""
-    x = as_operand(value)
-    return x if x.dtype in dtypes.INEXACT else to(x, dtypes.get_default_dtype())
+    x = value if isinstance(value, Tensor) else as_operand(value)
+    return x if x._array.dtype in dtypes.INEXACT else to(x, dtypes.get_default_dtype())
 
 
 def operands_like(model: Tensor, *values: Any) -> list[Any]:

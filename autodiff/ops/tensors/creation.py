@@ -1,9 +1,10 @@
 """Making tensors."""
 
 import functools
+import inspect
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
@@ -11,9 +12,10 @@ from autodiff import dtypes, kernels
 from autodiff.arrays import is_borrowable, to_array
 from autodiff.core.modes import mode
 from autodiff.core.storage import storage_of
-from autodiff.core.tensor import Tensor, as_operand, borrow, wrap
-from autodiff.devices import CUDA, placed, resolved
-from autodiff.ops.declare import method, sizes, store
+from autodiff.core.tensor import Operand, Tensor, as_operand, borrow, wrap
+from autodiff.devices import CUDA, Device, MemoryFormat, placed, resolved
+from autodiff.dtypes import DType
+from autodiff.ops.declare import Scalar, Sizes, method, sizes, store
 from autodiff.ops.effects import recorder
 from autodiff.ops.tensors.detaching import detach
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor
@@ -24,7 +26,22 @@ __all__ = [
 ]  # fmt: skip
 
 
-def created(values: Any, device: Any = None, requires_grad: bool = False, pin_memory: bool = False) -> Tensor:
+class Options(TypedDict, total=False):
+    """The keywords of every factory."""
+
+    device: Device
+    requires_grad: bool
+    pin_memory: bool
+
+
+class LikeOptions(Options, total=False):
+    """The keywords of a factory that takes its shape from a tensor."""
+
+    dtype: DType
+    memory_format: MemoryFormat
+
+
+def created(values: Any, device: Device = None, requires_grad: bool = False, pin_memory: bool = False) -> Tensor:
     """A new leaf on fresh values: the end of every factory. `pin_memory` changes nothing."""
     values = values if device is None else placed(values, device)
     return wrap(values).requires_grad_() if requires_grad else wrap(values)
@@ -46,7 +63,7 @@ def takes_out(factory: Callable) -> Callable[..., Any]:
     return make
 
 
-def new_shape(given: tuple, size: Sequence[int] | None, name: str) -> tuple[int, ...]:
+def new_shape(given: tuple, size: Sizes | None, name: str) -> tuple[int, ...]:
     """A factory's shape, passed one length at a time, as one sequence, or as `size=`."""
     shape = sizes(given if size is None else (size,), name)
     if min(shape, default=0) < 0:
@@ -54,7 +71,7 @@ def new_shape(given: tuple, size: Sequence[int] | None, name: str) -> tuple[int,
     return shape
 
 
-def tensor(data: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+def tensor(data: Operand, dtype: DType = None, device: Device = None, requires_grad: bool = False) -> Tensor:
     """A copy of a number, nested lists, an array or a tensor. Python floats become float32; arrays keep their dtype."""
     if isinstance(data, Tensor) and (
         data.is_cuda or (recorder() and not data.requires_grad and data.dtype not in dtypes.COMPLEX)
@@ -83,24 +100,24 @@ def from_numpy(array: np.ndarray) -> Tensor:
     return shared
 
 
-def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
+def as_tensor(data: Operand, dtype: DType = None, device: Device = None) -> Tensor:
     """`data` as a tensor, copied only if it is no tensor or array, or has another dtype or device."""
     if isinstance(data, Tensor | np.ndarray):
         return as_operand(_unmarked(data)).to(device, dtype)
     return tensor(data, dtype, device)
 
 
-def _is_for_gpu(options: dict) -> bool:
+def _is_for_gpu(options: Options) -> bool:
     return resolved(options.get("device")) is CUDA
 
 
-def with_device_of(model: Tensor, options: dict) -> dict:
+def with_device_of(model: Tensor, options: Mapping[str, Any]) -> dict[str, Any]:
     """A factory's options, with the device of `model` unless they name one."""
-    return options | {"device": CUDA} if model.is_cuda and options.get("device") is None else options
+    return {**options, "device": CUDA} if model.is_cuda and options.get("device") is None else {**options}
 
 
 @takes_out
-def full(size: Sequence[int], fill_value: Any, *, dtype: Any = None, **options: Any) -> Tensor:
+def full(size: Sequence[int], fill_value: Scalar, *, dtype: DType = None, **options: Unpack[Options]) -> Tensor:
     """A tensor of shape `size`, filled with one number, whose type gives the default dtype."""
     value = to_array(fill_value.item() if isinstance(fill_value, np.generic) else fill_value, dtype)
     if value.ndim:
@@ -113,7 +130,7 @@ def full(size: Sequence[int], fill_value: Any, *, dtype: Any = None, **options: 
 
 
 @takes_out
-def zeros(*lengths: Any, size: Sequence[int] | None = None, dtype: Any = None, **options: Any) -> Tensor:
+def zeros(*lengths: Sizes, size: Sizes | None = None, dtype: DType = None, **options: Unpack[Options]) -> Tensor:
     """Zeros of the given shape. Like every factory, it takes `dtype`, `device` and `requires_grad`."""
     if options and _is_for_gpu(options):
         return full(new_shape(lengths, size, "zeros"), 0, dtype=dtypes.as_dtype(dtype), **options)
@@ -121,41 +138,50 @@ def zeros(*lengths: Any, size: Sequence[int] | None = None, dtype: Any = None, *
 
 
 @takes_out
-def ones(*lengths: Any, size: Sequence[int] | None = None, dtype: Any = None, **options: Any) -> Tensor:
+def ones(*lengths: Sizes, size: Sizes | None = None, dtype: DType = None, **options: Unpack[Options]) -> Tensor:
     """Ones of the given shape."""
     return full(new_shape(lengths, size, "ones"), 1, dtype=dtypes.as_dtype(dtype), **options)
 
 
-def empty(*lengths: Any, **options: Any) -> Tensor:
+@takes_out
+def empty(*lengths: Sizes, size: Sizes | None = None, dtype: DType = None, **options: Unpack[Options]) -> Tensor:
     """A tensor of the given shape, to be filled. It starts as zeros, so that no result depends on old memory."""
-    return zeros(*lengths, **options)
+    return zeros(*lengths, size=size, dtype=dtype, **options)
 
 
-def full_like(input: Any, fill_value: Any, *, dtype: Any = None, memory_format: Any = None, **options: Any) -> Tensor:
+def full_like(
+    input: Operand,
+    fill_value: Scalar,
+    *,
+    dtype: DType = None,
+    memory_format: MemoryFormat = None,
+    **options: Unpack[Options],
+) -> Tensor:
     """One number, in the shape and dtype of `input`."""
     input = as_operand(input)
-    return full(
-        input.shape, fill_value, dtype=input.dtype if dtype is None else dtype, **with_device_of(input, options)
-    )
+    dtype = input.dtype if dtype is None else dtype
+    return full(input.shape, fill_value, dtype=dtype, **with_device_of(input, options))
 
 
-def zeros_like(input: Any, **options: Any) -> Tensor:
+def zeros_like(input: Operand, **options: Unpack[LikeOptions]) -> Tensor:
     """Zeros in the shape and dtype of `input`."""
     return full_like(input, 0, **options)
 
 
-def ones_like(input: Any, **options: Any) -> Tensor:
+def ones_like(input: Operand, **options: Unpack[LikeOptions]) -> Tensor:
     """Ones in the shape and dtype of `input`."""
     return full_like(input, 1, **options)
 
 
-def empty_like(input: Any, **options: Any) -> Tensor:
+def empty_like(input: Operand, **options: Unpack[LikeOptions]) -> Tensor:
     """`empty` in the shape and dtype of `input`."""
     return full_like(input, 0, **options)
 
 
 @takes_out
-def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None, **options: Any) -> Tensor:
+def arange(
+    start: Scalar = 0, end: Scalar | None = None, step: Scalar = 1, *, dtype: DType = None, **options: Unpack[Options]
+) -> Tensor:
     """start, start + step, ... up to but without `end`; one argument is `end`. Whole numbers give int64."""
     given = (0, start, step) if end is None else (start, end, step)
     start, end, step = (np.asarray(n.cpu() if isinstance(n, Tensor) else n).item() for n in given)
@@ -169,12 +195,12 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None,
 
 
 @takes_out
-def eye(n: int, m: int | None = None, *, dtype: Any = None, **options: Any) -> Tensor:
+def eye(n: int, m: int | None = None, *, dtype: DType = None, **options: Unpack[Options]) -> Tensor:
     """The (n, m) matrix with ones on its diagonal; m defaults to n."""
     return created(np.eye(*new_shape((n, n if m is None else m), None, "eye"), dtype=dtypes.as_dtype(dtype)), **options)
 
 
-def _evenly_spaced(start: Any, end: Any, steps: int, name: str) -> np.ndarray:
+def _evenly_spaced(start: Scalar, end: Scalar, steps: int, name: str) -> np.ndarray:
     ends = [
         kernels.to_host(item._untracked_values(name)) if isinstance(item, Tensor) else item for item in (start, end)
     ]
@@ -184,35 +210,37 @@ def _evenly_spaced(start: Any, end: Any, steps: int, name: str) -> np.ndarray:
     return np.linspace(first, last, new_shape((steps,), None, name)[0])
 
 
-def _in_default_dtype(values: np.ndarray, dtype: Any) -> np.ndarray:
+def _in_default_dtype(values: np.ndarray, dtype: DType) -> np.ndarray:
     return to_array(values, dtypes.default_for(values.dtype) if dtype is None else dtype)
 
 
 @takes_out
-def linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **options: Any) -> Tensor:
+def linspace(start: Scalar, end: Scalar, steps: int, *, dtype: DType = None, **options: Unpack[Options]) -> Tensor:
     """`steps` evenly spaced numbers from `start` to `end`, both included."""
     return created(_in_default_dtype(_evenly_spaced(start, end, steps, "linspace"), dtype), **options)
 
 
 @takes_out
-def logspace(start: Any, end: Any, steps: int, base: float = 10.0, *, dtype: Any = None, **options: Any) -> Tensor:
+def logspace(
+    start: Scalar, end: Scalar, steps: int, base: float = 10.0, *, dtype: DType = None, **options: Unpack[Options]
+) -> Tensor:
     """`base` to the power of each number of `linspace`."""
     return created(_in_default_dtype(base ** _evenly_spaced(start, end, steps, "logspace"), dtype), **options)
 
 
-def scalar_tensor(value: Any, *, dtype: Any = None, **options: Any) -> Tensor:
+def scalar_tensor(value: Scalar, *, dtype: DType = None, **options: Unpack[Options]) -> Tensor:
     """One number as a tensor without axes, in the default dtype."""
     return full((), value, dtype=dtypes.as_dtype(dtype), **options)
 
 
 def _define_new(factory: Callable) -> None:
-    def new(model: Tensor, *args: Any, dtype: Any = None, **options: Any) -> Tensor:
+    def new(model: Tensor, *args: Any, dtype: DType = None, **options: Any) -> Tensor:
         return factory(*args, dtype=model.dtype if dtype is None else dtype, **with_device_of(model, options))
 
-    new.__name__, new.__doc__ = (
-        f"new_{factory.__name__}",
-        f"`{factory.__name__}`, by default in this tensor's dtype and on its device.",
-    )
+    own, passed = inspect.signature(new), inspect.signature(factory)
+    vars(new)["__signature__"] = passed.replace(parameters=[own.parameters["model"], *passed.parameters.values()])
+    new.__name__ = f"new_{factory.__name__}"
+    new.__doc__ = f"`{factory.__name__}`, by default in this tensor's dtype and on its device."
     method(new)
 
 

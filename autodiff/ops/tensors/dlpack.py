@@ -7,6 +7,7 @@ import numpy as np
 from autodiff import devices
 from autodiff.core.storage import Storage, put_in_order, storage_of
 from autodiff.core.tensor import Tensor, wrap
+from autodiff.devices import Device
 from autodiff.kernels.registry import load
 from autodiff.ops.declare import method
 from autodiff.ops.tensors.creation import from_numpy
@@ -39,8 +40,7 @@ def __dlpack__(tensor: Tensor, **options: Any) -> Any:
     )
 
 
-def from_dlpack(ext_tensor: Any) -> Tensor:
-    """A tensor on the memory of another library's array, on the CPU or the GPU: a write to either shows in both."""
+def _shared(ext_tensor: Any) -> Tensor:
     if not hasattr(ext_tensor, "__dlpack_device__"):
         raise TypeError(f"from_dlpack: expected an array that supports DLPack, got {type(ext_tensor).__name__}")
     if isinstance(ext_tensor, Tensor) and not ext_tensor.requires_grad:
@@ -53,3 +53,15 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
     shared._storage = Storage(shared, plain=False, external=True)
     shared._storage.has_twin = True
     return shared
+
+
+def from_dlpack(ext_tensor: Any, *, device: Device = None, copy: bool | None = None) -> Tensor:
+    """A tensor on the memory of another library's array, on the CPU or the GPU: a write to either shows in both.
+
+    It is a copy if `copy` is true, or if it moves to `device`, which `copy=False` forbids.
+    """
+    shared = _shared(ext_tensor)
+    result = shared.to(device, copy=bool(copy))
+    if copy is False and result is not shared:
+        raise ValueError(f"from_dlpack: an array on {shared.device} cannot move to {device} without a copy")
+    return result

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import devices, dtypes
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Operand, Tensor
 from autodiff.kernels.arrays import DeviceArray
 from autodiff.ops.declare import attribute, axis, method, op
 from autodiff.ops.elementwise import promoted
@@ -71,7 +71,7 @@ def nbytes(tensor: Tensor) -> int:
     return tensor._array.nbytes
 
 
-def result_type(tensor: Any, other: Any) -> np.dtype:
+def result_type(tensor: Operand, other: Operand) -> np.dtype:
     """The dtype of `tensor + other`, for tensors and numbers."""
     return promoted([tensor, other])[0].dtype
 
@@ -94,7 +94,7 @@ def is_signed(input: Tensor) -> bool:
     return input.dtype in dtypes.SIGNED_INTEGER | dtypes.INEXACT
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> bool:
     """Whether `value` is a Tensor."""
     return isinstance(value, Tensor)
 

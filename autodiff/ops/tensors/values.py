@@ -8,6 +8,7 @@ from autodiff import devices, dtypes, kernels
 from autodiff.core.modes import mode
 from autodiff.core.storage import put_in_order
 from autodiff.core.tensor import Tensor, wrap
+from autodiff.dtypes import DType
 from autodiff.kernels.arrays import DeviceArray
 from autodiff.ops.declare import method
 
@@ -27,7 +28,7 @@ def numpy(tensor: Tensor, *, force: bool = False) -> np.ndarray:
 
 
 @method
-def __array__(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+def __array__(tensor: Tensor, dtype: DType = None, copy: bool | None = None) -> np.ndarray:
     tensor._untracked_values("converting to a NumPy array")
     return np.array(numpy(tensor), dtype, copy=copy)
 
