@@ -23,7 +23,7 @@ def _sequence_like(example: Sequence, fields: list) -> Any:
     return type(example)(*fields) if hasattr(example, "_fields") else fields
 
 
-_stacked = ArrayOp("collate", lambda *rows: np.array(rows))
+_rows_as_array = ArrayOp("collate", lambda *rows: np.array(rows))
 
 
 def _require_same(values: list, what: str) -> None:
@@ -40,7 +40,7 @@ def _stacked(items: Sequence) -> Tensor:
     arrays = [item._array for item in items] if plain else items
     _require_same([getattr(array, "shape", ()) for array in arrays], "shape")
     if plain and len({array.dtype for array in arrays}) == 1:
-        return wrap(_stacked(*arrays))
+        return wrap(_rows_as_array(*arrays))
     return ad.stack(list(items)) if isinstance(items[0], Tensor) else ad.tensor(np.asarray(items))
 
 
