@@ -2,7 +2,7 @@
 
 from math import e, inf, nan, pi
 
-from autodiff import amp, autograd, backends, cuda, inspection, linalg, marks, special
+from autodiff import amp, autograd, backends, cuda, inspection, linalg, marks, pickling, special
 from autodiff.amp import GradScaler, autocast
 from autodiff.autograd.finite_differences import *
 from autodiff.backends import set_float32_matmul_precision, use_deterministic_algorithms

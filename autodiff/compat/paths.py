@@ -8,8 +8,11 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
+
+from autodiff.compat import moved
 
 _HERE = os.path.dirname(__file__)
 _ROOT = os.path.dirname(os.path.dirname(_HERE))
@@ -24,9 +27,9 @@ def _is_ours(package: str) -> bool:
 
 
 class _Alias:
-    """A loader that runs no file: it gives another name to the module `target`."""
+    """A loader that runs no file. It gives another name to the module `target`, or makes an empty module."""
 
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: str | None) -> None:
         self.target = target
 
     def create_module(self, spec: ModuleSpec) -> None:
@@ -34,37 +37,37 @@ class _Alias:
 
     def exec_module(self, module: ModuleType) -> None:
         # An import returns whatever it then finds in `sys.modules`.
-        sys.modules[module.__name__] = importlib.import_module(self.target)
-        if self.target == f"autodiff.{module.__name__}":
+        name, package = module.__name__, module.__name__.partition(".")[0]
+        named = {name: importlib.import_module(self.target) if self.target else module}
+        if self.target == f"autodiff.{name}":
             # Name all that is loaded. A later import of `nn.functional.linear` would overwrite `F.linear` with it.
-            package = module.__name__.partition(".")[0]
-            for name, loaded in sys.modules.copy().items():
-                if f"{name}.".startswith(f"autodiff.{package}."):
-                    sys.modules[name.removeprefix("autodiff.")] = loaded
-
-
-def _alias(name: str, target: str) -> ModuleSpec | None:
-    if (found := importlib.util.find_spec(target)) is None:
-        return None
-    spec = ModuleSpec(name, _Alias(target), origin=found.origin)  # type: ignore[arg-type]
-    spec.submodule_search_locations = found.submodule_search_locations
-    return spec
+            ours = [real for real in list(sys.modules) if f"{real}.".startswith(f"autodiff.{package}.")]
+            named |= {real.removeprefix("autodiff."): sys.modules[real] for real in ours}
+        moved.forward_old_names(named)
+        sys.modules.update(named)
 
 
 class _Finder:
     """It comes first in `sys.meta_path`, and answers only for this library's names."""
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         if name in _FOLDERS:
             return PathFinder.find_spec(name, [_FOLDERS[name]])
-        package = name.partition(".")[0]
-        parent, _, leaf = name.rpartition(".")
-        if package in ("nn", "optim") and parent and _is_ours(package):
-            return _alias(name, f"autodiff.{name}")
-        # A package that has itself as an attribute, for the sake of PyTorch's `distributions.normal` and the like.
-        if package == "autodiff" and parent and vars(module := sys.modules[parent]).get(leaf) is module:
-            return _alias(name, parent)
-        return None
+        package, (parent, _, leaf) = name.partition(".")[0], name.rpartition(".")
+        if not parent or not (package == "autodiff" or (package in ("nn", "optim") and _is_ours(package))):
+            return None
+        if package != "autodiff":
+            found = importlib.util.find_spec(f"autodiff.{name}")
+        else:  # A package may have itself as an attribute, for PyTorch's `distributions.normal` and the like.
+            module = sys.modules[parent]
+            found = module.__spec__ if vars(module).get(leaf) is module else None
+        if found is None and (name not in moved.HOMES or PathFinder.find_spec(name, path)):
+            return None
+        spec = ModuleSpec(name, _Alias(found and found.name))  # type: ignore[arg-type]
+        if found:
+            spec.origin, spec.submodule_search_locations = found.origin, found.submodule_search_locations
+        return spec
 
 
 sys.meta_path.insert(0, _Finder())
+moved.forward_old_names(sys.modules)

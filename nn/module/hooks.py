@@ -28,6 +28,9 @@ class Hooks:
         self.before_load: dict[int, tuple[Callable, bool]] = {}
         self.after_load: dict[int, tuple[Callable, bool]] = {}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Hooks()) | state)  # a pickle of version 0.1 has only the first three kinds
+
     def watch_calls(self) -> bool:
         """Whether any of them runs when the module is called."""
         return bool(self.before or self.after or self.backward)

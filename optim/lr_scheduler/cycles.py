@@ -127,6 +127,10 @@ class CyclicLR(_Cycle):
             self._set_rates(self._for_each_group("base_lr", base_lr))
         super().__init__(optimizer, last_epoch)
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        # In a pickle of version 0.1, the user's function has the name of the method.
+        vars(self).update({"_scale_fn_custom" if key == "scale_fn" else key: value for key, value in state.items()})
+
     def scale_fn(self, x: float) -> float:
         """The share of the full height that cycle or step `x` reaches."""
         if self._scale_fn_custom is not None:

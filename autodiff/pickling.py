@@ -1,0 +1,26 @@
+"""Copying and pickling of tensors. Pickles name `_restore` in this module, so it must not move."""
+
+import numpy as np
+
+from autodiff import devices, kernels
+from autodiff.core.modes import mode
+from autodiff.core.tensor import Tensor, wrap
+from autodiff.ops.declare import method
+
+
+def _restore(cls: type, values: np.ndarray, requires_grad: bool, device: str = "cpu") -> Tensor:
+    tensor = wrap(devices.placed(np.array(values), device))
+    tensor.__class__ = cls
+    return tensor.requires_grad_(requires_grad)
+
+
+@method
+def __reduce__(tensor: Tensor) -> tuple:
+    if (not tensor.is_leaf and mode.grad) or tensor._trace is not None:
+        raise RuntimeError("copying or pickling a tensor with a history would drop it: use clone() or detach()")
+    own = {name: value for name, value in vars(tensor).items() if name not in _ENGINE_FIELDS}
+    values = kernels.to_host(tensor._values("copying"))
+    return _restore, (type(tensor), values, tensor.requires_grad and tensor.is_leaf, str(tensor.device)), own
+
+
+_ENGINE_FIELDS = ("_recipe", "_base", "_version", "_trace")
