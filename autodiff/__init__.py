@@ -9,16 +9,7 @@ from autodiff.backends import set_float32_matmul_precision, use_deterministic_al
 from autodiff.compat.typed_tensors import *
 from autodiff.compiler.compiled import compile
 from autodiff.core.tensor import Tensor
-from autodiff.devices import (
-    channels_last,
-    channels_last_3d,
-    contiguous_format,
-    device,
-    get_default_device,
-    memory_format,
-    preserve_format,
-    set_default_device,
-)
+from autodiff.devices import *
 from autodiff.dtypes import *
 from autodiff.grad_mode import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from autodiff.kernels.cores import get_num_threads, set_num_threads
@@ -47,13 +38,6 @@ newaxis = None
 __version__ = "0.2.0"
 
 # Modules that load on first access, so that `import autodiff as torch` reaches them.
-_MODULES = ("distributions", "fft", "func", "nn", "optim", "testing", "utils")
-_LAZY = {name: f"autodiff.{name}" for name in _MODULES}
-# Displays and diagnosis load on first access too. Each name has its file in `autodiff.inspection`.
-_INSPECTION = {"describe": "tensors", "draw": "drawing", "profile": "profiler", "tape": "stepping"}
-_INSPECTION |= dict.fromkeys(["label", "watch"], "watching")
-_INSPECTION |= dict.fromkeys(
-    ["AnomalyError", "detect_anomaly", "is_anomaly_enabled", "set_detect_anomaly"], "anomalies"
-)
-_LAZY |= {name: f"autodiff.inspection.{file}:{name}" for name, file in _INSPECTION.items()}
+_LAZY = {name: f"autodiff.{name}" for name in ("distributions", "fft", "func", "nn", "optim", "testing", "utils")}
+_LAZY |= {name: f"autodiff.inspection.{file}:{name}" for name, file in inspection.FILES.items()}
 __getattr__, __dir__ = lazy_names(globals(), _LAZY)

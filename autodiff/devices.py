@@ -9,6 +9,9 @@ import numpy as np
 
 from autodiff.kernels.registry import load
 
+__all__ = ["channels_last", "channels_last_3d", "contiguous_format", "memory_format", "preserve_format"]
+__all__ += ["device", "get_default_device", "set_default_device"]
+
 
 class device:
     """A device, named as "cpu" or "cuda:0"."""

@@ -7,6 +7,8 @@ from autodiff.core.modes import mode
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.ops.declare import method
 
+_ENGINE_FIELDS = ("_recipe", "_base", "_version", "_trace")
+
 
 def _restore(cls: type, values: np.ndarray, requires_grad: bool, device: str = "cpu") -> Tensor:
     tensor = wrap(devices.placed(np.array(values), device))
@@ -21,6 +23,3 @@ def __reduce__(tensor: Tensor) -> tuple:
     own = {name: value for name, value in vars(tensor).items() if name not in _ENGINE_FIELDS}
     values = kernels.to_host(tensor._values("copying"))
     return _restore, (type(tensor), values, tensor.requires_grad and tensor.is_leaf, str(tensor.device)), own
-
-
-_ENGINE_FIELDS = ("_recipe", "_base", "_version", "_trace")

@@ -8,7 +8,7 @@ from autodiff.lazy import lazy_names
 
 
 class _AnyTensor(type):
-    def __instancecheck__(cls, instance: Any) -> bool:
+    def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, Tensor)
 
 

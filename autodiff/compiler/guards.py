@@ -20,17 +20,9 @@ import numpy as np
 
 from autodiff import marks
 from autodiff.autograd.function import Function
+from autodiff.compiler import purity
 from autodiff.compiler.attributes import EMPTY_CELL, MISSING, code_of, members, static_attribute, users_bases
-from autodiff.compiler.purity import (
-    CONTAINERS,
-    PLAIN,
-    Unreplayable,
-    is_native,
-    is_native_function,
-    is_record,
-    is_trusted,
-    why_unreplayable,
-)
+from autodiff.compiler.purity import CONTAINERS, PLAIN, Unreplayable, is_native, is_record
 from autodiff.core.storage import refresh
 from autodiff.core.tensor import Tensor, own_attributes
 from autodiff.kernels.arrays import DeviceArray
@@ -205,7 +197,7 @@ class Guards:
         """Guard what native code can read of an outside object. If `strict`, refuse one that cannot be watched."""
         if not self.knows(value) or not self.first_time((id(value), strict)):
             return
-        if strict and (reason := why_unreplayable(value)):
+        if strict and (reason := purity.why_unreplayable(value)):
             raise Unreplayable(reason)
         self.on_use(value, strict)
         for place, part in self._parts(value, self.variables[id(value)]):
@@ -226,13 +218,13 @@ class Guards:
             return [(f"{variable}.get(MISSING)", value.get(MISSING))]
         if isinstance(value, operator.methodcaller):
             return [(self.constant(recipe := value.__reduce__()), recipe)]
-        if isinstance(value, types.FunctionType) and is_trusted(value.__globals__):
+        if isinstance(value, types.FunctionType) and purity.is_trusted(value.__globals__):
             # A transform's wrapper hands what it holds to the function that it wraps.
             cells = value.__closure__ if marks.is_transform(value) and hasattr(value, "__wrapped__") else None
             return [(f"{self.constant(c)}.cell_contents", c.cell_contents) for c in cells or () if c != EMPTY_CELL]
         if isinstance(value, type) and issubclass(value, Function):
             names = [name for name in ("forward", "setup_context", "backward", "vjp") if hasattr(value, name)]
-        elif is_native_function(value):
+        elif purity.is_native_function(value):
             return []
         else:
             names = [name for kind, parts in _CALLED_PARTS.items() if isinstance(value, kind) for name in parts]
@@ -357,7 +349,7 @@ class Guards:
             if holder in users_bases(holder):
                 self._note_table(members, holder, strict=False)
         elif isinstance(holder, types.ModuleType):
-            if not (marks.is_library(vars(holder)) or is_trusted(vars(holder))):
+            if not (marks.is_library(vars(holder)) or purity.is_trusted(vars(holder))):
                 self._note_table(members, holder, strict)
         elif hasattr(holder, "__dict__") and not isinstance(holder, types.MethodType):
             self.note(f"{variable}.__dict__", vars(holder))

@@ -3,6 +3,11 @@
 from autodiff.core.tensor import Tensor
 from autodiff.ops.declare import method
 
+# The file of each public name.
+FILES = {"describe": "tensors", "draw": "drawing", "profile": "profiler", "tape": "stepping"}
+FILES |= dict.fromkeys(["label", "watch"], "watching")
+FILES |= dict.fromkeys(["AnomalyError", "detect_anomaly", "is_anomaly_enabled", "set_detect_anomaly"], "anomalies")
+
 
 @method
 def _repr_html_(tensor: Tensor) -> str:

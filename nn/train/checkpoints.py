@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor, optim, serialization, tensor_files
+from autodiff import Tensor, optim, serialization
 from autodiff.core.tensor import wrap
+from autodiff.serialization import tensor_files
 from autodiff.trees import leaves, map_leaves
 
 from ..data.resume import generators

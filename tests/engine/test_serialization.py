@@ -11,7 +11,8 @@ import safetensors.numpy
 
 import autodiff as ad
 import nn
-from autodiff import serialization, tensor_files
+from autodiff import serialization
+from autodiff.serialization import tensor_files
 from tests.stored import write as stored
 
 

@@ -9,7 +9,7 @@ import pytest
 import autodiff as ad
 import nn
 import optim
-from autodiff import tensor_files
+from autodiff.serialization import tensor_files
 from nn.train.checkpoints import VERSION
 from tests.stored import write as stored
 

@@ -17,10 +17,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from autodiff import dtypes, tensor_files
+from autodiff import dtypes
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.devices import placed, resolved
 from autodiff.parameter import Buffer, Parameter
+from autodiff.serialization import tensor_files
 
 FORMAT_VERSION = 2
 _METADATA_KEY = "tapegrad"
