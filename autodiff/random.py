@@ -136,7 +136,7 @@ def set_rng_state(new_state: Tensor) -> None:
 
 def draw(sample: Callable, shape: tuple[int, ...], generator: Generator | None = None, **options: Any) -> Tensor:
     """The tensor `sample(numpy_generator, shape)`. Every random op draws through here; vmap may add leading axes."""
-    batches = [level for level in levels() if level.draws_apart()]
+    batches: list[Any] = [level for level in levels() if level.draws_apart()]
     shape = (*(batch.size for batch in batches), *shape)
 
     def values() -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels, marks
-from autodiff.arrays import to_array
+from autodiff.coercion import to_array
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.devices import Device
 from autodiff.grad_mode import no_grad

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.arrays import constructed
+from autodiff.coercion import constructed
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.devices import placed
 from autodiff.ops.declare import method

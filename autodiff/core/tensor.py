@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.arrays import check_unmasked, constructed, is_borrowable, to_array
+from autodiff.coercion import check_unmasked, constructed, is_borrowable, to_array
 from autodiff.core import tape
 from autodiff.core.handlers import copy_array
 from autodiff.core.modes import mode

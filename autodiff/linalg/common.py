@@ -6,7 +6,6 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.core.tensor import Operand, Tensor, as_operand
-from autodiff.ops.elementwise import promoted
 from autodiff.ops.tensors.conversion import as_inexact
 from autodiff.ops.tensors.creation import eye
 
@@ -23,11 +22,6 @@ def matrices(value: Operand, name: str, *, square: bool = False) -> Tensor:
     if a.dtype in dtypes.NARROW_FLOATS:
         raise TypeError(f"{name}: {a.dtype} is too coarse; convert with .float()")
     return as_inexact(a)
-
-
-def same_dtype(a: Tensor, other: Operand) -> list[Tensor]:
-    """Matrices and another operand, in their common dtype."""
-    return [a, other] if isinstance(other, Tensor) and other.dtype is a.dtype else promoted((a, other))
 
 
 def epsilon(x: Any) -> float:

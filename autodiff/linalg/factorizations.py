@@ -13,9 +13,10 @@ from autodiff.core.tensor import Operand, Tensor, as_operand
 from autodiff.kernels.arrays import no_gpu_form
 from autodiff.linalg import lapack
 from autodiff.linalg.ambiguity import completed
-from autodiff.linalg.common import adjoint, conjugate, diagonal_of, identity_like, matrices, refuse, same_dtype
+from autodiff.linalg.common import adjoint, conjugate, diagonal_of, identity_like, matrices, refuse
 from autodiff.linalg.systems import check_system, solve_triangular
 from autodiff.ops.declare import function
+from autodiff.ops.elementwise import promoted
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.tensors.creation import arange, zeros
 
@@ -191,7 +192,7 @@ def lu_factor(A: Operand, *, pivot: bool = True) -> PackedLU:
 @function
 def lu_solve(LU: Operand, pivots: Operand, B: Operand, *, left: bool = True, adjoint: bool = False) -> Tensor:
     """`solve` for matrices B, from what `lu_factor` gave for A. With `adjoint`, Aᴴ stands in for A."""
-    packed, b = same_dtype(matrices(LU, "lu_solve", square=True), B)
+    packed, b = promoted((matrices(LU, "lu_solve", square=True), B))
     pivots = as_operand(pivots)
     check_system(packed, b, left, "lu_solve")
     if pivots.shape != packed.shape[:-1] or pivots.dtype not in dtypes.INTEGER:

@@ -7,10 +7,11 @@ import numpy as np
 from autodiff import dtypes
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Operand, Tensor, as_operand
-from autodiff.linalg.common import adjoint, conjugate, epsilon, matrices, same_dtype
+from autodiff.linalg.common import adjoint, conjugate, epsilon, matrices
 from autodiff.linalg.spectra import eigh, eigvalsh, svd, svdvals
 from autodiff.linalg.systems import check_system, holds_vectors
 from autodiff.ops.declare import function
+from autodiff.ops.elementwise import promoted
 from autodiff.ops.pointwise.conditional import maximum, where
 from autodiff.ops.tensors.creation import zeros
 
@@ -93,7 +94,7 @@ def lstsq(A: Operand, B: Operand, rcond: float | None = None, *, driver: str | N
     """
     if driver not in (None, "gels", "gelsy", "gelsd", "gelss"):
         raise ValueError(f"lstsq: driver must be 'gels', 'gelsy', 'gelsd' or 'gelss', got {driver!r}")
-    a, b = same_dtype(matrices(A, "lstsq"), B)
+    a, b = promoted((matrices(A, "lstsq"), B))
     vectors = holds_vectors(a, b)
     b = b.unsqueeze(-1) if vectors else b
     check_system(a, b, True, "lstsq")

@@ -8,9 +8,9 @@ import numpy as np
 from autodiff.core.op import Primitive, primitive
 from autodiff.core.tensor import Operand, Tensor
 from autodiff.linalg import lapack
-from autodiff.linalg.common import adjoint, identity_like, matrices, refuse, same_dtype
+from autodiff.linalg.common import adjoint, identity_like, matrices, refuse
 from autodiff.ops.declare import function
-from autodiff.ops.elementwise import check_broadcast
+from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.shape.views import with_rank
 
 __all__ = ["inv", "solve", "solve_triangular"]
@@ -65,7 +65,7 @@ def _solve(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 @function
 def solve(A: Operand, B: Operand, *, left: bool = True) -> Tensor:
     """X with A X = B, or X A = B if not `left`. A is (..., n, n); B is (..., n, k), or vectors (n,) or (..., n)."""
-    a, b = same_dtype(matrices(A, "solve", square=True), B)
+    a, b = promoted((matrices(A, "solve", square=True), B))
     vectors = left and holds_vectors(a, b)
     b = b.unsqueeze(-1) if vectors else b
     check_system(a, b, left, "solve")
@@ -109,7 +109,7 @@ def _substitute(a: np.ndarray, b: np.ndarray, *, upper: bool, unit: bool) -> np.
 @function
 def solve_triangular(A: Operand, B: Operand, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
     """`solve` for matrices B, reading only one triangle of A; with `unitriangular`, its diagonal counts as ones."""
-    a, b = same_dtype(matrices(A, "solve_triangular", square=True), B)
+    a, b = promoted((matrices(A, "solve_triangular", square=True), B))
     check_system(a, b, left, "solve_triangular")
     if left:
         return _solve_shared(_substitute, a, b, upper=upper, unit=unitriangular)

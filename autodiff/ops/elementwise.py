@@ -17,7 +17,7 @@ import numpy as np
 from numpy import array, ndarray
 
 from autodiff import dtypes, kernels
-from autodiff.arrays import check_unmasked
+from autodiff.coercion import check_unmasked
 from autodiff.core.modes import mode
 from autodiff.core.op import Primitive
 from autodiff.core.tape import Node, tick

@@ -26,7 +26,7 @@ from autodiff.ops.shape.complex_pairs import *
 from autodiff.ops.shape.diagonals import *
 from autodiff.ops.shape.joining import *
 from autodiff.ops.shape.rearranging import *
-from autodiff.ops.shape.strided import *
+from autodiff.ops.shape.stride_tricks import *
 from autodiff.ops.shape.views import *
 from autodiff.ops.tensors import values as _values
 from autodiff.ops.tensors.conversion import *

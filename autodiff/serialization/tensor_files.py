@@ -18,7 +18,7 @@ from autodiff.kernels import to_host
 _DTYPES = {"BOOL": np.dtype("?"), "C64": np.dtype("<c8")}
 _DTYPES |= {f"{kind}{8 * size}": np.dtype(f"<{kind.lower()}{size}") for kind in "UI" for size in (1, 2, 4, 8)}
 _DTYPES |= {f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)}
-_NAMES = {dtype.newbyteorder(order): name for name, dtype in _DTYPES.items() for order in "<>"}
+_NAMES = {either: name for name, dtype in _DTYPES.items() for either in (dtype, dtype.newbyteorder())}
 _STORED_DTYPES = _DTYPES | {"BF16": np.dtype("<u2")}
 # The safetensors package opens no file with a longer header.
 _MAX_HEADER_BYTES = 100_000_000

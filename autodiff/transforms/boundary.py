@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.arrays import to_array
+from autodiff.coercion import to_array
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.ops.elementwise import check_arithmetic
 from autodiff.ops.shape.views import _expand

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels, marks
-from autodiff.arrays import to_array
+from autodiff.coercion import to_array
 from autodiff.core.handlers import copy_array, without
 from autodiff.core.levels import Level, levels
 from autodiff.core.modes import mode

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.arrays import to_array
+from autodiff.coercion import to_array
 from autodiff.core.dispatch import dispatch
 from autodiff.core.gradients import Owned
 from autodiff.core.handlers import array_op, copy_array, run_forward, through_handlers

@@ -87,7 +87,7 @@ def check_divisor(y: Any, name: str) -> Any:
 @in_place
 @elementwise(x=lambda g: zero(g), y=lambda g: zero(g), atom=True, result="same")
 def floor_divide(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """x / y rounded down, as Python's x // y."""
+    """input / other rounded down, as Python's input // other."""
     return np.floor_divide(x, check_divisor(y, "floor_divide"))
 
 
@@ -142,7 +142,7 @@ def lerp(input: Tensor, end: Operand, weight: Operand) -> Tensor:
 @in_place
 @elementwise(x=lambda g: -g, result="same")
 def neg(x: Any) -> Any:
-    """-x."""
+    """-input."""
     return -x
 
 
@@ -185,14 +185,14 @@ def abs(input: Tensor) -> Tensor:
 @in_place
 @elementwise(x=lambda g, x: g * (2 * x), result="same")
 def square(x: Any) -> Any:
-    """x * x."""
+    """input * input."""
     return x * x
 
 
 @in_place
 @elementwise(x=lambda g, out: -g * out * out)
 def reciprocal(x: Any) -> Any:
-    """1 / x."""
+    """1 / input."""
     return 1 / x
 
 
@@ -206,7 +206,7 @@ def sqrt(x: np.ndarray) -> np.ndarray:
 @in_place
 @elementwise(x=lambda g, out: -0.5 * g * out * out * out)
 def rsqrt(x: Any) -> Any:
-    """1 / sqrt(x)."""
+    """1 / sqrt(input)."""
     return 1 / sqrt(x)
 
 
@@ -257,49 +257,49 @@ def pow(input: Operand, exponent: Operand, *, out: Tensor | None = None) -> Tens
 @in_place
 @elementwise(result="same")
 def bitwise_and(x: Any, y: Any) -> Any:
-    """x & y, for bool and integer tensors."""
+    """input & other, for bool and integer tensors."""
     return x & y
 
 
 @in_place
 @elementwise(result="same")
 def bitwise_or(x: Any, y: Any) -> Any:
-    """x | y, for bool and integer tensors."""
+    """input | other, for bool and integer tensors."""
     return x | y
 
 
 @in_place
 @elementwise(atom=True, result="same")
 def bitwise_xor(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """x ^ y, for bool and integer tensors."""
+    """input ^ other, for bool and integer tensors."""
     return x ^ y
 
 
 @in_place
 @elementwise(result="same")
 def bitwise_not(x: Any) -> Any:
-    """~x, for bool and integer tensors."""
+    """~input, for bool and integer tensors."""
     return ~x
 
 
 @in_place
 @elementwise(atom=True, result="same")
 def bitwise_left_shift(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """x << y, for integer tensors."""
+    """input << other, for integer tensors."""
     return x << y
 
 
 @in_place
 @elementwise(atom=True, result="same")
 def bitwise_right_shift(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """x >> y, for integer tensors; the sign stays."""
+    """input >> other, for integer tensors; the sign stays."""
     return x >> y
 
 
 @in_place
 @elementwise(x=lambda g, x, out: g * _sign(x) * _sign(out), y=lambda g: zero(g), atom=True)
 def copysign(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The magnitude of x with the sign of y."""
+    """The magnitude of input with the sign of other."""
     return np.copysign(x, y)
 
 

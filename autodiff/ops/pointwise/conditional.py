@@ -25,28 +25,28 @@ __all__ = [
 @in_place
 @elementwise(result="bool")
 def eq(x: Any, y: Any) -> Any:
-    """Whether x equals y, element by element."""
+    """Whether input equals other, element by element."""
     return x == y
 
 
 @in_place
 @elementwise(result="bool")
 def ne(x: Any, y: Any) -> Any:
-    """Whether x differs from y, element by element."""
+    """Whether input differs from other, element by element."""
     return x != y
 
 
 @in_place
 @elementwise(result="bool", ordered=True)
 def lt(x: Any, y: Any) -> Any:
-    """Whether x < y, element by element."""
+    """Whether input < other, element by element."""
     return x < y
 
 
 @in_place
 @elementwise(result="bool", ordered=True)
 def le(x: Any, y: Any) -> Any:
-    """Whether x ≤ y, element by element."""
+    """Whether input ≤ other, element by element."""
     return x <= y
 
 
@@ -175,7 +175,7 @@ def _share(g: Any, mine: Any, theirs: Any) -> Any:
     x=lambda g, x, y: _share(g, x, y), y=lambda g, x, y: _share(g, y, x), atom=True, result="same", ordered=True
 )
 def maximum(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The larger of x and y, element by element; NaN if either is."""
+    """The larger of input and other, element by element; NaN if either is."""
     return np.maximum(x, y)
 
 
@@ -184,14 +184,14 @@ def maximum(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     x=lambda g, x, y: _share(g, y, x), y=lambda g, x, y: _share(g, x, y), atom=True, result="same", ordered=True
 )
 def minimum(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The smaller of x and y, element by element; NaN if either is."""
+    """The smaller of input and other, element by element; NaN if either is."""
     return np.minimum(x, y)
 
 
 @in_place
 @elementwise(x=lambda g, out: where(out <= 0, 0, g), result="same", ordered=True)
 def relu(x: Any) -> Any:
-    """max(x, 0), element by element."""
+    """max(input, 0), element by element."""
     return maximum(x, 0)
 
 

@@ -17,28 +17,28 @@ __all__ = ["ceil", "fix", "floor", "fmod", "frac", "gcd", "lcm", "nextafter", "r
 @in_place
 @elementwise(x=lambda g: zero(g), atom=True, result="same")
 def floor(x: np.ndarray) -> np.ndarray:
-    """The largest whole number that is at most x."""
+    """The largest whole number that is at most input."""
     return np.floor(x)
 
 
 @in_place
 @elementwise(x=lambda g: zero(g), atom=True, result="same")
 def ceil(x: np.ndarray) -> np.ndarray:
-    """The smallest whole number that is at least x."""
+    """The smallest whole number that is at least input."""
     return np.ceil(x)
 
 
 @in_place
 @elementwise(x=lambda g: zero(g), result="same")
 def trunc(x: Any) -> Any:
-    """x without its fractional part."""
+    """input without its fractional part."""
     return where(x < 0, ceil(x), floor(x))
 
 
 @in_place
 @elementwise(x=lambda g: g)
 def frac(x: Any) -> Any:
-    """The fractional part of x, with the sign of x."""
+    """The fractional part of input, with the sign of input."""
     return x - trunc(x)
 
 
@@ -61,14 +61,14 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
 @in_place
 @elementwise(x=lambda g: g, y=lambda g, x, y: -g * floor_divide(x, y), atom=True, result="same")
 def remainder(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """x % y, which has the sign of y."""
+    """input % other, which has the sign of other."""
     return np.remainder(x, check_divisor(y, "remainder"))
 
 
 @in_place
 @elementwise(x=lambda g: g, y=lambda g, x, y: -g * truncated_divide(x, y), atom=True, result="same")
 def fmod(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The remainder of x / y that has the sign of x."""
+    """The remainder of input / other that has the sign of input."""
     return np.fmod(x, check_divisor(y, "fmod"))
 
 
@@ -89,7 +89,7 @@ def lcm(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 @in_place
 @elementwise(x=lambda g: g, y=lambda g: zero(g), atom=True)
 def nextafter(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The float next to x in the direction of y."""
+    """The float next to input in the direction of other."""
     return np.nextafter(x, y)
 
 

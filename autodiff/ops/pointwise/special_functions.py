@@ -95,7 +95,7 @@ def erfinv(x: np.ndarray) -> np.ndarray:
 
 @elementwise(x=lambda g, x, out: g * (2 * x * out - 2 / _ROOT_PI), atom=True)
 def erfcx(x: np.ndarray) -> np.ndarray:
-    """exp(x²) · erfc(x), without overflow for large x."""
+    """exp(input²) · erfc(input), without overflow for large input."""
     return from_scipy("erfcx", x)
 
 
@@ -105,7 +105,7 @@ def _normal_density(x: Any) -> Any:
 
 @elementwise(x=lambda g, x: g * _normal_density(x))
 def ndtr(x: Any) -> Any:
-    """The probability that a standard normal value is below x."""
+    """The probability that a standard normal value is below input."""
     return 0.5 * erfc(x / -_ROOT_TWO)
 
 
@@ -120,13 +120,13 @@ def ndtri(x: np.ndarray) -> np.ndarray:
     atom=True,
 )
 def log_ndtr(x: np.ndarray) -> np.ndarray:
-    """log(ndtr(x)), accurate in both tails."""
+    """log(ndtr(input)), accurate in both tails."""
     return from_scipy("log_ndtr", x)
 
 
 @elementwise(x=lambda g, x: -g * (1 + log(x)), ordered=True)
 def entr(x: Any) -> Any:
-    """-x · log(x); 0 at 0, and -inf below."""
+    """-input · log(input); 0 at 0, and -inf below."""
     return where(x < 0, -math.inf, where(x == 0, 0, -x * log(x)))
 
 
@@ -179,5 +179,5 @@ def _sinc_slope(x: Any, out: Any) -> Any:
 @in_place
 @elementwise(x=lambda g, x, out: g * _sinc_slope(x, out))
 def sinc(x: Any) -> Any:
-    """sin(πx) / (πx), and 1 at 0."""
+    """sin(π · input) / (π · input), and 1 at 0."""
     return where(x == 0, 1, sin(math.pi * x) / (math.pi * x))

@@ -35,14 +35,14 @@ def from_scipy(name: str, *values: Any) -> Any:
 @in_place
 @elementwise(x=lambda g, x: g * exp(x), atom=True)
 def expm1(x: np.ndarray) -> np.ndarray:
-    """exp(x) - 1, accurate near 0."""
+    """exp(input) - 1, accurate near 0."""
     return np.expm1(x)
 
 
 @in_place
 @elementwise(x=lambda g, x: g / (1 + x), atom=True)
 def log1p(x: np.ndarray) -> np.ndarray:
-    """log(1 + x), accurate near 0."""
+    """log(1 + input), accurate near 0."""
     return np.log1p(x)
 
 
@@ -75,7 +75,7 @@ def _sigmoid_by_odds(x: Any) -> Any:
 @in_place
 @elementwise(x=lambda g, out: g * out * (1 - out), atom=True, cheaply=_sigmoid_by_odds)
 def sigmoid(x: np.ndarray) -> np.ndarray:
-    """1 / (1 + exp(-x)), accurate for either sign."""
+    """1 / (1 + exp(-input)), accurate for either sign."""
     numerator = np.exp(np.minimum(x, 0))
     return numerator / (numerator + np.exp(np.minimum(-x, 0)))
 
@@ -90,7 +90,7 @@ def erf(x: np.ndarray) -> np.ndarray:
 @in_place
 @elementwise(x=lambda g, x: g * (-2 / math.sqrt(math.pi)) * exp(-x * x), atom=True)
 def erfc(x: np.ndarray) -> np.ndarray:
-    """1 - erf(x), accurate for large x."""
+    """1 - erf(input), accurate for large input."""
     return from_scipy("erfc", x)
 
 
@@ -186,7 +186,7 @@ def _over_radius(x: Any, radius: Any) -> Any:
 @in_place
 @elementwise(x=lambda g, x, out: g * _over_radius(x, out), y=lambda g, y, out: g * _over_radius(y, out), atom=True)
 def hypot(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """sqrt(x² + y²) without overflow; its gradient at the origin is 0."""
+    """sqrt(input² + other²) without overflow; its gradient at the origin is 0."""
     return np.hypot(x, y)
 
 
@@ -200,7 +200,7 @@ def _over_squared_radius(x: Any, y: Any) -> Any:
     y=lambda g, y, x: g * _over_squared_radius(x, y), x=lambda g, y, x: -g * _over_squared_radius(y, x), atom=True
 )
 def atan2(y: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """The angle of the point (x, y), in [-π, π]."""
+    """The angle of the point (other, input), in [-π, π]."""
     return np.arctan2(y, x)
 
 
@@ -212,7 +212,7 @@ def _gap(x: Any, y: Any) -> Any:
 @method
 @elementwise(x=lambda g, x, y: g * sigmoid(_gap(x, y)), y=lambda g, x, y: g * sigmoid(_gap(y, x)), ordered=True)
 def logaddexp(x: Any, y: Any) -> Any:
-    """log(exp(x) + exp(y)), without overflow."""
+    """log(exp(input) + exp(other)), without overflow."""
     return maximum(x, y) + log1p(exp(-abs(_gap(x, y))))
 
 
@@ -234,7 +234,7 @@ def _absorbs(x: Any, y: Any) -> Any:
     y=lambda g, x, y: where((x == 0) & (y == 0), 0, g * x / y),
 )
 def xlogy(x: Any, y: Any) -> Any:
-    """x · log(y), and 0 where x is 0."""
+    """input · log(other), and 0 where input is 0."""
     return where(_absorbs(x, y), 0, x * log(y))
 
 
@@ -243,7 +243,7 @@ def xlogy(x: Any, y: Any) -> Any:
     y=lambda g, x, y: where((x == 0) & (y == -1), 0, g * x / (1 + y)),
 )
 def xlog1py(x: Any, y: Any) -> Any:
-    """x · log1p(y), and 0 where x is 0."""
+    """input · log1p(other), and 0 where input is 0."""
     return where(_absorbs(x, y), 0, x * log1p(y))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels
-from autodiff.arrays import to_array
+from autodiff.coercion import to_array
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
 from autodiff.dtypes import KERNEL_FLOATS

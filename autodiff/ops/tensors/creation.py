@@ -9,7 +9,7 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.arrays import is_borrowable, to_array
+from autodiff.coercion import is_borrowable, to_array
 from autodiff.core.modes import mode
 from autodiff.core.storage import storage_of
 from autodiff.core.tensor import Operand, Tensor, as_operand, borrow, wrap
@@ -143,10 +143,15 @@ def ones(*lengths: Sizes, size: Sizes | None = None, dtype: DType = None, **opti
     return full(new_shape(lengths, size, "ones"), 1, dtype=dtypes.as_dtype(dtype), **options)
 
 
-@takes_out
-def empty(*lengths: Sizes, size: Sizes | None = None, dtype: DType = None, **options: Unpack[Options]) -> Tensor:
+def empty(
+    *lengths: Sizes,
+    size: Sizes | None = None,
+    dtype: DType = None,
+    out: Tensor | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
     """A tensor of the given shape, to be filled. It starts as zeros, so that no result depends on old memory."""
-    return zeros(*lengths, size=size, dtype=dtype, **options)
+    return zeros(*lengths, size=size, dtype=dtype, out=out, **options)
 
 
 def full_like(

@@ -198,7 +198,8 @@ class _CellFilters(Module):
         self.cells = initialised(Linear(channels, sum(side**2 for side in grids)), std=0.01)
 
     def forward(self, pyramid: list[Tensor], maps: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        filters = ad.cat([self.cells.weight, ad.as_tensor(self.cells.bias)[:, None]], 1)
+        assert self.cells.bias is not None
+        filters = ad.cat([self.cells.weight, self.cells.bias[:, None]], 1)
         features = [self.tower(with_coordinates(x)) for x in maps]
         return filters.expand(len(maps[0]), -1, -1), [ad.cat([x, ad.ones_like(x[:, :1])], 1) for x in features]
 
