@@ -11,12 +11,10 @@ others are there for ported scripts to set and ask, and have no effect.
 from types import SimpleNamespace
 
 from autodiff import devices
+from autodiff.kernels.settings import cuda, cudnn
 
 cpu = SimpleNamespace(winograd=True)
-cuda = SimpleNamespace(matmul=SimpleNamespace(allow_tf32=False))
-cudnn = SimpleNamespace(
-    allow_tf32=True, deterministic=True, enabled=True, benchmark=False, is_available=devices.has_gpu
-)
+cudnn.is_available = devices.has_gpu
 mps = SimpleNamespace(is_available=lambda: False)
 
 

@@ -76,7 +76,6 @@ def has_gpu() -> bool:
 @functools.cache
 def _start_gpu() -> None:
     load("cuda.runtime")
-    load("cuda.dispatch").install()
 
 
 def gpu_in_use() -> bool:
@@ -103,7 +102,7 @@ def resolved(wanted: Any) -> device:
 
 def placed(values: Any, wanted: Any) -> Any:
     """Fresh NumPy values, on the device that `wanted` names."""
-    return values if wanted is None or resolved(wanted) is CPU else load("cuda.general").from_host(values)
+    return values if wanted is None or resolved(wanted) is CPU else load("cuda.elementwise").from_host(values)
 
 
 def get_default_device() -> device:

@@ -145,7 +145,7 @@ def sum_to(x: Any, shape: tuple[int, ...], maker: Node | None = None) -> Any:
         name = maker.name() if maker else "backward"
         raise RuntimeError(f"{name} gave a gradient of shape {x.shape} for an input of shape {shape}")
     if axes and type(x) is ndarray:
-        return kernels.reduce_sum(x, axes).reshape(shape)
+        return kernels.reduce_sum(x, axes=axes).reshape(shape)
     summed = OPS["sum"](x, dims=tuple([i - x.ndim for i in axes]), keepdim=True) if axes else x
     return OPS["reshape"](summed, shape=shape)
 

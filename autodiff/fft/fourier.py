@@ -12,7 +12,6 @@ from autodiff.dtypes import DType
 from autodiff.kernels import tuning
 from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.cores import get_num_threads
-from autodiff.kernels.registry import load
 from autodiff.ops.declare import Dims, axes, axis, function
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.tensors.conversion import constant_on_device_of
@@ -32,7 +31,7 @@ _OPPOSITE = {"backward": "forward", "forward": "backward", "ortho": "ortho"}
 
 def _run(name: str, x: np.ndarray, dims: tuple[int, ...], norm: str, lengths: Lengths = None) -> np.ndarray:
     if isinstance(x, DeviceArray):
-        return load("cuda.generic").call_named("cupyx.scipy.fft", name, x, lengths, dims, norm)
+        return x.call_scipy("fft", name, x, lengths, dims, norm)
     import scipy.fft
 
     workers = get_num_threads() if x.size >= tuning.THREADED_FFT_ELEMENTS else 1

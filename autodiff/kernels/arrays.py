@@ -7,8 +7,8 @@ import numpy as np
 
 # The other kinds have as much of NumPy's interface as ops use, so annotations name only this one.
 Array: TypeAlias = np.ndarray
-# The types of values that NumPy itself can read. A planned array is not one, whatever its device.
-ON_HOST = frozenset({np.ndarray, *(np.dtype(code).type for code in np.typecodes["All"])})
+# The types of what NumPy itself can read, and of an absent operand. A planned array is not one, whatever its device.
+ON_HOST = frozenset({np.ndarray, type(None), *(np.dtype(code).type for code in np.typecodes["All"])})
 
 
 class DeviceArray:
@@ -22,6 +22,8 @@ class DeviceArray:
     to_host: Callable[[], np.ndarray]
     same_layout_copy: Callable[[], Any]
     at: Callable[..., Any]
+    # `scipy.<module>.<name>(*args)` on this device, for (module, name, *args).
+    call_scipy: Callable[..., Any]
     # Whether every one of these integers is in [low, stop).
     lies_within: Callable[[int, int], bool]
 

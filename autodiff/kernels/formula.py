@@ -172,3 +172,4 @@ class Formula:
 
 
 COPY = Formula(lambda x: x, 1)
+ADD_IN_PLACE = Formula(lambda x, y: (x + y,), 2)

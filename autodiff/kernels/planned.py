@@ -12,6 +12,8 @@ import numpy as np
 
 from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.buffers import owner
+from autodiff.kernels.formula import ADD_IN_PLACE
+from autodiff.kernels.registry import REGISTRY
 
 
 class NeedsValues(TypeError):
@@ -65,20 +67,17 @@ class Planned:
         return self.viewed(self.array[key])
 
     def __setitem__(self, key: Any, values: Any) -> None:
-        from autodiff import kernels
-
-        target = self[key]
+        target: Any = self[key]
         # `x[key] += y` assigns the view to itself afterwards.
         if type(values) is not Planned or values._place() != target._place():
-            kernels.copy_into(target, values if type(values) is Planned else np.asarray(values, self.dtype))
+            source: Any = values if type(values) is Planned else np.asarray(values, self.dtype)
+            REGISTRY["copy_into"].call(target, source, overlap=np.may_share_memory(target, source))
 
     def _place(self) -> tuple:
         return self.block, self.offset, self.shape, self.strides
 
     def __iadd__(self, values: Any) -> "Planned":
-        from autodiff import kernels
-
-        kernels.add_into(self, values)
+        REGISTRY["update"].call(np.empty(0), self, values, formula=ADD_IN_PLACE)
         return self
 
     def fill(self, value: Any) -> None:

@@ -1,13 +1,24 @@
-"""Loading the back ends."""
+"""The registry: for each kernel's name, the function that serves each device and dtype, and else its NumPy form."""
 
 import functools
 import importlib
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from types import ModuleType
 from typing import Any
 
-from autodiff.kernels.cores import undisturbed
+import numpy as np
 
-# While a profiler runs, the last of these is called with the kernels of each plan that runs.
-launch_listeners: list = []
+from autodiff.dtypes import KERNEL_FLOATS
+from autodiff.kernels import tuning
+from autodiff.kernels.arrays import ON_HOST, no_gpu_form
+from autodiff.kernels.cores import undisturbed
+from autodiff.kernels.quiet import quiet
+
+REGISTRY: dict[str, "Kernel"] = {}
+# While a profiler runs, the last of these is called with the native functions of each plan that runs.
+launch_listeners: list[Callable[[list], None]] = []
+_THRESHOLDS = vars(tuning)
 
 
 @functools.cache
@@ -15,3 +26,64 @@ def load(module: str) -> Any:
     """A module of a back end, such as "cpu.gemm.matmul". The first one imports Numba or CuPy."""
     with undisturbed():
         return importlib.import_module(f"{__package__}.{module}")
+
+
+@dataclass
+class Entry:
+    """The function in `module` that has the kernel's name serves these `dtypes`, on the device that `module` is of.
+
+    least: a name in `tuning`. NumPy arrays with fewer elements than that go to the NumPy form.
+    when: a further condition, of the call's arguments. It may read only their layouts and the options.
+    """
+
+    module: str
+    dtypes: Collection[np.dtype] = KERNEL_FLOATS
+    least: str | None = None
+    when: Callable[..., object] | None = None
+    # Once loaded: the function, and the cache of plans if it is one of the CPU's planners.
+    function: Any = field(default=None, init=False)
+    plans: dict | None = field(default=None, init=False)
+
+
+class Kernel:
+    """A job on arrays. Making one registers it.
+
+    Its NumPy form is the function of this name in the module `reference`, if there is one, and serves on any device
+    where no entry does. The operand at `lead`, or the last if that is None, gives the dtype and the size.
+    """
+
+    def __init__(self, name: str, reference: ModuleType | None, *entries: Entry, lead: int = 0) -> None:
+        if REGISTRY.setdefault(name, self) is not self:
+            raise ValueError(f"two kernels are named {name}")
+        self.name, self.lead, self.numpy = name, lead, reference and getattr(reference, name)
+        self.entries: dict[str, dict[np.dtype, Entry]] = {"cpu": {}}
+        for entry in map(replace, entries):
+            self.entries.setdefault(entry.module.partition(".")[0], {}).update(dict.fromkeys(entry.dtypes, entry))
+        self._on_cpu = self.entries["cpu"]
+        # For ops that have another way than the NumPy form: the dtypes that the CPU serves natively.
+        self.dtypes = self._on_cpu.keys()
+
+    def call(self, *arrays: Any, **options: Any) -> Any:
+        """Run it. Arrays, of which some may be None, come by position, and all else by keyword."""
+        # This is one function, and looks up plans itself, since a further Python call would show in small ops.
+        if (x := arrays[self.lead]) is None:
+            x = arrays[-1]
+        if type(x) in ON_HOST:
+            entry = self._on_cpu.get(x.dtype)
+            if entry is None or (entry.least and x.size < _THRESHOLDS[entry.least]):
+                if self.numpy:
+                    return quiet().run(self.numpy, *arrays, **options)
+            elif entry.plans and (run := entry.plans.get((entry.function.read_layouts(arrays), *options.items()))):
+                return run(arrays)
+        for array in arrays:
+            if (device := getattr(array, "device", "cpu")) != "cpu":
+                break
+        entry = self.entries.get(device, {}).get(x.dtype)
+        if entry is not None and (entry.when is None or entry.when(*arrays, **options)):
+            if entry.function is None:
+                entry.function = getattr(load(entry.module), self.name)
+                entry.plans = getattr(entry.function, "plans", None)
+            return entry.function(*arrays, **options)
+        if self.numpy:
+            return quiet().run(self.numpy, *arrays, **options)
+        raise TypeError(f"{self.name} has no kernel for {x.dtype}") if device == "cpu" else no_gpu_form(self.name)

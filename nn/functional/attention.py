@@ -8,6 +8,7 @@ import numpy as np
 
 from autodiff import Tensor, dtypes
 from autodiff.core.tensor import Operand, as_operand
+from autodiff.kernels import REGISTRY
 from autodiff.ops.neural import attention as ops
 from autodiff.ops.tensors.conversion import operands_like
 
@@ -79,7 +80,7 @@ def scaled_dot_product_attention(
     q, k, v = (x if x.shape[:-2] == stack else x.expand(*stack, *x.shape[-2:]) for x in (q, k, v))
     if (
         dropout_p
-        or q.dtype not in dtypes.KERNEL_FLOATS
+        or q.dtype not in REGISTRY["attention"].dtypes
         or 0 in q.shape + v.shape
         or (mask is not None and mask.requires_grad)
     ):

@@ -9,6 +9,7 @@ import autodiff as ad
 from autodiff import Tensor, dtypes, where
 from autodiff.core.handlers import array_op
 from autodiff.core.tensor import as_operand, wrap
+from autodiff.kernels import REGISTRY
 from autodiff.ops.declare import require
 from autodiff.ops.neural import losses as ops
 from autodiff.ops.neural.channels import along_channels
@@ -96,7 +97,7 @@ def cross_entropy(
     if soft:
         loss = _soft_cross_entropy(x, target, weight, label_smoothing, reduction)
     else:
-        fused = x._array.dtype in dtypes.KERNEL_FLOATS and (weight is None or not weight.requires_grad)
+        fused = x._array.dtype in REGISTRY["cross_entropy"].dtypes and (weight is None or not weight.requires_grad)
         run = ops.cross_entropy if fused else ops.cross_entropy_composite
         (loss,) = run(x, target, weight, ignore_index=ignore_index, smoothing=label_smoothing, reduction=reduction)
         if needs_marks():

@@ -1,7 +1,8 @@
 """Dense layers."""
 
-from autodiff import Tensor, dtypes
+from autodiff import Tensor
 from autodiff.core.tensor import as_operand
+from autodiff.kernels import REGISTRY
 from autodiff.ops.neural import linear as ops
 from autodiff.ops.tensors.conversion import operands_like
 
@@ -17,7 +18,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         raise ValueError(f"linear: an input of shape {x.shape} does not fit a weight of shape {shape}")
     if (
         len(shape) == 2
-        and weight._array.dtype in dtypes.KERNEL_FLOATS
+        and weight._array.dtype in REGISTRY["linear"].dtypes
         and (bias is None or bias._array.shape == shape[:1])
     ):
         return ops.linear(x, weight, bias)

@@ -45,6 +45,8 @@ def guarded(monkeypatch):
     monkeypatch.setattr(plans.Plan, "parts", lambda plan, work, per_part=0, most=3: max(1, min(plan.threads, most)))
     monkeypatch.setattr(tuning, "NATIVE_ELEMENTS", 1)
     monkeypatch.setattr(tuning, "NATIVE_LONG_ELEMENTS", 1)
+    monkeypatch.setattr(tuning, "NATIVE_MOVE_ELEMENTS", 0)
+    monkeypatch.setattr(tuning, "NATIVE_PRODUCTS", 0)
     cores.set_num_threads(3)
     yield guards
     cores.set_num_threads(threads)

@@ -20,7 +20,7 @@ def cases(rng, count):
 def test_sums_over_random_axes(draw, close, rng):
     for shape, axes in cases(rng, 300):
         x = draw(*shape)
-        close(kernels.reduce_sum(x, axes), reference.reduce_sum(x.astype(np.float64), axes))
+        close(kernels.reduce_sum(x, axes=axes), reference.reduce_sum(x.astype(np.float64), axes))
 
 
 @pytest.mark.parametrize("name", ["reduce_max", "reduce_min"])
@@ -29,27 +29,27 @@ def test_extremes_over_random_axes_keep_nan(draw, rng, name):
         x = draw(*shape)
         x += rng.choice([-10, 10])
         x[tuple(rng.integers(shape))] = rng.choice([np.nan, np.inf, -np.inf, 0])
-        got, want = getattr(kernels, name)(x, axes), getattr(reference, name)(x, axes)
+        got, want = getattr(kernels, name)(x, axes=axes), getattr(reference, name)(x, axes)
         np.testing.assert_array_equal(got, want, strict=True)
 
 
 def test_sliced_broadcast_and_empty_inputs(draw, close):
     for x in draw(40, 60)[::-2, ::3], np.broadcast_to(draw(20, 1), (20, 37)), draw(0, 5):
         for axes in (0,), (1,), (0, 1):
-            close(kernels.reduce_sum(x, axes), x.sum(axes, np.float64, keepdims=True))
+            close(kernels.reduce_sum(x, axes=axes), x.sum(axes, np.float64, keepdims=True))
 
 
 @pytest.mark.parametrize("kind", [np.float32, np.complex64])
 def test_single_precision_accumulates_in_double(kind):
     x = np.array([[2**24] * 2, [1] * 2, [1] * 2, [1] * 2, [1] * 2], kind)
-    np.testing.assert_array_equal(kernels.reduce_sum(x, (0,)), np.full((1, 2), 16777220, kind), strict=True)
+    np.testing.assert_array_equal(kernels.reduce_sum(x, axes=(0,)), np.full((1, 2), 16777220, kind), strict=True)
 
 
 def test_other_dtypes_and_overflow_raise_no_warning():
-    assert kernels.reduce_sum(np.ones(300, bool), (0,)).tolist() == [300]
-    assert kernels.reduce_max(np.array([3, 9, 4], np.int8), (0,)).tolist() == [9]
-    assert kernels.reduce_sum(np.full(2, 6e4, np.float16), (0,)).tolist() == [np.inf]
-    assert kernels.reduce_sum(np.float32(2), ()) == 2
+    assert kernels.reduce_sum(np.ones(300, bool), axes=(0,)).tolist() == [300]
+    assert kernels.reduce_max(np.array([3, 9, 4], np.int8), axes=(0,)).tolist() == [9]
+    assert kernels.reduce_sum(np.full(2, 6e4, np.float16), axes=(0,)).tolist() == [np.inf]
+    assert kernels.reduce_sum(np.float32(2), axes=()) == 2
 
 
 @pytest.mark.parametrize("largest", [True, False])

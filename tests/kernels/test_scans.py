@@ -27,7 +27,7 @@ def test_recurrences_in_any_layout(draw, close, recurrence, reverse):
 
 def test_recurrence_of_broadcast_and_sliced_inputs(draw, close):
     for x in np.broadcast_to(draw(1, 6), (5, 6)), np.broadcast_to(draw(5, 1), (5, 6)), draw(8, 9)[::-2, ::3]:
-        close(kernels.recurrence(None, x, False), x.cumsum(-1, np.float64))
+        close(kernels.recurrence(None, x, reverse=False), x.cumsum(-1, np.float64))
 
 
 @pytest.mark.parametrize("largest", [False, True])
@@ -36,7 +36,7 @@ def test_best_positions_follow_the_stable_order(guarded, dtype, rng, count, larg
     x = guarded(rng.choice([-np.inf, -1, -0.0, 0, 2, 3, np.inf, np.nan], (4, 5, 12)).astype(dtype), rng.permutation(3))
     ranks = np.nan_to_num(x, nan=9, posinf=8, neginf=-8)
     want = np.argsort(-ranks if largest else ranks, stable=True)[..., :count]
-    np.testing.assert_array_equal(kernels.best_positions(x, count, largest), want)
+    np.testing.assert_array_equal(kernels.best_positions(x, count=count, largest=largest), want)
 
 
 @pytest.mark.parametrize("product", [kernels.product, reference.product])

@@ -1,6 +1,6 @@
 """Arrays in GPU memory, with as much of NumPy's interface as ops use. This module does not import CuPy.
 
-Views are worked out on the host, and cached. NumPy's functions and operators run on the GPU, through `generic`.
+Views are worked out on the host, and cached. NumPy's functions and operators run on the GPU, through `numpy_functions`.
 Nothing converts such an array to a NumPy one unasked.
 """
 
@@ -144,7 +144,7 @@ class CudaArray(DeviceArray):
     def view(self, dtype: Any = None) -> "CudaArray":
         dtype = self.dtype if dtype is None else np.dtype(dtype)
         if dtype.itemsize != self.itemsize:
-            return load("cuda.generic").call_method("view", self, dtype)
+            return load("cuda.numpy_functions").call_method("view", self, dtype)
         return self.at(0, self.shape, self.strides, dtype)
 
     T = property(transpose)
@@ -164,25 +164,25 @@ class CudaArray(DeviceArray):
 
     def __getitem__(self, key: Any) -> "CudaArray":
         view = self._basic_view(key)
-        return load("cuda.generic").picked(self, key) if view is None else view
+        return load("cuda.numpy_functions").picked(self, key) if view is None else view
 
     def __setitem__(self, key: Any, values: Any) -> None:
         if (view := self._basic_view(key)) is None:
-            load("cuda.generic").put(self, key, values)
+            load("cuda.numpy_functions").put(self, key, values)
         # `x[key] += y` assigns the view to itself afterwards.
         elif type(values) is not CudaArray:
-            load("cuda.general").copy_into(view, np.asarray(values, self.dtype))
+            load("cuda.elementwise").copy_into(view, np.asarray(values, self.dtype))
         elif values.address != view.address or values.layout is not view.layout:
-            load("cuda.general").copy_into(view, values)
+            load("cuda.elementwise").copy_into(view, values, overlap=view.overlaps(values))
 
     def fill(self, value: Any) -> None:
         self[...] = value
 
     def astype(self, dtype: Any, copy: bool = True) -> "CudaArray":
-        return load("cuda.general").copy(self, np.dtype(dtype)) if copy or self.dtype != dtype else self
+        return load("cuda.elementwise").copy(self, np.dtype(dtype)) if copy or self.dtype != dtype else self
 
     def copy(self) -> "CudaArray":
-        return load("cuda.general").copy(self, None, range(self.ndim))
+        return load("cuda.elementwise").copy(self, None, range(self.ndim))
 
     def same_layout_copy(self) -> "CudaArray":
         return load("cuda.program").same_layout_copy(self)
@@ -190,6 +190,12 @@ class CudaArray(DeviceArray):
     def to_host(self) -> np.ndarray:
         """A copy in main memory, in C order. It waits for the GPU."""
         return load("cuda.runtime").download(self if self.c_contiguous else self.copy())
+
+    def call_scipy(self, module: str, name: str, *args: Any) -> Any:
+        return load("cuda.numpy_functions").call_named(f"cupyx.scipy.{module}", name, *args)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return load("cuda.numpy_functions").exported(self, **options)
 
     def lies_within(self, low: int, stop: int) -> bool:
         """Whether every one of these integers is in [low, stop)."""
@@ -221,17 +227,17 @@ class CudaArray(DeviceArray):
         raise no_gpu_form("this op")
 
     def __array_function__(self, function: Callable, types: Any, args: tuple, options: dict) -> Any:
-        return load("cuda.generic").call_function(function, args, options)
+        return load("cuda.numpy_functions").call_function(function, args, options)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
-        return load("cuda.generic").call_ufunc(ufunc, method, args, options)
+        return load("cuda.numpy_functions").call_ufunc(ufunc, method, args, options)
 
     __hash__ = None  # type: ignore[assignment]
 
     def __getattr__(self, name: str) -> Any:
         if name not in _CUPY_METHODS:
             raise AttributeError(f"an array on the GPU has no attribute {name!r}")
-        return functools.partial(load("cuda.generic").call_method, name, self)
+        return functools.partial(load("cuda.numpy_functions").call_method, name, self)
 
 
 _CUPY_METHODS = {"all", "any", "argmax", "argmin", "clip", "conj", "cumsum", "max", "min", "nonzero", "prod", "sum"}

@@ -7,10 +7,10 @@ from typing import Any
 import cudnn
 import numpy as np
 
-from autodiff import backends
+from autodiff.kernels import settings
 from autodiff.kernels.buffers import channels_last, dense_strides
 from autodiff.kernels.cuda import normalization, runtime, tuning
-from autodiff.kernels.cuda.general import add_padded, inside, padded_shape
+from autodiff.kernels.cuda.elementwise import add_padded, inside, padded_shape
 from autodiff.kernels.cuda.loops import add_copy, add_fill, add_loop, dense
 from autodiff.kernels.cuda.matmul import ADD
 from autodiff.kernels.cuda.plans import Plan, planner
@@ -31,8 +31,8 @@ def _order(ndim: int, dtype: np.dtype) -> tuple[int, ...]:
 
 def _barred() -> tuple:
     """What the settings forbid cuDNN."""
-    settings = backends.cudnn
-    return (_NOTES.TENSOR_CORE,) * (not settings.allow_tf32) + (_NOTES.NONDETERMINISTIC,) * bool(settings.deterministic)
+    asked = settings.cudnn
+    return (_NOTES.TENSOR_CORE,) * (not asked.allow_tf32) + (_NOTES.NONDETERMINISTIC,) * bool(asked.deterministic)
 
 
 @functools.lru_cache(maxsize=tuning.PLANS_PER_KERNEL)

@@ -6,12 +6,11 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.kernels.arrays import is_on_gpu, is_one_number, mixed_devices
-from autodiff.kernels.cuda import general
+from autodiff.kernels.cuda import elementwise, runtime
 from autodiff.kernels.cuda.loops import add_copy, add_walk, counting
 from autodiff.kernels.cuda.plans import Plan, planner, taking_from_host
 from autodiff.kernels.cuda.source import c_type
-from autodiff.kernels.lookups import Lookup, check_indices
-from autodiff.kernels.planned import in_python
+from autodiff.kernels.lookups import Lookup, check_lookup
 from autodiff.kernels.strided import Buffer
 
 INT64 = np.dtype(np.int64)
@@ -35,14 +34,6 @@ while (seen.value == seen.value && !(seen.value {holds} mine.value)) {{
     seen.bits = before;
 }}
 """
-
-
-def _check(index: Any, length: int, how: Lookup) -> None:
-    def check(index: Any) -> tuple:
-        check_indices([index], [length], how.name, how.negative)
-        return ()
-
-    in_python("checking indices", check, index)
 
 
 def _picked_shape(shape: tuple[int, ...], index: Buffer, how: Lookup) -> tuple[int, ...]:
@@ -75,9 +66,9 @@ def _take(plan: Plan, x: Buffer, index: Buffer, *, how: Lookup) -> Buffer:
     return result
 
 
-def take(x: Any, index: Any, how: Lookup) -> Any:
-    _check(index, x.shape[how.dim], how)
-    return _take(x, index, how=how)
+def take(x: Any, index: Any, how: Lookup) -> tuple:
+    check_lookup(index, x.shape[how.dim], how)
+    return _take(x, index, how=how), None
 
 
 @taking_from_host(2)
@@ -100,20 +91,20 @@ def add_at(target: Any, values: Any, index: Any, how: Lookup, join: str = "add")
     elif target.dtype.name in _ATOMIC_TYPES:
         _add_at(target, values, index, how=how, join=join)
     else:
-        wide = general.copy(target, dtypes.FALLBACK[target.dtype] if target.dtype in dtypes.FLOATING else INT64)
+        wide = elementwise.copy(target, dtypes.FALLBACK[target.dtype] if target.dtype in dtypes.FLOATING else INT64)
         _add_at(wide, values.astype(wide.dtype), index, how=how, join=join)
-        general.copy_into(target, wide)
+        elementwise.copy_into(target, wide)
 
 
-def added_at(base: Any, values: Any, index: Any, shape: tuple[int, ...], how: Lookup) -> Any:
+def added_at(base: Any, values: Any, index: Any, shape: tuple[int, ...], how: Lookup) -> tuple:
     if base is not None:
-        _check(index, shape[how.dim], how)
+        check_lookup(index, shape[how.dim], how)
     if base is not None and not is_on_gpu(base) and not is_one_number(base):
         raise mixed_devices(how.name, base)
-    total = general.empty(shape, values.dtype)
-    general.copy_into(total, values.dtype.type(0) if base is None else base)
+    total = runtime.empty(shape, values.dtype)
+    elementwise.copy_into(total, values.dtype.type(0) if base is None else base)
     add_at(total, values, index, how)
-    return total
+    return total, None
 
 
 def _add_claims(plan: Plan, shape: tuple[int, ...], index: Buffer, how: Lookup) -> tuple[Buffer, Buffer]:
@@ -149,9 +140,9 @@ def _written_at(plan: Plan, base: Buffer, values: Buffer, index: Buffer, *, how:
     return result
 
 
-def written_at(base: Any, values: Any, index: Any, how: Lookup) -> Any:
-    _check(index, base.shape[how.dim], how)
-    return _written_at(base, values, index, how=how)
+def written_at(base: Any, values: Any, index: Any, how: Lookup) -> tuple:
+    check_lookup(index, base.shape[how.dim], how)
+    return _written_at(base, values, index, how=how), None
 
 
 @taking_from_host(1)

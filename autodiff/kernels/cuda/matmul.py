@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import backends
+from autodiff.kernels import settings
 from autodiff.kernels.cuda import runtime
 from autodiff.kernels.cuda.loops import add_fill, add_loop, dense
 from autodiff.kernels.cuda.plans import Plan, planner
@@ -55,10 +55,10 @@ def _gemm(out: Buffer, inner: int, a: tuple[int, int, int], b: tuple[int, int, i
         for line, step in (a[1:], b[1:], (columns, rows * columns))
     )
     tail = (*out_form, count) if count > 1 else out_form
-    settings, single = backends.cuda.matmul, out.dtype == np.float32
+    asked, single = settings.cuda.matmul, out.dtype == np.float32
 
     def gemm(out: int, a: int, b: int) -> None:
-        compute = _COMPUTE_TF32 if single and settings.allow_tf32 else exact
+        compute = _COMPUTE_TF32 if single and asked.allow_tf32 else exact
         operands = c_void_p(b), *b_form, c_void_p(a), *a_form, zero, c_void_p(out), *tail
         if status := function(runtime.this_thread.lane.blas, *head, *operands, compute, _ANY_ALGORITHM):
             runtime.check(status, "a matrix product")

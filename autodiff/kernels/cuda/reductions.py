@@ -13,7 +13,6 @@ from autodiff.kernels.cuda import source, tuning
 from autodiff.kernels.cuda.loops import add_loop, atom, leading_order, named
 from autodiff.kernels.cuda.plans import Plan, blocks_for, planner
 from autodiff.kernels.formula import COPY, Formula
-from autodiff.kernels.reference import reductions as plain
 from autodiff.kernels.strided import Buffer, merge_axes
 
 FLOAT64, INT64 = np.dtype(np.float64), np.dtype(np.int64)
@@ -179,7 +178,6 @@ def add_column_sums(plan: Plan, rows: Buffer) -> Buffer:
     return sums
 
 
-@planner
 def _reduce(plan: Plan, x: Buffer, *, axes: tuple[int, ...], kind: str) -> Buffer:
     dtype = x.dtype if kind != "sum" or x.dtype in dtypes.FLOATING else np.add.reduce(np.zeros(0, x.dtype)).dtype
     result = plan.output(reduced_shape(x.shape, axes), dtype, x.order)
@@ -187,16 +185,7 @@ def _reduce(plan: Plan, x: Buffer, *, axes: tuple[int, ...], kind: str) -> Buffe
     return result
 
 
-def reduce_sum(x: Any, axes: tuple[int, ...]) -> Any:
-    return _reduce(x, axes=axes, kind="sum") if source.is_number(x.dtype) else plain.reduce_sum(x, axes)
-
-
-def reduce_max(x: Any, axes: tuple[int, ...]) -> Any:
-    return _reduce(x, axes=axes, kind="max") if source.is_number(x.dtype) else plain.reduce_max(x, axes)
-
-
-def reduce_min(x: Any, axes: tuple[int, ...]) -> Any:
-    return _reduce(x, axes=axes, kind="min") if source.is_number(x.dtype) else plain.reduce_min(x, axes)
+reduce_sum, reduce_max, reduce_min = (planner(functools.partial(_reduce, kind=kind)) for kind in ("sum", "max", "min"))
 
 
 @planner
@@ -221,11 +210,20 @@ def _position_of_extreme(plan: Plan, x: Buffer, *, axis: int, largest: bool) -> 
     return result
 
 
-def position_of_extreme(x: Any, axis: int, largest: bool) -> Any:
+def position_of_extreme(x: Any, *, axis: int, largest: bool) -> Any:
     # Places are counted in floats, from a table.
     if x.dtype in dtypes.KERNEL_FLOATS and x.shape[axis] <= tuning.TABLED_PLACES:
         return _position_of_extreme(x, axis=axis, largest=largest)
     return (x.argmax if largest else x.argmin)(axis, keepdims=True)
+
+
+def best_positions(x: Any, *, count: int, largest: bool) -> Any:
+    if not x.size or not count:
+        return np.zeros_like(x[..., :count], np.int64)
+    # CuPy's sort is stable, and puts NaN last.
+    keys = (x[..., ::-1] if largest else x).astype(np.uint8 if x.dtype == bool else x.dtype)
+    order = np.argsort(keys, -1)
+    return x.shape[-1] - 1 - order[..., : -count - 1 : -1] if largest else order[..., :count].copy()
 
 
 _SQUARE = Formula(lambda x: x * x, 1)

@@ -16,6 +16,7 @@ from autodiff import dtypes
 from autodiff.kernels.buffers import physical_order
 from autodiff.kernels.cuda import tuning
 from autodiff.kernels.cuda.array import CudaArray, Layout, dense_layout
+from autodiff.kernels.planned import drafting
 
 # CuPy's own launch converts each argument, which takes longer than the launch does.
 _launch = ctypes.CDLL("libcuda.so.1").cuLaunchKernel
@@ -33,6 +34,12 @@ def allocate(layout: Layout) -> CudaArray:
     """An uninitialised array, for a layout without gaps."""
     memory = alloc(layout.nbytes)
     return CudaArray(layout, memory.ptr, memory)
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int] | None = None) -> Any:
+    """`kernels.empty`, on the GPU."""
+    array = allocate(dense_layout(shape, dtype, order))
+    return array if drafting.draft is None else drafting.draft.adopt(array)
 
 
 def send(address: int, values: np.ndarray) -> None:

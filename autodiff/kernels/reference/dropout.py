@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from autodiff.kernels.arrays import as_array
+
 
 def _fold(bits: Any, shift: int) -> Any:
     # The mask makes a signed shift an unsigned one.
@@ -34,4 +36,5 @@ def dropout_mask(key: np.ndarray, *, shape: tuple[int, ...], p: float) -> np.nda
 
 def dropout(x: np.ndarray, key: np.ndarray, *, p: float) -> np.ndarray:
     """x times 0 with probability p < 1, and else times 1 / (1 - p). The key is int32 of (2,)."""
-    return x * (dropout_mask(key, shape=x.shape, p=p) * x.dtype.type(1 / (1 - p)))
+    positions = np.arange(x.size, like=as_array(x)).astype(np.int32)
+    return x * (survives(positions, key[0], key[1], cut_for(p)).reshape(x.shape) * x.dtype.type(1 / (1 - p)))

@@ -3,7 +3,10 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import expit
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -x))
 
 
 def _step(kind: str, from_x: np.ndarray, from_h: np.ndarray, h: np.ndarray, c: np.ndarray) -> tuple:
@@ -11,7 +14,7 @@ def _step(kind: str, from_x: np.ndarray, from_h: np.ndarray, h: np.ndarray, c: n
     total = from_x + from_h
     if kind == "lstm":
         i, f, g, o = np.split(total, 4, axis=1)
-        i, f, g, o = expit(i), expit(f), np.tanh(g), expit(o)
+        i, f, g, o = _sigmoid(i), _sigmoid(f), np.tanh(g), _sigmoid(o)
         squashed = np.tanh(f * c + i * g)
 
         def lstm_backward(dh: np.ndarray, dc: np.ndarray) -> tuple:
@@ -21,7 +24,7 @@ def _step(kind: str, from_x: np.ndarray, from_h: np.ndarray, h: np.ndarray, c: n
 
         return o * squashed, f * c + i * g, lstm_backward
     if kind == "gru":
-        r, z, _ = np.split(expit(total), 3, axis=1)
+        r, z, _ = np.split(_sigmoid(total), 3, axis=1)
         x_candidate, h_candidate = (np.split(product, 3, axis=1)[2] for product in (from_x, from_h))
         n = np.tanh(x_candidate + r * h_candidate)
 

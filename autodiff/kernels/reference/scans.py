@@ -20,7 +20,10 @@ def _solve(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def recurrence(a: Any, b: Any, *, reverse: bool) -> np.ndarray:
-    """s[i] = a[i] · s[i - 1] + b[i]; the running sums of b or products of a if the other is None."""
+    """s[0] = b[0] and s[i] = a[i] · s[i - 1] + b[i], from the far end if `reverse`; floats accumulate in float64.
+
+    a and b have one shape and dtype. If one is None, these are the running sums of b or the running products of a.
+    """
     result, step = np.empty_like(a if b is None else b), -1 if reverse else 1
     wide = _ACCUMULATORS.get(result.dtype, result.dtype)
     if a is None or b is None:
@@ -36,7 +39,10 @@ def recurrence(a: Any, b: Any, *, reverse: bool) -> np.ndarray:
 
 
 def product(x: np.ndarray, gains: Any = None) -> np.ndarray:
-    """The product of the last axis, which stays; or `gains` times the product of all but each element."""
+    """The product (..., 1) of x (..., n); or, given `gains` (..., 1), those times the product of all but each element.
+
+    Floats accumulate in float64, and nothing is divided, so zeros are no case.
+    """
     wide = _ACCUMULATORS.get(x.dtype, x.dtype)
     if gains is None:
         return np.multiply.reduce(x, -1, wide, keepdims=True).astype(x.dtype)
@@ -63,7 +69,7 @@ def _stable_order(x: np.ndarray, descending: bool) -> np.ndarray:
 
 
 def best_positions(x: np.ndarray, *, count: int, largest: bool) -> np.ndarray:
-    """The first `count` indices of the sorted order."""
+    """The first `count` indices of `_stable_order`. Which of several equal values make the cut is not defined."""
     length = x.shape[-1]
     if count in (0, length):
         return _stable_order(x[..., :count], largest)

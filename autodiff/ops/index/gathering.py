@@ -9,7 +9,6 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Operand, Tensor, as_operand, wrap
-from autodiff.kernels import tuning
 from autodiff.kernels.lookups import Lookup, check_indices
 from autodiff.ops.declare import axis, op
 from autodiff.ops.elementwise import check_broadcast
@@ -60,15 +59,7 @@ def _positions(index: np.ndarray, *, shape: tuple[int, ...], dim: int, name: str
     starts = np.zeros(index.shape[:-1], np.int64)
     for i in range(-len(shape), -1):
         starts += (np.arange(index.shape[i]) * steps[i]).reshape(-1, *(1,) * (-2 - i))
-    if index.size >= tuning.NATIVE_ELEMENTS and not kernels.is_on_gpu(index):
-        positions, bad = kernels.locate(index, starts, length=shape[dim], step=step, column_step=steps[-1])
-        if not bad.any():
-            return positions
-    check_indices([index], [shape[dim]], name, negative=False)
-    firsts, columns = (
-        kernels.on_device_of(x, index) for x in (starts[..., None], np.arange(index.shape[-1]) * steps[-1])
-    )
-    return firsts + columns + index * step
+    return kernels.locate(index, starts, shape[dim], step, steps[-1], name)
 
 
 def flat_positions(shape: tuple[int, ...], dim: int, index: Operand, name: str) -> Tensor:

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable
 
-from autodiff import dtypes, kernels
+from autodiff import kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Array, Tensor
-from autodiff.kernels.reference import masking
 from autodiff.ops.neural.softmax import softmax
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.views import swap_last
@@ -19,11 +18,6 @@ def with_causal_mask(mask: Tensor | None, q: Tensor, keys: int) -> Tensor:
     return where(later, -math.inf, q.new_zeros(()) if mask is None else mask)
 
 
-def _masked_matmul(a: Array, b: Array, mask: Array, hides_results: bool) -> Array:
-    has_kernel = a.dtype in dtypes.KERNEL_FLOATS and a.size and b.size
-    return (kernels if has_kernel else masking).masked_matmul(a, b, mask, hides_results=hides_results)
-
-
 @primitive(
     x=lambda g, y, mask: visible_sum(g, y, mask),
     y=lambda g, x, mask: visible_sum(swap_last(g), x, swap_last(mask)),
@@ -33,7 +27,7 @@ def _masked_matmul(a: Array, b: Array, mask: Array, hides_results: bool) -> Arra
 )
 def visible_scores(x: Array, y: Array, mask: Array) -> Array:
     """x yᵀ, but some finite number where the mask is -inf. The gradient that it gets must be 0 or NaN there."""
-    return _masked_matmul(x, swap_last(y), mask, hides_results=True)
+    return kernels.masked_matmul(x, swap_last(y), mask, hides_results=True)
 
 
 @primitive(
@@ -45,7 +39,7 @@ def visible_scores(x: Array, y: Array, mask: Array) -> Array:
 )
 def visible_sum(weights: Array, x: Array, mask: Array) -> Array:
     """weights x, without the terms where the mask is -inf. The weights must be 0 or NaN there."""
-    return _masked_matmul(weights, x, mask, hides_results=False)
+    return kernels.masked_matmul(weights, x, mask, hides_results=False)
 
 
 def attend(

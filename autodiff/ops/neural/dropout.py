@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from autodiff import dtypes, kernels
+from autodiff import kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Array, Tensor
 from autodiff.kernels.reference import dropout as plain
@@ -19,6 +19,4 @@ def _drop_samples(batched: Sequence[bool], x: Tensor, key: Tensor, *, p: float) 
 
 @primitive(x=lambda g, key, p: drop(g, key, p=p), structure="linear", on_arrays=True, batching=_drop_samples)
 def drop(x: Array, key: Array, *, p: float) -> Array:
-    if x.dtype in dtypes.KERNEL_FLOATS:
-        return kernels.dropout(x, key, p=p)
-    return plain.dropout(x, key if kernels.is_on_gpu(key) else kernels.on_device_of(key, x), p=p)
+    return kernels.dropout(x, key, p=p)

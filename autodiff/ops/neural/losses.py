@@ -122,7 +122,7 @@ def squared_error(x: Array, y: Array, *, divisor: int) -> Any:
         gap = x - y
         return x.dtype.type(np.add.reduce(gap * gap, None, np.float64)) / divisor
     squares = kernels.evaluate(_SQUARED_GAP, x, y)
-    total = kernels.reduce_sum(squares, tuple(range(x.ndim))).reshape(()) if x.ndim else squares
+    total = kernels.reduce_sum(squares, axes=tuple(range(x.ndim))).reshape(()) if x.ndim else squares
     return kernels.evaluate(_QUOTIENT, total, x.dtype.type(divisor))
 
 

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from autodiff import dtypes, kernels
+from autodiff import kernels
 from autodiff.core.modes import mode
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Array, Tensor
@@ -55,7 +55,7 @@ def _unrolled(
     if c is None and kind == "lstm":
         c = x.new_zeros(batch, w_hh.shape[0] // 4)
     active = None if lengths is None else (arange(steps)[:, None] < lengths.cpu()).to(x.device)[..., None]
-    dense = linear if x.dtype in dtypes.KERNEL_FLOATS else linear_composite
+    dense = linear if x.dtype in kernels.REGISTRY["linear"].dtypes else linear_composite
     from_x = dense(sequence if active is None else where(active, sequence, 0), w_ih, b_ih)
     outputs = [h] * steps
     for t in reversed(range(steps)) if reverse else range(steps):
@@ -133,7 +133,7 @@ def recurrent_layer(
     operands = operands_like(weights[0], x, h, c, *weights)
     _check(kind, name, *[None if operand is None else operand._array.shape for operand in operands])
     x, h, c, w_ih, w_hh, b_ih, b_hh, w_hr = operands
-    if w_hr is not None or x.dtype not in dtypes.KERNEL_FLOATS or 0 in x.shape:
+    if w_hr is not None or x.dtype not in kernels.REGISTRY["recurrent"].dtypes or 0 in x.shape:
         return _unrolled(x, h, c, w_ih, w_hh, b_ih, b_hh, lengths, w_hr, kind=kind, reverse=reverse)
     keep = mode.grad and (w_hh.requires_grad or any(tensor is not None and tensor.requires_grad for tensor in operands))
     return recurrent(x, h, c, w_ih, w_hh, b_ih, b_hh, lengths, kind=kind, reverse=reverse, keep=keep)

@@ -1,12 +1,9 @@
 """Moving pixels: resizing by stencils, shuffling, and reading images between their pixels."""
 
 import functools
-import math
 from collections.abc import Sequence
 
-import numpy as np
-
-from autodiff import dtypes, kernels
+from autodiff import kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Array, Tensor
 from autodiff.kernels.stencils import Shuffle, Stencil, tap_weights
@@ -36,10 +33,7 @@ def resample(x: Array, *, stencils: tuple[Stencil, ...], transposed: bool) -> Ar
     batching=lambda batched, *inputs, moves: batch_as_samples(shuffle, batched, inputs, moves=moves),
 )
 def shuffle(x: Array, *, moves: Shuffle) -> Array:
-    if x.dtype in dtypes.KERNEL_FLOATS:
-        return kernels.shuffle(x, moves=moves)
-    runs = np.moveaxis(x, 1, -1).reshape(-1, math.prod(moves.block) or 1)[:, moves.places()]
-    return np.moveaxis(runs.reshape(len(x), *moves.after[1:], moves.after[0]), -1, 1)
+    return kernels.shuffle(x, moves=moves)
 
 
 def _blend_composite(x: Tensor, weights: Tensor, places: Tensor) -> Tensor:

@@ -1,21 +1,12 @@
 """Softmax and its logarithm."""
 
-from typing import Any
-
 from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Array, Tensor
 from autodiff.dtypes import DType
-from autodiff.kernels.reductions import is_native
-from autodiff.kernels.reference import softmax as plain
 from autodiff.ops.declare import axis, op
 
 __all__ = ["log_softmax", "softmax"]
-
-
-def _kernels_for(x: Array) -> Any:
-    """Small inputs stay on NumPy, so that they never wait for a compilation."""
-    return kernels if is_native(x, long=True) else plain
 
 
 def _gradient(g: Tensor, out: Tensor, dim: int, log: bool) -> Tensor:
@@ -23,17 +14,17 @@ def _gradient(g: Tensor, out: Tensor, dim: int, log: bool) -> Tensor:
 
 
 def _first_order(g: Array, out: Array, dim: int, log: bool) -> list:
-    return [_kernels_for(out).softmax_backward(g, out, axis=dim + out.ndim, log=log)]
+    return [kernels.softmax_backward(g, out, axis=dim + out.ndim, log=log)]
 
 
 @primitive(x=_gradient, first_order=_first_order, batching="expand")
 def _softmax(x: Array, *, dim: int, log: bool) -> Array:
-    return _kernels_for(x).softmax(x, axis=dim + x.ndim, log=log)
+    return kernels.softmax(x, axis=dim + x.ndim, log=log)
 
 
 def _normalized(x: Tensor, dim: int, log: bool) -> Tensor:
     name, ndim = "log_softmax" if log else "softmax", x._array.ndim
-    if x._array.dtype not in dtypes.KERNEL_FLOATS:
+    if x._array.dtype not in kernels.REGISTRY["softmax"].dtypes:
         if x.dtype in dtypes.COMPLEX:
             raise TypeError(f"{name}: expected real numbers, got {x.dtype}")
         dtype = x.dtype if x.dtype in dtypes.INEXACT else dtypes.get_default_dtype()

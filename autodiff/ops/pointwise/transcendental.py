@@ -7,7 +7,6 @@ import numpy as np
 
 from autodiff.core.tensor import Operand, Tensor
 from autodiff.kernels.arrays import DeviceArray
-from autodiff.kernels.registry import load
 from autodiff.ops.declare import alias, in_place, method, op
 from autodiff.ops.elementwise import elementwise, promoted
 from autodiff.ops.pointwise.arithmetic import exp, log, rsqrt
@@ -24,7 +23,7 @@ __all__ = [
 def from_scipy(name: str, *values: Any) -> Any:
     """A function of `scipy.special`, in the dtype of the last value. SciPy loads on first use."""
     if isinstance(values[-1], DeviceArray):
-        result = load("cuda.generic").call_named("cupyx.scipy.special", name, *values)
+        result = values[-1].call_scipy("special", name, *values)
     else:
         from scipy import special
 

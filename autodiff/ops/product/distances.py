@@ -60,7 +60,7 @@ def _pull_euclidean(g: tuple, a: np.ndarray, b: np.ndarray, residuals: tuple, ne
     slopes, a, b = (kernels.copy(x, dtypes.float64) for x in (g[0], a, b))
     weights = kernels.evaluate(_PER_LENGTH, slopes, residuals[0])
     return [
-        kernels.reduce_sum(w, (w.ndim - 1,)) * rows - _matmul(w, others) if needed else None
+        kernels.reduce_sum(w, axes=(w.ndim - 1,)) * rows - _matmul(w, others) if needed else None
         for needed, w, rows, others in ((needs[0], weights, a, b), (needs[1], swap_last(weights), b, a))
     ]
 

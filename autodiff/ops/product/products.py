@@ -9,11 +9,8 @@ import numpy as np
 
 from autodiff import kernels
 from autodiff.core.gradients import Piece, Total, sum_to
-from autodiff.core.op import primitive
+from autodiff.core.op import Primitive, primitive
 from autodiff.core.tensor import Operand, Tensor
-from autodiff.dtypes import KERNEL_FLOATS
-from autodiff.kernels import tuning
-from autodiff.kernels.planned import Planned
 from autodiff.ops.declare import Scalar, axis, method, op
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.arithmetic import bind_operator
@@ -25,18 +22,13 @@ __all__ = [
 ]  # fmt: skip
 
 
-@primitive(
+_matmul: Primitive = primitive(
     a=lambda g, b: _matmul(g, swap_last(b)),
     b=lambda g, a: _matmul(swap_last(a), g),
     structure="bilinear",
     batching="broadcast",
     on_arrays=True,
-)
-def _matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    if b.ndim == 2 < a.ndim and a.size and a.flags.c_contiguous:  # as under vmap: one tall product
-        return _matmul.forward(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], b.shape[1])
-    large = max(a.size * b.shape[-1], b.size * a.shape[-2]) >= tuning.NATIVE_PRODUCTS or type(a) is Planned
-    return kernels.matmul(a, b) if large and a.dtype in KERNEL_FLOATS else np.matmul(a, b)
+)(kernels.matmul)
 
 
 @primitive(
@@ -47,7 +39,7 @@ def _matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     on_arrays=True,
 )
 def _times_vector(a: np.ndarray, v: np.ndarray) -> np.ndarray:
-    return _matmul.forward(a, v[:, None])[:, 0]
+    return kernels.matmul(a, v[:, None])[:, 0]
 
 
 @op

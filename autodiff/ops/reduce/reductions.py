@@ -42,7 +42,7 @@ def geometry(shape: tuple[int, ...], dims: tuple[int, ...]) -> Geometry:
 def _reduce(kernel: Callable, x: Any, dims: tuple[int, ...], keepdim: bool) -> Any:
     if not dims:
         return kernels.copy(x)
-    result = kernel(x, geometry(x.shape, dims).axes)
+    result = kernel(x, axes=geometry(x.shape, dims).axes)
     return result if keepdim else result.squeeze(dims)
 
 
@@ -215,9 +215,9 @@ _share_of_total = one_pass(lambda g, terms, total: terms * where(total == 0, 0, 
 )
 def _logsumexp(x: np.ndarray, *, dims: tuple[int, ...], keepdim: bool) -> tuple:
     reduced = geometry(x.shape, dims).axes
-    shift = _clipped(kernels.reduce_max(x, reduced), *_LIMITS[x.dtype])
+    shift = _clipped(kernels.reduce_max(x, axes=reduced), *_LIMITS[x.dtype])
     terms = _shifted_exp(x, shift)
-    total = kernels.reduce_sum(terms, reduced)
+    total = kernels.reduce_sum(terms, axes=reduced)
     result = _shifted_log(total, shift)
     return result if keepdim else result.squeeze(dims), terms, total
 

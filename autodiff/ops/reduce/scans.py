@@ -46,7 +46,7 @@ def _recurrence_gradients(g: Tensor, a: Tensor, out: Tensor, reverse: bool) -> t
 @primitive(joint=_recurrence_gradients, batching="expand")
 def _recurrence(a: np.ndarray, b: np.ndarray, *, reverse: bool) -> np.ndarray:
     """s[i] = a[i] · s[i - 1] + b[i]. It gives products their derivatives without a division, so zeros are no case."""
-    return kernels.recurrence(a, b, reverse)
+    return kernels.recurrence(a, b, reverse=reverse)
 
 
 @primitive(
@@ -56,12 +56,12 @@ def _recurrence(a: np.ndarray, b: np.ndarray, *, reverse: bool) -> np.ndarray:
     on_arrays=True,
 )
 def _cumsum(x: np.ndarray, *, dim: int, reverse: bool) -> np.ndarray:
-    return kernels.recurrence(None, x.swapaxes(dim, -1), reverse).swapaxes(dim, -1)
+    return kernels.recurrence(None, x.swapaxes(dim, -1), reverse=reverse).swapaxes(dim, -1)
 
 
 @primitive(x=lambda g, x, out, reverse: _carried_back(g, x, reverse) * _previous(out, reverse, 1), batching="expand")
 def _cumprod(x: np.ndarray, *, reverse: bool) -> np.ndarray:
-    return kernels.recurrence(x, None, reverse)
+    return kernels.recurrence(x, None, reverse=reverse)
 
 
 def _product_of_others(g: Tensor, x: Tensor, dim: int) -> Tensor:

@@ -116,8 +116,8 @@ def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> 
 @primitive(batching="expand")
 def _sorted_positions(x: np.ndarray, *, dim: int, descending: bool, count: int) -> np.ndarray:
     if dim == -1:
-        return kernels.best_positions(x, count, descending)
-    return kernels.best_positions(x.swapaxes(dim, -1), count, descending).swapaxes(dim, -1)
+        return kernels.best_positions(x, count=count, largest=descending)
+    return kernels.best_positions(x.swapaxes(dim, -1), count=count, largest=descending).swapaxes(dim, -1)
 
 
 def _order(x: Tensor, dim: int, name: str, descending: bool = False, count: int | None = None) -> Tensor:

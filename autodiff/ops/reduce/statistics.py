@@ -47,8 +47,8 @@ _slope_of_variance = one_pass(lambda g, x, centre, half_freedom: (x - centre) * 
 )
 def _variance(x: np.ndarray, *, dims: tuple[int, ...], keepdim: bool, freedom: float) -> tuple:
     (reduced, terms, _), number = geometry(x.shape, dims), x.dtype.type
-    centre = quotient(kernels.reduce_sum(x, reduced), number(terms))
-    result = quotient(kernels.reduce_sum(_squared_deviation(x, centre), reduced), number(freedom))
+    centre = quotient(kernels.reduce_sum(x, axes=reduced), number(terms))
+    result = quotient(kernels.reduce_sum(_squared_deviation(x, centre), axes=reduced), number(freedom))
     return result if keepdim else result.squeeze(dims), centre
 
 
@@ -107,7 +107,7 @@ _slope_of_length = one_pass(lambda g, x, length: x * where(length == 0, 0, g / l
     on_arrays=True,
 )
 def _length(x: np.ndarray, *, dims: tuple[int, ...], keepdim: bool) -> np.ndarray:
-    result = _square_root(kernels.reduce_sum(_square(x), geometry(x.shape, dims).axes))
+    result = _square_root(kernels.reduce_sum(_square(x), axes=geometry(x.shape, dims).axes))
     return result if keepdim else result.squeeze(dims)
 
 

@@ -11,10 +11,6 @@ import numpy as np
 from autodiff import kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Operand, Tensor, as_operand
-from autodiff.dtypes import KERNEL_FLOATS
-from autodiff.kernels import tuning
-from autodiff.kernels.buffers import physical_order
-from autodiff.kernels.planned import Planned
 from autodiff.ops.declare import axis, function, op
 from autodiff.ops.elementwise import promoted
 from autodiff.ops.shape.broadcasting import atleast_1d, atleast_2d, atleast_3d, meshgrid
@@ -31,32 +27,10 @@ def _spans(lengths: Sequence[int], dim: int) -> list[tuple]:
     return [along(dim, slice(start, stop)) for start, stop in itertools.pairwise(ends)]
 
 
-def joined(arrays: Sequence[Any], dim: int) -> np.ndarray:
-    """Arrays of one dtype, one after another along `dim`, which counts from the end."""
-    first = arrays[0]
-    if any(map(kernels.is_on_gpu, arrays)):
-        return kernels.join(*arrays, dim=dim)
-    planned, size = type(first) is Planned, sum([array.size for array in arrays])
-    if size < tuning.NATIVE_ELEMENTS and not planned:
-        return np.concatenate(arrays, dim)
-    if size >= tuning.NATIVE_MOVE_ELEMENTS * len(arrays) and first.dtype in KERNEL_FLOATS and not planned:
-        return kernels.join(*arrays, dim=dim)
-    lengths, largest = [array.shape[dim] for array in arrays], max(arrays, key=operator.attrgetter("size"))
-    shape = list(largest.shape)
-    shape[dim] = sum(lengths)
-    result = kernels.empty(tuple(shape), first.dtype, physical_order(largest.shape, largest.strides))
-    if not planned:
-        return np.concatenate(arrays, dim, out=result)
-    # Copies of their own can fuse with the loops that make the pieces.
-    for array, key in zip(arrays, _spans(lengths, dim), strict=True):
-        result[key] = array
-    return result
-
-
 @primitive(joint=lambda g, keys: pieces_of(g, keys), structure="linear", batching="expand", on_arrays=True)
 def _concatenate(*arrays: np.ndarray, dim: int, keys: Sequence[tuple]) -> np.ndarray:
     """The arrays joined along `dim`, counted from the end, where each then lies at its basic index in `keys`."""
-    return joined(arrays, dim)
+    return kernels.join(*arrays, dim=dim)
 
 
 @primitive(
@@ -67,7 +41,7 @@ def _concatenate(*arrays: np.ndarray, dim: int, keys: Sequence[tuple]) -> np.nda
 )
 def _stack(*arrays: np.ndarray, dim: int) -> np.ndarray:
     new_axis = along(dim, None)
-    return joined([array[new_axis] for array in arrays], dim)
+    return kernels.join(*[array[new_axis] for array in arrays], dim=dim)
 
 
 def _members(tensors: Sequence[Operand], name: str) -> list[Tensor]:

@@ -10,11 +10,7 @@ from autodiff import kernels
 from autodiff.coercion import to_array
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
-from autodiff.dtypes import KERNEL_FLOATS
-from autodiff.kernels import tuning
-from autodiff.kernels.arrays import DeviceArray
-from autodiff.kernels.buffers import physical_order
-from autodiff.kernels.planned import Planned
+from autodiff.kernels.reference.joining import interior
 from autodiff.ops.declare import Scalar, function, sizes
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.shape.views import along, basic_index
@@ -23,29 +19,14 @@ from autodiff.ops.shape.views import along, basic_index
 Widths = tuple[tuple[int, int], ...]
 
 
-@functools.lru_cache(maxsize=256)
-def _interior(widths: Widths) -> tuple:
-    return (..., *(slice(before, -after or None) for before, after in widths))
-
-
 @primitive(
-    x=lambda g, widths: basic_index(g, key=_interior(widths)),
+    x=lambda g, widths: basic_index(g, key=interior(widths)),
     tangent=lambda tangents, out, x, widths, value: _pad_constant(tangents[0], widths=widths, value=0),
     batching="broadcast",
     on_arrays=True,
 )
 def _pad_constant(x: np.ndarray, *, widths: Widths, value: Any) -> np.ndarray:
-    if x.dtype in KERNEL_FLOATS and (x.size >= tuning.NATIVE_MOVE_ELEMENTS or isinstance(x, (Planned, DeviceArray))):
-        return kernels.pad(x, x.dtype.type(value), widths=widths)
-    shape = list(x.shape)
-    for dim, (before, after) in enumerate(widths, -len(widths)):
-        shape[dim] += before + after
-    result = kernels.empty(
-        tuple(shape), x.dtype, None if x.flags.c_contiguous else physical_order(x.shape, x.strides), like=x
-    )
-    result.fill(value)
-    result[_interior(widths)] = x
-    return result
+    return kernels.pad(x, x.dtype.type(value), widths=widths)
 
 
 def _extend(x: Tensor, dim: int, before: int, after: int, mode: str) -> Tensor:
@@ -79,7 +60,7 @@ def _crop(x: Tensor, cuts: Widths) -> Tensor:
         return x
     if any(sum(cut) > x.shape[dim] for dim, cut in enumerate(cuts, -len(cuts))):
         raise ValueError(f"pad: cannot remove {list(cuts)} from the last axes of shape {x.shape}")
-    return basic_index(x, key=_interior(cuts))
+    return basic_index(x, key=interior(cuts))
 
 
 @function
@@ -97,7 +78,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Scalar
     added, cuts = _added_and_cut(given)
     if mode == "constant":
         number = 0 if value is None else to_array(value or 0, input.dtype).item()
-        return _pad_constant(_crop(input, cuts), widths=added, value=number)
+        return _pad_constant(_crop(input, cuts) if cuts else input, widths=added, value=number)
     if value:
         raise ValueError(f"pad: {mode} padding takes no value, got {value}")
     # As in PyTorch, circular padding wraps what is left after cropping, and the other two crop last.

@@ -9,19 +9,10 @@ import numpy as np
 from autodiff import kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Tensor
-from autodiff.dtypes import KERNEL_FLOATS
-from autodiff.kernels import tuning
-from autodiff.kernels.planned import Planned
 from autodiff.ops.declare import Sizes, axes, axis, method, op, sizes
-from autodiff.ops.shape.joining import joined
 from autodiff.ops.shape.views import _expand, _reshape, along
 
 __all__ = ["flip", "fliplr", "flipud", "roll", "rot90", "tile"]
-
-
-@functools.cache
-def _reversing(dims: tuple[int, ...]) -> tuple:
-    return (..., *(slice(None, None, -1 if dim in dims else 1) for dim in range(min(dims, default=0), 0)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -33,9 +24,7 @@ def _from_end(dims: tuple[int, ...], ndim: int) -> tuple[int, ...]:
     x=lambda g, dims: _flip(g, dims=dims), structure="linear", batching="broadcast", on_arrays=True, carries_mask=True
 )
 def _flip(x: np.ndarray, *, dims: tuple[int, ...]) -> np.ndarray:
-    if x.dtype in KERNEL_FLOATS and dims and (x.size >= tuning.NATIVE_MOVE_ELEMENTS or (type(x) is Planned and x.size)):
-        return kernels.flip(x, dims=dims)
-    return kernels.copy(x[_reversing(dims)])
+    return kernels.flip(x, dims=dims)
 
 
 @op
@@ -71,7 +60,7 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
 )
 def _roll(x: np.ndarray, *, shift: int, dim: int) -> np.ndarray:
     cut = -shift % (x.shape[dim] or 1)
-    return joined([x[along(dim, slice(cut, None))], x[along(dim, slice(cut))]], dim)
+    return kernels.join(x[along(dim, slice(cut, None))], x[along(dim, slice(cut))], dim=dim)
 
 
 @op

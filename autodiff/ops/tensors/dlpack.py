@@ -33,11 +33,7 @@ def __dlpack__(tensor: Tensor, **options: Any) -> Any:
     # From now on outside code can write it, so the tape saves copies.
     storage = storage_of(tensor)
     storage.plain, storage.external, storage.has_twin = False, True, True
-    return (
-        load("cuda.generic").exported(tensor._array, **options)
-        if tensor.is_cuda
-        else tensor._array.__dlpack__(**options)
-    )
+    return tensor._array.__dlpack__(**options)
 
 
 def _shared(ext_tensor: Any) -> Tensor:
@@ -49,7 +45,7 @@ def _shared(ext_tensor: Any) -> Tensor:
     if kind != _CUDA:
         return from_numpy(np.from_dlpack(ext_tensor))
     devices.resolved(int(index))
-    shared = wrap(load("cuda.generic").imported(ext_tensor))
+    shared = wrap(load("cuda.numpy_functions").imported(ext_tensor))
     shared._storage = Storage(shared, plain=False, external=True)
     shared._storage.has_twin = True
     return shared

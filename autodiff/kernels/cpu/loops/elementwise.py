@@ -218,7 +218,7 @@ def add_assignment(plan: Plan, target: Buffer, source: Buffer, *, overlap: bool 
     return ()
 
 
-assign = planner(add_assignment)
+copy_into = planner(add_assignment)
 
 
 @planner

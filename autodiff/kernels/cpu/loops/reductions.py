@@ -169,9 +169,13 @@ def add_sum(plan: Plan, target: Buffer, source: Buffer) -> None:
     add_reduction(plan, target, source, "sum")
 
 
-@planner
-def reduce(plan: Plan, x: Buffer, *, axes: tuple[int, ...], kind: str) -> Buffer:
+def _reduction(plan: Plan, x: Buffer, *, axes: tuple[int, ...], kind: str) -> Buffer:
     """The "sum", "max" or "min" over `axes`, which stay with length 1."""
     result = plan.output([1 if axis in axes else size for axis, size in enumerate(x.shape)], x.dtype, x.order)
     add_reduction(plan, result, x, kind)
     return result
+
+
+reduce_sum, reduce_max, reduce_min = (
+    planner(functools.partial(_reduction, kind=kind)) for kind in ("sum", "max", "min")
+)

@@ -127,7 +127,7 @@ def multiply_lines(part: int, parts: int, x: Pointer, gains: Pointer, out: Point
 
 
 @planner
-def product(plan: Plan, x: Buffer, gains: Buffer | None) -> Buffer:
+def product(plan: Plan, x: Buffer, gains: Buffer | None = None) -> Buffer:
     """`kernels.product`, in the physical order of x, which is not empty."""
     out, (parts, scratch, lines) = (
         plan.output(x.shape if gains else (*x.shape[:-1], 1), x.dtype, x.order),

@@ -224,6 +224,8 @@ def planner(function: Callable) -> Callable:
     def make(inputs: tuple, options: dict) -> Callable:
         plan = Plan(len(inputs))
         result = function(plan, *(x if x is None else describe(slot, x) for slot, x in enumerate(inputs, 1)), **options)
+        # The registry makes the key of a plan and looks it up by itself, to save a call.
+        vars(planned)["read_layouts"] = layout_reader()
         if len(plans) >= tuning.PLANS_PER_KERNEL:
             plans.clear()
         return (lambda inputs: None) if result is None else plan.finish(result)
@@ -243,4 +245,5 @@ def planner(function: Callable) -> Callable:
                 return planned(*_as_arrays(arrays), **options)
         return run(arrays)
 
+    vars(planned)["plans"] = plans
     return planned

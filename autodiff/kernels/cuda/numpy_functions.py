@@ -15,7 +15,7 @@ import numpy as np
 from autodiff import dtypes
 from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels.arrays import is_one_number, mixed_devices, no_gpu_form
-from autodiff.kernels.cuda import general, lookups, matmul, runtime
+from autodiff.kernels.cuda import elementwise, lookups, matmul, runtime
 from autodiff.kernels.cuda.array import ALIGNMENT, CudaArray, layout_of
 from autodiff.kernels.formula import Formula
 from autodiff.kernels.lookups import Lookup, check_indices
@@ -112,17 +112,11 @@ def cast_into(target: CudaArray, values: CudaArray) -> None:
     _through_cupy("copy", cupy.copyto, target, values, "unsafe")
 
 
-def _concatenate(arrays: Any, axis: int = 0) -> CudaArray:
-    dtype, ndim = np.result_type(*(x.dtype for x in arrays)), arrays[0].ndim
-    return general.join(*(x.astype(dtype, copy=False) for x in arrays), dim=axis % ndim - ndim)
-
-
 def _overlap(first: Any, second: Any, max_work: Any = None) -> bool:
     return type(first) is CudaArray and first.overlaps(second)
 
 
 _OWN: dict[Callable, Callable] = {
-    np.concatenate: _concatenate,
     np.may_share_memory: _overlap,
     np.shares_memory: _overlap,
     np.result_type: lambda *values: np.result_type(*(getattr(value, "dtype", value) for value in values)),
@@ -166,7 +160,7 @@ def _accumulate(ufunc: np.ufunc, x: CudaArray, axis: int = 0, dtype: Any = None)
 def _at(ufunc: np.ufunc, target: CudaArray, key: Any, values: CudaArray) -> None:
     """For integer arrays that index the leading axes."""
     key = _checked_key(target, key)
-    rows, whole = _row_numbers(target, key), general.contiguous(target)
+    rows, whole = _row_numbers(target, key), target if target.c_contiguous else target.copy()
     table = whole.reshape(math.prod(target.shape[: len(key)]), *target.shape[len(key) :])
     lookups.add_at(table, values, rows, Lookup(ufunc.__name__, 0), ufunc.__name__)
     if whole is not target:
@@ -187,7 +181,7 @@ def _divided(ufunc: np.ufunc, *operands: Any) -> CudaArray:
     wide = dtypes.FALLBACK[dtype]
     x, y = ((x if hasattr(x, "dtype") else dtype.type(x)).astype(wide, copy=False) for x in operands)
     if dtype in dtypes.FLOATING:
-        return general.elementwise(x, y, formula=_DIVISIONS[ufunc]).astype(dtype, copy=False)
+        return elementwise.generated(x, y, formula=_DIVISIONS[ufunc]).astype(dtype, copy=False)
     if ufunc is not np.fmod:
         return call_named("cupy", ufunc.__name__, x, y)
     rest = call_named("cupy", "remainder", x, y)
@@ -212,7 +206,7 @@ def call_ufunc(ufunc: np.ufunc, method: str, args: tuple, options: dict) -> Any:
     if ufunc in _OPERATORS and not options:
         dtype = np.result_type(*args)
         operands = [x if hasattr(x, "dtype") else dtype.type(x) for x in args]
-        if (result := general.elementwise(*operands, formula=_OPERATORS[ufunc])) is not None:
+        if (result := elementwise.generated(*operands, formula=_OPERATORS[ufunc])) is not None:
             return result
     return call_named("cupy", ufunc.__name__, *args, **options)
 

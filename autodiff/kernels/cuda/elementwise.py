@@ -1,4 +1,4 @@
-"""Elementwise work, copies and joins on the GPU. What the generated kernels cannot compute goes to CuPy."""
+"""Elementwise work on the GPU: formulas, copies, padding and dropout. What generated kernels cannot do goes to CuPy."""
 
 from collections.abc import Iterable, Sequence
 from itertools import chain, pairwise
@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.kernels import general as on_cpu
-from autodiff.kernels.arrays import is_on_gpu, is_one_number, mixed_devices
+from autodiff.kernels.arrays import is_on_gpu, mixed_devices
 from autodiff.kernels.buffers import physical_order
 from autodiff.kernels.cuda import runtime, source
-from autodiff.kernels.cuda.array import CudaArray, dense_layout
+from autodiff.kernels.cuda.array import CudaArray
 from autodiff.kernels.cuda.loops import (
     add_copy,
     add_fill,
@@ -24,26 +23,15 @@ from autodiff.kernels.cuda.loops import (
 )
 from autodiff.kernels.cuda.plans import Plan, planner, taking_from_host
 from autodiff.kernels.formula import COPY, Formula
-from autodiff.kernels.planned import Planned, drafting
+from autodiff.kernels.planned import Planned
 from autodiff.kernels.quiet import quiet
 from autodiff.kernels.reference.dropout import cut_for
+from autodiff.kernels.reference.joining import reversing
 from autodiff.kernels.registry import load
 from autodiff.kernels.strided import Buffer
 
-_ADD_IN_PLACE = Formula(lambda x, y: (x + y,), 2)
 # Unlike the two sides of a `COPY`, those of this one never become one block.
 _FROM_HOST = Formula(lambda x: x, 1)
-
-
-def empty(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int] | None = None, like: Any = None) -> Any:
-    array = runtime.allocate(dense_layout(shape, dtype, order))
-    return array if drafting.draft is None else drafting.draft.adopt(array)
-
-
-def zeros(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int] | None = None, like: Any = None) -> Any:
-    result = empty(shape, dtype, order)
-    copy_into(result, dtype.type(0))
-    return result
 
 
 def from_host(values: Any, order: Sequence[int] | None = None) -> CudaArray:
@@ -54,7 +42,7 @@ def from_host(values: Any, order: Sequence[int] | None = None) -> CudaArray:
 
 
 @planner
-def elementwise(plan: Plan, *inputs: Buffer, formula: Formula) -> Buffer | None:
+def generated(plan: Plan, *inputs: Buffer, formula: Formula) -> Buffer | None:
     """`formula` of arrays that broadcast together, laid out as the largest is. None if it is work for CuPy."""
     shape, dtypes = np.broadcast_shapes(*(x.shape for x in inputs)), [x.dtype for x in inputs]
     if not all(map(source.is_number, dtypes)) or not source.translates(formula, np.result_type(*dtypes)):
@@ -68,8 +56,8 @@ def elementwise(plan: Plan, *inputs: Buffer, formula: Formula) -> Buffer | None:
     return output
 
 
-def evaluate(formula: Formula, *values: Any) -> Any:
-    result = elementwise(*values, formula=formula)
+def evaluate(*values: Any, formula: Formula) -> Any:
+    result = generated(*values, formula=formula)
     if result is None:
         values = tuple(x if is_on_gpu(x) else runtime.constant(x) for x in values)
         return quiet().run(formula.numpy, *values)
@@ -105,8 +93,7 @@ def _any_overlap(arrays: Iterable[Any]) -> bool:
 
 
 def _update_together(formula: Formula, rows: Sequence[Sequence[Any]], numbers: Any) -> None:
-    packed = numbers if type(numbers) is Planned else np.array(numbers, np.float64)
-    if _update(packed, *chain.from_iterable(rows), formula=formula) is None:
+    if _update(numbers, *chain.from_iterable(rows), formula=formula) is None:
         for row in rows:
             results = formula.numpy(*row, *map(row[0].dtype.type, numbers))
             # A result may be one of the inputs, which an earlier write must not change.
@@ -114,34 +101,24 @@ def _update_together(formula: Formula, rows: Sequence[Sequence[Any]], numbers: A
                 copy_into(array, result)
 
 
-def update(formula: Formula, rows: Sequence[Sequence[Any]], numbers: Any) -> None:
-    """Some rows may be wholly in main memory."""
-    written, on_device, on_host = len(formula.result), [], []  # type: ignore[var-annotated]
-    for row in rows:
+def update(numbers: Any, *arrays: Any, formula: Formula) -> list[tuple]:
+    """`kernels.update`, with its rows laid end to end. It returns the rows that are wholly in main memory."""
+    written, width = len(formula.result), formula.arity - numbers.size
+    on_device, on_host = [], []  # type: ignore[var-annotated]
+    for row in (arrays[start : start + width] for start in range(0, len(arrays), width)):
         (on_device if any(map(is_on_gpu, row)) else on_host).append(row)
     for row in on_device:
         for array in row[:written]:
             if type(array) is not CudaArray and not is_on_gpu(array):
                 raise mixed_devices("an update in place", array)
-    if on_host:
-        on_cpu.update(formula, on_host, numbers)
     if not _any_overlap(chain.from_iterable(on_device)):
         _update_together(formula, on_device, numbers)
-        return
+        return on_host
     # A launch has no order, so the rows take turns, and each reads a copy of what it overwrites.
     for row in on_device:
         sources = [copy(x) if _any_overlap([*row[:written], x]) and is_on_gpu(x) else x for x in row[written:]]
         _update_together(formula, [[*row[:written], *sources]], numbers)
-
-
-def add_into(target: Any, values: Any) -> None:
-    update(_ADD_IN_PLACE, [(target, values)], ())
-
-
-def assemble_into(total: Any, places: Sequence[Any], pieces: Sequence[Any]) -> None:
-    copy_into(total, total.dtype.type(0))
-    for place, piece in zip(places, pieces, strict=True):
-        add_into(place, piece)
+    return on_host
 
 
 @taking_from_host(1)
@@ -156,15 +133,15 @@ def _assign(plan: Plan, target: Buffer, values: Buffer, *, formula: Formula) -> 
     return ()
 
 
-def copy_into(target: Any, values: Any) -> None:
+def copy_into(target: Any, values: Any, *, overlap: bool = False) -> tuple:
     """Either may be in main memory."""
     if not is_on_gpu(target):
         quiet().run(np.copyto, target, values.to_host(), "unsafe")
-        return
-    if np.may_share_memory(target, values):
-        values = copy(values)
+        return ()
+    values = copy(values) if overlap else values
     if _assign(target, values, formula=COPY if is_on_gpu(values) else _FROM_HOST) is None:
-        load("cuda.generic").cast_into(target, values if is_on_gpu(values) else runtime.constant(values))
+        load("cuda.numpy_functions").cast_into(target, values if is_on_gpu(values) else runtime.constant(values))
+    return ()
 
 
 @planner
@@ -178,25 +155,8 @@ def copy(array: Any, dtype: np.dtype | None = None, order: Sequence[int] | None 
     dtype = array.dtype if dtype is None else dtype
     if source.is_number(dtype) and source.is_number(array.dtype):
         return _copy(array, dtype=dtype, order=None if order is None else tuple(order))
-    result = empty(array.shape, dtype, physical_order(array.shape, array.strides) if order is None else order)
+    result = runtime.empty(array.shape, dtype, physical_order(array.shape, array.strides) if order is None else order)
     copy_into(result, array)
-    return result
-
-
-def contiguous(array: Any) -> Any:
-    return array if array.flags.c_contiguous else copy(array, order=range(array.ndim))
-
-
-def join(*pieces: Any, dim: int) -> Any:
-    for piece in pieces:
-        if not is_on_gpu(piece) and not is_one_number(piece):
-            raise mixed_devices("cat", piece)
-    largest, start = max(pieces, key=lambda piece: piece.size), 0
-    shape, after = list(largest.shape), (slice(None),) * (-1 - dim)
-    shape[dim] = sum([piece.shape[dim] for piece in pieces])
-    result = empty(tuple(shape), largest.dtype, physical_order(largest.shape, largest.strides))
-    for piece in pieces:
-        copy_into(result[(..., slice(start, start := start + piece.shape[dim]), *after)], piece)
     return result
 
 
@@ -225,7 +185,7 @@ def pad(plan: Plan, x: Buffer, value: Buffer, *, widths: tuple[tuple[int, int], 
 
 
 def flip(x: Any, *, dims: tuple[int, ...]) -> Any:
-    return copy(x[tuple(slice(None, None, -1 if dim in dims else 1) for dim in range(-x.ndim, 0))])
+    return copy(x[reversing(dims)])
 
 
 # `reference.dropout.survives`, so that a seed gives the same mask on both devices.

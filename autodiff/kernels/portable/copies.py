@@ -1,0 +1,103 @@
+"""Making, copying and joining arrays."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+
+import numpy as np
+
+from autodiff.dtypes import NUMERIC
+from autodiff.kernels import buffers, tuning
+from autodiff.kernels.arrays import ON_HOST, Array, DeviceArray, is_on_gpu, is_one_number, mixed_devices
+from autodiff.kernels.planned import drafting
+from autodiff.kernels.quiet import quiet
+from autodiff.kernels.registry import Entry, Kernel, load
+
+Order = Sequence[int] | None
+
+_COPY = Kernel("copy", None, Entry("cpu.loops.elementwise"), Entry("cuda.elementwise", NUMERIC))
+_COPY_INTO = Kernel("copy_into", None, Entry("cpu.loops.elementwise", NUMERIC), Entry("cuda.elementwise", NUMERIC))
+_JOIN = Kernel("join", None, Entry("cpu.loops.joining"))
+
+
+def on_device_of(values: np.ndarray, array: Array) -> Array:
+    """Constants, to be read only, on the device of `array`."""
+    return load(f"{array.device}.runtime").constant(values) if is_on_gpu(array) else values
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype, order: Order = None, like: Array | None = None) -> Array:
+    """An uninitialised array on the device of `like`, with its axes laid out in `order` (default: C order)."""
+    if like is not None and like.device != "cpu":
+        return load(f"{like.device}.runtime").empty(shape, dtype, order)
+    array = buffers.empty(shape, dtype, order)
+    return array if drafting.draft is None else drafting.draft.adopt(array)
+
+
+def zeros(shape: tuple[int, ...], dtype: np.dtype, order: Order = None, like: Array | None = None) -> Array:
+    """Zeros on the device of `like`, laid out in `order` (default: C order)."""
+    return cleared(empty(shape, dtype, order, like))
+
+
+def cleared(array: Array) -> Array:
+    """`array`, overwritten with zeros."""
+    if array.size < tuning.THREADED_FILL_ELEMENTS and type(array) in ON_HOST:
+        array.fill(0)
+    else:
+        copy_into(array, np.zeros((), array.dtype))
+    return array
+
+
+def copy_into(target: Array, source: Array) -> None:
+    """target[...] = source, which may overlap it, be broadcast, have another dtype, or be on another device."""
+    beyond_numpy, floats = type(target) not in ON_HOST or isinstance(source, DeviceArray), _COPY.dtypes
+    if beyond_numpy or (target.size >= tuning.NATIVE_ELEMENTS and target.dtype in floats and source.dtype in floats):
+        spread = source if beyond_numpy or source.shape == target.shape else np.broadcast_to(source, target.shape)
+        if _COPY_INTO.call(target, spread, overlap=np.may_share_memory(target, source)) is not None:
+            return
+    if source.dtype is target.dtype:
+        target[...] = source
+    else:
+        quiet().run(np.copyto, target, source, "unsafe")
+
+
+def copy(array: Array, dtype: np.dtype | None = None, order: Order = None) -> Array:
+    """A copy, cast to `dtype`, laid out in `order` (default: as `array` is)."""
+    small = array.size < tuning.NATIVE_ELEMENTS and type(array) in ON_HOST
+    if small and dtype is None and drafting.draft is None and order == range(array.ndim):
+        return np.array(array, order="C")
+    if order is None:
+        if small:
+            return quiet().run(np.array, array, dtype)
+        order = buffers.physical_order(array.shape, array.strides)
+    if not small and dtype is None and array.dtype in _COPY.dtypes:
+        return _COPY.call(array, order=tuple(order))
+    if not small and array.device != "cpu":
+        return _COPY.call(array, dtype=dtype, order=order)
+    result = empty(array.shape, dtype or array.dtype, order)
+    copy_into(result, array)
+    return result
+
+
+def contiguous(array: Array) -> Array:
+    """`array` itself if it is in C order, or else a copy that is."""
+    return array if array.flags.c_contiguous else copy(array, order=range(array.ndim))
+
+
+def join(*pieces: Array, dim: int) -> Array:
+    """Arrays of one dtype, one after another along `dim`, which counts from the end."""
+    on_host, size = ON_HOST.issuperset(map(type, pieces)), sum([piece.size for piece in pieces])
+    if on_host and size < tuning.NATIVE_ELEMENTS:
+        return np.concatenate(pieces, dim)
+    if on_host and size >= tuning.NATIVE_MOVE_ELEMENTS * len(pieces) and pieces[0].dtype in _JOIN.dtypes:
+        return _JOIN.call(*pieces, dim=dim)
+    largest, like = max(pieces, key=attrgetter("size")), None if on_host else next(filter(is_on_gpu, pieces), None)
+    shape, start, after = list(largest.shape), 0, (slice(None),) * (-1 - dim)
+    shape[dim] = sum([piece.shape[dim] for piece in pieces])
+    result = empty(tuple(shape), largest.dtype, buffers.physical_order(largest.shape, largest.strides), like)
+    if on_host:
+        return np.concatenate(pieces, dim, out=result)
+    # In a draft, copies of their own can fuse with the loops that make the pieces.
+    for piece in pieces:
+        if like is not None and not is_on_gpu(piece) and not is_one_number(piece):
+            raise mixed_devices("cat", piece)
+        copy_into(result[(..., slice(start, start := start + piece.shape[dim]), *after)], piece)
+    return result

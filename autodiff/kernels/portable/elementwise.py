@@ -1,0 +1,67 @@
+"""Formulas of arrays, and sums in place."""
+
+from collections.abc import Sequence
+from itertools import chain, combinations, starmap
+from typing import Any
+
+import numpy as np
+
+from autodiff.dtypes import NUMERIC
+from autodiff.kernels import buffers, tuning
+from autodiff.kernels.arrays import ON_HOST, Array, DeviceArray
+from autodiff.kernels.formula import ADD_IN_PLACE, Formula
+from autodiff.kernels.planned import Planned, drafting
+from autodiff.kernels.portable.copies import cleared, copy_into
+from autodiff.kernels.quiet import quiet
+from autodiff.kernels.registry import Entry, Kernel
+
+# Which dtypes a loop can take depends on the formula, so its planner decides.
+_LOOPS = None, Entry("cpu.loops.elementwise", NUMERIC), Entry("cuda.elementwise", NUMERIC)
+_EVALUATE, _UPDATE = Kernel("evaluate", *_LOOPS), Kernel("update", *_LOOPS)
+
+
+def evaluate(formula: Formula, *values: Any) -> Any:
+    """`formula` of arrays and NumPy scalars that broadcast together."""
+    least = tuning.NATIVE_LONG_ELEMENTS if formula.is_long else tuning.NATIVE_ELEMENTS
+    for value in values:
+        if value.size >= least or type(value) not in ON_HOST:
+            result = _EVALUATE.call(*values, formula=formula)
+            if result is not None:
+                return result
+            break
+    return quiet().run(formula.numpy, *values)
+
+
+def update(formula: Formula, rows: Sequence[Sequence[Array]], numbers: Any) -> None:
+    """For each row of same-shaped arrays, overwrite the leading ones with the tuple `formula(*row, *numbers)`."""
+    least, arrays = tuning.NATIVE_UPDATE_ELEMENTS, [*chain.from_iterable(rows)]
+    large = (rows and rows[0][0].size >= least) or sum([row[0].size for row in rows]) >= least
+    if large or drafting.draft or not ON_HOST.issuperset(map(type, arrays)):
+        packed = numbers if type(numbers) is Planned else np.array(numbers, np.float64)
+        # A device does its own rows, and returns the others.
+        if (others := _UPDATE.call(packed, *arrays, formula=formula)) is not None:
+            if others:
+                update(formula, others, numbers)
+            return
+    for row in rows:
+        results = quiet().run(formula.numpy, *row, *map(row[0].dtype.type, numbers))
+        # A result may be one of the inputs, which an earlier write must not change.
+        for array, result in zip(row, [np.array(result) for result in results], strict=False):
+            array[...] = result
+
+
+def add_into(target: Array, values: Array) -> None:
+    """target += values, which has its shape and dtype."""
+    if target.size < tuning.NATIVE_ELEMENTS and type(target) in ON_HOST and not isinstance(values, DeviceArray):
+        target += values
+    else:
+        update(ADD_IN_PLACE, [(target, values)], ())
+
+
+def assemble_into(total: Array, places: Sequence[Array], pieces: Sequence[Array]) -> None:
+    """Overwrite `total` with zeros plus each piece at its place, which is a view of `total`."""
+    apart = len(places) <= tuning.PIECES_APART and not any(starmap(buffers.may_overlap, combinations(places, 2)))
+    if not apart or sum([place.size for place in places]) < total.size:
+        cleared(total)
+    for place, piece in zip(places, pieces, strict=True):
+        (copy_into if apart else add_into)(place, piece)

@@ -1,0 +1,101 @@
+"""Reading, adding and writing by an index along one axis."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from autodiff.dtypes import NUMERIC, int64
+from autodiff.kernels import tuning
+from autodiff.kernels.arrays import ON_HOST, Array, is_on_gpu
+from autodiff.kernels.lookups import Lookup, check_indices, check_lookup
+from autodiff.kernels.planned import Planned
+from autodiff.kernels.portable.copies import copy, on_device_of, zeros
+from autodiff.kernels.quiet import quiet
+from autodiff.kernels.registry import Entry, Kernel
+
+_LOOKUPS = None, Entry("cpu.loops.indexing"), Entry("cuda.lookups", NUMERIC)
+_TAKE, _ADD_AT = Kernel("take", *_LOOKUPS), Kernel("add_at", *_LOOKUPS)
+_ADDED_AT, _WRITTEN_AT = Kernel("added_at", *_LOOKUPS, lead=1), Kernel("written_at", *_LOOKUPS)
+_LOCATE = Kernel("locate", None, Entry("cpu.loops.indexing", [int64]))
+
+
+def _checked_key(shape: tuple[int, ...], index: np.ndarray, how: Lookup) -> tuple:
+    """The lookup as an index for NumPy."""
+    check_indices([index], [shape[how.dim]], how.name, how.negative)
+    key: list = [slice(None)] * len(shape) if how.slices else list(np.indices(index.shape, sparse=True))
+    key[how.dim] = index
+    return tuple(key)
+
+
+def _suits(kernel: Kernel, size: int, operand: Array, index: Array, other: Array | None = None) -> bool:
+    """Whether a lookup in a table of `size` elements, in the dtype of `operand`, is work for a kernel."""
+    if not ON_HOST.issuperset(map(type, arrays := (operand, index, other))) and any(map(is_on_gpu, arrays)):
+        return True
+    least = tuning.NATIVE_LOOKUP_ELEMENTS
+    large = size >= least or index.size >= least or type(operand) is Planned
+    return large and operand.dtype in kernel.dtypes and size > 0 < index.size
+
+
+def _report(misses: Any, index: Array, length: int, how: Lookup) -> None:
+    """Raise if a kernel met indices out of range. One that has checked them beforehand gives None."""
+    # A replay checks the index itself, which it can do before any kernel.
+    if misses is not None and (type(misses) is Planned or any(misses.tolist())):
+        check_lookup(index, length, how)
+
+
+def take(x: Array, index: Array, how: Lookup) -> Array:
+    """The slices or the elements of x that `index` names."""
+    on_host = type(x) in ON_HOST and type(index) in ON_HOST
+    small = on_host and 0 < x.size * index.size < tuning.NATIVE_ELEMENTS * x.shape[how.dim]
+    if small and how.slices and x.flags.c_contiguous and (how.negative or np.minimum.reduce(index, None) >= 0):
+        try:
+            return x.take(index, how.dim)
+        except IndexError:
+            pass  # the paths below name the op and the index
+    # The kernel declines where putting x in order would cost far more than the lookup.
+    if _suits(_TAKE, x.size, x, index) and (taken := _TAKE.call(x, index, how=how)):
+        _report(taken[1], index, x.shape[how.dim], how)
+        return taken[0]
+    picked = x[_checked_key(x.shape, index, how)]
+    # NumPy treats an index without axes as an integer, and gives a view.
+    return picked if index.ndim else picked.copy()
+
+
+def add_at(target: Array, values: Array, index: Array, how: Lookup) -> None:
+    """Add each of `values`, in order, to the place in `target` from which `take` reads it. The index is checked."""
+    fits = (target.flags.c_contiguous and values.dtype == target.dtype) or target.device != "cpu"
+    if fits and _suits(_ADD_AT, target.size, target, index, values):
+        _ADD_AT.call(target, values, index, how=how)
+    else:
+        quiet().run(np.add.at, target, _checked_key(target.shape, index, how), values)
+
+
+def added_at(base: Array | None, values: Array, index: Array, shape: tuple[int, ...], how: Lookup) -> Array:
+    """A copy of `base` after `add_at`, for any index; or, if `base` is None, zeros of `shape`, for a checked one."""
+    if _suits(_ADDED_AT, math.prod(shape), values, index, base):
+        total, misses = _ADDED_AT.call(base, values, index, shape=shape, how=how)
+        if base is not None:
+            _report(misses, index, shape[how.dim], how)
+        return total
+    total = zeros(shape, values.dtype) if base is None else copy(base)
+    np.add.at(total, _checked_key(shape, index, how), values)
+    return total
+
+
+def written_at(base: Array, values: Array, index: Array, how: Lookup) -> Array:
+    """A copy of the float array `base` in which single `values` replace what `take` would read; the last one holds."""
+    result, misses = _WRITTEN_AT.call(base, values, index, how=how)
+    _report(misses, index, base.shape[how.dim], how)
+    return result
+
+
+def locate(index: Array, starts: np.ndarray, length: int, step: int, column_step: int, name: str) -> Array:
+    """starts[..., None] + column * column_step + index * step, or an error for an index outside [0, length)."""
+    if index.size >= tuning.NATIVE_ELEMENTS and index.device == "cpu":
+        positions, misses = _LOCATE.call(index, starts, length=length, step=step, column_step=column_step)
+        if not misses.any():
+            return positions
+    check_indices([index], [length], name, negative=False)
+    columns = on_device_of(np.arange(index.shape[-1]) * column_step, index)
+    return on_device_of(starts[..., None], index) + columns + index * step

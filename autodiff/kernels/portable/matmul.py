@@ -1,0 +1,17 @@
+"""Matrix products."""
+
+import numpy as np
+
+from autodiff.kernels import reference, tuning
+from autodiff.kernels.arrays import ON_HOST, Array
+from autodiff.kernels.registry import Entry, Kernel
+
+_MATMUL = Kernel("matmul", reference.matmul, Entry("cpu.gemm.matmul"), Entry("cuda.matmul"))
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """(..., m, k) @ (..., k, n), of one dtype."""
+    if b.ndim == 2 < a.ndim and a.size and a.flags.c_contiguous:  # as under vmap: one tall product
+        return matmul(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], b.shape[1])
+    small = max(a.size * b.shape[-1], b.size * a.shape[-2]) < tuning.NATIVE_PRODUCTS and type(a) in ON_HOST
+    return np.matmul(a, b) if small else _MATMUL.call(a, b)
