@@ -114,7 +114,7 @@ class Total:
         """The gradient (a tuple, for an op with several outputs), its mask, and whether the engine owns it."""
         if not self.pieces:
             return self.dense, self.mask, self.owned
-        kinds = dict.fromkeys(map(type, self.pieces))
+        kinds: dict[Any, None] = dict.fromkeys(map(type, self.pieces))
         for kind in sorted(kinds, key=lambda kind: kind.turn) if len(kinds) > 1 else kinds:
             pieces = [piece for piece in self.pieces if type(piece) is kind] if len(kinds) > 1 else self.pieces
             kind.add_all(pieces, self, on_tensors, cache)

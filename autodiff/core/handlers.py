@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Handler(Block):
     """A context manager that is on this thread's stack for the length of its block. Each hook defaults to no change."""
 
-    state = mode
+    state: Any = mode
     values: dict[str, Any] = {}  # noqa: RUF012 (never changed)
     # Whether the hooks below are called. A `Level` has a hook of its own, and sees only the tensors that it traces.
     intercepts = True

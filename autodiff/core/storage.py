@@ -5,14 +5,14 @@ its strides cannot express, the whole storage moves to C order, once.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy import ndarray
 
 from autodiff import kernels
-from autodiff.core.handlers import ArrayOp, copy_array
+from autodiff.core.handlers import ArrayOp
 from autodiff.core.modes import mode, using
 from autodiff.core.tape import Node, writes
 from autodiff.kernels.buffers import owner
@@ -70,7 +70,8 @@ def link(view: "Tensor", source: "Tensor", op: Any, params: dict) -> None:
     view._version = base._version
 
 
-def _steps(recipe: Recipe | None, start: Recipe | None = None) -> list[tuple[Any, dict]] | None:
+def steps_of(recipe: Recipe | None, start: Recipe | None = None) -> list[tuple[Any, dict]] | None:
+    """A recipe's view ops, from those of `start` on; None if it does not begin with that one."""
     steps = []
     while recipe is not start:
         if recipe is None:
@@ -91,7 +92,7 @@ def origin(tensor: "Tensor") -> tuple["Tensor", list[tuple[Any, dict]]]:
     """The tensor whose history a write to this one changes, and the view ops that lead here from it."""
     base = tensor._base
     # Assigning to `data` moves a base away from its views.
-    steps = _steps(tensor._recipe, base._recipe) if base is not None and base._storage is tensor._storage else None
+    steps = steps_of(tensor._recipe, base._recipe) if base is not None and base._storage is tensor._storage else None
     return (tensor, []) if base is None or steps is None else (base, steps)
 
 
@@ -134,26 +135,6 @@ def set_history(tensor: "Tensor", node: Node | None) -> None:
     tensor._node = node
 
 
-def become_view(tensor: "Tensor", former: "Tensor", view_of: Callable) -> None:
-    """Make a tensor `view_of` itself. `former`, a blank tensor, takes over as the base of its views."""
-    storage_of(tensor)
-    former._array, former._node, former._trace = tensor._array, tensor._node, tensor._trace
-    former._base, former._version = tensor._base, tensor._version
-    share(former, tensor, tensor._recipe)
-    view = view_of(former)
-    become(tensor, view)
-    tensor._recipe, tensor._base, tensor._grad = view._recipe, view._base, None
-
-
-def as_if_ordered(tensor: "Tensor") -> np.ndarray:
-    """An array, not to be read, with the strides that a tensor would have if its storage were in C order."""
-    storage = tensor._storage
-    settled = storage is not None and storage.aliases is None and (storage.external or storage.array.flags.c_contiguous)
-    if settled and tensor._trace is None:
-        return tensor._array
-    return replay(np.empty(tensor.shape if storage is None else storage.array.shape, bool), _steps(tensor._recipe))
-
-
 def put_in_order(tensor: "Tensor") -> None:
     """Move a tensor's storage, with all its aliases, to C order. Arrays that the tape saved stay as they are."""
     storage = storage_of(tensor)
@@ -161,20 +142,10 @@ def put_in_order(tensor: "Tensor") -> None:
         storage.array = _reorder(storage.array)
         for alias in list(storage.aliases.values()):
             if alias._storage is storage and alias._trace is None:
-                alias._array = replay(storage.array, _steps(alias._recipe))
+                alias._array = replay(storage.array, steps_of(alias._recipe))
                 for handler in mode.intercepting:
                     handler.on_reorder(alias, storage.array)
         storage.aliases = None
-
-
-def part_from_tape(tensor: "Tensor") -> None:
-    """Move a tensor's base and its views to memory that the tape copies from, so that no write makes a node stale."""
-    refresh(tensor)
-    base = origin(tensor)[0]
-    if base._trace is None and base._recipe is None and not (storage := storage_of(base)).external:
-        base._array = storage.array = copy_array(base._array, order=range(base.ndim))
-        storage.aliases, storage.plain, storage.external = None, False, True
-        base._version += 1
 
 
 def writable(tensor: "Tensor", op_name: str) -> np.ndarray:

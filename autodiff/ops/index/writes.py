@@ -15,7 +15,7 @@ from autodiff.core.gradients import Owned
 from autodiff.core.handlers import array_op, copy_array, run_forward, through_handlers
 from autodiff.core.levels import with_history
 from autodiff.core.modes import mode, using
-from autodiff.core.storage import as_if_ordered, become, origin, refresh, replay, set_history, writable
+from autodiff.core.storage import become, origin, refresh, replay, set_history, writable
 from autodiff.core.tape import Node, Op
 from autodiff.core.tensor import Operand, Tensor, as_operand, snapshot, wrap
 from autodiff.kernels.buffers import owner
@@ -25,6 +25,7 @@ from autodiff.ops.declare import Scalar, method
 from autodiff.ops.effects import recorder
 from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.indexing import gather_rows, replaced_rows, select_items, winners
+from autodiff.ops.memory import as_if_ordered
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.views import _expand, _permute, _reshape
 from autodiff.ops.tensors.conversion import constant_on_device_of
@@ -104,7 +105,7 @@ class Write(Op):
         _outdate_views(base)
         return base
 
-    def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool, owned: bool) -> Sequence:
+    def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool, owned: bool = False) -> Sequence:
         steps, indices = node.params
         if not steps and not indices:
             return None, g

@@ -11,7 +11,7 @@ from autodiff import kernels
 from autodiff.core.gradients import Piece, Total
 from autodiff.core.modes import mode, using
 from autodiff.core.op import primitive
-from autodiff.core.storage import as_if_ordered, become_view, put_in_order, refresh, replay
+from autodiff.core.storage import put_in_order, refresh, replay
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.devices import MemoryFormat
 from autodiff.kernels import tuning
@@ -20,6 +20,7 @@ from autodiff.kernels.buffers import dense_strides, physical_order
 from autodiff.kernels.planned import Planned
 from autodiff.ops.aliasing import check_not_leaf
 from autodiff.ops.declare import Dims, Sizes, attribute, axes, axis, method, op, sizes
+from autodiff.ops.memory import as_if_ordered, become_view
 from autodiff.ops.tensors.conversion import clone
 
 __all__ = [

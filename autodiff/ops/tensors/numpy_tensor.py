@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from autodiff.core.storage import part_from_tape
 from autodiff.core.tensor import Tensor
 from autodiff.dtypes import precision
+from autodiff.ops.memory import part_from_tape
 
 
 class NumpyTensor(Tensor):
