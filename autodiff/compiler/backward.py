@@ -16,6 +16,9 @@ from autodiff.core.op import Output
 from autodiff.core.tape import Node, Op, writes
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.graph.fusion import without_dead_work
+from autodiff.graph.lowering import lowered
+from autodiff.graph.nodes import Graph
+from autodiff.graph.patterns import rewritten
 from autodiff.graph.scheduling import program
 from autodiff.kernels.buffers import physical_order
 from autodiff.trees import leaves
@@ -29,14 +32,14 @@ class Backward(Op):
 
     def __init__(self, recorder: Recorder, outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         draft, self.draft = recorder.draft, recorder.draft
-        forward_steps, forward_blocks = draft.steps, len(draft.blocks)
+        forward_nodes, forward_blocks, written = recorder.nodes, len(draft.blocks), set(recorder.written)
         roots, targets = [y._node for y in outputs], [x._node for x in sources]
         self.orders = [physical_order(y.shape, y._array.strides) for y in outputs]
         choices = {tuple(range(len(outputs))), *((i,) for i in range(len(outputs)))}
         self.drafted: dict[tuple, tuple] = {}
         needed: set[int] = set()
         for choice in sorted(choices):
-            draft.steps = []
+            recorder.nodes = []
             seeds = [
                 kernels.zeros(outputs[i].shape, outputs[i].dtype, self.orders[i], like=outputs[i]._array)
                 for i in choice
@@ -45,11 +48,11 @@ class Backward(Op):
             chosen: Any = [roots[i] for i in choice]
             found = backpropagate(chosen, list(map(wrap, seeds)), targets, retain=True, on_tensors=True, cut=True)  # type: ignore[arg-type]
             results = {i: recorder.copied(found[node]) for i, node in enumerate(targets) if node in found}
-            steps = without_dead_work(draft.steps, results.values())
+            graph = rewritten(Graph(draft, recorder.nodes, given, list(results.values())))
+            steps = without_dead_work(lowered(graph), results.values())
             self.drafted[choice] = steps, given, results
             needed.update(*(step.reads for step in steps))
-        draft.steps = forward_steps
-        written = set().union(*(step.writes for step in forward_steps))
+        recorder.nodes = forward_nodes
         # The blocks of the forward pass that the backward one reads; constants that nothing wrote need no saving.
         self.saved = sorted(
             b

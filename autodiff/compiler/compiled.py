@@ -197,16 +197,13 @@ class Compiled:
         undo(recorder.journal)
         return entry._replace(lock=accumulating) if recorder.first_gradients else entry, tensors, None
 
-    def explain(self) -> str:
-        """The steps of the latest call, with what was fused and why not more; or why it is not replayed."""
+    def explain(self, *, ops: bool = False) -> str:
+        """The latest call's steps, with what was fused, or with `ops` its graph of ops; or why it is not replayed."""
         if not self._entries:
             return "not called yet"
-        entry = self._entries[0]
-        return (
-            f"runs uncompiled: {entry.obstacle}"
-            if entry.recording is None
-            else "\n".join(entry.recording.program.describe())
-        )
+        if (recording := self._entries[0].recording) is None:
+            return f"runs uncompiled: {self._entries[0].obstacle}"
+        return recording.listing if ops else "\n".join(recording.program.description)
 
 
 @contextlib.contextmanager
@@ -239,7 +236,7 @@ def compile(function: Any = None, *, fullgraph: bool = False, **torch_options: A
     members = {
         "__slots__": ("_compiled",),
         "__call__": staticmethod(proxy),
-        "explain": lambda twin: proxy.explain(),
+        "explain": lambda twin, **options: proxy.explain(**options),
         "__reduce_ex__": lambda twin, protocol: (again, (proxy._function,)),
     }
     twin: Any = object.__new__(type(type(function).__name__, (type(function),), members))

@@ -6,6 +6,7 @@ import types
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,17 +19,21 @@ from autodiff.compiler.user_ops import Body, BodyWatcher, Rehearsal, RehearsedBo
 from autodiff.compiler.watcher import Watcher
 from autodiff.core.backward import Sweep
 from autodiff.core.gradients import Partial
-from autodiff.core.handlers import without
+from autodiff.core.handlers import ArrayOp, without
 from autodiff.core.modes import mode
 from autodiff.core.tape import Node, Op, tick
 from autodiff.core.tensor import Tensor, wrap
+from autodiff.graph.lowering import traced
+from autodiff.graph.nodes import ALIAS, OpNode
 from autodiff.kernels.buffers import owner
-from autodiff.kernels.draft import Call, Draft
+from autodiff.kernels.draft import Call, Draft, map_results
 from autodiff.kernels.planned import Planned
 from autodiff.kernels.quiet import quietly
 from autodiff.ops.effects import Replaying
 from autodiff.random import current_generator
 from autodiff.trees import leaves, map_leaves, refill
+
+_RESULT = ArrayOp("result", kernels.copy)
 
 
 class _Journal(list):
@@ -70,12 +75,15 @@ def _hold(holders: dict[int, list[Tensor]], tensor: Tensor) -> None:
 
 
 class Recorder(Replaying):
-    """Turns what the engine computes into the steps of a draft."""
+    """Turns what the engine computes into the nodes of a graph."""
 
     def __init__(self, heap: Heap, locks: contextlib.ExitStack) -> None:
         # What is held until the first replay has ended.
         self._locks = locks
         self.draft = Draft()
+        self.nodes: list[OpNode] = []
+        # The blocks that any node writes.
+        self.written: set[int] = set()
         self.heap, self.watcher = heap, Watcher(heap)
         self.guards, self.refuse, self.started = self.watcher.guards, self.watcher.refuse, tick()
         # Where in the draft each live array lies, by id.
@@ -124,7 +132,7 @@ class Recorder(Replaying):
         """Whether an array's values may differ in a replay."""
         if id(array) in self._places:
             block = self._places[id(array)][0]
-            return self.draft.blocks[block].values is None or any(block in step.writes for step in self.draft.steps)
+            return self.draft.blocks[block].values is None or block in self.written
         return any(tensor._array is array for tensor in self._holders.get(id(array), ()))
 
     def planned(self, array: Any) -> Planned:
@@ -159,31 +167,31 @@ class Recorder(Replaying):
         self._remember(planned)
         return planned.block
 
-    def run(self, name: str, function: Callable, arrays: Sequence[Any], native: bool = True, acts: bool = False) -> Any:
-        """`function(*arrays)`, as steps. If `native`, it has no effects, and may be tried on planned arrays.
+    def _add(self, op: Op, params: dict, function: Callable, arrays: Sequence, native: bool, acts: bool = False) -> Any:
+        """A node for `op`, whose value is `function(*arrays)`. If `native`, that may be tried on planned arrays.
 
         If it `acts`, it runs even where nothing uses its result.
         """
         with self.watcher.paused(), without([self], journal=None):
             if not self.active:
                 return quietly(function, *arrays)
-            steps = len(self.draft.steps)
             planned = [x if x is None else self.planned(x) for x in arrays]
             try:
-                result = self.draft.add(name, function, planned, native, acts)
+                node, result = traced(self.draft, op, params, function, planned, native, acts)
             except Exception:
-                self.refuse(f"it goes on after {name} has raised")
+                self.refuse(f"it goes on after {op.name} has raised")
                 raise
-            added = self.draft.steps[steps:]
+            self.nodes.append(node)
             self.has_effects |= acts
-            for block in set().union(*(step.writes for step in added)):
+            for block in set().union(*(step.writes for step in self.draft.steps)):
+                self.written.add(block)
                 self.unexplained.pop(block, None)
                 self.originals.pop(block, None)
             if not native:
-                added[0].waits = not acts
-            if self._note_calls(added) and self.watcher.is_inside_try():
-                self.refuse(f"{name} may raise, and a replay would not enter the `try` statement's handler")
-            return self._real(result)
+                self.draft.steps[0].waits = not acts
+            if self._note_calls(self.draft.steps) and self.watcher.is_inside_try():
+                self.refuse(f"{op.name} may raise, and a replay would not enter the `try` statement's handler")
+            return map_results(self._remember, result)
 
     def _note_calls(self, steps: Sequence[Any]) -> bool:
         """Note the gradients that an error in one of these steps would leave. Returns whether any can raise."""
@@ -201,12 +209,7 @@ class Recorder(Replaying):
 
     def copied(self, tensor: Tensor) -> int:
         """A block of its own with a tensor's values, as they are now."""
-        return self.planned(self.run("result", kernels.copy, [tensor._array])).block
-
-    def _real(self, result: Any) -> Any:
-        if isinstance(result, tuple | list):
-            return tuple([self._real(item) for item in result])
-        return None if result is None else self._remember(result)
+        return self.planned(self._add(_RESULT, {}, kernels.copy, [tensor._array], native=True)).block
 
     def compute(self, op: Op, arrays: Sequence[Any], params: dict, proceed: Callable[..., Any]) -> Any:
         if op.made_of_ops:
@@ -215,16 +218,18 @@ class Recorder(Replaying):
             with without([self]):
                 view = op.forward(*arrays, **params)
             if owner(view) is owner(arrays[0]):
-                return self.view(view, arrays[0])
-        return self._run_op(op, op.name, functools.partial(op.forward, **params), arrays, params)
+                return self.view(view, arrays[0], op, params)
+        return self._run_op(op, op, arrays, params)
 
-    def _run_op(self, op: Any, name: str, function: Callable, arrays: Sequence[Any], params: dict) -> Any:
+    def _run_op(self, op: Any, work: Any, arrays: Sequence[Any], params: dict) -> Any:
+        """`work` is the op itself, or stands for its fused gradient."""
+        name, function = work.name, functools.partial(work.forward, **params)
         if op.built_in or not self.active:
-            return self.run(name, function, arrays, op.built_in)
+            return self._add(work, params, function, arrays, op.built_in)
         watcher = RehearsedBody(self.heap, self.guards) if self.has_returned else BodyWatcher(self.heap)
         watcher.guards.where = self.guards.where
         self.unwatched(functools.partial(watcher.hold, op, params, self))
-        result = self.run(name, Body(name, function, watcher), arrays, native=False)
+        result = self._add(work, params, Body(name, function, watcher), arrays, native=False)
         if self.active:
             # On other values, a body whose result is unused may still raise or print.
             self.draft.steps[-1].acts = not self.has_returned
@@ -254,24 +259,26 @@ class Recorder(Replaying):
         form = map_leaves(lambda _: None, given)
         kinds: list = []
 
-        def rule(*arrays: Any) -> list:
+        def rule(*arrays: Any, **params: Any) -> list:
             gradients = op.first_order(*refill(form, arrays), params)
             kinds[:] = [type(x) if isinstance(x, Partial) else None for x in gradients]
             return [
                 part for x in gradients for part in ((x.gradient, x.where) if isinstance(x, Partial) else (x, None))
             ]
 
-        parts = [
-            x if x is None else wrap(x) for x in self._run_op(op, f"{op.name} backward", rule, leaves(given), params)
-        ]
+        found = self._run_op(op, ArrayOp(f"{op.name} backward", rule), leaves(given), params)
+        parts = [x if x is None else wrap(x) for x in found]
         return [kind(x, where) if kind else x for kind, x, where in zip(kinds, parts[::2], parts[1::2], strict=True)]
 
-    def view(self, view: np.ndarray, source: np.ndarray) -> np.ndarray:
-        """Note that `view` is a NumPy view of `source`, and return it."""
+    def view(self, view: np.ndarray, source: np.ndarray, op: Any = ALIAS, options: dict | None = None) -> Any:
+        """Note that `view` is a NumPy view of `source`, which `op` has taken, and return it."""
         if self.active and view is not source:
             planned = self.planned(source)
             if planned.array is source or owner(planned.array) is owner(source):
-                return self._remember(planned.viewed(view))
+                old, new = self.draft.buffer(planned), self.draft.buffer(viewed := planned.viewed(view))
+                options = {"place": replace(new, offset=new.offset - old.offset)} if options is None else options
+                self.nodes += [] if new == old else [OpNode(op, options, [old], [new], steps=[])]
+                return self._remember(viewed)
         return view
 
     def on_reorder(self, alias: Tensor, ordered: np.ndarray) -> None:
@@ -301,10 +308,13 @@ class Recorder(Replaying):
             self._affected += _within(arguments)
             # The replay that ends this recording must not act a second time.
             unused = [result] * 2
-            planned = self.draft.add(name, lambda: unused.pop() if unused else action(), [], False, True)
+            work = ArrayOp(name, action)
+            node, planned = traced(self.draft, work, {}, lambda: unused.pop() if unused else action(), [], False, True)
+            self.nodes.append(node)
+            self.written |= node.writes
             self.draft.steps[-1].waits, self.has_effects = waits, True
-            self._note_calls(self.draft.steps[-1:])
-            return self._real(planned)
+            self._note_calls(self.draft.steps)
+            return map_results(self._remember, planned)
 
     def exchange(self, name: str, action: Callable[..., tuple], arrays: Sequence[Any]) -> Any:
         """`action(*arrays)`, which other processes wait for, and so runs exactly once for each call of the function."""
@@ -316,7 +326,7 @@ class Recorder(Replaying):
             # As in `effect`, the replay that ends this recording takes the result that is there.
             return unused.pop() if unused else action(*arrays)
 
-        result = self.run(name, act, arrays, native=False, acts=True)
+        result = self._add(ArrayOp(name, action), {}, act, arrays, native=False, acts=True)
         unused.append(tuple([x if x is None else np.array(x) for x in result]))
         return result
 

@@ -19,9 +19,13 @@ from autodiff.core.op import output_nodes
 from autodiff.core.storage import all_writable, storage_of
 from autodiff.core.tape import Node, writes
 from autodiff.core.tensor import Tensor, own_attributes, wrap
+from autodiff.graph.lowering import lowered
+from autodiff.graph.nodes import Graph
+from autodiff.graph.patterns import rewritten
 from autodiff.graph.scheduling import program
 from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.buffers import owner
+from autodiff.kernels.draft import room_for
 from autodiff.kernels.strided import Buffer, array_at
 from autodiff.trees import leaves, map_leaves, refill
 
@@ -98,7 +102,9 @@ class Recording:
             guards.require(f"{guards.constant(self.overlaps)}([{places}])")
             raise Unreplayable("it writes in place to memory that two of its tensors share")
         if recorder.watcher.obstacle is None:
-            self.program = program(recorder.draft, recorder.draft.steps, given, self._results)
+            graph = rewritten(Graph(recorder.draft, recorder.nodes, given, self._results))
+            # Not the graph itself, which holds every constant.
+            self.listing, self.program = str(graph), program(graph.draft, lowered(graph), given, self._results)
         self._flip = recorder.watcher.flags.setter(guards.tensors)
         self._rules = rule_guards and self._guard_rules(recorder, rule_guards, function)
         del self._labels
@@ -300,8 +306,6 @@ def _same_layout_copy(array: np.ndarray) -> np.ndarray:
     """A copy with the very same strides, which a program was planned for."""
     if isinstance(array, DeviceArray):
         return array.same_layout_copy()
-    low, high = np.lib.array_utils.byte_bounds(array)
-    start = array.__array_interface__["data"][0] - low
-    copy = np.ndarray(array.shape, array.dtype, np.empty(high - low, np.uint8), start, array.strides)
+    copy = room_for(array, gpu=False)
     copy[...] = array
     return copy

@@ -6,23 +6,26 @@ import operator
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from autodiff.graph.nodes import OpNode
 from autodiff.kernels import tuning
 from autodiff.kernels.buffers import ALIGNMENT, may_overlap
 from autodiff.kernels.draft import Block, Call, Loop, Step, moved
 from autodiff.kernels.formula import COPY, Formula, Symbol
 from autodiff.kernels.strided import LOOP_RANK, Buffer
 
+_Work = TypeVar("_Work", Step, OpNode)
 
-def without_dead_work(steps: Sequence[Step], wanted: Collection[int]) -> list[Step]:
-    """The steps that the blocks in `wanted` depend on, and the calls that act."""
+
+def without_dead_work(steps: Sequence[_Work], wanted: Collection[int]) -> list[_Work]:
+    """The steps or nodes that the blocks in `wanted` depend on, and those that act."""
     live, kept = set(wanted), []
     for step in reversed(steps):
-        if (isinstance(step, Call) and step.acts) or not live.isdisjoint(step.writes):
+        if step.acts or not live.isdisjoint(step.writes):
             live |= step.reads
             kept.append(step)
     return kept[::-1]

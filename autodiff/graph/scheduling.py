@@ -40,7 +40,7 @@ def _initialising(draft: Draft, block: int) -> Step:
     """The step that gives a constant block, which something writes, its first values."""
     values: Any = draft.blocks[block].values
     if values.dtype not in KERNEL_FLOATS or not values.size:
-        return Call(["constant"], [], [draft.whole(block)], lambda: values, [], False)
+        return Call(["constant"], [], [draft.whole(block)], lambda: values, [])
     flat = values.ravel("K")
     draft.tables.append(table := np.array(flat if flat.view(np.uint8).any() else flat[:1]))
     source = describe(ABSOLUTE, table, table.ctypes.data).broadcast(flat.shape)
@@ -53,7 +53,7 @@ def _as_call(draft: Draft, steps: list[Step]) -> Call:
     written = [draft.whole(block) for block in touched if any(block in step.writes for step in steps)]
     program = _program(draft, steps, touched, [], gpu=False)
     names, present = [name for step in steps for name in step.names], [True] * len(touched)
-    return Call(names, [*map(draft.whole, touched)], written, lambda *arrays: program.run(arrays), present, False)
+    return Call(names, [*map(draft.whole, touched)], written, lambda *arrays: program.run(arrays), present)
 
 
 def _with_host_work_as_calls(draft: Draft, steps: Sequence[Step]) -> list[Step]:

@@ -171,6 +171,14 @@ def physical_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[in
     return tuple(next(ranked) if axis in moving else axis for axis in range(len(shape)))
 
 
+def extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
+    """Where an array's memory starts and ends, counted from its first element."""
+    if 0 in shape:
+        return 0, 0
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + itemsize
+
+
 def channels_last(ndim: int) -> tuple[int, ...]:
     """The physical order of (N, C, *spatial) images."""
     return (0, *range(2, ndim), 1)

@@ -1,6 +1,7 @@
 """A draft: the steps of many ops, on numbered blocks of memory that have no addresses yet."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,8 @@ from autodiff.kernels.arrays import DeviceArray, is_on_gpu
 from autodiff.kernels.formula import Formula
 from autodiff.kernels.planned import NeedsValues, Planned, drafting
 from autodiff.kernels.quiet import quiet, quietly
-from autodiff.kernels.strided import Buffer, describe
+from autodiff.kernels.registry import load
+from autodiff.kernels.strided import Buffer, array_at, describe
 
 
 @dataclass
@@ -38,6 +40,8 @@ class Step:
     names: list[str]
     inputs: list[Buffer]
     outputs: list[Buffer]
+    # Whether it must run even if nothing uses its outputs.
+    acts: bool = field(default=False, kw_only=True)
 
     @property
     def reads(self) -> set[int]:
@@ -73,10 +77,27 @@ class Call(Step):
 
     function: Callable
     present: list[bool]
-    # Whether it must run even if nothing uses its outputs.
-    acts: bool
     # Whether it may read tensors besides its inputs, as users' code can, and so must wait for every earlier step.
     waits: bool = False
+
+    def runner(self) -> Callable[[Callable], None]:
+        """What makes the call, given a function from a buffer's `slot` to its block's array."""
+        inputs, outputs = ([(x.slot, x, x.byte_strides) for x in side] for side in (self.inputs, self.outputs))
+        absent, name = [i for i, present in enumerate(self.present) if not present], self.names[0]
+
+        def run(array_of: Callable) -> None:
+            arrays: list = []
+            for slot, buffer, strides in inputs:
+                arrays.append(array_at(array_of(slot), buffer, strides))
+            for i in absent:
+                arrays.insert(i, None)
+            result = quietly(self.function, *arrays)
+            for (slot, buffer, strides), value in zip(outputs, results_of(result)):  # noqa: B905 (a keyword slows zip)
+                if value.shape != buffer.shape:
+                    raise RuntimeError(f"compile: the shape of {name}'s result depends on values, and has changed")
+                array_at(array_of(slot), buffer, strides)[...] = value
+
+        return run
 
 
 AnyStep = TypeVar("AnyStep", bound=Step)
@@ -100,6 +121,26 @@ class Schedule:
         self.used = {block for step in self.steps for block in step.reads if block >= 0} | self.written | {*results}
         unchanged = self.used - self.written - {*given, *results}
         self.constants = {block for block in unchanged if self.blocks[block].values is not None}
+
+    def describe(self) -> list[str]:
+        """A line for each step: how it runs, and for which ops. On the GPU, one more where each CUDA graph starts."""
+        lines, first, gpu = [], dict(self.stages[0].calls), any(self.blocks[block].on_gpu for block in self.used)
+        starts = {kernels[0]: n for n, kernels in enumerate(filter(None, (s.kernels for s in self.stages)), 1) if gpu}
+        for step in self.steps:
+            names = " + ".join(name for name, _ in itertools.groupby(step.names))
+            lines += [f"graph {starts[step]}"] if step in starts else []
+            if isinstance(step, Loop):
+                shape = "×".join(map(str, step.outputs[0].shape))
+                lines.append(f"loop    {names}  [{shape}]" + (step.apart and f"; ends because {step.apart}"))
+            elif isinstance(step, Launch):
+                lines.append(f"kernel  {names}: {getattr(step.kernel, '__name__', 'generated')}")
+            elif step in first:
+                lines.append(f"first   {names}: in Python, before any kernel")
+            elif isinstance(step, Call) and step.waits:
+                lines.append(f"python  {names}: it may read any tensor, so it waits for the steps before it")
+            else:
+                lines.append(f"python  {names}: it has no native kernel for these dtypes and layouts")
+        return lines
 
 
 def map_buffers(change: Callable[[Buffer], Any], value: Any) -> Any:
@@ -125,7 +166,16 @@ def results_of(value: Any) -> list[Any]:
     return [] if value is None else [value]
 
 
-def _map_results(change: Callable, value: Any) -> Any:
+def room_for(model: Any, gpu: bool) -> Any:
+    """An uninitialised array with the very strides of a block or of another array."""
+    if gpu:
+        return load("cuda.program").room_for(model)
+    low, high = buffers.extent(model.shape, model.strides, model.dtype.itemsize)
+    return np.ndarray(model.shape, model.dtype, np.empty(high - low, np.uint8), -low, model.strides)
+
+
+def map_results(change: Callable, value: Any) -> Any:
+    """What a function returned, with `change` applied to each array."""
     if isinstance(value, tuple | list):
         return tuple([None if item is None else change(item) for item in value])
     return None if value is None else change(value)
@@ -138,6 +188,7 @@ class Draft:
         # The constants that buffers point to by address.
         self.tables: list[Any] = []
         self.blocks: list[Block] = []
+        # Those of the op that was added last.
         self.steps: list[Step] = []
         # The op that is being added, and the first block that its running planner has made.
         self.name, self._first_block = "", 0
@@ -188,6 +239,12 @@ class Draft:
         """Where a planned array lies."""
         return describe(planned.block, planned, planned.offset)
 
+    def stand_in(self, buffer: Buffer) -> Planned:
+        """A planned array that lies where `buffer` does, and holds zeros."""
+        array = room_for(Block(buffer.shape, buffer.dtype, buffer.byte_strides), self.blocks[buffer.slot].on_gpu)
+        array.fill(0)
+        return Planned(array, buffer.slot, buffer.offset)
+
     def add_plan(self, kind: type, planner: Callable, run: Callable, arrays: Sequence[Any], options: dict) -> Any:
         """Note what `planner` launches for these arrays, in a plan `kind(self)`, and `run` it on their real values."""
         planned = [x if x is None or type(x) is Planned else self.constant(x) for x in arrays]
@@ -206,11 +263,11 @@ class Draft:
                 step.outputs += [buffer for buffer in step.inputs if buffer.slot == given[0].slot]
         slots = iter(buffer.slot for buffer in results_of(result))
         real = run(*(None if x is None else x.array for x in planned), **options)
-        return _map_results(lambda array: Planned(array, next(slots)), real)
+        return map_results(lambda array: Planned(array, next(slots)), real)
 
     def add(self, name: str, function: Callable, arrays: Sequence[Any], native: bool = True, acts: bool = False) -> Any:
-        """Run `function` on planned arrays (or None), noting its launches or else a call of it."""
-        self.name, steps = name, len(self.steps)
+        """Run `function` on planned arrays (or None), and make `steps` its launches, or else a call of it."""
+        self.name, self.steps = name, []
         if native:
             drafting.draft = self
             # NumPy code fails on planned arrays in many ways, all of which mean that it needs the values.
@@ -221,7 +278,7 @@ class Draft:
                         return result
             finally:
                 drafting.draft = None
-            del self.steps[steps:]
+            self.steps = []
         try:
             # Bad input raises here, as it does uncompiled. A planner that has failed on good input is broken.
             result = self.add_call(name, function, arrays, acts)
@@ -234,12 +291,12 @@ class Draft:
     def add_call(self, name: str, function: Callable, arrays: Sequence[Any], acts: bool = False) -> Any:
         """Run `function` on the values of planned arrays, and note a call of it."""
         real = quietly(function, *(None if x is None else x.array for x in arrays))
-        result = _map_results(
+        result = map_results(
             lambda array: self.adopt(array.copy() if isinstance(array, DeviceArray) else np.array(array)), real
         )
         inputs = [self.buffer(x) for x in arrays if x is not None]
         # A function without results writes its arrays.
         outputs = [self.buffer(x) for x in results_of(result)] if real is not None else list(inputs)
-        call = Call([name], inputs, outputs, function, [x is not None for x in arrays], acts or not results_of(real))
-        self.steps.append(call)
+        present = [x is not None for x in arrays]
+        self.steps.append(Call([name], inputs, outputs, function, present, acts=acts or not results_of(real)))
         return result

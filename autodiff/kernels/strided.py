@@ -79,6 +79,10 @@ class Buffer:
         wanted = buffers.dense_strides(self.shape, order)
         return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True))
 
+    def is_like(self, other: "Buffer") -> bool:
+        """Whether the two have one shape and dtype, and lie without gaps in one order."""
+        return all((x.shape, x.dtype) == (self.shape, self.dtype) and x.is_dense(self.order) for x in (self, other))
+
 
 def merge_axes(operands: Sequence[Buffer], order: Sequence[int]) -> list[Buffer]:
     """Same-shaped buffers with their axes in `order`, and joined wherever every buffer's strides allow."""

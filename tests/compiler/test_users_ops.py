@@ -363,4 +363,4 @@ def test_a_rule_in_tensor_ops_becomes_kernels():
     y = whole(lambda x: op(x * x).sum())(ad.ones(2, requires_grad=True))
     y.backward(retain_graph=True)
     (program,) = y.grad_fn.parents[0].op.programs.values()
-    assert {line.split()[0] for line in program.describe()} <= {"loop", "kernel"}
+    assert {line.split()[0] for line in program.description} <= {"loop", "kernel"}

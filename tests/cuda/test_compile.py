@@ -211,3 +211,20 @@ def test_an_error_leaves_the_gradient_of_an_earlier_backward():
     with pytest.raises(IndexError):
         step(ad.full((), 3.0, device="cuda"), good + 5)
     assert w.grad.tolist() == [[3, 3], [3, 3]]
+
+
+def test_a_block_written_by_hand_becomes_one_op():
+    conv, norm = nn.Conv2d(3, 3, 3, padding=1), nn.BatchNorm2d(3).eval()
+    norm.running_mean.normal_()
+
+    @ad.no_grad()
+    def block(x):
+        y = conv(x)
+        return (norm(conv(y)) + y).relu()
+
+    x = ad.randn(2, 3, 5, 5)
+    want = block(x)
+    conv.cuda(), norm.cuda()
+    compiled = ad.compile(block, fullgraph=True)
+    assert_close([compiled(x.cuda())], [want.cuda()])
+    assert "activation='relu'" in compiled.explain(ops=True)

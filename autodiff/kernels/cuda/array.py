@@ -14,21 +14,13 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.kernels.arrays import DeviceArray, no_gpu_form
-from autodiff.kernels.buffers import dense_strides
+from autodiff.kernels.buffers import dense_strides, extent
 from autodiff.kernels.registry import load
 
 # Vector loads, cuBLAS and cuDNN want addresses that are multiples of this.
 ALIGNMENT = 16
 _KEPT_VIEWS = 1024
 _BASIC = (int, np.integer, slice, type(None), type(...))
-
-
-def extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
-    """Where an array's memory starts and ends, counted from its first element."""
-    if 0 in shape:
-        return 0, 0
-    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + itemsize
 
 
 class Layout:

@@ -4,7 +4,6 @@ A graph has fixed addresses. An input is read where it lies until its address ch
 then on it is copied to a place of its own. Results are copied out, so that a later call leaves them alone.
 """
 
-import itertools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,10 +15,9 @@ from autodiff.kernels.cuda import runtime
 from autodiff.kernels.cuda.array import ALIGNMENT, CudaArray, Layout, dense_layout, layout_of
 from autodiff.kernels.cuda.loops import add_move, add_rows, launch_loop
 from autodiff.kernels.cuda.plans import Plan, rounded_up
-from autodiff.kernels.draft import Block, Call, Launch, Loop, Schedule, Step, results_of
+from autodiff.kernels.draft import Block, Call, Launch, Loop, Schedule, Step
 from autodiff.kernels.formula import COPY
-from autodiff.kernels.quiet import quietly
-from autodiff.kernels.strided import Buffer, array_at
+from autodiff.kernels.strided import Buffer
 
 _BYTE = np.dtype(np.uint8)
 
@@ -59,8 +57,9 @@ def _copier(layouts: Sequence[Layout]) -> Callable[[list[int]], None]:
     return copy
 
 
-def _room_for(layout: Layout) -> CudaArray:
-    """An uninitialised array of any layout, with its first element aligned."""
+def room_for(model: Any) -> CudaArray:
+    """An uninitialised array laid out as a block or another array is, with its first element aligned."""
+    layout = _layout(model)
     before = rounded_up(-layout.low)
     memory = runtime.allocate(dense_layout((before + layout.high,), _BYTE))
     return memory.at(before, layout.shape, layout.strides, layout.dtype)
@@ -68,7 +67,7 @@ def _room_for(layout: Layout) -> CudaArray:
 
 def same_layout_copy(array: CudaArray) -> CudaArray:
     """A copy with the very same strides."""
-    copy = _room_for(array.layout)
+    copy = room_for(array)
     _copier([array.layout])([array.address, copy.address])
     return copy
 
@@ -121,22 +120,17 @@ class _Graph:
 
 def _python_step(call: Call, graph: _Graph, passed: int, outer: list[int]) -> Callable[[Callable], None]:
     """What runs a call that has been moved ahead of the first `passed` steps of `graph`."""
-    inputs, outputs = ([(x, x.byte_strides) for x in side] for side in (call.inputs, call.outputs))
+    make_call = call.runner()
 
     def run(array_of: Callable[[int], Any]) -> None:
-        arrays = (array_at(array_of(buffer.slot), buffer, strides) for buffer, strides in inputs)
         try:
-            result = quietly(call.function, *[next(arrays) if present else None for present in call.present])
+            make_call(array_of)
         except Exception as error:
             # Uncompiled, the steps that the call has passed would have run.
             if passed:
                 graph.run_first(passed, array_of)
             vars(error)["progress"] = call.function, [*map(array_of, outer)]
             raise
-        for (buffer, strides), value in zip(outputs, results_of(result), strict=False):
-            if value.shape != buffer.shape:
-                raise RuntimeError(f"compile: the shape of {call.names[0]}'s result depends on values, and has changed")
-            array_at(array_of(buffer.slot), buffer, strides)[...] = value
 
     return run
 
@@ -152,7 +146,7 @@ class Program:
 
     def __init__(self, schedule: Schedule, offsets: dict[int, int], arena_bytes: int) -> None:
         blocks, given, results, constants = schedule.blocks, schedule.given, schedule.results, schedule.constants
-        self.steps, used, written = schedule.steps, schedule.used, schedule.written
+        self.description, used, written = schedule.describe(), schedule.used, schedule.written
         # Not the whole draft, whose other blocks may hold large constants.
         self._blocks = {block: blocks[block] for block in used | {*given}}
         self._tables, self._lock = schedule.tables, threading.Lock()
@@ -163,13 +157,13 @@ class Program:
         changed = used - {*given} - constants
         self._restored = sorted(block for block in changed if blocks[block].on_gpu and blocks[block].values is not None)
         self._arrays: dict[int, Any] = {block: blocks[block].values for block in constants}
-        self._arrays |= {block: _room_for(_layout(blocks[block])) for block in self._restored}
+        self._arrays |= {block: room_for(blocks[block]) for block in self._restored}
         arena = runtime.allocate(dense_layout((arena_bytes,), _BYTE))
         self._arrays |= {
             b: arena.at(at, blocks[b].shape, blocks[b].strides, blocks[b].dtype) for b, at in offsets.items()
         }
         # What the GPU reads of constants in main memory is sent once.
-        read = {block for step in self.steps if not isinstance(step, Call) for block in step.reads}
+        read = {block for step in schedule.steps if not isinstance(step, Call) for block in step.reads}
         self._twins = {b: runtime.upload(blocks[b].values) for b in constants & read if not blocks[b].on_gpu}
 
         self._segments: list[Callable] = []
@@ -190,7 +184,7 @@ class Program:
         former = self._addresses or [arrays[at].address for at in self._in_place]
         pairs = zip(self._in_place, former, strict=True)
         moved = [at for at, address in pairs if arrays[at].address != address or address % ALIGNMENT]
-        self._staged |= {at: _room_for(arrays[at].layout) for at in moved}
+        self._staged |= {at: room_for(arrays[at]) for at in moved}
         self._in_place, self._addresses = [at for at in self._in_place if at not in self._staged], None
         staged = {self._given[at]: array for at, array in self._staged.items()}
         self._copied_back = [at for at in self._staged if at in self._written]
@@ -240,14 +234,3 @@ class Program:
             self._copy_results(self._result_addresses + [array.address for array in made])
         fresh = iter(made)
         return [next(fresh) if self._blocks[block].on_gpu else array_of(block) for block in self._results]
-
-    def describe(self) -> list[str]:
-        """A line for each step, and one where each graph starts."""
-        lines, graphs = [], itertools.count(1)
-        for in_python, run in itertools.groupby(self.steps, lambda step: isinstance(step, Call)):
-            lines += [] if in_python else [f"graph {next(graphs)}"]
-            for step in run:
-                kind = "python" if in_python else "  loop  " if isinstance(step, Loop) else "  kernel"
-                detail = f": {step.kernel.__name__}" if isinstance(step, Launch) else ""
-                lines.append(f"{kind}  {' + '.join(name for name, _ in itertools.groupby(step.names))}{detail}")
-        return lines

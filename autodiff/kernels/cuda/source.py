@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.kernels.cuda.array import ALIGNMENT, extent
+from autodiff.kernels.buffers import extent
+from autodiff.kernels.cuda.array import ALIGNMENT
 from autodiff.kernels.formula import Formula, Symbol
 from autodiff.kernels.strided import Buffer
 

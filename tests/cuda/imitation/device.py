@@ -16,7 +16,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from autodiff.kernels.cuda.array import extent
+from autodiff.kernels.buffers import extent
 
 _HERE = Path(__file__).parent
 _CACHE = Path(os.environ.get("TAPEGRAD_CACHE") or _HERE.parents[2] / "build", "imitation").resolve()

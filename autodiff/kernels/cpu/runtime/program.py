@@ -1,7 +1,6 @@
 """A schedule as something to run on the CPU: one native call for each stage, on blocks that share one arena."""
 
 import ctypes
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,40 +8,17 @@ from dataclasses import replace
 import numpy as np
 
 from autodiff.kernels import buffers
-from autodiff.kernels.buffers import ALIGNMENT
 from autodiff.kernels.cpu.loops.elementwise import add_formula
 from autodiff.kernels.cpu.runtime.driver import shared_driver
 from autodiff.kernels.cpu.runtime.plans import Plan
-from autodiff.kernels.draft import Call, Launch, Loop, Schedule, Stage, moved, results_of
-from autodiff.kernels.quiet import quietly
-from autodiff.kernels.strided import Buffer, array_at
-
-
-def _python_call(call: Call) -> Callable[[tuple], None]:
-    inputs, outputs = (
-        [(buffer.slot, buffer, buffer.byte_strides) for buffer in side] for side in (call.inputs, call.outputs)
-    )
-    absent = [i for i, present in enumerate(call.present) if not present]
-
-    def run(operands: tuple) -> None:
-        arrays: list = []
-        for slot, buffer, strides in inputs:
-            arrays.append(array_at(operands[slot], buffer, strides))
-        for i in absent:
-            arrays.insert(i, None)
-        result = quietly(call.function, *arrays)
-        for (slot, buffer, strides), value in zip(outputs, results_of(result)):  # noqa: B905 (a keyword slows zip)
-            if value.shape != buffer.shape:
-                raise RuntimeError(f"compile: the shape of {call.names[0]}'s result depends on values, and has changed")
-            array_at(operands[slot], buffer, strides)[...] = value
-
-    return run
+from autodiff.kernels.draft import Launch, Loop, Schedule, Stage, moved
+from autodiff.kernels.strided import Buffer
 
 
 def in_arena(schedule: Schedule) -> dict[int, int]:
     """The blocks that lie in the arena, each with the bytes that it takes there."""
     inside = schedule.used - {*schedule.given, *schedule.results} - schedule.constants
-    return {block: -(-schedule.blocks[block].nbytes // ALIGNMENT) * ALIGNMENT for block in inside}
+    return {block: -(-schedule.blocks[block].nbytes // buffers.ALIGNMENT) * buffers.ALIGNMENT for block in inside}
 
 
 class Program:
@@ -53,7 +29,7 @@ class Program:
 
     def __init__(self, schedule: Schedule, offsets: dict[int, int], arena_bytes: int) -> None:
         blocks, results, constants = schedule.blocks, schedule.results, sorted(schedule.constants)
-        self._stages, self.steps, self.arena_bytes = schedule.stages, schedule.steps, arena_bytes
+        self.description, self.arena_bytes = schedule.describe(), arena_bytes
         slots = {block: slot for slot, block in enumerate([*schedule.given, *results, *constants], 1)}
 
         def located(buffer: Buffer) -> Buffer:
@@ -62,7 +38,7 @@ class Program:
         self._constants = [blocks[block].values for block in constants]
         self._results = [buffers.allocator(b.shape, b.dtype, b.strides) for b in (blocks[block] for block in results)]
         self._tables, self._helpers = [schedule.tables], 0
-        self._segments = [self._segment(stage, located) for stage in self._stages]
+        self._segments = [self._segment(stage, located) for stage in schedule.stages]
 
     def _segment(self, stage: Stage, located: Callable[[Buffer], Buffer]) -> Callable[[tuple], None]:
         plan, driver, ends = Plan(0), shared_driver(), [0]
@@ -75,7 +51,7 @@ class Program:
                 raise AssertionError(f"{step.names} no longer fit a loop")
             ends.append(len(plan.words))
         self.arena_bytes = plan.scratch_bytes
-        calls = [(_python_call(moved(call, located)), call.function, ends[n]) for call, n in stage.calls]
+        calls = [(moved(call, located).runner(), call.function, ends[n]) for call, n in stage.calls]
         words = np.array([*plan.words, 0])
         self._tables += plan.tables, [words]
         self._helpers = max(self._helpers, min(plan.most_parts, plan.threads) - 1)
@@ -84,7 +60,7 @@ class Program:
         def run(operands: tuple) -> None:
             for call, function, end in calls:
                 try:
-                    call(operands)
+                    call(operands.__getitem__)
                 except Exception as error:
                     # Uncompiled, the kernels that the call has passed would have run.
                     passed = np.append(words[:end], 0)
@@ -105,21 +81,3 @@ class Program:
         for segment in self._segments:
             segment(operands)
         return results
-
-    def describe(self) -> list[str]:
-        """A line for each step: how it runs, and for which ops."""
-        lines, first = [], {call for call, _ in self._stages[0].calls}
-        for step in self.steps:
-            names = " + ".join(name for name, _ in itertools.groupby(step.names))
-            if isinstance(step, Loop):
-                shape = "×".join(map(str, step.outputs[0].shape))
-                lines.append(f"loop    {names}  [{shape}]" + (step.apart and f"; ends because {step.apart}"))
-            elif isinstance(step, Launch):
-                lines.append(f"kernel  {names}: {getattr(step.kernel, '__name__', 'generated')}")
-            elif step in first:
-                lines.append(f"first   {names}: in Python, before any kernel")
-            elif isinstance(step, Call) and step.waits:
-                lines.append(f"python  {names}: it may read any tensor, so it waits for the steps before it")
-            else:
-                lines.append(f"python  {names}: it has no native kernel for these dtypes and layouts")
-        return lines
