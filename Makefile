@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 NOTEBOOKS ?= notebooks/*.ipynb
 ALL_GPU_TESTS := -m "" tests/cuda tests/engine/test_ops.py tests/nn
 
-.PHONY: demo test test-gpu test-imitation test-large lint bench torch notebooks docs
+.PHONY: demo test test-gpu test-imitation test-large lint stubs bench torch notebooks docs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/classify_images.py
@@ -33,6 +33,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The .pyi files, from which editors learn Tensor's methods and the ops. A test fails while they are stale.
+stubs: $(VENV)/.dev
+	$(BIN)/python tools/stubs.py
 
 # Runs every notebook and leaves its file alone: two at a time, and the last, which are the longest, first.
 # Jupyter is to prefer this environment's kernel to the user's.

@@ -5,10 +5,12 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast, overload
 
 from autodiff.blocks import Block, is_opening_block
 from autodiff.core.modes import mode
+
+_Function = TypeVar("_Function", bound=Callable)
 
 
 class _GradMode(Block):
@@ -16,6 +18,10 @@ class _GradMode(Block):
 
     state = mode
 
+    @overload
+    def __new__(cls, function: Callable, /) -> Any: ...
+    @overload
+    def __new__(cls, mode: bool = ...) -> Self: ...
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return cls()(args[0]) if args and callable(args[0]) else super().__new__(cls)
 
@@ -26,7 +32,7 @@ class _GradMode(Block):
         finally:
             mode.grad = before
 
-    def __call__(self, function: Callable) -> Callable:
+    def __call__(self, function: _Function) -> _Function:
         def call(*args: Any, **kwargs: Any) -> Any:
             return self._run(function, *args, **kwargs)
 
@@ -41,7 +47,7 @@ class _GradMode(Block):
             finally:
                 self._run(generator.close)
 
-        return functools.wraps(function)(generate if inspect.isgeneratorfunction(function) else call)
+        return cast(_Function, functools.wraps(function)(generate if inspect.isgeneratorfunction(function) else call))
 
 
 class no_grad(_GradMode):
@@ -80,7 +86,7 @@ class set_grad_enabled(_GradMode):
         self._has_entered_on = None
         return self
 
-    def __call__(self, function: Callable) -> Callable:
+    def __call__(self, function: _Function) -> _Function:
         with self:  # takes back what the constructor set
             return super().__call__(function)
 

@@ -26,8 +26,8 @@ class CharModel(nn.Module):
 
     def forward(self, tokens: ad.Tensor, state: tuple | None = None) -> tuple[ad.Tensor, tuple]:
         """(T, B) characters give (T, B, vocabulary) logits for the next ones, and the state after them."""
-        hidden, state = self.lstm(self.embed(tokens), state)
-        return self.out(hidden), state
+        hidden, after = self.lstm(self.embed(tokens), state)
+        return self.out(hidden), after
 
 
 def loss_on(model: CharModel, tokens: ad.Tensor, windows: int) -> ad.Tensor:

@@ -91,5 +91,5 @@ def hvp(func: Callable, inputs: Any, v: Any = None, create_graph: bool = False, 
         return value, pullback(_direction(v, inputs))[0]
 
 
-# A Hessian is symmetric.
 vhp = hvp
+"""The same as `hvp`, since a Hessian is symmetric."""

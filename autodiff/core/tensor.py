@@ -13,6 +13,11 @@ from autodiff.core.handlers import copy_array
 from autodiff.core.modes import mode
 from autodiff.core.storage import Recipe, Storage, refresh
 
+if TYPE_CHECKING:  # the attached methods, as `make stubs` writes them down
+    from autodiff.core.tensor_methods import TensorMethods
+else:
+    TensorMethods = object
+
 
 class Trace(NamedTuple):
     """What a tensor is inside a transform: `value` one level down, with the level's tangent or node for it."""
@@ -22,7 +27,7 @@ class Trace(NamedTuple):
     extra: Any
 
 
-class Tensor:
+class Tensor(TensorMethods):
     """An n-dimensional array whose ops are recorded, so that `backward` can find gradients.
 
     Make one with `autodiff.tensor` or a factory such as `zeros`. `Tensor(data)` and `Tensor(2, 3)` give the default
@@ -106,6 +111,7 @@ class Tensor:
 
     @grad.setter
     def grad(self, value: Any) -> None:
+        """The sum of the gradients that `backward` has found. Assign None to drop it."""
         if value is not None:
             value = value if isinstance(value, Tensor) else wrap(to_array(value, self.dtype))
             if value.shape != self.shape or value.dtype != self.dtype:
@@ -142,18 +148,6 @@ class Tensor:
         return self._values(asker)
 
     __hash__ = object.__hash__
-
-    if TYPE_CHECKING:
-        data: "Tensor"
-
-        def __getattr__(self, name: str) -> Any: ...
-
-        def _attached(self, *operands: Any) -> Any: ...
-
-        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _attached
-        __pow__ = __rpow__ = __matmul__ = __rmatmul__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _attached
-        __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __and__ = __or__ = __xor__ = __invert__ = _attached
-        __neg__ = __abs__ = __getitem__ = __setitem__ = __iter__ = __len__ = __float__ = __int__ = _attached
 
 
 # What may stand where a tensor is asked for.

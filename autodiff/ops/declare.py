@@ -35,9 +35,9 @@ def method(function: F, *names: str) -> F:
     return function
 
 
-def attribute(function: F) -> F:
-    """Attach a function to Tensor as a read-only property."""
-    setattr(Tensor, function.__name__, property(function))
+def attribute(function: F, setter: Callable | None = None) -> F:
+    """Attach a function to Tensor as a property, which is read-only unless it has a `setter`."""
+    setattr(Tensor, function.__name__, property(function, setter))
     return function
 
 

@@ -4,7 +4,7 @@ import functools
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Protocol, Self, TypeVar
 
 import autodiff as ad
 from autodiff import Tensor, devices, dtypes, marks, optim
@@ -14,6 +14,15 @@ from ..parameter import Buffer, Parameter, arranged
 from . import state
 from .hooks import Hooks, add_hook, hooks_of
 from .members import Holder, Members, distinct, for_each_child, named_modules, named_tensors, place_of, places
+
+# Not `typing`'s, which jedi also takes as true: it cannot read `_Layer`, but does follow the real call into `forward`.
+TYPE_CHECKING = False
+_Output = TypeVar("_Output", covariant=True)
+
+
+class _Layer(Protocol[_Output]):
+    @property
+    def forward(self) -> Callable[..., _Output]: ...
 
 
 def _no_forward(module: "Module", *args: Any, **kwargs: Any) -> Any:
@@ -55,12 +64,18 @@ class Module(Holder):
             cls.__call__ = lambda self, *args, **kwargs: self._call_impl(*args, **kwargs)  # type: ignore[method-assign]
 
     @marks.module_call
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         if self._hooks is None:
             return self.forward(*args, **kwargs)
         return self._hooks.call(self, args, kwargs)
 
-    _call_impl = __call__
+    if TYPE_CHECKING:
+
+        def __call__(self: _Layer[_Output], *args: Any, **kwargs: Any) -> _Output: ...
+        def __getattr__(self, name: str) -> Any: ...
+
+    else:
+        __call__ = _call_impl
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "." in name and isinstance(value, Module | Parameter):
@@ -345,10 +360,6 @@ class Module(Holder):
     half = functools.partialmethod(to, ad.float16)
     float = functools.partialmethod(to, ad.float32)
     type = functools.partialmethod(to)
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
 
 
 def _find(module: Module, kind: str, target: str) -> Any:

@@ -34,6 +34,8 @@ def sampled_taps(start: Tensor, length: Tensor, bins: int, size: Tensor | int, s
     """
     width = length / bins
     starts = start + _counting(bins, start)[:, None] * width
+    count: Tensor | int
+    wanted: Tensor | bool
     if samples > 0:
         count, numbers, wanted = samples, _counting(samples, start), True
     else:

@@ -2,7 +2,7 @@
 
 import sys
 
-from autodiff.nn.data import *  # type: ignore[import-not-found]  # noqa: F403
+from autodiff.nn.data import *  # noqa: F403
 
 # PyTorch's is a package, with these modules.
 __path__: list[str] = []

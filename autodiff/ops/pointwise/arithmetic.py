@@ -113,7 +113,7 @@ def div(input: Tensor, other: Operand, *, rounding_mode: str | None = None) -> T
 @op
 def rsub(input: Tensor, other: Operand, *, alpha: Scalar = 1) -> Tensor:
     """other - alpha * input, broadcast."""
-    return other - input * alpha
+    return _sub(other, input * alpha)
 
 
 @op(inplace=True)

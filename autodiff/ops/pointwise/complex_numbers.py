@@ -6,7 +6,7 @@ from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
 from autodiff.core.storage import storage_of
 from autodiff.core.tensor import Operand, Tensor
-from autodiff.ops.declare import function, method, op
+from autodiff.ops.declare import attribute, function, method, op
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.arithmetic import conj
 from autodiff.ops.pointwise.conditional import where
@@ -65,7 +65,8 @@ def _set_imag(z: Tensor, value: Operand) -> None:
     z.copy_(complex(real(z), value))
 
 
-Tensor.real, Tensor.imag = property(real, _set_real), property(imag, _set_imag)  # type: ignore[attr-defined]
+attribute(real, _set_real)
+attribute(imag, _set_imag)
 
 
 @function

@@ -7,7 +7,7 @@ import numpy as np
 
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Operand, Tensor
-from autodiff.ops.declare import function, in_place, method, op
+from autodiff.ops.declare import function, in_place, op
 from autodiff.ops.elementwise import elementwise, promoted
 from autodiff.ops.pointwise.arithmetic import exp, log
 from autodiff.ops.pointwise.conditional import where
@@ -54,7 +54,8 @@ def _polygamma_method(tensor: Tensor, n: int) -> Tensor:
     return polygamma(n, tensor)
 
 
-in_place(method(_polygamma_method, "polygamma"), "polygamma_")
+_polygamma_method.__name__ = "polygamma"
+in_place(_polygamma_method)
 
 
 @op(inplace=True)
