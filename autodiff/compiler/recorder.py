@@ -181,24 +181,24 @@ class Recorder(Replaying):
             except Exception:
                 self.refuse(f"it goes on after {op.name} has raised")
                 raise
-            self.nodes.append(node)
             self.has_effects |= acts
-            for block in set().union(*(step.writes for step in self.draft.steps)):
-                self.written.add(block)
-                self.unexplained.pop(block, None)
-                self.originals.pop(block, None)
-            if not native:
-                self.draft.steps[0].waits = not acts
-            if self._note_calls(self.draft.steps) and self.watcher.is_inside_try():
+            if self._keep(node, waits=not (native or acts)) and self.watcher.is_inside_try():
                 self.refuse(f"{op.name} may raise, and a replay would not enter the `try` statement's handler")
             return map_results(self._remember, result)
 
-    def _note_calls(self, steps: Sequence[Any]) -> bool:
-        """Note the gradients that an error in one of these steps would leave. Returns whether any can raise."""
-        calls = [step for step in steps if isinstance(step, Call)]
-        for call in () if self.has_returned else calls:
+    def _keep(self, node: OpNode, waits: bool) -> bool:
+        """Add a node, and note the gradients that an error in it would leave. Returns whether it can raise."""
+        self.nodes.append(node)
+        for block in set().union(*(step.writes for step in self.draft.steps)):
+            self.written.add(block)
+            self.unexplained.pop(block, None)
+            self.originals.pop(block, None)
+        calls = [step for step in self.draft.steps if isinstance(step, Call)]
+        for call in calls:
             call.function = functools.partial(call.function)  # so that it tells this step from all others
-            self.gradients_at.append((call, [(x, self.located(x._grad)) for x in self.assigned.values()]))
+            call.waits = waits
+            if not self.has_returned:
+                self.gradients_at.append((call, [(x, self.located(x._grad)) for x in self.assigned.values()]))
         return bool(calls)
 
     def located(self, gradient: Tensor | None) -> Any:
@@ -310,10 +310,8 @@ class Recorder(Replaying):
             unused = [result] * 2
             work = ArrayOp(name, action)
             node, planned = traced(self.draft, work, {}, lambda: unused.pop() if unused else action(), [], False, True)
-            self.nodes.append(node)
-            self.written |= node.writes
-            self.draft.steps[-1].waits, self.has_effects = waits, True
-            self._note_calls(self.draft.steps)
+            self._keep(node, waits)
+            self.has_effects = True
             return map_results(self._remember, planned)
 
     def exchange(self, name: str, action: Callable[..., tuple], arrays: Sequence[Any]) -> Any:
