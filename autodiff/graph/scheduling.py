@@ -76,7 +76,7 @@ def _program(draft: Draft, steps: Sequence[Step], given: Sequence[int], results:
         steps = [_initialising(draft, block) for block in sorted(changed) if blocks[block].values is not None] + steps
     steps = fusion.fused(fusion.without_copies(steps, blocks, given, results), outer)
     schedule = Schedule(draft, _stages(steps), given, results)
-    device = load("cuda.program") if gpu else load("cpu.runtime.program")
+    device = load("cuda.program") if gpu else load("cpu.program")
     return device.Program(schedule, *place(schedule.steps, device.in_arena(schedule), results))
 
 

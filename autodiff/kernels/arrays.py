@@ -18,7 +18,8 @@ class DeviceArray:
 
     device: str
     address: int
-    # A copy in main memory; a copy with the very same strides; and the view at (offset, shape, strides, dtype).
+    # A copy in C order; one in main memory; one with the same strides; the view at (offset, shape, strides, dtype).
+    copy: Callable[[], Any]
     to_host: Callable[[], np.ndarray]
     same_layout_copy: Callable[[], Any]
     at: Callable[..., Any]

@@ -4,7 +4,6 @@ import functools
 import importlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ _THRESHOLDS = vars(tuning)
 
 @functools.cache
 def load(module: str) -> Any:
-    """A module of a back end, such as "cpu.gemm.matmul". The first one imports Numba or CuPy."""
+    """A module under `kernels`, such as "cpu.gemm.matmul". A back end's first one imports Numba or CuPy."""
     with undisturbed():
         return importlib.import_module(f"{__package__}.{module}")
 
@@ -52,10 +51,11 @@ class Kernel:
     where no entry does. The operand at `lead`, or the last if that is None, gives the dtype and the size.
     """
 
-    def __init__(self, name: str, reference: ModuleType | None, *entries: Entry, lead: int = 0) -> None:
+    def __init__(self, name: str, reference: str | None, *entries: Entry, lead: int = 0) -> None:
         if REGISTRY.setdefault(name, self) is not self:
             raise ValueError(f"two kernels are named {name}")
-        self.name, self.lead, self.numpy = name, lead, reference and getattr(reference, name)
+        self.name, self.lead = name, lead
+        self.numpy: Any = reference and getattr(load(reference), name)
         self.entries: dict[str, dict[np.dtype, Entry]] = {"cpu": {}}
         for entry in map(replace, entries):
             self.entries.setdefault(entry.module.partition(".")[0], {}).update(dict.fromkeys(entry.dtypes, entry))

@@ -68,6 +68,10 @@ class Buffer:
     def permute(self, *axes: int) -> "Buffer":
         return self.view([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
 
+    def transposed(self) -> "Buffer":
+        """Each matrix of a stack, transposed."""
+        return self.permute(*range(self.ndim - 2), self.ndim - 1, self.ndim - 2)
+
     def broadcast(self, shape: Sequence[int]) -> "Buffer":
         if any(size not in (1, wanted) for size, wanted in zip(self.shape[::-1], shape[::-1], strict=False)):
             raise ValueError(f"a kernel cannot broadcast shape {self.shape} to {tuple(shape)}")
@@ -100,6 +104,22 @@ def merge_axes(operands: Sequence[Buffer], order: Sequence[int]) -> list[Buffer]
             shape, strides = [*shape, size], [*strides, steps]
     shape, strides = shape or [1], strides or [[1] * len(operands)]
     return [operand.view(shape, [steps[i] for steps in strides]) for i, operand in enumerate(operands)]
+
+
+def leading_order(operands: Sequence[Buffer]) -> tuple[int, ...]:
+    """The physical order of the fullest of some broadcast buffers. Among equals, one not in C order leads."""
+    return max(operands, key=lambda x: (np.count_nonzero(x.strides), not x.is_dense())).order
+
+
+def reduced_shape(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
+    """`shape` with length 1 along `axes`."""
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def padded_shape(x: Buffer, widths: Sequence[tuple[int, int]]) -> tuple[int, ...]:
+    """The shape of x with margins of these widths along its last axes."""
+    margins = [0] * (x.ndim - len(widths)) + [*map(sum, widths)]
+    return tuple(size + margin for size, margin in zip(x.shape, margins, strict=True))
 
 
 def describe(slot: int, array: Any, offset: int = 0) -> Buffer:

@@ -5,19 +5,19 @@ dtype or device, add an `Entry`.
 """
 
 from autodiff.dtypes import EXACT, KERNEL_FLOATS, NUMERIC, float32, float64, int64
-from autodiff.kernels import reference, tuning
+from autodiff.kernels import tuning
 from autodiff.kernels.registry import Entry, Kernel
 
 # What the GPU's generated kernels compute in.
 _NUMBERS = EXACT | KERNEL_FLOATS
 
 _GPU_REDUCTIONS = Entry("cuda.reductions", _NUMBERS)
-_EXTREMES = reference.reductions, Entry("cpu.loops.reductions", least="NATIVE_ELEMENTS"), _GPU_REDUCTIONS
+_EXTREMES = "reference.reductions", Entry("cpu.loops.reductions", least="NATIVE_ELEMENTS"), _GPU_REDUCTIONS
 reduce_max = Kernel("reduce_max", *_EXTREMES).call
 reduce_min = Kernel("reduce_min", *_EXTREMES).call
 reduce_sum = Kernel(
     "reduce_sum",
-    reference.reductions,
+    "reference.reductions",
     Entry("cpu.loops.reductions", [float32], least="NATIVE_LONG_ELEMENTS"),  # NumPy has to cast these
     Entry("cpu.loops.reductions", [float64], least="NATIVE_ELEMENTS"),
     _GPU_REDUCTIONS,
@@ -26,72 +26,72 @@ _LISTS = None, Entry("cpu.loops.lists"), Entry("cuda.reductions")
 sum_of_squares = Kernel("sum_of_squares", *_LISTS).call
 scale_each = Kernel("scale_each", *_LISTS).call
 
-recurrence = Kernel("recurrence", reference.scans, Entry("cpu.loops.scans", least="NATIVE_ELEMENTS")).call
+recurrence = Kernel("recurrence", "reference.scans", Entry("cpu.loops.scans", least="NATIVE_ELEMENTS")).call
 _PRODUCT = Entry("cpu.loops.scans", least="NATIVE_ELEMENTS", when=lambda x, gains=None: x.size)
-product = Kernel("product", reference.scans, _PRODUCT).call
+product = Kernel("product", "reference.scans", _PRODUCT).call
 _INSERTION = Entry(
     "cpu.loops.scans", least="NATIVE_LONG_ELEMENTS", when=lambda x, count, largest: 0 < count <= tuning.INSERTED_PLACES
 )
-best_positions = Kernel("best_positions", reference.scans, _INSERTION, Entry("cuda.reductions", NUMERIC)).call
+best_positions = Kernel("best_positions", "reference.scans", _INSERTION, Entry("cuda.reductions", NUMERIC)).call
 
 _PADDING = Entry("cpu.loops.joining", least="NATIVE_MOVE_ELEMENTS")
-pad = Kernel("pad", reference.joining, _PADDING, Entry("cuda.elementwise", _NUMBERS)).call
+pad = Kernel("pad", "reference.joining", _PADDING, Entry("cuda.elementwise", _NUMBERS)).call
 _REVERSAL = Entry("cpu.loops.joining", least="NATIVE_MOVE_ELEMENTS", when=lambda x, dims: dims and x.size)
-flip = Kernel("flip", reference.joining, _REVERSAL, Entry("cuda.elementwise", NUMERIC)).call
+flip = Kernel("flip", "reference.joining", _REVERSAL, Entry("cuda.elementwise", NUMERIC)).call
 written_at_backward = Kernel("written_at_backward", None, Entry("cpu.loops.indexing"), Entry("cuda.lookups")).call
 
-dropout = Kernel("dropout", reference.dropout, Entry("cpu.loops.dropout"), Entry("cuda.elementwise")).call
+dropout = Kernel("dropout", "reference.dropout", Entry("cpu.loops.dropout"), Entry("cuda.elementwise")).call
 standard_normal = Kernel("standard_normal", None, Entry("cpu.loops.sampling", [int64])).call
 
-_DENSE = reference.matmul, Entry("cpu.gemm.matmul"), Entry("cuda.matmul")
+_DENSE = "reference.matmul", Entry("cpu.gemm.matmul"), Entry("cuda.matmul")
 linear = Kernel("linear", *_DENSE).call
 linear_backward = Kernel("linear_backward", *_DENSE).call
 
-_CONVOLUTION = reference.convolution, Entry("cpu.conv.convolution"), Entry("cuda.convolution")
+_CONVOLUTION = "reference.convolution", Entry("cpu.conv.convolution"), Entry("cuda.convolution")
 conv = Kernel("conv", *_CONVOLUTION).call
 normalized_conv = Kernel("normalized_conv", *_CONVOLUTION).call
 conv_input_gradient = Kernel("conv_input_gradient", *_CONVOLUTION).call
 conv_weight_gradient = Kernel("conv_weight_gradient", *_CONVOLUTION).call
 
-_POOLING = reference.pooling, Entry("cpu.layers.pooling"), Entry("cuda.pooling")
+_POOLING = "reference.pooling", Entry("cpu.layers.pooling"), Entry("cuda.pooling")
 max_pool = Kernel("max_pool", *_POOLING).call
 max_pool_backward = Kernel("max_pool_backward", *_POOLING).call
 avg_pool = Kernel("avg_pool", *_POOLING).call
 avg_pool_backward = Kernel("avg_pool_backward", *_POOLING).call
 
-_NORMALIZATION = reference.normalization, Entry("cpu.layers.normalization"), Entry("cuda.normalization")
+_NORMALIZATION = "reference.normalization", Entry("cpu.layers.normalization"), Entry("cuda.normalization")
 batch_norm = Kernel("batch_norm", *_NORMALIZATION).call
 batch_norm_backward = Kernel("batch_norm_backward", *_NORMALIZATION).call
 batch_norm_eval = Kernel("batch_norm_eval", *_NORMALIZATION).call
 group_norm = Kernel("group_norm", *_NORMALIZATION).call
 group_norm_backward = Kernel("group_norm_backward", *_NORMALIZATION).call
-_LAYER_NORM = reference.normalization, Entry("cpu.layers.layer_norm"), Entry("cuda.normalization")
+_LAYER_NORM = "reference.normalization", Entry("cpu.layers.layer_norm"), Entry("cuda.normalization")
 layer_norm = Kernel("layer_norm", *_LAYER_NORM).call
 layer_norm_backward = Kernel("layer_norm_backward", *_LAYER_NORM).call
 
-_SOFTMAX = reference.softmax, Entry("cpu.layers.softmax", least="NATIVE_LONG_ELEMENTS"), Entry("cuda.softmax")
+_SOFTMAX = "reference.softmax", Entry("cpu.layers.softmax", least="NATIVE_LONG_ELEMENTS"), Entry("cuda.softmax")
 softmax = Kernel("softmax", *_SOFTMAX).call
 softmax_backward = Kernel("softmax_backward", *_SOFTMAX, lead=1).call
-_CROSS_ENTROPY = reference.softmax, Entry("cpu.layers.softmax"), Entry("cuda.softmax")
+_CROSS_ENTROPY = "reference.softmax", Entry("cpu.layers.softmax"), Entry("cuda.softmax")
 cross_entropy = Kernel("cross_entropy", *_CROSS_ENTROPY).call
 cross_entropy_backward = Kernel("cross_entropy_backward", *_CROSS_ENTROPY, lead=1).call
 
-_ATTENTION = reference.attention, Entry("cpu.layers.attention"), Entry("cuda.attention")
+_ATTENTION = "reference.attention", Entry("cpu.layers.attention"), Entry("cuda.attention")
 attention = Kernel("attention", *_ATTENTION).call
 attention_backward = Kernel("attention_backward", *_ATTENTION).call
 masked_matmul = Kernel(
     "masked_matmul",
-    reference.masking,
+    "reference.masking",
     Entry("cpu.gemm.masking", when=lambda a, b, mask, hides_results: a.size and b.size),
     Entry("cuda.attention", when=lambda a, b, mask, hides_results: a.size and b.size),
 ).call
 
-_RECURRENT = reference.recurrent, Entry("cpu.layers.recurrent"), Entry("cuda.recurrent")
+_RECURRENT = "reference.recurrent", Entry("cpu.layers.recurrent"), Entry("cuda.recurrent")
 recurrent = Kernel("recurrent", *_RECURRENT).call
 recurrent_backward = Kernel("recurrent_backward", *_RECURRENT, lead=3).call
 
 _RESAMPLING = Entry("cpu.layers.resampling")
-shuffle = Kernel("shuffle", reference.resampling, _RESAMPLING, Entry("cuda.resampling")).call
+shuffle = Kernel("shuffle", "reference.resampling", _RESAMPLING, Entry("cuda.resampling")).call
 resample = Kernel("resample", None, _RESAMPLING, Entry("cuda.resampling")).call
 blend = Kernel("blend", None, _RESAMPLING).call
 blend_backward = Kernel("blend_backward", None, _RESAMPLING).call

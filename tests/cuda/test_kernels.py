@@ -5,6 +5,7 @@ import pytest
 
 import autodiff as ad
 from autodiff.kernels.cuda import tuning
+from autodiff.kernels.registry import REGISTRY, load
 from autodiff.trees import leaves
 
 
@@ -132,3 +133,9 @@ def test_forbidding_tf32_keeps_float32_precision(torch, rng, monkeypatch):
     assert_near(ad.nn.functional.conv2d(*operands), want, 1e-3)
     a, b = (ad.tensor(x.reshape(-1, 256), ad.float32, "cuda") for _ in range(2))
     assert_near(a @ b.T, torch.tensor(x.reshape(-1, 256) @ x.reshape(-1, 256).T), 1e-5)
+
+
+def test_every_entry_for_the_gpu_names_a_function():
+    for name, kernel in REGISTRY.items():
+        for entry in kernel.entries.get("cuda", {}).values():
+            assert callable(getattr(load(entry.module), name))

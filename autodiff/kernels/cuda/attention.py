@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from autodiff.kernels.cuda.loops import add_loop, add_walk, atom
-from autodiff.kernels.cuda.matmul import add_product, transposed
+from autodiff.kernels.cuda.matmul import add_product
 from autodiff.kernels.cuda.plans import Plan, planner
 from autodiff.kernels.cuda.softmax import add_softmax, add_softmax_backward
 from autodiff.kernels.formula import Formula
@@ -39,7 +39,7 @@ def _hidden_pairs(
 
 
 def _weights(plan: Plan, q: Buffer, k: Buffer, mask: Buffer | None, hidden: Buffer | None, scale: float) -> Buffer:
-    scores = add_product(plan, plan.scratch((*q.shape[:-1], k.shape[-2]), q.dtype), q, transposed(k))
+    scores = add_product(plan, plan.scratch((*q.shape[:-1], k.shape[-2]), q.dtype), q, k.transposed())
     inputs = [scores, plan.table(scale, q.dtype), mask or plan.table(0, q.dtype), hidden or plan.table(False, bool)]
     add_loop(plan, _SCORE, inputs, [scores])
     return add_softmax(plan, scores, scores, scores.ndim - 1, False)
@@ -85,9 +85,9 @@ def attention_backward(
 ) -> tuple:
     hidden = _hidden_pairs(plan, (*q.shape[:-1], k.shape[-2]), q.dtype, mask, causal)
     weights = _weights(plan, q, k, mask, hidden, scale)
-    slopes = add_product(plan, plan.scratch(weights.shape, q.dtype), g, transposed(v))
+    slopes = add_product(plan, plan.scratch(weights.shape, q.dtype), g, v.transposed())
     _add_hiding(plan, slopes, hidden, scale)
     add_softmax_backward(plan, slopes, slopes, weights, slopes.ndim - 1, False)
-    by_key = hidden and transposed(hidden)
-    factors = (slopes, k, hidden), (transposed(slopes), q, by_key), (transposed(weights), g, by_key)
+    by_key = hidden and hidden.transposed()
+    factors = (slopes, k, hidden), (slopes.transposed(), q, by_key), (weights.transposed(), g, by_key)
     return tuple(_visible_product(plan, *operands) for operands in factors)

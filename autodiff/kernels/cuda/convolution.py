@@ -8,14 +8,15 @@ import cudnn
 import numpy as np
 
 from autodiff.kernels import settings
+from autodiff.kernels.arrays import Array
 from autodiff.kernels.buffers import channels_last, dense_strides
 from autodiff.kernels.cuda import normalization, runtime, tuning
-from autodiff.kernels.cuda.elementwise import add_padded, inside, padded_shape
+from autodiff.kernels.cuda.elementwise import add_padded, inside
 from autodiff.kernels.cuda.loops import add_copy, add_fill, add_loop, dense
 from autodiff.kernels.cuda.matmul import ADD
 from autodiff.kernels.cuda.plans import Plan, planner
 from autodiff.kernels.geometry import Convolution
-from autodiff.kernels.strided import Buffer
+from autodiff.kernels.strided import Buffer, padded_shape
 
 _NOTES = cudnn.numerical_note
 # Methods that round their inputs, or spread a NaN to outputs whose windows lack it.
@@ -111,19 +112,19 @@ def _weight_gradient(plan: Plan, g: Buffer, x: Buffer, *, geometry: Convolution,
     return dweight
 
 
-def conv(x: Any, weight: Any, bias: Any, *, geometry: Convolution) -> Any:
+def conv(x: Array, weight: Array, bias: Array | None, *, geometry: Convolution) -> Array:
     return _convolve(x, weight, bias, geometry=geometry, back=False, barred=_barred())
 
 
 def normalized_conv(
-    x: Any, weight: Any, bias: Any, skip: Any, *norm: Any, geometry: Convolution, **options: Any
+    x: Any, weight: Any, bias: Array | None, skip: Any, *norm: Any, geometry: Convolution, **options: Any
 ) -> Any:
     return normalization.batch_norm_eval(conv(x, weight, bias, geometry=geometry), *norm, skip, **options)
 
 
-def conv_input_gradient(g: Any, weight: Any, bias: Any, *, geometry: Convolution) -> Any:
+def conv_input_gradient(g: Array, weight: Array, bias: Array | None, *, geometry: Convolution) -> Array:
     return _convolve(g, weight, bias, geometry=geometry, back=True, barred=_barred())
 
 
-def conv_weight_gradient(g: Any, x: Any, *, geometry: Convolution) -> Any:
+def conv_weight_gradient(g: Array, x: Array, *, geometry: Convolution) -> Array:
     return _weight_gradient(g, x, geometry=geometry, barred=_barred())

@@ -10,17 +10,7 @@ from autodiff.kernels.arrays import is_on_gpu, mixed_devices
 from autodiff.kernels.buffers import physical_order
 from autodiff.kernels.cuda import runtime, source
 from autodiff.kernels.cuda.array import CudaArray
-from autodiff.kernels.cuda.loops import (
-    add_copy,
-    add_fill,
-    add_loop,
-    add_move,
-    add_rows,
-    add_walk,
-    counting,
-    dense,
-    leading_order,
-)
+from autodiff.kernels.cuda.loops import add_copy, add_fill, add_loop, add_move, add_rows, add_walk, counting, dense
 from autodiff.kernels.cuda.plans import Plan, planner, taking_from_host
 from autodiff.kernels.formula import COPY, Formula
 from autodiff.kernels.planned import Planned
@@ -28,7 +18,7 @@ from autodiff.kernels.quiet import quiet
 from autodiff.kernels.reference.dropout import cut_for
 from autodiff.kernels.reference.joining import reversing
 from autodiff.kernels.registry import load
-from autodiff.kernels.strided import Buffer
+from autodiff.kernels.strided import Buffer, leading_order, padded_shape
 
 # Unlike the two sides of a `COPY`, those of this one never become one block.
 _FROM_HOST = Formula(lambda x: x, 1)
@@ -169,12 +159,6 @@ def add_padded(plan: Plan, target: Buffer, x: Buffer, widths: Sequence[tuple[int
 def inside(x: Buffer, widths: Sequence[tuple[int, int]]) -> Buffer:
     """x without margins of these widths along its last axes."""
     return x.box([range(before, x.shape[dim] - after) for dim, (before, after) in enumerate(widths, -len(widths))])
-
-
-def padded_shape(x: Buffer, widths: Sequence[tuple[int, int]]) -> tuple[int, ...]:
-    """The shape of x with margins of these widths along its last axes."""
-    margins = [0] * (x.ndim - len(widths)) + [*map(sum, widths)]
-    return tuple(size + margin for size, margin in zip(x.shape, margins, strict=True))
 
 
 @planner

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.kernels.arrays import is_on_gpu, is_one_number, mixed_devices
+from autodiff.kernels.arrays import Array, is_on_gpu, is_one_number, mixed_devices
 from autodiff.kernels.cuda import elementwise, runtime
 from autodiff.kernels.cuda.loops import add_copy, add_walk, counting
 from autodiff.kernels.cuda.plans import Plan, planner, taking_from_host
@@ -66,7 +66,7 @@ def _take(plan: Plan, x: Buffer, index: Buffer, *, how: Lookup) -> Buffer:
     return result
 
 
-def take(x: Any, index: Any, how: Lookup) -> tuple:
+def take(x: Array, index: Array, how: Lookup) -> tuple:
     check_lookup(index, x.shape[how.dim], how)
     return _take(x, index, how=how), None
 
@@ -83,7 +83,7 @@ def _add_at(plan: Plan, target: Buffer, values: Buffer, index: Buffer, *, how: L
     return ()
 
 
-def add_at(target: Any, values: Any, index: Any, how: Lookup, join: str = "add") -> None:
+def add_at(target: Any, values: Any, index: Array, how: Lookup, join: str = "add") -> None:
     """Values for one place add up in no fixed order. `join` may also be "maximum" or "minimum"."""
     if target.dtype in dtypes.COMPLEX:
         add_at(target.real, values.real, index, how)
@@ -96,7 +96,7 @@ def add_at(target: Any, values: Any, index: Any, how: Lookup, join: str = "add")
         elementwise.copy_into(target, wide)
 
 
-def added_at(base: Any, values: Any, index: Any, shape: tuple[int, ...], how: Lookup) -> tuple:
+def added_at(base: Any, values: Array, index: Array, shape: tuple[int, ...], how: Lookup) -> tuple:
     if base is not None:
         check_lookup(index, shape[how.dim], how)
     if base is not None and not is_on_gpu(base) and not is_one_number(base):
@@ -140,7 +140,7 @@ def _written_at(plan: Plan, base: Buffer, values: Buffer, index: Buffer, *, how:
     return result
 
 
-def written_at(base: Any, values: Any, index: Any, how: Lookup) -> tuple:
+def written_at(base: Any, values: Array, index: Array, how: Lookup) -> tuple:
     check_lookup(index, base.shape[how.dim], how)
     return _written_at(base, values, index, how=how), None
 

@@ -149,8 +149,3 @@ def dense(plan: Plan, x: Buffer, order: Sequence[int] | None = None) -> Buffer:
     copy = plan.scratch(x.shape, x.dtype, order)
     add_copy(plan, copy, x)
     return copy
-
-
-def leading_order(operands: Sequence[Buffer]) -> tuple[int, ...]:
-    """The physical order of the fullest of some broadcast buffers. Among equals, one not in C order leads."""
-    return max(operands, key=lambda x: (np.count_nonzero(x.strides), not x.is_dense())).order

@@ -22,11 +22,6 @@ _CODES = {"float32": (ctypes.c_float, 0, 68), "float64": (ctypes.c_double, 1, 70
 _COMPUTE_TF32, _ANY_ALGORITHM = 77, -1
 
 
-def transposed(x: Buffer) -> Buffer:
-    """Each matrix of a stack, transposed."""
-    return x.permute(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
-
-
 def as_rows(plan: Plan, x: Buffer) -> Buffer:
     """(..., n) as a matrix of n columns."""
     return x if x.ndim == 2 else dense(plan, x).view((math.prod(x.shape[:-1]), x.shape[-1]))
@@ -35,7 +30,7 @@ def as_rows(plan: Plan, x: Buffer) -> Buffer:
 def _as_blas(x: Buffer) -> tuple[int, int, int] | None:
     """Whether cuBLAS is to transpose a stack of matrices, and its steps between lines and matrices; if it can."""
     stack = merge_axes([x.view(x.shape[:-2], x.strides[:-2])], range(x.ndim - 2))[0]
-    for flag, matrices in enumerate((x, transposed(x))):
+    for flag, matrices in enumerate((x, x.transposed())):
         (lines, length), (line_step, step) = matrices.shape[-2:], matrices.strides[-2:]
         fits = (length == 1 or step == 1) and (lines == 1 or length <= line_step < 2**31)
         if fits and stack.ndim == 1 and stack.strides[0] >= 0:
@@ -91,7 +86,7 @@ def matmul(plan: Plan, a: Buffer, b: Buffer) -> Buffer:
 def linear(plan: Plan, x: Buffer, weight: Buffer, bias: Buffer | None) -> Buffer:
     y = plan.output((*x.shape[:-1], weight.shape[0]), x.dtype)
     product = y if bias is None else plan.scratch(y.shape, y.dtype)
-    add_product(plan, as_rows(plan, product), as_rows(plan, x), transposed(weight))
+    add_product(plan, as_rows(plan, product), as_rows(plan, x), weight.transposed())
     if bias is not None:
         add_loop(plan, ADD, [product, bias], [y])
     return y
@@ -103,5 +98,5 @@ def linear_backward(plan: Plan, g: Buffer, x: Buffer, weight: Buffer, *, needs: 
     if needs[0]:
         add_product(plan, as_rows(plan, dx := plan.output(x.shape, x.dtype)), rows, weight)
     if needs[1]:
-        dweight = add_product(plan, plan.output(weight.shape, x.dtype), transposed(rows), as_rows(plan, x))
+        dweight = add_product(plan, plan.output(weight.shape, x.dtype), rows.transposed(), as_rows(plan, x))
     return dx, dweight, add_column_sums(plan, rows) if needs[2] else None

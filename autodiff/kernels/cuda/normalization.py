@@ -8,9 +8,9 @@ from typing import Any
 from autodiff.kernels.activations import IDENTITY, Activation
 from autodiff.kernels.cuda.loops import add_copy, add_fill, add_loop, atom, dense
 from autodiff.kernels.cuda.plans import Plan, planner
-from autodiff.kernels.cuda.reductions import FLOAT64, add_reduction, reduced_shape
+from autodiff.kernels.cuda.reductions import FLOAT64, add_reduction
 from autodiff.kernels.formula import Formula
-from autodiff.kernels.strided import Buffer
+from autodiff.kernels.strided import Buffer, reduced_shape
 
 Optional = Buffer | None
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from autodiff.kernels.cuda import source, tuning
 from autodiff.kernels.cuda.loops import add_copy, add_fill, add_loop, atom, dense
-from autodiff.kernels.cuda.matmul import ADD, add_product, as_rows, transposed
+from autodiff.kernels.cuda.matmul import ADD, add_product, as_rows
 from autodiff.kernels.cuda.plans import Plan, blocks_for, taking_from_host
 from autodiff.kernels.cuda.reductions import add_column_sums
 from autodiff.kernels.formula import Formula
@@ -156,7 +156,7 @@ def recurrent(plan: Plan, x: Buffer, *arrays: Any, kind: str, reverse: bool, kee
     layer = _Layer(plan, x, w_hh, lengths, kind, reverse)
     steps, state, dtype = layer.steps, (layer.batch, layer.size), x.dtype
     inputs = plan.scratch((steps, layer.batch, layer.width), dtype)
-    add_product(plan, as_rows(plan, inputs), as_rows(plan, x), transposed(w_ih))
+    add_product(plan, as_rows(plan, inputs), as_rows(plan, x), w_ih.transposed())
     y = plan.output((steps, *state), dtype) if x.ndim == 3 else None
     gates = plan.output((steps, layer.batch, layer.kept * layer.size), dtype) if keep else None
     histories = [
@@ -170,7 +170,7 @@ def recurrent(plan: Plan, x: Buffer, *arrays: Any, kind: str, reverse: bool, kee
     for t in layer.order:
         old, new = t + reverse, t + (not reverse)
         if products:
-            add_product(plan, products, _at(hs, old), transposed(weights))
+            add_product(plan, products, _at(hs, old), weights.transposed())
         states = {"vectors": _at(hs, old), "old_c": _at(cs, old), "new_h": _at(hs, new), "new_c": _at(cs, new)}
         values: dict[str, Any] = {
             "inputs": _at(inputs, t),
@@ -201,7 +201,7 @@ def recurrent_backward(
         layer.start(dc, gc_n)
     gy, through = gy and dense(plan, gy), plan.scratch(state, dtype)
     later: Any = None
-    weights = dense(plan, transposed(w_hh)) if layer.fused and steps > 1 else dense(plan, w_hh)
+    weights = dense(plan, w_hh.transposed()) if layer.fused and steps > 1 else dense(plan, w_hh)
     for t in layer.order[::-1]:
         fused = layer.fused and later is not None
         values: dict[str, Any] = {"products": add_product(plan, through, later, w_hh) if later and not fused else None}
@@ -220,10 +220,10 @@ def recurrent_backward(
     found[1:3] = dh if needs[1] else None, dc if needs[2] else None
     if needs[3]:
         inputs = x if layer.lengths is None else _without_padding(plan, x, layer.lengths)
-        found[3] = add_product(plan, plan.output(w_ih.shape, dtype), transposed(x_rows), as_rows(plan, inputs))
+        found[3] = add_product(plan, plan.output(w_ih.shape, dtype), x_rows.transposed(), as_rows(plan, inputs))
     if needs[4]:
         entering = hs.view((steps * layer.batch, layer.size), start=reverse * hs.strides[0])
-        found[4] = add_product(plan, plan.output(w_hh.shape, dtype), transposed(h_rows), entering)
+        found[4] = add_product(plan, plan.output(w_hh.shape, dtype), h_rows.transposed(), entering)
     found[5:] = (
         add_column_sums(plan, rows) if need else None for rows, need in zip((x_rows, h_rows), needs[5:], strict=True)
     )

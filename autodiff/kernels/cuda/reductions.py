@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
+from autodiff.kernels.arrays import Array
 from autodiff.kernels.buffers import dense_strides
 from autodiff.kernels.cuda import source, tuning
-from autodiff.kernels.cuda.loops import add_loop, atom, leading_order, named
+from autodiff.kernels.cuda.loops import add_loop, atom, named
 from autodiff.kernels.cuda.plans import Plan, blocks_for, planner
 from autodiff.kernels.formula import COPY, Formula
-from autodiff.kernels.strided import Buffer, merge_axes
+from autodiff.kernels.strided import Buffer, leading_order, merge_axes, reduced_shape
 
 FLOAT64, INT64 = np.dtype(np.float64), np.dtype(np.int64)
 _JOINS = {"sum": "a + b", "max": "a > b || a != a ? a : b", "min": "a < b || a != a ? a : b"}
@@ -166,11 +167,6 @@ def add_reduction(
         add_reduction(plan, kind, _unchanged(sums), stacked, outputs, finish, extras, may_split=False)
 
 
-def reduced_shape(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
-    """`shape` with length 1 along `axes`."""
-    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-
-
 def add_column_sums(plan: Plan, rows: Buffer) -> Buffer:
     """An output with the sum of the rows of a matrix."""
     sums = plan.output(rows.shape[1:], rows.dtype)
@@ -210,14 +206,14 @@ def _position_of_extreme(plan: Plan, x: Buffer, *, axis: int, largest: bool) -> 
     return result
 
 
-def position_of_extreme(x: Any, *, axis: int, largest: bool) -> Any:
+def position_of_extreme(x: Array, *, axis: int, largest: bool) -> Array:
     # Places are counted in floats, from a table.
     if x.dtype in dtypes.KERNEL_FLOATS and x.shape[axis] <= tuning.TABLED_PLACES:
         return _position_of_extreme(x, axis=axis, largest=largest)
     return (x.argmax if largest else x.argmin)(axis, keepdims=True)
 
 
-def best_positions(x: Any, *, count: int, largest: bool) -> Any:
+def best_positions(x: Array, *, count: int, largest: bool) -> Array:
     if not x.size or not count:
         return np.zeros_like(x[..., :count], np.int64)
     # CuPy's sort is stable, and puts NaN last.

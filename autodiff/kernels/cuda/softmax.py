@@ -1,5 +1,6 @@
 """Softmax and its cross-entropy, from reductions and loops."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,17 +8,11 @@ import numpy as np
 
 from autodiff.kernels.cuda.loops import add_loop, atom, dense
 from autodiff.kernels.cuda.plans import Plan, planner
-from autodiff.kernels.cuda.reductions import add_reduction, reduced_shape
+from autodiff.kernels.cuda.reductions import add_reduction
 from autodiff.kernels.formula import COPY, Formula
-from autodiff.kernels.strided import Buffer
+from autodiff.kernels.strided import Buffer, reduced_shape
 
-
-def _where(condition: Any, x: Any, y: Any) -> Any:
-    return atom("where", condition, x, y)
-
-
-def _exp(x: Any) -> Any:
-    return atom("exp", x)
+_where, _exp = functools.partial(atom, "where"), functools.partial(atom, "exp")
 
 
 def _positive(total: Any) -> Any:

@@ -99,5 +99,6 @@ def join(*pieces: Array, dim: int) -> Array:
     for piece in pieces:
         if like is not None and not is_on_gpu(piece) and not is_one_number(piece):
             raise mixed_devices("cat", piece)
-        copy_into(result[(..., slice(start, start := start + piece.shape[dim]), *after)], piece)
+        place: tuple = ..., slice(start, start := start + piece.shape[dim]), *after
+        copy_into(result[place], piece)
     return result

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from autodiff.kernels import reference, tuning
+from autodiff.kernels import tuning
 from autodiff.kernels.arrays import ON_HOST, Array
 from autodiff.kernels.registry import Entry, Kernel
 
-_MATMUL = Kernel("matmul", reference.matmul, Entry("cpu.gemm.matmul"), Entry("cuda.matmul"))
+_MATMUL = Kernel("matmul", "reference.matmul", Entry("cpu.gemm.matmul"), Entry("cuda.matmul"))
 
 
 def matmul(a: Array, b: Array) -> Array:

@@ -77,7 +77,7 @@ def _transform(size: int, along: Callable) -> Any:
         element, count = element_of(source[0]), 8 * VECTOR_BYTES // source[0].dtype.bitwidth
         biased = isinstance(bias, PointerType)
 
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def emit(context: Any, builder: Any, signature: Any, args: tuple) -> None:
             inputs, outputs = (cgutils.unpack_tuple(builder, grid) for grid in args[:2])
             with cgutils.for_range_slice(builder, INT64(0), args[2], INT64(count)) as (start, _):
                 # The last vector overlaps the one before it, and so needs no mask.

@@ -125,15 +125,11 @@ def _add_dots(plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer, add: bo
     """`add_product` for broadcast operands, of which one has few lines."""
     bias_steps = (0, 1)
     if c.shape[-2] > c.shape[-1]:
-        c, a, b, bias_steps = _transposed(c), _transposed(b), _transposed(a), (1, 0)
+        c, a, b, bias_steps = c.transposed(), b.transposed(), a.transposed(), (1, 0)
     *stack, m, n = c.shape
     sizes, steps = (math.prod(stack), m, n, a.shape[-1]), (a.strides[-2], b.strides[-1], *c.strides[-2:], *bias_steps)
     parts = plan.parts(c.size * a.shape[-1] * TILE_ROWS, tuning.PRODUCTS_PER_PART)
     plan.launch(dot_lines, parts, (a, b, c), bias, axes_table(plan, (a, b, c), range(len(stack))), sizes, steps, add)
-
-
-def _transposed(x: Buffer) -> Buffer:
-    return x.permute(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
 
 
 def add_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None = None, add: bool = False) -> None:
@@ -176,7 +172,7 @@ def matmul(plan: Plan, a: Buffer, b: Buffer) -> Buffer:
     """(..., m, k) @ (..., k, n), with the leading axes broadcast."""
     c = plan.output((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype)
     if c.shape[-1] == 1 and a.strides[-2] == 1:
-        add_product(plan, _transposed(c), _transposed(b), _transposed(a))
+        add_product(plan, c.transposed(), b.transposed(), a.transposed())
     else:
         add_product(plan, c, a, b)
     return c
@@ -191,7 +187,7 @@ def _as_rows(plan: Plan, x: Buffer) -> Buffer:
 def linear(plan: Plan, x: Buffer, weight: Buffer, bias: Buffer | None) -> Buffer:
     """x @ weight.T + bias, for (..., k), (n, k) and (n,) or None."""
     rows, y = _as_rows(plan, x), plan.output((*x.shape[:-1], weight.shape[0]), x.dtype)
-    add_product(plan, y.view((rows.shape[0], weight.shape[0])), rows, _transposed(weight), bias)
+    add_product(plan, y.view((rows.shape[0], weight.shape[0])), rows, weight.transposed(), bias)
     return y
 
 
@@ -205,7 +201,7 @@ def linear_backward(plan: Plan, g: Buffer, x: Buffer, weight: Buffer, *, needs: 
     if dx:
         add_product(plan, dx.view((m, k)), g, weight)
     if dw:
-        add_product(plan, dw, _transposed(g), _as_rows(plan, x))
+        add_product(plan, dw, g.transposed(), _as_rows(plan, x))
     if db:
         add_sum(plan, db, g)
     return dx, dw, db

@@ -144,7 +144,7 @@ def _emit_tile(builder: Any, element: Any, count: int, tile: tuple, args: Any, f
 
 
 @intrinsic(prefer_literal=True)
-def _strip(typing: Any, arguments: Any, reads: Any, writes: Any) -> Any:
+def _strip(typing: Any, arguments: types.Type, reads: types.Type, writes: types.Type) -> tuple:
     """All rows of as many leading columns as the widest tile that fits covers. Returns that number of columns."""
     element, count = element_of(arguments[0]), 8 * VECTOR_BYTES // arguments[0].dtype.bitwidth
 
@@ -194,19 +194,19 @@ def _next_columns(left: int, step: int) -> int:
 @kernel
 def product(
     a: Pointer,
-    a_rows: Any,
-    a_depth: Any,
+    a_rows: Pointer | int,
+    a_depth: Pointer | int,
     b: Pointer,
-    b_depth: Any,
+    b_depth: Pointer | int,
     b_panel: int,
     c: Pointer,
-    c_rows: Any,
+    c_rows: Pointer | int,
     m: int,
     n: int,
     k: int,
     bias: Pointer,
     add: int,
-    queue: Any,
+    queue: Pointer | None,
 ) -> None:
     """The product in this module's docstring. `bias` may be null; with `add`, C's old values count too."""
     width, j = PANEL_VECTORS * lanes(a), 0
@@ -224,13 +224,13 @@ def product(
 @kernel
 def channelwise_product(
     a: Pointer,
-    a_rows: Any,
-    a_depth: Any,
+    a_rows: Pointer | int,
+    a_depth: Pointer | int,
     b: Pointer,
-    b_depth: Any,
+    b_depth: Pointer | int,
     b_panel: int,
     c: Pointer,
-    c_rows: Any,
+    c_rows: Pointer | int,
     m: int,
     n: int,
     k: int,

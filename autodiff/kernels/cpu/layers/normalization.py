@@ -28,7 +28,7 @@ from autodiff.kernels.cpu.layers.moments import (
     plane_products,
     spread_moments,
 )
-from autodiff.kernels.cpu.loops.copying import add_copy, dense
+from autodiff.kernels.cpu.loops.copying import add_zeros, dense
 from autodiff.kernels.cpu.loops.elementwise import add_formula
 from autodiff.kernels.cpu.loops.reductions import FLOAT64, add_sum
 from autodiff.kernels.cpu.runtime.jit import import_line, kernel
@@ -82,7 +82,7 @@ def parameter(plan: Plan, values: Buffer | None, default: float, size: int, dtyp
 def zeroed(plan: Plan, *outputs: Buffer | None) -> tuple:
     """`outputs`, once the plan has filled them with zeros: the sums over an empty input."""
     for output in filter(None, outputs):
-        add_copy(plan, output, plan.table(0, output.dtype))
+        add_zeros(plan, output)
     return outputs
 
 

@@ -224,7 +224,7 @@ def _windows_over(plan: Plan, axis: Axis) -> Reach:
 
 
 def _add_visit(
-    plan: Plan, visit: Any, reach: Callable, windows: Windows, source: Buffer, extra: Buffer, shape: tuple
+    plan: Plan, visit: Callable, reach: Callable, windows: Windows, source: Buffer, extra: Buffer, shape: tuple
 ) -> Buffer:
     """Add to a plan one of the kernels, and return its output, which has the spatial `shape`."""
     reaches = [reach(plan, axis) for axis in (Axis(1, 1),) * (3 - len(windows.axes)) + windows.axes]
@@ -238,7 +238,7 @@ def _add_visit(
     return target
 
 
-def _add_backward(plan: Plan, fill: Any, pay: Any, windows: Windows, g: Buffer, extra: Buffer) -> Buffer:
+def _add_backward(plan: Plan, fill: Callable, pay: Callable, windows: Windows, g: Buffer, extra: Buffer) -> Buffer:
     way = (fill, _window_of) if all(axis.is_tiled() for axis in windows.axes) else (pay, _windows_over)
     return _add_visit(plan, *way, windows, g, extra, windows.input_shape)
 

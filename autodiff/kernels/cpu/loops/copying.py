@@ -20,13 +20,13 @@ _BLOCK = 64
 
 
 @intrinsic
-def _transpose(typing: Any, source: Any, source_step: Any, target: Any, target_step: Any, m: Any, n: Any) -> Any:
+def _transpose(typing: Any, source: Any, source_step: Any, target: Any, target_step: Any, m: Any, n: Any) -> tuple:
     """target[i * target_step + j] = source[j * source_step + i], for i < m and j < n, at most a vector each way."""
     element, count = element_of(source), 8 * VECTOR_BYTES // source.dtype.bitwidth
     low = [i // 2 + i % 2 * count for i in range(count)]
     high = [pick + count // 2 for pick in low]
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(context: Any, builder: Any, signature: Any, args: tuple) -> None:
         source, source_step, target, target_step, m, n = args
 
         def line(pointer: Any, step: Any, i: int, lines: Any) -> Any:

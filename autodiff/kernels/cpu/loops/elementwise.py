@@ -13,7 +13,7 @@ from autodiff.kernels.cpu.runtime.plans import Plan, planner
 from autodiff.kernels.cpu.simd.vector_math import ATOMS, CONVERSIONS, SINGLE_PRECISION_ONLY
 from autodiff.kernels.cpu.simd.vectors import lanes_of
 from autodiff.kernels.formula import COPY, Formula, Symbol
-from autodiff.kernels.strided import LOOP_RANK, Buffer, merge_axes
+from autodiff.kernels.strided import LOOP_RANK, Buffer, leading_order, merge_axes
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
 _PREAMBLE = f"""\
@@ -184,10 +184,8 @@ def evaluate(plan: Plan, *inputs: Buffer, formula: Formula) -> Buffer | None:
     dtype, shape = _vector_type(formula, inputs), np.broadcast_shapes(*(operand.shape for operand in inputs))
     if dtype is None:
         return None
-    spread = [operand.broadcast(shape) for operand in inputs]
-    # Among equals, an operand that a kernel chose to lay out otherwise than in C order leads.
-    leader = max(spread, key=lambda operand: (np.count_nonzero(operand.strides), not operand.is_dense()))
-    result = plan.output(shape, _BOOL if formula.result.is_bool else dtype, leader.order)
+    order = leading_order([operand.broadcast(shape) for operand in inputs])
+    result = plan.output(shape, _BOOL if formula.result.is_bool else dtype, order)
     return result if add_formula(plan, formula, dtype, list(inputs), [result]) else None
 
 

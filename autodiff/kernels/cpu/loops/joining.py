@@ -4,6 +4,7 @@ from autodiff.kernels.cpu.loops.copying import add_copy
 from autodiff.kernels.cpu.runtime.jit import kernel, share
 from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, planner
 from autodiff.kernels.cpu.simd.pointers import Pointer
+from autodiff.kernels.strided import padded_shape
 
 
 def _narrowed(x: Buffer, dim: int, start: int, length: int) -> Buffer:
@@ -28,9 +29,7 @@ def join(plan: Plan, *pieces: Buffer, dim: int) -> Buffer:
 @planner
 def pad(plan: Plan, x: Buffer, value: Buffer, *, widths: tuple[tuple[int, int], ...]) -> Buffer:
     """x between margins of `value`, whose widths are (before, after) for each of the last axes."""
-    shape = list(x.shape)
-    for dim, (before, after) in enumerate(widths, -len(widths)):
-        shape[dim] += before + after
+    shape = padded_shape(x, widths)
     inside = result = plan.output(shape, x.dtype, x.order)
     for dim, (before, after) in enumerate(widths, -len(widths)):
         add_copy(plan, _narrowed(inside, dim, 0, before), value)

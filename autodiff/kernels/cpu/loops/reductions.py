@@ -30,7 +30,7 @@ from autodiff.kernels.cpu.simd.vectors import (
     total,
     widen,
 )
-from autodiff.kernels.strided import Buffer, merge_axes
+from autodiff.kernels.strided import Buffer, merge_axes, reduced_shape
 from autodiff.kernels.tuning import STRIP_COLUMNS, STRIP_ROWS
 
 FLOAT64 = np.dtype(np.float64)
@@ -144,8 +144,7 @@ def _reduce(plan: Plan, target: Buffer, source: Buffer, sign: float) -> None:
     outputs = (Buffer.absent(target.dtype), rest) if rest else (target, Buffer.absent(FLOAT64))
     plan.launch(reduce_rows, parts, source, *outputs, plan.scratch((parts, STRIP_COLUMNS), FLOAT64), stack, sign)
     if rest:
-        kept = [1 if axis in reduced else size for axis, size in enumerate(shape)]
-        _reduce(plan, target.view(kept), rest, sign)
+        _reduce(plan, target.view(reduced_shape(shape, reduced)), rest, sign)
 
 
 def add_reduction(plan: Plan, target: Buffer, source: Buffer, kind: str) -> None:
@@ -171,7 +170,7 @@ def add_sum(plan: Plan, target: Buffer, source: Buffer) -> None:
 
 def _reduction(plan: Plan, x: Buffer, *, axes: tuple[int, ...], kind: str) -> Buffer:
     """The "sum", "max" or "min" over `axes`, which stay with length 1."""
-    result = plan.output([1 if axis in axes else size for axis, size in enumerate(x.shape)], x.dtype, x.order)
+    result = plan.output(reduced_shape(x.shape, axes), x.dtype, x.order)
     add_reduction(plan, result, x, kind)
     return result
 

@@ -35,23 +35,23 @@ _NAP_MICROSECONDS = 50
 
 
 @intrinsic
-def _peek(typing: Any, word: Any) -> Any:
+def _peek(typing: Any, word: types.Type) -> tuple:
     return types.int64(word), lambda context, builder, signature, args: builder.load_atomic(args[0], "seq_cst", 8)
 
 
 @intrinsic
-def _change(typing: Any, word: Any, old: Any, new: Any) -> Any:
+def _change(typing: Any, word: types.Type, old: types.Type, new: types.Type) -> tuple:
     """Atomically replace `old` by `new`; false if the word held something else."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: tuple) -> ir.Value:
         return builder.extract_value(builder.cmpxchg(*args, "seq_cst"), 1)
 
     return types.boolean(word, types.int64, types.int64), emit
 
 
 @intrinsic
-def _pause(typing: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+def _pause(typing: Any) -> tuple:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: tuple) -> None:
         if TRIPLE.startswith("x86_64"):
             call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
         elif TRIPLE.startswith(("aarch64", "arm64")):

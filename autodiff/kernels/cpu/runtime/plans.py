@@ -30,14 +30,14 @@ from autodiff.kernels.strided import ABSOLUTE, Buffer, describe
 
 
 @intrinsic
-def operand(typing: Any, words: Any, operands: Any, dtype: Any) -> Any:
+def operand(typing: Any, words: types.Type, operands: types.Type, dtype: types.Type) -> tuple:
     """The pointer that two words (slot, byte offset) name, in the Python tuple of arrays at address `operands`.
 
     Both layouts are ABI: a tuple's items follow its header, and an array's data pointer follows the object header.
     Reading them here saves a microsecond per array over asking from Python.
     """
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: tuple) -> Any:
         def word_at(address: Any, offset: int) -> Any:
             return builder.load(builder.inttoptr(builder.add(address, INT64(offset)), INT64.as_pointer()))
 
@@ -52,10 +52,10 @@ def operand(typing: Any, words: Any, operands: Any, dtype: Any) -> Any:
 
 
 @intrinsic
-def as_float(typing: Any, word: Any) -> Any:
+def as_float(typing: Any, word: types.Type) -> tuple:
     """The float64 whose bits `word` holds."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: tuple) -> Any:
         return builder.bitcast(args[0], context.get_value_type(types.float64))
 
     return types.float64(types.int64), emit

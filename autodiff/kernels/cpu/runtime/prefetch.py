@@ -26,14 +26,14 @@ _HEAD, _TAIL, _BYTES, _PACE, _RANGES = range(5)
 
 
 @intrinsic
-def read_ahead(typing: Any, pointer: Any, start: Any, stop: Any) -> Any:
+def read_ahead(typing: Any, pointer: types.Type, start: types.Type, stop: types.Type) -> tuple:
     """Read, and ignore, one byte of each cache line of pointer[start:stop].
 
     That sets off the processor's own prefetcher, which over a long stretch is faster than prefetch instructions.
     """
     line = INT64(8 * buffers.ALIGNMENT // pointer.dtype.bitwidth)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(context: Any, builder: Any, signature: Any, args: tuple) -> None:
         with cgutils.for_range_slice(builder, args[1], args[2], line) as (index, _):
             # LLVM keeps an unused load only if it is atomic.
             builder.load_atomic(builder.bitcast(builder.gep(args[0], [index]), cgutils.voidptr_t), "monotonic", 1)

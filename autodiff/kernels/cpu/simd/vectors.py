@@ -77,7 +77,7 @@ def _holds(kind: Any) -> bool:
     return isinstance(kind, VectorType | types.BaseTuple)
 
 
-def _as_lanes(context: Any, builder: Any, kind: Any, value: Any, model: ir.VectorType) -> Any:
+def _as_lanes(context: Any, builder: ir.IRBuilder, kind: Any, value: Any, model: ir.VectorType) -> Any:
     if isinstance(kind, VectorType):
         return Lanes(builder, value)
     if isinstance(kind, types.BaseTuple):
@@ -88,7 +88,7 @@ def _as_lanes(context: Any, builder: Any, kind: Any, value: Any, model: ir.Vecto
     return lanes if str(model.element) == "i1" else lanes.to(model.element)
 
 
-def _stand_in(builder: Any, kind: Any, model: ir.VectorType) -> Any:
+def _stand_in(builder: ir.IRBuilder, kind: Any, model: ir.VectorType) -> Any:
     if isinstance(kind, types.BaseTuple):
         return tuple(_stand_in(builder, item, model) for item in kind)
     return Lanes(builder, (kind.llvm if isinstance(kind, VectorType) else model)(None))
@@ -102,7 +102,7 @@ def _type_of(result: Any) -> Any:
     return types.float32 if result.type == ir.FloatType() else types.float64
 
 
-def _value_of(context: Any, builder: Any, result: Any) -> Any:
+def _value_of(context: Any, builder: ir.IRBuilder, result: Any) -> Any:
     if isinstance(result, tuple):
         return context.make_tuple(builder, _type_of(result), [_value_of(context, builder, item) for item in result])
     return result.value if isinstance(result, Lanes) else result
@@ -118,7 +118,7 @@ def _teach_numba(symbol: Callable, function: Callable, arity: int, *patterns: tu
         trial = ir.IRBuilder(ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), []), "f").append_basic_block())
         return _type_of(function(*(_stand_in(trial, kind, model) for kind in kinds)))
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: tuple) -> ir.Value:
         model = _first_vector(signature.args)
         inputs = [_as_lanes(context, builder, *pair, model) for pair in zip(signature.args, args, strict=True)]
         return _value_of(context, builder, function(*inputs))
@@ -152,22 +152,22 @@ for _symbol in (operator.neg, operator.invert, abs):
 
 
 @intrinsic
-def lanes(typing: Any, pointer: Any) -> Any:
+def lanes(typing: Any, pointer: types.Type) -> tuple:
     """How many of a pointer's elements a vector holds: a compile-time constant."""
     return types.int64(pointer), lambda *_: INT64(_natural(pointer).count)
 
 
 @intrinsic
-def splat(typing: Any, pointer: Any, scalar: Any) -> Any:
+def splat(typing: Any, pointer: types.Type, scalar: types.Type) -> tuple:
     """`scalar` in every lane, typed as a load from `pointer` would be."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: tuple) -> ir.Value:
         return _as_lanes(context, builder, signature.args[1], args[1], _natural(pointer)).value
 
     return VectorType(_natural(pointer))(pointer, scalar), emit
 
 
-def _partly(builder: Any, count: Any, width: int, access: Callable) -> None:
+def _partly(builder: ir.IRBuilder, count: Any, width: int, access: Callable) -> None:
     """Emit `access(mask)` for the first `count` lanes. Without mask registers, whole vectors skip the mask."""
     if count.type != INT64:
         access(None)
@@ -185,7 +185,7 @@ def _count_type(count: Any) -> Any:
     return types.int64 if isinstance(count, types.Integer) else types.none
 
 
-def _emit_load(builder: Any, pointer: Any, count: Any, vector: ir.VectorType) -> Lanes:
+def _emit_load(builder: ir.IRBuilder, pointer: Any, count: Any, vector: ir.VectorType) -> Lanes:
     slot = cgutils.alloca_once(builder, vector)
 
     def access(mask: Lanes | None) -> None:
@@ -196,32 +196,32 @@ def _emit_load(builder: Any, pointer: Any, count: Any, vector: ir.VectorType) ->
 
 
 @intrinsic
-def load(typing: Any, pointer: Any, count: Any = None) -> Any:
+def load(typing: Any, pointer: types.Type, count: types.Type = None) -> tuple:
     """The vector at `pointer`. Lanes from `count` on are zero and are not read."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: tuple) -> ir.Value:
         return _emit_load(builder, args[0], args[1], _natural(pointer)).value
 
     return VectorType(_natural(pointer))(pointer, _count_type(count)), emit
 
 
 @intrinsic
-def load_like(typing: Any, pointer: Any, model: Any, count: Any = None) -> Any:
+def load_like(typing: Any, pointer: types.Type, model: types.Type, count: types.Type = None) -> tuple:
     """`load` of as many lanes as pointer `model` has, for an operand of another dtype. Bools become truth values."""
     stored = ir.VectorType(element_of(pointer), _natural(model).count)
     element = ir.IntType(1) if pointer.dtype == types.boolean else stored.element
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: tuple) -> ir.Value:
         return _emit_load(builder, args[0], args[2], stored).to(element).value
 
     return VectorType(ir.VectorType(element, stored.count))(pointer, model, _count_type(count)), emit
 
 
 @intrinsic
-def store(typing: Any, pointer: Any, vector: Any, count: Any = None) -> Any:
+def store(typing: Any, pointer: types.Type, vector: types.Type, count: types.Type = None) -> tuple:
     """Write the first `count` lanes (default: all), converted to the pointer's dtype."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: tuple) -> None:
         values = Lanes(builder, args[1]).to(element_of(pointer))
         _partly(builder, args[2], values.count, lambda mask: write(args[0], values, mask))
 
@@ -229,10 +229,10 @@ def store(typing: Any, pointer: Any, vector: Any, count: Any = None) -> Any:
 
 
 @intrinsic
-def load_each(typing: Any, pointer: Any, offsets: Any, count: Any) -> Any:
+def load_each(typing: Any, pointer: types.Type, offsets: types.Type, count: types.Type) -> tuple:
     """The tuple of `load(pointer + offset, count)`, for a tuple of offsets."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: tuple) -> ir.Value:
         sources = [builder.gep(args[0], [offset]) for offset in cgutils.unpack_tuple(builder, args[1])]
         return _value_of(context, builder, tuple(_emit_load(builder, at, args[2], _natural(pointer)) for at in sources))
 
@@ -240,10 +240,10 @@ def load_each(typing: Any, pointer: Any, offsets: Any, count: Any) -> Any:
 
 
 @intrinsic
-def store_each(typing: Any, pointer: Any, offsets: Any, vectors: Any, count: Any) -> Any:
+def store_each(typing: Any, pointer: types.Type, offsets: types.Type, vectors: types.Type, count: types.Type) -> tuple:
     """`store(pointer + offset, vector, count)` for each pair from two tuples."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: tuple) -> None:
         def access(mask: Lanes | None) -> None:
             for offset, value in zip(*(cgutils.unpack_tuple(builder, items) for items in args[1:3]), strict=True):
                 write(builder.gep(args[0], [offset]), Lanes(builder, value), mask)
@@ -253,16 +253,16 @@ def store_each(typing: Any, pointer: Any, offsets: Any, vectors: Any, count: Any
     return types.void(pointer, offsets, vectors, types.int64), emit
 
 
-def _emit_prefetch(builder: Any, pointer: Any, offset: Any) -> None:
+def _emit_prefetch(builder: ir.IRBuilder, pointer: Any, offset: Any) -> None:
     address = builder.bitcast(builder.gep(pointer, [offset]), cgutils.voidptr_t)
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(2), INT32(1))
 
 
 @intrinsic
-def prefetch_each(typing: Any, pointer: Any, offsets: Any) -> Any:
+def prefetch_each(typing: Any, pointer: types.Type, offsets: types.Type) -> tuple:
     """Start moving `pointer + offset` into the L2 cache, for a tuple of offsets. Any address is harmless."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: tuple) -> None:
         for offset in cgutils.unpack_tuple(builder, args[1]):
             _emit_prefetch(builder, args[0], offset)
 
@@ -270,21 +270,21 @@ def prefetch_each(typing: Any, pointer: Any, offsets: Any) -> Any:
 
 
 @intrinsic
-def prefetch_ahead(typing: Any, pointer: Any) -> Any:
+def prefetch_ahead(typing: Any, pointer: types.Type) -> tuple:
     """Prefetch what a loop that streams forward through memory from `pointer` will soon read or write."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: tuple) -> None:
         _emit_prefetch(builder, args[0], INT64(PREFETCHED_ELEMENTS))
 
     return types.void(pointer), emit
 
 
 @intrinsic
-def in_range(typing: Any, pointer: Any, count: Any) -> Any:
+def in_range(typing: Any, pointer: types.Type, count: types.Type) -> tuple:
     """True in the lanes that `load(pointer, count)` reads."""
     width = _natural(pointer).count
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: tuple) -> ir.Value:
         return first_lanes(builder, args[1], width).value
 
     return VectorType(ir.VectorType(ir.IntType(1), width))(pointer, types.int64), emit
