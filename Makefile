@@ -45,7 +45,7 @@ notebooks: $(VENV)/.notebooks
 
 # The API reference, from the docstrings: open build/docs/index.html.
 docs: $(VENV)/.docs
-	$(BIN)/pdoc --template-directory docs/template --output-directory build/docs autodiff '!autodiff.kernels' nn optim
+	$(BIN)/pdoc --template-directory docs/template --output-directory build/docs autodiff '!autodiff.kernels' autodiff.nn autodiff.optim
 
 bench: $(VENV)/.dev $(VENV)/.torch
 	$(BIN)/python benchmarks/models.py
