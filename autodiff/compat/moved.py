@@ -9,6 +9,9 @@ from types import ModuleType
 _MOVES = [
     ("autodiff.core", "elementwise modes primitive", "autodiff"),
     ("autodiff.transforms", "gradcheck", "autodiff"),
+    ("autodiff.autograd", "variable", "autodiff.autograd"),
+    ("autodiff", "numpy_api", "autodiff.numpy"),
+    ("autodiff.numpy_api", "tensor", "autodiff.ops.tensors.numpy_tensor"),
     ("autodiff.ops", "conversion", "autodiff.pickling"),
     ("autodiff.ops", "sorting", "autodiff.ops.reduce.sorting"),
     ("autodiff.ops", "matrices", "autodiff.linalg.tensor_methods"),

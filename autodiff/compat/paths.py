@@ -64,8 +64,9 @@ class _Finder:
         if found is None and (name not in moved.HOMES or PathFinder.find_spec(name, path)):
             return None
         spec = ModuleSpec(name, _Alias(found and found.name))  # type: ignore[arg-type]
-        if found:
-            spec.origin, spec.submodule_search_locations = found.origin, found.submodule_search_locations
+        spec.origin = found.origin if found else None
+        # What stands in for a moved module may have been a package.
+        spec.submodule_search_locations = found.submodule_search_locations if found else []
         return spec
 
 

@@ -10,7 +10,9 @@ import autodiff as ad
 import nn
 import optim
 
-NAMESPACES = "ad ad.linalg ad.distributions nn nn.functional nn.utils nn.data nn.data.datasets nn.data.transforms"
+NAMESPACES = (
+    "ad ad.autograd ad.linalg ad.distributions nn nn.functional nn.utils nn.data nn.data.datasets nn.data.transforms"
+)
 NAMESPACES += " nn.ops nn.metrics optim optim.lr_scheduler"
 
 
@@ -56,9 +58,9 @@ def _public_names():
 
 
 def _module_classes():
-    """Also those that only a model's insides have."""
+    """The classes of modules and of tensors, with those that have no public name."""
     nn.models.names()
-    classes = [nn.Module]
+    classes = [nn.Module, ad.Tensor]
     for cls in classes:
         classes += cls.__subclasses__()
     leaves = [cls for cls in classes if cls.__name__[0] != "_" or not cls.__subclasses__()]
