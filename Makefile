@@ -32,6 +32,7 @@ test-large: $(VENV)/.dev $(VENV)/.torch
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 # The .pyi files, from which editors learn Tensor's methods and the ops. A test fails while they are stale.
