@@ -45,8 +45,9 @@ notebooks: $(VENV)/.notebooks
 	ls -r $(NOTEBOOKS) | JUPYTER_PREFER_ENV_PATH=1 OMP_NUM_THREADS=1 xargs -P 2 -n 1 $(BIN)/jupyter-execute --timeout=300
 
 # The API reference, from the docstrings: open build/docs/index.html.
+# pdoc tries to run each .pyi, and falls back on the live objects where one imports a module that is only a stub.
 docs: $(VENV)/.docs
-	$(BIN)/pdoc --template-directory docs/template --output-directory build/docs autodiff '!autodiff.kernels' autodiff.nn autodiff.optim
+	PYTHONWARNINGS='ignore:Error parsing type stubs' $(BIN)/pdoc --template-directory docs/template --output-directory build/docs autodiff '!autodiff.kernels' autodiff.nn autodiff.optim
 
 bench: $(VENV)/.dev $(VENV)/.torch
 	$(BIN)/python benchmarks/models.py

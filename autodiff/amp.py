@@ -4,10 +4,12 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from autodiff.dtypes import DType
+
 
 @contextlib.contextmanager
 def autocast(
-    device_type: str = "cpu", dtype: Any = None, enabled: bool = True, cache_enabled: bool | None = None
+    device_type: str = "cpu", dtype: DType = None, enabled: bool = True, cache_enabled: bool | None = None
 ) -> Iterator[None]:
     """A context or a decorator that changes nothing: every op runs in the dtype of its inputs."""
     yield

@@ -16,7 +16,7 @@ def device_count() -> int:
     return int(is_available())
 
 
-def _cupy(device: Any = None) -> Any:
+def _cupy(device: devices.Device = None) -> Any:
     devices.resolved("cuda" if device is None else device)
     import cupy
 
@@ -28,7 +28,7 @@ def current_device() -> int:
     return _cupy().cuda.runtime.getDevice()
 
 
-def get_device_name(device: Any = None) -> str:
+def get_device_name(device: devices.Device = None) -> str:
     """The GPU's name."""
     return _cupy(device).cuda.runtime.getDeviceProperties(0)["name"].decode()
 
@@ -41,12 +41,12 @@ def manual_seed_all(seed: int) -> None:
     """Do nothing: both devices draw from one generator, which `ad.manual_seed` seeds."""
 
 
-def memory_allocated(device: Any = None) -> int:
+def memory_allocated(device: devices.Device = None) -> int:
     """The bytes that tensors, compiled functions and workspaces take on the GPU."""
     return _cupy(device).get_default_memory_pool().used_bytes() if is_available() else 0
 
 
-def memory_reserved(device: Any = None) -> int:
+def memory_reserved(device: devices.Device = None) -> int:
     """`memory_allocated`, and the bytes that are kept for later."""
     return _cupy(device).get_default_memory_pool().total_bytes() if is_available() else 0
 
@@ -57,7 +57,7 @@ def empty_cache() -> None:
         _cupy().get_default_memory_pool().free_all_blocks()
 
 
-def synchronize(device: Any = None) -> None:
+def synchronize(device: devices.Device = None) -> None:
     """Wait for all work on the GPU. An op returns as soon as its work is queued."""
     if devices.gpu_in_use():
         _cupy(device).cuda.runtime.deviceSynchronize()

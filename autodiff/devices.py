@@ -110,7 +110,7 @@ def get_default_device() -> device:
     return CPU
 
 
-def set_default_device(device: Any) -> None:
+def set_default_device(device: Device) -> None:
     """Accept the CPU, and raise for any other device."""
     if resolved(device) is not CPU:
         raise NotImplementedError('set_default_device: pass device="cuda" to each factory, or use .to("cuda")')

@@ -1,12 +1,10 @@
 """Tensors that modules treat specially. Pickles name this module, so it must not move."""
 
-from typing import Any
-
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Operand, Tensor
 from autodiff.ops.tensors.creation import tensor
 
 
-def _writable(data: Any) -> Tensor:
+def _writable(data: Operand) -> Tensor:
     if not isinstance(data, Tensor):
         return tensor(data)
     return data.detach().clone() if data.ndim and not data._array.flags.writeable else data
@@ -15,7 +13,7 @@ def _writable(data: Any) -> Tensor:
 class Parameter(Tensor):
     """A leaf that a module trains and saves. It shares the memory of a writable tensor, and copies anything else."""
 
-    def __init__(self, data: Any = None, requires_grad: bool = True) -> None:
+    def __init__(self, data: Operand | None = None, requires_grad: bool = True) -> None:
         super().__init__()
         if data is not None:
             self.data = _writable(data)
@@ -28,6 +26,6 @@ class Parameter(Tensor):
 class Buffer(Tensor):
     """Assigned to a module, it becomes a buffer: saved (if `persistent`) and cast, but not trained."""
 
-    def __init__(self, data: Any, *, persistent: bool = True) -> None:
+    def __init__(self, data: Operand, *, persistent: bool = True) -> None:
         super().__init__()
         self.data, self.persistent = _writable(data), persistent

@@ -13,7 +13,7 @@ from autodiff.core.backward import Pause, feeds_on_transform
 from autodiff.core.modes import mode
 from autodiff.core.storage import refresh
 from autodiff.core.tape import Node
-from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.core.tensor import Operand, Tensor, as_operand, wrap
 from autodiff.kernels.arrays import ON_HOST
 from autodiff.kernels.cores import fork_safe_lock
 from autodiff.ops.declare import method
@@ -128,7 +128,7 @@ def _accumulate(tensor: Tensor, gradient: Tensor) -> None:
 
 def backward(
     tensors: Tensor | Sequence[Tensor],
-    grad_tensors: Any = None,
+    grad_tensors: Operand | None = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
     inputs: Tensor | Sequence[Tensor] | None = None,
@@ -184,14 +184,14 @@ def _roots_and_seeds(outputs: Any, given: Any, caller: str) -> tuple[list[Node],
 def grad(
     outputs: Tensor | Sequence[Tensor],
     inputs: Tensor | Sequence[Tensor],
-    grad_outputs: Any = None,
+    grad_outputs: Operand | None = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
     only_inputs: bool = True,
     allow_unused: bool | None = None,
     is_grads_batched: bool = False,
     materialize_grads: bool = False,
-) -> tuple[Any, ...]:
+) -> tuple[Tensor | Any, ...]:
     """The gradient of `outputs` for each of `inputs`, in its shape; no `grad` attribute changes.
 
     With `create_graph` the gradients can be differentiated in turn. An input that the outputs do not depend on is an
@@ -265,10 +265,10 @@ def retain_grad(tensor: Tensor) -> None:
 
 def _tensor_backward(
     tensor: Tensor,
-    gradient: Any = None,
+    gradient: Operand | None = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
-    inputs: Any = None,
+    inputs: Tensor | Sequence[Tensor] | None = None,
 ) -> None:
     """Add this tensor's gradient to `grad` of every leaf. `gradient`, of its shape, defaults to 1."""
     root = _node_of(tensor, "backward", "the output")

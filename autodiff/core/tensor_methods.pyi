@@ -372,10 +372,10 @@ class TensorMethods:
         """`atanh`, written into this tensor, which is returned."""
     def backward(
         self,
-        gradient: Any = None,
+        gradient: Tolerance = None,
         retain_graph: builtins.bool | None = None,
         create_graph: builtins.bool = False,
-        inputs: Any = None,
+        inputs: Sequence[Tensor] | Tensor | None = None,
     ) -> None:
         """Add this tensor's gradient to `grad` of every leaf. `gradient`, of its shape, defaults to 1."""
     def baddbmm(

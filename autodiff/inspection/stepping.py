@@ -13,7 +13,7 @@ from autodiff.core.gradients import Total, conjugated
 from autodiff.core.handlers import Handler, without
 from autodiff.core.modes import mode
 from autodiff.core.tape import Node
-from autodiff.core.tensor import Tensor, wrap
+from autodiff.core.tensor import Operand, Tensor, wrap
 from autodiff.inspection.observer import Observer
 from autodiff.inspection.tensors import faults, spread
 from autodiff.inspection.text import Table, Tabular, printable
@@ -127,7 +127,7 @@ class Tape(Tabular):
         return Table(["", "#", "label", "op", "inputs", "shape", "value", "gradient", "module", "line"], rows)
 
 
-def tape(output: Tensor, gradient: Any = None, *, labels: Mapping[str, Any] | None = None) -> Tape:
+def tape(output: Tensor, gradient: Operand | None = None, *, labels: Mapping[str, Any] | None = None) -> Tape:
     """The recorded nodes behind `output` as a table, whose `step()` and `steps()` run backward one node at a time.
 
     `gradient` is as for `backward`. Stepping frees nothing. `labels` names tensors, and may be `locals()`.

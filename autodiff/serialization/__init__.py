@@ -19,7 +19,7 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.core.tensor import Tensor, wrap
-from autodiff.devices import placed, resolved
+from autodiff.devices import Device, placed, resolved
 from autodiff.parameter import Buffer, Parameter
 from autodiff.serialization import tensor_files
 
@@ -228,7 +228,7 @@ def save(obj: Any, f: File) -> None:
         tensor_files.write(file, encoded.arrays, {"format": "pt", _METADATA_KEY: tree})
 
 
-def load(f: File, map_location: Any = None, *, weights_only: bool | None = None) -> Any:
+def load(f: File, map_location: Device = None, *, weights_only: bool | None = None) -> Any:
     """What `save` wrote, or the dict of tensors in any other safetensors file; bfloat16 becomes float32.
 
     A file names no device: its tensors arrive on `map_location`, by default the CPU.
