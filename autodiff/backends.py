@@ -11,7 +11,8 @@ others are there for ported scripts to set and ask, and have no effect.
 from types import SimpleNamespace
 
 from autodiff import devices
-from autodiff.kernels.settings import cuda, cudnn
+from autodiff.kernels.settings import cuda as cuda
+from autodiff.kernels.settings import cudnn as cudnn
 
 cpu = SimpleNamespace(winograd=True)
 cudnn.is_available = devices.has_gpu

@@ -36,18 +36,21 @@ from .layers.structured_filters import *
 from .layers.synchronized import *
 from .layers.transformer import *
 from .layers.unpooling import *
-from .module import Module
-from .parameter import Buffer, Parameter
-from .train import History, fit
-from .train.checkpoints import load, save
-from .train.evaluation import evaluate
+from .module import Module as Module
+from .parameter import Buffer as Buffer
+from .parameter import Parameter as Parameter
+from .train import History as History
+from .train import fit as fit
+from .train.checkpoints import load as load
+from .train.checkpoints import save as save
+from .train.evaluation import evaluate as evaluate
 
 marks.library(__file__, trusted=False)
 
 # Displays, architectures and parallel training load on first access.
 if TYPE_CHECKING:
     from . import models, ops, parallel, plots, search
-    from .inspection.summary import summary
+    from .inspection.summary import summary as summary
 else:
     _LAZY = {name: f"{__name__}.{name}" for name in ("models", "ops", "parallel", "plots", "search")}
     __getattr__, __dir__ = lazy_names(globals(), _LAZY | {"summary": f"{__name__}.inspection.summary:summary"})

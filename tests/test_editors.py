@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -26,10 +27,10 @@ import optim
 x, w = ad.randn(4, 2), ad.ones(2, 3, requires_grad=True)
 """
 NAMESPACES = """
-x ad F nn optim ad.amp ad.autograd ad.autograd.functional ad.cuda ad.distributions ad.fft ad.func ad.linalg ad.nn
-ad.nn.functional ad.optim ad.special ad.testing ad.utils ad.utils.checkpoint ad.utils.data nn.data nn.data.datasets
-nn.data.transforms nn.init nn.metrics nn.models nn.ops nn.parallel nn.plots nn.search nn.utils nn.utils.rnn
-optim.lr_scheduler
+x ad F nn optim ad.amp ad.autograd ad.autograd.functional ad.backends ad.cuda ad.distributions ad.fft ad.func ad.linalg
+ad.nn ad.nn.functional ad.optim ad.special ad.testing ad.utils ad.utils.checkpoint ad.utils.data nn.data
+nn.data.datasets nn.data.transforms nn.init nn.metrics nn.models nn.ops nn.parallel nn.plots nn.search nn.utils
+nn.utils.rnn optim.lr_scheduler
 """
 # Expressions, with the type that each has when run.
 EXPRESSIONS = """\
@@ -89,10 +90,13 @@ def public(namespace):
     """The library's own names in a namespace. Modules that are there only because something imported them are not."""
     owner = ad.Tensor if namespace == "x" else run(namespace)
     found = {name: getattr(owner, name) for name in getattr(owner, "__all__", dir(owner)) if name[0] != "_"}
+    if not {"__all__", "__path__"} & set(vars(owner)) and namespace not in ("x", "ad.special"):
+        # A plain module imports for its own use.
+        return {name: value for name, value in found.items() if getattr(value, "__module__", "") == owner.__name__}
     return {
         name: value
         for name, value in found.items()
-        if name != "lazy_names" and not inspect.ismodule(value)
+        if name not in ("lazy_names", "TYPE_CHECKING") and not inspect.ismodule(value)
         if not callable(value) or value.__module__.startswith("autodiff")
     }
 
@@ -177,9 +181,13 @@ def pyright(folder, *files):
         pytest.skip("pyright needs Node.js")
     # The wheel's own copy, since the package's launcher may go online for another.
     program = Path(pytest.importorskip("pyright").__file__).parent / "dist/index.js"
-    (folder / "pyrightconfig.json").write_text(json.dumps({"extraPaths": [str(ROOT)], "typeCheckingMode": "standard"}))
+    (folder / "pyrightconfig.json").write_text(json.dumps({"typeCheckingMode": "standard"}))
     command = ["node", program, "--outputjson", "--pythonpath", sys.executable, "--project", folder, *files]
-    report = json.loads(subprocess.run(command, capture_output=True, encoding="utf-8").stdout)
+    # On the interpreter's path the packages count as installed, so only what they export may be used.
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    report = json.loads(
+        subprocess.run(command, capture_output=True, encoding="utf-8", cwd=folder, env=environment).stdout
+    )
     assert report["summary"]["filesAnalyzed"] == len(files)
     found = report["generalDiagnostics"]
     return [(Path(d["file"]).name, d["range"]["start"]["line"], d["severity"], d["message"]) for d in found]
@@ -215,7 +223,7 @@ def test_pyright_gives_each_result_its_real_type_and_finds_only_real_mistakes(tm
 def test_pyright_knows_every_name_and_signature(tmp_path):
     names = {f"{space}.{name}": value for space in NAMESPACES.split() for name, value in public(space).items()}
     types, errors = analysed(tmp_path, [f"reveal_type({name})" for name in names])
-    assert not errors
+    assert not errors, list(errors)
     assert not {name: types[name] for name in names if re.match(r"(Any|Unknown)$|\(\.\.\.\) ->", types[name])}
 
 

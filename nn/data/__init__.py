@@ -4,7 +4,7 @@ from . import datasets, transforms
 from .collate import *
 from .dataset import *
 from .grids import *
-from .loader import DataLoader
+from .loader import DataLoader as DataLoader
 from .samplers import *
 from .sharding import *
 from .worker_info import *

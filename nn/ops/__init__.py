@@ -1,9 +1,12 @@
 """The parts of detectors, under the names of `torchvision.ops` where it has them. It loads on first access."""
 
-from ..blocks import MLP, Conv2dNormActivation, SqueezeExcitation, StochasticDepth
-from ..functional.classification import sigmoid_focal_loss
-from ..functional.warping import deform_conv2d
-from ..layers import DeformConv2d
+from ..blocks import MLP as MLP
+from ..blocks import Conv2dNormActivation as Conv2dNormActivation
+from ..blocks import SqueezeExcitation as SqueezeExcitation
+from ..blocks import StochasticDepth as StochasticDepth
+from ..functional.classification import sigmoid_focal_loss as sigmoid_focal_loss
+from ..functional.warping import deform_conv2d as deform_conv2d
+from ..layers import DeformConv2d as DeformConv2d
 from .anchors import *
 from .boxes import *
 from .crf import *
