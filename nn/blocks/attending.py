@@ -6,14 +6,10 @@ import autodiff as ad
 from autodiff import Tensor
 
 from .. import functional as F
-from .. import init
-from ..layers.activation import ReLU, Sigmoid
-from ..layers.containers import ModuleList
-from ..layers.convolution import Conv2d
-from ..layers.linear import Identity, Linear
-from ..layers.normalization import BatchNorm2d
-from ..layers.pooling import AdaptiveAvgPool2d
+from ..layers import AdaptiveAvgPool2d, BatchNorm2d, Conv2d, Identity, Linear, ModuleList, ReLU
+from ..layers.activation import Sigmoid
 from ..module import Module
+from .initialization import zeroed
 from .stacks import Conv2dNormActivation, Maker
 
 __all__ = ["NonLocalBlock", "SelectiveKernel", "SpatialTransformer", "SqueezeExcitation"]
@@ -75,10 +71,8 @@ class SpatialTransformer(Module):
     def __init__(
         self, localization: Module, features: int, output_size: Sequence[int] | None = None, padding_mode: str = "zeros"
     ) -> None:
-        self.localization, self.regressor = localization, Linear(features, 6)
+        self.localization, self.regressor = localization, zeroed(Linear(features, 6))
         self.output_size, self.padding_mode = output_size, padding_mode
-        for parameter in self.regressor.parameters():
-            init.zeros_(parameter)
 
     def theta(self, input: Tensor) -> Tensor:
         """The (N, 2, 3) maps from output to input positions."""
@@ -106,9 +100,7 @@ class NonLocalBlock(Module):
         inner, self.mode = inner_channels or max(channels // 2, 1), mode
         compared = 1 if mode == "concatenation" else inner
         self.theta, self.phi = (Identity() if mode == "gaussian" else Linear(channels, compared) for _ in range(2))
-        self.g, self.out = Linear(channels, inner), Linear(inner, channels)
-        for parameter in self.out.parameters():
-            init.zeros_(parameter)
+        self.g, self.out = Linear(channels, inner), zeroed(Linear(inner, channels))
 
     def forward(self, input: Tensor) -> Tensor:
         x = input.movedim(1, -1).flatten(1, -2)

@@ -8,12 +8,8 @@ from autodiff import Tensor
 
 from .. import functional as F
 from ..functional.spatial import Size
-from ..layers.activation import ReLU
-from ..layers.containers import ModuleDict, ModuleList, Sequential
-from ..layers.convolution import Conv2d
+from ..layers import AvgPool2d, BatchNorm2d, Conv2d, MaxPool2d, ModuleDict, ModuleList, ReLU, Sequential
 from ..layers.layer_fusion import normalized
-from ..layers.normalization import BatchNorm2d
-from ..layers.pooling import AvgPool2d, MaxPool2d
 from ..module import Module
 from .stacks import Maker
 
@@ -21,10 +17,6 @@ __all__ = [
     "BasicConv2d", "DenseBlock", "DenseLayer", "FactoredInception", "Fire", "Inception", "ResidualInception",
     "Transition",
 ]  # fmt: skip
-
-
-def _joined(features: Tensor | Sequence[Tensor]) -> Tensor:
-    return features if isinstance(features, Tensor) else ad.cat(features, 1)
 
 
 class DenseLayer(Module):
@@ -38,7 +30,7 @@ class DenseLayer(Module):
         self.conv2 = Conv2d(width, growth_rate, 3, padding=1, bias=False)
 
     def forward(self, input: Tensor | Sequence[Tensor]) -> Tensor:
-        y = normalized(_joined(input), None, self.norm1, self.relu1)
+        y = normalized(input if isinstance(input, Tensor) else ad.cat(input, 1), None, self.norm1, self.relu1)
         return F.dropout(self.conv2(normalized(y, self.conv1, self.norm2, self.relu2)), self.drop_rate, self.training)
 
 
@@ -54,7 +46,7 @@ class DenseBlock(ModuleDict):
 
     def forward(self, input: Tensor) -> Tensor:
         for layer in self.values():
-            input = _joined([input, layer(input)])
+            input = ad.cat([input, layer(input)], 1)
         return input
 
 
@@ -77,7 +69,7 @@ class Fire(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.squeeze_activation(self.squeeze(x))
-        return _joined([self.expand1x1_activation(self.expand1x1(x)), self.expand3x3_activation(self.expand3x3(x))])
+        return ad.cat([self.expand1x1_activation(self.expand1x1(x)), self.expand3x3_activation(self.expand3x3(x))], 1)
 
 
 class BasicConv2d(Module):
@@ -108,7 +100,7 @@ def _factors(n: int | None) -> list[Size]:
 
 class _Branches(Module):
     def forward(self, x: Tensor) -> Tensor:
-        return _joined([branch(x) for branch in self.children()])
+        return ad.cat([branch(x) for branch in self.children()], 1)
 
 
 class Inception(_Branches):
@@ -171,4 +163,4 @@ class ResidualInception(Module):
         self.project, self.scale = Conv2d(width * len(kernels), channels, 1), scale
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu(x + self.scale * self.project(_joined([branch(x) for branch in self.branches])))
+        return F.relu(x + self.scale * self.project(ad.cat([branch(x) for branch in self.branches], 1)))

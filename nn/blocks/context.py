@@ -8,10 +8,8 @@ from autodiff import Tensor
 
 from .. import functional as F
 from ..distributed import ranks
-from ..layers.containers import ModuleList, Sequential
-from ..layers.dropouts import Dropout
+from ..layers import AdaptiveAvgPool2d, Dropout, ModuleList, Sequential
 from ..layers.normalization import BatchNorm2d, _BatchNorm
-from ..layers.pooling import AdaptiveAvgPool2d
 from ..layers.synchronized import SyncBatchNorm
 from ..module import Module
 from .stacks import Conv2dNormActivation
@@ -65,9 +63,8 @@ class ASPP(Module):
         dilated = [Conv2dNormActivation(in_channels, out_channels, dilation=rate) for rate in atrous_rates]
         pooled = _PooledContext(in_channels, out_channels, 1)
         self.convs = ModuleList([Conv2dNormActivation(in_channels, out_channels, 1), *dilated, pooled])
-        self.project = Sequential(
-            *Conv2dNormActivation(len(self.convs) * out_channels, out_channels, 1), Dropout(dropout)
-        )
+        mix = Conv2dNormActivation(len(self.convs) * out_channels, out_channels, 1)
+        self.project = Sequential(*mix, Dropout(dropout))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.project(ad.cat([branch(x) for branch in self.convs], 1))

@@ -1,7 +1,7 @@
 """Giving the layers of a whole model their first weights."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from autodiff import Tensor
 
@@ -10,6 +10,7 @@ from ..layers import Conv2d, ConvTranspose2d, Linear
 from ..module import Module
 
 Fill = Callable[[Tensor], Any]
+M = TypeVar("M", bound=Module)
 
 
 def he_by_outputs(weight: Tensor) -> None:
@@ -34,3 +35,10 @@ def initialize(model: Module, conv: Fill | None = he_by_outputs, linear: Fill | 
             fill(layer.weight)
             if layer.bias is not None:
                 init.constant_(layer.bias, bias)
+
+
+def zeroed(module: M) -> M:
+    """`module` with all its parameters at zero, so that at first it adds nothing."""
+    for parameter in module.parameters():
+        init.zeros_(parameter)
+    return module

@@ -8,12 +8,8 @@ from autodiff import Tensor
 from .. import functional as F
 from .. import init
 from ..functional.dropouts import check_probability
-from ..layers.activation import ReLU, ReLU6
-from ..layers.containers import Sequential
-from ..layers.convolution import Conv2d
+from ..layers import BatchNorm2d, Conv2d, Linear, ReLU, ReLU6, Sequential
 from ..layers.layer_fusion import normalized
-from ..layers.linear import Linear
-from ..layers.normalization import BatchNorm2d
 from ..module import Module
 from .stacks import Conv2dNormActivation, Maker
 
@@ -118,14 +114,16 @@ class Bottleneck(_Residual):
     """
 
     expansion = 4
+    # How many times narrower the first convolution is than the second.
+    _narrowing = 1
 
     def _convolutions(
         self, inplanes: int, planes: int, stride: int, groups: int, base_width: int, dilation: int
     ) -> list[Conv2d]:
         width = planes * base_width // 64 * groups
         return [
-            Conv2d(inplanes, width, 1, bias=False),
-            Conv2d(width, width, 3, stride, dilation, dilation, groups, bias=False),
+            Conv2d(inplanes, width // self._narrowing, 1, bias=False),
+            Conv2d(width // self._narrowing, width, 3, stride, dilation, dilation, groups, bias=False),
             Conv2d(width, planes * self.expansion, 1, bias=False),
         ]
 

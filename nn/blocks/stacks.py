@@ -6,13 +6,7 @@ from collections.abc import Callable, Sequence
 from autodiff import Tensor
 
 from ..functional.spatial import Size, per_axis
-from ..layers.activation import ReLU
-from ..layers.containers import Sequential
-from ..layers.convolution import Conv2d
-from ..layers.dropouts import Dropout
-from ..layers.linear import Linear
-from ..layers.normalization import BatchNorm2d
-from ..layers.resizing import Upsample
+from ..layers import BatchNorm2d, Conv2d, Dropout, Linear, ReLU, Sequential, Upsample
 from ..module import Module
 
 __all__ = [

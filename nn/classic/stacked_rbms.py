@@ -10,9 +10,8 @@ from autodiff.devices import Device
 from autodiff.dtypes import DType
 
 from .. import functional as F
+from ..layers import Linear, ModuleList, Sequential
 from ..layers.activation import Sigmoid
-from ..layers.containers import ModuleList, Sequential
-from ..layers.linear import Linear
 from ..module import Module
 from .undirected import RBM, EnergyModel, coin_flips
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from autodiff import Tensor
 
-from .. import init
 from ..blocks import MLP
+from ..blocks.initialization import zeroed
 from ..functional.spatial import Size, per_axis
 from ..module import Module
 from . import regions
@@ -74,16 +74,13 @@ class DeformRoIPool(Module):
         self.plain = RoIAlign(output_size, spatial_scale, sampling_ratio, aligned=True)
         bins = math.prod(self.output_size)
         self.predictor = MLP(channels * bins, [hidden, hidden, (2 + modulated) * bins])
-        for parameter in self.predictor[-2].parameters():
-            init.zeros_(parameter)
+        zeroed(self.predictor[-2])
 
     def forward(self, input: Tensor, rois: Regions) -> Tensor:
         plain = self.plain
         moves = self.predictor(plain(input, rois).flatten(1)).unflatten(1, (2 + self.modulated, *self.output_size))
-        mask = moves[:, 2:].sigmoid() if self.modulated else None
-        return regions.deform_roi_pool(
-            input, rois, moves[:, :2], plain.spatial_scale, plain.sampling_ratio, self.gamma, mask
-        )
+        offset, mask = moves[:, :2], moves[:, 2:].sigmoid() if self.modulated else None
+        return regions.deform_roi_pool(input, rois, offset, plain.spatial_scale, plain.sampling_ratio, self.gamma, mask)
 
 
 class MultiScaleRoIAlign(Module):

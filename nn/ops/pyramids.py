@@ -74,11 +74,9 @@ class FeaturePyramidNetwork(Module):
         extra_blocks: Module | None = None,
         norm_layer: Maker | None = None,
     ) -> None:
-        plain: dict[str, Any] = {"norm_layer": norm_layer, "activation_layer": None}
-        self.inner_blocks = ModuleList(Conv2dNormActivation(c, out_channels, 1, **plain) for c in in_channels_list)
-        self.layer_blocks = ModuleList(
-            Conv2dNormActivation(out_channels, out_channels, **plain) for _ in in_channels_list
-        )
+        conv = functools.partial(Conv2dNormActivation, norm_layer=norm_layer, activation_layer=None)
+        self.inner_blocks = ModuleList(conv(c, out_channels, 1) for c in in_channels_list)
+        self.layer_blocks = ModuleList(conv(out_channels, out_channels) for _ in in_channels_list)
         _initialise(self)
         self.extra_blocks = extra_blocks
 
@@ -105,13 +103,9 @@ class PathAggregationNetwork(FeaturePyramidNetwork):
         norm_layer: Maker | None = None,
     ) -> None:
         super().__init__(in_channels_list, out_channels, extra_blocks, norm_layer)
-        self.down_blocks, self.merge_blocks = (
-            ModuleList(
-                Conv2dNormActivation(out_channels, out_channels, stride=stride, norm_layer=norm_layer)
-                for _ in in_channels_list[1:]
-            )
-            for stride in (2, 1)
-        )
+        conv = functools.partial(Conv2dNormActivation, out_channels, out_channels, norm_layer=norm_layer)
+        self.down_blocks = ModuleList(conv(stride=2) for _ in in_channels_list[1:])
+        self.merge_blocks = ModuleList(conv() for _ in in_channels_list[1:])
 
     def _mixed(self, inputs: list[Tensor]) -> list[Tensor]:
         levels = super()._mixed(inputs)
@@ -180,12 +174,8 @@ class BiFPN(Module):
             raise ValueError(f"BiFPN: needs 2 levels and 1 repeat or more, got {len(widths)} and {repeats}")
         self.inputs = len(in_channels_list)
         self.extra_blocks = ModuleList(_projection(c, out_channels, norm_layer) for c in widths[self.inputs - 1 : -1])
-        self.layers = Sequential(
-            *(
-                _BiFPNLayer([out_channels] * len(widths) if i else widths, out_channels, norm_layer)
-                for i in range(repeats)
-            )
-        )
+        layer_inputs = [widths] + [[out_channels] * len(widths)] * (repeats - 1)
+        self.layers = Sequential(*(_BiFPNLayer(inputs, out_channels, norm_layer) for inputs in layer_inputs))
 
     def forward(self, x: Maps) -> Maps:
         _check_levels(self, x, self.inputs)

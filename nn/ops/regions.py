@@ -175,9 +175,8 @@ def deform_roi_pool(
     cells = x.new_tensor([[(j, i) for j in range(bins[1])] for i in range(bins[0])])
     sizes, shares = box_sizes(corners), x.new_tensor([1 / bins[1], 1 / bins[0]])
     starts = corners[..., :2] + sizes * (cells * shares + gamma * offset.movedim(1, -1))
-    taps = _sampled(
-        ad.cat([starts, starts + sizes * shares], -1).flatten(0, 2), (1, 1), x.shape[2:], sampling_ratio, True
-    )
+    bin_boxes = ad.cat([starts, starts + sizes * shares], -1).flatten(0, 2)
+    taps = _sampled(bin_boxes, (1, 1), x.shape[2:], sampling_ratio, True)
     pooled = _summed(_pixels(x), taps, _origins(x, images.repeat_interleave(math.prod(bins))), x.shape[3])
     pooled = pooled.reshape(len(corners), *bins, x.shape[1]).movedim(-1, 1)
     return pooled if scales is None else pooled * scales

@@ -44,13 +44,12 @@ class _Panel:
         self.boxes: list[tuple[int, float | None, np.ndarray]] = []
         fields = annotation if isinstance(annotation, Mapping) else {"semantic": annotation}
         maps = next((as_array(fields[key]) for key in ("panoptic", "semantic") if key in fields), None)
-        if maps is None and not fields.keys() & {"boxes", "masks"}:
+        has_objects = "boxes" in fields or "masks" in fields
+        if maps is None and not has_objects:
             raise ValueError(f"annotated: expected boxes, masks, or a semantic or panoptic map, got {list(fields)}")
         if maps is not None:
             self._add_map(maps, ignore_index)
-        for index, label in enumerate(
-            as_array(fields["labels"]).tolist() if fields.keys() & {"boxes", "masks"} else ()
-        ):
+        for index, label in enumerate(as_array(fields["labels"]).tolist() if has_objects else ()):
             score = as_array(fields["scores"][index]).item() if "scores" in fields else None
             if score is None or score >= score_threshold:
                 if "boxes" in fields:
@@ -80,14 +79,8 @@ class _Panel:
         axes.imshow(self.pixels, extent=(0, width, height, 0), interpolation="nearest")
         for _, mask in self.regions:  # outlines tell apart the instances of one class
             if mask.any():
-                axes.contour(
-                    np.arange(width + 2) - 0.5,
-                    np.arange(height + 2) - 0.5,
-                    np.pad(mask, 1),
-                    [0.5],
-                    colors="w",
-                    linewidths=0.5,
-                )
+                xs, ys = np.arange(width + 2) - 0.5, np.arange(height + 2) - 0.5
+                axes.contour(xs, ys, np.pad(mask, 1), [0.5], colors="w", linewidths=0.5)
         for label, score, (left, top, right, bottom) in self.boxes:
             axes.plot([left, right, right, left, left], [top, top, bottom, bottom, top], color=_colour(label))
             caption = literal(names[label]) + ("" if score is None else f" {score:.2f}")
@@ -134,9 +127,8 @@ def annotated(
     lines = []
     for number, panel in enumerate(panels):
         for label, score, box in panel.boxes:
-            lines.append(
-                [number, names[label], "" if score is None else score, f"box {np.rint(box).astype(int).tolist()}"]
-            )
+            corners = np.rint(box).astype(int).tolist()
+            lines.append([number, names[label], "" if score is None else score, f"box {corners}"])
         lines += [[number, names[label], "", f"{mask.sum()} pixels"] for label, mask in panel.regions]
     size = _PANEL_INCHES * columns, _PANEL_INCHES * rows + 0.5
     return Plot([panel.pixels for panel in panels], Table(["image", "class", "score", "extent"], lines), paint, size)

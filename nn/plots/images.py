@@ -46,12 +46,9 @@ def _grid(tiles: np.ndarray, title: str) -> Plot:
         gap = max(height, width) / 10
         for i, tile in enumerate(tiles):
             top, left = i // columns * (height + gap), i % columns * (width + gap)
-            shown, options = (
-                (np.nan_to_num(tile / reach).clip(-1, 1) / 2 + 0.5, {}) if tile.ndim == 3 else (tile, scale)
-            )
-            image = axes.imshow(
-                shown, extent=(left, left + width, top + height, top), interpolation="nearest", **options
-            )
+            shown = np.nan_to_num(tile / reach).clip(-1, 1) / 2 + 0.5 if tile.ndim == 3 else tile
+            extent = left, left + width, top + height, top
+            image = axes.imshow(shown, extent=extent, interpolation="nearest", **(scale if tile.ndim == 2 else {}))
         axes.set(xlim=(-gap, columns * (width + gap)), ylim=(rows * (height + gap), -gap), xticks=[], yticks=[])
         axes.set_facecolor("0.6")
         if tiles.ndim == 3:

@@ -26,9 +26,8 @@ def _width(layers: int) -> float:
 def _mark(axes: Any, places: list[int], marker: str, colour: str, meaning: str) -> None:
     """Mark layers along the foot of the axes."""
     if places:
-        axes.plot(
-            places, [0.03] * len(places), marker, color=colour, label=meaning, transform=axes.get_xaxis_transform()
-        )
+        foot = [0.03] * len(places)
+        axes.plot(places, foot, marker, color=colour, label=meaning, transform=axes.get_xaxis_transform())
 
 
 def _root_mean_square(tensor: Tensor) -> float:

@@ -12,7 +12,7 @@ from autodiff import Tensor, optim
 from autodiff.core.modes import using
 from autodiff.counts import require_counts
 
-from .. import init
+from ..blocks.initialization import zeroed
 from ..layers import Embedding, Linear, LSTMCell
 from ..module import Module
 from .space import Genome, Path, Space
@@ -31,9 +31,7 @@ class _Controller(Module):
         *starts, rows = itertools.accumulate(space.decisions.values(), initial=1)
         self.first_rows = dict(zip(space.decisions, starts, strict=True))
         self.embedding, self.cell = Embedding(rows, hidden_size), LSTMCell(hidden_size, hidden_size)
-        self.head = Linear(hidden_size, rows)
-        for parameter in self.head.parameters():
-            init.zeros_(parameter)
+        self.head = zeroed(Linear(hidden_size, rows))
 
     def forward(self, rng: np.random.Generator) -> tuple[Genome, Tensor, Tensor]:
         """Draw a genome. Also returns its log probability, and the summed entropy of its decisions."""

@@ -29,20 +29,12 @@ class SEBottleneck(Bottleneck):
 class _SENet154Block(SEBottleneck):
     """Its first convolution is half as wide, and a shortcut that strides has a 3x3 kernel."""
 
+    _narrowing = 2
+
     def __init__(self, inplanes: int, planes: int, *args: Any, **options: Any) -> None:
         super().__init__(inplanes, planes, *args, **options)
         if isinstance(self.downsample, Sequential) and self.stride > 1:
             self.downsample[0] = Conv2d(inplanes, planes * self.expansion, 3, self.stride, 1, bias=False)
-
-    def _convolutions(
-        self, inplanes: int, planes: int, stride: int, groups: int, base_width: int, dilation: int
-    ) -> list[Conv2d]:
-        width = planes * base_width // 64 * groups
-        return [
-            Conv2d(inplanes, width // 2, 1, bias=False),
-            Conv2d(width // 2, width, 3, stride, dilation, dilation, groups, bias=False),
-            Conv2d(width, planes * self.expansion, 1, bias=False),
-        ]
 
 
 class SKBottleneck(Bottleneck):
