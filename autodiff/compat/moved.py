@@ -39,6 +39,9 @@ _MOVES = [
     ("nn.models.classification", "hmax lenet neocognitron", "nn.models.classification.early.{}"),
     ("nn.models.classification", "condensenet efficientnet mnasnet", "nn.models.classification.mobile.{}"),
     ("nn.models.classification", "mobilenet shufflenet squeezenet", "nn.models.classification.mobile.{}"),
+    ("nn.models.classification", "msranet", "nn.models"),
+    ("nn.models.segmentation", "pspnet", "nn.models"),
+    ("nn.models.instances", "merging", "nn.models.detection.heads"),
     ("nn.models.generative", "sequences", "nn.models.generative.language"),
     ("optim.lr_scheduler", "factors", "optim.lr_scheduler"),
 ]

@@ -17,7 +17,7 @@ from .dropouts import Dropout, Dropout1d
 from .embeddings import Embedding
 from .linear import Bilinear, Flatten, Identity, Linear, Unflatten
 from .normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, LayerNorm, LocalResponseNorm
-from .pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d, SpatialPyramidPool
+from .pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
 from .recurrent import GRU, LSTM, RNN, LSTMCell
 from .resizing import ChannelShuffle, PixelUnshuffle, Upsample
 from .structured_filters import GaborConv2d, LearnedGroupConv2d

@@ -87,9 +87,8 @@ def create(
         raise ValueError(f"create: features_only needs a classifier, and {name} is a model for {task}")
     if out_strides is not None and not features_only:
         raise ValueError("create: out_strides needs features_only=True")
-    return create_part(
-        name, lambda model: Backbone(model, out_strides) if features_only else model, pretrained, options
-    )
+    part_of = functools.partial(Backbone, out_strides=out_strides) if features_only else lambda model: model
+    return create_part(name, part_of, pretrained, options)
 
 
 def create_part(name: str, part_of: Callable[[Any], Any], pretrained: Pretrained, options: Mapping[str, Any]) -> Any:

@@ -11,8 +11,6 @@ from ...module import Module
 from ..registry import register
 from .inception_plans import InceptionNet, Step, average, conv, in_order, max_pool, mixed, scaled
 
-__all__: list[str] = []
-
 
 class _SideHead(Module):
     def __init__(self, in_channels: int, num_classes: int) -> None:

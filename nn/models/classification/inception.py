@@ -9,7 +9,6 @@ from ...module import Module
 from ..registry import register
 from .inception_plans import InceptionNet, Step, average, conv, in_order, max_pool, mixed, residual
 
-__all__: list[str] = []
 _ROW3, _COLUMN3, _ROW7, _COLUMN7 = (1, 3), (3, 1), (1, 7), (7, 1)
 
 

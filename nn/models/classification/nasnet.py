@@ -126,7 +126,5 @@ class NASNet(Classifier):
 register("classification", NASNet, {
     "nasnetamobile": {},
     "nasnetalarge": {"depth": 6, "width": 168, "stem_width": 96, "skip_reduction_input": True},
-    "nasnet_mini": {
-        "depth": 1, "width": 32, "stem_width": 16, "stages": 1, "dropout": 0.0, "num_classes": 10,
-    },
+    "nasnet_mini": {"depth": 1, "width": 32, "stem_width": 16, "stages": 1, "dropout": 0.0, "num_classes": 10},
 })  # fmt: skip

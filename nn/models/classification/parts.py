@@ -1,9 +1,9 @@
-"""Layers and widths that several families of classifiers are built with."""
+"""What several families of classifiers are built with."""
 
+import autodiff as ad
 from autodiff import Tensor
 
-from ...blocks import Maker
-from ...layers import Dropout, Linear, ReLU, Sequential
+from ...layers import Sequential
 
 
 class Residual(Sequential):
@@ -19,10 +19,11 @@ def round_channels(width: float, multiple: int = 8) -> int:
     return nearest + multiple if nearest < 0.9 * width else nearest
 
 
-def dense_head(features: int, hidden: int, num_classes: int, dropout: float, activation: Maker = ReLU) -> Sequential:
-    """VGG's two hidden layers and its output layer."""
-    return Sequential(
-        Linear(features, hidden), activation(), Dropout(dropout),
-        Linear(hidden, hidden), activation(), Dropout(dropout),
-        Linear(hidden, num_classes),
-    )  # fmt: skip
+def random_patches(maps: Tensor, size: int, count: int) -> Tensor:
+    """(count, C, size, size), each cut from a random place of a random one of `maps` (N, C, H, W)."""
+    samples, _, height, width = maps.shape
+    if samples == 0 or min(height, width) < size:
+        raise ValueError(f"cannot cut {size}x{size} patches from maps of shape {maps.shape}; use more or larger images")
+    sample, top, left = (ad.randint(n, (count, 1, 1)) for n in (samples, height - size + 1, width - size + 1))
+    offsets = ad.arange(size)
+    return maps.movedim(1, -1)[sample, top + offsets[:, None], left + offsets].movedim(-1, 1)

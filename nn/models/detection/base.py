@@ -126,12 +126,8 @@ class Detector(Module):
         if not stacks:
             raise ValueError(f"{name}: got no images")
         for number, stack in enumerate(stacks):
-            if (
-                stack.ndim != 4
-                or stack.shape[1] not in (1, channels)
-                or not stack.numel()
-                or not stack.is_floating_point()
-            ):
+            has_pixels = stack.ndim == 4 and stack.shape[1] in (1, channels) and stack.numel() > 0
+            if not has_pixels or not stack.is_floating_point():
                 raise ValueError(
                     f"{name}: expected floats in [0, 1], as a list of ({channels}, H, W) or one (N, {channels}, H, W); "
                     f"images{[number] if listed else ''} is {stack.dtype} of shape {stack.shape[listed:]}"
@@ -163,9 +159,8 @@ class Detector(Module):
             objects, masks = checked_objects(targets, originals, stacks[0], self.num_classes, self.needs_masks)
 
         sizes = [self._scaled_size(size) for size in originals]
-        height, width = (
-            math.ceil(max(side) / self.size_divisible) * self.size_divisible for side in zip(*sizes, strict=True)
-        )
+        multiple = self.size_divisible
+        height, width = (math.ceil(max(side) / multiple) * multiple for side in zip(*sizes, strict=True))
         mean, std = (stacks[0].new_tensor(values)[:, None, None] for values in (self.image_mean, self.image_std))
         parts = stacks[0].split(1) if len(stacks) == 1 and len(set(sizes)) > 1 else stacks
         scaled = [resized_to((part - mean) / std, size) for part, size in zip(parts, sizes, strict=False)]
@@ -174,9 +169,8 @@ class Detector(Module):
 
         if self.training:
             if sizes != originals:
-                objects = objects._replace(
-                    boxes=ad.where(objects.valid[..., None], objects.boxes * batch.scales(), objects.boxes)
-                )
+                boxes = ad.where(objects.valid[..., None], objects.boxes * batch.scales(), objects.boxes)
+                objects = objects._replace(boxes=boxes)
             if masks:
                 planes = ad.cat([batch.to_input(i, own) for i, own in enumerate(masks)]).to(batch.images.device)
                 counts = [len(own) for own in masks]
@@ -186,9 +180,8 @@ class Detector(Module):
 
     def restore(self, detections: Detections, batch: Batch) -> Detections:
         """What `detect` found, in the pixels of the original images, with "masks" as (D, 1, H, W)."""
-        for image, (found, scale, size) in enumerate(
-            zip(detections, batch.scales(), batch.original_sizes, strict=True)
-        ):
+        rows = zip(detections, batch.scales(), batch.original_sizes, strict=True)
+        for image, (found, scale, size) in enumerate(rows):
             found["boxes"] = ops.clip_boxes_to_image(found["boxes"] / scale, size)
             if "box_masks" in found:
                 masks = ops.paste_masks(found.pop("box_masks"), found["boxes"], size, self.whole_pixel_masks)

@@ -13,7 +13,7 @@ from ..registry import register
 from .backbones import SMALL, BackboneLike, BackboneWithFPN, Maps, Pretrained, coarsest, make_backbone
 from .base import Batch, Detections, Detector, Losses
 from .heads import taken
-from .roi_heads import FastRCNNPredictor, RoIHeads, Samples, TwoMLPHead
+from .roi_heads import Samples, fast_rcnn_heads
 from .rpn import RegionProposalNetwork, stride_anchors
 
 __all__ = ["FasterRCNN"]
@@ -70,12 +70,8 @@ class FasterRCNN(Detector):
         scales = anchor_scales or ((8,) if fpn_levels else (8, 16, 32))
         anchors = stride_anchors(self.strides, scales, aspect_ratios, offset=0.5 * aligned)
         self.rpn = RegionProposalNetwork(channels, rpn_options.pop("anchor_generator", anchors), **rpn_options)
-        self.roi_heads = RoIHeads(
-            PyramidPool(pooled_strides, pooled_size, canonical_scale, aligned),
-            TwoMLPHead(channels * pooled_size**2, representation_size),
-            FastRCNNPredictor(representation_size, num_classes),
-            **box_options,
-        )
+        pool, values = PyramidPool(pooled_strides, pooled_size, canonical_scale, aligned), channels * pooled_size**2
+        self.roi_heads = fast_rcnn_heads(pool, values, representation_size, num_classes, **box_options)
 
     def features(self, batch: Batch) -> Maps:
         """The maps that both stages read."""
@@ -105,14 +101,10 @@ SMALL_RPN = {
     "rpn_pre_nms_top_n_train": 64, "rpn_post_nms_top_n_train": 48, "rpn_pre_nms_top_n_test": 64,
     "rpn_post_nms_top_n_test": 32, "rpn_batch_size_per_image": 64,
 }  # fmt: skip
-SMALL_HEADS = {
-    "pooled_size": 5,
-    "representation_size": 128,
-    "box_batch_size_per_image": 24,
-    "box_positive_fraction": 0.5,
-}
-SMALL_FPN = SMALL | SMALL_RPN | SMALL_HEADS | {
-    "fpn_channels": 32, "anchor_scales": (3,), "canonical_scale": 64, "aligned": True, "box_detections_per_img": 20,
+SMALL_FPN = SMALL | SMALL_RPN | {
+    "fpn_channels": 32, "anchor_scales": (3,), "pooled_size": 5, "canonical_scale": 64, "aligned": True,
+    "representation_size": 128, "box_batch_size_per_image": 24, "box_positive_fraction": 0.5,
+    "box_detections_per_img": 20,
 }  # fmt: skip
 
 register("detection", FasterRCNN, {

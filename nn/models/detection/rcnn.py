@@ -1,7 +1,7 @@
 """R-CNN (Girshick et al., 2014), SPP-Net (He et al., 2014) and Fast R-CNN (Girshick, 2015)."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import autodiff as ad
@@ -19,7 +19,7 @@ from .backbones import SMALL, BackboneLike, Maps, Pretrained, make_backbone, sma
 from .base import Batch, Detections, Losses
 from .heads import initialised, taken
 from .proposals import ProposalDetector, SelectiveSearch
-from .roi_heads import FastRCNNPredictor, RoIHeads, Samples, TwoMLPHead
+from .roi_heads import RoIHeads, Samples, TwoMLPHead, fast_rcnn_heads
 from .targets import Objects
 
 __all__ = ["RCNN", "FastRCNN", "SPPNet"]
@@ -153,16 +153,11 @@ class RegionClassifier(ProposalDetector):
         return self.backbone(batch.images)
 
     def losses(self, batch: Batch) -> Losses:
-        return self.roi_heads.losses(
-            self.features(batch), self.roi_heads.sample(batch.proposals, batch.objects), batch.objects
-        )
+        maps, objects = self.features(batch), batch.objects
+        return self.roi_heads.losses(maps, self.roi_heads.sample(batch.proposals, objects), objects)
 
     def detect(self, batch: Batch) -> Detections:
         return self.roi_heads.detect(self.features(batch), batch.proposals, batch)
-
-
-def _last_channels(backbone: Module) -> int:
-    return backbone.channels[max(backbone.channels)]
 
 
 class RCNN(RegionClassifier):
@@ -187,7 +182,8 @@ class RCNN(RegionClassifier):
         box_options = taken(options, "box_")
         super().__init__(num_classes, **options)
         body = make_backbone(backbone, pretrained_backbone, frozen_norm)
-        pool, values = WarpedRegions(body, crop_size, context, pooled_size), _last_channels(body) * pooled_size**2
+        pool = WarpedRegions(body, crop_size, context, pooled_size)
+        values = body.channels[max(body.channels)] * pooled_size**2
         self.roi_heads = SVMHeads(pool, values, representation_size, num_classes, **box_options)
 
     def features(self, batch: Batch) -> Maps:
@@ -196,6 +192,8 @@ class RCNN(RegionClassifier):
 
 class SPPNet(RegionClassifier):
     """The backbone runs once, and each proposal is pooled over all `grids` for `SVMHeads`. Options are as `RCNN`'s."""
+
+    _heads: Callable[..., RoIHeads] = SVMHeads
 
     def __init__(
         self,
@@ -211,23 +209,19 @@ class SPPNet(RegionClassifier):
         box_options = taken(options, "box_")
         super().__init__(num_classes, **options)
         self.backbone = make_backbone(backbone, pretrained_backbone, frozen_norm, max_stride=16)
-        values = _last_channels(self.backbone) * sum(grid**2 for grid in grids)
+        values = self.backbone.channels[max(self.backbone.channels)] * sum(grid**2 for grid in grids)
         self.roi_heads = self._heads(GridPool(grids), values, representation_size, num_classes, **box_options)
-
-    def _heads(self, pool: Module, values: int, width: int, num_classes: int, **options: Any) -> RoIHeads:
-        return SVMHeads(pool, values, width, num_classes, **options)
 
 
 class FastRCNN(SPPNet):
     """`SPPNet` with one grid, and one loss for classes and boxes in place of the SVMs and the ridge regression."""
 
+    _heads = staticmethod(fast_rcnn_heads)
+
     def __init__(
         self, backbone: BackboneLike = "vgg16", num_classes: int = 21, *, pooled_size: int = 7, **options: Any
     ) -> None:
         super().__init__(backbone, num_classes, grids=(pooled_size,), **options)
-
-    def _heads(self, pool: Module, values: int, width: int, num_classes: int, **options: Any) -> RoIHeads:
-        return RoIHeads(pool, TwoMLPHead(values, width), FastRCNNPredictor(width, num_classes), **options)
 
 
 _PAPER = {"min_size": 600, "max_size": 1000, "box_batch_size_per_image": 64}

@@ -81,10 +81,8 @@ class AnchorDetector(Detector):
 
     def detect(self, batch: Batch) -> Detections:
         logits, codes, levels = self.predict(batch)
-        boxes = self.coder.decode(codes, ad.cat(levels))
-        return self.selection(
-            batch, boxes, logits[..., 1 - self.num_classes :].sigmoid(), [len(level) for level in levels]
-        )
+        boxes, scores = self.coder.decode(codes, ad.cat(levels)), logits[..., 1 - self.num_classes :].sigmoid()
+        return self.selection(batch, boxes, scores, [len(level) for level in levels])
 
 
 class AnchorHead(Module):

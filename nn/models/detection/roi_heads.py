@@ -1,7 +1,7 @@
 """The second stage of a detector: a class and a better box for each proposal (Girshick, 2015)."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import autodiff as ad
 from autodiff import Tensor
@@ -135,3 +135,8 @@ class RoIHeads(Module):
         logits, codes = self(maps, proposals.boxes)
         boxes = self.coder.decode(codes[:, :, 1:], proposals.boxes[:, :, None])
         return self.selection(batch, boxes, ad.where(proposals.valid[..., None], self.probabilities(logits), -ad.inf))
+
+
+def fast_rcnn_heads(pool: Pool, pooled_values: int, width: int, num_classes: int, **options: Any) -> RoIHeads:
+    """Fast R-CNN's `RoIHeads`: two dense layers of `width` units on the `pooled_values` of each region."""
+    return RoIHeads(pool, TwoMLPHead(pooled_values, width), FastRCNNPredictor(width, num_classes), **options)

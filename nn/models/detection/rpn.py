@@ -102,9 +102,7 @@ class RegionProposalNetwork(Module):
         matches = self.matcher(objects.iou(anchors))
         drawn, positive, used = self.sampler(matches)
         wanted = self.coder.encode(objects.boxes_at(matches.gather(1, drawn)), anchors[drawn])
-        errors = F.binary_cross_entropy_with_logits(
-            logits.gather(1, drawn), positive.to(logits.dtype), reduction="none"
-        )
+        errors = F.binary_cross_entropy_with_logits(logits.gather(1, drawn), positive.to(logits), reduction="none")
         count = used.sum()
         return {
             "loss_objectness": mean_over(errors * used, count),

@@ -68,9 +68,8 @@ class _Features(Module):
     def __init__(self, body: Module, extra_channels: Sequence[int]) -> None:
         own = list(coarsest(body.channels, 2).values())
         self.body, self.widths = body, [*own, *extra_channels]
-        self.extra = ModuleList(
-            _extra(*pair, 2, BatchNorm2d) for pair in itertools.pairwise([own[-1], *extra_channels])
-        )
+        pairs = itertools.pairwise([own[-1], *extra_channels])
+        self.extra = ModuleList(_extra(*pair, 2, BatchNorm2d) for pair in pairs)
 
     def forward(self, images: Tensor) -> Maps:
         maps = list(coarsest(self.body(images), 2).values())
@@ -204,9 +203,8 @@ class DSSDHead(SSDHead):
 
     def __init__(self, widths: Sequence[int], anchors: Sequence[int], num_classes: int, channels: int = 512) -> None:
         decoded = [*[channels] * (len(widths) - 1), widths[-1]]
-        self.deconvolutions = ModuleList(
-            _Deconvolution(*pair, channels) for pair in zip(widths, decoded[1:], strict=False)
-        )
+        pairs = zip(widths, decoded[1:], strict=False)
+        self.deconvolutions = ModuleList(_Deconvolution(*pair, channels) for pair in pairs)
         self.predictions = ModuleList(_Prediction(width, 2 * channels) for width in decoded)
         super().__init__([2 * channels] * len(widths), anchors, num_classes)
 

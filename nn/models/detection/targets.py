@@ -169,8 +169,7 @@ def checked_objects(
     if any("iscrowd" in target for target in targets):
         singles = [~_checked_crowds(target, i, counts[i]).to(like.device) for i, target in enumerate(targets)]
         kept, counts = ad.cat(singles), [int(own.sum()) for own in singles]
-        boxes = boxes[kept]
-        labels = labels[kept]
+        boxes, labels = boxes[kept], labels[kept]
         masks = [own[singles[i].to(own.device)] for i, own in enumerate(masks)]
     boxes, valid = padded(boxes, counts, like.new_tensor([0, 0, 1, 1]))
     return Objects(boxes, padded(labels, counts, labels.new_zeros(()))[0], valid), masks

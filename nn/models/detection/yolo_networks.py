@@ -11,25 +11,14 @@ from ... import functional as F
 from ... import init
 from ...blocks import Conv2dNormActivation, Maker
 from ...blocks.initialization import initialize
-from ...layers import (
-    AdaptiveAvgPool2d,
-    Dropout,
-    Flatten,
-    Identity,
-    LeakyReLU,
-    Linear,
-    MaxPool2d,
-    Mish,
-    ModuleList,
-    PixelUnshuffle,
-    Sequential,
-    SiLU,
-)
+from ...layers import Dropout, Flatten, Identity, LeakyReLU, Linear, Mish, ModuleList, PixelUnshuffle, Sequential, SiLU
+from ...layers.pooling import AdaptiveAvgPool2d, MaxPool2d
 from ...module import Module
 from ..classification.parts import Residual
 from ..segmentation.encoders import Contraction
 from .heads import initialised
 
+Layers = Iterable[Module]
 _activation = functools.partial(LeakyReLU, 0.1)
 _leaky, _mish, _silu = (
     functools.partial(Conv2dNormActivation, activation_layer=kind) for kind in (_activation, Mish, SiLU)
@@ -45,7 +34,7 @@ def _alternating(in_channels: int, narrow: int, count: int, conv: Maker = _leaky
 class _CrossStage(Module):
     """A cross-stage partial block (Wang et al., 2020): only `half` of the channels pass through `layers`."""
 
-    def __init__(self, in_channels: int, half: int, channels: int, layers: Iterable[Module], conv: Maker) -> None:
+    def __init__(self, in_channels: int, half: int, channels: int, layers: Layers, conv: Maker) -> None:
         self.through, self.around = Sequential(conv(in_channels, half, 1), *layers), conv(in_channels, half, 1)
         self.join = conv(2 * half, channels, 1)
 
@@ -122,14 +111,7 @@ class Neck(Module):
     The coarsest levels, one for each of `exits`, leave through those with `widths` channels. Lists are finest first.
     """
 
-    def __init__(
-        self,
-        top: Module,
-        downward: Iterable[Module],
-        upward: Iterable[Module],
-        exits: Iterable[Module],
-        widths: list[int],
-    ) -> None:
+    def __init__(self, top: Module, downward: Layers, upward: Layers, exits: Layers, widths: list[int]) -> None:
         self.top, self.downward, self.upward = top, ModuleList(downward), ModuleList(upward)
         self.exits, self.widths = ModuleList(exits), widths
 
@@ -161,10 +143,6 @@ def v2_neck(channels: Sequence[int]) -> Neck:
     return Neck(Sequential(_leaky(width, width), _leaky(width, width)), [], [passthrough], [Identity()], [width])
 
 
-def _halves(channels: Sequence[int]) -> list[int]:
-    return [count // 2 for count in channels]
-
-
 def _widening(halves: Sequence[int]) -> tuple[list[Module], list[int]]:
     """The exits of v3 and v4, and their widths."""
     return [_leaky(half, 2 * half) for half in halves], [2 * half for half in halves]
@@ -172,7 +150,7 @@ def _widening(halves: Sequence[int]) -> tuple[list[Module], list[int]]:
 
 def v3_neck(channels: Sequence[int]) -> Neck:
     """A feature pyramid that joins maps rather than adding them."""
-    halves = _halves(channels)
+    halves = [count // 2 for count in channels]
     downward = [
         _Junction(_leaky(above, half, 1), _alternating(half + own, half, 5))
         for own, (half, above) in zip(channels, itertools.pairwise(halves), strict=False)
@@ -182,7 +160,7 @@ def v3_neck(channels: Sequence[int]) -> Neck:
 
 def v4_neck(channels: Sequence[int]) -> Neck:
     """Pyramid pooling, and path aggregation: a pyramid, and then a path back up it."""
-    halves, downward, upward = _halves(channels), [], []
+    halves, downward, upward = [count // 2 for count in channels], [], []
     for own, (half, above) in zip(channels, itertools.pairwise(halves), strict=False):
         downward.append(_Junction(_leaky(above, half, 1), _alternating(2 * half, half, 5), _leaky(own, half, 1)))
         upward.append(_Junction(_leaky(half, above, 3, 2), _alternating(2 * above, above, 5)))

@@ -12,18 +12,8 @@ from autodiff.counts import require_counts
 
 from ... import functional as F
 from ... import init
-from ...layers import (
-    BatchNorm2d,
-    Conv2d,
-    ConvTranspose2d,
-    Flatten,
-    GroupNorm,
-    LeakyReLU,
-    ReLU,
-    Sequential,
-    Tanh,
-    Unflatten,
-)
+from ...layers import BatchNorm2d, Conv2d, ConvTranspose2d, Flatten, GroupNorm, Sequential, Unflatten
+from ...layers.activation import LeakyReLU, ReLU, Tanh
 from ...module import Module
 from ...module.training_mode import in_mode
 from ..registry import register
@@ -95,10 +85,8 @@ class DCGAN(Module):
         while size % 2 == 0 and size >= 8:
             widths, size = [*widths, 2 * widths[-1]], size // 2
 
-        self.generator = Sequential(Unflatten(1, (noise_size, 1, 1)))
-        self.generator.extend(
-            [ConvTranspose2d(noise_size, widths[-1], size, bias=False), BatchNorm2d(widths[-1]), ReLU()]
-        )
+        first = ConvTranspose2d(noise_size, widths[-1], size, bias=False)
+        self.generator = Sequential(Unflatten(1, (noise_size, 1, 1)), first, BatchNorm2d(widths[-1]), ReLU())
         for wide, narrow in itertools.pairwise(widths[::-1]):
             self.generator.extend([ConvTranspose2d(wide, narrow, 4, 2, 1, bias=False), BatchNorm2d(narrow), ReLU()])
         self.generator.extend([ConvTranspose2d(width, in_channels, 4, 2, 1), Tanh()])

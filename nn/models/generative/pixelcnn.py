@@ -59,9 +59,8 @@ class PixelCNN(Autoregressive):
         context_size: int | None = None,
     ) -> None:
         require_counts(self, depth=depth, in_channels=in_channels, kernel_size=kernel_size)
-        super().__init__(
-            num_tokens, width, context_size, (in_channels, *per_axis(image_size, 2, "PixelCNN: image_size", 1))
-        )
+        shape = (in_channels, *per_axis(image_size, 2, "PixelCNN: image_size", 1))
+        super().__init__(num_tokens, width, context_size, shape)
         if kernel_size % 2 == 0 or kernel_size < 3 or width < 2 * in_channels:
             raise ValueError(
                 "PixelCNN: needs an odd kernel_size from 3, and a width of at least twice in_channels; "

@@ -15,7 +15,7 @@ from ..detection.backbones import SMALL, BackboneLike, Maps, Pretrained, make_ba
 from ..detection.base import Batch, Detections, Detector, Losses
 from ..detection.heads import taken
 from ..detection.rcnn import GridPool
-from ..detection.roi_heads import FastRCNNPredictor, RoIHeads, Samples, TwoMLPHead
+from ..detection.roi_heads import Samples, fast_rcnn_heads
 from ..detection.selection import rows_at
 from ..detection.targets import Objects, Proposals
 from ..registry import register
@@ -74,12 +74,8 @@ class DeepMask(Detector):
             *(MaxPool2d(2, 1), Conv2d(width, channels, window // 2, dilation=2), ReLU(), Dropout(dropout)),
             *(Conv2d(channels, 2 * channels, 1), ReLU(), Dropout(dropout), Conv2d(2 * channels, 1, 1)),
         )
-        self.roi_heads = RoIHeads(
-            GridPool((pooled_size,)),
-            TwoMLPHead(width * pooled_size**2, representation_size),
-            FastRCNNPredictor(representation_size, num_classes),
-            **box_options,
-        )
+        pool, values = GridPool((pooled_size,)), width * pooled_size**2
+        self.roi_heads = fast_rcnn_heads(pool, values, representation_size, num_classes, **box_options)
 
     def slide(self, batch: Batch) -> tuple[Maps, Tensor, Tensor, Tensor]:
         """The unscaled image's maps; all windows (M, 4); their objectness logits (N, M) and masks' codes (N, M, E)."""

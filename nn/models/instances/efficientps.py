@@ -112,9 +112,8 @@ class EfficientPS(PanopticFPN):
             "num_stuff": 11, "neck": TwoWayFPN, "semantic_weight": 1.0, "min_stuff_area": 2048, "min_size": 1024,
             "max_size": 2048,
         }  # fmt: skip
-        super().__init__(
-            backbone, num_classes, mask_channels=mask_channels, mask_depth=mask_depth, **defaults | options
-        )
+        options |= {"mask_channels": mask_channels, "mask_depth": mask_depth}
+        super().__init__(backbone, num_classes, **defaults | options)
         self.hardest_share, width = hardest_share, self.backbone.channels[self.strides[0]]
         self.roi_heads.mask_head = _separable(width, mask_channels, mask_depth)
         # All levels share it, so it has no batch norm.

@@ -48,9 +48,8 @@ def voted_masks(found: dict[str, Tensor], boxes: Tensor, scores: Tensor, masks: 
     winners, voters = (ops.box_iou(found["boxes"], boxes) >= least_iou).nonzero(as_tuple=True)
     columns = found["labels"][winners] - 1
     votes, weights = reframed(masks[voters, columns], boxes[voters], found["boxes"][winners]), scores[voters, columns]
-    totals = masks.new_zeros(len(found["boxes"]), *masks.shape[2:]).index_add(
-        0, winners, votes * weights[:, None, None]
-    )
+    weighted = votes * weights[:, None, None]
+    totals = masks.new_zeros(len(found["boxes"]), *masks.shape[2:]).index_add(0, winners, weighted)
     return totals / ad.zeros_like(found["scores"]).index_add(0, winners, weights)[:, None, None]
 
 
@@ -85,8 +84,7 @@ class FCIS(Detector):
         detections_per_img: int = 100,
         **options: Any,
     ) -> None:
-        rpn_options = taken(options, "rpn_")
-        rpn_options = {"post_nms_top_n_train": 300, "post_nms_top_n_test": 300, **rpn_options}
+        rpn_options: dict[str, Any] = {"post_nms_top_n_train": 300, "post_nms_top_n_test": 300} | taken(options, "rpn_")
         super().__init__(num_classes, **options)
         self.backbone = dilated_backbone(backbone, pretrained_backbone, frozen_norm)
         self.stride, self.bins, self.detail = max(self.backbone.channels), bins, detail

@@ -13,12 +13,11 @@ from ...layers import Conv2d, Sequential
 from ...module import Module
 from ..detection.backbones import BackboneLike, Maps
 from ..detection.base import Batch, Detections, Losses
-from ..detection.heads import initialised
+from ..detection.heads import MergedLevels, initialised
 from ..detection.targets import IGNORED
 from ..registry import register
 from ..segmentation.base import resized_to
 from .mask_rcnn import SMALL_MASKS, MaskRCNN
-from .merging import MergedLevels
 
 __all__ = ["PanopticFPN"]
 

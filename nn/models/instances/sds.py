@@ -111,9 +111,8 @@ class SDS(ProposalDetector):
         super().__init__(num_classes, **options)
         body, width = make_backbone(backbone, pretrained_backbone, frozen_norm), 2 * representation_size
         values = body.channels[max(body.channels)] * pooled_size**2
-        self.pathways = ModuleList(
-            WarpedRegions(x, crop_size, context, pooled_size) for x in (body, copy.deepcopy(body))
-        )
+        bodies = body, copy.deepcopy(body)
+        self.pathways = ModuleList(WarpedRegions(x, crop_size, context, pooled_size) for x in bodies)
         self.heads = ModuleList(TwoMLPHead(values, representation_size) for _ in self.pathways)
         self.classifier = initialised(Linear(width, num_classes), std=0.01)
         self.svms = initialised(Linear(width, num_classes - 1), std=0.01)
@@ -151,9 +150,8 @@ class SDS(ProposalDetector):
         """Logits of the coarse masks (K, grid, grid) and of each segment (K, S); and which of those the frame meets."""
         grid, images = self.grid, frames[:, 0].long()
         given = segments.cropped(regions, frames, grid).flatten(1).to(features)
-        coarse = self.coarse_masks(ad.cat([features.detach(), given], 1)).unflatten(
-            1, (self.num_classes - 1, grid, grid)
-        )
+        inputs = ad.cat([features.detach(), given], 1)
+        coarse = self.coarse_masks(inputs).unflatten(1, (self.num_classes - 1, grid, grid))
         coarse = coarse.take_along_dim(labels[:, None, None, None] - 1, 1)[:, 0]
         pasted = ops.paste_masks(coarse.detach().sigmoid(), frames[:, 1:], segments.numbers.shape[1:])
         means = segments.sums(pasted[:, None], images)[:, 0] / segments.areas[images].clamp(min=1)

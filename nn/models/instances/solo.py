@@ -18,13 +18,12 @@ from ...module import Module
 from ...ops.boxes import box_sizes
 from ..detection.backbones import SMALL, BackboneLike, BackboneWithFPN, Pretrained, make_backbone
 from ..detection.base import Batch, Detections, Detector, Losses
-from ..detection.heads import initialised, tower
+from ..detection.heads import MergedLevels, group_norm, initialised, tower
 from ..detection.selection import rows_at
 from ..detection.targets import Objects
 from ..registry import register
 from ..segmentation.base import resized_to
 from .masks import best_first, best_pairs, combined, enclosing_boxes, matched_rows, mean_where, object_masks
-from .merging import MergedLevels, group_norm
 
 __all__ = ["SOLO", "SOLOv2"]
 _SMOOTH = 1e-3  # keeps Dice's ratio finite for empty masks
@@ -82,9 +81,8 @@ class SOLO(Detector):
         **options: Any,
     ) -> None:
         super().__init__(num_classes, **options)
-        neck = functools.partial(
-            ops.FeaturePyramidNetwork, extra_blocks=ops.LastLevelMaxPool() if extra_level else None
-        )
+        extra_blocks = ops.LastLevelMaxPool() if extra_level else None
+        neck = functools.partial(ops.FeaturePyramidNetwork, extra_blocks=extra_blocks)
         body = make_backbone(backbone, pretrained_backbone, frozen_norm)
         self.backbone = BackboneWithFPN(body, len(grids) - extra_level, fpn_channels, neck, extra_level)
         if not len(grids) == len(scale_ranges) == len(head_strides) == len(self.backbone.channels):
@@ -171,9 +169,8 @@ class SOLO(Detector):
             masks = logits[0].sigmoid()
             filled = masks > 0.5
             confidence = (masks * filled).sum((1, 2)) / filled.sum((1, 2)).clamp(min=1)
-            found = self.suppressed(
-                best_first(found | {"masks": masks, "scores": found["scores"] * confidence}, above=0)
-            )
+            found |= {"masks": masks, "scores": found["scores"] * confidence}
+            found = self.suppressed(best_first(found, above=0))
             masks, (height, width) = resized_to(found["masks"][:, None], batch.images.shape[2:]), batch.sizes[image]
             detections.append(found | {"masks": masks[:, 0], "boxes": enclosing_boxes(masks[:, 0, :height, :width])})
         return detections

@@ -8,14 +8,15 @@ import autodiff as ad
 from autodiff import Tensor
 
 from ... import functional as F
-from ... import init, ops
+from ... import ops
 from ...blocks import BasicBlock, Bottleneck, Conv2dNormActivation, Maker
+from ...blocks.initialization import zeroed
 from ...functional.reduction import mean_over
 from ...layers import Conv2d, ReLU, Sequential, Upsample
 from ...module import Module
 from ..detection.backbones import SMALL, BackboneLike, Pretrained, make_backbone
 from ..detection.base import Batch, Detections, Detector, Losses
-from ..detection.heads import initialised, tower
+from ..detection.heads import group_norm, initialised, tower
 from ..detection.retinanet import retina_pyramid
 from ..detection.rpn import anchors_per_location, stride_anchors
 from ..detection.selection import Selection, rows_at
@@ -23,7 +24,6 @@ from ..detection.ssd import multibox_losses
 from ..detection.targets import Objects
 from ..registry import register
 from .masks import best_first, combined, matched_rows, mean_where, object_masks
-from .merging import group_norm
 
 __all__ = ["YOLACT", "YOLACTPlusPlus"]
 
@@ -165,9 +165,7 @@ class _Deformed(ops.DeformConv2d):
     def __init__(self, conv: Module) -> None:
         window = conv.kernel_size, conv.stride, conv.padding, conv.dilation
         super().__init__(conv.in_channels, conv.out_channels, *window, conv.groups, bias=False)
-        self.weight, self.taps = conv.weight, Conv2d(conv.in_channels, 3 * 9, *window)
-        for parameter in self.taps.parameters():
-            init.zeros_(parameter)
+        self.weight, self.taps = conv.weight, zeroed(Conv2d(conv.in_channels, 3 * 9, *window))
 
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         offsets, weights = self.taps(input).split([2 * 9, 9], 1)

@@ -4,6 +4,5 @@ from .base import *
 from .deeplab import *
 from .encoders import *
 from .fcn import *
-from .pspnet import *
 from .unet import *
 from .vnet import *

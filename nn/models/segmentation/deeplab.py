@@ -21,15 +21,7 @@ __all__ = ["DeepLabV1", "DeepLabV2", "DeepLabV3", "DeepLabV3Plus"]
 
 
 class _WithCRF(HeadedSegmenter):
-    def __init__(
-        self,
-        backbone: BackboneChoice,
-        num_classes: int,
-        in_channels: int,
-        crf: bool | dict[str, Any],
-        pretrained_backbone: Pretrained,
-    ) -> None:
-        super().__init__(backbone, num_classes, in_channels, aux_loss=False, pretrained_backbone=pretrained_backbone)
+    def _add_crf(self, crf: bool | dict[str, Any]) -> None:
         self.crf = DenseCRF(**crf) if isinstance(crf, dict) else DenseCRF() if crf else None
 
     def predict(self, images: Tensor) -> dict[str, Tensor]:
@@ -56,7 +48,8 @@ class DeepLabV1(_WithCRF):
         crf: bool | dict[str, Any] = True,
         pretrained_backbone: Pretrained = False,
     ) -> None:
-        super().__init__(backbone, num_classes, in_channels, crf, pretrained_backbone)
+        super().__init__(backbone, num_classes, in_channels, aux_loss=False, pretrained=pretrained_backbone)
+        self._add_crf(crf)
         self.classifier = large_field_head(self.widths[-1], num_classes, width, 3, rate, dropout)
 
 
@@ -72,7 +65,8 @@ class DeepLabV2(_WithCRF):
         crf: bool | dict[str, Any] = True,
         pretrained_backbone: Pretrained = False,
     ) -> None:
-        super().__init__(backbone, num_classes, in_channels, crf, pretrained_backbone)
+        super().__init__(backbone, num_classes, in_channels, aux_loss=False, pretrained=pretrained_backbone)
+        self._add_crf(crf)
         self.branches = ModuleList(Conv2d(self.widths[-1], num_classes, 3, 1, rate, rate) for rate in rates)
         for branch in self.branches:
             init.normal_(branch.weight, std=0.01)
@@ -120,11 +114,8 @@ class DeepLabV3Plus(HeadedSegmenter):
         self._detail_map = strides.index(4) if 4 in strides[:-1] else 0
         self.aspp = ASPP(self.widths[-1], rates, width, dropout)
         self.detail = Conv2dNormActivation(self.widths[self._detail_map], detail_width, 1)
-        self.classifier = Sequential(
-            Conv2dNormActivation(width + detail_width, width),
-            Conv2dNormActivation(width, width),
-            Conv2d(width, num_classes, 1),
-        )
+        mixing = Conv2dNormActivation(width + detail_width, width), Conv2dNormActivation(width, width)
+        self.classifier = Sequential(*mixing, Conv2d(width, num_classes, 1))
 
     def classify(self, maps: list[Tensor]) -> Tensor:
         detail = self.detail(maps[self._detail_map])

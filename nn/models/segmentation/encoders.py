@@ -21,11 +21,7 @@ BackboneChoice = Module | str | Callable[..., Module]
 
 
 def build_backbone(
-    choice: BackboneChoice,
-    in_channels: int,
-    least_maps: int = 1,
-    by_stride: bool = False,
-    pretrained: Pretrained = False,
+    choice: BackboneChoice, in_channels: int, least_maps: int, by_stride: bool = False, pretrained: Pretrained = False
 ) -> Module:
     """The module that `choice` stands for. With `by_stride`, the keys of its maps must be their strides."""
     if isinstance(choice, str):

@@ -1,12 +1,13 @@
-"""Fully convolutional networks (Long et al., 2015): FCN-8s, and torchvision's form on a dilated ResNet."""
+"""Fully convolutional networks (Long et al., 2015): FCN-8s, torchvision's form, and PSPNet (Zhao et al., 2017)."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import autodiff as ad
 from autodiff import Tensor
 
-from ... import init
-from ...blocks import Conv2dNormActivation
+from ...blocks import Conv2dNormActivation, PyramidPooling
+from ...blocks.initialization import zeroed
 from ...layers import Conv2d, ConvTranspose2d, Dropout, ModuleList, ReLU, Sequential
 from ...module import Module
 from ..pretrained import Pretrained
@@ -14,7 +15,7 @@ from ..registry import register
 from .base import Segmenter, cropped_to, padded_to, resized_to
 from .encoders import MINI_RESNET, BackboneChoice, DilatedResNet, build_backbone, pooled_vgg
 
-__all__ = ["FCN", "FCN8s"]
+__all__ = ["FCN", "FCN8s", "PSPNet"]
 
 
 def fcn_head(in_channels: int, num_classes: int, width: int | None = None) -> Sequential:
@@ -37,21 +38,16 @@ def large_field_head(
 class HeadedSegmenter(Segmenter):
     """A `classifier` on the backbone's last map, and with `aux_loss` an FCN head on the one before it.
 
-    `pretrained_backbone` is `create`'s `pretrained` for the backbone, unless that is given as a module.
+    `pretrained`, a subclass's `pretrained_backbone`, is `create`'s for the backbone, unless that is given as a module.
     """
 
     classifier: Module
 
     def __init__(
-        self,
-        backbone: BackboneChoice,
-        num_classes: int,
-        in_channels: int,
-        aux_loss: bool,
-        pretrained_backbone: Pretrained = False,
+        self, backbone: BackboneChoice, num_classes: int, in_channels: int, aux_loss: bool, pretrained: Pretrained
     ) -> None:
         super().__init__(num_classes)
-        self.backbone = build_backbone(backbone, in_channels, 2 if aux_loss else 1, pretrained=pretrained_backbone)
+        self.backbone = build_backbone(backbone, in_channels, 2 if aux_loss else 1, pretrained=pretrained)
         self.widths = list(self.backbone.channels.values())
         self.aux_classifier = fcn_head(self.widths[-2], num_classes) if aux_loss else None
 
@@ -83,6 +79,24 @@ class FCN(HeadedSegmenter):
         self.classifier = fcn_head(self.widths[-1], num_classes, width)
 
 
+class PSPNet(HeadedSegmenter):
+    """Pyramid pooling of the last map over grids of the sizes `bins`, then an FCN head of `width` channels."""
+
+    def __init__(
+        self,
+        backbone: BackboneChoice,
+        num_classes: int = 21,
+        in_channels: int = 3,
+        aux_loss: bool = False,
+        bins: Sequence[int] = (1, 2, 3, 6),
+        width: int = 512,
+        pretrained_backbone: Pretrained = False,
+    ) -> None:
+        super().__init__(backbone, num_classes, in_channels, aux_loss, pretrained_backbone)
+        pooling = PyramidPooling(self.widths[-1], bins)
+        self.classifier = Sequential(pooling, *fcn_head(pooling.out_channels, num_classes, width))
+
+
 def _learned_upsampling(channels: int, factor: int) -> ConvTranspose2d:
     """It starts as bilinear interpolation of each channel."""
     taps = 2 * factor - factor % 2
@@ -108,15 +122,11 @@ class FCN8s(Segmenter):
         pretrained_backbone: Pretrained = False,
     ) -> None:
         super().__init__(num_classes)
-        self.backbone = build_backbone(
-            backbone, in_channels, least_maps=3, by_stride=True, pretrained=pretrained_backbone
-        )
+        self.backbone = build_backbone(backbone, in_channels, 3, by_stride=True, pretrained=pretrained_backbone)
         channels = self.backbone.channels
         self.strides = coarse, middle, fine = sorted(channels, reverse=True)[:3]
         self.classifier = large_field_head(channels[coarse], num_classes, width, kernel_size, 1, dropout)
-        self.skips = ModuleList(Conv2d(channels[stride], num_classes, 1) for stride in (middle, fine))
-        for parameter in self.skips.parameters():
-            init.zeros_(parameter)
+        self.skips = ModuleList(zeroed(Conv2d(channels[stride], num_classes, 1)) for stride in (middle, fine))
         factors = coarse // middle, middle // fine, fine
         self.upsampling = ModuleList(_learned_upsampling(num_classes, factor) for factor in factors)
 
@@ -139,4 +149,9 @@ register("segmentation", FCN, {
 register("segmentation", FCN8s, {
     "fcn8s_vgg16": {"backbone": pooled_vgg},
     "fcn8s_mini": {"backbone": _MINI_VGG, "width": 64, "kernel_size": 3, "dropout": 0.0},
+})  # fmt: skip
+register("segmentation", PSPNet, {
+    "pspnet_resnet50": {"backbone": partial(DilatedResNet, "resnet50", stem="deep")},
+    "pspnet_resnet101": {"backbone": partial(DilatedResNet, "resnet101", stem="deep")},
+    "pspnet_mini": {"backbone": MINI_RESNET, "width": 32, "aux_loss": True},
 })  # fmt: skip

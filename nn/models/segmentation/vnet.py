@@ -27,9 +27,8 @@ class _Residual(Module):
 
     def __init__(self, in_channels: int, width: int, depth: int, kernel_size: int) -> None:
         inputs = [in_channels] + [width] * (depth - 1)
-        self.layers = Sequential(
-            *(_activated(Conv3d(n, width, kernel_size, padding="same", bias=False)) for n in inputs)
-        )
+        convolutions = (Conv3d(n, width, kernel_size, padding="same", bias=False) for n in inputs)
+        self.layers = Sequential(*map(_activated, convolutions))
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.layers(x)
@@ -99,10 +98,8 @@ class VNet(EncoderDecoder):
         truth = ((labels == classes) & (classes != self.ignored())).to(chances.dtype)
         chances, axes = chances.transpose(0, 1), (1, 2, 3, 4)
         overlap, total = over_whole_batch(ad.stack([(chances * truth).sum(axes), (chances + truth).sum(axes)]))
-        dice = {"dice": (1 - (2 * overlap + 1) / (total + 1)).mean()}
-        return dice | super().losses(
-            {name: x for name, x in scores.items() if name != "out" or self.cross_entropy}, labels
-        )
+        others = {name: x for name, x in scores.items() if name != "out" or self.cross_entropy}
+        return {"dice": (1 - (2 * overlap + 1) / (total + 1)).mean()} | super().losses(others, labels)
 
 
 _MINI = {

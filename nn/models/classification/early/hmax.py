@@ -12,7 +12,7 @@ from ....module import Module
 from ....parameter import Buffer
 from ...backbone import check_images
 from ...registry import register
-from .random_patches import random_patches
+from ..parts import random_patches
 
 __all__ = ["HMAX"]
 _ORIENTATIONS = 4

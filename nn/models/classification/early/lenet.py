@@ -109,10 +109,8 @@ class LeNet5(Classifier):
         self.image_size, first = image_size, Conv2d(in_channels, 6, 5, padding=(33 - image_size) // 2)
         activation = _Squash if original else ReLU
         if original:
-            second = _SparseConv(_C3, 6, 1, bias=True)
-            self.features = Sequential(
-                first, _Squash(), _Subsampling(6), _Squash(), second, _Squash(), _Subsampling(16), _Squash()
-            )
+            layers = first, _Subsampling(6), _SparseConv(_C3, 6, 1, bias=True), _Subsampling(16)
+            self.features = Sequential(*(part for layer in layers for part in (layer, _Squash())))
         else:
             self.features = Sequential(first, ReLU(), MaxPool2d(2), Conv2d(6, 16, 5), ReLU(), MaxPool2d(2))
         output = (_Distances if original else Linear)(84, num_classes)

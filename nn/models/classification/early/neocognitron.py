@@ -11,7 +11,7 @@ from ....module import Module
 from ....parameter import Buffer
 from ...backbone import check_images
 from ...registry import register
-from .random_patches import random_patches
+from ..parts import random_patches
 
 __all__ = ["Neocognitron"]
 # How many patches each layer learns from, and in how many rounds.
@@ -37,9 +37,8 @@ class _Stage(Module):
         directions = F.normalize(self.templates.flatten(1)).view(self.templates.shape)
         excitation = F.conv2d(x, directions, padding=self.kernel // 2)
         # The V-cells' inhibition is the patch's norm.
-        inhibition = (
-            self.kernel * F.avg_pool2d(x.square().sum(1, keepdim=True), self.kernel, 1, self.kernel // 2).sqrt()
-        )
+        energy = F.avg_pool2d(x.square().sum(1, keepdim=True), self.kernel, 1, self.kernel // 2)
+        inhibition = self.kernel * energy.sqrt()
         simple = F.relu(excitation - self.threshold * inhibition) / (1 - self.threshold)
         return F.avg_pool2d(simple.square(), 3, 2, 1).sqrt()
 

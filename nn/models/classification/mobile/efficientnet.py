@@ -80,13 +80,9 @@ class EfficientNet(Classifier):
         initialize(self, linear=_uniform_by_outputs)
 
 
-_SLOW_NORM = functools.partial(BatchNorm2d, eps=0.001, momentum=0.01)
-_V2 = {
-    "fused_stages": 3,
-    "stem_width": 24,
-    "last_channel": 1280,
-    "norm_layer": functools.partial(BatchNorm2d, eps=0.001),
-}
+_NORM = functools.partial(BatchNorm2d, eps=0.001)
+_SLOW_NORM = functools.partial(_NORM, momentum=0.01)
+_V2 = {"fused_stages": 3, "stem_width": 24, "last_channel": 1280, "norm_layer": _NORM}
 _MINI = {"stem_width": 16, "dropout": 0.0, "stochastic_depth_prob": 0.0, "num_classes": 10}
 
 register("classification", EfficientNet, {

@@ -112,12 +112,7 @@ class ShuffleNetV2(Classifier):
 
 
 _MINI = {"pooled_stem": False, "num_classes": 10}
-_V2_WIDTHS = {
-    "x0_5": (24, 48, 96, 192, 1024),
-    "x1_0": (24, 116, 232, 464, 1024),
-    "x1_5": (24, 176, 352, 704, 1024),
-    "x2_0": (24, 244, 488, 976, 2048),
-}
+_V2 = {"stages_repeats": (4, 8, 4)}
 
 register("classification", ShuffleNetV1, {
     "shufflenet_v1_g3": {"widths": (240, 480, 960), "groups": 3},
@@ -125,9 +120,9 @@ register("classification", ShuffleNetV1, {
     "shufflenet_v1_mini": _MINI | {"widths": (64, 128), "depths": (1, 2), "groups": 2},
 })  # fmt: skip
 register("classification", ShuffleNetV2, {
-    **{
-        f"shufflenet_v2_{scale}": {"stages_repeats": (4, 8, 4), "stages_out_channels": widths}
-        for scale, widths in _V2_WIDTHS.items()
-    },
+    "shufflenet_v2_x0_5": _V2 | {"stages_out_channels": (24, 48, 96, 192, 1024)},
+    "shufflenet_v2_x1_0": _V2 | {"stages_out_channels": (24, 116, 232, 464, 1024)},
+    "shufflenet_v2_x1_5": _V2 | {"stages_out_channels": (24, 176, 352, 704, 1024)},
+    "shufflenet_v2_x2_0": _V2 | {"stages_out_channels": (24, 244, 488, 976, 2048)},
     "shufflenet_v2_mini": _MINI | {"stages_repeats": (2, 1), "stages_out_channels": (16, 32, 64, 128)},
 })  # fmt: skip
