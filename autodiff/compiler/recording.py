@@ -306,6 +306,6 @@ def _same_layout_copy(array: np.ndarray) -> np.ndarray:
     """A copy with the very same strides, which a program was planned for."""
     if isinstance(array, DeviceArray):
         return array.same_layout_copy()
-    copy = room_for(array, gpu=False)
+    copy = room_for(array)
     copy[...] = array
     return copy

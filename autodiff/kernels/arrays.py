@@ -9,17 +9,18 @@ import numpy as np
 Array: TypeAlias = np.ndarray
 # The types of what NumPy itself can read, and of an absent operand. A planned array is not one, whatever its device.
 ON_HOST = frozenset({np.ndarray, type(None), *(np.dtype(code).type for code in np.typecodes["All"])})
+# With this base, type checkers let a device's array pass for NumPy's.
+_ArrayLike: Any = object
 
 
-class DeviceArray:
+class DeviceArray(_ArrayLike):
     """An array outside main memory. A back end's subclass answers NumPy's functions, and has these besides."""
 
     __slots__ = ()
 
     device: str
     address: int
-    # A copy in C order; one in main memory; one with the same strides; the view at (offset, shape, strides, dtype).
-    copy: Callable[[], Any]
+    # A copy in main memory; a copy with the same strides; and the view at (offset, shape, strides, dtype).
     to_host: Callable[[], np.ndarray]
     same_layout_copy: Callable[[], Any]
     at: Callable[..., Any]

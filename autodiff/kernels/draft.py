@@ -14,7 +14,7 @@ from autodiff.kernels.arrays import DeviceArray, is_on_gpu
 from autodiff.kernels.formula import Formula
 from autodiff.kernels.planned import NeedsValues, Planned, drafting
 from autodiff.kernels.quiet import quiet, quietly
-from autodiff.kernels.registry import load
+from autodiff.kernels.registry import REGISTRY
 from autodiff.kernels.strided import Buffer, array_at, describe
 
 
@@ -27,6 +27,7 @@ class Block:
     strides: tuple[int, ...]
     values: Any = None
     on_gpu: bool = False
+    device = property(lambda self: "cuda" if self.on_gpu else "cpu")
 
     @property
     def nbytes(self) -> int:
@@ -166,10 +167,10 @@ def results_of(value: Any) -> list[Any]:
     return [] if value is None else [value]
 
 
-def room_for(model: Any, gpu: bool) -> Any:
-    """An uninitialised array with the very strides of a block or of another array."""
-    if gpu:
-        return load("cuda.program").room_for(model)
+def room_for(model: Any) -> Any:
+    """An uninitialised array with the very strides of a block or of another array, and on its device."""
+    if is_on_gpu(model):
+        return REGISTRY["room_for"].call(model)
     low, high = buffers.extent(model.shape, model.strides, model.dtype.itemsize)
     return np.ndarray(model.shape, model.dtype, np.empty(high - low, np.uint8), -low, model.strides)
 
@@ -241,7 +242,7 @@ class Draft:
 
     def stand_in(self, buffer: Buffer) -> Planned:
         """A planned array that lies where `buffer` does, and holds zeros."""
-        array = room_for(Block(buffer.shape, buffer.dtype, buffer.byte_strides), self.blocks[buffer.slot].on_gpu)
+        array = room_for(Block(buffer.shape, buffer.dtype, buffer.byte_strides, None, self.blocks[buffer.slot].on_gpu))
         array.fill(0)
         return Planned(array, buffer.slot, buffer.offset)
 

@@ -39,6 +39,7 @@ pad = Kernel("pad", "reference.joining", _PADDING, Entry("cuda.elementwise", _NU
 _REVERSAL = Entry("cpu.loops.joining", least="NATIVE_MOVE_ELEMENTS", when=lambda x, dims: dims and x.size)
 flip = Kernel("flip", "reference.joining", _REVERSAL, Entry("cuda.elementwise", NUMERIC)).call
 written_at_backward = Kernel("written_at_backward", None, Entry("cpu.loops.indexing"), Entry("cuda.lookups")).call
+room_for = Kernel("room_for", None, Entry("cuda.program", NUMERIC)).call
 
 dropout = Kernel("dropout", "reference.dropout", Entry("cpu.loops.dropout"), Entry("cuda.elementwise")).call
 standard_normal = Kernel("standard_normal", None, Entry("cpu.loops.sampling", [int64])).call

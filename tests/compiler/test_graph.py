@@ -28,7 +28,7 @@ def interpret(graph, arrays):
             return views[value]
         if value.slot not in memory:
             block = graph.draft.blocks[value.slot]
-            memory[value.slot] = room_for(block, gpu=False)
+            memory[value.slot] = room_for(block)
             memory[value.slot][...] = 77 if block.values is None else block.values
         return array_at(memory[value.slot], value, value.byte_strides)
 

@@ -14,7 +14,7 @@ SAME_ON_EVERY_TARGET = {"test_buffers.py", "test_runtime.py", "test_targets.py"}
 AVX2, SSE2 = ("haswell", "+avx,+avx2,+fma", 32), ("x86-64", "+sse2", 16)
 SCRIPT = """
 import sys, pytest
-from autodiff.kernels.cpu import lanes
+from autodiff.kernels.cpu.simd import lanes
 assert lanes.VECTOR_BYTES == int(sys.argv[1]), lanes.VECTOR_BYTES
 sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", *sys.argv[2:]]))
 """

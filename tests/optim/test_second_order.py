@@ -6,6 +6,7 @@ import scipy.optimize
 
 import autodiff as ad
 import optim
+from autodiff.trees import map_leaves
 from optim.line_search import SEARCHES, Line, Point, Sample
 
 NAMES = ["LBFGS", "BFGS", "DFP", "Newton"]
@@ -80,7 +81,7 @@ def test_long_wolfe_searches_match_pytorch(torch, lr):
 def test_lbfgs_continues_from_the_state_of_pytorch(torch):
     (ours, mine, my_closure), (theirs, other, other_closure) = (fitting(lib, 0, max_iter=5) for lib in (ad, torch))
     other.step(other_closure)
-    saved = ad.transforms.trees.map_leaves(lambda x: x.numpy() if torch.is_tensor(x) else x, other.state_dict())
+    saved = map_leaves(lambda x: x.numpy() if torch.is_tensor(x) else x, other.state_dict())
     mine.load_state_dict(saved)
     for parameter, value in zip(ours, theirs, strict=True):
         parameter.data.copy_(value.detach().numpy())

@@ -83,7 +83,7 @@ def _add_at(plan: Plan, target: Buffer, values: Buffer, index: Buffer, *, how: L
     return ()
 
 
-def add_at(target: Any, values: Any, index: Array, how: Lookup, join: str = "add") -> None:
+def add_at(target: Array, values: Array, index: Array, how: Lookup, join: str = "add") -> None:
     """Values for one place add up in no fixed order. `join` may also be "maximum" or "minimum"."""
     if target.dtype in dtypes.COMPLEX:
         add_at(target.real, values.real, index, how)

@@ -37,7 +37,7 @@ def send(connection: socket.socket, frames: Frames) -> None:
 
 
 def _read(connection: socket.socket, size: int) -> np.ndarray:
-    rest = memoryview(frame := kernels.empty((size,), np.dtype(np.uint8)))
+    rest = (frame := kernels.empty((size,), np.dtype(np.uint8))).data
     while rest:
         if not (count := connection.recv_into(rest, 0, _WAIT_FOR_ALL)):
             raise EOFError
