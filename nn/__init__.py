@@ -35,7 +35,6 @@ from .layers.resizing import *
 from .layers.structured_filters import *
 from .layers.synchronized import *
 from .layers.transformer import *
-from .layers.unpooling import *
 from .module import Module as Module
 from .parameter import Buffer as Buffer
 from .parameter import Parameter as Parameter

@@ -78,11 +78,7 @@ def scaled_dot_product_attention(
     stack = _leading_shape(q.shape, k.shape, v.shape, None if mask is None else mask.shape)
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
     q, k, v = (x if x.shape[:-2] == stack else x.expand(*stack, *x.shape[-2:]) for x in (q, k, v))
-    if (
-        dropout_p
-        or q.dtype not in REGISTRY["attention"].dtypes
-        or 0 in q.shape + v.shape
-        or (mask is not None and mask.requires_grad)
-    ):
+    stores_weights = dropout_p or (mask is not None and mask.requires_grad)
+    if stores_weights or q.dtype not in REGISTRY["attention"].dtypes or 0 in q.shape + v.shape:
         return ops.attend(q, k, v, mask, scale, is_causal, functools.partial(dropout, p=dropout_p))[0]
     return ops.attention(q, k, v, mask, scale=scale, causal=bool(is_causal))

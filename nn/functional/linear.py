@@ -16,11 +16,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     shape = weight._array.shape
     if len(shape) not in (1, 2) or x._array.shape[-1:] != shape[-1:]:
         raise ValueError(f"linear: an input of shape {x.shape} does not fit a weight of shape {shape}")
-    if (
-        len(shape) == 2
-        and weight._array.dtype in REGISTRY["linear"].dtypes
-        and (bias is None or bias._array.shape == shape[:1])
-    ):
+    has_usual_shapes = len(shape) == 2 and (bias is None or bias._array.shape == shape[:1])
+    if has_usual_shapes and weight._array.dtype in REGISTRY["linear"].dtypes:
         return ops.linear(x, weight, bias)
     return ops.linear_composite(x, weight, bias)
 

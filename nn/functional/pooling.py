@@ -72,9 +72,8 @@ def _pool_max(
 
     The first of equals takes the gradient, and NaN wins. `return_indices` adds the winners' flat spatial positions.
     """
-    return _largest(
-        input, sliding(name, input, kernel_size, stride, padding, dilation, ceil_mode=ceil_mode), return_indices
-    )
+    windows = sliding(name, input, kernel_size, stride, padding, dilation, ceil_mode=ceil_mode)
+    return _largest(input, windows, return_indices)
 
 
 def _pool_avg(

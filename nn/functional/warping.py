@@ -29,11 +29,8 @@ def grid_sample(
     x = as_operand(input)
     check_float(x, "grid_sample")
     (grid,), sizes = operands_like(x, grid), x.shape[2:]
-    if (
-        len(sizes) not in (2, 3)
-        or 0 in sizes
-        or (grid.ndim, *grid.shape[:: x.ndim - 1]) != (x.ndim, len(x), len(sizes))
-    ):
+    has_pixels = len(sizes) in (2, 3) and 0 not in sizes
+    if not has_pixels or grid.ndim != x.ndim or (grid.shape[0], grid.shape[-1]) != (len(x), len(sizes)):
         raise ValueError(
             f"grid_sample: expected (N, C, H, W) with a grid (N, H', W', 2), or (N, C, D, H, W) with a grid "
             f"(N, D', H', W', 3); got {x.shape} and {grid.shape}"
@@ -48,9 +45,8 @@ def grid_sample(
     ]
     corners = bool(align_corners)
     if mode == "bilinear" and len(sizes) == 2:
-        return ops.read_between(
-            x, *(ops.apply_padding(*axis, padding_mode, corners) for axis in zip(places, sizes, strict=True))
-        )
+        rows, columns = (ops.apply_padding(*axis, padding_mode, corners) for axis in zip(places, sizes, strict=True))
+        return ops.read_between(x, rows, columns)
     return ops.sample(x, places, mode, padding_mode, corners)
 
 

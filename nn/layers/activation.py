@@ -10,6 +10,7 @@ from autodiff.dtypes import DType
 from .. import functional as F
 from ..init import constant_, new_parameter, ones_
 from ..module import Module
+from .base import FunctionLayer
 from .linear import Linear
 
 __all__ = [
@@ -20,19 +21,15 @@ __all__ = [
 ]  # fmt: skip
 
 
-class _Plain(Module):
+class _Plain(FunctionLayer):
     """An activation without settings."""
-
-    _function: Callable[..., Tensor]
 
     def forward(self, input: Tensor) -> Tensor:
         return type(self)._function(input)
 
 
-class _MayOverwrite(Module):
+class _MayOverwrite(FunctionLayer):
     """An activation whose only setting is whether it writes into its input."""
-
-    _function: Callable[..., Tensor]
 
     def __init__(self, inplace: bool = False) -> None:
         super().__init__()
@@ -42,106 +39,72 @@ class _MayOverwrite(Module):
         return type(self)._function(input, self.inplace)
 
 
-class Sigmoid(_Plain):
+class Sigmoid(_Plain, function=F.sigmoid):
     """1 / (1 + exp(-x))."""
 
-    _function = F.sigmoid
 
-
-class Tanh(_Plain):
+class Tanh(_Plain, function=F.tanh):
     """The hyperbolic tangent."""
 
-    _function = F.tanh
 
-
-class LogSigmoid(_Plain):
+class LogSigmoid(_Plain, function=F.logsigmoid):
     """log(sigmoid(x))."""
 
-    _function = F.logsigmoid
 
-
-class Softsign(_Plain):
+class Softsign(_Plain, function=F.softsign):
     """x / (1 + |x|)."""
 
-    _function = F.softsign
 
-
-class Tanhshrink(_Plain):
+class Tanhshrink(_Plain, function=F.tanhshrink):
     """x - tanh(x)."""
 
-    _function = F.tanhshrink
 
-
-class Sine(_Plain):
+class Sine(_Plain, function=ad.sin):
     """sin(x)."""
 
-    _function = ad.sin
 
-
-class CosMinusX(_Plain):
+class CosMinusX(_Plain, function=F.cos_minus_x):
     """cos(x) - x."""
 
-    _function = F.cos_minus_x
 
-
-class MinSin(_Plain):
+class MinSin(_Plain, function=F.min_sin):
     """min(x, sin(x))."""
 
-    _function = F.min_sin
 
-
-class MaxSigmoid(_Plain):
+class MaxSigmoid(_Plain, function=F.max_sigmoid):
     """max(x, sigmoid(x))."""
 
-    _function = F.max_sigmoid
 
-
-class XPlusSinc(_Plain):
+class XPlusSinc(_Plain, function=F.x_plus_sinc):
     """x + sin(x) / x."""
 
-    _function = F.x_plus_sinc
 
-
-class ReLU(_MayOverwrite):
+class ReLU(_MayOverwrite, function=F.relu):
     """max(x, 0)."""
 
-    _function = F.relu
 
-
-class ReLU6(_MayOverwrite):
+class ReLU6(_MayOverwrite, function=F.relu6):
     """x limited to [0, 6]."""
 
-    _function = F.relu6
 
-
-class SELU(_MayOverwrite):
+class SELU(_MayOverwrite, function=F.selu):
     """`ELU`, with the two constants that keep the mean 0 and the variance 1."""
 
-    _function = F.selu
 
-
-class SiLU(_MayOverwrite):
+class SiLU(_MayOverwrite, function=F.silu):
     """x · sigmoid(x)."""
 
-    _function = F.silu
 
-
-class Mish(_MayOverwrite):
+class Mish(_MayOverwrite, function=F.mish):
     """x · tanh(softplus(x))."""
 
-    _function = F.mish
 
-
-class Hardsigmoid(_MayOverwrite):
+class Hardsigmoid(_MayOverwrite, function=F.hardsigmoid):
     """relu6(x + 3) / 6."""
 
-    _function = F.hardsigmoid
 
-
-class Hardswish(_MayOverwrite):
+class Hardswish(_MayOverwrite, function=F.hardswish):
     """x · relu6(x + 3) / 6."""
-
-    _function = F.hardswish
 
 
 class Hardtanh(Module):
@@ -265,9 +228,7 @@ class GLU(Module):
         return F.glu(input, self.dim)
 
 
-class _OverClasses(Module):
-    _function: Callable[..., Tensor]
-
+class _OverClasses(FunctionLayer):
     def __init__(self, dim: int | None = None, temperature: float = 1.0) -> None:
         super().__init__()
         self.dim, self.temperature = dim, temperature
@@ -276,22 +237,16 @@ class _OverClasses(Module):
         return type(self)._function(input, self.dim, temperature=self.temperature)
 
 
-class Softmax(_OverClasses):
+class Softmax(_OverClasses, function=F.softmax):
     """exp(x / temperature), scaled to sum to 1 along `dim`."""
 
-    _function = F.softmax
 
-
-class Softmin(_OverClasses):
+class Softmin(_OverClasses, function=F.softmin):
     """`Softmax` of -x."""
 
-    _function = F.softmin
 
-
-class LogSoftmax(_OverClasses):
+class LogSoftmax(_OverClasses, function=F.log_softmax):
     """The logarithm of `Softmax`."""
-
-    _function = F.log_softmax
 
 
 class Softmax2d(Module):
@@ -303,10 +258,8 @@ class Softmax2d(Module):
         return F.softmax(input, -3)
 
 
-class _Learned(Module):
+class _Learned(FunctionLayer):
     """An activation with a learned `weight`: one in all, or one for each channel of (N, C, *)."""
-
-    _function: Callable[..., Tensor]
 
     def __init__(self, num_parameters: int = 1, init: float = 0.25, device: Device = None, dtype: DType = None) -> None:
         super().__init__()
@@ -322,16 +275,12 @@ class _Learned(Module):
         return type(self)._function(input, self.weight)
 
 
-class PReLU(_Learned):
+class PReLU(_Learned, function=F.prelu):
     """`LeakyReLU` of (N, C, *) with 1 or C learned slopes."""
 
-    _function = F.prelu
 
-
-class Swish(_Learned):
+class Swish(_Learned, function=F.swish):
     """x · sigmoid(β · x) of (N, C, *), where `weight` holds 1 or C learned values of β."""
-
-    _function = F.swish
 
     def __init__(self, num_parameters: int = 1, init: float = 1.0, device: Device = None, dtype: DType = None) -> None:
         super().__init__(num_parameters, init, device, dtype)

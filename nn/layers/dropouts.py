@@ -1,19 +1,15 @@
 """Dropout layers. In evaluation they return their input."""
 
-from collections.abc import Callable
-
 from autodiff import Tensor
 
 from .. import functional as F
 from ..functional.dropouts import check_probability
-from ..module import Module
+from .base import FunctionLayer
 
 __all__ = ["AlphaDropout", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "FeatureAlphaDropout"]
 
 
-class _Dropout(Module):
-    _function: Callable[..., Tensor]
-
+class _Dropout(FunctionLayer):
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__()
         check_probability(p, type(self).__name__)
@@ -23,37 +19,25 @@ class _Dropout(Module):
         return type(self)._function(input, self.p, self.training, self.inplace)
 
 
-class Dropout(_Dropout):
+class Dropout(_Dropout, function=F.dropout):
     """Zeroes each element with probability `p`, and divides the others by 1 - p."""
 
-    _function = F.dropout
 
-
-class Dropout1d(_Dropout):
+class Dropout1d(_Dropout, function=F.dropout1d):
     """`Dropout` of whole channels of (N, C, L) or (C, L)."""
 
-    _function = F.dropout1d
 
-
-class Dropout2d(_Dropout):
+class Dropout2d(_Dropout, function=F.dropout2d):
     """`Dropout` of whole channels of (N, C, H, W)."""
 
-    _function = F.dropout2d
 
-
-class Dropout3d(_Dropout):
+class Dropout3d(_Dropout, function=F.dropout3d):
     """`Dropout` of whole channels of (N, C, D, H, W) or (C, D, H, W)."""
 
-    _function = F.dropout3d
 
-
-class AlphaDropout(_Dropout):
+class AlphaDropout(_Dropout, function=F.alpha_dropout):
     """Dropout for SELU networks: it keeps a mean of 0 and a variance of 1."""
 
-    _function = F.alpha_dropout
 
-
-class FeatureAlphaDropout(_Dropout):
+class FeatureAlphaDropout(_Dropout, function=F.feature_alpha_dropout):
     """`AlphaDropout` of whole channels of (N, C, *)."""
-
-    _function = F.feature_alpha_dropout

@@ -1,6 +1,7 @@
 """Padding layers. `padding` is one width for all sides, or (before, after) for each axis from the last backwards."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from autodiff import Tensor
 from autodiff.ops.declare import sizes
@@ -18,8 +19,13 @@ __all__ = [
 
 class _Pad(Module):
     rank: int
-    mode = "constant"
+    mode: str
     value = 0.0
+
+    def __init_subclass__(cls, rank: int | None = None, mode: str = "constant", **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if rank is not None:
+            cls.rank, cls.mode = rank, mode
 
     def __init__(self, padding: Size) -> None:
         super().__init__()
@@ -38,91 +44,61 @@ class _ConstantPad(_Pad):
         self.value = value
 
 
-class ConstantPad1d(_ConstantPad):
+class ConstantPad1d(_ConstantPad, rank=1):
     """Pads the last axis with `value`."""
 
-    rank = 1
 
-
-class ConstantPad2d(_ConstantPad):
+class ConstantPad2d(_ConstantPad, rank=2):
     """Pads the last two axes with `value`."""
 
-    rank = 2
 
-
-class ConstantPad3d(_ConstantPad):
+class ConstantPad3d(_ConstantPad, rank=3):
     """Pads the last three axes with `value`."""
 
-    rank = 3
 
-
-class ZeroPad1d(_Pad):
+class ZeroPad1d(_Pad, rank=1):
     """Pads the last axis with zeros."""
 
-    rank = 1
 
-
-class ZeroPad2d(_Pad):
+class ZeroPad2d(_Pad, rank=2):
     """Pads the last two axes with zeros."""
 
-    rank = 2
 
-
-class ZeroPad3d(_Pad):
+class ZeroPad3d(_Pad, rank=3):
     """Pads the last three axes with zeros."""
 
-    rank = 3
 
-
-class ReflectionPad1d(_Pad):
+class ReflectionPad1d(_Pad, rank=1, mode="reflect"):
     """Pads the last axis with a mirror image that leaves out the edge."""
 
-    rank, mode = 1, "reflect"
 
-
-class ReflectionPad2d(_Pad):
+class ReflectionPad2d(_Pad, rank=2, mode="reflect"):
     """Pads the last two axes with a mirror image that leaves out the edge."""
 
-    rank, mode = 2, "reflect"
 
-
-class ReflectionPad3d(_Pad):
+class ReflectionPad3d(_Pad, rank=3, mode="reflect"):
     """Pads the last three axes with a mirror image that leaves out the edge."""
 
-    rank, mode = 3, "reflect"
 
-
-class ReplicationPad1d(_Pad):
+class ReplicationPad1d(_Pad, rank=1, mode="replicate"):
     """Pads the last axis by repeating the edge."""
 
-    rank, mode = 1, "replicate"
 
-
-class ReplicationPad2d(_Pad):
+class ReplicationPad2d(_Pad, rank=2, mode="replicate"):
     """Pads the last two axes by repeating the edge."""
 
-    rank, mode = 2, "replicate"
 
-
-class ReplicationPad3d(_Pad):
+class ReplicationPad3d(_Pad, rank=3, mode="replicate"):
     """Pads the last three axes by repeating the edge."""
 
-    rank, mode = 3, "replicate"
 
-
-class CircularPad1d(_Pad):
+class CircularPad1d(_Pad, rank=1, mode="circular"):
     """Pads the last axis with the far end."""
 
-    rank, mode = 1, "circular"
 
-
-class CircularPad2d(_Pad):
+class CircularPad2d(_Pad, rank=2, mode="circular"):
     """Pads the last two axes with the far end."""
 
-    rank, mode = 2, "circular"
 
-
-class CircularPad3d(_Pad):
+class CircularPad3d(_Pad, rank=3, mode="circular"):
     """Pads the last three axes with the far end."""
-
-    rank, mode = 3, "circular"

@@ -136,9 +136,8 @@ class RNNBase(_Recurrent):
                 x = dropout(x, self.dropout)
             for direction, suffix in enumerate(self._suffixes(layer)):
                 h, c = next(initial)
-                results.append(
-                    recurrent_layer(self._kind, name, x, h, c, self._weights(suffix), lengths, direction == 1)
-                )
+                weights = self._weights(suffix)
+                results.append(recurrent_layer(self._kind, name, x, h, c, weights, lengths, direction == 1))
             x = ad.cat([results[-2][0], results[-1][0]], -1) if self.bidirectional else results[-1][0]
         (_, hs, cs), join = zip(*results, strict=True), ad.stack if batched else ad.cat
         return x, (join(hs), join(cs)) if self._kind == "lstm" else join(hs)
