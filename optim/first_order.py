@@ -194,9 +194,8 @@ class RMSprop(FusedOptimizer):
         self._check_range(group, "alpha", most=1)
 
     def _rule(self, group: Group) -> Rule:
-        return _rmsprop(
-            bool(group["momentum"]), bool(group["centered"]), group["maximize"], bool(group["weight_decay"])
-        )
+        with_momentum, centered = bool(group["momentum"]), bool(group["centered"])
+        return _rmsprop(with_momentum, centered, group["maximize"], bool(group["weight_decay"]))
 
     def _numbers(self, group: Group, count: float) -> tuple[float, ...]:
         return float(group["lr"]), group["alpha"], 1 - group["alpha"], group["eps"], group["momentum"]

@@ -219,16 +219,16 @@ class FusedOptimizer(Optimizer):
 
     def _loaded_state(self, parameter: Tensor, saved: Any, position: int, group: Group) -> Any:
         state = super()._loaded_state(parameter, saved, position, group)
-        moments = self._rule(group).moments
-        if state and not isinstance(state, dict):
+        if not state:
+            return state
+        if not isinstance(state, dict):
             raise ValueError(f"{self._name}: the state of parameter {position} must be a dict")
-        for name in moments if state else ():
-            if name not in state or (
-                state[name] is not None and getattr(state[name], "shape", None) != parameter.shape
-            ):
-                found = f"has shape {getattr(state[name], 'shape', None)}" if name in state else "is missing"
+        for name in self._rule(group).moments:
+            shape = getattr(state.get(name), "shape", None)
+            if name not in state or (state[name] is not None and shape != parameter.shape):
+                found = f"has shape {shape}" if name in state else "is missing"
                 raise ValueError(f"{self._name}: {name} of parameter {position}, of shape {parameter.shape}, {found}")
-        if state and "step" in state:
+        if "step" in state:
             state["step"] = wrap(np.float64(float(state["step"])))
         return state
 

@@ -3,6 +3,7 @@
 A search takes a `Line`, a first step to try, and how many more it may try. It returns a point no higher than the start.
 """
 
+import functools
 import math
 import sys
 from collections.abc import Callable
@@ -121,13 +122,6 @@ def _zoom(line: Line, near: Point, far: Point, level: float, tries: int) -> Poin
     return low
 
 
-def exact(line: Line, step: float, tries: int) -> Point:
-    """A minimum along the line: exact for a quadratic, and else where the slope is a millionth of the first."""
-    return strong_wolfe(line, step, tries, curvature=1e-6)
-
-
-SEARCHES: dict[str, Callable[[Line, float, int], Point]] = {
-    "armijo": armijo,
-    "strong_wolfe": strong_wolfe,
-    "exact": exact,
-}
+# A minimum along the line: exact for a quadratic, and else where the slope is a millionth of the first.
+exact = functools.partial(strong_wolfe, curvature=1e-6)
+SEARCHES: dict[str, Callable[..., Point]] = {"armijo": armijo, "strong_wolfe": strong_wolfe, "exact": exact}

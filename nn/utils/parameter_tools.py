@@ -47,12 +47,8 @@ def _listed(tensors: Tensors, name: str) -> list[Tensor]:
     return listed
 
 
-def _distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return list({id(tensor): tensor for tensor in tensors}.values())
-
-
 def _gradients(parameters: list[Tensor]) -> list[Tensor]:
-    return [gradient for parameter in _distinct(parameters) if (gradient := parameter.grad) is not None]
+    return [gradient for parameter in dict.fromkeys(parameters) if (gradient := parameter.grad) is not None]
 
 
 def _check_limit(limit: float | Tensor, name: str) -> None:
@@ -88,7 +84,7 @@ def clip_grads_with_norm_(
 
 
 def _clip(gradients: list[Tensor], max_norm: float | Tensor, total_norm: Tensor) -> None:
-    gradients = _distinct(gradients)
+    gradients = list(dict.fromkeys(gradients))
     with ad.no_grad():
         factor = ad.minimum(max_norm / (total_norm + 1e-6), 1.0)
         if _suit_kernels(gradients) and not factor.ndim:
@@ -124,12 +120,12 @@ def clip_grad_value_(parameters: Tensors, clip_value: float | Tensor, foreach: b
 
 def l1_penalty(parameters: Tensors, weight: float | Tensor = 1.0) -> Tensor:
     """weight·Σ|θ|, a term for the loss that adds weight·sign θ to each gradient."""
-    return weight * _total([abs(x).sum() for x in _distinct(_listed(parameters, "l1_penalty"))])
+    return weight * _total([abs(x).sum() for x in dict.fromkeys(_listed(parameters, "l1_penalty"))])
 
 
 def l2_penalty(parameters: Tensors, weight: float | Tensor = 1.0) -> Tensor:
     """½·weight·Σ|θ|², a term for the loss that adds weight·θ to each gradient, as SGD's `weight_decay` does."""
-    distinct = _distinct(_listed(parameters, "l2_penalty"))
+    distinct = dict.fromkeys(_listed(parameters, "l2_penalty"))
     return weight / 2 * _total([(ad.view_as_real(x) if x.is_complex() else x).square().sum() for x in distinct])
 
 

@@ -189,10 +189,8 @@ class OneCycleLR(_Cycle):
         self._points += [(2 * rise - 2, "initial_lr", "max_momentum")] * three_phase
         self._points += [(steps - 1, "min_lr", "max_momentum")]
 
-        given = {"max_lr": max_lr} | (
-            {"base_momentum": base_momentum, "max_momentum": max_momentum} if cycle_momentum else {}
-        )
-        options = {name: self._for_each_group(name, value) for name, value in given.items()}
+        momenta = {"base_momentum": base_momentum, "max_momentum": max_momentum} if cycle_momentum else {}
+        options = {name: self._for_each_group(name, value) for name, value in {"max_lr": max_lr, **momenta}.items()}
         options["initial_lr"] = [peak / div_factor for peak in options["max_lr"]]
         options["min_lr"] = [start / final_div_factor for start in options["initial_lr"]]
         if last_epoch == -1:
