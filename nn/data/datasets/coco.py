@@ -63,10 +63,8 @@ def _read_outline(segmentation: Any, size: tuple[int, int]) -> np.ndarray | list
         if tuple(segmentation["size"]) != size or runs.sum() != size[0] * size[1] or runs.min() < 0:
             raise ValueError(f"its RLE has size {segmentation['size']} and {runs.sum()} pixels, in an image of {size}")
         return runs
-    polygons = [
-        _numbers(points, "polygon")
-        for points in (segmentation if isinstance(segmentation[0], list) else [segmentation])
-    ]
+    parts = segmentation if isinstance(segmentation[0], list) else [segmentation]
+    polygons = [_numbers(points, "polygon") for points in parts]
     for points in polygons:
         if len(points) % 2 or abs(points).max(initial=0) > 4 * max(size):
             raise ValueError(f"a polygon needs points (x, y) near the image, got {points.tolist()!r:.80}")

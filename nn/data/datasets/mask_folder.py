@@ -27,10 +27,8 @@ def _by_name(folder: Path, endings: tuple[str, ...]) -> dict[str, Path]:
     found: dict[str, Path] = {}
     paths = (path for path in files_under(folder) if path.lower().endswith(endings))
     for path in map(Path, readable(paths, "MaskFolder")):
-        other = found.setdefault(
-            unicodedata.normalize("NFC", path.relative_to(folder).with_suffix("").as_posix()), path
-        )
-        if other != path:
+        name = unicodedata.normalize("NFC", path.relative_to(folder).with_suffix("").as_posix())
+        if (other := found.setdefault(name, path)) != path:
             raise ValueError(f"MaskFolder: {other} and {path} have the same name")
     if not found:
         raise FileNotFoundError(f"MaskFolder: {folder} has no files that end in {', '.join(endings)}")

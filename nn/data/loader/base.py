@@ -82,9 +82,8 @@ class DataLoader(Generic[Item]):
         self.persistent_workers, self.in_order, self.pin_memory_device = persistent_workers, in_order, pin_memory_device
         self.multiprocessing_context = multiprocessing_context and context_for(multiprocessing_context)
         self.num_workers = require_count("DataLoader", "num_workers", num_workers, least=0)
-        self.prefetch_factor = require_count(
-            "DataLoader", "prefetch_factor", 2 if prefetch_factor is None else prefetch_factor
-        )
+        prefetch_factor = 2 if prefetch_factor is None else prefetch_factor
+        self.prefetch_factor = require_count("DataLoader", "prefetch_factor", prefetch_factor)
         self.collate_fn = collate_fn or (default_convert if batch_size is None else default_collate)
         self.batch_size = None
         if batch_size is not None and batch_sampler is None:

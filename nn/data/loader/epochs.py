@@ -38,11 +38,8 @@ class WorkerGroup:
         self.count, self.seed, self.epoch = position.workers, position.worker_seed, position
         worker = Worker(fetcher, loader.worker_init_fn, self.count, self.seed)
         self.pool = Pool(worker, self.count, context_for(loader.multiprocessing_context))
-        try:
+        with self.pool.killed_on_error():
             replies = self.pool.call_all("start", [(id,) for id in range(self.count)], loader.timeout)
-        except BaseException:
-            self.pool.kill()
-            raise
         # Whether `worker_init_fn` has given each worker its share of a stream.
         self.divided = all(has_asked for has_asked, _ in replies) or len({changes for _, changes in replies}) > 1
 
@@ -224,9 +221,8 @@ class StreamEpoch(Epoch):
         # file or a queue that all copies share.
         calls = {0: deque(pool.call(0, "read") for _ in range(ahead))}
         if group.divided or pool.result(pool.wait([calls[0][0]], self.loader.timeout)).shares:
-            calls |= {
-                worker: deque(pool.call(worker, "read") for _ in range(ahead)) for worker in range(1, group.count)
-            }
+            for worker in range(1, group.count):
+                calls[worker] = deque(pool.call(worker, "read") for _ in range(ahead))
         own = {} if self.loader.persistent_workers else generators_in({"dataset": self.loader.dataset})
         while calls:
             in_turn = sorted(calls, key=lambda worker: (worker - position.turn) % group.count)

@@ -162,14 +162,11 @@ class Pool:
         self._calls: list[deque[Call]] = [deque() for _ in range(count)]
         threads: list[threading.Thread] = []
         self.close = weakref.finalize(self, _stop, os.getpid(), self._processes, self._connections, threads)
-        try:
+        with self.killed_on_error():
             payloads = [self._start(server, context, worker) for worker in range(count)]
             for worker, payload in enumerate(payloads):
                 self._send(worker, [payload.pickled])
                 payload.pickled = b""
-        except BaseException:
-            self.kill()
-            raise
         for connection, calls in zip(self._connections, self._calls, strict=True):
             threads.append(threading.Thread(target=_collect, args=(connection, calls), daemon=True))
             threads[-1].start()
@@ -191,25 +188,22 @@ class Pool:
         with contextlib.suppress(ConnectionError):  # `wait` reports a worker that has died
             transport.send(self._connections[worker], frames)
 
-    def kill(self) -> None:
-        """Close, without waiting for a worker that may be stuck."""
-        for process in self._processes:
-            process.kill()
-        self.close()
-
     @contextlib.contextmanager
-    def _killed_on_error(self) -> Iterator[None]:
+    def killed_on_error(self) -> Iterator[None]:
+        """If the block raises, close, without waiting for a worker that may be stuck."""
         try:
             yield
         except BaseException:
-            self.kill()
+            for process in self._processes:
+                process.kill()
+            self.close()
             raise
 
     def call(self, worker: int, method: str, *arguments: Any) -> Call:
         """Have a worker call a method, after those that it has been asked for."""
         call, frames = Call(), transport.pack((method, arguments))
         call.worker = worker
-        with self._killed_on_error():  # half a request would garble the next
+        with self.killed_on_error():  # half a request would garble the next
             self._calls[worker].append(call)
             self._send(worker, frames)
         return call
@@ -217,7 +211,7 @@ class Pool:
     def wait(self, calls: Collection[Call], timeout: float) -> Call:
         """The first of the calls that is answered. It raises if a worker dies, or after a `timeout` that is not 0."""
         deadline = time.monotonic() + (timeout or float("inf"))
-        with self._killed_on_error():
+        with self.killed_on_error():
             while not (done := [call for call in calls if call.done()]):
                 if (left := deadline - time.monotonic()) <= 0:
                     raise RuntimeError(f"DataLoader timed out: no batch came within the timeout of {timeout} s")

@@ -56,9 +56,8 @@ def attributes(holder: Any) -> dict[str, Any]:
 
 def _entries(container: Any) -> Branches:
     if issubclass(type(container), dict):
-        return (
-            (key if isinstance(key, str) else place, item) for place, (key, item) in enumerate(dict.items(container))
-        )
+        numbered = enumerate(dict.items(container))
+        return ((key if isinstance(key, str) else place, item) for place, (key, item) in numbered)
     return enumerate(container)
 
 

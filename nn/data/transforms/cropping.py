@@ -57,19 +57,19 @@ class Pad(Transform):
             raise ValueError(f"{name}: padding_mode must be constant, edge, reflect or symmetric, not {padding_mode!r}")
         self.padding, self.fill, self.padding_mode = padding, fill, padding_mode
 
-    def _sides(self, size: Sequence[int]) -> list[int]:
-        """The left, top, right and bottom widths for an image of `size`."""
+    def _sides(self) -> list[int]:
+        """The left, top, right and bottom widths."""
         return (np.ravel(self.padding).tolist() * 4)[:4]
 
     def apply(self, images: np.ndarray, draw: Draw) -> np.ndarray:
-        return _padded(images, self._sides(images.shape[2:]), self.fill, self.padding_mode)
+        return _padded(images, self._sides(), self.fill, self.padding_mode)
 
     def move_points(self, points: np.ndarray, size: tuple[int, int], draw: Draw) -> np.ndarray:
         if len(points) and self.padding_mode != "constant":
             raise ValueError(
                 f"{type(self).__name__}: boxes need constant padding, as {self.padding_mode} repeats objects"
             )
-        return points + self._sides(size)[:2]
+        return points + self._sides()[:2]
 
 
 class RandomCrop(Pad):
@@ -88,7 +88,7 @@ class RandomCrop(Pad):
 
     def _plan(self, size: Sequence[int], draw: Draw) -> tuple[list[int], np.ndarray]:
         """The columns and rows to add on both sides after the padding, and each window's (top, left) after that."""
-        left, top, right, bottom = self._sides(size)
+        left, top, right, bottom = self._sides()
         padded = top + size[0] + bottom, left + size[1] + right
         lacking = np.maximum(np.subtract(self.size, padded), 0)
         if lacking.any() and not self.pad_if_needed:
