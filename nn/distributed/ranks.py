@@ -8,11 +8,8 @@ import functools
 import os
 from typing import Any
 
-from autodiff import marks
 from autodiff.ops.effects import assumed
 from autodiff.random import default_generator
-
-marks.library(__file__, trusted=True)
 
 # Where launchers put the number of processes. Slurm's comes last: mpiexec may start its own helpers with srun.
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")

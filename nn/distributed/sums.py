@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor, dtypes, marks
+from autodiff import Tensor, dtypes
 from autodiff.core.handlers import array_op
 from autodiff.core.modes import mode
 from autodiff.core.tape import Node, Op
@@ -16,8 +16,6 @@ from autodiff.kernels.arrays import no_gpu_form
 from autodiff.ops.effects import assumed, exchange
 
 from . import ranks
-
-marks.library(__file__, trusted=True)
 
 
 def exchanged(name: str, action: Callable[..., tuple], *arrays: Any) -> tuple:

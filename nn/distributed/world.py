@@ -18,12 +18,9 @@ from types import TracebackType
 import numpy as np
 from mpi4py import MPI
 
-from autodiff import marks
 from autodiff.kernels import cores
 
 from . import ranks
-
-marks.library(__file__, trusted=True)
 
 # What a rank is doing, a checksum of the details, and how many bytes it has to send.
 _ANSWER = struct.Struct("<112sQQ")
@@ -75,10 +72,10 @@ class World:
         try:
             self._show_exception(kind, error, traceback)
         finally:
-            hint = (
-                ", in a batch with no item for it, which drop_last=True avoids" if ranks.training.step.stand_in else ""
-            )
-            self._abort(kind.__name__ + hint, 128 + signal.SIGINT if kind is KeyboardInterrupt else 1)
+            reason = kind.__name__
+            if ranks.training.step.stand_in:
+                reason += ", in a batch with no item for it, which drop_last=True avoids"
+            self._abort(reason, 128 + signal.SIGINT if kind is KeyboardInterrupt else 1)
 
     def _abort(self, reason: str, status: int) -> None:
         try:

@@ -25,13 +25,14 @@ class Holder:
     _buffer_names: dict[str, bool] = {}  # noqa: RUF012 (replaced, never changed)
 
 
-def _inside(container: Any, kind: Any, path: str, enclosing: tuple[int, ...] = ()) -> dict[str, Any]:
+def items_in(container: Any, kind: Any, path: str, enclosing: tuple[int, ...] = ()) -> dict[str, Any]:
+    """All of one kind in nested lists, tuples and dicts, by their dotted names under `path`."""
     found = {}
     for key, item in container.items() if isinstance(container, dict) else enumerate(container):
         if isinstance(item, kind):
             found[f"{path}.{key}"] = item
         elif isinstance(item, _CONTAINERS) and id(item) not in enclosing:
-            found |= _inside(item, kind, f"{path}.{key}", (*enclosing, id(container)))
+            found |= items_in(item, kind, f"{path}.{key}", (*enclosing, id(container)))
     return found
 
 
@@ -45,7 +46,7 @@ def _candidates(module: Holder, kind: Any) -> dict[str, Any]:
             if name not in module._buffer_names:
                 found[name] = value
         elif isinstance(value, _CONTAINERS) and not (type(value) is tuple and _SETTINGS.issuperset(map(type, value))):
-            found |= _inside(value, kind, name)
+            found |= items_in(value, kind, name)
     return found
 
 

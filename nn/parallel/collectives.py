@@ -23,16 +23,16 @@ __all__ = ["average", "barrier", "broadcast", "gather", "get_rank", "get_world_s
 
 def get_rank() -> int:
     """This process's number, from 0."""
-    return world.rank if (world := _world(exchanging=False)) else 0
+    return world.rank if (world := ranks.world()) else 0
 
 
 def get_world_size() -> int:
     """The number of processes."""
-    return world.size if (world := _world(exchanging=False)) else 1
+    return world.size if (world := ranks.world()) else 1
 
 
-def _world(exchanging: bool = True) -> Any:
-    if exchanging and ranks.world():
+def _world() -> Any:
+    if ranks.world():
         forbid_replay("it exchanges Python values with other ranks; do that outside")
     return ranks.world()
 

@@ -116,7 +116,7 @@ def _entry(part: Any, model: Module) -> dict[str, Any]:
 
 def _require_no_worse(run: dict[str, Any], path: Path) -> None:
     """Raise if the run has diverged since it wrote the file at `path`."""
-    now = nonfinite.survey(run["model"], run.get("optimizer"))
+    now = nonfinite.survey(run["model"], run.get("optimizer", []))
     if not (suspects := {key for key, finding in now.items() if finding.kinds}):
         return
     try:
@@ -173,11 +173,8 @@ def _check_model(model: Module, saved: dict[str, Tensor]) -> None:
     first_keys: dict[int, str] = {}
     for key, member in state.saved_members(model).items():
         first = first_keys.setdefault(id(member), key)
-        if (
-            first != key
-            and saved.keys() >= {first, key}
-            and serialization.checksum(saved[first]) != serialization.checksum(saved[key])
-        ):
+        is_saved_twice = first != key and saved.keys() >= {first, key}
+        if is_saved_twice and serialization.checksum(saved[first]) != serialization.checksum(saved[key]):
             raise ValueError(f"nn.load: {first} and {key} are tied in the model, but differ in the checkpoint")
 
 
@@ -201,8 +198,8 @@ def restore(run: dict[str, Any], model: Module, optimizer: Any, scheduler: Any, 
         found, wanted = [entry["identity"] for entry in saved], [_identity(part, model) for part in objects]
         if found != wanted:
             raise ValueError(f"nn.load: the checkpoint's {kind} is {found or 'absent'}, not {wanted}")
-        pairs += [(part, entry["state"]) for part, entry in zip(objects, saved, strict=True)]
         for part, entry in zip(objects, saved, strict=True):
+            pairs.append((part, entry["state"]))
             if "outside" in entry:  # which version 1 lacks
                 outside.update(zip(_outside(part, model), entry["outside"], strict=True))
     with contextlib.ExitStack() as undo:

@@ -110,10 +110,9 @@ def compute_loss(model: Module, loss: Callable | None, x: Any, y: Any) -> tuple[
         report("loss", value := loss(output, y))
         return value, output
     parts: Any = model(*x, y) if type(x) is tuple else model(x, y)
-    if not (
-        isinstance(parts, Mapping) and parts and all(getattr(part, "shape", None) == () for part in parts.values())
-    ):
-        found = {k: getattr(v, "shape", v) for k, v in parts.items()} if isinstance(parts, Mapping) else type(parts)
+    is_dict = isinstance(parts, Mapping)
+    if not (is_dict and parts and all(getattr(part, "shape", None) == () for part in parts.values())):
+        found = {k: getattr(v, "shape", v) for k, v in parts.items()} if is_dict else type(parts)
         raise TypeError(f"with loss=None, model(x, y) must return a dict of scalar losses, got {found}")
     if "lr" in parts or ("loss" in parts and len(parts) > 1):
         raise ValueError(f'"loss" is the sum of the losses, and "lr" the rate; rename the model\'s {list(parts)}')

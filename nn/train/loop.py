@@ -25,18 +25,9 @@ from ..data.resume.reachable import generators_in
 from ..data.seeding import generator_at
 from ..module import Module
 from ..module.training_mode import in_mode
-from . import checkpoints, nonfinite
+from . import checkpoints, evaluation, nonfinite
 from .batches import Batches
-from .evaluation import (
-    Metrics,
-    batch_metrics,
-    compute_loss,
-    evaluate,
-    for_model,
-    named_metrics,
-    scored_step,
-    split_batch,
-)
+from .evaluation import Metrics
 from .resuming import Checkpoint, Progress
 from .scores import no_means
 from .strategy import Strategy, training_strategy
@@ -76,7 +67,7 @@ def training_step(
 
     def find_gradients(x: Any, y: Any) -> tuple[Tensor, Any]:
         optimizer.zero_grad()
-        value, output = compute_loss(model, loss, x, y)
+        value, output = evaluation.compute_loss(model, loss, x, y)
         value.backward(retain_graph=isinstance(optimizer, optim.Newton))  # which differentiates the loss again
         if clip_norm is not None:
             utils.clip_grad_norm_(parameters, clip_norm)
@@ -180,10 +171,10 @@ class _Run:
     def train(self, step: Callable, step_scheduler: bool, save_every: int | None, bar: Any) -> None:
         """What remains of the epoch's batches."""
         progress, means = self.progress, self.progress.means
-        for batch in for_model(
-            self.strategy.batches(self.batches.remaining(progress.epoch, means.batches)), self.model
-        ):
-            scores = scored_step(self.strategy, step, *split_batch(batch), self.metrics, self.loss is None)
+        batches = self.strategy.batches(self.batches.remaining(progress.epoch, means.batches))
+        for batch in evaluation.for_model(batches, self.model):
+            x, y = evaluation.split_batch(batch)
+            scores = evaluation.scored_step(self.strategy, step, x, y, self.metrics, self.loss is None)
             loss = scores.score("loss")
             if not math.isfinite(loss):
                 raise FloatingPointError(f"fit: loss {loss} in batch {means.batches + 1} of epoch {progress.epoch + 1}")
@@ -212,7 +203,7 @@ class _Run:
 
         scores = None
         with generators.swapped(sources, {}), contextlib.suppress(_InterruptedValidation):
-            scores = generator_at(0).run(evaluate, self.model, batches(), self.loss, metrics)
+            scores = generator_at(0).run(evaluation.evaluate, self.model, batches(), self.loss, metrics)
         if scores is None:
             self.save()
             raise KeyboardInterrupt
@@ -247,12 +238,11 @@ def _progress_bar(run: _Run, epochs: int, shown: bool) -> Any:
 
 def _schedule_timing(scheduler: Any, schedule_every: str | None) -> str | None:
     """When to step the scheduler: each "step", each "epoch", or on each epoch's "score"."""
-    choices = (
-        (None, "epoch") if isinstance(scheduler, optim.lr_scheduler.ReduceLROnPlateau) else (None, "epoch", "step")
-    )
+    needs_score = isinstance(scheduler, optim.lr_scheduler.ReduceLROnPlateau)
+    choices = (None, "epoch") if needs_score else (None, "epoch", "step")
     if schedule_every not in choices:
         raise ValueError(f"fit: schedule_every must be one of {choices} for this scheduler, got {schedule_every!r}")
-    if scheduler is None or "step" not in choices:
+    if scheduler is None or needs_score:
         return scheduler and "score"
     per_step = isinstance(scheduler, optim.lr_scheduler.OneCycleLR | optim.lr_scheduler.CyclicLR)
     return schedule_every or ("step" if per_step else "epoch")
@@ -308,13 +298,13 @@ def fit(
     if checkpoint_every and checkpoint is None:
         raise ValueError("fit: checkpoint_every needs a checkpoint path")
     require_same_labels("fit", loader, validation)
-    named, timing = named_metrics(metrics), _schedule_timing(scheduler, schedule_every)
-    in_training = {} if loss is None else batch_metrics(named)
+    named, timing = evaluation.named_metrics(metrics), _schedule_timing(scheduler, schedule_every)
+    in_training = {} if loss is None else evaluation.batch_metrics(named)
     if validation is None and len(in_training) < len(named):
         raise ValueError(f"fit: the metrics {[name for name in named if name not in in_training]} need `validation`")
     names = ["loss", *in_training, *([] if validation is None else [f"val_{name}" for name in ("loss", *named)])]
     monitor = monitor or ("loss" if validation is None else "val_loss")
-    rising = dict.fromkeys(["accuracy", *named.keys() - batch_metrics(named)], "max")
+    rising = dict.fromkeys(["accuracy", *named.keys() - evaluation.batch_metrics(named)], "max")
     mode = mode or {"loss": "min", **rising}.get(monitor.removeprefix("val_"))
     if monitor not in names or mode not in ("min", "max"):
         raise ValueError(f'fit: needs a monitor among {names} and a mode "min" or "max", got {monitor!r} and {mode!r}')

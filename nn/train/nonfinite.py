@@ -1,12 +1,14 @@
 """Telling the NaN and infinity of a run that has diverged from those that belong in a model, as in a mask."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from autodiff import Tensor, dtypes
 from autodiff.kernels import to_host
+
+from ..module.members import items_in
 
 
 class Finding(NamedTuple):
@@ -28,17 +30,10 @@ def examine(tensor: Tensor | np.ndarray) -> Finding:
     return Finding(values.shape, kinds, getattr(tensor, "requires_grad", False))
 
 
-def _tensors(tree: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(tree, Tensor | np.ndarray):
-        yield path, tree
-    elif isinstance(tree, dict | list | tuple):
-        for key, branch in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from _tensors(branch, f"{path}.{key}")
-
-
-def survey(model: Mapping[str, Any], optimizer: Any) -> dict[str, Finding]:
+def survey(model: Mapping[str, Any], optimizer: dict | list) -> dict[str, Finding]:
     """The finding for each tensor in the state of a model and of an optimizer, by its dotted path."""
-    return {key: examine(tensor) for key, tensor in (*_tensors(model, "model"), *_tensors(optimizer, "optimizer"))}
+    tensors = items_in(model, Tensor | np.ndarray, "model") | items_in(optimizer, Tensor | np.ndarray, "optimizer")
+    return {key: examine(tensor) for key, tensor in tensors.items()}
 
 
 def damage(now: dict[str, Finding], before: Mapping[str, Finding]) -> str | None:

@@ -83,9 +83,8 @@ class Checkpoint:
     def save(self, progress: Progress) -> None:
         """Every rank calls it, and the leader writes."""
         own = {"generators": generators.get_states(self._sources)}
-        if isinstance(self.batches, ReplayedBatches) and self.batches.is_needed(
-            progress.means.batches, progress.trained
-        ):
+        done, has_ended = progress.means.batches, progress.trained
+        if isinstance(self.batches, ReplayedBatches) and self.batches.is_needed(done, has_ended):
             own["batches"] = self.batches.state()
         each_rank = _gathered(own) if self.strategy.divides else [own]
         if self.strategy.is_main:
