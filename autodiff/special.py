@@ -1,27 +1,10 @@
 """Special functions, under the names that `scipy.special` and `torch.special` give them."""
 
-# ruff: noqa: F401
+# ruff: noqa: F401, F403
 from autodiff.ops.neural.softmax import log_softmax, softmax
 from autodiff.ops.pointwise.rounding import round
-from autodiff.ops.pointwise.special_functions import (
-    digamma,
-    entr,
-    erfcx,
-    erfinv,
-    gammainc,
-    gammaincc,
-    i0,
-    i0e,
-    i1,
-    i1e,
-    lgamma,
-    log_ndtr,
-    mvlgamma,
-    ndtr,
-    ndtri,
-    polygamma,
-    sinc,
-)
+from autodiff.ops.pointwise.special_functions import *
+from autodiff.ops.pointwise.special_functions import digamma, entr, erfcx, lgamma, log_ndtr, mvlgamma, ndtr, ndtri
 from autodiff.ops.pointwise.transcendental import erf, erfc, exp2, expm1, log1p, logit, sigmoid, xlog1py, xlogy
 from autodiff.ops.reduce.reductions import logsumexp
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from autodiff.core.backward import leading_to
 from autodiff.core.modes import using
-from autodiff.ops.journal import undoing_writes
+from autodiff.ops.index.writes import undoing_writes
 from autodiff.ops.tensors.creation import ones_like
 from autodiff.transforms import forward, jacobians, reverse
 from autodiff.trees import leaves, map_leaves

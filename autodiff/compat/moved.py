@@ -22,6 +22,7 @@ _MOVES = [
     ("autodiff.ops", "statistics", "autodiff.linalg"),
     ("autodiff.ops", "padding", "nn.functional"),
     ("autodiff.linalg", "factors", "autodiff.linalg.factorizations"),
+    ("autodiff.linalg", "determinants systems", "autodiff"),
     ("autodiff.linalg", "classes guards", "autodiff.linalg"),
     ("nn", "checkpoints containers evaluation training", "nn"),
     ("nn", "hooks state", "nn.module.{}"),

@@ -21,7 +21,7 @@ from autodiff.core.storage import put_in_order, storage_of
 from autodiff.core.tensor import Tensor, as_operand
 from autodiff.kernels.buffers import pool
 from autodiff.kernels.cores import get_num_threads
-from autodiff.ops.journal import undo
+from autodiff.ops.index.writes import undo
 from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, to_tensor
 from autodiff.trees import leaves, map_leaves
 

@@ -24,7 +24,7 @@ from autodiff.compiler.watcher import Watcher
 from autodiff.core.modes import using
 from autodiff.core.tensor import Tensor
 from autodiff.ops.elementwise import Elementwise
-from autodiff.ops.journal import undo
+from autodiff.ops.index.writes import undo
 from autodiff.transforms.custom import UserOp
 from autodiff.trees import map_leaves
 

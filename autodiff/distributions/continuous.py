@@ -7,7 +7,7 @@ from autodiff.core.tensor import Operand, Tensor
 from autodiff.distributions.base import Distribution, Shape, broadcast_parameters
 from autodiff.linalg.common import diagonal_of, identity_like
 from autodiff.linalg.predicates import is_symmetric
-from autodiff.linalg.systems import cholesky_inverse
+from autodiff.linalg.tensor_methods import cholesky_inverse
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.pointwise.special_functions import ndtr, ndtri

@@ -12,15 +12,10 @@ from autodiff.dtypes import DType
 from autodiff.kernels import tuning
 from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.cores import get_num_threads
-from autodiff.ops.declare import Dims, axes, axis, function
+from autodiff.ops.declare import Dims, axes, axis, export, function
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.tensors.conversion import constant_on_device_of
 from autodiff.ops.tensors.creation import Options, created, takes_out
-
-__all__ = [
-    "fft", "fft2", "fftfreq", "fftn", "fftshift", "hfft", "hfft2", "hfftn", "ifft", "ifft2", "ifftn", "ifftshift",
-    "ihfft", "ihfft2", "ihfftn", "irfft", "irfft2", "irfftn", "rfft", "rfft2", "rfftfreq", "rfftn",
-]  # fmt: skip
 
 Lengths = Sequence[int] | None
 # The norm that gives the inverse transform the scale of the forward one.
@@ -176,12 +171,14 @@ def _frequencies(routine: Callable, n: int, d: float, dtype: DType, options: Opt
     return created(routine(n, d).astype(dtype), **options)
 
 
+@export
 @takes_out
 def fftfreq(n: int, d: float = 1.0, *, dtype: DType = None, **options: Unpack[Options]) -> Tensor:
     """The frequency (n,) of each term of `fft`, for n samples spaced `d` apart."""
     return _frequencies(np.fft.fftfreq, n, d, dtype, options)
 
 
+@export
 @takes_out
 def rfftfreq(n: int, d: float = 1.0, *, dtype: DType = None, **options: Unpack[Options]) -> Tensor:
     """The frequency (n // 2 + 1,) of each term of `rfft`, for n samples spaced `d` apart."""

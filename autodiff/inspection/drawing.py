@@ -16,7 +16,7 @@ from autodiff.inspection.observer import tensors_in
 from autodiff.inspection.stepping import Tape
 from autodiff.inspection.text import escaped, plotting_package, printable
 from autodiff.inspection.watching import facts_of, label, watch
-from autodiff.ops.journal import undoing_writes
+from autodiff.ops.index.writes import undoing_writes
 
 Point = tuple[float, float]
 _FILLS = {

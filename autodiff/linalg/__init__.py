@@ -9,3 +9,4 @@ from autodiff.linalg.predicates import *
 from autodiff.linalg.rank import *
 from autodiff.linalg.spectra import *
 from autodiff.linalg.systems import *
+from autodiff.ops.reduce.statistics import vector_norm

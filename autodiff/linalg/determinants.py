@@ -11,9 +11,6 @@ from autodiff.core.tensor import Operand, Tensor
 from autodiff.linalg.common import matrices
 from autodiff.linalg.systems import inv
 from autodiff.ops.declare import function
-from autodiff.ops.pointwise.conditional import where
-
-__all__ = ["det", "slogdet"]
 
 
 class SignedLog(NamedTuple):
@@ -98,10 +95,3 @@ def _slogdet(a: np.ndarray) -> tuple:
 def slogdet(A: Operand) -> SignedLog:
     """The sign and the logarithm of the magnitude of `det`, without overflow; 0 and -inf for a singular matrix."""
     return SignedLog(*_slogdet(matrices(A, "slogdet", square=True)))
-
-
-@function
-def logdet(input: Tensor) -> Tensor:
-    """log(det(input)) without overflow; NaN for a negative determinant."""
-    sign, magnitude = _slogdet(matrices(input, "logdet", square=True))
-    return sign.log() + magnitude if sign.is_complex() else magnitude + where(sign < 0, math.nan, 0).to(sign.dtype)

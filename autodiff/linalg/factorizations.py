@@ -20,8 +20,6 @@ from autodiff.ops.elementwise import promoted
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.tensors.creation import arange, zeros
 
-__all__ = ["cholesky", "lu", "lu_factor", "lu_solve", "qr"]
-
 
 class QR(NamedTuple):
     Q: Tensor

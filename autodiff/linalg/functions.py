@@ -18,8 +18,6 @@ from autodiff.ops.product.products import _matmul
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.tensors.creation import zeros_like
 
-__all__ = ["cross", "diagonal", "frobenius_product", "matrix_exp", "matrix_power", "multi_dot", "vecdot"]
-
 
 def _four_powers(a: np.ndarray) -> list[np.ndarray]:
     square = _matmul(a, a)

@@ -15,8 +15,6 @@ from autodiff.ops.declare import Dims, axes, function
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.reduce.statistics import vector_norm
 
-__all__ = ["cond", "matrix_norm", "norm", "spectral_radius", "vector_norm"]
-
 
 @function
 def matrix_norm(

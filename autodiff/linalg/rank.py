@@ -15,7 +15,6 @@ from autodiff.ops.elementwise import promoted
 from autodiff.ops.pointwise.conditional import maximum, where
 from autodiff.ops.tensors.creation import zeros
 
-__all__ = ["lstsq", "matrix_rank", "pinv"]
 # One number, or one for each matrix.
 Tolerance = Operand | None
 

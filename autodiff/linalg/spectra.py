@@ -21,8 +21,6 @@ from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.tensors.creation import eye
 
-__all__ = ["eig", "eigh", "eigvals", "eigvalsh", "svd", "svdvals"]
-
 
 class Eigen(NamedTuple):
     eigenvalues: Tensor

@@ -8,12 +8,10 @@ import numpy as np
 from autodiff.core.op import Primitive, primitive
 from autodiff.core.tensor import Operand, Tensor
 from autodiff.linalg import lapack
-from autodiff.linalg.common import adjoint, identity_like, matrices, refuse
+from autodiff.linalg.common import matrices, refuse
 from autodiff.ops.declare import function
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.shape.views import with_rank
-
-__all__ = ["inv", "solve", "solve_triangular"]
 
 
 def _solve_shared(solver: Primitive, a: Tensor, b: Tensor, **options: Any) -> Tensor:
@@ -125,18 +123,3 @@ def _inv(a: np.ndarray) -> np.ndarray:
 def inv(A: Operand) -> Tensor:
     """The inverse of each matrix (..., n, n). To apply it to something, `solve` is faster and more accurate."""
     return _inv(matrices(A, "inv", square=True))
-
-
-@function
-def cholesky_solve(input: Tensor, input2: Operand, upper: bool = False) -> Tensor:
-    """X with A X = `input` (..., n, k), given the Cholesky factor `input2` (..., n, n) of A."""
-    factor = matrices(input2, "cholesky_solve", square=True)
-    lower = adjoint(factor) if upper else factor
-    return solve_triangular(adjoint(lower), solve_triangular(lower, input, upper=False), upper=True)
-
-
-@function
-def cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
-    """The inverse of A, given its Cholesky factor (..., n, n)."""
-    factor = matrices(input, "cholesky_inverse", square=True)
-    return cholesky_solve(identity_like(factor), factor, upper)

@@ -1,21 +1,21 @@
-"""The functions of `linalg` that PyTorch also has at its top level and as methods, some with older signatures."""
+"""Linear algebra that PyTorch has at its top level and as methods, some of it with older signatures than `linalg`."""
 
+import math
 from typing import NamedTuple
 
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Operand, Tensor
 from autodiff.dtypes import DType
 from autodiff.linalg import factorizations, norms, spectra
-from autodiff.linalg.determinants import det, logdet, slogdet
+from autodiff.linalg.common import adjoint, identity_like, matrices
+from autodiff.linalg.determinants import _slogdet, det, slogdet
 from autodiff.linalg.functions import matrix_exp, matrix_power
 from autodiff.linalg.rank import pinv
-from autodiff.linalg.systems import cholesky_inverse, cholesky_solve, inv
+from autodiff.linalg.systems import inv, solve_triangular
 from autodiff.ops.declare import Dims, method, op
+from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.reduce.statistics import vector_norm
 
-__all__ = [
-    "cholesky", "cholesky_inverse", "cholesky_solve", "det", "inverse", "logdet", "matrix_exp", "matrix_power", "norm",
-    "pinverse", "slogdet", "svd",
-]  # fmt: skip
+__all__ = ["det", "inverse", "matrix_exp", "matrix_power", "pinverse", "slogdet"]  # and those declared below
 
 
 class SVD(NamedTuple):
@@ -25,7 +25,7 @@ class SVD(NamedTuple):
 
 
 inverse, pinverse = method(inv, "inverse"), method(pinv, "pinverse")
-for _function in (cholesky_inverse, cholesky_solve, det, logdet, matrix_exp, matrix_power, slogdet):
+for _function in (det, matrix_exp, matrix_power, slogdet):
     method(_function)
 
 
@@ -59,3 +59,25 @@ def norm(
     if isinstance(p, str) and p != "fro":
         raise ValueError(f"norm: p is a number, 'fro' or 'nuc', not {p!r}")
     return vector_norm(input, 2 if p is None or p == "fro" else p, dim, keepdim, dtype=dtype)
+
+
+@op
+def logdet(input: Tensor) -> Tensor:
+    """log(det(input)) without overflow; NaN for a negative determinant."""
+    sign, magnitude = _slogdet(matrices(input, "logdet", square=True))
+    return sign.log() + magnitude if sign.is_complex() else magnitude + where(sign < 0, math.nan, 0).to(sign.dtype)
+
+
+@op
+def cholesky_solve(input: Tensor, input2: Operand, upper: bool = False) -> Tensor:
+    """X with A X = `input` (..., n, k), given the Cholesky factor `input2` (..., n, n) of A."""
+    factor = matrices(input2, "cholesky_solve", square=True)
+    lower = adjoint(factor) if upper else factor
+    return solve_triangular(adjoint(lower), solve_triangular(lower, input, upper=False), upper=True)
+
+
+@op
+def cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
+    """The inverse of A, given its Cholesky factor (..., n, n)."""
+    factor = matrices(input, "cholesky_inverse", square=True)
+    return cholesky_solve(identity_like(factor), factor, upper)

@@ -1,6 +1,7 @@
 """Making a function public: as a method, under NumPy's keywords, in place. And checks of its arguments."""
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -28,11 +29,24 @@ _SYNONYMS = {"indices_or_sections": ("indices", "sections"), "split_size_or_sect
 _INPUTS = ("input", "A", "x", "tensor")
 
 
+def export(public: F, name: str | None = None) -> F:
+    """Add a function's name, or `name`, to `__all__` of the module that defines it. Each decorator of ops does so."""
+    names, name = inspect.unwrap(public).__globals__.setdefault("__all__", []), name or public.__name__
+    if name not in names:
+        names.append(name)
+    return public
+
+
 def method(function: F, *names: str) -> F:
     """Attach a function to Tensor, under its own name or under `names`."""
     for name in names or [function.__name__]:
         setattr(Tensor, name, function)
     return function
+
+
+def with_method(public: F, name: str | None = None) -> F:
+    """`export` a function as it is, and make it a method too."""
+    return method(export(public, name), name or public.__name__)
 
 
 def attribute(function: F, setter: Callable | None = None) -> F:
@@ -69,7 +83,7 @@ def function(body: Callable, *, accumulates: bool = False) -> Callable[..., Any]
             result = body(*args, **kwargs)
         return result if out is None else store(out, result, body.__name__)
 
-    return public
+    return export(public)
 
 
 def _in_fallback(body: Callable, x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -94,7 +108,7 @@ def op(body: Callable | None = None, *, inplace: bool = False, accumulates: bool
 
 
 def in_place(public: F, *names: str) -> F:
-    """Attach an op, and as `name_` its form that overwrites the first argument; or only that form, under `names`."""
+    """`with_method`, and as `name_` the form that overwrites the first argument; or only that form, under `names`."""
     name = f"{public.__name__.strip('_')}_"
 
     def overwrite(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -102,14 +116,14 @@ def in_place(public: F, *names: str) -> F:
 
     overwrite.__name__, overwrite.__doc__ = name, f"`{name[:-1]}`, written into this tensor, which is returned."
     method(overwrite, *names)
-    return public if names else method(public)
+    return public if names else with_method(public)
 
 
 def alias(public: F, name: str) -> F:
-    """Attach an op, and its in-place form if it has one, under a second name."""
+    """Give an op of this module, its method and its in-place form if it has one, a second name."""
     if overwrite := getattr(Tensor, f"{public.__name__}_", None):
         method(overwrite, f"{name}_")
-    return method(public, name)
+    return with_method(public, name)
 
 
 def one_pass(function: Callable) -> Callable[..., Any]:

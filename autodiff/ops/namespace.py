@@ -4,14 +4,13 @@
 from autodiff.ops.index.gathering import *
 from autodiff.ops.index.scattering import *
 from autodiff.ops.index.searching import *
-from autodiff.ops.index.writes import *
 from autodiff.ops.neural.softmax import *
 from autodiff.ops.pointwise.arithmetic import *
 from autodiff.ops.pointwise.complex_numbers import *
 from autodiff.ops.pointwise.conditional import *
 from autodiff.ops.pointwise.logic import *
 from autodiff.ops.pointwise.rounding import *
-from autodiff.ops.pointwise.special_functions import *
+from autodiff.ops.pointwise.special_functions import digamma, erfinv, i0, lgamma, mvlgamma, polygamma, sinc
 from autodiff.ops.pointwise.transcendental import *
 from autodiff.ops.product.contractions import *
 from autodiff.ops.product.distances import *
@@ -19,10 +18,8 @@ from autodiff.ops.product.products import *
 from autodiff.ops.reduce.reductions import *
 from autodiff.ops.reduce.scans import *
 from autodiff.ops.reduce.sorting import *
-from autodiff.ops.reduce.statistics import *
-from autodiff.ops.reduce.truth import *
+from autodiff.ops.reduce.statistics import corrcoef, cov, dist, renorm, std, std_mean, var, var_mean
 from autodiff.ops.shape.broadcasting import *
-from autodiff.ops.shape.complex_pairs import *
 from autodiff.ops.shape.diagonals import *
 from autodiff.ops.shape.joining import *
 from autodiff.ops.shape.rearranging import *

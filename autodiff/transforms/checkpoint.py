@@ -15,7 +15,7 @@ from autodiff.core.tape import Node, Op, tick, writes
 from autodiff.core.tensor import Tensor, snapshot
 from autodiff.kernels.buffers import owner
 from autodiff.ops.effects import recorder
-from autodiff.ops.journal import undoing_writes
+from autodiff.ops.index.writes import undoing_writes
 from autodiff.transforms.modules import active_swaps, swapped
 from autodiff.transforms.reverse import history, nodes_of
 from autodiff.trees import leaves, map_leaves

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from autodiff.core.modes import using
-from autodiff.ops.journal import undoing_writes
+from autodiff.ops.index.writes import undoing_writes
 
 from ..module import Module
 

@@ -11,7 +11,7 @@ from autodiff.autograd.engine import grad
 from autodiff.autograd.finite_differences.slopes import EPSILON
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels import to_host
-from autodiff.ops.journal import undoing_writes
+from autodiff.ops.index.writes import undoing_writes
 from autodiff.transforms.forward import jvp
 from autodiff.transforms.reverse import vjp
 

@@ -18,10 +18,6 @@ from autodiff.ops.shape.rearranging import repeated
 from autodiff.ops.shape.views import _reshape
 from autodiff.ops.tensors.conversion import constant_on_device_of
 
-__all__ = [
-    "argwhere", "gather", "index_select", "masked_select", "nonzero", "repeat_interleave", "take", "take_along_dim",
-]  # fmt: skip
-
 
 @primitive(batching="broadcast")
 def _in_range(index: np.ndarray, *, length: int, name: str, negative: bool) -> np.ndarray:

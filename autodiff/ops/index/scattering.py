@@ -31,11 +31,6 @@ from autodiff.ops.shape.joining import cat
 from autodiff.ops.shape.views import basic_index, batch_all
 from autodiff.ops.tensors.conversion import constant_on_device_of
 
-__all__ = [
-    "index_add", "index_copy", "index_fill", "index_put", "index_reduce", "masked_scatter", "scatter", "scatter_add",
-    "scatter_reduce",
-]  # fmt: skip
-
 
 def _source(src: Operand, x: Tensor, name: str) -> Tensor:
     src = as_operand(src)

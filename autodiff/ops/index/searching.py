@@ -12,8 +12,6 @@ from autodiff.ops.declare import axis, function, op
 from autodiff.ops.elementwise import promoted
 from autodiff.ops.index.indexing import scatter_sum
 
-__all__ = ["bincount", "bucketize", "histc", "isin", "searchsorted", "unique", "unique_consecutive"]
-
 
 @primitive(batching="expand")
 def _insertion_points(rows: np.ndarray, values: np.ndarray, *, right: bool) -> np.ndarray:

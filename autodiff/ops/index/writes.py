@@ -1,8 +1,9 @@
 """Writing in place. A write changes the memory, and records the new history on the tensor that owns it."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -22,15 +23,13 @@ from autodiff.kernels.buffers import owner
 from autodiff.kernels.lookups import check_indices
 from autodiff.ops.aliasing import check_no_source, check_not_leaf, prepare_write
 from autodiff.ops.declare import Scalar, method
-from autodiff.ops.effects import recorder
+from autodiff.ops.effects import forbid_replay, recorder
 from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.indexing import gather_rows, replaced_rows, select_items, winners
 from autodiff.ops.memory import as_if_ordered
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.views import _expand, _permute, _reshape
 from autodiff.ops.tensors.conversion import constant_on_device_of
-
-__all__: list[str] = []
 
 
 def _overwritten(base: Tensor, steps: Sequence, indices: Sequence[Tensor], value: Tensor) -> Tensor:
@@ -266,3 +265,22 @@ def zero_(tensor: Tensor) -> Tensor:
     """Set every element to 0, and return the tensor."""
     write(tensor, 0, "zero_")
     return tensor
+
+
+@contextlib.contextmanager
+def undoing_writes() -> Iterator[None]:
+    """On leaving, restore every value written in place inside, running statistics and random state included."""
+    journal: list[tuple[Tensor, np.ndarray]] = []
+    forbid_replay("it undoes writes, as checkpoint and gradcheck do")
+    try:
+        with using(journal=journal):
+            yield
+    finally:
+        undo(journal)
+
+
+def undo(journal: list[tuple[Tensor, np.ndarray]]) -> None:
+    """Put back the old values that each write has left in `mode.journal`."""
+    for tensor, values in reversed(journal):
+        if tensor._trace is None:
+            tensor._array[...] = values

@@ -6,8 +6,6 @@ from autodiff.core.tensor import Array, Tensor
 from autodiff.dtypes import DType
 from autodiff.ops.declare import axis, op
 
-__all__ = ["log_softmax", "softmax"]
-
 
 def _gradient(g: Tensor, out: Tensor, dim: int, log: bool) -> Tensor:
     return g - out.exp() * g.sum(dim, True) if log else out * (g - (g * out).sum(dim, True))

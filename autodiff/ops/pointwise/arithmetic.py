@@ -8,16 +8,10 @@ import numpy as np
 from autodiff import dtypes
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Operand, Tensor
-from autodiff.ops.declare import Scalar, alias, in_place, method, op, store
+from autodiff.ops.declare import Scalar, alias, in_place, method, op, store, with_method
 from autodiff.ops.elementwise import elementwise
 from autodiff.ops.pointwise.conditional import where
 
-__all__ = [
-    "abs", "absolute", "add", "addcdiv", "addcmul", "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or",
-    "bitwise_right_shift", "bitwise_xor", "conj", "copysign", "div", "divide", "exp", "float_power", "floor_divide",
-    "lerp", "log", "mul", "multiply", "neg", "negative", "positive", "pow", "reciprocal", "rsqrt", "rsub", "sgn",
-    "sign", "sqrt", "square", "sub", "subtract", "true_divide",
-]  # fmt: skip
 # Products of these stay numbers, which keep their precision and widen no tensor.
 _NUMBERS = (int, float, complex, np.number)
 
@@ -146,7 +140,7 @@ def neg(x: Any) -> Any:
     return -x
 
 
-@method
+@with_method
 @elementwise(x=lambda g: conj(g), atom=True, result="same")
 def conj(x: np.ndarray) -> np.ndarray:
     """The complex conjugate of each element."""
@@ -317,6 +311,7 @@ def positive(input: Tensor) -> Tensor:
 
 absolute, negative, sgn = alias(abs, "absolute"), alias(neg, "negative"), alias(sign, "sgn")
 subtract, multiply = alias(sub, "subtract"), alias(mul, "multiply")
+conj_physical = alias(conj, "conj_physical")
 divide, true_divide = alias(div, "divide"), alias(div, "true_divide")
 
 for _name, _function in {"floordiv": floor_divide, "lshift": bitwise_left_shift, "rshift": bitwise_right_shift}.items():

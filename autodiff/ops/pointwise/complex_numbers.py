@@ -6,13 +6,10 @@ from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
 from autodiff.core.storage import storage_of
 from autodiff.core.tensor import Operand, Tensor
-from autodiff.ops.declare import attribute, function, method, op
+from autodiff.ops.declare import attribute, function, op
 from autodiff.ops.elementwise import check_broadcast, promoted
-from autodiff.ops.pointwise.arithmetic import conj
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.pointwise.transcendental import atan2, cos, sin
-
-__all__ = ["angle", "complex", "conj_physical", "imag", "is_conj", "polar", "real", "resolve_conj"]
 
 
 @primitive(z=lambda g: g * -1j, structure="linear", batching="broadcast")
@@ -102,6 +99,3 @@ def resolve_conj(input: Tensor) -> Tensor:
 def is_conj(input: Tensor) -> bool:
     """False: `conj` computes its result at once."""
     return False
-
-
-conj_physical = method(conj, "conj_physical")

@@ -11,15 +11,9 @@ from autodiff.core.op import saved_tensors
 from autodiff.core.tape import OPS, Node
 from autodiff.core.tensor import Operand, Tensor, as_operand
 from autodiff.kernels.formula import Formula, Symbol
-from autodiff.ops.declare import Scalar, alias, in_place, method, op, store
+from autodiff.ops.declare import Scalar, alias, export, in_place, method, op, store, with_method
 from autodiff.ops.elementwise import Elementwise, elementwise
 from autodiff.ops.tensors.conversion import cast
-
-__all__ = [
-    "clamp", "clamp_max", "clamp_min", "clip", "eq", "fmax", "fmin", "ge", "greater", "greater_equal", "gt",
-    "heaviside", "le", "less", "less_equal", "lt", "masked_fill", "maximum", "minimum", "ne", "not_equal", "relu",
-    "where",
-]  # fmt: skip
 
 
 @in_place
@@ -134,6 +128,7 @@ _WHERE = _Where(
 )
 
 
+@export
 def where(
     condition: Operand, input: Operand | None = None, other: Operand | None = None, *, out: Tensor | None = None
 ) -> Any:
@@ -170,7 +165,7 @@ def _share(g: Any, mine: Any, theirs: Any) -> Any:
     return where(mine == theirs, g / 2, where(mine < theirs, 0, g))
 
 
-@method
+@with_method
 @elementwise(
     x=lambda g, x, y: _share(g, x, y), y=lambda g, x, y: _share(g, y, x), atom=True, result="same", ordered=True
 )
@@ -179,7 +174,7 @@ def maximum(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.maximum(x, y)
 
 
-@method
+@with_method
 @elementwise(
     x=lambda g, x, y: _share(g, y, x), y=lambda g, x, y: _share(g, x, y), atom=True, result="same", ordered=True
 )

@@ -10,15 +10,10 @@ from autodiff import dtypes
 from autodiff.core.op import saved_tensors
 from autodiff.core.tape import Node
 from autodiff.core.tensor import Operand, Tensor, as_operand
-from autodiff.ops.declare import Scalar, method, one_pass, op
+from autodiff.ops.declare import Scalar, one_pass, op, with_method
 from autodiff.ops.elementwise import Elementwise, elementwise, promoted
 from autodiff.ops.pointwise.complex_numbers import complex
 from autodiff.ops.pointwise.conditional import Masked, where
-
-__all__ = [
-    "isclose", "isfinite", "isinf", "isnan", "isneginf", "isposinf", "isreal", "logical_and", "logical_not",
-    "logical_or", "logical_xor", "nan_to_num", "signbit",
-]  # fmt: skip
 
 
 def truth(x: Operand) -> Tensor:
@@ -51,21 +46,21 @@ def logical_not(input: Tensor) -> Tensor:
     return ~truth(input)
 
 
-@method
+@with_method
 @elementwise(result="bool")
 def isnan(x: Any) -> Any:
     """Whether each element is NaN."""
     return x != x
 
 
-@method
+@with_method
 @elementwise(result="bool")
 def isfinite(x: Any) -> Any:
     """Whether each element is neither infinite nor NaN."""
     return x * 0 == 0
 
 
-@method
+@with_method
 @elementwise(atom=True, result="bool")
 def isinf(x: np.ndarray) -> np.ndarray:
     """Whether each element is infinite."""
@@ -84,14 +79,14 @@ def isneginf(input: Tensor) -> Tensor:
     return input == -math.inf
 
 
-@method
+@with_method
 @elementwise(atom=True, result="bool")
 def isreal(x: np.ndarray) -> np.ndarray:
     """Whether each element has no imaginary part."""
     return np.isreal(x)
 
 
-@method
+@with_method
 @elementwise(atom=True, result="bool")
 def signbit(x: np.ndarray) -> np.ndarray:
     """Whether each element is negative, or -0."""

@@ -11,8 +11,6 @@ from autodiff.ops.elementwise import elementwise
 from autodiff.ops.pointwise.arithmetic import bind_operator, check_divisor, floor_divide, truncated_divide, zero
 from autodiff.ops.pointwise.conditional import where
 
-__all__ = ["ceil", "fix", "floor", "fmod", "frac", "gcd", "lcm", "nextafter", "remainder", "round", "trunc"]
-
 
 @in_place
 @elementwise(x=lambda g: zero(g), atom=True, result="same")

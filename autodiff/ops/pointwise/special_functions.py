@@ -14,7 +14,6 @@ from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.pointwise.transcendental import cos, erfc, from_scipy, sin
 from autodiff.ops.tensors.conversion import as_inexact
 
-__all__ = ["digamma", "erfinv", "i0", "lgamma", "mvlgamma", "polygamma", "sinc"]
 _ROOT_PI, _ROOT_TWO = math.sqrt(math.pi), math.sqrt(2)
 
 

@@ -7,17 +7,11 @@ import numpy as np
 
 from autodiff.core.tensor import Operand, Tensor
 from autodiff.kernels.arrays import DeviceArray
-from autodiff.ops.declare import alias, in_place, method, op
+from autodiff.ops.declare import alias, in_place, op, with_method
 from autodiff.ops.elementwise import elementwise, promoted
 from autodiff.ops.pointwise.arithmetic import exp, log, rsqrt
 from autodiff.ops.pointwise.conditional import maximum, minimum, where
 from autodiff.ops.tensors.conversion import as_inexact
-
-__all__ = [
-    "acos", "acosh", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "asin", "asinh", "atan",
-    "atan2", "atanh", "cos", "cosh", "deg2rad", "erf", "erfc", "exp2", "expm1", "hypot", "ldexp", "log10", "log1p",
-    "log2", "logaddexp", "logaddexp2", "logit", "rad2deg", "sigmoid", "sin", "sinh", "tan", "tanh", "xlogy",
-]  # fmt: skip
 
 
 def from_scipy(name: str, *values: Any) -> Any:
@@ -208,7 +202,7 @@ def _gap(x: Any, y: Any) -> Any:
     return where((x == y) & (abs(x) == math.inf), 0, x - y)
 
 
-@method
+@with_method
 @elementwise(x=lambda g, x, y: g * sigmoid(_gap(x, y)), y=lambda g, x, y: g * sigmoid(_gap(y, x)), ordered=True)
 def logaddexp(x: Any, y: Any) -> Any:
     """log(exp(input) + exp(other)), without overflow."""

@@ -16,8 +16,6 @@ from autodiff.ops.product.products import _matmul
 from autodiff.ops.shape.diagonals import diagonal
 from autodiff.ops.shape.views import _permute, _reshape
 
-__all__ = ["einsum", "inner", "kron", "tensordot"]
-
 # A name for each axis of a tensor. The axes under an ellipsis are named -1, -2, ... from its end.
 Labels = list[Any]
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")

@@ -19,8 +19,6 @@ from autodiff.ops.reduce.statistics import flat_root
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.shape.views import swap_last
 
-__all__ = ["cdist"]
-
 # |a|² + |b|² - 2ab, or -1 where more than three digits cancel or a term is not finite.
 _EXPANDED = Formula(lambda aa, bb, ab: where(aa + bb - 2 * ab > (aa + bb) / 1024, aa + bb - 2 * ab, -1), 3)
 _ROOT = Formula(lambda x: sqrt(x), 1)

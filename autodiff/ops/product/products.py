@@ -11,16 +11,11 @@ from autodiff import kernels
 from autodiff.core.gradients import Piece, Total, sum_to
 from autodiff.core.op import Primitive, primitive
 from autodiff.core.tensor import Operand, Tensor
-from autodiff.ops.declare import Scalar, axis, method, op
+from autodiff.ops.declare import Scalar, alias, axis, op
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.arithmetic import bind_operator
 from autodiff.ops.shape.joining import _cat, stack
 from autodiff.ops.shape.views import _reshape, swap_last
-
-__all__ = [
-    "addbmm", "addmm", "addmv", "addr", "baddbmm", "bmm", "cross", "dot", "ger", "matmul", "mm", "mv", "outer", "vdot",
-]  # fmt: skip
-
 
 _matmul: Primitive = primitive(
     a=lambda g, b: _matmul(g, swap_last(b)),
@@ -117,7 +112,7 @@ def outer(input: Tensor, vec2: Operand) -> Tensor:
     return a.unsqueeze(1) * b
 
 
-ger = method(outer, "ger")
+ger = alias(outer, "ger")
 
 
 def _scaled_sum(term: Tensor, product: Tensor, beta: Scalar, alpha: Scalar, name: str) -> Tensor:

@@ -1,4 +1,4 @@
-"""Sums, means and extremes over axes."""
+"""Sums, means, extremes and truth values over axes."""
 
 import functools
 import math
@@ -10,15 +10,14 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor
+from autodiff.core.tensor import Operand, Tensor, as_operand
 from autodiff.dtypes import KERNEL_FLOATS, DType
 from autodiff.ops.declare import Dims, axes, one_pass, op
 from autodiff.ops.pointwise.arithmetic import exp, log
 from autodiff.ops.pointwise.conditional import maximum, minimum, where
+from autodiff.ops.pointwise.logic import isclose, truth
 from autodiff.ops.shape.views import _expand, _reshape
 from autodiff.ops.tensors.conversion import as_inexact, cast
-
-__all__ = ["amax", "amin", "argmax", "argmin", "logsumexp", "mean", "nanmean", "nansum", "sum"]
 
 # These primitives count `dims` from the end, so that a batch axis in front changes nothing.
 
@@ -235,3 +234,39 @@ def logsumexp(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     if suits_kernels(input):
         return _logsumexp(input, dims=dims, keepdim=keepdim)[0]
     return _logsumexp_of_ops(as_inexact(input), dims=dims, keepdim=keepdim)[0]
+
+
+@primitive(batching="expand")
+def _any_or_all(x: np.ndarray, *, dims: tuple[int, ...], keepdim: bool, every: bool) -> np.ndarray:
+    return (np.all if every else np.any)(x, dims, keepdims=keepdim)
+
+
+@op
+def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether any element over `dim` (default: all axes) is nonzero."""
+    return _any_or_all(input, dims=from_end(dim, input, "any"), keepdim=keepdim, every=False)
+
+
+@op
+def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether every element over `dim` (default: all axes) is nonzero."""
+    return _any_or_all(input, dims=from_end(dim, input, "all"), keepdim=keepdim, every=True)
+
+
+@op
+def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
+    """How many elements over `dim` (default: all axes) are nonzero."""
+    return sum(truth(input), dim)
+
+
+@op
+def allclose(input: Tensor, other: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
+    """Whether `isclose` holds everywhere."""
+    return bool(all(isclose(input, other, rtol, atol, equal_nan)))
+
+
+@op
+def equal(input: Tensor, other: Operand) -> bool:
+    """Whether the two have the same shape and elements."""
+    other = as_operand(other)
+    return input.shape == other.shape and bool(all(input == other))

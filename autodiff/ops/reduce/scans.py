@@ -11,18 +11,13 @@ from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Operand, Tensor, as_operand
 from autodiff.dtypes import DType
-from autodiff.ops.declare import Dims, axis, op
+from autodiff.ops.declare import Dims, axis, export, op
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.reduce.reductions import accumulable, aligned, from_end, geometry
 from autodiff.ops.reduce.sorting import ValuesIndices, with_values
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.shape.views import along
 from autodiff.ops.tensors.conversion import as_inexact
-
-__all__ = [
-    "cummax", "cummin", "cumprod", "cumsum", "cumulative_trapezoid", "diff", "logcumsumexp", "prod", "trapezoid",
-    "trapz",
-]  # fmt: skip
 
 # These primitives run along `dim` or else the last axis, backwards if `reverse`. Floats accumulate in float64.
 
@@ -184,15 +179,17 @@ def _trapezoids(y: Any, x: Any, dx: Any, dim: int, name: str) -> Tensor:
     return (left + right) * (1 if dx is None else dx) / 2
 
 
+@export
 def trapezoid(y: Operand, x: Operand | None = None, *, dx: Operand | None = None, dim: int = -1) -> Tensor:
     """The integral of `y` along `dim` by the trapezoid rule, at points `x` or at steps of `dx` (default: 1)."""
     return _trapezoids(y, x, dx, dim, "trapezoid").sum(from_end(dim, as_operand(y), "trapezoid"))
 
 
+@export
 def cumulative_trapezoid(y: Operand, x: Operand | None = None, *, dx: Operand | None = None, dim: int = -1) -> Tensor:
     """`trapezoid` up to each point but the first."""
     name = "cumulative_trapezoid"
     return cumsum(_trapezoids(y, x, dx, dim, name), from_end(dim, as_operand(y), name)[0])
 
 
-trapz = trapezoid
+trapz = export(trapezoid, "trapz")

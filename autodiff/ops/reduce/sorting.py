@@ -15,11 +15,6 @@ from autodiff.ops.pointwise.arithmetic import lerp
 from autodiff.ops.pointwise.conditional import maximum, minimum, where
 from autodiff.ops.reduce.reductions import amax, amin, find_extreme, nonempty_dims
 
-__all__ = [
-    "aminmax", "argsort", "kthvalue", "max", "median", "min", "mode", "msort", "nanmedian", "nanquantile", "quantile",
-    "sort", "topk",
-]  # fmt: skip
-
 
 class ValuesIndices(NamedTuple):
     """Elements of a tensor, and where they stand along the axis that was searched."""

@@ -17,8 +17,6 @@ from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.reduce.reductions import aligned, amax, amin, from_end, geometry, mean, quotient, suits_kernels, sum
 from autodiff.ops.tensors.conversion import as_inexact
 
-__all__ = ["corrcoef", "cov", "dist", "renorm", "std", "std_mean", "var", "var_mean"]
-
 
 @elementwise(x=lambda g, out: where(out == 0, 0, g / (2 * out)))
 def flat_root(x: Any) -> Any:

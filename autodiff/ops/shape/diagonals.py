@@ -7,15 +7,11 @@ from autodiff.core.op import primitive
 from autodiff.core.tensor import Operand, Tensor, wrap
 from autodiff.devices import Device
 from autodiff.dtypes import DType
-from autodiff.ops.declare import axis, function, op
+from autodiff.ops.declare import axis, export, function, op
 from autodiff.ops.elementwise import promoted
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.views import MOVES, assemble, movedim
 from autodiff.ops.tensors.conversion import constant_on_device_of
-
-__all__ = [
-    "block_diag", "diag", "diag_embed", "diagflat", "diagonal", "trace", "tril", "tril_indices", "triu", "triu_indices",
-]  # fmt: skip
 
 
 @primitive(
@@ -100,11 +96,13 @@ def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     return _kept_triangle(input, diagonal, upper=True)
 
 
+@export
 def tril_indices(row: int, col: int, offset: int = 0, *, dtype: DType = np.int64, device: Device = None) -> Tensor:
     """The (2, count) positions that `tril` keeps of a (row, col) matrix."""
     return wrap(np.array(np.tril_indices(row, offset, col))).to(dtype=dtype, device=device)
 
 
+@export
 def triu_indices(row: int, col: int, offset: int = 0, *, dtype: DType = np.int64, device: Device = None) -> Tensor:
     """The (2, count) positions that `triu` keeps of a (row, col) matrix."""
     return wrap(np.array(np.triu_indices(row, offset, col))).to(dtype=dtype, device=device)

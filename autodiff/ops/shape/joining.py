@@ -1,4 +1,4 @@
-"""Joining tensors along an axis, and splitting them."""
+"""Joining tensors, or the parts of complex numbers, along an axis, and splitting them."""
 
 import functools
 import itertools
@@ -8,18 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import kernels
+from autodiff import dtypes, kernels
 from autodiff.core.op import primitive
 from autodiff.core.tensor import Operand, Tensor, as_operand
-from autodiff.ops.declare import axis, function, op
+from autodiff.ops.declare import axis, export, function, op
 from autodiff.ops.elementwise import promoted
+from autodiff.ops.pointwise.complex_numbers import check_complex, complex, imag, read_only, real
 from autodiff.ops.shape.broadcasting import atleast_1d, atleast_2d, atleast_3d, meshgrid
 from autodiff.ops.shape.views import along, basic_index, pieces_of
-
-__all__ = [
-    "cartesian_prod", "cat", "chunk", "column_stack", "concat", "concatenate", "dsplit", "dstack", "hsplit", "hstack",
-    "row_stack", "split", "split_with_sizes", "stack", "tensor_split", "unbind", "vsplit", "vstack",
-]  # fmt: skip
 
 
 def _spans(lengths: Sequence[int], dim: int) -> list[tuple]:
@@ -112,9 +108,10 @@ def column_stack(tensors: Sequence[Operand]) -> Tensor:
     return cat([x.reshape(x.numel(), 1) if x.ndim < 2 else x for x in _members(tensors, "column_stack")], 1)
 
 
-concat, concatenate, row_stack = cat, cat, vstack
+concat, concatenate, row_stack = export(cat, "concat"), export(cat, "concatenate"), export(vstack, "row_stack")
 
 
+@export
 def cartesian_prod(*tensors: Operand) -> Tensor:
     """A row for each way to take one element of each vector, the last varying fastest. One vector stays as it is."""
     grids = meshgrid(tensors)
@@ -188,3 +185,18 @@ def vsplit(input: Tensor, indices_or_sections: Operand) -> tuple[Tensor, ...]:
 def dsplit(input: Tensor, indices_or_sections: Operand) -> tuple[Tensor, ...]:
     """`tensor_split` along axis 2; sections must be equal."""
     return _split_evenly(input, indices_or_sections, 2, 3, "dsplit")
+
+
+@function
+def view_as_real(input: Tensor) -> Tensor:
+    """Complex (...) as real (..., 2): real parts, then imaginary ones. It is a read-only copy."""
+    check_complex(input, "view_as_real")
+    return read_only(stack([real(input), imag(input)], -1))
+
+
+@function
+def view_as_complex(input: Tensor) -> Tensor:
+    """Real (..., 2) as complex (...). It is a read-only copy."""
+    if input.shape[-1:] != (2,) or input.dtype not in dtypes.FLOATING:
+        raise ValueError(f"view_as_complex: expected floats of shape (..., 2), got {input.dtype} of {input.shape}")
+    return read_only(complex(input[..., 0], input[..., 1]))

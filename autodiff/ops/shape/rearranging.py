@@ -12,8 +12,6 @@ from autodiff.core.tensor import Tensor
 from autodiff.ops.declare import Sizes, axes, axis, method, op, sizes
 from autodiff.ops.shape.views import _expand, _reshape, along
 
-__all__ = ["flip", "fliplr", "flipud", "roll", "rot90", "tile"]
-
 
 @functools.lru_cache(maxsize=256)
 def _from_end(dims: tuple[int, ...], ndim: int) -> tuple[int, ...]:

@@ -15,8 +15,6 @@ from autodiff.ops.declare import axis, method, op, sizes
 from autodiff.ops.memory import as_if_ordered
 from autodiff.ops.shape.views import MOVES, along
 
-__all__ = ["as_strided"]
-
 
 @primitive(
     x=lambda g, x_shape, dim, step: _add_windows(g, dim=dim, step=step, length=x_shape[dim]),

@@ -19,14 +19,10 @@ from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.buffers import dense_strides, physical_order
 from autodiff.kernels.planned import Planned
 from autodiff.ops.aliasing import check_not_leaf
-from autodiff.ops.declare import Dims, Sizes, attribute, axes, axis, method, op, sizes
+from autodiff.ops.declare import Dims, Sizes, attribute, axes, axis, method, op, sizes, with_method
 from autodiff.ops.memory import as_if_ordered, become_view
 from autodiff.ops.tensors.conversion import clone
 
-__all__ = [
-    "adjoint", "broadcast_to", "flatten", "moveaxis", "movedim", "narrow", "permute", "ravel", "reshape", "select",
-    "squeeze", "swapaxes", "swapdims", "t", "transpose", "unflatten", "unsqueeze",
-]  # fmt: skip
 MOVES: dict[str, Any] = {"view": True, "structure": "linear", "on_arrays": True, "carries_mask": True}
 
 
@@ -435,7 +431,7 @@ def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
     return transpose(input, axis0, axis1)
 
 
-swapdims, moveaxis = method(transpose, "swapdims"), method(movedim, "moveaxis")
+swapdims, moveaxis = with_method(transpose, "swapdims"), with_method(movedim, "moveaxis")
 
 
 @op

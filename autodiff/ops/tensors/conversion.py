@@ -11,8 +11,6 @@ from autodiff.devices import Device, MemoryFormat
 from autodiff.dtypes import DType
 from autodiff.ops.declare import method, op
 
-__all__ = ["clone"]
-
 
 @primitive(x=lambda g: g, structure="linear", batching="broadcast", on_arrays=True, carries_mask=True)
 def cast(x: np.ndarray, *, dtype: np.dtype) -> np.ndarray:

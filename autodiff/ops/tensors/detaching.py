@@ -9,8 +9,6 @@ from autodiff.core.tensor import Tensor, wrap
 from autodiff.ops.aliasing import detached
 from autodiff.ops.declare import method, op
 
-__all__ = ["detach"]
-
 
 @op
 def detach(input: Tensor) -> Tensor:
