@@ -314,11 +314,10 @@ subtract, multiply = alias(sub, "subtract"), alias(mul, "multiply")
 conj_physical = alias(conj, "conj_physical")
 divide, true_divide = alias(div, "divide"), alias(div, "true_divide")
 
-for _name, _function in {"floordiv": floor_divide, "lshift": bitwise_left_shift, "rshift": bitwise_right_shift}.items():
-    bind_operator(_name, _function)
-for _name, _function in {"add": _add, "sub": _sub, "mul": _mul, "truediv": _div, "pow": pow}.items():
-    bind_operator(_name, _function)
-for _name, _function in {"and": bitwise_and, "or": bitwise_or, "xor": bitwise_xor}.items():
+_ARITHMETIC = {"add": _add, "sub": _sub, "mul": _mul, "truediv": _div, "floordiv": floor_divide, "pow": pow}
+_LOGIC = {"and": bitwise_and, "or": bitwise_or, "xor": bitwise_xor}
+_SHIFTS = {"lshift": bitwise_left_shift, "rshift": bitwise_right_shift}
+for _name, _function in (_ARITHMETIC | _LOGIC | _SHIFTS).items():
     bind_operator(_name, _function)
 method(neg, "__neg__")
 method(abs, "__abs__")

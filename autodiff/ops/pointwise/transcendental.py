@@ -1,6 +1,7 @@
 """Elementwise functions beyond arithmetic."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,37 @@ def from_scipy(name: str, *values: Any) -> Any:
     return result.astype(np.result_type(values[-1]), copy=False)
 
 
+def _from_numpy(name: str, ufunc: np.ufunc, meaning: str, rule: Callable) -> Callable:
+    """Declare an op that is one of NumPy's functions of a single number, with its method and its in-place form."""
+
+    def value(x: np.ndarray) -> np.ndarray:
+        return ufunc(x)
+
+    value.__name__ = value.__qualname__ = name
+    value.__doc__ = f"The {meaning} of each element."
+    return in_place(elementwise(x=rule, atom=True)(value))
+
+
+sin = _from_numpy("sin", np.sin, "sine", lambda g, x: g * cos(x))
+cos = _from_numpy("cos", np.cos, "cosine", lambda g, x: -g * sin(x))
+tan = _from_numpy("tan", np.tan, "tangent", lambda g, out: g * (1 + out * out))
+
+sinh = _from_numpy("sinh", np.sinh, "hyperbolic sine", lambda g, x: g * cosh(x))
+cosh = _from_numpy("cosh", np.cosh, "hyperbolic cosine", lambda g, x: g * sinh(x))
+tanh = _from_numpy("tanh", np.tanh, "hyperbolic tangent", lambda g, out: g * (1 - out * out))
+
+asin = _from_numpy("asin", np.arcsin, "inverse sine", lambda g, x: g * rsqrt((1 - x) * (1 + x)))
+acos = _from_numpy("acos", np.arccos, "inverse cosine", lambda g, x: -g * rsqrt((1 - x) * (1 + x)))
+atan = _from_numpy("atan", np.arctan, "inverse tangent", lambda g, x: g / (1 + x * x))
+
+asinh = _from_numpy("asinh", np.arcsinh, "inverse hyperbolic sine", lambda g, x: g * rsqrt(x * x + 1))
+acosh = _from_numpy("acosh", np.arccosh, "inverse hyperbolic cosine", lambda g, x: g * rsqrt(x - 1) * rsqrt(x + 1))
+atanh = _from_numpy("atanh", np.arctanh, "inverse hyperbolic tangent", lambda g, x: g / ((1 - x) * (1 + x)))
+
+log2 = _from_numpy("log2", np.log2, "logarithm to base 2", lambda g, x: g / (x * math.log(2)))
+log10 = _from_numpy("log10", np.log10, "logarithm to base 10", lambda g, x: g / (x * math.log(10)))
+
+
 @in_place
 @elementwise(x=lambda g, x: g * exp(x), atom=True)
 def expm1(x: np.ndarray) -> np.ndarray:
@@ -37,27 +69,6 @@ def expm1(x: np.ndarray) -> np.ndarray:
 def log1p(x: np.ndarray) -> np.ndarray:
     """log(1 + input), accurate near 0."""
     return np.log1p(x)
-
-
-@in_place
-@elementwise(x=lambda g, x: g * cos(x), atom=True)
-def sin(x: np.ndarray) -> np.ndarray:
-    """The sine of each element."""
-    return np.sin(x)
-
-
-@in_place
-@elementwise(x=lambda g, x: -g * sin(x), atom=True)
-def cos(x: np.ndarray) -> np.ndarray:
-    """The cosine of each element."""
-    return np.cos(x)
-
-
-@in_place
-@elementwise(x=lambda g, out: g * (1 - out * out), atom=True)
-def tanh(x: np.ndarray) -> np.ndarray:
-    """The hyperbolic tangent of each element."""
-    return np.tanh(x)
 
 
 def _sigmoid_by_odds(x: Any) -> Any:
@@ -92,83 +103,6 @@ def erfc(x: np.ndarray) -> np.ndarray:
 def exp2(x: np.ndarray) -> np.ndarray:
     """2 to the power of each element."""
     return np.exp2(x)
-
-
-@in_place
-@elementwise(x=lambda g, x: g / (x * math.log(2)), atom=True)
-def log2(x: np.ndarray) -> np.ndarray:
-    """The logarithm to base 2 of each element."""
-    return np.log2(x)
-
-
-@in_place
-@elementwise(x=lambda g, x: g / (x * math.log(10)), atom=True)
-def log10(x: np.ndarray) -> np.ndarray:
-    """The logarithm to base 10 of each element."""
-    return np.log10(x)
-
-
-@in_place
-@elementwise(x=lambda g, out: g * (1 + out * out), atom=True)
-def tan(x: np.ndarray) -> np.ndarray:
-    """The tangent of each element."""
-    return np.tan(x)
-
-
-@in_place
-@elementwise(x=lambda g, x: g * rsqrt((1 - x) * (1 + x)), atom=True)
-def asin(x: np.ndarray) -> np.ndarray:
-    """The inverse sine of each element."""
-    return np.arcsin(x)
-
-
-@in_place
-@elementwise(x=lambda g, x: -g * rsqrt((1 - x) * (1 + x)), atom=True)
-def acos(x: np.ndarray) -> np.ndarray:
-    """The inverse cosine of each element."""
-    return np.arccos(x)
-
-
-@in_place
-@elementwise(x=lambda g, x: g / (1 + x * x), atom=True)
-def atan(x: np.ndarray) -> np.ndarray:
-    """The inverse tangent of each element."""
-    return np.arctan(x)
-
-
-@in_place
-@elementwise(x=lambda g, x: g * cosh(x), atom=True)
-def sinh(x: np.ndarray) -> np.ndarray:
-    """The hyperbolic sine of each element."""
-    return np.sinh(x)
-
-
-@in_place
-@elementwise(x=lambda g, x: g * sinh(x), atom=True)
-def cosh(x: np.ndarray) -> np.ndarray:
-    """The hyperbolic cosine of each element."""
-    return np.cosh(x)
-
-
-@in_place
-@elementwise(x=lambda g, x: g * rsqrt(x * x + 1), atom=True)
-def asinh(x: np.ndarray) -> np.ndarray:
-    """The inverse hyperbolic sine of each element."""
-    return np.arcsinh(x)
-
-
-@in_place
-@elementwise(x=lambda g, x: g * rsqrt(x - 1) * rsqrt(x + 1), atom=True)
-def acosh(x: np.ndarray) -> np.ndarray:
-    """The inverse hyperbolic cosine of each element."""
-    return np.arccosh(x)
-
-
-@in_place
-@elementwise(x=lambda g, x: g / ((1 - x) * (1 + x)), atom=True)
-def atanh(x: np.ndarray) -> np.ndarray:
-    """The inverse hyperbolic tangent of each element."""
-    return np.arctanh(x)
 
 
 def _over_radius(x: Any, radius: Any) -> Any:
