@@ -80,7 +80,7 @@ def element_lookup(x: Tensor, dim: int, index: Tensor, name: str) -> Lookup | No
 
 def flat(x: Tensor) -> Tensor:
     """The elements as a vector, for reading: an alias or a copy."""
-    return _reshape(x, shape=(x.numel(),))
+    return _reshape(x, shape=(x._array.size,))
 
 
 @op
@@ -119,13 +119,6 @@ def index_vector(index: Operand, name: str) -> Tensor:
     if index.ndim > 1:
         raise ValueError(f"{name}: the index must be a vector, got shape {index.shape}")
     return index if index.ndim else flat(index)
-
-
-def slice_indices(x: Tensor, dim: int, index: Operand, name: str, negative: bool = False) -> tuple[Tensor, Tensor]:
-    """A view of x with `dim` first, and `index` as a checked vector for that axis."""
-    dim = axis(dim, x.ndim, name)
-    slices = x.movedim(dim, 0) if dim else x if x.ndim else x.unsqueeze(0)
-    return slices, checked_index(index_vector(index, name), len(slices), name, negative)
 
 
 @op

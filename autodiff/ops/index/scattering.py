@@ -16,12 +16,12 @@ from autodiff.ops.declare import Scalar, axis, method, op
 from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.gathering import (
     as_index,
+    checked_index,
     checked_mask,
     element_lookup,
     flat,
     flat_positions,
     index_vector,
-    slice_indices,
 )
 from autodiff.ops.index.indexing import gather_rows, scatter_sum
 from autodiff.ops.index.lookups import add_along, write_along
@@ -47,7 +47,7 @@ def _elements(x: Tensor, dim: int, index: Operand, src: Operand, name: str) -> t
     if not isinstance(src, Tensor | np.ndarray):
         return fitted(src, x.dtype, (), name).expand(positions.numel()), flat(positions)
     src = _source(src, x, name)
-    if not positions.numel():
+    if not positions._array.size:
         return flat(src)[:0], flat(positions)
     have, need = src.shape or (1,), positions.shape or (1,)
     if len(have) != len(need) or any(n < m for n, m in zip(have, need, strict=True)):
@@ -188,9 +188,16 @@ def scatter(
     return scatter_(input.clone(), dim, index, src, value=value, reduce=reduce)
 
 
+def _slice_indices(x: Tensor, dim: int, index: Operand, name: str, negative: bool = False) -> tuple[Tensor, Tensor]:
+    """A view of x with `dim` first, and `index` as a checked vector for that axis."""
+    dim = axis(dim, x.ndim, name)
+    slices = x.movedim(dim, 0) if dim else x if x.ndim else x.unsqueeze(0)
+    return slices, checked_index(index_vector(index, name), len(slices), name, negative)
+
+
 def _slices(x: Tensor, dim: int, index: Operand, source: Operand, name: str) -> tuple[Tensor, Tensor, Tensor]:
     """x and `source` with `dim` first, and the checked index."""
-    (slices, index), source = slice_indices(x, dim, index, name), _source(source, x, name)
+    (slices, index), source = _slice_indices(x, dim, index, name), _source(source, x, name)
     values = source.movedim(dim, 0) if source.ndim == x.ndim > 0 else source if source.ndim else source.unsqueeze(0)
     if values.shape != (len(index), *slices.shape[1:]):
         raise ValueError(f"{name}: shape {source.shape} is not {len(index)} slices of {x.shape} along dim {dim}")
@@ -234,7 +241,7 @@ def index_copy_(tensor: Tensor, dim: int, index: Operand, source: Operand) -> Te
 @method
 def index_fill_(tensor: Tensor, dim: int, index: Operand, value: Scalar) -> Tensor:
     """The slices along `dim` that the vector `index` names become one number."""
-    slices, index = slice_indices(tensor, dim, index, "index_fill", negative=True)
+    slices, index = _slice_indices(tensor, dim, index, "index_fill", negative=True)
     write(slices, fitted(value, tensor.dtype, (), "index_fill"), "index_fill_", [index])
     return tensor
 

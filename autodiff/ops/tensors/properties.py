@@ -121,4 +121,4 @@ def is_cpu(tensor: Tensor) -> bool:
 @attribute
 def is_cuda(tensor: Tensor) -> bool:
     """Whether the values are on a GPU."""
-    return tensor.device.type == "cuda"
+    return isinstance(tensor._array if tensor._trace is None else tensor._innermost()._array, DeviceArray)
