@@ -333,9 +333,8 @@ def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
     """A Poisson draw for each rate in `input`, in its dtype."""
     require((input >= 0) & (input < math.inf), input, "poisson: rates must be finite and not negative")
     rates = np.array(kernels.to_host(input._values("poisson")))
-    return draw(
-        lambda rng, shape: rng.poisson(rates, shape).astype(rates.dtype), input.shape, generator, device=input.device
-    )
+    shape, device = input.shape, input.device
+    return draw(lambda rng, shape: rng.poisson(rates, shape).astype(rates.dtype), shape, generator, device=device)
 
 
 def _probabilities(p: Operand, name: str) -> Tensor:

@@ -43,9 +43,8 @@ class Normal(Distribution):
         return self.scale.square()
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
-        return self.loc + self.scale * randn(
-            self._extended_shape(sample_shape), dtype=self.loc.dtype, device=self.loc.device
-        )
+        noise = randn(self._extended_shape(sample_shape), dtype=self.loc.dtype, device=self.loc.device)
+        return self.loc + self.scale * noise
 
     def _standardized(self, value: Operand) -> Tensor:
         return (self._as_value(value, self.loc) - self.loc) / self.scale

@@ -185,5 +185,5 @@ def draw(
         facts, gradients, next_node = facts_of([_node_of(x, "draw", "the output") for x in outputs], labels), None, None
     # Without a label, an input that requires grad would be counted among its first layer's parameters.
     for node in facts.keys() & {x._node for x in tensors_in(inputs)}:
-        facts[node] = facts[node]._replace(label=facts[node].label or "input")
+        facts[node].label = facts[node].label or "input"
     return Drawing(folding(facts, depth, max_boxes).boxes(gradients, next_node, max_boxes))

@@ -6,9 +6,8 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 from autodiff.core.tape import Node
-from autodiff.inspection.notes import Call, maker
+from autodiff.inspection.notes import Call, Note, maker
 from autodiff.inspection.text import short
-from autodiff.inspection.watching import Facts
 
 
 @dataclasses.dataclass(eq=False)
@@ -34,7 +33,7 @@ class Folding:
     leaves that have no label are only counted, in the boxes that use them.
     """
 
-    facts: Mapping[Node, Facts]
+    facts: Mapping[Node, Note]
     depth: int | None = None
     rolled: bool = False
     leaves: bool = True
@@ -121,7 +120,7 @@ class Folding:
         box.kind, box.lines = "module" if call else "op" if last.op else "leaf", list(filter(None, lines))
 
 
-def _choices(facts: Mapping[Node, Facts], depth: int | None) -> Iterator[Folding]:
+def _choices(facts: Mapping[Node, Note], depth: int | None) -> Iterator[Folding]:
     """Ways to fold a graph, the most detailed first."""
     paths = {known.origin.calls for known in facts.values() if known.origin and known.origin.calls}
     deepest = max(map(len, paths), default=0) - 1
@@ -134,7 +133,7 @@ def _choices(facts: Mapping[Node, Facts], depth: int | None) -> Iterator[Folding
             yield from (Folding(facts, level, rolled, leaves) for leaves in (True, False))
 
 
-def folding(facts: Mapping[Node, Facts], depth: int | None, most: int) -> Folding:
+def folding(facts: Mapping[Node, Note], depth: int | None, most: int) -> Folding:
     """The most detailed folding with at most `most` boxes, or else the last one tried."""
     for choice in _choices(facts, depth):
         if len(choice.groups()) <= most:

@@ -98,10 +98,9 @@ class Observer(Handler):
             result = proceed(op, inputs, params)
         else:
             arrays = [x._array if isinstance(x, Tensor) else x for x in inputs]
+            application = Application(op, inputs, arrays, params, origin)
             with without([self]):
-                result = self.on_op(
-                    Application(op, inputs, arrays, params, origin), partial(proceed, op, inputs, params)
-                )
+                result = self.on_op(application, partial(proceed, op, inputs, params))
         for output in tensors_in(result):
             if output._node is not None and output._node.number > start:
                 note_on(output._node).origin = note_on(maker(output._node)).origin = origin

@@ -17,7 +17,7 @@ from autodiff.core.tensor import Operand, Tensor, wrap
 from autodiff.inspection.observer import Observer
 from autodiff.inspection.tensors import faults, spread
 from autodiff.inspection.text import Table, Tabular, printable
-from autodiff.inspection.watching import Facts, facts_of
+from autodiff.inspection.watching import facts_of
 from autodiff.trees import map_leaves
 
 
@@ -65,7 +65,7 @@ class Tape(Tabular):
 
     def __init__(self, output: Tensor, gradient: Any, labels: Mapping[str, Any] | None) -> None:
         self._root, self._output, self._gradient = _node_of(output, "tape", "the tensor"), output, gradient
-        self.facts: dict[Node, Facts] = facts_of([self._root], labels)
+        self.facts = facts_of([self._root], labels)
         self.nodes = list(self.facts)
         self._rows = {node: row for row, node in enumerate(self.nodes)}
         self._sweep: Sweep | None = None

@@ -48,10 +48,9 @@ def _heading(tensor: Tensor) -> str:
 
 def _facts(tensor: Tensor) -> list[tuple[str, str]]:
     """The spread and the faults of a tensor, and of its gradient if it has one."""
-    shown = [
-        (name, to_host(x._values("describe"))) for name, x in (("", tensor), ("grad: ", tensor.grad)) if x is not None
-    ]
-    return [(name + spread(values), faults(values)) for name, values in shown]
+    named = {"": tensor, "grad: ": tensor.grad}
+    shown = {name: to_host(x._values("describe")) for name, x in named.items() if x is not None}
+    return [(name + spread(values), faults(values)) for name, values in shown.items()]
 
 
 def describe(tensor: Tensor) -> str:

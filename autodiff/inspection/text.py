@@ -71,9 +71,8 @@ class Table:
 
         def row(tag: str, texts: list[str]) -> str:
             pairs = zip(styles, texts, strict=True)
-            return (
-                "<tr>" + "".join(f'<{tag} style="{style}">{escaped(text)}</{tag}>' for style, text in pairs) + "</tr>"
-            )
+            content = "".join(f'<{tag} style="{style}">{escaped(text)}</{tag}>' for style, text in pairs)
+            return f"<tr>{content}</tr>"
 
         body = "".join(row("td", texts) for texts in cells[1:])
         table = f"<table><thead>{row('th', cells[0])}</thead><tbody>{body}</tbody></table>"

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from autodiff.core.op import Primitive
 from autodiff.core.storage import refresh
 from autodiff.core.tape import Node
 from autodiff.core.tensor import Tensor
-from autodiff.inspection.notes import Origin, note_of, note_on, number_in
+from autodiff.inspection.notes import Note, note_of, note_on, number_in
 from autodiff.inspection.observer import Application, Observer, tensors_in
 
 
@@ -52,16 +52,6 @@ class watch(Observer):
         return result
 
 
-class Facts(NamedTuple):
-    """All that is known of a node. `value` and `gradient` are numbers or None."""
-
-    label: str
-    value: Any
-    gradient: Any
-    origin: Origin | None
-    constants: tuple
-
-
 def nodes_behind(roots: list[Node]) -> list[Node]:
     """`roots` and every node that they depend on, in the order of recording."""
     seen, stack = set(roots), list(roots)
@@ -82,8 +72,8 @@ def _saved_scalars(nodes: list[Node]) -> dict[Node, Any]:
     return found
 
 
-def facts_of(roots: list[Node], labels: Mapping[str, Any] | None) -> dict[Node, Facts]:
-    """The facts of each node behind `roots`: from its note, and from its tensor if that still exists."""
+def facts_of(roots: list[Node], labels: Mapping[str, Any] | None) -> dict[Node, Note]:
+    """For each node behind `roots`, a copy of its note, with what its tensor adds if that still exists."""
     nodes = nodes_behind(roots)
     # Nodes do not refer to their tensors, so the only way back is to look through all of them.
     alive = {getattr(x, "_node", None): x for x in gc.get_objects() if issubclass(type(x), Tensor)}
@@ -94,5 +84,5 @@ def facts_of(roots: list[Node], labels: Mapping[str, Any] | None) -> dict[Node, 
         name = given.get(node) or note.label or str(getattr(tensor, "label", ""))
         value = saved.get(node, number_in(tensor)) if note.value is None else note.value
         gradient = number_in(getattr(tensor, "_grad", None)) if note.gradient is None else note.gradient
-        facts[node] = Facts(name, value, gradient, note.origin, note.constants)
+        facts[node] = Note(name, note.origin, value, gradient, note.constants)
     return facts

@@ -61,11 +61,6 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
     return _array(a) if low is None and high is None else ops.clamp(_weak(a), low, high)
 
 
-@implements(np.nan_to_num)
-def _nan_to_num(x: Tensor, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
-    return ops.nan_to_num(x, nan, posinf, neginf)
-
-
 @implements(np.round, np.around)
 def _round(a: Tensor, decimals: int = 0) -> Tensor:
     if decimals and not a.is_floating_point():
@@ -85,11 +80,6 @@ def _linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, retst
     weights = operand(shares.reshape(num, *(1,) * first.ndim)).to(first.dtype)
     points = ops.lerp(first, last, weights)
     return (points, (last - first) * step) if retstep else points
-
-
-@implements(np.logspace)
-def _logspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: float = 10.0) -> Tensor:
-    return base ** _linspace(start, stop, num, endpoint)
 
 
 @implements(np.copyto)
@@ -118,6 +108,8 @@ FUNCTIONS |= {
     np.imag: lambda val: val.imag if val.is_complex() else ops.zeros_like(val),
     np.isneginf: lambda x: ops.isneginf(x),
     np.isposinf: lambda x: ops.isposinf(x),
+    np.logspace: lambda start, stop, num=50, endpoint=True, base=10.0: base ** _linspace(start, stop, num, endpoint),
+    np.nan_to_num: lambda x, *, nan=0.0, posinf=None, neginf=None: ops.nan_to_num(x, nan, posinf, neginf),
     np.ones_like: _filled_like(1),
     np.real: lambda val: val.real,
     np.sinc: lambda x: ops.sinc(x),

@@ -95,6 +95,7 @@ FUNCTIONS |= {
     np.any: reduction(ops.any),
     np.argmax: reduction(ops.argmax),
     np.argmin: reduction(ops.argmin),
+    np.corrcoef: lambda x, y=None, rowvar=True: ops.corrcoef(_variables(x, y, rowvar)),
     np.count_nonzero: reduction(ops.count_nonzero),
     np.cumprod: _scan(ops.cumprod),
     np.cumsum: _scan(ops.cumsum),
@@ -177,8 +178,3 @@ def _cov(
 ) -> Tensor:
     correction = int(not bias) if ddof is None else ddof
     return ops.cov(_variables(m, y, rowvar), correction=correction, fweights=fweights, aweights=aweights)
-
-
-@implements(np.corrcoef)
-def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Tensor:
-    return ops.corrcoef(_variables(x, y, rowvar))

@@ -61,9 +61,7 @@ def gather_rows(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
 
 def _flat_positions(indices: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
     if model := [index for index in indices if isinstance(index, DeviceArray)]:
-        indices = [
-            index if isinstance(index, DeviceArray) else kernels.on_device_of(index, model[0]) for index in indices
-        ]
+        indices = [x if isinstance(x, DeviceArray) else kernels.on_device_of(x, model[0]) for x in indices]
     # Seen as unsigned, negative numbers are huge, so one pass shows that the indices can serve as they are.
     elif len(indices) == 1 and indices[0].size and indices[0].view(np.uint64).max() < shape[0]:
         return np.ravel(indices[0])
@@ -139,9 +137,8 @@ def _batch_last_writes(indices: list[Tensor], shape: tuple[int, ...]) -> Tensor:
 def winners(values: Tensor, indices: Sequence[Any], shape: tuple[int, ...]) -> Tensor:
     """The rows of `values` that writing them at index vectors leaves standing, and zeros for the others."""
     last = last_writes(*indices, shape=shape).to(values.device)
-    return where(
-        _reshape(last, shape=(-1, *(1,) * (values.ndim - 1)) if last.shape[0] else (0,) * values.ndim), values, 0
-    )
+    per_row = (-1, *(1,) * (values.ndim - 1)) if last.shape[0] else (0,) * values.ndim
+    return where(_reshape(last, shape=per_row), values, 0)
 
 
 def replaced_rows(x: Tensor, values: Tensor, indices: Sequence[Tensor]) -> Tensor:
@@ -214,11 +211,8 @@ def select_items(x: Tensor, key: Any) -> Selection:
         return Selection(basic_index(x, key=tuple(items)), [], 0, 0)
 
     def width(item: Any) -> int:
-        return (
-            item.ndim
-            if isinstance(item, Tensor) and item.dtype in dtypes.BOOLEAN
-            else int(item is not None and item is not ...)
-        )
+        is_mask = isinstance(item, Tensor) and item.dtype in dtypes.BOOLEAN
+        return item.ndim if is_mask else int(item is not None and item is not ...)
 
     basic: list[Any] = []
     chosen: dict[int, Tensor] = {}

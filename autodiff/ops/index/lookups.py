@@ -80,13 +80,10 @@ def add_along(base: Any, values: np.ndarray, index: np.ndarray, *, shape: tuple[
 
 def _pull_written(g: Tensor, index: Tensor, how: Lookup) -> tuple:
     """Of the values that name one place, only the last gets its gradient."""
-    turns = _expand(
-        constant_on_device_of(np.indices(index.shape, np.float64, sparse=True)[how.dim], g), shape=index.shape
-    )
-    last = (
-        gather_along(write_along(g.new_zeros(g.shape, dtype=np.float64), turns, index, how=how), index, how=how)
-        == turns
-    )
+    along_dim = np.indices(index.shape, np.float64, sparse=True)[how.dim]
+    turns = _expand(constant_on_device_of(along_dim, g), shape=index.shape)
+    latest = write_along(g.new_zeros(g.shape, dtype=np.float64), turns, index, how=how)
+    last = gather_along(latest, index, how=how) == turns
     cleared = write_along(g, _expand(wrap(g.dtype.type(0)), shape=index.shape), index, how=how)
     return cleared, where(last, gather_along(g, index, how=how), 0), None
 

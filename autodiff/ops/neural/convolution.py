@@ -105,6 +105,5 @@ def _normalized_composite(
 def normalized_conv(
     x: Array, weight: Any, bias: Any, skip: Any, *norm: Any, geometry: Convolution, eps: float, activation: str | None
 ) -> Array:
-    return kernels.normalized_conv(
-        x, weight, bias, skip, *norm, geometry=geometry, eps=eps, activation=kernel_activation(activation)
-    )
+    after = kernel_activation(activation)
+    return kernels.normalized_conv(x, weight, bias, skip, *norm, geometry=geometry, eps=eps, activation=after)

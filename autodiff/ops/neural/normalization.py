@@ -137,9 +137,8 @@ def batch_norm_eval(
     x: Array, weight: Any, bias: Any, mean: Array, variance: Array, skip: Any, *, eps: float, activation: str | None
 ) -> Any:
     """Its gradient knows of no `skip` or `activation`, so those are for when nothing is recorded."""
-    return kernels.batch_norm_eval(
-        x, weight, bias, mean, variance, skip, eps=eps, activation=kernel_activation(activation)
-    )
+    after = kernel_activation(activation)
+    return kernels.batch_norm_eval(x, weight, bias, mean, variance, skip, eps=eps, activation=after)
 
 
 @primitive(

@@ -24,10 +24,8 @@ _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 def _numbered(term: Sequence) -> tuple:
     """A term that is given as a list of numbers, checked."""
     items = tuple(term)
-    if (
-        not all(item is ... or (isinstance(item, int | np.integer) and item >= 0) for item in items)
-        or items.count(...) > 1
-    ):
+    all_valid = all(item is ... or (isinstance(item, int | np.integer) and item >= 0) for item in items)
+    if not all_valid or items.count(...) > 1:
         raise ValueError(f"einsum: {term} is not a list of numbers from 0 up, with at most one Ellipsis")
     return items
 

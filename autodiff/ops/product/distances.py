@@ -39,9 +39,8 @@ def _squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return np.vecdot(differences, differences)
     centre = a[..., :1, :] if a.size else 0
     x, y = a - centre, b - centre
-    result = kernels.evaluate(
-        _EXPANDED, (x * x).sum(-1)[..., None], (y * y).sum(-1)[..., None, :], _matmul(x, swap_last(y))
-    )
+    xx, yy = (x * x).sum(-1)[..., None], (y * y).sum(-1)[..., None, :]
+    result = kernels.evaluate(_EXPANDED, xx, yy, _matmul(x, swap_last(y)))
     a, b = (np.broadcast_to(rows, result.shape[:-2] + rows.shape[-2:]) for rows in (a, b))
     close, step = np.flatnonzero(result < 0), 1 + tuning.DIFFERENCE_ELEMENTS // (a.shape[-1] or 1)
     for start in range(0, len(close), step):
@@ -66,9 +65,8 @@ def _pull_euclidean(g: tuple, a: np.ndarray, b: np.ndarray, residuals: tuple, ne
 @primitive(composite=lambda a, b: (_euclidean_composite(a, b),), first_order=_pull_euclidean, outputs=1)
 def _euclidean(a: np.ndarray, b: np.ndarray) -> tuple:
     """The distances, and as a residual the same in float64."""
-    lengths = kernels.evaluate(
-        _ROOT, _squared_distances(kernels.copy(a, dtypes.float64), kernels.copy(b, dtypes.float64))
-    )
+    squares = _squared_distances(kernels.copy(a, dtypes.float64), kernels.copy(b, dtypes.float64))
+    lengths = kernels.evaluate(_ROOT, squares)
     return kernels.copy(lengths, a.dtype), lengths
 
 

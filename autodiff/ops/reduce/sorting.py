@@ -58,9 +58,8 @@ def _pick(x: np.ndarray, indices: np.ndarray, *, dim: int, keepdim: bool) -> np.
 def _place(values: np.ndarray, indices: np.ndarray, *, dim: int, keepdim: bool, length: int) -> np.ndarray:
     """The transpose of `_pick`: zeros, but for `values` at `indices`."""
     before, after = _other_indices(indices.shape, dim, keepdim)
-    result = kernels.zeros(
-        (*indices.shape[: len(before)], length, *indices.shape[indices.ndim - len(after) :]), values.dtype, like=values
-    )
+    shape = *indices.shape[: len(before)], length, *indices.shape[indices.ndim - len(after) :]
+    result = kernels.zeros(shape, values.dtype, like=values)
     result[(*before, indices, *after)] = values
     return result
 

@@ -59,8 +59,5 @@ def meshgrid(*tensors: Operand, indexing: str | None = None) -> tuple[Tensor, ..
     dims = list(range(len(vectors)))
     if indexing == "xy":
         dims[:2] = dims[1::-1]
-    lines = [
-        x.reshape([x.numel() if i == dim else 1 for i in range(len(dims))])
-        for x, dim in zip(vectors, dims, strict=True)
-    ]
+    lines = [x.reshape([x.numel() if i == dims[k] else 1 for i in range(len(dims))]) for k, x in enumerate(vectors)]
     return broadcast_tensors(*lines)

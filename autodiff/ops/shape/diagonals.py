@@ -77,10 +77,8 @@ def trace(input: Tensor) -> Tensor:
 def _kept_triangle(x: Tensor, diagonal: int, upper: bool) -> Tensor:
     if x.ndim < 2:
         raise ValueError(f"{'triu' if upper else 'tril'}: expected at least 2 dimensions, got shape {x.shape}")
-    below, zero = (
-        constant_on_device_of(np.tri(x.shape[-2], x.shape[-1], diagonal - upper, bool), x),
-        wrap(x.dtype.type(0)),
-    )
+    below = constant_on_device_of(np.tri(x.shape[-2], x.shape[-1], diagonal - upper, bool), x)
+    zero = wrap(x.dtype.type(0))
     return where(below, zero, x) if upper else where(below, x, zero)
 
 

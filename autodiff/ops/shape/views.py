@@ -163,10 +163,8 @@ def _starts_with_reshape(piece: Piece) -> bool:
 def _to_add_into(total: Total) -> Any:
     """The sum so far, as an array that the engine owns and that each piece's steps give a view of."""
     array = total.dense if total.owned else kernels.copy(total.dense)
-    total.dense, total.owned = (
-        kernels.contiguous(array) if any(map(_starts_with_reshape, total.pieces)) else array,
-        True,
-    )
+    total.dense = kernels.contiguous(array) if any(map(_starts_with_reshape, total.pieces)) else array
+    total.owned = True
     return total.dense
 
 

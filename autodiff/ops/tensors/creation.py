@@ -206,9 +206,7 @@ def eye(n: int, m: int | None = None, *, dtype: DType = None, **options: Unpack[
 
 
 def _evenly_spaced(start: Scalar, end: Scalar, steps: int, name: str) -> np.ndarray:
-    ends = [
-        kernels.to_host(item._untracked_values(name)) if isinstance(item, Tensor) else item for item in (start, end)
-    ]
+    ends = [kernels.to_host(x._untracked_values(name)) if isinstance(x, Tensor) else x for x in (start, end)]
     if any(map(np.ndim, ends)):
         raise ValueError(f"{name}: start and end must be single numbers")
     first, last = (np.asarray(item).item() for item in ends)
