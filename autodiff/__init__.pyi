@@ -42,6 +42,8 @@ from autodiff.derived import IntTensor as IntTensor
 from autodiff.derived import LongTensor as LongTensor
 from autodiff.derived import ShortTensor as ShortTensor
 from autodiff.derived import absolute as absolute
+from autodiff.derived import acos as acos
+from autodiff.derived import acosh as acosh
 from autodiff.derived import arccos as arccos
 from autodiff.derived import arccosh as arccosh
 from autodiff.derived import arcsin as arcsin
@@ -49,10 +51,16 @@ from autodiff.derived import arcsinh as arcsinh
 from autodiff.derived import arctan as arctan
 from autodiff.derived import arctan2 as arctan2
 from autodiff.derived import arctanh as arctanh
+from autodiff.derived import asin as asin
+from autodiff.derived import asinh as asinh
+from autodiff.derived import atan as atan
+from autodiff.derived import atanh as atanh
 from autodiff.derived import clip as clip
 from autodiff.derived import concat as concat
 from autodiff.derived import concatenate as concatenate
 from autodiff.derived import conj_physical as conj_physical
+from autodiff.derived import cos as cos
+from autodiff.derived import cosh as cosh
 from autodiff.derived import divide as divide
 from autodiff.derived import fix as fix
 from autodiff.derived import ger as ger
@@ -62,6 +70,8 @@ from autodiff.derived import inverse as inverse
 from autodiff.derived import jacobian as jacobian
 from autodiff.derived import less as less
 from autodiff.derived import less_equal as less_equal
+from autodiff.derived import log2 as log2
+from autodiff.derived import log10 as log10
 from autodiff.derived import mode as mode
 from autodiff.derived import moveaxis as moveaxis
 from autodiff.derived import multiply as multiply
@@ -70,8 +80,12 @@ from autodiff.derived import not_equal as not_equal
 from autodiff.derived import pinverse as pinverse
 from autodiff.derived import row_stack as row_stack
 from autodiff.derived import sgn as sgn
+from autodiff.derived import sin as sin
+from autodiff.derived import sinh as sinh
 from autodiff.derived import subtract as subtract
 from autodiff.derived import swapdims as swapdims
+from autodiff.derived import tan as tan
+from autodiff.derived import tanh as tanh
 from autodiff.derived import trapz as trapz
 from autodiff.derived import true_divide as true_divide
 from autodiff.devices import Device
@@ -190,12 +204,6 @@ uint8: np.dtype
 
 def abs(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The magnitude of each element, which is real; its slope at 0 is 0."""
-
-def acos(input: Operand, *, out: Tensor | None = None) -> Tensor:
-    """The inverse cosine of each element."""
-
-def acosh(input: Operand, *, out: Tensor | None = None) -> Tensor:
-    """The inverse hyperbolic cosine of each element."""
 
 def add(
     input: Operand, other: Operand, *, alpha: builtins.complex | np.number | Tensor = 1, out: Tensor | None = None
@@ -398,20 +406,8 @@ def as_strided(
     It starts at element `storage_offset` of that memory: by default, where `input` does.
     """
 
-def asin(input: Operand, *, out: Tensor | None = None) -> Tensor:
-    """The inverse sine of each element."""
-
-def asinh(input: Operand, *, out: Tensor | None = None) -> Tensor:
-    """The inverse hyperbolic sine of each element."""
-
-def atan(input: Operand, *, out: Tensor | None = None) -> Tensor:
-    """The inverse tangent of each element."""
-
 def atan2(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """The angle of the point (other, input), in [-π, π]."""
-
-def atanh(input: Operand, *, out: Tensor | None = None) -> Tensor:
-    """The inverse hyperbolic tangent of each element."""
 
 @overload
 def atleast_1d(tensors: Operand, /) -> Tensor:
@@ -558,12 +554,6 @@ def copysign(input: Operand, other: Operand, *, out: Tensor | None = None) -> Te
 
 def corrcoef(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The (V, V) Pearson correlations of (V, N) observations."""
-
-def cos(input: Operand, *, out: Tensor | None = None) -> Tensor:
-    """The cosine of each element."""
-
-def cosh(input: Operand, *, out: Tensor | None = None) -> Tensor:
-    """The hyperbolic cosine of each element."""
 
 def count_nonzero(
     input: Operand,
@@ -1056,14 +1046,8 @@ def linspace(
 def log(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The natural logarithm of each element."""
 
-def log10(input: Operand, *, out: Tensor | None = None) -> Tensor:
-    """The logarithm to base 10 of each element."""
-
 def log1p(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """log(1 + input), accurate near 0."""
-
-def log2(input: Operand, *, out: Tensor | None = None) -> Tensor:
-    """The logarithm to base 2 of each element."""
 
 @overload
 def log_softmax(input: Operand, dim: builtins.int, dtype: DType = None, *, out: Tensor | None = None) -> Tensor:
@@ -1752,14 +1736,8 @@ def sign(input: Operand, *, out: Tensor | None = None) -> Tensor:
 def signbit(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """Whether each element is negative, or -0."""
 
-def sin(input: Operand, *, out: Tensor | None = None) -> Tensor:
-    """The sine of each element."""
-
 def sinc(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """sin(π · input) / (π · input), and 1 at 0."""
-
-def sinh(input: Operand, *, out: Tensor | None = None) -> Tensor:
-    """The hyperbolic sine of each element."""
 
 def slogdet(A: Operand, *, out: Sequence[Tensor] | Tensor | None = None) -> SignedLog:
     """The sign and the logarithm of the magnitude of `det`, without overflow; 0 and -inf for a singular matrix."""
@@ -1908,12 +1886,6 @@ def take_along_dim(
     axis: builtins.int | None = None,
 ) -> Tensor:
     """`gather`, where the other axes broadcast and indices may be negative. Without `dim`, both are flattened."""
-
-def tan(input: Operand, *, out: Tensor | None = None) -> Tensor:
-    """The tangent of each element."""
-
-def tanh(input: Operand, *, out: Tensor | None = None) -> Tensor:
-    """The hyperbolic tangent of each element."""
 
 @overload
 def tensor_split(
@@ -2095,10 +2067,10 @@ def vdot(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor
     """`dot`, with the first vector conjugated."""
 
 def view_as_complex(input: Operand, *, out: Tensor | None = None) -> Tensor:
-    """Real (..., 2) as complex (...)."""
+    """Real (..., 2) as complex (...). It is a read-only copy."""
 
 def view_as_real(input: Operand, *, out: Tensor | None = None) -> Tensor:
-    """Complex (...) as real (..., 2): real parts, then imaginary ones."""
+    """Complex (...) as real (..., 2): real parts, then imaginary ones. It is a read-only copy."""
 
 @overload
 def vsplit(

@@ -49,6 +49,12 @@ class ShortTensor(Tensor):
 def absolute(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The magnitude of each element, which is real; its slope at 0 is 0."""
 
+def acos(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The inverse cosine of each element."""
+
+def acosh(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The inverse hyperbolic cosine of each element."""
+
 def adaptive_avg_pool1d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """Average pooling of (N, C, *size) to (N, C, *output_size); None keeps an axis as it is."""
 
@@ -125,6 +131,18 @@ def arctan2(input: Operand, other: Operand, *, out: Tensor | None = None) -> Ten
     """The angle of the point (other, input), in [-π, π]."""
 
 def arctanh(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The inverse hyperbolic tangent of each element."""
+
+def asin(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The inverse sine of each element."""
+
+def asinh(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The inverse hyperbolic sine of each element."""
+
+def atan(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The inverse tangent of each element."""
+
+def atanh(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The inverse hyperbolic tangent of each element."""
 
 def avg_pool1d(
@@ -294,6 +312,12 @@ def conv_transpose3d(
     Along each axis the output has (size - 1) stride - 2 padding + dilation (kernel - 1) + output_padding + 1
     positions, or size * stride with padding "same" or "causal".
     """
+
+def cos(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The cosine of each element."""
+
+def cosh(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The hyperbolic cosine of each element."""
 
 def divide(input: Operand, other: Operand, *, rounding_mode: str | None = None, out: Tensor | None = None) -> Tensor:
     """input / other, broadcast. Integers give floats, unless `rounding_mode` is "floor" or "trunc"."""
@@ -507,6 +531,12 @@ def less(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor
 
 def less_equal(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """Whether input ≤ other, element by element."""
+
+def log10(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The logarithm to base 10 of each element."""
+
+def log2(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The logarithm to base 2 of each element."""
 
 def lp_pool1d(
     input: Tensor,
@@ -796,6 +826,12 @@ def selu_(input: Tensor) -> Tensor:
 def sgn(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """-1, 0 or 1 for each element; z / |z| for complex ones."""
 
+def sin(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The sine of each element."""
+
+def sinh(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The hyperbolic sine of each element."""
+
 def stochastic_pool1d(
     input: Tensor,
     kernel_size: int | Sequence[int],
@@ -839,6 +875,12 @@ def subtract(
 
 def swapdims(input: Operand, dim0: int, dim1: int, *, out: Tensor | None = None) -> Tensor:
     """Swap two axes."""
+
+def tan(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The tangent of each element."""
+
+def tanh(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The hyperbolic tangent of each element."""
 
 def threshold_(input: Tensor, threshold: float, value: float) -> Tensor:
     """`threshold`, written into its input."""

@@ -43,6 +43,7 @@ from autodiff.derived import selu_ as selu_
 from autodiff.derived import stochastic_pool1d as stochastic_pool1d
 from autodiff.derived import stochastic_pool2d as stochastic_pool2d
 from autodiff.derived import stochastic_pool3d as stochastic_pool3d
+from autodiff.derived import tanh as tanh
 from autodiff.derived import threshold_ as threshold_
 from autodiff.derived import upsample as upsample
 from nn.functional.activation import celu as celu
@@ -153,9 +154,6 @@ def sigmoid(input: Operand, *, out: Tensor | None = None) -> Tensor:
 
 def softsign(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """x / (1 + |x|)."""
-
-def tanh(input: Operand, *, out: Tensor | None = None) -> Tensor:
-    """The hyperbolic tangent of each element."""
 
 def tanhshrink(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """x - tanh(x), accurate near 0."""

@@ -21,7 +21,6 @@ from nn.models.classification.mobile.mobilenet import MobileNetV3 as MobileNetV3
 from nn.models.classification.mobile.shufflenet import ShuffleNetV1 as ShuffleNetV1
 from nn.models.classification.mobile.shufflenet import ShuffleNetV2 as ShuffleNetV2
 from nn.models.classification.mobile.squeezenet import SqueezeNet as SqueezeNet
-from nn.models.classification.msranet import MSRANet as MSRANet
 from nn.models.classification.nasnet import NASNet as NASNet
 from nn.models.classification.nin import NetworkInNetwork as NetworkInNetwork
 from nn.models.classification.regnet import RegNet as RegNet
@@ -29,6 +28,7 @@ from nn.models.classification.resnet import ResNet as ResNet
 from nn.models.classification.senet import SEBottleneck as SEBottleneck
 from nn.models.classification.senet import SKBottleneck as SKBottleneck
 from nn.models.classification.vgg import VGG as VGG
+from nn.models.classification.vgg import MSRANet as MSRANet
 from nn.models.classification.xception import Xception as Xception
 from nn.models.detection.backbones import BackboneWithFPN as BackboneWithFPN
 from nn.models.detection.base import Detector as Detector
@@ -96,6 +96,6 @@ from nn.models.segmentation.encoders import dilated_vgg as dilated_vgg
 from nn.models.segmentation.encoders import pooled_vgg as pooled_vgg
 from nn.models.segmentation.fcn import FCN as FCN
 from nn.models.segmentation.fcn import FCN8s as FCN8s
-from nn.models.segmentation.pspnet import PSPNet as PSPNet
+from nn.models.segmentation.fcn import PSPNet as PSPNet
 from nn.models.segmentation.unet import UNet as UNet
 from nn.models.segmentation.vnet import VNet as VNet
