@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from autodiff.core.tensor import Operand, Tensor
 from autodiff.dtypes import DType
-from autodiff.linalg import factorizations, norms, spectra
-from autodiff.linalg.common import adjoint, identity_like, matrices
+from autodiff.linalg import common, factorizations, norms, spectra
+from autodiff.linalg.common import identity_like, matrices
 from autodiff.linalg.determinants import _slogdet, det, slogdet
 from autodiff.linalg.functions import matrix_exp, matrix_power
 from autodiff.linalg.rank import pinv
@@ -72,8 +72,8 @@ def logdet(input: Tensor) -> Tensor:
 def cholesky_solve(input: Tensor, input2: Operand, upper: bool = False) -> Tensor:
     """X with A X = `input` (..., n, k), given the Cholesky factor `input2` (..., n, n) of A."""
     factor = matrices(input2, "cholesky_solve", square=True)
-    lower = adjoint(factor) if upper else factor
-    return solve_triangular(adjoint(lower), solve_triangular(lower, input, upper=False), upper=True)
+    lower = common.adjoint(factor) if upper else factor
+    return solve_triangular(common.adjoint(lower), solve_triangular(lower, input, upper=False), upper=True)
 
 
 @op
