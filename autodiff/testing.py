@@ -8,12 +8,12 @@ import numpy as np
 from autodiff import dtypes
 from autodiff.core.tensor import Tensor
 
-# (rtol, atol) by the bytes of one real number.
-_TOLERANCES = {2: (1e-3, 1e-5), 4: (1.3e-6, 1e-5), 8: (1e-7, 1e-7)}
+# (rtol, atol) by the dtype of one real number.
+_TOLERANCES = {"float16": (1e-3, 1e-5), "float32": (1.3e-6, 1e-5), "float64": (1e-7, 1e-7)}
 
 
 def _tolerances(*arrays: np.ndarray) -> tuple[float, float]:
-    return max(_TOLERANCES[x.real.itemsize] if x.dtype in dtypes.INEXACT else (0, 0) for x in arrays)
+    return max(_TOLERANCES[x.real.dtype.name] if x.dtype in dtypes.INEXACT else (0, 0) for x in arrays)
 
 
 def _difference(actual: Any, expected: Any, limits: tuple | None, equal_nan: bool, check_dtype: bool) -> str | None:
