@@ -14,7 +14,7 @@ from autodiff.kernels.arrays import DeviceArray, is_on_gpu
 from autodiff.kernels.formula import Formula
 from autodiff.kernels.planned import NeedsValues, Planned, drafting
 from autodiff.kernels.quiet import quiet, quietly
-from autodiff.kernels.registry import REGISTRY
+from autodiff.kernels.registry import load
 from autodiff.kernels.strided import Buffer, array_at, describe
 
 
@@ -170,7 +170,7 @@ def results_of(value: Any) -> list[Any]:
 def room_for(model: Any) -> Any:
     """An uninitialised array with the very strides of a block or of another array, and on its device."""
     if is_on_gpu(model):
-        return REGISTRY["room_for"].call(model)
+        return load(f"{model.device}.program").room_for(model)
     low, high = buffers.extent(model.shape, model.strides, model.dtype.itemsize)
     return np.ndarray(model.shape, model.dtype, np.empty(high - low, np.uint8), -low, model.strides)
 

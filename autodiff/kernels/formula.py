@@ -5,7 +5,7 @@ import operator
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,7 @@ _SCALAR_ATOMS: dict[str, Callable] = {
 # A formula that is one operator needs no Python frame.
 _ONE_OPERATOR = re.compile(r"def formula\(x0, x1\):\n    t0 = x0 ([-+*/]) x1\n    return t0\n")
 _OPERATORS: dict[str, Callable] = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
 
 class Symbol:
@@ -82,16 +83,7 @@ def _define_operator(name: str, sign: str, is_bool: bool) -> None:
 
 for _name, _sign in {"add": "+", "sub": "-", "mul": "*", "truediv": "/"}.items():
     _define_operator(_name, _sign, False)
-for _name, _sign in {
-    "lt": "<",
-    "le": "<=",
-    "gt": ">",
-    "ge": ">=",
-    "eq": "==",
-    "ne": "!=",
-    "and": "&",
-    "or": "|",
-}.items():
+for _name, _sign in (COMPARISONS | {"and": "&", "or": "|"}).items():
     _define_operator(_name, _sign, True)
 
 
@@ -125,6 +117,11 @@ class Formula:
     def result(self) -> Any:
         """The symbol, or the tuple of symbols, that the function returned."""
         return self._traced[2]
+
+    @property
+    def results(self) -> tuple:
+        """`result`, as a tuple even if it is one symbol."""
+        return self.result if isinstance(self.result, tuple) else (self.result,)
 
     @cached_property
     def is_first(self) -> bool:
@@ -171,5 +168,17 @@ class Formula:
         return namespace["formula"]
 
 
+class Activation(NamedTuple):
+    """What a kernel applies on its way out: formulas of the input, and of the output's gradient and the input."""
+
+    value: Formula
+    gradient: Formula
+
+
+IDENTITY = Activation(Formula(lambda x: x, 1), Formula(lambda g, x: g, 2))
 COPY = Formula(lambda x: x, 1)
+ADD = Formula(lambda x, y: x + y, 2)
+MULTIPLY = Formula(lambda x, y: x * y, 2)
 ADD_IN_PLACE = Formula(lambda x, y: (x + y,), 2)
+# The least of these, along an axis, is where its first extreme or NaN lies.
+PLACE_IF_EXTREME = Formula(lambda x, top, place: x.apply("where", np.where, ((x == top) | (x != x), place, np.inf)), 3)

@@ -21,6 +21,10 @@ class Lookup(NamedTuple):
     slices: bool = True
     negative: bool = False
 
+    def picked_shape(self, shape: tuple[int, ...], index_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of what an index names in an array of `shape`."""
+        return (*shape[: self.dim], *index_shape, *shape[self.dim + 1 :]) if self.slices else index_shape
+
 
 def check_indices(
     indices: Sequence[np.ndarray], lengths: Sequence[int], name: str = "index", negative: bool = True

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-Taps = tuple[np.ndarray, np.ndarray]
+from autodiff.kernels.arrays import Array
+
+Taps = tuple[Array, Array]
 
 
 def cubic_near(distance: Any, a: float = -0.75) -> Any:
@@ -26,12 +28,8 @@ def tap_weights(fraction: Any, cubic: bool) -> dict[int, Any]:
     """For a point `fraction` of the way from one pixel to the next: the weights, by offset from the first."""
     if not cubic:
         return {0: 1 - fraction, 1: fraction}
-    return {
-        -1: cubic_far(1 + fraction),
-        0: cubic_near(fraction),
-        1: cubic_near(1 - fraction),
-        2: cubic_far(2 - fraction),
-    }
+    weights = cubic_far(1 + fraction), cubic_near(fraction), cubic_near(1 - fraction), cubic_far(2 - fraction)
+    return dict(enumerate(weights, -1))
 
 
 class Stretch(NamedTuple):
@@ -60,7 +58,7 @@ class Stretch(NamedTuple):
         weights = tap_weights(places - below, self.mode == "cubic")
         return (below + list(weights)).clip(0, self.size - 1), np.hstack(list(weights.values()))
 
-    def _widened(self, centres: np.ndarray) -> Taps:
+    def _widened(self, centres: Array) -> Taps:
         """A filter as wide as the step, so that every source counts when the axis shrinks."""
         width = max(self.step, 1)
         radius = width * (2 if self.mode == "cubic" else 1)
@@ -91,7 +89,7 @@ class Patches(NamedTuple):
     def length(self) -> int:
         return self.windows * self.kernel
 
-    def places(self) -> np.ndarray:
+    def places(self) -> Array:
         """The (windows, kernel) positions that are read, which may be outside the axis."""
         return np.arange(self.windows)[:, None] * self.stride + np.arange(self.kernel) * self.dilation - self.padding
 
@@ -101,6 +99,25 @@ class Patches(NamedTuple):
 
 
 Stencil = Stretch | Patches
+
+
+def sparse_rows(stencils: tuple[Stencil, ...], transposed: bool) -> tuple[tuple[int, int], Array, Array, Array]:
+    """The map of up to two axes, flattened, as a matrix in compressed sparse rows, one for each target.
+
+    Returns its shape, where the taps of each target start, and each tap's source and weight.
+    """
+    outer, inner = (Stretch(1, 1, 1, "nearest"), Stretch(1, 1, 1, "nearest"), *stencils)[-2:]
+    (outer_places, outer_weights), (inner_places, inner_weights) = outer.taps(), inner.taps()
+    weights = outer_weights[:, None, :, None] * inner_weights[:, None]
+    i, j, outer_tap, inner_tap = used = np.nonzero(weights)
+    targets = i * inner.length + j
+    sources = outer_places[i, outer_tap] * inner.size + inner_places[j, inner_tap]
+    counts = outer.length * inner.length, outer.size * inner.size
+    if transposed:
+        targets, sources, counts = sources, targets, counts[::-1]
+    order = np.argsort(targets, kind="stable")
+    starts = np.searchsorted(targets[order], np.arange(counts[0] + 1))
+    return counts, starts, sources[order], weights[used][order]
 
 
 class Shuffle(NamedTuple):
@@ -115,7 +132,7 @@ class Shuffle(NamedTuple):
     block: tuple[int, ...]
     order: tuple[int, ...]
 
-    def places(self) -> np.ndarray:
+    def places(self) -> Array:
         """Where in its run each element comes from."""
         return np.arange(math.prod(self.block)).reshape(self.block).transpose(self.order).ravel()
 

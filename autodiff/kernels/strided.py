@@ -65,6 +65,16 @@ class Buffer:
         start = sum(along.start * stride for along, stride in axes)
         return self.view(list(map(len, ranges)), [along.step * stride for along, stride in axes], start)
 
+    def narrow(self, dim: int, start: int, length: int) -> "Buffer":
+        """`length` positions along one axis."""
+        shape = list(self.shape)
+        shape[dim] = length
+        return self.view(shape, self.strides, start * self.strides[dim])
+
+    def select(self, dim: int, index: int) -> "Buffer":
+        """One position along an axis, which is dropped."""
+        return self.narrow(dim, index, 1).permute(*(axis for axis in range(self.ndim) if axis != dim))
+
     def permute(self, *axes: int) -> "Buffer":
         return self.view([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
 

@@ -22,9 +22,8 @@ reduce_sum = Kernel(
     Entry("cpu.loops.reductions", [float64], least="NATIVE_ELEMENTS"),
     _GPU_REDUCTIONS,
 ).call
-_LISTS = None, Entry("cpu.loops.lists"), Entry("cuda.reductions")
-sum_of_squares = Kernel("sum_of_squares", *_LISTS).call
-scale_each = Kernel("scale_each", *_LISTS).call
+sum_of_squares = Kernel("sum_of_squares", None, Entry("cpu.loops.reductions"), Entry("cuda.reductions")).call
+scale_each = Kernel("scale_each", None, Entry("cpu.loops.elementwise"), Entry("cuda.elementwise")).call
 
 recurrence = Kernel("recurrence", "reference.scans", Entry("cpu.loops.scans", least="NATIVE_ELEMENTS")).call
 _PRODUCT = Entry("cpu.loops.scans", least="NATIVE_ELEMENTS", when=lambda x, gains=None: x.size)
@@ -39,7 +38,6 @@ pad = Kernel("pad", "reference.joining", _PADDING, Entry("cuda.elementwise", _NU
 _REVERSAL = Entry("cpu.loops.joining", least="NATIVE_MOVE_ELEMENTS", when=lambda x, dims: dims and x.size)
 flip = Kernel("flip", "reference.joining", _REVERSAL, Entry("cuda.elementwise", NUMERIC)).call
 written_at_backward = Kernel("written_at_backward", None, Entry("cpu.loops.indexing"), Entry("cuda.lookups")).call
-room_for = Kernel("room_for", None, Entry("cuda.program", NUMERIC)).call
 
 dropout = Kernel("dropout", "reference.dropout", Entry("cpu.loops.dropout"), Entry("cuda.elementwise")).call
 standard_normal = Kernel("standard_normal", None, Entry("cpu.loops.sampling", [int64])).call
@@ -82,7 +80,7 @@ attention = Kernel("attention", *_ATTENTION).call
 attention_backward = Kernel("attention_backward", *_ATTENTION).call
 masked_matmul = Kernel(
     "masked_matmul",
-    "reference.masking",
+    "reference.matmul",
     Entry("cpu.gemm.masking", when=lambda a, b, mask, hides_results: a.size and b.size),
     Entry("cuda.attention", when=lambda a, b, mask, hides_results: a.size and b.size),
 ).call

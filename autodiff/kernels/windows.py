@@ -1,4 +1,4 @@
-"""Where the windows of a pooling lie, and what an average divides by."""
+"""Where the windows of a convolution or a pooling lie, and what an average divides by."""
 
 import functools
 from collections.abc import Sequence
@@ -7,8 +7,31 @@ from typing import NamedTuple
 import numpy as np
 
 
+class Convolution(NamedTuple):
+    """Each tuple has one item per spatial axis; those of `padding` are (before, after) pairs, not negative.
+
+    `winograd` allows Winograd's method, by which an input changes the last bits of outputs whose windows lack it.
+    `of_gradient` says that the source is a gradient, in which neighbours often differ by many orders of magnitude.
+    """
+
+    input_size: tuple[int, ...]
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    dilation: tuple[int, ...]
+    groups: int
+    winograd: bool
+    of_gradient: bool = False
+
+    @property
+    def output_size(self) -> tuple[int, ...]:
+        """How many windows fit along each axis."""
+        axes = zip(self.input_size, self.kernel, self.stride, self.padding, self.dilation, strict=True)
+        return tuple((size + sum(pads) - (taps - 1) * gap - 1) // step + 1 for size, taps, step, pads, gap in axes)
+
+
 class Axis(NamedTuple):
-    """`windows` windows along an axis of `size`. Without a kernel they are adaptive: they share the axis evenly."""
+    """A pooling's windows along an axis of `size`. Without a kernel they are adaptive: they share the axis evenly."""
 
     size: int
     windows: int

@@ -3,7 +3,7 @@ import pytest
 
 from autodiff import kernels
 from autodiff.kernels.reference import attention as reference
-from autodiff.kernels.reference import masking
+from autodiff.kernels.reference import matmul
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -34,7 +34,7 @@ def test_masked_matmul(draw, close, rng, hides_results):
     if not hides_results:
         a[np.broadcast_to(mask == -np.inf, a.shape)] = 0
     b[rng.random(b.shape) < 0.02] = np.nan
-    got, want = (side.masked_matmul(a, b, mask, hides_results=hides_results) for side in (kernels, masking))
+    got, want = (side.masked_matmul(a, b, mask, hides_results=hides_results) for side in (kernels, matmul))
     np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
     counted = ~np.isnan(want) & (mask != -np.inf if hides_results else True)
     close(got[counted], want[counted])

@@ -6,9 +6,9 @@ from autodiff.kernels import buffers, cores, tuning
 from autodiff.kernels.cpu.conv import direct, stacking, winograd
 from autodiff.kernels.cpu.runtime import prefetch
 from autodiff.kernels.cpu.runtime.plans import Plan
-from autodiff.kernels.geometry import Convolution
 from autodiff.kernels.reference import convolution as reference
 from autodiff.kernels.strided import describe
+from autodiff.kernels.windows import Convolution
 from autodiff.ops.neural.normalization import kernel_activation
 
 

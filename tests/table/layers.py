@@ -59,7 +59,7 @@ def activated_norm(name, formula, skips):
 
 
 def normalized_conv(lib, x, weight, skip, *norm):
-    from autodiff.kernels.geometry import Convolution
+    from autodiff.kernels.windows import Convolution
     from autodiff.ops.neural import convolution
 
     geometry = Convolution((3,), (1,), (1,), ((0, 0),), (1,), 1, False)

@@ -9,10 +9,9 @@ import numpy as np
 
 from autodiff.kernels import buffers
 from autodiff.kernels.cpu.loops.elementwise import add_formula
+from autodiff.kernels.cpu.runtime import Buffer, Plan
 from autodiff.kernels.cpu.runtime.driver import shared_driver
-from autodiff.kernels.cpu.runtime.plans import Plan
 from autodiff.kernels.draft import Launch, Loop, Schedule, Stage, moved
-from autodiff.kernels.strided import Buffer
 
 
 def in_arena(schedule: Schedule) -> dict[int, int]:

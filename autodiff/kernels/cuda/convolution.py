@@ -13,10 +13,10 @@ from autodiff.kernels.buffers import channels_last, dense_strides
 from autodiff.kernels.cuda import normalization, runtime, tuning
 from autodiff.kernels.cuda.elementwise import add_padded, inside
 from autodiff.kernels.cuda.loops import add_copy, add_fill, add_loop, dense
-from autodiff.kernels.cuda.matmul import ADD
 from autodiff.kernels.cuda.plans import Plan, planner
-from autodiff.kernels.geometry import Convolution
+from autodiff.kernels.formula import ADD
 from autodiff.kernels.strided import Buffer, padded_shape
+from autodiff.kernels.windows import Convolution
 
 _NOTES = cudnn.numerical_note
 # Methods that round their inputs, or spread a NaN to outputs whose windows lack it.

@@ -12,12 +12,11 @@ from autodiff.kernels.cuda import runtime, source
 from autodiff.kernels.cuda.array import CudaArray
 from autodiff.kernels.cuda.loops import add_copy, add_fill, add_loop, add_move, add_rows, add_walk, counting, dense
 from autodiff.kernels.cuda.plans import Plan, planner, taking_from_host
-from autodiff.kernels.formula import COPY, Formula
+from autodiff.kernels.formula import COPY, MULTIPLY, Formula
 from autodiff.kernels.planned import Planned
 from autodiff.kernels.quiet import quiet
 from autodiff.kernels.reference.dropout import cut_for
 from autodiff.kernels.reference.joining import reversing
-from autodiff.kernels.registry import load
 from autodiff.kernels.strided import Buffer, leading_order, padded_shape
 
 # Unlike the two sides of a `COPY`, those of this one never become one block.
@@ -130,7 +129,8 @@ def copy_into(target: Any, values: Any, *, overlap: bool = False) -> tuple:
         return ()
     values = copy(values) if overlap else values
     if _assign(target, values, formula=COPY if is_on_gpu(values) else _FROM_HOST) is None:
-        load("cuda.numpy_functions").cast_into(target, values if is_on_gpu(values) else runtime.constant(values))
+        # CuPy converts the dtypes that generated kernels do not.
+        np.copyto(target, values if is_on_gpu(values) else runtime.constant(values), "unsafe")
     return ()
 
 
@@ -148,6 +148,14 @@ def copy(array: Any, dtype: np.dtype | None = None, order: Sequence[int] | None 
     result = runtime.empty(array.shape, dtype, physical_order(array.shape, array.strides) if order is None else order)
     copy_into(result, array)
     return result
+
+
+@planner
+def scale_each(plan: Plan, factor: Buffer, *arrays: Buffer) -> tuple:
+    results = tuple(plan.output(x.shape, x.dtype, x.order) for x in arrays)
+    for x, result in zip(arrays, results, strict=True):
+        add_loop(plan, MULTIPLY, [x, factor], [result])
+    return results
 
 
 def add_padded(plan: Plan, target: Buffer, x: Buffer, widths: Sequence[tuple[int, int]], value: Any = 0) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import dtypes
+from autodiff.dtypes import COMPLEX, FALLBACK, FLOATING, int64
 from autodiff.kernels.arrays import Array, is_on_gpu, is_one_number, mixed_devices
 from autodiff.kernels.cuda import elementwise, runtime
 from autodiff.kernels.cuda.loops import add_copy, add_walk, counting
@@ -13,7 +13,6 @@ from autodiff.kernels.cuda.source import c_type
 from autodiff.kernels.lookups import Lookup, check_lookup
 from autodiff.kernels.strided import Buffer
 
-INT64 = np.dtype(np.int64)
 # The ops have checked the index. The test here keeps memory safe even if outside code has changed it since.
 _PLACE = """
 const long long entry = index[index_i] + (index[index_i] < 0 ? length : 0);
@@ -36,16 +35,12 @@ while (seen.value == seen.value && !(seen.value {holds} mine.value)) {{
 """
 
 
-def _picked_shape(shape: tuple[int, ...], index: Buffer, how: Lookup) -> tuple[int, ...]:
-    return (*shape[: how.dim], *index.shape, *shape[how.dim + 1 :]) if how.slices else index.shape
-
-
 def _add_lookup(
     plan: Plan, name: str, body: str, index: Buffer, how: Lookup, tables: dict[str, Buffer], **picked: Buffer
 ) -> None:
     """Run `body` for each element that an index names. Its place in a table `x` is `x[x_at]`."""
     dim, first = how.dim, next(iter(tables.values()))
-    shape, repeats = _picked_shape(first.shape, index, how), index.ndim if how.slices else 1
+    shape, repeats = how.picked_shape(first.shape, index.shape), index.ndim if how.slices else 1
     if how.slices:
         index = index.view(shape, (0,) * dim + index.strides + (0,) * (first.ndim - dim - 1))
     views = {
@@ -60,7 +55,7 @@ def _add_lookup(
 
 @taking_from_host(1)
 def _take(plan: Plan, x: Buffer, index: Buffer, *, how: Lookup) -> Buffer:
-    shape = _picked_shape(x.shape, index, how)
+    shape = how.picked_shape(x.shape, index.shape)
     result = plan.output(shape, x.dtype, x.order if len(shape) == x.ndim else None)
     _add_lookup(plan, "take", "out[out_i] = x[x_at];", index, how, {"x": x}, out=result)
     return result
@@ -85,13 +80,13 @@ def _add_at(plan: Plan, target: Buffer, values: Buffer, index: Buffer, *, how: L
 
 def add_at(target: Array, values: Array, index: Array, how: Lookup, join: str = "add") -> None:
     """Values for one place add up in no fixed order. `join` may also be "maximum" or "minimum"."""
-    if target.dtype in dtypes.COMPLEX:
+    if target.dtype in COMPLEX:
         add_at(target.real, values.real, index, how)
         add_at(target.imag, values.imag, index, how)
     elif target.dtype.name in _ATOMIC_TYPES:
         _add_at(target, values, index, how=how, join=join)
     else:
-        wide = elementwise.copy(target, dtypes.FALLBACK[target.dtype] if target.dtype in dtypes.FLOATING else INT64)
+        wide = elementwise.copy(target, FALLBACK[target.dtype] if target.dtype in FLOATING else int64)
         _add_at(wide, values.astype(wide.dtype), index, how=how, join=join)
         elementwise.copy_into(target, wide)
 
@@ -112,19 +107,18 @@ def _add_claims(plan: Plan, shape: tuple[int, ...], index: Buffer, how: Lookup) 
 
     Only the places that are named are touched, so the cost does not grow with `shape`.
     """
-    claims = plan.scratch(shape, INT64)
+    claims = plan.scratch(shape, int64)
     turn = counting(index.shape, [int(axis == how.dim) for axis in range(index.ndim)])
     _add_lookup(plan, "clear", "claims[claims_at] = 0;", index, how, {"claims": claims}, turn=turn)
-    _add_lookup(
-        plan, "claim", "atomicMax(claims + claims_at, (long long)turn_i);", index, how, {"claims": claims}, turn=turn
-    )
+    body = "atomicMax(claims + claims_at, (long long)turn_i);"
+    _add_lookup(plan, "claim", body, index, how, {"claims": claims}, turn=turn)
     return claims, turn
 
 
 @planner
 def last_turns(plan: Plan, index: Buffer, *, length: int) -> Buffer:
     """For each entry of a vector of places in [0, length), the position of the last entry that equals it."""
-    how, result = Lookup("index", 0, slices=False), plan.output(index.shape, INT64)
+    how, result = Lookup("index", 0, slices=False), plan.output(index.shape, int64)
     claims, _ = _add_claims(plan, (length,), index, how)
     _add_lookup(plan, "take", "out[out_i] = x[x_at];", index, how, {"x": claims}, out=result)
     return result

@@ -13,10 +13,9 @@ from autodiff.kernels.cuda import runtime
 from autodiff.kernels.cuda.loops import add_fill, add_loop, dense
 from autodiff.kernels.cuda.plans import Plan, planner
 from autodiff.kernels.cuda.reductions import add_column_sums
-from autodiff.kernels.formula import Formula
+from autodiff.kernels.formula import ADD
 from autodiff.kernels.strided import Buffer, merge_axes
 
-ADD = Formula(lambda x, y: x + y, 2)
 # cuBLAS's numbers for a dtype, and for computing in it.
 _CODES = {"float32": (ctypes.c_float, 0, 68), "float64": (ctypes.c_double, 1, 70)}
 _COMPUTE_TF32, _ANY_ALGORITHM = 77, -1

@@ -5,11 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from autodiff.kernels.activations import IDENTITY, Activation
-from autodiff.kernels.cuda.loops import add_copy, add_fill, add_loop, atom, dense
+from autodiff.kernels.cuda.loops import add_copy, add_loop, atom, dense
 from autodiff.kernels.cuda.plans import Plan, planner
 from autodiff.kernels.cuda.reductions import FLOAT64, add_reduction
-from autodiff.kernels.formula import Formula
+from autodiff.kernels.formula import IDENTITY, Activation, Formula
 from autodiff.kernels.strided import Buffer, reduced_shape
 
 Optional = Buffer | None
@@ -88,10 +87,8 @@ class _Line:
         """(N, C, *) as (N, groups, C / groups, *), if there are groups."""
         if not self.groups:
             return x
-        size = x.shape[1] // self.groups
-        return x.view(
-            (x.shape[0], self.groups, size, *x.shape[2:]), (x.strides[0], x.strides[1] * size, *x.strides[1:])
-        )
+        images, rest, size = x.shape[0], x.shape[2:], x.shape[1] // self.groups
+        return x.view((images, self.groups, size, *rest), (x.strides[0], x.strides[1] * size, *x.strides[1:]))
 
     def number(self, value: float) -> Buffer:
         return self.plan.table(value, self.x.dtype)
@@ -159,7 +156,7 @@ def batch_norm(
     if activation is IDENTITY:
         return y, *moments
     applied = plan.output(x.shape[1:2], x.dtype)
-    add_fill(plan, applied) if bias is None else add_copy(plan, applied, bias)
+    add_copy(plan, applied, bias or line.number(0))
     return y, *moments, applied
 
 

@@ -90,14 +90,12 @@ def _through_cupy(name: str, function: Callable, *args: Any, **options: Any) -> 
             return value
         array = from_cupy(value)
         source = next((x for x in given if x.overlaps(array)), None)
-        return array if source is None else source.at(array.address - source.address, *_described(array))
+        if source is None:
+            return array
+        return source.at(array.address - source.address, array.shape, array.strides, array.dtype)
 
     with cupy.cuda.Stream.null:
         return returning(function(*going(args), **{key: going(value) for key, value in options.items()}))
-
-
-def _described(array: CudaArray) -> tuple:
-    return array.shape, array.strides, array.dtype
 
 
 def call_method(name: str, array: CudaArray, *args: Any, **options: Any) -> Any:
@@ -105,11 +103,6 @@ def call_method(name: str, array: CudaArray, *args: Any, **options: Any) -> Any:
     if "initial" in options:
         raise no_gpu_form(f"{name} with an initial value")
     return _through_cupy(name, getattr(cupy.ndarray, name), array, *args, **options)
-
-
-def cast_into(target: CudaArray, values: CudaArray) -> None:
-    """target[...] = values, for dtypes that the generated kernels do not convert."""
-    _through_cupy("copy", cupy.copyto, target, values, "unsafe")
 
 
 def _overlap(first: Any, second: Any, max_work: Any = None) -> bool:

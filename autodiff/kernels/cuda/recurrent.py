@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from autodiff.kernels.cuda import source, tuning
-from autodiff.kernels.cuda.loops import add_copy, add_fill, add_loop, atom, dense
-from autodiff.kernels.cuda.matmul import ADD, add_product, as_rows
+from autodiff.kernels.cuda.loops import add_copy, add_loop, atom, dense
+from autodiff.kernels.cuda.matmul import add_product, as_rows
 from autodiff.kernels.cuda.plans import Plan, blocks_for, taking_from_host
 from autodiff.kernels.cuda.reductions import add_column_sums
-from autodiff.kernels.formula import Formula
+from autodiff.kernels.formula import ADD, Formula
 from autodiff.kernels.strided import Buffer
 
 Optional = Buffer | None
@@ -120,9 +120,7 @@ UNROLLED for (int r = 0; r < GATES; r++) {{
 
 
 def _at(sequence: Optional, step: int) -> Any:
-    if sequence is None:
-        return None
-    return sequence.view(sequence.shape[1:], sequence.strides[1:], step * sequence.strides[0])
+    return sequence and sequence.select(0, step)
 
 
 class _Layer:
@@ -137,9 +135,6 @@ class _Layer:
         self.kept = 1 if gates == 1 else 4
         self.lengths = lengths and dense(plan, lengths)
         self.shared = {"T": x.dtype, "GATES": str(gates), "KEPT": str(self.kept), "RELU": kind == "relu"}
-
-    def start(self, state: Buffer, given: Optional) -> None:
-        add_fill(self.plan, state) if given is None else add_copy(self.plan, state, given)
 
     def launch(self, name: str, body: str, step: int, fused: bool, across: int, weights: Buffer, **values: Any) -> None:
         """One step. If it is `fused`, `across` warps serve each 4 samples."""
@@ -159,12 +154,11 @@ def recurrent(plan: Plan, x: Buffer, *arrays: Any, kind: str, reverse: bool, kee
     add_product(plan, as_rows(plan, inputs), as_rows(plan, x), w_ih.transposed())
     y = plan.output((steps, *state), dtype) if x.ndim == 3 else None
     gates = plan.output((steps, layer.batch, layer.kept * layer.size), dtype) if keep else None
-    histories = [
-        (plan.output if keep else plan.scratch)((steps + 1, *state), dtype) for _ in range(1 + (kind == "lstm"))
-    ]
+    allocate = plan.output if keep else plan.scratch
+    histories = [allocate((steps + 1, *state), dtype) for _ in range(1 + (kind == "lstm"))]
     hs, cs = (*histories, None)[:2]
     for history, given in zip(histories, (h0, c0), strict=False):
-        layer.start(_at(history, steps * reverse), given)
+        add_copy(plan, _at(history, steps * reverse), given or plan.table(0, dtype))
     weights, biases = dense(plan, w_hh), {"b_ih": b_ih and dense(plan, b_ih), "b_hh": b_hh and dense(plan, b_hh)}
     products = None if layer.fused else plan.scratch(inputs.shape[1:], dtype)
     for t in layer.order:
@@ -172,12 +166,7 @@ def recurrent(plan: Plan, x: Buffer, *arrays: Any, kind: str, reverse: bool, kee
         if products:
             add_product(plan, products, _at(hs, old), weights.transposed())
         states = {"vectors": _at(hs, old), "old_c": _at(cs, old), "new_h": _at(hs, new), "new_c": _at(cs, new)}
-        values: dict[str, Any] = {
-            "inputs": _at(inputs, t),
-            "products": products,
-            "y": _at(y, t),
-            "gates": _at(gates, t),
-        }
+        values = {"inputs": _at(inputs, t), "products": products, "y": _at(y, t), "gates": _at(gates, t)}
         layer.launch("recurrent_step", _FORWARD, t, layer.fused, layer.size, weights, **states, **values, **biases)
     finals = [plan.output(state, dtype) for _ in histories]
     for final, history in zip(finals, histories, strict=True):
@@ -196,9 +185,9 @@ def recurrent_backward(
     slopes = [(plan.output if products else plan.scratch)(shape, dtype) for _ in range(1 + (kind == "gru"))]
     of_x, of_h = (slopes[at].view((steps, layer.batch, layer.width)) for at in (0, -1))
     dh, dc = plan.output(state, dtype), plan.output(state, dtype) if cs else None
-    layer.start(dh, gh_n)
+    add_copy(plan, dh, gh_n or plan.table(0, dtype))
     if dc:
-        layer.start(dc, gc_n)
+        add_copy(plan, dc, gc_n or plan.table(0, dtype))
     gy, through = gy and dense(plan, gy), plan.scratch(state, dtype)
     later: Any = None
     weights = dense(plan, w_hh.transposed()) if layer.fused and steps > 1 else dense(plan, w_hh)
@@ -224,9 +213,8 @@ def recurrent_backward(
     if needs[4]:
         entering = hs.view((steps * layer.batch, layer.size), start=reverse * hs.strides[0])
         found[4] = add_product(plan, plan.output(w_hh.shape, dtype), h_rows.transposed(), entering)
-    found[5:] = (
-        add_column_sums(plan, rows) if need else None for rows, need in zip((x_rows, h_rows), needs[5:], strict=True)
-    )
+    found[5] = add_column_sums(plan, x_rows) if needs[5] else None
+    found[6] = add_column_sums(plan, h_rows) if needs[6] else None
     return (*found, slopes[0], slopes[-1]) if products else tuple(found)
 
 

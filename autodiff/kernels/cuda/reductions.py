@@ -11,9 +11,9 @@ from autodiff import dtypes
 from autodiff.kernels.arrays import Array
 from autodiff.kernels.buffers import dense_strides
 from autodiff.kernels.cuda import source, tuning
-from autodiff.kernels.cuda.loops import add_loop, atom, named
+from autodiff.kernels.cuda.loops import named
 from autodiff.kernels.cuda.plans import Plan, blocks_for, planner
-from autodiff.kernels.formula import COPY, Formula
+from autodiff.kernels.formula import COPY, PLACE_IF_EXTREME, Formula
 from autodiff.kernels.strided import Buffer, leading_order, merge_axes, reduced_shape
 
 FLOAT64, INT64 = np.dtype(np.float64), np.dtype(np.int64)
@@ -61,10 +61,6 @@ def _power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-def _only(x: Buffer, axes: Sequence[int]) -> Buffer:
-    return x.view([x.shape[axis] for axis in axes], [x.strides[axis] for axis in axes])
-
-
 def _shape_of_work(results: int, terms: int, keeps_last: bool, load_bytes: int, may_split: bool) -> tuple[int, int]:
     """How many results a block has, and among how many blocks the terms of each are split."""
     threads = tuning.THREADS
@@ -98,7 +94,7 @@ def add_reduction(
     shape, kept_shape = np.broadcast_shapes(*(x.shape for x in inputs)), outputs[0].shape
     if 0 in kept_shape:
         return
-    dtype, sums = inputs[0].dtype if dtype is None else dtype, len(source.results_of(terms))
+    dtype, sums = inputs[0].dtype if dtype is None else dtype, len(terms.results)
     wide = dtypes.ACCUMULATOR[dtype]
     finish = finish or _unchanged(sums)
     inputs = [x.broadcast(shape) for x in inputs]
@@ -107,7 +103,7 @@ def add_reduction(
     keeps_last = bool(order) and order[-1] in kept
 
     def merged(operands: dict[str, Buffer], axes: list[int]) -> dict[str, Buffer]:
-        parts = merge_axes([_only(x, axes) for x in operands.values()], range(len(axes)))
+        parts = merge_axes([x.permute(*axes) for x in operands.values()], range(len(axes)))
         return dict(zip(operands, parts, strict=True))
 
     read = named("in", inputs)
@@ -193,16 +189,13 @@ def extremes(plan: Plan, x: Buffer) -> Buffer:
     return result
 
 
-_PLACE_IF_EXTREME = Formula(lambda x, extreme, place: atom("where", (x == extreme) | (x != x), place, math.inf), 3)
-
-
 @planner
 def _position_of_extreme(plan: Plan, x: Buffer, *, axis: int, largest: bool) -> Buffer:
     shape, length = reduced_shape(x.shape, [x.ndim + axis]), x.shape[axis]
     extreme, result = plan.scratch(shape, x.dtype), plan.output(shape, INT64)
     add_reduction(plan, "max" if largest else "min", COPY, [x], [extreme])
     places = plan.table(range(length), x.dtype).view((length, *(1,) * (-1 - axis)))
-    add_reduction(plan, "min", _PLACE_IF_EXTREME, [x, extreme, places], [result])
+    add_reduction(plan, "min", PLACE_IF_EXTREME, [x, extreme, places], [result])
     return result
 
 
@@ -223,7 +216,6 @@ def best_positions(x: Array, *, count: int, largest: bool) -> Array:
 
 
 _SQUARE = Formula(lambda x: x * x, 1)
-_TIMES = Formula(lambda x, factor: x * factor, 2)
 
 
 @planner
@@ -233,11 +225,3 @@ def sum_of_squares(plan: Plan, *arrays: Buffer) -> Buffer:
         add_reduction(plan, "sum", _SQUARE, [x], [sums.view((1,) * x.ndim, start=at)], dtype=FLOAT64)
     add_reduction(plan, "sum", COPY, [sums], [result.view((1,))])
     return result
-
-
-@planner
-def scale_each(plan: Plan, factor: Buffer, *arrays: Buffer) -> tuple:
-    results = tuple(plan.output(x.shape, x.dtype, x.order) for x in arrays)
-    for x, result in zip(arrays, results, strict=True):
-        add_loop(plan, _TIMES, [x, factor], [result])
-    return results

@@ -1,14 +1,11 @@
 """Stencils and shuffles, as lookups along one axis, with tables from the host."""
 
 import math
-from typing import Any
-
-import numpy as np
 
 from autodiff.kernels.buffers import channels_last
 from autodiff.kernels.cuda.loops import add_copy, add_walk, counting, dense
 from autodiff.kernels.cuda.plans import Plan, planner
-from autodiff.kernels.stencils import Shuffle, Stencil
+from autodiff.kernels.stencils import Shuffle, Stencil, sparse_rows
 from autodiff.kernels.strided import Buffer
 
 _APPLY = """
@@ -19,18 +16,6 @@ y[y_i] = total;
 """
 
 
-def _tables(plan: Plan, stencil: Stencil, transposed: bool, dtype: np.dtype) -> dict[str, Any]:
-    """The taps that count, target after target, and where those of each target start."""
-    sources, weights = stencil.taps()
-    targets, taps = np.nonzero(weights)
-    sources, weights = sources[targets, taps], weights[targets, taps]
-    targets, sources = (sources, targets) if transposed else (targets, sources)
-    order = np.argsort(targets, stable=True)
-    starts = np.searchsorted(targets[order], np.arange(1 + (stencil.size if transposed else stencil.length)))
-    tables = plan.table(starts), plan.table(sources[order]), plan.table(weights[order], dtype)
-    return dict(zip(("starts", "sources", "weights"), tables, strict=True))
-
-
 @planner
 def resample(plan: Plan, x: Buffer, *, stencils: tuple[Stencil, ...], transposed: bool) -> Buffer:
     order = channels_last(x.ndim)
@@ -39,7 +24,8 @@ def resample(plan: Plan, x: Buffer, *, stencils: tuple[Stencil, ...], transposed
         y = (plan.output if dim == x.ndim - 1 else plan.scratch)(shape, x.dtype, order)
         lines = x.view(shape, [step * (axis != dim) for axis, step in enumerate(x.strides)])
         operands = {"y": y, "x": lines, "target": counting(shape, [int(axis == dim) for axis in range(x.ndim)])}
-        tables = _tables(plan, stencil, transposed, x.dtype)
+        _, starts, sources, weights = sparse_rows((stencil,), transposed)
+        tables = {"starts": plan.table(starts), "sources": plan.table(sources), "weights": plan.table(weights, x.dtype)}
         add_walk(plan, "resample", _APPLY, order, operands, T=x.dtype, step=x.strides[dim], **tables)
         x = y
     return x

@@ -9,7 +9,7 @@ import numpy as np
 from autodiff.kernels.cuda.loops import add_loop, atom, dense
 from autodiff.kernels.cuda.plans import Plan, planner
 from autodiff.kernels.cuda.reductions import add_reduction
-from autodiff.kernels.formula import COPY, Formula
+from autodiff.kernels.formula import COPY, MULTIPLY, Formula
 from autodiff.kernels.strided import Buffer, reduced_shape
 
 _where, _exp = functools.partial(atom, "where"), functools.partial(atom, "exp")
@@ -27,7 +27,7 @@ _WEIGHTS = {
     False: Formula(lambda x, top, total: _exp(x - top) / total, 3),
     True: Formula(lambda x, top, logarithm: x - top - logarithm, 3),
 }
-_PULLED = {False: Formula(lambda g, y: g * y, 2), True: Formula(lambda g, y: g, 2)}
+_PULLED = {False: MULTIPLY, True: Formula(lambda g, y: g, 2)}
 _GRADIENTS = {
     False: Formula(lambda g, y, total: y * (g - total), 3),
     True: Formula(lambda g, y, total: g - _exp(y) * total, 3),

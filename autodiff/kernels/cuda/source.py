@@ -174,15 +174,10 @@ def loading(name: str, at: str, operand: Buffer, lanes: int) -> tuple[str, str]:
     return f"const auto {name}_in = load<{width}>({name} + {at});", f"{name}_in.v[{'lane' if width > 1 else 0}]"
 
 
-def results_of(formula: Formula) -> tuple:
-    """A formula's results, as a tuple even if there is one."""
-    return formula.result if isinstance(formula.result, tuple) else (formula.result,)
-
-
 def translates(formula: Formula, dtype: np.dtype) -> bool:
     """Whether `statements` can write a formula in this dtype."""
     known = _ATOMS.keys() | (_FLOAT_ATOMS.keys() if dtype in dtypes.FLOATING else set())
-    plain = all(isinstance(result, Symbol) for result in results_of(formula)) and "j)" not in formula.source
+    plain = all(isinstance(result, Symbol) for result in formula.results) and "j)" not in formula.source
     return plain and is_number(dtype) and formula.atoms.keys() <= known
 
 
@@ -208,5 +203,5 @@ def statements(formula: Formula, inputs: Sequence[str], outputs: Sequence[str]) 
     for line in formula.source.splitlines()[1:-1]:
         name, _, python = line.strip().partition(" = ")
         lines.append(f"const auto {name} = settled<T>({_expression(python)});")
-    lines += [output.format(result.name) for output, result in zip(outputs, results_of(formula), strict=True)]
+    lines += [output.format(result.name) for output, result in zip(outputs, formula.results, strict=True)]
     return "{\n" + "\n".join(lines) + "\n}"

@@ -1,25 +1,16 @@
 """Finding where the extremes lie."""
 
-from typing import Any
-
 import numpy as np
 
 from autodiff.dtypes import NUMERIC
 from autodiff.kernels import tuning
 from autodiff.kernels.arrays import Array, is_on_gpu
-from autodiff.kernels.formula import Formula
+from autodiff.kernels.formula import PLACE_IF_EXTREME
 from autodiff.kernels.portable.elementwise import evaluate
 from autodiff.kernels.registry import REGISTRY, Entry, Kernel
 from autodiff.kernels.table import reduce_max, reduce_min
 
 _POSITION = Kernel("position_of_extreme", None, Entry("cuda.reductions", NUMERIC))
-
-
-def _place_if_extreme(x: Any, extreme: Any, place: Any) -> Any:
-    return x.apply("where", np.where, ((x == extreme) | (x != x), place, np.inf))
-
-
-_PLACE_IF_EXTREME = Formula(_place_if_extreme, 3)
 
 
 def position_of_extreme(x: Array, axis: int, largest: bool) -> Array:
@@ -34,4 +25,4 @@ def position_of_extreme(x: Array, axis: int, largest: bool) -> Array:
         return (x.argmax if largest else x.argmin)(axis, keepdims=True)
     axes, places = (x.ndim + axis,), np.arange(length, dtype=x.dtype).reshape(-1, *(1,) * (-1 - axis))
     extreme = (reduce_max if largest else reduce_min)(x, axes=axes)
-    return reduce_min(evaluate(_PLACE_IF_EXTREME, x, extreme, places), axes=axes).astype(np.int64)
+    return reduce_min(evaluate(PLACE_IF_EXTREME, x, extreme, places), axes=axes).astype(np.int64)

@@ -2,24 +2,23 @@
 
 import numpy as np
 
+from autodiff.kernels.arrays import Array
 from autodiff.kernels.reference.softmax import softmax, softmax_backward
 
 
-def _weights(q: np.ndarray, k: np.ndarray, mask: np.ndarray | None, scale: float, causal: bool) -> np.ndarray:
+def _weights(q: Array, k: Array, mask: Array | None, scale: float, causal: bool) -> Array:
     scores = scale * q @ k.swapaxes(-1, -2) + (0 if mask is None else mask)
     visible = np.tri(*scores.shape[-2:], dtype=np.bool_) if causal else True
     return softmax(np.where(visible, scores, -np.inf), axis=-1, log=False)
 
 
-def attention(
-    q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray | None, *, scale: float, causal: bool
-) -> np.ndarray:
+def attention(q: Array, k: Array, v: Array, mask: Array | None, *, scale: float, causal: bool) -> Array:
     """softmax(scale q kᵀ + mask) v. If `causal`, query i sees keys 0 to i."""
     return _weights(q, k, mask, scale, causal) @ v
 
 
 def attention_backward(
-    g: np.ndarray, q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray | None, *, scale: float, causal: bool
+    g: Array, q: Array, k: Array, v: Array, mask: Array | None, *, scale: float, causal: bool
 ) -> tuple:
     """The gradients of `attention` for q, k and v."""
     weights = _weights(q, k, mask, scale, causal)

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.kernels.geometry import Convolution
+from autodiff.kernels.arrays import Array
 from autodiff.kernels.reference.normalization import batch_norm_eval
+from autodiff.kernels.windows import Convolution
 
 
 def _taps(geometry: Convolution) -> Iterator[tuple[tuple, tuple]]:
@@ -16,21 +17,21 @@ def _taps(geometry: Convolution) -> Iterator[tuple[tuple, tuple]]:
         yield (..., *tap), (..., *(slice(at * gap, at * gap + count * step, step) for at, gap, step, count in axes))
 
 
-def _padded(x: np.ndarray, geometry: Convolution) -> np.ndarray:
+def _padded(x: Array, geometry: Convolution) -> Array:
     return np.pad(x, ((0, 0), (0, 0), *geometry.padding))
 
 
-def _grouped(array: np.ndarray, axis: int, groups: int) -> np.ndarray:
+def _grouped(array: Array, axis: int, groups: int) -> Array:
     return array.reshape(*array.shape[:axis], groups, array.shape[axis] // groups, *array.shape[axis + 1 :])
 
 
-def _with_bias(grouped: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+def _with_bias(grouped: Array, bias: Array | None) -> Array:
     images, groups, channels, *size = grouped.shape
     result = grouped.reshape(images, groups * channels, *size)
     return result if bias is None else result + bias.reshape(-1, *[1] * len(size))
 
 
-def conv(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, *, geometry: Convolution) -> np.ndarray:
+def conv(x: Array, weight: Array, bias: Array | None, *, geometry: Convolution) -> Array:
     """(N, C, *input_size), (K, C / groups, *kernel) and (K,) or None give (N, K, *output_size)."""
     x, weight = _grouped(_padded(x, geometry), 1, geometry.groups), _grouped(weight, 0, geometry.groups)
     y = np.zeros((len(x), *weight.shape[:2], *geometry.output_size), x.dtype)
@@ -40,15 +41,13 @@ def conv(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, *, geometry
 
 
 def normalized_conv(
-    x: np.ndarray, weight: np.ndarray, bias: Any, skip: Any, *norm: Any, geometry: Convolution, **options: Any
-) -> np.ndarray:
+    x: Array, weight: Array, bias: Any, skip: Any, *norm: Any, geometry: Convolution, **options: Any
+) -> Array:
     """`batch_norm_eval` of `conv`. `norm` is its weight, bias, mean and variance, each of (K,)."""
     return batch_norm_eval(conv(x, weight, bias, geometry=geometry), *(*norm, skip), **options)
 
 
-def conv_input_gradient(
-    g: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, *, geometry: Convolution
-) -> np.ndarray:
+def conv_input_gradient(g: Array, weight: Array, bias: Array | None, *, geometry: Convolution) -> Array:
     """(N, K, *output_size), (K, C / groups, *kernel) and (C,) or None give (N, C, *input_size)."""
     g, weight = _grouped(g, 1, geometry.groups), _grouped(weight, 0, geometry.groups)
     axes = list(zip(geometry.input_size, geometry.padding, strict=True))
@@ -59,7 +58,7 @@ def conv_input_gradient(
     return _with_bias(dx[inside], bias)
 
 
-def conv_weight_gradient(g: np.ndarray, x: np.ndarray, *, geometry: Convolution) -> np.ndarray:
+def conv_weight_gradient(g: Array, x: Array, *, geometry: Convolution) -> Array:
     """(N, K, *output_size) and (N, C, *input_size) give (K, C / groups, *kernel)."""
     g, x = _grouped(g, 1, geometry.groups), _grouped(_padded(x, geometry), 1, geometry.groups)
     dw = np.zeros((*g.shape[1:3], x.shape[2], *geometry.kernel), g.dtype)

@@ -1,4 +1,4 @@
-"""Matrix products and dense layers."""
+"""Matrix products, plain and masked, and dense layers."""
 
 import math
 
@@ -17,3 +17,16 @@ def linear_backward(g: np.ndarray, x: np.ndarray, weight: np.ndarray, *, needs: 
     g_rows, x_rows = (array.reshape(math.prod(array.shape[:-1]), array.shape[-1]) for array in (g, x))
     gradients = g @ weight, g_rows.T @ x_rows, g_rows.sum(0)
     return tuple(gradient if need else None for gradient, need in zip(gradients, needs, strict=True))
+
+
+def masked_matmul(a: np.ndarray, b: np.ndarray, mask: np.ndarray, *, hides_results: bool) -> np.ndarray:
+    """a @ b, with 0 for the results or else without the elements of a at which `mask` is -inf.
+
+    A visible infinity gives NaN.
+    """
+    visible, zero = mask != -np.inf, a.dtype.type(0)
+    if hides_results:
+        return np.where(visible, np.matmul(a, b), zero)
+    is_finite, visible = np.isfinite(b), np.broadcast_to(visible, (*mask.shape[:-1], a.shape[-1]))
+    reached = np.matmul(visible.astype(a.dtype), np.logical_not(is_finite).astype(a.dtype)) > 0
+    return np.where(reached, a.dtype.type(np.nan), np.matmul(np.where(visible, a, zero), np.where(is_finite, b, zero)))

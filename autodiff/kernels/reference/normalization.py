@@ -5,33 +5,34 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.kernels.activations import IDENTITY, Activation
+from autodiff.kernels.arrays import Array
+from autodiff.kernels.formula import IDENTITY, Activation
 
-Parameter = np.ndarray | None
+Parameter = Array | None
 
 
-def _mean(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+def _mean(x: Array, axes: tuple[int, ...]) -> Array:
     return x.sum(axes, keepdims=True) / max(math.prod(x.shape[axis] for axis in axes), 1)
 
 
-def _moments(x: np.ndarray, axes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
     mean = _mean(x, axes)
     return mean, _mean((x - mean) ** 2, axes)
 
 
-def _along_channels(values: Parameter, x: np.ndarray, default: float = 0) -> Any:
+def _along_channels(values: Parameter, x: Array, default: float = 0) -> Any:
     return default if values is None else values.reshape(values.shape + (1,) * (x.ndim - 2))
 
 
-def _other_axes(x: np.ndarray) -> tuple[int, ...]:
+def _other_axes(x: Array) -> tuple[int, ...]:
     return (0, *range(2, x.ndim))
 
 
-def _by_channel(moment: np.ndarray, x: np.ndarray) -> np.ndarray:
+def _by_channel(moment: Array, x: Array) -> Array:
     return np.repeat(moment, x.shape[1] // moment.shape[1], 1)
 
 
-def _by_group(x: np.ndarray, groups: int) -> np.ndarray:
+def _by_group(x: Array, groups: int) -> Array:
     return x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
 
 
@@ -40,16 +41,16 @@ def _needed(gradients: tuple, needs: tuple) -> tuple:
 
 
 def batch_norm_eval(
-    x: np.ndarray,
+    x: Array,
     weight: Parameter,
     bias: Parameter,
-    mean: np.ndarray,
-    variance: np.ndarray,
+    mean: Array,
+    variance: Array,
     skip: Parameter = None,
     *,
     eps: float,
     activation: Activation = IDENTITY,
-) -> np.ndarray:
+) -> Array:
     """`batch_norm`'s y for a given mean and variance of (C,)."""
     unit = (x - _along_channels(mean, x)) / np.sqrt(_along_channels(variance, x) + eps)
     y = unit * _along_channels(weight, x, 1) + _along_channels(bias, x)
@@ -57,7 +58,7 @@ def batch_norm_eval(
 
 
 def batch_norm(
-    x: np.ndarray,
+    x: Array,
     weight: Parameter,
     bias: Parameter,
     skip: Parameter = None,
@@ -72,11 +73,11 @@ def batch_norm(
 
 
 def batch_norm_backward(
-    g: np.ndarray,
-    x: np.ndarray,
+    g: Array,
+    x: Array,
     weight: Parameter,
-    mean: np.ndarray,
-    variance: np.ndarray,
+    mean: Array,
+    variance: Array,
     bias: Parameter = None,
     skip: Parameter = None,
     *,
@@ -92,14 +93,14 @@ def batch_norm_backward(
     return *_needed((dx, (g * unit).sum(axes), g.sum(axes)), needs[:3]), *([] if skip is None else [g])
 
 
-def group_norm(x: np.ndarray, weight: Parameter, bias: Parameter, *, groups: int, eps: float) -> tuple:
+def group_norm(x: Array, weight: Parameter, bias: Parameter, *, groups: int, eps: float) -> tuple:
     """(y, mean, biased variance) of (N, C, *), with weight and bias of (C,), and moments of (N, groups)."""
     mean, variance = (moment[..., 0] for moment in _moments(_by_group(x, groups), (2,)))
     return batch_norm_eval(x, weight, bias, _by_channel(mean, x), _by_channel(variance, x), eps=eps), mean, variance
 
 
 def group_norm_backward(
-    g: np.ndarray, x: np.ndarray, weight: Parameter, mean: np.ndarray, variance: np.ndarray, *, eps: float, needs: tuple
+    g: Array, x: Array, weight: Parameter, mean: Array, variance: Array, *, eps: float, needs: tuple
 ) -> tuple:
     """The gradients of `group_norm`'s y for x, weight and bias; None where `needs` is false."""
     groups, axes = mean.shape[1], _other_axes(x)
@@ -109,7 +110,7 @@ def group_norm_backward(
     return _needed((dx.reshape(x.shape), (g * unit).sum(axes), g.sum(axes)), needs)
 
 
-def layer_norm(x: np.ndarray, weight: Parameter, bias: Parameter, *, eps: float, rms: bool) -> tuple:
+def layer_norm(x: Array, weight: Parameter, bias: Parameter, *, eps: float, rms: bool) -> tuple:
     """(y, mean, biased variance) over the last axis of (*, D). With `rms`, the mean is taken to be 0."""
     mean = _mean(x, (-1,)) * (not rms)
     variance = _mean((x - mean) ** 2, (-1,))
@@ -118,15 +119,7 @@ def layer_norm(x: np.ndarray, weight: Parameter, bias: Parameter, *, eps: float,
 
 
 def layer_norm_backward(
-    g: np.ndarray,
-    x: np.ndarray,
-    weight: Parameter,
-    mean: np.ndarray,
-    variance: np.ndarray,
-    *,
-    eps: float,
-    rms: bool,
-    needs: tuple,
+    g: Array, x: Array, weight: Parameter, mean: Array, variance: Array, *, eps: float, rms: bool, needs: tuple
 ) -> tuple:
     """The gradients of `layer_norm`'s y for x, weight and bias; None where `needs` is false."""
     scale, leading = 1 / np.sqrt(variance[..., None] + eps), tuple(range(x.ndim - 1))

@@ -26,12 +26,10 @@ def recurrence(a: Any, b: Any, *, reverse: bool) -> np.ndarray:
     """
     result, step = np.empty_like(a if b is None else b), -1 if reverse else 1
     wide = _ACCUMULATORS.get(result.dtype, result.dtype)
-    if a is None or b is None:
-        running = (
-            np.add.accumulate(b[..., ::step], -1, wide)
-            if a is None
-            else np.multiply.accumulate(a[..., ::step], -1, wide)
-        )
+    if a is None:
+        running = np.add.accumulate(b[..., ::step], -1, wide)
+    elif b is None:
+        running = np.multiply.accumulate(a[..., ::step], -1, wide)
     else:
         running = _solve(a[..., ::step].astype(wide, copy=False), b[..., ::step].astype(wide, copy=False))
     result[..., ::step] = running

@@ -3,11 +3,12 @@
 import numpy as np
 
 from autodiff import dtypes
+from autodiff.kernels.arrays import Array
 
 _INITIAL = {dtype: (np.finfo(dtype).min, np.finfo(dtype).tiny) for dtype in dtypes.KERNEL_FLOATS}
 
 
-def _normalizers(x: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
+def _normalizers(x: Array, axis: int) -> tuple[Array, Array]:
     """The largest value, and log Σ exp(x - largest). Both are 0 where every value is -inf."""
     top = x.max(axis, keepdims=True, initial=-np.inf)
     top = np.where(top == -np.inf, 0, top)
@@ -15,7 +16,7 @@ def _normalizers(x: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
     return top, np.log(np.where(sums == 0, 1, sums))
 
 
-def softmax(x: np.ndarray, *, axis: int, log: bool) -> np.ndarray:
+def softmax(x: Array, *, axis: int, log: bool) -> Array:
     """Softmax along `axis`, or its logarithm. Where every value is -inf, every weight is 0."""
     # Where every value is -inf, the initial values keep the largest finite and the sum above 0. Elsewhere they vanish.
     lowest, tiny = _INITIAL[x.dtype]
@@ -25,15 +26,13 @@ def softmax(x: np.ndarray, *, axis: int, log: bool) -> np.ndarray:
     return shifted - np.log(total) if log else terms / total
 
 
-def softmax_backward(g: np.ndarray, y: np.ndarray, *, axis: int, log: bool) -> np.ndarray:
+def softmax_backward(g: Array, y: Array, *, axis: int, log: bool) -> Array:
     """The gradient of `softmax`, whose result was `y`."""
     total = np.add.reduce(g if log else g * y, axis, keepdims=True)
     return g - np.exp(y) * total if log else y * (g - total)
 
 
-def _targets(
-    logits: np.ndarray, labels: np.ndarray, weight: np.ndarray | None, ignore_index: int, smoothing: float
-) -> np.ndarray:
+def _targets(logits: Array, labels: Array, weight: Array | None, ignore_index: int, smoothing: float) -> Array:
     """The weight of each class's log-probability in the loss, as (N, C, *)."""
     classes = logits.shape[1]
     shares = (labels[..., None] == np.arange(classes)) * (1 - smoothing) + smoothing / max(classes, 1)
@@ -42,13 +41,7 @@ def _targets(
 
 
 def cross_entropy(
-    logits: np.ndarray,
-    labels: np.ndarray,
-    weight: np.ndarray | None,
-    *,
-    ignore_index: int,
-    smoothing: float,
-    reduction: str,
+    logits: Array, labels: Array, weight: Array | None, *, ignore_index: int, smoothing: float, reduction: str
 ) -> tuple:
     """(loss, *residuals) for logits (N, C, *), labels (N, *) and weight (C,). A mean of no weight is 0."""
     top, logarithm = _normalizers(logits, 1)
@@ -60,15 +53,15 @@ def cross_entropy(
 
 
 def cross_entropy_backward(
-    g: np.ndarray,
-    logits: np.ndarray,
-    labels: np.ndarray,
-    weight: np.ndarray | None,
-    *residuals: np.ndarray,
+    g: Array,
+    logits: Array,
+    labels: Array,
+    weight: Array | None,
+    *residuals: Array,
     ignore_index: int,
     smoothing: float,
     reduction: str,
-) -> np.ndarray:
+) -> Array:
     """The gradient of `cross_entropy`'s loss for the logits. `g` has the shape of the loss."""
     top, logarithm, scale = residuals
     targets = _targets(logits, labels, weight, ignore_index, smoothing)

@@ -9,8 +9,7 @@ import numpy as np
 from autodiff import kernels
 from autodiff.core.op import OPS, primitive
 from autodiff.core.tensor import Array, Tensor
-from autodiff.kernels.activations import IDENTITY, Activation
-from autodiff.kernels.formula import Formula
+from autodiff.kernels.formula import IDENTITY, Activation, Formula
 from autodiff.ops.elementwise import elementwise
 from autodiff.ops.neural.activation import hardswish, relu6, silu
 from autodiff.ops.neural.channels import along_channels

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from autodiff.kernels.geometry import Convolution
 from autodiff.kernels.reference import convolution
+from autodiff.kernels.windows import Convolution
 from tests.cuda.imitation.device import Stream, array_at
 
 _DTYPES = {0: np.dtype(np.float32), 1: np.dtype(np.float64)}

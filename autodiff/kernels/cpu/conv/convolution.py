@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from autodiff.kernels import buffers, tuning
-from autodiff.kernels.activations import Activation
 from autodiff.kernels.cpu.conv import direct, pointwise, stacking, winograd
 from autodiff.kernels.cpu.conv.epilogue import Epilogue
+from autodiff.kernels.cpu.conv.slabs import Problem
 from autodiff.kernels.cpu.loops.copying import add_copy, add_zeros, dense
 from autodiff.kernels.cpu.loops.elementwise import add_formula
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, planner
-from autodiff.kernels.formula import Formula
-from autodiff.kernels.geometry import Convolution
+from autodiff.kernels.cpu.runtime import Buffer, Plan, planner
+from autodiff.kernels.formula import Activation, Formula
+from autodiff.kernels.windows import Convolution
 
 
 def _method(
@@ -39,12 +39,12 @@ def _apply(
     size = geometry.input_size if transposed else geometry.output_size
     target = plan.output((source.shape[0], channels, *size), source.dtype, buffers.channels_last(source.ndim))
     if source.size and target.size:
-        weight, bias = dense(plan, weight), bias and dense(plan, bias)
+        problem = Problem(target, source, dense(plan, weight), bias and dense(plan, bias), geometry, transposed)
         method = _method(source, target, geometry, transposed)
         if method is direct:
-            direct.add_convolution(plan, target, source, weight, bias, geometry, transposed, epilogue)
+            direct.add_convolution(plan, problem, epilogue)
             return target
-        method.add_convolution(plan, target, source, weight, bias, geometry, transposed)
+        method.add_convolution(plan, problem)
     elif bias:
         add_copy(plan, target.permute(*buffers.channels_last(source.ndim)), bias)
     else:

@@ -13,26 +13,13 @@ import numpy as np
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu.conv import patches, widening
 from autodiff.kernels.cpu.conv.epilogue import Epilogue, epilogue_arguments
-from autodiff.kernels.cpu.conv.patches import (
-    BLOCK_WORDS,
-    POSITIONS,
-    SOURCE,
-    SOURCE_DEPTH,
-    SOURCE_ROWS,
-    TAPS,
-    TARGET,
-    TARGET_ROWS,
-    WEIGHT_DEPTH,
-)
-from autodiff.kernels.cpu.conv.slabs import Slabs, best_portions, even_block, pack, summed, unpack, want_slab
+from autodiff.kernels.cpu.conv.slabs import Problem, Slabs, best_portions, even_block, pack, summed, unpack, want_slab
 from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, panel_width, product_routine
 from autodiff.kernels.cpu.loops.copying import channels_adjacent, copy_routine, dense
-from autodiff.kernels.cpu.runtime.jit import kernel, share
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan
+from autodiff.kernels.cpu.runtime import Buffer, Plan, kernel, share
 from autodiff.kernels.cpu.runtime.prefetch import clear, extent, queues, read_ahead, want
-from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, call, null
-from autodiff.kernels.cpu.simd.vectors import lanes, lanes_of
-from autodiff.kernels.geometry import Convolution
+from autodiff.kernels.cpu.simd import Pointer, address_of, call, lanes, lanes_of, null
+from autodiff.kernels.windows import Convolution
 
 
 @kernel
@@ -75,7 +62,7 @@ def convolve(
                 pack(copy, weight, slab, c, j, s)
             begin, end, last = bounds[portion], bounds[portion + 1], c + channels == s.channels
             for index in range(begin, end):
-                block = blocks + index * BLOCK_WORDS
+                block = blocks + index * patches.BLOCK_WORDS
                 reach = reaches + 2 * index
                 if reads:
                     # The channelwise tile has no loads to spare for prefetching.
@@ -88,10 +75,10 @@ def convolve(
                     if not learning and (not last or piece + 1 < stop):
                         next_c, next_j = (0, j + pitch) if last else (c + channels, j)
                         want_slab(queue, weight, next_c, next_j, s, index - begin, end - begin)
-                a, target = source + block[SOURCE], targets + (block[TARGET] + column)
-                a_rows, a_depth = tables + block[SOURCE_ROWS], tables + block[SOURCE_DEPTH]
-                target_rows, slab_rows = tables + block[TARGET_ROWS], tables + block[WEIGHT_DEPTH]
-                m, k = block[POSITIONS], block[TAPS] * channels
+                a, target = source + block[patches.SOURCE], targets + (block[patches.TARGET] + column)
+                a_rows, a_depth = tables + block[patches.SOURCE_ROWS], tables + block[patches.SOURCE_DEPTH]
+                target_rows, slab_rows = tables + block[patches.TARGET_ROWS], tables + block[patches.WEIGHT_DEPTH]
+                m, k = block[patches.POSITIONS], block[patches.TAPS] * channels
                 if learning:
                     matrices = a, a_depth, a_rows, target, target_rows, width, slab, slab_rows, k, n, m, start, 1
                 else:
@@ -100,7 +87,7 @@ def convolve(
                 for i in range(m if last and address_of(flags) else 0):
                     is_finite &= abs(target[target_rows[i]]) < np.inf
                 if epilogue and last:
-                    skip = skips + (block[TARGET] + column) if address_of(skips) else skips
+                    skip = skips + (block[patches.TARGET] + column) if address_of(skips) else skips
                     call(epilogue, target, target_rows, m, n, slope + column, offset + column, skip)
             if learning:
                 unpack(copy, weight, slab, c, j, s)
@@ -222,17 +209,9 @@ def _widened(layer: _Layer, weight: Buffer) -> tuple[_Layer, np.ndarray] | None:
     return _Layer(layer.source, target, [*layer.axes[:-1], axis], 1, False), origins
 
 
-def add_convolution(
-    plan: Plan,
-    target: Buffer,
-    source: Buffer,
-    weight: Buffer,
-    bias: Buffer | None,
-    geometry: Convolution,
-    transposed: bool,
-    epilogue: Epilogue | None,
-) -> None:
-    """Add to a plan a convolution, or its transpose, into a channels-last `target`. Weight and bias are dense."""
+def add_convolution(plan: Plan, problem: Problem, epilogue: Epilogue | None) -> None:
+    """Add to a plan a convolution, or its transpose."""
+    target, source, weight, bias, geometry, transposed = problem
     layer = _Layer(source, target, patches.axes_of(geometry, transposed), geometry.groups, transposed)
     if (widened := _widened(layer, weight)) is None:
         _launch(plan, layer, weight, bias, learning=False, epilogue=epilogue)

@@ -9,21 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodiff.kernels.activations import Activation
 from autodiff.kernels.buffers import channels_last
 from autodiff.kernels.cpu.loops.elementwise import add_formula
-from autodiff.kernels.cpu.runtime.jit import build, import_line, kernel
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan
-from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, keep_rolled
+from autodiff.kernels.cpu.runtime import Buffer, Plan, kernel, routine
+from autodiff.kernels.cpu.simd import Pointer, address_of, keep_rolled, lanes, load, store
 from autodiff.kernels.cpu.simd.vector_math import lanewise_source
-from autodiff.kernels.cpu.simd.vectors import lanes, load, store
-from autodiff.kernels.formula import Formula
+from autodiff.kernels.formula import Activation, Formula
 from autodiff.kernels.tuning import STRIP_ROWS
 
 
 @kernel
 def apply_epilogue(
-    activation: Callable, y: Pointer, rows: Pointer, m: int, n: int, slope: Pointer, offset: Pointer, skip: Pointer
+    y: Pointer, rows: Pointer, m: int, n: int, slope: Pointer, offset: Pointer, skip: Pointer, activation: Callable
 ) -> None:
     """Apply it to `n` columns of the `m` rows that start at these offsets in y, and in `skip` unless that is null."""
     # Down the columns: a load just after a masked store beside it would have to wait for that.
@@ -64,9 +61,6 @@ def epilogue_arguments(epilogue: Epilogue | None, dtype: np.dtype) -> tuple:
     """For a kernel: the address of `apply_epilogue`, its activation compiled in, or 0; and its last three operands."""
     if epilogue is None:
         return 0, *[Buffer.absent(dtype)] * 3
-    source = (
-        f"{lanewise_source(epilogue.activation.value)}{import_line(apply_epilogue, 'body')}"
-        f"@entry_point('{dtype}', 'int64', 'int', 'int', '{dtype}', '{dtype}', '{dtype}')\n"
-        "def entry(y, rows, m, n, slope, offset, skip):\n    body(formula, y, rows, m, n, slope, offset, skip)\n"
-    )
-    return build("apply_epilogue", source), epilogue.slope, epilogue.offset, epilogue.skip or Buffer.absent(dtype)
+    parameters, activation = (dtype, "int64", int, int, dtype, dtype, dtype), lanewise_source(epilogue.activation.value)
+    address = routine(apply_epilogue, *parameters, constants=("formula",), preamble=activation)
+    return address, epilogue.slope, epilogue.offset, epilogue.skip or Buffer.absent(dtype)

@@ -13,8 +13,8 @@ import numpy as np
 
 from autodiff.kernels import buffers
 from autodiff.kernels.cpu.loops.copying import add_copy, add_zeros
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan
-from autodiff.kernels.geometry import Convolution
+from autodiff.kernels.cpu.runtime import Buffer, Plan
+from autodiff.kernels.windows import Convolution
 
 
 class Axis(NamedTuple):

@@ -3,10 +3,11 @@
 import math
 
 from autodiff.kernels import buffers
+from autodiff.kernels.cpu.conv.slabs import Problem
 from autodiff.kernels.cpu.gemm.matmul import add_product
 from autodiff.kernels.cpu.loops.copying import dense
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan
-from autodiff.kernels.geometry import Convolution
+from autodiff.kernels.cpu.runtime import Buffer, Plan
+from autodiff.kernels.windows import Convolution
 
 
 def suits(target: Buffer, geometry: Convolution, most_rows: int) -> bool:
@@ -16,21 +17,13 @@ def suits(target: Buffer, geometry: Convolution, most_rows: int) -> bool:
 
 
 def _rows(plan: Plan, images: Buffer) -> Buffer:
-    return dense(plan, images, buffers.channels_last(images.ndim)).view(
-        (images.size // images.shape[1], images.shape[1])
-    )
+    channels, order = images.shape[1], buffers.channels_last(images.ndim)
+    return dense(plan, images, order).view((images.size // channels, channels))
 
 
-def add_convolution(
-    plan: Plan,
-    target: Buffer,
-    source: Buffer,
-    weight: Buffer,
-    bias: Buffer | None,
-    geometry: Convolution,
-    transposed: bool,
-) -> None:
-    """Add to a plan a convolution, or its transpose, into a channels-last `target`. Weight and bias are dense."""
+def add_convolution(plan: Plan, problem: Problem) -> None:
+    """Add to a plan a convolution, or its transpose."""
+    target, source, weight, bias, _, transposed = problem
     matrix = weight.view(weight.shape[:2])
     add_product(plan, _rows(plan, target), _rows(plan, source), matrix if transposed else matrix.permute(1, 0), bias)
 

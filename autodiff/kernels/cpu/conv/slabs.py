@@ -9,10 +9,21 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from autodiff.kernels.cpu.gemm.matmul import add_product
-from autodiff.kernels.cpu.runtime.jit import helper, share
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan
+from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, share
 from autodiff.kernels.cpu.runtime.prefetch import read_ahead, want
-from autodiff.kernels.cpu.simd.pointers import Pointer, call
+from autodiff.kernels.cpu.simd import Pointer, call
+from autodiff.kernels.windows import Convolution
+
+
+class Problem(NamedTuple):
+    """A convolution of `source`, or its transpose, into a channels-last `target`. Weight and bias are dense."""
+
+    target: Buffer
+    source: Buffer
+    weight: Buffer
+    bias: Buffer | None
+    geometry: Convolution
+    transposed: bool
 
 
 class Slabs(NamedTuple):

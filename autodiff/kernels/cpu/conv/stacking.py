@@ -13,12 +13,13 @@ import numpy as np
 
 from autodiff.kernels import buffers, tuning
 from autodiff.kernels.cpu.conv import patches, winograd
+from autodiff.kernels.cpu.conv.slabs import Problem
 from autodiff.kernels.cpu.conv.widening import lane_cost
 from autodiff.kernels.cpu.conv.winograd_transforms import PLANES, TILE
 from autodiff.kernels.cpu.loops.copying import add_copy, add_zeros, channels_adjacent, dense
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan
-from autodiff.kernels.cpu.simd.vectors import lanes_of
-from autodiff.kernels.geometry import Convolution
+from autodiff.kernels.cpu.runtime import Buffer, Plan
+from autodiff.kernels.cpu.simd import lanes_of
+from autodiff.kernels.windows import Convolution
 
 _TAPS = 3
 
@@ -47,11 +48,6 @@ def _pieces(geometry: Convolution, transposed: bool) -> list[tuple[_Piece, ...]]
     return list(itertools.product(*rows))
 
 
-def _layer(stack: Buffer, number: int, channels: int) -> Buffer:
-    """The channels, along axis 1, that belong to one piece."""
-    return stack.box([range(number * channels, (number + 1) * channels), *map(range, stack.shape[2:])])
-
-
 def _as_images(batch: Buffer) -> Buffer:
     """Dense, channels-last (N, C, [D,] H, W) as (N [* D], C, H, W)."""
     count, channels, *depth, height, width = batch.shape
@@ -65,7 +61,7 @@ def _stacked(plan: Plan, source: Buffer, target: Buffer, pieces: list[tuple[_Pie
     source, size = channels_adjacent(plan, source), (*target.shape[2:-2], *(n + _TAPS - 1 for n in target.shape[-2:]))
     stack = plan.scratch((count, len(pieces) * channels, *size), source.dtype, buffers.channels_last(source.ndim))
     for number, piece in enumerate(pieces):
-        layer, inside, read = _layer(stack, number, channels), [], []
+        layer, inside, read = stack.narrow(1, number * channels, channels), [], []
         for axis, (shift, step, _) in enumerate(piece):
             edges = 0, source.shape[2 + axis]
             first, stop = (min(max(-((shift - edge) // step), 0), size[axis]) for edge in edges)
@@ -85,8 +81,8 @@ def _taps_first(plan: Plan, filters: Buffer) -> Buffer:
 def _matches(weight: Buffer, filters: Buffer, pieces: list[tuple[_Piece, ...]]) -> Iterator[tuple[Buffer, Buffer]]:
     """Each piece in the weight, and its place in the filters of the 3×3 layer."""
     for number, piece in enumerate(pieces):
-        taps = [along.taps for along in piece]
-        place = _layer(filters, number, weight.shape[1]).box([range(len(along)) for along in taps[-2:]])
+        taps, channels = [along.taps for along in piece], weight.shape[1]
+        place = filters.narrow(1, number * channels, channels).box([range(len(along)) for along in taps[-2:]])
         own = weight.box(taps)
         yield own.view(place.shape, (*own.strides[:2], *own.strides[-2:])), place
 
@@ -119,16 +115,9 @@ def suits(source: Buffer, target: Buffer, geometry: Convolution, transposed: boo
     return cost < taps_inside * channels * per_channel
 
 
-def add_convolution(
-    plan: Plan,
-    target: Buffer,
-    source: Buffer,
-    weight: Buffer,
-    bias: Buffer | None,
-    geometry: Convolution,
-    transposed: bool,
-) -> None:
-    """Add to a plan a convolution, or its transpose, into a channels-last `target`. Weight and bias are dense."""
+def add_convolution(plan: Plan, problem: Problem) -> None:
+    """Add to a plan a convolution, or its transpose."""
+    target, source, weight, bias, geometry, transposed = problem
     pieces = _pieces(geometry, transposed)
     stack = _stacked(plan, source, target, pieces)
     weight = weight.permute(1, 0, *range(2, weight.ndim)) if transposed else weight
@@ -139,7 +128,7 @@ def add_convolution(
     for piece, place in _matches(by_tap, filters, pieces):
         add_copy(plan, place, piece)
     plain, sizes = _plain(stack)._replace(of_gradient=geometry.of_gradient), _kernel_sizes(pieces, source.shape[1])
-    winograd.add_convolution(plan, _as_images(target), stack, dense(plan, filters), bias, plain, False, sizes)
+    winograd.add_convolution(plan, Problem(_as_images(target), stack, dense(plan, filters), bias, plain, False), sizes)
 
 
 def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: Convolution) -> None:

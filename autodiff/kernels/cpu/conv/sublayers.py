@@ -4,8 +4,8 @@ import itertools
 from typing import NamedTuple
 
 from autodiff.kernels.cpu.conv import patches
-from autodiff.kernels.cpu.runtime.plans import Buffer
-from autodiff.kernels.geometry import Convolution
+from autodiff.kernels.cpu.runtime import Buffer
+from autodiff.kernels.windows import Convolution
 
 
 class Sublayer(NamedTuple):

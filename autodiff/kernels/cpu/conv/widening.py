@@ -5,17 +5,14 @@ carry a NaN or an infinity to the neighbouring positions, so `add_repair` sums s
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu.conv.epilogue import Epilogue, epilogue_arguments
 from autodiff.kernels.cpu.conv.patches import Axis
-from autodiff.kernels.cpu.runtime.jit import helper, kernel, share
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan
-from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, call
-from autodiff.kernels.cpu.simd.vectors import lanes_of
+from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, share
+from autodiff.kernels.cpu.simd import Pointer, address_of, call, lanes_of
 
 _ZERO = -1
 
@@ -47,16 +44,11 @@ def best_factor(target: Buffer, axis: Axis) -> int:
     return min(costs, key=costs.__getitem__)
 
 
-class Widened(NamedTuple):
-    """The wider layer. `origins` is its (columns, channels, *kernel) weight, as indices into the original or -1."""
+def widen(target: Buffer, axis: Axis, weight: Buffer, factor: int, transposed: bool) -> tuple[Buffer, Axis, np.ndarray]:
+    """Join each `factor` positions along the last axis of `target`.
 
-    target: Buffer
-    axis: Axis
-    origins: np.ndarray
-
-
-def widen(target: Buffer, axis: Axis, weight: Buffer, factor: int, transposed: bool) -> Widened:
-    """Join each `factor` positions along the last axis of `target`."""
+    Returns the wider layer's target, axis and (columns, channels, *kernel) weight, as indices into `weight` or -1.
+    """
     wider, indices = _wider(axis, factor), np.arange(weight.size).reshape(weight.shape)
     indices = indices.swapaxes(0, 1) if transposed else indices
     origins = np.full((factor, *indices.shape[:-1], len(wider.shifts)), _ZERO)
@@ -64,7 +56,7 @@ def widen(target: Buffer, axis: Axis, weight: Buffer, factor: int, transposed: b
         copy[..., np.searchsorted(wider.shifts, list(reads.values()))] = indices[..., list(reads)]
     (images, columns, *outer, length), strides = target.shape, target.strides
     shape = (images, factor * columns, *outer, length // factor)
-    return Widened(target.view(shape, (strides[0], 1, *strides[2:-1], shape[1])), wider, np.concatenate(origins))
+    return target.view(shape, (strides[0], 1, *strides[2:-1], shape[1])), wider, np.concatenate(origins)
 
 
 @kernel
@@ -161,8 +153,6 @@ def add_repair(
     (images, columns, *size), channels, taps = target.shape, source.shape[1], math.prod(weight.shape[2:])
     steps = *source.strides[:2], *((taps, columns * taps) if transposed else (channels * taps, taps))
     operands = source, weight, bias or Buffer.absent(target.dtype), target, plan.table([0])
-    epilogue_args, sizes = (
-        epilogue_arguments(epilogue, target.dtype),
-        (images, math.prod(size), columns, channels, taps),
-    )
-    plan.launch(repair, 1, (flags, flags.size), operands, epilogue_args, plan.table(table), (*sizes, len(size)), steps)
+    epilogue_args = epilogue_arguments(epilogue, target.dtype)
+    sizes = images, math.prod(size), columns, channels, taps, len(size)
+    plan.launch(repair, 1, (flags, flags.size), operands, epilogue_args, plan.table(table), sizes, steps)

@@ -15,36 +15,18 @@ from typing import Any
 import numpy as np
 
 from autodiff.kernels import tuning
-from autodiff.kernels.cpu.conv import sublayers
-from autodiff.kernels.cpu.conv.slabs import Slabs, best_portions, even_block, pack, summed, unpack, want_slab
-from autodiff.kernels.cpu.conv.winograd_tiles import (
-    Direct,
-    Images,
-    Tiles,
-    convolve_directly,
-    correlate_directly,
-    measure,
-    window,
-)
-from autodiff.kernels.cpu.conv.winograd_transforms import (
-    PLANES,
-    SPAN,
-    TILE,
-    gather_filter,
-    gather_output,
-    spread_filter,
-    spread_gradient,
-    spread_input,
-)
+from autodiff.kernels.cpu.conv import sublayers, winograd_tiles
+from autodiff.kernels.cpu.conv import winograd_transforms as transforms
+from autodiff.kernels.cpu.conv.slabs import Problem, Slabs, best_portions, even_block, pack, summed, unpack, want_slab
+from autodiff.kernels.cpu.conv.winograd_tiles import Direct, Images, Tiles, measure, window
+from autodiff.kernels.cpu.conv.winograd_transforms import PLANES, SPAN, TILE
 from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, product_routine
 from autodiff.kernels.cpu.loops.copying import channels_adjacent, copy_routine
-from autodiff.kernels.cpu.runtime.jit import helper, kernel, share
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan
+from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, share
 from autodiff.kernels.cpu.runtime.prefetch import clear, extent, queues, want
-from autodiff.kernels.cpu.simd.pointers import Pointer, call, null
-from autodiff.kernels.cpu.simd.vectors import lanes, lanes_of, total
-from autodiff.kernels.geometry import Convolution
+from autodiff.kernels.cpu.simd import Pointer, call, lanes, lanes_of, null, total
 from autodiff.kernels.tuning import WINOGRAD_RANGE
+from autodiff.kernels.windows import Convolution
 
 # Where each output's window starts among the inputs of its tile.
 _PLACES = np.arange(PLANES).reshape(SPAN, SPAN)[:TILE, :TILE]
@@ -75,20 +57,15 @@ def convolve_tiles(
 
     `slack` is added to each column's smallest output before that is compared with the planes.
     """
-    (product, copy), (source, weight, bias, target, zeros), (spaces, ends, queue, words) = (
-        routines,
-        operands,
-        scratch[:4],
-    )
+    (product, copy), (source, weight, bias, target, zeros) = routines, operands
+    spaces, ends, queue, words = scratch[:4]
     queue += part * words
     clear(queue)
     counts, input_tiles, output_tiles, channels, filter_rows, places, output_planes, kernels = tables
     slab, width, pitch = spaces + part * ends[4], PANEL_VECTORS * lanes(bias), s.column_block
     filters, outputs, inputs = slab + ends[0], slab + ends[1], slab + ends[2]
-    swamped = scratch[4] + part * scratch[5]
-    direct = Direct(
-        product, copy, slab, slab + ends[3], zeros, queue, places, output_planes, kernels, swamped + t.block
-    )
+    span, swamped = slab + ends[3], scratch[4] + part * scratch[5]
+    direct = Direct(product, copy, slab, span, zeros, queue, places, output_planes, kernels, swamped + t.block)
     first, stop = share(t.total // t.period, part % s.portions, s.portions)
     left, right = share((s.columns - 1) // pitch + 1, part // s.portions, parts // s.portions)
     # The transposed convolution reads the taps backwards.
@@ -104,13 +81,13 @@ def convolve_tiles(
                 if j == left * pitch:
                     for i in range(m):
                         planes = own + i * s.channel_block, SPAN * t.input_plane, t.input_plane
-                        spread_input(window(source + c, images[0], t, tile + i, zeros), planes, k)
+                        transforms.spread_input(window(source + c, images[0], t, tile + i, zeros), planes, k)
                 if held != j * s.channels + c:
                     held = j * s.channels + c
                     pack(copy, weight, slab, c, j, s)
                     for i in range(k):
                         planes = filters + i * pitch, SPAN * t.filter_plane, t.filter_plane
-                        spread_filter((taps[0] + i * s.taps * pitch, taps[1], taps[2]), planes, n)
+                        transforms.spread_filter((taps[0] + i * s.taps * pitch, taps[1], taps[2]), planes, n)
                 for plane in range(PLANES):
                     if c + k < s.channels:
                         want_slab(queue, weight, c + k, j, s, plane, PLANES)
@@ -130,14 +107,14 @@ def convolve_tiles(
             for i in range(m):
                 planes = outputs + i * pitch, SPAN * t.output_plane, t.output_plane
                 results = window(target + j, images[1], t, tile + i, slab)
-                gather_output(planes, results, n, bias + j)
+                transforms.gather_output(planes, results, n, bias + j)
                 top, height, start, length = results[3:7]
                 edges = top >= 0, top + TILE <= height, start >= 0, start + TILE <= length
                 size, least = measure(planes[0], t.output_plane, edges, results, n)
                 swamped[count] = tile + i
                 count += not total(least - size * (1 / WINOGRAD_RANGE)) + slack * n >= 0
             if count:
-                convolve_directly(operands[:4], outputs, swamped, count, j, images, t, s, direct)
+                winograd_tiles.convolve_directly(operands[:4], outputs, swamped, count, j, images, t, s, direct)
 
 
 @kernel
@@ -159,10 +136,8 @@ def correlate_tiles(
     counts, input_tiles, output_tiles, channels, filter_rows, places, output_planes, kernels = tables
     slab, width, pitch = spaces + part * ends[4], PANEL_VECTORS * lanes(x), s.column_block
     filters, outputs, inputs = slab + ends[0], slab + ends[1], slab + ends[2]
-    swamped = scratch[4] + part * scratch[5]
-    direct = Direct(
-        product, copy, slab, slab + ends[3], zeros, queue, places, output_planes, kernels, swamped + t.block
-    )
+    span, swamped = slab + ends[3], scratch[4] + part * scratch[5]
+    direct = Direct(product, copy, slab, span, zeros, queue, places, output_planes, kernels, swamped + t.block)
     down, across = (s.channels - 1) // s.channel_block + 1, (s.columns - 1) // pitch + 1
     first_piece, last_piece = share(s.portions * down * across, part, parts)
     for piece in range(first_piece, last_piece):
@@ -174,9 +149,9 @@ def correlate_tiles(
             periods = k // t.period
             for i in range(k):
                 planes = inputs + i * s.channel_block, SPAN * t.input_plane, t.input_plane
-                spread_input(window(x + c, images[0], t, tile + i, zeros), planes, m)
+                transforms.spread_input(window(x + c, images[0], t, tile + i, zeros), planes, m)
                 planes = outputs + i * pitch, SPAN * t.output_plane, t.output_plane
-                spread_gradient(window(g + j, images[1], t, tile + i, zeros), planes, n)
+                transforms.spread_gradient(window(g + j, images[1], t, tile + i, zeros), planes, n)
             for plane in range(PLANES):
                 _want_block(queue, x, images[0], t, tile + k, plane)
                 _want_block(queue, g, images[1], t, tile + k, plane)
@@ -192,11 +167,12 @@ def correlate_tiles(
             planes = filters + i * pitch, SPAN * t.filter_plane, t.filter_plane
             kernel_size = kernels + 2 * (c + i)
             taps = slab + i * s.taps * pitch, 3 * pitch, pitch, 0, kernel_size[0], 0, kernel_size[1], direct.span
-            gather_filter(planes, taps[:3], n)
+            transforms.gather_filter(planes, taps[:3], n)
             measures = measure(planes[0], t.filter_plane, (True, True, True, True), taps, n)
             size, least = np.maximum(size, total(measures[0])), max(least, total(measures[1]))
         if not least - size / WINOGRAD_RANGE >= 0:
-            correlate_directly(x, g, outputs, (c, j, first * t.period, stop * t.period), images, t, s, direct)
+            spoiled = c, j, first * t.period, stop * t.period
+            winograd_tiles.correlate_directly(x, g, outputs, spoiled, images, t, s, direct)
         unpack(copy, gradients + portion * s.channels * s.columns * s.taps, slab, c, j, s)
 
 
@@ -289,9 +265,8 @@ def _arrange(
     # Inputs that only one slab reads give way to the outputs, plane by plane, which saves half of their cache.
     reused = not learning and s.column_block >= s.columns
     lead = outputs + (PLANES - 1) * max(outputs - inputs, 0) if reused else PLANES * outputs
-    ends = np.cumsum(
-        [s.taps * areas[1], PLANES * filters, lead, PLANES * inputs * kept, PLANES * s.channel_block]
-    ).tolist()
+    sizes = s.taps * areas[1], PLANES * filters, lead, PLANES * inputs * kept, PLANES * s.channel_block
+    ends = np.cumsum(sizes).tolist()
     queue = queues(plan, parts, max(s.channel_block, s.column_block))
     lists = plan.scratch((parts, block + 2 * s.taps * s.channel_block), np.dtype(np.int64))
     scratch = plan.scratch((parts, ends[-1]), source.dtype), tuple(ends), *queue, lists, lists.shape[1]
@@ -318,20 +293,12 @@ def _routines(dtype: np.dtype) -> tuple[int, int]:
     return product_routine(dtype, tables=True), copy_routine(dtype)
 
 
-def add_convolution(
-    plan: Plan,
-    target: Buffer,
-    source: Buffer,
-    weight: Buffer,
-    bias: Buffer | None,
-    geometry: Convolution,
-    transposed: bool,
-    kernels: Any = 3,
-) -> None:
-    """Add to a plan a convolution, or its transpose, into a channels-last `target`. Weight and bias are dense.
+def add_convolution(plan: Plan, problem: Problem, kernels: Any = 3) -> None:
+    """Add to a plan a convolution, or its transpose.
 
     `kernels` broadcasts to (channels, 2): the height and width of each channel's kernel, if zeros fill it up to 3×3.
     """
+    target, source, weight, bias, geometry, transposed = problem
     source, arrange = channels_adjacent(plan, source), _arranger(plan, kernels, transposed, learning=False)
     zeros = plan.table([0] * max(source.shape[1], target.shape[1]), source.dtype)
     slack = geometry.of_gradient * tuning.WINOGRAD_LARGE_GRADIENT / WINOGRAD_RANGE

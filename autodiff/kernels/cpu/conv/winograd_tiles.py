@@ -5,10 +5,8 @@ from typing import NamedTuple
 from autodiff.kernels.cpu.conv.slabs import Slabs, pack
 from autodiff.kernels.cpu.conv.winograd_transforms import SPAN, TILE, copy_span, copy_tile
 from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS
-from autodiff.kernels.cpu.runtime.jit import helper
-from autodiff.kernels.cpu.simd.pointers import Pointer, call, keep_rolled, null
-from autodiff.kernels.cpu.simd.vector_math import where
-from autodiff.kernels.cpu.simd.vectors import Vector, lanes, lanewise, load, splat
+from autodiff.kernels.cpu.runtime import helper
+from autodiff.kernels.cpu.simd import Pointer, Vector, call, keep_rolled, lanes, lanewise, load, null, splat, where
 
 
 class Images(NamedTuple):

@@ -14,8 +14,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from autodiff.kernels.cpu.simd.lanes import INT64, VECTOR_BYTES, Lanes, call_llvm, read, write
+from autodiff.kernels.cpu.simd.codegen import INT64, Lanes, call_llvm, read, write
 from autodiff.kernels.cpu.simd.pointers import PointerType
+from autodiff.kernels.cpu.simd.target import VECTOR_BYTES
 from autodiff.kernels.cpu.simd.vectors import element_of
 
 TILE, SPAN = 4, 6

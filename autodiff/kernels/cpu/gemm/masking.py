@@ -11,10 +11,8 @@ import numpy as np
 
 from autodiff.kernels.cpu.gemm.matmul import add_product
 from autodiff.kernels.cpu.loops.copying import axes_table, locate
-from autodiff.kernels.cpu.runtime.jit import helper, kernel, share
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, planner
-from autodiff.kernels.cpu.simd.pointers import Pointer
-from autodiff.kernels.cpu.simd.vectors import lanes, load, splat, total
+from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
+from autodiff.kernels.cpu.simd import Pointer, lanes, load, splat, total
 
 
 class Matrix(NamedTuple):

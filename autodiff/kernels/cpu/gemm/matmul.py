@@ -9,10 +9,9 @@ from autodiff.kernels import tuning
 from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, TILE_ROWS, panel_width, product_routine
 from autodiff.kernels.cpu.loops.copying import axes_table, copy_routine, dense, locate
 from autodiff.kernels.cpu.loops.reductions import add_sum
-from autodiff.kernels.cpu.runtime.jit import kernel, share
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, planner
+from autodiff.kernels.cpu.runtime import Buffer, Plan, kernel, planner, share
+from autodiff.kernels.cpu.simd import Vector, lanes, lanes_of, lanewise, load, load_each, splat, total
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, call, null
-from autodiff.kernels.cpu.simd.vectors import Vector, lanes, lanes_of, lanewise, load, load_each, splat, total
 from autodiff.kernels.tuning import ROW_BLOCK
 
 

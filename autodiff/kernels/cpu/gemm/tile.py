@@ -21,21 +21,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from autodiff.kernels import tuning
-from autodiff.kernels.cpu.runtime.jit import helper, kernel, routine
+from autodiff.kernels.cpu.runtime import helper, kernel, routine
 from autodiff.kernels.cpu.runtime.prefetch import clear, fetch_some, set_pace
-from autodiff.kernels.cpu.simd.lanes import (
-    HAS_MASK_REGISTERS,
-    INT64,
-    REGISTERS,
-    VECTOR_BYTES,
-    Lanes,
-    call_llvm,
-    first_lanes,
-    read,
-    write,
-)
-from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, null
-from autodiff.kernels.cpu.simd.vectors import element_of, lanes, lanes_of
+from autodiff.kernels.cpu.simd import Pointer, address_of, lanes, lanes_of, null
+from autodiff.kernels.cpu.simd.codegen import INT64, Lanes, call_llvm, first_lanes, read, write
+from autodiff.kernels.cpu.simd.target import HAS_MASK_REGISTERS, REGISTERS, VECTOR_BYTES
+from autodiff.kernels.cpu.simd.vectors import element_of
 
 TILES = tuning.TILES[REGISTERS]
 TILE_ROWS, PANEL_VECTORS = TILES[0]

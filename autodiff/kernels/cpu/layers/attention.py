@@ -16,11 +16,8 @@ from autodiff.kernels import tuning
 from autodiff.kernels.cpu.gemm.masking import Matrix, add_visible, clear, hide, is_finite
 from autodiff.kernels.cpu.gemm.tile import panel_width, product_routine
 from autodiff.kernels.cpu.loops.copying import add_zeros, axes_table, copy_routine, dense, locate
-from autodiff.kernels.cpu.runtime.jit import helper, kernel, share
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, planner
-from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, call, null
-from autodiff.kernels.cpu.simd.vector_math import exp, where
-from autodiff.kernels.cpu.simd.vectors import lanes, load, splat, store
+from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
+from autodiff.kernels.cpu.simd import Pointer, address_of, call, exp, lanes, load, null, splat, store, where
 
 
 class Stack(NamedTuple):
@@ -190,11 +187,8 @@ def _differentiate_head(stacks: tuple, head: int, slopes: Pointer, panels: Panel
 def differentiate(part: int, parts: int, stacks: tuple, scratch: Pointer, size: int, p: Heads) -> None:
     """The gradients of `attend`. dk and dv start as zeros."""
     (dk, dv), weights = stacks[6:], scratch + part * size
-    slopes, spare, hidden = (
-        weights + p.keys * p.width,
-        weights + 2 * p.keys * p.width,
-        weights + (size - p.keys * p.width),
-    )
+    slopes, spare = weights + p.keys * p.width, weights + 2 * p.keys * p.width
+    hidden = weights + (size - p.keys * p.width)
     start, stop = share(p.problems, part, parts)
     for head in range(start, stop):
         for attempt in range(2):

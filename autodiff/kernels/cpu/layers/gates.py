@@ -4,8 +4,7 @@
 (h,) for a plain layer. A GRU's is h and the candidate's `from_h`, which is there only for the backward pass.
 """
 
-from autodiff.kernels.cpu.simd.vector_math import maximum, sigmoid, tanh, where
-from autodiff.kernels.cpu.simd.vectors import Vector, lanewise
+from autodiff.kernels.cpu.simd import Vector, lanewise, maximum, sigmoid, tanh, where
 
 
 def _lstm(from_x: tuple, from_h: tuple, before: tuple, relu: Vector) -> tuple:
@@ -18,13 +17,9 @@ def _lstm(from_x: tuple, from_h: tuple, before: tuple, relu: Vector) -> tuple:
 def _lstm_backward(gates: tuple, before: tuple, after: tuple, d_after: tuple, relu: Vector) -> tuple:
     (i, f, g, o), (dh, dc), squashed = gates, d_after, tanh(after[1])
     dc = dc + dh * o * (1 - squashed * squashed)
-    d_gates = (
-        dc * g * (i * (1 - i)),
-        dc * before[1] * (f * (1 - f)),
-        dc * i * (1 - g * g),
-        dh * squashed * (o * (1 - o)),
-    )
-    return d_gates, d_gates, (dh.like(0), dc * f)
+    di, df = dc * g * (i * (1 - i)), dc * before[1] * (f * (1 - f))
+    dg, do = dc * i * (1 - g * g), dh * squashed * (o * (1 - o))
+    return (di, df, dg, do), (di, df, dg, do), (dh.like(0), dc * f)
 
 
 def _gru(from_x: tuple, from_h: tuple, before: tuple, relu: Vector) -> tuple:

@@ -6,20 +6,9 @@ from autodiff.kernels.cpu.layers.moments import row_moments
 from autodiff.kernels.cpu.layers.normalization import parameter, zeroed
 from autodiff.kernels.cpu.loops.copying import dense
 from autodiff.kernels.cpu.loops.reductions import FLOAT64, add_sum
-from autodiff.kernels.cpu.runtime.jit import kernel, share
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, planner
+from autodiff.kernels.cpu.runtime import Buffer, Plan, kernel, planner, share
+from autodiff.kernels.cpu.simd import lanes, lanes_of, load, load_like, prefetch_ahead, splat, store, total, widen
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of
-from autodiff.kernels.cpu.simd.vectors import (
-    lanes,
-    lanes_of,
-    load,
-    load_like,
-    prefetch_ahead,
-    splat,
-    store,
-    total,
-    widen,
-)
 
 
 @kernel
@@ -81,25 +70,16 @@ def layer_norm(plan: Plan, x: Buffer, weight: Buffer | None, bias: Buffer | None
 
 @planner
 def layer_norm_backward(
-    plan: Plan,
-    g: Buffer,
-    x: Buffer,
-    weight: Buffer | None,
-    mean: Buffer,
-    variance: Buffer,
-    *,
-    eps: float,
-    rms: bool,
-    needs: tuple,
+    plan: Plan, g: Buffer, x: Buffer, weight: Buffer | None, *moments: Buffer, eps: float, rms: bool, needs: tuple
 ) -> tuple:
-    """The gradients of `layer_norm`'s y for x, weight and bias; None where `needs` is false."""
+    """The gradients of `layer_norm`'s y for x, weight and bias, given its two moments; None where `needs` is false."""
     dx = plan.output(x.shape, x.dtype) if needs[0] else None
     gradients = [plan.output(x.shape[-1:], x.dtype) if need else None for need in needs[1:]]
     if not x.size:
         return zeroed(plan, dx, *gradients)
     m, n, step = x.size // x.shape[-1], x.shape[-1], lanes_of(x.dtype)
     parts, padded = plan.parts(2 * x.size, most=m), -(-n // step) * step
-    given = tuple(dense(plan, item) for item in (g, x, parameter(plan, weight, 1, n, x.dtype), mean, variance))
+    given = tuple(dense(plan, item) for item in (g, x, parameter(plan, weight, 1, n, x.dtype), *moments))
     sums = tuple(plan.scratch((parts, padded), FLOAT64) for _ in gradients)
     plan.launch(differentiate_rows, parts, given, dx or Buffer.absent(x.dtype), sums, (m, n, padded), float(eps), rms)
     for gradient, by_part in zip(gradients, sums, strict=True):

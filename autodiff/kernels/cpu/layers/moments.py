@@ -4,25 +4,9 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from autodiff.kernels.cpu.runtime.jit import helper, kernel, share
-from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, keep_rolled
-from autodiff.kernels.cpu.simd.vector_math import where
-from autodiff.kernels.cpu.simd.vectors import (
-    Vector,
-    first_lane,
-    in_range,
-    lanes,
-    lanewise,
-    load,
-    load_each,
-    load_like,
-    prefetch_ahead,
-    prefetch_each,
-    splat,
-    store,
-    total,
-    widen,
-)
+from autodiff.kernels.cpu import simd
+from autodiff.kernels.cpu.runtime import helper, kernel, share
+from autodiff.kernels.cpu.simd import Pointer, Vector, lanes, lanewise, load, splat, store, total, where, widen
 from autodiff.kernels.tuning import MOMENT_ROWS, PRODUCT_ROWS
 
 
@@ -69,7 +53,7 @@ def _sum_columns(
             rows = min(height, end - top)
             start = (sample * grid.rows + end - rows) * grid.width
             for j in range(0, grid.width, lanes(x)):
-                pair = load_like(running + j, x), load_like(running + grid.padded + j, x)
+                pair = simd.load_like(running + j, x), simd.load_like(running + grid.padded + j, x)
                 pair = include(
                     pair, arrays, start + j, rows, bottom - end, sample * grid.padded + j, grid.width - j, grid
                 )
@@ -102,7 +86,7 @@ def _include_moments(
     x = arrays[0] + at
     shift, sums, squares = load(x, count), splat(x, 0), splat(x, 0)
     for i in range(rows):
-        prefetch_each(x + i * lanes(x), (_ahead(MOMENT_ROWS, count, grid),))
+        simd.prefetch_each(x + i * lanes(x), (_ahead(MOMENT_ROWS, count, grid),))
         deviation = load(x + i * grid.width, count) - shift
         sums, squares = sums + deviation, squares + deviation * deviation
     return _merge_moments(moments, widen(shift), widen(sums), widen(squares), 1 / rows, rows / (seen + rows))
@@ -113,15 +97,12 @@ def _include_products(
     pair: tuple, arrays: tuple, at: int, rows: int, seen: int, column: int, count: int, grid: Grid
 ) -> tuple:
     x, g, line, through = arrays[0] + at, arrays[1] + at, arrays[2], arrays[3]
-    center, slope, offset = (
-        load(line.center + column, count),
-        load(line.slope + column, count),
-        load(line.offset + column, count),
-    )
+    center = load(line.center + column, count)
+    slope, offset = load(line.slope + column, count), load(line.offset + column, count)
     sums, products = pair[0], splat(x, 0)
     for i in range(rows):
-        prefetch_each(x + i * lanes(x), (_ahead(PRODUCT_ROWS, count, grid),))
-        prefetch_each(g + i * lanes(x), (_ahead(PRODUCT_ROWS, count, grid),))
+        simd.prefetch_each(x + i * lanes(x), (_ahead(PRODUCT_ROWS, count, grid),))
+        simd.prefetch_each(g + i * lanes(x), (_ahead(PRODUCT_ROWS, count, grid),))
         deviation = load(x + i * grid.width, count) - center
         gradient = through(load(g + i * grid.width, count), deviation * slope + offset)
         sums, products = sums + widen(gradient), products + gradient * deviation
@@ -150,26 +131,26 @@ def row_moments(row: Pointer, n: int, centred: bool) -> tuple[float, float]:
     # Four whole vectors at a time shorten the chains of dependent steps, and turn to float64 together.
     whole = n - n % (4 * step)
     for j in range(0, whole if centred else 0, 4 * step):
-        keep_rolled()
-        a, b, c, d = load_each(row + j, (0, step, 2 * step, 3 * step), step)
+        simd.keep_rolled()
+        a, b, c, d = simd.load_each(row + j, (0, step, 2 * step, 3 * step), step)
         guess += (a * inverse + b * inverse) + (c * inverse + d * inverse)
     for j in range(whole, n if centred else 0, step):
-        keep_rolled()
+        simd.keep_rolled()
         guess += load(row + j, n - j) * inverse
     guess = splat(row, total(guess))
     sums = squares = widen(splat(row, 0))
     for j in range(0, whole, 4 * step):
-        keep_rolled()
-        a, b, c, d = load_each(row + j, (0, step, 2 * step, 3 * step), step)
+        simd.keep_rolled()
+        a, b, c, d = simd.load_each(row + j, (0, step, 2 * step, 3 * step), step)
         a, b, c, d = a - guess, b - guess, c - guess, d - guess
         sums, squares = sums + widen((a + b) + (c + d)), squares + widen(a * a + b * b + c * c + d * d)
     for j in range(whole, n, step):
-        keep_rolled()
-        a = where(in_range(row, n - j), load(row + j, n - j) - guess, 0)
+        simd.keep_rolled()
+        a = where(simd.in_range(row, n - j), load(row + j, n - j) - guess, 0)
         sums, squares = sums + widen(a), squares + widen(a * a)
     drift = total(sums) * inverse if centred else 0.0
     variance = total(squares) * inverse - drift * drift
-    return first_lane(guess) + drift, 0.0 if variance < 0 else variance
+    return simd.first_lane(guess) + drift, 0.0 if variance < 0 else variance
 
 
 @kernel
@@ -191,13 +172,13 @@ def plane_products(part: int, parts: int, arrays: tuple, sums: Pointer, grid: Gr
         column = image // grid.down * grid.padded + channel
         plain = products = widen(splat(x, 0))
         for at in range(plane * n, (plane + 1) * n, lanes(x)):
-            keep_rolled()
+            simd.keep_rolled()
             count = (plane + 1) * n - at
-            prefetch_ahead(x + at)
-            prefetch_ahead(g + at)
+            simd.prefetch_ahead(x + at)
+            simd.prefetch_ahead(g + at)
             deviation = load(x + at, count) - line.center[column]
             gradient = through(load(g + at, count), deviation * line.slope[column] + line.offset[column])
-            gradient = where(in_range(x, count), gradient, 0)
+            gradient = where(simd.in_range(x, count), gradient, 0)
             plain, products = plain + widen(gradient), products + widen(gradient * deviation)
         own = sums + image * 2 * grid.padded + channel
         own[0], own[grid.padded] = total(plain), total(products)
@@ -254,7 +235,7 @@ def fit_moments(
         for channel in range(left, right):
             slope = scale * affine[0][channel]
             offset = affine[1][channel] + (rounded - mean) * slope
-            if address_of(moments[2]):
+            if simd.address_of(moments[2]):
                 moments[2][channel] = offset
             _spread(line.center, sample, channel, rounded, grid)
             _spread(line.slope, sample, channel, slope, grid)

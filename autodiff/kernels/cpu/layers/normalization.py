@@ -10,60 +10,43 @@ then computes the activation's input again, bit for bit.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from autodiff.kernels import tuning
-from autodiff.kernels.activations import IDENTITY, Activation
 from autodiff.kernels.buffers import channels_last
-from autodiff.kernels.cpu.layers.moments import (
-    Grid,
-    Line,
-    column_moments,
-    column_products,
-    fit_gradient,
-    fit_moments,
-    plane_moments,
-    plane_products,
-    spread_moments,
-)
+from autodiff.kernels.cpu.layers import moments
+from autodiff.kernels.cpu.layers.moments import Grid, Line
 from autodiff.kernels.cpu.loops.copying import add_zeros, dense
 from autodiff.kernels.cpu.loops.elementwise import add_formula
 from autodiff.kernels.cpu.loops.reductions import FLOAT64, add_sum
-from autodiff.kernels.cpu.runtime.jit import import_line, kernel
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, planner
+from autodiff.kernels.cpu.runtime import Buffer, Plan, kernel, planner
+from autodiff.kernels.cpu.runtime.jit import import_line
+from autodiff.kernels.cpu.simd import lanes_of
 from autodiff.kernels.cpu.simd.vector_math import lanewise_source
-from autodiff.kernels.cpu.simd.vectors import lanes_of
-from autodiff.kernels.formula import Formula
+from autodiff.kernels.formula import IDENTITY, Activation, Formula
 
 
-def _on_line(x: Any, center: Any, slope: Any, offset: Any) -> Any:
-    return (x - center) * slope + offset
-
-
-class _Formulas(NamedTuple):
-    """The elementwise passes: y without and with a skip, the gradient of the skip, and that of x."""
-
-    y: Formula
-    skipped: Formula
-    dskip: Formula
-    dx: Formula
+def _on_line(x: Any, center: Any, slope: Any, offset: Any, *skip: Any) -> Any:
+    return sum(skip, (x - center) * slope + offset)
 
 
 @functools.cache
-def _formulas(activation: Activation) -> _Formulas:
-    value, through = (formula.function for formula in activation)
+def _normalized(activation: Activation, skips: int) -> Formula:
+    return Formula(lambda *line: activation.value.function(_on_line(*line)), 4 + skips)
+
+
+@functools.cache
+def _gradients(activation: Activation) -> tuple[Formula, Formula]:
+    """The elementwise passes for the gradient of the skip, and for that of x."""
+    through = activation.gradient.function
+    dskip = Formula(lambda x, center, slope, offset, skip, g: through(g, _on_line(x, center, slope, offset, skip)), 6)
 
     def dx(x: Any, center: Any, slope: Any, offset: Any, g: Any, gain: Any, shift: Any) -> Any:
         return _on_line(x, center, slope, offset) + through(g, _on_line(x, center, gain, shift)) * gain
 
-    return _Formulas(
-        Formula(lambda *line: value(_on_line(*line)), 4),
-        Formula(lambda x, center, slope, offset, skip: value(_on_line(x, center, slope, offset) + skip), 5),
-        Formula(lambda x, center, slope, offset, skip, g: through(g, _on_line(x, center, slope, offset) + skip), 6),
-        Formula(dx, 7),
-    )
+    return dskip, Formula(dx, 7)
 
 
 def _through(summing: Callable, activation: Activation) -> str:
@@ -100,14 +83,11 @@ def _pixel_grid(samples: int, pixels: int, channels: int, group_size: int, parts
         width = together * channels
         return pixels / together * (-(-width // step) + 2 + (width % step > 0)) + 4 * width * down
 
-    together = min(
-        (n for n in range(1, min(pixels // down, tuning.MOST_PIXELS_IN_ROW) + 1) if pixels % n == 0), key=cost
-    )
+    most = min(pixels // down, tuning.MOST_PIXELS_IN_ROW)
+    together = min((n for n in range(1, most + 1) if pixels % n == 0), key=cost)
     rows, width = pixels // together, together * channels
-    piece_rows = -(-rows // down)
-    return Grid(
-        samples, rows, width, -(-width // step) * step, -(-rows // piece_rows), piece_rows, channels, group_size
-    )
+    piece_rows, padded = -(-rows // down), -(-width // step) * step
+    return Grid(samples, rows, width, padded, -(-rows // piece_rows), piece_rows, channels, group_size)
 
 
 class _Passes:
@@ -155,10 +135,8 @@ class _Passes:
         add_formula(self.plan, formula, self.dtype, [self.x, *others], [self.rows(result)])
 
     def normalize(self, y: Buffer, line: Line, skip: Buffer | None, activation: Activation) -> None:
-        if skip:
-            self.apply(_formulas(activation).skipped, y, *line, self.rows(skip))
-        else:
-            self.apply(_formulas(activation).y, y, *line)
+        skips = [self.rows(skip)] if skip else []
+        self.apply(_normalized(activation, len(skips)), y, *line, *skips)
 
 
 def _forward(
@@ -176,8 +154,9 @@ def _forward(
     if not x.size:
         return zeroed(plan, y, *residuals)
     passes = _Passes(plan, x, groups)
-    line, sums = passes.line(), passes.sum_columns(column_moments, plane_moments)
-    passes.fit(fit_moments, eps, sums, passes.affine(weight, bias), (*residuals, Buffer.absent(x.dtype))[:3], line)
+    line, sums = passes.line(), passes.sum_columns(moments.column_moments, moments.plane_moments)
+    written = (*residuals, Buffer.absent(x.dtype))[:3]
+    passes.fit(moments.fit_moments, eps, sums, passes.affine(weight, bias), written, line)
     passes.normalize(y, line, skip, activation)
     return y, *residuals
 
@@ -201,22 +180,23 @@ def _backward(
     passes = _Passes(plan, x, groups)
     forward = passes.line()
     line = Line(forward.center, passes.table(), passes.table())
-    g, moments = passes.rows(g), tuple(dense(plan, item) for item in residuals[:2])
+    g, mean, variance = passes.rows(g), dense(plan, residuals[0]), dense(plan, residuals[1])
     affine = passes.affine(weight, None if activation is IDENTITY else residuals[2])
     # With one sample, its gradients are the whole.
     shape = (passes.grid.samples, x.shape[1])
     shares = tuple(gradient if gradient and shape[0] == 1 else plan.scratch(shape, x.dtype) for gradient in gradients)
-    passes.fit(spread_moments, eps, affine, moments, forward)
+    passes.fit(moments.spread_moments, eps, affine, (mean, variance), forward)
     if dskip:
-        passes.apply(_formulas(activation).dskip, dskip[0], *forward, passes.rows(residuals[3]), g)
+        passes.apply(_gradients(activation)[0], dskip[0], *forward, passes.rows(residuals[3]), g)
         g, activation = passes.rows(dskip[0]), IDENTITY
-    sums = passes.sum_columns(_through(column_products, activation), _through(plane_products, activation), g, forward)
-    passes.fit(fit_gradient, eps, sums, (affine[0], moments[1]), shares, line)
+    by_pixel, by_plane = _through(moments.column_products, activation), _through(moments.plane_products, activation)
+    sums = passes.sum_columns(by_pixel, by_plane, g, forward)
+    passes.fit(moments.fit_gradient, eps, sums, (affine[0], variance), shares, line)
     for gradient, by_sample in zip(gradients, shares, strict=True):
         if gradient and gradient is not by_sample:
             add_sum(plan, gradient, by_sample)
     if dx:
-        passes.apply(_formulas(activation).dx, dx, *line, g, forward.slope, forward.offset)
+        passes.apply(_gradients(activation)[1], dx, *line, g, forward.slope, forward.offset)
     return dx, *gradients, *dskip
 
 
@@ -274,8 +254,8 @@ def batch_norm_eval(
     y = plan.output(x.shape, x.dtype, _order(x))
     if x.size:
         passes = _Passes(plan, x, None)
-        line = passes.line()
-        passes.fit(spread_moments, eps, passes.affine(weight, bias), (dense(plan, mean), dense(plan, variance)), line)
+        line, affine = passes.line(), passes.affine(weight, bias)
+        passes.fit(moments.spread_moments, eps, affine, (dense(plan, mean), dense(plan, variance)), line)
         passes.normalize(y, line, skip, activation)
     return y
 

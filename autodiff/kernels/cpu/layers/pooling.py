@@ -12,22 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff.kernels.buffers import channels_last
+from autodiff.kernels.cpu import simd
 from autodiff.kernels.cpu.loops.copying import dense
-from autodiff.kernels.cpu.runtime.jit import helper, kernel, share
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, planner
-from autodiff.kernels.cpu.simd.pointers import Pointer, keep_rolled
-from autodiff.kernels.cpu.simd.vector_math import where
-from autodiff.kernels.cpu.simd.vectors import (
-    Vector,
-    lanes,
-    lanewise,
-    load,
-    load_like,
-    prefetch_ahead,
-    splat,
-    store,
-    widen,
-)
+from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
+from autodiff.kernels.cpu.simd import Pointer, Vector, lanes, lanewise, load, splat, store, where, widen
 from autodiff.kernels.windows import Axis, Windows
 
 POSITION = np.dtype(np.int32)
@@ -73,7 +61,7 @@ def _visit(
                 for line in range(line_count):
                     tap, end = lines[line] + left, lines[line] + right
                     while tap < end:
-                        keep_rolled()
+                        simd.keep_rolled()
                         state = include(state, arrays, (origin + tap) * channels + c, channels - c, tap, place)
                         tap += width.step
                 finish(state, arrays, at, channels - c, place)
@@ -94,15 +82,15 @@ def _begin_max(arrays: Pooling, at: int, count: int, tap: int, place: int) -> tu
 @helper
 def _include_max(state: tuple, arrays: Pooling, at: int, count: int, tap: int, place: int) -> tuple:
     (best, position), x = state, load(arrays.source + at, count)
-    prefetch_ahead(arrays.source + at)
+    simd.prefetch_ahead(arrays.source + at)
     wins = (x > best) | (x != x)
     return where(wins, x, best), where(wins, _lanes_like(splat(arrays.extra, tap), x), position)
 
 
 @helper
 def _finish_max(state: tuple, arrays: Pooling, at: int, count: int, place: int) -> None:
-    prefetch_ahead(arrays.target + at)
-    prefetch_ahead(arrays.extra + at)
+    simd.prefetch_ahead(arrays.target + at)
+    simd.prefetch_ahead(arrays.extra + at)
     store(arrays.target + at, state[0], count)
     store(arrays.extra + at, state[1], count)
 
@@ -114,9 +102,9 @@ def _begin_sum(arrays: Pooling, at: int, count: int, tap: int, place: int) -> Ve
 
 @helper
 def _include_won(sums: Vector, arrays: Pooling, at: int, count: int, tap: int, place: int) -> Vector:
-    prefetch_ahead(arrays.source + at)
-    prefetch_ahead(arrays.extra + at)
-    won = load_like(arrays.extra + at, arrays.source, count) == _lanes_like(splat(arrays.extra, place), sums)
+    simd.prefetch_ahead(arrays.source + at)
+    simd.prefetch_ahead(arrays.extra + at)
+    won = simd.load_like(arrays.extra + at, arrays.source, count) == _lanes_like(splat(arrays.extra, place), sums)
     return where(won, sums + load(arrays.source + at, count), sums)
 
 
@@ -127,7 +115,7 @@ def _include_share(sums: Vector, arrays: Pooling, at: int, count: int, tap: int,
 
 @helper
 def _finish_sum(sums: Vector, arrays: Pooling, at: int, count: int, place: int) -> None:
-    prefetch_ahead(arrays.target + at)
+    simd.prefetch_ahead(arrays.target + at)
     store(arrays.target + at, sums, count)
 
 
@@ -138,7 +126,7 @@ def _begin_mean(arrays: Pooling, at: int, count: int, tap: int, place: int) -> V
 
 @helper
 def _include_mean(sums: Vector, arrays: Pooling, at: int, count: int, tap: int, place: int) -> Vector:
-    prefetch_ahead(arrays.source + at)
+    simd.prefetch_ahead(arrays.source + at)
     return sums + widen(load(arrays.source + at, count))
 
 
@@ -149,13 +137,13 @@ def _finish_mean(sums: Vector, arrays: Pooling, at: int, count: int, place: int)
 
 @helper
 def _read_prize(arrays: Pooling, at: int, count: int, tap: int, place: int) -> tuple:
-    return load(arrays.source + at, count), load_like(arrays.extra + at, arrays.source, count)
+    return load(arrays.source + at, count), simd.load_like(arrays.extra + at, arrays.source, count)
 
 
 @helper
 def _write_prize(state: tuple, arrays: Pooling, at: int, count: int, tap: int, place: int) -> tuple:
     g, position = state
-    prefetch_ahead(arrays.target + at)
+    simd.prefetch_ahead(arrays.target + at)
     store(arrays.target + at, where(position == _lanes_like(splat(arrays.extra, tap), g), g, 0), count)
     return state
 
@@ -167,7 +155,7 @@ def _read_share(arrays: Pooling, at: int, count: int, tap: int, place: int) -> V
 
 @helper
 def _write_share(g: Vector, arrays: Pooling, at: int, count: int, tap: int, place: int) -> Vector:
-    prefetch_ahead(arrays.target + at)
+    simd.prefetch_ahead(arrays.target + at)
     store(arrays.target + at, g, count)
     return g
 

@@ -18,10 +18,9 @@ from autodiff.kernels.cpu.gemm.tile import TILE_ROWS, panel_width, product_routi
 from autodiff.kernels.cpu.layers.gates import advance, retreat
 from autodiff.kernels.cpu.loops.copying import add_copy, dense
 from autodiff.kernels.cpu.loops.reductions import add_sum
-from autodiff.kernels.cpu.runtime.jit import helper, kernel, share
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, planner
+from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
+from autodiff.kernels.cpu.simd import lanes, load, load_each, prefetch_each, splat, store, store_each
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, call, null
-from autodiff.kernels.cpu.simd.vectors import lanes, load, load_each, prefetch_each, splat, store, store_each
 from autodiff.kernels.tuning import DEPTH_BLOCK, GROUP_GAP
 
 # How many gates each kind has, and how many vectors make its state.
@@ -188,9 +187,8 @@ def _describe_loop(
     gates, states = (tuple(i * size for i in range(count)) for count in _KINDS[kind])
     lengths = lengths or plan.table(steps).broadcast((batch,))
     layer = steps, batch, groups, size, gates, states, kind == "relu", reverse, keep
-    return Loop(
-        *layer, product_routine(x.dtype), panel_width(x.dtype), parts, by_units, prefetch, lengths, *lengths.strides
-    )
+    tile = product_routine(x.dtype), panel_width(x.dtype)
+    return Loop(*layer, *tile, parts, by_units, prefetch, lengths, *lengths.strides)
 
 
 def _add_loop(plan: Plan, steps_kernel: object, p: Loop, *args: tuple) -> None:
@@ -198,13 +196,6 @@ def _add_loop(plan: Plan, steps_kernel: object, p: Loop, *args: tuple) -> None:
     stride = 1 if p.by_units else p.steps
     for first in range(0, p.steps, stride):
         plan.launch(steps_kernel, p.parts, first, first + stride, p, *args)
-
-
-def _at(x: Buffer, *indices: int | None) -> Buffer:
-    """x[indices], in which None stands for a whole axis."""
-    start = sum((index or 0) * stride for index, stride in zip(indices, x.strides, strict=False))
-    kept = [axis for axis in range(x.ndim) if axis >= len(indices) or indices[axis] is None]
-    return x.view([x.shape[axis] for axis in kept], [x.strides[axis] for axis in kept], start)
 
 
 def _zeros(plan: Plan, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
@@ -272,7 +263,7 @@ def recurrent(
     y = (plan.output if x.ndim == 3 else plan.scratch)((p.steps, p.batch, p.size), dtype)
     start, end = (p.steps % slots, 0) if reverse else (0, p.steps % slots)
     for i, initial in enumerate((h0, c0)[: len(p.states)]):
-        add_copy(plan, _at(states, None, start, None, i), _grouped(initial or _zeros(plan, y.shape[1:], dtype), p))
+        add_copy(plan, states.select(3, i).select(1, start), _grouped(initial or _zeros(plan, y.shape[1:], dtype), p))
 
     add_product(plan, gates, _rows(dense(plan, _grouped(x, p))), w_ih.permute(1, 0), b_ih)
     from_h = _workspace(plan, p, gate_row, dtype)
@@ -287,7 +278,7 @@ def recurrent(
 
     finals = [plan.output(y.shape[1:], dtype), plan.output(y.shape[1:], dtype) if kind == "lstm" else None]
     for i, final in enumerate(filter(None, finals)):
-        add_copy(plan, _grouped(final, p), _at(states, None, end, None, i))
+        add_copy(plan, _grouped(final, p), states.select(3, i).select(1, end))
     return y if x.ndim == 3 else None, *finals, *((gates, states) if keep else ())
 
 
@@ -363,13 +354,13 @@ def recurrent_backward(
     if dh0:
         by_step = d_from_h.view((groups, p.steps, p.batch // groups, gate_row))
         add_copy(plan, _grouped(dh0, p), carried[0])
-        add_product(plan, _grouped(dh0, p), _at(by_step, None, p.steps - 1 if reverse else 0), w_hh, add=True)
+        add_product(plan, _grouped(dh0, p), by_step.select(1, p.steps - 1 if reverse else 0), w_hh, add=True)
     if dc0:
         add_copy(plan, _grouped(dc0, p), carried[1])
     if dw_ih:
         _add_summed_product(plan, dw_ih, d_from_x, _rows(_without_padding(plan, _grouped(x, p), lengths)))
     if dw_hh:
-        h_before = _at(states, None, int(reverse), None, 0)
+        h_before = states.select(3, 0).select(1, int(reverse))
         _add_summed_product(plan, dw_hh, d_from_h, h_before.view((groups, rows, p.size), h_before.strides))
     ones = plan.table(1, dtype).broadcast((groups, rows, 1))
     if db_ih:

@@ -7,9 +7,8 @@ import numpy as np
 
 from autodiff.kernels.cpu.layers.resampling import _SPARE, _mix, _pull
 from autodiff.kernels.cpu.loops.copying import dense
-from autodiff.kernels.cpu.runtime.jit import helper, kernel, share
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, planner
-from autodiff.kernels.cpu.simd.pointers import Pointer, keep_rolled
+from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
+from autodiff.kernels.cpu.simd import Pointer, keep_rolled
 
 _INT64 = np.dtype(np.int64)
 

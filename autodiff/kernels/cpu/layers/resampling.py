@@ -7,11 +7,9 @@ import numpy as np
 
 from autodiff.kernels.buffers import channels_last
 from autodiff.kernels.cpu.loops.copying import dense
-from autodiff.kernels.cpu.runtime.jit import helper, kernel, share
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, planner
-from autodiff.kernels.cpu.simd.pointers import Pointer, keep_rolled
-from autodiff.kernels.cpu.simd.vectors import lanes, load, splat, store, total
-from autodiff.kernels.stencils import Shuffle, Stencil, Stretch
+from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
+from autodiff.kernels.cpu.simd import Pointer, keep_rolled, lanes, load, splat, store, total
+from autodiff.kernels.stencils import Shuffle, Stencil, sparse_rows
 
 # So many spare elements keep the scratch space of two parts in different cache lines.
 _SPARE = 64
@@ -88,19 +86,8 @@ def _resample(
 
 
 def _sparse(plan: Plan, stencils: tuple[Stencil, ...], transposed: bool, dtype: np.dtype) -> Sparse:
-    """The map of one or two axes, flattened."""
-    outer, inner = (Stretch(1, 1, 1, "nearest"), Stretch(1, 1, 1, "nearest"), *stencils)[-2:]
-    (outer_places, outer_weights), (inner_places, inner_weights) = outer.taps(), inner.taps()
-    weights = outer_weights[:, None, :, None] * inner_weights[:, None]
-    i, j, outer_tap, inner_tap = used = np.nonzero(weights)
-    targets = i * inner.length + j
-    sources = outer_places[i, outer_tap] * inner.size + inner_places[j, inner_tap]
-    counts = outer.length * inner.length, outer.size * inner.size
-    if transposed:
-        targets, sources, counts = sources, targets, counts[::-1]
-    order = np.argsort(targets, kind="stable")
-    starts = np.searchsorted(targets[order], np.arange(counts[0] + 1))
-    return Sparse(*counts, plan.table(starts), plan.table(sources[order]), plan.table(weights[used][order], dtype))
+    counts, starts, places, weights = sparse_rows(stencils, transposed)
+    return Sparse(*counts, plan.table(starts), plan.table(places), plan.table(weights, dtype))
 
 
 @planner

@@ -11,30 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from autodiff.kernels import tuning
+from autodiff.kernels.cpu import simd
 from autodiff.kernels.cpu.layers.normalization import parameter
 from autodiff.kernels.cpu.loops.copying import dense
 from autodiff.kernels.cpu.loops.reductions import FLOAT64
-from autodiff.kernels.cpu.runtime.jit import helper, kernel, share
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, planner
-from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, keep_rolled, null
-from autodiff.kernels.cpu.simd.vector_math import exp, log, where
-from autodiff.kernels.cpu.simd.vectors import (
-    Vector,
-    cast_like,
-    first_lane,
-    fold,
-    in_range,
-    lanes,
-    lanes_of,
-    lanewise,
-    load,
-    prefetch_ahead,
-    prefetch_each,
-    splat,
-    store,
-    total,
-    widen,
-)
+from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
+from autodiff.kernels.cpu.simd import Pointer, Vector, lanes, lanewise, load, splat, store, total, where, widen
 
 
 class Lines(NamedTuple):
@@ -85,7 +67,7 @@ def _per_position(values: Pointer, positions: int, s: Lines) -> Vector:
 
 @helper
 def _line_total(sums: Vector, x: Pointer, s: Lines) -> Vector:
-    return splat(x, total(sums)) if s.by_lane is None else cast_like(sums, splat(x, 0))
+    return splat(x, total(sums)) if s.by_lane is None else simd.cast_like(sums, splat(x, 0))
 
 
 @lanewise
@@ -96,14 +78,14 @@ def _higher(top: Vector, x: Vector) -> Vector:
 
 @lanewise
 def _highest(top: Vector) -> Vector:
-    return fold(top, _higher)
+    return simd.fold(top, _higher)
 
 
 @helper
 def _put(values: Pointer, vector: Vector, positions: int, s: Lines) -> None:
     """The reverse of `_per_position`."""
     if s.by_lane is None:
-        values[0] = first_lane(vector)
+        values[0] = simd.first_lane(vector)
     else:
         store(values, vector, positions)
 
@@ -118,30 +100,30 @@ def _exponentiate(x: Pointer, powers: Pointer, tops: Pointer, logs: Pointer, fir
     for line in range(first, stop):
         (start, position, positions), top = _locate(line, x, s), splat(x, -np.inf)
         for c in range(0, s.classes, s.step):
-            keep_rolled()
+            simd.keep_rolled()
             count = _filled(c, positions, s)
-            top = _higher(top, where(in_range(x, count), load(x + start + c * s.inner, count), -np.inf))
+            top = _higher(top, where(simd.in_range(x, count), load(x + start + c * s.inner, count), -np.inf))
         top = splat(x, _highest(top)) if s.by_lane is None else top
         _put(tops + position, where(top == -np.inf, 0, top), positions, s)
     for line in range(first, stop):
         (start, position, positions), sums = _locate(line, x, s), widen(splat(x, 0))
         top = _per_position(tops + position, positions, s)
         for c in range(0, s.classes, s.step):
-            keep_rolled()
+            simd.keep_rolled()
             at, count = start + c * s.inner, _filled(c, positions, s)
             # The next block arrives while this one waits on arithmetic.
-            prefetch_each(x + at, (ahead,))
-            power = exp(where(in_range(x, count), load(x + at, count) - top, 0))
-            sums += widen(where(in_range(x, count), power, 0))
-            if address_of(powers):
-                prefetch_each(powers + at, (ahead,))
+            simd.prefetch_each(x + at, (ahead,))
+            power = simd.exp(where(simd.in_range(x, count), load(x + at, count) - top, 0))
+            sums += widen(where(simd.in_range(x, count), power, 0))
+            if simd.address_of(powers):
+                simd.prefetch_each(powers + at, (ahead,))
                 store(powers + at, power, count)
         _put(logs + position, _line_total(sums, x, s), positions, s)
     end = _locate(stop, x, s)[1]
     for at in range(_locate(first, x, s)[1], end, lanes(x)):
         whole = load(logs + at, end - at)
         whole = where(whole == 0, 1, whole)
-        store(logs + at, 1 / whole if address_of(powers) else log(whole), end - at)
+        store(logs + at, 1 / whole if simd.address_of(powers) else simd.log(whole), end - at)
 
 
 @kernel
@@ -150,12 +132,12 @@ def normalize_lines(part: int, parts: int, x: Pointer, y: Pointer, scratch: tupl
     (first, stop), (tops, changes) = share(s.lines, part, parts), scratch
     for block in range(first, stop, s.block):
         end = min(block + s.block, stop)
-        _exponentiate(x, null(y) if logarithm else y, tops, changes, block, end, s)
+        _exponentiate(x, simd.null(y) if logarithm else y, tops, changes, block, end, s)
         for line in range(block, end):
             start, position, positions = _locate(line, x, s)
             top, change = _per_position(tops + position, positions, s), _per_position(changes + position, positions, s)
             for c in range(0, s.classes, s.step):
-                keep_rolled()
+                simd.keep_rolled()
                 at, count = start + c * s.inner, _filled(c, positions, s)
                 store(y + at, load(x + at, count) - top - change if logarithm else load(y + at, count) * change, count)
 
@@ -168,19 +150,19 @@ def differentiate_lines(part: int, parts: int, g: Pointer, y: Pointer, dx: Point
         start, _, positions = _locate(line, y, s)
         sums = widen(splat(y, 0))
         for c in range(0, s.classes, s.step):
-            keep_rolled()
+            simd.keep_rolled()
             at, count = start + c * s.inner, _filled(c, positions, s)
             if s.by_lane is None:
-                prefetch_ahead(g + at)
-                prefetch_ahead(y + at)
-                prefetch_ahead(dx + at)
+                simd.prefetch_ahead(g + at)
+                simd.prefetch_ahead(y + at)
+                simd.prefetch_ahead(dx + at)
             sums += widen(load(g + at, count) if logarithm else load(g + at, count) * load(y + at, count))
         whole = _line_total(sums, y, s)
         for c in range(0, s.classes, s.step):
-            keep_rolled()
+            simd.keep_rolled()
             at, count = start + c * s.inner, _filled(c, positions, s)
             gradient, value = load(g + at, count), load(y + at, count)
-            store(dx + at, gradient - exp(value) * whole if logarithm else (gradient - whole) * value, count)
+            store(dx + at, gradient - simd.exp(value) * whole if logarithm else (gradient - whole) * value, count)
 
 
 @kernel
@@ -190,7 +172,7 @@ def measure_losses(part: int, parts: int, x: Pointer, labels: Labels, results: t
     all_losses = all_weights = 0.0
     first, stop = share(s.lines, part, parts)
     for block in range(first, stop, s.block):
-        _exponentiate(x, null(x), tops, logs, block, min(block + s.block, stop), s)
+        _exponentiate(x, simd.null(x), tops, logs, block, min(block + s.block, stop), s)
     for line in range(first, stop if labels.smoothing else first):
         (start, position, positions), surprises = _locate(line, x, s), widen(splat(x, 0))
         top, logarithm = _per_position(tops + position, positions, s), _per_position(logs + position, positions, s)
@@ -243,7 +225,7 @@ def differentiate_losses(
         for c in range(0, s.classes, s.step):
             at, count = start + c * s.inner, _filled(c, positions, s)
             # An ignored position has no gradient, even if its logits are NaN.
-            gradient = where(gain == 0, 0, exp(load(x + at, count) - top - logarithm) * gain)
+            gradient = where(gain == 0, 0, simd.exp(load(x + at, count) - top - logarithm) * gain)
             if labels.smoothing:
                 gradient -= spread * _per_class(labels.weight, c, s)
             store(dx + at, gradient, count)
@@ -257,7 +239,7 @@ def differentiate_losses(
 
 def _arrange(plan: Plan, x: Buffer, axis: int) -> tuple[tuple[int, ...], Lines, int]:
     """The physical order to work in, its lines, and the parts for them. It is x's own unless that wastes lanes."""
-    classes, step, order = x.shape[axis], lanes_of(x.dtype), x.order
+    classes, step, order = x.shape[axis], simd.lanes_of(x.dtype), x.order
     positions = math.prod(x.shape[other] for other in order if other != axis)
     inner = math.prod(x.shape[other] for other in order[order.index(axis) + 1 :])
     if 2 * inner <= step:

@@ -8,11 +8,11 @@ from numba import types
 from numba.extending import intrinsic
 
 from autodiff.kernels.buffers import channels_last
-from autodiff.kernels.cpu.runtime.jit import helper, kernel, routine, share
-from autodiff.kernels.cpu.runtime.plans import Plan
-from autodiff.kernels.cpu.simd.lanes import INT64, VECTOR_BYTES, first_lanes, read, write
-from autodiff.kernels.cpu.simd.pointers import Pointer, call
-from autodiff.kernels.cpu.simd.vectors import element_of, lanes, load, splat, store
+from autodiff.kernels.cpu.runtime import Plan, helper, kernel, routine, share
+from autodiff.kernels.cpu.simd import Pointer, call, lanes, load, splat, store
+from autodiff.kernels.cpu.simd.codegen import INT64, first_lanes, read, write
+from autodiff.kernels.cpu.simd.target import VECTOR_BYTES
+from autodiff.kernels.cpu.simd.vectors import element_of
 from autodiff.kernels.strided import Buffer, merge_axes
 
 # Rows or columns per unit of work: a multiple of every vector width.

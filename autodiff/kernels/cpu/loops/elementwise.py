@@ -8,20 +8,18 @@ import numpy as np
 from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu.loops.copying import add_copy, dense
-from autodiff.kernels.cpu.runtime.jit import helper, share
-from autodiff.kernels.cpu.runtime.plans import Plan, planner
+from autodiff.kernels.cpu.runtime import Plan, helper, planner, share
+from autodiff.kernels.cpu.simd import lanes_of
 from autodiff.kernels.cpu.simd.vector_math import ATOMS, CONVERSIONS, SINGLE_PRECISION_ONLY
-from autodiff.kernels.cpu.simd.vectors import lanes_of
-from autodiff.kernels.formula import COPY, Formula, Symbol
+from autodiff.kernels.formula import COPY, MULTIPLY, Formula, Symbol
 from autodiff.kernels.strided import LOOP_RANK, Buffer, leading_order, merge_axes
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
 _PREAMBLE = f"""\
 from {__name__} import share_elements
-from autodiff.kernels.cpu.runtime.jit import kernel
-from autodiff.kernels.cpu.simd.pointers import keep_rolled
+from autodiff.kernels.cpu.runtime import kernel
+from autodiff.kernels.cpu.simd import keep_rolled, lanes, lanewise, load_like, prefetch_ahead, splat, store
 from autodiff.kernels.cpu.simd.vector_math import ATOMS
-from autodiff.kernels.cpu.simd.vectors import lanes, lanewise, load_like, prefetch_ahead, splat, store
 globals().update(ATOMS)
 @lanewise
 """
@@ -116,8 +114,7 @@ def _source(formula: Formula, inputs: Sequence[Buffer], outputs: Sequence[Buffer
 def _vector_type(formula: Formula, operands: Sequence[Buffer]) -> np.dtype | None:
     """The dtype to compute in, or None if this is work for NumPy."""
     dtypes = {operand.dtype for operand in operands} - {_BOOL}
-    results = formula.result if isinstance(formula.result, tuple) else [formula.result]
-    supported = formula.atoms.keys() <= ATOMS.keys() and all(isinstance(result, Symbol) for result in results)
+    supported = formula.atoms.keys() <= ATOMS.keys() and all(isinstance(result, Symbol) for result in formula.results)
     # Integers take sums, products and comparisons only: a formula's & and | give truth values.
     suits_integers = formula.atoms.keys() <= {"where"} and not re.search(r"[./&|~]|abs|float", formula.source)
     known = {*KERNEL_FLOATS, _INT64} if suits_integers else set(KERNEL_FLOATS)
@@ -225,3 +222,12 @@ def copy(plan: Plan, source: Buffer, *, order: tuple[int, ...]) -> Buffer:
     target = plan.output(source.shape, source.dtype, order)
     add_assignment(plan, target, source)
     return target
+
+
+@planner
+def scale_each(plan: Plan, factor: Buffer, *arrays: Buffer) -> tuple:
+    """Each array times `factor`, which has their dtype and no axes."""
+    results = tuple(plan.output(x.shape, x.dtype, x.order) for x in arrays)
+    for x, result in zip(arrays, results, strict=True):
+        add_formula(plan, MULTIPLY, x.dtype, [dense(plan, x, x.order), factor], [result])
+    return results

@@ -7,10 +7,8 @@ import numpy as np
 
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu.loops.copying import add_copy, dense
-from autodiff.kernels.cpu.runtime.jit import helper, kernel, share
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, planner
-from autodiff.kernels.cpu.simd.pointers import Pointer, keep_rolled
-from autodiff.kernels.cpu.simd.vectors import lanes, load, store
+from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
+from autodiff.kernels.cpu.simd import Pointer, keep_rolled, lanes, load, store
 from autodiff.kernels.lookups import Lookup
 
 _INT64 = np.dtype(np.int64)
@@ -129,7 +127,7 @@ def _fresh(plan: Plan, base: Buffer | None, shape: tuple[int, ...], dtype: np.dt
 @planner
 def take(plan: Plan, x: Buffer, index: Buffer, *, how: Lookup) -> tuple | None:
     """The slices or the elements of x that `index` names, and the counts of indices out of range."""
-    shape = (*x.shape[: how.dim], *index.shape, *x.shape[how.dim + 1 :]) if how.slices else index.shape
+    shape = how.picked_shape(x.shape, index.shape)
     if not x.is_dense() and math.prod(shape) < tuning.DEFERRED_SHARE * x.size:
         return None
     out = plan.output(shape, x.dtype)

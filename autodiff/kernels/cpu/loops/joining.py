@@ -1,16 +1,9 @@
 """Joining, padding and reversing float arrays, each in one plan."""
 
 from autodiff.kernels.cpu.loops.copying import add_copy
-from autodiff.kernels.cpu.runtime.jit import kernel, share
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, planner
-from autodiff.kernels.cpu.simd.pointers import Pointer
+from autodiff.kernels.cpu.runtime import Buffer, Plan, kernel, planner, share
+from autodiff.kernels.cpu.simd import Pointer
 from autodiff.kernels.strided import padded_shape
-
-
-def _narrowed(x: Buffer, dim: int, start: int, length: int) -> Buffer:
-    shape = list(x.shape)
-    shape[dim] = length
-    return x.view(shape, x.strides, start * x.strides[dim])
 
 
 @planner
@@ -21,7 +14,7 @@ def join(plan: Plan, *pieces: Buffer, dim: int) -> Buffer:
     shape[dim] = sum(piece.shape[dim] for piece in pieces)
     result = plan.output(shape, largest.dtype, largest.order)
     for piece in pieces:
-        add_copy(plan, _narrowed(result, dim, start, piece.shape[dim]), piece)
+        add_copy(plan, result.narrow(dim, start, piece.shape[dim]), piece)
         start += piece.shape[dim]
     return result
 
@@ -32,9 +25,9 @@ def pad(plan: Plan, x: Buffer, value: Buffer, *, widths: tuple[tuple[int, int], 
     shape = padded_shape(x, widths)
     inside = result = plan.output(shape, x.dtype, x.order)
     for dim, (before, after) in enumerate(widths, -len(widths)):
-        add_copy(plan, _narrowed(inside, dim, 0, before), value)
-        add_copy(plan, _narrowed(inside, dim, shape[dim] - after, after), value)
-        inside = _narrowed(inside, dim, before, x.shape[dim])
+        add_copy(plan, inside.narrow(dim, 0, before), value)
+        add_copy(plan, inside.narrow(dim, shape[dim] - after, after), value)
+        inside = inside.narrow(dim, before, x.shape[dim])
     add_copy(plan, inside, x)
     return result
 

@@ -11,25 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autodiff.kernels.cpu import simd
 from autodiff.kernels.cpu.loops.copying import add_copy, dense
-from autodiff.kernels.cpu.runtime.jit import helper, kernel, share
-from autodiff.kernels.cpu.runtime.plans import Plan, planner
-from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, keep_rolled
-from autodiff.kernels.cpu.simd.vector_math import largest, maximum, where
-from autodiff.kernels.cpu.simd.vectors import (
-    Vector,
-    in_range,
-    lanes,
-    lanes_of,
-    lanewise,
-    load,
-    load_each,
-    load_like,
-    splat,
-    store,
-    total,
-    widen,
-)
+from autodiff.kernels.cpu.runtime import Plan, helper, kernel, planner, share
+from autodiff.kernels.cpu.simd import Pointer, Vector, lanes, lanewise, load, splat, store, total, where, widen
 from autodiff.kernels.strided import Buffer, merge_axes, reduced_shape
 from autodiff.kernels.tuning import STRIP_COLUMNS, STRIP_ROWS
 
@@ -50,7 +35,7 @@ class Stack(NamedTuple):
 
 def rows_side_by_side(width: int, dtype: np.dtype) -> int:
     """How many rows of `width` to read as one, so that they fill several whole vectors."""
-    step = lanes_of(dtype)
+    step = simd.lanes_of(dtype)
     whole = 1 if width >= 8 * step else step // math.gcd(width, step)
     return whole * -(-4 * step // (whole * width))
 
@@ -68,22 +53,22 @@ def _include(result: Vector, x: Pointer, start: int, stop: int, step: int, sign:
     top = splat(x, -np.inf)
     # Four whole vectors at a time need no masks, and shorten the chain of dependent steps.
     while start + 3 * step + lanes(x) <= stop:
-        keep_rolled()
-        a, b, c, d = load_each(x + start, (0, step, 2 * step, 3 * step), lanes(x))
+        simd.keep_rolled()
+        a, b, c, d = simd.load_each(x + start, (0, step, 2 * step, 3 * step), lanes(x))
         if sign:
             top = _largest_of(top, (a * sign, b * sign, c * sign, d * sign))
         else:
             result += (widen(a) + widen(b)) + (widen(c) + widen(d))
         start += 4 * step
     while start < stop:
-        keep_rolled()
+        simd.keep_rolled()
         a = load(x + start, stop - start)
         if sign:
-            top = maximum(top, where(in_range(x, stop - start), a * sign, -np.inf))
+            top = simd.maximum(top, where(simd.in_range(x, stop - start), a * sign, -np.inf))
         else:
             result += widen(a)
         start += step
-    return maximum(result, widen(top)) if sign else result
+    return simd.maximum(result, widen(top)) if sign else result
 
 
 @kernel
@@ -97,8 +82,8 @@ def reduce_rows(
     if s.width == 1:
         for run in range(first, stop):
             result = _include(nothing, x + run * s.length, 0, s.length, step, sign)
-            value = largest(result) * sign if sign else total(result)
-            if address_of(out):
+            value = simd.largest(result) * sign if sign else total(result)
+            if simd.address_of(out):
                 out[run] = value
             else:
                 wide_out[run] = value
@@ -112,11 +97,11 @@ def reduce_rows(
             end = min(strip + STRIP_ROWS, bottom)
             for vector in range(right - left):
                 j = (left + vector) * step
-                result = load_like(running + vector * step, x) if strip > top else nothing
+                result = simd.load_like(running + vector * step, x) if strip > top else nothing
                 result = _include(result, values, strip * s.width + j, min(end * s.width, s.length), s.width, sign)
                 if end < bottom:
                     store(running + vector * step, result)
-                elif address_of(out):
+                elif simd.address_of(out):
                     store(out + line * s.width + j, result * factor, s.width - j)
                 else:
                     store(wide_out + line * s.width + j, result * factor, s.width - j)
@@ -178,3 +163,31 @@ def _reduction(plan: Plan, x: Buffer, *, axes: tuple[int, ...], kind: str) -> Bu
 reduce_sum, reduce_max, reduce_min = (
     planner(functools.partial(_reduction, kind=kind)) for kind in ("sum", "max", "min")
 )
+
+
+@kernel
+def sum_squares(part: int, parts: int, x: Pointer, sums: Pointer, size: int) -> None:
+    """Write to sums[part] the sum of the squares in that part of x."""
+    step, result = lanes(x), widen(splat(x, 0.0))
+    first, stop = share(size, part, parts)
+    whole = stop - (stop - first) % (2 * step)
+    for at in range(first, whole, 2 * step):
+        a, b = widen(load(x + at)), widen(load(x + at + step))
+        result += a * a + b * b
+    for at in range(whole, stop, step):
+        a = widen(load(x + at, stop - at))
+        result += a * a
+    sums[part] = total(result)
+
+
+@planner
+def sum_of_squares(plan: Plan, *arrays: Buffer) -> Buffer:
+    """The sum of the squares of all elements, in float64 and without axes."""
+    counts = [plan.parts(x.size) for x in arrays]
+    sums, start = plan.scratch((sum(counts),), FLOAT64), 0
+    for x, parts in zip(arrays, counts, strict=True):
+        plan.launch(sum_squares, parts, dense(plan, x, x.order), sums.view((parts,), start=start), x.size)
+        start += parts
+    result = plan.output((), FLOAT64)
+    add_sum(plan, result, sums)
+    return result

@@ -4,11 +4,8 @@ import math
 
 import numpy as np
 
-from autodiff.kernels.cpu.runtime.jit import kernel, share
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, planner
-from autodiff.kernels.cpu.simd.pointers import Pointer
-from autodiff.kernels.cpu.simd.vector_math import cos, log, sin, sqrt
-from autodiff.kernels.cpu.simd.vectors import Vector, lanes, lanes_of, lanewise, load, store
+from autodiff.kernels.cpu.runtime import Buffer, Plan, kernel, planner, share
+from autodiff.kernels.cpu.simd import Pointer, Vector, cos, lanes, lanes_of, lanewise, load, log, sin, sqrt, store
 
 _WORD = 2**32 - 1
 

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from autodiff.kernels.cpu.loops.copying import dense
-from autodiff.kernels.cpu.runtime.jit import helper, kernel, share
-from autodiff.kernels.cpu.runtime.plans import Buffer, Plan, planner
-from autodiff.kernels.cpu.simd.pointers import Pointer
+from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
+from autodiff.kernels.cpu.simd import Pointer
 from autodiff.kernels.tuning import SHARED_ROW_BYTES, STRIP_COLUMNS
 
 
@@ -129,13 +128,10 @@ def multiply_lines(part: int, parts: int, x: Pointer, gains: Pointer, out: Point
 @planner
 def product(plan: Plan, x: Buffer, gains: Buffer | None = None) -> Buffer:
     """`kernels.product`, in the physical order of x, which is not empty."""
-    out, (parts, scratch, lines) = (
-        plan.output(x.shape if gains else (*x.shape[:-1], 1), x.dtype, x.order),
-        _lines(plan, x, False),
-    )
-    plan.launch(
-        multiply_lines, parts, dense(plan, x, x.order), gains and dense(plan, gains, x.order), out, scratch, lines
-    )
+    out = plan.output(x.shape if gains else (*x.shape[:-1], 1), x.dtype, x.order)
+    parts, scratch, lines = _lines(plan, x, False)
+    inputs = dense(plan, x, x.order), gains and dense(plan, gains, x.order)
+    plan.launch(multiply_lines, parts, *inputs, out, scratch, lines)
     return out
 
 

@@ -20,8 +20,9 @@ from numba.extending import intrinsic
 
 from autodiff.kernels import cores
 from autodiff.kernels.cpu.runtime.jit import helper, kernel, routine
-from autodiff.kernels.cpu.simd.lanes import INT32, TRIPLE, call_llvm
+from autodiff.kernels.cpu.simd.codegen import INT32, call_llvm
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, at_address, call
+from autodiff.kernels.cpu.simd.target import TRIPLE
 from autodiff.kernels.tuning import SPINS
 
 # The board is a table of 64-bit words. Row 0 is the caller's, row t is worker t's; rows share no cache line.

@@ -23,8 +23,8 @@ from numba import types
 from numba.core.caching import FunctionCache
 
 from autodiff.kernels.cores import undisturbed
-from autodiff.kernels.cpu.simd.lanes import FEATURES, TRIPLE
 from autodiff.kernels.cpu.simd.pointers import pointer_to
+from autodiff.kernels.cpu.simd.target import FEATURES, TRIPLE
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "boundscheck": False, "no_cpython_wrapper": True}
 
@@ -109,13 +109,14 @@ def import_line(named: Any, alias: str) -> str:
     return f"from {named.__module__} import {named.__name__} as {alias}\n"
 
 
-def routine(function: Any, *parameters: Any, constants: tuple = ()) -> int:
+def routine(function: Any, *parameters: Any, constants: tuple = (), preamble: str = "", gives_int: bool = False) -> int:
     """The address of a kernel function, for `call`: compiled once, however many kernels use it.
 
     A parameter is `int`, or the dtype that a pointer points to. `constants` are compiled in, as the last arguments.
+    They may name what the source `preamble` defines.
     """
     kinds = ", ".join(repr("int" if kind is int else str(kind)) for kind in parameters)
     names = ", ".join(f"x{i}" for i in range(len(parameters)))
     given = ", ".join([names, *map(str, constants)])
-    source = f"{import_line(function, 'body')}@entry_point({kinds})\ndef entry({names}):\n    body({given})\n"
-    return build(function.__name__, source)
+    entry = f"@entry_point({kinds}, {gives_int=})\ndef entry({names}):\n    return body({given})\n"
+    return build(function.__name__, preamble + import_line(function, "body") + entry)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 from numba import types
 
-from autodiff.kernels.cpu.runtime.jit import build, import_line, kernel
+from autodiff.kernels.cpu.runtime.jit import kernel, routine
 from autodiff.kernels.cpu.simd.pointers import at_address
 
 _OBJECT_HEADER, _TUPLE_HEADER, _BYTES_HEADER = object.__basicsize__, tuple.__basicsize__, bytes.__basicsize__ - 1
@@ -25,10 +25,8 @@ _new_bytes = types.ExternalFunction("PyBytes_FromStringAndSize", types.int64(typ
 @kernel
 def read_layouts(array_type: int, operands: int) -> int:
     """New bytes with the type of each item of a tuple and, for an array, its dtype, rank, shape and strides."""
-    items, count = (
-        at_address(operands + _TUPLE_HEADER, np.int64),
-        at_address(operands + _OBJECT_HEADER, np.int64)[_LENGTH],
-    )
+    items = at_address(operands + _TUPLE_HEADER, np.int64)
+    count = at_address(operands + _OBJECT_HEADER, np.int64)[_LENGTH]
     length = count
     for i in range(count):
         fields = at_address(items[i] + _OBJECT_HEADER, np.int64)
@@ -65,10 +63,7 @@ _TAKES_ONE_ARGUMENT = 8
 @functools.cache
 def layout_reader() -> Callable[[tuple], bytes]:
     """`read_layouts` of a tuple, as a built-in function: a call through ctypes takes ten times as long."""
-    source = f"{import_line(read_layouts, 'body')}@entry_point('int', 'int', gives_int=True)\n"
-    address = build(
-        "read_layouts", source + "def entry(array_type, operands):\n    return body(array_type, operands)\n"
-    )
+    address = routine(read_layouts, int, int, gives_int=True)
     definition = _MethodDefinition(b"read_layouts", address, _TAKES_ONE_ARGUMENT)
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)
     # As the function's `__module__`, the definition lives as long as the function does.

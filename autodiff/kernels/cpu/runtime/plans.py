@@ -21,7 +21,7 @@ from autodiff.kernels import buffers, cores, tuning
 from autodiff.kernels.cpu.runtime.driver import HEADER, shared_driver
 from autodiff.kernels.cpu.runtime.jit import build, import_line
 from autodiff.kernels.cpu.runtime.layouts import layout_reader
-from autodiff.kernels.cpu.simd.lanes import INT64
+from autodiff.kernels.cpu.simd.codegen import INT64
 from autodiff.kernels.cpu.simd.pointers import PointerType
 from autodiff.kernels.draft import Draft
 from autodiff.kernels.planned import Planned, drafting

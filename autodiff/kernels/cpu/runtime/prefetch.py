@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 from autodiff.kernels import buffers, tuning
 from autodiff.kernels.cpu.runtime.jit import helper
 from autodiff.kernels.cpu.runtime.plans import Plan
-from autodiff.kernels.cpu.simd.lanes import INT64
+from autodiff.kernels.cpu.simd.codegen import INT64
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, at_address, keep_rolled
 from autodiff.kernels.cpu.simd.vectors import prefetch_each
 from autodiff.kernels.strided import Buffer

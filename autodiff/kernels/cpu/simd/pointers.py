@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import from_dtype, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from autodiff.kernels.cpu.simd.lanes import INT64
+from autodiff.kernels.cpu.simd.codegen import INT64
 
 # For annotations: Numba gives these their real types when it compiles a kernel.
 Pointer: TypeAlias = Any

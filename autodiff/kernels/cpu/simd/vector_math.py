@@ -11,7 +11,8 @@ from fractions import Fraction
 import numpy as np
 from llvmlite import ir
 
-from autodiff.kernels.cpu.simd.lanes import BIT, HAS_MASK_REGISTERS, INT32, INT64, Lanes, call_llvm, unify
+from autodiff.kernels.cpu.simd.codegen import BIT, INT32, INT64, Lanes, call_llvm, unify
+from autodiff.kernels.cpu.simd.target import HAS_MASK_REGISTERS
 from autodiff.kernels.cpu.simd.vectors import Vector, fold, lanewise
 from autodiff.kernels.formula import Formula
 

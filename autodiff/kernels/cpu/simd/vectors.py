@@ -19,17 +19,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from autodiff.kernels.cpu.simd.lanes import (
-    HAS_MASK_REGISTERS,
-    INT32,
-    INT64,
-    VECTOR_BYTES,
-    Lanes,
-    call_llvm,
-    first_lanes,
-    read,
-    write,
-)
+from autodiff.kernels.cpu.simd.codegen import INT32, INT64, Lanes, call_llvm, first_lanes, read, write
+from autodiff.kernels.cpu.simd.target import HAS_MASK_REGISTERS, VECTOR_BYTES
 from autodiff.kernels.tuning import PREFETCHED_ELEMENTS
 
 # For annotations: `Lanes` while a lanewise function is being emitted, a SIMD register when a kernel runs.

@@ -3,17 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import llvmlite.binding
 from llvmlite import ir
-from numba.core import cgutils, config
+from numba.core import cgutils
 
-# Numba compiles for the host unless NUMBA_CPU_FEATURES names another target.
-FEATURES = llvmlite.binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
-TRIPLE = llvmlite.binding.get_process_triple()
-_ENABLED = set(FEATURES.split(","))
-HAS_MASK_REGISTERS = "+avx512f" in _ENABLED
-VECTOR_BYTES = 64 if HAS_MASK_REGISTERS else 32 if "+avx2" in _ENABLED else 16
-REGISTERS = 32 if HAS_MASK_REGISTERS or TRIPLE.startswith(("aarch64", "arm64")) else 16
+from autodiff.kernels.formula import COMPARISONS
 
 BIT, INT32, INT64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
 
@@ -152,7 +145,7 @@ for _name, _on_floats, _on_integers in [
     ("rshift", "", "ashr"),
 ]:
     _define_arithmetic(_name, _on_floats, _on_integers)
-for _name, _sign in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
+for _name, _sign in COMPARISONS.items():
     _define_comparison(_name, _sign)
 
 
