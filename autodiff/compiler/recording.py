@@ -9,10 +9,10 @@ import numpy as np
 from numpy import ndarray
 
 from autodiff import kernels
-from autodiff.compiler.backward import PASSED_BY, Backward, Freed, PendingCall, RuleGuards
 from autodiff.compiler.guards import Guards
 from autodiff.compiler.purity import PLAIN, Unreplayable, is_record
 from autodiff.compiler.recorder import Recorder
+from autodiff.compiler.tape_ops import PASSED_BY, Backward, Freed, PendingCall, RuleGuards
 from autodiff.compiler.user_ops import Stopped
 from autodiff.core.modes import using
 from autodiff.core.op import output_nodes
