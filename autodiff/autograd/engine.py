@@ -199,13 +199,9 @@ def grad(
     and the results have one more leading axis.
     """
     if is_grads_batched:
-
-        def one(seeds: list) -> tuple:
-            return grad(
-                outputs, inputs, seeds, retain_graph, create_graph, True, allow_unused, False, materialize_grads
-            )
-
-        return vmap(one)([as_operand(seed) for seed in _listed(grad_outputs)])
+        options = retain_graph, create_graph, only_inputs, allow_unused
+        one = functools.partial(grad, outputs, inputs, materialize_grads=materialize_grads)
+        return vmap(lambda seeds: one(seeds, *options))([as_operand(seed) for seed in _listed(grad_outputs)])
     roots, seeds = _roots_and_seeds(outputs, grad_outputs, "grad")
     inputs = _listed(inputs)
     targets = [_target_of(x, "grad", f"input {i}") for i, x in enumerate(inputs)]

@@ -20,8 +20,9 @@ from autodiff.core.tape import Op, tick, writes
 from autodiff.core.tensor import Tensor, as_operand, own_attributes, placeholder, snapshot, wrap
 from autodiff.kernels.buffers import owner
 from autodiff.ops.effects import forbid_replay, recorder
+from autodiff.ops.shape.views import zeros_for
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor
-from autodiff.transforms.boundary import is_differentiable, zeros_for
+from autodiff.transforms.boundary import is_differentiable
 from autodiff.transforms.custom import UserOp, hidden_input_error, shown_as_tracked
 from autodiff.transforms.forward import has_tangent
 from autodiff.trees import leaves, map_leaves

@@ -21,10 +21,10 @@ def _of_one(func: Callable, inputs: Any, strict: bool, pairwise: bool = False) -
 
     if strict:
         with undoing_writes():
-            recording = reverse.Recording(f, inputs, False, "strict=True")
-        roots = [root for root in recording.roots if root]
-        users = [leading_to(roots, [target]) if target else set() for target in recording.targets]
-        uses = np.array([[root in nodes for nodes in users] for root in recording.roots])
+            linear = reverse.Linearization(f, inputs, False, "strict=True")
+        roots = [root for root in linear.roots if root]
+        users = [leading_to(roots, [target]) if target else set() for target in linear.targets]
+        uses = np.array([[root in nodes for nodes in users] for root in linear.roots])
         if not (uses.all() if pairwise else uses.any(0).all() and uses.any(1).all()):
             unused = ~uses if pairwise else ~uses.any(0) | ~uses.any(1, keepdims=True)
             output, given = np.argwhere(unused)[0]

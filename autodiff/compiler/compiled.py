@@ -144,25 +144,19 @@ class Compiled:
 
     def _record(self, args: tuple, kwargs: dict) -> Any:
         with contextlib.ExitStack() as locks:
-            return self._record_and_replay(args, kwargs, locks)
-
-    def _record_and_replay(self, args: tuple, kwargs: dict, locks: contextlib.ExitStack) -> Any:
-        heap = Heap()
-        try:
-            entry, tensors, result = self._watch(Recorder(heap, locks), args, kwargs)
-        finally:
-            heap.release()
-        if entry is None:
-            return result
-        self._entries, self._calls_since_recording = [entry, *self._entries[: MOST_RECORDINGS - 1]], 0
-        self._failures = 0 if entry.recording else self._failures + 1
-        if entry.recording is None:
-            self._report(entry.obstacle)
-            return result
-        # Replays keep their intermediate values in one arena, and need few of the blocks that this call has used.
-        pool.release()
-        entry.recording.claim(tensors)
-        return entry.recording.replay(tensors, args, kwargs)
+            with contextlib.closing(Heap()) as heap:
+                entry, tensors, result = self._watch(Recorder(heap, locks), args, kwargs)
+            if entry is None:
+                return result
+            self._entries, self._calls_since_recording = [entry, *self._entries[: MOST_RECORDINGS - 1]], 0
+            self._failures = 0 if entry.recording else self._failures + 1
+            if entry.recording is None:
+                self._report(entry.obstacle)
+                return result
+            # Replays keep their intermediate values in one arena, and need few of the blocks that this call has used.
+            pool.release()
+            entry.recording.claim(tensors)
+            return entry.recording.replay(tensors, args, kwargs)
 
     def _watch(self, recorder: Recorder, args: tuple, kwargs: dict) -> tuple[_Entry | None, list[Tensor], Any]:
         """Make the call. Gives its entry, its outside tensors, and its result, unless it is undone to be replayed."""

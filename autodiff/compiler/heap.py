@@ -3,31 +3,31 @@
 import gc
 import types
 from collections import defaultdict
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
-_Instance = TypeVar("_Instance")
 
-
-def _class_ids() -> set[int]:
-    """Every class. The garbage collector does not list those that `gc.freeze` has set aside."""
-    found: set[int] = set()
-    stack: list[type] = [object]
+def reachable(roots: Iterable, parts_of: Callable[[Any], Iterable], skips: Callable[[Any], bool] | None = None) -> list:
+    """`roots` and their parts at any depth, each once. What it `skips` is neither listed nor looked into."""
+    found, stack = {}, list(roots)
     while stack:
-        if id(cls := stack.pop()) not in found:
-            found.add(id(cls))
-            stack += type.__subclasses__(cls)
-    return found
+        value = stack.pop()
+        if id(value) not in found and not (skips and skips(value)):
+            found[id(value)] = value
+            stack += parts_of(value)
+    return list(found.values())
 
 
 class Heap:
-    """What the garbage collector tracks now. It keeps all that alive, so that no id is used again, until `release`."""
+    """What the garbage collector tracks now. It keeps all that alive, so that no id is used again, until `close`."""
 
     def __init__(self) -> None:
         self._objects = gc.get_objects()
         self._ids = np.sort(np.fromiter(map(id, self._objects), np.int64, len(self._objects)))
-        self._classes = _class_ids()
+        # The garbage collector does not list the classes that `gc.freeze` has set aside.
+        self._classes = {*map(id, reachable([object], type.__subclasses__))}
         # By the id of their code: a frame does not show its function, and so not its cells.
         self.functions: dict[int, list[types.FunctionType]] = defaultdict(list)
         for function in self._objects:
@@ -38,11 +38,11 @@ class Heap:
         at = min(int(self._ids.searchsorted(id(value))), len(self._ids) - 1)
         return self._ids[at] == id(value) or id(value) in self._classes
 
-    def instances(self, cls: type[_Instance]) -> list[_Instance]:
+    def instances(self, cls: type) -> list:
         """The objects of a class."""
         return [value for value in self._objects if issubclass(type(value), cls)]
 
-    def release(self) -> None:
+    def close(self) -> None:
         """Let go of the objects, among which is this one."""
         self._objects.clear()
         self.functions.clear()

@@ -13,7 +13,7 @@ import numpy as np
 
 from autodiff import kernels
 from autodiff.autograd.engine import accumulating
-from autodiff.compiler.heap import Heap
+from autodiff.compiler.heap import Heap, reachable
 from autodiff.compiler.purity import CONTAINERS, PLAIN, Unreplayable
 from autodiff.compiler.user_ops import Body, BodyWatcher, Rehearsal, RehearsedBody
 from autodiff.compiler.watcher import Watcher
@@ -21,7 +21,7 @@ from autodiff.core.backward import Sweep
 from autodiff.core.gradients import Partial
 from autodiff.core.handlers import ArrayOp, without
 from autodiff.core.modes import mode
-from autodiff.core.tape import Node, Op, tick
+from autodiff.core.tape import Node, Op, nodes_behind, tick
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.graph.lowering import traced
 from autodiff.graph.nodes import ALIAS, OpNode
@@ -56,22 +56,18 @@ class _Journal(list):
 
 def _within(root: Any) -> list[Any]:
     """An object, and the containers and objects that it holds at any depth, apart from tensors and code."""
-    found, stack = {}, [root]
-    while stack:
-        value = stack.pop()
-        if id(value) in found or callable(value) or isinstance(value, (Tensor, types.ModuleType, *PLAIN)):
-            continue
-        found[id(value)] = value
-        stack += value.values() if isinstance(value, dict) else value if isinstance(value, CONTAINERS) else ()
-        stack += [vars(value)] if hasattr(value, "__dict__") else []
-    return list(found.values())
+
+    def parts_of(value: Any) -> list:
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, CONTAINERS) else ()
+        return [*items, getattr(value, "__dict__", None)]
+
+    return reachable([root], parts_of, lambda x: callable(x) or isinstance(x, (Tensor, types.ModuleType, *PLAIN)))
 
 
-def _hold(holders: dict[int, list[Tensor]], tensor: Tensor) -> None:
-    """List a tensor under the id of its array."""
+def _hold(holders: dict[int, dict[int, Tensor]], tensor: Tensor) -> None:
+    """File a tensor under the id of its array, and then its own."""
     tensor._array = kernels.as_array(tensor._array)
-    if not any(tensor is known for known in holders[id(tensor._array)]):
-        holders[id(tensor._array)].append(tensor)
+    holders[id(tensor._array)][id(tensor)] = tensor
 
 
 class Recorder(Replaying):
@@ -88,7 +84,7 @@ class Recorder(Replaying):
         self.guards, self.refuse, self.started = self.watcher.guards, self.watcher.refuse, tick()
         # Where in the draft each live array lies, by id.
         self._places: dict[int, tuple[int, int, Any]] = {}
-        self._holders: dict[int, list[Tensor]] = defaultdict(list)
+        self._holders: dict[int, dict[int, Tensor]] = defaultdict(dict)
         for tensor in (*heap.instances(Tensor), current_generator()._state):
             if hasattr(tensor, "_array"):
                 _hold(self._holders, tensor)
@@ -133,7 +129,7 @@ class Recorder(Replaying):
         if id(array) in self._places:
             block = self._places[id(array)][0]
             return self.draft.blocks[block].values is None or block in self.written
-        return any(tensor._array is array for tensor in self._holders.get(id(array), ()))
+        return any(tensor._array is array for tensor in self._holders.get(id(array), {}).values())
 
     def planned(self, array: Any) -> Planned:
         """Where an array lies in the draft. One that no op made belongs to an outside tensor, or is a constant."""
@@ -142,7 +138,7 @@ class Recorder(Replaying):
             if block in self.originals and self.originals[block].tobytes() != self.draft.blocks[block].values.tobytes():
                 self.refuse("it changes a NumPy array that an op has used; change a copy")
             return Planned(array, block, offset)
-        holders = [tensor for tensor in self._holders.get(id(array), ()) if tensor._array is array]
+        holders = [tensor for tensor in self._holders.get(id(array), {}).values() if tensor._array is array]
         planned = self.draft.adopt(array) if holders else self.draft.constant(array)
         if holders:
             self.inputs[planned.block] = array, holders
@@ -282,7 +278,6 @@ class Recorder(Replaying):
         return view
 
     def on_reorder(self, alias: Tensor, ordered: np.ndarray) -> None:
-        """A tensor's storage has moved to the array `ordered`."""
         self.view(alias._array, ordered)
         self.reordered |= self.is_outside(alias)
 
@@ -328,12 +323,8 @@ class Recorder(Replaying):
         unused.append(tuple([x if x is None else np.array(x) for x in result]))
         return result
 
-    def require(self, condition: Callable[[], bool]) -> None:
-        """Replay only while `condition()` holds."""
-        self.guards.require(f"{self.guards.constant(condition)}()")
-
     def require_that(self, condition: str, *objects: Any) -> None:
-        """`require` without the cost of a call: `condition` is source in which {0}, {1}... stand for `objects`."""
+        """Replay only while `condition` holds. It is source in which {0}, {1}... stand for `objects`."""
         if self.guards.first_time((condition, *map(id, objects))):
             self.guards.require(condition.format(*map(self.guards.constant, objects)))
 
@@ -349,12 +340,10 @@ class Recorder(Replaying):
             self.require_that("[*{0}.values()] == {1}", options, now)
 
     def on_values(self, tensor: Tensor, asker: str) -> None:
-        """Python is about to read a tensor's values."""
         if self.active and self.is_variable(tensor._array):
             self.refuse(f"{asker} reads a tensor's values in Python")
 
     def on_gradient(self, tensor: Tensor, assigning: bool) -> None:
-        """A tensor's `grad` is about to be read or assigned."""
         if not self.active or id(tensor) in self.assigned or not self.is_outside(tensor):
             return
         with self.watcher.paused():  # which would follow the guards' own use of `inspect`
@@ -366,30 +355,16 @@ class Recorder(Replaying):
                 self.first_gradients[id(tensor)] = tensor, tensor._grad
                 self.guards.note(f"{self.guards.variables[id(tensor)]}._grad", tensor._grad)
 
-    def nodes_under(self, roots: Sequence[Node]) -> set[Node]:
-        """The nodes that were recorded here and lead to `roots`, and the older ones that they start from."""
-        seen = set(roots)
-        stack = list(seen)
-        while stack:
-            node = stack.pop()
-            fresh = {parent for parent in node.parents if parent and node.number > self.started} - seen
-            seen |= fresh
-            stack += fresh
-        return seen
-
     def backward(self, sweep: Sweep, proceed: Callable[[Sweep], None]) -> None:
         if not sweep.cut and min((node.number for node in sweep.targets), default=0) < self.started:
-            for node in self.nodes_under([root for root in sweep.roots if root]):
+            for node in nodes_behind(sweep.roots, self.started):
                 if node.number < self.started and (node.op is not None or node.hooks):
                     self.refuse("backward reaches hooks, or ops that ran before the function was called")
         proceed(sweep)
 
     def is_outside(self, tensor: Tensor) -> bool:
         """Whether a tensor is outside state."""
-        return self.watcher.is_outside(tensor) or self._is_holder(tensor)
-
-    def _is_holder(self, tensor: Tensor) -> bool:
-        return any(tensor is known for known in self._holders.get(id(tensor._array), ()))
+        return self.watcher.is_outside(tensor) or id(tensor) in self._holders.get(id(tensor._array), ())
 
     def check_finished(self, same_settings: bool) -> None:
         """The function has returned: refuse it if it changed what no step changes."""

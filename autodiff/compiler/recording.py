@@ -17,7 +17,7 @@ from autodiff.compiler.user_ops import Stopped
 from autodiff.core.modes import using
 from autodiff.core.op import output_nodes
 from autodiff.core.storage import all_writable, storage_of
-from autodiff.core.tape import Node, writes
+from autodiff.core.tape import Node, nodes_behind, writes
 from autodiff.core.tensor import Tensor, own_attributes, wrap
 from autodiff.graph.lowering import lowered
 from autodiff.graph.nodes import Graph
@@ -182,8 +182,8 @@ class Recording:
         """Draft the gradients of the results. Returns the guards of users' rules, if any take part."""
         self._tracked = [self._labels[id(y)] for y in tracked]
         self._backward: Any = Freed
-        self._parents: list[_Input] = []
-        nodes = recorder.nodes_under([y._node for y in tracked if y._node])
+        roots = [y._node for y in tracked if y._node]
+        nodes = nodes_behind(roots, recorder.started)
         outside = {x._node: x for x in recorder.guards.tensors if x._node in nodes}
         self._parents = [self._label(recorder, x) for x in outside.values()]
         inner = [node for node in nodes if node.number > recorder.started]
@@ -198,13 +198,14 @@ class Recording:
         lost = any(node.number < recorder.started or (node.op is None and node.params() is not None) for node in others)
         if lost or any(node.hooks for node in inner) or not outside:
             raise Unreplayable("the graph of its result has hooks, or leaves that it made")
-        upstream = recorder.nodes_under([parent for y in tracked for parent in y._node.parents if parent])  # type: ignore[union-attr]
+        upstream = nodes_behind([parent for root in roots for parent in root.parents], recorder.started)
         self._passed_by = [i for i, y in enumerate(tracked) if y._node in upstream]
         try:
             with using(grad=False), recorder.rehearsing() as rehearsal:
                 self._backward = Backward(recorder, tracked, list(outside.values()))
         except Stopped as stopped:
-            recorder.refuse(f"{stopped.reason}, in a rule that runs after the call", stopped.where)
+            reason, where = stopped.args
+            recorder.refuse(f"{reason}, in a rule that runs after the call", where)
             return None
         except Exception as error:
             # The caller may never ask for this gradient, and gets the error from `backward` if it does.

@@ -80,9 +80,8 @@ class Backward(Op):
         if node.params and (change := node.params.rules.changed()):
             return node.params.pull_uncompiled(g, parents, change)
         reached = tuple(i for i, gradient in enumerate(g) if gradient is not None)
-        parts = [
-            self._run(choice, node, g) for choice in ([reached] if reached in self.drafted else [(i,) for i in reached])
-        ]
+        choices = [reached] if reached in self.drafted else [(i,) for i in reached]
+        parts = [self._run(choice, node, g) for choice in choices]
         terms = ([part[i] for part in parts if i in part] for i in range(len(parents)))
         return [functools.reduce(np.add, found) if found else None for found in terms]
 
@@ -94,13 +93,9 @@ class Freed(Op):
     saves = True
 
 
-class _PassedBy(Output):
-    """The op of a result from which another was computed. That one's gradient goes straight to the inputs."""
-
-    sees_whole_gradient = False
-
-
-PASSED_BY = _PassedBy(Backward.name)
+# The op of a result from which another was computed. That one's gradient goes straight to the inputs.
+PASSED_BY = Output(Backward.name)
+PASSED_BY.sees_whole_gradient = False
 
 
 class RuleGuards:

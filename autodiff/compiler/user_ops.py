@@ -17,7 +17,7 @@ from autodiff.autograd.function import Function
 from autodiff.compiler.attributes import MISSING
 from autodiff.compiler.frames import is_standard, names_assigned_by
 from autodiff.compiler.guards import Guards
-from autodiff.compiler.heap import Heap
+from autodiff.compiler.heap import Heap, reachable
 from autodiff.compiler.purity import PLAIN, is_record
 from autodiff.compiler.snapshots import Mutable, Snapshot
 from autodiff.compiler.watcher import Watcher
@@ -46,21 +46,18 @@ def _held_by(op: object, options: dict, is_outside: Callable[[object], bool]) ->
     """What a user's op and its options refer to at any depth, looking into no tensor and no outside object."""
     if not isinstance(op, UserOp | Elementwise):  # it runs an opaque rule of an op that has had its turn
         return []
-    found, stack = {}, [*options.values()]
+    roots = [*options.values()]
     if not is_outside(op):
-        stack += op.function, *(rule.function for rule in (*op.rules.values(), op.joint, op.first_order) if rule)
-    while stack:
-        value = stack.pop()
-        if id(value) in found or value is op or isinstance(value, (types.ModuleType, type, *PLAIN)):
-            continue
-        found[id(value)] = value
+        roots += op.function, *(rule.function for rule in (*op.rules.values(), op.joint, op.first_order) if rule)
+
+    def parts_of(value: object) -> list:
         if is_outside(value) or isinstance(value, Tensor):
-            continue
+            return []
         if isinstance(value, types.FunctionType):
-            stack += gc.get_referents(*value.__closure__ or (), value.__defaults__, value.__kwdefaults__)
-        else:
-            stack += gc.get_referents(value)
-    return list(found.values())
+            return gc.get_referents(*value.__closure__ or (), value.__defaults__, value.__kwdefaults__)
+        return gc.get_referents(value)
+
+    return reachable(roots, parts_of, lambda value: value is op or isinstance(value, (types.ModuleType, type, *PLAIN)))
 
 
 class BodyWatcher(Watcher):
@@ -173,10 +170,7 @@ class Body:
 
 
 class Stopped(BaseException):
-    """Ends a rehearsal from within the rule, whose `except Exception` does not catch it."""
-
-    def __init__(self, reason: str, where: str) -> None:
-        self.reason, self.where = reason, where
+    """Ends a rehearsal from within the rule, whose `except Exception` does not catch it. Its args say why and where."""
 
 
 class Rehearsal(Watcher):

@@ -7,21 +7,13 @@ from typing import Any, NamedTuple
 from autodiff.core.gradients import PIECES, Total, add, fit, run_hooks
 from autodiff.core.handlers import through_handlers
 from autodiff.core.modes import mode
-from autodiff.core.tape import Node, writes
+from autodiff.core.tape import Node, nodes_behind, writes
 from autodiff.kernels.quiet import ERROR_STATE, IGNORING_ERRORS
 
 
 def leading_to(roots: Sequence[Node], targets: Sequence[Node]) -> set[Node]:
     """The nodes on paths from `roots` to `targets`."""
-    oldest = min(target.number for target in targets)
-    seen, stack = set(roots), list(roots)
-    while stack:
-        node = stack.pop()
-        if node.number > oldest:
-            for parent in node.parents:
-                if parent is not None and parent not in seen:
-                    seen.add(parent)
-                    stack.append(parent)
+    seen = nodes_behind(roots, since=min(target.number for target in targets))
     useful = set(targets)
     for node in sorted(seen, key=lambda node: node.number):
         if not useful.isdisjoint(node.parents):

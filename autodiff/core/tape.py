@@ -89,6 +89,19 @@ def leaf(tensor: Any) -> Node:
     return Node(None, (), (), weakref.ref(tensor), tensor.shape, tensor.dtype)
 
 
+def nodes_behind(roots: Iterable[Node | None], since: int = 0) -> set[Node]:
+    """`roots` and the nodes that they depend on, up to and including the first on each path that predate `since`."""
+    seen: set[Node] = set()
+    stack = list(roots)
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            if node.number > since:
+                stack += node.parents
+    return seen
+
+
 class _Writes:
     """When, and by which op, each piece of memory was last written in place."""
 

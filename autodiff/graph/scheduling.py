@@ -51,9 +51,9 @@ def _as_call(draft: Draft, steps: list[Step]) -> Call:
     """Steps of the CPU's kernels, as one call on the blocks that they touch."""
     touched = sorted({block for step in steps for block in step.reads | step.writes if block >= 0})
     written = [draft.whole(block) for block in touched if any(block in step.writes for step in steps)]
-    program = _program(draft, steps, touched, [], gpu=False)
+    run = program(draft, steps, touched, [], on_host=True).run
     names, present = [name for step in steps for name in step.names], [True] * len(touched)
-    return Call(names, [*map(draft.whole, touched)], written, lambda *arrays: program.run(arrays), present)
+    return Call(names, [*map(draft.whole, touched)], written, lambda *arrays: run(arrays), present)
 
 
 def _with_host_work_as_calls(draft: Draft, steps: Sequence[Step]) -> list[Step]:
@@ -66,8 +66,15 @@ def _with_host_work_as_calls(draft: Draft, steps: Sequence[Step]) -> list[Step]:
     return [step for on_host, run in runs for step in ([_as_call(draft, list(run))] if on_host else run)]
 
 
-def _program(draft: Draft, steps: Sequence[Step], given: Sequence[int], results: Sequence[int], gpu: bool) -> Any:
+def program(
+    draft: Draft, steps: Sequence[Step], given: Sequence[int], results: Sequence[int], on_host: bool = False
+) -> Any:
+    """Steps as something to run: on the GPU if any block is there, unless they are known to be `on_host`.
+
+    Its `run(arrays)` takes the blocks in `given`, which it may write, and returns fresh arrays for those in `results`.
+    """
     blocks, outer = draft.blocks, {*given, *results}
+    gpu = not on_host and any(block.on_gpu for block in blocks)
     steps = fusion.without_dead_work(steps, outer)
     if gpu:
         steps = _with_host_work_as_calls(draft, steps)
@@ -78,11 +85,3 @@ def _program(draft: Draft, steps: Sequence[Step], given: Sequence[int], results:
     schedule = Schedule(draft, _stages(steps), given, results)
     device = load("cuda.program") if gpu else load("cpu.program")
     return device.Program(schedule, *place(schedule.steps, device.in_arena(schedule), results))
-
-
-def program(draft: Draft, steps: Sequence[Step], given: Sequence[int], results: Sequence[int]) -> Any:
-    """Steps as something to run, on the GPU if any block is there.
-
-    Its `run(arrays)` takes the blocks in `given`, which it may write, and returns fresh arrays for those in `results`.
-    """
-    return _program(draft, steps, given, results, any(block.on_gpu for block in draft.blocks))

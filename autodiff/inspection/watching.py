@@ -9,7 +9,7 @@ import numpy as np
 from autodiff.autograd.engine import RemovableHandle
 from autodiff.core.op import Primitive
 from autodiff.core.storage import refresh
-from autodiff.core.tape import Node
+from autodiff.core.tape import Node, nodes_behind
 from autodiff.core.tensor import Tensor
 from autodiff.inspection.notes import Note, note_of, note_on, number_in
 from autodiff.inspection.observer import Application, Observer, tensors_in
@@ -52,16 +52,6 @@ class watch(Observer):
         return result
 
 
-def nodes_behind(roots: list[Node]) -> list[Node]:
-    """`roots` and every node that they depend on, in the order of recording."""
-    seen, stack = set(roots), list(roots)
-    while stack:
-        fresh = set(filter(None, stack.pop().parents)) - seen
-        seen |= fresh
-        stack += fresh
-    return sorted(seen, key=lambda node: node.number)
-
-
 def _saved_scalars(nodes: list[Node]) -> dict[Node, Any]:
     """The values of the scalars that rules have saved, until backward frees them."""
     found: dict[Node, Any] = {}
@@ -74,7 +64,7 @@ def _saved_scalars(nodes: list[Node]) -> dict[Node, Any]:
 
 def facts_of(roots: list[Node], labels: Mapping[str, Any] | None) -> dict[Node, Note]:
     """For each node behind `roots`, a copy of its note, with what its tensor adds if that still exists."""
-    nodes = nodes_behind(roots)
+    nodes = sorted(nodes_behind(roots), key=lambda node: node.number)
     # Nodes do not refer to their tensors, so the only way back is to look through all of them.
     alive = {getattr(x, "_node", None): x for x in gc.get_objects() if issubclass(type(x), Tensor)}
     given = {x._node: str(name) for name, x in reversed(dict(labels or {}).items()) if isinstance(x, Tensor)}

@@ -24,7 +24,7 @@ def assumed(read: Callable[[], Any]) -> Any:
     """`read()`, for outside state. A recording is replayed only while that stays equal."""
     value = read()
     if mode.intercepting and (recording := recorder()):
-        recording.require(lambda: read() == value)
+        recording.require_that("{0}() == {1}", read, value)
     return value
 
 

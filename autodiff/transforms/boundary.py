@@ -8,8 +8,6 @@ from autodiff import dtypes
 from autodiff.coercion import to_array
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.ops.elementwise import check_arithmetic
-from autodiff.ops.shape.views import _expand
-from autodiff.ops.tensors.conversion import constant_on_device_of
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor
 from autodiff.trees import leaves, map_leaves, paired
 
@@ -76,8 +74,3 @@ def split_aux(result: Any, has_aux: bool, caller: str) -> tuple[Any, Any]:
     value, aux = result if has_aux else (result, None)
     # Another library's array may hold a tensor, and `to_tensor` refuses it.
     return map_leaves(lambda y: to_tensor(y) if is_numeric(y) or hasattr(y, "__array_ufunc__") else y, value), aux
-
-
-def zeros_for(x: Tensor) -> Tensor:
-    """Read-only zeros in the shape and dtype of a tensor, on its device."""
-    return _expand(constant_on_device_of(x.dtype.type(0), x), shape=x.shape)

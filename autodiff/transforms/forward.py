@@ -9,16 +9,8 @@ from autodiff.core.levels import Level, each_output, pull_through, with_history
 from autodiff.core.op import Primitive
 from autodiff.core.tape import Node
 from autodiff.core.tensor import Tensor, snapshot
-from autodiff.ops.shape.views import _expand
-from autodiff.transforms.boundary import (
-    as_argument,
-    is_differentiable,
-    like_inputs,
-    matching,
-    split_aux,
-    to_tensor,
-    zeros_for,
-)
+from autodiff.ops.shape.views import _expand, zeros_for
+from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, matching, split_aux, to_tensor
 from autodiff.trees import leaves, refill
 
 __all__ = ["jvp"]
@@ -85,9 +77,8 @@ def _transpose_rules(op: Primitive, values: list, tangents: list, out: Any, para
         return tuple(leaf and found.get(leaf) for leaf in leaves)
 
     outputs = out if isinstance(out, tuple) else [out]
-    found = pull_through(
-        pulled, [node and zeros_for(y) for node, y in zip(nodes, outputs, strict=True)], nodes, tuple(tangents)
-    )
+    zeros = [node and zeros_for(y) for node, y in zip(nodes, outputs, strict=True)]
+    found = pull_through(pulled, zeros, nodes, tuple(tangents))
     return tuple(found) if isinstance(out, tuple) else found[0]
 
 

@@ -14,7 +14,7 @@ from autodiff.ops.shape.joining import cat
 from autodiff.transforms.batching import vmap
 from autodiff.transforms.boundary import is_differentiable, like_inputs, matching, to_tensor
 from autodiff.transforms.forward import jvp
-from autodiff.transforms.reverse import Argnums, Recording, grad, history, of_arguments, vjp
+from autodiff.transforms.reverse import Argnums, Linearization, grad, history, of_arguments, vjp
 from autodiff.trees import leaves, map_leaves, refill
 
 __all__ = ["hessian", "hvp", "is_convex", "jacfwd", "jacobian", "jacrev", "taylor"]
@@ -51,22 +51,22 @@ def jacrev(f: Callable, argnums: Argnums = 0, *, has_aux: bool = False, chunk_si
     @functools.wraps(f)
     def derivative(*args: Any, **kwargs: Any) -> Any:
         partial, x = of_arguments(f, argnums, args, kwargs, "jacobian")
-        recording = Recording(partial, x, has_aux, "jacobian")
-        _check_real((x, recording.value), "jacobian")
-        outputs, nodes = leaves(recording.value), history(recording.roots, recording.start)[0]
+        linear = Linearization(partial, x, has_aux, "jacobian")
+        _check_real((x, linear.value), "jacobian")
+        outputs, nodes = leaves(linear.value), history(linear.roots, linear.start)[0]
         widest = max([1, *(math.prod(node.shape) for node in nodes if node.dtype is not None)])
         rows_at_once = chunk_size or max(1, tuning.JACOBIAN_ELEMENTS // widest)
 
         def block(y: Tensor, position: int) -> Any:
             def row(unit: Tensor) -> list:
-                return recording.pull([unit if i == position else None for i in range(len(outputs))])
+                return linear.pull([unit if i == position else None for i in range(len(outputs))])
 
             stacks = _over_basis(row, y, rows_at_once)
             return refill(x, [rows if rows is None else rows.reshape(y.shape + rows.shape[1:]) for rows in stacks])
 
         blocks = [block(y, i) if is_differentiable(y) else None for i, y in enumerate(outputs)]
-        result = refill(recording.value, blocks)
-        return like_inputs((result, recording.aux) if has_aux else result, x)
+        result = refill(linear.value, blocks)
+        return like_inputs((result, linear.aux) if has_aux else result, x)
 
     return derivative
 

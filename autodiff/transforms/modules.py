@@ -82,9 +82,8 @@ def functional_call(
     Tied weights stay tied. Updates in place, as of running statistics, go to the given tensors. With `strict`, every
     parameter and buffer must be given. No other thread may use the module meanwhile.
     """
-    dicts = (
-        [parameter_and_buffer_dicts] if isinstance(parameter_and_buffer_dicts, Mapping) else parameter_and_buffer_dicts
-    )
+    dicts = parameter_and_buffer_dicts
+    dicts = [dicts] if isinstance(dicts, Mapping) else dicts
     own = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
     chosen: dict[int, Any] = {}
     for name, value in (item for given in dicts for item in given.items()):

@@ -14,22 +14,15 @@ from autodiff.core.handlers import copy_array
 from autodiff.core.levels import Reverse, levels
 from autodiff.core.modes import mode, using
 from autodiff.core.storage import refresh
-from autodiff.core.tape import Node, tick
+from autodiff.core.tape import Node, nodes_behind, tick
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.buffers import owner, physical_order
 from autodiff.ops.effects import recorder
+from autodiff.ops.shape.views import zeros_for
 from autodiff.ops.tensors.conversion import cast, constant_on_device_of
 from autodiff.transforms.batching import Batch
-from autodiff.transforms.boundary import (
-    as_argument,
-    is_differentiable,
-    like_inputs,
-    matching,
-    split_aux,
-    to_tensor,
-    zeros_for,
-)
+from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, matching, split_aux, to_tensor
 from autodiff.trees import leaves, refill
 
 __all__ = ["grad", "value_and_grad", "vjp"]
@@ -82,18 +75,9 @@ def _nobody() -> None:
 
 def history(roots: Iterable[Node | None], start: int) -> tuple[set[Node], bool]:
     """The nodes behind `roots` that were made after `start`, and whether they lead to any other tracked tensor."""
-    seen: set[Node] = set()
-    stack, leads_outside = list(roots), False
-    while stack:
-        node = stack.pop()
-        if node is None or node in seen:
-            continue
-        if node.number < start or (node.op is None and node.params is not _nobody):
-            leads_outside = True
-        else:
-            seen.add(node)
-            stack += node.parents
-    return seen, leads_outside
+    nodes = nodes_behind(roots, since=start)
+    own = {node for node in nodes if node.number > start and (node.op is not None or node.params is _nobody)}
+    return own, len(own) < len(nodes)
 
 
 def nodes_of(items: Sequence[Any]) -> list[Node | None]:
@@ -111,7 +95,7 @@ def _track_on_tape(x: Tensor) -> tuple[Tensor, Node]:
     return wrap(data, node), leaf or node
 
 
-class Recording:
+class Linearization:
     """One run of `f(x)` for a tree x, ready to pull gradients back from `value` to the leaves of x.
 
     Outside other transforms it uses the ordinary tape, with its fused kernels. Inside them it is a level of its own.
@@ -196,14 +180,14 @@ def of_arguments(f: Callable, argnums: Argnums, args: tuple, kwargs: dict, calle
 
 def vjp(f: Callable, *xs: Any, has_aux: bool = False) -> tuple:
     """`(f(*xs), pullback)`, and then aux. The pullback maps a gradient of the value to a tuple with one for each x."""
-    recording = Recording(lambda xs: f(*xs), xs, has_aux, "vjp")
+    linear = Linearization(lambda xs: f(*xs), xs, has_aux, "vjp")
 
     @marks.transform
     def pullback(gradient: Any) -> tuple:
-        found = recording.pull(matching(gradient, recording.value, "vjp", "gradient"))
+        found = linear.pull(matching(gradient, linear.value, "vjp", "gradient"))
         return like_inputs(refill(xs, found), (xs, gradient))
 
-    value, aux = like_inputs((recording.value, recording.aux), xs)
+    value, aux = like_inputs((linear.value, linear.aux), xs)
     return (value, pullback, aux) if has_aux else (value, pullback)
 
 
@@ -214,13 +198,13 @@ def value_and_grad(f: Callable, argnums: Argnums = 0, has_aux: bool = False) -> 
     @functools.wraps(f)
     def both(*args: Any, **kwargs: Any) -> tuple:
         partial, x = of_arguments(f, argnums, args, kwargs, "grad")
-        recording = Recording(partial, x, has_aux, "grad")
-        value = recording.value
+        linear = Linearization(partial, x, has_aux, "grad")
+        value = linear.value
         if not isinstance(value, Tensor) or value.shape or value.dtype not in dtypes.FLOATING:
             found = f"{value.dtype} of shape {value.shape}" if isinstance(value, Tensor) else type(value).__name__
             raise ValueError(f"grad: the function must return one real number, not {found}; see jacobian and has_aux")
-        gradient = refill(x, recording.pull([constant_on_device_of(value.dtype.type(1), value)], retain=False))
-        return like_inputs(((value, recording.aux) if has_aux else value, gradient), x)
+        gradient = refill(x, linear.pull([constant_on_device_of(value.dtype.type(1), value)], retain=False))
+        return like_inputs(((value, linear.aux) if has_aux else value, gradient), x)
 
     return both
 

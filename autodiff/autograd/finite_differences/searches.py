@@ -1,6 +1,5 @@
 """Two ways to find the elements of a Jacobian that look wrong. The `Judge` then looks closely at those alone."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -56,50 +55,44 @@ def search_directions(judge: Judge, forward: bool, rng: np.random.Generator) -> 
             sizes = np.nan_to_num(abs(numerical) + 1e-3 * abs(f.value), posinf=0)
             sizes = np.where(balanced & (sizes > 0), sizes, f.outputs.typical(sizes))
             seed = random_vector(rng, f.outputs.size) / sizes.clip(min=1e-150)
-            line = _Line(judge, direction, scale, seed, step, seed @ numerical)
             for method in (BACKWARD, FORWARD) if forward else (BACKWARD,):
-                line.search(method)
+                _search_line(judge, method, direction, scale, seed, step, seed @ numerical)
 
 
-@dataclasses.dataclass
-class _Line:
-    """The outputs, mixed by `seed`, as inputs of size `scale` move along `direction`. A `step` gave `numerical`."""
+def _search_line(
+    judge: Judge, method: str, direction: np.ndarray, scale: float, seed: np.ndarray, step: float, numerical: float
+) -> None:
+    """If the slope that `method` gives looks wrong, judge the input element that is most to blame.
 
-    judge: Judge
-    direction: np.ndarray
-    scale: float
-    seed: np.ndarray
-    step: float
-    numerical: float
-
-    def search(self, method: str) -> None:
-        """If the slope that `method` gives looks wrong, judge the input element that is most to blame."""
-        f, seed, step = self.judge.function, self.seed, self.step
-        terms = seed * f.forward(self.direction) if method == FORWARD else f.backward([seed])[0] * self.direction
-        claimed = terms.sum()
-        rounding = np.linalg.norm(seed * f.rounding)
-        # The error of one element must show, so the measure is one term, and not their sum.
-        tolerance = min(self.judge.rtol, 1e-6) * abs(terms).sum() / max(np.count_nonzero(terms), 1)
-        if abs(claimed - self.numerical) + rounding / step <= tolerance:
+    That is the slope of the outputs, mixed by `seed`, as inputs of size `scale` move along `direction`. A difference
+    over `step` has given `numerical` for it.
+    """
+    f = judge.function
+    terms = seed * f.forward(direction) if method == FORWARD else f.backward([seed])[0] * direction
+    claimed = terms.sum()
+    rounding = np.linalg.norm(seed * f.rounding)
+    # The error of one element must show, so the measure is one term, and not their sum.
+    tolerance = min(judge.rtol, 1e-6) * abs(terms).sum() / max(np.count_nonzero(terms), 1)
+    if abs(claimed - numerical) + rounding / step <= tolerance:
+        return
+    if judge.eps is None:
+        slopes = measure_slopes(
+            lambda t: f.change(t * direction)[None] @ seed,
+            np.array([rounding]),
+            np.array([claimed]),
+            tolerance,
+            scale,
+            at_zero=not f.point[direction != 0].any(),
+        )
+        if not slopes.refutes[0]:
             return
-        if self.judge.eps is None:
-            slopes = measure_slopes(
-                lambda t: f.change(t * self.direction)[None] @ seed,
-                np.array([rounding]),
-                np.array([claimed]),
-                tolerance,
-                self.scale,
-                at_zero=not f.point[self.direction != 0].any(),
-            )
-            if not slopes.refutes[0]:
-                return
-            step = step if slopes.jumps[0] or np.isnan(slopes.value[0]) else slopes.step[0]
+        step = step if slopes.jumps[0] or np.isnan(slopes.value[0]) else slopes.step[0]
 
-        def error(part: np.ndarray) -> float:
-            share = seed @ f.forward(part) if method == FORWARD else terms[part != 0].sum()
-            return share - seed @ f.difference(part, step)
+    def error(part: np.ndarray) -> float:
+        share = seed @ f.forward(part) if method == FORWARD else terms[part != 0].sum()
+        return share - seed @ f.difference(part, step)
 
-        judge_column(self.judge, method, _worst(error, self.direction), seed)
+    judge_column(judge, method, _worst(error, direction), seed)
 
 
 def judge_column(judge: Judge, method: str, column: int, seed: np.ndarray) -> None:

@@ -21,7 +21,7 @@ from autodiff.kernels.planned import Planned
 from autodiff.ops.aliasing import check_not_leaf
 from autodiff.ops.declare import Dims, Sizes, attribute, axes, axis, method, op, sizes, with_method
 from autodiff.ops.memory import as_if_ordered, become_view
-from autodiff.ops.tensors.conversion import clone
+from autodiff.ops.tensors.conversion import clone, constant_on_device_of
 
 MOVES: dict[str, Any] = {"view": True, "structure": "linear", "on_arrays": True, "carries_mask": True}
 
@@ -204,6 +204,11 @@ def batch_all(batched: Sequence[bool], inputs: Sequence[Any]) -> list[Any]:
     return [
         x if flag or x is None else _expand(x, shape=(size, *x.shape)) for x, flag in zip(inputs, batched, strict=True)
     ]
+
+
+def zeros_for(x: Tensor) -> Tensor:
+    """Read-only zeros in the shape and dtype of a tensor, on its device."""
+    return _expand(constant_on_device_of(x.dtype.type(0), x), shape=x.shape)
 
 
 def _full_shape(x: Tensor, shape: tuple[int, ...], name: str) -> tuple[int, ...]:
