@@ -133,6 +133,16 @@ def test_checkpoint_around_dropout_and_batch_norm():
     assert run(ad.checkpoint) == run(lambda f, x: f(x))
 
 
+@pytest.mark.parametrize("observer", [ad.detect_anomaly, ad.watch])
+def test_checkpoint_around_layers_that_an_observer_keeps_from_fusing(observer):
+    ad.manual_seed(0)
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.ReLU(), nn.ReLU(), nn.MaxPool1d(2)).double()
+    x = ad.randn(3, 2, 4, dtype=ad.float64, requires_grad=True)
+    with observer():
+        (found,) = ad.autograd.grad(ad.checkpoint(model, x).square().sum(), x)
+    ad.testing.assert_close(found, ad.autograd.grad(model(x).square().sum(), x)[0])
+
+
 @pytest.mark.parametrize(("randomness", "count"), [("different", 3), ("same", 1)])
 def test_dropout_under_vmap(randomness, count):
     gradient = ad.grad(lambda x: ((y := nn.Dropout(0.5)(x)).sum(), y), has_aux=True)
