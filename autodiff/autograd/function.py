@@ -6,6 +6,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -198,7 +199,8 @@ class _Call:
             for i, x in enumerate([*inputs, *(outputs or ())[:-1]])
         ]
         outputs = outputs and (*values[len(inputs) :], outputs[-1])
-        return *values[: len(inputs)], outputs, (_Runs(self.runs), *self.others)
+        # In a namespace, which walks over a node's saved values leave alone.
+        return *values[: len(inputs)], outputs, (SimpleNamespace(runs=self.runs), *self.others)
 
     def _kept(self, attributes: dict) -> list:
         """What a context holds beside inputs, outputs and arguments."""
@@ -254,13 +256,6 @@ class _Call:
         return [None if found[i] is None else conjugated(as_operand(found[i])) for i in self.places]
 
 
-@dataclass
-class _Runs:
-    """The contexts of a call, in a form that walks over a node's saved values leave alone."""
-
-    attributes: list[dict]
-
-
 def _without_history(y: Tensor) -> Tensor:
     value = snapshot(y)
     value._node = None
@@ -277,7 +272,7 @@ class _CallOp(UserOp):
             return call.forward(*inputs)
 
         def rule(g: tuple, inputs: list, out: tuple, _context: tuple) -> list:
-            return call.backward(g, inputs, out, _context[0].attributes)
+            return call.backward(g, inputs, out, _context[0].runs)
 
         run.__name__ = call.function.__name__
         super().__init__(run, {}, joint=rule)

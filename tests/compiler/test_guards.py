@@ -336,7 +336,7 @@ def test_obstacles_name_their_line(reason, function):
     with pytest.warns(EagerWarning, match=line) as caught:
         for _ in range(3):
             compiled(x)
-    assert len(caught) == 1 and reason in compiled.explain()
+    assert len(caught) == 1 and caught[0].filename == __file__ and reason in compiled.explain()
 
 
 @pytest.mark.parametrize(
