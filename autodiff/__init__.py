@@ -8,11 +8,12 @@ from autodiff.autograd.finite_differences import *
 from autodiff.backends import set_float32_matmul_precision, use_deterministic_algorithms
 from autodiff.compat.typed_tensors import *
 from autodiff.compiler.compiled import compile
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 from autodiff.devices import *
 from autodiff.dtypes import *
 from autodiff.grad_mode import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
-from autodiff.kernels.cores import get_num_threads, set_num_threads
+from autodiff.kernels import get_num_threads
+from autodiff.kernels.cores import set_num_threads
 from autodiff.lazy import lazy_names
 from autodiff.linalg.tensor_methods import *
 from autodiff.ops.namespace import *

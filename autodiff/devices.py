@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from autodiff.kernels.registry import load
+from autodiff.kernels import load
 
 __all__ = ["channels_last", "channels_last_3d", "contiguous_format", "memory_format", "preserve_format"]
 __all__ += ["device", "get_default_device", "set_default_device"]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar, cast, overload
 
 from autodiff.blocks import Block, is_opening_block
-from autodiff.core.modes import mode
+from autodiff.core import mode
 
 _Function = TypeVar("_Function", bound=Callable)
 

@@ -1,6 +1,6 @@
 """Tensors that modules treat specially. Pickles name this module, so it must not move."""
 
-from autodiff.core.tensor import Operand, Tensor
+from autodiff.core import Operand, Tensor
 from autodiff.ops.tensors.creation import tensor
 
 

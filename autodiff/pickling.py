@@ -3,8 +3,7 @@
 import numpy as np
 
 from autodiff import devices, kernels
-from autodiff.core.modes import mode
-from autodiff.core.tensor import Tensor, wrap
+from autodiff.core import Tensor, mode, wrap
 from autodiff.ops.declare import method
 
 _ENGINE_FIELDS = ("_recipe", "_base", "_version", "_trace")

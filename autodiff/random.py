@@ -8,13 +8,11 @@ from typing import Any, Unpack
 import numpy as np
 
 from autodiff import dtypes, kernels
+from autodiff.core import Operand, Tensor, as_operand, mode, wrap, writable
 from autodiff.core.levels import levels
-from autodiff.core.modes import mode
-from autodiff.core.storage import writable
-from autodiff.core.tensor import Operand, Tensor, as_operand, wrap
 from autodiff.devices import Device, resolved
 from autodiff.dtypes import DType
-from autodiff.kernels.cores import fork_safe_lock
+from autodiff.kernels import fork_safe_lock
 from autodiff.ops.declare import Sizes, function, method, op, require
 from autodiff.ops.effects import effect, recorder
 from autodiff.ops.elementwise import check_broadcast, promoted

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 
 # (rtol, atol) by the dtype of one real number.
 _TOLERANCES = {"float16": (1e-3, 1e-5), "float32": (1.3e-6, 1e-5), "float64": (1e-7, 1e-7)}

@@ -7,7 +7,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Generator, Tensor
-from autodiff.core.tensor import Operand
+from autodiff.core import Operand
 from autodiff.devices import Device
 from autodiff.dtypes import DType
 

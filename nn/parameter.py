@@ -1,7 +1,7 @@
 """Parameters and buffers, at the path of `torch.nn.parameter`."""
 
 from autodiff import kernels
-from autodiff.core.tensor import Tensor, wrap
+from autodiff.core import Tensor, wrap
 from autodiff.kernels.buffers import channels_last
 from autodiff.parameter import Buffer as Buffer
 from autodiff.parameter import Parameter as Parameter

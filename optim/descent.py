@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from autodiff.core.storage import writable
-from autodiff.core.tensor import Tensor, wrap
+from autodiff.core import Tensor, wrap, writable
 from autodiff.extending import refuse_overrides
 from autodiff.grad_mode import enable_grad
 from autodiff.trees import leaves

@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 from autodiff import maximum, sqrt
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 
 from .fused import FusedOptimizer, Rule, rule
 from .optimizer import Group, Params

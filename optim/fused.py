@@ -10,14 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff import dtypes, kernels, marks
-from autodiff.core.handlers import array_op
-from autodiff.core.modes import mode
-from autodiff.core.storage import all_writable, writable
-from autodiff.core.tensor import Tensor, wrap
+from autodiff.core import Tensor, all_writable, array_op, mode, wrap, writable
 from autodiff.extending import refuse_overrides
 from autodiff.grad_mode import enable_grad
-from autodiff.kernels.buffers import physical_order
-from autodiff.kernels.formula import Formula
+from autodiff.kernels import Formula, physical_order
 from autodiff.ops import effects
 from autodiff.ops.pointwise.conditional import where
 from autodiff.trees import leaves

@@ -9,9 +9,9 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.modes import using
+from autodiff.core import using
 from autodiff.counts import require_counts
-from autodiff.kernels.formula import Formula
+from autodiff.kernels import Formula
 
 from .first_order import Adam
 from .fused import Update

@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import autodiff as ad
-from autodiff.core.backward import feeds_on_transform
-from autodiff.core.modes import mode, using
-from autodiff.core.tensor import Operand, Tensor
+from autodiff.core import Operand, Tensor, feeds_on_transform, mode, using
 from autodiff.transforms.boundary import as_argument, to_tensor
 
 from .line_search import SEARCHES

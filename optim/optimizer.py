@@ -8,7 +8,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels, marks
 from autodiff.coercion import to_array
-from autodiff.core.tensor import Tensor, wrap
+from autodiff.core import Tensor, wrap
 from autodiff.devices import Device
 from autodiff.grad_mode import no_grad
 from autodiff.ops import effects

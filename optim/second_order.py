@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 import autodiff as ad
-from autodiff.core.tensor import Tensor, wrap
+from autodiff.core import Tensor, wrap
 from autodiff.kernels import tuning
 from autodiff.transforms.jacobians import _over_basis
 

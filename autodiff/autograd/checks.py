@@ -5,7 +5,7 @@ from typing import Any
 
 from autodiff.autograd.finite_differences import GradcheckError
 from autodiff.autograd.finite_differences import gradcheck as check
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 
 _IGNORED = {
     "nondet_tol", "check_undefined_grad", "check_grad_dtypes", "check_batched_grad", "check_batched_forward_grad",

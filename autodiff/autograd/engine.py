@@ -9,13 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core.backward import Pause, feeds_on_transform
-from autodiff.core.modes import mode
-from autodiff.core.storage import refresh
-from autodiff.core.tape import Node
-from autodiff.core.tensor import Operand, Tensor, as_operand, wrap
+from autodiff.core import Node, Operand, Pause, Tensor, as_operand, feeds_on_transform, mode, refresh, wrap
+from autodiff.kernels import fork_safe_lock
 from autodiff.kernels.arrays import ON_HOST
-from autodiff.kernels.cores import fork_safe_lock
 from autodiff.ops.declare import method
 from autodiff.ops.effects import recorder
 from autodiff.ops.index.writes import write

@@ -19,7 +19,7 @@ from autodiff.core.modes import mode, using
 from autodiff.core.storage import storage_of
 from autodiff.core.tape import Op, tick, writes
 from autodiff.core.tensor import Tensor, as_operand, own_attributes, placeholder, snapshot, wrap
-from autodiff.kernels.buffers import owner
+from autodiff.kernels import owner
 from autodiff.ops.effects import forbid_replay, recorder
 from autodiff.ops.shape.views import zeros_for
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor

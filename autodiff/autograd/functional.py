@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.core.backward import leading_to
-from autodiff.core.modes import using
+from autodiff.core import leading_to, using
 from autodiff.ops.index.writes import undoing_writes
 from autodiff.ops.tensors.creation import ones_like
 from autodiff.transforms import forward, jacobians, reverse

@@ -3,7 +3,7 @@
 from typing import Any
 
 from autodiff import autograd
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 from autodiff.lazy import lazy_names
 
 

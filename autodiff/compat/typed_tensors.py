@@ -6,7 +6,7 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.coercion import constructed
-from autodiff.core.tensor import Tensor, wrap
+from autodiff.core import Tensor, wrap
 from autodiff.devices import placed
 from autodiff.ops.declare import method
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from autodiff import marks
 from autodiff.compiler.purity import CONTAINERS, is_native
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 
 MISSING = object()
 EMPTY_CELL = types.CellType()

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from autodiff.compiler.attributes import static_attribute
 from autodiff.compiler.purity import is_record
-from autodiff.core.tape import Node
-from autodiff.core.tensor import Tensor
+from autodiff.core import Node, Tensor
 
 
 class Flags:

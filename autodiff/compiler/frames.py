@@ -20,8 +20,7 @@ from autodiff import marks
 from autodiff.compiler.attributes import EMPTY_CELL, GETTERS, MISSING, READERS, WRITERS, is_reflective, static_attribute
 from autodiff.compiler.outside import OutsideState
 from autodiff.compiler.purity import PLAIN, Unreplayable, is_native_function, why_unreplayable
-from autodiff.core.modes import mode
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor, mode
 
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
 _GLOBAL_USES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "STORE_GLOBAL", "DELETE_GLOBAL")

@@ -23,9 +23,8 @@ from autodiff.autograd.function import Function
 from autodiff.compiler import purity
 from autodiff.compiler.attributes import EMPTY_CELL, MISSING, code_of, members, static_attribute, users_bases
 from autodiff.compiler.purity import CONTAINERS, PLAIN, Unreplayable, is_native, is_record
-from autodiff.core.storage import refresh
-from autodiff.core.tensor import Tensor, own_attributes
-from autodiff.kernels.arrays import DeviceArray
+from autodiff.core import Tensor, own_attributes, refresh
+from autodiff.kernels import DeviceArray
 
 MOST_GUARDS = 100_000
 # What native or trusted code takes from an object of each kind when it is called.

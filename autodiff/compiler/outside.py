@@ -13,7 +13,7 @@ from autodiff.compiler.attributes import GETTERS, MISSING, is_reflective, names_
 from autodiff.compiler.flags import Flags
 from autodiff.compiler.guards import Guards
 from autodiff.compiler.heap import Heap
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 
 
 def _weakly(method: Callable) -> Callable:

@@ -17,18 +17,11 @@ from autodiff.compiler.heap import Heap, reachable
 from autodiff.compiler.purity import CONTAINERS, PLAIN, Unreplayable
 from autodiff.compiler.user_ops import Body, BodyWatcher, Rehearsal, RehearsedBody
 from autodiff.compiler.watcher import Watcher
-from autodiff.core.backward import Sweep
-from autodiff.core.gradients import Partial
-from autodiff.core.handlers import ArrayOp, without
-from autodiff.core.modes import mode
-from autodiff.core.tape import Node, Op, nodes_behind, tick
-from autodiff.core.tensor import Tensor, wrap
+from autodiff.core import ArrayOp, Node, Op, Partial, Sweep, Tensor, mode, nodes_behind, tick, without, wrap
 from autodiff.graph.lowering import traced
 from autodiff.graph.nodes import ALIAS, OpNode
-from autodiff.kernels.buffers import owner
-from autodiff.kernels.draft import Call, Draft, map_results
-from autodiff.kernels.planned import Planned
-from autodiff.kernels.quiet import quietly
+from autodiff.kernels import Call, Draft, Planned, owner, quietly
+from autodiff.kernels.draft import map_results
 from autodiff.ops.effects import Replaying
 from autodiff.random import current_generator
 from autodiff.trees import leaves, map_leaves, refill

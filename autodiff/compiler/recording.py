@@ -14,19 +14,14 @@ from autodiff.compiler.purity import PLAIN, Unreplayable, is_record
 from autodiff.compiler.recorder import Recorder
 from autodiff.compiler.tape_ops import PASSED_BY, Backward, Freed, PendingCall, RuleGuards
 from autodiff.compiler.user_ops import Stopped
-from autodiff.core.modes import using
+from autodiff.core import Node, Tensor, all_writable, nodes_behind, own_attributes, storage_of, using, wrap, writes
 from autodiff.core.op import output_nodes
-from autodiff.core.storage import all_writable, storage_of
-from autodiff.core.tape import Node, nodes_behind, writes
-from autodiff.core.tensor import Tensor, own_attributes, wrap
 from autodiff.graph.lowering import lowered
 from autodiff.graph.nodes import Graph
 from autodiff.graph.patterns import rewritten
 from autodiff.graph.scheduling import program
-from autodiff.kernels.arrays import DeviceArray
-from autodiff.kernels.buffers import owner
+from autodiff.kernels import Buffer, DeviceArray, array_at, owner
 from autodiff.kernels.draft import room_for
-from autodiff.kernels.strided import Buffer, array_at
 from autodiff.trees import leaves, map_leaves, refill
 
 # Each tracked output has a backward program of its own, for when others get no gradient.

@@ -10,17 +10,14 @@ import numpy as np
 from autodiff import kernels
 from autodiff.compiler.guards import Guards
 from autodiff.compiler.recorder import Recorder
-from autodiff.core.backward import backpropagate
-from autodiff.core.modes import using
+from autodiff.core import Node, Op, Tensor, backpropagate, using, wrap, writes
 from autodiff.core.op import Output
-from autodiff.core.tape import Node, Op, writes
-from autodiff.core.tensor import Tensor, wrap
 from autodiff.graph.fusion import without_dead_work
 from autodiff.graph.lowering import lowered
 from autodiff.graph.nodes import Graph
 from autodiff.graph.patterns import rewritten
 from autodiff.graph.scheduling import program
-from autodiff.kernels.buffers import physical_order
+from autodiff.kernels import physical_order
 from autodiff.trees import leaves
 
 

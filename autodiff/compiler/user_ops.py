@@ -21,8 +21,7 @@ from autodiff.compiler.heap import Heap, reachable
 from autodiff.compiler.purity import PLAIN, is_record
 from autodiff.compiler.snapshots import Mutable, Snapshot
 from autodiff.compiler.watcher import Watcher
-from autodiff.core.modes import using
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor, using
 from autodiff.ops.elementwise import Elementwise
 from autodiff.ops.index.writes import undo
 from autodiff.transforms.custom import UserOp

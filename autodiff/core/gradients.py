@@ -9,9 +9,7 @@ from numpy import ndarray
 from autodiff import dtypes, kernels
 from autodiff.core.tape import OPS, Node
 from autodiff.core.tensor import Tensor, wrap
-from autodiff.kernels import tuning
-from autodiff.kernels.arrays import DeviceArray
-from autodiff.kernels.formula import Formula
+from autodiff.kernels import DeviceArray, Formula, tuning
 
 _ARRAYS = (ndarray, DeviceArray)
 _ADD = Formula(lambda x, y: x + y, 2)

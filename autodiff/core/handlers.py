@@ -12,7 +12,7 @@ from autodiff import kernels
 from autodiff.blocks import Block
 from autodiff.core.modes import mode, using
 from autodiff.core.tape import Node, Op
-from autodiff.kernels.quiet import quietly
+from autodiff.kernels import quietly
 
 if TYPE_CHECKING:
     from autodiff.core.backward import Sweep

@@ -27,9 +27,8 @@ from autodiff.core.modes import mode
 from autodiff.core.storage import link, storage_of
 from autodiff.core.tape import OPS, OUT, RESIDUALS, Node, Op
 from autodiff.core.tensor import Tensor, wrap
-from autodiff.kernels.arrays import DeviceArray
-from autodiff.kernels.buffers import owner
-from autodiff.kernels.quiet import quiet, quietly
+from autodiff.kernels import DeviceArray, owner, quietly
+from autodiff.kernels.quiet import quiet
 
 _VALUES = (np.ndarray, np.generic, DeviceArray)
 

@@ -15,7 +15,7 @@ from autodiff import kernels
 from autodiff.core.handlers import ArrayOp
 from autodiff.core.modes import mode, using
 from autodiff.core.tape import Node, writes
-from autodiff.kernels.buffers import owner
+from autodiff.kernels import owner
 
 if TYPE_CHECKING:
     from autodiff.core.tensor import Tensor

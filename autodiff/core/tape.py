@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.kernels.arrays import DeviceArray
-from autodiff.kernels.buffers import owner
+from autodiff.kernels import DeviceArray, owner
 
 # Nodes and writes draw from one clock, so their order is known.
 tick = itertools.count(1).__next__

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from autodiff.core.tensor import Operand, Tensor
+from autodiff.core import Operand, Tensor
 from autodiff.grad_mode import no_grad
 from autodiff.ops.declare import require
 from autodiff.ops.elementwise import check_broadcast, promoted

@@ -3,7 +3,7 @@
 import math
 
 from autodiff import linalg
-from autodiff.core.tensor import Operand, Tensor
+from autodiff.core import Operand, Tensor
 from autodiff.distributions.base import Distribution, Shape, broadcast_parameters
 from autodiff.linalg.common import diagonal_of, identity_like
 from autodiff.linalg.predicates import is_symmetric

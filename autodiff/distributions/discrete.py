@@ -3,7 +3,7 @@
 import math
 
 from autodiff import dtypes
-from autodiff.core.tensor import Operand, Tensor
+from autodiff.core import Operand, Tensor
 from autodiff.distributions.base import Distribution, Shape, broadcast_parameters
 from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.pointwise.conditional import where

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 from autodiff.distributions.base import Distribution, Independent, sum_last
 from autodiff.distributions.continuous import MultivariateNormal, Normal, Uniform
 from autodiff.distributions.discrete import Bernoulli, Categorical, weighted

@@ -6,12 +6,9 @@ from typing import Any, Unpack
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor, primitive
 from autodiff.dtypes import DType
-from autodiff.kernels import tuning
-from autodiff.kernels.arrays import DeviceArray
-from autodiff.kernels.cores import get_num_threads
+from autodiff.kernels import DeviceArray, get_num_threads, tuning
 from autodiff.ops.declare import Dims, axes, axis, export, function
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.tensors.conversion import constant_on_device_of

@@ -12,11 +12,10 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from autodiff.graph.nodes import OpNode
-from autodiff.kernels import tuning
+from autodiff.kernels import COPY, Buffer, Call, Formula, Loop, Step, Symbol, moved, tuning
 from autodiff.kernels.buffers import ALIGNMENT, may_overlap
-from autodiff.kernels.draft import Block, Call, Loop, Step, moved
-from autodiff.kernels.formula import COPY, Formula, Symbol
-from autodiff.kernels.strided import LOOP_RANK, Buffer
+from autodiff.kernels.draft import Block
+from autodiff.kernels.strided import LOOP_RANK
 
 _Work = TypeVar("_Work", Step, OpNode)
 

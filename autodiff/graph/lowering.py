@@ -11,8 +11,7 @@ from typing import Any
 
 from autodiff import kernels
 from autodiff.graph.nodes import Graph, OpNode
-from autodiff.kernels.draft import Draft, Step, moved
-from autodiff.kernels.planned import Planned
+from autodiff.kernels import Draft, Planned, Step, moved
 
 
 def traced(

@@ -7,10 +7,8 @@ aliases, so a view is a node whose output lies in its input's block, and a write
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from autodiff.core.handlers import ArrayOp
-from autodiff.core.tape import Op
-from autodiff.kernels.draft import Draft, Step
-from autodiff.kernels.strided import Buffer, array_at
+from autodiff.core import ArrayOp, Op
+from autodiff.kernels import Buffer, Draft, Step, array_at
 
 # A view that no op made. `place` counts from the first element of `x`.
 ALIAS = ArrayOp("alias", lambda x, place: array_at(x, place, place.byte_strides))

@@ -7,10 +7,10 @@ that made `value`, if its op is `op`, nothing else uses `value`, and its work ca
 from collections import Counter
 from collections.abc import Callable
 
-from autodiff.core.tape import OPS
+from autodiff.core import OPS
 from autodiff.graph.fusion import without_dead_work
 from autodiff.graph.nodes import Graph, OpNode
-from autodiff.kernels.strided import Buffer
+from autodiff.kernels import Buffer
 from autodiff.ops.neural.convolution import conv, normalized_conv
 from autodiff.ops.neural.normalization import ACTIVATIONS, batch_norm_eval
 

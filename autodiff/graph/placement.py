@@ -4,8 +4,7 @@ import bisect
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autodiff.kernels.draft import Loop, Step
-from autodiff.kernels.strided import Buffer
+from autodiff.kernels import Buffer, Loop, Step
 
 
 class _Arena:

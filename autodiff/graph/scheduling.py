@@ -9,10 +9,8 @@ import numpy as np
 from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.graph import fusion
 from autodiff.graph.placement import place
-from autodiff.kernels import tuning
-from autodiff.kernels.draft import Call, Draft, Loop, Schedule, Stage, Step
-from autodiff.kernels.formula import COPY
-from autodiff.kernels.registry import load
+from autodiff.kernels import COPY, Call, Draft, Loop, Step, load, tuning
+from autodiff.kernels.draft import Schedule, Stage
 from autodiff.kernels.strided import ABSOLUTE, describe
 
 

@@ -1,6 +1,6 @@
 """Looking at tensors, graphs and running code. Everything here loads on first use."""
 
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 from autodiff.ops.declare import method
 
 # The file of each public name.

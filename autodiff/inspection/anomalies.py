@@ -5,11 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from autodiff.core.backward import Sweep
-from autodiff.core.gradients import Total
-from autodiff.core.modes import mode
-from autodiff.core.tape import Node
-from autodiff.core.tensor import Tensor
+from autodiff.core import Node, Sweep, Tensor, Total, mode
 from autodiff.inspection.notes import note_of
 from autodiff.inspection.observer import Application, Observer, tensors_in
 from autodiff.inspection.tensors import faults, spread

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from autodiff.autograd.engine import _node_of
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 from autodiff.counts import is_count
 from autodiff.grad_mode import enable_grad
 from autodiff.inspection.folding import Box, folding

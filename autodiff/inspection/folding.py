@@ -5,7 +5,7 @@ import math
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
-from autodiff.core.tape import Node
+from autodiff.core import Node
 from autodiff.inspection.notes import Call, Note, maker
 from autodiff.inspection.text import short
 

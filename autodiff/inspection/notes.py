@@ -6,8 +6,7 @@ import os
 import sys
 from typing import Any, NamedTuple
 
-from autodiff.core.tape import Node
-from autodiff.core.tensor import Tensor
+from autodiff.core import Node, Tensor
 
 
 @dataclasses.dataclass(eq=False)

@@ -8,11 +8,7 @@ from types import FrameType
 from typing import Any, NamedTuple, Self
 
 from autodiff import marks
-from autodiff.core.backward import Pause, Sweep
-from autodiff.core.handlers import Handler, without
-from autodiff.core.modes import mode
-from autodiff.core.tape import Node, Op, tick
-from autodiff.core.tensor import Tensor
+from autodiff.core import Handler, Node, Op, Pause, Sweep, Tensor, mode, tick, without
 from autodiff.inspection.notes import Call, Origin, maker, note_on
 from autodiff.ops.effects import forbid_replay
 from autodiff.trees import leaves

@@ -13,13 +13,11 @@ from typing import Any, Self
 import numpy as np
 
 from autodiff import cuda
-from autodiff.core.backward import Sweep
-from autodiff.core.tape import Node
+from autodiff.core import Node, Sweep
 from autodiff.inspection.notes import maker, note_of
 from autodiff.inspection.observer import Application, Observer, tensors_in
 from autodiff.inspection.text import Table, Tabular
-from autodiff.kernels import registry
-from autodiff.kernels.buffers import owner
+from autodiff.kernels import owner, registry
 from autodiff.trees import leaves
 
 

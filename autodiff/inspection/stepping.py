@@ -8,12 +8,7 @@ import numpy as np
 
 from autodiff import kernels
 from autodiff.autograd.engine import _accumulate, _node_of, _seed
-from autodiff.core.backward import Sweep, backpropagate
-from autodiff.core.gradients import Total, conjugated
-from autodiff.core.handlers import Handler, without
-from autodiff.core.modes import mode
-from autodiff.core.tape import Node
-from autodiff.core.tensor import Operand, Tensor, wrap
+from autodiff.core import Handler, Node, Operand, Sweep, Tensor, Total, backpropagate, conjugated, mode, without, wrap
 from autodiff.inspection.observer import Observer
 from autodiff.inspection.tensors import faults, spread
 from autodiff.inspection.text import Table, Tabular, printable

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 from autodiff.inspection.text import NO_MATHS, escaped, printable, short
 from autodiff.kernels import to_host
 

@@ -7,10 +7,7 @@ from typing import Any
 import numpy as np
 
 from autodiff.autograd.engine import RemovableHandle
-from autodiff.core.op import Primitive
-from autodiff.core.storage import refresh
-from autodiff.core.tape import Node, nodes_behind
-from autodiff.core.tensor import Tensor
+from autodiff.core import Node, Primitive, Tensor, nodes_behind, refresh
 from autodiff.inspection.notes import Note, note_of, note_on, number_in
 from autodiff.inspection.observer import Application, Observer, tensors_in
 

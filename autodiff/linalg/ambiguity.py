@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor, primitive
 from autodiff.linalg.common import LinAlgError, adjoint, conjugate, epsilon
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.joining import cat

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.tensor import Operand, Tensor, as_operand
+from autodiff.core import Operand, Tensor, as_operand
 from autodiff.ops.tensors.conversion import as_inexact
 from autodiff.ops.tensors.creation import eye
 

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Operand, Tensor
+from autodiff.core import Operand, Tensor, primitive
 from autodiff.linalg.common import matrices
 from autodiff.linalg.systems import inv
 from autodiff.ops.declare import function

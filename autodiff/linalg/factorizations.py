@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Operand, Tensor, as_operand
-from autodiff.kernels.arrays import no_gpu_form
+from autodiff.core import Operand, Tensor, as_operand, primitive
+from autodiff.kernels import no_gpu_form
 from autodiff.linalg import lapack
 from autodiff.linalg.ambiguity import completed
 from autodiff.linalg.common import adjoint, conjugate, diagonal_of, identity_like, matrices, refuse

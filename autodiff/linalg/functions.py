@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from autodiff import kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Operand, Tensor, as_operand
+from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.linalg.common import conjugate, identity_like, matrices
 from autodiff.linalg.systems import inv
 from autodiff.ops.declare import function

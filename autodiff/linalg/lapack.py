@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels
-from autodiff.kernels import tuning
-from autodiff.kernels.arrays import no_gpu_form
+from autodiff.kernels import no_gpu_form, tuning
 from autodiff.linalg.common import failure
 
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Operand, Tensor, as_operand
+from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.dtypes import DType
 from autodiff.linalg.common import identity_like, matrices
 from autodiff.linalg.spectra import eigvals, svdvals

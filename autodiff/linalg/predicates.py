@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 
 from autodiff import dtypes
-from autodiff.core.tensor import Operand, Tensor
+from autodiff.core import Operand, Tensor
 from autodiff.linalg.common import adjoint, diagonal_of, epsilon, identity_like, matrices
 from autodiff.linalg.spectra import eigvalsh, svd
 from autodiff.ops.pointwise.conditional import where

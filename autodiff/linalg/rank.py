@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Operand, Tensor, as_operand
+from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.linalg.common import adjoint, conjugate, epsilon, matrices
 from autodiff.linalg.spectra import eigh, eigvalsh, svd, svdvals
 from autodiff.linalg.systems import check_system, holds_vectors

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Operand, Tensor
+from autodiff.core import Operand, Tensor, primitive
 from autodiff.grad_mode import is_grad_enabled
 from autodiff.linalg.ambiguity import completed, divide, require_zero, resolution
 from autodiff.linalg.common import adjoint, conjugate, diagonal_of, matrices, require_finite

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.core.op import Primitive, primitive
-from autodiff.core.tensor import Operand, Tensor
+from autodiff.core import Operand, Primitive, Tensor, primitive
 from autodiff.linalg import lapack
 from autodiff.linalg.common import matrices, refuse
 from autodiff.ops.declare import function

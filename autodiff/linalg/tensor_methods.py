@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from autodiff.core.tensor import Operand, Tensor
+from autodiff.core import Operand, Tensor
 from autodiff.dtypes import DType
 from autodiff.linalg import common, factorizations, norms, spectra
 from autodiff.linalg.common import identity_like, matrices

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import fft, linalg
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 from autodiff.linalg.common import matrices
 from autodiff.numpy.table import FUNCTIONS, implements, only, operands
 from autodiff.ops import namespace as ops

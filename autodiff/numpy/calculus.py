@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 from autodiff.kernels import tuning
 from autodiff.numpy.table import implements, only, operand, operands
 from autodiff.ops import namespace as ops

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.modes import mode
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor, mode
 from autodiff.numpy import algebra, calculus, creation, shapes, statistics, ufuncs  # noqa: F401
 from autodiff.numpy.table import FUNCTIONS, Unsupported, operand, tensors_in, values_of
 from autodiff.ops.index.writes import assign

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.core.tensor import Tensor, wrap
+from autodiff.core import Tensor, wrap
 from autodiff.numpy.table import FUNCTIONS, Unsupported, implements, only, operand, operands
 from autodiff.ops import namespace as ops
 from autodiff.ops.elementwise import promoted

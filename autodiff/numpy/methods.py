@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.tensor import Tensor, as_operand
+from autodiff.core import Tensor, as_operand
 from autodiff.marks import trust_in
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor, in_double, marked, overwritable
 

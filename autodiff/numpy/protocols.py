@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 from autodiff.ops.declare import method
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor, in_double, marked
 

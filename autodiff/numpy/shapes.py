@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from autodiff import dtypes
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 from autodiff.numpy.table import FUNCTIONS, Unsupported, along, implements, only, operand, operands, values_of
 from autodiff.ops import namespace as ops
 from autodiff.ops.tensors.numpy_tensor import marked

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 from autodiff.ops.elementwise import as_term
 from autodiff.ops.shape.joining import stack
 

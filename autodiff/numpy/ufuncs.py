@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import special
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 from autodiff.numpy.statistics import reduction
 from autodiff.numpy.table import FUNCTIONS, Unsupported, operand, values_of
 from autodiff.ops import namespace as ops

@@ -7,9 +7,8 @@ import gc
 import weakref
 from typing import Any
 
+from autodiff.core import Storage, Tensor, become, origin, storage_of, wrap
 from autodiff.core.levels import levels
-from autodiff.core.storage import Storage, become, origin, storage_of
-from autodiff.core.tensor import Tensor, wrap
 
 
 def detached(tensor: Any) -> Tensor:

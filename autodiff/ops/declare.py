@@ -9,10 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core.handlers import array_op
-from autodiff.core.storage import refresh
-from autodiff.core.tensor import Tensor, as_operand
-from autodiff.kernels.formula import Formula, Symbol
+from autodiff.core import Tensor, array_op, as_operand, refresh
+from autodiff.kernels import Formula, Symbol
 from autodiff.trees import map_leaves
 
 F = TypeVar("F", bound=Callable)

@@ -4,8 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from autodiff.core.handlers import Handler
-from autodiff.core.modes import mode
+from autodiff.core import Handler, mode
 
 
 class Replaying(Handler):

@@ -18,14 +18,9 @@ from numpy import array, ndarray
 
 from autodiff import dtypes, kernels
 from autodiff.coercion import check_unmasked
-from autodiff.core.modes import mode
-from autodiff.core.op import Primitive
-from autodiff.core.tape import Node, tick
-from autodiff.core.tensor import Tensor, as_operand, wrap
+from autodiff.core import Node, Primitive, Tensor, as_operand, mode, tick, wrap
 from autodiff.dtypes import KERNEL_FLOATS
-from autodiff.kernels import tuning
-from autodiff.kernels.arrays import DeviceArray
-from autodiff.kernels.formula import Formula, Symbol
+from autodiff.kernels import DeviceArray, Formula, Symbol, tuning
 from autodiff.kernels.quiet import quiet
 from autodiff.ops.declare import store
 

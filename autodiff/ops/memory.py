@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from autodiff.core.handlers import copy_array
-from autodiff.core.storage import become, origin, refresh, replay, share, steps_of, storage_of
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor, become, copy_array, origin, refresh, replay, share, storage_of
+from autodiff.core.storage import steps_of
 
 
 def become_view(tensor: Tensor, former: Tensor, view_of: Callable) -> None:

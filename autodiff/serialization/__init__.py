@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.tensor import Tensor, wrap
+from autodiff.core import Tensor, wrap
 from autodiff.devices import Device, placed, resolved
 from autodiff.parameter import Buffer, Parameter
 from autodiff.serialization import tensor_files

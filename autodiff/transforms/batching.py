@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 
 from autodiff import marks
-from autodiff.core.levels import Level, each_output, with_history
-from autodiff.core.modes import mode, using
-from autodiff.core.op import Primitive
-from autodiff.core.tensor import Tensor, Trace, traced
+from autodiff.core import Level, Primitive, Tensor, Trace, each_output, mode, using, with_history
+from autodiff.core.tensor import traced
 from autodiff.ops.aliasing import release_captured
 from autodiff.ops.index.writes import write
 from autodiff.ops.shape.joining import cat, stack

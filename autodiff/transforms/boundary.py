@@ -6,7 +6,7 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.coercion import to_array
-from autodiff.core.tensor import Tensor, wrap
+from autodiff.core import Tensor, wrap
 from autodiff.ops.elementwise import check_arithmetic
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor
 from autodiff.trees import leaves, map_leaves, paired

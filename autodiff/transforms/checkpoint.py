@@ -14,7 +14,7 @@ from autodiff.core.op import Primitive
 from autodiff.core.storage import origin, replay
 from autodiff.core.tape import Node, Op, tick, writes
 from autodiff.core.tensor import Tensor, snapshot
-from autodiff.kernels.buffers import owner
+from autodiff.kernels import owner
 from autodiff.ops.effects import recorder
 from autodiff.ops.index.writes import undoing_writes
 from autodiff.transforms.modules import active_swaps, swapped

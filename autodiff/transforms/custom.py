@@ -15,8 +15,7 @@ from autodiff.core.modes import mode
 from autodiff.core.op import Primitive, saved_tensors
 from autodiff.core.tape import OUT, RESIDUALS, Node, writes
 from autodiff.core.tensor import Tensor, Trace, as_operand, wrap
-from autodiff.kernels.arrays import DeviceArray
-from autodiff.kernels.formula import Formula, Symbol
+from autodiff.kernels import DeviceArray, Formula, Symbol
 from autodiff.ops.effects import forbid_replay, recorder
 from autodiff.ops.elementwise import elementwise as declare_elementwise
 from autodiff.trees import leaves, map_leaves, refill

@@ -4,11 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autodiff import dtypes, marks
-from autodiff.core.backward import backpropagate
-from autodiff.core.levels import Level, each_output, pull_through, with_history
-from autodiff.core.op import Primitive
-from autodiff.core.tape import Node
-from autodiff.core.tensor import Tensor, snapshot
+from autodiff.core import Level, Node, Primitive, Tensor, backpropagate, each_output, snapshot, with_history
+from autodiff.core.levels import pull_through
 from autodiff.ops.shape.views import _expand, zeros_for
 from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, matching, split_aux, to_tensor
 from autodiff.trees import leaves, refill

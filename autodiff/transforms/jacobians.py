@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, marks
-from autodiff.core.tensor import Tensor, wrap
+from autodiff.core import Tensor, wrap
 from autodiff.kernels import tuning
 from autodiff.ops.shape.joining import cat
 from autodiff.transforms.batching import vmap

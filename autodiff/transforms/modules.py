@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from autodiff.core.storage import become, refresh, share
-from autodiff.core.tensor import Tensor, wrap
+from autodiff.core import Tensor, become, refresh, share, wrap
 from autodiff.ops.aliasing import note_capture
 from autodiff.transforms.boundary import to_tensor
 from autodiff.trees import leaves, map_leaves

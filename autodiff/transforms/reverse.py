@@ -16,8 +16,7 @@ from autodiff.core.modes import mode, using
 from autodiff.core.storage import refresh
 from autodiff.core.tape import Node, nodes_behind, tick
 from autodiff.core.tensor import Tensor, wrap
-from autodiff.kernels.arrays import DeviceArray
-from autodiff.kernels.buffers import owner, physical_order
+from autodiff.kernels import DeviceArray, owner, physical_order
 from autodiff.ops.effects import recorder
 from autodiff.ops.shape.views import zeros_for
 from autodiff.ops.tensors.conversion import cast, constant_on_device_of

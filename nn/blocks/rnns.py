@@ -6,7 +6,7 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor, dtypes
-from autodiff.core.tensor import Operand, as_operand
+from autodiff.core import Operand, as_operand
 from autodiff.dtypes import DType
 
 from .. import functional as F

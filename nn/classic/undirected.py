@@ -5,7 +5,7 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.tensor import Operand, as_operand
+from autodiff.core import Operand, as_operand
 from autodiff.devices import Device
 from autodiff.dtypes import DType
 from autodiff.ops.declare import require

@@ -7,8 +7,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, dtypes
-from autodiff.core.handlers import ArrayOp
-from autodiff.core.tensor import wrap
+from autodiff.core import ArrayOp, wrap
 
 from .labels import label_maps
 

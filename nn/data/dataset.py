@@ -10,7 +10,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, dtypes, kernels
-from autodiff.core.tensor import Operand, as_operand, wrap
+from autodiff.core import Operand, as_operand, wrap
 from autodiff.random import current_generator
 
 __all__ = [

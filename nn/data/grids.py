@@ -9,7 +9,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.tensor import Operand, wrap
+from autodiff.core import Operand, wrap
 from autodiff.counts import require_count
 from autodiff.serialization import File, replacing
 

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from autodiff.core.tensor import Operand
+from autodiff.core import Operand
 from autodiff.counts import require_count
 from autodiff.random import Generator, current_generator
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.core.modes import mode
+from autodiff.core import mode
 from autodiff.random import Generator, current_generator
 
 END = object()

@@ -7,12 +7,8 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, dtypes
-from autodiff.core.handlers import array_op
-from autodiff.core.modes import mode
-from autodiff.core.tape import Node, Op
-from autodiff.core.tensor import wrap
-from autodiff.kernels import is_on_gpu
-from autodiff.kernels.arrays import no_gpu_form
+from autodiff.core import Node, Op, array_op, mode, wrap
+from autodiff.kernels import is_on_gpu, no_gpu_form
 from autodiff.ops.effects import assumed, exchange
 
 from . import ranks

@@ -6,7 +6,7 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor, maximum, sigmoid, tanh, where
-from autodiff.core.tensor import as_operand
+from autodiff.core import as_operand
 from autodiff.dtypes import DType
 from autodiff.ops.declare import axis
 from autodiff.ops.neural import activation as ops

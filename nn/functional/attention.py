@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from autodiff import Tensor, dtypes
-from autodiff.core.tensor import Operand, as_operand
+from autodiff.core import Operand, as_operand
 from autodiff.kernels import REGISTRY
 from autodiff.ops.neural import attention as ops
 from autodiff.ops.tensors.conversion import operands_like

@@ -7,8 +7,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, dtypes, where
-from autodiff.core.handlers import array_op
-from autodiff.core.tensor import as_operand, wrap
+from autodiff.core import array_op, as_operand, wrap
 from autodiff.kernels import REGISTRY
 from autodiff.ops.declare import require
 from autodiff.ops.neural import losses as ops

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from autodiff import Tensor, backends
-from autodiff.core.tensor import as_operand
-from autodiff.kernels.windows import Convolution
+from autodiff.core import as_operand
+from autodiff.kernels import Convolution
 from autodiff.ops.neural import convolution as ops
 from autodiff.ops.shape.padding import pad
 from autodiff.ops.tensors.conversion import operands_like

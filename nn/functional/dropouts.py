@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from autodiff import Tensor, dtypes
-from autodiff.core.tensor import as_operand
+from autodiff.core import as_operand
 from autodiff.ops.neural import dropout as ops
 from autodiff.ops.neural.activation import SELU_ALPHA, SELU_SCALE
 from autodiff.random import draw

@@ -2,8 +2,8 @@
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.tensor import Operand, as_operand
-from autodiff.kernels.lookups import Lookup
+from autodiff.core import Operand, as_operand
+from autodiff.kernels import Lookup
 from autodiff.ops.index.gathering import as_index
 from autodiff.ops.index.lookups import gather_along
 from autodiff.ops.neural.losses import checked_labels

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import autodiff as ad
 from autodiff import Tensor, where
-from autodiff.core.tensor import as_operand
+from autodiff.core import as_operand
 from autodiff.ops.declare import require
 from autodiff.ops.neural.losses import checked_labels
 

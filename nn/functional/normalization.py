@@ -8,13 +8,9 @@ from typing import Any
 import numpy as np
 
 from autodiff import Tensor, dtypes, kernels
-from autodiff.core.handlers import ArrayOp
+from autodiff.core import ArrayOp, Primitive, as_operand, mode, writable
 from autodiff.core.levels import levels
-from autodiff.core.modes import mode
-from autodiff.core.op import Primitive
-from autodiff.core.storage import writable
-from autodiff.core.tensor import as_operand
-from autodiff.kernels.formula import Formula
+from autodiff.kernels import Formula
 from autodiff.ops.declare import Dims, store
 from autodiff.ops.neural import normalization as ops
 from autodiff.ops.tensors.conversion import operands_like

@@ -6,9 +6,9 @@ import math
 import numpy as np
 
 from autodiff import Tensor
-from autodiff.core.tensor import as_operand, wrap
-from autodiff.kernels.lookups import Lookup
-from autodiff.kernels.stencils import Patches, Shuffle
+from autodiff.core import as_operand, wrap
+from autodiff.kernels import Lookup, Shuffle
+from autodiff.kernels.stencils import Patches
 from autodiff.ops.index.lookups import gather_along
 from autodiff.ops.neural import resampling as ops
 from autodiff.ops.shape.padding import pad

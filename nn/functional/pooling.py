@@ -7,8 +7,9 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.tensor import as_operand
-from autodiff.kernels.windows import Windows, adaptive_windows, sliding_windows
+from autodiff.core import as_operand
+from autodiff.kernels import Windows
+from autodiff.kernels.windows import adaptive_windows, sliding_windows
 from autodiff.ops.neural import pooling as ops
 
 from .spatial import Size, check_float, each_rank, hashable, per_axis

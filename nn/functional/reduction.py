@@ -1,7 +1,7 @@
 """What the losses share: checks of their operands, and the reduction of a loss per element to one number."""
 
 from autodiff import Tensor, dtypes, where
-from autodiff.core.tensor import Operand, as_operand
+from autodiff.core import Operand, as_operand
 from autodiff.ops.elementwise import check_broadcast, promoted
 
 from ..objective.terms import marked, needs_marks

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from autodiff import Tensor, dtypes, where
-from autodiff.core.tensor import as_operand
+from autodiff.core import as_operand
 from autodiff.ops.declare import require
 from autodiff.ops.neural import losses as ops
 

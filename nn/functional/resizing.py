@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from autodiff import Tensor, dtypes
-from autodiff.core.tensor import as_operand, wrap
+from autodiff.core import as_operand, wrap
 from autodiff.kernels.stencils import Stretch
 from autodiff.ops.neural import resampling as ops
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from autodiff import Tensor, dtypes
-from autodiff.core.tensor import Operand, as_operand
+from autodiff.core import Operand, as_operand
 from autodiff.dtypes import DType
 from autodiff.trees import map_leaves
 

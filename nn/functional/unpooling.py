@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.tensor import as_operand
-from autodiff.kernels.windows import Windows
+from autodiff.core import as_operand
+from autodiff.kernels import Windows
 from autodiff.ops.neural import pooling as ops
 
 from .pooling import sliding

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from autodiff.core.modes import using
+from autodiff.core import using
 from autodiff.ops.index.writes import undoing_writes
 
 from ..module import Module

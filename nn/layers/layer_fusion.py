@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from autodiff import Tensor
-from autodiff.core.modes import mode
+from autodiff.core import mode
 
 from ..functional.convolution import normalized_conv
 from ..functional.normalization import batch_norm

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import Tensor
-from autodiff.core.tensor import Operand
+from autodiff.core import Operand
 
 
 class Metric:

@@ -11,8 +11,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, dtypes, kernels
-from autodiff.core.storage import storage_of
-from autodiff.core.tensor import wrap
+from autodiff.core import storage_of, wrap
 
 from .hooks import hooks_of
 from .members import Holder, Place, call_at, place_of, places

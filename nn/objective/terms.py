@@ -16,13 +16,8 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, kernels, marks
-from autodiff.core.backward import backpropagate, leading_to
-from autodiff.core.handlers import copy_array
+from autodiff.core import OPS, Node, Op, Primitive, as_operand, backpropagate, copy_array, leading_to, mode, wrap
 from autodiff.core.levels import levels
-from autodiff.core.modes import mode
-from autodiff.core.op import Primitive
-from autodiff.core.tape import OPS, Node, Op
-from autodiff.core.tensor import as_operand, wrap
 from autodiff.ops.effects import assumed, exchange, recorder, replayed
 
 from ..distributed import ranks

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.tensor import Operand, as_operand
+from autodiff.core import Operand, as_operand
 from autodiff.ops.shape.padding import pad
 
 __all__ = [

@@ -15,12 +15,7 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor, marks
 from autodiff.autograd.engine import BackwardPass, Gradients
-from autodiff.core.backward import Pause
-from autodiff.core.gradients import conjugated
-from autodiff.core.handlers import ArrayOp
-from autodiff.core.storage import all_writable
-from autodiff.core.tape import Node
-from autodiff.core.tensor import wrap
+from autodiff.core import ArrayOp, Node, Pause, all_writable, conjugated, wrap
 from autodiff.ops.effects import assumed, effect, forbid_replay, recorder
 
 from ..distributed import ranks

@@ -9,7 +9,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, dtypes, marks
-from autodiff.core.tensor import Operand, as_operand, wrap
+from autodiff.core import Operand, as_operand, wrap
 from autodiff.ops.effects import forbid_replay, replayed
 
 from ..distributed import ranks

@@ -12,7 +12,7 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.autograd import register_backward_hook
-from autodiff.core.storage import writable
+from autodiff.core import writable
 from autodiff.devices import Device
 
 from ..distributed import ranks

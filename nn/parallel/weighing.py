@@ -7,8 +7,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.tape import Node
-from autodiff.core.tensor import wrap
+from autodiff.core import Node, wrap
 
 from ..distributed import ranks
 from ..objective.terms import Term, find_terms, terms_of, with_numbers

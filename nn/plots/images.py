@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import Tensor, dtypes
-from autodiff.core.tensor import Operand, as_operand
+from autodiff.core import Operand, as_operand
 from autodiff.counts import require_count
 from autodiff.inspection.observer import tensors_in
 from autodiff.inspection.text import printable, short

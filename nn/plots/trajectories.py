@@ -7,7 +7,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.tensor import Operand
+from autodiff.core import Operand
 from autodiff.counts import require_count
 from autodiff.inspection.text import Table, short
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, optim
-from autodiff.core.modes import using
+from autodiff.core import using
 from autodiff.counts import require_counts
 
 from ..blocks.initialization import zeroed

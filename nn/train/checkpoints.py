@@ -13,7 +13,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, optim, serialization
-from autodiff.core.tensor import wrap
+from autodiff.core import wrap
 from autodiff.serialization import tensor_files
 from autodiff.trees import leaves, map_leaves
 

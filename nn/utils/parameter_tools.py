@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 
 import autodiff as ad
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.ops.index.writes import assign
 from autodiff.ops.neural.clipping import scale_each, sum_of_squares

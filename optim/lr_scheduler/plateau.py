@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 
 from ..optimizer import Optimizer
 from .base import LRScheduler

@@ -9,10 +9,7 @@ from autodiff import dtypes
 from autodiff.autograd.finite_differences.flattening import FlatFunction, flatten, random_vector
 from autodiff.autograd.finite_differences.searches import judge_column, search_directions, search_elements
 from autodiff.autograd.finite_differences.verdicts import BACKWARD, FORWARD, RECORDED, Judge
-from autodiff.core.handlers import Handler
-from autodiff.core.modes import using
-from autodiff.core.tape import Op
-from autodiff.core.tensor import Tensor
+from autodiff.core import Handler, Op, Tensor, using
 from autodiff.ops.tensors.conversion import cast
 from autodiff.transforms.boundary import as_argument, is_differentiable, to_tensor
 from autodiff.transforms.modules import swapped

@@ -9,7 +9,7 @@ import numpy as np
 from autodiff import dtypes
 from autodiff.autograd.engine import grad
 from autodiff.autograd.finite_differences.slopes import EPSILON
-from autodiff.core.tensor import Tensor, wrap
+from autodiff.core import Tensor, wrap
 from autodiff.kernels import to_host
 from autodiff.ops.index.writes import undoing_writes
 from autodiff.transforms.forward import jvp

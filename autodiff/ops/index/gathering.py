@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Operand, Tensor, as_operand, wrap
-from autodiff.kernels.lookups import Lookup, check_indices
+from autodiff.core import Operand, Tensor, as_operand, primitive, wrap
+from autodiff.kernels import Lookup, check_indices
 from autodiff.ops.declare import axis, op
 from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.indexing import gather_rows

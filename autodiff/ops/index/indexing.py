@@ -9,13 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core.gradients import Total
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Operand, Tensor, as_operand, wrap
+from autodiff.core import Operand, Tensor, Total, as_operand, primitive, wrap
 from autodiff.dtypes import KERNEL_FLOATS
-from autodiff.kernels.arrays import DeviceArray
-from autodiff.kernels.lookups import Lookup, check_indices
-from autodiff.kernels.planned import Planned
+from autodiff.kernels import DeviceArray, Lookup, Planned, check_indices
 from autodiff.ops.declare import method
 from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.lookups import gather_along, selected

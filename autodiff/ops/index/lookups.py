@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor, wrap
-from autodiff.kernels import tuning
-from autodiff.kernels.lookups import Lookup
+from autodiff.core import Tensor, primitive, wrap
+from autodiff.kernels import Lookup, tuning
 from autodiff.ops.pointwise.conditional import Masked, where
 from autodiff.ops.shape.views import Placed, _expand, _reshape, batch_all
 from autodiff.ops.tensors.conversion import constant_on_device_of

@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Operand, Tensor, as_operand, wrap
+from autodiff.core import Operand, Tensor, as_operand, primitive, wrap
 from autodiff.dtypes import KERNEL_FLOATS
-from autodiff.kernels import tuning
-from autodiff.kernels.lookups import Lookup
+from autodiff.kernels import Lookup, tuning
 from autodiff.ops.declare import Scalar, axis, method, op
 from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.gathering import (

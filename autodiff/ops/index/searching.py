@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Operand, Tensor, as_operand, wrap
+from autodiff.core import Operand, Tensor, as_operand, primitive, wrap
 from autodiff.ops.declare import axis, function, op
 from autodiff.ops.elementwise import promoted
 from autodiff.ops.index.indexing import scatter_sum

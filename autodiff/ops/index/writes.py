@@ -19,8 +19,7 @@ from autodiff.core.modes import mode, using
 from autodiff.core.storage import become, origin, refresh, replay, set_history, writable
 from autodiff.core.tape import Node, Op
 from autodiff.core.tensor import Operand, Tensor, as_operand, snapshot, wrap
-from autodiff.kernels.buffers import owner
-from autodiff.kernels.lookups import check_indices
+from autodiff.kernels import check_indices, owner
 from autodiff.ops.aliasing import check_no_source, check_not_leaf, prepare_write
 from autodiff.ops.declare import Scalar, method
 from autodiff.ops.effects import forbid_replay, recorder

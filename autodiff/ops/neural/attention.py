@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable
 
 from autodiff import kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Array, Tensor
+from autodiff.core import Array, Tensor, primitive
 from autodiff.ops.neural.softmax import softmax
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.views import swap_last

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 
 from autodiff import kernels
-from autodiff.core.gradients import conjugated
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Array
+from autodiff.core import Array, conjugated, primitive
 
 
 def _show(g: tuple, report: Callable) -> list:

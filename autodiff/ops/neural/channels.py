@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 from autodiff.ops.shape.views import batch_all
 from autodiff.trees import map_leaves
 

@@ -1,8 +1,7 @@
 """The two steps of clipping gradients by their norm, each as one op on all of them."""
 
 from autodiff import kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Array
+from autodiff.core import Array, primitive
 from autodiff.ops.shape.joining import stack
 
 

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autodiff import kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Array, Tensor
-from autodiff.kernels.windows import Convolution
+from autodiff.core import Array, Tensor, primitive
+from autodiff.kernels import Convolution
 from autodiff.ops.neural.normalization import eval_composite, kernel_activation
 from autodiff.ops.reduce.reductions import _sum
 from autodiff.ops.shape.views import batch_all

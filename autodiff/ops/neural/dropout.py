@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from autodiff import kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Array, Tensor
+from autodiff.core import Array, Tensor, primitive
 from autodiff.kernels.reference import dropout as plain
 
 

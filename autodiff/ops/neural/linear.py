@@ -1,8 +1,7 @@
 """The dense layer."""
 
 from autodiff import kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Array, Tensor
+from autodiff.core import Array, Tensor, primitive
 
 
 def linear_composite(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -6,11 +6,8 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Array, Tensor
-from autodiff.kernels import tuning
-from autodiff.kernels.arrays import DeviceArray
-from autodiff.kernels.formula import Formula
+from autodiff.core import Array, Tensor, primitive
+from autodiff.kernels import DeviceArray, Formula, tuning
 from autodiff.ops.elementwise import elementwise
 from autodiff.ops.neural.activation import logsigmoid
 from autodiff.ops.neural.channels import along_channels

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels
-from autodiff.core.op import OPS, primitive
-from autodiff.core.tensor import Array, Tensor
-from autodiff.kernels.formula import IDENTITY, Activation, Formula
+from autodiff.core import Array, Tensor, primitive
+from autodiff.core.op import OPS
+from autodiff.kernels import Formula
+from autodiff.kernels.formula import IDENTITY, Activation
 from autodiff.ops.elementwise import elementwise
 from autodiff.ops.neural.activation import hardswish, relu6, silu
 from autodiff.ops.neural.channels import along_channels

@@ -1,9 +1,8 @@
 """Max and average pooling, and their transposes."""
 
 from autodiff import kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Array, Tensor
-from autodiff.kernels.windows import Windows
+from autodiff.core import Array, Tensor, primitive
+from autodiff.kernels import Windows
 from autodiff.ops.neural.channels import batch_as_samples
 
 

@@ -4,9 +4,7 @@ import functools
 from typing import Any
 
 from autodiff import kernels
-from autodiff.core.modes import mode
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Array, Tensor
+from autodiff.core import Array, Tensor, mode, primitive
 from autodiff.ops.neural.linear import linear, linear_composite
 from autodiff.ops.pointwise.conditional import relu, where
 from autodiff.ops.pointwise.transcendental import tanh

@@ -7,8 +7,7 @@ and a weight. A row's place plus a column's is a pixel, and a negative place mar
 import math
 
 from autodiff import kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Array, Tensor
+from autodiff.core import Array, Tensor, primitive
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.joining import stack
 

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Sequence
 
 from autodiff import kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Array, Tensor
-from autodiff.kernels.stencils import Shuffle, Stencil, tap_weights
+from autodiff.core import Array, Tensor, primitive
+from autodiff.kernels import Shuffle
+from autodiff.kernels.stencils import Stencil, tap_weights
 from autodiff.ops.index.indexing import gather_rows
 from autodiff.ops.neural.channels import batch_as_samples
 from autodiff.ops.pointwise.conditional import where

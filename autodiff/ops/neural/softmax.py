@@ -1,8 +1,7 @@
 """Softmax and its logarithm."""
 
 from autodiff import dtypes, kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Array, Tensor
+from autodiff.core import Array, Tensor, primitive
 from autodiff.dtypes import DType
 from autodiff.ops.declare import axis, op
 

@@ -1,8 +1,7 @@
 """Greedy non-maximum suppression, and the overlap of boxes by which it goes."""
 
 from autodiff import kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Array, Tensor
+from autodiff.core import Array, Tensor, primitive
 from autodiff.ops.pointwise.conditional import maximum, minimum, where
 from autodiff.ops.tensors.creation import arange
 

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Operand, Tensor
+from autodiff.core import Operand, Tensor, primitive
 from autodiff.ops.declare import Scalar, alias, in_place, method, op, store, with_method
 from autodiff.ops.elementwise import elementwise
 from autodiff.ops.pointwise.conditional import where

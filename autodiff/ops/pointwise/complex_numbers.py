@@ -3,9 +3,7 @@
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core.op import primitive
-from autodiff.core.storage import storage_of
-from autodiff.core.tensor import Operand, Tensor
+from autodiff.core import Operand, Tensor, primitive, storage_of
 from autodiff.ops.declare import attribute, function, op
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.conditional import where

@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core.gradients import Partial, Total, broadcast_axes, fit, sum_to
-from autodiff.core.op import saved_tensors
-from autodiff.core.tape import OPS, Node
-from autodiff.core.tensor import Operand, Tensor, as_operand
-from autodiff.kernels.formula import Formula, Symbol
+from autodiff.core import OPS, Node, Operand, Partial, Tensor, Total, as_operand, saved_tensors, sum_to
+from autodiff.core.gradients import broadcast_axes, fit
+from autodiff.kernels import Formula, Symbol
 from autodiff.ops.declare import Scalar, alias, export, in_place, method, op, store, with_method
 from autodiff.ops.elementwise import Elementwise, elementwise
 from autodiff.ops.tensors.conversion import cast

@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.op import saved_tensors
-from autodiff.core.tape import Node
-from autodiff.core.tensor import Operand, Tensor, as_operand
+from autodiff.core import Node, Operand, Tensor, as_operand, saved_tensors
 from autodiff.ops.declare import Scalar, one_pass, op, with_method
 from autodiff.ops.elementwise import Elementwise, elementwise, promoted
 from autodiff.ops.pointwise.complex_numbers import complex

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 from autodiff.ops.declare import alias, in_place, method, op
 from autodiff.ops.elementwise import elementwise
 from autodiff.ops.pointwise.arithmetic import bind_operator, check_divisor, floor_divide, truncated_divide, zero

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Operand, Tensor
+from autodiff.core import Operand, Tensor, primitive
 from autodiff.ops.declare import function, in_place, op
 from autodiff.ops.elementwise import elementwise, promoted
 from autodiff.ops.pointwise.arithmetic import exp, log

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.core.tensor import Operand, Tensor
-from autodiff.kernels.arrays import DeviceArray
+from autodiff.core import Operand, Tensor
+from autodiff.kernels import DeviceArray
 from autodiff.ops.declare import alias, in_place, op, with_method
 from autodiff.ops.elementwise import elementwise, promoted
 from autodiff.ops.pointwise.arithmetic import exp, log, rsqrt

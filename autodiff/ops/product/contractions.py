@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodiff.core.tensor import Operand, Tensor
+from autodiff.core import Operand, Tensor
 from autodiff.ops.declare import Sizes, axis, function, op, sizes
 from autodiff.ops.elementwise import promoted
 from autodiff.ops.product.products import _matmul

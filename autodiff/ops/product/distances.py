@@ -5,11 +5,9 @@ import math
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Operand, Tensor
+from autodiff.core import Operand, Tensor, primitive
 from autodiff.dtypes import KERNEL_FLOATS
-from autodiff.kernels import tuning
-from autodiff.kernels.formula import Formula
+from autodiff.kernels import Formula, tuning
 from autodiff.ops.declare import function
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.arithmetic import sqrt

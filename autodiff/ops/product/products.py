@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels
-from autodiff.core.gradients import Piece, Total, sum_to
-from autodiff.core.op import Primitive, primitive
-from autodiff.core.tensor import Operand, Tensor
+from autodiff.core import Operand, Piece, Primitive, Tensor, Total, primitive, sum_to
 from autodiff.ops.declare import Scalar, alias, axis, op
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.arithmetic import bind_operator

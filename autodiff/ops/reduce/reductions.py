@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Operand, Tensor, as_operand
+from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.dtypes import KERNEL_FLOATS, DType
 from autodiff.ops.declare import Dims, axes, one_pass, op
 from autodiff.ops.pointwise.arithmetic import exp, log

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Operand, Tensor, as_operand
+from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.dtypes import DType
 from autodiff.ops.declare import Dims, axis, export, op
 from autodiff.ops.pointwise.conditional import where

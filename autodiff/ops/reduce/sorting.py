@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Operand, Tensor, as_operand
+from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.kernels import tuning
 from autodiff.ops.declare import axis, op, require
 from autodiff.ops.pointwise.arithmetic import lerp

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Operand, Tensor, as_operand
+from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.dtypes import DType
 from autodiff.ops.declare import Dims, axis, function, one_pass, op, require
 from autodiff.ops.elementwise import elementwise

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from autodiff.core.tensor import Operand, Tensor, as_operand
+from autodiff.core import Operand, Tensor, as_operand
 from autodiff.ops.declare import Sizes, function, sizes
 from autodiff.ops.elementwise import check_broadcast
 

@@ -3,8 +3,7 @@
 import numpy as np
 
 from autodiff import kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Operand, Tensor, wrap
+from autodiff.core import Operand, Tensor, primitive, wrap
 from autodiff.devices import Device
 from autodiff.dtypes import DType
 from autodiff.ops.declare import axis, export, function, op

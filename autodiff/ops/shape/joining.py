@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Operand, Tensor, as_operand
+from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.ops.declare import axis, export, function, op
 from autodiff.ops.elementwise import promoted
 from autodiff.ops.pointwise.complex_numbers import check_complex, complex, imag, read_only, real

@@ -8,8 +8,7 @@ import numpy as np
 
 from autodiff import kernels
 from autodiff.coercion import to_array
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor, primitive
 from autodiff.kernels.reference.joining import interior
 from autodiff.ops.declare import Scalar, function, sizes
 from autodiff.ops.shape.joining import cat

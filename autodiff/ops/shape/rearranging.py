@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from autodiff import kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor, primitive
 from autodiff.ops.declare import Sizes, axes, axis, method, op, sizes
 from autodiff.ops.shape.views import _expand, _reshape, along
 

@@ -8,9 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from autodiff import kernels
-from autodiff.core.op import primitive
-from autodiff.core.storage import origin, refresh, replay
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor, origin, primitive, refresh, replay
 from autodiff.ops.declare import axis, method, op, sizes
 from autodiff.ops.memory import as_if_ordered
 from autodiff.ops.shape.views import MOVES, along

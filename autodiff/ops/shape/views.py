@@ -8,16 +8,10 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels
-from autodiff.core.gradients import Piece, Total
-from autodiff.core.modes import mode, using
-from autodiff.core.op import primitive
-from autodiff.core.storage import put_in_order, refresh, replay
-from autodiff.core.tensor import Tensor, wrap
+from autodiff.core import Piece, Tensor, Total, mode, primitive, put_in_order, refresh, replay, using, wrap
 from autodiff.devices import MemoryFormat
-from autodiff.kernels import tuning
-from autodiff.kernels.arrays import DeviceArray
-from autodiff.kernels.buffers import dense_strides, physical_order
-from autodiff.kernels.planned import Planned
+from autodiff.kernels import DeviceArray, Planned, physical_order, tuning
+from autodiff.kernels.buffers import dense_strides
 from autodiff.ops.aliasing import check_not_leaf
 from autodiff.ops.declare import Dims, Sizes, attribute, axes, axis, method, op, sizes, with_method
 from autodiff.ops.memory import as_if_ordered, become_view

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import devices, dtypes, kernels
-from autodiff.core.op import primitive
-from autodiff.core.tensor import Operand, Tensor, as_operand, wrap
+from autodiff.core import Operand, Tensor, as_operand, primitive, wrap
 from autodiff.devices import Device, MemoryFormat
 from autodiff.dtypes import DType
 from autodiff.ops.declare import method, op

@@ -10,9 +10,8 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.coercion import is_borrowable, to_array
-from autodiff.core.modes import mode
-from autodiff.core.storage import storage_of
-from autodiff.core.tensor import Operand, Tensor, as_operand, borrow, wrap
+from autodiff.core import Operand, Tensor, as_operand, mode, storage_of, wrap
+from autodiff.core.tensor import borrow
 from autodiff.devices import CUDA, Device, MemoryFormat, placed, resolved
 from autodiff.dtypes import DType
 from autodiff.ops.declare import Scalar, Sizes, method, sizes, store

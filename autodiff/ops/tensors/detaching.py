@@ -3,9 +3,7 @@
 from typing import Any
 
 from autodiff import dtypes
-from autodiff.core import tape
-from autodiff.core.storage import refresh, share, storage_of
-from autodiff.core.tensor import Tensor, wrap
+from autodiff.core import Tensor, refresh, share, storage_of, tape, wrap
 from autodiff.ops.aliasing import detached
 from autodiff.ops.declare import method, op
 

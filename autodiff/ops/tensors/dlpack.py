@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 
 from autodiff import devices
-from autodiff.core.storage import Storage, put_in_order, storage_of
-from autodiff.core.tensor import Tensor, wrap
+from autodiff.core import Storage, Tensor, put_in_order, storage_of, wrap
 from autodiff.devices import Device
-from autodiff.kernels.registry import load
+from autodiff.kernels import load
 from autodiff.ops.declare import method
 from autodiff.ops.tensors.creation import from_numpy
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor
 from autodiff.dtypes import precision
 from autodiff.ops.memory import part_from_tape
 

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core.storage import refresh
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor, refresh
 from autodiff.ops.declare import method
 
 __all__ = ["set_printoptions"]

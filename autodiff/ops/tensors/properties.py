@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from autodiff import devices, dtypes
-from autodiff.core.tensor import Operand, Tensor
-from autodiff.kernels.arrays import DeviceArray
+from autodiff.core import Operand, Tensor
+from autodiff.kernels import DeviceArray
 from autodiff.ops.declare import attribute, axis, method, op
 from autodiff.ops.elementwise import promoted
 

@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core.storage import put_in_order
-from autodiff.core.tensor import Tensor
+from autodiff.core import Tensor, put_in_order
 from autodiff.dtypes import DType
-from autodiff.kernels.arrays import DeviceArray
+from autodiff.kernels import DeviceArray
 from autodiff.ops.declare import method
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import Tensor
-from autodiff.core.tensor import wrap
+from autodiff.core import wrap
 from autodiff.serialization import replacing
 
 from ..collate import default_collate

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.context import BaseContext
 from typing import Any, Generic
 
-from autodiff.core.modes import mode
+from autodiff.core import mode
 from autodiff.counts import require_count
 from autodiff.random import Generator, current_generator
 

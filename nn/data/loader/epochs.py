@@ -11,7 +11,7 @@ from collections import Counter, deque
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
-from autodiff.core.modes import mode
+from autodiff.core import mode
 
 from ..checksums import checksum
 from ..resume import generators

@@ -20,7 +20,7 @@ import cloudpickle
 import numpy as np
 
 from autodiff import Tensor, kernels
-from autodiff.core.tensor import wrap
+from autodiff.core import wrap
 
 # Smaller arrays cost less to copy than to send apart.
 _APART_BYTES = 1 << 15

@@ -10,7 +10,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, dtypes, kernels
-from autodiff.core.tensor import wrap
+from autodiff.core import wrap
 from autodiff.random import current_generator
 
 from ..collate import default_collate

@@ -7,7 +7,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, dtypes, kernels
-from autodiff.core.tensor import wrap
+from autodiff.core import wrap
 
 from .base import Draw, Fill, Transform, between, interval, is_pil, probability, rounded_to
 

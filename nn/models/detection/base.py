@@ -9,7 +9,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, dtypes
-from autodiff.core.tensor import as_operand
+from autodiff.core import as_operand
 
 from ... import ops
 from ...module import Module

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import autodiff as ad
 from autodiff import Tensor, dtypes
-from autodiff.core.tensor import Operand, as_operand
+from autodiff.core import Operand, as_operand
 
 from ... import ops
 from ...ops.boxes import box_sizes

@@ -5,7 +5,7 @@
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.tensor import as_operand
+from autodiff.core import as_operand
 from autodiff.counts import require_counts
 
 from ... import functional as F

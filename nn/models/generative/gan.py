@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import autodiff as ad
 from autodiff import Tensor, optim
-from autodiff.core.tensor import as_operand
+from autodiff.core import as_operand
 from autodiff.counts import require_counts
 
 from ... import functional as F

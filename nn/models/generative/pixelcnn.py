@@ -2,7 +2,7 @@
 
 import autodiff as ad
 from autodiff import Tensor
-from autodiff.core.tensor import Operand
+from autodiff.core import Operand
 from autodiff.counts import require_counts
 
 from ... import functional as F
