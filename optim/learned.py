@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import autodiff as ad
-from autodiff import Tensor
-from autodiff.core import using
+from autodiff.core import Tensor, using
 from autodiff.counts import require_counts
 from autodiff.kernels import Formula
 

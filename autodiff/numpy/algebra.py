@@ -8,7 +8,7 @@ import numpy as np
 from autodiff import fft, linalg
 from autodiff.core import Tensor
 from autodiff.linalg.common import matrices
-from autodiff.numpy.table import FUNCTIONS, implements, only, operands
+from autodiff.numpy.forms import FUNCTIONS, implements, only, operands
 from autodiff.ops import namespace as ops
 
 

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from autodiff.core import Tensor
 from autodiff.kernels import tuning
-from autodiff.numpy.table import implements, only, operand, operands
+from autodiff.numpy.forms import implements, only, operand, operands
 from autodiff.ops import namespace as ops
 from autodiff.ops.shape.padding import pad
 from autodiff.ops.tensors.conversion import as_inexact

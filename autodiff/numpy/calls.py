@@ -10,7 +10,7 @@ import numpy as np
 from autodiff import dtypes
 from autodiff.core import Tensor, mode
 from autodiff.numpy import algebra, calculus, creation, shapes, statistics, ufuncs  # noqa: F401
-from autodiff.numpy.table import FUNCTIONS, Unsupported, operand, tensors_in, values_of
+from autodiff.numpy.forms import FUNCTIONS, Unsupported, operand, tensors_in, values_of
 from autodiff.ops.index.writes import assign
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor, in_double, marked, overwritable

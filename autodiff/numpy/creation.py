@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff.core import Tensor, wrap
-from autodiff.numpy.table import FUNCTIONS, Unsupported, implements, only, operand, operands
+from autodiff.numpy.forms import FUNCTIONS, Unsupported, implements, only, operand, operands
 from autodiff.ops import namespace as ops
 from autodiff.ops.elementwise import promoted
 from autodiff.ops.index.writes import assign

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from autodiff import dtypes
 from autodiff.core import Tensor
-from autodiff.numpy.table import FUNCTIONS, Unsupported, along, implements, only, operand, operands, values_of
+from autodiff.numpy.forms import FUNCTIONS, Unsupported, along, implements, only, operand, operands, values_of
 from autodiff.ops import namespace as ops
 from autodiff.ops.tensors.numpy_tensor import marked
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from autodiff.core import Tensor
-from autodiff.numpy.table import FUNCTIONS, along, implements, only, operand, operands
+from autodiff.numpy.forms import FUNCTIONS, along, implements, only, operand, operands
 from autodiff.ops import namespace as ops
 from autodiff.ops.tensors.conversion import as_inexact
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from autodiff import special
 from autodiff.core import Tensor
+from autodiff.numpy.forms import FUNCTIONS, Unsupported, operand, values_of
 from autodiff.numpy.statistics import reduction
-from autodiff.numpy.table import FUNCTIONS, Unsupported, operand, values_of
 from autodiff.ops import namespace as ops
 from autodiff.ops.tensors.conversion import as_inexact
 from autodiff.ops.tensors.numpy_tensor import overwritable

@@ -19,7 +19,6 @@ from numpy import array, ndarray
 from autodiff import dtypes, kernels
 from autodiff.coercion import check_unmasked
 from autodiff.core import Node, Primitive, Tensor, as_operand, mode, tick, wrap
-from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import DeviceArray, Formula, Symbol, tuning
 from autodiff.kernels.quiet import quiet
 from autodiff.ops.declare import store
@@ -158,7 +157,7 @@ def _alike(operands: Sequence) -> list[Tensor] | None:
             dtype = x._array.dtype
         elif type(x) not in (float, int) or _LARGEST_FLOAT32 < abs(x) != math.inf:
             return None
-    if dtype is None or dtype not in KERNEL_FLOATS or dtypes.precision.double:
+    if dtype is None or dtype not in dtypes.KERNEL_FLOATS or dtypes.precision.double:
         return None
     return [x if isinstance(x, Tensor) else wrap(dtype.type(x)) for x in operands]
 
@@ -209,8 +208,8 @@ class _Direct:
 
 def _direct_forms(op: Elementwise) -> dict[Any, _Direct]:
     """The forms for scalars, by their type, and for arrays, by their dtype."""
-    scalars = {dtype.type: _Direct(op, dtype, True) for dtype in KERNEL_FLOATS}
-    return scalars | {dtype: _Direct(op, dtype, False) for dtype in KERNEL_FLOATS}
+    scalars = {dtype.type: _Direct(op, dtype, True) for dtype in dtypes.KERNEL_FLOATS}
+    return scalars | {dtype: _Direct(op, dtype, False) for dtype in dtypes.KERNEL_FLOATS}
 
 
 # The two functions below are `Elementwise.promote`, `wrap` and `Node` for float tensors, written out because scalar

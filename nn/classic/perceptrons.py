@@ -1,8 +1,7 @@
 """The first artificial neurons: a weighted sum and a threshold."""
 
 import autodiff as ad
-from autodiff import Tensor
-from autodiff.core import Operand, as_operand
+from autodiff.core import Operand, Tensor, as_operand
 from autodiff.devices import Device
 from autodiff.dtypes import DType
 from autodiff.ops.declare import require

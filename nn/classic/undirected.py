@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import autodiff as ad
-from autodiff import Tensor
-from autodiff.core import Operand, as_operand
+from autodiff.core import Operand, Tensor, as_operand
 from autodiff.devices import Device
 from autodiff.dtypes import DType
 from autodiff.ops.declare import require

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor
-from autodiff.core import Operand, wrap
+from autodiff.core import Operand, Tensor, wrap
 from autodiff.counts import require_count
 from autodiff.serialization import File, replacing
 

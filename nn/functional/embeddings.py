@@ -1,8 +1,7 @@
 """Looking up rows by their indices."""
 
 import autodiff as ad
-from autodiff import Tensor
-from autodiff.core import Operand, as_operand
+from autodiff.core import Operand, Tensor, as_operand
 from autodiff.kernels import Lookup
 from autodiff.ops.index.gathering import as_index
 from autodiff.ops.index.lookups import gather_along

@@ -1,7 +1,6 @@
 """Dense layers."""
 
-from autodiff import Tensor
-from autodiff.core import as_operand
+from autodiff.core import Tensor, as_operand
 from autodiff.kernels import REGISTRY
 from autodiff.ops.neural import linear as ops
 from autodiff.ops.tensors.conversion import operands_like

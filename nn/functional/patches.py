@@ -5,8 +5,7 @@ import math
 
 import numpy as np
 
-from autodiff import Tensor
-from autodiff.core import as_operand, wrap
+from autodiff.core import Tensor, as_operand, wrap
 from autodiff.kernels import Lookup, Shuffle
 from autodiff.kernels.stencils import Patches
 from autodiff.ops.index.lookups import gather_along

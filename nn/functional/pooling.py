@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import autodiff as ad
-from autodiff import Tensor
-from autodiff.core import as_operand
+from autodiff.core import Tensor, as_operand
 from autodiff.kernels import Windows
 from autodiff.kernels.windows import adaptive_windows, sliding_windows
 from autodiff.ops.neural import pooling as ops

@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 
 import autodiff as ad
-from autodiff import Tensor
-from autodiff.core import as_operand
+from autodiff.core import Tensor, as_operand
 from autodiff.kernels import Windows
 from autodiff.ops.neural import pooling as ops
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autodiff import Tensor
-from autodiff.core import as_operand
+from autodiff.core import Tensor, as_operand
 from autodiff.ops.neural import resampling as ops
 from autodiff.ops.shape.views import _reshape
 from autodiff.ops.tensors.conversion import constant_on_device_of, operands_like

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodiff import Tensor
-from autodiff.core import as_operand
+from autodiff.core import Tensor, as_operand
 from autodiff.counts import require_count
 from autodiff.inspection.observer import Application, Observer, tensors_in
 from autodiff.inspection.text import Table

@@ -4,8 +4,7 @@ import math
 from typing import Any
 
 import autodiff as ad
-from autodiff import Tensor
-from autodiff.core import as_operand
+from autodiff.core import Tensor, as_operand
 from autodiff.devices import Device
 from autodiff.dtypes import DType
 from autodiff.ops.neural.attention import attend, with_causal_mask

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from autodiff import Tensor
-from autodiff.core import mode
+from autodiff.core import Tensor, mode
 
 from ..functional.convolution import normalized_conv
 from ..functional.normalization import batch_norm

@@ -5,8 +5,7 @@ import operator
 from typing import Any
 
 import autodiff as ad
-from autodiff import Tensor
-from autodiff.core import Operand, as_operand
+from autodiff.core import Operand, Tensor, as_operand
 from autodiff.devices import Device
 from autodiff.dtypes import DType
 from autodiff.extending import refuse_overrides

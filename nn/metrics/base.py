@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import Tensor
-from autodiff.core import Operand
+from autodiff.core import Operand, Tensor
 
 
 class Metric:

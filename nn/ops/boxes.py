@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import autodiff as ad
-from autodiff import Tensor
-from autodiff.core import Operand, as_operand
+from autodiff.core import Operand, Tensor, as_operand
 from autodiff.ops.shape.padding import pad
 
 __all__ = [

@@ -9,8 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import autodiff as ad
-from autodiff import Tensor
-from autodiff.core import Operand, as_operand
+from autodiff.core import Operand, Tensor, as_operand
 from autodiff.ops.declare import require
 from autodiff.ops.neural.regions import best_in_bins, sum_bins
 from autodiff.ops.tensors.conversion import operands_like

@@ -5,8 +5,7 @@ import math
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor
-from autodiff.core import as_operand
+from autodiff.core import Tensor, as_operand
 from autodiff.ops.neural import suppression as ops
 
 from .boxes import as_boxes

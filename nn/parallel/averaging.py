@@ -15,7 +15,7 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor, marks
 from autodiff.autograd.engine import BackwardPass, Gradients
-from autodiff.core import ArrayOp, Node, Pause, all_writable, conjugated, wrap
+from autodiff.core import ArrayOp, Node, Pause, all_writable, conjugated, nodes_behind, wrap
 from autodiff.ops.effects import assumed, effect, forbid_replay, recorder
 
 from ..distributed import ranks
@@ -31,20 +31,9 @@ marks.library(__file__, trusted=True)
 
 def _last_users(roots: Sequence[Node]) -> dict[Node, Node]:
     """Each leaf under `roots`, with the last node that the backward pass visits among those that use it."""
-    users = {root: root for root in roots if root.op is None}
-    seen, stack = set(roots), list(roots)
-    while stack:
-        node = stack.pop()
-        for parent in node.parents:
-            if parent is None:
-                continue
-            if parent.op is None:
-                if parent not in users or node.number < users[parent].number:
-                    users[parent] = node
-            elif parent not in seen:
-                seen.add(parent)
-                stack.append(parent)
-    return users
+    latest_first = sorted(nodes_behind(roots), key=lambda node: -node.number)
+    users = {parent: node for node in latest_first for parent in node.parents if parent and parent.op is None}
+    return users | {root: root for root in roots if root.op is None}
 
 
 def _weight() -> np.ndarray:

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor
 from autodiff.autograd import register_backward_hook
-from autodiff.core import writable
+from autodiff.core import Tensor, writable
 from autodiff.devices import Device
 
 from ..distributed import ranks

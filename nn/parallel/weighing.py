@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor
-from autodiff.core import Node, wrap
+from autodiff.core import Node, Tensor, wrap
 
 from ..distributed import ranks
 from ..objective.terms import Term, find_terms, terms_of, with_numbers

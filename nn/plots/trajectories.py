@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor
-from autodiff.core import Operand
+from autodiff.core import Operand, Tensor
 from autodiff.counts import require_count
 from autodiff.inspection.text import Table, short
 

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import autodiff as ad
 from autodiff.numpy import calls, ufuncs
-from autodiff.numpy.table import values_of
+from autodiff.numpy.forms import values_of
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor
 
 SHAPES = {"s": (), "u": (3,), "v": (5,), "m": (3, 4), "q": (3, 3), "t": (2, 3, 4)}

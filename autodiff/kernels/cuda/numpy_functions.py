@@ -13,7 +13,6 @@ import cupy
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels.arrays import is_one_number, mixed_devices, no_gpu_form
 from autodiff.kernels.cuda import elementwise, lookups, matmul, runtime
 from autodiff.kernels.cuda.array import ALIGNMENT, CudaArray, layout_of
@@ -192,7 +191,7 @@ def call_ufunc(ufunc: np.ufunc, method: str, args: tuple, options: dict) -> Any:
         raise no_gpu_form(f"{ufunc.__name__}.{method}")
     if ufunc is np.vecdot:
         return (args[0].conj() * args[1]).sum(-1)
-    if ufunc is np.matmul and args[0].dtype == args[1].dtype in KERNEL_FLOATS and min(x.ndim for x in args) > 1:
+    if ufunc is np.matmul and args[0].dtype == args[1].dtype in dtypes.KERNEL_FLOATS and min(x.ndim for x in args) > 1:
         return matmul.matmul(*args)
     if ufunc in _DIVISIONS:
         return _divided(ufunc, *args, **options)

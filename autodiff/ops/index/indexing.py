@@ -10,7 +10,6 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, Total, as_operand, primitive, wrap
-from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import DeviceArray, Lookup, Planned, check_indices
 from autodiff.ops.declare import method
 from autodiff.ops.elementwise import check_broadcast
@@ -43,7 +42,7 @@ def gather_rows(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
     """x[indices], for int64 arrays that broadcast together and index the leading axes."""
     if len(indices) == 1:
         return kernels.take(x, indices[0], _ROWS)
-    if type(x) is Planned and x.dtype in KERNEL_FLOATS and x.flags.c_contiguous:
+    if type(x) is Planned and x.dtype in dtypes.KERNEL_FLOATS and x.flags.c_contiguous:
         shape = np.broadcast_shapes(*(index.shape for index in indices)) + x.shape[len(indices) :]
         return kernels.take(*_as_rows(x, indices), _ROWS).reshape(shape)
     try:

@@ -8,7 +8,6 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive, wrap
-from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import Lookup, tuning
 from autodiff.ops.declare import Scalar, axis, method, op
 from autodiff.ops.elementwise import check_broadcast
@@ -179,7 +178,7 @@ def scatter(
     """A copy after `scatter_`, the reverse of `gather`: out[index[i, j], j] = src[i, j] for dim 0."""
     index = as_index(index, "scatter")
     plain = value is None and reduce is None
-    native = input.dtype in KERNEL_FLOATS and input.numel() >= tuning.NATIVE_LOOKUP_ELEMENTS
+    native = input.dtype in dtypes.KERNEL_FLOATS and input.numel() >= tuning.NATIVE_LOOKUP_ELEMENTS
     how = element_lookup(input, dim, index, "scatter") if plain and native else None
     if how and isinstance(src, Tensor) and src.shape == index.shape:
         return write_along(input, _source(src, input, "scatter"), index, how=how)

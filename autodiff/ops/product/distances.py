@@ -6,7 +6,6 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, primitive
-from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import Formula, tuning
 from autodiff.ops.declare import function
 from autodiff.ops.elementwise import check_broadcast, promoted
@@ -100,6 +99,6 @@ def cdist(x1: Operand, x2: Operand, p: float = 2.0, compute_mode: str | None = N
         raise ValueError(f"cdist: expected real tensors and p of 0 or more, got {a.dtype} and p = {p}")
     stack = a.shape[:-2] if b.ndim == 2 else check_broadcast("cdist", a.shape[:-2], b.shape[:-2])
     if p == 2:
-        return _euclidean(a, b)[0] if a.dtype in KERNEL_FLOATS else _euclidean_composite(a, b)
+        return _euclidean(a, b)[0] if a.dtype in dtypes.KERNEL_FLOATS else _euclidean_composite(a, b)
     step = 1 + tuning.DIFFERENCE_ELEMENTS // (math.prod(stack + b.shape[-2:]) or 1)
     return cat([_norms(rows.unsqueeze(-2) - b.unsqueeze(-3), p) for rows in a.split(step, -2)], -2)

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import Tensor
-from autodiff.core import wrap
+from autodiff.core import Tensor, wrap
 from autodiff.serialization import replacing
 
 from ..collate import default_collate

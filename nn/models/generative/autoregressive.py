@@ -6,8 +6,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import autodiff as ad
-from autodiff import Tensor
-from autodiff.core import Operand, as_operand
+from autodiff.core import Operand, Tensor, as_operand
 from autodiff.counts import require_count, require_counts
 from autodiff.ops.declare import require
 

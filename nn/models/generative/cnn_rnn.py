@@ -4,8 +4,7 @@
 """
 
 import autodiff as ad
-from autodiff import Tensor
-from autodiff.core import as_operand
+from autodiff.core import Tensor, as_operand
 from autodiff.counts import require_counts
 
 from ... import functional as F

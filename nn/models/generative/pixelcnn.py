@@ -1,8 +1,7 @@
 """PixelCNN (van den Oord et al., 2016): images, a pixel at a time, by masked convolutions."""
 
 import autodiff as ad
-from autodiff import Tensor
-from autodiff.core import Operand
+from autodiff.core import Operand, Tensor
 from autodiff.counts import require_counts
 
 from ... import functional as F
