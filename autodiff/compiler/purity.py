@@ -76,7 +76,7 @@ def _is_pure_code(value: object) -> bool:
     name = getattr(value, "__name__", "")
     if name in _IMPURE_BUILTINS and value is getattr(builtins, name):
         return False
-    if module.startswith("numpy") and _NUMPY_FILES.fullmatch(name):
+    if module.partition(".")[0] == "numpy" and _NUMPY_FILES.fullmatch(name):
         return False
     is_known = _TRUSTED_MODULES.match(module) or _PURE_MODULES.match(module)
     return bool(is_known) or value is threading.get_ident or is_trusted(marks.namespace_of(value))
@@ -89,9 +89,8 @@ def why_unreplayable(value: object) -> str | None:
     if isinstance(value, type):
         pure = all(map(_is_pure_code, filter(is_native, value.__mro__)))
     elif isinstance(value, types.FunctionType):
-        pure = value is not importlib.import_module and (
-            not (value.__module__ or "").startswith("numpy") or _is_pure_code(value)
-        )
+        is_numpys = (value.__module__ or "").partition(".")[0] == "numpy"
+        pure = value is not importlib.import_module and (not is_numpys or _is_pure_code(value))
     elif all(base in _WATCHABLE for base in filter(is_native, type(value).__mro__)):
         return None
     elif callable(value):

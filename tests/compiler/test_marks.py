@@ -28,6 +28,13 @@ def test_compile_watches_a_users_module_with_one_of_our_names(name):
     assert compiled(ad.ones(1)).item() == 3
 
 
+def test_a_module_whose_name_starts_as_numpys_does_is_not_numpys():
+    helpers = module_named("numpy_helpers", "def doubled(x): return x * 2")
+    doubled = helpers["doubled"]
+    compiled = ad.compile(lambda x: doubled(x), fullgraph=True)
+    assert [compiled(ad.ones(1)).item() for _ in range(3)] == [2, 2, 2]
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_an_op_in_such_a_module_is_not_built_in(name):
     before = dict(OPS)
