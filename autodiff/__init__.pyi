@@ -9,8 +9,6 @@ import numpy as np
 from numpy import dtype as dtype
 from numpy import iinfo as iinfo
 
-import nn as nn
-import optim as optim
 from autodiff import amp as amp
 from autodiff import autograd as autograd
 from autodiff import backends as backends
@@ -622,7 +620,12 @@ def cumsum(input: Operand, *, axis: builtins.int, dtype: DType = None, out: Tens
 def deg2rad(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """Degrees as radians."""
 
+@overload
 def det(A: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The determinant (...) of each matrix (..., n, n)."""
+
+@overload
+def det(*, input: Operand, out: Tensor | None = None) -> Tensor:
     """The determinant (...) of each matrix (..., n, n)."""
 
 def detach(input: Operand, *, out: Tensor | None = None) -> Tensor:
@@ -1131,10 +1134,20 @@ def masked_select(input: Operand, mask: Operand, *, out: Tensor | None = None) -
 def matmul(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """(..., m, k) @ (..., k, n), with the leading axes broadcast. A vector counts as one row, or one column."""
 
+@overload
 def matrix_exp(A: Operand, *, out: Tensor | None = None) -> Tensor:
     """I + A + A²/2! + ... for each matrix (..., n, n)."""
 
+@overload
+def matrix_exp(*, input: Operand, out: Tensor | None = None) -> Tensor:
+    """I + A + A²/2! + ... for each matrix (..., n, n)."""
+
+@overload
 def matrix_power(A: Operand, n: builtins.int, *, out: Tensor | None = None) -> Tensor:
+    """Each matrix (..., m, m) multiplied by itself n times; for negative n, its inverse."""
+
+@overload
+def matrix_power(*, input: Operand, n: builtins.int, out: Tensor | None = None) -> Tensor:
     """Each matrix (..., m, m) multiplied by itself n times; for negative n, its inverse."""
 
 @overload
@@ -1739,7 +1752,12 @@ def signbit(input: Operand, *, out: Tensor | None = None) -> Tensor:
 def sinc(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """sin(π · input) / (π · input), and 1 at 0."""
 
+@overload
 def slogdet(A: Operand, *, out: Sequence[Tensor] | Tensor | None = None) -> SignedLog:
+    """The sign and the logarithm of the magnitude of `det`, without overflow; 0 and -inf for a singular matrix."""
+
+@overload
+def slogdet(*, input: Operand, out: Sequence[Tensor] | Tensor | None = None) -> SignedLog:
     """The sign and the logarithm of the magnitude of `det`, without overflow; 0 and -inf for a singular matrix."""
 
 @overload
@@ -2118,3 +2136,12 @@ def zeros(
     out: Tensor | None = None,
 ) -> Tensor:
     """Zeros of the given shape. Like every factory, it takes `dtype`, `device` and `requires_grad`."""
+
+MYPY = False
+if MYPY:
+    import nn as nn
+    import optim as optim
+else:
+    from .. import nn as nn
+    from .. import optim as optim
+del MYPY

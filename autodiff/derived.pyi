@@ -478,7 +478,12 @@ def ihfftn(
 ) -> Tensor:
     """Over all or several axes: the first n // 2 + 1 terms of the Hermitian signal with a real spectrum."""
 
+@overload
 def inverse(A: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The inverse of each matrix (..., n, n). To apply it to something, `solve` is faster and more accurate."""
+
+@overload
+def inverse(*, input: Operand, out: Tensor | None = None) -> Tensor:
     """The inverse of each matrix (..., n, n). To apply it to something, `solve` is faster and more accurate."""
 
 def irfft(
@@ -761,11 +766,27 @@ def negative(input: Operand, *, out: Tensor | None = None) -> Tensor:
 def not_equal(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """Whether input differs from other, element by element."""
 
+@overload
 def pinverse(
     A: Operand,
     rcond: Tolerance = None,
     hermitian: bool = False,
     *,
+    atol: Tolerance = None,
+    rtol: Tolerance = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The pseudoinverse (..., n, m) of A (..., m, n), with tolerances as in `matrix_rank`; `rcond` is `rtol`.
+
+    Derivatives hold the rank fixed, and take the singular values that are cut off for zeros.
+    """
+
+@overload
+def pinverse(
+    *,
+    input: Operand,
+    rcond: Tolerance = None,
+    hermitian: bool = False,
     atol: Tolerance = None,
     rtol: Tolerance = None,
     out: Tensor | None = None,

@@ -58,6 +58,7 @@ ad.cat([x, x], dim=1)
 ad.LongTensor([1, 2])
 ad.linalg.inv(x.T @ x)
 ad.linalg.svd(x).Vh
+ad.det(input=x.T @ x)
 ad.fft.rfft(x)
 ad.special.expit(x)
 F.conv1d(input=x[None], weight=ad.ones(1, 4, 1))
@@ -74,6 +75,10 @@ MISTAKES = ["x.summ()", "x.sum(dims=0)", "ad.relu()", "ad.linalg.invert(x)", "F.
 IMPORTS = [
     "from autodiff.nn import Linear",
     "from autodiff.nn.functional import relu",
+    "from autodiff.nn.data.transforms import Compose",
+    "from autodiff.nn.init import normal_",
+    "from autodiff.nn.parameter import Parameter",
+    "from autodiff.nn.utils.rnn import pad_sequence",
     "from autodiff.optim.lr_scheduler import StepLR",
     "from autodiff.utils.checkpoint import checkpoint",
     "from autodiff.utils.data import DataLoader",
@@ -217,6 +222,25 @@ def test_pyright_gives_each_result_its_real_type_and_finds_only_real_mistakes(tm
     for line in MISTAKES:
         with pytest.raises((AttributeError, TypeError)):
             run(line)
+
+
+def test_a_users_nn_and_optim_hide_nothing_from_editors(tmp_path):
+    for name in ("nn.py", "optim.py"):
+        (tmp_path / name).write_text("MINE = True")
+    names = {"ad.nn": "Linear", "ad.nn.functional": "conv2d", "ad.optim": "SGD", "ad.optim.lr_scheduler": "StepLR"}
+    project, environment = jedi.Project(tmp_path, added_sys_path=[ROOT]), jedi.InterpreterEnvironment()
+    for space, name in names.items():
+        code = f"import autodiff as ad\n{space}.{name}("
+        assert jedi.Script(code, project=project, environment=environment).get_signatures(), space
+    reveals = "".join(f"reveal_type({space}.{name})\n" for space, name in names.items())
+    (tmp_path / "program.py").write_text(f"import autodiff as ad\n{reveals}")
+    found = pyright(tmp_path, tmp_path / "program.py")
+    assert [severity for _, _, severity, message in found if "Unknown" not in message] == ["information"] * 4, found
+
+
+def test_pyright_takes_a_functions_static_methods(tmp_path):
+    methods = [f"    @staticmethod\n    def {name}(ctx, x): return x" for name in ("forward", "backward")]
+    assert analysed(tmp_path, "\n".join(["class Same(ad.autograd.Function):", *methods]).splitlines()) == ({}, {})
 
 
 @pytest.mark.large

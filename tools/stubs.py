@@ -48,12 +48,18 @@ NAMESPACES = {
     "optim.lr_scheduler": (),
 }
 # PyTorch's import paths, which autodiff/compat/paths.py answers at run time, each with the module that it stands for.
+SUBMODULES = {
+    "nn": "functional init metrics models ops parallel parameter plots search",
+    "nn.data": "datasets",
+    "nn.data.transforms": "functional",
+    "nn.utils": "parametrizations parametrize rnn",
+    "optim": "lr_scheduler optimizer",
+}
 PATHS = {
-    "autodiff/nn/__init__.pyi": "nn",
-    "autodiff/nn/data.pyi": "nn.data",
-    "autodiff/nn/functional.pyi": "nn.functional",
-    "autodiff/optim/__init__.pyi": "optim",
-    "autodiff/optim/lr_scheduler.pyi": "optim.lr_scheduler",
+    f"autodiff/{package.replace('.', '/')}/{leaf}.pyi": f"{package}.{leaf}".removesuffix(".__init__")
+    for package, leaves in SUBMODULES.items()
+    for leaf in ("__init__", *leaves.split())
+} | {
     "autodiff/utils/checkpoint.pyi": "autodiff.compat.utils.checkpoint",
     "autodiff/utils/data.pyi": "nn.data",
 }
@@ -197,9 +203,8 @@ def in_order(parameters: list[Parameter]) -> list[Parameter]:
 
 def with_other_keywords(signature: Signature) -> Iterator[Signature]:
     """Second spellings, such as `axis`, as further keywords; or as an overload where the parameter is required."""
-    spellings = declare._NUMPY_KEYWORDS | {
-        other: name for name, others in declare._SYNONYMS.items() for other in others
-    }
+    synonyms = {other: name for name, others in declare._SYNONYMS.items() for other in others}
+    spellings = declare._NUMPY_KEYWORDS | synonyms | {"input": "A"}
     twins = [
         (name, signature.parameters[name].replace(name=other, kind=KEYWORD))
         for other, name in spellings.items()
@@ -465,6 +470,21 @@ def derived_stub(derived: dict[str, tuple[Any, types.ModuleType]]) -> str:
     return stub.text(doc, "".join(definitions))
 
 
+def by_place(text: str, file: str) -> str:
+    """A stub with relative imports of `nn` and `optim`, which a user's nn.py or optim.py cannot answer."""
+    package, *inner = Path(file).parts
+    if package != "autodiff":
+        return re.sub(rf"^from {package}\b\.?", "from " + "." * len(inner), text, flags=re.M)
+    pattern = r"^(?:import (?:nn|optim) as \w+|from (?:nn|optim)[\w.]* import \*)\n"
+    if not (lines := re.findall(pattern, text, flags=re.M)):
+        return text
+    # Editors follow a relative import out of the package. mypy refuses to, and alone takes `MYPY` for true.
+    dots = "." * (len(inner) + 1)
+    relative = [f"from {dots}" + (line.removeprefix("from ") if line[0] == "f" else f" {line}") for line in lines]
+    branches = [textwrap.indent("".join(branch), "    ") for branch in (lines, relative)]
+    return re.sub(pattern, "", text, flags=re.M) + "\nMYPY = False\nif MYPY:\n{}else:\n{}del MYPY\n".format(*branches)
+
+
 def formatted(text: str, file: str) -> str:
     # Ruff knows our modules by their files, and a stub-only one may not have been written yet.
     ours = f"lint.isort.known-first-party={list(PACKAGES)}"
@@ -485,8 +505,8 @@ def stubs() -> dict[str, str]:
         texts[path.replace(".", "/") + ending] = namespace_stub(path, derived)
     for path, text in ((METHODS, methods_stub()), (DERIVED, derived_stub(derived))):
         texts[f"{path.replace('.', '/')}.pyi"] = text
-    paths = {file: f"{HEADER}from {module} import *\n" for file, module in PATHS.items()}
-    return paths | {file: formatted(text, file) for file, text in texts.items()}
+    texts |= {file: f"{HEADER}from {module} import *\n" for file, module in PATHS.items()}
+    return {file: formatted(by_place(text, file), file) for file, text in texts.items()}
 
 
 def main() -> None:
@@ -495,7 +515,7 @@ def main() -> None:
             continue
         if "--check" in sys.argv:
             sys.exit(f"{file} is stale: run `make stubs`")
-        (ROOT / file).parent.mkdir(exist_ok=True)
+        (ROOT / file).parent.mkdir(parents=True, exist_ok=True)
         (ROOT / file).write_text(text, "utf-8")
 
 

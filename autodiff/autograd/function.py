@@ -290,12 +290,13 @@ class Function:
 
     forward: Callable[..., Any]
 
-    @classmethod
-    def backward(cls, ctx: Any, *gradients: Any) -> Any:
+    def _backward(cls: Any, ctx: Any, *gradients: Any) -> Any:
         """A gradient, or None, for each argument of `forward`. A subclass defines this or, by another name, `vjp`."""
         if not hasattr(cls, "vjp"):
             raise NotImplementedError(f"{cls.__name__} defines no backward method")
         return cls.vjp(ctx, *gradients)
+
+    backward: Any = classmethod(_backward)  # untyped, or checkers would refuse a subclass's static method
 
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:

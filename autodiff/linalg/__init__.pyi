@@ -2,6 +2,7 @@
 """Linear algebra on batches of real or complex matrices (..., m, n), differentiable to any order."""
 
 from collections.abc import Sequence
+from typing import overload
 
 from autodiff.core.tensor import Operand, Tensor
 from autodiff.dtypes import DType
@@ -19,45 +20,102 @@ from autodiff.linalg.predicates import is_unitary as is_unitary
 from autodiff.linalg.rank import LeastSquares, Tolerance
 from autodiff.linalg.spectra import SVD, Eigen
 
+@overload
 def cholesky(A: Operand, *, upper: bool = False, out: Tensor | None = None) -> Tensor:
     """Lower triangular L with A = L Lᴴ, or Lᴴ if `upper`, for positive definite A (..., n, n).
 
     Only that triangle of A is read, and the gradient is Hermitian.
     """
 
+@overload
+def cholesky(*, input: Operand, upper: bool = False, out: Tensor | None = None) -> Tensor:
+    """Lower triangular L with A = L Lᴴ, or Lᴴ if `upper`, for positive definite A (..., n, n).
+
+    Only that triangle of A is read, and the gradient is Hermitian.
+    """
+
+@overload
 def cond(A: Operand, p: float | str | None = None, *, out: Tensor | None = None) -> Tensor:
+    """The condition number ‖A‖ ‖A⁻¹‖ of each matrix in the `matrix_norm` p (default 2); inf if A is singular."""
+
+@overload
+def cond(*, input: Operand, p: float | str | None = None, out: Tensor | None = None) -> Tensor:
     """The condition number ‖A‖ ‖A⁻¹‖ of each matrix in the `matrix_norm` p (default 2); inf if A is singular."""
 
 def cross(input: Operand, other: Operand, *, dim: int = -1, out: Tensor | None = None, axis: int = -1) -> Tensor:
     """The cross product of the 3-vectors along `dim`, broadcast."""
 
+@overload
 def det(A: Operand, *, out: Tensor | None = None) -> Tensor:
     """The determinant (...) of each matrix (..., n, n)."""
 
+@overload
+def det(*, input: Operand, out: Tensor | None = None) -> Tensor:
+    """The determinant (...) of each matrix (..., n, n)."""
+
+@overload
 def diagonal(A: Operand, *, offset: int = 0, dim1: int = -2, dim2: int = -1, out: Tensor | None = None) -> Tensor:
     """A view of the diagonal of each matrix, as the last axis."""
 
+@overload
+def diagonal(*, input: Operand, offset: int = 0, dim1: int = -2, dim2: int = -1, out: Tensor | None = None) -> Tensor:
+    """A view of the diagonal of each matrix, as the last axis."""
+
+@overload
 def eig(A: Operand, *, out: Sequence[Tensor] | Tensor | None = None) -> Eigen:
     """Complex eigenvalues (..., n), in no set order, and eigenvectors of length 1, as columns, of A (..., n, n)."""
 
+@overload
+def eig(*, input: Operand, out: Sequence[Tensor] | Tensor | None = None) -> Eigen:
+    """Complex eigenvalues (..., n), in no set order, and eigenvectors of length 1, as columns, of A (..., n, n)."""
+
+@overload
 def eigh(A: Operand, UPLO: str = "L", *, out: Sequence[Tensor] | Tensor | None = None) -> Eigen:
     """Rising real eigenvalues (..., n) and orthonormal eigenvectors, as columns, of Hermitian A (..., n, n).
 
     Only the triangle `UPLO` is read, and the gradient is Hermitian.
     """
 
+@overload
+def eigh(*, input: Operand, UPLO: str = "L", out: Sequence[Tensor] | Tensor | None = None) -> Eigen:
+    """Rising real eigenvalues (..., n) and orthonormal eigenvectors, as columns, of Hermitian A (..., n, n).
+
+    Only the triangle `UPLO` is read, and the gradient is Hermitian.
+    """
+
+@overload
 def eigvals(A: Operand, *, out: Tensor | None = None) -> Tensor:
     """The eigenvalues of `eig` alone."""
 
+@overload
+def eigvals(*, input: Operand, out: Tensor | None = None) -> Tensor:
+    """The eigenvalues of `eig` alone."""
+
+@overload
 def eigvalsh(A: Operand, UPLO: str = "L", *, out: Tensor | None = None) -> Tensor:
     """The eigenvalues of `eigh` alone."""
 
+@overload
+def eigvalsh(*, input: Operand, UPLO: str = "L", out: Tensor | None = None) -> Tensor:
+    """The eigenvalues of `eigh` alone."""
+
+@overload
 def frobenius_product(A: Operand, B: Operand, *, out: Tensor | None = None) -> Tensor:
     """A : B = trace(Aᴴ B), of shape (...), for matrices (..., m, n)."""
 
+@overload
+def frobenius_product(*, input: Operand, B: Operand, out: Tensor | None = None) -> Tensor:
+    """A : B = trace(Aᴴ B), of shape (...), for matrices (..., m, n)."""
+
+@overload
 def inv(A: Operand, *, out: Tensor | None = None) -> Tensor:
     """The inverse of each matrix (..., n, n). To apply it to something, `solve` is faster and more accurate."""
 
+@overload
+def inv(*, input: Operand, out: Tensor | None = None) -> Tensor:
+    """The inverse of each matrix (..., n, n). To apply it to something, `solve` is faster and more accurate."""
+
+@overload
 def lstsq(
     A: Operand,
     B: Operand,
@@ -72,10 +130,35 @@ def lstsq(
     A of full rank ("gels"), or both and the singular values ("gelsd", "gelss").
     """
 
+@overload
+def lstsq(
+    *,
+    input: Operand,
+    B: Operand,
+    rcond: float | None = None,
+    driver: str | None = None,
+    out: Sequence[Tensor] | Tensor | None = None,
+) -> LeastSquares:
+    """The smallest X that minimises ‖A X - B‖, for A (..., m, n) and B (..., m, k) or (..., m), by the SVD.
+
+    `driver` picks which other results are not empty: the rank ("gelsy", the default), the squared residuals of a tall
+    A of full rank ("gels"), or both and the singular values ("gelsd", "gelss").
+    """
+
+@overload
 def lu(A: Operand, *, pivot: bool = True, out: Sequence[Tensor] | Tensor | None = None) -> PLU:
     """A = P L U for A (..., m, n): a permutation (..., m, m), L (..., m, k) with a unit diagonal, and U (..., k, n)."""
 
+@overload
+def lu(*, input: Operand, pivot: bool = True, out: Sequence[Tensor] | Tensor | None = None) -> PLU:
+    """A = P L U for A (..., m, n): a permutation (..., m, m), L (..., m, k) with a unit diagonal, and U (..., k, n)."""
+
+@overload
 def lu_factor(A: Operand, *, pivot: bool = True, out: Sequence[Tensor] | Tensor | None = None) -> PackedLU:
+    """L and U packed in one matrix (..., m, n), and the row swaps (..., min(m, n)) counted from 1: for `lu_solve`."""
+
+@overload
+def lu_factor(*, input: Operand, pivot: bool = True, out: Sequence[Tensor] | Tensor | None = None) -> PackedLU:
     """L and U packed in one matrix (..., m, n), and the row swaps (..., min(m, n)) counted from 1: for `lu_solve`."""
 
 def lu_solve(
@@ -83,9 +166,15 @@ def lu_solve(
 ) -> Tensor:
     """`solve` for matrices B, from what `lu_factor` gave for A. With `adjoint`, Aᴴ stands in for A."""
 
+@overload
 def matrix_exp(A: Operand, *, out: Tensor | None = None) -> Tensor:
     """I + A + A²/2! + ... for each matrix (..., n, n)."""
 
+@overload
+def matrix_exp(*, input: Operand, out: Tensor | None = None) -> Tensor:
+    """I + A + A²/2! + ... for each matrix (..., n, n)."""
+
+@overload
 def matrix_norm(
     A: Operand,
     ord: float | str = "fro",
@@ -103,11 +192,49 @@ def matrix_norm(
     sum of magnitudes in a column or a row); -2, -1 and -inf take the smallest in place of the largest.
     """
 
+@overload
+def matrix_norm(
+    *,
+    input: Operand,
+    ord: float | str = "fro",
+    dim: Sequence[int] = (-2, -1),
+    keepdim: bool = False,
+    dtype: DType = None,
+    out: Tensor | None = None,
+    axis: Sequence[int] = (-2, -1),
+    keepdims: bool = False,
+) -> Tensor:
+    """A norm of the matrices whose rows and columns are the two axes `dim`.
+
+    ord: "fro" (Frobenius), "nuc" (the sum of the singular values), 2 (the largest of them), 1 or inf (the largest
+    sum of magnitudes in a column or a row); -2, -1 and -inf take the smallest in place of the largest.
+    """
+
+@overload
 def matrix_power(A: Operand, n: int, *, out: Tensor | None = None) -> Tensor:
     """Each matrix (..., m, m) multiplied by itself n times; for negative n, its inverse."""
 
+@overload
+def matrix_power(*, input: Operand, n: int, out: Tensor | None = None) -> Tensor:
+    """Each matrix (..., m, m) multiplied by itself n times; for negative n, its inverse."""
+
+@overload
 def matrix_rank(
     A: Operand, *, atol: Tolerance = None, rtol: Tolerance = None, hermitian: bool = False, out: Tensor | None = None
+) -> Tensor:
+    """How many singular values of each matrix (..., m, n) exceed max(atol, rtol * the largest).
+
+    Without a positive `atol`, `rtol` defaults to max(m, n) times the dtype's precision.
+    """
+
+@overload
+def matrix_rank(
+    *,
+    input: Operand,
+    atol: Tolerance = None,
+    rtol: Tolerance = None,
+    hermitian: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """How many singular values of each matrix (..., m, n) exceed max(atol, rtol * the largest).
 
@@ -130,6 +257,7 @@ def norm(
 ) -> Tensor:
     """`vector_norm` over one axis, or `matrix_norm` over two. With neither `ord` nor `dim`: the 2-norm of it all."""
 
+@overload
 def pinv(
     A: Operand,
     rcond: Tolerance = None,
@@ -144,6 +272,22 @@ def pinv(
     Derivatives hold the rank fixed, and take the singular values that are cut off for zeros.
     """
 
+@overload
+def pinv(
+    *,
+    input: Operand,
+    rcond: Tolerance = None,
+    hermitian: bool = False,
+    atol: Tolerance = None,
+    rtol: Tolerance = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The pseudoinverse (..., n, m) of A (..., m, n), with tolerances as in `matrix_rank`; `rcond` is `rtol`.
+
+    Derivatives hold the rank fixed, and take the singular values that are cut off for zeros.
+    """
+
+@overload
 def qr(A: Operand, mode: str = "reduced", *, out: Sequence[Tensor] | Tensor | None = None) -> QR:
     """A = Q R for A (..., m, n): orthonormal columns Q (..., m, k) and upper triangular R (..., k, n).
 
@@ -151,27 +295,76 @@ def qr(A: Operand, mode: str = "reduced", *, out: Sequence[Tensor] | Tensor | No
     A to be independent.
     """
 
+@overload
+def qr(*, input: Operand, mode: str = "reduced", out: Sequence[Tensor] | Tensor | None = None) -> QR:
+    """A = Q R for A (..., m, n): orthonormal columns Q (..., m, k) and upper triangular R (..., k, n).
+
+    k is min(m, n), or m in mode "complete"; mode "r" leaves Q empty. Derivatives need the first min(m, n) columns of
+    A to be independent.
+    """
+
+@overload
 def slogdet(A: Operand, *, out: Sequence[Tensor] | Tensor | None = None) -> SignedLog:
     """The sign and the logarithm of the magnitude of `det`, without overflow; 0 and -inf for a singular matrix."""
 
+@overload
+def slogdet(*, input: Operand, out: Sequence[Tensor] | Tensor | None = None) -> SignedLog:
+    """The sign and the logarithm of the magnitude of `det`, without overflow; 0 and -inf for a singular matrix."""
+
+@overload
 def solve(A: Operand, B: Operand, *, left: bool = True, out: Tensor | None = None) -> Tensor:
     """X with A X = B, or X A = B if not `left`. A is (..., n, n); B is (..., n, k), or vectors (n,) or (..., n)."""
 
+@overload
+def solve(*, input: Operand, B: Operand, left: bool = True, out: Tensor | None = None) -> Tensor:
+    """X with A X = B, or X A = B if not `left`. A is (..., n, n); B is (..., n, k), or vectors (n,) or (..., n)."""
+
+@overload
 def solve_triangular(
     A: Operand, B: Operand, *, upper: bool, left: bool = True, unitriangular: bool = False, out: Tensor | None = None
 ) -> Tensor:
     """`solve` for matrices B, reading only one triangle of A; with `unitriangular`, its diagonal counts as ones."""
 
+@overload
+def solve_triangular(
+    *,
+    input: Operand,
+    B: Operand,
+    upper: bool,
+    left: bool = True,
+    unitriangular: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`solve` for matrices B, reading only one triangle of A; with `unitriangular`, its diagonal counts as ones."""
+
+@overload
 def spectral_radius(A: Operand, *, out: Tensor | None = None) -> Tensor:
     """The largest magnitude (...) of an eigenvalue of each matrix (..., n, n)."""
 
+@overload
+def spectral_radius(*, input: Operand, out: Tensor | None = None) -> Tensor:
+    """The largest magnitude (...) of an eigenvalue of each matrix (..., n, n)."""
+
+@overload
 def svd(A: Operand, full_matrices: bool = True, *, out: Sequence[Tensor] | Tensor | None = None) -> SVD:
     """A = U diag(S) Vh for A (..., m, n), with k = min(m, n) falling singular values S (..., k).
 
     U is (..., m, m) and Vh is (..., n, n), or without `full_matrices` (..., m, k) and (..., k, n).
     """
 
+@overload
+def svd(*, input: Operand, full_matrices: bool = True, out: Sequence[Tensor] | Tensor | None = None) -> SVD:
+    """A = U diag(S) Vh for A (..., m, n), with k = min(m, n) falling singular values S (..., k).
+
+    U is (..., m, m) and Vh is (..., n, n), or without `full_matrices` (..., m, k) and (..., k, n).
+    """
+
+@overload
 def svdvals(A: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The singular values of `svd` alone."""
+
+@overload
+def svdvals(*, input: Operand, out: Tensor | None = None) -> Tensor:
     """The singular values of `svd` alone."""
 
 def vecdot(x: Operand, y: Operand, *, dim: int = -1, out: Tensor | None = None, axis: int = -1) -> Tensor:
