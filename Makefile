@@ -47,7 +47,7 @@ notebooks: $(VENV)/.notebooks
 # The API reference, from the docstrings: open build/docs/index.html.
 # pdoc tries to run each .pyi, and falls back on the live objects where one imports a module that is only a stub.
 docs: $(VENV)/.docs
-	PYTHONWARNINGS='ignore:Error parsing type stubs' $(BIN)/pdoc --template-directory docs/template --output-directory build/docs autodiff '!autodiff.kernels' autodiff.nn autodiff.optim
+	PYTHONWARNINGS='ignore:Error parsing type stubs' $(BIN)/pdoc --template-directory docs/template --output-directory build/docs autodiff '!autodiff.kernels'
 
 bench: $(VENV)/.dev $(VENV)/.torch
 	$(BIN)/python benchmarks/models.py

@@ -61,14 +61,14 @@ def note_capture(base: Tensor) -> None:
 def release_captured(level: Any) -> bool:
     """Give the tensors that outlive a vmap with its samples in them their old values. Whether there were any."""
 
-    def survivors() -> list[tuple[Tensor, Tensor]]:
+    def outliving() -> list[tuple[Tensor, Tensor]]:
         alive = [(tensor, old) for reference, old in level.captured if (tensor := reference()) is not None]
         return [(tensor, old) for tensor, old in alive if _is_traced_at(tensor, level)]
 
-    if not survivors():
+    if not outliving():
         return False
     gc.collect()  # a temporary may hang on in a cycle
-    found = survivors()
+    found = outliving()
     for tensor, old in found:
         become(tensor, old)
         tensor._version += 1

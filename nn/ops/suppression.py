@@ -79,7 +79,7 @@ def _overlaps_with_worse(name: str, masks: Tensor, scores: Tensor, labels: Tenso
 
 
 def mask_nms(masks: Tensor, scores: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
-    """`batched_nms` by the overlap of masks (M, H, W): the indices of the survivors, best first."""
+    """`batched_nms` by the overlap of masks (M, H, W): the indices of those kept, best first."""
     if not iou_threshold >= 0:
         raise ValueError(f"mask_nms: iou_threshold cannot be negative, got {iou_threshold}")
     covers = _overlaps_with_worse("mask_nms", masks, scores, labels) > iou_threshold

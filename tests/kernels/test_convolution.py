@@ -202,7 +202,7 @@ def test_an_input_that_is_all_padding(check, draw):
     check(geometry, *operands(draw, geometry, 2, 3, 5))
 
 
-def test_warming_stays_inside_any_view(draw, rng):
+def test_prefetching_stays_inside_any_view(draw, rng):
     whole = draw(4, 6, 5, 7, order=(0, 2, 3, 1))
     assert prefetch.extent(describe(1, whole)) == whole.size
     for _ in range(200):
@@ -247,11 +247,11 @@ def test_a_nan_or_an_outlier_changes_no_output_whose_window_lacks_it(draw, rng, 
     for geometry, *sizes in hostile_layers(rng, method):
         x, weight, g = operands(draw, geometry, *sizes)
         bias, norm = draw(len(weight)), [abs(draw(len(weight))) for _ in range(4)]
-        finishing = {"eps": 0.5, "activation": kernel_activation("relu")}
+        epilogue = {"eps": 0.5, "activation": kernel_activation("relu")}
         for name, source, others, options in [
             ("conv", x, (weight, bias), {}),
             ("conv_input_gradient", g, (weight, None), {}),
-            ("normalized_conv", x, (weight, bias, g, *norm), finishing),
+            ("normalized_conv", x, (weight, bias, g, *norm), epilogue),
         ]:
             marks, spoiled = np.zeros(source.shape), source.copy()
             marks.flat[rng.integers(marks.size, size=rng.integers(1, 5))] = 1

@@ -37,5 +37,5 @@ def _nms_composite(boxes: Tensor, groups: Tensor, counts: Tensor, *, threshold: 
 
 @primitive(composite=_nms_composite, cpu_only=True)
 def nms(boxes: Array, groups: Array, counts: Array, *, threshold: float, limit: int) -> Array:
-    """The places (N, limit) of the survivors among the first `counts` of ranked boxes (N, M, 4), and then -1."""
+    """The places (N, limit) of the boxes kept among the first `counts` of ranked boxes (N, M, 4), and then -1."""
     return kernels.nms(boxes, groups, counts, threshold=threshold, limit=limit)

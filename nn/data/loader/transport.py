@@ -70,7 +70,7 @@ def _own_class(identity: int, name: str) -> type:
 
 
 class _Pickler(cloudpickle.Pickler):
-    """It also takes what multiprocessing can hand over, and notes the classes that no import would find."""
+    """It also takes what multiprocessing can send, and notes the classes that no import would find."""
 
     def __init__(self, file: io.BytesIO, **options: Any) -> None:
         self.dispatch_table = ChainMap(cloudpickle.Pickler.dispatch_table, ForkingPickler(file).dispatch_table)
