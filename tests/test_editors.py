@@ -232,6 +232,8 @@ def test_a_users_nn_and_optim_hide_nothing_from_editors(tmp_path):
     for space, name in names.items():
         code = f"import autodiff as ad\n{space}.{name}("
         assert jedi.Script(code, project=project, environment=environment).get_signatures(), space
+    code = "import autodiff.nn.functional as F\nF.conv2d("
+    assert jedi.Script(code, project=project, environment=environment).get_signatures()
     reveals = "".join(f"reveal_type({space}.{name})\n" for space, name in names.items())
     (tmp_path / "program.py").write_text(f"import autodiff as ad\n{reveals}")
     found = pyright(tmp_path, tmp_path / "program.py")

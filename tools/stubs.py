@@ -472,17 +472,19 @@ def derived_stub(derived: dict[str, tuple[Any, types.ModuleType]]) -> str:
 
 def by_place(text: str, file: str) -> str:
     """A stub with relative imports of `nn` and `optim`, which a user's nn.py or optim.py cannot answer."""
-    package, *inner = Path(file).parts
-    if package != "autodiff":
-        return re.sub(rf"^from {package}\b\.?", "from " + "." * len(inner), text, flags=re.M)
+    folders = Path(file).parent.parts
+    if folders[0] != "autodiff":
+        return re.sub(rf"^from {'[.]'.join(folders)}\b[.]?", "from .", text, flags=re.M)
     pattern = r"^(?:import (?:nn|optim) as \w+|from (?:nn|optim)[\w.]* import \*)\n"
     if not (lines := re.findall(pattern, text, flags=re.M)):
         return text
     # Editors follow a relative import out of the package. mypy refuses to, and alone takes `MYPY` for true.
-    dots = "." * (len(inner) + 1)
+    dots = "." * (len(folders) + 1)
     relative = [f"from {dots}" + (line.removeprefix("from ") if line[0] == "f" else f" {line}") for line in lines]
-    branches = [textwrap.indent("".join(branch), "    ") for branch in (lines, relative)]
-    return re.sub(pattern, "", text, flags=re.M) + "\nMYPY = False\nif MYPY:\n{}else:\n{}del MYPY\n".format(*branches)
+    # jedi reads both branches, and keeps the first `*` that it meets, but the last binding of a name.
+    test, *branches = ("not MYPY", relative, lines) if "*" in lines[0] else ("MYPY", lines, relative)
+    first, second = (textwrap.indent("".join(branch), "    ") for branch in branches)
+    return re.sub(pattern, "", text, flags=re.M) + f"\nMYPY = False\nif {test}:\n{first}else:\n{second}del MYPY\n"
 
 
 def formatted(text: str, file: str) -> str:

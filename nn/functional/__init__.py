@@ -13,10 +13,10 @@ from .embeddings import *
 from .linear import *
 from .margins import *
 from .normalization import *
-from .patches import *
 from .pooling import *
 from .regression import *
 from .resizing import *
+from .unfolding import *
 from .unpooling import *
 from .warping import *
 

@@ -11,8 +11,8 @@ from autodiff.ops.shape.views import _reshape
 from autodiff.ops.tensors.conversion import constant_on_device_of, operands_like
 
 from .convolution import conv2d
-from .patches import patches
 from .spatial import Size, check_float, per_axis
+from .unfolding import patches
 
 __all__ = ["affine_grid", "deform_conv2d", "grid_sample"]
 
