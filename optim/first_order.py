@@ -78,6 +78,8 @@ def _adagrad(maximize: bool, decay: bool) -> Rule:
 class Adagrad(FusedOptimizer):
     """G ← G + g², θ ← θ − lr·g / (√G + eps). At step t the rate is divided by 1 + (t − 1)·lr_decay."""
 
+    _nonnegative = "lr_decay", "initial_accumulator_value", "eps"
+
     def __init__(
         self,
         params: Params,
@@ -93,10 +95,6 @@ class Adagrad(FusedOptimizer):
         fused: bool | None = None,
     ) -> None:
         super().__init__(params, _options(locals()))
-
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
-        self._check_range(group, "lr_decay", "initial_accumulator_value", "eps")
 
     def _new_moment(self, parameter: Tensor, group: Group) -> Tensor:
         moment, value = super()._new_moment(parameter, group), group["initial_accumulator_value"]
@@ -124,6 +122,8 @@ def _adadelta(maximize: bool, decay: bool) -> Rule:
 class Adadelta(FusedOptimizer):
     """Δ = g·√(E[Δ²] + eps) / √(E[g²] + eps), θ ← θ − lr·Δ, where both averages decay by `rho`."""
 
+    _nonnegative, _shares = ("eps",), ("rho",)
+
     def __init__(
         self,
         params: Params,
@@ -138,11 +138,6 @@ class Adadelta(FusedOptimizer):
         differentiable: bool = False,
     ) -> None:
         super().__init__(params, _options(locals()))
-
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
-        self._check_range(group, "eps")
-        self._check_range(group, "rho", most=1)
 
     def _rule(self, group: Group) -> Rule:
         return _adadelta(group["maximize"], bool(group["weight_decay"]))
@@ -172,6 +167,8 @@ def _rmsprop(with_momentum: bool, centered: bool, maximize: bool, decay: bool) -
 class RMSprop(FusedOptimizer):
     """G ← alpha·G + (1 − alpha)·g², θ ← θ − lr·g / (√G + eps). `centered` takes the squared mean of g from G."""
 
+    _nonnegative, _shares = ("eps", "momentum"), ("alpha",)
+
     def __init__(
         self,
         params: Params,
@@ -187,11 +184,6 @@ class RMSprop(FusedOptimizer):
         differentiable: bool = False,
     ) -> None:
         super().__init__(params, _options(locals()))
-
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
-        self._check_range(group, "eps", "momentum")
-        self._check_range(group, "alpha", most=1)
 
     def _rule(self, group: Group) -> Rule:
         with_momentum, centered = bool(group["momentum"]), bool(group["centered"])

@@ -82,6 +82,10 @@ def _update(numbers: Any, *arrays: Any, formula: Formula, count: int) -> None:
 class FusedOptimizer(Optimizer):
     """An optimizer that is given by `_rule` and `_numbers`."""
 
+    # The options, besides `lr` and `weight_decay`, that may be any number from 0; and those from 0 to 1.
+    _nonnegative: tuple[str, ...] = ()
+    _shares: tuple[str, ...] = ()
+
     def _rule(self, group: Group) -> Rule:
         """The rule for a group's present options."""
         raise NotImplementedError
@@ -229,6 +233,7 @@ class FusedOptimizer(Optimizer):
         return state
 
     def _check_group(self, group: Group) -> None:
-        self._check_range(group, "lr", "weight_decay")
+        self._check_range(group, "lr", "weight_decay", *self._nonnegative)
+        self._check_range(group, *self._shares, most=1)
         if group["differentiable"]:
             raise ValueError(f"{self._name}: differentiable=True is not supported; write the update with ad.grad")
