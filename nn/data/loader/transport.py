@@ -20,6 +20,7 @@ import cloudpickle
 import numpy as np
 
 from autodiff import Tensor, kernels
+from autodiff.compiler.heap import reachable
 from autodiff.core import wrap
 
 # Smaller arrays cost less to copy than to send apart.
@@ -59,13 +60,9 @@ def unpack(frames: Frames) -> Any:
 @functools.lru_cache(maxsize=256)
 def _own_class(identity: int, name: str) -> type:
     """The class of this process that has this `id`."""
-    classes, seen = [object], set()
-    for cls in classes:
+    for cls in reachable([object], type.__subclasses__):
         if id(cls) == identity and cls.__qualname__ == name:
             return cls
-        if id(cls) not in seen:
-            seen.add(id(cls))
-            classes += type.__subclasses__(cls)
     raise TypeError(f"DataLoader: a worker sent a {name}, a class that it made itself; define it outside the data set")
 
 
