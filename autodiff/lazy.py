@@ -1,4 +1,4 @@
-"""Names of a package that are imported on first access."""
+"""Importing on first use: the names of a package, and optional dependencies."""
 
 import importlib
 from collections.abc import Callable
@@ -17,3 +17,11 @@ def lazy_names(namespace: dict[str, Any], homes: dict[str, str]) -> tuple[Callab
         return namespace[name]
 
     return load, lambda: sorted({*namespace, *homes})
+
+
+def optional_module(name: str, extra: str, need: str) -> Any:
+    """A module that one of tapegrad's extras installs. If it is missing, the error states the `need` and the cure."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ModuleNotFoundError(f"{need}: pip install 'tapegrad[{extra}]'") from error

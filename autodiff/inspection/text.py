@@ -1,9 +1,10 @@
 """Numbers and tables, for terminals and for notebooks."""
 
 import html
-import importlib
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+from autodiff.lazy import optional_module
 
 # Keeps notebooks from reading what lies between two dollar signs as mathematics.
 NO_MATHS = 'class="tex2jax_ignore mathjax_ignore"'
@@ -12,10 +13,7 @@ MOST_ROWS = 200
 
 def plotting_package(name: str) -> Any:
     """A module of the `plots` extra, or an error that says how to get it."""
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(f"pictures need {name}: pip install 'tapegrad[plots]', or print the text") from error
+    return optional_module(name, "plots", f"the text prints as it is, but pictures need {name}")
 
 
 def printable(text: Any) -> str:

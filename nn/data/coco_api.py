@@ -1,18 +1,16 @@
 """The way to pycocotools, which scores detections and codes masks."""
 
-import importlib
 import warnings
 from typing import Any
 
 import numpy as np
 
+from autodiff.lazy import optional_module
+
 
 def pycocotools(module: str) -> Any:
     """One of its modules: "coco", "cocoeval" or "mask"."""
-    try:
-        return importlib.import_module(f"pycocotools.{module}")
-    except ImportError as error:
-        raise ImportError("COCO's scores and masks need pycocotools: pip install 'tapegrad[detection]'") from error
+    return optional_module(f"pycocotools.{module}", "detection", "COCO's scores and masks need pycocotools")
 
 
 def encode_masks(masks: np.ndarray) -> list[dict]:

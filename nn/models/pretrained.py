@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.lazy import optional_module
 
 from ..data import transforms
 from ..module import Module
@@ -70,15 +71,12 @@ def _checkpoint(name: str, caller: str) -> _Checkpoint:
 
 def _download(repository: str, file: str, advice: str = "") -> Path:
     """A file of the hub, which keeps it in a cache that also serves without a network."""
+    # Its progress bars warn in a notebook that has no widgets, and then print as text.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")
+        download = optional_module("huggingface_hub", "hub", "published weights need huggingface_hub").hf_hub_download
     try:
-        # Its progress bars warn in a notebook that has no widgets, and then print as text.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "IProgress not found")
-            from huggingface_hub import hf_hub_download
-    except ImportError as error:
-        raise ImportError("published weights need huggingface_hub: pip install 'tapegrad[hub]'") from error
-    try:
-        return Path(hf_hub_download(repository, file))
+        return Path(download(repository, file))
     except OSError as error:
         raise ConnectionError(f"cannot get {file} of huggingface.co/{repository}{advice}. {error}") from error
 

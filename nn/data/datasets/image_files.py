@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from autodiff import dtypes
+from autodiff.lazy import optional_module
 
 from ..transforms.base import is_deep, is_pil, pillow, size_of
 
@@ -70,10 +71,7 @@ def _naming(path: str | os.PathLike) -> Iterator[None]:
 
 def _by_opencv(path: str | os.PathLike) -> np.ndarray:
     """Levels (H, W) or (H, W, 3). It turns a TIFF file by its tag, as Pillow does, and no other."""
-    try:
-        cv2 = importlib.import_module("cv2")
-    except ImportError as error:
-        raise ImportError(f"all the levels of {path} need OpenCV: pip install 'tapegrad[detection]'") from error
+    cv2 = optional_module("cv2", "detection", f"all the levels of {path} need OpenCV")
     _, pages = cv2.imdecodemulti(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
     if not pages:
         raise ValueError("it is damaged, cut short, or of a kind that OpenCV does not read")

@@ -11,6 +11,7 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor, dtypes, kernels
 from autodiff.core import wrap
+from autodiff.lazy import optional_module
 from autodiff.random import current_generator
 
 from ..collate import default_collate
@@ -29,11 +30,7 @@ Fill = float | Sequence[float]
 
 def pillow() -> Any:
     """The module PIL.Image."""
-    try:
-        import PIL.Image
-    except ImportError as error:
-        raise ImportError("image files and PIL images need Pillow: pip install 'tapegrad[images]'") from error
-    return PIL.Image
+    return optional_module("PIL.Image", "images", "image files and PIL images need Pillow")
 
 
 def is_pil(image: Any) -> bool:
