@@ -203,9 +203,8 @@ class FusedOptimizer(Optimizer):
 
     def _count(self, state: dict) -> float:
         """Add one to a parameter's count of steps, and return it."""
-        if "step" not in state:
-            state["step"] = wrap(np.float64(0))
-        step = state["step"]
+        if (step := state.get("step")) is None:
+            step = state["step"] = wrap(np.float64(0))
         count = float(step._array) + 1
         if step._storage is None and mode.journal is None:
             step._array = _ONE * count

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core import Node, Operand, Pause, Tensor, as_operand, feeds_on_transform, mode, refresh, wrap
+from autodiff.core import Node, Operand, Pause, Tensor, anywhere, as_operand, feeds_on_transform, mode, refresh, wrap
 from autodiff.kernels import fork_safe_lock
-from autodiff.kernels.arrays import ON_HOST
 from autodiff.ops.declare import method
 from autodiff.ops.effects import recorder
 from autodiff.ops.index.writes import write
@@ -108,8 +107,9 @@ accumulating = fork_safe_lock()
 
 
 def _accumulate(tensor: Tensor, gradient: Tensor) -> None:
-    is_alike = gradient._array.shape == tensor._array.shape and type(gradient._array) in ON_HOST
-    if tensor._grad is None and is_alike and type(tensor._array) in ON_HOST and not mode.intercepting:
+    new, old = gradient._array, tensor._array
+    is_alike = new.shape == old.shape and (type(new) is type(old) or new.device == old.device)
+    if tensor._grad is None and is_alike and not anywhere:
         tensor._grad = gradient
         return
     # A tensor without axes may take part in ops on another device.
@@ -151,7 +151,7 @@ def _backward(
         raise ValueError("backward: inputs is empty")
     retain = create_graph if retain_graph is None else retain_graph
     asked = roots, seeds, None if named is None else list(named), retain, create_graph
-    if mode.intercepting and (recording := recorder()):
+    if anywhere and (recording := recorder()):
         recording.require_items(_backward_hooks)
     found = _through_hooks([*_backward_hooks.values()], BackwardPass(*asked)) if _backward_hooks else gradients(*asked)
     before, mode.grad = mode.grad, create_graph

@@ -6,7 +6,7 @@ from autodiff.core.backward import Pause, Sweep, backpropagate, feeds_on_transfo
 from autodiff.core.gradients import Partial, Piece, Total, conjugated, sum_to
 from autodiff.core.handlers import ArrayOp, Handler, array_op, copy_array, without
 from autodiff.core.levels import Level, each_output, with_history
-from autodiff.core.modes import mode, using
+from autodiff.core.modes import anywhere, mode, using
 from autodiff.core.op import Primitive, primitive, saved_tensors
 from autodiff.core.storage import (
     Storage,
@@ -21,4 +21,5 @@ from autodiff.core.storage import (
     writable,
 )
 from autodiff.core.tape import OPS, Node, Op, nodes_behind, tick, writes
-from autodiff.core.tensor import Array, Operand, Tensor, Trace, as_operand, own_attributes, snapshot, wrap
+from autodiff.core.tensor import Operand, Tensor, Trace, as_operand, own_attributes, snapshot, wrap
+from autodiff.kernels.arrays import Array

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from autodiff.core.gradients import PIECES, Total, add, fit, run_hooks
 from autodiff.core.handlers import through_handlers
-from autodiff.core.modes import mode
+from autodiff.core.modes import anywhere, mode
 from autodiff.core.tape import Node, nodes_behind, writes
 from autodiff.kernels.quiet import ERROR_STATE, IGNORING_ERRORS
 
@@ -108,7 +108,7 @@ def _sweep(
     heap: list[tuple[int, Node]] = []
     found: dict[Node, Any] = {}
     cache: dict = {}
-    is_intercepted = bool(mode.intercepting)
+    is_intercepted = bool(anywhere and mode.intercepting)
 
     def send(parents: Sequence, gradients: Sequence, source: Node | None) -> None:
         if len(gradients) != len(parents):

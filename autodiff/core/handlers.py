@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from autodiff import kernels
 from autodiff.blocks import Block
-from autodiff.core.modes import mode, using
+from autodiff.core.modes import anywhere, mode, using
 from autodiff.core.tape import Node, Op
 from autodiff.kernels import quietly
 
@@ -30,10 +30,12 @@ class Handler(Block):
     allows_fusion = True
 
     def __enter__(self) -> Self:
-        handlers, intercepting = mode.handlers, mode.intercepting if self.intercepts else []
-        self._begin(self.values, partial(handlers.remove, self), partial(intercepting.remove, self))
+        handlers = mode.handlers
+        here, everywhere = (mode.intercepting, anywhere) if self.intercepts else ([], [])
+        self._begin(self.values, *[partial(stack.remove, self) for stack in (handlers, here, everywhere)])
         handlers += [self]  # not calls, after which Python would look for Ctrl-C
-        intercepting += [self]
+        here += [self]
+        everywhere += [self]
         return self
 
     def convert(self, op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -94,7 +96,7 @@ class ArrayOp(Op):
         self.name, self.forward = name, forward
 
     def __call__(self, *arrays: Any, **params: Any) -> Any:
-        if mode.intercepting:
+        if anywhere and mode.intercepting:
             return through_handlers("compute", run_forward, self, arrays, params)
         return self.forward(*arrays, **params)
 

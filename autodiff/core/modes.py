@@ -25,6 +25,8 @@ class _Mode(threading.local):
 
 
 mode = _Mode()
+# The intercepting handlers of all threads. Hot paths ask this first, since a thread-local costs a tenth of a scalar op.
+anywhere: list = []
 
 
 class using(Block):

@@ -23,7 +23,7 @@ from autodiff.core.dispatch import dispatch
 from autodiff.core.gradients import OfOutput, Partial
 from autodiff.core.handlers import copy_array, run_forward, through_handlers
 from autodiff.core.levels import pull_through
-from autodiff.core.modes import mode
+from autodiff.core.modes import anywhere, mode
 from autodiff.core.storage import link, storage_of
 from autodiff.core.tape import OPS, OUT, RESIDUALS, Node, Op
 from autodiff.core.tensor import Tensor, wrap
@@ -128,7 +128,7 @@ class Primitive(Op):
             return self.forward(*inputs, **params)
         if self.cpu_only and self.composite and any(isinstance(x, Tensor) and x.is_cuda for x in inputs):
             return self.composite(*inputs, **params)
-        if x._trace is not None or mode.intercepting:
+        if x._trace is not None or (anywhere and mode.intercepting):
             return dispatch(self, inputs, params)
         arrays: list = []
         parents: list = []
@@ -189,7 +189,8 @@ class Primitive(Op):
 
     def record(self, values: Sequence, parents: Sequence, params: dict, out: Any, residuals: Any = None) -> Any:
         """The node for `out`, or None if it has no gradient; a list of them if `out` is a tuple."""
-        saved = self.keeper(parents)((*values, out, residuals, None)) if self.saves else ()
+        keep = self.saves and (self._keepers.get(tuple(map(bool, parents))) or self.keeper(parents))
+        saved = keep((*values, out, residuals, None)) if keep else ()
         for name, i in self._shape_reads:
             params = {**params, name: values[i].shape}
         if self._reads_shapes:

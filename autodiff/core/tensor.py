@@ -10,7 +10,7 @@ from autodiff import dtypes
 from autodiff.coercion import check_unmasked, constructed, is_borrowable, to_array
 from autodiff.core import tape
 from autodiff.core.handlers import copy_array
-from autodiff.core.modes import mode
+from autodiff.core.modes import anywhere, mode
 from autodiff.core.storage import Recipe, Storage, refresh
 
 if TYPE_CHECKING:  # the attached methods, as `make stubs` writes them down
@@ -105,7 +105,7 @@ class Tensor(TensorMethods):
     @property
     def grad(self) -> "Tensor | None":
         """The sum of the gradients that `backward` has found, of this tensor's shape and dtype; assignable."""
-        for handler in mode.intercepting:
+        for handler in anywhere and mode.intercepting:
             handler.on_gradient(self, assigning=False)
         return self._grad
 
@@ -120,7 +120,7 @@ class Tensor(TensorMethods):
                 )
             if value.device is not self.device:
                 raise RuntimeError(f"grad: expected a tensor on {self.device}, got one on {value.device}")
-        for handler in mode.intercepting:
+        for handler in anywhere and mode.intercepting:
             handler.on_gradient(self, assigning=True)
         self._grad = value
 
@@ -133,7 +133,7 @@ class Tensor(TensorMethods):
             refresh(self)
             if self._trace is not None:
                 return self._trace.level.reveal(self._trace, asker)._values(asker)
-        for handler in mode.intercepting:
+        for handler in anywhere and mode.intercepting:
             handler.on_values(self, asker)
         return self._array
 
@@ -152,8 +152,6 @@ class Tensor(TensorMethods):
 
 # What may stand where a tensor is asked for.
 Operand: TypeAlias = Tensor | np.ndarray | np.generic | complex | Sequence[Any]
-# What a tensor holds. A NumPy scalar, an array on the GPU and a planned array all pass for one.
-Array: TypeAlias = np.ndarray
 _new = object.__new__
 
 

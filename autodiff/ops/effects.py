@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from autodiff.core import Handler, mode
+from autodiff.core import Handler, anywhere, mode
 
 
 class Replaying(Handler):
@@ -13,7 +13,7 @@ class Replaying(Handler):
 
 def recorder() -> Any:
     """The `Replaying` handler on this thread's stack, or None."""
-    for handler in mode.intercepting:
+    for handler in anywhere and mode.intercepting:
         if isinstance(handler, Replaying):
             return handler
     return None
@@ -22,7 +22,7 @@ def recorder() -> Any:
 def assumed(read: Callable[[], Any]) -> Any:
     """`read()`, for outside state. A recording is replayed only while that stays equal."""
     value = read()
-    if mode.intercepting and (recording := recorder()):
+    if recording := recorder():
         recording.require_that("{0}() == {1}", read, value)
     return value
 
@@ -48,7 +48,7 @@ def replayed(action: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(action)
     def act(*args: Any, **kwargs: Any) -> None:
-        if mode.intercepting and (recording := recorder()):
+        if recording := recorder():
             bound = functools.partial(action, *args, **kwargs)
             recording.effect(action.__qualname__, bound, (args, kwargs), waits=True)
         else:

@@ -18,7 +18,7 @@ from numpy import array, ndarray
 
 from autodiff import dtypes, kernels
 from autodiff.coercion import check_unmasked
-from autodiff.core import Node, Primitive, Tensor, as_operand, mode, tick, wrap
+from autodiff.core import Node, Primitive, Tensor, anywhere, as_operand, mode, tick, wrap
 from autodiff.kernels import DeviceArray, Formula, Symbol, tuning
 from autodiff.kernels.quiet import quiet
 from autodiff.ops.declare import store
@@ -157,7 +157,7 @@ def _alike(operands: Sequence) -> list[Tensor] | None:
             dtype = x._array.dtype
         elif type(x) not in (float, int) or _LARGEST_FLOAT32 < abs(x) != math.inf:
             return None
-    if dtype is None or dtype not in dtypes.KERNEL_FLOATS or dtypes.precision.double:
+    if dtype is None or dtype not in dtypes.KERNEL_FLOATS or (anywhere and dtypes.precision.double):
         return None
     return [x if isinstance(x, Tensor) else wrap(dtype.type(x)) for x in operands]
 
@@ -224,7 +224,7 @@ def _unary(op: Elementwise) -> Callable:
         x = input
         if out is not None:
             return store(out, apply(x), op.name)
-        if not isinstance(x, Tensor) or (x._storage is not None and not x._storage.plain) or mode.intercepting:
+        if not isinstance(x, Tensor) or (x._storage and not x._storage.plain) or (anywhere and mode.intercepting):
             return op.promote(x)
         a, parent = x._array, x._node
         if type(a) is ndarray and not a.ndim:
@@ -258,7 +258,7 @@ def _binary(op: Elementwise) -> Callable:
         x, y = input, other
         if out is not None:
             return store(out, apply(x, y), op.name)
-        if not isinstance(x, Tensor) or (x._storage is not None and not x._storage.plain) or mode.intercepting:
+        if not isinstance(x, Tensor) or (x._storage and not x._storage.plain) or (anywhere and mode.intercepting):
             form = forms.get(y._array.dtype) if type(x) in (float, int) and isinstance(y, Tensor) else None
             return apply(wrap(form.one * x), y) if form and -1e18 < x < 1e18 else op.promote(x, y)
         a, p = x._array, x._node

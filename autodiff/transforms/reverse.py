@@ -8,6 +8,7 @@ from typing import Any
 from numpy import ndarray
 
 from autodiff import dtypes, kernels, marks
+from autodiff.core import anywhere
 from autodiff.core.backward import Pause, backpropagate
 from autodiff.core.gradients import conjugated
 from autodiff.core.handlers import copy_array
@@ -43,7 +44,7 @@ def gradients(
     pauses: Sequence[Pause] = (),
 ) -> dict[Node, Tensor]:
     """`backpropagate`, with tensors in and out. Each result has memory of its own, and is conjugated for users."""
-    if create_graph or (mode.intercepting and recorder()) or any(map(_trace_of, seeds)):
+    if create_graph or (anywhere and recorder()) or any(map(_trace_of, seeds)):
         found = backpropagate(
             roots, seeds, targets, retain=retain, create_graph=create_graph, on_tensors=True, pauses=pauses
         )

@@ -21,7 +21,7 @@ _JOIN = Kernel("join", None, Entry("cpu.loops.joining"))
 
 def on_device_of(values: np.ndarray, array: Array) -> Array:
     """Constants, to be read only, on the device of `array`."""
-    return load(f"{array.device}.runtime").constant(values) if is_on_gpu(array) else values
+    return values if array.device == "cpu" else load(f"{array.device}.runtime").constant(values)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype, order: Order = None, like: Array | None = None) -> Array:
