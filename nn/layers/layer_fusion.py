@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from autodiff.core import Tensor, anywhere, mode
+from autodiff.core import Tensor, mode
 
 from ..functional.convolution import normalized_conv
 from ..functional.normalization import batch_norm
@@ -26,7 +26,7 @@ _OWN_CALL, _OWN_CONVOLUTION, _OWN_CHECK = Module.__call__, Conv2d._conv_forward,
 
 def _is_unobserved(layer: Any) -> bool:
     """Whether it has no hook, and no replacement of `forward` or `__call__` on the object or on its class."""
-    if anywhere and not all(handler.allows_fusion for handler in mode.intercepting):
+    if mode.intercepting and not all(handler.allows_fusion for handler in mode.intercepting):
         return False
     if layer._hooks is not None and layer._hooks.watch_calls():
         return False
