@@ -46,7 +46,7 @@ def device(request, monkeypatch):
     name = "cpu" if request.config.getoption("--device") == "cpu" else "cuda"
     if name != "cpu":
         numpy = ad.Tensor.numpy
-        monkeypatch.setattr(ad.Tensor, "numpy", lambda x: numpy(x, force=True))
+        monkeypatch.setattr(ad.Tensor, "numpy", lambda x, force=False: numpy(x, force=True))
         monkeypatch.setattr(ad.Tensor, "__array__", lambda x, dtype=None, copy=None: np.asarray(x.numpy(), dtype))
         monkeypatch.setattr(ad.backends.cudnn, "allow_tf32", False)
     return name
