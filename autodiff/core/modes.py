@@ -25,7 +25,7 @@ class _Mode(threading.local):
 
 
 mode = _Mode()
-# The intercepting handlers of all threads. Hot paths ask this first, since a thread-local costs a tenth of a scalar op.
+# The intercepting handlers of all threads. Hot paths ask this first, since it is faster to read than a thread-local.
 anywhere: list = []
 
 
