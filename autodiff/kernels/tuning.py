@@ -1,4 +1,7 @@
-"""Every number that was chosen by measuring. None of them affects a result beyond rounding."""
+"""The numbers that were chosen by measuring. None of them affects a result beyond rounding.
+
+Those that follow from a CPU's registers and caches are in `cpu.blocking`.
+"""
 
 # Under this many elements, NumPy beats a launch, and nothing waits for a compilation.
 NATIVE_ELEMENTS = 4096
@@ -50,15 +53,6 @@ POOL_MOST_SPARE_BYTES = 256 << 20
 KEPT_SCRATCH_BYTES = 8 << 20
 PLANS_PER_KERNEL = 512
 
-# Register tiles as (rows, vectors), widest and then tallest first, by the number of vector registers.
-TILES = {
-    32: ((6, 4), (4, 4), (2, 4), (1, 4), (6, 3), (2, 3), (8, 2), (4, 2), (1, 2), (8, 1), (3, 1)),
-    16: ((6, 2), (4, 2), (2, 2), (1, 2), (8, 1), (3, 1)),
-}
-# A product runs in blocks of this depth, height and width, so that both operands stay in the L2 cache.
-DEPTH_BLOCK = 384
-ROW_BLOCK = 96
-COLUMN_BLOCK = 384
 # With fewer rows than this, packing the right operand costs more than it saves.
 PACKING_ROWS = 48
 # With at most this many rows or columns, and at least this depth, dot products read both operands where they lie.
@@ -67,18 +61,13 @@ DOT_DEPTH = 64
 # Where the right operand is not transposed, so few rows read this many of its rows at a time, from end to end.
 STREAMED_DEPTH = 16
 
-# A thread with so few samples, and more recurrent weights than this for each, waits on memory: threads then share out
-# the hidden units instead, so that each reads only part of the weights.
+# A thread with so few samples, and many recurrent weights for each, waits on memory: threads then share out the hidden
+# units instead, so that each reads only part of the weights.
 FEW_SAMPLES = 8
-WEIGHT_BYTES_PER_SAMPLE = 1 << 18
-# Above this size of one thread's gates, the time loop prefetches the next step's.
-PREFETCHED_GATE_BYTES = 1 << 19
 # Elements between two threads' recurrent workspaces, or each core's prefetcher takes lines that the other is writing.
 GROUP_GAP = 2048
 
-# Direct convolution: the weights and the images that share the L2 cache, and the positions in one product.
-CONV_SLAB_BYTES = 320 << 10
-CONV_IMAGE_BYTES = 256 << 10
+# Direct convolution: the positions in one product.
 CONV_ROWS = 192
 # With fewer positions for each thread, they share out the columns, so that each packs only its part of the weight.
 CONV_FEW_ROWS = 256
@@ -86,8 +75,6 @@ CONV_FEW_ROWS = 256
 FETCHED_BYTES = 1536
 # Images are read ahead in order unless their memory, gaps included, is over this multiple of their size.
 READ_AHEAD_GAPS = 2
-# A layer with fewer bytes of images is likely to find them in the cache.
-READ_AHEAD_BYTES = 1 << 20
 # Groups with at most this many channels on each side share vectors, if there are this many. Each size is compiled.
 SMALL_GROUP = 8
 MANY_GROUPS = 4
@@ -118,9 +105,6 @@ WINOGRAD_PHASE_POSITIONS = 4
 # Its blocks, as (channels, columns, tiles): where a thread spreads each slab once, and where once per block of tiles.
 WINOGRAD_HELD_BLOCK = (128, 128, 48)
 WINOGRAD_PASSING_BLOCK = (64, 64, 128)
-# With so many channels on the wider side, only a block of this many tiles fits the L2 cache beside the slab.
-WINOGRAD_MIDDLING_CHANNELS = range(32, 65)
-WINOGRAD_MIDDLING_TILES = 24
 # A block's tiles are a multiple of this, to fill the register tiles.
 WINOGRAD_TILE_UNIT = 8
 # Spreading a slab costs as much as using it on this many tiles.
@@ -141,7 +125,7 @@ STACKED_BYTES = 128 << 20
 PREFETCHED_ELEMENTS = 1024
 # An elementwise loop joins rows shorter than a vector into rows of up to this many vectors.
 JOINED_ROW_VECTORS = 32
-# Sums down columns take this many rows at a time in registers, and keep this many running sums in the L1 cache.
+# Sums down columns take this many rows at a time in registers, and keep this many running sums: any L1 holds them.
 STRIP_ROWS = 16
 STRIP_COLUMNS = 1024
 # The least that each thread takes of a row that several write, in a scan down columns.
@@ -153,8 +137,6 @@ MOMENT_ROWS = 16
 PRODUCT_ROWS = 8
 # It reads up to this many pixels as one row, so that few channels still fill whole vectors.
 MOST_PIXELS_IN_ROW = 64
-# Softmax takes this many elements through all its stages while they are in the L1 cache.
-SOFTMAX_BLOCK = 4096
 
 # Rows from which LAPACK is called for one matrix at a time, in the matrix's own precision; and columns in its blocks.
 LAPACK_ROWS = 32

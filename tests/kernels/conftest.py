@@ -1,12 +1,16 @@
 """Every kernel test runs with guard values around each buffer, since nothing checks a kernel's bounds."""
 
+import dataclasses
 import math
+import runpy
 
 import numpy as np
 import pytest
 
 from autodiff.kernels import buffers, cores, tuning
+from autodiff.kernels.cpu import blocking
 from autodiff.kernels.cpu.runtime import plans
+from autodiff.kernels.cpu.simd import target
 
 GUARD_BYTES = 512
 JUNK = 0xFF  # NaN as a float, -1 as an integer
@@ -51,6 +55,17 @@ def guarded(monkeypatch):
     yield guards
     cores.set_num_threads(threads)
     guards.check()
+
+
+@pytest.fixture(params=[(32 << 10, 256 << 10), (128 << 10, 4 << 20)], ids=["small caches", "large caches"])
+def other_caches(request, monkeypatch):
+    """Planners get the blocks of a CPU that differs from this one only in its caches, and share its kernels."""
+    l1_bytes, l2_bytes = request.param
+    with monkeypatch.context() as meanwhile:
+        meanwhile.setattr(target, "TARGET", dataclasses.replace(target.TARGET, l1_bytes=l1_bytes, l2_bytes=l2_bytes))
+        sizes = runpy.run_path(blocking.__file__)
+    for name in filter(str.isupper, sizes):
+        monkeypatch.setattr(blocking, name, sizes[name])
 
 
 @pytest.fixture(params=[np.float32, np.float64])

@@ -3,6 +3,7 @@ import pytest
 
 from autodiff import kernels
 from autodiff.kernels import buffers, cores, tuning
+from autodiff.kernels.cpu import blocking
 from autodiff.kernels.cpu.conv import direct, stacking, winograd
 from autodiff.kernels.cpu.runtime import prefetch
 from autodiff.kernels.cpu.runtime.plans import Plan
@@ -76,7 +77,7 @@ def check(draw, close, rng):
 )
 def test_random_geometries(check, draw, rng, monkeypatch, settings):
     for name, value in settings.items():
-        monkeypatch.setattr(tuning, name, value)
+        monkeypatch.setattr(blocking if hasattr(blocking, name) else tuning, name, value)
     for _ in range(50):
         geometry, *sizes = random_layer(rng)
         check(geometry, *operands(draw, geometry, *sizes))
@@ -169,16 +170,24 @@ def test_both_sides_of_the_choice_of_method(check, draw, dtype, monkeypatch, geo
 @pytest.mark.parametrize("size", [2, 7, 15])
 @pytest.mark.parametrize("sizes", [(72, 65), (145, 200), (3, 79), (1300, 81)])
 def test_1_by_1_layers_whose_columns_do_not_fill_panels(check, draw, monkeypatch, size, sizes):
-    monkeypatch.setattr(tuning, "READ_AHEAD_BYTES", 0)
+    monkeypatch.setattr(blocking, "READ_AHEAD_BYTES", 0)
     geometry = square(size, kernel=1, padding=0)
     check(geometry, *operands(draw, geometry, 2, *sizes))
+
+
+@pytest.mark.usefixtures("other_caches")
+@pytest.mark.parametrize("dtype", [np.dtype(np.float32)])
+@pytest.mark.parametrize("winograd", [False, True])
+@pytest.mark.parametrize("sizes", [(2, 24, 30), (2, 120, 100), (1, 300, 170)])
+def test_the_blocks_of_other_caches(check, draw, winograd, sizes):
+    check(square(14, winograd=winograd), *operands(draw, square(14), *sizes))
 
 
 @pytest.mark.parametrize("threads", [1, 16])
 @pytest.mark.parametrize(("stride", "groups"), [(1, 1), (2, 1), (1, 24), (1, 72)])
 def test_one_image_on_few_or_many_threads_repeats_its_bits(check, draw, monkeypatch, threads, stride, groups):
     monkeypatch.setattr(Plan, "parts", lambda plan, work, per_part=0, most=threads: min(threads, most))
-    monkeypatch.setattr(tuning, "CONV_IMAGE_BYTES", 1)
+    monkeypatch.setattr(blocking, "CONV_IMAGE_BYTES", 1)
     monkeypatch.setattr(tuning, "CONV_ROWS", 8)
     cores.set_num_threads(threads)
     geometry = square(18, stride=stride, groups=groups, winograd=True)

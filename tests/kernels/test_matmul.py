@@ -25,6 +25,13 @@ def test_several_blocks_each_way(draw, close, orders):
     close(kernels.matmul(a, b), reference.matmul(*wide(a, b)))
 
 
+@pytest.mark.usefixtures("other_caches")
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_the_blocks_of_other_caches(draw, close, order):
+    a, b = draw(601, 803, order=order), draw(803, 811, order=order)
+    close(kernels.matmul(a, b), reference.matmul(*wide(a, b)))
+
+
 @pytest.mark.parametrize(("m", "n"), [(1, 1), (1, 103), (6, 9), (42, 1), (37, 5)])
 def test_few_rows_or_columns_against_a_transposed_matrix(draw, close, m, n):
     x, weight, bias = draw(3, m, 211, order=(0, 1, 2)), draw(n, 211, order=(0, 1)), draw(n)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from autodiff import kernels
-from autodiff.kernels import cores, tuning
+from autodiff.kernels import cores
+from autodiff.kernels.cpu import blocking
 from autodiff.kernels.reference import recurrent as reference
 
 GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
@@ -83,9 +84,14 @@ def test_one_of_everything(kind, draw, close):
     compare(close, *layer(draw, kind, (1, 1), 1, 1), np.array([1]), kind, False)
 
 
+@pytest.mark.usefixtures("other_caches")
+def test_the_blocks_of_other_caches(draw, close):
+    compare(close, *layer(draw, "lstm", (3, 5), 9, 201), None, "lstm", False)
+
+
 @every_kind
 def test_threads_share_out_the_units_of_large_weights(kind, draw, close, monkeypatch):
-    monkeypatch.setattr(tuning, "WEIGHT_BYTES_PER_SAMPLE", 0)
+    monkeypatch.setattr(blocking, "WEIGHT_BYTES_PER_SAMPLE", 0)
     compare(close, *layer(draw, kind, (4, 5), 9, 201), np.array([4, 1, 2, 4, 3]), kind, True)
 
 
@@ -93,7 +99,7 @@ def test_threads_share_out_the_units_of_large_weights(kind, draw, close, monkeyp
 @pytest.mark.parametrize("batch", [6, 8])
 @pytest.mark.parametrize("threads", [2, 3, 6])
 def test_groups_of_samples_on_threads_of_their_own(kind, batch, threads, draw, close, rng, monkeypatch):
-    monkeypatch.setattr(tuning, "PREFETCHED_GATE_BYTES", 0)
+    monkeypatch.setattr(blocking, "PREFETCHED_GATE_BYTES", 0)
     cores.set_num_threads(threads)
     inputs, incoming = layer(draw, kind, (23, batch), 3, 17)
     lengths, reverse = rng.integers(1, 24, batch), bool(rng.integers(2))

@@ -31,6 +31,13 @@ def test_softmax_along_any_axis(draw, close, rng, log):
         close(kernels.softmax_backward(g, y, **options), reference.softmax_backward(*wide(g, y), **options))
 
 
+@pytest.mark.usefixtures("other_caches")
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_blocks_of_other_caches(draw, close, axis):
+    x = draw(41, 1003, order=(0, 1))
+    close(kernels.softmax(x, axis=axis, log=False), reference.softmax(*wide(x), axis=axis, log=False))
+
+
 @pytest.mark.parametrize("copies", [1, 20])
 def test_softmax_of_infinities_and_nan(dtype, copies):
     x = np.tile(np.array([[-np.inf] * 3, [-np.inf, 2, 2], [-np.inf, np.nan, -np.inf]], dtype), (copies, 1))

@@ -7,24 +7,24 @@ from pathlib import Path
 
 import pytest
 
-from autodiff.kernels.cpu.simd.target import TRIPLE, VECTOR_BYTES
+from autodiff.kernels.cpu.simd.target import TARGET
 
 HERE = Path(__file__).parent
-SAME_ON_EVERY_TARGET = {"test_buffers.py", "test_runtime.py", "test_targets.py"}
+SAME_ON_EVERY_TARGET = {"test_buffers.py", "test_runtime.py", "test_target_record.py", "test_targets.py"}
 AVX2, SSE2 = ("haswell", "+avx,+avx2,+fma", 32), ("x86-64", "+sse2", 16)
 SCRIPT = """
 import sys, pytest
-from autodiff.kernels.cpu.simd.target import VECTOR_BYTES
-assert VECTOR_BYTES == int(sys.argv[1]), VECTOR_BYTES
+from autodiff.kernels.cpu.simd.target import TARGET
+assert TARGET.vector_bytes == int(sys.argv[1]), TARGET
 sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", *sys.argv[2:]]))
 """
 
 
-@pytest.mark.skipif(not TRIPLE.startswith("x86_64"), reason="the targets are x86 CPUs")
+@pytest.mark.skipif(not TARGET.is_x86, reason="the targets are x86 CPUs")
 @pytest.mark.parametrize("target", [AVX2, pytest.param(SSE2, marks=pytest.mark.large)], ids=["avx2", "sse2"])
 def test_kernels_on_a_narrower_target(target):
     cpu, features, width = target
-    if width >= VECTOR_BYTES:
+    if width >= TARGET.vector_bytes:
         pytest.skip("this CPU's own vectors are no wider")
     files = sorted(str(path) for path in HERE.glob("test_*.py") if path.name not in SAME_ON_EVERY_TARGET)
     environment = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}

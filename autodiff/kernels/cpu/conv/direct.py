@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autodiff.kernels import tuning
+from autodiff.kernels.cpu import blocking
 from autodiff.kernels.cpu.conv import patches, widening
 from autodiff.kernels.cpu.conv.epilogue import Epilogue, epilogue_arguments
 from autodiff.kernels.cpu.conv.slabs import Problem, Slabs, best_portions, even_block, pack, summed, unpack, want_slab
@@ -108,7 +109,7 @@ class _Layer(NamedTuple):
 def _slabs(plan: Plan, layer: _Layer, groups: int, channels: int, columns: int) -> tuple[int, Slabs]:
     """The number of parts, and how they divide the work."""
     dtype, taps = layer.source.dtype, math.prod(len(axis.shifts) for axis in layer.axes)
-    room, unit = tuning.CONV_SLAB_BYTES // dtype.itemsize, lanes_of(dtype)
+    room, unit = blocking.CONV_SLAB_BYTES // dtype.itemsize, lanes_of(dtype)
     rows, panel = layer.target.size // layer.target.shape[1], panel_width(dtype)
     most_columns = room // (channels * taps)
     if rows < tuning.CONV_FEW_ROWS * plan.threads:
@@ -125,7 +126,9 @@ def _slabs(plan: Plan, layer: _Layer, groups: int, channels: int, columns: int) 
     if groups > 1 and columns < unit:
         # Such groups share cache lines, so all of them visit a portion while it is in the cache.
         image_bytes = (layer.source.size + layer.target.size) * dtype.itemsize
-        portions = max(portions, min(image_bytes // tuning.CONV_IMAGE_BYTES, rows // tuning.CONV_ROWS) // parts * parts)
+        portions = max(
+            portions, min(image_bytes // blocking.CONV_IMAGE_BYTES, rows // tuning.CONV_ROWS) // parts * parts
+        )
     return parts, Slabs(channels, columns, taps, layer.transposed, channel_block, column_block, portions)
 
 
@@ -139,7 +142,7 @@ def _channelwise(source: Buffer, target: Buffer, groups: int) -> tuple[int, ...]
 def _prefetched(layer: _Layer, slabs: Slabs) -> tuple[int, int]:
     """How much of the source and of the target to prefetch. Only a slab that uses every position and channel gains."""
     source, target, axes, groups, _ = layer
-    if (source.size + target.size) * source.dtype.itemsize < tuning.READ_AHEAD_BYTES:
+    if (source.size + target.size) * source.dtype.itemsize < blocking.READ_AHEAD_BYTES:
         return 0, 0
     every_column = slabs.column_block >= target.shape[1]
     every_channel = slabs.channel_block >= slabs.channels and (groups == 1 or every_column)
@@ -152,7 +155,7 @@ def _most_rows(layer: _Layer, portions: int, parts: int) -> int:
     rows, most = layer.target.size // layer.target.shape[1], tuning.CONV_ROWS
     row_bytes = (layer.source.size + layer.target.size) * layer.target.dtype.itemsize // rows
     fair_rows = most if portions > parts else rows // (8 * portions - 7)
-    return min(most, max(most // 8, fair_rows), max(most // 2, tuning.CONV_IMAGE_BYTES // row_bytes))
+    return min(most, max(most // 8, fair_rows), max(most // 2, blocking.CONV_IMAGE_BYTES // row_bytes))
 
 
 def _launch(

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from autodiff.kernels import tuning
+from autodiff.kernels.cpu import blocking
 from autodiff.kernels.cpu.conv import sublayers, winograd_tiles
 from autodiff.kernels.cpu.conv import winograd_transforms as transforms
 from autodiff.kernels.cpu.conv.slabs import Problem, Slabs, best_portions, even_block, pack, summed, unpack, want_slab
@@ -228,8 +229,8 @@ def _divide(plan: Plan, source: Buffer, target: Buffer, transposed: bool, learni
     most_channels, most_columns, most_tiles = tuning.WINOGRAD_HELD_BLOCK
     if not learning and (channels > most_channels or columns > most_columns or total <= parts * most_tiles):
         most_channels, most_columns, most_tiles = tuning.WINOGRAD_PASSING_BLOCK
-    if max(channels, columns) in tuning.WINOGRAD_MIDDLING_CHANNELS:
-        most_tiles = tuning.WINOGRAD_MIDDLING_TILES
+    if max(channels, columns) in blocking.WINOGRAD_MIDDLING_CHANNELS:
+        most_tiles = blocking.WINOGRAD_MIDDLING_TILES
     channel_block, column_block = _block(channels, most_channels, unit), _block(columns, most_columns, unit)
     pieces = -(-columns // column_block) * (-(-channels // channel_block) if learning else 1)
     portions = min(total, best_portions(parts, pieces, total, tuning.WINOGRAD_PACKING_TILES))

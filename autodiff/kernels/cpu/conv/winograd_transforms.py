@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 
 from autodiff.kernels.cpu.simd.codegen import INT64, Lanes, call_llvm, read, write
 from autodiff.kernels.cpu.simd.pointers import PointerType
-from autodiff.kernels.cpu.simd.target import VECTOR_BYTES
+from autodiff.kernels.cpu.simd.target import TARGET
 from autodiff.kernels.cpu.simd.vectors import element_of
 
 TILE, SPAN = 4, 6
@@ -75,7 +75,7 @@ def _transform(size: int, along: Callable) -> Any:
 
     @intrinsic
     def transform(typing: Any, source: Any, target: Any, channels: Any, bias: Any = None) -> Any:
-        element, count = element_of(source[0]), 8 * VECTOR_BYTES // source[0].dtype.bitwidth
+        element, count = element_of(source[0]), 8 * TARGET.vector_bytes // source[0].dtype.bitwidth
         biased = isinstance(bias, PointerType)
 
         def emit(context: Any, builder: Any, signature: Any, args: tuple) -> None:

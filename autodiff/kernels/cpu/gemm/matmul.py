@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from autodiff.kernels import tuning
+from autodiff.kernels.cpu import blocking
 from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, TILE_ROWS, panel_width, product_routine
 from autodiff.kernels.cpu.loops.copying import axes_table, copy_routine, dense, locate
 from autodiff.kernels.cpu.loops.reductions import add_sum
 from autodiff.kernels.cpu.runtime import Buffer, Plan, kernel, planner, share
 from autodiff.kernels.cpu.simd import Vector, lanes, lanes_of, lanewise, load, load_each, splat, total
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, call, null
-from autodiff.kernels.tuning import ROW_BLOCK
 
 
 class Product(NamedTuple):
@@ -29,6 +29,7 @@ class Product(NamedTuple):
     c_row: int
     down: int
     across: int
+    row_block: int
     depth_block: int
     column_block: int
     pack_a: bool
@@ -73,8 +74,8 @@ def multiply(
                         call(copy, panel, p.b_depth, p.b_column, packed_b + at * k, width, k, min(width, n - at))
                     columns, b_depth, b_panel = packed_b, width, width * k
                 start = bias + j if d == 0 and address_of(bias) else null(bias)
-                for i in range(top, bottom, ROW_BLOCK):
-                    m = min(ROW_BLOCK, bottom - i)
+                for i in range(top, bottom, p.row_block):
+                    m = min(p.row_block, bottom - i)
                     rows, a_row, a_depth = a + i * p.a_row + d * p.a_depth, p.a_row, p.a_depth
                     if p.pack_a:
                         call(copy, rows, a_row, a_depth, packed_a, p.depth_block + lanes(a), m, k)
@@ -151,17 +152,17 @@ def add_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None
         return rows * columns + 16 * columns + 4 * rows
 
     across = min((count for count in range(1, pieces + 1) if pieces % count == 0), key=cost)
-    depth_block = -(-k // -(-k // tuning.DEPTH_BLOCK) // 16) * 16 if k else 16
-    column_block = min(-(-panels // across), tuning.COLUMN_BLOCK // width) * width
+    depth_block = -(-k // -(-k // blocking.DEPTH_BLOCK) // 16) * 16 if k else 16
+    column_block = min(-(-panels // across), blocking.COLUMN_BLOCK // width) * width
     rows = m * across // pieces
     pack_b = (b.strides[-1] != 1 and n > 1) or (rows >= tuning.PACKING_ROWS and b.strides[-2] > 2 * width)
     pack_a = abs(a.strides[-1]) > 2 * width and column_block > 2 * width
-    size = depth_block * column_block + pack_a * ROW_BLOCK * (depth_block + lanes_of(dtype))
-    if m <= tuning.DOT_LINES and not pack_a and not pack_b and n > tuning.COLUMN_BLOCK:
+    size = depth_block * column_block + pack_a * blocking.ROW_BLOCK * (depth_block + lanes_of(dtype))
+    if m <= tuning.DOT_LINES and not pack_a and not pack_b and n > blocking.COLUMN_BLOCK:
         depth_block, column_block, size = tuning.STREAMED_DEPTH, panels * width, 0
-    blocking: tuple = (pieces // across, across, depth_block, column_block, pack_a, pack_b, size, add)
+    blocks: tuple = (pieces // across, across, blocking.ROW_BLOCK, depth_block, column_block, pack_a, pack_b, size, add)
     strides = (a.strides[-2], a.strides[-1], b.strides[-2], b.strides[-1], c.strides[-2])
-    product = Product(matrices, m, n, k, *strides, *blocking)
+    product = Product(matrices, m, n, k, *strides, *blocks)
     routines, axes = (product_routine(dtype), copy_routine(dtype)), axes_table(plan, (a, b, c), range(len(stack)))
     plan.launch(multiply, parts, routines, (a, b, c), bias, plan.scratch((parts, size), dtype), axes, product)
 

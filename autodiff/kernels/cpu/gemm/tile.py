@@ -20,15 +20,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from autodiff.kernels import tuning
+from autodiff.kernels.cpu.blocking import TILES
 from autodiff.kernels.cpu.runtime import helper, kernel, routine
 from autodiff.kernels.cpu.runtime.prefetch import clear, fetch_some, set_pace
 from autodiff.kernels.cpu.simd import Pointer, address_of, lanes, lanes_of, null
 from autodiff.kernels.cpu.simd.codegen import INT64, Lanes, call_llvm, first_lanes, read, write
-from autodiff.kernels.cpu.simd.target import HAS_MASK_REGISTERS, REGISTERS, VECTOR_BYTES
+from autodiff.kernels.cpu.simd.target import TARGET
 from autodiff.kernels.cpu.simd.vectors import element_of
 
-TILES = tuning.TILES[REGISTERS]
 TILE_ROWS, PANEL_VECTORS = TILES[0]
 _MOST_ROWS = max(TILES)[0]
 
@@ -40,7 +39,7 @@ def panel_width(dtype: np.dtype) -> int:
 
 def _is_masked(width: int) -> bool:
     """Whether the last vector of a tile may be partly filled. Masks are free only where they have registers."""
-    return width == 1 or HAS_MASK_REGISTERS
+    return width == 1 or TARGET.has_mask_registers
 
 
 def _forbid_unrolling(latch: Any) -> None:
@@ -137,7 +136,7 @@ def _emit_tile(builder: Any, element: Any, count: int, tile: tuple, args: Any, f
 @intrinsic(prefer_literal=True)
 def _strip(typing: Any, arguments: types.Type, reads: types.Type, writes: types.Type) -> tuple:
     """All rows of as many leading columns as the widest tile that fits covers. Returns that number of columns."""
-    element, count = element_of(arguments[0]), 8 * VECTOR_BYTES // arguments[0].dtype.bitwidth
+    element, count = element_of(arguments[0]), 8 * TARGET.vector_bytes // arguments[0].dtype.bitwidth
 
     def emit(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
         args = cgutils.unpack_tuple(builder, packed[0])

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autodiff.kernels import tuning
+from autodiff.kernels.cpu import blocking
 from autodiff.kernels.cpu.gemm.matmul import add_product
 from autodiff.kernels.cpu.gemm.tile import TILE_ROWS, panel_width, product_routine
 from autodiff.kernels.cpu.layers.gates import advance, retreat
@@ -21,7 +22,7 @@ from autodiff.kernels.cpu.loops.reductions import add_sum
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
 from autodiff.kernels.cpu.simd import lanes, load, load_each, prefetch_each, splat, store, store_each
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, call, null
-from autodiff.kernels.tuning import DEPTH_BLOCK, GROUP_GAP
+from autodiff.kernels.tuning import GROUP_GAP
 
 # How many gates each kind has, and how many vectors make its state.
 _KINDS = {"lstm": (4, 2), "gru": (3, 2), "tanh": (1, 1), "relu": (1, 1)}
@@ -41,6 +42,7 @@ class Loop(NamedTuple):
     keep: bool
     product: int
     width: int
+    depth_block: int
     parts: int
     by_units: bool
     prefetch: bool
@@ -117,10 +119,11 @@ def undo_steps(part: int, parts: int, first: int, stop: int, p: Loop, operands: 
         t = step if p.reverse else p.steps - 1 - step
         before = states + (t + p.reverse) * members * state_row
         after = states + (t + 1 - p.reverse) * members * state_row
-        for d in range(0, gate_row if step else 0, DEPTH_BLOCK):
+        for d in range(0, gate_row if step else 0, p.depth_block):
             rows = d_from_h + ((t - direction) * members + top) * gate_row + d
             panels = weights + left * gate_row + d * p.width
-            dh, m, n, k = d_state + top * state_row + left, bottom - top, right - left, min(DEPTH_BLOCK, gate_row - d)
+            dh, m, n = d_state + top * state_row + left, bottom - top, right - left
+            k = min(p.depth_block, gate_row - d)
             call(p.product, rows, gate_row, 1, panels, p.width, p.width * gate_row, dh, state_row, m, n, k, null(gy), 1)
         for i in range(top, bottom):
             ended, own_gy = t >= p.lengths[i * p.lengths_stride], gy + t * gy_strides[0] + i * gy_strides[1]
@@ -167,7 +170,8 @@ def _share_work(plan: Plan, x: Buffer, w_hh: Buffer, groups: int | None) -> tupl
     by_samples = plan.parts(steps * step_work, tuning.PRODUCTS_PER_PART, batch)
     by_units = plan.parts(step_work, tuning.PRODUCTS_PER_PART, -(-size // panel_width(x.dtype)))
     samples = batch / by_samples
-    starved = samples <= tuning.FEW_SAMPLES and w_hh.size * x.dtype.itemsize > samples * tuning.WEIGHT_BYTES_PER_SAMPLE
+    weight_bytes = w_hh.size * x.dtype.itemsize
+    starved = samples <= tuning.FEW_SAMPLES and weight_bytes > samples * blocking.WEIGHT_BYTES_PER_SAMPLE
     if groups in (None, 1) and (by_units > by_samples or (starved and by_units == by_samples > 1)):
         return 1, by_units, True
     if groups is None:
@@ -183,11 +187,11 @@ def _describe_loop(
     """`options` are kind, reverse and keep. The backward pass takes its `groups` from the forward pass."""
     (steps, batch), size, (kind, reverse, keep) = (1, *x.shape)[-3:-1], w_hh.shape[1], options
     groups, parts, by_units = _share_work(plan, x, w_hh, groups)
-    prefetch = steps * batch * w_hh.shape[0] * x.dtype.itemsize > parts * tuning.PREFETCHED_GATE_BYTES
+    prefetch = steps * batch * w_hh.shape[0] * x.dtype.itemsize > parts * blocking.PREFETCHED_GATE_BYTES
     gates, states = (tuple(i * size for i in range(count)) for count in _KINDS[kind])
     lengths = lengths or plan.table(steps).broadcast((batch,))
     layer = steps, batch, groups, size, gates, states, kind == "relu", reverse, keep
-    tile = product_routine(x.dtype), panel_width(x.dtype)
+    tile = product_routine(x.dtype), panel_width(x.dtype), blocking.DEPTH_BLOCK
     return Loop(*layer, *tile, parts, by_units, prefetch, lengths, *lengths.strides)
 
 

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autodiff.kernels import tuning
-from autodiff.kernels.cpu import simd
+from autodiff.kernels.cpu import blocking, simd
 from autodiff.kernels.cpu.layers.normalization import parameter
 from autodiff.kernels.cpu.loops.copying import dense
 from autodiff.kernels.cpu.loops.reductions import FLOAT64
@@ -246,7 +245,7 @@ def _arrange(plan: Plan, x: Buffer, axis: int) -> tuple[tuple[int, ...], Lines, 
         others = [other for other in order if other != axis]
         order, inner = ((axis, *others), positions) if 2 * classes <= step < positions else ((*others, axis), 1)
     across = -(-inner // step)
-    block = max(1, tuning.SOFTMAX_BLOCK // max(1, classes * min(inner, step)))
+    block = max(1, blocking.SOFTMAX_BLOCK // max(1, classes * min(inner, step)))
     lines = Lines(
         positions // inner * across, across, block, classes, inner, *((step, None) if inner == 1 else (1, True))
     )

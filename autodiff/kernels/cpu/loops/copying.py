@@ -11,7 +11,7 @@ from autodiff.kernels.buffers import channels_last
 from autodiff.kernels.cpu.runtime import Plan, helper, kernel, routine, share
 from autodiff.kernels.cpu.simd import Pointer, call, lanes, load, splat, store
 from autodiff.kernels.cpu.simd.codegen import INT64, first_lanes, read, write
-from autodiff.kernels.cpu.simd.target import VECTOR_BYTES
+from autodiff.kernels.cpu.simd.target import TARGET
 from autodiff.kernels.cpu.simd.vectors import element_of
 from autodiff.kernels.strided import Buffer, merge_axes
 
@@ -22,7 +22,7 @@ _BLOCK = 64
 @intrinsic
 def _transpose(typing: Any, source: Any, source_step: Any, target: Any, target_step: Any, m: Any, n: Any) -> tuple:
     """target[i * target_step + j] = source[j * source_step + i], for i < m and j < n, at most a vector each way."""
-    element, count = element_of(source), 8 * VECTOR_BYTES // source.dtype.bitwidth
+    element, count = element_of(source), 8 * TARGET.vector_bytes // source.dtype.bitwidth
     low = [i // 2 + i % 2 * count for i in range(count)]
     high = [pick + count // 2 for pick in low]
 

@@ -22,7 +22,7 @@ from autodiff.kernels import cores
 from autodiff.kernels.cpu.runtime.jit import helper, kernel, routine
 from autodiff.kernels.cpu.simd.codegen import INT32, call_llvm
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, at_address, call
-from autodiff.kernels.cpu.simd.target import TRIPLE
+from autodiff.kernels.cpu.simd.target import TARGET
 from autodiff.kernels.tuning import SPINS
 
 # The board is a table of 64-bit words. Row 0 is the caller's, row t is worker t's; rows share no cache line.
@@ -53,9 +53,9 @@ def _change(typing: Any, word: types.Type, old: types.Type, new: types.Type) -> 
 @intrinsic
 def _pause(typing: Any) -> tuple:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: tuple) -> None:
-        if TRIPLE.startswith("x86_64"):
+        if TARGET.is_x86:
             call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
-        elif TRIPLE.startswith(("aarch64", "arm64")):
+        elif TARGET.is_arm:
             call_llvm(builder, "llvm.aarch64.isb", ir.VoidType(), INT32(15))
 
     return types.void(), emit

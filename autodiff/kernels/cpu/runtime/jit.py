@@ -24,7 +24,7 @@ from numba.core.caching import FunctionCache
 
 from autodiff.kernels.cores import undisturbed
 from autodiff.kernels.cpu.simd.pointers import pointer_to
-from autodiff.kernels.cpu.simd.target import FEATURES, TRIPLE
+from autodiff.kernels.cpu.simd.target import TARGET
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "boundscheck": False, "no_cpython_wrapper": True}
 
@@ -67,7 +67,7 @@ def entry_point(*parameters: str, gives_int: bool = False) -> Callable:
 def _folder() -> Path:
     here = Path(__file__).parents[1]
     sources = sorted([*here.rglob("*.py"), *here.parent.glob("*.py"), here.parent / "reference/dropout.py"])
-    target = (sys.version, numba.__version__, TRIPLE, numba.config.CPU_NAME, FEATURES, numba.config.OPT)
+    target = (sys.version, numba.__version__, TARGET.triple, TARGET.cpu, TARGET.features, numba.config.OPT)
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources)) + repr(target).encode()).hexdigest()
     shared = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tapegrad")
     folder = Path(os.environ.get("TAPEGRAD_CACHE") or shared, digest[:16]).absolute()

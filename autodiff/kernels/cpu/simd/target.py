@@ -1,12 +1,77 @@
-"""The CPU that kernels are compiled for."""
+"""The CPU that kernels are compiled for, as one record. It imports no Numba, so that a warm start need not."""
 
-import llvmlite.binding
-from numba.core import config
+import os
+import re
+from dataclasses import dataclass
 
-# Numba compiles for the host unless NUMBA_CPU_FEATURES names another target.
-FEATURES = llvmlite.binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
-TRIPLE = llvmlite.binding.get_process_triple()
-_ENABLED = set(FEATURES.split(","))
-HAS_MASK_REGISTERS = "+avx512f" in _ENABLED
-VECTOR_BYTES = 64 if HAS_MASK_REGISTERS else 32 if "+avx2" in _ENABLED else 16
-REGISTERS = 32 if HAS_MASK_REGISTERS or TRIPLE.startswith(("aarch64", "arm64")) else 16
+import llvmlite.binding as llvm
+
+from autodiff.kernels.cpu.simd.caches import cache_sizes
+
+# The registers that LLVM chooses for this sum are the widest that the target has for integers and floats alike.
+_WIDE_SUM = """
+define <16 x i32> @sum(<16 x i32> %x, <16 x i32> %y) {
+  %sum = add <16 x i32> %x, %y
+  ret <16 x i32> %sum
+}
+"""
+
+
+@dataclass(frozen=True)
+class Target:
+    """What native code and its blocks depend on.
+
+    `triple`, `cpu` and `features` are LLVM's, and decide the vectors and so the code. The cache sizes are one core's
+    share. They reach kernels only as arguments, so code that was compiled on one machine serves others of its kind.
+    """
+
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    registers: int
+    has_mask_registers: bool
+    l1_bytes: int
+    l2_bytes: int
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+
+def _x86_vector_bytes(triple: str, cpu: str, features: str) -> int:
+    """Only LLVM knows what a CPU's name and each feature imply, and what goes when a feature is switched off."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=0)
+    (register,) = set(re.findall(r"paddd.*([xyz]mm)", machine.emit_assembly(llvm.parse_assembly(_WIDE_SUM))))
+    return {"xmm": 16, "ymm": 32, "zmm": 64}[register]
+
+
+def describe(triple: str, cpu: str, features: str) -> Target:
+    """The record for LLVM's names of a CPU, with this machine's caches."""
+    width = _x86_vector_bytes(triple, cpu, features) if triple.startswith("x86_64") else 16
+    registers = 32 if width == 64 or not triple.startswith("x86_64") else 16
+    return Target(triple, cpu, features, width, registers, width == 64, *cache_sizes())
+
+
+def chosen_target() -> Target:
+    """The host, except where NUMBA_CPU_NAME, NUMBA_CPU_FEATURES or NUMBA_ENABLE_AVX say otherwise."""
+    name, host = os.environ.get("NUMBA_CPU_NAME"), llvm.get_host_cpu_features()
+    if "NUMBA_CPU_FEATURES" in os.environ:
+        features = os.environ["NUMBA_CPU_FEATURES"]
+    elif name and name.lower() == "generic":
+        features = ""
+    elif "avx" in host and os.environ.get("NUMBA_ENABLE_AVX", "").strip() == "0":
+        # LLVM reads from left to right, so this also switches off all that needs AVX, such as FMA and AVX-512.
+        features = host.flatten() + ",-avx"
+    else:
+        features = host.flatten()
+    return describe(llvm.get_process_triple(), llvm.get_host_cpu_name() if name is None else name, features)
+
+
+TARGET = chosen_target()

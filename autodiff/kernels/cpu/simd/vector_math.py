@@ -12,7 +12,7 @@ import numpy as np
 from llvmlite import ir
 
 from autodiff.kernels.cpu.simd.codegen import BIT, INT32, INT64, Lanes, call_llvm, unify
-from autodiff.kernels.cpu.simd.target import HAS_MASK_REGISTERS
+from autodiff.kernels.cpu.simd.target import TARGET
 from autodiff.kernels.cpu.simd.vectors import Vector, fold, lanewise
 from autodiff.kernels.formula import Formula
 
@@ -182,7 +182,7 @@ def exp(x: Vector) -> Vector:
 def _join_exponent(n: Vector, whole: Vector, x: Vector) -> Vector:
     """2**n * exp(x), from the results of `_split_exponent`."""
     power = _polynomial(x, [1, 1, *_exp_series(x.bits)])
-    if HAS_MASK_REGISTERS and x.bits * x.count == 512:
+    if TARGET.has_mask_registers and x.bits * x.count == 512:
         name, every_lane = f"llvm.x86.avx512.mask.scalef.p{'s' if x.bits == 32 else 'd'}.512", ir.IntType(x.count)(-1)
         current_rounding = INT32(4)
         return x.wrap(

@@ -20,7 +20,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from autodiff.kernels.cpu.simd.codegen import INT32, INT64, Lanes, call_llvm, first_lanes, read, write
-from autodiff.kernels.cpu.simd.target import HAS_MASK_REGISTERS, VECTOR_BYTES
+from autodiff.kernels.cpu.simd.target import TARGET
 from autodiff.kernels.tuning import PREFETCHED_ELEMENTS
 
 # For annotations: `Lanes` while a lanewise function is being emitted, a SIMD register when a kernel runs.
@@ -43,7 +43,7 @@ class _VectorModel(models.PrimitiveModel):
 
 def lanes_of(dtype: np.dtype) -> int:
     """How many elements of `dtype` a vector holds. Kernels ask `lanes(pointer)`."""
-    return VECTOR_BYTES // dtype.itemsize
+    return TARGET.vector_bytes // dtype.itemsize
 
 
 def element_of(pointer: Any) -> ir.Type:
@@ -54,7 +54,7 @@ def element_of(pointer: Any) -> ir.Type:
 
 
 def _natural(pointer: Any) -> ir.VectorType:
-    return ir.VectorType(element_of(pointer), 8 * VECTOR_BYTES // pointer.dtype.bitwidth)
+    return ir.VectorType(element_of(pointer), 8 * TARGET.vector_bytes // pointer.dtype.bitwidth)
 
 
 def _first_vector(kinds: Any) -> ir.VectorType | None:
@@ -162,7 +162,7 @@ def _partly(builder: ir.IRBuilder, count: Any, width: int, access: Callable) -> 
     """Emit `access(mask)` for the first `count` lanes. Without mask registers, whole vectors skip the mask."""
     if count.type != INT64:
         access(None)
-    elif HAS_MASK_REGISTERS:
+    elif TARGET.has_mask_registers:
         access(first_lanes(builder, count, width))
     else:
         with builder.if_else(builder.icmp_signed(">=", count, INT64(width)), likely=True) as (whole, tail):
