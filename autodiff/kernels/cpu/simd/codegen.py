@@ -6,6 +6,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
+from autodiff.kernels.cpu.simd.target import TARGET
 from autodiff.kernels.formula import COMPARISONS
 
 BIT, INT32, INT64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
@@ -149,29 +150,73 @@ for _name, _sign in COMPARISONS.items():
     _define_comparison(_name, _sign)
 
 
-def first_lanes(builder: ir.IRBuilder, count: ir.Value, lanes: int) -> Lanes:
+class Mask(Lanes):
+    """Truth values that hold in the lanes before number `limit`, an int64."""
+
+    limit: ir.Value
+
+
+def first_lanes(builder: ir.IRBuilder, count: ir.Value, lanes: int) -> Mask:
     """True in the first `count` of `lanes` lanes."""
     clipped = call_llvm(builder, "llvm.smin.i64", INT64, count, INT64(lanes))
     limit = Lanes.splat(builder, builder.trunc(clipped, INT32), lanes)
-    return limit.wrap(limit.value.type(list(range(lanes)))) < limit
+    mask = Mask(builder, (limit.wrap(limit.value.type(list(range(lanes)))) < limit).value)
+    mask.limit = count
+    return mask
 
 
-def read(builder: ir.IRBuilder, pointer: ir.Value, element: ir.Type, lanes: int, mask: Lanes | None = None) -> Lanes:
+def _lane_by_lane(mask: Mask, pointer: ir.Value, start: ir.Value, step: Callable) -> ir.Value:
+    """Emit `value = step(value, lane, address)` for each lane of a mask in turn, and give the last value.
+
+    This is for targets without masked moves. LLVM would build the mask in a vector there, and then test its bits.
+    """
+    builder, value = mask.builder, start
+    first = builder.bitcast(pointer, start.type.element.as_pointer())
+    done, exits = builder.append_basic_block(), []
+    for lane in range(mask.count):
+        exits.append((value, builder.block))
+        inside = builder.append_basic_block()
+        builder.cbranch(builder.icmp_signed(">", mask.limit, INT64(lane)), inside, done)
+        builder.position_at_end(inside)
+        value = step(value, INT32(lane), builder.gep(first, [INT64(lane)]))
+    exits.append((value, builder.block))
+    builder.branch(done)
+    builder.position_at_end(done)
+    result = builder.phi(start.type)
+    for incoming in exits:
+        result.add_incoming(*incoming)
+    return result
+
+
+def read(builder: ir.IRBuilder, pointer: ir.Value, element: ir.Type, lanes: int, mask: Mask | None = None) -> Lanes:
     """Load a vector. Lanes outside `mask` are zero, and their memory is not touched."""
     vector = ir.VectorType(element, lanes)
     address = builder.bitcast(pointer, vector.as_pointer())
+
+    def load_lane(value: ir.Value, lane: ir.Value, at: ir.Value) -> ir.Value:
+        return builder.insert_element(value, builder.load(at, align=1), lane)
+
     if mask is None:
         return Lanes(builder, builder.load(address, align=1))
+    if not TARGET.has_masked_moves:
+        return Lanes(builder, _lane_by_lane(mask, pointer, vector(None), load_lane))
     name = f"llvm.masked.load.{suffix(vector)}.p0"
     return Lanes(builder, call_llvm(builder, name, vector, address, INT32(1), mask.value, vector(None)))
 
 
-def write(pointer: ir.Value, lanes: Lanes, mask: Lanes | None = None) -> None:
+def write(pointer: ir.Value, lanes: Lanes, mask: Mask | None = None) -> None:
     """Store a vector, or the lanes of it that are in `mask`."""
     builder, vector = lanes.builder, lanes.value.type
     address = builder.bitcast(pointer, vector.as_pointer())
+
+    def store_lane(value: ir.Value, lane: ir.Value, at: ir.Value) -> ir.Value:
+        builder.store(builder.extract_element(value, lane), at, align=1)
+        return value
+
     if mask is None:
         builder.store(lanes.value, address, align=1)
+    elif not TARGET.has_masked_moves:
+        _lane_by_lane(mask, pointer, lanes.value, store_lane)
     else:
         name = f"llvm.masked.store.{suffix(vector)}.p0"
         call_llvm(builder, name, ir.VoidType(), lanes.value, address, INT32(1), mask.value)

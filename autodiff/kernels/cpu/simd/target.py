@@ -35,6 +35,11 @@ class Target:
     l2_bytes: int
 
     @property
+    def has_masked_moves(self) -> bool:
+        """Whether one instruction loads or stores part of a vector. NEON and SSE have none."""
+        return self.vector_bytes > 16
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 

@@ -5,6 +5,7 @@ Each is within a few units in the last place over the whole range, subnormal res
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
@@ -65,18 +66,25 @@ def where(condition: Vector, x: Vector, y: Vector) -> Vector:
     return x.wrap(x.builder.select(condition.to(BIT).value, x.value, y.value))
 
 
+def _extreme(name: str, loses_to: Callable, x: Vector, y: Vector) -> Vector:
+    first, second = unify(x, y)
+    if TARGET.is_arm and first.is_float:
+        # NEON's own instructions pass NaN on. Those of x86 do not, and so need the selects below.
+        return first.call(name, second)
+    winner = where(loses_to(first, second), second, first)
+    return where(y != y, y, winner) if isinstance(y, Lanes) else winner
+
+
 @_atom
 def maximum(x: Vector, y: Vector) -> Vector:
     """The larger, or NaN if either is."""
-    larger = where(x < y, y, x)
-    return where(y != y, y, larger) if isinstance(y, Lanes) else larger
+    return _extreme("maximum", operator.lt, x, y)
 
 
 @_atom
 def minimum(x: Vector, y: Vector) -> Vector:
     """The smaller, or NaN if either is."""
-    smaller = where(x > y, y, x)
-    return where(y != y, y, smaller) if isinstance(y, Lanes) else smaller
+    return _extreme("minimum", operator.gt, x, y)
 
 
 @lanewise
