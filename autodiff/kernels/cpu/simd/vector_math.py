@@ -13,6 +13,7 @@ import numpy as np
 from llvmlite import ir
 
 from autodiff.kernels.cpu.simd.codegen import BIT, INT32, INT64, Lanes, call_llvm, unify
+from autodiff.kernels.cpu.simd.series import HALF_PI, exp_series, scaled_erfc_series
 from autodiff.kernels.cpu.simd.target import TARGET
 from autodiff.kernels.cpu.simd.vectors import Vector, fold, lanewise
 from autodiff.kernels.formula import Formula
@@ -25,7 +26,6 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = -2.1219444005469058277e-4
 _LN2_HIGH_64 = 2977044472 / 2**32
 _LN2_LOW_64 = -4.2009150726810847292e-11
-_HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755")
 # Up to this angle, the count of quarter turns times 30 bits of π / 2 is exact in float64.
 _LARGEST_REDUCED_ANGLE = 1e6
 
@@ -158,15 +158,6 @@ def conj(x: Vector) -> Vector:
     return x
 
 
-@functools.cache
-def _exp_series(bits: int) -> list[float]:
-    """(exp(r) - 1 - r) / r² as a polynomial, for |r| ≤ ln 2 / 2."""
-    taylor = np.polynomial.Polynomial([1 / math.factorial(k) for k in range(2, 14)])
-    if bits == 64:
-        return list(taylor.coef)
-    return list(np.polynomial.Chebyshev.interpolate(taylor, 4, (-0.35, 0.35)).convert(kind=type(taylor)).coef)
-
-
 def _split_exponent(x: Vector) -> tuple[Vector, Vector, Vector]:
     """Whole numbers n, as floats and as integers, and floats r, with x = n * ln 2 + r and |r| ≤ ln 2 / 2."""
     # Adding this rounds to a whole number, and leaves that number in the low bits.
@@ -189,7 +180,7 @@ def exp(x: Vector) -> Vector:
 
 def _join_exponent(n: Vector, whole: Vector, x: Vector) -> Vector:
     """2**n * exp(x), from the results of `_split_exponent`."""
-    power = _polynomial(x, [1, 1, *_exp_series(x.bits)])
+    power = _polynomial(x, [1, 1, *exp_series(x.bits)])
     if TARGET.has_mask_registers and x.bits * x.count == 512:
         name, every_lane = f"llvm.x86.avx512.mask.scalef.p{'s' if x.bits == 32 else 'd'}.512", ir.IntType(x.count)(-1)
         current_rounding = INT32(4)
@@ -204,7 +195,7 @@ def _join_exponent(n: Vector, whole: Vector, x: Vector) -> Vector:
 def _expm1_bounded(x: Vector) -> Vector:
     _, whole, r = _split_exponent(x)
     scale = _power_of_two(whole)
-    return scale * (r + r * r * _polynomial(r, _exp_series(x.bits))) + (scale - 1)
+    return scale * (r + r * r * _polynomial(r, exp_series(x.bits))) + (scale - 1)
 
 
 @_atom
@@ -259,8 +250,9 @@ def pow(x: Vector, y: Vector) -> Vector:
 
 def _half_pi_in_parts(count: int) -> list[float]:
     """Floats that add up to π / 2. All but the last have 30 bits."""
-    leading = [Fraction(math.floor(_HALF_PI * 2 ** (30 * k)), 2 ** (30 * k)) for k in range(1, count)]
-    return [float(more - less) for less, more in zip([Fraction(0), *leading], [*leading, _HALF_PI], strict=True)]
+    half_pi = Fraction(HALF_PI)
+    leading = [Fraction(math.floor(half_pi * 2 ** (30 * k)), 2 ** (30 * k)) for k in range(1, count)]
+    return [float(more - less) for less, more in zip([Fraction(0), *leading], [*leading, half_pi], strict=True)]
 
 
 def _sinusoid(x: Vector, name: str, quarter_turns: int) -> Vector:
@@ -288,24 +280,12 @@ def cos(x: Vector) -> Vector:
     return _sinusoid(x, "cos", 1)
 
 
-@functools.cache
-def _scaled_erfc_series(degree: int) -> list[float]:
-    """erfc(x) * exp(x²) * (x + 3) as a polynomial in (x - 3) / (x + 3), which maps x ≥ 0 onto [-1, 1)."""
-    from scipy.special import erfcx
-
-    def scaled(t: np.ndarray) -> np.ndarray:
-        x = 3 * (1 + t) / (1 - t)
-        return erfcx(x) * (x + 3)
-
-    nodes = np.polynomial.chebyshev.chebpts1(400)
-    return list(np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebfit(nodes, scaled(nodes), degree)))
-
-
 @_atom
 def erfc(x: Vector) -> Vector:
-    a = minimum(abs(x), 11 if x.bits == 32 else 28)
+    limit, degree = (11, 9) if x.bits == 32 else (28, 21)
+    a = minimum(abs(x), limit)
     inverse = 1 / (a + 3)
-    series = _polynomial((a - 3) * inverse, _scaled_erfc_series(10 if x.bits == 32 else 24))
+    series = _polynomial((a - 3) * inverse, scaled_erfc_series(limit, degree))
     # The upper half of a's bits squares exactly; exp would magnify the rounding of a * a.
     high = (a.reinterpret() & -(1 << (_format(x).nmant // 2 + 1))).reinterpret()
     excess = (high - a) * (high + a)
