@@ -41,9 +41,9 @@ def _report_launches(kernels: list) -> None:
 
 
 @functools.cache
-def _family(kernel: Callable | str) -> str:
+def _family(kernel: Callable) -> str:
     """The file of the back end that a kernel stands in; a generated loop has none."""
-    return "generated" if isinstance(kernel, str) else Path(inspect.getfile(inspect.unwrap(kernel))).stem
+    return "generated" if kernel.__name__ == "generated" else Path(inspect.getfile(kernel)).stem
 
 
 def _bytes(tree: Any, besides: Sequence = ()) -> int:

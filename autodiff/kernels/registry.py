@@ -22,7 +22,7 @@ _THRESHOLDS = vars(tuning)
 
 @functools.cache
 def load(module: str) -> Any:
-    """A module under `kernels`, such as "cpu.gemm.matmul". A back end's first one imports Numba or CuPy."""
+    """A module under `kernels`, such as "cpu.gemm.matmul". A back end's first one imports LLVM or CuPy."""
     with undisturbed():
         return importlib.import_module(f"{__package__}.{module}")
 

@@ -13,7 +13,7 @@ from autodiff.kernels.buffers import channels_last
 from autodiff.kernels.cpu.loops.elementwise import add_formula
 from autodiff.kernels.cpu.runtime import Buffer, Plan, kernel, routine
 from autodiff.kernels.cpu.simd import Pointer, address_of, keep_rolled, lanes, load, store
-from autodiff.kernels.cpu.simd.vector_math import lanewise_source
+from autodiff.kernels.cpu.simd.vector_math import lanewise_formula
 from autodiff.kernels.formula import Activation, Formula
 from autodiff.kernels.tuning import STRIP_ROWS
 
@@ -61,6 +61,9 @@ def epilogue_arguments(epilogue: Epilogue | None, dtype: np.dtype) -> tuple:
     """For a kernel: the address of `apply_epilogue`, its activation compiled in, or 0; and its last three operands."""
     if epilogue is None:
         return 0, *[Buffer.absent(dtype)] * 3
-    parameters, activation = (dtype, "int64", int, int, dtype, dtype, dtype), lanewise_source(epilogue.activation.value)
-    address = routine(apply_epilogue, *parameters, constants=("formula",), preamble=activation)
+    parameters, activation = (
+        (dtype, "int64", int, int, dtype, dtype, dtype),
+        lanewise_formula(epilogue.activation.value),
+    )
+    address = routine(apply_epilogue, *parameters, constants=(activation,))
     return address, epilogue.slope, epilogue.offset, epilogue.skip or Buffer.absent(dtype)

@@ -10,14 +10,9 @@ beyond the image's edges are read from, or written to, `outside`.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
-
-from autodiff.kernels.cpu.simd.codegen import INT64, Lanes, call_llvm, read, write
-from autodiff.kernels.cpu.simd.pointers import PointerType
-from autodiff.kernels.cpu.simd.target import TARGET
-from autodiff.kernels.cpu.simd.vectors import element_of
+from autodiff.kernels.cpu.simd.codegen import Lanes
+from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, emitter, for_range
+from autodiff.kernels.cpu.simd.vectors import load, store
 
 TILE, SPAN = 4, 6
 PLANES = SPAN * SPAN
@@ -57,42 +52,34 @@ def _divided(line: Sequence[Lanes]) -> list[Lanes]:
     return [value * (1 / denominator) for value, denominator in zip(line, _DENOMINATORS, strict=True)]
 
 
-def _cell(builder: Any, grid: list, i: int, j: int, channel: Any) -> Any:
+def _cell(builder: Builder, grid: tuple, i: int, j: int, channel: Int) -> Address:
     pointer, row_step, column_step, *window = grid
-    offset = builder.add(builder.mul(row_step, INT64(i)), builder.mul(column_step, INT64(j)))
+    offset = row_step * i + column_step * j
     if not window:
-        return builder.gep(builder.gep(pointer, [channel]), [offset])
+        return pointer + channel + offset
     top, height, left, width, outside = window
     # Without a sign, a negative index is too large as well.
-    row_inside = builder.icmp_unsigned("<", builder.add(top, INT64(i)), height)
-    column_inside = builder.icmp_unsigned("<", builder.add(left, INT64(j)), width)
-    cell = builder.select(builder.and_(row_inside, column_inside), builder.gep(pointer, [offset]), outside)
-    return builder.gep(cell, [channel])
+    row_inside = builder.icmp_unsigned("<", (top + i).value, height.value)
+    column_inside = builder.icmp_unsigned("<", (left + j).value, width.value)
+    cell = builder.select(builder.and_(row_inside, column_inside), (pointer + offset).value, outside.value)
+    return Address(builder, cell, pointer.dtype) + channel
 
 
 def _transform(size: int, along: Callable) -> Any:
     """transform(source, target, channels[, bias]), from a grid of `size` by `size`. Channels fill a vector or more."""
 
-    @intrinsic
-    def transform(typing: Any, source: Any, target: Any, channels: Any, bias: Any = None) -> Any:
-        element, count = element_of(source[0]), 8 * TARGET.vector_bytes // source[0].dtype.bitwidth
-        biased = isinstance(bias, PointerType)
-
-        def emit(context: Any, builder: Any, signature: Any, args: tuple) -> None:
-            inputs, outputs = (cgutils.unpack_tuple(builder, grid) for grid in args[:2])
-            with cgutils.for_range_slice(builder, INT64(0), args[2], INT64(count)) as (start, _):
-                # The last vector overlaps the one before it, and so needs no mask.
-                at = call_llvm(builder, "llvm.smin.i64", INT64, start, builder.sub(args[2], INT64(count)))
-                columns = [
-                    along([read(builder, _cell(builder, inputs, i, j, at), element, count) for i in range(size)])
-                    for j in range(size)
-                ]
-                addend = read(builder, builder.gep(args[3], [at]), element, count) if biased else None
-                for i, row in enumerate(zip(*columns, strict=True)):
-                    for j, value in enumerate(along(row)):
-                        write(_cell(builder, outputs, i, j, at), value + addend if biased else value)
-
-        return types.void(source, target, types.int64, bias if biased else types.none), emit
+    @emitter
+    def transform(builder: Builder, source: tuple, target: tuple, channels: Int, bias: Address | None = None) -> None:
+        with for_range(0, channels, source[0].lanes) as start:
+            # The last vector overlaps the one before it, and so needs no mask.
+            at = start.at_most(channels - source[0].lanes)
+            columns = [
+                along([load(builder, _cell(builder, source, i, j, at)) for i in range(size)]) for j in range(size)
+            ]
+            addend = load(builder, bias + at) if bias else None
+            for i, row in enumerate(zip(*columns, strict=True)):
+                for j, value in enumerate(along(row)):
+                    store(builder, _cell(builder, target, i, j, at), value + addend if bias else value)
 
     return transform
 

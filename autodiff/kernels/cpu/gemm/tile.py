@@ -10,23 +10,19 @@ With tables, the last argument is a queue from `prefetch`, which the product wor
 """
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from autodiff.kernels.cpu.blocking import TILES
 from autodiff.kernels.cpu.runtime import helper, kernel, routine
 from autodiff.kernels.cpu.runtime.prefetch import clear, fetch_some, set_pace
 from autodiff.kernels.cpu.simd import Pointer, address_of, lanes, lanes_of, null
-from autodiff.kernels.cpu.simd.codegen import INT64, Lanes, call_llvm, first_lanes, read, write
+from autodiff.kernels.cpu.simd.codegen import INT64, Lanes, Mask, call_llvm, first_lanes, read, write
+from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, Variable, cell, emitter, for_range, while_loop
 from autodiff.kernels.cpu.simd.target import TARGET
-from autodiff.kernels.cpu.simd.vectors import element_of
 
 TILE_ROWS, PANEL_VECTORS = TILES[0]
 _MOST_ROWS = max(TILES)[0]
@@ -56,7 +52,7 @@ def _factors(builder: Any, element: Any, count: int, columns: list, reads: int, 
     picks = [lane // writes * reads for lane in range(count)]
     loaded = 1 << picks[-1].bit_length()
 
-    def mask(used: Any) -> Lanes | None:
+    def mask(used: Any) -> Mask | None:
         if used is None and picks[-1] + 1 == loaded:
             return None
         used = call_llvm(builder, "llvm.smin.i64", INT64, used or INT64(count), INT64(count))
@@ -74,104 +70,80 @@ def _factors(builder: Any, element: Any, count: int, columns: list, reads: int, 
 
 
 @contextlib.contextmanager
-def _along_depth(builder: Any, k: Any, stretch: Any, fetch: Callable | None) -> Iterator[Any]:
-    """Emit a loop over the depth, which stops to `fetch` before each `stretch` of it."""
+def _along_depth(builder: Builder, k: Int, stretch: Int, queue: Address | None) -> Iterator[Int]:
+    """Emit a loop over the depth, which stops to fetch from the queue before each `stretch` of it."""
     with contextlib.ExitStack() as outer:
-        start, stop = INT64(0), k
-        if fetch:
-            start, _ = outer.enter_context(cgutils.for_range_slice(builder, start, k, stretch))
-            stop = call_llvm(builder, "llvm.smin.i64", INT64, builder.add(start, stretch), k)
-            fetch()
-        with cgutils.for_range(builder, stop, start=start) as loop:
-            yield loop.index
+        start, stop = k.like(0), k
+        if queue:
+            start = outer.enter_context(for_range(0, k, stretch))
+            stop = (start + stretch).at_most(k)
+            fetch_some.emit(builder, queue)
+        with for_range(start, stop) as depth:
+            yield depth
             latch = builder.block
         _forbid_unrolling(latch)
 
 
-def _emit_tile(builder: Any, element: Any, count: int, tile: tuple, args: Any, first: Any, fetch: Any) -> None:
+def _emit_tile(builder: Builder, tile: tuple, args: tuple, first: Int) -> None:
     """Rows from `first` on, in registers. Past row m the last row is computed and stored again."""
-    a, a_rows, a_depth, b, b_depth, c, c_rows, m, n, k, bias, add, stretch, _ = args
-    height, width, reads, writes = tile
+    a, a_rows, a_depth, b, b_depth, c, c_rows, m, n, k, bias, add, stretch, queue = args
+    (height, width, reads, writes), element, count = tile, a.element, a.lanes
 
-    def move(pointer: Any, offsets: Any, index: Any) -> Any:
-        distance = builder.mul(offsets, index) if offsets.type == INT64 else builder.load(builder.gep(offsets, [index]))
-        return builder.gep(pointer, [distance])
+    def move(pointer: Address, offsets: Int | Address, index: Int) -> Address:
+        return pointer + (offsets * index if isinstance(offsets, Int) else offsets[index])
 
-    def vectors(pointer: Any) -> list[Lanes]:
-        places = [builder.gep(pointer, [INT64(j * count)]) for j in range(width)]
-        return [read(builder, place, element, count, mask) for place, mask in zip(places, masks, strict=True)]
+    def vectors(pointer: Address) -> list[Lanes]:
+        return [read(builder, (pointer + j * count).value, element, count, mask) for j, mask in enumerate(masks)]
 
-    tail = builder.sub(n, INT64((width - 1) * count)) if _is_masked(width) else None
+    tail = (n - (width - 1) * count).value if _is_masked(width) else None
     masks = [*[None] * (width - 1), tail and first_lanes(builder, tail, count)]
-    last = builder.sub(m, INT64(1))
-    rows = [call_llvm(builder, "llvm.smin.i64", INT64, builder.add(first, INT64(i)), last) for i in range(height)]
+    rows = [(first + i).at_most(m - 1) for i in range(height)]
     lefts = [move(a, a_rows, row) for row in rows]
     factors_at = _factors(builder, element, count, [*[None] * (width - 1), tail], reads, writes)
     zero = Lanes.splat(builder, element(0), count).value
-    sums = [[cgutils.alloca_once_value(builder, zero) for _ in range(width)] for _ in rows]
-    with _along_depth(builder, k, stretch, fetch) as depth:
+    sums = [[cell(builder, zero.type, zero) for _ in range(width)] for _ in rows]
+    with _along_depth(builder, k, stretch, queue) as depth:
         right = vectors(move(b, b_depth, depth))
-        for left, cells in zip(lefts, sums, strict=True):
-            factors = factors_at(move(left, a_depth, depth))
-            for factor, vector, cell in zip(factors, right, cells, strict=True):
-                builder.store(factor.call("fmuladd", vector, vector.wrap(builder.load(cell))).value, cell)
+        for left, places in zip(lefts, sums, strict=True):
+            factors = factors_at(move(left, a_depth, depth).value)
+            for factor, vector, place in zip(factors, right, places, strict=True):
+                builder.store(factor.call("fmuladd", vector, vector.wrap(builder.load(place))).value, place)
 
-    def add_to(cells: list, addends: list[Lanes]) -> None:
-        for cell, addend in zip(cells, addends, strict=True):
-            builder.store((addend + addend.wrap(builder.load(cell))).value, cell)
+    def add_to(places: list, addends: list[Lanes]) -> None:
+        for place, addend in zip(places, addends, strict=True):
+            builder.store((addend + addend.wrap(builder.load(place))).value, place)
 
-    with builder.if_then(cgutils.is_not_null(builder, bias)):
+    with builder.if_then((address_of(builder, bias) != 0).value):
         addends = vectors(bias)
-        for cells in sums:
-            add_to(cells, addends)
+        for places in sums:
+            add_to(places, addends)
     targets = [move(c, c_rows, row) for row in rows]
-    with builder.if_then(builder.icmp_signed("!=", add, INT64(0))):
-        for target, cells in zip(targets, sums, strict=True):
-            add_to(cells, vectors(target))
-    for target, cells in zip(targets, sums, strict=True):
-        for j, cell in enumerate(cells):
-            write(builder.gep(target, [INT64(j * count)]), Lanes(builder, builder.load(cell)), masks[j])
+    with builder.if_then((add != 0).value):
+        for target, places in zip(targets, sums, strict=True):
+            add_to(places, vectors(target))
+    for target, places in zip(targets, sums, strict=True):
+        for j, place in enumerate(places):
+            write((target + j * count).value, Lanes(builder, builder.load(place)), masks[j])
 
 
-@intrinsic(prefer_literal=True)
-def _strip(typing: Any, arguments: types.Type, reads: types.Type, writes: types.Type) -> tuple:
+@emitter
+def _strip(builder: Builder, args: tuple, reads: int, writes: int) -> Int:
     """All rows of as many leading columns as the widest tile that fits covers. Returns that number of columns."""
-    element, count = element_of(arguments[0]), 8 * TARGET.vector_bytes // arguments[0].dtype.bitwidth
-
-    def emit(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
-        args = cgutils.unpack_tuple(builder, packed[0])
-        (m, n), fetch = args[7:9], None
-        if arguments[-1] != types.none:
-            kind = typing.resolve_value_type(fetch_some)
-            function = context.get_function(kind, kind.get_call_type(typing, (arguments[-1],), {}))
-            fetch = functools.partial(function, builder, args[-1:])
-        row, covered = cgutils.alloca_once_value(builder, INT64(0)), cgutils.alloca_once(builder, INT64)
-        done = builder.append_basic_block()
-        for width, tiles in itertools.groupby(TILES, key=lambda tile: tile[1]):
-            heights = [height for height, _ in tiles]
-            with builder.if_then(
-                builder.icmp_signed(">=", n, INT64((width - 1) * count + 1 if _is_masked(width) else width * count))
-            ):
-                # Each height runs for as long as more rows are left than the next one would take.
-                for height, shorter in zip(heights, [*heights[1:], 0], strict=True):
-                    test, body, after = (builder.append_basic_block() for _ in range(3))
-                    builder.branch(test)
-                    builder.position_at_end(test)
-                    first = builder.load(row)
-                    builder.cbranch(builder.icmp_signed(">", builder.sub(m, first), INT64(shorter)), body, after)
-                    builder.position_at_end(body)
-                    tile = height, width, reads.literal_value, writes.literal_value
-                    _emit_tile(builder, element, count, tile, args, first, fetch)
-                    builder.store(builder.add(first, INT64(height)), row)
-                    builder.branch(test)
-                    builder.position_at_end(after)
-                builder.store(INT64(width * count), covered)
-                builder.branch(done)
-        builder.unreachable()
-        builder.position_at_end(done)
-        return builder.load(covered)
-
-    return types.int64(arguments, reads, writes), emit
+    count, (m, n) = args[0].lanes, args[7:9]
+    row, covered, done = Variable(m.like(0)), Variable(n.like(0)), builder.append_basic_block()
+    for width, tiles in itertools.groupby(TILES, key=lambda tile: tile[1]):
+        heights = [height for height, _ in tiles]
+        with builder.if_then((n > ((width - 1) * count if _is_masked(width) else width * count - 1)).value):
+            # Each height runs for as long as more rows are left than the next one would take.
+            for height, shorter in zip(heights, [*heights[1:], 0], strict=True):
+                with while_loop(builder, lambda shorter=shorter: m - row.get() > shorter):  # type: ignore[misc]
+                    _emit_tile(builder, (height, width, reads, writes), args, row.get())
+                    row.set(row.get() + height)
+            covered.set(n.like(width * count))
+            builder.branch(done)
+    builder.unreachable()
+    builder.position_at_end(done)
+    return covered.get()
 
 
 @helper

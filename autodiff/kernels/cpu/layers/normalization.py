@@ -21,10 +21,9 @@ from autodiff.kernels.cpu.layers.moments import Grid, Line
 from autodiff.kernels.cpu.loops.copying import add_zeros, dense
 from autodiff.kernels.cpu.loops.elementwise import add_formula
 from autodiff.kernels.cpu.loops.reductions import FLOAT64, add_sum
-from autodiff.kernels.cpu.runtime import Buffer, Plan, kernel, planner
-from autodiff.kernels.cpu.runtime.jit import import_line
+from autodiff.kernels.cpu.runtime import Buffer, Plan, planner
 from autodiff.kernels.cpu.simd import lanes_of
-from autodiff.kernels.cpu.simd.vector_math import lanewise_source
+from autodiff.kernels.cpu.simd.vector_math import lanewise_formula
 from autodiff.kernels.formula import IDENTITY, Activation, Formula
 
 
@@ -47,14 +46,6 @@ def _gradients(activation: Activation) -> tuple[Formula, Formula]:
         return _on_line(x, center, slope, offset) + through(g, _on_line(x, center, gain, shift)) * gain
 
     return dskip, Formula(dx, 7)
-
-
-def _through(summing: Callable, activation: Activation) -> str:
-    """The source of a kernel that hands `summing` the activation's gradient, after its arrays."""
-    return (
-        f"{lanewise_source(activation.gradient)}{import_line(summing, 'summing')}{import_line(kernel, 'kernel')}"
-        "@kernel\ndef body(part, parts, a, sums, grid):\n    summing(part, parts, (*a, formula), sums, grid)\n"
-    )
 
 
 def parameter(plan: Plan, values: Buffer | None, default: float, size: int, dtype: np.dtype) -> Buffer:
@@ -123,7 +114,7 @@ class _Passes:
         size = self.grid.channels
         return parameter(self.plan, weight, 1, size, self.dtype), parameter(self.plan, bias, 0, size, self.dtype)
 
-    def sum_columns(self, by_pixel: Callable | str, by_plane: Callable | str, *others: object) -> Buffer:
+    def sum_columns(self, by_pixel: Callable, by_plane: Callable, *others: object) -> Buffer:
         sums = self.plan.scratch((self.grid.samples, self.grid.down, 2, self.grid.padded), FLOAT64)
         self.plan.launch(by_plane if self.planar else by_pixel, self.parts, (self.x, *others), sums, self.grid)
         return sums
@@ -189,8 +180,8 @@ def _backward(
     if dskip:
         passes.apply(_gradients(activation)[0], dskip[0], *forward, passes.rows(residuals[3]), g)
         g, activation = passes.rows(dskip[0]), IDENTITY
-    by_pixel, by_plane = _through(moments.column_products, activation), _through(moments.plane_products, activation)
-    sums = passes.sum_columns(by_pixel, by_plane, g, forward)
+    through = lanewise_formula(activation.gradient)
+    sums = passes.sum_columns(moments.column_products, moments.plane_products, g, forward, through)
     passes.fit(moments.fit_gradient, eps, sums, (affine[0], variance), shares, line)
     for gradient, by_sample in zip(gradients, shares, strict=True):
         if gradient and gradient is not by_sample:

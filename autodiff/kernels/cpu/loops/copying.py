@@ -1,56 +1,45 @@
 """Strided copies: changes of layout, and packing for the matrix tile."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
 from autodiff.kernels.buffers import channels_last
 from autodiff.kernels.cpu.runtime import Plan, helper, kernel, routine, share
 from autodiff.kernels.cpu.simd import Pointer, call, lanes, load, splat, store
-from autodiff.kernels.cpu.simd.codegen import INT64, first_lanes, read, write
-from autodiff.kernels.cpu.simd.target import TARGET
-from autodiff.kernels.cpu.simd.vectors import element_of
+from autodiff.kernels.cpu.simd.codegen import Mask, first_lanes, read, write
+from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, emitter
 from autodiff.kernels.strided import Buffer, merge_axes
 
 # Rows or columns per unit of work: a multiple of every vector width.
 _BLOCK = 64
 
 
-@intrinsic
-def _transpose(typing: Any, source: Any, source_step: Any, target: Any, target_step: Any, m: Any, n: Any) -> tuple:
+@emitter
+def _transpose(
+    builder: Builder, source: Address, source_step: Int, target: Address, target_step: Int, m: Int, n: Int
+) -> None:
     """target[i * target_step + j] = source[j * source_step + i], for i < m and j < n, at most a vector each way."""
-    element, count = element_of(source), 8 * TARGET.vector_bytes // source.dtype.bitwidth
+    count = source.lanes
     low = [i // 2 + i % 2 * count for i in range(count)]
     high = [pick + count // 2 for pick in low]
 
-    def emit(context: Any, builder: Any, signature: Any, args: tuple) -> None:
-        source, source_step, target, target_step, m, n = args
+    def square(m: Int, n: Int, read_mask: Mask | None, write_mask: Mask | None) -> None:
+        # Lines past the last repeat it.
+        lines = [source + source_step * (n - 1).at_most(j) for j in range(count)]
+        rows = [read(builder, line.value, source.element, count, read_mask) for line in lines]
+        for _ in range(count.bit_length() - 1):
+            pairs = zip(rows[: count // 2], rows[count // 2 :], strict=True)
+            rows = [top.shuffle(bottom, picks) for top, bottom in pairs for picks in (low, high)]
+        for i, row in enumerate(rows):
+            with builder.if_then((m > i).value):
+                write((target + target_step * i).value, row, write_mask)
 
-        def line(pointer: Any, step: Any, i: int, lines: Any) -> Any:
-            # Lines past the last repeat it.
-            index = builder.select(builder.icmp_signed("<", INT64(i), lines), INT64(i), builder.sub(lines, INT64(1)))
-            return builder.gep(pointer, [builder.mul(step, index)])
-
-        def square(m: Any, n: Any, read_mask: Any, write_mask: Any) -> None:
-            rows = [read(builder, line(source, source_step, j, n), element, count, read_mask) for j in range(count)]
-            for _ in range(count.bit_length() - 1):
-                pairs = zip(rows[: count // 2], rows[count // 2 :], strict=True)
-                rows = [top.shuffle(bottom, picks) for top, bottom in pairs for picks in (low, high)]
-            for i, row in enumerate(rows):
-                with builder.if_then(builder.icmp_signed("<", INT64(i), m)):
-                    write(line(target, target_step, i, m), row, write_mask)
-
-        whole = builder.and_(*(builder.icmp_signed(">=", size, INT64(count)) for size in (m, n)))
-        with builder.if_else(whole) as (inside, edge):
-            with inside:
-                square(INT64(count), INT64(count), None, None)
-            with edge:
-                square(m, n, first_lanes(builder, m, count), first_lanes(builder, n, count))
-
-    return types.void(source, types.int64, target, types.int64, types.int64, types.int64), emit
+    with builder.if_else((m.at_most(n) > count - 1).value) as (inside, edge):
+        with inside:
+            square(m.like(count), n.like(count), None, None)
+        with edge:
+            square(m, n, first_lanes(builder, m.value, count), first_lanes(builder, n.value, count))
 
 
 @kernel

@@ -3,8 +3,8 @@
 import numpy as np
 
 from autodiff.kernels.cpu.loops.copying import dense
-from autodiff.kernels.cpu.loops.elementwise import share_elements
 from autodiff.kernels.cpu.runtime import Plan, kernel, planner
+from autodiff.kernels.cpu.runtime.shares import share_elements
 from autodiff.kernels.cpu.simd import Pointer, lanes, lanes_of, lanewise, load, load_like, splat, store, where
 from autodiff.kernels.reference.dropout import cut_for, survives
 from autodiff.kernels.strided import Buffer, merge_axes

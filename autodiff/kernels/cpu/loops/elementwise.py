@@ -1,114 +1,95 @@
 """Generated loops: one fused, vectorised pass for any elementwise formula."""
 
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu.loops.copying import add_copy, dense
-from autodiff.kernels.cpu.runtime import Plan, helper, planner, share
-from autodiff.kernels.cpu.simd import lanes_of
-from autodiff.kernels.cpu.simd.vector_math import ATOMS, CONVERSIONS, SINGLE_PRECISION_ONLY
+from autodiff.kernels.cpu.runtime import Plan, planner
+from autodiff.kernels.cpu.runtime.shares import share_elements
+from autodiff.kernels.cpu.simd import keep_rolled, lanes_of, load_like, prefetch_ahead, store
+from autodiff.kernels.cpu.simd.codegen import BIT, Lanes
+from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, Variable, emitter, for_range, while_loop
+from autodiff.kernels.cpu.simd.vector_math import ATOMS, CONVERSIONS, SINGLE_PRECISION_ONLY, lanewise_formula
 from autodiff.kernels.formula import COPY, MULTIPLY, Formula, Symbol
 from autodiff.kernels.strided import LOOP_RANK, Buffer, leading_order, merge_axes
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
-_PREAMBLE = f"""\
-from {__name__} import share_elements
-from autodiff.kernels.cpu.runtime import kernel
-from autodiff.kernels.cpu.simd import keep_rolled, lanes, lanewise, load_like, prefetch_ahead, splat, store
-from autodiff.kernels.cpu.simd.vector_math import ATOMS
-globals().update(ATOMS)
-@lanewise
-"""
-_LOOP = """
-@kernel
-def body(part, parts, shape, model, p, s):
-    left, i, j, k, start = share_elements(shape, part, parts)
-    {steps}
-    while left > 0:
-        stop, rows = min(shape[3], start + left), shape[2] - k
-        if start or left < rows * shape[3]:
-            rows = 1 if start else max(left // shape[3], 1)
-        {firsts}
-        for _ in range(rows):
-            {splats}
-            for at in range(start, stop, lanes(model)):
-                keep_rolled()
-                count = stop - at
-                {prefetch}
-                {results} = formula({loads})
-                {stores}
-            {moves}
-        left, start, k = left - rows * (stop - start), 0, k + rows
-        if k == shape[2]:
-            j, k = j + 1, 0
-            if j == shape[1]:
-                i, j = i + 1, 0
-"""
-# A scalar program is a long chain of these, each waiting for the last one's stores.
-_ONE_ELEMENT = """
-@kernel
-def body(part, parts, model, p):
-    {results} = formula({loads})
-    {stores}
-"""
 
 
-@helper
-def share_elements(shape: tuple, part: int, parts: int) -> tuple[int, int, int, int, int]:
-    """How many elements fall to a part, and the index of its first. Parts meet on cache lines."""
-    size = shape[0] * shape[1] * shape[2] * shape[3]
-    if parts == 1:
-        return size, 0, 0, 0, 0
-    first, stop = share((size + 63) // 64, part, parts)
-    row = first * 64 // shape[3]
-    left = min(stop * 64, size) - first * 64
-    return left, row // (shape[1] * shape[2]), row // shape[2] % shape[1], row % shape[2], first * 64 % shape[3]
+def _splat(builder: Builder, pointer: Address, model: Address) -> Lanes:
+    values = Lanes.splat(builder, builder.load(pointer.value), model.lanes)
+    return values.to(BIT if pointer.dtype == _BOOL else model.element)
 
 
-def _splat(place: str, operand: Buffer) -> str:
-    return f"splat(model, {place}[0]){' != 0' * (operand.dtype == _BOOL)}"
+def _store_results(builder: Builder, formula: Callable, values: list, outputs: Sequence[Address], count: Int) -> None:
+    results = formula(*values)
+    for output, result in zip(outputs, results if isinstance(results, tuple) else [results], strict=True):
+        store(builder, output, result, count)
 
 
-def _results(formula: Formula, written: range) -> str:
-    return ", ".join(f"v{n}" for n in written) + "," * isinstance(formula.result, tuple)
+@functools.cache
+def _one_element(inputs: int) -> Callable:
+    """The kernel for a single element. A scalar program is a chain of these, each waiting for the last one's stores."""
+
+    @emitter
+    def generated(builder: Builder, part: Int, parts: Int, formula: Callable, model: Address, pointers: tuple) -> None:
+        values = [_splat(builder, pointer, model) for pointer in pointers[:inputs]]
+        _store_results(builder, formula, values, pointers[inputs:], part.like(1))
+
+    return generated
 
 
-def _one_element_source(formula: Formula, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> str:
-    written = range(len(inputs), len(inputs) + len(outputs))
-    body = _ONE_ELEMENT.format(
-        results=_results(formula, written),
-        loads=", ".join(_splat(f"p[{n}]", operand) for n, operand in enumerate(inputs)),
-        stores="; ".join(f"store(p[{n}], v{n}, 1)" for n in written),
-    )
-    return _PREAMBLE + formula.source + body
+@functools.cache
+def _loop(moving: tuple[bool, ...], streams: tuple[int, ...]) -> Callable:
+    """The kernel for inputs that each move along a row or stay, and that prefetches the operands numbered `streams`."""
 
+    def emit_rows(builder: Builder, formula: Callable, model: Address, firsts: list, start: Int, stop: Int) -> None:
+        constant = [None if moves else _splat(builder, row, model) for row, moves in zip(firsts, moving, strict=False)]
+        with for_range(start, stop, model.lanes) as at:
+            keep_rolled(builder)
+            count, places = stop - at, [row + at for row in firsts]
+            for n in streams:
+                prefetch_ahead(builder, places[n])
+            values = [value or load_like(builder, places[n], model, count) for n, value in enumerate(constant)]
+            _store_results(builder, formula, values, places[len(moving) :], count)
 
-def _source(formula: Formula, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> str:
-    operands = range(len(inputs) + len(outputs))
-    streams = {operand: n for n, operand in enumerate((*inputs, *outputs)) if all(operand.strides)}
-    loads, splats = [], []
-    for n, operand in enumerate(inputs):
-        if operand.strides[-1]:
-            loads.append(f"load_like(row{n} + at, model, count)")
-        else:
-            splats.append(f"v{n} = {_splat(f'row{n}', operand)}")
-            loads.append(f"v{n}")
-    written = operands[len(inputs) :]
-    loop = _LOOP.format(
-        prefetch="; ".join(f"prefetch_ahead(row{n} + at)" for n in streams.values()),
-        steps="; ".join(f"step{n} = s[{3 * n + 2}]" for n in operands),
-        firsts="; ".join(f"row{n} = p[{n}] + (i * s[{3 * n}] + j * s[{3 * n + 1}] + k * step{n})" for n in operands),
-        splats="; ".join(splats),
-        results=_results(formula, written),
-        loads=", ".join(loads),
-        stores="; ".join(f"store(row{n} + at, v{n}, count)" for n in written),
-        moves="; ".join(f"row{n} += step{n}" for n in operands),
-    )
-    return _PREAMBLE + formula.source + loop
+    @emitter
+    def generated(
+        builder: Builder,
+        part: Int,
+        parts: Int,
+        formula: Callable,
+        model: Address,
+        shape: tuple,
+        pointers: tuple,
+        strides: Address,
+    ) -> None:
+        variables = [*map(Variable, share_elements(builder, shape, part, parts))]
+        steps = [strides[3 * n + 2] for n in range(len(pointers))]
+        with while_loop(builder, lambda: variables[0].get() > 0):
+            left, i, j, k, start = (variable.get() for variable in variables)
+            # As many whole rows of the last two axes as are left, or else a piece of one.
+            stop, rows = (start + left).at_most(shape[3]), Variable(shape[2] - k)
+            with builder.if_then(((start > 0) | (left < rows.get() * shape[3])).value):
+                rows.set(((start > 0) | (left < shape[3])).pick(1, left // shape[3]))
+            offsets = [i * strides[3 * n] + j * strides[3 * n + 1] + k * step for n, step in enumerate(steps)]
+            firsts = [Variable(pointer + offset) for pointer, offset in zip(pointers, offsets, strict=True)]
+            with for_range(0, rows.get()):
+                emit_rows(builder, formula, model, [first.get() for first in firsts], start, stop)
+                for first, step in zip(firsts, steps, strict=True):
+                    first.set(first.get() + step)
+            left, k = left - rows.get() * (stop - start), k + rows.get()
+            j, k = (k == shape[2]).pick(j + 1, j), (k == shape[2]).pick(0, k)
+            i, j = (j == shape[1]).pick(i + 1, i), (j == shape[1]).pick(0, j)
+            for variable, value in zip(variables, (left, i, j, k, start.like(0)), strict=True):
+                variable.set(value)
+
+    return generated
 
 
 def _vector_type(formula: Formula, operands: Sequence[Buffer]) -> np.dtype | None:
@@ -163,15 +144,16 @@ def add_formula(plan: Plan, formula: Formula, dtype: np.dtype, inputs: list[Buff
     if plan.draft is not None:
         plan.draft.defer(formula, dtype, operands[: len(inputs)], operands[len(inputs) :])
         return True
+    function, model = lanewise_formula(formula), Buffer.absent(dtype)
     if outputs[0].size == 1:
-        source = _one_element_source(formula, operands[: len(inputs)], operands[len(inputs) :])
-        plan.launch(source, 1, Buffer.absent(dtype), tuple(operands))
+        plan.launch(_one_element(len(inputs)), 1, function, model, tuple(operands))
         return True
     operands = _with_longer_rows(plan, operands, lanes_of(dtype))
     strides = plan.table([((0,) * extra + operand.strides)[:-1] for operand in operands])
-    source = _source(formula, operands[: len(inputs)], operands[len(inputs) :])
+    streams = {operand: n for n, operand in enumerate(operands) if all(operand.strides)}
+    loop = _loop(tuple([bool(operand.strides[-1]) for operand in operands[: len(inputs)]]), tuple(streams.values()))
     parts = plan.parts(outputs[0].size * (1 + len(formula.atoms.keys() - CONVERSIONS)))
-    plan.launch(source, parts, (1,) * extra + operands[0].shape, Buffer.absent(dtype), tuple(operands), strides)
+    plan.launch(loop, parts, function, model, (1,) * extra + operands[0].shape, tuple(operands), strides)
     return True
 
 

@@ -1,5 +1,6 @@
-"""Compiling kernels, planning their launches, and running them on the thread pool."""
+"""Planning the launches of kernels, and running them on the thread pool."""
 
-from autodiff.kernels.cpu.runtime.jit import helper, kernel, routine, share
+from autodiff.kernels.cpu.jit import helper, kernel, routine
 from autodiff.kernels.cpu.runtime.plans import Plan, planner
+from autodiff.kernels.cpu.runtime.shares import share
 from autodiff.kernels.strided import Buffer

@@ -11,17 +11,15 @@ import ctypes
 import functools
 import os
 import threading
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from autodiff.kernels import cores
-from autodiff.kernels.cpu.runtime.jit import helper, kernel, routine
+from autodiff.kernels.cpu.jit import helper, kernel, routine
 from autodiff.kernels.cpu.simd.codegen import INT32, call_llvm
-from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, at_address, call
+from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, emitter
+from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, at_address, c_function, call
 from autodiff.kernels.cpu.simd.target import TARGET
 from autodiff.kernels.tuning import SPINS
 
@@ -35,35 +33,28 @@ HEADER = 3
 _NAP_MICROSECONDS = 50
 
 
-@intrinsic
-def _peek(typing: Any, word: types.Type) -> tuple:
-    return types.int64(word), lambda context, builder, signature, args: builder.load_atomic(args[0], "seq_cst", 8)
+@emitter
+def _peek(builder: Builder, word: Address) -> Int:
+    return Int(builder, builder.load_atomic(word.value, "seq_cst", 8))
 
 
-@intrinsic
-def _change(typing: Any, word: types.Type, old: types.Type, new: types.Type) -> tuple:
+@emitter
+def _change(builder: Builder, word: Address, old: Int, new: Int) -> Int:
     """Atomically replace `old` by `new`; false if the word held something else."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: tuple) -> ir.Value:
-        return builder.extract_value(builder.cmpxchg(*args, "seq_cst"), 1)
-
-    return types.boolean(word, types.int64, types.int64), emit
+    return Int(builder, builder.extract_value(builder.cmpxchg(word.value, old.value, new.value, "seq_cst"), 1))
 
 
-@intrinsic
-def _pause(typing: Any) -> tuple:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: tuple) -> None:
-        if TARGET.is_x86:
-            call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
-        elif TARGET.is_arm:
-            call_llvm(builder, "llvm.aarch64.isb", ir.VoidType(), INT32(15))
-
-    return types.void(), emit
+@emitter
+def _pause(builder: Builder) -> None:
+    if TARGET.is_x86:
+        call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    elif TARGET.is_arm:
+        call_llvm(builder, "llvm.aarch64.isb", ir.VoidType(), INT32(15))
 
 
 # CPython's locks are portable, and work without the GIL.
-_acquire = types.ExternalFunction("PyThread_acquire_lock_timed", types.int32(types.int64, types.int64, types.int32))
-_release = types.ExternalFunction("PyThread_release_lock", types.void(types.int64))
+_acquire = c_function("PyThread_acquire_lock_timed", "int32", "int64", "int64", "int32")
+_release = c_function("PyThread_release_lock", "void", "int64")
 
 
 @helper

@@ -8,10 +8,9 @@ import functools
 from collections.abc import Callable
 
 import numpy as np
-from numba import types
 
-from autodiff.kernels.cpu.runtime.jit import kernel, routine
-from autodiff.kernels.cpu.simd.pointers import at_address
+from autodiff.kernels.cpu.jit import kernel, routine
+from autodiff.kernels.cpu.simd.pointers import at_address, c_function
 
 _OBJECT_HEADER, _TUPLE_HEADER, _BYTES_HEADER = object.__basicsize__, tuple.__basicsize__, bytes.__basicsize__ - 1
 # In words from the end of an object's header. One word of a dtype holds its kind, byte order and number.
@@ -19,7 +18,7 @@ _TYPE, _LENGTH = -1, 0
 _RANK, _SHAPE, _STRIDES, _DTYPE = 1, 2, 3, 5
 _DTYPE_CODE = 1
 
-_new_bytes = types.ExternalFunction("PyBytes_FromStringAndSize", types.int64(types.int64, types.int64))
+_new_bytes = c_function("PyBytes_FromStringAndSize", "int64", "int64", "int64")
 
 
 @kernel

@@ -13,73 +13,32 @@ from operator import call, itemgetter
 from typing import Any
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 from numpy import ndarray
 
 from autodiff.kernels import buffers, cores, tuning
+from autodiff.kernels.cpu.jit import launcher
 from autodiff.kernels.cpu.runtime.driver import HEADER, shared_driver
-from autodiff.kernels.cpu.runtime.jit import build, import_line
 from autodiff.kernels.cpu.runtime.layouts import layout_reader
-from autodiff.kernels.cpu.simd.codegen import INT64
-from autodiff.kernels.cpu.simd.pointers import PointerType
 from autodiff.kernels.draft import Draft
 from autodiff.kernels.planned import Planned, drafting
 from autodiff.kernels.registry import launch_listeners
 from autodiff.kernels.strided import ABSOLUTE, Buffer, describe
 
 
-@intrinsic
-def operand(typing: Any, words: types.Type, operands: types.Type, dtype: types.Type) -> tuple:
-    """The pointer that two words (slot, byte offset) name, in the Python tuple of arrays at address `operands`.
-
-    Both layouts are ABI: a tuple's items follow its header, and an array's data pointer follows the object header.
-    Reading them here saves a microsecond per array over asking from Python.
-    """
-
-    def emit(context: Any, builder: Any, signature: Any, args: tuple) -> Any:
-        def word_at(address: Any, offset: int) -> Any:
-            return builder.load(builder.inttoptr(builder.add(address, INT64(offset)), INT64.as_pointer()))
-
-        slot, offset = (builder.load(builder.gep(args[0], [INT64(i)])) for i in range(2))
-        absolute = builder.icmp_signed("==", slot, INT64(ABSOLUTE))
-        item = builder.add(args[1], builder.mul(builder.select(absolute, INT64(0), slot), INT64(8)))
-        data = word_at(word_at(item, tuple.__basicsize__), object.__basicsize__)
-        address = builder.add(builder.select(absolute, INT64(0), data), offset)
-        return builder.inttoptr(address, context.get_value_type(signature.return_type))
-
-    return PointerType(dtype.dtype)(words, types.int64, dtype), emit
-
-
-@intrinsic
-def as_float(typing: Any, word: types.Type) -> tuple:
-    """The float64 whose bits `word` holds."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: tuple) -> Any:
-        return builder.bitcast(args[0], context.get_value_type(types.float64))
-
-    return types.float64(types.int64), emit
-
-
-def _encode(value: Any, words: list[int], imports: list[str]) -> str:
-    """Append an argument to `words`, and return the source that reads it back."""
-    at = len(words)
+def _encode(value: Any, words: list[int]) -> Any:
+    """Append an argument to `words`, and return its kind, which says how to read it back."""
     if isinstance(value, Buffer):
-        words += [value.slot, value.offset]
-        return f"operand(words + {at}, operands, np.{value.dtype.name.replace('bool', 'bool_')})"
+        words += value.slot, value.offset
+        return value.dtype.str
     if isinstance(value, tuple):
-        items = "".join(f"{_encode(item, words, imports)}, " for item in value)
-        if type(value) is tuple:
-            return f"({items})"
-        imports.append(import_line(type(value), type(value).__name__))
-        return f"{type(value).__name__}({items})"
+        return type(value), *[_encode(item, words) for item in value]
     if isinstance(value, float):
         words += struct.unpack("q", struct.pack("d", value))
-        return f"as_float(words[{at}])"
-    if value is None:
-        return "None"
+        return "float"
+    if value is None or callable(value):
+        return value
     words.append(value.__index__())
-    return f"words[{at}]"
+    return "int"
 
 
 class _ThisThread(threading.local):
@@ -133,18 +92,12 @@ class Plan:
         """Run `kernel(part, parts, *args)` for each part, in parallel, after every earlier launch has ended.
 
         Buffers arrive as pointers, ints and bools as int64, floats as float64, and tuples, named or not, as such.
-        None stays None, and Numba drops the branches that test for it. Only the arguments' types affect
-        compilation. `kernel` may also be source that defines one named `body`.
+        None stays None, and Numba drops the branches that test for it. A lanewise function is compiled in. Of the
+        other arguments, only the types affect compilation.
         """
         words: list[int] = []
-        imports = [kernel if isinstance(kernel, str) else import_line(kernel, "body")]
-        reads = ", ".join([_encode(arg, words, imports) for arg in args])
-        source = (
-            f"from {__name__} import as_float, operand\n{''.join(imports)}"
-            f"@entry_point('int64', 'int', 'int', 'int')\n"
-            f"def entry(words, operands, part, parts):\n    body(part, parts, {reads})\n"
-        )
-        self.words += [build(getattr(kernel, "__name__", "generated"), source), parts, HEADER + len(words), *words]
+        kinds = tuple([_encode(arg, words) for arg in args])
+        self.words += launcher(kernel, kinds), parts, HEADER + len(words), *words
         self.most_parts = max(self.most_parts, parts)
         self.kernels.append(kernel)
 

@@ -4,17 +4,12 @@ Tiles visit memory in an order that the processor cannot foresee, and then wait 
 will need next in a queue, and the tile prefetches a little of that at a time, between its multiplications.
 """
 
-from typing import Any
-
 import numpy as np
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from autodiff.kernels import buffers, tuning
-from autodiff.kernels.cpu.runtime.jit import helper
+from autodiff.kernels.cpu.jit import helper
 from autodiff.kernels.cpu.runtime.plans import Plan
-from autodiff.kernels.cpu.simd.codegen import INT64
+from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, emitter, for_range
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, at_address, keep_rolled
 from autodiff.kernels.cpu.simd.vectors import prefetch_each
 from autodiff.kernels.strided import Buffer
@@ -25,20 +20,15 @@ from autodiff.kernels.tuning import FETCHED_BYTES
 _HEAD, _TAIL, _BYTES, _PACE, _RANGES = range(5)
 
 
-@intrinsic
-def read_ahead(typing: Any, pointer: types.Type, start: types.Type, stop: types.Type) -> tuple:
+@emitter
+def read_ahead(builder: Builder, pointer: Address, start: Int, stop: Int) -> None:
     """Read, and ignore, one byte of each cache line of pointer[start:stop].
 
     That sets off the processor's own prefetcher, which over a long stretch is faster than prefetch instructions.
     """
-    line = INT64(8 * buffers.ALIGNMENT // pointer.dtype.bitwidth)
-
-    def emit(context: Any, builder: Any, signature: Any, args: tuple) -> None:
-        with cgutils.for_range_slice(builder, args[1], args[2], line) as (index, _):
-            # LLVM keeps an unused load only if it is atomic.
-            builder.load_atomic(builder.bitcast(builder.gep(args[0], [index]), cgutils.voidptr_t), "monotonic", 1)
-
-    return types.void(pointer, types.int64, types.int64), emit
+    with for_range(start, stop, buffers.ALIGNMENT // pointer.dtype.itemsize) as index:
+        # LLVM keeps an unused load only if it is atomic.
+        builder.load_atomic(Address(builder, (pointer + index).value, np.uint8).value, "monotonic", 1)
 
 
 def queues(plan: Plan, parts: int, ranges: int) -> tuple[Buffer, int]:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from autodiff.kernels.cpu.simd.target import TARGET
 from autodiff.kernels.formula import COMPARISONS
@@ -25,7 +24,7 @@ def suffix(vector: ir.VectorType) -> str:
 def call_llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
     """Call a function by name, declaring it from its arguments."""
     signature = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+    return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, signature, name), args)
 
 
 class Lanes:

@@ -1,94 +1,57 @@
 """Typed pointers for kernels: `p[i]` reads and writes, `p + i` moves. They compile far faster than arrays."""
 
-import operator
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
-from numba import from_dtype, types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from autodiff.kernels.cpu.simd.codegen import INT64
+from autodiff.kernels.cpu.simd.codegen import INT32, INT64, call_llvm
+from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, emitter
 
 # For annotations: Numba gives these their real types when it compiles a kernel.
 Pointer: TypeAlias = Any
 
 
-class PointerType(types.CPointer):
-    """Numba's type for a pointer that kernels may move."""
-
-    def __init__(self, dtype: types.Type) -> None:
-        super().__init__(dtype)
-        self.name = f"Pointer({dtype})"
-
-
-register_model(PointerType)(models.PointerModel)
-
-
-def pointer_to(dtype: Any) -> PointerType:
-    """The type of a pointer to a NumPy dtype."""
-    return PointerType(from_dtype(np.dtype(dtype)))
-
-
-def _define_move(symbol: Any, direction: int) -> None:
-    @type_callable(symbol)
-    def _type(context: Any) -> Any:
-        return lambda p, i: p if isinstance(p, PointerType) and isinstance(i, types.Integer) else None
-
-    @lower_builtin(symbol, PointerType, types.Integer)
-    def _emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
-        distance = context.cast(builder, args[1], signature.args[1], types.int64)
-        return builder.gep(args[0], [builder.mul(distance, INT64(direction))])
-
-
-for _symbol, _direction in {operator.add: 1, operator.iadd: 1, operator.sub: -1, operator.isub: -1}.items():
-    _define_move(_symbol, _direction)
-
-
-@intrinsic
-def at_address(typing: Any, address: types.Type, dtype: types.Type) -> tuple:
+@emitter
+def at_address(builder: Builder, address: Int, dtype: type[np.generic]) -> Address:
     """An integer address as a pointer to `dtype`, such as np.float32."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: tuple) -> ir.Value:
-        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
-
-    return PointerType(dtype.dtype)(types.int64, dtype), emit
+    return Address(builder, address.value, dtype)
 
 
-@intrinsic
-def address_of(typing: Any, pointer: types.Type) -> tuple:
+@emitter
+def address_of(builder: Builder, pointer: Address) -> Int:
     """A pointer as an integer: 0 for an operand that is absent."""
-    return types.int64(pointer), lambda context, builder, signature, args: builder.ptrtoint(args[0], INT64)
+    return Int(builder, builder.ptrtoint(pointer.value, INT64))
 
 
-@intrinsic
-def null(typing: Any, pointer: types.Type) -> tuple:
+@emitter
+def null(builder: Builder, pointer: Address) -> Address:
     """A pointer to nothing, of the same type as `pointer`."""
-    return pointer(pointer), lambda context, builder, signature, args: args[0].type(None)
+    return Address(builder, pointer.value.type(None), pointer.dtype)
 
 
-@intrinsic
-def call(typing: Any, address: types.Type, *args: types.Type) -> tuple:
-    """call(address, *args) runs a compiled routine whose parameters are pointers and 64-bit integers."""
-    given = types.StarArgTuple.from_types([types.unliteral(arg) for arg in args])
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: tuple) -> None:
-        values = [builder.extract_value(args[1], i) for i in range(len(given))]
-        values = [
-            value if isinstance(kind, PointerType) else context.cast(builder, value, kind, types.int64)
-            for value, kind in zip(values, given, strict=True)
-        ]
-        function = ir.FunctionType(ir.VoidType(), [value.type for value in values])
-        builder.call(builder.inttoptr(args[0], function.as_pointer()), values)
-
-    return types.void(types.int64, given), emit
+@emitter
+def call(builder: Builder, address: Int, *args: Address | Int) -> None:
+    """Run a compiled routine whose parameters are pointers and 64-bit integers."""
+    function = ir.FunctionType(ir.VoidType(), [arg.value.type for arg in args])
+    builder.call(builder.inttoptr(address.value, function.as_pointer()), [arg.value for arg in args])
 
 
-@intrinsic
-def keep_rolled(typing: Any) -> tuple:
+def c_function(name: str, result: str, *parameters: str) -> Callable:
+    """A function of this process, for kernels to call. Its types are "void", "int32" or "int64", as for a pointer."""
+
+    @emitter
+    def external(builder: Builder, *args: Int) -> Int | None:
+        kinds = {"void": ir.VoidType(), "int32": INT32, "int64": INT64}
+        given = [builder.trunc(arg.value, kinds[kind]) for arg, kind in zip(args, parameters, strict=True)]
+        returned = call_llvm(builder, name, kinds[result], *given)
+        return None if result == "void" else Int(builder, builder.sext(returned, INT64))
+
+    return external
+
+
+@emitter
+def keep_rolled(builder: Builder) -> None:
     """Stop LLVM from unrolling the loop around this call. It emits nothing; unrolling slows loops of few turns."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: tuple) -> None:
-        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
-
-    return types.void(), emit
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)

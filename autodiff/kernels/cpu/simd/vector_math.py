@@ -8,6 +8,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -302,6 +303,13 @@ def erf(x: Vector) -> Vector:
     return where(abs(x) < 0.75, x * _polynomial(x * x, taylor), (1 - erfc(abs(x))).call("copysign", x))
 
 
-def lanewise_source(formula: Formula) -> str:
-    """Source that defines a formula as a lanewise function named `formula`."""
-    return f"from {__name__} import ATOMS, lanewise\nglobals().update(ATOMS)\n@lanewise\n{formula.source}"
+def lanewise_formula(formula: Formula) -> Callable:
+    """A formula as a lanewise function, which a kernel can be given as an argument."""
+    return _lanewise_from(formula.source)
+
+
+@functools.cache
+def _lanewise_from(source: str) -> Callable:
+    namespace: dict[str, Any] = {"__name__": __name__, **ATOMS}
+    exec(source, namespace)
+    return lanewise(namespace["formula"])

@@ -1,41 +1,16 @@
-"""The compiler's cache and the thread pool, mostly from fresh processes."""
+"""The thread pool, mostly from fresh processes."""
 
 import os
-import shutil
-import subprocess
-import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from autodiff import kernels
 from autodiff.kernels import cores
+from tests.kernels.processes import run
 
-PREAMBLE = """
-import atexit, os, signal, sys, threading, time
-import numpy as np
-from autodiff import kernels
-from autodiff.kernels import cores
-
-initial_threads = cores.get_num_threads()
-cores.set_num_threads(2)
-x = np.arange(400_000, dtype=np.float32).reshape(500, 800)
-
-def work(shift=0):
-    assert (kernels.contiguous((x + shift).T) == x.T + shift).all()
-
-def workers():
-    return sum(thread.name.startswith("tapegrad") for thread in threading.enumerate())
-"""
-COUNT_COMPILER_PASSES = """
-from numba.core import event
-with event.install_recorder("numba:run_pass") as passes:
-    work()
-print(len(passes.buffer))
-"""
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 
 
@@ -47,49 +22,12 @@ def guarded():
     cores.set_num_threads(threads)
 
 
-def run(script, cache, **variables):
-    """What a script that succeeds prints: its output, and the lines of its error stream."""
-    environment = {**os.environ, "TAPEGRAD_CACHE": str(cache), **variables}
-    command, root = [sys.executable, "-c", PREAMBLE + textwrap.dedent(script)], Path(kernels.__file__).parents[2]
-    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, timeout=120, check=False)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.strip(), done.stderr.splitlines()
-
-
 @pytest.fixture(scope="module")
-def first_runs(tmp_path_factory):
-    """A cache folder, and what two processes printed that filled it at the same time."""
+def cache(tmp_path_factory):
+    """A folder that holds the kernels of `work`."""
     folder = tmp_path_factory.mktemp("cache")
-    with ThreadPoolExecutor(2) as threads:
-        return folder, list(threads.map(run, [COUNT_COMPILER_PASSES] * 2, [folder] * 2))
-
-
-@pytest.fixture
-def cache(first_runs, tmp_path):
-    return shutil.copytree(first_runs[0], tmp_path / "cache")
-
-
-def test_first_runs_print_one_line_and_a_later_one_compiles_nothing(first_runs):
-    folder, printed = first_runs
-    assert any(int(passes) and errors for passes, errors in printed)
-    assert all(len(errors) <= 1 and all(str(folder) in line for line in errors) for _, errors in printed)
-    assert run(COUNT_COMPILER_PASSES, folder) == ("0", [])
-
-
-def test_files_that_were_cut_short_are_made_again(cache):
-    for pattern in ("*drive*.py", "*serve*.nbi", "*close*.nbc"):
-        (path,) = cache.rglob(pattern)
-        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    assert len(run("work()", cache)[1]) == 1
-    assert run(COUNT_COMPILER_PASSES, cache) == ("0", [])
-
-
-def test_an_unwritable_folder_gives_way_to_a_temporary_one(tmp_path):
-    # Permissions would not stop an administrator; a file in the way does.
-    (tmp_path / "file").touch()
-    _, errors = run("cores.set_num_threads(1); work()", tmp_path / "file" / "cache", TMPDIR=str(tmp_path))
-    assert len(errors) == 1 and str(tmp_path / "tapegrad-") in errors[0]
-    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+    run("work()", folder)
+    return folder
 
 
 def test_threads_that_all_make_the_first_call_share_one_pool(cache):
@@ -119,7 +57,7 @@ def test_children_forked_beside_a_busy_thread_work(cache):
             work(1)
 
     threading.Thread(target=forever, daemon=True).start()
-    for pause in (0.05, 0.1, 0.02, 0.02):  # The first forks come while the thread imports Numba.
+    for pause in (0.05, 0.1, 0.02, 0.02):  # The first forks come while the thread loads its kernels.
         time.sleep(pause)
         if (child := os.fork()) == 0:
             signal.alarm(30)
