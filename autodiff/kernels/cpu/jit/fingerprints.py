@@ -89,6 +89,7 @@ def _describe(item: Any) -> tuple[bytes, list]:
     reached: list = []
     if isinstance(item, type):
         methods = {name: x for name, x in vars(item).items() if isinstance(x, FunctionType | property | staticmethod)}
+        methods.pop("__annotate_func__", None)  # where Python 3.14 and later keep a class's annotations
         parts: Any = item._fields if issubclass(item, tuple) else (item.__bases__, methods)  # type: ignore[attr-defined]
         names: tuple[str, ...] = ()
     else:
