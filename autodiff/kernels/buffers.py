@@ -36,7 +36,7 @@ class _Block:
         return getrefcount(self.owner)
 
 
-_HAS_HUGE_PAGES = os.path.isdir("/sys/kernel/mm/transparent_hugepage")
+_HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE") and os.path.isdir("/sys/kernel/mm/transparent_hugepage")
 _UNUSED = _Block(1).references()
 
 
