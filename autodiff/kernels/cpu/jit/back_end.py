@@ -1,6 +1,8 @@
 """LLVM, as the back end: it optimises a kernel, makes an object file of it, and loads that into the process."""
 
+import ctypes
 import functools
+import sys
 from collections.abc import Iterable
 
 import llvmlite.binding as llvm
@@ -43,6 +45,10 @@ def object_code(module: llvm.ModuleRef) -> bytes:
 
 @functools.cache
 def _engine() -> llvm.ExecutionEngine:
+    if sys.platform == "win32":
+        # LLVM would search every loaded DLL, and may find these in the old msvcrt.dll, which is not what NumPy calls.
+        for name in ("sin", "sinf", "cos", "cosf", "fmod", "fmodf", "fma", "fmaf"):
+            llvm.add_symbol(name, ctypes.cast(ctypes.CDLL("ucrtbase")[name], ctypes.c_void_p).value)
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine())
 
 
