@@ -22,6 +22,7 @@ from autodiff.core import Tensor, wrap
 from autodiff.devices import Device, placed, resolved
 from autodiff.parameter import Buffer, Parameter
 from autodiff.serialization import tensor_files
+from autodiff.serialization.drafts import replacing
 
 FORMAT_VERSION = 2
 _METADATA_KEY = "tapegrad"
@@ -183,29 +184,6 @@ def checksum(obj: Any) -> int:
         for chunk in tensor_files.chunks(array):
             total = zlib.crc32(chunk.data, total)
     return total
-
-
-@contextlib.contextmanager
-def replacing(path: str | os.PathLike) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole and on disk, and never otherwise."""
-    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device is written to, and a folder raises
-        with open(path, "wb") as file:
-            yield file
-        return
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: the folder {target.parent} does not exist")
-    draft = target.with_name(f".{target.name[:48]}.{secrets.token_hex(4)}.partial")
-    try:
-        with open(draft, "xb") as file:
-            if target.is_file():
-                draft.chmod(target.stat().st_mode)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def writing(f: File) -> contextlib.AbstractContextManager[BinaryIO]:

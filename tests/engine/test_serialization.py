@@ -1,9 +1,11 @@
 import collections
+import contextlib
 import errno
 import gzip
 import io
 import os
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ import safetensors.numpy
 import autodiff as ad
 import nn
 from autodiff import serialization
-from autodiff.serialization import tensor_files
+from autodiff.serialization import drafts, tensor_files
 from tests.stored import write as stored
 
 
@@ -109,6 +111,58 @@ def test_running_out_in_mid_file_leaves_the_old_one(path, monkeypatch, error):
     with pytest.raises(type(error)):
         ad.save(np.ones(2), path)
     assert ad.load(path) == 1 and os.listdir(path.parent) == [path.name]
+
+
+def refuse_to_replace(monkeypatch, path, errors):
+    """Each try to replace `path` raises the next of the errors, while there are any."""
+
+    def replace(source, target, replace=Path.replace):
+        if Path(target).name == path.name and errors:
+            raise errors.pop()
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", replace)
+    monkeypatch.setattr(drafts, "_PAUSES", (0, 0, 0))
+
+
+def test_a_file_that_is_open_for_a_moment_is_replaced(path, monkeypatch):
+    ad.save(1, path)
+    refuse_to_replace(monkeypatch, path, [PermissionError(errno.EACCES, "Access is denied")] * 3)
+    ad.save(2, path)
+    assert ad.load(path) == 2 and os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [PermissionError(errno.EACCES, "Access is denied"), OSError(errno.EBUSY, "Resource busy"), KeyboardInterrupt()],
+    ids=["open", "mounted", "interrupted"],
+)
+def test_both_files_stay_if_the_old_one_cannot_be_replaced(path, monkeypatch, error):
+    ad.save(1, path)
+    refuse_to_replace(monkeypatch, path, [error] * 4)
+    with pytest.raises(type(error)) as raised:
+        ad.save(2, path)
+    (kept,) = set(path.parent.iterdir()) - {path}
+    assert (ad.load(path), ad.load(kept), kept.suffix) == (1, 2, ".safetensors")
+    assert isinstance(error, KeyboardInterrupt) or kept.name in str(raised.value)
+
+
+def test_nothing_is_lost_while_the_old_file_is_open(path, monkeypatch):
+    monkeypatch.setattr(drafts, "_PAUSES", ())
+    ad.save(1, path)
+    with open(path, "rb") as old:
+        with pytest.raises(PermissionError, match="kept as") if os.name == "nt" else contextlib.nullcontext():
+            ad.save(2, path)
+        assert ad.load(old) == 1
+    assert sorted(map(ad.load, path.parent.iterdir())) == ([1, 2] if os.name == "nt" else [2])
+
+
+def test_a_failed_save_over_a_read_only_file_leaves_no_draft(path):
+    ad.save(1, path)
+    path.chmod(0o444)
+    with pytest.raises(TypeError, match="cannot store"):
+        ad.save({1}, path)
+    assert os.listdir(path.parent) == [path.name]
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a named pipe")
