@@ -9,10 +9,7 @@ import contextlib
 import functools
 import json
 import os
-import secrets
 import zlib
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -21,7 +18,7 @@ from autodiff import dtypes
 from autodiff.core import Tensor, wrap
 from autodiff.devices import Device, placed, resolved
 from autodiff.parameter import Buffer, Parameter
-from autodiff.serialization import tensor_files
+from autodiff.serialization import shards, tensor_files
 from autodiff.serialization.drafts import replacing
 
 FORMAT_VERSION = 2
@@ -137,6 +134,8 @@ class _Decoder:
             case {"numpy_string": text}:
                 return np.str_(text)
             case {"tensor": key} | {"array": key} | {"scalar": key}:
+                if key not in self.arrays:
+                    raise ValueError(f"it lacks the tensor {key!r}; if it is one shard, load the .index.json beside it")
                 array = self.arrays.pop(key)
                 self._decoded[key] = self._decoded[node["same_as"]] if "same_as" in node else self._array(node, array)
                 return self._decoded[key]
@@ -206,17 +205,26 @@ def save(obj: Any, f: File) -> None:
         tensor_files.write(file, encoded.arrays, {"format": "pt", _METADATA_KEY: tree})
 
 
-def load(f: File, map_location: Device = None, *, weights_only: bool | None = None) -> Any:
-    """What `save` wrote, or the dict of tensors in any other safetensors file; bfloat16 becomes float32.
+def _read(f: File) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    if not isinstance(f, str | os.PathLike):
+        return tensor_files.read(f)
+    if shards.is_index(f):
+        return shards.read(f)
+    with open(f, "rb") as file:
+        return tensor_files.read(file)
 
+
+def load(f: File, map_location: Device = None, *, weights_only: bool | None = None) -> Any:
+    """What `save` wrote, or the dict of tensors in any other safetensors file; bfloat16 and float8 become float32.
+
+    For weights in several files, give the path of their index, such as model.safetensors.index.json.
     A file names no device: its tensors arrive on `map_location`, by default the CPU.
     """
     device = resolved(map_location)
-    with open(f, "rb") if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
-        try:
-            arrays, metadata = tensor_files.read(file)
-        except ValueError as error:
-            raise ValueError(f"load: {f} {error}") from None
+    try:
+        arrays, metadata = _read(f)
+    except ValueError as error:
+        raise ValueError(f"load: {f} {error}") from None
     if _METADATA_KEY not in metadata:
         return {key: wrap(placed(array, device)) for key, array in arrays.items()}
     try:

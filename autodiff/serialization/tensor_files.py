@@ -14,12 +14,13 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from autodiff.kernels import to_host
+from autodiff.serialization import narrow_floats
 
 _DTYPES = {"BOOL": np.dtype("?"), "C64": np.dtype("<c8")}
 _DTYPES |= {f"{kind}{8 * size}": np.dtype(f"<{kind.lower()}{size}") for kind in "UI" for size in (1, 2, 4, 8)}
 _DTYPES |= {f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)}
 _NAMES = {either: name for name, dtype in _DTYPES.items() for either in (dtype, dtype.newbyteorder())}
-_STORED_DTYPES = _DTYPES | {"BF16": np.dtype("<u2")}
+_STORED_DTYPES = _DTYPES | {name: dtype for name, (dtype, _) in narrow_floats.FORMATS.items()}
 # The safetensors package opens no file with a longer header.
 _MAX_HEADER_BYTES = 100_000_000
 _CHUNK_ELEMENTS = 2**17
@@ -33,6 +34,9 @@ _OTHER_FILES = {
     (b"<!DOCTYPE", b"<!doctype", b"<html", b"<?xml"): "is a web page, as a failed download leaves",
     (b"\x1f\x8b",): "is compressed with gzip; unpack it, or pass gzip.open(path)",
     (b"\x93NUMPY",): "is a NumPy file; read it with np.load",
+    (b"{",): "is JSON; for weights in shards, pass the path of their index, whose name ends in .index.json",
+    (b"GGUF",): "is a GGUF file, as llama.cpp reads; fetch the model's safetensors files instead",
+    (b"\x89HDF",): "is an HDF5 file, as Keras writes; read it with h5py",
 }
 
 
@@ -95,7 +99,7 @@ def _fill(file: BinaryIO, array: np.ndarray) -> np.ndarray:
 def _read_header(file: BinaryIO) -> bytes:
     start = _fill(file, np.empty(10, np.uint8)).tobytes()
     length = int.from_bytes(start[:8], "little")
-    if not (2 <= length <= _MAX_HEADER_BYTES and start[8:9] == b"{"):
+    if not (2 <= length <= _MAX_HEADER_BYTES and start[8] in b"{ \t\r\n"):
         causes = (cause for starts, cause in _OTHER_FILES.items() if start.startswith(starts))
         raise ValueError(next(causes, "is damaged, or no safetensors file"))
     return start[8:] + _fill(file, np.empty(length - 2, np.uint8)).tobytes()
@@ -130,8 +134,10 @@ def read(file: BinaryIO, only: Container[str] | None = None) -> tuple[dict[str, 
             file.seek(math.prod(shape) * _STORED_DTYPES[name].itemsize, os.SEEK_CUR)
             continue
         array = _fill(file, np.empty(shape, _STORED_DTYPES[name]))
-        # A bfloat16 is the upper half of a float32.
-        arrays[key] = np.asarray(array.astype(np.uint32) << 16).view(np.float32) if name == "BF16" else array
+        if name in narrow_floats.FORMATS:
+            _, widen = narrow_floats.FORMATS[name]
+            array = widen(array.reshape(-1)).reshape(shape)
+        arrays[key] = array
     if file.read(1):
         raise ValueError("is damaged: it goes on after its last tensor")
     return dict(sorted(arrays.items())), metadata

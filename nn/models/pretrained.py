@@ -99,7 +99,8 @@ def _check_architecture(name: str, file: Path, weights: Weights) -> None:
     if _has_timms_keys(weights) and name not in _CHECKPOINTS:
         raise ValueError(f"create: {file} has timm's keys, which are known only for {', '.join(_CHECKPOINTS)}")
     config = file.with_name("config.json")
-    settings = json.loads(config.read_bytes()) if file.name == _WEIGHTS_FILE and config.exists() else None
+    is_as_published = file.name in (_WEIGHTS_FILE, f"{_WEIGHTS_FILE}.index.json")
+    settings = json.loads(config.read_bytes()) if is_as_published and config.exists() else None
     wanted = _CHECKPOINTS[name].architecture if name in _CHECKPOINTS else name
     found = settings.get("architecture") if isinstance(settings, dict) else None
     if found not in (None, name, wanted):

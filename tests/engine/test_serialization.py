@@ -3,6 +3,7 @@ import contextlib
 import errno
 import gzip
 import io
+import json
 import os
 import pickle
 from pathlib import Path
@@ -209,6 +210,55 @@ def test_weights_go_both_ways_with_pytorch(path, torch):
         assert theirs[0].weight.tolist() == ours[0].weight.tolist() and ours[0].weight.dtype == ad.float32
 
 
+@pytest.mark.parametrize("kind", ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"])
+def test_every_float8_has_pytorchs_value(kind, torch):
+    codes = torch.arange(256).to(torch.uint8).view(getattr(torch, f"float8_{kind}"))
+    name = "F8_" + kind.upper().removesuffix("FN").removesuffix("FNU")
+    entries = {"all": ([2, 128], [0, 256]), "one": ([], [256, 257]), "none": ([0], [257, 257])}
+    header = {key: {"dtype": name, "shape": shape, "data_offsets": span} for key, (shape, span) in entries.items()}
+    header = json.dumps(header).encode()
+    found = ad.load(io.BytesIO(len(header).to_bytes(8, "little") + header + bytes([*range(256), 7])))
+    for key, want in {"all": codes.reshape(2, 128), "one": codes[7], "none": codes[:0]}.items():
+        np.testing.assert_array_equal(found[key].numpy(), want.float().numpy(), strict=True)
+
+
+def test_a_header_may_start_with_spaces():
+    whole = safetensors.numpy.save({"w": np.ones(1)})
+    length = int.from_bytes(whole[:8], "little") + 8
+    assert ad.load(io.BytesIO(length.to_bytes(8, "little") + b"\n       " + whole[8:]))["w"].item() == 1
+
+
+@pytest.fixture
+def index(tmp_path):
+    """Three tensors in two shards, as the Hugging Face hub lays them out."""
+    shards = {"model-1.safetensors": {"b": np.ones(2), "c": np.arange(3)}, "model-2.safetensors": {"a": np.zeros(1)}}
+    for name, arrays in shards.items():
+        safetensors.numpy.save_file(arrays, tmp_path / name, {"format": "pt"})
+    places = {key: name for name, arrays in shards.items() for key in arrays}
+    (index := tmp_path / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    return index
+
+
+def test_an_index_opens_its_shards(index):
+    assert [(key, x.tolist()) for key, x in ad.load(index).items()] == [("a", [0]), ("b", [1, 1]), ("c", [0, 1, 2])]
+    assert list(ad.load(index.with_name("model-1.safetensors"))) == ["b", "c"]
+
+
+def test_bad_shards_and_indexes_name_the_cause(index):
+    causes = {
+        "model-1.safetensors": r"model-1.safetensors, which lacks the tensors \['a'\]",
+        "model.safetensors.index.json": "which is JSON",
+        f"../{index.parent.name}/model-2.safetensors": "not the name of a file beside it",
+        str(index.with_name("model-2.safetensors")): "not the name of a file beside it",
+        "model-3.safetensors": r"1 of the 1 shards .* are missing: \['model-3",
+        None: "no index of shards",
+    }
+    for name, cause in causes.items():
+        index.write_text(json.dumps({"weight_map": {"a": name}}))
+        with pytest.raises((ValueError, FileNotFoundError), match=cause):
+            ad.load(index)
+
+
 def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     ad.save(1, path)
     with pytest.raises(TypeError, match=r"Linear at 'model'.*state_dict\(\)"):
@@ -235,7 +285,9 @@ def test_bad_files_name_the_cause(path, monkeypatch):
         gzip.compress(whole): "gzip",
         b"version https://git-lfs.github.com/spec/v1\n": "git lfs pull",
         b"<!DOCTYPE html><title>404</title>": "web page",
-        safetensors.numpy.save({"v": np.ones(1)}, metadata): "damaged.*'w'",
+        safetensors.numpy.save({"v": np.ones(1)}, metadata): "lacks the tensor 'w'; if it is one shard",
+        b'{"weight_map": {}}': "path of their index",
+        b"GGUF\x03" + bytes(20): "GGUF",
         safetensors.numpy.save({"v": np.ones(1), "w": np.ones(1)}, metadata): r"no place for the tensors \['v'\]",
         safetensors.numpy.save({}, {"tapegrad": "[]"}): "damaged",
     }
