@@ -4,8 +4,8 @@ Marks belong to files and to code, never to the names of modules: a user's modul
 loaded under another name. A file takes the mark of the nearest package around it, unless it has one of its own.
 """
 
+import dataclasses
 import functools
-import site
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
@@ -15,7 +15,11 @@ from typing import Any, TypeVar
 _Function = TypeVar("_Function", bound=Callable)
 # For each marked file or folder, whether it is trusted.
 _places: dict[PurePath, bool] = {}
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
+# Where one of the standard library's modules says that its file and its code are. The two differ in a zip archive.
+# `sysconfig` may name the folder by another route than imports take, as it does under Homebrew's symbolic links.
+_STANDARD_FOLDERS = {PurePath(file).parent for file in (dataclasses.__file__, dataclasses.field.__code__.co_filename)}
+_STANDARD_NAMES = sys.stdlib_module_names | {"lib-dynload"}
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 # The code of each method through which a layer is called, by id. Its `self` is that layer.
 module_calls: dict[int, CodeType] = {}
 
@@ -28,6 +32,7 @@ def library(file: str, *, trusted: bool) -> None:
     path = PurePath(file)
     _places[path.parent if path.stem == "__init__" else path] = trusted
     trust_in.cache_clear()
+    is_third_party.cache_clear()
 
 
 @functools.cache
@@ -42,9 +47,18 @@ def is_library(namespace: Mapping[str, Any]) -> bool:
     return trust_in(namespace.get("__file__")) is not None
 
 
+@functools.cache
+def is_standard_library(file: str) -> bool:
+    """Whether the file of a module, or of a code object, belongs to Python's standard library."""
+    path = PurePath(file)
+    entries = (place for place in (path, *path.parents) if place.parent in _STANDARD_FOLDERS)
+    return file.startswith("<frozen") or any(entry.name.partition(".")[0] in _STANDARD_NAMES for entry in entries)
+
+
+@functools.cache
 def is_third_party(file: str) -> bool:
     """Whether a file belongs to an installed package other than this library, which may be installed beside it."""
-    return file.startswith(_INSTALLED) and trust_in(file) is None
+    return not _PACKAGE_FOLDERS.isdisjoint(PurePath(file).parts) and trust_in(file) is None
 
 
 def namespace_of(definition: Any) -> Mapping[str, Any]:

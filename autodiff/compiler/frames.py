@@ -10,7 +10,6 @@ import importlib.util
 import inspect
 import re
 import sys
-import sysconfig
 import types
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -25,7 +24,7 @@ from autodiff.core import Tensor, mode
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
 _GLOBAL_USES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "STORE_GLOBAL", "DELETE_GLOBAL")
 _CELL_USES = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF", "LOAD_CLOSURE", "STORE_DEREF", "DELETE_DEREF")
-_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
 _PREPARATIONS = ("PUSH_NULL", "PRECALL", "KW_NAMES")
 # These take their operands from the stack, and leave one result.
 _OPERATORS = ("BINARY_", "UNARY_", "BUILD_", "FORMAT_", "CONVERT_VALUE", "COMPARE_OP")
@@ -39,7 +38,6 @@ _SPECIAL_METHODS = {
 _READ_ANYTHING = ("__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__", "__dir__")
 # Stands on the stack for the result of `super()`.
 _SUPER = object()
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -90,7 +88,7 @@ def is_standard(frame: types.FrameType) -> bool:
     if file == "<string>":
         # A dataclass's constructor, or a named tuple's.
         return frame.f_code.co_name == "__init__" or "_tuple_new" in frame.f_globals
-    return file.startswith("<frozen") or (file.startswith(_STANDARD_LIBRARY) and "site-packages" not in file)
+    return marks.is_standard_library(file)
 
 
 def first_argument(frame: types.FrameType) -> object:
@@ -250,7 +248,7 @@ class FrameTracer:
         if type(value) is dict and _only_indexes(following):
             self.guards.use(self.guards.note_item(value, following[0].argval))
         elif not (isinstance(value, types.ModuleType) or is_reflective(value)):
-            self.guards.use(value, strict=self.is_users or not isinstance(value, dict | tuple))
+            self.guards.use(value, strict=self.is_users or not isinstance(value, dict | tuple | set | frozenset))
 
     def _flush(self) -> None:
         self._escape(self._pop(len(self.stack)))

@@ -232,6 +232,9 @@ def code_giving(value):
     return eval(f"lambda: {value}")
 """
 
+# By an `lru_cache`, which cannot be watched.
+STATIC_READS_ARE_CACHED = sys.version_info >= (3, 12)
+
 # A statement that sets something to `new`; the idioms that are replayed; and those that run eagerly.
 IDIOMS = {
     "number = new": (
@@ -292,7 +295,7 @@ IDIOMS = {
             "sum(map(float, objects))",
             "copy.copy(plain).scale",
             "copy.deepcopy(plain).scale",
-            "inspect.getattr_static(plain, name)",
+            *([] if STATIC_READS_ARE_CACHED else ["inspect.getattr_static(plain, name)"]),
             "next(yields())",
             "Pair(plain, None).first.scale",
             "vars(Pair(plain, Base)[0])[name]",
@@ -302,7 +305,11 @@ IDIOMS = {
             "float('{0[0].scale}'.format(objects))",
             "float('{p.scale}'.format_map({'p': plain}))",
         ],
-        ["reference().scale", "pickle.loads(pickle.dumps(vars(plain)))[name]"],
+        [
+            "reference().scale",
+            "pickle.loads(pickle.dumps(vars(plain)))[name]",
+            *(["inspect.getattr_static(plain, name)"] if STATIC_READS_ARE_CACHED else []),
+        ],
     ),
     "plain.late = new": (
         ["getattr(plain, 'late', 2.0)", "getattr(objects[0], 'late', 2.0)", "late_of_item()"],

@@ -1,12 +1,16 @@
 """Whose code something is depends on the library's marks, whatever its module is called."""
 
+import dataclasses
 import functools
+import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import autodiff as ad
-import nn
 from autodiff import marks
 from autodiff.core.op import OPS
 
@@ -49,8 +53,35 @@ def test_a_wrapper_does_not_inherit_the_mark_of_a_transform():
     assert not marks.is_transform(functools.wraps(gradient)(lambda x: gradient(x)))
 
 
-def test_the_library_is_no_third_party_where_it_is_installed(monkeypatch):
-    root = Path(ad.__file__).parents[1]
-    monkeypatch.setattr(marks, "_INSTALLED", (str(root),))
-    assert marks.is_third_party(str(root / "scipy" / "special.py"))
-    assert not marks.is_third_party(nn.__file__) and not marks.is_third_party("/project/optim.py")
+def test_the_library_is_no_third_party_where_it_is_installed(tmp_path):
+    for folder in (tmp_path / "site-packages", tmp_path / "dist-packages"):
+        assert marks.is_third_party(str(folder / "ours" / "layers.py"))
+        marks.library(str(folder / "ours" / "__init__.py"), trusted=False)
+        assert not marks.is_third_party(str(folder / "ours" / "layers.py"))
+        assert marks.is_third_party(str(folder / "scipy" / "special.py"))
+    # On Windows, `site` lists the prefix too, and `python -m venv .` makes that the user's own folder.
+    assert not marks.is_third_party(str(Path(sys.prefix, "train.py")))
+
+
+def test_the_standard_library_is_neither_its_neighbours_nor_its_namesakes():
+    folder = Path(dataclasses.__file__).parent
+    assert all(map(marks.is_standard_library, [json.dumps.__code__.co_filename, json.__file__, "<frozen os>"]))
+    others = [folder / "site-packages" / "json.py", f"{folder}-project/json.py", "/project/json.py", "<stdin>"]
+    assert not any(marks.is_standard_library(str(file)) for file in others)
+
+
+COPYING = """
+import copy, types, autodiff as ad
+assert "standard" in copy.__file__
+settings = types.SimpleNamespace(scale=2)
+ad.compile(lambda x: x * 2)(ad.ones(1))  # what this imports adds to the tables that `copy` reads
+ad.compile(lambda x: x * copy.copy(settings).scale, fullgraph=True)(ad.ones(1))
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a symbolic link")
+def test_compile_finds_the_standard_library_where_imports_find_it(tmp_path):
+    """As under Homebrew, whose `sysconfig` names the same folder through a link."""
+    (tmp_path / "standard").symlink_to(Path(dataclasses.__file__).parent)
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "standard")}
+    subprocess.run([sys.executable, "-c", COPYING], cwd=Path(ad.__file__).parents[1], env=environment, check=True)

@@ -12,7 +12,6 @@ import gc
 import itertools
 import logging
 import os
-import sysconfig
 import types
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -37,8 +36,6 @@ _CONTAINERS = (list, tuple, collections.deque, set, frozenset)
 # A list may hold millions of objects. Its first `_FEW` show their kind, and its first `SAMPLE` a shuffle.
 SAMPLE, _FEW = 128, 8
 _MAX_DEPTH, _MAX_OBJECTS, _MAX_FUNCTIONS = 8, 10_000, 200
-# Where the modules come from whose variables are no part of a user's program; and so those in a folder of packages.
-_LIBRARIES = ("built-in", "frozen", os.path.join(sysconfig.get_path("stdlib"), ""))
 
 
 def _is_part(value: Any) -> bool:
@@ -81,8 +78,9 @@ def parts(roots: Named) -> Named:
 
 
 def _is_library(namespace: Mapping[str, Any]) -> bool:
+    """Whether a module's variables are no part of a user's program."""
     origin = getattr(namespace.get("__spec__"), "origin", None) or ""
-    is_installed = origin.startswith(_LIBRARIES) or "site-packages" in origin or "dist-packages" in origin
+    is_installed = origin in ("built-in", "frozen") or marks.is_standard_library(origin) or marks.is_third_party(origin)
     return is_installed or marks.is_library(namespace)
 
 
