@@ -83,9 +83,12 @@ def _pinv(a: Tensor, rcond: float | None = None, hermitian: bool = False, *, rto
     return linalg.pinv(a, rtol if rcond is None else rcond, hermitian)
 
 
+_GIVES_REAL_EIGENVALUES = np.lib.NumpyVersion(np.__version__) < "2.5.0.dev0"
+
+
 def _is_real(a: Tensor, eigenvalues: Tensor) -> bool:
-    """Whether NumPy would give real results: for real matrices whose eigenvalues are all real."""
-    return not a.is_complex() and not eigenvalues._innermost().numpy().imag.any()
+    """Whether NumPy would give real results, as it does before 2.5 for real matrices whose eigenvalues are all real."""
+    return _GIVES_REAL_EIGENVALUES and not a.is_complex() and not eigenvalues._innermost().numpy().imag.any()
 
 
 @implements(np.linalg.eigvals)
