@@ -12,15 +12,38 @@ from autodiff.ops.effects import assumed
 from autodiff.random import default_generator
 
 # Where launchers put the number of processes. Slurm's comes last: mpiexec may start its own helpers with srun.
-_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+# What the mpiexec of Open MPI and that of MPICH set, and srun does not.
+_MPIEXEC_VARIABLES = {"OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS"}
 # A rank's own children inherit those, and this one tells them apart.
 _PROCESS_VARIABLE = "TAPEGRAD_RANK_PROCESS"
 # Enough for a count to outlast what a loop logs while it accumulates gradients.
 _TOTALS_KEPT = 256
+ALONE = "To train in this process alone, call fit with parallel=False"
+
+
+def _is_typed_in_a_slurm_shell() -> bool:
+    """Whether this is a command in the shell of `srun --pty`, which inherits the size of a step that it is no part of.
+
+    Of Slurm's tasks, only one with a terminal leads a session. An interactive shell gives each command its own process
+    group, and a script does not.
+    """
+    if "SLURM_PTY_PORT" not in os.environ or not _MPIEXEC_VARIABLES.isdisjoint(os.environ):
+        return False
+    try:
+        task = int(os.environ["SLURM_TASK_PID"])
+        return os.getsid(task) == task != os.getpgrp()
+    except (KeyError, OSError):  # a container may hide the task
+        return False
+
+
+_IN_A_SLURM_SHELL = _is_typed_in_a_slurm_shell()
 
 
 def launched() -> int:
     """How many processes the launcher has started, this one included."""
+    if _IN_A_SLURM_SHELL:
+        return 1
     return next((int(os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ), 1)
 
 
@@ -32,7 +55,9 @@ def _is_rank() -> bool:
 def world() -> Any:
     """The `World` of all ranks, which the first call joins; None in a process that runs alone."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        raise RuntimeError("torchrun would train separate copies of the model: start the script with mpiexec or srun")
+        raise RuntimeError(
+            f"torchrun would train separate copies of the model: start the script with mpiexec or srun. {ALONE}"
+        )
     if launched() == 1:
         return None
     if not _is_rank():
@@ -45,7 +70,7 @@ def world() -> Any:
     except (ImportError, RuntimeError) as error:  # mpi4py raises the second if it finds no MPI library
         raise ImportError(
             f"this is one of {launched()} processes, which need mpi4py and an MPI library to train one model: "
-            f"pip install 'tapegrad[mpi]', and also mpich if the system has no MPI ({error})"
+            f"pip install 'tapegrad[mpi]', and also mpich if the system has no MPI ({error}). {ALONE}"
         ) from error
     return World(launched())
 

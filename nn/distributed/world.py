@@ -5,6 +5,7 @@ that has ended, give an error where MPI would wait for ever or mix up two messag
 """
 
 import collections
+import functools
 import json
 import os
 import signal
@@ -31,6 +32,8 @@ _POLLING, _NAP_SHARE, _LONGEST_NAP = 0.002, 1 / 32, 0.01
 _MOST_ELEMENTS = 1 << 30
 # A launcher that is told to abort drops the output that it has not yet read.
 _SECONDS_FOR_OUTPUT = 0.2
+# On Windows a sleep of no length yields. On Linux it takes 50 µs.
+_yield_core = functools.partial(time.sleep, 0) if sys.platform == "win32" else os.sched_yield
 
 
 def _pieces(array: np.ndarray) -> list[np.ndarray]:
@@ -51,7 +54,8 @@ class World:
         if self.size != expected:
             raise RuntimeError(
                 f"the launcher has started {expected} processes, but MPI sees {self.size}: use the mpiexec of the MPI "
-                f"that mpi4py loads ({MPI.get_vendor()[0]}), or give srun an --mpi option that suits it"
+                f"that mpi4py loads ({MPI.get_vendor()[0]}), or give srun an --mpi option that suits it. "
+                f"{ranks.ALONE}"
             )
         # Transfers start whenever their data is ready, so they have an order of their own.
         self._calls, self._transfers = MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Dup()
@@ -105,7 +109,7 @@ class World:
         request, began = self._calls.Iallgather([own, MPI.BYTE], [received, MPI.BYTE]), time.monotonic()
         while not request.Test():
             waited = time.monotonic() - began
-            os.sched_yield() if waited < _POLLING else time.sleep(min(waited * _NAP_SHARE, _LONGEST_NAP))
+            _yield_core() if waited < _POLLING else time.sleep(min(waited * _NAP_SHARE, _LONGEST_NAP))
         answers = list(_ANSWER.iter_unpack(received))
         for rank, answer in enumerate(answers):
             if answer[:2] != answers[0][:2]:
@@ -121,7 +125,7 @@ class World:
     def _wait(requests: list[MPI.Request]) -> None:
         """For work that every rank has started. MPI's own wait would hold a core that another rank may need."""
         while not MPI.Request.Testall(requests):
-            os.sched_yield()
+            _yield_core()
 
     def gather(self, doing: str, content: bytes) -> list[bytes]:
         """The `content` of each rank."""

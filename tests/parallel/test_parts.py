@@ -1,7 +1,9 @@
 """What one process can check of parallel training."""
 
 import os
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -76,9 +78,36 @@ def test_a_process_that_cannot_join_trains_nothing(monkeypatch, variable, is_chi
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     nn.distributed.ranks.world.cache_clear()
     model = nn.Linear(1, 1)
-    with pytest.raises((ImportError, RuntimeError), match=message):
+    with pytest.raises((ImportError, RuntimeError), match=f"{message}.*parallel=False"):
         nn.fit(model, [(ad.ones(1, 1),) * 2], nn.MSELoss(), optim.SGD(model.parameters(), 0.1))
     assert model.weight.grad is None
+    before = model.weight.item()
+    nn.fit(model, [(ad.ones(1, 1),) * 2], nn.MSELoss(), optim.SGD(model.parameters(), 0.1), parallel=False)
+    assert model.weight.item() != before
+
+
+SLURM_TASK = """
+import os, subprocess, sys
+
+os.environ.update(SLURM_TASK_PID=str(os.getpid()), SLURM_PTY_PORT="1", SLURM_STEP_NUM_TASKS="4")
+command = [sys.executable, "-c", "from nn.distributed import ranks; print(ranks.launched())"]
+for variables, group in eval(sys.argv[1]):
+    subprocess.run(command, env=os.environ | variables, process_group=group, check=True)
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs sessions and process groups")
+@pytest.mark.parametrize(
+    ("has_terminal", "commands", "sizes"),
+    [
+        (True, [({"PMI_SIZE": "4"}, 0), ({"PMI_SIZE": "2", "MPI_LOCALNRANKS": "2"}, 0), ({}, None)], ["1", "2", "4"]),
+        (False, [({}, 0)], ["4"]),
+    ],
+    ids=["typed, under mpiexec, and in a script", "under another srun"],
+)
+def test_a_command_in_the_shell_of_srun_is_alone(has_terminal, commands, sizes):
+    task, root = [sys.executable, "-c", SLURM_TASK, repr(commands)], Path(ad.__file__).parents[1]
+    assert subprocess.check_output(task, cwd=root, start_new_session=has_terminal, text=True).split() == sizes
 
 
 @pytest.mark.parametrize(
