@@ -13,11 +13,15 @@ from operator import call
 from types import FrameType
 from typing import Any, Self
 
+# The instructions with which a `with` statement takes its object: before Python 3.14, and since.
+_OPENING = ("BEFORE_WITH",) if "BEFORE_WITH" in dis.opmap else ("COPY", "LOAD_SPECIAL")
+_OPENING_CODES = bytes(dis.opmap[name] for name in _OPENING)
+
 
 def is_opening_block(frame: FrameType) -> bool:
     """Whether a `with` statement is known to take the result of the call that `frame` is making."""
     following = frame.f_code.co_code[frame.f_lasti + 2 : frame.f_lasti + 18 : 2]
-    return next(filter(None, following), None) == dis.opmap.get("BEFORE_WITH", -1)  # zeros are inline caches
+    return following.lstrip(b"\0").startswith(_OPENING_CODES)  # zeros are inline caches
 
 
 class _Exits(io.RawIOBase):

@@ -113,6 +113,7 @@ def test_an_interrupt_at_any_moment_leaves_the_modes_alone(work, rng):
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, handler)
+        mode.grad = True  # so that a failure here spoils no other test
 
 
 def test_a_subclass_of_no_grad_needs_no_constructor_call():
