@@ -20,6 +20,7 @@ from autodiff.counts import require_count
 
 from .. import utils
 from ..data.datasets.base import require_same_labels
+from ..data.loader.processes import start_method_kept
 from ..data.resume import generators
 from ..data.resume.reachable import generators_in
 from ..data.seeding import generator_at
@@ -233,7 +234,8 @@ def _progress_bar(run: _Run, epochs: int, shown: bool) -> Any:
     with contextlib.suppress(TypeError):  # a stream has no length
         total = len(run.batches.loader)
     title = f"epoch {run.progress.epoch + 1}/{epochs}"
-    return tqdm(desc=title, total=total, initial=run.progress.means.batches, unit="batch", disable=not shown)
+    with start_method_kept():  # the first bar makes a lock
+        return tqdm(desc=title, total=total, initial=run.progress.means.batches, unit="batch", disable=not shown)
 
 
 def _schedule_timing(scheduler: Any, schedule_every: str | None) -> str | None:

@@ -276,6 +276,21 @@ def test_a_data_set_that_no_import_would_find(method):
     assert (done.stdout, done.stderr) == ("Pair(x=10, y=1) True 2\n", "")
 
 
+NO_CHOICE = """
+import multiprocessing, autodiff as ad, nn, optim
+
+list(nn.data.DataLoader([1], num_workers=1, collate_fn=lambda items: items, multiprocessing_context="spawn"))
+model = nn.Linear(1, 1)
+nn.fit(model, [(ad.ones(1, 1),) * 2], nn.MSELoss(), optim.SGD(model.parameters(), 0.1), progress=False)
+assert multiprocessing.get_start_method(allow_none=True) is None
+"""
+
+
+def test_neither_spawning_nor_fit_sets_the_start_method():
+    """From Python 3.14 that would be forkserver, under which a script needs a guard."""
+    subprocess.run([sys.executable, "-c", NO_CHOICE], timeout=120, check=True)
+
+
 UNGUARDED = """
 import os, signal, time
 from nn.data import DataLoader

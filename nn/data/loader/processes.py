@@ -37,6 +37,17 @@ def context_for(choice: BaseContext | str | None) -> Any:
     return multiprocessing.get_context(choice or multiprocessing.get_start_method(allow_none=True) or default)
 
 
+@contextlib.contextmanager
+def start_method_kept() -> Iterator[None]:
+    """Spawning a process or making a lock fixes Python's default method, which `context_for` takes for a choice."""
+    is_unset = multiprocessing.get_start_method(allow_none=True) is None
+    try:
+        yield
+    finally:
+        if is_unset:
+            multiprocessing.set_start_method(None, force=True)
+
+
 def _end_with_parent() -> None:
     parent, first = multiprocessing.parent_process(), os.getppid()
     while parent is not None and parent.is_alive() and os.getppid() == first:
@@ -174,7 +185,7 @@ class Pool:
     def _start(self, server: Any, context: Any, worker: int) -> _Payload:
         (ours, theirs), payload = socket.socketpair(), _Payload(server)
         self._connections.append(ours)
-        with theirs, _interrupts_held(context.get_start_method()):
+        with theirs, start_method_kept(), _interrupts_held(context.get_start_method()):
             ours.setblocking(True)
             with contextlib.suppress(OSError):
                 theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
