@@ -70,7 +70,7 @@ np.einsum("ij,kjl->ikl", q, t, optimize=True); np.einsum("ii", q); np.einsum(m, 
 np.cross(u, q); np.cross(m, m**2, axis=0); la.cross(u, u**2); la.outer(u, v); la.matmul(q, m); la.tensordot(t, m)
 la.solve(q, u); la.solve(q, m); la.solve(np.stack([q, q.T, q @ q]), q**2); la.inv(q); la.pinv(m); la.det(q)
 la.slogdet(q); la.cholesky(q + 3 * np.eye(3)); la.cholesky(q + 3 * np.eye(3), upper=True); la.eigvalsh(q, "U")
-abs(la.eigh(q).eigenvectors); np.sort(la.eigvals(q + q.T)); abs(la.eig(q).eigenvalues).max(); abs(la.qr(m).Q)
+abs(la.eigh(q).eigenvectors); np.sort(la.eigvals(q + q.T).real); abs(la.eig(q).eigenvalues).max(); abs(la.qr(m).Q)
 abs(la.qr(m.T, "r")); la.svd(m, compute_uv=False); abs(la.svd(m, False).Vh); la.svdvals(m); la.cond(q)
 la.lstsq(m.T, v[:4]); la.lstsq(m, q); la.norm(t); la.norm(m, 2); la.norm(t, 1, 1, True); la.norm(v, np.inf)
 la.matrix_norm(t); la.vector_norm(t, axis=(0, 1), ord=3); la.matrix_power(q, -2); la.multi_dot([u, q, m])

@@ -25,6 +25,12 @@ def conditioned(values, *shape, spectrum=None):
     return make
 
 
+def of_rank_two(rng):
+    """Its last row is the sum of the others, exactly, in either precision."""
+    rows = np.round(8 * rng.standard_normal((2, 3))) / 8
+    return np.vstack([rows, rows.sum(0)])
+
+
 def diagonalisable(values, *batch):
     """Matrices with eigenvalues near 2.5 and 0.5 ± i."""
     return lambda rng: np.array([[0.5, 1, 0], [-1, 0.5, 0], [0, 0, 2.5]]) + values(*batch, 3, 3)(rng) / 8
@@ -145,7 +151,7 @@ CASES = [
         [(3, 3), (2, 1, 3)],
     ),
     Case("linalg cholesky_inverse", lambda lib, a: lib.cholesky_inverse(a.triu(), True), [dominant(normal, 3, 3)]),
-    Case("linalg det of rank 2", lambda lib, a, b: (a @ b).det(), [(3, 2), (2, 3)], lambda a, b: 0.0, torch=False),
+    Case("linalg det of rank 2", lambda lib, a: a.det(), [of_rank_two], lambda a: 0.0, torch=False),
     Case(
         "linalg values off the tape",
         lambda lib, a: [
