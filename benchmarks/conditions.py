@@ -1,18 +1,29 @@
-"""Whether speed and memory hold over a long run and beside NumPy's threads; and a large product against OpenBLAS."""
+"""Whether speed holds over a long run and when cores are short; a barrier's cost; a large product against OpenBLAS.
+
+Name functions of this file to run only those.
+"""
 
 import os
 import resource
+import subprocess
+import sys
 import time
 
 for name in [name for name in os.environ if name.startswith("OPENBLAS_")]:
     del os.environ[name]  # before NumPy loads, so that it picks its best kernel
 
+import models  # noqa: E402
+import more_models  # noqa: E402
 import numpy as np  # noqa: E402
-from harness import median_seconds  # noqa: E402
+from harness import Side, median_seconds  # noqa: E402
 
 import autodiff as ad  # noqa: E402
 import nn  # noqa: E402
 import optim  # noqa: E402
+from autodiff.kernels.cpu.runtime import kernel, planner  # noqa: E402
+
+MODELS = "mlp", "lenet", "small_lstm", "resnet20", "resnet18", "resnet18_predict", "text_transformer"
+JOBS = models.JOBS | more_models.JOBS
 
 
 def training():
@@ -45,6 +56,63 @@ def beside_numpy():
     print(f"Steps between NumPy's threaded products: {together / apart:.2f}× the sum of their times apart")
 
 
+def mean_seconds(step, threads, seconds=0.5):
+    """A median would hide the few steps that wait for a descheduled thread."""
+    default = ad.get_num_threads()
+    ad.set_num_threads(threads)
+    step(), step()
+    count, start = 0, time.perf_counter()
+    while count < 3 or time.perf_counter() < start + seconds:
+        step()
+        count += 1
+    elapsed = time.perf_counter() - start
+    ad.set_num_threads(default)
+    return elapsed / count
+
+
+def too_many_threads():
+    cores = ad.get_num_threads()
+    forced = min(32 * cores, 1024)
+    for name in MODELS:
+        step = JOBS[name](Side("autodiff"))
+        usual, crowded = np.min([[mean_seconds(step, threads) for threads in (cores, forced)] for _ in range(2)], 0)
+        print(f"{name} with {forced} threads on {cores} cores: {crowded / usual:.2f}× its {usual * 1e3:.3g} ms")
+
+
+def beside_a_busy_process():
+    cores = ad.get_num_threads()
+    for name in MODELS:
+        step = JOBS[name](Side("autodiff"))
+        usual = mean_seconds(step, cores)
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+            try:
+                beside = mean_seconds(step, cores)
+            finally:
+                busy.kill()
+        print(f"{name} beside a busy process: {beside / usual:.2f}× its {usual * 1e3:.3g} ms")
+
+
+@kernel
+def short_part(part, parts, x):
+    for _ in range(2000):
+        x[64 * part] = 0.5 * x[64 * part] + 1
+
+
+@planner
+def short_launches(plan, x, *, count, parts):
+    for _ in range(count):
+        plan.launch(short_part, parts, x)
+    return x
+
+
+def barrier(count=500):
+    """Parts take microseconds, or the caller would run them all before a worker came."""
+    threads = ad.get_num_threads()
+    x = np.zeros(64 * threads)
+    one, every = (median_seconds(lambda n=n: short_launches(x, count=count, parts=n), 0.3) for n in (1, threads))
+    print(f"Starting and ending a launch on {threads} threads: {(every - one) / count * 1e6:.2f} µs")
+
+
 def large_product(n=2048):
     tensor = ad.randn(n, n)
     array = tensor.numpy()
@@ -54,6 +122,6 @@ def large_product(n=2048):
 
 
 if __name__ == "__main__":
-    long_run()
-    beside_numpy()
-    large_product()
+    for measure in (long_run, beside_numpy, too_many_threads, beside_a_busy_process, barrier, large_product):
+        if measure.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            measure()

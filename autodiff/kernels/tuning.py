@@ -30,6 +30,10 @@ PRODUCTS_PER_PART = 200_000
 THREADED_FILL_ELEMENTS = 65_536
 # How many times an idle thread polls before it sleeps: about half a millisecond.
 SPINS = 25_000
+# At this interval it offers its core to other threads, as one of them may hold a part.
+SPINS_PER_YIELD = 64
+# How many workers each thread wakes, and hears from when they have finished.
+THREAD_FAN_OUT = 4
 
 # From this many adjacent values on, NumPy finds the place of the largest sooner than three passes of kernels do.
 SEARCHED_RUN = 32

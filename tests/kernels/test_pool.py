@@ -9,6 +9,7 @@ import pytest
 
 from autodiff import kernels
 from autodiff.kernels import cores
+from tests.kernels import probes
 from tests.kernels.processes import run
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
@@ -47,6 +48,68 @@ def test_concurrent_callers_get_the_same_bits(rng):
     with ThreadPoolExecutor(4) as threads:
         results = list(threads.map(lambda pair: kernels.matmul(pair[0], pair[1].T), pairs * 100))
     assert all(np.array_equal(got, want) for got, want in zip(results, wanted * 100, strict=True))
+
+
+@pytest.mark.parametrize("threads", [2, 3, 7, 22])
+def test_each_part_runs_once_and_after_the_launch_before(threads, rng):
+    assert probes.check(threads, rng.integers(1, 3 * threads, 100).tolist(), seconds=0.05) <= threads
+
+
+@pytest.mark.parametrize("spins", [0, 20])
+def test_no_wake_up_is_lost(cache, spins):
+    """Threads sleep at nearly every turn. Where all parts wait for each other, one that sleeps on hangs the launch."""
+    script = f"""
+    kernels.tuning.SPINS = {spins}
+    from tests.kernels.probes import check
+
+    if hasattr(signal, "setitimer"):  # Signals must not end a sleep early.
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+        atexit.register(signal.setitimer, signal.ITIMER_REAL, 0)
+    rng = np.random.default_rng(0)
+    # Runs of serial launches leave gaps of many lengths, so that some launches come just as the worker gives up.
+    check(2, [parts for gap in range(40) for parts in [2] + [1] * gap], waiting=(0, 2), seconds=0.3)
+    for threads in (2, 7, 23):
+        launches = [threads, *rng.integers(1, threads + 1, 50).tolist()]
+        print(check(threads, launches, waiting=(0, threads), seconds=0.05))
+        check(threads, rng.integers(1, 3 * threads, 50).tolist(), seconds=0.05)
+    """
+    assert run(script, cache)[0].split() == ["2", "7", "23"]
+
+
+def test_others_take_the_share_of_a_thread_that_is_held_up(cache):
+    script = """
+    from tests.kernels.probes import check
+
+    print(*(check(2, [16] * 3, waiting=(part, part + 1)) for part in (0, 8)))
+    """
+    assert run(script, cache)[0] == "2 2"
+
+
+def test_the_caller_finishes_alone_if_no_worker_comes(cache):
+    script = """
+    from tests.kernels.probes import check
+
+    threading.Thread.run = lambda thread: None
+    print(check(64, [64, 200, 5, 64]))
+    """
+    assert run(script, cache)[0] == "1"
+
+
+@pytest.mark.parametrize("ending", ["time.sleep(0.1)", "threading.Thread(target=forever, daemon=True).start()"])
+def test_many_workers_end_with_the_interpreter_asleep_or_at_work(cache, ending):
+    script = f"""
+    from tests.kernels.probes import check
+
+    def forever():
+        check(64, [64] * 20, seconds=1000)
+
+    atexit.register(lambda: print(workers()))
+    print(check(64, [64], waiting=(0, 64)))
+    {ending}
+    time.sleep(0.02)
+    """
+    assert run(script, cache)[0].split() == ["64", "0"]
 
 
 @posix_only
