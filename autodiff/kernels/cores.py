@@ -1,6 +1,7 @@
 """How many threads the CPU kernels use, and guards against other threads, forks and Ctrl-C."""
 
 import contextlib
+import functools
 import logging  # noqa: F401
 import numbers
 import os
@@ -8,21 +9,24 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 
-
-def _default() -> int:
-    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return min(int(asked), available) if asked.isdecimal() and int(asked) else available
-
+from autodiff.kernels.usable_cores import allowed_cpus, usable_cores
 
 MOST_THREADS = 1024
-_count = min(_default(), MOST_THREADS)
+_count = 0
 on_change: list[Callable[[], None]] = []
 
 
+@functools.cache
+def default_threads() -> int:
+    """The number of threads until `set_num_threads` is called. It is settled when it is first needed."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    count = min(int(asked), len(allowed_cpus())) if asked.isdecimal() and int(asked) else usable_cores()
+    return min(count, MOST_THREADS)
+
+
 def get_num_threads() -> int:
-    """The number of threads that kernels run on: by default the CPUs open to this process, or OMP_NUM_THREADS."""
-    return _count
+    """The number of threads that kernels run on: by default OMP_NUM_THREADS, or else the usable physical cores."""
+    return _count or default_threads()
 
 
 def set_num_threads(count: int) -> None:

@@ -20,6 +20,7 @@ import numpy as np
 from mpi4py import MPI
 
 from autodiff.kernels import cores
+from autodiff.kernels.usable_cores import allowed_cpus
 
 from . import ranks
 
@@ -40,10 +41,10 @@ def _pieces(array: np.ndarray) -> list[np.ndarray]:
     return [array[start : start + _MOST_ELEMENTS] for start in range(0, len(array), _MOST_ELEMENTS)]
 
 
-def share_of_cores(own: Sequence[int], of_host: Sequence[Sequence[int]]) -> int:
-    """How many threads suit a rank that may use the cores `own`, given those of every rank on its host."""
+def share_of_cores(own: Sequence[int], of_host: Sequence[Sequence[int]], alone: int) -> int:
+    """A rank's share of the threads that it would use `alone`, given its logical CPUs and every rank's on its host."""
     users = collections.Counter(core for allowed in of_host for core in allowed)
-    return max(1, int(sum(1 / users[core] for core in own) + 1e-9))
+    return max(1, int(alone * sum(1 / users[core] for core in own) / len(own) + 1e-9))
 
 
 class World:
@@ -65,11 +66,11 @@ class World:
         self._share_cores()
 
     def _share_cores(self) -> None:
-        own = sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+        own = allowed_cpus()
         host = MPI.Get_processor_name()
         places = map(json.loads, self.gather("starting", json.dumps([host, own]).encode()))
-        threads = share_of_cores(own, [allowed for name, allowed in places if name == host])
-        if "OMP_NUM_THREADS" not in os.environ and cores.get_num_threads() == len(own):
+        threads = share_of_cores(own, [allowed for name, allowed in places if name == host], cores.default_threads())
+        if "OMP_NUM_THREADS" not in os.environ and cores.get_num_threads() == cores.default_threads():
             cores.set_num_threads(threads)
 
     def _on_exception(self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:

@@ -1,11 +1,10 @@
 """Under a real mpiexec, 2 and 3 ranks follow a lone process, and end together."""
 
-import os
-
 import numpy as np
 import pytest
 
 import autodiff as ad
+from autodiff.kernels.usable_cores import usable_cores
 from autodiff.trees import leaves, map_leaves
 from nn.train import checkpoints
 
@@ -70,7 +69,7 @@ def check_in_step(results):
         assert_same(result, results[0], 0, "state")
         assert_same(result["state, compiled=True"], result["state, compiled=False"], 1e-10, "compiled")
         assert result["state, compiled=False"]["1.running_mean"].abs().min() > 0
-        assert result["threads"] == max(1, len(os.sched_getaffinity(0)) // len(results))
+        assert result["threads"] == max(1, usable_cores() // len(results))
         assert result["items without gradients"] == 23
         assert result["overlapped"] == 3  # the buffers, and the last layer's two buckets
 

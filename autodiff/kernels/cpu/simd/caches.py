@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from autodiff.kernels.usable_cores import of_performance_cores
+
 # For systems that report nothing, which are mostly ARM servers. These are the sizes of a Neoverse N1, N2 or V1.
 _USUAL_L1_BYTES, _USUAL_L2_BYTES = 64 << 10, 1 << 20
 # Always the first CPU, not the current one: where cores differ, blocks and so roundings must not vary between runs.
@@ -28,14 +30,8 @@ def _on_linux() -> Iterator[Cache]:
 
 
 def _on_macos() -> Iterator[Cache]:
-    def of_fastest_cores(name: bytes) -> int:
-        value, size = ctypes.c_uint64(0), ctypes.c_size_t(8)
-        query = b"hw.perflevel0." + name
-        ctypes.CDLL(None).sysctlbyname(query, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
-        return value.value
-
-    yield 1, of_fastest_cores(b"l1dcachesize"), 1
-    yield 2, of_fastest_cores(b"l2cachesize"), of_fastest_cores(b"cpusperl2")
+    yield 1, of_performance_cores("l1dcachesize"), 1
+    yield 2, of_performance_cores("l2cachesize"), of_performance_cores("cpusperl2")
 
 
 def _on_windows() -> Iterator[Cache]:
