@@ -13,6 +13,12 @@ TILES = {
     32: ((6, 4), (4, 4), (2, 4), (1, 4), (6, 3), (2, 3), (8, 2), (4, 2), (1, 2), (8, 1), (3, 1)),
     16: ((6, 2), (4, 2), (2, 2), (1, 2), (8, 1), (3, 1)),
 }[TARGET.registers]
+# The channelwise form waits on a load for each multiplication, so fewer shapes serve as well, and compile sooner.
+# NEON must load into registers, which leaves too few for a sixth row.
+CHANNELWISE_TILES = {
+    32: ((5 if TARGET.is_arm else 6, 4), (3, 4), (6, 3), (3, 3), (6, 2), (3, 2), (8, 1), (3, 1)),
+    16: ((6, 2), (3, 2), (1, 2), (8, 1), (3, 1)),
+}[TARGET.registers]
 
 # Smaller blocks would not repay their overhead, and a virtual machine may report a whole chip's cache as each core's.
 _L2_BYTES = min(max(TARGET.l2_bytes, 256 << 10), 4 << 20)

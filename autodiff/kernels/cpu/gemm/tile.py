@@ -11,16 +11,16 @@ With tables, the last argument is a queue from `prefetch`, which the product wor
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
+from llvmlite import ir
 
-from autodiff.kernels.cpu.blocking import TILES
+from autodiff.kernels.cpu.blocking import CHANNELWISE_TILES, TILES
 from autodiff.kernels.cpu.runtime import helper, kernel, routine
 from autodiff.kernels.cpu.runtime.prefetch import clear, fetch_some, set_pace
 from autodiff.kernels.cpu.simd import Pointer, address_of, lanes, lanes_of, null
-from autodiff.kernels.cpu.simd.codegen import INT64, Lanes, Mask, call_llvm, first_lanes, read, write
+from autodiff.kernels.cpu.simd.codegen import INT32, INT64, Lanes, Mask, first_lanes, read, write
 from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, Variable, cell, emitter, for_range, while_loop
 from autodiff.kernels.cpu.simd.target import TARGET
 
@@ -33,45 +33,60 @@ def panel_width(dtype: np.dtype) -> int:
     return PANEL_VECTORS * lanes_of(dtype)
 
 
-def _is_masked(width: int) -> bool:
-    """Whether the last vector of a tile may be partly filled. Masks are free only where they have registers."""
-    return width == 1 or TARGET.has_mask_registers
+class _Columns:
+    """One vector of a tile's columns in memory. If it is partial, `used` says how many of its lanes count.
+
+    Without masked moves, the lanes past those repeat the last column, so that the loop over the depth has no branches.
+    """
+
+    def __init__(self, model: Address, used: Int | None, reads: int = 1, writes: int = 1) -> None:
+        self.picks = [lane // writes * reads for lane in range(model.lanes)]
+        self.loaded = 1 << self.picks[-1].bit_length()
+        self.mask: Mask | None = None
+        self.offsets: list[Int] = []
+        if used is None and self.picks[-1] + 1 == self.loaded:
+            return
+        last = Int(model.builder, model.lanes - 1) if used is None else used.at_most(model.lanes) - 1
+        if TARGET.has_masked_moves:
+            self.mask = first_lanes(model.builder, (last // writes * reads + 1).value, self.loaded)
+        else:
+            self.offsets = [last.at_most(lane) // writes * reads for lane in range(model.lanes - (used is not None))]
+
+    def read(self, at: Address) -> Lanes:
+        builder = at.builder
+        if not self.offsets:
+            vector = read(builder, at.value, at.element, self.loaded, self.mask)
+            return vector if self.picks == [*range(self.loaded)] else vector.shuffle(vector, self.picks)
+        value = ir.VectorType(at.element, at.lanes)(None)
+        for lane, offset in enumerate(self.offsets):
+            value = builder.insert_element(value, builder.load((at + offset).value), INT32(lane))
+        return Lanes(builder, value)
+
+    def write(self, at: Address, vector: Lanes) -> None:
+        if not self.offsets:
+            write(at.value, vector, self.mask)
+        for lane, offset in enumerate(self.offsets):
+            at.builder.store(at.builder.extract_element(vector.value, INT32(lane)), (at + offset).value)
 
 
-def _forbid_unrolling(latch: Any) -> None:
-    """Unrolled, the loop that ends in block `latch` spills its sums, and runs at under half the speed."""
-    loop = latch.module.add_metadata([latch.name])
-    loop.operands = (loop, latch.module.add_metadata(["llvm.loop.unroll.disable"]))
+def _opaque(number: Int) -> Int:
+    """The same number, of which LLVM knows nothing."""
+    return Int(number.builder, number.builder.asm(ir.FunctionType(INT64, [INT64]), "", "=r,0", [number.value], False))
+
+
+def _forbid_copies(latch: ir.Block) -> None:
+    """Keep the loop that ends in block `latch` as it is. Unrolled, it spills its sums, and runs at half the speed."""
+    module = latch.module
+    loop = module.add_metadata([latch.name])
+    bans = [module.add_metadata([f"llvm.loop.{name}.disable"]) for name in ("unroll", "unswitch.partial")]
+    loop.operands = (loop, *bans)
     latch.terminator.set_metadata("llvm.loop", loop)
-
-
-def _factors(builder: Any, element: Any, count: int, columns: list, reads: int, writes: int) -> Callable:
-    """A function from a place in A to a vector for each of `columns`, which are how many lanes count, or None."""
-    if not reads:
-        return lambda at: [Lanes.splat(builder, builder.load(at), count)] * len(columns)
-    picks = [lane // writes * reads for lane in range(count)]
-    loaded = 1 << picks[-1].bit_length()
-
-    def mask(used: Any) -> Mask | None:
-        if used is None and picks[-1] + 1 == loaded:
-            return None
-        used = call_llvm(builder, "llvm.smin.i64", INT64, used or INT64(count), INT64(count))
-        last_pick = builder.mul(builder.udiv(builder.sub(used, INT64(1)), INT64(writes)), INT64(reads))
-        return first_lanes(builder, builder.add(last_pick, INT64(1)), loaded)
-
-    masks = [mask(used) for used in columns]
-
-    def factors(at: Any) -> list[Lanes]:
-        places = [builder.gep(at, [INT64(j * count // writes * reads)]) for j in range(len(columns))]
-        found = [read(builder, place, element, loaded, mask) for place, mask in zip(places, masks, strict=True)]
-        return [vector.shuffle(vector, picks) for vector in found]
-
-    return factors
 
 
 @contextlib.contextmanager
 def _along_depth(builder: Builder, k: Int, stretch: Int, queue: Address | None) -> Iterator[Int]:
     """Emit a loop over the depth, which stops to fetch from the queue before each `stretch` of it."""
+    latches = []
     with contextlib.ExitStack() as outer:
         start, stop = k.like(0), k
         if queue:
@@ -80,33 +95,43 @@ def _along_depth(builder: Builder, k: Int, stretch: Int, queue: Address | None) 
             fetch_some.emit(builder, queue)
         with for_range(start, stop) as depth:
             yield depth
-            latch = builder.block
-        _forbid_unrolling(latch)
+            latches.append(builder.block)
+        latches += [builder.block] if queue else []
+    for latch in latches:
+        _forbid_copies(latch)
 
 
 def _emit_tile(builder: Builder, tile: tuple, args: tuple, first: Int) -> None:
     """Rows from `first` on, in registers. Past row m the last row is computed and stored again."""
-    a, a_rows, a_depth, b, b_depth, c, c_rows, m, n, k, bias, add, stretch, queue = args
-    (height, width, reads, writes), element, count = tile, a.element, a.lanes
+    a, a_rows, a_depth, b, b_depth, c, c_rows, m, _, k, bias, add, stretch, queue = args
+    (height, columns, groups, reads, writes), count = tile, a.lanes
 
-    def move(pointer: Address, offsets: Int | Address, index: Int) -> Address:
-        return pointer + (offsets * index if isinstance(offsets, Int) else offsets[index])
+    def offset(offsets: Int | Address, index: Int) -> Int:
+        return offsets * index if isinstance(offsets, Int) else offsets[index]
 
     def vectors(pointer: Address) -> list[Lanes]:
-        return [read(builder, (pointer + j * count).value, element, count, mask) for j, mask in enumerate(masks)]
+        return [column.read(pointer + j * count) for j, column in enumerate(columns)]
 
-    tail = (n - (width - 1) * count).value if _is_masked(width) else None
-    masks = [*[None] * (width - 1), tail and first_lanes(builder, tail, count)]
+    def factors(pointer: Address) -> list[Lanes]:
+        if reads:
+            return [group.read(pointer + j * count // writes * reads) for j, group in enumerate(groups)]
+        return [Lanes.splat(builder, builder.load(pointer.value), count)] * len(columns)
+
     rows = [(first + i).at_most(m - 1) for i in range(height)]
-    lefts = [move(a, a_rows, row) for row in rows]
-    factors_at = _factors(builder, element, count, [*[None] * (width - 1), tail], reads, writes)
-    zero = Lanes.splat(builder, element(0), count).value
-    sums = [[cell(builder, zero.type, zero) for _ in range(width)] for _ in rows]
+    lefts = [a + offset(a_rows, row) for row in rows]
+    zero = Lanes.splat(builder, a.element(0), count).value
+    sums = [[cell(builder, zero.type, zero) for _ in columns] for _ in rows]
+    stepped = Variable(k.like(0))
     with _along_depth(builder, k, stretch, queue) as depth:
-        right = vectors(move(b, b_depth, depth))
+        right = vectors(b + offset(b_depth, depth))
+        if isinstance(a_depth, Int):
+            # One index for all rows. LLVM would step a pointer for each, which on NEON loses the multiplies by lane.
+            along = stepped.get()
+            stepped.set(_opaque(along + a_depth))
+        else:
+            along = a_depth[depth]
         for left, places in zip(lefts, sums, strict=True):
-            factors = factors_at(move(left, a_depth, depth).value)
-            for factor, vector, place in zip(factors, right, places, strict=True):
+            for factor, vector, place in zip(factors(left + along), right, places, strict=True):
                 builder.store(factor.call("fmuladd", vector, vector.wrap(builder.load(place))).value, place)
 
     def add_to(places: list, addends: list[Lanes]) -> None:
@@ -117,29 +142,44 @@ def _emit_tile(builder: Builder, tile: tuple, args: tuple, first: Int) -> None:
         addends = vectors(bias)
         for places in sums:
             add_to(places, addends)
-    targets = [move(c, c_rows, row) for row in rows]
+    targets = [c + offset(c_rows, row) for row in rows]
     with builder.if_then((add != 0).value):
         for target, places in zip(targets, sums, strict=True):
             add_to(places, vectors(target))
     for target, places in zip(targets, sums, strict=True):
-        for j, place in enumerate(places):
-            write((target + j * count).value, Lanes(builder, builder.load(place)), masks[j])
+        for j, (column, place) in enumerate(zip(columns, places, strict=True)):
+            column.write(target + j * count, Lanes(builder, builder.load(place)))
+
+
+def _strips(tiles: tuple) -> Iterator[tuple[int, list[int], bool]]:
+    """Each width of these tiles, with its heights and whether its last vector may be partial.
+
+    Masks are free only where they have registers. Without masked moves, even one vector is better taken whole.
+    """
+    for width, group in itertools.groupby(tiles, key=lambda tile: tile[1]):
+        heights = [height for height, _ in group]
+        if width == 1 and not TARGET.has_masked_moves:
+            yield width, heights, False
+        yield width, heights, width == 1 or TARGET.has_mask_registers
 
 
 @emitter
 def _strip(builder: Builder, args: tuple, reads: int, writes: int) -> Int:
     """All rows of as many leading columns as the widest tile that fits covers. Returns that number of columns."""
-    count, (m, n) = args[0].lanes, args[7:9]
+    a, (m, n) = args[0], args[7:9]
     row, covered, done = Variable(m.like(0)), Variable(n.like(0)), builder.append_basic_block()
-    for width, tiles in itertools.groupby(TILES, key=lambda tile: tile[1]):
-        heights = [height for height, _ in tiles]
-        with builder.if_then((n > ((width - 1) * count if _is_masked(width) else width * count - 1)).value):
+    for width, heights, partial in _strips(CHANNELWISE_TILES if reads else TILES):
+        before_last = (width - 1) * a.lanes
+        with builder.if_then((n > before_last + (0 if partial else a.lanes - 1)).value):
+            used = [*[None] * (width - 1), n - before_last if partial else None]
+            columns = [_Columns(a, lanes) for lanes in used]
+            groups = [_Columns(a, lanes, reads, writes) for lanes in used if reads]
             # Each height runs for as long as more rows are left than the next one would take.
             for height, shorter in zip(heights, [*heights[1:], 0], strict=True):
                 with while_loop(builder, lambda shorter=shorter: m - row.get() > shorter):  # type: ignore[misc]
-                    _emit_tile(builder, (height, width, reads, writes), args, row.get())
+                    _emit_tile(builder, (height, columns, groups, reads, writes), args, row.get())
                     row.set(row.get() + height)
-            covered.set(n.like(width * count))
+            covered.set(n.like(width * a.lanes))
             builder.branch(done)
     builder.unreachable()
     builder.position_at_end(done)
