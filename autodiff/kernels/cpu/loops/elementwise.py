@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from autodiff.kernels.cpu.simd import keep_rolled, lanes_of, load_like, prefetch
 from autodiff.kernels.cpu.simd.codegen import BIT, Lanes
 from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, Variable, emitter, for_range, while_loop
 from autodiff.kernels.cpu.simd.vector_math import ATOMS, CONVERSIONS, SINGLE_PRECISION_ONLY, lanewise_formula
+from autodiff.kernels.cpu.simd.vectors import map_vectors
 from autodiff.kernels.formula import COPY, MULTIPLY, Formula, Symbol
 from autodiff.kernels.strided import LOOP_RANK, Buffer, leading_order, merge_axes
 
@@ -26,8 +28,7 @@ def _splat(builder: Builder, pointer: Address, model: Address) -> Lanes:
     return values.to(BIT if pointer.dtype == _BOOL else model.element)
 
 
-def _store_results(builder: Builder, formula: Callable, values: list, outputs: Sequence[Address], count: Int) -> None:
-    results = formula(*values)
+def _store_results(builder: Builder, results: Any, outputs: Sequence[Address], count: Int | None) -> None:
     for output, result in zip(outputs, results if isinstance(results, tuple) else [results], strict=True):
         store(builder, output, result, count)
 
@@ -39,7 +40,7 @@ def _one_element(inputs: int) -> Callable:
     @emitter
     def generated(builder: Builder, part: Int, parts: Int, formula: Callable, model: Address, pointers: tuple) -> None:
         values = [_splat(builder, pointer, model) for pointer in pointers[:inputs]]
-        _store_results(builder, formula, values, pointers[inputs:], part.like(1))
+        _store_results(builder, formula(*values), pointers[inputs:], part.like(1))
 
     return generated
 
@@ -50,13 +51,17 @@ def _loop(moving: tuple[bool, ...], streams: tuple[int, ...]) -> Callable:
 
     def emit_rows(builder: Builder, formula: Callable, model: Address, firsts: list, start: Int, stop: Int) -> None:
         constant = [None if moves else _splat(builder, row, model) for row, moves in zip(firsts, moving, strict=False)]
-        with for_range(start, stop, model.lanes) as at:
+
+        def get(at: Int, count: Int | None) -> list[Lanes]:
             keep_rolled(builder)
-            count, places = stop - at, [row + at for row in firsts]
             for n in streams:
-                prefetch_ahead(builder, places[n])
-            values = [value or load_like(builder, places[n], model, count) for n, value in enumerate(constant)]
-            _store_results(builder, formula, values, places[len(moving) :], count)
+                prefetch_ahead(builder, firsts[n] + at)
+            return [value or load_like(builder, firsts[n] + at, model, count) for n, value in enumerate(constant)]
+
+        def put(at: Int, count: Int | None, results: Any) -> None:
+            _store_results(builder, results, [row + at for row in firsts[len(moving) :]], count)
+
+        map_vectors(start, stop, model.lanes, get, lambda values: formula(*values), put)
 
     @emitter
     def generated(

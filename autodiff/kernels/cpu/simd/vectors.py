@@ -16,7 +16,7 @@ import numpy as np
 from llvmlite import ir
 
 from autodiff.kernels.cpu.simd.codegen import BIT, INT32, Lanes, Mask, call_llvm, first_lanes, read, write
-from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, cell, emitter
+from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, Variable, cell, emitter, for_range, while_loop
 from autodiff.kernels.cpu.simd.target import TARGET
 from autodiff.kernels.tuning import PREFETCHED_ELEMENTS
 
@@ -131,6 +131,33 @@ def store_each(builder: Builder, pointer: Address, offsets: tuple, vectors: tupl
             write((pointer + offset).value, vector, mask)
 
     _partly(builder, count, pointer.lanes, access)
+
+
+def map_vectors(start: Int, stop: Int, step: int, get: Callable, compute: Callable, put: Callable) -> None:
+    """Emit a loop of `put(at, count, compute(get(at, count)))` over `range(start, stop, step)`. `get` lists vectors.
+
+    Without masked moves, an inner loop takes whole vectors, with a count of None. The last vector enters that loop
+    after its loads and leaves before its stores, so `compute` is still emitted only once.
+    """
+    builder = stop.builder
+    if TARGET.has_masked_moves:
+        with for_range(start, stop, step) as at:
+            put(at, stop - at, compute(get(at, stop - at)))
+        return
+    position = Variable(start)
+    with while_loop(builder, lambda: position.get() < stop):
+        at = position.get()
+        places = [cell(builder, vector.value.type, vector.value) for vector in get(at, stop - at)]
+        builder.branch(inner := builder.append_basic_block())
+        builder.position_at_end(inner)
+        at, results = position.get(), compute([Lanes(builder, builder.load(place)) for place in places])
+        position.set(at + step)
+        with builder.if_then((at < stop - (2 * step - 1)).value):
+            put(at, None, results)
+            for place, vector in zip(places, get(at + step, None), strict=True):
+                builder.store(vector.value, place)
+            builder.branch(inner)
+        put(at, stop - at, results)
 
 
 @emitter
