@@ -10,7 +10,7 @@ import pytest
 from autodiff.kernels.cpu.simd.target import TARGET
 
 HERE = Path(__file__).parent
-SAME_ON_EVERY_TARGET = {"test_buffers.py", "test_runtime.py", "test_target_record.py", "test_targets.py"}
+SAME_ON_EVERY_TARGET = "test_buffers", "test_runtime", "test_target"
 AVX2, SSE2 = ("haswell", "+avx,+avx2,+fma", 32), ("x86-64", "+sse2", 16)
 SCRIPT = """
 import sys, pytest
@@ -26,7 +26,7 @@ def test_kernels_on_a_narrower_target(target):
     cpu, features, width = target
     if width >= TARGET.vector_bytes:
         pytest.skip("this CPU's own vectors are no wider")
-    files = sorted(str(path) for path in HERE.glob("test_*.py") if path.name not in SAME_ON_EVERY_TARGET)
+    files = sorted(str(path) for path in HERE.glob("test_*.py") if not path.name.startswith(SAME_ON_EVERY_TARGET))
     environment = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
     command = [sys.executable, "-c", SCRIPT, str(width), *files]
     done = subprocess.run(command, cwd=HERE.parents[1], env=environment, capture_output=True, text=True, check=False)
