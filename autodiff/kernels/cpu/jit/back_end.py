@@ -3,11 +3,13 @@
 import ctypes
 import functools
 import sys
-from collections.abc import Iterable
 
 import llvmlite.binding as llvm
 
 from autodiff.kernels.cpu.simd.target import TARGET
+
+# A kernel this long was unrolled by its emitters. LLVM's lightest passes compile it sooner, and it runs as fast.
+_UNROLLED_LINES = 3000
 
 
 def _new_machine() -> llvm.TargetMachine:
@@ -23,7 +25,7 @@ def _new_machine() -> llvm.TargetMachine:
 _machine = functools.cache(_new_machine)
 
 
-def optimised(entry: str, callees: Iterable[str]) -> llvm.ModuleRef:
+def optimised(entry: str, *callees: str) -> llvm.ModuleRef:
     """One module from the text of an entry point and of each function that it calls, which it inlines."""
     module = llvm.parse_assembly(entry)
     for source in callees:
@@ -33,7 +35,10 @@ def optimised(entry: str, callees: Iterable[str]) -> llvm.ModuleRef:
         if not function.is_declaration and not function.name.startswith("tapegrad"):
             function.linkage = "internal"
     module.verify()
-    passes = llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options(speed_level=3))
+    unrolled = sum(source.count("\n") for source in (entry, *callees)) > _UNROLLED_LINES
+    options = llvm.create_pipeline_tuning_options(speed_level=1 if unrolled else 3)
+    options.loop_unrolling = not unrolled
+    passes = llvm.create_pass_builder(_machine(), options)
     passes.getModulePassManager().run(module, passes)
     return module
 

@@ -119,9 +119,8 @@ def _address(emit: Callable, function: Callable, *specialisation: Any) -> int:
                 _cache().announce()
                 with _no_garbage_collection():
                     emit(module := ir.Module(symbol), function, *specialisation)
-                    code = back_end.object_code(
-                        back_end.optimised(str(module), vars(module).get("sources", {}).values())
-                    )
+                    callees = vars(module).get("sources", {}).values()
+                    code = back_end.object_code(back_end.optimised(str(module), *callees))
                 _cache().write(symbol, code)
             _loaded[symbol] = back_end.load(code, symbol)
         return _loaded[symbol]

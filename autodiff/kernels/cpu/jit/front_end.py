@@ -5,6 +5,7 @@ as Numba's CUDA kernels do, with none of the passes, registries and wrappers tha
 function is lowered once for each set of types, unoptimised, and is later inlined into the kernels that call it.
 """
 
+import copy
 import functools
 import inspect
 import itertools
@@ -29,6 +30,7 @@ from numba.core import (
 )
 from numba.core.rewrites.static_getitem import RewriteConstGetitems
 from numba.core.typed_passes import type_inference_stage
+from numba.core.typing import templates
 from numba.cpython import builtins, numbers, slicing, tupleobj  # noqa: F401  (each registers its lowerings)
 from numba.np.numpy_support import as_dtype, from_dtype
 
@@ -95,8 +97,11 @@ def _plain(kind: Any, widen: bool) -> Any:
 
 
 class _Typing(typing.BaseContext):
-    def load_additional_registries(self) -> None:
-        pass
+    def install_registry(self, registry: templates.Registry) -> None:
+        # To make one overloaded attribute, such as `array.T`, Numba loads its whole CPU target, and SciPy's BLAS.
+        lean = copy.copy(registry)
+        lean.attributes = [x for x in registry.attributes if not issubclass(x, templates._OverloadAttributeTemplate)]
+        super().install_registry(lean)
 
     def resolve_value_type(self, value: Any) -> Any:
         if callable(value) and (hasattr(value, "emit") or value in SCALAR_FUNCTIONS):
