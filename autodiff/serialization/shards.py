@@ -33,7 +33,8 @@ def read(path: str | os.PathLike) -> tuple[dict[str, np.ndarray], dict[str, str]
     keys = _keys_by_shard(index)
     if absent := [name for name in sorted(keys) if not index.with_name(name).is_file()]:
         raise FileNotFoundError(f"load: {len(absent)} of the {len(keys)} shards of {index} are missing: {absent[:5]}")
-    arrays, metadata = {}, {}
+    arrays: dict[str, np.ndarray] = {}
+    metadata: dict[str, str] = {}
     for name, wanted in keys.items():
         with open(index.with_name(name), "rb") as file:
             try:
