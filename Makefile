@@ -3,9 +3,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NOTEBOOKS ?= notebooks/*.ipynb
+PYTHONS ?= build/pythons
 ALL_GPU_TESTS := -m "" tests/cuda tests/engine/test_ops.py tests/nn
 
-.PHONY: demo test test-gpu test-imitation test-large lint stubs bench torch notebooks docs
+.PHONY: demo test test-gpu test-imitation test-large test-arm test-windows test-newest test-oldest
+.PHONY: lint stubs bench torch notebooks docs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/classify_images.py
@@ -24,10 +26,20 @@ test-imitation: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n auto --dist worksteal --device imitation tests/cuda
 
 # What takes too much time or memory for every run. NVRTC compiles each GPU kernel that the tests generate.
-test-large: $(VENV)/.dev $(VENV)/.torch
+test-large: $(VENV)/.dev $(VENV)/.torch test-newest test-oldest
 	$(BIN)/python -m pytest -q -n auto --dist worksteal -m large
 	$(BIN)/python -m pip install -q 'nvidia-cuda-nvrtc>=13,<14'
 	$(BIN)/python -m pytest -q -n auto --dist worksteal --device imitation --nvrtc $(ALL_GPU_TESTS)
+
+# Part of the tests on another Python, which a script in tools/pythons builds. See docs/platforms.md for what each needs.
+SUBSET = portable
+test-arm: SUBSET = arm
+test-arm test-windows test-newest test-oldest: test-%: $(PYTHONS)/%/.built
+	$(PYTHONS)/$*/python -m pytest -q -n auto --dist worksteal @tests/subsets/$(SUBSET).txt
+
+$(PYTHONS)/%/.built: tools/pythons/%.sh pyproject.toml
+	$< $(@D)
+	touch $@
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
