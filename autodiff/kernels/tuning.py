@@ -26,6 +26,13 @@ DIFFERENCE_ELEMENTS = 1 << 18
 # The least work that pays for one more thread: elements streamed, and multiply-adds.
 ELEMENTS_PER_PART = 16_384
 PRODUCTS_PER_PART = 200_000
+# In multiply-adds: one more launch on many threads, and writing and adding one element of a part's partial sum.
+BARRIER_COST = 150_000
+PARTIAL_SUM_COST = 100
+# From this many parts that read the same operand, an earlier launch prepares it once for all of them.
+LEAST_SHARERS = 3
+# The most scratch space, for each part, that such an operand or the parts' partial sums may take.
+SHARED_BYTES_PER_PART = 2 << 20
 # From this many elements, all threads write an array's zeros, so that each finds its part in its own cache afterwards.
 THREADED_FILL_ELEMENTS = 65_536
 # How many times an idle thread polls before it sleeps: about half a millisecond.
@@ -59,6 +66,11 @@ PLANS_PER_KERNEL = 512
 
 # With fewer rows than this, packing the right operand costs more than it saves.
 PACKING_ROWS = 48
+# In multiply-adds for each element: packing the right operand, and a pass over the left one.
+PACKING_COST = 16
+PASSING_COST = 4
+# A strip that ends in a narrow tile takes as long as if it had this many more vectors.
+NARROW_TILE_COST = 0.1
 # With at most this many rows or columns, and at least this depth, dot products read both operands where they lie.
 DOT_LINES = 6
 DOT_DEPTH = 64
@@ -68,13 +80,16 @@ STREAMED_DEPTH = 16
 # A thread with so few samples, and many recurrent weights for each, waits on memory: threads then share out the hidden
 # units instead, so that each reads only part of the weights.
 FEW_SAMPLES = 8
+# A step of fewer samples than this takes no less time, since it waits for its weights.
+SLOWEST_SAMPLES = 3
 # Elements between two threads' recurrent workspaces, or each core's prefetcher takes lines that the other is writing.
 GROUP_GAP = 2048
 
+# A part that shares a head of attention has its own gradients for the keys, which cost as much as so many queries.
+SPLIT_HEAD_QUERIES = 32
+
 # Direct convolution: the positions in one product.
 CONV_ROWS = 192
-# With fewer positions for each thread, they share out the columns, so that each packs only its part of the weight.
-CONV_FEW_ROWS = 256
 # The tile stops to prefetch at most about this many bytes at a time.
 FETCHED_BYTES = 1536
 # Images are read ahead in order unless their memory, gaps included, is over this multiple of their size.
@@ -109,10 +124,20 @@ WINOGRAD_PHASE_POSITIONS = 4
 # Its blocks, as (channels, columns, tiles): where a thread spreads each slab once, and where once per block of tiles.
 WINOGRAD_HELD_BLOCK = (128, 128, 48)
 WINOGRAD_PASSING_BLOCK = (64, 64, 128)
+# And for a weight's gradient from images that are already spread.
+WINOGRAD_SHARED_BLOCK = (64, 64, 64)
+# Many parts with at most so many tiles each, over all their slabs, use their scratch space only briefly. A weight's
+# gradient then has smaller blocks.
+WINOGRAD_BRIEF_WORK = 192
+WINOGRAD_BRIEF_TILES = 16
 # A block's tiles are a multiple of this, to fill the register tiles.
 WINOGRAD_TILE_UNIT = 8
-# Spreading a slab costs as much as using it on this many tiles.
-WINOGRAD_PACKING_TILES = 8
+# In multiply-adds, for a convolution and for its weight's gradient: transforming one channel of a tile of the source,
+# the same for the target, and one filter.
+WINOGRAD_COSTS: tuple[tuple[float, ...], ...] = (800, 850, 550), (670, 400, 900)
+# What is spread for other threads leaves the cache, and so costs this many times as much. Each then has to read it.
+WINOGRAD_SHARING_COST = 3.5
+WINOGRAD_READING_COST = 100
 # A tile, or a slab of a weight's gradient, is summed again directly if its planes are this many times as large as its
 # smallest result. Noise has ratios of up to 170, and below the limit the error is under 5e-5 of the ordinary results.
 WINOGRAD_RANGE = 224

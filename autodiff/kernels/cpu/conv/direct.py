@@ -14,7 +14,19 @@ from autodiff.kernels import tuning
 from autodiff.kernels.cpu import blocking
 from autodiff.kernels.cpu.conv import patches, widening
 from autodiff.kernels.cpu.conv.epilogue import Epilogue, epilogue_arguments
-from autodiff.kernels.cpu.conv.slabs import Problem, Slabs, best_portions, even_block, pack, summed, unpack, want_slab
+from autodiff.kernels.cpu.conv.slabs import (
+    Problem,
+    Slabs,
+    add_shared_read,
+    even_block,
+    narrower,
+    pack,
+    portion_counts,
+    summed,
+    unpack,
+    want_slab,
+)
+from autodiff.kernels.cpu.gemm.matmul import packed_panels
 from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, panel_width, product_routine
 from autodiff.kernels.cpu.loops.copying import channels_adjacent, copy_routine, dense
 from autodiff.kernels.cpu.runtime import Buffer, Plan, kernel, share
@@ -34,11 +46,13 @@ def convolve(
     flags: Pointer,
     groups: int,
     learning: bool,
+    is_packed: bool,
     s: Slabs,
 ) -> None:
     """Fill the target from source and weight; or, if `learning`, one weight per portion from source and target.
 
     Unless `flags` is null, each part notes there whether the first column of a position was not finite.
+    If the weight `is_packed`, it is all the slabs in order. Otherwise each part packs those that it needs.
     """
     (product, copy), (sources, weights, bias, targets, scratch, zero) = routines, operands
     blocks, tables, reaches, bounds, channel_step, (reads, writes), (queue, queue_words) = layout
@@ -47,18 +61,24 @@ def convolve(
     slab = scratch + part * s.channel_block * s.taps * pitch
     queue += part * queue_words
     clear(queue)
-    first, stop = share(s.portions * groups * across, part, parts)
+    # The gradients of different channels are separate pieces of work.
+    span = s.channel_block if learning else s.channels
+    down = (s.channels - 1) // span + 1
+    first, stop = share(s.portions * groups * across * down, part, parts)
     is_finite = True
     for piece in range(first, stop):
-        portion, group, j = piece // (groups * across), piece // across % groups, piece % across * pitch
+        strip, top = piece // down, piece % down * span
+        portion, group, j = strip // (groups * across), strip // across % groups, strip % across * pitch
         n, column = min(pitch, s.columns - j), group * s.columns + j
-        weight = weights + (piece // across if learning else group) * s.channels * s.columns * s.taps
-        for c in range(0, s.channels, s.channel_block):
+        weight = weights + (strip // across if learning else group) * s.channels * s.columns * s.taps
+        for c in range(top, min(top + span, s.channels), s.channel_block):
             channels = min(s.channel_block, s.channels - c)
             source = sources + ((group * s.channels + c) * channel_step + j // writes * reads)
             start = bias + column if c == 0 and address_of(bias) else null(bias)
             if learning:
                 call(copy, zero, 0, 0, slab, pitch, channels * s.taps, pitch)
+            elif is_packed:
+                slab = weights + ((group * across * pitch + j) * s.channels + c * pitch) * s.taps
             else:
                 pack(copy, weight, slab, c, j, s)
             begin, end, last = bounds[portion], bounds[portion + 1], c + channels == s.channels
@@ -73,7 +93,7 @@ def convolve(
                     want(queue, sources, reach[0], reach[2])
                     want(queue, targets, reach[1], reach[3])
                     want(queue, skips, reach[1], reach[3] if address_of(skips) else 0)
-                    if not learning and (not last or piece + 1 < stop):
+                    if not (learning or is_packed) and (not last or piece + 1 < stop):
                         next_c, next_j = (0, j + pitch) if last else (c + channels, j)
                         want_slab(queue, weight, next_c, next_j, s, index - begin, end - begin)
                 a, target = source + block[patches.SOURCE], targets + (block[patches.TARGET] + column)
@@ -106,30 +126,57 @@ class _Layer(NamedTuple):
     transposed: bool
 
 
-def _slabs(plan: Plan, layer: _Layer, groups: int, channels: int, columns: int) -> tuple[int, Slabs]:
-    """The number of parts, and how they divide the work."""
+def _slowest_part(choice: tuple, parts: int, groups: int, rows: float, unit: int, learning: bool) -> float:
+    """The estimated time of the part with the most work, in multiply-adds. Each tap serves `rows` positions."""
+    s, is_packed = choice
+    channels = s.channel_block if learning else s.channels
+    pieces = groups * -(-s.columns // s.column_block) * -(-s.channels // channels)
+    packing: float = tuning.CONV_PACKING_ROWS + tuning.PARTIAL_SUM_COST * (learning and s.portions > 1)
+    if is_packed:
+        packing = tuning.PASSING_COST + packing / s.portions
+    positions, slowness = rows / s.portions, tuning.ONE_VECTOR_COST if s.column_block == unit else 1
+    products = (positions * slowness + packing) * channels * s.taps * s.column_block
+    passes = tuning.PASSING_COST * positions * (channels * s.taps + learning * tuning.PASSING_COST * s.column_block)
+    return -(-pieces * s.portions // parts) * (products + passes) + is_packed * 2 * tuning.BARRIER_COST
+
+
+def _slabs(
+    plan: Plan, layer: _Layer, groups: int, channels: int, columns: int, learning: bool
+) -> tuple[int, Slabs, bool]:
+    """The number of parts, how they divide the work, and whether they share one packed weight."""
     dtype, taps = layer.source.dtype, math.prod(len(axis.shifts) for axis in layer.axes)
     room, unit = blocking.CONV_SLAB_BYTES // dtype.itemsize, lanes_of(dtype)
     rows, panel = layer.target.size // layer.target.shape[1], panel_width(dtype)
-    most_columns = room // (channels * taps)
-    if rows < tuning.CONV_FEW_ROWS * plan.threads:
-        most_columns = min(most_columns, -(-columns // (plan.threads * unit)) * unit)
-    column_block = even_block(columns, most_columns, panel)
-    if columns % panel:
-        # Whole panels would leave a last block with too little work for its thread.
-        column_block = even_block(columns, max(most_columns, 2 * panel - unit), unit)
-    channel_block = min(channels, even_block(channels, room // (column_block * taps), unit))
-    pieces = groups * -(-columns // column_block)
     # Storing a row costs as much as a few channels do.
     parts = plan.parts(rows * groups * (taps * channels + 4) * max(columns, unit), tuning.PRODUCTS_PER_PART)
-    portions = best_portions(parts, pieces, rows, tuning.CONV_PACKING_ROWS)
+    most_columns = room // (channels * taps)
+    widest = even_block(columns, most_columns, panel)
+    if columns % panel:
+        # Whole panels would leave a last block with too little work for its thread.
+        widest = even_block(columns, max(most_columns, 2 * panel - unit), unit)
+    choices, weight_bytes = [], groups * channels * taps * columns * dtype.itemsize
+    may_share = not learning and weight_bytes <= parts * tuning.SHARED_BYTES_PER_PART
+    for width in narrower(widest, columns, parts, unit):
+        deepest = min(channels, even_block(channels, room // (width * taps), unit))
+        for depth in narrower(deepest, channels, parts if learning else 1, unit):
+            pieces = groups * -(-columns // width) * (-(-channels // depth) if learning else 1)
+            for portions in portion_counts(parts, pieces, rows, weight_bytes * learning):
+                s = Slabs(channels, columns, taps, layer.transposed, depth, width, portions)
+                choices += [(s, False), (s, True)] if may_share and portions >= tuning.LEAST_SHARERS else [(s, False)]
+    per_tap = rows / math.prod(axis.over for axis in layer.axes)
+    s, is_packed = min(choices, key=lambda choice: _slowest_part(choice, parts, groups, per_tap, unit, learning))
     if groups > 1 and columns < unit:
         # Such groups share cache lines, so all of them visit a portion while it is in the cache.
-        image_bytes = (layer.source.size + layer.target.size) * dtype.itemsize
-        portions = max(
-            portions, min(image_bytes // blocking.CONV_IMAGE_BYTES, rows // tuning.CONV_ROWS) // parts * parts
-        )
-    return parts, Slabs(channels, columns, taps, layer.transposed, channel_block, column_block, portions)
+        visits = (layer.source.nbytes + layer.target.nbytes) // blocking.CONV_IMAGE_BYTES
+        s = s._replace(portions=max(s.portions, min(visits, rows // tuning.CONV_ROWS) // parts * parts))
+    return parts, s, is_packed
+
+
+def _packed(plan: Plan, weight: Buffer, groups: int, s: Slabs) -> Buffer:
+    """All the slabs of a dense weight, as `pack` would make them."""
+    channel, column = (s.columns * s.taps, s.taps) if s.transposed else (s.taps, s.channels * s.taps)
+    filters = weight.view((groups, s.channels, s.taps, s.columns), (weight.size // groups, channel, 1, column))
+    return packed_panels(plan, filters, s.column_block, depth_axes=2)
 
 
 def _channelwise(source: Buffer, target: Buffer, groups: int) -> tuple[int, ...]:
@@ -183,7 +230,8 @@ def _launch(
         source, axes = patches.framed(plan, source, target, axes)
         runs = patches.runs(source, target, axes)
 
-    parts, slabs = _slabs(plan, layer, groups, channels, columns)
+    parts, slabs, is_packed = _slabs(plan, layer, groups, channels, columns, learning)
+    weight = _packed(plan, weight, groups, slabs) if is_packed else weight
     packed = (slabs.channel_block, *(len(axis.shifts) for axis in axes), slabs.column_block)
     bundle = math.gcd(channels, slabs.channel_block)
     most_rows = _most_rows(layer, slabs.portions, parts)
@@ -194,12 +242,16 @@ def _launch(
     queue = queues(plan, parts, 3 + max(slabs.channel_block, slabs.column_block))
     layout = *map(plan.table, (blocks, tables, reaches, bounds)), source.strides[1], channelwise or (0, 1), queue
     routines = product_routine(dtype, tables=True, channelwise=channelwise), copy_routine(dtype)
-    scratch, zero = plan.scratch((parts, *packed), dtype), plan.table([0], dtype)
+    scratch, zero = plan.scratch((0 if is_packed else parts, *packed), dtype), plan.table([0], dtype)
     flags = plan.scratch((parts,), np.dtype(np.int64)) if flagging else Buffer.absent(np.dtype(np.int64))
+    if learning:
+        add_shared_read(plan, source, parts // slabs.portions, queue[0])
     with summed(plan, weight, slabs.portions if learning else 1) as weights:
         operands = source, weights, bias or Buffer.absent(dtype), target, scratch, zero
         epilogue_args = epilogue_arguments(epilogue, dtype)
-        plan.launch(convolve, parts, routines, operands, layout, epilogue_args, flags, groups, learning, slabs)
+        plan.launch(
+            convolve, parts, routines, operands, layout, epilogue_args, flags, groups, learning, is_packed, slabs
+        )
     return flags
 
 

@@ -5,12 +5,15 @@ for each (channel, tap).
 """
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from autodiff.kernels import tuning
+from autodiff.kernels.cpu import blocking
 from autodiff.kernels.cpu.gemm.matmul import add_product
-from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, share
-from autodiff.kernels.cpu.runtime.prefetch import read_ahead, want
+from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, share
+from autodiff.kernels.cpu.runtime.prefetch import extent, read_ahead, want
 from autodiff.kernels.cpu.simd import Pointer, call
 from autodiff.kernels.windows import Convolution
 
@@ -85,9 +88,39 @@ def even_block(size: int, most: int, unit: int) -> int:
     return -(-units // -(-units // max(1, most // unit))) * unit
 
 
-def best_portions(parts: int, pieces: int, positions: int, packing: int) -> int:
-    """Into how many portions to divide the positions of each piece, if packing costs as much as `packing` of them."""
-    return min(range(1, parts + 1), key=lambda count: -(-pieces * count // parts) * (positions / count + packing))
+def narrower(block: int, size: int, parts: int, unit: int, cut: Callable = even_block) -> list[int]:
+    """`block`, and the narrower ones, made by `cut`, that might give each part a piece of `size`."""
+    counts = {*(1 << power for power in range(parts.bit_length())), 3, parts}
+    blocks = {min(block, cut(size, -(-size // count), unit)) for count in counts if count <= parts}
+    return sorted({block, *blocks}, reverse=True)
+
+
+def portion_counts(parts: int, pieces: int, most: int, nbytes: int) -> list[int]:
+    """Numbers of portions, up to `most`, that give each part just under 1, 2 or 3 pieces.
+
+    A portion has so many `pieces`, and needs `nbytes` for a sum of its own.
+    """
+    most = min(most, max(parts * tuning.SHARED_BYTES_PER_PART // max(nbytes, 1), 2))
+    counts = {1, parts // math.gcd(parts, pieces), *(parts * turns // pieces for turns in (1, 2, 3))}
+    return sorted({min(max(count, 1), parts, most) for count in counts})
+
+
+@kernel
+def read_shares(part: int, parts: int, x: Pointer, size: int, queue: Pointer) -> None:
+    """Bring x into the caches. The queue ties this launch to the next, or `compile` would drop it as unused."""
+    first, stop = share(size, part, parts)
+    read_ahead(x, first, stop)
+
+
+def add_shared_read(plan: Plan, images: Buffer, readers: int, queue: Buffer) -> None:
+    """Add to a plan one pass, in order, over images of which so many parts are about to read the same positions.
+
+    They have waited in memory since the forward pass, and otherwise all those parts would wait for the same lines.
+    """
+    size, parts = extent(images), plan.parts(images.size)
+    fits = size * images.dtype.itemsize <= parts * blocking.READ_AHEAD_BYTES
+    if size and fits and min(readers, parts) >= tuning.LEAST_SHARERS:
+        plan.launch(read_shares, parts, images, size, queue)
 
 
 @contextlib.contextmanager

@@ -10,22 +10,22 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from autodiff.kernels import tuning
-from autodiff.kernels.cpu import blocking
 from autodiff.kernels.cpu.conv import sublayers, winograd_tiles
 from autodiff.kernels.cpu.conv import winograd_transforms as transforms
-from autodiff.kernels.cpu.conv.slabs import Problem, Slabs, best_portions, even_block, pack, summed, unpack, want_slab
+from autodiff.kernels.cpu.conv.slabs import Problem, Slabs, add_shared_read, even_block, pack, summed, unpack, want_slab
+from autodiff.kernels.cpu.conv.winograd_division import Layer, divide
 from autodiff.kernels.cpu.conv.winograd_tiles import Direct, Images, Tiles, measure, window
 from autodiff.kernels.cpu.conv.winograd_transforms import PLANES, SPAN, TILE
 from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, product_routine
 from autodiff.kernels.cpu.loops.copying import channels_adjacent, copy_routine
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, share
 from autodiff.kernels.cpu.runtime.prefetch import clear, extent, queues, want
-from autodiff.kernels.cpu.simd import Pointer, call, lanes, lanes_of, null, total
+from autodiff.kernels.cpu.simd import Pointer, address_of, call, lanes, lanes_of, null, total
 from autodiff.kernels.tuning import WINOGRAD_RANGE
 from autodiff.kernels.windows import Convolution
 
@@ -41,6 +41,49 @@ def _want_block(queue: Pointer, pixels: Pointer, images: Images, t: Tiles, tile:
     want(queue, pixels, start, start + count)
 
 
+@helper
+def _spread_filters(
+    copy: int, weight: Pointer, slab: Pointer, planes: Pointer, c: int, j: int, t: Tiles, s: Slabs
+) -> None:
+    """Pack the slab from channel c and column j, and spread it."""
+    pitch = s.column_block
+    pack(copy, weight, slab, c, j, s)
+    # The transposed convolution reads the taps backwards.
+    taps, down, across = (slab + 8 * pitch, -3 * pitch, -pitch) if s.transposed else (slab, 3 * pitch, pitch)
+    for i in range(min(s.channel_block, s.channels - c)):
+        grid = planes + i * pitch, SPAN * t.filter_plane, t.filter_plane
+        transforms.spread_filter((taps + i * s.taps * pitch, down, across), grid, min(pitch, s.columns - j))
+
+
+@kernel
+def spread_shared(
+    part: int, parts: int, copy: int, operands: tuple, shared: tuple, images: tuple, t: Tiles, s: Slabs, thin: Slabs
+) -> None:
+    """Spread those of the `shared` inputs, filters and gradients that are not null, for the parts of the next launch.
+
+    Each block of inputs or gradients has planes of all the tiles, and each block of filters has planes of all the
+    channels. Filters are spread in `thin` slabs, so that every part has some.
+    """
+    (x, weight, g, slabs, zeros), (inputs, filters, gradients), pitch = operands, shared, s.column_block
+    down, across = (s.channels - 1) // s.channel_block + 1, (s.columns - 1) // pitch + 1
+    first, stop = share(t.total, part, parts)
+    for tile in range(first, stop):
+        for block in range(down if address_of(inputs) else 0):
+            c, start = block * s.channel_block, block * PLANES * t.input_plane + tile * s.channel_block
+            planes, k = (inputs + start, SPAN * t.input_plane, t.input_plane), min(s.channel_block, s.channels - c)
+            transforms.spread_input(window(x + c, images[0], t, tile, zeros), planes, k)
+        for block in range(across if address_of(gradients) else 0):
+            j, start = block * pitch, block * PLANES * t.output_plane + tile * pitch
+            planes, n = (gradients + start, SPAN * t.output_plane, t.output_plane), min(pitch, s.columns - j)
+            transforms.spread_gradient(window(g + j, images[1], t, tile, zeros), planes, n)
+    slab, down = slabs + part * thin.channel_block * s.taps * pitch, (s.channels - 1) // thin.channel_block + 1
+    first, stop = share(across * down if address_of(filters) else 0, part, parts)
+    for piece in range(first, stop):
+        block, c = piece // down, piece % down * thin.channel_block
+        rows = filters + (block * PLANES * t.filter_plane + c * pitch)
+        _spread_filters(copy, weight, slab, rows, c, block * pitch, t, thin)
+
+
 @kernel
 def convolve_tiles(
     part: int,
@@ -52,10 +95,12 @@ def convolve_tiles(
     images: tuple,
     t: Tiles,
     s: Slabs,
+    shared: tuple,
     slack: float,
 ) -> None:
     """Each part has a range of tiles and of columns. It spreads a slab again only if another has replaced it.
 
+    The `shared` inputs and filters are what `spread_shared` has made, or null for each part to spread its own.
     `slack` is added to each column's smallest output before that is compared with the planes.
     """
     (product, copy), (source, weight, bias, target, zeros) = routines, operands
@@ -67,10 +112,11 @@ def convolve_tiles(
     filters, outputs, inputs = slab + ends[0], slab + ends[1], slab + ends[2]
     span, swamped = slab + ends[3], scratch[4] + part * scratch[5]
     direct = Direct(product, copy, slab, span, zeros, queue, places, output_planes, kernels, swamped + t.block)
-    first, stop = share(t.total // t.period, part % s.portions, s.portions)
-    left, right = share((s.columns - 1) // pitch + 1, part // s.portions, parts // s.portions)
-    # The transposed convolution reads the taps backwards.
-    taps = (slab + 8 * pitch, -3 * pitch, -pitch) if s.transposed else (slab, 3 * pitch, pitch)
+    siblings = parts // s.portions
+    portion, sibling = part // siblings, part % siblings
+    first, stop = share(t.total // t.period, portion, s.portions)
+    left, right = share((s.columns - 1) // pitch + 1, sibling, siblings)
+    shared_inputs, shared_filters, _ = shared
     held = -1
     for tile in range(first * t.period, stop * t.period, t.block):
         m = min(t.block, stop * t.period - tile)
@@ -78,26 +124,29 @@ def convolve_tiles(
         for j in range(left * pitch, right * pitch, pitch):
             n = min(pitch, s.columns - j)
             for c in range(0, s.channels, s.channel_block):
-                k, own = min(s.channel_block, s.channels - c), inputs + c // s.channel_block * PLANES * t.input_plane
-                if j == left * pitch:
+                k, at = min(s.channel_block, s.channels - c), c // s.channel_block % t.kept * PLANES * t.input_plane
+                own = shared_inputs + (at + tile * s.channel_block) if address_of(shared_inputs) else inputs + at
+                if j == left * pitch and not address_of(shared_inputs):
                     for i in range(m):
                         planes = own + i * s.channel_block, SPAN * t.input_plane, t.input_plane
                         transforms.spread_input(window(source + c, images[0], t, tile + i, zeros), planes, k)
-                if held != j * s.channels + c:
-                    held = j * s.channels + c
-                    pack(copy, weight, slab, c, j, s)
-                    for i in range(k):
-                        planes = filters + i * pitch, SPAN * t.filter_plane, t.filter_plane
-                        transforms.spread_filter((taps[0] + i * s.taps * pitch, taps[1], taps[2]), planes, n)
+                is_new, held = held != j * s.channels + c, j * s.channels + c
+                if address_of(shared_filters):
+                    filters = shared_filters + (j // pitch * PLANES * t.filter_plane + c * pitch)
+                elif is_new:
+                    _spread_filters(copy, weight, slab, filters, c, j, t, s)
                 for plane in range(PLANES):
-                    if c + k < s.channels:
-                        want_slab(queue, weight, c + k, j, s, plane, PLANES)
-                    elif j + pitch < right * pitch:
-                        want_slab(queue, weight, 0, j + pitch, s, plane, PLANES)
-                    else:
+                    a, b = own + plane * t.input_plane, filters + plane * t.filter_plane
+                    if address_of(shared_inputs):
+                        want(queue, a + 2 * t.input_plane, 0, m * s.channel_block)
+                    if address_of(shared_filters) and is_new:
+                        want(queue, b + t.filter_plane, 0, k * pitch)
+                    if c + k == s.channels and j + pitch >= right * pitch:
                         _want_block(queue, source, images[0], t, tile + m, plane)
                         _want_block(queue, target, images[1], t, tile, plane)
-                    a, b = own + plane * t.input_plane, filters + plane * t.filter_plane
+                    elif not address_of(shared_filters):
+                        next_c, next_j = (c + k, j) if c + k < s.channels else (0, j + pitch)
+                        want_slab(queue, weight, next_c, next_j, s, plane, PLANES)
                     sums = outputs + plane * t.output_plane
                     a_rows, sum_rows = input_tiles + plane * t.block, output_tiles + plane * t.block
                     rows = periods * counts[plane]
@@ -129,8 +178,12 @@ def correlate_tiles(
     images: tuple,
     t: Tiles,
     s: Slabs,
+    shared: tuple,
 ) -> None:
-    """One weight gradient for each portion of the tiles. A slab's sums stay in their planes until the last block."""
+    """One weight gradient for each portion of the tiles. A slab's sums stay in their planes until the last block.
+
+    Either `spread_shared` has made both the `shared` inputs and gradients, or each part spreads its own.
+    """
     (product, copy), (x, g, gradients, zeros), (spaces, ends, queue, words) = routines, operands, scratch[:4]
     queue += part * words
     clear(queue)
@@ -140,6 +193,7 @@ def correlate_tiles(
     span, swamped = slab + ends[3], scratch[4] + part * scratch[5]
     direct = Direct(product, copy, slab, span, zeros, queue, places, output_planes, kernels, swamped + t.block)
     down, across = (s.channels - 1) // s.channel_block + 1, (s.columns - 1) // pitch + 1
+    is_spread = address_of(shared[0]) != 0
     first_piece, last_piece = share(s.portions * down * across, part, parts)
     for piece in range(first_piece, last_piece):
         portion, j, c = piece // (down * across), piece // down % across * pitch, piece % down * s.channel_block
@@ -148,15 +202,22 @@ def correlate_tiles(
         for tile in range(first * t.period, stop * t.period, t.block):
             k = min(t.block, stop * t.period - tile)
             periods = k // t.period
-            for i in range(k):
+            if is_spread:
+                inputs = shared[0] + (c // s.channel_block * PLANES * t.input_plane + tile * s.channel_block)
+                outputs = shared[2] + (j // pitch * PLANES * t.output_plane + tile * pitch)
+            for i in range(0 if is_spread else k):
                 planes = inputs + i * s.channel_block, SPAN * t.input_plane, t.input_plane
                 transforms.spread_input(window(x + c, images[0], t, tile + i, zeros), planes, m)
                 planes = outputs + i * pitch, SPAN * t.output_plane, t.output_plane
                 transforms.spread_gradient(window(g + j, images[1], t, tile + i, zeros), planes, n)
             for plane in range(PLANES):
-                _want_block(queue, x, images[0], t, tile + k, plane)
-                _want_block(queue, g, images[1], t, tile + k, plane)
                 a, b = inputs + plane * t.input_plane, outputs + plane * t.output_plane
+                if is_spread:
+                    want(queue, a + t.input_plane, 0, k * s.channel_block)
+                    want(queue, b + t.output_plane, 0, k * pitch)
+                else:
+                    _want_block(queue, x, images[0], t, tile + k, plane)
+                    _want_block(queue, g, images[1], t, tile + k, plane)
                 sums = filters + plane * t.filter_plane
                 a_depth, b_depth = input_tiles + plane * t.block, output_tiles + plane * t.block
                 depth, add = periods * counts[plane], tile > first * t.period
@@ -173,7 +234,7 @@ def correlate_tiles(
             size, least = np.maximum(size, total(measures[0])), max(least, total(measures[1]))
         if not least - size / WINOGRAD_RANGE >= 0:
             spoiled = c, j, first * t.period, stop * t.period
-            winograd_tiles.correlate_directly(x, g, outputs, spoiled, images, t, s, direct)
+            winograd_tiles.correlate_directly(x, g, filters, spoiled, images, t, s, direct)
         unpack(copy, gradients + portion * s.channels * s.columns * s.taps, slab, c, j, s)
 
 
@@ -197,14 +258,6 @@ def suits(source: Buffer, target: Buffer, geometry: Convolution) -> bool:
     return channels >= tuning.WINOGRAD_CHANNELS and positions >= max(fewest, tuning.WINOGRAD_FILL * tiling(target)[0])
 
 
-def _block(size: int, most: int, unit: int) -> int:
-    """An even block that leaves no remainder shorter than a vector, which the transforms cannot handle."""
-    block = even_block(size, size + unit if size <= most + unit else most, unit)
-    while 0 < size % block < unit:
-        block += unit
-    return block
-
-
 def _overhang(size: int) -> tuple[int, int]:
     """By how much the tiles overhang an axis, before and after."""
     spare = -size % TILE
@@ -222,34 +275,30 @@ def _needed_tiles(size: tuple[int, ...]) -> np.ndarray:
     return np.kron(down, across)
 
 
-def _divide(plan: Plan, source: Buffer, target: Buffer, transposed: bool, learning: bool) -> tuple[int, Slabs, int]:
-    """The number of parts, how they divide the work, and the most tiles in a block."""
-    channels, columns, unit, total = source.shape[1], target.shape[1], lanes_of(source.dtype), tiling(target)[0]
-    parts = plan.parts(PLANES * total * channels * columns, tuning.PRODUCTS_PER_PART, total * (columns // unit))
-    most_channels, most_columns, most_tiles = tuning.WINOGRAD_HELD_BLOCK
-    if not learning and (channels > most_channels or columns > most_columns or total <= parts * most_tiles):
-        most_channels, most_columns, most_tiles = tuning.WINOGRAD_PASSING_BLOCK
-    if max(channels, columns) in blocking.WINOGRAD_MIDDLING_CHANNELS:
-        most_tiles = blocking.WINOGRAD_MIDDLING_TILES
-    channel_block, column_block = _block(channels, most_channels, unit), _block(columns, most_columns, unit)
-    pieces = -(-columns // column_block) * (-(-channels // channel_block) if learning else 1)
-    portions = min(total, best_portions(parts, pieces, total, tuning.WINOGRAD_PACKING_TILES))
-    if not learning:
-        parts = min(parts // portions, pieces) * portions
-    return parts, Slabs(channels, columns, 9, transposed, channel_block, column_block, portions), most_tiles
-
-
 def _images(batch: Buffer, corner: np.ndarray, tiles: int, whole: bool) -> Images:
     (image_step, _, row_step, column_step), (height, width), (top, left) = batch.strides, batch.shape[2:], corner
     return Images(image_step, row_step, column_step, height, width, top, left, extent(batch) // tiles if whole else 0)
 
 
+class _Arrangement(NamedTuple):
+    """The number of parts, and the arguments of either kernel that follow its operands."""
+
+    parts: int
+    scratch: tuple
+    tables: tuple
+    images: tuple
+    tiles: Tiles
+    slabs: Slabs
+    shared: tuple
+
+
 def _arrange(
     plan: Plan, source: Buffer, target: Buffer, corner: tuple, kernels: Any, transposed: bool, learning: bool
-) -> tuple:
-    """The number of parts, and the last five arguments of either kernel."""
-    parts, s, most_tiles = _divide(plan, source, target, transposed, learning)
-    (total, down, across), size = tiling(target), target.shape[2:]
+) -> _Arrangement:
+    (total, down, across), size, dtype = tiling(target), target.shape[2:], source.dtype
+    layer = Layer(total, source.shape[1], target.shape[1], transposed, learning, lanes_of(dtype), dtype.itemsize)
+    parts, s, most_tiles, shares_inputs, shares_filters = divide(plan, layer)
+    shares_gradients = learning and shares_inputs
     whole_images = down * across <= most_tiles and target.shape[0] % s.portions == 0
     overhanging = any(length % TILE for length in size)
     needed = _needed_tiles(size) if whole_images and overhanging else np.ones((PLANES, 1), bool)
@@ -260,29 +309,46 @@ def _arrange(
     tables: tuple = needed.sum(1), tiles * s.channel_block, tiles * s.column_block, rows, rows * s.column_block
 
     # An odd number of vectors apart, the planes fall in different sets of the cache.
-    areas = block * s.channel_block, s.channel_block * s.column_block, block * s.column_block
-    inputs, filters, outputs = (area | lanes_of(source.dtype) for area in areas)
-    kept = 1 if learning else -(-s.channels // s.channel_block)
+    areas = (
+        (total if shares_inputs else block) * s.channel_block,
+        (s.channels if shares_filters else s.channel_block) * s.column_block,
+        (total if shares_gradients else block) * s.column_block,
+    )
+    inputs, filters, outputs = (area | layer.unit for area in areas)
+    # A part that has several slabs of columns keeps the inputs of all channels for them.
+    down_slabs, across_slabs = -(-s.channels // s.channel_block), -(-s.columns // s.column_block)
+    revisits = not learning and across_slabs > parts // s.portions
+    kept = down_slabs if shares_inputs or revisits else 1
     # Inputs that only one slab reads give way to the outputs, plane by plane, which saves half of their cache.
-    reused = not learning and s.column_block >= s.columns
+    reused = not (learning or shares_inputs or revisits) and down_slabs == 1
     lead = outputs + (PLANES - 1) * max(outputs - inputs, 0) if reused else PLANES * outputs
-    sizes = s.taps * areas[1], PLANES * filters, lead, PLANES * inputs * kept, PLANES * s.channel_block
+    own_filters, own_outputs = 0 if shares_filters else PLANES * filters, 0 if shares_gradients else lead
+    own_inputs = 0 if shares_inputs else PLANES * inputs * kept
+    sizes = s.taps * s.channel_block * s.column_block, own_filters, own_outputs, own_inputs, PLANES * s.channel_block
+    shared = (
+        plan.scratch((down_slabs, PLANES, inputs), dtype) if shares_inputs else Buffer.absent(dtype),
+        plan.scratch((across_slabs, PLANES, filters), dtype) if shares_filters else Buffer.absent(dtype),
+        plan.scratch((across_slabs, PLANES, outputs), dtype) if shares_gradients else Buffer.absent(dtype),
+    )
     ends = np.cumsum(sizes).tolist()
-    queue = queues(plan, parts, max(s.channel_block, s.column_block))
+    queue = queues(plan, parts, max(s.channel_block, s.column_block) + 2)
     lists = plan.scratch((parts, block + 2 * s.taps * s.channel_block), np.dtype(np.int64))
-    scratch = plan.scratch((parts, ends[-1]), source.dtype), tuple(ends), *queue, lists, lists.shape[1]
-    tables += _PLACES * s.channel_block, np.arange(TILE * TILE) * outputs, np.broadcast_to(kernels, (s.channels, 2))
+    scratch = plan.scratch((parts, ends[-1]), dtype), tuple(ends), *queue, lists, lists.shape[1]
+    direct_planes = np.arange(TILE * TILE) * (filters if learning else outputs)
+    tables += _PLACES * s.channel_block, direct_planes, np.broadcast_to(kernels, (s.channels, 2))
 
     early = [_overhang(length)[0] for length in size]
     images = (
         _images(source, np.subtract(corner, early), total, s.channel_block >= s.channels or not learning),
         _images(target, np.negative(early), total, s.column_block >= s.columns),
     )
-    t = Tiles(total, down, across, period, block, inputs, filters, outputs)
-    return parts, scratch, tuple(map(plan.table, tables)), images, t, s
+    t = Tiles(total, down, across, period, block, kept, inputs, filters, outputs)
+    return _Arrangement(parts, scratch, tuple(map(plan.table, tables)), images, t, s, shared)
 
 
-def _arranger(plan: Plan, kernels: Any, transposed: bool, learning: bool) -> Callable[[sublayers.Sublayer], tuple]:
+def _arranger(
+    plan: Plan, kernels: Any, transposed: bool, learning: bool
+) -> Callable[[sublayers.Sublayer], _Arrangement]:
     """`_arrange` for sublayers. Those that differ only in where they start share their tables and scratch space."""
     arrange = functools.cache(
         functools.partial(_arrange, plan, kernels=kernels, transposed=transposed, learning=learning)
@@ -292,6 +358,16 @@ def _arranger(plan: Plan, kernels: Any, transposed: bool, learning: bool) -> Cal
 
 def _routines(dtype: np.dtype) -> tuple[int, int]:
     return product_routine(dtype, tables=True), copy_routine(dtype)
+
+
+def _add_spreading(plan: Plan, x: Buffer, weight: Buffer, g: Buffer, zeros: Buffer, arranged: _Arrangement) -> None:
+    """Add to a plan the launch that spreads what the parts share, if they share anything."""
+    parts, scratch, _, images, t, s, shared = arranged
+    if any(planes.ndim for planes in shared):
+        rows = s.channels * -(-s.columns // s.column_block)
+        thin = s._replace(channel_block=min(s.channel_block, -(-rows // parts)))
+        operands = x, weight, g, scratch[0], zeros
+        plan.launch(spread_shared, parts, copy_routine(x.dtype), operands, shared, images, t, s, thin)
 
 
 def add_convolution(plan: Plan, problem: Problem, kernels: Any = 3) -> None:
@@ -307,7 +383,8 @@ def add_convolution(plan: Plan, problem: Problem, kernels: Any = 3) -> None:
         own_weight = weight.view((), start=group * weight.size // geometry.groups)
         own_bias = bias.view((), start=group * bias.size // geometry.groups) if bias else zeros
         for layer in sublayers.phases(source, target, geometry, transposed, group):
-            parts, *layout = arrange(layer)
+            parts, *layout = arranged = arrange(layer)
+            _add_spreading(plan, layer.source, own_weight, Buffer.absent(source.dtype), zeros, arranged)
             operands = layer.source, own_weight, own_bias, layer.target, zeros
             plan.launch(convolve_tiles, parts, _routines(source.dtype), operands, *layout, slack)
 
@@ -319,9 +396,12 @@ def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: 
     zeros = plan.table([0] * max(dw.shape[:2]), dw.dtype)
     for group in range(geometry.groups):
         layers = sublayers.phases(x, g, geometry, False, group)
-        *firsts, portions = itertools.accumulate((arrange(layer)[-1].portions for layer in layers), initial=0)
+        *firsts, portions = itertools.accumulate((arrange(layer).slabs.portions for layer in layers), initial=0)
         with summed(plan, dw.view((size,), start=group * size), portions) as gradients:
             for layer, first in zip(layers, firsts, strict=True):
-                parts, *layout = arrange(layer)
+                parts, *layout = arranged = arrange(layer)
+                _add_spreading(plan, layer.source, Buffer.absent(dw.dtype), layer.target, zeros, arranged)
+                if not arranged.shared[0].ndim:
+                    add_shared_read(plan, layer.source, parts // arranged.slabs.portions, arranged.scratch[2])
                 operands = layer.source, layer.target, gradients.view((size,), start=first * size), zeros
                 plan.launch(correlate_tiles, parts, _routines(dw.dtype), operands, *layout)

@@ -26,6 +26,7 @@ class Tiles(NamedTuple):
     """The tiles of a batch, how many form a block, and the size of a plane of inputs, of filters and of outputs.
 
     Blocks hold whole periods. In each period, a plane is multiplied for the same tiles: see `winograd._needed_tiles`.
+    The spread inputs of `kept` blocks of channels lie one after another.
     """
 
     total: int
@@ -33,6 +34,7 @@ class Tiles(NamedTuple):
     across: int
     period: int
     block: int
+    kept: int
     input_plane: int
     filter_plane: int
     output_plane: int
@@ -150,9 +152,12 @@ def convolve_directly(
 
 @helper
 def correlate_directly(
-    x: Pointer, g: Pointer, outputs: Pointer, piece: tuple, images: tuple, t: Tiles, s: Slabs, d: Direct
+    x: Pointer, g: Pointer, filters: Pointer, piece: tuple, images: tuple, t: Tiles, s: Slabs, d: Direct
 ) -> None:
-    """Fill the slab with the weight's gradient. `piece` is its first channel and column, and a range of tiles."""
+    """Fill the slab with the weight's gradient. `piece` is its first channel and column, and a range of tiles.
+
+    `filters` are planes to work in.
+    """
     c, j, first, stop = piece
     m, n = min(s.channel_block, s.channels - c), min(s.column_block, s.columns - j)
     span, width = (d.span, SPAN * s.channel_block, s.channel_block), PANEL_VECTORS * lanes(x)
@@ -161,11 +166,11 @@ def correlate_directly(
     for tile in range(first, stop):
         copy_span(window(x + c, images[0], t, tile, d.zeros), span, m)
         gradient = window(g + j, images[1], t, tile, d.zeros)
-        copy_tile(gradient, (outputs, TILE * t.output_plane, t.output_plane), n)
+        copy_tile(gradient, (filters, TILE * t.filter_plane, t.filter_plane), n)
         # The outputs that overhang must not bring in a NaN of x.
         top, height, left, length = gradient[3:7]
         start, end = max(-left, 0), min(length - left, TILE)
         for y in range(max(-top, 0), min(height - top, TILE)):
             places, planes = d.places + (y * TILE + start), d.planes + (y * TILE + start)
-            matrices = d.span, in_span, places, outputs, planes, width, d.slab, in_slab
+            matrices = d.span, in_span, places, filters, planes, width, d.slab, in_slab
             call(d.product, *matrices, rows, n, end - start, null(x), 1, d.queue)

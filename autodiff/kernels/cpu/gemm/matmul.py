@@ -1,5 +1,6 @@
 """Matrix products and dense layers, on the matrix tile."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu import blocking
 from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, TILE_ROWS, panel_width, product_routine
-from autodiff.kernels.cpu.loops.copying import axes_table, copy_routine, dense, locate
+from autodiff.kernels.cpu.loops.copying import add_copy, axes_table, copy_routine, dense, locate
 from autodiff.kernels.cpu.loops.reductions import add_sum
 from autodiff.kernels.cpu.runtime import Buffer, Plan, kernel, planner, share
 from autodiff.kernels.cpu.simd import Vector, lanes, lanes_of, lanewise, load, load_each, splat, total
@@ -16,7 +17,10 @@ from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, call, null
 
 
 class Product(NamedTuple):
-    """A stack of (m, k) @ (k, n) products, each cut into `down` by `across` pieces for the threads."""
+    """A stack of (m, k) @ (k, n) products, cut into strips that are `strip` vectors wide.
+
+    B's columns come in panels, `b_panel` apart.
+    """
 
     matrices: int
     m: int
@@ -26,9 +30,9 @@ class Product(NamedTuple):
     a_depth: int
     b_depth: int
     b_column: int
+    b_panel: int
     c_row: int
-    down: int
-    across: int
+    strip: int
     row_block: int
     depth_block: int
     column_block: int
@@ -49,25 +53,31 @@ def multiply(
     axes: Pointer,
     p: Product,
 ) -> None:
-    """Blocks of B, packed, meet blocks of A while both are in the L2 cache."""
+    """Blocks of B, packed, meet blocks of A while both are in the L2 cache.
+
+    Each part takes an equal area of the result: down one strip, and on into the next.
+    """
     product, copy = routines
     width = PANEL_VECTORS * lanes(bias)
     packed_b = scratch + part * p.scratch_size
     packed_a = packed_b + p.depth_block * p.column_block
-    first, stop = share(p.matrices * p.down * p.across, part, parts)
-    for piece in range(first, stop):
-        matrix = piece // (p.down * p.across)
+    # Areas count cells, which are one tile high and one vector wide.
+    height, vectors = (p.m + TILE_ROWS - 1) // TILE_ROWS, (p.n + lanes(bias) - 1) // lanes(bias)
+    reached, stop = share(p.matrices * vectors * height, part, parts)
+    while reached < stop:
+        matrix = reached // (vectors * height)
         a = operands[0] + locate(matrix, axes, 0, 3)
         b = operands[1] + locate(matrix, axes, 1, 3)
         c = operands[2] + locate(matrix, axes, 2, 3)
-        top, bottom = share(p.m, piece // p.across % p.down, p.down)
-        left, right = share((p.n + width - 1) // width, piece % p.across, p.across)
-        right = min(right * width, p.n)
-        for j in range(left * width, right, p.column_block):
+        left = (reached - matrix * vectors * height) // (p.strip * height) * p.strip
+        origin, strip = (matrix * vectors + left) * height, min(p.strip, vectors - left)
+        top, reached = (reached - origin) // strip * TILE_ROWS, min(stop, origin + strip * height)
+        bottom, right = min((reached - origin) // strip * TILE_ROWS, p.m), min((left + strip) * lanes(bias), p.n)
+        for j in range(left * lanes(bias), right if top < bottom else 0, p.column_block):
             n = min(p.column_block, right - j)
             for d in range(0, max(p.k, 1), p.depth_block):
                 k = min(p.depth_block, p.k - d)
-                columns, b_depth, b_panel = b + d * p.b_depth + j * p.b_column, p.b_depth, width
+                columns, b_depth, b_panel = b + d * p.b_depth + j * p.b_column, p.b_depth, p.b_panel
                 if p.pack_b:
                     for at in range(0, n, width):
                         panel = columns + at * p.b_column
@@ -132,6 +142,37 @@ def _add_dots(plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer, add: bo
     plan.launch(dot_lines, parts, (a, b, c), bias, axes_table(plan, (a, b, c), range(len(stack))), sizes, steps, add)
 
 
+def packed_panels(plan: Plan, matrices: Buffer, width: int, depth_axes: int = 1) -> Buffer:
+    """A copy of (..., *depth, n) as the panels (..., panels, *depth, width) that the tile reads, for parts to share."""
+    at, n = matrices.ndim - 1 - depth_axes, matrices.shape[-1]
+    stack, depth = matrices.shape[:at], matrices.shape[at:-1]
+    strides = *matrices.strides[:at], width * matrices.strides[-1], *matrices.strides[at:]
+    packed = plan.scratch((*stack, -(-n // width), *depth, width), matrices.dtype)
+    for first, panels, columns in ((0, n // width, width), (n // width, 1, n % width)):
+        shape = (*stack, panels, *depth, columns)
+        source = matrices.view(shape, strides, first * strides[at])
+        add_copy(plan, packed.view(shape, packed.strides, first * packed.strides[at]), source)
+    return packed
+
+
+@functools.lru_cache(tuning.PLANS_PER_KERNEL)
+def _best_strip(matrices: int, height: int, vectors: int, parts: int, step: int) -> int:
+    """The width of a strip, for matrices of `height` tiles by so many vectors of `step` columns."""
+    area = matrices * height * vectors / parts
+
+    def cost(strip: int) -> float:
+        # Of the slowest part: its products, its packing of B, and its passes over A.
+        strips, tiles = matrices * -(-vectors // strip), math.ceil(area / strip)
+        crossed = -(-tiles // height) + (vectors % strip > 0 or (parts % strips > 0 and strips % parts > 0))
+        narrowness = tuning.NARROW_TILE_COST / strip if strip % PANEL_VECTORS else 0
+        slowness = tuning.ONE_VECTOR_COST if strip == 1 else 1 + narrowness
+        rows, columns = tiles * TILE_ROWS, strip * step
+        return rows * columns * slowness + tuning.PACKING_COST * crossed * columns + tuning.PASSING_COST * rows
+
+    widths = {-(-vectors // (count * unit)) * unit for count in range(2, parts + 1) for unit in (1, PANEL_VECTORS)}
+    return min([vectors, *sorted(strip for strip in widths if strip < vectors)], key=cost)
+
+
 def add_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None = None, add: bool = False) -> None:
     """Add to a plan c (+)= a @ b + bias, for (..., m, k), (..., k, n) and (n,). The rows of c are contiguous."""
     if not c.size:
@@ -144,24 +185,32 @@ def add_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None
         _add_dots(plan, c, a, b, bias, add)
         return
     parts = plan.parts(matrices * max(m, TILE_ROWS) * max(n, lanes_of(dtype)) * k, tuning.PRODUCTS_PER_PART)
-    pieces, panels = parts // math.gcd(parts, matrices), -(-n // width)
-
-    def cost(across: int) -> float:
-        # Of the largest piece: its products, its packing of B, and its pass over A.
-        rows, columns = -(-m // (pieces // across)), min(n, -(-panels // across) * width)
-        return rows * columns + 16 * columns + 4 * rows
-
-    across = min((count for count in range(1, pieces + 1) if pieces % count == 0), key=cost)
-    depth_block = -(-k // -(-k // blocking.DEPTH_BLOCK) // 16) * 16 if k else 16
-    column_block = min(-(-panels // across), blocking.COLUMN_BLOCK // width) * width
-    rows = m * across // pieces
+    height, step = -(-m // TILE_ROWS), lanes_of(dtype)
+    strip = _best_strip(matrices, height, -(-n // step), parts, step)
+    strips, b_steps = -(-n // (strip * step)), (*b.strides[-2:], width)
+    distinct = b.view([*(size if b.strides[axis] else 1 for axis, size in enumerate(stack)), k, n], b.strides)
+    # Parts that lie in the same strip would each pack the same columns of B.
+    is_shared = (
+        parts >= tuning.LEAST_SHARERS * strips * math.prod(distinct.shape[:-2])
+        and tuning.PACKING_COST * k * strip * step >= 2 * tuning.BARRIER_COST
+        and distinct.nbytes <= parts * tuning.SHARED_BYTES_PER_PART
+    )
+    # The rows that one packing of B serves.
+    rows = m if is_shared else min(m, matrices * m * strips // parts)
     pack_b = (b.strides[-1] != 1 and n > 1) or (rows >= tuning.PACKING_ROWS and b.strides[-2] > 2 * width)
+    if pack_b and is_shared:
+        panels = packed_panels(plan, distinct, width)
+        b = panels.view((*panels.shape[:-3], 1, 1), (*panels.strides[:-3], 0, 0)).broadcast(b.shape)
+        # Strips start on whole panels, where a column lies k elements further on than the last.
+        strip, pack_b, b_steps = -(-strip // PANEL_VECTORS) * PANEL_VECTORS, False, (width, k, width * k)
+    depth_block = -(-k // -(-k // blocking.DEPTH_BLOCK) // 16) * 16 if k else 16
+    column_block = min(-(-strip // PANEL_VECTORS), blocking.COLUMN_BLOCK // width) * width
     pack_a = abs(a.strides[-1]) > 2 * width and column_block > 2 * width
     size = depth_block * column_block + pack_a * blocking.ROW_BLOCK * (depth_block + lanes_of(dtype))
     if m <= tuning.DOT_LINES and not pack_a and not pack_b and n > blocking.COLUMN_BLOCK:
-        depth_block, column_block, size = tuning.STREAMED_DEPTH, panels * width, 0
-    blocks: tuple = (pieces // across, across, blocking.ROW_BLOCK, depth_block, column_block, pack_a, pack_b, size, add)
-    strides = (a.strides[-2], a.strides[-1], b.strides[-2], b.strides[-1], c.strides[-2])
+        depth_block, column_block, size = tuning.STREAMED_DEPTH, -(-n // width) * width, 0
+    blocks: tuple = (strip, blocking.ROW_BLOCK, depth_block, column_block, pack_a, pack_b, size, add)
+    strides: tuple = (*a.strides[-2:], *b_steps, c.strides[-2])
     product = Product(matrices, m, n, k, *strides, *blocks)
     routines, axes = (product_routine(dtype), copy_routine(dtype)), axes_table(plan, (a, b, c), range(len(stack)))
     plan.launch(multiply, parts, routines, (a, b, c), bias, plan.scratch((parts, size), dtype), axes, product)

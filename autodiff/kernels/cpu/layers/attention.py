@@ -14,10 +14,11 @@ import numpy as np
 
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu.gemm.masking import Matrix, add_visible, clear, hide, is_finite
-from autodiff.kernels.cpu.gemm.tile import panel_width, product_routine
-from autodiff.kernels.cpu.loops.copying import add_zeros, axes_table, copy_routine, dense, locate
+from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, panel_width, product_routine
+from autodiff.kernels.cpu.loops.copying import axes_table, copy_routine, dense, locate
+from autodiff.kernels.cpu.loops.reductions import add_sum
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
-from autodiff.kernels.cpu.simd import Pointer, address_of, call, exp, lanes, load, null, splat, store, where
+from autodiff.kernels.cpu.simd import Pointer, address_of, call, exp, lanes, lanes_of, load, null, splat, store, where
 
 
 class Stack(NamedTuple):
@@ -30,7 +31,10 @@ class Stack(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """Separate problems, whose queries and keys have `features` each, and the values `outputs`."""
+    """Separate problems, whose queries and keys have `features` each, and the values `outputs`.
+
+    On the way back, the panels of each head are dealt out to `splits` problems, which each have their own dk and dv.
+    """
 
     problems: int
     queries: int
@@ -41,6 +45,7 @@ class Heads(NamedTuple):
     causal: bool
     hides: bool
     width: int
+    splits: int
     product: int
     copy: int
     axes: Pointer
@@ -59,6 +64,12 @@ class Panels(NamedTuple):
 @helper
 def _row(x: Stack, head: int, row: int, p: Heads) -> Pointer:
     return x.start + locate(head, p.axes, x.number, p.operands) + row * x.row
+
+
+@helper
+def _first_query(turn: int, panels: int, width: int) -> int:
+    """Where a head's `turn`th panel starts. They come from both ends in turn, which evens out causal work."""
+    return (panels - 1 - turn // 2 if turn % 2 else turn // 2) * width
 
 
 @helper
@@ -142,7 +153,8 @@ def _spread(
     if panels.carefully:
         add_visible(target, Matrix(weights, p.width, 1), Matrix(panels.hidden, p.width, 1), rows, shape)
     else:
-        call(p.product, weights, p.width, 1, rows.start, x.row, p.width, target.start, y.row, m, n, k, null(weights), 1)
+        plain = rows.start, x.row, PANEL_VECTORS * lanes(weights)
+        call(p.product, weights, p.width, 1, *plain, target.start, y.row, m, n, k, null(weights), 1)
 
 
 @kernel
@@ -152,7 +164,7 @@ def attend(part: int, parts: int, stacks: tuple, scratch: Pointer, size: int, p:
     spare, hidden = weights + p.keys * p.width, weights + (size - p.keys * p.width)
     start, stop = share(p.problems * count, part, parts)
     for piece in range(start, stop):
-        head, first = piece // count, piece % count * p.width
+        head, first = piece // count, _first_query(piece % count, count, p.width)
         for attempt in range(2):
             panels = Panels(weights, hidden, spare, attempt > 0)
             n, keys = _weigh(q, k, mask, head, first, panels, p)
@@ -162,9 +174,14 @@ def attend(part: int, parts: int, stacks: tuple, scratch: Pointer, size: int, p:
 
 @helper
 def _differentiate_head(stacks: tuple, head: int, slopes: Pointer, panels: Panels, p: Heads) -> bool:
-    """One head's gradients. It stops, and returns False, where `_mix` does."""
+    """The gradients of one split of a head. It stops, and returns False, where `_mix` does."""
     (q, k, v, mask, g, dq, dk, dv), weights, spare = stacks, panels.weights, panels.spare
-    for first in range(0, p.queries, p.width):
+    spare[0], turns = 0, (p.queries + p.width - 1) // p.width
+    call(p.copy, spare, 0, 0, _row(dk, head, 0, p), dk.row, p.keys, p.features)
+    call(p.copy, spare, 0, 0, _row(dv, head, 0, p), dv.row, p.keys, p.outputs)
+    start, stop = share(turns, head % p.splits, p.splits)
+    for turn in range(start, stop):
+        first = _first_query(turn, turns, p.width)
         n, keys = _weigh(q, k, mask, head, first, panels, p)
         call(p.copy, _row(g, head, first, p), g.column, g.row, spare, p.width, p.outputs, n)
         _multiply(_row(v, head, 0, p), v.row, v.column, spare, slopes, (keys, n, p.outputs), False, p)
@@ -185,8 +202,8 @@ def _differentiate_head(stacks: tuple, head: int, slopes: Pointer, panels: Panel
 
 @kernel
 def differentiate(part: int, parts: int, stacks: tuple, scratch: Pointer, size: int, p: Heads) -> None:
-    """The gradients of `attend`. dk and dv start as zeros."""
-    (dk, dv), weights = stacks[6:], scratch + part * size
+    """The gradients of `attend`."""
+    weights = scratch + part * size
     slopes, spare = weights + p.keys * p.width, weights + 2 * p.keys * p.width
     hidden = weights + (size - p.keys * p.width)
     start, stop = share(p.problems, part, parts)
@@ -194,8 +211,6 @@ def differentiate(part: int, parts: int, stacks: tuple, scratch: Pointer, size: 
         for attempt in range(2):
             if _differentiate_head(stacks, head, slopes, Panels(weights, hidden, spare, attempt > 0), p):
                 break
-            clear(_matrix(dk, head, 0, p), p.keys, p.features)
-            clear(_matrix(dv, head, 0, p), p.keys, p.outputs)
 
 
 def _output(plan: Plan, like: Buffer, columns: int) -> Buffer:
@@ -204,21 +219,38 @@ def _output(plan: Plan, like: Buffer, columns: int) -> Buffer:
     return plan.output((*like.shape[:-1], columns), like.dtype, (*(axis for axis in like.order if axis != last), last))
 
 
-def _launch(plan: Plan, body: object, operands: list, scale: float, causal: bool) -> None:
-    """`operands` begin with q, k, v and the mask."""
-    q, k, v, mask = operands[:4]
+def _divide(plan: Plan, q: Buffer, v: Buffer) -> tuple[int, int, int]:
+    """The number of parts, the width of a panel of queries, and into how many splits a head's panels are dealt."""
+    (*stack, queries, features), (keys, outputs) = q.shape, v.shape[-2:]
+    heads, width, step = max(math.prod(stack), 1), panel_width(q.dtype), lanes_of(q.dtype)
+    parts = plan.parts(heads * max(queries, step) * keys * (features + outputs), tuning.PRODUCTS_PER_PART)
+    # Narrower panels are a little slower, but give each part a short and a long one of a causal head.
+    if heads < parts and heads * -(-queries // width) < 2 * parts:
+        width = 2 * step
+    panels = max(-(-queries // width), 1)
+
+    def cost(splits: int) -> float:
+        # In queries of the slowest part.
+        return -(-heads * splits // parts) * (-(-panels // splits) * width + (splits > 1) * tuning.SPLIT_HEAD_QUERIES)
+
+    # Each split needs memory for its gradients, so a part gets only a few.
+    most_splits = min(parts, panels, -(-2 * parts // heads))
+    return min(parts, heads * panels), width, min(range(1, most_splits + 1), key=cost)
+
+
+def _launch(plan: Plan, body: object, operands: list, division: tuple, scale: float, causal: bool) -> None:
+    """`operands` begin with q, k, v and the mask, and `division` is as `_divide` gives it."""
+    (q, _, v, mask), (parts, width, splits) = operands[:4], division
     *stack, queries, features = q.shape
-    (keys, outputs), count, dtype, width = v.shape[-2:], math.prod(stack), q.dtype, panel_width(q.dtype)
+    (keys, outputs), count, dtype = v.shape[-2:], math.prod(stack), q.dtype
     operands[3] = (mask or Buffer.absent(dtype)).broadcast((*stack, queries, keys))
-    # A head's gradients for k and v add up over its panels, so those stay with one thread.
-    pieces, tables = (count * -(-queries // width), 1) if body is attend else (count, 2)
-    parts = plan.parts(count * queries * k.shape[-2] * (features + outputs), tuning.PRODUCTS_PER_PART, pieces)
+    tables = 1 if body is attend else 2
     hides = causal or mask is not None
     size = ((tables + hides) * keys + max(features, outputs)) * width
     routines = product_routine(dtype), copy_routine(dtype)
     axes = axes_table(plan, operands, range(len(stack)))
     sizes = count, queries, keys, features, outputs
-    heads = Heads(*sizes, float(scale), causal, hides, width, *routines, axes, len(operands))
+    heads = Heads(*sizes, float(scale), causal, hides, width, splits, *routines, axes, len(operands))
     stacks = tuple(Stack(x, number, *x.strides[-2:]) for number, x in enumerate(operands))
     plan.launch(body, parts, stacks, plan.scratch((parts, size), dtype), size, heads)
 
@@ -233,7 +265,7 @@ def attention(
     Where the mask is -inf or the key comes later, nothing passes between the two, not even a NaN.
     """
     y = _output(plan, q, v.shape[-1])
-    _launch(plan, attend, [q, k, v, mask, y], scale, causal)
+    _launch(plan, attend, [q, k, v, mask, y], _divide(plan, q, v), scale, causal)
     return y
 
 
@@ -244,7 +276,18 @@ def attention_backward(
     """The gradients of `attention` for q, k and v."""
     dq, dk, dv = (_output(plan, x, x.shape[-1]) for x in (q, k, v))
     g, q = (x if x.strides[-1] == 1 else dense(plan, x) for x in (g, q))
-    add_zeros(plan, dk)
-    add_zeros(plan, dv)
-    _launch(plan, differentiate, [q, k, v, mask, g, dq, dk, dv], scale, causal)
+    parts, width, splits = _divide(plan, q, v)
+    stack = q.shape[:-2]
+
+    def repeated(x: Buffer) -> Buffer:
+        return x.view((*stack, splits, *x.shape[-2:]), (*x.strides[:-2], 0, *x.strides[-2:]))
+
+    mask = mask and repeated(mask.broadcast((*q.shape[:-1], k.shape[-2])))
+    sums = [repeated(x) if splits == 1 else plan.scratch(repeated(x).shape, x.dtype) for x in (dk, dv)]
+    operands = [*map(repeated, (q, k, v)), mask, repeated(g), repeated(dq), *sums]
+    parts = min(parts, max(math.prod(stack), 1) * splits)
+    _launch(plan, differentiate, operands, (parts, width, splits), scale, causal)
+    if splits > 1:
+        for total, terms in zip((dk, dv), sums, strict=True):
+            add_sum(plan, repeated(total).narrow(len(stack), 0, 1), terms)
     return dq, dk, dv

@@ -14,7 +14,7 @@ import numpy as np
 
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu import blocking
-from autodiff.kernels.cpu.gemm.matmul import add_product
+from autodiff.kernels.cpu.gemm.matmul import add_product, packed_panels
 from autodiff.kernels.cpu.gemm.tile import TILE_ROWS, panel_width, product_routine
 from autodiff.kernels.cpu.layers.gates import advance, retreat
 from autodiff.kernels.cpu.loops.copying import add_copy, dense
@@ -29,7 +29,10 @@ _KINDS = {"lstm": (4, 2), "gru": (3, 2), "tanh": (1, 1), "relu": (1, 1)}
 
 
 class Loop(NamedTuple):
-    """A layer's time loop. `gates` and `states` say where each gate, and each vector of a state, starts in its row."""
+    """A layer's time loop. `gates` and `states` say where each gate, and each vector of a state, starts in its row.
+
+    The parts form a grid: samples down, and hidden units `across`.
+    """
 
     steps: int
     batch: int
@@ -44,27 +47,25 @@ class Loop(NamedTuple):
     width: int
     depth_block: int
     parts: int
-    by_units: bool
+    across: int
     prefetch: bool
     lengths: Pointer
     lengths_stride: int
 
 
 @helper
-def _piece(batch: int, size: int, width: int, by_units: int, part: int, parts: int) -> tuple[int, int, int, int]:
+def _piece(batch: int, size: int, width: int, across: int, part: int, parts: int) -> tuple[int, int, int, int]:
     """The range of samples, and the range of hidden units, that fall to a part."""
-    if by_units:
-        left, right = share((size + width - 1) // width, part, parts)
-        return 0, batch, left * width, min(right * width, size)
-    top, bottom = share(batch, part, parts)
-    return top, bottom, 0, size
+    top, bottom = share(batch, part // across, parts // across)
+    left, right = share((size + width - 1) // width, part % across, across)
+    return top, bottom, left * width, min(right * width, size)
 
 
 @kernel
 def run_steps(part: int, parts: int, first: int, stop: int, p: Loop, operands: tuple) -> None:
     """Steps `first` to `stop`. `gates` starts as the input's products, and `from_h` as the initial state's."""
     weights, bias, from_h, gates, states, y = operands
-    top, bottom, left, right = _piece(p.batch, p.size, p.width, p.by_units, part, parts)
+    top, bottom, left, right = _piece(p.batch, p.size, p.width, p.across, part, parts)
     gate_row, state_row, slots = len(p.gates) * p.size, len(p.states) * p.size, p.steps + 1 if p.keep else 2
     # Moved so that sample i of the batch is at row t * members + i.
     members, group = p.batch // p.groups, part * p.groups // parts
@@ -73,7 +74,7 @@ def run_steps(part: int, parts: int, first: int, stop: int, p: Loop, operands: t
     from_h += group * GROUP_GAP
     direction = -1 if p.reverse else 1
     # A part's columns are one run in each gate, or else all of them.
-    runs, columns = (len(p.gates), right - left) if p.by_units else (1, gate_row)
+    runs, columns = (len(p.gates), right - left) if p.across > 1 else (1, gate_row)
     run_size = (p.size + p.width - 1) // p.width * p.width * p.size
     for step in range(first, stop):
         t = p.steps - 1 - step if p.reverse else step
@@ -108,7 +109,7 @@ def run_steps(part: int, parts: int, first: int, stop: int, p: Loop, operands: t
 def undo_steps(part: int, parts: int, first: int, stop: int, p: Loop, operands: tuple, gy_strides: tuple) -> None:
     """The same from the last step back. `d_state` is carried along; `d_from_h` may be `d_from_x` itself."""
     weights, gates, states, gy, d_state, d_from_x, d_from_h = operands
-    top, bottom, left, right = _piece(p.batch, p.size, p.width, p.by_units, part, parts)
+    top, bottom, left, right = _piece(p.batch, p.size, p.width, p.across, part, parts)
     gate_row, state_row = len(p.gates) * p.size, len(p.states) * p.size
     members, group = p.batch // p.groups, part * p.groups // parts
     shift, direction = group * members * (p.steps - 1) * gate_row, 1 if p.reverse else -1
@@ -163,8 +164,8 @@ def clear_padding(part: int, parts: int, x: Pointer, shape: tuple, lengths: Poin
                 store(x + row * features + j, splat(x, 0), features - j)
 
 
-def _share_work(plan: Plan, x: Buffer, w_hh: Buffer, groups: int | None) -> tuple[int, int, bool]:
-    """Groups, parts, and whether the parts share out the hidden units. Sharing out the samples needs no waiting."""
+def _share_work(plan: Plan, x: Buffer, w_hh: Buffer, groups: int | None) -> tuple[int, int, int]:
+    """Groups, parts, and how many parts share out the hidden units. Sharing out the samples needs no waiting."""
     (steps, batch, features), size = (1, *x.shape)[-3:], w_hh.shape[1]
     step_work = max(batch, TILE_ROWS) * w_hh.size
     by_samples = plan.parts(steps * step_work, tuning.PRODUCTS_PER_PART, batch)
@@ -172,13 +173,18 @@ def _share_work(plan: Plan, x: Buffer, w_hh: Buffer, groups: int | None) -> tupl
     samples = batch / by_samples
     weight_bytes = w_hh.size * x.dtype.itemsize
     starved = samples <= tuning.FEW_SAMPLES and weight_bytes > samples * blocking.WEIGHT_BYTES_PER_SAMPLE
-    if groups in (None, 1) and (by_units > by_samples or (starved and by_units == by_samples > 1)):
-        return 1, by_units, True
+    # A part with very few samples takes as long as one with more. In a grid each has more, but waits at every step.
+    down = max(1, min(plan.parts(step_work, tuning.PRODUCTS_PER_PART) // by_units, batch // tuning.SLOWEST_SAMPLES))
+    in_grid = max(batch / down, tuning.SLOWEST_SAMPLES) * w_hh.size / by_units + tuning.BARRIER_COST
+    crowded = down > 1 and in_grid < max(samples, tuning.SLOWEST_SAMPLES) * w_hh.size
+    units_win = by_units > by_samples or (starved and by_units == by_samples) or crowded
+    if groups in (None, 1) and by_units > 1 and units_win:
+        return 1, down * by_units, by_units
     if groups is None:
         # Each group sums weight gradients of its own, which must not outweigh its gates.
         groups = math.gcd(batch, by_samples)
         groups = groups if steps * batch >= groups * (features + size) else 1
-    return groups, -(-by_samples // groups) * groups, False
+    return groups, -(-by_samples // groups) * groups, 1
 
 
 def _describe_loop(
@@ -186,18 +192,18 @@ def _describe_loop(
 ) -> Loop:
     """`options` are kind, reverse and keep. The backward pass takes its `groups` from the forward pass."""
     (steps, batch), size, (kind, reverse, keep) = (1, *x.shape)[-3:-1], w_hh.shape[1], options
-    groups, parts, by_units = _share_work(plan, x, w_hh, groups)
+    groups, parts, across = _share_work(plan, x, w_hh, groups)
     prefetch = steps * batch * w_hh.shape[0] * x.dtype.itemsize > parts * blocking.PREFETCHED_GATE_BYTES
     gates, states = (tuple(i * size for i in range(count)) for count in _KINDS[kind])
     lengths = lengths or plan.table(steps).broadcast((batch,))
     layer = steps, batch, groups, size, gates, states, kind == "relu", reverse, keep
     tile = product_routine(x.dtype), panel_width(x.dtype), blocking.DEPTH_BLOCK
-    return Loop(*layer, *tile, parts, by_units, prefetch, lengths, *lengths.strides)
+    return Loop(*layer, *tile, parts, across, prefetch, lengths, *lengths.strides)
 
 
 def _add_loop(plan: Plan, steps_kernel: object, p: Loop, *args: tuple) -> None:
     """A step needs every unit of the one before, so parts that share out the units meet after each."""
-    stride = 1 if p.by_units else p.steps
+    stride = 1 if p.across > 1 else p.steps
     for first in range(0, p.steps, stride):
         plan.launch(steps_kernel, p.parts, first, first + stride, p, *args)
 
@@ -208,16 +214,8 @@ def _zeros(plan: Plan, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
 
 
 def _packed(plan: Plan, matrices: Buffer, p: Loop) -> Buffer:
-    """(count, k, n) as the panels (count, panels, k, width) that the matrix tile reads. One step reads none."""
-    if p.steps == 1:
-        return Buffer.absent(matrices.dtype)
-    (count, k, n), (matrix, depth, column) = matrices.shape, matrices.strides
-    packed = plan.scratch((count, -(-n // p.width), k, p.width), matrices.dtype)
-    for first, panels, columns in ((0, n // p.width, p.width), (n // p.width, 1, n % p.width)):
-        shape = (count, panels, k, columns)
-        source = matrices.view(shape, (matrix, p.width * column, depth, column), first * p.width * column)
-        add_copy(plan, packed.view(shape, packed.strides, first * k * p.width), source)
-    return packed
+    """`packed_panels`, of which a single step reads none."""
+    return Buffer.absent(matrices.dtype) if p.steps == 1 else packed_panels(plan, matrices, p.width)
 
 
 def _grouped(x: Buffer, p: Loop) -> Buffer:
@@ -276,7 +274,7 @@ def recurrent(
         add_product(plan, from_h, _grouped(h0, p), w_hh.permute(1, 0), bias)
     else:
         add_copy(plan, from_h, bias)
-    runs, (row, column) = len(p.gates) if p.by_units else 1, w_hh.strides
+    runs, (row, column) = len(p.gates) if p.across > 1 else 1, w_hh.strides
     weights = _packed(plan, w_hh.view((runs, p.size, gate_row // runs), (gate_row // runs * row, column, row)), p)
     _add_loop(plan, run_steps, p, (weights, bias, from_h, gates, states, y))
 

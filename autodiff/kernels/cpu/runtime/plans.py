@@ -86,7 +86,8 @@ class Plan:
 
     def parts(self, work: int, per_part: int = tuning.ELEMENTS_PER_PART, most: int | None = None) -> int:
         """How many threads `work` pays for, given that it divides into at most `most` pieces."""
-        return max(1, min(self.threads, work // per_part, self.threads if most is None else most))
+        # The second thread costs the most, since it brings the barrier. Each further one needs half as much work.
+        return max(1, min(self.threads, 2 * work // per_part - 2, self.threads if most is None else most))
 
     def launch(self, kernel: Any, parts: int, *args: Any) -> None:
         """Run `kernel(part, parts, *args)` for each part, in parallel, after every earlier launch has ended.
