@@ -105,12 +105,22 @@ def short_launches(plan, x, *, count, parts):
     return x
 
 
-def barrier(count=500):
-    """Parts take microseconds, or the caller would run them all before a worker came."""
-    threads = ad.get_num_threads()
+def barrier_seconds(threads, count=500):
+    """Parts take microseconds, or the caller would run them all before a worker came.
+
+    It is the middle of five tries, since a new worker may share the caller's core for a while.
+    """
     x = np.zeros(64 * threads)
-    one, every = (median_seconds(lambda n=n: short_launches(x, count=count, parts=n), 0.3) for n in (1, threads))
-    print(f"Starting and ending a launch on {threads} threads: {(every - one) / count * 1e6:.2f} µs")
+
+    def seconds(parts):
+        return median_seconds(lambda: short_launches(x, count=count, parts=parts), 0.15)
+
+    return np.median([seconds(threads) - seconds(1) for _ in range(5)]) / count
+
+
+def barrier():
+    threads = ad.get_num_threads()
+    print(f"Starting and ending a launch on {threads} threads: {barrier_seconds(threads) * 1e6:.2f} µs")
 
 
 def large_product(n=2048):
