@@ -1,4 +1,7 @@
-"""Seconds from starting Python to the end of a first CNN step, beside PyTorch's to import and build an optimizer."""
+"""Seconds from starting Python to the end of a first CNN step, beside PyTorch's to import and build an optimizer.
+
+It also times the compilation of a new elementwise formula.
+"""
 
 import os
 import subprocess
@@ -13,6 +16,17 @@ model = nn.Sequential(*block(1, 32), *block(32, 64), nn.Flatten(), nn.Linear(64 
 optimizer = optim.Adam(model.parameters())
 nn.functional.cross_entropy(model(ad.randn(32, 1, 28, 28)), ad.randint(10, (32,))).backward()
 optimizer.step()
+"""
+FORMULAS = """
+import statistics, time
+import autodiff as ad
+x, times = ad.rand(100_000), []
+for function in (ad.exp, ad.log, ad.tanh, ad.sin, ad.erf, ad.sqrt, ad.sigmoid):
+    formula = ad.elementwise(x=lambda g: g)(lambda x: function(x * x + 1) / (x + 2))
+    start = time.perf_counter()
+    formula(x)
+    times.append(time.perf_counter() - start)
+print(f"\\nThe first call of a new formula takes {statistics.median(times) * 1e3:.0f} ms.")
 """
 THEIRS = "import torch; torch.optim.Adam(torch.nn.Linear(1, 1).parameters())"
 
@@ -31,4 +45,6 @@ if __name__ == "__main__":
     theirs = min(seconds(THEIRS) for _ in range(3))
     print("| Start | Seconds | Share of PyTorch's |\n|---|---|---|")
     for name, value in {"Warm cache": min(warm), "Empty cache": cold, "PyTorch": theirs}.items():
-        print(f"| {name} | {value:.2f} | {value / theirs:.2f} |")
+        print(f"| {name} | {value:.2f} | {value / theirs:.2f} |", flush=True)
+    with tempfile.TemporaryDirectory() as cache:
+        seconds(FORMULAS, TAPEGRAD_CACHE=cache)

@@ -129,7 +129,7 @@ def test_a_dropped_model_is_freed_without_the_collector(use, request):
             USES[use](model, ad.ones(1, 3))
         return [weakref.ref(part) for part in (model, model.weight, model.weight._array)]
 
-    references()  # Numba leaves cycles, with the frames of its callers, when it loads a kernel
+    references()  # Numba leaves cycles, with the frames of its callers, when it compiles a kernel
     gc.disable()
     request.addfinalizer(gc.enable)
     assert [reference() for reference in references()] == [None] * 3

@@ -11,6 +11,7 @@ from pathlib import Path
 
 _DAY = 24 * 3600
 _KEPT_DAYS = 30
+_KEPT_FILES = 2000
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -58,7 +59,11 @@ class Cache:
     def prune(self) -> None:
         """Delete the files of any version that no run has read for a month, and the folders that this empties."""
         for folder in self.folder.parent.glob("[0-9a-f]" * 16):
-            for path in [*folder.rglob("tapegrad_*")]:
+            paths = [*folder.rglob("tapegrad_*")]
+            # A container's files are as old as its image, and this run may yet need them.
+            if folder == self.folder and len(paths) <= _KEPT_FILES:
+                continue
+            for path in paths:
                 with contextlib.suppress(OSError):
                     if time.time() - path.stat().st_mtime > _KEPT_DAYS * _DAY:
                         path.unlink()
