@@ -2,7 +2,11 @@ import numpy as np
 import pytest
 
 from autodiff import kernels
+from autodiff.kernels.cpu.gemm.epilogue import Epilogue
+from autodiff.kernels.cpu.gemm.matmul import add_linear
+from autodiff.kernels.cpu.runtime import planner
 from autodiff.kernels.reference import matmul as reference
+from autodiff.ops.neural.normalization import kernel_activation
 
 SIZES = [0, 1, 2, 3, 5, 7, 8, 13, 16, 31, 33, 48, 64, 80, 127, 200]
 
@@ -59,3 +63,16 @@ def test_linear_and_its_gradients(draw, close, rng):
         wanted = reference.linear_backward(*wide(g, x, weight), needs=needs)
         for got, want in zip(kernels.linear_backward(g, x, weight, needs=needs), wanted, strict=True):
             close(got, want)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 70, 90), (70, 3, 90), (23, 70, 300), (200, 450, 401), (9, 17, 0)])
+def test_an_epilogue_with_and_without_its_operands(draw, close, m, n, k):
+    @planner
+    def activated(plan, x, weight, bias, *operands):
+        return add_linear(plan, x, weight, bias, Epilogue(kernel_activation("relu"), *operands))
+
+    x, weight, skip = (draw(*shape, order=(0, 1)) for shape in ((m, k), (n, k), (m, n)))
+    bias, slope, offset = draw(n), draw(n), draw(n)
+    y = reference.linear(*wide(x, weight, bias))
+    close(activated(x, weight, bias, None, None, None), np.maximum(y, 0))
+    close(activated(x, weight, bias, slope, offset, skip), np.maximum(y * slope + offset + skip, 0))

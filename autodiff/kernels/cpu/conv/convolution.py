@@ -7,8 +7,8 @@ import numpy as np
 
 from autodiff.kernels import buffers, tuning
 from autodiff.kernels.cpu.conv import direct, pointwise, stacking, winograd
-from autodiff.kernels.cpu.conv.epilogue import Epilogue
 from autodiff.kernels.cpu.conv.slabs import Problem
+from autodiff.kernels.cpu.gemm.epilogue import Epilogue
 from autodiff.kernels.cpu.loops.copying import add_copy, add_zeros, dense
 from autodiff.kernels.cpu.loops.elementwise import add_formula
 from autodiff.kernels.cpu.runtime import Buffer, Plan, planner
@@ -39,18 +39,14 @@ def _apply(
     size = geometry.input_size if transposed else geometry.output_size
     target = plan.output((source.shape[0], channels, *size), source.dtype, buffers.channels_last(source.ndim))
     if source.size and target.size:
-        problem = Problem(target, source, dense(plan, weight), bias and dense(plan, bias), geometry, transposed)
-        method = _method(source, target, geometry, transposed)
-        if method is direct:
-            direct.add_convolution(plan, problem, epilogue)
-            return target
-        method.add_convolution(plan, problem)
-    elif bias:
-        add_copy(plan, target.permute(*buffers.channels_last(source.ndim)), bias)
-    else:
-        add_zeros(plan, target)
+        weight, bias = dense(plan, weight), bias and dense(plan, bias)
+        problem = Problem(target, source, weight, bias, geometry, transposed, epilogue)
+        _method(source, target, geometry, transposed).add_convolution(plan, problem)
+        return target
+    pixels = target.permute(*buffers.channels_last(source.ndim))
+    add_copy(plan, pixels, bias or plan.table(0, target.dtype))
     if epilogue:
-        epilogue.add_pass(plan, target)
+        epilogue.add_pass(plan, pixels)
     return target
 
 

@@ -4,7 +4,6 @@ The weight gradient is the same product with positions and depth swapped. A dept
 counts as one group with every column, on the tile's channelwise form.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -13,7 +12,6 @@ import numpy as np
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu import blocking
 from autodiff.kernels.cpu.conv import patches, widening
-from autodiff.kernels.cpu.conv.epilogue import Epilogue, epilogue_arguments
 from autodiff.kernels.cpu.conv.slabs import (
     Problem,
     Slabs,
@@ -26,6 +24,7 @@ from autodiff.kernels.cpu.conv.slabs import (
     unpack,
     want_slab,
 )
+from autodiff.kernels.cpu.gemm.epilogue import Epilogue, epilogue_arguments, finish
 from autodiff.kernels.cpu.gemm.matmul import packed_panels
 from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, panel_width, product_routine
 from autodiff.kernels.cpu.loops.copying import channels_adjacent, copy_routine, dense
@@ -42,7 +41,7 @@ def convolve(
     routines: tuple,
     operands: tuple,
     layout: tuple,
-    epilogue_args: tuple,
+    epilogue: tuple,
     flags: Pointer,
     groups: int,
     learning: bool,
@@ -56,7 +55,7 @@ def convolve(
     """
     (product, copy), (sources, weights, bias, targets, scratch, zero) = routines, operands
     blocks, tables, reaches, bounds, channel_step, (reads, writes), (queue, queue_words) = layout
-    epilogue, slope, offset, skips = epilogue_args
+    skips = epilogue[3]
     width, pitch, across = PANEL_VECTORS * lanes(bias), s.column_block, (s.columns - 1) // s.column_block + 1
     slab = scratch + part * s.channel_block * s.taps * pitch
     queue += part * queue_words
@@ -107,9 +106,8 @@ def convolve(
                 call(product, *matrices, queue)
                 for i in range(m if last and address_of(flags) else 0):
                     is_finite &= abs(target[target_rows[i]]) < np.inf
-                if epilogue and last:
-                    skip = skips + (block[patches.TARGET] + column) if address_of(skips) else skips
-                    call(epilogue, target, target_rows, m, n, slope + column, offset + column, skip)
+                if last:
+                    finish(epilogue, targets, block[patches.TARGET] + column, column, target_rows, 0, m, n)
             if learning:
                 unpack(copy, weight, slab, c, j, s)
     if address_of(flags):
@@ -264,18 +262,21 @@ def _widened(layer: _Layer, weight: Buffer) -> tuple[_Layer, np.ndarray] | None:
     return _Layer(layer.source, target, [*layer.axes[:-1], axis], 1, False), origins
 
 
-def add_convolution(plan: Plan, problem: Problem, epilogue: Epilogue | None) -> None:
+def add_convolution(plan: Plan, problem: Problem) -> None:
     """Add to a plan a convolution, or its transpose."""
-    target, source, weight, bias, geometry, transposed = problem
+    target, source, weight, bias, geometry, transposed, epilogue = problem
     layer = _Layer(source, target, patches.axes_of(geometry, transposed), geometry.groups, transposed)
     if (widened := _widened(layer, weight)) is None:
         _launch(plan, layer, weight, bias, learning=False, epilogue=epilogue)
         return
     wider, origins = widened
-    repeated = functools.partial(widening.spread, plan, origins=np.arange(len(origins)) % target.shape[1])
+
+    def repeated(values: Buffer | None) -> Buffer | None:
+        return values and widening.spread(plan, values, np.arange(len(origins)) % target.shape[1])
+
     wider_epilogue = epilogue and epilogue._replace(slope=repeated(epilogue.slope), offset=repeated(epilogue.offset))
     wider_weight = widening.spread(plan, weight, origins)
-    flags = _launch(plan, wider, wider_weight, bias and repeated(bias), False, wider_epilogue, flagging=True)
+    flags = _launch(plan, wider, wider_weight, repeated(bias), False, wider_epilogue, flagging=True)
     widening.add_repair(plan, flags, (source, weight, bias, target), layer.axes, transposed, epilogue)
 
 

@@ -23,9 +23,10 @@ def _rows(plan: Plan, images: Buffer) -> Buffer:
 
 def add_convolution(plan: Plan, problem: Problem) -> None:
     """Add to a plan a convolution, or its transpose."""
-    target, source, weight, bias, _, transposed = problem
+    target, source, weight, bias, _, transposed, epilogue = problem
     matrix = weight.view(weight.shape[:2])
-    add_product(plan, _rows(plan, target), _rows(plan, source), matrix if transposed else matrix.permute(1, 0), bias)
+    matrix = matrix if transposed else matrix.transposed()
+    add_product(plan, _rows(plan, target), _rows(plan, source), matrix, bias, epilogue=epilogue)
 
 
 def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: Convolution) -> None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu import blocking
+from autodiff.kernels.cpu.gemm.epilogue import Epilogue
 from autodiff.kernels.cpu.gemm.matmul import add_product
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, share
 from autodiff.kernels.cpu.runtime.prefetch import extent, read_ahead, want
@@ -27,6 +28,7 @@ class Problem(NamedTuple):
     bias: Buffer | None
     geometry: Convolution
     transposed: bool
+    epilogue: Epilogue | None = None
 
 
 class Slabs(NamedTuple):

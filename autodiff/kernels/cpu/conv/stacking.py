@@ -117,7 +117,7 @@ def suits(source: Buffer, target: Buffer, geometry: Convolution, transposed: boo
 
 def add_convolution(plan: Plan, problem: Problem) -> None:
     """Add to a plan a convolution, or its transpose."""
-    target, source, weight, bias, geometry, transposed = problem
+    target, source, weight, bias, geometry, transposed, epilogue = problem
     pieces = _pieces(geometry, transposed)
     stack = _stacked(plan, source, target, pieces)
     weight = weight.permute(1, 0, *range(2, weight.ndim)) if transposed else weight
@@ -128,7 +128,8 @@ def add_convolution(plan: Plan, problem: Problem) -> None:
     for piece, place in _matches(by_tap, filters, pieces):
         add_copy(plan, place, piece)
     plain, sizes = _plain(stack)._replace(of_gradient=geometry.of_gradient), _kernel_sizes(pieces, source.shape[1])
-    winograd.add_convolution(plan, Problem(_as_images(target), stack, dense(plan, filters), bias, plain, False), sizes)
+    stacked = Problem(_as_images(target), stack, dense(plan, filters), bias, plain, False, epilogue)
+    winograd.add_convolution(plan, stacked, sizes)
 
 
 def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: Convolution) -> None:

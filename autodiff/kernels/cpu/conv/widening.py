@@ -9,10 +9,10 @@ import math
 import numpy as np
 
 from autodiff.kernels import tuning
-from autodiff.kernels.cpu.conv.epilogue import Epilogue, epilogue_arguments
 from autodiff.kernels.cpu.conv.patches import Axis
+from autodiff.kernels.cpu.gemm.epilogue import Epilogue, epilogue_arguments, finish
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, share
-from autodiff.kernels.cpu.simd import Pointer, address_of, call, lanes_of
+from autodiff.kernels.cpu.simd import Pointer, address_of, lanes_of, null
 
 _ZERO = -1
 
@@ -111,13 +111,13 @@ def repair(
     parts: int,
     flags: tuple,
     operands: tuple,
-    epilogue_args: tuple,
+    epilogue: tuple,
     axes: Pointer,
     sizes: tuple,
     steps: tuple,
 ) -> None:
     """If any of `flags` is set, sum each position of the dense target that holds a NaN again, tap by tap."""
-    (source, weight, bias, target, zero), (epilogue, slope, offset, skips) = operands, epilogue_args
+    source, weight, bias, target = operands
     (images, positions, columns, channels, taps, rank), (image, channel, weight_column, weight_channel) = sizes, steps
     is_needed = False
     for i in range(flags[1]):
@@ -136,8 +136,7 @@ def repair(
                 value = source[at // positions * image + c * channel + start]
                 for j in range(columns):
                     sums[j] += value * weight[j * weight_column + c * weight_channel + tap]
-        if epilogue:
-            call(epilogue, sums, zero, 1, columns, slope, offset, skips + at * columns if address_of(skips) else skips)
+        finish(epilogue, target, at * columns, 0, null(axes), 0, 1, columns)
 
 
 def add_repair(
@@ -152,7 +151,7 @@ def add_repair(
     ]
     (images, columns, *size), channels, taps = target.shape, source.shape[1], math.prod(weight.shape[2:])
     steps = *source.strides[:2], *((taps, columns * taps) if transposed else (channels * taps, taps))
-    operands = source, weight, bias or Buffer.absent(target.dtype), target, plan.table([0])
+    operands = source, weight, bias or Buffer.absent(target.dtype), target
     epilogue_args = epilogue_arguments(epilogue, target.dtype)
     sizes = images, math.prod(size), columns, channels, taps, len(size)
     plan.launch(repair, 1, (flags, flags.size), operands, epilogue_args, plan.table(table), sizes, steps)

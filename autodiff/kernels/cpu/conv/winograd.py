@@ -21,11 +21,12 @@ from autodiff.kernels.cpu.conv.slabs import Problem, Slabs, add_shared_read, eve
 from autodiff.kernels.cpu.conv.winograd_division import Layer, divide
 from autodiff.kernels.cpu.conv.winograd_tiles import Direct, Images, Tiles, measure, window
 from autodiff.kernels.cpu.conv.winograd_transforms import PLANES, SPAN, TILE
+from autodiff.kernels.cpu.gemm.epilogue import epilogue_arguments, finish
 from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, product_routine
 from autodiff.kernels.cpu.loops.copying import channels_adjacent, copy_routine
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, share
 from autodiff.kernels.cpu.runtime.prefetch import clear, extent, queues, want
-from autodiff.kernels.cpu.simd import Pointer, address_of, call, lanes, lanes_of, null, total
+from autodiff.kernels.cpu.simd import Pointer, address_of, call, keep_rolled, lanes, lanes_of, null, total
 from autodiff.kernels.tuning import WINOGRAD_RANGE
 from autodiff.kernels.windows import Convolution
 
@@ -53,6 +54,19 @@ def _spread_filters(
     for i in range(min(s.channel_block, s.channels - c)):
         grid = planes + i * pitch, SPAN * t.filter_plane, t.filter_plane
         transforms.spread_filter((taps + i * s.taps * pitch, down, across), grid, min(pitch, s.columns - j))
+
+
+@helper
+def _finish_tile(
+    epilogue: tuple, target: Pointer, images: Images, t: Tiles, tile: int, j: int, n: int, no_table: Pointer
+) -> None:
+    """Run the epilogue on n columns, from j on, of those of a tile's outputs that lie in the image."""
+    image, top, left = winograd_tiles.place(images, t, tile)
+    start, stop = max(left, 0), min(left + TILE, images.width)
+    for y in range(max(top, 0), min(top + TILE, images.height)):
+        keep_rolled()
+        at = image * images.image_step + y * images.row_step + start * images.column_step + j
+        finish(epilogue, target, at, j, no_table, images.column_step, stop - start, n)
 
 
 @kernel
@@ -97,6 +111,7 @@ def convolve_tiles(
     s: Slabs,
     shared: tuple,
     slack: float,
+    epilogue: tuple,
 ) -> None:
     """Each part has a range of tiles and of columns. It spreads a slab again only if another has replaced it.
 
@@ -144,6 +159,8 @@ def convolve_tiles(
                     if c + k == s.channels and j + pitch >= right * pitch:
                         _want_block(queue, source, images[0], t, tile + m, plane)
                         _want_block(queue, target, images[1], t, tile, plane)
+                        if address_of(epilogue[3]):
+                            _want_block(queue, epilogue[3], images[1], t, tile, plane)
                     elif not address_of(shared_filters):
                         next_c, next_j = (c + k, j) if c + k < s.channels else (0, j + pitch)
                         want_slab(queue, weight, next_c, next_j, s, plane, PLANES)
@@ -165,6 +182,8 @@ def convolve_tiles(
                 count += not total(least - size * (1 / WINOGRAD_RANGE)) + slack * n >= 0
             if count:
                 winograd_tiles.convolve_directly(operands[:4], outputs, swamped, count, j, images, t, s, direct)
+            for i in range(tile, tile + m if epilogue[0] else 0):
+                _finish_tile(epilogue, target, images[1], t, i, j, n, null(queue))
 
 
 @kernel
@@ -331,7 +350,7 @@ def _arrange(
         plan.scratch((across_slabs, PLANES, outputs), dtype) if shares_gradients else Buffer.absent(dtype),
     )
     ends = np.cumsum(sizes).tolist()
-    queue = queues(plan, parts, max(s.channel_block, s.column_block) + 2)
+    queue = queues(plan, parts, max(s.channel_block, s.column_block) + 3)
     lists = plan.scratch((parts, block + 2 * s.taps * s.channel_block), np.dtype(np.int64))
     scratch = plan.scratch((parts, ends[-1]), dtype), tuple(ends), *queue, lists, lists.shape[1]
     direct_planes = np.arange(TILE * TILE) * (filters if learning else outputs)
@@ -375,7 +394,7 @@ def add_convolution(plan: Plan, problem: Problem, kernels: Any = 3) -> None:
 
     `kernels` broadcasts to (channels, 2): the height and width of each channel's kernel, if zeros fill it up to 3×3.
     """
-    target, source, weight, bias, geometry, transposed = problem
+    target, source, weight, bias, geometry, transposed, epilogue = problem
     source, arrange = channels_adjacent(plan, source), _arranger(plan, kernels, transposed, learning=False)
     zeros = plan.table([0] * max(source.shape[1], target.shape[1]), source.dtype)
     slack = geometry.of_gradient * tuning.WINOGRAD_LARGE_GRADIENT / WINOGRAD_RANGE
@@ -386,7 +405,9 @@ def add_convolution(plan: Plan, problem: Problem, kernels: Any = 3) -> None:
             parts, *layout = arranged = arrange(layer)
             _add_spreading(plan, layer.source, own_weight, Buffer.absent(source.dtype), zeros, arranged)
             operands = layer.source, own_weight, own_bias, layer.target, zeros
-            plan.launch(convolve_tiles, parts, _routines(source.dtype), operands, *layout, slack)
+            at, column = (layer.target.offset - target.offset) // target.dtype.itemsize, group * layer.target.shape[1]
+            own_epilogue = epilogue_arguments(epilogue and epilogue.starting(at, column), source.dtype)
+            plan.launch(convolve_tiles, parts, _routines(source.dtype), operands, *layout, slack, own_epilogue)
 
 
 def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: Convolution, kernels: Any = 3) -> None:

@@ -41,11 +41,17 @@ class Tiles(NamedTuple):
 
 
 @helper
-def window(pixels: Pointer, images: Images, t: Tiles, tile: int, outside: Pointer) -> tuple:
-    """A tile's place in a batch, as the transforms take it."""
+def place(images: Images, t: Tiles, tile: int) -> tuple:
+    """A tile's image, and the row and column in it at which its window starts."""
     line = tile // t.across
     image = line // t.down
-    top, left = (line - image * t.down) * TILE + images.top, (tile - line * t.across) * TILE + images.left
+    return image, (line - image * t.down) * TILE + images.top, (tile - line * t.across) * TILE + images.left
+
+
+@helper
+def window(pixels: Pointer, images: Images, t: Tiles, tile: int, outside: Pointer) -> tuple:
+    """A tile's place in a batch, as the transforms take it."""
+    image, top, left = place(images, t, tile)
     corner = pixels + (image * images.image_step + top * images.row_step + left * images.column_step)
     return corner, images.row_step, images.column_step, top, images.height, left, images.width, outside
 

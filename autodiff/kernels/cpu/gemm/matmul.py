@@ -8,6 +8,7 @@ import numpy as np
 
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu import blocking
+from autodiff.kernels.cpu.gemm.epilogue import Epilogue, epilogue_arguments, finish
 from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, TILE_ROWS, panel_width, product_routine
 from autodiff.kernels.cpu.loops.copying import add_copy, axes_table, copy_routine, dense, locate
 from autodiff.kernels.cpu.loops.reductions import add_sum
@@ -52,6 +53,7 @@ def multiply(
     scratch: Pointer,
     axes: Pointer,
     p: Product,
+    epilogue: tuple,
 ) -> None:
     """Blocks of B, packed, meet blocks of A while both are in the L2 cache.
 
@@ -68,7 +70,7 @@ def multiply(
         matrix = reached // (vectors * height)
         a = operands[0] + locate(matrix, axes, 0, 3)
         b = operands[1] + locate(matrix, axes, 1, 3)
-        c = operands[2] + locate(matrix, axes, 2, 3)
+        c, corner = operands[2], locate(matrix, axes, 2, 3)
         left = (reached - matrix * vectors * height) // (p.strip * height) * p.strip
         origin, strip = (matrix * vectors + left) * height, min(p.strip, vectors - left)
         top, reached = (reached - origin) // strip * TILE_ROWS, min(stop, origin + strip * height)
@@ -90,8 +92,10 @@ def multiply(
                     if p.pack_a:
                         call(copy, rows, a_row, a_depth, packed_a, p.depth_block + lanes(a), m, k)
                         rows, a_row, a_depth = packed_a, p.depth_block + lanes(a), 1
-                    target, add = c + i * p.c_row + j, p.add or d > 0
-                    call(product, rows, a_row, a_depth, columns, b_depth, b_panel, target, p.c_row, m, n, k, start, add)
+                    at, add = corner + i * p.c_row + j, p.add or d > 0
+                    call(product, rows, a_row, a_depth, columns, b_depth, b_panel, c + at, p.c_row, m, n, k, start, add)
+                    if d + k == p.k:
+                        finish(epilogue, c, at, j, null(axes), p.c_row, m, n)
 
 
 @lanewise
@@ -173,7 +177,15 @@ def _best_strip(matrices: int, height: int, vectors: int, parts: int, step: int)
     return min([vectors, *sorted(strip for strip in widths if strip < vectors)], key=cost)
 
 
-def add_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None = None, add: bool = False) -> None:
+def add_product(
+    plan: Plan,
+    c: Buffer,
+    a: Buffer,
+    b: Buffer,
+    bias: Buffer | None = None,
+    add: bool = False,
+    epilogue: Epilogue | None = None,
+) -> None:
     """Add to a plan c (+)= a @ b + bias, for (..., m, k), (..., k, n) and (n,). The rows of c are contiguous."""
     if not c.size:
         return
@@ -183,6 +195,8 @@ def add_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None
     bias = dense(plan, bias) if bias else Buffer.absent(dtype)
     if min(m, n) <= tuning.DOT_LINES and k >= tuning.DOT_DEPTH and a.strides[-1] == b.strides[-2] == 1:
         _add_dots(plan, c, a, b, bias, add)
+        if epilogue:
+            epilogue.add_pass(plan, c)
         return
     parts = plan.parts(matrices * max(m, TILE_ROWS) * max(n, lanes_of(dtype)) * k, tuning.PRODUCTS_PER_PART)
     height, step = -(-m // TILE_ROWS), lanes_of(dtype)
@@ -213,7 +227,8 @@ def add_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None
     strides: tuple = (*a.strides[-2:], *b_steps, c.strides[-2])
     product = Product(matrices, m, n, k, *strides, *blocks)
     routines, axes = (product_routine(dtype), copy_routine(dtype)), axes_table(plan, (a, b, c), range(len(stack)))
-    plan.launch(multiply, parts, routines, (a, b, c), bias, plan.scratch((parts, size), dtype), axes, product)
+    scratch, after = plan.scratch((parts, size), dtype), epilogue_arguments(epilogue, dtype)
+    plan.launch(multiply, parts, routines, (a, b, c), bias, scratch, axes, product, after)
 
 
 @planner
@@ -232,12 +247,17 @@ def _as_rows(plan: Plan, x: Buffer) -> Buffer:
     return x if x.ndim == 2 else dense(plan, x).view((math.prod(x.shape[:-1]), x.shape[-1]))
 
 
+def add_linear(plan: Plan, x: Buffer, weight: Buffer, bias: Buffer | None, epilogue: Epilogue | None = None) -> Buffer:
+    """Add to a plan `linear`, and return its result, which is in C order."""
+    rows, y = _as_rows(plan, x), plan.output((*x.shape[:-1], weight.shape[0]), x.dtype)
+    add_product(plan, y.view((rows.shape[0], weight.shape[0])), rows, weight.transposed(), bias, epilogue=epilogue)
+    return y
+
+
 @planner
 def linear(plan: Plan, x: Buffer, weight: Buffer, bias: Buffer | None) -> Buffer:
     """x @ weight.T + bias, for (..., k), (n, k) and (n,) or None."""
-    rows, y = _as_rows(plan, x), plan.output((*x.shape[:-1], weight.shape[0]), x.dtype)
-    add_product(plan, y.view((rows.shape[0], weight.shape[0])), rows, weight.transposed(), bias)
-    return y
+    return add_linear(plan, x, weight, bias)
 
 
 @planner
