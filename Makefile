@@ -61,10 +61,11 @@ notebooks: $(VENV)/.notebooks
 docs: $(VENV)/.docs
 	PYTHONWARNINGS='ignore:Error parsing type stubs' $(BIN)/pdoc --template-directory docs/template --output-directory build/docs autodiff '!autodiff.kernels'
 
-bench: $(VENV)/.dev $(VENV)/.torch
+bench: $(VENV)/.dev $(VENV)/.torch $(VENV)/.runtimes
 	$(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/models.py --compiled
 	$(BIN)/python benchmarks/more_models.py
+	$(BIN)/python benchmarks/by_hand.py
 	$(BIN)/python benchmarks/networks.py
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/overhead.py
@@ -82,6 +83,12 @@ torch: $(VENV)/.torch
 $(VENV)/.torch: | $(BIN)/python
 	$(BIN)/python -m pip install -q torch==2.13.0
 	$(BIN)/python -m pip install -q --no-deps torchvision==0.29.1 timm==1.0.32
+	touch $@
+
+# The rivals for predictions. OpenVINO's one further dependency is its telemetry, which it does without.
+$(VENV)/.runtimes: | $(BIN)/python
+	$(BIN)/python -m pip install -q onnxruntime
+	$(BIN)/python -m pip install -q --no-deps openvino
 	touch $@
 
 $(VENV)/.examples $(VENV)/.dev $(VENV)/.notebooks $(VENV)/.docs: $(VENV)/.%: pyproject.toml | $(BIN)/python

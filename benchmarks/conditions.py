@@ -1,4 +1,4 @@
-"""Whether speed holds over a long run and when cores are short; a barrier's cost; a large product against OpenBLAS.
+"""Whether speed holds over a long run and when cores are short; a barrier's cost; the peak; a large product.
 
 Name functions of this file to run only those.
 """
@@ -21,6 +21,7 @@ import autodiff as ad  # noqa: E402
 import nn  # noqa: E402
 import optim  # noqa: E402
 from autodiff.kernels.cpu.runtime import kernel, planner  # noqa: E402
+from autodiff.kernels.cpu.simd import lanes, lanes_of, lanewise, load, load_each, store_each  # noqa: E402
 
 MODELS = "mlp", "lenet", "small_lstm", "resnet20", "resnet18", "resnet18_predict", "text_transformer"
 JOBS = models.JOBS | more_models.JOBS
@@ -123,6 +124,37 @@ def barrier():
     print(f"Starting and ending a launch on {threads} threads: {barrier_seconds(threads) * 1e6:.2f} µs")
 
 
+@lanewise
+def multiply_add_each(sums, factor):
+    return tuple(value * factor + factor for value in sums)
+
+
+@kernel
+def multiply_adds(part, parts, x, rounds):
+    """Twelve independent chains in registers, which keep every multiplier busy."""
+    sums, factor = load_each(x, (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11), lanes(x)), load(x)
+    for _ in range(rounds):
+        sums = multiply_add_each(sums, factor)
+    store_each(x + 64 * (1 + part), (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11), sums, lanes(x))
+
+
+@planner
+def busy_multipliers(plan, x, *, rounds):
+    plan.launch(multiply_adds, plan.threads, x, rounds)
+    return x
+
+
+def peak_flops(rounds=1_000_000):
+    """The most float32 operations that all threads do in a second, counting two for a multiply-add."""
+    x = np.full(64 * (1 + ad.get_num_threads()), 0.5, np.float32)
+    seconds = min(median_seconds(lambda: busy_multipliers(x, rounds=rounds), 0.05) for _ in range(4))
+    return 2 * 12 * lanes_of(x.dtype) * rounds * ad.get_num_threads() / seconds
+
+
+def peak():
+    print(f"The arithmetic peak in float32: {peak_flops() / 1e9:.0f} GFLOP/s")
+
+
 def large_product(n=2048):
     tensor = ad.randn(n, n)
     array = tensor.numpy()
@@ -132,6 +164,6 @@ def large_product(n=2048):
 
 
 if __name__ == "__main__":
-    for measure in (long_run, beside_numpy, too_many_threads, beside_a_busy_process, barrier, large_product):
+    for measure in (long_run, beside_numpy, too_many_threads, beside_a_busy_process, barrier, peak, large_product):
         if measure.__name__ in sys.argv[1:] or not sys.argv[1:]:
             measure()

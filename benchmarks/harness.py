@@ -1,22 +1,31 @@
-"""Time the same jobs on tapegrad and on PyTorch, each library in a process of its own, taking turns.
+"""Time the same jobs on tapegrad and on its rivals, each library in a process of its own, taking turns.
 
-A table is a module with `JOBS`, a dict from a name to `make(side)`, which returns the function to time. PyTorch's
-time is the best over its sides: fused optimizers always, and images in either memory format.
+A table is a module with `JOBS`, a dict from a name to `make(side)`, which returns the function to time, or None if that
+side cannot do the job. The rival's time is the best of these: PyTorch with fused optimizers and an allocator that keeps
+its memory, with images in either memory format; and for a model's predictions, ONNX Runtime and OpenVINO.
 """
 
 import argparse
 import dataclasses
 import importlib
+import io
+import math
 import multiprocessing
 import os
 import re
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
+
+RUNTIMES = "ONNX Runtime", "OpenVINO"
+# By default glibc hands each large block back to the system, and PyTorch pays for its page faults in every step.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34), "MALLOC_TOP_PAD_": str(1 << 26)}
 
 
 @dataclasses.dataclass
@@ -27,6 +36,7 @@ class Side:
     channels_last: bool = False
     compiled: bool = False
     made_images: bool = False
+    runtime: str | None = None
 
     def __post_init__(self) -> None:
         self.rng = np.random.default_rng(0)
@@ -58,6 +68,40 @@ class Side:
         fused = {"fused": True} if kind in ("SGD", "Adam", "AdamW", "Adagrad") else {}
         return getattr(self.lib.optim, kind)(parameters, **options, **fused)
 
+    def exported(self, model: Any, x: Any) -> Callable:
+        """A PyTorch model as a function of one tensor, which this side's runtime computes in float32."""
+        graph, threads = io.BytesIO(), self.lib.get_num_threads()
+        with warnings.catch_warnings(action="ignore"):
+            self.lib.onnx.export(model, (x,), graph, input_names=["x"], dynamo=False)
+        if self.runtime == "OpenVINO":
+            core = importlib.import_module("openvino").Core()
+            options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+            infer = core.compile_model(core.read_model(graph), "CPU", options).create_infer_request().infer
+            return lambda x: self.lib.from_numpy(infer({"x": x.numpy()}, share_inputs=True, share_outputs=True)[0])
+        onnxruntime = importlib.import_module("onnxruntime")
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        session = onnxruntime.InferenceSession(graph.getvalue(), options)
+        return lambda x: self.lib.from_numpy(session.run(None, {"x": x.numpy()})[0])
+
+
+class Step(NamedTuple):
+    """A job that is a model's step. `numbers()` gives arrays on which all sides must agree."""
+
+    run: Callable[[], Any]
+    numbers: Callable[[], tuple]
+
+    def __call__(self) -> Any:
+        return self.run()
+
+
+class Timing(NamedTuple):
+    """One side's seconds for a job; and for a `Step`, its numbers."""
+
+    seconds: float
+    numbers: tuple
+    side: Side
+
 
 def median_seconds(function: Callable[[], Any], seconds: float) -> float:
     """The median time of at least five calls, after two to warm up."""
@@ -70,28 +114,76 @@ def median_seconds(function: Callable[[], Any], seconds: float) -> float:
     return statistics.median(times)
 
 
-def _measure(table: str, name: str, side: Side, seconds: float) -> tuple[float, bool]:
+def _measure(table: str, name: str, side: Side, seconds: float) -> Timing | None:
     side.lib.manual_seed(0)
-    elapsed = median_seconds(importlib.import_module(table).JOBS[name](side), seconds)
+    if (job := importlib.import_module(table).JOBS[name](side)) is None:
+        return None
+    numbers = job.numbers() if isinstance(job, Step) else ()
+    elapsed = median_seconds(job, seconds)
+    del job
     time.sleep(0.02)  # until this library's idle threads have stopped spinning
-    return elapsed, side.made_images
+    return Timing(elapsed, numbers, side)
+
+
+def _convolution_backward_flops(g: tuple, x: tuple, weight: tuple, *options: Any, out_shape: Any) -> int:
+    """From shapes. PyTorch's own formula overlooks groups, and so counts a depthwise layer as a dense one."""
+    transposed, needs = options[4], options[7]
+    return 2 * x[0] * math.prod((x if transposed else g)[2:]) * math.prod(weight) * sum(needs[:2])
+
+
+def _count_flops(table: str, name: str, steps: int = 3) -> float:
+    """The operations in a step's products and convolutions. PyTorch's counter does not see into its fused kernels."""
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.utils.flop_counter import FlopCounterMode
+
+    job = importlib.import_module(table).JOBS[name](Side("torch"))
+    formulas = {torch.ops.aten.convolution_backward: _convolution_backward_flops}
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), sdpa_kernel(SDPBackend.MATH), counter:
+        for _ in range(steps):
+            job()
+    return counter.get_total_flops() / steps
+
+
+def _peak_flops() -> float:
+    return importlib.import_module("conditions").peak_flops()
+
+
+def _process(library: str, **environment: str) -> ProcessPoolExecutor:
+    """A process for one library, in which BLAS is free to pick its best kernel."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
+    with mock.patch.dict(os.environ, inherited | environment, BENCHMARK_LIBRARY=library, clear=True):
+        process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        process.submit(int).result()
+    return process
+
+
+def _check(name: str, ours: Timing, theirs: Timing) -> None:
+    for got, expected in zip(ours.numbers, theirs.numbers, strict=True):
+        if not (error := np.linalg.norm(got - expected)) <= 2e-3 * (size := np.linalg.norm(expected)):
+            raise RuntimeError(f"{name}: our numbers differ from those of {theirs.side} by {error / size:.1e}")
 
 
 def compare(table: str, pattern: str, seconds: float, rounds: int, compiled: bool = False) -> Iterator[tuple]:
-    """For each job whose name matches: its name, our seconds and PyTorch's, each the best of some rounds."""
-    for name in [name for name in os.environ if name.startswith("OPENBLAS_")]:
-        del os.environ[name]  # each library gets its best BLAS kernel
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context) as ours, ProcessPoolExecutor(1, context) as theirs:
+    """For each job whose name matches: its name, our best timing, the rivals', and for a step our share of the peak."""
+    with _process("autodiff") as ours, _process("torch", **KEEP_MEMORY) as theirs:
+        peak = None
         for name in filter(re.compile(pattern).search, importlib.import_module(table).JOBS):
-            own, other = [], []
+            own, others = [], []
             for _ in range(rounds):
-                own.append(ours.submit(_measure, table, name, Side("autodiff", compiled=compiled), seconds).result()[0])
-                elapsed, has_images = theirs.submit(_measure, table, name, Side("torch"), seconds).result()
-                other.append(elapsed)
-                if has_images:
-                    other.append(theirs.submit(_measure, table, name, Side("torch", True), seconds).result()[0])
-            yield name, min(own), min(other)
+                own.append(ours.submit(_measure, table, name, Side("autodiff", compiled=compiled), seconds).result())
+                others.append(plain := theirs.submit(_measure, table, name, Side("torch"), seconds).result())
+                sides = [Side("torch", channels_last=True)] * plain.side.made_images
+                sides += [Side("torch", runtime=runtime) for runtime in RUNTIMES if plain.numbers]
+                others += filter(None, [theirs.submit(_measure, table, name, side, seconds).result() for side in sides])
+            best, share = min(own, key=lambda timing: timing.seconds), None
+            for other in others:
+                _check(name, best, other)
+            if best.numbers:
+                peak = peak or ours.submit(_peak_flops).result()
+                share = theirs.submit(_count_flops, table, name).result() / best.seconds / peak
+            yield name, best, sorted(others, key=lambda timing: timing.seconds), share
 
 
 def main(table: str, seconds: float) -> None:
@@ -102,10 +194,18 @@ def main(table: str, seconds: float) -> None:
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--compiled", action="store_true", help="wrap our steps in ad.compile")
     args = parser.parse_args()
-    print("| Job | tapegrad, ms | PyTorch, ms | Speed-up |\n|---|---|---|---|")
     ratios = []
-    for name, ours, theirs in compare(table, args.pattern, args.seconds, args.rounds, args.compiled):
-        ratios.append(theirs / ours)
-        print(f"| {name} | {ours * 1e3:.3g} | {theirs * 1e3:.3g} | {ratios[-1]:.2f}× |", flush=True)
+    for name, ours, rivals, share in compare(table, args.pattern, args.seconds, args.rounds, args.compiled):
+        pytorch, best = next(rival for rival in rivals if not rival.side.runtime), rivals[0]
+        row = {"Job": name, "tapegrad, ms": f"{ours.seconds * 1e3:.3g}", "PyTorch, ms": f"{pytorch.seconds * 1e3:.3g}"}
+        if share is not None:
+            row["Faster runtime, ms"] = "" if best is pytorch else f"{best.seconds * 1e3:.3g} ({best.side.runtime})"
+        row["Speed-up"] = f"{best.seconds / ours.seconds:.2f}×"
+        if share is not None:
+            row["Share of peak"] = f"{share:.0%}"
+        if not ratios:
+            print(f"| {' | '.join(row)} |\n{'|---' * len(row)}|")
+        print(f"| {' | '.join(row.values())} |", flush=True)
+        ratios.append(best.seconds / ours.seconds)
     slower = sum(ratio < 1 for ratio in ratios)
     print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}×; slower in {slower} of {len(ratios)}.")

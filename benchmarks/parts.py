@@ -1,32 +1,68 @@
 """What the benchmarks' models are made of, in the API that tapegrad shares with PyTorch."""
 
 import itertools
+import math
+
+import numpy as np
+from harness import Step
 
 
 def add_job(jobs, make):
-    """Add `make(side, nn) -> (model, input, target, optimizer's name or None)`; float targets mean a squared error."""
+    """Add `make(side, nn) -> (model, input, target, optimizer's name or None)`.
+
+    Float targets mean a squared error, and None that the sum of the output is the loss. The input may be a function
+    that gives each step's arguments.
+    """
 
     def prepare(side):
         nn = side.lib.nn
         model, x, y, kind = make(side, nn)
-        model, loss = side.laid_out(model, x.ndim), nn.MSELoss() if y.is_floating_point() else nn.CrossEntropyLoss()
+        load_fixed_weights(side, model)
+        model = (model if callable(x) else side.laid_out(model, x.ndim)).train(kind is not None)
+        arguments = x if callable(x) else lambda: [x]
         options = {"lr": 0.01, "momentum": 0.9} if kind == "SGD" else {}
         optimizer = kind and side.optimizer(kind, model.parameters(), **options)
-        model.train(kind is not None)
+        if side.runtime and (kind or callable(x)):
+            return None  # an exported graph neither trains nor follows Python's control flow
+        forward = side.exported(model, x) if side.runtime else model
+        criterion = None if y is None else nn.MSELoss() if y.is_floating_point() else nn.CrossEntropyLoss()
 
-        def train(x, y):
+        def loss(output, y):
+            return criterion(output, y) if criterion else output.sum()
+
+        def train(y, *inputs):
             optimizer.zero_grad()
-            value = loss(model(x), y)
+            value = loss(model(*inputs), y)
             value.backward()
             optimizer.step()
             return value
 
-        step = train if kind else side.lib.no_grad()(lambda x, y: loss(model(x), y))
+        def numbers():
+            # Dropout draws other numbers in each library, so only the batch norms stay in training mode.
+            for module in model.modules():
+                module.training = bool(kind) and hasattr(module, "running_mean")
+            with side.lib.set_grad_enabled(bool(kind)):
+                output = forward(*arguments())
+            gradients = side.lib.autograd.grad(loss(output, y), [*model.parameters()]) if kind else ()
+            model.train(bool(kind))
+            return output.detach().numpy(), np.array([gradient.norm().item() for gradient in gradients])
+
+        step = train if kind else side.lib.no_grad()(lambda y, *inputs: loss(forward(*inputs), y))
         step = side.lib.compile(step, fullgraph=True) if side.compiled else step
-        return lambda: step(x, y).item()
+        return Step(lambda: step(y, *arguments()).item(), numbers)
 
     jobs[make.__name__] = prepare
     return make
+
+
+def load_fixed_weights(side, model):
+    """Replace the parameters that layers draw at random by numbers that are the same in each library."""
+    rng, state = np.random.default_rng(1), model.state_dict()
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1 or "bias" in name:
+            bound = math.prod(parameter.shape[1:] or [100]) ** -0.5
+            state[name] = side.lib.tensor(rng.uniform(-bound, bound, tuple(parameter.shape)).astype("float32"))
+    model.load_state_dict(state)
 
 
 def pictures(side, *shape):
