@@ -9,14 +9,22 @@ from autodiff.kernels.arrays import DeviceArray, as_array, is_on_gpu, no_gpu_for
 from autodiff.kernels.buffers import owner, physical_order
 from autodiff.kernels.cores import fork_safe_lock, get_num_threads
 from autodiff.kernels.draft import Call, Draft, Loop, Step, moved
-from autodiff.kernels.formula import COPY, Formula, Symbol
+from autodiff.kernels.formula import COPY, MULTIPLY, Formula, Symbol
 from autodiff.kernels.lookups import Lookup, check_indices
 from autodiff.kernels.planned import Planned, in_python
 from autodiff.kernels.portable.copies import contiguous, copy, copy_into, empty, join, on_device_of, zeros
 from autodiff.kernels.portable.elementwise import add_into, assemble_into, evaluate, update
-from autodiff.kernels.portable.lookups import add_at, added_at, locate, take, written_at
+from autodiff.kernels.portable.lookups import (
+    add_at,
+    added_at,
+    extreme_at,
+    locate,
+    take,
+    written_at,
+    written_at_backward,
+)
 from autodiff.kernels.portable.matmul import matmul
-from autodiff.kernels.portable.reductions import position_of_extreme
+from autodiff.kernels.portable.reductions import sum_of
 from autodiff.kernels.quiet import quietly
 from autodiff.kernels.registry import REGISTRY, load
 from autodiff.kernels.stencils import Shuffle

@@ -180,5 +180,3 @@ COPY = Formula(lambda x: x, 1)
 ADD = Formula(lambda x, y: x + y, 2)
 MULTIPLY = Formula(lambda x, y: x * y, 2)
 ADD_IN_PLACE = Formula(lambda x, y: (x + y,), 2)
-# The least of these, along an axis, is where its first extreme or NaN lies.
-PLACE_IF_EXTREME = Formula(lambda x, top, place: x.apply("where", np.where, ((x == top) | (x != x), place, np.inf)), 3)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autodiff.dtypes import int64
 from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.planned import in_python
 
@@ -26,6 +27,12 @@ class Lookup(NamedTuple):
         return (*shape[: self.dim], *index_shape, *shape[self.dim + 1 :]) if self.slices else index_shape
 
 
+def is_within(index: np.ndarray, length: int) -> bool:
+    """Whether an index that is not empty is int64 and lies in [0, length)."""
+    # Seen as unsigned, negative numbers are huge. On a few numbers, `argmax` takes a third of the time of `max`.
+    return index.dtype is int64 and (unsigned := np.asarray(index).view(np.uint64)).item(unsigned.argmax()) < length
+
+
 def check_indices(
     indices: Sequence[np.ndarray], lengths: Sequence[int], name: str = "index", negative: bool = True
 ) -> None:
@@ -34,7 +41,9 @@ def check_indices(
         if isinstance(index, DeviceArray):
             if not index.lies_within(-length * negative, length):
                 check_indices([index.to_host()], [length], name, negative)
-        elif index.size and not -length * negative <= index.min() <= index.max() < length:
+        elif not index.size or is_within(index, length):
+            continue
+        elif not -length * negative <= index.min() <= index.max() < length:
             bad = index.max() if index.max() >= length else index.min()
             raise IndexError(f"{name}: {bad} is out of range for an axis of length {length}")
 

@@ -28,16 +28,30 @@ scale_each = Kernel("scale_each", None, Entry("cpu.loops.elementwise"), Entry("c
 recurrence = Kernel("recurrence", "reference.scans", Entry("cpu.loops.scans", least="NATIVE_ELEMENTS")).call
 _PRODUCT = Entry("cpu.loops.scans", least="NATIVE_ELEMENTS", when=lambda x, gains=None: x.size)
 product = Kernel("product", "reference.scans", _PRODUCT).call
+
 _INSERTION = Entry(
-    "cpu.loops.scans", least="NATIVE_LONG_ELEMENTS", when=lambda x, count, largest: 0 < count <= tuning.INSERTED_PLACES
+    "cpu.loops.ranking",
+    least="NATIVE_LONG_ELEMENTS",
+    when=lambda x, count, largest: 0 < count <= tuning.INSERTED_PLACES,
 )
-best_positions = Kernel("best_positions", "reference.scans", _INSERTION, Entry("cuda.reductions", NUMERIC)).call
+best_positions = Kernel("best_positions", "reference.ranking", _INSERTION, Entry("cuda.reductions", NUMERIC)).call
+# NumPy is quick along adjacent values. The kernel counts places in floats, which must hold them exactly.
+_COLUMNS = Entry(
+    "cpu.loops.ranking",
+    least="NATIVE_ELEMENTS",
+    when=lambda x, axis, largest: x.size and x.strides[axis] > x.itemsize and x.shape[axis] <= 2**24,
+)
+position_of_extreme = Kernel(
+    "position_of_extreme", "reference.ranking", _COLUMNS, Entry("cuda.reductions", NUMERIC)
+).call
+_BISECTION = Entry("cpu.loops.ranking", least="NATIVE_LONG_ELEMENTS")
+insertion_points = Kernel("insertion_points", "reference.ranking", _BISECTION, lead=1).call
+distances = Kernel("distances", None, Entry("cpu.loops.distances", [float64])).call
 
 _PADDING = Entry("cpu.loops.joining", least="NATIVE_MOVE_ELEMENTS")
 pad = Kernel("pad", "reference.joining", _PADDING, Entry("cuda.elementwise", _NUMBERS)).call
 _REVERSAL = Entry("cpu.loops.joining", least="NATIVE_MOVE_ELEMENTS", when=lambda x, dims: dims and x.size)
 flip = Kernel("flip", "reference.joining", _REVERSAL, Entry("cuda.elementwise", NUMERIC)).call
-written_at_backward = Kernel("written_at_backward", None, Entry("cpu.loops.indexing"), Entry("cuda.lookups")).call
 
 dropout = Kernel("dropout", "reference.dropout", Entry("cpu.loops.dropout"), Entry("cuda.elementwise")).call
 standard_normal = Kernel("standard_normal", None, Entry("cpu.loops.sampling", [int64])).call

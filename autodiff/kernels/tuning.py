@@ -20,8 +20,12 @@ NATIVE_PRODUCTS = 8192
 # view, and they and the views behind them are at most this many.
 DEFERRED_SHARE = 1 / 32
 DEFERRED_STEPS = 16
+# From this many entries on, several indices are merged into one, for a native lookup.
+MERGED_INDICES = 256
 # How many differences between rows `cdist` holds at a time.
 DIFFERENCE_ELEMENTS = 1 << 18
+# Between rows of up to this length, it takes every difference; longer ones go through a matrix product.
+DIFFERENCE_WIDTH = 128
 
 # The least work that pays for one more thread: elements streamed, and multiply-adds.
 ELEMENTS_PER_PART = 16_384
@@ -42,10 +46,8 @@ SPINS_PER_YIELD = 64
 # How many workers each thread wakes, and hears from when they have finished.
 THREAD_FAN_OUT = 4
 
-# From this many adjacent values on, NumPy finds the place of the largest sooner than three passes of kernels do.
-SEARCHED_RUN = 32
 # Up to this many of a row's best elements are found by insertion; more, by partitioning.
-INSERTED_PLACES = 16
+INSERTED_PLACES = 64
 # Up to this many elements in all, one stable sort beats the several calls that faster ways need.
 PLAINLY_SORTED = 512
 
@@ -157,6 +159,9 @@ JOINED_ROW_VECTORS = 32
 # Sums down columns take this many rows at a time in registers, and keep this many running sums: any L1 holds them.
 STRIP_ROWS = 16
 STRIP_COLUMNS = 1024
+# From this many terms on, a formula is summed as it is computed; and this many rows then go into one partial sum.
+SUMMED_ELEMENTS = 32_768
+SUMMED_ROWS = 32
 # The least that each thread takes of a row that several write, in a scan down columns.
 SHARED_ROW_BYTES = 2048
 # The fewest columns of a scattered sum that pay for one more thread.

@@ -12,7 +12,6 @@ from autodiff.kernels import REGISTRY
 from autodiff.ops.declare import require
 from autodiff.ops.neural import losses as ops
 from autodiff.ops.neural.channels import along_channels
-from autodiff.ops.neural.losses import checked_labels
 
 from ..objective.terms import marked, needs_marks, note_ignored
 from .reduction import check_reduction, fitting, paired, reduced
@@ -112,8 +111,9 @@ def nll_loss(
     check_reduction("nll_loss", reduction)
     if x.ndim == 1:
         return nll_loss(x[None], labels[None], weight, ignore_index=ignore_index, reduction=reduction).squeeze()
-    labels = checked_labels(labels, count=x.shape[1], name="nll_loss", ignored=ignore_index)
-    loss = ops.negative_log_likelihood(x, labels, weight, ignore_index, 0.0, reduction)
+    fused = x._array.dtype in dtypes.KERNEL_FLOATS and (weight is None or not weight.requires_grad)
+    run = ops.likelihood if fused else ops.likelihood_composite
+    (loss,) = run(x, labels, weight, ignored=ignore_index, reduction=reduction)
     return _marked_by_labels(loss, x, labels, weight, ignore_index, reduction) if needs_marks() else loss
 
 

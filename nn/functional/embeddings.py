@@ -1,11 +1,13 @@
 """Looking up rows by their indices."""
 
+import operator
+
 import autodiff as ad
 from autodiff.core import Operand, Tensor, as_operand
 from autodiff.kernels import Lookup
 from autodiff.ops.index.gathering import as_index
 from autodiff.ops.index.lookups import gather_along
-from autodiff.ops.neural.losses import checked_labels
+from autodiff.ops.neural import losses
 
 __all__ = ["embedding", "embedding_bag", "one_hot"]
 _EMBEDDING = Lookup("embedding", 0)
@@ -67,6 +69,10 @@ def embedding_bag(
         raise ValueError(f"embedding_bag: expected indices (bags, L), or (N,) with offsets, got shape {input.shape}")
     if per_sample_weights is not None and per_sample_weights.shape != input.shape:
         raise ValueError(f"embedding_bag: weights of shape {per_sample_weights.shape} for indices of {input.shape}")
+    if offsets is None and padding_idx is None and input.shape[1] and mode != "max":
+        rows = embedding(input, weight, None, max_norm, norm_type, scale_grad_by_freq)
+        rows = rows if per_sample_weights is None else rows * per_sample_weights[..., None]
+        return rows.sum(1) if mode == "sum" else rows.mean(1)
     if offsets is None:
         sizes = ad.full((len(input),), input.shape[1], device=input.device)
     else:
@@ -93,5 +99,4 @@ def one_hot(input: Operand, num_classes: int = -1) -> Tensor:
     """Indices (...) as int64 rows (..., num_classes) with a 1 at the index; by default, as wide as needed."""
     tensor = as_operand(input)
     count = int(tensor.amax()) + 1 if num_classes == -1 else num_classes
-    labels = checked_labels(tensor, count=count, name="one_hot")
-    return (labels[..., None] == ad.arange(count, device=tensor.device)).long()
+    return losses.one_hot(tensor, count=operator.index(count))

@@ -23,6 +23,8 @@ def lookups(rng):
                 yield shape, Lookup("op", dim, True, True), index, positions.take(index, dim)
             index = rng.integers(0, length, (*shape[:dim], 5, *shape[dim + 1 :]))
             yield shape, Lookup("op", dim, False), index, np.take_along_axis(positions, index, dim)
+            spread = np.broadcast_to(index.max(tuple(range(dim + 1, len(shape))), keepdims=True), index.shape)
+            yield shape, Lookup("op", dim, False), spread, np.take_along_axis(positions, spread, dim)
 
 
 def test_take_and_its_transpose_in_any_layout(draw, guarded, close, rng):
@@ -47,6 +49,17 @@ def test_an_index_out_of_range_raises(draw, rng, bad, negative):
             kernels.added_at(x, np.ones(np.shape(positions), x.dtype), index, shape, how)
 
 
+@pytest.mark.parametrize("join", [np.maximum, np.minimum])
+def test_each_place_keeps_its_extreme_or_nan(draw, rng, join):
+    for shape, how, index, positions in lookups(rng):
+        if not how.slices or index.ndim == 1:
+            x, values = draw(*shape), draw(*positions.shape)
+            x[abs(x) < 0.1], values[abs(values) < 0.1] = np.nan, np.nan
+            with np.errstate(invalid="ignore"):
+                join.at(want := x.flatten(), positions.ravel(), values.ravel())
+            np.testing.assert_array_equal(kernels.extreme_at(x, values, index, how, join is np.maximum).ravel(), want)
+
+
 def test_the_last_write_holds_and_gets_the_gradient(draw, rng):
     for shape, how, index, positions in lookups(rng):
         if not how.slices:
@@ -55,6 +68,6 @@ def test_the_last_write_holds_and_gets_the_gradient(draw, rng):
             places, turns = list(last), list(last.values())
             written, cleared, claimed = x.flatten(), x.flatten(), np.zeros(values.size)
             written[places], cleared[places], claimed[turns] = values.ravel()[turns], 0, x.ravel()[places]
-            found = kernels.written_at(x, values, index, how), *kernels.written_at_backward(x, index, how=how)
+            found = kernels.written_at(x, values, index, how), *kernels.written_at_backward(x, index, how)
             for got, want in zip(found, (written, cleared, claimed), strict=True):
                 np.testing.assert_array_equal(got.ravel(), want)

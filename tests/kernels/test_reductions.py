@@ -1,9 +1,12 @@
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from autodiff import kernels
+from autodiff.kernels import Formula, tuning
+from autodiff.kernels.portable import reductions as portable
 from autodiff.kernels.reference import reductions as reference
 
 SIZES = [1, 1, 2, 3, 5, 16, 17, 48, 130, 1100, 4099]
@@ -54,8 +57,21 @@ def test_other_dtypes_and_overflow_raise_no_warning():
 
 @pytest.mark.parametrize("largest", [True, False])
 def test_the_first_extreme_or_nan_is_found(draw, rng, largest):
-    for shape, _ in cases(rng, 60):
+    for shape in [shape for shape, _ in cases(rng, 60)] + [(2, 40, 2100)] * 3:
         x, axis = draw(*shape), -1 - int(rng.integers(len(shape)))
         x[...] = np.where(rng.random(shape) < 0.003, rng.choice([np.nan, np.inf, -np.inf], shape), x.round())
         want = (np.argmax if largest else np.argmin)(x, axis, keepdims=True)
-        np.testing.assert_array_equal(kernels.position_of_extreme(x, axis, largest), want, strict=True)
+        np.testing.assert_array_equal(kernels.position_of_extreme(x, axis=axis, largest=largest), want, strict=True)
+
+
+def test_the_sum_of_a_formula_of_broadcast_operands(draw, close, rng, monkeypatch):
+    monkeypatch.setattr(tuning, "SUMMED_ELEMENTS", 1)
+    # The lanes past the end of a row divide 0 by 0.
+    quotient, unfused = Formula(lambda x, y: x / y, 2), mock.Mock(wraps=kernels.evaluate)
+    monkeypatch.setattr(portable, "evaluate", unfused)
+    for shape, axes in [*cases(rng, 120), ((70, 3, 37), (0,)), ((3, 70, 5), (2,)), ((1000,), (0,))]:
+        order = rng.permutation(len(shape)).tolist()
+        x, y = draw(*shape, order=order), draw(*np.where(rng.random(len(shape)) < 0.3, 1, shape).tolist(), order=order)
+        x[...], y[...] = abs(x), 1 + abs(y)
+        close(kernels.sum_of(quotient, x, y, axes=axes), (x / y).sum(axes, np.float64, keepdims=True))
+    assert unfused.call_count < 60

@@ -30,15 +30,6 @@ def test_recurrence_of_broadcast_and_sliced_inputs(draw, close):
         close(kernels.recurrence(None, x, reverse=False), x.cumsum(-1, np.float64))
 
 
-@pytest.mark.parametrize("largest", [False, True])
-@pytest.mark.parametrize("count", [1, 2, 9, 12])
-def test_best_positions_follow_the_stable_order(guarded, dtype, rng, count, largest):
-    x = guarded(rng.choice([-np.inf, -1, -0.0, 0, 2, 3, np.inf, np.nan], (4, 5, 12)).astype(dtype), rng.permutation(3))
-    ranks = np.nan_to_num(x, nan=9, posinf=8, neginf=-8)
-    want = np.argsort(-ranks if largest else ranks, stable=True)[..., :count]
-    np.testing.assert_array_equal(kernels.best_positions(x, count=count, largest=largest), want)
-
-
 @pytest.mark.parametrize("product", [kernels.product, reference.product])
 def test_products_with_and_without_each_element(draw, close, product):
     for shape in SHAPES * 3:

@@ -45,6 +45,9 @@ CASES = [
     einsum("i...->i", (2, 3)),
     einsum("ij,ij,->j", (1, 3), (2, 3), ()),
     einsum("ij,jk,kl,l,m->im", (2, 3), (3, 2), (2, 3), (3,), (2,)),
+    einsum("bqhd,bkhd->bhqk", (2, 2, 2, 3), (2, 1, 2, 3)),
+    einsum("bdn,bn->db", (2, 3, 2), (2, 2)),
+    einsum("bd,bn,bd->nbd", (2, 3), (2, 2), (2, 3)),
     einsum("ij,jk->ik", (2, 0), (0, 3)),
     Case(
         "einsum-lists",

@@ -52,6 +52,7 @@ CASES = [
     Case(
         "unfold", lambda lib, x: (x.unfold(0, 3, 1), x.unfold(0, 5, 1), x.unfold(0, 2, 3), x.unfold(-1, 1, 1)), [(6, 2)]
     ),
+    Case("unfold-tiles", lambda lib, x: (x.unfold(0, 2, 2).unfold(1, 3, 3), x.T.unfold(1, 3, 3)), [(4, 3)]),
     Case(
         "meshgrid",
         lambda lib, *xs: lib.meshgrid(*xs, indexing="ij") + lib.meshgrid(xs, indexing="xy"),

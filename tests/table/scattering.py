@@ -100,6 +100,16 @@ CASES = [
         lambda lib, x, i, v: x.index_put((i, i), v, accumulate=True),
         [(2, 3), integers(2, 4), (4,)],
     ),
+    Case(
+        "index_put-rows", lambda lib, x, i, v: x.index_put((i - 1,), v, accumulate=True), [(2, 3), integers(2, 4), (3,)]
+    ),
+    Case(
+        "scatter_reduce-expanded",
+        lambda lib, x, i, src: [
+            x.scatter_reduce(0, i[:, None].expand(-1, 2), src, how, include_self=False) for how in ("mean", "amax")
+        ],
+        [(3, 2), integers(3, 4), (4, 2)],
+    ),
     Case("masked_scatter", lambda lib, x, m, src: x.masked_scatter(m, src), [(2, 3), flags(3), (2, 4)], vmap=False),
     Case("scatters-in-place", in_place, [(2, 3), distinct(3, 2, 2), (2, 2)]),
 ]

@@ -47,6 +47,7 @@ CASES = [
     Case("select", lambda lib, x: (x.select(1, -1), x.narrow(1, 1, 2)), [(2, 3)], lambda x: (x[:, -1], x[:, 1:])),
     both("basic-index", lambda x: (x[1], x[:, ::2], x[..., None, 1], x[0, 1] * x[1:, 0]), [(2, 3)]),
     both("index", lambda x, i: x[i], [(3, 2), integers(3, 2, 2)]),
+    both("index-later-axes", lambda x, i: (x[:, i, i[0] - 1], x[..., i], x[::2, i, i]), [(3, 2, 2), integers(2, 2, 2)]),
     both("index-repeats", lambda x: x[[2, 0, 2, -1]], [(3,)]),
     both("index-inner", lambda x, i: x[:, i, None], [(2, 3, 2), integers(3, 4)]),
     both("index-apart", lambda x, i, j: x[i, :, j], [(2, 3, 2), integers(2, 2, 1), integers(2, 3)]),

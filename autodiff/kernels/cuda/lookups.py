@@ -102,6 +102,14 @@ def added_at(base: Any, values: Array, index: Array, shape: tuple[int, ...], how
     return total, None
 
 
+def extreme_at(base: Array, values: Array, index: Array, how: Lookup, largest: bool) -> tuple:
+    check_lookup(index, base.shape[how.dim], how)
+    result = runtime.empty(base.shape, base.dtype)
+    elementwise.copy_into(result, base)
+    add_at(result, values, index, how, "maximum" if largest else "minimum")
+    return result, None
+
+
 def _add_claims(plan: Plan, shape: tuple[int, ...], index: Buffer, how: Lookup) -> tuple[Buffer, Buffer]:
     """For each place that an index names, the last turn along `dim` that does; and each entry's own turn.
 

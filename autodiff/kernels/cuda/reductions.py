@@ -13,7 +13,7 @@ from autodiff.kernels.buffers import dense_strides
 from autodiff.kernels.cuda import source, tuning
 from autodiff.kernels.cuda.loops import named
 from autodiff.kernels.cuda.plans import Plan, blocks_for, planner
-from autodiff.kernels.formula import COPY, PLACE_IF_EXTREME, Formula
+from autodiff.kernels.formula import COPY, Formula
 from autodiff.kernels.strided import Buffer, leading_order, merge_axes, reduced_shape
 
 FLOAT64, INT64 = np.dtype(np.float64), np.dtype(np.int64)
@@ -189,13 +189,17 @@ def extremes(plan: Plan, x: Buffer) -> Buffer:
     return result
 
 
+# The least of these, along an axis, is where its first extreme or NaN lies.
+_PLACE_IF_EXTREME = Formula(lambda x, top, place: x.apply("where", np.where, ((x == top) | (x != x), place, np.inf)), 3)
+
+
 @planner
 def _position_of_extreme(plan: Plan, x: Buffer, *, axis: int, largest: bool) -> Buffer:
     shape, length = reduced_shape(x.shape, [x.ndim + axis]), x.shape[axis]
     extreme, result = plan.scratch(shape, x.dtype), plan.output(shape, INT64)
     add_reduction(plan, "max" if largest else "min", COPY, [x], [extreme])
     places = plan.table(range(length), x.dtype).view((length, *(1,) * (-1 - axis)))
-    add_reduction(plan, "min", PLACE_IF_EXTREME, [x, extreme, places], [result])
+    add_reduction(plan, "min", _PLACE_IF_EXTREME, [x, extreme, places], [result])
     return result
 
 

@@ -1,5 +1,6 @@
 """Reading, adding and writing by an index along one axis."""
 
+import functools
 import math
 from typing import Any
 
@@ -17,15 +18,23 @@ from autodiff.kernels.registry import Entry, Kernel
 _LOOKUPS = None, Entry("cpu.loops.indexing"), Entry("cuda.lookups", NUMERIC)
 _TAKE, _ADD_AT = Kernel("take", *_LOOKUPS), Kernel("add_at", *_LOOKUPS)
 _ADDED_AT, _WRITTEN_AT = Kernel("added_at", *_LOOKUPS, lead=1), Kernel("written_at", *_LOOKUPS)
+_WRITTEN_AT_BACKWARD, _EXTREME_AT = Kernel("written_at_backward", *_LOOKUPS), Kernel("extreme_at", *_LOOKUPS)
 _LOCATE = Kernel("locate", None, Entry("cpu.loops.indexing", [int64]))
+
+
+@functools.lru_cache(maxsize=256)
+def _own_places(shape: tuple[int, ...]) -> tuple:
+    return np.indices(shape, sparse=True)
 
 
 def _checked_key(shape: tuple[int, ...], index: np.ndarray, how: Lookup) -> tuple:
     """The lookup as an index for NumPy."""
-    check_indices([index], [shape[how.dim]], how.name, how.negative)
-    key: list = [slice(None)] * len(shape) if how.slices else list(np.indices(index.shape, sparse=True))
-    key[how.dim] = index
-    return tuple(key)
+    name, dim, slices, negative = how
+    check_indices([index], [shape[dim]], name, negative)
+    if slices:
+        return *(slice(None),) * dim, index
+    places = _own_places(index.shape) if index.size < tuning.NATIVE_ELEMENTS else np.indices(index.shape, sparse=True)
+    return *places[:dim], index, *places[dim + 1 :]
 
 
 def _suits(kernel: Kernel, size: int, operand: Array, index: Array, other: Array | None = None) -> bool:
@@ -48,7 +57,7 @@ def take(x: Array, index: Array, how: Lookup) -> Array:
     """The slices or the elements of x that `index` names."""
     on_host = type(x) in ON_HOST and type(index) in ON_HOST
     small = on_host and 0 < x.size * index.size < tuning.NATIVE_ELEMENTS * x.shape[how.dim]
-    if small and how.slices and x.flags.c_contiguous and (how.negative or np.minimum.reduce(index, None) >= 0):
+    if small and how.slices and x.flags.c_contiguous and (how.negative or index.item(index.argmin()) >= 0):
         try:
             return x.take(index, how.dim)
         except IndexError:
@@ -83,11 +92,37 @@ def added_at(base: Array | None, values: Array, index: Array, shape: tuple[int, 
     return total
 
 
-def written_at(base: Array, values: Array, index: Array, how: Lookup) -> Array:
-    """A copy of the float array `base` in which single `values` replace what `take` would read; the last one holds."""
-    result, misses = _WRITTEN_AT.call(base, values, index, how=how)
-    _report(misses, index, base.shape[how.dim], how)
+def extreme_at(base: Array, values: Array, index: Array, how: Lookup, largest: bool) -> Array:
+    """`added_at`, where each place keeps the largest or the smallest of its values, or NaN if there is one."""
+    if _suits(_EXTREME_AT, base.size, base, index, values):
+        result, misses = _EXTREME_AT.call(base, values, index, how=how, largest=largest)
+        _report(misses, index, base.shape[how.dim], how)
+        return result
+    result = copy(base)
+    quiet().run((np.maximum if largest else np.minimum).at, result, _checked_key(base.shape, index, how), values)
     return result
+
+
+def written_at(base: Array, values: Array, index: Array, how: Lookup) -> Array:
+    """A copy of `base` in which single `values` replace what `take` would read. Of repeats, the last holds."""
+    if _suits(_WRITTEN_AT, base.size, base, index, values):
+        result, misses = _WRITTEN_AT.call(base, values, index, how=how)
+        _report(misses, index, base.shape[how.dim], how)
+        return result
+    result = copy(base)
+    # NumPy writes in the order in which the index lies in memory.
+    result[_checked_key(base.shape, np.ascontiguousarray(index), how)] = np.ascontiguousarray(values)
+    return result
+
+
+def written_at_backward(g: Array, index: Array, how: Lookup) -> tuple:
+    """The gradients of `written_at` for its base, and for its values, of which those that were overwritten get 0."""
+    if _suits(_WRITTEN_AT_BACKWARD, g.size, g, index):
+        return _WRITTEN_AT_BACKWARD.call(g, index, how=how)
+    key, turns = _checked_key(g.shape, np.ascontiguousarray(index), how), np.arange(index.size).reshape(index.shape)
+    cleared, latest = copy(g), np.empty(g.shape, int64)
+    cleared[key], latest[key] = 0, turns
+    return cleared, np.where(latest[key] == turns, g[key], 0)
 
 
 def locate(index: Array, starts: np.ndarray, length: int, step: int, column_step: int, name: str) -> Array:

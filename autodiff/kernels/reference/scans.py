@@ -1,11 +1,10 @@
-"""Linear recurrences and sorted orders, along the last axis."""
+"""Linear recurrences and products, along the last axis."""
 
 from typing import Any
 
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.kernels.tuning import PLAINLY_SORTED
 
 _ACCUMULATORS = {dtype: dtypes.ACCUMULATOR[dtype] for dtype in dtypes.INEXACT}
 
@@ -50,30 +49,3 @@ def product(x: np.ndarray, gains: Any = None) -> np.ndarray:
     factors[1, ..., :1], factors[1, ..., 1:] = 1, x[..., :0:-1]
     running = np.multiply.accumulate(factors, -1)
     return (running[0] * running[1, ..., ::-1]).astype(x.dtype)
-
-
-def _stable_order(x: np.ndarray, descending: bool) -> np.ndarray:
-    """Indices that sort the last axis, with NaN as the largest value and equal values in their first order."""
-    if x.size > PLAINLY_SORTED and x.dtype == np.float32 and x.shape[-1] < 2**32:
-        # NumPy's vectorised sort is not stable, so sort unique keys: a value's rank in the high bits, its index below.
-        bits = np.where(x != x, np.float32(np.nan), x + np.float32(0)).view(np.int32)
-        ranks = bits ^ ((bits >> 31) & 0x7FFFFFFF)
-        keys = (~ranks if descending else ranks).astype(np.int64) << 32 | np.arange(x.shape[-1])
-        keys.sort()
-        return keys & 0xFFFFFFFF
-    if descending:
-        return x.shape[-1] - 1 - x[..., ::-1].argsort(stable=True)[..., ::-1]
-    return x.argsort(stable=True)
-
-
-def best_positions(x: np.ndarray, *, count: int, largest: bool) -> np.ndarray:
-    """The first `count` indices of `_stable_order`. Which of several equal values make the cut is not defined."""
-    length = x.shape[-1]
-    if count in (0, length):
-        return _stable_order(x[..., :count], largest)
-    if x.size <= PLAINLY_SORTED:
-        return _stable_order(x, largest)[..., :count].copy()
-    parted = np.argpartition(x, length - count if largest else count - 1)
-    chosen = np.sort(parted[..., -count:] if largest else parted[..., :count])
-    order = _stable_order(np.take_along_axis(x, chosen, -1), largest)
-    return np.take_along_axis(chosen, order, -1)

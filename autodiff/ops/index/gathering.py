@@ -1,7 +1,6 @@
 """Reading elements by index or by mask."""
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from autodiff.kernels import Lookup, check_indices
 from autodiff.ops.declare import axis, op
 from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.indexing import gather_rows
-from autodiff.ops.index.lookups import gather_along
+from autodiff.ops.index.lookups import gather_along, lookup, true_places
 from autodiff.ops.shape.rearranging import repeated
 from autodiff.ops.shape.views import _reshape
 from autodiff.ops.tensors.conversion import constant_on_device_of
@@ -74,7 +73,7 @@ def element_lookup(x: Tensor, dim: int, index: Tensor, name: str) -> Lookup | No
     shape, given = x._array.shape, index._array.shape
     dim = axis(dim, len(shape), name)
     fits = len(given) == len(shape) > 0 and given[:dim] == shape[:dim] and given[dim + 1 :] == shape[dim + 1 :]
-    return Lookup(name, dim, False) if fits else None
+    return lookup(name, dim, False) if fits else None
 
 
 def flat(x: Tensor) -> Tensor:
@@ -106,6 +105,8 @@ def take_along_dim(input: Tensor, indices: Operand, dim: int | None = None) -> T
     if indices.ndim != input.ndim:
         raise ValueError(f"{name}: shapes {input.shape} and {indices.shape} must have equally many dimensions")
     dim = axis(dim, input.ndim, name)
+    if how := element_lookup(input, dim, indices := as_index(indices, name), name):
+        return gather_along(input, indices, how=how._replace(negative=True))
     check_broadcast(name, *((*x.shape[:dim], 1, *x.shape[dim + 1 :]) for x in (input, indices)))
     grid = [constant_on_device_of(line, indices) for line in np.indices(input.shape, sparse=True)]
     grid[dim] = checked_index(indices, input.shape[dim], name, negative=True)
@@ -123,7 +124,7 @@ def index_vector(index: Operand, name: str) -> Tensor:
 @op
 def index_select(input: Tensor, dim: int, index: Operand) -> Tensor:
     """The slices along `dim` that the vector `index` names."""
-    how = Lookup("index_select", axis(dim, input.ndim, "index_select"))
+    how = lookup("index_select", axis(dim, input.ndim, "index_select"))
     picked = gather_along(input if input.ndim else flat(input), index_vector(index, how.name), how=how)
     return picked if input.ndim else picked.reshape(())
 
@@ -140,9 +141,10 @@ def masked_select(input: Tensor, mask: Operand) -> Tensor:
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     """The (count, ndim) positions of the elements that are not zero; or, `as_tuple`, a vector for each axis."""
     values = input._values("nonzero")
-    if as_tuple:
-        return tuple(wrap(kernels.contiguous(index)) for index in np.nonzero(np.atleast_1d(values)))
-    return wrap(kernels.copy(np.argwhere(values), dtypes.int64, range(2)))
+    if not values.ndim and not as_tuple:
+        return wrap(kernels.copy(np.argwhere(values), dtypes.int64, range(2)))
+    places = true_places(values)
+    return tuple(map(wrap, places)) if as_tuple else wrap(kernels.join(*[x[:, None] for x in places], dim=-1))
 
 
 @op
@@ -164,14 +166,20 @@ def repeat_interleave(
     if dim is None or not input.ndim:
         input, dim = input.flatten(), dim or 0
     dim = axis(dim, input.ndim, "repeat_interleave")
-    # The counts decide the shape, so the host needs them.
-    counts = kernels.to_host(as_operand(repeats)._values("repeat_interleave"))
     head, length, tail = input.shape[:dim], input.shape[dim], input.shape[dim + 1 :]
-    if counts.dtype not in dtypes.INTEGER or counts.shape not in ((), (1,), (length,)) or (counts < 0).any():
-        raise ValueError(f"repeat_interleave: expected 1 or {length} whole counts of 0 or more, got {counts}")
-    total = operator.index(np.broadcast_to(counts, (length,)).sum())
+    counts: Any = repeats if type(repeats) is int and repeats >= 0 else _counts(repeats, length)
+    total = counts * length if type(counts) is int else int(counts.sum())
     if output_size not in (None, total):
         raise ValueError(f"repeat_interleave: output_size is {output_size}, but the counts add up to {total}")
-    if counts.size == 1:
-        return repeated(input, (*head, length, 1, *tail), (*head, length, counts.item(), *tail), (*head, total, *tail))
-    return index_select(input, dim, wrap(np.repeat(np.arange(length), counts)))
+    if type(counts) is not int:
+        return index_select(input, dim, wrap(np.arange(length).repeat(counts)))
+    before, expanded = (*head, length, 1, *tail), (*head, length, counts, *tail)
+    return repeated(input, before=before, expanded=expanded, after=(*head, total, *tail))
+
+
+def _counts(repeats: Operand, length: int) -> Any:
+    """One int, or an array with a count for each of `length` slices. They decide the shape, so the host needs them."""
+    counts = kernels.to_host(as_operand(repeats)._values("repeat_interleave"))
+    if counts.dtype not in dtypes.INTEGER or counts.shape not in ((), (1,), (length,)) or (counts < 0).any():
+        raise ValueError(f"repeat_interleave: expected 1 or {length} whole counts of 0 or more, got {counts}")
+    return counts.item() if counts.size == 1 else counts

@@ -10,15 +10,17 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, Total, as_operand, primitive, wrap
-from autodiff.kernels import DeviceArray, Lookup, Planned, check_indices
+from autodiff.kernels import DeviceArray, Lookup, Planned, check_indices, tuning
+from autodiff.kernels.lookups import is_within
 from autodiff.ops.declare import method
 from autodiff.ops.elementwise import check_broadcast
-from autodiff.ops.index.lookups import gather_along, selected
+from autodiff.ops.index.lookups import gather_along, lookup, selected, true_places
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.views import Placed, _expand, _permute, _reshape, basic_index, batch_all, with_rank
 from autodiff.ops.tensors.conversion import constant_on_device_of
 
 _ROWS = Lookup("index", 0, negative=True)
+_WHOLE = slice(None)
 _PLAIN_BOUNDS = {int, NoneType}
 _BASIC = {int, NoneType, slice, EllipsisType}
 
@@ -57,9 +59,11 @@ def gather_rows(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
 def _flat_positions(indices: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
     if model := [index for index in indices if isinstance(index, DeviceArray)]:
         indices = [x if isinstance(x, DeviceArray) else kernels.on_device_of(x, model[0]) for x in indices]
-    # Seen as unsigned, negative numbers are huge, so one pass shows that the indices can serve as they are.
-    elif len(indices) == 1 and indices[0].size and indices[0].view(np.uint64).max() < shape[0]:
-        return np.ravel(indices[0])
+    elif all(index.size and is_within(index, length) for index, length in zip(indices, shape, strict=False)):
+        positions = indices[0]
+        for index, length in zip(indices[1:], shape[1:], strict=False):
+            positions = positions * length + index
+        return positions.ravel()
     check_indices(indices, shape)
     if not math.prod(shape[: len(indices)]):
         return np.ravel(indices[0])[:0]
@@ -145,13 +149,13 @@ def replaced_rows(x: Tensor, values: Tensor, indices: Sequence[Tensor]) -> Tenso
 
 
 class Selection(NamedTuple):
-    """x[key] is `gather_rows(view, *indices())`, with the axes of the indices then moved to position `place`."""
+    """x[key] is `view`, with the `covered` axes from `start` on replaced by what the key's tensors pick there."""
 
     view: Tensor
-    # The integer and boolean tensors of the key, which cover the first `covered` axes of `view`.
+    # The integer and boolean tensors of the key.
     tensors: list[Tensor]
     covered: int
-    place: int
+    start: int
 
     @property
     def mask(self) -> Tensor | None:
@@ -160,26 +164,29 @@ class Selection(NamedTuple):
 
     def spread_mask(self) -> Tensor:
         """`mask`, in a shape that broadcasts against `view`."""
-        return _reshape(self.tensors[0], shape=self.tensors[0].shape + (1,) * (self.view.ndim - self.covered))
+        mask, later = self.tensors[0], self.view.ndim - self.start - self.covered
+        return _reshape(mask, shape=mask.shape + (1,) * later) if later else mask
 
-    def indices(self) -> list[Tensor]:
-        """An int64 tensor for each of the first `covered` axes."""
+    def indices(self) -> tuple[list[Tensor], tuple[int, ...]]:
+        """An int64 tensor for each covered axis, and the shape to which they broadcast."""
         found: list[Tensor] = []
         for item in self.tensors:
-            found += map(wrap, np.nonzero(item._values("a boolean index"))) if item.dtype in dtypes.BOOLEAN else [item]
-        if len(self.tensors) > 1:
-            check_broadcast("index", *(index.shape for index in found))
-        return found
+            is_mask = item._array.dtype in dtypes.BOOLEAN
+            found += map(wrap, true_places(item._values("a boolean index"))) if is_mask else [item]
+        shapes = [index._array.shape for index in found]
+        return found, shapes[0] if len(set(shapes)) == 1 else check_broadcast("index", *shapes)
 
-    def order(self, rank: int) -> tuple[int, ...]:
-        """The permutation from the gathered axes to those of x[key]."""
-        count = rank - self.view.ndim + self.covered
-        return (*range(count, count + self.place), *range(count), *range(count + self.place, rank))
+    def to_front(self, x: Tensor, count: int) -> Tensor:
+        """A view of x with its `count` axes from `start` on first."""
+        start, stop = self.start, self.start + count
+        return _permute(x, order=(*range(start, stop), *range(start), *range(stop, x.ndim))) if start else x
 
 
 def _normalise(item: Any) -> Any:
     """An entry of a key as None, Ellipsis, a slice, an int, or an int64 or bool tensor."""
     if item is None or item is ... or type(item) is int:
+        return item
+    if type(item) is Tensor and item._array.dtype is dtypes.int64 and item._array.ndim:
         return item
     if isinstance(item, slice):
         start, stop, step = item.start, item.stop, item.step
@@ -196,42 +203,45 @@ def _normalise(item: Any) -> Any:
     return int(index) if not index.ndim and index._trace is None else index.to(dtypes.int64)
 
 
+def _width(item: Any) -> int:
+    """How many axes of x a normalised entry of a key stands for."""
+    if isinstance(item, Tensor):
+        return item._array.ndim if item._array.dtype in dtypes.BOOLEAN else 1
+    return item is not None and item is not ...
+
+
 def select_items(x: Tensor, key: Any) -> Selection:
     """Split a key into its basic part, applied at once, and its tensors."""
     items = [*map(_normalise, key if isinstance(key, tuple) else (key,))]
-    kinds = set(map(type, items))
+    kinds = [*map(type, items)]
     if EllipsisType not in kinds:
         items.append(...)
-    if kinds <= _BASIC:
+    if _BASIC.issuperset(kinds):
         return Selection(basic_index(x, key=tuple(items)), [], 0, 0)
-
-    def width(item: Any) -> int:
-        is_mask = isinstance(item, Tensor) and item.dtype in dtypes.BOOLEAN
-        return item.ndim if is_mask else int(item is not None and item is not ...)
-
     basic: list[Any] = []
+    # The tensors, each with its first axis in the view; and all the axes that they name.
     chosen: dict[int, Tensor] = {}
-    position, hidden = 0, x.ndim - sum(map(width, items))
-    for item in items:
+    named: list[int] = []
+    widths = [*map(_width, items)]
+    position, hidden = 0, x._array.ndim - sum(widths)
+    for item, width in zip(items, widths, strict=True):
         if isinstance(item, Tensor):
             chosen[position] = item
-            basic += [slice(None)] * width(item) or [None]
-            position += max(width(item), 1)
+            basic += [_WHOLE] * width or [None]
+            named += range(position, position := position + (width or 1))
         else:
             basic.append(item)
             position += hidden if item is ... else type(item) is not int
-    whole = hidden >= 0 and all(item is ... or item == slice(None) for item in basic) and basic.count(...) == 1
-    view = x if whole else basic_index(x, key=tuple(basic))
-
-    named = [position + i for position, item in chosen.items() for i in range(width(item) or 1)]
+    view = x if hidden >= 0 and basic.count(_WHOLE) == len(basic) - 1 else basic_index(x, key=tuple(basic))
     for position, item in chosen.items():
-        if item.dtype in dtypes.BOOLEAN and item.shape != view.shape[position : position + item.ndim]:
+        if item._array.dtype in dtypes.BOOLEAN and item.shape != view.shape[position : position + item.ndim]:
             raise IndexError(f"a mask of shape {item.shape} does not match dim {position} on of shape {view.shape}")
-    if named != list(range(len(named))):
-        view = _permute(view, order=(*named, *(i for i in range(view.ndim) if i not in named)))
-    tensors = [item if width(item) else item.reshape(1) for item in chosen.values()]
-    adjacent = named[-1] - named[0] == len(named) - 1
-    return Selection(view, tensors, len(named), named[0] if adjacent else 0)
+    tensors = [item if _width(item) else item.reshape(1) for item in chosen.values()]
+    if named[-1] - named[0] < len(named):
+        return Selection(view, tensors, len(named), named[0])
+    # As in NumPy, the axes of tensors that stand apart come first.
+    others = [i for i in range(view.ndim) if i not in named]
+    return Selection(_permute(view, order=(*named, *others)), tensors, len(named), 0)
 
 
 def _as_basic(key: tuple) -> tuple | None:
@@ -248,19 +258,27 @@ def _as_basic(key: tuple) -> tuple | None:
     return key + ending
 
 
-def _by_one_tensor(x: Tensor, key: Any) -> Tensor | None:
-    """x[key] for the commonest keys with a tensor: one int64 tensor after whole slices, or one mask."""
-    *before, index = key if type(key) is tuple and key else (key,)
-    if not isinstance(index, Tensor) or not index._array.ndim or len(before) >= x._array.ndim:
-        return None
-    for item in before:
-        if type(item) is not slice or not item.start is item.stop is item.step is None:
-            return None
-    if index._array.dtype is dtypes.int64:
-        return gather_along(x, index, how=Lookup("index", len(before), True, True) if before else _ROWS)
-    if index._array.dtype in dtypes.BOOLEAN and not before and index.shape == x.shape[: index.ndim]:
-        return selected(x, index)
-    return None
+@primitive(batching="broadcast")
+def _merged_index(*indices: np.ndarray, lengths: tuple[int, ...]) -> np.ndarray:
+    """One index for neighbouring axes, once they are reshaped into one."""
+    return _flat_positions(indices, lengths).reshape(np.broadcast_shapes(*[index.shape for index in indices]))
+
+
+def _picked(selection: Selection) -> Tensor:
+    """x[key], for a key that has tensors."""
+    view, _, covered, start = selection
+    if (mask := selection.mask) is not None:
+        return selected(view, mask, start)
+    (indices, block), shape, how = selection.indices(), view._array.shape, lookup("index", start, True, True)
+    if covered == 1:
+        return gather_along(view, indices[0], how=how)
+    lengths, array = shape[start : start + covered], view._array
+    # Merging the axes lets one native lookup serve. It must not copy a large tensor for the sake of a few elements.
+    if array.flags.c_contiguous and (start or (not view.is_cuda and math.prod(block) >= tuning.MERGED_INDICES)):
+        merged = _reshape(view, shape=(*shape[:start], math.prod(lengths), *shape[start + covered :]))
+        return gather_along(merged, _merged_index(*indices, lengths=lengths), how=how)
+    picked = gather_rows(selection.to_front(view, covered), *indices)
+    return picked.movedim([*range(len(block))], [*range(start, start + len(block))]).clone() if start else picked
 
 
 @method
@@ -269,14 +287,10 @@ def __getitem__(tensor: Tensor, key: Any) -> Tensor:
         return basic_index(tensor, key=(key, ...))
     if (basic := _as_basic(key if type(key) is tuple else (key,))) is not None:
         return basic_index(tensor, key=basic)
-    if (picked := _by_one_tensor(tensor, key)) is not None:
-        return picked
+    if type(key) is Tensor and key._array.dtype is dtypes.int64 and key._array.ndim and tensor._array.ndim:
+        return gather_along(tensor, key, how=_ROWS)
     selection = select_items(tensor, key)
-    view = selection.view
-    if not selection.covered:
-        return view
-    picked = gather_rows(view, *selection.indices()) if (mask := selection.mask) is None else selected(view, mask)
-    return _permute(picked, order=selection.order(picked.ndim)).clone() if selection.place else picked
+    return _picked(selection) if selection.covered else selection.view
 
 
 @method

@@ -1,5 +1,6 @@
 """Reading, adding and writing by an index along one axis, and reading by a mask."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,8 @@ from autodiff.ops.pointwise.conditional import Masked, where
 from autodiff.ops.shape.views import Placed, _expand, _reshape, batch_all
 from autodiff.ops.tensors.conversion import constant_on_device_of
 
-_BY_MASK = Lookup("a boolean index", 0)
+# Finding a lookup again is faster than making it.
+lookup = functools.cache(Lookup)
 
 
 class _LookedUp(Placed):
@@ -29,7 +31,7 @@ def _pull_lookup(g: Any, index: Any, x_shape: tuple[int, ...], how: Lookup) -> A
     return add_along(None, g, index, shape=x_shape, how=how)
 
 
-def _for_elements(index: Tensor, shape: tuple[int, ...], how: Lookup) -> tuple[Tensor, Lookup]:
+def for_elements(index: Tensor, shape: tuple[int, ...], how: Lookup) -> tuple[Tensor, Lookup]:
     """For a batch of tensors of `shape` that each have their own index: one lookup of elements."""
     size, dim, count = shape[0], how.dim + 1, math.prod(index.shape[1:])
     if how.slices:
@@ -44,7 +46,7 @@ def _batch_gather_along(batched: Sequence[bool], x: Tensor, index: Tensor, *, ho
     if how.slices and not batched[0]:
         return gather_along(x, index, how=how).movedim(how.dim, 0).contiguous()
     x, index = batch_all(batched, (x, index))
-    entries, each = _for_elements(index, x.shape, how)
+    entries, each = for_elements(index, x.shape, how)
     shape = (*x.shape[: each.dim], *index.shape[1:], *x.shape[each.dim + 1 :]) if how.slices else index.shape
     return _reshape(gather_along(x, entries, how=each), shape=shape)
 
@@ -60,7 +62,7 @@ def _batch_add_along(batched: Sequence[bool], *inputs: Any, shape: tuple[int, ..
     shape = (len(values), *shape)
     if how.slices and not batched[2]:
         return add_along(base, values, inputs[2], shape=shape, how=how._replace(dim=how.dim + 1))
-    entries, each = _for_elements(index, shape, how)
+    entries, each = for_elements(index, shape, how)
     return add_along(base, _reshape(values, shape=entries.shape), entries, shape=shape, how=each)
 
 
@@ -87,7 +89,7 @@ def _pull_written(g: Tensor, index: Tensor, how: Lookup) -> tuple:
 
 
 def _pull_written_arrays(g: np.ndarray, index: np.ndarray, how: Lookup) -> tuple:
-    return *kernels.written_at_backward(g, index, how=how), None
+    return *kernels.written_at_backward(g, index, how), None
 
 
 @primitive(
@@ -97,8 +99,20 @@ def _pull_written_arrays(g: np.ndarray, index: np.ndarray, how: Lookup) -> tuple
     batching=lambda batched, *inputs, how: write_along(*batch_all(batched, inputs), how=how._replace(dim=how.dim + 1)),
 )
 def write_along(base: np.ndarray, values: np.ndarray, index: np.ndarray, *, how: Lookup) -> np.ndarray:
-    """The floats `base`, with single `values` where `gather_along` would read them. Of repeats, the last holds."""
+    """`base`, with single `values` where `gather_along` would read them. Of repeats, the last holds."""
     return kernels.written_at(base, values, index, how)
+
+
+def true_places(values: Any) -> tuple:
+    """`np.nonzero`, with a vector in C order for each axis, or one for an array without axes."""
+    if type(values) is not np.ndarray or not values.ndim:
+        return tuple(map(kernels.contiguous, np.nonzero(np.atleast_1d(values))))
+    # NumPy searches a vector of bools many times as fast as anything else.
+    rest, places = (values if values.dtype == bool else values != 0).ravel().nonzero()[0], []
+    for length in values.shape[:0:-1]:
+        rest, flat = rest // (length or 1), rest
+        places.append(flat - rest * length)
+    return rest, *places[::-1]
 
 
 def _as_slices(shape: tuple[int, ...], mask_shape: tuple[int, ...], dim: int) -> tuple[int, ...]:
@@ -122,6 +136,7 @@ def _selected(x: np.ndarray, mask: np.ndarray, places: np.ndarray, *, how: Looku
     return kernels.take(_reshape.forward(x, shape=_as_slices(x.shape, mask.shape, how.dim)), places, how)
 
 
-def selected(x: Tensor, mask: Tensor) -> Tensor:
-    """x[mask], for a mask in the shape of the leading axes of x."""
-    return _selected(x, mask, wrap(mask._values(_BY_MASK.name).ravel().nonzero()[0]), how=_BY_MASK)
+def selected(x: Tensor, mask: Tensor, dim: int) -> Tensor:
+    """The slices of x that a mask picks, which has the shape of the axes from `dim` on."""
+    how = lookup("a boolean index", dim)
+    return _selected(x, mask, wrap(mask._values(how.name).ravel().nonzero()[0]), how=how)

@@ -9,7 +9,7 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive, wrap
 from autodiff.kernels import Lookup, tuning
-from autodiff.ops.declare import Scalar, axis, method, op
+from autodiff.ops.declare import Scalar, axis, method, one_pass, op
 from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.gathering import (
     as_index,
@@ -20,13 +20,12 @@ from autodiff.ops.index.gathering import (
     flat_positions,
     index_vector,
 )
-from autodiff.ops.index.indexing import gather_rows, scatter_sum
-from autodiff.ops.index.lookups import add_along, write_along
+from autodiff.ops.index.lookups import add_along, for_elements, gather_along, lookup, write_along
 from autodiff.ops.index.writes import fitted, write
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.shape.views import basic_index, batch_all
-from autodiff.ops.tensors.conversion import constant_on_device_of
+from autodiff.ops.tensors.conversion import cast, constant_on_device_of
 
 
 def _source(src: Operand, x: Tensor, name: str) -> Tensor:
@@ -52,23 +51,33 @@ def _elements(x: Tensor, dim: int, index: Operand, src: Operand, name: str) -> t
     return flat(src if have == need else basic_index(src, key=(*map(slice, need), ...))), flat(positions)
 
 
-def _share_among_ties(g: Tensor, x: Tensor, values: Tensor, rows: Tensor, out: Tensor) -> tuple:
-    own, given = (x == out) | (x != x), (values == gather_rows(out, rows)) | (values != values)
-    share = g / (own.to(g.dtype) + scatter_sum(given.to(g.dtype), rows, shape=out.shape))
-    return where(own, share, 0), where(given, gather_rows(share, rows), 0), None
+@one_pass
+def is_tie(x: Any, extreme: Any) -> Any:
+    """Whether an element shares the gradient of the extreme that it went into."""
+    return (x == extreme) | (x != x)
 
 
-def _batch_extreme_at(batched: Sequence[bool], *inputs: Tensor, largest: bool) -> Tensor:
-    x, values, rows = batch_all(batched, inputs)
-    rows = rows + constant_on_device_of(np.arange(len(x))[:, None] * x.shape[1], rows)
-    return _extreme_at(x.flatten(0, 1), values.flatten(0, 1), flat(rows), largest=largest).reshape(x.shape)
+@one_pass
+def only_at(g: Any, ties: Any) -> Any:
+    """g where `ties` holds, and 0 elsewhere."""
+    return where(ties, g, 0)
 
 
-@primitive(joint=_share_among_ties, batching=_batch_extreme_at)
-def _extreme_at(x: np.ndarray, values: np.ndarray, rows: np.ndarray, *, largest: bool) -> np.ndarray:
-    result = kernels.copy(x)
-    (np.maximum if largest else np.minimum).at(result, rows, values)
-    return result
+def _share_among_ties(g: Any, x: Any, values: Any, index: Any, out: Any, how: Lookup) -> tuple:
+    own, given = is_tie(x, out), is_tie(values, gather_along(out, index, how=how))
+    ties = add_along(cast(own, dtype=g.dtype), cast(given, dtype=g.dtype), index, shape=out.shape, how=how)
+    return only_at(share := g / ties, own), only_at(gather_along(share, index, how=how), given), None
+
+
+def _batch_extreme_at(batched: Sequence[bool], *inputs: Tensor, how: Lookup, largest: bool) -> Tensor:
+    x, values, index = batch_all(batched, inputs)
+    entries, each = for_elements(index, x.shape, how)
+    return _extreme_at(x, values, entries, how=each, largest=largest)
+
+
+@primitive(joint=_share_among_ties, batching=_batch_extreme_at, on_arrays=True)
+def _extreme_at(x: np.ndarray, values: np.ndarray, index: np.ndarray, *, how: Lookup, largest: bool) -> np.ndarray:
+    return kernels.extreme_at(x, values, index, how, largest)
 
 
 @primitive(batching="broadcast")
@@ -96,21 +105,38 @@ def _product_at(x: Tensor, values: Tensor, rows: Tensor) -> Tensor:
     return x * factors
 
 
-def _reduce_rows(x: Tensor, values: Tensor, rows: Tensor, reduce: str, include_self: bool, name: str) -> Tensor:
-    """A copy of x with values[i] combined into x[rows[i]]."""
+def _counts(x: Tensor, index: Tensor, how: Lookup) -> Tensor:
+    """How many entries of an index name each place of x, with length 1 along the axes where that cannot differ."""
+    dim, array = how.dim, index._array
+    if how.slices:
+        index = index.reshape(*(1,) * dim, len(index), *(1,) * (x.ndim - dim - 1))
+    elif index._trace is None and array.size:
+        # `expand` has spread many an index.
+        key = [slice(None if step or i == dim else 1) for i, step in enumerate(array.strides)]
+        index = basic_index(index, key=(*key, ...))
+    shape = (*index.shape[:dim], x.shape[dim], *index.shape[dim + 1 :])
+    zeros, ones = (x.new_full(size, value, dtype=dtypes.float64) for size, value in ((shape, 0), (index.shape, 1)))
+    return add_along(zeros, ones, index, shape=shape, how=how._replace(slices=False)).long()
+
+
+def _reduce_at(x: Tensor, values: Tensor, index: Tensor, how: Lookup, reduce: str, include_self: bool) -> Tensor:
+    """A copy of x with each of `values` combined into the place from which `gather_along` would read it.
+
+    For "prod", the index is a checked vector for the first axis.
+    """
     if reduce not in ("sum", "prod", "mean", "amax", "amin"):
-        raise ValueError(f"{name}: reduce is 'sum', 'prod', 'mean', 'amax' or 'amin', not {reduce!r}")
+        raise ValueError(f"{how.name}: reduce is 'sum', 'prod', 'mean', 'amax' or 'amin', not {reduce!r}")
     if reduce == "mean" or not include_self:
-        counts = _per_row(scatter_sum(x.new_ones(rows.shape, dtype=np.int64), rows, shape=x.shape[:1]), x)
+        counts = _counts(x, index, how)
     if not include_self:
         lowest, highest = dtypes.BOUNDS.get(x.dtype, (-math.inf, math.inf))
         identity = {"prod": 1, "amax": lowest, "amin": highest}.get(reduce, 0)
         x = where(counts > 0, wrap(x.dtype.type(identity)), x)
     if reduce == "prod":
-        return _product_at(x, values, rows)
+        return _product_at(x, values, index)
     if reduce in ("amax", "amin"):
-        return _extreme_at(x, values, rows, largest=reduce == "amax")
-    total = x + scatter_sum(values, rows, shape=x.shape)
+        return _extreme_at(x, values, index, how=how, largest=reduce == "amax")
+    total = add_along(x, values, index, shape=x.shape, how=how)
     if reduce == "sum":
         return total
     counts = counts + 1 if include_self else counts.clamp(min=1)
@@ -120,7 +146,12 @@ def _reduce_rows(x: Tensor, values: Tensor, rows: Tensor, reduce: str, include_s
 def _reduce_elements(
     x: Tensor, dim: int, index: Operand, src: Operand, reduce: str, include_self: bool, name: str
 ) -> Tensor:
-    return _reduce_rows(flat(x), *_elements(x, dim, index, src, name), reduce, include_self, name).reshape(x.shape)
+    index = as_index(index, name)
+    how = element_lookup(x, dim, index, name)
+    if how and reduce != "prod" and isinstance(src, Tensor) and src.shape == index.shape:
+        return _reduce_at(x, _source(src, x, name), index, how, reduce, include_self)
+    values, positions = _elements(x, dim, index, src, name)
+    return _reduce_at(flat(x), values, positions, lookup(name, 0), reduce, include_self).reshape(x.shape)
 
 
 @op(inplace=True)
@@ -134,11 +165,19 @@ def scatter_reduce(
 @op(inplace=True)
 def scatter_add(input: Tensor, dim: int, index: Operand, src: Operand) -> Tensor:
     """`scatter`, where the values are added: out[index[i, j], j] += src[i, j] for dim 0."""
-    index = as_index(index, "scatter_add")
-    how = element_lookup(input, dim, index, "scatter_add")
-    if how and isinstance(src, Tensor) and src.shape == index.shape:
-        return add_along(input, _source(src, input, how.name), index, shape=input.shape, how=how)
     return _reduce_elements(input, dim, index, src, "sum", True, "scatter_add")
+
+
+def _one_source(src: Operand | None, value: Scalar | None) -> Any:
+    if (src is None) == (value is None):
+        raise TypeError("scatter: give either src or value")
+    return value if src is None else src
+
+
+def _whole_lines(x: Tensor, dim: int, index: Tensor, src: Operand) -> Lookup | None:
+    """The lookup of a scatter whose index spans the other axes of x, with one number or a value for each entry."""
+    fits = src.shape == index.shape if isinstance(src, Tensor) else type(src) in (bool, int, float)
+    return element_lookup(x, dim, index, "scatter") if fits else None
 
 
 @method
@@ -152,12 +191,15 @@ def scatter_(
     reduce: str | None = None,
 ) -> Tensor:
     """The reverse of `gather`: self[index[i, j], j] = src[i, j] for dim 0, or one `value`; or "add" or "multiply"."""
-    if (src is not None and value is not None) or (src := value if src is None else src) is None:
-        raise TypeError("scatter: give either src or value")
+    src, index = _one_source(src, value), as_index(index, "scatter")
     if reduce is not None:
         if reduce not in ("add", "multiply"):
             raise ValueError(f"scatter: reduce is 'add' or 'multiply', not {reduce!r}")
         return tensor.scatter_reduce_(dim, index, src, "sum" if reduce == "add" else "prod")
+    # Unless the write is a small part of a large tensor, a copy costs less than finding the positions does.
+    is_dense = tensor.numel() < tuning.THREADED_FILL_ELEMENTS or index.numel() > tuning.DEFERRED_SHARE * tensor.numel()
+    if is_dense and tensor._storage is None and _whole_lines(tensor, dim, index, src):
+        return tensor._update(scatter, "scatter_", (dim, index, src), {})
     values, positions = _elements(tensor, dim, index, src, "scatter")
     if tensor.is_contiguous():
         write(tensor.view(-1), values, "scatter_", [positions])
@@ -176,13 +218,12 @@ def scatter(
     reduce: str | None = None,
 ) -> Tensor:
     """A copy after `scatter_`, the reverse of `gather`: out[index[i, j], j] = src[i, j] for dim 0."""
-    index = as_index(index, "scatter")
-    plain = value is None and reduce is None
-    native = input.dtype in dtypes.KERNEL_FLOATS and input.numel() >= tuning.NATIVE_LOOKUP_ELEMENTS
-    how = element_lookup(input, dim, index, "scatter") if plain and native else None
-    if how and isinstance(src, Tensor) and src.shape == index.shape:
+    src, index = _one_source(src, value), as_index(index, "scatter")
+    if reduce is not None or not (how := _whole_lines(input, dim, index, src)):
+        return scatter_(input.clone(), dim, index, src, reduce=reduce)
+    if isinstance(src, Tensor):
         return write_along(input, _source(src, input, "scatter"), index, how=how)
-    return scatter_(input.clone(), dim, index, src, value=value, reduce=reduce)
+    return write_along(input, fitted(src, input.dtype, (), "scatter").expand(index.shape), index, how=how)
 
 
 def _slice_indices(x: Tensor, dim: int, index: Operand, name: str, negative: bool = False) -> tuple[Tensor, Tensor]:
@@ -204,14 +245,14 @@ def _slices(x: Tensor, dim: int, index: Operand, source: Operand, name: str) -> 
 def _reduce_slices(
     x: Tensor, dim: int, index: Operand, source: Operand, reduce: str, include_self: bool, name: str
 ) -> Tensor:
-    result = _reduce_rows(*_slices(x, dim, index, source, name), reduce, include_self, name)
+    result = _reduce_at(*_slices(x, dim, index, source, name), lookup(name, 0), reduce, include_self)
     return result.movedim(0, dim).clone() if axis(dim, x.ndim, name) else result if x.ndim else result.reshape(())
 
 
 @op(inplace=True)
 def index_add(input: Tensor, dim: int, index: Operand, source: Operand, *, alpha: Scalar = 1) -> Tensor:
     """A copy with slice i of alpha * source added to slice index[i] along `dim`."""
-    how, shape = Lookup("index_add", axis(dim, input.ndim, "index_add")), input.shape
+    how, shape = lookup("index_add", axis(dim, input.ndim, "index_add")), input.shape
     index = index_vector(index, how.name)
     source = _source(source if alpha == 1 else as_operand(source) * alpha, input, how.name)
     if shape and source.shape == (*shape[: how.dim], *index.shape, *shape[how.dim + 1 :]):
@@ -250,9 +291,15 @@ def index_put_(tensor: Tensor, indices: Sequence[Any], values: Operand, accumula
     if not accumulate:
         tensor[key] = values
         return tensor
-    positions = constant_on_device_of(np.arange(tensor.numel()).reshape(tensor.shape), tensor)[key]
-    values = fitted(values, tensor.dtype, positions.shape, "index_put").to(tensor.dtype).expand(positions.shape)
-    return tensor.copy_(tensor + scatter_sum(values, positions, shape=(tensor.numel(),)).reshape(tensor.shape))
+    if len(key) == 1 and isinstance(key[0], Tensor) and key[0].dtype in dtypes.INTEGER and tensor.ndim:
+        source, index, how = tensor, as_index(key[0], "index_put"), lookup("index", 0, True, True)
+    else:
+        index = constant_on_device_of(np.arange(tensor.numel()).reshape(tensor.shape), tensor)[key]
+        source, how = flat(tensor), lookup("index_put", 0)
+    shape = how.picked_shape(source.shape, index.shape)
+    values = fitted(values, tensor.dtype, shape, "index_put").to(tensor).expand(shape)
+    total = add_along(source, values, index, shape=source.shape, how=how)
+    return tensor._assign(total if source is tensor else total.reshape(tensor.shape), "index_put_")
 
 
 @method

@@ -14,17 +14,7 @@ from autodiff.ops.index.indexing import scatter_sum
 
 @primitive(batching="expand")
 def _insertion_points(rows: np.ndarray, values: np.ndarray, *, right: bool) -> np.ndarray:
-    """For sorted rows (..., N) and values (..., M)."""
-    if rows.ndim == 1:
-        return np.searchsorted(rows, values, "right" if right else "left")
-    # A binary search in every row at once. NaN counts as the largest value.
-    length, passed = rows.shape[-1], np.zeros_like(values, np.int64, order="C")
-    for bit in reversed(range(length.bit_length())):
-        further = passed + (1 << bit)
-        probe = np.take_along_axis(rows, np.minimum(further, length) - 1, -1)
-        before = (probe <= values) | (values != values) if right else ~(probe >= values) & (probe == probe)
-        passed = np.where(before & (further <= length), further, passed)
-    return passed
+    return kernels.insertion_points(rows, values, right=right)
 
 
 @function

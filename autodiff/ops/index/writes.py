@@ -27,7 +27,7 @@ from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.indexing import gather_rows, replaced_rows, select_items, winners
 from autodiff.ops.memory import as_if_ordered
 from autodiff.ops.pointwise.conditional import where
-from autodiff.ops.shape.views import _expand, _permute, _reshape
+from autodiff.ops.shape.views import _expand, _reshape
 from autodiff.ops.tensors.conversion import constant_on_device_of
 
 
@@ -231,16 +231,14 @@ def __setitem__(tensor: Tensor, key: Any, value: Operand) -> None:
         mask = selection.spread_mask().cuda() if view.is_cuda else selection.spread_mask()
         assign(view, where(mask, fitted(value, view.dtype, (), name).to(view), view), name)
         return
-    indices = selection.indices()
-    block, rest = check_broadcast(name, *(index.shape for index in indices)), view.shape[len(indices) :]
-    gathered, count = (*block, *rest), math.prod(block)
-    order = selection.order(len(gathered))
-    shape = tuple(gathered[i] for i in order)
-    value = fitted(value, tensor.dtype, shape, name)
-    if value.ndim:
-        value = _permute(_expand(value, shape=shape), order=tuple(map(order.index, range(len(order)))))
-        value = _reshape(value, shape=(count, *rest))
-    write(view, value, name, [_reshape(_expand(index, shape=block), shape=(count,)) for index in indices])
+    (indices, block), start = selection.indices(), selection.start
+    before, after, count = view.shape[:start], view.shape[start + len(indices) :], math.prod(block)
+    value = fitted(value, tensor.dtype, shape := (*before, *block, *after), name)
+    if value.ndim and (start or len(block) != 1):
+        value = selection.to_front(value if value.shape == shape else _expand(value, shape=shape), len(block))
+        value = value if len(block) == 1 else _reshape(value, shape=(count, *before, *after))
+    flat = [x if x.shape == block == (count,) else _reshape(_expand(x, shape=block), shape=(count,)) for x in indices]
+    write(selection.to_front(view, len(indices)), value, name, flat)
 
 
 @method

@@ -7,7 +7,8 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core import Array, Tensor, primitive
-from autodiff.kernels import DeviceArray, Formula, tuning
+from autodiff.kernels import DeviceArray, Formula, Lookup, tuning
+from autodiff.kernels.lookups import is_within
 from autodiff.ops.elementwise import elementwise
 from autodiff.ops.neural.activation import logsigmoid
 from autodiff.ops.neural.channels import along_channels
@@ -26,12 +27,20 @@ def checked_labels(labels: Array, *, count: int, name: str, ignored: int | None 
             checked_labels.forward(labels.to_host(), count=count, name=name, ignored=ignored)
         return kernels.copy(labels, dtypes.int64, range(labels.ndim))
     copy = np.array(labels, np.int64, order="C")
-    # Negative numbers read as huge ones.
-    if copy.size and np.maximum.reduce(copy.view(np.uint64), None) >= count:
+    if copy.size and not is_within(copy, count):
         bad = copy[((copy < 0) | (copy >= count)) & (copy != ignored)]
         if bad.size:
             raise IndexError(f"{name}: {bad[0]} is out of range; expected 0 to {count - 1}")
     return copy
+
+
+@primitive(batching="broadcast")
+def one_hot(labels: Array, *, count: int) -> Array:
+    """Labels (...) as int64 rows (..., count)."""
+    labels = checked_labels.forward(labels, count=count, name="one_hot")
+    rows = kernels.zeros((labels.size * count,), dtypes.int64, like=labels)
+    rows[labels.reshape(-1) + kernels.on_device_of(np.arange(labels.size) * count, labels)] = 1
+    return rows.reshape(*labels.shape, count)
 
 
 def negative_log_likelihood(
@@ -49,6 +58,37 @@ def negative_log_likelihood(
         total = gains.sum()
         return where(total == 0, 0, losses.sum() / total)
     return losses.sum() if reduction == "sum" else losses
+
+
+def likelihood_composite(
+    log_p: Tensor, labels: Tensor, weight: Tensor | None, *, ignored: int, reduction: str
+) -> tuple:
+    labels = checked_labels(labels, count=log_p.shape[1], name="nll_loss", ignored=ignored)
+    return (negative_log_likelihood(log_p, labels, weight, ignored, 0.0, reduction),)
+
+
+_AT_LABELS = Lookup("nll_loss", 1, slices=False)
+
+
+def _likelihood_gradients(g: tuple, log_p: np.ndarray, residuals: tuple) -> tuple:
+    places, slopes = residuals
+    values = np.where(slopes == 0, 0, slopes * g[0])[:, None]
+    return kernels.added_at(None, values, places, log_p.shape, _AT_LABELS), None, None
+
+
+@primitive(composite=likelihood_composite, first_order=_likelihood_gradients, outputs=1, cpu_only=True)
+def likelihood(log_p: np.ndarray, labels: np.ndarray, weight: Any, *, ignored: int, reduction: str) -> tuple:
+    """`negative_log_likelihood` as one node. Its residuals are the places that it read, and its slope at each."""
+    labels = checked_labels.forward(labels, count=log_p.shape[1], name="nll_loss", ignored=ignored)
+    counted = labels != ignored
+    places = (labels * counted)[:, None]
+    gains = counted.astype(log_p.dtype) if weight is None else np.where(counted, weight[places[:, 0]], 0)
+    losses = np.where(counted, -gains * kernels.take(log_p, places, _AT_LABELS)[:, 0], 0)
+    if reduction == "none":
+        return losses, places, -gains
+    total = float(np.add.reduce(gains, None, np.float64)) if reduction == "mean" else 1
+    scale = 1 / total if total else 0.0
+    return log_p.dtype.type(np.add.reduce(losses, None, np.float64) * scale if total else 0), places, gains * -scale
 
 
 def cross_entropy_composite(
@@ -118,8 +158,7 @@ def squared_error(x: Array, y: Array, *, divisor: int) -> Any:
     if type(x) is np.ndarray and x.size < tuning.NATIVE_ELEMENTS:
         gap = x - y
         return x.dtype.type(np.add.reduce(gap * gap, None, np.float64)) / divisor
-    squares = kernels.evaluate(_SQUARED_GAP, x, y)
-    total = kernels.reduce_sum(squares, axes=tuple(range(x.ndim))).reshape(()) if x.ndim else squares
+    total = kernels.sum_of(_SQUARED_GAP, x[None], y[None], axes=tuple(range(1 + x.ndim))).reshape(())
     return kernels.evaluate(_QUOTIENT, total, x.dtype.type(divisor))
 
 

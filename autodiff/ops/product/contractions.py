@@ -1,7 +1,6 @@
-"""Sums of products over named axes, each lowered to matrix products."""
+"""Sums of products over named axes. An equation becomes a series of contractions of two tensors."""
 
 import functools
-import math
 import re
 from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
@@ -12,9 +11,9 @@ import numpy as np
 from autodiff.core import Operand, Tensor
 from autodiff.ops.declare import Sizes, axis, function, op, sizes
 from autodiff.ops.elementwise import promoted
-from autodiff.ops.product.products import _matmul
+from autodiff.ops.product.pairing import Pairing, contraction
 from autodiff.ops.shape.diagonals import diagonal
-from autodiff.ops.shape.views import _permute, _reshape
+from autodiff.ops.shape.views import _permute, squeeze
 
 # A name for each axis of a tensor. The axes under an ellipsis are named -1, -2, ... from its end.
 Labels = list[Any]
@@ -41,17 +40,16 @@ def _split_term(term: str | Sequence) -> tuple[Labels, bool, Labels]:
     return list(match[1]), bool(match[2]), list(match[3])
 
 
-def _parse(terms: Sequence, result: Any, shapes: Sequence[tuple]) -> tuple[list[Labels], Labels]:
-    """The labels of each operand and of the result."""
-    if len(terms) != len(shapes):
-        raise ValueError(f"einsum: the equation has {len(terms)} terms for {len(shapes)} operands")
+@functools.lru_cache(256)
+def _parse(terms: tuple, result: Any, ranks: tuple[int, ...]) -> tuple[list[Labels], Labels]:
+    """The labels of each operand and of the result. Those of an operand are too few or too many if its term is."""
+    if len(terms) != len(ranks):
+        raise ValueError(f"einsum: the equation has {len(terms)} terms for {len(ranks)} operands")
     inputs, widest = [], 0
     named: Labels = []
-    for term, shape in zip(terms, shapes, strict=True):
+    for term, rank in zip(terms, ranks, strict=True):
         before, dots, after = _split_term(term)
-        hidden = len(shape) - len(before) - len(after)
-        if hidden < 0 or (hidden and not dots):
-            raise ValueError(f"einsum: the term {term!r} does not fit an operand of shape {shape}")
+        hidden = dots * (rank - len(before) - len(after))
         inputs.append([*before, *range(-hidden, 0), *after])
         named, widest = [*named, *before, *after], max(widest, hidden)
     if result is None:
@@ -62,9 +60,11 @@ def _parse(terms: Sequence, result: Any, shapes: Sequence[tuple]) -> tuple[list[
     return inputs, [*before, *range(-widest * dots, 0), *after]
 
 
-def _lengths(shapes: Sequence[tuple], inputs: Sequence[Labels]) -> dict[Hashable, int]:
+def _lengths(terms: tuple, shapes: Sequence[tuple], inputs: Sequence[Labels]) -> dict[Hashable, int]:
     lengths: dict[Hashable, int] = {}
-    for shape, labels in zip(shapes, inputs, strict=True):
+    for term, shape, labels in zip(terms, shapes, inputs, strict=True):
+        if len(labels) != len(shape):
+            raise ValueError(f"einsum: the term {term!r} does not fit an operand of shape {shape}")
         for label, n in zip(labels, shape, strict=True):
             known = lengths.get(label, 1)
             if n != shape[labels.index(label)] or (n != known and 1 not in (n, known)):
@@ -75,65 +75,42 @@ def _lengths(shapes: Sequence[tuple], inputs: Sequence[Labels]) -> dict[Hashable
 
 
 class _Factor(NamedTuple):
-    """An operand or a partial product, planned from shapes alone: `value(operands)` computes it."""
+    """An operand or a partial product, planned from labels alone: `value(operands)` computes it."""
 
     value: Callable[[Sequence[Tensor]], Tensor]
     labels: Labels
-    shape: tuple[int, ...]
-
-    def then(self, step: Callable, labels: Labels, shape: Sequence[int], /, **options: Any) -> "_Factor":
-        """This factor after `step(x, **options)`, which gives it these labels and this shape."""
-        value = self.value
-        return _Factor(lambda operands: step(value(operands), **options), labels, tuple(shape))
 
     def keeping(self, step: Callable, kept: Sequence[int], /, **options: Any) -> "_Factor":
-        """`then`, for a step that leaves the axes `kept`, in that order."""
-        return self.then(step, [self.labels[i] for i in kept], [self.shape[i] for i in kept], **options)
+        """This factor after `step(x, **options)`, which leaves the axes `kept`, in that order."""
+        value = self.value
+        return _Factor(lambda operands: step(value(operands), **options), [self.labels[i] for i in kept])
 
-    def reshaped(self, labels: Labels, shape: tuple[int, ...]) -> "_Factor":
-        return self._replace(labels=labels) if shape == self.shape else self.then(_reshape, labels, shape, shape=shape)
+    def without(self, step: Callable, dims: Sequence[int]) -> "_Factor":
+        """This factor after `step(x, dim=dims)` has dropped those axes, if there are any."""
+        return self.keeping(step, [i for i in range(len(self.labels)) if i not in dims], dim=dims) if dims else self
 
 
-def _distinct_axes(x: _Factor, lengths: dict) -> _Factor:
-    """Take the diagonal for each repeated label, and drop the axes that broadcast."""
+def _distinct_axes(x: _Factor, shape: tuple[int, ...], lengths: dict) -> _Factor:
+    """Drop the axes that broadcast, and take the diagonal for each repeated label."""
+    x = x.without(squeeze, [i for i, label in enumerate(x.labels) if shape[i] != lengths[label]])
     while repeated := [label for label in x.labels if x.labels.count(label) > 1]:
         first, second = [i for i, label in enumerate(x.labels) if label == repeated[0]][:2]
         others = [i for i in range(len(x.labels)) if i not in (first, second)]
         x = x.keeping(diagonal, [*others, first], dim1=first, dim2=second)
-    full = [label for label, n in zip(x.labels, x.shape, strict=True) if n == lengths[label]]
-    return x.reshaped(full, tuple(lengths[label] for label in full))
+    return x
 
 
-def _summed(x: _Factor, needed: set) -> _Factor:
+def _summed(x: _Factor, needed: Labels) -> _Factor:
     dims = [i for i, label in enumerate(x.labels) if label not in needed]
-    kept = [i for i in range(len(x.labels)) if i not in dims]
-    return x.keeping(lambda value: value.sum(dims).to(value.dtype), kept) if dims else x
+    return x.without(lambda value, dim: value.sum(dim).to(value.dtype), dims)
 
 
-def _arranged(x: _Factor, groups: Sequence[Labels]) -> _Factor:
-    """x with one axis for each group of labels, of length 1 if x lacks them."""
-    axes = [[x.labels.index(label) for label in group if label in x.labels] for group in groups]
-    order, shape = tuple(i for group in axes for i in group), tuple(math.prod(x.shape[i] for i in g) for g in axes)
-    x = x if order == tuple(range(len(order))) else x.keeping(_permute, order, order=order)
-    return x.reshaped(list(groups), shape)
-
-
-def _contract(a: _Factor, b: _Factor, needed: set) -> _Factor:
-    """The product of two factors, summed over the labels that are not needed later."""
-    a, b = _summed(a, needed | {*b.labels}), _summed(b, needed | {*a.labels})
-    left, right = a.labels, b.labels
-    shared = [label for label in left if label in right]
-    batch, summed = [label for label in shared if label in needed], [label for label in shared if label not in needed]
-    rows, columns = [label for label in left if label not in right], [label for label in right if label not in left]
-    labels, lengths = batch + rows + columns, dict(zip(left + right, a.shape + b.shape, strict=True))
-    if not summed or not rows + columns:
-        a, b = (_arranged(x, [[label] for label in labels + summed]) for x in (a, b))
-        shape = tuple(lengths[label] for label in labels + summed)
-        return _summed(_Factor(lambda operands: a.value(operands) * b.value(operands), labels + summed, shape), needed)
-    stack = [[label] for label in batch]
-    a, b = _arranged(a, [*stack, rows, summed]), _arranged(b, [*stack, summed, columns])
-    product = _Factor(lambda operands: _matmul(a.value(operands), b.value(operands)), [], a.shape[:-1] + b.shape[-1:])
-    return product.reshaped(labels, tuple(lengths[label] for label in labels))
+def _contract(a: _Factor, b: _Factor, needed: Labels) -> _Factor:
+    """The product of two factors, with those of their labels that are needed later, in that order."""
+    (first, left), (second, right) = _summed(a, needed + b.labels), _summed(b, needed + a.labels)
+    labels = [label for label in dict.fromkeys(needed) if label in left + right]
+    how = Pairing.of(left, right, labels)
+    return _Factor(lambda operands: contraction(first(operands), second(operands), how=how), labels)
 
 
 def _cheap_order(inputs: Sequence[Labels], result: Labels, lengths: dict) -> list[tuple[int, ...]]:
@@ -148,18 +125,33 @@ def _cheap_order(inputs: Sequence[Labels], result: Labels, lengths: dict) -> lis
 
 @functools.lru_cache(256)
 def _plan(terms: tuple, wanted: Any, shapes: tuple[tuple, ...]) -> Callable[[Sequence[Tensor]], Tensor]:
-    """The function of operands of these shapes that an equation stands for."""
-    inputs, result = _parse(terms, wanted, shapes)
-    lengths = _lengths(shapes, inputs)
-    left = [_distinct_axes(_Factor(itemgetter(i), inputs[i], shape), lengths) for i, shape in enumerate(shapes)]
+    """The function of operands of about these shapes that an equation stands for."""
+    inputs, result = _parse(terms, wanted, tuple(map(len, shapes)))
+    lengths = _lengths(terms, shapes, inputs)
+    left = [_distinct_axes(_Factor(itemgetter(i), inputs[i]), shape, lengths) for i, shape in enumerate(shapes)]
     steps = _cheap_order([x.labels for x in left], result, lengths) if len(left) > 2 else [tuple(range(len(left)))]
     for step in steps:
         product, *factors = [left.pop(i) for i in sorted(step, reverse=True)][::-1]
         while factors:
             factor = factors.pop(0)
-            product = _contract(product, factor, set(result).union(*(x.labels for x in left + factors)))
+            product = _contract(product, factor, result + [label for x in left + factors for label in x.labels])
         left.append(product)
-    return _arranged(_summed(left[0], set(result)), [[label] for label in result]).value
+    last = _summed(left[0], result)
+    order = tuple(map(last.labels.index, result))
+    return (last if last.labels == result else last.keeping(_permute, order, order=order)).value
+
+
+@functools.lru_cache(256)
+def _checked_plan(terms: tuple, wanted: Any, shapes: tuple[tuple, ...]) -> Callable[[Sequence[Tensor]], Tensor]:
+    """Lengths only guide the order of the products, so those between two powers of 2 share a plan."""
+    _lengths(terms, shapes, _parse(terms, wanted, tuple(map(len, shapes)))[0])
+    return _plan(terms, wanted, tuple([tuple([1 << n.bit_length() >> 1 for n in shape]) for shape in shapes]))
+
+
+@functools.lru_cache(256)
+def _split_equation(equation: str) -> tuple[tuple, Any]:
+    given, arrow, wanted = "".join(equation.split()).partition("->")
+    return tuple(given.split(",")), wanted if arrow else None
 
 
 @function
@@ -170,19 +162,14 @@ def einsum(equation: str | Operand, *operands: Any) -> Tensor:
     has the letters that occur once, in order. The form einsum(a, [0, 1], b, [1, 2], [0, 2]) works too.
     """
     if isinstance(equation, str):
-        given, arrow, wanted = "".join(equation.split()).partition("->")
-        terms: tuple = tuple(given.split(","))
-        result: Any = wanted if arrow else None
+        terms, result = _split_equation(equation)
         if len(operands) == 1 and isinstance(operands[0], list | tuple):
             operands = tuple(operands[0])
     else:
         terms, result = tuple(map(_numbered, operands[::2])), None if len(operands) % 2 else _numbered(operands[-1])
         operands = (equation, *operands[1:-1:2])
-    alike = all(isinstance(x, Tensor) and x._array.dtype is operands[0].dtype for x in operands)
-    tensors = operands if alike else promoted(operands)
-    found = _plan(terms, result, tuple([x.shape for x in tensors]))(tensors)
-    # With the axes reordered it would be a view, on which `view` fails.
-    return found if len(tensors) == 1 or found._base is None else found.contiguous()
+    tensors = promoted(operands)
+    return _checked_plan(terms, result, tuple([x._array.shape for x in tensors]))(tensors)
 
 
 def _over_pairs(a: Tensor, b: Tensor, first: Sequence[int], second: Sequence[int], name: str) -> Tensor:
@@ -192,8 +179,7 @@ def _over_pairs(a: Tensor, b: Tensor, first: Sequence[int], second: Sequence[int
         raise ValueError(f"{name}: dims {mine} of shape {a.shape} do not match dims {theirs} of shape {b.shape}")
     left: Labels = list(range(a.ndim))
     right: Labels = [mine[theirs.index(j)] if j in theirs else a.ndim + j for j in range(b.ndim)]
-    factors = _Factor(itemgetter(0), left, a.shape), _Factor(itemgetter(1), right, b.shape)
-    return _contract(*factors, {*left, *right} - {*mine}).value((a, b))
+    return contraction(a, b, how=Pairing.of(left, right, [label for label in left + right if label not in mine]))
 
 
 @function

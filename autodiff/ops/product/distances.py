@@ -50,21 +50,28 @@ def _euclidean_composite(a: Tensor, b: Tensor) -> Tensor:
     return flat_root(_squared_distances(a.to(dtypes.float64), b.to(dtypes.float64))).to(a.dtype)
 
 
-def _pull_euclidean(g: tuple, a: np.ndarray, b: np.ndarray, residuals: tuple, needs: tuple) -> list:
-    slopes, a, b = (kernels.copy(x, dtypes.float64) for x in (g[0], a, b))
-    weights = kernels.evaluate(_PER_LENGTH, slopes, residuals[0])
+def _lengths(a: np.ndarray, b: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The distances between float64 rows, in `dtype`."""
+    pairs_are_many = a.size * b.size >= tuning.NATIVE_ELEMENTS * a.shape[-1] > 0
+    if pairs_are_many and a.shape[-1] <= tuning.DIFFERENCE_WIDTH and a.device == b.device == "cpu":
+        return kernels.distances(a, b, dtype=dtype)
+    lengths = kernels.evaluate(_ROOT, _squared_distances(a, b))
+    return lengths if dtype == lengths.dtype else kernels.copy(lengths, dtype)
+
+
+def _pull_euclidean(g: np.ndarray, a: np.ndarray, b: np.ndarray, needs: tuple) -> list:
+    """In float64, since the terms for two rows that lie close together nearly cancel."""
+    slopes, a, b = (kernels.copy(x, dtypes.float64) for x in (g, a, b))
+    weights = kernels.evaluate(_PER_LENGTH, slopes, _lengths(a, b, dtypes.float64))
     return [
         kernels.reduce_sum(w, axes=(w.ndim - 1,)) * rows - _matmul(w, others) if needed else None
         for needed, w, rows, others in ((needs[0], weights, a, b), (needs[1], swap_last(weights), b, a))
     ]
 
 
-@primitive(composite=lambda a, b: (_euclidean_composite(a, b),), first_order=_pull_euclidean, outputs=1)
-def _euclidean(a: np.ndarray, b: np.ndarray) -> tuple:
-    """The distances, and as a residual the same in float64."""
-    squares = _squared_distances(kernels.copy(a, dtypes.float64), kernels.copy(b, dtypes.float64))
-    lengths = kernels.evaluate(_ROOT, squares)
-    return kernels.copy(lengths, a.dtype), lengths
+@primitive(composite=_euclidean_composite, first_order=_pull_euclidean)
+def _euclidean(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return _lengths(kernels.copy(a, dtypes.float64), kernels.copy(b, dtypes.float64), a.dtype)
 
 
 def _power(x: Tensor, exponent: float) -> Tensor:
@@ -99,6 +106,6 @@ def cdist(x1: Operand, x2: Operand, p: float = 2.0, compute_mode: str | None = N
         raise ValueError(f"cdist: expected real tensors and p of 0 or more, got {a.dtype} and p = {p}")
     stack = a.shape[:-2] if b.ndim == 2 else check_broadcast("cdist", a.shape[:-2], b.shape[:-2])
     if p == 2:
-        return _euclidean(a, b)[0] if a.dtype in dtypes.KERNEL_FLOATS else _euclidean_composite(a, b)
+        return _euclidean(a, b) if a.dtype in dtypes.KERNEL_FLOATS else _euclidean_composite(a, b)
     step = 1 + tuning.DIFFERENCE_ELEMENTS // (math.prod(stack + b.shape[-2:]) or 1)
     return cat([_norms(rows.unsqueeze(-2) - b.unsqueeze(-3), p) for rows in a.split(step, -2)], -2)

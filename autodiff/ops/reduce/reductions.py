@@ -12,6 +12,7 @@ from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.dtypes import KERNEL_FLOATS, DType
 from autodiff.ops.declare import Dims, axes, one_pass, op
+from autodiff.ops.index.scattering import is_tie, only_at
 from autodiff.ops.pointwise.arithmetic import exp, log
 from autodiff.ops.pointwise.conditional import maximum, minimum, where
 from autodiff.ops.pointwise.logic import isclose, truth
@@ -117,22 +118,12 @@ def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DT
     return nansum(input, dim, keepdim, dtype=dtype) / sum(input == input, dim, keepdim)
 
 
-@one_pass
-def _is_tie(x: Any, extreme: Any) -> Any:
-    return (x == extreme) | (x != x)
-
-
-@one_pass
-def _only_at(g: Any, ties: Any) -> Any:
-    return where(ties, g, 0)
-
-
 def _share_among_ties(g: Any, x: Any, out: Any, dims: tuple[int, ...]) -> Any:
-    g, ties = aligned(g, x.shape, dims), _is_tie(x, aligned(out, x.shape, dims))
+    g, ties = aligned(g, x.shape, dims), is_tie(x, aligned(out, x.shape, dims))
     # An array shows at a glance that each extreme stands alone, and then there is nothing to count.
     if type(ties) is not np.ndarray or np.count_nonzero(ties) != g.size:
         g = g / _sum(cast(ties, dtype=x.dtype), dims=dims, keepdim=True)
-    return _only_at(g, ties)
+    return only_at(g, ties)
 
 
 @primitive(x=_share_among_ties, batching="expand", on_arrays=True)
@@ -164,7 +155,7 @@ def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 
 @primitive(batching="expand")
 def _position_of_extreme(x: np.ndarray, *, dim: int, keepdim: bool, largest: bool) -> np.ndarray:
-    found = kernels.position_of_extreme(x, dim, largest)
+    found = kernels.position_of_extreme(x, axis=dim, largest=largest)
     return found if keepdim else found.squeeze(dim)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive
-from autodiff.kernels import tuning
+from autodiff.kernels import physical_order, tuning
 from autodiff.ops.declare import axis, op, require
 from autodiff.ops.pointwise.arithmetic import lerp
 from autodiff.ops.pointwise.conditional import maximum, minimum, where
@@ -68,9 +68,19 @@ def with_values(x: Tensor, dim: int, indices: Tensor, keepdim: bool = True, dist
     ndim = x._array.ndim
     if not ndim:
         return ValuesIndices(x.clone(), indices.reshape(()))
-    if distinct and (not keepdim or indices._array.size < tuning.NATIVE_ELEMENTS):
+    if distinct and indices._array.size < tuning.NATIVE_ELEMENTS:
         return ValuesIndices(_pick(x, indices, dim=operator.index(dim) % ndim - ndim, keepdim=bool(keepdim)), indices)
-    return ValuesIndices(x.gather(dim, indices), indices)
+    values = _gather_as_laid_out(x, operator.index(dim) % ndim, indices if keepdim else indices.unsqueeze(dim))
+    values = values if keepdim else values.squeeze(dim)
+    return ValuesIndices(values if values._base is None else values.clone(), indices)
+
+
+def _gather_as_laid_out(x: Tensor, dim: int, indices: Tensor) -> Tensor:
+    """`gather` in the physical order of x, so that x is not copied, and its gradient lies as it does."""
+    order = physical_order(x.shape, x._array.strides) if x._trace is None else None
+    if order is None or order == tuple(range(x.ndim)):
+        return x.gather(dim, indices)
+    return x.permute(order).gather(order.index(dim), indices.permute(order)).permute([*map(order.index, range(x.ndim))])
 
 
 def _with_value(x: Tensor, dim: int, index: Tensor, keepdim: bool) -> ValuesIndices:

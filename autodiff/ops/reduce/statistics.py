@@ -9,6 +9,7 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.dtypes import DType
+from autodiff.kernels import Formula
 from autodiff.ops.declare import Dims, axis, function, one_pass, op, require
 from autodiff.ops.elementwise import elementwise
 from autodiff.ops.pointwise.arithmetic import sqrt
@@ -31,7 +32,7 @@ def _variance_of_ops(x: Tensor, *, dims: tuple[int, ...], keepdim: bool, freedom
     return (sum(_squared_magnitude(x - mean(x, dims, True)), dims, keepdim) / freedom,)
 
 
-_squared_deviation = one_pass(lambda x, centre: (x - centre) ** 2)
+_SQUARED_DEVIATION = Formula(lambda x, centre: (x - centre) ** 2, 2)
 _slope_of_variance = one_pass(lambda g, x, centre, half_freedom: (x - centre) * (g / half_freedom))
 
 
@@ -45,7 +46,7 @@ _slope_of_variance = one_pass(lambda g, x, centre, half_freedom: (x - centre) * 
 def _variance(x: np.ndarray, *, dims: tuple[int, ...], keepdim: bool, freedom: float) -> tuple:
     (reduced, terms, _), number = geometry(x.shape, dims), x.dtype.type
     centre = quotient(kernels.reduce_sum(x, axes=reduced), number(terms))
-    result = quotient(kernels.reduce_sum(_squared_deviation(x, centre), axes=reduced), number(freedom))
+    result = quotient(kernels.sum_of(_SQUARED_DEVIATION, x, centre, axes=reduced), number(freedom))
     return result if keepdim else result.squeeze(dims), centre
 
 
@@ -93,7 +94,7 @@ def std_mean(
     return spread, mean(input, None if type(dim) is bool else dim, keepdim)
 
 
-_square = one_pass(lambda x: x * x)
+_SQUARE = Formula(lambda x: x * x, 1)
 _square_root = one_pass(lambda x: sqrt(x))
 _slope_of_length = one_pass(lambda g, x, length: x * where(length == 0, 0, g / length))
 
@@ -104,7 +105,7 @@ _slope_of_length = one_pass(lambda g, x, length: x * where(length == 0, 0, g / l
     on_arrays=True,
 )
 def _length(x: np.ndarray, *, dims: tuple[int, ...], keepdim: bool) -> np.ndarray:
-    result = _square_root(kernels.reduce_sum(_square(x), axes=geometry(x.shape, dims).axes))
+    result = _square_root(kernels.sum_of(_SQUARE, x, axes=geometry(x.shape, dims).axes))
     return result if keepdim else result.squeeze(dims)
 
 

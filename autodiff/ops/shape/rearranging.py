@@ -1,15 +1,17 @@
 """Copies with the elements reversed, rotated or repeated."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from autodiff import kernels
-from autodiff.core import Tensor, primitive
+from autodiff.core import Tensor, primitive, sum_to
 from autodiff.ops.declare import Sizes, axes, axis, method, op, sizes
-from autodiff.ops.shape.views import _expand, _reshape, along
+from autodiff.ops.shape.views import _reshape, empty_for
 
 
 @functools.lru_cache(maxsize=256)
@@ -52,31 +54,60 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     return flip(input.transpose(*dims) if k % 2 else input, reversed_dims)
 
 
+@functools.lru_cache(maxsize=256)
+def _rolled_blocks(shape: tuple[int, ...], shifts: tuple[int, ...]) -> list[tuple[tuple, tuple]]:
+    """Where each block goes and where it comes from, for a shift along each of the last axes."""
+    moves = []
+    for length, shift in zip(shape, shifts, strict=True):
+        cut = shift % (length or 1)
+        moves.append([(slice(cut, None), slice(length - cut)), *[(slice(cut), slice(-cut, None))] * (cut > 0)])
+    return [((..., *(to for to, _ in block)), (..., *(of for _, of in block))) for block in itertools.product(*moves)]
+
+
 @primitive(
-    x=lambda g, shift, dim: _roll(g, shift=-shift, dim=dim), structure="linear", batching="broadcast", on_arrays=True
+    x=lambda g, shifts: _roll(g, shifts=tuple([-shift for shift in shifts])),
+    structure="linear",
+    batching="broadcast",
+    on_arrays=True,
 )
-def _roll(x: np.ndarray, *, shift: int, dim: int) -> np.ndarray:
-    cut = -shift % (x.shape[dim] or 1)
-    return kernels.join(x[along(dim, slice(cut, None))], x[along(dim, slice(cut))], dim=dim)
+def _roll(x: np.ndarray, *, shifts: tuple[int, ...]) -> np.ndarray:
+    result = empty_for(x, x.shape)
+    for target, source in _rolled_blocks(x.shape[-len(shifts) :], shifts):
+        kernels.copy_into(result[target], x[source])
+    return result
 
 
 @op
 def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None) -> Tensor:
     """A copy with the elements moved along `dims` (default: flattened), those that leave one end entering the other."""
-    steps, named = sizes((shifts,), "roll"), () if dims is None else sizes((dims,), "roll")
+    steps, named, ndim = sizes((shifts,), "roll"), () if dims is None else sizes((dims,), "roll"), input.ndim
     if len(steps) != (len(named) or 1):
         raise ValueError(f"roll: expected one shift for each dim, got shifts {shifts} and dims {dims}")
-    if not named or not input.ndim:
+    if not named or not ndim:
         return roll(input.flatten(), steps, named or 0).reshape(input.shape)
+    totals = [0] * ndim
     for step, dim in zip(steps, named, strict=True):
-        input = _roll(input, shift=step, dim=axis(dim, input.ndim, "roll") - input.ndim)
-    return input
+        totals[axis(dim, ndim, "roll")] += step
+    return _roll(input, shifts=tuple(totals))
 
 
-def repeated(x: Tensor, before: Sequence[int], expanded: Sequence[int], after: Sequence[int]) -> Tensor:
+def _add_repeats(g: Any, x_shape: tuple[int, ...], before: tuple[int, ...], expanded: tuple[int, ...]) -> Any:
+    return _reshape(sum_to(_reshape(g, shape=expanded), before), shape=x_shape)
+
+
+@primitive(
+    x=_add_repeats,
+    structure="linear",
+    batching=lambda batched, x, **shapes: repeated(x, **{name: (len(x), *shape) for name, shape in shapes.items()}),
+    on_arrays=True,
+)
+def repeated(
+    x: np.ndarray, *, before: tuple[int, ...], expanded: tuple[int, ...], after: tuple[int, ...]
+) -> np.ndarray:
     """A copy of x reshaped to `before`, expanded, and reshaped to `after`."""
-    result = _reshape(_expand(_reshape(x, shape=tuple(before)), shape=tuple(expanded)), shape=tuple(after))
-    return result if result._base is None else result.clone()
+    result = kernels.empty(expanded, x.dtype, like=x)
+    kernels.copy_into(result, x.reshape(before))
+    return result.reshape(after)
 
 
 @method
@@ -86,8 +117,8 @@ def repeat(tensor: Tensor, *counts: Sizes, repeats: Sequence[int] | None = None)
     if len(counts) < tensor.ndim or min(counts, default=0) < 0:
         raise ValueError(f"repeat: expected a count of 0 or more for each axis of shape {tensor.shape}, got {counts}")
     pairs = list(zip(counts, (1,) * (len(counts) - tensor.ndim) + tensor.shape, strict=True))
-    before = [n for _, length in pairs for n in (1, length)]
-    return repeated(tensor, before, [n for pair in pairs for n in pair], [math.prod(pair) for pair in pairs])
+    before, expanded = tuple([n for _, length in pairs for n in (1, length)]), tuple(itertools.chain(*pairs))
+    return repeated(tensor, before=before, expanded=expanded, after=tuple(map(math.prod, pairs)))
 
 
 @op

@@ -11,7 +11,7 @@ from autodiff import kernels
 from autodiff.core import Tensor, origin, primitive, refresh, replay
 from autodiff.ops.declare import axis, method, op, sizes
 from autodiff.ops.memory import as_if_ordered
-from autodiff.ops.shape.views import MOVES, along
+from autodiff.ops.shape.views import MOVES, along, empty_for
 
 
 @primitive(
@@ -20,6 +20,10 @@ from autodiff.ops.shape.views import MOVES, along
     **MOVES,
 )
 def _windows(x: np.ndarray, *, dim: int, size: int, step: int) -> np.ndarray:
+    if step == size and x.size and x.shape[dim] % size == 0:
+        at = x.ndim + dim
+        tiles = x.reshape(*x.shape[:at], x.shape[at] // size, size, *x.shape[at + 1 :])
+        return tiles.transpose(*range(at + 1), *range(at + 2, x.ndim + 1), at + 1)
     # Overlapping windows are read-only, like an expanded tensor.
     apart = step >= size or size + step > x.shape[dim]
     every = sliding_window_view(x, size, dim, writeable=apart and x.flags.writeable)
@@ -35,11 +39,17 @@ def _windows(x: np.ndarray, *, dim: int, size: int, step: int) -> np.ndarray:
 def _add_windows(windows: np.ndarray, *, dim: int, step: int, length: int) -> np.ndarray:
     shape, count, size = list(windows.shape[:-1]), windows.shape[dim - 1], windows.shape[-1]
     shape[dim] = length
+    if step == size and count * size == length > 0:
+        # The windows tile the axis. It takes the place of theirs in memory, so that the copy moves whole runs.
+        total = empty_for(windows.swapaxes(dim - 1, -1)[..., 0], tuple(shape))
+        kernels.copy_into(_windows.forward(total, dim=dim, size=size, step=step), windows)
+        return total
     total = kernels.zeros(tuple(shape), windows.dtype, like=windows)
-    target = sliding_window_view(total, size, dim, writeable=True)[along(dim - 1, slice(None, None, step))]
     # Add in as few pieces as possible, none of which overlaps itself.
-    for key in [(..., i) for i in range(size)] if size <= count else [along(dim - 1, i) for i in range(count)]:
-        target[key] += windows[key]
+    for i in range(size if size <= count else 0):
+        kernels.add_into(total[along(dim, slice(i, i + (count - 1) * step + 1, step))], windows[..., i])
+    for i in range(count if size > count else 0):
+        kernels.add_into(total[along(dim, slice(i * step, i * step + size))], windows.swapaxes(dim - 1, -1)[..., i])
     return total
 
 

@@ -13,7 +13,7 @@ from autodiff.kernels.lookups import Lookup
 
 _INT64 = np.dtype(np.int64)
 # What passes between a place in the table and its value. To claim is to read and leave 0, the last entry first.
-READ, ADD, WRITE, CLAIM = range(4)
+READ, ADD, WRITE, CLAIM, RAISE, LOWER = range(6)
 
 
 class Walk(NamedTuple):
@@ -23,7 +23,9 @@ class Walk(NamedTuple):
     length: int
     entries: int
     inner: int
+    # Whether one entry serves the whole inner axis; and then how far apart the entries for two outer indices lie.
     slices: bool
+    index_step: int
     # What a negative index has added to it.
     wrap: int
     action: int
@@ -35,6 +37,9 @@ def _move(table: Pointer, values: Pointer, action: int) -> None:
         table[0] += values[0]
     elif action == WRITE:
         table[0] = values[0]
+    elif action >= RAISE:
+        old, new = table[0], values[0]
+        table[0] = new if (new > old if action == RAISE else new < old) | (new != new) else old
     else:
         values[0] = table[0]
         if action == CLAIM:
@@ -94,7 +99,7 @@ def _pair(part: int, parts: int, table: Pointer, values: Pointer, index: Pointer
     for o in range(outer[0], outer[1]):
         for turn in range(lines[0], lines[1]):
             start = (o * w.entries + (lines[1] - 1 - turn if w.action == CLAIM else turn)) * w.inner
-            arrays = table + o * w.length * w.inner, values + start, index if w.slices else index + start
+            arrays = table + o * w.length * w.inner, values + start, index + (o * w.index_step if w.slices else start)
             # The common actions get loops of their own from the compiler.
             if w.action == READ:
                 missed += _pair_run(arrays[0], arrays[1], arrays[2], run, places, w, READ)
@@ -111,7 +116,12 @@ def _add_pairing(plan: Plan, table: Buffer, values: Buffer, index: Buffer, how: 
     inner = math.prod(later)
     # Parts that share the places each read the whole index, which pays only if an entry moves a lot.
     parts = plan.parts(values.size, most=plan.threads if action == READ or inner >= tuning.SCATTER_COLUMNS else outer)
-    walk = Walk(outer, length, values.size // (outer * inner or 1), inner, how.slices, length * how.negative, action)
+    entries, later_axes = values.size // (outer * inner or 1), range(how.dim + 1, index.ndim)
+    # An index that `expand` has spread over the inner axes names whole slices too.
+    is_spread = not how.slices and action in (READ, ADD) and not any(index.strides[axis] for axis in later_axes)
+    index = index.view(index.shape[: how.dim + 1], index.strides[: how.dim + 1]) if is_spread else index
+    slices, index_step = how.slices or is_spread, entries * is_spread
+    walk = Walk(outer, length, entries, inner, slices, index_step, length * how.negative, action)
     misses = plan.output((parts,), _INT64)
     plan.launch(_pair, parts, table, values, dense(plan, index), misses, walk)
     return misses
@@ -146,6 +156,16 @@ def added_at(plan: Plan, base: Buffer | None, values: Buffer, index: Buffer, *, 
     """A copy of `base` (None: zeros) after `add_at`, and the counts of indices out of range."""
     total = _fresh(plan, base, shape, values.dtype)
     return total, _add_pairing(plan, total, dense(plan, values), index, how, ADD)
+
+
+@planner
+def extreme_at(plan: Plan, base: Buffer, values: Buffer, index: Buffer, *, how: Lookup, largest: bool) -> tuple:
+    """`added_at`, where each place keeps its largest or smallest value."""
+    result = _fresh(plan, base, base.shape, base.dtype)
+    if how.slices:
+        strides = (0,) * how.dim + index.strides + (0,) * (base.ndim - how.dim - 1)
+        index, how = index.view(values.shape, strides), how._replace(slices=False)
+    return result, _add_pairing(plan, result, dense(plan, values), index, how, RAISE if largest else LOWER)
 
 
 @planner

@@ -1,4 +1,4 @@
-"""Passes along the last axis that carry a state: linear recurrences, products, and the few best elements so far."""
+"""Passes along the last axis that carry a state: linear recurrences and products."""
 
 import math
 from typing import NamedTuple
@@ -132,36 +132,4 @@ def product(plan: Plan, x: Buffer, gains: Buffer | None = None) -> Buffer:
     parts, scratch, lines = _lines(plan, x, False)
     inputs = dense(plan, x, x.order), gains and dense(plan, gains, x.order)
     plan.launch(multiply_lines, parts, *inputs, out, scratch, lines)
-    return out
-
-
-@helper
-def _beats(x: float, y: float, largest: int) -> bool:
-    """Whether x comes strictly before y. NaN counts as the largest value."""
-    high, low = (x, y) if largest else (y, x)
-    return not high <= low and low == low
-
-
-@kernel
-def insert_best(part: int, parts: int, x: Pointer, out: Pointer, rows: int, length: int, k: int, largest: int) -> None:
-    """An insertion sort into k places, which most elements skip after one comparison."""
-    first, stop = share(rows, part, parts)
-    for number in range(first, stop):
-        row, best = x + number * length, out + number * k
-        worst = row[0]
-        for i in range(length):
-            if i < k or _beats(row[i], worst, largest):
-                place = min(i, k - 1)
-                while place and _beats(row[i], row[best[place - 1]], largest):
-                    best[place] = best[place - 1]
-                    place -= 1
-                best[place] = i
-                worst = row[best[min(i, k - 1)]]
-
-
-@planner
-def best_positions(plan: Plan, x: Buffer, *, count: int, largest: bool) -> Buffer:
-    """The indices of the `count` largest or smallest elements along the last axis, in order; count is at least 1."""
-    out, rows = plan.output((*x.shape[:-1], count), np.dtype(np.int64)), math.prod(x.shape[:-1])
-    plan.launch(insert_best, plan.parts(x.size, most=rows), dense(plan, x), out, rows, x.shape[-1], count, largest)
     return out
