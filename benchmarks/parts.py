@@ -67,8 +67,8 @@ def load_fixed_weights(side, model):
 
 def pictures(side, *shape):
     """Images as a data set gives them: in C order, unless PyTorch is trying channels-last."""
-    side.made_images = len(shape) > 3
-    return side.images(*shape) if side.channels_last else side.floats(*shape)
+    side.made_images, x = len(shape) > 3, side.floats(*shape)
+    return x.movedim(1, -1).contiguous().movedim(-1, 1) if side.channels_last else x
 
 
 def custom(nn, forward, **members):
