@@ -76,6 +76,14 @@ NARROW_TILE_COST = 0.1
 # With at most this many rows or columns, and at least this depth, dot products read both operands where they lie.
 DOT_LINES = 6
 DOT_DEPTH = 64
+# They also beat packing for up to this many rows, given so much depth for each. They prefetch this far ahead.
+DOT_ROWS = 24
+DOT_DEPTH_PER_ROW = 12
+DOT_LEAD_BYTES = 4096
+# A product prefetches a right operand of this size or more. It is often a weight, which has waited in memory.
+FETCHED_WEIGHT_BYTES = 64 << 10
+# It prefetches what it packs, and operands whose elements have at most this many uses each.
+FETCHED_USES = 128
 # Where the right operand is not transposed, so few rows read this many of its rows at a time, from end to end.
 STREAMED_DEPTH = 16
 
@@ -89,6 +97,10 @@ GROUP_GAP = 2048
 
 # A part that shares a head of attention has its own gradients for the keys, which cost as much as so many queries.
 SPLIT_HEAD_QUERIES = 32
+# A causal head with at most this many queries takes narrow panels.
+SHORT_HEAD_QUERIES = 384
+# With at most this many queries, the keys fill the lanes.
+FEW_QUERIES = 6
 
 # Direct convolution: the positions in one product.
 CONV_ROWS = 192

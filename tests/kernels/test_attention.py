@@ -10,7 +10,15 @@ from autodiff.kernels.reference import matmul
 @pytest.mark.parametrize("masked", [None, "pairs", "keys"])
 @pytest.mark.parametrize(
     ("stack", "queries", "keys", "features", "outputs"),
-    [((), 1, 2, 1, 1), ((2, 3), 17, 9, 5, 7), ((2,), 70, 131, 16, 67), ((1, 2), 135, 66, 33, 4)],
+    [
+        ((), 1, 2, 1, 1),
+        ((2, 3), 1, 70, 64, 20),
+        ((3,), 5, 21, 70, 67),
+        ((2, 3), 17, 9, 5, 7),
+        ((2,), 70, 131, 16, 67),
+        ((1, 2), 135, 66, 33, 4),
+        ((), 400, 390, 3, 5),
+    ],
 )
 def test_attention_and_its_gradients(draw, close, rng, causal, masked, stack, queries, keys, features, outputs):
     shapes = (queries, outputs), (queries, features), (keys, features), (keys, outputs)

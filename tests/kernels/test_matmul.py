@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 from autodiff import kernels
+from autodiff.kernels import tuning
+from autodiff.kernels.cpu import blocking
 from autodiff.kernels.cpu.gemm.epilogue import Epilogue
 from autodiff.kernels.cpu.gemm.matmul import add_linear
 from autodiff.kernels.cpu.runtime import planner
@@ -36,7 +38,7 @@ def test_the_blocks_of_other_caches(draw, close, order):
     close(kernels.matmul(a, b), reference.matmul(*wide(a, b)))
 
 
-@pytest.mark.parametrize(("m", "n"), [(1, 1), (1, 103), (6, 9), (42, 1), (37, 5)])
+@pytest.mark.parametrize(("m", "n"), [(1, 1), (1, 103), (6, 9), (42, 1), (37, 5), (13, 50), (17, 18)])
 def test_few_rows_or_columns_against_a_transposed_matrix(draw, close, m, n):
     x, weight, bias = draw(3, m, 211, order=(0, 1, 2)), draw(n, 211, order=(0, 1)), draw(n)
     close(kernels.matmul(x, weight.T), reference.matmul(*wide(x, weight.T)))
@@ -65,7 +67,9 @@ def test_linear_and_its_gradients(draw, close, rng):
             close(got, want)
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 70, 90), (70, 3, 90), (23, 70, 300), (200, 450, 401), (9, 17, 0)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 70, 90), (11, 37, 150), (70, 3, 90), (23, 70, 300), (200, 450, 401), (9, 17, 0)]
+)
 def test_an_epilogue_with_and_without_its_operands(draw, close, m, n, k):
     @planner
     def activated(plan, x, weight, bias, *operands):
@@ -76,3 +80,12 @@ def test_an_epilogue_with_and_without_its_operands(draw, close, m, n, k):
     y = reference.linear(*wide(x, weight, bias))
     close(activated(x, weight, bias, None, None, None), np.maximum(y, 0))
     close(activated(x, weight, bias, slope, offset, skip), np.maximum(y * slope + offset + skip, 0))
+
+
+@pytest.mark.parametrize("orders", [((0, 1, 2), (0, 1, 2)), ((0, 2, 1), (0, 2, 1)), ((1, 0, 2), (2, 1, 0))])
+def test_prefetching_every_operand_stays_inside_the_queue(draw, close, monkeypatch, orders):
+    monkeypatch.setattr(blocking, "READ_AHEAD_BYTES", 0)
+    for name, value in {"FETCHED_WEIGHT_BYTES": 0, "FETCHED_USES": 10_000, "GROUP_GAP": 0}.items():
+        monkeypatch.setattr(tuning, name, value)
+    a, b = draw(4, 203, 770, order=orders[0]), draw(4, 770, 45, order=orders[1])
+    close(kernels.matmul(a, b), reference.matmul(*wide(a, b)))

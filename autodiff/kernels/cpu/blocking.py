@@ -19,6 +19,8 @@ CHANNELWISE_TILES = {
     32: ((5 if TARGET.is_arm else 6, 4), (3, 4), (6, 3), (3, 3), (6, 2), (3, 2), (8, 1), (3, 1)),
     16: ((6, 2), (3, 2), (1, 2), (8, 1), (3, 1)),
 }[TARGET.registers]
+# Those of dot products, as (rows, columns): each sum is a vector along the depth.
+DOT_TILES = (4 if TARGET.registers == 32 else 2, 4), (1, 4)
 
 # Smaller blocks would not repay their overhead, and a virtual machine may report a whole chip's cache as each core's.
 _L2_BYTES = min(max(TARGET.l2_bytes, 256 << 10), 4 << 20)

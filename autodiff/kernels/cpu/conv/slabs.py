@@ -14,7 +14,7 @@ from autodiff.kernels.cpu import blocking
 from autodiff.kernels.cpu.gemm.epilogue import Epilogue
 from autodiff.kernels.cpu.gemm.matmul import add_product
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, share
-from autodiff.kernels.cpu.runtime.prefetch import extent, read_ahead, want
+from autodiff.kernels.cpu.runtime.prefetch import extent, read_ahead, want_matrix
 from autodiff.kernels.cpu.simd import Pointer, call
 from autodiff.kernels.windows import Convolution
 
@@ -63,13 +63,11 @@ def pack(copy: int, weight: Pointer, slab: Pointer, c: int, j: int, s: Slabs) ->
 @helper
 def want_slab(queue: Pointer, weight: Pointer, c: int, j: int, s: Slabs, turn: int, turns: int) -> None:
     """Queue one turn's share of what `pack` reads, if there is such a slab."""
-    lines, line, length, start = min(s.column_block, s.columns - j), j, s.channels, c
-    run = min(s.channel_block, s.channels - c)
-    if s.transposed:
-        lines, line, length, start, run = run, c, s.columns, j, lines
-    first, stop = share(lines, turn, turns)
-    for i in range(line + first, line + stop):
-        want(queue, weight + (i * length + start) * s.taps, 0, run * s.taps)
+    channels, n = min(s.channel_block, s.channels - c), min(s.column_block, s.columns - j)
+    lines, line, run, start, length = (
+        (channels, c, n, j, s.columns) if s.transposed else (n, j, channels, c, s.channels)
+    )
+    want_matrix(queue, weight + (line * length + start) * s.taps, lines, length * s.taps, run * s.taps, 1, turn, turns)
 
 
 @helper

@@ -8,19 +8,31 @@ import numpy as np
 
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu import blocking
+from autodiff.kernels.cpu.gemm import dots
 from autodiff.kernels.cpu.gemm.epilogue import Epilogue, epilogue_arguments, finish
 from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, TILE_ROWS, panel_width, product_routine
 from autodiff.kernels.cpu.loops.copying import add_copy, axes_table, copy_routine, dense, locate
 from autodiff.kernels.cpu.loops.reductions import add_sum
-from autodiff.kernels.cpu.runtime import Buffer, Plan, kernel, planner, share
-from autodiff.kernels.cpu.simd import Vector, lanes, lanes_of, lanewise, load, load_each, splat, total
+from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
+from autodiff.kernels.cpu.runtime.prefetch import clear, queues, want_matrix
+from autodiff.kernels.cpu.simd import lanes, lanes_of
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, call, null
+
+
+class Right(NamedTuple):
+    """B, whose panels of columns lie `panel` apart. The tile reads it where it lies, unless it `needs_packing`."""
+
+    start: Pointer
+    depth: int
+    column: int
+    panel: int
+    needs_packing: bool
 
 
 class Product(NamedTuple):
     """A stack of (m, k) @ (k, n) products, cut into strips that are `strip` vectors wide.
 
-    B's columns come in panels, `b_panel` apart.
+    `fetches` says which of A, B and C to prefetch.
     """
 
     matrices: int
@@ -29,121 +41,104 @@ class Product(NamedTuple):
     k: int
     a_row: int
     a_depth: int
-    b_depth: int
-    b_column: int
-    b_panel: int
     c_row: int
     strip: int
     row_block: int
     depth_block: int
     column_block: int
     pack_a: bool
-    pack_b: bool
-    scratch_size: int
     add: bool
+    fetches: tuple
+
+
+class Block(NamedTuple):
+    """Where a block starts in A, B and C, its first column and depth, and its size.
+
+    Blocks of one strip, column and depth share their B. `above` and `below` count the rows of the others.
+    """
+
+    a: int
+    b: int
+    c: int
+    j: int
+    d: int
+    m: int
+    n: int
+    k: int
+    above: int
+    below: int
+
+
+@helper
+def _multiply_block(block: Block, ahead: Block, routines: tuple, operands: tuple, scratch: tuple, p: Product) -> None:
+    """Multiply one block, and meanwhile prefetch the one `ahead`.
+
+    Where B lies in panels, or is to be packed, each panel is prefetched during the product with the one before it.
+    """
+    (product, copy), (a, b, c, bias, epilogue), (packed_a, packed_b, queue) = routines, operands, scratch
+    width, m, k = PANEL_VECTORS * lanes(a), block.m, block.k
+    rows, a_row, a_depth = a + block.a, p.a_row, p.a_depth
+    if p.pack_a:
+        call(copy, rows, a_row, a_depth, packed_a, p.depth_block + lanes(a), m, k)
+        rows, a_row, a_depth = packed_a, p.depth_block + lanes(a), 1
+    step = width if b.needs_packing or b.panel != width else p.column_block
+    turns = (block.n + step - 1) // step
+    for turn in range(turns):
+        j, n = turn * step, min(step, block.n - turn * step)
+        columns, b_depth = b.start + (block.b + turn * b.panel), b.depth
+        later, done = (block, turn + 1) if turn + 1 < turns else (ahead, 0)
+        if p.fetches[0]:
+            want_matrix(queue, a + ahead.a, ahead.m, p.a_row, ahead.k, p.a_depth, turn, turns)
+        if p.fetches[1] and not later.above:
+            source = b.start + (later.b + done * b.panel)
+            want_matrix(queue, source, later.k, b.depth, min(step, later.n - done * step), b.column, 0, 1)
+        if p.fetches[2]:
+            want_matrix(queue, c + ahead.c, ahead.m, p.c_row, ahead.n, 1, turn, turns)
+        if b.needs_packing:
+            # A panel that no other block reads makes way for the next, and so stays in the cache.
+            panel = packed_b + (j * k if block.above or block.below else 0)
+            if not block.above:
+                call(copy, columns, b.depth, b.column, panel, width, k, n)
+            columns, b_depth = panel, width
+        start = bias + (block.j + j) if block.d == 0 and address_of(bias) else null(bias)
+        matrices = rows, a_row, a_depth, columns, b_depth, width, c + (block.c + j), p.c_row
+        call(product, *matrices, m, n, k, start, p.add | (block.d > 0), queue)
+    if block.d + k == p.k:
+        finish(epilogue, c, block.c, block.j, null(queue), p.c_row, m, block.n)
 
 
 @kernel
-def multiply(
-    part: int,
-    parts: int,
-    routines: tuple,
-    operands: tuple,
-    bias: Pointer,
-    scratch: Pointer,
-    axes: Pointer,
-    p: Product,
-    epilogue: tuple,
-) -> None:
+def multiply(part: int, parts: int, routines: tuple, operands: tuple, spaces: tuple, axes: Pointer, p: Product) -> None:
     """Blocks of B, packed, meet blocks of A while both are in the L2 cache.
 
-    Each part takes an equal area of the result: down one strip, and on into the next.
+    Each part takes an equal area of the result: down one strip, and on into the next. A block waits until the next
+    one is known, which it then prefetches.
     """
-    product, copy = routines
-    width = PANEL_VECTORS * lanes(bias)
-    packed_b = scratch + part * p.scratch_size
-    packed_a = packed_b + p.depth_block * p.column_block
+    b, step, (space, size, a_start, queue, words) = operands[1], lanes(operands[0]), spaces
+    scratch, width = (space + (part * size + a_start), space + part * size, queue + part * words), PANEL_VECTORS * step
+    if address_of(queue):
+        clear(scratch[2])
+    waiting = nothing = Block(0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
     # Areas count cells, which are one tile high and one vector wide.
-    height, vectors = (p.m + TILE_ROWS - 1) // TILE_ROWS, (p.n + lanes(bias) - 1) // lanes(bias)
+    height, vectors = (p.m + TILE_ROWS - 1) // TILE_ROWS, (p.n + step - 1) // step
     reached, stop = share(p.matrices * vectors * height, part, parts)
     while reached < stop:
         matrix = reached // (vectors * height)
-        a = operands[0] + locate(matrix, axes, 0, 3)
-        b = operands[1] + locate(matrix, axes, 1, 3)
-        c, corner = operands[2], locate(matrix, axes, 2, 3)
+        in_a, in_b, in_c = locate(matrix, axes, 0, 3), locate(matrix, axes, 1, 3), locate(matrix, axes, 2, 3)
         left = (reached - matrix * vectors * height) // (p.strip * height) * p.strip
         origin, strip = (matrix * vectors + left) * height, min(p.strip, vectors - left)
         top, reached = (reached - origin) // strip * TILE_ROWS, min(stop, origin + strip * height)
-        bottom, right = min((reached - origin) // strip * TILE_ROWS, p.m), min((left + strip) * lanes(bias), p.n)
-        for j in range(left * lanes(bias), right if top < bottom else 0, p.column_block):
-            n = min(p.column_block, right - j)
+        bottom, right = min((reached - origin) // strip * TILE_ROWS, p.m), min((left + strip) * step, p.n)
+        for j in range(left * step, right, p.column_block):
+            n, columns = min(p.column_block, right - j), in_b + j // width * b.panel + j % width * b.column
             for d in range(0, max(p.k, 1), p.depth_block):
-                k = min(p.depth_block, p.k - d)
-                columns, b_depth, b_panel = b + d * p.b_depth + j * p.b_column, p.b_depth, p.b_panel
-                if p.pack_b:
-                    for at in range(0, n, width):
-                        panel = columns + at * p.b_column
-                        call(copy, panel, p.b_depth, p.b_column, packed_b + at * k, width, k, min(width, n - at))
-                    columns, b_depth, b_panel = packed_b, width, width * k
-                start = bias + j if d == 0 and address_of(bias) else null(bias)
                 for i in range(top, bottom, p.row_block):
-                    m = min(p.row_block, bottom - i)
-                    rows, a_row, a_depth = a + i * p.a_row + d * p.a_depth, p.a_row, p.a_depth
-                    if p.pack_a:
-                        call(copy, rows, a_row, a_depth, packed_a, p.depth_block + lanes(a), m, k)
-                        rows, a_row, a_depth = packed_a, p.depth_block + lanes(a), 1
-                    at, add = corner + i * p.c_row + j, p.add or d > 0
-                    call(product, rows, a_row, a_depth, columns, b_depth, b_panel, c + at, p.c_row, m, n, k, start, add)
-                    if d + k == p.k:
-                        finish(epilogue, c, at, j, null(axes), p.c_row, m, n)
-
-
-@lanewise
-def _add_products(sums: tuple, vectors: tuple, factor: Vector) -> tuple:
-    return tuple(old + vector * factor for old, vector in zip(sums, vectors, strict=True))
-
-
-@lanewise
-def _totals(sums: tuple) -> tuple:
-    return tuple(total(item) for item in sums)
-
-
-@kernel
-def dot_lines(
-    part: int, parts: int, operands: tuple, bias: Pointer, axes: Pointer, sizes: tuple, steps: tuple, add: bool
-) -> None:
-    """Stream B's columns once, four at a time, past the few rows of A. Both are contiguous along the depth."""
-    (matrices, m, n, k), (a_row, b_column, c_row, c_column, bias_row, bias_column) = sizes, steps
-    across, zero = (n + 3) // 4, splat(bias, 0)
-    first, stop = share(matrices * across, part, parts)
-    for piece in range(first, stop):
-        matrix, j = piece // across, piece % across * 4
-        a = operands[0] + locate(matrix, axes, 0, 3)
-        b = operands[1] + locate(matrix, axes, 1, 3) + j * b_column
-        c = operands[2] + locate(matrix, axes, 2, 3)
-        last = n - 1 - j
-        columns = 0 * last, min(1, last) * b_column, min(2, last) * b_column, min(3, last) * b_column
-        for i in range(m):
-            sums = zero, zero, zero, zero
-            for d in range(0, k, lanes(a)):
-                sums = _add_products(sums, load_each(b + d, columns, k - d), load(a + i * a_row + d, k - d))
-            totals = _totals(sums)
-            for at in range(j, min(j + 4, n)):
-                value, target = totals[at - j], c + i * c_row + at * c_column
-                if address_of(bias):
-                    value += bias[i * bias_row + at * bias_column]
-                target[0] = target[0] + value if add else value
-
-
-def _add_dots(plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer, add: bool) -> None:
-    """`add_product` for broadcast operands, of which one has few lines."""
-    bias_steps = (0, 1)
-    if c.shape[-2] > c.shape[-1]:
-        c, a, b, bias_steps = c.transposed(), b.transposed(), a.transposed(), (1, 0)
-    *stack, m, n = c.shape
-    sizes, steps = (math.prod(stack), m, n, a.shape[-1]), (a.strides[-2], b.strides[-1], *c.strides[-2:], *bias_steps)
-    parts = plan.parts(c.size * a.shape[-1] * TILE_ROWS, tuning.PRODUCTS_PER_PART)
-    plan.launch(dot_lines, parts, (a, b, c), bias, axes_table(plan, (a, b, c), range(len(stack))), sizes, steps, add)
+                    m, k = min(p.row_block, bottom - i), min(p.depth_block, p.k - d)
+                    starts = in_a + i * p.a_row + d * p.a_depth, columns + d * b.depth, in_c + i * p.c_row + j
+                    block = Block(starts[0], starts[1], starts[2], j, d, m, n, k, i - top, bottom - i - m)
+                    _multiply_block(waiting, block, routines, operands, scratch, p)
+                    waiting = block
+    _multiply_block(waiting, nothing, routines, operands, scratch, p)
 
 
 def packed_panels(plan: Plan, matrices: Buffer, width: int, depth_axes: int = 1) -> Buffer:
@@ -177,6 +172,16 @@ def _best_strip(matrices: int, height: int, vectors: int, parts: int, step: int)
     return min([vectors, *sorted(strip for strip in widths if strip < vectors)], key=cost)
 
 
+def _fetches(c: Buffer, a: Buffer, b: Buffer, pack_a: bool, pack_b: bool) -> tuple[bool, bool, bool]:
+    """Whether to prefetch each operand: if it may be far away, and too little arithmetic would hide the wait for it."""
+    (m, k), n, few = a.shape[-2:], c.shape[-1], tuning.FETCHED_USES
+    return (
+        2 * a.nbytes >= blocking.READ_AHEAD_BYTES and (pack_a or n <= few),
+        b.nbytes >= tuning.FETCHED_WEIGHT_BYTES and (pack_b or m <= few),
+        2 * c.nbytes >= blocking.READ_AHEAD_BYTES and 2 * k <= few,
+    )
+
+
 def add_product(
     plan: Plan,
     c: Buffer,
@@ -192,16 +197,14 @@ def add_product(
     *stack, m, n = c.shape
     k, dtype, width, matrices = a.shape[-1], c.dtype, panel_width(c.dtype), math.prod(stack)
     a, b = a.broadcast((*stack, m, k)), b.broadcast((*stack, k, n))
-    bias = dense(plan, bias) if bias else Buffer.absent(dtype)
-    if min(m, n) <= tuning.DOT_LINES and k >= tuning.DOT_DEPTH and a.strides[-1] == b.strides[-2] == 1:
-        _add_dots(plan, c, a, b, bias, add)
-        if epilogue:
-            epilogue.add_pass(plan, c)
+    if dots.suits(a, b):
+        dots.add_dots(plan, c, a, b, bias, add, epilogue)
         return
+    bias = dense(plan, bias) if bias else Buffer.absent(dtype)
     parts = plan.parts(matrices * max(m, TILE_ROWS) * max(n, lanes_of(dtype)) * k, tuning.PRODUCTS_PER_PART)
     height, step = -(-m // TILE_ROWS), lanes_of(dtype)
     strip = _best_strip(matrices, height, -(-n // step), parts, step)
-    strips, b_steps = -(-n // (strip * step)), (*b.strides[-2:], width)
+    strips, b_steps = -(-n // (strip * step)), (b.strides[-2], b.strides[-1], width * b.strides[-1])
     distinct = b.view([*(size if b.strides[axis] else 1 for axis, size in enumerate(stack)), k, n], b.strides)
     # Parts that lie in the same strip would each pack the same columns of B.
     is_shared = (
@@ -215,20 +218,24 @@ def add_product(
     if pack_b and is_shared:
         panels = packed_panels(plan, distinct, width)
         b = panels.view((*panels.shape[:-3], 1, 1), (*panels.strides[:-3], 0, 0)).broadcast(b.shape)
-        # Strips start on whole panels, where a column lies k elements further on than the last.
-        strip, pack_b, b_steps = -(-strip // PANEL_VECTORS) * PANEL_VECTORS, False, (width, k, width * k)
+        strip, pack_b, b_steps = -(-strip // PANEL_VECTORS) * PANEL_VECTORS, False, (width, 1, width * k)
     depth_block = -(-k // -(-k // blocking.DEPTH_BLOCK) // 16) * 16 if k else 16
     column_block = min(-(-strip // PANEL_VECTORS), blocking.COLUMN_BLOCK // width) * width
     pack_a = abs(a.strides[-1]) > 2 * width and column_block > 2 * width
-    size = depth_block * column_block + pack_a * blocking.ROW_BLOCK * (depth_block + lanes_of(dtype))
+    fetches, queue = _fetches(c, a, distinct, pack_a, pack_b), (Buffer.absent(np.dtype(np.int64)), 0)
     if m <= tuning.DOT_LINES and not pack_a and not pack_b and n > blocking.COLUMN_BLOCK:
-        depth_block, column_block, size = tuning.STREAMED_DEPTH, -(-n // width) * width, 0
-    blocks: tuple = (strip, blocking.ROW_BLOCK, depth_block, column_block, pack_a, pack_b, size, add)
-    strides: tuple = (*a.strides[-2:], *b_steps, c.strides[-2])
-    product = Product(matrices, m, n, k, *strides, *blocks)
+        # The processor foresees these few long rows by itself.
+        depth_block, column_block, fetches = tuning.STREAMED_DEPTH, -(-n // width) * width, (False, False, False)
+    if any(fetches):
+        queue = queues(plan, parts, 2 * (depth_block + blocking.ROW_BLOCK) + width)
+    a_start = pack_b * depth_block * column_block
+    size = a_start + pack_a * blocking.ROW_BLOCK * (depth_block + step)
+    spaces = plan.scratch((parts, size), dtype), size, a_start, *queue
+    blocks = strip, blocking.ROW_BLOCK, depth_block, column_block
+    product = Product(matrices, m, n, k, a.strides[-2], a.strides[-1], c.strides[-2], *blocks, pack_a, add, fetches)
+    operands = a, Right(b, *b_steps, pack_b), c, bias, epilogue_arguments(epilogue, dtype)
     routines, axes = (product_routine(dtype), copy_routine(dtype)), axes_table(plan, (a, b, c), range(len(stack)))
-    scratch, after = plan.scratch((parts, size), dtype), epilogue_arguments(epilogue, dtype)
-    plan.launch(multiply, parts, routines, (a, b, c), bias, scratch, axes, product, after)
+    plan.launch(multiply, parts, routines, operands, spaces, axes, product)
 
 
 @planner

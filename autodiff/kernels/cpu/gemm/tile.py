@@ -6,7 +6,7 @@ Each of the four maps is a stride, or a table of offsets. With tables, A can be 
 B's columns come in panels of `panel_width`, `b_panel` apart: pass `panel_width` itself for a plain matrix.
 The channelwise form is for depthwise convolution and small groups, which each read `reads` channels and write
 `writes`. It reads A[a_rows(i) + a_depth(d) + j // writes * reads] instead.
-With tables, the last argument is a queue from `prefetch`, which the product works off as it goes.
+The last argument is null, or a queue from `prefetch`, which the product works off as it goes.
 """
 
 import contextlib
@@ -92,7 +92,8 @@ def _along_depth(builder: Builder, k: Int, stretch: Int, queue: Address | None) 
         if queue:
             start = outer.enter_context(for_range(0, k, stretch))
             stop = (start + stretch).at_most(k)
-            fetch_some.emit(builder, queue)
+            with builder.if_then((address_of(builder, queue) != 0).value):
+                fetch_some.emit(builder, queue)
         with for_range(start, stop) as depth:
             yield depth
             latches.append(builder.block)
@@ -208,18 +209,18 @@ def product(
     k: int,
     bias: Pointer,
     add: int,
-    queue: Pointer | None,
+    queue: Pointer,
 ) -> None:
     """The product in this module's docstring. `bias` may be null; with `add`, C's old values count too."""
     width, j = PANEL_VECTORS * lanes(a), 0
-    stretch = k if queue is None else set_pace(queue, max(m // _MOST_ROWS, 1) * ((n + width - 1) // width), k)
+    stretch = set_pace(queue, max(m // _MOST_ROWS, 1) * ((n + width - 1) // width), k) if address_of(queue) else k
     while j < n:
         columns = b + j // width * b_panel + j % width
         start = bias + j if address_of(bias) else null(bias)
         offered = _next_columns(n - j, lanes(a)) if b_panel == width else n - j
         operands = a, a_rows, a_depth, columns, b_depth, c + j, c_rows, m, offered, k, start, add, stretch, queue
         j += _strip(operands, 0, 1)
-    if queue is not None:
+    if address_of(queue):
         clear(queue)
 
 
@@ -261,6 +262,4 @@ def product_routine(dtype: np.dtype, tables: bool = False, channelwise: tuple[in
     offsets = "int64" if tables else int
     body = channelwise_product if channelwise else product
     parameters = dtype, offsets, offsets, dtype, offsets, int, dtype, offsets, int, int, int, dtype, int
-    if tables:
-        return routine(body, *parameters, "int64", constants=channelwise)
-    return routine(body, *parameters, constants=(None,))
+    return routine(body, *parameters, "int64", constants=channelwise)

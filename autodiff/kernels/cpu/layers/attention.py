@@ -5,20 +5,39 @@ backward pass computes the weights again, so memory grows with the length and no
 
 A weight of 0 does not hide a NaN. So where a result is not finite, its panel or head is done again `carefully`, with
 products that skip the hidden pairs.
+
+A few queries, as in decoding, would leave most lanes idle. Their weights are stored, and made by the plain kernels.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from autodiff.kernels import tuning
-from autodiff.kernels.cpu.gemm.masking import Matrix, add_visible, clear, hide, is_finite
+from autodiff.kernels.cpu.gemm.masking import Matrix, add_masked_product, add_visible, clear, hide, is_finite
+from autodiff.kernels.cpu.gemm.matmul import add_product
 from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, panel_width, product_routine
-from autodiff.kernels.cpu.loops.copying import axes_table, copy_routine, dense, locate
+from autodiff.kernels.cpu.layers.softmax import add_softmax
+from autodiff.kernels.cpu.loops.copying import axes_table, copy_routine, dense, locate, rows_adjacent
+from autodiff.kernels.cpu.loops.elementwise import add_formula
 from autodiff.kernels.cpu.loops.reductions import add_sum
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
-from autodiff.kernels.cpu.simd import Pointer, address_of, call, exp, lanes, lanes_of, load, null, splat, store, where
+from autodiff.kernels.cpu.simd import (
+    Pointer,
+    address_of,
+    call,
+    exp,
+    keep_rolled,
+    lanes,
+    lanes_of,
+    load,
+    null,
+    splat,
+    store,
+    where,
+)
+from autodiff.kernels.formula import MULTIPLY, Formula
 
 
 class Stack(NamedTuple):
@@ -73,10 +92,21 @@ def _first_query(turn: int, panels: int, width: int) -> int:
 
 
 @helper
-def _multiply(a: Pointer, a_row: int, a_depth: int, b: Pointer, c: Pointer, shape: tuple, add: int, p: Heads) -> None:
-    """c (+)= a @ b, for the (m, n, k) in `shape`. b and c are panels."""
-    m, n, k = shape
-    call(p.product, a, a_row, a_depth, b, p.width, p.width, c, p.width, m, n, k, null(c), add)
+def _multiply(a: Matrix, b: Matrix, c: Matrix, shape: tuple, add: int, p: Heads) -> None:
+    """c (+)= a @ b, for the (m, n, k) in `shape`. The rows of b and c are contiguous."""
+    (m, n, k), plain = shape, PANEL_VECTORS * lanes(a.start)
+    matrices = a.start, a.row, a.column, b.start, b.row, plain, c.start, c.row
+    call(p.product, *matrices, m, n, k, null(c.start), add, null(p.axes))
+
+
+@helper
+def _panel(start: Pointer, p: Heads) -> Matrix:
+    return Matrix(start, p.width, 1)
+
+
+@helper
+def _transposed(x: Matrix) -> Matrix:
+    return Matrix(x.start, x.column, x.row)
 
 
 @helper
@@ -90,6 +120,7 @@ def _list_hidden(mask: Stack, head: int, first: int, hidden: Pointer, p: Heads) 
     rows = _row(mask, head, first, p)
     for key in range(p.keys):
         for j in range(min(p.width, p.queries - first)):
+            keep_rolled()
             term = rows[j * mask.row + key * mask.column] if address_of(mask.start) else 0
             hidden[key * p.width + j] = -np.inf if p.causal and key > first + j else term
 
@@ -101,60 +132,76 @@ def _weigh(q: Stack, k: Stack, mask: Stack, head: int, first: int, panels: Panel
     keys, weights, spare = min(p.keys, first + n) if p.causal else p.keys, panels.weights, panels.spare
     call(p.copy, _row(q, head, first, p), q.column, q.row, spare, p.width, p.features, n)
     for at in range(0, p.features * p.width, lanes(spare)):
-        store(spare + at, load(spare + at, lanes(spare)) * p.scale, lanes(spare))
+        keep_rolled()
+        store(spare + at, load(spare + at) * p.scale)
     if masked:
         call(p.copy, _row(mask, head, first, p), mask.column, mask.row, weights, p.width, keys, n)
-    _multiply(_row(k, head, 0, p), k.row, k.column, spare, weights, (keys, n, p.features), masked, p)
+    _multiply(_matrix(k, head, 0, p), _panel(spare, p), _panel(weights, p), (keys, n, p.features), masked, p)
     if panels.carefully:
         _list_hidden(mask, head, first, panels.hidden, p)
-        hide(Matrix(weights, p.width, 1), Matrix(panels.hidden, p.width, 1), keys, n, -np.inf)
+        hide(_panel(weights, p), _panel(panels.hidden, p), keys, n, -np.inf)
     for j in range(0, n, lanes(weights)):
         column, count, top, total = weights + j, n - j, splat(weights, -np.inf), splat(weights, 0)
+        # Later keys than these are hidden from every lane.
+        seen = min(keys, first + j + lanes(weights)) if p.causal else keys
         for key in range(first + j + 1 if p.causal else keys, keys):
-            store(column + key * p.width, splat(weights, -np.inf), min(count, key - first - j))
-        for key in range(keys):
+            keep_rolled()
+            store(column + key * p.width, splat(weights, -np.inf if key < seen else 0), min(count, key - first - j))
+        for key in range(seen):
             score = load(column + key * p.width, count)
             top = where(score > top, score, top)
         top = where(top == -np.inf, 0, top)
-        for key in range(keys):
+        for key in range(seen):
+            keep_rolled()
             power = exp(load(column + key * p.width, count) - top)
             store(column + key * p.width, power, count)
             total += power
         factor = 1 / where(total == 0, 1, total)
-        for key in range(keys):
+        for key in range(seen):
+            keep_rolled()
             store(column + key * p.width, load(column + key * p.width, count) * factor, count)
     return n, keys
 
 
 @helper
-def _mix(x: Stack, weights: Pointer, y: Stack, head: int, first: int, shape: tuple, panels: Panels, p: Heads) -> bool:
-    """The rows of y from `first` on = weights.T @ x. `shape` counts the columns of x, the queries and the keys.
-
-    Returns whether that is sure to hold nothing from hidden pairs.
-    """
-    (columns, n, keys), rows = shape, _matrix(y, head, first, p)
-    if panels.carefully:
-        clear(rows, n, columns)
-        pairs, hidden = Matrix(weights, 1, p.width), Matrix(panels.hidden, 1, p.width)
-        add_visible(rows, pairs, hidden, _matrix(x, head, 0, p), (n, columns, keys))
-        return True
-    _multiply(_row(x, head, 0, p), x.column, x.row, weights, panels.spare, shape, False, p)
-    call(p.copy, panels.spare, 1, p.width, rows.start, y.row, n, columns)
-    # A NaN in the weights fills a row of y, and one in x a column.
-    return not p.hides or (is_finite(panels.spare, n) and is_finite(rows.start, columns))
+def _mix(
+    y: Matrix, weights: Matrix, hidden: Matrix, x: Matrix, shape: tuple, add: bool, carefully: bool, p: Heads
+) -> None:
+    """y (+)= weights @ x, for the (m, n, k) in `shape`."""
+    if not carefully:
+        _multiply(weights, x, y, shape, add, p)
+    else:
+        clear(y, 0 if add else shape[0], shape[1])
+        add_visible(y, weights, hidden, x, shape)
 
 
 @helper
-def _spread(
+def _for_queries(
+    x: Stack, weights: Pointer, y: Stack, head: int, first: int, shape: tuple, panels: Panels, p: Heads
+) -> bool:
+    """The rows of y from `first` on = weights.T @ x. `shape` counts the queries, the columns of x and the keys.
+
+    Returns whether that is sure to hold nothing from hidden pairs.
+    """
+    rows, pairs, hidden = _matrix(y, head, first, p), _panel(weights, p), _panel(panels.hidden, p)
+    _mix(rows, _transposed(pairs), _transposed(hidden), _matrix(x, head, 0, p), shape, False, panels.carefully, p)
+    if panels.carefully or not p.hides:
+        return True
+    # A NaN in the weights fills a row of y, and one in x a column.
+    total = 0.0
+    for i in range(shape[0]):
+        keep_rolled()
+        total += rows.start[i * y.row]
+    return abs(total) < np.inf and is_finite(rows.start, shape[1])
+
+
+@helper
+def _for_keys(
     weights: Pointer, x: Stack, y: Stack, head: int, first: int, shape: tuple, panels: Panels, p: Heads
 ) -> None:
     """y += weights @ the rows of x from `first` on. `shape` counts the keys, the columns of x and the queries."""
-    (m, n, k), rows, target = shape, _matrix(x, head, first, p), _matrix(y, head, 0, p)
-    if panels.carefully:
-        add_visible(target, Matrix(weights, p.width, 1), Matrix(panels.hidden, p.width, 1), rows, shape)
-    else:
-        plain = rows.start, x.row, PANEL_VECTORS * lanes(weights)
-        call(p.product, weights, p.width, 1, *plain, target.start, y.row, m, n, k, null(weights), 1)
+    pairs, hidden = _panel(weights, p), _panel(panels.hidden, p)
+    _mix(_matrix(y, head, 0, p), pairs, hidden, _matrix(x, head, first, p), shape, True, panels.carefully, p)
 
 
 @kernel
@@ -168,13 +215,13 @@ def attend(part: int, parts: int, stacks: tuple, scratch: Pointer, size: int, p:
         for attempt in range(2):
             panels = Panels(weights, hidden, spare, attempt > 0)
             n, keys = _weigh(q, k, mask, head, first, panels, p)
-            if _mix(v, weights, y, head, first, (p.outputs, n, keys), panels, p):
+            if _for_queries(v, weights, y, head, first, (n, p.outputs, keys), panels, p):
                 break
 
 
 @helper
 def _differentiate_head(stacks: tuple, head: int, slopes: Pointer, panels: Panels, p: Heads) -> bool:
-    """The gradients of one split of a head. It stops, and returns False, where `_mix` does."""
+    """The gradients of one split of a head. It stops, and returns False, where `_for_queries` does."""
     (q, k, v, mask, g, dq, dk, dv), weights, spare = stacks, panels.weights, panels.spare
     spare[0], turns = 0, (p.queries + p.width - 1) // p.width
     call(p.copy, spare, 0, 0, _row(dk, head, 0, p), dk.row, p.keys, p.features)
@@ -184,19 +231,21 @@ def _differentiate_head(stacks: tuple, head: int, slopes: Pointer, panels: Panel
         first = _first_query(turn, turns, p.width)
         n, keys = _weigh(q, k, mask, head, first, panels, p)
         call(p.copy, _row(g, head, first, p), g.column, g.row, spare, p.width, p.outputs, n)
-        _multiply(_row(v, head, 0, p), v.row, v.column, spare, slopes, (keys, n, p.outputs), False, p)
+        _multiply(_matrix(v, head, 0, p), _panel(spare, p), _panel(slopes, p), (keys, n, p.outputs), False, p)
         if panels.carefully:
-            hide(Matrix(slopes, p.width, 1), Matrix(panels.hidden, p.width, 1), keys, n, 0.0)
+            hide(_panel(slopes, p), _panel(panels.hidden, p), keys, n, 0.0)
         for j in range(0, n, lanes(weights)):
             count, mean = n - j, splat(weights, 0)
             for at in range(j, keys * p.width, p.width):
+                keep_rolled()
                 mean += load(weights + at, count) * load(slopes + at, count)
             for at in range(j, keys * p.width, p.width):
+                keep_rolled()
                 store(slopes + at, (load(slopes + at, count) - mean) * load(weights + at, count) * p.scale, count)
-        if not _mix(k, slopes, dq, head, first, (p.features, n, keys), panels, p):
+        if not _for_queries(k, slopes, dq, head, first, (n, p.features, keys), panels, p):
             return False
-        _spread(slopes, q, dk, head, first, (keys, p.features, n), panels, p)
-        _spread(weights, g, dv, head, first, (keys, p.outputs, n), panels, p)
+        _for_keys(slopes, q, dk, head, first, (keys, p.features, n), panels, p)
+        _for_keys(weights, g, dv, head, first, (keys, p.outputs, n), panels, p)
     return True
 
 
@@ -219,13 +268,15 @@ def _output(plan: Plan, like: Buffer, columns: int) -> Buffer:
     return plan.output((*like.shape[:-1], columns), like.dtype, (*(axis for axis in like.order if axis != last), last))
 
 
-def _divide(plan: Plan, q: Buffer, v: Buffer) -> tuple[int, int, int]:
+def _divide(plan: Plan, q: Buffer, v: Buffer, causal: bool) -> tuple[int, int, int]:
     """The number of parts, the width of a panel of queries, and into how many splits a head's panels are dealt."""
     (*stack, queries, features), (keys, outputs) = q.shape, v.shape[-2:]
     heads, width, step = max(math.prod(stack), 1), panel_width(q.dtype), lanes_of(q.dtype)
     parts = plan.parts(heads * max(queries, step) * keys * (features + outputs), tuning.PRODUCTS_PER_PART)
     # Narrower panels are a little slower, but give each part a short and a long one of a causal head.
-    if heads < parts and heads * -(-queries // width) < 2 * parts:
+    # They also leave out more of the hidden pairs of a short head.
+    is_short = causal and queries <= tuning.SHORT_HEAD_QUERIES
+    if is_short or (heads < parts and heads * -(-queries // width) < 2 * parts):
         width = 2 * step
     panels = max(-(-queries // width), 1)
 
@@ -255,6 +306,27 @@ def _launch(plan: Plan, body: object, operands: list, division: tuple, scale: fl
     plan.launch(body, parts, stacks, plan.scratch((parts, size), dtype), size, heads)
 
 
+def _masked_score(score: Any, scale: Any, term: Any) -> Any:
+    return score.apply("where", np.where, (term == -np.inf, term, score * scale + term))
+
+
+_MASKED_SCORE = Formula(_masked_score, 3)
+
+
+def _add_stored(plan: Plan, y: Buffer, q: Buffer, k: Buffer, v: Buffer, mask: Buffer | None, scale: float) -> None:
+    """Add to a plan `attention` without causality, as two products and a softmax."""
+    scores, factor = plan.scratch((*q.shape[:-1], k.shape[-2]), q.dtype), plan.table(scale, q.dtype)
+    add_product(plan, scores, q, k.transposed())
+    # In C order, the mask fits a loop however many axes it has.
+    terms = [dense(plan, mask.broadcast(scores.shape))] if mask else []
+    add_formula(plan, _MASKED_SCORE if mask else MULTIPLY, q.dtype, [scores, factor, *terms], [scores])
+    weights = add_softmax(plan, scores, scores.ndim - 1, False, plan.scratch)
+    if mask:
+        add_masked_product(plan, y, weights, v, mask, hides_results=False)
+    else:
+        add_product(plan, y, weights, v)
+
+
 @planner
 def attention(
     plan: Plan, q: Buffer, k: Buffer, v: Buffer, mask: Buffer | None, *, scale: float, causal: bool
@@ -265,7 +337,10 @@ def attention(
     Where the mask is -inf or the key comes later, nothing passes between the two, not even a NaN.
     """
     y = _output(plan, q, v.shape[-1])
-    _launch(plan, attend, [q, k, v, mask, y], _divide(plan, q, v), scale, causal)
+    if q.shape[-2] <= tuning.FEW_QUERIES and not causal and y.size:
+        _add_stored(plan, y, q, k, v, mask, scale)
+    else:
+        _launch(plan, attend, [q, k, rows_adjacent(plan, v), mask, y], _divide(plan, q, v, causal), scale, causal)
     return y
 
 
@@ -275,8 +350,8 @@ def attention_backward(
 ) -> tuple:
     """The gradients of `attention` for q, k and v."""
     dq, dk, dv = (_output(plan, x, x.shape[-1]) for x in (q, k, v))
-    g, q = (x if x.strides[-1] == 1 else dense(plan, x) for x in (g, q))
-    parts, width, splits = _divide(plan, q, v)
+    g, q, k = (rows_adjacent(plan, x) for x in (g, q, k))
+    parts, width, splits = _divide(plan, q, v, causal)
     stack = q.shape[:-2]
 
     def repeated(x: Buffer) -> Buffer:

@@ -83,9 +83,8 @@ def run_steps(part: int, parts: int, first: int, stop: int, p: Loop, operands: t
         for run in range(runs if step else 0):
             h, panels, at = before + top * state_row, weights + run * run_size + left * p.size, run * p.size + left
             target, m, k = from_h + top * gate_row + at, bottom - top, p.size
-            call(
-                p.product, h, state_row, 1, panels, p.width, p.width * k, target, gate_row, m, columns, k, bias + at, 0
-            )
+            matrices = h, state_row, 1, panels, p.width, p.width * k, target, gate_row
+            call(p.product, *matrices, m, columns, k, bias + at, 0, null(p.lengths))
         for i in range(top, bottom):
             ended, own_y = t >= p.lengths[i * p.lengths_stride], y + (t * p.batch + i) * p.size
             for j in range(left, right, lanes(y)):
@@ -125,7 +124,8 @@ def undo_steps(part: int, parts: int, first: int, stop: int, p: Loop, operands: 
             panels = weights + left * gate_row + d * p.width
             dh, m, n = d_state + top * state_row + left, bottom - top, right - left
             k = min(p.depth_block, gate_row - d)
-            call(p.product, rows, gate_row, 1, panels, p.width, p.width * gate_row, dh, state_row, m, n, k, null(gy), 1)
+            matrices = rows, gate_row, 1, panels, p.width, p.width * gate_row, dh, state_row
+            call(p.product, *matrices, m, n, k, null(gy), 1, null(p.lengths))
         for i in range(top, bottom):
             ended, own_gy = t >= p.lengths[i * p.lengths_stride], gy + t * gy_strides[0] + i * gy_strides[1]
             for j in range(left, right, lanes(gy)):

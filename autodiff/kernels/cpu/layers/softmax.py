@@ -6,6 +6,7 @@ Each stage goes through a block of lines before the next begins, so that the lat
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -252,15 +253,20 @@ def _arrange(plan: Plan, x: Buffer, axis: int) -> tuple[tuple[int, ...], Lines, 
     return order, lines, plan.parts(4 * x.size, most=lines.lines)
 
 
-@planner
-def softmax(plan: Plan, x: Buffer, *, axis: int, log: bool) -> Buffer:
-    """Softmax along a non-negative `axis`, or its logarithm. Where every value is -inf, every weight is 0."""
+def add_softmax(plan: Plan, x: Buffer, axis: int, log: bool, allocate: Callable[..., Buffer]) -> Buffer:
+    """Add to a plan `softmax`, into a buffer from `allocate`, which is the plan's `output` or `scratch`."""
     order, lines, parts = _arrange(plan, x, axis)
-    y = plan.output(x.shape, x.dtype, order)
+    y = allocate(x.shape, x.dtype, order)
     if y.size:
         scratch = tuple(plan.scratch((x.size // lines.classes,), x.dtype) for _ in range(2))
         plan.launch(normalize_lines, parts, dense(plan, x, order), y, scratch, lines, log)
     return y
+
+
+@planner
+def softmax(plan: Plan, x: Buffer, *, axis: int, log: bool) -> Buffer:
+    """Softmax along a non-negative `axis`, or its logarithm. Where every value is -inf, every weight is 0."""
+    return add_softmax(plan, x, axis, log, plan.output)
 
 
 @planner

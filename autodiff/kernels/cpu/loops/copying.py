@@ -138,6 +138,11 @@ def channels_adjacent(plan: Plan, images: Buffer) -> Buffer:
     return images if images.strides[1] == 1 else dense(plan, images, channels_last(images.ndim))
 
 
+def rows_adjacent(plan: Plan, matrices: Buffer) -> Buffer:
+    """`matrices` if the elements of each row lie side by side, or else a copy in C order."""
+    return matrices if matrices.strides[-1] == 1 else dense(plan, matrices)
+
+
 def add_zeros(plan: Plan, target: Buffer) -> None:
     """Add to a plan `target[...] = 0`."""
     add_copy(plan, target, plan.table(0, target.dtype))

@@ -9,6 +9,7 @@ import numpy as np
 from autodiff.kernels import buffers, tuning
 from autodiff.kernels.cpu.jit import helper
 from autodiff.kernels.cpu.runtime.plans import Plan
+from autodiff.kernels.cpu.runtime.shares import share
 from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, emitter, for_range
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, at_address, keep_rolled
 from autodiff.kernels.cpu.simd.vectors import prefetch_each
@@ -50,6 +51,17 @@ def want(queue: Pointer, pointer: Pointer, start: int, stop: int) -> None:
         at, first, last = queue[_TAIL], address_of(pointer + start) & -buffers.ALIGNMENT, address_of(pointer + stop)
         queue[at], queue[at + 1], queue[_TAIL] = first, last, at + 2
         queue[_BYTES] += last - first
+
+
+@helper
+def want_matrix(queue: Pointer, pointer: Pointer, m: int, row: int, n: int, column: int, turn: int, turns: int) -> None:
+    """Queue one turn's share of an (m, n) matrix with these strides, in at most max(m, n) ranges."""
+    lines, pitch, run = (m, row, n) if column == 1 else (n, column, m if row == 1 else 0)
+    first, stop = share(lines if run > 0 else 0, turn, turns)
+    joined = max(stop - first, 1) if pitch == run else 1
+    for line in range(first, stop, joined):
+        keep_rolled()
+        want(queue, pointer + line * pitch, 0, joined * run)
 
 
 @helper
