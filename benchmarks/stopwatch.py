@@ -49,8 +49,8 @@ class Stopwatch:
         self.gaps: list[float] = []
         self.left = 0.0
 
-    def drive(self, board: Any, program: ctypes.c_void_p, operands: tuple) -> None:
-        clock, at = time.perf_counter, program.value
+    def drive(self, board: Any, at: int, operands: tuple) -> None:
+        clock = time.perf_counter
         self.gaps.append(clock() - self.left)
         while (header := (ctypes.c_int64 * HEADER).from_address(at))[0]:
             entry, parts, words = _ENTRY(header[0]), header[1], at + 8 * HEADER
@@ -101,7 +101,8 @@ def traces(make: Callable[[], Callable], threads: tuple[int, ...], rounds: int) 
         launch(plan, kernel, *args)
         watch.names[plan.words[at]] = getattr(kernel, "__name__", "generated")
 
-    stand_ins = {"serial": watch.drive, "parallel": watch.drive, "start_workers": lambda threads: None}
+    drive = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object)(watch.drive)
+    stand_ins = {"serial": drive, "parallel": drive, "start_workers": lambda threads: None}
     with mock.patch.multiple(shared_driver(), **stand_ins), mock.patch.object(Plan, "launch", named_launch):
         steps, runs = {count: make() for count in threads}, collections.defaultdict(list)
         for turn, count in itertools.product(range(rounds), threads):

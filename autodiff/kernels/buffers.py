@@ -159,16 +159,25 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None, item
     strides = [0] * len(shape)
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = itemsize
-        itemsize *= max(shape[axis], 1)
+        itemsize *= shape[axis] or 1
     return tuple(strides)
 
 
-@functools.lru_cache(maxsize=4096)
 def physical_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
     """The axes from slowest to fastest. Those of length 1 and broadcast ones keep their place."""
-    moving = [axis for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)) if size > 1 and stride]
-    ranked = iter(sorted(moving, key=lambda axis: -abs(strides[axis])))
-    return tuple(next(ranked) if axis in moving else axis for axis in range(len(shape)))
+    slower = None
+    for axis, stride in enumerate(strides):
+        if stride and shape[axis] > 1:
+            if stride < 0 or (slower is not None and stride > slower):
+                break
+            slower = stride
+    else:
+        return tuple(range(len(shape)))
+    moving = [axis for axis, stride in enumerate(strides) if stride and shape[axis] > 1]
+    order = list(range(len(shape)))
+    for place, axis in enumerate(sorted(moving, key=lambda axis: -abs(strides[axis]))):
+        order[moving[place]] = axis
+    return tuple(order)
 
 
 def extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:

@@ -39,9 +39,9 @@ class Entry:
     dtypes: Collection[np.dtype] = KERNEL_FLOATS
     least: str | None = None
     when: Callable[..., object] | None = None
-    # Once loaded: the function, and the cache of plans if it is one of the CPU's planners.
+    # Once loaded: the function, and if it is one of the CPU's planners, what makes the calls that it has plans for.
     function: Any = field(default=None, init=False)
-    plans: dict | None = field(default=None, init=False)
+    run: Callable[[tuple, dict], Any] | None = field(default=None, init=False)
 
 
 class Kernel:
@@ -73,8 +73,12 @@ class Kernel:
             if entry is None or (entry.least and x.size < _THRESHOLDS[entry.least]):
                 if self.numpy:
                     return quiet().run(self.numpy, *arrays, **options)
-            elif entry.plans and (run := entry.plans.get((entry.function.read_layouts(arrays), *options.items()))):
-                return run(arrays)
+            elif (
+                (run := entry.run)
+                and (entry.when is None or entry.when(*arrays, **options))
+                and (result := run(arrays, options)) is not NotImplemented
+            ):
+                return result
         for array in arrays:
             if (device := getattr(array, "device", "cpu")) != "cpu":
                 break
@@ -82,8 +86,9 @@ class Kernel:
         if entry is not None and (entry.when is None or entry.when(*arrays, **options)):
             if entry.function is None:
                 entry.function = getattr(load(entry.module), self.name)
-                entry.plans = getattr(entry.function, "plans", None)
-            return entry.function(*arrays, **options)
+            result = entry.function(*arrays, **options)
+            entry.run = entry.function.memory.run if hasattr(entry.function, "memory") else None
+            return result
         if self.numpy:
             return quiet().run(self.numpy, *arrays, **options)
         raise TypeError(f"{self.name} has no kernel for {x.dtype}") if device == "cpu" else no_gpu_form(self.name)

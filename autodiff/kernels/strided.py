@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +17,8 @@ ABSOLUTE = -1
 LOOP_RANK = 4
 
 
-@dataclass(frozen=True)
+# It is never changed, but a frozen one would take four times as long to make.
+@dataclass(slots=True, unsafe_hash=True)
 class Buffer:
     """An array in a plan: which operand holds it, from which byte, and its shape and strides in elements."""
 
@@ -46,7 +47,7 @@ class Buffer:
 
     @property
     def byte_strides(self) -> tuple[int, ...]:
-        return tuple(step * self.dtype.itemsize for step in self.strides)
+        return tuple([step * self.dtype.itemsize for step in self.strides])
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -56,7 +57,7 @@ class Buffer:
     def view(self, shape: Sequence[int], strides: Sequence[int] | None = None, start: int = 0) -> "Buffer":
         """The same memory from element `start` on, with another shape and strides (default: C order)."""
         strides = buffers.dense_strides(shape) if strides is None else tuple(strides)
-        return replace(self, offset=self.offset + start * self.dtype.itemsize, shape=tuple(shape), strides=strides)
+        return Buffer(self.slot, self.offset + start * self.dtype.itemsize, tuple(shape), strides, self.dtype)
 
     def box(self, ranges: Sequence[range]) -> "Buffer":
         """The given positions along the last axes."""
@@ -83,15 +84,22 @@ class Buffer:
         return self.permute(*range(self.ndim - 2), self.ndim - 1, self.ndim - 2)
 
     def broadcast(self, shape: Sequence[int]) -> "Buffer":
-        if any(size not in (1, wanted) for size, wanted in zip(self.shape[::-1], shape[::-1], strict=False)):
-            raise ValueError(f"a kernel cannot broadcast shape {self.shape} to {tuple(shape)}")
-        strides = [stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
-        return self.view(shape, [0] * (len(shape) - self.ndim) + strides)
+        missing = len(shape) - len(self.shape)
+        strides = [0] * missing
+        for axis, size in enumerate(self.shape):
+            if size != 1 and axis + missing >= 0 and size != shape[axis + missing]:
+                raise ValueError(f"a kernel cannot broadcast shape {self.shape} to {tuple(shape)}")
+            strides.append(self.strides[axis] if size != 1 else 0)
+        return Buffer(self.slot, self.offset, tuple(shape), tuple(strides), self.dtype)
 
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
         """Whether it lies without gaps in `order` (default: C order)."""
-        wanted = buffers.dense_strides(self.shape, order)
-        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True))
+        wanted = 1
+        for axis in reversed(range(len(self.shape)) if order is None else order):
+            if (size := self.shape[axis]) != 1 and self.strides[axis] != wanted:
+                return False
+            wanted *= size or 1
+        return True
 
     def is_like(self, other: "Buffer") -> bool:
         """Whether the two have one shape and dtype, and lie without gaps in one order."""
@@ -100,7 +108,7 @@ class Buffer:
 
 def merge_axes(operands: Sequence[Buffer], order: Sequence[int]) -> list[Buffer]:
     """Same-shaped buffers with their axes in `order`, and joined wherever every buffer's strides allow."""
-    if len({operand.shape for operand in operands}) > 1:
+    if any(operand.shape != operands[0].shape for operand in operands):
         raise ValueError(f"a kernel needs arrays of one shape, got {[operand.shape for operand in operands]}")
     shape: list[int] = []
     strides: list[list[int]] = []
@@ -116,9 +124,21 @@ def merge_axes(operands: Sequence[Buffer], order: Sequence[int]) -> list[Buffer]
     return [operand.view(shape, [steps[i] for steps in strides]) for i, operand in enumerate(operands)]
 
 
+def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
+    """NumPy's function of this name, for sizes that may be symbolic."""
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size != 1 and size != result[axis]:
+                raise ValueError(f"a kernel cannot broadcast the shapes {shapes} together")
+    return tuple(result)
+
+
 def leading_order(operands: Sequence[Buffer]) -> tuple[int, ...]:
     """The physical order of the fullest of some broadcast buffers. Among equals, one not in C order leads."""
-    return max(operands, key=lambda x: (np.count_nonzero(x.strides), not x.is_dense())).order
+    return max(operands, key=lambda x: (sum(map(bool, x.strides)), not x.is_dense())).order
 
 
 def reduced_shape(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
@@ -134,7 +154,8 @@ def padded_shape(x: Buffer, widths: Sequence[tuple[int, int]]) -> tuple[int, ...
 
 def describe(slot: int, array: Any, offset: int = 0) -> Buffer:
     """The buffer for something that has a shape, a dtype and strides in bytes."""
-    return Buffer(slot, offset, array.shape, tuple(step // array.dtype.itemsize for step in array.strides), array.dtype)
+    dtype = array.dtype
+    return Buffer(slot, offset, array.shape, tuple([step // dtype.itemsize for step in array.strides]), dtype)
 
 
 def array_at(operand: Any, buffer: Buffer, strides: tuple[int, ...]) -> Any:

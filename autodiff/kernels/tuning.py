@@ -65,6 +65,9 @@ POOL_MOST_SLACK = 2
 POOL_MOST_SPARE_BYTES = 256 << 20
 KEPT_SCRATCH_BYTES = 8 << 20
 PLANS_PER_KERNEL = 512
+# Calls that differ only in sizes get so many plans of their own, and then at most so many traces, which cost more.
+PLANS_BEFORE_TRACING = 3
+TRACES_PER_CLASS = 512
 
 # With fewer rows than this, packing the right operand costs more than it saves.
 PACKING_ROWS = 48

@@ -20,13 +20,13 @@ class Guards:
     def __init__(self):
         self.blocks = []
 
-    def allocator(self, shape, dtype, strides):
-        def allocate():
-            block = np.full(math.prod(shape) * dtype.itemsize + 2 * GUARD_BYTES, JUNK, np.uint8)
-            self.blocks.append(block)
-            return np.ndarray(shape, dtype, block, GUARD_BYTES, strides)
+    def take(self, nbytes):
+        block = np.full(nbytes + 2 * GUARD_BYTES, JUNK, np.uint8)
+        self.blocks.append(block)
+        return block[GUARD_BYTES:-GUARD_BYTES]
 
-        return allocate
+    def allocator(self, shape, dtype, strides):
+        return lambda: np.ndarray(shape, dtype, self.take(math.prod(shape) * dtype.itemsize), 0, strides)
 
     def __call__(self, values, order=None):
         """A guarded copy of an input, with its axes laid out in `order`."""
@@ -44,6 +44,8 @@ def guarded(monkeypatch):
     """Outputs and scratch space start as NaN, between guards; work is split three ways however small it is."""
     guards, threads = Guards(), cores.get_num_threads()
     monkeypatch.setattr(buffers, "allocator", guards.allocator)
+    monkeypatch.setattr(buffers.pool, "take", guards.take)
+    monkeypatch.setattr(tuning, "POOLED_BYTES", 1)
     monkeypatch.setattr(buffers, "_allocator", buffers._allocator.__wrapped__)
     monkeypatch.setattr(plans.Plan, "scratch", plans.Plan.output)
     monkeypatch.setattr(plans.Plan, "parts", lambda plan, work, per_part=0, most=3: max(1, min(plan.threads, most)))

@@ -5,10 +5,9 @@ import time
 import numpy as np
 
 from autodiff.kernels import cores
-from autodiff.kernels.cpu.runtime import Plan, kernel
+from autodiff.kernels.cpu.runtime import kernel, planner
 from autodiff.kernels.cpu.runtime.driver import _add, _offer_core, _peek
 from autodiff.kernels.cpu.simd.pointers import c_function
-from autodiff.kernels.strided import describe
 
 _thread_id = c_function("PyThread_get_thread_ident", "int32")
 WIDTH, PRIME = 200, 1_000_003
@@ -27,6 +26,13 @@ def probe(part, parts, before, sums, runners, begun, first_waiting, stop_waiting
     runners[part] = _thread_id()
 
 
+@planner
+def chain(plan, *rows, launches, waiting):
+    for n, parts in enumerate(launches, 1):
+        plan.launch(probe, parts, rows[3 * n - 3], *rows[3 * n : 3 * n + 3], *waiting)
+    return ()
+
+
 def check(threads, launches, waiting=(0, 0), seconds=0):
     """Run launches of so many parts each, and check that every part ran once, after the whole launch before it.
 
@@ -34,17 +40,13 @@ def check(threads, launches, waiting=(0, 0), seconds=0):
     """
     cores.set_num_threads(threads)
     rows = np.zeros((len(launches) + 1, 3, WIDTH), np.int64)
-    plan, wanted = Plan(rows.size // WIDTH), np.zeros_like(rows[:, 0])
-    arrays = tuple(rows.reshape(-1, WIDTH))
-    buffers = [describe(slot, array) for slot, array in enumerate(arrays, 1)]
+    wanted, runners = np.zeros_like(rows[:, 0]), set()
     for n, parts in enumerate(launches, 1):
-        plan.launch(probe, parts, buffers[3 * n - 3], *buffers[3 * n : 3 * n + 3], *waiting)
         wanted[n, :parts] = (wanted[n - 1].sum() + np.arange(parts) + 1) % PRIME
-    run, runners = plan.finish(buffers[0]), set()
     end = time.monotonic() + seconds
     while not runners or time.monotonic() < end:
         rows[:] = 0
-        run(arrays)
+        chain(*rows.reshape(-1, WIDTH), launches=tuple(launches), waiting=tuple(waiting))
         assert np.array_equal(rows[:, 0], wanted) and rows[1:, 2, 0].tolist() == list(launches)
         runners.update(rows[:, 1, : max(launches)].ravel().tolist())
     return len(runners - {0})

@@ -68,7 +68,7 @@ def test_a_planned_call_goes_straight_to_its_plan():
         kernels.reduce_max(x, axes=(0,))
     finally:
         sys.setprofile(None)
-    assert called[:2] == ["call", "run"]
+    assert called[:2] == ["call", "take"]
 
 
 def test_small_work_loads_no_back_end():

@@ -1,7 +1,6 @@
 """However many parts a plan has, and in whatever order they run, the results are right."""
 
 import ctypes
-import types
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from autodiff.kernels.cpu.conv import convolution
 from autodiff.kernels.cpu.gemm import matmul
 from autodiff.kernels.cpu.layers import attention
 from autodiff.kernels.cpu.runtime import Buffer, plans
-from autodiff.kernels.cpu.runtime.driver import HEADER
+from autodiff.kernels.cpu.runtime.driver import HEADER, shared_driver
 from autodiff.kernels.reference import attention as plain_attention
 from autodiff.kernels.reference import convolution as plain_convolution
 from autodiff.kernels.reference import matmul as plain_matmul
@@ -38,8 +37,8 @@ def compare(request, guarded, close, monkeypatch, rng):
     Any work is divided among all threads, and launches are free, so small operands are shared as large ones would be.
     """
 
-    def shuffled(board, program, operands):
-        at = program.value
+    @ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object)
+    def shuffled(board, at, operands):
         while (header := (ctypes.c_int64 * HEADER).from_address(at))[0]:
             for part in rng.permutation(header[1]).tolist():
                 ENTRY(header[0])(at + 8 * HEADER, operands, part, header[1])
@@ -55,8 +54,8 @@ def compare(request, guarded, close, monkeypatch, rng):
         return got
 
     threads = request.param
-    driver = types.SimpleNamespace(serial=shuffled, parallel=shuffled, board=None, workers=range(threads))
-    monkeypatch.setattr(plans, "shared_driver", lambda: driver)
+    monkeypatch.setattr(shared_driver(), "serial", shuffled)
+    monkeypatch.setattr(shared_driver(), "start_workers", lambda threads: None)
     monkeypatch.setattr(plans.Plan, "parts", lambda plan, work, per_part=0, most=threads: max(1, min(threads, most)))
     monkeypatch.setattr(tuning, "BARRIER_COST", 0)
     cores.set_num_threads(threads)

@@ -20,6 +20,7 @@ _TAKE, _ADD_AT = Kernel("take", *_LOOKUPS), Kernel("add_at", *_LOOKUPS)
 _ADDED_AT, _WRITTEN_AT = Kernel("added_at", *_LOOKUPS, lead=1), Kernel("written_at", *_LOOKUPS)
 _WRITTEN_AT_BACKWARD, _EXTREME_AT = Kernel("written_at_backward", *_LOOKUPS), Kernel("extreme_at", *_LOOKUPS)
 _LOCATE = Kernel("locate", None, Entry("cpu.loops.indexing", [int64]))
+_ZERO = np.zeros(1)
 
 
 @functools.lru_cache(maxsize=256)
@@ -83,7 +84,11 @@ def add_at(target: Array, values: Array, index: Array, how: Lookup) -> None:
 def added_at(base: Array | None, values: Array, index: Array, shape: tuple[int, ...], how: Lookup) -> Array:
     """A copy of `base` after `add_at`, for any index; or, if `base` is None, zeros of `shape`, for a checked one."""
     if _suits(_ADDED_AT, math.prod(shape), values, index, base):
-        total, misses = _ADDED_AT.call(base, values, index, shape=shape, how=how)
+        start, option = base, shape
+        if type(values) is np.ndarray and type(index) is np.ndarray and type(base) in ON_HOST:
+            # As an array's, the sizes may change without a new plan.
+            start, option = np.ndarray(shape, values.dtype, _ZERO, 0, (0,) * len(shape)) if base is None else base, ()
+        total, misses = _ADDED_AT.call(start, values, index, shape=option, how=how)
         if base is not None:
             _report(misses, index, shape[how.dim], how)
         return total

@@ -1,10 +1,8 @@
 """Matrix products and dense layers, on the matrix tile."""
 
-import functools
+import itertools
 import math
 from typing import NamedTuple
-
-import numpy as np
 
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu import blocking
@@ -17,6 +15,7 @@ from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, 
 from autodiff.kernels.cpu.runtime.prefetch import clear, queues, want_matrix
 from autodiff.kernels.cpu.simd import lanes, lanes_of
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, call, null
+from autodiff.kernels.strided import broadcast_shapes
 
 
 class Right(NamedTuple):
@@ -154,7 +153,6 @@ def packed_panels(plan: Plan, matrices: Buffer, width: int, depth_axes: int = 1)
     return packed
 
 
-@functools.lru_cache(tuning.PLANS_PER_KERNEL)
 def _best_strip(matrices: int, height: int, vectors: int, parts: int, step: int) -> int:
     """The width of a strip, for matrices of `height` tiles by so many vectors of `step` columns."""
     area = matrices * height * vectors / parts
@@ -168,8 +166,9 @@ def _best_strip(matrices: int, height: int, vectors: int, parts: int, step: int)
         rows, columns = tiles * TILE_ROWS, strip * step
         return rows * columns * slowness + tuning.PACKING_COST * crossed * columns + tuning.PASSING_COST * rows
 
-    widths = {-(-vectors // (count * unit)) * unit for count in range(2, parts + 1) for unit in (1, PANEL_VECTORS)}
-    return min([vectors, *sorted(strip for strip in widths if strip < vectors)], key=cost)
+    widths = [-(-vectors // (count * unit)) * unit for count in range(2, parts + 1) for unit in (1, PANEL_VECTORS)]
+    narrower = [strip for strip, _ in itertools.groupby(sorted(widths)) if strip < vectors]
+    return min([vectors, *narrower], key=cost) if narrower else vectors
 
 
 def _fetches(c: Buffer, a: Buffer, b: Buffer, pack_a: bool, pack_b: bool) -> tuple[bool, bool, bool]:
@@ -241,7 +240,7 @@ def add_product(
 @planner
 def matmul(plan: Plan, a: Buffer, b: Buffer) -> Buffer:
     """(..., m, k) @ (..., k, n), with the leading axes broadcast."""
-    c = plan.output((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype)
+    c = plan.output((*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype)
     if c.shape[-1] == 1 and a.strides[-2] == 1:
         add_product(plan, c.transposed(), b.transposed(), a.transposed())
     else:

@@ -44,6 +44,7 @@ def kernel(function: Callable) -> Any:
     return helper(function)
 
 
+@functools.cache
 def routine(function: Callable, *parameters: Any, constants: tuple = (), gives_int: bool = False) -> int:
     """The address of a kernel function, for `call`: compiled once, however many kernels use it.
 

@@ -8,6 +8,7 @@ then computes the activation's input again, bit for bit.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,7 @@ from autodiff.kernels.cpu.runtime import Buffer, Plan, planner
 from autodiff.kernels.cpu.simd import lanes_of
 from autodiff.kernels.cpu.simd.vector_math import lanewise_formula
 from autodiff.kernels.formula import IDENTITY, Activation, Formula
+from autodiff.kernels.sizes import cheapest, gcd
 
 
 def _on_line(x: Any, center: Any, slope: Any, offset: Any, *skip: Any) -> Any:
@@ -50,7 +52,11 @@ def _gradients(activation: Activation) -> tuple[Formula, Formula]:
 
 def parameter(plan: Plan, values: Buffer | None, default: float, size: int, dtype: np.dtype) -> Buffer:
     """A weight or bias in C order, or `size` times `default` in its absence."""
-    return dense(plan, values) if values else plan.table(np.full(size, default), dtype)
+    if values:
+        return dense(plan, values)
+    # A table with room to spare serves many sizes.
+    room = next(4**power for power in itertools.count(3) if size <= 4**power)
+    return plan.table(np.full(room, default), dtype).view((size,))
 
 
 def zeroed(plan: Plan, *outputs: Buffer | None) -> tuple:
@@ -67,15 +73,16 @@ def _order(x: Buffer) -> tuple[int, ...]:
 
 
 def _pixel_grid(samples: int, pixels: int, channels: int, group_size: int, parts: int, step: int) -> Grid:
-    down = 1 if samples >= 8 * parts else min(pixels, parts // math.gcd(parts, samples))
+    down = 1 if samples >= 8 * parts else min(pixels, parts // gcd(parts, samples))
 
     def cost(together: int) -> float:
         # In vectors: those of each row, a few more to start the row, and the scalar work on the tables.
         width = together * channels
         return pixels / together * (-(-width // step) + 2 + (width % step > 0)) + 4 * width * down
 
-    most = min(pixels // down, tuning.MOST_PIXELS_IN_ROW)
-    together = min((n for n in range(1, most + 1) if pixels % n == 0), key=cost)
+    most, alone = pixels // down, cost(1)
+    # Those that leave a rest, or too few rows, are priced out.
+    together = cheapest(range(1, tuning.MOST_PIXELS_IN_ROW + 1), lambda n: cost(n) + alone * (pixels % n + (n > most)))
     rows, width = pixels // together, together * channels
     piece_rows, padded = -(-rows // down), -(-width // step) * step
     return Grid(samples, rows, width, padded, -(-rows // piece_rows), piece_rows, channels, group_size)

@@ -7,6 +7,7 @@ Whatever is kept for each step lies as (groups, steps, samples of a group, ...).
 in the loop and in the large products, so its gates never move between the caches of different cores.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from autodiff.kernels.cpu.loops.reductions import add_sum
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
 from autodiff.kernels.cpu.simd import lanes, load, load_each, prefetch_each, splat, store, store_each
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, call, null
+from autodiff.kernels.sizes import gcd
 from autodiff.kernels.tuning import GROUP_GAP
 
 # How many gates each kind has, and how many vectors make its state.
@@ -182,7 +184,7 @@ def _share_work(plan: Plan, x: Buffer, w_hh: Buffer, groups: int | None) -> tupl
         return 1, down * by_units, by_units
     if groups is None:
         # Each group sums weight gradients of its own, which must not outweigh its gates.
-        groups = math.gcd(batch, by_samples)
+        groups = gcd(batch, by_samples)
         groups = groups if steps * batch >= groups * (features + size) else 1
     return groups, -(-by_samples // groups) * groups, 1
 
@@ -203,9 +205,8 @@ def _describe_loop(
 
 def _add_loop(plan: Plan, steps_kernel: object, p: Loop, *args: tuple) -> None:
     """A step needs every unit of the one before, so parts that share out the units meet after each."""
-    stride = 1 if p.across > 1 else p.steps
-    for first in range(0, p.steps, stride):
-        plan.launch(steps_kernel, p.parts, first, first + stride, p, *args)
+    for first, stop in itertools.pairwise(range(p.steps + 1) if p.across > 1 else (0, p.steps)):
+        plan.launch(steps_kernel, p.parts, first, stop, p, *args)
 
 
 def _zeros(plan: Plan, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, Variable, 
 from autodiff.kernels.cpu.simd.vector_math import ATOMS, CONVERSIONS, SINGLE_PRECISION_ONLY, lanewise_formula
 from autodiff.kernels.cpu.simd.vectors import map_vectors
 from autodiff.kernels.formula import COPY, MULTIPLY, Formula, Symbol
-from autodiff.kernels.strided import LOOP_RANK, Buffer, leading_order, merge_axes
+from autodiff.kernels.strided import LOOP_RANK, Buffer, broadcast_shapes, leading_order, merge_axes
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
 
@@ -97,35 +97,47 @@ def _loop(moving: tuple[bool, ...], streams: tuple[int, ...]) -> Callable:
     return generated
 
 
+@functools.lru_cache(tuning.PLANS_PER_KERNEL)
+def _native_dtypes(formula: Formula) -> Collection[np.dtype]:
+    """The dtypes in which a loop can compute a formula."""
+    if not formula.atoms.keys() <= ATOMS.keys() or not all(isinstance(result, Symbol) for result in formula.results):
+        return ()
+    if formula.atoms.keys() & SINGLE_PRECISION_ONLY:
+        return {np.dtype(np.float32)}
+    # Integers take sums, products and comparisons only: a formula's & and | give truth values.
+    suits_integers = formula.atoms.keys() <= {"where"} and not re.search(r"[./&|~]|abs|float", formula.source)
+    return {*KERNEL_FLOATS, _INT64} if suits_integers else KERNEL_FLOATS
+
+
 def _vector_type(formula: Formula, operands: Sequence[Buffer]) -> np.dtype | None:
     """The dtype to compute in, or None if this is work for NumPy."""
     dtypes = {operand.dtype for operand in operands} - {_BOOL}
-    supported = formula.atoms.keys() <= ATOMS.keys() and all(isinstance(result, Symbol) for result in formula.results)
-    # Integers take sums, products and comparisons only: a formula's & and | give truth values.
-    suits_integers = formula.atoms.keys() <= {"where"} and not re.search(r"[./&|~]|abs|float", formula.source)
-    known = {*KERNEL_FLOATS, _INT64} if suits_integers else set(KERNEL_FLOATS)
-    if formula.atoms.keys() & SINGLE_PRECISION_ONLY:
-        known = {np.dtype(np.float32)}
-    return dtypes.pop() if supported and len(dtypes) == 1 and dtypes <= known else None
+    return dtypes.pop() if len(dtypes) == 1 and dtypes.issubset(_native_dtypes(formula)) else None
 
 
-def _with_longer_rows(plan: Plan, operands: list[Buffer], step: int) -> list[Buffer]:
-    """Short rows side by side, so that they fill vectors of `step`. A row that is broadcast is repeated in scratch."""
+def _with_longer_rows(plan: Plan, operands: list[Buffer], step: int) -> list[list[Buffer]]:
+    """The operands of one loop; or, if rows are short, of one that has them side by side, and of one for the rest.
+
+    Rows side by side fill vectors of `step`. A row that is broadcast is repeated in scratch.
+    """
     if operands[0].ndim != 2:
-        return operands
+        return [operands]
     rows, width = operands[0].shape
-    together = max(n for n in range(1, max(tuning.JOINED_ROW_VECTORS * step // width, 1) + 1) if rows % n == 0)
-    joinable = all(
+    if width >= step or rows * width < tuning.NATIVE_ELEMENTS:
+        return [operands]
+    if not all(
         x.strides in ((width, 1), (0, 0)) or (x.strides == (0, 1) and x.dtype in KERNEL_FLOATS) for x in operands
-    )
-    if width >= step or together == 1 or rows * width < tuning.NATIVE_ELEMENTS or not joinable:
-        return operands
-
-    def joined(x: Buffer) -> Buffer:
-        first = dense(plan, x.view((together, width), x.strides)) if x.strides == (0, 1) else x
-        return first.view((rows // together, together * width), (x.strides[0] * together, x.strides[1]))
-
-    return list(map(joined, operands))
+    ):
+        return [operands]
+    together = tuning.JOINED_ROW_VECTORS // width * step
+    firsts = [dense(plan, x.view((together, width), x.strides)) if x.strides == (0, 1) else x for x in operands]
+    steps = [(x.strides[0] * together, x.strides[1]) for x in operands]
+    whole, rest = rows // together, rows % together
+    loops = [
+        [x.view(shape, along, start * along[0]) for x, along in zip(firsts, steps, strict=True)]
+        for shape, start in (((whole, together * width), 0), ((1, rest * width), whole))
+    ]
+    return [loop for loop in loops if loop[0].size]
 
 
 def add_formula(plan: Plan, formula: Formula, dtype: np.dtype, inputs: list[Buffer], outputs: list[Buffer]) -> bool:
@@ -153,19 +165,20 @@ def add_formula(plan: Plan, formula: Formula, dtype: np.dtype, inputs: list[Buff
     if outputs[0].size == 1:
         plan.launch(_one_element(len(inputs)), 1, function, model, tuple(operands))
         return True
-    operands = _with_longer_rows(plan, operands, lanes_of(dtype))
-    strides = plan.table([((0,) * extra + operand.strides)[:-1] for operand in operands])
-    streams = {operand: n for n, operand in enumerate(operands) if all(operand.strides)}
-    loop = _loop(tuple([bool(operand.strides[-1]) for operand in operands[: len(inputs)]]), tuple(streams.values()))
-    parts = plan.parts(outputs[0].size * (1 + len(formula.atoms.keys() - CONVERSIONS)))
-    plan.launch(loop, parts, function, model, (1,) * extra + operands[0].shape, tuple(operands), strides)
+    effort = 1 + len(formula.atoms.keys() - CONVERSIONS)
+    for views in _with_longer_rows(plan, operands, lanes_of(dtype)):
+        strides = plan.table([((0,) * extra + x.strides)[:-1] for x in views])
+        streams = tuple([n for n, x in enumerate(views) if all(x.strides) and x not in views[n + 1 :]])
+        loop = _loop(tuple([bool(x.strides[-1]) for x in views[: len(inputs)]]), streams)
+        parts, shape = plan.parts(views[0].size * effort), (1,) * extra + views[0].shape
+        plan.launch(loop, parts, function, model, shape, tuple(views), strides)
     return True
 
 
 @planner
 def evaluate(plan: Plan, *inputs: Buffer, formula: Formula) -> Buffer | None:
     """`formula` of arrays that broadcast together, laid out as the largest is. None if it is work for NumPy."""
-    dtype, shape = _vector_type(formula, inputs), np.broadcast_shapes(*(operand.shape for operand in inputs))
+    dtype, shape = _vector_type(formula, inputs), broadcast_shapes(*(operand.shape for operand in inputs))
     if dtype is None:
         return None
     order = leading_order([operand.broadcast(shape) for operand in inputs])

@@ -154,7 +154,7 @@ def add_at(plan: Plan, target: Buffer, values: Buffer, index: Buffer, *, how: Lo
 @planner
 def added_at(plan: Plan, base: Buffer | None, values: Buffer, index: Buffer, *, shape: tuple, how: Lookup) -> tuple:
     """A copy of `base` (None: zeros) after `add_at`, and the counts of indices out of range."""
-    total = _fresh(plan, base, shape, values.dtype)
+    total = _fresh(plan, base, base.shape if base else shape, values.dtype)
     return total, _add_pairing(plan, total, dense(plan, values), index, how, ADD)
 
 

@@ -15,6 +15,7 @@ from autodiff.kernels.cpu import simd
 from autodiff.kernels.cpu.loops.copying import add_copy, dense
 from autodiff.kernels.cpu.runtime import Plan, helper, kernel, planner, share
 from autodiff.kernels.cpu.simd import Pointer, Vector, lanes, lanewise, load, splat, store, total, where, widen
+from autodiff.kernels.sizes import gcd
 from autodiff.kernels.strided import Buffer, merge_axes, reduced_shape
 from autodiff.kernels.tuning import STRIP_COLUMNS, STRIP_ROWS
 
@@ -36,7 +37,7 @@ class Stack(NamedTuple):
 def rows_side_by_side(width: int, dtype: np.dtype) -> int:
     """How many rows of `width` to read as one, so that they fill several whole vectors."""
     step = simd.lanes_of(dtype)
-    whole = 1 if width >= 8 * step else step // math.gcd(width, step)
+    whole = 1 if width >= 8 * step else step // gcd(width, step)
     return whole * -(-4 * step // (whole * width))
 
 
@@ -116,7 +117,7 @@ def _reduce(plan: Plan, target: Buffer, source: Buffer, sign: float) -> None:
     axis = max(reduced, key=source.shape.__getitem__)
     before, rows, after = source.shape[:axis], source.shape[axis], source.shape[axis + 1 :]
     count, columns, parts = math.prod(before), math.prod(after), plan.parts(source.size)
-    pieces = 1 if count >= 8 * parts else parts // math.gcd(parts, count)
+    pieces = 1 if count >= 8 * parts else parts // gcd(parts, count)
     together = rows_side_by_side(columns, source.dtype)
     # Both devices leave more to reduce, so they pay only on long runs.
     together = together if rows >= STRIP_ROWS * together * pieces else 1

@@ -37,7 +37,7 @@ _ROW = 48
 # The launch under way. Parts are numbered on from launch to launch, so a late thread cannot claim one twice.
 _START, _END, _SHARES, _LAUNCH, _OPERANDS, _CLOSED = range(6)
 # Whether a caller has the pool, and how many threads it may use.
-_BUSY, _THREADS = 16, 17
+_BUSY, THREADS = 16, 17
 # A thread's row. `_CLAIMED` is the number after the last part that was claimed from its share.
 # `_FINISHED` is 0 between launches. Whoever claims the share's first part subtracts the number of its parts and of the
 # thread's children, and each of those adds 1 as it finishes. Whoever brings it back to 0 adds 1 to the parent's.
@@ -158,7 +158,7 @@ def serve(board: Pointer, thread: int) -> None:
 def drive(board: Pointer, launch: Pointer, operands: int) -> None:
     """Run launches until a null address. A caller that finds the pool busy runs every part itself."""
     root, owns_pool = board + _ROW, _change(board + _BUSY, 0, 1)
-    threads = _peek(board + _THREADS) if owns_pool else 1
+    threads = _peek(board + THREADS) if owns_pool else 1
     while launch[0]:
         parts = launch[1]
         shares = min(parts, threads)
@@ -215,7 +215,7 @@ class Driver:
         self.workers: list[threading.Thread] = []
 
     def _count_threads(self) -> None:
-        self.rows[0, _THREADS] = min(len(self.workers) + 1, cores.get_num_threads())
+        self.rows[0, THREADS] = min(len(self.workers) + 1, cores.get_num_threads())
 
     def start_workers(self, threads: int) -> None:
         """Have at least `threads` threads, the caller included. Where no more can start, fewer do the same parts."""
@@ -249,5 +249,7 @@ _only_driver = functools.cache(Driver)
 
 def shared_driver() -> Driver:
     """The process's one driver, however many threads ask first."""
+    if _only_driver.cache_info().currsize:
+        return _only_driver()
     with cores.undisturbed():
         return _only_driver()

@@ -1,69 +1,90 @@
-"""The layouts of some arrays as one key. Asking from Python costs more than a small kernel does.
-
-The fields read here are NumPy's and CPython's ABI.
-"""
+"""A call's layouts and options as one key. Asking from Python costs more than a small kernel does."""
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from autodiff.kernels.cpu.jit import kernel, routine
-from autodiff.kernels.cpu.simd.pointers import at_address, c_function
+from autodiff.kernels.cpu.runtime.objects import (
+    DTYPE,
+    DTYPE_CODE,
+    LENGTH,
+    SHAPE,
+    STRIDES,
+    TYPE,
+    contents,
+    dict_size,
+    drop,
+    fields,
+    items,
+    keep,
+    new_bytes,
+    new_tuple,
+    rank_of,
+)
+from autodiff.kernels.cpu.simd.pointers import address_of, at_address, c_function
 
-_OBJECT_HEADER, _TUPLE_HEADER, _BYTES_HEADER = object.__basicsize__, tuple.__basicsize__, bytes.__basicsize__ - 1
-# In words from the end of an object's header. One word of a dtype holds its kind, byte order and number.
-_TYPE, _LENGTH = -1, 0
-_RANK, _SHAPE, _STRIDES, _DTYPE = 1, 2, 3, 5
-_DTYPE_CODE = 1
-
-_new_bytes = c_function("PyBytes_FromStringAndSize", "int64", "int64", "int64")
+_dict_next = c_function("PyDict_Next", "int32", "int64", "int64", "int64", "int64")
 
 
 @kernel
-def read_layouts(array_type: int, operands: int) -> int:
-    """New bytes with the type of each item of a tuple and, for an array, its dtype, rank, shape and strides."""
-    items = at_address(operands + _TUPLE_HEADER, np.int64)
-    count = at_address(operands + _OBJECT_HEADER, np.int64)[_LENGTH]
-    length = count
+def read_key(array_type: int, operands: int, options: int, with_sizes: int) -> int:
+    """A new tuple of the operands' layouts, as bytes, and then each option's name and value.
+
+    The bytes have the type of each operand and, for an array, its dtype, its rank and, `with_sizes`, shape and strides.
+    """
+    count = length = fields(operands)[LENGTH]
     for i in range(count):
-        fields = at_address(items[i] + _OBJECT_HEADER, np.int64)
-        if fields[_TYPE] == array_type:
-            length += 2 + 2 * at_address(items[i] + _OBJECT_HEADER + 8 * _RANK, np.int32)[0]
-    key = _new_bytes(0, 8 * length)
-    words = at_address(key + _BYTES_HEADER, np.int64)
-    for i in range(count if key else 0):
-        fields = at_address(items[i] + _OBJECT_HEADER, np.int64)
-        words[0] = fields[_TYPE]
+        operand = items(operands)[i]
+        if fields(operand)[TYPE] == array_type:
+            length += 2 + 2 * with_sizes * rank_of(operand)
+    layouts, pairs = new_bytes(0, 8 * length), dict_size(options)
+    key = new_tuple(1 + 2 * pairs) if layouts else 0
+    if not key:
+        drop(layouts)
+        return key
+    # The first item meanwhile holds the place that the loop has reached in the dictionary.
+    first = address_of(items(key))
+    for i in range(1, 2 * pairs, 2):
+        _dict_next(options, first, first + 8 * i, first + 8 * i + 8)
+        keep(items(key)[i])
+        keep(items(key)[i + 1])
+    items(key)[0], words = layouts, contents(layouts)
+    for i in range(count):
+        operand = items(operands)[i]
+        array = fields(operand)
+        words[0] = array[TYPE]
         words += 1
-        if fields[_TYPE] == array_type:
-            rank = at_address(items[i] + _OBJECT_HEADER + 8 * _RANK, np.int32)[0]
-            words[0], words[1] = at_address(fields[_DTYPE] + _OBJECT_HEADER, np.int64)[_DTYPE_CODE], rank
-            for axis in range(rank):
-                words[2 + axis] = at_address(fields[_SHAPE], np.int64)[axis]
-                words[2 + rank + axis] = at_address(fields[_STRIDES], np.int64)[axis]
-            words += 2 + 2 * rank
+        if array[TYPE] == array_type:
+            words[0], words[1] = fields(array[DTYPE])[DTYPE_CODE], rank_of(operand)
+            axes = with_sizes * words[1]
+            for axis in range(axes):
+                words[2 + 2 * axis] = at_address(array[SHAPE], np.int64)[axis]
+                words[3 + 2 * axis] = at_address(array[STRIDES], np.int64)[axis]
+            words += 2 + 2 * axes
     return key
 
 
-class _MethodDefinition(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("address", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
+def first_sizes(operands: tuple) -> Iterator[int]:
+    """For each operand, the word of a key's layouts at which its pairs of a size and a stride start."""
+    at = 0
+    for x in operands:
+        yield at + 3
+        at += 3 + 2 * x.ndim if type(x) is np.ndarray else 1
 
 
-_TAKES_ONE_ARGUMENT = 8
+def key_routine() -> int:
+    """The address of `read_key`."""
+    return routine(read_key, int, int, int, int, gives_int=True)
 
 
 @functools.cache
-def layout_reader() -> Callable[[tuple], bytes]:
-    """`read_layouts` of a tuple, as a built-in function: a call through ctypes takes ten times as long."""
-    address = routine(read_layouts, int, int, gives_int=True)
-    definition = _MethodDefinition(b"read_layouts", address, _TAKES_ONE_ARGUMENT)
-    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)
-    # As the function's `__module__`, the definition lives as long as the function does.
-    return prototype(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.byref(definition), np.ndarray, definition)
+def _key_reader() -> Callable:
+    return ctypes.PYFUNCTYPE(*[ctypes.py_object] * 4, ctypes.c_int64)(key_routine())
+
+
+def key_of(operands: tuple, options: dict, with_sizes: bool = True) -> tuple:
+    """`read_key`, for Python."""
+    return _key_reader()(np.ndarray, operands, options, with_sizes)

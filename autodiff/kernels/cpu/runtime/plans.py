@@ -7,45 +7,44 @@ and scratch space, and adds launches. `planner` turns it into a function of arra
 import ctypes
 import functools
 import struct
-import threading
-from collections.abc import Callable, Sequence
-from operator import call, itemgetter
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 
 from autodiff.kernels import buffers, cores, tuning
 from autodiff.kernels.cpu.jit import launcher
+from autodiff.kernels.cpu.runtime.calls import SHEET_HEADER
 from autodiff.kernels.cpu.runtime.driver import HEADER, shared_driver
-from autodiff.kernels.cpu.runtime.layouts import layout_reader
 from autodiff.kernels.draft import Draft
-from autodiff.kernels.planned import Planned, drafting
-from autodiff.kernels.registry import launch_listeners
-from autodiff.kernels.strided import ABSOLUTE, Buffer, describe
+from autodiff.kernels.sizes import Size, greatest, least
+from autodiff.kernels.strided import ABSOLUTE, Buffer
+
+_pointer_kind = functools.cache(attrgetter("str"))
 
 
-def _encode(value: Any, words: list[int]) -> Any:
-    """Append an argument to `words`, and return its kind, which says how to read it back."""
-    if isinstance(value, Buffer):
-        words += value.slot, value.offset
-        return value.dtype.str
-    if isinstance(value, tuple):
-        return type(value), *[_encode(item, words) for item in value]
-    if isinstance(value, float):
-        words += struct.unpack("q", struct.pack("d", value))
-        return "float"
-    if value is None or callable(value):
-        return value
-    words.append(value.__index__())
-    return "int"
-
-
-class _ThisThread(threading.local):
-    arena = np.empty(0, np.uint8)
-
-
-_this_thread = _ThisThread()
+def _encode(values: tuple, words: list) -> list:
+    """Append arguments to `words`, and return their kinds, which say how to read them back."""
+    kinds: list = []
+    for value in values:
+        if type(value) is int or (type(value) is Size and not isinstance(value.value, float)):
+            words.append(value)
+            kinds.append("int")
+        elif type(value) is Buffer:
+            words += value.slot, value.offset
+            kinds.append(_pointer_kind(value.dtype))
+        elif isinstance(value, tuple):
+            kinds.append((type(value), *_encode(value, words)))
+        elif isinstance(value, float | Size):
+            words += struct.unpack("q", struct.pack("d", value))
+            kinds.append("float")
+        elif value is None or callable(value):
+            kinds.append(value)
+        else:
+            words.append(value.__index__())
+            kinds.append("int")
+    return kinds
 
 
 class Plan:
@@ -58,24 +57,25 @@ class Plan:
         self.threads = cores.get_num_threads()
         # The operands of a run are the scratch arena, the inputs, and then the outputs.
         self.first_output = 1 + inputs
-        self.outputs: list[Callable[[], np.ndarray]] = []
+        self.outputs: list[Buffer] = []
         self.scratch_bytes = 0
         self.tables: list[np.ndarray] = []
+        # The tables that lie in the sheet itself.
+        self.table_words: list[int] = []
         self.words: list[int] = []
         self.most_parts = 1
         self.kernels: list = []
 
     def output(self, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> Buffer:
         """An array that each run allocates afresh, uninitialised, for the planner to return."""
-        shape, strides = tuple(shape), buffers.dense_strides(shape, order)
-        in_bytes = tuple(stride * dtype.itemsize for stride in strides)
-        self.outputs.append(buffers.allocator(shape, dtype, in_bytes))
-        return Buffer(self.first_output + len(self.outputs) - 1, 0, shape, strides, dtype)
+        slot = self.first_output + len(self.outputs)
+        self.outputs.append(Buffer(slot, 0, tuple(shape), buffers.dense_strides(shape, order), dtype))
+        return self.outputs[-1]
 
     def scratch(self, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> Buffer:
         """Aligned, uninitialised space that lasts for one run."""
         result = Buffer(0, self.scratch_bytes, tuple(shape), buffers.dense_strides(shape, order), dtype)
-        self.scratch_bytes += -(-result.nbytes // buffers.ALIGNMENT) * buffers.ALIGNMENT
+        self.scratch_bytes += (result.nbytes + (buffers.ALIGNMENT - 1)) // buffers.ALIGNMENT * buffers.ALIGNMENT
         return result
 
     def table(self, values: Any, dtype: Any = np.int64) -> Buffer:
@@ -87,7 +87,7 @@ class Plan:
     def parts(self, work: int, per_part: int = tuning.ELEMENTS_PER_PART, most: int | None = None) -> int:
         """How many threads `work` pays for, given that it divides into at most `most` pieces."""
         # The second thread costs the most, since it brings the barrier. Each further one needs half as much work.
-        return max(1, min(self.threads, 2 * work // per_part - 2, self.threads if most is None else most))
+        return greatest(1, least(2 * work // per_part - 2, self.threads if most is None else least(most, self.threads)))
 
     def launch(self, kernel: Any, parts: int, *args: Any) -> None:
         """Run `kernel(part, parts, *args)` for each part, in parallel, after every earlier launch has ended.
@@ -97,34 +97,51 @@ class Plan:
         other arguments, only the types affect compilation.
         """
         words: list[int] = []
-        kinds = tuple([_encode(arg, words) for arg in args])
+        kinds = tuple(_encode(args, words))
         self.words += launcher(kernel, kinds), parts, HEADER + len(words), *words
-        self.most_parts = max(self.most_parts, parts)
+        self.most_parts = greatest(self.most_parts, parts)
         self.kernels.append(kernel)
 
-    def finish(self, result: Any) -> Callable[[tuple], Any]:
-        """The function that runs the plan on a tuple of input arrays."""
-        outputs, scratch_bytes, helpers = self.outputs, self.scratch_bytes, min(self.most_parts, self.threads) - 1
-        driver, program = shared_driver(), ctypes.c_void_p(self.table([*self.words, 0]).offset)
-        drive, board = driver.parallel if helpers else driver.serial, driver.board
-        pick = _picker(result)
-
-        def run(inputs: tuple, keep: Any = self.tables, kernels: list = self.kernels) -> Any:
-            if launch_listeners:
-                launch_listeners[-1](kernels)
-            if helpers and helpers > len(driver.workers):
-                driver.start_workers(helpers + 1)
-            arena = _this_thread.arena
-            if arena.size < scratch_bytes:
-                arena = _new_arena(scratch_bytes)
-            operands = (arena, *inputs, *map(call, outputs), None)
-            drive(board, program, operands)
-            return pick(operands)
-
-        return run
+    def sheet(self, result: Any) -> tuple[list[int], tuple]:
+        """The words from which `calls.py` makes a call that gives `result`, and the objects that they point to."""
+        if result is None and (self.outputs or self.words):
+            return Plan(self.first_output - 1).sheet(None)
+        outputs: list[int] = []
+        for x in self.outputs:
+            nbytes = x.nbytes
+            outputs += id(x.dtype), nbytes * (nbytes >= tuning.POOLED_BYTES), x.ndim, *x.shape, *x.byte_strides
+        # The last operand is None.
+        results = result if isinstance(result, tuple) else [result]
+        slots = [self.first_output + len(self.outputs) if x is None else x.slot for x in results]
+        driver = shared_driver()
+        objects = driver.start_workers, buffers.pool.take, self.kernels
+        header: list = [ctypes.cast(driver.serial, ctypes.c_void_p).value, driver.board.value, *map(id, objects)]
+        header += least(self.most_parts, self.threads), self.scratch_bytes
+        header += len(self.outputs), len(slots) if isinstance(result, tuple) else -1
+        words = [*header, SHEET_HEADER + len(self.table_words), *self.table_words, *outputs, *slots, *self.words, 0]
+        return words, (driver.serial, objects, self.tables, [x.dtype for x in self.outputs])
 
 
-class _Drafted(Plan):
+class TracedPlan(Plan):
+    """A plan on symbolic sizes, whose sheet will lie at the symbolic `address`."""
+
+    def __init__(self, inputs: int, address: int) -> None:
+        super().__init__(inputs)
+        self.address = address
+
+    def table(self, values: Any, dtype: Any = np.int64) -> Buffer:
+        words: list = [values]
+        shape: list[int] = []
+        while words and all(isinstance(row, list | tuple) for row in words):
+            words, shape = [word for row in words for word in row], [*shape, len(words[0])]
+        if np.dtype(dtype) != np.int64 or Size not in map(type, words):
+            return super().table(values, dtype)
+        address = self.address + 8 * (SHEET_HEADER + len(self.table_words))
+        self.table_words += words
+        return Buffer(ABSOLUTE, address, tuple(shape), buffers.dense_strides(shape), np.dtype(dtype))
+
+
+class DraftedPlan(Plan):
     """A plan whose memory and launches join a draft."""
 
     draft: Draft
@@ -140,64 +157,3 @@ class _Drafted(Plan):
 
     def launch(self, kernel: Any, parts: int, *args: Any) -> None:
         self.draft.launch(kernel, parts, args)
-
-
-def _picker(result: Any) -> Callable[[tuple], Any]:
-    """What takes a planner's result from the operands of a run, of which the last is None."""
-    if not isinstance(result, tuple):
-        return itemgetter(result.slot)
-    slots = [-1 if item is None else item.slot for item in result]
-    return itemgetter(*slots) if len(slots) > 1 else lambda operands: tuple(map(operands.__getitem__, slots))
-
-
-def _new_arena(nbytes: int) -> np.ndarray:
-    """Scratch space. A thread keeps a small one, which stays in its cache; a large one goes back to the pool."""
-    arena = buffers.pool.take(max(nbytes, tuning.POOLED_BYTES))
-    if nbytes <= tuning.KEPT_SCRATCH_BYTES:
-        _this_thread.arena = arena
-    return arena
-
-
-def _as_arrays(values: tuple) -> tuple:
-    return tuple([x if x is None or type(x) is ndarray else np.asarray(x) for x in values])
-
-
-def _taking_scalars(run: Callable[[tuple], Any]) -> Callable[[tuple], Any]:
-    return lambda values: run(_as_arrays(values))
-
-
-def planner(function: Callable) -> Callable:
-    """Turn `function(plan, *buffers, **options)` into a function of `(*arrays, **options)`.
-
-    An array may be None, and options are hashable. The planner returns an output, a tuple of outputs and Nones, or
-    None to decline the work.
-    """
-    plans: dict[tuple, Callable] = {}
-    cores.on_change.append(plans.clear)
-
-    def make(inputs: tuple, options: dict) -> Callable:
-        plan = Plan(len(inputs))
-        result = function(plan, *(x if x is None else describe(slot, x) for slot, x in enumerate(inputs, 1)), **options)
-        # The registry makes the key of a plan and looks it up by itself, to save a call.
-        vars(planned)["read_layouts"] = layout_reader()
-        if len(plans) >= tuning.PLANS_PER_KERNEL:
-            plans.clear()
-        return (lambda inputs: None) if result is None else plan.finish(result)
-
-    @functools.wraps(function)
-    def planned(*arrays: Any, **options: Any) -> Any:
-        key = layout_reader()(arrays), *options.items()
-        if (run := plans.get(key)) is None:
-            kinds = set(map(type, arrays))
-            if Planned in kinds:
-                return drafting.draft.add_plan(_Drafted, function, planned, arrays, options)
-            if kinds <= {ndarray, type(None)}:
-                run = plans[key] = make(arrays, options)
-            elif all(issubclass(kind, np.generic) for kind in kinds - {ndarray, type(None)}):
-                run = plans[key] = _taking_scalars(make(_as_arrays(arrays), options))
-            else:
-                return planned(*_as_arrays(arrays), **options)
-        return run(arrays)
-
-    vars(planned)["plans"] = plans
-    return planned

@@ -14,8 +14,8 @@ Pointer: TypeAlias = Any
 
 
 @emitter
-def at_address(builder: Builder, address: Int, dtype: type[np.generic]) -> Address:
-    """An integer address as a pointer to `dtype`, such as np.float32."""
+def at_address(builder: Builder, address: Int | Address, dtype: type[np.generic]) -> Address:
+    """An integer address, or another pointer, as a pointer to `dtype`, such as np.float32."""
     return Address(builder, address.value, dtype)
 
 
@@ -31,11 +31,21 @@ def null(builder: Builder, pointer: Address) -> Address:
     return Address(builder, pointer.value.type(None), pointer.dtype)
 
 
+def _call(builder: Builder, result: ir.Type, address: Int, args: tuple) -> ir.Value:
+    function = ir.FunctionType(result, [arg.value.type for arg in args])
+    return builder.call(builder.inttoptr(address.value, function.as_pointer()), [arg.value for arg in args])
+
+
 @emitter
 def call(builder: Builder, address: Int, *args: Address | Int) -> None:
     """Run a compiled routine whose parameters are pointers and 64-bit integers."""
-    function = ir.FunctionType(ir.VoidType(), [arg.value.type for arg in args])
-    builder.call(builder.inttoptr(address.value, function.as_pointer()), [arg.value for arg in args])
+    _call(builder, ir.VoidType(), address, args)
+
+
+@emitter
+def ask(builder: Builder, address: Int, *args: Address | Int) -> Int:
+    """`call`, for a routine that gives an integer."""
+    return Int(builder, _call(builder, INT64, address, args))
 
 
 def c_function(name: str, result: str, *parameters: str) -> Callable:
