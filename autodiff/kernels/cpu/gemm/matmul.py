@@ -4,6 +4,8 @@ import itertools
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu import blocking
 from autodiff.kernels.cpu.gemm import dots
