@@ -276,10 +276,10 @@ class _CallOp(UserOp):
 
         run.__name__ = call.function.__name__
         super().__init__(run, {}, joint=rule)
-        self.call = call
+        self.invocation = call
 
     def keeper(self, parents: Sequence) -> Callable:
-        return self.call.saved
+        return self.invocation.saved
 
 
 class Function:

@@ -1,13 +1,14 @@
 """The backward pass: visit nodes in falling order, adding up gradients and freeing saved values on the way."""
 
 from collections.abc import Callable, Collection, Sequence
-from heapq import heappop, heappush
+from functools import partial
+from heapq import heappop, heappush, heappushpop
 from typing import Any, NamedTuple
 
-from autodiff.core.gradients import PIECES, Total, add, fit, run_hooks
+from autodiff.core.gradients import Total, add, fit_all, run_hooks
 from autodiff.core.handlers import through_handlers
 from autodiff.core.modes import anywhere, mode
-from autodiff.core.tape import Node, nodes_behind, writes
+from autodiff.core.tape import Node, Op, nodes_behind, writes
 from autodiff.kernels.quiet import ERROR_STATE, IGNORING_ERRORS
 
 
@@ -83,7 +84,7 @@ def backpropagate(
     Seeds and results are tensors if `on_tensors`, else NumPy values. Results may alias each other and the seeds.
     With `cut`, the targets count as leaves without hooks.
     """
-    useful = None if targets is None else leading_to(roots, targets)
+    useful = None if targets is None else {None, *leading_to(roots, targets)}
     before = mode.grad, ERROR_STATE.get()
     try:
         mode.grad = create_graph
@@ -98,7 +99,7 @@ def _sweep(
     roots: Sequence[Node],
     seeds: Sequence,
     targets: set[Node],
-    useful: set[Node] | None,
+    useful: set | None,
     retain: bool,
     on_tensors: bool,
     cut: bool,
@@ -108,98 +109,105 @@ def _sweep(
     heap: list[tuple[int, Node]] = []
     found: dict[Node, Any] = {}
     cache: dict = {}
-    is_intercepted = bool(anywhere and mode.intercepting)
 
-    def send(parents: Sequence, gradients: Sequence, source: Node | None) -> None:
-        if len(gradients) != len(parents):
-            raise ValueError(f"{source and source.name()} gave {len(gradients)} gradients for {len(parents)} inputs")
-        for parent, gradient in zip(parents, gradients):  # noqa: B905 (a keyword makes zip three times as slow)
-            if parent is None or gradient is None:
-                continue
-            if gradient.shape != parent.shape or gradient.dtype is not parent.dtype:
-                # Loops send many pieces, so those skip `fit` and `add`.
-                if type(gradient) in PIECES and type(total := pending.get(parent)) is Total:
-                    total.pieces.append(gradient)
-                    continue
-                gradient = fit(gradient, parent, source)
-            if parent in pending:
-                pending[parent] = add(pending[parent], gradient, parent)
-            else:
-                pending[parent] = gradient
-                # A leaf passes nothing on, so it can wait for the end.
-                if parent.op is not None or parent.hooks or is_intercepted:
-                    heappush(heap, (-parent.number, parent))
-
-    def visit(node: Node, g: Any) -> None:
+    def settle(node: Node, g: Any) -> tuple[Node, Any, tuple, Callable | None]:
+        """What `visit` works with, where a node needs more than a pull: it, its gradient, the parents, and the pull."""
         op, parents, mask, owned = node.op, node.parents, None, False
+        if type(node) is Pause:
+            node.show(pending, on_tensors)
+            return _NOTHING
         if type(g) is Total:
             may_defer = op is not None and op.view and g.dense is None and not (on_tensors or node.hooks)
             if may_defer and node not in targets and (pieces := g.pieces[0].through_view(g)):
-                send(parents * len(pieces), pieces, node)
-                return
+                return _GIVER, pieces, parents * len(pieces), None
             g, mask, owned = g.finish(on_tensors, cache)
-        if cut and node in targets:
-            found[node] = g
-            return
-        if node.hooks:
+        if node.hooks and not (cut and node in targets):
             g, mask, owned = run_hooks(node, g, mask)
         if op is None or node in targets:
-            if type(node) is Pause:
-                node.show(pending, on_tensors)
-                return
             found[node], owned = g, False
+            if op is None or cut:
+                return _NOTHING
         if useful is not None:
             parents = tuple([parent if parent in useful else None for parent in parents])
-        if not any(parents):
-            return
-        if node.saved is None or node.number < writes.latest:
-            writes.check(node)
-        if mask is not None:
-            send(parents, mask.pull(node, g, parents, on_tensors), node)
-        elif op.consumes:
-            send(parents, op.pull(node, g, parents, on_tensors, owned), node)
-        else:
-            send(parents, op.pull(node, g, parents, on_tensors), node)
-        if op.saves and not retain:
-            node.saved = None
+            if not any(parents):
+                return _NOTHING
+        if mask is None and not op.consumes:
+            return node, g, parents, node.pull
+        pull = partial(op.pull, owned=owned) if mask is None else mask.pull
+        return node, g, parents, lambda *arguments: fit_all(pull(*arguments), parents, node)
 
-    send(roots if useful is None else [root if root in useful else None for root in roots], seeds, None)
+    def visit(node: Node, g: Any, onward: bool = False) -> None:
+        """Send a node's gradient to its parents; and if `onward`, that of each node that then has one, in turn."""
+        is_plain = onward and useful is None
+        while True:
+            parents = node.parents
+            pull = node.pull
+            if type(g) is Total or node.hooks or not (is_plain or passes_all_on(node)):
+                node, g, parents, pull = settle(node, g)
+            if node.saved is None or node.number < writes.latest:
+                writes.check(node)
+            if pull is None:
+                gradients = fit_all(node.op.pull(node, g, parents, on_tensors), parents, node)
+            else:
+                gradients = pull(node, g, parents, on_tensors)
+            if not retain and node.op.saves:
+                node.saved = None
+            latest = None
+            position = 0
+            for parent in parents:
+                g = gradients[position]
+                position += 1
+                if g is None:
+                    continue
+                if parent in pending:
+                    pending[parent] = add(pending[parent], g, parent)
+                    continue
+                pending[parent] = g
+                # A leaf passes nothing on, so it can wait for the end.
+                if parent.op is not None or parent.hooks or not onward:
+                    if latest is None and onward:
+                        latest = parent
+                    else:
+                        heappush(heap, (-parent.number, parent))
+            del gradients
+            if latest is not None:
+                # Most often it comes next, and need not pass through the heap.
+                node = (
+                    heappushpop(heap, (-latest.number, latest))[1] if heap and -heap[0][0] > latest.number else latest
+                )
+            elif heap and onward:
+                node = heappop(heap)[1]
+            else:
+                return
+            g = pending.pop(node)
+
+    def passes_all_on(node: Node) -> bool:
+        return node.op is not None and (useful is None or (node not in targets and useful.issuperset(node.parents)))
+
     for pause in pauses:
-        pending[pause] = None
+        pending[pause] = Total(pause)
         heappush(heap, (-pause.number, pause))
+    is_intercepted = bool(anywhere and mode.intercepting)
+    visit(Node(_GIVER.op, tuple(roots), (), None, (), None), seeds, not is_intercepted)
     if is_intercepted:
         through_handlers("backward", Sweep.finish, Sweep(roots, targets, cut, heap, pending, found, visit))
-        return found
-    following = None
-    while following is not None or heap:
-        node, following = following or heappop(heap)[1], None
-        g, rules = pending.pop(node), node.rules
-        if rules is None or on_tensors or type(g) is Total or node.hooks or (targets and node in targets):
-            visit(node, g)
-            continue
-        # `visit` and `send` for a small elementwise op, written out because scalar programs spend their time here.
-        saved, number, position = node.saved, node.number, 0
-        if saved is None or number < writes.latest:
-            writes.check(node)
-        for parent in node.parents:
-            if parent is not None and (useful is None or parent in useful):
-                gradient = rules[position](g, saved)
-                if parent in pending:
-                    total = pending[parent]
-                    pending[parent] = total.add(gradient) if type(total) is Total else total + gradient
-                else:
-                    pending[parent] = gradient
-                    if parent.number == number - 1:  # nothing on the heap can come first
-                        following = parent
-                    elif parent.op is not None or parent.hooks:
-                        heappush(heap, (-parent.number, parent))
-            position += 1  # noqa: SIM113 (enumerate costs a twentieth of the op)
-        if not retain and node.op.saves:
-            node.saved = None
-    while pending:
+    while pending and not is_intercepted:
         node, g = pending.popitem()
         if type(g) is Total or node.hooks:
-            visit(node, g)
+            settle(node, g)
         else:
             found[node] = g
     return found
+
+
+class _Give(Op):
+    """The op of a node whose gradient is one for each parent already, as the seeds are for the roots."""
+
+    name = "backward"
+
+    def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
+        return g
+
+
+_GIVER = Node(_Give(), (), (), None, (), None)
+_NOTHING = _GIVER, (), (), None

@@ -13,8 +13,6 @@ from autodiff.kernels import DeviceArray, Formula, tuning
 
 _ARRAYS = (ndarray, DeviceArray)
 _ADD = Formula(lambda x, y: x + y, 2)
-# The subclasses of `Piece`. A look in this set is faster than `isinstance`.
-PIECES: set[type] = set()
 
 
 class Partial:
@@ -42,9 +40,6 @@ class Piece(Partial):
 
     # Kinds are added up in the order of their turns.
     turn = 0
-
-    def __init_subclass__(cls) -> None:
-        PIECES.add(cls)
 
     def for_node(self, node: Node, source: Node | None) -> "Total":
         total = Total(node)
@@ -121,9 +116,10 @@ class Total:
 
 def add(total: Any, gradient: Any, node: Node) -> Any:
     """The sum of two gradients of `node`."""
-    if type(total) is Total:
+    kind = type(total)
+    if kind is Total:
         return total.add(gradient)
-    if type(gradient) is Total or (type(total) is ndarray and total.size >= tuning.NATIVE_ELEMENTS):
+    if type(gradient) is Total or (kind is ndarray and total.size >= tuning.NATIVE_ELEMENTS):
         return Total(node).add(total).add(gradient)
     return total + gradient
 
@@ -150,11 +146,23 @@ def sum_to(x: Any, shape: tuple[int, ...], maker: Node | None = None) -> Any:
 
 def fit(gradient: Any, node: Node, source: Node | None) -> Any:
     """A gradient that a rule of `source` returned, in the shape and dtype of `node`."""
-    if isinstance(gradient, Partial):
-        return gradient.for_node(node, source)
     if gradient.shape != node.shape:
+        if isinstance(gradient, Partial):
+            return gradient.for_node(node, source)
         gradient = sum_to(gradient, node.shape, source)
-    return gradient if gradient.dtype == node.dtype else OPS["cast"](gradient, dtype=node.dtype)
+    return gradient if gradient.dtype == node.dtype else OPS["cast"].call(gradient, dtype=node.dtype)
+
+
+def fit_all(gradients: Sequence, parents: tuple, node: Node) -> list:
+    """What a node's op has pulled, in the shapes and dtypes of the parents, and None for those that are None."""
+    if len(gradients) != len(parents):
+        raise ValueError(f"{node.name()} gave {len(gradients)} gradients for {len(parents)} inputs")
+    fitted = []
+    for parent, g in zip(parents, gradients):  # noqa: B905 (a keyword makes zip three times as slow)
+        if parent is not None and g is not None and (g.shape != parent.shape or g.dtype is not parent.dtype):
+            g = fit(g, parent, node)
+        fitted.append(parent and g)
+    return fitted
 
 
 def conjugated(gradient: Any) -> Any:

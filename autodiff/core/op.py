@@ -4,8 +4,8 @@
     def softmax(x, *, dim): ...
 
 Positional parameters are tensors (or None), and keyword-only ones are plain options. A rule takes the output's
-gradient `g` and then, by name, what else it reads: inputs, options, `out`, `<input>_shape`, or `shapes` for those of
-all inputs. The tape keeps nothing else. The engine undoes broadcasting and casts, so rules need not.
+gradient `g` and then, by name, what else it reads: inputs, options, `out` or `<input>_shape`. The tape keeps nothing
+else. The engine undoes broadcasting and casts, so rules need not.
 
 Rules are plain transposes, with no conjugate: the engine conjugates complex gradients as they enter and leave it.
 """
@@ -13,7 +13,7 @@ Rules are plain transposes, with no conjugate: the engine conjugates complex gra
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -23,12 +23,11 @@ from autodiff.core.dispatch import dispatch
 from autodiff.core.gradients import OfOutput, Partial
 from autodiff.core.handlers import copy_array, run_forward, through_handlers
 from autodiff.core.levels import pull_through
-from autodiff.core.modes import anywhere, mode
+from autodiff.core.modes import mode
 from autodiff.core.storage import link, storage_of
 from autodiff.core.tape import OPS, OUT, RESIDUALS, Node, Op
 from autodiff.core.tensor import Tensor, wrap
-from autodiff.kernels import DeviceArray, owner, quietly
-from autodiff.kernels.quiet import quiet
+from autodiff.kernels import DeviceArray, owner
 
 _VALUES = (np.ndarray, np.generic, DeviceArray)
 
@@ -111,67 +110,57 @@ class Primitive(Op):
 
         sources = [at for rule in (*self.rules.values(), self.joint, self.first_order) if rule for at in rule.sources]
         self.saves = composite is not None or any(type(at) is not str for at in sources)
-        self._shape_reads = [(f"{name}_shape", i) for i, name in enumerate(self.inputs) if f"{name}_shape" in sources]
-        self._reads_shapes = "shapes" in sources
+        self.shape_reads = [(f"{name}_shape", i) for i, name in enumerate(self.inputs) if f"{name}_shape" in sources]
         self._keepers: dict[tuple, Callable] = {}
         self.built_in = built_in
         # Whether the op has residuals beside one float output, which then needs no node of its own.
         self.has_one_output = self.built_in and outputs == 1
         if self.built_in and OPS.setdefault(self.name, self) is not self:
             raise ValueError(f"two ops are named {self.name}")
+        if self.built_in:
+            self.shorten()
 
-    def __call__(self, *inputs: Any, **params: Any) -> Any:
-        for x in inputs:
-            if isinstance(x, Tensor):
-                break
-        else:
-            return self.forward(*inputs, **params)
-        if self.cpu_only and self.composite and any(isinstance(x, Tensor) and x.is_cuda for x in inputs):
+    def shorten(self) -> None:
+        """`ops/short_routes.py` attaches this, to replace `call` by a function that is written for this op alone."""
+
+    def call(self, *inputs: Any, **params: Any) -> Any:
+        """What calling the op does."""
+        tensors = [x for x in inputs if isinstance(x, Tensor)]
+        if self.cpu_only and self.composite and any(x.is_cuda for x in tensors):
             return self.composite(*inputs, **params)
-        if x._trace is not None or (anywhere and mode.intercepting):
-            return dispatch(self, inputs, params)
-        arrays: list = []
-        parents: list = []
-        for x in inputs:
-            if x is None or not isinstance(x, Tensor):
-                arrays.append(x)
-                parents.append(None)
-            elif x._storage is None or x._storage.plain:
-                arrays.append(x._array)
-                parents.append(x._node)
-            else:
-                return dispatch(self, inputs, params)
-        return self._run(inputs, arrays, parents, params)
+        return dispatch(self, inputs, params) if tensors else self.forward(*inputs, **params)
+
+    # A method that passed the call on would cost a Python frame.
+    __call__: Callable[..., Any] = property(attrgetter("call"))  # type: ignore[assignment]
 
     def apply(self, inputs: Sequence[Any], params: dict) -> Any:
-        arrays = [x._array if isinstance(x, Tensor) else x for x in inputs]
-        parents = [x._node if isinstance(x, Tensor) else None for x in inputs]
-        if mode.grad and any(parents):
+        arrays, parents, is_external = list(inputs), [None] * len(inputs), False
+        for i, x in enumerate(inputs):
+            if isinstance(x, Tensor):
+                arrays[i], parents[i] = x._array, x._node  # type: ignore[call-overload]
+                is_external = is_external or (x._storage is not None and x._storage.external)
+        recorded = mode.grad and any(parents)
+        if recorded and is_external:
             # The tape saves copies of memory that outside code can write.
             for i, kept in enumerate(self.keeper(parents)((*inputs, None, None, None))[:OUT]):
                 if isinstance(kept, Tensor) and kept._storage is not None and kept._storage.external:
                     arrays[i] = copy_array(arrays[i])
-        return self._run(inputs, arrays, parents, params, mode.intercepting)
-
-    def _run(self, inputs: Sequence, arrays: list, parents: list, params: dict, handlers: Sequence = ()) -> Any:
         if self.view and inputs[0]._storage is None:
-            storage_of(inputs[0])
-            arrays[0] = inputs[0]._array
-        if handlers:
-            value = through_handlers("compute", run_forward, self, arrays, params)
-        elif self.view:
-            value = self.forward(*arrays, **params)
-        else:
-            value = (quiet().run if self.built_in else quietly)(self.forward, *arrays, **params)
-        recorded = any(parents) and mode.grad
+            arrays[0] = storage_of(inputs[0]).array
+        value = through_handlers("compute", run_forward, self, arrays, params)
         if type(value) is tuple:
-            value, residuals = value[: self.outputs], value[self.outputs or len(value) :]
-            nodes = self.record(arrays, parents, params, value, residuals) if recorded else [None] * len(value)
-            return tuple([None if item is None else wrap(item, nodes[i]) for i, item in enumerate(value)])
+            return self.results(arrays, parents, params, value)
         result = wrap(value, self.record(arrays, parents, params, value) if recorded else None)
-        if self.view and (value.base is arrays[0] or owner(value) is owner(arrays[0])):
+        if self.view and owner(value) is owner(arrays[0]):
             link(result, inputs[0], self, params)
         return result
+
+    def results(self, arrays: Sequence, parents: Sequence, params: dict, values: tuple) -> tuple:
+        """The tensors for a function's several values, recorded."""
+        outputs, residuals = values[: self.outputs], values[self.outputs or len(values) :]
+        recorded = any(parents) and mode.grad
+        nodes = self.record(arrays, parents, params, outputs, residuals) if recorded else [None] * len(outputs)
+        return tuple([None if item is None else wrap(item, nodes[i]) for i, item in enumerate(outputs)])
 
     def keeper(self, parents: Sequence) -> Callable:
         """Picks what the needed rules read from (*inputs, out, residuals, None), with None for the rest."""
@@ -191,10 +180,8 @@ class Primitive(Op):
         """The node for `out`, or None if it has no gradient; a list of them if `out` is a tuple."""
         keep = self.saves and (self._keepers.get(tuple(map(bool, parents))) or self.keeper(parents))
         saved = keep((*values, out, residuals, None)) if keep else ()
-        for name, i in self._shape_reads:
+        for name, i in self.shape_reads:
             params = {**params, name: values[i].shape}
-        if self._reads_shapes:
-            params = params | {"shapes": [None if value is None else value.shape for value in values]}
         if type(out) is tuple and self.has_one_output:
             return [Node(self, tuple(parents), saved, params, out[0].shape, out[0].dtype)]
         if type(out) is tuple:
@@ -206,16 +193,13 @@ class Primitive(Op):
             g = (g,)
         if not on_tensors and (rule := self.first_order) is not None:
             return rule.call(rule.function, g, node.saved, {**node.params, "needs": tuple(map(bool, parents))})
-        if not on_tensors and self.on_arrays and self.joint is None and len(parents) == 1:
-            rule = self.rules.get(0) or self.rule(0)
-            return (rule.call(rule.function, g, node.saved, node.params),)
         if self.first_order is not None:
             for handler in mode.intercepting:
                 if (found := handler.fused_gradients(node, g, tuple(map(bool, parents)))) is not None:
                     return found
         if not on_tensors and self.on_arrays:
             return self._run_rules(g, node.saved, node.params, parents)
-        gradients = self._run_rules(g if on_tensors else _lift(g), saved_tensors(node), node.params, parents)
+        gradients = self._run_rules(g if on_tensors else lift(g), saved_tensors(node), node.params, parents)
         return gradients if on_tensors else [_lower(gradient) for gradient in gradients]
 
     def _run_rules(self, g: Any, saved: Sequence, params: dict, parents: tuple) -> Sequence:
@@ -256,9 +240,10 @@ def output_nodes(node: Node, outputs: tuple) -> list[Node | None]:
     ]
 
 
-def _lift(value: Any, node: Any = None) -> Any:
+def lift(value: Any, node: Any = None) -> Any:
+    """A saved value as a tensor that `node` has made."""
     if type(value) is tuple:
-        return tuple(map(_lift, value, node or [None] * len(value)))
+        return tuple(map(lift, value, node or [None] * len(value)))
     return wrap(value, node) if isinstance(value, _VALUES) else value
 
 
@@ -276,7 +261,7 @@ def saved_tensors(node: Node) -> list:
         return []
     out = node.saved[OUT]
     makers = node if type(out) is not tuple else [node] if node.op.has_one_output else output_nodes(node, out)
-    return [*map(_lift, node.saved[:OUT], node.parents), _lift(out, makers), None]
+    return [*map(lift, node.saved[:OUT], node.parents), lift(out, makers), None]
 
 
 _OPTIONS = set(inspect.signature(Primitive).parameters) - {"forward", "rules"}

@@ -50,7 +50,8 @@ class Storage:
 def storage_of(tensor: "Tensor") -> Storage:
     """A tensor's storage, made when it is first needed."""
     if tensor._storage is None:
-        tensor._array = kernels.as_array(tensor._array)
+        if type(tensor._array) is not ndarray:
+            tensor._array = kernels.as_array(tensor._array)
         tensor._storage = Storage(tensor)
     return tensor._storage
 
@@ -66,8 +67,9 @@ def share(alias: "Tensor", source: "Tensor", recipe: Recipe | None) -> None:
 def link(view: "Tensor", source: "Tensor", op: Any, params: dict) -> None:
     """Note that `view` is `op(source, **params)`, in memory and in history."""
     share(view, source, (source._recipe, op, params))
-    base = view._base = source if source._base is None else source._base
-    view._version = base._version
+    if (base := source._base) is None:
+        base = source
+    view._base, view._version = base, base._version
 
 
 def steps_of(recipe: Recipe | None, start: Recipe | None = None) -> list[tuple[Any, dict]] | None:

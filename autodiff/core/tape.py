@@ -59,10 +59,10 @@ class Node:
     """One recorded op. `parents` has an entry for each input, None where no gradient is wanted.
 
     `saved` is (*inputs, output, residuals), with None for whatever no rule reads, until backward frees it.
-    `rules` is for a small elementwise op with no broadcast to undo: a NumPy function of (g, saved) for each input.
+    `pull`, if the op's short route made the node, is a faster `op.pull`, whose results fit the parents.
     """
 
-    __slots__ = ("dtype", "hooks", "number", "op", "params", "parents", "rules", "saved", "shape")
+    __slots__ = ("dtype", "hooks", "number", "op", "params", "parents", "pull", "saved", "shape")
 
     def __init__(self, op: Any, parents: tuple, saved: Any, params: Any, shape: Any, dtype: Any) -> None:
         self.number = tick()
@@ -73,7 +73,7 @@ class Node:
         self.shape = shape
         self.dtype = dtype
         self.hooks: dict | None = None
-        self.rules: list[Callable] | None = None
+        self.pull: Callable | None = None
 
     def name(self) -> str:
         """The name of the op."""

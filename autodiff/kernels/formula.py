@@ -3,7 +3,7 @@
 import math
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -139,12 +139,9 @@ class Formula:
         """The formula as a function of NumPy values."""
         return self._compiled(self.source)
 
-    def specialised(self, dtype: np.dtype, scalars: bool, positions: Sequence[int] | None = None) -> Callable:
-        """`numpy`, faster, for values of one float dtype that are all scalars, or else for arrays.
-
-        With `positions`, it takes the first value and a sequence that holds the others there.
-        """
-        if positions is None and (found := _ONE_OPERATOR.fullmatch(self.source)):
+    def specialised(self, dtype: np.dtype, scalars: bool) -> Callable:
+        """`numpy`, faster, for values of one float dtype that are all scalars, or else for arrays."""
+        if found := _ONE_OPERATOR.fullmatch(self.source):
             return _OPERATORS[found[1]]
         names: dict[str, Any] = dict(_SCALAR_ATOMS if scalars else {})
 
@@ -156,11 +153,7 @@ class Formula:
             names[name := f"constant{len(names)}"] = constant[()] if scalars else constant
             return name
 
-        header, _, body = re.sub(_REAL_NUMBER, typed, self.source).partition("\n")
-        if positions is not None:
-            picks = [f"    x{i} = others[{position}]" for i, position in enumerate(positions, 1)]
-            header = "\n".join(["def formula(x0, others):", *picks])
-        return self._compiled(f"{header}\n{body}", **names)
+        return self._compiled(re.sub(_REAL_NUMBER, typed, self.source), **names)
 
     def _compiled(self, source: str, **names: Any) -> Callable:
         namespace = self.atoms | names

@@ -22,6 +22,8 @@ DEFERRED_SHARE = 1 / 32
 DEFERRED_STEPS = 16
 # From this many entries on, several indices are merged into one, for a native lookup.
 MERGED_INDICES = 256
+# Up to this many elements, writing out the whole gradient of a slice or a sum costs less than deferring it does.
+UNDEFERRED_ELEMENTS = 1024
 # How many differences between rows `cdist` holds at a time.
 DIFFERENCE_ELEMENTS = 1 << 18
 # Between rows of up to this length, it takes every difference; longer ones go through a matrix product.

@@ -66,8 +66,11 @@ def function(body: Callable, *, accumulates: bool = False) -> Callable[..., Any]
 
     @functools.wraps(body)
     def public(*args: Any, **kwargs: Any) -> Any:
-        if not kwargs and not accumulates and args and type(args[0]) is Tensor:
-            return body(*args)
+        if args and isinstance(args[0], Tensor) and not (accumulates and args[0]._array.dtype in dtypes.NARROW_FLOATS):
+            if not kwargs:
+                return body(*args)
+            if special.isdisjoint(kwargs):
+                return body(*args, **kwargs)
         out = None
         if kwargs and not special.isdisjoint(kwargs):
             out = kwargs.pop("out", None)
@@ -151,6 +154,8 @@ def require(holds: Tensor, values: Tensor, message: str) -> None:
 
 def axis(dim: int, ndim: int, name: str) -> int:
     """`dim` as a position from the start, or an error that names the op. A tensor without axes accepts 0 and -1."""
+    if type(dim) is int and -ndim <= dim < ndim:
+        return dim % ndim
     rank = ndim or 1
     if not -rank <= operator.index(dim) < rank:
         raise IndexError(f"{name}: dim {dim} is out of range for a tensor with {ndim} dimensions")

@@ -10,20 +10,25 @@ is an `atom`, whose body is NumPy code, and which a back end may know by name.
 
 import functools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy import array, ndarray
+from numpy import array
 
 from autodiff import dtypes, kernels
 from autodiff.coercion import check_unmasked
-from autodiff.core import Node, Primitive, Tensor, anywhere, as_operand, mode, tick, wrap
+from autodiff.core import Node, Primitive, Tensor, anywhere, as_operand, tick, wrap
+from autodiff.core.dispatch import dispatch
 from autodiff.kernels import DeviceArray, Formula, Symbol, tuning
 from autodiff.kernels.quiet import quiet
 from autodiff.ops.declare import store
+from autodiff.ops.short_routes import generated, listed, pulling, unwrapping, wrapping
 
 _NUMBER_DTYPES = {number: np.dtype(number) for number in (bool, int, float, complex)}
+# The dtypes that short routes take, each with the types of the numbers that leave it as it is.
+_NUMBERS_FOR = dict.fromkeys(dtypes.KERNEL_FLOATS, (float, int)) | {dtypes.int64: (int,), dtypes.bool: ()}
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -99,7 +104,7 @@ class Elementwise(Primitive):
             return self._trace(*operands)
         conditions = self.inputs[0] == "condition"
         if not conditions and (alike := _alike(operands)) is not None:
-            return self(*alike)
+            return dispatch(self, alike, {})
         values = promoted(operands[conditions:], self.result == "float")
         if self.ordered and values[0]._array.dtype in dtypes.COMPLEX:
             raise TypeError(f"{self.name}: complex numbers have no order")
@@ -149,7 +154,7 @@ def as_term(value: Any) -> Tensor:
 
 def _alike(operands: Sequence) -> list[Tensor] | None:
     """`promoted`, quickly, if the tensors share float32 or float64 and the rest are plain numbers."""
-    dtype = None
+    dtype, has_numbers = None, False
     for x in operands:
         if isinstance(x, Tensor):
             if dtype is not None and x._array.dtype is not dtype:
@@ -157,9 +162,11 @@ def _alike(operands: Sequence) -> list[Tensor] | None:
             dtype = x._array.dtype
         elif type(x) not in (float, int) or _LARGEST_FLOAT32 < abs(x) != math.inf:
             return None
+        else:
+            has_numbers = True
     if dtype is None or dtype not in dtypes.KERNEL_FLOATS or (anywhere and dtypes.precision.double):
         return None
-    return [x if isinstance(x, Tensor) else wrap(dtype.type(x)) for x in operands]
+    return [x if isinstance(x, Tensor) else wrap(dtype.type(x)) for x in operands] if has_numbers else list(operands)
 
 
 def promoted(operands: Sequence, to_float: bool = False) -> list[Tensor]:
@@ -184,124 +191,123 @@ def promoted(operands: Sequence, to_float: bool = False) -> list[Tensor]:
     ]
 
 
-class _Direct:
-    """An op on small values of one float dtype, as plain NumPy functions. Each is traced on first use."""
+class _Form:
+    """An op on small values of one dtype, all scalars or not, as NumPy calls. Each is traced on first use."""
 
-    __slots__ = ("constant", "dtype", "one", "op", "rules", "scalars", "value")
+    __slots__ = ("constant", "dtype", "for_arrays", "numbers", "one", "op", "pull", "scalars", "type", "value")
 
-    def __init__(self, op: Elementwise, dtype: np.dtype, scalars: bool) -> None:
-        self.op, self.dtype, self.scalars, self.one = op, dtype, scalars, dtype.type(1)
+    def __init__(self, op: Elementwise, dtype: np.dtype, for_arrays: "_Form | None" = None) -> None:
+        self.op, self.dtype, self.type, self.one = op, dtype, dtype.type, dtype.type(1)
+        self.scalars, self.for_arrays, self.numbers = for_arrays is not None, for_arrays or self, _NUMBERS_FOR[dtype]
         # A number as an array without axes, which NumPy takes faster than a scalar. 0 stays out, as it equals -0.
         self.constant = functools.lru_cache(maxsize=64)(functools.partial(array, dtype=dtype))
+        self.pull: Callable | None = self._trace_pull if type(op).pull is Elementwise.pull else None
         self.value: Callable = op.function if op.atom and not op.cheaply else self._trace_value
-        self.rules: list[Callable] = [functools.partial(self._trace_rule, i) for i in range(len(op.inputs))]
+        if dtype not in dtypes.KERNEL_FLOATS:
+            self.value = op.forward
 
     def _trace_value(self, *values: Any) -> Any:
         self.value = (self.op.cheaply or self.op.formula).specialised(self.dtype, self.scalars)
         return self.value(*values)
 
-    def _trace_rule(self, position: int, g: Any, saved: Sequence) -> Any:
-        sources = self.op.rule(position).sources
-        self.rules[position] = self.op.rule_formulas[position].specialised(self.dtype, self.scalars, sources)
-        return self.rules[position](g, saved)
+    def _trace_pull(self, *arguments: Any) -> Any:
+        if self.pull == self._trace_pull:
+            formulas = self.op.rule_formulas.items()
+            names = {f"numpy{i}": formula.specialised(self.dtype, self.scalars) for i, formula in formulas}
+            self.pull = generated(self.op.name, self._write_pull, op=self.op, **names)
+        return self.pull(*arguments)  # type: ignore[misc]
+
+    def _write_pull(self) -> tuple[str, str]:
+        count, formulas = len(self.op.inputs), self.op.rule_formulas
+        # Only a broadcast is left to undo. A user's rule may leave `g` unread, and then gives any shape.
+        fits = "True" if self.op.built_in and (self.scalars or count == 1) else "d.shape == p.shape"
+        return pulling(self.op, count, lambda i: "" if formulas[i].is_first else f"numpy{i}", fits)
 
 
-def _direct_forms(op: Elementwise) -> dict[Any, _Direct]:
-    """The forms for scalars, by their type, and for arrays, by their dtype."""
-    scalars = {dtype.type: _Direct(op, dtype, True) for dtype in dtypes.KERNEL_FLOATS}
-    return scalars | {dtype: _Direct(op, dtype, False) for dtype in dtypes.KERNEL_FLOATS}
+_LEAD = """\
+size = 0
+if type(a{i}) is not ndarray:
+    form = forms.get(type(a{i}))
+elif a{i}.ndim:
+    form = forms.get(a{i}.dtype)
+    size = a{i}.size
+else:
+    form = forms.get(type(a{i} := a{i}[()]))
+if form is None:
+    return {leave}
+"""
+_OTHER = """\
+    if type(a{i}) is ndarray and a{i}.dtype is {dtype}:
+        if a{i}.ndim:
+            form = form.for_arrays
+            if a{i}.size > size:
+                size = a{i}.size
+        elif form.scalars:
+            a{i} = a{i}[()]
+    elif type(a{i}) is not {dtype}.type:
+        return {leave}
+"""
+_NUMBER = """\
+elif type(x{i}) in form.numbers and -1e18 < x{i} < 1e18:
+    a{i} = form.constant(x{i}) if size and x{i} else form.one * x{i}
+    p{i} = None
+"""
+_VALUE = """\
+if size < tuning.NATIVE_LONG_ELEMENTS or (size < tuning.NATIVE_ELEMENTS and not op.is_long):
+    try:
+        out = quiet().run(form.value, {arrays})
+    except (TypeError, ValueError):
+        out = None
+    if out is None or (out is a0 and not form.scalars):
+        return {leave}
+    pull = form.pull
+else:
+    out = op.forward({arrays})
+    pull = None
+out_dtype = form.dtype
+"""
 
 
-# The two functions below are `Elementwise.promote`, `wrap` and `Node` for float tensors, written out because scalar
-# programs spend their time here. They read an array without axes as a scalar, which is ten times as fast.
-_new = object.__new__
+def _write_call(op: Elementwise, lead: int, general: str) -> tuple[str, str]:
+    """The method named `general`, where input `lead` is a tensor, and the others have its dtype or are numbers.
+
+    It reads an array without axes as a scalar, which is ten times as fast.
+    """
+    count = len(op.inputs)
+    inputs, arrays = listed("x", count), listed("a", count)
+    leave = f"{general}({inputs})"
+    body = f"if out is not None:\n    return store(out, route({inputs}), op.name)\n"
+    body += unwrapping(lead, leave) + f"else:\n    return otherwise({inputs})\n"
+    body += f"if anywhere and mode.intercepting:\n    return {leave}\n" + _LEAD.format(i=lead, leave=leave)
+    for i in (i for i in range(count) if i != lead):
+        is_condition = op.inputs[i] == "condition"
+        body += unwrapping(i, leave) + _OTHER.format(i=i, leave=leave, dtype="BOOL" if is_condition else "form.dtype")
+        body += _NUMBER.format(i=i) * (not is_condition) + f"else:\n    return {leave}\n"
+    body += _VALUE.format(arrays=arrays, leave=leave)
+    body += wrapping(op, count, is_inexact=str(op.result != "bool"), params="None", pull="pull") + "return result\n"
+    parameters = f"{inputs}*, out=None"
+    for old, new in (("x0", "input"), ("x1", "other"))[: count * (count <= 2)]:  # PyTorch's names
+        parameters, body = (re.sub(rf"\b{old}\b", new, text) for text in (parameters, body))
+    return parameters, body
 
 
-def _unary(op: Elementwise) -> Callable:
-    forms, keep, recorded = _direct_forms(op), op.keeper((True,)), op.result != "bool"
+def short_route(op: Elementwise) -> Callable:
+    """The op as a function of tensors and numbers. This also shortens `op.call`, for tensors that are promoted."""
+    forms: dict[Any, _Form] = {}
 
-    def apply(input: Any, *, out: Any = None) -> Any:
-        x = input
-        if out is not None:
-            return store(out, apply(x), op.name)
-        if not isinstance(x, Tensor) or (x._storage and not x._storage.plain) or (anywhere and mode.intercepting):
-            return op.promote(x)
-        a, parent = x._array, x._node
-        if type(a) is ndarray and not a.ndim:
-            a = a[()]
-        scalar = type(a) is not ndarray
-        form = forms.get(type(a) if scalar else a.dtype)
-        if form is None:
-            return op.promote(x)
-        direct = scalar or a.size < tuning.NATIVE_LONG_ELEMENTS or (a.size < tuning.NATIVE_ELEMENTS and not op.is_long)
-        out = quiet().run(form.value, a) if direct else op.forward(a)
-        if out is a and not scalar:
-            return op.promote(x)
-        result = _new(Tensor)
-        result._array, result._node, result._storage = out, None, None
-        if parent is not None and recorded and mode.grad:
-            node = result._node = _new(Node)
-            node.number, node.op, node.parents = tick(), op, (parent,)
-            node.saved = (a, out, None) if scalar else keep((a, out, None, None))
-            node.shape, node.dtype, node.rules = parent.shape, form.dtype, form.rules if direct else None
-            node.params = node.hooks = None
-        return result
+    def write(lead: int, general: str) -> tuple[str, str]:
+        for dtype in (dtypes.KERNEL_FLOATS if op.result == "float" else _NUMBERS_FOR.keys()) - forms.keys():
+            form = _Form(op, dtype)
+            forms.update({dtype: form, dtype.type: _Form(op, dtype, form)})
+        return _write_call(op, lead, general)
 
-    return apply
-
-
-def _binary(op: Elementwise) -> Callable:
-    forms, recorded = _direct_forms(op), op.result != "bool"
-    keepers = [[op.keeper((p, q)) for q in (True, False)] for p in (True, False)]
-
-    def apply(input: Any, other: Any, *, out: Any = None) -> Any:
-        x, y = input, other
-        if out is not None:
-            return store(out, apply(x, y), op.name)
-        if not isinstance(x, Tensor) or (x._storage and not x._storage.plain) or (anywhere and mode.intercepting):
-            form = forms.get(y._array.dtype) if type(x) in (float, int) and isinstance(y, Tensor) else None
-            return apply(wrap(form.one * x), y) if form and -1e18 < x < 1e18 else op.promote(x, y)
-        a, p = x._array, x._node
-        shape = a.shape
-        if not shape and type(a) is ndarray:
-            a = a[()]
-        form = forms.get(a.dtype if shape and type(a) is ndarray else type(a))
-        if form is None:
-            return op.promote(x, y)
-        if (type(y) is float or type(y) is int) and -1e18 < y < 1e18:
-            b, q, direct = form.constant(y) if shape and y else form.one * y, None, True
-        elif isinstance(y, Tensor) and (y._storage is None or y._storage.plain):
-            b, q = y._array, y._node
-            if not shape and type(b) is ndarray and not b.ndim:
-                b = b[()]
-            if not shape and type(b) is type(a):
-                direct = True
-            elif b.dtype is form.dtype and (type(b) is ndarray or type(b) is form.dtype.type):
-                direct = b.shape == shape or (q is None and not b.ndim)
-            else:
-                return op.promote(x, y)
-        else:
-            return op.promote(x, y)
-        if shape and a.size >= tuning.NATIVE_LONG_ELEMENTS and (a.size >= tuning.NATIVE_ELEMENTS or op.is_long):
-            direct = False
-        out = quiet().run(form.value, a, b) if direct else op.forward(a, b)
-        result = _new(Tensor)
-        result._array, result._node, result._storage = out, None, None
-        if (p is not None or q is not None) and recorded and mode.grad:
-            node = result._node = _new(Node)
-            node.number, node.op, node.parents = tick(), op, (p, q)
-            if not op.saves:
-                node.saved = ()
-            elif direct and not shape:
-                node.saved = a, b, out, None
-            else:
-                node.saved = keepers[p is None][q is None]((a, b, out, None, None))
-            node.shape, node.dtype = shape if direct else out.shape, form.dtype
-            node.rules = form.rules if direct else None
-            node.params = node.hooks = None
-        return result
-
-    return apply
+    names = {"op": op, "forms": forms, "store": store, "call": op.call, "BOOL": dtypes.bool}
+    leads = range(op.inputs[0] == "condition", len(op.inputs))
+    op.call = generated(op.name, functools.partial(write, leads[0], "call"), otherwise=op.call, **names)  # type: ignore[method-assign]
+    route: Callable = op.promote
+    for lead in reversed(leads[:2]):
+        route = generated(op.name, functools.partial(write, lead, "op.promote"), otherwise=route, **names)
+    return route
 
 
 def elementwise(
@@ -318,9 +324,8 @@ def elementwise(
     def declare(function: Callable) -> Callable:
         op = Elementwise(function, rules, atom, result, ordered, built_in)
         op.cheaply = Formula(cheaply, len(op.inputs)) if cheaply else None
-        paths = {1: _unary, 2: _binary} if op.built_in else {1: _unary}
-        fast = None if op.inputs[0] == "condition" else paths.get(len(op.inputs))
-        public: Any = functools.wraps(function)(fast(op) if fast else lambda *operands: op.promote(*operands))
+        route = short_route(op) if op.built_in or len(op.inputs) == 1 else lambda *operands: op.promote(*operands)
+        public: Any = functools.wraps(function)(route)
         public.op = op
         return public
 

@@ -43,19 +43,22 @@ class Batch(Level):
         values, marks = self.split(inputs)
         batched = [*map(bool, marks)]
         if op.batching == "broadcast" and len(values) == 1:
-            out = op(*values, **params)
+            out = op.call(*values, **params)
         elif op.batching == "broadcast":
             rank = max([x._array.ndim for x in inputs if x is not None])
-            out = op(*[with_rank(x, rank) if batched[i] else x for i, x in enumerate(values)], **params)
+            for i, x in enumerate(values):
+                if batched[i] and x._array.ndim <= rank:
+                    values[i] = with_rank(x, rank)
+            out = op.call(*values, **params)
         elif op.batching == "expand":
-            out = op(*batch_all(batched, values), **params)
+            out = op.call(*(values if all(batched) else batch_all(batched, values)), **params)
         elif callable(op.batching):
             out = op.batching(batched, *values, **params)
         else:
             pairs = list(zip(values, batched, strict=True))
             samples = [op(*(x[i] if flag else x for x, flag in pairs), **params) for i in range(self.size)]
             out = each_output(lambda *items: stack(items), *samples)
-        return each_output(self.lift, out)
+        return each_output(self.lift, out) if type(out) is tuple else self.lift(out)
 
     def reveal(self, trace: Trace, asker: str) -> Tensor:
         raise RuntimeError(

@@ -73,7 +73,7 @@ class _Segment:
         nodes = _saving_nodes(out, start)
         self.shapes, self.fingerprint = [node.shape for node in nodes], _fingerprint(out)
         for position, node in enumerate(nodes):
-            node.op, node.saved, node.rules = _Forgotten(self, position, node.op), (), None
+            node.op, node.saved, node.pull = _Forgotten(self, position, node.op), (), None
         return out
 
     def repeat(self) -> None:

@@ -139,7 +139,7 @@ class UserOp(Primitive):
             x if x is None else wrap(floats[0].type(x)) if floats and type(x) is float else as_operand(x)
             for x in bound.args
         ]
-        return super().__call__(*operands, **bound.kwargs)
+        return Primitive.call(self, *operands, **bound.kwargs)
 
     def _compute(self, *arrays: Any, **params: Any) -> Any:
         result = self.function(*map(_read_only, arrays), **params)

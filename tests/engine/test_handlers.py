@@ -89,7 +89,7 @@ def test_other_threads_keep_their_fast_path():
         thread = threading.Thread(target=lambda: results.append(x * 2))
         thread.start()
         thread.join()
-    assert handler.events == [] and results[0].grad_fn.rules is not None
+    assert handler.events == [] and results[0].grad_fn.pull is not None
 
 
 def test_a_handler_may_outlast_the_transform_in_which_it_began():

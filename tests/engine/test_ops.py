@@ -100,6 +100,15 @@ def test_matches_pytorch(case, torch):
     assert [x.dtype for x in values(got)] == [x.dtype for x in values(want)]
 
 
+@cases()
+def test_short_routes_match_the_general_one(case):
+    short = value_and_gradients(ad, case, case.arrays())
+    with Handler():
+        general = value_and_gradients(ad, case, case.arrays())
+    assert_same(short, general, 1e-12)
+    assert [(y.dtype, y.requires_grad) for y in short] == [(y.dtype, y.requires_grad) for y in general]
+
+
 @cases(differentiable)
 def test_gradients_to_second_order(case):
     assert ad.gradcheck(lambda *xs: case.call(ad, *xs), [ad.tensor(x) for x in case.arrays()], order=2)

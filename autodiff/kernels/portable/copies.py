@@ -13,6 +13,7 @@ from autodiff.kernels.quiet import quiet
 from autodiff.kernels.registry import Entry, Kernel, load
 
 Order = Sequence[int] | None
+_size_of = attrgetter("size")
 
 _COPY = Kernel("copy", None, Entry("cpu.loops.elementwise"), Entry("cuda.elementwise", NUMERIC))
 _COPY_INTO = Kernel("copy_into", None, Entry("cpu.loops.elementwise", NUMERIC), Entry("cuda.elementwise", NUMERIC))
@@ -62,11 +63,11 @@ def copy_into(target: Array, source: Array) -> None:
 def copy(array: Array, dtype: np.dtype | None = None, order: Order = None) -> Array:
     """A copy, cast to `dtype`, laid out in `order` (default: as `array` is)."""
     small = array.size < tuning.NATIVE_ELEMENTS and type(array) in ON_HOST
+    if small and order is None:
+        return np.array(array) if dtype is None else quiet().run(np.array, array, dtype)
     if small and dtype is None and drafting.draft is None and order == range(array.ndim):
         return np.array(array, order="C")
     if order is None:
-        if small:
-            return quiet().run(np.array, array, dtype)
         order = buffers.physical_order(array.shape, array.strides)
     if not small and dtype is None and array.dtype in _COPY.dtypes:
         return _COPY.call(array, order=tuple(order))
@@ -84,12 +85,12 @@ def contiguous(array: Array) -> Array:
 
 def join(*pieces: Array, dim: int) -> Array:
     """Arrays of one dtype, one after another along `dim`, which counts from the end."""
-    on_host, size = ON_HOST.issuperset(map(type, pieces)), sum([piece.size for piece in pieces])
+    on_host, size = ON_HOST.issuperset(map(type, pieces)), sum(map(_size_of, pieces))
     if on_host and size < tuning.NATIVE_ELEMENTS:
         return np.concatenate(pieces, dim)
     if on_host and size >= tuning.NATIVE_MOVE_ELEMENTS * len(pieces) and pieces[0].dtype in _JOIN.dtypes:
         return _JOIN.call(*pieces, dim=dim)
-    largest, like = max(pieces, key=attrgetter("size")), None if on_host else next(filter(is_on_gpu, pieces), None)
+    largest, like = max(pieces, key=_size_of), None if on_host else next(filter(is_on_gpu, pieces), None)
     shape, start, after = list(largest.shape), 0, (slice(None),) * (-1 - dim)
     shape[dim] = sum([piece.shape[dim] for piece in pieces])
     result = empty(tuple(shape), largest.dtype, buffers.physical_order(largest.shape, largest.strides), like)

@@ -244,12 +244,14 @@ def select_items(x: Tensor, key: Any) -> Selection:
     return Selection(_permute(view, order=(*named, *others)), tensors, len(named), 0)
 
 
-def _as_basic(key: tuple) -> tuple | None:
+def as_basic(key: tuple) -> tuple | None:
     """The commonest keys, as `basic_index` takes them: those of plain integers and slices, None and Ellipsis."""
     ending: tuple = (...,)
     for item in key:
         if type(item) is slice:
-            if not {type(item.start), type(item.stop), type(item.step)} <= _PLAIN_BOUNDS:
+            if not (type(item.start) in _PLAIN_BOUNDS and type(item.stop) in _PLAIN_BOUNDS):
+                return None
+            if item.step is not None and type(item.step) is not int:
                 return None
         elif item is ...:
             ending = ()
@@ -284,11 +286,11 @@ def _picked(selection: Selection) -> Tensor:
 @method
 def __getitem__(tensor: Tensor, key: Any) -> Tensor:
     if type(key) is int:
-        return basic_index(tensor, key=(key, ...))
-    if (basic := _as_basic(key if type(key) is tuple else (key,))) is not None:
-        return basic_index(tensor, key=basic)
-    if type(key) is Tensor and key._array.dtype is dtypes.int64 and key._array.ndim and tensor._array.ndim:
-        return gather_along(tensor, key, how=_ROWS)
+        return basic_index.call(tensor, key=(key, ...))
+    if isinstance(key, Tensor) and key._array.dtype is dtypes.int64 and key._array.ndim and tensor._array.ndim:
+        return gather_along.call(tensor, key, how=_ROWS)
+    if (basic := as_basic(key if type(key) is tuple else (key,))) is not None:
+        return basic_index.call(tensor, key=basic)
     selection = select_items(tensor, key)
     return _picked(selection) if selection.covered else selection.view
 

@@ -24,10 +24,10 @@ from autodiff.ops.aliasing import check_no_source, check_not_leaf, prepare_write
 from autodiff.ops.declare import Scalar, method
 from autodiff.ops.effects import forbid_replay, recorder
 from autodiff.ops.elementwise import check_broadcast
-from autodiff.ops.index.indexing import gather_rows, replaced_rows, select_items, winners
+from autodiff.ops.index.indexing import as_basic, gather_rows, replaced_rows, select_items, winners
 from autodiff.ops.memory import as_if_ordered
 from autodiff.ops.pointwise.conditional import where
-from autodiff.ops.shape.views import _expand, _reshape
+from autodiff.ops.shape.views import _expand, _reshape, basic_index
 from autodiff.ops.tensors.conversion import constant_on_device_of
 
 
@@ -74,7 +74,7 @@ class Write(Op):
         target, value, *indices = inputs
         if value._node is not None and value.device is not target.device:
             value = value.to(target.device)  # so that its gradient finds the way back
-        key = [*map(copy_array, map(_array_of, indices))]
+        key = indices and [*map(copy_array, map(_array_of, indices))]
         if key:
             _check_key(*key, shape=target.shape, name=self.name)
         arrays = writable(target, self.name), value._array, *key
@@ -83,7 +83,7 @@ class Write(Op):
         else:
             self.forward(*arrays)
         base, steps = origin(target)
-        if mode.grad and base.dtype in dtypes.INEXACT and (base._node or target._node or value._node):
+        if (base._node or target._node or value._node) and mode.grad and base.dtype in dtypes.INEXACT:
             places = steps, [*map(wrap, key)]
             set_history(base, Node(_WRITE, (base._node, value._node), (), places, base.shape, base.dtype))
             _outdate_views(base)
@@ -158,8 +158,9 @@ def fitted(value: Operand, dtype: np.dtype, shape: tuple[int, ...], name: str) -
 def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ()) -> None:
     """target[indices] = value, for no indices or for int64 vectors of one length."""
     refresh(target)
-    shape = (*indices[0].shape, *target.shape[len(indices) :]) if indices else target.shape
-    value = fitted(value, target.dtype, shape, name)
+    shape, dtype = target._array.shape, target._array.dtype
+    if indices or not (isinstance(value, Tensor) and value._array.shape == shape and value._array.dtype is dtype):
+        value = fitted(value, dtype, (*indices[0].shape, *shape[len(indices) :]) if indices else shape, name)
     if indices and not target.is_cuda and any(index.is_cuda for index in indices):
         raise RuntimeError(f"{name}: expected a tensor on the cpu and its indices on one device; move them with .cpu()")
     base = target if target._base is None else origin(target)[0]
@@ -174,18 +175,18 @@ def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ())
 
 def _may_move(tensor: Tensor) -> bool:
     """Whether nothing else sees a tensor's memory: no alias, no journal of writes, and no replay."""
-    if tensor._storage is not None or id(tensor) in map(id, mode.read_only):
+    if tensor._storage is not None or (mode.read_only and id(tensor) in map(id, mode.read_only)):
         return False
     return mode.journal is None or ((recording := recorder()) is not None and not recording.is_outside(tensor))
 
 
 def assign(target: Tensor, result: Tensor, name: str) -> Tensor:
     """Make `target` hold `result`, the fresh output of op `name`, and return it."""
-    if result.shape != target.shape:
+    if result._array.shape != target._array.shape:
         raise ValueError(f"{name}: the result has shape {result.shape}, which does not fit the shape {target.shape}")
     if type(result._array) is not type(target._array) and result.device is not target.device:
         result = result.to(target.device)  # a tensor without axes may meet one on the GPU
-    if result.dtype != target.dtype:
+    if result._array.dtype != target._array.dtype:
         if not dtypes.can_cast(result.dtype, target.dtype):
             raise TypeError(f"{name}: the result is {result.dtype}, which a {target.dtype} tensor cannot hold")
     elif result._storage is None and _may_move(target):
@@ -217,8 +218,8 @@ def _update(tensor: Tensor, function: Callable, name: str, args: tuple, kwargs: 
 @method
 def __setitem__(tensor: Tensor, key: Any, value: Operand) -> None:
     name = "item assignment"
-    if type(key) is int:
-        write(tensor[key], value, name)
+    if (basic := as_basic(key if type(key) is tuple else (key,))) is not None:
+        write(basic_index.call(tensor, key=basic), value, name)
         return
     selection = select_items(tensor, key)
     view, mask = selection.view, selection.mask

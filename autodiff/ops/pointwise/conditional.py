@@ -10,7 +10,7 @@ from autodiff.core import OPS, Node, Operand, Partial, Tensor, Total, as_operand
 from autodiff.core.gradients import broadcast_axes, fit
 from autodiff.kernels import Formula, Symbol
 from autodiff.ops.declare import Scalar, alias, export, in_place, method, op, store, with_method
-from autodiff.ops.elementwise import Elementwise, elementwise
+from autodiff.ops.elementwise import Elementwise, elementwise, short_route
 from autodiff.ops.tensors.conversion import cast
 
 
@@ -124,6 +124,7 @@ _WHERE = _Where(
     atom=True,
     result="same",
 )
+_select = short_route(_WHERE)
 
 
 @export
@@ -140,7 +141,7 @@ def where(
             return condition.nonzero(as_tuple=True)
         if condition.dtype not in dtypes.BOOLEAN:
             raise TypeError(f"where: the condition must be bool, not {condition.dtype}")
-    result = _WHERE.promote(condition, input, other)
+    result = _select(condition, input, other)
     return result if out is None else store(out, result, "where")
 
 

@@ -9,12 +9,13 @@ import numpy as np
 
 from autodiff import kernels
 from autodiff.core import Operand, Piece, Primitive, Tensor, Total, primitive, sum_to
-from autodiff.ops.declare import Scalar, alias, axis, op
+from autodiff.ops.declare import Scalar, alias, axis, one_pass, op
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.arithmetic import bind_operator
 from autodiff.ops.shape.joining import _cat, stack
 from autodiff.ops.shape.views import _reshape, swap_last
 
+_times = one_pass(lambda x, y: x * y)
 _matmul: Primitive = primitive(
     a=lambda g, b: _matmul(g, swap_last(b)),
     b=lambda g, a: _matmul(swap_last(a), g),
@@ -35,17 +36,31 @@ def _times_vector(a: np.ndarray, v: np.ndarray) -> np.ndarray:
     return kernels.matmul(a, v[:, None])[:, 0]
 
 
+@primitive(
+    a=lambda g, b: _times(g, b),
+    b=lambda g, a: _times(g, a),
+    structure="bilinear",
+    batching=lambda batched, a, b: _matmul(a.unsqueeze(-2), b.unsqueeze(-1))[..., 0, 0],
+    on_arrays=True,
+)
+def _inner(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return kernels.matmul(a[None], b[:, None]).reshape(())
+
+
 @op
 def matmul(input: Tensor, other: Operand) -> Tensor:
     """(..., m, k) @ (..., k, n), with the leading axes broadcast. A vector counts as one row, or one column."""
-    a, b = (input, other) if isinstance(other, Tensor) and input.dtype is other.dtype else promoted((input, other))
-    left, right = a.shape, b.shape
+    is_alike = isinstance(other, Tensor) and input._array.dtype is other._array.dtype
+    a, b = (input, other) if is_alike else promoted((input, other))
+    left, right = a._array.shape, b._array.shape
+    if len(left) == 2 == len(right) and left[1] == right[0]:
+        return _matmul.call(a, b)
     if not left or not right or left[-1] != right[-min(len(right), 2)]:
         raise ValueError(f"matmul: shapes {left} and {right} cannot be multiplied")
-    if len(left) == 2 == len(right):
-        return _matmul(a, b)
     if len(left) == 2 and len(right) == 1:
-        return _times_vector(a, b)
+        return _times_vector.call(a, b)
+    if len(left) == 1 == len(right):
+        return _inner.call(a, b)
     if len(right) <= 2:
         # One tall product, whose gradient for b needs no sum over the stack.
         rows = _reshape(a, shape=(math.prod(left[:-1]), left[-1]))

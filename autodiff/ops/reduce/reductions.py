@@ -11,6 +11,8 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.dtypes import KERNEL_FLOATS, DType
+from autodiff.kernels import tuning
+from autodiff.kernels.arrays import ON_HOST
 from autodiff.ops.declare import Dims, axes, one_pass, op
 from autodiff.ops.index.scattering import is_tie, only_at
 from autodiff.ops.pointwise.arithmetic import exp, log
@@ -55,6 +57,10 @@ def aligned(g: Any, shape: tuple[int, ...], dims: tuple[int, ...]) -> Any:
 
 def spread(g: Any, shape: tuple[int, ...], dims: tuple[int, ...]) -> Any:
     """`aligned`, and broadcast back to `shape`."""
+    if type(g) in ON_HOST and math.prod(shape) <= tuning.UNDEFERRED_ELEMENTS:
+        whole = np.empty(shape, g.dtype)  # NumPy is also quicker with this than with a broadcast
+        whole[...] = aligned(g, shape, dims) if g.ndim else g
+        return whole
     return (_expand if isinstance(g, Tensor) else _expand.forward)(aligned(g, shape, dims), shape=shape)
 
 
@@ -76,12 +82,15 @@ def _mean(x: np.ndarray, *, dims: tuple[int, ...], keepdim: bool) -> np.ndarray:
     return quotient(_reduce(kernels.reduce_sum, x, dims, keepdim), x.dtype.type(geometry(x.shape, dims).terms))
 
 
+_all_from_end = functools.cache(lambda ndim: tuple(range(-ndim, 0)))
+
+
 def from_end(dim: Dims, x: Tensor, name: str) -> tuple[int, ...]:
     """A user's `dim` as sorted negative axes of x."""
     ndim = x._array.ndim
     if type(dim) is int and -ndim <= dim < ndim:
         return (dim if dim < 0 else dim - ndim,)
-    return tuple(range(-ndim, 0) if dim is None else [i - ndim for i in axes(dim, ndim, name)])
+    return _all_from_end(ndim) if dim is None else tuple([i - ndim for i in axes(dim, ndim, name)])
 
 
 def accumulable(x: Tensor, dtype: DType) -> Tensor:
@@ -92,7 +101,7 @@ def accumulable(x: Tensor, dtype: DType) -> Tensor:
 @op
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType = None) -> Tensor:
     """The sum over `dim` (default: all axes), accumulated in float64. Integers and bools give int64."""
-    total = _sum(accumulable(input, dtype), dims=from_end(dim, input, "sum"), keepdim=keepdim)
+    total = _sum.call(accumulable(input, dtype), dims=from_end(dim, input, "sum"), keepdim=keepdim)
     return total if dtype is None else total.to(dtype)
 
 
@@ -103,7 +112,7 @@ def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType
         return mean(input.to(dtype), dim, keepdim)
     if input._array.dtype not in dtypes.INEXACT:
         input = as_inexact(input)
-    return _mean(input, dims=from_end(dim, input, "mean"), keepdim=keepdim)
+    return _mean.call(input, dims=from_end(dim, input, "mean"), keepdim=keepdim)
 
 
 @op

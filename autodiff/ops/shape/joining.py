@@ -16,10 +16,21 @@ from autodiff.ops.pointwise.complex_numbers import check_complex, complex, imag,
 from autodiff.ops.shape.broadcasting import atleast_1d, atleast_2d, atleast_3d, meshgrid
 from autodiff.ops.shape.views import along, basic_index, pieces_of
 
+_shape_of = operator.attrgetter("_array.shape")
+
 
 def _spans(lengths: Sequence[int], dim: int) -> list[tuple]:
     ends = [0, *itertools.accumulate(lengths)]
     return [along(dim, slice(start, stop)) for start, stop in itertools.pairwise(ends)]
+
+
+def _each_along(dim: int, length: int) -> list[tuple]:
+    return [along(dim, i) for i in range(length)]
+
+
+@functools.lru_cache(maxsize=32)
+def _pieces_along(dim: int, total: int, length: int) -> list[tuple]:
+    return [along(dim, slice(start, min(start + length, total))) for start in range(0, total, length)]
 
 
 @primitive(joint=lambda g, keys: pieces_of(g, keys), structure="linear", batching="expand", on_arrays=True)
@@ -29,7 +40,7 @@ def _concatenate(*arrays: np.ndarray, dim: int, keys: Sequence[tuple]) -> np.nda
 
 
 @primitive(
-    joint=lambda g, dim: pieces_of(g, [along(dim, i) for i in range(g.shape[dim])]),
+    joint=lambda g, dim: pieces_of(g, _each_along(dim, g.shape[dim])),
     structure="linear",
     batching="expand",
     on_arrays=True,
@@ -42,8 +53,12 @@ def _stack(*arrays: np.ndarray, dim: int) -> np.ndarray:
 def _members(tensors: Sequence[Operand], name: str) -> list[Tensor]:
     if not isinstance(tensors, (list, tuple, Sequence)) or not tensors:
         raise ValueError(f"{name}: expected a list or tuple of at least one tensor")
-    members = [*map(as_operand, tensors)]
-    return members if len({x._array.dtype for x in members}) == 1 else promoted(members)
+    first: Any = tensors[0]
+    for x in tensors:
+        if not isinstance(x, Tensor) or x._array.dtype is not first._array.dtype:
+            members = [*map(as_operand, tensors)]
+            return members if len({x._array.dtype for x in members}) == 1 else promoted(members)
+    return list(tensors)  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=256)
@@ -68,7 +83,9 @@ def _cat(*members: Any, dim: int) -> Any:
 def cat(tensors: Sequence[Operand], dim: int = 0) -> Tensor:
     """Join tensors along an existing axis; their other axes must match. Tensors of shape (0,) are skipped."""
     members = _members(tensors, "cat")
-    return _cat(*([x for x in members if x._array.shape != (0,)] or members), dim=dim)
+    if (0,) in (shapes := tuple(map(_shape_of, members))):
+        return _cat(*([x for x in members if x._array.shape != (0,)] or members), dim=dim)
+    return _concatenate.call(*members, **_places(shapes, operator.index(dim)))
 
 
 @function
@@ -79,7 +96,7 @@ def stack(tensors: Sequence[Operand], dim: int = 0) -> Tensor:
     for x in members:
         if x._array.shape != first:
             raise ValueError(f"stack: shapes {first} and {x.shape} differ")
-    return _stack(*members, dim=axis(dim, len(first) + 1, "stack") - len(first) - 1)
+    return _stack.call(*members, dim=axis(dim, len(first) + 1, "stack") - len(first) - 1)
 
 
 @function
@@ -120,13 +137,17 @@ def cartesian_prod(*tensors: Operand) -> Tensor:
 @op
 def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     """Views of consecutive pieces along `dim`: of one length (the last may be shorter), or of the lengths listed."""
-    dim, lengths = axis(dim, tensor.ndim, "split"), split_size_or_sections
-    total = tensor.size(dim)
-    if not isinstance(lengths, Sequence):
-        lengths = [min(lengths, total - start) for start in range(0, total, lengths)] if total and lengths > 0 else [0]
+    shape, lengths = tensor._array.shape, split_size_or_sections
+    dim = axis(dim, len(shape), "split")
+    total = shape[dim] if shape else tensor.size(dim)
+    if type(lengths) is int or not isinstance(lengths, Sequence):
+        if total and lengths > 0:
+            keys = _pieces_along(dim, total, operator.index(lengths))
+            return tuple([basic_index.call(tensor, key=key) for key in keys])
+        lengths = [0]
     if sum(lengths) != total or min(lengths, default=0) < 0:
         raise ValueError(f"split: cannot cut dim {dim} of shape {tensor.shape} into pieces of {split_size_or_sections}")
-    return tuple([basic_index(tensor, key=key) for key in _spans(lengths, dim)])
+    return tuple([basic_index.call(tensor, key=key) for key in _spans(lengths, dim)])
 
 
 @op
@@ -141,7 +162,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """A view of each slice along `dim`, without that axis."""
     dim = axis(dim, input.ndim, "unbind")
-    return tuple([basic_index(input, key=along(dim, i)) for i in range(input.size(dim))])
+    return tuple([basic_index.call(input, key=key) for key in _each_along(dim, input.size(dim))])
 
 
 @op

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from autodiff import kernels
 from autodiff.core import Piece, Tensor, Total, mode, primitive, put_in_order, refresh, replay, using, wrap
 from autodiff.devices import MemoryFormat
 from autodiff.kernels import DeviceArray, Planned, physical_order, tuning
+from autodiff.kernels.arrays import ON_HOST
 from autodiff.kernels.buffers import dense_strides
 from autodiff.ops.aliasing import check_not_leaf
 from autodiff.ops.declare import Dims, Sizes, attribute, axes, axis, method, op, sizes, with_method
@@ -22,7 +24,7 @@ MOVES: dict[str, Any] = {"view": True, "structure": "linear", "on_arrays": True,
 
 def _reshaped_alias(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
     try:
-        return array.reshape(shape) if array.flags.c_contiguous else array.reshape(shape, copy=False)
+        return array.reshape(shape, copy=False)
     except ValueError:
         return None
 
@@ -34,6 +36,8 @@ def _reshaped_alias(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | N
 )
 def _reshape(x: np.ndarray, *, shape: tuple[int, ...]) -> np.ndarray:
     """An alias if the strides allow one, else a copy."""
+    if x.flags.c_contiguous:
+        return x.reshape(shape)
     alias = _reshaped_alias(x, shape)
     return kernels.contiguous(x).reshape(shape) if alias is None else alias
 
@@ -75,12 +79,20 @@ def _expand(x: np.ndarray, *, shape: tuple[int, ...]) -> np.ndarray:
         return np.broadcast_to(x, shape)
     # Every sum's gradient comes this way, and broadcast_to takes five times as long.
     spread = np.ndarray(shape, x.dtype, np.asarray(x), 0, _repeating_strides(x.shape, len(shape), x.itemsize))
-    spread.setflags(write=False)
+    spread.setflags(False)
     return spread
 
 
+def _pull_index(g: Any, key: tuple, x_shape: tuple[int, ...]) -> Any:
+    if type(g) not in ON_HOST or math.prod(x_shape) > tuning.UNDEFERRED_ELEMENTS:
+        return Sliced(g, key)
+    whole = np.zeros(x_shape, g.dtype)
+    whole[key] = g
+    return whole
+
+
 @primitive(
-    x=lambda g, key: Sliced(g, key),
+    x=_pull_index,
     batching=lambda batched, x, key: basic_index(x, key=(slice(None), *key)),
     **MOVES | {"carries_mask": False},
 )
@@ -144,7 +156,7 @@ class Placed(Piece):
             steps, room = steps - 1 - len(piece.steps), room - piece.gradient.size
             if steps < 0 or room < 0:
                 return None
-        step = node.op, {"shape": node.shape} if node.op is _reshape else node.params
+        step = node.op, {name: value for name, value in node.params.items() if name != "x_shape"}
         for piece in pieces:
             piece.steps = (step, *piece.steps)  # type: ignore[attr-defined]
         return pieces
@@ -205,19 +217,20 @@ def zeros_for(x: Tensor) -> Tensor:
     return _expand(constant_on_device_of(x.dtype.type(0), x), shape=x.shape)
 
 
-def _full_shape(x: Tensor, shape: tuple[int, ...], name: str) -> tuple[int, ...]:
-    count, known = x._array.size, math.prod(shape)
+@functools.lru_cache(maxsize=1024)
+def _full_shape(have: tuple[int, ...], shape: tuple[int, ...], name: str) -> tuple[int, ...]:
+    count, known = math.prod(have), math.prod(shape)
     if known < 0 and shape.count(-1) == 1 and min(shape) == -1 and count % known == 0:
         return tuple([count // -known if n == -1 else n for n in shape])
     if known != count or (shape and min(shape) < 0):
-        raise ValueError(f"{name}: a tensor of shape {x.shape} cannot take the shape {shape}")
+        raise ValueError(f"{name}: a tensor of shape {have} cannot take the shape {shape}")
     return shape
 
 
 def _view_or_none(x: Tensor, shape: tuple[int, ...]) -> Tensor | None:
     """The alias that PyTorch would give, whatever order the storage is in now."""
-    if x._trace is None and x._array.flags.c_contiguous and (x._storage is None or x._storage.aliases is None):
-        return _reshape(x, shape=shape)
+    if x._array.flags.c_contiguous and (x._storage is None or (x._storage.aliases is None and x._trace is None)):
+        return _reshape.call(x, shape=shape)
     may_have_gaps = x._recipe is not None or (x._storage is not None and x._storage.external)
     if may_have_gaps and _reshaped_alias(as_if_ordered(x), shape) is None:
         return None
@@ -229,7 +242,7 @@ def _view_or_none(x: Tensor, shape: tuple[int, ...]) -> Tensor | None:
 @op
 def reshape(input: Tensor, *lengths: Sizes, shape: Sequence[int] | None = None) -> Tensor:
     """The same elements in another shape, where one length may be -1. An alias if `view` would work, else a copy."""
-    shape = _full_shape(input, sizes(lengths if shape is None else (shape,), "reshape"), "reshape")
+    shape = _full_shape(input._array.shape, sizes(lengths if shape is None else (shape,), "reshape"), "reshape")
     alias = _view_or_none(input, shape)
     return reshape(clone(input), shape) if alias is None else alias
 
@@ -237,7 +250,8 @@ def reshape(input: Tensor, *lengths: Sizes, shape: Sequence[int] | None = None) 
 @method
 def view(tensor: Tensor, *shape: Sizes, size: Sequence[int] | None = None) -> Tensor:
     """An alias in another shape, where one length may be -1. It raises where only a copy could have that shape."""
-    alias = _view_or_none(tensor, _full_shape(tensor, sizes(shape if size is None else (size,), "view"), "view"))
+    wanted = _full_shape(tensor._array.shape, sizes(shape if size is None else (size,), "view"), "view")
+    alias = _view_or_none(tensor, wanted)
     if alias is None:
         raise RuntimeError(f"view: the strides of this tensor of shape {tensor.shape} do not allow it; use reshape")
     return alias
@@ -290,6 +304,9 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
 @op
 def squeeze(input: Tensor, dim: Dims = None, *more: int) -> Tensor:
     """Drop the axes of length 1, or those of them that `dim` names."""
+    if type(dim) is int and not more and (shape := input._array.shape):
+        dim = axis(dim, len(shape), "squeeze")
+        return _reshape.call(input, shape=shape[:dim] + shape[dim + 1 :] if shape[dim] == 1 else shape)
     dims: Any = (dim, *more) if more else dim
     named = () if isinstance(dims, Sequence) and not dims else axes(dims, input.ndim, "squeeze")
     return _reshape(input, shape=tuple([n for i, n in enumerate(input.shape) if n != 1 or i not in named]))
@@ -298,39 +315,41 @@ def squeeze(input: Tensor, dim: Dims = None, *more: int) -> Tensor:
 @op
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     """Insert an axis of length 1 at `dim`."""
-    shape, dim = input.shape, axis(dim, input.ndim + 1, "unsqueeze")
-    return _reshape(input, shape=(*shape[:dim], 1, *shape[dim:]))
+    shape = input._array.shape
+    dim = axis(dim, len(shape) + 1, "unsqueeze")
+    return _reshape.call(input, shape=(*shape[:dim], 1, *shape[dim:]))
 
 
 @functools.lru_cache(maxsize=1024)
-def _ordering(shape: tuple[int, ...], dims: tuple[int, ...]) -> tuple[int, ...]:
-    order = tuple([axis(dim, len(shape), "permute") for dim in dims])
-    if sorted(order) != list(range(len(shape))):
-        raise ValueError(f"permute: {dims} is no ordering of the axes of a tensor of shape {shape}")
-    return order
+def _ordering(ndim: int, dims: tuple[int, ...]) -> tuple[int, ...] | None:
+    order = tuple([axis(dim, ndim, "permute") for dim in dims])
+    return order if sorted(order) == list(range(ndim)) else None
 
 
 @op
 def permute(input: Tensor, *order: Sizes, dims: Sequence[int] | None = None) -> Tensor:
     """Reorder the axes: axis i of the result is axis dims[i] of the input."""
-    return _permute(input, order=_ordering(input._array.shape, sizes(order if dims is None else (dims,), "permute")))
+    given = sizes(order if dims is None else (dims,), "permute")
+    if (ordering := _ordering(input._array.ndim, given)) is None:
+        raise ValueError(f"permute: {given} is no ordering of the axes of a tensor of shape {input.shape}")
+    return _permute.call(input, order=ordering)
+
+
+@functools.lru_cache(maxsize=1024)
+def _swapping(ndim: int, dim0: int, dim1: int) -> tuple[int, ...]:
+    first, second = axis(dim0, ndim, "transpose"), axis(dim1, ndim, "transpose")
+    return tuple([second if i == first else first if i == second else i for i in range(ndim)])
 
 
 def swap_last(x: Any) -> Any:
     """Transpose each matrix of a tensor or, in a rule, of an array."""
-    if type(x) is np.ndarray:
-        return x.mT
-    return _permute(x, order=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+    return x.mT if type(x) is np.ndarray else _permute.call(x, order=_swapping(x.ndim, -2, -1))
 
 
 @op
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     """Swap two axes."""
-    order = [*range(ndim := input._array.ndim)]
-    first, second = axis(dim0, ndim, "transpose"), axis(dim1, ndim, "transpose")
-    if ndim:
-        order[first], order[second] = second, first
-    return _permute(input, order=tuple(order))
+    return _permute.call(input, order=_swapping(input._array.ndim, operator.index(dim0), operator.index(dim1)))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -359,7 +378,7 @@ def t(input: Tensor) -> Tensor:
 @attribute
 def T(tensor: Tensor) -> Tensor:
     """The tensor with its axes reversed."""
-    return _permute(tensor, order=tuple(range(tensor._array.ndim - 1, -1, -1)))
+    return _permute.call(tensor, order=tuple(range(tensor._array.ndim - 1, -1, -1)))
 
 
 @attribute

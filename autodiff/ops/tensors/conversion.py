@@ -14,6 +14,8 @@ from autodiff.ops.declare import method, op
 @primitive(x=lambda g: g, structure="linear", batching="broadcast", on_arrays=True, carries_mask=True)
 def cast(x: np.ndarray, *, dtype: np.dtype) -> np.ndarray:
     """A copy in `dtype`. From complex to real, the real part."""
+    if x.dtype is dtype:
+        return kernels.copy(x)
     to_real = x.dtype in dtypes.COMPLEX and dtype in dtypes.REAL and dtype not in dtypes.BOOLEAN
     return kernels.copy(x.real if to_real else x, dtype)
 
@@ -34,7 +36,7 @@ def transfer(x: Any, *, source: devices.device, target: devices.device) -> np.nd
 @op
 def clone(input: Tensor, *, memory_format: MemoryFormat = None) -> Tensor:
     """A copy with memory of its own, through which gradients flow."""
-    return cast(input, dtype=dtypes.as_dtype(input.dtype))
+    return cast.call(input, dtype=dtypes.as_dtype(input._array.dtype))
 
 
 @method
@@ -57,7 +59,8 @@ def to(
 
 def _define_cast(name: str, dtype: np.dtype) -> None:
     def convert(tensor: Tensor) -> Tensor:
-        return to(tensor, dtype)
+        wanted = dtypes.as_dtype(dtype)
+        return tensor if tensor._array.dtype == wanted else cast.call(tensor, dtype=wanted)
 
     convert.__name__, convert.__doc__ = name, f"The tensor as {dtype}."
     method(convert)
