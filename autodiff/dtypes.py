@@ -102,7 +102,7 @@ def set_default_dtype(d: DTypeLike) -> None:
 def as_dtype(dtype: DTypeLike | None) -> np.dtype:
     """A numeric dtype in native byte order; None is the default dtype."""
     if (dtype is float32 or dtype is float64) and not precision.double:
-        return dtype  # type: ignore[return-value]
+        return dtype
     found = get_default_dtype() if dtype is None else np.dtype(np.dtype(dtype).type)
     if found not in NUMERIC:
         raise TypeError(f"a tensor holds numbers, not {found.name} values")

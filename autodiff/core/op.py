@@ -134,10 +134,11 @@ class Primitive(Op):
     __call__: Callable[..., Any] = property(attrgetter("call"))  # type: ignore[assignment]
 
     def apply(self, inputs: Sequence[Any], params: dict) -> Any:
-        arrays, parents, is_external = list(inputs), [None] * len(inputs), False
+        parents: list = [None] * len(inputs)
+        arrays, is_external = list(inputs), False
         for i, x in enumerate(inputs):
             if isinstance(x, Tensor):
-                arrays[i], parents[i] = x._array, x._node  # type: ignore[call-overload]
+                arrays[i], parents[i] = x._array, x._node
                 is_external = is_external or (x._storage is not None and x._storage.external)
         recorded = mode.grad and any(parents)
         if recorded and is_external:

@@ -50,8 +50,10 @@ def _inner(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 @op
 def matmul(input: Tensor, other: Operand) -> Tensor:
     """(..., m, k) @ (..., k, n), with the leading axes broadcast. A vector counts as one row, or one column."""
-    is_alike = isinstance(other, Tensor) and input._array.dtype is other._array.dtype
-    a, b = (input, other) if is_alike else promoted((input, other))
+    if isinstance(other, Tensor) and input._array.dtype is other._array.dtype:
+        a, b = input, other
+    else:
+        a, b = promoted((input, other))
     left, right = a._array.shape, b._array.shape
     if len(left) == 2 == len(right) and left[1] == right[0]:
         return _matmul.call(a, b)

@@ -79,7 +79,7 @@ def _expand(x: np.ndarray, *, shape: tuple[int, ...]) -> np.ndarray:
         return np.broadcast_to(x, shape)
     # Every sum's gradient comes this way, and broadcast_to takes five times as long.
     spread = np.ndarray(shape, x.dtype, np.asarray(x), 0, _repeating_strides(x.shape, len(shape), x.itemsize))
-    spread.setflags(False)
+    spread.setflags(write=False)
     return spread
 
 
