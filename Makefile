@@ -25,8 +25,11 @@ test-gpu: $(VENV)/.dev $(VENV)/.torch
 test-imitation: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n auto --dist worksteal --device imitation tests/cuda
 
-# What takes too much time or memory for every run. NVRTC compiles each GPU kernel that the tests generate.
+# What takes too much time or memory for every run. mypy finds calls that another system lacks, and NVRTC compiles
+# each GPU kernel that the tests generate.
 test-large: $(VENV)/.dev $(VENV)/.torch test-newest test-oldest
+	$(BIN)/mypy --platform win32
+	$(BIN)/mypy --platform darwin
 	$(BIN)/python -m pytest -q -n auto --dist worksteal -m large
 	$(BIN)/python -m pip install -q 'nvidia-cuda-nvrtc>=13,<14'
 	$(BIN)/python -m pytest -q -n auto --dist worksteal --device imitation --nvrtc $(ALL_GPU_TESTS)

@@ -5,6 +5,7 @@ import functools
 import math
 import mmap
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from sys import getrefcount
@@ -28,7 +29,7 @@ class _Block:
     def __init__(self, size: int) -> None:
         # A mapping of its own goes back to the system when dropped, which malloc does not promise.
         memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-        if size >= _HUGE_PAGE and _HAS_HUGE_PAGES:
+        if sys.platform == "linux" and size >= _HUGE_PAGE and _HAS_HUGE_PAGES:
             memory.madvise(mmap.MADV_HUGEPAGE)
         self.owner, self.size, self.last_used = np.frombuffer(memory, np.uint8), size, 0
 

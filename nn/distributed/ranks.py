@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import sys
 from typing import Any
 
 from autodiff.ops.effects import assumed
@@ -28,7 +29,7 @@ def _is_typed_in_a_slurm_shell() -> bool:
     Of Slurm's tasks, only one with a terminal leads a session. An interactive shell gives each command its own process
     group, and a script does not.
     """
-    if "SLURM_PTY_PORT" not in os.environ or not _MPIEXEC_VARIABLES.isdisjoint(os.environ):
+    if sys.platform == "win32" or "SLURM_PTY_PORT" not in os.environ or not _MPIEXEC_VARIABLES.isdisjoint(os.environ):
         return False
     try:
         task = int(os.environ["SLURM_TASK_PID"])

@@ -33,8 +33,10 @@ _POLLING, _NAP_SHARE, _LONGEST_NAP = 0.002, 1 / 32, 0.01
 _MOST_ELEMENTS = 1 << 30
 # A launcher that is told to abort drops the output that it has not yet read.
 _SECONDS_FOR_OUTPUT = 0.2
-# On Windows a sleep of no length yields. On Linux it takes 50 µs.
-_yield_core = functools.partial(time.sleep, 0) if sys.platform == "win32" else os.sched_yield
+if sys.platform == "win32":
+    _yield_core = functools.partial(time.sleep, 0)  # which on Linux would take 50 µs
+else:
+    _yield_core = os.sched_yield
 
 
 def _pieces(array: np.ndarray) -> list[np.ndarray]:

@@ -1,6 +1,8 @@
 """Workers that start afresh, as all do on macOS and Windows."""
 
+import contextlib
 import multiprocessing
+import socket
 import subprocess
 import sys
 
@@ -51,3 +53,28 @@ assert multiprocessing.get_start_method(allow_none=True) is None
 def test_neither_spawning_nor_fit_sets_the_start_method():
     """From Python 3.14 that would be forkserver, under which a script needs a guard."""
     subprocess.run([sys.executable, "-c", NO_CHOICE], timeout=120, check=True)
+
+
+STUCK = """
+import socket, sys, time
+from nn.data import DataLoader
+
+def hang(items, port=int(sys.argv[1])):
+    with socket.create_connection(("127.0.0.1", port)):
+        time.sleep(120)
+
+list(DataLoader([1], num_workers=1, collate_fn=hang, multiprocessing_context="spawn"))
+"""
+
+
+def test_a_busy_worker_ends_when_its_parent_is_killed():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(60)
+        with subprocess.Popen([sys.executable, "-c", STUCK, str(server.getsockname()[1])]) as parent:
+            try:
+                worker, _ = server.accept()
+            finally:
+                parent.kill()
+    with worker, contextlib.suppress(ConnectionResetError):  # which is how Windows reports the end
+        worker.settimeout(60)
+        assert worker.recv(1) == b""

@@ -74,7 +74,7 @@ def test_conversion_keeps_state_and_results_and_the_wrapper_has_pytorchs_keys():
 )
 def test_a_process_that_cannot_join_trains_nothing(monkeypatch, variable, is_child, message):
     monkeypatch.setenv(variable, "2")
-    monkeypatch.setenv("TAPEGRAD_RANK_PROCESS", str(os.getppid() if is_child else os.getpid()))
+    monkeypatch.setenv("TAPEGRAD_RANK_PROCESS", str(os.getpid() + is_child))
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     nn.distributed.ranks.world.cache_clear()
     model = nn.Linear(1, 1)

@@ -49,14 +49,18 @@ def start_method_kept() -> Iterator[None]:
 
 
 def _end_with_parent() -> None:
-    parent, first = multiprocessing.parent_process(), os.getppid()
-    while parent is not None and parent.is_alive() and os.getppid() == first:
+    # Elsewhere `is_alive` watches a pipe, which a third process may hold open. Windows never changes a parent's id.
+    parent_id = os.getppid if sys.platform != "win32" else lambda: 0
+    parent, first = multiprocessing.parent_process(), parent_id()
+    while parent is not None and parent.is_alive() and parent_id() == first:
         parent.join(_POLL_SECONDS)
     os._exit(1)
 
 
 def _reopen_files() -> None:
     """After a fork, processes share their position in each open file, and would read each other's records."""
+    if sys.platform != "linux":
+        return
     import fcntl
 
     for descriptor in map(int, os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ()):
@@ -72,7 +76,7 @@ def _reopen_files() -> None:
 @contextlib.contextmanager
 def _interrupts_held(method: str) -> Iterator[None]:
     """A new process inherits this, and so survives a Ctrl-C before it can ignore it. A fork server would keep it."""
-    if not hasattr(signal, "pthread_sigmask") or method == "forkserver":
+    if sys.platform == "win32" or method == "forkserver":
         yield
         return
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
