@@ -36,7 +36,7 @@ test-large: $(VENV)/.dev $(VENV)/.torch test-newest test-oldest
 
 # Part of the tests on another Python, which a script in tools/pythons builds. See docs/platforms.md for what each needs.
 SUBSET = portable
-test-arm: SUBSET = arm
+test-arm test-windows: SUBSET = $*
 test-arm test-windows test-newest test-oldest: test-%: $(PYTHONS)/%/.built
 	$(PYTHONS)/$*/python -m pytest -q -n auto --dist worksteal @tests/subsets/$(SUBSET).txt
 

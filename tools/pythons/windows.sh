@@ -16,7 +16,9 @@ cp root/usr/lib/wine/wineserver64 root/usr/lib/wine/wineserver
 
 rm -rf py
 micromamba create -q -y -r "$here/mamba" -p "$here/py" --platform win-64 --override-channels -c conda-forge python=3.12
-rm py/DLLs/_wmi.pyd  # it calls a function that wine 8 lacks
+# Both call functions that wine 8 lacks, and Python does without either.
+rm py/DLLs/_wmi.pyd
+echo "import _winapi; del _winapi.CopyFile2" > py/Lib/sitecustomize.py
 # Later releases of safetensors link to a DLL that wine 8 lacks. pip reads markers for this machine, so it would leave
 # out what only Windows needs: colorama, for pytest and tqdm, and psutil.
 python3 "$tools/requirements.py" | sed 's/^safetensors.*/safetensors==0.4.2/' > requirements.txt
@@ -30,7 +32,7 @@ set -o pipefail
 export WINEPREFIX="$here/prefix" WINEDEBUG=-all WINEPATH="Z:$here/py/Library/bin"
 export WINELOADER="$here/root/usr/lib/wine/wine64" WINESERVER="$here/root/usr/lib/wine/wineserver64"
 export WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe=;ucrtbase=n,b"
-unset PYTHONPYCACHEPREFIX
+unset PYTHONPYCACHEPREFIX PYTHONDONTWRITEBYTECODE
 "\$WINELOADER" "$here/py/python.exe" "\$@" < /dev/null 2>&1 | cat
 END
 chmod +x python
