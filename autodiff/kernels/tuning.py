@@ -69,6 +69,13 @@ PACKING_ROWS = 48
 # In multiply-adds for each element: packing the right operand, and a pass over the left one.
 PACKING_COST = 16
 PASSING_COST = 4
+# Packing an element takes as long as streaming so many.
+PACKING_WORK = 4
+# Parts that would each have fewer elements of a result than this share out the depth too.
+SLIVER_ELEMENTS = 6144
+# Each then has at most so many elements, over at least this depth.
+SPLIT_ELEMENTS = 20_480
+SPLIT_DEPTH = 128
 # A strip that ends in a narrow tile takes as long as if it had this many more vectors.
 NARROW_TILE_COST = 0.1
 # With at most this many rows or columns, and at least this depth, dot products read both operands where they lie.
@@ -135,8 +142,9 @@ WINOGRAD_TILE_UNIT = 8
 # In multiply-adds, for a convolution and for its weight's gradient: transforming one channel of a tile of the source,
 # the same for the target, and one filter.
 WINOGRAD_COSTS: tuple[tuple[float, ...], ...] = (800, 850, 550), (670, 400, 900)
-# What is spread for other threads leaves the cache, and so costs this many times as much. Each then has to read it.
-WINOGRAD_SHARING_COST = 3.5
+# What is spread for other threads leaves the cache, and so costs this many times as much, in the same two cases. Each
+# then has to read it.
+WINOGRAD_SHARING_COSTS = 2, 1.5
 WINOGRAD_READING_COST = 100
 # A tile, or a slab of a weight's gradient, is summed again directly if its planes are this many times as large as its
 # smallest result. Noise has ratios of up to 170, and below the limit the error is under 5e-5 of the ordinary results.

@@ -74,6 +74,11 @@ def test_products(compare, draw, rng):
         compare(plain_matmul, "matmul", draw(*stack_a, m, k), draw(*stack_b, k, n))
 
 
+@pytest.mark.parametrize(("stack", "m", "n", "k"), [((), 20, 37, 4096), ((), 70, 9, 1031), ((2,), 33, 40, 777)])
+def test_deep_products_with_small_results(compare, draw, stack, m, n, k):
+    compare(plain_matmul, "matmul", draw(*stack, m, k), draw(k, n))
+
+
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 300, 200), (700, 70, 410), (900, 33, 20)])
 def test_dense_layers(compare, draw, m, n, k):
     x, weight = draw(m, k), draw(n, k)
@@ -106,7 +111,7 @@ def test_convolutions(compare, draw, geometry, images, channels, filters):
 @pytest.fixture
 def sharing(monkeypatch):
     """Winograd's parts share all that they may."""
-    monkeypatch.setattr(tuning, "WINOGRAD_SHARING_COST", 0)
+    monkeypatch.setattr(tuning, "WINOGRAD_SHARING_COSTS", (0, 0))
     monkeypatch.setattr(tuning, "WINOGRAD_READING_COST", 0)
 
 
@@ -210,6 +215,7 @@ LARGE_LAYERS = [
     (convolution.conv_weight_gradient, [(128, 256, 14, 14)] * 2, {"geometry": square(14, 3, 1)}),
     (matmul.matmul, [(4096, 4096)] * 2, {}),
     (matmul.matmul, [(64, 2048, 2048), (64, 2048, 512)], {}),
+    (matmul.matmul, [(256, 1 << 16), (1 << 16, 256)], {}),
     (attention.attention_backward, [(65, 1024, 64)] * 4 + [None], {"scale": 1.0, "causal": True}),
 ]
 

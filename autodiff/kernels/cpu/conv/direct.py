@@ -22,11 +22,10 @@ from autodiff.kernels.cpu.conv.slabs import (
     narrower,
     pack,
     portion_counts,
-    summed,
     unpack,
     want_slab,
 )
-from autodiff.kernels.cpu.gemm.matmul import packed_panels
+from autodiff.kernels.cpu.gemm.matmul import packed_panels, summed
 from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, panel_width, product_routine
 from autodiff.kernels.cpu.loops.copying import channels_adjacent, copy_routine, dense
 from autodiff.kernels.cpu.runtime import Buffer, Plan, kernel, share

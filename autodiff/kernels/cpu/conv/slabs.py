@@ -4,14 +4,12 @@ The source has `channels`, which are summed over, and the target has `columns`. 
 for each (channel, tap).
 """
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu import blocking
-from autodiff.kernels.cpu.gemm.matmul import add_product
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, share
 from autodiff.kernels.cpu.runtime.prefetch import extent, read_ahead, want
 from autodiff.kernels.cpu.simd import Pointer, call
@@ -121,14 +119,3 @@ def add_shared_read(plan: Plan, images: Buffer, readers: int, queue: Buffer) -> 
     fits = size * images.dtype.itemsize <= parts * blocking.READ_AHEAD_BYTES
     if size and fits and min(readers, parts) >= tuning.LEAST_SHARERS:
         plan.launch(read_shares, parts, images, size, queue)
-
-
-@contextlib.contextmanager
-def summed(plan: Plan, total: Buffer, portions: int) -> Iterator[Buffer]:
-    """Space for one dense `total` per portion. Leaving the block adds their sum to the plan."""
-    if portions == 1:
-        yield total
-    else:
-        terms = plan.scratch((portions, total.size), total.dtype)
-        yield terms
-        add_product(plan, total.view((1, total.size)), plan.table([[1] * portions], total.dtype), terms)

@@ -17,10 +17,11 @@ import numpy as np
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu.conv import sublayers, winograd_tiles
 from autodiff.kernels.cpu.conv import winograd_transforms as transforms
-from autodiff.kernels.cpu.conv.slabs import Problem, Slabs, add_shared_read, even_block, pack, summed, unpack, want_slab
+from autodiff.kernels.cpu.conv.slabs import Problem, Slabs, add_shared_read, even_block, pack, unpack, want_slab
 from autodiff.kernels.cpu.conv.winograd_division import Layer, divide
 from autodiff.kernels.cpu.conv.winograd_tiles import Direct, Images, Tiles, measure, window
 from autodiff.kernels.cpu.conv.winograd_transforms import PLANES, SPAN, TILE
+from autodiff.kernels.cpu.gemm.matmul import summed
 from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, product_routine
 from autodiff.kernels.cpu.loops.copying import channels_adjacent, copy_routine
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, share

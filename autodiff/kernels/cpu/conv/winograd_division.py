@@ -86,9 +86,9 @@ def _convolution_time(layer: Layer, division: Division) -> float:
     tiles, siblings = -(-layer.tiles // s.portions), parts // s.portions
     columns = -(-s.columns // (s.column_block * siblings)) * s.column_block
     if shares_inputs:
-        spreading *= tuning.WINOGRAD_SHARING_COST / siblings
+        spreading *= tuning.WINOGRAD_SHARING_COSTS[0] / siblings
     if shares_filters:
-        per_filter *= tuning.WINOGRAD_SHARING_COST / s.portions
+        per_filter *= tuning.WINOGRAD_SHARING_COSTS[0] / s.portions
     elif s.channel_block < s.channels or s.column_block < columns:
         per_filter *= -(-tiles // most_tiles)
     filters = (_products(layer, s) + per_filter + shares_filters * tuning.WINOGRAD_READING_COST) * s.channels * columns
@@ -121,7 +121,7 @@ def _gradient_time(layer: Layer, division: Division) -> float:
     earlier = 0.0
     if division.shares_inputs:
         images = layer.tiles * (spreading * s.channels + gathering * s.columns)
-        earlier = images * tuning.WINOGRAD_SHARING_COST / division.parts + tuning.BARRIER_COST
+        earlier = images * tuning.WINOGRAD_SHARING_COSTS[1] / division.parts + tuning.BARRIER_COST
         spreading = gathering = tuning.WINOGRAD_READING_COST
     images = -(-layer.tiles // s.portions) * (spreading * s.channel_block + gathering * s.column_block)
     piece = images + (_products(layer, s) + per_filter) * s.channel_block * s.column_block

@@ -1,7 +1,9 @@
 """Matrix products and dense layers, on the matrix tile."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -151,7 +153,7 @@ def packed_panels(plan: Plan, matrices: Buffer, width: int, depth_axes: int = 1)
     for first, panels, columns in ((0, n // width, width), (n // width, 1, n % width)):
         shape = (*stack, panels, *depth, columns)
         source = matrices.view(shape, strides, first * strides[at])
-        add_copy(plan, packed.view(shape, packed.strides, first * packed.strides[at]), source)
+        add_copy(plan, packed.view(shape, packed.strides, first * packed.strides[at]), source, tuning.PACKING_WORK)
     return packed
 
 
@@ -173,6 +175,37 @@ def _best_strip(matrices: int, height: int, vectors: int, parts: int, step: int)
     return min([vectors, *sorted(strip for strip in widths if strip < vectors)], key=cost)
 
 
+def _depth_splits(parts: int, c: Buffer, k: int) -> int:
+    """Into how many ranges to cut the depth, where a small result would leave each part a sliver of deep operands."""
+    if parts < tuning.LEAST_SHARERS or c.size >= parts * tuning.SLIVER_ELEMENTS or not c.is_dense():
+        return 1
+    most = min(parts, parts * tuning.SPLIT_ELEMENTS // c.size, k // tuning.SPLIT_DEPTH)
+    return max(count for count in range(1, max(most, 1) + 1) if parts % count == 0)
+
+
+@contextlib.contextmanager
+def summed(plan: Plan, total: Buffer, portions: int) -> Iterator[Buffer]:
+    """Space for one dense `total` per portion. Leaving the block adds their sum to the plan."""
+    if portions == 1:
+        yield total
+    else:
+        terms = plan.scratch((portions, total.size), total.dtype)
+        yield terms
+        add_product(plan, total.view((1, total.size)), plan.table([[1] * portions], total.dtype), terms)
+
+
+def _add_split_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer, splits: int) -> None:
+    """c = a @ b for broadcast operands, as a sum over equal ranges of the depth, and then what is left of it."""
+    depth, left = divmod(a.shape[-1], splits)
+    rows = a.view((splits, *a.shape[:-1], depth), (depth * a.strides[-1], *a.strides))
+    columns = b.view((splits, *b.shape[:-2], depth, b.shape[-1]), (depth * b.strides[-2], *b.strides))
+    with summed(plan, c, splits) as terms:
+        add_product(plan, terms.view((splits, *c.shape)), rows, columns)
+    if left:
+        rest = a.narrow(a.ndim - 1, splits * depth, left), b.narrow(b.ndim - 2, splits * depth, left)
+        add_product(plan, c, *rest, add=True)
+
+
 def add_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None = None, add: bool = False) -> None:
     """Add to a plan c (+)= a @ b + bias, for (..., m, k), (..., k, n) and (n,). The rows of c are contiguous."""
     if not c.size:
@@ -180,11 +213,15 @@ def add_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None
     *stack, m, n = c.shape
     k, dtype, width, matrices = a.shape[-1], c.dtype, panel_width(c.dtype), math.prod(stack)
     a, b = a.broadcast((*stack, m, k)), b.broadcast((*stack, k, n))
+    is_plain = bias is None and not add
     bias = dense(plan, bias) if bias else Buffer.absent(dtype)
     if min(m, n) <= tuning.DOT_LINES and k >= tuning.DOT_DEPTH and a.strides[-1] == b.strides[-2] == 1:
         _add_dots(plan, c, a, b, bias, add)
         return
     parts = plan.parts(matrices * max(m, TILE_ROWS) * max(n, lanes_of(dtype)) * k, tuning.PRODUCTS_PER_PART)
+    if is_plain and (splits := _depth_splits(parts, c, k)) > 1:
+        _add_split_product(plan, c, a, b, splits)
+        return
     height, step = -(-m // TILE_ROWS), lanes_of(dtype)
     strip = _best_strip(matrices, height, -(-n // step), parts, step)
     strips, b_steps = -(-n // (strip * step)), (*b.strides[-2:], width)

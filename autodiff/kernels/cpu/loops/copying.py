@@ -103,8 +103,11 @@ def copy_blocks(
         call(copy, start, row, column, end, target_row, min(block_m, m - i), min(block_n, n - j))
 
 
-def add_copy(plan: Plan, target: Buffer, source: Buffer) -> None:
-    """Add to a plan the copy of `source`, broadcast, into `target`. Both have one dtype of 4 or 8 bytes."""
+def add_copy(plan: Plan, target: Buffer, source: Buffer, work: int = 1) -> None:
+    """Add to a plan the copy of `source`, broadcast, into `target`. Both have one dtype of 4 or 8 bytes.
+
+    Each element takes as long as `work` that are streamed.
+    """
     if not target.size:
         return
     pair = merge_axes([source.broadcast(target.shape), target], target.order)
@@ -121,7 +124,8 @@ def add_copy(plan: Plan, target: Buffer, source: Buffer) -> None:
     sizes = (source.size // (m * n), m, n, block_m, block_n)
     steps = (source.strides[rows], source.strides[-1], target.strides[rows])
     copy, axes = copy_routine(source.dtype), axes_table(plan, pair, outer)
-    plan.launch(copy_blocks, plan.parts(source.size), copy, source, target, axes, sizes, steps)
+    blocks = sizes[0] * -(-m // block_m) * -(-n // block_n)
+    plan.launch(copy_blocks, plan.parts(work * source.size, most=blocks), copy, source, target, axes, sizes, steps)
 
 
 def dense(plan: Plan, source: Buffer, order: Sequence[int] | None = None) -> Buffer:
