@@ -25,7 +25,7 @@ from autodiff.kernels.cpu.conv.slabs import (
     unpack,
     want_slab,
 )
-from autodiff.kernels.cpu.gemm.matmul import packed_panels, summed
+from autodiff.kernels.cpu.gemm.matmul import packed_panels, slowness, summed
 from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, panel_width, product_routine
 from autodiff.kernels.cpu.loops.copying import channels_adjacent, copy_routine, dense
 from autodiff.kernels.cpu.runtime import Buffer, Plan, kernel, share
@@ -133,8 +133,8 @@ def _slowest_part(choice: tuple, parts: int, groups: int, rows: float, unit: int
     packing: float = tuning.CONV_PACKING_ROWS + tuning.PARTIAL_SUM_COST * (learning and s.portions > 1)
     if is_packed:
         packing = tuning.PASSING_COST + packing / s.portions
-    positions, slowness = rows / s.portions, tuning.ONE_VECTOR_COST if s.column_block == unit else 1
-    products = (positions * slowness + packing) * channels * s.taps * s.column_block
+    positions = rows / s.portions
+    products = (positions * slowness(s.column_block // unit) + packing) * channels * s.taps * s.column_block
     passes = tuning.PASSING_COST * positions * (channels * s.taps + learning * tuning.PASSING_COST * s.column_block)
     return -(-pieces * s.portions // parts) * (products + passes) + is_packed * 2 * tuning.BARRIER_COST
 

@@ -12,6 +12,7 @@ from autodiff.kernels import tuning
 from autodiff.kernels.cpu import blocking
 from autodiff.kernels.cpu.conv.slabs import Slabs, even_block, narrower, portion_counts
 from autodiff.kernels.cpu.conv.winograd_transforms import PLANES
+from autodiff.kernels.cpu.gemm.matmul import slowness
 from autodiff.kernels.cpu.runtime import Plan
 
 
@@ -130,7 +131,7 @@ def _gradient_time(layer: Layer, division: Division) -> float:
 
 def _products(layer: Layer, s: Slabs) -> float:
     """The time that one filter takes over a portion of the tiles."""
-    return PLANES * -(-layer.tiles // s.portions) * (tuning.ONE_VECTOR_COST if s.column_block == layer.unit else 1)
+    return PLANES * -(-layer.tiles // s.portions) * slowness(s.column_block // layer.unit)
 
 
 def divide(plan: Plan, layer: Layer) -> Division:

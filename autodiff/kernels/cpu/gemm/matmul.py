@@ -157,6 +157,13 @@ def packed_panels(plan: Plan, matrices: Buffer, width: int, depth_axes: int = 1)
     return packed
 
 
+def slowness(vectors: int) -> float:
+    """The time of a multiply-add in a strip of so many vectors, where that in whole panels is 1."""
+    if vectors == 1:
+        return tuning.ONE_VECTOR_COST
+    return 1 + tuning.NARROW_TILE_COST / vectors if vectors % PANEL_VECTORS else 1
+
+
 @functools.lru_cache(tuning.PLANS_PER_KERNEL)
 def _best_strip(matrices: int, height: int, vectors: int, parts: int, step: int) -> int:
     """The width of a strip, for matrices of `height` tiles by so many vectors of `step` columns."""
@@ -166,10 +173,8 @@ def _best_strip(matrices: int, height: int, vectors: int, parts: int, step: int)
         # Of the slowest part: its products, its packing of B, and its passes over A.
         strips, tiles = matrices * -(-vectors // strip), math.ceil(area / strip)
         crossed = -(-tiles // height) + (vectors % strip > 0 or (parts % strips > 0 and strips % parts > 0))
-        narrowness = tuning.NARROW_TILE_COST / strip if strip % PANEL_VECTORS else 0
-        slowness = tuning.ONE_VECTOR_COST if strip == 1 else 1 + narrowness
         rows, columns = tiles * TILE_ROWS, strip * step
-        return rows * columns * slowness + tuning.PACKING_COST * crossed * columns + tuning.PASSING_COST * rows
+        return rows * columns * slowness(strip) + tuning.PACKING_COST * crossed * columns + tuning.PASSING_COST * rows
 
     widths = {-(-vectors // (count * unit)) * unit for count in range(2, parts + 1) for unit in (1, PANEL_VECTORS)}
     return min([vectors, *sorted(strip for strip in widths if strip < vectors)], key=cost)
