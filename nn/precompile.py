@@ -5,10 +5,12 @@ Kernels take their sizes at run time, so small models compile the code that larg
 
 import argparse
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 
 import autodiff as ad
 from autodiff import Tensor, optim
+from autodiff.kernels.cpu.jit import current_cache
 
 from . import functional as F
 from . import models
@@ -20,6 +22,7 @@ from .layers.embeddings import Embedding
 from .layers.linear import Linear
 from .layers.transformer import TransformerEncoderLayer
 from .module import Module
+from .utils import clip_grad_norm_
 
 _ACTIVATIONS = (
     activation.ReLU,
@@ -81,6 +84,7 @@ def precompile() -> None:
     x = ad.randn(256, 256, requires_grad=True)
     for function in _functions():
         function(x).sum().backward()
+    clip_grad_norm_([x], 1.0)
     optimizers = optim.SGD([x], 0.1), optim.SGD([x], 0.1, 0.9), optim.SGD([x], 0.1, 0.9, weight_decay=0.1)
     for optimizer in (*optimizers, optim.Adam([x]), optim.AdamW([x]), optim.RMSprop([x])):
         optimizer.step()
@@ -90,3 +94,6 @@ def precompile() -> None:
 if __name__ == "__main__":
     argparse.ArgumentParser("python -m autodiff.nn.precompile", description=precompile.__doc__).parse_args()
     precompile()
+    if current_cache().has_lost_code:
+        sys.exit(1)
+    print(f"tapegrad: {len([*current_cache().folder.glob('*.o')])} kernels are in {current_cache().folder}")

@@ -19,7 +19,7 @@ on_change: list[Callable[[], None]] = []
 @functools.cache
 def default_threads() -> int:
     """The number of threads until `set_num_threads` is called. It is settled when it is first needed."""
-    asked = os.environ.get("OMP_NUM_THREADS", "")
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # a list is for nested loops
     count = min(int(asked), len(allowed_cpus())) if asked.isdecimal() and int(asked) else usable_cores()
     return min(count, MOST_THREADS)
 

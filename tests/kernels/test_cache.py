@@ -1,9 +1,13 @@
 """The cache of compiled kernels: what it keeps, when it compiles again, and what it survives."""
 
 import errno
+import io
 import os
 import shutil
+import subprocess
+import sys
 import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -68,6 +72,33 @@ def test_damaged_files_are_made_again(filled):
     assert run(SUM, folder) == (f"{bits} False", [])
 
 
+def test_kernels_compile_from_a_zip_archive_while_another_thread_imports_numba(tmp_path):
+    root = Path(cache_module.__file__).parents[4]
+    with zipfile.ZipFile(tmp_path / "tapegrad.zip", "w") as archive:
+        for path in (root / "autodiff").rglob("*.py"):
+            archive.write(path, path.relative_to(root))
+    script = """if True:
+        import sys, concurrent.futures, importlib
+        sys.path.insert(0, "tapegrad.zip")
+        import autodiff as ad
+        from autodiff.kernels.cpu import jit
+        assert "tapegrad.zip" in jit.__file__
+        importing = concurrent.futures.ThreadPoolExecutor().submit(importlib.import_module, "numba")
+        assert ad.ones(10_000).sum().item() == 10_000 and importing.result().njit
+    """
+    environment = os.environ | {"TAPEGRAD_CACHE": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
+
+
+@pytest.mark.large
+def test_precompile_fails_if_it_cannot_store(tmp_path):
+    (tmp_path / "file").touch()
+    environment = os.environ | {"TAPEGRAD_CACHE": str(tmp_path / "file")}
+    command = [sys.executable, "-m", "autodiff.nn.precompile"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 1 and "cannot keep kernels" in done.stderr
+
+
 @pytest.mark.large
 def test_a_model_of_other_sizes_compiles_nothing_after_precompile(tmp_path):
     run("import runpy; runpy.run_module('autodiff.nn.precompile', run_name='__main__')", tmp_path)
@@ -120,6 +151,32 @@ def test_a_read_only_cache_is_used_in_silence(cache, monkeypatch, capsys):
     monkeypatch.setattr(cache_module, "_KEPT_FILES", 0)
     cache.prune()
     assert cache.read("tapegrad_old") == b"code" and path.exists() and not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("error", [PermissionError, FileNotFoundError])
+def test_a_folder_that_cannot_be_listed_and_a_closed_stream_stop_nothing(cache, monkeypatch, error):
+    def refuse(*args):
+        raise error
+
+    closed = io.StringIO()
+    closed.close()
+    monkeypatch.setattr(Path, "glob", refuse)
+    monkeypatch.setattr(sys, "stderr", closed)
+    cache.announce()
+    cache.write("tapegrad_new", b"code")
+    assert cache.read("tapegrad_new") == b"code" and not cache.has_lost_code
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows finds the home in other variables")
+def test_a_tilde_means_the_home_and_never_names_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("TAPEGRAD_CACHE", "~/kernels")
+    assert Cache("a" * 64).folder.parent == tmp_path / "home" / "kernels"
+    monkeypatch.setattr(os.path, "expanduser", os.fspath)  # as for a user with no home
+    homeless = Cache("a" * 64)
+    homeless.write("tapegrad_new", b"code")
+    assert homeless.has_lost_code and not list(tmp_path.iterdir())
 
 
 def test_the_files_of_an_old_image_outlast_a_compilation(cache):

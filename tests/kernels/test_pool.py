@@ -186,7 +186,7 @@ def test_the_thread_count_follows_the_environment_and_the_setter(cache):
         counts += cores.get_num_threads(), workers()
     print(*counts)
     """
-    assert run(script, cache, OMP_NUM_THREADS="1") == ("1 1 0 4 3 2 3", [])
+    assert run(script, cache, OMP_NUM_THREADS="1 ,2") == ("1 1 0 4 3 2 3", [])
 
 
 @pytest.mark.parametrize("count", [0, -1, 2.0, "2", None, True, cores.MOST_THREADS + 1])

@@ -19,8 +19,11 @@ class Cache:
     """The files of one compiler and one CPU, whose hash names their folder."""
 
     def __init__(self, compiler: str) -> None:
-        shared = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tapegrad")
-        self.folder = Path(os.environ.get("TAPEGRAD_CACHE") or shared, compiler[:16]).absolute()
+        shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tapegrad")
+        # No shell expands the variables of a Dockerfile. Without a home, a folder named ~ would be a trap to delete.
+        root = Path(os.path.expanduser(os.environ.get("TAPEGRAD_CACHE") or shared))
+        self.folder = Path(os.devnull if root.parts[:1] == ("~",) else root, compiler[:16]).absolute()
+        self.has_lost_code = False
 
     def read(self, symbol: str) -> bytes | None:
         """The object code that defines `symbol`, if it is stored whole."""
@@ -44,6 +47,7 @@ class Cache:
                 file.write(code + _checksum(symbol, code))
             draft.replace(draft.with_suffix(".o"))
         except OSError as error:
+            self.has_lost_code = True
             with contextlib.suppress(OSError):
                 draft.unlink()
             _say_once(
@@ -54,7 +58,9 @@ class Cache:
     def announce(self) -> None:
         """Tell the user why this run waits, and make room: once, before the first compilation."""
         _say_once(f"compiling kernels for this CPU; later runs load them from {self.folder}")
-        self.prune()
+        # The folders may be closed to this user, or another process may be pruning them too.
+        with contextlib.suppress(OSError):
+            self.prune()
 
     def prune(self) -> None:
         """Delete the files of any version that no run has read for a month, and the folders that this empties."""
@@ -81,6 +87,6 @@ _said: set[str] = set()
 def _say_once(message: str) -> None:
     if message not in _said:
         _said.add(message)
-        # The stream may be a log on the same full disk.
-        with contextlib.suppress(OSError):
+        # The stream may be closed, or a log on the same full disk.
+        with contextlib.suppress(OSError, ValueError):
             print(f"tapegrad: {message}", file=sys.stderr)

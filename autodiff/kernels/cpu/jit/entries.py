@@ -8,9 +8,9 @@ import contextlib
 import functools
 import gc
 import importlib.metadata
+import importlib.util
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import llvmlite
@@ -21,8 +21,8 @@ from autodiff.kernels.cores import undisturbed
 from autodiff.kernels.cpu.jit import back_end, scalars
 from autodiff.kernels.cpu.jit.cache import Cache
 from autodiff.kernels.cpu.jit.fingerprints import fingerprint
-from autodiff.kernels.cpu.simd.codegen import INT64, Lanes
-from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int
+from autodiff.kernels.cpu.simd.codegen import INT64, Lanes, call_llvm
+from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, cell
 from autodiff.kernels.cpu.simd.target import TARGET
 from autodiff.kernels.strided import ABSOLUTE
 
@@ -98,13 +98,14 @@ def _start(module: ir.Module, result: ir.Type, are_pointers: list[bool]) -> Buil
 
 
 @functools.cache
-def _cache() -> Cache:
+def current_cache() -> Cache:
     """The cache for all that every kernel depends on: the compiler, here and in libraries, and the CPU."""
-    ends = [Path(__file__).with_name(name).read_bytes() for name in ("front_end.py", "back_end.py")]
+    specs: list = [importlib.util.find_spec(f"{__package__}.{name}") for name in ("front_end", "back_end")]
+    ends = [spec.loader.get_data(spec.origin) for spec in specs]
     tables = scalars.SCALAR_FUNCTIONS, scalars.POINTER_OPERATORS, scalars.VECTOR_OPERATORS
     versions = sys.implementation.cache_tag, importlib.metadata.version("numba"), llvmlite.__version__
     cpu = TARGET.triple, TARGET.cpu, TARGET.features
-    return Cache(fingerprint((*ends, tables, Lanes, Address, versions, cpu)))
+    return Cache(fingerprint((*ends, tables, Lanes, Address, cell, call_llvm, versions, cpu)))
 
 
 _loaded: dict[str, int] = {}
@@ -115,13 +116,13 @@ def _address(emit: Callable, function: Callable, *specialisation: Any) -> int:
     symbol = f"tapegrad_{function.__name__.strip('_')}_{fingerprint((emit, function, specialisation))[:24]}"
     with undisturbed():
         if symbol not in _loaded:
-            if (code := _cache().read(symbol)) is None:
-                _cache().announce()
+            if (code := current_cache().read(symbol)) is None:
+                current_cache().announce()
                 with _no_garbage_collection():
                     emit(module := ir.Module(symbol), function, *specialisation)
                     callees = vars(module).get("sources", {}).values()
                     code = back_end.object_code(back_end.optimised(str(module), *callees))
-                _cache().write(symbol, code)
+                current_cache().write(symbol, code)
             _loaded[symbol] = back_end.load(code, symbol)
         return _loaded[symbol]
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numba  # noqa: F401  (waits for a thread that is importing it, as an import of its parts would not)
 from llvmlite import ir
 from numba.core import (
     analysis,
