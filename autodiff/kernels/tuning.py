@@ -144,7 +144,7 @@ WINOGRAD_TILE_UNIT = 8
 WINOGRAD_COSTS: tuple[tuple[float, ...], ...] = (800, 850, 550), (670, 400, 900)
 # What is spread for other threads leaves the cache, and so costs this many times as much, in the same two cases. Each
 # then has to read it.
-WINOGRAD_SHARING_COSTS = 2, 1.5
+WINOGRAD_SHARING_COSTS = 2.6, 1.5
 WINOGRAD_READING_COST = 100
 # A tile, or a slab of a weight's gradient, is summed again directly if its planes are this many times as large as its
 # smallest result. Noise has ratios of up to 170, and below the limit the error is under 5e-5 of the ordinary results.
