@@ -74,6 +74,7 @@ bench: $(VENV)/.dev $(VENV)/.torch
 	$(BIN)/python benchmarks/transforms.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/conditions.py
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/loader.py
 	$(BIN)/python benchmarks/saving.py
