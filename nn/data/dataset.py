@@ -79,8 +79,8 @@ def take_rows(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """`array[indices]`, in pooled memory."""
     if not array.flags.c_contiguous:  # `take` would first copy all of it
         return np.ascontiguousarray(array[indices])
-    # Only its unchecked modes write straight to `out`, so an empty slice of each row checks the indices.
-    array[:, None][indices, :0]
+    # Only its unchecked modes write straight to `out`, so a stand-in of the same length checks the indices.
+    np.broadcast_to(False, len(array))[indices]
     return array.take(indices, 0, kernels.empty((len(indices), *array.shape[1:]), array.dtype), "wrap")
 
 
