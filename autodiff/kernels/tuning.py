@@ -149,6 +149,8 @@ WINOGRAD_READING_COST = 100
 # A tile, or a slab of a weight's gradient, is summed again directly if its planes are this many times as large as its
 # smallest result. Noise has ratios of up to 170, and below the limit the error is under 5e-5 of the ordinary results.
 WINOGRAD_RANGE = 224
+# So is one whose planes pass this size: a result that overflows would hide that it should have been small.
+WINOGRAD_LARGEST = 1e30
 # Half the tiles of a segmenter's gradient would pass that limit, so there the planes must also exceed this size.
 WINOGRAD_LARGE_GRADIENT = 25
 # In multiply-adds for each element: transforming an image, stacking copies of it, and rearranging the weight to match.

@@ -27,7 +27,7 @@ from autodiff.kernels.cpu.loops.copying import channels_adjacent, copy_routine
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, share
 from autodiff.kernels.cpu.runtime.prefetch import clear, extent, queues, want
 from autodiff.kernels.cpu.simd import Pointer, address_of, call, lanes, lanes_of, null, total
-from autodiff.kernels.tuning import WINOGRAD_RANGE
+from autodiff.kernels.tuning import WINOGRAD_LARGEST, WINOGRAD_RANGE
 from autodiff.kernels.windows import Convolution
 
 # Where each output's window starts among the inputs of its tile.
@@ -163,7 +163,8 @@ def convolve_tiles(
                 edges = top >= 0, top + TILE <= height, start >= 0, start + TILE <= length
                 size, least = measure(planes[0], t.output_plane, edges, results, n)
                 swamped[count] = tile + i
-                count += not total(least - size * (1 / WINOGRAD_RANGE)) + slack * n >= 0
+                is_accurate = total(least - size * (1 / WINOGRAD_RANGE)) + slack * n >= 0
+                count += not (is_accurate and total(size) < WINOGRAD_LARGEST)
             if count:
                 winograd_tiles.convolve_directly(operands[:4], outputs, swamped, count, j, images, t, s, direct)
 
@@ -233,7 +234,7 @@ def correlate_tiles(
             transforms.gather_filter(planes, taps[:3], n)
             measures = measure(planes[0], t.filter_plane, (True, True, True, True), taps, n)
             size, least = np.maximum(size, total(measures[0])), max(least, total(measures[1]))
-        if not least - size / WINOGRAD_RANGE >= 0:
+        if not (least - size / WINOGRAD_RANGE >= 0 and size < WINOGRAD_LARGEST):
             spoiled = c, j, first * t.period, stop * t.period
             winograd_tiles.correlate_directly(x, g, filters, spoiled, images, t, s, direct)
         unpack(copy, gradients + portion * s.channels * s.columns * s.taps, slab, c, j, s)
