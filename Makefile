@@ -25,15 +25,18 @@ test-gpu: $(VENV)/.dev $(VENV)/.torch
 test-imitation: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n auto --dist worksteal --device imitation tests/cuda
 
-# What takes too much time or memory for every run. NVRTC compiles each GPU kernel that the tests generate.
+# What takes too much time or memory for every run. mypy finds calls that another system lacks, and NVRTC compiles
+# each GPU kernel that the tests generate.
 test-large: $(VENV)/.dev $(VENV)/.torch test-newest test-oldest
+	$(BIN)/mypy --platform win32
+	$(BIN)/mypy --platform darwin
 	$(BIN)/python -m pytest -q -n auto --dist worksteal -m large
 	$(BIN)/python -m pip install -q 'nvidia-cuda-nvrtc>=13,<14'
 	$(BIN)/python -m pytest -q -n auto --dist worksteal --device imitation --nvrtc $(ALL_GPU_TESTS)
 
 # Part of the tests on another Python, which a script in tools/pythons builds. See docs/platforms.md for what each needs.
 SUBSET = portable
-test-arm: SUBSET = arm
+test-arm test-windows: SUBSET = $*
 test-arm test-windows test-newest test-oldest: test-%: $(PYTHONS)/%/.built
 	$(PYTHONS)/$*/python -m pytest -q -n auto --dist worksteal @tests/subsets/$(SUBSET).txt
 
@@ -72,6 +75,7 @@ bench: $(VENV)/.dev $(VENV)/.torch $(VENV)/.runtimes
 	$(BIN)/python benchmarks/transforms.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/conditions.py
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/loader.py
 	$(BIN)/python benchmarks/saving.py
