@@ -1,5 +1,6 @@
 """From users' data to the arrays that tensors hold."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,9 @@ def check_unmasked(data: Any) -> None:
 
 def to_array(data: Any, dtype: Any = None) -> Any:
     """A copy of numbers, nested lists or an array, in C order; a NumPy scalar if it has no axes."""
+    is_moderate = type(data) in (float, int) and not 1e38 < abs(data) != math.inf
+    if is_moderate and (dtype is dtypes.float32 or dtype is dtypes.float64):
+        return dtypes.as_dtype(dtype).type(data)
     check_unmasked(data)
     try:
         array = np.asarray(data)

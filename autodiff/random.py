@@ -8,7 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core import Operand, Tensor, as_operand, mode, wrap, writable
+from autodiff.core import Operand, Tensor, as_operand, mode, primitive, wrap, writable
 from autodiff.core.levels import levels
 from autodiff.devices import Device, resolved
 from autodiff.dtypes import DType
@@ -16,7 +16,6 @@ from autodiff.kernels import fork_safe_lock
 from autodiff.ops.declare import Sizes, function, method, op, require
 from autodiff.ops.effects import effect, recorder
 from autodiff.ops.elementwise import check_broadcast, promoted
-from autodiff.ops.index.searching import searchsorted
 from autodiff.ops.tensors.creation import LikeOptions, Options, created, new_shape, takes_out, with_device_of
 
 __all__ = [
@@ -358,6 +357,25 @@ def bernoulli_(tensor: Tensor, p: Operand = 0.5, *, generator: Generator | None 
     return tensor.copy_(_coin_flips(_probabilities(p, "bernoulli_"), tensor.shape, generator))
 
 
+@primitive(batching="broadcast")
+def _checked_weights(weights: np.ndarray, *, needed: int) -> np.ndarray:
+    """Rows of weights in float64, of which `needed` must be above 0 in each."""
+    copy = kernels.copy(weights, dtypes.float64)
+    values = kernels.to_host(copy)
+    if values.size and not 0 <= values.min() <= values.max() < math.inf:
+        bad = values[~((values >= 0) & (values < math.inf))][0]
+        raise ValueError(f"multinomial: weights must be finite and not negative, got {bad}")
+    if (fewest := np.add.reduce(values > 0, -1).min(initial=needed)) < needed:
+        raise ValueError(f"multinomial: each row needs at least {needed} weights above 0, got {fewest}")
+    return copy
+
+
+@primitive(batching="expand")
+def _choices(weights: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+    totals = kernels.recurrence(None, weights, reverse=False)
+    return kernels.insertion_points(totals / totals[..., -1:], uniform, right=True)
+
+
 @op
 def multinomial(
     input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
@@ -365,14 +383,11 @@ def multinomial(
     """Indices (num_samples,) or (N, num_samples), drawn in proportion to the weights (C,) or (N, C)."""
     if input.ndim not in (1, 2) or num_samples < 1:
         raise ValueError(f"multinomial: cannot draw {num_samples} samples from weights of shape {input.shape}")
-    weights = input.detach().double()
-    require((weights >= 0) & (weights < math.inf), weights, "multinomial: weights must be finite and not negative")
-    choices, needed = (weights > 0).sum(-1), 1 if replacement else num_samples
-    require(choices >= needed, choices, f"multinomial: each row needs at least {needed} weights above 0")
+    needed = 1 if replacement else num_samples
+    weights = _checked_weights(input.detach(), needed=needed)
     if needed > 1:
         # With Gumbel noise, the order of the logarithms is that of draws made one after another.
         noise = draw(lambda rng, shape: rng.gumbel(size=shape), weights.shape, generator, device=input.device)
         return (weights.log() + noise).topk(num_samples).indices
-    totals = weights.cumsum(-1)
-    uniform = rand(*weights.shape[:-1], num_samples, dtype=dtypes.float64, generator=generator, device=input.device)
-    return searchsorted(totals / totals[..., -1:], uniform, right=True)
+    shape = (*weights.shape[:-1], num_samples)
+    return _choices(weights, draw(np.random.Generator.random, shape, generator, device=input.device))

@@ -146,7 +146,7 @@ def reduced_shape(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
-def padded_shape(x: Buffer, widths: Sequence[tuple[int, int]]) -> tuple[int, ...]:
+def padded_shape(x: Any, widths: Sequence[tuple[int, int]]) -> tuple[int, ...]:
     """The shape of x with margins of these widths along its last axes."""
     margins = [0] * (x.ndim - len(widths)) + [*map(sum, widths)]
     return tuple(size + margin for size, margin in zip(x.shape, margins, strict=True))

@@ -25,7 +25,7 @@ reduce_sum = Kernel(
 sum_of_squares = Kernel("sum_of_squares", None, Entry("cpu.loops.reductions"), Entry("cuda.reductions")).call
 scale_each = Kernel("scale_each", None, Entry("cpu.loops.elementwise"), Entry("cuda.elementwise")).call
 
-recurrence = Kernel("recurrence", "reference.scans", Entry("cpu.loops.scans", least="NATIVE_ELEMENTS")).call
+recurrence = Kernel("recurrence", "reference.scans", Entry("cpu.loops.scans", least="NATIVE_LONG_ELEMENTS")).call
 _PRODUCT = Entry("cpu.loops.scans", least="NATIVE_ELEMENTS", when=lambda x, gains=None: x.size)
 product = Kernel("product", "reference.scans", _PRODUCT).call
 

@@ -41,6 +41,8 @@ LEAST_SHARERS = 3
 SHARED_BYTES_PER_PART = 2 << 20
 # From this many elements, all threads write an array's zeros, so that each finds its part in its own cache afterwards.
 THREADED_FILL_ELEMENTS = 65_536
+# From this many zeros in a row, `memset` writes them: it need not read the cache lines that it fills.
+CLEARED_RUN = 1024
 # How many times an idle thread polls before it sleeps: about half a millisecond.
 SPINS = 25_000
 # At this interval it offers its core to other threads, as one of them may hold a part.
@@ -50,6 +52,8 @@ THREAD_FAN_OUT = 4
 
 # Up to this many of a row's best elements are found by insertion; more, by partitioning.
 INSERTED_PLACES = 64
+# A binary search takes as long as streaming this many elements.
+SEARCH_COST = 32
 # Up to this many elements in all, one stable sort beats the several calls that faster ways need.
 PLAINLY_SORTED = 512
 

@@ -21,6 +21,7 @@ from autodiff import dtypes, kernels
 from autodiff.coercion import check_unmasked
 from autodiff.core import Node, Primitive, Tensor, anywhere, as_operand, tick, wrap
 from autodiff.core.dispatch import dispatch
+from autodiff.core.gradients import broadcast_axes, fit_all
 from autodiff.kernels import DeviceArray, Formula, Symbol, tuning
 from autodiff.kernels.quiet import quiet
 from autodiff.ops.declare import store
@@ -117,6 +118,20 @@ class Elementwise(Primitive):
         for parent in parents:
             gradients.append(parent and self._pull_array(len(gradients), g, node.saved))
         return gradients
+
+    def pull_large(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
+        """`pull` and `fit`, where the gradient of an input that was broadcast is summed as it is computed."""
+        if on_tensors or g.size < tuning.SUMMED_ELEMENTS:
+            return fit_all(self.pull(node, g, parents, on_tensors), parents, node)
+        gradients: list = []
+        for i, parent in enumerate(parents):
+            if parent and parent.shape != g.shape and i in self.rules and not self.rule_formulas[i].is_first:
+                values, axes = map(node.saved.__getitem__, self.rules[i].sources), broadcast_axes(parent.shape, g.shape)
+                assert axes is not None
+                gradients.append(kernels.sum_of(self.rule_formulas[i], g, *values, axes=axes).reshape(parent.shape))
+            else:
+                gradients.append(parent and self._pull_array(i, g, node.saved))
+        return fit_all(gradients, parents, node)
 
     def _pull_array(self, position: int, g: Any, saved: Sequence) -> Any:
         rule, formula = self.rules.get(position) or self.rule(position), self.rule_formulas[position]
@@ -263,7 +278,7 @@ if size < tuning.NATIVE_LONG_ELEMENTS or (size < tuning.NATIVE_ELEMENTS and not 
     pull = form.pull
 else:
     out = op.forward({arrays})
-    pull = None
+    pull = form.pull and op.pull_large
 out_dtype = form.dtype
 """
 

@@ -12,6 +12,7 @@ from autodiff.ops.declare import axis
 from autodiff.ops.neural import activation as ops
 from autodiff.ops.neural.activation import logsigmoid, softsign, tanhshrink
 from autodiff.ops.neural.channels import along_channels
+from autodiff.ops.neural.softmax import normalized
 from autodiff.ops.tensors.conversion import operands_like
 from autodiff.random import draw
 
@@ -120,7 +121,7 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """x · sigmoid(x)."""
-    return applied(ops.silu, input, inplace)
+    return applied(ops.silu, input, True) if inplace else ops.silu(input)
 
 
 def swish(input: Tensor, beta: Tensor | float = 1.0) -> Tensor:
@@ -208,36 +209,32 @@ def maxout(input: Tensor, pieces: int, dim: int = -1) -> Tensor:
     return x.unflatten(dim, (x.shape[dim] // pieces, pieces)).amax(dim + 1)
 
 
-def _tempered(input: Tensor, dtype: DType, temperature: float, name: str) -> Tensor:
+def _softmax(x: Tensor, dim: int | None, dtype: DType, temperature: float, name: str) -> Tensor:
     if not temperature > 0:
         raise ValueError(f"{name}: the temperature must be positive, got {temperature}")
-    x = as_operand(input) if dtype is None else as_operand(input).to(dtype)
-    return x if temperature == 1 else x / temperature
-
-
-def _class_dim(x: Tensor, dim: int | None, name: str) -> int:
-    """`dim`, or the axis that PyTorch guesses without one, where that guess is the last axis or the channels."""
+    x = x if isinstance(x, Tensor) else as_operand(x)
+    # PyTorch guesses an axis, which is taken where it is the last one or the channels.
     if dim is None and x.ndim == 3:
         raise ValueError(f"{name}: say which dim of shape {x.shape} holds the classes")
-    return min(x.ndim - 1, 1) if dim is None else dim
+    x = x if dtype is None else x.to(dtype)
+    x = x if temperature == 1 else x / temperature
+    x = x * -1.0 if name == "softmin" else x
+    return normalized(x, min(x.ndim - 1, 1) if dim is None else dim, name == "log_softmax")
 
 
 def softmax(input: Tensor, dim: int | None = None, *, dtype: DType = None, temperature: float = 1.0) -> Tensor:
     """exp(x / temperature), scaled to sum to 1 along `dim`."""
-    x = _tempered(input, dtype, temperature, "softmax")
-    return ad.softmax(x, _class_dim(x, dim, "softmax"))
+    return _softmax(input, dim, dtype, temperature, "softmax")
 
 
 def softmin(input: Tensor, dim: int | None = None, *, dtype: DType = None, temperature: float = 1.0) -> Tensor:
     """`softmax` of -x: the Gibbs distribution of energies x."""
-    x = _tempered(input, dtype, temperature, "softmin")
-    return ad.softmax(x * -1.0, _class_dim(x, dim, "softmin"))
+    return _softmax(input, dim, dtype, temperature, "softmin")
 
 
 def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DType = None, temperature: float = 1.0) -> Tensor:
     """The logarithm of `softmax`, accurate where that underflows."""
-    x = _tempered(input, dtype, temperature, "log_softmax")
-    return ad.log_softmax(x, _class_dim(x, dim, "log_softmax"))
+    return _softmax(input, dim, dtype, temperature, "log_softmax")
 
 
 def gumbel_softmax(logits: Tensor, tau: float = 1.0, hard: bool = False, eps: float = 1e-10, dim: int = -1) -> Tensor:

@@ -2,11 +2,13 @@
 
 import operator
 
+import numpy as np
+
 import autodiff as ad
 from autodiff.core import Operand, Tensor, as_operand
-from autodiff.kernels import Lookup
+from autodiff.kernels import Lookup, to_host
 from autodiff.ops.index.gathering import as_index
-from autodiff.ops.index.lookups import gather_along
+from autodiff.ops.index.lookups import embed, gather_along
 from autodiff.ops.neural import losses
 
 __all__ = ["embedding", "embedding_bag", "one_hot"]
@@ -39,11 +41,25 @@ def embedding(
             rows = gather_along(weight, index, how=_EMBEDDING)
             norms = rows.norm(norm_type, -1, keepdim=True)
             weight[index] = ad.where(norms > max_norm, rows * max_norm / (norms + 1e-7), rows)
-    rows = gather_along(weight, index, how=_EMBEDDING)
+    if padding_idx is None:
+        rows = gather_along(weight, index, how=_EMBEDDING)
+    else:
+        rows = embed(weight, index, how=_EMBEDDING, frozen=operator.index(padding_idx) % count)
     if scale_grad_by_freq:
         uses = ad.bincount(index.flatten(), minlength=count)[index]
         rows = rows.detach() + (rows - rows.detach()) / uses[..., None]
-    return rows if padding_idx is None else ad.where((index == padding_idx % count)[..., None], rows.detach(), rows)
+    return rows
+
+
+def _bag_sizes(input: Tensor, offsets: Tensor | None, include_last_offset: bool) -> np.ndarray:
+    if offsets is None:
+        return np.full(len(input), input.shape[1])
+    edges = to_host(offsets.long()._values("embedding_bag"))
+    edges = edges if include_last_offset else np.append(edges, len(input))
+    sizes = edges[1:] - edges[:-1]
+    if offsets.ndim != 1 or not edges.size or edges[0] != 0 or edges[-1] != len(input) or (sizes < 0).any():
+        raise ValueError(f"embedding_bag: offsets must rise from 0 to at most {len(input)}, got {offsets}")
+    return sizes
 
 
 def embedding_bag(
@@ -73,15 +89,8 @@ def embedding_bag(
         rows = embedding(input, weight, None, max_norm, norm_type, scale_grad_by_freq)
         rows = rows if per_sample_weights is None else rows * per_sample_weights[..., None]
         return rows.sum(1) if mode == "sum" else rows.mean(1)
-    if offsets is None:
-        sizes = ad.full((len(input),), input.shape[1], device=input.device)
-    else:
-        end = [] if include_last_offset else [ad.tensor([len(input)], device=offsets.device)]
-        edges = ad.cat([offsets.long(), *end])
-        sizes = edges[1:] - edges[:-1]
-        if edges[0] != 0 or edges[-1] != len(input) or (sizes < 0).any():
-            raise ValueError(f"embedding_bag: offsets must rise from 0 to at most {len(input)}, got {offsets}")
-    indices, bags = input.flatten(), ad.arange(len(sizes), device=input.device).repeat_interleave(sizes)
+    indices, sizes = input.flatten(), _bag_sizes(input, offsets, include_last_offset)
+    bags = ad.tensor(np.arange(len(sizes)).repeat(sizes), device=input.device)
     rows = embedding(indices, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq)
     if per_sample_weights is not None:
         rows = rows * per_sample_weights.reshape(-1, 1)

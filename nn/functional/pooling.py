@@ -98,11 +98,13 @@ def _pool_adaptive_max(name: str, input: Tensor, output_size: OutputSize, return
 
 def _pool_adaptive_avg(name: str, input: Tensor, output_size: OutputSize) -> Tensor:
     """Average pooling of (N, C, *size) to (N, C, *output_size); None keeps an axis as it is."""
-    windows = _adaptive(name, input, output_size)
-    # The pooling kernels would first make it channels-last.
-    if input._array.flags.c_contiguous and input.numel() and set(windows.output_shape) == {1}:
-        return input.mean(tuple(range(2, input.ndim)), True)
-    return ops.avg_pool(input, windows=windows)
+    rank = input._array.ndim - 2
+    is_global = type(output_size) in (int, tuple, list) and hashable(output_size) in (1, (1,) * rank)
+    # A mean takes any layout and size as it is, and its gradient is a view.
+    if is_global and input._array.size:
+        check_float(input, name)
+        return input.mean(tuple(range(2, 2 + rank)), True)
+    return ops.avg_pool(input, windows=_adaptive(name, input, output_size))
 
 
 def _pool_power(

@@ -40,3 +40,17 @@ def test_picked_values_do_not_need_their_source(pick):
 
 def test_a_product_that_underflows_keeps_its_gradient():
     np.testing.assert_allclose(gradient(ad.prod, [1e-30, 1e-30, 2]), [2e-30, 2e-30, 0], rtol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(1, 40, 1), (30,), (33, 1, 30), ()])
+def test_the_gradient_of_a_broadcast_operand_is_summed_as_it_is_computed(shape, rng):
+    arrays = rng.standard_normal((33, 40, 30)), rng.uniform(1, 2, shape), rng.standard_normal((33, 40, 30))
+    arrays[0][0, 0, 0] = np.nan
+    x, y, g = (ad.tensor(array, requires_grad=True) for array in arrays)
+    terms = -arrays[2] * arrays[0] / arrays[1] ** 2
+    axes = tuple(axis for axis, length in enumerate((1, 1, 1, *shape)[-3:]) if length == 1)
+    (plain,) = ad.autograd.grad(x / y, y, g)
+    np.testing.assert_allclose(plain.numpy(), terms.sum(axes).reshape(shape), atol=1e-11)
+    # A term that `where` leaves out must be dropped before the sum.
+    (masked,) = ad.autograd.grad(ad.where(x == x, x / y, 0), y, g)
+    np.testing.assert_allclose(masked.numpy(), np.nansum(terms, axes).reshape(shape), atol=1e-11)

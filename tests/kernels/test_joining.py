@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from autodiff import kernels
 
@@ -24,3 +25,11 @@ def test_flip_in_any_layout(draw):
         for dims in (-1,), (-len(shape),), tuple(range(-len(shape), 0)):
             for x in draw(*shape), draw(*shape)[..., ::-2]:
                 np.testing.assert_array_equal(kernels.flip(x, dims=dims), np.flip(x, dims))
+
+
+@pytest.mark.parametrize("value", [0.0, -0.0, 2.0])
+def test_wide_margins_keep_the_sign_of_their_zeros(draw, dtype, value):
+    x = draw(2, 3, order=(0, 1))
+    got, want = kernels.pad(x, dtype.type(value), widths=((5000, 1100),)), np.full((2, 6103), value, dtype)
+    want[:, 5000:5003] = x
+    assert got.tobytes() == want.tobytes()

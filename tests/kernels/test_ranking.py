@@ -20,7 +20,7 @@ def test_best_positions_follow_the_stable_order(guarded, dtype, rng, count, leng
 @pytest.mark.parametrize("search", [kernels.insertion_points, reference.insertion_points])
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_each_row_is_searched_as_numpy_does(guarded, dtype, rng, search, side):
-    for length in 0, 1, 2, 7, 8, 33:
+    for length in 0, 1, 2, 7, 8, 70:
         rows = guarded(np.sort(rng.choice(AWKWARD, (4, length))).astype(dtype), rng.permutation(2))
         values = guarded(rng.choice([*AWKWARD, 1], (4, 20)).astype(dtype), rng.permutation(2))
         want = [np.searchsorted(*pair, side) for pair in zip(rows, values, strict=True)]

@@ -19,6 +19,18 @@ CASES = [
         "embedding", lambda lib, *xs: lib.nn.functional.embedding(*xs), [integers(3, 2, 3), (3, 2)], lambda i, w: w[i]
     ),
     Case(
+        "embedding-padding",
+        lambda lib, i, w: lib.nn.functional.embedding(i, w, padding_idx=-2) * (i != 1)[..., None],
+        [integers(3, 2, 3), (3, 2)],
+    ),
+    Case(
+        "multinomial-of-one-choice",
+        lambda lib, i: lib.multinomial(lib.nn.functional.one_hot(i, 4) * 0.3, 2, replacement=True),
+        [integers(4, 3)],
+        lambda i: np.stack([i, i], 1),
+        vmap=False,
+    ),
+    Case(
         "one_hot",
         lambda lib, i: lib.nn.functional.one_hot(i, 4),
         [integers(4, 2, 3)],

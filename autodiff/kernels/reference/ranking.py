@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from autodiff.kernels.tuning import PLAINLY_SORTED
+from autodiff.kernels.tuning import NATIVE_ELEMENTS, PLAINLY_SORTED
 
 
 def position_of_extreme(x: np.ndarray, *, axis: int, largest: bool) -> np.ndarray:
@@ -19,6 +19,8 @@ def _stable_order(x: np.ndarray, descending: bool) -> np.ndarray:
         keys = (~ranks if descending else ranks).astype(np.int64) << 32 | np.arange(x.shape[-1])
         keys.sort()
         return keys & 0xFFFFFFFF
+    if x.size > PLAINLY_SORTED and x.dtype == np.int64 and 0 <= x.min() <= x.max() < 2**15:
+        x = x.astype(np.int16)  # such as the numbers of classes or experts, which NumPy then sorts by radix
     if descending:
         return x.shape[-1] - 1 - x[..., ::-1].argsort(stable=True)[..., ::-1]
     return x.argsort(stable=True)
@@ -37,15 +39,20 @@ def best_positions(x: np.ndarray, *, count: int, largest: bool) -> np.ndarray:
     return np.take_along_axis(chosen, order, -1)
 
 
+def _comes_before(probe: np.ndarray, values: np.ndarray, right: bool) -> np.ndarray:
+    return (probe <= values) | (values != values) if right else ~(probe >= values) & (probe == probe)
+
+
 def insertion_points(rows: np.ndarray, values: np.ndarray, *, right: bool) -> np.ndarray:
     """Where values (..., M) would go in sorted rows (..., N): before their equals, or after them if `right`."""
     if rows.ndim == 1:
         return np.searchsorted(rows, values, "right" if right else "left")
+    if values.size * rows.shape[-1] < NATIVE_ELEMENTS:
+        return _comes_before(rows[..., None, :], values[..., None], right).sum(-1)
     # A binary search in every row at once.
     length, passed = rows.shape[-1], np.zeros_like(values, np.int64, order="C")
     for bit in reversed(range(length.bit_length())):
         further = passed + (1 << bit)
         probe = np.take_along_axis(rows, np.minimum(further, length) - 1, -1)
-        before = (probe <= values) | (values != values) if right else ~(probe >= values) & (probe == probe)
-        passed = np.where(before & (further <= length), further, passed)
+        passed = np.where(_comes_before(probe, values, right) & (further <= length), further, passed)
     return passed

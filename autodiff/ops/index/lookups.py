@@ -10,6 +10,7 @@ import numpy as np
 from autodiff import kernels
 from autodiff.core import Tensor, primitive, wrap
 from autodiff.kernels import Lookup, tuning
+from autodiff.ops.declare import one_pass
 from autodiff.ops.pointwise.conditional import Masked, where
 from autodiff.ops.shape.views import Placed, _expand, _reshape, batch_all
 from autodiff.ops.tensors.conversion import constant_on_device_of
@@ -54,6 +55,24 @@ def _batch_gather_along(batched: Sequence[bool], x: Tensor, index: Tensor, *, ho
 @primitive(x=_pull_lookup, structure="linear", batching=_batch_gather_along, on_arrays=True)
 def gather_along(x: np.ndarray, index: np.ndarray, *, how: Lookup) -> np.ndarray:
     """The slices or the elements of x that an int64 index names, or an error if it is out of range."""
+    return kernels.take(x, index, how)
+
+
+_unless = one_pass(lambda g, is_left_out: where(is_left_out, 0, g))
+
+
+def _batch_embed(batched: Sequence[bool], x: Tensor, index: Tensor, *, how: Lookup, frozen: int) -> Tensor:
+    rows = _batch_gather_along(batched, x, index, how=how)
+    return where((index == frozen)[..., None], rows.detach(), rows)
+
+
+def _pull_embedded(g: Any, index: Any, x_shape: tuple[int, ...], how: Lookup, frozen: int) -> Any:
+    return _pull_lookup(_unless(g, (index == frozen)[..., None]), index, x_shape, how)
+
+
+@primitive(x=_pull_embedded, batching=_batch_embed, on_arrays=True)
+def embed(x: np.ndarray, index: np.ndarray, *, how: Lookup, frozen: int) -> np.ndarray:
+    """`gather_along` of the rows of a matrix, where the row `frozen` gets no gradient."""
     return kernels.take(x, index, how)
 
 

@@ -5,6 +5,8 @@ from autodiff.core import Array, Tensor, primitive
 from autodiff.dtypes import DType
 from autodiff.ops.declare import axis, op
 
+_NATIVE = kernels.REGISTRY["softmax"].dtypes
+
 
 def _gradient(g: Tensor, out: Tensor, dim: int, log: bool) -> Tensor:
     return g - out.exp() * g.sum(dim, True) if log else out * (g - (g * out).sum(dim, True))
@@ -19,13 +21,14 @@ def _softmax(x: Array, *, dim: int, log: bool) -> Array:
     return kernels.softmax(x, axis=dim + x.ndim, log=log)
 
 
-def _normalized(x: Tensor, dim: int, log: bool) -> Tensor:
+def normalized(x: Tensor, dim: int, log: bool) -> Tensor:
+    """`log_softmax` if `log`, or else `softmax`."""
     name, ndim = "log_softmax" if log else "softmax", x._array.ndim
-    if x._array.dtype not in kernels.REGISTRY["softmax"].dtypes:
+    if x._array.dtype not in _NATIVE:
         if x.dtype in dtypes.COMPLEX:
             raise TypeError(f"{name}: expected real numbers, got {x.dtype}")
         dtype = x.dtype if x.dtype in dtypes.INEXACT else dtypes.get_default_dtype()
-        return _normalized(x.double(), dim, log).to(dtype)
+        return normalized(x.double(), dim, log).to(dtype)
     position = axis(dim, ndim, name)
     return _softmax(x, dim=position - ndim, log=log) if ndim else _softmax(x[None], dim=-1, log=log)[0]
 
@@ -33,10 +36,10 @@ def _normalized(x: Tensor, dim: int, log: bool) -> Tensor:
 @op
 def softmax(input: Tensor, dim: int, dtype: DType = None) -> Tensor:
     """exp(input), scaled to sum to 1 along `dim`. Where every value is -inf, every weight is 0."""
-    return _normalized(input if dtype is None else input.to(dtype), dim, log=False)
+    return normalized(input if dtype is None else input.to(dtype), dim, log=False)
 
 
 @op
 def log_softmax(input: Tensor, dim: int, dtype: DType = None) -> Tensor:
     """The logarithm of `softmax`, accurate where that underflows."""
-    return _normalized(input if dtype is None else input.to(dtype), dim, log=True)
+    return normalized(input if dtype is None else input.to(dtype), dim, log=True)

@@ -10,21 +10,22 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.dtypes import DType
-from autodiff.ops.declare import Dims, axis, export, op
+from autodiff.ops.declare import Dims, axis, export, one_pass, op
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.reduce.reductions import accumulable, aligned, from_end, geometry
 from autodiff.ops.reduce.sorting import ValuesIndices, with_values
 from autodiff.ops.shape.joining import cat
-from autodiff.ops.shape.views import along
+from autodiff.ops.shape.padding import _pad_constant
+from autodiff.ops.shape.views import along, basic_index
 from autodiff.ops.tensors.conversion import as_inexact
 
 # These primitives run along `dim` or else the last axis, backwards if `reverse`. Floats accumulate in float64.
 
 
-def _previous(x: Tensor, reverse: bool, first: float) -> Tensor:
-    """For each element, the one that a scan meets before it."""
-    edge = x.new_full((*x.shape[:-1], min(x.shape[-1], 1)), first)
-    return cat([x[..., 1:], edge] if reverse else [edge, x[..., :-1]], -1)
+def _previous(x: Any, reverse: bool, first: float) -> Any:
+    """For each element of a tensor or an array, the one that a scan meets before it."""
+    kept, added = (slice(1, None), (0, min(x.shape[-1], 1))) if reverse else (slice(-1), (min(x.shape[-1], 1), 0))
+    return _pad_constant(basic_index(x, key=(..., kept)), widths=(added,), value=first)
 
 
 def _carried_back(g: Tensor, a: Tensor, reverse: bool) -> Tensor:
@@ -53,7 +54,14 @@ def _cumsum(x: np.ndarray, *, dim: int, reverse: bool) -> np.ndarray:
     return kernels.recurrence(None, x.swapaxes(dim, -1), reverse=reverse).swapaxes(dim, -1)
 
 
-@primitive(x=lambda g, x, out, reverse: _carried_back(g, x, reverse) * _previous(out, reverse, 1), batching="expand")
+_times = one_pass(lambda x, y: x * y)
+
+
+@primitive(
+    x=lambda g, x, out, reverse: _times(_carried_back(g, x, reverse), _previous(out, reverse, 1)),
+    batching="expand",
+    on_arrays=True,
+)
 def _cumprod(x: np.ndarray, *, reverse: bool) -> np.ndarray:
     return kernels.recurrence(x, None, reverse=reverse)
 

@@ -123,26 +123,24 @@ def _sorted_positions(x: np.ndarray, *, dim: int, descending: bool, count: int) 
     return kernels.best_positions(x.swapaxes(dim, -1), count=count, largest=descending).swapaxes(dim, -1)
 
 
-def _order(x: Tensor, dim: int, name: str, descending: bool = False, count: int | None = None) -> Tensor:
-    if x._array.dtype in dtypes.COMPLEX:
+def _order(x: Tensor, dim: int, name: str, descending: bool = False, k: int | None = None, least: int = 0) -> Tensor:
+    """The indices that sort `dim`; or only the first k of them, which must be at least `least`."""
+    array = x._array
+    if array.dtype in dtypes.COMPLEX:
         raise TypeError(f"{name}: complex numbers have no order")
-    shape = x.shape or (1,)
-    dim = axis(dim, x._array.ndim, name) - len(shape)
-    count = shape[dim] if count is None else count
-    return _sorted_positions(x if x._array.ndim else x[None], dim=dim, descending=descending, count=count)
-
-
-def _checked_rank(x: Tensor, k: int, dim: int, lowest: int, name: str) -> int:
-    length = (x.shape or (1,))[axis(dim, x.ndim, name)]
-    if not lowest <= k <= length:
-        raise ValueError(f"{name}: k must be from {lowest} to {length}, the length of dim {dim}; got {k}")
-    return k.__index__()
+    shape = array.shape or (1,)
+    length = shape[from_end := axis(dim, array.ndim, name) - len(shape)]
+    if k is not None and not least <= k <= length:
+        raise ValueError(f"{name}: k must be from {least} to {length}, the length of dim {dim}; got {k}")
+    count = length if k is None else k
+    return _sorted_positions(x if array.ndim else x[None], dim=from_end, descending=descending, count=count)
 
 
 @op
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Tensor:
     """The indices that sort `dim`. Equal values always keep their order, and NaN counts as the largest."""
-    return _order(input, dim, "argsort", descending).reshape(input.shape)
+    order = _order(input, dim, "argsort", descending)
+    return order if input._array.ndim else order.reshape(())
 
 
 @op
@@ -160,14 +158,14 @@ def msort(input: Tensor) -> Tensor:
 @op
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> ValuesIndices:
     """The k largest (or smallest) values along `dim`, always in order, and their indices."""
-    return with_values(input, dim, _order(input, dim, "topk", largest, _checked_rank(input, k, dim, 0, "topk")))
+    return with_values(input, dim, _order(input, dim, "topk", largest, operator.index(k)))
 
 
 @op
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> ValuesIndices:
     """The k-th smallest value along `dim`, counting from 1, and its index."""
-    k = _checked_rank(input, k, dim, 1, "kthvalue")
-    return _with_value(input, dim, _order(input, dim, "kthvalue", count=k).narrow(dim, k - 1, 1), keepdim)
+    k = operator.index(k)
+    return _with_value(input, dim, _order(input, dim, "kthvalue", k=k, least=1).narrow(dim, k - 1, 1), keepdim)
 
 
 def _last_rank(x: Tensor, dim: int, skip_nan: bool) -> tuple[Tensor, Tensor]:

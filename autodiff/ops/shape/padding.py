@@ -1,6 +1,7 @@
 """Padding the last axes of a tensor, with a constant or with its own elements."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +9,11 @@ import numpy as np
 
 from autodiff import kernels
 from autodiff.coercion import to_array
-from autodiff.core import Tensor, primitive
+from autodiff.core import Tensor, primitive, sum_to
 from autodiff.kernels.reference.joining import interior
+from autodiff.kernels.strided import padded_shape
 from autodiff.ops.declare import Scalar, function, sizes
-from autodiff.ops.shape.joining import cat
-from autodiff.ops.shape.views import along, basic_index
+from autodiff.ops.shape.views import basic_index, empty_for
 
 # (before, after) for each of the last axes, in their order.
 Widths = tuple[tuple[int, int], ...]
@@ -28,22 +29,53 @@ def _pad_constant(x: np.ndarray, *, widths: Widths, value: Any) -> np.ndarray:
     return kernels.pad(x, x.dtype.type(value), widths=widths)
 
 
-def _extend(x: Tensor, dim: int, before: int, after: int, mode: str) -> Tensor:
-    """Pad one axis with the tensor's own elements."""
-    length, widest = x.shape[dim], max(before, after)
-    if not length or (mode != "replicate" and widest > length - (mode == "reflect")):
-        raise ValueError(f"pad: dim {dim} of shape {x.shape} is too short for {mode} padding of {widest}")
+@functools.lru_cache(maxsize=256)
+def _margins(shape: tuple[int, ...], widths: Widths, mode: str) -> list[tuple]:
+    """For last axes of `shape`, once padded: each margin, and the part that it repeats, in the order of filling."""
+    found, inside = [], interior(widths)[1:]
+    for at, (length, (before, after)) in enumerate(zip(shape, widths, strict=True)):
+        end, dim = before + length, at - len(widths)
+        room = math.inf if length and mode == "replicate" else max(length - (mode == "reflect"), 0)
+        if (widest := max(before, after)) > room:
+            raise ValueError(f"pad: dim {dim}, of length {length}, is too short for {mode} padding of {widest}")
+        sources = {
+            "circular": (slice(length, end), slice(before, before + after)),
+            "reflect": (slice(2 * before, before, -1), slice(-after - 2, -2 * after - 2, -1)),
+            "replicate": (slice(before, before + 1), slice(end - 1, end)),
+        }[mode]
+        for width, *pair in zip((before, after), (slice(before), slice(end, None)), sources, strict=True):
+            found += [tuple((..., part, *inside[at + 1 :]) for part in pair)] * (width > 0)
+    return found
 
-    def margin(width: int, at_start: bool) -> Tensor:
-        if mode == "circular":
-            return x.narrow(dim, length - width if at_start else 0, width)
-        if mode == "reflect":
-            return x.narrow(dim, 1 if at_start else length - 1 - width, width)[along(dim, slice(None, None, -1))]
-        shape = list(x.shape)
-        shape[dim] = width
-        return x.narrow(dim, 0 if at_start else -1, 1).expand(shape)
 
-    return cat([margin(before, True), x, margin(after, False)], dim)
+@primitive(
+    x=lambda g, widths, mode: _fold_margins(g, widths=widths, mode=mode),
+    structure="linear",
+    batching="broadcast",
+    on_arrays=True,
+)
+def _pad_with_own(x: np.ndarray, *, widths: Widths, mode: str) -> np.ndarray:
+    margins, result = _margins(x.shape[-len(widths) :], widths, mode), empty_for(x, padded_shape(x, widths))
+    kernels.copy_into(result[interior(widths)], x)
+    for margin, source in margins:
+        kernels.copy_into(result[margin], kernels.copy(result[source]))
+    return result
+
+
+@primitive(
+    x=lambda g, widths, mode: _pad_with_own(g, widths=widths, mode=mode),
+    structure="linear",
+    batching="broadcast",
+    on_arrays=True,
+)
+def _fold_margins(x: np.ndarray, *, widths: Widths, mode: str) -> np.ndarray:
+    """The transpose of `_pad_with_own`: each margin is added to the part that it repeats, and dropped."""
+    total = kernels.copy(x)
+    inside = total[interior(widths)]
+    for margin, source in reversed(_margins(inside.shape[-len(widths) :], widths, mode)):
+        target, values = total[source], total[margin]
+        kernels.add_into(target, kernels.copy(values) if values.shape == target.shape else sum_to(values, target.shape))
+    return kernels.copy(inside)
 
 
 @functools.lru_cache(maxsize=256)
@@ -82,8 +114,5 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Scalar
         raise ValueError(f"pad: {mode} padding takes no value, got {value}")
     # As in PyTorch, circular padding wraps what is left after cropping, and the other two crop last.
     result = _crop(input, cuts) if mode == "circular" else input
-    for dim, (before, after) in enumerate(added, -len(added)):
-        if before or after:
-            result = _extend(result, dim, before, after, mode)
-    result = result if mode == "circular" else _crop(result, cuts)
-    return result.clone() if result is input or cuts else result
+    result = _pad_with_own(result, widths=added, mode=mode) if added else result.clone()
+    return _crop(result, cuts).clone() if cuts and mode != "circular" else result

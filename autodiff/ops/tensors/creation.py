@@ -65,7 +65,7 @@ def takes_out(factory: Callable) -> Callable[..., Any]:
 def new_shape(given: tuple, size: Sizes | None, name: str) -> tuple[int, ...]:
     """A factory's shape, passed one length at a time, as one sequence, or as `size=`."""
     shape = sizes(given if size is None else (size,), name)
-    if min(shape, default=0) < 0:
+    if shape and min(shape) < 0:
         raise ValueError(f"{name}: lengths cannot be negative, got {shape}")
     return shape
 
@@ -121,10 +121,10 @@ def full(size: Sequence[int], fill_value: Scalar, *, dtype: DType = None, **opti
     value = to_array(fill_value.item() if isinstance(fill_value, np.generic) else fill_value, dtype)
     if value.ndim:
         raise ValueError(f"full: expected one number to fill with, got shape {value.shape}")
-    if _is_for_gpu(options):
+    if options and _is_for_gpu(options):
         return created(np.broadcast_to(value, new_shape((), size, "full")), **options)
     values = kernels.empty(new_shape((), size, "full"), value.dtype)
-    values.fill(value)
+    kernels.copy_into(values, value)
     return created(values, **options)
 
 
@@ -169,6 +169,8 @@ def full_like(
 
 def zeros_like(input: Operand, **options: Unpack[LikeOptions]) -> Tensor:
     """Zeros in the shape and dtype of `input`."""
+    if not options and isinstance(input, Tensor) and type(array := input._array) is np.ndarray:
+        return wrap(kernels.zeros(array.shape, dtypes.as_dtype(array.dtype)))
     return full_like(input, 0, **options)
 
 

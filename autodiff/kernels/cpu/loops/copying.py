@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 
 import numpy as np
+from llvmlite import ir
 
 from autodiff.kernels.buffers import channels_last
 from autodiff.kernels.cpu.runtime import Plan, helper, kernel, routine, share
-from autodiff.kernels.cpu.simd import Pointer, call, lanes, load, splat, store
+from autodiff.kernels.cpu.simd import Pointer, address_of, call, lanes, load, splat, store
 from autodiff.kernels.cpu.simd.codegen import Mask, first_lanes, read, write
 from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, emitter
+from autodiff.kernels.cpu.simd.pointers import c_function
 from autodiff.kernels.strided import Buffer, merge_axes
+from autodiff.kernels.tuning import CLEARED_RUN
 
 # Rows or columns per unit of work: a multiple of every vector width.
 _BLOCK = 64
@@ -42,6 +45,16 @@ def _transpose(
             square(m, n, first_lanes(builder, m.value, count), first_lanes(builder, n.value, count))
 
 
+_memset = c_function("memset", "int64", "int64", "int32", "int64")
+
+
+@emitter
+def _is_blank(builder: Builder, x: Address) -> Int:
+    """Whether every bit of an element is 0."""
+    bits = ir.IntType(8 * x.dtype.itemsize)
+    return Int(builder, builder.icmp_unsigned("==", builder.load(builder.bitcast(x.value, bits.as_pointer())), bits(0)))
+
+
 @kernel
 def copy_matrix(source: Pointer, row: int, column: int, target: Pointer, target_row: int, m: int, n: int) -> None:
     """target[i * target_row + j] = source[i * row + j * column], for i < m and j < n."""
@@ -53,6 +66,10 @@ def copy_matrix(source: Pointer, row: int, column: int, target: Pointer, target_
         for i in range(m):
             for j in range(0, n, step):
                 store(target + i * target_row + j, load(source + i * row + j, n - j), n - j)
+    elif column == 0 and row == 0 and n >= CLEARED_RUN and _is_blank(source):
+        for i in range(m):
+            start = address_of(target + i * target_row)
+            _memset(start, 0, address_of(target + i * target_row + n) - start)
     elif column == 0:
         for i in range(m):
             for j in range(0, n, step):

@@ -7,6 +7,7 @@ import numpy as np
 from autodiff.kernels.cpu.loops.copying import dense
 from autodiff.kernels.cpu.runtime import Buffer, Plan, kernel, planner, share
 from autodiff.kernels.cpu.simd import Pointer, Vector, lanes, lanewise, load, splat, sqrt, store
+from autodiff.kernels.strided import broadcast_shapes
 
 
 @lanewise
@@ -36,7 +37,7 @@ def measure_pairs(part: int, parts: int, a: Pointer, b: Pointer, out: Pointer, s
 @planner
 def distances(plan: Plan, a: Buffer, b: Buffer, *, dtype: np.dtype) -> Buffer:
     """The distances (..., m, n), in `dtype`, between the rows of the float64 stacks (..., m, d) and (..., n, d)."""
-    stack, (m, depth), n = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2:], b.shape[-2]
+    stack, (m, depth), n = broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2:], b.shape[-2]
     out = plan.output((*stack, m, n), dtype)
     a, b = dense(plan, a.broadcast((*stack, m, depth))), dense(plan, b.broadcast((*stack, n, depth)).transposed())
     plan.launch(measure_pairs, plan.parts(out.size * depth), a, b, out, (math.prod(stack), m, n, depth))

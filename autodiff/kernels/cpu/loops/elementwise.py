@@ -204,7 +204,8 @@ def add_assignment(plan: Plan, target: Buffer, source: Buffer, *, overlap: bool 
     floats = [x.dtype for x in (source, target) if x.dtype in KERNEL_FLOATS]
     if overlap or not floats or not {source.dtype, target.dtype} <= {*KERNEL_FLOATS, _BOOL}:
         return None
-    if source.dtype == target.dtype and source.broadcast(target.shape).order != target.order:
+    fills = plan.draft is None and target.size >= tuning.THREADED_FILL_ELEMENTS and not any(source.strides)
+    if source.dtype == target.dtype and (fills or source.broadcast(target.shape).order != target.order):
         add_copy(plan, target, source)
     elif not add_formula(plan, COPY, max(floats), [source], [target]):
         if source.dtype != target.dtype:

@@ -10,7 +10,7 @@ from autodiff.kernels.cpu.loops.copying import dense
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
 from autodiff.kernels.cpu.simd import Pointer, Vector, lanes, lanewise, load, splat, store, where
 from autodiff.kernels.strided import reduced_shape
-from autodiff.kernels.tuning import STRIP_COLUMNS, STRIP_ROWS
+from autodiff.kernels.tuning import SEARCH_COST, STRIP_COLUMNS, STRIP_ROWS
 
 
 @lanewise
@@ -34,6 +34,7 @@ def find_best(part: int, parts: int, x: Pointer, out: Pointer, scratch: Pointer,
                 found = (load(bests + j), load(places + j)) if strip else (splat(x, -np.inf), splat(x, 0))
                 for row in range(strip, min(strip + STRIP_ROWS, rows)):
                     simd.keep_rolled()
+                    simd.prefetch_each(column + row * width, (STRIP_ROWS * width,))
                     found = _better(found[0], found[1], load(column + row * width, count) * sign, row)
                 if strip + STRIP_ROWS < rows:
                     simd.store_each(bests + j, (0, STRIP_COLUMNS), found, lanes(x))
@@ -110,6 +111,6 @@ def bisect(part: int, parts: int, rows: Pointer, values: Pointer, out: Pointer, 
 def insertion_points(plan: Plan, rows: Buffer, values: Buffer, *, right: bool) -> Buffer:
     """`kernels.insertion_points`."""
     out, sizes = plan.output(values.shape, int64), (values.size, values.shape[-1], rows.shape[-1])
-    parts = plan.parts(values.size * 4 * rows.shape[-1].bit_length())
+    parts = plan.parts(SEARCH_COST * values.size)
     plan.launch(bisect, parts, dense(plan, rows), dense(plan, values), out, sizes, right)
     return out

@@ -8,8 +8,6 @@ import functools
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from autodiff.dtypes import KERNEL_FLOATS, float64
 from autodiff.kernels.cpu.loops.elementwise import _splat, _vector_type
 from autodiff.kernels.cpu.loops.reductions import add_sum
@@ -19,7 +17,7 @@ from autodiff.kernels.cpu.simd.codegen import Lanes
 from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, cell, emitter, for_range
 from autodiff.kernels.cpu.simd.vector_math import lanewise_formula
 from autodiff.kernels.formula import Formula
-from autodiff.kernels.strided import leading_order, merge_axes, reduced_shape
+from autodiff.kernels.strided import broadcast_shapes, leading_order, merge_axes, reduced_shape
 from autodiff.kernels.tuning import SUMMED_ROWS
 
 _RANK = 5
@@ -88,7 +86,7 @@ def _loop(moving: tuple[bool, ...], sums_columns: bool) -> Callable:
 @planner
 def sum_of(plan: Plan, *inputs: Buffer, formula: Formula, axes: tuple[int, ...]) -> Buffer | None:
     """`kernels.sum_of`; None if the formula or the layouts are beyond the loop."""
-    dtype, shape = _vector_type(formula, inputs), np.broadcast_shapes(*(x.shape for x in inputs))
+    dtype, shape = _vector_type(formula, inputs), broadcast_shapes(*(x.shape for x in inputs))
     if dtype not in KERNEL_FLOATS or 0 in shape or all(shape[axis] == 1 for axis in axes):
         return None
     spread = [x.broadcast(shape) for x in inputs]
