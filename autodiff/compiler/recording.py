@@ -233,13 +233,14 @@ class Recording:
                 if id(owner(tensors[i]._array)) in memory or _is_foreign(tensors[i]):
                     break
             else:
-                writes.stamp(entries, _WRITER)
+                writes.stamp(entries, _WRITER, lasting=True)
                 return True
         if self.overlaps(tensors):
             return False
         arrays = all_writable([tensors[i] for i in self._written], _WRITER)
+        writes.stamp(entries := writes.entries(arrays), _WRITER, lasting=True)
         if not any(_is_foreign(tensors[i]) for i in self._written):
-            self._claimed = [*map(weakref.ref, arrays)], {id(owner(array)) for array in arrays}, writes.entries(arrays)
+            self._claimed = [*map(weakref.ref, arrays)], {id(owner(array)) for array in arrays}, entries
         return True
 
     def replay(self, tensors: Sequence[Tensor], args: tuple, kwargs: dict) -> Any:

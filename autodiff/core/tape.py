@@ -6,11 +6,12 @@ Tensors own nodes, and nodes own arrays and never tensors, so a graph has no cyc
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from threading import get_ident
 from typing import Any
 
 import numpy as np
 
-from autodiff.kernels import DeviceArray, owner
+from autodiff.kernels import DeviceArray, owner, tuning
 
 # Nodes and writes draw from one clock, so their order is known.
 tick = itertools.count(1).__next__
@@ -101,6 +102,10 @@ def nodes_behind(roots: Iterable[Node | None], since: int = 0) -> set[Node]:
     return seen
 
 
+# An entry of `writes`: when its memory was last written, by which op and thread, and whether outside code can reach it.
+WHEN, OP_NAME, WRITER, EXPOSED = range(4)
+
+
 class _Writes:
     """When, and by which op, each piece of memory was last written in place."""
 
@@ -117,21 +122,27 @@ class _Writes:
         # Most arrays own their memory.
         return [known(id(array)) or self._entry(owner(array)) for array in arrays]
 
-    def stamp(self, entries: list[list], op_name: str) -> None:
+    def stamp(self, entries: list[list], op_name: str, lasting: bool = False) -> None:
+        """Note a write that is about to begin. If it is `lasting`, this thread may run other ops before it ends."""
         self.latest = now = tick()
+        writer = 0 if lasting else get_ident()
         for entry in entries:
-            entry[0] = now
-            entry[1] = op_name
+            entry[WRITER], entry[WHEN], entry[OP_NAME] = writer, now, op_name
+
+    def expose(self, array: np.ndarray) -> None:
+        """Note that outside code can reach an array's memory. That matters only where a weight's copy might be kept."""
+        if (memory := owner(array)).nbytes >= tuning.KEPT_LEAST_BYTES:
+            self._entry(memory)[EXPOSED] = True
 
     def _entry(self, memory: np.ndarray) -> list:
         entries, key = self.by_owner, id(memory)
         if key not in entries:
-            entries[key] = [0, "", weakref.ref(memory, lambda _: entries.pop(key, None))]
+            entries[key] = [0, "", None, False, weakref.ref(memory, lambda _: entries.pop(key, None))]
         return entries[key]
 
     def last(self, array: np.ndarray) -> int:
         """When an array's memory was last written, or 0."""
-        return self.by_owner.get(id(owner(array)), [0])[0]
+        return self.by_owner.get(id(owner(array)), [0])[WHEN]
 
     def check(self, node: Node) -> None:
         """Raise if what `node` saved has since been freed or overwritten."""
@@ -152,10 +163,10 @@ class _Writes:
             elif type(value) is not np.ndarray and not isinstance(value, DeviceArray):
                 if hasattr(value, "_innermost"):
                     self.check_values(node, [value._innermost()._array])
-            elif (entry := self.by_owner.get(id(owner(value)))) and entry[0] > node.number:
+            elif (entry := self.by_owner.get(id(owner(value)))) and entry[WHEN] > node.number:
                 raise RuntimeError(
-                    f"backward: {node.name()} saved a tensor of shape {value.shape}, which {entry[1]} has since "
-                    "overwritten in place; write to a clone() of it, or call backward before the write"
+                    f"backward: {node.name()} saved a tensor of shape {value.shape}, which {entry[OP_NAME]} has "
+                    "since overwritten in place; write to a clone() of it, or call backward before the write"
                 )
 
 

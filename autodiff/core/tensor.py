@@ -195,6 +195,7 @@ def borrow(array: np.ndarray) -> Tensor:
     """A tensor on memory that outside code can write, so that the tape saves copies of it."""
     check_unmasked(array)
     tensor = wrap(np.asarray(array))
+    tape.writes.expose(tensor._array)
     tensor._storage = Storage(tensor, plain=False, external=True)
     return tensor
 

@@ -59,6 +59,7 @@ standard_normal = Kernel("standard_normal", None, Entry("cpu.loops.sampling", [i
 _DENSE = "reference.matmul", Entry("cpu.gemm.matmul"), Entry("cuda.matmul")
 linear = Kernel("linear", *_DENSE).call
 linear_backward = Kernel("linear_backward", *_DENSE).call
+in_panels = Kernel("in_panels", "reference.matmul", Entry("cpu.gemm.matmul")).call
 
 _CONVOLUTION = "reference.convolution", Entry("cpu.conv.convolution"), Entry("cuda.convolution")
 conv = Kernel("conv", *_CONVOLUTION).call

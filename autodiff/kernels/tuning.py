@@ -100,6 +100,12 @@ DOT_LEAD_BYTES = 4096
 FETCHED_WEIGHT_BYTES = 64 << 10
 # It prefetches what it packs, and operands whose elements have at most this many uses each.
 FETCHED_USES = 128
+# A weight of this size or more gets a packed copy at this use since it was written, by a product of at most so many
+# rows. All such copies together take at most so many bytes.
+KEPT_LEAST_BYTES = 128 << 10
+KEPT_USES = 4
+KEPT_ROWS = 1024
+KEPT_BYTES = 96 << 20
 # Where the right operand is not transposed, so few rows read this many of its rows at a time, from end to end.
 STREAMED_DEPTH = 16
 

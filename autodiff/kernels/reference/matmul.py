@@ -12,6 +12,14 @@ def linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.nda
     return x @ weight.T + (0 if bias is None else bias)
 
 
+def in_panels(weight: np.ndarray) -> np.ndarray | None:
+    """A copy of (n, *depth) as (panels, width, *depth), laid out as a back end's products read it, or else None.
+
+    That back end's `linear`, and its `conv` without groups, take the copy in the weight's place.
+    """
+    return None
+
+
 def linear_backward(g: np.ndarray, x: np.ndarray, weight: np.ndarray, *, needs: tuple[bool, bool, bool]) -> tuple:
     """The gradients of `linear` for x, weight and bias; None where `needs` is false."""
     g_rows, x_rows = (array.reshape(math.prod(array.shape[:-1]), array.shape[-1]) for array in (g, x))

@@ -7,6 +7,7 @@ from typing import Any
 from autodiff import kernels
 from autodiff.core import Array, Tensor, primitive
 from autodiff.kernels import Convolution
+from autodiff.ops.neural.kept_weights import packed_for_conv
 from autodiff.ops.neural.normalization import eval_composite, kernel_activation
 from autodiff.ops.reduce.reductions import _sum
 from autodiff.ops.shape.views import batch_all
@@ -62,7 +63,7 @@ def _batch(
     batching=lambda *args, **options: _batch(conv, *args, **options),
 )
 def conv(x: Array, weight: Array, bias: Array | None, *, geometry: Convolution) -> Array:
-    return kernels.conv(x, weight, bias, geometry=geometry)
+    return kernels.conv(x, packed_for_conv(x, weight, geometry), bias, geometry=geometry)
 
 
 @primitive(
@@ -104,5 +105,5 @@ def _normalized_composite(
 def normalized_conv(
     x: Array, weight: Any, bias: Any, skip: Any, *norm: Any, geometry: Convolution, eps: float, activation: str | None
 ) -> Array:
-    after = kernel_activation(activation)
+    after, weight = kernel_activation(activation), packed_for_conv(x, weight, geometry)
     return kernels.normalized_conv(x, weight, bias, skip, *norm, geometry=geometry, eps=eps, activation=after)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import devices
-from autodiff.core import Storage, Tensor, put_in_order, storage_of, wrap
+from autodiff.core import Storage, Tensor, put_in_order, storage_of, wrap, writes
 from autodiff.devices import Device
 from autodiff.kernels import load
 from autodiff.ops.declare import method
@@ -32,6 +32,7 @@ def __dlpack__(tensor: Tensor, **options: Any) -> Any:
     # From now on outside code can write it, so the tape saves copies.
     storage = storage_of(tensor)
     storage.plain, storage.external, storage.has_twin = False, True, True
+    writes.expose(tensor._array)
     return tensor._array.__dlpack__(**options)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core import Tensor, put_in_order
+from autodiff.core import Tensor, put_in_order, writes
 from autodiff.dtypes import DType
 from autodiff.kernels import DeviceArray
 from autodiff.ops.declare import method
@@ -21,6 +21,7 @@ def numpy(tensor: Tensor, *, force: bool = False) -> np.ndarray:
     tensor = tensor._innermost()
     put_in_order(tensor)
     array = tensor._array.view()
+    writes.expose(array)
     array.flags.writeable = False
     return array
 

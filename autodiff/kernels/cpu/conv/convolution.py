@@ -1,5 +1,6 @@
 """Convolution and its two gradients: the choice of method."""
 
+import math
 from types import ModuleType
 from typing import Any
 
@@ -35,11 +36,11 @@ def _apply(
     transposed: bool,
     epilogue: Epilogue | None = None,
 ) -> Buffer:
-    channels = weight.shape[1] * geometry.groups if transposed else weight.shape[0]
+    channels = weight.shape[1] * geometry.groups if transposed else math.prod(weight.shape[: 1 - source.ndim])
     size = geometry.input_size if transposed else geometry.output_size
     target = plan.output((source.shape[0], channels, *size), source.dtype, buffers.channels_last(source.ndim))
     if source.size and target.size:
-        weight, bias = dense(plan, weight), bias and dense(plan, bias)
+        weight, bias = weight if weight.ndim > source.ndim else dense(plan, weight), bias and dense(plan, bias)
         problem = Problem(target, source, weight, bias, geometry, transposed, epilogue)
         _method(source, target, geometry, transposed).add_convolution(plan, problem)
         return target

@@ -4,6 +4,7 @@ The weight gradient is the same product with positions and depth swapped. A dept
 counts as one group with every column, on the tile's channelwise form.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from autodiff.kernels.cpu.conv.slabs import (
     Slabs,
     add_shared_read,
     even_block,
+    in_panel,
     narrower,
     pack,
     portion_counts,
@@ -44,16 +46,15 @@ def convolve(
     flags: Pointer,
     groups: int,
     learning: bool,
-    is_packed: bool,
     s: Slabs,
 ) -> None:
     """Fill the target from source and weight; or, if `learning`, one weight per portion from source and target.
 
     Unless `flags` is null, each part notes there whether the first column of a position was not finite.
-    If the weight `is_packed`, it is all the slabs in order. Otherwise each part packs those that it needs.
+    A weight that is packed already has panels as wide as a slab. Otherwise each part packs the slabs that it needs.
     """
     (product, copy), (sources, weights, bias, targets, scratch, zero) = routines, operands
-    blocks, tables, reaches, bounds, channel_step, (reads, writes), (queue, queue_words) = layout
+    blocks, tables, reaches, done, bounds, channel_step, (reads, writes), (queue, queue_words) = layout
     skips = epilogue[3]
     width, pitch, across = PANEL_VECTORS * lanes(bias), s.column_block, (s.columns - 1) // s.column_block + 1
     slab = scratch + part * s.channel_block * s.taps * pitch
@@ -68,15 +69,16 @@ def convolve(
         strip, top = piece // down, piece % down * span
         portion, group, j = strip // (groups * across), strip // across % groups, strip % across * pitch
         n, column = min(pitch, s.columns - j), group * s.columns + j
-        weight = weights + (strip // across if learning else group) * s.channels * s.columns * s.taps
+        size = s.channels * s.taps * (across * pitch if s.panel else s.columns)
+        weight = weights + (strip // across if learning else group) * size
         for c in range(top, min(top + span, s.channels), s.channel_block):
             channels = min(s.channel_block, s.channels - c)
             source = sources + ((group * s.channels + c) * channel_step + j // writes * reads)
             start = bias + column if c == 0 and address_of(bias) else null(bias)
             if learning:
                 call(copy, zero, 0, 0, slab, pitch, channels * s.taps, pitch)
-            elif is_packed:
-                slab = weights + ((group * across * pitch + j) * s.channels + c * pitch) * s.taps
+            elif s.panel:
+                slab = in_panel(weight, c, j, s)
             else:
                 pack(copy, weight, slab, c, j, s)
             begin, end, last = bounds[portion], bounds[portion + 1], c + channels == s.channels
@@ -91,9 +93,10 @@ def convolve(
                     want(queue, sources, reach[0], reach[2])
                     want(queue, targets, reach[1], reach[3])
                     want(queue, skips, reach[1], reach[3] if address_of(skips) else 0)
-                    if not (learning or is_packed) and (not last or piece + 1 < stop):
+                    if not learning and (not last or piece + 1 < stop):
                         next_c, next_j = (0, j + pitch) if last else (c + channels, j)
-                        want_slab(queue, weight, next_c, next_j, s, index - begin, end - begin)
+                        turn = done[index] - done[begin], done[index + 1] - done[begin], done[end] - done[begin]
+                        want_slab(queue, weight, next_c, next_j, s, turn)
                 a, target = source + block[patches.SOURCE], targets + (block[patches.TARGET] + column)
                 a_rows, a_depth = tables + block[patches.SOURCE_ROWS], tables + block[patches.SOURCE_DEPTH]
                 target_rows, slab_rows = tables + block[patches.TARGET_ROWS], tables + block[patches.WEIGHT_DEPTH]
@@ -114,18 +117,22 @@ def convolve(
 
 
 class _Layer(NamedTuple):
-    """A source and a target, how one reads the other, and whether the weight has the source's channels first."""
+    """A source and a target, how one reads the other, whether the weight has the source's channels first.
+
+    `panel` is as for `Slabs`.
+    """
 
     source: Buffer
     target: Buffer
     axes: list[patches.Axis]
     groups: int
     transposed: bool
+    panel: int = 0
 
 
-def _slowest_part(choice: tuple, parts: int, groups: int, rows: float, unit: int, learning: bool) -> float:
+def _slowest_part(s: Slabs, parts: int, groups: int, rows: float, unit: int, learning: bool) -> float:
     """The estimated time of the part with the most work, in multiply-adds. Each tap serves `rows` positions."""
-    s, is_packed = choice
+    is_packed = s.panel > 0
     channels = s.channel_block if learning else s.channels
     pieces = groups * -(-s.columns // s.column_block) * -(-s.channels // channels)
     packing: float = tuning.CONV_PACKING_ROWS + tuning.PARTIAL_SUM_COST * (learning and s.portions > 1)
@@ -137,10 +144,8 @@ def _slowest_part(choice: tuple, parts: int, groups: int, rows: float, unit: int
     return -(-pieces * s.portions // parts) * (products + passes) + is_packed * 2 * tuning.BARRIER_COST
 
 
-def _slabs(
-    plan: Plan, layer: _Layer, groups: int, channels: int, columns: int, learning: bool
-) -> tuple[int, Slabs, bool]:
-    """The number of parts, how they divide the work, and whether they share one packed weight."""
+def _slabs(plan: Plan, layer: _Layer, groups: int, channels: int, columns: int, learning: bool) -> tuple[int, Slabs]:
+    """The number of parts, and how they divide the work. The slabs have panels if all share one packed weight."""
     dtype, taps = layer.source.dtype, math.prod(len(axis.shifts) for axis in layer.axes)
     room, unit = blocking.CONV_SLAB_BYTES // dtype.itemsize, lanes_of(dtype)
     rows, panel = layer.target.size // layer.target.shape[1], panel_width(dtype)
@@ -159,14 +164,20 @@ def _slabs(
             pieces = groups * -(-columns // width) * (-(-channels // depth) if learning else 1)
             for portions in portion_counts(parts, pieces, rows, weight_bytes * learning):
                 s = Slabs(channels, columns, taps, layer.transposed, depth, width, portions)
-                choices += [(s, False), (s, True)] if may_share and portions >= tuning.LEAST_SHARERS else [(s, False)]
+                choices += [s, s._replace(panel=width)] if may_share and portions >= tuning.LEAST_SHARERS else [s]
     per_tap = rows / math.prod(axis.over for axis in layer.axes)
-    s, is_packed = min(choices, key=lambda choice: _slowest_part(choice, parts, groups, per_tap, unit, learning))
+    time = functools.partial(_slowest_part, parts=parts, groups=groups, rows=per_tap, unit=unit, learning=learning)
+    s = min(choices, key=time)
+    if layer.panel:
+        # Only the blocks of channels decide the order of the sums, so those stay as they would be without the panels.
+        s = s._replace(column_block=layer.panel, panel=layer.panel)
+        counts = portion_counts(parts, columns // layer.panel, rows, 0)
+        s = min((s._replace(portions=portions) for portions in counts), key=time)
     if groups > 1 and columns < unit:
         # Such groups share cache lines, so all of them visit a portion while it is in the cache.
         visits = (layer.source.nbytes + layer.target.nbytes) // blocking.CONV_IMAGE_BYTES
         s = s._replace(portions=max(s.portions, min(visits, rows // tuning.CONV_ROWS) // parts * parts))
-    return parts, s, is_packed
+    return parts, s
 
 
 def _packed(plan: Plan, weight: Buffer, groups: int, s: Slabs) -> Buffer:
@@ -185,7 +196,7 @@ def _channelwise(source: Buffer, target: Buffer, groups: int) -> tuple[int, ...]
 
 def _prefetched(layer: _Layer, slabs: Slabs) -> tuple[int, int]:
     """How much of the source and of the target to prefetch. Only a slab that uses every position and channel gains."""
-    source, target, axes, groups, _ = layer
+    source, target, axes, groups = layer[:4]
     if (source.size + target.size) * source.dtype.itemsize < blocking.READ_AHEAD_BYTES:
         return 0, 0
     every_column = slabs.column_block >= target.shape[1]
@@ -212,7 +223,7 @@ def _launch(
     flagging: bool = False,
 ) -> Buffer:
     """Add to a plan `convolve`. Returns its flags, which are absent unless `flagging`."""
-    source, target, axes, groups, _ = layer
+    source, target, axes, groups = layer[:4]
     dtype, channels, columns = source.dtype, source.shape[1] // groups, target.shape[1] // groups
     if channelwise := _channelwise(source, target, groups):
         if layer.transposed and channels * columns > 1:
@@ -227,8 +238,8 @@ def _launch(
         source, axes = patches.framed(plan, source, target, axes)
         runs = patches.runs(source, target, axes)
 
-    parts, slabs, is_packed = _slabs(plan, layer, groups, channels, columns, learning)
-    weight = _packed(plan, weight, groups, slabs) if is_packed else weight
+    parts, slabs = _slabs(plan, layer, groups, channels, columns, learning)
+    weight = _packed(plan, weight, groups, slabs) if slabs.panel and not layer.panel else weight
     packed = (slabs.channel_block, *(len(axis.shifts) for axis in axes), slabs.column_block)
     bundle = math.gcd(channels, slabs.channel_block)
     most_rows = _most_rows(layer, slabs.portions, parts)
@@ -237,18 +248,17 @@ def _launch(
     reaches = np.minimum(reaches, _prefetched(layer._replace(source=source), slabs))
     bounds = patches.divide(blocks, slabs.portions)
     queue = queues(plan, parts, 3 + max(slabs.channel_block, slabs.column_block))
-    layout = *map(plan.table, (blocks, tables, reaches, bounds)), source.strides[1], channelwise or (0, 1), queue
+    lists = blocks, tables, reaches, patches.progress(blocks), bounds
+    layout = *map(plan.table, lists), source.strides[1], channelwise or (0, 1), queue
     routines = product_routine(dtype, tables=True, channelwise=channelwise), copy_routine(dtype)
-    scratch, zero = plan.scratch((0 if is_packed else parts, *packed), dtype), plan.table([0], dtype)
+    scratch, zero = plan.scratch((0 if slabs.panel else parts, *packed), dtype), plan.table([0], dtype)
     flags = plan.scratch((parts,), np.dtype(np.int64)) if flagging else Buffer.absent(np.dtype(np.int64))
     if learning:
         add_shared_read(plan, source, parts // slabs.portions, queue[0])
     with summed(plan, weight, slabs.portions if learning else 1) as weights:
         operands = source, weights, bias or Buffer.absent(dtype), target, scratch, zero
         epilogue_args = epilogue_arguments(epilogue, dtype)
-        plan.launch(
-            convolve, parts, routines, operands, layout, epilogue_args, flags, groups, learning, is_packed, slabs
-        )
+        plan.launch(convolve, parts, routines, operands, layout, epilogue_args, flags, groups, learning, slabs)
     return flags
 
 
@@ -264,7 +274,7 @@ def _widened(layer: _Layer, weight: Buffer) -> tuple[_Layer, np.ndarray] | None:
 def add_convolution(plan: Plan, problem: Problem) -> None:
     """Add to a plan a convolution, or its transpose."""
     target, source, weight, bias, geometry, transposed, epilogue = problem
-    layer = _Layer(source, target, patches.axes_of(geometry, transposed), geometry.groups, transposed)
+    layer = _Layer(source, target, patches.axes_of(geometry, transposed), geometry.groups, transposed, problem.panel)
     if (widened := _widened(layer, weight)) is None:
         _launch(plan, layer, weight, bias, learning=False, epilogue=epilogue)
         return

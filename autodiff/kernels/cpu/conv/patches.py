@@ -151,9 +151,14 @@ def _work(blocks: np.ndarray) -> np.ndarray:
     return blocks[:, POSITIONS] * (blocks[:, TAPS] + 1)
 
 
+def progress(blocks: np.ndarray) -> np.ndarray:
+    """How much work is done before each block, and after the last."""
+    return np.cumsum([0, *_work(blocks)])
+
+
 def ahead(blocks: np.ndarray, reaches: np.ndarray) -> np.ndarray:
     """How far to have prefetched before each block: at an even pace, with enough of a lead for every block."""
-    done = np.cumsum([0, *_work(blocks)])
+    done = progress(blocks)
     even = np.outer(done / done[-1], reaches[-1])
     return (even + (reaches[1:] - even[:-1]).max(0)).astype(np.int64)
 

@@ -4,7 +4,7 @@ import math
 
 from autodiff.kernels import buffers
 from autodiff.kernels.cpu.conv.slabs import Problem
-from autodiff.kernels.cpu.gemm.matmul import add_product
+from autodiff.kernels.cpu.gemm.matmul import add_layer, add_product
 from autodiff.kernels.cpu.loops.copying import dense
 from autodiff.kernels.cpu.runtime import Buffer, Plan
 from autodiff.kernels.windows import Convolution
@@ -24,9 +24,10 @@ def _rows(plan: Plan, images: Buffer) -> Buffer:
 def add_convolution(plan: Plan, problem: Problem) -> None:
     """Add to a plan a convolution, or its transpose."""
     target, source, weight, bias, _, transposed, epilogue = problem
-    matrix = weight.view(weight.shape[:2])
-    matrix = matrix if transposed else matrix.transposed()
-    add_product(plan, _rows(plan, target), _rows(plan, source), matrix, bias, epilogue=epilogue)
+    axes = 3 if problem.panel else 2
+    matrix = weight.view(weight.shape[:axes], weight.strides[:axes])
+    matrix = matrix.transposed() if transposed else matrix
+    add_layer(plan, _rows(plan, target), _rows(plan, source), matrix, bias, epilogue)
 
 
 def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: Convolution) -> None:

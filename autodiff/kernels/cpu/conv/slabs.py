@@ -11,14 +11,18 @@ from typing import NamedTuple
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu import blocking
 from autodiff.kernels.cpu.gemm.epilogue import Epilogue
+from autodiff.kernels.cpu.loops.copying import dense
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, share
 from autodiff.kernels.cpu.runtime.prefetch import extent, read_ahead, want_matrix
-from autodiff.kernels.cpu.simd import Pointer, call
+from autodiff.kernels.cpu.simd import Pointer, call, keep_rolled, lanes
 from autodiff.kernels.windows import Convolution
 
 
 class Problem(NamedTuple):
-    """A convolution of `source`, or its transpose, into a channels-last `target`. Weight and bias are dense."""
+    """A convolution of `source`, or its transpose, into a channels-last `target`. Weight and bias are dense.
+
+    The weight of a plain convolution without groups may instead be `in_panels`.
+    """
 
     target: Buffer
     source: Buffer
@@ -28,9 +32,23 @@ class Problem(NamedTuple):
     transposed: bool
     epilogue: Epilogue | None = None
 
+    @property
+    def panel(self) -> int:
+        """The width of the weight's panels, or 0."""
+        return self.weight.shape[1] if self.weight.ndim > self.source.ndim else 0
+
+    def unpacked(self, plan: Plan) -> "Problem":
+        """The same with a dense weight."""
+        if not self.panel:
+            return self
+        return self._replace(weight=dense(plan, self.weight).view((self.target.shape[1], *self.weight.shape[2:])))
+
 
 class Slabs(NamedTuple):
-    """One group's weight, the size of a slab, and into how many portions the positions are divided."""
+    """One group's weight, the size of a slab, and into how many portions the positions are divided.
+
+    Unless `panel` is 0, the weight is packed already: as matrices of so many columns, with all the channels.
+    """
 
     channels: int
     columns: int
@@ -39,13 +57,23 @@ class Slabs(NamedTuple):
     channel_block: int
     column_block: int
     portions: int
+    panel: int = 0
+
+
+@helper
+def in_panel(weight: Pointer, c: int, j: int, s: Slabs) -> Pointer:
+    """Where channel `c` and column `j` start in a weight that is packed already."""
+    return weight + ((j - j % s.panel) * s.channels * s.taps + c * s.taps * s.panel + j % s.panel)
 
 
 @helper
 def pack(copy: int, weight: Pointer, slab: Pointer, c: int, j: int, s: Slabs) -> None:
     """Pack the slab that starts at channel `c` and column `j`."""
     channels, n, pitch = min(s.channel_block, s.channels - c), min(s.column_block, s.columns - j), s.column_block
-    if not s.transposed:
+    if s.panel:
+        for at in range(0, n, lanes(slab)):
+            call(copy, in_panel(weight, c, j + at, s), s.panel, 1, slab + at, pitch, channels * s.taps, lanes(slab))
+    elif not s.transposed:
         call(copy, weight + (j * s.channels + c) * s.taps, 1, s.channels * s.taps, slab, pitch, channels * s.taps, n)
     elif s.taps == 1:
         call(copy, weight + (c * s.columns + j), s.columns, 1, slab, pitch, channels, n)
@@ -59,13 +87,18 @@ def pack(copy: int, weight: Pointer, slab: Pointer, c: int, j: int, s: Slabs) ->
 
 
 @helper
-def want_slab(queue: Pointer, weight: Pointer, c: int, j: int, s: Slabs, turn: int, turns: int) -> None:
-    """Queue one turn's share of what `pack` reads, if there is such a slab."""
+def want_slab(queue: Pointer, weight: Pointer, c: int, j: int, s: Slabs, turn: tuple) -> None:
+    """Queue a share of what `pack` reads, if there is such a slab. `turn` is as for `want_matrix`."""
     channels, n = min(s.channel_block, s.channels - c), min(s.column_block, s.columns - j)
-    lines, line, run, start, length = (
-        (channels, c, n, j, s.columns) if s.transposed else (n, j, channels, c, s.channels)
-    )
-    want_matrix(queue, weight + (line * length + start) * s.taps, lines, length * s.taps, run * s.taps, 1, turn, turns)
+    for at in range(j, j + n, s.panel if s.panel else s.columns):
+        keep_rolled()
+        if s.panel:
+            start, lines, pitch, run = in_panel(weight, c, at - at % s.panel, s), channels, s.panel, s.panel
+        elif s.transposed:
+            start, lines, pitch, run = weight + (c * s.columns + j) * s.taps, channels, s.columns, n
+        else:
+            start, lines, pitch, run = weight + (j * s.channels + c) * s.taps, n, s.channels, channels
+        want_matrix(queue, start, lines, pitch * s.taps, run * s.taps, 1, turn)
 
 
 @helper

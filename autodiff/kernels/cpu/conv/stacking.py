@@ -117,7 +117,7 @@ def suits(source: Buffer, target: Buffer, geometry: Convolution, transposed: boo
 
 def add_convolution(plan: Plan, problem: Problem) -> None:
     """Add to a plan a convolution, or its transpose."""
-    target, source, weight, bias, geometry, transposed, epilogue = problem
+    target, source, weight, bias, geometry, transposed, epilogue = problem.unpacked(plan)
     pieces = _pieces(geometry, transposed)
     stack = _stacked(plan, source, target, pieces)
     weight = weight.permute(1, 0, *range(2, weight.ndim)) if transposed else weight

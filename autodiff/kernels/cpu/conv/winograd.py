@@ -17,7 +17,16 @@ import numpy as np
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu.conv import sublayers, winograd_tiles
 from autodiff.kernels.cpu.conv import winograd_transforms as transforms
-from autodiff.kernels.cpu.conv.slabs import Problem, Slabs, add_shared_read, even_block, pack, unpack, want_slab
+from autodiff.kernels.cpu.conv.slabs import (
+    Problem,
+    Slabs,
+    add_shared_read,
+    even_block,
+    in_panel,
+    pack,
+    unpack,
+    want_slab,
+)
 from autodiff.kernels.cpu.conv.winograd_division import Layer, divide
 from autodiff.kernels.cpu.conv.winograd_tiles import Direct, Images, Tiles, measure, window
 from autodiff.kernels.cpu.conv.winograd_transforms import PLANES, SPAN, TILE
@@ -47,14 +56,19 @@ def _want_block(queue: Pointer, pixels: Pointer, images: Images, t: Tiles, tile:
 def _spread_filters(
     copy: int, weight: Pointer, slab: Pointer, planes: Pointer, c: int, j: int, t: Tiles, s: Slabs
 ) -> None:
-    """Pack the slab from channel c and column j, and spread it."""
-    pitch = s.column_block
-    pack(copy, weight, slab, c, j, s)
-    # The transposed convolution reads the taps backwards.
-    taps, down, across = (slab + 8 * pitch, -3 * pitch, -pitch) if s.transposed else (slab, 3 * pitch, pitch)
-    for i in range(min(s.channel_block, s.channels - c)):
-        grid = planes + i * pitch, SPAN * t.filter_plane, t.filter_plane
-        transforms.spread_filter((taps + i * s.taps * pitch, down, across), grid, min(pitch, s.columns - j))
+    """Spread the slab from channel c and column j: from the weight's own panels, or else after packing it."""
+    pitch, n = s.column_block, min(s.column_block, s.columns - j)
+    if not s.panel:
+        pack(copy, weight, slab, c, j, s)
+    at, row = 0, s.panel if s.panel else pitch
+    while at < n:
+        source, columns = (in_panel(weight, c, j + at, s), min(n - at, row - (j + at) % row)) if s.panel else (slab, n)
+        # The transposed convolution reads the taps backwards.
+        taps, down, across = (source + 8 * row, -3 * row, -row) if s.transposed else (source, 3 * row, row)
+        for i in range(min(s.channel_block, s.channels - c)):
+            grid = planes + (i * pitch + at), SPAN * t.filter_plane, t.filter_plane
+            transforms.spread_filter((taps + i * s.taps * row, down, across), grid, columns)
+        at += columns
 
 
 @helper
@@ -164,7 +178,7 @@ def convolve_tiles(
                             _want_block(queue, epilogue[3], images[1], t, tile, plane)
                     elif not address_of(shared_filters):
                         next_c, next_j = (c + k, j) if c + k < s.channels else (0, j + pitch)
-                        want_slab(queue, weight, next_c, next_j, s, plane, PLANES)
+                        want_slab(queue, weight, next_c, next_j, s, (plane, plane + 1, PLANES))
                     sums = outputs + plane * t.output_plane
                     a_rows, sum_rows = input_tiles + plane * t.block, output_tiles + plane * t.block
                     rows = periods * counts[plane]
@@ -404,7 +418,8 @@ def add_convolution(plan: Plan, problem: Problem, kernels: Any = 3) -> None:
         own_weight = weight.view((), start=group * weight.size // geometry.groups)
         own_bias = bias.view((), start=group * bias.size // geometry.groups) if bias else zeros
         for layer in sublayers.phases(source, target, geometry, transposed, group):
-            parts, *layout = arranged = arrange(layer)
+            arranged = arrange(layer)
+            parts, *layout = arranged = arranged._replace(slabs=arranged.slabs._replace(panel=problem.panel))
             _add_spreading(plan, layer.source, own_weight, Buffer.absent(source.dtype), zeros, arranged)
             operands = layer.source, own_weight, own_bias, layer.target, zeros
             at, column = (layer.target.offset - target.offset) // target.dtype.itemsize, group * layer.target.shape[1]

@@ -91,12 +91,12 @@ def _multiply_block(block: Block, ahead: Block, routines: tuple, operands: tuple
         columns, b_depth = b.start + (block.b + turn * b.panel), b.depth
         later, done = (block, turn + 1) if turn + 1 < turns else (ahead, 0)
         if p.fetches[0]:
-            want_matrix(queue, a + ahead.a, ahead.m, p.a_row, ahead.k, p.a_depth, turn, turns)
+            want_matrix(queue, a + ahead.a, ahead.m, p.a_row, ahead.k, p.a_depth, (turn, turn + 1, turns))
         if p.fetches[1] and not later.above:
             source = b.start + (later.b + done * b.panel)
-            want_matrix(queue, source, later.k, b.depth, min(step, later.n - done * step), b.column, 0, 1)
+            want_matrix(queue, source, later.k, b.depth, min(step, later.n - done * step), b.column, (0, 1, 1))
         if p.fetches[2]:
-            want_matrix(queue, c + ahead.c, ahead.m, p.c_row, ahead.n, 1, turn, turns)
+            want_matrix(queue, c + ahead.c, ahead.m, p.c_row, ahead.n, 1, (turn, turn + 1, turns))
         if b.needs_packing:
             # A panel that no other block reads makes way for the next, and so stays in the cache.
             panel = packed_b + (j * k if block.above or block.below else 0)
@@ -199,24 +199,24 @@ def summed(plan: Plan, total: Buffer, portions: int) -> Iterator[Buffer]:
         add_product(plan, total.view((1, total.size)), plan.table([[1] * portions], total.dtype), terms)
 
 
-def _add_split_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer, splits: int) -> None:
+def _add_split_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer, splits: int, b_panel: int) -> None:
     """c = a @ b for broadcast operands, as a sum over equal ranges of the depth, and then what is left of it."""
     depth, left = divmod(a.shape[-1], splits)
     rows = a.view((splits, *a.shape[:-1], depth), (depth * a.strides[-1], *a.strides))
     columns = b.view((splits, *b.shape[:-2], depth, b.shape[-1]), (depth * b.strides[-2], *b.strides))
     with summed(plan, c, splits) as terms:
-        add_product(plan, terms.view((splits, *c.shape)), rows, columns)
+        add_product(plan, terms.view((splits, *c.shape)), rows, columns, b_panel=b_panel)
     if left:
         rest = a.narrow(a.ndim - 1, splits * depth, left), b.narrow(b.ndim - 2, splits * depth, left)
-        add_product(plan, c, *rest, add=True)
+        add_product(plan, c, *rest, add=True, b_panel=b_panel)
 
 
-def _fetches(c: Buffer, a: Buffer, b: Buffer, pack_a: bool, pack_b: bool) -> tuple[bool, bool, bool]:
+def _fetches(c: Buffer, a: Buffer, b: Buffer, pack_a: bool, by_panels: bool) -> tuple[bool, bool, bool]:
     """Whether to prefetch each operand: if it may be far away, and too little arithmetic would hide the wait for it."""
     (m, k), n, few = a.shape[-2:], c.shape[-1], tuning.FETCHED_USES
     return (
         2 * a.nbytes >= blocking.READ_AHEAD_BYTES and (pack_a or n <= few),
-        b.nbytes >= tuning.FETCHED_WEIGHT_BYTES and (pack_b or m <= few),
+        b.nbytes >= tuning.FETCHED_WEIGHT_BYTES and (by_panels or m <= few),
         2 * c.nbytes >= blocking.READ_AHEAD_BYTES and 2 * k <= few,
     )
 
@@ -229,25 +229,31 @@ def add_product(
     bias: Buffer | None = None,
     add: bool = False,
     epilogue: Epilogue | None = None,
+    b_panel: int = 0,
 ) -> None:
-    """Add to a plan c (+)= a @ b + bias, for (..., m, k), (..., k, n) and (n,). The rows of c are contiguous."""
+    """Add to a plan c (+)= a @ b + bias, for (..., m, k), (..., k, n) and (n,). The rows of c are contiguous.
+
+    Unless `b_panel` is 0, b is packed: its panels lie that far apart, and its strides hold within each.
+    """
     if not c.size:
         return
     *stack, m, n = c.shape
     k, dtype, width, matrices = a.shape[-1], c.dtype, panel_width(c.dtype), math.prod(stack)
     a, b = a.broadcast((*stack, m, k)), b.broadcast((*stack, k, n))
-    is_plain = bias is None and epilogue is None and not add
+    is_plain = bias is None and not add
     if dots.suits(a, b):
         dots.add_dots(plan, c, a, b, bias, add, epilogue)
         return
     bias = dense(plan, bias) if bias else Buffer.absent(dtype)
     parts = plan.parts(matrices * max(m, TILE_ROWS) * max(n, lanes_of(dtype)) * k, tuning.PRODUCTS_PER_PART)
     if is_plain and (splits := _depth_splits(parts, c, k)) > 1:
-        _add_split_product(plan, c, a, b, splits)
+        _add_split_product(plan, c, a, b, splits, b_panel)
+        if epilogue:
+            epilogue.add_pass(plan, c)
         return
     height, step = -(-m // TILE_ROWS), lanes_of(dtype)
     strip = _best_strip(matrices, height, -(-n // step), parts, step)
-    strips, b_steps = -(-n // (strip * step)), (b.strides[-2], b.strides[-1], width * b.strides[-1])
+    strips = -(-n // (strip * step))
     distinct = b.view([*(size if b.strides[axis] else 1 for axis, size in enumerate(stack)), k, n], b.strides)
     # Parts that lie in the same strip would each pack the same columns of B.
     is_shared = (
@@ -261,11 +267,14 @@ def add_product(
     if pack_b and is_shared:
         panels = packed_panels(plan, distinct, width)
         b = panels.view((*panels.shape[:-3], 1, 1), (*panels.strides[:-3], 0, 0)).broadcast(b.shape)
-        strip, pack_b, b_steps = -(-strip // PANEL_VECTORS) * PANEL_VECTORS, False, (width, 1, width * k)
+        b_panel, pack_b = width * k, False
+    b_steps = b.strides[-2], b.strides[-1], width * b.strides[-1]
+    if b_panel:
+        strip, b_steps = -(-strip // PANEL_VECTORS) * PANEL_VECTORS, (width, 1, b_panel)
     depth_block = -(-k // -(-k // blocking.DEPTH_BLOCK) // 16) * 16 if k else 16
     column_block = min(-(-strip // PANEL_VECTORS), blocking.COLUMN_BLOCK // width) * width
     pack_a = abs(a.strides[-1]) > 2 * width and column_block > 2 * width
-    fetches, queue = _fetches(c, a, distinct, pack_a, pack_b), (Buffer.absent(np.dtype(np.int64)), 0)
+    fetches, queue = _fetches(c, a, distinct, pack_a, pack_b or b_panel > 0), (Buffer.absent(np.dtype(np.int64)), 0)
     if m <= tuning.DOT_LINES and not pack_a and not pack_b and n > blocking.COLUMN_BLOCK:
         # The processor foresees these few long rows by itself.
         depth_block, column_block, fetches = tuning.STREAMED_DEPTH, -(-n // width) * width, (False, False, False)
@@ -297,10 +306,31 @@ def _as_rows(plan: Plan, x: Buffer) -> Buffer:
     return x if x.ndim == 2 else dense(plan, x).view((math.prod(x.shape[:-1]), x.shape[-1]))
 
 
+@planner
+def in_panels(plan: Plan, weight: Buffer) -> Buffer | None:
+    """(n, *depth) as (panels, width, *depth), with the width fastest. None unless that gives each thread a panel."""
+    (n, *depth), width = weight.shape, panel_width(weight.dtype)
+    if n % width or n < width * plan.threads:
+        return None
+    panels = plan.output((n // width, width, *depth), weight.dtype, (0, *range(2, 2 + len(depth)), 1))
+    add_copy(plan, panels, weight.view(panels.shape, (width * weight.strides[0], *weight.strides)))
+    return panels
+
+
+def add_layer(plan: Plan, y: Buffer, x: Buffer, weight: Buffer, bias: Buffer | None, epilogue: Epilogue | None) -> None:
+    """Add to a plan y = x @ weight.T + bias, for matrices. The weight may be `in_panels`."""
+    if weight.ndim == 2:
+        add_product(plan, y, x, weight.transposed(), bias, epilogue=epilogue)
+    else:
+        panels = weight.view((x.shape[1], y.shape[1]), (weight.shape[1], 1))
+        add_product(plan, y, x, panels, bias, epilogue=epilogue, b_panel=weight.shape[1] * x.shape[1])
+
+
 def add_linear(plan: Plan, x: Buffer, weight: Buffer, bias: Buffer | None, epilogue: Epilogue | None = None) -> Buffer:
     """Add to a plan `linear`, and return its result, which is in C order."""
-    rows, y = _as_rows(plan, x), plan.output((*x.shape[:-1], weight.shape[0]), x.dtype)
-    add_product(plan, y.view((rows.shape[0], weight.shape[0])), rows, weight.transposed(), bias, epilogue=epilogue)
+    rows, n = _as_rows(plan, x), math.prod(weight.shape[:-1])
+    y = plan.output((*x.shape[:-1], n), x.dtype)
+    add_layer(plan, y.view((rows.shape[0], n)), rows, weight, bias, epilogue)
     return y
 
 

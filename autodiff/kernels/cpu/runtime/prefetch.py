@@ -9,7 +9,6 @@ import numpy as np
 from autodiff.kernels import buffers, tuning
 from autodiff.kernels.cpu.jit import helper
 from autodiff.kernels.cpu.runtime.plans import Plan
-from autodiff.kernels.cpu.runtime.shares import share
 from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, emitter, for_range
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, at_address, keep_rolled
 from autodiff.kernels.cpu.simd.vectors import prefetch_each
@@ -54,10 +53,13 @@ def want(queue: Pointer, pointer: Pointer, start: int, stop: int) -> None:
 
 
 @helper
-def want_matrix(queue: Pointer, pointer: Pointer, m: int, row: int, n: int, column: int, turn: int, turns: int) -> None:
-    """Queue one turn's share of an (m, n) matrix with these strides, in at most max(m, n) ranges."""
+def want_matrix(queue: Pointer, pointer: Pointer, m: int, row: int, n: int, column: int, turn: tuple) -> None:
+    """Queue a share of an (m, n) matrix with these strides, in at most max(m, n) ranges.
+
+    `turn` is (start, stop, whole): the share runs from start / whole to stop / whole.
+    """
     lines, pitch, run = (m, row, n) if column == 1 else (n, column, m if row == 1 else 0)
-    first, stop = share(lines if run > 0 else 0, turn, turns)
+    first, stop = lines * turn[0] // turn[2], lines * turn[1] // turn[2] if run > 0 else 0
     joined = max(stop - first, 1) if pitch == run else 1
     for line in range(first, stop, joined):
         keep_rolled()
