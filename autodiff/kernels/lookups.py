@@ -9,6 +9,8 @@ from autodiff.dtypes import int64
 from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.planned import in_python
 
+_UNSIGNED = np.dtype(np.uint64)
+
 
 class Lookup(NamedTuple):
     """How op `name` uses an int64 index along axis `dim`, which counts from the start.
@@ -30,7 +32,7 @@ class Lookup(NamedTuple):
 def is_within(index: np.ndarray, length: int) -> bool:
     """Whether an index that is not empty is int64 and lies in [0, length)."""
     # Seen as unsigned, negative numbers are huge. On a few numbers, `argmax` takes a third of the time of `max`.
-    return index.dtype is int64 and (unsigned := np.asarray(index).view(np.uint64)).item(unsigned.argmax()) < length
+    return index.dtype is int64 and (unsigned := np.asarray(index).view(_UNSIGNED)).item(unsigned.argmax()) < length
 
 
 def check_indices(

@@ -4,12 +4,20 @@ The arguments are documented at the NumPy form, or else at the CPU's. To add a k
 dtype or device, add an `Entry`.
 """
 
+from typing import Any
+
 from autodiff.dtypes import EXACT, KERNEL_FLOATS, NUMERIC, float32, float64, int64
 from autodiff.kernels import tuning
 from autodiff.kernels.registry import Entry, Kernel
 
 # What the GPU's generated kernels compute in.
 _NUMBERS = EXACT | KERNEL_FLOATS
+
+
+def _suits_columns(x: Any, axis: int, largest: bool) -> bool:
+    """NumPy is quick along long runs of adjacent values. The kernel counts places in floats, which must hold them."""
+    return x.size > 0 and 0 < x.shape[axis] <= (tuning.SEARCHED_RUN if x.strides[axis] == x.itemsize else 2**24)
+
 
 _GPU_REDUCTIONS = Entry("cuda.reductions", _NUMBERS)
 _EXTREMES = "reference.reductions", Entry("cpu.loops.reductions", least="NATIVE_ELEMENTS"), _GPU_REDUCTIONS
@@ -35,12 +43,7 @@ _INSERTION = Entry(
     when=lambda x, count, largest: 0 < count <= tuning.INSERTED_PLACES,
 )
 best_positions = Kernel("best_positions", "reference.ranking", _INSERTION, Entry("cuda.reductions", NUMERIC)).call
-# NumPy is quick along adjacent values. The kernel counts places in floats, which must hold them exactly.
-_COLUMNS = Entry(
-    "cpu.loops.ranking",
-    least="NATIVE_ELEMENTS",
-    when=lambda x, axis, largest: x.size and x.strides[axis] > x.itemsize and x.shape[axis] <= 2**24,
-)
+_COLUMNS = Entry("cpu.loops.ranking", least="NATIVE_ELEMENTS", when=_suits_columns)
 position_of_extreme = Kernel(
     "position_of_extreme", "reference.ranking", _COLUMNS, Entry("cuda.reductions", NUMERIC)
 ).call

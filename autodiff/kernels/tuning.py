@@ -50,6 +50,8 @@ SPINS_PER_YIELD = 64
 # How many workers each thread wakes, and hears from when they have finished.
 THREAD_FAN_OUT = 4
 
+# Beyond this many adjacent values, NumPy finds the place of the largest sooner than a kernel can transpose them.
+SEARCHED_RUN = 32
 # Up to this many of a row's best elements are found by insertion; more, by partitioning.
 INSERTED_PLACES = 64
 # A binary search takes as long as streaming this many elements.

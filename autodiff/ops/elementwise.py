@@ -255,7 +255,9 @@ _OTHER = """\
     if type(a{i}) is ndarray and a{i}.dtype is {dtype}:
         if a{i}.ndim:
             form = form.for_arrays
-            if a{i}.size > size:
+            if a{i}.size * size >= tuning.NATIVE_ELEMENTS and a{i}.shape != a{lead}.shape:
+                size = max(size, broadcast_size(a{i}.shape, a{lead}.shape))
+            elif a{i}.size > size:
                 size = a{i}.size
         elif form.scalars:
             a{i} = a{i}[()]
@@ -296,7 +298,8 @@ def _write_call(op: Elementwise, lead: int, general: str) -> tuple[str, str]:
     body += f"if anywhere and mode.intercepting:\n    return {leave}\n" + _LEAD.format(i=lead, leave=leave)
     for i in (i for i in range(count) if i != lead):
         is_condition = op.inputs[i] == "condition"
-        body += unwrapping(i, leave) + _OTHER.format(i=i, leave=leave, dtype="BOOL" if is_condition else "form.dtype")
+        dtype = "BOOL" if is_condition else "form.dtype"
+        body += unwrapping(i, leave) + _OTHER.format(i=i, lead=lead, leave=leave, dtype=dtype)
         body += _NUMBER.format(i=i) * (not is_condition) + f"else:\n    return {leave}\n"
     body += _VALUE.format(arrays=arrays, leave=leave)
     body += wrapping(op, count, is_inexact=str(op.result != "bool"), params="None", pull="pull") + "return result\n"
@@ -317,6 +320,7 @@ def short_route(op: Elementwise) -> Callable:
         return _write_call(op, lead, general)
 
     names = {"op": op, "forms": forms, "store": store, "call": op.call, "BOOL": dtypes.bool}
+    names["broadcast_size"] = kernels.broadcast_size
     leads = range(op.inputs[0] == "condition", len(op.inputs))
     op.call = generated(op.name, functools.partial(write, leads[0], "call"), otherwise=op.call, **names)  # type: ignore[method-assign]
     route: Callable = op.promote

@@ -1,7 +1,10 @@
 """Formulas of arrays, and sums in place."""
 
+import functools
+import math
 from collections.abc import Sequence
-from itertools import chain, combinations, starmap
+from itertools import chain, combinations, starmap, zip_longest
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -18,18 +21,28 @@ from autodiff.kernels.registry import Entry, Kernel
 # Which dtypes a loop can take depends on the formula, so its planner decides.
 _LOOPS = None, Entry("cpu.loops.elementwise", NUMERIC), Entry("cuda.elementwise", NUMERIC)
 _EVALUATE, _UPDATE = Kernel("evaluate", *_LOOPS), Kernel("update", *_LOOPS)
+_shape_of = attrgetter("shape")
+
+
+@functools.lru_cache(maxsize=1024)
+def broadcast_size(*shapes: tuple[int, ...]) -> int:
+    """The elements in the result of these shapes, if they broadcast together."""
+    return math.prod(map(max, zip_longest(*map(reversed, shapes), fillvalue=1)))
 
 
 def evaluate(formula: Formula, *values: Any) -> Any:
     """`formula` of arrays and NumPy scalars that broadcast together."""
-    least = tuning.NATIVE_LONG_ELEMENTS if formula.is_long else tuning.NATIVE_ELEMENTS
+    least, bound = tuning.NATIVE_LONG_ELEMENTS if formula.is_long else tuning.NATIVE_ELEMENTS, 1
     for value in values:
         if value.size >= least or type(value) not in ON_HOST:
-            result = _EVALUATE.call(*values, formula=formula)
-            if result is not None:
-                return result
             break
-    return quiet().run(formula.numpy, *values)
+        bound *= value.size
+    else:
+        # A short row and a short column can make a large result.
+        if bound < least or broadcast_size(*map(_shape_of, values)) < least:
+            return quiet().run(formula.numpy, *values)
+    result = _EVALUATE.call(*values, formula=formula)
+    return quiet().run(formula.numpy, *values) if result is None else result
 
 
 def update(formula: Formula, rows: Sequence[Sequence[Array]], numbers: Any) -> None:

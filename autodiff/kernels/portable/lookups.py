@@ -9,7 +9,7 @@ import numpy as np
 from autodiff.dtypes import NUMERIC, int64
 from autodiff.kernels import tuning
 from autodiff.kernels.arrays import ON_HOST, Array, is_on_gpu
-from autodiff.kernels.lookups import Lookup, check_indices, check_lookup
+from autodiff.kernels.lookups import Lookup, check_indices, check_lookup, is_within
 from autodiff.kernels.planned import Planned
 from autodiff.kernels.portable.copies import copy, on_device_of, zeros
 from autodiff.kernels.quiet import quiet
@@ -28,19 +28,25 @@ def _own_places(shape: tuple[int, ...]) -> tuple:
     return np.indices(shape, sparse=True)
 
 
-def _checked_key(shape: tuple[int, ...], index: np.ndarray, how: Lookup) -> tuple:
+def _key(index: np.ndarray, how: Lookup) -> tuple:
     """The lookup as an index for NumPy."""
-    name, dim, slices, negative = how
-    check_indices([index], [shape[dim]], name, negative)
-    if slices:
+    dim = how.dim
+    if how.slices:
         return *(slice(None),) * dim, index
     places = _own_places(index.shape) if index.size < tuning.NATIVE_ELEMENTS else np.indices(index.shape, sparse=True)
     return *places[:dim], index, *places[dim + 1 :]
 
 
+def _checked_key(shape: tuple[int, ...], index: np.ndarray, how: Lookup) -> tuple:
+    if not (index.size and type(index) is np.ndarray and is_within(index, shape[how.dim])):
+        check_indices([index], [shape[how.dim]], how.name, how.negative)
+    return _key(index, how)
+
+
 def _suits(kernel: Kernel, size: int, operand: Array, index: Array, other: Array | None = None) -> bool:
     """Whether a lookup in a table of `size` elements, in the dtype of `operand`, is work for a kernel."""
-    if not ON_HOST.issuperset(map(type, arrays := (operand, index, other))) and any(map(is_on_gpu, arrays)):
+    on_host = type(operand) in ON_HOST and type(index) in ON_HOST and type(other) in ON_HOST
+    if not on_host and any(map(is_on_gpu, (operand, index, other))):
         return True
     least = tuning.NATIVE_LOOKUP_ELEMENTS
     large = size >= least or index.size >= least or type(operand) is Planned
@@ -78,7 +84,7 @@ def add_at(target: Array, values: Array, index: Array, how: Lookup) -> None:
     if fits and _suits(_ADD_AT, target.size, target, index, values):
         _ADD_AT.call(target, values, index, how=how)
     else:
-        quiet().run(np.add.at, target, _checked_key(target.shape, index, how), values)
+        quiet().run(np.add.at, target, _key(index, how), values)
 
 
 def added_at(base: Array | None, values: Array, index: Array, shape: tuple[int, ...], how: Lookup) -> Array:
@@ -93,7 +99,7 @@ def added_at(base: Array | None, values: Array, index: Array, shape: tuple[int, 
             _report(misses, index, shape[how.dim], how)
         return total
     total = zeros(shape, values.dtype) if base is None else copy(base)
-    np.add.at(total, _checked_key(shape, index, how), values)
+    np.add.at(total, _key(index, how) if base is None else _checked_key(shape, index, how), values)
     return total
 
 

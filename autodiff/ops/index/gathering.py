@@ -1,6 +1,8 @@
 """Reading elements by index or by mask."""
 
+import functools
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -25,7 +27,7 @@ def _in_range(index: np.ndarray, *, length: int, name: str, negative: bool) -> n
 
 def as_index(index: Operand, name: str) -> Tensor:
     """`index`, which must hold integers, as an int64 tensor."""
-    index = as_operand(index)
+    index = index if isinstance(index, Tensor) else as_operand(index)
     if index._array.dtype is dtypes.int64:
         return index
     if index.dtype not in dtypes.INTEGER and index.numel():
@@ -70,7 +72,11 @@ def flat_positions(shape: tuple[int, ...], dim: int, index: Operand, name: str) 
 
 def element_lookup(x: Tensor, dim: int, index: Tensor, name: str) -> Lookup | None:
     """The lookup of single elements along `dim`, if `index` has the shape of x in every other axis."""
-    shape, given = x._array.shape, index._array.shape
+    return _element_lookup(x._array.shape, operator.index(dim), index._array.shape, name)
+
+
+@functools.lru_cache(maxsize=1024)
+def _element_lookup(shape: tuple[int, ...], dim: int, given: tuple[int, ...], name: str) -> Lookup | None:
     dim = axis(dim, len(shape), name)
     fits = len(given) == len(shape) > 0 and given[:dim] == shape[:dim] and given[dim + 1 :] == shape[dim + 1 :]
     return lookup(name, dim, False) if fits else None

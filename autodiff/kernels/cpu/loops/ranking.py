@@ -44,8 +44,10 @@ def find_best(part: int, parts: int, x: Pointer, out: Pointer, scratch: Pointer,
 
 @planner
 def position_of_extreme(plan: Plan, x: Buffer, *, axis: int, largest: bool) -> Buffer:
-    """`kernels.position_of_extreme`, with one lane for each result. It keeps the physical order of x."""
+    """`kernels.position_of_extreme`, with one lane for each result."""
     axis, order = x.ndim + axis, x.order
+    if x.strides[axis] == 1:  # short rows, which become columns
+        order = (axis, *(other for other in order if other != axis))
     out, parts = plan.output(reduced_shape(x.shape, [axis]), int64, order), plan.parts(x.size)
     width = math.prod([x.shape[later] for later in order[order.index(axis) + 1 :]])
     runs = out.size // width
