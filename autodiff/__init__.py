@@ -30,6 +30,7 @@ from autodiff.transforms.reverse import *
 # isort: split
 from autodiff.compat import autograd as _autograd
 from autodiff.compat import paths as _paths
+from autodiff.graph import deferral as _deferral
 from autodiff.numpy import methods as _methods
 from autodiff.numpy import protocols as _protocols
 

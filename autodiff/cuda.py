@@ -4,6 +4,7 @@ from typing import Any
 
 from autodiff import amp as amp
 from autodiff import devices
+from autodiff.core import writes
 
 
 def is_available() -> bool:
@@ -58,6 +59,12 @@ def empty_cache() -> None:
 
 
 def synchronize(device: devices.Device = None) -> None:
-    """Wait for all work on the GPU. An op returns as soon as its work is queued."""
+    """Do all deferred work, on any device, and wait for the GPU, where an op returns as soon as it is queued."""
+    writes.finish_readers()
+    wait(device)
+
+
+def wait(device: devices.Device = None) -> None:
+    """`synchronize`, but deferred work goes on waiting for the ops that may fuse with it."""
     if devices.gpu_in_use():
         _cupy(device).cuda.runtime.deviceSynchronize()

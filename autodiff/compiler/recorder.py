@@ -17,7 +17,8 @@ from autodiff.compiler.heap import Heap, reachable
 from autodiff.compiler.purity import CONTAINERS, PLAIN, Unreplayable
 from autodiff.compiler.user_ops import Body, BodyWatcher, Rehearsal, RehearsedBody
 from autodiff.compiler.watcher import Watcher
-from autodiff.core import ArrayOp, Node, Op, Partial, Sweep, Tensor, mode, nodes_behind, tick, without, wrap
+from autodiff.core import ArrayOp, Node, Op, Partial, Sweep, Tensor, mode, nodes_behind, refresh, tick, without, wrap
+from autodiff.graph.folding import Folder
 from autodiff.graph.lowering import traced
 from autodiff.graph.nodes import ALIAS, OpNode
 from autodiff.kernels import Call, Draft, Planned, owner, quietly
@@ -59,6 +60,8 @@ def _within(root: Any) -> list[Any]:
 
 def _hold(holders: dict[int, dict[int, Tensor]], tensor: Tensor) -> None:
     """File a tensor under the id of its array, and then its own."""
+    if tensor._storage is not None and tensor._storage.deferred:
+        refresh(tensor)
     tensor._array = kernels.as_array(tensor._array)
     holders[id(tensor._array)][id(tensor)] = tensor
 
@@ -106,6 +109,7 @@ class Recorder(Replaying):
         # Whether a step does more than compute, so that the call could not be made a second time.
         self.has_effects = False
         self.has_returned = False
+        self._folder = Folder()
 
     @property
     def active(self) -> bool:
@@ -199,6 +203,11 @@ class Recorder(Replaying):
     def copied(self, tensor: Tensor) -> int:
         """A block of its own with a tensor's values, as they are now."""
         return self.planned(self._add(_RESULT, {}, kernels.copy, [tensor._array], native=True)).block
+
+    def apply(self, op: Op, inputs: Sequence[Any], params: dict, proceed: Callable[..., Any]) -> Any:
+        result = proceed(op, inputs, params)
+        self._folder.note(op, inputs, result)
+        return result
 
     def compute(self, op: Op, arrays: Sequence[Any], params: dict, proceed: Callable[..., Any]) -> Any:
         if op.made_of_ops:
@@ -353,7 +362,8 @@ class Recorder(Replaying):
             for node in nodes_behind(sweep.roots, self.started):
                 if node.number < self.started and (node.op is not None or node.hooks):
                     self.refuse("backward reaches hooks, or ops that ran before the function was called")
-        proceed(sweep)
+        with self._folder.folding(sweep):
+            proceed(sweep)
 
     def is_outside(self, tensor: Tensor) -> bool:
         """Whether a tensor is outside state."""

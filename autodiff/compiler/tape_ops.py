@@ -46,7 +46,7 @@ class Backward(Op):
             found = backpropagate(chosen, list(map(wrap, seeds)), targets, retain=True, on_tensors=True, cut=True)  # type: ignore[arg-type]
             results = {i: recorder.copied(found[node]) for i, node in enumerate(targets) if node in found}
             graph = rewritten(Graph(draft, recorder.nodes, given, list(results.values())))
-            steps = without_dead_work(lowered(graph), results.values())
+            steps = without_dead_work(recorder.unwatched(functools.partial(lowered, graph)), results.values())
             self.drafted[choice] = steps, given, results
             needed.update(*(step.reads for step in steps))
         recorder.nodes = forward_nodes

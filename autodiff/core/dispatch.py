@@ -21,7 +21,9 @@ def dispatch(op: Any, inputs: Sequence[Any], params: dict) -> Any:
             inputs = handler.convert(op, inputs)
     level = None
     for x in inputs:
-        if isinstance(x, Tensor) and x._storage is not None:
+        if isinstance(x, Tensor) and (storage := x._storage) is not None:
+            if storage.deferred and (result := storage.extend(x, op, inputs, params)) is not None:  # type: ignore[attr-defined]
+                return result
             refresh(x)
             if x._trace is not None and (level is None or x._trace.level.rank > level.rank):
                 level = x._trace.level

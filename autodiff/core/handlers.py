@@ -26,8 +26,6 @@ class Handler(Block):
     values: dict[str, Any] = {}  # noqa: RUF012 (never changed)
     # Whether the hooks below are called. A `Level` has a hook of its own, and sees only the tensors that it traces.
     intercepts = True
-    # Whether neighbouring layers may run as one op.
-    allows_fusion = True
 
     def __enter__(self) -> Self:
         handlers = mode.handlers

@@ -130,6 +130,7 @@ class Primitive(Op):
             return self.composite(*inputs, **params)
         return dispatch(self, inputs, params) if tensors else self.forward(*inputs, **params)
 
+    deferred: Callable[..., Any]  # a call with which later ops may fuse, which `graph/deferral.py` attaches
     # A method that passed the call on would cost a Python frame.
     __call__: Callable[..., Any] = property(attrgetter("call"))  # type: ignore[assignment]
 

@@ -36,6 +36,7 @@ class Storage:
     copies: "tuple[Storage, Any] | None" = None
     sources: tuple = ()
     stale = False
+    deferred = False  # unlike what stands in for a storage in `graph/deferral.py`
 
     def __init__(self, first: "Tensor", plain: bool = True, external: bool = False) -> None:
         self.array = first._array
@@ -49,6 +50,8 @@ class Storage:
 
 def storage_of(tensor: "Tensor") -> Storage:
     """A tensor's storage, made when it is first needed."""
+    if tensor._storage is not None and tensor._storage.deferred:
+        refresh(tensor)
     if tensor._storage is None:
         if type(tensor._array) is not ndarray:
             tensor._array = kernels.as_array(tensor._array)
@@ -99,10 +102,12 @@ def origin(tensor: "Tensor") -> tuple["Tensor", list[tuple[Any, dict]]]:
 
 
 def refresh(tensor: "Tensor") -> None:
-    """Bring a view up to date with writes recorded on its base, and unwrap a tensor whose transform has ended."""
-    if tensor._storage is None:  # neither a view nor traced
+    """Compute a deferred value, update a view after writes to its base, or unwrap what outlives its transform."""
+    if (storage := tensor._storage) is None:
         return
-    if tensor._storage.stale:
+    if storage.deferred:
+        storage.settle(tensor)  # type: ignore[attr-defined]
+    elif storage.stale:
         raise RuntimeError(
             "inside a transform, an alias from detach() or .data cannot follow the write that its original has had "
             "since; detach() after the write, or keep the old values with detach().clone()"

@@ -112,6 +112,8 @@ class _Writes:
     def __init__(self) -> None:
         self.latest = 0
         self.by_owner: dict[int, list] = {}
+        # The keys are deferred work, which must `compute` before any array that it `reads` is written.
+        self.readers: dict[Any, Any] = {}
 
     def note(self, arrays: Iterable[np.ndarray], op_name: str) -> None:
         self.stamp(self.entries(arrays), op_name)
@@ -124,6 +126,8 @@ class _Writes:
 
     def stamp(self, entries: list[list], op_name: str, lasting: bool = False) -> None:
         """Note a write that is about to begin. If it is `lasting`, this thread may run other ops before it ends."""
+        if self.readers:
+            self.finish_readers(entries)
         self.latest = now = tick()
         writer = 0 if lasting else get_ident()
         for entry in entries:
@@ -133,6 +137,15 @@ class _Writes:
         """Note that outside code can reach an array's memory. That matters only where a weight's copy might be kept."""
         if (memory := owner(array)).nbytes >= tuning.KEPT_LEAST_BYTES:
             self._entry(memory)[EXPOSED] = True
+
+    def finish_readers(self, entries: list[list] | None = None) -> None:
+        """Compute the deferred work that reads the memory of these entries, or else all of it."""
+        written, known = set(map(id, entries or ())), self.by_owner.get
+        for work in self.readers.copy():
+            for x in work.reads():
+                if entries is None or (x is not None and id(known(id(owner(x)))) in written):
+                    work.compute()
+                    break
 
     def _entry(self, memory: np.ndarray) -> list:
         entries, key = self.by_owner, id(memory)

@@ -118,6 +118,7 @@ class Tensor(TensorMethods):
                 raise ValueError(
                     f"grad: expected {self.dtype} of shape {self.shape}, got {value.dtype} of {value.shape}"
                 )
+            refresh(value)  # optimizers read its array directly
             if value.device is not self.device:
                 raise RuntimeError(f"grad: expected a tensor on {self.device}, got one on {value.device}")
         for handler in anywhere and mode.intercepting:

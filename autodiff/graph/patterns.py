@@ -1,69 +1,101 @@
-"""Patterns: neighbouring ops that one kernel can do in fewer passes over memory.
+"""Patterns: chains of ops that one kernel can do in fewer passes over memory, with the same bits.
 
-A pattern takes a node and `source`, and gives the node that replaces it, or None. `source(value, op)` is the node
-that made `value`, if its op is `op`, nothing else uses `value`, and its work can wait until now.
+A chain takes its ops from these stages, in order, and each op's first input is the result of the one before:
+
+    convolution or matrix product,  batch norm by given moments,  sum,  activation
+
+It begins at one of the first two, and may leave out any. `rewritten` finds chains in a recorded graph, and
+`deferral.py` among ops as they are called.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
-from autodiff.core import OPS
+from autodiff.core import OPS, Op
+from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.graph.fusion import without_dead_work
 from autodiff.graph.nodes import Graph, OpNode
 from autodiff.kernels import Buffer
-from autodiff.ops.neural.convolution import conv, normalized_conv
-from autodiff.ops.neural.normalization import ACTIVATIONS, batch_norm_eval
+from autodiff.ops.neural.convolution import conv
+from autodiff.ops.neural.epilogues import ACTIVATIONS, fused_conv, fused_linear, fused_matmul, fused_norm
+from autodiff.ops.neural.linear import linear
+from autodiff.ops.neural.normalization import batch_norm_eval
+from autodiff.ops.product.products import _matmul
 
-Source = Callable[[Buffer, object], OpNode | None]
-
-
-def norm_in_convolution(node: OpNode, source: Source) -> OpNode | None:
-    """Batch norm by fixed moments is the epilogue of the convolution before it."""
-    if node.op is batch_norm_eval and (first := source(node.inputs[0], conv)):
-        _, *norm, skip = node.inputs
-        if all(norm):
-            return OpNode(normalized_conv, first.options | node.options, [*first.inputs, skip, *norm], node.outputs)
-    return None
-
-
-def residual_in_convolution(node: OpNode, source: Source) -> OpNode | None:
-    """That epilogue can add a residual."""
-    for y, skip in (node.inputs, node.inputs[::-1]) if node.op is OPS["add"] else ():
-        first = source(y, normalized_conv)
-        if first and not (first.inputs[3] or first.options["activation"]) and y.is_like(skip):
-            return OpNode(normalized_conv, first.options, [*first.inputs[:3], skip, *first.inputs[4:]], node.outputs)
-    return None
+# An op, its options, and its inputs.
+Link: TypeAlias = tuple[Any, dict, list]
+PRODUCT, NORM, SUM, ACTIVATION = range(4)
+STAGES: dict[Op, int] = {conv: PRODUCT, linear: PRODUCT, _matmul: PRODUCT, batch_norm_eval: NORM, OPS["add"]: SUM}
+STAGES |= {function.op: ACTIVATION for function in ACTIVATIONS.values()}
+# For each op that can begin a chain, the op that does the whole of it.
+FUSED_FORMS: dict[Op, Op] = {conv: fused_conv, linear: fused_linear, _matmul: fused_matmul, batch_norm_eval: fused_norm}
 
 
-def activation_in_convolution(node: OpNode, source: Source) -> OpNode | None:
-    """And it can end in an activation."""
-    first = node.op.name in ACTIVATIONS and node.op is OPS[node.op.name] and source(node.inputs[0], normalized_conv)
-    if first and not first.options["activation"]:
-        return OpNode(normalized_conv, first.options | {"activation": node.op.name}, first.inputs, node.outputs)
-    return None
+def follows(op: Op, last: Op, y: Any, others: Sequence[Any]) -> bool:
+    """Whether `op(y, *others)` can join a chain whose `last` op gives y. Only shapes and dtypes are read."""
+    stage = STAGES[op]
+    if stage <= STAGES.get(last, ACTIVATION) or (last is _matmul and not _is_matrix(y)):
+        return False
+    if stage == NORM:  # the channels must be the product's columns
+        return last is conv or _is_matrix(y)
+    if stage == SUM:
+        return others[0].dtype == y.dtype and (others[0].shape == y.shape or _is_bias(others[0], y, last))
+    return True
 
 
-PATTERNS = [norm_in_convolution, residual_in_convolution, activation_in_convolution]
+def _is_matrix(y: Any) -> bool:
+    return len(y.shape) == 2 and y.dtype in KERNEL_FLOATS
+
+
+def _is_bias(term: Any, y: Any, last: Op) -> bool:
+    """Whether `term` has one number for each column of y, which is a product."""
+    axis = 1 - len(y.shape) if last is conv else -1
+    has_axis = STAGES[last] == PRODUCT and -axis <= len(term.shape) <= len(y.shape)
+    return has_axis and term.size == term.shape[axis] == y.shape[axis]
+
+
+def fused(chain: Sequence[Link]) -> Link:
+    """A chain as one op."""
+    first, options, inputs = chain[0]
+    options, inputs = {**options, "activation": None}, [None, *inputs]
+    for op, its_options, (_, *others) in chain[1:]:
+        stage = STAGES[op]
+        if stage == NORM:
+            options |= its_options
+            inputs += others
+        elif stage == SUM:
+            inputs[0] = others[0]
+        else:
+            options["activation"] = op.name
+    return FUSED_FORMS[first], options, inputs
 
 
 def rewritten(graph: Graph) -> Graph:
-    """The graph with each pattern applied wherever it fits, and without the nodes that nothing needs."""
+    """The graph with each chain as one node, and without the nodes that nothing needs."""
     outer = {*graph.given, *graph.results}
     nodes: list[OpNode] = []
     live = without_dead_work(graph.nodes, outer)
     uses = Counter(value for node in live for value in node.inputs)
-    # Positions in `nodes`: of what made each value, and of the latest write to each block.
-    made: dict[Buffer, int] = {}
+    # For a value that nothing but one node uses: the chain that gives it, and where that ends in `nodes`.
+    chains: dict[Buffer, tuple[list[Link], int]] = {}
+    # For each block, where in `nodes` it was last written.
     written: dict[int, int] = {}
 
-    def source(value: Buffer, op: object) -> OpNode | None:
-        if (at := made.get(value)) is None or nodes[at].op is not op or uses[value] > 1 or value.slot in outer:
-            return None
-        return nodes[at] if all(written.get(block, -1) < at for block in nodes[at].reads) else None
+    def chain_to(node: OpNode) -> list[Link]:
+        for inputs in (node.inputs, node.inputs[::-1]) if STAGES[node.op] == SUM else (node.inputs,):
+            chain, end = chains.get(inputs[0], ([], 0))
+            can_wait = chain and all(written.get(block, -1) < end for block in nodes[end].reads | nodes[end].writes)
+            if can_wait and follows(node.op, chain[-1][0], inputs[0], inputs[1:]):
+                return [*chain, (node.op, node.options, inputs)]
+        return [(node.op, node.options, node.inputs)] if node.op in FUSED_FORMS else []
 
     for node in live:
-        node = next(filter(None, (pattern(node, source) for pattern in PATTERNS)), node)
-        made |= dict.fromkeys(node.outputs, len(nodes))
+        if node.op in STAGES and (chain := chain_to(node)):
+            (result,) = node.outputs
+            if uses[result] == 1 and result.slot not in outer:
+                chains[result] = chain, len(nodes)
+            node = OpNode(*fused(chain), node.outputs) if len(chain) > 1 else node
         written |= {value.slot: len(nodes) for value in node.overwrites}
         nodes.append(node)
     return graph._replace(nodes=without_dead_work(nodes, outer))

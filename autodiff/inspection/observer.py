@@ -35,9 +35,6 @@ class Observer(Handler):
     The work inside an op or a node's rule counts as that op's, and is not observed apart.
     """
 
-    # So that each op has its module.
-    allows_fusion = False
-
     def __init__(self) -> None:
         # The module calls around the latest op. Holding their frames tells one call from the next.
         self._calls: list[tuple[FrameType, Call]] = []

@@ -13,8 +13,9 @@ from typing import Any, Self
 import numpy as np
 
 from autodiff import cuda
-from autodiff.core import Node, Sweep
-from autodiff.inspection.notes import maker, note_of
+from autodiff.core import Node, Op, Sweep, writes
+from autodiff.graph import deferral
+from autodiff.inspection.notes import maker, note_of, note_on
 from autodiff.inspection.observer import Application, Observer, tensors_in
 from autodiff.inspection.text import Table, Tabular
 from autodiff.kernels import owner, registry
@@ -52,13 +53,11 @@ def _bytes(tree: Any, besides: Sequence = ()) -> int:
     return sum(x.nbytes for x in leaves(tree) if isinstance(x, np.ndarray) and id(owner(x)) not in known)
 
 
-class profile(Observer, Tabular):
+class profile(Observer, deferral.Timer, Tabular):
     """Time each op of a block, forward and backward: `with profile() as p: ...`, then `p.table("op" or "module")`.
 
     A kernel's first call includes compiling or loading it, so run the code once before.
     """
-
-    allows_fusion = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,15 +65,20 @@ class profile(Observer, Tabular):
         self._seconds = self._started = 0.0
 
     def __enter__(self) -> Self:
+        writes.finish_readers()
         super().__enter__()
         registry.launch_listeners.append(_report_launches)
         self._started = time.perf_counter()
         return self
 
     def __exit__(self, *error: object) -> None:
+        writes.finish_readers()
         self._seconds += time.perf_counter() - self._started
         registry.launch_listeners.remove(_report_launches)
         super().__exit__()
+
+    def _entries(self, op: str, module: str) -> list[_Cost]:
+        return [self._costs["op"][op], self._costs["module"][module or "(outside modules)"]]
 
     def _timed(self, action: Callable[[], Any], op: str, module: str, backward: bool) -> tuple[Any, list[_Cost]]:
         """The result of `action`, and the entries that it was charged to."""
@@ -82,14 +86,14 @@ class profile(Observer, Tabular):
         lists = vars(_launches).setdefault("lists", [])
         lists.append(launched)
         try:
-            cuda.synchronize()
+            cuda.wait()
             start = time.perf_counter()
             result = action()
-            cuda.synchronize()
+            cuda.wait()
             seconds = time.perf_counter() - start
         finally:
             lists.pop()
-        costs = [self._costs["op"][op], self._costs["module"][module or "(outside modules)"]]
+        costs = self._entries(op, module)
         for cost in costs:
             cost.calls += not backward
             cost.forward += 0 if backward else seconds
@@ -107,10 +111,22 @@ class profile(Observer, Tabular):
         return result
 
     def on_work(self, name: str, arrays: Sequence, proceed: Callable[[], Any]) -> Any:
-        result, costs = self._timed(proceed, name, self.origin().module, backward=False)
+        return self._timed_work(name, self.origin().module, arrays, proceed)
+
+    def _timed_work(self, name: str, module: str, arrays: Sequence, proceed: Callable[[], Any]) -> Any:
+        result, costs = self._timed(proceed, name, module, backward=False)
         for cost in costs:
             cost.made += _bytes(result, arrays)
         return result
+
+    def on_deferred(self, op: Op, node: Node | None) -> Callable[[list, Callable[[], Any]], Any]:
+        origin = self.origin()
+        del self._calls[1:]  # their frames hold the layers' inputs, which would keep those from being fused
+        if node is not None:
+            note_on(node).origin = note_on(maker(node)).origin = origin
+            for cost in self._entries(op.name, origin.module):
+                cost.saved += _bytes(maker(node).saved)
+        return functools.partial(self._timed_work, op.name, origin.module)
 
     def on_node(self, sweep: Sweep, proceed: Callable[[Node, Any], None], node: Node, g: Any) -> None:
         origin = note_of(node).origin

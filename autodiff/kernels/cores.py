@@ -13,6 +13,8 @@ from autodiff.kernels.usable_cores import allowed_cpus, usable_cores
 
 MOST_THREADS = 1024
 _count = 0
+# What is called before the count of threads changes, and after.
+before_change: list[Callable[[], None]] = []
 on_change: list[Callable[[], None]] = []
 
 
@@ -34,6 +36,8 @@ def set_num_threads(count: int) -> None:
     global _count
     if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 1 <= count <= MOST_THREADS:
         raise ValueError(f"set_num_threads: expected a whole number from 1 to {MOST_THREADS}, got {count!r}")
+    for callback in before_change:
+        callback()
     _count = int(count)
     for callback in on_change:
         callback()

@@ -61,12 +61,13 @@ standard_normal = Kernel("standard_normal", None, Entry("cpu.loops.sampling", [i
 
 _DENSE = "reference.matmul", Entry("cpu.gemm.matmul"), Entry("cuda.matmul")
 linear = Kernel("linear", *_DENSE).call
+fused_linear = Kernel("fused_linear", *_DENSE).call
 linear_backward = Kernel("linear_backward", *_DENSE).call
 in_panels = Kernel("in_panels", "reference.matmul", Entry("cpu.gemm.matmul")).call
 
 _CONVOLUTION = "reference.convolution", Entry("cpu.conv.convolution"), Entry("cuda.convolution")
 conv = Kernel("conv", *_CONVOLUTION).call
-normalized_conv = Kernel("normalized_conv", *_CONVOLUTION).call
+fused_conv = Kernel("fused_conv", *_CONVOLUTION).call
 conv_input_gradient = Kernel("conv_input_gradient", *_CONVOLUTION).call
 conv_weight_gradient = Kernel("conv_weight_gradient", *_CONVOLUTION).call
 
@@ -77,11 +78,10 @@ avg_pool = Kernel("avg_pool", *_POOLING).call
 avg_pool_backward = Kernel("avg_pool_backward", *_POOLING).call
 
 _NORMALIZATION = "reference.normalization", Entry("cpu.layers.normalization"), Entry("cuda.normalization")
-batch_norm = Kernel("batch_norm", *_NORMALIZATION).call
-batch_norm_backward = Kernel("batch_norm_backward", *_NORMALIZATION).call
-batch_norm_eval = Kernel("batch_norm_eval", *_NORMALIZATION).call
-group_norm = Kernel("group_norm", *_NORMALIZATION).call
-group_norm_backward = Kernel("group_norm_backward", *_NORMALIZATION).call
+norm = Kernel("norm", *_NORMALIZATION).call
+norm_moments = Kernel("norm_moments", *_NORMALIZATION).call
+normalize = Kernel("normalize", *_NORMALIZATION).call
+norm_backward = Kernel("norm_backward", *_NORMALIZATION).call
 _LAYER_NORM = "reference.normalization", Entry("cpu.layers.layer_norm"), Entry("cuda.normalization")
 layer_norm = Kernel("layer_norm", *_LAYER_NORM).call
 layer_norm_backward = Kernel("layer_norm_backward", *_LAYER_NORM).call

@@ -2,12 +2,11 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
-from autodiff.core.handlers import Handler, without
+from autodiff.core.handlers import without
 from autodiff.core.levels import levels
 from autodiff.core.modes import mode, using
 from autodiff.core.op import Primitive
@@ -44,18 +43,12 @@ def _fingerprint(out: Any) -> list[float]:
     return [y.detach().abs().sum().item() for y in leaves(out) if isinstance(y, Tensor) and y.requires_grad]
 
 
-class _Unfused(Handler):
-    allows_fusion = False
-
-
 class _Segment:
     """One checkpointed call, and what it takes to repeat it."""
 
     def __init__(self, f: Callable, args: tuple, kwargs: dict) -> None:
         self.f, self.arguments, self.swaps = f, map_leaves(_frozen, (args, kwargs)), active_swaps.get()
         self.found: dict[int, tuple] = {}
-        # Layers that a handler keeps apart now must make the same nodes when it is gone.
-        self.fusion = nullcontext() if all(handler.allows_fusion for handler in mode.intercepting) else _Unfused()
 
     def run(self, args: tuple, kwargs: dict) -> Any:
         start = tick()
@@ -78,8 +71,9 @@ class _Segment:
 
     def repeat(self) -> None:
         writes.check(self.guard)
+        writes.finish_readers()  # the writes below are not noted
         args, kwargs = map_leaves(_frozen, self.arguments)
-        with without(levels(), grad=True), self.fusion, swapped(self.swaps), undoing_writes():
+        with without(levels(), grad=True), swapped(self.swaps), undoing_writes():
             journal = mode.journal
             assert journal is not None
             for reference, steps, values in reversed(self.earlier):

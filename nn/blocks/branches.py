@@ -9,7 +9,6 @@ from autodiff import Tensor
 from .. import functional as F
 from ..functional.spatial import Size
 from ..layers import AvgPool2d, BatchNorm2d, Conv2d, MaxPool2d, ModuleDict, ModuleList, ReLU, Sequential
-from ..layers.layer_fusion import normalized
 from ..module import Module
 from .stacks import Maker
 
@@ -30,8 +29,8 @@ class DenseLayer(Module):
         self.conv2 = Conv2d(width, growth_rate, 3, padding=1, bias=False)
 
     def forward(self, input: Tensor | Sequence[Tensor]) -> Tensor:
-        y = normalized(input if isinstance(input, Tensor) else ad.cat(input, 1), None, self.norm1, self.relu1)
-        return F.dropout(self.conv2(normalized(y, self.conv1, self.norm2, self.relu2)), self.drop_rate, self.training)
+        y = self.relu1(self.norm1(input if isinstance(input, Tensor) else ad.cat(input, 1)))
+        return F.dropout(self.conv2(self.relu2(self.norm2(self.conv1(y)))), self.drop_rate, self.training)
 
 
 class DenseBlock(ModuleDict):
@@ -82,7 +81,7 @@ class BasicConv2d(Module):
         self.bn, self.relu = BatchNorm2d(out_channels, eps=0.001), ReLU()
 
     def forward(self, x: Tensor) -> Tensor:
-        return normalized(x, self.conv, self.bn, self.relu)
+        return self.relu(self.bn(self.conv(x)))
 
 
 def _tower(conv_block: Maker, in_channels: int, reduced: int, out_channels: int, kernels: Sequence[Size]) -> Sequential:

@@ -9,7 +9,6 @@ from .. import functional as F
 from .. import init
 from ..functional.dropouts import check_probability
 from ..layers import BatchNorm2d, Conv2d, Linear, ReLU, ReLU6, Sequential
-from ..layers.layer_fusion import normalized
 from ..module import Module
 from .stacks import Conv2dNormActivation, Maker
 
@@ -103,8 +102,8 @@ class BasicBlock(_Residual):
         ]
 
     def forward(self, x: Tensor) -> Tensor:
-        y = normalized(x, self.conv1, self.bn1, self.relu)
-        return normalized(y, self.conv2, self.bn2, self.relu, self._shortcut(x))
+        y = self.relu(self.bn1(self.conv1(x)))
+        return self.relu(self.bn2(self.conv2(y)) + self._shortcut(x))
 
 
 class Bottleneck(_Residual):
@@ -128,9 +127,9 @@ class Bottleneck(_Residual):
         ]
 
     def forward(self, x: Tensor) -> Tensor:
-        y = normalized(x, self.conv1, self.bn1, self.relu)
-        y = normalized(y, self.conv2, self.bn2, self.relu)
-        return normalized(y, self.conv3, self.bn3, self.relu, self._shortcut(x))
+        y = self.relu(self.bn1(self.conv1(x)))
+        y = self.relu(self.bn2(self.conv2(y)))
+        return self.relu(self.bn3(self.conv3(y)) + self._shortcut(x))
 
 
 class PreActBasicBlock(BasicBlock):
@@ -139,8 +138,8 @@ class PreActBasicBlock(BasicBlock):
     preactivated = True
 
     def forward(self, x: Tensor) -> Tensor:
-        activated = normalized(x, None, self.bn1, self.relu)
-        return self.conv2(normalized(activated, self.conv1, self.bn2, self.relu)) + self._shortcut(x, activated)
+        activated = self.relu(self.bn1(x))
+        return self.conv2(self.relu(self.bn2(self.conv1(activated)))) + self._shortcut(x, activated)
 
 
 class PreActBottleneck(Bottleneck):
@@ -149,9 +148,9 @@ class PreActBottleneck(Bottleneck):
     preactivated = True
 
     def forward(self, x: Tensor) -> Tensor:
-        activated = normalized(x, None, self.bn1, self.relu)
-        y = normalized(activated, self.conv1, self.bn2, self.relu)
-        return self.conv3(normalized(y, self.conv2, self.bn3, self.relu)) + self._shortcut(x, activated)
+        activated = self.relu(self.bn1(x))
+        y = self.relu(self.bn2(self.conv1(activated)))
+        return self.conv3(self.relu(self.bn3(self.conv2(y)))) + self._shortcut(x, activated)
 
 
 class InvertedResidual(Module):

@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 from autodiff import Tensor, backends
 from autodiff.core import as_operand
@@ -12,7 +11,7 @@ from autodiff.ops.neural import convolution as ops
 from autodiff.ops.shape.padding import pad
 from autodiff.ops.tensors.conversion import operands_like
 
-from .spatial import Size, check_float, each_rank, hashable, is_like, per_axis
+from .spatial import Size, check_float, each_rank, hashable, per_axis
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
 
@@ -30,8 +29,11 @@ def padding_pairs(
 
 
 @functools.lru_cache(maxsize=1024)
-def _geometry(name: str, shapes: tuple, settings: tuple, groups: int, winograd: bool) -> Convolution:
-    """Check the shapes of input, weight and bias against (stride, padding, dilation[, output_padding])."""
+def _geometry(name: str, shapes: tuple, settings: tuple, groups: int, winograd: bool) -> tuple[Convolution, tuple]:
+    """Check the shapes of input, weight and bias against (stride, padding, dilation[, output_padding]).
+
+    Gives the geometry, and the shape of the result.
+    """
     (x, weight, bias), (stride, padding, dilation, *transposed) = shapes, settings
     rank, kernel, groups = len(x) - 2, weight[2:], operator.index(groups)
     if len(weight) != len(x) or min(weight) < 1 or groups < 1 or weight[0] % groups:
@@ -57,15 +59,16 @@ def _geometry(name: str, shapes: tuple, settings: tuple, groups: int, winograd: 
     geometry = Convolution(size, kernel, stride, pairs, dilation, groups, winograd and padding != "causal")
     if min(*x[2:], *size, *geometry.output_size) < 1:
         raise ValueError(f"{name}: an input of shape {x} is too small for kernel {kernel} with padding {padding!r}")
-    return geometry
+    return geometry, (x[0], outputs, *(size if transposed else geometry.output_size))
 
 
 def _prepare(name: str, x: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple, groups: int) -> tuple:
-    weight = as_operand(weight)
+    weight = weight if isinstance(weight, Tensor) else as_operand(weight)
     check_float(weight, name)
     x, bias = operands_like(weight, x, bias)
-    shapes = (x.shape, weight.shape, None if bias is None else bias.shape)
-    return x, weight, bias, _geometry(name, shapes, tuple(map(hashable, settings)), groups, backends.cpu.winograd)
+    shapes = x._array.shape, weight._array.shape, None if bias is None else bias._array.shape
+    settings = tuple(map(hashable, settings)) if list in map(type, settings) else settings
+    return x, weight, bias, *_geometry(name, shapes, settings, groups, backends.cpu.winograd)
 
 
 def _convolve(
@@ -83,24 +86,8 @@ def _convolve(
     Along each axis the output has (size + 2 padding - dilation (kernel - 1) - 1) // stride + 1 positions. With padding
     "same" or "causal" it has ceil(size / stride); a causal output sees no later input.
     """
-    x, weight, bias, geometry = _prepare(name, input, weight, bias, (stride, padding, dilation), groups)
-    return ops.conv(x, weight, bias, geometry=geometry)
-
-
-def normalized_conv(conv: Any, x: Tensor, norm: tuple, eps: float, skip: Any, activation: str | None) -> Tensor | None:
-    """A layer's convolution of a batch, then `batch_norm` by the (weight, bias, mean, variance) in `norm`, as one op.
-
-    It is for when nothing is recorded. None if `norm` or `skip` would need a cast, a broadcast or an error message.
-    """
-    settings = conv.stride, conv.padding, conv.dilation
-    x, weight, bias, geometry = _prepare(type(conv).function.__name__, x, conv.weight, conv.bias, settings, conv.groups)
-    dtype, channels = x._array.dtype, weight._array.shape[:1]
-    for values in norm:
-        if not is_like(values, channels, dtype):
-            return None
-    if not eps >= 0 or (skip is not None and not is_like(skip, (len(x), *channels, *geometry.output_size), dtype)):
-        return None
-    return ops.normalized_conv(x, weight, bias, skip, *norm, geometry=geometry, eps=eps, activation=activation)
+    x, weight, bias, geometry, shape = _prepare(name, input, weight, bias, (stride, padding, dilation), groups)
+    return ops.conv.deferred(shape, x, weight, bias, geometry=geometry)
 
 
 def _convolve_transposed(
@@ -119,7 +106,8 @@ def _convolve_transposed(
     Along each axis the output has (size - 1) stride - 2 padding + dilation (kernel - 1) + output_padding + 1
     positions, or size * stride with padding "same" or "causal".
     """
-    x, weight, bias, geometry = _prepare(name, input, weight, bias, (stride, padding, dilation, output_padding), groups)
+    settings = stride, padding, dilation, output_padding
+    x, weight, bias, geometry, _ = _prepare(name, input, weight, bias, settings, groups)
     if geometry.output_size != x.shape[2:]:
         # An output_padding of a stride or more makes room for windows that have no input.
         sizes = zip(x.shape[:1:-1], geometry.output_size[::-1], strict=True)

@@ -1,7 +1,7 @@
 """Dense layers."""
 
 from autodiff.core import Tensor, as_operand
-from autodiff.kernels import REGISTRY
+from autodiff.kernels import REGISTRY, tuning
 from autodiff.ops.neural import linear as ops
 from autodiff.ops.tensors.conversion import operands_like
 
@@ -17,7 +17,9 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         raise ValueError(f"linear: an input of shape {x.shape} does not fit a weight of shape {shape}")
     has_usual_shapes = len(shape) == 2 and (bias is None or bias._array.shape == shape[:1])
     if has_usual_shapes and weight._array.dtype in REGISTRY["linear"].dtypes:
-        return ops.linear(x, weight, bias)
+        if x._array.size * shape[0] <= tuning.FUSED_PRODUCT_ELEMENTS * shape[1]:
+            return ops.linear(x, weight, bias)
+        return ops.linear.deferred((*x._array.shape[:-1], shape[0]), x, weight, bias)
     return ops.linear_composite(x, weight, bias)
 
 

@@ -1,21 +1,22 @@
 """Normalisation over the batch, over groups of channels, and over features."""
 
+import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from autodiff import Tensor, dtypes, kernels
-from autodiff.core import ArrayOp, Primitive, as_operand, mode, writable
+from autodiff.core import ArrayOp, all_writable, as_operand, mode, writable
 from autodiff.core.levels import levels
+from autodiff.graph.deferral import measured
 from autodiff.kernels import Formula
 from autodiff.ops.declare import Dims, store
 from autodiff.ops.neural import normalization as ops
+from autodiff.ops.neural.epilogues import ACTIVATIONS
 from autodiff.ops.tensors.conversion import operands_like
-
-from .spatial import is_like
 
 __all__ = [
     "batch_norm", "batch_renorm", "group_norm", "instance_norm", "layer_norm", "local_response_norm", "normalize",
@@ -23,7 +24,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _fused(op: Primitive, x: Tensor, *others: Tensor | None, **options: Any) -> Any:
+def _fused(op: Callable, x: Tensor, *others: Tensor | None, **options: Any) -> Any:
     """Run a normalisation. Float16 goes through float32, in which its squares do not overflow."""
     if x._array.dtype in dtypes.KERNEL_FLOATS:
         return op(x, *others, **options)
@@ -31,9 +32,14 @@ def _fused(op: Primitive, x: Tensor, *others: Tensor | None, **options: Any) -> 
     return (result[0].to(x.dtype), *result[1:]) if isinstance(result, tuple) else result.to(x.dtype)
 
 
+_by_batch = functools.partial(measured, ops.batch_norm, activation=None)
+_by_groups = functools.partial(measured, ops.group_norm, activation=None)
+
+
 def _operands(name: str, input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> list[Any]:
     """The three as tensors in the weight's dtype, or in the input's if there is no weight."""
-    model = as_operand(input if weight is None else weight)
+    model = input if weight is None else weight
+    model = model if isinstance(model, Tensor) else as_operand(model)
     if model._array.dtype not in dtypes.FLOATING:
         raise TypeError(f"{name}: expected floats, got {model.dtype}")
     if not eps >= 0:
@@ -42,11 +48,11 @@ def _operands(name: str, input: Tensor, weight: Tensor | None, bias: Tensor | No
 
 
 def _check_channels(name: str, x: Tensor, *per_channel: Tensor | None) -> None:
-    channels = x.shape[1:2]
+    channels = x._array.shape[1:2]
     if not channels:
         raise ValueError(f"{name}: expected an input of shape (N, C, *), got {x.shape}")
     for values in per_channel:
-        if values is not None and values.shape != channels:
+        if values is not None and (values._array if isinstance(values, Tensor) else values).shape != channels:
             raise ValueError(
                 f"{name}: an input of shape {x.shape} has {channels[0]} channels, "
                 f"but a parameter or statistic has shape {values.shape}"
@@ -61,7 +67,7 @@ def _tracks(name: str, running_mean: Tensor | None, running_var: Tensor | None, 
 
 
 def _values_per_channel(name: str, x: Tensor) -> int:
-    count = x.shape[0] * math.prod(x.shape[2:])
+    count = x._array.shape[0] * math.prod(x._array.shape[2:])
     if count == 1:
         raise ValueError(
             f"{name}: training needs more than one value per channel, got shape {x.shape}; "
@@ -92,7 +98,7 @@ def _track(name: str, running: Sequence[Any], moments: Sequence[Tensor], momentu
             )
     if running[0].dtype not in dtypes.FLOATING or running[1].dtype not in dtypes.FLOATING:
         raise TypeError(f"{name}: running statistics must be floats, got {running[0].dtype} and {running[1].dtype}")
-    row = writable(running[0], name), writable(running[1], name), moments[0]._array, moments[1]._array
+    row = *all_writable(running, name), moments[0]._array, moments[1]._array
     numbers = 1 - momentum, momentum, momentum * count / (count - 1)
     _blend(*row, numbers=numbers)
 
@@ -102,22 +108,13 @@ def count_batch(counter: Tensor) -> None:
     _count(writable(counter, "batch_norm"))
 
 
-def _by_running_statistics(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running: Sequence[Any],
-    eps: float,
-    skip: Tensor | None = None,
-    activation: str | None = None,
-) -> Tensor:
+def _by_running_statistics(x: Tensor, weight: Any, bias: Any, running: Sequence[Any], eps: float) -> Tensor:
     statistics = operands_like(x, *running)
-    if not mode.grad:
-        return _fused(ops.batch_norm_eval, x, weight, bias, *statistics, skip, eps=eps, activation=activation)
-    # A training step may update them before this one's backward.
-    statistics = [values.clone() for values in statistics]
-    y = _fused(ops.batch_norm_eval, x, weight, bias, *statistics, None, eps=eps, activation=None)
-    return ops.epilogue(y, skip, activation)
+    if mode.grad:  # a training step may update them before this one's backward
+        statistics = [values.clone() for values in statistics]
+    if x._array.dtype in dtypes.KERNEL_FLOATS:
+        return ops.batch_norm_eval.deferred(x._array.shape, x, weight, bias, *statistics, eps=eps)
+    return _fused(ops.batch_norm_eval, x, weight, bias, *statistics, eps=eps)
 
 
 def batch_norm(
@@ -136,23 +133,23 @@ def batch_norm(
     """Normalise each channel of (N, C, *), and apply a weight and a bias of (C,).
 
     In training it uses the batch's moments, and moves the running ones (C,) towards them; otherwise, the running ones.
-    The same pass can add a `skip` to the result, and then apply "relu", "relu6", "silu" or "hardswish".
+    It can go on to add a `skip` to the result, and to apply an activation such as "relu" or "silu".
     """
     name, running = "batch_norm", (running_mean, running_var)
-    if activation is not None and activation not in ops.ACTIVATIONS:
-        raise ValueError(f"{name}: activation must be one of {list(ops.ACTIVATIONS)}, got {activation!r}")
+    if activation is not None and activation not in ACTIVATIONS:
+        raise ValueError(f"{name}: activation must be one of {list(ACTIVATIONS)}, got {activation!r}")
     x, weight, bias = _operands(name, input, weight, bias, eps)
     _check_channels(name, x, weight, bias, *running)
-    if skip is not None and not (activation and is_like(skip, x.shape, x.dtype)):
-        return ops.epilogue(batch_norm(x, *running, weight, bias, training, momentum, eps), skip, activation)
     tracks = _tracks(name, *running, required=not training)
-    if not training:
-        return _by_running_statistics(x, weight, bias, running, eps, skip, activation)
-    count = _values_per_channel(name, x)
-    y, *moments = _fused(ops.batch_norm, x, weight, bias, skip, eps=eps, activation=activation)
-    if tracks and count:
-        _track(name, running, moments, momentum, count)
-    return y
+    if training:
+        count = _values_per_channel(name, x)
+        y, *moments = _fused(_by_batch, x, weight, bias, eps=eps)
+        if tracks and count:
+            _track(name, running, moments, momentum, count)
+    else:
+        y = _by_running_statistics(x, weight, bias, running, eps)
+    y = y if skip is None else y + skip
+    return y if activation is None else ACTIVATIONS[activation](y)
 
 
 def batch_renorm(
@@ -179,7 +176,7 @@ def batch_renorm(
         raise ValueError(f"{name}: expected r_max ≥ 1 and d_max ≥ 0, got {r_max} and {d_max}")
     if not training or not (count := _values_per_channel(name, x)):
         return _by_running_statistics(x, weight, bias, running, eps)
-    unit, *moments = _fused(ops.batch_norm, x, None, None, None, eps=eps, activation=None)
+    unit, *moments = _fused(ops.batch_norm, x, None, None, eps=eps, activation=None)
     mean, variance, old_mean, old_variance = (values.detach() for values in (*moments, *running))
     spread = (old_variance + eps).sqrt()
     r = ((variance + eps).sqrt() / spread).clamp(1 / r_max, r_max).to(x.dtype)
@@ -196,7 +193,7 @@ def group_norm(
     _check_channels("group_norm", x, weight, bias)
     if num_groups < 1 or x.shape[1] % num_groups:
         raise ValueError(f"group_norm: the channels of shape {x.shape} do not divide into {num_groups} groups")
-    return _fused(ops.group_norm, x, weight, bias, groups=operator.index(num_groups), eps=eps)[0]
+    return _fused(_by_groups, x, weight, bias, groups=operator.index(num_groups), eps=eps)[0]
 
 
 def instance_norm(
@@ -218,7 +215,7 @@ def instance_norm(
         return _by_running_statistics(x, weight, bias, running, eps)
     if (count := math.prod(x.shape[2:])) == 1:
         raise ValueError(f"{name}: expected more than one position per channel, got shape {x.shape}")
-    y, *moments = _fused(ops.group_norm, x, weight, bias, groups=x.shape[1] or 1, eps=eps)
+    y, *moments = _fused(_by_groups, x, weight, bias, groups=x.shape[1] or 1, eps=eps)
     if tracks and x.numel():
         _track(name, running, [moment.detach().mean(0) for moment in moments], momentum, count)
     return y

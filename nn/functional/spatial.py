@@ -7,7 +7,6 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from autodiff import Tensor, dtypes
 from autodiff.core import Operand, as_operand
-from autodiff.dtypes import DType
 from autodiff.trees import map_leaves
 
 Size = int | Sequence[int]
@@ -37,17 +36,12 @@ def check_float(x: Tensor, name: str) -> None:
         raise TypeError(f"{name}: expected float32 or float64, got {x.dtype}")
 
 
-def is_like(x: object, shape: tuple[int, ...], dtype: DType) -> bool:
-    """Whether it is a tensor that a kernel can take with no broadcast and no cast."""
-    return isinstance(x, Tensor) and x._array.shape == shape and x._array.dtype == dtype
-
-
 def _of_rank(general: Callable, rank: int, name: str) -> Callable:
     """`general(name, input, ...)` as the public function `name`, for (N, C, *spatial) or, unbatched, (C, *spatial)."""
 
     def public(input: Operand, *args: Any, **kwargs: Any) -> Any:
-        x = as_operand(input)
-        if x._array.ndim == rank + 2:
+        x = input if isinstance(input, Tensor) else as_operand(input)
+        if len(x._array.shape) == rank + 2:
             return general(name, x, *args, **kwargs)
         if x.ndim != rank + 1:
             layout = ", ".join("DHW"[-rank:] if rank > 1 else "L")

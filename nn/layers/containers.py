@@ -10,7 +10,6 @@ from autodiff.devices import Device
 
 from ..module import Module
 from ..parameter import Parameter
-from .layer_fusion import run_sequence
 
 __all__ = ["DataParallel", "ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
 
@@ -164,6 +163,13 @@ class ParameterList(_List):
         super().__init__(values)
 
 
+def run_sequence(layers: Iterable[Any], input: Any) -> Any:
+    """The output of layers that each take that of the one before."""
+    for layer in layers:
+        input = layer(input)
+    return input
+
+
 class Sequential(_List):
     """Modules applied in turn: `Sequential(a, b)`, or `Sequential({"first": a, "second": b})`."""
 
@@ -181,7 +187,7 @@ class Sequential(_List):
         return cls(OrderedDict(pairs))
 
     def forward(self, input: Any) -> Any:
-        return run_sequence(list(iter(self)), input)  # without `iter`, the list would first ask for the length
+        return run_sequence(self, input)
 
 
 class _Dict(_Container):

@@ -81,7 +81,8 @@ class _Tracking(_Affine):
         return 1
 
     def _check_input_dim(self, input: Tensor) -> None:
-        if input.ndim not in self._ndims or input.shape[self._channel_axis(input)] != self.num_features:
+        shape = input.shape
+        if len(shape) not in self._ndims or shape[self._channel_axis(input)] != self.num_features:
             raise ValueError(
                 f"{type(self).__name__}: expected {' or '.join(map(str, self._ndims))} axes and "
                 f"{self.num_features} channels, got shape {input.shape}"

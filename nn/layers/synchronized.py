@@ -35,9 +35,7 @@ def _sync_batch_norm(
         with ad.no_grad():
             for running, moment in (running_mean, mean), (running_var, variance * count / (count - 1)):
                 running.copy_(running * (1 - momentum) + moment * momentum)
-    return _fused(
-        batch_norm_eval, x, weight, bias, mean.to(x.dtype), variance.to(x.dtype), None, eps=eps, activation=None
-    )
+    return _fused(batch_norm_eval, x, weight, bias, mean.to(x.dtype), variance.to(x.dtype), eps=eps)
 
 
 class SyncBatchNorm(_BatchNorm):

@@ -9,7 +9,7 @@ from autodiff import Tensor
 
 from .. import functional as F
 from ..layers import Sequential
-from ..layers.layer_fusion import run_sequence
+from ..layers.containers import run_sequence
 from ..module import Module
 from ..module.training_mode import in_mode
 

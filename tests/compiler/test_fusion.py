@@ -13,7 +13,7 @@ def test_explain_shows_fusion_and_no_dead_work():
     compiled = whole(ad.no_grad()(lambda x: (x.exp(), (model(x) + 1).relu())[1]))
     compiled(ad.ones(2, 2, 3, 3))
     steps = compiled.explain()
-    assert "exp" not in steps and "python" not in steps and "normalized_conv + add + relu" in steps
+    assert "exp" not in steps and "python" not in steps and "fused_conv" in steps and "add + relu" in steps
 
 
 def _rearranged(x, y):

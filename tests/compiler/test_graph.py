@@ -12,7 +12,6 @@ from autodiff.compiler import recording
 from autodiff.core.handlers import ArrayOp
 from autodiff.core.tape import OPS
 from autodiff.graph import patterns
-from autodiff.graph.nodes import OpNode
 from autodiff.kernels.draft import results_of, room_for
 from autodiff.kernels.strided import array_at
 from nn import functional as F
@@ -160,29 +159,31 @@ def written_afterwards(m, x):
     return y.relu()
 
 
-# Each function, and those of conv, normalized_conv, batch_norm_eval, add and relu that its graph is left with.
+# Each function, and those of conv, fused_conv, fused_norm, batch_norm_eval, add and relu that its graph is left with.
 BLOCKS = {
-    "residual": (Network.features, "conv normalized_conv"),
-    "residual first": (lambda m, x: F.silu((y := m.conv(x)) + m.norm(m.conv(y))), "conv normalized_conv"),
-    "two branches": (lambda m, x: (m.norm(m.conv(x)) + m.norm(m.conv(-x))).relu(), "normalized_conv normalized_conv"),
-    "sum after activation": (lambda m, x: m.norm(m.conv(x)).relu() + m.conv(x), "normalized_conv conv add"),
-    "two activations": (lambda m, x: F.silu(m.norm(m.conv(x))).relu(), "normalized_conv relu"),
-    "broadcast sum": (lambda m, x: m.norm(m.conv(x)) + x[0], "normalized_conv add"),
+    "residual": (Network.features, "conv fused_conv"),
+    "residual first": (lambda m, x: F.silu((y := m.conv(x)) + m.norm(m.conv(y))), "conv fused_conv"),
+    "two branches": (lambda m, x: (m.norm(m.conv(x)) + m.norm(m.conv(-x))).relu(), "fused_conv fused_conv"),
+    "sum after activation": (lambda m, x: m.norm(m.conv(x)).relu() + m.conv(x), "fused_conv fused_conv"),
+    "two activations": (lambda m, x: F.silu(m.norm(m.conv(x))).relu(), "fused_conv relu"),
+    "broadcast sum": (lambda m, x: m.norm(m.conv(x)) + x[0], "fused_conv add"),
     "used twice": (lambda m, x: m.norm(y := m.conv(x)) * y, "conv batch_norm_eval"),
-    "returned": (lambda m, x: (y := m.norm(m.conv(x)), y.relu()), "normalized_conv relu"),
+    "returned": (lambda m, x: (y := m.norm(m.conv(x)), y.relu()), "fused_conv relu"),
     "no weight": (
         lambda m, x: F.batch_norm(m.conv(x), m.norm.running_mean, m.norm.running_var),
-        "conv batch_norm_eval",
+        "fused_conv",
     ),
-    "input written between": (written_between, "conv batch_norm_eval relu add"),
+    "input written between": (written_between, "conv fused_norm add"),
     "written through a view": (written_through_a_view, "conv batch_norm_eval"),
-    "written afterwards": (written_afterwards, "normalized_conv relu"),
+    "written afterwards": (written_afterwards, "fused_conv relu"),
 }
 
 
 def ops_of(compiled):
     names = [line.split(" = ", 1)[-1].split("(")[0] for line in compiled.explain(ops=True).splitlines()]
-    return " ".join(name for name in names if name in ("conv", "normalized_conv", "batch_norm_eval", "add", "relu"))
+    return " ".join(
+        name for name in names if name in ("conv", "fused_conv", "fused_norm", "batch_norm_eval", "add", "relu")
+    )
 
 
 @pytest.mark.parametrize("block", BLOCKS)
@@ -195,6 +196,24 @@ def test_a_block_written_by_hand_fuses_as_far_as_is_safe(block):
     assert ops_of(compiled) == BLOCKS[block][1]
 
 
+@pytest.mark.parametrize("use", [None, "in the loss", "written", "hooked"])
+def test_backward_folds_an_activation_into_its_norm_if_nothing_else_needs_the_gradient_between(use):
+    def gradient(x):
+        y = F.batch_norm(x := x.detach().requires_grad_(), None, None, training=True)
+        if use == "written":
+            y.detach().mul_(2)
+        elif use == "hooked":
+            y.register_hook(lambda g: g * x)
+        loss = F.silu(y).square().sum()
+        return ad.autograd.grad(loss + (y * x).sum() if use == "in the loss" else loss, x)[0]
+
+    compiled, x = ad.compile(gradient), ad.randn(6, 3, dtype=ad.float64)
+    for _ in range(2):
+        assert_close(compiled(x), gradient(x))
+    (line,) = [line for line in compiled.explain(ops=True).splitlines() if "batch_norm backward" in line]
+    assert ("activation='silu'" in line) == (use is None)
+
+
 def test_a_pattern_leaves_what_a_later_backward_reads():
     model, x = evaluating(), ad.randn(4, 2, 2, 2, dtype=ad.float64)
     twin = copy.deepcopy(model)
@@ -204,11 +223,9 @@ def test_a_pattern_leaves_what_a_later_backward_reads():
 
 
 def test_a_new_op_may_lay_its_result_out_otherwise(monkeypatch):
-    def transposing(node, source):
-        negated = ArrayOp("negated", lambda x: np.asfortranarray(-x))
-        return OpNode(negated, {}, node.inputs, node.outputs) if node.op is OPS["neg"] else None
-
-    monkeypatch.setattr(patterns, "PATTERNS", [transposing])
-    compiled, x = whole(lambda x: (-x).view(-1) + 1), ad.randn(3, 4)
-    assert_close(compiled(x), 1 - x.flatten())
+    negated = ArrayOp("negated", lambda skip, x, activation: np.asfortranarray(np.maximum(-x, 0)))
+    monkeypatch.setitem(patterns.STAGES, OPS["neg"], patterns.PRODUCT)
+    monkeypatch.setitem(patterns.FUSED_FORMS, OPS["neg"], negated)
+    compiled, x = whole(lambda x: (-x).relu().view(-1) + 1), ad.randn(3, 4)
+    assert_close(compiled(x), 1 + (-x).relu().flatten())
     assert "negated" in compiled.explain()

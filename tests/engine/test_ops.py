@@ -1,5 +1,6 @@
 """Every check, on every case in the table of ops."""
 
+import dataclasses
 import functools
 import math
 import types
@@ -12,6 +13,7 @@ import nn  # noqa: F401 (it declares ops too)
 from autodiff.autograd.finite_differences.checking import double_precision
 from autodiff.core.handlers import Handler
 from autodiff.core.tape import OPS
+from autodiff.graph.deferral import deferred
 from autodiff.kernels import tuning
 from autodiff.kernels.draft import Draft
 from autodiff.trees import leaves
@@ -136,6 +138,20 @@ def test_layout_does_not_matter(case, layout, device):
         )
 
     assert_same(value_and_gradients(ad, case, case.arrays(), strided), value_and_gradients(ad, case, case.arrays()))
+
+
+@cases(lambda case: case.inputs)
+def test_deferred_inputs(case, monkeypatch):
+    """No op may look behind the stand-in of a value that is yet to be computed."""
+
+    def call(lib, *inputs):
+        with monkeypatch.context() as patch:
+            patch.setattr(tuning, "FUSED_ELEMENTS", 1)
+            inputs = [deferred(OPS["cast"], x.shape, x, dtype=x.dtype) if x.ndim else x for x in inputs]
+        return case.call(lib, *inputs)
+
+    waiting = dataclasses.replace(case, call=call)
+    assert_same(*(value_and_gradients(ad, form, case.arrays()) for form in (waiting, case)))
 
 
 @cases(is_large=lambda case: case not in elementwise.CASES)

@@ -123,8 +123,8 @@ def test_a_resnet_folds_and_is_left_unchanged():
     assert titles(ad.draw(model, x)) == ["input", *(f"{i}: BasicBlock" for i in range(8))]
     assert titles(ad.draw(model, x, depth=9, max_boxes=500)).count("conv") == 16
     assert model[0].bn1.num_batches_tracked == 0 and not hasattr(x, "label")
-    # A block is two convolutions and two norms, which take in the activations and the addition.
-    assert f"… {8 * 4 - 12} earlier boxes" in texts(ad.draw(model(x), max_boxes=12))
+    # A block is two convolutions, two norms, two activations and an addition.
+    assert f"… {8 * 7 - 12} earlier boxes" in texts(ad.draw(model(x), max_boxes=12))
 
 
 def test_loops_roll_up():
@@ -161,8 +161,8 @@ def test_a_norm_and_its_rectifier_each_get_a_box():
     model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2), nn.ReLU())
     text = str(ad.draw(model, ad.randn(2, 1, 3, 3)))
     assert "1: BatchNorm2d" in text and "2: ReLU" in text and "leaf" not in text
-    with ad.profile() as profile:
-        model(ad.randn(2, 1, 3, 3))
+    with ad.no_grad(), ad.profile() as profile:
+        model(ad.randn(2, 1, 32, 32))
     assert "batch_norm" in str(profile) and "relu" not in str(profile)  # it times what runs without it
 
 

@@ -10,7 +10,7 @@ from autodiff.kernels.cpu.runtime.plans import Plan
 from autodiff.kernels.reference import convolution as reference
 from autodiff.kernels.strided import describe
 from autodiff.kernels.windows import Convolution
-from autodiff.ops.neural.normalization import kernel_activation
+from autodiff.ops.neural.epilogues import kernel_activation
 
 
 def random_layer(rng):
@@ -59,7 +59,7 @@ def check(draw, close, rng):
             arrays = x, weight, biases[0], g if rng.random() < 0.5 else None, *norm
             options = {"geometry": geometry, "eps": 0.5, "activation": kernel_activation("hardswish")}
             wide = [None if array is None else array.astype(np.float64) for array in arrays]
-            close(kernels.normalized_conv(*arrays, **options), reference.normalized_conv(*wide, **options))
+            close(kernels.fused_conv(*arrays, **options), reference.fused_conv(*wide, **options))
 
     return compare
 
@@ -260,12 +260,12 @@ def test_a_nan_or_an_outlier_changes_no_output_whose_window_lacks_it(draw, rng, 
         for name, source, others, options in [
             ("conv", x, (weight, bias), {}),
             ("conv_input_gradient", g, (weight, None), {}),
-            ("normalized_conv", x, (weight, bias, g, *norm), epilogue),
+            ("fused_conv", x, (weight, bias, g, *norm), epilogue),
         ]:
             marks, spoiled = np.zeros(source.shape), source.copy()
             marks.flat[rng.integers(marks.size, size=rng.integers(1, 5))] = 1
             spoiled[marks > 0] = bad
-            linear = getattr(reference, name.removeprefix("normalized_"))
+            linear = getattr(reference, name.removeprefix("fused_"))
             reached = linear(marks, np.ones(weight.shape), None, geometry=geometry) > 0
             got = getattr(kernels, name)(spoiled, *others, geometry=geometry, **options)
             want = getattr(reference, name)(source.astype(np.float64), *others, geometry=geometry, **options)

@@ -8,7 +8,7 @@ from autodiff.kernels.cpu.gemm.epilogue import Epilogue
 from autodiff.kernels.cpu.gemm.matmul import add_linear
 from autodiff.kernels.cpu.runtime import planner
 from autodiff.kernels.reference import matmul as reference
-from autodiff.ops.neural.normalization import kernel_activation
+from autodiff.ops.neural.epilogues import kernel_activation
 
 SIZES = [0, 1, 2, 3, 5, 7, 8, 13, 16, 31, 33, 48, 64, 80, 127, 200]
 

@@ -17,7 +17,7 @@ from autodiff.kernels.cpu.runtime import Plan, kernel, planner
 from autodiff.kernels.cpu.runtime.driver import shared_driver
 from autodiff.kernels.cpu.runtime.layouts import key_of
 from autodiff.kernels.cpu.runtime.planners import Memory
-from autodiff.kernels.formula import MULTIPLY
+from autodiff.kernels.formula import IDENTITY, MULTIPLY
 from autodiff.kernels.lookups import Lookup
 from autodiff.kernels.strided import describe
 
@@ -72,9 +72,10 @@ def calls(array, n, m, k):
         (reductions.reduce_sum, (array(n, m, k),), {"axes": (0, 2)}),
         (matmul.matmul, (array(3, n, k), array(k, m)), {}),
         (matmul.linear, (array(n, k), array(m, k), array(m)), {}),
+        (matmul.fused_linear, (array(n, k), array(m, k), None, array(n, m)), {"activation": IDENTITY}),
         (matmul.linear_backward, (array(n, m), array(n, k), array(m, k)), {"needs": (True,) * 3}),
         (layer_norm.layer_norm, (array(n, m, k), array(k), None), {"eps": 1e-5, "rms": False}),
-        (normalization.batch_norm, (array(n, m, k), array(m), array(m)), {"eps": 1e-5}),
+        (normalization.norm, (array(n, m, k), array(m), array(m)), {"groups": None, "eps": 1e-5}),
         (softmax.softmax, (array(n, m, k),), {"axis": 1, "log": False}),
         (softmax.cross_entropy, (array(n, m), labels, None), loss),
         (attention.attention, (*heads, None), {"scale": 0.5, "causal": True}),

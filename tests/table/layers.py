@@ -58,19 +58,6 @@ def activated_norm(name, formula, skips):
     return Case(f"F.batch_norm-{name}", call, [(6, 3), (3,), (3,), *[(6, 3)] * skips], by_numpy, torch=False)
 
 
-def normalized_conv(lib, x, weight, skip, *norm):
-    from autodiff.kernels.windows import Convolution
-    from autodiff.ops.neural import convolution
-
-    geometry = Convolution((3,), (1,), (1,), ((0, 0),), (1,), 1, False)
-    return convolution.normalized_conv(x, weight, None, skip, *norm, geometry=geometry, eps=0.1, activation="relu")
-
-
-def normalized_by_numpy(x, weight, skip, *norm):
-    gain, shift, mean, variance = (values[:, None] for values in norm)
-    return np.maximum((weight[..., 0] @ x - mean) / np.sqrt(variance + 0.1) * gain + shift + skip, 0)
-
-
 def batch_norm_eval(lib, x, weight, bias, mean, variance):
     return lib.nn.functional.batch_norm(x, mean, variance, weight, bias)
 
@@ -114,13 +101,6 @@ CASES = [
     Case("F.batch_norm", batch_norm, [(3, 2, 2), (2,), (2,)]),
     activated_norm("relu", lambda y: np.maximum(y, 0), skips=1),
     activated_norm("silu", lambda y: y * special.expit(y), skips=0),
-    Case(
-        "F.normalized_conv",
-        normalized_conv,
-        [(1, 2, 3), (2, 2, 1), (1, 2, 3), (2,), (2,), (2,), positive(2)],
-        normalized_by_numpy,
-        torch=False,
-    ),
     Case("F.batch_norm-bare", batch_norm, [(4, 3)]),
     Case(
         "F.batch_norm-eval",

@@ -116,10 +116,8 @@ def conv(x: Array, weight: Array, bias: Array | None, *, geometry: Convolution) 
     return _convolve(x, weight, bias, geometry=geometry, back=False, barred=_barred())
 
 
-def normalized_conv(
-    x: Any, weight: Any, bias: Array | None, skip: Any, *norm: Any, geometry: Convolution, **options: Any
-) -> Any:
-    return normalization.batch_norm_eval(conv(x, weight, bias, geometry=geometry), *norm, skip, **options)
+def fused_conv(x: Any, weight: Any, bias: Array | None, *after: Any, geometry: Convolution, **options: Any) -> Any:
+    return normalization.epilogue(conv(x, weight, bias, geometry=geometry), *after, **options)
 
 
 def conv_input_gradient(g: Array, weight: Array, bias: Array | None, *, geometry: Convolution) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 from autodiff.kernels import settings
 from autodiff.kernels.cuda import runtime
 from autodiff.kernels.cuda.loops import add_fill, add_loop, dense
+from autodiff.kernels.cuda.normalization import epilogue
 from autodiff.kernels.cuda.plans import Plan, planner
 from autodiff.kernels.cuda.reductions import add_column_sums
 from autodiff.kernels.formula import ADD
@@ -89,6 +90,10 @@ def linear(plan: Plan, x: Buffer, weight: Buffer, bias: Buffer | None) -> Buffer
     if bias is not None:
         add_loop(plan, ADD, [product, bias], [y])
     return y
+
+
+def fused_linear(x: Any, weight: Any, bias: Any, *after: Any, **options: Any) -> Any:
+    return epilogue(linear(x, weight, bias), *after, **options)
 
 
 @planner

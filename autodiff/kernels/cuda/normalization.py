@@ -41,7 +41,12 @@ def _normalized(activation: Activation, skips: int) -> Formula:
 
 
 @functools.cache
-def _gradients(activation: Activation, skips: int) -> tuple[Formula, Formula, Formula]:
+def _finished(activation: Activation, skips: int) -> Formula:
+    return Formula(lambda y, *skip: activation.value.function(sum(skip, y)), 1 + skips)
+
+
+@functools.cache
+def _gradients(activation: Activation) -> tuple[Formula, Formula, Formula]:
     """Formulas of g and `_affine`'s inputs: g before the activation, its terms for the parameters, and that of x."""
 
     def before(g: Any, *line: Any) -> Any:
@@ -51,8 +56,8 @@ def _gradients(activation: Activation, skips: int) -> tuple[Formula, Formula, Fo
         centred = before(g, *line) - dbias * share - _unit(*line[:4]) * (dweight * share)
         return centred * (atom("rsqrt", line[2] + line[3]) * line[4])
 
-    terms = Formula(lambda g, *line: (before(g, *line) * _unit(*line[:4]), before(g, *line)), 7 + skips)
-    return Formula(before, 7 + skips), terms, Formula(of_x, 10 + skips)
+    terms = Formula(lambda g, *line: (before(g, *line) * _unit(*line[:4]), before(g, *line)), 7)
+    return Formula(before, 7), terms, Formula(of_x, 10)
 
 
 # With a weight that varies among the values that share their moments.
@@ -98,8 +103,12 @@ class _Line:
 
     def operands(self, moments: Sequence[Buffer], eps: float, weight: Optional, bias: Optional) -> list[Buffer]:
         """The first inputs of `_affine`."""
+        shape = self.parameter_shape
+        # Group norm's offset has a row for each sample.
         parameters = [
-            self.number(default) if values is None else dense(self.plan, values).view(self.parameter_shape)
+            self.number(default)
+            if values is None
+            else dense(self.plan, values).view((values.shape[0], *shape[1:]) if values.ndim == 2 else shape)
             for values, default in ((weight, 1), (bias, 0))
         ]
         return [self.x, *(dense(self.plan, m).view(self.moment_shape) for m in moments), self.number(eps), *parameters]
@@ -135,37 +144,39 @@ class _Line:
             inputs = [slope, level if centred else self.number(0), self.number(1 / max(self.count, 1)), g, *line[:5]]
             add_loop(plan, _WEIGHTED_GRADIENT, inputs, [self.split(dx := self.like_x())])
         if any(needs[1:]):
-            sums = self.parameter_gradients(_gradients(IDENTITY, 0)[1], [g, *line])
+            sums = self.parameter_gradients(_gradients(IDENTITY)[1], [g, *line])
         return dx, *(total if need else None for total, need in zip(sums, needs[1:3], strict=True))
 
 
-@planner
-def batch_norm(
-    plan: Plan,
-    x: Buffer,
-    weight: Optional,
-    bias: Optional,
-    skip: Optional = None,
-    *,
-    eps: float,
-    activation: Activation = IDENTITY,
-) -> tuple:
-    line = _Line(plan, x)
-    moments = line.moments(x.shape[1:2])
-    y = line.normalized(line.operands(moments, eps, weight, bias) + ([skip] if skip else []), activation)
-    if activation is IDENTITY:
-        return y, *moments
-    applied = plan.output(x.shape[1:2], x.dtype)
-    add_copy(plan, applied, bias or line.number(0))
-    return y, *moments, applied
+def _line_for(plan: Plan, x: Buffer, mean: Buffer) -> _Line:
+    return _Line(plan, x, mean.shape[1] if mean.ndim == 2 else None)
+
+
+def _measured(line: _Line, bias: Optional) -> tuple:
+    x = line.whole
+    offset = line.plan.output(x.shape[:2] if line.groups else x.shape[1:2], x.dtype)
+    add_copy(line.plan, offset, bias or line.number(0))
+    return *line.moments((x.shape[0], line.groups) if line.groups else x.shape[1:2]), offset
 
 
 @planner
-def batch_norm_eval(
+def norm_moments(plan: Plan, x: Buffer, weight: Optional, bias: Optional, *, groups: int | None, eps: float) -> tuple:
+    return _measured(_Line(plan, x, groups), bias)
+
+
+@planner
+def norm(plan: Plan, x: Buffer, weight: Optional, bias: Optional, *, groups: int | None, eps: float) -> tuple:
+    line = _Line(plan, x, groups)
+    measured = _measured(line, bias)
+    return line.normalized(line.operands(measured[:2], eps, weight, bias)), *measured
+
+
+@planner
+def normalize(
     plan: Plan,
     x: Buffer,
     weight: Optional,
-    bias: Optional,
+    offset: Optional,
     mean: Buffer,
     variance: Buffer,
     skip: Optional = None,
@@ -173,52 +184,51 @@ def batch_norm_eval(
     eps: float,
     activation: Activation = IDENTITY,
 ) -> Buffer:
-    line = _Line(plan, x)
-    return line.normalized(line.operands((mean, variance), eps, weight, bias) + ([skip] if skip else []), activation)
+    line = _line_for(plan, x, mean)
+    operands = line.operands((mean, variance), eps, weight, offset)
+    return line.normalized(operands + ([line.split(skip)] if skip else []), activation)
 
 
 @planner
-def batch_norm_backward(
+def _finish(plan: Plan, y: Buffer, skip: Optional, *, activation: Activation) -> Buffer:
+    result = plan.output(y.shape, y.dtype, y.order)
+    add_loop(plan, _finished(activation, bool(skip)), [y, skip] if skip else [y], [result])
+    return result
+
+
+def epilogue(y: Any, skip: Any, *norm: Any, eps: float = 0.0, activation: Activation) -> Any:
+    """What follows a product or a convolution, as one loop."""
+    if norm:
+        return normalize(y, *norm, skip, eps=eps, activation=activation)
+    return _finish(y, skip, activation=activation)
+
+
+@planner
+def norm_backward(
     plan: Plan,
     g: Buffer,
     x: Buffer,
     weight: Optional,
     mean: Buffer,
     variance: Buffer,
-    bias: Optional = None,
-    skip: Optional = None,
+    offset: Optional,
     *,
     eps: float,
     needs: tuple,
     activation: Activation = IDENTITY,
 ) -> tuple:
-    line, dx = _Line(plan, x), None
-    operands = line.operands((mean, variance), eps, weight, bias)
-    if skip is not None:
-        # The gradient of `skip` is that before the activation, which the other passes can then read.
-        add_loop(plan, _gradients(activation, 1)[0], [g, *operands, skip], [g := line.like_x()])
-    _, terms, of_x = _gradients(activation if skip is None else IDENTITY, 0)
+    line, dx = _line_for(plan, x, mean), None
+    operands = line.operands((mean, variance), eps, weight, offset)
+    before, terms, of_x = _gradients(activation)
+    if line.groups:
+        if activation is not IDENTITY:
+            add_loop(plan, before, [line.split(g), *operands], [line.split(g := line.like_x())])
+        return line.weighted_gradients(g, operands, needs)
     sums = line.parameter_gradients(terms, [g, *operands])
     if needs[0]:
         inputs = [*(total.view(line.parameter_shape) for total in sums), line.number(1 / max(line.count, 1))]
         add_loop(plan, of_x, [*inputs, g, *operands], [dx := line.like_x()])
-    gradients = dx, *(total if need else None for total, need in zip(sums, needs[1:3], strict=True))
-    return gradients if skip is None else (*gradients, g)
-
-
-@planner
-def group_norm(plan: Plan, x: Buffer, weight: Optional, bias: Optional, *, groups: int, eps: float) -> tuple:
-    line = _Line(plan, x, groups)
-    moments = line.moments((x.shape[0], groups))
-    return line.normalized(line.operands(moments, eps, weight, bias)), *moments
-
-
-@planner
-def group_norm_backward(
-    plan: Plan, g: Buffer, x: Buffer, weight: Optional, *moments: Buffer, eps: float, needs: tuple
-) -> tuple:
-    line = _Line(plan, x, moments[0].shape[1])
-    return line.weighted_gradients(g, line.operands(moments, eps, weight, None), needs)
+    return dx, *(total if need else None for total, need in zip(sums, needs[1:], strict=True))
 
 
 @planner

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff.kernels.arrays import Array
-from autodiff.kernels.reference.normalization import batch_norm_eval
+from autodiff.kernels.reference.normalization import epilogue
 from autodiff.kernels.windows import Convolution
 
 
@@ -40,11 +40,9 @@ def conv(x: Array, weight: Array, bias: Array | None, *, geometry: Convolution) 
     return _with_bias(y, bias)
 
 
-def normalized_conv(
-    x: Array, weight: Array, bias: Any, skip: Any, *norm: Any, geometry: Convolution, **options: Any
-) -> Array:
-    """`batch_norm_eval` of `conv`. `norm` is its weight, bias, mean and variance, each of (K,)."""
-    return batch_norm_eval(conv(x, weight, bias, geometry=geometry), *(*norm, skip), **options)
+def fused_conv(x: Array, weight: Array, bias: Any, *after: Any, geometry: Convolution, **options: Any) -> Array:
+    """`conv`, and then `epilogue` with the operands `after`."""
+    return epilogue(conv(x, weight, bias, geometry=geometry), *after, **options)
 
 
 def conv_input_gradient(g: Array, weight: Array, bias: Array | None, *, geometry: Convolution) -> Array:

@@ -1,8 +1,11 @@
 """Matrix products, plain and masked, and dense layers."""
 
 import math
+from typing import Any
 
 import numpy as np
+
+from autodiff.kernels.reference.normalization import epilogue
 
 matmul = np.matmul
 
@@ -18,6 +21,11 @@ def in_panels(weight: np.ndarray) -> np.ndarray | None:
     That back end's `linear`, and its `conv` without groups, take the copy in the weight's place.
     """
     return None
+
+
+def fused_linear(x: np.ndarray, weight: np.ndarray, bias: Any, *after: Any, **options: Any) -> np.ndarray:
+    """`linear`, and then `epilogue` with the operands `after`. Only a matrix takes a normalisation."""
+    return epilogue(linear(x, weight, bias), *after, **options)
 
 
 def linear_backward(g: np.ndarray, x: np.ndarray, weight: np.ndarray, *, needs: tuple[bool, bool, bool]) -> tuple:

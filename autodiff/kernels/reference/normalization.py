@@ -29,7 +29,7 @@ def _other_axes(x: Array) -> tuple[int, ...]:
 
 
 def _by_channel(moment: Array, x: Array) -> Array:
-    return np.repeat(moment, x.shape[1] // moment.shape[1], 1)
+    return moment if moment.ndim == 1 else np.repeat(moment, x.shape[1] // moment.shape[1], 1)
 
 
 def _by_group(x: Array, groups: int) -> Array:
@@ -40,10 +40,21 @@ def _needed(gradients: tuple, needs: tuple) -> tuple:
     return tuple(gradient if need else None for gradient, need in zip(gradients, needs, strict=True))
 
 
-def batch_norm_eval(
+def norm_moments(x: Array, weight: Parameter, bias: Parameter, *, groups: int | None, eps: float) -> tuple:
+    """The mean and the biased variance of (N, C, *), and the bias as `normalize` is to apply it. No values give 0.
+
+    All three are (C,), over the whole batch; or with `groups`, the moments are (N, groups) and the offset is (N, C).
+    """
+    offset = np.zeros(x.shape[:2] if groups else x.shape[1], x.dtype) + (0 if bias is None else bias)
+    if groups:
+        return *(moment[..., 0] for moment in _moments(_by_group(x, groups), (2,))), offset
+    return *(moment.ravel() for moment in _moments(x, _other_axes(x))), offset
+
+
+def normalize(
     x: Array,
     weight: Parameter,
-    bias: Parameter,
+    offset: Parameter,
     mean: Array,
     variance: Array,
     skip: Parameter = None,
@@ -51,62 +62,49 @@ def batch_norm_eval(
     eps: float,
     activation: Activation = IDENTITY,
 ) -> Array:
-    """`batch_norm`'s y for a given mean and variance of (C,)."""
-    unit = (x - _along_channels(mean, x)) / np.sqrt(_along_channels(variance, x) + eps)
-    y = unit * _along_channels(weight, x, 1) + _along_channels(bias, x)
+    """activation(normalised x * weight + offset + skip), for a weight of (C,) and what `norm_moments` gives."""
+    mean, variance = (_along_channels(_by_channel(moment, x), x) for moment in (mean, variance))
+    y = (x - mean) / np.sqrt(variance + eps) * _along_channels(weight, x, 1) + _along_channels(offset, x)
+    return epilogue(y, skip, eps=eps, activation=activation)
+
+
+def epilogue(y: Array, skip: Parameter, *norm: Any, eps: float = 0.0, activation: Activation) -> Array:
+    """activation(y + skip), after `normalize` if `norm` has its four operands. Without those, `skip` may be a bias."""
+    if norm:
+        weight, offset, mean, variance = norm
+        return normalize(y, weight, offset, mean, variance, skip, eps=eps, activation=activation)
     return activation.value.numpy(y if skip is None else y + skip)
 
 
-def batch_norm(
-    x: Array,
-    weight: Parameter,
-    bias: Parameter,
-    skip: Parameter = None,
-    *,
-    eps: float,
-    activation: Activation = IDENTITY,
-) -> tuple:
-    """(activation(normalised x + skip), mean, biased variance) of (N, C, *); with an activation, the bias too."""
-    mean, variance = (moment.ravel() for moment in _moments(x, _other_axes(x)))
-    y = batch_norm_eval(x, weight, bias, mean, variance, skip, eps=eps, activation=activation)
-    return y, mean, variance, *([] if activation is IDENTITY else [0 * mean if bias is None else bias])
+def norm(x: Array, weight: Parameter, bias: Parameter, *, groups: int | None, eps: float) -> tuple:
+    """Batch norm, or with `groups` group norm: y, and then the results of `norm_moments`."""
+    mean, variance, offset = norm_moments(x, weight, bias, groups=groups, eps=eps)
+    return normalize(x, weight, offset, mean, variance, eps=eps), mean, variance, offset
 
 
-def batch_norm_backward(
+def norm_backward(
     g: Array,
     x: Array,
     weight: Parameter,
     mean: Array,
     variance: Array,
-    bias: Parameter = None,
-    skip: Parameter = None,
+    offset: Parameter,
     *,
     eps: float,
     needs: tuple,
     activation: Activation = IDENTITY,
 ) -> tuple:
-    """The gradients of `batch_norm`'s y for x, weight and bias, or None where not needed; then that of any `skip`."""
-    g = activation.gradient.numpy(g, batch_norm_eval(x, weight, bias, mean, variance, skip, eps=eps))
-    axes, unit = _other_axes(x), batch_norm_eval(x, None, None, mean, variance, eps=eps)
-    gain = _along_channels(weight, x, 1) / np.sqrt(_along_channels(variance, x) + eps)
-    dx = (g - _mean(g, axes) - unit * _mean(g * unit, axes)) * gain
-    return *_needed((dx, (g * unit).sum(axes), g.sum(axes)), needs[:3]), *([] if skip is None else [g])
-
-
-def group_norm(x: Array, weight: Parameter, bias: Parameter, *, groups: int, eps: float) -> tuple:
-    """(y, mean, biased variance) of (N, C, *), with weight and bias of (C,), and moments of (N, groups)."""
-    mean, variance = (moment[..., 0] for moment in _moments(_by_group(x, groups), (2,)))
-    return batch_norm_eval(x, weight, bias, _by_channel(mean, x), _by_channel(variance, x), eps=eps), mean, variance
-
-
-def group_norm_backward(
-    g: Array, x: Array, weight: Parameter, mean: Array, variance: Array, *, eps: float, needs: tuple
-) -> tuple:
-    """The gradients of `group_norm`'s y for x, weight and bias; None where `needs` is false."""
-    groups, axes = mean.shape[1], _other_axes(x)
-    weighted, rows = _by_group(g * _along_channels(weight, x, 1), groups), _by_group(x, groups)
-    dx = layer_norm_backward(weighted, rows, None, mean, variance, eps=eps, rms=False, needs=(True,) * 3)[0]
-    unit = batch_norm_eval(x, None, None, _by_channel(mean, x), _by_channel(variance, x), eps=eps)
+    """The gradients of `activation` of `norm`'s y for x, weight and bias; None where `needs` is false."""
+    g = activation.gradient.numpy(g, normalize(x, weight, offset, mean, variance, eps=eps))
+    axes, unit = _other_axes(x), normalize(x, None, None, mean, variance, eps=eps)
+    weighted = g * _along_channels(weight, x, 1)
+    if mean.ndim == 1:
+        dx = (weighted - _mean(weighted, axes) - unit * _mean(weighted * unit, axes)) / np.sqrt(
+            _along_channels(variance, x) + eps
+        )
+    else:
+        weighted, rows = (_by_group(values, mean.shape[1]) for values in (weighted, x))
+        dx = layer_norm_backward(weighted, rows, None, mean, variance, eps=eps, rms=False, needs=(True,) * 3)[0]
     return _needed((dx.reshape(x.shape), (g * unit).sum(axes), g.sum(axes)), needs)
 
 

@@ -17,7 +17,7 @@ from autodiff.core.handlers import array_op, copy_array, run_forward, through_ha
 from autodiff.core.levels import with_history
 from autodiff.core.modes import mode, using
 from autodiff.core.storage import become, origin, refresh, replay, set_history, writable
-from autodiff.core.tape import Node, Op
+from autodiff.core.tape import Node, Op, writes
 from autodiff.core.tensor import Operand, Tensor, as_operand, snapshot, wrap
 from autodiff.kernels import check_indices, owner
 from autodiff.ops.aliasing import check_no_source, check_not_leaf, prepare_write
@@ -175,7 +175,10 @@ def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ())
 
 def _may_move(tensor: Tensor) -> bool:
     """Whether nothing else sees a tensor's memory: no alias, no journal of writes, and no replay."""
-    if tensor._storage is not None or (mode.read_only and id(tensor) in map(id, mode.read_only)):
+    # A deferred value may owe its node what that saves, so the two must be replaced together.
+    if tensor._storage is not None and not (tensor._storage.deferred and (mode.grad or tensor._node is None)):
+        return False
+    if mode.read_only and id(tensor) in map(id, mode.read_only):
         return False
     return mode.journal is None or ((recording := recorder()) is not None and not recording.is_outside(tensor))
 
@@ -189,12 +192,12 @@ def assign(target: Tensor, result: Tensor, name: str) -> Tensor:
     if result._array.dtype != target._array.dtype:
         if not dtypes.can_cast(result.dtype, target.dtype):
             raise TypeError(f"{name}: the result is {result.dtype}, which a {target.dtype} tensor cannot hold")
-    elif result._storage is None and _may_move(target):
+    elif (result._storage is None or result._storage.deferred) and _may_move(target):
         # The tensor takes the new values where they lie, and the tape keeps the old ones.
         if mode.grad:
             check_not_leaf(target, name)
             set_history(target, result._node)
-        target._array = result._array
+        target._array, target._storage = result._array, result._storage
         return target
     write(target, result, name)
     return target
@@ -279,6 +282,7 @@ def undoing_writes() -> Iterator[None]:
 
 def undo(journal: list[tuple[Tensor, np.ndarray]]) -> None:
     """Put back the old values that each write has left in `mode.journal`."""
+    writes.finish_readers()
     for tensor, values in reversed(journal):
         if tensor._trace is None:
             tensor._array[...] = values

@@ -8,7 +8,6 @@ from autodiff import kernels
 from autodiff.core import Array, Tensor, primitive
 from autodiff.kernels import Convolution
 from autodiff.ops.neural.kept_weights import packed_for_conv
-from autodiff.ops.neural.normalization import eval_composite, kernel_activation
 from autodiff.ops.reduce.reductions import _sum
 from autodiff.ops.shape.views import batch_all
 
@@ -93,17 +92,3 @@ def _batch_weight(batched: Sequence[bool], y: Tensor, x: Tensor, geometry: Convo
 )
 def conv_weight(y: Array, x: Array, *, geometry: Convolution) -> Array:
     return kernels.conv_weight_gradient(y, x, geometry=geometry)
-
-
-def _normalized_composite(
-    x: Any, weight: Any, bias: Any, skip: Any, *norm: Any, geometry: Convolution, **options: Any
-) -> Any:
-    return eval_composite(conv(x, weight, bias, geometry=geometry), *(*norm, skip), **options)
-
-
-@primitive(composite=_normalized_composite)
-def normalized_conv(
-    x: Array, weight: Any, bias: Any, skip: Any, *norm: Any, geometry: Convolution, eps: float, activation: str | None
-) -> Array:
-    after, weight = kernel_activation(activation), packed_for_conv(x, weight, geometry)
-    return kernels.normalized_conv(x, weight, bias, skip, *norm, geometry=geometry, eps=eps, activation=after)

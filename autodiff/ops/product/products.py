@@ -9,6 +9,7 @@ import numpy as np
 
 from autodiff import kernels
 from autodiff.core import Operand, Piece, Primitive, Tensor, Total, primitive, sum_to
+from autodiff.kernels import tuning
 from autodiff.ops.declare import Scalar, alias, axis, one_pass, op
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.arithmetic import bind_operator
@@ -56,6 +57,8 @@ def matmul(input: Tensor, other: Operand) -> Tensor:
         a, b = promoted((input, other))
     left, right = a._array.shape, b._array.shape
     if len(left) == 2 == len(right) and left[1] == right[0]:
+        if left[0] * right[1] > tuning.FUSED_PRODUCT_ELEMENTS and left[1]:
+            return _matmul.deferred((left[0], right[1]), a, b)
         return _matmul.call(a, b)
     if not left or not right or left[-1] != right[-min(len(right), 2)]:
         raise ValueError(f"matmul: shapes {left} and {right} cannot be multiplied")
@@ -89,7 +92,7 @@ def _factors(first: Operand, second: Operand, ranks: tuple[int, int], name: str)
 @op
 def mm(input: Tensor, mat2: Operand) -> Tensor:
     """(m, k) @ (k, n)."""
-    return _matmul(*_factors(input, mat2, (2, 2), "mm"))
+    return matmul(*_factors(input, mat2, (2, 2), "mm"))
 
 
 @op

@@ -29,7 +29,8 @@ def __dlpack__(tensor: Tensor, **options: Any) -> Any:
     put_in_order(tensor)
     if tensor.is_cuda and not tensor._array.writeable:
         raise BufferError("a read-only tensor on the GPU cannot be exported by DLPack: export its clone()")
-    # From now on outside code can write it, so the tape saves copies.
+    # From now on outside code can write it, so the tape saves copies, and no work may wait to read it.
+    writes.finish_readers()
     storage = storage_of(tensor)
     storage.plain, storage.external, storage.has_twin = False, True, True
     writes.expose(tensor._array)

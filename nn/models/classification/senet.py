@@ -6,7 +6,7 @@ from autodiff import Tensor
 
 from ...blocks import Bottleneck, Maker, SelectiveKernel, SqueezeExcitation
 from ...layers import BatchNorm2d, Conv2d, Sequential
-from ...layers.layer_fusion import normalized, run_sequence
+from ...layers.containers import run_sequence
 from ...module import Module
 from ..registry import register
 from .resnet import MINI, ResNet
@@ -59,8 +59,8 @@ class SKBottleneck(Bottleneck):
         delattr(self, "bn2")
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.conv2(normalized(x, self.conv1, self.bn1, self.relu))
-        return normalized(y, self.conv3, self.bn3, self.relu, self._shortcut(x))
+        y = self.conv2(self.relu(self.bn1(self.conv1(x))))
+        return self.relu(self.bn3(self.conv3(y)) + self._shortcut(x))
 
 
 _RESNEXT50 = {"layers": (3, 4, 6, 3), "groups": 32, "width_per_group": 4}

@@ -9,7 +9,6 @@ from autodiff import Tensor
 from ... import ops
 from ...blocks import DepthwiseSeparableConv2d
 from ...layers import BatchNorm2d, ModuleList, SiLU
-from ...layers.layer_fusion import normalized
 from ...module import Module
 from ..registry import register
 from .backbones import SMALL, BackboneLike, BackboneWithFPN, Pretrained, make_backbone
@@ -32,7 +31,7 @@ class _Branch(Module):
 
     def _level(self, x: Tensor, norms: ModuleList) -> Tensor:
         for conv, norm in zip(self.convs, norms, strict=True):
-            x = normalized(x, conv, norm, self.activation)
+            x = self.activation(norm(conv(x)))
         return self.predictor(x)
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 from autodiff import Tensor
 
 from ...layers import Conv2d, MaxPool2d, ModuleList, Sequential
-from ...layers.layer_fusion import run_sequence
+from ...layers.containers import run_sequence
 from ...module import Module
 from ..backbone import Backbone, Classifier, checked_backbone
 from ..pretrained import Pretrained

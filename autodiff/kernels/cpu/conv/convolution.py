@@ -2,18 +2,14 @@
 
 import math
 from types import ModuleType
-from typing import Any
-
-import numpy as np
 
 from autodiff.kernels import buffers, tuning
 from autodiff.kernels.cpu.conv import direct, pointwise, stacking, winograd
 from autodiff.kernels.cpu.conv.slabs import Problem
-from autodiff.kernels.cpu.gemm.epilogue import Epilogue
+from autodiff.kernels.cpu.gemm.epilogue import Epilogue, prepared
 from autodiff.kernels.cpu.loops.copying import add_copy, add_zeros, dense
-from autodiff.kernels.cpu.loops.elementwise import add_formula
 from autodiff.kernels.cpu.runtime import Buffer, Plan, planner
-from autodiff.kernels.formula import Activation, Formula
+from autodiff.kernels.formula import Activation
 from autodiff.kernels.windows import Convolution
 
 
@@ -57,33 +53,20 @@ def conv(plan: Plan, x: Buffer, weight: Buffer, bias: Buffer | None, *, geometry
     return _apply(plan, x, weight, bias, geometry, transposed=False)
 
 
-def _slope_and_bias(gain: Any, mean: Any, variance: Any, bias: Any, eps: Any) -> tuple:
-    """The mean comes off before the scaling, so that values far from zero keep their digits."""
-    return gain / variance.apply("sqrt", np.sqrt, (variance + eps,)), bias - mean
-
-
-_SLOPE_AND_BIAS = Formula(_slope_and_bias, 5)
-
-
 @planner
-def normalized_conv(
+def fused_conv(
     plan: Plan,
     x: Buffer,
     weight: Buffer,
     bias: Buffer | None,
-    skip: Buffer | None,
-    *norm: Buffer,
+    *after: Buffer | None,
     geometry: Convolution,
-    eps: float,
     activation: Activation,
+    eps: float = 0.0,
 ) -> Buffer:
-    """`batch_norm_eval` of `conv`, in one pass. `norm` is its weight, bias, mean and variance, each of (K,)."""
-    gain, shift, mean, variance = norm
-    given = [gain, mean, variance, bias or plan.table(0, x.dtype), plan.table(eps, x.dtype)]
-    slope, bias = (plan.scratch(gain.shape, x.dtype) for _ in range(2))
-    add_formula(plan, _SLOPE_AND_BIAS, x.dtype, given, [slope, bias])
-    skip = skip and dense(plan, skip, buffers.channels_last(x.ndim))
-    epilogue = Epilogue(activation, slope, dense(plan, shift), skip)
+    """`conv` with an epilogue, whose operands are `after`."""
+    channels = math.prod(weight.shape[: 1 - x.ndim])
+    epilogue = prepared(plan, buffers.channels_last(x.ndim), channels, after, eps, activation)
     return _apply(plan, x, weight, bias, geometry, False, epilogue)
 
 

@@ -283,7 +283,7 @@ def add_convolution(plan: Plan, problem: Problem) -> None:
     def repeated(values: Buffer | None) -> Buffer | None:
         return values and widening.spread(plan, values, np.arange(len(origins)) % target.shape[1])
 
-    wider_epilogue = epilogue and epilogue._replace(slope=repeated(epilogue.slope), offset=repeated(epilogue.offset))
+    wider_epilogue = epilogue and epilogue.with_columns(repeated)
     wider_weight = widening.spread(plan, weight, origins)
     flags = _launch(plan, wider, wider_weight, repeated(bias), False, wider_epilogue, flagging=True)
     widening.add_repair(plan, flags, (source, weight, bias, target), layer.axes, transposed, epilogue)

@@ -11,7 +11,7 @@ import numpy as np
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu import blocking
 from autodiff.kernels.cpu.gemm import dots
-from autodiff.kernels.cpu.gemm.epilogue import Epilogue, epilogue_arguments, finish
+from autodiff.kernels.cpu.gemm.epilogue import Epilogue, epilogue_arguments, finish, prepared
 from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, TILE_ROWS, panel_width, product_routine
 from autodiff.kernels.cpu.loops.copying import add_copy, axes_table, copy_routine, dense, locate
 from autodiff.kernels.cpu.loops.reductions import add_sum
@@ -19,6 +19,7 @@ from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, 
 from autodiff.kernels.cpu.runtime.prefetch import clear, queues, want_matrix
 from autodiff.kernels.cpu.simd import lanes, lanes_of
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, call, null
+from autodiff.kernels.formula import Activation
 from autodiff.kernels.strided import broadcast_shapes
 
 
@@ -338,6 +339,21 @@ def add_linear(plan: Plan, x: Buffer, weight: Buffer, bias: Buffer | None, epilo
 def linear(plan: Plan, x: Buffer, weight: Buffer, bias: Buffer | None) -> Buffer:
     """x @ weight.T + bias, for (..., k), (n, k) and (n,) or None."""
     return add_linear(plan, x, weight, bias)
+
+
+@planner
+def fused_linear(
+    plan: Plan,
+    x: Buffer,
+    weight: Buffer,
+    bias: Buffer | None,
+    *after: Buffer | None,
+    activation: Activation,
+    eps: float = 0.0,
+) -> Buffer:
+    """`linear` with an epilogue, whose operands are `after`."""
+    epilogue = prepared(plan, range(x.ndim), math.prod(weight.shape[:-1]), after, eps, activation)
+    return add_linear(plan, x, weight, bias, epilogue)
 
 
 @planner

@@ -220,10 +220,7 @@ def _pool_moments(sums: Pointer, left: int, right: int, origin: float, grid: Gri
 def fit_moments(
     part: int, parts: int, sums: Pointer, affine: tuple, moments: tuple, line: Line, grid: Grid, eps: float
 ) -> None:
-    """Write each group's (mean, variance) in `moments`, and the line that normalises it and applies (weight, bias).
-
-    The third of `moments`, if present, gets the line's offset for each channel.
-    """
+    """Write the line that normalises each group and applies (weight, bias); and its (mean, variance, offsets)."""
     first, stop = share(grid.samples * grid.channels // grid.group_size, part, parts)
     for group in range(first, stop):
         sample, left, right = _group(group, grid)
@@ -235,8 +232,7 @@ def fit_moments(
         for channel in range(left, right):
             slope = scale * affine[0][channel]
             offset = affine[1][channel] + (rounded - mean) * slope
-            if simd.address_of(moments[2]):
-                moments[2][channel] = offset
+            moments[2][sample * grid.channels + channel] = offset
             _spread(line.center, sample, channel, rounded, grid)
             _spread(line.slope, sample, channel, slope, grid)
             _spread(line.offset, sample, channel, offset, grid)
@@ -252,7 +248,7 @@ def spread_moments(part: int, parts: int, affine: tuple, moments: tuple, line: L
         for channel in range(left, right):
             _spread(line.center, sample, channel, moments[0][group], grid)
             _spread(line.slope, sample, channel, scale * affine[0][channel], grid)
-            _spread(line.offset, sample, channel, affine[1][channel], grid)
+            _spread(line.offset, sample, channel, affine[1][sample * grid.channels + channel], grid)
 
 
 @kernel

@@ -3,8 +3,8 @@
 Each way has two passes over memory: one for sums down the columns, and one elementwise. A small kernel between them
 turns the sums into coefficients per column. Batch norm is the case of one sample, and a group per channel.
 
-Batch norm can add a `skip` and apply an activation in its second pass, at no cost in memory traffic. The way back
-then computes the activation's input again, bit for bit.
+The second pass can add a `skip` and apply an activation, at no cost in memory traffic. The way back can take the
+gradient through an activation, whose input it computes again, bit for bit.
 """
 
 import functools
@@ -39,15 +39,13 @@ def _normalized(activation: Activation, skips: int) -> Formula:
 
 
 @functools.cache
-def _gradients(activation: Activation) -> tuple[Formula, Formula]:
-    """The elementwise passes for the gradient of the skip, and for that of x."""
+def _input_gradient(activation: Activation) -> Formula:
     through = activation.gradient.function
-    dskip = Formula(lambda x, center, slope, offset, skip, g: through(g, _on_line(x, center, slope, offset, skip)), 6)
 
     def dx(x: Any, center: Any, slope: Any, offset: Any, g: Any, gain: Any, shift: Any) -> Any:
         return _on_line(x, center, slope, offset) + through(g, _on_line(x, center, gain, shift)) * gain
 
-    return dskip, Formula(dx, 7)
+    return Formula(dx, 7)
 
 
 def parameter(plan: Plan, values: Buffer | None, default: float, size: int, dtype: np.dtype) -> Buffer:
@@ -121,6 +119,17 @@ class _Passes:
         size = self.grid.channels
         return parameter(self.plan, weight, 1, size, self.dtype), parameter(self.plan, bias, 0, size, self.dtype)
 
+    def given_line(
+        self, weight: Buffer | None, offset: Buffer | None, mean: Buffer, variance: Buffer, eps: float
+    ) -> Line:
+        plan, line, (samples, channels) = self.plan, self.line(), (self.grid.samples, self.grid.channels)
+        affine = (
+            parameter(plan, weight, 1, channels, self.dtype),
+            parameter(plan, offset, 0, samples * channels, self.dtype),
+        )
+        self.fit(moments.spread_moments, eps, affine, (dense(plan, mean), dense(plan, variance)), line)
+        return line
+
     def sum_columns(self, by_pixel: Callable, by_plane: Callable, *others: object) -> Buffer:
         sums = self.plan.scratch((self.grid.samples, self.grid.down, 2, self.grid.padded), FLOAT64)
         self.plan.launch(by_plane if self.planar else by_pixel, self.parts, (self.x, *others), sums, self.grid)
@@ -137,110 +146,47 @@ class _Passes:
         self.apply(_normalized(activation, len(skips)), y, *line, *skips)
 
 
+def _groups(mean: Buffer) -> int | None:
+    return mean.shape[1] if mean.ndim == 2 else None
+
+
 def _forward(
-    plan: Plan,
-    x: Buffer,
-    weight: Buffer | None,
-    bias: Buffer | None,
-    groups: int | None,
-    eps: float,
-    skip: Buffer | None = None,
-    activation: Activation = IDENTITY,
+    plan: Plan, x: Buffer, weight: Buffer | None, bias: Buffer | None, groups: int | None, eps: float, y: Buffer | None
 ) -> tuple:
-    y, shape = plan.output(x.shape, x.dtype, _order(x)), (x.shape[0], groups) if groups else x.shape[1:2]
-    residuals = [plan.output(shape, x.dtype) for _ in range(2 if activation is IDENTITY else 3)]
+    """Gives (mean, variance, offset), and fills y if there is one."""
+    shapes = [(x.shape[0], groups)] * 2 + [x.shape[:2]] if groups else [x.shape[1:2]] * 3
+    results = tuple(plan.output(shape, x.dtype) for shape in shapes)
     if not x.size:
-        return zeroed(plan, y, *residuals)
+        return zeroed(plan, *results)
     passes = _Passes(plan, x, groups)
     line, sums = passes.line(), passes.sum_columns(moments.column_moments, moments.plane_moments)
-    written = (*residuals, Buffer.absent(x.dtype))[:3]
-    passes.fit(moments.fit_moments, eps, sums, passes.affine(weight, bias), written, line)
-    passes.normalize(y, line, skip, activation)
-    return y, *residuals
-
-
-def _backward(
-    plan: Plan,
-    g: Buffer,
-    x: Buffer,
-    weight: Buffer | None,
-    residuals: tuple,
-    groups: int | None,
-    eps: float,
-    needs: tuple,
-    activation: Activation = IDENTITY,
-) -> tuple:
-    dx = plan.output(x.shape, x.dtype, _order(x)) if needs[0] else None
-    gradients = [plan.output(x.shape[1:2], x.dtype) if need else None for need in needs[1:3]]
-    dskip = [plan.output(x.shape, x.dtype, _order(x)) for _ in residuals[3:]]
-    if not x.size:
-        return zeroed(plan, dx, *gradients, *dskip)
-    passes = _Passes(plan, x, groups)
-    forward = passes.line()
-    line = Line(forward.center, passes.table(), passes.table())
-    g, mean, variance = passes.rows(g), dense(plan, residuals[0]), dense(plan, residuals[1])
-    affine = passes.affine(weight, None if activation is IDENTITY else residuals[2])
-    # With one sample, its gradients are the whole.
-    shape = (passes.grid.samples, x.shape[1])
-    shares = tuple(gradient if gradient and shape[0] == 1 else plan.scratch(shape, x.dtype) for gradient in gradients)
-    passes.fit(moments.spread_moments, eps, affine, (mean, variance), forward)
-    if dskip:
-        passes.apply(_gradients(activation)[0], dskip[0], *forward, passes.rows(residuals[3]), g)
-        g, activation = passes.rows(dskip[0]), IDENTITY
-    through = lanewise_formula(activation.gradient)
-    sums = passes.sum_columns(moments.column_products, moments.plane_products, g, forward, through)
-    passes.fit(moments.fit_gradient, eps, sums, (affine[0], variance), shares, line)
-    for gradient, by_sample in zip(gradients, shares, strict=True):
-        if gradient and gradient is not by_sample:
-            add_sum(plan, gradient, by_sample)
-    if dx:
-        passes.apply(_gradients(activation)[1], dx, *line, g, forward.slope, forward.offset)
-    return dx, *gradients, *dskip
+    passes.fit(moments.fit_moments, eps, sums, passes.affine(weight, bias), results, line)
+    if y:
+        passes.normalize(y, line, None, IDENTITY)
+    return results
 
 
 @planner
-def batch_norm(
-    plan: Plan,
-    x: Buffer,
-    weight: Buffer | None,
-    bias: Buffer | None,
-    skip: Buffer | None = None,
-    *,
-    eps: float,
-    activation: Activation = IDENTITY,
+def norm_moments(
+    plan: Plan, x: Buffer, weight: Buffer | None, bias: Buffer | None, *, groups: int | None, eps: float
 ) -> tuple:
-    """(y, mean, biased variance) of (N, C, *), with weight, bias and moments of (C,). An empty x has moments 0.
-
-    y is `activation` of the normalised x plus `skip`, which has its shape. With an activation, a fourth result is the
-    bias as it was applied: it makes up for the rounding of the mean.
-    """
-    return _forward(plan, x, weight, bias, None, eps, skip, activation)
+    """The first pass of `norm`, which gives all its results but y. `normalize` is the second."""
+    return _forward(plan, x, weight, bias, groups, eps, None)
 
 
 @planner
-def batch_norm_backward(
-    plan: Plan,
-    g: Buffer,
-    x: Buffer,
-    weight: Buffer | None,
-    *residuals: Buffer,
-    eps: float,
-    needs: tuple,
-    activation: Activation = IDENTITY,
-) -> tuple:
-    """The gradients of `batch_norm`'s y for x, weight and bias, given its other results; None where not needed.
-
-    With an activation, the `skip` may follow those results, and its gradient then follows the three.
-    """
-    return _backward(plan, g, x, weight, residuals, None, eps, needs, activation)
+def norm(plan: Plan, x: Buffer, weight: Buffer | None, bias: Buffer | None, *, groups: int | None, eps: float) -> tuple:
+    """(y, mean, biased variance, offset). The offset is the bias, and makes up for the rounding of the mean."""
+    y = plan.output(x.shape, x.dtype, _order(x))
+    return y, *_forward(plan, x, weight, bias, groups, eps, y)
 
 
 @planner
-def batch_norm_eval(
+def normalize(
     plan: Plan,
     x: Buffer,
     weight: Buffer | None,
-    bias: Buffer | None,
+    offset: Buffer | None,
     mean: Buffer,
     variance: Buffer,
     skip: Buffer | None = None,
@@ -248,25 +194,46 @@ def batch_norm_eval(
     eps: float,
     activation: Activation = IDENTITY,
 ) -> Buffer:
-    """`batch_norm`'s y for a given mean and variance of (C,)."""
+    """`activation` of x, normalised by given moments, plus `skip`."""
     y = plan.output(x.shape, x.dtype, _order(x))
     if x.size:
-        passes = _Passes(plan, x, None)
-        line, affine = passes.line(), passes.affine(weight, bias)
-        passes.fit(moments.spread_moments, eps, affine, (dense(plan, mean), dense(plan, variance)), line)
-        passes.normalize(y, line, skip, activation)
+        passes = _Passes(plan, x, _groups(mean))
+        passes.normalize(y, passes.given_line(weight, offset, mean, variance, eps), skip, activation)
     return y
 
 
 @planner
-def group_norm(plan: Plan, x: Buffer, weight: Buffer | None, bias: Buffer | None, *, groups: int, eps: float) -> tuple:
-    """(y, mean, biased variance) of (N, C, *), with weight and bias of (C,), and moments of (N, groups)."""
-    return _forward(plan, x, weight, bias, groups, eps)
-
-
-@planner
-def group_norm_backward(
-    plan: Plan, g: Buffer, x: Buffer, weight: Buffer | None, mean: Buffer, variance: Buffer, *, eps: float, needs: tuple
+def norm_backward(
+    plan: Plan,
+    g: Buffer,
+    x: Buffer,
+    weight: Buffer | None,
+    mean: Buffer,
+    variance: Buffer,
+    offset: Buffer | None,
+    *,
+    eps: float,
+    needs: tuple,
+    activation: Activation = IDENTITY,
 ) -> tuple:
-    """The gradients of `group_norm`'s y for x, weight and bias; None where `needs` is false."""
-    return _backward(plan, g, x, weight, (mean, variance), mean.shape[1], eps, needs)
+    """The gradients of `activation` of `norm`'s y for x, weight and bias; None where `needs` is false."""
+    dx = plan.output(x.shape, x.dtype, _order(x)) if needs[0] else None
+    gradients = [plan.output(x.shape[1:2], x.dtype) if need else None for need in needs[1:]]
+    if not x.size:
+        return zeroed(plan, dx, *gradients)
+    passes = _Passes(plan, x, _groups(mean))
+    g, weight, variance = passes.rows(g), passes.affine(weight, None)[0], dense(plan, variance)
+    forward = passes.given_line(weight, offset, mean, variance, eps)
+    line = Line(forward.center, passes.table(), passes.table())
+    # With one sample, its gradients are the whole.
+    shape = (passes.grid.samples, x.shape[1])
+    shares = tuple(gradient if gradient and shape[0] == 1 else plan.scratch(shape, x.dtype) for gradient in gradients)
+    through = lanewise_formula(activation.gradient)
+    sums = passes.sum_columns(moments.column_products, moments.plane_products, g, forward, through)
+    passes.fit(moments.fit_gradient, eps, sums, (weight, variance), shares, line)
+    for gradient, by_sample in zip(gradients, shares, strict=True):
+        if gradient and gradient is not by_sample:
+            add_sum(plan, gradient, by_sample)
+    if dx:
+        passes.apply(_input_gradient(activation), dx, *line, g, forward.slope, forward.offset)
+    return dx, *gradients

@@ -1,0 +1,267 @@
+"""Fusion outside `compile`: a large convolution, product or normalisation waits for the ops that follow it.
+
+    y = conv(x)      checks its arguments and records its node; y holds a `Deferred` in place of an array
+    y += x           matches a pattern, so it records its node and waits too
+    y = relu(y)      likewise
+    y.sum()          needs the values: one kernel computes them
+
+Only values wait. The tape has the nodes that it would have had, and a fused kernel gives the bits of the separate ones.
+A value that some tensor still holds when its successor is needed is computed by itself, so none is computed twice.
+Work is done before any write to what it reads, and never waits on memory that outside code can write.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from threading import get_ident
+from typing import Any
+
+import numpy as np
+
+from autodiff import kernels
+from autodiff.core import ArrayOp, Handler, Node, Op, Primitive, Tensor, anywhere, mode, refresh, wrap, writes
+from autodiff.dtypes import KERNEL_FLOATS
+from autodiff.graph.folding import fold
+from autodiff.graph.patterns import ACTIVATION, FUSED_FORMS, STAGES, SUM, Link, follows, fused
+from autodiff.kernels import DeviceArray, cores, tuning
+from autodiff.kernels.quiet import quiet
+from autodiff.ops.neural.normalization import batch_norm_eval
+
+# The last work of each chain, oldest first, with the thread that deferred it.
+_waiting: dict[Any, int] = writes.readers
+cores.before_change.append(writes.finish_readers)
+_moments = ArrayOp("norm_moments", lambda *arrays, **options: kernels.norm_moments(*arrays, **options))
+_new = object.__new__
+
+
+class Timer(Handler):
+    """The one kind of handler under which ops are still deferred, since it is to time what runs without it."""
+
+    def on_deferred(self, op: Op, node: Node | None) -> Callable[[list, Callable[[], Any]], Any]:
+        """An op is deferred, and has recorded `node`. Gives what is to call the work that begins with it, on arrays."""
+        raise NotImplementedError
+
+
+class Deferred:
+    """Stands in for an array until it is computed. Any use of it but a look at its shape or dtype computes that."""
+
+    __slots__ = ("__weakref__", "dtype", "node", "shape", "work")
+    device = "cpu"
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    work: "Work"
+    # The node of the op that gives it.
+    node: Node | None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.work.compute(), name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.work.compute()[key]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.work.compute(), dtype, copy=copy)
+
+
+class _DeferredOnGpu(Deferred, DeviceArray):
+    __slots__ = ()
+    device = "cuda"
+
+
+class Work:
+    """One deferred op, on arrays. If it follows other work, that is its first input.
+
+    It refers to its stand-in weakly, and so knows whether anything but its successor can still ask for its value.
+    """
+
+    __slots__ = ("folds", "link", "results", "stand_in", "timer")
+    # None once it is done.
+    link: Link | None
+    # Threads take no lock: several may compute it, and all take the first result.
+    results: list
+    stand_in: weakref.ref
+    # Whether it is an activation whose node can be folded into that of its input.
+    folds: bool
+    timer: Callable | None
+
+    def reads(self) -> list:
+        """The arrays that its value depends on, among which may be None."""
+        if (link := self.link) is None:
+            return self.results
+        inputs = link[2]
+        return inputs[0].reads() + inputs[1:] if type(inputs[0]) is Work else inputs
+
+    def compute(self) -> Any:
+        """Its value, from one kernel with as much of the work before it as nothing else can ask for."""
+        if (link := self.link) is not None:
+            chain, first = [link], self
+            while type(x := chain[0][2][0]) is Work and x.stand_in() is None and (earlier := x.link) is not None:
+                chain, first = [earlier, *chain], x
+            if len(chain) > 1 and chain[0][0] in FUSED_FORMS:
+                op, options, arrays = fused(chain)
+            else:
+                (op, options, arrays), first = link, self
+            if Work in map(type, arrays):
+                arrays = [x.compute() if type(x) is Work else x for x in arrays]
+            run = partial(quiet().run, op.forward, *arrays, **options)
+            self.results.append(run() if first.timer is None else first.timer(arrays, run))
+            del self.results[1:]
+            if link[0].elementwise and (value := self.stand_in()) is not None and value.node is not None:
+                self._complete(value.node, link[0], link[2][0])
+            self.link = None
+        _waiting.pop(self, None)
+        return self.results[0]
+
+    def _complete(self, node: Node, op: Any, x: "Work") -> None:
+        """Give the node of an activation what its rule reads. That is not x, if x has not been computed."""
+        if self.folds and not x.results:
+            fold(node, op.name)
+        else:
+            node.saved = op.record(x.results or self.results, node.parents, {}, self.results[0]).saved
+
+
+def _defer(value: Deferred, op: Op, link: Link, node: Node | None, folds: bool = False) -> Tensor:
+    """The tensor for a call of `op`, whose values `link` is to give."""
+    value.work = work = _new(Work)
+    work.link, work.results, work.stand_in, work.folds = link, [], weakref.ref(value), folds
+    work.timer = mode.handlers[0].on_deferred(op, node) if anywhere and mode.handlers else None
+    _waiting[work] = get_ident()
+    tensor = _new(Tensor)
+    tensor._array, tensor._node, tensor._storage = value, node, _NO_STORAGE
+    return tensor
+
+
+def _stand_in(shape: tuple[int, ...], model: Any) -> Deferred:
+    """For an array with the dtype and the device of `model`."""
+    value = _new(Deferred if model.device == "cpu" else _DeferredOnGpu)
+    value.shape, value.dtype, value.node = shape, model.dtype, None
+    return value
+
+
+def _is_watched() -> bool:
+    """Whether a transform, a recording or an observer needs to see each op run, or a journal may undo writes."""
+    handlers = mode.handlers
+    return mode.journal is not None or len(handlers) > (isinstance(handlers[0], Timer) if handlers else 0)
+
+
+def _steady_arrays(tensors: Sequence[Any], device: str) -> list | None:
+    """Their arrays, unless one is traced, on another device, or open to writes that the library cannot see."""
+    arrays = []
+    for x in tensors:
+        if x is not None:
+            if x._storage is not None and not x._storage.plain:
+                refresh(x)
+                if x._trace is not None or (x._storage is not None and x._storage.external):
+                    return None
+            if (x := x._array).device != device:
+                return None
+        arrays.append(x)
+    return arrays
+
+
+def _parents(inputs: Sequence[Any]) -> Any:
+    """The inputs' nodes, or None if none has one."""
+    parents = [x if x is None else x._node for x in inputs]
+    return parents if any(parents) else None
+
+
+class _NoStorage:
+    """The storage of every tensor that holds a `Deferred`. It is not plain, so all ops on them reach `dispatch`."""
+
+    __slots__ = ()
+    deferred, plain, external, aliases = True, False, False, None
+
+    @staticmethod
+    def settle(tensor: Tensor) -> None:
+        """Give a tensor its array."""
+        if isinstance(value := tensor._array, Deferred):
+            array = value.work.compute()
+            if tensor._array is value:  # or else another thread has done so
+                tensor._array, tensor._storage = array, None
+
+    @staticmethod
+    def extend(x: Tensor, op: Any, inputs: Sequence[Any], params: dict) -> Tensor | None:
+        """The deferred result of an op whose `inputs` include x, if it can join the chain that gives x."""
+        if op not in STAGES or not isinstance(given := x._array, Deferred) or _is_watched():
+            return None
+        earlier = given.work
+        arrays: Any = []
+        first, *others = inputs[::-1] if x is not inputs[0] and STAGES[op] == SUM else inputs
+        if first is not x or earlier not in _waiting or (link := earlier.link) is None:
+            return None
+        if not follows(op, link[0], given, [others[0]._array] if STAGES[op] == SUM else ()):
+            return None
+        if others and ((arrays := _steady_arrays(others, given.device)) is None or x._array is not given):
+            return None
+        value, node, folds = _stand_in(given.shape, given), None, False
+        if mode.grad and (parents := _parents(inputs)):
+            node = op.record([y if y is None else y._array for y in inputs], parents, params, value)
+            folds = STAGES[op] == ACTIVATION and parents[0] is given.node
+            if not folds and any(saved is given for saved in node.saved):
+                return None
+            if op.saves:
+                value.node, node.saved = node, None
+        result = _defer(value, op, (op, params, [earlier, *arrays]), node, folds)
+        if _waiting.pop(earlier, None) is None:  # another thread has just taken it
+            _waiting.pop(value.work, None)
+            return None
+        return result
+
+
+_NO_STORAGE: Any = _NoStorage()
+
+
+def _begin(shape: tuple[int, ...], inputs: Sequence[Any]) -> list | None:
+    """The arrays of an op whose result has this shape, if it is to start a chain.
+
+    Of this thread's other chains only the latest goes on waiting, since that may be the other side of a sum. Work whose
+    result was dropped is done too, so that a loop which times an op does time it.
+    """
+    x = inputs[0]._array
+    if not tuning.FUSED_ELEMENTS <= math.prod(shape) <= tuning.MOST_FUSED_ELEMENTS or x.dtype not in KERNEL_FLOATS:
+        return None
+    if _is_watched() or (arrays := _steady_arrays(inputs, x.device)) is None:
+        return None
+    if _waiting:
+        this_thread, kept = get_ident(), 0
+        for work, thread in reversed(_waiting.copy().items()):
+            if work.stand_in() is None or (thread == this_thread and (kept := kept + 1) > 1):
+                work.compute()
+    return arrays
+
+
+def deferred(op: Primitive, shape: tuple[int, ...], *inputs: Any, **params: Any) -> Tensor:
+    """`op(*inputs, **params)`, which has this shape. The inputs are checked tensors of one dtype, or None."""
+    if op is batch_norm_eval and (result := _NO_STORAGE.extend(inputs[0], op, inputs, params)) is not None:
+        return result
+    if (arrays := _begin(shape, inputs)) is None:
+        return op(*inputs, **params)
+    value = _stand_in(shape, arrays[0])
+    node = op.record(arrays, parents, params, value) if mode.grad and (parents := _parents(inputs)) else None
+    return _defer(value, op, (op, params, arrays), node)
+
+
+Primitive.deferred = deferred
+
+
+def measured(op: Primitive, x: Tensor, weight: Any, bias: Any, **params: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """`batch_norm` or `group_norm`. The moments are found at once, and only their application is deferred."""
+    inputs, shape, eps = (x, weight, bias), x._array.shape, params["eps"]
+    if (arrays := _begin(shape, inputs)) is None:
+        return op(*inputs, **params)
+    mean, variance, offset = residuals = _moments(*arrays, groups=params.get("groups"), eps=eps)
+    value, nodes = _stand_in(shape, arrays[0]), [None] * 3
+    if mode.grad and (parents := _parents(inputs)):
+        nodes = op.record(arrays, parents, params, (value, mean, variance), residuals)
+    value.node = nodes[0]
+    y = _defer(value, op, (batch_norm_eval, {"eps": eps}, [*arrays[:2], offset, mean, variance]), nodes[0])
+    return y, wrap(mean, nodes[1]), wrap(variance, nodes[2])
