@@ -2,6 +2,7 @@
 
 import math
 import secrets
+import threading
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -26,16 +27,33 @@ __all__ = [
 _lock = fork_safe_lock()
 # From this many normal draws on, the stream gives only a key, for a kernel. Changing it changes what a seed draws.
 _BULK_NORMALS = 8192
+_EMPTY_BUFFERS = {"bit_generator": "Philox", "buffer": (0,) * 4, "buffer_pos": 4, "has_uint32": 0, "uinteger": 0}
 
 
-class _Key(np.random.bit_generator.ISeedSequence):
-    """Hands Philox a seed as its key. Given `key=`, it first gathers entropy, which takes longer than a small draw."""
-
-    def __init__(self, seed: int, lane: int) -> None:
-        self.seed, self.lane = seed, lane
+class _NoSeed(np.random.bit_generator.ISeedSequence):
+    """Without a seed sequence, Philox would gather entropy, which takes longer than a small draw."""
 
     def generate_state(self, n_words: int, dtype: Any = np.uint64) -> np.ndarray:
-        return np.array([self.seed % 2**64, self.lane], dtype)
+        return np.zeros(n_words, dtype)
+
+
+class _Spare(threading.local):
+    """Moving a stream costs less than making one, so `draw` keeps one for each thread."""
+
+    def __init__(self) -> None:
+        self.stream = _new_stream()
+
+
+def _new_stream() -> np.random.Generator:
+    no_seed: Any = _NoSeed()
+    return np.random.Generator(np.random.Philox(no_seed))
+
+
+def _moved(stream: np.random.Generator, seed: int, number: int, lane: int) -> np.random.Generator:
+    """`stream`, at the start of the bits that belong to one draw."""
+    position = {"counter": (0, 0, number, 0), "key": (seed, lane)}
+    stream.bit_generator.state = {**_EMPTY_BUFFERS, "state": position}
+    return stream
 
 
 class Generator:
@@ -74,14 +92,17 @@ class Generator:
             writable(self._state, "set_state")[:] = kernels.to_host(state._values("set_state"))
         return self
 
-    def next_stream(self, lane: int | None = None) -> np.random.Generator:
-        """Count one draw, and return NumPy's generator on the bits that belong to it."""
+    def _next_draw(self) -> tuple[int, int]:
+        """Count one draw, and return the seed and the draw's number."""
         with _lock:
             state = writable(self._state, "a random draw")
             seed, number = state.tolist()
-            state[1] += 1
-        key: Any = _Key(seed, self.lane if lane is None else lane)
-        return np.random.Generator(np.random.Philox(key, counter=np.array([0, 0, number, 0], np.uint64)))
+            state[1] = number + 1
+        return seed % 2**64, number
+
+    def next_stream(self, lane: int | None = None) -> np.random.Generator:
+        """Count one draw, and return NumPy's generator on the bits that belong to it."""
+        return _moved(_new_stream(), *self._next_draw(), self.lane if lane is None else lane)
 
     def for_permutation(self) -> "Generator":
         """What the next `randperm` draws from, where this stands in for the default generator."""
@@ -89,6 +110,7 @@ class Generator:
 
 
 default_generator = Generator()
+_spare = _Spare()
 
 
 class DrawOptions(Options, total=False):
@@ -137,7 +159,8 @@ def draw(sample: Callable, shape: tuple[int, ...], generator: Generator | None =
     shape = (*(batch.size for batch in batches), *shape)
 
     def values() -> Any:
-        return sample((generator or current_generator()).next_stream(), shape)
+        source = generator or current_generator()
+        return sample(_moved(_spare.stream, *source._next_draw(), source.lane), shape)
 
     if recorder() and (device := options.pop("device", None)) is not None:
         # An op, which a replay repeats.

@@ -20,6 +20,7 @@ __all__ = [
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "dice_loss", "kl_div", "nll_loss",
     "sigmoid_focal_loss", "softmax_focal_loss",
 ]  # fmt: skip
+_FUSED = REGISTRY["cross_entropy"].dtypes
 
 
 def class_operands(name: str, input: Tensor, target: Tensor, weight: Tensor | None, soft: bool = False) -> tuple:
@@ -95,7 +96,7 @@ def cross_entropy(
     if soft:
         loss = _soft_cross_entropy(x, target, weight, label_smoothing, reduction)
     else:
-        fused = x._array.dtype in REGISTRY["cross_entropy"].dtypes and (weight is None or not weight.requires_grad)
+        fused = x._array.dtype in _FUSED and (weight is None or not weight.requires_grad)
         run = ops.cross_entropy if fused else ops.cross_entropy_composite
         (loss,) = run(x, target, weight, ignore_index=ignore_index, smoothing=label_smoothing, reduction=reduction)
         if needs_marks():
@@ -112,7 +113,7 @@ def nll_loss(
     if x.ndim == 1:
         return nll_loss(x[None], labels[None], weight, ignore_index=ignore_index, reduction=reduction).squeeze()
     fused = x._array.dtype in dtypes.KERNEL_FLOATS and (weight is None or not weight.requires_grad)
-    run = ops.likelihood if fused else ops.likelihood_composite
+    run = ops.likelihood if fused and not (x.is_cuda or labels.is_cuda) else ops.likelihood_composite
     (loss,) = run(x, labels, weight, ignored=ignore_index, reduction=reduction)
     return _marked_by_labels(loss, x, labels, weight, ignore_index, reduction) if needs_marks() else loss
 

@@ -160,7 +160,7 @@ class Selection(NamedTuple):
     @property
     def mask(self) -> Tensor | None:
         """The key's boolean tensor, if it holds no other tensor."""
-        return self.tensors[0] if len(self.tensors) == 1 and self.tensors[0].dtype in dtypes.BOOLEAN else None
+        return self.tensors[0] if len(self.tensors) == 1 and self.tensors[0]._array.dtype in dtypes.BOOLEAN else None
 
     def spread_mask(self) -> Tensor:
         """`mask`, in a shape that broadcasts against `view`."""
@@ -169,6 +169,8 @@ class Selection(NamedTuple):
 
     def indices(self) -> tuple[list[Tensor], tuple[int, ...]]:
         """An int64 tensor for each covered axis, and the shape to which they broadcast."""
+        if self.covered == 1 and (array := self.tensors[0]._array).dtype is dtypes.int64:
+            return self.tensors, array.shape
         found: list[Tensor] = []
         for item in self.tensors:
             is_mask = item._array.dtype in dtypes.BOOLEAN
@@ -179,7 +181,7 @@ class Selection(NamedTuple):
     def to_front(self, x: Tensor, count: int) -> Tensor:
         """A view of x with its `count` axes from `start` on first."""
         start, stop = self.start, self.start + count
-        return _permute(x, order=(*range(start, stop), *range(start), *range(stop, x.ndim))) if start else x
+        return _permute(x, order=(*range(start, stop), *range(start), *range(stop, x._array.ndim))) if start else x
 
 
 def _normalise(item: Any) -> Any:
@@ -210,9 +212,35 @@ def _width(item: Any) -> int:
     return item is not None and item is not ...
 
 
+def _select_simply(x: Tensor, key: tuple) -> Selection | None:
+    """The commonest keys with tensors: whole slices or an Ellipsis, and then int64 tensors or one mask."""
+    shape, start, tensors = x._array.shape, 0, []
+    for item in key:
+        if type(item) is Tensor and item._array.ndim:
+            tensors.append(item)
+            continue
+        is_whole = type(item) is slice and item.start is item.stop is item.step is None
+        if tensors or not (is_whole or (item is ... and not start)):
+            return None
+        start += 1
+    is_mask = len(tensors) == 1 and tensors[0]._array.dtype is dtypes.bool
+    covered = tensors[0]._array.ndim if is_mask else len(tensors)
+    if not covered or start + covered > len(shape):
+        return None
+    start = len(shape) - covered if key[0] is ... else start
+    if is_mask:
+        fits = tensors[0]._array.shape == shape[start : start + covered]
+    else:
+        fits = {index._array.dtype for index in tensors} == {dtypes.int64}
+    return Selection(x, tensors, covered, start) if fits else None
+
+
 def select_items(x: Tensor, key: Any) -> Selection:
     """Split a key into its basic part, applied at once, and its tensors."""
-    items = [*map(_normalise, key if isinstance(key, tuple) else (key,))]
+    key = key if isinstance(key, tuple) else (key,)
+    if (simple := _select_simply(x, key)) is not None:
+        return simple
+    items = [*map(_normalise, key)]
     kinds = [*map(type, items)]
     if EllipsisType not in kinds:
         items.append(...)

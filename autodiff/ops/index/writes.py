@@ -24,7 +24,7 @@ from autodiff.ops.aliasing import check_no_source, check_not_leaf, prepare_write
 from autodiff.ops.declare import Scalar, method
 from autodiff.ops.effects import forbid_replay, recorder
 from autodiff.ops.elementwise import check_broadcast
-from autodiff.ops.index.indexing import as_basic, gather_rows, replaced_rows, select_items, winners
+from autodiff.ops.index.indexing import as_basic, gather_rows, last_writes, replaced_rows, select_items, winners
 from autodiff.ops.memory import as_if_ordered
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.views import _expand, _reshape, basic_index
@@ -112,8 +112,11 @@ class Write(Op):
             g = g if owned else kernels.copy(g, order=range(g.ndim))
             region = replay(g, steps)
             if owner(region) is owner(g):
-                taken = self._taken(wrap(region), indices)._array if indices else kernels.copy(region)
-                region[tuple([index._array for index in indices]) if indices else ...] = 0
+                key = tuple(map(_array_of, indices))
+                taken = gather_rows.forward(region, *key) if key else kernels.copy(region)
+                if key and not last_writes.forward(*key, shape=region.shape).all():
+                    taken = winners(wrap(taken), indices, region.shape)._array
+                region[key or ...] = 0
                 return Owned(g), taken
         g = g if on_tensors else wrap(g)
         gradients = _overwritten(g, steps, indices, wrap(g.dtype.type(0))), self._taken(replay(g, steps), indices)
@@ -159,9 +162,10 @@ def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ())
     """target[indices] = value, for no indices or for int64 vectors of one length."""
     refresh(target)
     shape, dtype = target._array.shape, target._array.dtype
-    if indices or not (isinstance(value, Tensor) and value._array.shape == shape and value._array.dtype is dtype):
-        value = fitted(value, dtype, (*indices[0].shape, *shape[len(indices) :]) if indices else shape, name)
-    if indices and not target.is_cuda and any(index.is_cuda for index in indices):
+    shape = (*indices[0]._array.shape, *shape[len(indices) :]) if indices else shape
+    if not (isinstance(value, Tensor) and value._array.shape == shape and value._array.dtype is dtype):
+        value = fitted(value, dtype, shape, name)
+    if indices and any(map(kernels.is_on_gpu, map(_array_of, indices))) and not target.is_cuda:
         raise RuntimeError(f"{name}: expected a tensor on the cpu and its indices on one device; move them with .cpu()")
     base = target if target._base is None else origin(target)[0]
     if mode.grad:
@@ -229,20 +233,23 @@ def __setitem__(tensor: Tensor, key: Any, value: Operand) -> None:
     if not selection.covered:
         write(view, value, name)
         return
-    value = _as_values(value, tensor.dtype, name)
+    value = _as_values(value, tensor._array.dtype, name)
     if mask is not None and value.numel() == 1:
         # This needs no positions, so it also works where each sample of a vmap has its own mask.
         mask = selection.spread_mask().cuda() if view.is_cuda else selection.spread_mask()
         assign(view, where(mask, fitted(value, view.dtype, (), name).to(view), view), name)
         return
     (indices, block), start = selection.indices(), selection.start
-    before, after, count = view.shape[:start], view.shape[start + len(indices) :], math.prod(block)
-    value = fitted(value, tensor.dtype, shape := (*before, *block, *after), name)
-    if value.ndim and (start or len(block) != 1):
-        value = selection.to_front(value if value.shape == shape else _expand(value, shape=shape), len(block))
+    before, after, count = view._array.shape[:start], view._array.shape[start + len(indices) :], math.prod(block)
+    if value._array.shape != (shape := (*before, *block, *after)):
+        value = fitted(value, tensor.dtype, shape, name)
+        value = _expand(value, shape=shape) if value.ndim else value
+    if value._array.ndim:
+        value = selection.to_front(value, len(block))
         value = value if len(block) == 1 else _reshape(value, shape=(count, *before, *after))
-    flat = [x if x.shape == block == (count,) else _reshape(_expand(x, shape=block), shape=(count,)) for x in indices]
-    write(selection.to_front(view, len(indices)), value, name, flat)
+    if len(block) != 1 or len(indices) > 1:
+        indices = [_reshape(x if x.shape == block else _expand(x, shape=block), shape=(count,)) for x in indices]
+    write(selection.to_front(view, len(indices)), value, name, indices)
 
 
 @method

@@ -72,23 +72,23 @@ _AT_LABELS = Lookup("nll_loss", 1, slices=False)
 
 def _likelihood_gradients(g: tuple, log_p: np.ndarray, residuals: tuple) -> tuple:
     places, slopes = residuals
-    values = np.where(slopes == 0, 0, slopes * g[0])[:, None]
+    values = np.where(slopes, slopes * g[0], 0)[:, None]
     return kernels.added_at(None, values, places, log_p.shape, _AT_LABELS), None, None
 
 
-@primitive(composite=likelihood_composite, first_order=_likelihood_gradients, outputs=1, cpu_only=True)
+@primitive(composite=likelihood_composite, first_order=_likelihood_gradients, outputs=1)
 def likelihood(log_p: np.ndarray, labels: np.ndarray, weight: Any, *, ignored: int, reduction: str) -> tuple:
-    """`negative_log_likelihood` as one node. Its residuals are the places that it read, and its slope at each."""
+    """`negative_log_likelihood` as one node, on the CPU. Its residuals are the places read, and its slope at each."""
     labels = checked_labels.forward(labels, count=log_p.shape[1], name="nll_loss", ignored=ignored)
     counted = labels != ignored
-    places = (labels * counted)[:, None]
-    gains = counted.astype(log_p.dtype) if weight is None else np.where(counted, weight[places[:, 0]], 0)
-    losses = np.where(counted, -gains * kernels.take(log_p, places, _AT_LABELS)[:, 0], 0)
+    labels *= counted
+    gains = counted.astype(log_p.dtype) if weight is None else np.where(counted, weight[labels], 0)
+    terms = gains * kernels.take(log_p, labels[:, None], _AT_LABELS)[:, 0]
     if reduction == "none":
-        return losses, places, -gains
+        return np.where(counted, -terms, 0), labels[:, None], -gains
     total = float(np.add.reduce(gains, None, np.float64)) if reduction == "mean" else 1
-    scale = 1 / total if total else 0.0
-    return log_p.dtype.type(np.add.reduce(losses, None, np.float64) * scale if total else 0), places, gains * -scale
+    loss = -np.add.reduce(terms, None, np.float64, where=counted) / total if total else 0
+    return log_p.dtype.type(loss), labels[:, None], gains * (-1 / total if total else 0)
 
 
 def cross_entropy_composite(
@@ -109,13 +109,15 @@ def _cross_entropy_gradients(
 
 
 @primitive(composite=cross_entropy_composite, first_order=_cross_entropy_gradients, outputs=1)
-def cross_entropy(logits: Array, labels: Array, weight: Array | None, **options: Any) -> tuple:
-    check = functools.partial(
-        checked_labels.forward, count=logits.shape[1], name="cross_entropy", ignored=options["ignore_index"]
-    )
+def cross_entropy(
+    logits: Array, labels: Array, weight: Array | None, *, ignore_index: int, smoothing: float, reduction: str
+) -> tuple:
+    check = functools.partial(checked_labels.forward, count=logits.shape[1], name="cross_entropy", ignored=ignore_index)
     labels = kernels.in_python("checking labels", check, labels)
-    loss, *residuals = kernels.cross_entropy(logits, labels, weight, **options)
-    return loss, labels, *residuals
+    found = kernels.cross_entropy(
+        logits, labels, weight, ignore_index=ignore_index, smoothing=smoothing, reduction=reduction
+    )
+    return found[0], labels, *found[1:]
 
 
 def _floored_log(logarithm: Any) -> Any:
