@@ -67,16 +67,16 @@ PLAINLY_SORTED = 512
 
 # Smaller arrays come from malloc, which reuses them without page faults.
 POOLED_BYTES = 32_768
-# A free block goes back to the system when this many requests have passed it over.
+# A free block is idle when this many requests have passed it over.
 POOL_PATIENCE = 4096
-# The pool holds at most this multiple of the most that was lately in use at once, or so many bytes more than that:
-# the phases of a small step want blocks of different sizes, and would otherwise unmap each other's.
+# A request takes a free block of up to this multiple of its size.
+POOL_OVERSIZE = 1.5
+# The pool grows to this multiple of the most that was lately in use at once, or so many bytes more than that, before
+# it cuts its free blocks afresh: the phases of a small step want different sizes, and can then each keep their own.
 POOL_SLACK = 1.25
 POOL_SPARE_BYTES = 8 << 20
-# Up to this multiple, when it keeps having to map sizes again that it has just dropped.
+# Beyond this multiple, gaps that are too small for a request go back to the system.
 POOL_MOST_SLACK = 2
-# And once more, up to so many bytes: at inference, each stage of a network has sizes of its own, and few are in use.
-POOL_MOST_SPARE_BYTES = 256 << 20
 KEPT_SCRATCH_BYTES = 8 << 20
 PLANS_PER_KERNEL = 512
 # Calls that differ only in sizes get so many plans of their own, and then at most so many traces, which cost more.

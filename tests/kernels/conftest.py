@@ -1,7 +1,6 @@
 """Every kernel test runs with guard values around each buffer, since nothing checks a kernel's bounds."""
 
 import dataclasses
-import math
 import runpy
 
 import numpy as np
@@ -25,9 +24,6 @@ class Guards:
         self.blocks.append(block)
         return block[GUARD_BYTES:-GUARD_BYTES]
 
-    def allocator(self, shape, dtype, strides):
-        return lambda: np.ndarray(shape, dtype, self.take(math.prod(shape) * dtype.itemsize), 0, strides)
-
     def __call__(self, values, order=None):
         """A guarded copy of an input, with its axes laid out in `order`."""
         array = buffers.empty(values.shape, values.dtype, None if order is None else [*map(int, order)])
@@ -43,10 +39,8 @@ class Guards:
 def guarded(monkeypatch):
     """Outputs and scratch space start as NaN, between guards; work is split three ways however small it is."""
     guards, threads = Guards(), cores.get_num_threads()
-    monkeypatch.setattr(buffers, "allocator", guards.allocator)
     monkeypatch.setattr(buffers.pool, "take", guards.take)
     monkeypatch.setattr(tuning, "POOLED_BYTES", 1)
-    monkeypatch.setattr(buffers, "_allocator", buffers._allocator.__wrapped__)
     monkeypatch.setattr(plans.Plan, "scratch", plans.Plan.output)
     monkeypatch.setattr(plans.Plan, "parts", lambda plan, work, per_part=0, most=3: max(1, min(plan.threads, most)))
     monkeypatch.setattr(tuning, "NATIVE_ELEMENTS", 1)

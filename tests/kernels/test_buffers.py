@@ -1,11 +1,12 @@
 import collections
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from autodiff.kernels import buffers, tuning
+from autodiff.kernels import buffers, heap, tuning
 
 SMALL = tuning.POOLED_BYTES
 BYTE = np.dtype(np.uint8)
@@ -79,53 +80,60 @@ def test_phases_that_want_different_sizes_keep_their_blocks(pool):
     assert all(owner() is not None for owner in step() + step())
 
 
-def test_a_loop_whose_phases_need_other_sizes_settles(monkeypatch):
+@pytest.fixture
+def returns(monkeypatch):
+    """Counts how often memory goes back to the system."""
+    counts, give_back = collections.Counter(), heap.Heap.give_back
+    monkeypatch.setattr(heap.Heap, "give_back", lambda self: counts.update("+") or give_back(self))
+    return counts
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a mapping is only as large as its first block")
+def test_steps_of_ever_changing_sizes_run_in_the_same_memory(pool, rng, returns):
+    def step(rows):
+        saved = [new(rows * width) for width in (512, 512, 2048, 2048, 512, 100) * 2]
+        while saved:
+            new(saved[-1].size)
+            saved.pop()
+
+    step(4000)
+    returns.clear()
+    for rows in rng.integers(400, 4000, 150):
+        step(rows)
+    assert not returns and pool.held < 1.5 * 4000 * (2 * 5732 + 2048)
+
+
+def test_blocks_that_are_cut_afresh_never_overlap_live_ones(pool, rng, monkeypatch):
     monkeypatch.setattr(tuning, "POOL_SPARE_BYTES", 0)
-
-    def phase(nbytes, count):
-        return [weakref.ref(buffers.owner(array)) for array in [new(nbytes) for _ in range(count)]]
-
-    for _ in range(5):
-        owners = phase(SMALL, 64) + phase(16 * SMALL, 3)
-    phase(SMALL, 64)
-    assert all(owner() is not None for owner in owners)
-
-
-def test_a_chain_of_shrinking_layers_settles(pool, monkeypatch):
-    monkeypatch.setattr(tuning, "POOL_SPARE_BYTES", 0)
-
-    def predict():
-        x, owners = None, []
-        for size in (100, 60, 60, 38, 38, 24, 24, 15, 15, 9, 9, 5, 5, 3, 3):
-            x = new(size * SMALL)
-            owners.append(weakref.ref(buffers.owner(x)))
-        return owners
-
-    owners = [predict() for _ in range(8)][-2]
-    assert all(owner() is not None for owner in owners)
-
-
-def test_changing_shapes_stay_within_the_slack(pool, rng, monkeypatch):
-    monkeypatch.setattr(tuning, "POOL_SPARE_BYTES", 0)
-    monkeypatch.setattr(tuning, "POOL_MOST_SPARE_BYTES", 0)
-    live, peak = collections.deque(maxlen=5), 0
-    for _ in range(3000):
-        array = new(SMALL * 2 ** rng.uniform(0, 9))
-        peak = max(peak, sum(buffers.owner(item).size for item in (*live, array)))
-        live.append(array)
-        assert pool.held <= peak * tuning.POOL_MOST_SLACK
-    assert pool.held == sum(block.size for blocks in pool.blocks.values() for block in blocks)
+    monkeypatch.setattr(tuning, "POOL_PATIENCE", 100)
+    live, peak = {}, 0
+    for mark in range(2000):
+        array = new(SMALL * 2 ** rng.uniform(0, 8))
+        peak = max(peak, sum(buffers.owner(item).size for item in (*live.values(), array)))
+        array[::4096] = mark % 256
+        live[rng.integers(12)] = array
+        assert all((item[::4096] == item[0]).all() for item in live.values())
+        assert sum(np.shares_memory(array, item) for item in live.values()) == 1
+        assert pool.held <= peak * tuning.POOL_MOST_SLACK + 2 * len(live) * heap.PAGE
 
 
 def test_idle_memory_goes_back_to_the_system(pool):
-    kept, idle = new(100 * SMALL), [new(100 * SMALL) for _ in range(3)]
-    mappings = [weakref.ref(buffers.owner(array).base.obj) for array in (kept, *idle)]
+    kept, idle = new(4 * heap.PAGE), [new(10 * heap.PAGE) for _ in range(3)]
+    kept.fill(7)
+    assert pool.held == 34 * heap.PAGE
     del idle
     for _ in range(3 * tuning.POOL_PATIENCE):
         new(SMALL)
-    assert [mapping() is None for mapping in mappings] == [False, True, True, True]
+    assert pool.held == 5 * heap.PAGE
     pool.release()
-    assert pool.held == buffers.owner(kept).size
+    assert pool.held == kept.size and (kept == 7).all()
+
+
+def test_a_request_that_interrupts_another_gets_memory_of_its_own(pool, monkeypatch):
+    inner, keep_only = [], heap.Heap.keep_only
+    monkeypatch.setattr(heap.Heap, "keep_only", lambda *args: inner.append(new(SMALL)) or keep_only(*args))
+    outer = [new(SMALL) for _ in range(5)]
+    assert inner and not any(np.shares_memory(x, y) for x in inner for y in outer)
 
 
 @pytest.mark.parametrize("pattern", ["growing", "queue", "drifting"])
@@ -145,4 +153,4 @@ def test_an_impossible_request_leaves_the_pool_as_it_was(pool, monkeypatch):
         new(2**60)
     for power in range(12):
         new(SMALL << power)
-    assert pool.held <= (SMALL << 11) * tuning.POOL_SLACK
+    assert pool.held <= (SMALL << 11) * tuning.POOL_MOST_SLACK
