@@ -9,6 +9,7 @@ import argparse
 import dataclasses
 import importlib
 import io
+import itertools
 import math
 import multiprocessing
 import os
@@ -95,12 +96,34 @@ class Step(NamedTuple):
         return self.run()
 
 
+class Changing:
+    """A job whose shapes change. `prepare(n)` gives the function to time for the nth of them, without running it."""
+
+    # Shared, so that no round meets the shapes of an earlier one.
+    _numbers = itertools.count()
+
+    def __init__(self, prepare: Callable[[int], Callable[[], Any]]) -> None:
+        self.prepare = prepare
+
+    def median_seconds(self, warming: int = 20, timed: int = 41) -> tuple[float, float]:
+        """The median time of a call on a new shape, and that of a call on a shape which has been met before."""
+        first, again = [], []
+        for number in itertools.islice(self._numbers, warming + timed):
+            for times in (first, again):
+                function = self.prepare(number)
+                start = time.perf_counter()
+                function()
+                times.append(time.perf_counter() - start)
+        return statistics.median(first[warming:]), statistics.median(again[warming:])
+
+
 class Timing(NamedTuple):
-    """One side's seconds for a job; and for a `Step`, its numbers."""
+    """One side's seconds for a job; for a `Step`, its numbers; and for a `Changing` job, its seconds if repeated."""
 
     seconds: float
     numbers: tuple
     side: Side
+    repeated: float | None = None
 
 
 def median_seconds(function: Callable[[], Any], seconds: float) -> float:
@@ -119,10 +142,10 @@ def _measure(table: str, name: str, side: Side, seconds: float) -> Timing | None
     if (job := importlib.import_module(table).JOBS[name](side)) is None:
         return None
     numbers = job.numbers() if isinstance(job, Step) else ()
-    elapsed = median_seconds(job, seconds)
+    elapsed, repeated = job.median_seconds() if isinstance(job, Changing) else (median_seconds(job, seconds), None)
     del job
     time.sleep(0.02)  # until this library's idle threads have stopped spinning
-    return Timing(elapsed, numbers, side)
+    return Timing(elapsed, numbers, side, repeated)
 
 
 def _convolution_backward_flops(g: tuple, x: tuple, weight: tuple, *options: Any, out_shape: Any) -> int:
@@ -186,7 +209,7 @@ def compare(table: str, pattern: str, seconds: float, rounds: int, compiled: boo
             yield name, best, sorted(others, key=lambda timing: timing.seconds), share
 
 
-def main(table: str, seconds: float) -> None:
+def main(table: str, seconds: float, has_changing: bool = False) -> None:
     """Print a table in Markdown."""
     parser = argparse.ArgumentParser(description=importlib.import_module(table).__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="only the jobs whose names match")
@@ -203,6 +226,8 @@ def main(table: str, seconds: float) -> None:
         row["Speed-up"] = f"{best.seconds / ours.seconds:.2f}×"
         if share is not None:
             row["Share of peak"] = f"{share:.0%}"
+        if has_changing:
+            row["New / repeated"] = f"{ours.seconds / ours.repeated:.2f}" if ours.repeated else ""
         if not ratios:
             print(f"| {' | '.join(row)} |\n{'|---' * len(row)}|")
         print(f"| {' | '.join(row.values())} |", flush=True)

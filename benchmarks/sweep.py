@@ -1,7 +1,8 @@
-"""Each family of ops and layers at three sizes, forward and backward, beside PyTorch."""
+"""Each family of ops and layers at three sizes and on ever new shapes, forward and backward, beside PyTorch."""
 
 import functools
 import importlib
+import random
 
 import harness
 
@@ -10,22 +11,29 @@ MATRICES = {"small": (8, 24), "medium": (120, 520), "large": (1500, 2100)}
 IMAGES = {"small": (2, 6, 9, 9), "medium": (16, 40, 22, 22), "large": (16, 72, 57, 57)}
 
 
-def both_ways(side, function, inputs, parameters=()):
-    """Forward, and backward from a fixed gradient laid out as the output is."""
+def varied(shape, axes, number, unit=1):
+    """The `number`th of some shapes whose `axes` are from half to 1.5 times those of `shape`, in steps of `unit`."""
+    rng, sizes = random.Random(number), list(shape)
+    for axis in axes:
+        sizes[axis] = rng.randint(shape[axis] // (2 * unit) + 1, 3 * shape[axis] // (2 * unit)) * unit
+    return sizes
+
+
+def both_ways(function, inputs, parameters=(), is_new=False):
+    """Forward, and backward from a fixed gradient laid out as the output is: on new shapes, from the output itself."""
     tracked = [x for x in (*inputs, *parameters) if x.requires_grad]
 
-    def first(result):
+    def forward():
+        result = function(*inputs)
         return result[0] if isinstance(result, tuple) else result
 
-    output = first(function(*inputs))
-    if not output.requires_grad:
-        return lambda: function(*inputs)
-    gradient = output.detach().clone()
+    gradient = None if is_new else forward().detach().clone()
 
     def run():
         for x in tracked:
             x.grad = None
-        first(function(*inputs)).backward(gradient)
+        if (output := forward()).requires_grad:
+            output.backward(output.detach() if is_new else gradient)
 
     return run
 
@@ -33,27 +41,39 @@ def both_ways(side, function, inputs, parameters=()):
 def on_matrices(name, function, dtype="float32"):
     """Add `function(lib, x, y, index)` for x and y of (m, n), and m indices below min(m, n)."""
 
-    def job(side, shape):
+    def job(side, shape, is_new=False):
         x, y = (side.floats(*shape, dtype=dtype, grad=True) for _ in range(2))
         index, lib = side.labels(min(shape), shape[0]), side.lib
-        return both_ways(side, lambda x, y: function(lib, x, y, index), (x, y))
+        return both_ways(lambda x, y: function(lib, x, y, index), (x, y), is_new=is_new)
 
     for size, shape in MATRICES.items():
         JOBS[f"{name}, {size}"] = lambda side, shape=shape: job(side, shape)
+    JOBS[f"{name}, new shapes"] = lambda side: harness.Changing(
+        lambda number: job(side, varied(MATRICES["medium"], (0, 1), number, unit=4), is_new=True)
+    )
 
 
 def on_layer(name, build, shape, training=True, dtype="float32", images=True, call=None):
-    """Add the module `build(nn)` on an input of `shape`."""
+    """Add the module `build(nn)` on an input of `shape`; and after a medium one, on inputs of changing sizes."""
+    # All but the features change, unless the batch is a single sample.
+    features = 1 if images or len(shape) > 3 else len(shape) - 1
+    changing = [axis for axis, size in enumerate(shape) if axis != features and size > 1]
 
-    def job(side):
+    def job(side, is_new=False):
         layer = side.laid_out(build(side.lib.nn).to(getattr(side.lib, dtype)).train(training), len(shape) * images)
-        x = (side.images if images else side.floats)(*shape, dtype=dtype, grad=training)
         function = layer if call is None else lambda x: call(layer, x)
-        if training:
-            return both_ways(side, function, [x], list(layer.parameters()))
-        return side.lib.no_grad()(lambda: function(x))
+
+        def prepare(shape):
+            x = (side.images if images else side.floats)(*shape, dtype=dtype, grad=training)
+            if training:
+                return both_ways(function, [x], list(layer.parameters()), is_new)
+            return side.lib.no_grad()(lambda: function(x))
+
+        return harness.Changing(lambda number: prepare(varied(shape, changing, number))) if is_new else prepare(shape)
 
     JOBS[name] = job
+    if name.endswith("medium") and changing:
+        JOBS[name.replace("medium", "new shapes")] = functools.partial(job, is_new=True)
 
 
 for name in ("exp", "sin", "tanh", "erf", "sigmoid", "abs"):
@@ -193,4 +213,4 @@ for size, batch in {"small": 8, "medium": 64, "large": 512}.items():
     JOBS[f"fit, {size}"] = lambda side, batch=batch: epoch(side, 20 * batch, batch)
 
 if __name__ == "__main__":
-    harness.main("sweep", seconds=0.04)
+    harness.main("sweep", seconds=0.04, has_changing=True)
