@@ -78,7 +78,11 @@ POOL_SPARE_BYTES = 8 << 20
 # Beyond this multiple, gaps that are too small for a request go back to the system.
 POOL_MOST_SLACK = 2
 KEPT_SCRATCH_BYTES = 8 << 20
-PLANS_PER_KERNEL = 512
+# A planner forgets its plans when it has so many, or their tables take so many bytes. It keeps only the first few of
+# those that templates fill in.
+PLANS_PER_KERNEL = 2048
+TABLE_BYTES_PER_KERNEL = 32 << 20
+FILLED_PLANS = 256
 # Calls that differ only in sizes get so many plans of their own, and then at most so many traces, which cost more.
 PLANS_BEFORE_TRACING = 3
 TRACES_PER_CLASS = 512

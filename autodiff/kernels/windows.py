@@ -57,7 +57,7 @@ class Axis(NamedTuple):
     def is_tiled(self) -> bool:
         """Whether each position lies in exactly one window."""
         first, count = self.taps()
-        return self.dilation == 1 and np.array_equal(np.r_[first, self.size], np.r_[0, first + count])
+        return self.dilation == 1 and [*first.tolist(), self.size] == [0, *(first + count).tolist()]
 
     def padded_taps(self) -> np.ndarray:
         """How many positions each window has inside the padded axis."""

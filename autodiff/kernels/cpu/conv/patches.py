@@ -4,6 +4,7 @@ The target's positions are cut into regions: boxes in which the same taps of the
 padding is never stored or multiplied, and a strided transposed convolution is one more set of regions per phase.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autodiff.kernels import buffers
+from autodiff.kernels import buffers, tuning
 from autodiff.kernels.cpu.loops.copying import add_copy, add_zeros
 from autodiff.kernels.cpu.runtime import Buffer, Plan
 from autodiff.kernels.windows import Convolution
@@ -50,7 +51,7 @@ class Run(NamedTuple):
     reads: dict[int, int]
 
 
-def _axis_runs(sources: int, targets: int, axis: Axis) -> Iterator[Run]:
+def _each_run(sources: int, targets: int, axis: Axis) -> Iterator[Run]:
     for phase in range(min(axis.over, targets)):
         length = len(range(phase, targets, axis.over))
         # Where each tap enters the source, and where it leaves.
@@ -61,10 +62,16 @@ def _axis_runs(sources: int, targets: int, axis: Axis) -> Iterator[Run]:
             yield Run(first, stop - start, axis.over, axis.times, inside)
 
 
+# One axis has far fewer sizes than images have shapes.
+@functools.lru_cache(tuning.PLANS_PER_KERNEL)
+def _axis_runs(sources: int, targets: int, axis: Axis, most: int | None) -> list[Run]:
+    return list(itertools.islice(_each_run(sources, targets, axis), most))
+
+
 def runs(source: Buffer, target: Buffer, axes: list[Axis], most: int | None = None) -> list[list[Run]]:
     """For each spatial axis, its runs, or the first `most` of them. A region is one run of each axis."""
     rows = zip(source.shape[2:], target.shape[2:], axes, strict=True)
-    return [list(itertools.islice(_axis_runs(*row), most)) for row in rows]
+    return [_axis_runs(*row, most) for row in rows]
 
 
 def framed(plan: Plan, source: Buffer, target: Buffer, axes: list[Axis]) -> tuple[Buffer, list[Axis]]:
@@ -82,23 +89,44 @@ def framed(plan: Plan, source: Buffer, target: Buffer, axes: list[Axis]) -> tupl
     return frame, moved
 
 
-def _offsets(indices: Sequence, strides: Sequence[int]) -> np.ndarray:
-    """The offset of each combination of `indices`, in C order."""
-    result = np.zeros(1, np.int64)
-    for along, stride in zip(indices, strides, strict=True):
-        result = np.add.outer(result, np.asarray(along, np.int64) * stride).ravel()
-    return result
-
-
-def _cut(shape: Sequence[int], most: int) -> tuple[list[np.ndarray], list[np.ndarray], np.ndarray]:
-    """Cut a box into blocks of at most `most` positions: their corners, the indices within one, and their sizes."""
-    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
-    inner = math.prod(shape[axis + 1 :])
+def _cut(shape: Sequence[int], most: int) -> tuple[int, list[int]]:
+    """Cut a box into blocks of at most `most` positions: the axis along which some are short, and their shape."""
+    axis, inner = len(shape) - 1, 1
+    while axis and inner * shape[axis] <= most:
+        axis, inner = axis - 1, inner * shape[axis]
     step = -(-shape[axis] // -(-shape[axis] // (most // inner)))
-    extent = (*[1] * axis, step, *shape[axis + 1 :])
-    corners = [np.arange(0, size, length) for size, length in zip(shape, extent, strict=True)]
-    sizes = np.tile(np.minimum(shape[axis] - corners[axis], step) * inner, math.prod(shape[:axis]))
-    return corners, [np.arange(length) for length in extent], sizes
+    return axis, [*[1] * axis, step, *shape[axis + 1 :]]
+
+
+def _grids(shapes: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The points of many grids, each in C order, for (grids, axes) of sizes and (grids, axes, n) of steps.
+
+    Returns each point's grid, each point's n offsets, and each grid's first point.
+    """
+    counts = shapes.prod(1)
+    grid, firsts = np.arange(len(shapes)).repeat(counts), counts.cumsum() - counts
+    inner = counts[:, None] // shapes.cumprod(1)
+    indices = (np.arange(len(grid)) - firsts[grid])[:, None] // inner[grid] % shapes[grid]
+    return grid, np.einsum("pa,pan->pn", indices, steps[grid]), firsts
+
+
+def _depth_tables(
+    source: Buffer, axes: list[list[Run]], packed: Sequence[int], bundle: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Region by region, the offsets of each (channel, tap) in the source and in the weight; and each region's taps."""
+    # For each region and tap: where it reads the source, or NaN if outside.
+    places = np.zeros((1, 1))
+    for along, taps, stride in zip(axes, packed[1:-1], source.strides[2:], strict=True):
+        own = np.array([[run.reads.get(tap, np.nan) for tap in range(taps)] for run in along]) * stride
+        places = (places[:, None, :, None] + own[:, None]).reshape(len(places) * len(along), -1)
+    inside, starts = places == places, np.arange(0, packed[0], bundle)
+    region, start, tap = inside[:, None].repeat(len(starts), 1).nonzero()
+    channel, within, slab_step = starts[start], np.arange(bundle), math.prod(packed[1:])
+    in_source = (places[region, tap].astype(np.int64) + channel * source.strides[1])[:, None] + within * source.strides[
+        1
+    ]
+    in_weight = (tap * packed[-1] + channel * slab_step)[:, None] + within * slab_step
+    return in_source.ravel(), in_weight.ravel(), inside.sum(1)
 
 
 # A block is a row of: where it starts in the source and the target, how many positions and taps it has, and where its
@@ -116,35 +144,49 @@ def tabulate(
     The depth runs over `bundle` channels, then the taps, then the bundles, so its start serves a smaller slab too.
     Blocks come in the order in which they end in the target, so that neighbouring regions meet in the cache.
     """
-    images, bundles = source.shape[0], range(0, packed[0], bundle)
-    slab_strides = buffers.dense_strides(packed)[:-1]
-    blocks, tables, ends, used = [], [], [], 0
-    for region in itertools.product(*axes):
-        first, lengths, target_steps, source_steps, reads = zip(*region, strict=True)
-        source_strides = np.multiply((source.strides[0], *source.strides[2:]), (1, *source_steps)).tolist()
-        target_strides = np.multiply((target.strides[0], *target.strides[2:]), (1, *target_steps)).tolist()
-        corners, within, sizes = _cut((images, *lengths), most_rows)
-        own = [
-            _offsets(within, source_strides),
-            _offsets(within, target_strides),
-            _offsets(
-                [bundles, *(list(along.values()) for along in reads), range(bundle)],
-                (*source.strides[1:], source.strides[1]),
-            ),
-            _offsets([bundles, *map(list, reads), range(bundle)], (*slab_strides, slab_strides[0])),
-        ]
-        *places, used = itertools.accumulate(map(len, own), initial=used)
-        starts = (
-            _offsets(corners, source_strides),
-            _offsets(corners, target_strides) + np.dot(first, target.strides[2:]),
-        )
-        source_ends = starts[0] + own[0][sizes - 1] + own[2].max() if own[2].size else 0 * sizes
-        ends.append(np.stack([source_ends, starts[1] + own[1][sizes - 1] + target.shape[1]], 1))
-        blocks.append(np.stack(np.broadcast_arrays(*starts, sizes, math.prod(map(len, reads)), *places), 1))
-        tables += own
-    order = np.argsort(np.concatenate(ends)[:, 1], kind="stable")
-    reaches = np.maximum.accumulate(np.vstack([[0, 0], np.concatenate(ends)[order]]))
-    return np.concatenate(blocks)[order], np.concatenate(tables), reaches
+    # NumPy's calls cost more than its arithmetic here, so each serves all regions.
+    extents, counts, steps, facts = (list[int]() for _ in range(4))
+    for box in itertools.product(*axes):
+        shape, own, first = [source.shape[0]], [source.strides[0], target.strides[0]], 0
+        for run, reading, writing in zip(box, source.strides[2:], target.strides[2:], strict=True):
+            shape.append(run.length)
+            own += run.source_step * reading, run.target_step * writing
+            first += run.first * writing
+        axis, extent = _cut(shape, most_rows)
+        extents += extent
+        counts += [-(-size // length) for size, length in zip(shape, extent, strict=True)]
+        steps += own
+        facts += first, math.prod(extent), math.prod(shape[axis:]), -(-shape[axis] // extent[axis])
+    firsts, full, line, per_line = np.array(facts).reshape(-1, 4).T
+    shapes, strides = (
+        np.array([extents, counts]).reshape(2, len(firsts), -1),
+        np.array(steps).reshape(len(firsts), -1, 2),
+    )
+    _, rows, row_starts = _grids(shapes[0], strides)
+    region, starts, block_starts = _grids(shapes[1], strides * shapes[0][:, :, None])
+    in_source, in_weight, taps = _depth_tables(source, axes, packed, bundle)
+    depths = taps * (-(-packed[0] // bundle) * bundle)
+    depth_starts = depths.cumsum() - depths
+
+    tables = np.concatenate([rows[:, 0], rows[:, 1], in_source, in_weight])
+    places = (
+        row_starts,
+        row_starts + len(rows),
+        depth_starts + 2 * len(rows),
+        depth_starts + len(tables) - len(in_weight),
+    )
+    blocks = np.array([0 * firsts, firsts, full, taps, *places]).T[region]
+    blocks[:, SOURCE : TARGET + 1] += starts
+    before = (np.arange(len(region)) - block_starts[region]) % per_line[region] * full[region]
+    blocks[:, POSITIONS] = np.minimum(full[region], line[region] - before)
+
+    ends = blocks[:, SOURCE : TARGET + 1] + rows[blocks[:, SOURCE_ROWS] + blocks[:, POSITIONS] - 1]
+    deepest = np.zeros_like(taps)
+    deepest[taps > 0] = np.maximum.reduceat(in_source, depth_starts[taps > 0])
+    ends[:, 0] = (ends[:, 0] + deepest[region]) * (blocks[:, TAPS] > 0)
+    ends[:, 1] += target.shape[1]
+    order = ends[:, 1].argsort(kind="stable")
+    return blocks[order], tables, np.maximum.accumulate(np.concatenate([[[0, 0]], ends[order]]))
 
 
 def _work(blocks: np.ndarray) -> np.ndarray:
@@ -153,17 +195,18 @@ def _work(blocks: np.ndarray) -> np.ndarray:
 
 def progress(blocks: np.ndarray) -> np.ndarray:
     """How much work is done before each block, and after the last."""
-    return np.cumsum([0, *_work(blocks)])
+    return np.concatenate([[0], _work(blocks).cumsum()])
 
 
 def ahead(blocks: np.ndarray, reaches: np.ndarray) -> np.ndarray:
     """How far to have prefetched before each block: at an even pace, with enough of a lead for every block."""
     done = progress(blocks)
-    even = np.outer(done / done[-1], reaches[-1])
+    even = (done / done[-1])[:, None] * reaches[-1]
     return (even + (reaches[1:] - even[:-1]).max(0)).astype(np.int64)
 
 
 def divide(blocks: np.ndarray, shares: int) -> np.ndarray:
     """The `shares + 1` bounds that divide the blocks into equal amounts of work."""
     work = _work(blocks)
-    return np.searchsorted(np.cumsum(work) - work / 2, np.linspace(0, work.sum(), shares + 1))
+    done = work.cumsum()
+    return (done - work / 2).searchsorted(np.arange(shares + 1) * (done[-1] / shares))

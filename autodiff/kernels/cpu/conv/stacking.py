@@ -100,6 +100,8 @@ def suits(source: Buffer, target: Buffer, geometry: Convolution, transposed: boo
     """Whether this method is allowed, and faster than the direct one."""
     if source.ndim < 4 or not geometry.winograd or geometry.groups > 1 or (transposed and max(geometry.stride) > 1):
         return False
+    if math.prod(geometry.kernel) * TILE**2 <= PLANES:  # the products alone would cost more
+        return False
     channels, columns, images = source.shape[1], target.shape[1], _as_images(target)
     pieces = len(_pieces(geometry, transposed))
     stack = source.view((images.shape[0], pieces * channels, *(n + _TAPS - 1 for n in images.shape[2:])))

@@ -5,12 +5,14 @@ hold it going backward. So each target is written once, and threads never meet. 
 quicker way back, with the forward loops: each window writes its own box.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from autodiff.kernels import tuning
 from autodiff.kernels.buffers import channels_last
 from autodiff.kernels.cpu import simd
 from autodiff.kernels.cpu.loops.copying import dense
@@ -195,12 +197,15 @@ def fill_shares(part: int, parts: int, arrays: Pooling, layout: tuple) -> None:
     _visit(part, parts, _read_share, _write_share, _finish_nothing, arrays, layout)
 
 
-def _window_of(plan: Plan, axis: Axis) -> Reach:
+# One axis has far fewer sizes than images have shapes.
+@functools.lru_cache(tuning.PLANS_PER_KERNEL)
+def _window_of(axis: Axis) -> Reach:
     first, count = axis.taps()
-    return Reach(axis.windows, axis.size, axis.dilation, plan.table(np.c_[first, first + count * axis.dilation]))
+    return Reach(axis.windows, axis.size, axis.dilation, np.array([first, first + count * axis.dilation]).T)
 
 
-def _windows_over(plan: Plan, axis: Axis) -> Reach:
+@functools.lru_cache(tuning.PLANS_PER_KERNEL)
+def _windows_over(axis: Axis) -> Reach:
     places, (starts, stops) = np.arange(axis.size), axis.bounds()
     first, stop = np.searchsorted(stops, places, "right"), np.searchsorted(starts, places, "right")
     # Of the dilated windows that span a place, one in `step` touches it, or none does.
@@ -208,14 +213,15 @@ def _windows_over(plan: Plan, axis: Axis) -> Reach:
     for _ in range(step):
         misses = (places + axis.padding - first * axis.stride) % axis.dilation != 0
         first += misses
-    return Reach(axis.size, axis.windows, step, plan.table(np.c_[first, np.where(misses, first, stop)]))
+    return Reach(axis.size, axis.windows, step, np.array([first, np.where(misses, first, stop)]).T)
 
 
 def _add_visit(
     plan: Plan, visit: Callable, reach: Callable, windows: Windows, source: Buffer, extra: Buffer, shape: tuple
 ) -> Buffer:
     """Add to a plan one of the kernels, and return its output, which has the spatial `shape`."""
-    reaches = [reach(plan, axis) for axis in (Axis(1, 1),) * (3 - len(windows.axes)) + windows.axes]
+    axes = (Axis(1, 1),) * (3 - len(windows.axes)) + windows.axes
+    reaches = [along._replace(spans=plan.table(along.spans)) for along in map(reach, axes)]
     order = channels_last(source.ndim)
     target = plan.output((*source.shape[:2], *shape), source.dtype, order)
     if target.size:

@@ -177,5 +177,5 @@ def runner(plans: dict[tuple, tuple], templates: dict[tuple, tuple]) -> Callable
     """`run_planned` on these caches. A plan is a tuple that starts with its packed sheet."""
     things = plans, templates, None, NotImplemented, np.ndarray, np.asarray, launch_listeners, _arenas, _new_arena
     routines = key_routine(), *map(objects.numpy_function, _NUMPY_FUNCTIONS)
-    addresses = pack([*map(id, things), *routines, tuning.PLANS_PER_KERNEL // 2])
+    addresses = pack([*map(id, things), *routines, tuning.FILLED_PLANS])
     return objects.builtin("run_planned", routine(run_planned, int, "int64", int, gives_int=True), addresses, things)

@@ -45,6 +45,7 @@ class Memory:
         # For each class: how often it was planned, and its template, or None if it cannot be traced.
         self.counts: collections.Counter[tuple] = collections.Counter()
         self.templates: dict[tuple, Template | None] = {}
+        self.table_bytes = 0
         self.run: Callable[[tuple, dict], Any] = self._first_run
         cores.on_change.append(self.clear)
 
@@ -56,10 +57,12 @@ class Memory:
     def clear(self) -> None:
         for cache in (self.plans, self.packed, self.counts, self.templates):
             cache.clear()
+        self.table_bytes = 0
 
     def learn(self, arrays: tuple, options: dict) -> Any:
         """Plan a call that `run` has declined, and make it."""
-        if len(self.counts) >= tuning.PLANS_PER_KERNEL:
+        is_full = max(len(self.plans), len(self.counts)) >= tuning.PLANS_PER_KERNEL
+        if is_full or self.table_bytes > tuning.TABLE_BYTES_PER_KERNEL:
             self.clear()
         key, class_key = key_of(arrays, options), key_of(arrays, options, with_sizes=False)
         self.counts[class_key] += 1
@@ -71,8 +74,7 @@ class Memory:
                 return result
         plan = Plan(len(arrays))
         words, kept = plan.sheet(self.function(plan, *map(_described, range(1, len(arrays) + 1), arrays), **options))
-        if len(self.plans) >= tuning.PLANS_PER_KERNEL:
-            self.plans.clear()
+        self.table_bytes += sum([table.nbytes for table in plan.tables])
         self.plans[key] = pack(words), kept
         result = self.run(arrays, options)
         # Another thread may have emptied the cache.
