@@ -48,7 +48,7 @@ def _multiplicity(signal: Tensor, length: int, dim: int) -> Tensor:
 
 def _pull_real_fft(g: Tensor, x_shape: tuple[int, ...], dims: tuple[int, ...], norm: str) -> Tensor:
     length = x_shape[dims[-1]]
-    halves = g.conj() / _multiplicity(g, length, dims[-1])
+    halves = g.conj() * (1 / _multiplicity(g, length, dims[-1]))
     return _inverse_real_fft(halves, dims=dims, norm=_OPPOSITE[norm], length=length)
 
 

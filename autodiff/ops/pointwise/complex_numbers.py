@@ -24,6 +24,42 @@ def _complex(re: np.ndarray, im: np.ndarray) -> np.ndarray:
     return z
 
 
+_PAIR_OF = {dtypes.float32: dtypes.complex64, dtypes.float64: dtypes.complex128}
+_PART_OF = {whole: part for part, whole in _PAIR_OF.items()}
+
+
+@primitive(
+    z=lambda g, conjugate: from_pairs(g, conjugate=not conjugate),
+    structure="linear",
+    batching="broadcast",
+    on_arrays=True,
+)
+def as_pairs(z: np.ndarray, *, conjugate: bool) -> np.ndarray:
+    """Complex (...), or its conjugate, as real (..., 2)."""
+    if kernels.is_on_gpu(z):
+        return kernels.join(z.real[..., None], (-z.imag if conjugate else z.imag)[..., None], dim=-1)
+    copy = kernels.empty(z.shape, z.dtype)
+    if conjugate:
+        np.conjugate(z, out=copy)
+    else:
+        copy[...] = z
+    return copy[..., None].view(_PART_OF[z.dtype])
+
+
+@primitive(
+    x=lambda g, conjugate: as_pairs(g, conjugate=not conjugate),
+    structure="linear",
+    batching="broadcast",
+    on_arrays=True,
+)
+def from_pairs(x: np.ndarray, *, conjugate: bool) -> np.ndarray:
+    """Real (..., 2) as complex (...), or as its conjugate."""
+    if kernels.is_on_gpu(x):
+        return _complex.forward(x[..., 0], -x[..., 1] if conjugate else x[..., 1])
+    z = kernels.copy(x, order=range(x.ndim)).view(_PAIR_OF[x.dtype])[..., 0]
+    return np.conjugate(z, out=z) if conjugate else z
+
+
 def read_only(copy: Tensor) -> Tensor:
     """Where PyTorch gives a view, a write to the copy would be lost without a word."""
     if copy._trace is None:

@@ -12,7 +12,7 @@ from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.ops.declare import axis, export, function, op
 from autodiff.ops.elementwise import promoted
-from autodiff.ops.pointwise.complex_numbers import check_complex, complex, imag, read_only, real
+from autodiff.ops.pointwise.complex_numbers import as_pairs, check_complex, from_pairs, read_only
 from autodiff.ops.shape.broadcasting import atleast_1d, atleast_2d, atleast_3d, meshgrid
 from autodiff.ops.shape.views import along, basic_index, pieces_of
 
@@ -211,7 +211,7 @@ def dsplit(input: Tensor, indices_or_sections: Operand) -> tuple[Tensor, ...]:
 def view_as_real(input: Tensor) -> Tensor:
     """Complex (...) as real (..., 2): real parts, then imaginary ones. It is a read-only copy."""
     check_complex(input, "view_as_real")
-    return read_only(stack([real(input), imag(input)], -1))
+    return read_only(as_pairs(input, conjugate=False))
 
 
 @function
@@ -219,4 +219,6 @@ def view_as_complex(input: Tensor) -> Tensor:
     """Real (..., 2) as complex (...). It is a read-only copy."""
     if input.shape[-1:] != (2,) or input.dtype not in dtypes.FLOATING:
         raise ValueError(f"view_as_complex: expected floats of shape (..., 2), got {input.dtype} of {input.shape}")
-    return read_only(complex(input[..., 0], input[..., 1]))
+    if input.dtype not in dtypes.KERNEL_FLOATS:
+        raise TypeError(f"view_as_complex: the parts must be float32 or float64, not {input.dtype}")
+    return read_only(from_pairs(input, conjugate=False))
