@@ -37,15 +37,17 @@ class Storage:
     sources: tuple = ()
     stale = False
     deferred = False  # unlike what stands in for a storage in `graph/deferral.py`
+    # Past this many, those that have gone are dropped from `aliases`.
+    most_aliases = 16
 
     def __init__(self, first: "Tensor", plain: bool = True, external: bool = False) -> None:
         self.array = first._array
         # Whether ops may use the aliases as they are: none is traced, external, or behind its base's history.
         self.plain, self.external = plain, external
         # Kept only while the order may yet change.
-        self.aliases: weakref.WeakValueDictionary[int, Tensor] | None = None
+        self.aliases: list[weakref.ref[Tensor]] | None = None
         if plain and not self.array.flags.c_contiguous:
-            self.aliases = weakref.WeakValueDictionary({id(first): first})
+            self.aliases = [weakref.ref(first)]
 
 
 def storage_of(tensor: "Tensor") -> Storage:
@@ -63,8 +65,11 @@ def share(alias: "Tensor", source: "Tensor", recipe: Recipe | None) -> None:
     """Put `alias` on the storage of `source`."""
     storage = alias._storage = source._storage or storage_of(source)
     alias._recipe = recipe
-    if storage.aliases is not None:
-        storage.aliases[id(alias)] = alias
+    if (aliases := storage.aliases) is not None:
+        aliases.append(weakref.ref(alias))
+        if len(aliases) > storage.most_aliases:
+            aliases[:] = {id(reference): reference for reference in aliases if reference() is not None}.values()
+            storage.most_aliases = 2 * len(aliases) + Storage.most_aliases
 
 
 def link(view: "Tensor", source: "Tensor", op: Any, params: dict) -> None:
@@ -147,8 +152,8 @@ def put_in_order(tensor: "Tensor") -> None:
     storage = storage_of(tensor)
     if storage.aliases is not None:
         storage.array = _reorder(storage.array)
-        for alias in list(storage.aliases.values()):
-            if alias._storage is storage and alias._trace is None:
+        for alias in [reference() for reference in storage.aliases]:
+            if alias is not None and alias._storage is storage and alias._trace is None:
                 alias._array = replay(storage.array, steps_of(alias._recipe))
                 for handler in mode.intercepting:
                     handler.on_reorder(alias, storage.array)

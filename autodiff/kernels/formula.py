@@ -130,9 +130,8 @@ class Formula:
 
     @cached_property
     def is_long(self) -> bool:
-        """Whether a launch costs less than NumPy's calls do, of which an atom that is no ufunc makes about three."""
-        several = sum(self.source.count(f" {name}(") for name, atom in self.atoms.items() if type(atom) is not np.ufunc)
-        return self.source.count(" = ") + 2 * several >= tuning.LONG_FORMULA
+        """Whether a launch costs less than NumPy's calls do, of which `where` costs as much as three."""
+        return self.source.count(" = ") + 2 * self.source.count(" where(") >= tuning.LONG_FORMULA
 
     @cached_property
     def numpy(self) -> Callable:

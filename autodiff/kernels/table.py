@@ -6,7 +6,7 @@ dtype or device, add an `Entry`.
 
 from typing import Any
 
-from autodiff.dtypes import EXACT, KERNEL_FLOATS, NUMERIC, float32, float64, int64
+from autodiff.dtypes import EXACT, KERNEL_FLOATS, NUMERIC, float64, int64
 from autodiff.kernels import tuning
 from autodiff.kernels.registry import Entry, Kernel
 
@@ -19,17 +19,11 @@ def _suits_columns(x: Any, axis: int, largest: bool) -> bool:
     return x.size > 0 and 0 < x.shape[axis] <= (tuning.SEARCHED_RUN if x.strides[axis] == x.itemsize else 2**24)
 
 
-_GPU_REDUCTIONS = Entry("cuda.reductions", _NUMBERS)
-_EXTREMES = "reference.reductions", Entry("cpu.loops.reductions", least="NATIVE_ELEMENTS"), _GPU_REDUCTIONS
-reduce_max = Kernel("reduce_max", *_EXTREMES).call
-reduce_min = Kernel("reduce_min", *_EXTREMES).call
-reduce_sum = Kernel(
-    "reduce_sum",
-    "reference.reductions",
-    Entry("cpu.loops.reductions", [float32], least="NATIVE_LONG_ELEMENTS"),  # NumPy has to cast these
-    Entry("cpu.loops.reductions", [float64], least="NATIVE_ELEMENTS"),
-    _GPU_REDUCTIONS,
-).call
+_ON_GPU = Entry("cuda.reductions", _NUMBERS)
+_REDUCTIONS = "reference.reductions", Entry("cpu.loops.reductions", least="NATIVE_LONG_ELEMENTS"), _ON_GPU
+reduce_max = Kernel("reduce_max", *_REDUCTIONS).call
+reduce_min = Kernel("reduce_min", *_REDUCTIONS).call
+reduce_sum = Kernel("reduce_sum", *_REDUCTIONS).call
 sum_of_squares = Kernel("sum_of_squares", None, Entry("cpu.loops.reductions"), Entry("cuda.reductions")).call
 scale_each = Kernel("scale_each", None, Entry("cpu.loops.elementwise"), Entry("cuda.elementwise")).call
 

@@ -3,15 +3,15 @@
 Those that follow from a CPU's registers and caches are in `cpu.blocking`.
 """
 
-# Under this many elements, NumPy beats a launch, and nothing waits for a compilation.
+# Under this many elements, one call of NumPy is as fast as a launch, and needs no compilation.
 NATIVE_ELEMENTS = 4096
-# The same for work that would take NumPy several calls: in a formula, at least so many.
-NATIVE_LONG_ELEMENTS = 128
-LONG_FORMULA = 5
+# The same for a reduction, and for work that would take NumPy several calls: in a formula, at least so many.
+NATIVE_LONG_ELEMENTS = 2
+LONG_FORMULA = 4
 # The same for an optimizer step, in which one launch replaces a dozen NumPy calls per parameter.
 NATIVE_UPDATE_ELEMENTS = 32
 # And for reading or adding by index, where NumPy needs further passes to check the indices, and adds slowly.
-NATIVE_LOOKUP_ELEMENTS = 128
+NATIVE_LOOKUP_ELEMENTS = 2
 # And for joining, padding and reversing, which NumPy does at the speed of one core.
 NATIVE_MOVE_ELEMENTS = 16_384
 # And for a matrix product, in multiply-adds. BLAS libraries start no threads of their own below it.

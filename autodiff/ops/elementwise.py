@@ -63,11 +63,6 @@ class Elementwise(Primitive):
         self.forward = self._evaluate
         self.rule_formulas = {i: Formula(rule.function, 1 + len(rule.sources)) for i, rule in self.rules.items()}
 
-    @functools.cached_property
-    def is_long(self) -> bool:
-        """Whether the value or a rule is a long formula."""
-        return any(formula.is_long for formula in (self.formula, *self.rule_formulas.values()))
-
     def _run_untrusted(self, body: Callable, *values: Any) -> Any:
         """A user's NumPy code, which may write its inputs, widen its result, or return memory that it keeps."""
         result = np.asarray(body(*map(np.array, values)))
@@ -207,7 +202,7 @@ def promoted(operands: Sequence, to_float: bool = False) -> list[Tensor]:
 
 
 class _Form:
-    """An op on small values of one dtype, all scalars or not, as NumPy calls. Each is traced on first use."""
+    """An op on small values of one dtype, all scalars or not, as plain functions. Each is traced on first use."""
 
     __slots__ = ("constant", "dtype", "for_arrays", "numbers", "one", "op", "pull", "scalars", "type", "value")
 
@@ -221,14 +216,20 @@ class _Form:
         if dtype not in dtypes.KERNEL_FLOATS:
             self.value = op.forward
 
+    def _function(self, formula: Formula) -> Callable:
+        if formula.is_long and not self.scalars:
+            return functools.partial(kernels.evaluate, formula)
+        return formula.specialised(self.dtype, self.scalars)
+
     def _trace_value(self, *values: Any) -> Any:
-        self.value = (self.op.cheaply or self.op.formula).specialised(self.dtype, self.scalars)
+        cheaply = self.op.cheaply
+        self.value = cheaply.specialised(self.dtype, self.scalars) if cheaply else self._function(self.op.formula)
         return self.value(*values)
 
     def _trace_pull(self, *arguments: Any) -> Any:
         if self.pull == self._trace_pull:
             formulas = self.op.rule_formulas.items()
-            names = {f"numpy{i}": formula.specialised(self.dtype, self.scalars) for i, formula in formulas}
+            names = {f"numpy{i}": self._function(formula) for i, formula in formulas}
             self.pull = generated(self.op.name, self._write_pull, op=self.op, **names)
         return self.pull(*arguments)  # type: ignore[misc]
 
@@ -270,7 +271,7 @@ elif type(x{i}) in form.numbers and -1e18 < x{i} < 1e18:
     p{i} = None
 """
 _VALUE = """\
-if size < tuning.NATIVE_LONG_ELEMENTS or (size < tuning.NATIVE_ELEMENTS and not op.is_long):
+if size < tuning.NATIVE_ELEMENTS:
     try:
         out = quiet().run(form.value, {arrays})
     except (TypeError, ValueError):

@@ -1,5 +1,7 @@
 """The dense layer."""
 
+import math
+
 from autodiff import kernels
 from autodiff.core import Array, Tensor, primitive
 from autodiff.ops.neural.kept_weights import packed_for_linear
@@ -9,7 +11,14 @@ def linear_composite(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return x @ weight.T if bias is None else x @ weight.T + bias
 
 
+def _as_rows(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
 @primitive(
+    x=lambda g, weight: g @ weight,
+    weight=lambda g, x: _as_rows(g).mT @ _as_rows(x),
+    bias=lambda g: g,
     composite=linear_composite,
     first_order=lambda g, x, weight, needs: kernels.linear_backward(g, x, weight, needs=needs),
 )

@@ -41,9 +41,16 @@ sin = _from_numpy("sin", np.sin, "sine", lambda g, x: g * cos(x))
 cos = _from_numpy("cos", np.cos, "cosine", lambda g, x: -g * sin(x))
 tan = _from_numpy("tan", np.tan, "tangent", lambda g, out: g * (1 + out * out))
 
+
+# As one op, a slope takes one pass over memory in higher orders too.
+@elementwise(v=lambda g, y: _tanh_slope(g, y), y=lambda g, v, y: -2 * g * v * y)
+def _tanh_slope(v: Any, y: Any) -> Any:
+    return v * (1 - y * y)
+
+
 sinh = _from_numpy("sinh", np.sinh, "hyperbolic sine", lambda g, x: g * cosh(x))
 cosh = _from_numpy("cosh", np.cosh, "hyperbolic cosine", lambda g, x: g * sinh(x))
-tanh = _from_numpy("tanh", np.tanh, "hyperbolic tangent", lambda g, out: g * (1 - out * out))
+tanh = _from_numpy("tanh", np.tanh, "hyperbolic tangent", lambda g, out: _tanh_slope(g, out))
 
 asin = _from_numpy("asin", np.arcsin, "inverse sine", lambda g, x: g * rsqrt((1 - x) * (1 + x)))
 acos = _from_numpy("acos", np.arccos, "inverse cosine", lambda g, x: -g * rsqrt((1 - x) * (1 + x)))
@@ -76,8 +83,13 @@ def _sigmoid_by_odds(x: Any) -> Any:
     return odds / (1 + odds)
 
 
+@elementwise(v=lambda g, y: _sigmoid_slope(g, y), y=lambda g, v, y: g * v * (1 - 2 * y))
+def _sigmoid_slope(v: Any, y: Any) -> Any:
+    return v * y * (1 - y)
+
+
 @in_place
-@elementwise(x=lambda g, out: g * out * (1 - out), atom=True, cheaply=_sigmoid_by_odds)
+@elementwise(x=lambda g, out: _sigmoid_slope(g, out), atom=True, cheaply=_sigmoid_by_odds)
 def sigmoid(x: np.ndarray) -> np.ndarray:
     """1 / (1 + exp(-input)), accurate for either sign."""
     numerator = np.exp(np.minimum(x, 0))

@@ -13,7 +13,7 @@ from autodiff.core import Piece, Tensor, Total, mode, primitive, put_in_order, r
 from autodiff.devices import MemoryFormat
 from autodiff.kernels import DeviceArray, Planned, physical_order, tuning
 from autodiff.kernels.arrays import ON_HOST
-from autodiff.kernels.buffers import dense_strides
+from autodiff.kernels.buffers import channels_last, dense_strides
 from autodiff.ops.aliasing import check_not_leaf
 from autodiff.ops.declare import Dims, Sizes, attribute, axes, axis, method, op, sizes, with_method
 from autodiff.ops.memory import as_if_ordered, become_view
@@ -40,6 +40,12 @@ def _reshape(x: np.ndarray, *, shape: tuple[int, ...]) -> np.ndarray:
         return x.reshape(shape)
     alias = _reshaped_alias(x, shape)
     return kernels.contiguous(x).reshape(shape) if alias is None else alias
+
+
+@primitive(x=lambda g: g, structure="linear", batching="broadcast", on_arrays=True, carries_mask=True)
+def _ordered(x: np.ndarray) -> np.ndarray:
+    """A copy in C order."""
+    return kernels.copy(x, order=range(x.ndim))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -244,7 +250,11 @@ def reshape(input: Tensor, *lengths: Sizes, shape: Sequence[int] | None = None) 
     """The same elements in another shape, where one length may be -1. An alias if `view` would work, else a copy."""
     shape = _full_shape(input._array.shape, sizes(lengths if shape is None else (shape,), "reshape"), "reshape")
     alias = _view_or_none(input, shape)
-    return reshape(clone(input), shape) if alias is None else alias
+    if alias is not None:
+        return alias
+    # One copy: in the order that the values have now, if that can take the shape.
+    keeps_order = input._trace is None and _reshaped_alias(input._array, shape) is not None
+    return reshape(clone(input) if keeps_order else _ordered.call(input), shape)
 
 
 @method
@@ -272,13 +282,18 @@ def reshape_as(tensor: Tensor, other: Tensor) -> Tensor:
 @method
 def is_contiguous(tensor: Tensor, memory_format: MemoryFormat = None) -> bool:
     """Whether `view` works for every shape: true of all but some views."""
-    return as_if_ordered(tensor).flags.c_contiguous
+    return tensor._storage is None or as_if_ordered(tensor).flags.c_contiguous
 
 
 @method
 def contiguous(tensor: Tensor, memory_format: MemoryFormat = None) -> Tensor:
     """The tensor itself if it is contiguous, else a copy."""
-    return tensor if is_contiguous(tensor) else clone(tensor)
+    if is_contiguous(tensor):
+        return tensor
+    # A convolution is likely to follow if the channels come last, and otherwise a view, which needs C order.
+    array = tensor._array
+    keeps_order = array.ndim > 2 and physical_order(array.shape, array.strides) == channels_last(array.ndim)
+    return clone(tensor) if keeps_order else _ordered.call(tensor)
 
 
 @op
