@@ -8,7 +8,6 @@ import builtins
 import functools
 import math
 import threading
-from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -134,7 +133,8 @@ def promote_types(type1: DTypeLike, type2: DTypeLike) -> np.dtype:
     return np.promote_types(FALLBACK[low], FALLBACK[high])
 
 
-def common_dtype(ranked: Iterable[tuple[builtins.int, np.dtype]]) -> np.dtype:
+@functools.lru_cache(maxsize=1024)
+def common_dtype(ranked: frozenset[tuple[builtins.int, np.dtype]]) -> np.dtype:
     """The dtype of a result, from (rank, dtype) pairs: 0 for tensors with axes, 1 for those without, 2 for numbers.
 
     An operand of a later rank counts only if it is of a higher category: bool, integer, float, complex.

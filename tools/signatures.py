@@ -69,6 +69,8 @@ def signature_of(function: Callable, siblings: Any, name: str) -> Signature:
     while hasattr(wrappers[-1], "__wrapped__"):
         wrappers.append(wrappers[-1].__wrapped__)
     for wrapper in reversed(wrappers[:-1]):
+        if hasattr(wrapper, "op") and "generate" in wrapper.__globals__:  # a short route, which has not run yet
+            wrapper.__globals__["generate"]()
         own = inspect.signature(wrapper, follow_wrapped=False).parameters.values()
         if wrapper.__code__ is OP_WRAPPER:
             signature = as_op(signature)

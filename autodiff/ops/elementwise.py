@@ -183,14 +183,17 @@ def promoted(operands: Sequence, to_float: bool = False) -> list[Tensor]:
     """Tensors, arrays and numbers as tensors of their common dtype. No number, NumPy's included, widens a tensor."""
     if (alike := _alike(operands)) is not None:
         return alike
-    items = [x.item() if isinstance(x, np.generic) else x for x in operands]
-    items = [x if type(x) in _NUMBER_DTYPES else as_term(x) for x in items]
-    dtype = dtypes.common_dtype(
-        (0 if x._array.ndim else 1, x._array.dtype)
-        if isinstance(x, Tensor)
-        else (2, dtypes.default_for(_NUMBER_DTYPES[type(x)]))
-        for x in items
-    )
+    items, ranked = [], set()
+    for x in operands:
+        if not isinstance(x, Tensor):
+            x = x.item() if isinstance(x, np.generic) else x
+            x = x if type(x) in _NUMBER_DTYPES else as_term(x)
+        items.append(x)
+        if isinstance(x, Tensor):
+            ranked.add((0 if x._array.ndim else 1, x._array.dtype))
+        else:
+            ranked.add((2, dtypes.default_for(_NUMBER_DTYPES[type(x)])))
+    dtype = dtypes.common_dtype(frozenset(ranked))
     if to_float and dtype not in dtypes.INEXACT:
         dtype = dtypes.get_default_dtype()
     if dtypes.precision.double:

@@ -99,7 +99,7 @@ def test_specialised_formulas_give_what_numpy_does(dtype):
     values = np.array([np.nan, -np.inf, -2, -1e-6, 0, 1.5, np.inf], dtype)
     x, y = (grid.ravel() for grid in np.meshgrid(values, values))
     on_scalars = np.array(list(map(formula.specialised(dtype, scalars=True), x, y)))
-    for found in on_scalars, formula.specialised(dtype, False, positions=[1])(x, (None, y)):
+    for found in on_scalars, formula.specialised(dtype, scalars=False)(x, y):
         np.testing.assert_array_equal(found, formula.numpy(x, y), strict=True)
 
 

@@ -72,7 +72,7 @@ def mul(input: Tensor, other: Operand) -> Tensor:
 
 def check_divisor(y: Any, name: str) -> Any:
     """The NumPy value y, unless it holds an integer zero, by which NumPy would quietly divide to 0."""
-    if np.result_type(y) in dtypes.EXACT and not np.all(y):
+    if np.result_type(y) in dtypes.EXACT and np.count_nonzero(y) < np.size(y):
         raise ZeroDivisionError(f"{name}: integer division by zero")
     return y
 
