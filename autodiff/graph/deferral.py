@@ -25,7 +25,6 @@ from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.graph.folding import fold
 from autodiff.graph.patterns import ACTIVATION, FUSED_FORMS, STAGES, SUM, Link, follows, fused
 from autodiff.kernels import DeviceArray, cores, tuning
-from autodiff.kernels.quiet import quiet
 from autodiff.ops.neural.normalization import batch_norm_eval
 
 # The last work of each chain, oldest first, with the thread that deferred it.
@@ -62,14 +61,21 @@ class Deferred:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.work.compute(), name)
-
     def __getitem__(self, key: Any) -> Any:
         return self.work.compute()[key]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.work.compute(), dtype, copy=copy)
+
+
+def _of_array(name: str) -> property:
+    return property(lambda value: getattr(value.work.compute(), name))
+
+
+# Not `__getattr__`, which would slow down the other attributes.
+for _name in {*dir(np.ndarray), *DeviceArray.__annotations__} - {*dir(Deferred)}:
+    if not _name.startswith("_"):
+        setattr(Deferred, _name, _of_array(_name))
 
 
 class _DeferredOnGpu(Deferred, DeviceArray):
@@ -103,17 +109,20 @@ class Work:
     def compute(self) -> Any:
         """Its value, from one kernel with as much of the work before it as nothing else can ask for."""
         if (link := self.link) is not None:
-            chain, first = [link], self
-            while type(x := chain[0][2][0]) is Work and x.stand_in() is None and (earlier := x.link) is not None:
-                chain, first = [earlier, *chain], x
-            if len(chain) > 1 and chain[0][0] in FUSED_FORMS:
-                op, options, arrays = fused(chain)
+            chain, first, x = [link], self, link[2][0]
+            while type(x) is Work and x.stand_in() is None and (earlier := x.link) is not None:
+                chain.insert(0, earlier)
+                first, x = x, earlier[2][0]
+            if first is not self and chain[0][0] not in FUSED_FORMS:
+                chain, first, x = [link], self, link[2][0]
+            if type(x) is Work:
+                op, options, inputs = chain[0]
+                chain[0] = op, options, [x.compute(), *inputs[1:]]
+            op, options, arrays = chain[0] if first is self else fused(chain)
+            if first.timer is None:
+                self.results.append(op.forward(*arrays, **options))
             else:
-                (op, options, arrays), first = link, self
-            if Work in map(type, arrays):
-                arrays = [x.compute() if type(x) is Work else x for x in arrays]
-            run = partial(quiet().run, op.forward, *arrays, **options)
-            self.results.append(run() if first.timer is None else first.timer(arrays, run))
+                self.results.append(first.timer(arrays, partial(op.forward, *arrays, **options)))
             del self.results[1:]
             if link[0].elementwise and (value := self.stand_in()) is not None and value.node is not None:
                 self._complete(value.node, link[0], link[2][0])
@@ -149,8 +158,9 @@ def _stand_in(shape: tuple[int, ...], model: Any) -> Deferred:
 
 def _is_watched() -> bool:
     """Whether a transform, a recording or an observer needs to see each op run, or a journal may undo writes."""
-    handlers = mode.handlers
-    return mode.journal is not None or len(handlers) > (isinstance(handlers[0], Timer) if handlers else 0)
+    if handlers := mode.handlers:
+        return len(handlers) > 1 or not isinstance(handlers[0], Timer) or mode.journal is not None
+    return mode.journal is not None
 
 
 def _steady_arrays(tensors: Sequence[Any], device: str) -> list | None:
@@ -191,21 +201,21 @@ class _NoStorage:
     @staticmethod
     def extend(x: Tensor, op: Any, inputs: Sequence[Any], params: dict) -> Tensor | None:
         """The deferred result of an op whose `inputs` include x, if it can join the chain that gives x."""
-        if op not in STAGES or not isinstance(given := x._array, Deferred) or _is_watched():
+        if (stage := STAGES.get(op)) is None or not isinstance(given := x._array, Deferred) or _is_watched():
             return None
         earlier = given.work
-        arrays: Any = []
-        first, *others = inputs[::-1] if x is not inputs[0] and STAGES[op] == SUM else inputs
-        if first is not x or earlier not in _waiting or (link := earlier.link) is None:
+        operands = inputs[::-1] if stage == SUM and x is not inputs[0] else inputs
+        if operands[0] is not x or earlier not in _waiting or (link := earlier.link) is None:
             return None
-        if not follows(op, link[0], given, [others[0]._array] if STAGES[op] == SUM else ()):
+        if not follows(op, link[0], given, operands[1]._array if stage == SUM else None):
             return None
-        if others and ((arrays := _steady_arrays(others, given.device)) is None or x._array is not given):
+        arrays = () if stage == ACTIVATION else _steady_arrays(operands[1:], given.device)
+        if arrays is None or x._array is not given:  # x may be its own other operand
             return None
         value, node, folds = _stand_in(given.shape, given), None, False
         if mode.grad and (parents := _parents(inputs)):
             node = op.record([y if y is None else y._array for y in inputs], parents, params, value)
-            folds = STAGES[op] == ACTIVATION and parents[0] is given.node
+            folds = stage == ACTIVATION and parents[0] is given.node
             if not folds and any(saved is given for saved in node.saved):
                 return None
             if op.saves:

@@ -32,15 +32,15 @@ STAGES |= {function.op: ACTIVATION for function in ACTIVATIONS.values()}
 FUSED_FORMS: dict[Op, Op] = {conv: fused_conv, linear: fused_linear, _matmul: fused_matmul, batch_norm_eval: fused_norm}
 
 
-def follows(op: Op, last: Op, y: Any, others: Sequence[Any]) -> bool:
-    """Whether `op(y, *others)` can join a chain whose `last` op gives y. Only shapes and dtypes are read."""
+def follows(op: Op, last: Op, y: Any, term: Any) -> bool:
+    """Whether `op` can join a chain whose `last` op gives y; a sum adds `term`. Only shapes and dtypes are read."""
     stage = STAGES[op]
     if stage <= STAGES.get(last, ACTIVATION) or (last is _matmul and not _is_matrix(y)):
         return False
     if stage == NORM:  # the channels must be the product's columns
         return last is conv or _is_matrix(y)
     if stage == SUM:
-        return others[0].dtype == y.dtype and (others[0].shape == y.shape or _is_bias(others[0], y, last))
+        return term.dtype == y.dtype and (term.shape == y.shape or _is_bias(term, y, last))
     return True
 
 
@@ -59,13 +59,13 @@ def fused(chain: Sequence[Link]) -> Link:
     """A chain as one op."""
     first, options, inputs = chain[0]
     options, inputs = {**options, "activation": None}, [None, *inputs]
-    for op, its_options, (_, *others) in chain[1:]:
+    for op, its_options, its_inputs in chain[1:]:
         stage = STAGES[op]
         if stage == NORM:
             options |= its_options
-            inputs += others
+            inputs += its_inputs[1:]
         elif stage == SUM:
-            inputs[0] = others[0]
+            inputs[0] = its_inputs[1]
         else:
             options["activation"] = op.name
     return FUSED_FORMS[first], options, inputs
@@ -86,7 +86,7 @@ def rewritten(graph: Graph) -> Graph:
         for inputs in (node.inputs, node.inputs[::-1]) if STAGES[node.op] == SUM else (node.inputs,):
             chain, end = chains.get(inputs[0], ([], 0))
             can_wait = chain and all(written.get(block, -1) < end for block in nodes[end].reads | nodes[end].writes)
-            if can_wait and follows(node.op, chain[-1][0], inputs[0], inputs[1:]):
+            if can_wait and follows(node.op, chain[-1][0], inputs[0], inputs[-1]):
                 return [*chain, (node.op, node.options, inputs)]
         return [(node.op, node.options, node.inputs)] if node.op in FUSED_FORMS else []
 

@@ -59,6 +59,17 @@ def _check_channels(name: str, x: Tensor, *per_channel: Tensor | None) -> None:
             )
 
 
+def _are_ready(x: Any, eps: float, per_channel: Sequence[Any]) -> bool:
+    """Whether a kernel can take these operands as they are, which is the usual case, and quicker to check."""
+    if not isinstance(x, Tensor) or not eps >= 0:
+        return False
+    dtype, channels = x._array.dtype, x._array.shape[1:2]
+    for values in per_channel:
+        if not isinstance(values, Tensor) or values._array.dtype is not dtype or values._array.shape != channels:
+            return False
+    return dtype in dtypes.KERNEL_FLOATS and channels != ()
+
+
 def _tracks(name: str, running_mean: Tensor | None, running_var: Tensor | None, required: bool) -> bool:
     """Whether there are running statistics."""
     if (running_mean is None or running_var is None) and (required or running_mean is not running_var):
@@ -138,14 +149,18 @@ def batch_norm(
     name, running = "batch_norm", (running_mean, running_var)
     if activation is not None and activation not in ACTIVATIONS:
         raise ValueError(f"{name}: activation must be one of {list(ACTIVATIONS)}, got {activation!r}")
-    x, weight, bias = _operands(name, input, weight, bias, eps)
-    _check_channels(name, x, weight, bias, *running)
-    tracks = _tracks(name, *running, required=not training)
+    x, is_ready = input, _are_ready(input, eps, (weight, bias, *running))
+    if not is_ready:
+        x, weight, bias = _operands(name, input, weight, bias, eps)
+        _check_channels(name, x, weight, bias, *running)
+        _tracks(name, *running, required=not training)
     if training:
         count = _values_per_channel(name, x)
         y, *moments = _fused(_by_batch, x, weight, bias, eps=eps)
-        if tracks and count:
+        if running_mean is not None and count:
             _track(name, running, moments, momentum, count)
+    elif is_ready and not mode.grad:
+        y = ops.batch_norm_eval.deferred(x._array.shape, x, weight, bias, *running, eps=eps)
     else:
         y = _by_running_statistics(x, weight, bias, running, eps)
     y = y if skip is None else y + skip
