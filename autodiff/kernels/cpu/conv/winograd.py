@@ -195,11 +195,14 @@ def convolve_tiles(
                 size, least = measure(planes[0], t.output_plane, edges, results, n)
                 swamped[count] = tile + i
                 is_accurate = total(least - size * (1 / WINOGRAD_RANGE)) + slack * n >= 0
-                count += not (is_accurate and total(size) < WINOGRAD_LARGEST)
+                if not (is_accurate and total(size) < WINOGRAD_LARGEST):
+                    count += 1
+                elif epilogue[0]:
+                    _finish_tile(epilogue, target, images[1], t, tile + i, j, n, null(queue))
             if count:
                 winograd_tiles.convolve_directly(operands[:4], outputs, swamped, count, j, images, t, s, direct)
-            for i in range(tile, tile + m if epilogue[0] else 0):
-                _finish_tile(epilogue, target, images[1], t, i, j, n, null(queue))
+            for i in range(count if epilogue[0] else 0):
+                _finish_tile(epilogue, target, images[1], t, swamped[i], j, n, null(queue))
 
 
 @kernel

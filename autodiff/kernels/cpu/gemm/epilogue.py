@@ -12,43 +12,57 @@ import numpy as np
 
 from autodiff.kernels.cpu.loops.copying import dense
 from autodiff.kernels.cpu.loops.elementwise import add_formula
-from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, routine
-from autodiff.kernels.cpu.simd import Pointer, address_of, call, keep_rolled, lanes, load, splat, store
+from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, routine
+from autodiff.kernels.cpu.simd import Pointer, address_of, call, keep_rolled, load, store
+from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, Variable, emitter, for_range
 from autodiff.kernels.cpu.simd.vector_math import lanewise_formula
 from autodiff.kernels.formula import Activation, Formula
-from autodiff.kernels.tuning import STRIP_ROWS
 
 
-@kernel
+@emitter
 def apply_epilogue(
-    y: Pointer,
-    rows: Pointer,
-    row_step: int,
-    m: int,
-    n: int,
-    slope: Pointer,
-    offset: Pointer,
-    skip: Pointer,
-    center: Pointer,
+    builder: Builder,
+    y: Address,
+    rows: Address,
+    row_step: Int,
+    m: Int,
+    n: Int,
+    slope: Address,
+    offset: Address,
+    skip: Address,
+    center: Address,
     activation: Callable,
+    *present: bool,
 ) -> None:
-    """Apply it to `n` columns of `m` rows of y. Any of the last four operands may be null.
+    """Apply it to `n` columns of `m` rows of y. It is compiled for those of the four operands that are `present`.
 
     The rows start at the offsets in the table `rows`, or `row_step` apart if that is null, in y and `skip` alike.
     """
-    # Down the columns: a load just after a masked store beside it would have to wait for that.
-    for top in range(0, m, STRIP_ROWS):
-        for j in range(0, n, lanes(y)):
-            gain = load(slope + j, n - j) if address_of(slope) else splat(y, 1.0)
-            shift = load(offset + j, n - j) if address_of(offset) else splat(y, -0.0)
-            mean = load(center + j, n - j) if address_of(center) else splat(y, 0.0)
-            for i in range(top, min(top + STRIP_ROWS, m)):
-                keep_rolled()
-                at = (rows[i] if address_of(rows) else i * row_step) + j
-                value = (load(y + at, n - j) - mean) * gain + shift
-                if address_of(skip):
-                    value += load(skip + at, n - j)
-                store(y + at, activation(value), n - j)
+
+    def start_of(row: Int) -> Int:
+        start = Variable(row * row_step)
+        with builder.if_then((address_of(builder, rows) != 0).value):
+            start.set(rows[row])
+        return start.get()
+
+    def apply(start: Int, j: Int, count: Int | None) -> None:
+        has_slope, has_offset, has_skip, has_center = present
+        keep_rolled(builder)
+        value = load(builder, y + start + j, count)
+        value = value - load(builder, center + j, count) if has_center else value
+        value = value * load(builder, slope + j, count) if has_slope else value
+        value = value + load(builder, offset + j, count) if has_offset else value
+        value = value + load(builder, skip + start + j, count) if has_skip else value
+        store(builder, y + start + j, activation(value), count)
+
+    # First the whole vectors of every row, and then the rest: a load just after a masked store beside it has to wait.
+    whole = n - n % y.lanes
+    with for_range(0, (whole > 0).pick(m, 0)) as row:
+        start = start_of(row)
+        with for_range(0, whole, y.lanes) as j:
+            apply(start, j, None)
+    with for_range(0, (whole < n).pick(m, 0)) as row:
+        apply(start_of(row), whole, n - whole)
 
 
 @helper
@@ -115,7 +129,9 @@ def prepared(
     gain, bias, mean, variance = norm
     slope, float64 = plan.scratch(mean.shape, mean.dtype), np.dtype(np.float64)
     add_formula(plan, _SLOPE, float64, [gain or plan.table(1, mean.dtype), variance, plan.table(eps, float64)], [slope])
-    return Epilogue(activation, slope, bias and dense(plan, bias), skip and dense(plan, skip, order), dense(plan, mean))
+    # Even a bias of 0 is added, or else the product would be fused with the sum, and rounded otherwise.
+    offset = dense(plan, bias) if bias else plan.table(np.zeros(columns), mean.dtype)
+    return Epilogue(activation, slope, offset, skip and dense(plan, skip, order), dense(plan, mean))
 
 
 def epilogue_arguments(epilogue: Epilogue | None, dtype: np.dtype) -> tuple:
@@ -123,5 +139,6 @@ def epilogue_arguments(epilogue: Epilogue | None, dtype: np.dtype) -> tuple:
     if epilogue is None:
         return 0, *[Buffer.absent(dtype)] * 4
     parameters = dtype, "int64", int, int, int, dtype, dtype, dtype, dtype
-    address = routine(apply_epilogue, *parameters, constants=(lanewise_formula(epilogue.activation.value),))
+    constants = lanewise_formula(epilogue.activation.value), *(operand is not None for operand in epilogue[1:])
+    address = routine(apply_epilogue, *parameters, constants=constants)
     return address, *(operand or Buffer.absent(dtype) for operand in epilogue[1:])

@@ -98,6 +98,8 @@ def _multiply_block(block: Block, ahead: Block, routines: tuple, operands: tuple
             want_matrix(queue, source, later.k, b.depth, min(step, later.n - done * step), b.column, (0, 1, 1))
         if p.fetches[2]:
             want_matrix(queue, c + ahead.c, ahead.m, p.c_row, ahead.n, 1, (turn, turn + 1, turns))
+        if p.fetches[2] and address_of(epilogue[3]) and block.d + k == p.k:
+            want_matrix(queue, epilogue[3] + (block.c + j), m, p.c_row, n, 1, (0, 1, 1))
         if b.needs_packing:
             # A panel that no other block reads makes way for the next, and so stays in the cache.
             panel = packed_b + (j * k if block.above or block.below else 0)
@@ -107,8 +109,9 @@ def _multiply_block(block: Block, ahead: Block, routines: tuple, operands: tuple
         start = bias + (block.j + j) if block.d == 0 and address_of(bias) else null(bias)
         matrices = rows, a_row, a_depth, columns, b_depth, width, c + (block.c + j), p.c_row
         call(product, *matrices, m, n, k, start, p.add | (block.d > 0), queue)
-    if block.d + k == p.k:
-        finish(epilogue, c, block.c, block.j, null(queue), p.c_row, m, block.n)
+        # Panel by panel: along whole rows, the processor would prefetch lines that the next part is writing.
+        if block.d + k == p.k:
+            finish(epilogue, c, block.c + j, block.j + j, null(queue), p.c_row, m, n)
 
 
 @kernel
@@ -280,7 +283,7 @@ def add_product(
         # The processor foresees these few long rows by itself.
         depth_block, column_block, fetches = tuning.STREAMED_DEPTH, -(-n // width) * width, (False, False, False)
     if any(fetches):
-        queue = queues(plan, parts, 2 * (depth_block + blocking.ROW_BLOCK) + width)
+        queue = queues(plan, parts, 2 * depth_block + 3 * blocking.ROW_BLOCK + width)
     a_start = pack_b * depth_block * column_block
     size = a_start + pack_a * blocking.ROW_BLOCK * (depth_block + step)
     spaces = plan.scratch((parts, size), dtype), size, a_start, *queue
