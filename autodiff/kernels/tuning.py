@@ -74,7 +74,7 @@ POOL_OVERSIZE = 1.5
 # The pool grows to this multiple of the most that was lately in use at once, or so many bytes more than that, before
 # it cuts its free blocks afresh: the phases of a small step want different sizes, and can then each keep their own.
 POOL_SLACK = 1.25
-POOL_SPARE_BYTES = 8 << 20
+POOL_SPARE_BYTES = 16 << 20
 # Beyond this multiple, gaps that are too small for a request go back to the system.
 POOL_MOST_SLACK = 2
 KEPT_SCRATCH_BYTES = 8 << 20

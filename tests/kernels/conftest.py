@@ -15,13 +15,14 @@ GUARD_BYTES = 512
 JUNK = 0xFF  # NaN as a float, -1 as an integer
 
 
-class Guards:
+class Guards(buffers.Pool):
     def __init__(self):
-        self.blocks = []
+        super().__init__()
+        self.lent = []
 
     def take(self, nbytes):
         block = np.full(nbytes + 2 * GUARD_BYTES, JUNK, np.uint8)
-        self.blocks.append(block)
+        self.lent.append(block)
         return block[GUARD_BYTES:-GUARD_BYTES]
 
     def __call__(self, values, order=None):
@@ -31,7 +32,7 @@ class Guards:
         return array
 
     def check(self):
-        for block in self.blocks:
+        for block in self.lent:
             assert (block[:GUARD_BYTES] == JUNK).all() and (block[-GUARD_BYTES:] == JUNK).all(), "wrote out of bounds"
 
 
@@ -39,7 +40,7 @@ class Guards:
 def guarded(monkeypatch):
     """Outputs and scratch space start as NaN, between guards; work is split three ways however small it is."""
     guards, threads = Guards(), cores.get_num_threads()
-    monkeypatch.setattr(buffers.pool, "take", guards.take)
+    monkeypatch.setattr(buffers, "pool", guards)
     monkeypatch.setattr(tuning, "POOLED_BYTES", 1)
     monkeypatch.setattr(plans.Plan, "scratch", plans.Plan.output)
     monkeypatch.setattr(plans.Plan, "parts", lambda plan, work, per_part=0, most=3: max(1, min(plan.threads, most)))

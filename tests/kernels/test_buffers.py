@@ -6,7 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from autodiff.kernels import buffers, heap, tuning
+from autodiff.kernels import buffers, tuning
+from autodiff.kernels.cpu.runtime import planner
+from autodiff.kernels.memory import heap
+from autodiff.kernels.memory.pool import PROBES, Block
 
 SMALL = tuning.POOLED_BYTES
 BYTE = np.dtype(np.uint8)
@@ -23,8 +26,13 @@ def pool(monkeypatch):
     return buffers.pool
 
 
-def new(nbytes):
-    return buffers.empty((int(nbytes),), BYTE)
+@pytest.fixture(params=["in Python", "planned"])
+def new(request, pool):
+    """Makes an array of so many bytes."""
+    like = planner(lambda plan, x: plan.output(x.shape, BYTE))
+    if request.param == "planned":
+        return lambda nbytes: like(np.ndarray(int(nbytes), BYTE, b"0", 0, (0,)))
+    return lambda nbytes: buffers.empty((int(nbytes),), BYTE)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +46,7 @@ def new(nbytes):
         memoryview,
     ],
 )
-def test_memory_is_lent_again_only_when_its_last_alias_goes(alias):
+def test_memory_is_lent_again_only_when_its_last_alias_goes(new, alias):
     array = new(SMALL)
     address, kept = array.ctypes.data, alias(array)
     del array
@@ -48,7 +56,7 @@ def test_memory_is_lent_again_only_when_its_last_alias_goes(alias):
     assert new(SMALL).ctypes.data == address
 
 
-def test_live_arrays_keep_their_values_among_threads():
+def test_live_arrays_keep_their_values_among_threads(new):
     def churn(seed):
         rng, live = np.random.default_rng(seed), {}
         for mark in range(600):
@@ -62,7 +70,7 @@ def test_live_arrays_keep_their_values_among_threads():
         list(threads.map(churn, range(3)))
 
 
-def test_a_steady_loop_maps_no_new_memory(rng):
+def test_a_steady_loop_maps_no_new_memory(new, rng):
     sizes = rng.integers(SMALL, 50 * SMALL, 200)
 
     def step():
@@ -73,7 +81,7 @@ def test_a_steady_loop_maps_no_new_memory(rng):
         assert {id(owner()) for owner in step()} <= {id(owner()) for owner in known}
 
 
-def test_phases_that_want_different_sizes_keep_their_blocks(pool):
+def test_phases_that_want_different_sizes_keep_their_blocks(new, pool):
     def step():
         return [weakref.ref(buffers.owner(new(SMALL * size))) for size in (1, 4, 16, 7)]
 
@@ -89,7 +97,7 @@ def returns(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a mapping is only as large as its first block")
-def test_steps_of_ever_changing_sizes_run_in_the_same_memory(pool, rng, returns):
+def test_steps_of_ever_changing_sizes_run_in_the_same_memory(new, pool, rng, returns):
     def step(rows):
         saved = [new(rows * width) for width in (512, 512, 2048, 2048, 512, 100) * 2]
         while saved:
@@ -103,7 +111,7 @@ def test_steps_of_ever_changing_sizes_run_in_the_same_memory(pool, rng, returns)
     assert not returns and pool.held < 1.5 * 4000 * (2 * 5732 + 2048)
 
 
-def test_blocks_that_are_cut_afresh_never_overlap_live_ones(pool, rng, monkeypatch):
+def test_blocks_that_are_cut_afresh_never_overlap_live_ones(new, pool, rng, monkeypatch):
     monkeypatch.setattr(tuning, "POOL_SPARE_BYTES", 0)
     monkeypatch.setattr(tuning, "POOL_PATIENCE", 100)
     live, peak = {}, 0
@@ -117,7 +125,7 @@ def test_blocks_that_are_cut_afresh_never_overlap_live_ones(pool, rng, monkeypat
         assert pool.held <= peak * tuning.POOL_MOST_SLACK + 2 * len(live) * heap.PAGE
 
 
-def test_idle_memory_goes_back_to_the_system(pool):
+def test_idle_memory_goes_back_to_the_system(new, pool):
     kept, idle = new(4 * heap.PAGE), [new(10 * heap.PAGE) for _ in range(3)]
     kept.fill(7)
     assert pool.held == 34 * heap.PAGE
@@ -129,7 +137,7 @@ def test_idle_memory_goes_back_to_the_system(pool):
     assert pool.held == kept.size and (kept == 7).all()
 
 
-def test_a_request_that_interrupts_another_gets_memory_of_its_own(pool, monkeypatch):
+def test_a_request_that_interrupts_another_gets_memory_of_its_own(new, pool, monkeypatch):
     inner, keep_only = [], heap.Heap.keep_only
     monkeypatch.setattr(heap.Heap, "keep_only", lambda *args: inner.append(new(SMALL)) or keep_only(*args))
     outer = [new(SMALL) for _ in range(5)]
@@ -137,17 +145,17 @@ def test_a_request_that_interrupts_another_gets_memory_of_its_own(pool, monkeypa
 
 
 @pytest.mark.parametrize("pattern", ["growing", "queue", "drifting"])
-def test_a_request_looks_at_few_blocks_however_many_are_live(pattern, monkeypatch):
-    looks, references, count = collections.Counter(), buffers._Block.references, 3000
-    monkeypatch.setattr(buffers._Block, "references", lambda block: looks.update("+") or references(block))
+def test_a_request_looks_at_few_blocks_however_many_are_live(new, pattern, monkeypatch):
+    looks, references, count = collections.Counter(), Block.references, 3000
+    monkeypatch.setattr(Block, "references", lambda block: looks.update("+") or references(block))
     live = collections.deque(maxlen=None if pattern == "growing" else count)
     for request in range(3 * count):
         # A size that drifts upwards never fits a block that was freed.
         live.append(new(SMALL * (1 + request // count if pattern == "drifting" else 1)))
-    assert looks.total() / (3 * count) < 2 * buffers.Pool._PROBES
+    assert looks.total() / (3 * count) < 2 * PROBES
 
 
-def test_an_impossible_request_leaves_the_pool_as_it_was(pool, monkeypatch):
+def test_an_impossible_request_leaves_the_pool_as_it_was(new, pool, monkeypatch):
     monkeypatch.setattr(tuning, "POOL_SPARE_BYTES", 0)
     with pytest.raises(MemoryError, match="GiB"):
         new(2**60)

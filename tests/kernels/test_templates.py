@@ -51,10 +51,10 @@ def assert_same_as_plain(memory, arrays, options):
     given = [x if x is None else describe(slot, x) for slot, x in enumerate(arrays, 1)]
     want, _ = plan.sheet(memory.function(plan, *given, **options))
     got = np.frombuffer(sheet, np.int64).tolist()
-    # The header starts with five addresses, and ends with where the outputs start.
-    assert got[5:9] == want[5:9]
+    # The header starts with seven addresses, and ends with where the outputs start.
+    assert got[7:11] == want[7:11]
     tables = {table.ctypes.data: table.tobytes() for table in plan.tables}
-    for ours, theirs in zip(got[got[9] :], want[want[9] :], strict=False):
+    for ours, theirs in zip(got[got[11] :], want[want[11] :], strict=False):
         assert ctypes.string_at(ours, len(tables[theirs])) == tables[theirs] if theirs in tables else ours == theirs
 
 

@@ -11,12 +11,12 @@ import numpy as np
 from autodiff.kernels import buffers, tuning
 from autodiff.kernels.cpu.jit import helper, kernel, routine
 from autodiff.kernels.cpu.runtime import objects
+from autodiff.kernels.cpu.runtime.allocation import free_block
 from autodiff.kernels.cpu.runtime.driver import THREADS
 from autodiff.kernels.cpu.runtime.layouts import key_routine
 from autodiff.kernels.cpu.runtime.objects import (
     DATA,
     LENGTH,
-    LIST_ITEMS,
     SHAPE,
     TYPE,
     contents,
@@ -25,6 +25,9 @@ from autodiff.kernels.cpu.runtime.objects import (
     fields,
     items,
     keep,
+    list_items,
+    look_up,
+    new_int,
     new_tuple,
     references,
 )
@@ -32,9 +35,11 @@ from autodiff.kernels.cpu.runtime.templates import FILL, pack
 from autodiff.kernels.cpu.simd.pointers import Pointer, ask, at_address, c_function, call
 from autodiff.kernels.registry import launch_listeners
 
-# A sheet's header: the driver's routine, board and `start_workers`; what lends memory; the list of kernels; how many
-# threads, bytes of scratch, outputs and results (-1 for one that is in no tuple); and where the outputs start.
-_DRIVE, _BOARD, _START, _TAKE, _KERNELS, _THREADS, _SCRATCH, _OUTPUTS, _RESULTS, _BODY, SHEET_HEADER = range(11)
+# A sheet's header: the driver's routine and board, and its `start_workers`; the pool's `take`, `fitting` and `clock`;
+# and the list of kernels.
+_DRIVE, _BOARD, _START, _TAKE, _FITTING, _CLOCK, _KERNELS = range(7)
+# Then how many threads, bytes of scratch, outputs and results (-1 for one in no tuple); and where the outputs start.
+_THREADS, _SCRATCH, _OUTPUTS, _RESULTS, _BODY, SHEET_HEADER = range(7, 13)
 # An output: its dtype, how many bytes to take from the pool, if any, its rank, and then its shape and strides.
 _DTYPE, _POOLED, _RANK, _AXES = range(4)
 # What the built-in is bound to: the addresses of objects and of routines, and up to how many plans it adds more.
@@ -43,11 +48,9 @@ _READ_KEY, _NEW_ARRAY, _SET_BASE, _MOST_KEPT = range(9, 13)
 # In NumPy's C API: `PyArray_NewFromDescr`, `PyArray_SetBaseObject`, and a flag.
 _NUMPY_FUNCTIONS, _WRITEABLE = (94, 282), 0x400
 
-_look_up = c_function("PyDict_GetItemWithError", "int64", "int64", "int64")
 _store = c_function("PyDict_SetItem", "int32", "int64", "int64", "int64")
 _has_raised = c_function("PyErr_Occurred", "int64")
 _call_on = c_function("PyObject_CallOneArg", "int64", "int64", "int64")
-_new_int = c_function("PyLong_FromLongLong", "int64", "int64")
 _hide_from_collector = c_function("PyObject_GC_UnTrack", "void", "int64")
 _leave_gil = c_function("PyEval_SaveThread", "int64")
 _regain_gil = c_function("PyEval_RestoreThread", "void", "int64")
@@ -66,7 +69,7 @@ def _new_arena(nbytes: int) -> np.ndarray:
 
 @helper
 def _call_on_int(function: int, number: int) -> int:
-    argument = _new_int(number)
+    argument = new_int(number)
     result = _call_on(function, argument) if argument else 0
     drop(argument)
     return result
@@ -74,17 +77,20 @@ def _call_on_int(function: int, number: int) -> int:
 
 @helper
 def _arena(bound: Pointer, nbytes: int) -> int:
-    arena = at_address(fields(bound[_ARENAS])[LIST_ITEMS], np.int64)[1 if nbytes else 0]
+    arena = list_items(bound[_ARENAS])[1 if nbytes else 0]
     if nbytes and (references(arena) != 1 or at_address(fields(arena)[SHAPE], np.int64)[0] < nbytes):
         return _call_on_int(bound[_NEW_ARENA], nbytes)
     return keep(arena)
 
 
 @helper
-def _new_output(bound: Pointer, take: int, output: Pointer) -> int:
-    owner = _call_on_int(take, output[_POOLED]) if output[_POOLED] else 0
-    if output[_POOLED] and not owner:
-        return owner
+def _new_output(bound: Pointer, sheet: Pointer, output: Pointer) -> int:
+    owner = 0
+    if output[_POOLED]:
+        owner = free_block(sheet[_FITTING], at_address(fields(sheet[_CLOCK])[DATA], np.int64), output[_POOLED])
+        owner = owner if owner else _call_on_int(sheet[_TAKE], output[_POOLED])
+        if not owner:
+            return owner
     rank, shape, dtype = output[_RANK], output + _AXES, keep(output[_DTYPE])
     data, flags = fields(owner)[DATA] if owner else 0, _WRITEABLE if owner else 0
     array = ask(bound[_NEW_ARRAY], bound[_NDARRAY], dtype, rank, shape, shape + rank, data, flags, 0)
@@ -107,7 +113,7 @@ def _run(bound: Pointer, sheet: Pointer, inputs: int, operands: int) -> int:
             is_scalar = fields(given)[TYPE] != bound[_NDARRAY] and given != bound[_NONE]
             made = _call_on(bound[_AS_ARRAY], given) if is_scalar else keep(given)
         else:
-            made = _new_output(bound, sheet[_TAKE], at)
+            made = _new_output(bound, sheet, at)
             at += _AXES + 2 * at[_RANK]
         if not made:
             return made
@@ -129,7 +135,7 @@ def _run(bound: Pointer, sheet: Pointer, inputs: int, operands: int) -> int:
 @helper
 def _from_template(bound: Pointer, key: int, inputs: int, options: int) -> int:
     class_key = ask(bound[_READ_KEY], bound[_NDARRAY], inputs, options, 0)
-    template = _look_up(bound[_TEMPLATES], class_key) if class_key else 0
+    template = look_up(bound[_TEMPLATES], class_key) if class_key else 0
     plan = 0
     if template:
         plan = ask(contents(items(template)[0])[FILL], keep(template), items(key)[0])
@@ -147,7 +153,7 @@ def run_planned(addresses: int, arguments: Pointer, count: int) -> int:
     """The result of the call with this tuple of arrays and this dictionary of options, or else NotImplemented."""
     bound, inputs, options = contents(addresses), arguments[0], arguments[1]
     key = ask(bound[_READ_KEY], bound[_NDARRAY], inputs, options, 1)
-    plan = _look_up(bound[_PLANS], key) if key else 0
+    plan = look_up(bound[_PLANS], key) if key else 0
     if plan:
         # Another thread may empty the caches while this one calls Python, or runs kernels.
         keep(plan)
@@ -156,10 +162,10 @@ def run_planned(addresses: int, arguments: Pointer, count: int) -> int:
     drop(key)
     if not plan:
         return 0 if _has_raised() else keep(bound[_UNPLANNED])
-    sheet, reply, listeners = contents(items(plan)[0]), keep(bound[_NONE]), fields(bound[_LISTENERS])
-    if listeners[LENGTH]:
+    sheet, reply, listeners = contents(items(plan)[0]), keep(bound[_NONE]), fields(bound[_LISTENERS])[LENGTH]
+    if listeners:
         drop(reply)
-        reply = _call_on(at_address(listeners[LIST_ITEMS], np.int64)[listeners[LENGTH] - 1], sheet[_KERNELS])
+        reply = _call_on(list_items(bound[_LISTENERS])[listeners - 1], sheet[_KERNELS])
     if reply and sheet[_THREADS] > max(at_address(sheet[_BOARD], np.int64)[THREADS], 1):
         drop(reply)
         reply = _call_on_int(sheet[_START], sheet[_THREADS])

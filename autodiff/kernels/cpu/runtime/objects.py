@@ -13,11 +13,10 @@ from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, emitter
 from autodiff.kernels.cpu.simd.pointers import c_function
 
 _OBJECT_HEADER, _TUPLE_HEADER, _BYTES_HEADER = object.__basicsize__, tuple.__basicsize__, bytes.__basicsize__ - 1
-# Among the `fields` of any object; of a tuple, a list or bytes; of a list; of an array; and of a dtype, of which one
+# Among the `fields` of any object; of a tuple, a list or bytes; of an array; and of a dtype, of which one
 # word holds the kind, the byte order and the number.
 TYPE = -1
 LENGTH = 0
-LIST_ITEMS = 1
 DATA, SHAPE, STRIDES, DTYPE = 0, 2, 3, 5
 DTYPE_CODE = 1
 
@@ -32,6 +31,12 @@ def fields(builder: Builder, thing: Int) -> Address:
 def items(builder: Builder, sequence: Int) -> Address:
     """The items of a tuple."""
     return Address(builder, (sequence + _TUPLE_HEADER).value, np.int64)
+
+
+@emitter
+def list_items(builder: Builder, sequence: Int) -> Address:
+    """The items of a list."""
+    return Address(builder, fields(builder, sequence)[1].value, np.int64)
 
 
 @emitter
@@ -61,6 +66,8 @@ keep = c_function("Py_NewRef", "int64", "int64")
 drop = c_function("Py_DecRef", "void", "int64")
 new_bytes = c_function("PyBytes_FromStringAndSize", "int64", "int64", "int64")
 dict_size = c_function("PyDict_Size", "int64", "int64")
+look_up = c_function("PyDict_GetItemWithError", "int64", "int64", "int64")
+new_int = c_function("PyLong_FromLongLong", "int64", "int64")
 new_tuple = c_function("PyTuple_New", "int64", "int64")
 
 

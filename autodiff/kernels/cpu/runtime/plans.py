@@ -114,7 +114,7 @@ class Plan:
         results = result if isinstance(result, tuple) else [result]
         slots = [self.first_output + len(self.outputs) if x is None else x.slot for x in results]
         driver = shared_driver()
-        objects = driver.start_workers, buffers.pool.take, self.kernels
+        objects = driver.start_workers, buffers.pool.take, buffers.pool.fitting, buffers.pool.clock, self.kernels
         header: list = [ctypes.cast(driver.serial, ctypes.c_void_p).value, driver.board.value, *map(id, objects)]
         header += least(self.most_parts, self.threads), self.scratch_bytes
         header += len(self.outputs), len(slots) if isinstance(result, tuple) else -1
