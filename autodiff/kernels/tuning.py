@@ -94,8 +94,10 @@ PACKING_COST = 16
 PASSING_COST = 4
 # Packing an element takes as long as streaming so many.
 PACKING_WORK = 4
-# Parts that would each have fewer elements of a result than this share out the depth too.
+# Parts that would each have fewer elements of a result than this share out the depth too, as do those that would each
+# have this much of it.
 SLIVER_ELEMENTS = 6144
+SLIVER_DEPTH = 1024
 # Each then has at most so many elements, over at least this depth.
 SPLIT_ELEMENTS = 20_480
 SPLIT_DEPTH = 128
@@ -147,9 +149,9 @@ SMALL_GROUP = 8
 MANY_GROUPS = 4
 # Packing a slab of weights costs as much as using it on this many positions.
 CONV_PACKING_ROWS = 32
-# With at most this many positions, a 1×1 layer is a plain matrix product; and its weight gradient.
-POINTWISE_ROWS = 32
-POINTWISE_GRADIENT_ROWS = 400
+# A 1×1 layer is a plain matrix product if it has at most this many positions, or so many weights for each.
+POINTWISE_ROWS = 400
+POINTWISE_WEIGHTS_PER_ROW = 16
 # An input with no more channels is read in whichever layout it has.
 CONV_FEW_CHANNELS = 4
 # When the borders make more regions than this, the input is copied into a frame of zeros instead.

@@ -3,7 +3,7 @@
 import math
 from types import ModuleType
 
-from autodiff.kernels import buffers, tuning
+from autodiff.kernels import buffers
 from autodiff.kernels.cpu.conv import direct, pointwise, stacking, winograd
 from autodiff.kernels.cpu.conv.slabs import Problem
 from autodiff.kernels.cpu.gemm.epilogue import Epilogue, prepared
@@ -13,10 +13,8 @@ from autodiff.kernels.formula import Activation
 from autodiff.kernels.windows import Convolution
 
 
-def _method(
-    source: Buffer, target: Buffer, geometry: Convolution, transposed: bool, learning: bool = False
-) -> ModuleType:
-    if pointwise.suits(target, geometry, tuning.POINTWISE_GRADIENT_ROWS if learning else tuning.POINTWISE_ROWS):
+def _method(source: Buffer, target: Buffer, geometry: Convolution, transposed: bool) -> ModuleType:
+    if pointwise.suits(source, target, geometry, transposed):
         return pointwise
     if winograd.suits(source, target, geometry):
         return winograd
@@ -84,7 +82,7 @@ def conv_weight_gradient(plan: Plan, g: Buffer, x: Buffer, *, geometry: Convolut
     """(N, K, *output_size) and (N, C, *input_size) give (K, C / groups, *kernel), in C order."""
     dw = plan.output((g.shape[1], x.shape[1] // geometry.groups, *geometry.kernel), g.dtype)
     if g.size and x.size:
-        _method(x, g, geometry, transposed=False, learning=True).add_weight_gradient(plan, dw, g, x, geometry)
+        _method(x, g, geometry, transposed=False).add_weight_gradient(plan, dw, g, x, geometry)
     else:
         add_zeros(plan, dw)
     return dw

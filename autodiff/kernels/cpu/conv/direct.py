@@ -93,8 +93,9 @@ def convolve(
                     want(queue, sources, reach[0], reach[2])
                     want(queue, targets, reach[1], reach[3])
                     want(queue, skips, reach[1], reach[3] if address_of(skips) else 0)
-                    if not learning and (not last or piece + 1 < stop):
-                        next_c, next_j = (0, j + pitch) if last else (c + channels, j)
+                    if learning or not last or piece + 1 < stop:
+                        # The slab that is packed next, or the one into which this one is unpacked.
+                        next_c, next_j = (c, j) if learning else (0, j + pitch) if last else (c + channels, j)
                         turn = done[index] - done[begin], done[index + 1] - done[begin], done[end] - done[begin]
                         want_slab(queue, weight, next_c, next_j, s, turn)
                 a, target = source + block[patches.SOURCE], targets + (block[patches.TARGET] + column)

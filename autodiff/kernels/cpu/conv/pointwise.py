@@ -2,7 +2,7 @@
 
 import math
 
-from autodiff.kernels import buffers
+from autodiff.kernels import buffers, tuning
 from autodiff.kernels.cpu.conv.slabs import Problem
 from autodiff.kernels.cpu.gemm.matmul import add_layer, add_product
 from autodiff.kernels.cpu.loops.copying import dense
@@ -10,10 +10,18 @@ from autodiff.kernels.cpu.runtime import Buffer, Plan
 from autodiff.kernels.windows import Convolution
 
 
-def suits(target: Buffer, geometry: Convolution, most_rows: int) -> bool:
-    """Whether each position reads only itself, and there are at most so many."""
-    alone = math.prod(geometry.kernel + geometry.stride) == geometry.groups == 1 and not any(map(any, geometry.padding))
-    return alone and target.size <= most_rows * target.shape[1]
+def suits(source: Buffer, target: Buffer, geometry: Convolution, transposed: bool) -> bool:
+    """Whether each position reads just one, and the weight is large beside the number of positions."""
+    if math.prod(geometry.kernel) * geometry.groups > 1 or any(map(any, geometry.padding)):
+        return False
+    if transposed and max(geometry.stride) > 1:
+        return False
+    rows, weights = target.size // target.shape[1], source.shape[1] * target.shape[1]
+    return rows <= tuning.POINTWISE_ROWS or rows * tuning.POINTWISE_WEIGHTS_PER_ROW <= weights
+
+
+def _visited(images: Buffer, geometry: Convolution) -> Buffer:
+    return images.box([range(0, size, step) for size, step in zip(images.shape[2:], geometry.stride, strict=True)])
 
 
 def _rows(plan: Plan, images: Buffer) -> Buffer:
@@ -23,13 +31,13 @@ def _rows(plan: Plan, images: Buffer) -> Buffer:
 
 def add_convolution(plan: Plan, problem: Problem) -> None:
     """Add to a plan a convolution, or its transpose."""
-    target, source, weight, bias, _, transposed, epilogue = problem
+    target, source, weight, bias, geometry, transposed, epilogue = problem
     axes = 3 if problem.panel else 2
     matrix = weight.view(weight.shape[:axes], weight.strides[:axes])
     matrix = matrix.transposed() if transposed else matrix
-    add_layer(plan, _rows(plan, target), _rows(plan, source), matrix, bias, epilogue)
+    add_layer(plan, _rows(plan, target), _rows(plan, _visited(source, geometry)), matrix, bias, epilogue)
 
 
 def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: Convolution) -> None:
     """Add to a plan the gradient of a convolution's weight, into `dw` in C order."""
-    add_product(plan, dw.view(dw.shape[:2]), _rows(plan, g).permute(1, 0), _rows(plan, x))
+    add_product(plan, dw.view(dw.shape[:2]), _rows(plan, g).permute(1, 0), _rows(plan, _visited(x, geometry)))

@@ -186,7 +186,7 @@ def _best_strip(matrices: int, height: int, vectors: int, parts: int, step: int)
 
 def _depth_splits(parts: int, c: Buffer, k: int) -> int:
     """Into how many ranges to cut the depth, where a small result would leave each part a sliver of deep operands."""
-    if parts < tuning.LEAST_SHARERS or c.size >= parts * tuning.SLIVER_ELEMENTS or not c.is_dense():
+    if parts == 1 or (c.size >= parts * tuning.SLIVER_ELEMENTS and k < parts * tuning.SLIVER_DEPTH) or not c.is_dense():
         return 1
     most = min(parts, parts * tuning.SPLIT_ELEMENTS // c.size, k // tuning.SPLIT_DEPTH)
     return max(count for count in range(1, max(most, 1) + 1) if parts % count == 0)
@@ -221,7 +221,7 @@ def _fetches(c: Buffer, a: Buffer, b: Buffer, pack_a: bool, by_panels: bool) -> 
     return (
         2 * a.nbytes >= blocking.READ_AHEAD_BYTES and (pack_a or n <= few),
         b.nbytes >= tuning.FETCHED_WEIGHT_BYTES and (by_panels or m <= few),
-        2 * c.nbytes >= blocking.READ_AHEAD_BYTES and 2 * k <= few,
+        2 * c.nbytes >= blocking.READ_AHEAD_BYTES and 2 * k <= few and c.size > m * n,
     )
 
 
