@@ -17,10 +17,11 @@ from autodiff.core.gradients import conjugated
 from autodiff.core.handlers import Handler
 from autodiff.core.modes import mode, using
 from autodiff.core.storage import storage_of
-from autodiff.core.tape import Op, tick, writes
+from autodiff.core.tape import Op, tick
 from autodiff.core.tensor import Tensor, as_operand, own_attributes, placeholder, snapshot, wrap
 from autodiff.kernels import owner
 from autodiff.ops.effects import forbid_replay, recorder
+from autodiff.ops.memory import last_write
 from autodiff.ops.shape.views import zeros_for
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor
 from autodiff.transforms.boundary import is_differentiable
@@ -85,7 +86,7 @@ def _is_state(x: Tensor) -> bool:
 def _was_written(x: Tensor, before: Any, start: int) -> bool:
     """Whether a tensor that held the array `before` at the time `start` has been written, or has taken new memory."""
     was_viewed_scalar = isinstance(before, np.generic) and x._storage is not None
-    return writes.last(x._array) > start or not (x._array is before or was_viewed_scalar)
+    return last_write(x._array) > start or not (x._array is before or was_viewed_scalar)
 
 
 class _HiddenInputs(Handler):

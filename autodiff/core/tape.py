@@ -102,8 +102,8 @@ def nodes_behind(roots: Iterable[Node | None], since: int = 0) -> set[Node]:
     return seen
 
 
-# An entry of `writes`: when its memory was last written, by which op and thread, and whether outside code can reach it.
-WHEN, OP_NAME, WRITER, EXPOSED = range(4)
+# An entry of `writes`: its memory's last write, whether outside code can reach that, and weak references to its copies.
+WHEN, OP_NAME, WRITER, EXPOSED, COPIES = range(5)
 
 
 class _Writes:
@@ -115,9 +115,6 @@ class _Writes:
         # The keys are deferred work, which must `compute` before any array that it `reads` is written.
         self.readers: dict[Any, Any] = {}
 
-    def note(self, arrays: Iterable[np.ndarray], op_name: str) -> None:
-        self.stamp(self.entries(arrays), op_name)
-
     def entries(self, arrays: Iterable[np.ndarray]) -> list[list]:
         """What `stamp` takes, for as long as these arrays live."""
         known = self.by_owner.get
@@ -128,15 +125,22 @@ class _Writes:
         """Note a write that is about to begin. If it is `lasting`, this thread may run other ops before it ends."""
         if self.readers:
             self.finish_readers(entries)
-        self.latest = now = tick()
-        writer = 0 if lasting else get_ident()
+        self.latest, writer = (now := tick()), 0 if lasting else get_ident()
         for entry in entries:
             entry[WRITER], entry[WHEN], entry[OP_NAME] = writer, now, op_name
+            if entry[COPIES]:
+                self.release(entry)
+
+    def release(self, entry: list) -> None:
+        """Tell each `ops.memory.Copy` of an entry's memory that this may now change."""
+        for copy in filter(None, [reference() for reference in entry[COPIES].copy()]):
+            copy.release()
 
     def expose(self, array: np.ndarray) -> None:
-        """Note that outside code can reach an array's memory. That matters only where a weight's copy might be kept."""
-        if (memory := owner(array)).nbytes >= tuning.KEPT_LEAST_BYTES:
-            self._entry(memory)[EXPOSED] = True
+        """Note that outside code can reach an array's memory, if that is large enough for a `Copy`."""
+        if (memory := owner(array)).nbytes >= tuning.COPY_LEAST_BYTES:
+            (entry := self._entry(memory))[EXPOSED] = True
+            self.release(entry)
 
     def finish_readers(self, entries: list[list] | None = None) -> None:
         """Compute the deferred work that reads the memory of these entries, or else all of it."""
@@ -150,12 +154,8 @@ class _Writes:
     def _entry(self, memory: np.ndarray) -> list:
         entries, key = self.by_owner, id(memory)
         if key not in entries:
-            entries[key] = [0, "", None, False, weakref.ref(memory, lambda _: entries.pop(key, None))]
+            entries[key] = [0, "", None, False, {}, weakref.ref(memory, lambda _: entries.pop(key, None))]
         return entries[key]
-
-    def last(self, array: np.ndarray) -> int:
-        """When an array's memory was last written, or 0."""
-        return self.by_owner.get(id(owner(array)), [0])[WHEN]
 
     def check(self, node: Node) -> None:
         """Raise if what `node` saved has since been freed or overwritten."""

@@ -25,6 +25,7 @@ from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.graph.folding import fold
 from autodiff.graph.patterns import ACTIVATION, FUSED_FORMS, STAGES, SUM, Link, follows, fused
 from autodiff.kernels import DeviceArray, cores, tuning
+from autodiff.ops.memory import Copy
 from autodiff.ops.neural.normalization import batch_norm_eval
 
 # The last work of each chain, oldest first, with the thread that deferred it.
@@ -144,6 +145,10 @@ def _defer(value: Deferred, op: Op, link: Link, node: Node | None, folds: bool =
     work.link, work.results, work.stand_in, work.folds = link, [], weakref.ref(value), folds
     work.timer = mode.handlers[0].on_deferred(op, node) if anywhere and mode.handlers else None
     _waiting[work] = get_ident()
+    return _holding(value, node)
+
+
+def _holding(value: Deferred, node: Node | None) -> Tensor:
     tensor = _new(Tensor)
     tensor._array, tensor._node, tensor._storage = value, node, _NO_STORAGE
     return tensor
@@ -275,3 +280,42 @@ def measured(op: Primitive, x: Tensor, weight: Any, bias: Any, **params: Any) ->
     value.node = nodes[0]
     y = _defer(value, op, (batch_norm_eval, {"eps": eps}, [*arrays[:2], offset, mean, variance]), nodes[0])
     return y, wrap(mean, nodes[1]), wrap(variance, nodes[2])
+
+
+def _frozen(array: Any) -> Any:
+    copy = kernels.as_array(kernels.copy(array, order=range(array.ndim)))
+    copy.flags.writeable = False
+    return copy
+
+
+class _Snapshot(Copy):
+    """In place of `Work`: a copy that is made when it is first used, or else just before its source changes."""
+
+    __slots__ = ("results", "source")
+
+    def __init__(self, source: np.ndarray) -> None:
+        self.source: np.ndarray | None = source
+        self.results: list = []
+
+    def compute(self) -> np.ndarray:
+        # A copy that a write has overtaken comes second to the one that the writer made.
+        if (source := self.source) is not None:
+            self.results.append(_frozen(source))
+            del self.results[1:]
+            self.source = None
+            super().release()
+        return self.results[0]
+
+    def release(self) -> None:
+        self.compute()
+
+
+def frozen_copy(tensor: Tensor, asker: str) -> Tensor:
+    """A read-only copy of a tensor's values, in C order. A large one takes no memory until it is needed."""
+    array = tensor._values(asker)
+    is_steady = type(array) is np.ndarray and not mode.handlers and _steady_arrays([tensor], "cpu") is not None
+    if not is_steady or not (snapshot := _Snapshot(array)).follow(array):
+        return wrap(_frozen(array))
+    value: Any = _stand_in(array.shape, array)
+    value.work = snapshot
+    return _holding(value, None)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from autodiff.core import Node, Op, Sweep, mode, nodes_behind, writes
+from autodiff.ops.memory import last_write
 from autodiff.ops.neural.epilogues import ACTIVATIONS
 from autodiff.ops.neural.normalization import batch_norm, group_norm
 
@@ -43,7 +44,7 @@ class Folder:
         if op in (batch_norm, group_norm) and result[0]._node is not None:
             self._normalized[result[0]._node] = weakref.ref(result[0]._array)
         elif op in _ACTIVATIONS and result._node is not None and (x := inputs[0])._node in self._normalized:
-            is_unchanged = writes.last(x._array) < x._node.number and self._normalized[x._node]() is x._array
+            is_unchanged = last_write(x._array) < x._node.number and self._normalized[x._node]() is x._array
             self._activations += [result._node] * is_unchanged
 
     @contextlib.contextmanager

@@ -114,9 +114,10 @@ DOT_LEAD_BYTES = 4096
 FETCHED_WEIGHT_BYTES = 64 << 10
 # It prefetches what it packs, and operands whose elements have at most this many uses each.
 FETCHED_USES = 128
-# A weight of this size or more gets a packed copy at this use since it was written, by a product of at most so many
-# rows. All such copies together take at most so many bytes.
-KEPT_LEAST_BYTES = 128 << 10
+# From this size on, a weight's packed copy is kept, and its copy in a `state_dict` is put off.
+COPY_LEAST_BYTES = 128 << 10
+# The packed copy is made at this use since the last write, by a product of at most so many rows. All such copies
+# together take at most so many bytes.
 KEPT_USES = 4
 KEPT_ROWS = 1024
 KEPT_BYTES = 96 << 20

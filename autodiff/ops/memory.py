@@ -1,11 +1,15 @@
 """Changing or asking about the memory under a tensor, beyond what the tape itself needs."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
+from threading import get_ident
 
 import numpy as np
 
-from autodiff.core import Tensor, become, copy_array, origin, refresh, replay, share, storage_of
+from autodiff.core import Tensor, become, copy_array, origin, refresh, replay, share, storage_of, writes
 from autodiff.core.storage import steps_of
+from autodiff.core.tape import COPIES, EXPOSED, WHEN, WRITER
+from autodiff.kernels import owner, tuning
 
 
 def become_view(tensor: Tensor, former: Tensor, view_of: Callable) -> None:
@@ -36,3 +40,38 @@ def part_from_tape(tensor: Tensor) -> None:
         base._array = storage.array = copy_array(base._array, order=range(base.ndim))
         storage.aliases, storage.plain, storage.external = None, False, True
         base._version += 1
+
+
+def last_write(array: np.ndarray) -> int:
+    """When an array's memory was last written, or 0."""
+    return writes.by_owner.get(id(owner(array)), [0])[WHEN]
+
+
+class Copy:
+    """A copy of an array, kept or put off, that must hear of any change to the array beforehand."""
+
+    __slots__ = ("__weakref__", "_copies")
+
+    def follow(self, array: np.ndarray) -> bool:
+        """Have `release` called before the array next changes, or return False if it could change unnoticed.
+
+        A write is noted before it begins, so only the thread that wrote last knows that it has ended.
+        """
+        if min(array.nbytes, owner(array).nbytes) < tuning.COPY_LEAST_BYTES:
+            return False
+        (entry,) = writes.entries([array])
+        # First, so that a write which another thread begins meanwhile is either heard of, or seen below.
+        self._copies = entry[COPIES]
+        self._copies[weakref.ref(self, self._copies.pop)] = None
+        return not entry[EXPOSED] and entry[WRITER] in (None, get_ident())
+
+    def release(self) -> None:
+        """Stop following the array."""
+        self._copies.pop(weakref.ref(self), None)
+
+
+def before_unnoted_write(arrays: Iterable[np.ndarray]) -> None:
+    """Prepare for a write that restores earlier values, and so must not make what the tape has saved stale."""
+    writes.finish_readers()
+    for entry in writes.entries(arrays):
+        writes.release(entry)

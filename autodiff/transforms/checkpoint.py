@@ -16,6 +16,7 @@ from autodiff.core.tensor import Tensor, snapshot
 from autodiff.kernels import owner
 from autodiff.ops.effects import recorder
 from autodiff.ops.index.writes import undoing_writes
+from autodiff.ops.memory import before_unnoted_write
 from autodiff.transforms.modules import active_swaps, swapped
 from autodiff.transforms.reverse import history, nodes_of
 from autodiff.trees import leaves, map_leaves
@@ -71,7 +72,6 @@ class _Segment:
 
     def repeat(self) -> None:
         writes.check(self.guard)
-        writes.finish_readers()  # the writes below are not noted
         args, kwargs = map_leaves(_frozen, self.arguments)
         with without(levels(), grad=True), swapped(self.swaps), undoing_writes():
             journal = mode.journal
@@ -79,6 +79,7 @@ class _Segment:
             for reference, steps, values in reversed(self.earlier):
                 if (tensor := reference()) is not None:
                     journal.append((tensor, tensor._array.copy()))
+                    before_unnoted_write([tensor._array])
                     replay(tensor._array, steps)[...] = values
             start, outside = tick(), {id(owner(tensor._array)) for tensor, _ in journal}
             out = self.f(*args, **kwargs)

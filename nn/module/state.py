@@ -11,7 +11,8 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, dtypes, kernels
-from autodiff.core import storage_of, wrap
+from autodiff.core import refresh
+from autodiff.graph.deferral import frozen_copy
 
 from .hooks import hooks_of
 from .members import Holder, Place, call_at, place_of, places
@@ -60,8 +61,7 @@ def _has_own_loading(module: "Module") -> bool:
 def _frozen_copy(tensor: Tensor, place: Place) -> Tensor:
     copies = place.walk.copies
     if tensor not in copies:
-        frozen = wrap(kernels.copy(tensor._values("state_dict"), order=range(tensor.ndim)))
-        storage_of(frozen).array.flags.writeable = False
+        frozen = frozen_copy(tensor, "state_dict")
         copies[tensor] = copies[frozen] = frozen
     return copies[tensor]
 
@@ -252,16 +252,29 @@ def _undone_on_error(found: list[Place]) -> Iterator[None]:
 
 
 def _private_copy(value: Any) -> Any:
-    """A value may share memory with a member that is about to change, and an override may write to it."""
     if isinstance(value, Tensor):
         return value.detach().clone()
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
+def _is_apart(value: Any, memory: set[int]) -> bool:
+    """Whether a value is sure to lie outside the memory whose owners have these ids."""
+    if not isinstance(value, Tensor):
+        return False
+    refresh(value)
+    return (value._storage is None or value._storage.plain) and id(kernels.owner(value._array)) not in memory
+
+
 def load(module: "Module", state: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
     """Load all of a state, or raise and change nothing."""
     checked(module, state, strict, assign)
-    values, found = OrderedDict((key, _private_copy(value)) for key, value in state.items()), places(module)
+    found = places(module)
     may_fail = any(_has_own_loading(at.module) or _takes_extra_state(at.module) for at in found)
+    # A value may share memory with a member that is about to change, and an override may write to it.
+    memory = {id(kernels.owner(member._array)) for at in found for member in _own_state(at).values()}
+    values = OrderedDict(
+        (key, value if not may_fail and _is_apart(value, memory) else _private_copy(value))
+        for key, value in state.items()
+    )
     with _undone_on_error(found if may_fail else []):
         return _Loading(getattr(state, "_metadata", None), assign_to_params_buffers=assign).run(module, values, strict)

@@ -17,7 +17,7 @@ from autodiff.core.handlers import array_op, copy_array, run_forward, through_ha
 from autodiff.core.levels import with_history
 from autodiff.core.modes import mode, using
 from autodiff.core.storage import become, origin, refresh, replay, set_history, writable
-from autodiff.core.tape import Node, Op, writes
+from autodiff.core.tape import Node, Op
 from autodiff.core.tensor import Operand, Tensor, as_operand, snapshot, wrap
 from autodiff.kernels import check_indices, owner
 from autodiff.ops.aliasing import check_no_source, check_not_leaf, prepare_write
@@ -25,7 +25,7 @@ from autodiff.ops.declare import Scalar, method
 from autodiff.ops.effects import forbid_replay, recorder
 from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.indexing import as_basic, gather_rows, last_writes, replaced_rows, select_items, winners
-from autodiff.ops.memory import as_if_ordered
+from autodiff.ops.memory import as_if_ordered, before_unnoted_write
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.views import _expand, _reshape, basic_index
 from autodiff.ops.tensors.conversion import constant_on_device_of
@@ -289,7 +289,7 @@ def undoing_writes() -> Iterator[None]:
 
 def undo(journal: list[tuple[Tensor, np.ndarray]]) -> None:
     """Put back the old values that each write has left in `mode.journal`."""
-    writes.finish_readers()
+    before_unnoted_write(tensor._array for tensor, _ in journal if tensor._trace is None)
     for tensor, values in reversed(journal):
         if tensor._trace is None:
             tensor._array[...] = values

@@ -2,35 +2,33 @@
 
 A product with few rows spends up to a fifth of its time packing its weight. So a weight that is used again and again
 gets a packed copy, on which the kernels make the same sums in the same order.
-
-A copy can be trusted only because every write to a tensor is noted in `writes`. Memory that outside code can reach gets
-none. A write is noted before it starts, so only the thread that wrote last knows it to be over, and may make the copy.
 """
 
 import math
 import weakref
-from threading import get_ident
 from typing import Any
 
 from numpy import ndarray
 
 from autodiff import kernels
-from autodiff.core import Array, writes
-from autodiff.core.tape import EXPOSED, WHEN, WRITER
+from autodiff.core import Array
 from autodiff.kernels import Convolution, tuning
+from autodiff.ops.memory import Copy
 
 
-class _Weight:
-    """How often an array has been used since it was last written, and its copy if it has one."""
+class _Weight(Copy):
+    """How often an array has been used since it was last written, and its packed copy if it has one."""
 
-    __slots__ = ("copy", "entry", "reference", "uses", "written")
+    __slots__ = ("copy", "key", "reference", "uses")
 
     def __init__(self, array: ndarray) -> None:
         weights, key = _weights, id(array)
-        self.reference = weakref.ref(array, lambda _: weights.pop(key, None))
-        (self.entry,) = writes.entries([array])
-        self.written, self.uses = self.entry[WHEN], 0
+        self.key, self.uses, self.reference = key, 0, weakref.ref(array, lambda _: weights.pop(key, None))
         self.copy: ndarray | None = None
+
+    def release(self) -> None:
+        super().release()
+        _weights.pop(self.key, None)
 
 
 _weights: dict[int, _Weight] = {}
@@ -43,18 +41,16 @@ def kept_bytes() -> int:
 
 def _packed(weight: Array, rows: int, taps: int) -> Any:
     """What to give a kernel that multiplies so many rows by this weight: its copy, or else itself."""
-    known = _weights.get(id(weight))
-    if known is not None and (known.entry[WHEN] != known.written or known.entry[EXPOSED]):
-        _weights.pop(id(weight), None)
-        known = None
     # Fewer rows are dot products, which pack nothing, and sum in another order.
     if rows * taps <= tuning.DOT_ROWS or rows > tuning.KEPT_ROWS:
         return weight
-    if known is None:
-        if not weight.flags.c_contiguous:
-            return weight
+    if (known := _weights.get(id(weight))) is None:
+        # It is listed before it follows, so that no release comes too early to remove it.
         known = _weights[id(weight)] = _Weight(weight)
-    if known.copy is None and known.entry[WRITER] in (None, get_ident()) and not known.entry[EXPOSED]:
+        if not known.follow(weight):
+            _weights.pop(id(weight), None)
+            return weight
+    if known.copy is None:
         known.uses = uses = known.uses + 1
         # One that gets no copy is tried again, less and less often.
         if uses >= tuning.KEPT_USES and uses.bit_count() == 1 and kept_bytes() + weight.nbytes <= tuning.KEPT_BYTES:
@@ -64,7 +60,7 @@ def _packed(weight: Array, rows: int, taps: int) -> Any:
 
 def _qualifies(x: Array, weight: Array) -> bool:
     """Arrays on the GPU, and those that `compile` is planning, are of other types."""
-    return type(weight) is ndarray is type(x) and weight.nbytes >= tuning.KEPT_LEAST_BYTES
+    return type(weight) is ndarray is type(x) and weight.nbytes >= tuning.COPY_LEAST_BYTES
 
 
 def packed_for_linear(x: Array, weight: Array) -> Array:

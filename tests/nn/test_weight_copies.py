@@ -1,4 +1,4 @@
-"""A packed copy of a weight changes no bit of a result, and never outlives the values that it was made from."""
+"""Copies of weights: a packed one changes no bit and is never stale, and that in a `state_dict` is made in time."""
 
 import gc
 import threading
@@ -10,6 +10,7 @@ import autodiff as ad
 import nn
 import optim
 from autodiff.kernels import tuning
+from autodiff.kernels.buffers import pool
 from autodiff.ops.neural.kept_weights import kept_bytes
 
 F = nn.functional
@@ -154,6 +155,48 @@ def test_each_replay_of_a_compiled_step_is_noticed(case):
     assert not gains_a_copy(layer, x)
 
 
+def test_writes_that_checkpoint_rewinds_and_restores_are_noticed(case):
+    layer, x = case
+    layer.weight.requires_grad = False
+
+    def decaying(x):
+        with ad.no_grad():
+            layer.weight.mul_(0.5)
+        return sum(layer(x).square().sum() for _ in range(2 * tuning.KEPT_USES))
+
+    loss = ad.checkpoint(decaying, x.requires_grad_())
+    layer.weight.mul_(3)
+    loss.backward()
+    assert is_current(layer, x)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_state_dict_keeps_its_values_through_every_change(case, change):
+    layer, x = case
+    state, before = layer.state_dict(), layer.weight.detach().clone()
+    CHANGES[change](layer, x)
+    assert ad.equal(state["weight"], before) and not ad.equal(layer.weight, before)
+    with pytest.raises(RuntimeError, match="read-only"):
+        state["weight"].zero_()
+
+
+def test_a_state_dict_keeps_its_values_through_replays_and_outside_writes(case):
+    layer, _ = case
+    double = ad.compile(ad.no_grad()(lambda: layer.weight.mul_(2).sum()))
+    for change in (double, double, lambda: through_dlpack(*case), lambda: through_dlpack(*case)):
+        state, before = layer.state_dict(), layer.weight.detach().clone()
+        change()
+        assert ad.equal(state["weight"], before) and ad.equal(layer.weight, 2 * before)
+
+
+def test_replacing_a_state_copies_no_weight(rng):
+    layer, new = nn.Linear(300, 128), draw(rng, 128, 300)
+    layer.weight = nn.Parameter(draw(rng, 128, 300))
+    requests = pool.requests
+    layer.load_state_dict({**layer.state_dict(), "weight": new})
+    assert pool.requests == requests and ad.equal(layer.weight, new)
+
+
 def test_a_weight_that_is_a_gradient_follows_its_accumulation(rng):
     source, x = draw(rng, 128, 300).requires_grad_(), draw(rng, 40, 300)
     source.grad = ad.tensor(np.ones((128, 300), np.float32))
@@ -184,11 +227,10 @@ def test_only_the_thread_that_wrote_last_makes_a_copy(case):
     assert not gains_a_copy(layer, x)
 
 
-def test_a_copy_goes_with_its_weight_or_at_the_next_use_after_a_write(case):
+def test_a_copy_goes_with_its_weight_or_at_the_next_write(case):
     (layer, x), before = case, kept_bytes()
     assert gains_a_copy(layer, x)
     layer.weight.data.mul_(2)
-    layer(x[:1]).sum().item()
     assert kept_bytes() == before and gains_a_copy(layer, x)
     del layer.weight
     assert kept_bytes() == before
