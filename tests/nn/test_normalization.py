@@ -73,3 +73,32 @@ def test_renormalisation_has_the_value_of_evaluation_and_the_gradient_of_a_batch
     plain = F.batch_norm(x, None, None, r, training=True)
     assert ad.allclose(ad.autograd.grad(got, x, g)[0], ad.autograd.grad(plain, x, g)[0])
     assert ad.allclose(nn.BatchRenorm1d(3, r_max=1, d_max=0).double()(x), plain / r)
+
+
+USES_OF_A_GRADIENT = {
+    "none": lambda y, other, seed: ((y * seed).sum(), None),
+    "the seed": lambda y, other, seed: (y, seed),
+    "a view of the seed": lambda y, other, seed: (y.flatten(), seed.flatten()),
+    "a sum": lambda y, other, seed: (((other + y) * seed).sum(), None),
+    "a sum of views": lambda y, other, seed: (((other.flatten() + y.flatten()) * seed.flatten()).sum(), None),
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_A_GRADIENT)
+@pytest.mark.parametrize("groups", [None, 4])
+def test_backward_overwrites_only_a_gradient_that_nothing_else_sees(torch, rng, monkeypatch, use, groups):
+    def gradients(lib):
+        x, z, seed = (lib.tensor(array) * 1 for array in arrays)
+        other, functional = z.requires_grad_() * 2, lib.nn.functional
+        x.requires_grad_()
+        y = functional.group_norm(x, groups) if groups else functional.batch_norm(x, None, None, training=True)
+        output, gradient = USES_OF_A_GRADIENT[use](y, other, seed)
+        output.backward(gradient)
+        return [values.numpy() for values in (x.grad, z.grad, seed) if values is not None]
+
+    arrays, seen, kernel = rng.standard_normal((3, 4, 8, 16, 16)), [], ad.kernels.norm_backward
+    monkeypatch.setattr(
+        ad.kernels, "norm_backward", lambda *a, **k: seen.append("may_overwrite" in k) or kernel(*a, **k)
+    )
+    np.testing.assert_allclose(gradients(ad), gradients(torch), atol=1e-10)
+    assert seen == [use == "none"]

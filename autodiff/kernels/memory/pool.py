@@ -37,7 +37,11 @@ def _lone_block(size: int) -> Block:
     return Block.of(Piece(size, Mapping(size), 0))
 
 
-_UNUSED = _lone_block(1).references()
+def _references(holder: tuple) -> int:
+    return getrefcount(holder[0])
+
+
+_UNUSED, _HELD_ONCE = _lone_block(1).references(), _references((object(),))
 
 
 def size_class(nbytes: int) -> int:
@@ -88,6 +92,15 @@ class Pool:
                 self._change(self._release_idle)
             owner = self._search(size, now)
             return self._change(self._grow, size) if owner is None else owner
+
+    def is_spare(self, holder: tuple) -> bool:
+        """Whether `holder[0]` is an array in the pool to which, or to whose memory, nothing but that tuple refers."""
+        if _references(holder) > _HELD_ONCE or type(getattr(holder[0], "base", None)) is not np.ndarray:
+            return False
+        for block in self.blocks.get(holder[0].base.nbytes, ()):
+            if block.owner is holder[0].base:
+                return block.references() == _UNUSED + 1 and holder[0].flags.writeable
+        return False
 
     def _search(self, size: int, now: int) -> np.ndarray | None:
         for blocks in self.fitting.get(size) or self._fitting(size):

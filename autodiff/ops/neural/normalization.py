@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels
-from autodiff.core import Array, Tensor, primitive
+from autodiff.core import Array, Tensor, anywhere, mode, primitive
+from autodiff.kernels.buffers import pool
 from autodiff.ops.elementwise import elementwise
 from autodiff.ops.neural.channels import along_channels
 from autodiff.ops.neural.epilogues import activated, kernel_activation
@@ -46,8 +47,12 @@ def _group_composite(x: Tensor, weight: Any, bias: Any, *, groups: int, eps: flo
 def _gradients(
     g: tuple, x: Array, weight: Any, residuals: tuple, eps: float, activation: str | None, needs: tuple
 ) -> tuple:
-    after = kernel_activation(activation)
-    return kernels.norm_backward(g[0], x, weight, *residuals, eps=eps, needs=needs, activation=after)
+    options = {"eps": eps, "needs": needs, "activation": kernel_activation(activation)}
+    # Writing over a gradient that nothing else can see saves up to a quarter of the time. A handler may hold the tuple.
+    if needs[0] and not (anywhere and mode.intercepting) and pool.is_spare(g):
+        dx, *others = kernels.norm_backward(g[0], x, weight, *residuals, may_overwrite=True, **options)
+        return g[0] if dx is None else dx, *others
+    return kernels.norm_backward(g[0], x, weight, *residuals, **options)
 
 
 def _normalized(x: Array, weight: Any, bias: Any, groups: int | None, eps: float, activation: str | None) -> tuple:

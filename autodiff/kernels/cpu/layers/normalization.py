@@ -215,14 +215,20 @@ def norm_backward(
     eps: float,
     needs: tuple,
     activation: Activation = IDENTITY,
+    may_overwrite: bool = False,
 ) -> tuple:
-    """The gradients of `activation` of `norm`'s y for x, weight and bias; None where `needs` is false."""
-    dx = plan.output(x.shape, x.dtype, _order(x)) if needs[0] else None
+    """The gradients of `activation` of `norm`'s y for x, weight and bias; None where `needs` is false.
+
+    If it `may_overwrite` g, whose layout suits, it leaves the first in g, and gives None for that.
+    """
+    in_place = needs[0] and may_overwrite and g.is_dense(_order(x))
+    dx = plan.output(x.shape, x.dtype, _order(x)) if needs[0] and not in_place else None
     gradients = [plan.output(x.shape[1:2], x.dtype) if need else None for need in needs[1:]]
     if not x.size:
         return zeroed(plan, dx, *gradients)
     passes = _Passes(plan, x, _groups(mean))
-    g, weight, variance = passes.rows(g), passes.affine(weight, None)[0], dense(plan, variance)
+    target, g = dx or (g if in_place else None), passes.rows(g)
+    weight, variance = passes.affine(weight, None)[0], dense(plan, variance)
     forward = passes.given_line(weight, offset, mean, variance, eps)
     line = Line(forward.center, passes.table(), passes.table())
     # With one sample, its gradients are the whole.
@@ -234,6 +240,6 @@ def norm_backward(
     for gradient, by_sample in zip(gradients, shares, strict=True):
         if gradient and gradient is not by_sample:
             add_sum(plan, gradient, by_sample)
-    if dx:
-        passes.apply(_input_gradient(activation), dx, *line, g, forward.slope, forward.offset)
+    if target:
+        passes.apply(_input_gradient(activation), target, *line, g, forward.slope, forward.offset)
     return dx, *gradients
