@@ -152,7 +152,7 @@ MANY_GROUPS = 4
 CONV_PACKING_ROWS = 32
 # A 1×1 layer is a plain matrix product if it has at most this many positions, or so many weights for each.
 POINTWISE_ROWS = 400
-POINTWISE_WEIGHTS_PER_ROW = 16
+POINTWISE_WEIGHTS_PER_ROW = 8
 # An input with no more channels is read in whichever layout it has.
 CONV_FEW_CHANNELS = 4
 # When the borders make more regions than this, the input is copied into a frame of zeros instead.

@@ -36,7 +36,7 @@ class Right(NamedTuple):
 class Product(NamedTuple):
     """A stack of (m, k) @ (k, n) products, cut into strips that are `strip` vectors wide.
 
-    `fetches` says which of A, B and C to prefetch.
+    `fetches` says which of A, B, C and the epilogue's skip to prefetch.
     """
 
     matrices: int
@@ -98,7 +98,7 @@ def _multiply_block(block: Block, ahead: Block, routines: tuple, operands: tuple
             want_matrix(queue, source, later.k, b.depth, min(step, later.n - done * step), b.column, (0, 1, 1))
         if p.fetches[2]:
             want_matrix(queue, c + ahead.c, ahead.m, p.c_row, ahead.n, 1, (turn, turn + 1, turns))
-        if p.fetches[2] and address_of(epilogue[3]) and block.d + k == p.k:
+        if p.fetches[3] and block.d + k == p.k:
             want_matrix(queue, epilogue[3] + (block.c + j), m, p.c_row, n, 1, (0, 1, 1))
         if b.needs_packing:
             # A panel that no other block reads makes way for the next, and so stays in the cache.
@@ -215,13 +215,18 @@ def _add_split_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer, splits: int,
         add_product(plan, c, *rest, add=True, b_panel=b_panel)
 
 
-def _fetches(c: Buffer, a: Buffer, b: Buffer, pack_a: bool, by_panels: bool) -> tuple[bool, bool, bool]:
-    """Whether to prefetch each operand: if it may be far away, and too little arithmetic would hide the wait for it."""
-    (m, k), n, few = a.shape[-2:], c.shape[-1], tuning.FETCHED_USES
+def _fetches(c: Buffer, a: Buffer, b: Buffer, pack_a: bool, by_panels: bool, skip: Buffer | None) -> tuple[int, ...]:
+    """Whether to prefetch A, B, C and a skip: if it may be far away, and too little arithmetic would hide the wait.
+
+    The processor foresees the writes to one tall C by itself. Truth values are multiplied and added, so that one trace
+    of the planner serves all the cases.
+    """
+    (m, k), n, few, far = a.shape[-2:], c.shape[-1], tuning.FETCHED_USES, blocking.READ_AHEAD_BYTES // 2
     return (
-        2 * a.nbytes >= blocking.READ_AHEAD_BYTES and (pack_a or n <= few),
-        b.nbytes >= tuning.FETCHED_WEIGHT_BYTES and (by_panels or m <= few),
-        2 * c.nbytes >= blocking.READ_AHEAD_BYTES and 2 * k <= few and c.size > m * n,
+        (a.nbytes >= far) * (pack_a + (n <= few)),
+        (b.nbytes >= tuning.FETCHED_WEIGHT_BYTES) * (by_panels + (m <= few)),
+        (c.nbytes >= far) * (2 * k <= few) * (c.size > m * n),
+        (c.nbytes >= far) * (skip is not None),
     )
 
 
@@ -278,11 +283,12 @@ def add_product(
     depth_block = -(-k // -(-k // blocking.DEPTH_BLOCK) // 16) * 16 if k else 16
     column_block = min(-(-strip // PANEL_VECTORS), blocking.COLUMN_BLOCK // width) * width
     pack_a = abs(a.strides[-1]) > 2 * width and column_block > 2 * width
-    fetches, queue = _fetches(c, a, distinct, pack_a, pack_b or b_panel > 0), (Buffer.absent(np.dtype(np.int64)), 0)
+    fetches = _fetches(c, a, distinct, pack_a, pack_b or b_panel > 0, epilogue.skip if epilogue else None)
+    queue = Buffer.absent(np.dtype(np.int64)), 0
     if m <= tuning.DOT_LINES and not pack_a and not pack_b and n > blocking.COLUMN_BLOCK:
         # The processor foresees these few long rows by itself.
-        depth_block, column_block, fetches = tuning.STREAMED_DEPTH, -(-n // width) * width, (False, False, False)
-    if any(fetches):
+        depth_block, column_block, fetches = tuning.STREAMED_DEPTH, -(-n // width) * width, (0, 0, 0, 0)
+    if sum(fetches):
         queue = queues(plan, parts, 2 * depth_block + 3 * blocking.ROW_BLOCK + width)
     a_start = pack_b * depth_block * column_block
     size = a_start + pack_a * blocking.ROW_BLOCK * (depth_block + step)
