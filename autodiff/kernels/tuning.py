@@ -136,6 +136,8 @@ GROUP_GAP = 2048
 SPLIT_HEAD_QUERIES = 32
 # A causal head with at most this many queries takes narrow panels.
 SHORT_HEAD_QUERIES = 384
+# Heads as short as that prefetch the next, if all their queries take this many bytes.
+FETCHED_HEADS_BYTES = 128 << 10
 # With at most this many queries, the keys fill the lanes.
 FEW_QUERIES = 6
 

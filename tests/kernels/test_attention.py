@@ -2,8 +2,16 @@ import numpy as np
 import pytest
 
 from autodiff import kernels
+from autodiff.kernels import tuning
 from autodiff.kernels.reference import attention as reference
 from autodiff.kernels.reference import matmul
+
+
+@pytest.fixture(autouse=True)
+def prefetching_small_heads_too(monkeypatch):
+    """With no gap after a queue, the guard values show if it overflows."""
+    monkeypatch.setattr(tuning, "FETCHED_HEADS_BYTES", 1000)
+    monkeypatch.setattr(tuning, "GROUP_GAP", 0)
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -72,6 +72,7 @@ def pack(copy: int, weight: Pointer, slab: Pointer, c: int, j: int, s: Slabs) ->
     channels, n, pitch = min(s.channel_block, s.channels - c), min(s.column_block, s.columns - j), s.column_block
     if s.panel:
         for at in range(0, n, lanes(slab)):
+            keep_rolled()
             call(copy, in_panel(weight, c, j + at, s), s.panel, 1, slab + at, pitch, channels * s.taps, lanes(slab))
     elif not s.transposed:
         call(copy, weight + (j * s.channels + c) * s.taps, 1, s.channels * s.taps, slab, pitch, channels * s.taps, n)

@@ -237,7 +237,6 @@ def correlate_tiles(
         portion, j, c = piece // (down * across), piece // down % across * pitch, piece % down * s.channel_block
         m, n = min(s.channel_block, s.channels - c), min(pitch, s.columns - j)
         first, stop = share(t.total // t.period, portion, s.portions)
-        gradient = gradients + portion * s.channels * s.columns * s.taps
         for tile in range(first * t.period, stop * t.period, t.block):
             k = min(t.block, stop * t.period - tile)
             periods = k // t.period
@@ -257,8 +256,6 @@ def correlate_tiles(
                 else:
                     _want_block(queue, x, images[0], t, tile + k, plane)
                     _want_block(queue, g, images[1], t, tile + k, plane)
-                if tile + k == stop * t.period:
-                    want_slab(queue, gradient, c, j, s, (plane, plane + 1, PLANES))
                 sums = filters + plane * t.filter_plane
                 a_depth, b_depth = input_tiles + plane * t.block, output_tiles + plane * t.block
                 depth, add = periods * counts[plane], tile > first * t.period
@@ -276,7 +273,7 @@ def correlate_tiles(
         if not (least - size / WINOGRAD_RANGE >= 0 and size < WINOGRAD_LARGEST):
             spoiled = c, j, first * t.period, stop * t.period
             winograd_tiles.correlate_directly(x, g, filters, spoiled, images, t, s, direct)
-        unpack(copy, gradient, slab, c, j, s)
+        unpack(copy, gradients + portion * s.channels * s.columns * s.taps, slab, c, j, s)
 
 
 def tiling(images: Buffer) -> tuple[int, int, int]:

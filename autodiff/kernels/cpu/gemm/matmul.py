@@ -205,7 +205,7 @@ def summed(plan: Plan, total: Buffer, portions: int) -> Iterator[Buffer]:
 
 def _add_split_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer, splits: int, b_panel: int) -> None:
     """c = a @ b for broadcast operands, as a sum over equal ranges of the depth, and then what is left of it."""
-    depth, left = divmod(a.shape[-1], splits)
+    depth, left = a.shape[-1] // splits, a.shape[-1] % splits
     rows = a.view((splits, *a.shape[:-1], depth), (depth * a.strides[-1], *a.strides))
     columns = b.view((splits, *b.shape[:-2], depth, b.shape[-1]), (depth * b.strides[-2], *b.strides))
     with summed(plan, c, splits) as terms:

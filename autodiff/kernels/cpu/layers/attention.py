@@ -22,7 +22,7 @@ from autodiff.kernels.cpu.layers.softmax import add_softmax
 from autodiff.kernels.cpu.loops.copying import axes_table, copy_routine, dense, locate, rows_adjacent
 from autodiff.kernels.cpu.loops.elementwise import add_formula
 from autodiff.kernels.cpu.loops.reductions import add_sum
-from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
+from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, prefetch, share
 from autodiff.kernels.cpu.simd import (
     Pointer,
     address_of,
@@ -38,15 +38,21 @@ from autodiff.kernels.cpu.simd import (
     where,
 )
 from autodiff.kernels.formula import MULTIPLY, Formula
+from autodiff.kernels.sizes import greatest
 
 
 class Stack(NamedTuple):
-    """Matrices, with their strides. `number` is their place among the operands in the table of leading axes."""
+    """Matrices, with their strides, and how many rows and columns of each to prefetch.
+
+    `number` is their place among the operands in the table of leading axes.
+    """
 
     start: Pointer
     number: int
     row: int
     column: int
+    rows: int
+    columns: int
 
 
 class Heads(NamedTuple):
@@ -72,11 +78,12 @@ class Heads(NamedTuple):
 
 
 class Panels(NamedTuple):
-    """One thread's scratch space. `hidden` is filled only if it works `carefully`."""
+    """One thread's scratch space. `hidden` is filled only if it works `carefully`, and `queue` may be null."""
 
     weights: Pointer
     hidden: Pointer
     spare: Pointer
+    queue: Pointer
     carefully: bool
 
 
@@ -92,11 +99,11 @@ def _first_query(turn: int, panels: int, width: int) -> int:
 
 
 @helper
-def _multiply(a: Matrix, b: Matrix, c: Matrix, shape: tuple, add: int, p: Heads) -> None:
+def _multiply(a: Matrix, b: Matrix, c: Matrix, shape: tuple, add: int, queue: Pointer, p: Heads) -> None:
     """c (+)= a @ b, for the (m, n, k) in `shape`. The rows of b and c are contiguous."""
     (m, n, k), plain = shape, PANEL_VECTORS * lanes(a.start)
     matrices = a.start, a.row, a.column, b.start, b.row, plain, c.start, c.row
-    call(p.product, *matrices, m, n, k, null(c.start), add, null(p.axes))
+    call(p.product, *matrices, m, n, k, null(c.start), add, queue)
 
 
 @helper
@@ -112,6 +119,24 @@ def _transposed(x: Matrix) -> Matrix:
 @helper
 def _matrix(x: Stack, head: int, row: int, p: Heads) -> Matrix:
     return Matrix(_row(x, head, row, p), x.row, x.column)
+
+
+@helper
+def _want_next(stacks: tuple, head: int, turn: tuple, queue: Pointer, p: Heads) -> None:
+    """Queue a share of the operands of the head after this one. `turn` is as for `want_matrix`."""
+    for number in range(p.operands if address_of(queue) and head + 1 < p.problems else 0):
+        keep_rolled()
+        x = stacks[number]
+        prefetch.want_matrix(queue, _row(x, head + 1, 0, p), x.rows, x.row, x.columns, x.column, turn)
+
+
+@helper
+def _own_space(spaces: tuple, part: int) -> tuple:
+    """A part's scratch space and its size, and its queue, emptied."""
+    scratch, size, queue, words = spaces
+    if address_of(queue):
+        prefetch.clear(queue + part * words)
+    return scratch + part * size, size, queue + part * words
 
 
 @helper
@@ -136,7 +161,8 @@ def _weigh(q: Stack, k: Stack, mask: Stack, head: int, first: int, panels: Panel
         store(spare + at, load(spare + at) * p.scale)
     if masked:
         call(p.copy, _row(mask, head, first, p), mask.column, mask.row, weights, p.width, keys, n)
-    _multiply(_matrix(k, head, 0, p), _panel(spare, p), _panel(weights, p), (keys, n, p.features), masked, p)
+    shape = keys, n, p.features
+    _multiply(_matrix(k, head, 0, p), _panel(spare, p), _panel(weights, p), shape, masked, panels.queue, p)
     if panels.carefully:
         _list_hidden(mask, head, first, panels.hidden, p)
         hide(_panel(weights, p), _panel(panels.hidden, p), keys, n, -np.inf)
@@ -169,7 +195,7 @@ def _mix(
 ) -> None:
     """y (+)= weights @ x, for the (m, n, k) in `shape`."""
     if not carefully:
-        _multiply(weights, x, y, shape, add, p)
+        _multiply(weights, x, y, shape, add, null(p.axes), p)
     else:
         clear(y, 0 if add else shape[0], shape[1])
         add_visible(y, weights, hidden, x, shape)
@@ -205,15 +231,17 @@ def _for_keys(
 
 
 @kernel
-def attend(part: int, parts: int, stacks: tuple, scratch: Pointer, size: int, p: Heads) -> None:
+def attend(part: int, parts: int, stacks: tuple, spaces: tuple, p: Heads) -> None:
     """y = softmax(scale q kᵀ + mask) v."""
-    (q, k, v, mask, y), weights, count = stacks, scratch + part * size, (p.queries + p.width - 1) // p.width
+    weights, size, queue = _own_space(spaces, part)
+    (q, k, v, mask, y), count = stacks, (p.queries + p.width - 1) // p.width
     spare, hidden = weights + p.keys * p.width, weights + (size - p.keys * p.width)
     start, stop = share(p.problems * count, part, parts)
     for piece in range(start, stop):
         head, first = piece // count, _first_query(piece % count, count, p.width)
+        _want_next(stacks, head, (piece % count, piece % count + 1, count), queue, p)
         for attempt in range(2):
-            panels = Panels(weights, hidden, spare, attempt > 0)
+            panels = Panels(weights, hidden, spare, queue, attempt > 0)
             n, keys = _weigh(q, k, mask, head, first, panels, p)
             if _for_queries(v, weights, y, head, first, (n, p.outputs, keys), panels, p):
                 break
@@ -229,9 +257,12 @@ def _differentiate_head(stacks: tuple, head: int, slopes: Pointer, panels: Panel
     start, stop = share(turns, head % p.splits, p.splits)
     for turn in range(start, stop):
         first = _first_query(turn, turns, p.width)
+        _want_next(stacks, head, (2 * (turn - start), 2 * (turn - start) + 1, 2 * (stop - start)), panels.queue, p)
         n, keys = _weigh(q, k, mask, head, first, panels, p)
         call(p.copy, _row(g, head, first, p), g.column, g.row, spare, p.width, p.outputs, n)
-        _multiply(_matrix(v, head, 0, p), _panel(spare, p), _panel(slopes, p), (keys, n, p.outputs), False, p)
+        _want_next(stacks, head, (2 * (turn - start) + 1, 2 * (turn - start) + 2, 2 * (stop - start)), panels.queue, p)
+        shape = keys, n, p.outputs
+        _multiply(_matrix(v, head, 0, p), _panel(spare, p), _panel(slopes, p), shape, False, panels.queue, p)
         if panels.carefully:
             hide(_panel(slopes, p), _panel(panels.hidden, p), keys, n, 0.0)
         for j in range(0, n, lanes(weights)):
@@ -250,15 +281,15 @@ def _differentiate_head(stacks: tuple, head: int, slopes: Pointer, panels: Panel
 
 
 @kernel
-def differentiate(part: int, parts: int, stacks: tuple, scratch: Pointer, size: int, p: Heads) -> None:
+def differentiate(part: int, parts: int, stacks: tuple, spaces: tuple, p: Heads) -> None:
     """The gradients of `attend`."""
-    weights = scratch + part * size
+    weights, size, queue = _own_space(spaces, part)
     slopes, spare = weights + p.keys * p.width, weights + 2 * p.keys * p.width
     hidden = weights + (size - p.keys * p.width)
     start, stop = share(p.problems, part, parts)
     for head in range(start, stop):
         for attempt in range(2):
-            if _differentiate_head(stacks, head, slopes, Panels(weights, hidden, spare, attempt > 0), p):
+            if _differentiate_head(stacks, head, slopes, Panels(weights, hidden, spare, queue, attempt > 0), p):
                 break
 
 
@@ -302,8 +333,14 @@ def _launch(plan: Plan, body: object, operands: list, division: tuple, scale: fl
     axes = axes_table(plan, operands, range(len(stack)))
     sizes = count, queries, keys, features, outputs
     heads = Heads(*sizes, float(scale), causal, hides, width, splits, *routines, axes, len(operands))
-    stacks = tuple(Stack(x, number, *x.strides[-2:]) for number, x in enumerate(operands))
-    plan.launch(body, parts, stacks, plan.scratch((parts, size), dtype), size, heads)
+    # The mask is not prefetched: heads mostly share it.
+    extents = [(0, 0) if x is operands[3] else x.shape[-2:] for x in operands]
+    stacks = tuple(Stack._make((x, i, *x.strides[-2:], *extents[i])) for i, x in enumerate(operands))
+    # Short heads have too little arithmetic to hide the wait for operands that other threads have made.
+    queue, length = (Buffer.absent(np.dtype(np.int64)), 0), greatest(queries, keys, features, outputs)
+    if (length <= tuning.SHORT_HEAD_QUERIES) * (splits == 1) * (q.nbytes >= tuning.FETCHED_HEADS_BYTES):
+        queue = prefetch.queues(plan, parts, len(operands) * tuning.SHORT_HEAD_QUERIES)
+    plan.launch(body, parts, stacks, (plan.scratch((parts, size), dtype), size, *queue), heads)
 
 
 def _masked_score(score: Any, scale: Any, term: Any) -> Any:
