@@ -108,3 +108,10 @@ def test_update_refuses_arrays_of_different_shapes(draw):
     for row in ([draw(50), draw(40), draw(50)], [draw(50), draw(1), draw(50)], [draw(50), draw(50), draw(40)]):
         with pytest.raises(ValueError, match="shape"):
             kernels.update(formula, [row], ())
+
+
+def test_windows_with_more_axes_than_a_loop_has(draw, close):
+    x, y = draw(2, 3, 2, 3, 2, 19, order=range(6)), draw(3, 1, 3, 1, 19, order=range(5))
+    windows = x.transpose(0, 3, 2, 1, 4, 5)
+    got = elementwise.evaluate(x, windows, y, formula=Formula(lambda x, y, z: x * y - z, 3))
+    close(got, x * windows.astype(np.float64) - y)

@@ -154,7 +154,13 @@ def add_formula(plan: Plan, formula: Formula, dtype: np.dtype, inputs: list[Buff
                 return False
             operand = dense(plan, operand, order)
         operands.append(operand.broadcast(shape))
-    operands = merge_axes(operands + outputs, order)
+    merged = merge_axes(operands + outputs, order)
+    # Copies take any number of axes, and an input that has been copied lets the loop's axes merge.
+    for n, operand in enumerate(operands if formula is not COPY else ()):
+        if merged[0].ndim > LOOP_RANK and operand.dtype != _BOOL and any(operand.strides):
+            operands[n] = dense(plan, operand, order)
+            merged = merge_axes(operands + outputs, order)
+    operands = merged
     extra = LOOP_RANK - operands[0].ndim
     if extra < 0 or any(output.strides[-1] != 1 for output in operands[len(inputs) :]):
         return False
