@@ -19,12 +19,19 @@ def varied(shape, axes, number, unit=1):
     return sizes
 
 
-def both_ways(function, inputs, parameters=(), is_new=False):
+def finished(side, result):
+    """`result`, once it has been computed: tapegrad defers large ones, and drops those that nothing reads."""
+    if side.name == "autodiff":
+        side.lib.cuda.synchronize()
+    return result
+
+
+def both_ways(side, function, inputs, parameters=(), is_new=False):
     """Forward, and backward from a fixed gradient laid out as the output is: on new shapes, from the output itself."""
     tracked = [x for x in (*inputs, *parameters) if x.requires_grad]
 
     def forward():
-        result = function(*inputs)
+        result = finished(side, function(*inputs))
         return result[0] if isinstance(result, tuple) else result
 
     gradient = None if is_new else forward().detach().clone()
@@ -44,7 +51,7 @@ def on_matrices(name, function, dtype="float32"):
     def job(side, shape, is_new=False):
         x, y = (side.floats(*shape, dtype=dtype, grad=True) for _ in range(2))
         index, lib = side.labels(min(shape), shape[0]), side.lib
-        return both_ways(lambda x, y: function(lib, x, y, index), (x, y), is_new=is_new)
+        return both_ways(side, lambda x, y: function(lib, x, y, index), (x, y), is_new=is_new)
 
     for size, shape in MATRICES.items():
         JOBS[f"{name}, {size}"] = lambda side, shape=shape: job(side, shape)
@@ -66,8 +73,8 @@ def on_layer(name, build, shape, training=True, dtype="float32", images=True, ca
         def prepare(shape):
             x = (side.images if images else side.floats)(*shape, dtype=dtype, grad=training)
             if training:
-                return both_ways(function, [x], list(layer.parameters()), is_new)
-            return side.lib.no_grad()(lambda: function(x))
+                return both_ways(side, function, [x], list(layer.parameters()), is_new)
+            return side.lib.no_grad()(lambda: finished(side, function(x)))
 
         return harness.Changing(lambda number: prepare(varied(shape, changing, number))) if is_new else prepare(shape)
 
