@@ -13,6 +13,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import marks
+from autodiff.kernels import tuning
 from autodiff.kernels.cpu.runtime import Plan
 from autodiff.kernels.cpu.runtime.driver import HEADER, shared_driver
 
@@ -107,7 +108,7 @@ def traces(make: Callable[[], Callable], threads: tuple[int, ...], rounds: int) 
         steps, runs = {count: make() for count in threads}, collections.defaultdict(list)
         for turn, count in itertools.product(range(rounds), threads):
             ad.set_num_threads(count)
-            for _ in range(1 if turn else 3):
+            for _ in range(1 if turn else tuning.KEPT_USES):
                 steps[count]()
             runs[count] += watch.time(steps[count]), watch.time(steps[count])
         ad.set_num_threads(before)
