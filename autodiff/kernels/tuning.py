@@ -16,10 +16,11 @@ NATIVE_LOOKUP_ELEMENTS = 2
 NATIVE_MOVE_ELEMENTS = 16_384
 # And for a matrix product, in multiply-adds. BLAS libraries start no threads of their own below it.
 NATIVE_PRODUCTS = 8192
-# From this many elements on, the result of a convolution or a normalisation waits for the ops that may fuse with it;
-# and that of a dense layer, which has less to gain. No fewer than NATIVE_ELEMENTS, or fusion would change the bits.
+# From this many elements on, a result waits for the ops that may fuse with it. No fewer than NATIVE_ELEMENTS, or fusion
+# would change the bits. A matrix product, or a convolution that is recorded, can seldom take in a normalisation: it
+# waits only above the second number, where a pass over its result costs more than the waiting does.
 FUSED_ELEMENTS = 4096
-FUSED_PRODUCT_ELEMENTS = 32_768
+FUSED_PRODUCT_ELEMENTS = 262_144
 # A larger result is computed at once, so that a lack of memory is reported by its own op.
 MOST_FUSED_ELEMENTS = 1 << 28
 # Backward passes the pieces read from a view on to its source, unassembled, while they fill at most this share of the

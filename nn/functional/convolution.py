@@ -1,12 +1,13 @@
 """Convolution and its transpose."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 
 from autodiff import Tensor, backends
-from autodiff.core import as_operand
-from autodiff.kernels import Convolution
+from autodiff.core import as_operand, mode
+from autodiff.kernels import Convolution, tuning
 from autodiff.ops.neural import convolution as ops
 from autodiff.ops.shape.padding import pad
 from autodiff.ops.tensors.conversion import operands_like
@@ -87,6 +88,8 @@ def _convolve(
     "same" or "causal" it has ceil(size / stride); a causal output sees no later input.
     """
     x, weight, bias, geometry, shape = _prepare(name, input, weight, bias, (stride, padding, dilation), groups)
+    if mode.grad and math.prod(shape) <= tuning.FUSED_PRODUCT_ELEMENTS:
+        return ops.conv(x, weight, bias, geometry=geometry)
     return ops.conv.deferred(shape, x, weight, bias, geometry=geometry)
 
 

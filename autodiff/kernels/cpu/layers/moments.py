@@ -6,7 +6,19 @@ from typing import NamedTuple
 
 from autodiff.kernels.cpu import simd
 from autodiff.kernels.cpu.runtime import helper, kernel, share
-from autodiff.kernels.cpu.simd import Pointer, Vector, lanes, lanewise, load, splat, store, total, where, widen
+from autodiff.kernels.cpu.simd import (
+    Pointer,
+    Vector,
+    address_of,
+    lanes,
+    lanewise,
+    load,
+    splat,
+    store,
+    total,
+    where,
+    widen,
+)
 from autodiff.kernels.tuning import MOMENT_ROWS, PRODUCT_ROWS
 
 
@@ -97,6 +109,7 @@ def _include_products(
     pair: tuple, arrays: tuple, at: int, rows: int, seen: int, column: int, count: int, grid: Grid
 ) -> tuple:
     x, g, line, through = arrays[0] + at, arrays[1] + at, arrays[2], arrays[3]
+    kept = arrays[4]
     center = load(line.center + column, count)
     slope, offset = load(line.slope + column, count), load(line.offset + column, count)
     sums, products = pair[0], splat(x, 0)
@@ -106,6 +119,8 @@ def _include_products(
         deviation = load(x + i * grid.width, count) - center
         gradient = through(load(g + i * grid.width, count), deviation * slope + offset)
         sums, products = sums + widen(gradient), products + gradient * deviation
+        if address_of(kept):
+            store(kept + (at + i * grid.width), gradient, count)
     return sums, pair[1] + widen(products)
 
 
@@ -117,9 +132,9 @@ def column_moments(part: int, parts: int, arrays: tuple, sums: Pointer, grid: Gr
 
 @kernel
 def column_products(part: int, parts: int, arrays: tuple, sums: Pointer, grid: Grid) -> None:
-    """Σ g and Σ g * (x - center) for each column of each piece of (x, g, the output's line, `through`).
+    """Σ g and Σ g * (x - center) for each column of each piece of (x, g, the output's line, `through`, `kept`).
 
-    The gradient that counts is `through(g, the line's value)`.
+    The gradient that counts is `through(g, the line's value)`. It is stored in `kept`, unless that is null.
     """
     _sum_columns(part, parts, _include_products, PRODUCT_ROWS, arrays, sums, grid)
 
@@ -165,7 +180,7 @@ def plane_moments(part: int, parts: int, arrays: tuple, sums: Pointer, grid: Gri
 @kernel
 def plane_products(part: int, parts: int, arrays: tuple, sums: Pointer, grid: Grid) -> None:
     """`column_products` for images in C order."""
-    (x, g, line, through), n = arrays, grid.piece_rows
+    (x, g, line, through, kept), n = arrays, grid.piece_rows
     first, stop = share(grid.samples * grid.down * grid.channels, part, parts)
     for plane in range(first, stop):
         image, channel = plane // grid.channels, plane % grid.channels
@@ -178,6 +193,8 @@ def plane_products(part: int, parts: int, arrays: tuple, sums: Pointer, grid: Gr
             simd.prefetch_ahead(g + at)
             deviation = load(x + at, count) - line.center[column]
             gradient = through(load(g + at, count), deviation * line.slope[column] + line.offset[column])
+            if address_of(kept):
+                store(kept + at, gradient, count)
             gradient = where(simd.in_range(x, count), gradient, 0)
             plain, products = plain + widen(gradient), products + widen(gradient * deviation)
         own = sums + image * 2 * grid.padded + channel

@@ -235,7 +235,11 @@ def norm_backward(
     shape = (passes.grid.samples, x.shape[1])
     shares = tuple(gradient if gradient and shape[0] == 1 else plan.scratch(shape, x.dtype) for gradient in gradients)
     through = lanewise_formula(activation.gradient)
-    sums = passes.sum_columns(moments.column_products, moments.plane_products, g, forward, through)
+    # A slope that takes an exponential costs more to compute again than to store, where dx is about to go.
+    keeps = target and not activation.gradient.atoms.keys() <= {"where", "maximum", "minimum"}
+    kept = passes.rows(target) if target and keeps else Buffer.absent(x.dtype)
+    sums = passes.sum_columns(moments.column_products, moments.plane_products, g, forward, through, kept)
+    g, activation = (kept, IDENTITY) if keeps else (g, activation)
     passes.fit(moments.fit_gradient, eps, sums, (weight, variance), shares, line)
     for gradient, by_sample in zip(gradients, shares, strict=True):
         if gradient and gradient is not by_sample:
