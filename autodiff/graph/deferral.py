@@ -20,13 +20,15 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels
-from autodiff.core import ArrayOp, Handler, Node, Op, Primitive, Tensor, anywhere, mode, refresh, wrap, writes
+from autodiff.core import ArrayOp, Handler, Node, Op, Primitive, Tensor, anywhere, mode, refresh, snapshot, wrap, writes
 from autodiff.dtypes import KERNEL_FLOATS
-from autodiff.graph.folding import fold
+from autodiff.graph.folding import RELU, fold_into_norm, fold_into_pool
 from autodiff.graph.patterns import ACTIVATION, FUSED_FORMS, STAGES, SUM, Link, follows, fused
-from autodiff.kernels import DeviceArray, cores, tuning
+from autodiff.kernels import DeviceArray, Windows, cores, tuning
 from autodiff.ops.memory import Copy
+from autodiff.ops.neural.convolution import conv
 from autodiff.ops.neural.normalization import batch_norm_eval
+from autodiff.ops.neural.pooling import max_pool
 
 # The last work of each chain, oldest first, with the thread that deferred it.
 _waiting: dict[Any, int] = writes.readers
@@ -134,18 +136,51 @@ class Work:
     def _complete(self, node: Node, op: Any, x: "Work") -> None:
         """Give the node of an activation what its rule reads. That is not x, if x has not been computed."""
         if self.folds and not x.results:
-            fold(node, op.name)
+            fold_into_norm(node)
         else:
             node.saved = op.record(x.results or self.results, node.parents, {}, self.results[0]).saved
 
 
+class _Pooling(Work):
+    """Max pooling of a ReLU's result. If nothing else can ask for that, the two swap, and the ReLU has less to do."""
+
+    __slots__ = ()
+
+    def compute(self) -> Any:
+        if (link := self.link) is not None:
+            (relu,), held = link[2], link[2][0].stand_in()
+            first = relu.link if held is None else None
+            x = (relu if first is None else first[2][0]).compute()
+            run = partial(max_pool.forward, x, **link[1])
+            y, positions = run() if self.timer is None else self.timer([x], run)
+            self.results.append(y if first is None else RELU.forward(y))
+            del self.results[1:]
+            if (value := self.stand_in()) is not None and (node := value.node) is not None:
+                output, _ = max_pool.record([x], node.parents, link[1], (self.results[0], positions))
+                node.saved = output.parents[0].saved
+                if first is not None:
+                    fold_into_pool(node)
+            self.link = None
+        _waiting.pop(self, None)
+        return self.results[0]
+
+
 def _defer(value: Deferred, op: Op, link: Link, node: Node | None, folds: bool = False) -> Tensor:
     """The tensor for a call of `op`, whose values `link` is to give."""
-    value.work = work = _new(Work)
+    value.work = work = _new(_Pooling if op is max_pool else Work)
     work.link, work.results, work.stand_in, work.folds = link, [], weakref.ref(value), folds
     work.timer = mode.handlers[0].on_deferred(op, node) if anywhere and mode.handlers else None
     _waiting[work] = get_ident()
     return _holding(value, node)
+
+
+def _append(value: Deferred, link: Link, node: Node | None, folds: bool = False) -> Tensor | None:
+    """`_defer` at the end of a chain; or None, if another thread has just taken that place."""
+    result = _defer(value, link[0], link, node, folds)
+    if _waiting.pop(link[2][0], None) is None:
+        _waiting.pop(value.work, None)
+        return None
+    return result
 
 
 def _holding(value: Deferred, node: Node | None) -> Tensor:
@@ -168,15 +203,17 @@ def _is_watched() -> bool:
     return mode.journal is not None
 
 
-def _steady_arrays(tensors: Sequence[Any], device: str) -> list | None:
-    """Their arrays, unless one is traced, on another device, or open to writes that the library cannot see."""
+def _steady_arrays(tensors: Sequence[Any], device: str, most_copied: int = -1) -> list | None:
+    """Their arrays, unless one is traced, on another device, or open to unseen writes and too large to copy."""
     arrays = []
     for x in tensors:
         if x is not None:
             if x._storage is not None and not x._storage.plain:
                 refresh(x)
-                if x._trace is not None or (x._storage is not None and x._storage.external):
+                is_external = x._storage is not None and x._storage.external
+                if x._trace is not None or (is_external and x._array.size > most_copied):
                     return None
+                x = snapshot(x) if is_external else x
             if (x := x._array).device != device:
                 return None
         arrays.append(x)
@@ -225,11 +262,7 @@ class _NoStorage:
                 return None
             if op.saves:
                 value.node, node.saved = node, None
-        result = _defer(value, op, (op, params, [earlier, *arrays]), node, folds)
-        if _waiting.pop(earlier, None) is None:  # another thread has just taken it
-            _waiting.pop(value.work, None)
-            return None
-        return result
+        return _append(value, (op, params, [earlier, *arrays]), node, folds)
 
 
 _NO_STORAGE: Any = _NoStorage()
@@ -241,10 +274,10 @@ def _begin(shape: tuple[int, ...], inputs: Sequence[Any]) -> list | None:
     Of this thread's other chains only the latest goes on waiting, since that may be the other side of a sum. Work whose
     result was dropped is done too, so that a loop which times an op does time it.
     """
-    x = inputs[0]._array
-    if not tuning.FUSED_ELEMENTS <= math.prod(shape) <= tuning.MOST_FUSED_ELEMENTS or x.dtype not in KERNEL_FLOATS:
+    x, size = inputs[0]._array, math.prod(shape)
+    if not tuning.FUSED_ELEMENTS <= size <= tuning.MOST_FUSED_ELEMENTS or x.dtype not in KERNEL_FLOATS:
         return None
-    if _is_watched() or (arrays := _steady_arrays(inputs, x.device)) is None:
+    if _is_watched() or (arrays := _steady_arrays(inputs, x.device, size // 4)) is None:
         return None
     if _waiting:
         this_thread, kept = get_ident(), 0
@@ -282,6 +315,23 @@ def measured(op: Primitive, x: Tensor, weight: Any, bias: Any, **params: Any) ->
     return y, wrap(mean, nodes[1]), wrap(variance, nodes[2])
 
 
+def pooled(x: Tensor, windows: Windows) -> Tensor:
+    """The values of `max_pool`, which wait if x is the deferred ReLU of a convolution."""
+    given = x._array
+    link = given.work.link if isinstance(given, Deferred) and given.work in _waiting else None
+    follows_conv = link and link[0] is RELU and (link[2][0].link or [None])[0] is conv
+    # After a write under no_grad, x has another's node.
+    if follows_conv and x._node is given.node and not _is_watched():
+        value, params, node = _stand_in((*given.shape[:2], *windows.output_shape), given), {"windows": windows}, None
+        if mode.grad and x._node is not None:
+            node = max_pool.record([given], [x._node], params, (value, None))[0]
+            value.node = node.parents[0]
+            value.node.saved = None
+        if (result := _append(value, (max_pool, params, [given.work]), node)) is not None:
+            return result
+    return max_pool(x, windows=windows)[0]
+
+
 def _frozen(array: Any) -> Any:
     copy = kernels.as_array(kernels.copy(array, order=range(array.ndim)))
     copy.flags.writeable = False
@@ -314,8 +364,8 @@ def frozen_copy(tensor: Tensor, asker: str) -> Tensor:
     """A read-only copy of a tensor's values, in C order. A large one takes no memory until it is needed."""
     array = tensor._values(asker)
     is_steady = type(array) is np.ndarray and not mode.handlers and _steady_arrays([tensor], "cpu") is not None
-    if not is_steady or not (snapshot := _Snapshot(array)).follow(array):
+    if not is_steady or not (copy := _Snapshot(array)).follow(array):
         return wrap(_frozen(array))
     value: Any = _stand_in(array.shape, array)
-    value.work = snapshot
+    value.work = copy
     return _holding(value, None)

@@ -7,6 +7,7 @@ from typing import Any
 
 import autodiff as ad
 from autodiff.core import Tensor, as_operand
+from autodiff.graph.deferral import pooled
 from autodiff.kernels import Windows
 from autodiff.kernels.windows import adaptive_windows, sliding_windows
 from autodiff.ops.neural import pooling as ops
@@ -54,8 +55,10 @@ def _adaptive(name: str, x: Tensor, output_size: OutputSize) -> Windows:
 
 
 def _largest(x: Tensor, windows: Windows, return_indices: bool) -> Any:
+    if not return_indices:
+        return pooled(x, windows)
     y, positions = ops.max_pool(x, windows=windows)
-    return (y, positions.long()) if return_indices else y
+    return y, positions.long()
 
 
 def _pool_max(

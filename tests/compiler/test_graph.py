@@ -214,6 +214,21 @@ def test_backward_folds_an_activation_into_its_norm_if_nothing_else_needs_the_gr
     assert ("activation='silu'" in line) == (use is None)
 
 
+@pytest.mark.parametrize("use", [None, "in the loss", "after a norm"])
+def test_backward_folds_a_relu_into_the_pooling_after_it(use):
+    def gradient(x):
+        x = x.detach().requires_grad_()
+        y = F.relu(F.batch_norm(x, None, None, training=True) if use == "after a norm" else x - 1)
+        loss = F.max_pool2d(y, 2).exp().sum()
+        return ad.autograd.grad(loss + (y * x).sum() if use == "in the loss" else loss, x)[0]
+
+    compiled, x = whole(gradient), ad.randn(2, 3, 4, 4, dtype=ad.float64)
+    for _ in range(2):
+        assert_close(compiled(x), gradient(x))
+    selections = [line for line in compiled.explain(ops=True).splitlines() if "= where(" in line]
+    assert ["[2, 3, 2, 2]" in line for line in selections] == {None: [True], "in the loss": [False]}.get(use, [])
+
+
 def test_a_pattern_leaves_what_a_later_backward_reads():
     model, x = evaluating(), ad.randn(4, 2, 2, 2, dtype=ad.float64)
     twin = copy.deepcopy(model)

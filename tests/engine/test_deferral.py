@@ -77,6 +77,7 @@ class Program:
             [
                 lambda: F.conv2d(x, self.filters, self.pick([None, self.bias]), padding=1),
                 lambda: F.batch_norm(F.conv2d(x, self.filters, padding=1), *norm),
+                lambda: F.relu(F.conv2d(x, self.filters, padding=1)),
                 lambda: F.linear(x, self.matrix, self.pick([None, self.bias])),
                 lambda: F.batch_norm(x, *norm, training=True),
                 lambda: F.batch_norm(x, *norm),
@@ -91,6 +92,7 @@ class Program:
                 lambda: activation(x),
                 lambda: activation(x + other),
                 lambda: other + x,
+                lambda: self.F.max_pool2d(x, 3, 1, 1),
                 lambda: x + self.head(other),
                 lambda: x + self.pick([self.bias, self.bias[:, None, None]]),
                 lambda: self.F.batch_norm(x, self.mean, self.variance),
@@ -305,6 +307,37 @@ def test_second_derivatives_pass_through_a_folded_activation(head):
     with at_once():
         wanted = gradients()
     assert_alike(gradients(), wanted, 1e-12)
+
+
+@pytest.mark.parametrize("holds", [False, True])
+@pytest.mark.parametrize("window", [(2,), (3, 2, 1), (2, 1, 1, 2)])
+def test_pooling_goes_before_a_relu_whose_result_is_not_held(torch, calls, window, holds):
+    def gradients(lib):
+        program, F = Program(lib, 0, np.float64), lib.nn.functional
+        held = [F.relu(F.conv2d(program.images[0], program.filters, -program.bias, padding=1))]
+        y = F.max_pool2d(held[0], *window)
+        held *= holds
+        first = lib.autograd.grad(y.exp().sum(), [program.images[0], *held], create_graph=True)
+        second = lib.autograd.grad(first[0].square().sum(), program.filters)
+        return [x.detach().numpy() for x in (y, *first, *second)]
+
+    found = gradients(ad)
+    assert calls[0] == ("fused_conv" if holds else "conv")
+    assert_alike(found, gradients(torch), 1e-10)
+
+
+def test_a_result_written_under_no_grad_folds_nothing_into_the_history_that_it_keeps():
+    def gradient():
+        program = Program(ad, 0)
+        y = program.images[0].exp()
+        with ad.no_grad():
+            ad.relu(HEADS["conv"](program, program.images[1]), out=y)
+        y = F.max_pool2d(y, 2)
+        return ad.autograd.grad(y.sum(), program.images[0])[0].numpy()
+
+    with at_once():
+        wanted = gradient()
+    np.testing.assert_equal(gradient(), wanted)
 
 
 def in_a_thread(action):

@@ -9,6 +9,7 @@ from autodiff.kernels import tuning
 @pytest.fixture(autouse=True)
 def fused_at_any_size(monkeypatch):
     monkeypatch.setattr(tuning, "FUSED_ELEMENTS", 1)
+    monkeypatch.setattr(tuning, "FUSED_PRODUCT_ELEMENTS", 0)
 
 
 def one_by_one(layers, x):
