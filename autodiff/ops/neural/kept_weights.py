@@ -19,12 +19,13 @@ from autodiff.ops.memory import Copy
 class _Weight(Copy):
     """How often an array has been used since it was last written, and its packed copy if it has one."""
 
-    __slots__ = ("copy", "key", "reference", "uses")
+    __slots__ = ("copy", "is_tried", "key", "reference", "uses")
 
     def __init__(self, array: ndarray) -> None:
         weights, key = _weights, id(array)
         self.key, self.uses, self.reference = key, 0, weakref.ref(array, lambda _: weights.pop(key, None))
         self.copy: ndarray | None = None
+        self.is_tried = False
 
     def release(self) -> None:
         super().release()
@@ -50,11 +51,11 @@ def _packed(weight: Array, rows: int, taps: int) -> Any:
         if not known.follow(weight):
             _weights.pop(id(weight), None)
             return weight
-    if known.copy is None:
+    if not known.is_tried:
         known.uses = uses = known.uses + 1
-        # One that gets no copy is tried again, less and less often.
+        # One for which there is no room asks again, less and less often.
         if uses >= tuning.KEPT_USES and uses.bit_count() == 1 and kept_bytes() + weight.nbytes <= tuning.KEPT_BYTES:
-            known.copy = kernels.in_panels(weight)
+            known.copy, known.is_tried = kernels.in_panels(weight), True
     return weight if known.copy is None else known.copy
 
 
