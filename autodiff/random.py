@@ -182,7 +182,7 @@ def _sampler(distribution: str, dtype: DType, name: str) -> Callable:
     def sample(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         if dtype in dtypes.FLOATING and distribution == "standard_normal" and math.prod(shape) >= _BULK_NORMALS:
             key = rng.bit_generator.random_raw(2).view(np.uint32).astype(np.int64)
-            return kernels.standard_normal(key, shape=shape, dtype=dtype)
+            return kernels.standard_normal(key, kernels.repeated_zero(shape, dtype))
         if dtype in dtypes.FLOATING:
             return getattr(rng, distribution)(shape, dtype)
         parts = getattr(rng, distribution)((*shape, 2), np.finfo(dtype).dtype)

@@ -6,7 +6,7 @@ and indices. They take arrays of any strides and return fresh ones, in whichever
 """
 
 from autodiff.kernels.arrays import DeviceArray, as_array, is_on_gpu, no_gpu_form, to_host
-from autodiff.kernels.buffers import owner, physical_order
+from autodiff.kernels.buffers import owner, physical_order, repeated_zero
 from autodiff.kernels.cores import fork_safe_lock, get_num_threads
 from autodiff.kernels.draft import Call, Draft, Loop, Step, moved
 from autodiff.kernels.formula import COPY, MULTIPLY, Formula, Symbol

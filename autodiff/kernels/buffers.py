@@ -73,6 +73,11 @@ def empty(shape: tuple[int, ...], dtype: np.dtype, order: Sequence[int] | None =
     return ndarray(shape, dtype, memory, 0, strides)
 
 
+def repeated_zero(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Zeros that take no memory. As an operand, unlike an option, their shape can change without a new plan."""
+    return ndarray(shape, dtype, bytes(dtype.itemsize), 0, (0,) * len(shape))
+
+
 def may_overlap(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether two arrays may have an element in common. Those that merely interleave do not."""
     return np.may_share_memory(first, second, tuning.OVERLAP_WORK)  # type: ignore[arg-type]

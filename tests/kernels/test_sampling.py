@@ -19,7 +19,7 @@ def test_each_draw_depends_on_its_counter_alone(close, dtype, size):
     words = np.array([philox((i, 0, *key[2:]), key[:2]) for i in range((size + 1) // 2)])
     u, v = (((words[:, ::2] << 20 | words[:, 1::2] >> 12) + 0.5) / 2**52).T
     pairs = np.sqrt(-2 * np.log(u)) * np.exp(2j * np.pi * v)
-    close(kernels.standard_normal(np.array(key), shape=(size,), dtype=dtype), np.r_[pairs.real, pairs.imag][:size])
+    close(kernels.standard_normal(np.array(key), np.empty(size, dtype)), np.r_[pairs.real, pairs.imag][:size])
 
 
 def test_bulk_draws_are_normal_independent_and_seeded(dtype):

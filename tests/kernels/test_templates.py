@@ -169,6 +169,13 @@ def test_a_planner_stays_right_whatever_it_does_with_its_sizes(compute):
     assert all(note(n, m) == compute(n, m) for _ in range(2) for n in range(6) for m in range(6))
 
 
+def test_a_trace_that_the_template_has_already_changes_nothing():
+    note, memory = noting(lambda n, m: max(n, m))
+    for _ in range(2):
+        memory.learn((np.broadcast_to(np.float32(0), (2, 3)),), {})
+    assert note(5, 4) == 5 and [len(template.sheets) for template in memory.templates.values()] == [2]
+
+
 def test_threads_share_templates_while_they_grow_and_are_dropped():
     def work(seed):
         rng = np.random.default_rng(seed)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from autodiff.dtypes import NUMERIC, int64
-from autodiff.kernels import tuning
+from autodiff.kernels import buffers, tuning
 from autodiff.kernels.arrays import ON_HOST, Array, is_on_gpu
 from autodiff.kernels.lookups import Lookup, check_indices, check_lookup, is_within
 from autodiff.kernels.planned import Planned
@@ -20,7 +20,6 @@ _TAKE, _ADD_AT = Kernel("take", *_LOOKUPS), Kernel("add_at", *_LOOKUPS)
 _ADDED_AT, _WRITTEN_AT = Kernel("added_at", *_LOOKUPS, lead=1), Kernel("written_at", *_LOOKUPS)
 _WRITTEN_AT_BACKWARD, _EXTREME_AT = Kernel("written_at_backward", *_LOOKUPS), Kernel("extreme_at", *_LOOKUPS)
 _LOCATE = Kernel("locate", None, Entry("cpu.loops.indexing", [int64]))
-_ZERO = np.zeros(1)
 
 
 @functools.lru_cache(maxsize=256)
@@ -92,8 +91,7 @@ def added_at(base: Array | None, values: Array, index: Array, shape: tuple[int, 
     if _suits(_ADDED_AT, math.prod(shape), values, index, base):
         start, option = base, shape
         if type(values) is np.ndarray and type(index) is np.ndarray and type(base) in ON_HOST:
-            # As an array's, the sizes may change without a new plan.
-            start, option = np.ndarray(shape, values.dtype, _ZERO, 0, (0,) * len(shape)) if base is None else base, ()
+            start, option = buffers.repeated_zero(shape, values.dtype) if base is None else base, ()
         total, misses = _ADDED_AT.call(start, values, index, shape=option, how=how)
         if base is not None:
             _report(misses, index, shape[how.dim], how)

@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from autodiff.kernels.cpu.runtime import Buffer, Plan, kernel, planner, share
 from autodiff.kernels.cpu.simd import Pointer, Vector, cos, lanes, lanes_of, lanewise, load, log, sin, sqrt, store
 
@@ -45,8 +43,8 @@ def draw_normal(part: int, parts: int, out: Pointer, key: Pointer, lane_numbers:
 
 
 @planner
-def standard_normal(plan: Plan, key: Buffer, *, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
-    """Standard normal draws of float32 or float64, for a key of four 32-bit words, as int64 in C order."""
-    out = plan.output(shape, dtype)
+def standard_normal(plan: Plan, key: Buffer, like: Buffer) -> Buffer:
+    """Standard normal draws with the shape and dtype of `like`, for a key of four 32-bit words, as int64 in C order."""
+    out = plan.output(like.shape, like.dtype)
     plan.launch(draw_normal, plan.parts(8 * out.size), out, key, plan.table(range(lanes_of(key.dtype))), out.size)
     return out

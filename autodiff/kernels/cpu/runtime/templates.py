@@ -142,7 +142,8 @@ class Template:
         fixed = [word.value if type(word) is Size else word for word in words]
         sheet = pack([len(words), 2 + len(words) + len(blanks), *fixed, *blanks])
         rows = [*trace.rows, (_END, len(self.sheets), 0, False)]
-        shared = self._branch(rows) if self.sheets else 0
+        if (shared := self._branch(rows) if self.sheets else 0) == len(rows):
+            return
         for *row, is_guard in rows[shared:]:
             self.code.extend((*row, _UNTRACED * is_guard))
         self.sheets.append(sheet)
@@ -153,16 +154,19 @@ class Template:
     def _branch(self, rows: list[tuple]) -> int:
         """Count the rows that the tree has already, and make the guard after them jump to the end of the code."""
         code, at, shared = self.code, _ROOT, 0
-        while True:
-            if (code[at], code[at + 1], code[at + 2], code[at + 3] > 0) == rows[shared]:
+        while shared < len(rows):
+            row = code[at], code[at + 1], code[at + 2], code[at + 3] > 0
+            # Another thread may have added this very trace, with a sheet of another number.
+            if row == rows[shared] or row[0] == rows[shared][0] == _END:
                 at, shared = at + _ROW, shared + 1
             elif code[at + 3] > _UNTRACED:
                 at = code[at + 3]
             elif code[at + 3]:
                 code[at + 3] = len(code)
-                return shared
+                break
             else:
                 raise sizes.Untraceable("the planner took other steps on the same branches")
+        return shared
 
     def packed(self) -> tuple:
         """What `fill` reads. It is a copy, since other threads may be using the last one."""
