@@ -32,26 +32,16 @@ from autodiff.kernels import DeviceArray, owner
 _VALUES = (np.ndarray, np.generic, DeviceArray)
 
 
-@functools.cache
-def _caller(arguments: str) -> Callable:
-    return eval(f"lambda function, g, saved, params: function(g, {arguments})")
-
-
 class Rule:
-    """A derivative, and where each of its arguments comes from: a position in `saved`, or the name of an option.
-
-    `call(function, g, saved, params)` hands a function those arguments, written out because a loop costs more than
-    a small rule does.
-    """
+    """A derivative, and where each of its arguments comes from: a position in `saved`, or the name of an option."""
 
     def __init__(self, function: Callable, places: dict[str, Any]) -> None:
         code = function.__code__
         self.function = function
         self.sources = [places.get(name, name) for name in code.co_varnames[1 : code.co_argcount]]
-        self.call = _caller(", ".join(f"{'params' if type(at) is str else 'saved'}[{at!r}]" for at in self.sources))
 
     def __call__(self, g: Any, saved: Sequence, params: dict) -> Any:
-        return self.call(self.function, g, saved, params)
+        return self.function(g, *[params[at] if type(at) is str else saved[at] for at in self.sources])
 
 
 class Primitive(Op):
@@ -194,7 +184,7 @@ class Primitive(Op):
         if self.has_one_output:
             g = (g,)
         if not on_tensors and (rule := self.first_order) is not None:
-            return rule.call(rule.function, g, node.saved, {**node.params, "needs": tuple(map(bool, parents))})
+            return rule(g, node.saved, {**node.params, "needs": tuple(map(bool, parents))})
         if self.first_order is not None:
             for handler in mode.intercepting:
                 if (found := handler.fused_gradients(node, g, tuple(map(bool, parents)))) is not None:
@@ -212,7 +202,7 @@ class Primitive(Op):
         gradients: list = []
         for parent in parents:
             rule = parent and self.rule(len(gradients))
-            gradients.append(rule and rule.call(rule.function, g, saved, params))
+            gradients.append(rule and rule(g, saved, params))
         return gradients
 
     def rule(self, position: int) -> Rule:

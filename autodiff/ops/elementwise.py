@@ -22,7 +22,7 @@ from autodiff.coercion import check_unmasked
 from autodiff.core import Node, Primitive, Tensor, anywhere, as_operand, tick, wrap
 from autodiff.core.dispatch import dispatch
 from autodiff.core.gradients import broadcast_axes, fit_all
-from autodiff.kernels import DeviceArray, Formula, Symbol, tuning
+from autodiff.kernels import Formula, Symbol, tuning
 from autodiff.kernels.quiet import quiet
 from autodiff.ops.declare import store
 from autodiff.ops.short_routes import generated, listed, pulling, unwrapping, wrapping
@@ -130,8 +130,6 @@ class Elementwise(Primitive):
 
     def _pull_array(self, position: int, g: Any, saved: Sequence) -> Any:
         rule, formula = self.rules.get(position) or self.rule(position), self.rule_formulas[position]
-        if g.size < tuning.NATIVE_LONG_ELEMENTS and not isinstance(g, DeviceArray):
-            return rule.call(formula.numpy, g, saved, None)
         return g if formula.is_first else kernels.evaluate(formula, g, *map(saved.__getitem__, rule.sources))
 
 

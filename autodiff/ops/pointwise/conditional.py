@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core import OPS, Node, Operand, Partial, Tensor, Total, as_operand, saved_tensors, sum_to
+from autodiff.core import OPS, Node, Operand, Partial, Tensor, Total, as_operand, sum_to
 from autodiff.core.gradients import broadcast_axes, fit
+from autodiff.core.op import lift
 from autodiff.kernels import Formula, Symbol
 from autodiff.ops.declare import Scalar, alias, export, in_place, method, op, store, with_method
 from autodiff.ops.elementwise import Elementwise, elementwise, short_route
@@ -62,12 +63,16 @@ method(lambda x, y: eq(x, y) if isinstance(y, _COMPARABLE) else NotImplemented, 
 method(lambda x, y: ne(x, y) if isinstance(y, _COMPARABLE) else NotImplemented, "__ne__")
 
 
+def _takes_mask(node: Node | None) -> bool:
+    return node is not None and node.op is not None and (node.op.elementwise or node.op.carries_mask)
+
+
 class Masked(Partial):
     """Zero wherever the mask `where` is false, and to stay so through elementwise ops, whatever their slopes."""
 
     def for_node(self, node: Node, source: Node | None) -> Any:
         dense, mask = fit(self.gradient, node, source), self.where
-        if node.op is None or not (node.op.elementwise or node.op.carries_mask):
+        if not _takes_mask(node):
             return dense
         if broadcast_axes(mask.shape, node.shape) is None:
             mask = sum_to(_as_numbers(mask, node.dtype, self.gradient.shape), node.shape) != 0
@@ -110,8 +115,9 @@ class _Where(Elementwise):
 
     def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
         _, first, second = super().pull(node, g, parents, on_tensors)
-        condition = (saved_tensors(node) if on_tensors else node.saved)[0]
-        return None, parents[1] and Masked(first, condition), parents[2] and Masked(second, ~condition)
+        condition = lift(node.saved[0]) if on_tensors else node.saved[0]
+        first = Masked(first, condition) if _takes_mask(parents[1]) else first
+        return None, first, Masked(second, ~condition) if _takes_mask(parents[2]) else second
 
 
 def _where(condition: Any, x: Any, y: Any) -> Any:
