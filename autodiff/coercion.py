@@ -30,7 +30,7 @@ def check_unmasked(data: Any) -> None:
 def to_array(data: Any, dtype: Any = None) -> Any:
     """A copy of numbers, nested lists or an array, in C order; a NumPy scalar if it has no axes."""
     is_moderate = type(data) in (float, int) and not 1e38 < abs(data) != math.inf
-    if is_moderate and (dtype is dtypes.float32 or dtype is dtypes.float64):
+    if is_moderate and (dtype is dtypes.float32 or dtype is dtypes.float64 or (dtype is None and type(data) is float)):
         return dtypes.as_dtype(dtype).type(data)
     check_unmasked(data)
     try:

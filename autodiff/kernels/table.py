@@ -28,7 +28,7 @@ sum_of_squares = Kernel("sum_of_squares", None, Entry("cpu.loops.reductions"), E
 scale_each = Kernel("scale_each", None, Entry("cpu.loops.elementwise"), Entry("cuda.elementwise")).call
 
 recurrence = Kernel("recurrence", "reference.scans", Entry("cpu.loops.scans", least="NATIVE_LONG_ELEMENTS")).call
-_PRODUCT = Entry("cpu.loops.scans", least="NATIVE_ELEMENTS", when=lambda x, gains=None: x.size)
+_PRODUCT = Entry("cpu.loops.scans", least="NATIVE_LONG_ELEMENTS", when=lambda x, gains=None: x.size)
 product = Kernel("product", "reference.scans", _PRODUCT).call
 
 _INSERTION = Entry(

@@ -267,7 +267,7 @@ _OTHER = """\
         return {leave}
 """
 _NUMBER = """\
-elif type(x{i}) in form.numbers and -1e18 < x{i} < 1e18:
+elif type(x{i}) in form.numbers and (-1e18 < x{i} < 1e18 or abs(x{i}) == INFINITY):
     a{i} = form.constant(x{i}) if size and x{i} else form.one * x{i}
     p{i} = None
 """
@@ -322,7 +322,7 @@ def short_route(op: Elementwise) -> Callable:
         return _write_call(op, lead, general)
 
     names = {"op": op, "forms": forms, "store": store, "call": op.call, "BOOL": dtypes.bool}
-    names["broadcast_size"] = kernels.broadcast_size
+    names |= {"broadcast_size": kernels.broadcast_size, "INFINITY": math.inf}
     leads = range(op.inputs[0] == "condition", len(op.inputs))
     op.call = generated(op.name, functools.partial(write, leads[0], "call"), otherwise=op.call, **names)  # type: ignore[method-assign]
     route: Callable = op.promote

@@ -1,5 +1,6 @@
 """Making, copying and joining arrays."""
 
+import math
 from collections.abc import Sequence
 from operator import attrgetter
 
@@ -35,6 +36,9 @@ def empty(shape: tuple[int, ...], dtype: np.dtype, order: Order = None, like: Ar
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype, order: Order = None, like: Array | None = None) -> Array:
     """Zeros on the device of `like`, laid out in `order` (default: C order)."""
+    is_plain = order is None and type(like) in ON_HOST and drafting.draft is None
+    if is_plain and 0 < math.prod(shape) < tuning.NATIVE_ELEMENTS:
+        return np.zeros(shape, dtype)
     return cleared(empty(shape, dtype, order, like))
 
 
@@ -51,7 +55,7 @@ def copy_into(target: Array, source: Array) -> None:
     """target[...] = source, which may overlap it, be broadcast, have another dtype, or be on another device."""
     beyond_numpy, floats = type(target) not in ON_HOST or isinstance(source, DeviceArray), _COPY.dtypes
     if beyond_numpy or (target.size >= tuning.NATIVE_ELEMENTS and target.dtype in floats and source.dtype in floats):
-        spread = source if beyond_numpy or source.shape == target.shape else np.broadcast_to(source, target.shape)
+        spread = source if beyond_numpy or source.shape in (target.shape, ()) else np.broadcast_to(source, target.shape)
         if _COPY_INTO.call(target, spread, overlap=np.may_share_memory(target, source)) is not None:
             return
     if source.dtype is target.dtype:

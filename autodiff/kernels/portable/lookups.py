@@ -61,9 +61,9 @@ def _report(misses: Any, index: Array, length: int, how: Lookup) -> None:
 
 def take(x: Array, index: Array, how: Lookup) -> Array:
     """The slices or the elements of x that `index` names."""
-    on_host = type(x) in ON_HOST and type(index) in ON_HOST
-    small = on_host and 0 < x.size * index.size < tuning.NATIVE_ELEMENTS * x.shape[how.dim]
-    if small and how.slices and x.flags.c_contiguous and (how.negative or index.item(index.argmin()) >= 0):
+    small = how.slices and 0 < x.size * index.size < tuning.NATIVE_ELEMENTS * x.shape[how.dim]
+    is_plain = small and type(x) in ON_HOST and type(index) in ON_HOST and x.flags.c_contiguous
+    if is_plain and (how.negative or index.item(index.argmin()) >= 0):
         try:
             return x.take(index, how.dim)
         except IndexError:

@@ -33,12 +33,12 @@ def _variance_of_ops(x: Tensor, *, dims: tuple[int, ...], keepdim: bool, freedom
 
 
 _SQUARED_DEVIATION = Formula(lambda x, centre: (x - centre) ** 2, 2)
-_slope_of_variance = one_pass(lambda g, x, centre, half_freedom: (x - centre) * (g / half_freedom))
+_slope_of_variance = one_pass(lambda g, x, centre, freedom: (x - centre) * (2 * (g / freedom)))
 
 
 @primitive(
     first_order=lambda g, x, residuals, dims, freedom: [
-        _slope_of_variance(aligned(g[0], x.shape, dims), x, residuals[0], x.dtype.type(freedom / 2))
+        _slope_of_variance(aligned(g[0], x.shape, dims), x, residuals[0], x.dtype.type(freedom))
     ],
     composite=_variance_of_ops,
     outputs=1,
