@@ -15,6 +15,7 @@ import multiprocessing
 import os
 import re
 import statistics
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -44,7 +45,7 @@ class Side:
 
     @property
     def lib(self) -> Any:
-        return importlib.import_module(self.name)
+        return sys.modules.get(self.name) or importlib.import_module(self.name)  # timed jobs may ask for it
 
     def floats(self, *shape: int, dtype: str = "float32", grad: bool = False) -> Any:
         return self.lib.tensor(np.asarray(self.rng.standard_normal(shape), dtype), requires_grad=grad)
