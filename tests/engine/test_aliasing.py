@@ -177,6 +177,7 @@ def random_key(draw, rng, shape):
 def test_random_keys_read_and_write(batch, torch, monkeypatch):
     if batch % 2:
         monkeypatch.setattr(tuning, "DEFERRED_SHARE", 10)
+        monkeypatch.setattr(tuning, "MERGED_INDICES", 0)
     draw, rng = random.Random(batch), np.random.default_rng(batch)
     for _ in range(120):
         shape = tuple(draw.randint(2, 4) for _ in range(draw.randint(0, 4)))

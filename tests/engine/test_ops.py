@@ -157,7 +157,9 @@ def test_deferred_inputs(case, monkeypatch):
 @cases(is_large=lambda case: case not in elementwise.CASES)
 def test_generated_kernels_agree_with_numpy(case, monkeypatch):
     def with_kernels_from(size):
-        for name in [name for name in vars(tuning) if name.startswith("NATIVE_")]:
+        # Summing loops would double the kernels that the elementwise cases compile.
+        others = [] if case in elementwise.CASES else ["SUMMED_ELEMENTS", "MERGED_INDICES"]
+        for name in [name for name in vars(tuning) if name.startswith("NATIVE_")] + others:
             monkeypatch.setattr(tuning, name, size)
         return value_and_gradients(ad, case, case.arrays())
 
