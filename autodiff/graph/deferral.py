@@ -25,7 +25,6 @@ from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.graph.folding import RELU, fold_into_norm, fold_into_pool
 from autodiff.graph.patterns import ACTIVATION, FUSED_FORMS, STAGES, SUM, Link, follows, fused
 from autodiff.kernels import DeviceArray, Windows, cores, tuning
-from autodiff.ops.memory import Copy
 from autodiff.ops.neural.convolution import conv
 from autodiff.ops.neural.normalization import batch_norm_eval
 from autodiff.ops.neural.pooling import max_pool
@@ -171,7 +170,9 @@ def _defer(value: Deferred, op: Op, link: Link, node: Node | None, folds: bool =
     work.link, work.results, work.stand_in, work.folds = link, [], weakref.ref(value), folds
     work.timer = mode.handlers[0].on_deferred(op, node) if anywhere and mode.handlers else None
     _waiting[work] = get_ident()
-    return _holding(value, node)
+    tensor = _new(Tensor)
+    tensor._array, tensor._node, tensor._storage = value, node, _NO_STORAGE
+    return tensor
 
 
 def _append(value: Deferred, link: Link, node: Node | None, folds: bool = False) -> Tensor | None:
@@ -183,13 +184,7 @@ def _append(value: Deferred, link: Link, node: Node | None, folds: bool = False)
     return result
 
 
-def _holding(value: Deferred, node: Node | None) -> Tensor:
-    tensor = _new(Tensor)
-    tensor._array, tensor._node, tensor._storage = value, node, _NO_STORAGE
-    return tensor
-
-
-def _stand_in(shape: tuple[int, ...], model: Any) -> Deferred:
+def stand_in_for(shape: tuple[int, ...], model: Any) -> Deferred:
     """For an array with the dtype and the device of `model`."""
     value = _new(Deferred if model.device == "cpu" else _DeferredOnGpu)
     value.shape, value.dtype, value.node = shape, model.dtype, None
@@ -226,11 +221,13 @@ def _parents(inputs: Sequence[Any]) -> Any:
     return parents if any(parents) else None
 
 
-class _NoStorage:
-    """The storage of every tensor that holds a `Deferred`. It is not plain, so all ops on them reach `dispatch`."""
+class NoStorage:
+    """The storage of a tensor that holds a `Deferred`. It is not plain, so all ops on them reach `dispatch`."""
 
     __slots__ = ()
     deferred, plain, external, aliases = True, False, False, None
+    # Whether a write in place may simply give the tensor another value.
+    is_replaceable = True
 
     @staticmethod
     def settle(tensor: Tensor) -> None:
@@ -254,7 +251,7 @@ class _NoStorage:
         arrays = () if stage == ACTIVATION else _steady_arrays(operands[1:], given.device)
         if arrays is None or x._array is not given:  # x may be its own other operand
             return None
-        value, node, folds = _stand_in(given.shape, given), None, False
+        value, node, folds = stand_in_for(given.shape, given), None, False
         if mode.grad and (parents := _parents(inputs)):
             node = op.record([y if y is None else y._array for y in inputs], parents, params, value)
             folds = stage == ACTIVATION and parents[0] is given.node
@@ -265,7 +262,7 @@ class _NoStorage:
         return _append(value, (op, params, [earlier, *arrays]), node, folds)
 
 
-_NO_STORAGE: Any = _NoStorage()
+_NO_STORAGE: Any = NoStorage()
 
 
 def _begin(shape: tuple[int, ...], inputs: Sequence[Any]) -> list | None:
@@ -293,7 +290,7 @@ def deferred(op: Primitive, shape: tuple[int, ...], *inputs: Any, **params: Any)
         return result
     if (arrays := _begin(shape, inputs)) is None:
         return op(*inputs, **params)
-    value = _stand_in(shape, arrays[0])
+    value = stand_in_for(shape, arrays[0])
     node = op.record(arrays, parents, params, value) if mode.grad and (parents := _parents(inputs)) else None
     return _defer(value, op, (op, params, arrays), node)
 
@@ -307,7 +304,7 @@ def measured(op: Primitive, x: Tensor, weight: Any, bias: Any, **params: Any) ->
     if (arrays := _begin(shape, inputs)) is None:
         return op(*inputs, **params)
     mean, variance, offset = residuals = _moments(*arrays, groups=params.get("groups"), eps=eps)
-    value, nodes = _stand_in(shape, arrays[0]), [None] * 3
+    value, nodes = stand_in_for(shape, arrays[0]), [None] * 3
     if mode.grad and (parents := _parents(inputs)):
         nodes = op.record(arrays, parents, params, (value, mean, variance), residuals)
     value.node = nodes[0]
@@ -322,7 +319,7 @@ def pooled(x: Tensor, windows: Windows) -> Tensor:
     follows_conv = link and link[0] is RELU and (link[2][0].link or [None])[0] is conv
     # After a write under no_grad, x has another's node.
     if follows_conv and x._node is given.node and not _is_watched():
-        value, params, node = _stand_in((*given.shape[:2], *windows.output_shape), given), {"windows": windows}, None
+        value, params, node = stand_in_for((*given.shape[:2], *windows.output_shape), given), {"windows": windows}, None
         if mode.grad and x._node is not None:
             node = max_pool.record([given], [x._node], params, (value, None))[0]
             value.node = node.parents[0]
@@ -330,42 +327,3 @@ def pooled(x: Tensor, windows: Windows) -> Tensor:
         if (result := _append(value, (max_pool, params, [given.work]), node)) is not None:
             return result
     return max_pool(x, windows=windows)[0]
-
-
-def _frozen(array: Any) -> Any:
-    copy = kernels.as_array(kernels.copy(array, order=range(array.ndim)))
-    copy.flags.writeable = False
-    return copy
-
-
-class _Snapshot(Copy):
-    """In place of `Work`: a copy that is made when it is first used, or else just before its source changes."""
-
-    __slots__ = ("results", "source")
-
-    def __init__(self, source: np.ndarray) -> None:
-        self.source: np.ndarray | None = source
-        self.results: list = []
-
-    def compute(self) -> np.ndarray:
-        # A copy that a write has overtaken comes second to the one that the writer made.
-        if (source := self.source) is not None:
-            self.results.append(_frozen(source))
-            del self.results[1:]
-            self.source = None
-            super().release()
-        return self.results[0]
-
-    def release(self) -> None:
-        self.compute()
-
-
-def frozen_copy(tensor: Tensor, asker: str) -> Tensor:
-    """A read-only copy of a tensor's values, in C order. A large one takes no memory until it is needed."""
-    array = tensor._values(asker)
-    is_steady = type(array) is np.ndarray and not mode.handlers and _steady_arrays([tensor], "cpu") is not None
-    if not is_steady or not (copy := _Snapshot(array)).follow(array):
-        return wrap(_frozen(array))
-    value: Any = _stand_in(array.shape, array)
-    value.work = copy
-    return _holding(value, None)

@@ -12,7 +12,7 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor, dtypes, kernels
 from autodiff.core import refresh
-from autodiff.graph.deferral import frozen_copy
+from autodiff.graph.frozen import frozen_copy
 
 from .hooks import hooks_of
 from .members import Holder, Place, call_at, place_of, places

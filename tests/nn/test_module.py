@@ -57,6 +57,12 @@ def test_a_child_may_refer_to_its_parent(hold):
     assert repr(parent).count("Linear") == 1
 
 
+@pytest.mark.parametrize("write", [lambda x: x.add_(1), lambda x: ad.neg(ad.ones(x.shape), out=x)])
+def test_a_large_entry_of_a_state_dict_is_read_only_before_its_first_use(write):
+    with pytest.raises(RuntimeError, match="keep_vars=True"):
+        write(nn.Linear(512, 512).state_dict()["weight"])
+
+
 def test_state_dict_is_a_read_only_snapshot():
     model = nn.Linear(2, 2)
     best = model.state_dict()

@@ -179,8 +179,9 @@ def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ())
 
 def _may_move(tensor: Tensor) -> bool:
     """Whether nothing else sees a tensor's memory: no alias, no journal of writes, and no replay."""
+    storage: Any = tensor._storage
     # A deferred value may owe its node what that saves, so the two must be replaced together.
-    if tensor._storage is not None and not (tensor._storage.deferred and (mode.grad or tensor._node is None)):
+    if storage is not None and not (storage.deferred and storage.is_replaceable and (mode.grad or not tensor._node)):
         return False
     if mode.read_only and id(tensor) in map(id, mode.read_only):
         return False
