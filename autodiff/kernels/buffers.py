@@ -18,10 +18,10 @@ pool = Pool()
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None, itemsize: int = 1) -> tuple[int, ...]:
     """Strides without gaps, with the axes laid out from slowest to fastest in `order` (default: C order)."""
-    strides = [0] * len(shape)
+    strides, faster = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
-        strides[axis] = itemsize
-        itemsize *= shape[axis] or 1
+        itemsize *= faster or 1
+        strides[axis], faster = itemsize, shape[axis]
     return tuple(strides)
 
 

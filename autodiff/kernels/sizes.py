@@ -165,6 +165,7 @@ class Trace:
         self._registers: dict[int, tuple[int, Size]] = {}
         # Earlier registers that guards have shown these to equal.
         self._equals: dict[int, int] = {}
+        self._zero, self._one = self.register(0), self.register(1)
 
     def __enter__(self) -> "Trace":
         self._outer, _running.trace = _running.trace, self
@@ -200,11 +201,11 @@ class Trace:
         if x.operation == GIVEN:
             return self.register(x.value)
         operation, left, right = _ordered(x.operation, self.register(x.left), self.register(x.right))
-        if max(left, right) < 0 or (left == right and operation in _OPPOSITE):
+        if (left < 0 and right < 0) or (left == right and operation in _OPPOSITE):
             return self.register(x.value)
-        if (operation, left) in ((ADD, self.register(0)), (MULTIPLY, self.register(1))):
+        if (operation == ADD and left == self._zero) or (operation == MULTIPLY and left == self._one):
             return right
-        if (operation, left) == (MULTIPLY, self.register(0)):
+        if operation == MULTIPLY and left == self._zero:
             return left
         return self._row(operation, left, right, False)
 
@@ -217,7 +218,7 @@ class Trace:
     def guard(self, comparison: int, left: int, right: int) -> None:
         """Limit the trace to sizes for which a comparison of two registers holds, as it does now."""
         comparison, left, right = _ordered(comparison, left, right)
-        if left != right and max(left, right) >= 0:
+        if left != right and (left >= 0 or right >= 0):
             self._row(comparison, left, right, True)
             if comparison == EQUAL:
                 self._equals[right] = left

@@ -33,6 +33,11 @@ class Buffer:
         """Arrives in a kernel as a null pointer."""
         return Buffer(ABSOLUTE, 0, (), (), dtype)
 
+    def only_if(self, condition: bool) -> "Buffer":
+        """This buffer, or else an absent one, without a branch on the condition."""
+        slot = ABSOLUTE + (self.slot - ABSOLUTE) * condition
+        return Buffer(slot, self.offset * condition, self.shape, self.strides, self.dtype)
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)

@@ -6,8 +6,6 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu import blocking
 from autodiff.kernels.cpu.gemm import dots
@@ -20,6 +18,7 @@ from autodiff.kernels.cpu.runtime.prefetch import clear, queues, want_matrix
 from autodiff.kernels.cpu.simd import lanes, lanes_of
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, call, null
 from autodiff.kernels.formula import Activation
+from autodiff.kernels.sizes import cheapest, greatest, least
 from autodiff.kernels.strided import broadcast_shapes
 
 
@@ -165,7 +164,7 @@ def slowness(vectors: int) -> float:
     """The time of a multiply-add in a strip of so many vectors, where that in whole panels is 1."""
     if vectors == 1:
         return tuning.ONE_VECTOR_COST
-    return 1 + tuning.NARROW_TILE_COST / vectors if vectors % PANEL_VECTORS else 1
+    return 1 + tuning.NARROW_TILE_COST / vectors * (vectors % PANEL_VECTORS > 0)
 
 
 def _best_strip(matrices: int, height: int, vectors: int, parts: int, step: int) -> int:
@@ -175,21 +174,21 @@ def _best_strip(matrices: int, height: int, vectors: int, parts: int, step: int)
     def cost(strip: int) -> float:
         # Of the slowest part: its products, its packing of B, and its passes over A.
         strips, tiles = matrices * -(-vectors // strip), math.ceil(area / strip)
-        crossed = -(-tiles // height) + (vectors % strip > 0 or (parts % strips > 0 and strips % parts > 0))
+        crossed = -(-tiles // height) + (vectors % strip + least(parts % strips, strips % parts) > 0)
         rows, columns = tiles * TILE_ROWS, strip * step
         return rows * columns * slowness(strip) + tuning.PACKING_COST * crossed * columns + tuning.PASSING_COST * rows
 
     widths = [-(-vectors // (count * unit)) * unit for count in range(2, parts + 1) for unit in (1, PANEL_VECTORS)]
     narrower = [strip for strip, _ in itertools.groupby(sorted(widths)) if strip < vectors]
-    return min([vectors, *narrower], key=cost) if narrower else vectors
+    return cheapest([vectors, *narrower], cost) if narrower else vectors
 
 
 def _depth_splits(parts: int, c: Buffer, k: int) -> int:
     """Into how many ranges to cut the depth, where a small result would leave each part a sliver of deep operands."""
-    if parts == 1 or (c.size >= parts * tuning.SLIVER_ELEMENTS and k < parts * tuning.SLIVER_DEPTH) or not c.is_dense():
-        return 1
-    most = min(parts, parts * tuning.SPLIT_ELEMENTS // c.size, k // tuning.SPLIT_DEPTH)
-    return max(count for count in range(1, max(most, 1) + 1) if parts % count == 0)
+    is_sliver = (c.size < parts * tuning.SLIVER_ELEMENTS) + (k >= parts * tuning.SLIVER_DEPTH) > 0
+    most = is_sliver * least(parts * tuning.SPLIT_ELEMENTS // c.size, k // tuning.SPLIT_DEPTH)
+    splits = greatest(1, *(count * (count <= most) for count in range(1, parts + 1) if parts % count == 0))
+    return splits if splits > 1 and c.is_dense() else 1
 
 
 @contextlib.contextmanager
@@ -254,7 +253,7 @@ def add_product(
         dots.add_dots(plan, c, a, b, bias, add, epilogue)
         return
     bias = dense(plan, bias) if bias else Buffer.absent(dtype)
-    parts = plan.parts(matrices * max(m, TILE_ROWS) * max(n, lanes_of(dtype)) * k, tuning.PRODUCTS_PER_PART)
+    parts = plan.parts(matrices * greatest(m, TILE_ROWS) * greatest(n, lanes_of(dtype)) * k, tuning.PRODUCTS_PER_PART)
     if is_plain and (splits := _depth_splits(parts, c, k)) > 1:
         _add_split_product(plan, c, a, b, splits, b_panel)
         if epilogue:
@@ -271,9 +270,9 @@ def add_product(
         and distinct.nbytes <= parts * tuning.SHARED_BYTES_PER_PART
     )
     # The rows that one packing of B serves.
-    rows = m if is_shared else min(m, matrices * m * strips // parts)
-    pack_b = (b.strides[-1] != 1 and n > 1) or (rows >= tuning.PACKING_ROWS and b.strides[-2] > 2 * width)
-    if pack_b and is_shared:
+    rows = m if is_shared else least(m, matrices * m * strips // parts)
+    pack_b = (b.strides[-1] != 1) * (n > 1) + (rows >= tuning.PACKING_ROWS) * (b.strides[-2] > 2 * width) > 0
+    if is_shared and pack_b:
         panels = packed_panels(plan, distinct, width)
         b = panels.view((*panels.shape[:-3], 1, 1), (*panels.strides[:-3], 0, 0)).broadcast(b.shape)
         b_panel, pack_b = width * k, False
@@ -281,18 +280,16 @@ def add_product(
     if b_panel:
         strip, b_steps = -(-strip // PANEL_VECTORS) * PANEL_VECTORS, (width, 1, b_panel)
     depth_block = -(-k // -(-k // blocking.DEPTH_BLOCK) // 16) * 16 if k else 16
-    column_block = min(-(-strip // PANEL_VECTORS), blocking.COLUMN_BLOCK // width) * width
-    pack_a = abs(a.strides[-1]) > 2 * width and column_block > 2 * width
-    fetches = _fetches(c, a, distinct, pack_a, pack_b or b_panel > 0, epilogue.skip if epilogue else None)
-    queue = Buffer.absent(np.dtype(np.int64)), 0
-    if m <= tuning.DOT_LINES and not pack_a and not pack_b and n > blocking.COLUMN_BLOCK:
+    column_block = least(-(-strip // PANEL_VECTORS), blocking.COLUMN_BLOCK // width) * width
+    pack_a = least(abs(a.strides[-1]), column_block) > 2 * width
+    fetches = _fetches(c, a, distinct, pack_a, pack_b + b_panel > 0, epilogue.skip if epilogue else None)
+    if (m <= tuning.DOT_LINES) * (n > blocking.COLUMN_BLOCK) and not pack_a and not pack_b:
         # The processor foresees these few long rows by itself.
         depth_block, column_block, fetches = tuning.STREAMED_DEPTH, -(-n // width) * width, (0, 0, 0, 0)
-    if sum(fetches):
-        queue = queues(plan, parts, 2 * depth_block + 3 * blocking.ROW_BLOCK + width)
+    queue = queues(plan, parts, 2 * depth_block + 3 * blocking.ROW_BLOCK + width, are_needed=sum(fetches) > 0)
     a_start = pack_b * depth_block * column_block
     size = a_start + pack_a * blocking.ROW_BLOCK * (depth_block + step)
-    spaces = plan.scratch((parts, size), dtype), size, a_start, *queue
+    spaces = plan.scratch((parts * size,), dtype), size, a_start, *queue
     blocks = strip, blocking.ROW_BLOCK, depth_block, column_block
     product = Product(matrices, m, n, k, a.strides[-2], a.strides[-1], c.strides[-2], *blocks, pack_a, add, fetches)
     operands = a, Right(b, *b_steps, pack_b), c, bias, epilogue_arguments(epilogue, dtype)

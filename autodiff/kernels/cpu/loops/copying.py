@@ -11,6 +11,7 @@ from autodiff.kernels.cpu.simd import Pointer, address_of, call, lanes, load, sp
 from autodiff.kernels.cpu.simd.codegen import Mask, first_lanes, read, write
 from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, emitter
 from autodiff.kernels.cpu.simd.pointers import c_function
+from autodiff.kernels.sizes import greatest, least
 from autodiff.kernels.strided import Buffer, merge_axes
 from autodiff.kernels.tuning import CLEARED_RUN
 
@@ -136,8 +137,8 @@ def add_copy(plan: Plan, target: Buffer, source: Buffer, work: int = 1) -> None:
     transposing = source.strides[-1] not in (0, 1) and 1 in source.strides[:-1]
     rows = outer.pop(source.strides.index(1) if transposing else -1)
     m, n = source.shape[rows], source.shape[-1]
-    block_n = min(n, _BLOCK if transposing and m > _BLOCK else _BLOCK**2)
-    block_m = _BLOCK * max(1, _BLOCK // block_n) if transposing else max(1, _BLOCK**2 // block_n)
+    block_n = least(n, _BLOCK if transposing and m > _BLOCK else _BLOCK**2)
+    block_m = _BLOCK * greatest(1, _BLOCK // block_n) if transposing else greatest(1, _BLOCK**2 // block_n)
     sizes = (source.size // (m * n), m, n, block_m, block_n)
     steps = (source.strides[rows], source.strides[-1], target.strides[rows])
     copy, axes = copy_routine(source.dtype), axes_table(plan, pair, outer)

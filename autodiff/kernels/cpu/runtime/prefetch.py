@@ -31,10 +31,10 @@ def read_ahead(builder: Builder, pointer: Address, start: Int, stop: Int) -> Non
         builder.load_atomic(Address(builder, (pointer + index).value, np.uint8).value, "monotonic", 1)
 
 
-def queues(plan: Plan, parts: int, ranges: int) -> tuple[Buffer, int]:
-    """Space for each part's queue of at most so many ranges, and the words from one to the next."""
-    words = _RANGES + 2 * ranges + tuning.GROUP_GAP
-    return plan.scratch((parts, words), np.dtype(np.int64)), words
+def queues(plan: Plan, parts: int, ranges: int, are_needed: bool = True) -> tuple[Buffer, int]:
+    """Space for each part's queue of at most so many ranges, and the words from one to the next; or else absent."""
+    words = (_RANGES + 2 * ranges + tuning.GROUP_GAP) * are_needed
+    return plan.scratch((parts * words,), np.dtype(np.int64)).only_if(are_needed), words
 
 
 @helper
