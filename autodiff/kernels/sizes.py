@@ -67,7 +67,10 @@ class Size:
         return hash(self.pinned())
 
     def __array__(self, *args: Any, **options: Any) -> Any:
-        raise Untraceable("NumPy was given a size")
+        if _running.trace:
+            raise Untraceable("NumPy was given a size")
+        # It has outlived its trace in a cache.
+        return np.array(self.value, *args, **options)
 
     def __repr__(self) -> str:
         return repr(self.pinned())

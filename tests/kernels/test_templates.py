@@ -1,6 +1,7 @@
 """A template gives just the launches that planning on plain numbers gives, and a few traces serve many shapes."""
 
 import ctypes
+import functools
 import gc
 import math
 import sys
@@ -167,6 +168,13 @@ def test_symbolic_arithmetic_is_pythons(compute):
 def test_a_planner_stays_right_whatever_it_does_with_its_sizes(compute):
     note, _ = noting(compute)
     assert all(note(n, m) == compute(n, m) for _ in range(2) for n in range(6) for m in range(6))
+
+
+def test_sizes_that_a_cache_has_kept_serve_as_numbers():
+    area = functools.cache(lambda n, m: n * m)
+    for compute in (lambda n, m: area(n, m) + n, lambda n, m: int(np.array([area(n, m), 1]).sum()) + n - 1):
+        note, _ = noting(compute)
+        assert [note(n, m) for n in (2, 3) for m in (4, 5)] == [10, 12, 15, 18]
 
 
 def test_a_trace_that_the_template_has_already_changes_nothing():

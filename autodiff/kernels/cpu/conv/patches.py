@@ -70,7 +70,7 @@ def _axis_runs(sources: int, targets: int, axis: Axis, most: int | None) -> list
 
 def runs(source: Buffer, target: Buffer, axes: list[Axis], most: int | None = None) -> list[list[Run]]:
     """For each spatial axis, its runs, or the first `most` of them. A region is one run of each axis."""
-    rows = zip(source.shape[2:], target.shape[2:], axes, strict=True)
+    rows = zip(map(int, source.shape[2:]), map(int, target.shape[2:]), axes, strict=True)
     return [_axis_runs(*row, most) for row in rows]
 
 
