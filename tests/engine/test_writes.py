@@ -49,6 +49,15 @@ def test_each_branch_of_where_has_its_own_gradient():
     assert gradient(lambda p: ad.where(p > 0, p * p.log(), 0), 0, 1) == [0, 1]
 
 
+@pytest.mark.parametrize("repeat", [lambda y: y.repeat(2), lambda y: y.repeat_interleave(2)])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_mask_passes_back_through_repeats(repeat, create_graph):
+    x = ad.tensor([0.0, 1.0], requires_grad=True)
+    y = repeat(x.log())
+    (gradient,) = ad.autograd.grad(ad.where(y.isfinite(), y, 0).sum(), x, create_graph=create_graph)
+    assert gradient.tolist() == [0, 2]
+
+
 def test_an_undefined_slope_is_not_hidden_without_a_mask():
     assert np.isnan(gradient(lambda x: (x.sqrt() ** 2)[0], 0, 1)[0])
 

@@ -100,6 +100,7 @@ def _add_repeats(g: Any, x_shape: tuple[int, ...], before: tuple[int, ...], expa
     structure="linear",
     batching=lambda batched, x, **shapes: repeated(x, **{name: (len(x), *shape) for name, shape in shapes.items()}),
     on_arrays=True,
+    carries_mask=True,
 )
 def repeated(
     x: np.ndarray, *, before: tuple[int, ...], expanded: tuple[int, ...], after: tuple[int, ...]
