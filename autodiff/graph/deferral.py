@@ -22,7 +22,7 @@ import numpy as np
 from autodiff import kernels
 from autodiff.core import ArrayOp, Handler, Node, Op, Primitive, Tensor, anywhere, mode, refresh, snapshot, wrap, writes
 from autodiff.dtypes import KERNEL_FLOATS
-from autodiff.graph.folding import RELU, fold_into_norm, fold_into_pool
+from autodiff.graph.folding import FOLDABLE, RELU, fold_into_norm, fold_into_pool
 from autodiff.graph.patterns import ACTIVATION, FUSED_FORMS, STAGES, SUM, Link, follows, fused
 from autodiff.kernels import DeviceArray, Windows, cores, tuning
 from autodiff.ops.neural.convolution import conv
@@ -109,28 +109,39 @@ class Work:
         return inputs[0].reads() + inputs[1:] if type(inputs[0]) is Work else inputs
 
     def compute(self) -> Any:
-        """Its value, from one kernel with as much of the work before it as nothing else can ask for."""
+        """Its value. Work that fails, as for lack of memory, is given up, so that it cannot hold up other ops."""
         if (link := self.link) is not None:
-            chain, first, x = [link], self, link[2][0]
-            while type(x) is Work and x.stand_in() is None and (earlier := x.link) is not None:
-                chain.insert(0, earlier)
-                first, x = x, earlier[2][0]
-            if first is not self and chain[0][0] not in FUSED_FORMS:
-                chain, first, x = [link], self, link[2][0]
-            if type(x) is Work:
-                op, options, inputs = chain[0]
-                chain[0] = op, options, [x.compute(), *inputs[1:]]
-            op, options, arrays = chain[0] if first is self else fused(chain)
-            if first.timer is None:
-                self.results.append(op.forward(*arrays, **options))
-            else:
-                self.results.append(first.timer(arrays, partial(op.forward, *arrays, **options)))
-            del self.results[1:]
-            if link[0].elementwise and (value := self.stand_in()) is not None and value.node is not None:
-                self._complete(value.node, link[0], link[2][0])
+            try:
+                self._run(link)
+            except Exception:
+                self.link = None
+                _waiting.pop(self, None)
+                raise
             self.link = None
         _waiting.pop(self, None)
+        if not self.results:
+            raise RuntimeError("this tensor has no values, since the op that was to compute them raised an error")
         return self.results[0]
+
+    def _run(self, link: Link) -> None:
+        """One kernel, with as much of the work before this as nothing else can ask for."""
+        chain, first, x = [link], self, link[2][0]
+        while type(x) is Work and x.stand_in() is None and (earlier := x.link) is not None:
+            chain.insert(0, earlier)
+            first, x = x, earlier[2][0]
+        if first is not self and chain[0][0] not in FUSED_FORMS:
+            chain, first, x = [link], self, link[2][0]
+        if type(x) is Work:
+            op, options, inputs = chain[0]
+            chain[0] = op, options, [x.compute(), *inputs[1:]]
+        op, options, arrays = chain[0] if first is self else fused(chain)
+        if first.timer is None:
+            self.results.append(op.forward(*arrays, **options))
+        else:
+            self.results.append(first.timer(arrays, partial(op.forward, *arrays, **options)))
+        del self.results[1:]
+        if link[0].elementwise and (value := self.stand_in()) is not None and value.node is not None:
+            self._complete(value.node, link[0], link[2][0])
 
     def _complete(self, node: Node, op: Any, x: "Work") -> None:
         """Give the node of an activation what its rule reads. That is not x, if x has not been computed."""
@@ -145,23 +156,19 @@ class _Pooling(Work):
 
     __slots__ = ()
 
-    def compute(self) -> Any:
-        if (link := self.link) is not None:
-            (relu,), held = link[2], link[2][0].stand_in()
-            first = relu.link if held is None else None
-            x = (relu if first is None else first[2][0]).compute()
-            run = partial(max_pool.forward, x, **link[1])
-            y, positions = run() if self.timer is None else self.timer([x], run)
-            self.results.append(y if first is None else RELU.forward(y))
-            del self.results[1:]
-            if (value := self.stand_in()) is not None and (node := value.node) is not None:
-                output, _ = max_pool.record([x], node.parents, link[1], (self.results[0], positions))
-                node.saved = output.parents[0].saved
-                if first is not None:
-                    fold_into_pool(node)
-            self.link = None
-        _waiting.pop(self, None)
-        return self.results[0]
+    def _run(self, link: Link) -> None:
+        (relu,), held = link[2], link[2][0].stand_in()
+        first = relu.link if held is None else None
+        x = (relu if first is None else first[2][0]).compute()
+        run = partial(max_pool.forward, x, **link[1])
+        y, positions = run() if self.timer is None else self.timer([x], run)
+        self.results.append(y if first is None else RELU.forward(y))
+        del self.results[1:]
+        if (value := self.stand_in()) is not None and (node := value.node) is not None:
+            output, _ = max_pool.record([x], node.parents, link[1], (self.results[0], positions))
+            node.saved = output.parents[0].saved
+            if first is not None:
+                fold_into_pool(node)
 
 
 def _defer(value: Deferred, op: Op, link: Link, node: Node | None, folds: bool = False) -> Tensor:
@@ -254,7 +261,7 @@ class NoStorage:
         value, node, folds = stand_in_for(given.shape, given), None, False
         if mode.grad and (parents := _parents(inputs)):
             node = op.record([y if y is None else y._array for y in inputs], parents, params, value)
-            folds = stage == ACTIVATION and parents[0] is given.node
+            folds = op in FOLDABLE and parents[0] is given.node
             if not folds and any(saved is given for saved in node.saved):
                 return None
             if op.saves:

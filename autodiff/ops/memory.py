@@ -25,7 +25,7 @@ def become_view(tensor: Tensor, former: Tensor, view_of: Callable) -> None:
 
 def as_if_ordered(tensor: Tensor) -> np.ndarray:
     """An array, not to be read, with the strides that a tensor would have if its storage were in C order."""
-    storage = tensor._storage
+    storage = None if tensor._storage is None or tensor._storage.deferred else tensor._storage
     settled = storage is not None and storage.aliases is None and (storage.external or storage.array.flags.c_contiguous)
     if settled and tensor._trace is None:
         return tensor._array
@@ -61,8 +61,8 @@ class Copy:
             return False
         (entry,) = writes.entries([array])
         # First, so that a write which another thread begins meanwhile is either heard of, or seen below.
-        self._copies = entry[COPIES]
-        self._copies[weakref.ref(self, self._copies.pop)] = None
+        copies = self._copies = entry[COPIES]
+        copies[weakref.ref(self, lambda reference: copies.pop(reference, None))] = None
         return not entry[EXPOSED] and entry[WRITER] in (None, get_ident())
 
     def release(self) -> None:

@@ -17,6 +17,7 @@ from autodiff import kernels
 from autodiff.core import writes
 from autodiff.kernels import tuning
 from autodiff.ops.neural.epilogues import ACTIVATIONS
+from autodiff.trees import leaves
 
 F = nn.functional
 # Just large enough to be deferred.
@@ -404,6 +405,60 @@ def test_every_way_to_read_gives_the_values():
     unasked = lambda y: np.asarray(y._array), lambda y: y._array[...], lambda y: kernels.copy(y._array)
     for read in (*reads, *unasked, np.from_dlpack, ad.compile(ad.clone), ad.vmap(ad.clone), lambda y: y.data):
         np.testing.assert_equal(np.asarray(read(F.linear(ad.ones(256, 16), ad.ones(16, 16)))), np.full((256, 16), 16))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("source", ["product", "state dict"])
+def test_every_method_does_what_it_does_on_computed_values(source, monkeypatch):
+    monkeypatch.setattr(tuning, "FUSED_ELEMENTS", 1)
+    monkeypatch.setattr(tuning, "COPY_LEAST_BYTES", 1)
+    layer, x = nn.Linear(4, 4).requires_grad_(False), ad.randn(4, 4)
+
+    def outcome(name, arguments, is_computed):
+        y = layer(x) if source == "product" else layer.state_dict()["weight"]
+        assert y._storage.deferred
+        if is_computed:
+            y.sum()
+        ad.manual_seed(0)
+        try:
+            member = getattr(y, name)
+            results = leaves(member(*arguments) if callable(member) else member)
+        except Exception as error:
+            return type(error), []
+        return [type(z) for z in results], [np.asarray(z.detach()) for z in (*results, y) if isinstance(z, ad.Tensor)]
+
+    for name in dir(ad.Tensor):
+        if not name.startswith("_") and "empty" not in name:
+            for arguments in ((), (1,)):
+                (kinds, got), (wanted_kinds, wanted) = (outcome(name, arguments, flag) for flag in (False, True))
+                assert kinds == wanted_kinds, name
+                for ours, theirs in zip(got, wanted, strict=True):
+                    np.testing.assert_allclose(ours, theirs, rtol=1e-6, err_msg=name, strict=True)
+
+
+def test_work_that_fails_is_given_up_and_holds_up_nothing(monkeypatch):
+    def refuse(*arrays):
+        raise MemoryError
+
+    weight = ad.ones(16, 16)
+    with monkeypatch.context() as meanwhile, pytest.raises(MemoryError):
+        meanwhile.setattr(kernels, "linear", refuse)
+        (y := F.linear(ad.ones(256, 16), weight)).sum()
+    assert (F.linear(ad.ones(256, 16), weight.fill_(2)) == 32).all()
+    with pytest.raises(RuntimeError, match="has no values"):
+        y.sum()
+
+
+@pytest.mark.parametrize("activation", ["tanh", "sigmoid", "silu"])
+def test_a_hook_after_a_norm_sees_the_second_backward_pass(torch, activation):
+    def gradient(lib):
+        program, F = Program(lib, 0, np.float64), lib.nn.functional
+        y = getattr(F, activation)(F.group_norm(program.images[0], 4, program.weight))
+        y.register_hook(lambda g: 2 * g)
+        (first,) = lib.autograd.grad((y * program.images[1]).sum(), program.weight, create_graph=True)
+        return lib.autograd.grad(first.square().sum(), program.weight)[0].numpy()
+
+    np.testing.assert_allclose(gradient(ad), gradient(torch), rtol=1e-9)
 
 
 def test_a_bad_operand_raises_at_once_and_changes_nothing():

@@ -49,7 +49,9 @@ def test_each_branch_of_where_has_its_own_gradient():
     assert gradient(lambda p: ad.where(p > 0, p * p.log(), 0), 0, 1) == [0, 1]
 
 
-@pytest.mark.parametrize("repeat", [lambda y: y.repeat(2), lambda y: y.repeat_interleave(2)])
+@pytest.mark.parametrize(
+    "repeat", [lambda y: y.repeat(2), lambda y: y.repeat_interleave(2), lambda y: ad.einsum("i,j->ji", y, ad.ones(2))]
+)
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_a_mask_passes_back_through_repeats(repeat, create_graph):
     x = ad.tensor([0.0, 1.0], requires_grad=True)

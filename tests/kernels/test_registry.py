@@ -71,9 +71,9 @@ def test_a_planned_call_goes_straight_to_its_plan():
     assert called[:2] == ["call", "take"]
 
 
-def test_small_work_loads_no_back_end():
+def test_small_elementwise_work_and_products_load_no_back_end():
     code = (
-        "import sys, autodiff as ad; x = ad.ones(3, 3); (x @ x).softmax(0).flip(0).cumsum(0).sum();"
-        "assert not [name for name in sys.modules if name.startswith(('numba', 'scipy', 'autodiff.kernels.cuda'))]"
+        "import sys, autodiff as ad; x = ad.ones(3, 3); (x @ x).exp().flip(0) + x[0];"
+        "assert not [name for name in sys.modules if name.startswith(('llvmlite', 'scipy', 'autodiff.kernels.cuda'))]"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

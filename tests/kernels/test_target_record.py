@@ -94,6 +94,6 @@ def test_no_kernel_compiles_in_a_size_of_the_caches():
     for path in Path(target.__file__).parents[1].rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.ImportFrom) and node.module.endswith(".blocking"):
-                assert {alias.name for alias in node.names} <= {"TILES", "CHANNELWISE_TILES"}, path
+                assert {alias.name for alias in node.names} <= {"TILES", "CHANNELWISE_TILES", "DOT_TILES"}, path
             if isinstance(node, ast.FunctionDef) and {"kernel", "helper"} & {*map(ast.unparse, node.decorator_list)}:
                 assert "blocking" not in {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}, node.name

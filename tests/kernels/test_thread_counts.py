@@ -178,8 +178,8 @@ def test_recurrent_layers(compare, draw, close, kind, gates, batch):
 @pytest.mark.parametrize("shape", [(1, 200, 7, 7), (3, 20, 19, 19)])
 def test_batch_norm(compare, draw, shape):
     x, g, weight = draw(*shape, order=(0, 2, 3, 1)), draw(*shape), draw(shape[1])
-    _, *moments = compare(plain_normalization, "batch_norm", x, weight, draw(shape[1]), eps=0.1)
-    compare(plain_normalization, "batch_norm_backward", g, x, weight, *moments, eps=0.1, needs=(True,) * 3)
+    _, *moments = compare(plain_normalization, "norm", x, weight, draw(shape[1]), groups=None, eps=0.1)
+    compare(plain_normalization, "norm_backward", g, x, weight, *moments, eps=0.1, needs=(True,) * 3)
 
 
 def test_a_compiled_step_keeps_the_launches_that_prepare_shared_operands(monkeypatch, sharing, close):

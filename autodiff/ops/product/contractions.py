@@ -11,7 +11,7 @@ import numpy as np
 from autodiff.core import Operand, Tensor
 from autodiff.ops.declare import Sizes, axis, function, op, sizes
 from autodiff.ops.elementwise import promoted
-from autodiff.ops.product.pairing import Pairing, contraction
+from autodiff.ops.product.pairing import Pairing, contract
 from autodiff.ops.shape.diagonals import diagonal
 from autodiff.ops.shape.views import _permute, squeeze
 
@@ -110,7 +110,7 @@ def _contract(a: _Factor, b: _Factor, needed: Labels) -> _Factor:
     (first, left), (second, right) = _summed(a, needed + b.labels), _summed(b, needed + a.labels)
     labels = [label for label in dict.fromkeys(needed) if label in left + right]
     how = Pairing.of(left, right, labels)
-    return _Factor(lambda operands: contraction(first(operands), second(operands), how=how), labels)
+    return _Factor(lambda operands: contract(first(operands), second(operands), how), labels)
 
 
 def _cheap_order(inputs: Sequence[Labels], result: Labels, lengths: dict) -> list[tuple[int, ...]]:
@@ -179,7 +179,7 @@ def _over_pairs(a: Tensor, b: Tensor, first: Sequence[int], second: Sequence[int
         raise ValueError(f"{name}: dims {mine} of shape {a.shape} do not match dims {theirs} of shape {b.shape}")
     left: Labels = list(range(a.ndim))
     right: Labels = [mine[theirs.index(j)] if j in theirs else a.ndim + j for j in range(b.ndim)]
-    return contraction(a, b, how=Pairing.of(left, right, [label for label in left + right if label not in mine]))
+    return contract(a, b, Pairing.of(left, right, [label for label in left + right if label not in mine]))
 
 
 @function

@@ -11,7 +11,7 @@ from autodiff import kernels
 from autodiff.core import Tensor, primitive
 from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import MULTIPLY, tuning
-from autodiff.ops.shape.views import _reshape
+from autodiff.ops.shape.views import _permute, _reshape
 
 
 class Pairing(NamedTuple):
@@ -101,3 +101,16 @@ def contraction(a: np.ndarray, b: np.ndarray, *, how: Pairing) -> np.ndarray:
     if not roles.summed or (streams and max(a.size, b.size) >= tuning.SUMMED_ELEMENTS and a.dtype in KERNEL_FLOATS):
         return _as_terms(a, b, how)
     return _as_matrices(a, b, roles)
+
+
+def contract(a: Tensor, b: Tensor, how: Pairing) -> Tensor:
+    """`contraction`; or a plain product if nothing is summed, since that keeps a branch not taken at zero."""
+    if _roles(how).summed:
+        return contraction(a, b, how=how)
+    (first, spread_a), (second, spread_b) = _aligning(how.left, how), _aligning(how.right, how)
+    return _aligned(a, first, spread_a) * _aligned(b, second, spread_b)
+
+
+def _aligned(x: Tensor, order: tuple[int, ...], key: tuple) -> Tensor:
+    lengths = iter([x.shape[axis] for axis in order])
+    return _reshape(_permute(x, order=order), shape=tuple([1 if item is None else next(lengths) for item in key[:-1]]))
