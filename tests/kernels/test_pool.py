@@ -25,9 +25,9 @@ def guarded():
 
 @pytest.fixture(scope="module")
 def cache(tmp_path_factory):
-    """A folder that holds the kernels of `work`."""
+    """A folder that holds the kernels of `work`, and that of templates, which callers need if several plan at once."""
     folder = tmp_path_factory.mktemp("cache")
-    run("work()", folder)
+    run("work(); [kernels.contiguous(x[n:].T) for n in range(9)]", folder)
     return folder
 
 
