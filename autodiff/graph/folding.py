@@ -20,9 +20,9 @@ from autodiff.ops.neural.pooling import max_pool, max_pool_transposed
 
 RELU = ACTIVATIONS["relu"].op
 _ACTIVATIONS = {function.op for function in ACTIVATIONS.values()}
-# A second derivative passes through the result of an activation whose rule reads that, so its hooks must see it.
-# A ReLU's rule reads only the sign.
-FOLDABLE = {op for op in _ACTIVATIONS if op is RELU or OUT not in op.rule(0).sources}
+# The slopes of these two are smooth functions of their results. So a second derivative passes through those results,
+# where hooks must see it.
+FOLDABLE = _ACTIVATIONS - {ACTIVATIONS["sigmoid"].op, ACTIVATIONS["tanh"].op}
 _through_relu = one_pass(RELU.rule(0).function)
 
 

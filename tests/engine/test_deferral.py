@@ -449,14 +449,14 @@ def test_work_that_fails_is_given_up_and_holds_up_nothing(monkeypatch):
         y.sum()
 
 
-@pytest.mark.parametrize("activation", ["tanh", "sigmoid", "silu"])
+@pytest.mark.parametrize("activation", ["relu", "relu6", "silu", "gelu", "sigmoid", "tanh"])
 def test_a_hook_after_a_norm_sees_the_second_backward_pass(torch, activation):
     def gradient(lib):
         program, F = Program(lib, 0, np.float64), lib.nn.functional
         y = getattr(F, activation)(F.group_norm(program.images[0], 4, program.weight))
         y.register_hook(lambda g: 2 * g)
         (first,) = lib.autograd.grad((y * program.images[1]).sum(), program.weight, create_graph=True)
-        return lib.autograd.grad(first.square().sum(), program.weight)[0].numpy()
+        return lib.autograd.grad(first.square().sum() + y.sum(), program.weight)[0].numpy()
 
     np.testing.assert_allclose(gradient(ad), gradient(torch), rtol=1e-9)
 
