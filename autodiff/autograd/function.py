@@ -22,7 +22,7 @@ from autodiff.core.tensor import Tensor, as_operand, own_attributes, placeholder
 from autodiff.kernels import owner
 from autodiff.ops.effects import forbid_replay, recorder
 from autodiff.ops.memory import last_write
-from autodiff.ops.shape.views import zeros_for
+from autodiff.ops.shape.view_primitives import zeros_for
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor
 from autodiff.transforms.boundary import is_differentiable
 from autodiff.transforms.custom import UserOp, hidden_input_error, shown_as_tracked

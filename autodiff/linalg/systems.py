@@ -10,7 +10,7 @@ from autodiff.linalg import lapack
 from autodiff.linalg.common import matrices, refuse
 from autodiff.ops.declare import function
 from autodiff.ops.elementwise import check_broadcast, promoted
-from autodiff.ops.shape.views import with_rank
+from autodiff.ops.shape.view_primitives import with_rank
 
 
 def _solve_shared(solver: Primitive, a: Tensor, b: Tensor, **options: Any) -> Tensor:

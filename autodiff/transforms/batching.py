@@ -12,7 +12,7 @@ from autodiff.core.tensor import traced
 from autodiff.ops.aliasing import release_captured
 from autodiff.ops.index.writes import write
 from autodiff.ops.shape.joining import cat, stack
-from autodiff.ops.shape.views import batch_all, with_rank
+from autodiff.ops.shape.view_primitives import batch_all, with_rank
 from autodiff.random import get_rng_state, set_rng_state
 from autodiff.transforms.boundary import as_argument, is_numeric, like_inputs, to_tensor
 from autodiff.trees import leaves, paired, refill

@@ -6,7 +6,7 @@ from typing import Any
 from autodiff import dtypes, marks
 from autodiff.core import Level, Node, Primitive, Tensor, backpropagate, each_output, snapshot, with_history
 from autodiff.core.levels import pull_through
-from autodiff.ops.shape.views import _expand, zeros_for
+from autodiff.ops.shape.view_primitives import _expand, zeros_for
 from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, matching, split_aux, to_tensor
 from autodiff.trees import leaves, refill
 

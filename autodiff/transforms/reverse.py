@@ -19,7 +19,7 @@ from autodiff.core.tape import Node, nodes_behind, tick
 from autodiff.core.tensor import Tensor, wrap
 from autodiff.kernels import DeviceArray, owner, physical_order
 from autodiff.ops.effects import recorder
-from autodiff.ops.shape.views import zeros_for
+from autodiff.ops.shape.view_primitives import zeros_for
 from autodiff.ops.tensors.conversion import cast, constant_on_device_of
 from autodiff.transforms.batching import Batch
 from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, matching, split_aux, to_tensor

@@ -11,7 +11,7 @@ from autodiff.kernels.stencils import Patches
 from autodiff.ops.index.lookups import gather_along
 from autodiff.ops.neural import resampling as ops
 from autodiff.ops.shape.padding import pad
-from autodiff.ops.shape.views import _reshape
+from autodiff.ops.shape.view_primitives import _reshape
 
 from .spatial import Size, check_float, hashable, per_axis
 

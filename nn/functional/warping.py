@@ -7,7 +7,7 @@ import numpy as np
 
 from autodiff.core import Tensor, as_operand
 from autodiff.ops.neural import resampling as ops
-from autodiff.ops.shape.views import _reshape
+from autodiff.ops.shape.view_primitives import _reshape
 from autodiff.ops.tensors.conversion import constant_on_device_of, operands_like
 
 from .convolution import conv2d

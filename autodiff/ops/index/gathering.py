@@ -15,7 +15,7 @@ from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.indexing import gather_rows
 from autodiff.ops.index.lookups import gather_along, lookup, true_places
 from autodiff.ops.shape.rearranging import repeated
-from autodiff.ops.shape.views import _reshape
+from autodiff.ops.shape.view_primitives import _reshape
 from autodiff.ops.tensors.conversion import constant_on_device_of
 
 

@@ -16,7 +16,7 @@ from autodiff.ops.declare import method
 from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.lookups import gather_along, lookup, selected, true_places
 from autodiff.ops.pointwise.conditional import where
-from autodiff.ops.shape.views import Placed, _expand, _permute, _reshape, basic_index, batch_all, with_rank
+from autodiff.ops.shape.view_primitives import Placed, _expand, _permute, _reshape, basic_index, batch_all, with_rank
 from autodiff.ops.tensors.conversion import constant_on_device_of
 
 _ROWS = Lookup("index", 0, negative=True)

@@ -12,7 +12,7 @@ from autodiff.core import Tensor, primitive, wrap
 from autodiff.kernels import Lookup, tuning
 from autodiff.ops.declare import one_pass
 from autodiff.ops.pointwise.conditional import Masked, where
-from autodiff.ops.shape.views import Placed, _expand, _reshape, batch_all
+from autodiff.ops.shape.view_primitives import Placed, _expand, _reshape, batch_all
 from autodiff.ops.tensors.conversion import constant_on_device_of
 
 # Finding a lookup again is faster than making it.

@@ -24,7 +24,7 @@ from autodiff.ops.index.lookups import add_along, for_elements, gather_along, lo
 from autodiff.ops.index.writes import fitted, write
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.joining import cat
-from autodiff.ops.shape.views import basic_index, batch_all
+from autodiff.ops.shape.view_primitives import basic_index, batch_all
 from autodiff.ops.tensors.conversion import cast, constant_on_device_of
 
 

@@ -27,7 +27,7 @@ from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.indexing import as_basic, gather_rows, last_writes, replaced_rows, select_items, winners
 from autodiff.ops.memory import as_if_ordered, before_unnoted_write
 from autodiff.ops.pointwise.conditional import where
-from autodiff.ops.shape.views import _expand, _reshape, basic_index
+from autodiff.ops.shape.view_primitives import _expand, _reshape, basic_index
 from autodiff.ops.tensors.conversion import constant_on_device_of
 
 

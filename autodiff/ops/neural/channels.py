@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autodiff.core import Tensor
-from autodiff.ops.shape.views import batch_all
+from autodiff.ops.shape.view_primitives import batch_all
 from autodiff.trees import map_leaves
 
 

@@ -9,7 +9,7 @@ from autodiff.core import Array, Tensor, primitive
 from autodiff.kernels import Convolution
 from autodiff.ops.neural.kept_weights import packed_for_conv
 from autodiff.ops.reduce.reductions import _sum
-from autodiff.ops.shape.views import batch_all
+from autodiff.ops.shape.view_primitives import batch_all
 
 
 def _bias_gradient(g: Any) -> Any:

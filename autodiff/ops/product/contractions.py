@@ -13,7 +13,8 @@ from autodiff.ops.declare import Sizes, axis, function, op, sizes
 from autodiff.ops.elementwise import promoted
 from autodiff.ops.product.pairing import Pairing, contract
 from autodiff.ops.shape.diagonals import diagonal
-from autodiff.ops.shape.views import _permute, squeeze
+from autodiff.ops.shape.view_primitives import _permute
+from autodiff.ops.shape.views import squeeze
 
 # A name for each axis of a tensor. The axes under an ellipsis are named -1, -2, ... from its end.
 Labels = list[Any]

@@ -11,7 +11,7 @@ from autodiff import kernels
 from autodiff.core import Tensor, primitive
 from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.kernels import MULTIPLY, tuning
-from autodiff.ops.shape.views import _permute, _reshape
+from autodiff.ops.shape.view_primitives import _permute, _reshape
 
 
 class Pairing(NamedTuple):

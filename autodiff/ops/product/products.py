@@ -14,7 +14,8 @@ from autodiff.ops.declare import Scalar, alias, axis, one_pass, op
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.arithmetic import bind_operator
 from autodiff.ops.shape.joining import _cat, stack
-from autodiff.ops.shape.views import _reshape, swap_last
+from autodiff.ops.shape.view_primitives import _reshape
+from autodiff.ops.shape.views import swap_last
 
 _times = one_pass(lambda x, y: x * y)
 _matmul: Primitive = primitive(

@@ -18,7 +18,7 @@ from autodiff.ops.index.scattering import is_tie, only_at
 from autodiff.ops.pointwise.arithmetic import exp, log
 from autodiff.ops.pointwise.conditional import maximum, minimum, where
 from autodiff.ops.pointwise.logic import isclose, truth
-from autodiff.ops.shape.views import _expand, _reshape
+from autodiff.ops.shape.view_primitives import _expand, _reshape
 from autodiff.ops.tensors.conversion import as_inexact, cast
 
 # These primitives count `dims` from the end, so that a batch axis in front changes nothing.

@@ -16,7 +16,8 @@ from autodiff.ops.reduce.reductions import accumulable, aligned, from_end, geome
 from autodiff.ops.reduce.sorting import ValuesIndices, with_values
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.shape.padding import _pad_constant
-from autodiff.ops.shape.views import along, basic_index
+from autodiff.ops.shape.view_primitives import basic_index
+from autodiff.ops.shape.views import along
 from autodiff.ops.tensors.conversion import as_inexact
 
 # These primitives run along `dim` or else the last axis, backwards if `reverse`. Floats accumulate in float64.

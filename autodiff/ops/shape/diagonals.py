@@ -9,7 +9,8 @@ from autodiff.dtypes import DType
 from autodiff.ops.declare import axis, export, function, op
 from autodiff.ops.elementwise import promoted
 from autodiff.ops.pointwise.conditional import where
-from autodiff.ops.shape.views import MOVES, assemble, movedim
+from autodiff.ops.shape.view_primitives import MOVES, assemble
+from autodiff.ops.shape.views import movedim
 from autodiff.ops.tensors.conversion import constant_on_device_of
 
 

@@ -14,7 +14,8 @@ from autodiff.ops.declare import axis, export, function, op
 from autodiff.ops.elementwise import promoted
 from autodiff.ops.pointwise.complex_numbers import as_pairs, check_complex, from_pairs, read_only
 from autodiff.ops.shape.broadcasting import atleast_1d, atleast_2d, atleast_3d, meshgrid
-from autodiff.ops.shape.views import along, basic_index, pieces_of
+from autodiff.ops.shape.view_primitives import basic_index, pieces_of
+from autodiff.ops.shape.views import along
 
 _shape_of = operator.attrgetter("_array.shape")
 

@@ -13,7 +13,7 @@ from autodiff.core import Tensor, primitive, sum_to
 from autodiff.kernels.reference.joining import interior
 from autodiff.kernels.strided import padded_shape
 from autodiff.ops.declare import Scalar, function, sizes
-from autodiff.ops.shape.views import basic_index, empty_for
+from autodiff.ops.shape.view_primitives import basic_index, empty_for
 
 # (before, after) for each of the last axes, in their order.
 Widths = tuple[tuple[int, int], ...]

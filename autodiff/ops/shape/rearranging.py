@@ -11,7 +11,7 @@ import numpy as np
 from autodiff import kernels
 from autodiff.core import Tensor, primitive, sum_to
 from autodiff.ops.declare import Sizes, axes, axis, method, op, sizes
-from autodiff.ops.shape.views import _reshape, empty_for
+from autodiff.ops.shape.view_primitives import _reshape, empty_for
 
 
 @functools.lru_cache(maxsize=256)

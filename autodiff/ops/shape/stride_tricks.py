@@ -11,7 +11,8 @@ from autodiff import kernels
 from autodiff.core import Tensor, origin, primitive, refresh, replay
 from autodiff.ops.declare import axis, method, op, sizes
 from autodiff.ops.memory import as_if_ordered
-from autodiff.ops.shape.views import MOVES, along, empty_for
+from autodiff.ops.shape.view_primitives import MOVES, empty_for
+from autodiff.ops.shape.views import along
 
 
 @primitive(
