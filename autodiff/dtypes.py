@@ -10,17 +10,18 @@ import math
 import threading
 from typing import NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
 __all__ = [
-    "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex64", "complex128",
-    "short", "int", "long", "half", "float", "double", "cfloat", "cdouble", "can_cast", "dtype", "finfo",
+    "bool", "uint8", "int8", "int16", "int32", "int64", "bfloat16", "float16", "float32", "float64", "complex64",
+    "complex128", "short", "int", "long", "half", "float", "double", "cfloat", "cdouble", "can_cast", "dtype", "finfo",
     "get_default_dtype", "iinfo", "promote_types", "set_default_dtype",
 ]  # fmt: skip
 
 bool, uint8, int8, int16, int32, int64 = map(np.dtype, ("bool", "uint8", "int8", "int16", "int32", "int64"))
-float16, float32, float64 = map(np.dtype, ("float16", "float32", "float64"))
+bfloat16, float16, float32, float64 = map(np.dtype, (ml_dtypes.bfloat16, "float16", "float32", "float64"))
 complex64, complex128 = map(np.dtype, ("complex64", "complex128"))
 short, int, long = int16, int32, int64
 half, float, double, cfloat, cdouble = float16, float32, float64, complex64, complex128
@@ -42,6 +43,7 @@ _TABLE = {
     "int32":       (_INTEGER, "int64",       "int32"),
     "int64":       (_INTEGER, "int64",       "int64"),
     "longdouble":  (_FLOAT,   "longdouble",  "longdouble"),
+    "bfloat16":    (_FLOAT,   "float64",     "float32"),
     "float16":     (_FLOAT,   "float64",     "float32"),
     "float32":     (_FLOAT,   "float64",     "float32"),
     "float64":     (_FLOAT,   "float64",     "float64"),
@@ -65,7 +67,7 @@ INEXACT = FLOATING | COMPLEX  # what can have a gradient
 REAL = EXACT | FLOATING
 NUMERIC = REAL | COMPLEX  # what a tensor can hold
 SIGNED_INTEGER = frozenset(dtype for dtype in INTEGER if np.iinfo(dtype).min < 0)
-# Floats that compute in a wider one, since their own sums and squares overflow.
+# Floats that compute in a wider one, since their own sums overflow or stall.
 NARROW_FLOATS = frozenset(dtype for dtype in FLOATING if FALLBACK[dtype].itemsize > dtype.itemsize)
 # Floats in which every kernel computes.
 KERNEL_FLOATS = frozenset([float32, float64])

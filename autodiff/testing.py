@@ -9,7 +9,7 @@ from autodiff import dtypes
 from autodiff.core import Tensor
 
 # (rtol, atol) by the dtype of one real number.
-_TOLERANCES = {"float16": (1e-3, 1e-5), "float32": (1.3e-6, 1e-5), "float64": (1e-7, 1e-7)}
+_TOLERANCES = {"bfloat16": (1.6e-2, 1e-5), "float16": (1e-3, 1e-5), "float32": (1.3e-6, 1e-5), "float64": (1e-7, 1e-7)}
 
 
 def _tolerances(*arrays: np.ndarray) -> tuple[float, float]:

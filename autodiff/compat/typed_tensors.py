@@ -11,8 +11,8 @@ from autodiff.devices import placed
 from autodiff.ops.declare import method
 
 __all__ = [
-    "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor", "HalfTensor", "IntTensor", "LongTensor",
-    "ShortTensor",
+    "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor", "HalfTensor",
+    "IntTensor", "LongTensor", "ShortTensor",
 ]  # fmt: skip
 _BY_NAME: dict[str, np.dtype] = {}
 
@@ -38,6 +38,7 @@ CharTensor = _tensor_type("CharTensor", dtypes.int8)
 ShortTensor = _tensor_type("ShortTensor", dtypes.int16)
 IntTensor = _tensor_type("IntTensor", dtypes.int32)
 LongTensor = _tensor_type("LongTensor", dtypes.int64)
+BFloat16Tensor = _tensor_type("BFloat16Tensor", dtypes.bfloat16)
 HalfTensor = _tensor_type("HalfTensor", dtypes.float16)
 FloatTensor = _tensor_type("FloatTensor", dtypes.float32)
 DoubleTensor = _tensor_type("DoubleTensor", dtypes.float64)

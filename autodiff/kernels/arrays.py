@@ -5,10 +5,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from autodiff.dtypes import bfloat16
+
 # The other kinds have as much of NumPy's interface as ops use, so annotations name only this one.
 Array: TypeAlias = np.ndarray
 # The types of what NumPy itself can read, and of an absent operand. A planned array is not one, whatever its device.
-ON_HOST = frozenset({np.ndarray, type(None), *(np.dtype(code).type for code in np.typecodes["All"])})
+ON_HOST = frozenset({np.ndarray, type(None), bfloat16.type, *(np.dtype(code).type for code in np.typecodes["All"])})
 # With this base, type checkers let a device's array pass for NumPy's.
 _ArrayLike: Any = object
 

@@ -177,4 +177,5 @@ def array_at(operand: Any, buffer: Buffer, strides: tuple[int, ...]) -> Any:
         "typestr": buffer.dtype.str,
         "data": (start, False),
     }
-    return np.asarray(SimpleNamespace(__array_interface__=layout, keep=operand))
+    # A type string says no more of bfloat16 than its size.
+    return np.asarray(SimpleNamespace(__array_interface__=layout, keep=operand)).view(buffer.dtype)

@@ -357,6 +357,7 @@ class Module(Holder):
 
     cpu = functools.partialmethod(to, "cpu")
     double = functools.partialmethod(to, ad.float64)
+    bfloat16 = functools.partialmethod(to, ad.bfloat16)
     half = functools.partialmethod(to, ad.float16)
     float = functools.partialmethod(to, ad.float32)
     type = functools.partialmethod(to)

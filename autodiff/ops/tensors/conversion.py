@@ -66,7 +66,7 @@ def _define_cast(name: str, dtype: np.dtype) -> None:
     method(convert)
 
 
-for _name in ("bool", "short", "int", "long", "half", "float", "double", "cfloat", "cdouble"):
+for _name in ("bool", "short", "int", "long", "bfloat16", "half", "float", "double", "cfloat", "cdouble"):
     _define_cast(_name, getattr(dtypes, _name))
 _define_cast("byte", dtypes.uint8)
 _define_cast("char", dtypes.int8)
