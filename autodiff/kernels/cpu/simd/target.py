@@ -9,12 +9,18 @@ import llvmlite.binding as llvm
 from autodiff.kernels.cpu.simd.caches import cache_sizes
 
 # The registers that LLVM chooses for this sum are the widest that the target has for integers and floats alike.
-_WIDE_SUM = """
+# The instruction that would round this float comes with the one that multiplies pairs of bfloat16.
+_PROBES = """
 define <16 x i32> @sum(<16 x i32> %x, <16 x i32> %y) {
   %sum = add <16 x i32> %x, %y
   ret <16 x i32> %sum
 }
+define bfloat @round(float %x) {
+  %rounded = fptrunc float %x to bfloat
+  ret bfloat %rounded
+}
 """
+_X86_REGISTER_BYTES = {"xmm": 16, "ymm": 32, "zmm": 64}
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,7 @@ class Target:
 
     `triple`, `cpu` and `features` are LLVM's, and decide the vectors and so the code. The cache sizes are one core's
     share. They reach kernels only as arguments, so code that was compiled on one machine serves others of its kind.
+    `has_bfloat16` stands for AVX-512 BF16, or ARM's BF16.
     """
 
     triple: str
@@ -31,6 +38,7 @@ class Target:
     vector_bytes: int
     registers: int
     has_mask_registers: bool
+    has_bfloat16: bool
     l1_bytes: int
     l2_bytes: int
 
@@ -48,20 +56,23 @@ class Target:
         return self.triple.startswith(("aarch64", "arm64"))
 
 
-def _x86_vector_bytes(triple: str, cpu: str, features: str) -> int:
+def _probed(triple: str, cpu: str, features: str) -> str:
     """Only LLVM knows what a CPU's name and each feature imply, and what goes when a feature is switched off."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=0)
-    (register,) = set(re.findall(r"paddd.*([xyz]mm)", machine.emit_assembly(llvm.parse_assembly(_WIDE_SUM))))
-    return {"xmm": 16, "ymm": 32, "zmm": 64}[register]
+    return machine.emit_assembly(llvm.parse_assembly(_PROBES))
 
 
 def describe(triple: str, cpu: str, features: str) -> Target:
     """The record for LLVM's names of a CPU, with this machine's caches."""
-    width = _x86_vector_bytes(triple, cpu, features) if triple.startswith("x86_64") else 16
-    registers = 32 if width == 64 or not triple.startswith("x86_64") else 16
-    return Target(triple, cpu, features, width, registers, width == 64, *cache_sizes())
+    is_x86 = triple.startswith("x86_64")
+    # This one extension rounds to bfloat16, and multiplies none.
+    assembly = _probed(triple, cpu, f"{features},-avxneconvert" if is_x86 else features)
+    width = max(_X86_REGISTER_BYTES[name] for name in re.findall(r"paddd.*([xyz]mm)", assembly)) if is_x86 else 16
+    registers = 32 if width == 64 or not is_x86 else 16
+    has_bfloat16 = re.search("vcvtneps2bf16|bfcvt", assembly) is not None
+    return Target(triple, cpu, features, width, registers, width == 64, has_bfloat16, *cache_sizes())
 
 
 def chosen_target() -> Target:
