@@ -71,6 +71,8 @@ SIGNED_INTEGER = frozenset(dtype for dtype in INTEGER if np.iinfo(dtype).min < 0
 NARROW_FLOATS = frozenset(dtype for dtype in FLOATING if FALLBACK[dtype].itemsize > dtype.itemsize)
 # Floats in which every kernel computes.
 KERNEL_FLOATS = frozenset([float32, float64])
+# Floats that the kernels of layers take, if only by widening them.
+LAYER_FLOATS = KERNEL_FLOATS | {bfloat16, float16}
 # The lowest and the highest value of each dtype that has an order.
 BOUNDS: dict[np.dtype, tuple] = dict.fromkeys(BOOLEAN, (False, True)) | dict.fromkeys(FLOATING, (-math.inf, math.inf))
 BOUNDS |= {dtype: (np.iinfo(dtype).min, np.iinfo(dtype).max) for dtype in INTEGER}

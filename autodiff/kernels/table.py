@@ -24,7 +24,7 @@ _REDUCTIONS = "reference.reductions", Entry("cpu.loops.reductions", least="NATIV
 reduce_max = Kernel("reduce_max", *_REDUCTIONS).call
 reduce_min = Kernel("reduce_min", *_REDUCTIONS).call
 reduce_sum = Kernel("reduce_sum", *_REDUCTIONS).call
-sum_of_squares = Kernel("sum_of_squares", None, Entry("cpu.loops.reductions"), Entry("cuda.reductions")).call
+sum_of_squares = Kernel("sum_of_squares", None, Entry("cpu.loops.reductions"), Entry("cuda.reductions"), like=()).call
 scale_each = Kernel("scale_each", None, Entry("cpu.loops.elementwise"), Entry("cuda.elementwise")).call
 
 recurrence = Kernel("recurrence", "reference.scans", Entry("cpu.loops.scans", least="NATIVE_LONG_ELEMENTS")).call
@@ -46,9 +46,9 @@ insertion_points = Kernel("insertion_points", "reference.ranking", _BISECTION, l
 distances = Kernel("distances", None, Entry("cpu.loops.distances", [float64])).call
 
 _PADDING = Entry("cpu.loops.joining", least="NATIVE_MOVE_ELEMENTS")
-pad = Kernel("pad", "reference.joining", _PADDING, Entry("cuda.elementwise", _NUMBERS)).call
+pad = Kernel("pad", "reference.joining", _PADDING, Entry("cuda.elementwise", _NUMBERS), widens=False).call
 _REVERSAL = Entry("cpu.loops.joining", least="NATIVE_MOVE_ELEMENTS", when=lambda x, dims: dims and x.size)
-flip = Kernel("flip", "reference.joining", _REVERSAL, Entry("cuda.elementwise", NUMERIC)).call
+flip = Kernel("flip", "reference.joining", _REVERSAL, Entry("cuda.elementwise", NUMERIC), widens=False).call
 
 dropout = Kernel("dropout", "reference.dropout", Entry("cpu.loops.dropout"), Entry("cuda.elementwise")).call
 standard_normal = Kernel("standard_normal", None, Entry("cpu.loops.sampling", [int64])).call
@@ -56,8 +56,8 @@ standard_normal = Kernel("standard_normal", None, Entry("cpu.loops.sampling", [i
 _DENSE = "reference.matmul", Entry("cpu.gemm.matmul"), Entry("cuda.matmul")
 linear = Kernel("linear", *_DENSE).call
 fused_linear = Kernel("fused_linear", *_DENSE).call
-linear_backward = Kernel("linear_backward", *_DENSE).call
-in_panels = Kernel("in_panels", "reference.matmul", Entry("cpu.gemm.matmul")).call
+linear_backward = Kernel("linear_backward", *_DENSE, like=(1, 2, 2)).call
+in_panels = Kernel("in_panels", "reference.matmul", Entry("cpu.gemm.matmul"), widens=False).call
 
 _CONVOLUTION = "reference.convolution", Entry("cpu.conv.convolution"), Entry("cuda.convolution")
 conv = Kernel("conv", *_CONVOLUTION).call
@@ -72,19 +72,19 @@ avg_pool = Kernel("avg_pool", *_POOLING).call
 avg_pool_backward = Kernel("avg_pool_backward", *_POOLING).call
 
 _NORMALIZATION = "reference.normalization", Entry("cpu.layers.normalization"), Entry("cuda.normalization")
-norm = Kernel("norm", *_NORMALIZATION).call
-norm_moments = Kernel("norm_moments", *_NORMALIZATION).call
+norm = Kernel("norm", *_NORMALIZATION, like=(0,)).call
+norm_moments = Kernel("norm_moments", *_NORMALIZATION, like=()).call
 normalize = Kernel("normalize", *_NORMALIZATION).call
-norm_backward = Kernel("norm_backward", *_NORMALIZATION).call
+norm_backward = Kernel("norm_backward", *_NORMALIZATION, like=(1, 2, 2)).call
 _LAYER_NORM = "reference.normalization", Entry("cpu.layers.layer_norm"), Entry("cuda.normalization")
-layer_norm = Kernel("layer_norm", *_LAYER_NORM).call
-layer_norm_backward = Kernel("layer_norm_backward", *_LAYER_NORM).call
+layer_norm = Kernel("layer_norm", *_LAYER_NORM, like=(0,)).call
+layer_norm_backward = Kernel("layer_norm_backward", *_LAYER_NORM, like=(1, 2, 2)).call
 
 _SOFTMAX = "reference.softmax", Entry("cpu.layers.softmax", least="NATIVE_LONG_ELEMENTS"), Entry("cuda.softmax")
 softmax = Kernel("softmax", *_SOFTMAX).call
 softmax_backward = Kernel("softmax_backward", *_SOFTMAX, lead=1).call
 _CROSS_ENTROPY = "reference.softmax", Entry("cpu.layers.softmax"), Entry("cuda.softmax")
-cross_entropy = Kernel("cross_entropy", *_CROSS_ENTROPY).call
+cross_entropy = Kernel("cross_entropy", *_CROSS_ENTROPY, like=(0,)).call
 cross_entropy_backward = Kernel("cross_entropy_backward", *_CROSS_ENTROPY, lead=1).call
 
 _ATTENTION = "reference.attention", Entry("cpu.layers.attention"), Entry("cuda.attention")
@@ -98,7 +98,7 @@ masked_matmul = Kernel(
 ).call
 
 _RECURRENT = "reference.recurrent", Entry("cpu.layers.recurrent"), Entry("cuda.recurrent")
-recurrent = Kernel("recurrent", *_RECURRENT).call
+recurrent = Kernel("recurrent", *_RECURRENT, like=(0, 0, 0)).call
 recurrent_backward = Kernel("recurrent_backward", *_RECURRENT, lead=3).call
 
 _RESAMPLING = Entry("cpu.layers.resampling")

@@ -3,10 +3,8 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from autodiff import Tensor, dtypes, kernels
 from autodiff.core import ArrayOp, all_writable, as_operand, mode, writable
@@ -24,26 +22,23 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _fused(op: Callable, x: Tensor, *others: Tensor | None, **options: Any) -> Any:
-    """Run a normalisation. Float16 goes through float32, in which its squares do not overflow."""
-    if x._array.dtype in dtypes.KERNEL_FLOATS:
-        return op(x, *others, **options)
-    result = op(x.float(), *(None if other is None else other.float() for other in others), **options)
-    return (result[0].to(x.dtype), *result[1:]) if isinstance(result, tuple) else result.to(x.dtype)
-
-
 _by_batch = functools.partial(measured, ops.batch_norm, activation=None)
 _by_groups = functools.partial(measured, ops.group_norm, activation=None)
 
 
 def _operands(name: str, input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> list[Any]:
-    """The three as tensors in the weight's dtype, or in the input's if there is no weight."""
+    """The three as tensors in the weight's dtype, or in the input's if there is no weight.
+
+    A 16-bit input stays as it is beside float32 parameters.
+    """
     model = input if weight is None else weight
     model = model if isinstance(model, Tensor) else as_operand(model)
     if model._array.dtype not in dtypes.FLOATING:
         raise TypeError(f"{name}: expected floats, got {model.dtype}")
     if not eps >= 0:
         raise ValueError(f"{name}: eps cannot be negative, got {eps}")
+    if isinstance(input, Tensor) and dtypes.FALLBACK[input._array.dtype] is model._array.dtype:
+        return [input, *operands_like(model, weight, bias)]
     return operands_like(model, input, weight, bias)
 
 
@@ -63,7 +58,7 @@ def _are_ready(x: Any, eps: float, per_channel: Sequence[Any]) -> bool:
     """Whether a kernel can take these operands as they are, which is the usual case, and quicker to check."""
     if not isinstance(x, Tensor) or not eps >= 0:
         return False
-    dtype, channels = x._array.dtype, x._array.shape[1:2]
+    dtype, channels = dtypes.FALLBACK[x._array.dtype], x._array.shape[1:2]
     for values in per_channel:
         if not isinstance(values, Tensor) or values._array.dtype is not dtype or values._array.shape != channels:
             return False
@@ -120,12 +115,10 @@ def count_batch(counter: Tensor) -> None:
 
 
 def _by_running_statistics(x: Tensor, weight: Any, bias: Any, running: Sequence[Any], eps: float) -> Tensor:
-    statistics = operands_like(x, *running)
+    statistics = [as_operand(values).to(dtypes.FALLBACK[x._array.dtype]) for values in running]
     if mode.grad:  # a training step may update them before this one's backward
         statistics = [values.clone() for values in statistics]
-    if x._array.dtype in dtypes.KERNEL_FLOATS:
-        return ops.batch_norm_eval.deferred(x._array.shape, x, weight, bias, *statistics, eps=eps)
-    return _fused(ops.batch_norm_eval, x, weight, bias, *statistics, eps=eps)
+    return ops.batch_norm_eval.deferred(x._array.shape, x, weight, bias, *statistics, eps=eps)
 
 
 def batch_norm(
@@ -156,7 +149,7 @@ def batch_norm(
         _tracks(name, *running, required=not training)
     if training:
         count = _values_per_channel(name, x)
-        y, *moments = _fused(_by_batch, x, weight, bias, eps=eps)
+        y, *moments = _by_batch(x, weight, bias, eps=eps)
         if running_mean is not None and count:
             _track(name, running, moments, momentum, count)
     elif is_ready and not mode.grad:
@@ -191,7 +184,7 @@ def batch_renorm(
         raise ValueError(f"{name}: expected r_max ≥ 1 and d_max ≥ 0, got {r_max} and {d_max}")
     if not training or not (count := _values_per_channel(name, x)):
         return _by_running_statistics(x, weight, bias, running, eps)
-    unit, *moments = _fused(ops.batch_norm, x, None, None, eps=eps, activation=None)
+    unit, *moments = ops.batch_norm(x, None, None, eps=eps, activation=None)
     mean, variance, old_mean, old_variance = (values.detach() for values in (*moments, *running))
     spread = (old_variance + eps).sqrt()
     r = ((variance + eps).sqrt() / spread).clamp(1 / r_max, r_max).to(x.dtype)
@@ -208,7 +201,7 @@ def group_norm(
     _check_channels("group_norm", x, weight, bias)
     if num_groups < 1 or x.shape[1] % num_groups:
         raise ValueError(f"group_norm: the channels of shape {x.shape} do not divide into {num_groups} groups")
-    return _fused(_by_groups, x, weight, bias, groups=operator.index(num_groups), eps=eps)[0]
+    return _by_groups(x, weight, bias, groups=operator.index(num_groups), eps=eps)[0]
 
 
 def instance_norm(
@@ -230,7 +223,7 @@ def instance_norm(
         return _by_running_statistics(x, weight, bias, running, eps)
     if (count := math.prod(x.shape[2:])) == 1:
         raise ValueError(f"{name}: expected more than one position per channel, got shape {x.shape}")
-    y, *moments = _fused(_by_groups, x, weight, bias, groups=x.shape[1] or 1, eps=eps)
+    y, *moments = _by_groups(x, weight, bias, groups=x.shape[1] or 1, eps=eps)
     if tracks and x.numel():
         _track(name, running, [moment.detach().mean(0) for moment in moments], momentum, count)
     return y
@@ -245,7 +238,7 @@ def _over_features(name: str, input: Tensor, normalized_shape: Any, weight: Any,
         if values is not None and values.shape != shape:
             raise ValueError(f"{name}: expected parameters of shape {shape}, got {values.shape}")
     if len(shape) == 1:
-        return _fused(ops.layer_norm, x, weight, bias, eps=eps, rms=name == "rms_norm")[0]
+        return ops.layer_norm(x, weight, bias, eps=eps, rms=name == "rms_norm")[0]
     weight, bias = (None if values is None else values.flatten() for values in (weight, bias))
     return _over_features(name, x.flatten(-len(shape)), math.prod(shape), weight, bias, eps).reshape(x.shape)
 
@@ -266,7 +259,7 @@ def rms_norm(
 ) -> Tensor:
     """Divide (..., *normalized_shape) by the root mean square of its last axes. `eps` defaults to the precision."""
     if eps is None:
-        eps = float(np.finfo(np.promote_types((input if weight is None else weight).dtype, np.float32)).eps)
+        eps = dtypes.float_info(dtypes.promote_types((input if weight is None else weight).dtype, dtypes.float32)).eps
     return _over_features("rms_norm", input, normalized_shape, weight, None, eps)
 
 

@@ -32,8 +32,8 @@ def hashable(value: Any) -> Any:
 
 def check_float(x: Tensor, name: str) -> None:
     """Raise unless the kernels take this tensor's dtype."""
-    if x._array.dtype not in dtypes.KERNEL_FLOATS:
-        raise TypeError(f"{name}: expected float32 or float64, got {x.dtype}")
+    if x._array.dtype not in dtypes.LAYER_FLOATS:
+        raise TypeError(f"{name}: expected floats of 16, 32 or 64 bits, got {x.dtype}")
 
 
 def _of_rank(general: Callable, rank: int, name: str) -> Callable:

@@ -5,12 +5,12 @@ from typing import Any
 import autodiff as ad
 from autodiff import Tensor
 from autodiff.devices import Device
-from autodiff.dtypes import DType
+from autodiff.dtypes import FALLBACK, DType
 from autodiff.ops.neural.normalization import batch_norm_eval
 
 from ..distributed import ranks
 from ..distributed.sums import moments
-from ..functional.normalization import _check_channels, _fused, _operands
+from ..functional.normalization import _check_channels, _operands
 from ..module import Module
 from .normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, _BatchNorm
 
@@ -35,7 +35,7 @@ def _sync_batch_norm(
         with ad.no_grad():
             for running, moment in (running_mean, mean), (running_var, variance * count / (count - 1)):
                 running.copy_(running * (1 - momentum) + moment * momentum)
-    return _fused(batch_norm_eval, x, weight, bias, mean.to(x.dtype), variance.to(x.dtype), eps=eps)
+    return batch_norm_eval(x, weight, bias, *(moment.to(FALLBACK[x.dtype]) for moment in (mean, variance)), eps=eps)
 
 
 class SyncBatchNorm(_BatchNorm):

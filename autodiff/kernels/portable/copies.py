@@ -16,9 +16,9 @@ from autodiff.kernels.registry import Entry, Kernel, load
 Order = Sequence[int] | None
 _size_of = attrgetter("size")
 
-_COPY = Kernel("copy", None, Entry("cpu.loops.elementwise"), Entry("cuda.elementwise", NUMERIC))
+_COPY = Kernel("copy", None, Entry("cpu.loops.elementwise"), Entry("cuda.elementwise", NUMERIC), widens=False)
 _COPY_INTO = Kernel("copy_into", None, Entry("cpu.loops.elementwise", NUMERIC), Entry("cuda.elementwise", NUMERIC))
-_JOIN = Kernel("join", None, Entry("cpu.loops.joining"))
+_JOIN = Kernel("join", None, Entry("cpu.loops.joining"), widens=False)
 
 
 def on_device_of(values: np.ndarray, array: Array) -> Array:

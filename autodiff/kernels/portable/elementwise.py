@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.dtypes import NUMERIC
+from autodiff.dtypes import NARROW_FLOATS, NUMERIC
 from autodiff.kernels import buffers, tuning
 from autodiff.kernels.arrays import ON_HOST, Array, DeviceArray
 from autodiff.kernels.formula import ADD_IN_PLACE, Formula
 from autodiff.kernels.planned import Planned, drafting
 from autodiff.kernels.portable.copies import cleared, copy_into
+from autodiff.kernels.portable.widening import run_widened, widened
 from autodiff.kernels.quiet import quiet
 from autodiff.kernels.registry import Entry, Kernel
 
@@ -31,7 +32,7 @@ def broadcast_size(*shapes: tuple[int, ...]) -> int:
 
 
 def evaluate(formula: Formula, *values: Any) -> Any:
-    """`formula` of arrays and NumPy scalars that broadcast together."""
+    """`formula` of arrays and NumPy scalars that broadcast together. With a 16-bit float among them, it gives those."""
     least, bound = tuning.NATIVE_LONG_ELEMENTS if formula.is_long else tuning.NATIVE_ELEMENTS, 1
     for value in values:
         if value.size >= least or type(value) not in ON_HOST:
@@ -40,9 +41,16 @@ def evaluate(formula: Formula, *values: Any) -> Any:
     else:
         # A short row and a short column can make a large result.
         if bound < least or broadcast_size(*map(_shape_of, values)) < least:
-            return quiet().run(formula.numpy, *values)
+            return _evaluate_otherwise(formula, values)
     result = _EVALUATE.call(*values, formula=formula)
-    return quiet().run(formula.numpy, *values) if result is None else result
+    return _evaluate_otherwise(formula, values) if result is None else result
+
+
+def _evaluate_otherwise(formula: Formula, values: tuple) -> Any:
+    for value in values:
+        if value.dtype in NARROW_FLOATS:
+            return run_widened(functools.partial(evaluate, formula), values, value.dtype)
+    return quiet().run(formula.numpy, *values)
 
 
 def update(formula: Formula, rows: Sequence[Sequence[Array]], numbers: Any) -> None:
@@ -57,10 +65,11 @@ def update(formula: Formula, rows: Sequence[Sequence[Array]], numbers: Any) -> N
                 update(formula, others, numbers)
             return
     for row in rows:
-        results = quiet().run(formula.numpy, *row, *map(row[0].dtype.type, numbers))
+        wide = [*map(widened, row)]
+        results = quiet().run(formula.numpy, *wide, *map(wide[0].dtype.type, numbers))
         # A result may be one of the inputs, which an earlier write must not change.
         for array, result in zip(row, [np.array(result) for result in results], strict=False):
-            array[...] = result
+            copy_into(array, result)
 
 
 def add_into(target: Array, values: Array) -> None:

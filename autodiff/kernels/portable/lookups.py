@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.dtypes import NUMERIC, int64
+from autodiff.dtypes import NARROW_FLOATS, NUMERIC, int64
 from autodiff.kernels import buffers, tuning
 from autodiff.kernels.arrays import ON_HOST, Array, is_on_gpu
 from autodiff.kernels.lookups import Lookup, check_indices, check_lookup, is_within
 from autodiff.kernels.planned import Planned
 from autodiff.kernels.portable.copies import copy, on_device_of, zeros
+from autodiff.kernels.portable.widening import run_widened
 from autodiff.kernels.quiet import quiet
 from autodiff.kernels.registry import Entry, Kernel
 
 _LOOKUPS = None, Entry("cpu.loops.indexing"), Entry("cuda.lookups", NUMERIC)
-_TAKE, _ADD_AT = Kernel("take", *_LOOKUPS), Kernel("add_at", *_LOOKUPS)
-_ADDED_AT, _WRITTEN_AT = Kernel("added_at", *_LOOKUPS, lead=1), Kernel("written_at", *_LOOKUPS)
+_TAKE, _ADD_AT = Kernel("take", *_LOOKUPS, widens=False), Kernel("add_at", *_LOOKUPS, writes=1)
+_ADDED_AT, _WRITTEN_AT = Kernel("added_at", *_LOOKUPS, lead=1), Kernel("written_at", *_LOOKUPS, widens=False)
 _WRITTEN_AT_BACKWARD, _EXTREME_AT = Kernel("written_at_backward", *_LOOKUPS), Kernel("extreme_at", *_LOOKUPS)
 _LOCATE = Kernel("locate", None, Entry("cpu.loops.indexing", [int64]))
 
@@ -48,8 +49,9 @@ def _suits(kernel: Kernel, size: int, operand: Array, index: Array, other: Array
     if not on_host and any(map(is_on_gpu, (operand, index, other))):
         return True
     least = tuning.NATIVE_LOOKUP_ELEMENTS
-    large = size >= least or index.size >= least or type(operand) is Planned
-    return large and operand.dtype in kernel.dtypes and size > 0 < index.size
+    # NumPy would round a sum of 16-bit floats at each step.
+    pays = size >= least or index.size >= least or type(operand) is Planned or operand.dtype in NARROW_FLOATS
+    return pays and operand.dtype in kernel.dtypes and size > 0 < index.size
 
 
 def _report(misses: Any, index: Array, length: int, how: Lookup) -> None:
@@ -82,6 +84,8 @@ def add_at(target: Array, values: Array, index: Array, how: Lookup) -> None:
     fits = (target.flags.c_contiguous and values.dtype == target.dtype) or target.device != "cpu"
     if fits and _suits(_ADD_AT, target.size, target, index, values):
         _ADD_AT.call(target, values, index, how=how)
+    elif target.dtype in NARROW_FLOATS:
+        run_widened(functools.partial(add_at, how=how), (target, values, index), (), writes=1)
     else:
         quiet().run(np.add.at, target, _key(index, how), values)
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from autodiff.dtypes import NARROW_FLOATS
 from autodiff.kernels import tuning
 from autodiff.kernels.arrays import ON_HOST, Array
 from autodiff.kernels.registry import Entry, Kernel
@@ -11,9 +12,10 @@ _MATMUL = Kernel("matmul", "reference.matmul", Entry("cpu.gemm.matmul"), Entry("
 
 def matmul(a: Array, b: Array) -> Array:
     """(..., m, k) @ (..., k, n), of one dtype."""
-    if a.ndim == 2 == b.ndim and type(a) is np.ndarray is type(b) and 0 < a.size * b.shape[1] < tuning.NATIVE_PRODUCTS:
+    least = 0 if a.dtype in NARROW_FLOATS else tuning.NATIVE_PRODUCTS
+    if a.ndim == 2 == b.ndim and type(a) is np.ndarray is type(b) and 0 < a.size * b.shape[1] < least:
         return a.dot(b) if a.shape[1] > 1 else np.matmul(a, b)  # `dot` is faster, but there it takes 0 * NaN for 0
     if b.ndim == 2 < a.ndim and a.size and a.flags.c_contiguous:  # as under vmap: one tall product
         return matmul(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], b.shape[1])
-    small = max(a.size * b.shape[-1], b.size * a.shape[-2]) < tuning.NATIVE_PRODUCTS and type(a) in ON_HOST
+    small = max(a.size * b.shape[-1], b.size * a.shape[-2]) < least and type(a) in ON_HOST
     return np.matmul(a, b) if small else _MATMUL.call(a, b)
