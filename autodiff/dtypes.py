@@ -168,7 +168,7 @@ class FloatInfo(NamedTuple):
 @functools.cache
 def float_info(dtype: np.dtype) -> FloatInfo:
     """`finfo` of this very dtype, whatever the thread's precision."""
-    info = np.finfo(dtype)
+    info = ml_dtypes.finfo(dtype)
     return FloatInfo(info.bits, *(getattr(info, name).item() for name in FloatInfo._fields[1:]))
 
 
