@@ -111,7 +111,7 @@ class Primitive(Op):
             self.shorten()
 
     def shorten(self) -> None:
-        """`ops/short_routes.py` attaches this, to replace `call` by a function that is written for this op alone."""
+        """`ops/routes/short.py` attaches this, to replace `call` by a function that is written for this op alone."""
 
     def call(self, *inputs: Any, **params: Any) -> Any:
         """What calling the op does."""

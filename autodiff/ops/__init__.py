@@ -1,3 +1,3 @@
 """The ops, a family to a file. Importing one attaches its methods to Tensor."""
 
-from autodiff.ops import short_routes
+from autodiff.ops.routes import short

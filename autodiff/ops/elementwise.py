@@ -10,12 +10,10 @@ is an `atom`, whose body is NumPy code, and which a back end may know by name.
 
 import functools
 import math
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy import array
 
 from autodiff import dtypes, kernels
 from autodiff.coercion import check_unmasked
@@ -25,11 +23,9 @@ from autodiff.core.gradients import broadcast_axes, fit_all
 from autodiff.kernels import Formula, Symbol, tuning
 from autodiff.kernels.quiet import quiet
 from autodiff.ops.declare import store
-from autodiff.ops.short_routes import generated, listed, pulling, unwrapping, wrapping
+from autodiff.ops.routes.elementwise import short_route
 
 _NUMBER_DTYPES = {number: np.dtype(number) for number in (bool, int, float, complex)}
-# The dtypes that short routes take, each with the types of the numbers that leave it as it is.
-_NUMBERS_FOR = dict.fromkeys(dtypes.KERNEL_FLOATS, (float, int)) | {dtypes.int64: (int,), dtypes.bool: ()}
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -105,6 +101,15 @@ class Elementwise(Primitive):
         if self.ordered and values[0]._array.dtype in dtypes.COMPLEX:
             raise TypeError(f"{self.name}: complex numbers have no order")
         return self(*map(as_operand, operands[:conditions]), *values)
+
+    @property
+    def pulls_by_rules(self) -> bool:
+        """Whether `pull` does nothing but evaluate the rules, so that a short route may stand for it."""
+        return type(self).pull is Elementwise.pull
+
+    def store(self, out: Any, result: Tensor) -> Any:
+        """Write a result of this op into its `out=` argument."""
+        return store(out, result, self.name)
 
     def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
         if on_tensors:
@@ -200,135 +205,6 @@ def promoted(operands: Sequence, to_float: bool = False) -> list[Tensor]:
         wrap(quiet().run(dtype.type, x)) if not isinstance(x, Tensor) else x if x._array.dtype is dtype else x.to(dtype)
         for x in items
     ]
-
-
-class _Form:
-    """An op on small values of one dtype, all scalars or not, as plain functions. Each is traced on first use."""
-
-    __slots__ = ("constant", "dtype", "for_arrays", "numbers", "one", "op", "pull", "scalars", "type", "value")
-
-    def __init__(self, op: Elementwise, dtype: np.dtype, for_arrays: "_Form | None" = None) -> None:
-        self.op, self.dtype, self.type, self.one = op, dtype, dtype.type, dtype.type(1)
-        self.scalars, self.for_arrays, self.numbers = for_arrays is not None, for_arrays or self, _NUMBERS_FOR[dtype]
-        # A number as an array without axes, which NumPy takes faster than a scalar. 0 stays out, as it equals -0.
-        self.constant = functools.lru_cache(maxsize=64)(functools.partial(array, dtype=dtype))
-        self.pull: Callable | None = self._trace_pull if type(op).pull is Elementwise.pull else None
-        self.value: Callable = op.function if op.atom and not op.cheaply else self._trace_value
-        if dtype not in dtypes.KERNEL_FLOATS:
-            self.value = op.forward
-
-    def _function(self, formula: Formula) -> Callable:
-        if formula.is_long and not self.scalars:
-            return functools.partial(kernels.evaluate, formula)
-        return formula.specialised(self.dtype, self.scalars)
-
-    def _trace_value(self, *values: Any) -> Any:
-        cheaply = self.op.cheaply
-        self.value = cheaply.specialised(self.dtype, self.scalars) if cheaply else self._function(self.op.formula)
-        return self.value(*values)
-
-    def _trace_pull(self, *arguments: Any) -> Any:
-        if self.pull == self._trace_pull:
-            formulas = self.op.rule_formulas.items()
-            names = {f"numpy{i}": self._function(formula) for i, formula in formulas}
-            self.pull = generated(self.op.name, self._write_pull, op=self.op, **names)
-        return self.pull(*arguments)  # type: ignore[misc]
-
-    def _write_pull(self) -> tuple[str, str]:
-        count, formulas = len(self.op.inputs), self.op.rule_formulas
-        # Only a broadcast is left to undo. A user's rule may leave `g` unread, and then gives any shape.
-        fits = "True" if self.op.built_in and (self.scalars or count == 1) else "d.shape == p.shape"
-        return pulling(self.op, count, lambda i: "" if formulas[i].is_first else f"numpy{i}", fits)
-
-
-_LEAD = """\
-size = 0
-if type(a{i}) is not ndarray:
-    form = forms.get(type(a{i}))
-elif a{i}.ndim:
-    form = forms.get(a{i}.dtype)
-    size = a{i}.size
-else:
-    form = forms.get(type(a{i} := a{i}[()]))
-if form is None:
-    return {leave}
-"""
-_OTHER = """\
-    if type(a{i}) is ndarray and a{i}.dtype is {dtype}:
-        if a{i}.ndim:
-            form = form.for_arrays
-            if a{i}.size * size >= tuning.NATIVE_ELEMENTS and a{i}.shape != a{lead}.shape:
-                size = max(size, broadcast_size(a{i}.shape, a{lead}.shape))
-            elif a{i}.size > size:
-                size = a{i}.size
-        elif form.scalars:
-            a{i} = a{i}[()]
-    elif type(a{i}) is not {dtype}.type:
-        return {leave}
-"""
-_NUMBER = """\
-elif type(x{i}) in form.numbers and (-1e18 < x{i} < 1e18 or abs(x{i}) == INFINITY):
-    a{i} = form.constant(x{i}) if size and x{i} else form.one * x{i}
-    p{i} = None
-"""
-_VALUE = """\
-if size < tuning.NATIVE_ELEMENTS:
-    try:
-        out = quiet().run(form.value, {arrays})
-    except (TypeError, ValueError):
-        out = None
-    if out is None or (out is a0 and not form.scalars):
-        return {leave}
-    pull = form.pull
-else:
-    out = op.forward({arrays})
-    pull = form.pull and op.pull_large
-out_dtype = form.dtype
-"""
-
-
-def _write_call(op: Elementwise, lead: int, general: str) -> tuple[str, str]:
-    """The method named `general`, where input `lead` is a tensor, and the others have its dtype or are numbers.
-
-    It reads an array without axes as a scalar, which is ten times as fast.
-    """
-    count = len(op.inputs)
-    inputs, arrays = listed("x", count), listed("a", count)
-    leave = f"{general}({inputs})"
-    body = f"if out is not None:\n    return store(out, route({inputs}), op.name)\n"
-    body += unwrapping(lead, leave) + f"else:\n    return otherwise({inputs})\n"
-    body += f"if anywhere and mode.intercepting:\n    return {leave}\n" + _LEAD.format(i=lead, leave=leave)
-    for i in (i for i in range(count) if i != lead):
-        is_condition = op.inputs[i] == "condition"
-        dtype = "BOOL" if is_condition else "form.dtype"
-        body += unwrapping(i, leave) + _OTHER.format(i=i, lead=lead, leave=leave, dtype=dtype)
-        body += _NUMBER.format(i=i) * (not is_condition) + f"else:\n    return {leave}\n"
-    body += _VALUE.format(arrays=arrays, leave=leave)
-    body += wrapping(op, count, is_inexact=str(op.result != "bool"), params="None", pull="pull") + "return result\n"
-    parameters = f"{inputs}*, out=None"
-    for old, new in (("x0", "input"), ("x1", "other"))[: count * (count <= 2)]:  # PyTorch's names
-        parameters, body = (re.sub(rf"\b{old}\b", new, text) for text in (parameters, body))
-    return parameters, body
-
-
-def short_route(op: Elementwise) -> Callable:
-    """The op as a function of tensors and numbers. This also shortens `op.call`, for tensors that are promoted."""
-    forms: dict[Any, _Form] = {}
-
-    def write(lead: int, general: str) -> tuple[str, str]:
-        for dtype in (dtypes.KERNEL_FLOATS if op.result == "float" else _NUMBERS_FOR.keys()) - forms.keys():
-            form = _Form(op, dtype)
-            forms.update({dtype: form, dtype.type: _Form(op, dtype, form)})
-        return _write_call(op, lead, general)
-
-    names = {"op": op, "forms": forms, "store": store, "call": op.call, "BOOL": dtypes.bool}
-    names |= {"broadcast_size": kernels.broadcast_size, "INFINITY": math.inf}
-    leads = range(op.inputs[0] == "condition", len(op.inputs))
-    op.call = generated(op.name, functools.partial(write, leads[0], "call"), otherwise=op.call, **names)  # type: ignore[method-assign]
-    route: Callable = op.promote
-    for lead in reversed(leads[:2]):
-        route = generated(op.name, functools.partial(write, lead, "op.promote"), otherwise=route, **names)
-    return route
 
 
 def elementwise(
