@@ -238,7 +238,7 @@ class Recording:
         if self.overlaps(tensors):
             return False
         arrays = all_writable([tensors[i] for i in self._written], _WRITER)
-        writes.stamp(entries := writes.entries(arrays), _WRITER, lasting=True)
+        writes.stamp(entries := [*map(writes.entry, arrays)], _WRITER, lasting=True)
         if not any(_is_foreign(tensors[i]) for i in self._written):
             self._claimed = [*map(weakref.ref, arrays)], {id(owner(array)) for array in arrays}, entries
         return True

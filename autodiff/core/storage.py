@@ -189,5 +189,5 @@ def all_writable(tensors: Sequence["Tensor"], op_name: str) -> list[np.ndarray]:
     if mode.journal is not None:
         for tensor, array in zip(tensors, arrays, strict=True):
             mode.journal.append((tensor, array.copy()))
-    writes.stamp(writes.entries(arrays), op_name)
+    writes.stamp([*map(writes.entry, arrays)], op_name)
     return arrays

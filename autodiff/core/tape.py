@@ -102,8 +102,20 @@ def nodes_behind(roots: Iterable[Node | None], since: int = 0) -> set[Node]:
     return seen
 
 
-# An entry of `writes`: its memory's last write, whether outside code can reach that, and weak references to its copies.
-WHEN, OP_NAME, WRITER, EXPOSED, COPIES = range(5)
+class Memory:
+    """What `writes` knows of one piece of memory: its last write, and whether outside code can reach it."""
+
+    when, op_name, exposed = 0, "", False
+    writer: int | None = None
+
+    def __init__(self, watch: weakref.ref) -> None:
+        # The keys of `copies` are weak references to each `ops.memory.Copy` of it.
+        self.watch, self.copies = watch, dict[weakref.ref, None]()
+
+    def release(self) -> None:
+        """Tell its copies that it may now change."""
+        for copy in filter(None, [reference() for reference in self.copies.copy()]):
+            copy.release()
 
 
 class _Writes:
@@ -111,51 +123,41 @@ class _Writes:
 
     def __init__(self) -> None:
         self.latest = 0
-        self.by_owner: dict[int, list] = {}
+        self.by_owner: dict[int, Memory] = {}
         # The keys are deferred work, which must `compute` before any array that it `reads` is written.
         self.readers: dict[Any, Any] = {}
 
-    def entries(self, arrays: Iterable[np.ndarray]) -> list[list]:
-        """What `stamp` takes, for as long as these arrays live."""
-        known = self.by_owner.get
+    def entry(self, array: np.ndarray) -> Memory:
+        """What `stamp` takes, for as long as this array lives."""
         # Most arrays own their memory.
-        return [known(id(array)) or self._entry(owner(array)) for array in arrays]
+        return self.by_owner.get(id(array)) or self.by_owner.get(id(memory := owner(array))) or self._add(memory)
 
-    def stamp(self, entries: list[list], op_name: str, lasting: bool = False) -> None:
+    def _add(self, memory: np.ndarray) -> Memory:
+        entries, key = self.by_owner, id(memory)
+        return entries.setdefault(key, Memory(weakref.ref(memory, lambda _: entries.pop(key, None))))
+
+    def stamp(self, entries: Sequence[Memory], op_name: str, lasting: bool = False) -> None:
         """Note a write that is about to begin. If it is `lasting`, this thread may run other ops before it ends."""
         if self.readers:
             self.finish_readers(entries)
         self.latest, writer = (now := tick()), 0 if lasting else get_ident()
         for entry in entries:
-            entry[WRITER], entry[WHEN], entry[OP_NAME] = writer, now, op_name
-            if entry[COPIES]:
-                self.release(entry)
-
-    def release(self, entry: list) -> None:
-        """Tell each `ops.memory.Copy` of an entry's memory that this may now change."""
-        for copy in filter(None, [reference() for reference in entry[COPIES].copy()]):
-            copy.release()
+            entry.writer, entry.when, entry.op_name = writer, now, op_name
+            if entry.copies:
+                entry.release()
 
     def expose(self, array: np.ndarray) -> None:
         """Note that outside code can reach an array's memory, if that is large enough for a `Copy`."""
-        if (memory := owner(array)).nbytes >= tuning.COPY_LEAST_BYTES:
-            (entry := self._entry(memory))[EXPOSED] = True
-            self.release(entry)
+        if owner(array).nbytes >= tuning.COPY_LEAST_BYTES:
+            (entry := self.entry(array)).exposed = True
+            entry.release()
 
-    def finish_readers(self, entries: list[list] | None = None) -> None:
+    def finish_readers(self, entries: Sequence[Memory] | None = None) -> None:
         """Compute the deferred work that reads the memory of these entries, or else all of it."""
-        written, known = set(map(id, entries or ())), self.by_owner.get
+        written, known = set(entries or ()), self.by_owner.get
         for work in self.readers.copy():
-            for x in work.reads():
-                if entries is None or (x is not None and id(known(id(owner(x)))) in written):
-                    work.compute()
-                    break
-
-    def _entry(self, memory: np.ndarray) -> list:
-        entries, key = self.by_owner, id(memory)
-        if key not in entries:
-            entries[key] = [0, "", None, False, {}, weakref.ref(memory, lambda _: entries.pop(key, None))]
-        return entries[key]
+            if entries is None or any(x is not None and known(id(owner(x))) in written for x in work.reads()):
+                work.compute()
 
     def check(self, node: Node) -> None:
         """Raise if what `node` saved has since been freed or overwritten."""
@@ -176,9 +178,9 @@ class _Writes:
             elif type(value) is not np.ndarray and not isinstance(value, DeviceArray):
                 if hasattr(value, "_innermost"):
                     self.check_values(node, [value._innermost()._array])
-            elif (entry := self.by_owner.get(id(owner(value)))) and entry[WHEN] > node.number:
+            elif (entry := self.by_owner.get(id(owner(value)))) and entry.when > node.number:
                 raise RuntimeError(
-                    f"backward: {node.name()} saved a tensor of shape {value.shape}, which {entry[OP_NAME]} has "
+                    f"backward: {node.name()} saved a tensor of shape {value.shape}, which {entry.op_name} has "
                     "since overwritten in place; write to a clone() of it, or call backward before the write"
                 )
 

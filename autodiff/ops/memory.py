@@ -8,7 +8,6 @@ import numpy as np
 
 from autodiff.core import Tensor, become, copy_array, origin, refresh, replay, share, storage_of, writes
 from autodiff.core.storage import steps_of
-from autodiff.core.tape import COPIES, EXPOSED, WHEN, WRITER
 from autodiff.kernels import owner, tuning
 
 
@@ -44,7 +43,7 @@ def part_from_tape(tensor: Tensor) -> None:
 
 def last_write(array: np.ndarray) -> int:
     """When an array's memory was last written, or 0."""
-    return writes.by_owner.get(id(owner(array)), [0])[WHEN]
+    return entry.when if (entry := writes.by_owner.get(id(owner(array)))) else 0
 
 
 class Copy:
@@ -59,11 +58,11 @@ class Copy:
         """
         if min(array.nbytes, owner(array).nbytes) < tuning.COPY_LEAST_BYTES:
             return False
-        (entry,) = writes.entries([array])
+        entry = writes.entry(array)
         # First, so that a write which another thread begins meanwhile is either heard of, or seen below.
-        copies = self._copies = entry[COPIES]
+        copies = self._copies = entry.copies
         copies[weakref.ref(self, lambda reference: copies.pop(reference, None))] = None
-        return not entry[EXPOSED] and entry[WRITER] in (None, get_ident())
+        return not entry.exposed and entry.writer in (None, get_ident())
 
     def release(self) -> None:
         """Stop following the array."""
@@ -73,5 +72,5 @@ class Copy:
 def before_unnoted_write(arrays: Iterable[np.ndarray]) -> None:
     """Prepare for a write that restores earlier values, and so must not make what the tape has saved stale."""
     writes.finish_readers()
-    for entry in writes.entries(arrays):
-        writes.release(entry)
+    for array in arrays:
+        writes.entry(array).release()
