@@ -50,8 +50,10 @@ SHARED_BYTES_PER_PART = 2 << 20
 THREADED_FILL_ELEMENTS = 65_536
 # From this many zeros in a row, `memset` writes them: it need not read the cache lines that it fills.
 CLEARED_RUN = 1024
-# How many times an idle thread polls before it sleeps: about half a millisecond.
+# How many times the caller polls for the last parts before it sleeps: about half a millisecond.
 SPINS = 25_000
+# An idle worker polls for longer, about 3 ms. Waking it takes the caller as long as a medium op does.
+IDLE_SPINS = 150_000
 # At this interval it offers its core to other threads, as one of them may hold a part.
 SPINS_PER_YIELD = 64
 # How many workers each thread wakes, and hears from when they have finished.

@@ -59,7 +59,7 @@ def test_each_part_runs_once_and_after_the_launch_before(threads, rng):
 def test_no_wake_up_is_lost(cache, spins):
     """Threads sleep at nearly every turn. Where all parts wait for each other, one that sleeps on hangs the launch."""
     script = f"""
-    kernels.tuning.SPINS = {spins}
+    kernels.tuning.SPINS = kernels.tuning.IDLE_SPINS = {spins}
     from tests.kernels.probes import check
 
     if hasattr(signal, "setitimer"):  # Signals must not end a sleep early.

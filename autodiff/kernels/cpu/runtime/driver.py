@@ -29,7 +29,7 @@ from autodiff.kernels.cpu.simd.codegen import INT32, call_llvm
 from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, emitter
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, at_address, c_function, call
 from autodiff.kernels.cpu.simd.target import TARGET
-from autodiff.kernels.tuning import SPINS, SPINS_PER_YIELD, THREAD_FAN_OUT
+from autodiff.kernels.tuning import IDLE_SPINS, SPINS, SPINS_PER_YIELD, THREAD_FAN_OUT
 
 # The board is a table of 64-bit words, with a row for the pool and then one for each thread. A row has three blocks
 # of 128 bytes, so that words with different writers share no cache line.
@@ -140,7 +140,7 @@ def serve(board: Pointer, thread: int) -> None:
             seen = end
             if _take_parts(board, thread, end):
                 spins = 0
-        elif spins > SPINS:
+        elif spins > IDLE_SPINS:
             # Whoever clears the flag decides: the parent then releases the lock, the worker then skips it.
             _add(row + _ASLEEP, 1)
             if (_peek(board + _END) == seen and not _peek(board + _CLOSED)) or not _change(row + _ASLEEP, 1, 0):
