@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import autodiff as ad
+from autodiff.core.handlers import Handler
 from autodiff.kernels import tuning
 
 
@@ -298,6 +299,59 @@ def test_a_bad_write_says_why_and_changes_nothing(write, error, words):
     with pytest.raises(error, match=words):
         write(x)
     assert not x.numpy().any()
+
+
+ROWS, COLUMNS, WHOLE = [2, 0, 2, -1], [1, 1, 1, 0], slice(None)
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        (1,),
+        (WHOLE, slice(1, 3)),
+        (ROWS,),
+        (WHOLE, WHOLE, ROWS),
+        (ROWS, WHOLE, COLUMNS),
+        (1, WHOLE, ROWS),
+        (..., COLUMNS, 2),
+        (None, ROWS, COLUMNS),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("tracked", [False, True])
+@pytest.mark.parametrize("spread", [False, True])
+def test_the_short_route_of_a_write_matches_the_general_one(key, tracked, spread):
+    key = tuple(ad.tensor(item) if isinstance(item, list) else item for item in key)
+
+    def run():
+        ad.manual_seed(0)
+        x = ad.randn(2, 3, 5, 4, requires_grad=tracked)
+        y = x.clone()
+        value = ad.randn(y[1][key].shape[-1 if spread else 0 :], requires_grad=tracked)
+        y[1][key] = value
+        y[0][key] = 7
+        return [y, *(ad.autograd.grad(y, [x, value], ad.randn_like(y)) if tracked else ())]
+
+    with Handler():
+        general = run()
+    assert [x.tolist() for x in run()] == [x.tolist() for x in general]
+
+
+def test_an_indexed_write_reads_its_own_memory_first():
+    x, order = ad.arange(4.0), ad.tensor([1, 2, 3, 0])
+    x[order] = x
+    order[order] = ad.arange(4)
+    assert x.tolist() == [3, 0, 1, 2] == order.tolist()
+
+
+@pytest.mark.parametrize(("key", "size"), [(ad.tensor([0, 2]), 2), (ad.tensor([0, 1]), 3), (slice(2), 3)])
+def test_a_refused_write_leaves_saved_values_fresh(key, size):
+    w, x = leaf(1, 1), ad.tensor([2, 3], dtype=ad.float64)
+    y = (w * x).sum()
+    with pytest.raises((IndexError, ValueError)):
+        x[key] = x.new_zeros(size)
+    y.backward()
+    assert w.grad.tolist() == [2, 3]
 
 
 def test_writes_inside_vmap():

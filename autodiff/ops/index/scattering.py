@@ -21,7 +21,7 @@ from autodiff.ops.index.gathering import (
     index_vector,
 )
 from autodiff.ops.index.lookups import add_along, for_elements, gather_along, lookup, write_along
-from autodiff.ops.index.writes import fitted, write
+from autodiff.ops.index.writes import fitted, write, write_at
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.shape.view_primitives import basic_index, batch_all
@@ -198,7 +198,7 @@ def scatter_(
         return tensor.scatter_reduce_(dim, index, src, "sum" if reduce == "add" else "prod")
     # Unless the write is a small part of a large tensor, a copy costs less than finding the positions does.
     is_dense = tensor.numel() < tuning.THREADED_FILL_ELEMENTS or index.numel() > tuning.DEFERRED_SHARE * tensor.numel()
-    if is_dense and tensor._storage is None and _whole_lines(tensor, dim, index, src):
+    if is_dense and _whole_lines(tensor, dim, index, src):
         return tensor._update(scatter, "scatter_", (dim, index, src), {})
     values, positions = _elements(tensor, dim, index, src, "scatter")
     if tensor.is_contiguous():
@@ -226,27 +226,25 @@ def scatter(
     return write_along(input, fitted(src, input.dtype, (), "scatter").expand(index.shape), index, how=how)
 
 
-def _slice_indices(x: Tensor, dim: int, index: Operand, name: str, negative: bool = False) -> tuple[Tensor, Tensor]:
-    """A view of x with `dim` first, and `index` as a checked vector for that axis."""
-    dim = axis(dim, x.ndim, name)
-    slices = x.movedim(dim, 0) if dim else x if x.ndim else x.unsqueeze(0)
-    return slices, checked_index(index_vector(index, name), len(slices), name, negative)
-
-
-def _slices(x: Tensor, dim: int, index: Operand, source: Operand, name: str) -> tuple[Tensor, Tensor, Tensor]:
-    """x and `source` with `dim` first, and the checked index."""
-    (slices, index), source = _slice_indices(x, dim, index, name), _source(source, x, name)
-    values = source.movedim(dim, 0) if source.ndim == x.ndim > 0 else source if source.ndim else source.unsqueeze(0)
-    if values.shape != (len(index), *slices.shape[1:]):
+def _slices(x: Tensor, dim: int, index: Operand, source: Operand, name: str) -> tuple[Tensor, Tensor, Tensor, int]:
+    """x and `source` with at least one axis, the checked vector that pairs their slices, and `dim` from the start."""
+    how = lookup(name, axis(dim, x._array.ndim, name))
+    index, source = index_vector(index, name), _source(source, x, name)
+    slices, values = x if x._array.ndim else x[None], source if source._array.ndim else source[None]
+    shape = slices._array.shape
+    if values._array.shape != how.picked_shape(shape, index._array.shape):
         raise ValueError(f"{name}: shape {source.shape} is not {len(index)} slices of {x.shape} along dim {dim}")
-    return slices, values, index
+    return slices, values, checked_index(index, shape[how.dim], name), how.dim
 
 
 def _reduce_slices(
     x: Tensor, dim: int, index: Operand, source: Operand, reduce: str, include_self: bool, name: str
 ) -> Tensor:
-    result = _reduce_at(*_slices(x, dim, index, source, name), lookup(name, 0), reduce, include_self)
-    return result.movedim(0, dim).clone() if axis(dim, x.ndim, name) else result if x.ndim else result.reshape(())
+    slices, values, index, dim = _slices(x, dim, index, source, name)
+    if dim:
+        slices, values = slices.movedim(dim, 0), values.movedim(dim, 0)
+    result = _reduce_at(slices, values, index, lookup(name, 0), reduce, include_self)
+    return result.movedim(0, dim).clone() if dim else result if x.ndim else result.reshape(())
 
 
 @op(inplace=True)
@@ -271,16 +269,17 @@ def index_reduce(
 @method
 def index_copy_(tensor: Tensor, dim: int, index: Operand, source: Operand) -> Tensor:
     """Slice index[i] along `dim` becomes slice i of `source`."""
-    slices, values, index = _slices(tensor, dim, index, source, "index_copy")
-    write(slices, values, "index_copy_", [index])
+    slices, values, index, dim = _slices(tensor, dim, index, source, "index_copy")
+    write_at(slices, (*(slice(None),) * dim, index), values, "index_copy_")
     return tensor
 
 
 @method
 def index_fill_(tensor: Tensor, dim: int, index: Operand, value: Scalar) -> Tensor:
     """The slices along `dim` that the vector `index` names become one number."""
-    slices, index = _slice_indices(tensor, dim, index, "index_fill", negative=True)
-    write(slices, fitted(value, tensor.dtype, (), "index_fill"), "index_fill_", [index])
+    name, slices = "index_fill_", tensor if tensor.ndim else tensor[None]
+    key = *(slice(None),) * axis(dim, tensor.ndim, name), index_vector(index, name)
+    write_at(slices, key, fitted(value, tensor.dtype, (), name), name)
     return tensor
 
 

@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from autodiff import dtypes, kernels
 from autodiff.coercion import to_array
@@ -15,11 +16,12 @@ from autodiff.core.dispatch import dispatch
 from autodiff.core.gradients import Owned
 from autodiff.core.handlers import array_op, copy_array, run_forward, through_handlers
 from autodiff.core.levels import with_history
-from autodiff.core.modes import mode, using
+from autodiff.core.modes import anywhere, mode, using
 from autodiff.core.storage import become, origin, refresh, replay, set_history, writable
-from autodiff.core.tape import Node, Op
+from autodiff.core.tape import Node, Op, writes
 from autodiff.core.tensor import Operand, Tensor, as_operand, snapshot, wrap
-from autodiff.kernels import check_indices, owner
+from autodiff.kernels import check_indices, owner, tuning
+from autodiff.kernels.arrays import ON_HOST
 from autodiff.ops.aliasing import check_no_source, check_not_leaf, prepare_write
 from autodiff.ops.declare import Scalar, method
 from autodiff.ops.effects import forbid_replay, recorder
@@ -29,6 +31,10 @@ from autodiff.ops.memory import as_if_ordered, before_unnoted_write
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.view_primitives import _expand, _reshape, basic_index
 from autodiff.ops.tensors.conversion import constant_on_device_of
+
+_WHOLE, _ALL = slice(None), (...,)
+# The Python numbers that a dtype takes without a check, up to a size.
+_PLAIN_NUMBERS = dict.fromkeys(dtypes.KERNEL_FLOATS, (float, int)) | {dtypes.int64: (int,), dtypes.bool: (bool,)}
 
 
 def _overwritten(base: Tensor, steps: Sequence, indices: Sequence[Tensor], value: Tensor) -> Tensor:
@@ -84,9 +90,7 @@ class Write(Op):
             self.forward(*arrays)
         base, steps = origin(target)
         if (base._node or target._node or value._node) and mode.grad and base.dtype in dtypes.INEXACT:
-            places = steps, [*map(wrap, key)]
-            set_history(base, Node(_WRITE, (base._node, value._node), (), places, base.shape, base.dtype))
-            _outdate_views(base)
+            _record(base, value._node, steps, [*map(wrap, key)])
         return base
 
     def composite(self, target: Tensor, value: Tensor, *indices: Tensor) -> Tensor:
@@ -108,16 +112,16 @@ class Write(Op):
         if not steps and not indices:
             return None, g
         if not on_tensors:
-            # Clearing the region in place makes T writes of y[t] cost O(T).
             g = g if owned else kernels.copy(g, order=range(g.ndim))
             region = replay(g, steps)
-            if owner(region) is owner(g):
-                key = tuple(map(_array_of, indices))
+            if region.base is g or owner(region) is owner(g):
+                key = indices and tuple(map(_array_of, indices))
                 taken = gather_rows.forward(region, *key) if key else kernels.copy(region)
                 if key and not last_writes.forward(*key, shape=region.shape).all():
                     taken = winners(wrap(taken), indices, region.shape)._array
                 region[key or ...] = 0
-                return Owned(g), taken
+                # Owning it, the next write clears its region in place, so that T writes of y[t] cost O(T).
+                return Owned(g) if g.size > tuning.UNDEFERRED_ELEMENTS else g, taken
         g = g if on_tensors else wrap(g)
         gradients = _overwritten(g, steps, indices, wrap(g.dtype.type(0))), self._taken(replay(g, steps), indices)
         return gradients if on_tensors else [gradient._array for gradient in gradients]
@@ -130,6 +134,21 @@ class Write(Op):
 _write_named = functools.cache(Write)
 _WRITE = _write_named("write")
 _array_of = attrgetter("_array")
+
+
+def _record(base: Tensor, value: Node | None, steps: Sequence, indices: Sequence[Tensor]) -> None:
+    """Give `base` the history of a write to the view that `steps` lead to."""
+    array = base._array
+    set_history(base, Node(_WRITE, (base._node, value), (), (steps, indices), array.shape, array.dtype))
+    _outdate_views(base)
+
+
+def _check_recordable(target: Tensor, base: Tensor, name: str) -> None:
+    check_not_leaf(target, name)
+    if base is not target:
+        check_not_leaf(base, name)
+        if base._node is not None and target._node is None:
+            raise RuntimeError(f"{name}: this view was made under no_grad, so a write to it cannot be recorded")
 
 
 def _outdate_views(base: Tensor) -> None:
@@ -158,8 +177,63 @@ def fitted(value: Operand, dtype: np.dtype, shape: tuple[int, ...], name: str) -
     return value
 
 
+def _is_untraced(x: Tensor) -> bool:
+    """For a tensor whose storage is not plain: bring it up to date, and say whether no transform has a hand in it."""
+    refresh(x)
+    return x._trace is None and not (x._storage and x._storage.sources)
+
+
+def _wrote_directly(target: Tensor, key: tuple, vectors: tuple, value: Any, name: str) -> bool:
+    """The short route of a write: NumPy's own target[key][vectors] = value, for a basic `key`.
+
+    False, with nothing changed, if the case is not a plain one or NumPy refuses it.
+    """
+    if (anywhere and mode.intercepting) or mode.journal is not None or mode.read_only:
+        return False
+    if (storage := target._storage) is not None and not storage.plain and not _is_untraced(target):
+        return False
+    if isinstance(value, Tensor):
+        if (storage := value._storage) is not None and not storage.plain and not _is_untraced(value):
+            return False
+        array, values, source = target._array, value._array, value._node
+    else:
+        array = target._array
+        if type(value) not in _PLAIN_NUMBERS.get(array.dtype, ()) or 1e18 < abs(value) != math.inf:
+            return False
+        values, source = array.dtype.type(value), None
+    if type(array) is not ndarray or type(values) not in ON_HOST or values.dtype is not array.dtype:
+        return False
+    base = target._base
+    is_recorded = (source or target._node or (base is not None and base._node)) and mode.grad
+    if is_recorded:
+        base, steps = origin(target)
+        _check_recordable(target, base, name)
+    try:
+        region = array[key]
+    except (IndexError, TypeError, ValueError):
+        return False
+    if not array.flags.writeable or (is_recorded and (vectors or values.ndim > region.ndim)):
+        return False
+    entry = writes.entry(array)
+    before = entry.when, entry.op_name
+    writes.stamp((entry,), name)
+    try:
+        if vectors:
+            region[vectors] = values
+        else:
+            kernels.copy_into(region, values)
+    except (IndexError, ValueError):
+        entry.when, entry.op_name = before
+        return False
+    if is_recorded and (source or base._node):
+        _record(base, source, steps if key is _ALL else [*steps, (basic_index, {"key": key})], ())
+    return True
+
+
 def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ()) -> None:
     """target[indices] = value, for no indices or for int64 vectors of one length."""
+    if not indices and _wrote_directly(target, _ALL, (), value, name):
+        return
     refresh(target)
     shape, dtype = target._array.shape, target._array.dtype
     shape = (*indices[0]._array.shape, *shape[len(indices) :]) if indices else shape
@@ -167,12 +241,9 @@ def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ())
         value = fitted(value, dtype, shape, name)
     if indices and any(map(kernels.is_on_gpu, map(_array_of, indices))) and not target.is_cuda:
         raise RuntimeError(f"{name}: expected a tensor on the cpu and its indices on one device; move them with .cpu()")
-    base = target if target._base is None else origin(target)[0]
+    base = origin(target)[0]
     if mode.grad:
-        check_not_leaf(target, name)
-        check_not_leaf(base, name)
-        if base._node is not None and target._node is None:
-            raise RuntimeError(f"{name}: this view was made under no_grad, so a write to it cannot be recorded")
+        _check_recordable(target, base, name)
     check_no_source(base._storage, name)
     dispatch(_write_named(name), (target, value, *indices), {})
 
@@ -215,19 +286,49 @@ method(assign, "_assign")
 def _update(tensor: Tensor, function: Callable, name: str, args: tuple, kwargs: dict) -> Tensor:
     """tensor[...] = function(tensor, *args, **kwargs)."""
     source = tensor
-    if mode.grad and not _may_move(tensor):
-        # The op may save its input, which is about to be overwritten.
-        tracked = any(isinstance(x, Tensor) and x.requires_grad for x in (tensor, *args, *kwargs.values()))
-        source = tensor.clone() if tracked else tensor
-        args = tuple(source if arg is tensor else arg for arg in args)
+    for x in (tensor, *args, *kwargs.values()) if mode.grad and not _may_move(tensor) else ():
+        if isinstance(x, Tensor) and x.requires_grad:
+            # The op may save its input, which is about to be overwritten.
+            source = tensor.clone()
+            args = tuple([source if arg is tensor else arg for arg in args])
+            break
     return assign(tensor, function(source, *args, **kwargs), name)
 
 
-@method
-def __setitem__(tensor: Tensor, key: Any, value: Operand) -> None:
-    name = "item assignment"
-    if (basic := as_basic(key if type(key) is tuple else (key,))) is not None:
-        write(basic_index.call(tensor, key=basic), value, name)
+def _split_key(key: tuple, target: Tensor) -> tuple[tuple, tuple] | None:
+    """A key whose tensors are all int64 vectors, as a basic key and then one of arrays; else None.
+
+    In one step NumPy would count the integers as arrays too, and so might order the axes otherwise.
+    """
+    basic, arrays = [], []
+    for item in key:
+        if type(item) is Tensor:
+            index, storage = item._array, item._storage
+            # NumPy may write in the order in which an index lies in memory, but of repeats the last must hold.
+            if type(index) is not ndarray or index.ndim != 1 or index.dtype is not dtypes.int64 or index.strides[0] < 0:
+                return None
+            if item is target or (storage is not None and (not storage.plain or storage is target._storage)):
+                return None
+            basic.append(_WHOLE)
+            arrays.append(index)
+        elif type(item) is slice or item is None or item is ...:
+            basic.append(item)
+            arrays.append(item if item is ... else _WHOLE)
+        elif type(item) is int:
+            basic.append(item)
+        else:
+            return None
+    return tuple(basic), tuple(arrays)
+
+
+def write_at(tensor: Tensor, key: Any, value: Operand, name: str) -> None:
+    """tensor[key] = value, for any key."""
+    key = key if isinstance(key, tuple) else (key,)
+    if (basic := as_basic(key)) is not None:
+        if not _wrote_directly(tensor, basic, (), value, name):
+            write(basic_index.call(tensor, key=basic), value, name)
+        return
+    if Tensor in map(type, key) and (split := _split_key(key, tensor)) and _wrote_directly(tensor, *split, value, name):
         return
     selection = select_items(tensor, key)
     view, mask = selection.view, selection.mask
@@ -251,6 +352,11 @@ def __setitem__(tensor: Tensor, key: Any, value: Operand) -> None:
     if len(block) != 1 or len(indices) > 1:
         indices = [_reshape(x if x.shape == block else _expand(x, shape=block), shape=(count,)) for x in indices]
     write(selection.to_front(view, len(indices)), value, name, indices)
+
+
+@method
+def __setitem__(tensor: Tensor, key: Any, value: Operand) -> None:
+    write_at(tensor, key, value, "item assignment")
 
 
 @method
