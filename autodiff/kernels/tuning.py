@@ -27,6 +27,8 @@ MOST_FUSED_ELEMENTS = 1 << 28
 # view, and they and the views behind them are at most this many.
 DEFERRED_SHARE = 1 / 32
 DEFERRED_STEPS = 16
+# `where` looks back through so many ops to see if its gradients can do without masks.
+MASK_REACH = 4
 # From this many entries on, several indices are merged into one, for a native lookup.
 MERGED_INDICES = 256
 # Up to this many elements, writing out the whole gradient of a slice or a sum costs less than deferring it does.

@@ -35,6 +35,9 @@ def zeroed(y, mask):
     [
         lambda x: ad.where(x > 0, x.sqrt(), 0),
         lambda x: x.sqrt().masked_fill(x < 0, 0),
+        lambda x: (-(1 - x.sqrt() * 2) / 2).masked_fill(x < 0, 0),
+        lambda x: ad.where(x > -5, x.sqrt(), 0).masked_fill(x < 0, 0),
+        lambda x: sum([x.sqrt(), *range(9)]).masked_fill(x < 0, 0),
         lambda x: x.sqrt()[x > 0],
         lambda x: x.sqrt().masked_select(x > 0),
         lambda x: zeroed(x.sqrt(), x < 0),
@@ -43,6 +46,11 @@ def zeroed(y, mask):
 )
 def test_positions_that_a_mask_leaves_out_bring_no_nan(function):
     assert gradient(function, -2, 9) == pytest.approx([0, 1 / 6])
+
+
+@pytest.mark.parametrize("scaled", [lambda x: x * np.inf, lambda x: x / 0, lambda x: x * np.nan, lambda x: 1 / x])
+def test_a_mask_hides_a_factor_that_is_not_finite(scaled):
+    assert gradient(lambda x: ad.where(x > 5, scaled(x), x), 0, 1) == [1, 1]
 
 
 def test_each_branch_of_where_has_its_own_gradient():

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core import OPS, Node, Operand, Partial, Tensor, Total, as_operand, sum_to
-from autodiff.core.gradients import broadcast_axes, fit
+from autodiff.core import OPS, Node, Operand, Partial, Tensor, Total, as_operand, mode, sum_to
+from autodiff.core.gradients import broadcast_axes, fit, fit_all
 from autodiff.core.op import lift
-from autodiff.kernels import Formula, Symbol
+from autodiff.kernels import Formula, Symbol, tuning
 from autodiff.ops.declare import Scalar, alias, export, in_place, method, op, store, with_method
 from autodiff.ops.elementwise import Elementwise, elementwise, short_route
 from autodiff.ops.tensors.conversion import cast
@@ -63,8 +63,22 @@ method(lambda x, y: eq(x, y) if isinstance(y, _COMPARABLE) else NotImplemented, 
 method(lambda x, y: ne(x, y) if isinstance(y, _COMPARABLE) else NotImplemented, "__ne__")
 
 
-def _takes_mask(node: Node | None) -> bool:
-    return node is not None and node.op is not None and (node.op.elementwise or node.op.carries_mask)
+def _takes_mask(node: Node | None, reach: int = 0) -> bool:
+    """Whether zeros in a node's gradient need a mask to stay zeros, seen through up to `reach` ops that keep them."""
+    if node is None or (op := node.op) is None or not (op.elementwise or op.carries_mask):
+        return False
+    if node.pull is _pull_unmasked:
+        return False
+    return not (reach and _keeps_zeros(node)) or any(_takes_mask(parent, reach - 1) for parent in node.parents)
+
+
+def _keeps_zeros(node: Node) -> bool:
+    """Whether an op's slopes are sure to be finite, as in the scaling and the bias before a mask of attention."""
+    name = node.op.built_in and node.op.name
+    if name not in ("mul", "div"):
+        return node.op.carries_mask or name in ("add", "sub", "neg")
+    factor = node.saved and node.parents[1] is None and node.saved[1]
+    return type(factor) in (np.ndarray, np.float32, np.float64) and not factor.ndim and 0 < abs(float(factor)) < np.inf
 
 
 class Masked(Partial):
@@ -120,6 +134,15 @@ class _Where(Elementwise):
         return None, first, Masked(second, ~condition) if _takes_mask(parents[2]) else second
 
 
+def _pull_unmasked(node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
+    """The pull of a `where` whose branches need no mask."""
+    if type(g) is not np.ndarray or g.size >= tuning.NATIVE_ELEMENTS:
+        return fit_all(Elementwise.pull(_WHERE, node, g, parents, on_tensors), parents, node)
+    (_, first, second), condition, zero = parents, node.saved[0], np.zeros((), g.dtype)
+    gradients = None, first and np.where(condition, g, zero), second and np.where(condition, zero, g)
+    return fit_all(gradients, parents, node)
+
+
 def _where(condition: Any, x: Any, y: Any) -> Any:
     return np.where(condition, x, y)
 
@@ -141,13 +164,19 @@ def where(
 
     With the condition alone: the indices at which it holds, one tensor for each axis.
     """
-    if not isinstance(condition, Symbol):
-        condition = as_operand(condition)
-        if input is None and other is None:
-            return condition.nonzero(as_tuple=True)
-        if condition.dtype not in dtypes.BOOLEAN:
-            raise TypeError(f"where: the condition must be bool, not {condition.dtype}")
+    if isinstance(condition, Symbol):
+        return _select(condition, input, other)
+    condition = condition if isinstance(condition, Tensor) else as_operand(condition)
+    if input is None and other is None:
+        return condition.nonzero(as_tuple=True)
+    if condition._array.dtype is not dtypes.bool:
+        raise TypeError(f"where: the condition must be bool, not {condition.dtype}")
     result = _select(condition, input, other)
+    # In a recording, a factor may have another value at each replay.
+    if type(result) is Tensor and (node := result._node) is not None and node.op is _WHERE and not mode.intercepting:
+        _, first, second = node.parents
+        if not (_takes_mask(first, tuning.MASK_REACH) or _takes_mask(second, tuning.MASK_REACH)):
+            node.pull = _pull_unmasked
     return result if out is None else store(out, result, "where")
 
 
@@ -162,7 +191,8 @@ method(_where_method, "where")
 @op(inplace=True)
 def masked_fill(input: Tensor, mask: Operand, value: Scalar) -> Tensor:
     """`input`, with one number wherever the bool `mask`, broadcast, is true."""
-    return where(mask, value, input).to(input.dtype)
+    filled = where(mask, value, input)
+    return filled if filled._array.dtype is input._array.dtype else filled.to(input.dtype)
 
 
 def _share(g: Any, mine: Any, theirs: Any) -> Any:
