@@ -14,6 +14,8 @@ NATIVE_UPDATE_ELEMENTS = 32
 NATIVE_LOOKUP_ELEMENTS = 2
 # And for joining, padding and reversing, which NumPy does at the speed of one core.
 NATIVE_MOVE_ELEMENTS = 16_384
+# That is for each piece of a join, since each has a launch, unless the pieces are so few.
+FEW_PIECES = 4
 # And for a matrix product, in multiply-adds. BLAS libraries start no threads of their own below it.
 NATIVE_PRODUCTS = 8192
 # From this many elements on, a result waits for the ops that may fuse with it. No fewer than NATIVE_ELEMENTS, or fusion

@@ -89,10 +89,14 @@ def contiguous(array: Array) -> Array:
 
 def join(*pieces: Array, dim: int) -> Array:
     """Arrays of one dtype, one after another along `dim`, which counts from the end."""
-    on_host, size = ON_HOST.issuperset(map(type, pieces)), sum(map(_size_of, pieces))
+    size, on_host = 0, True
+    for piece in pieces:
+        size += piece.size
+        on_host = on_host and type(piece) in ON_HOST
     if on_host and size < tuning.NATIVE_ELEMENTS:
         return np.concatenate(pieces, dim)
-    if on_host and size >= tuning.NATIVE_MOVE_ELEMENTS * len(pieces) and pieces[0].dtype in _JOIN.dtypes:
+    pays = len(pieces) <= tuning.FEW_PIECES or size >= tuning.NATIVE_MOVE_ELEMENTS * len(pieces)
+    if on_host and pays and pieces[0].dtype in _JOIN.dtypes:
         return _JOIN.call(*pieces, dim=dim)
     largest, like = max(pieces, key=_size_of), None if on_host else next(filter(is_on_gpu, pieces), None)
     shape, start, after = list(largest.shape), 0, (slice(None),) * (-1 - dim)
@@ -107,3 +111,13 @@ def join(*pieces: Array, dim: int) -> Array:
         place: tuple = ..., slice(start, start := start + piece.shape[dim]), *after
         copy_into(result[place], piece)
     return result
+
+
+def stack(pieces: Sequence[Array], dim: int) -> Array:
+    """Arrays of one dtype and shape, side by side along a new axis `dim`, which counts from the end."""
+    first = pieces[0]
+    is_small = first.size * len(pieces) < tuning.NATIVE_ELEMENTS and ON_HOST.issuperset(map(type, pieces))
+    if is_small and dim + first.ndim < 0:
+        return np.array(pieces, first.dtype)
+    new_axis = ..., None, *(slice(None),) * (-1 - dim)
+    return join(*[piece[new_axis] for piece in pieces], dim=dim)

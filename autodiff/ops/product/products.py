@@ -13,7 +13,7 @@ from autodiff.kernels import tuning
 from autodiff.ops.declare import Scalar, alias, axis, one_pass, op
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.arithmetic import bind_operator
-from autodiff.ops.shape.joining import _cat, stack
+from autodiff.ops.shape.joining import cat, stack
 from autodiff.ops.shape.view_primitives import _reshape
 from autodiff.ops.shape.views import swap_last
 
@@ -207,6 +207,6 @@ class Outer(Piece):
 def _rows_of(matrices: list) -> Any:
     first = matrices[0]
     if type(first) is not np.ndarray:
-        return _cat(*matrices, dim=-2)
-    # One call, where `_cat` makes one for each of a loop's many small matrices.
+        return cat(matrices, -2) if isinstance(first, Tensor) else kernels.join(*matrices, dim=-2)
+    # In C order, and with less Python for each of a loop's many small matrices than `join` has.
     return np.concatenate(matrices, out=kernels.empty((sum(map(len, matrices)), first.shape[1]), first.dtype))

@@ -20,23 +20,26 @@ from autodiff.ops.shape.views import along
 _shape_of = operator.attrgetter("_array.shape")
 
 
-def _spans(lengths: Sequence[int], dim: int) -> list[tuple]:
+@functools.lru_cache(maxsize=64)
+def _spans(lengths: tuple[int, ...], dim: int) -> list[tuple]:
+    """The basic indices of consecutive pieces along `dim`."""
     ends = [0, *itertools.accumulate(lengths)]
     return [along(dim, slice(start, stop)) for start, stop in itertools.pairwise(ends)]
 
 
+@functools.lru_cache(maxsize=16)
 def _each_along(dim: int, length: int) -> list[tuple]:
     return [along(dim, i) for i in range(length)]
 
 
-@functools.lru_cache(maxsize=32)
-def _pieces_along(dim: int, total: int, length: int) -> list[tuple]:
-    return [along(dim, slice(start, min(start + length, total))) for start in range(0, total, length)]
-
-
-@primitive(joint=lambda g, keys: pieces_of(g, keys), structure="linear", batching="expand", on_arrays=True)
-def _concatenate(*arrays: np.ndarray, dim: int, keys: Sequence[tuple]) -> np.ndarray:
-    """The arrays joined along `dim`, counted from the end, where each then lies at its basic index in `keys`."""
+@primitive(
+    joint=lambda g, dim, lengths: pieces_of(g, _spans(lengths, dim)),
+    structure="linear",
+    batching="expand",
+    on_arrays=True,
+)
+def _concatenate(*arrays: np.ndarray, dim: int, lengths: tuple[int, ...]) -> np.ndarray:
+    """The arrays joined along `dim`, counted from the end, where they have these `lengths`."""
     return kernels.join(*arrays, dim=dim)
 
 
@@ -47,24 +50,23 @@ def _concatenate(*arrays: np.ndarray, dim: int, keys: Sequence[tuple]) -> np.nda
     on_arrays=True,
 )
 def _stack(*arrays: np.ndarray, dim: int) -> np.ndarray:
-    new_axis = along(dim, None)
-    return kernels.join(*[array[new_axis] for array in arrays], dim=dim)
+    return kernels.stack(arrays, dim)
 
 
-def _members(tensors: Sequence[Operand], name: str) -> list[Tensor]:
+def _members(tensors: Sequence[Operand], name: str) -> Sequence[Any]:
+    """Operands as tensors of one dtype."""
     if not isinstance(tensors, (list, tuple, Sequence)) or not tensors:
         raise ValueError(f"{name}: expected a list or tuple of at least one tensor")
     first: Any = tensors[0]
     for x in tensors:
         if not isinstance(x, Tensor) or x._array.dtype is not first._array.dtype:
-            members = [*map(as_operand, tensors)]
-            return members if len({x._array.dtype for x in members}) == 1 else promoted(members)
-    return list(tensors)  # type: ignore[arg-type]
+            return promoted([*map(as_operand, tensors)])
+    return tensors
 
 
-@functools.lru_cache(maxsize=256)
-def _places(shapes: tuple[tuple[int, ...], ...], dim: int) -> dict[str, Any]:
-    """The options of `_concatenate` for tensors of these shapes."""
+@functools.lru_cache(maxsize=1024)
+def _measured(shapes: tuple[tuple[int, ...], ...], dim: int) -> tuple[int, tuple[int, ...]]:
+    """For tensors of these shapes to be joined along `dim`: that axis from the end, and their lengths along it."""
     first = shapes[0]
     if not first:
         raise ValueError("cat: tensors of shape () have no axis to join along; use stack")
@@ -72,21 +74,17 @@ def _places(shapes: tuple[tuple[int, ...], ...], dim: int) -> dict[str, Any]:
     for shape in shapes:
         if len(shape) != len(first) or shape[:dim] != first[:dim] or shape[dim + 1 :] != first[dim + 1 :]:
             raise ValueError(f"cat: shapes {first} and {shape} differ in more than dim {dim}")
-    return {"dim": dim - len(first), "keys": _spans([shape[dim] for shape in shapes], dim - len(first))}
-
-
-def _cat(*members: Any, dim: int) -> Any:
-    """`cat` of tensors, or of arrays, that have one dtype."""
-    return _concatenate(*members, **_places(tuple([x.shape for x in members]), operator.index(dim)))
+    return dim - len(first), tuple([shape[dim] for shape in shapes])
 
 
 @function
 def cat(tensors: Sequence[Operand], dim: int = 0) -> Tensor:
     """Join tensors along an existing axis; their other axes must match. Tensors of shape (0,) are skipped."""
     members = _members(tensors, "cat")
-    if (0,) in (shapes := tuple(map(_shape_of, members))):
-        return _cat(*([x for x in members if x._array.shape != (0,)] or members), dim=dim)
-    return _concatenate.call(*members, **_places(shapes, operator.index(dim)))
+    if (0,) in (shapes := tuple(map(_shape_of, members))) and len(set(shapes)) > 1:
+        return cat([x for x in members if x.shape != (0,)], dim)
+    dim, lengths = _measured(shapes, operator.index(dim))
+    return _concatenate.call(*members, dim=dim, lengths=lengths)
 
 
 @function
@@ -138,17 +136,21 @@ def cartesian_prod(*tensors: Operand) -> Tensor:
 @op
 def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     """Views of consecutive pieces along `dim`: of one length (the last may be shorter), or of the lengths listed."""
-    shape, lengths = tensor._array.shape, split_size_or_sections
+    shape, cuts = tensor._array.shape, split_size_or_sections
     dim = axis(dim, len(shape), "split")
-    total = shape[dim] if shape else tensor.size(dim)
-    if type(lengths) is int or not isinstance(lengths, Sequence):
-        if total and lengths > 0:
-            keys = _pieces_along(dim, total, operator.index(lengths))
-            return tuple([basic_index.call(tensor, key=key) for key in keys])
-        lengths = [0]
-    if sum(lengths) != total or min(lengths, default=0) < 0:
-        raise ValueError(f"split: cannot cut dim {dim} of shape {tensor.shape} into pieces of {split_size_or_sections}")
-    return tuple([basic_index.call(tensor, key=key) for key in _spans(lengths, dim)])
+    is_one = type(cuts) is int or not isinstance(cuts, (list, tuple, Sequence))
+    sizes = operator.index(cuts) if is_one else tuple(map(operator.index, cuts))  # type: ignore[arg-type]
+    if (keys := _cut(shape[dim] if shape else tensor.size(dim), sizes, dim)) is None:
+        raise ValueError(f"split: cannot cut dim {dim} of shape {shape} into pieces of {cuts}")
+    return tuple([basic_index.call(tensor, key=key) for key in keys])
+
+
+@functools.lru_cache(maxsize=256)
+def _cut(total: int, sizes: int | tuple[int, ...], dim: int) -> list[tuple] | None:
+    """The keys of `split`, or None if the pieces do not fit."""
+    if isinstance(sizes, int):
+        sizes = tuple([min(sizes, total - start) for start in range(0, total, sizes)]) if total and sizes > 0 else (0,)
+    return _spans(sizes, dim) if sum(sizes) == total and min(sizes, default=0) >= 0 else None
 
 
 @op
