@@ -6,7 +6,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from autodiff.dtypes import NUMERIC
+from autodiff.dtypes import LAYER_FLOATS, NUMERIC
 from autodiff.kernels import buffers, tuning
 from autodiff.kernels.arrays import ON_HOST, Array, DeviceArray, is_on_gpu, is_one_number, mixed_devices
 from autodiff.kernels.planned import drafting
@@ -16,7 +16,9 @@ from autodiff.kernels.registry import Entry, Kernel, load
 Order = Sequence[int] | None
 _size_of = attrgetter("size")
 
-_COPY = Kernel("copy", None, Entry("cpu.loops.elementwise"), Entry("cuda.elementwise", NUMERIC), widens=False)
+_COPY = Kernel(
+    "copy", None, Entry("cpu.loops.elementwise", LAYER_FLOATS), Entry("cuda.elementwise", NUMERIC), widens=False
+)
 _COPY_INTO = Kernel("copy_into", None, Entry("cpu.loops.elementwise", NUMERIC), Entry("cuda.elementwise", NUMERIC))
 _JOIN = Kernel("join", None, Entry("cpu.loops.joining"), widens=False)
 
@@ -77,6 +79,9 @@ def copy(array: Array, dtype: np.dtype | None = None, order: Order = None) -> Ar
         return _COPY.call(array, order=tuple(order))
     if not small and array.device != "cpu":
         return _COPY.call(array, dtype=dtype, order=order)
+    is_float_cast = not small and array.dtype in _COPY.dtypes and dtype in _COPY.dtypes and type(array) in ON_HOST
+    if is_float_cast and (result := _COPY.call(array, order=tuple(order), dtype=dtype)) is not None:
+        return result
     result = empty(array.shape, dtype or array.dtype, order)
     copy_into(result, array)
     return result

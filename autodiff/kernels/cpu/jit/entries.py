@@ -1,6 +1,6 @@
 """Entry points: a kernel with the types of its arguments, compiled on first use or loaded from the cache.
 
-A kind describes an argument: "int", "float", the `str` of the dtype that a pointer points to, or (class, *kinds) for a
+A kind describes an argument: "int", "float", the name of the dtype that a pointer points to, or (class, *kinds) for a
 tuple. Anything else, such as None, a number or a lanewise function, is itself the argument, and is compiled in.
 """
 
@@ -50,7 +50,7 @@ def routine(function: Callable, *parameters: Any, constants: tuple = (), gives_i
 
     A parameter is `int`, or the dtype that a pointer points to. `constants` are compiled in, as the last arguments.
     """
-    kinds = tuple(["int" if kind is int else np.dtype(kind).str for kind in parameters])
+    kinds = tuple(["int" if kind is int else np.dtype(kind).name for kind in parameters])
     return _address(_emit_routine, function, kinds, constants, gives_int)
 
 
@@ -103,7 +103,7 @@ def current_cache() -> Cache:
     """The cache for all that every kernel depends on: the compiler, here and in libraries, and the CPU."""
     specs: list = [importlib.util.find_spec(f"{__package__}.{name}") for name in ("front_end", "back_end")]
     ends = [spec.loader.get_data(spec.origin) for spec in specs]
-    tables = scalars.SCALAR_FUNCTIONS, scalars.POINTER_OPERATORS, scalars.VECTOR_OPERATORS
+    tables = scalars.SCALAR_FUNCTIONS, scalars.NARROW_POINTER_OPERATORS, scalars.VECTOR_OPERATORS
     versions = sys.implementation.cache_tag, importlib.metadata.version("numba"), llvmlite.__version__
     cpu = TARGET.triple, TARGET.cpu, TARGET.features
     return Cache(fingerprint((*ends, tables, Lanes, Address, cell, call_llvm, versions, cpu)))

@@ -35,8 +35,13 @@ from numba.core.typing import templates
 from numba.cpython import builtins, numbers, slicing, tupleobj  # noqa: F401  (each registers its lowerings)
 from numba.np.numpy_support import as_dtype, from_dtype
 
-from autodiff.kernels.cpu.jit.scalars import POINTER_OPERATORS, SCALAR_FUNCTIONS, VECTOR_OPERATORS
-from autodiff.kernels.cpu.simd.codegen import BIT, INT64, Lanes, call_llvm
+from autodiff.kernels.cpu.jit.scalars import (
+    NARROW_POINTER_OPERATORS,
+    POINTER_OPERATORS,
+    SCALAR_FUNCTIONS,
+    VECTOR_OPERATORS,
+)
+from autodiff.kernels.cpu.simd.codegen import BIT, INT16, INT64, Lanes, call_llvm
 from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, cell
 
 
@@ -44,6 +49,19 @@ class _Vector(types.Type):
     def __init__(self, llvm: ir.VectorType) -> None:
         self.llvm = llvm
         super().__init__(name=str(llvm))
+
+
+class _NarrowPointer(types.CPointer):
+    """A pointer to 16-bit floats of the dtype `stored`, whose items are float32."""
+
+    def __init__(self, stored: Any) -> None:
+        self.stored = stored
+        super().__init__(types.float32)
+        self.name = f"{stored}*"
+
+    @property
+    def key(self) -> Any:
+        return self.stored
 
 
 class _Callee(types.Callable, types.Dummy):
@@ -63,6 +81,8 @@ class _Callee(types.Callable, types.Dummy):
             return SCALAR_FUNCTIONS.get(self.function, self.function)
         if any(isinstance(kind, _Vector) for kind in kinds):
             return VECTOR_OPERATORS.get(self.function)
+        if isinstance(kinds[0], _NarrowPointer):
+            return NARROW_POINTER_OPERATORS.get(self.function)
         return POINTER_OPERATORS.get(self.function) if isinstance(kinds[0], types.CPointer) else None
 
     def get_call_type(self, context: Any, args: Sequence, kws: Any) -> Any:
@@ -125,7 +145,9 @@ class _Target(base.BaseContext):
         self.data_model_manager = datamodel.DataModelManager().chain(datamodel.default_manager)
         self.data_model_manager.register(_Callee, datamodel.models.OpaqueModel)
         self.data_model_manager.register(_Vector, lambda m, kind: datamodel.models.PrimitiveModel(m, kind, kind.llvm))
-
+        self.data_model_manager.register(
+            _NarrowPointer, lambda m, kind: datamodel.models.PrimitiveModel(m, kind, INT16.as_pointer())
+        )
         super().refresh()
 
     def refresh(self) -> None:
@@ -290,7 +312,7 @@ def _wrapped(builder: Builder, kind: Any, value: ir.Value) -> Any:
     if isinstance(kind, types.BaseTuple):
         return tuple(_wrapped(builder, item, builder.extract_value(value, i)) for i, item in enumerate(kind))
     if isinstance(kind, types.CPointer):
-        return Address(builder, value, as_dtype(kind.dtype))
+        return Address(builder, value, kind.stored if isinstance(kind, _NarrowPointer) else as_dtype(kind.dtype))
     if isinstance(kind, types.NumberClass):
         return as_dtype(kind.dtype).type
     if isinstance(kind, types.Literal):
@@ -309,7 +331,7 @@ def _unwrapped(builder: Builder, item: Any) -> tuple[Any, ir.Value]:
         kind = types.BaseTuple.from_types([kind for kind, _ in pairs], type(item))
         return kind, _pack(builder, kind, [value for _, value in pairs])
     if isinstance(item, Address):
-        return types.CPointer(from_dtype(item.dtype)), item.value
+        return _NarrowPointer(item.dtype) if item.is_narrow else types.CPointer(from_dtype(item.dtype)), item.value
     if isinstance(item, Lanes):
         return _Vector(item.value.type), item.value
     if isinstance(item, Int):

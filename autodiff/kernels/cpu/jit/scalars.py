@@ -72,6 +72,20 @@ def _back(builder: Builder, pointer: Address, distance: Int) -> Address:
 POINTER_OPERATORS = {operator.add: _forward, operator.iadd: _forward, operator.sub: _back, operator.isub: _back}
 
 
+@emitter
+def _get(builder: Builder, pointer: Address, index: Int) -> Any:
+    return (pointer + index).get()
+
+
+@emitter
+def _set(builder: Builder, pointer: Address, index: Int, number: Any) -> None:
+    (pointer + index).set(number.value if isinstance(number, Int) else number)
+
+
+# Numba indexes the other pointers itself.
+NARROW_POINTER_OPERATORS = POINTER_OPERATORS | {operator.getitem: _get, operator.setitem: _set}
+
+
 def _on_lanes(symbol: Callable) -> Callable:
     return lanewise(lambda *vectors: symbol(*vectors))
 

@@ -8,7 +8,7 @@ from llvmlite import ir
 from autodiff.kernels.buffers import channels_last
 from autodiff.kernels.cpu.runtime import Plan, helper, kernel, routine, share
 from autodiff.kernels.cpu.simd import Pointer, address_of, call, lanes, load, splat, store
-from autodiff.kernels.cpu.simd.codegen import Mask, first_lanes, read, write
+from autodiff.kernels.cpu.simd.codegen import Lanes, Mask, first_lanes, read, write
 from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, emitter
 from autodiff.kernels.cpu.simd.pointers import c_function
 from autodiff.kernels.sizes import greatest, least
@@ -17,6 +17,17 @@ from autodiff.kernels.tuning import CLEARED_RUN
 
 # Rows or columns per unit of work: a multiple of every vector width.
 _BLOCK = 64
+
+
+def _cast(stored: Lanes, source: Address, target: Address) -> Lanes:
+    """Lanes from one memory, as the other holds them."""
+    return stored if source.dtype == target.dtype else target.encoded(source.decoded(stored))
+
+
+@emitter
+def _move(builder: Builder, source: Address, target: Address) -> None:
+    """target[0] = source[0], without rounding again what has been rounded."""
+    write(target.value, _cast(read(builder, source.value, source.stored, 1), source, target))
 
 
 @emitter
@@ -31,7 +42,7 @@ def _transpose(
     def square(m: Int, n: Int, read_mask: Mask | None, write_mask: Mask | None) -> None:
         # Lines past the last repeat it.
         lines = [source + source_step * (n - 1).at_most(j) for j in range(count)]
-        rows = [read(builder, line.value, source.element, count, read_mask) for line in lines]
+        rows = [_cast(read(builder, line.value, source.stored, count, read_mask), source, target) for line in lines]
         for _ in range(count.bit_length() - 1):
             pairs = zip(rows[: count // 2], rows[count // 2 :], strict=True)
             rows = [top.shuffle(bottom, picks) for top, bottom in pairs for picks in (low, high)]
@@ -62,7 +73,7 @@ def copy_matrix(source: Pointer, row: int, column: int, target: Pointer, target_
     step = lanes(source)
     if n == 1:
         for i in range(m):
-            target[i * target_row] = source[i * row]
+            _move(source + i * row, target + i * target_row)
     elif column == 1:
         for i in range(m):
             for j in range(0, n, step):
@@ -82,12 +93,12 @@ def copy_matrix(source: Pointer, row: int, column: int, target: Pointer, target_
     else:
         for i in range(m):
             for j in range(n):
-                target[i * target_row + j] = source[i * row + j * column]
+                _move(source + i * row + j * column, target + i * target_row + j)
 
 
-def copy_routine(dtype: np.dtype) -> int:
-    """The address of `copy_matrix`, for `call`."""
-    return routine(copy_matrix, dtype, int, int, dtype, int, int, int)
+def copy_routine(dtype: np.dtype, target: np.dtype | None = None) -> int:
+    """The address of `copy_matrix`, for `call`. It may also cast `dtype` to a `target` with as many lanes."""
+    return routine(copy_matrix, dtype, int, int, dtype if target is None else target, int, int, int)
 
 
 @helper
@@ -122,9 +133,10 @@ def copy_blocks(
 
 
 def add_copy(plan: Plan, target: Buffer, source: Buffer, work: int = 1) -> None:
-    """Add to a plan the copy of `source`, broadcast, into `target`. Both have one dtype of 4 or 8 bytes.
+    """Add to a plan the copy of `source`, broadcast, into `target`.
 
-    Each element takes as long as `work` that are streamed.
+    Both have one dtype of 4 or 8 bytes, or each is float32 or a 16-bit float. Each element takes as long as `work` that
+    are streamed.
     """
     if not target.size:
         return
@@ -141,16 +153,17 @@ def add_copy(plan: Plan, target: Buffer, source: Buffer, work: int = 1) -> None:
     block_m = _BLOCK * greatest(1, _BLOCK // block_n) if transposing else greatest(1, _BLOCK**2 // block_n)
     sizes = (source.size // (m * n), m, n, block_m, block_n)
     steps = (source.strides[rows], source.strides[-1], target.strides[rows])
-    copy, axes = copy_routine(source.dtype), axes_table(plan, pair, outer)
+    copy, axes = copy_routine(source.dtype, target.dtype), axes_table(plan, pair, outer)
     blocks = sizes[0] * -(-m // block_m) * -(-n // block_n)
     plan.launch(copy_blocks, plan.parts(work * source.size, most=blocks), copy, source, target, axes, sizes, steps)
 
 
-def dense(plan: Plan, source: Buffer, order: Sequence[int] | None = None) -> Buffer:
-    """`source` if it lies without gaps in `order` (default: C order), or else a scratch copy that does."""
-    if source.is_dense(order):
+def dense(plan: Plan, source: Buffer, order: Sequence[int] | None = None, dtype: np.dtype | None = None) -> Buffer:
+    """`source` if it lies without gaps in `order` (default: C order) and has `dtype`, or else such a scratch copy."""
+    dtype = source.dtype if dtype is None else dtype
+    if source.dtype == dtype and source.is_dense(order):
         return source
-    target = plan.scratch(source.shape, source.dtype, order)
+    target = plan.scratch(source.shape, dtype, order)
     add_copy(plan, target, source)
     return target
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.dtypes import KERNEL_FLOATS
+from autodiff.dtypes import FALLBACK, KERNEL_FLOATS, LAYER_FLOATS, float64
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu.loops.copying import add_copy, dense
 from autodiff.kernels.cpu.runtime import Plan, planner
@@ -24,7 +24,7 @@ _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
 
 
 def _splat(builder: Builder, pointer: Address, model: Address) -> Lanes:
-    values = Lanes.splat(builder, builder.load(pointer.value), model.lanes)
+    values = Lanes.splat(builder, pointer.get(), model.lanes)
     return values.to(BIT if pointer.dtype == _BOOL else model.element)
 
 
@@ -207,14 +207,17 @@ def update(plan: Plan, numbers: Buffer, *arrays: Buffer, formula: Formula) -> tu
 
 def add_assignment(plan: Plan, target: Buffer, source: Buffer, *, overlap: bool = False) -> tuple | None:
     """`kernels.copy_into`: as a loop where it can be one, so that it prefetches, and fuses in a draft."""
-    floats = [x.dtype for x in (source, target) if x.dtype in KERNEL_FLOATS]
-    if overlap or not floats or not {source.dtype, target.dtype} <= {*KERNEL_FLOATS, _BOOL}:
+    pair = {source.dtype, target.dtype}
+    floats = [FALLBACK[dtype] for dtype in pair & LAYER_FLOATS]
+    # By way of float32, a float64 would be rounded to 16 bits twice.
+    if overlap or not floats or not pair - {_BOOL} <= (KERNEL_FLOATS if float64 in pair else LAYER_FLOATS):
         return None
     fills = plan.draft is None and target.size >= tuning.THREADED_FILL_ELEMENTS and not any(source.strides)
-    if source.dtype == target.dtype and (fills or source.broadcast(target.shape).order != target.order):
+    suits_copy = floats[0] == floats[-1] and _BOOL not in pair
+    if suits_copy and (fills or source.broadcast(target.shape).order != target.order):
         add_copy(plan, target, source)
     elif not add_formula(plan, COPY, max(floats), [source], [target]):
-        if source.dtype != target.dtype:
+        if not suits_copy:
             return None
         add_copy(plan, target, source)
     return ()
@@ -224,11 +227,10 @@ copy_into = planner(add_assignment)
 
 
 @planner
-def copy(plan: Plan, source: Buffer, *, order: tuple[int, ...]) -> Buffer:
-    """A copy of a float array, laid out in `order`."""
-    target = plan.output(source.shape, source.dtype, order)
-    add_assignment(plan, target, source)
-    return target
+def copy(plan: Plan, source: Buffer, *, order: tuple[int, ...], dtype: np.dtype | None = None) -> Buffer | None:
+    """A copy of a float array, laid out in `order` and cast to `dtype`. None if the cast is work for NumPy."""
+    target = plan.output(source.shape, source.dtype if dtype is None else dtype, order)
+    return None if add_assignment(plan, target, source) is None else target
 
 
 @planner

@@ -21,7 +21,7 @@ from autodiff.kernels.draft import Draft
 from autodiff.kernels.sizes import Size, greatest, least
 from autodiff.kernels.strided import ABSOLUTE, Buffer
 
-_pointer_kind = functools.cache(attrgetter("str"))
+_pointer_kind = functools.cache(attrgetter("name"))
 
 
 def _encode(values: tuple, words: list) -> list:

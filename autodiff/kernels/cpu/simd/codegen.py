@@ -8,7 +8,7 @@ from llvmlite import ir
 from autodiff.kernels.cpu.simd.target import TARGET
 from autodiff.kernels.formula import COMPARISONS
 
-BIT, INT32, INT64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
+BIT, INT16, INT32, INT64 = ir.IntType(1), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 
 
 def bit_width(element: ir.Type) -> int:

@@ -12,7 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from llvmlite import ir
 
-from autodiff.kernels.cpu.simd.codegen import BIT, INT64, call_llvm
+from autodiff.dtypes import NARROW_FLOATS
+from autodiff.kernels.cpu.simd.codegen import BIT, INT32, INT64, Lanes, Mask, call_llvm, read, write
+from autodiff.kernels.cpu.simd.halves import rounded, widened
 from autodiff.kernels.cpu.simd.target import TARGET
 from autodiff.kernels.formula import COMPARISONS
 
@@ -72,13 +74,44 @@ for _name, _sign in COMPARISONS.items():
 
 
 class Address:
-    """A pointer to elements of a dtype. `p + i` moves it, and `p[i]` reads an int64."""
+    """A pointer to elements of a dtype. `p + i` moves it, and `p[i]` reads an int64.
+
+    `stored` is the LLVM type of an element in memory, and `element` its type in registers. They differ for 16-bit
+    floats, which are read as float32 and rounded as they are written.
+    """
 
     def __init__(self, builder: Builder, value: ir.Value, dtype: Any) -> None:
         self.builder, self.dtype = builder, np.dtype(dtype)
-        self.element = element_of(self.dtype)
-        self.lanes = TARGET.vector_bytes // self.dtype.itemsize
-        self.value = (builder.inttoptr if value.type == INT64 else builder.bitcast)(value, self.element.as_pointer())
+        self.is_narrow, self.lanes = self.dtype in NARROW_FLOATS, lanes_of(self.dtype)
+        self.stored = element_of(self.dtype)
+        self.element = ir.FloatType() if self.is_narrow else self.stored
+        self.value = (builder.inttoptr if value.type == INT64 else builder.bitcast)(value, self.stored.as_pointer())
+
+    def decoded(self, stored: Lanes) -> Lanes:
+        """The numbers that lanes from this memory stand for."""
+        return widened(stored, self.dtype) if self.is_narrow else stored
+
+    def encoded(self, vector: Lanes) -> Lanes:
+        """Numbers of any type, as this memory holds them."""
+        return rounded(vector.to(self.element), self.dtype) if self.is_narrow else vector.to(self.element)
+
+    def read(self, lanes: int, mask: Mask | None = None) -> Lanes:
+        """Load so many numbers. Lanes outside `mask` are zero."""
+        return self.decoded(read(self.builder, self.value, self.stored, lanes, mask))
+
+    def write(self, vector: Lanes, mask: Mask | None = None) -> None:
+        """Store numbers, or those that are in `mask`."""
+        write(self.value, self.encoded(vector), mask)
+
+    def get(self) -> ir.Value:
+        """Load one number."""
+        if not self.is_narrow:
+            return self.builder.load(self.value)
+        return self.builder.extract_element(self.read(1).value, INT32(0))
+
+    def set(self, number: ir.Value) -> None:
+        """Store one number of any type."""
+        self.write(Lanes.splat(self.builder, number, 1))
 
     def __add__(self, offset: Int | int) -> "Address":
         distance = offset.value if isinstance(offset, Int) else INT64(offset)
@@ -86,6 +119,11 @@ class Address:
 
     def __getitem__(self, index: Int | int) -> Int:
         return Int(self.builder, self.builder.load((self + index).value))
+
+
+def lanes_of(dtype: np.dtype) -> int:
+    """How many elements of `dtype` a vector holds; of 16-bit floats, as many as of float32. Kernels ask `lanes`."""
+    return TARGET.vector_bytes // (4 if dtype in NARROW_FLOATS else dtype.itemsize)
 
 
 def element_of(dtype: np.dtype) -> ir.Type:

@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 from autodiff.kernels.cpu.simd.caches import cache_sizes
 
 # The registers that LLVM chooses for this sum are the widest that the target has for integers and floats alike.
-# The instruction that would round this float comes with the one that multiplies pairs of bfloat16.
+# The instruction that would round a float to bfloat16 comes with the one that multiplies pairs of bfloat16.
 _PROBES = """
 define <16 x i32> @sum(<16 x i32> %x, <16 x i32> %y) {
   %sum = add <16 x i32> %x, %y
@@ -18,6 +18,10 @@ define <16 x i32> @sum(<16 x i32> %x, <16 x i32> %y) {
 define bfloat @round(float %x) {
   %rounded = fptrunc float %x to bfloat
   ret bfloat %rounded
+}
+define half @halve(float %x) {
+  %rounded = fptrunc float %x to half
+  ret half %rounded
 }
 """
 _X86_REGISTER_BYTES = {"xmm": 16, "ymm": 32, "zmm": 64}
@@ -29,7 +33,7 @@ class Target:
 
     `triple`, `cpu` and `features` are LLVM's, and decide the vectors and so the code. The cache sizes are one core's
     share. They reach kernels only as arguments, so code that was compiled on one machine serves others of its kind.
-    `has_bfloat16` stands for AVX-512 BF16, or ARM's BF16.
+    `has_bfloat16` stands for AVX-512 BF16, or ARM's BF16, and `has_float16` for conversions to and from float16.
     """
 
     triple: str
@@ -39,6 +43,7 @@ class Target:
     registers: int
     has_mask_registers: bool
     has_bfloat16: bool
+    has_float16: bool
     l1_bytes: int
     l2_bytes: int
 
@@ -72,7 +77,8 @@ def describe(triple: str, cpu: str, features: str) -> Target:
     width = max(_X86_REGISTER_BYTES[name] for name in re.findall(r"paddd.*([xyz]mm)", assembly)) if is_x86 else 16
     registers = 32 if width == 64 or not is_x86 else 16
     has_bfloat16 = re.search("vcvtneps2bf16|bfcvt", assembly) is not None
-    return Target(triple, cpu, features, width, registers, width == 64, has_bfloat16, *cache_sizes())
+    has_float16 = re.search(r"vcvtps2ph|vcvtss2sh|fcvt\s+h", assembly) is not None
+    return Target(triple, cpu, features, width, registers, width == 64, has_bfloat16, has_float16, *cache_sizes())
 
 
 def chosen_target() -> Target:

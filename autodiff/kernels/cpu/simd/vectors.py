@@ -5,7 +5,8 @@
     for i in range(0, n, lanes(x)):
         store(y + i, load(x + i, n - i) * 2, n - i)
 
-Scalars take the type of the vector beside them, so a literal never widens float32.
+Scalars take the type of the vector beside them, so a literal never widens float32. A pointer to 16-bit
+floats loads float32, and a store to it rounds.
 """
 
 import operator
@@ -17,16 +18,12 @@ from llvmlite import ir
 
 from autodiff.kernels.cpu.simd.codegen import BIT, INT32, Lanes, Mask, call_llvm, first_lanes, read, write
 from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, Variable, cell, emitter, for_range, while_loop
+from autodiff.kernels.cpu.simd.emitters import lanes_of as lanes_of
 from autodiff.kernels.cpu.simd.target import TARGET
 from autodiff.kernels.tuning import PREFETCHED_ELEMENTS
 
 # For annotations: `Lanes` while a lanewise function is being emitted, a SIMD register when a kernel runs.
 Vector: TypeAlias = Any
-
-
-def lanes_of(dtype: np.dtype) -> int:
-    """How many elements of `dtype` a vector holds. Kernels ask `lanes(pointer)`."""
-    return TARGET.vector_bytes // dtype.itemsize
 
 
 def _vectors_in(values: tuple) -> Iterator[Lanes]:
@@ -88,13 +85,13 @@ def _partly(builder: Builder, count: Int | None, width: int, access: Callable) -
 
 
 def _load(builder: Builder, pointer: Address, width: int, count: Int | None) -> Lanes:
-    slot = cell(builder, ir.VectorType(pointer.element, width))
+    slot = cell(builder, ir.VectorType(pointer.stored, width))
 
     def access(mask: Mask | None) -> None:
-        builder.store(read(builder, pointer.value, pointer.element, width, mask).value, slot)
+        builder.store(read(builder, pointer.value, pointer.stored, width, mask).value, slot)
 
     _partly(builder, count, width, access)
-    return Lanes(builder, builder.load(slot))
+    return pointer.decoded(Lanes(builder, builder.load(slot)))
 
 
 @emitter
@@ -112,7 +109,7 @@ def load_like(builder: Builder, pointer: Address, model: Address, count: Int | N
 @emitter
 def store(builder: Builder, pointer: Address, vector: Lanes, count: Int | None = None) -> None:
     """Write the first `count` lanes (default: all), converted to the pointer's dtype."""
-    values = vector.to(pointer.element)
+    values = pointer.encoded(vector)
     _partly(builder, count, values.count, lambda mask: write(pointer.value, values, mask))
 
 
@@ -125,9 +122,10 @@ def load_each(builder: Builder, pointer: Address, offsets: tuple, count: Int) ->
 @emitter
 def store_each(builder: Builder, pointer: Address, offsets: tuple, vectors: tuple, count: Int) -> None:
     """`store(pointer + offset, vector, count)` for each pair from two tuples."""
+    values = [pointer.encoded(vector) for vector in vectors]
 
     def access(mask: Mask | None) -> None:
-        for offset, vector in zip(offsets, vectors, strict=True):
+        for offset, vector in zip(offsets, values, strict=True):
             write((pointer + offset).value, vector, mask)
 
     _partly(builder, count, pointer.lanes, access)
