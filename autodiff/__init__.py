@@ -2,8 +2,9 @@
 
 from math import e, inf, nan, pi
 
-from autodiff import amp, autograd, backends, cuda, inspection, linalg, marks, pickling, special
-from autodiff.amp import GradScaler, autocast
+from autodiff import amp, autograd, backends, cpu, cuda, inspection, linalg, marks, pickling, special
+from autodiff.amp import GradScaler
+from autodiff.amp.regions import *
 from autodiff.autograd.finite_differences import *
 from autodiff.backends import set_float32_matmul_precision, use_deterministic_algorithms
 from autodiff.compat.typed_tensors import *

@@ -12,6 +12,7 @@ from numpy import iinfo as iinfo
 from autodiff import amp as amp
 from autodiff import autograd as autograd
 from autodiff import backends as backends
+from autodiff import cpu as cpu
 from autodiff import cuda as cuda
 from autodiff import distributions as distributions
 from autodiff import fft as fft
@@ -21,8 +22,18 @@ from autodiff import random as random
 from autodiff import special as special
 from autodiff import testing as testing
 from autodiff import utils as utils
-from autodiff.amp import GradScaler as GradScaler
-from autodiff.amp import autocast as autocast
+from autodiff.amp.regions import autocast as autocast
+from autodiff.amp.regions import clear_autocast_cache as clear_autocast_cache
+from autodiff.amp.regions import get_autocast_cpu_dtype as get_autocast_cpu_dtype
+from autodiff.amp.regions import get_autocast_dtype as get_autocast_dtype
+from autodiff.amp.regions import get_autocast_gpu_dtype as get_autocast_gpu_dtype
+from autodiff.amp.regions import is_autocast_cache_enabled as is_autocast_cache_enabled
+from autodiff.amp.regions import is_autocast_cpu_enabled as is_autocast_cpu_enabled
+from autodiff.amp.regions import is_autocast_enabled as is_autocast_enabled
+from autodiff.amp.regions import set_autocast_cache_enabled as set_autocast_cache_enabled
+from autodiff.amp.regions import set_autocast_dtype as set_autocast_dtype
+from autodiff.amp.regions import set_autocast_enabled as set_autocast_enabled
+from autodiff.amp.scaling import GradScaler as GradScaler
 from autodiff.autograd.finite_differences.checking import gradcheck as gradcheck
 from autodiff.autograd.finite_differences.verdicts import GradcheckError as GradcheckError
 from autodiff.backends import set_float32_matmul_precision as set_float32_matmul_precision
@@ -30,6 +41,7 @@ from autodiff.backends import use_deterministic_algorithms as use_deterministic_
 from autodiff.compiler.compiled import compile as compile
 from autodiff.core.tensor import Operand
 from autodiff.core.tensor import Tensor as Tensor
+from autodiff.derived import BFloat16Tensor as BFloat16Tensor
 from autodiff.derived import BoolTensor as BoolTensor
 from autodiff.derived import ByteTensor as ByteTensor
 from autodiff.derived import CharTensor as CharTensor
@@ -170,6 +182,7 @@ from autodiff.transforms.reverse import value_and_grad as value_and_grad
 from autodiff.transforms.reverse import vjp as vjp
 
 __version__: str
+bfloat16: np.dtype
 bool: np.dtype
 cdouble: np.dtype
 cfloat: np.dtype

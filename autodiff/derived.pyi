@@ -10,6 +10,10 @@ from autodiff.core.tensor import Operand, Tensor
 from autodiff.linalg.rank import Tolerance
 from autodiff.ops.reduce.sorting import ValuesIndices
 
+class BFloat16Tensor(Tensor):
+    """A bfloat16 tensor of given data, or of zeros by shape."""
+    def __init__(self, *data: Any, device: Any = None) -> None: ...
+
 class BoolTensor(Tensor):
     """A bool tensor of given data, or of zeros by shape."""
     def __init__(self, *data: Any, device: Any = None) -> None: ...

@@ -19,6 +19,7 @@ from autodiff.compiler.recording import Recording
 from autodiff.core import Tensor, as_operand, mode, put_in_order, storage_of, using
 from autodiff.kernels import get_num_threads
 from autodiff.kernels.buffers import pool
+from autodiff.ops import casting
 from autodiff.ops.index.writes import undo
 from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, to_tensor
 from autodiff.trees import leaves, map_leaves
@@ -59,7 +60,7 @@ def _retire(owner: "weakref.ref[Compiled]", guard: int, dead: weakref.ref) -> No
 
 
 def _settings() -> tuple:
-    return mode.grad, get_num_threads(), dtypes.get_default_dtype(), *backends.in_force()
+    return mode.grad, get_num_threads(), dtypes.get_default_dtype(), *backends.in_force(), *casting.in_force()
 
 
 def _as_input(value: Any) -> Any:
@@ -165,7 +166,7 @@ class Compiled:
         recorder.require_that("{0}() == {1}", _settings, settings)
         with _refusals(recorder):
             guards.note_call(self._function, args, kwargs)
-        with recorder, using(journal=recorder.journal):
+        with recorder, using(journal=recorder.journal), casting.OwnCasts():
             with watcher.watching():
                 result = self._function(*args, **kwargs)
             with _refusals(recorder):

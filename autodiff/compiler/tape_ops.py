@@ -18,6 +18,7 @@ from autodiff.graph.nodes import Graph
 from autodiff.graph.patterns import rewritten
 from autodiff.graph.scheduling import program
 from autodiff.kernels import physical_order
+from autodiff.ops.casting import Region, in_force
 from autodiff.trees import leaves
 
 
@@ -116,12 +117,12 @@ class PendingCall:
     """A replayed call whose backward pass has users' rules, and what it takes to run it again uncompiled."""
 
     def __init__(self, rules: RuleGuards, args: tuple, kwargs: dict, tensors: Sequence[Tensor]) -> None:
-        self.rules, self._args, self._kwargs = rules, args, kwargs
+        self.rules, self._args, self._kwargs, self._autocast = rules, args, kwargs, in_force()
         self._inputs = Node(Backward, (), [tensor._array for tensor in tensors], None, (), None)
 
     def pull_uncompiled(self, g: tuple, parents: tuple, change: tuple[str, str]) -> list:
         """The gradients, from a new graph whose rules read what holds now."""
-        with using(grad=True):
+        with using(grad=True), Region(*self._autocast):
             tensors = self.rules.check and self.rules.check(self._args, self._kwargs)
             if type(tensors) is not list or not all(map(is_, (x._array for x in tensors), self._inputs.saved)):
                 raise RuntimeError(

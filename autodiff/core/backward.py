@@ -85,14 +85,14 @@ def backpropagate(
     With `cut`, the targets count as leaves without hooks.
     """
     useful = None if targets is None else {None, *leading_to(roots, targets)}
-    before = mode.grad, ERROR_STATE.get()
+    before = mode.grad, mode.autocast, ERROR_STATE.get()
     try:
-        mode.grad = create_graph
+        mode.grad, mode.autocast = create_graph, None
         ERROR_STATE.set(IGNORING_ERRORS)
         return _sweep(roots, seeds, set(targets or ()), useful, retain, on_tensors, cut, pauses)
     finally:
-        mode.grad = before[0]
-        ERROR_STATE.set(before[1])
+        mode.grad, mode.autocast = before[0], before[1]
+        ERROR_STATE.set(before[2])
 
 
 def _sweep(

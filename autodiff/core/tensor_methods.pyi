@@ -400,6 +400,8 @@ class TensorMethods:
         """1 with the probability in each element of `input` (or with `p`), else 0; in its shape and dtype."""
     def bernoulli_(self, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
         """Fill with 1 with probability `p`, a number or a tensor, and else with 0; return the tensor."""
+    def bfloat16(self) -> Tensor:
+        """The tensor as bfloat16."""
     def bincount(self, weights: Tolerance = None, minlength: builtins.int = 0) -> Tensor:
         """How often each of 0, 1, ... occurs in the integer vector `input`, or the sum of its `weights`."""
     def bitwise_and(self, other: Operand) -> Tensor:

@@ -8,6 +8,7 @@ from autodiff.distributions.base import Distribution, Shape, broadcast_parameter
 from autodiff.linalg.common import diagonal_of, identity_like
 from autodiff.linalg.predicates import is_symmetric
 from autodiff.linalg.tensor_methods import cholesky_inverse
+from autodiff.ops.casting import uncast
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.pointwise.special_functions import ndtr, ndtri
@@ -168,6 +169,7 @@ class MultivariateNormal(Distribution):
         return self._for_each(self._factor)
 
     @property
+    @uncast
     def covariance_matrix(self) -> Tensor:
         """The covariances (..., n, n)."""
         return self._for_each(self._factor @ self._factor.mT)
@@ -187,6 +189,7 @@ class MultivariateNormal(Distribution):
     def variance(self) -> Tensor:
         return self._factor.square().sum(-1).expand(self.loc.shape)
 
+    @uncast
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
         noise = randn(self._extended_shape(sample_shape), dtype=self.loc.dtype, device=self.loc.device)
         return self.loc + (noise.unsqueeze(-2) @ self._factor.mT).squeeze(-2)

@@ -5,6 +5,7 @@ import math
 from autodiff import dtypes
 from autodiff.core import Operand, Tensor
 from autodiff.distributions.base import Distribution, Shape, broadcast_parameters
+from autodiff.ops.casting import widened
 from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.pointwise.transcendental import logaddexp
@@ -57,10 +58,11 @@ class Bernoulli(Distribution):
         return (-self._given).sigmoid() if self._from_logits else 1 - self._given
 
     def _log_mass(self, outcome: int) -> Tensor:
+        given = widened(self._given)  # to autocast, this is a cross entropy
         if self._from_logits:
-            return -logaddexp(-self._given if outcome else self._given, 0)
+            return -logaddexp(-given if outcome else given, 0)
         # 1 - p loses the digits of a small p.
-        return _floored(self._mass(outcome), self._given.log() if outcome else (-self._given).log1p())
+        return _floored(self._mass(outcome), given.log() if outcome else (-given).log1p())
 
     @property
     def mean(self) -> Tensor:

@@ -11,6 +11,7 @@ from autodiff import dtypes
 from autodiff.core import Operand, Tensor
 from autodiff.linalg.common import adjoint, diagonal_of, epsilon, identity_like, matrices
 from autodiff.linalg.spectra import eigvalsh, svd
+from autodiff.ops.casting import in_float32
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.tensors.creation import full
 
@@ -32,6 +33,7 @@ def _agree(first: Tensor, second: Tensor, rtol: float) -> Tensor:
     return (abs(first - second) <= rtol * _largest(second)).all((-2, -1))
 
 
+@in_float32
 def _decide(A: Operand, rtol: float | None, name: str, test: Callable[[Tensor, float], Tensor]) -> Tensor:
     """`test` of square, finite matrices; others belong to no class, and empty ones to all."""
     a = matrices(A, name).detach()

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core import Tensor, array_op, as_operand, refresh
+from autodiff.core import Tensor, array_op, as_operand, mode, refresh
 from autodiff.kernels import Formula, Symbol
+from autodiff.ops.casting import POLICIES, run_under, uncast
 from autodiff.trees import map_leaves
 
 F = TypeVar("F", bound=Callable)
@@ -62,10 +63,12 @@ def function(body: Callable, *, accumulates: bool = False) -> Callable[..., Any]
     first = names[0] if names and names[0] in _INPUTS else None
     renames = _NUMPY_KEYWORDS | {other: name for name in names for other in _SYNONYMS.get(name, ())}
     renames |= {"input": first} if first else {}
-    special = {*renames, first, "out"}
+    special, policy = {*renames, first, "out"}, POLICIES.get(body.__name__)
 
     @functools.wraps(body)
     def public(*args: Any, **kwargs: Any) -> Any:
+        if policy is not None and mode.autocast is not None:
+            return run_under(policy, public, args, kwargs)
         if args and isinstance(args[0], Tensor) and not (accumulates and args[0]._array.dtype in dtypes.NARROW_FLOATS):
             if not kwargs:
                 return body(*args)
@@ -111,9 +114,10 @@ def op(body: Callable | None = None, *, inplace: bool = False, accumulates: bool
 def in_place(public: F, *names: str) -> F:
     """`with_method`, and as `name_` the form that overwrites the first argument; or only that form, under `names`."""
     name = f"{public.__name__.strip('_')}_"
+    compute = uncast(public) if public.__name__ in POLICIES else public
 
     def overwrite(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return tensor._update(public, name, args, kwargs)
+        return tensor._update(compute, name, args, kwargs)
 
     overwrite.__name__, overwrite.__doc__ = name, f"`{name[:-1]}`, written into this tensor, which is returned."
     method(overwrite, *names)

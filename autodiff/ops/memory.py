@@ -51,12 +51,13 @@ class Copy:
 
     __slots__ = ("__weakref__", "_copies")
 
-    def follow(self, array: np.ndarray) -> bool:
+    def follow(self, array: np.ndarray, any_size: bool = False) -> bool:
         """Have `release` called before the array next changes, or return False if it could change unnoticed.
 
-        A write is noted before it begins, so only the thread that wrote last knows that it has ended.
+        A write is noted before it begins, so only the thread that wrote last knows that it has ended. Small
+        arrays are refused, unless the caller takes `any_size`, and itself checks that they are not external.
         """
-        if min(array.nbytes, owner(array).nbytes) < tuning.COPY_LEAST_BYTES:
+        if not any_size and min(array.nbytes, owner(array).nbytes) < tuning.COPY_LEAST_BYTES:
             return False
         entry = writes.entry(array)
         # First, so that a write which another thread begins meanwhile is either heard of, or seen below.

@@ -14,6 +14,7 @@ from autodiff.core.storage import origin, replay
 from autodiff.core.tape import Node, Op, tick, writes
 from autodiff.core.tensor import Tensor, snapshot
 from autodiff.kernels import owner
+from autodiff.ops.casting import Region, in_force
 from autodiff.ops.effects import recorder
 from autodiff.ops.index.writes import undoing_writes
 from autodiff.ops.memory import before_unnoted_write
@@ -49,6 +50,7 @@ class _Segment:
 
     def __init__(self, f: Callable, args: tuple, kwargs: dict) -> None:
         self.f, self.arguments, self.swaps = f, map_leaves(_frozen, (args, kwargs)), active_swaps.get()
+        self.autocast = Region(*in_force())
         self.found: dict[int, tuple] = {}
 
     def run(self, args: tuple, kwargs: dict) -> Any:
@@ -73,7 +75,7 @@ class _Segment:
     def repeat(self) -> None:
         writes.check(self.guard)
         args, kwargs = map_leaves(_frozen, self.arguments)
-        with without(levels(), grad=True), swapped(self.swaps), undoing_writes():
+        with without(levels(), grad=True), swapped(self.swaps), self.autocast, undoing_writes():
             journal = mode.journal
             assert journal is not None
             for reference, steps, values in reversed(self.earlier):
@@ -125,8 +127,8 @@ def checkpoint(
 ) -> Any:
     """`f(*args, **kwargs)`, keeping only the arguments: backward runs `f` again, with the same random draws.
 
-    Running statistics are updated once, and captured parameters get gradients. Inside `vmap` and `jvp` it is a plain
-    call. PyTorch's two options are accepted, and change nothing.
+    Autocast is as it was, running statistics are updated once, and captured parameters get gradients. Inside `vmap`
+    and `jvp` it is a plain call. PyTorch's two options are accepted, and change nothing.
     """
     if not mode.grad or levels() or recorder():
         return f(*args, **kwargs)

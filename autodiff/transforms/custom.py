@@ -16,6 +16,7 @@ from autodiff.core.op import Primitive, saved_tensors
 from autodiff.core.tape import OUT, RESIDUALS, Node, writes
 from autodiff.core.tensor import Tensor, Trace, as_operand, wrap
 from autodiff.kernels import DeviceArray, Formula, Symbol
+from autodiff.ops.casting import uncast
 from autodiff.ops.effects import forbid_replay, recorder
 from autodiff.ops.elementwise import elementwise as declare_elementwise
 from autodiff.trees import leaves, map_leaves, refill
@@ -119,6 +120,8 @@ def _opaque_rule(*arrays: Any, run: Callable, linear: int, name: str) -> tuple:
 
 
 _OPAQUE = Primitive(_opaque_rule, {}, joint=_transpose, built_in=False)  # what it runs is a user's code
+# A function of arrays is not autocast, so neither is the composite that stands for it.
+_call_uncast = uncast(Primitive.call)
 
 
 class UserOp(Primitive):
@@ -139,7 +142,7 @@ class UserOp(Primitive):
             x if x is None else wrap(floats[0].type(x)) if floats and type(x) is float else as_operand(x)
             for x in bound.args
         ]
-        return Primitive.call(self, *operands, **bound.kwargs)
+        return (Primitive.call if self.made_of_ops else _call_uncast)(self, *operands, **bound.kwargs)
 
     def _compute(self, *arrays: Any, **params: Any) -> Any:
         result = self.function(*map(_read_only, arrays), **params)

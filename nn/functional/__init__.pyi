@@ -63,7 +63,6 @@ from .activation import max_sigmoid as max_sigmoid
 from .activation import maxout as maxout
 from .activation import min_sin as min_sin
 from .activation import mish as mish
-from .activation import prelu as prelu
 from .activation import relu as relu
 from .activation import relu6 as relu6
 from .activation import rrelu as rrelu
@@ -76,16 +75,6 @@ from .activation import softshrink as softshrink
 from .activation import swish as swish
 from .activation import threshold as threshold
 from .activation import x_plus_sinc as x_plus_sinc
-from .attention import scaled_dot_product_attention as scaled_dot_product_attention
-from .classification import binary_cross_entropy as binary_cross_entropy
-from .classification import binary_cross_entropy_with_logits as binary_cross_entropy_with_logits
-from .classification import cross_entropy as cross_entropy
-from .classification import dice_loss as dice_loss
-from .classification import kl_div as kl_div
-from .classification import nll_loss as nll_loss
-from .classification import sigmoid_focal_loss as sigmoid_focal_loss
-from .classification import softmax_focal_loss as softmax_focal_loss
-from .ctc import ctc_loss as ctc_loss
 from .dropouts import alpha_dropout as alpha_dropout
 from .dropouts import dropout as dropout
 from .dropouts import dropout1d as dropout1d
@@ -95,18 +84,10 @@ from .dropouts import feature_alpha_dropout as feature_alpha_dropout
 from .embeddings import embedding as embedding
 from .embeddings import embedding_bag as embedding_bag
 from .embeddings import one_hot as one_hot
-from .linear import bilinear as bilinear
 from .linear import linear as linear
-from .margins import center_loss as center_loss
-from .margins import cosine_embedding_loss as cosine_embedding_loss
 from .margins import cosine_similarity as cosine_similarity
-from .margins import hinge_embedding_loss as hinge_embedding_loss
 from .margins import large_margin_softmax_loss as large_margin_softmax_loss
-from .margins import margin_ranking_loss as margin_ranking_loss
-from .margins import multi_margin_loss as multi_margin_loss
 from .margins import pairwise_distance as pairwise_distance
-from .margins import soft_margin_loss as soft_margin_loss
-from .margins import triplet_margin_loss as triplet_margin_loss
 from .margins import triplet_margin_with_distance_loss as triplet_margin_with_distance_loss
 from .normalization import batch_norm as batch_norm
 from .normalization import batch_renorm as batch_renorm
@@ -117,12 +98,6 @@ from .normalization import local_response_norm as local_response_norm
 from .normalization import normalize as normalize
 from .normalization import rms_norm as rms_norm
 from .pooling import spatial_pyramid_pool as spatial_pyramid_pool
-from .regression import gaussian_nll_loss as gaussian_nll_loss
-from .regression import huber_loss as huber_loss
-from .regression import l1_loss as l1_loss
-from .regression import mse_loss as mse_loss
-from .regression import poisson_nll_loss as poisson_nll_loss
-from .regression import smooth_l1_loss as smooth_l1_loss
 from .resizing import interpolate as interpolate
 from .unfolding import channel_shuffle as channel_shuffle
 from .unfolding import fold as fold
@@ -131,10 +106,124 @@ from .unfolding import pixel_unshuffle as pixel_unshuffle
 from .unfolding import unfold as unfold
 from .warping import affine_grid as affine_grid
 from .warping import deform_conv2d as deform_conv2d
-from .warping import grid_sample as grid_sample
+
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """input1ᵀ W input2 + bias for each output: (..., in1), (..., in2) and (out, in1, in2) give (..., out)."""
+
+def binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
+) -> Tensor:
+    """-y · log p - (1 - y) · log(1 - p), for probabilities of equal shape. Each logarithm is at least -100."""
+
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    """`binary_cross_entropy` of sigmoid(input), accurate for any logit. `pos_weight` scales the term of y."""
+
+def center_loss(features: Tensor, target: Tensor, centers: Tensor, *, reduction: str = "mean") -> Tensor:
+    """The squared distance of features (N, D) from the centres (C, D) of their classes (N,)."""
+
+def cosine_embedding_loss(
+    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
+) -> Tensor:
+    """For (N, D) or (D,) pairs: 1 - cosine where the target (N,) is 1, and max(cosine - margin, 0) where it is -1."""
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """-log softmax(input) at the target: logits (N, C, *) or (C,), with labels (N, *) or probabilities (N, C, *).
+
+    `weight` (C,) scales each class. The mean divides by the weights of the labels, and is 0 if all are ignored.
+    """
+
+def ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Sequence[int] | Tensor,
+    target_lengths: Sequence[int] | Tensor,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Tensor:
+    """-log of the chance of all paths through `log_probs` (T, N, C) or (T, C) that spell the target.
+
+    `targets` are padded (N, S), or laid end to end. "mean" first divides each loss by its target's length.
+    """
+
+def dice_loss(input: Tensor, target: Tensor, smooth: float = 1.0, *, reduction: str = "mean") -> Tensor:
+    """1 - (2 Σ p·y + smooth) / (Σ p + Σ y + smooth) for each sample of probabilities and masks, both (N, *)."""
+
+def gaussian_nll_loss(
+    input: Tensor, target: Tensor, var: float | Tensor, full: bool = False, eps: float = 1e-06, reduction: str = "mean"
+) -> Tensor:
+    """-log p(target) under normal means `input` and variances `var`, at least `eps`. `full` adds the constant.
+
+    `var` is a number, or has the input's shape, in which axes may be 1 and the last may be missing.
+    """
+
+def grid_sample(
+    input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
+) -> Tensor:
+    """Read (N, C, H, W) at the (x, y) points of a grid (N, H', W', 2), giving (N, C, H', W'); likewise in 3-D.
+
+    -1 and 1 are the outer edges of the image or, with `align_corners`, the centres of its outer pixels. `mode` is
+    "bilinear", "nearest" or "bicubic"; `padding_mode` is "zeros", "border" or "reflection".
+    """
+
+def hinge_embedding_loss(input: Tensor, target: Tensor, margin: float = 1.0, *, reduction: str = "mean") -> Tensor:
+    """The distance `input` where the target is 1, and max(margin - input, 0) where it is -1."""
+
+def huber_loss(
+    input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
+) -> Tensor:
+    """Half the squared error up to an error of `delta`, and from there a line of slope `delta`."""
+
+def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
+    """q · (log q - input), for log-probabilities and probabilities q (or their logarithms) of equal shape.
+
+    The divergence per sample is reduction="batchmean"; "mean" divides by every element.
+    """
+
+def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
+    """|input - target|, for equal shapes. With `weight`, the mean divides by the sum of the weights."""
 
 def logsigmoid(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """log(sigmoid(x)), accurate for either sign."""
+
+def margin_ranking_loss(
+    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
+) -> Tensor:
+    """max(margin - target · (input1 - input2), 0): a target of 1 ranks the first higher, and -1 the second."""
+
+def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
+    """(input - target)², for equal shapes. With `weight`, the mean divides by the sum of the weights."""
+
+def multi_margin_loss(
+    input: Tensor,
+    target: Tensor,
+    p: int = 1,
+    margin: float = 1.0,
+    weight: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+) -> Tensor:
+    """The hinge loss Σ max(margin - x[label] + x[other], 0) ** p / C, for scores (N, C) and labels (N,)."""
+
+def nll_loss(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
+) -> Tensor:
+    """`cross_entropy` with labels, for inputs that are log-probabilities already."""
 
 def pad(
     input: Operand,
@@ -150,11 +239,81 @@ def pad(
     out the edge), "replicate" (the edge, repeated) or "circular" (the far end).
     """
 
+def poisson_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    log_input: bool = True,
+    full: bool = False,
+    *,
+    eps: float = 1e-08,
+    reduction: str = "mean",
+) -> Tensor:
+    """-log p(target) under Poisson rates `input`, or exp(input) if `log_input`. `full` adds Stirling's log(target!)."""
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """`leaky_relu` of (N, C, *) with learned slopes: one in all, or (C,)."""
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """softmax(scale query keyᵀ + attn_mask) value: (..., L, E), (..., S, E) and (..., S, F) give (..., L, F).
+
+    A boolean mask is true where a query may see a key. With `is_causal`, query i also sees keys 0 to i only. A query
+    that sees no key gives 0, and nothing passes between a query and a key that is hidden from it, not even a NaN.
+    `scale` defaults to 1/√E. With `enable_gqa`, each head (axis -3) of key and value serves
+    a group of query heads. The weights (..., L, S) are stored only for dropout, or for the gradient of a mask.
+    """
+
 def sigmoid(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """1 / (1 + exp(-input)), accurate for either sign."""
+
+def sigmoid_focal_loss(
+    inputs: Tensor, targets: Tensor, alpha: float = 0.25, gamma: float = 2.0, reduction: str = "none"
+) -> Tensor:
+    """The logistic loss times (1 - p) ** gamma, where p is the probability given to the target.
+
+    Positives weigh `alpha`, and negatives 1 - alpha; a negative `alpha` weighs all alike.
+    """
+
+def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
+    """`huber_loss` divided by its delta, `beta`, so that the line has slope 1. At 0 it is `l1_loss`."""
+
+def soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """log(1 + exp(-target · input)), for targets of ±1 in the input's shape."""
+
+def softmax_focal_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    gamma: float = 2.0,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Tensor:
+    """-(1 - p) ** gamma · log p, where p is the label's softmax probability. The shapes are `cross_entropy`'s."""
 
 def softsign(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """x / (1 + |x|)."""
 
 def tanhshrink(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """x - tanh(x), accurate near 0."""
+
+def triplet_margin_loss(
+    anchor: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    margin: float = 1.0,
+    p: float = 2.0,
+    eps: float = 1e-06,
+    swap: bool = False,
+    *,
+    reduction: str = "mean",
+) -> Tensor:
+    """`triplet_margin_with_distance_loss` of (N, D) or (D,) embeddings, by `pairwise_distance`."""

@@ -8,6 +8,7 @@ import autodiff as ad
 from autodiff import Tensor, maximum, sigmoid, tanh, where
 from autodiff.core import as_operand
 from autodiff.dtypes import DType
+from autodiff.ops.casting import listed
 from autodiff.ops.declare import axis
 from autodiff.ops.neural import activation as ops
 from autodiff.ops.neural.activation import logsigmoid, softsign, tanhshrink
@@ -80,6 +81,7 @@ def _shared_or_per_channel(input: Tensor, values: Tensor, name: str) -> tuple[Te
     return x, along_channels(values, x)
 
 
+@listed
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """`leaky_relu` of (N, C, *) with learned slopes: one in all, or (C,)."""
     return ops.leaky_relu(*_shared_or_per_channel(input, weight, "prelu"))

@@ -9,6 +9,7 @@ import numpy as np
 from autodiff import Tensor, dtypes
 from autodiff.core import Operand, as_operand
 from autodiff.kernels import REGISTRY
+from autodiff.ops.casting import listed
 from autodiff.ops.neural import attention as ops
 from autodiff.ops.tensors.conversion import operands_like
 
@@ -51,6 +52,7 @@ def _leading_shape(q: tuple, k: tuple, v: tuple, mask: tuple | None) -> tuple[in
     )
 
 
+@listed
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

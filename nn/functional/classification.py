@@ -9,6 +9,7 @@ import autodiff as ad
 from autodiff import Tensor, dtypes, where
 from autodiff.core import array_op, as_operand, wrap
 from autodiff.kernels import REGISTRY
+from autodiff.ops.casting import listed
 from autodiff.ops.declare import require
 from autodiff.ops.neural import losses as ops
 from autodiff.ops.neural.channels import along_channels
@@ -71,6 +72,7 @@ def _soft_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, smooth
     return reduced("cross_entropy", -(log_p * shares).sum(1), reduction)
 
 
+@listed
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -104,6 +106,7 @@ def cross_entropy(
     return loss.squeeze() if unbatched else loss
 
 
+@listed
 def nll_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
@@ -118,6 +121,7 @@ def nll_loss(
     return _marked_by_labels(loss, x, labels, weight, ignore_index, reduction) if needs_marks() else loss
 
 
+@listed
 def softmax_focal_loss(
     input: Tensor,
     target: Tensor,
@@ -141,6 +145,7 @@ def _focus(miss: Tensor, gamma: float) -> Tensor:
     return where(miss == 0, 0.0**gamma, miss**gamma)
 
 
+@listed
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
@@ -152,6 +157,7 @@ def binary_cross_entropy(
     return reduced(name, ops.binary_cross_entropy(p, y), reduction, weight)
 
 
+@listed
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -167,6 +173,7 @@ def binary_cross_entropy_with_logits(
     return reduced(name, ops.logistic_loss(x, y, gain), reduction, weight)
 
 
+@listed
 def sigmoid_focal_loss(
     inputs: Tensor, targets: Tensor, alpha: float = 0.25, gamma: float = 2.0, reduction: str = "none"
 ) -> Tensor:
@@ -181,6 +188,7 @@ def sigmoid_focal_loss(
     return reduced("sigmoid_focal_loss", losses, reduction, None if alpha < 0 else 1 - alpha + (2 * alpha - 1) * y)
 
 
+@listed
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
     """q · (log q - input), for log-probabilities and probabilities q (or their logarithms) of equal shape.
 
@@ -194,6 +202,7 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
     return reduced("kl_div", losses, reduction)
 
 
+@listed
 def dice_loss(input: Tensor, target: Tensor, smooth: float = 1.0, *, reduction: str = "mean") -> Tensor:
     """1 - (2 Σ p·y + smooth) / (Σ p + Σ y + smooth) for each sample of probabilities and masks, both (N, *)."""
     p, y = paired("dice_loss", input, target)

@@ -10,7 +10,7 @@ from autodiff.core import as_operand, mode
 from autodiff.kernels import Convolution, tuning
 from autodiff.ops.neural import convolution as ops
 from autodiff.ops.shape.padding import pad
-from autodiff.ops.tensors.conversion import operands_like
+from autodiff.ops.tensors.conversion import layer_operands
 
 from .spatial import Size, check_float, each_rank, hashable, per_axis
 
@@ -66,7 +66,7 @@ def _geometry(name: str, shapes: tuple, settings: tuple, groups: int, winograd: 
 def _prepare(name: str, x: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple, groups: int) -> tuple:
     weight = weight if isinstance(weight, Tensor) else as_operand(weight)
     check_float(weight, name)
-    x, bias = operands_like(weight, x, bias)
+    weight, x, bias = layer_operands(weight, x, bias)
     shapes = x._array.shape, weight._array.shape, None if bias is None else bias._array.shape
     settings = tuple(map(hashable, settings)) if list in map(type, settings) else settings
     return x, weight, bias, *_geometry(name, shapes, settings, groups, backends.cpu.winograd)

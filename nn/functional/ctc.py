@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import autodiff as ad
 from autodiff import Tensor, where
+from autodiff.ops.casting import listed
 from autodiff.ops.declare import require
 from autodiff.ops.neural.losses import checked_labels
 
@@ -33,6 +34,7 @@ def _padded_targets(targets: Tensor, lengths: Tensor, blank: int, classes: int) 
     return labels.new_full(used.shape, blank).masked_scatter(used, labels)
 
 
+@listed
 def ctc_loss(
     log_probs: Tensor,
     targets: Tensor,

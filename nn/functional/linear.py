@@ -2,16 +2,16 @@
 
 from autodiff.core import Tensor, as_operand
 from autodiff.kernels import REGISTRY, tuning
+from autodiff.ops.casting import listed
 from autodiff.ops.neural import linear as ops
-from autodiff.ops.tensors.conversion import operands_like
+from autodiff.ops.tensors.conversion import layer_operands, operands_like
 
 __all__ = ["bilinear", "linear"]
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input @ weight.T + bias: (..., in), (out, in) and (out,) give (..., out)."""
-    weight = as_operand(weight)
-    x, bias = operands_like(weight, input, bias)
+    weight, x, bias = layer_operands(weight if isinstance(weight, Tensor) else as_operand(weight), input, bias)
     shape = weight._array.shape
     if len(shape) not in (1, 2) or x._array.shape[-1:] != shape[-1:]:
         raise ValueError(f"linear: an input of shape {x.shape} does not fit a weight of shape {shape}")
@@ -23,6 +23,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return ops.linear_composite(x, weight, bias)
 
 
+@listed
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input1ᵀ W input2 + bias for each output: (..., in1), (..., in2) and (out, in1, in2) give (..., out)."""
     weight = as_operand(weight)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import autodiff as ad
 from autodiff import Tensor, where
 from autodiff.core import as_operand
+from autodiff.ops.casting import listed
 from autodiff.ops.declare import require
 from autodiff.ops.neural.losses import checked_labels
 
@@ -42,18 +43,21 @@ def _signs(name: str, target: Tensor, scores: Tensor) -> Tensor:
     return signs
 
 
+@listed
 def soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """log(1 + exp(-target · input)), for targets of ±1 in the input's shape."""
     x, y = paired("soft_margin_loss", input, target)
     return reduced("soft_margin_loss", -logsigmoid(x * y), reduction)
 
 
+@listed
 def hinge_embedding_loss(input: Tensor, target: Tensor, margin: float = 1.0, *, reduction: str = "mean") -> Tensor:
     """The distance `input` where the target is 1, and max(margin - input, 0) where it is -1."""
     name, x = "hinge_embedding_loss", as_operand(input)
     return reduced(name, where(_signs(name, target, x) > 0, x, (margin - x).clamp(min=0)), reduction)
 
 
+@listed
 def margin_ranking_loss(
     input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
 ) -> Tensor:
@@ -63,6 +67,7 @@ def margin_ranking_loss(
     return reduced(name, (margin - fitting(name, target, lead, "a target") * lead).clamp(min=0), reduction)
 
 
+@listed
 def cosine_embedding_loss(
     input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
 ) -> Tensor:
@@ -73,6 +78,7 @@ def cosine_embedding_loss(
     return reduced(name, where(_signs(name, target, cosine) > 0, 1 - cosine, (cosine - margin).clamp(min=0)), reduction)
 
 
+@listed
 def multi_margin_loss(
     input: Tensor,
     target: Tensor,
@@ -115,6 +121,7 @@ def triplet_margin_with_distance_loss(
     return reduced(name, (distance(anchor, positive) - far + margin).clamp(min=0), reduction)
 
 
+@listed
 def triplet_margin_loss(
     anchor: Tensor,
     positive: Tensor,
@@ -141,6 +148,7 @@ def _labels_of_rows(name: str, features: Tensor, target: Tensor, table: Tensor) 
     return checked_labels(labels, count=len(table), name=name)
 
 
+@listed
 def center_loss(features: Tensor, target: Tensor, centers: Tensor, *, reduction: str = "mean") -> Tensor:
     """The squared distance of features (N, D) from the centres (C, D) of their classes (N,)."""
     labels = _labels_of_rows("center_loss", features, target, centers)

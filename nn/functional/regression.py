@@ -6,6 +6,7 @@ import numpy as np
 
 from autodiff import Tensor, dtypes, where
 from autodiff.core import as_operand
+from autodiff.ops.casting import listed
 from autodiff.ops.declare import require
 from autodiff.ops.neural import losses as ops
 
@@ -22,6 +23,7 @@ def _averaged_by_weight(name: str, losses: Tensor, reduction: str, weight: Tenso
     return mean_over(losses * weight, weight.sum())
 
 
+@listed
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
     """(input - target)², for equal shapes. With `weight`, the mean divides by the sum of the weights."""
     x, y = paired("mse_loss", input, target)
@@ -31,11 +33,13 @@ def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: 
     return _averaged_by_weight("mse_loss", (x - y).square(), reduction, weight)
 
 
+@listed
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
     """|input - target|, for equal shapes. With `weight`, the mean divides by the sum of the weights."""
     return _averaged_by_weight("l1_loss", ops.absolute_error(*paired("l1_loss", input, target)), reduction, weight)
 
 
+@listed
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:
@@ -45,6 +49,7 @@ def huber_loss(
     return reduced("huber_loss", ops.huber(*paired("huber_loss", input, target), delta, 1.0), reduction, weight)
 
 
+@listed
 def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
     """`huber_loss` divided by its delta, `beta`, so that the line has slope 1. At 0 it is `l1_loss`."""
     if not beta >= 0:
@@ -53,6 +58,7 @@ def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", be
     return reduced("smooth_l1_loss", ops.huber(x, y, beta, 1 / beta) if beta else ops.absolute_error(x, y), reduction)
 
 
+@listed
 def poisson_nll_loss(
     input: Tensor,
     target: Tensor,
@@ -70,6 +76,7 @@ def poisson_nll_loss(
     return reduced("poisson_nll_loss", losses, reduction)
 
 
+@listed
 def gaussian_nll_loss(
     input: Tensor, target: Tensor, var: Tensor | float, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
 ) -> Tensor:

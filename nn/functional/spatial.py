@@ -7,6 +7,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from autodiff import Tensor, dtypes
 from autodiff.core import Operand, as_operand
+from autodiff.ops.casting import POLICIES, listed
 from autodiff.trees import map_leaves
 
 Size = int | Sequence[int]
@@ -52,7 +53,7 @@ def _of_rank(general: Callable, rank: int, name: str) -> Callable:
     functools.update_wrapper(public, functools.partial(general, name), ())
     public.__name__ = public.__qualname__ = name
     public.__doc__, public.__module__ = general.__doc__, general.__module__
-    return public
+    return listed(public) if name in POLICIES else public
 
 
 def each_rank(general: Callable[Concatenate[str, _P], _R], name: str) -> list[Callable[_P, _R]]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from autodiff.core import Tensor, as_operand
+from autodiff.ops.casting import listed
 from autodiff.ops.neural import resampling as ops
 from autodiff.ops.shape.view_primitives import _reshape
 from autodiff.ops.tensors.conversion import constant_on_device_of, operands_like
@@ -17,6 +18,7 @@ from .unfolding import patches
 __all__ = ["affine_grid", "deform_conv2d", "grid_sample"]
 
 
+@listed
 def grid_sample(
     input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
 ) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import autodiff as ad
 from autodiff.core import Operand, Tensor, as_operand
+from autodiff.ops.casting import in_float32
 from autodiff.ops.shape.padding import pad
 
 __all__ = [
@@ -97,6 +98,7 @@ def _stretching(first: Tensor, last: Tensor, cells: int, pixels: int) -> Tensor:
     return ad.where((places >= first) & (places <= last), (1 - (sources - centres).abs()).relu(), 0)
 
 
+@in_float32
 def paste_masks(masks: Tensor, boxes: Tensor, size: Sequence[int], whole_pixels: bool = False) -> Tensor:
     """(D, *size) images that are zero but for masks (D, h, w), each stretched over its box (D, 4).
 

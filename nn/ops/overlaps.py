@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.ops.casting import in_float32
 from autodiff.ops.neural.suppression import shared_and_union
 
 from ..functional.reduction import paired, reduced
@@ -93,6 +94,7 @@ def complete_box_iou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str = "none
     return _loss("complete_box_iou_loss", _complete, boxes1, boxes2, reduction, eps)
 
 
+@in_float32
 def mask_iou(masks1: Tensor, masks2: Tensor) -> Tensor:
     """(..., M, K) intersections over unions of masks (..., M, H, W) and (..., K, H, W); 0 where both are empty."""
     if min(masks1.ndim, masks2.ndim) < 3 or masks1.shape[-2:] != masks2.shape[-2:]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.ops.casting import uncast
 from autodiff.ops.declare import axis
 
 from ..layers import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
@@ -57,6 +58,7 @@ def random_directions(weight: Tensor, dim: int, eps: float) -> tuple[Tensor, Ten
     return u, v
 
 
+@uncast
 def largest_gain(
     weight: Tensor, dim: int, u: Tensor, v: Tensor, iterations: int, eps: float, v_first: bool = False
 ) -> Tensor:

@@ -30,10 +30,9 @@ def test_a_loop_written_for_mixed_precision_on_several_gpus_takes_the_same_steps
 def test_precision_is_never_lowered_unasked():
     ad.set_float32_matmul_precision("medium")
     ad.use_deterministic_algorithms(True, warn_only=True)
-    square = ad.cuda.amp.autocast(dtype=ad.float16)(lambda x: x @ x)
+    with pytest.warns(UserWarning, match="autocast is disabled"):
+        square = ad.cuda.amp.autocast(dtype=ad.float16)(lambda x: x @ x)
     assert [square(ad.tensor([[4095.0]])).item() for _ in range(2)] == [4095**2] * 2
-    with pytest.raises(NotImplementedError, match="enabled=False"):
-        ad.GradScaler("cpu")
     with pytest.raises(ValueError, match="'low'"):
         ad.set_float32_matmul_precision("low")
 

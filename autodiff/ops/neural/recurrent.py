@@ -3,14 +3,15 @@
 import functools
 from typing import Any
 
-from autodiff import kernels
+from autodiff import dtypes, kernels
 from autodiff.core import Array, Tensor, mode, primitive
+from autodiff.ops.casting import uncast
 from autodiff.ops.neural.linear import linear, linear_composite
 from autodiff.ops.pointwise.conditional import relu, where
 from autodiff.ops.pointwise.transcendental import tanh
 from autodiff.ops.product.products import Outer
 from autodiff.ops.shape.joining import stack
-from autodiff.ops.tensors.conversion import operands_like
+from autodiff.ops.tensors.conversion import layer_operands
 from autodiff.ops.tensors.creation import arange
 
 # How many gates each kind of layer has.
@@ -120,6 +121,12 @@ def _check(kind: str, name: str, *shapes: Any) -> None:
             raise ValueError(f"{name}: expected {role} to have shape {expected}, got {shape}")
 
 
+def _keeps_wide_state(kind: str, x: Tensor, state: Any) -> bool:
+    """Whether PyTorch's autocast leaves the state in float32. Then the products are not lowered here either."""
+    blends_state = kind == "gru" or (kind == "lstm" and x.ndim == 2)
+    return blends_state and getattr(x if state is None else state, "dtype", None) not in dtypes.NARROW_FLOATS
+
+
 def recurrent_layer(
     kind: str, name: str, x: Tensor, h: Any, c: Any, weights: tuple, lengths: Any = None, reverse: bool = False
 ) -> tuple:
@@ -128,7 +135,9 @@ def recurrent_layer(
     States are (B, H), None meaning zeros; only the kind "lstm" has c. `weights` are w_ih, w_hh, b_ih, b_hh and w_hr,
     of which the last three may be None. Past its entry in `lengths`, (B,) int64, a sample keeps its state and gives 0.
     """
-    operands = operands_like(weights[0], x, h, c, *weights)
+    if mode.autocast is not None and _keeps_wide_state(kind, x, c if kind == "lstm" else h):
+        return uncast(recurrent_layer)(kind, name, x, h, c, weights, lengths, reverse)
+    _, *operands = layer_operands(weights[0], x, h, c, *weights)
     _check(kind, name, *[None if operand is None else operand._array.shape for operand in operands])
     x, h, c, w_ih, w_hh, b_ih, b_hh, w_hr = operands
     if w_hr is not None or x.dtype not in kernels.REGISTRY["recurrent"].dtypes or 0 in x.shape:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodiff.core import Operand, Tensor
+from autodiff.core import Operand, Tensor, as_operand, mode
+from autodiff.ops.casting import lowered
 from autodiff.ops.declare import Sizes, axis, function, op, sizes
 from autodiff.ops.elementwise import promoted
 from autodiff.ops.product.pairing import Pairing, contract
@@ -155,6 +156,14 @@ def _split_equation(equation: str) -> tuple[tuple, Any]:
     return tuple(given.split(",")), wanted if arrow else None
 
 
+def _sums_products(terms: tuple, wanted: Any, operands: Sequence[Operand]) -> bool:
+    """Whether two operands share an axis that is summed. Only then does autocast lower an `einsum`."""
+    shapes = [as_operand(x).shape for x in operands]
+    inputs, result = _parse(terms, wanted, tuple(map(len, shapes)))
+    summed = [label for label, n in _lengths(terms, shapes, inputs).items() if n != 1 and label not in result]
+    return any(sum(label in labels for labels in inputs) > 1 for label in summed)
+
+
 @function
 def einsum(equation: str | Operand, *operands: Any) -> Tensor:
     """Multiply the operands and sum over the axes that the result does not name, as in "bij,bjk->bik".
@@ -169,8 +178,15 @@ def einsum(equation: str | Operand, *operands: Any) -> Tensor:
     else:
         terms, result = tuple(map(_numbered, operands[::2])), None if len(operands) % 2 else _numbered(operands[-1])
         operands = (equation, *operands[1:-1:2])
+    if mode.autocast is not None and _sums_products(terms, result, operands):
+        operands = tuple(lowered(operands))
     tensors = promoted(operands)
     return _checked_plan(terms, result, tuple([x._array.shape for x in tensors]))(tensors)
+
+
+def _tensors(a: Operand, b: Operand) -> Sequence[Tensor]:
+    """Two tensors are not promoted yet, since autocast may lower them instead."""
+    return (a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else promoted((a, b))
 
 
 def _over_pairs(a: Tensor, b: Tensor, first: Sequence[int], second: Sequence[int], name: str) -> Tensor:
@@ -180,13 +196,16 @@ def _over_pairs(a: Tensor, b: Tensor, first: Sequence[int], second: Sequence[int
         raise ValueError(f"{name}: dims {mine} of shape {a.shape} do not match dims {theirs} of shape {b.shape}")
     left: Labels = list(range(a.ndim))
     right: Labels = [mine[theirs.index(j)] if j in theirs else a.ndim + j for j in range(b.ndim)]
-    return contract(a, b, Pairing.of(left, right, [label for label in left + right if label not in mine]))
+    kept = [label for label in left + right if label not in mine]
+    # Autocast leaves a single number alone, as it does `dot`.
+    a, b = promoted(lowered((a, b)) if kept else (a, b))
+    return contract(a, b, Pairing.of(left, right, kept))
 
 
 @function
 def tensordot(a: Operand, b: Operand, dims: int | Sequence[Sizes] | Tensor = 2) -> Tensor:
     """Sum the products over the last `dims` axes of a and the first of b, or over the axes in a pair of lists."""
-    a, b = promoted((a, b))
+    a, b = _tensors(a, b)
     pair: Any = dims.tolist() if isinstance(dims, Tensor | np.ndarray) else dims
     if not isinstance(pair, Sequence):
         if pair < 0:
@@ -199,7 +218,7 @@ def tensordot(a: Operand, b: Operand, dims: int | Sequence[Sizes] | Tensor = 2) 
 @op
 def inner(input: Tensor, other: Operand) -> Tensor:
     """Sum the products over the last axis of both: (*m, k) and (*n, k) give (*m, *n)."""
-    a, b = promoted((input, other))
+    a, b = _tensors(input, other)
     return _over_pairs(a, b, [-1], [-1], "inner") if a.ndim and b.ndim else a * b
 
 

@@ -12,6 +12,7 @@ from autodiff.coercion import to_array
 from autodiff.core import Tensor, primitive, sum_to
 from autodiff.kernels.reference.joining import interior
 from autodiff.kernels.strided import padded_shape
+from autodiff.ops.casting import widened
 from autodiff.ops.declare import Scalar, function, sizes
 from autodiff.ops.shape.view_primitives import basic_index, empty_for
 
@@ -112,6 +113,8 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Scalar
         return _pad_constant(_crop(input, cuts) if cuts else input, widths=added, value=number)
     if value:
         raise ValueError(f"pad: {mode} padding takes no value, got {value}")
+    if mode == "replicate" or (mode == "reflect" and len(given) < 6):
+        input = widened(input)
     # As in PyTorch, circular padding wraps what is left after cropping, and the other two crop last.
     result = _crop(input, cuts) if mode == "circular" else input
     result = _pad_with_own(result, widths=added, mode=mode) if added else result.clone()

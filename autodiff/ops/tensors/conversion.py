@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from autodiff import devices, dtypes, kernels
-from autodiff.core import Operand, Tensor, as_operand, primitive, wrap
+from autodiff.core import Operand, Tensor, as_operand, mode, primitive, wrap
 from autodiff.devices import Device, MemoryFormat
 from autodiff.dtypes import DType
+from autodiff.ops.casting import in_dtype, is_castable
 from autodiff.ops.declare import method, op
 
 
@@ -120,3 +121,10 @@ def operands_like(model: Tensor, *values: Any) -> list[Any]:
             value = to(value, dtype)
         tensors.append(value)
     return tensors
+
+
+def layer_operands(weight: Tensor, *others: Any) -> list[Any]:
+    """The weight of a product and its other operands, in its dtype; or under autocast, in the lower one."""
+    if mode.autocast is not None and is_castable(weight):
+        weight, *others = in_dtype([weight, *others], mode.autocast)  # type: ignore[assignment]
+    return operands_like(weight, weight, *others)

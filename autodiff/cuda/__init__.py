@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from autodiff import amp as amp
 from autodiff import devices
 from autodiff.core import writes
+from autodiff.cuda import amp as amp
 
 
 def is_available() -> bool:
@@ -15,6 +15,11 @@ def is_available() -> bool:
 def device_count() -> int:
     """The number of GPUs that this process can use: 1 or 0."""
     return int(is_available())
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    """False: bfloat16 runs on the CPU only."""
+    return False
 
 
 def _cupy(device: devices.Device = None) -> Any:
