@@ -51,6 +51,11 @@ class Buffer:
         return self.size * self.dtype.itemsize
 
     @property
+    def span(self) -> int:
+        """How many elements lie from its first to its last, gaps included, where no stride is negative."""
+        return 1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+
+    @property
     def byte_strides(self) -> tuple[int, ...]:
         return tuple([step * self.dtype.itemsize for step in self.strides])
 

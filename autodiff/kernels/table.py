@@ -6,7 +6,7 @@ dtype or device, add an `Entry`.
 
 from typing import Any
 
-from autodiff.dtypes import EXACT, KERNEL_FLOATS, NUMERIC, float64, int64
+from autodiff.dtypes import EXACT, KERNEL_FLOATS, LAYER_FLOATS, NUMERIC, float64, int64
 from autodiff.kernels import tuning
 from autodiff.kernels.registry import Entry, Kernel
 
@@ -53,11 +53,11 @@ flip = Kernel("flip", "reference.joining", _REVERSAL, Entry("cuda.elementwise", 
 dropout = Kernel("dropout", "reference.dropout", Entry("cpu.loops.dropout"), Entry("cuda.elementwise")).call
 standard_normal = Kernel("standard_normal", None, Entry("cpu.loops.sampling", [int64])).call
 
-_DENSE = "reference.matmul", Entry("cpu.gemm.matmul"), Entry("cuda.matmul")
+_DENSE = "reference.matmul", Entry("cpu.gemm.matmul", LAYER_FLOATS), Entry("cuda.matmul")
 linear = Kernel("linear", *_DENSE).call
 fused_linear = Kernel("fused_linear", *_DENSE).call
 linear_backward = Kernel("linear_backward", *_DENSE, like=(1, 2, 2)).call
-in_panels = Kernel("in_panels", "reference.matmul", Entry("cpu.gemm.matmul"), widens=False).call
+in_panels = Kernel("in_panels", "reference.matmul", Entry("cpu.gemm.matmul", LAYER_FLOATS), widens=False).call
 
 _CONVOLUTION = "reference.convolution", Entry("cpu.conv.convolution"), Entry("cuda.convolution")
 conv = Kernel("conv", *_CONVOLUTION).call
@@ -87,13 +87,13 @@ _CROSS_ENTROPY = "reference.softmax", Entry("cpu.layers.softmax"), Entry("cuda.s
 cross_entropy = Kernel("cross_entropy", *_CROSS_ENTROPY, like=(0,)).call
 cross_entropy_backward = Kernel("cross_entropy_backward", *_CROSS_ENTROPY, lead=1).call
 
-_ATTENTION = "reference.attention", Entry("cpu.layers.attention"), Entry("cuda.attention")
+_ATTENTION = "reference.attention", Entry("cpu.layers.attention", LAYER_FLOATS), Entry("cuda.attention")
 attention = Kernel("attention", *_ATTENTION).call
 attention_backward = Kernel("attention_backward", *_ATTENTION).call
 masked_matmul = Kernel(
     "masked_matmul",
     "reference.matmul",
-    Entry("cpu.gemm.masking", when=lambda a, b, mask, hides_results: a.size and b.size),
+    Entry("cpu.gemm.masking", LAYER_FLOATS, when=lambda a, b, mask, hides_results: a.size and b.size),
     Entry("cuda.attention", when=lambda a, b, mask, hides_results: a.size and b.size),
 ).call
 

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from autodiff.dtypes import NARROW_FLOATS
+from autodiff.dtypes import LAYER_FLOATS, NARROW_FLOATS
 from autodiff.kernels import tuning
 from autodiff.kernels.arrays import ON_HOST, Array
 from autodiff.kernels.registry import Entry, Kernel
 
-_MATMUL = Kernel("matmul", "reference.matmul", Entry("cpu.gemm.matmul"), Entry("cuda.matmul"))
+_MATMUL = Kernel("matmul", "reference.matmul", Entry("cpu.gemm.matmul", LAYER_FLOATS), Entry("cuda.matmul"))
 
 
 def matmul(a: Array, b: Array) -> Array:
-    """(..., m, k) @ (..., k, n), of one dtype."""
+    """(..., m, k) @ (..., k, n), of one dtype; but on the CPU, a 16-bit a may meet a float32 b."""
     least = 0 if a.dtype in NARROW_FLOATS else tuning.NATIVE_PRODUCTS
     if a.ndim == 2 == b.ndim and type(a) is np.ndarray is type(b) and 0 < a.size * b.shape[1] < least:
         return a.dot(b) if a.shape[1] > 1 else np.matmul(a, b)  # `dot` is faster, but there it takes 0 * NaN for 0

@@ -15,10 +15,11 @@ def linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.nda
     return x @ weight.T + (0 if bias is None else bias)
 
 
-def in_panels(weight: np.ndarray) -> np.ndarray | None:
+def in_panels(weight: np.ndarray, *, precision: np.dtype) -> np.ndarray | None:
     """A copy of (n, *depth) as (panels, width, *depth), laid out as a back end's products read it, or else None.
 
-    That back end's `linear`, and its `conv` without groups, take the copy in the weight's place.
+    That back end's `linear`, and its `conv` without groups, take the copy in the weight's place if their input has the
+    dtype `precision`. The copy may have a dtype of its own, and hold two numbers of depth[0] in each element.
     """
     return None
 

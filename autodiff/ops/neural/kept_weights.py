@@ -8,10 +8,11 @@ import math
 import weakref
 from typing import Any
 
-from numpy import ndarray
+from numpy import dtype, ndarray
 
 from autodiff import kernels
 from autodiff.core import Array
+from autodiff.dtypes import NARROW_FLOATS
 from autodiff.kernels import Convolution, tuning
 from autodiff.ops.memory import Copy
 
@@ -21,8 +22,8 @@ class _Weight(Copy):
 
     __slots__ = ("copy", "is_tried", "key", "reference", "uses")
 
-    def __init__(self, array: ndarray) -> None:
-        weights, key = _weights, id(array)
+    def __init__(self, array: ndarray, key: tuple) -> None:
+        weights = _weights
         self.key, self.uses, self.reference = key, 0, weakref.ref(array, lambda _: weights.pop(key, None))
         self.copy: ndarray | None = None
         self.is_tried = False
@@ -32,7 +33,8 @@ class _Weight(Copy):
         _weights.pop(self.key, None)
 
 
-_weights: dict[int, _Weight] = {}
+# By the id of the array, and the precision of the products.
+_weights: dict[tuple, _Weight] = {}
 
 
 def kept_bytes() -> int:
@@ -40,22 +42,22 @@ def kept_bytes() -> int:
     return sum(copy.nbytes for known in [*_weights.values()] if (copy := known.copy) is not None)
 
 
-def _packed(weight: Array, rows: int, taps: int) -> Any:
+def _packed(weight: Array, precision: dtype, rows: int, taps: int) -> Any:
     """What to give a kernel that multiplies so many rows by this weight: its copy, or else itself."""
     # Fewer rows are dot products, which pack nothing, and sum in another order.
     if rows * taps <= tuning.DOT_ROWS or rows > tuning.KEPT_ROWS:
         return weight
-    if (known := _weights.get(id(weight))) is None:
+    if (known := _weights.get(key := (id(weight), precision))) is None:
         # It is listed before it follows, so that no release comes too early to remove it.
-        known = _weights[id(weight)] = _Weight(weight)
+        known = _weights[key] = _Weight(weight, key)
         if not known.follow(weight):
-            _weights.pop(id(weight), None)
+            _weights.pop(key, None)
             return weight
     if not known.is_tried:
         known.uses = uses = known.uses + 1
         # One for which there is no room asks again, less and less often.
         if uses >= tuning.KEPT_USES and uses.bit_count() == 1 and kept_bytes() + weight.nbytes <= tuning.KEPT_BYTES:
-            known.copy, known.is_tried = kernels.in_panels(weight), True
+            known.copy, known.is_tried = kernels.in_panels(weight, precision=precision), True
     return weight if known.copy is None else known.copy
 
 
@@ -66,11 +68,11 @@ def _qualifies(x: Array, weight: Array) -> bool:
 
 def packed_for_linear(x: Array, weight: Array) -> Array:
     """The weight to give `kernels.linear`."""
-    return _packed(weight, x.size // x.shape[-1], 1) if _qualifies(x, weight) else weight
+    return _packed(weight, x.dtype, x.size // x.shape[-1], 1) if _qualifies(x, weight) else weight
 
 
 def packed_for_conv(x: Array, weight: Array, geometry: Convolution) -> Array:
     """The weight to give `kernels.conv`."""
-    if not _qualifies(x, weight) or geometry.groups > 1:
+    if not _qualifies(x, weight) or geometry.groups > 1 or x.dtype in NARROW_FLOATS:
         return weight
-    return _packed(weight, len(x) * math.prod(geometry.output_size), math.prod(geometry.kernel))
+    return _packed(weight, x.dtype, len(x) * math.prod(geometry.output_size), math.prod(geometry.kernel))

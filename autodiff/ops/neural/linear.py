@@ -8,7 +8,9 @@ from autodiff.ops.neural.kept_weights import packed_for_linear
 
 
 def linear_composite(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return x @ weight.T if bias is None else x @ weight.T + bias
+    """`linear` in other ops. A 16-bit x may meet float32 parameters, and keeps its dtype."""
+    product = x @ weight.to(x.dtype).T
+    return product if bias is None else (product + bias).to(x.dtype)
 
 
 def _as_rows(x: Tensor) -> Tensor:

@@ -26,7 +26,8 @@ from autodiff.kernels.cpu.conv.slabs import (
     want_slab,
 )
 from autodiff.kernels.cpu.gemm.epilogue import Epilogue, epilogue_arguments, finish
-from autodiff.kernels.cpu.gemm.matmul import packed_panels, slowness, summed
+from autodiff.kernels.cpu.gemm.matmul import slowness, summed
+from autodiff.kernels.cpu.gemm.packing import packed_panels
 from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, panel_width, product_routine
 from autodiff.kernels.cpu.loops.copying import channels_adjacent, copy_routine, dense
 from autodiff.kernels.cpu.runtime import Buffer, Plan, kernel, share

@@ -1,7 +1,8 @@
 """What follows a product or a convolution: activation((y - center) * slope + offset + skip), written over y.
 
 Kernels call `finish` on each block that they have just computed, while that is in the cache. It rounds just as the
-kernels of the separate ops do.
+kernels of the separate ops do. A y of 16-bit floats is rounded only once: its sums lie apart, in float32, and
+`finish_from` reads them.
 """
 
 import functools
@@ -10,18 +11,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from autodiff.dtypes import FALLBACK, float64
 from autodiff.kernels.cpu.loops.copying import dense
 from autodiff.kernels.cpu.loops.elementwise import add_formula
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, routine
 from autodiff.kernels.cpu.simd import Pointer, address_of, call, keep_rolled, load, store
 from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, Variable, emitter, for_range
 from autodiff.kernels.cpu.simd.vector_math import lanewise_formula
-from autodiff.kernels.formula import Activation, Formula
+from autodiff.kernels.formula import IDENTITY, Activation, Formula
 
 
 @emitter
 def apply_epilogue(
     builder: Builder,
+    sums: Address,
+    sums_row: Int,
     y: Address,
     rows: Address,
     row_step: Int,
@@ -32,11 +36,13 @@ def apply_epilogue(
     skip: Address,
     center: Address,
     activation: Callable,
+    apart: bool,
     *present: bool,
 ) -> None:
     """Apply it to `n` columns of `m` rows of y. It is compiled for those of the four operands that are `present`.
 
     The rows start at the offsets in the table `rows`, or `row_step` apart if that is null, in y and `skip` alike.
+    If the sums lie `apart`, it reads those in place of y.
     """
 
     def start_of(row: Int) -> Int:
@@ -45,10 +51,10 @@ def apply_epilogue(
             start.set(rows[row])
         return start.get()
 
-    def apply(start: Int, j: Int, count: Int | None) -> None:
+    def apply(row: Int, start: Int, j: Int, count: Int | None) -> None:
         has_slope, has_offset, has_skip, has_center = present
         keep_rolled(builder)
-        value = load(builder, y + start + j, count)
+        value = load(builder, (sums + row * sums_row if apart else y + start) + j, count)
         value = value - load(builder, center + j, count) if has_center else value
         value = value * load(builder, slope + j, count) if has_slope else value
         value = value + load(builder, offset + j, count) if has_offset else value
@@ -60,9 +66,9 @@ def apply_epilogue(
     with for_range(0, (whole > 0).pick(m, 0)) as row:
         start = start_of(row)
         with for_range(0, whole, y.lanes) as j:
-            apply(start, j, None)
+            apply(row, start, j, None)
     with for_range(0, (whole < n).pick(m, 0)) as row:
-        apply(start_of(row), whole, n - whole)
+        apply(row, start_of(row), whole, n - whole)
 
 
 @helper
@@ -71,12 +77,20 @@ def _moved(pointer: Pointer, distance: int) -> Pointer:
 
 
 @helper
-def finish(epilogue: tuple, y: Pointer, at: int, column: int, rows: Pointer, row_step: int, m: int, n: int) -> None:
-    """Run the epilogue from `epilogue_arguments`, if there is one, on a block that starts at y[at], in `column`."""
+def finish_from(
+    epilogue: tuple, sums: tuple, y: Pointer, at: int, column: int, rows: Pointer, row_step: int, m: int, n: int
+) -> None:
+    """`finish`, where the block's sums may lie apart: `sums` is their start, and the distance between their rows."""
     address, slope, offset, skip, center = epilogue
     if address:
         operands = _moved(slope, column), _moved(offset, column), _moved(skip, at), _moved(center, column)
-        call(address, y + at, rows, row_step, m, n, *operands)
+        call(address, sums[0], sums[1], y + at, rows, row_step, m, n, *operands)
+
+
+@helper
+def finish(epilogue: tuple, y: Pointer, at: int, column: int, rows: Pointer, row_step: int, m: int, n: int) -> None:
+    """Run the epilogue from `epilogue_arguments`, if there is one, on a block that starts at y[at], in `column`."""
+    finish_from(epilogue, (y, 0), y, at, column, rows, row_step, m, n)
 
 
 @functools.cache
@@ -91,7 +105,10 @@ _SLOPE = Formula(lambda gain, variance, eps: gain * (1 / variance.apply("sqrt", 
 
 
 class Epilogue(NamedTuple):
-    """Any operand may be None. `skip` lies as the target does; the others are dense, a number for each column."""
+    """Any operand may be None. `skip` lies as the target does; the others are dense, a number for each column.
+
+    `skip` has the target's dtype, and the others that of its sums.
+    """
 
     activation: Activation
     slope: Buffer | None = None
@@ -99,12 +116,12 @@ class Epilogue(NamedTuple):
     skip: Buffer | None = None
     center: Buffer | None = None
 
-    def add_pass(self, plan: Plan, y: Buffer) -> None:
-        """Add to a plan a pass of its own over a target whose last axis has the columns."""
-        given = (self.center, 0.0), (self.slope, 1.0), (self.offset, -0.0)
-        line = [values or plan.table(neutral, y.dtype) for values, neutral in given]
+    def add_pass(self, plan: Plan, y: Buffer, sums: Buffer | None = None) -> None:
+        """Add to a plan a pass of its own over a target whose last axis has the columns. Its `sums` may lie apart."""
+        given, dtype = ((self.center, 0.0), (self.slope, 1.0), (self.offset, -0.0)), FALLBACK[y.dtype]
+        line = [values or plan.table(neutral, dtype) for values, neutral in given]
         skip = [self.skip.view(y.shape, y.strides)] if self.skip else []
-        add_formula(plan, _formula(self.activation, len(skip)), y.dtype, [y, *line, *skip], [y])
+        add_formula(plan, _formula(self.activation, len(skip)), dtype, [sums or y, *line, *skip], [y])
 
     def with_columns(self, change: Callable[[Buffer], Buffer | None]) -> "Epilogue":
         """With `change` applied to each operand that has an element for each column."""
@@ -117,6 +134,11 @@ class Epilogue(NamedTuple):
         return moved._replace(skip=self.skip and self.skip.view((), start=at))
 
 
+def for_sums(plan: Plan, values: Buffer) -> Buffer:
+    """A bias, or other numbers for the columns, dense and in the dtype of the sums."""
+    return dense(plan, values, dtype=FALLBACK[values.dtype])
+
+
 def prepared(
     plan: Plan, order: Sequence[int], columns: int, after: Sequence[Any], eps: float, activation: Activation
 ) -> Epilogue:
@@ -124,21 +146,27 @@ def prepared(
     skip, *norm = after
     if not norm:
         if skip and skip.size == columns:  # a bias
-            return Epilogue(activation, offset=dense(plan, skip).view((columns,)))
+            return Epilogue(activation, offset=for_sums(plan, skip).view((columns,)))
         return Epilogue(activation, skip=skip and dense(plan, skip, order))
     gain, bias, mean, variance = norm
-    slope, float64 = plan.scratch(mean.shape, mean.dtype), np.dtype(np.float64)
-    add_formula(plan, _SLOPE, float64, [gain or plan.table(1, mean.dtype), variance, plan.table(eps, float64)], [slope])
+    dtype, variance = FALLBACK[mean.dtype], for_sums(plan, variance)
+    slope, gain = plan.scratch(mean.shape, dtype), for_sums(plan, gain) if gain else plan.table(1, dtype)
+    add_formula(plan, _SLOPE, float64, [gain, variance, plan.table(eps, float64)], [slope])
     # Even a bias of 0 is added, or else the product would be fused with the sum, and rounded otherwise.
-    offset = dense(plan, bias) if bias else plan.table(np.zeros(columns), mean.dtype)
-    return Epilogue(activation, slope, offset, skip and dense(plan, skip, order), dense(plan, mean))
+    offset = for_sums(plan, bias) if bias else plan.table(np.zeros(columns), dtype)
+    return Epilogue(activation, slope, offset, skip and dense(plan, skip, order), for_sums(plan, mean))
 
 
-def epilogue_arguments(epilogue: Epilogue | None, dtype: np.dtype) -> tuple:
-    """For a kernel: the address of `apply_epilogue`, its activation compiled in, or 0; and its last four operands."""
-    if epilogue is None:
-        return 0, *[Buffer.absent(dtype)] * 4
-    parameters = dtype, "int64", int, int, int, dtype, dtype, dtype, dtype
-    constants = lanewise_formula(epilogue.activation.value), *(operand is not None for operand in epilogue[1:])
-    address = routine(apply_epilogue, *parameters, constants=constants)
-    return address, *(operand or Buffer.absent(dtype) for operand in epilogue[1:])
+def epilogue_arguments(epilogue: Epilogue | None, dtype: np.dtype, apart: bool = False) -> tuple:
+    """For a kernel: the address of `apply_epilogue`, its activation compiled in, or 0; and its last four operands.
+
+    `dtype` is the target's. Sums that lie `apart` are moved there even without an epilogue.
+    """
+    sums = FALLBACK[dtype]
+    dtypes = sums, sums, dtype, sums
+    if epilogue is None and not apart:
+        return 0, *map(Buffer.absent, dtypes)
+    activation, *operands = epilogue or Epilogue(IDENTITY)
+    constants = lanewise_formula(activation.value), apart, *(operand is not None for operand in operands)
+    address = routine(apply_epilogue, sums, int, dtype, "int64", int, int, int, *dtypes, constants=constants)
+    return address, *(operand or Buffer.absent(kind) for operand, kind in zip(operands, dtypes, strict=True))

@@ -57,13 +57,13 @@ def add_visible(y: Matrix, weights: Matrix, mask: Matrix, x: Matrix, shape: tupl
     """y += weights @ x, for the (m, n, k) in `shape`, without the hidden weights. Rows of x and y are contiguous."""
     m, n, k = shape
     for i in range(m):
-        sums = y.start + i * y.row
-        for d in range(k):
-            if mask.start[i * mask.row + d * mask.column] != -np.inf:
-                weight, values = weights.start[i * weights.row + d * weights.column], x.start + d * x.row
-                for j in range(0, n, lanes(sums)):
-                    keep_rolled()
-                    store(sums + j, load(sums + j, n - j) + load(values + j, n - j) * weight, n - j)
+        for j in range(0, n, lanes(y.start)):
+            sums = load(y.start + i * y.row + j, n - j)
+            for d in range(k):
+                keep_rolled()
+                if mask.start[i * mask.row + d * mask.column] != -np.inf:
+                    sums += load(x.start + d * x.row + j, n - j) * weights.start[i * weights.row + d * weights.column]
+            store(y.start + i * y.row + j, sums, n - j)
 
 
 @helper

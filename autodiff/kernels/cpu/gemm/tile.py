@@ -7,6 +7,10 @@ B's columns come in panels of `panel_width`, `b_panel` apart: pass `panel_width`
 The channelwise form is for depthwise convolution and small groups, which each read `reads` channels and write
 `writes`. It reads A[a_rows(i) + a_depth(d) + j // writes * reads] instead.
 The last argument is null, or a queue from `prefetch`, which the product works off as it goes.
+
+Sums and the bias are float32 or float64. Any of A, B and C may hold 16-bit floats, which are widened as they are read
+and rounded as they are written. Or A and B both hold pairs from `packing`, which double the rate; their offsets and k
+then count pairs.
 """
 
 import contextlib
@@ -20,8 +24,9 @@ from autodiff.kernels.cpu.blocking import CHANNELWISE_TILES, TILES
 from autodiff.kernels.cpu.runtime import helper, kernel, routine
 from autodiff.kernels.cpu.runtime.prefetch import clear, fetch_some, set_pace
 from autodiff.kernels.cpu.simd import Pointer, address_of, lanes, lanes_of, null
-from autodiff.kernels.cpu.simd.codegen import INT32, INT64, Lanes, Mask, first_lanes, read, write
+from autodiff.kernels.cpu.simd.codegen import INT32, INT64, Lanes, Mask, first_lanes, write
 from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, Variable, cell, emitter, for_range, while_loop
+from autodiff.kernels.cpu.simd.pairs import add_products, sum_dtype
 from autodiff.kernels.cpu.simd.target import TARGET
 
 TILE_ROWS, PANEL_VECTORS = TILES[0]
@@ -55,14 +60,15 @@ class _Columns:
     def read(self, at: Address) -> Lanes:
         builder = at.builder
         if not self.offsets:
-            vector = read(builder, at.value, at.element, self.loaded, self.mask)
+            vector = at.read(self.loaded, self.mask)
             return vector if self.picks == [*range(self.loaded)] else vector.shuffle(vector, self.picks)
-        value = ir.VectorType(at.element, at.lanes)(None)
+        value = ir.VectorType(at.stored, at.lanes)(None)
         for lane, offset in enumerate(self.offsets):
             value = builder.insert_element(value, builder.load((at + offset).value), INT32(lane))
-        return Lanes(builder, value)
+        return at.decoded(Lanes(builder, value))
 
     def write(self, at: Address, vector: Lanes) -> None:
+        vector = at.encoded(vector)
         if not self.offsets:
             write(at.value, vector, self.mask)
         for lane, offset in enumerate(self.offsets):
@@ -116,11 +122,11 @@ def _emit_tile(builder: Builder, tile: tuple, args: tuple, first: Int) -> None:
     def factors(pointer: Address) -> list[Lanes]:
         if reads:
             return [group.read(pointer + j * count // writes * reads) for j, group in enumerate(groups)]
-        return [Lanes.splat(builder, builder.load(pointer.value), count)] * len(columns)
+        return [Lanes.splat(builder, pointer.get(), count)] * len(columns)
 
     rows = [(first + i).at_most(m - 1) for i in range(height)]
     lefts = [a + offset(a_rows, row) for row in rows]
-    zero = Lanes.splat(builder, a.element(0), count).value
+    zero = Lanes.splat(builder, c.element(0), count).value
     sums = [[cell(builder, zero.type, zero) for _ in columns] for _ in rows]
     stepped = Variable(k.like(0))
     with _along_depth(builder, k, stretch, queue) as depth:
@@ -133,7 +139,7 @@ def _emit_tile(builder: Builder, tile: tuple, args: tuple, first: Int) -> None:
             along = a_depth[depth]
         for left, places in zip(lefts, sums, strict=True):
             for factor, vector, place in zip(factors(left + along), right, places, strict=True):
-                builder.store(factor.call("fmuladd", vector, vector.wrap(builder.load(place))).value, place)
+                builder.store(add_products(vector.wrap(builder.load(place)), factor, vector).value, place)
 
     def add_to(places: list, addends: list[Lanes]) -> None:
         for place, addend in zip(places, addends, strict=True):
@@ -254,12 +260,19 @@ def channelwise_product(
         j += _strip((*operands, k, None), reads, writes)
 
 
-def product_routine(dtype: np.dtype, tables: bool = False, channelwise: tuple[int, ...] = ()) -> int:
+def product_routine(
+    dtype: np.dtype,
+    tables: bool = False,
+    channelwise: tuple[int, ...] = (),
+    right: np.dtype | None = None,
+    result: np.dtype | None = None,
+) -> int:
     """The address of `product`, for `call`. Its four maps are all strides, or all tables of int64.
 
+    A has `dtype`, and so has B unless it is of `right`. C has that of the sums, unless it is of `result`.
     `channelwise` is (reads, writes), for that form.
     """
-    offsets = "int64" if tables else int
-    body = channelwise_product if channelwise else product
-    parameters = dtype, offsets, offsets, dtype, offsets, int, dtype, offsets, int, int, int, dtype, int
-    return routine(body, *parameters, "int64", constants=channelwise)
+    offsets, sums = "int64" if tables else int, sum_dtype(dtype)
+    b, c = dtype if right is None else right, sums if result is None else result
+    parameters = dtype, offsets, offsets, b, offsets, int, c, offsets, int, int, int, sums, int, "int64"
+    return routine(channelwise_product if channelwise else product, *parameters, constants=channelwise)

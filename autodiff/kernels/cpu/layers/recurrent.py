@@ -15,7 +15,8 @@ import numpy as np
 
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu import blocking
-from autodiff.kernels.cpu.gemm.matmul import add_product, packed_panels
+from autodiff.kernels.cpu.gemm.matmul import add_product
+from autodiff.kernels.cpu.gemm.packing import packed_panels
 from autodiff.kernels.cpu.gemm.tile import TILE_ROWS, panel_width, product_routine
 from autodiff.kernels.cpu.layers.gates import advance, retreat
 from autodiff.kernels.cpu.loops.copying import add_copy, dense

@@ -8,7 +8,7 @@ from llvmlite import ir
 from autodiff.kernels.buffers import channels_last
 from autodiff.kernels.cpu.runtime import Plan, helper, kernel, routine, share
 from autodiff.kernels.cpu.simd import Pointer, address_of, call, lanes, load, splat, store
-from autodiff.kernels.cpu.simd.codegen import Lanes, Mask, first_lanes, read, write
+from autodiff.kernels.cpu.simd.codegen import Lanes, Mask, first_lanes, read, transposed, write
 from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, emitter
 from autodiff.kernels.cpu.simd.pointers import c_function
 from autodiff.kernels.sizes import greatest, least
@@ -36,17 +36,12 @@ def _transpose(
 ) -> None:
     """target[i * target_step + j] = source[j * source_step + i], for i < m and j < n, at most a vector each way."""
     count = source.lanes
-    low = [i // 2 + i % 2 * count for i in range(count)]
-    high = [pick + count // 2 for pick in low]
 
     def square(m: Int, n: Int, read_mask: Mask | None, write_mask: Mask | None) -> None:
         # Lines past the last repeat it.
         lines = [source + source_step * (n - 1).at_most(j) for j in range(count)]
         rows = [_cast(read(builder, line.value, source.stored, count, read_mask), source, target) for line in lines]
-        for _ in range(count.bit_length() - 1):
-            pairs = zip(rows[: count // 2], rows[count // 2 :], strict=True)
-            rows = [top.shuffle(bottom, picks) for top, bottom in pairs for picks in (low, high)]
-        for i, row in enumerate(rows):
+        for i, row in enumerate(transposed(rows)):
             with builder.if_then((m > i).value):
                 write((target + target_step * i).value, row, write_mask)
 

@@ -100,7 +100,6 @@ def fetch_some(queue: Pointer) -> None:
 
 def extent(images: Buffer) -> int:
     """How many elements to prefetch from the start of (N, C, *spatial) images: none if it would not help."""
-    span = 1 + sum((size - 1) * step for size, step in zip(images.shape, images.strides, strict=True))
     steps = [images.strides[axis] for axis in buffers.channels_last(images.ndim) if images.shape[axis] > 1]
     in_order = images.is_dense() or (steps == sorted(steps, reverse=True) and min(steps, default=0) > 0)
-    return span if in_order and span <= tuning.READ_AHEAD_GAPS * images.size else 0
+    return images.span if in_order and images.span <= tuning.READ_AHEAD_GAPS * images.size else 0

@@ -149,6 +149,17 @@ for _name, _sign in COMPARISONS.items():
     _define_comparison(_name, _sign)
 
 
+def transposed(rows: list[Lanes]) -> list[Lanes]:
+    """The columns of a square of vectors."""
+    count = len(rows)
+    low = [i // 2 + i % 2 * count for i in range(count)]
+    high = [pick + count // 2 for pick in low]
+    for _ in range(count.bit_length() - 1):
+        pairs = zip(rows[: count // 2], rows[count // 2 :], strict=True)
+        rows = [top.shuffle(bottom, picks) for top, bottom in pairs for picks in (low, high)]
+    return rows
+
+
 class Mask(Lanes):
     """Truth values that hold in the lanes before number `limit`, an int64."""
 
