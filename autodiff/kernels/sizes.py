@@ -10,8 +10,8 @@ import functools
 import math
 import operator
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,7 @@ _OPPOSITE = {LESS: AT_MOST, AT_MOST: LESS, EQUAL: UNEQUAL, UNEQUAL: EQUAL}
 _NUMBERS, _NUMPY_NUMBERS = {bool, int, float}, (np.bool_, np.integer, np.float64)
 # A trace is replayed in float64, which below this size gives just what Python's numbers do.
 EXACT_BELOW = float(1 << 52)
+Choice = TypeVar("Choice")
 
 
 class Untraceable(TypeError):
@@ -147,6 +148,11 @@ def cheapest(choices: Iterable[int], cost: Callable[[int], Any]) -> int:
         price = cost(choice)
         best, lowest = best + (price < lowest) * (choice - best), least(price, lowest)
     return best
+
+
+def cheapest_of(choices: Sequence[Choice], cost: Callable[[Choice], Any]) -> Choice:
+    """`min(choices, key=cost)`. A trace learns only which one that is, and not how the others compare."""
+    return choices[cheapest(range(len(choices)), lambda number: cost(choices[number]))]
 
 
 def _ordered(operation: int, left: int, right: int) -> tuple[int, int, int]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from autodiff.kernels import buffers
 from autodiff.kernels.arrays import DeviceArray
+from autodiff.kernels.sizes import greatest
 
 # The slot of a buffer whose offset is an address.
 ABSOLUTE = -1
@@ -69,12 +70,13 @@ class Buffer:
         strides = buffers.dense_strides(shape) if strides is None else tuple(strides)
         return Buffer(self.slot, self.offset + start * self.dtype.itemsize, tuple(shape), strides, self.dtype)
 
-    def box(self, ranges: Sequence[range]) -> "Buffer":
-        """The given positions along the last axes."""
-        ranges = [*map(range, self.shape[: self.ndim - len(ranges)]), *ranges]
+    def box(self, ranges: Sequence[range | slice]) -> "Buffer":
+        """The given positions along the last axes. Slices have all three numbers, which may be symbolic."""
+        ranges = [*(slice(0, size, 1) for size in self.shape[: self.ndim - len(ranges)]), *ranges]
         axes = list(zip(ranges, self.strides, strict=True))
+        shape = [greatest(0, -((along.start - along.stop) // along.step)) for along in ranges]
         start = sum(along.start * stride for along, stride in axes)
-        return self.view(list(map(len, ranges)), [along.step * stride for along, stride in axes], start)
+        return self.view(shape, [along.step * stride for along, stride in axes], start)
 
     def narrow(self, dim: int, start: int, length: int) -> "Buffer":
         """`length` positions along one axis."""

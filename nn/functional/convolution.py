@@ -30,37 +30,46 @@ def padding_pairs(
 
 
 @functools.lru_cache(maxsize=1024)
-def _geometry(name: str, shapes: tuple, settings: tuple, groups: int, winograd: bool) -> tuple[Convolution, tuple]:
-    """Check the shapes of input, weight and bias against (stride, padding, dilation[, output_padding]).
+def _layer(name: str, rank: int, weight: tuple, bias: tuple | None, settings: tuple, groups: int) -> tuple:
+    """Check the shapes of weight and bias against (stride, padding, dilation[, output_padding]).
 
-    Gives the geometry, and the shape of the result.
+    Gives the channels in and out; the geometry's fields from `kernel` to `groups`; and for a transposed layer, the size
+    of the result of one position.
     """
-    (x, weight, bias), (stride, padding, dilation, *transposed) = shapes, settings
-    rank, kernel, groups = len(x) - 2, weight[2:], operator.index(groups)
-    if len(weight) != len(x) or min(weight) < 1 or groups < 1 or weight[0] % groups:
+    (stride, padding, dilation, *transposed), kernel, groups = settings, weight[2:], operator.index(groups)
+    if len(kernel) != rank or min(weight) < 1 or groups < 1 or weight[0] % groups:
         raise ValueError(f"{name}: a weight of shape {weight} does not suit {rank} spatial axes and {groups} groups")
     inputs, outputs = (weight[0], weight[1] * groups) if transposed else (weight[1] * groups, weight[0])
-    if x[1] != inputs:
-        raise ValueError(f"{name}: a weight of shape {weight} takes {inputs} channels, but the input has shape {x}")
     if bias not in (None, (outputs,)):
         raise ValueError(f"{name}: expected a bias of shape ({outputs},), got {bias}")
     stride, dilation = per_axis(stride, rank, f"{name}: stride", 1), per_axis(dilation, rank, f"{name}: dilation", 1)
-    pairs, size = padding_pairs(padding, kernel, dilation, name), x[2:]
+    pairs, smallest = padding_pairs(padding, kernel, dilation, name), None
     if transposed:
         extra = per_axis(transposed[0], rank, f"{name}: output_padding")
         if any(n >= max(step, gap) for n, step, gap in zip(extra, stride, dilation, strict=True)):
             raise ValueError(f"{name}: output_padding {extra} must be less than the stride or the dilation")
         extra = tuple(step - 1 for step in stride) if padding in ("same", "causal") else extra
-        axes = zip(size, stride, pairs, dilation, kernel, extra, strict=True)
-        size = tuple(
-            (n - 1) * step - sum(pads) + gap * (taps - 1) + more + 1 for n, step, pads, gap, taps, more in axes
-        )
+        axes = zip(pairs, dilation, kernel, extra, strict=True)
+        smallest = [gap * (taps - 1) - sum(pads) + more + 1 for pads, gap, taps, more in axes]
         # A transposed window looks the other way.
         pairs = tuple(pair[::-1] for pair in pairs) if padding == "causal" else pairs
-    geometry = Convolution(size, kernel, stride, pairs, dilation, groups, winograd and padding != "causal")
-    if min(*x[2:], *size, *geometry.output_size) < 1:
-        raise ValueError(f"{name}: an input of shape {x} is too small for kernel {kernel} with padding {padding!r}")
-    return geometry, (x[0], outputs, *(size if transposed else geometry.output_size))
+    return inputs, outputs, (kernel, stride, pairs, dilation, groups), smallest
+
+
+@functools.lru_cache(maxsize=1024)
+def _geometry(name: str, shapes: tuple, settings: tuple, groups: int, winograd: bool) -> tuple[Convolution, tuple]:
+    """Check the shapes of input, weight and bias, and give the geometry and the shape of the result."""
+    (x, weight, bias), padding = shapes, settings[1]
+    inputs, outputs, window, smallest = _layer(name, len(x) - 2, weight, bias, settings, groups)
+    if x[1] != inputs:
+        raise ValueError(f"{name}: a weight of shape {weight} takes {inputs} channels, but the input has shape {x}")
+    size = x[2:]
+    if smallest:
+        size = tuple((n - 1) * step + first for n, step, first in zip(size, window[1], smallest, strict=True))
+    geometry = Convolution._make((size, *window, winograd and padding != "causal", False))
+    if min(*x[2:], *size, *(windows := geometry.output_size)) < 1:
+        raise ValueError(f"{name}: an input of shape {x} is too small for kernel {weight[2:]} with padding {padding!r}")
+    return geometry, (x[0], outputs, *(size if smallest else windows))
 
 
 def _prepare(name: str, x: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple, groups: int) -> tuple:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from autodiff import kernels
 from autodiff.kernels import buffers, cores, sizes, tuning
 from autodiff.kernels.cpu.gemm import matmul
 from autodiff.kernels.cpu.layers import attention, layer_norm, normalization, recurrent, softmax
@@ -21,6 +22,7 @@ from autodiff.kernels.cpu.runtime.planners import Memory
 from autodiff.kernels.formula import IDENTITY, MULTIPLY
 from autodiff.kernels.lookups import Lookup
 from autodiff.kernels.strided import describe
+from autodiff.kernels.windows import Convolution, sliding_windows
 
 FLOAT, INT = np.dtype(np.float32), np.dtype(np.int64)
 
@@ -118,6 +120,41 @@ def test_few_traces_serve_every_batch_size(no_launches):
             if memory.run(arrays, options) is NotImplemented:
                 memory.learn(arrays, options)
     assert [memory.function for memory in memories if memory.counts.total() > 12] == []
+
+
+def _layer_results(rng, kernel, stride, groups, channels, columns):
+    """A convolution, its gradients and poolings on images of a random size."""
+    n, *size = rng.integers((1, 8, 8), (7, 30, 30)).tolist()
+    geometry = Convolution((*size,), (kernel,) * 2, (stride,) * 2, ((kernel // 2,) * 2,) * 2, (1, 1), groups, True)
+    shapes = (n, *size, channels), (n, *geometry.output_size, columns), (columns, kernel, kernel, channels // groups)
+    x, g, weight = (rng.standard_normal(shape, FLOAT).transpose(0, 3, 1, 2) for shape in shapes)
+    windows = sliding_windows(size, (3, 3), (2, 2), (1, 1))
+    pooled, positions = kernels.max_pool(x, windows=windows)
+    return [
+        kernels.conv(x, weight, None, geometry=geometry),
+        kernels.conv_input_gradient(g, weight, None, geometry=geometry),
+        kernels.conv_weight_gradient(g, x, geometry=geometry),
+        kernels.max_pool_backward(pooled, positions, windows=windows),
+    ]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [(3, 1, 1, 16, 32), (3, 2, 1, 16, 32), (5, 1, 1, 32, 32), (3, 1, 1, 3, 6), (7, 1, 16, 16, 16), (1, 1, 1, 24, 40)],
+    ids=["Winograd", "strided", "stacked", "widened", "depthwise", "1 by 1"],
+)
+def test_few_traces_give_the_bits_of_plain_plans_on_images_of_any_size(monkeypatch, layer):
+    def results(plans_before_tracing, count):
+        monkeypatch.setattr(tuning, "PLANS_BEFORE_TRACING", plans_before_tracing)
+        cores.set_num_threads(2)
+        rng = np.random.default_rng(0)
+        return [[result.tobytes() for result in _layer_results(rng, *layer)] for _ in range(count)]
+
+    learned, learn = [], Memory.learn
+    plain = results(1000, 25)
+    monkeypatch.setattr(Memory, "learn", lambda *args: learned.append(None) or learn(*args))
+    assert results(0, 150)[:25] == plain
+    assert len(learned) < 100
 
 
 @kernel

@@ -1,9 +1,14 @@
 """Convolution and its two gradients: the choice of method."""
 
+import functools
 import math
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
-from autodiff.kernels import buffers
+import numpy as np
+
+from autodiff.kernels import buffers, tuning
 from autodiff.kernels.cpu.conv import direct, pointwise, stacking, winograd
 from autodiff.kernels.cpu.conv.slabs import Problem
 from autodiff.kernels.cpu.gemm.epilogue import Epilogue, prepared
@@ -11,6 +16,43 @@ from autodiff.kernels.cpu.loops.copying import add_copy, add_zeros, dense
 from autodiff.kernels.cpu.runtime import Buffer, Plan, planner
 from autodiff.kernels.formula import Activation
 from autodiff.kernels.windows import Convolution
+
+
+@functools.lru_cache(tuning.PLANS_PER_KERNEL)
+def _apart(geometry: Convolution) -> tuple[Convolution, np.ndarray]:
+    """A geometry without its input's size, and an empty array of that size."""
+    return geometry._replace(input_size=()), np.empty((0, *geometry.input_size), np.uint8)
+
+
+def _with_plain_sizes(x: Buffer | None, is_images: bool) -> Buffer | None:
+    """The same, with a trace limited to the sizes that a layer never changes: all of them, or an image's channels."""
+    if x is None:
+        return None
+    return x.view([size if is_images and axis != 1 else int(size) for axis, size in enumerate(x.shape)], x.strides)
+
+
+def _layer_planner(images: int) -> Callable[[Callable], Callable]:
+    """`planner`, for a function of so many batches of images, then other buffers, and a `geometry`.
+
+    The input's size reaches it as that of one more array, so that a template serves every size.
+    """
+
+    def decorate(function: Callable) -> Callable:
+        @planner
+        @functools.wraps(function)
+        def on_any_size(plan: Plan, sized: Buffer, *given: Buffer | None, geometry: Convolution, **options: Any) -> Any:
+            operands = [_with_plain_sizes(x, number < images) for number, x in enumerate(given[:3])]
+            geometry = geometry._replace(input_size=sized.shape[1:])
+            return function(plan, *operands, *given[3:], geometry=geometry, **options)
+
+        @functools.wraps(function)
+        def planned(*arrays: Any, geometry: Convolution, **options: Any) -> Any:
+            geometry, sized = _apart(geometry)
+            return on_any_size(sized, *arrays, geometry=geometry, **options)
+
+        return planned
+
+    return decorate
 
 
 def _method(source: Buffer, target: Buffer, geometry: Convolution, transposed: bool) -> ModuleType:
@@ -45,13 +87,13 @@ def _apply(
     return target
 
 
-@planner
+@_layer_planner(images=1)
 def conv(plan: Plan, x: Buffer, weight: Buffer, bias: Buffer | None, *, geometry: Convolution) -> Buffer:
     """(N, C, *input_size), (K, C / groups, *kernel) and (K,) or None give (N, K, *output_size), channels last."""
     return _apply(plan, x, weight, bias, geometry, transposed=False)
 
 
-@planner
+@_layer_planner(images=1)
 def fused_conv(
     plan: Plan,
     x: Buffer,
@@ -68,7 +110,7 @@ def fused_conv(
     return _apply(plan, x, weight, bias, geometry, False, epilogue)
 
 
-@planner
+@_layer_planner(images=1)
 def conv_input_gradient(plan: Plan, g: Buffer, weight: Buffer, bias: Buffer | None, *, geometry: Convolution) -> Buffer:
     """(N, K, *output_size), (K, C / groups, *kernel) and (C,) or None give (N, C, *input_size), channels last.
 
@@ -77,7 +119,7 @@ def conv_input_gradient(plan: Plan, g: Buffer, weight: Buffer, bias: Buffer | No
     return _apply(plan, g, weight, bias, geometry, transposed=True)
 
 
-@planner
+@_layer_planner(images=2)
 def conv_weight_gradient(plan: Plan, g: Buffer, x: Buffer, *, geometry: Convolution) -> Buffer:
     """(N, K, *output_size) and (N, C, *input_size) give (K, C / groups, *kernel), in C order."""
     dw = plan.output((g.shape[1], x.shape[1] // geometry.groups, *geometry.kernel), g.dtype)

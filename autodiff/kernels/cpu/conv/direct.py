@@ -12,7 +12,7 @@ import numpy as np
 
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu import blocking
-from autodiff.kernels.cpu.conv import patches, widening
+from autodiff.kernels.cpu.conv import blocks, patches, widening
 from autodiff.kernels.cpu.conv.slabs import (
     Problem,
     Slabs,
@@ -33,6 +33,7 @@ from autodiff.kernels.cpu.loops.copying import channels_adjacent, copy_routine, 
 from autodiff.kernels.cpu.runtime import Buffer, Plan, kernel, share
 from autodiff.kernels.cpu.runtime.prefetch import clear, extent, queues, read_ahead, want
 from autodiff.kernels.cpu.simd import Pointer, address_of, call, lanes, lanes_of, null
+from autodiff.kernels.sizes import cheapest_of, greatest, least
 from autodiff.kernels.windows import Convolution
 
 
@@ -55,7 +56,7 @@ def convolve(
     A weight that is packed already has panels as wide as a slab. Otherwise each part packs the slabs that it needs.
     """
     (product, copy), (sources, weights, bias, targets, scratch, zero) = routines, operands
-    blocks, tables, reaches, done, bounds, channel_step, (reads, writes), (queue, queue_words) = layout
+    (listed, tables, reaches, done, bounds), channel_step, (reads, writes), (queue, queue_words) = layout
     skips = epilogue[3]
     width, pitch, across = PANEL_VECTORS * lanes(bias), s.column_block, (s.columns - 1) // s.column_block + 1
     slab = scratch + part * s.channel_block * s.taps * pitch
@@ -84,7 +85,7 @@ def convolve(
                 pack(copy, weight, slab, c, j, s)
             begin, end, last = bounds[portion], bounds[portion + 1], c + channels == s.channels
             for index in range(begin, end):
-                block = blocks + index * patches.BLOCK_WORDS
+                block = listed + index * blocks.BLOCK_WORDS
                 reach = reaches + 2 * index
                 if reads:
                     # The channelwise tile has no loads to spare for prefetching.
@@ -99,10 +100,10 @@ def convolve(
                         next_c, next_j = (c, j) if learning else (0, j + pitch) if last else (c + channels, j)
                         turn = done[index] - done[begin], done[index + 1] - done[begin], done[end] - done[begin]
                         want_slab(queue, weight, next_c, next_j, s, turn)
-                a, target = source + block[patches.SOURCE], targets + (block[patches.TARGET] + column)
-                a_rows, a_depth = tables + block[patches.SOURCE_ROWS], tables + block[patches.SOURCE_DEPTH]
-                target_rows, slab_rows = tables + block[patches.TARGET_ROWS], tables + block[patches.WEIGHT_DEPTH]
-                m, k = block[patches.POSITIONS], block[patches.TAPS] * channels
+                a, target = source + block[blocks.SOURCE], targets + (block[blocks.TARGET] + column)
+                a_rows, a_depth = tables + block[blocks.SOURCE_ROWS], tables + block[blocks.SOURCE_DEPTH]
+                target_rows, slab_rows = tables + block[blocks.TARGET_ROWS], tables + block[blocks.WEIGHT_DEPTH]
+                m, k = block[blocks.POSITIONS], block[blocks.TAPS] * channels
                 if learning:
                     matrices = a, a_depth, a_rows, target, target_rows, width, slab, slab_rows, k, n, m, start, 1
                 else:
@@ -111,7 +112,7 @@ def convolve(
                 for i in range(m if last and address_of(flags) else 0):
                     is_finite &= abs(target[target_rows[i]]) < np.inf
                 if last:
-                    finish(epilogue, targets, block[patches.TARGET] + column, column, target_rows, 0, m, n)
+                    finish(epilogue, targets, block[blocks.TARGET] + column, column, target_rows, 0, m, n)
             if learning:
                 unpack(copy, weight, slab, c, j, s)
     if address_of(flags):
@@ -152,7 +153,7 @@ def _slabs(plan: Plan, layer: _Layer, groups: int, channels: int, columns: int, 
     room, unit = blocking.CONV_SLAB_BYTES // dtype.itemsize, lanes_of(dtype)
     rows, panel = layer.target.size // layer.target.shape[1], panel_width(dtype)
     # Storing a row costs as much as a few channels do.
-    parts = plan.parts(rows * groups * (taps * channels + 4) * max(columns, unit), tuning.PRODUCTS_PER_PART)
+    parts = int(plan.parts(rows * groups * (taps * channels + 4) * max(columns, unit), tuning.PRODUCTS_PER_PART))
     most_columns = room // (channels * taps)
     widest = even_block(columns, most_columns, panel)
     if columns % panel:
@@ -169,16 +170,16 @@ def _slabs(plan: Plan, layer: _Layer, groups: int, channels: int, columns: int, 
                 choices += [s, s._replace(panel=width)] if may_share and portions >= tuning.LEAST_SHARERS else [s]
     per_tap = rows / math.prod(axis.over for axis in layer.axes)
     time = functools.partial(_slowest_part, parts=parts, groups=groups, rows=per_tap, unit=unit, learning=learning)
-    s = min(choices, key=time)
+    s = cheapest_of(choices, time)
     if layer.panel:
         # Only the blocks of channels decide the order of the sums, so those stay as they would be without the panels.
         s = s._replace(column_block=layer.panel, panel=layer.panel)
         counts = portion_counts(parts, columns // layer.panel, rows, 0)
-        s = min((s._replace(portions=portions) for portions in counts), key=time)
+        s = cheapest_of([s._replace(portions=portions) for portions in counts], time)
     if groups > 1 and columns < unit:
         # Such groups share cache lines, so all of them visit a portion while it is in the cache.
         visits = (layer.source.nbytes + layer.target.nbytes) // blocking.CONV_IMAGE_BYTES
-        s = s._replace(portions=max(s.portions, min(visits, rows // tuning.CONV_ROWS) // parts * parts))
+        s = s._replace(portions=greatest(s.portions, least(visits, rows // tuning.CONV_ROWS) // parts * parts))
     return parts, s
 
 
@@ -199,12 +200,11 @@ def _channelwise(source: Buffer, target: Buffer, groups: int) -> tuple[int, ...]
 def _prefetched(layer: _Layer, slabs: Slabs) -> tuple[int, int]:
     """How much of the source and of the target to prefetch. Only a slab that uses every position and channel gains."""
     source, target, axes, groups = layer[:4]
-    if (source.size + target.size) * source.dtype.itemsize < blocking.READ_AHEAD_BYTES:
-        return 0, 0
+    is_far = source.nbytes + target.nbytes >= blocking.READ_AHEAD_BYTES
     every_column = slabs.column_block >= target.shape[1]
     every_channel = slabs.channel_block >= slabs.channels and (groups == 1 or every_column)
     every_position = all(axis.times <= len(axis.shifts) for axis in axes)
-    return extent(source) * (every_channel and every_position), extent(target) * every_column
+    return is_far * extent(source) * (every_channel and every_position), is_far * extent(target) * every_column
 
 
 def _most_rows(layer: _Layer, portions: int, parts: int) -> int:
@@ -212,7 +212,7 @@ def _most_rows(layer: _Layer, portions: int, parts: int) -> int:
     rows, most = layer.target.size // layer.target.shape[1], tuning.CONV_ROWS
     row_bytes = (layer.source.size + layer.target.size) * layer.target.dtype.itemsize // rows
     fair_rows = most if portions > parts else rows // (8 * portions - 7)
-    return min(most, max(most // 8, fair_rows), max(most // 2, blocking.CONV_IMAGE_BYTES // row_bytes))
+    return least(most, greatest(most // 8, fair_rows), greatest(most // 2, blocking.CONV_IMAGE_BYTES // row_bytes))
 
 
 def _launch(
@@ -245,13 +245,10 @@ def _launch(
     packed = (slabs.channel_block, *(len(axis.shifts) for axis in axes), slabs.column_block)
     bundle = math.gcd(channels, slabs.channel_block)
     most_rows = _most_rows(layer, slabs.portions, parts)
-    blocks, tables, reaches = patches.tabulate(source, target, runs, packed, bundle, most_rows)
-    reaches = reaches if channelwise else patches.ahead(blocks, reaches)
-    reaches = np.minimum(reaches, _prefetched(layer._replace(source=source), slabs))
-    bounds = patches.divide(blocks, slabs.portions)
+    prefetched = _prefetched(layer._replace(source=source), slabs)
+    cut = blocks.Cut(most_rows, slabs.portions, packed, bundle, prefetched, is_even=not channelwise)
     queue = queues(plan, parts, 3 + max(slabs.channel_block, slabs.column_block))
-    lists = blocks, tables, reaches, patches.progress(blocks), bounds
-    layout = *map(plan.table, lists), source.strides[1], channelwise or (0, 1), queue
+    layout = blocks.tabulate(plan, source, target, runs, cut), source.strides[1], channelwise or (0, 1), queue
     routines = product_routine(dtype, tables=True, channelwise=channelwise), copy_routine(dtype)
     scratch, zero = plan.scratch((0 if slabs.panel else parts, *packed), dtype), plan.table([0], dtype)
     flags = plan.scratch((parts,), np.dtype(np.int64)) if flagging else Buffer.absent(np.dtype(np.int64))

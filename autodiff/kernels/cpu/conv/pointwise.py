@@ -17,11 +17,11 @@ def suits(source: Buffer, target: Buffer, geometry: Convolution, transposed: boo
     if transposed and max(geometry.stride) > 1:
         return False
     rows, weights = target.size // target.shape[1], source.shape[1] * target.shape[1]
-    return rows <= tuning.POINTWISE_ROWS or rows * tuning.POINTWISE_WEIGHTS_PER_ROW <= weights
+    return rows <= max(tuning.POINTWISE_ROWS, weights // tuning.POINTWISE_WEIGHTS_PER_ROW)
 
 
 def _visited(images: Buffer, geometry: Convolution) -> Buffer:
-    return images.box([range(0, size, step) for size, step in zip(images.shape[2:], geometry.stride, strict=True)])
+    return images.box([slice(0, size, step) for size, step in zip(images.shape[2:], geometry.stride, strict=True)])
 
 
 def _rows(plan: Plan, images: Buffer) -> Buffer:

@@ -15,6 +15,7 @@ from autodiff.kernels.cpu.loops.copying import dense
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, share
 from autodiff.kernels.cpu.runtime.prefetch import extent, read_ahead, want_matrix
 from autodiff.kernels.cpu.simd import Pointer, call, keep_rolled, lanes
+from autodiff.kernels.sizes import greatest, least
 from autodiff.kernels.windows import Convolution
 
 
@@ -117,7 +118,7 @@ def unpack(copy: int, weight: Pointer, slab: Pointer, c: int, j: int, s: Slabs) 
 def even_block(size: int, most: int, unit: int) -> int:
     """The multiple of `unit` that cuts `size` into the fewest and most equal blocks, of one unit or at most `most`."""
     units = -(-size // unit)
-    return -(-units // -(-units // max(1, most // unit))) * unit
+    return -(-units // -(-units // greatest(1, most // unit))) * unit
 
 
 def narrower(block: int, size: int, parts: int, unit: int, cut: Callable = even_block) -> list[int]:
@@ -132,9 +133,9 @@ def portion_counts(parts: int, pieces: int, most: int, nbytes: int) -> list[int]
 
     A portion has so many `pieces`, and needs `nbytes` for a sum of its own.
     """
-    most = min(most, max(parts * tuning.SHARED_BYTES_PER_PART // max(nbytes, 1), 2))
+    most = int(least(most, parts, max(parts * tuning.SHARED_BYTES_PER_PART // max(nbytes, 1), 2)))
     counts = {1, parts // math.gcd(parts, pieces), *(parts * turns // pieces for turns in (1, 2, 3))}
-    return sorted({min(max(count, 1), parts, most) for count in counts})
+    return sorted({min(max(count, 1), most) for count in counts})
 
 
 @kernel
@@ -151,5 +152,5 @@ def add_shared_read(plan: Plan, images: Buffer, readers: int, queue: Buffer) -> 
     """
     size, parts = extent(images), plan.parts(images.size)
     fits = size * images.dtype.itemsize <= parts * blocking.READ_AHEAD_BYTES
-    if size and fits and min(readers, parts) >= tuning.LEAST_SHARERS:
+    if (size > 0) * fits * (least(readers, parts) >= tuning.LEAST_SHARERS):
         plan.launch(read_shares, parts, images, size, queue)

@@ -19,6 +19,7 @@ from autodiff.kernels.cpu.conv.winograd_transforms import PLANES, TILE
 from autodiff.kernels.cpu.loops.copying import add_copy, add_zeros, channels_adjacent, dense
 from autodiff.kernels.cpu.runtime import Buffer, Plan
 from autodiff.kernels.cpu.simd import lanes_of
+from autodiff.kernels.sizes import greatest, least
 from autodiff.kernels.windows import Convolution
 
 _TAPS = 3
@@ -64,11 +65,11 @@ def _stacked(plan: Plan, source: Buffer, target: Buffer, pieces: list[tuple[_Pie
         layer, inside, read = stack.narrow(1, number * channels, channels), [], []
         for axis, (shift, step, _) in enumerate(piece):
             edges = 0, source.shape[2 + axis]
-            first, stop = (min(max(-((shift - edge) // step), 0), size[axis]) for edge in edges)
-            for margin in range(first), range(stop, size[axis]):
-                add_zeros(plan, layer.box([margin, *map(range, size[axis + 1 :])]))
-            inside.append(range(first, stop))
-            read.append(range(first * step + shift, stop * step + shift, step))
+            first, stop = (least(greatest(-((shift - edge) // step), 0), size[axis]) for edge in edges)
+            for margin in slice(0, first, 1), slice(stop, size[axis], 1):
+                add_zeros(plan, layer.box([margin, *(slice(0, length, 1) for length in size[axis + 1 :])]))
+            inside.append(slice(first, stop, 1))
+            read.append(slice(first * step + shift, stop * step + shift, step))
         add_copy(plan, layer.box(inside), source.box(read))
     return _as_images(stack)
 

@@ -20,7 +20,7 @@ def view(images: Buffer, geometry: Convolution, group: int, starts: tuple[int, .
     """One group's channels, at the positions that lie a multiple of the dilation after `starts`."""
     channels = images.shape[1] // geometry.groups
     axes = zip(starts, images.shape[2:], geometry.dilation, strict=True)
-    return images.box([range(group * channels, (group + 1) * channels), *(range(*axis) for axis in axes)])
+    return images.box([range(group * channels, (group + 1) * channels), *(slice(*axis) for axis in axes)])
 
 
 def phases(source: Buffer, target: Buffer, geometry: Convolution, transposed: bool, group: int) -> list[Sublayer]:

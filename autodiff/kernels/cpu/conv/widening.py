@@ -13,6 +13,7 @@ from autodiff.kernels.cpu.conv.patches import Axis
 from autodiff.kernels.cpu.gemm.epilogue import Epilogue, epilogue_arguments, finish
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, share
 from autodiff.kernels.cpu.simd import Pointer, address_of, lanes_of, null
+from autodiff.kernels.sizes import cheapest_of
 
 _ZERO = -1
 
@@ -38,10 +39,12 @@ def best_factor(target: Buffer, axis: Axis) -> int:
     costs = {1: len(axis.shifts) / axis.over * lane_cost(columns, dtype) / tuning.WIDENING_GAIN}
     if target.strides[-1] == columns:
         for factor in range(2, 2 * lanes_of(dtype) // columns + 1):
-            if length % factor == 0 and factor % axis.over == 0:
+            if factor % axis.over == 0:
                 copying = tuning.WIDENING_COST * factor * columns / target.size
                 costs[factor] = len(_wider(axis, factor).shifts) * (lane_cost(factor * columns, dtype) + copying)
-    return min(costs, key=costs.__getitem__)
+                # A factor that does not divide the length never wins.
+                costs[factor] += costs[1] * (length % factor)
+    return cheapest_of(list(costs), costs.__getitem__)
 
 
 def widen(target: Buffer, axis: Axis, weight: Buffer, factor: int, transposed: bool) -> tuple[Buffer, Axis, np.ndarray]:

@@ -5,11 +5,9 @@ multiplied plane by plane, and gathered again, all in one thread's cache. Where 
 beside an outlier or a NaN, rounding has swamped it, and that tile is summed again directly.
 """
 
-import functools
 import itertools
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +35,7 @@ from autodiff.kernels.cpu.loops.copying import channels_adjacent, copy_routine
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, share
 from autodiff.kernels.cpu.runtime.prefetch import clear, extent, queues, want
 from autodiff.kernels.cpu.simd import Pointer, address_of, call, keep_rolled, lanes, lanes_of, null, total
+from autodiff.kernels.sizes import greatest
 from autodiff.kernels.tuning import WINOGRAD_LARGEST, WINOGRAD_RANGE
 from autodiff.kernels.windows import Convolution
 
@@ -293,7 +292,9 @@ def suits(source: Buffer, target: Buffer, geometry: Convolution) -> bool:
         return False
     positions, channels = target.size // target.shape[1], min(source.shape[1], target.shape[1])
     fewest = tuning.WINOGRAD_POSITIONS + any(last) * tuning.WINOGRAD_PHASE_POSITIONS * channels
-    return channels >= tuning.WINOGRAD_CHANNELS and positions >= max(fewest, tuning.WINOGRAD_FILL * tiling(target)[0])
+    return channels >= tuning.WINOGRAD_CHANNELS and positions >= greatest(
+        fewest, tuning.WINOGRAD_FILL * tiling(target)[0]
+    )
 
 
 def _overhang(size: int) -> tuple[int, int]:
@@ -302,18 +303,26 @@ def _overhang(size: int) -> tuple[int, int]:
     return spare // 2, spare - spare // 2
 
 
-def _needed_tiles(size: tuple[int, ...]) -> np.ndarray:
-    """For each plane and each tile of an image, whether the product counts.
+@kernel
+def list_needed_tiles(part: int, parts: int, tables: tuple, t: Tiles, s: Slabs, overhangs: Pointer) -> None:
+    """For each plane: how many tiles of a period count, and where those of a block lie among inputs and outputs.
 
     The planes of 0 and ∞ feed only the first and the last output of a line, so a tile that overhangs does without.
+    `overhangs` is 1 or 0 for the top, bottom, left and right.
     """
-    down, across = (np.ones((SPAN, -(-length // TILE)), bool) for length in size)
-    for needed, length in zip((down, across), size, strict=True):
-        needed[0, 0], needed[-1, -1] = (not extra for extra in _overhang(length))
-    return np.kron(down, across)
+    counts, inputs, outputs = tables
+    for plane in range(PLANES):
+        top, bottom = overhangs[0] * (plane < SPAN), t.down - overhangs[1] * (plane >= PLANES - SPAN)
+        left, right = overhangs[2] * (plane % SPAN == 0), t.across - overhangs[3] * (plane % SPAN == SPAN - 1)
+        at = plane * t.block
+        for tile in range(t.block):
+            keep_rolled()
+            inputs[at], outputs[at] = tile * s.channel_block, tile * s.column_block
+            at += top <= tile // t.across % t.down < bottom and left <= tile % t.across < right
+        counts[plane] = (at - plane * t.block) * t.period // t.block
 
 
-def _images(batch: Buffer, corner: np.ndarray, tiles: int, whole: bool) -> Images:
+def _images(batch: Buffer, corner: Sequence[int], tiles: int, whole: bool) -> Images:
     (image_step, _, row_step, column_step), (height, width), (top, left) = batch.strides, batch.shape[2:], corner
     return Images(image_step, row_step, column_step, height, width, top, left, extent(batch) // tiles if whole else 0)
 
@@ -337,14 +346,11 @@ def _arrange(
     layer = Layer(total, source.shape[1], target.shape[1], transposed, learning, lanes_of(dtype), dtype.itemsize)
     parts, s, most_tiles, shares_inputs, shares_filters = divide(plan, layer)
     shares_gradients = learning and shares_inputs
-    whole_images = down * across <= most_tiles and target.shape[0] % s.portions == 0
-    overhanging = any(length % TILE for length in size)
-    needed = _needed_tiles(size) if whole_images and overhanging else np.ones((PLANES, 1), bool)
-    period = needed.shape[1]
-    block = even_block(-(-total // s.portions), most_tiles, period if period > 1 else tuning.WINOGRAD_TILE_UNIT)
-    # For each plane, a block's needed tiles come first, in order.
-    tiles, rows = np.argsort(~np.tile(needed, block // period), axis=1, kind="stable"), np.arange(s.channel_block)
-    tables: tuple = needed.sum(1), tiles * s.channel_block, tiles * s.column_block, rows, rows * s.column_block
+    overhangs = [extra for length in size for extra in _overhang(length)]
+    # Blocks of whole images can leave out what only the overhangs need. Truth values are multiplied, to save traces.
+    trims = (down * across <= most_tiles) * (target.shape[0] % s.portions == 0) * (sum(overhangs) > 0)
+    period = greatest(1, trims * down * across)
+    block = even_block(-(-total // s.portions), most_tiles, period + (period == 1) * (tuning.WINOGRAD_TILE_UNIT - 1))
 
     # An odd number of vectors apart, the planes fall in different sets of the cache.
     areas = (
@@ -352,14 +358,14 @@ def _arrange(
         (s.channels if shares_filters else s.channel_block) * s.column_block,
         (total if shares_gradients else block) * s.column_block,
     )
-    inputs, filters, outputs = (area | layer.unit for area in areas)
+    inputs, filters, outputs = ((area // (2 * layer.unit) * 2 + 1) * layer.unit for area in areas)
     # A part that has several slabs of columns keeps the inputs of all channels for them.
     down_slabs, across_slabs = -(-s.channels // s.channel_block), -(-s.columns // s.column_block)
     revisits = not learning and across_slabs > parts // s.portions
     kept = down_slabs if shares_inputs or revisits else 1
     # Inputs that only one slab reads give way to the outputs, plane by plane, which saves half of their cache.
     reused = not (learning or shares_inputs or revisits) and down_slabs == 1
-    lead = outputs + (PLANES - 1) * max(outputs - inputs, 0) if reused else PLANES * outputs
+    lead = outputs + (PLANES - 1) * greatest(outputs - inputs, 0) if reused else PLANES * outputs
     own_filters, own_outputs = 0 if shares_filters else PLANES * filters, 0 if shares_gradients else lead
     own_inputs = 0 if shares_inputs else PLANES * inputs * kept
     sizes = s.taps * s.channel_block * s.column_block, own_filters, own_outputs, own_inputs, PLANES * s.channel_block
@@ -368,30 +374,34 @@ def _arrange(
         plan.scratch((across_slabs, PLANES, filters), dtype) if shares_filters else Buffer.absent(dtype),
         plan.scratch((across_slabs, PLANES, outputs), dtype) if shares_gradients else Buffer.absent(dtype),
     )
-    ends = np.cumsum(sizes).tolist()
+    ends = list(itertools.accumulate(sizes))
     queue = queues(plan, parts, max(s.channel_block, s.column_block) + 3)
     lists = plan.scratch((parts, block + 2 * s.taps * s.channel_block), np.dtype(np.int64))
     scratch = plan.scratch((parts, ends[-1]), dtype), tuple(ends), *queue, lists, lists.shape[1]
-    direct_planes = np.arange(TILE * TILE) * (filters if learning else outputs)
-    tables += _PLACES * s.channel_block, direct_planes, np.broadcast_to(kernels, (s.channels, 2))
 
-    early = [_overhang(length)[0] for length in size]
+    early = overhangs[::2]
+    starts = [at - lead for at, lead in zip(corner, early, strict=True)]
     images = (
-        _images(source, np.subtract(corner, early), total, s.channel_block >= s.channels or not learning),
-        _images(target, np.negative(early), total, s.column_block >= s.columns),
+        _images(source, starts, total, s.channel_block >= s.channels or not learning),
+        _images(target, [-lead for lead in early], total, s.column_block >= s.columns),
     )
     t = Tiles(total, down, across, period, block, kept, inputs, filters, outputs)
-    return _Arrangement(parts, scratch, tuple(map(plan.table, tables)), images, t, s, shared)
+    needed = tuple(map(plan.blank_table, (PLANES, PLANES * block, PLANES * block)))
+    plan.fill_tables(list_needed_tiles, needed, t, s, plan.table([trims * (extra > 0) for extra in overhangs]))
+    rows, planes = np.arange(s.channel_block), [i * (filters if learning else outputs) for i in range(TILE * TILE)]
+    others = rows, rows * s.column_block, _PLACES * s.channel_block, planes, np.broadcast_to(kernels, (s.channels, 2))
+    return _Arrangement(parts, scratch, (*needed, *map(plan.table, others)), images, t, s, shared)
 
 
-def _arranger(
-    plan: Plan, kernels: Any, transposed: bool, learning: bool
-) -> Callable[[sublayers.Sublayer], _Arrangement]:
-    """`_arrange` for sublayers. Those that differ only in where they start share their tables and scratch space."""
-    arrange = functools.cache(
-        functools.partial(_arrange, plan, kernels=kernels, transposed=transposed, learning=learning)
-    )
-    return lambda layer: arrange(replace(layer.source, offset=0), replace(layer.target, offset=0), layer.corner)
+def _arranged(
+    plan: Plan, layers: list[sublayers.Sublayer], kernels: Any, transposed: bool, learning: bool
+) -> list[_Arrangement]:
+    """`_arrange` for the phases of any group. Those that differ only in where they start share their scratch space."""
+    forms = [(layer.source.shape, layer.target.shape, layer.corner) for layer in layers]
+    found: list[_Arrangement] = []
+    for layer, twin in zip(layers, map(forms.index, forms), strict=True):
+        found.append(found[twin] if twin < len(found) else _arrange(plan, *layer, kernels, transposed, learning))
+    return found
 
 
 def _routines(dtype: np.dtype) -> tuple[int, int]:
@@ -414,14 +424,15 @@ def add_convolution(plan: Plan, problem: Problem, kernels: Any = 3) -> None:
     `kernels` broadcasts to (channels, 2): the height and width of each channel's kernel, if zeros fill it up to 3×3.
     """
     target, source, weight, bias, geometry, transposed, epilogue = problem
-    source, arrange = channels_adjacent(plan, source), _arranger(plan, kernels, transposed, learning=False)
+    source = channels_adjacent(plan, source)
+    groups = [sublayers.phases(source, target, geometry, transposed, group) for group in range(geometry.groups)]
+    arrangements = _arranged(plan, groups[0], kernels, transposed, learning=False)
     zeros = plan.table([0] * max(source.shape[1], target.shape[1]), source.dtype)
     slack = geometry.of_gradient * tuning.WINOGRAD_LARGE_GRADIENT / WINOGRAD_RANGE
-    for group in range(geometry.groups):
+    for group, layers in enumerate(groups):
         own_weight = weight.view((), start=group * weight.size // geometry.groups)
         own_bias = bias.view((), start=group * bias.size // geometry.groups) if bias else zeros
-        for layer in sublayers.phases(source, target, geometry, transposed, group):
-            arranged = arrange(layer)
+        for layer, arranged in zip(layers, arrangements, strict=True):
             parts, *layout = arranged = arranged._replace(slabs=arranged.slabs._replace(panel=problem.panel))
             _add_spreading(plan, layer.source, own_weight, Buffer.absent(source.dtype), zeros, arranged)
             operands = layer.source, own_weight, own_bias, layer.target, zeros
@@ -433,14 +444,14 @@ def add_convolution(plan: Plan, problem: Problem, kernels: Any = 3) -> None:
 def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: Convolution, kernels: Any = 3) -> None:
     """Add to a plan the gradient of a convolution's weight, into `dw` in C order. Taps beyond `kernels` hold junk."""
     x, g = channels_adjacent(plan, x), channels_adjacent(plan, g)
-    arrange, size = _arranger(plan, kernels, transposed=False, learning=True), dw.size // geometry.groups
-    zeros = plan.table([0] * max(dw.shape[:2]), dw.dtype)
-    for group in range(geometry.groups):
-        layers = sublayers.phases(x, g, geometry, False, group)
-        *firsts, portions = itertools.accumulate((arrange(layer).slabs.portions for layer in layers), initial=0)
+    groups = [sublayers.phases(x, g, geometry, False, group) for group in range(geometry.groups)]
+    arrangements = _arranged(plan, groups[0], kernels, transposed=False, learning=True)
+    *firsts, portions = itertools.accumulate((arranged.slabs.portions for arranged in arrangements), initial=0)
+    size, zeros = dw.size // geometry.groups, plan.table([0] * max(dw.shape[:2]), dw.dtype)
+    for group, layers in enumerate(groups):
         with summed(plan, dw.view((size,), start=group * size), portions) as gradients:
-            for layer, first in zip(layers, firsts, strict=True):
-                parts, *layout = arranged = arrange(layer)
+            for layer, arranged, first in zip(layers, arrangements, firsts, strict=True):
+                parts, *layout = arranged
                 _add_spreading(plan, layer.source, Buffer.absent(dw.dtype), layer.target, zeros, arranged)
                 if not arranged.shared[0].ndim:
                     add_shared_read(plan, layer.source, parts // arranged.slabs.portions, arranged.scratch[2])

@@ -14,6 +14,7 @@ from autodiff.kernels.cpu.conv.slabs import Slabs, even_block, narrower, portion
 from autodiff.kernels.cpu.conv.winograd_transforms import PLANES
 from autodiff.kernels.cpu.gemm.matmul import slowness
 from autodiff.kernels.cpu.runtime import Plan
+from autodiff.kernels.sizes import cheapest_of
 
 
 class Layer(NamedTuple):
@@ -74,7 +75,7 @@ def _convolutions(layer: Layer, parts: int) -> Iterator[Division]:
         for portions in portion_counts(parts, across, layer.tiles, 0):
             s = Slabs(layer.channels, layer.columns, 9, layer.transposed, depth, width, portions)
             siblings = min(parts // portions, across)
-            inputs = {False, siblings >= tuning.LEAST_SHARERS and layer.tiles <= room}
+            inputs = {False, siblings >= tuning.LEAST_SHARERS and bool(layer.tiles <= room)}
             filters = {False, portions >= tuning.LEAST_SHARERS and layer.columns <= room}
             for sharing in itertools.product(inputs, filters):
                 yield Division(siblings * portions, s, most_tiles, *sharing)
@@ -100,7 +101,7 @@ def _convolution_time(layer: Layer, division: Division) -> float:
 def _gradients(layer: Layer, parts: int) -> Iterator[Division]:
     """Ways in which a piece of work is one slab of the gradient, for one portion of the tiles."""
     spread_bytes = PLANES * layer.tiles * (layer.channels + layer.columns) * layer.itemsize
-    may_share = parts >= tuning.LEAST_SHARERS and spread_bytes <= parts * tuning.SHARED_BYTES_PER_PART
+    may_share = parts >= tuning.LEAST_SHARERS and bool(spread_bytes <= parts * tuning.SHARED_BYTES_PER_PART)
     for shares in {False, may_share}:
         channels, columns, most_tiles = tuning.WINOGRAD_SHARED_BLOCK if shares else _largest_block(layer, parts)
         depths = _blocks(layer.channels, channels, parts, layer.unit)
@@ -138,4 +139,5 @@ def divide(plan: Plan, layer: Layer) -> Division:
     """The fastest way to divide a layer among the plan's threads."""
     work, pieces = PLANES * layer.tiles * layer.channels * layer.columns, layer.tiles * (layer.columns // layer.unit)
     ways, time = (_gradients, _gradient_time) if layer.learning else (_convolutions, _convolution_time)
-    return min(ways(layer, plan.parts(work, tuning.PRODUCTS_PER_PART, pieces)), key=lambda way: time(layer, way))
+    parts = int(plan.parts(work, tuning.PRODUCTS_PER_PART, pieces))
+    return cheapest_of(list(ways(layer, parts)), lambda way: time(layer, way))

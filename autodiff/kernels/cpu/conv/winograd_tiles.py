@@ -25,7 +25,7 @@ class Images(NamedTuple):
 class Tiles(NamedTuple):
     """The tiles of a batch, how many form a block, and the size of a plane of inputs, of filters and of outputs.
 
-    Blocks hold whole periods. In each period, a plane is multiplied for the same tiles: see `winograd._needed_tiles`.
+    Blocks hold whole periods. In each period, a plane is multiplied for the same tiles: see `list_needed_tiles`.
     The spread inputs of `kept` blocks of channels lie one after another.
     """
 

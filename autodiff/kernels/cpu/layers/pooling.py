@@ -201,7 +201,7 @@ def fill_shares(part: int, parts: int, arrays: Pooling, layout: tuple) -> None:
 @functools.lru_cache(tuning.PLANS_PER_KERNEL)
 def _window_of(axis: Axis) -> Reach:
     first, count = axis.taps()
-    return Reach(axis.windows, axis.size, axis.dilation, np.array([first, first + count * axis.dilation]).T)
+    return Reach(axis.windows, axis.size, axis.dilation, np.stack([first, first + count * axis.dilation], 1))
 
 
 @functools.lru_cache(tuning.PLANS_PER_KERNEL)
@@ -213,53 +213,72 @@ def _windows_over(axis: Axis) -> Reach:
     for _ in range(step):
         misses = (places + axis.padding - first * axis.stride) % axis.dilation != 0
         first += misses
-    return Reach(axis.size, axis.windows, step, np.array([first, np.where(misses, first, stop)]).T)
+    return Reach(axis.size, axis.windows, step, np.stack([first, np.where(misses, first, stop)], 1))
 
 
-def _add_visit(
-    plan: Plan, visit: Callable, reach: Callable, windows: Windows, source: Buffer, extra: Buffer, shape: tuple
-) -> Buffer:
-    """Add to a plan one of the kernels, and return its output, which has the spatial `shape`."""
+_is_tiled = functools.lru_cache(tuning.PLANS_PER_KERNEL)(Axis.is_tiled)
+
+
+@functools.lru_cache(tuning.PLANS_PER_KERNEL)
+def _walk(windows: Windows, visit: Callable, fill: Callable | None = None) -> tuple[tuple, dict]:
+    """What `_pool` takes after its first two arrays. With `fill`, which serves tiling windows, it goes backward."""
     axes = (Axis(1, 1),) * (3 - len(windows.axes)) + windows.axes
-    reaches = [along._replace(spans=plan.table(along.spans)) for along in map(reach, axes)]
-    order = channels_last(source.ndim)
-    target = plan.output((*source.shape[:2], *shape), source.dtype, order)
+    reach = _windows_over if fill else _window_of
+    if fill and all(map(_is_tiled, axes)):
+        visit, reach = fill, _window_of
+    _, sources, steps, spans = zip(*map(reach, axes), strict=True)
+    shape = windows.input_shape if fill else windows.output_shape
+    return (np.empty((0, *sources, *shape), np.uint8), *spans), {"visit": visit, "steps": steps}
+
+
+@planner
+def _pool(
+    plan: Plan, source: Buffer, extra: Buffer | None, sized: Buffer, *spans: Buffer, visit: Callable, steps: tuple
+) -> Buffer | tuple[Buffer, Buffer]:
+    """Run one of the kernels. Without `extra`, it gives the winners' positions too.
+
+    All that depends on the images' size comes in arrays, so that a template serves every size. The shape of `sized` is
+    0, the sources along three axes, and the result's spatial shape.
+    """
+    order, shape = channels_last(source.ndim), (*source.shape[:2], *sized.shape[4:])
+    target = plan.output(shape, source.dtype, order)
+    positions = None if extra else plan.output(shape, POSITION, order)
     if target.size:
+        reaches = [Reach(span.shape[0], *row, span) for *row, span in zip(sized.shape[1:4], steps, spans, strict=True)]
         # The spare lines keep the lists of two parts in different cache lines.
         parts, most_lines = plan.parts(source.size + target.size), reaches[0].sources * reaches[1].sources + 16
         layout = (*source.shape[:2], *reaches, plan.scratch((parts, most_lines), np.dtype(np.int64)), most_lines)
+        extra = dense(plan, extra, order if extra.dtype == POSITION else None) if extra else positions
         plan.launch(visit, parts, Pooling(dense(plan, source, order), target, extra), layout)
-    return target
+    return (target, positions) if positions else target
 
 
-def _add_backward(plan: Plan, fill: Callable, pay: Callable, windows: Windows, g: Buffer, extra: Buffer) -> Buffer:
-    way = (fill, _window_of) if all(axis.is_tiled() for axis in windows.axes) else (pay, _windows_over)
-    return _add_visit(plan, *way, windows, g, extra, windows.input_shape)
+@functools.lru_cache(tuning.FILLED_PLANS)
+def _scales(windows: Windows, dtype: np.dtype) -> np.ndarray:
+    return (1 / windows.divisors()).astype(dtype)
 
 
-@planner
-def max_pool(plan: Plan, x: Buffer, *, windows: Windows) -> tuple[Buffer, Buffer]:
+def max_pool(x: np.ndarray, *, windows: Windows) -> tuple[np.ndarray, np.ndarray]:
     """Each window's largest value and its flat spatial position, in int32: the first of equals, or the last NaN."""
-    if math.prod(windows.input_shape) > np.iinfo(POSITION).max:
+    if math.prod(x.shape[2:]) >> 31:
         raise ValueError(f"max pooling takes fewer than 2**31 positions in a channel, got {windows.input_shape}")
-    positions = plan.output((*x.shape[:2], *windows.output_shape), POSITION, channels_last(x.ndim))
-    return _add_visit(plan, find_winners, _window_of, windows, x, positions, windows.output_shape), positions
+    arrays, options = _walk(windows, find_winners)
+    return _pool(x, None, *arrays, **options)
 
 
-@planner
-def max_pool_backward(plan: Plan, g: Buffer, positions: Buffer, *, windows: Windows) -> Buffer:
+def max_pool_backward(g: np.ndarray, positions: np.ndarray, *, windows: Windows) -> np.ndarray:
     """`g` added up at the positions that `max_pool` gave."""
-    return _add_backward(plan, fill_winners, pay_winners, windows, g, dense(plan, positions, channels_last(g.ndim)))
+    arrays, options = _walk(windows, pay_winners, fill_winners)
+    return _pool(g, positions, *arrays, **options)
 
 
-@planner
-def avg_pool(plan: Plan, x: Buffer, *, windows: Windows) -> Buffer:
+def avg_pool(x: np.ndarray, *, windows: Windows) -> np.ndarray:
     """Each window's sum over its divisor."""
-    scales = plan.table(1 / windows.divisors(), np.float64)
-    return _add_visit(plan, average, _window_of, windows, x, scales, windows.output_shape)
+    arrays, options = _walk(windows, average)
+    return _pool(x, _scales(windows, np.dtype(np.float64)), *arrays, **options)
 
 
-@planner
-def avg_pool_backward(plan: Plan, g: Buffer, *, windows: Windows) -> Buffer:
+def avg_pool_backward(g: np.ndarray, *, windows: Windows) -> np.ndarray:
     """The transpose of `avg_pool`."""
-    return _add_backward(plan, fill_shares, pay_shares, windows, g, plan.table(1 / windows.divisors(), g.dtype))
+    arrays, options = _walk(windows, pay_shares, fill_shares)
+    return _pool(g, _scales(windows, g.dtype), *arrays, **options)

@@ -1,7 +1,8 @@
 """A planned call, from its key to its results, in one built-in function.
 
 It finds the call's sheet, or has a template fill one in. A sheet is the words that `Plan.sheet` lists: a header, the
-tables that depend on sizes, the outputs, the slots of the results, and the launches.
+tables that depend on sizes, the launches that fill more tables, the outputs, the slots of the results, and the
+launches.
 """
 
 from collections.abc import Callable
@@ -38,13 +39,14 @@ from autodiff.kernels.registry import launch_listeners
 # A sheet's header: the driver's routine and board, and its `start_workers`; the pool's `take`, `fitting` and `clock`;
 # and the list of kernels.
 _DRIVE, _BOARD, _START, _TAKE, _FITTING, _CLOCK, _KERNELS = range(7)
-# Then how many threads, bytes of scratch, outputs and results (-1 for one in no tuple); and where the outputs start.
-_THREADS, _SCRATCH, _OUTPUTS, _RESULTS, _BODY, SHEET_HEADER = range(7, 13)
+# Then how many threads, bytes of scratch, outputs and results (-1 for one in no tuple); and where the outputs start,
+# and the launches that fill tables.
+_THREADS, _SCRATCH, _OUTPUTS, _RESULTS, _BODY, _FILLING, SHEET_HEADER = range(7, 14)
 # An output: its dtype, how many bytes to take from the pool, if any, its rank, and then its shape and strides.
 _DTYPE, _POOLED, _RANK, _AXES = range(4)
-# What the built-in is bound to: the addresses of objects and of routines, and up to how many plans it adds more.
+# What the built-in is bound to: the addresses of objects and of routines, and up to how many plans and bytes it adds.
 _PLANS, _TEMPLATES, _NONE, _UNPLANNED, _NDARRAY, _AS_ARRAY, _LISTENERS, _ARENAS, _NEW_ARENA = range(9)
-_READ_KEY, _NEW_ARRAY, _SET_BASE, _MOST_KEPT = range(9, 13)
+_READ_KEY, _NEW_ARRAY, _SET_BASE, _MOST_KEPT, _MOST_BYTES = range(9, 14)
 # In NumPy's C API: `PyArray_NewFromDescr`, `PyArray_SetBaseObject`, and a flag.
 _NUMPY_FUNCTIONS, _WRITEABLE = (94, 282), 0x400
 
@@ -141,8 +143,14 @@ def _from_template(bound: Pointer, key: int, inputs: int, options: int) -> int:
         plan = ask(contents(items(template)[0])[FILL], keep(template), items(key)[0])
         drop(template)
     drop(class_key)
-    # Shapes that never stop changing must not push out the plans that Python had to make.
-    if plan and dict_size(bound[_PLANS]) < bound[_MOST_KEPT] and _store(bound[_PLANS], key, plan):
+    if not plan:
+        return plan
+    sheet, kept = contents(items(plan)[0]), dict_size(bound[_PLANS])
+    if sheet[sheet[_FILLING]]:
+        call(sheet[_DRIVE], sheet[_BOARD], sheet + sheet[_FILLING], inputs)
+    # Shapes that never stop changing must not push out the plans that Python had to make, or fill the memory.
+    has_room = kept < bound[_MOST_KEPT] and kept * fields(items(plan)[0])[LENGTH] < bound[_MOST_BYTES]
+    if has_room and _store(bound[_PLANS], key, plan):
         drop(plan)
         return 0
     return plan
@@ -183,5 +191,5 @@ def runner(plans: dict[tuple, tuple], templates: dict[tuple, tuple]) -> Callable
     """`run_planned` on these caches. A plan is a tuple that starts with its packed sheet."""
     things = plans, templates, None, NotImplemented, np.ndarray, np.asarray, launch_listeners, _arenas, _new_arena
     routines = key_routine(), *map(objects.numpy_function, _NUMPY_FUNCTIONS)
-    addresses = pack([*map(id, things), *routines, tuning.FILLED_PLANS])
+    addresses = pack([*map(id, things), *routines, tuning.FILLED_PLANS, tuning.TABLE_BYTES_PER_KERNEL])
     return objects.builtin("run_planned", routine(run_planned, int, "int64", int, gives_int=True), addresses, things)

@@ -82,15 +82,15 @@ class Memory:
 
     def _trace(self, class_key: tuple, layouts: bytes, arrays: tuple, options: dict) -> None:
         template = self.templates.get(class_key) or Template()
-        trace, address = template.begin(layouts)
+        trace, *addresses = template.begin(layouts)
         given = [
             _symbolic(trace, slot, x, first) if type(x) is ndarray else _described(slot, x)
             for slot, (x, first) in enumerate(zip(arrays, first_sizes(arrays), strict=True), 1)
         ]
         try:
             with trace:
-                plan = TracedPlan(len(arrays), address)
-                template.add(trace, *plan.sheet(self.function(plan, *given, **options)))
+                plan = TracedPlan(len(arrays), *addresses)
+                template.add(trace, *plan.sheet(self.function(plan, *given, **options)), plan.blank_words)
         except Exception:
             # Planning on plain numbers comes next, and raises whatever is not the fault of symbolic ones.
             self.templates[class_key] = None

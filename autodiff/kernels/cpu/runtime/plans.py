@@ -47,6 +47,12 @@ def _encode(values: tuple, words: list) -> list:
     return kinds
 
 
+def _launch_words(kernel: Any, parts: int, args: tuple) -> list[int]:
+    words: list[int] = []
+    kinds = tuple(_encode(args, words))
+    return [launcher(kernel, kinds), parts, HEADER + len(words), *words]
+
+
 class Plan:
     """The launches of one op, and the outputs and scratch space that they need."""
 
@@ -62,6 +68,8 @@ class Plan:
         self.tables: list[np.ndarray] = []
         # The tables that lie in the sheet itself.
         self.table_words: list[int] = []
+        # The launches that are yet to fill tables.
+        self.filling: list[int] = []
         self.words: list[int] = []
         self.most_parts = 1
         self.kernels: list = []
@@ -84,6 +92,19 @@ class Plan:
         self.tables.append(array)
         return Buffer(ABSOLUTE, array.ctypes.data, array.shape, buffers.dense_strides(array.shape), array.dtype)
 
+    def blank_table(self, size: int) -> Buffer:
+        """A table of so many words, for `fill_tables` to write."""
+        return self.table(np.zeros(size, np.int64))
+
+    def fill_tables(self, kernel: Any, *args: Any) -> None:
+        """Run `kernel(0, 1, *args)` once for this plan, and not in each run. Its only buffers are tables.
+
+        A template can then serve a planner whose tables grow with its sizes.
+        """
+        words, driver = np.array([*_launch_words(kernel, 1, args), 0]), shared_driver()
+        # Even a launch without operands looks at the first.
+        driver.serial(driver.board, words.ctypes.data, (words,))
+
     def parts(self, work: int, per_part: int = tuning.ELEMENTS_PER_PART, most: int | None = None) -> int:
         """How many threads `work` pays for, given that it divides into at most `most` pieces."""
         # The second thread costs the most, since it brings the barrier. Each further one needs half as much work.
@@ -96,9 +117,7 @@ class Plan:
         None stays None, and Numba drops the branches that test for it. A lanewise function is compiled in. Of the
         other arguments, only the types affect compilation.
         """
-        words: list[int] = []
-        kinds = tuple(_encode(args, words))
-        self.words += launcher(kernel, kinds), parts, HEADER + len(words), *words
+        self.words += _launch_words(kernel, parts, args)
         self.most_parts = greatest(self.most_parts, parts)
         self.kernels.append(kernel)
 
@@ -118,16 +137,26 @@ class Plan:
         header: list = [ctypes.cast(driver.serial, ctypes.c_void_p).value, driver.board.value, *map(id, objects)]
         header += least(self.most_parts, self.threads), self.scratch_bytes
         header += len(self.outputs), len(slots) if isinstance(result, tuple) else -1
-        words = [*header, SHEET_HEADER + len(self.table_words), *self.table_words, *outputs, *slots, *self.words, 0]
+        prelude = *self.table_words, *self.filling, 0
+        header += SHEET_HEADER + len(prelude), SHEET_HEADER + len(self.table_words)
+        words = [*header, *prelude, *outputs, *slots, *self.words, 0]
         return words, (driver.serial, objects, self.tables, [x.dtype for x in self.outputs])
 
 
 class TracedPlan(Plan):
-    """A plan on symbolic sizes, whose sheet will lie at the symbolic `address`."""
+    """A plan on symbolic sizes, whose sheet will lie at the symbolic `address`, and blank tables at `blanks`."""
 
-    def __init__(self, inputs: int, address: int) -> None:
+    def __init__(self, inputs: int, address: int, blanks: int) -> None:
         super().__init__(inputs)
-        self.address = address
+        self.address, self.blanks, self.blank_words = address, blanks, 0
+
+    def blank_table(self, size: int) -> Buffer:
+        table = Buffer(ABSOLUTE, self.blanks + 8 * self.blank_words, (size,), (1,), np.dtype(np.int64))
+        self.blank_words += size
+        return table
+
+    def fill_tables(self, kernel: Any, *args: Any) -> None:
+        self.filling += _launch_words(kernel, 1, args)
 
     def table(self, values: Any, dtype: Any = np.int64) -> Buffer:
         words: list = [values]

@@ -35,7 +35,8 @@ from autodiff.kernels.sizes import (
 _ROW = 4
 # The first row gives up, the second is where a guard goes that has no other trace yet, and the root follows.
 _UNTRACED, _ROOT = _ROW, 2 * _ROW
-# A trace ends in this operation, with the number of its sheet, or -1 to give up.
+# A trace ends in this operation, with the number of its sheet, or -1 to give up; and the register that says
+# how many words its blank tables take.
 _END = sizes.GIVEN
 # The items of a packed template, and the words of its header.
 _HEADER, _CODE, _CONSTANTS, _SHEETS, _KEPT = range(5)
@@ -43,8 +44,11 @@ FILL, _MOST_WORDS, _REGISTERS = range(3)
 
 
 @helper
-def _replay(parts: Pointer, given: Pointer, filled: int, memory: Pointer, words: Pointer) -> bool:
-    """Run the code on so many `given` numbers, with its registers in `memory`, and write the words of the sheet."""
+def _replay(parts: Pointer, given: Pointer, filled: int, memory: Pointer, words: Pointer) -> int:
+    """Run the code on so many `given` numbers, with its registers in `memory`, and write the words of the sheet.
+
+    Returns how many words of blank tables are to follow the longest sheet, or -1 if no trace holds.
+    """
     constants = fields(parts[_CONSTANTS])[LENGTH] >> 3
     registers = at_address(memory, np.float64) + constants
     for i in range(constants):
@@ -53,7 +57,9 @@ def _replay(parts: Pointer, given: Pointer, filled: int, memory: Pointer, words:
     for i in range(filled):
         keep_rolled()
         registers[i] = given[i]
-    registers[filled], code = address_of(words), at_address(contents(parts[_CODE]), np.int32)
+    registers[filled] = address_of(words)
+    registers[filled + 1] = address_of(words + contents(parts[_HEADER])[_MOST_WORDS])
+    filled, code = filled + 1, at_address(contents(parts[_CODE]), np.int32)
     row = code + _ROOT
     while row[0] != _END:
         operation, x, y = row[0], registers[row[1]], registers[row[2]]
@@ -86,7 +92,7 @@ def _replay(parts: Pointer, given: Pointer, filled: int, memory: Pointer, words:
         filled += 1
         registers[filled], row = x, row + _ROW if abs(x) < EXACT_BELOW else code + _UNTRACED
     if row[1] < 0:
-        return False
+        return -1
     sheet = contents(items(parts[_SHEETS])[row[1]])
     for i in range(sheet[0]):
         keep_rolled()
@@ -94,7 +100,7 @@ def _replay(parts: Pointer, given: Pointer, filled: int, memory: Pointer, words:
     for i in range(2 + sheet[0], sheet[1], 2):
         keep_rolled()
         words[sheet[i]] = int(registers[sheet[i + 1]])
-    return True
+    return int(registers[row[2]])
 
 
 @kernel
@@ -102,13 +108,16 @@ def fill(template: int, layouts: int) -> int:
     """A new plan for the call with these layouts; or 0, without an error, if no trace holds for them."""
     parts = items(template)
     header = contents(parts[_HEADER])
-    sheet, memory = new_bytes(0, 8 * header[_MOST_WORDS]), new_bytes(0, 8 * header[_REGISTERS])
-    plan = new_tuple(2) if sheet and memory else 0
+    memory, given, count = new_bytes(0, 8 * header[_REGISTERS]), contents(layouts), fields(layouts)[LENGTH] >> 3
+    # A sheet holds its own address, so one that turns out to need more room is written again.
+    sheet, room, needed = 0, -1, 0
+    while room < needed:
+        drop(sheet)
+        sheet, room = new_bytes(0, 8 * (header[_MOST_WORDS] + needed)), needed
+        needed = _replay(parts, given, count, contents(memory), contents(sheet)) if sheet and memory else -1
+    plan = new_tuple(2) if needed >= 0 else 0
     if plan:
         items(plan)[0], items(plan)[1] = keep(sheet), keep(parts[_KEPT])
-    if plan and not _replay(parts, contents(layouts), fields(layouts)[LENGTH] >> 3, contents(memory), contents(sheet)):
-        drop(plan)
-        plan = 0
     drop(sheet)
     drop(memory)
     return plan
@@ -130,18 +139,19 @@ class Template:
         self.most_words = self.most_registers = 0
         self.kept: list = []
 
-    def begin(self, layouts: bytes) -> tuple[Trace, int]:
-        """A trace that is given the words of a key's layouts, and the size that stands for its sheet's address."""
-        trace = Trace(len(layouts) // 8 + 1, self.constants)
-        return trace, trace.start(trace.given - 1, 0)
+    def begin(self, layouts: bytes) -> tuple[Trace, int, int]:
+        """A trace that is given the words of a key's layouts, and the addresses of its sheet and its blank tables."""
+        trace = Trace(len(layouts) // 8 + 2, self.constants)
+        return trace, trace.start(trace.given - 2, 0), trace.start(trace.given - 1, 0)
 
-    def add(self, trace: Trace, words: list, kept: Any) -> None:
+    def add(self, trace: Trace, words: list, kept: Any, blank_words: int) -> None:
         """Graft on a trace that makes a sheet of these words, which may point to what is `kept`."""
+        room = trace.register(blank_words)
         found = [(at, trace.register(word)) for at, word in enumerate(words) if type(word) is Size]
         blanks = [number for pair in found if pair[1] >= 0 for number in pair]
         fixed = [word.value if type(word) is Size else word for word in words]
         sheet = pack([len(words), 2 + len(words) + len(blanks), *fixed, *blanks])
-        rows = [*trace.rows, (_END, len(self.sheets), 0, False)]
+        rows = [*trace.rows, (_END, len(self.sheets), room, False)]
         if (shared := self._branch(rows) if self.sheets else 0) == len(rows):
             return
         for *row, is_guard in rows[shared:]:
