@@ -129,7 +129,6 @@ from autodiff.kernels.cores import set_num_threads as set_num_threads
 from autodiff.linalg.determinants import SignedLog
 from autodiff.linalg.rank import Tolerance
 from autodiff.linalg.tensor_methods import SVD
-from autodiff.ops.pointwise.arithmetic import pow as pow
 from autodiff.ops.pointwise.conditional import ge as ge
 from autodiff.ops.pointwise.conditional import gt as gt
 from autodiff.ops.reduce.scans import cumulative_trapezoid as cumulative_trapezoid
@@ -1510,6 +1509,9 @@ def polygamma(n: builtins.int, input: Operand, *, out: Tensor | None = None) -> 
 
 def positive(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The tensor itself."""
+
+def pow(input: Operand, exponent: Operand, *, out: Tensor | None = None) -> Tensor:
+    """input ** exponent, broadcast."""
 
 def prod(
     input: Operand,

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import autodiff as ad
+from autodiff.kernels import tuning
+from autodiff.ops.routes import records
 
 # A shell starts a background job with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -50,6 +52,21 @@ def device(request, monkeypatch):
         monkeypatch.setattr(ad.Tensor, "__array__", lambda x, dtype=None, copy=None: np.asarray(x.numpy(), dtype))
         monkeypatch.setattr(ad.backends.cudnn, "allow_tf32", False)
     return name
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_records():
+    """A call's record holds what followed from `tuning`, which tests change."""
+    if lookup := sys.modules.get("autodiff.ops.routes.lookup"):
+        lookup.forget()
+
+
+@pytest.fixture
+def eager_records(monkeypatch):
+    """Each call gets its record the first time that it is made."""
+    monkeypatch.setattr(tuning, "CALLS_BEFORE_RECORD", 1)
+    records.start()
+    sys.modules["autodiff.ops.routes.lookup"].forget()
 
 
 @pytest.fixture

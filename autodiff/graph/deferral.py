@@ -20,11 +20,12 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels
-from autodiff.core import ArrayOp, Handler, Node, Op, Primitive, Tensor, anywhere, mode, refresh, snapshot, wrap, writes
+from autodiff.core import ArrayOp, Node, Op, Primitive, Tensor, anywhere, mode, refresh, snapshot, wrap, writes
 from autodiff.dtypes import KERNEL_FLOATS
 from autodiff.graph.folding import FOLDABLE, RELU, fold_into_norm, fold_into_pool
 from autodiff.graph.patterns import ACTIVATION, FUSED_FORMS, STAGES, SUM, Link, follows, fused
 from autodiff.kernels import DeviceArray, Windows, cores, tuning
+from autodiff.ops.effects import Timer
 from autodiff.ops.neural.convolution import conv
 from autodiff.ops.neural.normalization import batch_norm_eval
 from autodiff.ops.neural.pooling import max_pool
@@ -34,14 +35,6 @@ _waiting: dict[Any, int] = writes.readers
 cores.before_change.append(writes.finish_readers)
 _moments = ArrayOp("norm_moments", lambda *arrays, **options: kernels.norm_moments(*arrays, **options))
 _new = object.__new__
-
-
-class Timer(Handler):
-    """The one kind of handler under which ops are still deferred, since it is to time what runs without it."""
-
-    def on_deferred(self, op: Op, node: Node | None) -> Callable[[list, Callable[[], Any]], Any]:
-        """An op is deferred, and has recorded `node`. Gives what is to call the work that begins with it, on arrays."""
-        raise NotImplementedError
 
 
 class Deferred:

@@ -14,11 +14,11 @@ import numpy as np
 
 from autodiff import cuda
 from autodiff.core import Node, Op, Sweep, writes
-from autodiff.graph import deferral
 from autodiff.inspection.notes import maker, note_of, note_on
 from autodiff.inspection.observer import Application, Observer, tensors_in
 from autodiff.inspection.text import Table, Tabular
 from autodiff.kernels import owner, registry
+from autodiff.ops.effects import Timer
 from autodiff.trees import leaves
 
 
@@ -53,7 +53,7 @@ def _bytes(tree: Any, besides: Sequence = ()) -> int:
     return sum(x.nbytes for x in leaves(tree) if isinstance(x, np.ndarray) and id(owner(x)) not in known)
 
 
-class profile(Observer, deferral.Timer, Tabular):
+class profile(Observer, Timer, Tabular):
     """Time each op of a block, forward and backward: `with profile() as p: ...`, then `p.table("op" or "module")`.
 
     A kernel's first call includes compiling or loading it, so run the code once before.

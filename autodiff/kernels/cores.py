@@ -16,6 +16,8 @@ _count = 0
 # What is called before the count of threads changes, and after.
 before_change: list[Callable[[], None]] = []
 on_change: list[Callable[[], None]] = []
+# What is called once LLVM has been loaded, for the sake of a kernel.
+on_first_kernel: list[Callable[[], None]] = []
 
 
 @functools.cache

@@ -25,6 +25,12 @@ FUSED_ELEMENTS = 4096
 FUSED_PRODUCT_ELEMENTS = 262_144
 # A larger result is computed at once, so that a lack of memory is reported by its own op.
 MOST_FUSED_ELEMENTS = 1 << 28
+# Records are kept once a program has made this many calls of ops, and a call gets one once it has been made so often.
+CALLS_BEFORE_RECORDS = 10_000
+CALLS_BEFORE_RECORD = 24
+# At most so many are kept, each for a call that makes no result with more elements than this.
+MOST_RECORDS = 4096
+RECORDED_ELEMENTS = 1 << 17
 # Backward passes the pieces read from a view on to its source, unassembled, while they fill at most this share of the
 # view, and they and the views behind them are at most this many.
 DEFERRED_SHARE = 1 / 32

@@ -17,6 +17,7 @@ from autodiff import dtypes
 from autodiff.blocks import Block
 from autodiff.core import OPS, Tensor, as_operand, mode, refresh, wrap
 from autodiff.kernels import tuning
+from autodiff.ops.effects import recorder
 from autodiff.ops.memory import Copy
 from autodiff.trees import leaves
 
@@ -140,6 +141,7 @@ def _earlier_casts(x: Tensor) -> dict[tuple, np.ndarray] | None:
     holder = base if base is not None and base._storage is storage and _is_weight(base) else x
     if not _is_weight(holder) and x._array.nbytes < tuning.COPY_LEAST_BYTES:
         return None
+    recorder()  # a call record would cast afresh each time
     known = casts.get(id(holder))
     if known is None or known.arrays is None or known.source is not holder._array:
         known = casts[id(holder)] = _Casts(holder, casts)

@@ -12,6 +12,7 @@ from autodiff import dtypes, kernels
 from autodiff.core import Tensor, array_op, as_operand, mode, refresh
 from autodiff.kernels import Formula, Symbol
 from autodiff.ops.casting import POLICIES, run_under, uncast
+from autodiff.ops.routes import records
 from autodiff.trees import map_leaves
 
 F = TypeVar("F", bound=Callable)
@@ -67,6 +68,8 @@ def function(body: Callable, *, accumulates: bool = False) -> Callable[..., Any]
 
     @functools.wraps(body)
     def public(*args: Any, **kwargs: Any) -> Any:
+        if records.replay and (result := records.replay(public, args, kwargs)) is not None:
+            return result
         if policy is not None and mode.autocast is not None:
             return run_under(policy, public, args, kwargs)
         if args and isinstance(args[0], Tensor) and not (accumulates and args[0]._array.dtype in dtypes.NARROW_FLOATS):

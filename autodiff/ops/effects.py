@@ -4,18 +4,30 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from autodiff.core import Handler, anywhere, mode
+from autodiff.core import Handler, Node, Op, anywhere, mode
 
 
 class Replaying(Handler):
     """A handler that records a function to replay it, and so must hear of what is no op. `compile` has one."""
+
+    def asked(self) -> Any:
+        """What `recorder` gives to code that is about to do more than run ops."""
+        return self
+
+
+class Timer(Handler):
+    """The one kind of handler under which ops are still deferred, since it is to see what runs without it."""
+
+    def on_deferred(self, op: Op, node: Node | None) -> Callable[[list, Callable[[], Any]], Any] | None:
+        """An op is deferred, and has recorded `node`. Gives what is to call the work that begins with it, on arrays."""
+        raise NotImplementedError
 
 
 def recorder() -> Any:
     """The `Replaying` handler on this thread's stack, or None."""
     for handler in anywhere and mode.intercepting:
         if isinstance(handler, Replaying):
-            return handler
+            return handler.asked()
     return None
 
 

@@ -23,7 +23,7 @@ from autodiff.core.gradients import broadcast_axes, fit_all
 from autodiff.kernels import Formula, Symbol, tuning
 from autodiff.kernels.quiet import quiet
 from autodiff.ops.declare import store
-from autodiff.ops.routes.elementwise import short_route
+from autodiff.ops.routes.elementwise import Form, short_route
 
 _NUMBER_DTYPES = {number: np.dtype(number) for number in (bool, int, float, complex)}
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
@@ -57,6 +57,8 @@ class Elementwise(Primitive):
             self.function = functools.partial(self._run_untrusted, function)
         self.formula = Formula(self._trace, len(self.inputs))
         self.forward = self._evaluate
+        # For its short routes, by dtype, and for scalars by their type.
+        self.forms: dict[Any, Form] = {}
         self.rule_formulas = {i: Formula(rule.function, 1 + len(rule.sources)) for i, rule in self.rules.items()}
 
     def _run_untrusted(self, body: Callable, *values: Any) -> Any:

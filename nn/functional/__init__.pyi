@@ -46,19 +46,18 @@ from autodiff.derived import stochastic_pool3d as stochastic_pool3d
 from autodiff.derived import tanh as tanh
 from autodiff.derived import threshold_ as threshold_
 from autodiff.derived import upsample as upsample
+from autodiff.dtypes import DType
 
 from .activation import celu as celu
 from .activation import cos_minus_x as cos_minus_x
 from .activation import elu as elu
 from .activation import gelu as gelu
-from .activation import glu as glu
 from .activation import gumbel_softmax as gumbel_softmax
 from .activation import hardshrink as hardshrink
 from .activation import hardsigmoid as hardsigmoid
 from .activation import hardswish as hardswish
 from .activation import hardtanh as hardtanh
 from .activation import leaky_relu as leaky_relu
-from .activation import log_softmax as log_softmax
 from .activation import max_sigmoid as max_sigmoid
 from .activation import maxout as maxout
 from .activation import min_sin as min_sin
@@ -68,7 +67,6 @@ from .activation import relu6 as relu6
 from .activation import rrelu as rrelu
 from .activation import selu as selu
 from .activation import silu as silu
-from .activation import softmax as softmax
 from .activation import softmin as softmin
 from .activation import softplus as softplus
 from .activation import softshrink as softshrink
@@ -81,11 +79,8 @@ from .dropouts import dropout1d as dropout1d
 from .dropouts import dropout2d as dropout2d
 from .dropouts import dropout3d as dropout3d
 from .dropouts import feature_alpha_dropout as feature_alpha_dropout
-from .embeddings import embedding as embedding
 from .embeddings import embedding_bag as embedding_bag
 from .embeddings import one_hot as one_hot
-from .linear import linear as linear
-from .margins import cosine_similarity as cosine_similarity
 from .margins import large_margin_softmax_loss as large_margin_softmax_loss
 from .margins import pairwise_distance as pairwise_distance
 from .margins import triplet_margin_with_distance_loss as triplet_margin_with_distance_loss
@@ -93,10 +88,7 @@ from .normalization import batch_norm as batch_norm
 from .normalization import batch_renorm as batch_renorm
 from .normalization import group_norm as group_norm
 from .normalization import instance_norm as instance_norm
-from .normalization import layer_norm as layer_norm
 from .normalization import local_response_norm as local_response_norm
-from .normalization import normalize as normalize
-from .normalization import rms_norm as rms_norm
 from .pooling import spatial_pyramid_pool as spatial_pyramid_pool
 from .resizing import interpolate as interpolate
 from .unfolding import channel_shuffle as channel_shuffle
@@ -133,6 +125,9 @@ def cosine_embedding_loss(
 ) -> Tensor:
     """For (N, D) or (D,) pairs: 1 - cosine where the target (N,) is 1, and max(cosine - margin, 0) where it is -1."""
 
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-08) -> Tensor:
+    """The cosine of the angle between vectors along `dim`, broadcast. Each norm counts as at least `eps`."""
+
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -164,6 +159,21 @@ def ctc_loss(
 def dice_loss(input: Tensor, target: Tensor, smooth: float = 1.0, *, reduction: str = "mean") -> Tensor:
     """1 - (2 Σ p·y + smooth) / (Σ p + Σ y + smooth) for each sample of probabilities and masks, both (N, *)."""
 
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """The rows of `weight` (count, width) at the indices `input` (...), as (..., width).
+
+    Row `padding_idx` gets no gradient. With `max_norm`, the rows used are first shrunk to it in place. With
+    `scale_grad_by_freq`, a row's gradient is divided by its number of uses. Gradients are dense, whatever `sparse` is.
+    """
+
 def gaussian_nll_loss(
     input: Tensor, target: Tensor, var: float | Tensor, full: bool = False, eps: float = 1e-06, reduction: str = "mean"
 ) -> Tensor:
@@ -171,6 +181,9 @@ def gaussian_nll_loss(
 
     `var` is a number, or has the input's shape, in which axes may be 1 and the last may be missing.
     """
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    """The first half of `dim`, times the sigmoid of the second."""
 
 def grid_sample(
     input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
@@ -197,6 +210,21 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
 
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
     """|input - target|, for equal shapes. With `weight`, the mean divides by the sum of the weights."""
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-05,
+) -> Tensor:
+    """Normalise (..., *normalized_shape) over its last axes, and apply a weight and a bias of that shape."""
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """input @ weight.T + bias: (..., in), (out, in) and (out,) give (..., out)."""
+
+def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DType = None, temperature: float = 1.0) -> Tensor:
+    """The logarithm of `softmax`, accurate where that underflows."""
 
 def logsigmoid(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """log(sigmoid(x)), accurate for either sign."""
@@ -225,6 +253,11 @@ def nll_loss(
 ) -> Tensor:
     """`cross_entropy` with labels, for inputs that are log-probabilities already."""
 
+def normalize(
+    input: Tensor, p: float = 2.0, dim: int | Sequence[int] | None = 1, eps: float = 1e-12, out: Tensor | None = None
+) -> Tensor:
+    """x divided by its p-norm along `dim`, or by `eps` where that is larger."""
+
 def pad(
     input: Operand,
     pad: Sequence[int],
@@ -252,6 +285,11 @@ def poisson_nll_loss(
 
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """`leaky_relu` of (N, C, *) with learned slopes: one in all, or (C,)."""
+
+def rms_norm(
+    input: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    """Divide (..., *normalized_shape) by the root mean square of its last axes. `eps` defaults to the precision."""
 
 def scaled_dot_product_attention(
     query: Tensor,
@@ -287,6 +325,9 @@ def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", be
 
 def soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """log(1 + exp(-target · input)), for targets of ±1 in the input's shape."""
+
+def softmax(input: Tensor, dim: int | None = None, *, dtype: DType = None, temperature: float = 1.0) -> Tensor:
+    """exp(x / temperature), scaled to sum to 1 along `dim`."""
 
 def softmax_focal_loss(
     input: Tensor,

@@ -14,6 +14,7 @@ from autodiff.ops.neural import activation as ops
 from autodiff.ops.neural.activation import logsigmoid, softsign, tanhshrink
 from autodiff.ops.neural.channels import along_channels
 from autodiff.ops.neural.softmax import normalized
+from autodiff.ops.routes.records import remembered
 from autodiff.ops.tensors.conversion import operands_like
 from autodiff.random import draw
 
@@ -196,6 +197,7 @@ def _check_divides(x: Tensor, dim: int, pieces: int, name: str) -> int:
     return dim
 
 
+@remembered
 def glu(input: Tensor, dim: int = -1) -> Tensor:
     """The first half of `dim`, times the sigmoid of the second."""
     x = as_operand(input)
@@ -224,6 +226,7 @@ def _softmax(x: Tensor, dim: int | None, dtype: DType, temperature: float, name:
     return normalized(x, min(x.ndim - 1, 1) if dim is None else dim, name == "log_softmax")
 
 
+@remembered
 def softmax(input: Tensor, dim: int | None = None, *, dtype: DType = None, temperature: float = 1.0) -> Tensor:
     """exp(x / temperature), scaled to sum to 1 along `dim`."""
     return _softmax(input, dim, dtype, temperature, "softmax")
@@ -234,6 +237,7 @@ def softmin(input: Tensor, dim: int | None = None, *, dtype: DType = None, tempe
     return _softmax(input, dim, dtype, temperature, "softmin")
 
 
+@remembered
 def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DType = None, temperature: float = 1.0) -> Tensor:
     """The logarithm of `softmax`, accurate where that underflows."""
     return _softmax(input, dim, dtype, temperature, "log_softmax")

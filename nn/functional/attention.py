@@ -11,6 +11,7 @@ from autodiff.core import Operand, as_operand
 from autodiff.kernels import REGISTRY
 from autodiff.ops.casting import listed
 from autodiff.ops.neural import attention as ops
+from autodiff.ops.routes.records import remembered
 from autodiff.ops.tensors.conversion import operands_like
 
 from .dropouts import dropout
@@ -52,6 +53,7 @@ def _leading_shape(q: tuple, k: tuple, v: tuple, mask: tuple | None) -> tuple[in
     )
 
 
+@remembered
 @listed
 def scaled_dot_product_attention(
     query: Tensor,

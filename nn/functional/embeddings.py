@@ -10,11 +10,13 @@ from autodiff.kernels import Lookup, to_host
 from autodiff.ops.index.gathering import as_index
 from autodiff.ops.index.lookups import embed, gather_along
 from autodiff.ops.neural import losses
+from autodiff.ops.routes.records import remembered
 
 __all__ = ["embedding", "embedding_bag", "one_hot"]
 _EMBEDDING = Lookup("embedding", 0)
 
 
+@remembered
 def embedding(
     input: Tensor,
     weight: Tensor,

@@ -4,11 +4,13 @@ from autodiff.core import Tensor, as_operand
 from autodiff.kernels import REGISTRY, tuning
 from autodiff.ops.casting import listed
 from autodiff.ops.neural import linear as ops
+from autodiff.ops.routes.records import remembered
 from autodiff.ops.tensors.conversion import layer_operands, operands_like
 
 __all__ = ["bilinear", "linear"]
 
 
+@remembered
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input @ weight.T + bias: (..., in), (out, in) and (out,) give (..., out)."""
     weight, x, bias = layer_operands(weight if isinstance(weight, Tensor) else as_operand(weight), input, bias)

@@ -10,6 +10,7 @@ from autodiff.core import as_operand
 from autodiff.ops.casting import listed
 from autodiff.ops.declare import require
 from autodiff.ops.neural.losses import checked_labels
+from autodiff.ops.routes.records import remembered
 
 from .activation import logsigmoid
 from .classification import class_operands, cross_entropy
@@ -25,6 +26,7 @@ __all__ = [
 ]  # fmt: skip
 
 
+@remembered
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between vectors along `dim`, broadcast. Each norm counts as at least `eps`."""
     first, second = ad.broadcast_tensors(as_operand(x1), as_operand(x2))

@@ -14,6 +14,7 @@ from autodiff.kernels import Formula
 from autodiff.ops.declare import Dims, store
 from autodiff.ops.neural import normalization as ops
 from autodiff.ops.neural.epilogues import ACTIVATIONS
+from autodiff.ops.routes.records import remembered
 from autodiff.ops.tensors.conversion import operands_like
 
 __all__ = [
@@ -243,6 +244,7 @@ def _over_features(name: str, input: Tensor, normalized_shape: Any, weight: Any,
     return _over_features(name, x.flatten(-len(shape)), math.prod(shape), weight, bias, eps).reshape(x.shape)
 
 
+@remembered
 def layer_norm(
     input: Tensor,
     normalized_shape: int | Sequence[int],
@@ -254,6 +256,7 @@ def layer_norm(
     return _over_features("layer_norm", input, normalized_shape, weight, bias, eps)
 
 
+@remembered
 def rms_norm(
     input: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
@@ -272,6 +275,7 @@ def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: flo
     return ops.divide_by_power(x, sums * (alpha / size) + k, beta)
 
 
+@remembered
 def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12, out: Tensor | None = None) -> Tensor:
     """x divided by its p-norm along `dim`, or by `eps` where that is larger."""
     x = as_operand(input)

@@ -16,6 +16,7 @@ from autodiff.core.tape import OPS
 from autodiff.graph.deferral import deferred
 from autodiff.kernels import tuning
 from autodiff.kernels.draft import Draft
+from autodiff.ops.routes import records
 from autodiff.trees import leaves
 from tests.table import all_cases, elementwise
 
@@ -109,6 +110,19 @@ def test_short_routes_match_the_general_one(case):
         general = value_and_gradients(ad, case, case.arrays())
     assert_same(short, general, 1e-12)
     assert [(y.dtype, y.requires_grad) for y in short] == [(y.dtype, y.requires_grad) for y in general]
+
+
+@cases()
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_records_give_the_bits_of_the_short_routes(case, dtype, eager_records, monkeypatch):
+    """The records come from other values than those that they are then replayed on."""
+    value_and_gradients(ad, case, case.arrays(dtype))
+    replayed = value_and_gradients(ad, case, case.arrays(dtype, sample=1))
+    monkeypatch.setattr(records, "replay", None)
+    short = value_and_gradients(ad, case, case.arrays(dtype, sample=1))
+    assert_same(replayed, short, 0)
+    for got, want in zip(replayed, short, strict=True):
+        assert (got.dtype, str(got.grad_fn), got._base is None) == (want.dtype, str(want.grad_fn), want._base is None)
 
 
 @cases(differentiable)

@@ -17,7 +17,9 @@ ABSTRACT = {"Module", "RNNBase", "RNNCellBase"}
 
 
 def parameters(function):
-    # An elementwise op shows the signature of its formula, which is not the one that it is called by.
+    # An elementwise op shows the signature of its formula, which is not the one that it is called by once it has run.
+    if hasattr(function, "op"):
+        function(*[ad.ones(1)] * len(function.op.inputs))
     found = inspect.signature(function, follow_wrapped=not hasattr(function, "op")).parameters.values()
     return [p for p in found if p.name != "self" and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 

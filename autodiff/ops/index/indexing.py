@@ -16,6 +16,7 @@ from autodiff.ops.declare import method
 from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.lookups import gather_along, lookup, selected, true_places
 from autodiff.ops.pointwise.conditional import where
+from autodiff.ops.routes.records import remembered
 from autodiff.ops.shape.view_primitives import Placed, _expand, _permute, _reshape, basic_index, batch_all, with_rank
 from autodiff.ops.tensors.conversion import constant_on_device_of
 
@@ -312,6 +313,7 @@ def _picked(selection: Selection) -> Tensor:
 
 
 @method
+@remembered
 def __getitem__(tensor: Tensor, key: Any) -> Tensor:
     if type(key) is int:
         return basic_index.call(tensor, key=(key, ...))

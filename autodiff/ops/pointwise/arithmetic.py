@@ -10,6 +10,7 @@ from autodiff.core import Operand, Tensor, primitive
 from autodiff.ops.declare import Scalar, alias, in_place, method, op, store, with_method
 from autodiff.ops.elementwise import elementwise
 from autodiff.ops.pointwise.conditional import where
+from autodiff.ops.routes.records import remembered
 
 # Products of these stay numbers, which keep their precision and widen no tensor.
 _NUMBERS = (int, float, complex, np.number)
@@ -237,6 +238,7 @@ _SIMPLE_POWERS: dict[object, Callable] = {
 
 
 @in_place
+@remembered
 def pow(input: Operand, exponent: Operand, *, out: Tensor | None = None) -> Tensor:
     """input ** exponent, broadcast."""
     if out is not None:

@@ -12,6 +12,7 @@ from autodiff.core.op import lift
 from autodiff.kernels import Formula, Symbol, tuning
 from autodiff.ops.declare import Scalar, alias, export, in_place, method, op, store, with_method
 from autodiff.ops.elementwise import Elementwise, elementwise, short_route
+from autodiff.ops.routes.records import remembered
 from autodiff.ops.tensors.conversion import cast
 
 
@@ -157,6 +158,7 @@ _select = short_route(_WHERE)
 
 
 @export
+@remembered
 def where(
     condition: Operand, input: Operand | None = None, other: Operand | None = None, *, out: Tensor | None = None
 ) -> Any:

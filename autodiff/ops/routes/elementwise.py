@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.kernels import Formula
-from autodiff.ops.routes.short import generated, listed, pulling, unwrapping, wrapping
+from autodiff.kernels import Formula, tuning
+from autodiff.kernels.quiet import quiet
+from autodiff.ops.routes.short import generated, listed, pulling, replaying, unwrapping, wrapping
 
 # The dtypes that short routes take, each with the types of the numbers that leave it as it is.
 _NUMBERS_FOR = dict.fromkeys(dtypes.KERNEL_FLOATS, (float, int)) | {dtypes.int64: (int,), dtypes.bool: ()}
@@ -49,6 +50,17 @@ class Form:
         return pulling(self.op, count, lambda i: "" if formulas[i].is_first else f"numpy{i}", fits)
 
 
+def form_of(op: Any, values: list, out: Any) -> tuple[Form, Callable] | None:
+    """The form in which a short route has found `out` from these promoted values, if it has; and by which function."""
+    dtype = values[-1].dtype
+    form = op.forms.get(dtype if out.ndim else dtype.type)
+    if form is None or any(x.dtype is not form.dtype for x in values[op.inputs[0] == "condition" :]):
+        return None
+    if out.size >= tuning.NATIVE_ELEMENTS:
+        return form, op.forward
+    return None if out.ndim and quiet().run(form.value, *values) is values[0] else (form, form.value)
+
+
 _LEAD = """\
 size = 0
 if type(a{i}) is not ndarray:
@@ -69,7 +81,7 @@ _OTHER = """\
                 size = max(size, broadcast_size(a{i}.shape, a{lead}.shape))
             elif a{i}.size > size:
                 size = a{i}.size
-        elif form.scalars:
+        else:
             a{i} = a{i}[()]
     elif type(a{i}) is not {dtype}.type:
         return {leave}
@@ -104,7 +116,7 @@ def _write_call(op: Any, lead: int, general: str) -> tuple[str, str]:
     inputs, arrays = listed("x", count), listed("a", count)
     leave = f"{general}({inputs})"
     body = f"if out is not None:\n    return op.store(out, route({inputs}))\n"
-    body += unwrapping(lead, leave) + f"else:\n    return otherwise({inputs})\n"
+    body += replaying(inputs) + unwrapping(lead, leave) + f"else:\n    return otherwise({inputs})\n"
     body += f"if anywhere and mode.intercepting:\n    return {leave}\n" + _LEAD.format(i=lead, leave=leave)
     for i in (i for i in range(count) if i != lead):
         is_condition = op.inputs[i] == "condition"
@@ -121,7 +133,7 @@ def _write_call(op: Any, lead: int, general: str) -> tuple[str, str]:
 
 def short_route(op: Any) -> Callable:
     """The op as a function of tensors and numbers. This also shortens `op.call`, for tensors that are promoted."""
-    forms: dict[Any, Form] = {}
+    forms = op.forms
 
     def write(lead: int, general: str) -> tuple[str, str]:
         for dtype in (dtypes.KERNEL_FLOATS if op.result == "float" else _NUMBERS_FOR.keys()) - forms.keys():

@@ -26,17 +26,22 @@ from autodiff.core.tape import OUT, Node, tick
 from autodiff.core.tensor import Tensor
 from autodiff.kernels import owner, tuning
 from autodiff.kernels.quiet import quiet
+from autodiff.ops.routes import records
 
 # An op with any number of inputs has a route for each number up to this.
 _MOST_INPUTS = 8
 _NAMES = {"__file__": __file__, "__name__": __name__, "INEXACT": dtypes.INEXACT, "new": object.__new__}
-_NAMES |= {"anywhere": anywhere, "mode": mode, "quiet": quiet, "tick": tick, "tuning": tuning}
+_NAMES |= {"anywhere": anywhere, "mode": mode, "quiet": quiet, "records": records, "tick": tick, "tuning": tuning}
 _NAMES |= {
     item.__name__: item for item in (Node, Tensor, dispatch, fit, fit_all, lift, link, ndarray, owner, storage_of)
 }
 # An option of one of these names would hide what a route reads.
 _RESERVED = {*_NAMES, "op", "forward", "pull", "storage", "out", "residuals", "params", "result", "node", "base"}
 
+_REPLAY = """\
+if records.replay and (result := records.replay(route, ({inputs}), {params})) is not None:
+    return result
+"""
 _UNWRAP = """\
 if isinstance(x{i}, Tensor):
     if (storage := x{i}._storage) is not None and not storage.plain:
@@ -93,6 +98,11 @@ def listed(prefix: str, count: int) -> str:
     return "".join(f"{prefix}{i}, " for i in range(count))
 
 
+def replaying(inputs: str, params: str = "") -> str:
+    """The lines that offer a call to its record."""
+    return _REPLAY.format(inputs=inputs, params=f"{{{params}}}" if params else None)
+
+
 def unwrapping(i: int, leave: str) -> str:
     """The branch of an `if` that takes a plain tensor apart, and for another tensor returns `leave`."""
     return _UNWRAP.format(i=i, leave=leave)
@@ -122,7 +132,7 @@ def _write_call(op: Primitive, count: int) -> tuple[str, str]:
     passed = "".join(f"{name}={name}, " for name in options)
     params = "".join(f"{name!r}: {name}, " for name in options)
     leave = f"dispatch(op, ({inputs}), {{{params}}})"
-    body = ""
+    body = replaying(inputs, params)
     for i in range(count):
         body += unwrapping(i, leave)
         if i == 0:

@@ -11,6 +11,7 @@ import numpy as np
 from autodiff import kernels
 from autodiff.core import Tensor, primitive, sum_to
 from autodiff.ops.declare import Sizes, axes, axis, method, op, sizes
+from autodiff.ops.routes.records import remembered
 from autodiff.ops.shape.view_primitives import _reshape, empty_for
 
 
@@ -112,6 +113,7 @@ def repeated(
 
 
 @method
+@remembered
 def repeat(tensor: Tensor, *counts: Sizes, repeats: Sequence[int] | None = None) -> Tensor:
     """Copies of the whole tensor side by side, so many along each axis. Further counts add leading axes."""
     counts = sizes(counts if repeats is None else (repeats,), "repeat")

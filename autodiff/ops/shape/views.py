@@ -15,6 +15,7 @@ from autodiff.kernels.buffers import channels_last
 from autodiff.ops.aliasing import check_not_leaf
 from autodiff.ops.declare import Dims, Sizes, attribute, axes, axis, method, op, sizes, with_method
 from autodiff.ops.memory import as_if_ordered, become_view
+from autodiff.ops.routes.records import remembered
 from autodiff.ops.shape.view_primitives import (
     _expand,
     _ordered,
@@ -61,6 +62,7 @@ def reshape(input: Tensor, *lengths: Sizes, shape: Sequence[int] | None = None) 
 
 
 @method
+@remembered
 def view(tensor: Tensor, *shape: Sizes, size: Sequence[int] | None = None) -> Tensor:
     """An alias in another shape, where one length may be -1. It raises where only a copy could have that shape."""
     wanted = _full_shape(tensor._array.shape, sizes(shape if size is None else (size,), "view"), "view")
@@ -194,6 +196,7 @@ def t(input: Tensor) -> Tensor:
 
 
 @attribute
+@remembered
 def T(tensor: Tensor) -> Tensor:
     """The tensor with its axes reversed."""
     return _permute.call(tensor, order=tuple(range(tensor._array.ndim - 1, -1, -1)))
@@ -215,6 +218,7 @@ def _expanded(have: tuple[int, ...], wanted: tuple[int, ...]) -> tuple[int, ...]
 
 
 @method
+@remembered
 def expand(tensor: Tensor, *shape: Sizes, size: Sequence[int] | None = None) -> Tensor:
     """A read-only alias, repeated along new leading axes and axes of length 1. A length of -1 stays as it is."""
     return _expand(tensor, shape=_expanded(tensor._array.shape, sizes(shape if size is None else (size,), "expand")))

@@ -20,10 +20,12 @@ from autodiff.kernels.cpu.runtime.objects import (
     LENGTH,
     SHAPE,
     TYPE,
+    WRITEABLE,
     contents,
     dict_size,
     drop,
     fields,
+    has_raised,
     items,
     keep,
     list_items,
@@ -31,6 +33,7 @@ from autodiff.kernels.cpu.runtime.objects import (
     new_int,
     new_tuple,
     references,
+    store_item,
 )
 from autodiff.kernels.cpu.runtime.templates import FILL, pack
 from autodiff.kernels.cpu.simd.pointers import Pointer, ask, at_address, c_function, call
@@ -47,11 +50,7 @@ _DTYPE, _POOLED, _RANK, _AXES = range(4)
 # What the built-in is bound to: the addresses of objects and of routines, and up to how many plans and bytes it adds.
 _PLANS, _TEMPLATES, _NONE, _UNPLANNED, _NDARRAY, _AS_ARRAY, _LISTENERS, _ARENAS, _NEW_ARENA = range(9)
 _READ_KEY, _NEW_ARRAY, _SET_BASE, _MOST_KEPT, _MOST_BYTES = range(9, 14)
-# In NumPy's C API: `PyArray_NewFromDescr`, `PyArray_SetBaseObject`, and a flag.
-_NUMPY_FUNCTIONS, _WRITEABLE = (94, 282), 0x400
 
-_store = c_function("PyDict_SetItem", "int32", "int64", "int64", "int64")
-_has_raised = c_function("PyErr_Occurred", "int64")
 _call_on = c_function("PyObject_CallOneArg", "int64", "int64", "int64")
 _hide_from_collector = c_function("PyObject_GC_UnTrack", "void", "int64")
 _leave_gil = c_function("PyEval_SaveThread", "int64")
@@ -94,7 +93,7 @@ def _new_output(bound: Pointer, sheet: Pointer, output: Pointer) -> int:
         if not owner:
             return owner
     rank, shape, dtype = output[_RANK], output + _AXES, keep(output[_DTYPE])
-    data, flags = fields(owner)[DATA] if owner else 0, _WRITEABLE if owner else 0
+    data, flags = fields(owner)[DATA] if owner else 0, WRITEABLE if owner else 0
     array = ask(bound[_NEW_ARRAY], bound[_NDARRAY], dtype, rank, shape, shape + rank, data, flags, 0)
     if array and owner:
         call(bound[_SET_BASE], array, keep(owner))
@@ -150,7 +149,7 @@ def _from_template(bound: Pointer, key: int, inputs: int, options: int) -> int:
         call(sheet[_DRIVE], sheet[_BOARD], sheet + sheet[_FILLING], inputs)
     # Shapes that never stop changing must not push out the plans that Python had to make, or fill the memory.
     has_room = kept < bound[_MOST_KEPT] and kept * fields(items(plan)[0])[LENGTH] < bound[_MOST_BYTES]
-    if has_room and _store(bound[_PLANS], key, plan):
+    if has_room and store_item(bound[_PLANS], key, plan):
         drop(plan)
         return 0
     return plan
@@ -165,11 +164,11 @@ def run_planned(addresses: int, arguments: Pointer, count: int) -> int:
     if plan:
         # Another thread may empty the caches while this one calls Python, or runs kernels.
         keep(plan)
-    elif not _has_raised():
+    elif not has_raised():
         plan = _from_template(bound, key, inputs, options)
     drop(key)
     if not plan:
-        return 0 if _has_raised() else keep(bound[_UNPLANNED])
+        return 0 if has_raised() else keep(bound[_UNPLANNED])
     sheet, reply, listeners = contents(items(plan)[0]), keep(bound[_NONE]), fields(bound[_LISTENERS])[LENGTH]
     if listeners:
         drop(reply)
@@ -190,6 +189,6 @@ def run_planned(addresses: int, arguments: Pointer, count: int) -> int:
 def runner(plans: dict[tuple, tuple], templates: dict[tuple, tuple]) -> Callable[[tuple, dict], object]:
     """`run_planned` on these caches. A plan is a tuple that starts with its packed sheet."""
     things = plans, templates, None, NotImplemented, np.ndarray, np.asarray, launch_listeners, _arenas, _new_arena
-    routines = key_routine(), *map(objects.numpy_function, _NUMPY_FUNCTIONS)
+    routines = key_routine(), *objects.array_makers()
     addresses = pack([*map(id, things), *routines, tuning.FILLED_PLANS, tuning.TABLE_BYTES_PER_KERNEL])
     return objects.builtin("run_planned", routine(run_planned, int, "int64", int, gives_int=True), addresses, things)

@@ -15,6 +15,7 @@ from autodiff.kernels.cpu.runtime.objects import (
     STRIDES,
     TYPE,
     contents,
+    dict_next,
     dict_size,
     drop,
     fields,
@@ -24,9 +25,7 @@ from autodiff.kernels.cpu.runtime.objects import (
     new_tuple,
     rank_of,
 )
-from autodiff.kernels.cpu.simd.pointers import address_of, at_address, c_function
-
-_dict_next = c_function("PyDict_Next", "int32", "int64", "int64", "int64", "int64")
+from autodiff.kernels.cpu.simd.pointers import address_of, at_address
 
 
 @kernel
@@ -48,7 +47,7 @@ def read_key(array_type: int, operands: int, options: int, with_sizes: int) -> i
     # The first item meanwhile holds the place that the loop has reached in the dictionary.
     first = address_of(items(key))
     for i in range(1, 2 * pairs, 2):
-        _dict_next(options, first, first + 8 * i, first + 8 * i + 8)
+        dict_next(options, first, first + 8 * i, first + 8 * i + 8)
         keep(items(key)[i])
         keep(items(key)[i + 1])
     items(key)[0], words = layouts, contents(layouts)
