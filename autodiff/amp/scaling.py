@@ -12,9 +12,16 @@ from autodiff import devices, dtypes
 from autodiff.amp.regions import type_of
 from autodiff.core import Tensor, using, wrap
 from autodiff.ops.effects import forbid_replay
+from autodiff.ops.elementwise import elementwise
 
 _LARGEST = float(np.finfo(np.float32).max)
 _KEYS = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker")
+
+
+# Not a plain product, so that ranks can tell the scale from the factors that say what a loss is a mean of.
+@elementwise(loss=lambda g, factor: g * factor)
+def scale_loss(loss: Any, factor: Any) -> Any:
+    return loss * factor
 
 
 @dataclass
@@ -75,7 +82,7 @@ class GradScaler:
             return outputs
         if isinstance(outputs, Tensor):
             self._has_scaled = True
-            return outputs * self._scale.to(outputs.device)
+            return scale_loss(outputs, self._scale.to(outputs.device))
         if not isinstance(outputs, Iterable) or isinstance(outputs, str | np.ndarray):
             raise TypeError(f"GradScaler.scale: expected tensors, got a {type(outputs).__name__}")
         scaled = map(self.scale, outputs)

@@ -26,7 +26,7 @@ from ..parameter import Parameter
 marks.library(__file__, trusted=True)
 
 # The ops that combine losses, besides those that declare themselves linear.
-_ARITHMETIC = {"add", "sub", "neg", "mul", "div", "where", "write"}
+_ARITHMETIC = {"add", "sub", "neg", "mul", "div", "where", "write", "scale_loss"}
 
 
 class Term(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import autodiff as ad
-from autodiff.core import Node, Tensor, wrap
+from autodiff.core import OPS, Node, Tensor, wrap
 
 from ..distributed import ranks
 from ..objective.terms import Term, find_terms, terms_of, with_numbers
@@ -28,6 +28,12 @@ def _parts(doing: str, terms: list[Term], value: float = 0.0) -> list[Part]:
     return [part._replace(terms=[Term(*term) for term in part.terms]) for part in parts]
 
 
+def _loss_scale(roots: Sequence[Node]) -> Tensor | float:
+    """What a `GradScaler` has multiplied the loss by."""
+    is_scaled = all(root.op is OPS["scale_loss"] and root.saved for root in roots)
+    return wrap(roots[0].saved[1]) if roots and is_scaled else 1.0
+
+
 def corrections(roots: Sequence[Node], seeds: Sequence[Tensor], syncs: bool) -> tuple[list[Node], list[Tensor]]:
     """More roots and seeds for a backward pass that counts by this rank's share. They give each term its own weight.
 
@@ -37,11 +43,12 @@ def corrections(roots: Sequence[Node], seeds: Sequence[Tensor], syncs: bool) -> 
         return [], []
     world, terms = ranks.world(), find_terms(roots, seeds, create_graph=True)
 
-    def excesses(terms: list[Term], _: float) -> tuple:
+    def excesses(terms: list[Term], loss_scale: float) -> tuple:
+        terms = [term._replace(scale=term.scale / (loss_scale or 1)) for term in terms]
         parts = _parts("averaging gradients" if syncs else "weighing losses under no_sync", terms)
         return tuple(np.array((x - parts[world.rank].share) * world.size) for x in weights_of_terms(parts, world.rank))
 
-    weights = with_numbers("weighing losses", excesses, terms)
+    weights = with_numbers("weighing losses", excesses, terms, _loss_scale(roots))
     with ad.enable_grad():  # a scale may be learned, and then needs the correction too
         pairs = [(x.scale * x.value, wrap(w)) for x, w in zip(terms, weights, strict=True) if x.reduction != "own"]
     return [term._node for term, _ in pairs], [weight.to(term.dtype) for term, weight in pairs]

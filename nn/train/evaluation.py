@@ -9,6 +9,7 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.dtypes import DType
 from autodiff.trees import map_leaves
 
 from ..blocks import DenseLayer, StochasticDepth
@@ -25,6 +26,7 @@ from ..module import Module
 from ..module.training_mode import Modes, frozen_modes, in_mode, modes_of, set_modes
 from ..objective.terms import LossLog, expect_report, report
 from ..utils.parametrizations import _SpectralNorm
+from .precision import checked_precision, computing_in, for_metrics
 from .scores import Means, accuracy, batch_means, no_means
 from .strategy import Strategy, scoring_strategy
 
@@ -138,7 +140,8 @@ def scored_step(
     value, terms = log.losses["loss"]
     # A metric may raise on the output of a ruined model, which would hide the cause. A mean of nothing is no ruin.
     has_diverged = not math.isfinite(value) and all(term.count for term in terms)
-    return batch_means(strategy, log, items, output, y, {} if has_diverged else metrics)
+    metrics = {} if has_diverged else metrics
+    return batch_means(strategy, log, items, for_metrics(output) if metrics else output, y, metrics)
 
 
 @contextlib.contextmanager
@@ -173,13 +176,16 @@ def _update(accumulator: Metric, output: Any, y: Any, ignored: set[int]) -> None
         del accumulator.ignored_by_loss
 
 
-def evaluate(model: Module, loader: Iterable, loss: Callable | None = None, metrics: Metrics = ()) -> dict[str, float]:
+def evaluate(
+    model: Module, loader: Iterable, loss: Callable | None = None, metrics: Metrics = (), *, precision: DType = None
+) -> dict[str, float]:
     """The mean "loss" and the metrics over a loader, in evaluation mode. The model is left in the mode that it had.
 
     Without `loss`, the model brings its own, as in `fit`, and metrics take a second pass over each batch. For a
     DistributedDataParallel, every rank must call it: they divide the work, and all get the scores of the whole.
+    `precision` is as in `fit`.
     """
-    named = named_metrics(metrics)
+    named, dtype = named_metrics(metrics), checked_precision("evaluate", precision, model)
     functions, accumulators = batch_metrics(named), dict.fromkeys(m for m in named.values() if isinstance(m, Metric))
     # The scores of batches that the ranks have divided, and of those that are this rank's own.
     strategy, divided, own = scoring_strategy(model, loader), no_means(functions), no_means(functions)
@@ -191,13 +197,14 @@ def evaluate(model: Module, loader: Iterable, loss: Callable | None = None, metr
             step = ranks.training.step
             members, means = (Strategy(), own) if step.items is None else (strategy, divided)
             items = members.start_batch(count_items(y, loss is None))
-            with LossLog() as log:
+            with LossLog() as log, computing_in(dtype):
                 if loss is None:
                     with _giving_losses(model, frozen):
                         log.recording(compute_loss, model, None, x, y)
                     output = predict(model, (x, y) if _has_proposals(y) else x) if named else None
                 else:
                     _report_loss(log, loss, output := predict(model, x), y)
+            output = for_metrics(output) if named else output
             means.include(batch_means(members, log, items, output, y, functions))
             for accumulator in () if step.stand_in else accumulators:
                 _update(accumulator, output, y, log.ignored_labels)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import math
 import os
@@ -17,6 +18,7 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor, optim
 from autodiff.counts import require_count
+from autodiff.dtypes import DType
 
 from .. import utils
 from ..data.datasets.base import require_same_labels
@@ -29,6 +31,7 @@ from ..module.training_mode import in_mode
 from . import checkpoints, evaluation, nonfinite
 from .batches import Batches
 from .evaluation import Metrics
+from .precision import checked_precision, computing_in
 from .resuming import Checkpoint, Progress
 from .scores import no_means
 from .strategy import Strategy, training_strategy
@@ -56,26 +59,40 @@ class History(dict[str, list[float]]):
         return history(self)
 
 
+def _needs_closure(optimizer: optim.Optimizer) -> bool:
+    argument = inspect.signature(optimizer.step).parameters.get("closure")
+    is_required = argument is not None and argument.default is argument.empty
+    return is_required or isinstance(optimizer, optim.descent.DescentOptimizer)
+
+
 def training_step(
     model: Module,
     loss: Callable | None,
     optimizer: optim.Optimizer,
     clip_norm: float | None = None,
     strategy: Strategy | None = None,
+    precision: np.dtype | None = None,
+    scaler: ad.GradScaler | None = None,
+    compile: bool = False,
 ) -> Callable:
-    """The function `step(x, y) -> (loss, output)`, which changes the model and the optimizer and nothing else."""
+    """The function `step(x, y) -> (loss, output)`, which changes the model, optimizer and scaler, and nothing else."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
     def find_gradients(x: Any, y: Any) -> tuple[Tensor, Any]:
         optimizer.zero_grad()
-        value, output = evaluation.compute_loss(model, loss, x, y)
-        value.backward(retain_graph=isinstance(optimizer, optim.Newton))  # which differentiates the loss again
+        with computing_in(precision):
+            value, output = evaluation.compute_loss(model, loss, x, y)
+        root = value if scaler is None else scaler.scale(value)
+        root.backward(retain_graph=isinstance(optimizer, optim.Newton))  # which differentiates the loss again
+        return value, output
+
+    def clip() -> None:
         if clip_norm is not None:
             utils.clip_grad_norm_(parameters, clip_norm)
-        return value, output
 
     def step(x: Any, y: Any) -> tuple[Tensor, Any]:
         result = find_gradients(x, y)
+        clip()
         optimizer.step()
         return result
 
@@ -84,15 +101,28 @@ def training_step(
 
         def closure() -> Tensor:
             result = find_gradients(x, y)
+            clip()
             first[:] = first or result
             return strategy.average(result[0]) if strategy else result[0]
 
         optimizer.step(closure)
         return first[0], first[1]
 
-    argument = inspect.signature(optimizer.step).parameters.get("closure")
-    requires_closure = argument is not None and argument.default is argument.empty
-    return searching_step if requires_closure or isinstance(optimizer, optim.descent.DescentOptimizer) else step
+    # Whether a scaled step is taken depends on its gradients, so only they are compiled.
+    work = find_gradients if scaler is not None else searching_step if _needs_closure(optimizer) else step
+    run = ad.compile(work) if compile else work
+    if scaler is None:
+        return run
+
+    def scaled_step(x: Any, y: Any) -> tuple[Tensor, Any]:
+        result = run(x, y)
+        scaler.unscale_(optimizer)
+        clip()
+        scaler.step(optimizer)
+        scaler.update()
+        return result
+
+    return scaled_step
 
 
 @contextlib.contextmanager
@@ -135,6 +165,7 @@ class _Run:
     checkpoint: Checkpoint | None
     progress: Progress
     strategy: Strategy
+    precision: np.dtype | None
     interrupts: list = dataclasses.field(default_factory=list)
     curves: Any = None
 
@@ -204,7 +235,8 @@ class _Run:
 
         scores = None
         with generators.swapped(sources, {}), contextlib.suppress(_InterruptedValidation):
-            scores = generator_at(0).run(evaluation.evaluate, self.model, batches(), self.loss, metrics)
+            evaluate = functools.partial(evaluation.evaluate, precision=self.precision)
+            scores = generator_at(0).run(evaluate, self.model, batches(), self.loss, metrics)
         if scores is None:
             self.save()
             raise KeyboardInterrupt
@@ -268,6 +300,7 @@ def fit(
     checkpoint: str | os.PathLike | None = None,
     checkpoint_every: int | None = None,
     progress: bool = True,
+    precision: DType = None,
     compile: bool = False,
     plot: bool = False,
     parallel: bool = True,
@@ -286,6 +319,9 @@ def fit(
     the step to end. If that file exists, the run says so and carries on from it, up to `epochs` in all; it raises if
     that run began with other hyperparameters. `compile` runs each step through `ad.compile`.
 
+    With `precision` "bfloat16" or "float16", the model and the loss run under `ad.autocast`, and the weights stay as
+    they are. For "float16", a `GradScaler` scales the loss, and skips the steps that overflow.
+
     With `plot`, a notebook shows the curves as they grow, and a terminal prints them after each epoch.
 
     Under mpiexec or srun all ranks train one model, and rank 0 shows progress and saves. With `parallel=False`, each
@@ -299,6 +335,10 @@ def fit(
         raise ValueError(f"fit: clip_norm must be above 0, got {clip_norm}")
     if checkpoint_every and checkpoint is None:
         raise ValueError("fit: checkpoint_every needs a checkpoint path")
+    dtype = checked_precision("fit", precision, model)
+    scaler = ad.GradScaler("cpu") if dtype == ad.float16 else None
+    if scaler is not None and _needs_closure(optimizer):
+        raise ValueError(f"fit: {type(optimizer).__name__} cannot skip a step that overflows in float16; use bfloat16")
     require_same_labels("fit", loader, validation)
     named, timing = evaluation.named_metrics(metrics), _schedule_timing(scheduler, schedule_every)
     in_training = {} if loss is None else evaluation.batch_metrics(named)
@@ -312,21 +352,22 @@ def fit(
         raise ValueError(f'fit: needs a monitor among {names} and a mode "min" or "max", got {monitor!r} and {mode!r}')
 
     start = Progress(no_means(in_training), {name: [] for name in [*names, "lr"]})
-    strategy, file = training_strategy(parallel), None
+    strategy, file, precision_name = training_strategy(parallel), None, "float32" if dtype is None else dtype.name
     if checkpoint is not None:
         fixed = {"clip_norm": clip_norm, "patience": patience, "monitor": (monitor, mode), "schedule_every": timing}
-        file = Checkpoint(Path(checkpoint), model, loader, loss, optimizer, scheduler, strategy, fixed)
+        fixed["precision"] = precision_name
+        file = Checkpoint(Path(checkpoint), model, loader, loss, optimizer, scheduler, scaler, strategy, fixed)
         start = file.resume(start, epochs)
     batches = file.batches if file else Batches(loader)
-    run = _Run(model, batches, optimizer, scheduler, loss, in_training, file, start, strategy)
+    run = _Run(model, batches, optimizer, scheduler, loss, in_training, file, start, strategy, dtype)
     validation_sources = generators.GLOBAL | generators_in({"validation": validation})
     if plot and strategy.is_main:
         from ..plots.curves import LiveCurves
 
         run.curves = LiveCurves(run.progress.history)
-    step = training_step(model, loss, optimizer, clip_norm, strategy)
-    step = ad.compile(step) if compile else step
-    together = strategy.training(model, optimizer, (epochs, names, clip_norm, patience, monitor, timing))
+    step = training_step(model, loss, optimizer, clip_norm, strategy, dtype, scaler, compile)
+    settings = epochs, names, clip_norm, patience, monitor, timing, precision_name
+    together = strategy.training(model, optimizer, settings)
     remembering = file.remembering() if file else contextlib.nullcontext()
     with remembering, together, _deferring_interrupts() as run.interrupts, in_mode(model, True), ad.enable_grad():
         while run.progress.epoch < epochs and not run.out_of_patience(patience):

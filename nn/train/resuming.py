@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autodiff import Tensor, optim
+from autodiff import GradScaler, Tensor, optim
 from autodiff.random import current_generator
 
 from ..data.resume import generators
@@ -60,13 +60,14 @@ class Checkpoint:
         loss: Callable | None,
         optimizer: optim.Optimizer,
         scheduler: Any,
+        scaler: GradScaler | None,
         strategy: Strategy,
         options: dict[str, Any],
     ) -> None:
         self.path, self.loss, self.optimizer, self.scheduler, self.strategy = path, loss, optimizer, scheduler, strategy
         self.model, has_state = checkpoints.unwrapped(model), hasattr(loader, "state_dict")
         self._objects, self._loader = (model, optimizer, scheduler), loader if has_state else None
-        self._options = hyperparameters.of_options(options)
+        self._scaler, self._options = scaler, hyperparameters.of_options(options)
         # A batch is the same size on any number of ranks only if a DataLoader divides it, and that checks its own.
         if not strategy.divides and getattr(loader, "_part", None) is None:
             self._options |= hyperparameters.of_loader(loader)
@@ -95,6 +96,8 @@ class Checkpoint:
             }
             if isinstance(self.loss, Module):
                 extra["loss"] = checkpoints.live_state(self.loss)
+            if self._scaler is not None:
+                extra["scaler"] = self._scaler.state_dict()
             checkpoints.save(self.path, *self._objects, self._loader, extra=extra)
         self.strategy.wait()
 
@@ -154,6 +157,8 @@ class Checkpoint:
         checkpoints.restore(run, *self._objects, None if is_replayed else self._loader)
         if isinstance(self.loss, Module) and extra.get("loss"):
             self.loss.load_state_dict(extra["loss"])
+        if self._scaler is not None and "scaler" in extra:
+            self._scaler.load_state_dict(extra["scaler"])
         generators.set_states(self._sources, own.get("generators", {}))
         self._began = extra["settings"]["began"] if "settings" in extra else self._began
         if isinstance(self.batches, ReplayedBatches) and "batches" in own:

@@ -131,7 +131,7 @@ LOSSES = {
 COMPILED = "two denominators", "a mean and a sum"
 
 
-def own_loop(loss, size, wrap=lambda step: step):
+def own_loop(loss, size, wrap=lambda step: step, scale=lambda loss: loss):
     """The loss of each batch, and the gradient of each second one, added to that of the one before."""
     ad.manual_seed(0)
     model, found = DistributedDataParallel(Network(), static_graph=True), []
@@ -139,7 +139,7 @@ def own_loop(loss, size, wrap=lambda step: step):
     @wrap
     def step(x, y, syncs):
         with contextlib.nullcontext() if syncs else model.no_sync():
-            (value := loss(model(x), y, model.module)).backward()
+            scale(value := loss(model(x), y, model.module)).backward()
         return parallel.average(value)
 
     for number, (x, y) in enumerate(batches(size)):
@@ -188,6 +188,7 @@ def results(compiles):
     found["one item each"] = own_loop(LOSSES["a sum over its items"], 2)
     for loss in over_all_labels, allowing_for_the_mean, over_the_mean_count:
         found |= {f"{loss.__name__}, {size}": own_loop(loss, size) for size in (11, 12)}
+        found[f"{loss.__name__}, scaled"] = own_loop(loss, 12, scale=ad.GradScaler("cpu", 64.0).scale)
     found |= {function.__name__: function() for function in (with_unwrapped_teacher, over_own_batch_size)}
     compiled = (lambda step: ad.compile(step, fullgraph=True)) if compiles else lambda step: step
     found |= {f"compiled, {name}": own_loop(LOSSES[name], 12, compiled) for name in COMPILED}
@@ -208,6 +209,9 @@ REFUSED = {
 def refusals():
     mistakes = {name: functools.partial(own_loop, loss, 12) for name, loss in REFUSED.items()}
     mistakes["differs among the ranks"] = functools.partial(with_unwrapped_teacher, is_made_first=False)
+    mistakes["is divided by 6"] = lambda: own_loop(
+        REFUSED["is divided by 6 on every rank"], 12, scale=ad.GradScaler("cpu").scale
+    )
     messages = dict.fromkeys(mistakes, "")
     for name, mistake in mistakes.items():
         try:

@@ -357,6 +357,20 @@ def in_step():
     return found
 
 
+def in_float16(folder):
+    """The weights after a compiled run whose first steps overflow, unbroken and resumed."""
+
+    def weights(epochs, **options):
+        ad.manual_seed(0)
+        model, loader = network().float(), DataLoader(points(22), 11)
+        options |= {"precision": "float16", "compile": True, "progress": False}
+        nn.fit(model, loader, lambda z, y: 9 * F.cross_entropy(z, y), momentum(model), epochs, **options)
+        return nn.utils.parameters_to_vector(model.parameters()).detach()
+
+    weights(1, checkpoint=folder / "float16")
+    return weights(0), weights(4), weights(4, checkpoint=folder / "float16")
+
+
 def refusals():
     """The message of each mistake that this rank is told of."""
     rank, model = parallel.get_rank(), DistributedDataParallel(network(nn.SyncBatchNorm(6)))
@@ -441,5 +455,6 @@ if __name__ == "__main__":
     results |= denominators.results(COMPILES)
     if COMPILES:
         results |= {"in step": in_step(), "refusals": refusals(), "refused losses": denominators.refusals()}
+        results["float16"] = in_float16(Path(sys.argv[1]))
     results["imported"] = "mpi4py" in sys.modules
     ad.save(results, Path(sys.argv[1]) / f"{parallel.get_rank()} of {parallel.get_world_size()}")

@@ -59,6 +59,9 @@ def test_ranks_follow_a_lone_process(launch, tmp_path, subtests):
     with subtests.test("refused losses"):
         for result in results:
             assert {part: text for part, text in result["refused losses"].items() if part not in text} == {}
+    with subtests.test("float16"):
+        (first, unbroken, resumed), (_, on_other_rank, _) = (result["float16"] for result in results)
+        assert ad.equal(unbroken, resumed) and ad.equal(unbroken, on_other_rank) and not ad.equal(unbroken, first)
     with subtests.test("in step"):
         check_in_step([result["in step"] for result in results])
 

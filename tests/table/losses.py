@@ -96,4 +96,5 @@ CASES = [
     functional("poisson_nll_loss-rates", [positive(2, 3), positive(2, 3)], log_input=False),
     functional("gaussian_nll_loss", [*PAIR, positive(2, 3)], full=True),
     functional("gaussian_nll_loss-shared", [*PAIR, positive(2)]),
+    Case("GradScaler.scale", lambda lib, x: lib.GradScaler("cpu", 4.0).scale(x), [(2, 3)], lambda x: 4 * x),
 ]
