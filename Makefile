@@ -69,6 +69,8 @@ bench: $(VENV)/.dev $(VENV)/.torch $(VENV)/.runtimes
 	$(BIN)/python benchmarks/models.py --compiled
 	$(BIN)/python benchmarks/more_models.py
 	$(BIN)/python benchmarks/by_hand.py
+	$(BIN)/python benchmarks/by_hand.py --bfloat16
+	$(BIN)/python benchmarks/precision.py
 	$(BIN)/python benchmarks/networks.py
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/overhead.py

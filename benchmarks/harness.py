@@ -2,7 +2,8 @@
 
 A table is a module with `JOBS`, a dict from a name to `make(side)`, which returns the function to time, or None if that
 side cannot do the job. The rival's time is the best of these: PyTorch with fused optimizers and an allocator that keeps
-its memory, with images in either memory format; and for a model's predictions, ONNX Runtime and OpenVINO.
+its memory, with images in either memory format; and for a model's predictions, ONNX Runtime and OpenVINO. With
+`--bfloat16` our side is in bfloat16, and each rival that has it is timed in both precisions.
 """
 
 import argparse
@@ -39,6 +40,7 @@ class Side:
     compiled: bool = False
     made_images: bool = False
     runtime: str | None = None
+    bfloat16: bool = False
 
     def __post_init__(self) -> None:
         self.rng = np.random.default_rng(0)
@@ -71,13 +73,13 @@ class Side:
         return getattr(self.lib.optim, kind)(parameters, **options, **fused)
 
     def exported(self, model: Any, x: Any) -> Callable:
-        """A PyTorch model as a function of one tensor, which this side's runtime computes in float32."""
+        """A PyTorch model as a function of one tensor, which this side's runtime computes."""
         graph, threads = io.BytesIO(), self.lib.get_num_threads()
         with warnings.catch_warnings(action="ignore"):
             self.lib.onnx.export(model, (x,), graph, input_names=["x"], dynamo=False)
         if self.runtime == "OpenVINO":
             core = importlib.import_module("openvino").Core()
-            options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+            options = {"INFERENCE_PRECISION_HINT": "bf16" if self.bfloat16 else "f32", "INFERENCE_NUM_THREADS": threads}
             infer = core.compile_model(core.read_model(graph), "CPU", options).create_infer_request().infer
             return lambda x: self.lib.from_numpy(infer({"x": x.numpy()}, share_inputs=True, share_outputs=True)[0])
         onnxruntime = importlib.import_module("onnxruntime")
@@ -142,6 +144,8 @@ def _measure(table: str, name: str, side: Side, seconds: float) -> Timing | None
     side.lib.manual_seed(0)
     if (job := importlib.import_module(table).JOBS[name](side)) is None:
         return None
+    if side.bfloat16 and not isinstance(job, Step):
+        raise ValueError(f"--bfloat16 is for the steps of models, and {name} is none")
     numbers = job.numbers() if isinstance(job, Step) else ()
     elapsed, repeated = job.median_seconds() if isinstance(job, Changing) else (median_seconds(job, seconds), None)
     del job
@@ -184,26 +188,33 @@ def _process(library: str, **environment: str) -> ProcessPoolExecutor:
 
 
 def _check(name: str, ours: Timing, theirs: Timing) -> None:
+    tolerance = 0.1 if ours.side.bfloat16 else 2e-3
     for got, expected in zip(ours.numbers, theirs.numbers, strict=True):
-        if not (error := np.linalg.norm(got - expected)) <= 2e-3 * (size := np.linalg.norm(expected)):
+        if not (error := np.linalg.norm(got - expected)) <= tolerance * (size := np.linalg.norm(expected)):
             raise RuntimeError(f"{name}: our numbers differ from those of {theirs.side} by {error / size:.1e}")
 
 
-def compare(table: str, pattern: str, seconds: float, rounds: int, compiled: bool = False) -> Iterator[tuple]:
+def compare(
+    table: str, pattern: str, seconds: float, rounds: int, compiled: bool = False, bfloat16: bool = False
+) -> Iterator[tuple]:
     """For each job whose name matches: its name, our best timing, the rivals', and for a step our share of the peak."""
     with _process("autodiff") as ours, _process("torch", **KEEP_MEMORY) as theirs:
-        peak = None
+        peak, our_side = None, Side("autodiff", compiled=compiled, bfloat16=bfloat16)
         for name in filter(re.compile(pattern).search, importlib.import_module(table).JOBS):
             own, others = [], []
             for _ in range(rounds):
-                own.append(ours.submit(_measure, table, name, Side("autodiff", compiled=compiled), seconds).result())
+                own.append(ours.submit(_measure, table, name, our_side, seconds).result())
                 others.append(plain := theirs.submit(_measure, table, name, Side("torch"), seconds).result())
                 sides = [Side("torch", channels_last=True)] * plain.side.made_images
                 sides += [Side("torch", runtime=runtime) for runtime in RUNTIMES if plain.numbers]
+                if bfloat16:
+                    narrow = [side for side in (Side("torch"), *sides) if side.runtime != "ONNX Runtime"]
+                    sides += [dataclasses.replace(side, bfloat16=True) for side in narrow]
                 others += filter(None, [theirs.submit(_measure, table, name, side, seconds).result() for side in sides])
             best, share = min(own, key=lambda timing: timing.seconds), None
             for other in others:
-                _check(name, best, other)
+                if not other.side.bfloat16:
+                    _check(name, best, other)
             if best.numbers:
                 peak = peak or ours.submit(_peak_flops).result()
                 share = theirs.submit(_count_flops, table, name).result() / best.seconds / peak
@@ -217,16 +228,18 @@ def main(table: str, seconds: float, has_changing: bool = False) -> None:
     parser.add_argument("--seconds", type=float, default=seconds, help="for each job, side and round")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--compiled", action="store_true", help="wrap our steps in ad.compile")
+    parser.add_argument("--bfloat16", action="store_true", help="train under autocast, and predict in bfloat16")
     args = parser.parse_args()
     ratios = []
-    for name, ours, rivals, share in compare(table, args.pattern, args.seconds, args.rounds, args.compiled):
+    results = compare(table, args.pattern, args.seconds, args.rounds, args.compiled, args.bfloat16)
+    for name, ours, rivals, share in results:
         pytorch, best = next(rival for rival in rivals if not rival.side.runtime), rivals[0]
         row = {"Job": name, "tapegrad, ms": f"{ours.seconds * 1e3:.3g}", "PyTorch, ms": f"{pytorch.seconds * 1e3:.3g}"}
         if share is not None:
             row["Faster runtime, ms"] = "" if best is pytorch else f"{best.seconds * 1e3:.3g} ({best.side.runtime})"
         row["Speed-up"] = f"{best.seconds / ours.seconds:.2f}×"
         if share is not None:
-            row["Share of peak"] = f"{share:.0%}"
+            row["Share of float32's peak" if args.bfloat16 else "Share of peak"] = f"{share:.0%}"
         if has_changing:
             row["New / repeated"] = f"{ours.seconds / ours.repeated:.2f}" if ours.repeated else ""
         if not ratios:

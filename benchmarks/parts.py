@@ -1,5 +1,6 @@
 """What the benchmarks' models are made of, in the API that tapegrad shares with PyTorch."""
 
+import contextlib
 import itertools
 import math
 
@@ -25,14 +26,21 @@ def add_job(jobs, make):
         if side.runtime and (kind or callable(x)):
             return None  # an exported graph neither trains nor follows Python's control flow
         forward = side.exported(model, x) if side.runtime else model
+        precision = contextlib.nullcontext()
+        if side.bfloat16 and (kind or callable(x)):
+            precision = side.lib.autocast("cpu", side.lib.bfloat16)
+        elif side.bfloat16 and not side.runtime:
+            forward = in_bfloat16(model)
         criterion = None if y is None else nn.MSELoss() if y.is_floating_point() else nn.CrossEntropyLoss()
 
-        def loss(output, y):
-            return criterion(output, y) if criterion else output.sum()
+        def evaluate(y, *inputs):
+            with precision:
+                output = forward(*inputs)
+                return output, criterion(output, y) if criterion else output.sum()
 
         def train(y, *inputs):
             optimizer.zero_grad()
-            value = loss(model(*inputs), y)
+            value = evaluate(y, *inputs)[1]
             value.backward()
             optimizer.step()
             return value
@@ -42,17 +50,23 @@ def add_job(jobs, make):
             for module in model.modules():
                 module.training = bool(kind) and hasattr(module, "running_mean")
             with side.lib.set_grad_enabled(bool(kind)):
-                output = forward(*arguments())
-            gradients = side.lib.autograd.grad(loss(output, y), [*model.parameters()]) if kind else ()
+                output, value = evaluate(y, *arguments())
+            gradients = side.lib.autograd.grad(value, [*model.parameters()]) if kind else ()
             model.train(bool(kind))
-            return output.detach().numpy(), np.array([gradient.norm().item() for gradient in gradients])
+            return output.detach().float().numpy(), np.array([gradient.norm().item() for gradient in gradients])
 
-        step = train if kind else side.lib.no_grad()(lambda y, *inputs: loss(forward(*inputs), y))
+        step = train if kind else side.lib.no_grad()(lambda y, *inputs: evaluate(y, *inputs)[1])
         step = side.lib.compile(step, fullgraph=True) if side.compiled else step
         return Step(lambda: step(y, *arguments()).item(), numbers)
 
     jobs[make.__name__] = prepare
     return make
+
+
+def in_bfloat16(model):
+    """A model that keeps its weights in bfloat16, as a function that takes and gives float32."""
+    model.bfloat16()
+    return lambda x: model(x.bfloat16() if x.is_floating_point() else x).float()
 
 
 def load_fixed_weights(side, model):

@@ -50,6 +50,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, help="default: 15 on digits, 3 on Fashion-MNIST")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
+    parser.add_argument("--bfloat16", action="store_true", help="train and score under autocast")
     parser.add_argument("--out", type=Path, default=Path("runs/cnn.safetensors"))
     args = parser.parse_args()
     if args.epochs is not None and args.epochs < 1:
@@ -62,6 +63,7 @@ def main() -> None:
     try:
         train, test = fashion_mnist(args.folder) if args.folder else digits()
         args.out.parent.mkdir(parents=True, exist_ok=True)
+        precision = ad.autocast(args.device, ad.bfloat16, enabled=args.bfloat16)
         model = small_vgg(train[0][0].shape[-1]).to(args.device)
     except (OSError, RuntimeError, ValueError) as error:
         sys.exit(f"error: {error}")
@@ -73,7 +75,8 @@ def main() -> None:
         for _ in range(epochs):
             for images, labels in loader:
                 optimizer.zero_grad()
-                loss = nn.functional.cross_entropy(model(images.to(args.device)), labels.to(args.device))
+                with precision:
+                    loss = nn.functional.cross_entropy(model(images.to(args.device)), labels.to(args.device))
                 loss.backward()
                 optimizer.step()
                 schedule.step()
@@ -81,7 +84,9 @@ def main() -> None:
                 bar.update()
 
     ad.save(model.state_dict(), args.out)
-    print(f"Accuracy on {len(test)} held-out images: {accuracy(model, test, args.device):.2%}. Saved {args.out}")
+    with precision:
+        score = accuracy(model, test, args.device)
+    print(f"Accuracy on {len(test)} held-out images: {score:.2%}. Saved {args.out}")
 
 
 if __name__ == "__main__":

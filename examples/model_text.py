@@ -52,6 +52,7 @@ def main() -> None:
     parser.add_argument("file", nargs="?", type=Path, help="UTF-8 text (default: the topics of pydoc)")
     parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--bfloat16", action="store_true", help="train and score under autocast")
     parser.add_argument("--out", type=Path, default=Path("runs/lstm.safetensors"))
     args = parser.parse_args()
     if args.steps < 1:
@@ -79,10 +80,12 @@ def main() -> None:
     model = CharModel(len(characters))
     optimizer = optim.Adam(model.parameters(), lr=5e-3)
     schedule = optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
+    precision = ad.autocast("cpu", ad.bfloat16, enabled=args.bfloat16)
 
     for _ in (bar := trange(args.steps, desc="LSTM", unit="step")):
         optimizer.zero_grad()
-        loss = loss_on(model, train, BATCH)
+        with precision:
+            loss = loss_on(model, train, BATCH)
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -91,9 +94,9 @@ def main() -> None:
 
     ad.save({"characters": "".join(characters), "model": model.state_dict()}, args.out)
     print("".join(characters[number] for number in sample(model, train[:16], 400)))
-    with ad.no_grad():
+    with ad.no_grad(), precision:
         bits = loss_on(model, test, 256).item() / math.log(2)
-    print(f"\nHeld-out loss: {bits:.2f} bits per character. Saved {args.out}")
+    print(f"\nHeld-out loss: {bits:.3f} bits per character. Saved {args.out}")
 
 
 if __name__ == "__main__":
