@@ -108,6 +108,8 @@ class Recorder(Replaying):
         self._bodies: list[tuple[str, BodyWatcher]] = []
         # Whether a step does more than compute, so that the call could not be made a second time.
         self.has_effects = False
+        # Whether an `exchange` has passed on what the ops computed one by one. Replays must then give the same bits.
+        self.has_exchanged = False
         self.has_returned = False
         self._folder = Folder()
 
@@ -315,6 +317,7 @@ class Recorder(Replaying):
         """`action(*arrays)`, which other processes wait for, and so runs exactly once for each call of the function."""
         if self.has_returned:
             raise Unreplayable(f"it needs {name}; compile the whole step, with its backward")
+        self.has_exchanged = True
         unused: list[tuple] = []
 
         def act(*arrays: Any) -> tuple:

@@ -97,7 +97,7 @@ class Recording:
             guards.require(f"{guards.constant(self.overlaps)}([{places}])")
             raise Unreplayable("it writes in place to memory that two of its tensors share")
         if recorder.watcher.obstacle is None:
-            graph = rewritten(Graph(recorder.draft, recorder.nodes, given, self._results))
+            graph = rewritten(Graph(recorder.draft, recorder.nodes, given, self._results), recorder.has_exchanged)
             # Not the graph itself, which holds every constant.
             self.listing, self.program = str(graph), program(graph.draft, lowered(graph), given, self._results)
         self._flip = recorder.watcher.flags.setter(guards.tensors)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from autodiff.core import OPS, Op
-from autodiff.dtypes import KERNEL_FLOATS
+from autodiff.dtypes import KERNEL_FLOATS, NARROW_FLOATS
 from autodiff.graph.fusion import without_dead_work
 from autodiff.graph.nodes import Graph, OpNode
 from autodiff.kernels import Buffer
@@ -71,8 +71,11 @@ def fused(chain: Sequence[Link]) -> Link:
     return FUSED_FORMS[first], options, inputs
 
 
-def rewritten(graph: Graph) -> Graph:
-    """The graph with each chain as one node, and without the nodes that nothing needs."""
+def rewritten(graph: Graph, same_bits: bool = False) -> Graph:
+    """The graph with each chain as one node, and without the nodes that nothing needs.
+
+    A chain of 16-bit floats is rounded once, and not after each op, so with `same_bits` it is left as it is.
+    """
     outer = {*graph.given, *graph.results}
     nodes: list[OpNode] = []
     live = without_dead_work(graph.nodes, outer)
@@ -93,7 +96,7 @@ def rewritten(graph: Graph) -> Graph:
     for node in live:
         if node.op in STAGES and (chain := chain_to(node)):
             (result,) = node.outputs
-            if uses[result] == 1 and result.slot not in outer:
+            if uses[result] == 1 and result.slot not in outer and not (same_bits and result.dtype in NARROW_FLOATS):
                 chains[result] = chain, len(nodes)
             node = OpNode(*fused(chain), node.outputs) if len(chain) > 1 else node
         written |= {value.slot: len(nodes) for value in node.overwrites}

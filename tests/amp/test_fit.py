@@ -27,9 +27,10 @@ def weights(model):
 
 
 def fitted(epochs=2, **options):
+    """The weights, followed by each epoch's loss."""
     model, batches, optimizer = setting()
-    nn.fit(model, batches, steep, optimizer, epochs, clip_norm=1, progress=False, **options)
-    return weights(model)
+    history = nn.fit(model, batches, steep, optimizer, epochs, clip_norm=1, progress=False, **options)
+    return ad.cat([weights(model).double(), ad.tensor(history["loss"], ad.float64)])
 
 
 @pytest.mark.parametrize("precision", [ad.bfloat16, ad.float16], ids=str)
@@ -46,7 +47,10 @@ def test_it_takes_the_steps_of_a_loop_written_by_hand(precision):
         scaler.step(optimizer)
         scaler.update()
     assert precision == ad.bfloat16 or scaler.get_scale() < 2**15
-    assert ad.equal(fitted(precision=precision), weights(model)) and not ad.equal(fitted(), weights(model))
+    assert [ad.equal(fitted(precision=kind)[:-2].float(), weights(model)) for kind in (precision, None)] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.usefixtures("small_heap")
