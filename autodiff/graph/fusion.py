@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from autodiff.dtypes import FALLBACK
 from autodiff.graph.nodes import OpNode
 from autodiff.kernels import COPY, Buffer, Call, Formula, Loop, Step, Symbol, moved, tuning
 from autodiff.kernels.buffers import ALIGNMENT, may_overlap
@@ -135,9 +136,11 @@ def _as_stored(symbol: Symbol, buffer: Buffer) -> Symbol:
 
 
 def _is_uniform(loop: Loop) -> bool:
-    """Whether each value that the loop stores is a truth value, or has the dtype that the loop computes in."""
+    """Whether each value that the loop stores is a truth value, or of a dtype that computes in that of the loop."""
     stored = zip(loop.outputs, _as_tuple(loop.formula.result), strict=True)
-    return all(buffer.dtype == (np.dtype(bool) if symbol.is_bool else loop.dtype) for buffer, symbol in stored)
+    return all(
+        FALLBACK[buffer.dtype] == (np.dtype(bool) if symbol.is_bool else loop.dtype) for buffer, symbol in stored
+    )
 
 
 class _Group:

@@ -20,12 +20,16 @@ def _suits_columns(x: Any, axis: int, largest: bool) -> bool:
 
 
 _ON_GPU = Entry("cuda.reductions", _NUMBERS)
-_REDUCTIONS = "reference.reductions", Entry("cpu.loops.reductions", least="NATIVE_LONG_ELEMENTS"), _ON_GPU
+_REDUCTIONS = "reference.reductions", Entry("cpu.loops.reductions", LAYER_FLOATS, least="NATIVE_LONG_ELEMENTS"), _ON_GPU
 reduce_max = Kernel("reduce_max", *_REDUCTIONS).call
 reduce_min = Kernel("reduce_min", *_REDUCTIONS).call
 reduce_sum = Kernel("reduce_sum", *_REDUCTIONS).call
-sum_of_squares = Kernel("sum_of_squares", None, Entry("cpu.loops.reductions"), Entry("cuda.reductions"), like=()).call
-scale_each = Kernel("scale_each", None, Entry("cpu.loops.elementwise"), Entry("cuda.elementwise")).call
+sum_of_squares = Kernel(
+    "sum_of_squares", None, Entry("cpu.loops.reductions", LAYER_FLOATS), Entry("cuda.reductions"), like=()
+).call
+scale_each = Kernel(
+    "scale_each", None, Entry("cpu.loops.elementwise", LAYER_FLOATS), Entry("cuda.elementwise"), lead=1
+).call
 
 recurrence = Kernel("recurrence", "reference.scans", Entry("cpu.loops.scans", least="NATIVE_LONG_ELEMENTS")).call
 _PRODUCT = Entry("cpu.loops.scans", least="NATIVE_LONG_ELEMENTS", when=lambda x, gains=None: x.size)
@@ -50,7 +54,9 @@ pad = Kernel("pad", "reference.joining", _PADDING, Entry("cuda.elementwise", _NU
 _REVERSAL = Entry("cpu.loops.joining", least="NATIVE_MOVE_ELEMENTS", when=lambda x, dims: dims and x.size)
 flip = Kernel("flip", "reference.joining", _REVERSAL, Entry("cuda.elementwise", NUMERIC), widens=False).call
 
-dropout = Kernel("dropout", "reference.dropout", Entry("cpu.loops.dropout"), Entry("cuda.elementwise")).call
+dropout = Kernel(
+    "dropout", "reference.dropout", Entry("cpu.loops.dropout", LAYER_FLOATS), Entry("cuda.elementwise")
+).call
 standard_normal = Kernel("standard_normal", None, Entry("cpu.loops.sampling", [int64])).call
 
 _DENSE = "reference.matmul", Entry("cpu.gemm.matmul", LAYER_FLOATS), Entry("cuda.matmul")
@@ -65,26 +71,30 @@ fused_conv = Kernel("fused_conv", *_CONVOLUTION).call
 conv_input_gradient = Kernel("conv_input_gradient", *_CONVOLUTION).call
 conv_weight_gradient = Kernel("conv_weight_gradient", *_CONVOLUTION).call
 
-_POOLING = "reference.pooling", Entry("cpu.layers.pooling"), Entry("cuda.pooling")
+_POOLING = "reference.pooling", Entry("cpu.layers.pooling", LAYER_FLOATS), Entry("cuda.pooling")
 max_pool = Kernel("max_pool", *_POOLING).call
 max_pool_backward = Kernel("max_pool_backward", *_POOLING).call
 avg_pool = Kernel("avg_pool", *_POOLING).call
 avg_pool_backward = Kernel("avg_pool_backward", *_POOLING).call
 
-_NORMALIZATION = "reference.normalization", Entry("cpu.layers.normalization"), Entry("cuda.normalization")
+_NORMALIZATION = "reference.normalization", Entry("cpu.layers.normalization", LAYER_FLOATS), Entry("cuda.normalization")
 norm = Kernel("norm", *_NORMALIZATION, like=(0,)).call
 norm_moments = Kernel("norm_moments", *_NORMALIZATION, like=()).call
 normalize = Kernel("normalize", *_NORMALIZATION).call
 norm_backward = Kernel("norm_backward", *_NORMALIZATION, like=(1, 2, 2)).call
-_LAYER_NORM = "reference.normalization", Entry("cpu.layers.layer_norm"), Entry("cuda.normalization")
+_LAYER_NORM = "reference.normalization", Entry("cpu.layers.layer_norm", LAYER_FLOATS), Entry("cuda.normalization")
 layer_norm = Kernel("layer_norm", *_LAYER_NORM, like=(0,)).call
 layer_norm_backward = Kernel("layer_norm_backward", *_LAYER_NORM, like=(1, 2, 2)).call
 
-_SOFTMAX = "reference.softmax", Entry("cpu.layers.softmax", least="NATIVE_LONG_ELEMENTS"), Entry("cuda.softmax")
+_SOFTMAX = (
+    "reference.softmax",
+    Entry("cpu.layers.softmax", LAYER_FLOATS, least="NATIVE_LONG_ELEMENTS"),
+    Entry("cuda.softmax"),
+)
 softmax = Kernel("softmax", *_SOFTMAX).call
 softmax_backward = Kernel("softmax_backward", *_SOFTMAX, lead=1).call
-_CROSS_ENTROPY = "reference.softmax", Entry("cpu.layers.softmax"), Entry("cuda.softmax")
-cross_entropy = Kernel("cross_entropy", *_CROSS_ENTROPY, like=(0,)).call
+_CROSS_ENTROPY = "reference.softmax", Entry("cpu.layers.softmax", LAYER_FLOATS), Entry("cuda.softmax")
+cross_entropy = Kernel("cross_entropy", *_CROSS_ENTROPY, like=()).call
 cross_entropy_backward = Kernel("cross_entropy_backward", *_CROSS_ENTROPY, lead=1).call
 
 _ATTENTION = "reference.attention", Entry("cpu.layers.attention", LAYER_FLOATS), Entry("cuda.attention")
@@ -101,9 +111,9 @@ _RECURRENT = "reference.recurrent", Entry("cpu.layers.recurrent"), Entry("cuda.r
 recurrent = Kernel("recurrent", *_RECURRENT, like=(0, 0, 0)).call
 recurrent_backward = Kernel("recurrent_backward", *_RECURRENT, lead=3).call
 
-_RESAMPLING = Entry("cpu.layers.resampling")
-shuffle = Kernel("shuffle", "reference.resampling", _RESAMPLING, Entry("cuda.resampling")).call
-resample = Kernel("resample", None, _RESAMPLING, Entry("cuda.resampling")).call
+_RESAMPLING, _MOVES_PIXELS = Entry("cpu.layers.resampling"), Entry("cpu.layers.resampling", LAYER_FLOATS)
+shuffle = Kernel("shuffle", "reference.resampling", _MOVES_PIXELS, Entry("cuda.resampling")).call
+resample = Kernel("resample", None, _MOVES_PIXELS, Entry("cuda.resampling")).call
 blend = Kernel("blend", None, _RESAMPLING).call
 blend_backward = Kernel("blend_backward", None, _RESAMPLING).call
 read_between = Kernel("read_between", None, _RESAMPLING).call

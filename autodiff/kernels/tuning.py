@@ -8,6 +8,8 @@ NATIVE_ELEMENTS = 4096
 # The same for a reduction, and for work that would take NumPy several calls: in a formula, at least so many.
 NATIVE_LONG_ELEMENTS = 2
 LONG_FORMULA = 4
+# The same for a formula of 16-bit floats, which NumPy would have to widen and round.
+NATIVE_NARROW_ELEMENTS = 128
 # The same for an optimizer step, in which one launch replaces a dozen NumPy calls per parameter.
 NATIVE_UPDATE_ELEMENTS = 32
 # And for reading or adding by index, where NumPy needs further passes to check the indices, and adds slowly.

@@ -37,10 +37,11 @@ class Policy(Enum):
 # `declare.function` looks its functions up here, and others are marked `@listed`. Some cast in their own bodies, since
 # it depends on their arguments: `einsum`, `tensordot`, `inner`, `pad`, and through `layer_operands` the dense,
 # convolutional and recurrent layers. `cat` and `stack`, which PyTorch lists as taking the widest dtype, always do.
+# `cross_entropy` gives float32 without a cast.
 _LISTS = {
     Policy.LOWER: "addbmm addmm baddbmm bmm matmul mm multi_dot prelu scaled_dot_product_attention vecdot",
     Policy.FLOAT32: """
-        binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss cross_entropy ctc_loss
+        binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss ctc_loss
         hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss multi_margin_loss nll_loss
         poisson_nll_loss smooth_l1_loss soft_margin_loss triplet_margin_loss
         center_loss dice_loss gaussian_nll_loss sigmoid_focal_loss softmax_focal_loss

@@ -17,9 +17,10 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.coercion import check_unmasked
-from autodiff.core import Node, Primitive, Tensor, anywhere, as_operand, tick, wrap
+from autodiff.core import Node, Primitive, Tensor, anywhere, as_operand, mode, tick, wrap
 from autodiff.core.dispatch import dispatch
 from autodiff.core.gradients import broadcast_axes, fit_all
+from autodiff.core.levels import levels
 from autodiff.kernels import Formula, Symbol, tuning
 from autodiff.kernels.quiet import quiet
 from autodiff.ops.declare import store
@@ -39,6 +40,8 @@ class Elementwise(Primitive):
     elementwise = True
     # An atom's value as a formula that takes fewer NumPy calls, for small float32 and float64 values.
     cheaply: Formula | None = None
+    # Whether a 16-bit input needs no cast beside a float32 one, since no rule computes on it alone.
+    mixes = False
 
     def __init__(
         self,
@@ -76,8 +79,10 @@ class Elementwise(Primitive):
         symbol = next(operand for operand in operands if isinstance(operand, Symbol))
         return symbol.apply(self.atom_name, self.function, operands, self.result == "bool")
 
-    def _evaluate(self, *values: Any) -> Any:
+    def _evaluate(self, *values: Any, dtype: np.dtype | None = None) -> Any:
         try:
+            if dtype is not None:
+                return kernels.evaluate_as(dtype, self.formula, *values)
             result = kernels.evaluate(self.formula, *values)
         except ValueError:
             check_broadcast(self.name, *(value.shape for value in values))
@@ -99,6 +104,8 @@ class Elementwise(Primitive):
         conditions = self.inputs[0] == "condition"
         if not conditions and (alike := _alike(operands)) is not None:
             return dispatch(self, alike, {})
+        if self.mixes and _are_mixed(operands):
+            return dispatch(self, operands, {"dtype": dtypes.float32})
         values = promoted(operands[conditions:], self.result == "float")
         if self.ordered and values[0]._array.dtype in dtypes.COMPLEX:
             raise TypeError(f"{self.name}: complex numbers have no order")
@@ -118,7 +125,7 @@ class Elementwise(Primitive):
             return super().pull(node, g, parents, on_tensors)
         gradients: list = []
         for parent in parents:
-            gradients.append(parent and self._pull_array(len(gradients), g, node.saved))
+            gradients.append(parent and self._pull_array(len(gradients), g, node))
         return gradients
 
     def pull_large(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
@@ -132,12 +139,17 @@ class Elementwise(Primitive):
                 assert axes is not None
                 gradients.append(kernels.sum_of(self.rule_formulas[i], g, *values, axes=axes).reshape(parent.shape))
             else:
-                gradients.append(parent and self._pull_array(i, g, node.saved))
+                gradients.append(parent and self._pull_array(i, g, node))
         return fit_all(gradients, parents, node)
 
-    def _pull_array(self, position: int, g: Any, saved: Sequence) -> Any:
+    def _pull_array(self, position: int, g: Any, node: Node) -> Any:
         rule, formula = self.rules.get(position) or self.rule(position), self.rule_formulas[position]
-        return g if formula.is_first else kernels.evaluate(formula, g, *map(saved.__getitem__, rule.sources))
+        if formula.is_first:
+            return g
+        values, parent = map(node.saved.__getitem__, rule.sources), node.parents[position]
+        if node.params:  # the inputs are mixed, and a gradient that is yet to be summed stays wide
+            return kernels.evaluate_as(parent.dtype if parent.shape == g.shape else g.dtype, formula, g, *values)
+        return kernels.evaluate(formula, g, *values)
 
 
 def check_broadcast(name: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
@@ -184,6 +196,15 @@ def _alike(operands: Sequence) -> list[Tensor] | None:
     return [x if isinstance(x, Tensor) else wrap(dtype.type(x)) for x in operands] if has_numbers else list(operands)
 
 
+def _are_mixed(operands: Sequence) -> bool:
+    """Whether two tensors with axes have float32 and 16-bit floats, and no handler needs to see a cast."""
+    x, y = operands
+    if not (isinstance(x, Tensor) and isinstance(y, Tensor) and x._array.ndim and y._array.ndim):
+        return False
+    pair = {x._array.dtype, y._array.dtype}
+    return dtypes.float32 in pair and not (pair.isdisjoint(dtypes.NARROW_FLOATS) or mode.intercepting or levels())
+
+
 def promoted(operands: Sequence, to_float: bool = False) -> list[Tensor]:
     """Tensors, arrays and numbers as tensors of their common dtype. No number, NumPy's included, widens a tensor."""
     if (alike := _alike(operands)) is not None:
@@ -215,6 +236,7 @@ def elementwise(
     result: str = "float",
     ordered: bool = False,
     cheaply: Callable | None = None,
+    mixes: bool = False,
     built_in: bool = True,
     **rules: Callable,
 ) -> Callable[[Callable], Callable]:
@@ -223,6 +245,7 @@ def elementwise(
     def declare(function: Callable) -> Callable:
         op = Elementwise(function, rules, atom, result, ordered, built_in)
         op.cheaply = Formula(cheaply, len(op.inputs)) if cheaply else None
+        op.mixes = mixes
         route = short_route(op) if op.built_in or len(op.inputs) == 1 else lambda *operands: op.promote(*operands)
         public: Any = functools.wraps(function)(route)
         public.op = op

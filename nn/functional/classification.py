@@ -7,9 +7,9 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, dtypes, where
-from autodiff.core import array_op, as_operand, wrap
+from autodiff.core import array_op, as_operand, mode, wrap
 from autodiff.kernels import REGISTRY
-from autodiff.ops.casting import listed
+from autodiff.ops.casting import is_castable, listed
 from autodiff.ops.declare import require
 from autodiff.ops.neural import losses as ops
 from autodiff.ops.neural.channels import along_channels
@@ -36,7 +36,7 @@ def class_operands(name: str, input: Tensor, target: Tensor, weight: Tensor | No
         kind = "probabilities (floats)" if soft else "labels"
         raise ValueError(f"{name}: scores of shape {shape} need {kind} of shape {wanted}, got {target.shape}")
     if weight is not None:
-        weight = as_operand(weight).to(x.dtype)
+        weight = as_operand(weight).to(dtypes.FALLBACK[x.dtype])
         if weight.shape != classes:
             raise ValueError(f"{name}: expected a weight of shape {classes}, one per class, got {weight.shape}")
     return x, target, weight
@@ -72,7 +72,6 @@ def _soft_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, smooth
     return reduced("cross_entropy", -(log_p * shares).sum(1), reduction)
 
 
-@listed
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -89,6 +88,8 @@ def cross_entropy(
     name, target = "cross_entropy", as_operand(target)
     soft = target._array.dtype in dtypes.FLOATING
     x, target, weight = class_operands(name, input, target, weight, soft)
+    # Autocast has this function in float32, but its kernel can widen the logits as it reads them.
+    dtype = dtypes.float32 if mode.autocast is not None and is_castable(x) else x._array.dtype
     check_reduction(name, reduction)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"{name}: label_smoothing must lie in [0, 1], got {label_smoothing}")
@@ -96,11 +97,12 @@ def cross_entropy(
     if unbatched:
         x, target = x[None], target[None]
     if soft:
-        loss = _soft_cross_entropy(x, target, weight, label_smoothing, reduction)
+        loss = _soft_cross_entropy(x.to(dtype), target, weight, label_smoothing, reduction)
     else:
         fused = x._array.dtype in _FUSED and (weight is None or not weight.requires_grad)
         run = ops.cross_entropy if fused else ops.cross_entropy_composite
         (loss,) = run(x, target, weight, ignore_index=ignore_index, smoothing=label_smoothing, reduction=reduction)
+        loss = loss if loss._array.dtype is dtype else loss.to(dtype)
         if needs_marks():
             loss = _marked_by_labels(loss, x, target, weight, ignore_index, reduction)
     return loss.squeeze() if unbatched else loss

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import autodiff as ad
 from autodiff.core import Tensor
-from autodiff.dtypes import KERNEL_FLOATS
+from autodiff.dtypes import FALLBACK, LAYER_FLOATS
 from autodiff.ops.index.writes import assign
 from autodiff.ops.neural.clipping import scale_each, sum_of_squares
 from autodiff.ops.reduce.statistics import vector_norm
@@ -26,9 +26,9 @@ def _total(terms: list[Tensor]) -> Tensor:
 
 
 def _suit_kernels(tensors: list[Tensor]) -> bool:
-    """Whether there are tensors, and all are float32 or all are float64."""
+    """Whether there are tensors, and all have one float dtype that kernels take."""
     kinds = {tensor.dtype for tensor in tensors}
-    return len(kinds) == 1 and kinds.pop() in KERNEL_FLOATS
+    return len(kinds) == 1 and kinds.pop() in LAYER_FLOATS
 
 
 def _listed(tensors: Tensors, name: str) -> list[Tensor]:
@@ -88,7 +88,8 @@ def _clip(gradients: list[Tensor], max_norm: float | Tensor, total_norm: Tensor)
     with ad.no_grad():
         factor = ad.minimum(max_norm / (total_norm + 1e-6), 1.0)
         if _suit_kernels(gradients) and not factor.ndim:
-            for gradient, scaled in zip(gradients, scale_each(factor.to(gradients[0].dtype), *gradients), strict=True):
+            factor = factor.to(FALLBACK[gradients[0].dtype])
+            for gradient, scaled in zip(gradients, scale_each(factor, *gradients), strict=True):
                 assign(gradient, scaled, "clipping")
         else:
             for gradient in gradients:

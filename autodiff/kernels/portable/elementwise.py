@@ -11,7 +11,7 @@ import numpy as np
 
 from autodiff.dtypes import NARROW_FLOATS, NUMERIC
 from autodiff.kernels import buffers, tuning
-from autodiff.kernels.arrays import ON_HOST, Array, DeviceArray
+from autodiff.kernels.arrays import ON_HOST, Array, DeviceArray, is_on_gpu
 from autodiff.kernels.formula import ADD_IN_PLACE, Formula
 from autodiff.kernels.planned import Planned, drafting
 from autodiff.kernels.portable.copies import cleared, copy_into
@@ -41,16 +41,25 @@ def evaluate(formula: Formula, *values: Any) -> Any:
     else:
         # A short row and a short column can make a large result.
         if bound < least or broadcast_size(*map(_shape_of, values)) < least:
-            return _evaluate_otherwise(formula, values)
+            return _evaluate_otherwise(formula, values, True)
     result = _EVALUATE.call(*values, formula=formula)
-    return _evaluate_otherwise(formula, values) if result is None else result
+    return _evaluate_otherwise(formula, values, False) if result is None else result
 
 
-def _evaluate_otherwise(formula: Formula, values: tuple) -> Any:
+def _evaluate_otherwise(formula: Formula, values: tuple, is_small: bool) -> Any:
     for value in values:
         if value.dtype in NARROW_FLOATS:
+            if is_small and max([x.size for x in values]) >= tuning.NATIVE_NARROW_ELEMENTS:
+                return evaluate_as(value.dtype, formula, *values)
             return run_widened(functools.partial(evaluate, formula), values, value.dtype)
     return quiet().run(formula.numpy, *values)
+
+
+def evaluate_as(dtype: np.dtype, formula: Formula, *values: Any) -> Any:
+    """`evaluate` on any mix of float32 and 16-bit floats, where a float result is to have one of those dtypes."""
+    is_native = max([x.size for x in values]) >= tuning.NATIVE_NARROW_ELEMENTS and not any(map(is_on_gpu, values))
+    result = _EVALUATE.call(*values, formula=formula, dtype=dtype) if is_native else None
+    return run_widened(functools.partial(evaluate, formula), values, dtype) if result is None else result
 
 
 def update(formula: Formula, rows: Sequence[Sequence[Array]], numbers: Any) -> None:

@@ -95,6 +95,7 @@ def cross_entropy_composite(
     logits: Tensor, labels: Tensor, weight: Tensor | None, *, ignore_index: int, smoothing: float, reduction: str
 ) -> tuple:
     labels = checked_labels(labels, count=logits.shape[1], name="cross_entropy", ignored=ignore_index)
+    logits = logits.to(dtypes.FALLBACK[logits.dtype])
     # An ignored position has no gradient, even if its logits are NaN.
     log_p = where((labels != ignore_index).unsqueeze(1), logits, 0).log_softmax(1)
     return (negative_log_likelihood(log_p, labels, weight, ignore_index, smoothing, reduction),)
@@ -112,6 +113,7 @@ def _cross_entropy_gradients(
 def cross_entropy(
     logits: Array, labels: Array, weight: Array | None, *, ignore_index: int, smoothing: float, reduction: str
 ) -> tuple:
+    """The loss of 16-bit logits is float32, as their `weight` is."""
     check = functools.partial(checked_labels.forward, count=logits.shape[1], name="cross_entropy", ignored=ignore_index)
     labels = kernels.in_python("checking labels", check, labels)
     found = kernels.cross_entropy(

@@ -29,17 +29,17 @@ def zero(x: np.ndarray) -> np.ndarray:
     return np.zeros_like(x)
 
 
-@elementwise(x=lambda g: g, y=lambda g: g, result="same")
+@elementwise(x=lambda g: g, y=lambda g: g, result="same", mixes=True)
 def _add(x: Any, y: Any) -> Any:
     return x + y
 
 
-@elementwise(x=lambda g: g, y=lambda g: -g, result="same")
+@elementwise(x=lambda g: g, y=lambda g: -g, result="same", mixes=True)
 def _sub(x: Any, y: Any) -> Any:
     return x - y
 
 
-@elementwise(x=lambda g, y: g * y, y=lambda g, x: g * x, result="same")
+@elementwise(x=lambda g, y: g * y, y=lambda g, x: g * x, result="same", mixes=True)
 def _mul(x: Any, y: Any) -> Any:
     return x * y
 

@@ -2,8 +2,9 @@
 
 import math
 
+from autodiff.dtypes import FALLBACK
 from autodiff.kernels.cpu.layers.moments import row_moments
-from autodiff.kernels.cpu.layers.normalization import parameter, zeroed
+from autodiff.kernels.cpu.layers.normalization import parameter, parameter_gradients, zeroed
 from autodiff.kernels.cpu.loops.copying import dense
 from autodiff.kernels.cpu.loops.reductions import FLOAT64, add_sum
 from autodiff.kernels.cpu.runtime import Buffer, Plan, kernel, planner, share
@@ -59,7 +60,7 @@ def differentiate_rows(
 @planner
 def layer_norm(plan: Plan, x: Buffer, weight: Buffer | None, bias: Buffer | None, *, eps: float, rms: bool) -> tuple:
     """(y, mean, biased variance) over the last axis of (*, D). With `rms`, the mean is taken to be 0."""
-    results = tuple(plan.output(shape, x.dtype) for shape in (x.shape, x.shape[:-1], x.shape[:-1]))
+    results = plan.output(x.shape, x.dtype), *(plan.output(x.shape[:-1], FALLBACK[x.dtype]) for _ in range(2))
     if not x.size:
         return zeroed(plan, *results)
     m, n = x.size // x.shape[-1], x.shape[-1]
@@ -74,7 +75,7 @@ def layer_norm_backward(
 ) -> tuple:
     """The gradients of `layer_norm`'s y for x, weight and bias, given its two moments; None where `needs` is false."""
     dx = plan.output(x.shape, x.dtype) if needs[0] else None
-    gradients = [plan.output(x.shape[-1:], x.dtype) if need else None for need in needs[1:]]
+    gradients = parameter_gradients(plan, x, weight, x.shape[-1], needs[1:])
     if not x.size:
         return zeroed(plan, dx, *gradients)
     m, n, step = x.size // x.shape[-1], x.shape[-1], lanes_of(x.dtype)

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff.dtypes import FALLBACK
 from autodiff.kernels import tuning
 from autodiff.kernels.buffers import channels_last
 from autodiff.kernels.cpu.layers import moments
@@ -49,12 +50,17 @@ def _input_gradient(activation: Activation) -> Formula:
 
 
 def parameter(plan: Plan, values: Buffer | None, default: float, size: int, dtype: np.dtype) -> Buffer:
-    """A weight or bias in C order, or `size` times `default` in its absence."""
+    """A weight or bias in C order, or `size` times `default` in its absence; in what computes for `dtype`."""
     if values:
-        return dense(plan, values)
+        return dense(plan, values, dtype=FALLBACK[dtype])
     # A table with room to spare serves many sizes.
     room = next(4**power for power in itertools.count(3) if size <= 4**power)
-    return plan.table(np.full(room, default), dtype).view((size,))
+    return plan.table(np.full(room, default), FALLBACK[dtype]).view((size,))
+
+
+def parameter_gradients(plan: Plan, x: Buffer, weight: Buffer | None, size: int, needs: tuple) -> list[Buffer | None]:
+    """Outputs for the gradients of the weight and the bias, where `needs` asks for them."""
+    return [plan.output((size,), weight.dtype if weight else FALLBACK[x.dtype]) if need else None for need in needs]
 
 
 def zeroed(plan: Plan, *outputs: Buffer | None) -> tuple:
@@ -90,7 +96,7 @@ class _Passes:
     """The launches over a non-empty (N, C, *). Without `groups`, each channel has moments over the whole batch."""
 
     def __init__(self, plan: Plan, x: Buffer, groups: int | None) -> None:
-        self.plan, self.dtype, self.order, self.parts = plan, x.dtype, _order(x), plan.parts(x.size)
+        self.plan, self.dtype, self.order, self.parts = plan, FALLBACK[x.dtype], _order(x), plan.parts(x.size)
         samples, channels, step = x.shape[0] if groups else 1, x.shape[1], lanes_of(x.dtype)
         pixels, group_size = x.size // (samples * channels), channels // (groups or channels)
         self.planar = self.order[-1] != 1
@@ -106,6 +112,9 @@ class _Passes:
 
     def rows(self, image: Buffer) -> Buffer:
         return dense(self.plan, image, self.order).view(self.shape)
+
+    def statistic(self, values: Buffer) -> Buffer:
+        return dense(self.plan, values, dtype=self.dtype)
 
     def table(self) -> Buffer:
         samples, _, width, padded = self.grid[:4]
@@ -127,7 +136,7 @@ class _Passes:
             parameter(plan, weight, 1, channels, self.dtype),
             parameter(plan, offset, 0, samples * channels, self.dtype),
         )
-        self.fit(moments.spread_moments, eps, affine, (dense(plan, mean), dense(plan, variance)), line)
+        self.fit(moments.spread_moments, eps, affine, (self.statistic(mean), self.statistic(variance)), line)
         return line
 
     def sum_columns(self, by_pixel: Callable, by_plane: Callable, *others: object) -> Buffer:
@@ -155,7 +164,7 @@ def _forward(
 ) -> tuple:
     """Gives (mean, variance, offset), and fills y if there is one."""
     shapes = [(x.shape[0], groups)] * 2 + [x.shape[:2]] if groups else [x.shape[1:2]] * 3
-    results = tuple(plan.output(shape, x.dtype) for shape in shapes)
+    results = tuple(plan.output(shape, FALLBACK[x.dtype]) for shape in shapes)
     if not x.size:
         return zeroed(plan, *results)
     passes = _Passes(plan, x, groups)
@@ -223,17 +232,17 @@ def norm_backward(
     """
     in_place = needs[0] and may_overwrite and g.is_dense(_order(x))
     dx = plan.output(x.shape, x.dtype, _order(x)) if needs[0] and not in_place else None
-    gradients = [plan.output(x.shape[1:2], x.dtype) if need else None for need in needs[1:]]
+    gradients = parameter_gradients(plan, x, weight, x.shape[1], needs[1:])
     if not x.size:
         return zeroed(plan, dx, *gradients)
     passes = _Passes(plan, x, _groups(mean))
     target, g = dx or (g if in_place else None), passes.rows(g)
-    weight, variance = passes.affine(weight, None)[0], dense(plan, variance)
+    weight, variance = passes.affine(weight, None)[0], passes.statistic(variance)
     forward = passes.given_line(weight, offset, mean, variance, eps)
     line = Line(forward.center, passes.table(), passes.table())
     # With one sample, its gradients are the whole.
     shape = (passes.grid.samples, x.shape[1])
-    shares = tuple(gradient if gradient and shape[0] == 1 else plan.scratch(shape, x.dtype) for gradient in gradients)
+    shares = tuple(each if each and shape[0] == 1 else plan.scratch(shape, passes.dtype) for each in gradients)
     through = lanewise_formula(activation.gradient)
     # A slope that takes an exponential costs more to compute again than to store, where dx is about to go.
     keeps = target and not activation.gradient.atoms.keys() <= {"where", "maximum", "minimum"}

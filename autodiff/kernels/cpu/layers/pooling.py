@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from autodiff.dtypes import FALLBACK
 from autodiff.kernels import tuning
 from autodiff.kernels.buffers import channels_last
 from autodiff.kernels.cpu import simd
@@ -281,4 +282,4 @@ def avg_pool(x: np.ndarray, *, windows: Windows) -> np.ndarray:
 def avg_pool_backward(g: np.ndarray, *, windows: Windows) -> np.ndarray:
     """The transpose of `avg_pool`."""
     arrays, options = _walk(windows, pay_shares, fill_shares)
-    return _pool(g, _scales(windows, g.dtype), *arrays, **options)
+    return _pool(g, _scales(windows, FALLBACK[g.dtype]), *arrays, **options)

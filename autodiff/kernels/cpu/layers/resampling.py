@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autodiff.dtypes import FALLBACK
 from autodiff.kernels.buffers import channels_last
-from autodiff.kernels.cpu.loops.copying import dense
+from autodiff.kernels.cpu.loops.copying import dense, move
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
-from autodiff.kernels.cpu.simd import Pointer, keep_rolled, lanes, load, splat, store, total
+from autodiff.kernels.cpu.simd import Pointer, is_narrow, keep_rolled, lanes, load, splat, store, total
+from autodiff.kernels.cpu.simd.pointers import typed_like
 from autodiff.kernels.stencils import Shuffle, Stencil, sparse_rows
 
 # So many spare elements keep the scratch space of two parts in different cache lines.
@@ -70,14 +72,15 @@ def _resample(
     for row in range(first, stop):
         image, i = x + row // down.targets * down.sources * width, row % down.targets
         t, taps, line = down.starts[i], down.starts[i + 1] - down.starts[i], lines + part * line_room
-        if taps == 1 and down.weights[t] == 1:
-            # Nearest upsampling repeats whole lines.
-            if row > first and i and down.starts[i - 1] == t - 1 and _same_taps(down, t - 1, t):
-                length = across.targets * channels
-                for c in range(0, length, lanes(y)):
-                    store(y + (row * length + c), load(y + ((row - 1) * length + c), length - c), length - c)
-                continue
-            line = image + down.places[t] * width
+        is_copy = taps == 1 and down.weights[t] == 1
+        # Nearest upsampling repeats whole lines.
+        if is_copy and row > first and i and down.starts[i - 1] == t - 1 and _same_taps(down, t - 1, t):
+            length = across.targets * channels
+            for c in range(0, length, lanes(y)):
+                store(y + (row * length + c), load(y + ((row - 1) * length + c), length - c), length - c)
+            continue
+        if is_copy and not is_narrow(x):
+            line = typed_like(image + down.places[t] * width, lines)
         else:
             _mix(line, image, width, down.places + t, down.weights + t, taps)
         for j in range(across.targets):
@@ -96,9 +99,9 @@ def resample(plan: Plan, x: Buffer, *, stencils: tuple[Stencil, ...], transposed
     order, (images, channels) = channels_last(x.ndim), x.shape[:2]
     y = plan.output((images, channels, *(s.size if transposed else s.length for s in stencils)), x.dtype, order)
     if y.size:
-        down, across = (_sparse(plan, some, transposed, x.dtype) for some in (stencils[:-1], stencils[-1:]))
+        down, across = (_sparse(plan, some, transposed, FALLBACK[x.dtype]) for some in (stencils[:-1], stencils[-1:]))
         parts, room = plan.parts(x.size + y.size, most=images * down.targets), across.sources * channels + _SPARE
-        lines = plan.scratch((parts, room), x.dtype)
+        lines = plan.scratch((parts, room), FALLBACK[x.dtype])
         plan.launch(_resample, parts, y, dense(plan, x, order), lines, (images, channels, room), down, across)
     return y
 
@@ -244,7 +247,7 @@ def _shuffle(part: int, parts: int, y: Pointer, x: Pointer, places: Pointer, row
     for row in range(first, stop):
         out, line = y + row * width, x + row * width
         for i in range(width):
-            out[i] = line[places[i]]
+            move(line + places[i], out + i)
 
 
 @planner

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autodiff.dtypes import FALLBACK, NARROW_FLOATS
 from autodiff.kernels.cpu import blocking, simd
 from autodiff.kernels.cpu.layers.normalization import parameter
 from autodiff.kernels.cpu.loops.copying import dense
@@ -128,18 +129,25 @@ def _exponentiate(x: Pointer, powers: Pointer, tops: Pointer, logs: Pointer, fir
 
 @kernel
 def normalize_lines(part: int, parts: int, x: Pointer, y: Pointer, scratch: tuple, s: Lines, logarithm: bool) -> None:
-    """y = softmax(x), or its logarithm. `scratch` has two arrays with a value per position."""
-    (first, stop), (tops, changes) = share(s.lines, part, parts), scratch
+    """y = softmax(x), or its logarithm.
+
+    `scratch` has two arrays with a value per position, and one for the terms of the sums. That is laid out as y is,
+    unless it has a `room` for each part, which holds one block.
+    """
+    (first, stop), (tops, changes, terms, room) = share(s.lines, part, parts), scratch
     for block in range(first, stop, s.block):
-        end = min(block + s.block, stop)
-        _exponentiate(x, simd.null(y) if logarithm else y, tops, changes, block, end, s)
+        end, powers = min(block + s.block, stop), terms + (part * room - block * s.classes if room else 0)
+        _exponentiate(x, simd.null(powers) if logarithm else powers, tops, changes, block, end, s)
         for line in range(block, end):
             start, position, positions = _locate(line, x, s)
             top, change = _per_position(tops + position, positions, s), _per_position(changes + position, positions, s)
             for c in range(0, s.classes, s.step):
                 simd.keep_rolled()
                 at, count = start + c * s.inner, _filled(c, positions, s)
-                store(y + at, load(x + at, count) - top - change if logarithm else load(y + at, count) * change, count)
+                if simd.is_narrow(y):
+                    simd.prefetch_ahead(y + at)
+                value = load(x + at, count) - top - change if logarithm else load(powers + at, count) * change
+                store(y + at, value, count)
 
 
 @kernel
@@ -234,7 +242,13 @@ def differentiate_losses(
         for at in range(position, position + positions):
             label = labels.classes[at]
             if label != labels.ignore_index:
-                dx[start + at - position + label * s.inner] -= g[at * g_step] * scale[0] * sharp * labels.weight[label]
+                place = start + at - position + label * s.inner
+                found = dx[place]
+                if simd.is_narrow(dx):
+                    # For a confident prediction the difference below is small, and rounding would have swamped it.
+                    chance = simd.first_lane(simd.exp(splat(x, x[place] - tops[at] - logs[at])))
+                    found = (chance * gains[at] if gains[at] else gains[at]) - evens[at] * labels.weight[label]
+                dx[place] = found - g[at * g_step] * scale[0] * sharp * labels.weight[label]
 
 
 def _arrange(plan: Plan, x: Buffer, axis: int) -> tuple[tuple[int, ...], Lines, int]:
@@ -258,7 +272,12 @@ def add_softmax(plan: Plan, x: Buffer, axis: int, log: bool, allocate: Callable[
     order, lines, parts = _arrange(plan, x, axis)
     y = allocate(x.shape, x.dtype, order)
     if y.size:
-        scratch = tuple(plan.scratch((x.size // lines.classes,), x.dtype) for _ in range(2))
+        wide, terms, room = FALLBACK[x.dtype], y, 0
+        # In y, 16-bit terms would be rounded twice.
+        if x.dtype in NARROW_FLOATS:
+            room = 0 if lines.by_lane else lines.block * lines.classes
+            terms = plan.scratch((x.size if lines.by_lane else parts * room,), wide)
+        scratch = *(plan.scratch((x.size // lines.classes,), wide) for _ in range(2)), terms, room
         plan.launch(normalize_lines, parts, dense(plan, x, order), y, scratch, lines, log)
     return y
 
@@ -295,7 +314,7 @@ def cross_entropy(
     reduction: str,
 ) -> tuple:
     """(loss, *residuals) for logits (N, C, *), int64 labels (N, *) and weight (C,). A mean of no weight is 0."""
-    dtype, (order, lines, parts) = logits.dtype, _arrange(plan, logits, 1)
+    dtype, (order, lines, parts) = FALLBACK[logits.dtype], _arrange(plan, logits, 1)
     places = _without_classes(order)
     each, whole = (plan.output, plan.scratch) if reduction == "none" else (plan.scratch, plan.output)
     losses, loss = each(labels.shape, dtype, places), whole((), dtype)
@@ -321,8 +340,8 @@ def cross_entropy_backward(
     reduction: str,
 ) -> Buffer:
     """The gradient of `cross_entropy`'s loss for the logits. `g` has the shape of the loss."""
-    dtype, (order, lines, parts) = logits.dtype, _arrange(plan, logits, 1)
-    places, dx = _without_classes(order), plan.output(logits.shape, dtype, order)
+    dtype, (order, lines, parts) = FALLBACK[logits.dtype], _arrange(plan, logits, 1)
+    places, dx = _without_classes(order), plan.output(logits.shape, logits.dtype, order)
     if dx.size:
         g = dense(plan, g, places) if reduction == "none" else g
         tops, logs = (dense(plan, residual, places) for residual in residuals[:2])

@@ -25,7 +25,7 @@ def _cast(stored: Lanes, source: Address, target: Address) -> Lanes:
 
 
 @emitter
-def _move(builder: Builder, source: Address, target: Address) -> None:
+def move(builder: Builder, source: Address, target: Address) -> None:
     """target[0] = source[0], without rounding again what has been rounded."""
     write(target.value, _cast(read(builder, source.value, source.stored, 1), source, target))
 
@@ -68,7 +68,7 @@ def copy_matrix(source: Pointer, row: int, column: int, target: Pointer, target_
     step = lanes(source)
     if n == 1:
         for i in range(m):
-            _move(source + i * row, target + i * target_row)
+            move(source + i * row, target + i * target_row)
     elif column == 1:
         for i in range(m):
             for j in range(0, n, step):
@@ -88,7 +88,7 @@ def copy_matrix(source: Pointer, row: int, column: int, target: Pointer, target_
     else:
         for i in range(m):
             for j in range(n):
-                _move(source + i * row + j * column, target + i * target_row + j)
+                move(source + i * row + j * column, target + i * target_row + j)
 
 
 def copy_routine(dtype: np.dtype, target: np.dtype | None = None) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.dtypes import FALLBACK, KERNEL_FLOATS, LAYER_FLOATS, float64
+from autodiff.dtypes import FALLBACK, KERNEL_FLOATS, LAYER_FLOATS, NARROW_FLOATS, float64
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu.loops.copying import add_copy, dense
 from autodiff.kernels.cpu.runtime import Plan, planner
@@ -111,7 +111,7 @@ def _native_dtypes(formula: Formula) -> Collection[np.dtype]:
 
 def _vector_type(formula: Formula, operands: Sequence[Buffer]) -> np.dtype | None:
     """The dtype to compute in, or None if this is work for NumPy."""
-    dtypes = {operand.dtype for operand in operands} - {_BOOL}
+    dtypes = {FALLBACK[x.dtype] if x.dtype in LAYER_FLOATS else x.dtype for x in operands} - {_BOOL}
     return dtypes.pop() if len(dtypes) == 1 and dtypes.issubset(_native_dtypes(formula)) else None
 
 
@@ -126,7 +126,7 @@ def _with_longer_rows(plan: Plan, operands: list[Buffer], step: int) -> list[lis
     if width >= step or rows * width < tuning.NATIVE_ELEMENTS:
         return [operands]
     if not all(
-        x.strides in ((width, 1), (0, 0)) or (x.strides == (0, 1) and x.dtype in KERNEL_FLOATS) for x in operands
+        x.strides in ((width, 1), (0, 0)) or (x.strides == (0, 1) and x.dtype in LAYER_FLOATS) for x in operands
     ):
         return [operands]
     together = tuning.JOINED_ROW_VECTORS // width * step
@@ -182,14 +182,16 @@ def add_formula(plan: Plan, formula: Formula, dtype: np.dtype, inputs: list[Buff
 
 
 @planner
-def evaluate(plan: Plan, *inputs: Buffer, formula: Formula) -> Buffer | None:
-    """`formula` of arrays that broadcast together, laid out as the largest is. None if it is work for NumPy."""
-    dtype, shape = _vector_type(formula, inputs), broadcast_shapes(*(operand.shape for operand in inputs))
-    if dtype is None:
+def evaluate(plan: Plan, *inputs: Buffer, formula: Formula, dtype: np.dtype | None = None) -> Buffer | None:
+    """`kernels.evaluate` or `evaluate_as`, laid out as the largest input is. None if it is work for NumPy."""
+    computed, shape = _vector_type(formula, inputs), broadcast_shapes(*(operand.shape for operand in inputs))
+    if computed is None:
         return None
     order = leading_order([operand.broadcast(shape) for operand in inputs])
+    if dtype is None:
+        dtype = next((x.dtype for x in inputs if x.dtype in NARROW_FLOATS), computed)
     result = plan.output(shape, _BOOL if formula.result.is_bool else dtype, order)
-    return result if add_formula(plan, formula, dtype, list(inputs), [result]) else None
+    return result if add_formula(plan, formula, computed, list(inputs), [result]) else None
 
 
 @planner
@@ -235,8 +237,8 @@ def copy(plan: Plan, source: Buffer, *, order: tuple[int, ...], dtype: np.dtype 
 
 @planner
 def scale_each(plan: Plan, factor: Buffer, *arrays: Buffer) -> tuple:
-    """Each array times `factor`, which has their dtype and no axes."""
+    """Each array times `factor`, which has no axes."""
     results = tuple(plan.output(x.shape, x.dtype, x.order) for x in arrays)
     for x, result in zip(arrays, results, strict=True):
-        add_formula(plan, MULTIPLY, x.dtype, [dense(plan, x, x.order), factor], [result])
+        add_formula(plan, MULTIPLY, FALLBACK[x.dtype], [dense(plan, x, x.order), factor], [result])
     return results

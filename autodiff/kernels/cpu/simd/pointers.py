@@ -20,6 +20,12 @@ def at_address(builder: Builder, address: Int | Address, dtype: type[np.generic]
 
 
 @emitter
+def typed_like(builder: Builder, pointer: Address, model: Address) -> Address:
+    """The same address, with the type of `model`."""
+    return Address(builder, pointer.value, model.dtype)
+
+
+@emitter
 def address_of(builder: Builder, pointer: Address) -> Int:
     """A pointer as an integer: 0 for an operand that is absent."""
     return Int(builder, builder.ptrtoint(pointer.value, INT64))

@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from autodiff.dtypes import bfloat16, float16
 from autodiff.kernels.cpu.simd.codegen import BIT, INT32, INT64, Lanes, call_llvm, unify
+from autodiff.kernels.cpu.simd.halves import rounded, widened
 from autodiff.kernels.cpu.simd.series import HALF_PI, exp_series, scaled_erfc_series
 from autodiff.kernels.cpu.simd.target import TARGET
 from autodiff.kernels.cpu.simd.vectors import Vector, fold, lanewise
@@ -41,6 +43,13 @@ CONVERSIONS = {
     name: functools.partial(Lanes.to, element=element)
     for name, element in (("float32", ir.FloatType()), ("float64", ir.DoubleType()), ("int64", INT64))
 }
+
+
+def _as_if_stored(x: Vector, dtype: np.dtype) -> Vector:
+    return widened(rounded(x.to(ir.FloatType()), dtype), dtype)
+
+
+CONVERSIONS |= {dtype.name: functools.partial(_as_if_stored, dtype=dtype) for dtype in (bfloat16, float16)}
 ATOMS |= CONVERSIONS
 
 

@@ -65,6 +65,12 @@ def lanes(builder: Builder, pointer: Address) -> Int:
 
 
 @emitter
+def is_narrow(builder: Builder, pointer: Address) -> Int:
+    """Whether a store to `pointer` rounds to 16 bits: a compile-time constant."""
+    return Int(builder, BIT(pointer.is_narrow))
+
+
+@emitter
 def splat(builder: Builder, pointer: Address, scalar: Int | ir.Value) -> Lanes:
     """`scalar` in every lane, typed as a load from `pointer` would be."""
     return _as_lanes(builder, scalar, pointer.element, pointer.lanes)
