@@ -75,6 +75,12 @@ def test_settings_are_part_of_the_key():
             ad.set_default_dtype(ad.float32)
 
 
+def test_mixed_floats():
+    for number in (1.0, 2.0, 3.0):
+        y = ad.full((3,), 257.0) + ad.full((3,), number, dtype=ad.bfloat16)
+        assert y.dtype == ad.float32 and y.tolist() == [257 + number] * 3
+
+
 @pytest.mark.parametrize(
     "function",
     [

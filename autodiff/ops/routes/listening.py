@@ -50,7 +50,8 @@ class _Listener(Replaying, Timer):
             return proceed(op, inputs, params)
         had_storage = op.view and inputs[0]._storage is not None
         with without([self]):
-            result = op.call(*inputs, **params)
+            # The short route of an elementwise op takes no options.
+            result = op.apply(inputs, params) if op.elementwise and params else op.call(*inputs, **params)
         if self.is_fit:
             self.calls.append(_Call(op, inputs, params, result, had_storage))
             self.states += [(y, y._array, y._node) for y in _leaves(result) if y is not None]
