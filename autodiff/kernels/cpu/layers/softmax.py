@@ -275,7 +275,8 @@ def add_softmax(plan: Plan, x: Buffer, axis: int, log: bool, allocate: Callable[
         wide, terms, room = FALLBACK[x.dtype], y, 0
         # In y, 16-bit terms would be rounded twice.
         if x.dtype in NARROW_FLOATS:
-            room = 0 if lines.by_lane else lines.block * lines.classes
+            # Twice a block, so that a part's prefetches stay out of its neighbour's.
+            room = 0 if lines.by_lane else 2 * lines.block * lines.classes
             terms = plan.scratch((x.size if lines.by_lane else parts * room,), wide)
         scratch = *(plan.scratch((x.size // lines.classes,), wide) for _ in range(2)), terms, room
         plan.launch(normalize_lines, parts, dense(plan, x, order), y, scratch, lines, log)

@@ -15,6 +15,7 @@ from autodiff.kernels.cpu.runtime.shares import share_elements
 from autodiff.kernels.cpu.simd import keep_rolled, lanes_of, load_like, prefetch_ahead, store
 from autodiff.kernels.cpu.simd.codegen import BIT, Lanes
 from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, Variable, emitter, for_range, while_loop
+from autodiff.kernels.cpu.simd.target import TARGET
 from autodiff.kernels.cpu.simd.vector_math import ATOMS, CONVERSIONS, SINGLE_PRECISION_ONLY, lanewise_formula
 from autodiff.kernels.cpu.simd.vectors import map_vectors
 from autodiff.kernels.formula import COPY, MULTIPLY, Formula, Symbol
@@ -46,8 +47,11 @@ def _one_element(inputs: int) -> Callable:
 
 
 @functools.cache
-def _loop(moving: tuple[bool, ...], streams: tuple[int, ...]) -> Callable:
-    """The kernel for inputs that each move along a row or stay, and that prefetches the operands numbered `streams`."""
+def _loop(moving: tuple[bool, ...], streams: tuple[int, ...], step: int) -> Callable:
+    """The kernel for inputs that each move along a row or stay, and that takes `step` elements at a time.
+
+    It prefetches the operands numbered `streams`.
+    """
 
     def emit_rows(builder: Builder, formula: Callable, model: Address, firsts: list, start: Int, stop: Int) -> None:
         constant = [None if moves else _splat(builder, row, model) for row, moves in zip(firsts, moving, strict=False)]
@@ -55,7 +59,8 @@ def _loop(moving: tuple[bool, ...], streams: tuple[int, ...]) -> Callable:
         def get(at: Int, count: Int | None) -> list[Lanes]:
             keep_rolled(builder)
             for n in streams:
-                prefetch_ahead(builder, firsts[n] + at)
+                for line in range(0, step, 64 // firsts[n].dtype.itemsize):
+                    prefetch_ahead(builder, firsts[n] + at + line)
             return [value or load_like(builder, firsts[n] + at, model, count) for n, value in enumerate(constant)]
 
         def put(at: Int, count: Int | None, results: Any) -> None:
@@ -74,6 +79,7 @@ def _loop(moving: tuple[bool, ...], streams: tuple[int, ...]) -> Callable:
         pointers: tuple,
         strides: Address,
     ) -> None:
+        model.lanes = step
         variables = [*map(Variable, share_elements(builder, shape, part, parts))]
         steps = [strides[3 * n + 2] for n in range(len(pointers))]
         with while_loop(builder, lambda: variables[0].get() > 0):
@@ -82,12 +88,12 @@ def _loop(moving: tuple[bool, ...], streams: tuple[int, ...]) -> Callable:
             stop, rows = (start + left).at_most(shape[3]), Variable(shape[2] - k)
             with builder.if_then(((start > 0) | (left < rows.get() * shape[3])).value):
                 rows.set(((start > 0) | (left < shape[3])).pick(1, left // shape[3]))
-            offsets = [i * strides[3 * n] + j * strides[3 * n + 1] + k * step for n, step in enumerate(steps)]
+            offsets = [i * strides[3 * n] + j * strides[3 * n + 1] + k * along for n, along in enumerate(steps)]
             firsts = [Variable(pointer + offset) for pointer, offset in zip(pointers, offsets, strict=True)]
             with for_range(0, rows.get()):
                 emit_rows(builder, formula, model, [first.get() for first in firsts], start, stop)
-                for first, step in zip(firsts, steps, strict=True):
-                    first.set(first.get() + step)
+                for first, along in zip(firsts, steps, strict=True):
+                    first.set(first.get() + along)
             left, k = left - rows.get() * (stop - start), k + rows.get()
             j, k = (k == shape[2]).pick(j + 1, j), (k == shape[2]).pick(0, k)
             i, j = (j == shape[1]).pick(i + 1, i), (j == shape[1]).pick(0, j)
@@ -172,10 +178,13 @@ def add_formula(plan: Plan, formula: Formula, dtype: np.dtype, inputs: list[Buff
         plan.launch(_one_element(len(inputs)), 1, function, model, tuple(operands))
         return True
     effort = 1 + len(formula.atoms.keys() - CONVERSIONS)
-    for views in _with_longer_rows(plan, operands, lanes_of(dtype)):
+    # A register holds twice as many 16-bit floats, and one instruction rounds them all.
+    is_paired = TARGET.has_mask_registers and any(x.dtype in NARROW_FLOATS for x in operands)
+    step = lanes_of(dtype) * (2 if is_paired else 1)
+    for views in _with_longer_rows(plan, operands, step):
         strides = plan.table([((0,) * extra + x.strides)[:-1] for x in views])
         streams = tuple([n for n, x in enumerate(views) if all(x.strides) and x not in views[n + 1 :]])
-        loop = _loop(tuple([bool(x.strides[-1]) for x in views[: len(inputs)]]), streams)
+        loop = _loop(tuple([bool(x.strides[-1]) for x in views[: len(inputs)]]), streams, step)
         parts, shape = plan.parts(views[0].size * effort), (1,) * extra + views[0].shape
         plan.launch(loop, parts, function, model, shape, tuple(views), strides)
     return True

@@ -1,6 +1,6 @@
 """SIMD values at compile time: arithmetic on `Lanes` emits LLVM instructions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -79,6 +79,20 @@ class Lanes:
     def shuffle(self, other: "Lanes", picks: list[int]) -> "Lanes":
         """The lanes numbered `picks` of this vector followed by `other`."""
         return self.wrap(self.builder.shuffle_vector(self.value, other.value, ir.VectorType(INT32, len(picks))(picks)))
+
+    def pieces(self, count: int) -> list["Lanes"]:
+        """These lanes, `count` at a time."""
+        if count == self.count:
+            return [self]
+        return [self.shuffle(self, [*range(start, start + count)]) for start in range(0, self.count, count)]
+
+    @staticmethod
+    def joined(pieces: Sequence["Lanes"]) -> "Lanes":
+        """The reverse of `pieces`, for a power of two of them."""
+        if len(pieces) == 1:
+            return pieces[0]
+        first, second = Lanes.joined(pieces[: len(pieces) // 2]), Lanes.joined(pieces[len(pieces) // 2 :])
+        return first.shuffle(second, [*range(2 * first.count)])
 
     def unless(self, rare: "Lanes", instead: Callable[[], "Lanes"]) -> "Lanes":
         """These lanes, but those of `instead()` where `rare` holds. That is computed only if it holds somewhere."""
@@ -169,8 +183,14 @@ class Mask(Lanes):
 def first_lanes(builder: ir.IRBuilder, count: ir.Value, lanes: int) -> Mask:
     """True in the first `count` of `lanes` lanes."""
     clipped = call_llvm(builder, "llvm.smin.i64", INT64, count, INT64(lanes))
-    limit = Lanes.splat(builder, builder.trunc(clipped, INT32), lanes)
-    mask = Mask(builder, (limit.wrap(limit.value.type(list(range(lanes)))) < limit).value)
+    if TARGET.has_mask_registers and lanes < 64:
+        # Scalar instructions make these bits, and leave the vector units to the arithmetic.
+        shift = call_llvm(builder, "llvm.smax.i64", INT64, clipped, INT64(0))
+        bits = builder.trunc(builder.sub(builder.shl(INT64(1), shift), INT64(1)), ir.IntType(lanes))
+        mask = Mask(builder, builder.bitcast(bits, ir.VectorType(BIT, lanes)))
+    else:
+        limit = Lanes.splat(builder, builder.trunc(clipped, INT32), lanes)
+        mask = Mask(builder, (limit.wrap(limit.value.type(list(range(lanes)))) < limit).value)
     mask.limit = count
     return mask
 

@@ -4,6 +4,8 @@ Every target gives NumPy's numbers: ties go to even, and subnormals, infinities 
 would not do: without an instruction they call a library that the process may lack, and x86's flush subnormals.
 """
 
+import functools
+
 import numpy as np
 from llvmlite import ir
 
@@ -30,6 +32,10 @@ def widened(bits: Lanes, dtype: np.dtype) -> Lanes:
     if dtype != bfloat16 and TARGET.has_float16:
         halves = builder.bitcast(bits.value, ir.VectorType(ir.HalfType(), bits.count))
         return bits.wrap(builder.fpext(halves, ir.VectorType(ir.FloatType(), bits.count)))
+    if dtype == bfloat16 and TARGET.has_mask_registers and bits.count > 1:
+        # One permutation puts each beside a zero, where extending and shifting would take two instructions.
+        spread = bits.like(0).shuffle(bits, [at + side for at in range(bits.count) for side in (0, bits.count)])
+        return bits.wrap(builder.bitcast(spread.value, ir.VectorType(ir.FloatType(), bits.count)))
     words = bits.wrap(builder.zext(bits.value, ir.VectorType(INT32, bits.count)))
     if dtype == bfloat16:
         return (words << 16).reinterpret()
@@ -49,13 +55,15 @@ def _to_bfloat16(x: Lanes) -> Lanes:
         bits = x.reinterpret()
         return _pick(x != x, (bits >> 16) | 0x40, _shifted_to_even(bits, 16)).to(INT16)
 
-    if x.count != 16 or not TARGET.has_mask_registers or not TARGET.has_bfloat16:
+    if x.count not in (16, 32) or not TARGET.has_mask_registers or not TARGET.has_bfloat16:
         return by_integers()
-    builder, classify = x.builder, "llvm.x86.avx512.fpclass.ps.512"
-    is_subnormal = call_llvm(builder, classify, ir.VectorType(BIT, 16), x.value, INT32(_SUBNORMAL_CLASS))
-    # llvmlite has no bfloat type, but LLVM still reads this intrinsic in its older form, with integers.
-    flushed = call_llvm(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(INT16, 16), x.value)
-    return x.wrap(flushed).unless(x.wrap(is_subnormal), by_integers)
+    builder, registers = x.builder, [piece.value for piece in x.pieces(16)]
+    classify = functools.partial(call_llvm, builder, "llvm.x86.avx512.fpclass.ps.512", ir.VectorType(BIT, 16))
+    is_subnormal = Lanes.joined([x.wrap(classify(register, INT32(_SUBNORMAL_CLASS))) for register in registers])
+    # llvmlite has no bfloat type, but LLVM still reads these intrinsics in their older form, with integers.
+    name = f"llvm.x86.avx512bf16.{'cvtneps2bf16' if x.count == 16 else 'cvtne2ps2bf16'}.512"
+    flushed = call_llvm(builder, name, ir.VectorType(INT16, x.count), *reversed(registers))
+    return x.wrap(flushed).unless(is_subnormal, by_integers)
 
 
 def _to_float16(x: Lanes) -> Lanes:

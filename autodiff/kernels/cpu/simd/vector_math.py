@@ -188,15 +188,18 @@ def exp(x: Vector) -> Vector:
     return _join_exponent(*_split_exponent(minimum(maximum(x, -limit), limit)))
 
 
+def _scaled(x: Vector, n: Vector) -> Vector:
+    """x * 2**n, in one register of AVX-512."""
+    name, every_lane = f"llvm.x86.avx512.mask.scalef.p{'s' if x.bits == 32 else 'd'}.512", ir.IntType(x.count)(-1)
+    current_rounding = INT32(4)
+    return x.wrap(call_llvm(x.builder, name, x.value.type, x.value, n.value, n.value, every_lane, current_rounding))
+
+
 def _join_exponent(n: Vector, whole: Vector, x: Vector) -> Vector:
     """2**n * exp(x), from the results of `_split_exponent`."""
     power = _polynomial(x, [1, 1, *exp_series(x.bits)])
-    if TARGET.has_mask_registers and x.bits * x.count == 512:
-        name, every_lane = f"llvm.x86.avx512.mask.scalef.p{'s' if x.bits == 32 else 'd'}.512", ir.IntType(x.count)(-1)
-        current_rounding = INT32(4)
-        return x.wrap(
-            call_llvm(x.builder, name, x.value.type, power.value, n.value, n.value, every_lane, current_rounding)
-        )
+    if TARGET.has_mask_registers and x.bits * x.count >= 512:
+        return Lanes.joined([*map(_scaled, power.pieces(512 // x.bits), n.pieces(512 // x.bits))])
     # Two factors, so that the result overflows and underflows only when it should.
     half = whole >> 1
     return power * _power_of_two(half) * _power_of_two(whole - half)
