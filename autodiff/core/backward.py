@@ -11,6 +11,9 @@ from autodiff.core.modes import anywhere, mode
 from autodiff.core.tape import Node, Op, nodes_behind, writes
 from autodiff.kernels.quiet import ERROR_STATE, IGNORING_ERRORS
 
+# Once ops are replayed from records: `visit` with `onward`, in native code (`ops/routes/visiting.py`).
+native_visit: Any = None
+
 
 def leading_to(roots: Sequence[Node], targets: Sequence[Node]) -> set[Node]:
     """The nodes on paths from `roots` to `targets`."""
@@ -115,22 +118,22 @@ def _sweep(
         op, parents, mask, owned = node.op, node.parents, None, False
         if type(node) is Pause:
             node.show(pending, on_tensors)
-            return _NOTHING
+            return _DEAD_END
         if type(g) is Total:
             may_defer = op is not None and op.view and g.dense is None and not (on_tensors or node.hooks)
             if may_defer and node not in targets and (pieces := g.pieces[0].through_view(g)):
-                return _GIVER, pieces, parents * len(pieces), None
+                return _RELAY, pieces, parents * len(pieces), None
             g, mask, owned = g.finish(on_tensors, cache)
         if node.hooks and not (cut and node in targets):
             g, mask, owned = run_hooks(node, g, mask)
         if op is None or node in targets:
             found[node], owned = g, False
             if op is None or cut:
-                return _NOTHING
+                return _DEAD_END
         if useful is not None:
             parents = tuple([parent if parent in useful else None for parent in parents])
             if not any(parents):
-                return _NOTHING
+                return _DEAD_END
         if mask is None and not op.consumes:
             return node, g, parents, node.pull
         pull = partial(op.pull, owned=owned) if mask is None else mask.pull
@@ -146,10 +149,7 @@ def _sweep(
                 node, g, parents, pull = settle(node, g)
             if node.saved is None or node.number < writes.latest:
                 writes.check(node)
-            if pull is None:
-                gradients = fit_all(node.op.pull(node, g, parents, on_tensors), parents, node)
-            else:
-                gradients = pull(node, g, parents, on_tensors)
+            gradients = (pull or pull_and_fit)(node, g, parents, on_tensors)
             if not retain and node.op.saves:
                 node.saved = None
             latest = None
@@ -188,7 +188,11 @@ def _sweep(
         pending[pause] = Total(pause)
         heappush(heap, (-pause.number, pause))
     is_intercepted = bool(anywhere and mode.intercepting)
-    visit(Node(_GIVER.op, tuple(roots), (), None, (), None), seeds, not is_intercepted)
+    start = Node(_HAND_ON, tuple(roots), (), None, (), None)
+    if native_visit and not (is_intercepted or pauses):
+        native_visit(start, seeds, pending, heap, settle, useful and passes_all_on, bool(retain), on_tensors)
+    else:
+        visit(start, seeds, not is_intercepted)
     if is_intercepted:
         through_handlers("backward", Sweep.finish, Sweep(roots, targets, cut, heap, pending, found, visit))
     while pending and not is_intercepted:
@@ -200,7 +204,12 @@ def _sweep(
     return found
 
 
-class _Give(Op):
+def pull_and_fit(node: Node, g: Any, parents: tuple, on_tensors: bool) -> list:
+    """The pull of a node that has none of its own."""
+    return fit_all(node.op.pull(node, g, parents, on_tensors), parents, node)
+
+
+class _HandOn(Op):
     """The op of a node whose gradient is one for each parent already, as the seeds are for the roots."""
 
     name = "backward"
@@ -209,5 +218,7 @@ class _Give(Op):
         return g
 
 
-_GIVER = Node(_Give(), (), (), None, (), None)
-_NOTHING = _GIVER, (), (), None
+_HAND_ON = _HandOn()
+# What `settle` gives in place of a node whose gradients are ready for its parents; and of one that passes nothing on.
+_RELAY = Node(_HAND_ON, (), (), None, (), None)
+_DEAD_END = _RELAY, (), (), None

@@ -24,6 +24,7 @@ from autodiff.kernels.cpu.runtime.objects import (
     STRIDES,
     TYPE,
     WRITEABLE,
+    attribute,
     call_object,
     contents,
     dict_next,
@@ -32,10 +33,11 @@ from autodiff.kernels.cpu.runtime.objects import (
     fields,
     has_raised,
     hash_of,
+    is_subclass,
     items,
     keep,
-    list_items,
     look_up,
+    members_of,
     new_bytes,
     new_int,
     rank_of,
@@ -61,8 +63,6 @@ _PLAIN, _ALIASES = map(objects.slots_of(Storage).index, ("plain", "aliases"))
 _PLACES = 1 << 13
 
 _as_int64 = c_function("PyLong_AsLongLongAndOverflow", "int64", "int64", "int64")
-_is_subclass = c_function("PyType_IsSubtype", "int32", "int64", "int64")
-_attribute = c_function("PyObject_GetAttr", "int64", "int64", "int64")
 _error_is = c_function("PyErr_ExceptionMatches", "int32", "int64")
 _clear_error = c_function("PyErr_Clear", "void")
 
@@ -116,14 +116,14 @@ def _read_key(bound: Pointer, things: Pointer, count: int, key: Pointer, length:
         elif kind == bound[_TUPLE] or kind == bound[_LIST] or kind == bound[_SLICE]:
             members, size = fields(thing), 3
             if kind != bound[_SLICE]:
-                members, size = items(thing) if kind == bound[_TUPLE] else list_items(thing), fields(thing)[LENGTH]
+                members, size = members_of(thing, bound[_TUPLE]), fields(thing)[LENGTH]
             if count + size > _MOST_THINGS:
                 return 0, 0
             for i in range(size):
                 keep_rolled()
                 things[count + i] = members[i]
             words[1], count = size, count + size
-        elif kind == bound[_TENSOR] or (thing != bound[_NONE] and _is_subclass(kind, bound[_TENSOR])):
+        elif kind == bound[_TENSOR] or (thing != bound[_NONE] and is_subclass(kind, bound[_TENSOR])):
             place = 0
             while place < used and given[place] != thing:
                 place += 3
@@ -209,7 +209,7 @@ def replay(addresses: int, arguments: Pointer, count: int, things: Pointer, key:
     key[0], key[1], length = arguments[0], count, 2
     for i in range(0, fields(bound[_ATTRIBUTES])[LENGTH], 2):
         keep_rolled()
-        key[length] = _attribute(items(bound[_ATTRIBUTES])[i], items(bound[_ATTRIBUTES])[i + 1])
+        key[length] = attribute(items(bound[_ATTRIBUTES])[i], items(bound[_ATTRIBUTES])[i + 1])
         if not key[length]:
             return 0
         drop(key[length])

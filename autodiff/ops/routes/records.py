@@ -12,7 +12,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from autodiff.core import anywhere
+from autodiff.core import anywhere, backward
 from autodiff.kernels import cores, tuning
 
 F = TypeVar("F", bound=Callable)
@@ -34,10 +34,11 @@ def remembered(function: F) -> F:
 
 
 def start() -> None:
-    """Load the native lookup."""
+    """Load the native lookup, and the native loop of the backward pass."""
     global replay
     with cores.undisturbed():
         replay = importlib.import_module(f"{__package__}.lookup").native_replay()
+        backward.native_visit = importlib.import_module(f"{__package__}.visiting").native_visit()
 
 
 def _count(function: Callable, args: tuple, kwargs: dict | None) -> None:

@@ -21,7 +21,7 @@ _OBJECT_HEADER, _TUPLE_HEADER, _BYTES_HEADER = object.__basicsize__, tuple.__bas
 # word holds the kind, the byte order and the number.
 TYPE = -1
 LENGTH = 0
-DATA, SHAPE, STRIDES, DTYPE, FLAGS = 0, 2, 3, 5, 6
+DATA, SHAPE, STRIDES, BASE, DTYPE, FLAGS = 0, 2, 3, 4, 5, 6
 DTYPE_CODE = 1
 # One of an array's flags.
 WRITEABLE = 0x400
@@ -105,6 +105,8 @@ new_tuple = c_function("PyTuple_New", "int64", "int64")
 new_instance = c_function("PyType_GenericAlloc", "int64", "int64", "int64")
 dict_next = c_function("PyDict_Next", "int32", "int64", "int64", "int64", "int64")
 store_item = c_function("PyDict_SetItem", "int32", "int64", "int64", "int64")
+attribute = c_function("PyObject_GetAttr", "int64", "int64", "int64")
+is_subclass = c_function("PyType_IsSubtype", "int32", "int64", "int64")
 has_raised = c_function("PyErr_Occurred", "int64")
 _vectorcall = c_function("PyObject_Vectorcall", "int64", "int64", "int64", "int64", "int64")
 
@@ -114,6 +116,12 @@ def call_object(function: int, arguments: Pointer, count: int, keywords: int) ->
     """The result of a call, whose last arguments have the names in the tuple `keywords`, unless that is 0."""
     named = fields(keywords)[LENGTH] if keywords else 0
     return _vectorcall(function, address_of(arguments), count - named, keywords if named else 0)
+
+
+@helper
+def members_of(sequence: int, tuple_type: int) -> Pointer:
+    """The items of a tuple or a list."""
+    return items(sequence) if fields(sequence)[TYPE] == tuple_type else list_items(sequence)
 
 
 @helper
