@@ -65,13 +65,13 @@ def _matrix_exp(a: np.ndarray) -> np.ndarray:
     return result
 
 
-@function
+@function(accumulates=True)
 def matrix_exp(A: Operand) -> Tensor:
     """I + A + A²/2! + ... for each matrix (..., n, n)."""
     return _matrix_exp(matrices(A, "matrix_exp", square=True))
 
 
-@function
+@function(accumulates=True)
 def matrix_power(A: Operand, n: int) -> Tensor:
     """Each matrix (..., m, m) multiplied by itself n times; for negative n, its inverse."""
     a, n = as_operand(A), operator.index(n)
@@ -112,13 +112,13 @@ def multi_dot(tensors: Sequence[Operand]) -> Tensor:
     return product(0, len(chain))
 
 
-@function
+@function(accumulates=True)
 def vecdot(x: Operand, y: Operand, *, dim: int = -1) -> Tensor:
     """The sum of conj(x) * y along `dim`, broadcast."""
     return (conjugate(as_operand(x)) * y).sum(dim)
 
 
-@function
+@function(accumulates=True)
 def frobenius_product(A: Operand, B: Operand) -> Tensor:
     """A : B = trace(Aᴴ B), of shape (...), for matrices (..., m, n)."""
     a, b = matrices(A, "frobenius_product"), matrices(B, "frobenius_product")

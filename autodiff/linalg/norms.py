@@ -15,7 +15,7 @@ from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.reduce.statistics import vector_norm
 
 
-@function
+@function(accumulates=True)
 def matrix_norm(
     A: Operand, ord: float | str = "fro", dim: Sequence[int] = (-2, -1), keepdim: bool = False, *, dtype: DType = None
 ) -> Tensor:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from autodiff.core import Tensor, array_op, as_operand, mode, refresh
 from autodiff.kernels import Formula, Symbol
 from autodiff.ops.casting import POLICIES, run_under, uncast
 from autodiff.ops.routes import records
-from autodiff.trees import map_leaves
+from autodiff.trees import leaves, map_leaves
 
 F = TypeVar("F", bound=Callable)
 Dims = int | Sequence[int] | None
@@ -55,11 +55,13 @@ def attribute(function: F, setter: Callable | None = None) -> F:
     return function
 
 
-def function(body: Callable, *, accumulates: bool = False) -> Callable[..., Any]:
+def function(body: Callable | None = None, *, accumulates: bool = False) -> Callable[..., Any]:
     """A public op: it takes `axis`, `keepdims` and `out`, and a first argument named `input` may be any array.
 
-    accumulates: its sums could overflow in a narrow float, so such an input computes in its fallback dtype.
+    accumulates: it is `accumulating` where its first argument holds 16-bit floats, and no `dtype` is asked for.
     """
+    if body is None:
+        return functools.partial(function, accumulates=accumulates)
     names = body.__code__.co_varnames[: body.__code__.co_argcount]
     first = names[0] if names and names[0] in _INPUTS else None
     renames = _NUMPY_KEYWORDS | {other: name for name in names for other in _SYNONYMS.get(name, ())}
@@ -85,7 +87,7 @@ def function(body: Callable, *, accumulates: bool = False) -> Callable[..., Any]
         if first and args and not isinstance(args[0], _READY):
             args = (as_operand(args[0]), *args[1:])
         if accumulates and args and args[0]._array.dtype in dtypes.NARROW_FLOATS and kwargs.get("dtype") is None:
-            result = _in_fallback(body, *args, **kwargs)
+            result = _run_widened(body, args, kwargs)
         else:
             result = body(*args, **kwargs)
         return result if out is None else store(out, result, body.__name__)
@@ -93,9 +95,43 @@ def function(body: Callable, *, accumulates: bool = False) -> Callable[..., Any]
     return export(public)
 
 
-def _in_fallback(body: Callable, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """`body` on x in its fallback dtype, with each result rounded once to the dtype of x."""
-    return map_leaves(lambda result: result.to(x.dtype), body(x.to(dtypes.FALLBACK[x.dtype]), *args, **kwargs))
+def _widened(value: Any) -> Any:
+    is_narrow = isinstance(value, Tensor) and value._array.dtype in dtypes.NARROW_FLOATS
+    return value.to(dtypes.FALLBACK[value._array.dtype]) if is_narrow else value
+
+
+def _run_widened(body: Callable, args: tuple, kwargs: dict, model: Any = None) -> Any:
+    """`body` on widened tensors, with its floats rounded to the dtype of `model`, or to that in which all meet."""
+    tensors = [model] if isinstance(model, Tensor) else [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
+    dtype = dtypes.common_dtype(frozenset([(0 if x.ndim else 1, x.dtype) for x in tensors]))
+    results = body(*map_leaves(_widened, args), **map_leaves(_widened, kwargs))
+    if dtype not in dtypes.NARROW_FLOATS:
+        return results
+    return map_leaves(lambda y: y.to(dtype) if y is not None and y.dtype in dtypes.FLOATING else y, results)
+
+
+@overload
+def accumulating(body: F, *, like: str | None = None) -> F: ...
+@overload
+def accumulating(*, like: str) -> Callable[[F], F]: ...
+def accumulating(body: Callable | None = None, *, like: str | None = None) -> Callable:
+    """Make a function of several ops compute in float32 for 16-bit tensors, and round each result once.
+
+    like: the parameter whose dtype the results take. By default it is the one in which all the tensors meet.
+    """
+    if body is None:
+        return functools.partial(accumulating, like=like)
+    names = list(inspect.signature(body).parameters)
+
+    @functools.wraps(body)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        for x in (*args, *kwargs.values()) if kwargs else args:
+            if isinstance(x, Tensor) and x._array.dtype in dtypes.NARROW_FLOATS:
+                given = dict(zip(names, args, strict=False)) | kwargs
+                return _run_widened(body, args, kwargs, like and given[like])
+        return body(*args, **kwargs)
+
+    return run
 
 
 def store(out: Any, result: Any, name: str) -> Any:

@@ -106,7 +106,8 @@ class Elementwise(Primitive):
             return dispatch(self, alike, {})
         if self.mixes and _are_mixed(operands):
             return dispatch(self, operands, {"dtype": dtypes.float32})
-        values = promoted(operands[conditions:], self.result == "float")
+        # As in PyTorch, a comparison rounds a number first, so that a 16-bit 0.1 equals 0.1.
+        values = promoted(operands[conditions:], self.result == "float", wide_numbers=self.result != "bool")
         if self.ordered and values[0]._array.dtype in dtypes.COMPLEX:
             raise TypeError(f"{self.name}: complex numbers have no order")
         return self(*map(as_operand, operands[:conditions]), *values)
@@ -205,8 +206,11 @@ def _are_mixed(operands: Sequence) -> bool:
     return dtypes.float32 in pair and not (pair.isdisjoint(dtypes.NARROW_FLOATS) or mode.intercepting or levels())
 
 
-def promoted(operands: Sequence, to_float: bool = False) -> list[Tensor]:
-    """Tensors, arrays and numbers as tensors of their common dtype. No number, NumPy's included, widens a tensor."""
+def promoted(operands: Sequence, to_float: bool = False, wide_numbers: bool = False) -> list[Tensor]:
+    """Tensors, arrays and numbers as tensors of their common dtype. No number, NumPy's included, widens a tensor.
+
+    wide_numbers: beside 16-bit tensors, numbers and other tensors without axes become float32, as formulas take them.
+    """
     if (alike := _alike(operands)) is not None:
         return alike
     items, ranked = [], set()
@@ -224,10 +228,14 @@ def promoted(operands: Sequence, to_float: bool = False) -> list[Tensor]:
         dtype = dtypes.get_default_dtype()
     if dtypes.precision.double:
         dtype = dtypes.widened(dtype)
-    return [
-        wrap(quiet().run(dtype.type, x)) if not isinstance(x, Tensor) else x if x._array.dtype is dtype else x.to(dtype)
-        for x in items
-    ]
+    is_mixed = wide_numbers and dtype in dtypes.NARROW_FLOATS and ((0, dtype) in ranked or (1, dtype) in ranked)
+    single = dtypes.FALLBACK[dtype] if is_mixed else dtype
+    for i, x in enumerate(items):
+        if not isinstance(x, Tensor):
+            items[i] = wrap(quiet().run(single.type, x))
+        elif x._array.dtype is not dtype:
+            items[i] = x.to(dtype if x._array.ndim else single)
+    return items
 
 
 def elementwise(

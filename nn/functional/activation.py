@@ -9,7 +9,7 @@ from autodiff import Tensor, maximum, sigmoid, tanh, where
 from autodiff.core import as_operand
 from autodiff.dtypes import DType
 from autodiff.ops.casting import listed
-from autodiff.ops.declare import axis
+from autodiff.ops.declare import accumulating, axis
 from autodiff.ops.neural import activation as ops
 from autodiff.ops.neural.activation import logsigmoid, softsign, tanhshrink
 from autodiff.ops.neural.channels import along_channels
@@ -167,6 +167,7 @@ def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     return ops.softshrink(input, lambd)
 
 
+@accumulating
 def cos_minus_x(input: Tensor) -> Tensor:
     """cos(x) - x. It and the next three come from the search of Ramachandran, Zoph and Le (2017)."""
     return ad.cos(input) - input
@@ -182,6 +183,7 @@ def max_sigmoid(input: Tensor) -> Tensor:
     return maximum(input, sigmoid(input))
 
 
+@accumulating
 def x_plus_sinc(input: Tensor) -> Tensor:
     """x + sin(x) / x, which is 1 at 0."""
     x = as_operand(input)
@@ -243,6 +245,7 @@ def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DType = None, t
     return _softmax(input, dim, dtype, temperature, "log_softmax")
 
 
+@accumulating
 def gumbel_softmax(logits: Tensor, tau: float = 1.0, hard: bool = False, eps: float = 1e-10, dim: int = -1) -> Tensor:
     """A draw from softmax(logits), relaxed at temperature `tau`. `eps` has no effect.
 

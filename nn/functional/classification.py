@@ -10,7 +10,7 @@ from autodiff import Tensor, dtypes, where
 from autodiff.core import array_op, as_operand, mode, wrap
 from autodiff.kernels import REGISTRY
 from autodiff.ops.casting import is_castable, listed
-from autodiff.ops.declare import require
+from autodiff.ops.declare import accumulating, require
 from autodiff.ops.neural import losses as ops
 from autodiff.ops.neural.channels import along_channels
 
@@ -60,6 +60,7 @@ def _marked_by_labels(loss: Tensor, x: Tensor, labels: Tensor, weight: Any, igno
     return marked("cross_entropy", loss, reduction, count, x)
 
 
+@accumulating(like="x")
 def _soft_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, smoothing: float, reduction: str) -> Tensor:
     shares = target.to(x.dtype)
     if smoothing:
@@ -109,6 +110,7 @@ def cross_entropy(
 
 
 @listed
+@accumulating(like="input")
 def nll_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
@@ -124,6 +126,7 @@ def nll_loss(
 
 
 @listed
+@accumulating(like="input")
 def softmax_focal_loss(
     input: Tensor,
     target: Tensor,
@@ -148,6 +151,7 @@ def _focus(miss: Tensor, gamma: float) -> Tensor:
 
 
 @listed
+@accumulating
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
@@ -160,6 +164,7 @@ def binary_cross_entropy(
 
 
 @listed
+@accumulating
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -176,6 +181,7 @@ def binary_cross_entropy_with_logits(
 
 
 @listed
+@accumulating
 def sigmoid_focal_loss(
     inputs: Tensor, targets: Tensor, alpha: float = 0.25, gamma: float = 2.0, reduction: str = "none"
 ) -> Tensor:
@@ -191,6 +197,7 @@ def sigmoid_focal_loss(
 
 
 @listed
+@accumulating
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
     """q · (log q - input), for log-probabilities and probabilities q (or their logarithms) of equal shape.
 
@@ -205,6 +212,7 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
 
 
 @listed
+@accumulating
 def dice_loss(input: Tensor, target: Tensor, smooth: float = 1.0, *, reduction: str = "mean") -> Tensor:
     """1 - (2 Σ p·y + smooth) / (Σ p + Σ y + smooth) for each sample of probabilities and masks, both (N, *)."""
     p, y = paired("dice_loss", input, target)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import autodiff as ad
 from autodiff import Tensor, where
 from autodiff.ops.casting import listed
-from autodiff.ops.declare import require
+from autodiff.ops.declare import accumulating, require
 from autodiff.ops.neural.losses import checked_labels
 
 from .reduction import reduced
@@ -35,6 +35,7 @@ def _padded_targets(targets: Tensor, lengths: Tensor, blank: int, classes: int) 
 
 
 @listed
+@accumulating
 def ctc_loss(
     log_probs: Tensor,
     targets: Tensor,

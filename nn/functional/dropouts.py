@@ -6,6 +6,7 @@ import numpy as np
 
 from autodiff import Tensor, dtypes
 from autodiff.core import as_operand
+from autodiff.ops.declare import accumulating
 from autodiff.ops.neural import dropout as ops
 from autodiff.ops.neural.activation import SELU_ALPHA, SELU_SCALE
 from autodiff.random import draw
@@ -31,6 +32,7 @@ def _dropout(x: Tensor, p: float, mask_axes: int | None) -> Tensor:
     return x * _dropout(x.new_ones(x.shape[:mask_axes] + (1,) * (x.ndim - mask_axes)), p, None)
 
 
+@accumulating
 def _alpha_dropout(x: Tensor, p: float, mask_axes: int | None) -> Tensor:
     if p == 1:
         return x * 0

@@ -3,6 +3,7 @@
 from autodiff.core import Tensor, as_operand
 from autodiff.kernels import REGISTRY, tuning
 from autodiff.ops.casting import listed
+from autodiff.ops.declare import accumulating
 from autodiff.ops.neural import linear as ops
 from autodiff.ops.routes.records import remembered
 from autodiff.ops.tensors.conversion import layer_operands, operands_like
@@ -26,6 +27,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 @listed
+@accumulating(like="weight")
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input1ᵀ W input2 + bias for each output: (..., in1), (..., in2) and (out, in1, in2) give (..., out)."""
     weight = as_operand(weight)

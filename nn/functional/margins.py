@@ -8,7 +8,7 @@ import autodiff as ad
 from autodiff import Tensor, where
 from autodiff.core import as_operand
 from autodiff.ops.casting import listed
-from autodiff.ops.declare import require
+from autodiff.ops.declare import accumulating, require
 from autodiff.ops.neural.losses import checked_labels
 from autodiff.ops.routes.records import remembered
 
@@ -27,12 +27,14 @@ __all__ = [
 
 
 @remembered
+@accumulating
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between vectors along `dim`, broadcast. Each norm counts as at least `eps`."""
     first, second = ad.broadcast_tensors(as_operand(x1), as_operand(x2))
     return (normalize(first, 2, dim, eps) * normalize(second, 2, dim, eps)).sum(dim)
 
 
+@accumulating
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
     """The p-norm of x1 - x2 + eps along the last axis."""
     return (as_operand(x1) - x2 + eps).norm(p, -1, keepdim)
@@ -46,6 +48,7 @@ def _signs(name: str, target: Tensor, scores: Tensor) -> Tensor:
 
 
 @listed
+@accumulating
 def soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """log(1 + exp(-target · input)), for targets of ±1 in the input's shape."""
     x, y = paired("soft_margin_loss", input, target)
@@ -53,6 +56,7 @@ def soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") 
 
 
 @listed
+@accumulating(like="input")
 def hinge_embedding_loss(input: Tensor, target: Tensor, margin: float = 1.0, *, reduction: str = "mean") -> Tensor:
     """The distance `input` where the target is 1, and max(margin - input, 0) where it is -1."""
     name, x = "hinge_embedding_loss", as_operand(input)
@@ -60,6 +64,7 @@ def hinge_embedding_loss(input: Tensor, target: Tensor, margin: float = 1.0, *, 
 
 
 @listed
+@accumulating
 def margin_ranking_loss(
     input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
 ) -> Tensor:
@@ -70,6 +75,7 @@ def margin_ranking_loss(
 
 
 @listed
+@accumulating
 def cosine_embedding_loss(
     input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
 ) -> Tensor:
@@ -81,6 +87,7 @@ def cosine_embedding_loss(
 
 
 @listed
+@accumulating(like="input")
 def multi_margin_loss(
     input: Tensor,
     target: Tensor,
@@ -124,6 +131,7 @@ def triplet_margin_with_distance_loss(
 
 
 @listed
+@accumulating
 def triplet_margin_loss(
     anchor: Tensor,
     positive: Tensor,
@@ -151,6 +159,7 @@ def _labels_of_rows(name: str, features: Tensor, target: Tensor, table: Tensor) 
 
 
 @listed
+@accumulating
 def center_loss(features: Tensor, target: Tensor, centers: Tensor, *, reduction: str = "mean") -> Tensor:
     """The squared distance of features (N, D) from the centres (C, D) of their classes (N,)."""
     labels = _labels_of_rows("center_loss", features, target, centers)
@@ -167,6 +176,7 @@ def _falling_cosine(cosine: Tensor, margin: int) -> Tensor:
     return (1 - 2 * (k % 2)) * multiple - 2 * k
 
 
+@accumulating
 def large_margin_softmax_loss(
     features: Tensor, target: Tensor, weight: Tensor, margin: int = 2, blend: float = 0.0, *, reduction: str = "mean"
 ) -> Tensor:

@@ -11,7 +11,7 @@ from autodiff.core import ArrayOp, all_writable, as_operand, mode, writable
 from autodiff.core.levels import levels
 from autodiff.graph.deferral import measured
 from autodiff.kernels import Formula
-from autodiff.ops.declare import Dims, store
+from autodiff.ops.declare import Dims, accumulating, store
 from autodiff.ops.neural import normalization as ops
 from autodiff.ops.neural.epilogues import ACTIVATIONS
 from autodiff.ops.routes.records import remembered
@@ -266,6 +266,7 @@ def rms_norm(
     return _over_features("rms_norm", input, normalized_shape, weight, None, eps)
 
 
+@accumulating
 def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
     """x / (k + alpha · the mean of x² over `size` neighbouring channels) ** beta, for (N, C, *)."""
     x = as_operand(input)
@@ -275,9 +276,13 @@ def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: flo
     return ops.divide_by_power(x, sums * (alpha / size) + k, beta)
 
 
+@accumulating
+def _unit_vectors(x: Tensor, p: float, dim: Dims, eps: float) -> Tensor:
+    return x / x.norm(p, dim, True).clamp(min=eps)
+
+
 @remembered
 def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12, out: Tensor | None = None) -> Tensor:
     """x divided by its p-norm along `dim`, or by `eps` where that is larger."""
-    x = as_operand(input)
-    unit = x / x.norm(p, dim, True).clamp(min=eps)
+    unit = _unit_vectors(as_operand(input), p, dim, eps)
     return unit if out is None else store(out, unit, "normalize")

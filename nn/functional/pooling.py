@@ -10,6 +10,7 @@ from autodiff.core import Tensor, as_operand
 from autodiff.graph.deferral import pooled
 from autodiff.kernels import Windows
 from autodiff.kernels.windows import adaptive_windows, sliding_windows
+from autodiff.ops.declare import accumulating
 from autodiff.ops.neural import pooling as ops
 
 from .spatial import Size, check_float, each_rank, hashable, per_axis
@@ -110,6 +111,7 @@ def _pool_adaptive_avg(name: str, input: Tensor, output_size: OutputSize) -> Ten
     return ops.avg_pool(input, windows=_adaptive(name, input, output_size))
 
 
+@accumulating
 def _pool_power(
     name: str, input: Tensor, norm_type: float, kernel_size: Size, stride: Size | None = None, ceil_mode: bool = False
 ) -> Tensor:
@@ -124,6 +126,7 @@ def _pool_power(
     return sums if norm_type == 1 else ad.where(sums == 0, 0, sums ** (1 / norm_type))
 
 
+@accumulating
 def _pool_stochastic(
     name: str, input: Tensor, kernel_size: Size, stride: Size | None = None, padding: Size = 0, training: bool = True
 ) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 from autodiff import Tensor, dtypes, where
 from autodiff.core import as_operand
 from autodiff.ops.casting import listed
-from autodiff.ops.declare import require
+from autodiff.ops.declare import accumulating, require
 from autodiff.ops.neural import losses as ops
 
 from ..objective.terms import marked, needs_marks
@@ -24,6 +24,7 @@ def _averaged_by_weight(name: str, losses: Tensor, reduction: str, weight: Tenso
 
 
 @listed
+@accumulating
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
     """(input - target)², for equal shapes. With `weight`, the mean divides by the sum of the weights."""
     x, y = paired("mse_loss", input, target)
@@ -34,12 +35,14 @@ def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: 
 
 
 @listed
+@accumulating
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
     """|input - target|, for equal shapes. With `weight`, the mean divides by the sum of the weights."""
     return _averaged_by_weight("l1_loss", ops.absolute_error(*paired("l1_loss", input, target)), reduction, weight)
 
 
 @listed
+@accumulating
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:
@@ -50,6 +53,7 @@ def huber_loss(
 
 
 @listed
+@accumulating
 def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
     """`huber_loss` divided by its delta, `beta`, so that the line has slope 1. At 0 it is `l1_loss`."""
     if not beta >= 0:
@@ -59,6 +63,7 @@ def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", be
 
 
 @listed
+@accumulating
 def poisson_nll_loss(
     input: Tensor,
     target: Tensor,
@@ -77,6 +82,7 @@ def poisson_nll_loss(
 
 
 @listed
+@accumulating
 def gaussian_nll_loss(
     input: Tensor, target: Tensor, var: Tensor | float, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
 ) -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 
 from autodiff.core import Tensor, as_operand
 from autodiff.ops.casting import listed
+from autodiff.ops.declare import accumulating
 from autodiff.ops.neural import resampling as ops
 from autodiff.ops.shape.view_primitives import _reshape
 from autodiff.ops.tensors.conversion import constant_on_device_of, operands_like
@@ -19,6 +20,7 @@ __all__ = ["affine_grid", "deform_conv2d", "grid_sample"]
 
 
 @listed
+@accumulating(like="input")
 def grid_sample(
     input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
 ) -> Tensor:
@@ -51,6 +53,7 @@ def grid_sample(
     return ops.sample(x, places, mode, padding_mode, corners)
 
 
+@accumulating
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
     """The grid that has `grid_sample` apply the maps (N, 2, 3) to an output of `size` (N, C, H, W); likewise in 3-D."""
     theta, rank = as_operand(theta), len(size) - 2
@@ -63,6 +66,7 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
     return (constant_on_device_of(points.reshape(-1, rank + 1), theta) @ theta.mT).unflatten(1, sizes)
 
 
+@accumulating(like="weight")
 def deform_conv2d(
     input: Tensor,
     offset: Tensor,

@@ -10,7 +10,7 @@ from typing import Any
 
 import autodiff as ad
 from autodiff.core import Operand, Tensor, as_operand
-from autodiff.ops.declare import require
+from autodiff.ops.declare import accumulating, require
 from autodiff.ops.neural.regions import best_in_bins, sum_bins
 from autodiff.ops.tensors.conversion import operands_like
 
@@ -91,6 +91,7 @@ def _origins(x: Tensor, images: Tensor) -> Tensor:
     return images[:, None, None] * (x.shape[2] * x.shape[3])
 
 
+@accumulating(like="input")
 def roi_align(
     input: Tensor,
     boxes: Regions,
@@ -109,6 +110,7 @@ def roi_align(
     return _summed(_pixels(x), taps, _origins(x, images), x.shape[3])
 
 
+@accumulating(like="input")
 def roi_pool(input: Tensor, boxes: Regions, output_size: Size, spatial_scale: float = 1.0) -> Tensor:
     """(K, C, *output_size) maxima of (N, C, H, W) over bins of whole pixels; 0 for a bin outside the map."""
     x, images, corners, bins = _checked("roi_pool", input, boxes, output_size)
@@ -127,6 +129,7 @@ def _position_sensitive(name: str, x: Tensor, images: Tensor, bins: tuple, taps:
     return _summed(table, taps, (images[:, None, None] * rows + row) * (columns * area), x.shape[3], column * area)
 
 
+@accumulating(like="input")
 def ps_roi_align(
     input: Tensor, boxes: Regions, output_size: Size, spatial_scale: float = 1.0, sampling_ratio: int = -1
 ) -> Tensor:
@@ -136,6 +139,7 @@ def ps_roi_align(
     return _position_sensitive("ps_roi_align", x, images, bins, taps)
 
 
+@accumulating(like="input")
 def ps_roi_pool(input: Tensor, boxes: Regions, output_size: Size, spatial_scale: float = 1.0) -> Tensor:
     """(K, C, h, w) means of (N, C * h * w, H, W) over bins of whole pixels, each from channels of its own (R-FCN).
 
@@ -146,6 +150,7 @@ def ps_roi_pool(input: Tensor, boxes: Regions, output_size: Size, spatial_scale:
     return _position_sensitive("ps_roi_pool", x, images, bins, taps)
 
 
+@accumulating(like="input")
 def deform_roi_pool(
     input: Tensor,
     boxes: Regions,

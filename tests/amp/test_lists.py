@@ -17,7 +17,7 @@ CASES = all_cases()
 # These are on none of PyTorch's lists. There they come out in 16 bits through their steps, and here in float32.
 WIDER_HERE = re.compile(
     r"distributions (Normal|Independent|Multi|Bernoulli)|linalg (pinv|matrix_|norm)|cov|F.gaussian|F.mse_loss-weight"
-    r"|pad_sequence|lgamma|polygamma"
+    r"|pad_sequence"
 )
 # The order in which several factors are multiplied decides there whether the last product is lowered.
 ORDER_MATTERS = {"einsum-ij,ij,->j", "einsum-ij,jk,kl,l,m->im"}

@@ -27,6 +27,8 @@ class Layout:
     """A shape, strides in bytes, a dtype, and by how many bytes an address misses `ALIGNMENT`. Plans go by these."""
 
     def __init__(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype, skew: int) -> None:
+        if dtype == dtypes.bfloat16:
+            raise TypeError("bfloat16 is not supported on the GPU: use float32 or float16 there, or stay on the CPU")
         self.shape, self.strides, self.dtype, self.skew = shape, strides, dtype, skew
         self.ndim, self.size, self.itemsize = len(shape), math.prod(shape), dtype.itemsize
         self.nbytes = self.size * dtype.itemsize

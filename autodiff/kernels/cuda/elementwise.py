@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff.dtypes import NARROW_FLOATS
 from autodiff.kernels.arrays import is_on_gpu, mixed_devices
 from autodiff.kernels.buffers import physical_order
 from autodiff.kernels.cuda import runtime, source
@@ -14,6 +15,7 @@ from autodiff.kernels.cuda.loops import add_copy, add_fill, add_loop, add_move, 
 from autodiff.kernels.cuda.plans import Plan, planner, taking_from_host
 from autodiff.kernels.formula import COPY, MULTIPLY, Formula
 from autodiff.kernels.planned import Planned
+from autodiff.kernels.portable.widening import widened
 from autodiff.kernels.quiet import quiet
 from autodiff.kernels.reference.dropout import cut_for
 from autodiff.kernels.reference.joining import reversing
@@ -47,7 +49,8 @@ def generated(plan: Plan, *inputs: Buffer, formula: Formula) -> Buffer | None:
 
 def evaluate(*values: Any, formula: Formula) -> Any:
     result = generated(*values, formula=formula)
-    if result is None:
+    # `kernels.evaluate` widens 16-bit floats.
+    if result is None and NARROW_FLOATS.isdisjoint([x.dtype for x in values]):
         values = tuple(x if is_on_gpu(x) else runtime.constant(x) for x in values)
         return quiet().run(formula.numpy, *values)
     return result
@@ -84,7 +87,8 @@ def _any_overlap(arrays: Iterable[Any]) -> bool:
 def _update_together(formula: Formula, rows: Sequence[Sequence[Any]], numbers: Any) -> None:
     if _update(numbers, *chain.from_iterable(rows), formula=formula) is None:
         for row in rows:
-            results = formula.numpy(*row, *map(row[0].dtype.type, numbers))
+            wide = [*map(widened, row)]
+            results = formula.numpy(*wide, *map(wide[0].dtype.type, numbers))
             # A result may be one of the inputs, which an earlier write must not change.
             for array, result in zip(row, [copy(result) for result in results], strict=False):
                 copy_into(array, result)

@@ -154,7 +154,7 @@ def _reduce_elements(
     return _reduce_at(flat(x), values, positions, lookup(name, 0), reduce, include_self).reshape(x.shape)
 
 
-@op(inplace=True)
+@op(inplace=True, accumulates=True)
 def scatter_reduce(
     input: Tensor, dim: int, index: Operand, src: Operand, reduce: str, *, include_self: bool = True
 ) -> Tensor:
@@ -258,7 +258,7 @@ def index_add(input: Tensor, dim: int, index: Operand, source: Operand, *, alpha
     return _reduce_slices(input, dim, index, source, "sum", True, how.name)
 
 
-@op(inplace=True)
+@op(inplace=True, accumulates=True)
 def index_reduce(
     input: Tensor, dim: int, index: Operand, source: Operand, reduce: str, *, include_self: bool = True
 ) -> Tensor:

@@ -68,7 +68,7 @@ def _with_extras(values: Tensor, inverse: np.ndarray, counts: np.ndarray, *wante
 
 def _distinct(x: Tensor, dim: int | None, name: str, return_inverse: bool, return_counts: bool) -> Any:
     items = x.reshape(-1) if dim is None or not x.ndim else x.movedim(axis(dim, x.ndim, name), 0)
-    rows = items._values(name).reshape(len(items), math.prod(items.shape[1:]))
+    rows = kernels.widened(items._values(name)).reshape(len(items), math.prod(items.shape[1:]))
     order = kernels.on_device_of(np.arange(len(rows)), rows)
     if name == "unique" and rows.size:
         order = np.argsort(rows[:, 0]) if rows.shape[1] == 1 else np.lexsort(rows.T[::-1])
@@ -122,7 +122,7 @@ def bincount(input: Tensor, weights: Operand | None = None, minlength: int = 0) 
 @op
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     """Counts in `bins` equal parts of [min, max], in the dtype of `input`. Equal bounds mean the range of the data."""
-    values = np.ravel(input._values("histc"))
+    values = np.ravel(kernels.widened(input._values("histc")))
     if min == max and values.size:
         min, max = values.min().item(), values.max().item()
     if min == max:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from autodiff import kernels
 from autodiff.core import Array, Tensor, primitive
+from autodiff.ops.declare import accumulating
 from autodiff.ops.neural.softmax import softmax
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.views import swap_last
@@ -41,6 +42,7 @@ def visible_sum(weights: Array, x: Array, mask: Array) -> Array:
     return kernels.masked_matmul(weights, x, mask, hides_results=False)
 
 
+@accumulating(like="q")
 def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool, dropout: Callable = lambda x: x
 ) -> tuple[Tensor, Tensor]:

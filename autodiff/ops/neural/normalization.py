@@ -8,6 +8,7 @@ import numpy as np
 from autodiff import kernels
 from autodiff.core import Array, Tensor, anywhere, mode, primitive
 from autodiff.kernels.buffers import pool
+from autodiff.ops.declare import accumulating
 from autodiff.ops.elementwise import elementwise
 from autodiff.ops.neural.channels import along_channels
 from autodiff.ops.neural.epilogues import activated, kernel_activation
@@ -34,11 +35,13 @@ def channel_affine(unit: Tensor, *parameters: Tensor | None) -> Tensor:
     return affine(unit, *(None if values is None else along_channels(values, unit) for values in parameters))
 
 
+@accumulating(like="x")
 def _batch_composite(x: Tensor, weight: Any, bias: Any, *, eps: float, activation: str | None) -> tuple:
     unit, mean, variance = _standardized(x, (0, *range(2, x.ndim)), eps)
     return activated(channel_affine(unit, weight, bias), activation), mean.flatten(), variance.flatten()
 
 
+@accumulating(like="x")
 def _group_composite(x: Tensor, weight: Any, bias: Any, *, groups: int, eps: float, activation: str | None) -> tuple:
     unit, mean, variance = _standardized(x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups), -1, eps)
     return activated(channel_affine(unit.reshape(x.shape), weight, bias), activation), mean[..., 0], variance[..., 0]
@@ -73,6 +76,7 @@ def group_norm(x: Array, weight: Any, bias: Any, *, groups: int, eps: float, act
     return _normalized(x, weight, bias, groups, eps, activation)
 
 
+@accumulating(like="x")
 def _layer_composite(x: Tensor, weight: Tensor | None, bias: Tensor | None, *, eps: float, rms: bool) -> tuple:
     return (affine(_standardized(x, -1, eps, centred=not rms)[0], weight, bias),)
 
@@ -88,6 +92,7 @@ def layer_norm(x: Array, weight: Array | None, bias: Array | None, *, eps: float
     return kernels.layer_norm(x, weight, bias, eps=eps, rms=rms)
 
 
+@accumulating(like="x")
 def _eval_composite(x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, *, eps: float) -> Tensor:
     return channel_affine(x - along_channels(mean, x), affine((variance + eps).rsqrt(), weight, None), bias)
 

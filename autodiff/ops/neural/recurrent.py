@@ -6,6 +6,7 @@ from typing import Any
 from autodiff import dtypes, kernels
 from autodiff.core import Array, Tensor, mode, primitive
 from autodiff.ops.casting import uncast
+from autodiff.ops.declare import accumulating
 from autodiff.ops.neural.linear import linear, linear_composite
 from autodiff.ops.pointwise.conditional import relu, where
 from autodiff.ops.pointwise.transcendental import tanh
@@ -31,6 +32,7 @@ def _step(kind: str, from_x: Tensor, from_h: Tensor, h: Tensor, c: Any) -> tuple
     return (relu if kind == "relu" else tanh)(from_x + from_h), None
 
 
+@accumulating(like="x")
 def _unrolled(
     x: Tensor,
     h: Any,

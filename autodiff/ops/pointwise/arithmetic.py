@@ -7,7 +7,7 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.core import Operand, Tensor, primitive
-from autodiff.ops.declare import Scalar, alias, in_place, method, op, store, with_method
+from autodiff.ops.declare import Scalar, accumulating, alias, in_place, method, op, store, with_method
 from autodiff.ops.elementwise import elementwise
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.routes.records import remembered
@@ -49,20 +49,21 @@ def _div(x: Any, y: Any) -> Any:
     return x / y
 
 
+@accumulating
+def _with_scaled(operation: Callable, x: Tensor, y: Any, alpha: Any) -> Tensor:
+    return operation(x, y * alpha if isinstance(y, _NUMBERS) else _mul(y, alpha))
+
+
 @op(inplace=True)
 def add(input: Tensor, other: Operand, *, alpha: Scalar = 1) -> Tensor:
     """input + alpha * other, broadcast."""
-    if type(alpha) is not int or alpha != 1:
-        other = other * alpha if isinstance(other, _NUMBERS) else _mul(other, alpha)
-    return _add(input, other)
+    return _add(input, other) if type(alpha) is int and alpha == 1 else _with_scaled(_add, input, other, alpha)
 
 
 @op(inplace=True)
 def sub(input: Tensor, other: Operand, *, alpha: Scalar = 1) -> Tensor:
     """input - alpha * other, broadcast."""
-    if type(alpha) is not int or alpha != 1:
-        other = other * alpha if isinstance(other, _NUMBERS) else _mul(other, alpha)
-    return _sub(input, other)
+    return _sub(input, other) if type(alpha) is int and alpha == 1 else _with_scaled(_sub, input, other, alpha)
 
 
 @op(inplace=True)
@@ -104,19 +105,19 @@ def div(input: Tensor, other: Operand, *, rounding_mode: str | None = None) -> T
     return _DIVISIONS[rounding_mode](input, other)
 
 
-@op
+@op(accumulates=True)
 def rsub(input: Tensor, other: Operand, *, alpha: Scalar = 1) -> Tensor:
     """other - alpha * input, broadcast."""
     return _sub(other, input * alpha)
 
 
-@op(inplace=True)
+@op(inplace=True, accumulates=True)
 def addcmul(input: Tensor, tensor1: Operand, tensor2: Operand, *, value: Scalar = 1) -> Tensor:
     """input + value * tensor1 * tensor2, broadcast."""
     return add(input, _mul(tensor1, tensor2), alpha=value)
 
 
-@op(inplace=True)
+@op(inplace=True, accumulates=True)
 def addcdiv(input: Tensor, tensor1: Operand, tensor2: Operand, *, value: Scalar = 1) -> Tensor:
     """input + value * tensor1 / tensor2, broadcast."""
     return add(input, _div(tensor1, tensor2), alpha=value)
@@ -301,7 +302,7 @@ def copysign(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 @op
 def float_power(input: Tensor, exponent: Operand) -> Tensor:
     """`pow` in double precision."""
-    return pow(input.to(np.promote_types(input.dtype, np.float64)), exponent)
+    return pow(input.to(dtypes.promote_types(input.dtype, dtypes.float64)), exponent)
 
 
 @op

@@ -130,7 +130,7 @@ def nan_to_num(input: Tensor, nan: Scalar = 0.0, posinf: Scalar | None = None, n
     return _NAN_TO_NUM.promote(input, 0 if nan is None else nan, posinf, neginf)
 
 
-@op
+@op(accumulates=True)
 def isclose(input: Tensor, other: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """Whether |input - other| ≤ atol + rtol · |other|, element by element. Infinities are close only to themselves."""
     if rtol < 0 or atol < 0:

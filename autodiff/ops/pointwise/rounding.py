@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import dtypes
-from autodiff.core import Tensor
+from autodiff import dtypes, kernels
+from autodiff.core import Operand, Tensor, primitive
 from autodiff.ops.declare import alias, in_place, method, op
-from autodiff.ops.elementwise import elementwise
+from autodiff.ops.elementwise import check_broadcast, elementwise, promoted
 from autodiff.ops.pointwise.arithmetic import bind_operator, check_divisor, floor_divide, truncated_divide, zero
 from autodiff.ops.pointwise.conditional import where
 
@@ -45,7 +45,7 @@ def _round(x: np.ndarray) -> np.ndarray:
     return np.round(x)
 
 
-@op(inplace=True)
+@op(inplace=True, accumulates=True)
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     """The nearest number with `decimals` places; halves go to the even neighbour."""
     if not decimals:
@@ -84,11 +84,18 @@ def lcm(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.lcm(x, y)
 
 
-@in_place
-@elementwise(x=lambda g: g, y=lambda g: zero(g), atom=True)
-def nextafter(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+# No formula, since that would take float32's steps for 16-bit floats.
+@primitive(x=lambda g: g, y=lambda g: zero(g), batching="broadcast")
+def _nextafter(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return kernels.quietly(np.nextafter, x, y)
+
+
+@op(inplace=True)
+def nextafter(input: Tensor, other: Operand) -> Tensor:
     """The float next to input in the direction of other."""
-    return np.nextafter(x, y)
+    x, y = promoted([input, other], to_float=True)
+    check_broadcast("nextafter", x.shape, y.shape)
+    return _nextafter(x, y)
 
 
 fix = alias(trunc, "fix")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff.core import Operand, Tensor, primitive
-from autodiff.ops.declare import function, in_place, op
+from autodiff.ops.declare import accumulating, function, in_place, op
 from autodiff.ops.elementwise import elementwise, promoted
 from autodiff.ops.pointwise.arithmetic import exp, log
 from autodiff.ops.pointwise.conditional import where
@@ -27,7 +27,7 @@ def _lgamma(x: np.ndarray) -> np.ndarray:
     return from_scipy("gammaln", np.where(x == -np.inf, np.inf, x))
 
 
-@op(inplace=True)
+@op(inplace=True, accumulates=True)
 def lgamma(input: Tensor) -> Tensor:
     """log |Γ(x)| for each element."""
     return _lgamma(as_inexact(input))
@@ -40,6 +40,7 @@ def digamma(input: Tensor) -> Tensor:
 
 
 @function
+@accumulating
 def polygamma(n: int, input: Operand) -> Tensor:
     """The n-th derivative of `digamma`."""
     if not isinstance(n, int | np.integer) or n < 0:
@@ -56,7 +57,7 @@ _polygamma_method.__name__ = "polygamma"
 in_place(_polygamma_method)
 
 
-@op(inplace=True)
+@op(inplace=True, accumulates=True)
 def mvlgamma(input: Tensor, p: int) -> Tensor:
     """The logarithm of the p-variate gamma function."""
     if p < 1:
@@ -73,13 +74,13 @@ def _incomplete_gamma(a: np.ndarray, x: np.ndarray, *, upper: bool) -> np.ndarra
     return from_scipy("gammaincc" if upper else "gammainc", a, x)
 
 
-@function
+@function(accumulates=True)
 def gammainc(input: Tensor, other: Operand) -> Tensor:
     """The regularised lower incomplete gamma function P(input, other). Only `other` has a gradient."""
     return _incomplete_gamma(*promoted([input, other], to_float=True), upper=False)
 
 
-@function
+@function(accumulates=True)
 def gammaincc(input: Tensor, other: Operand) -> Tensor:
     """1 - `gammainc`, accurate where it is small."""
     return _incomplete_gamma(*promoted([input, other], to_float=True), upper=True)
@@ -143,25 +144,25 @@ def _bessel(x: np.ndarray, *, order: int, scaled: bool) -> np.ndarray:
     return from_scipy(f"i{order}{suffix}", x) if order < 2 else from_scipy(f"iv{suffix}", order, x)
 
 
-@op(inplace=True)
+@op(inplace=True, accumulates=True)
 def i0(input: Tensor) -> Tensor:
     """The modified Bessel function of the first kind, of order 0."""
     return _bessel(as_inexact(input), order=0, scaled=False)
 
 
-@function
+@function(accumulates=True)
 def i1(input: Tensor) -> Tensor:
     """The modified Bessel function of the first kind, of order 1."""
     return _bessel(as_inexact(input), order=1, scaled=False)
 
 
-@function
+@function(accumulates=True)
 def i0e(input: Tensor) -> Tensor:
     """exp(-|x|) · i0(x), without overflow."""
     return _bessel(as_inexact(input), order=0, scaled=True)
 
 
-@function
+@function(accumulates=True)
 def i1e(input: Tensor) -> Tensor:
     """exp(-|x|) · i1(x), without overflow."""
     return _bessel(as_inexact(input), order=1, scaled=True)

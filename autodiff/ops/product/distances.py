@@ -7,7 +7,7 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, primitive
 from autodiff.kernels import Formula, tuning
-from autodiff.ops.declare import function
+from autodiff.ops.declare import accumulating, function
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.arithmetic import sqrt
 from autodiff.ops.pointwise.conditional import where
@@ -94,6 +94,7 @@ def _norms(differences: Tensor, p: float) -> Tensor:
 
 
 @function
+@accumulating
 def cdist(x1: Operand, x2: Operand, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
     """The p-norm distances (..., m, n) between the rows of (..., m, d) and (..., n, d). At 0 the gradient is 0.
 

@@ -173,7 +173,7 @@ def addbmm(input: Tensor, batch1: Operand, batch2: Operand, *, beta: Scalar = 1,
     return _scaled_sum(input, products.sum(0).to(products.dtype), beta, alpha, "addbmm")
 
 
-@op
+@op(accumulates=True)
 def cross(input: Tensor, other: Operand, dim: int | None = None) -> Tensor:
     """The cross products of the vectors along `dim` (default: the first axis of length 3); the other axes broadcast."""
     a, b = promoted((input, other))

@@ -10,7 +10,7 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.dtypes import DType
-from autodiff.ops.declare import Dims, axis, export, one_pass, op
+from autodiff.ops.declare import Dims, accumulating, axis, export, one_pass, op
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.reduce.reductions import accumulable, aligned, from_end, geometry
 from autodiff.ops.reduce.sorting import ValuesIndices, with_values
@@ -114,13 +114,13 @@ def cumsum(input: Tensor, dim: int, *, dtype: DType = None) -> Tensor:
     return _cumsum(x, dim=dims[0], reverse=False) if dims else x.clone()
 
 
-@op(inplace=True)
+@op(inplace=True, accumulates=True)
 def cumprod(input: Tensor, dim: int, *, dtype: DType = None) -> Tensor:
     """The product of each element and those before it along `dim`. Integers and bools give int64."""
     return _scanned(_cumprod, accumulable(input, dtype), dim, "cumprod", reverse=False)
 
 
-@op
+@op(accumulates=True)
 def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType = None) -> Tensor:
     """The product over `dim` (default: all axes). Its derivatives of every order are right at zeros."""
     dims, result = from_end(dim, input, "prod"), accumulable(input, dtype)
@@ -130,7 +130,7 @@ def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType
     return result if dims else result.clone()
 
 
-@op
+@op(accumulates=True)
 def logcumsumexp(input: Tensor, dim: int) -> Tensor:
     """log(cumsum(exp(input))) along `dim`, without overflow."""
     if input.dtype not in dtypes.FLOATING:
@@ -188,12 +188,14 @@ def _trapezoids(y: Any, x: Any, dx: Any, dim: int, name: str) -> Tensor:
 
 
 @export
+@accumulating
 def trapezoid(y: Operand, x: Operand | None = None, *, dx: Operand | None = None, dim: int = -1) -> Tensor:
     """The integral of `y` along `dim` by the trapezoid rule, at points `x` or at steps of `dx` (default: 1)."""
     return _trapezoids(y, x, dx, dim, "trapezoid").sum(from_end(dim, as_operand(y), "trapezoid"))
 
 
 @export
+@accumulating
 def cumulative_trapezoid(y: Operand, x: Operand | None = None, *, dx: Operand | None = None, dim: int = -1) -> Tensor:
     """`trapezoid` up to each point but the first."""
     name = "cumulative_trapezoid"

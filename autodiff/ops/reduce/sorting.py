@@ -9,7 +9,7 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.kernels import physical_order, tuning
-from autodiff.ops.declare import axis, op, require
+from autodiff.ops.declare import accumulating, axis, op, require
 from autodiff.ops.pointwise.arithmetic import lerp
 from autodiff.ops.pointwise.conditional import maximum, minimum, where
 from autodiff.ops.reduce.reductions import amax, amin, find_extreme, nonempty_dims
@@ -218,6 +218,7 @@ def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> ValuesIndices:
 _ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "round"}
 
 
+@accumulating(like="x")
 def _quantile(x: Tensor, q: Any, dim: int | None, keepdim: bool, interpolation: str, skip_nan: bool) -> Tensor:
     name = "nanquantile" if skip_nan else "quantile"
     if x.dtype not in dtypes.FLOATING:

@@ -1,6 +1,5 @@
 """Spreads and norms."""
 
-import functools
 import math
 from typing import Any
 
@@ -124,7 +123,7 @@ def _norm(x: Tensor, order: float, dims: tuple[int, ...], keepdim: bool) -> Tens
     return where((total == 0) & (order > 0), 0, total ** (1 / order))
 
 
-@functools.partial(function, accumulates=True)
+@function(accumulates=True)
 def vector_norm(x: Operand, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: DType = None) -> Tensor:
     """sum(|x| ** ord) ** (1 / ord) over `dim` (default: all axes). Its gradient at a zero vector is 0.
 
@@ -136,7 +135,7 @@ def vector_norm(x: Operand, ord: float = 2, dim: Dims = None, keepdim: bool = Fa
     return _norm(x, ord, from_end(dim, x, "vector_norm"), keepdim)
 
 
-@op(inplace=True)
+@op(inplace=True, accumulates=True)
 def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     """`input`, with each slice along `dim` whose p-norm exceeds `maxnorm` scaled down to that norm."""
     if input.ndim < 2 or p <= 0 or maxnorm < 0:
@@ -146,13 +145,13 @@ def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     return input * where(norms > maxnorm, maxnorm / (norms + 1e-7), 1)
 
 
-@op
+@op(accumulates=True)
 def dist(input: Tensor, other: Operand, p: float = 2) -> Tensor:
     """The p-norm of input - other, over all elements."""
     return vector_norm(as_inexact(input) - other, p)
 
 
-@op
+@op(accumulates=True)
 def cov(
     input: Tensor, *, correction: int = 1, fweights: Operand | None = None, aweights: Operand | None = None
 ) -> Tensor:
@@ -183,7 +182,7 @@ def _observation_weights(given: Operand | None, x: Tensor) -> Tensor:
     return given.to(ones.dtype)
 
 
-@op
+@op(accumulates=True)
 def corrcoef(input: Tensor) -> Tensor:
     """The (V, V) Pearson correlations of (V, N) observations."""
     covariance = cov(input)
