@@ -95,10 +95,10 @@ def get_default_dtype() -> np.dtype:
 
 
 def set_default_dtype(d: DTypeLike) -> None:
-    """Make Python floats, new layers and factories use float32 or float64."""
+    """Make Python floats, new layers and factories use another float dtype."""
     global _default
-    if np.dtype(d) not in KERNEL_FLOATS:
-        raise TypeError(f"set_default_dtype: expected float32 or float64, got {d}")
+    if np.dtype(d) not in LAYER_FLOATS:
+        raise TypeError(f"set_default_dtype: expected bfloat16, float16, float32 or float64, got {d}")
     _default = np.dtype(d)
 
 
@@ -125,7 +125,7 @@ def can_cast(from_: np.dtype, to: np.dtype) -> builtins.bool:
 def default_for(dtype: np.dtype) -> np.dtype:
     """The dtype that Python numbers of this dtype's category become."""
     if dtype in INEXACT:
-        return get_default_dtype() if dtype in FLOATING else np.promote_types(get_default_dtype(), complex64)
+        return get_default_dtype() if dtype in FLOATING else promote_types(get_default_dtype(), complex64)
     return bool if dtype in BOOLEAN else int64
 
 

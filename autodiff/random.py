@@ -14,7 +14,7 @@ from autodiff.core.levels import levels
 from autodiff.devices import Device, resolved
 from autodiff.dtypes import DType
 from autodiff.kernels import fork_safe_lock
-from autodiff.ops.declare import Sizes, function, method, op, require
+from autodiff.ops.declare import Sizes, function, in_fallback, method, op, require
 from autodiff.ops.effects import effect, recorder
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.tensors.creation import LikeOptions, Options, created, new_shape, takes_out, with_device_of
@@ -173,13 +173,21 @@ def draw(sample: Callable, shape: tuple[int, ...], generator: Generator | None =
     return result
 
 
+def _below(bound: float, dtype: np.dtype) -> float:
+    """The 16-bit float just under `bound`, once that is rounded: the most that a draw from below it may round to."""
+    return kernels.quietly(lambda: np.nextafter(dtype.type(bound), dtype.type(-math.inf)).item())
+
+
 def _sampler(distribution: str, dtype: DType, name: str) -> Callable:
     """A sampler for `draw` that calls a method of NumPy's generator: twice for each complex number."""
     dtype = dtypes.as_dtype(dtype)
-    if dtype not in dtypes.INEXACT or dtype in dtypes.NARROW_FLOATS:
-        raise TypeError(f"{name} draws float32, float64 or complex numbers, not {dtype}")
+    if dtype not in dtypes.INEXACT:
+        raise TypeError(f"{name} draws floats or complex numbers, not {dtype}")
 
     def sample(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        if dtype in dtypes.NARROW_FLOATS:
+            values = _sampler(distribution, dtypes.FALLBACK[dtype], name)(rng, shape)
+            return kernels.rounded(np.minimum(values, _below(1, dtype)) if distribution == "random" else values, dtype)
         if dtype in dtypes.FLOATING and distribution == "standard_normal" and math.prod(shape) >= _BULK_NORMALS:
             key = rng.bit_generator.random_raw(2).view(np.uint32).astype(np.int64)
             return kernels.standard_normal(key, kernels.repeated_zero(shape, dtype))
@@ -271,11 +279,9 @@ def randperm(n: int, *, dtype: DType = None, **options: Unpack[DrawOptions]) -> 
     )
 
 
-def _fill(
-    tensor: Tensor, distribution: str, scale: float, shift: complex, generator: Generator | None, name: str
-) -> Tensor:
-    dtype = dtypes.FALLBACK[tensor.dtype]
-    return tensor.copy_(draw(_sampler(distribution, dtype, name), tensor.shape, generator) * scale + shift)
+def _draws_for(tensor: Tensor, distribution: str, generator: Generator | None, name: str) -> Tensor:
+    """Draws in the shape of a tensor, and in the dtype that computes for it."""
+    return draw(_sampler(distribution, dtypes.FALLBACK[tensor.dtype], name), tensor.shape, generator)
 
 
 @method
@@ -284,15 +290,22 @@ def uniform_(tensor: Tensor, from_: float = 0.0, to: float = 1.0, *, generator: 
     if from_ > to:
         raise ValueError(f"uniform_: the lower bound {from_} exceeds the upper bound {to}")
     start = from_ + from_ * 1j if tensor.dtype in dtypes.COMPLEX else from_
-    return _fill(tensor, "random", to - from_, start, generator, "uniform_")
+    values = _draws_for(tensor, "random", generator, "uniform_") * (to - from_) + start
+    if tensor.dtype in dtypes.NARROW_FLOATS:
+        values = values.clamp(max=max(from_, _below(float(to), tensor.dtype)))
+    return tensor.copy_(values)
+
+
+def _normals_for(tensor: Tensor, mean: float, std: float, generator: Generator | None) -> Tensor:
+    if std < 0:
+        raise ValueError(f"normal_: std cannot be negative, got {std}")
+    return _draws_for(tensor, "standard_normal", generator, "normal_") * std + mean
 
 
 @method
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None) -> Tensor:
     """Fill with normal draws, and return the tensor."""
-    if std < 0:
-        raise ValueError(f"normal_: std cannot be negative, got {std}")
-    return _fill(tensor, "standard_normal", std, mean, generator, "normal_")
+    return tensor.copy_(_normals_for(tensor, mean, std, generator))
 
 
 @method
@@ -300,13 +313,13 @@ def exponential_(tensor: Tensor, lambd: float = 1.0, *, generator: Generator | N
     """Fill with exponential draws of mean 1 / lambd, and return the tensor."""
     if not lambd > 0:
         raise ValueError(f"exponential_: lambd must be positive, got {lambd}")
-    return _fill(tensor, "standard_exponential", 1 / lambd, 0, generator, "exponential_")
+    return tensor.copy_(_draws_for(tensor, "standard_exponential", generator, "exponential_") * (1 / lambd))
 
 
 @method
 def log_normal_(tensor: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Generator | None = None) -> Tensor:
     """Fill with draws whose logarithms are normal with `mean` and `std`, and return the tensor."""
-    return normal_(tensor, mean, std, generator=generator).exp_()
+    return tensor.copy_(_normals_for(tensor, mean, std, generator).exp())
 
 
 @method
@@ -314,7 +327,8 @@ def cauchy_(tensor: Tensor, median: float = 0.0, sigma: float = 1.0, *, generato
     """Fill with Cauchy draws, half of which lie within `sigma` of `median`; return the tensor."""
     if not sigma > 0:
         raise ValueError(f"cauchy_: sigma must be positive, got {sigma}")
-    return uniform_(tensor, -math.pi / 2, math.pi / 2, generator=generator).tan_().mul_(sigma).add_(median)
+    angles = _draws_for(tensor, "random", generator, "cauchy_") * math.pi - math.pi / 2
+    return tensor.copy_(angles.tan() * sigma + median)
 
 
 @method
@@ -344,7 +358,8 @@ def normal(
     require(std >= 0, std, "normal: std cannot be negative")
     shape = check_broadcast("normal", mean.shape, std.shape, new_shape((), size, "normal"))
     requires_grad = options.pop("requires_grad", False)
-    result = randn(shape, **with_device_of(mean, with_device_of(std, options)) | {"dtype": mean.dtype}) * std + mean
+    noise = randn(shape, **with_device_of(mean, with_device_of(std, options)) | {"dtype": dtypes.FALLBACK[mean.dtype]})
+    result = (noise * in_fallback(std) + in_fallback(mean)).to(mean.dtype)
     return result.requires_grad_() if requires_grad else result
 
 

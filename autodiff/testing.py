@@ -7,6 +7,7 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.core import Tensor
+from autodiff.kernels import widened
 
 # (rtol, atol) by the dtype of one real number.
 _TOLERANCES = {"bfloat16": (1.6e-2, 1e-5), "float16": (1e-3, 1e-5), "float32": (1.3e-6, 1e-5), "float64": (1e-7, 1e-7)}
@@ -29,6 +30,7 @@ def _difference(actual: Any, expected: Any, limits: tuple | None, equal_nan: boo
     if check_dtype and typed and a.dtype != b.dtype:
         return f"the dtypes differ: {a.dtype} and {b.dtype}"
     rtol, atol = limits or _tolerances(a, b)
+    a, b = widened(a), widened(b)
     apart = ~np.isclose(a, b, rtol, atol, equal_nan)
     if not (rtol or atol) and a.dtype in dtypes.INTEGER:  # isclose rounds large integers
         apart = a != b

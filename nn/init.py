@@ -9,7 +9,7 @@ import autodiff as ad
 from autodiff import Generator, Tensor
 from autodiff.core import Operand
 from autodiff.devices import Device
-from autodiff.dtypes import DType
+from autodiff.dtypes import FALLBACK, DType
 
 from .parameter import Parameter, arranged
 
@@ -190,5 +190,5 @@ def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Gener
     """A normal matrix, with a share `sparsity` of each column set to 0."""
     if tensor.ndim != 2:
         raise ValueError(f"sparse_: expected a matrix, got shape {tensor.shape}")
-    values, keys = ad.randn(2, *tensor.shape, generator=generator).numpy()
+    values, keys = ad.randn(2, *tensor.shape, dtype=FALLBACK[ad.get_default_dtype()], generator=generator).numpy()
     return _fill(tensor, np.where(keys.argsort(0) < math.ceil(sparsity * tensor.shape[0]), 0, std * values))

@@ -22,9 +22,13 @@ from .optimizer import Group, Optimizer
 
 marks.library(__file__, trusted=True)
 
-# Half precision is left out: its subnormal numbers are large enough to matter.
-_SMALLEST_NORMAL = {np.dtype(kind): float(np.finfo(kind).smallest_normal) for kind in "fdFD"}
 _ONE = np.float64(1)
+
+
+@functools.cache
+def _smallest_normal(dtype: np.dtype) -> float:
+    """That of the moments of a parameter of this dtype."""
+    return dtypes.float_info(dtypes.FALLBACK[dtype]).smallest_normal if dtype in dtypes.INEXACT else 0.0
 
 
 class Rule(NamedTuple):
@@ -80,7 +84,7 @@ def _update(numbers: Any, *arrays: Any, formula: Formula, count: int) -> None:
 
 
 class FusedOptimizer(Optimizer):
-    """An optimizer that is given by `_rule` and `_numbers`."""
+    """An optimizer that is given by `_rule` and `_numbers`. It keeps float32 moments for 16-bit parameters."""
 
     # The options, besides `lr` and `weight_decay`, that may be any number from 0; and those from 0 to 1.
     _nonnegative: tuple[str, ...] = ()
@@ -148,7 +152,7 @@ class FusedOptimizer(Optimizer):
                 recorder.require_that("{0}._array == {1}._array", count, counts[0])
 
     def _all_numbers(self, group: Group, count: float, dtype: np.dtype) -> tuple[float, ...]:
-        return *self._numbers(group, count), float(group["weight_decay"]), _SMALLEST_NORMAL.get(dtype, 0.0)
+        return *self._numbers(group, count), float(group["weight_decay"]), _smallest_normal(dtype)
 
     def advance(self) -> list[Update]:
         """Count a step for each parameter that has a gradient, and return the updates that then complete it."""
@@ -166,14 +170,15 @@ class FusedOptimizer(Optimizer):
                     if key not in batches:
                         batches[key] = Update(formula, [], [], self._all_numbers(group, count, dtype), group, [])
                     _, written, gradients, _, _, states = batches[latest := key]
+                    wide = self._state_dtype(dtype)
                 states.append(state)
                 written.append(parameter)
                 gradients.append(parameter._grad)
                 for name in moments:
                     if (moment := state.get(name)) is None:
                         moment = state[name] = self._new_moment(parameter, group)
-                    elif moment._array.dtype is not dtype or type(moment._array) is not type(parameter._array):
-                        moment = state[name] = moment.to(parameter)  # the model may have been cast or moved
+                    elif moment._array.dtype is not wide or type(moment._array) is not type(parameter._array):
+                        moment = state[name] = moment.to(parameter.device, wide)  # the model may be cast or moved
                     written.append(moment)
             updates += batches.values()
         return updates
@@ -212,9 +217,12 @@ class FusedOptimizer(Optimizer):
             writable(step, "an optimizer step")[()] = count
         return count
 
+    def _state_dtype(self, dtype: np.dtype) -> np.dtype:
+        return dtypes.FALLBACK[dtype]
+
     def _new_moment(self, parameter: Tensor, group: Group) -> Tensor:
-        array = parameter._array
-        return wrap(kernels.zeros(array.shape, array.dtype, physical_order(array.shape, array.strides), like=array))
+        array, dtype = parameter._array, self._state_dtype(parameter.dtype)
+        return wrap(kernels.zeros(array.shape, dtype, physical_order(array.shape, array.strides), like=array))
 
     def _loaded_state(self, parameter: Tensor, saved: Any, position: int, group: Group) -> Any:
         state = super()._loaded_state(parameter, saved, position, group)

@@ -208,9 +208,13 @@ class Optimizer(Hooked):
         if missing := [key for key in needed if key not in loaded]:
             raise ValueError(f"{self._name}: the state_dict lacks the options {missing}; is it another optimizer's?")
 
+    def _state_dtype(self, dtype: np.dtype) -> np.dtype:
+        """The dtype of the state of a parameter of this one."""
+        return dtype
+
     def _loaded_state(self, parameter: Tensor, saved: Any, position: int, group: Group) -> Any:
         """A copy of one parameter's saved state, in its precision. A subclass raises here if that does not fit."""
-        dtype = parameter.dtype if parameter.dtype in dtypes.INEXACT else None
+        dtype = self._state_dtype(parameter.dtype) if parameter.dtype in dtypes.INEXACT else None
         if not isinstance(saved, Mapping):
             return copied(saved, dtype, parameter.device)
         return {

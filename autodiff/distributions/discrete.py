@@ -3,7 +3,7 @@
 import math
 
 from autodiff import dtypes
-from autodiff.core import Operand, Tensor
+from autodiff.core import Operand, Tensor, as_operand
 from autodiff.distributions.base import Distribution, Shape, broadcast_parameters
 from autodiff.ops.casting import widened
 from autodiff.ops.elementwise import check_broadcast
@@ -138,7 +138,7 @@ class Categorical(Distribution):
         return draws.mT.contiguous().reshape(self._extended_shape(sample_shape))
 
     def log_prob(self, value: Operand) -> Tensor:
-        value, classes = self._as_value(value, self._given), self._given.shape[-1]
+        value, classes = self._as_value(as_operand(value), self._given), self._given.shape[-1]
         index = value.to(dtypes.int64)
         known = (index == value) & (index >= 0) & (index < classes)
         self._require(known, value, f"values must be whole numbers from 0 to {classes - 1}")

@@ -24,7 +24,7 @@ def _worst(tree: Any) -> int:
     worst = _FINITE
     for leaf in leaves(tree):
         values = leaf._innermost()._array if isinstance(leaf, Tensor) else leaf
-        if isinstance(values, np.ndarray | np.inexact | float | complex) and not np.isfinite(values).all():
+        if isinstance(values, np.ndarray | np.generic | float | complex) and not np.isfinite(values).all():
             worst = max(worst, _NAN if np.isnan(values).any() else _INFINITE)
     return worst
 

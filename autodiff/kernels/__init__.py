@@ -25,7 +25,7 @@ from autodiff.kernels.portable.lookups import (
 )
 from autodiff.kernels.portable.matmul import matmul
 from autodiff.kernels.portable.reductions import sum_of
-from autodiff.kernels.portable.widening import run_widened, widened
+from autodiff.kernels.portable.widening import rounded, run_widened, widened
 from autodiff.kernels.quiet import quietly
 from autodiff.kernels.registry import REGISTRY, load
 from autodiff.kernels.stencils import Shuffle

@@ -86,7 +86,7 @@ def function(body: Callable | None = None, *, accumulates: bool = False) -> Call
             args = (kwargs.pop(first),) if first and first in kwargs and not args else args
         if first and args and not isinstance(args[0], _READY):
             args = (as_operand(args[0]), *args[1:])
-        if accumulates and args and args[0]._array.dtype in dtypes.NARROW_FLOATS and kwargs.get("dtype") is None:
+        if accumulates and args and _is_narrow(args[0]) and kwargs.get("dtype") is None:
             result = _run_widened(body, args, kwargs)
         else:
             result = body(*args, **kwargs)
@@ -95,16 +95,24 @@ def function(body: Callable | None = None, *, accumulates: bool = False) -> Call
     return export(public)
 
 
-def _widened(value: Any) -> Any:
-    is_narrow = isinstance(value, Tensor) and value._array.dtype in dtypes.NARROW_FLOATS
-    return value.to(dtypes.FALLBACK[value._array.dtype]) if is_narrow else value
+def _is_narrow(value: Any) -> bool:
+    return isinstance(value, Tensor) and value._array.dtype in dtypes.NARROW_FLOATS
+
+
+def in_fallback(value: Any) -> Any:
+    """A tensor of 16-bit floats in float32. Anything else stays as it is."""
+    return value.to(dtypes.FALLBACK[value._array.dtype]) if _is_narrow(value) else value
+
+
+def _tensors_in(tree: Any) -> list[Tensor]:
+    return [x for x in leaves(tree) if isinstance(x, Tensor)]
 
 
 def _run_widened(body: Callable, args: tuple, kwargs: dict, model: Any = None) -> Any:
     """`body` on widened tensors, with its floats rounded to the dtype of `model`, or to that in which all meet."""
-    tensors = [model] if isinstance(model, Tensor) else [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
+    tensors = _tensors_in(model) or _tensors_in((args, kwargs))
     dtype = dtypes.common_dtype(frozenset([(0 if x.ndim else 1, x.dtype) for x in tensors]))
-    results = body(*map_leaves(_widened, args), **map_leaves(_widened, kwargs))
+    results = body(*map_leaves(in_fallback, args), **map_leaves(in_fallback, kwargs))
     if dtype not in dtypes.NARROW_FLOATS:
         return results
     return map_leaves(lambda y: y.to(dtype) if y is not None and y.dtype in dtypes.FLOATING else y, results)

@@ -215,7 +215,7 @@ def _read(f: File) -> tuple[dict[str, np.ndarray], dict[str, str]]:
 
 
 def load(f: File, map_location: Device = None, *, weights_only: bool | None = None) -> Any:
-    """What `save` wrote, or the dict of tensors in any other safetensors file; bfloat16 and float8 become float32.
+    """What `save` wrote, or the dict of tensors in any other safetensors file; float8 becomes float32.
 
     For weights in several files, give the path of their index, such as model.safetensors.index.json.
     A file names no device: its tensors arrive on `map_location`, by default the CPU.

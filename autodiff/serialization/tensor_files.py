@@ -13,14 +13,15 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from autodiff.dtypes import bfloat16
 from autodiff.kernels import to_host
-from autodiff.serialization import narrow_floats
+from autodiff.serialization import float8
 
-_DTYPES = {"BOOL": np.dtype("?"), "C64": np.dtype("<c8")}
+_DTYPES = {"BOOL": np.dtype("?"), "BF16": bfloat16, "C64": np.dtype("<c8")}
 _DTYPES |= {f"{kind}{8 * size}": np.dtype(f"<{kind.lower()}{size}") for kind in "UI" for size in (1, 2, 4, 8)}
 _DTYPES |= {f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)}
 _NAMES = {either: name for name, dtype in _DTYPES.items() for either in (dtype, dtype.newbyteorder())}
-_STORED_DTYPES = _DTYPES | {name: dtype for name, (dtype, _) in narrow_floats.FORMATS.items()}
+_STORED_DTYPES = _DTYPES | dict.fromkeys(float8.FORMATS, np.dtype(np.uint8))
 # The safetensors package opens no file with a longer header.
 _MAX_HEADER_BYTES = 100_000_000
 _CHUNK_ELEMENTS = 2**17
@@ -134,10 +135,7 @@ def read(file: BinaryIO, only: Container[str] | None = None) -> tuple[dict[str, 
             file.seek(math.prod(shape) * _STORED_DTYPES[name].itemsize, os.SEEK_CUR)
             continue
         array = _fill(file, np.empty(shape, _STORED_DTYPES[name]))
-        if name in narrow_floats.FORMATS:
-            _, widen = narrow_floats.FORMATS[name]
-            array = widen(array.reshape(-1)).reshape(shape)
-        arrays[key] = array
+        arrays[key] = float8.FORMATS[name](array.reshape(-1)).reshape(shape) if name in float8.FORMATS else array
     if file.read(1):
         raise ValueError("is damaged: it goes on after its last tensor")
     return dict(sorted(arrays.items())), metadata

@@ -21,7 +21,7 @@ def as_argument(tensor: Tensor, given: Any) -> Tensor:
 
 def is_numeric(value: Any) -> bool:
     """Whether `value` is a tensor, an array or a number."""
-    return isinstance(value, Tensor | np.ndarray | np.number | np.bool_ | int | float | complex)
+    return isinstance(value, Tensor | np.ndarray | np.number | np.bool_ | dtypes.bfloat16.type | int | float | complex)
 
 
 def is_differentiable(value: Any) -> bool:

@@ -9,7 +9,8 @@ import numpy as np
 
 from autodiff import dtypes, marks
 from autodiff.core import Tensor, wrap
-from autodiff.kernels import tuning
+from autodiff.dtypes import float_info
+from autodiff.kernels import tuning, widened
 from autodiff.ops.shape.joining import cat
 from autodiff.transforms.batching import vmap
 from autodiff.transforms.boundary import is_differentiable, like_inputs, matching, to_tensor
@@ -165,8 +166,8 @@ def is_convex(f: Callable, points: Any, *, strict: bool = False, rtol: float | N
         matrix = to_tensor(jacrev(grad(f))(x)).numpy().reshape(size, size)
         if not np.isfinite(matrix).all():
             raise ValueError(f"is_convex: the Hessian is not finite at {point}")
-        eigenvalues = np.linalg.eigvalsh(matrix)
-        noise = np.abs(eigenvalues).max() * (10 * size * np.finfo(matrix.dtype).eps if rtol is None else rtol)
+        eigenvalues = np.linalg.eigvalsh(widened(matrix))
+        noise = np.abs(eigenvalues).max() * (10 * size * float_info(matrix.dtype).eps if rtol is None else rtol)
         if eigenvalues[0] <= noise if strict else eigenvalues[0] < -noise:
             return False
     return True

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor, dtypes
+from autodiff import Tensor
 from autodiff.core import Node, Op, array_op, mode, wrap
 from autodiff.kernels import is_on_gpu, no_gpu_form
+from autodiff.ops.declare import in_fallback
 from autodiff.ops.effects import assumed, exchange
 
 from . import ranks
@@ -44,7 +45,7 @@ def over_whole_batch(sums: Tensor) -> Tensor:
     is_whole, stand_in = assumed(lambda: (ranks.training.step.items is None, ranks.training.step.stand_in))
     if is_whole or not (ranks.training.references or ranks.training.is_supervised):
         return sums
-    return summed(sums * (not stand_in), "adding up a loss")
+    return summed(in_fallback(sums) * (not stand_in), "adding up a loss").to(sums.dtype)
 
 
 @array_op("the check of the count")
@@ -61,7 +62,7 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The mean and the biased variance (C,) of each channel over all ranks, in float64, and the count of values."""
     world, stand_in = ranks.world(), assumed(lambda: ranks.training.step.stand_in)
     axes, count = (0, *range(2, x.ndim)), x.numel() // x.shape[1]
-    x = x.to(dtypes.FALLBACK[x.dtype])
+    x = in_fallback(x)
     # An empty part gives zeros that are still in the graph, since its rank must join the backward pass too.
     variance, mean = ad.var_mean(x, axes, correction=0) if count else (x.sum(axes),) * 2
     own = ad.stack([ad.full_like(mean, 0 if stand_in else count, dtype=ad.float64), mean.double(), variance.double()])

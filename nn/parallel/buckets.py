@@ -84,7 +84,7 @@ class Transfer:
             present = [term for term in (new, old) if term is not None]
             kernels.copy_into(place, present[0] if present else flat.dtype.type(0))
             if len(present) == 2:
-                place += present[1]
+                place += kernels.widened(present[1])
             flat[position - len(bucket.members)] = bool(present)
             self._missing[at] -= 1
         # Buckets leave in one order on every rank, whatever order they fill in.
@@ -105,7 +105,7 @@ class Transfer:
             for number, span, exists in zip(bucket.members, bucket.spans, flags, strict=True):
                 if exists:
                     shape, dtype = self.kinds[number]
-                    means[number] = flat[span].reshape(shape).astype(dtype, copy=False)
+                    means[number] = kernels.rounded(flat[span].reshape(shape), dtype)
         self._flats = []
         return tuple(means)
 

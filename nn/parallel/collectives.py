@@ -72,7 +72,7 @@ def _sum(value: Operand, weight: Callable[[], float] | None, doing: str) -> Tens
         return tensor.clone()
 
     def add(values: Any) -> tuple:
-        wide = np.asarray(values, np.promote_types(values.dtype, np.int64))
+        wide = np.asarray(values, np.promote_types(dtypes.FALLBACK[values.dtype], np.int64))
         if weight:
             wide = wide * weight() if weight() else np.zeros_like(wide)  # a mean of no items is NaN
         result = world.sum(doing, wide)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 import autodiff as ad
 from autodiff.core import Tensor
 from autodiff.dtypes import FALLBACK, LAYER_FLOATS
+from autodiff.ops.declare import in_fallback
 from autodiff.ops.index.writes import assign
 from autodiff.ops.neural.clipping import scale_each, sum_of_squares
 from autodiff.ops.reduce.statistics import vector_norm
@@ -61,14 +62,14 @@ def get_total_norm(
 ) -> Tensor:
     """The norm of the tensors' norms: for `norm_type` above 0, that of all their elements as one vector.
 
-    The result has no axes and no history. `foreach` has no effect.
+    The result has no axes and no history, and is float32 for 16-bit tensors. `foreach` has no effect.
     """
     order, listed = float(norm_type), _listed(tensors, "get_total_norm")
     with ad.no_grad():
         if order == 2 and _suit_kernels(listed):
-            total = sum_of_squares(*listed).sqrt().to(listed[0].dtype)
+            total = sum_of_squares(*listed).sqrt().to(FALLBACK[listed[0].dtype])
         else:
-            norms = [vector_norm(x, order) for x in listed if x.numel()]
+            norms = [vector_norm(in_fallback(x), order) for x in listed if x.numel()]
             total = vector_norm(ad.stack(norms), order) if norms else ad.zeros(())
     if error_if_nonfinite and not math.isfinite(total.item()):
         raise RuntimeError(f"the total norm of order {order} is non-finite ({total.item()}), so it cannot be clipped")
@@ -121,12 +122,12 @@ def clip_grad_value_(parameters: Tensors, clip_value: float | Tensor, foreach: b
 
 def l1_penalty(parameters: Tensors, weight: float | Tensor = 1.0) -> Tensor:
     """weight·Σ|θ|, a term for the loss that adds weight·sign θ to each gradient."""
-    return weight * _total([abs(x).sum() for x in dict.fromkeys(_listed(parameters, "l1_penalty"))])
+    return weight * _total([abs(in_fallback(x)).sum() for x in dict.fromkeys(_listed(parameters, "l1_penalty"))])
 
 
 def l2_penalty(parameters: Tensors, weight: float | Tensor = 1.0) -> Tensor:
     """½·weight·Σ|θ|², a term for the loss that adds weight·θ to each gradient, as SGD's `weight_decay` does."""
-    distinct = dict.fromkeys(_listed(parameters, "l2_penalty"))
+    distinct = map(in_fallback, dict.fromkeys(_listed(parameters, "l2_penalty")))
     return weight / 2 * _total([(ad.view_as_real(x) if x.is_complex() else x).square().sum() for x in distinct])
 
 

@@ -84,9 +84,7 @@ def add_scattered(target: np.ndarray, values: np.ndarray, indices: Sequence[np.n
         rows, positions = _as_rows(target, indices)
         kernels.add_at(rows, values.reshape(positions.size, rows.shape[1]), positions, _ROWS)
     else:
-        kernels.run_widened(
-            lambda total, terms: np.add.at(total, tuple(indices), terms), (target, values), (), writes=1
-        )
+        kernels.run_widened(lambda total, x: np.add.at(total, tuple(indices), x), (target, values), (), writes=1)
 
 
 class Scattered(Placed):

@@ -108,7 +108,7 @@ def mv(input: Tensor, vec: Operand) -> Tensor:
     return matmul(*_factors(input, vec, (2, 1), "mv"))
 
 
-@op
+@op(accumulates=True)
 def dot(input: Tensor, tensor: Operand) -> Tensor:
     """The sum of the products of two vectors of one length."""
     a, b = _factors(input, tensor, (1, 1), "dot")

@@ -1,10 +1,11 @@
 """Sharing memory with other libraries, by DLPack."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
 
-from autodiff import devices
+from autodiff import devices, dtypes
 from autodiff.core import Storage, Tensor, put_in_order, storage_of, wrap, writes
 from autodiff.devices import Device
 from autodiff.kernels import load
@@ -14,6 +15,39 @@ from autodiff.ops.tensors.creation import from_numpy
 __all__ = ["from_dlpack"]
 # DLPack's numbers for kinds of device.
 _CPU, _CUDA = 1, 2
+# And for two kinds of number. NumPy knows no bfloat16, which therefore passes through it labelled as uint16.
+_UNSIGNED, _BFLOAT = 1, 4
+# By a capsule's name, where its `DLDataType` lies: after a pointer, a device and a rank, and in the newer form also
+# after a version, two more pointers and flags.
+_POINTER = ctypes.sizeof(ctypes.c_void_p)
+_TYPE_OFFSETS = {b"dltensor": _POINTER + 12, b"dltensor_versioned": 3 * _POINTER + 28}
+_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_contents_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _relabel(capsule: Any, old: int, new: int) -> bool:
+    """Change the kind of a fresh capsule's numbers if they have 16 bits and are of the `old` one, and say if so."""
+    if (name := _name_of(capsule)) not in _TYPE_OFFSETS:
+        return False
+    kind_and_bits = (ctypes.c_uint8 * 2).from_address(_contents_of(capsule, name) + _TYPE_OFFSETS[name])
+    if matches := [*kind_and_bits] == [old, 16]:
+        kind_and_bits[0] = new
+    return matches
+
+
+class _ForNumpy:
+    """Another library's array in main memory, which gives its bfloat16 as uint16."""
+
+    def __init__(self, source: Any) -> None:
+        self.source, self.is_bfloat16 = source, False
+        self.__dlpack_device__ = source.__dlpack_device__
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self.source.__dlpack__(**options)
+        self.is_bfloat16 = _relabel(capsule, _BFLOAT, _UNSIGNED)
+        return capsule
 
 
 @method
@@ -34,7 +68,11 @@ def __dlpack__(tensor: Tensor, **options: Any) -> Any:
     storage = storage_of(tensor)
     storage.plain, storage.external, storage.has_twin = False, True, True
     writes.expose(tensor._array)
-    return tensor._array.__dlpack__(**options)
+    if tensor.dtype != dtypes.bfloat16:
+        return tensor._array.__dlpack__(**options)
+    capsule = tensor._array.view(np.uint16).__dlpack__(**options)
+    _relabel(capsule, _UNSIGNED, _BFLOAT)
+    return capsule
 
 
 def _shared(ext_tensor: Any) -> Tensor:
@@ -44,7 +82,8 @@ def _shared(ext_tensor: Any) -> Tensor:
         return ext_tensor.detach()
     kind, index = ext_tensor.__dlpack_device__()
     if kind != _CUDA:
-        return from_numpy(np.from_dlpack(ext_tensor))
+        array = np.from_dlpack(source := _ForNumpy(ext_tensor))
+        return from_numpy(array.view(dtypes.bfloat16) if source.is_bfloat16 else array)
     devices.resolved(int(index))
     shared = wrap(load("cuda.numpy_functions").imported(ext_tensor))
     shared._storage = Storage(shared, plain=False, external=True)

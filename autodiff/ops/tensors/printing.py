@@ -44,7 +44,7 @@ def __repr__(tensor: Tensor) -> str:
     refresh(tensor)
     if tensor._trace is not None:
         return f"{type(tensor._trace.level).__name__}({tensor._trace.value!r})"
-    values = np.asarray(kernels.to_host(tensor._values("repr")))
+    values = kernels.widened(np.asarray(kernels.to_host(tensor._values("repr"))))
     parts = [np.array2string(values, separator=", ", prefix="tensor(", **_print_options)]
     if tensor.is_cuda:
         parts.append(f"device='{tensor.device}'")

@@ -19,7 +19,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from autodiff import Tensor, kernels
+from autodiff import Tensor, bfloat16, kernels
 from autodiff.compiler.heap import reachable
 from autodiff.core import wrap
 
@@ -100,6 +100,8 @@ class _MessagePickler(_Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Tensor and not value.requires_grad and value.device.type == "cpu":
             return wrap, (value._values("DataLoader"),), value.__reduce__()[2]  # its own way back copies the array
+        if type(value) is np.ndarray and value.dtype == bfloat16:  # which has no buffer to send apart
+            return np.ndarray.view, (value.view(np.uint16), bfloat16)
         reduced = super().reducer_override(value)
         is_defined_locally = isinstance(value, type) and reduced is not NotImplemented
         if is_defined_locally and self.identify and (identity := self.identify(value)):

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor, dtypes
+from autodiff import Tensor
 from autodiff.core import as_operand
+from autodiff.ops.declare import in_fallback
 
 from ... import ops
 from ...module import Module
@@ -132,7 +133,7 @@ class Detector(Module):
                     f"{name}: expected floats in [0, 1], as a list of ({channels}, H, W) or one (N, {channels}, H, W); "
                     f"images{[number] if listed else ''} is {stack.dtype} of shape {stack.shape[listed:]}"
                 )
-        stacks = [stack.to(dtypes.FALLBACK[stack.dtype]) for stack in stacks]
+        stacks = [*map(in_fallback, stacks)]
         if len(stacks) > 1 and len({stack.shape for stack in stacks}) == 1:
             stacks = [ad.cat(stacks)]
         peaks = [peak for stack in stacks for peak in stack.detach().abs().amax((1, 2, 3)).tolist()]

@@ -1,4 +1,4 @@
-"""The floats of safetensors files that NumPy lacks. Each widens to float32 without rounding."""
+"""The 8-bit floats of safetensors files. Each widens to float32 without rounding."""
 
 import functools
 from collections.abc import Callable
@@ -31,22 +31,16 @@ def _every_value(kind: _Float8) -> np.ndarray:
     return values
 
 
-def _widen_bfloat16(codes: np.ndarray) -> np.ndarray:
-    """A bfloat16 is the upper half of a float32."""
-    return (codes.astype(np.uint32) << 16).view(np.float32)
-
-
 def _widen_scale(codes: np.ndarray) -> np.ndarray:
     """E8M0 is a power of 2, with no sign and no zero."""
     return np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)[codes]
 
 
-# For each name in a file, the dtype of its codes, and the function from those to float32.
-FORMATS: dict[str, tuple[np.dtype, Callable[[np.ndarray], np.ndarray]]] = {
-    "BF16": (np.dtype("<u2"), _widen_bfloat16),
-    "F8_E4M3": (np.dtype("u1"), _Float8(3, 7, nans=(0x7F, 0xFF)).widen),
-    "F8_E5M2": (np.dtype("u1"), _Float8(2, 15, (0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF), infinities=(0x7C, 0xFC)).widen),
-    "F8_E4M3FNUZ": (np.dtype("u1"), _Float8(3, 8, nans=(0x80,)).widen),
-    "F8_E5M2FNUZ": (np.dtype("u1"), _Float8(2, 16, nans=(0x80,)).widen),
-    "F8_E8M0": (np.dtype("u1"), _widen_scale),
+# For each name in a file, the function from its bytes to float32.
+FORMATS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "F8_E4M3": _Float8(3, 7, nans=(0x7F, 0xFF)).widen,
+    "F8_E5M2": _Float8(2, 15, (0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF), infinities=(0x7C, 0xFC)).widen,
+    "F8_E4M3FNUZ": _Float8(3, 8, nans=(0x80,)).widen,
+    "F8_E5M2FNUZ": _Float8(2, 16, nans=(0x80,)).widen,
+    "F8_E8M0": _widen_scale,
 }
