@@ -131,8 +131,6 @@ from autodiff.linalg.rank import Tolerance
 from autodiff.linalg.tensor_methods import SVD
 from autodiff.ops.pointwise.conditional import ge as ge
 from autodiff.ops.pointwise.conditional import gt as gt
-from autodiff.ops.reduce.scans import cumulative_trapezoid as cumulative_trapezoid
-from autodiff.ops.reduce.scans import trapezoid as trapezoid
 from autodiff.ops.reduce.sorting import MinMax, ValuesIndices
 from autodiff.ops.shape.broadcasting import broadcast_shapes as broadcast_shapes
 from autodiff.ops.shape.broadcasting import broadcast_tensors as broadcast_tensors
@@ -628,6 +626,9 @@ def cumsum(input: Operand, dim: builtins.int, *, dtype: DType = None, out: Tenso
 @overload
 def cumsum(input: Operand, *, axis: builtins.int, dtype: DType = None, out: Tensor | None = None) -> Tensor:
     """The sum of each element and those before it along `dim`. Integers and bools give int64."""
+
+def cumulative_trapezoid(y: Operand, x: Tolerance = None, *, dx: Tolerance = None, dim: builtins.int = -1) -> Tensor:
+    """`trapezoid` up to each point but the first."""
 
 def deg2rad(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """Degrees as radians."""
@@ -1987,6 +1988,9 @@ def trace(input: Operand, *, out: Tensor | None = None) -> Tensor:
 
 def transpose(input: Operand, dim0: builtins.int, dim1: builtins.int, *, out: Tensor | None = None) -> Tensor:
     """Swap two axes."""
+
+def trapezoid(y: Operand, x: Tolerance = None, *, dx: Tolerance = None, dim: builtins.int = -1) -> Tensor:
+    """The integral of `y` along `dim` by the trapezoid rule, at points `x` or at steps of `dx` (default: 1)."""
 
 def tril(input: Operand, diagonal: builtins.int = 0, *, out: Tensor | None = None) -> Tensor:
     """Each matrix of (..., m, n), with zeros above the given diagonal."""

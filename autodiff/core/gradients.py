@@ -28,13 +28,6 @@ class Partial:
         raise NotImplementedError
 
 
-class Owned(Partial):
-    """A whole array that nothing else refers to, so that the engine may add to it in place."""
-
-    def for_node(self, node: Node, source: Node | None) -> "Total":
-        return Total(node).add(self.gradient, owned=True)
-
-
 class Piece(Partial):
     """A gradient that waits until its node's is complete, since many of a kind cost less together than one by one."""
 
@@ -72,10 +65,10 @@ class OfOutput(Piece):
 class Total:
     """A node's gradient while it is more than one plain array."""
 
-    __slots__ = ("dense", "mask", "node", "owned", "pieces")
+    __slots__ = ("dense", "mask", "node", "owned", "pieces", "terms")
 
     def __init__(self, node: Node) -> None:
-        self.node = node
+        self.node, self.terms = node, 0
         self.dense: Any = None
         # Whether `dense` is the engine's own, so that it may add in place.
         self.owned = False
@@ -92,7 +85,8 @@ class Total:
             self.dense, self.mask, self.owned = term, mask, owned
             return self
         self.mask = None if mask is None or self.mask is None else self.mask | mask
-        if owned:
+        self.expect(1)
+        if owned and term.dtype is self.dense.dtype:
             self.dense, term, self.owned = term, self.dense, True
         if not isinstance(self.dense, _ARRAYS):
             self.dense = self.dense + term
@@ -103,15 +97,21 @@ class Total:
             kernels.add_into(self.dense, term)
         return self
 
+    def expect(self, terms: int) -> None:
+        """Count terms that are about to be added to `dense`. Many would stall a 16-bit sum, so that is widened."""
+        self.terms += terms
+        if self.terms >= tuning.NARROW_TERMS and self.dense.dtype in dtypes.NARROW_FLOATS:
+            self.dense = OPS["cast"].call(self.dense, dtype=dtypes.FALLBACK[self.dense.dtype])
+            self.owned = isinstance(self.dense, _ARRAYS)
+
     def finish(self, on_tensors: bool, cache: dict) -> tuple[Any, Any, bool]:
         """The gradient (a tuple, for an op with several outputs), its mask, and whether the engine owns it."""
-        if not self.pieces:
-            return self.dense, self.mask, self.owned
         kinds: dict[Any, None] = dict.fromkeys(map(type, self.pieces))
         for kind in sorted(kinds, key=lambda kind: kind.turn) if len(kinds) > 1 else kinds:
             pieces = [piece for piece in self.pieces if type(piece) is kind] if len(kinds) > 1 else self.pieces
             kind.add_all(pieces, self, on_tensors, cache)
-        return self.dense, None, self.owned
+        gradient = self.dense if self.terms < tuning.NARROW_TERMS else fit(self.dense, self.node, None)
+        return gradient, None if kinds else self.mask, self.owned
 
 
 def add(total: Any, gradient: Any, node: Node) -> Any:
@@ -119,7 +119,8 @@ def add(total: Any, gradient: Any, node: Node) -> Any:
     kind = type(total)
     if kind is Total:
         return total.add(gradient)
-    if type(gradient) is Total or (kind is ndarray and total.size >= tuning.NATIVE_ELEMENTS):
+    is_large = kind is ndarray and total.size >= tuning.NATIVE_ELEMENTS
+    if is_large or type(gradient) is Total or node.dtype in dtypes.NARROW_FLOATS:
         return Total(node).add(total).add(gradient)
     return total + gradient
 

@@ -37,11 +37,11 @@ class Rule:
 
     def __init__(self, function: Callable, places: dict[str, Any]) -> None:
         code = function.__code__
-        self.function = function
+        self.function = self.run = function  # an op may wrap what runs
         self.sources = [places.get(name, name) for name in code.co_varnames[1 : code.co_argcount]]
 
     def __call__(self, g: Any, saved: Sequence, params: dict) -> Any:
-        return self.function(g, *[params[at] if type(at) is str else saved[at] for at in self.sources])
+        return self.run(g, *[params[at] if type(at) is str else saved[at] for at in self.sources])
 
 
 class Primitive(Op):

@@ -259,6 +259,8 @@ HOISTED_BYTES = 1 << 20
 # The effort that NumPy may spend on proving that two strided arrays do not overlap; and among how many it is tried.
 OVERLAP_WORK = 100
 PIECES_APART = 4
+# From this many terms on, a 16-bit gradient is added up in float32, which costs two more passes over it.
+NARROW_TERMS = 8
 
 # np.convolve multiplies this many taps at a time, which bounds its scratch to as many copies of the signal.
 CONVOLVE_TAPS = 16

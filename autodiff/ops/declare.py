@@ -104,18 +104,15 @@ def in_fallback(value: Any) -> Any:
     return value.to(dtypes.FALLBACK[value._array.dtype]) if _is_narrow(value) else value
 
 
-def _tensors_in(tree: Any) -> list[Tensor]:
-    return [x for x in leaves(tree) if isinstance(x, Tensor)]
-
-
-def _run_widened(body: Callable, args: tuple, kwargs: dict, model: Any = None) -> Any:
-    """`body` on widened tensors, with its floats rounded to the dtype of `model`, or to that in which all meet."""
-    tensors = _tensors_in(model) or _tensors_in((args, kwargs))
+def _run_widened(body: Callable, args: tuple, kwargs: dict, like: str | None = None) -> Any:
+    """`body` on widened tensors, with its floats rounded as `accumulating` says."""
+    model = like and (dict(zip(body.__code__.co_varnames, args, strict=False)) | kwargs).get(like)
+    tensors = [model] if isinstance(model, Tensor) else [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
     dtype = dtypes.common_dtype(frozenset([(0 if x.ndim else 1, x.dtype) for x in tensors]))
     results = body(*map_leaves(in_fallback, args), **map_leaves(in_fallback, kwargs))
     if dtype not in dtypes.NARROW_FLOATS:
         return results
-    return map_leaves(lambda y: y.to(dtype) if y is not None and y.dtype in dtypes.FLOATING else y, results)
+    return map_leaves(lambda y: y.to(dtype) if isinstance(y, Tensor) and y.dtype in dtypes.FLOATING else y, results)
 
 
 @overload
@@ -129,14 +126,12 @@ def accumulating(body: Callable | None = None, *, like: str | None = None) -> Ca
     """
     if body is None:
         return functools.partial(accumulating, like=like)
-    names = list(inspect.signature(body).parameters)
 
     @functools.wraps(body)
     def run(*args: Any, **kwargs: Any) -> Any:
         for x in (*args, *kwargs.values()) if kwargs else args:
             if isinstance(x, Tensor) and x._array.dtype in dtypes.NARROW_FLOATS:
-                given = dict(zip(names, args, strict=False)) | kwargs
-                return _run_widened(body, args, kwargs, like and given[like])
+                return _run_widened(body, args, kwargs, like)
         return body(*args, **kwargs)
 
     return run

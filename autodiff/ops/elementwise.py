@@ -23,7 +23,7 @@ from autodiff.core.gradients import broadcast_axes, fit_all
 from autodiff.core.levels import levels
 from autodiff.kernels import Formula, Symbol, tuning
 from autodiff.kernels.quiet import quiet
-from autodiff.ops.declare import store
+from autodiff.ops.declare import accumulating, store
 from autodiff.ops.routes.elementwise import Form, short_route
 
 _NUMBER_DTYPES = {number: np.dtype(number) for number in (bool, int, float, complex)}
@@ -63,6 +63,9 @@ class Elementwise(Primitive):
         # For its short routes, by dtype, and for scalars by their type.
         self.forms: dict[Any, Form] = {}
         self.rule_formulas = {i: Formula(rule.function, 1 + len(rule.sources)) for i, rule in self.rules.items()}
+        for rule in self.rules.values():
+            # On tensors a formula is several ops.
+            rule.run = accumulating(rule.function) if rule.sources else rule.function
 
     def _run_untrusted(self, body: Callable, *values: Any) -> Any:
         """A user's NumPy code, which may write its inputs, widen its result, or return memory that it keeps."""

@@ -181,7 +181,7 @@ def checksum(obj: Any) -> int:
     total = zlib.crc32(json.dumps([encoded.tree, layouts]).encode())
     for array in encoded.arrays.values():
         for chunk in tensor_files.chunks(array):
-            total = zlib.crc32(chunk.data, total)
+            total = zlib.crc32(chunk.view(np.uint8).data, total)
     return total
 
 

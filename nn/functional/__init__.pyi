@@ -49,10 +49,8 @@ from autodiff.derived import upsample as upsample
 from autodiff.dtypes import DType
 
 from .activation import celu as celu
-from .activation import cos_minus_x as cos_minus_x
 from .activation import elu as elu
 from .activation import gelu as gelu
-from .activation import gumbel_softmax as gumbel_softmax
 from .activation import hardshrink as hardshrink
 from .activation import hardsigmoid as hardsigmoid
 from .activation import hardswish as hardswish
@@ -72,7 +70,7 @@ from .activation import softplus as softplus
 from .activation import softshrink as softshrink
 from .activation import swish as swish
 from .activation import threshold as threshold
-from .activation import x_plus_sinc as x_plus_sinc
+from .classification import cross_entropy as cross_entropy
 from .dropouts import alpha_dropout as alpha_dropout
 from .dropouts import dropout as dropout
 from .dropouts import dropout1d as dropout1d
@@ -81,14 +79,11 @@ from .dropouts import dropout3d as dropout3d
 from .dropouts import feature_alpha_dropout as feature_alpha_dropout
 from .embeddings import embedding_bag as embedding_bag
 from .embeddings import one_hot as one_hot
-from .margins import large_margin_softmax_loss as large_margin_softmax_loss
-from .margins import pairwise_distance as pairwise_distance
 from .margins import triplet_margin_with_distance_loss as triplet_margin_with_distance_loss
 from .normalization import batch_norm as batch_norm
 from .normalization import batch_renorm as batch_renorm
 from .normalization import group_norm as group_norm
 from .normalization import instance_norm as instance_norm
-from .normalization import local_response_norm as local_response_norm
 from .pooling import spatial_pyramid_pool as spatial_pyramid_pool
 from .resizing import interpolate as interpolate
 from .unfolding import channel_shuffle as channel_shuffle
@@ -96,8 +91,9 @@ from .unfolding import fold as fold
 from .unfolding import pixel_shuffle as pixel_shuffle
 from .unfolding import pixel_unshuffle as pixel_unshuffle
 from .unfolding import unfold as unfold
-from .warping import affine_grid as affine_grid
-from .warping import deform_conv2d as deform_conv2d
+
+def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
+    """The grid that has `grid_sample` apply the maps (N, 2, 3) to an output of `size` (N, C, H, W); likewise in 3-D."""
 
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input1ᵀ W input2 + bias for each output: (..., in1), (..., in2) and (out, in1, in2) give (..., out)."""
@@ -120,6 +116,9 @@ def binary_cross_entropy_with_logits(
 def center_loss(features: Tensor, target: Tensor, centers: Tensor, *, reduction: str = "mean") -> Tensor:
     """The squared distance of features (N, D) from the centres (C, D) of their classes (N,)."""
 
+def cos_minus_x(input: Tensor) -> Tensor:
+    """cos(x) - x. It and the next three come from the search of Ramachandran, Zoph and Le (2017)."""
+
 def cosine_embedding_loss(
     input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
 ) -> Tensor:
@@ -127,20 +126,6 @@ def cosine_embedding_loss(
 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-08) -> Tensor:
     """The cosine of the angle between vectors along `dim`, broadcast. Each norm counts as at least `eps`."""
-
-def cross_entropy(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    *,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-) -> Tensor:
-    """-log softmax(input) at the target: logits (N, C, *) or (C,), with labels (N, *) or probabilities (N, C, *).
-
-    `weight` (C,) scales each class. The mean divides by the weights of the labels, and is 0 if all are ignored.
-    """
 
 def ctc_loss(
     log_probs: Tensor,
@@ -154,6 +139,21 @@ def ctc_loss(
     """-log of the chance of all paths through `log_probs` (T, N, C) or (T, C) that spell the target.
 
     `targets` are padded (N, S), or laid end to end. "mean" first divides each loss by its target's length.
+    """
+
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = (1, 1),
+    padding: int | Sequence[int] = (0, 0),
+    dilation: int | Sequence[int] = (1, 1),
+    mask: Tensor | None = None,
+) -> Tensor:
+    """`conv2d` of (N, C, H, W) with each tap moved by an offset (N, G * kH * kW * 2, H', W') of (dy, dx) pairs.
+
+    Each of G groups of channels has its own offsets. A `mask` (N, G * kH * kW, H', W') scales the taps (version 2).
     """
 
 def dice_loss(input: Tensor, target: Tensor, smooth: float = 1.0, *, reduction: str = "mean") -> Tensor:
@@ -194,6 +194,12 @@ def grid_sample(
     "bilinear", "nearest" or "bicubic"; `padding_mode` is "zeros", "border" or "reflection".
     """
 
+def gumbel_softmax(logits: Tensor, tau: float = 1.0, hard: bool = False, eps: float = 1e-10, dim: int = -1) -> Tensor:
+    """A draw from softmax(logits), relaxed at temperature `tau`. `eps` has no effect.
+
+    If `hard`, the value is one-hot, and the gradient is that of the relaxed draw.
+    """
+
 def hinge_embedding_loss(input: Tensor, target: Tensor, margin: float = 1.0, *, reduction: str = "mean") -> Tensor:
     """The distance `input` where the target is 1, and max(margin - input, 0) where it is -1."""
 
@@ -211,6 +217,15 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
     """|input - target|, for equal shapes. With `weight`, the mean divides by the sum of the weights."""
 
+def large_margin_softmax_loss(
+    features: Tensor, target: Tensor, weight: Tensor, margin: int = 2, blend: float = 0.0, *, reduction: str = "mean"
+) -> Tensor:
+    """L-Softmax (Liu et al., 2016): the cross-entropy of features (N, D) @ weight (C, D).T at labels (N,).
+
+    The angle to the label's row counts `margin` times. `blend` mixes in so many parts of the plain logit: start it
+    high and lower it, to ease training.
+    """
+
 def layer_norm(
     input: Tensor,
     normalized_shape: int | Sequence[int],
@@ -222,6 +237,9 @@ def layer_norm(
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input @ weight.T + bias: (..., in), (out, in) and (out,) give (..., out)."""
+
+def local_response_norm(input: Tensor, size: int, alpha: float = 0.0001, beta: float = 0.75, k: float = 1.0) -> Tensor:
+    """x / (k + alpha · the mean of x² over `size` neighbouring channels) ** beta, for (N, C, *)."""
 
 def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DType = None, temperature: float = 1.0) -> Tensor:
     """The logarithm of `softmax`, accurate where that underflows."""
@@ -271,6 +289,9 @@ def pad(
     A negative width removes elements. `mode` is "constant" (`value`, default 0), "reflect" (a mirror image that leaves
     out the edge), "replicate" (the edge, repeated) or "circular" (the far end).
     """
+
+def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-06, keepdim: bool = False) -> Tensor:
+    """The p-norm of x1 - x2 + eps along the last axis."""
 
 def poisson_nll_loss(
     input: Tensor,
@@ -358,3 +379,6 @@ def triplet_margin_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """`triplet_margin_with_distance_loss` of (N, D) or (D,) embeddings, by `pairwise_distance`."""
+
+def x_plus_sinc(input: Tensor) -> Tensor:
+    """x + sin(x) / x, which is 1 at 0."""

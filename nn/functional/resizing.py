@@ -81,7 +81,7 @@ def interpolate(
     """
     x, options = as_operand(input), (mode, align_corners, recompute_scale_factor, antialias)
     stencils = _stretches(x.shape, hashable(size), hashable(scale_factor), *options)
-    if mode.startswith("nearest") and x.dtype not in dtypes.KERNEL_FLOATS:
+    if mode.startswith("nearest") and x.dtype not in dtypes.LAYER_FLOATS:
         for dim, stencil in enumerate(stencils, 2):
             x = x.index_select(dim, wrap(stencil.taps()[0][:, 0]))
         return x

@@ -10,7 +10,7 @@ from typing import Any
 
 import autodiff as ad
 from autodiff.core import Operand, Tensor, as_operand
-from autodiff.ops.declare import accumulating, require
+from autodiff.ops.declare import accumulating, in_fallback, require
 from autodiff.ops.neural.regions import best_in_bins, sum_bins
 from autodiff.ops.tensors.conversion import operands_like
 
@@ -199,7 +199,7 @@ def pyramid_roi_align(
 
     A box of side `canonical_scale` reads the map of stride 2 ** canonical_level; one of half that side, the map before.
     """
-    name, strides, levels = "pyramid_roi_align", list(maps), list(maps.values())
+    name, strides, levels = "pyramid_roi_align", list(maps), [*map(in_fallback, maps.values())]
     if strides != sorted(strides) or len({(x.ndim, *x.shape[:2]) for x in levels}) != 1:
         shapes = {stride: x.shape for stride, x in maps.items()}
         raise ValueError(f"{name}: expected maps (N, C, H, W) with the same N and C, by rising stride; got {shapes}")
@@ -214,4 +214,4 @@ def pyramid_roi_align(
     scaled, sizes = corners / first.new_tensor(strides)[level, None], operands_like(first, height, width)
     taps = _sampled(scaled, bins, sizes, sampling_ratio, aligned)
     table = ad.cat([_pixels(x) for x in operands_like(first, *levels)])
-    return _summed(table, taps, start + images[:, None, None] * height * width, width)
+    return _summed(table, taps, start + images[:, None, None] * height * width, width).to(maps[strides[0]].dtype)

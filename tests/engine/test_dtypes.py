@@ -13,7 +13,8 @@ import autodiff as ad
 from autodiff import dtypes
 from autodiff.autograd.finite_differences.checking import double_precision
 
-NAMES = ["bool", "uint8", "int8", "int32", "int64", "float16", "float32", "float64", "complex64", "complex128"]
+NAMES = ["bool", "uint8", "int8", "int32", "int64", "bfloat16", "float16", "float32", "float64"]
+NAMES += ["complex64", "complex128"]
 
 
 def name_of(dtype):

@@ -179,7 +179,12 @@ def test_files_of_every_format_open(version):
     assert repr(ad.load(stored.FOLDER / f"values-{version}.safetensors")) == repr(stored.values())
 
 
-@pytest.mark.parametrize("dtype", ["?", "u1", "i2", "i8", "f2", "f4", "f8", "c8", "c16"])
+@pytest.mark.parametrize("version", range(2, serialization.FORMAT_VERSION + 1))
+def test_stored_16_bit_floats_keep_their_dtypes(version):
+    assert repr(ad.load(stored.FOLDER / f"narrow-{version}.safetensors")) == repr(stored.narrow_floats())
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "i2", "i8", "bfloat16", "f2", "f4", "f8", "c8", "c16"])
 def test_every_layout_and_dtype_comes_back(dtype, rng):
     values = (9 * rng.random((2, 3, 4)) + (1j if dtype[0] == "c" else 0)).astype(dtype)
     x = ad.tensor(values)
@@ -208,6 +213,8 @@ def test_weights_go_both_ways_with_pytorch(path, torch):
         save_file(theirs.to(dtype).state_dict(), path)
         ours.load_state_dict(ad.load(path))
         assert theirs[0].weight.tolist() == ours[0].weight.tolist() and ours[0].weight.dtype == ad.float32
+        ad.save(ad.load(path), path)
+        torch.testing.assert_close(load_file(path), theirs.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kind", ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"])

@@ -27,6 +27,10 @@ def values():
     }
 
 
+def narrow_floats():
+    return {name: ad.tensor([[1.5, -0.0], [2**-20, float("inf")]], name) for name in ("bfloat16", "float16")}
+
+
 def untrained(seed=0, lr=0.1, gamma=0.5):
     """A model, optimizer, scheduler and loader."""
     ad.manual_seed(seed)
@@ -62,6 +66,7 @@ def stop_in_second_epoch(run, path):
 
 if __name__ == "__main__":
     ad.save(values(), FOLDER / f"values-{FORMAT_VERSION}.safetensors")
+    ad.save(narrow_floats(), FOLDER / f"narrow-{FORMAT_VERSION}.safetensors")
     nn.save(FOLDER / f"untrained-{VERSION}.safetensors", *untrained(), extra={"epoch": 0})
     stop_in_second_epoch(untrained(), FOLDER / f"fit-loader-{VERSION}.safetensors")
     stop_in_second_epoch(listed(untrained()), FOLDER / f"fit-list-{VERSION}.safetensors")

@@ -12,7 +12,7 @@ from autodiff.kernels.arrays import ON_HOST, Array, is_on_gpu
 from autodiff.kernels.lookups import Lookup, check_indices, check_lookup, is_within
 from autodiff.kernels.planned import Planned
 from autodiff.kernels.portable.copies import copy, on_device_of, zeros
-from autodiff.kernels.portable.widening import run_widened
+from autodiff.kernels.portable.widening import run_widened, widened
 from autodiff.kernels.quiet import quiet
 from autodiff.kernels.registry import Entry, Kernel
 
@@ -81,6 +81,7 @@ def take(x: Array, index: Array, how: Lookup) -> Array:
 
 def add_at(target: Array, values: Array, index: Array, how: Lookup) -> None:
     """Add each of `values`, in order, to the place in `target` from which `take` reads it. The index is checked."""
+    values = values if values.dtype == target.dtype else widened(values)
     fits = (target.flags.c_contiguous and values.dtype == target.dtype) or target.device != "cpu"
     if fits and _suits(_ADD_AT, target.size, target, index, values):
         _ADD_AT.call(target, values, index, how=how)

@@ -13,7 +13,7 @@ from numpy import ndarray
 from autodiff import dtypes, kernels
 from autodiff.coercion import to_array
 from autodiff.core.dispatch import dispatch
-from autodiff.core.gradients import Owned
+from autodiff.core.gradients import Partial, Total
 from autodiff.core.handlers import array_op, copy_array, run_forward, through_handlers
 from autodiff.core.levels import with_history
 from autodiff.core.modes import anywhere, mode, using
@@ -35,6 +35,13 @@ from autodiff.ops.tensors.conversion import constant_on_device_of
 _WHOLE, _ALL = slice(None), (...,)
 # The Python numbers that a dtype takes without a check, up to a size.
 _PLAIN_NUMBERS = dict.fromkeys(dtypes.KERNEL_FLOATS, (float, int)) | {dtypes.int64: (int,), dtypes.bool: (bool,)}
+
+
+class Owned(Partial):
+    """A whole array that nothing else refers to, so that the engine may add to it in place."""
+
+    def for_node(self, node: Node, source: Node | None) -> Total:
+        return Total(node).add(self.gradient, owned=True)
 
 
 def _overwritten(base: Tensor, steps: Sequence, indices: Sequence[Tensor], value: Tensor) -> Tensor:

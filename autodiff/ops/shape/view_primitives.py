@@ -9,6 +9,7 @@ import numpy as np
 
 from autodiff import kernels
 from autodiff.core import Piece, Tensor, Total, primitive, replay
+from autodiff.dtypes import NARROW_FLOATS
 from autodiff.kernels import DeviceArray, Planned, physical_order, tuning
 from autodiff.kernels.arrays import ON_HOST
 from autodiff.kernels.buffers import dense_strides
@@ -139,6 +140,7 @@ class Placed(Piece):
     def add_all(cls, pieces: Sequence, total: Total, on_tensors: bool, cache: dict) -> None:
         if total.dense is None:
             total.dense, total.owned = kernels.zeros(total.node.shape, total.node.dtype, like=pieces[0].gradient), True
+        total.expect(len(pieces))
         array = _to_add_into(total)
         for piece in pieces:
             piece.add_into(replay(array, piece.steps))
@@ -188,7 +190,7 @@ class Sliced(Placed):
         gradients, shape = [piece.gradient for piece in pieces], total.node.shape
         if on_tensors:
             total.add(assemble(*gradients, keys=tuple([piece.where for piece in pieces]), shape=shape))
-        elif total.dense is not None:
+        elif total.dense is not None or (total.node.dtype in NARROW_FLOATS and len(pieces) >= tuning.NARROW_TERMS):
             super().add_all(pieces, total, on_tensors, cache)
         else:
             is_free = len(pieces) == len(total.pieces) and not any(map(_starts_with_reshape, pieces))
