@@ -65,11 +65,11 @@ fused_linear = Kernel("fused_linear", *_DENSE).call
 linear_backward = Kernel("linear_backward", *_DENSE, like=(1, 2, 2)).call
 in_panels = Kernel("in_panels", "reference.matmul", Entry("cpu.gemm.matmul", LAYER_FLOATS), widens=False).call
 
-_CONVOLUTION = "reference.convolution", Entry("cpu.conv.convolution"), Entry("cuda.convolution")
+_CONVOLUTION = "reference.convolution", Entry("cpu.conv.convolution", LAYER_FLOATS), Entry("cuda.convolution")
 conv = Kernel("conv", *_CONVOLUTION).call
 fused_conv = Kernel("fused_conv", *_CONVOLUTION).call
 conv_input_gradient = Kernel("conv_input_gradient", *_CONVOLUTION).call
-conv_weight_gradient = Kernel("conv_weight_gradient", *_CONVOLUTION).call
+conv_weight_gradient = Kernel("conv_weight_gradient", *_CONVOLUTION, like=()).call
 
 _POOLING = "reference.pooling", Entry("cpu.layers.pooling", LAYER_FLOATS), Entry("cuda.pooling")
 max_pool = Kernel("max_pool", *_POOLING).call

@@ -170,6 +170,8 @@ CONV_PACKING_ROWS = 32
 # A 1×1 layer is a plain matrix product if it has at most this many positions, or so many weights for each.
 POINTWISE_ROWS = 400
 POINTWISE_WEIGHTS_PER_ROW = 8
+# So many channels of a weight are packed at a time, before they form pairs.
+STAGED_CHANNELS = 16
 # An input with no more channels is read in whichever layout it has.
 CONV_FEW_CHANNELS = 4
 # When the borders make more regions than this, the input is copied into a frame of zeros instead.
@@ -185,6 +187,8 @@ WIDENING_COST = 4
 WINOGRAD_CHANNELS = 16
 WINOGRAD_POSITIONS = 48
 WINOGRAD_FILL = 6
+# It needs so many channels and positions to beat a tile that multiplies pairs.
+WINOGRAD_OVER_PAIRS = 32, 256
 # It runs each group, and each phase of a dilation, as a layer of its own, up to this many.
 WINOGRAD_SUBLAYERS = 64
 # A phase spreads the weight again and has a gradient of its own, so it needs this many more positions per channel.

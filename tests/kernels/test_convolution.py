@@ -87,7 +87,7 @@ def test_random_geometries(check, draw, rng, monkeypatch, settings):
 def test_winograd_with_any_padding_and_channels(check, draw, rng, monkeypatch):
     monkeypatch.setattr(tuning, "WINOGRAD_POSITIONS", 0)
     monkeypatch.setattr(tuning, "WINOGRAD_FILL", 0)
-    monkeypatch.delattr(direct, "_launch")
+    monkeypatch.delattr(direct, "_divided")
     for _ in range(40):
         size, padding = rng.integers(3, 18, 2).tolist(), rng.integers(0, 4, (2, 2)).tolist()
         geometry = square(1, winograd=True)._replace(input_size=tuple(size), padding=tuple(map(tuple, padding)))
@@ -100,7 +100,7 @@ def test_winograd_with_groups_and_dilation(check, draw, rng, monkeypatch):
     monkeypatch.setattr(tuning, "WINOGRAD_PHASE_POSITIONS", 0)
     monkeypatch.setattr(tuning, "WINOGRAD_POSITIONS", 0)
     monkeypatch.setattr(tuning, "WINOGRAD_FILL", 0)
-    monkeypatch.delattr(direct, "_launch")
+    monkeypatch.delattr(direct, "_divided")
     for _ in range(25):
         size, dilation = (tuple(rng.integers(*ends, 2).tolist()) for ends in ((9, 20), (1, 4)))
         padding, groups = tuple(map(tuple, rng.integers(0, 5, (2, 2)).tolist())), int(rng.integers(1, 4))

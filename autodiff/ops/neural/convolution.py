@@ -1,4 +1,7 @@
-"""Convolution: three primitives on one geometry, each differentiated by the other two."""
+"""Convolution: three primitives on one geometry, each differentiated by the other two.
+
+Images of 16-bit floats may meet a float32 weight and bias, and keep their dtype. Their weight's gradient is float32.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -29,7 +32,7 @@ def _push(op: Callable, tangents: Sequence[Any], x: Tensor, weight: Tensor, geom
     dx, dw, db = tangents
     terms = [op(a, b, None, geometry=geometry) for a, b in ((dx, weight), (x, dw)) if a is not None and b is not None]
     terms += [] if db is None else [_per_channel(db, geometry)]
-    return sum(terms[1:], terms[0])
+    return sum(terms[1:], terms[0]).to(x.dtype)
 
 
 def _as_groups(x: Tensor) -> Tensor:
@@ -45,7 +48,7 @@ def _batch(
             y = _batch(op, (*batched[:2], False), x, weight, None, geometry)
         else:
             y = op(x, weight, None, geometry=geometry)
-        return y + _per_channel(bias.unsqueeze(-2), geometry)
+        return (y + _per_channel(bias.unsqueeze(-2), geometry)).to(y.dtype)
     if not batched[1]:
         return op(x.flatten(0, 1), weight, bias, geometry=geometry).unflatten(0, x.shape[:2])
     x, size = batch_all(batched[:2], (x, weight))[0], len(weight)

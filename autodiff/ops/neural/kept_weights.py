@@ -12,7 +12,6 @@ from numpy import dtype, ndarray
 
 from autodiff import kernels
 from autodiff.core import Array
-from autodiff.dtypes import NARROW_FLOATS
 from autodiff.kernels import Convolution, tuning
 from autodiff.ops.memory import Copy
 
@@ -73,6 +72,6 @@ def packed_for_linear(x: Array, weight: Array) -> Array:
 
 def packed_for_conv(x: Array, weight: Array, geometry: Convolution) -> Array:
     """The weight to give `kernels.conv`."""
-    if not _qualifies(x, weight) or geometry.groups > 1 or x.dtype in NARROW_FLOATS:
+    if not _qualifies(x, weight) or geometry.groups > 1:
         return weight
     return _packed(weight, x.dtype, len(x) * math.prod(geometry.output_size), math.prod(geometry.kernel))

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from autodiff.dtypes import FALLBACK
 from autodiff.kernels import buffers, tuning
-from autodiff.kernels.cpu.conv import direct, pointwise, stacking, winograd
+from autodiff.kernels.cpu.conv import direct, pairing, pointwise, stacking, winograd
 from autodiff.kernels.cpu.conv.slabs import Problem
-from autodiff.kernels.cpu.gemm.epilogue import Epilogue, prepared
+from autodiff.kernels.cpu.gemm.epilogue import Epilogue, for_sums, prepared
 from autodiff.kernels.cpu.loops.copying import add_copy, add_zeros, dense
 from autodiff.kernels.cpu.runtime import Buffer, Plan, planner
 from autodiff.kernels.formula import Activation
@@ -55,9 +56,22 @@ def _layer_planner(images: int) -> Callable[[Callable], Callable]:
     return decorate
 
 
-def _method(source: Buffer, target: Buffer, geometry: Convolution, transposed: bool) -> ModuleType:
+def _outruns_pairs(source: Buffer, target: Buffer, groups: int, may_be_kept: bool) -> bool:
+    """Whether Winograd's method in float32 beats the direct one in pairs.
+
+    It cannot read a kept copy of pairs, and the method must not depend on whether there is one yet.
+    """
+    channels, positions = tuning.WINOGRAD_OVER_PAIRS
+    is_wide = min(source.shape[1], target.shape[1]) >= groups * channels
+    return is_wide and target.size // target.shape[1] > (tuning.KEPT_ROWS if may_be_kept else positions)
+
+
+def _method(source: Buffer, target: Buffer, geometry: Convolution, transposed: bool, learning: bool) -> ModuleType:
     if pointwise.suits(source, target, geometry, transposed):
         return pointwise
+    if pairing.has_pairs(source):
+        is_faster = _outruns_pairs(source, target, geometry.groups, may_be_kept=not (transposed or learning))
+        return winograd if is_faster and winograd.suits(source, target, geometry) else direct
     if winograd.suits(source, target, geometry):
         return winograd
     return stacking if stacking.suits(source, target, geometry, transposed) else direct
@@ -76,9 +90,9 @@ def _apply(
     size = geometry.input_size if transposed else geometry.output_size
     target = plan.output((source.shape[0], channels, *size), source.dtype, buffers.channels_last(source.ndim))
     if source.size and target.size:
-        weight, bias = weight if weight.ndim > source.ndim else dense(plan, weight), bias and dense(plan, bias)
+        weight, bias = weight if weight.ndim > source.ndim else dense(plan, weight), bias and for_sums(plan, bias)
         problem = Problem(target, source, weight, bias, geometry, transposed, epilogue)
-        _method(source, target, geometry, transposed).add_convolution(plan, problem)
+        _method(source, target, geometry, transposed, learning=False).add_convolution(plan, problem)
         return target
     pixels = target.permute(*buffers.channels_last(source.ndim))
     add_copy(plan, pixels, bias or plan.table(0, target.dtype))
@@ -121,10 +135,10 @@ def conv_input_gradient(plan: Plan, g: Buffer, weight: Buffer, bias: Buffer | No
 
 @_layer_planner(images=2)
 def conv_weight_gradient(plan: Plan, g: Buffer, x: Buffer, *, geometry: Convolution) -> Buffer:
-    """(N, K, *output_size) and (N, C, *input_size) give (K, C / groups, *kernel), in C order."""
-    dw = plan.output((g.shape[1], x.shape[1] // geometry.groups, *geometry.kernel), g.dtype)
+    """(N, K, *output_size) and (N, C, *input_size) give (K, C / groups, *kernel), in C order and not rounded."""
+    dw = plan.output((g.shape[1], x.shape[1] // geometry.groups, *geometry.kernel), FALLBACK[g.dtype])
     if g.size and x.size:
-        _method(x, g, geometry, transposed=False).add_weight_gradient(plan, dw, g, x, geometry)
+        _method(x, g, geometry, transposed=False, learning=True).add_weight_gradient(plan, dw, g, x, geometry)
     else:
         add_zeros(plan, dw)
     return dw

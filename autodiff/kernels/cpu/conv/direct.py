@@ -4,15 +4,17 @@ The weight gradient is the same product with positions and depth swapped. A dept
 counts as one group with every column, on the tile's channelwise form.
 """
 
+import contextlib
 import functools
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from autodiff.kernels import tuning
+from autodiff.dtypes import FALLBACK, NARROW_FLOATS
+from autodiff.kernels import buffers, tuning
 from autodiff.kernels.cpu import blocking
-from autodiff.kernels.cpu.conv import blocks, patches, widening
+from autodiff.kernels.cpu.conv import blocks, pairing, patches, widening
 from autodiff.kernels.cpu.conv.slabs import (
     Problem,
     Slabs,
@@ -25,16 +27,31 @@ from autodiff.kernels.cpu.conv.slabs import (
     unpack,
     want_slab,
 )
-from autodiff.kernels.cpu.gemm.epilogue import Epilogue, epilogue_arguments, finish
+from autodiff.kernels.cpu.gemm.epilogue import epilogue_arguments, finish_from
 from autodiff.kernels.cpu.gemm.matmul import slowness, summed
-from autodiff.kernels.cpu.gemm.packing import packed_panels
+from autodiff.kernels.cpu.gemm.packing import depth_step_of, packed_dtype, packed_panels
 from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, panel_width, product_routine
 from autodiff.kernels.cpu.loops.copying import channels_adjacent, copy_routine, dense
 from autodiff.kernels.cpu.runtime import Buffer, Plan, kernel, share
 from autodiff.kernels.cpu.runtime.prefetch import clear, extent, queues, read_ahead, want
 from autodiff.kernels.cpu.simd import Pointer, address_of, call, lanes, lanes_of, null
+from autodiff.kernels.cpu.simd.pairs import PAIR, sum_dtype
+from autodiff.kernels.cpu.simd.pointers import typed_like
 from autodiff.kernels.sizes import cheapest_of, greatest, least
 from autodiff.kernels.windows import Convolution
+
+_NO_TABLE = Buffer.absent(np.dtype(np.int64))
+
+
+class Sums(NamedTuple):
+    """Where a block's sums wait for the epilogue that rounds them: each part has `size` elements, with these rows.
+
+    With a size of 0, they go straight to the target.
+    """
+
+    start: Pointer
+    size: int
+    rows: Pointer
 
 
 @kernel
@@ -49,13 +66,15 @@ def convolve(
     groups: int,
     learning: bool,
     s: Slabs,
+    staging: tuple | None,
 ) -> None:
     """Fill the target from source and weight; or, if `learning`, one weight per portion from source and target.
 
     Unless `flags` is null, each part notes there whether the first column of a position was not finite.
-    A weight that is packed already has panels as wide as a slab. Otherwise each part packs the slabs that it needs.
+    A weight that is packed already has panels as wide as a slab. Otherwise each part packs the slabs that it needs,
+    and with `staging` makes pairs of their channels.
     """
-    (product, copy), (sources, weights, bias, targets, scratch, zero) = routines, operands
+    (product, copy), (sources, weights, bias, targets, scratch, zero, sums) = routines, operands
     (listed, tables, reaches, done, bounds), channel_step, (reads, writes), (queue, queue_words) = layout
     skips = epilogue[3]
     width, pitch, across = PANEL_VECTORS * lanes(bias), s.column_block, (s.columns - 1) // s.column_block + 1
@@ -72,6 +91,8 @@ def convolve(
         portion, group, j = strip // (groups * across), strip // across % groups, strip % across * pitch
         n, column = min(pitch, s.columns - j), group * s.columns + j
         size = s.channels * s.taps * (across * pitch if s.panel else s.columns)
+        if staging is not None:
+            size *= 2
         weight = weights + (strip // across if learning else group) * size
         for c in range(top, min(top + span, s.channels), s.channel_block):
             channels = min(s.channel_block, s.channels - c)
@@ -80,7 +101,9 @@ def convolve(
             if learning:
                 call(copy, zero, 0, 0, slab, pitch, channels * s.taps, pitch)
             elif s.panel:
-                slab = in_panel(weight, c, j, s)
+                slab = typed_like(in_panel(weight, c, j, s), slab)
+            elif staging is not None:
+                pairing.pack_pairs(copy, staging, part, weight, slab, c, j, s)
             else:
                 pack(copy, weight, slab, c, j, s)
             begin, end, last = bounds[portion], bounds[portion + 1], c + channels == s.channels
@@ -99,20 +122,26 @@ def convolve(
                         # The slab that is packed next, or the one into which this one is unpacked.
                         next_c, next_j = (c, j) if learning else (0, j + pitch) if last else (c + channels, j)
                         turn = done[index] - done[begin], done[index + 1] - done[begin], done[end] - done[begin]
-                        want_slab(queue, weight, next_c, next_j, s, turn)
+                        if staging is None:
+                            want_slab(queue, weight, next_c, next_j, s, turn)
+                        else:
+                            want_slab(queue, weight, 2 * next_c, next_j, pairing.unpaired(s, 2 * s.channel_block), turn)
                 a, target = source + block[blocks.SOURCE], targets + (block[blocks.TARGET] + column)
                 a_rows, a_depth = tables + block[blocks.SOURCE_ROWS], tables + block[blocks.SOURCE_DEPTH]
                 target_rows, slab_rows = tables + block[blocks.TARGET_ROWS], tables + block[blocks.WEIGHT_DEPTH]
                 m, k = block[blocks.POSITIONS], block[blocks.TAPS] * channels
+                result = sums.start + part * sums.size if sums.size else typed_like(target, sums.start)
                 if learning:
-                    matrices = a, a_depth, a_rows, target, target_rows, width, slab, slab_rows, k, n, m, start, 1
+                    matrices = a, a_depth, a_rows, target, target_rows, width, slab, slab_rows
+                    call(product, *matrices, k, n, m, start, 1, queue)
                 else:
-                    matrices = a, a_rows, a_depth, slab, slab_rows, width, target, target_rows, m, n, k, start, c
-                call(product, *matrices, queue)
+                    rows = sums.rows if sums.size else target_rows
+                    call(product, a, a_rows, a_depth, slab, slab_rows, width, result, rows, m, n, k, start, c, queue)
                 for i in range(m if last and address_of(flags) else 0):
-                    is_finite &= abs(target[target_rows[i]]) < np.inf
+                    is_finite &= abs(result[target_rows[i]]) < np.inf
                 if last:
-                    finish(epilogue, targets, block[blocks.TARGET] + column, column, target_rows, 0, m, n)
+                    at = block[blocks.TARGET] + column
+                    finish_from(epilogue, (result, pitch), targets, at, column, target_rows, 0, m, n)
             if learning:
                 unpack(copy, weight, slab, c, j, s)
     if address_of(flags):
@@ -149,7 +178,7 @@ def _slowest_part(s: Slabs, parts: int, groups: int, rows: float, unit: int, lea
 
 def _slabs(plan: Plan, layer: _Layer, groups: int, channels: int, columns: int, learning: bool) -> tuple[int, Slabs]:
     """The number of parts, and how they divide the work. The slabs have panels if all share one packed weight."""
-    dtype, taps = layer.source.dtype, math.prod(len(axis.shifts) for axis in layer.axes)
+    dtype, taps = sum_dtype(layer.source.dtype), math.prod(len(axis.shifts) for axis in layer.axes)
     room, unit = blocking.CONV_SLAB_BYTES // dtype.itemsize, lanes_of(dtype)
     rows, panel = layer.target.size // layer.target.shape[1], panel_width(dtype)
     # Storing a row costs as much as a few channels do.
@@ -183,11 +212,12 @@ def _slabs(plan: Plan, layer: _Layer, groups: int, channels: int, columns: int, 
     return parts, s
 
 
-def _packed(plan: Plan, weight: Buffer, groups: int, s: Slabs) -> Buffer:
+def _packed(plan: Plan, weight: Buffer, groups: int, s: Slabs, precision: np.dtype) -> Buffer:
     """All the slabs of a dense weight, as `pack` would make them."""
-    channel, column = (s.columns * s.taps, s.taps) if s.transposed else (s.taps, s.channels * s.taps)
-    filters = weight.view((groups, s.channels, s.taps, s.columns), (weight.size // groups, channel, 1, column))
-    return packed_panels(plan, filters, s.column_block, depth_axes=2)
+    channels = s.channels * depth_step_of(packed_dtype(precision))
+    channel, column = (s.columns * s.taps, s.taps) if s.transposed else (s.taps, channels * s.taps)
+    filters = weight.view((groups, channels, s.taps, s.columns), (weight.size // groups, channel, 1, column))
+    return packed_panels(plan, filters, s.column_block, 2, precision)
 
 
 def _channelwise(source: Buffer, target: Buffer, groups: int) -> tuple[int, ...]:
@@ -210,82 +240,145 @@ def _prefetched(layer: _Layer, slabs: Slabs) -> tuple[int, int]:
 def _most_rows(layer: _Layer, portions: int, parts: int) -> int:
     """The most positions in a block. It fits the cache, and portions come out even when each has several."""
     rows, most = layer.target.size // layer.target.shape[1], tuning.CONV_ROWS
-    row_bytes = (layer.source.size + layer.target.size) * layer.target.dtype.itemsize // rows
+    row_bytes = (layer.source.nbytes + layer.target.nbytes) // rows
     fair_rows = most if portions > parts else rows // (8 * portions - 7)
     return least(most, greatest(most // 8, fair_rows), greatest(most // 2, blocking.CONV_IMAGE_BYTES // row_bytes))
 
 
-def _launch(
-    plan: Plan,
-    layer: _Layer,
-    weight: Buffer,
-    bias: Buffer | None,
-    learning: bool,
-    epilogue: Epilogue | None = None,
-    flagging: bool = False,
-) -> Buffer:
-    """Add to a plan `convolve`. Returns its flags, which are absent unless `flagging`."""
-    source, target, axes, groups = layer[:4]
-    dtype, channels, columns = source.dtype, source.shape[1] // groups, target.shape[1] // groups
-    if channelwise := _channelwise(source, target, groups):
-        if layer.transposed and channels * columns > 1:
-            by_group = weight.view((groups, channels, columns, weight.size // (groups * channels * columns)))
-            weight, layer = dense(plan, by_group, (0, 2, 1, 3)), layer._replace(transposed=False)
-        groups, columns = 1, target.shape[1]
-    if channelwise or source.shape[1] > tuning.CONV_FEW_CHANNELS:
+def _readable(plan: Plan, layer: _Layer, is_channelwise: bool, learning: bool) -> _Layer:
+    """A layer with the images that the tile is to read: 16-bit floats form pairs if they can, or else are widened."""
+    source, target = layer[:2]
+    is_few = source.shape[1] <= tuning.CONV_FEW_CHANNELS and not is_channelwise
+    if is_channelwise:
         source = channels_adjacent(plan, source)
+    elif learning and pairing.has_pairs(source) and source.shape[0] > 1:
+        source, target = pairing.paired_images(plan, source, keeps_planes=is_few), pairing.paired_images(plan, target)
+    elif not learning and pairing.pairs_channels(source, layer.groups):
+        source = pairing.paired_channels(plan, source)
+    elif source.dtype in NARROW_FLOATS:
+        order, sums = buffers.channels_last(source.ndim), FALLBACK[source.dtype]
+        source = dense(plan, source, None if is_few and source.is_dense() else order, sums)
+        target = dense(plan, target, order, sums) if learning else target
+    elif not is_few:
+        source = channels_adjacent(plan, source)
+    return layer._replace(source=source, target=target)
+
+
+class _Division(NamedTuple):
+    """A readable layer, as so many `groups` or else `channelwise`, and how so many parts divide it."""
+
+    layer: _Layer
+    groups: int
+    channelwise: tuple[int, ...]
+    parts: int
+    slabs: Slabs
+
+
+def _divided(plan: Plan, layer: _Layer, learning: bool) -> _Division:
+    channelwise = _channelwise(layer.source, layer.target, layer.groups)
+    layer = _readable(plan, layer, bool(channelwise), learning)
+    groups, channels = 1 if channelwise else layer.groups, layer.source.shape[1] // layer.groups
+    slabs = _slabs(plan, layer, groups, channels, layer.target.shape[1] // groups, learning)
+    return _Division(layer, groups, channelwise, *slabs)
+
+
+def _layout(plan: Plan, division: _Division) -> tuple[Buffer, tuple]:
+    """The source that `convolve` reads, which may be a copy in a frame, and the tables and queues for that."""
+    layer, _, channelwise, parts, s = division
+    source, target, axes = layer[:3]
     most_regions = tuning.CONV_REGIONS * math.prod(axis.over for axis in axes)
     runs = patches.runs(source, target, axes, most_regions + 1)
     if math.prod(map(len, runs)) > most_regions:
         source, axes = patches.framed(plan, source, target, axes)
         runs = patches.runs(source, target, axes)
-
-    parts, slabs = _slabs(plan, layer, groups, channels, columns, learning)
-    weight = _packed(plan, weight, groups, slabs) if slabs.panel and not layer.panel else weight
-    packed = (slabs.channel_block, *(len(axis.shifts) for axis in axes), slabs.column_block)
-    bundle = math.gcd(channels, slabs.channel_block)
-    most_rows = _most_rows(layer, slabs.portions, parts)
-    prefetched = _prefetched(layer._replace(source=source), slabs)
-    cut = blocks.Cut(most_rows, slabs.portions, packed, bundle, prefetched, is_even=not channelwise)
-    queue = queues(plan, parts, 3 + max(slabs.channel_block, slabs.column_block))
-    layout = blocks.tabulate(plan, source, target, runs, cut), source.strides[1], channelwise or (0, 1), queue
-    routines = product_routine(dtype, tables=True, channelwise=channelwise), copy_routine(dtype)
-    scratch, zero = plan.scratch((0 if slabs.panel else parts, *packed), dtype), plan.table([0], dtype)
-    flags = plan.scratch((parts,), np.dtype(np.int64)) if flagging else Buffer.absent(np.dtype(np.int64))
-    if learning:
-        add_shared_read(plan, source, parts // slabs.portions, queue[0])
-    with summed(plan, weight, slabs.portions if learning else 1) as weights:
-        operands = source, weights, bias or Buffer.absent(dtype), target, scratch, zero
-        epilogue_args = epilogue_arguments(epilogue, dtype)
-        plan.launch(convolve, parts, routines, operands, layout, epilogue_args, flags, groups, learning, slabs)
-    return flags
+    packed = (s.channel_block, *(len(axis.shifts) for axis in axes), s.column_block)
+    bundle, prefetched = math.gcd(s.channels, s.channel_block), _prefetched(layer._replace(source=source), s)
+    cut = blocks.Cut(_most_rows(layer, s.portions, parts), s.portions, packed, bundle, prefetched, not channelwise)
+    queue = queues(plan, parts, 3 + max(2 * s.channel_block, s.column_block))
+    return source, (blocks.tabulate(plan, source, target, runs, cut), source.strides[1], channelwise or (0, 1), queue)
 
 
-def _widened(layer: _Layer, weight: Buffer) -> tuple[_Layer, np.ndarray] | None:
-    """A faster layer with more columns, if there is one, and where in `weight` its own weight comes from."""
-    factor = widening.best_factor(layer.target, layer.axes[-1]) if layer.groups == 1 else 1
-    if factor == 1:
-        return None
+def _add_forward(plan: Plan, layer: _Layer, problem: Problem, flags: Buffer | None = None) -> int:
+    """Add to a plan `convolve`, with the weight, bias and epilogue of `problem`. Returns the number of parts."""
+    layer, groups, channelwise, parts, s = division = _divided(plan, layer, learning=False)
+    dtype, is_paired = sum_dtype(layer.source.dtype), layer.source.dtype == PAIR
+    weight, precision = (problem.weight, problem.source.dtype) if is_paired else (problem.rounded(plan).weight, dtype)
+    if channelwise and s.transposed and math.prod(channelwise) > 1:
+        by_group = weight.view((layer.groups, *channelwise, s.taps))
+        weight, s = dense(plan, by_group, (0, 2, 1, 3)), s._replace(transposed=False)
+    weight = _packed(plan, weight, groups, s, precision) if s.panel and not layer.panel else weight
+    source, layout = _layout(plan, division)
+    slabs = plan.scratch((0 if s.panel else parts, s.channel_block, s.taps, s.column_block), packed_dtype(precision))
+    staging = pairing.staging(plan, weight, problem.source, parts, s) if is_paired and not s.panel else None
+    copy = 0 if s.panel else copy_routine(weight.dtype, None if is_paired else dtype)
+    # Sums over several slabs must not be rounded in between.
+    with problem.unrounded(plan) if s.channel_block < s.channels else contextlib.nullcontext(problem) as whole:
+        target, sums = whole.target, _no_sums(dtype)
+        if is_apart := target.dtype != dtype and whole.epilogue is not None:
+            space = plan.scratch((parts, tuning.CONV_ROWS, s.column_block), dtype)
+            sums = Sums(space, space.strides[0], plan.table(np.arange(tuning.CONV_ROWS) * s.column_block))
+        result = dtype if is_apart else target.dtype
+        routines = product_routine(source.dtype, True, channelwise, slabs.dtype, result), copy
+        operands = source, weight, problem.bias or Buffer.absent(dtype), target, slabs, Buffer.absent(dtype), sums
+        others = epilogue_arguments(whole.epilogue, target.dtype, is_apart), flags or _NO_TABLE, groups
+        plan.launch(convolve, parts, routines, operands, layout, *others, False, s, staging)
+    return parts
+
+
+def _add_learning(plan: Plan, layer: _Layer, gradient: Buffer) -> None:
+    """Add to a plan `convolve`, for the gradient of a layer's weight."""
+    layer, groups, channelwise, parts, s = division = _divided(plan, layer, learning=True)
+    (source, layout), dtype = _layout(plan, division), gradient.dtype
+    slabs = plan.scratch((parts, s.channel_block, s.taps, s.column_block), dtype)
+    routines = product_routine(source.dtype, True, channelwise), copy_routine(dtype)
+    add_shared_read(plan, source, parts // s.portions, layout[-1][0])
+    with summed(plan, gradient, s.portions) as terms:
+        operands = source, terms, Buffer.absent(dtype), layer.target, slabs, plan.table([0], dtype), _no_sums(dtype)
+        others = epilogue_arguments(None, dtype), _NO_TABLE, groups
+        plan.launch(convolve, parts, routines, operands, layout, *others, True, s, None)
+
+
+def _no_sums(dtype: np.dtype) -> Sums:
+    return Sums(Buffer.absent(dtype), 0, _NO_TABLE)
+
+
+def _widening_factor(layer: _Layer) -> int:
+    return widening.best_factor(layer.target, layer.axes[-1]) if layer.groups == 1 else 1
+
+
+def _widened(layer: _Layer, weight: Buffer, factor: int) -> tuple[_Layer, np.ndarray]:
+    """A layer with so many times the columns, and where in `weight` its own weight comes from."""
     target, axis, origins = widening.widen(layer.target, layer.axes[-1], weight, factor, layer.transposed)
     return _Layer(layer.source, target, [*layer.axes[:-1], axis], 1, False), origins
 
 
-def add_convolution(plan: Plan, problem: Problem) -> None:
-    """Add to a plan a convolution, or its transpose."""
-    target, source, weight, bias, geometry, transposed, epilogue = problem
-    layer = _Layer(source, target, patches.axes_of(geometry, transposed), geometry.groups, transposed, problem.panel)
-    if (widened := _widened(layer, weight)) is None:
-        _launch(plan, layer, weight, bias, learning=False, epilogue=epilogue)
-        return
-    wider, origins = widened
+def _layer_of(problem: Problem) -> _Layer:
+    geometry, transposed = problem.geometry, problem.transposed
+    axes = patches.axes_of(geometry, transposed)
+    return _Layer(problem.source, problem.target, axes, geometry.groups, transposed, problem.panel)
+
+
+def _add_widened(plan: Plan, problem: Problem, factor: int) -> None:
+    layer, (target, source, weight, bias, _, transposed, epilogue) = _layer_of(problem), problem
+    wider, origins = _widened(layer, weight, factor)
 
     def repeated(values: Buffer | None) -> Buffer | None:
         return values and widening.spread(plan, values, np.arange(len(origins)) % target.shape[1])
 
-    wider_epilogue = epilogue and epilogue.with_columns(repeated)
-    wider_weight = widening.spread(plan, weight, origins)
-    flags = _launch(plan, wider, wider_weight, repeated(bias), False, wider_epilogue, flagging=True)
-    widening.add_repair(plan, flags, (source, weight, bias, target), layer.axes, transposed, epilogue)
+    wide = problem._replace(target=wider.target, weight=widening.spread(plan, weight, origins), bias=repeated(bias))
+    flags = plan.scratch((plan.threads,), _NO_TABLE.dtype)
+    parts = _add_forward(plan, wider, wide._replace(epilogue=epilogue and epilogue.with_columns(repeated)), flags)
+    widening.add_repair(plan, flags.view((parts,)), (source, weight, bias, target), layer.axes, transposed, epilogue)
+
+
+def add_convolution(plan: Plan, problem: Problem) -> None:
+    """Add to a plan a convolution, or its transpose."""
+    layer = _layer_of(problem)
+    if (factor := _widening_factor(layer)) == 1:
+        _add_forward(plan, layer, problem)
+    else:
+        with problem.rounded(plan).unrounded(plan) as whole:
+            _add_widened(plan, whole, factor)
 
 
 def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: Convolution) -> None:
@@ -297,10 +390,10 @@ def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: 
     source, target = (g, x) if transposed else (x, g)
     axes = patches.axes_of(geometry, transposed)
     layer = _Layer(source, channels_adjacent(plan, target), axes, geometry.groups, transposed)
-    if wider := _widened(layer, dw):
-        layer, origins = wider
+    if (factor := _widening_factor(layer)) > 1:
+        layer, origins = _widened(layer, dw, factor)
         gradient = plan.scratch(origins.shape, dw.dtype)
-        _launch(plan, layer, gradient, None, learning=True)
+        _add_learning(plan, layer, gradient)
         widening.add_folding(plan, dw, gradient, origins)
     else:
-        _launch(plan, layer, dw, None, learning=True)
+        _add_learning(plan, layer, dw)

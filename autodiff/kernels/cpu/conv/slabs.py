@@ -4,13 +4,16 @@ The source has `channels`, which are summed over, and the target has `columns`. 
 for each (channel, tap).
 """
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from autodiff.kernels import tuning
+from autodiff.dtypes import NARROW_FLOATS
+from autodiff.kernels import buffers, tuning
 from autodiff.kernels.cpu import blocking
 from autodiff.kernels.cpu.gemm.epilogue import Epilogue
+from autodiff.kernels.cpu.gemm.matmul import unrounded
 from autodiff.kernels.cpu.loops.copying import dense
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, share
 from autodiff.kernels.cpu.runtime.prefetch import extent, read_ahead, want_matrix
@@ -22,7 +25,8 @@ from autodiff.kernels.windows import Convolution
 class Problem(NamedTuple):
     """A convolution of `source`, or its transpose, into a channels-last `target`. Weight and bias are dense.
 
-    The weight of a plain convolution without groups may instead be `in_panels`.
+    The weight of a plain convolution without groups may instead be `in_panels`. The bias has the dtype of the sums.
+    The source's dtype is the precision, to which a float32 weight is to be rounded.
     """
 
     target: Buffer
@@ -43,6 +47,20 @@ class Problem(NamedTuple):
         if not self.panel:
             return self
         return self._replace(weight=dense(plan, self.weight).view((self.target.shape[1], *self.weight.shape[2:])))
+
+    def rounded(self, plan: Plan) -> "Problem":
+        """The same with a weight that has been rounded, for a method that does not round as it packs."""
+        return self if self.panel else self._replace(weight=dense(plan, self.weight, dtype=self.source.dtype))
+
+    @contextlib.contextmanager
+    def unrounded(self, plan: Plan) -> Iterator["Problem"]:
+        """The same with a target for whole sums. If that is a new one, leaving the block finishes the real one."""
+        if self.target.dtype not in NARROW_FLOATS:
+            yield self
+            return
+        pixels = self.target.permute(*buffers.channels_last(self.target.ndim))
+        with unrounded(plan, pixels, self.epilogue) as sums:
+            yield self._replace(target=sums.view(self.target.shape, self.target.strides), epilogue=None)
 
 
 class Slabs(NamedTuple):

@@ -5,6 +5,7 @@ multiplied plane by plane, and gathered again, all in one thread's cache. Where 
 beside an outlier or a NaN, rounding has swamped it, and that tile is summed again directly.
 """
 
+import contextlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from autodiff.dtypes import FALLBACK, float32
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu.conv import sublayers, winograd_tiles
 from autodiff.kernels.cpu.conv import winograd_transforms as transforms
@@ -35,6 +37,7 @@ from autodiff.kernels.cpu.loops.copying import channels_adjacent, copy_routine
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, share
 from autodiff.kernels.cpu.runtime.prefetch import clear, extent, queues, want
 from autodiff.kernels.cpu.simd import Pointer, address_of, call, keep_rolled, lanes, lanes_of, null, total
+from autodiff.kernels.cpu.simd.pointers import typed_like
 from autodiff.kernels.sizes import greatest
 from autodiff.kernels.tuning import WINOGRAD_LARGEST, WINOGRAD_RANGE
 from autodiff.kernels.windows import Convolution
@@ -61,7 +64,9 @@ def _spread_filters(
         pack(copy, weight, slab, c, j, s)
     at, row = 0, s.panel if s.panel else pitch
     while at < n:
-        source, columns = (in_panel(weight, c, j + at, s), min(n - at, row - (j + at) % row)) if s.panel else (slab, n)
+        source, columns = slab, n
+        if s.panel:
+            source, columns = typed_like(in_panel(weight, c, j + at, s), slab), min(n - at, row - (j + at) % row)
         # The transposed convolution reads the taps backwards.
         taps, down, across = (source + 8 * row, -3 * row, -row) if s.transposed else (source, 3 * row, row)
         for i in range(min(s.channel_block, s.channels - c)):
@@ -283,7 +288,7 @@ def tiling(images: Buffer) -> tuple[int, int, int]:
 
 def suits(source: Buffer, target: Buffer, geometry: Convolution) -> bool:
     """Whether this method is allowed, and faster than the direct one."""
-    if not geometry.winograd or (geometry.kernel, geometry.stride, source.dtype) != ((3, 3), (1, 1), np.float32):
+    if not geometry.winograd or (geometry.kernel, geometry.stride, FALLBACK[source.dtype]) != ((3, 3), (1, 1), float32):
         return False
     # The last phase is the smallest.
     last = tuple(gap - 1 for gap in geometry.dilation)
@@ -342,7 +347,7 @@ class _Arrangement(NamedTuple):
 def _arrange(
     plan: Plan, source: Buffer, target: Buffer, corner: tuple, kernels: Any, transposed: bool, learning: bool
 ) -> _Arrangement:
-    (total, down, across), size, dtype = tiling(target), target.shape[2:], source.dtype
+    (total, down, across), size, dtype = tiling(target), target.shape[2:], float32
     layer = Layer(total, source.shape[1], target.shape[1], transposed, learning, lanes_of(dtype), dtype.itemsize)
     parts, s, most_tiles, shares_inputs, shares_filters = divide(plan, layer)
     shares_gradients = learning and shares_inputs
@@ -404,8 +409,8 @@ def _arranged(
     return found
 
 
-def _routines(dtype: np.dtype) -> tuple[int, int]:
-    return product_routine(dtype, tables=True), copy_routine(dtype)
+def _routines(weight: Buffer) -> tuple[int, int]:
+    return product_routine(float32, tables=True), copy_routine(weight.dtype, float32)
 
 
 def _add_spreading(plan: Plan, x: Buffer, weight: Buffer, g: Buffer, zeros: Buffer, arranged: _Arrangement) -> None:
@@ -415,7 +420,7 @@ def _add_spreading(plan: Plan, x: Buffer, weight: Buffer, g: Buffer, zeros: Buff
         rows = s.channels * -(-s.columns // s.column_block)
         thin = s._replace(channel_block=min(s.channel_block, -(-rows // parts)))
         operands = x, weight, g, scratch[0], zeros
-        plan.launch(spread_shared, parts, copy_routine(x.dtype), operands, shared, images, t, s, thin)
+        plan.launch(spread_shared, parts, _routines(weight)[1], operands, shared, images, t, s, thin)
 
 
 def add_convolution(plan: Plan, problem: Problem, kernels: Any = 3) -> None:
@@ -423,11 +428,16 @@ def add_convolution(plan: Plan, problem: Problem, kernels: Any = 3) -> None:
 
     `kernels` broadcasts to (channels, 2): the height and width of each channel's kernel, if zeros fill it up to 3×3.
     """
+    with problem.unrounded(plan) if problem.epilogue else contextlib.nullcontext(problem) as whole:
+        _add_sublayers(plan, whole.rounded(plan), kernels)
+
+
+def _add_sublayers(plan: Plan, problem: Problem, kernels: Any) -> None:
     target, source, weight, bias, geometry, transposed, epilogue = problem
     source = channels_adjacent(plan, source)
     groups = [sublayers.phases(source, target, geometry, transposed, group) for group in range(geometry.groups)]
     arrangements = _arranged(plan, groups[0], kernels, transposed, learning=False)
-    zeros = plan.table([0] * max(source.shape[1], target.shape[1]), source.dtype)
+    zeros = plan.table([0] * max(source.shape[1], target.shape[1]), float32)
     slack = geometry.of_gradient * tuning.WINOGRAD_LARGE_GRADIENT / WINOGRAD_RANGE
     for group, layers in enumerate(groups):
         own_weight = weight.view((), start=group * weight.size // geometry.groups)
@@ -437,8 +447,8 @@ def add_convolution(plan: Plan, problem: Problem, kernels: Any = 3) -> None:
             _add_spreading(plan, layer.source, own_weight, Buffer.absent(source.dtype), zeros, arranged)
             operands = layer.source, own_weight, own_bias, layer.target, zeros
             at, column = (layer.target.offset - target.offset) // target.dtype.itemsize, group * layer.target.shape[1]
-            own_epilogue = epilogue_arguments(epilogue and epilogue.starting(at, column), source.dtype)
-            plan.launch(convolve_tiles, parts, _routines(source.dtype), operands, *layout, slack, own_epilogue)
+            own_epilogue = epilogue_arguments(epilogue and epilogue.starting(at, column), target.dtype)
+            plan.launch(convolve_tiles, parts, _routines(weight), operands, *layout, slack, own_epilogue)
 
 
 def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: Convolution, kernels: Any = 3) -> None:
@@ -456,4 +466,4 @@ def add_weight_gradient(plan: Plan, dw: Buffer, g: Buffer, x: Buffer, geometry: 
                 if not arranged.shared[0].ndim:
                     add_shared_read(plan, layer.source, parts // arranged.slabs.portions, arranged.scratch[2])
                 operands = layer.source, layer.target, gradients.view((size,), start=first * size), zeros
-                plan.launch(correlate_tiles, parts, _routines(dw.dtype), operands, *layout)
+                plan.launch(correlate_tiles, parts, _routines(dw), operands, *layout)

@@ -58,10 +58,11 @@ def _cell(builder: Builder, grid: tuple, i: int, j: int, channel: Int) -> Addres
     if not window:
         return pointer + channel + offset
     top, height, left, width, outside = window
+    outside = Address(builder, outside.value, pointer.dtype).value
     # Without a sign, a negative index is too large as well.
     row_inside = builder.icmp_unsigned("<", (top + i).value, height.value)
     column_inside = builder.icmp_unsigned("<", (left + j).value, width.value)
-    cell = builder.select(builder.and_(row_inside, column_inside), (pointer + offset).value, outside.value)
+    cell = builder.select(builder.and_(row_inside, column_inside), (pointer + offset).value, outside)
     return Address(builder, cell, pointer.dtype) + channel
 
 

@@ -68,7 +68,7 @@ def _depth_splits(parts: int, c: Buffer, k: int) -> int:
 
 
 @contextlib.contextmanager
-def _unrounded(plan: Plan, c: Buffer, epilogue: Epilogue | None = None) -> Iterator[Buffer]:
+def unrounded(plan: Plan, c: Buffer, epilogue: Epilogue | None = None) -> Iterator[Buffer]:
     """Space for the sums of a dense c, which is c unless it would round them. Leaving the block finishes c."""
     sums = plan.scratch(c.shape, FALLBACK[c.dtype]) if c.dtype in NARROW_FLOATS else c
     yield sums
@@ -81,7 +81,7 @@ def _unrounded(plan: Plan, c: Buffer, epilogue: Epilogue | None = None) -> Itera
 @contextlib.contextmanager
 def summed(plan: Plan, total: Buffer, portions: int) -> Iterator[Buffer]:
     """Space for one dense `total` per portion, in the dtype of sums. Leaving the block adds their sum to the plan."""
-    with _unrounded(plan, total) as sums:
+    with unrounded(plan, total) as sums:
         terms = plan.scratch((portions, total.size), sums.dtype) if portions > 1 else sums
         yield terms
         if terms is not sums:
@@ -155,7 +155,7 @@ def add_product(
     pair, work = depth_step_of(packed_dtype(precision)), greatest(m, TILE_ROWS) * greatest(n, lanes_of(c.dtype)) * k
     parts = plan.parts(math.prod(stack) * work, pair * tuning.PRODUCTS_PER_PART)
     if bias is None and not add and (splits := _depth_splits(parts, c, k)) > 1:
-        with _unrounded(plan, c, epilogue) as sums:
+        with unrounded(plan, c, epilogue) as sums:
             _add_split_product(plan, sums, whole_a, whole_b, splits, b_panel=b_panel, precision=precision)
     else:
         a, b = (packable(plan, x, precision).broadcast(whole.shape) for x, whole in ((a, whole_a), (b, whole_b)))
