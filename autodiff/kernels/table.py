@@ -97,6 +97,8 @@ _CROSS_ENTROPY = "reference.softmax", Entry("cpu.layers.softmax", LAYER_FLOATS),
 cross_entropy = Kernel("cross_entropy", *_CROSS_ENTROPY, like=()).call
 cross_entropy_backward = Kernel("cross_entropy_backward", *_CROSS_ENTROPY, lead=1).call
 
+path_sums = Kernel("path_sums", None, Entry("cpu.layers.alignment", [float64])).call
+
 _ATTENTION = "reference.attention", Entry("cpu.layers.attention", LAYER_FLOATS), Entry("cuda.attention")
 attention = Kernel("attention", *_ATTENTION).call
 attention_backward = Kernel("attention_backward", *_ATTENTION).call

@@ -77,6 +77,8 @@ SEARCHED_RUN = 32
 INSERTED_PLACES = 64
 # A binary search takes as long as streaming this many elements.
 SEARCH_COST = 32
+# So does one state of an alignment, for each step.
+ALIGNMENT_COST = 32
 # Up to this many elements in all, one stable sort beats the several calls that faster ways need.
 PLAINLY_SORTED = 512
 

@@ -7,6 +7,7 @@ import autodiff as ad
 from autodiff import Tensor, where
 from autodiff.ops.casting import listed
 from autodiff.ops.declare import accumulating, require
+from autodiff.ops.neural.alignment import alignment_loss
 from autodiff.ops.neural.losses import checked_labels
 
 from .reduction import reduced
@@ -55,22 +56,15 @@ def ctc_loss(
     if log_probs.ndim != 3 or not 0 <= blank < log_probs.shape[2]:
         raise ValueError(f"ctc_loss: expected (T, N, C) and a blank below C, got {log_probs.shape} and {blank}")
     steps, count, classes = log_probs.shape
-    durations = _lengths(input_lengths, "input lengths", count, steps)[:, None].to(log_probs.device)
+    durations = _lengths(input_lengths, "input lengths", count, steps).to(log_probs.device)
     sizes = _lengths(target_lengths, "target lengths", count, targets.shape[-1]).to(log_probs.device)
     labels = _padded_targets(targets.to(log_probs.device), sizes, blank, classes)
 
     # The states are the labels, with a blank around each. A path stays, moves on, or skips a blank between two labels
-    # that differ. `paths` holds the log chance of being in each state.
+    # that differ.
     states = labels.new_full((count, 2 * labels.shape[1] + 1), blank)
     states[:, 1::2] = labels
-    positions, may_skip = ad.arange(states.shape[1], device=states.device), states != states.roll(2, 1)
-    paths = log_probs.new_zeros(states.shape).masked_fill(positions > 0, -math.inf)
-    outside = log_probs.new_full((count, 2), -math.inf)
-    for step, emitted in enumerate(log_probs.gather(2, states.expand(steps, -1, -1)).unbind()):
-        shifted = ad.cat([outside, paths], 1)
-        arriving = ad.stack([paths, shifted[:, 1:-1], where(may_skip, shifted[:, :-2], -math.inf)]).logsumexp(0)
-        paths = where(step < durations, arriving + emitted, paths)
-    to_end = 2 * sizes[:, None] - positions
-    losses = -where((to_end == 0) | (to_end == 1), paths, -math.inf).logsumexp(1)
+    emitted = log_probs.gather(2, states.expand(steps, -1, -1))
+    (losses,) = alignment_loss(emitted, states != states.roll(2, 1), durations, 2 * sizes)
     losses = where(losses == math.inf, 0, losses) if zero_infinity else losses
     return reduced("ctc_loss", losses / sizes.clamp(min=1) if reduction == "mean" else losses, reduction)

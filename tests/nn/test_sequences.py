@@ -33,6 +33,7 @@ def test_bags_match_pytorch(torch, rng, mode, offsets, options):
         ((6, 3, 4), [[1, 1, 2], [3, -1, -1], [0, 0, 0]], ([6, 4, 2], [3, 1, 0]), {}),
         ((6, 2, 4), [0, 0, 0, 2, 1], ([4, 5], [3, 2]), {"blank": 3, "zero_infinity": True}),
         ((5, 4), [2, 1], ([5], [2]), {}),
+        ((40, 2, 4), [[1, 2, 2, 3] * 5] * 2, ([40, 23], [20, 9]), {}),
     ],
 )
 def test_ctc_matches_pytorch(torch, rng, shape, targets, lengths, options, reduction):

@@ -62,7 +62,15 @@ def large_margin(x, y, w):
 
 SHARES = uniform(0.1, 0.9, 2, 3)
 CLASSED = [(4, 3), integers(3, 4)]
+
+
+def aligned(lib, x):
+    targets = lib.tensor([[1, 1], [2, 0]]).to(x.device)
+    return lib.nn.functional.ctc_loss(x.log_softmax(-1), targets, [4, 3], [2, 1], reduction="none")
+
+
 CASES = [
+    Case("F.ctc_loss", aligned, [(4, 2, 3)], replays=False),
     functional("binary_cross_entropy", [SHARES, SHARES]),
     Case("F.binary_cross_entropy_with_logits", weighted_logistic, [(2, 3), SHARES]),
     functional("kl_div", [(2, 3), SHARES], reduction="batchmean"),
