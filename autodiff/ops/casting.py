@@ -45,8 +45,8 @@ _LISTS = {
         hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss multi_margin_loss nll_loss
         poisson_nll_loss smooth_l1_loss soft_margin_loss triplet_margin_loss
         center_loss dice_loss gaussian_nll_loss sigmoid_focal_loss softmax_focal_loss
-        adaptive_avg_pool3d adaptive_max_pool3d avg_pool3d max_pool3d max_unpool1d max_unpool2d max_unpool3d grid_sample
-        cdist nanquantile polar prod quantile trace view_as_complex
+        adaptive_avg_pool3d adaptive_max_pool3d avg_pool3d max_pool3d max_unpool1d max_unpool2d max_unpool3d
+        affine_grid grid_sample cdist nanquantile polar prod quantile trace view_as_complex
         fft fft2 fftn hfft ifft ifft2 ifftn ihfft irfft irfft2 irfftn rfft rfft2 rfftn
         cholesky cholesky_inverse cholesky_solve cond det eig eigh eigvals eigvalsh frobenius_product inv logdet lstsq
         lu lu_factor lu_solve matrix_exp matrix_norm matrix_power matrix_rank pinv qr slogdet solve solve_triangular

@@ -54,6 +54,7 @@ def grid_sample(
 
 
 @accumulating
+@listed
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
     """The grid that has `grid_sample` apply the maps (N, 2, 3) to an output of `size` (N, C, H, W); likewise in 3-D."""
     theta, rank = as_operand(theta), len(size) - 2

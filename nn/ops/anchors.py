@@ -9,6 +9,8 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.dtypes import FALLBACK
+from autodiff.ops.declare import in_fallback
 
 __all__ = ["AnchorGenerator", "BalancedSampler", "Matcher", "grid_anchors", "per_anchor"]
 
@@ -16,19 +18,24 @@ __all__ = ["AnchorGenerator", "BalancedSampler", "Matcher", "grid_anchors", "per
 def grid_anchors(
     shapes: Sequence[Sequence[float]], feature_map: Tensor, stride: float | Sequence[float], offset: float = 0.5
 ) -> Tensor:
-    """(H * W * A, 4) boxes: A `shapes` (width, height) about each cell of a map (..., H, W), in its dtype.
+    """(H * W * A, 4) boxes: A `shapes` (width, height) about each cell of a map (..., H, W).
 
     Cell (i, j) has its centre at (i + offset, j + offset) times `stride`, which is one number or (down, across).
+    They have the map's dtype, or float32 if that has 16 bits, which are too few for a position.
     """
     centres = (np.indices(feature_map.shape[-2:]).reshape(2, -1).T + offset) * stride
     halves = np.asarray(shapes) / 2
-    return feature_map.new_tensor((centres[:, None, [1, 0, 1, 0]] + np.hstack([-halves, halves])).reshape(-1, 4))
+    boxes = (centres[:, None, [1, 0, 1, 0]] + np.hstack([-halves, halves])).reshape(-1, 4)
+    return feature_map.new_tensor(boxes, dtype=FALLBACK[feature_map.dtype])
 
 
 def per_anchor(outputs: Sequence[Tensor], width: int) -> Tensor:
-    """A head's outputs (N, A * width, H, W) for each level as (N, anchors, width), in the order of the anchors."""
+    """A head's outputs (N, A * width, H, W) for each level as (N, anchors, width), in the order of the anchors.
+
+    16-bit floats become float32, in which boxes are decoded.
+    """
     rows = [y.movedim(1, -1).reshape(len(y), math.prod(y.shape[1:]) // width, width) for y in outputs]
-    return ad.cat(rows, 1)
+    return in_fallback(ad.cat(rows, 1))
 
 
 class AnchorGenerator:

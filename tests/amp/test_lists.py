@@ -17,7 +17,7 @@ CASES = all_cases()
 # These are on none of PyTorch's lists. There they come out in 16 bits through their steps, and here in float32.
 WIDER_HERE = re.compile(
     r"distributions (Normal|Independent|Multi|Bernoulli)|linalg (pinv|matrix_|norm)|cov|F.gaussian|F.mse_loss-weight"
-    r"|pad_sequence"
+    r"|affine_grid|pad_sequence"
 )
 # The order in which several factors are multiplied decides there whether the last product is lowered.
 ORDER_MATTERS = {"einsum-ij,ij,->j", "einsum-ij,jk,kl,l,m->im"}
@@ -116,6 +116,12 @@ def test_layers_give_pytorchs_dtypes_and_float32_gradients(name, dtype, torch, r
     assert dtype_names(found[0]) == [kind.replace("bfloat16", dtype) for kind in dtype_names(found[1])]
     got, want = (np.concatenate([y.detach().float().numpy().ravel() for y in side]) for side in found)
     assert np.linalg.norm(got - want) < 0.03 * np.linalg.norm(want)
+
+
+def test_anchors_keep_every_pixel_of_a_large_image():
+    x = ad.ones(1, 1, 2, 200)
+    boxes = [nn.ops.grid_anchors([(33, 33)], feature_map, 8) for feature_map in (x, x.bfloat16())]
+    assert boxes[1].dtype == ad.float32 and ad.equal(*boxes)
 
 
 def test_doubles_integers_and_writes_are_left_alone(rng):

@@ -71,6 +71,17 @@ def test_every_parameter_has_a_gradient(name):
     assert [key for key, p in model.named_parameters() if p.grad is None or not p.grad.isfinite().all()] == []
 
 
+@pytest.mark.large
+@every_detector
+def test_autocast_leaves_boxes_scores_and_losses_in_float32(name):
+    want = sum(new(name)(*scenes()).values())
+    with ad.autocast("cpu"):
+        model = new(name)
+        losses, found = model(*scenes()), predictions(model, scenes()[0])
+    assert {x.dtype for x in (*losses.values(), found[0]["boxes"], found[0]["scores"])} == {ad.float32}
+    assert sum(losses.values()).item() == pytest.approx(want.item(), rel=0.03)
+
+
 @every_detector
 @pytest.mark.parametrize("boxes", [[[], []], [[], BOXES[1]]], ids=["none", "some"])
 def test_images_without_objects_train(name, boxes):

@@ -6,6 +6,7 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.ops.declare import in_fallback
 
 from ... import functional as F
 from ... import ops
@@ -112,9 +113,9 @@ class SVMHeads(RoIHeads):
         """Features (N * R, width), margins (N, R, classes - 1) and box codes (N, R, classes, 4)."""
         pooled = self.box_roi_pool(maps, boxes).flatten(1)
         features = self.box_head(pooled)
-        margins = self.svms(features.detach())
+        margins = in_fallback(self.svms(features.detach()))
         # At unit length, one rate and one penalty suit pooled values of any scale and number.
-        codes = self.regressors(F.normalize(pooled.detach()))
+        codes = in_fallback(self.regressors(F.normalize(pooled.detach())))
         return features, margins.unflatten(0, boxes.shape[:2]), codes.reshape(*boxes.shape[:2], -1, 4)
 
     def forward(self, maps: Maps, boxes: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.ops.declare import in_fallback
 
 from ... import functional as F
 from ... import ops
@@ -104,7 +105,7 @@ class RoIHeads(Module):
 
     def forward(self, maps: Maps, boxes: Tensor) -> tuple[Tensor, Tensor]:
         """Logits (N, R, classes) and box codes (N, R, classes, 4) for boxes (N, R, 4)."""
-        logits, codes = self.box_predictor(self.box_head(self.box_roi_pool(maps, boxes)))
+        logits, codes = map(in_fallback, self.box_predictor(self.box_head(self.box_roi_pool(maps, boxes))))
         return logits.unflatten(0, boxes.shape[:2]), codes.reshape(*boxes.shape[:2], logits.shape[1], 4)
 
     def sample(self, proposals: Proposals, objects: Objects) -> Samples:

@@ -8,6 +8,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.dtypes import FALLBACK
 
 from ... import functional as F
 from ... import ops
@@ -70,7 +71,7 @@ def make_grid(anchors: Anchors, image_size: Sequence[int], maps: Sequence[Tensor
         fields: list[Any] = [columns, rows, *strides, *np.asarray(shapes)[kinds].T, level, first + kinds]
         tables.append(np.stack(np.broadcast_arrays(*fields), 1))
         first += len(shapes)
-    table = maps[0].new_tensor(np.concatenate(tables))
+    table = maps[0].new_tensor(np.concatenate(tables), dtype=FALLBACK[maps[0].dtype])
     return Grid(table[:, :2], table[:, 2:4], table[:, 4:6], table[:, 6].long(), table[:, 7].long())
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.ops.declare import in_fallback
 
 from ... import functional as F
 from ... import ops
@@ -104,11 +105,11 @@ class FCIS(Detector):
 
         A pixel speaks for a class by the higher of its two scores, and for the mask by their softmax.
         """
-        inside, outside = assembled(maps, boxes, self.bins, self.detail, 1 / self.stride).chunk(2, 2)
+        inside, outside = assembled(in_fallback(maps), boxes, self.bins, self.detail, 1 / self.stride).chunk(2, 2)
         return ad.maximum(inside, outside).mean((3, 4)), inside - outside
 
     def _codes(self, x: Tensor, boxes: Tensor) -> Tensor:
-        pooled = ops.ps_roi_align(self.box_maps(x), boxes, self.bins, 1 / self.stride, sampling_ratio=2)
+        pooled = ops.ps_roi_align(in_fallback(self.box_maps(x)), boxes, self.bins, 1 / self.stride, sampling_ratio=2)
         return pooled.mean((2, 3)).reshape(boxes.shape)
 
     def losses(self, batch: Batch) -> Losses:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.dtypes import FALLBACK
+from autodiff.ops.declare import in_fallback
 
 from ... import functional as F
 from ... import ops
@@ -39,19 +41,19 @@ def matched_rows(matches: Tensor, most: int | None = None) -> tuple[Tensor, Tens
 
 def combined(coefficients: Tensor, maps: Tensor) -> Tensor:
     """(N, P, h, w) sums of `maps` (N, E, h, w), weighted by `coefficients` (N, P, E)."""
-    return (coefficients @ maps.flatten(2)).unflatten(2, maps.shape[2:])
+    return in_fallback(coefficients @ maps.flatten(2)).unflatten(2, maps.shape[2:])
 
 
 def enclosing_boxes(masks: Tensor) -> Tensor:
     """(..., 4) boxes around the pixels of `masks` (..., h, w) that are above one half; zeros if there are none."""
     filled = masks > 0.5
-    boxes = ops.masks_to_boxes(filled).to(masks.dtype)
+    boxes = ops.masks_to_boxes(filled).to(FALLBACK[masks.dtype])
     return (boxes + boxes.new_tensor([0, 0, 1, 1])) * filled.flatten(-2).any(-1, True)
 
 
 def reframed(masks: Tensor, frames: Tensor, boxes: Tensor) -> Tensor:
     """Square `masks` (K, s, s) that lie over `frames` (K, 4), resampled to lie over `boxes` (K, 4)."""
-    side, numbers = masks.shape[-1], ad.arange(len(masks), dtype=masks.dtype, device=masks.device)
+    side, numbers = masks.shape[-1], ad.arange(len(masks), dtype=boxes.dtype, device=masks.device)
     # A border of zeros keeps a mask from spreading past its frame.
     corners = (boxes - frames[:, :2].repeat(1, 2)) * (side / box_sizes(frames)).repeat(1, 2) + 1
     regions = ad.cat([numbers[:, None], corners], 1)

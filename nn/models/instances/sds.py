@@ -6,6 +6,8 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.ops.casting import in_float32
+from autodiff.ops.declare import in_fallback
 
 from ... import functional as F
 from ... import ops
@@ -55,6 +57,7 @@ class Segments:
             inside = inside & (first + 0.5 > start - margin) & (last + 0.5 < end + margin)
         return inside
 
+    @in_float32
     def iou(self, covered: Tensor, regions: Tensor) -> Tensor:
         """(N, G, R) overlaps of masks, given by their `sums` (N, G, S), with `regions` (N, R, S)."""
         members = regions.to(covered.dtype).mT
@@ -179,7 +182,7 @@ class SDS(ProposalDetector):
 
         frames, regions = self.pathways[0].frames(samples.boxes), rows_at(regions, drawn).flatten(0, 1)
         features, labels = self.features(batch, segments, frames, regions), objects.labels_at(samples.matches).flatten()
-        margins = self.svms(features.detach()).unflatten(0, drawn.shape)
+        margins = in_fallback(self.svms(features.detach())).unflatten(0, drawn.shape)
         examples = self.svm_examples(margins, overlaps.take_along_dim(drawn[:, None], 2), batch)
 
         (_, images, owners), hit = samples.positives(), labels > 0
@@ -200,7 +203,8 @@ class SDS(ProposalDetector):
             real, numbers = valid[image] & members.any(1), segments.numbers[image]
             frames, regions = all_frames[image][real], members[real]
             features = self.features(batch, segments, frames, regions)
-            found = best_pairs(self.svms(features).sigmoid(), self.topk_candidates, self.score_thresh)
+            scores = in_fallback(self.svms(features)).sigmoid()
+            found = best_pairs(scores, self.topk_candidates, self.score_thresh)
             kept = ops.mask_nms(regions[found["rows"]][:, numbers], found["scores"], found["labels"], self.nms_thresh)
             rows, labels, scores = (values[kept[: self.detections_per_img]] for values in found.values())
             _, fine, met = self.refine(segments, frames[rows], regions[rows], features[rows], labels)
