@@ -5,7 +5,8 @@
     y = relu(y)      likewise
     y.sum()          needs the values: one kernel computes them
 
-Only values wait. The tape has the nodes that it would have had, and a fused kernel gives the bits of the separate ones.
+Only values wait. The tape has the nodes that it would have had, and a fused kernel gives the bits of the separate ones,
+except that it rounds 16-bit floats only once.
 A value that some tensor still holds when its successor is needed is computed by itself, so none is computed twice.
 Work is done before any write to what it reads, and never waits on memory that outside code can write.
 """
@@ -21,7 +22,7 @@ import numpy as np
 
 from autodiff import kernels
 from autodiff.core import ArrayOp, Node, Op, Primitive, Tensor, anywhere, mode, refresh, snapshot, wrap, writes
-from autodiff.dtypes import KERNEL_FLOATS
+from autodiff.dtypes import LAYER_FLOATS
 from autodiff.graph.folding import FOLDABLE, RELU, fold_into_norm, fold_into_pool
 from autodiff.graph.patterns import ACTIVATION, FUSED_FORMS, STAGES, SUM, Link, follows, fused
 from autodiff.kernels import DeviceArray, Windows, cores, tuning
@@ -272,7 +273,7 @@ def _begin(shape: tuple[int, ...], inputs: Sequence[Any]) -> list | None:
     result was dropped is done too, so that a loop which times an op does time it.
     """
     x, size = inputs[0]._array, math.prod(shape)
-    if not tuning.FUSED_ELEMENTS <= size <= tuning.MOST_FUSED_ELEMENTS or x.dtype not in KERNEL_FLOATS:
+    if not tuning.FUSED_ELEMENTS <= size <= tuning.MOST_FUSED_ELEMENTS or x.dtype not in LAYER_FLOATS:
         return None
     if _is_watched() or (arrays := _steady_arrays(inputs, x.device, size // 4)) is None:
         return None
@@ -285,7 +286,7 @@ def _begin(shape: tuple[int, ...], inputs: Sequence[Any]) -> list | None:
 
 
 def deferred(op: Primitive, shape: tuple[int, ...], *inputs: Any, **params: Any) -> Tensor:
-    """`op(*inputs, **params)`, which has this shape. The inputs are checked tensors of one dtype, or None."""
+    """`op(*inputs, **params)`, which has this shape. The inputs are checked tensors, or None."""
     if op is batch_norm_eval and (result := _NO_STORAGE.extend(inputs[0], op, inputs, params)) is not None:
         return result
     if (arrays := _begin(shape, inputs)) is None:

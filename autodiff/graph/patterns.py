@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from autodiff.core import OPS, Op
-from autodiff.dtypes import KERNEL_FLOATS, NARROW_FLOATS
+from autodiff.dtypes import LAYER_FLOATS, NARROW_FLOATS
 from autodiff.graph.fusion import without_dead_work
 from autodiff.graph.nodes import Graph, OpNode
 from autodiff.kernels import Buffer
@@ -45,7 +45,7 @@ def follows(op: Op, last: Op, y: Any, term: Any) -> bool:
 
 
 def _is_matrix(y: Any) -> bool:
-    return len(y.shape) == 2 and y.dtype in KERNEL_FLOATS
+    return len(y.shape) == 2 and y.dtype in LAYER_FLOATS
 
 
 def _is_bias(term: Any, y: Any, last: Op) -> bool:

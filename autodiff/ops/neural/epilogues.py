@@ -1,6 +1,7 @@
 """Kernels that go on to add a `skip` and to apply an activation, as the ops that patterns make of several.
 
-The tape never sees these: it has the ops that they replace, whose bits they give.
+The tape never sees these: it has the ops that they replace, whose bits they give. Only 16-bit floats
+differ, since they are rounded once.
 """
 
 import functools
