@@ -75,7 +75,7 @@ def _geometry(name: str, shapes: tuple, settings: tuple, groups: int, winograd: 
 def _prepare(name: str, x: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple, groups: int) -> tuple:
     weight = weight if isinstance(weight, Tensor) else as_operand(weight)
     check_float(weight, name)
-    weight, x, bias = layer_operands(weight, x, bias)
+    x, weight, bias = layer_operands((x,), weight, bias)
     shapes = x._array.shape, weight._array.shape, None if bias is None else bias._array.shape
     settings = tuple(map(hashable, settings)) if list in map(type, settings) else settings
     return x, weight, bias, *_geometry(name, shapes, settings, groups, backends.cpu.winograd)

@@ -14,7 +14,7 @@ __all__ = ["bilinear", "linear"]
 @remembered
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input @ weight.T + bias: (..., in), (out, in) and (out,) give (..., out)."""
-    weight, x, bias = layer_operands(weight if isinstance(weight, Tensor) else as_operand(weight), input, bias)
+    x, weight, bias = layer_operands((input,), weight if isinstance(weight, Tensor) else as_operand(weight), bias)
     shape = weight._array.shape
     if len(shape) not in (1, 2) or x._array.shape[-1:] != shape[-1:]:
         raise ValueError(f"linear: an input of shape {x.shape} does not fit a weight of shape {shape}")

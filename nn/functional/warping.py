@@ -53,8 +53,8 @@ def grid_sample(
     return ops.sample(x, places, mode, padding_mode, corners)
 
 
-@accumulating
 @listed
+@accumulating
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
     """The grid that has `grid_sample` apply the maps (N, 2, 3) to an output of `size` (N, C, H, W); likewise in 3-D."""
     theta, rank = as_operand(theta), len(size) - 2

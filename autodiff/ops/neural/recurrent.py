@@ -139,7 +139,7 @@ def recurrent_layer(
     """
     if mode.autocast is not None and _keeps_wide_state(kind, x, c if kind == "lstm" else h):
         return uncast(recurrent_layer)(kind, name, x, h, c, weights, lengths, reverse)
-    _, *operands = layer_operands(weights[0], x, h, c, *weights)
+    operands = layer_operands((x, h, c), *weights)
     _check(kind, name, *[None if operand is None else operand._array.shape for operand in operands])
     x, h, c, w_ih, w_hh, b_ih, b_hh, w_hr = operands
     if w_hr is not None or x.dtype not in kernels.REGISTRY["recurrent"].dtypes or 0 in x.shape:

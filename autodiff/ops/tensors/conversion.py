@@ -1,5 +1,6 @@
 """Copies, and casts to another dtype or device."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -123,8 +124,13 @@ def operands_like(model: Tensor, *values: Any) -> list[Any]:
     return tensors
 
 
-def layer_operands(weight: Tensor, *others: Any) -> list[Any]:
-    """The weight of a product and its other operands, in its dtype; or under autocast, in the lower one."""
-    if mode.autocast is not None and is_castable(weight):
-        weight, *others = in_dtype([weight, *others], mode.autocast)  # type: ignore[assignment]
-    return operands_like(weight, weight, *others)
+def layer_operands(inputs: Sequence[Any], weight: Tensor, *others: Any) -> list[Any]:
+    """The inputs of a product, its weight and its other parameters, all in the weight's dtype.
+
+    Autocast lowers the inputs instead. Parameters stay in float32, since the kernels round them as they pack them.
+    """
+    if (lower := mode.autocast) is None or not is_castable(weight):
+        return operands_like(weight, *inputs, weight, *others)
+    weight = weight if weight._array.dtype is dtypes.float32 else in_dtype(weight, lower)
+    inputs = [in_dtype(x if is_castable(x) else operands_like(weight, x)[0], lower) for x in inputs]
+    return [*inputs, *operands_like(weight, weight, *others)]
