@@ -8,7 +8,7 @@ from autodiff.kernels.cpu.loops import elementwise
 from autodiff.kernels.formula import Formula
 
 FUNCTIONS = {name: getattr(np, name) for name in ["exp", "expm1", "log", "log1p", "tanh", "sqrt", "floor", "sign"]}
-FUNCTIONS |= {name: getattr(np, name) for name in ["sin", "cos", "round"]}
+FUNCTIONS |= {name: getattr(np, name) for name in ["sin", "cos", "round", "asin", "acos", "atan"]}
 FUNCTIONS |= {
     "erf": special.erf,
     "erfc": special.erfc,
@@ -37,6 +37,17 @@ def test_sinusoids_near_their_zeros(name, dtype):
     x = (np.arange(0, 700_000, 37) * (np.pi / 2)).astype(dtype)
     got = elementwise.evaluate(x, formula=Formula(lambda x: x.apply(name, FUNCTIONS[name], (x,)), 1))
     np.testing.assert_allclose(got, FUNCTIONS[name](x.astype(np.float64)), rtol=4 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("name", ["atan2", "hypot"])
+def test_polar_coordinates(name, dtype, rng):
+    info, function = np.finfo(dtype), getattr(np, name)
+    edges = np.array([0, info.smallest_subnormal, info.tiny, 1, info.max / 2, np.inf, np.nan])
+    values = np.concatenate([edges, -edges, rng.normal(0, 10, 100)]).astype(dtype)
+    got = elementwise.evaluate(values[:, None], values, formula=Formula(lambda *xs: xs[0].apply(name, function, xs), 2))
+    want = function(values[:, None].astype(np.float64), values).astype(dtype)
+    np.testing.assert_allclose(got, want, rtol=4 * info.eps, atol=info.smallest_subnormal)
+    np.testing.assert_array_equal(np.signbit(got[want == want]), np.signbit(want[want == want]))
 
 
 def test_powers(rng):

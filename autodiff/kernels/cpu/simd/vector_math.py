@@ -293,6 +293,47 @@ def cos(x: Vector) -> Vector:
     return _sinusoid(x, "cos", 1)
 
 
+def _ratio_of_sizes(x: Vector, y: Vector) -> tuple[Vector, Vector]:
+    """The larger of |x| and |y|, and the smaller over it: 0 for two zeros, and 1 for two infinities."""
+    low, high = minimum(abs(x), abs(y)), maximum(abs(x), abs(y))
+    return high, where(low == high, sign(high), low / high)
+
+
+@_atom
+def hypot(x: Vector, y: Vector) -> Vector:
+    x, y = unify(x, y)
+    high, ratio = _ratio_of_sizes(x, y)
+    return where((abs(x) == math.inf) | (abs(y) == math.inf), math.inf, high * sqrt(ratio * ratio + 1))
+
+
+@_atom
+def atan2(y: Vector, x: Vector) -> Vector:
+    y, x = unify(y, x)
+    _, ratio = _ratio_of_sizes(x, y)
+    # The series runs from the nearer of the angles 0 and π / 4.
+    is_steep = ratio > math.tan(math.pi / 8)
+    t = where(is_steep, (ratio - 1) / (ratio + 1), ratio)
+    series = _polynomial(t * t, [(-1) ** k / (2 * k + 1) for k in range(1, 9 if x.bits == 32 else 20)])
+    angle = t + t * t * t * series + where(is_steep, t.like(math.pi / 4), 0)
+    angle = where(abs(y) > abs(x), math.pi / 2 - angle, angle)
+    return where(x.like(1).call("copysign", x) < 0, math.pi - angle, angle).call("copysign", y)
+
+
+@_atom
+def atan(x: Vector) -> Vector:
+    return atan2(x, x.like(1))
+
+
+@_atom
+def asin(x: Vector) -> Vector:
+    return atan2(x, sqrt((1 - x) * (1 + x)))
+
+
+@_atom
+def acos(x: Vector) -> Vector:
+    return atan2(sqrt((1 - x) * (1 + x)), x)
+
+
 @_atom
 def erfc(x: Vector) -> Vector:
     limit, degree = (11, 9) if x.bits == 32 else (28, 21)
