@@ -31,27 +31,30 @@ scale_each = Kernel(
     "scale_each", None, Entry("cpu.loops.elementwise", LAYER_FLOATS), Entry("cuda.elementwise"), lead=1
 ).call
 
-recurrence = Kernel("recurrence", "reference.scans", Entry("cpu.loops.scans", least="NATIVE_LONG_ELEMENTS")).call
+_SCAN = Entry("cpu.loops.scans", LAYER_FLOATS, least="NATIVE_LONG_ELEMENTS")
+recurrence = Kernel("recurrence", "reference.scans", _SCAN).call
 _PRODUCT = Entry("cpu.loops.scans", least="NATIVE_LONG_ELEMENTS", when=lambda x, gains=None: x.size)
 product = Kernel("product", "reference.scans", _PRODUCT).call
 
 _INSERTION = Entry(
     "cpu.loops.ranking",
+    LAYER_FLOATS,
     least="NATIVE_LONG_ELEMENTS",
     when=lambda x, count, largest: 0 < count <= tuning.INSERTED_PLACES,
 )
 best_positions = Kernel("best_positions", "reference.ranking", _INSERTION, Entry("cuda.reductions", NUMERIC)).call
-_COLUMNS = Entry("cpu.loops.ranking", least="NATIVE_ELEMENTS", when=_suits_columns)
+_COLUMNS = Entry("cpu.loops.ranking", LAYER_FLOATS, least="NATIVE_ELEMENTS", when=_suits_columns)
 position_of_extreme = Kernel(
     "position_of_extreme", "reference.ranking", _COLUMNS, Entry("cuda.reductions", NUMERIC)
 ).call
-_BISECTION = Entry("cpu.loops.ranking", least="NATIVE_LONG_ELEMENTS")
-insertion_points = Kernel("insertion_points", "reference.ranking", _BISECTION, lead=1).call
+_BY_ROWS = Entry("cpu.loops.ranking", LAYER_FLOATS, least="NATIVE_LONG_ELEMENTS")
+positions_of_records = Kernel("positions_of_records", "reference.ranking", _BY_ROWS).call
+insertion_points = Kernel("insertion_points", "reference.ranking", _BY_ROWS, lead=1).call
 distances = Kernel("distances", None, Entry("cpu.loops.distances", [float64])).call
 
-_PADDING = Entry("cpu.loops.joining", least="NATIVE_MOVE_ELEMENTS")
+_PADDING = Entry("cpu.loops.joining", LAYER_FLOATS, least="NATIVE_MOVE_ELEMENTS")
 pad = Kernel("pad", "reference.joining", _PADDING, Entry("cuda.elementwise", _NUMBERS), widens=False).call
-_REVERSAL = Entry("cpu.loops.joining", least="NATIVE_MOVE_ELEMENTS", when=lambda x, dims: dims and x.size)
+_REVERSAL = Entry("cpu.loops.joining", LAYER_FLOATS, least="NATIVE_MOVE_ELEMENTS", when=lambda x, dims: dims and x.size)
 flip = Kernel("flip", "reference.joining", _REVERSAL, Entry("cuda.elementwise", NUMERIC), widens=False).call
 
 dropout = Kernel(

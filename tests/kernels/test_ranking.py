@@ -28,6 +28,15 @@ def test_each_row_is_searched_as_numpy_does(guarded, dtype, rng, search, side):
         np.testing.assert_array_equal(search(rows[0], values[0], right=side == "right"), want[0])
 
 
+@pytest.mark.parametrize("find", [kernels.positions_of_records, reference.positions_of_records])
+@pytest.mark.parametrize("largest", [False, True])
+def test_each_element_knows_the_last_record(guarded, dtype, rng, find, largest):
+    x = guarded(rng.choice(AWKWARD, (4, 5, 9)).astype(dtype), rng.permutation(3))
+    ranks = np.nan_to_num(x if largest else -x, nan=9, posinf=8, neginf=-8)
+    want = np.stack([i - ranks[..., i::-1].argmax(-1) for i in range(9)], -1)
+    np.testing.assert_array_equal(find(x, largest=largest), want)
+
+
 def test_distances_between_broadcast_stacks(guarded, dtype, close, rng):
     for first, second in ((1, 1), (1, 1)), ((2, 9, 3), (21, 3)), ((2, 1, 4, 5), (3, 8, 5)), ((7, 40), (2, 17, 40)):
         a, b = (guarded(rng.standard_normal(shape), rng.permutation(len(shape))) for shape in (first, second))

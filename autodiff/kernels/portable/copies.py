@@ -20,7 +20,7 @@ _COPY = Kernel(
     "copy", None, Entry("cpu.loops.elementwise", LAYER_FLOATS), Entry("cuda.elementwise", NUMERIC), widens=False
 )
 _COPY_INTO = Kernel("copy_into", None, Entry("cpu.loops.elementwise", NUMERIC), Entry("cuda.elementwise", NUMERIC))
-_JOIN = Kernel("join", None, Entry("cpu.loops.joining"), widens=False)
+_JOIN = Kernel("join", None, Entry("cpu.loops.joining", LAYER_FLOATS), widens=False)
 
 
 def on_device_of(values: np.ndarray, array: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.dtypes import NARROW_FLOATS, NUMERIC, int64
+from autodiff.dtypes import LAYER_FLOATS, NARROW_FLOATS, NUMERIC, int64
 from autodiff.kernels import buffers, tuning
 from autodiff.kernels.arrays import ON_HOST, Array, is_on_gpu
 from autodiff.kernels.lookups import Lookup, check_indices, check_lookup, is_within
@@ -16,7 +16,7 @@ from autodiff.kernels.portable.widening import run_widened, widened
 from autodiff.kernels.quiet import quiet
 from autodiff.kernels.registry import Entry, Kernel
 
-_LOOKUPS = None, Entry("cpu.loops.indexing"), Entry("cuda.lookups", NUMERIC)
+_LOOKUPS = None, Entry("cpu.loops.indexing", LAYER_FLOATS), Entry("cuda.lookups", NUMERIC)
 _TAKE, _ADD_AT = Kernel("take", *_LOOKUPS, widens=False), Kernel("add_at", *_LOOKUPS, writes=1)
 _ADDED_AT, _WRITTEN_AT = Kernel("added_at", *_LOOKUPS, lead=1), Kernel("written_at", *_LOOKUPS, widens=False)
 _WRITTEN_AT_BACKWARD, _EXTREME_AT = Kernel("written_at_backward", *_LOOKUPS), Kernel("extreme_at", *_LOOKUPS)

@@ -10,6 +10,13 @@ def position_of_extreme(x: np.ndarray, *, axis: int, largest: bool) -> np.ndarra
     return (x.argmax if largest else x.argmin)(axis, keepdims=True)
 
 
+def positions_of_records(x: np.ndarray, *, largest: bool) -> np.ndarray:
+    """For each element, where the largest or smallest value so far, or else a NaN, last stood along the last axis."""
+    records = (x == (np.maximum if largest else np.minimum).accumulate(x, -1)) | (x != x)
+    places = np.ones_like(x, np.int64, shape=x.shape[-1:]).cumsum(0) - 1
+    return np.maximum.accumulate(np.where(records, places, 0), -1)
+
+
 def _stable_order(x: np.ndarray, descending: bool) -> np.ndarray:
     """Indices that sort the last axis, with NaN as the largest value and equal values in their first order."""
     if x.size > PLAINLY_SORTED and x.dtype == np.float32 and x.shape[-1] < 2**32:

@@ -96,8 +96,7 @@ def _logcumsumexp(x: np.ndarray) -> np.ndarray:
 
 @primitive(batching="expand")
 def _positions_of_records(x: np.ndarray, *, largest: bool) -> np.ndarray:
-    records = (x == (np.maximum if largest else np.minimum).accumulate(x, -1)) | (x != x)
-    return np.maximum.accumulate(np.where(records, kernels.on_device_of(np.arange(x.shape[-1]), x), 0), -1)
+    return kernels.positions_of_records(x, largest=largest)
 
 
 def _scanned(scan: Callable, x: Tensor, dim: int, name: str, **options: Any) -> Tensor:

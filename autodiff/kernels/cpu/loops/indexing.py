@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autodiff.dtypes import FALLBACK
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu.loops.copying import add_copy, dense
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
@@ -127,10 +128,10 @@ def _add_pairing(plan: Plan, table: Buffer, values: Buffer, index: Buffer, how: 
     return misses
 
 
-def _fresh(plan: Plan, base: Buffer | None, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
-    """An output in C order that starts as `base`, or as zeros."""
-    result = plan.output(shape, dtype)
-    add_copy(plan, result, base or plan.table(0, dtype))
+def _fresh(plan: Plan, base: Buffer) -> Buffer:
+    """An output in C order that starts as `base`."""
+    result = plan.output(base.shape, base.dtype)
+    add_copy(plan, result, base)
     return result
 
 
@@ -144,24 +145,36 @@ def take(plan: Plan, x: Buffer, index: Buffer, *, how: Lookup) -> tuple | None:
     return out, _add_pairing(plan, dense(plan, x), out, index, how, READ)
 
 
+def _add_sums(plan: Plan, total: Buffer, base: Buffer, values: Buffer, index: Buffer, how: Lookup) -> Buffer:
+    """Add to a plan `total` = `base` plus the values at their places. 16-bit floats add up in float32 scratch."""
+    wide = FALLBACK[total.dtype]
+    sums = total if total.dtype == wide else plan.scratch(total.shape, wide)
+    if base is not sums:
+        add_copy(plan, sums, base)
+    misses = _add_pairing(plan, sums, dense(plan, values), index, how, ADD)
+    if sums is not total:
+        add_copy(plan, total, sums)
+    return misses
+
+
 @planner
 def add_at(plan: Plan, target: Buffer, values: Buffer, index: Buffer, *, how: Lookup) -> tuple:
     """Add each of `values` to the place in `target`, which is in C order, from which `take` reads it."""
-    _add_pairing(plan, target, dense(plan, values), index, how, ADD)
+    _add_sums(plan, target, target, values, index, how)
     return ()
 
 
 @planner
 def added_at(plan: Plan, base: Buffer | None, values: Buffer, index: Buffer, *, shape: tuple, how: Lookup) -> tuple:
     """A copy of `base` (None: zeros) after `add_at`, and the counts of indices out of range."""
-    total = _fresh(plan, base, base.shape if base else shape, values.dtype)
-    return total, _add_pairing(plan, total, dense(plan, values), index, how, ADD)
+    total = plan.output(base.shape if base else shape, values.dtype)
+    return total, _add_sums(plan, total, base or plan.table(0, values.dtype), values, index, how)
 
 
 @planner
 def extreme_at(plan: Plan, base: Buffer, values: Buffer, index: Buffer, *, how: Lookup, largest: bool) -> tuple:
     """`added_at`, where each place keeps its largest or smallest value."""
-    result = _fresh(plan, base, base.shape, base.dtype)
+    result = _fresh(plan, base)
     if how.slices:
         strides = (0,) * how.dim + index.strides + (0,) * (base.ndim - how.dim - 1)
         index, how = index.view(values.shape, strides), how._replace(slices=False)
@@ -171,14 +184,14 @@ def extreme_at(plan: Plan, base: Buffer, values: Buffer, index: Buffer, *, how: 
 @planner
 def written_at(plan: Plan, base: Buffer, values: Buffer, index: Buffer, *, how: Lookup) -> tuple:
     """`added_at` for single elements, where each value replaces what is in its place."""
-    result = _fresh(plan, base, base.shape, base.dtype)
+    result = _fresh(plan, base)
     return result, _add_pairing(plan, result, dense(plan, values), index, how, WRITE)
 
 
 @planner
 def written_at_backward(plan: Plan, g: Buffer, index: Buffer, *, how: Lookup) -> tuple:
     """The gradients of `written_at` for its base and its values."""
-    dbase, dvalues = _fresh(plan, g, g.shape, g.dtype), plan.output(index.shape, g.dtype)
+    dbase, dvalues = _fresh(plan, g), plan.output(index.shape, g.dtype)
     _add_pairing(plan, dbase, dvalues, index, how, CLAIM)
     return dbase, dvalues
 

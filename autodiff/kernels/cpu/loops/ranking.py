@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from autodiff.dtypes import int64
+from autodiff.dtypes import FALLBACK, int64
 from autodiff.kernels.cpu import simd
 from autodiff.kernels.cpu.loops.copying import dense
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
@@ -52,7 +52,7 @@ def position_of_extreme(plan: Plan, x: Buffer, *, axis: int, largest: bool) -> B
     width = math.prod([x.shape[later] for later in order[order.index(axis) + 1 :]])
     runs = out.size // width
     across = max(-(-width // STRIP_COLUMNS), min(-(-parts // runs), width))
-    scratch, sizes = plan.scratch((parts, 2, STRIP_COLUMNS), x.dtype), (runs, x.shape[axis], width, across)
+    scratch, sizes = plan.scratch((parts, 2, STRIP_COLUMNS), FALLBACK[x.dtype]), (runs, x.shape[axis], width, across)
     plan.launch(find_best, parts, dense(plan, x, order), out, scratch, sizes, 1.0 if largest else -1.0)
     return out
 
@@ -89,8 +89,29 @@ def best_positions(plan: Plan, x: Buffer, *, count: int, largest: bool) -> Buffe
     """The indices of the `count` largest or smallest elements along the last axis, in order; count is at least 1."""
     out, rows = plan.output((*x.shape[:-1], count), int64), math.prod(x.shape[:-1])
     parts, gap = plan.parts(x.size + count * out.size, most=rows), count + STRIP_COLUMNS
-    scratch = plan.scratch((parts, gap), x.dtype)
+    scratch = plan.scratch((parts, gap), FALLBACK[x.dtype])
     plan.launch(insert_best, parts, dense(plan, x), out, scratch, (rows, x.shape[-1], count, gap), largest)
+    return out
+
+
+@kernel
+def find_records(part: int, parts: int, x: Pointer, out: Pointer, rows: int, length: int, sign: float) -> None:
+    first, stop = share(rows, part, parts)
+    for row in range(first, stop):
+        start, record, place = row * length, -np.inf, 0
+        for i in range(length):
+            value = x[start + i] * sign
+            if (value >= record) | (value != value):
+                record, place = value, i
+            out[start + i] = place
+
+
+@planner
+def positions_of_records(plan: Plan, x: Buffer, *, largest: bool) -> Buffer:
+    """`kernels.positions_of_records`."""
+    out, rows = plan.output(x.shape, int64), math.prod(x.shape[:-1])
+    parts = plan.parts(x.size, most=rows)
+    plan.launch(find_records, parts, dense(plan, x), out, rows, x.shape[-1], 1.0 if largest else -1.0)
     return out
 
 
