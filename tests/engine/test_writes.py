@@ -37,6 +37,7 @@ def zeroed(y, mask):
         lambda x: x.sqrt().masked_fill(x < 0, 0),
         lambda x: (-(1 - x.sqrt() * 2) / 2).masked_fill(x < 0, 0),
         lambda x: ad.where(x > -5, x.sqrt(), 0).masked_fill(x < 0, 0),
+        lambda x: x.sqrt().masked_fill(x > 99, 0).masked_fill(x > 99, 0).masked_fill(x < 0, 0),
         lambda x: sum([x.sqrt(), *range(9)]).masked_fill(x < 0, 0),
         lambda x: x.sqrt()[x > 0],
         lambda x: x.sqrt().masked_select(x > 0),

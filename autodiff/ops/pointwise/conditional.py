@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core import OPS, Node, Operand, Partial, Tensor, Total, as_operand, mode, sum_to
+from autodiff.core import OPS, Node, Operand, Partial, Tensor, Total, as_operand, sum_to
+from autodiff.core.backward import pull_and_fit
 from autodiff.core.gradients import broadcast_axes, fit, fit_all
 from autodiff.core.op import lift
 from autodiff.kernels import Formula, Symbol, tuning
@@ -129,19 +130,39 @@ class _Where(Elementwise):
     """Its gradients say which positions they leave out."""
 
     def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
-        _, first, second = super().pull(node, g, parents, on_tensors)
+        # On tensors the pass may be recorded, and a factor may then have another value at each replay.
+        reach = 0 if on_tensors else tuning.MASK_REACH
+        if reach and node.pull is None:
+            _choose_pulls(node)
+        _, first, second = _unmasked(node, g, parents, on_tensors)
         condition = lift(node.saved[0]) if on_tensors else node.saved[0]
-        first = Masked(first, condition) if _takes_mask(parents[1]) else first
-        return None, first, Masked(second, ~condition) if _takes_mask(parents[2]) else second
+        first = Masked(first, condition) if _takes_mask(parents[1], reach) else first
+        return None, first, Masked(second, ~condition) if _takes_mask(parents[2], reach) else second
+
+
+def _choose_pulls(node: Node) -> None:
+    """Say for each `where` that leads straight to this one whether it needs masks, the earliest first."""
+    chain = [node]
+    for later in chain:
+        for parent in later.parents:
+            if parent is not None and parent.op is _WHERE and parent.pull is None:
+                chain.append(parent)
+                break
+    for earlier in chain[:0:-1]:
+        _, first, second = earlier.parents
+        needs_masks = _takes_mask(first, tuning.MASK_REACH) or _takes_mask(second, tuning.MASK_REACH)
+        earlier.pull = pull_and_fit if needs_masks else _pull_unmasked
 
 
 def _pull_unmasked(node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
-    """The pull of a `where` whose branches need no mask."""
+    return fit_all(_unmasked(node, g, parents, on_tensors), parents, node)
+
+
+def _unmasked(node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
     if type(g) is not np.ndarray or g.size >= tuning.NATIVE_ELEMENTS:
-        return fit_all(Elementwise.pull(_WHERE, node, g, parents, on_tensors), parents, node)
+        return Elementwise.pull(_WHERE, node, g, parents, on_tensors)
     (_, first, second), condition, zero = parents, node.saved[0], np.zeros((), g.dtype)
-    gradients = None, first and np.where(condition, g, zero), second and np.where(condition, zero, g)
-    return fit_all(gradients, parents, node)
+    return None, first and np.where(condition, g, zero), second and np.where(condition, zero, g)
 
 
 def _where(condition: Any, x: Any, y: Any) -> Any:
@@ -174,11 +195,6 @@ def where(
     if condition._array.dtype is not dtypes.bool:
         raise TypeError(f"where: the condition must be bool, not {condition.dtype}")
     result = _select(condition, input, other)
-    # In a recording, a factor may have another value at each replay.
-    if type(result) is Tensor and (node := result._node) is not None and node.op is _WHERE and not mode.intercepting:
-        _, first, second = node.parents
-        if not (_takes_mask(first, tuning.MASK_REACH) or _takes_mask(second, tuning.MASK_REACH)):
-            node.pull = _pull_unmasked
     return result if out is None else store(out, result, "where")
 
 
