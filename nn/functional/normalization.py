@@ -57,13 +57,13 @@ def _check_channels(name: str, x: Tensor, *per_channel: Tensor | None) -> None:
 
 def _are_ready(x: Any, eps: float, per_channel: Sequence[Any]) -> bool:
     """Whether a kernel can take these operands as they are, which is the usual case, and quicker to check."""
-    if not isinstance(x, Tensor) or not eps >= 0:
+    if not isinstance(x, Tensor) or not isinstance(per_channel[0], Tensor) or not eps >= 0:
         return False
-    dtype, channels = dtypes.FALLBACK[x._array.dtype], x._array.shape[1:2]
+    dtype, channels, own = per_channel[0]._array.dtype, x._array.shape[1:2], x._array.dtype
     for values in per_channel:
         if not isinstance(values, Tensor) or values._array.dtype is not dtype or values._array.shape != channels:
             return False
-    return dtype in dtypes.KERNEL_FLOATS and channels != ()
+    return own in dtypes.LAYER_FLOATS and (dtype is own or dtype is dtypes.FALLBACK[own]) and channels != ()
 
 
 def _tracks(name: str, running_mean: Tensor | None, running_var: Tensor | None, required: bool) -> bool:
