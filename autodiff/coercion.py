@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
+from autodiff.trees import map_leaves
 
 
 def _has_dtype(data: Any) -> bool:
@@ -35,6 +36,8 @@ def to_array(data: Any, dtype: Any = None) -> Any:
     check_unmasked(data)
     try:
         array = np.asarray(data)
+    except TypeError:  # in a list, NumPy cannot read a bfloat16 tensor without axes as a number
+        array = np.asarray(map_leaves(np.asarray, data))
     except ValueError as error:
         raise ValueError(f"cannot make a tensor: {error}") from None
     found = dtypes.as_dtype(array.dtype)

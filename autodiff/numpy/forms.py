@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from autodiff.core import Tensor
+from autodiff.dtypes import bfloat16, float32
 from autodiff.ops.elementwise import as_term
 from autodiff.ops.shape.joining import stack
 
@@ -54,7 +55,9 @@ def operand(value: Any) -> Tensor:
 def operands(values: Any) -> list[Tensor]:
     """Each of `values` as a tensor, all of the dtype in which NumPy would join them."""
     tensors = [operand(value) for value in values]
-    dtype = np.result_type(*{x.dtype for x in tensors})
+    found = {x.dtype for x in tensors}
+    # NumPy joins bfloat16 with few other dtypes.
+    dtype = np.result_type(*(found - {bfloat16} | {float32} if {bfloat16} < found else found))
     return [x if x.dtype == dtype else x.to(dtype) for x in tensors]
 
 

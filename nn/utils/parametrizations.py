@@ -7,6 +7,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.ops.declare import accumulating, in_fallback
 
 from ..module import Module
 from .parametrize import register_parametrization
@@ -20,6 +21,7 @@ def _tall(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     return x.mT if shape[-2] < shape[-1] else x
 
 
+@accumulating
 def _from_skew(x: Tensor, cayley: bool) -> Tensor:
     """Orthonormal columns, from the skew-Hermitian matrix that has the lower triangle of x (..., n, k)."""
     n, k = x.shape[-2:]
@@ -30,6 +32,7 @@ def _from_skew(x: Tensor, cayley: bool) -> Tensor:
     return q[..., :k]
 
 
+@accumulating
 def _from_reflections(x: Tensor) -> Tensor:
     """Orthonormal columns, from the reflections below the diagonal of x (..., n, k) and the signs on it."""
     n, k = x.shape[-2:]
@@ -57,12 +60,12 @@ class _Orthogonal(Module):
     def right_inverse(self, value: Tensor) -> Tensor:
         if value.shape != self.shape:
             raise ValueError(f"orthogonal: expected a tensor of shape {self.shape}, got {value.shape}")
-        matrix = _tall(value, self.shape).detach().numpy()
+        matrix = in_fallback(_tall(value, self.shape)).detach().numpy()
         diagonal = np.eye(*matrix.shape[-2:], dtype=np.bool_)
         if self.use_trivialization:
             q, r = np.linalg.qr(matrix, mode="complete")
             q[..., : matrix.shape[-1]] *= np.where(r[..., diagonal].real < 0, -1, 1)[..., None, :]
-            self.base = ad.tensor(q)
+            self.base = ad.tensor(q, value.dtype)
             original = np.broadcast_to(-1.0 * diagonal, matrix.shape)
         elif self.orthogonal_map == "householder":
             packed, scales = np.linalg.qr(matrix, mode="raw")

@@ -202,3 +202,25 @@ def test_one_optimizer_serves_both_devices(compiled, small_heap):
         assert tuple(x.device.type for x in parameters) == devices
         found.append([x.tolist() for x in parameters])
     np.testing.assert_allclose(*found, rtol=1e-5)
+
+
+def test_bfloat16_is_refused():
+    model = nn.Linear(2, 2).cuda()
+    makers = [ad.ones(2).bfloat16().cuda, ad.ones(2).cuda().bfloat16, model.bfloat16]
+    for make in (*makers, lambda: ad.zeros(2, dtype=ad.bfloat16, device="cuda")):
+        with pytest.raises(TypeError, match="bfloat16 is not supported on the GPU"):
+            make()
+    assert model(ad.ones(2).cuda()).dtype == ad.float32
+
+
+def test_float16_trains_as_on_the_cpu():
+    model, x = nn.Sequential(nn.Linear(4, 3), nn.LayerNorm(3), nn.GELU()).half(), ad.randn(5, 4).half()
+    results = []
+    for device in ("cpu", "cuda"):
+        moved = copy.deepcopy(model).to(device)
+        optimizer = optim.Adam(moved.parameters(), lr=0.01)
+        (loss := F.cross_entropy(moved(x.to(device)) * 0.1, ad.arange(5, device=device) % 3)).backward()
+        norm = nn.utils.clip_grad_norm_(moved.parameters(), 0.01)
+        optimizer.step()
+        results.append([y.detach().cpu() for y in (loss, norm, *moved.parameters())])
+    ad.testing.assert_close(*results, rtol=4e-3, atol=1e-4)

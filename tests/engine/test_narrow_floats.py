@@ -59,6 +59,8 @@ def labels(count):
 # Each adds so many terms, or such large ones, that 16 bits would stall or overflow on the way.
 LONG = {
     "sum": lambda d: many(d, 5000, 2).sum(0),
+    "mean": lambda d: many(d, 2, 70_000, value=3).mean(1),
+    "mean's gradient": lambda d: ad.grad(lambda x: x.mean() * 1024)(many(d, 70_000)),
     "cumsum": lambda d: many(d, 5000).cumsum(0),
     "dot": lambda d: ad.tensor([320, -320, 1], dtype=d).dot(many(d, 3, value=320)),
     "matmul": lambda d: many(d, 2, 5000) @ many(d, 5000, 2),
@@ -132,6 +134,12 @@ def test_norms_keep_a_narrow_input_beside_float32_parameters(dtype, torch):
         ad.testing.assert_close(ours, ad.from_dlpack(theirs.detach()))
 
 
+@pytest.mark.parametrize("shape", [(3, 3), (2, 3)])
+def test_orthogonal_weights(shape, dtype):
+    weight = nn.utils.parametrizations.orthogonal(nn.Linear(*shape, dtype=dtype)).weight
+    ad.testing.assert_close(weight.T @ weight, ad.eye(shape[0], dtype=dtype), rtol=0, atol=2 * ad.finfo(dtype).eps)
+
+
 def test_ranks_are_those_of_float32(dtype):
     x = ad.tensor([2, math.nan, -1, 2, -0.0, math.inf], dtype=dtype)
     for rank in (ad.sort, ad.unique, ad.median, ad.nanmedian, ad.argmax, lambda x: x.topk(2), lambda x: x.cummax(0)):
@@ -173,10 +181,11 @@ def test_values_in_python_and_numpy(dtype):
     assert repr(x) == f"tensor([ 1.5, -2. ], dtype={dtype})" and f"{x[0]:.2f}" == "1.50"
     assert [type(value) for value in (x[0].item(), *x.tolist())] == [float] * 3 and int(x[1]) == -2
     assert x.numpy().dtype == dtype and ad.equal(ad.from_numpy(x.numpy().copy()), x)
-    for twin in (pickle.loads(pickle.dumps(x)), copy.deepcopy(x), ad.tensor(list(x.numpy()))):
+    for twin in (pickle.loads(pickle.dumps(x)), copy.deepcopy(x), ad.tensor(list(x.numpy())), ad.tensor(list(x))):
         assert twin.dtype == dtype and twin.tolist() == [1.5, -2]
     for function in (np.exp, np.mean, np.sort, np.cumsum, np.std, np.diff, np.linalg.norm, lambda x: np.dot(x, x)):
         assert_rounded(function(x), function(np.array([1.5, -2])), dtype)
+    assert np.hstack([x, 1]).tolist() == [1.5, -2, 1]
 
 
 def test_linear_algebra_refuses_and_transforms_widen(dtype):

@@ -77,6 +77,19 @@ def train(model, loader, compiled=False, loss=lambda model, x, y: F.cross_entrop
 
 
 @scenario
+def narrow_floats(folder):
+    """Every rank has the same whole numbers, so their means are exact."""
+    results = []
+    for dtype in (ad.bfloat16, ad.float16):
+        model = DistributedDataParallel(nn.Linear(2, 1, dtype=dtype))
+        for _ in range(2):
+            model(ad.tensor([[3 * 2**13, 3]], dtype=dtype)).sum().backward()
+        gradient = model.module.weight.grad
+        results += [gradient.dtype == dtype, gradient.float(), parallel.average(gradient).float()]
+    return results
+
+
+@scenario
 def own_loop(folder):
     model = network()
     with ad.no_grad():

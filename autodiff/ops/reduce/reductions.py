@@ -10,7 +10,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive
-from autodiff.dtypes import KERNEL_FLOATS, DType
+from autodiff.dtypes import KERNEL_FLOATS, NARROW_FLOATS, DType
 from autodiff.kernels import tuning
 from autodiff.kernels.arrays import ON_HOST
 from autodiff.ops.declare import Dims, axes, one_pass, op
@@ -70,16 +70,20 @@ def _sum(x: np.ndarray, *, dims: tuple[int, ...], keepdim: bool) -> np.ndarray:
 
 
 quotient = one_pass(lambda x, y: x / y)
+_wide_sum = functools.partial(kernels.sum_of, kernels.COPY)
 
 
-@primitive(
-    x=lambda g, x_shape, dims: spread(g / geometry(x_shape, dims).terms, x_shape, dims),
-    structure="linear",
-    batching="expand",
-    on_arrays=True,
-)
+def _mean_gradient(g: Any, x_shape: tuple[int, ...], dims: tuple[int, ...]) -> Any:
+    terms = geometry(x_shape, dims).terms
+    return spread(quotient(g, np.float32(terms)) if g.dtype in NARROW_FLOATS else g / terms, x_shape, dims)
+
+
+@primitive(x=_mean_gradient, structure="linear", batching="expand", on_arrays=True)
 def _mean(x: np.ndarray, *, dims: tuple[int, ...], keepdim: bool) -> np.ndarray:
-    return quotient(_reduce(kernels.reduce_sum, x, dims, keepdim), x.dtype.type(geometry(x.shape, dims).terms))
+    terms = geometry(x.shape, dims).terms
+    if x.dtype in NARROW_FLOATS:  # their sum stays in float32
+        return kernels.rounded(quotient(_reduce(_wide_sum, x, dims, keepdim), np.float32(terms)), x.dtype)
+    return quotient(_reduce(kernels.reduce_sum, x, dims, keepdim), x.dtype.type(terms))
 
 
 _all_from_end = functools.cache(lambda ndim: tuple(range(-ndim, 0)))
@@ -105,7 +109,7 @@ def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType 
     return total if dtype is None else total.to(dtype)
 
 
-@op(accumulates=True)
+@op
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType = None) -> Tensor:
     """The mean over `dim` (default: all axes). Integers and bools give the default float dtype."""
     if dtype is not None:

@@ -197,7 +197,8 @@ def arange(
     values = (
         np.arange(start, end, step) if whole else start + step * np.arange(math.ceil((end - start) / step), dtype=float)
     )
-    return created(values.astype(dtypes.int64 if whole and dtype is None else dtypes.as_dtype(dtype)), **options)
+    dtype = dtypes.int64 if whole and dtype is None else dtypes.as_dtype(dtype)
+    return created(kernels.quietly(values.astype, dtype), **options)
 
 
 @takes_out
