@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.dtypes import NARROW_FLOATS, NUMERIC
+from autodiff.dtypes import FALLBACK, FLOATING, NARROW_FLOATS, NUMERIC
 from autodiff.kernels import buffers, tuning
 from autodiff.kernels.arrays import ON_HOST, Array, DeviceArray, is_on_gpu
 from autodiff.kernels.formula import ADD_IN_PLACE, Formula
@@ -33,26 +33,31 @@ def broadcast_size(*shapes: tuple[int, ...]) -> int:
 
 def evaluate(formula: Formula, *values: Any) -> Any:
     """`formula` of arrays and NumPy scalars that broadcast together. With a 16-bit float among them, it gives those."""
-    least, bound = tuning.NATIVE_LONG_ELEMENTS if formula.is_long else tuning.NATIVE_ELEMENTS, 1
+    least, bound, narrow = tuning.NATIVE_LONG_ELEMENTS if formula.is_long else tuning.NATIVE_ELEMENTS, 1, None
     for value in values:
+        if value.dtype in NARROW_FLOATS:
+            least, narrow = tuning.NATIVE_NARROW_ELEMENTS, value.dtype
         if value.size >= least or type(value) not in ON_HOST:
             break
         bound *= value.size
     else:
         # A short row and a short column can make a large result.
         if bound < least or broadcast_size(*map(_shape_of, values)) < least:
-            return _evaluate_otherwise(formula, values, True)
-    result = _EVALUATE.call(*values, formula=formula)
-    return _evaluate_otherwise(formula, values, False) if result is None else result
-
-
-def _evaluate_otherwise(formula: Formula, values: tuple, is_small: bool) -> Any:
+            if narrow is None:
+                return quiet().run(formula.numpy, *values)
+            return quiet().run(_widely, narrow, formula, values)
+    if (result := _EVALUATE.call(*values, formula=formula)) is not None:
+        return result
     for value in values:
         if value.dtype in NARROW_FLOATS:
-            if is_small and max([x.size for x in values]) >= tuning.NATIVE_NARROW_ELEMENTS:
-                return evaluate_as(value.dtype, formula, *values)
             return run_widened(functools.partial(evaluate, formula), values, value.dtype)
     return quiet().run(formula.numpy, *values)
+
+
+def _widely(dtype: np.dtype, formula: Formula, values: tuple) -> Any:
+    """`run_widened` for a formula of small NumPy values, in a third of the time."""
+    result = formula.numpy(*[x.astype(FALLBACK[dtype]) if x.dtype in NARROW_FLOATS else x for x in values])
+    return result.astype(dtype) if result.dtype in FLOATING else result
 
 
 def evaluate_as(dtype: np.dtype, formula: Formula, *values: Any) -> Any:
