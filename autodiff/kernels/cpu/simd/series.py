@@ -38,7 +38,7 @@ def exp_series(bits: int) -> list[float]:
 
 
 def _scaled_erfc(x: Decimal) -> Decimal:
-    """erfc(x) * exp(x²) for x ≥ 0, to over 30 digits: by a power series, or from 3 on by a continued fraction."""
+    """erfc(x) * exp(x²) for x > -1, to over 30 digits: by a power series, or from 3 on by a continued fraction."""
     root_of_pi, value = (2 * HALF_PI).sqrt(), x
     if x < 3:
         for k in range(100, 0, -1):
@@ -58,3 +58,15 @@ def scaled_erfc_series(limit: int, degree: int) -> list[float]:
         return _scaled_erfc(x) * (x + 3)
 
     return _interpolate(scaled, -1, (limit - 3) / (limit + 3), degree)
+
+
+@functools.cache
+def erfc_pieces(count: int, width: float, degree: int) -> list[list[float]]:
+    """For each power of r, its coefficient in each of the polynomials erfc(n * width + r), with |r| ≤ width / 2."""
+
+    def near(centre: Decimal, r: Decimal) -> Decimal:
+        return _scaled_erfc(centre + r) * (-((centre + r) ** 2)).exp()
+
+    centres = [Decimal(n * width) for n in range(count)]
+    pieces = [_interpolate(functools.partial(near, centre), -width / 2, width / 2, degree) for centre in centres]
+    return [list(terms) for terms in zip(*pieces, strict=True)]

@@ -16,7 +16,7 @@ from llvmlite import ir
 from autodiff.dtypes import bfloat16, float16
 from autodiff.kernels.cpu.simd.codegen import BIT, INT32, INT64, Lanes, call_llvm, unify
 from autodiff.kernels.cpu.simd.halves import rounded, widened
-from autodiff.kernels.cpu.simd.series import HALF_PI, exp_series, scaled_erfc_series
+from autodiff.kernels.cpu.simd.series import HALF_PI, erfc_pieces, exp_series, scaled_erfc_series
 from autodiff.kernels.cpu.simd.target import TARGET
 from autodiff.kernels.cpu.simd.vectors import Vector, fold, lanewise
 from autodiff.kernels.formula import Formula
@@ -31,6 +31,8 @@ _LN2_HIGH_64 = 2977044472 / 2**32
 _LN2_LOW_64 = -4.2009150726810847292e-11
 # Up to this angle, the count of quarter turns times 30 bits of π / 2 is exact in float64.
 _LARGEST_REDUCED_ANGLE = 1e6
+# The polynomials that make up erfc each cover this width, and the last of 32 ends here.
+_PIECE_WIDTH, _PIECES_END = 0.125, 3.9365
 
 
 def _atom(function: Callable) -> Callable:
@@ -61,7 +63,7 @@ def _ln2(x: Vector) -> tuple[float, float]:
     return (_LN2_HIGH, _LN2_LOW) if x.bits == 32 else (_LN2_HIGH_64, _LN2_LOW_64)
 
 
-def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+def _polynomial(x: Vector, coefficients: Sequence) -> Vector:
     """Horner's rule; the constant term comes first."""
     if len(coefficients) > 9:
         # Odd and even terms apart: two chains of half the length, which the processor runs side by side.
@@ -334,8 +336,7 @@ def acos(x: Vector) -> Vector:
     return atan2(sqrt((1 - x) * (1 + x)), x)
 
 
-@_atom
-def erfc(x: Vector) -> Vector:
+def _erfc_of_size(x: Vector) -> Vector:
     limit, degree = (11, 9) if x.bits == 32 else (28, 21)
     a = minimum(abs(x), limit)
     inverse = 1 / (a + 3)
@@ -345,7 +346,31 @@ def erfc(x: Vector) -> Vector:
     excess = (high - a) * (high + a)
     n, whole, _ = _split_exponent(excess - high * high)
     ln2_high, ln2_low = _ln2(x)
-    tail = series * inverse * _join_exponent(n, whole, -high * high - n * ln2_high + (excess - n * ln2_low))
+    return series * inverse * _join_exponent(n, whole, -high * high - n * ln2_high + (excess - n * ln2_low))
+
+
+def _looked_up(table: Sequence[float], index: Vector) -> Vector:
+    """Entries of a table of 32 floats, by the low five bits of each index. AVX-512 holds it in two registers."""
+    kind, name = ir.VectorType(ir.FloatType(), 16), "llvm.x86.avx512.vpermi2var.ps.512"
+    low, high = kind([*table[:16]]), kind([*table[16:]])
+    return Lanes.joined([x.wrap(call_llvm(x.builder, name, kind, low, x.value, high)) for x in index.pieces(16)])
+
+
+def _erfc_by_pieces(x: Vector) -> Vector:
+    """`_erfc_of_size` in half the instructions, but constant beyond `_PIECES_END`."""
+    a, shift = minimum(abs(x), _PIECES_END), 1.5 * 2.0**23 * _PIECE_WIDTH
+    shifted = a + shift
+    terms = [_looked_up(table, shifted.reinterpret()) for table in erfc_pieces(32, _PIECE_WIDTH, 6)]
+    return _polynomial(a - (shifted - shift), terms)
+
+
+@_atom
+def erfc(x: Vector) -> Vector:
+    if not (TARGET.has_mask_registers and x.bits == 32 and x.count >= 16):
+        tail = _erfc_of_size(x)
+    else:
+        # Below 0, a tail beyond the pieces is too small to show beside 2.
+        tail = _erfc_by_pieces(x).unless(x > _PIECES_END, lambda: _erfc_of_size(x))
     return where(x < 0, 2 - tail, tail)
 
 
