@@ -16,6 +16,7 @@ from autodiff.dtypes import FALLBACK
 from autodiff.kernels import tuning
 from autodiff.kernels.buffers import channels_last
 from autodiff.kernels.cpu import simd
+from autodiff.kernels.cpu.layers.tables import kept_tables
 from autodiff.kernels.cpu.loops.copying import dense
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
 from autodiff.kernels.cpu.simd import Pointer, Vector, lanes, lanewise, load, splat, store, where, widen
@@ -199,13 +200,13 @@ def fill_shares(part: int, parts: int, arrays: Pooling, layout: tuple) -> None:
 
 
 # One axis has far fewer sizes than images have shapes.
-@functools.lru_cache(tuning.PLANS_PER_KERNEL)
+@kept_tables
 def _window_of(axis: Axis) -> Reach:
     first, count = axis.taps()
     return Reach(axis.windows, axis.size, axis.dilation, np.stack([first, first + count * axis.dilation], 1))
 
 
-@functools.lru_cache(tuning.PLANS_PER_KERNEL)
+@kept_tables
 def _windows_over(axis: Axis) -> Reach:
     places, (starts, stops) = np.arange(axis.size), axis.bounds()
     first, stop = np.searchsorted(stops, places, "right"), np.searchsorted(starts, places, "right")
@@ -220,7 +221,7 @@ def _windows_over(axis: Axis) -> Reach:
 _is_tiled = functools.lru_cache(tuning.PLANS_PER_KERNEL)(Axis.is_tiled)
 
 
-@functools.lru_cache(tuning.PLANS_PER_KERNEL)
+@kept_tables
 def _walk(windows: Windows, visit: Callable, fill: Callable | None = None) -> tuple[tuple, dict]:
     """What `_pool` takes after its first two arrays. With `fill`, which serves tiling windows, it goes backward."""
     axes = (Axis(1, 1),) * (3 - len(windows.axes)) + windows.axes
@@ -254,7 +255,7 @@ def _pool(
     return (target, positions) if positions else target
 
 
-@functools.lru_cache(tuning.FILLED_PLANS)
+@kept_tables
 def _scales(windows: Windows, dtype: np.dtype) -> np.ndarray:
     return (1 / windows.divisors()).astype(dtype)
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from autodiff.dtypes import FALLBACK
-from autodiff.kernels.buffers import channels_last
+from autodiff.kernels.buffers import channels_last, repeated_zero
+from autodiff.kernels.cpu.layers.tables import kept_tables
 from autodiff.kernels.cpu.loops.copying import dense, move
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
 from autodiff.kernels.cpu.simd import Pointer, is_narrow, keep_rolled, lanes, load, splat, store, total
@@ -88,22 +89,33 @@ def _resample(
             _mix(out, line, channels, across.places + t, across.weights + t, across.starts[j + 1] - t)
 
 
-def _sparse(plan: Plan, stencils: tuple[Stencil, ...], transposed: bool, dtype: np.dtype) -> Sparse:
-    counts, starts, places, weights = sparse_rows(stencils, transposed)
-    return Sparse(*counts, plan.table(starts), plan.table(places), plan.table(weights, dtype))
+# One axis has far fewer sizes than images have shapes.
+@kept_tables
+def _sparse(stencils: tuple[Stencil, ...], transposed: bool, dtype: np.dtype) -> tuple[np.ndarray, ...]:
+    """The three arrays of a `Sparse`."""
+    _, starts, places, weights = sparse_rows(stencils, transposed)
+    return starts, places, weights.astype(dtype)
 
 
 @planner
-def resample(plan: Plan, x: Buffer, *, stencils: tuple[Stencil, ...], transposed: bool) -> Buffer:
-    """Apply a stencil, or its transpose, along each of the 1 to 3 spatial axes of (N, C, *size)."""
+def _mix_axes(plan: Plan, x: Buffer, sized: Buffer, *tables: Buffer) -> Buffer:
+    """`resample`. All that depends on the images' size comes in arrays, so that a template serves every size."""
     order, (images, channels) = channels_last(x.ndim), x.shape[:2]
-    y = plan.output((images, channels, *(s.size if transposed else s.length for s in stencils)), x.dtype, order)
+    y = plan.output((images, channels, *sized.shape), x.dtype, order)
     if y.size:
-        down, across = (_sparse(plan, some, transposed, FALLBACK[x.dtype]) for some in (stencils[:-1], stencils[-1:]))
+        down = Sparse(math.prod(y.shape[2:-1]), math.prod(x.shape[2:-1]), *tables[:3])
+        across = Sparse(y.shape[-1], x.shape[-1], *tables[3:])
         parts, room = plan.parts(x.size + y.size, most=images * down.targets), across.sources * channels + _SPARE
         lines = plan.scratch((parts, room), FALLBACK[x.dtype])
         plan.launch(_resample, parts, y, dense(plan, x, order), lines, (images, channels, room), down, across)
     return y
+
+
+def resample(x: np.ndarray, *, stencils: tuple[Stencil, ...], transposed: bool) -> np.ndarray:
+    """Apply a stencil, or its transpose, along each of the 1 to 3 spatial axes of (N, C, *size)."""
+    shape, wide = tuple([s.size if transposed else s.length for s in stencils]), FALLBACK[x.dtype]
+    down, across = _sparse(stencils[:-1], transposed, wide), _sparse(stencils[-1:], transposed, wide)
+    return _mix_axes(x, repeated_zero(shape, wide), *down, *across)
 
 
 @kernel
