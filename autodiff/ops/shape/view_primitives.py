@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels
-from autodiff.core import Piece, Tensor, Total, primitive, replay
+from autodiff.core import Node, Piece, Tensor, Total, primitive, replay
 from autodiff.dtypes import NARROW_FLOATS
 from autodiff.kernels import DeviceArray, Planned, physical_order, tuning
 from autodiff.kernels.arrays import ON_HOST
@@ -194,11 +194,19 @@ class Sliced(Placed):
             super().add_all(pieces, total, on_tensors, cache)
         else:
             is_free = len(pieces) == len(total.pieces) and not any(map(_starts_with_reshape, pieces))
-            array = (
-                empty_for(gradients[0], shape) if is_free else kernels.empty(shape, total.node.dtype, like=gradients[0])
-            )
+            array = _room_for(total.node, gradients[0], is_free)
             kernels.assemble_into(array, [replay(array, piece.steps)[piece.where] for piece in pieces], gradients)
             total.dense, total.owned = array, True
+
+
+def _room_for(node: Node, piece: Any, is_free: bool) -> np.ndarray:
+    """An uninitialised gradient for `node`: in C order, unless its layout `is_free`."""
+    if not is_free:
+        return kernels.empty(node.shape, node.dtype, like=piece)
+    if node.op is _permute and piece.ndim < len(node.shape):
+        # In the order of the axes before they were permuted, a reshape behind that needs no copy.
+        return kernels.empty(node.shape, piece.dtype, _undoing(node.params["order"]), like=piece)
+    return empty_for(piece, node.shape)
 
 
 def empty_for(piece: Any, shape: tuple[int, ...]) -> np.ndarray:
