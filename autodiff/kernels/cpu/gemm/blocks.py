@@ -83,7 +83,10 @@ def _multiply_block(block: Block, ahead: Block, routines: tuple, operands: tuple
     width, m, k, pair = PANEL_VECTORS * lanes(a), block.m, block.k, depth_step(packed_a)
     # Operands go to the tile as addresses, since those that are packed may have another dtype.
     rows, a_row, a_depth, depth = address_of(a + block.a), p.a_row // pair, p.a_depth, (k + pair - 1) // pair
-    if p.pack_a:
+    if p.pack_a and p.a_row == 1:
+        rows, a_row, a_depth = address_of(packed_a), 1, p.row_block
+        call(pack_a, a + block.a, p.a_depth, 1, packed_a, a_depth, k, m)
+    elif p.pack_a:
         rows, a_row, a_depth = address_of(packed_a), p.depth_block // pair + lanes(a), 1
         call(pack_a, a + block.a, p.a_row, p.a_depth, packed_a, a_row, m, k)
     step = width if b.needs_packing or b.panel != width or sums.gap else p.column_block

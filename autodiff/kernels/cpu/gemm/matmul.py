@@ -213,7 +213,7 @@ def _add_blocks(
     left, right = (a.dtype, b.dtype) if widens else (packed, packed)
     tile = product_routine(left, right=right, result=sums.start.dtype)
     # Those of 16-bit floats are compiled only if they are needed.
-    sides, is_wide = ((a, 1, pack_a), (b, 0, pack_b)), precision not in NARROW_FLOATS
+    sides, is_wide = ((a, int(a.strides[-2] != 1), pack_a), (b, 0, pack_b)), precision not in NARROW_FLOATS
     packers = [pack_routine(x.dtype, precision, axis) if is_wide or need else 0 for x, axis, need in sides]
     operands, axes = (a, Right(b, *b_steps, pack_b), c, bias, after), axes_table(plan, (a, b, c), range(len(stack)))
     plan.launch(multiply, parts, (tile, *packers), operands, spaces, axes, product)

@@ -5,6 +5,7 @@ A product has a precision: the dtype to which its operands are rounded, if they 
 float64. An odd depth ends in a pair whose second half is 0.
 """
 
+import contextlib
 import math
 
 import numpy as np
@@ -82,28 +83,47 @@ def pack_matrix(
 
     Pairs form along `depth_axis`, 0 or 1, which is then half as long in the target.
     """
-    steps = [depth_step_of(target.dtype) if axis == depth_axis else 1 for axis in range(2)]
+    steps, count = [depth_step_of(target.dtype) if axis == depth_axis else 1 for axis in range(2)], target.lanes
     height, width = ((size + (step - 1)) // step for size, step in zip((m, n), steps, strict=True))
+    # The target's rows, and its columns, that need no mask.
+    full_rows, full_columns = m // steps[0], n // (steps[1] * count) * count
 
-    def vector(axis: int, line: Int, at: Int) -> Lanes:
+    def vector(axis: int, line: Int, at: Int, is_edge: bool) -> Lanes:
         """The target's elements from `at` on, in a line along `axis`."""
         pitch, lines, length = (row, m, n) if axis else (column, n, m)
         line, at = line * steps[1 - axis], at * steps[axis]
-        start, count = source + (line * pitch + at), length - at
+        start, left = source + (line * pitch + at), length - at if is_edge else None
         if steps[1 - axis] == 1:
-            return load_packed(start, count, precision)
-        return zipped(_half(start, count), _half(start + pitch, (line + 1 < lines).pick(count, 0)))
+            return load_packed(start, left, precision)
+        return zipped(_half(start, left), _half(start + pitch, left and (line + 1 < lines).pick(left, 0)))
+
+    def put(i: Int, j: Int, values: Lanes, is_edge: bool) -> None:
+        store(builder, target + (i * target_row + j), values, width - j if is_edge else None)
+
+    def square(i: Int, j: Int, is_edge: bool) -> None:
+        # Lines past the last repeat it.
+        lines = [(j + line).at_most(width - 1) if is_edge else j + line for line in range(count)]
+        for number, values in enumerate(transposed([vector(0, line, i, is_edge) for line in lines])):
+            with builder.if_then((i + number < height).value) if is_edge else contextlib.nullcontext():
+                put(i + number, j, values, is_edge)
 
     with builder.if_else(((row != 1) | (column == 1)).value) as (straight, crosswise):
-        with straight, for_range(0, height) as i, for_range(0, width, target.lanes) as j:
-            keep_rolled(builder)
-            store(builder, target + (i * target_row + j), vector(1, i, j), width - j)
-        with crosswise, for_range(0, width, target.lanes) as j, for_range(0, height, target.lanes) as i:
-            # Lines past the last repeat it.
-            lines = [vector(0, (j + line).at_most(width - 1), i) for line in range(target.lanes)]
-            for number, values in enumerate(transposed(lines)):
-                with builder.if_then((i + number < height).value):
-                    store(builder, target + ((i + number) * target_row + j), values, width - j)
+        with straight:
+            with for_range(0, full_rows) as i, for_range(0, full_columns, count) as j:
+                keep_rolled(builder)
+                put(i, j, vector(1, i, j, False), False)
+            with (
+                for_range((full_columns < width).pick(0, full_rows), height) as i,
+                for_range((i < full_rows).pick(full_columns, 0), width, count) as j,
+            ):
+                keep_rolled(builder)
+                put(i, j, vector(1, i, j, True), True)
+        with crosswise, for_range(0, width, count) as j, for_range(0, height, count) as i:
+            with builder.if_else(((i + count > full_rows) | (j + count > full_columns)).value) as (edge, inside):
+                with edge:
+                    square(i, j, True)
+                with inside:
+                    square(i, j, False)
 
 
 def _only_copies(dtype: np.dtype, precision: np.dtype) -> bool:
@@ -115,9 +135,8 @@ def pack_routine(dtype: np.dtype, precision: np.dtype, depth_axis: int) -> int:
     packed = packed_dtype(precision)
     if _only_copies(dtype, precision):
         return copy_routine(dtype, packed)
-    return routine(
-        pack_matrix, dtype, int, int, packed, int, int, int, constants=(precision, depth_axis * (packed == PAIR))
-    )
+    constants = precision, depth_axis if packed == PAIR else 0
+    return routine(pack_matrix, dtype, int, int, packed, int, int, int, constants=constants)
 
 
 def packable(plan: Plan, matrices: Buffer, precision: np.dtype) -> Buffer:

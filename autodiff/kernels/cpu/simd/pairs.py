@@ -44,7 +44,7 @@ def _joined(first: Lanes, second: Lanes) -> Lanes:
         name, bits = "llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(INT16, 2 * first.count)
         return first.wrap(call_llvm(first.builder, name, bits, second.value, first.value))
     first, second = (rounded(x, bfloat16) if x.is_float else x for x in (first, second))
-    return first.shuffle(second, [*range(2 * first.count)])
+    return Lanes.joined([first, second])
 
 
 def neighbours(first: Lanes, second: Lanes) -> Lanes:
