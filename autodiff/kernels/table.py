@@ -112,7 +112,7 @@ masked_matmul = Kernel(
     Entry("cuda.attention", when=lambda a, b, mask, hides_results: a.size and b.size),
 ).call
 
-_RECURRENT = "reference.recurrent", Entry("cpu.layers.recurrent"), Entry("cuda.recurrent")
+_RECURRENT = "reference.recurrent", Entry("cpu.layers.recurrent", LAYER_FLOATS), Entry("cuda.recurrent")
 recurrent = Kernel("recurrent", *_RECURRENT, like=(0, 0, 0)).call
 recurrent_backward = Kernel("recurrent_backward", *_RECURRENT, lead=3).call
 

@@ -6,8 +6,10 @@ import pytest
 from autodiff import kernels
 from autodiff.dtypes import bfloat16, float16, float32, float_info
 from autodiff.kernels import tuning
-from autodiff.kernels.reference import attention, matmul
+from autodiff.kernels.cpu import blocking
+from autodiff.kernels.reference import attention, matmul, recurrent
 from autodiff.ops.neural.epilogues import kernel_activation
+from tests.kernels.test_recurrent import both_ways, layer
 
 SIZES = [0, 1, 2, 3, 7, 8, 13, 16, 31, 34, 64, 80, 127, 200]
 
@@ -119,3 +121,24 @@ def test_attention_and_its_gradients(
             np.testing.assert_allclose(
                 *exact(got), want, rtol=0, atol=float(float_info(dtype).eps) * np.abs(want).max()
             )
+
+
+@pytest.mark.parametrize(
+    ("kind", "leading", "size", "wide"),
+    [("lstm", (5, 6), 201, False), ("lstm", (4, 2), 131, False), ("lstm", (7,), 70, False), ("gru", (9, 7), 33, True)],
+)
+def test_recurrent_layers(draw, draw_wide, dtype, rng, monkeypatch, kind, leading, size, wide):
+    """Each step rounds the state on its way into the product, so errors follow the largest result."""
+    monkeypatch.setattr(blocking, "WEIGHT_BYTES_PER_SAMPLE", 30_000)
+    inputs, incoming = layer(draw_wide, kind, leading, 9, size)
+    inputs = [x if x is None or (wide and i > 2) else x.astype(dtype) for i, x in enumerate(inputs)]
+    incoming = [x if x is None else x.astype(dtype) for x in incoming]
+    options = rng.integers(1, leading[0] + 1, leading[1]) if len(leading) == 2 else None, kind, wide
+    wanted = both_ways(recurrent, exact(*inputs), exact(*incoming), *options)
+    found = both_ways(kernels, inputs, incoming, *options)
+    for got, want, model in zip(found, wanted, [*incoming, *inputs], strict=True):
+        assert (got is None) == (want is None)
+        if want is not None:
+            assert got.dtype == model.dtype
+            bound = 2 * float(float_info(dtype).eps) * np.abs(want).max()
+            np.testing.assert_allclose(*exact(got), want, rtol=0, atol=bound)

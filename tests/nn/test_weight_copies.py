@@ -278,3 +278,15 @@ def test_a_copy_changes_no_bit_where_threads_share_out_the_depth(rng):
     assert gains_a_copy(lambda x: F.linear(x, weight), x)
     assert ad.equal(F.linear(x, weight), first)
     np.testing.assert_allclose(first.numpy(), x.numpy() @ weight.numpy().T, atol=1e-3)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_autocast_keeps_a_rounded_copy(rng, rows):
+    layer, x = nn.Linear(300, 128, bias=False), draw(rng, rows, 300)
+    layer.weight = nn.Parameter(draw(rng, 128, 300))
+    with ad.autocast("cpu"):
+        assert gains_a_copy(layer, x) and is_current(layer, x)
+        with ad.no_grad():
+            layer.weight.mul_(3)
+        assert is_current(layer, x)
+    assert is_current(layer, x)

@@ -1,11 +1,13 @@
 """Packed copies of weights, kept until the weights are written.
 
 A product with few rows spends up to a fifth of its time packing its weight. So a weight that is used again and again
-gets a packed copy, on which the kernels make the same sums in the same order.
+gets a packed copy, on which the kernels make the same sums in the same order. A product with very few rows packs
+nothing, but waits for its weight: if it rounds that to 16 bits, it gets a copy that is rounded already.
 """
 
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from numpy import dtype, ndarray
@@ -32,7 +34,7 @@ class _Weight(Copy):
         _weights.pop(self.key, None)
 
 
-# By the id of the array, and the precision of the products.
+# By the id of the array, the precision of the products, and the function that makes the copy.
 _weights: dict[tuple, _Weight] = {}
 
 
@@ -41,12 +43,13 @@ def kept_bytes() -> int:
     return sum(copy.nbytes for known in [*_weights.values()] if (copy := known.copy) is not None)
 
 
-def _packed(weight: Array, precision: dtype, rows: int, taps: int) -> Any:
-    """What to give a kernel that multiplies so many rows by this weight: its copy, or else itself."""
-    # Fewer rows are dot products, which pack nothing, and sum in another order.
-    if rows * taps <= tuning.DOT_ROWS or rows > tuning.KEPT_ROWS:
-        return weight
-    if (known := _weights.get(key := (id(weight), precision))) is None:
+def _in_panels(weight: Array, precision: dtype) -> Array | None:
+    return kernels.in_panels(weight, precision=precision)
+
+
+def _kept(weight: Array, precision: dtype, make: Callable) -> Any:
+    """`make(weight, precision)` if the weight has been used often enough, or else itself."""
+    if (known := _weights.get(key := (id(weight), precision, make))) is None:
         # It is listed before it follows, so that no release comes too early to remove it.
         known = _weights[key] = _Weight(weight, key)
         if not known.follow(weight):
@@ -55,8 +58,9 @@ def _packed(weight: Array, precision: dtype, rows: int, taps: int) -> Any:
     if not known.is_tried:
         known.uses = uses = known.uses + 1
         # One for which there is no room asks again, less and less often.
-        if uses >= tuning.KEPT_USES and uses.bit_count() == 1 and kept_bytes() + weight.nbytes <= tuning.KEPT_BYTES:
-            known.copy, known.is_tried = kernels.in_panels(weight, precision=precision), True
+        is_due = uses >= tuning.KEPT_USES and uses.bit_count() == 1
+        if is_due and kept_bytes() + weight.size * precision.itemsize <= tuning.KEPT_BYTES:
+            known.copy, known.is_tried = make(weight, precision), True
     return weight if known.copy is None else known.copy
 
 
@@ -65,13 +69,24 @@ def _qualifies(x: Array, weight: Array) -> bool:
     return type(weight) is ndarray is type(x) and weight.nbytes >= tuning.COPY_LEAST_BYTES
 
 
+def _gains_from_panels(rows: int, taps: int) -> bool:
+    """Fewer rows are dot products, which pack nothing, and sum in another order."""
+    return rows * taps > tuning.DOT_ROWS and rows <= tuning.KEPT_ROWS
+
+
 def packed_for_linear(x: Array, weight: Array) -> Array:
     """The weight to give `kernels.linear`."""
-    return _packed(weight, x.dtype, x.size // x.shape[-1], 1) if _qualifies(x, weight) else weight
+    if not _qualifies(x, weight):
+        return weight
+    if _gains_from_panels(rows := x.size // x.shape[-1], 1):
+        return _kept(weight, x.dtype, _in_panels)
+    is_rounded = weight.itemsize > x.itemsize and rows <= tuning.DOT_ROWS and weight.flags.c_contiguous
+    return _kept(weight, x.dtype, kernels.copy) if is_rounded else weight
 
 
 def packed_for_conv(x: Array, weight: Array, geometry: Convolution) -> Array:
     """The weight to give `kernels.conv`."""
     if not _qualifies(x, weight) or geometry.groups > 1:
         return weight
-    return _packed(weight, x.dtype, len(x) * math.prod(geometry.output_size), math.prod(geometry.kernel))
+    gains = _gains_from_panels(len(x) * math.prod(geometry.output_size), math.prod(geometry.kernel))
+    return _kept(weight, x.dtype, _in_panels) if gains else weight

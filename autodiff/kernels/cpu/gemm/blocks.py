@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from autodiff.kernels.cpu.gemm.epilogue import finish_from
-from autodiff.kernels.cpu.gemm.packing import depth_step
+from autodiff.kernels.cpu.gemm.packing import depth_step, packed_depth
 from autodiff.kernels.cpu.gemm.tile import PANEL_VECTORS, TILE_ROWS
 from autodiff.kernels.cpu.loops.copying import locate
 from autodiff.kernels.cpu.runtime import helper, kernel, share
@@ -82,7 +82,7 @@ def _multiply_block(block: Block, ahead: Block, routines: tuple, operands: tuple
     )
     width, m, k, pair = PANEL_VECTORS * lanes(a), block.m, block.k, depth_step(packed_a)
     # Operands go to the tile as addresses, since those that are packed may have another dtype.
-    rows, a_row, a_depth, depth = address_of(a + block.a), p.a_row // pair, p.a_depth, (k + pair - 1) // pair
+    rows, a_row, a_depth, depth = address_of(a + block.a), p.a_row // pair, p.a_depth, packed_depth(packed_a, k)
     if p.pack_a and p.a_row == 1:
         rows, a_row, a_depth = address_of(packed_a), 1, p.row_block
         call(pack_a, a + block.a, p.a_depth, 1, packed_a, a_depth, k, m)
@@ -98,7 +98,7 @@ def _multiply_block(block: Block, ahead: Block, routines: tuple, operands: tuple
         if p.fetches[0]:
             want_matrix(queue, a + ahead.a, ahead.m, p.a_row, ahead.k, p.a_depth, (turn, turn + 1, turns))
         if p.fetches[1] and not later.above:
-            source, lines = b.start + (later.b + done * b.panel), later.k // depth_step(b.start)
+            source, lines = b.start + (later.b + done * b.panel), packed_depth(b.start, later.k)
             want_matrix(queue, source, lines, b.depth, min(step, later.n - done * step), b.column, (0, 1, 1))
         if p.fetches[2]:
             want_matrix(queue, c + ahead.c, ahead.m, p.c_row, ahead.n, 1, (turn, turn + 1, turns))
@@ -148,7 +148,7 @@ def multiply(part: int, parts: int, routines: tuple, operands: tuple, spaces: tu
                 for i in range(top, bottom, p.row_block):
                     m, k = min(p.row_block, bottom - i), min(p.depth_block, p.k - d)
                     rows = in_a + i * p.a_row + d * p.a_depth
-                    starts = rows, columns + d // depth_step(b.start) * b.depth, in_c + i * p.c_row + j
+                    starts = rows, columns + packed_depth(b.start, d) * b.depth, in_c + i * p.c_row + j
                     block = Block(starts[0], starts[1], starts[2], j, d, m, n, k, i - top, bottom - i - m)
                     _multiply_block(waiting, block, routines, operands, scratch, p)
                     waiting = block

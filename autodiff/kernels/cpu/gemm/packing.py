@@ -39,6 +39,13 @@ def depth_step(builder: Builder, pointer: Address) -> Int:
     return Int(builder, depth_step_of(pointer.dtype))
 
 
+@emitter
+def packed_depth(builder: Builder, pointer: Address, k: Int) -> Int:
+    """How many of a pointer's elements hold a depth of k."""
+    step = depth_step_of(pointer.dtype)
+    return (k + (step - 1)) // step
+
+
 def needs_rounding(dtype: np.dtype, precision: np.dtype) -> bool:
     """Whether an operand of this dtype holds numbers that the precision lacks."""
     return precision in NARROW_FLOATS and dtype != precision
@@ -118,12 +125,16 @@ def pack_matrix(
             ):
                 keep_rolled(builder)
                 put(i, j, vector(1, i, j, True), True)
-        with crosswise, for_range(0, width, count) as j, for_range(0, height, count) as i:
-            with builder.if_else(((i + count > full_rows) | (j + count > full_columns)).value) as (edge, inside):
-                with edge:
-                    square(i, j, True)
-                with inside:
-                    square(i, j, False)
+        with (
+            crosswise,
+            for_range(0, width, count) as j,
+            for_range(0, height, count) as i,
+            builder.if_else(((i + count > full_rows) | (j + count > full_columns)).value) as (edge, inside),
+        ):
+            with edge:
+                square(i, j, True)
+            with inside:
+                square(i, j, False)
 
 
 def _only_copies(dtype: np.dtype, precision: np.dtype) -> bool:

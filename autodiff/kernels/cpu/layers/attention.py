@@ -41,8 +41,8 @@ def _divide(plan: Plan, q: Buffer, v: Buffer, causal: bool) -> tuple[int, int, i
     heads, width, step = max(math.prod(stack), 1), panel_width(q.dtype), lanes_of(q.dtype)
     parts = plan.parts(heads * max(queries, step) * keys * (features + outputs), tuning.PRODUCTS_PER_PART)
     # Narrower panels are a little slower, but give each part a short and a long one of a causal head.
-    # They also leave out more of the hidden pairs of a short head.
-    is_short = causal and queries <= tuning.SHORT_HEAD_QUERIES
+    # They also leave out more of the hidden pairs of a short head, which repays them unless each must pack its keys.
+    is_short = causal and q.dtype not in NARROW_FLOATS and queries <= tuning.SHORT_HEAD_QUERIES
     if is_short or (heads < parts and heads * -(-queries // width) < 2 * parts):
         width = 2 * step
     panels = max(-(-queries // width), 1)
@@ -88,9 +88,10 @@ def _launch(
     # The mask is not prefetched: heads mostly share it.
     extents = [(0, 0) if x is operands[3] else x.shape[-2:] for x in located]
     stacks = tuple(Stack._make((x, i, *x.strides[-2:], *extents[i])) for i, x in enumerate(located))
-    # Short heads have too little arithmetic to hide the wait for operands that other threads have made.
+    # Short heads have too little arithmetic to hide the wait for operands that other threads have made. Rows of
+    # bfloat16 are so short that queueing them would take longer than the wait.
     queue, length = (Buffer.absent(np.dtype(np.int64)), 0), greatest(queries, keys, features, outputs)
-    if (length <= tuning.SHORT_HEAD_QUERIES) * (splits == 1) * (q.nbytes >= tuning.FETCHED_HEADS_BYTES):
+    if not pairing and (length <= tuning.SHORT_HEAD_QUERIES) * (splits == 1) * (q.nbytes >= tuning.FETCHED_HEADS_BYTES):
         queue = prefetch.queues(plan, parts, len(operands) * tuning.SHORT_HEAD_QUERIES)
     args = stacks[: len(operands)], (plan.scratch((parts, size), FALLBACK[dtype]), size, *queue), heads
     if sums:
@@ -155,7 +156,7 @@ def attention(
         _add_stored(plan, y, q, k, v, mask, scale)
     else:
         with _computable(plan, [q, k, rows_adjacent(plan, v), mask], [y]) as (inputs, results):
-            _launch(plan, [*inputs, *results], _divide(plan, q, v, causal), scale, causal)
+            _launch(plan, [*inputs, *results], _divide(plan, inputs[0], v, causal), scale, causal)
     return y
 
 

@@ -5,6 +5,8 @@ outside the loop. So is the one with the initial state, which is why a single st
 
 Whatever is kept for each step lies as (groups, steps, samples of a group, ...). Each group belongs to the same threads
 in the loop and in the large products, so its gates never move between the caches of different cores.
+
+With 16-bit floats, only the operands of products and the results are rounded. Gates and states stay in float32.
 """
 
 import itertools
@@ -13,22 +15,32 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autodiff.dtypes import FALLBACK, NARROW_FLOATS
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu import blocking
+from autodiff.kernels.cpu.gemm.epilogue import for_sums
 from autodiff.kernels.cpu.gemm.matmul import add_product
-from autodiff.kernels.cpu.gemm.packing import packed_panels
+from autodiff.kernels.cpu.gemm.packing import depth_step_of, pack_routine, packed_depth, packed_dtype, packed_panels
 from autodiff.kernels.cpu.gemm.tile import TILE_ROWS, panel_width, product_routine
 from autodiff.kernels.cpu.layers.gates import advance, retreat
 from autodiff.kernels.cpu.loops.copying import add_copy, dense
 from autodiff.kernels.cpu.loops.reductions import add_sum
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
-from autodiff.kernels.cpu.simd import lanes, load, load_each, prefetch_each, splat, store, store_each
+from autodiff.kernels.cpu.simd import lanes, lanes_of, load, load_each, prefetch_each, splat, store, store_each
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, call, null
-from autodiff.kernels.sizes import gcd
+from autodiff.kernels.sizes import gcd, greatest
 from autodiff.kernels.tuning import GROUP_GAP
 
 # How many gates each kind has, and how many vectors make its state.
 _KINDS = {"lstm": (4, 2), "gru": (3, 2), "tanh": (1, 1), "relu": (1, 1)}
+
+
+class Packing(NamedTuple):
+    """The routine that rounds and packs a step's rows, and where: each part's `gap` after the one before."""
+
+    routine: int
+    space: Pointer
+    gap: int
 
 
 class Loop(NamedTuple):
@@ -54,6 +66,7 @@ class Loop(NamedTuple):
     prefetch: bool
     lengths: Pointer
     lengths_stride: int
+    packing: Packing | None
 
 
 @helper
@@ -62,6 +75,16 @@ def _piece(batch: int, size: int, width: int, across: int, part: int, parts: int
     top, bottom = share(batch, part // across, parts // across)
     left, right = share((size + width - 1) // width, part % across, across)
     return top, bottom, left * width, min(right * width, size)
+
+
+@helper
+def _left_operand(rows: Pointer, row: int, m: int, k: int, part: int, packing: Packing) -> tuple:
+    """(m, k) as the tile reads it: its address, the distance between its rows, and its depth."""
+    if packing is None:
+        return address_of(rows), row, k
+    space, depth = packing.space + part * packing.gap, packed_depth(packing.space, k)
+    call(packing.routine, rows, row, 1, space, depth + lanes(rows), m, k)
+    return address_of(space), depth + lanes(rows), depth
 
 
 @kernel
@@ -78,15 +101,15 @@ def run_steps(part: int, parts: int, first: int, stop: int, p: Loop, operands: t
     direction = -1 if p.reverse else 1
     # A part's columns are one run in each gate, or else all of them.
     runs, columns = (len(p.gates), right - left) if p.across > 1 else (1, gate_row)
-    run_size = (p.size + p.width - 1) // p.width * p.width * p.size
+    padded, m = (p.size + p.width - 1) // p.width * p.width, bottom - top
     for step in range(first, stop):
         t = p.steps - 1 - step if p.reverse else step
         before = states + (t + p.reverse) % slots * members * state_row
         after = states + (t + 1 - p.reverse) % slots * members * state_row
+        h, h_row, k = _left_operand(before + top * state_row, state_row, m, p.size, part, p.packing)
         for run in range(runs if step else 0):
-            h, panels, at = before + top * state_row, weights + run * run_size + left * p.size, run * p.size + left
-            target, m, k = from_h + top * gate_row + at, bottom - top, p.size
-            matrices = h, state_row, 1, panels, p.width, p.width * k, target, gate_row
+            panels, at = weights + (run * padded + left) * k, run * p.size + left
+            matrices = h, h_row, 1, panels, p.width, p.width * k, from_h + top * gate_row + at, gate_row
             call(p.product, *matrices, m, columns, k, bias + at, 0, null(p.lengths))
         for i in range(top, bottom):
             ended, own_y = t >= p.lengths[i * p.lengths_stride], y + (t * p.batch + i) * p.size
@@ -118,16 +141,17 @@ def undo_steps(part: int, parts: int, first: int, stop: int, p: Loop, operands: 
     gates, d_from_x, d_from_h = gates + shift, d_from_x + shift, d_from_h + shift
     states += group * members * p.steps * state_row
     d_state += group * GROUP_GAP
+    depth = packed_depth(weights, gate_row)
     for step in range(first, stop):
         t = step if p.reverse else p.steps - 1 - step
         before = states + (t + p.reverse) * members * state_row
         after = states + (t + 1 - p.reverse) * members * state_row
         for d in range(0, gate_row if step else 0, p.depth_block):
             rows = d_from_h + ((t - direction) * members + top) * gate_row + d
-            panels = weights + left * gate_row + d * p.width
             dh, m, n = d_state + top * state_row + left, bottom - top, right - left
-            k = min(p.depth_block, gate_row - d)
-            matrices = rows, gate_row, 1, panels, p.width, p.width * gate_row, dh, state_row
+            a, a_row, k = _left_operand(rows, gate_row, m, min(p.depth_block, gate_row - d), part, p.packing)
+            panels = weights + left * depth + packed_depth(weights, d) * p.width
+            matrices = a, a_row, 1, panels, p.width, p.width * depth, dh, state_row
             call(p.product, *matrices, m, n, k, null(gy), 1, null(p.lengths))
         for i in range(top, bottom):
             ended, own_gy = t >= p.lengths[i * p.lengths_stride], gy + t * gy_strides[0] + i * gy_strides[1]
@@ -196,12 +220,17 @@ def _describe_loop(
     """`options` are kind, reverse and keep. The backward pass takes its `groups` from the forward pass."""
     (steps, batch), size, (kind, reverse, keep) = (1, *x.shape)[-3:-1], w_hh.shape[1], options
     groups, parts, across = _share_work(plan, x, w_hh, groups)
-    prefetch = steps * batch * w_hh.shape[0] * x.dtype.itemsize > parts * blocking.PREFETCHED_GATE_BYTES
+    prefetch = steps * batch * w_hh.shape[0] * FALLBACK[x.dtype].itemsize > parts * blocking.PREFETCHED_GATE_BYTES
     gates, states = (tuple(i * size for i in range(count)) for count in _KINDS[kind])
     lengths = lengths or plan.table(steps).broadcast((batch,))
     layer = steps, batch, groups, size, gates, states, kind == "relu", reverse, keep
-    tile = product_routine(x.dtype), panel_width(x.dtype), blocking.DEPTH_BLOCK
-    return Loop(*layer, *tile, parts, across, prefetch, lengths, *lengths.strides)
+    packed, packing = packed_dtype(x.dtype), None
+    depth_block = blocking.DEPTH_BLOCK * depth_step_of(packed)
+    if x.dtype in NARROW_FLOATS:
+        gap = -(-batch * across // parts) * (greatest(size, depth_block) + lanes_of(packed)) + GROUP_GAP
+        packing = Packing(pack_routine(FALLBACK[x.dtype], x.dtype, 1), plan.scratch((parts * gap,), packed), gap)
+    tile = product_routine(packed), panel_width(packed), depth_block
+    return Loop(*layer, *tile, parts, across, prefetch, lengths, *lengths.strides, packing)
 
 
 def _add_loop(plan: Plan, steps_kernel: object, p: Loop, *args: tuple) -> None:
@@ -215,9 +244,11 @@ def _zeros(plan: Plan, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
     return plan.table(np.zeros(shape[-1]), dtype).broadcast(shape)
 
 
-def _packed(plan: Plan, matrices: Buffer, p: Loop) -> Buffer:
+def _packed(plan: Plan, matrices: Buffer, p: Loop, precision: np.dtype) -> Buffer:
     """`packed_panels`, of which a single step reads none."""
-    return Buffer.absent(matrices.dtype) if p.steps == 1 else packed_panels(plan, matrices, p.width)
+    if p.steps == 1:
+        return Buffer.absent(packed_dtype(precision))
+    return packed_panels(plan, matrices, p.width, precision=precision)
 
 
 def _grouped(x: Buffer, p: Loop) -> Buffer:
@@ -259,28 +290,28 @@ def recurrent(
     `kind` is "lstm", "gru", "tanh" or "relu". x is (T, B, I) with T ≥ 1, or (B, I) for one step with y None. States
     are (B, H), None meaning zeros; only an LSTM has c. Past its length, a sample keeps its state and gives 0.
     """
-    p, dtype = _describe_loop(plan, x, w_hh, lengths, (kind, reverse, keep)), x.dtype
+    p, dtype = _describe_loop(plan, x, w_hh, lengths, (kind, reverse, keep)), FALLBACK[x.dtype]
     members, gate_row, slots = p.batch // p.groups, w_hh.shape[0], p.steps + 1 if keep else 2
     allocate = plan.output if keep else plan.scratch
     gates = allocate((p.groups, p.steps * members, gate_row), dtype)
     states = allocate((p.groups, slots, members, len(p.states), p.size), dtype)
-    y = (plan.output if x.ndim == 3 else plan.scratch)((p.steps, p.batch, p.size), dtype)
+    y = (plan.output if x.ndim == 3 else plan.scratch)((p.steps, p.batch, p.size), x.dtype)
     start, end = (p.steps % slots, 0) if reverse else (0, p.steps % slots)
     for i, initial in enumerate((h0, c0)[: len(p.states)]):
         add_copy(plan, states.select(3, i).select(1, start), _grouped(initial or _zeros(plan, y.shape[1:], dtype), p))
 
     add_product(plan, gates, _rows(dense(plan, _grouped(x, p))), w_ih.permute(1, 0), b_ih)
     from_h = _workspace(plan, p, gate_row, dtype)
-    bias = dense(plan, b_hh) if b_hh else _zeros(plan, (gate_row,), dtype)
+    bias = for_sums(plan, b_hh) if b_hh else _zeros(plan, (gate_row,), dtype)
     if h0:
-        add_product(plan, from_h, _grouped(h0, p), w_hh.permute(1, 0), bias)
+        add_product(plan, from_h, _grouped(h0, p), w_hh.permute(1, 0), bias, precision=x.dtype)
     else:
         add_copy(plan, from_h, bias)
     runs, (row, column) = len(p.gates) if p.across > 1 else 1, w_hh.strides
-    weights = _packed(plan, w_hh.view((runs, p.size, gate_row // runs), (gate_row // runs * row, column, row)), p)
-    _add_loop(plan, run_steps, p, (weights, bias, from_h, gates, states, y))
+    weights = w_hh.view((runs, p.size, gate_row // runs), (gate_row // runs * row, column, row))
+    _add_loop(plan, run_steps, p, (_packed(plan, weights, p, x.dtype), bias, from_h, gates, states, y))
 
-    finals = [plan.output(y.shape[1:], dtype), plan.output(y.shape[1:], dtype) if kind == "lstm" else None]
+    finals = [plan.output(y.shape[1:], x.dtype), plan.output(y.shape[1:], x.dtype) if kind == "lstm" else None]
     for i, final in enumerate(filter(None, finals)):
         add_copy(plan, _grouped(final, p), states.select(3, i).select(1, end))
     return y if x.ndim == 3 else None, *finals, *((gates, states) if keep else ())
@@ -296,11 +327,11 @@ def _without_padding(plan: Plan, x: Buffer, lengths: Buffer | None) -> Buffer:
     return clean
 
 
-def _add_summed_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer) -> None:
+def _add_summed_product(plan: Plan, c: Buffer, a: Buffer, b: Buffer, precision: np.dtype) -> None:
     """c = Σ a[g].T @ b[g], over the groups g."""
     groups, shape = a.shape[0], (a.shape[0], a.shape[2], b.shape[2])
-    products = c.view(shape) if groups == 1 else plan.scratch(shape, c.dtype)
-    add_product(plan, products, a.permute(0, 2, 1), b)
+    products = c.view(shape) if groups == 1 else plan.scratch(shape, FALLBACK[c.dtype])
+    add_product(plan, products, a.permute(0, 2, 1), b, precision=precision)
     if groups > 1:
         add_sum(plan, c, products)
 
@@ -331,46 +362,48 @@ def recurrent_backward(
     An incoming gradient of None means zeros. This back end finds h0, c0 and y in `states`, and does not read them.
     With `products`, for one step, two more follow: those (B, gates * H) of the input's and of the state's product.
     """
-    p, dtype = _describe_loop(plan, x, w_hh, lengths, (kind, reverse, True), gates.shape[0]), x.dtype
+    p, dtype = _describe_loop(plan, x, w_hh, lengths, (kind, reverse, True), gates.shape[0]), FALLBACK[x.dtype]
     groups, rows, gate_row = gates.shape
     gates, states = dense(plan, gates), dense(plan, states)
     d_state = _workspace(plan, p, len(p.states) * p.size, dtype)
     carried = [d_state.view((*d_state.shape[:2], p.size), d_state.strides, start) for start in p.states]
     for target, final in zip(carried, (gh_n, gc_n), strict=False):
         add_copy(plan, target, _grouped(final or _zeros(plan, (p.batch, p.size), dtype), p))
-    gy = gy or _zeros(plan, (p.steps, p.batch, p.size), dtype)
+    gy = gy or _zeros(plan, (p.steps, p.batch, p.size), x.dtype)
     gy = gy if gy.strides[-1] == 1 else dense(plan, gy)
     allocate = plan.output if products else plan.scratch
     d_from_x = allocate((groups * rows, gate_row), dtype).view(gates.shape)
     d_from_h = allocate((groups * rows, gate_row), dtype).view(gates.shape) if kind == "gru" else d_from_x
-    weights = _packed(plan, w_hh.broadcast((1, *w_hh.shape)), p)
+    weights = _packed(plan, w_hh.broadcast((1, *w_hh.shape)), p, x.dtype)
     _add_loop(plan, undo_steps, p, (weights, gates, states, gy, d_state, d_from_x, d_from_h), gy.strides[:2])
 
     shapes = x.shape, (p.batch, p.size), (p.batch, p.size), w_ih.shape, w_hh.shape, (gate_row,), (gate_row,)
-    gradients = tuple(plan.output(shape, dtype) if need else None for shape, need in zip(shapes, needs, strict=True))
+    kinds = zip(shapes, (x, x, x, w_ih, w_hh, w_ih, w_hh), needs, strict=True)
+    gradients = tuple(plan.output(shape, model.dtype) if need else None for shape, model, need in kinds)
     dx, dh0, dc0, dw_ih, dw_hh, db_ih, db_hh = gradients
     if dx:
         target = _grouped(dx, p)
-        result = target if groups == 1 else plan.scratch(target.shape, dtype)
-        add_product(plan, _rows(result), d_from_x, w_ih)
+        result = target if groups == 1 else plan.scratch(target.shape, x.dtype)
+        add_product(plan, _rows(result), d_from_x, w_ih, precision=x.dtype)
         if groups > 1:
             add_copy(plan, target, result)
     if dh0:
         by_step = d_from_h.view((groups, p.steps, p.batch // groups, gate_row))
+        first = by_step.select(1, p.steps - 1 if reverse else 0)
+        add_product(plan, carried[0], first, w_hh, add=True, precision=x.dtype)
         add_copy(plan, _grouped(dh0, p), carried[0])
-        add_product(plan, _grouped(dh0, p), by_step.select(1, p.steps - 1 if reverse else 0), w_hh, add=True)
     if dc0:
         add_copy(plan, _grouped(dc0, p), carried[1])
     if dw_ih:
-        _add_summed_product(plan, dw_ih, d_from_x, _rows(_without_padding(plan, _grouped(x, p), lengths)))
+        _add_summed_product(plan, dw_ih, d_from_x, _rows(_without_padding(plan, _grouped(x, p), lengths)), x.dtype)
     if dw_hh:
         h_before = states.select(3, 0).select(1, int(reverse))
-        _add_summed_product(plan, dw_hh, d_from_h, h_before.view((groups, rows, p.size), h_before.strides))
+        _add_summed_product(plan, dw_hh, d_from_h, h_before.view((groups, rows, p.size), h_before.strides), x.dtype)
     ones = plan.table(1, dtype).broadcast((groups, rows, 1))
     if db_ih:
-        _add_summed_product(plan, db_ih, ones, d_from_x)
+        _add_summed_product(plan, db_ih, ones, d_from_x, dtype)
     if db_hh and db_ih and d_from_h is d_from_x:
         add_copy(plan, db_hh, db_ih)
     elif db_hh:
-        _add_summed_product(plan, db_hh, ones, d_from_h)
+        _add_summed_product(plan, db_hh, ones, d_from_h, dtype)
     return (*gradients, d_from_x, d_from_h) if products else gradients
