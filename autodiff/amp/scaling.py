@@ -86,7 +86,7 @@ class GradScaler:
         if not isinstance(outputs, Iterable) or isinstance(outputs, str | np.ndarray):
             raise TypeError(f"GradScaler.scale: expected tensors, got a {type(outputs).__name__}")
         scaled = map(self.scale, outputs)
-        return type(outputs)(scaled) if type(outputs) in (list, tuple) else scaled
+        return [*scaled] if isinstance(outputs, list) else (*scaled,) if isinstance(outputs, tuple) else scaled
 
     def _begin(self, method: str) -> None:
         forbid_replay(f"GradScaler.{method} reads the gradients' values; compile only up to backward")

@@ -19,7 +19,6 @@ from autodiff.core import OPS, Tensor, as_operand, mode, refresh, wrap
 from autodiff.kernels import tuning
 from autodiff.ops.effects import recorder
 from autodiff.ops.memory import Copy
-from autodiff.trees import leaves
 
 F = TypeVar("F", bound=Callable)
 
@@ -37,7 +36,7 @@ class Policy(Enum):
 # `declare.function` looks its functions up here, and others are marked `@listed`. Some cast in their own bodies, since
 # it depends on their arguments: `einsum`, `tensordot`, `inner`, `pad`, and through `layer_operands` the dense,
 # convolutional and recurrent layers. `cat` and `stack`, which PyTorch lists as taking the widest dtype, always do.
-# `cross_entropy` gives float32 without a cast.
+# `cross_entropy` gives float32 without a cast. Beyond PyTorch's, the float32 list has all other losses and solvers.
 _LISTS = {
     Policy.LOWER: "addbmm addmm baddbmm bmm matmul mm multi_dot prelu scaled_dot_product_attention vecdot",
     Policy.FLOAT32: """
@@ -57,6 +56,7 @@ _LISTS = {
 }
 POLICIES = {name: policy for policy, names in _LISTS.items() for name in names.split()}
 _CASTABLE = dtypes.NARROW_FLOATS | {dtypes.float32}
+_ARRAYS = (Tensor, np.ndarray)
 
 
 class Settings(NamedTuple):
@@ -188,7 +188,12 @@ def widened(x: Tensor) -> Tensor:
 
 
 def _float_dtypes(arguments: Iterable[Any]) -> set[np.dtype]:
-    found = {x.dtype for x in leaves(arguments) if isinstance(x, Tensor | np.ndarray)}
+    found = set()
+    for x in arguments:
+        if isinstance(x, _ARRAYS):
+            found.add(x.dtype)
+        elif type(x) in (list, tuple):
+            found |= _float_dtypes(x)
     return found & dtypes.INEXACT
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.ops.casting import uncast
 from autodiff.ops.declare import accumulating, in_fallback
 
 from ..module import Module
@@ -51,6 +52,7 @@ class _Orthogonal(Module):
         self.shape, self.orthogonal_map, self.use_trivialization = shape, orthogonal_map, use_trivialization
         self.register_buffer("base", None)
 
+    @uncast
     def forward(self, original: Tensor) -> Tensor:
         x = _tall(original, self.shape)
         kind = self.orthogonal_map
@@ -118,6 +120,7 @@ class _NearOrthogonal(Module):
         self.left = _Orthogonal((*shape[:-1], rank), "cayley")
         self.right = _Orthogonal((*shape[:-2], rank, shape[-1]), "cayley")
 
+    @uncast
     def forward(self, left: Tensor, spectrum: Tensor, right: Tensor) -> Tensor:
         return self.left(left) * (1 + self.margin * spectrum.tanh())[..., None, :] @ self.right(right)
 

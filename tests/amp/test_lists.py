@@ -136,13 +136,12 @@ def test_doubles_integers_and_writes_are_left_alone(rng):
 
 def test_steps_of_functions_that_need_their_digits_are_not_lowered(rng):
     x, masks = ad.tensor(rng.standard_normal((3, 5), np.float32)), ad.tensor(rng.random((2, 40, 40)) < 0.7)
-    square = x[:, :3]
+    square, layer = x[:, :3], nn.utils.parametrizations.orthogonal(nn.Linear(5, 3))
 
     def results():
-        angles = ad.einsum("i,j->ij", ad.arange(1000.0), x[0])
-        return [angles, *ad.linalg.qr(x), square.mv(x[:, 0]), ad.cov(x), square.matrix_power(3), iou(masks, masks)]
+        angles, overlaps = ad.einsum("i,j->ij", ad.arange(1000.0), x[0]), nn.ops.mask_iou(masks, masks)
+        return [angles, overlaps, *ad.linalg.qr(x), square.mv(x[:, 0]), ad.cov(x), square.matrix_power(3), layer.weight]
 
-    iou = nn.ops.mask_iou
     with ad.autocast("cpu"):
         found = results()
     assert all(map(ad.equal, found, results()))

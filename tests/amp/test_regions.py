@@ -133,6 +133,7 @@ def outside_write(weight):
 WRITES = {
     "in place": lambda w: w.mul_(2),
     "through a view": lambda w: w[0].zero_(),
+    "an item": lambda w: w.__setitem__((0, 0), w[0, 0].item() + 1),
     "through data": lambda w: w.data.add_(1),
     "new data": lambda w: setattr(w, "data", w.data * 3),
     "an optimizer": lambda w: (setattr(w, "grad", ad.ones_like(w)), ad.optim.SGD([w], 0.5).step()),
@@ -141,13 +142,14 @@ WRITES = {
 }
 
 
+@pytest.mark.usefixtures("eager_records")
 @pytest.mark.parametrize("tracked", [False, True])
 @pytest.mark.parametrize("size", [8, 200])
 @pytest.mark.parametrize("write", WRITES)
 def test_a_cast_is_never_stale(write, size, tracked):
     weight, x = ad.randn(size, size).requires_grad_(tracked), ad.randn(3, size)
     with ad.autocast("cpu"), ad.no_grad():
-        for _ in range(2):
+        for _ in range(4):
             assert ad.equal(x @ weight, x.bfloat16() @ weight.bfloat16())
             assert ad.equal(x @ weight[1:].T, x.bfloat16() @ weight[1:].T.bfloat16())
             WRITES[write](weight)
@@ -242,6 +244,19 @@ class TestCompiled:
             assert [step(x, y).dtype for _ in range(4)] == [ad.bfloat16] * 4
             ends.append(nn.utils.parameters_to_vector(model.parameters()))
         assert ad.allclose(*ends, atol=0.01) and len(step._entries) == 1
+
+    def test_a_call_that_backward_must_repeat_is_repeated_in_its_state(self):
+        gain = [2.0]
+        boosted = ad.primitive(x=lambda g: g * gain[0])(lambda x: x + 0)
+        weight, x = ad.randn(6, 6, requires_grad=True), ad.randn(3, 6)
+
+        def function(x):
+            return boosted(recurrence(weight, x, 2).float()).sum()
+
+        with ad.autocast("cpu"):
+            losses = function(x), ad.compile(function, fullgraph=True)(x)
+        gain[0] = 3.0
+        assert ad.allclose(*(ad.autograd.grad(loss, weight)[0] for loss in losses), atol=0.05)
 
     def test_a_weight_in_a_loop_is_cast_once_between_writes(self):
         weight, x = ad.randn(6, 6, requires_grad=True), ad.randn(3, 6).bfloat16()

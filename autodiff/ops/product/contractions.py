@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodiff.core import Operand, Tensor, as_operand, mode
+from autodiff.core import Operand, Tensor, as_operand, modes
 from autodiff.ops.casting import lowered
 from autodiff.ops.declare import Sizes, axis, function, op, sizes
 from autodiff.ops.elementwise import promoted
@@ -178,7 +178,7 @@ def einsum(equation: str | Operand, *operands: Any) -> Tensor:
     else:
         terms, result = tuple(map(_numbered, operands[::2])), None if len(operands) % 2 else _numbered(operands[-1])
         operands = (equation, *operands[1:-1:2])
-    if mode.autocast is not None and _sums_products(terms, result, operands):
+    if modes.mode.autocast is not None and _sums_products(terms, result, operands):
         operands = tuple(lowered(operands))
     tensors = promoted(operands)
     return _checked_plan(terms, result, tuple([x._array.shape for x in tensors]))(tensors)
