@@ -6,8 +6,6 @@ from autodiff import devices, kernels
 from autodiff.core import Tensor, mode, wrap
 from autodiff.ops.declare import method
 
-_ENGINE_FIELDS = ("_recipe", "_base", "_version", "_trace")
-
 
 def _restore(cls: type, values: np.ndarray, requires_grad: bool, device: str = "cpu") -> Tensor:
     tensor = wrap(devices.placed(np.array(values), device))
@@ -19,6 +17,6 @@ def _restore(cls: type, values: np.ndarray, requires_grad: bool, device: str = "
 def __reduce__(tensor: Tensor) -> tuple:
     if (not tensor.is_leaf and mode.grad) or tensor._trace is not None:
         raise RuntimeError("copying or pickling a tensor with a history would drop it: use clone() or detach()")
-    own = {name: value for name, value in vars(tensor).items() if name not in _ENGINE_FIELDS}
     values = kernels.to_host(tensor._values("copying"))
-    return _restore, (type(tensor), values, tensor.requires_grad and tensor.is_leaf, str(tensor.device)), own
+    arguments = type(tensor), values, tensor.requires_grad and tensor.is_leaf, str(tensor.device)
+    return _restore, arguments, dict(vars(tensor))

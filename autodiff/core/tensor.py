@@ -34,7 +34,7 @@ class Tensor(TensorMethods):
     float dtype, the second filled with zeros.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_array", "_node", "_storage")
+    __slots__ = ("__dict__", "__weakref__", "_array", "_base", "_node", "_recipe", "_storage", "_trace", "_version")
 
     # An array, or a NumPy scalar until it is viewed or written. Inside a transform: a placeholder with no values.
     # Not `_data`, which `numpy.ma` would read behind the back of the tape.
@@ -43,14 +43,15 @@ class Tensor(TensorMethods):
     # None until the memory is shared.
     _storage: Storage | None
     # A view's steps from the storage, and the tensor whose history it follows, as of that tensor's `_version`.
-    _recipe: Recipe | None = None
-    _base: "Tensor | None" = None
-    _version = 0
-    _trace: Trace | None = None
+    _recipe: Recipe | None
+    _base: "Tensor | None"
+    _version: int
+    _trace: Trace | None
     _grad: "Tensor | None" = None
 
     def __init__(self, *data: Any) -> None:
-        self._array, self._node, self._storage = constructed(data, dtypes.get_default_dtype()), None, None
+        self._array, self._version = constructed(data, dtypes.get_default_dtype()), 0
+        self._node = self._storage = self._recipe = self._base = self._trace = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -159,9 +160,8 @@ _new = object.__new__
 def wrap(data: Any, node: tape.Node | None = None) -> Tensor:
     """A tensor on a NumPy value that nothing else will write."""
     tensor = _new(Tensor)
-    tensor._array = data
-    tensor._node = node
-    tensor._storage = None
+    tensor._array, tensor._node, tensor._version = data, node, 0
+    tensor._storage = tensor._recipe = tensor._base = tensor._trace = None
     return tensor
 
 

@@ -171,8 +171,8 @@ def _defer(value: Deferred, op: Op, link: Link, node: Node | None, folds: bool =
     work.link, work.results, work.stand_in, work.folds = link, [], weakref.ref(value), folds
     work.timer = mode.handlers[0].on_deferred(op, node) if anywhere and mode.handlers else None
     _waiting[work] = get_ident()
-    tensor = _new(Tensor)
-    tensor._array, tensor._node, tensor._storage = value, node, _NO_STORAGE
+    tensor = wrap(value, node)
+    tensor._storage = _NO_STORAGE
     return tensor
 
 

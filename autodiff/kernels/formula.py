@@ -130,8 +130,9 @@ class Formula:
 
     @cached_property
     def is_long(self) -> bool:
-        """Whether a launch costs less than NumPy's calls do, of which `where` costs as much as three."""
-        return self.source.count(" = ") + 2 * self.source.count(" where(") >= tuning.LONG_FORMULA
+        """Whether a launch costs less than NumPy's calls do."""
+        extra = sum(self.source.count(f" {atom}(") * (calls - 1) for atom, calls in tuning.ATOM_CALLS.items())
+        return self.source.count(" = ") + extra >= tuning.LONG_FORMULA
 
     @cached_property
     def numpy(self) -> Callable:

@@ -8,6 +8,8 @@ NATIVE_ELEMENTS = 4096
 # The same for a reduction, and for work that would take NumPy several calls: in a formula, at least so many.
 NATIVE_LONG_ELEMENTS = 2
 LONG_FORMULA = 4
+# The atoms that cost NumPy as much as several calls.
+ATOM_CALLS = {"where": 3, "sigmoid": 7}
 # The same for a formula of 16-bit floats, which NumPy would have to widen and round.
 NATIVE_NARROW_ELEMENTS = 128
 # The same for an optimizer step, in which one launch replaces a dozen NumPy calls per parameter.
@@ -27,9 +29,10 @@ FUSED_ELEMENTS = 4096
 FUSED_PRODUCT_ELEMENTS = 262_144
 # A larger result is computed at once, so that a lack of memory is reported by its own op.
 MOST_FUSED_ELEMENTS = 1 << 28
-# Records are kept once a program has made this many calls of ops, and a call gets one once it has been made so often.
+# Records are kept once a program has made this many calls of ops, and a call gets one once it has been made so often:
+# writing one takes as long as that many replays save.
 CALLS_BEFORE_RECORDS = 10_000
-CALLS_BEFORE_RECORD = 24
+CALLS_BEFORE_RECORD = 80
 # At most so many are kept, each for a call that makes no result with more elements than this.
 MOST_RECORDS = 4096
 RECORDED_ELEMENTS = 1 << 17

@@ -21,7 +21,7 @@ from autodiff.core import Node, Primitive, Tensor, anywhere, as_operand, mode, t
 from autodiff.core.dispatch import dispatch
 from autodiff.core.gradients import broadcast_axes, fit_all
 from autodiff.core.levels import levels
-from autodiff.kernels import Formula, Symbol, tuning
+from autodiff.kernels import Formula, Symbol
 from autodiff.kernels.quiet import quiet
 from autodiff.ops.declare import accumulating, store
 from autodiff.ops.routes.elementwise import Form, short_route
@@ -38,7 +38,7 @@ class Elementwise(Primitive):
     """
 
     elementwise = True
-    # An atom's value as a formula that takes fewer NumPy calls, for small float32 and float64 values.
+    # An atom's value as a formula that takes fewer NumPy calls, for scalars. Small arrays then go to a native loop.
     cheaply: Formula | None = None
     # Whether a 16-bit input needs no cast beside a float32 one, since no rule computes on it alone.
     mixes = False
@@ -132,9 +132,9 @@ class Elementwise(Primitive):
             gradients.append(parent and self._pull_array(len(gradients), g, node))
         return gradients
 
-    def pull_large(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
+    def pull_summing(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
         """`pull` and `fit`, where the gradient of an input that was broadcast is summed as it is computed."""
-        if on_tensors or g.size < tuning.SUMMED_ELEMENTS:
+        if on_tensors:
             return fit_all(self.pull(node, g, parents, on_tensors), parents, node)
         gradients: list = []
         for i, parent in enumerate(parents):

@@ -82,6 +82,8 @@ class _List(_Container):
         return iter([item for item in vars(self).values() if isinstance(item, kind)])
 
     def __getitem__(self, index: int | slice) -> Any:
+        if type(index) is int and 0 <= index < (self._numbered or 0):
+            return self.__dict__[str(index)]
         if not isinstance(index, slice):
             return vars(self)[self._name(index)]
         # The classes that `compile` and parametrizations make, and pickle in ways of their own, suit this object alone.

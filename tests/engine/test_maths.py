@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -176,6 +177,6 @@ def test_complex_leaves_get_pytorchs_gradients(torch):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_sigmoid_of_few_values_is_accurate_in_both_tails(dtype):
     x = np.array([-np.inf, -500, -95, -20, -1e-6, 0, 3, 17, 39, 95, 500, np.inf, np.nan], dtype)
-    expected = np.exp(-np.logaddexp(0, -x[:-1].astype(np.float64))).astype(dtype)
+    expected = np.array([1 / (1 + Decimal(-float(value)).exp()) for value in x[:-1]], np.float64).astype(dtype)
     for found in ad.tensor(x).sigmoid().numpy(), np.array([ad.tensor(value).sigmoid().item() for value in x]):
         np.testing.assert_allclose(found, [*expected, np.nan], rtol=4 * np.finfo(dtype).eps)

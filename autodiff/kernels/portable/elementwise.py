@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.dtypes import FALLBACK, FLOATING, NARROW_FLOATS, NUMERIC
+from autodiff.dtypes import FALLBACK, FLOATING, NARROW_FLOATS, NUMERIC, float32
 from autodiff.kernels import buffers, tuning
 from autodiff.kernels.arrays import ON_HOST, Array, DeviceArray, is_on_gpu
 from autodiff.kernels.formula import ADD_IN_PLACE, Formula
@@ -22,6 +22,7 @@ from autodiff.kernels.registry import Entry, Kernel
 # Which dtypes a loop can take depends on the formula, so its planner decides.
 _LOOPS = None, Entry("cpu.loops.elementwise", NUMERIC), Entry("cuda.elementwise", NUMERIC)
 _EVALUATE, _UPDATE = Kernel("evaluate", *_LOOPS), Kernel("update", *_LOOPS)
+_ON_CPU = _EVALUATE.entries["cpu"][float32]
 _shape_of = attrgetter("shape")
 
 
@@ -46,7 +47,10 @@ def evaluate(formula: Formula, *values: Any) -> Any:
             if narrow is None:
                 return quiet().run(formula.numpy, *values)
             return quiet().run(_widely, narrow, formula, values)
-    if (result := _EVALUATE.call(*values, formula=formula)) is not None:
+    # Most often there is a plan, and the registry would take as long as a small loop does.
+    if not (run := _ON_CPU.run) or (result := run(values, {"formula": formula})) is NotImplemented:
+        result = _EVALUATE.call(*values, formula=formula)
+    if result is not None:
         return result
     for value in values:
         if value.dtype in NARROW_FLOATS:

@@ -4,11 +4,12 @@ import functools
 import math
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from autodiff import dtypes, kernels
+from autodiff.core import Node
 from autodiff.kernels import Formula, tuning
 from autodiff.kernels.quiet import quiet
 from autodiff.ops.routes.short import generated, listed, pulling, replaying, unwrapping, wrapping
@@ -18,47 +19,65 @@ _NUMBERS_FOR = dict.fromkeys(dtypes.KERNEL_FLOATS, (float, int)) | {dtypes.int64
 
 
 class Form:
-    """An op on small values of one dtype, all scalars or not, as plain functions. Each is traced on first use."""
-
-    __slots__ = ("constant", "dtype", "for_arrays", "numbers", "one", "op", "pull", "scalars", "type", "value")
+    """An op on values of one dtype, all scalars or not, as plain functions. Each is traced on first use."""
 
     def __init__(self, op: Any, dtype: np.dtype, for_arrays: "Form | None" = None) -> None:
         self.op, self.dtype, self.type, self.one = op, dtype, dtype.type, dtype.type(1)
         self.scalars, self.for_arrays, self.numbers = for_arrays is not None, for_arrays or self, _NUMBERS_FOR[dtype]
         # A number as an array without axes, which NumPy takes faster than a scalar. 0 stays out, as it equals -0.
         self.constant = functools.lru_cache(maxsize=64)(functools.partial(np.array, dtype=dtype))
-        self.pull: Any = generated(op.name, self._write_pull, op=op) if op.pulls_by_rules else None
-        self.value: Callable = op.function if op.atom and not op.cheaply else self._trace_value
-        if dtype not in dtypes.KERNEL_FLOATS:
-            self.value = op.forward
+        self.pull_for = functools.cache(self._new_pull)
+        self.pull, self.pull_large = self.pull_for(False, True), self.pull_for(True, True)
+        # For small values.
+        self.value: Callable = self._trace_value if dtype in dtypes.KERNEL_FLOATS else op.forward
 
-    def _function(self, formula: Formula) -> Callable:
-        if formula.is_long and not self.scalars:
+    def _function(self, formula: Formula, is_large: bool) -> Callable:
+        if is_large or (formula.is_long and not self.scalars):
             return functools.partial(kernels.evaluate, formula)
         return formula.specialised(self.dtype, self.scalars)
 
     def _trace_value(self, *values: Any) -> Any:
-        cheaply = self.op.cheaply
-        self.value = cheaply.specialised(self.dtype, self.scalars) if cheaply else self._function(self.op.formula)
+        op = self.op
+        if op.cheaply and self.scalars:
+            self.value = op.cheaply.specialised(self.dtype, True)
+        else:
+            self.value = op.function if op.atom and not op.cheaply else self._function(op.formula, False)
         return self.value(*values)
 
-    def _write_pull(self) -> tuple[str, str]:
-        count, formulas = len(self.op.inputs), self.op.rule_formulas
-        self.pull.__globals__.update({f"numpy{i}": self._function(formula) for i, formula in formulas.items()})
-        # Only a broadcast is left to undo. A user's rule may leave `g` unread, and then gives any shape.
-        fits = "True" if self.op.built_in and (self.scalars or count == 1) else "d.shape == p.shape"
-        return pulling(self.op, count, lambda i: "" if formulas[i].is_first else f"numpy{i}", fits)
+    def _new_pull(self, is_large: bool, may_broadcast: bool) -> Callable | None:
+        op, count, formulas = self.op, len(self.op.inputs), self.op.rule_formulas
+
+        def write() -> tuple[str, str]:
+            pull.__globals__.update({f"rule{i}": self._function(formula, is_large) for i, formula in formulas.items()})
+            # Only a broadcast is left to undo. A user's rule may leave `g` unread, and then gives any shape.
+            fits = "True" if op.built_in and (self.scalars or count == 1 or not may_broadcast) else "d.shape == p.shape"
+            return pulling(op, count, lambda i: "" if formulas[i].is_first else f"rule{i}", fits)
+
+        pull: Any = generated(op.name, write, op=op) if op.pulls_by_rules else None
+        return pull
 
 
-def form_of(op: Any, values: list, out: Any) -> tuple[Form, Callable] | None:
-    """The form in which a short route has found `out` from these promoted values, if it has; and by which function."""
-    dtype = values[-1].dtype
+class Computation(NamedTuple):
+    """How an op's value is found, and the pull of its node."""
+
+    forward: Callable
+    pull: Callable | None
+    # Whether it takes inputs without axes as NumPy's scalars.
+    takes_scalars: bool = False
+
+
+def computation_of(op: Any, values: list, out: Any, node: Node | None) -> Computation:
+    """What a short route has done to find `out` and its node from these promoted values, for values like them."""
+    dtype, pull = values[-1].dtype, node and node.pull
     form = op.forms.get(dtype if out.ndim else dtype.type)
     if form is None or any(x.dtype is not form.dtype for x in values[op.inputs[0] == "condition" :]):
-        return None
-    if out.size >= tuning.NATIVE_ELEMENTS:
-        return form, op.forward
-    return None if out.ndim and quiet().run(form.value, *values) is values[0] else (form, form.value)
+        return Computation(op.forward, pull)
+    is_large = out.size >= tuning.NATIVE_ELEMENTS
+    if not is_large and out.ndim and quiet().run(form.value, *values) is values[0]:
+        return Computation(op.forward, pull)
+    if node and op.pulls_by_rules and all(parent is None or parent.shape == out.shape for parent in node.parents):
+        pull = form.pull_for(is_large, False)
+    return Computation(op.forward if is_large else form.value, pull, True)
 
 
 _LEAD = """\
@@ -102,7 +121,7 @@ if size < tuning.NATIVE_ELEMENTS:
     pull = form.pull
 else:
     out = op.forward({arrays})
-    pull = form.pull and op.pull_large
+    pull = form.pull_large if size < tuning.SUMMED_ELEMENTS else form.pull and op.pull_summing
 out_dtype = form.dtype
 """
 

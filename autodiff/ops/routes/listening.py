@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff import marks
-from autodiff.core import Node, Op, Primitive, Storage, Tensor, own_attributes, tick, without
+from autodiff.core import Node, Op, Primitive, Storage, Tensor, tick, without
 from autodiff.core.storage import link
 from autodiff.kernels import tuning
 from autodiff.kernels.arrays import ON_HOST
 from autodiff.kernels.cpu.runtime.scripts import Register, Script
 from autodiff.kernels.quiet import quiet
 from autodiff.ops.effects import Replaying, Timer
-from autodiff.ops.routes.elementwise import form_of
+from autodiff.ops.routes.elementwise import Computation, computation_of
 
 _UNCHANGING = (int, float, complex, str, type(None), type(...), np.dtype, np.generic)
+_UNSHARED = {"_storage": None, "_recipe": None, "_base": None, "_version": 0, "_trace": None}
 
 
 class _Unfit(Exception):
@@ -124,50 +125,52 @@ class _Writer:
         if op.view and call.result._base is not None:
             self._add_view(call, inputs[0])
             return
-        forward, arrays = self._computation(call, [x.array for x in inputs])
-        value = script.call(Context.run, script.call(quiet), forward, *arrays, **call.params)
+        y, arrays = call.result[0] if op.has_one_output else call.result, [x.array for x in inputs]
+        if op.elementwise:
+            values = [x._array for x in call.inputs]
+            how = computation_of(op, values, y._array, y._node)
+            arrays = self._with_scalars(arrays, values, y.ndim) if how.takes_scalars else arrays
+        else:
+            how = Computation(op.forward, None if type(y) is tuple else y._node and y._node.pull)
+        value = script.call(Context.run, script.call(quiet), how.forward, *arrays, **call.params)
+        if type(y) is tuple:
+            nodes = script.tuple(*[x.node for x in inputs]) if any(z is not None and z._node for z in y) else ()
+            self._add_outputs(y, script.call(op.results, script.tuple(*arrays), nodes, call.params, value))
+            return
+        out, savable = value, [*arrays, value, None]
         if op.has_one_output:
             out, residuals = (script.call(operator.getitem, value, key) for key in (0, slice(1, None)))
-            script.expect_like(out, call.result[0]._array)
-            self._add_tensor(call, call.result[0], out, inputs, [*arrays, script.tuple(out), residuals])
-        elif type(call.result) is tuple:
-            is_recorded = any(y is not None and y._node for y in call.result)
-            nodes = script.tuple(*[x.node for x in inputs]) if is_recorded else ()
-            self._add_outputs(call.result, script.call(op.results, script.tuple(*arrays), nodes, call.params, value))
-        else:
-            script.expect_like(value, call.result._array)
-            self._add_tensor(call, call.result, value, inputs, [*arrays, value, None])
+            savable = [*arrays, script.tuple(out), residuals]
+        script.expect_like(out, y._array)
+        self._add_tensor(y, out, self._add_node(y._node, inputs, savable, how.pull))
 
-    def _computation(self, call: _Call, arrays: list) -> tuple[Callable, list]:
-        """The function that the short route runs, and on what."""
-        values = [None if x is None else x._array for x in call.inputs]
-        if not call.op.elementwise or (found := form_of(call.op, values, call.result._array)) is None:
-            return call.op.forward, arrays
-        form, forward = found
+    def _with_scalars(self, arrays: list, values: list, rank: int) -> list:
+        """The operands of an elementwise op. Beside arrays, NumPy takes a constant faster if that is an array too."""
         for i, (array, value) in enumerate(zip(arrays, values, strict=True)):
             if type(array) is not Register:
-                arrays[i] = value[()] if form.scalars else np.array(value)
+                arrays[i] = np.array(value) if rank else value[()]
             elif type(value) is np.ndarray and not value.ndim:
                 arrays[i] = self.script.call(operator.getitem, array, ())
-        return forward, arrays
+        return arrays
 
-    def _add_tensor(
-        self, call: _Call, y: Tensor, out: Any, inputs: list[_Held], values: list, storage: Any = None
-    ) -> Any:
-        """Make the tensor that stands for y. `values` are those among which its node picks what to save."""
-        script, op, node = self.script, call.op, None
-        if (model := y._node) is not None:
-            needs = [x is not None and x._node is not None for x in call.inputs]
-            node = script.new(
-                Node,
-                number=script.call(next, tick.__self__),  # type: ignore[attr-defined]
-                op=op,
-                parents=script.tuple(*[x.node for x in inputs]),
-                saved=script.tuple(*op.keeper(needs)((*values, None))) if op.saves else (),
-                **{name: getattr(model, name) for name in ("params", "shape", "dtype", "hooks", "pull")},
-            )
-        tensor = script.new(Tensor, _array=out, _node=node, _storage=storage)
-        self.held[id(y)] = _Held(tensor, out, node)
+    def _add_node(self, model: Node | None, inputs: list[_Held], savable: list, pull: Callable | None) -> Any:
+        """Make a node like `model`, which picks what to save from (*inputs, output, residuals)."""
+        if model is None:
+            return None
+        script, op = self.script, model.op
+        return script.new(
+            Node,
+            number=script.call(next, tick.__self__),  # type: ignore[attr-defined]
+            parents=script.tuple(*[x.node for x in inputs]),
+            saved=script.tuple(*op.keeper(model.parents)((*savable, None))) if op.saves else (),
+            pull=pull,
+            **{name: getattr(model, name) for name in ("op", "params", "shape", "dtype", "hooks")},
+        )
+
+    def _add_tensor(self, y: Tensor, array: Register, node: Any, **sharing: Any) -> Register:
+        """Make the tensor that stands for y."""
+        tensor = self.script.new(Tensor, _array=array, _node=node, **_UNSHARED | sharing)
+        self.held[id(y)] = _Held(tensor, array, node)
         return tensor
 
     def _add_outputs(self, outputs: tuple, made: Register) -> None:
@@ -175,8 +178,8 @@ class _Writer:
         for i, y in enumerate(outputs):
             if y is not None:
                 tensor = script.call(operator.getitem, made, i)
-                array = script.expect_like(script.call(getattr, tensor, "_array"), y._array)
-                self.held[id(y)] = _Held(tensor, array, script.call(getattr, tensor, "_node"))
+                array = script.expect_like(script.slot(tensor, Tensor, "_array"), y._array)
+                self.held[id(y)] = _Held(tensor, array, script.slot(tensor, Tensor, "_node"))
 
     def _add_view(self, call: _Call, source: _Held) -> None:
         """Make a view, and do what `link` does."""
@@ -184,20 +187,20 @@ class _Writer:
         if type(source.array) is not Register:
             raise _Unfit
         out = script.view(source.array, y._array, of=x._array)
-        values, step = [source.array, out, None], y._recipe[1:]
+        node = self._add_node(y._node, [source], [source.array, out, None], y._node and y._node.pull)
+        step = y._recipe[1:]
         if y._storage.aliases is not None:
-            script.call(link, self._add_tensor(call, y, out, [source], values), source.tensor, *step)
+            script.call(link, self._add_tensor(y, out, node), source.tensor, *step)
             return
-        storage = script.call(getattr, source.tensor, "_storage")
+        storage = script.slot(source.tensor, Tensor, "_storage")
         if not call.had_storage:
             fresh = script.new(Storage, array=source.array, plain=True, external=False, aliases=None)
             storage = script.either(storage, fresh)  # another thread may have come first
             script.call(setattr, source.tensor, "_storage", storage)
-        view = self._add_tensor(call, y, out, [source], values, storage)
-        base = script.either(script.call(getattr, source.tensor, "_base"), source.tensor)
-        script.call(setattr, view, "_recipe", script.tuple(script.call(getattr, source.tensor, "_recipe"), *step))
-        script.call(setattr, view, "_base", base)
-        script.call(setattr, view, "_version", script.call(getattr, base, "_version"))
+        base = script.either(script.slot(source.tensor, Tensor, "_base"), source.tensor)
+        recipe = script.tuple(script.slot(source.tensor, Tensor, "_recipe"), *step)
+        version = script.slot(base, Tensor, "_version")
+        self._add_tensor(y, out, node, _storage=storage, _recipe=recipe, _base=base, _version=version)
 
     def result(self, value: Any) -> Any:
         """The register of what the call returned: a tensor that it has made, or a tuple of such."""
@@ -217,7 +220,7 @@ def _is_as_made(y: Tensor) -> bool:
     """Whether an op's result is one that a script can make, and the call has added nothing to it."""
     # A script holds all its values to the end, and saves too little time on large ones to be worth that.
     is_small = y._base is not None or y._array.size <= tuning.RECORDED_ELEMENTS
-    return is_small and type(y) is Tensor and _is_ordinary(y) and not (own_attributes(y) or (y._node and y._node.hooks))
+    return is_small and type(y) is Tensor and _is_ordinary(y) and not (vars(y) or (y._node and y._node.hooks))
 
 
 def _script_of(listener: _Listener, tensors: Sequence[Tensor], result: Any, may_view: bool) -> Any:

@@ -52,7 +52,8 @@ if isinstance(x{i}, Tensor):
 _WRAP = """\
 result = new(Tensor)
 result._array = out
-result._storage = None
+result._storage = result._recipe = result._base = result._trace = None
+result._version = 0
 if ({tracked}) and mode.grad and {is_inexact}:
     result._node = node = new(Node)
     node.number = tick()

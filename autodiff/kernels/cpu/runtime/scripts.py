@@ -33,7 +33,8 @@ from autodiff.kernels.cpu.runtime.templates import pack
 from autodiff.kernels.cpu.simd.pointers import Pointer, ask, at_address, call, keep_rolled
 
 MOST_REGISTERS, MOST_OPERANDS = 400, 48
-_CALL, _TUPLE, _NEW, _EITHER, _LIKE, _VIEW, _END = range(7)
+# The kinds of step. That which reads a slot is `_SLOT` plus the number of the slot.
+_CALL, _TUPLE, _NEW, _EITHER, _LIKE, _VIEW, _END, _SLOT = range(8)
 # An array's layout: whether it can be written, its rank, and then its shape and strides.
 _IS_WRITEABLE, _RANK, _AXES = range(3)
 # How to make a view: NumPy's two functions for that, its distance in bytes from its source, and then its layout.
@@ -74,6 +75,10 @@ class Script:
     def new(self, kind: type, **slots: Any) -> Register:
         """An instance of a class, with a value for each of its slots. Its `__init__` is not called."""
         return self._add(_NEW, kind, *[slots[name] for name in objects.slots_of(kind)])
+
+    def slot(self, instance: Register, kind: type, name: str) -> Register:
+        """The value in one of the slots of an instance of `kind`. It must have one."""
+        return self._add(_SLOT + objects.slots_of(kind).index(name), instance)
 
     def either(self, first: Any, second: Any) -> Register:
         """`first`, or if that is None, `second`."""
@@ -125,6 +130,8 @@ def _perform(kind: int, operands: Pointer, count: int) -> int:
     first, second = operands[0], operands[1]
     if kind == _CALL:
         return call_object(first, operands + 2, count - 2, second)
+    if kind >= _SLOT:
+        return keep(fields(first)[kind - _SLOT])
     if kind == _TUPLE:
         return tuple_of(operands, count)
     if kind == _NEW:
