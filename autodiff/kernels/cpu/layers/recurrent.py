@@ -26,7 +26,18 @@ from autodiff.kernels.cpu.layers.gates import advance, retreat
 from autodiff.kernels.cpu.loops.copying import add_copy, dense
 from autodiff.kernels.cpu.loops.reductions import add_sum
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
-from autodiff.kernels.cpu.simd import lanes, lanes_of, load, load_each, prefetch_each, splat, store, store_each
+from autodiff.kernels.cpu.simd import (
+    keep_rolled,
+    lanes,
+    lanes_of,
+    lanewise,
+    load,
+    load_each,
+    prefetch_each,
+    splat,
+    store,
+    store_each,
+)
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, call, null
 from autodiff.kernels.sizes import gcd, greatest
 from autodiff.kernels.tuning import GROUP_GAP
@@ -130,10 +141,18 @@ def run_steps(part: int, parts: int, first: int, stop: int, p: Loop, operands: t
                 store(own_y + j, output, count)
 
 
+@lanewise
+def _added(xs: tuple, ys: tuple) -> tuple:
+    return tuple(x + y for x, y in zip(xs, ys, strict=True))
+
+
 @kernel
 def undo_steps(part: int, parts: int, first: int, stop: int, p: Loop, operands: tuple, gy_strides: tuple) -> None:
-    """The same from the last step back. `d_state` is carried along; `d_from_h` may be `d_from_x` itself."""
-    weights, gates, states, gy, d_state, d_from_x, d_from_h = operands
+    """The same from the last step back. `d_state` is carried along; `d_from_h` may be `d_from_x` itself.
+
+    Unless `totals` is null, it adds up over the steps each sample's `d_from_x`, and beside that any other `d_from_h`.
+    """
+    weights, gates, states, gy, d_state, d_from_x, d_from_h, totals = operands
     top, bottom, left, right = _piece(p.batch, p.size, p.width, p.across, part, parts)
     gate_row, state_row = len(p.gates) * p.size, len(p.states) * p.size
     members, group = p.batch // p.groups, part * p.groups // parts
@@ -141,7 +160,7 @@ def undo_steps(part: int, parts: int, first: int, stop: int, p: Loop, operands: 
     gates, d_from_x, d_from_h = gates + shift, d_from_x + shift, d_from_h + shift
     states += group * members * p.steps * state_row
     d_state += group * GROUP_GAP
-    depth = packed_depth(weights, gate_row)
+    depth, sides = packed_depth(weights, gate_row), 1 + (address_of(d_from_h) != address_of(d_from_x))
     for step in range(first, stop):
         t = step if p.reverse else p.steps - 1 - step
         before = states + (t + p.reverse) * members * state_row
@@ -175,8 +194,13 @@ def undo_steps(part: int, parts: int, first: int, stop: int, p: Loop, operands: 
                     )
                     store_each(d_state + state_at, p.states, for_state, count)
                 store_each(d_from_x + gate_at, p.gates, for_x, count)
-                if address_of(d_from_h) != address_of(d_from_x):
+                if sides > 1:
                     store_each(d_from_h + gate_at, p.gates, for_h, count)
+                for side in range(sides if address_of(totals) else 0):
+                    keep_rolled()
+                    sums = totals + (group * GROUP_GAP + (i * sides + side) * gate_row + j)
+                    so_far = load_each(sums, p.gates, count if step else 0)
+                    store_each(sums, p.gates, _added(so_far, for_h if side else for_x), count)
 
 
 @kernel
@@ -375,7 +399,9 @@ def recurrent_backward(
     d_from_x = allocate((groups * rows, gate_row), dtype).view(gates.shape)
     d_from_h = allocate((groups * rows, gate_row), dtype).view(gates.shape) if kind == "gru" else d_from_x
     weights = _packed(plan, w_hh.broadcast((1, *w_hh.shape)), p, x.dtype)
-    _add_loop(plan, undo_steps, p, (weights, gates, states, gy, d_state, d_from_x, d_from_h), gy.strides[:2])
+    sides = 1 + (d_from_h is not d_from_x)
+    totals = _workspace(plan, p, sides * gate_row, dtype) if any(needs[5:]) else Buffer.absent(dtype)
+    _add_loop(plan, undo_steps, p, (weights, gates, states, gy, d_state, d_from_x, d_from_h, totals), gy.strides[:2])
 
     shapes = x.shape, (p.batch, p.size), (p.batch, p.size), w_ih.shape, w_hh.shape, (gate_row,), (gate_row,)
     kinds = zip(shapes, (x, x, x, w_ih, w_hh, w_ih, w_hh), needs, strict=True)
@@ -399,11 +425,7 @@ def recurrent_backward(
     if dw_hh:
         h_before = states.select(3, 0).select(1, int(reverse))
         _add_summed_product(plan, dw_hh, d_from_h, h_before.view((groups, rows, p.size), h_before.strides), x.dtype)
-    ones = plan.table(1, dtype).broadcast((groups, rows, 1))
-    if db_ih:
-        _add_summed_product(plan, db_ih, ones, d_from_x, dtype)
-    if db_hh and db_ih and d_from_h is d_from_x:
-        add_copy(plan, db_hh, db_ih)
-    elif db_hh:
-        _add_summed_product(plan, db_hh, ones, d_from_h, dtype)
+    for side, db in ((0, db_ih), (sides - 1, db_hh)):
+        if db:
+            add_sum(plan, db, totals.narrow(2, side * gate_row, gate_row))
     return (*gradients, d_from_x, d_from_h) if products else gradients
