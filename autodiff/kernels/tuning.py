@@ -129,7 +129,7 @@ DOT_DEPTH = 64
 # They also beat packing for up to this many rows, given so much depth for each. They prefetch this far ahead.
 DOT_ROWS = 24
 DOT_DEPTH_PER_ROW = 12
-DOT_LEAD_BYTES = 4096
+DOT_LEAD_BYTES = 8192
 # A product prefetches a right operand of this size or more. It is often a weight, which has waited in memory.
 FETCHED_WEIGHT_BYTES = 64 << 10
 # It prefetches what it packs, and operands whose elements have at most this many uses each.
