@@ -6,7 +6,7 @@ NOTEBOOKS ?= notebooks/*.ipynb
 PYTHONS ?= build/pythons
 ALL_GPU_TESTS := -m "" tests/cuda tests/engine/test_ops.py tests/nn
 
-.PHONY: demo test test-gpu test-imitation test-large test-arm test-windows test-newest test-oldest
+.PHONY: demo test test-gpu test-imitation test-large test-arm test-arm-bfloat16 test-windows test-newest test-oldest
 .PHONY: lint stubs bench torch notebooks docs
 
 demo: $(VENV)/.examples
@@ -39,6 +39,11 @@ SUBSET = portable
 test-arm test-windows: SUBSET = $*
 test-arm test-windows test-newest test-oldest: test-%: $(PYTHONS)/%/.built
 	$(PYTHONS)/$*/python -m pytest -q -n auto --dist worksteal @tests/subsets/$(SUBSET).txt
+
+# The Neoverse N1 has no BFDOT, and LLVM cannot see the features of QEMU's other processors.
+test-arm-bfloat16: $(PYTHONS)/arm/.built
+	CPU=max NUMBA_CPU_NAME=neoverse-n1 NUMBA_CPU_FEATURES=+bf16 $(PYTHONS)/arm/python -m pytest -q -n auto \
+		tests/kernels/test_narrow_products.py
 
 $(PYTHONS)/%/.built: tools/pythons/%.sh pyproject.toml
 	$< $(@D)

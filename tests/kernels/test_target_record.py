@@ -55,6 +55,21 @@ def test_numbas_variables_choose_the_vectors(chosen, values, width):
 
 
 @on_x86
+@pytest.mark.parametrize(
+    ("name", "features", "multiplies"),
+    [
+        ("znver4", "", True),
+        ("diamondrapids", "", True),
+        ("znver4", "-avx512bw", False),
+        ("icelake-server", "", False),
+        ("arrowlake", "", False),  # it can only round
+    ],
+)
+def test_which_cpus_multiply_bfloat16(chosen, name, features, multiplies):
+    assert chosen(name, features, None).has_bfloat16 == multiplies
+
+
+@on_x86
 def test_kernels_run_where_avx_is_switched_off():
     """An AVX-512 instruction in code for a CPU without it would abort the process."""
     source = "import autodiff as ad; print(ad.zeros(10001).exp().numpy().sum())"
