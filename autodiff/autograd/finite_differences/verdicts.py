@@ -125,6 +125,8 @@ class Judge:
             wrong = excess > np.where(slopes.refutes, 0, _ATOL_OF_A_GIVEN_STEP)
         else:
             wrong = slopes.refutes
+            # The slope's error and the claim's own rounding add up.
+            excess -= np.where(np.isfinite(slopes.error) & ~slopes.jumps, slopes.error, 0)
         for i in np.flatnonzero(wrong).tolist():
             if self.atol is None and excess[i] <= self._rounding_of(method, rows[i], column, numerical[i] == 0):
                 continue
