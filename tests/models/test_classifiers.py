@@ -47,6 +47,7 @@ COUNTS = {
 # The side of the test's images, by the first pattern that fits.
 SIDES = {
     "*_mini": 28,
+    "efficientnet_v2_l": 128,  # statistics of 2x2 maps would magnify rounding 25,000-fold
     "lecun1989": 16,
     "lenet5*": 32,
     "inception_v3": 299,
