@@ -16,11 +16,12 @@ from autodiff.compiler.heap import Heap
 from autodiff.compiler.purity import Unreplayable
 from autodiff.compiler.recorder import Recorder
 from autodiff.compiler.recording import Recording
-from autodiff.core import Tensor, as_operand, mode, put_in_order, storage_of, using
+from autodiff.core import Tensor, as_operand, mode, storage_of, using
 from autodiff.kernels import get_num_threads
 from autodiff.kernels.buffers import pool
 from autodiff.ops import casting
 from autodiff.ops.index.writes import undo
+from autodiff.ops.memory import put_in_order
 from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, to_tensor
 from autodiff.trees import leaves, map_leaves
 

@@ -13,7 +13,6 @@ from autodiff.core.storage import (
     all_writable,
     become,
     origin,
-    put_in_order,
     refresh,
     replay,
     share,

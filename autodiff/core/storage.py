@@ -1,7 +1,7 @@
 """Shared memory: views as recipes on a storage, physical order, and what must happen before a write.
 
 A tensor that is no view counts as contiguous, whatever order a kernel laid it out in. When a view is asked for that
-its strides cannot express, the whole storage moves to C order, once.
+its strides cannot express, the whole storage moves to C order, once: see `ops.memory.put_in_order`.
 """
 
 import weakref
@@ -12,7 +12,6 @@ import numpy as np
 from numpy import ndarray
 
 from autodiff import kernels
-from autodiff.core.handlers import ArrayOp
 from autodiff.core.modes import mode, using
 from autodiff.core.tape import Node, writes
 from autodiff.kernels import owner
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
 
 # (earlier steps or None, view op, its params): a linked list, so that a view of a view costs O(1).
 Recipe: TypeAlias = tuple[Any, Any, dict]
-_reorder = ArrayOp("reorder", kernels.contiguous)
 
 
 class Storage:
@@ -145,19 +143,6 @@ def set_history(tensor: "Tensor", node: Node | None) -> None:
             node.hooks = node.hooks or {}
             node.hooks[1 + max(node.hooks, default=0)] = hooks.pop(key)
     tensor._node = node
-
-
-def put_in_order(tensor: "Tensor") -> None:
-    """Move a tensor's storage, with all its aliases, to C order. Arrays that the tape saved stay as they are."""
-    storage = storage_of(tensor)
-    if storage.aliases is not None:
-        storage.array = _reorder(storage.array)
-        for alias in [reference() for reference in storage.aliases]:
-            if alias is not None and alias._storage is storage and alias._trace is None:
-                alias._array = replay(storage.array, steps_of(alias._recipe))
-                for handler in mode.intercepting:
-                    handler.on_reorder(alias, storage.array)
-        storage.aliases = None
 
 
 def writable(tensor: "Tensor", op_name: str) -> np.ndarray:

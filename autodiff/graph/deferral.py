@@ -26,6 +26,7 @@ from autodiff.dtypes import LAYER_FLOATS
 from autodiff.graph.folding import FOLDABLE, RELU, fold_into_norm, fold_into_pool
 from autodiff.graph.patterns import ACTIVATION, FUSED_FORMS, STAGES, SUM, Link, follows, fused
 from autodiff.kernels import DeviceArray, Windows, cores, tuning
+from autodiff.kernels.arrays import ON_HOST
 from autodiff.ops.effects import Timer
 from autodiff.ops.neural.convolution import conv
 from autodiff.ops.neural.normalization import batch_norm_eval
@@ -36,6 +37,8 @@ _waiting: dict[Any, int] = writes.readers
 cores.before_change.append(writes.finish_readers)
 _moments = ArrayOp("norm_moments", lambda *arrays, **options: kernels.norm_moments(*arrays, **options))
 _new = object.__new__
+# `Link` of a tuple, without the Python call that its constructor makes.
+_link = partial(tuple.__new__, Link)
 
 
 class Deferred:
@@ -99,7 +102,7 @@ class Work:
         """The arrays that its value depends on, among which may be None."""
         if (link := self.link) is None:
             return self.results
-        inputs = link[2]
+        inputs = link.inputs
         return inputs[0].reads() + inputs[1:] if type(inputs[0]) is Work else inputs
 
     def compute(self) -> Any:
@@ -119,23 +122,22 @@ class Work:
 
     def _run(self, link: Link) -> None:
         """One kernel, with as much of the work before this as nothing else can ask for."""
-        chain, first, x = [link], self, link[2][0]
+        chain, first, x = [link], self, link.inputs[0]
         while type(x) is Work and x.stand_in() is None and (earlier := x.link) is not None:
             chain.insert(0, earlier)
-            first, x = x, earlier[2][0]
-        if first is not self and chain[0][0] not in FUSED_FORMS:
-            chain, first, x = [link], self, link[2][0]
+            first, x = x, earlier.inputs[0]
+        if first is not self and chain[0].op not in FUSED_FORMS:
+            chain, first, x = [link], self, link.inputs[0]
         if type(x) is Work:
-            op, options, inputs = chain[0]
-            chain[0] = op, options, [x.compute(), *inputs[1:]]
+            chain[0] = Link(chain[0].op, chain[0].options, [x.compute(), *chain[0].inputs[1:]])
         op, options, arrays = chain[0] if first is self else fused(chain)
         if first.timer is None:
             self.results.append(op.forward(*arrays, **options))
         else:
             self.results.append(first.timer(arrays, partial(op.forward, *arrays, **options)))
         del self.results[1:]
-        if link[0].elementwise and (value := self.stand_in()) is not None and value.node is not None:
-            self._complete(value.node, link[0], link[2][0])
+        if link.op.elementwise and (value := self.stand_in()) is not None and value.node is not None:
+            self._complete(value.node, link.op, link.inputs[0])
 
     def _complete(self, node: Node, op: Any, x: "Work") -> None:
         """Give the node of an activation what its rule reads. That is not x, if x has not been computed."""
@@ -151,15 +153,15 @@ class _Pooling(Work):
     __slots__ = ()
 
     def _run(self, link: Link) -> None:
-        (relu,), held = link[2], link[2][0].stand_in()
-        first = relu.link if held is None else None
-        x = (relu if first is None else first[2][0]).compute()
-        run = partial(max_pool.forward, x, **link[1])
+        (relu,) = link.inputs
+        first = relu.link if relu.stand_in() is None else None
+        x = (relu if first is None else first.inputs[0]).compute()
+        run = partial(max_pool.forward, x, **link.options)
         y, positions = run() if self.timer is None else self.timer([x], run)
         self.results.append(y if first is None else RELU.forward(y))
         del self.results[1:]
         if (value := self.stand_in()) is not None and (node := value.node) is not None:
-            output, _ = max_pool.record([x], node.parents, link[1], (self.results[0], positions))
+            output, _ = max_pool.record([x], node.parents, link.options, (self.results[0], positions))
             node.saved = output.parents[0].saved
             if first is not None:
                 fold_into_pool(node)
@@ -178,8 +180,8 @@ def _defer(value: Deferred, op: Op, link: Link, node: Node | None, folds: bool =
 
 def _append(value: Deferred, link: Link, node: Node | None, folds: bool = False) -> Tensor | None:
     """`_defer` at the end of a chain; or None, if another thread has just taken that place."""
-    result = _defer(value, link[0], link, node, folds)
-    if _waiting.pop(link[2][0], None) is None:
+    result = _defer(value, link.op, link, node, folds)
+    if _waiting.pop(link.inputs[0], None) is None:
         _waiting.pop(value.work, None)
         return None
     return result
@@ -187,7 +189,7 @@ def _append(value: Deferred, link: Link, node: Node | None, folds: bool = False)
 
 def stand_in_for(shape: tuple[int, ...], model: Any) -> Deferred:
     """For an array with the dtype and the device of `model`."""
-    value = _new(Deferred if model.device == "cpu" else _DeferredOnGpu)
+    value = _new(_DeferredOnGpu if isinstance(model, DeviceArray) else Deferred)
     value.shape, value.dtype, value.node = shape, model.dtype, None
     return value
 
@@ -199,9 +201,9 @@ def _is_watched() -> bool:
     return mode.journal is not None
 
 
-def _steady_arrays(tensors: Sequence[Any], device: str, most_copied: int = -1) -> list | None:
-    """Their arrays, unless one is traced, on another device, or open to unseen writes and too large to copy."""
-    arrays = []
+def _steady_arrays(tensors: Sequence[Any], model: Any, most_copied: int = -1) -> list | None:
+    """Their arrays, unless one is traced, not on the device of `model`, or open to unseen writes and large."""
+    arrays, is_on_gpu = [], isinstance(model, DeviceArray)
     for x in tensors:
         if x is not None:
             if x._storage is not None and not x._storage.plain:
@@ -210,7 +212,7 @@ def _steady_arrays(tensors: Sequence[Any], device: str, most_copied: int = -1) -
                 if x._trace is not None or (is_external and x._array.size > most_copied):
                     return None
                 x = snapshot(x) if is_external else x
-            if (x := x._array).device != device:
+            if (type(x := x._array) in ON_HOST) is is_on_gpu:
                 return None
         arrays.append(x)
     return arrays
@@ -247,9 +249,9 @@ class NoStorage:
         operands = inputs[::-1] if stage == SUM and x is not inputs[0] else inputs
         if operands[0] is not x or earlier not in _waiting or (link := earlier.link) is None:
             return None
-        if not follows(op, link[0], given, operands[1]._array if stage == SUM else None):
+        if not follows(op, link.op, given, operands[1]._array if stage == SUM else None):
             return None
-        arrays = () if stage == ACTIVATION else _steady_arrays(operands[1:], given.device)
+        arrays = () if stage == ACTIVATION else _steady_arrays(operands[1:], given)
         if arrays is None or x._array is not given:  # x may be its own other operand
             return None
         value, node, folds = stand_in_for(given.shape, given), None, False
@@ -260,7 +262,7 @@ class NoStorage:
                 return None
             if op.saves:
                 value.node, node.saved = node, None
-        return _append(value, (op, params, [earlier, *arrays]), node, folds)
+        return _append(value, _link((op, params, [earlier, *arrays])), node, folds)
 
 
 _NO_STORAGE: Any = NoStorage()
@@ -275,7 +277,7 @@ def _begin(shape: tuple[int, ...], inputs: Sequence[Any]) -> list | None:
     x, size = inputs[0]._array, math.prod(shape)
     if not tuning.FUSED_ELEMENTS <= size <= tuning.MOST_FUSED_ELEMENTS or x.dtype not in LAYER_FLOATS:
         return None
-    if _is_watched() or (arrays := _steady_arrays(inputs, x.device, size // 4)) is None:
+    if _is_watched() or (arrays := _steady_arrays(inputs, x, size // 4)) is None:
         return None
     if _waiting:
         this_thread, kept = get_ident(), 0
@@ -293,7 +295,7 @@ def deferred(op: Primitive, shape: tuple[int, ...], *inputs: Any, **params: Any)
         return op(*inputs, **params)
     value = stand_in_for(shape, arrays[0])
     node = op.record(arrays, parents, params, value) if mode.grad and (parents := _parents(inputs)) else None
-    return _defer(value, op, (op, params, arrays), node)
+    return _defer(value, op, _link((op, params, arrays)), node)
 
 
 Primitive.deferred = deferred
@@ -309,7 +311,7 @@ def measured(op: Primitive, x: Tensor, weight: Any, bias: Any, **params: Any) ->
     if mode.grad and (parents := _parents(inputs)):
         nodes = op.record(arrays, parents, params, (value, mean, variance), residuals)
     value.node = nodes[0]
-    y = _defer(value, op, (batch_norm_eval, {"eps": eps}, [*arrays[:2], offset, mean, variance]), nodes[0])
+    y = _defer(value, op, Link(batch_norm_eval, {"eps": eps}, [*arrays[:2], offset, mean, variance]), nodes[0])
     return y, wrap(mean, nodes[1]), wrap(variance, nodes[2])
 
 
@@ -317,7 +319,7 @@ def pooled(x: Tensor, windows: Windows) -> Tensor:
     """The values of `max_pool`, which wait if x is the deferred ReLU of a convolution."""
     given = x._array
     link = given.work.link if isinstance(given, Deferred) and given.work in _waiting else None
-    follows_conv = link and link[0] is RELU and (link[2][0].link or [None])[0] is conv
+    follows_conv = link and link.op is RELU and (earlier := link.inputs[0].link) and earlier.op is conv
     # After a write under no_grad, x has another's node.
     if follows_conv and x._node is given.node and not _is_watched():
         value, params, node = stand_in_for((*given.shape[:2], *windows.output_shape), given), {"windows": windows}, None
@@ -325,6 +327,6 @@ def pooled(x: Tensor, windows: Windows) -> Tensor:
             node = max_pool.record([given], [x._node], params, (value, None))[0]
             value.node = node.parents[0]
             value.node.saved = None
-        if (result := _append(value, (max_pool, params, [given.work]), node)) is not None:
+        if (result := _append(value, Link(max_pool, params, [given.work]), node)) is not None:
             return result
     return max_pool(x, windows=windows)[0]

@@ -10,7 +10,7 @@ It begins at one of the first two, and may leave out any. `rewritten` finds chai
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from autodiff.core import OPS, Op
 from autodiff.dtypes import LAYER_FLOATS, NARROW_FLOATS
@@ -23,8 +23,15 @@ from autodiff.ops.neural.linear import linear
 from autodiff.ops.neural.normalization import batch_norm_eval
 from autodiff.ops.product.products import _matmul
 
-# An op, its options, and its inputs.
-Link: TypeAlias = tuple[Any, dict, list]
+
+class Link(NamedTuple):
+    """One op of a chain. Unless it comes first, its first input stands for the result of the link before."""
+
+    op: Any
+    options: dict
+    inputs: list
+
+
 PRODUCT, NORM, SUM, ACTIVATION = range(4)
 STAGES: dict[Op, int] = {conv: PRODUCT, linear: PRODUCT, _matmul: PRODUCT, batch_norm_eval: NORM, OPS["add"]: SUM}
 STAGES |= {function.op: ACTIVATION for function in ACTIVATIONS.values()}
@@ -55,8 +62,8 @@ def _is_bias(term: Any, y: Any, last: Op) -> bool:
     return has_axis and term.size == term.shape[axis] == y.shape[axis]
 
 
-def fused(chain: Sequence[Link]) -> Link:
-    """A chain as one op."""
+def fused(chain: Sequence[Link]) -> tuple[Any, dict, list]:
+    """A chain as one op, with its options and its inputs."""
     first, options, inputs = chain[0]
     options, inputs = {**options, "activation": None}, [None, *inputs]
     for op, its_options, its_inputs in chain[1:]:
@@ -89,9 +96,9 @@ def rewritten(graph: Graph, same_bits: bool = False) -> Graph:
         for inputs in (node.inputs, node.inputs[::-1]) if STAGES[node.op] == SUM else (node.inputs,):
             chain, end = chains.get(inputs[0], ([], 0))
             can_wait = chain and all(written.get(block, -1) < end for block in nodes[end].reads | nodes[end].writes)
-            if can_wait and follows(node.op, chain[-1][0], inputs[0], inputs[-1]):
-                return [*chain, (node.op, node.options, inputs)]
-        return [(node.op, node.options, node.inputs)] if node.op in FUSED_FORMS else []
+            if can_wait and follows(node.op, chain[-1].op, inputs[0], inputs[-1]):
+                return [*chain, Link(node.op, node.options, inputs)]
+        return [Link(node.op, node.options, node.inputs)] if node.op in FUSED_FORMS else []
 
     for node in live:
         if node.op in STAGES and (chain := chain_to(node)):

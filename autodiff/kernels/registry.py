@@ -97,7 +97,8 @@ class Kernel:
                 and (result := run(arrays, options)) is not NotImplemented
             ):
                 return result
-        for array in arrays:
+        device = "cpu"
+        for array in () if ON_HOST.issuperset(map(type, arrays)) else arrays:
             if (device := getattr(array, "device", "cpu")) != "cpu":
                 break
         entry = self.entries.get(device, {}).get(x.dtype)

@@ -6,9 +6,12 @@ from threading import get_ident
 
 import numpy as np
 
-from autodiff.core import Tensor, become, copy_array, origin, refresh, replay, share, storage_of, writes
+from autodiff import kernels
+from autodiff.core import ArrayOp, Tensor, become, copy_array, mode, origin, refresh, replay, share, storage_of, writes
 from autodiff.core.storage import steps_of
 from autodiff.kernels import owner, tuning
+
+_reorder = ArrayOp("reorder", kernels.contiguous)
 
 
 def become_view(tensor: Tensor, former: Tensor, view_of: Callable) -> None:
@@ -20,6 +23,19 @@ def become_view(tensor: Tensor, former: Tensor, view_of: Callable) -> None:
     view = view_of(former)
     become(tensor, view)
     tensor._recipe, tensor._base, tensor._grad = view._recipe, view._base, None
+
+
+def put_in_order(tensor: "Tensor") -> None:
+    """Move a tensor's storage, with all its aliases, to C order. Arrays that the tape saved stay as they are."""
+    storage = storage_of(tensor)
+    if storage.aliases is not None:
+        storage.array = _reorder(storage.array)
+        for alias in [reference() for reference in storage.aliases]:
+            if alias is not None and alias._storage is storage and alias._trace is None:
+                alias._array = replay(storage.array, steps_of(alias._recipe))
+                for handler in mode.intercepting:
+                    handler.on_reorder(alias, storage.array)
+        storage.aliases = None
 
 
 def as_if_ordered(tensor: Tensor) -> np.ndarray:

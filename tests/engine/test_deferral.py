@@ -403,3 +403,15 @@ def test_a_profile_times_the_fused_kernels_and_charges_their_first_modules():
 def test_other_handlers_see_each_op():
     with ad.detect_anomaly(), pytest.raises(FloatingPointError, match="linear"):
         F.relu(F.linear(ad.full((256, 16), 1e30), ad.full((16, 16), -1e30)))
+
+
+def test_a_write_to_a_folded_relu_leaves_its_gradient_right(rng):
+    """Its rule reads the normalisation's input, so unlike a ReLU by itself, it has no cause to raise."""
+    values, weights = (ad.tensor(rng.standard_normal((8, 8, 16, 16), np.float32)) for _ in range(2))
+    x, twin, norm = values.clone().requires_grad_(), values.clone().requires_grad_(), nn.BatchNorm2d(8)
+    y = F.relu(norm(x))
+    y.view(8, 8, 256)
+    (y.mul_(-2) * weights).sum().backward()
+    with at_once():
+        (F.relu(norm(twin)) * -2 * weights).sum().backward()
+    assert_alike([x.grad.numpy()], [twin.grad.numpy()], 1e-6)

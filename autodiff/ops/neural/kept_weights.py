@@ -5,6 +5,7 @@ gets a packed copy, on which the kernels make the same sums in the same order. A
 nothing, but waits for its weight: if it rounds that to 16 bits, it gets a copy that is rounded already.
 """
 
+import functools
 import math
 import weakref
 from collections.abc import Callable
@@ -84,9 +85,15 @@ def packed_for_linear(x: Array, weight: Array) -> Array:
     return _kept(weight, x.dtype, kernels.copy) if is_rounded else weight
 
 
+@functools.lru_cache(maxsize=1024)
+def _positions_and_taps(geometry: Convolution) -> tuple[int, int]:
+    return math.prod(geometry.output_size), math.prod(geometry.kernel)
+
+
 def packed_for_conv(x: Array, weight: Array, geometry: Convolution) -> Array:
     """The weight to give `kernels.conv`."""
     if not _qualifies(x, weight) or geometry.groups > 1:
         return weight
-    gains = _gains_from_panels(len(x) * math.prod(geometry.output_size), math.prod(geometry.kernel))
+    positions, taps = _positions_and_taps(geometry)
+    gains = _gains_from_panels(len(x) * positions, taps)
     return _kept(weight, x.dtype, _in_panels) if gains else weight

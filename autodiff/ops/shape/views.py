@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from autodiff.core import Tensor, mode, put_in_order, refresh, using, wrap
+from autodiff.core import Tensor, mode, refresh, using, wrap
 from autodiff.devices import MemoryFormat
 from autodiff.kernels import physical_order
 from autodiff.kernels.buffers import channels_last
 from autodiff.ops.aliasing import check_not_leaf
 from autodiff.ops.declare import Dims, Sizes, attribute, axes, axis, method, op, sizes, with_method
-from autodiff.ops.memory import as_if_ordered, become_view
+from autodiff.ops.memory import as_if_ordered, become_view, put_in_order
 from autodiff.ops.routes.records import remembered
 from autodiff.ops.shape.view_primitives import (
     _expand,

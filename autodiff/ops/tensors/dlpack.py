@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from autodiff import devices, dtypes
-from autodiff.core import Storage, Tensor, put_in_order, storage_of, wrap, writes
+from autodiff.core import Storage, Tensor, storage_of, wrap, writes
 from autodiff.devices import Device
 from autodiff.kernels import load
 from autodiff.ops.declare import method
+from autodiff.ops.memory import put_in_order
 from autodiff.ops.tensors.creation import from_numpy
 
 __all__ = ["from_dlpack"]

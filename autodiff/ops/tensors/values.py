@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core import Tensor, put_in_order, writes
+from autodiff.core import Tensor, writes
 from autodiff.dtypes import DType
 from autodiff.kernels import DeviceArray
 from autodiff.ops.declare import method
+from autodiff.ops.memory import put_in_order
 
 
 @method
