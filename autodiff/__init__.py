@@ -42,5 +42,6 @@ __version__ = "0.2.0"
 
 # Modules that load on first access, so that `import autodiff as torch` reaches them.
 _LAZY = {name: f"autodiff.{name}" for name in ("distributions", "fft", "func", "nn", "optim", "testing", "utils")}
+_LAZY |= {name: f"autodiff.{name}" for name in ("library", "pytrees")}
 _LAZY |= {name: f"autodiff.inspection.{file}:{name}" for name, file in inspection.FILES.items()}
 __getattr__, __dir__ = lazy_names(globals(), _LAZY)

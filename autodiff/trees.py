@@ -1,13 +1,28 @@
-"""Nested lists, tuples and dicts, taken apart into their leaves and put together again."""
+"""Nested lists, tuples, dicts and registered classes, taken apart into their leaves and put together again."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 _BRANCHES = (dict, list, tuple)
 
 
+class Container(NamedTuple):
+    """How to take a class's objects apart: into their branches, and a context that holds all else."""
+
+    flatten_fn: Callable[[Any], tuple[Iterable[Any], Any]]
+    unflatten_fn: Callable[[Any, Any], Any]
+    # Like `flatten_fn`, with a pair of a key and a branch for each branch.
+    flatten_with_keys_fn: Callable[[Any], tuple[Iterable[Any], Any]] | None = None
+
+
+# The classes that `utils._pytree.register_pytree_node` has been told of.
+REGISTERED: dict[type, Container] = {}
+
+
 def leaves(tree: Any) -> list[Any]:
-    """Everything in `tree` that is no list, tuple or dict, in order."""
+    """Everything in `tree` that is no container, in order."""
+    if REGISTERED and type(tree) in REGISTERED:
+        return leaves([*REGISTERED[type(tree)].flatten_fn(tree)[0]])
     if isinstance(tree, _BRANCHES):
         return [leaf for branch in (tree.values() if isinstance(tree, dict) else tree) for leaf in leaves(branch)]
     return [tree]
@@ -15,6 +30,9 @@ def leaves(tree: Any) -> list[Any]:
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """A tree of the same form, with `function` applied to each leaf."""
+    if REGISTERED and (container := REGISTERED.get(type(tree))):
+        branches, context = container.flatten_fn(tree)
+        return container.unflatten_fn(map_leaves(function, [*branches]), context)
     if isinstance(tree, dict):
         return {key: map_leaves(function, branch) for key, branch in tree.items()}
     if isinstance(tree, (list, tuple)):
@@ -31,6 +49,9 @@ def refill(tree: Any, values: Iterable[Any]) -> Any:
 
 def paired(given: Any, tree: Any, what: str, broadcast: bool = False) -> list[Any]:
     """What `given` holds at each leaf of `tree`. With `broadcast`, one of its leaves may stand for a whole branch."""
+    if container := REGISTERED.get(type(tree)):
+        given = [*container.flatten_fn(given)[0]] if type(given) is type(tree) else given
+        tree = [*container.flatten_fn(tree)[0]]
     if not isinstance(tree, _BRANCHES):
         if broadcast and isinstance(given, _BRANCHES):
             raise ValueError(f"{what} has a {type(given).__name__} where there is one value")

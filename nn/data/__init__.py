@@ -1,6 +1,6 @@
 """Data sets, samplers and the loader: `torch.utils.data`, with torchvision's data sets and transforms."""
 
-from . import datasets, transforms
+from . import datasets, io, transforms
 from .collate import *
 from .dataset import *
 from .grids import *

@@ -12,8 +12,8 @@ from ..functional.reduction import paired, reduced
 from .boxes import as_boxes, box_area, box_centres, box_sizes
 
 __all__ = [
-    "box_iou", "complete_box_iou", "complete_box_iou_loss", "distance_box_iou", "distance_box_iou_loss",
-    "generalized_box_iou", "generalized_box_iou_loss", "mask_iou",
+    "box_iou", "box_iou_rotated", "complete_box_iou", "complete_box_iou_loss", "distance_box_iou",
+    "distance_box_iou_loss", "generalized_box_iou", "generalized_box_iou_loss", "mask_iou",
 ]  # fmt: skip
 
 
@@ -103,3 +103,30 @@ def mask_iou(masks1: Tensor, masks2: Tensor) -> Tensor:
     shared = a @ b.mT
     union = a.sum(-1).unsqueeze(-1) + b.sum(-1).unsqueeze(-2) - shared
     return ad.where(union > 0, shared / union, 0)
+
+
+def box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> Tensor:
+    """(..., N, M) IoU of boxes (..., N, 5) and (..., M, 5): centre, width, height, and degrees anticlockwise."""
+    a, b = (ad.as_tensor(boxes) for boxes in (boxes1, boxes2))
+    if min(a.ndim, b.ndim) < 2 or a.shape[-1] != 5 or b.shape[-1] != 5:
+        raise ValueError(f"box_iou_rotated: expected boxes (..., N, 5) and (..., M, 5), got {a.shape} and {b.shape}")
+    dtype = ad.promote_types(ad.result_type(a, b), ad.float32)
+    a, b = a.to(dtype)[..., :, None, None, :], b.to(dtype)[..., None, :, None, :]
+
+    def turned(points: Tensor, degrees: Tensor) -> Tensor:
+        (x, y), cos, sin = points.unbind(-1), degrees.deg2rad().cos(), degrees.deg2rad().sin()
+        return ad.stack([x * cos + y * sin, y * cos - x * sin], -1)
+
+    # The corners (..., N, M, 4, 2) of each first box, in axes where the second is upright and has its centre at 0.
+    corners = a[..., 2:4] * a.new_tensor([(-0.5, -0.5), (0.5, -0.5), (0.5, 0.5), (-0.5, 0.5)])
+    corners = turned(corners, a[..., 4] - b[..., 4]) + turned(a[..., :2] - b[..., :2], -b[..., 4])
+    # That outline, clamped to the second box, encloses what they share. It bends where it crosses a side's line.
+    edges, half = corners.roll(-1, -2) - corners, b[..., 2:4] / 2
+    crossings = ad.cat([(side - corners) / ad.where(edges == 0, 1, edges) for side in (-half, half)], -1)
+    steps = ad.cat([ad.zeros_like(crossings[..., :1]), crossings.clamp(0, 1).sort(-1).values], -1)
+    x, y = (
+        (corners[..., None, :] + steps[..., None] * edges[..., None, :]).flatten(-3, -2).clamp(-half, half).unbind(-1)
+    )
+    shared = (x * y.roll(-1, -1) - y * x.roll(-1, -1)).sum(-1).abs() / 2
+    union = (a[..., 2] * a[..., 3] + b[..., 2] * b[..., 3]).squeeze(-1) - shared
+    return shared / ad.where(union > 0, union, math.inf)

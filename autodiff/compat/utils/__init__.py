@@ -2,4 +2,4 @@
 
 from autodiff.lazy import lazy_names
 
-__getattr__, __dir__ = lazy_names(globals(), {name: f"{__name__}.{name}" for name in ("checkpoint", "data")})
+__getattr__, __dir__ = lazy_names(globals(), {name: f"{__name__}.{name}" for name in ("_pytree", "checkpoint", "data")})

@@ -104,7 +104,7 @@ def _pillow_reads_tiff(file: BinaryIO, start: bytes) -> bool:
     return False
 
 
-def _has_deep_colour(image: Any, start: bytes) -> bool:
+def has_deep_colour(image: Any, start: bytes) -> bool:
     """Whether an image that is not yet loaded has several channels of 16 bits, which its mode does not show."""
     if len(image.getbands()) == 1:
         return False
@@ -114,7 +114,8 @@ def _has_deep_colour(image: Any, start: bytes) -> bool:
     return image.format == "PNG" and start[24] == 16  # the header's bit depth
 
 
-def _orientation(image: Any) -> int:
+def orientation_of(image: Any) -> int:
+    """The EXIF orientation of a PIL image, from 1 to 8."""
     try:
         return image.getexif().get(_ORIENTATION, 1)
     except (SyntaxError, ValueError, struct.error):  # viewers show a picture with damaged EXIF as it is stored
@@ -138,9 +139,9 @@ def read_stored(path: str | os.PathLike) -> tuple[Any, int]:
         if image.format == "TIFF":
             _require_one_page([page.size for page in importlib.import_module("PIL.ImageSequence").Iterator(image)])
             image.seek(0)
-        deep_colour = _has_deep_colour(image, start)
+        deep_colour = has_deep_colour(image, start)
         image.load()
-        orientation = _orientation(image)
+        orientation = orientation_of(image)
         if deep_colour:
             return _by_opencv(path), orientation
         if is_deep(image):
