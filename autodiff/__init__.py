@@ -7,6 +7,7 @@ from autodiff.amp import GradScaler
 from autodiff.amp.regions import *
 from autodiff.autograd.finite_differences import *
 from autodiff.backends import set_float32_matmul_precision, use_deterministic_algorithms
+from autodiff.compat.alias import as_torch
 from autodiff.compat.typed_tensors import *
 from autodiff.compiler.compiled import compile
 from autodiff.core import Tensor
@@ -29,6 +30,7 @@ from autodiff.transforms.modules import *
 from autodiff.transforms.reverse import *
 
 # isort: split
+from autodiff.compat import alias as _alias
 from autodiff.compat import autograd as _autograd
 from autodiff.compat import paths as _paths
 from autodiff.graph import deferral as _deferral
@@ -45,3 +47,5 @@ _LAZY = {name: f"autodiff.{name}" for name in ("distributions", "fft", "func", "
 _LAZY |= {name: f"autodiff.{name}" for name in ("library", "pytrees")}
 _LAZY |= {name: f"autodiff.inspection.{file}:{name}" for name, file in inspection.FILES.items()}
 __getattr__, __dir__ = lazy_names(globals(), _LAZY)
+
+_alias.start_if_inherited()

@@ -40,6 +40,7 @@ from autodiff.autograd.finite_differences.checking import gradcheck as gradcheck
 from autodiff.autograd.finite_differences.verdicts import GradcheckError as GradcheckError
 from autodiff.backends import set_float32_matmul_precision as set_float32_matmul_precision
 from autodiff.backends import use_deterministic_algorithms as use_deterministic_algorithms
+from autodiff.compat.alias import as_torch as as_torch
 from autodiff.compiler.compiled import compile as compile
 from autodiff.core.tensor import Operand
 from autodiff.core.tensor import Tensor as Tensor

@@ -1,5 +1,6 @@
 import gc
 import importlib
+import inspect
 import os
 import re
 import signal
@@ -13,6 +14,7 @@ import pytest
 import autodiff as ad
 from autodiff.kernels import tuning
 from autodiff.ops.routes import records
+from tests import interpreters
 
 # A shell starts a background job with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -24,6 +26,7 @@ def pytest_addoption(parser):
     choices = "cpu", "cuda", "imitation"
     parser.addoption("--device", default="cpu", choices=choices, help="where the table of ops and the layers run")
     parser.addoption("--nvrtc", action="store_true", help="on the imitation, also compile each kernel with NVRTC")
+    parser.addoption("--real-torch", action="store_true", help="check the tests marked `aliased` against PyTorch")
 
 
 def pytest_configure(config):
@@ -40,6 +43,17 @@ def pytest_runtest_call(item):
         if "no GPU form" in str(error) and re.search(CPU_ONLY, item.name):
             pytest.xfail(str(error))
         raise
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A test marked `aliased` runs in the aliased interpreter, so its arguments must pickle."""
+    if not pyfuncitem.get_closest_marker("aliased"):
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    interpreter = interpreters.real if pyfuncitem.config.getoption("--real-torch") else interpreters.aliased
+    interpreter.call(pyfuncitem.obj, **arguments)
+    return True
 
 
 @pytest.fixture

@@ -15,15 +15,15 @@ from types import ModuleType
 from autodiff.compat import moved
 
 _HERE = os.path.dirname(__file__)
-_ROOT = os.path.dirname(os.path.dirname(_HERE))
+ROOT = os.path.dirname(os.path.dirname(_HERE))
 # The folder that holds each package which is not where its name says.
-_FOLDERS = {"autodiff.nn": _ROOT, "autodiff.optim": _ROOT, "autodiff.utils": _HERE}
+_FOLDERS = {"autodiff.nn": ROOT, "autodiff.optim": ROOT, "autodiff.utils": _HERE}
 
 
 def _is_ours(package: str) -> bool:
     """Whether what has been imported as `nn` or as `optim` is our package."""
     folders = getattr(sys.modules.get(package), "__path__", ())
-    return os.path.realpath(os.path.join(_ROOT, package)) in map(os.path.realpath, folders)
+    return os.path.realpath(os.path.join(ROOT, package)) in map(os.path.realpath, folders)
 
 
 class _Alias:
@@ -47,6 +47,15 @@ class _Alias:
         sys.modules.update(named)
 
 
+def second_name(name: str, found: ModuleSpec | None) -> ModuleSpec:
+    """A spec that imports the module `found` as `name`, or an empty module if that is None."""
+    spec = ModuleSpec(name, _Alias(found and found.name))  # type: ignore[arg-type]
+    spec.origin = found.origin if found else None
+    # What stands in for a moved module may have been a package.
+    spec.submodule_search_locations = found.submodule_search_locations if found else []
+    return spec
+
+
 class _Finder:
     """It comes first in `sys.meta_path`, and answers only for this library's names."""
 
@@ -63,11 +72,7 @@ class _Finder:
             found = module.__spec__ if vars(module).get(leaf) is module else None
         if found is None and (name not in moved.HOMES or PathFinder.find_spec(name, path)):
             return None
-        spec = ModuleSpec(name, _Alias(found and found.name))  # type: ignore[arg-type]
-        spec.origin = found.origin if found else None
-        # What stands in for a moved module may have been a package.
-        spec.submodule_search_locations = found.submodule_search_locations if found else []
-        return spec
+        return second_name(name, found)
 
 
 sys.meta_path.insert(0, _Finder())

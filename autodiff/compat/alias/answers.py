@@ -1,0 +1,115 @@
+"""True answers about machinery that we lack, such as TorchScript. None of them changes what a program computes."""
+
+import contextlib
+import re
+from collections.abc import Callable
+from typing import Any, Final
+
+from autodiff import devices
+
+
+class _Version(str):
+    """A string that compares as a version does, with strings, tuples and parsed versions, as PyTorch's does."""
+
+    @staticmethod
+    def _numbers(version: Any) -> list[int]:
+        text = ".".join(map(str, version)) if isinstance(version, tuple) else str(version)
+        release = re.match(r"v?([\d.]*)", text)[1]  # type: ignore[index]
+        return [*map(int, filter(None, release.split("."))), 0, 0, 0][:3]
+
+    def _order(self, other: Any) -> int:
+        ours, theirs = self._numbers(self), self._numbers(other)
+        return (ours > theirs) - (ours < theirs)
+
+    def __lt__(self, other: Any) -> bool:
+        return self._order(other) < 0
+
+    def __le__(self, other: Any) -> bool:
+        return self._order(other) <= 0
+
+    def __gt__(self, other: Any) -> bool:
+        return self._order(other) > 0
+
+    def __ge__(self, other: Any) -> bool:
+        return self._order(other) >= 0
+
+
+# The release of PyTorch whose behaviour the tests compare with.
+VERSION = _Version("2.13.0+tapegrad")
+
+
+def always(value: Any) -> Callable:
+    """A function that gives `value` whatever it is asked."""
+    return lambda *args, **kwargs: value
+
+
+def unchanged(function: Any = None, *args: Any, **options: Any) -> Any:
+    """A decorator, with or without options, that leaves its function as it is."""
+    return function if callable(function) else unchanged
+
+
+class NoEffect(contextlib.ContextDecorator):
+    """A `with` block or a decorator that does nothing."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __enter__(self) -> "NoEffect":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+
+no, nothing = always(False), always(None)
+_NO_DEVICE = {"is_available": no, "is_built": no, "is_initialized": no, "device_count": always(0)}
+_NO_DEVICE |= dict.fromkeys(["empty_cache", "manual_seed", "manual_seed_all"], nothing)
+
+
+def _current_accelerator(check_available: bool = False) -> devices.device | None:
+    return devices.device("cuda") if devices.has_gpu() else None
+
+
+# For each path below `torch`, its names.
+ANSWERS: dict[str, dict[str, Any]] = {
+    "version": {"__version__": VERSION, "git_version": "", "debug": False, "cuda": None, "hip": None, "xpu": None},
+    "torch_version": {"TorchVersion": _Version, "__version__": VERSION},
+    # Compilers. Python runs as Python here.
+    "jit": {
+        **dict.fromkeys(["is_scripting", "is_tracing"], no),
+        **dict.fromkeys(["script", "script_if_tracing", "script_method", "export", "ignore", "unused"], unchanged),
+        **dict.fromkeys(["interface", "_overload", "_overload_method", "_script_if_tracing"], unchanged),
+        "annotate": lambda the_type, the_value: the_value,
+        "Final": Final,
+    },
+    "compiler": {
+        **dict.fromkeys(["is_compiling", "is_dynamo_compiling", "is_exporting"], no),
+        **dict.fromkeys(["disable", "allow_in_graph", "assume_constant_result"], unchanged),
+        **dict.fromkeys(["reset", "cudagraph_mark_step_begin"], nothing),
+    },
+    "_dynamo": {
+        "is_compiling": no,
+        **dict.fromkeys(["disable", "allow_in_graph", "assume_constant_result"], unchanged),
+        **dict.fromkeys(["reset", "graph_break", "mark_static_address", "mark_dynamic", "mark_static"], nothing),
+    },
+    "_dynamo.config": {},
+    "_inductor.config": {},
+    "fx": {"wrap": lambda function_or_name: function_or_name},
+    "fx._symbolic_trace": {"is_fx_tracing": no, "is_fx_symbolic_tracing": no},
+    "onnx": {"is_in_onnx_export": no},
+    "_C": {"_get_tracing_state": nothing, "_log_api_usage_once": nothing},
+    # Devices.
+    "accelerator": {
+        "is_available": devices.has_gpu,
+        "device_count": lambda: int(devices.has_gpu()),
+        "current_accelerator": _current_accelerator,
+    },
+    **dict.fromkeys(["mps", "xpu", "mtia", "backends.mps", "backends.mkl", "backends.mkldnn"], _NO_DEVICE),
+    "backends.cudnn": {"version": nothing, "flags": NoEffect},
+    "backends.cuda": {"is_built": devices.has_gpu},
+    "cuda": {"is_initialized": devices.gpu_in_use, "is_current_stream_capturing": no},
+    # Several processes.
+    "distributed": {"is_available": no, "is_initialized": no},
+    # Profiling.
+    "autograd.profiler": {"record_function": NoEffect},
+}

@@ -1,0 +1,38 @@
+"""Where we keep what PyTorch has at other paths. Keys are paths below `torch`, and values paths below `autodiff`."""
+
+# These modules of ours only share a name with PyTorch's.
+UNRELATED = {"compiler", "ops"}
+
+
+def _each(package: str, modules: str, *homes: str) -> dict[str, tuple[str, ...]]:
+    return {f"{package}.{module}".strip("."): homes for module in modules.split()}
+
+
+_LAYERS = "nn", "nn.module.*", "nn.layers.*"
+# The modules in which to look for a name, in order. "" is `autodiff`, and `.*` is every module of a package.
+HOMES: dict[str, tuple[str, ...]] = {
+    "": ("",),
+    **_each("", "functional _tensor", ""),
+    "autograd.grad_mode": ("grad_mode",),
+    "autograd.variable": ("autograd",),
+    "autograd.anomaly_mode": ("autograd",),
+    "amp.autocast_mode": ("amp",),
+    "amp.grad_scaler": ("amp",),
+    **_each("cuda.amp", "autocast_mode grad_scaler", "cuda.amp"),
+    # Modules and optimizers.
+    "nn.modules": _LAYERS,
+    **_each("nn.modules", "activation adaptive batchnorm channelshuffle container conv distance dropout", *_LAYERS),
+    **_each("nn.modules", "flatten fold instancenorm lazy linear loss module normalization padding", *_LAYERS),
+    **_each("nn.modules", "pixelshuffle pooling rnn sparse transformer upsampling utils", *_LAYERS),
+    **_each("nn.utils", "clip_grad convert_parameters spectral_norm weight_norm", "nn.utils", "nn.utils.*"),
+    **_each("nn.parallel", "data_parallel distributed", "nn.parallel", "nn"),
+    **_each("optim", "adadelta adagrad adam adamax adamw asgd lbfgs nadam radam rmsprop rprop sgd", "optim"),
+    **_each("optim", "sparse_adam", "optim"),
+    # Data.
+    **_each("utils.data", "distributed _utils _utils.collate _utils.worker", "nn.data", "nn.data.*"),
+}
+
+# Names that we spell otherwise, or keep elsewhere, by module: {PyTorch's name: "module:our name", or "module"}.
+RENAMED: dict[str, dict[str, str]] = {
+    "nn.functional": {"Tensor": ":Tensor"},
+}

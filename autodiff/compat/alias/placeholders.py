@@ -1,0 +1,25 @@
+"""Names that libraries import, or derive classes from, for features that we lack. Each raises when it is used.
+
+A placeholder misleads `hasattr`, so a name belongs here only if a library cannot be imported without it.
+"""
+
+import functools
+from typing import Any
+
+# For each path below `torch`, its names.
+NAMES: dict[str, str] = {
+    "fx": "Graph GraphModule Node Proxy Tracer symbolic_trace",
+    "jit": "ScriptFunction ScriptModule RecursiveScriptModule load save",
+    "onnx": "export",
+    "ops": "",
+}
+
+
+@functools.cache
+def placeholder(module: str, name: str) -> type:
+    """A class that has no instances, so it serves in annotations, in `isinstance` and as a base."""
+
+    def refuse(cls: type, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"tapegrad has no {module}.{name}: turn off what uses it, or run this on PyTorch")
+
+    return type(name, (), {"__new__": refuse, "__module__": module, "__class_getitem__": lambda cls, item: cls})

@@ -1,0 +1,29 @@
+"""Where this library differs from PyTorch on purpose, a program that says `import torch` gets PyTorch's meaning."""
+
+import pkgutil
+
+from autodiff.conventions import pytorch
+
+# Each switch of `autodiff.conventions`, with what holds once it is on.
+SWITCHES: dict[str, str] = {
+    # Modules and optimizers.
+    # Tensors.
+    # Files.
+    # Data.
+    # Several processes.
+}
+
+# Attributes that are too hot for a switch: their owner, their name, what replaces them, and what then holds.
+# Owners and replacements are written as "module:name", below `autodiff`.
+SWAPS: list[tuple[str, str, str, str]] = [
+    # Modules and optimizers.
+    # Tensors.
+]
+
+
+def adopt() -> None:
+    """Give the whole process PyTorch's meanings."""
+    for switch in SWITCHES:
+        setattr(pytorch, switch, True)
+    for owner, name, replacement, _ in SWAPS:
+        setattr(pkgutil.resolve_name(f"autodiff.{owner}"), name, pkgutil.resolve_name(f"autodiff.{replacement}"))
