@@ -145,7 +145,7 @@ def _sweep(
         while True:
             parents = node.parents
             pull = node.pull
-            if type(g) is Total or node.hooks or not (is_plain or passes_all_on(node)):
+            if type(g) is Total or node.hooks is not None or not (is_plain or passes_all_on(node)):
                 node, g, parents, pull = settle(node, g)
             if node.saved is None or node.number < writes.latest:
                 writes.check(node)

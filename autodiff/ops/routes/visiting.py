@@ -68,6 +68,7 @@ def _push(heap: int, node: int) -> bool:
 
 @helper
 def _pop(heap: int) -> int:
+    """Take the latest node off the heap. The caller gets the reference that the list had."""
     nodes, count = list_items(heap), fields(heap)[LENGTH] - 1
     fields(heap)[LENGTH] = count
     latest, last, at, number = nodes[0], nodes[count], 0, _number(nodes[count])
@@ -84,7 +85,8 @@ def _pop(heap: int) -> int:
 
 @helper
 def _has_hooks(bound: Pointer, node: int) -> bool:
-    return fields(node)[_HOOKS] != bound[_NONE] and _is_true(fields(node)[_HOOKS]) != 0
+    """Whether a node has ever had hooks. A leaf may lose its last one while it waits on the heap."""
+    return fields(node)[_HOOKS] != bound[_NONE]
 
 
 @helper
@@ -103,6 +105,7 @@ def _is_never_written(bound: Pointer, value: int) -> bool:
 
 @helper
 def _needs_check(bound: Pointer, node: int) -> bool:
+    """Whether what a node saved may have been freed or overwritten, so that `writes.check` must look."""
     saved, latest = fields(node)[_SAVED], attribute(bound[_WRITES], bound[_LATEST])
     is_older = _number(node) < _as_int(latest)
     drop(latest)
@@ -117,6 +120,7 @@ def _needs_check(bound: Pointer, node: int) -> bool:
 
 @helper
 def _free_saved(bound: Pointer, node: int) -> bool:
+    """Free what a node saved, if its op saves anything. False if that has raised."""
     saves = attribute(fields(node)[_OP], bound[_SAVES])
     if saves and _is_true(saves):
         saved = fields(node)[_SAVED]
