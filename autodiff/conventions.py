@@ -4,8 +4,20 @@ Each is named for what PyTorch does, and is off in a native program. `compat/mea
 that says `import torch`, and describes each.
 """
 
+from collections.abc import Callable
 
-class _PyTorch:
+# What is called after a switch is set, to drop whatever has been worked out from the old setting.
+on_change: list[Callable[[], None]] = []
+
+
+class _Switches:
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        for callback in on_change:
+            callback()
+
+
+class _PyTorch(_Switches):
     # Modules and optimizers.
 
     # Tensors.

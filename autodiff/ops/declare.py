@@ -70,7 +70,7 @@ def function(body: Callable | None = None, *, accumulates: bool = False) -> Call
 
     @functools.wraps(body)
     def public(*args: Any, **kwargs: Any) -> Any:
-        if records.replay and (result := records.replay(public, args, kwargs)) is not None:
+        if records.replay and (result := records.replay(public, args, kwargs)) is not ...:
             return result
         if policy is not None and mode.autocast is not None:
             return run_under(policy, public, args, kwargs)

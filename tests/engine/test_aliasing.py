@@ -150,6 +150,16 @@ def test_random_programs_of_views_and_writes(batch, torch, monkeypatch):
         machine.check_gradients(create_graph=seed % 4 == 0)
 
 
+@pytest.mark.usefixtures("eager_records")
+def test_random_programs_replayed_from_records(torch):
+    """A program's second run replays the calls of its first, and any run may meet the records of other programs."""
+    for seed in sorted([*range(200, 230)] * 2):
+        machine = Machine(torch, seed)
+        for _ in range(25):
+            machine.step()
+        machine.check_gradients(create_graph=seed % 4 == 0)
+
+
 def random_key(draw, rng, shape):
     """Index arrays broadcast to (2, count), and each mask has `count` true elements."""
     key, count, dim, dots = [], draw.randint(1, 2), 0, False

@@ -11,6 +11,7 @@ import pytest
 
 import autodiff as ad
 import nn
+from autodiff.conventions import pytorch
 from autodiff.kernels import tuning
 from autodiff.ops.routes import records
 
@@ -73,6 +74,25 @@ def test_settings_are_part_of_the_key():
             assert (counts / 2).dtype == ad.float64
         finally:
             ad.set_default_dtype(ad.float32)
+
+
+def test_a_switch_of_meaning_drops_the_records(monkeypatch):
+    f, _ = counted(lambda x: x * (3 if getattr(pytorch, "triples", False) else 2))
+    assert [f(ad.ones(1)).item() for _ in range(2)] == [2, 2]
+    monkeypatch.setattr(pytorch, "triples", True, raising=False)
+    assert f(ad.ones(1)).item() == 3
+
+
+def test_a_view_is_not_taken_for_a_whole_storage():
+    whole, larger = ad.arange(4.0), ad.arange(10.0, 18.0)
+    whole.view(2, 2)
+    for _ in range(3):
+        assert [x.as_strided((2,), (1,), 1).tolist() for x in (whole, larger[4:])] == [[1, 2], [11, 12]]
+
+
+def test_a_call_that_returns_nothing_is_made_once():
+    f, x = counted(lambda x: x.__setitem__(0, x[0] + 1))[0], ad.zeros(1)
+    assert [f(x) for _ in range(3)] == [None] * 3 and x.item() == 3
 
 
 def test_mixed_floats():

@@ -238,11 +238,11 @@ def _script_of(listener: _Listener, tensors: Sequence[Tensor], result: Any, may_
 def listen(function: Callable, args: tuple, kwargs: dict, tensors: Sequence[Tensor]) -> tuple[Any, Any, list]:
     """A call's result, its script, and the objects that its key names by identity.
 
-    The script is None if the call can have none. So is the result, if that was plain without making the call.
+    The script is None if the call can have none. If its arguments show that, it is not made, and the result is `...`.
     """
     named = [x for x in _leaves([args, *kwargs.items()]) if not isinstance(x, Tensor)]
     if not all(map(_never_changes, named)) or not all(map(_is_ordinary, tensors)):
-        return None, None, []
+        return ..., None, []
     # While a storage is out of order, which views it allows depends on their recipes, and those are not in the key.
     may_view = all(x._storage is None or x._storage.aliases is None for x in tensors)
     with _Listener(tensors) as listener:

@@ -1,7 +1,8 @@
 """The native side of call records: from a call to its key, and from the key to its script's result.
 
 A key has a few words for each thing in the arguments. Numbers count by value, tuples, lists and slices by what they
-hold, tensors by their layouts, and all else by identity.
+hold, tensors by their layouts, and all else by identity. A view counts as unlike the whole of a storage: an op such as
+`as_strided` may reach behind it, to a base that no key describes, and such a call gets no record.
 """
 
 import functools
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import dtypes
+from autodiff import conventions, dtypes
 from autodiff.core import Storage, Tensor, anywhere, mode
 from autodiff.kernels import cores, tuning
 from autodiff.kernels.cpu.jit import helper, kernel, routine
@@ -55,10 +56,12 @@ _MOST_THINGS, _MOST_TENSORS, _MOST_WORDS = 64, 24, 320
 # The attributes on which any call may depend, each after its holder.
 _SETTINGS = mode, "grad", mode, "autocast", dtypes.precision, "numpy", dtypes, "_default"
 # What the built-in is bound to: the addresses of objects, and of `run_script`.
-_NONE, _TRUE, _INT, _FLOAT, _TUPLE, _LIST, _SLICE, _NDARRAY, _TENSOR, _STORAGE, _EXCEPTION = range(11)
-_ANYWHERE, _ATTRIBUTES, _RECORDS, _SIGHTINGS, _LEARN, _RUN = range(11, 17)
-_ARRAY, _NODE, _ITS_STORAGE = map(objects.slots_of(Tensor).index, ("_array", "_node", "_storage"))
+_NONE, _TRUE, _NOT_MADE, _INT, _FLOAT, _TUPLE, _LIST, _SLICE, _NDARRAY, _TENSOR, _STORAGE, _EXCEPTION = range(12)
+_ANYWHERE, _ATTRIBUTES, _RECORDS, _SIGHTINGS, _LEARN, _RUN = range(12, 18)
+_ARRAY, _NODE, _ITS_STORAGE, _RECIPE = map(objects.slots_of(Tensor).index, ("_array", "_node", "_storage", "_recipe"))
 _PLAIN, _ALIASES = map(objects.slots_of(Storage).index, ("plain", "aliases"))
+# What a key says of a tensor besides its layout, as bits of one word. `WRITEABLE` is another.
+_HAS_NODE, _SHARED_IN_ORDER, _SHARED_OUT_OF_ORDER, _IS_VIEW = 1, 2, 4, 8
 # A key's hash picks one of these places, which holds a hash and its score. The last word is the score that suffices.
 _PLACES = 1 << 13
 
@@ -77,11 +80,12 @@ def _describe(bound: Pointer, tensor: int, words: Pointer, room: int) -> int:
     array, node, storage = fields(tensor)[_ARRAY], fields(tensor)[_NODE], fields(tensor)[_ITS_STORAGE]
     if not (array and node and storage):
         return 0
-    words[0], words[1] = fields(array)[TYPE], node != bound[_NONE]
+    words[0], words[1] = fields(array)[TYPE], 0 if node == bound[_NONE] else _HAS_NODE
     if storage != bound[_NONE]:
         if fields(storage)[TYPE] != bound[_STORAGE] or fields(storage)[_PLAIN] != bound[_TRUE]:
             return 0
-        words[1] += 2 if fields(storage)[_ALIASES] == bound[_NONE] else 4
+        words[1] += _SHARED_IN_ORDER if fields(storage)[_ALIASES] == bound[_NONE] else _SHARED_OUT_OF_ORDER
+        words[1] += 0 if fields(tensor)[_RECIPE] == bound[_NONE] else _IS_VIEW
     if words[0] != bound[_NDARRAY]:
         return 2
     rank, found = rank_of(array), fields(array)
@@ -108,6 +112,7 @@ def _read_key(bound: Pointer, things: Pointer, count: int, key: Pointer, length:
         words[0], words[1] = kind, thing
         at, length = at + 1, length + 2
         if kind == bound[_INT]:
+            # The first word becomes a flag of overflow. An integer that overflows counts by identity.
             words[0] = 0
             number = _as_int64(thing, address_of(words))
             words[1] = thing if words[0] else number
@@ -124,6 +129,7 @@ def _read_key(bound: Pointer, things: Pointer, count: int, key: Pointer, length:
                 things[count + i] = members[i]
             words[1], count = size, count + size
         elif kind == bound[_TENSOR] or (thing != bound[_NONE] and is_subclass(kind, bound[_TENSOR])):
+            # Its place among the distinct tensors, so that `x * x` is not taken for `x * y`.
             place = 0
             while place < used and given[place] != thing:
                 place += 3
@@ -179,6 +185,7 @@ def _learn(bound: Pointer, arguments: Pointer, name: int, key: Pointer, length: 
 
 @helper
 def _run(bound: Pointer, name: int, record: int, given: Pointer, used: int) -> int:
+    """The result of a record's script. One that gives up, as on a shape that depends on values, is dropped."""
     # Another thread may drop the record meanwhile.
     result = ask(bound[_RUN], items(keep(record))[1], given, used)
     drop(record)
@@ -191,17 +198,17 @@ def _run(bound: Pointer, name: int, record: int, given: Pointer, used: int) -> i
         _clear_error()
     elif store_item(bound[_RECORDS], name, bound[_NONE]):
         return result
-    return keep(bound[_NONE])
+    return keep(bound[_NOT_MADE])
 
 
 @with_stack(_MOST_THINGS, _MOST_WORDS, 3 * _MOST_TENSORS)
 @kernel
 def replay(addresses: int, arguments: Pointer, count: int, things: Pointer, key: Pointer, given: Pointer) -> int:
-    """The result of `function(*args, **kwargs)`, given those three, or else None. `kwargs` may be None."""
+    """The result of `function(*args, **kwargs)`, given those three, or else `...`. `kwargs` may be None."""
     bound, kwargs = contents(addresses), arguments[2]
     none, count = bound[_NONE], 1 if kwargs == bound[_NONE] else 1 + 2 * dict_size(kwargs)
     if fields(bound[_ANYWHERE])[LENGTH] or count > _MOST_THINGS:
-        return keep(none)
+        return keep(bound[_NOT_MADE])
     things[0], key[0] = arguments[1], 0
     for i in range(1, count, 2):
         keep_rolled()
@@ -216,7 +223,7 @@ def replay(addresses: int, arguments: Pointer, count: int, things: Pointer, key:
         length += 1
     length, used = _read_key(bound, things, count, key, length, given)
     if not used:
-        return keep(none)
+        return keep(bound[_NOT_MADE])
     code = hash_of(key, length)
     name = new_int(code)
     if not name:
@@ -227,13 +234,13 @@ def replay(addresses: int, arguments: Pointer, count: int, things: Pointer, key:
     elif not record and _is_due(bound, code):
         result = _learn(bound, arguments, name, key, length, given, used)
     else:
-        result = keep(none)
+        result = keep(bound[_NOT_MADE])
     drop(name)
     return result
 
 
 def _make_record(name: int, key: bytes, tensors: tuple, function: Callable, args: tuple, kwargs: dict | None) -> Any:
-    """Make a call, and keep what it did. Gives its result, or None if it has not been made."""
+    """Make a call, and keep what it did. Gives its result, or `...` if it has not been made."""
     if len(_records) >= tuning.MOST_RECORDS:
         # A program with more calls than that must not spend its time on learning them again and again.
         _sightings[-1] *= 2
@@ -256,7 +263,8 @@ def native_replay() -> Callable:
     """`replay`, as a built-in function."""
     forget()
     cores.on_change.append(forget)
-    things = None, True, int, float, tuple, list, slice, np.ndarray, Tensor, Storage, Exception
+    conventions.on_change.append(forget)
+    things = None, True, ..., int, float, tuple, list, slice, np.ndarray, Tensor, Storage, Exception
     things += anywhere, _SETTINGS, _records, _sightings, _make_record
     addresses = pack([*map(id, things), script_routine()])
     return objects.builtin("replay", routine(replay, int, "int64", int, gives_int=True), addresses, things)

@@ -10,13 +10,15 @@ import functools
 import importlib
 import itertools
 from collections.abc import Callable
+from types import EllipsisType
 from typing import Any, TypeVar
 
 from autodiff.core import anywhere, backward
 from autodiff.kernels import cores, tuning
 
 F = TypeVar("F", bound=Callable)
-# `replay(function, args, kwargs)` gives the call's result, or None. It is itself None until a kernel has loaded LLVM.
+# `replay(function, args, kwargs)` gives the call's result, which may be None, or `...` if it has not made the call.
+# It is itself None until a kernel has loaded LLVM.
 replay: Any = None
 _calls = itertools.count(1)
 
@@ -26,7 +28,7 @@ def remembered(function: F) -> F:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if replay and (result := replay(function, args, kwargs)) is not None:
+        if replay and (result := replay(function, args, kwargs)) is not ...:
             return result
         return function(*args, **kwargs)
 
@@ -41,10 +43,11 @@ def start() -> None:
         backward.native_visit = importlib.import_module(f"{__package__}.visiting").native_visit()
 
 
-def _count(function: Callable, args: tuple, kwargs: dict | None) -> None:
+def _count(function: Callable, args: tuple, kwargs: dict | None) -> EllipsisType:
     """Stands in for `replay` until a program has shown that it makes many calls."""
     if not anywhere and next(_calls) % tuning.CALLS_BEFORE_RECORDS == 0:
         start()
+    return ...
 
 
 def _begin_counting() -> None:

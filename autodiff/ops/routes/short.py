@@ -39,7 +39,7 @@ _NAMES |= {
 _RESERVED = {*_NAMES, "op", "forward", "pull", "storage", "out", "residuals", "params", "result", "node", "base"}
 
 _REPLAY = """\
-if records.replay and (result := records.replay(route, ({inputs}), {params})) is not None:
+if records.replay and (result := records.replay(route, ({inputs}), {params})) is not ...:
     return result
 """
 _UNWRAP = """\
