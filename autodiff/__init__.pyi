@@ -211,6 +211,9 @@ newaxis: None
 pi: builtins.float
 preserve_format: memory_format
 short: np.dtype
+uint16: np.dtype
+uint32: np.dtype
+uint64: np.dtype
 uint8: np.dtype
 
 def abs(input: Operand, *, out: Tensor | None = None) -> Tensor:

@@ -21,13 +21,13 @@ class _PyTorch(_Switches):
     # Modules and optimizers.
 
     # Tensors.
+    own_types = False
 
     # Files.
 
     # Data.
 
     # Several processes.
-    pass
 
 
 pytorch = _PyTorch()

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from autodiff.dtypes import StandIn
 from autodiff.kernels import load
 
 __all__ = ["channels_last", "channels_last_3d", "contiguous_format", "memory_format", "preserve_format"]
@@ -119,7 +120,7 @@ def set_default_device(device: Device) -> None:
 def parse_to(args: tuple, dtype: Any = None, device: Any = None, memory_format: Any = None) -> tuple[Any, Any]:
     """The dtype and the device that the arguments of `to` ask for, or Nones. Layout is the kernels' choice."""
     for arg in args:
-        if isinstance(arg, type | np.dtype):
+        if isinstance(arg, type | np.dtype | StandIn):
             dtype = arg
         elif type(arg) in _NAMES:
             device = arg

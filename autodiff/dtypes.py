@@ -17,10 +17,11 @@ from numpy.typing import DTypeLike
 __all__ = [
     "bool", "uint8", "int8", "int16", "int32", "int64", "bfloat16", "float16", "float32", "float64", "complex64",
     "complex128", "short", "int", "long", "half", "float", "double", "cfloat", "cdouble", "can_cast", "dtype", "finfo",
-    "get_default_dtype", "iinfo", "promote_types", "set_default_dtype",
+    "get_default_dtype", "iinfo", "promote_types", "set_default_dtype", "uint16", "uint32", "uint64",
 ]  # fmt: skip
 
 bool, uint8, int8, int16, int32, int64 = map(np.dtype, ("bool", "uint8", "int8", "int16", "int32", "int64"))
+uint16, uint32, uint64 = map(np.dtype, ("uint16", "uint32", "uint64"))
 bfloat16, float16, float32, float64 = map(np.dtype, (ml_dtypes.bfloat16, "float16", "float32", "float64"))
 complex64, complex128 = map(np.dtype, ("complex64", "complex128"))
 short, int, long = int16, int32, int64
@@ -78,6 +79,10 @@ BOUNDS: dict[np.dtype, tuple] = dict.fromkeys(BOOLEAN, (False, True)) | dict.fro
 BOUNDS |= {dtype: (np.iinfo(dtype).min, np.iinfo(dtype).max) for dtype in INTEGER}
 
 
+class StandIn:
+    """The base of PyTorch's dtypes under the alias, each of which NumPy accepts as one of its own."""
+
+
 class _Precision(threading.local):
     # Whether every float dtype stands for float64, and every complex one for complex128, as inside gradcheck.
     double = False
@@ -108,6 +113,8 @@ def as_dtype(dtype: DTypeLike | None) -> np.dtype:
         return dtype
     found = get_default_dtype() if dtype is None else np.dtype(np.dtype(dtype).type)
     if found not in NUMERIC:
+        if found.name.startswith("float"):
+            raise TypeError(f"tapegrad has no tensors of {found.name}: use bfloat16 or a wider float")
         raise TypeError(f"a tensor holds numbers, not {found.name} values")
     return widened(found) if precision.double else found
 
@@ -150,7 +157,7 @@ def common_dtype(ranked: frozenset[tuple[builtins.int, np.dtype]]) -> np.dtype:
     for dtype in weaker:
         if not can_cast(dtype, result):
             result = promote_types(result, complex64) if result in FLOATING else dtype
-    return result
+    return np.dtype(result)
 
 
 class FloatInfo(NamedTuple):
@@ -163,18 +170,19 @@ class FloatInfo(NamedTuple):
     resolution: builtins.float
     smallest_normal: builtins.float
     tiny: builtins.float
+    dtype: str
 
 
 @functools.cache
 def float_info(dtype: np.dtype) -> FloatInfo:
     """`finfo` of this very dtype, whatever the thread's precision."""
     info = ml_dtypes.finfo(dtype)
-    return FloatInfo(info.bits, *(getattr(info, name).item() for name in FloatInfo._fields[1:]))
+    return FloatInfo(info.bits, *(getattr(info, name).item() for name in FloatInfo._fields[1:-1]), info.dtype.name)
 
 
 def finfo(type: DTypeLike | None = None) -> FloatInfo:
     """The limits of a float or complex dtype (default: the default dtype), as Python numbers."""
-    return float_info(as_dtype(type))
+    return float_info(as_dtype(type) if type is None or np.dtype(type) in NUMERIC else np.dtype(type))
 
 
 dtype, iinfo = np.dtype, np.iinfo

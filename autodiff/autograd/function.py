@@ -30,7 +30,7 @@ from autodiff.transforms.forward import has_tangent
 from autodiff.trees import leaves, map_leaves
 
 # What a context may hold without hiding a value that depends on the inputs.
-_SETTINGS = int | str | slice | np.dtype | devices.device | None
+_SETTINGS = int | str | slice | np.dtype | dtypes.StandIn | devices.device | None
 
 
 class FunctionCtx:

@@ -8,6 +8,7 @@ from autodiff.conventions import pytorch
 SWITCHES: dict[str, str] = {
     # Modules and optimizers.
     # Tensors.
+    "own_types": "a `Size` prints as `torch.Size([2, 3])`, and a plain tuple is none",
     # Files.
     # Data.
     # Several processes.
@@ -18,6 +19,8 @@ SWITCHES: dict[str, str] = {
 SWAPS: list[tuple[str, str, str, str]] = [
     # Modules and optimizers.
     # Tensors.
+    ("core:Tensor", "dtype", "compat.alias.dtype_objects:dtype_of", "`x.dtype` is a `torch.dtype`"),
+    ("core:Tensor", "shape", "compat.alias.dtype_objects:shape_of", "`x.shape` is a `Size`"),
 ]
 
 

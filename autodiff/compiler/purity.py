@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import marks
+from autodiff import dtypes, marks
 
 
 class Unreplayable(RuntimeError):
@@ -25,7 +25,20 @@ class Unreplayable(RuntimeError):
 
 
 # Values that never change, and compare by value.
-PLAIN = (int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType, np.generic, np.dtype, PurePath)
+PLAIN: tuple = (
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    range,
+    types.NoneType,
+    types.EllipsisType,
+    np.generic,
+    np.dtype,
+    PurePath,
+)
+PLAIN += (dtypes.StandIn,)
 CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 
 # Other people's modules. The library's own carry marks.

@@ -86,7 +86,7 @@ class Node:
 
 def leaf(tensor: Any) -> Node:
     """Where the gradient of a tensor that no op made comes to rest. It has no op; its params refer to the tensor."""
-    return Node(None, (), (), weakref.ref(tensor), tensor.shape, tensor.dtype)
+    return Node(None, (), (), weakref.ref(tensor), tensor._array.shape, tensor._array.dtype)
 
 
 def nodes_behind(roots: Iterable[Node | None], since: int = 0) -> set[Node]:

@@ -856,6 +856,9 @@ class TensorMethods:
         """Whether each element has no imaginary part."""
     def item(self) -> Any:
         """The one element, as a Python number."""
+    @property
+    def itemsize(self) -> builtins.int:
+        """The bytes that one element takes."""
     def kron(self, other: Operand) -> Tensor:
         """The Kronecker product: a block for each element of `input`, which is that element times `other`."""
     def kthvalue(

@@ -14,7 +14,7 @@ def as_torch(*, quiet: bool = False) -> ModuleType:
     the Python processes that it starts, and cannot be undone. It says so in one line on stderr, unless `quiet`.
     """
     from autodiff.compat import meanings
-    from autodiff.compat.alias import importing
+    from autodiff.compat.alias import dtype_objects, importing
 
     if importing.is_installed():
         return sys.modules["torch"]
@@ -23,6 +23,7 @@ def as_torch(*, quiet: bool = False) -> ModuleType:
             "as_torch: PyTorch is already imported, and the two cannot share a process. Call ad.as_torch() before the "
             "first import of torch or of a library that uses it; in a notebook, restart the kernel first"
         )
+    dtype_objects.install(vars(sys.modules["autodiff"]))
     torch = importing.install()
     meanings.adopt()
     _pass_to_children()

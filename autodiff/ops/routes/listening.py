@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodiff import marks
+from autodiff import dtypes, marks
 from autodiff.core import Node, Op, Primitive, Storage, Tensor, tick, without
 from autodiff.core.storage import link
 from autodiff.kernels import tuning
@@ -18,7 +18,7 @@ from autodiff.kernels.quiet import quiet
 from autodiff.ops.effects import Replaying, Timer
 from autodiff.ops.routes.elementwise import Computation, computation_of
 
-_UNCHANGING = (int, float, complex, str, type(None), type(...), np.dtype, np.generic)
+_UNCHANGING = (int, float, complex, str, type(None), type(...), np.dtype, dtypes.StandIn, np.generic)
 _UNSHARED = {"_storage": None, "_recipe": None, "_base": None, "_version": 0, "_trace": None}
 
 

@@ -1,11 +1,15 @@
 """What a tensor tells of its shape, its dtype and its device."""
 
+import functools
 import math
+import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from autodiff import devices, dtypes
+from autodiff.conventions import pytorch
 from autodiff.core import Operand, Tensor
 from autodiff.kernels import DeviceArray
 from autodiff.ops.declare import attribute, axis, method, op
@@ -16,31 +20,63 @@ __all__ = ["Size", "is_complex", "is_floating_point", "is_signed", "is_tensor", 
 
 class _AnyTuple(type):
     def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, tuple)
+        return isinstance(value, tuple) and not pytorch.own_types
 
 
 class Size(tuple, metaclass=_AnyTuple):
     """What `size()` gives. `shape` is a plain tuple, for speed, and counts as a Size for `isinstance`."""
+
+    __slots__ = ()
+
+    def __new__(cls, lengths: Iterable[Any] = ()) -> "Size":
+        return size_of(tuple(map(operator.index, lengths)))
 
     def numel(self) -> int:
         """The number of elements of a tensor of this shape."""
         return math.prod(self)
 
     def __getitem__(self, key: Any) -> Any:
-        return Size(super().__getitem__(key)) if isinstance(key, slice) else super().__getitem__(key)
+        return size_of(_item(self, key)) if type(key) is slice else _item(self, key)
+
+    def __add__(self, other: Any) -> Any:
+        return _size_if_whole((*self, *other)) if isinstance(other, tuple) else NotImplemented
+
+    def __radd__(self, other: Any) -> Any:
+        return _size_if_whole((*other, *self)) if isinstance(other, tuple) else NotImplemented
+
+    def __mul__(self, count: Any) -> "Size":
+        return size_of(tuple(self) * count)
+
+    __rmul__ = __mul__
+
+    def __repr__(self) -> str:
+        return f"torch.Size({list(self)})" if pytorch.own_types else super().__repr__()
+
+    def __reduce__(self) -> tuple:
+        return Size, (tuple(self),)
+
+
+_item = tuple.__getitem__
+# The Size for a tuple of ints. Equal ones are one object, since the key of a call's record holds a Size by identity.
+size_of = functools.lru_cache(maxsize=4096)(functools.partial(tuple.__new__, Size))
+
+
+def _size_if_whole(items: tuple) -> tuple:
+    return size_of(items) if {int}.issuperset(map(type, items)) else items
 
 
 @method
 def size(tensor: Tensor, dim: int | None = None) -> Any:
     """The shape, or the length of one axis."""
-    return Size(tensor.shape) if dim is None else tensor.shape[axis(dim, tensor.ndim, "size")]
+    shape = tensor._array.shape
+    return size_of(shape) if dim is None else shape[axis(dim, len(shape), "size")]
 
 
 @method
 def __len__(tensor: Tensor) -> int:
     if not tensor.ndim:
         raise TypeError("a tensor of shape () has no length")
-    return tensor.shape[0]
+    return tensor._array.shape[0]
 
 
 @method
@@ -66,6 +102,12 @@ def element_size(tensor: Tensor) -> int:
 
 
 @attribute
+def itemsize(tensor: Tensor) -> int:
+    """The bytes that one element takes."""
+    return tensor._array.dtype.itemsize
+
+
+@attribute
 def nbytes(tensor: Tensor) -> int:
     """The bytes that the elements take."""
     return tensor._array.nbytes
@@ -79,19 +121,19 @@ def result_type(tensor: Operand, other: Operand) -> np.dtype:
 @op
 def is_floating_point(input: Tensor) -> bool:
     """Whether the dtype is a real floating one."""
-    return input.dtype in dtypes.FLOATING
+    return input._array.dtype in dtypes.FLOATING
 
 
 @op
 def is_complex(input: Tensor) -> bool:
     """Whether the dtype is complex."""
-    return input.dtype in dtypes.COMPLEX
+    return input._array.dtype in dtypes.COMPLEX
 
 
 @op
 def is_signed(input: Tensor) -> bool:
     """Whether the dtype has negative numbers."""
-    return input.dtype in dtypes.SIGNED_INTEGER | dtypes.INEXACT
+    return input._array.dtype in dtypes.SIGNED_INTEGER | dtypes.INEXACT
 
 
 def is_tensor(value: object) -> bool:
