@@ -2,7 +2,7 @@
 
 from math import e, inf, nan, pi
 
-from autodiff import amp, autograd, backends, cpu, cuda, inspection, linalg, marks, pickling, special
+from autodiff import amp, autograd, backends, cpu, cuda, errors, inspection, linalg, marks, pickling, special
 from autodiff.amp import GradScaler
 from autodiff.amp.regions import *
 from autodiff.autograd.finite_differences import *

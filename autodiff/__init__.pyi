@@ -15,6 +15,7 @@ from autodiff import backends as backends
 from autodiff import cpu as cpu
 from autodiff import cuda as cuda
 from autodiff import distributions as distributions
+from autodiff import errors as errors
 from autodiff import fft as fft
 from autodiff import func as func
 from autodiff import library as library

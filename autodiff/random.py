@@ -13,6 +13,7 @@ from autodiff.core import Operand, Tensor, as_operand, mode, primitive, wrap, wr
 from autodiff.core.levels import levels
 from autodiff.devices import Device, resolved
 from autodiff.dtypes import DType
+from autodiff.errors import DtypeError, InputError
 from autodiff.kernels import fork_safe_lock
 from autodiff.ops.declare import Sizes, function, in_fallback, method, op, require
 from autodiff.ops.effects import effect, recorder
@@ -87,7 +88,7 @@ class Generator:
         """Continue from a state that `get_state` gave; returns the generator."""
         state = as_operand(new_state)
         if state.shape != (2,) or state.dtype != dtypes.int64:
-            raise ValueError(f"set_state: expected int64 of shape (2,), got {state.dtype} of shape {state.shape}")
+            raise InputError(f"set_state: expected int64 of shape (2,), got {state.dtype} of shape {state.shape}")
         with _lock:
             writable(self._state, "set_state")[:] = kernels.to_host(state._values("set_state"))
         return self
@@ -182,7 +183,7 @@ def _sampler(distribution: str, dtype: DType, name: str) -> Callable:
     """A sampler for `draw` that calls a method of NumPy's generator: twice for each complex number."""
     dtype = dtypes.as_dtype(dtype)
     if dtype not in dtypes.INEXACT:
-        raise TypeError(f"{name} draws floats or complex numbers, not {dtype}")
+        raise DtypeError(f"{name} draws floats or complex numbers, not {dtype}")
 
     def sample(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         if dtype in dtypes.NARROW_FLOATS:
@@ -239,7 +240,7 @@ def _whole_range(dtype: np.dtype) -> tuple[int, int]:
 def _check_holds(dtype: np.dtype, low: int, high: int, name: str) -> None:
     lowest, highest = _whole_range(dtype)
     if low < lowest or high - 1 > highest:
-        raise ValueError(f"{name}: {dtype} cannot hold every whole number in [{low}, {high})")
+        raise InputError(f"{name}: {dtype} cannot hold every whole number in [{low}, {high})")
 
 
 @takes_out
@@ -255,7 +256,7 @@ def randint(
     given: tuple = (0, low, high) if size is None else (0, low, size) if high is None else (low, high, size)
     start, stop = map(int, given[:2])
     if start >= stop:
-        raise ValueError(f"randint: there is no whole number in [{start}, {stop})")
+        raise InputError(f"randint: there is no whole number in [{start}, {stop})")
     shape, dtype = new_shape((), given[2], "randint"), dtypes.as_dtype(dtypes.int64 if dtype is None else dtype)
     _check_holds(dtype, start, stop, "randint")
     return draw(lambda rng, shape: rng.integers(start, stop, shape).astype(dtype, copy=False), shape, **options)
@@ -288,7 +289,7 @@ def _draws_for(tensor: Tensor, distribution: str, generator: Generator | None, n
 def uniform_(tensor: Tensor, from_: float = 0.0, to: float = 1.0, *, generator: Generator | None = None) -> Tensor:
     """Fill with uniform draws from [from_, to), and return the tensor."""
     if from_ > to:
-        raise ValueError(f"uniform_: the lower bound {from_} exceeds the upper bound {to}")
+        raise InputError(f"uniform_: the lower bound {from_} exceeds the upper bound {to}")
     start = from_ + from_ * 1j if tensor.dtype in dtypes.COMPLEX else from_
     values = _draws_for(tensor, "random", generator, "uniform_") * (to - from_) + start
     if tensor.dtype in dtypes.NARROW_FLOATS:
@@ -298,7 +299,7 @@ def uniform_(tensor: Tensor, from_: float = 0.0, to: float = 1.0, *, generator: 
 
 def _normals_for(tensor: Tensor, mean: float, std: float, generator: Generator | None) -> Tensor:
     if std < 0:
-        raise ValueError(f"normal_: std cannot be negative, got {std}")
+        raise InputError(f"normal_: std cannot be negative, got {std}")
     return _draws_for(tensor, "standard_normal", generator, "normal_") * std + mean
 
 
@@ -312,7 +313,7 @@ def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: G
 def exponential_(tensor: Tensor, lambd: float = 1.0, *, generator: Generator | None = None) -> Tensor:
     """Fill with exponential draws of mean 1 / lambd, and return the tensor."""
     if not lambd > 0:
-        raise ValueError(f"exponential_: lambd must be positive, got {lambd}")
+        raise InputError(f"exponential_: lambd must be positive, got {lambd}")
     return tensor.copy_(_draws_for(tensor, "standard_exponential", generator, "exponential_") * (1 / lambd))
 
 
@@ -326,7 +327,7 @@ def log_normal_(tensor: Tensor, mean: float = 1.0, std: float = 2.0, *, generato
 def cauchy_(tensor: Tensor, median: float = 0.0, sigma: float = 1.0, *, generator: Generator | None = None) -> Tensor:
     """Fill with Cauchy draws, half of which lie within `sigma` of `median`; return the tensor."""
     if not sigma > 0:
-        raise ValueError(f"cauchy_: sigma must be positive, got {sigma}")
+        raise InputError(f"cauchy_: sigma must be positive, got {sigma}")
     angles = _draws_for(tensor, "random", generator, "cauchy_") * math.pi - math.pi / 2
     return tensor.copy_(angles.tan() * sigma + median)
 
@@ -335,7 +336,7 @@ def cauchy_(tensor: Tensor, median: float = 0.0, sigma: float = 1.0, *, generato
 def geometric_(tensor: Tensor, p: float, *, generator: Generator | None = None) -> Tensor:
     """Fill with numbers of trials up to the first success, which has probability p; return the tensor."""
     if not 0 < p <= 1:
-        raise ValueError(f"geometric_: p must lie in (0, 1], got {p}")
+        raise InputError(f"geometric_: p must lie in (0, 1], got {p}")
     return tensor.copy_(draw(lambda rng, shape: rng.geometric(p, shape), tensor.shape, generator))
 
 
@@ -402,9 +403,9 @@ def _checked_weights(weights: np.ndarray, *, needed: int) -> np.ndarray:
     values = kernels.to_host(copy)
     if values.size and not 0 <= values.min() <= values.max() < math.inf:
         bad = values[~((values >= 0) & (values < math.inf))][0]
-        raise ValueError(f"multinomial: weights must be finite and not negative, got {bad}")
+        raise InputError(f"multinomial: weights must be finite and not negative, got {bad}")
     if (fewest := np.add.reduce(values > 0, -1).min(initial=needed)) < needed:
-        raise ValueError(f"multinomial: each row needs at least {needed} weights above 0, got {fewest}")
+        raise InputError(f"multinomial: each row needs at least {needed} weights above 0, got {fewest}")
     return copy
 
 
@@ -420,7 +421,7 @@ def multinomial(
 ) -> Tensor:
     """Indices (num_samples,) or (N, num_samples), drawn in proportion to the weights (C,) or (N, C)."""
     if input.ndim not in (1, 2) or num_samples < 1:
-        raise ValueError(f"multinomial: cannot draw {num_samples} samples from weights of shape {input.shape}")
+        raise InputError(f"multinomial: cannot draw {num_samples} samples from weights of shape {input.shape}")
     needed = 1 if replacement else num_samples
     weights = _checked_weights(input.detach(), needed=needed)
     if needed > 1:

@@ -10,6 +10,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core import Node, Operand, Pause, Tensor, anywhere, as_operand, feeds_on_transform, mode, refresh, wrap
+from autodiff.errors import InputError
 from autodiff.kernels import fork_safe_lock
 from autodiff.ops.declare import method
 from autodiff.ops.effects import recorder
@@ -65,7 +66,7 @@ def _seed(output: Tensor, gradient: Any, caller: str) -> Tensor:
     if type(gradient) is not Tensor or gradient._storage is not None:
         refresh(gradient := as_operand(gradient))
     if gradient._array.shape != data.shape:
-        raise ValueError(f"{caller}: the gradient has shape {gradient.shape}, but the output has shape {output.shape}")
+        raise InputError(f"{caller}: the gradient has shape {gradient.shape}, but the output has shape {output.shape}")
     if gradient.device is not output.device:
         raise RuntimeError(f"{caller}: the gradient is on {gradient.device}, but the output is on {output.device}")
     gradient = gradient if gradient._array.dtype is data.dtype else gradient.to(data.dtype)
@@ -148,7 +149,7 @@ def _backward(
         )
     named = None if inputs is None else {_target_of(x, "backward", "an input"): x for x in _listed(inputs)}
     if named == {}:
-        raise ValueError("backward: inputs is empty")
+        raise InputError("backward: inputs is empty")
     retain = create_graph if retain_graph is None else retain_graph
     asked = roots, seeds, None if named is None else list(named), retain, create_graph
     if anywhere and (recording := recorder()):
@@ -169,7 +170,7 @@ def _roots_and_seeds(outputs: Any, given: Any, caller: str) -> tuple[list[Node],
     outputs = _listed(outputs)
     given = [None] * len(outputs) if given is None else _listed(given)
     if len(given) != len(outputs):
-        raise ValueError(f"{caller}: got {len(given)} gradients for {len(outputs)} outputs")
+        raise InputError(f"{caller}: got {len(given)} gradients for {len(outputs)} outputs")
     roots, seeds = [], []
     for output, gradient in zip(outputs, given, strict=True):
         roots.append(_node_of(output, caller, "the output"))
@@ -202,7 +203,7 @@ def grad(
     inputs = _listed(inputs)
     targets = [_target_of(x, "grad", f"input {i}") for i, x in enumerate(inputs)]
     if not targets:
-        raise ValueError("grad: inputs is empty")
+        raise InputError("grad: inputs is empty")
     found = gradients(roots, seeds, targets, create_graph if retain_graph is None else retain_graph, create_graph)
     for i, node in enumerate(targets):
         if node not in found and materialize_grads:

@@ -8,6 +8,7 @@ import numpy as np
 from autodiff import dtypes
 from autodiff.core import Tensor, primitive
 from autodiff.dtypes import DType
+from autodiff.errors import DtypeError, InputError
 from autodiff.kernels import DeviceArray, get_num_threads, tuning
 from autodiff.ops.declare import Dims, axes, axis, export, function
 from autodiff.ops.shape.joining import cat
@@ -80,24 +81,24 @@ def _signal(x: Tensor, s: Lengths, dim: Dims, halved: bool, name: str) -> dict[i
         dim = range(-(x.ndim if s is None else len(s)), 0)
     dims = [axis(each, x.ndim, name) - x.ndim for each in (dim if isinstance(dim, Sequence) else [dim])]
     if not x.ndim or not dims or len(set(dims)) < len(dims) or (s is not None and len(s) != len(dims)):
-        raise ValueError(f"{name}: expected distinct axes of shape {x.shape}, with one length each; got {dim} and {s}")
+        raise InputError(f"{name}: expected distinct axes of shape {x.shape}, with one length each; got {dim} and {s}")
     lengths = {each: x.shape[each] for each in dims}
     if halved:
         lengths[dims[-1]] = 2 * (lengths[dims[-1]] - 1)
     if s is not None:
         lengths |= {each: length for each, length in zip(dims, s, strict=True) if length != -1}
     if min(lengths.values()) < 1:
-        raise ValueError(f"{name}: a signal needs at least one point, got lengths {list(lengths.values())}")
+        raise InputError(f"{name}: a signal needs at least one point, got lengths {list(lengths.values())}")
     return lengths
 
 
 def _transform(kind: str, x: Tensor, s: Lengths, dim: Dims, norm: str | None, name: str) -> Tensor:
     norm = "backward" if norm is None else norm
     if norm not in _OPPOSITE:
-        raise ValueError(f"{name}: norm must be 'backward', 'forward' or 'ortho', got {norm!r}")
+        raise InputError(f"{name}: norm must be 'backward', 'forward' or 'ortho', got {norm!r}")
     from_real, to_real = kind in ("rfft", "ihfft"), kind in ("irfft", "hfft")
     if from_real and x.is_complex():
-        raise TypeError(f"{name}: expected a real tensor, got {x.dtype}")
+        raise DtypeError(f"{name}: expected a real tensor, got {x.dtype}")
     lengths = _signal(x, s, dim, to_real, name)
     dims = tuple(lengths)
     dtype = x.dtype if x.dtype in dtypes.INEXACT else dtypes.get_default_dtype()
@@ -121,7 +122,7 @@ def _family(kind: str, summary: str) -> list[Callable[..., Any]]:
 
     def one(input: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
         if n is not None and n < 1:
-            raise ValueError(f"{kind}: a signal needs at least one point, got n={n}")
+            raise InputError(f"{kind}: a signal needs at least one point, got n={n}")
         return _transform(kind, input, None if n is None else [n], [dim], norm, kind)
 
     def two(input: Tensor, s: Lengths = None, dim: Dims = (-2, -1), norm: str | None = None) -> Tensor:
@@ -164,7 +165,7 @@ def ifftshift(input: Tensor, dim: Dims = None) -> Tensor:
 def _frequencies(routine: Callable, n: int, d: float, dtype: DType, options: Options) -> Tensor:
     dtype = dtypes.as_dtype(dtype)
     if n < 1 or not d or dtype not in dtypes.INEXACT:
-        raise ValueError(f"{routine.__name__}: expected n ≥ 1, d ≠ 0 and a float dtype, got {n}, {d} and {dtype}")
+        raise InputError(f"{routine.__name__}: expected n ≥ 1, d ≠ 0 and a float dtype, got {n}, {d} and {dtype}")
     return created(routine(n, d).astype(dtype), **options)
 
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autodiff.errors import InputError
+
 
 class Convolution(NamedTuple):
     """Each tuple has one item per spatial axis; those of `padding` are (before, after) pairs, not negative.
@@ -92,7 +94,7 @@ class Windows(NamedTuple):
 def _sliding_axis(size: int, kernel: int, stride: int, padding: int, dilation: int, ceil_mode: bool) -> Axis:
     given = f"size {size}, kernel_size {kernel}, stride {stride}, padding {padding} and dilation {dilation}"
     if min(size, kernel, stride, dilation) < 1 or not 0 <= padding <= kernel // 2:
-        raise ValueError(f"pooling needs positive sizes, and padding from 0 to half the kernel; got {given}")
+        raise InputError(f"pooling needs positive sizes, and padding from 0 to half the kernel; got {given}")
     room = size + 2 * padding - (kernel - 1) * dilation - 1
     windows = (room + (stride - 1 if ceil_mode else 0)) // stride + 1
     # Rounding up adds no window that would start past the input.
@@ -100,9 +102,9 @@ def _sliding_axis(size: int, kernel: int, stride: int, padding: int, dilation: i
         windows -= 1
     axis = Axis(size, windows, kernel, stride, padding, dilation)
     if windows < 1:
-        raise ValueError(f"the pooling window is larger than the padded input, with {given}")
+        raise InputError(f"the pooling window is larger than the padded input, with {given}")
     if axis.taps()[1].min() < 1:
-        raise ValueError(f"a pooling window holds nothing but padding, with {given}")
+        raise InputError(f"a pooling window holds nothing but padding, with {given}")
     return axis
 
 
@@ -119,7 +121,7 @@ def sliding_windows(
 ) -> Windows:
     """Windows of one size over the spatial `shape`; each sequence has an int per axis. Raises ValueError if unfit."""
     if divisor_override == 0:
-        raise ValueError("pooling cannot divide by a divisor_override of 0")
+        raise InputError("pooling cannot divide by a divisor_override of 0")
     settings = zip(shape, kernel, stride, padding, dilation or [1] * len(shape), strict=True)
     return Windows(tuple([_sliding_axis(*row, ceil_mode) for row in settings]), count_include_pad, divisor_override)
 
@@ -127,5 +129,5 @@ def sliding_windows(
 def adaptive_windows(shape: Sequence[int], output_shape: Sequence[int]) -> Windows:
     """Windows that turn the spatial `shape` into `output_shape`. Raises ValueError if there are none."""
     if len(shape) != len(output_shape) or min(shape) < 1 or min(output_shape) < 0:
-        raise ValueError(f"adaptive pooling cannot turn the sizes {tuple(shape)} into {tuple(output_shape)}")
+        raise InputError(f"adaptive pooling cannot turn the sizes {tuple(shape)} into {tuple(output_shape)}")
     return Windows(tuple(map(Axis, shape, output_shape)))

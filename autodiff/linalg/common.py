@@ -6,6 +6,7 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.core import Operand, Tensor, as_operand
+from autodiff.errors import DtypeError, InputError
 from autodiff.ops.tensors.conversion import as_inexact
 from autodiff.ops.tensors.creation import eye
 
@@ -18,9 +19,9 @@ def matrices(value: Operand, name: str, *, square: bool = False) -> Tensor:
     """An argument as a tensor (..., m, n) in a dtype that LAPACK has. Integers become floats."""
     a = as_operand(value)
     if a.ndim < 2 or (square and a.shape[-1] != a.shape[-2]):
-        raise ValueError(f"{name}: expected matrices of shape (..., {'n' if square else 'm'}, n), got {a.shape}")
+        raise InputError(f"{name}: expected matrices of shape (..., {'n' if square else 'm'}, n), got {a.shape}")
     if a.dtype in dtypes.NARROW_FLOATS:
-        raise TypeError(f"{name}: {a.dtype} is too coarse; convert with .float()")
+        raise DtypeError(f"{name}: {a.dtype} is too coarse; convert with .float()")
     return as_inexact(a)
 
 

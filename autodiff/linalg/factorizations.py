@@ -9,6 +9,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive
+from autodiff.errors import InputError
 from autodiff.kernels import no_gpu_form
 from autodiff.linalg import lapack
 from autodiff.linalg.ambiguity import completed
@@ -89,7 +90,7 @@ def qr(A: Operand, mode: str = "reduced") -> QR:
     A to be independent.
     """
     if mode not in ("reduced", "complete", "r"):
-        raise ValueError(f"qr: mode must be 'reduced', 'complete' or 'r', got {mode!r}")
+        raise InputError(f"qr: mode must be 'reduced', 'complete' or 'r', got {mode!r}")
     a = matrices(A, "qr")
     m, n = a.shape[-2:]
     q, r, others = _qr(a[..., :m] if m < n else a, complete=mode == "complete")
@@ -104,7 +105,7 @@ def qr(A: Operand, mode: str = "reduced") -> QR:
 def _pivoted_rows(pivots: np.ndarray, *, rows: int) -> np.ndarray:
     """The order (..., rows) that LAPACK's swaps leave: step i swaps row i with row pivots[i], counted from 1."""
     if ((pivots < 1) | (pivots > rows)).any():
-        raise ValueError(f"lu_solve: pivots must lie in [1, {rows}], got {pivots.min()} to {pivots.max()}")
+        raise InputError(f"lu_solve: pivots must lie in [1, {rows}], got {pivots.min()} to {pivots.max()}")
     order = np.tile(np.arange(rows), (*pivots.shape[:-1], 1))
     batch = np.indices(pivots.shape[:-1], sparse=True)
     for i in range(pivots.shape[-1]):
@@ -193,7 +194,7 @@ def lu_solve(LU: Operand, pivots: Operand, B: Operand, *, left: bool = True, adj
     pivots = as_operand(pivots)
     check_system(packed, b, left, "lu_solve")
     if pivots.shape != packed.shape[:-1] or pivots.dtype not in dtypes.INTEGER:
-        raise ValueError(f"lu_solve: expected integer pivots {packed.shape[:-1]}, got {pivots.dtype} {pivots.shape}")
+        raise InputError(f"lu_solve: expected integer pivots {packed.shape[:-1]}, got {pivots.dtype} {pivots.shape}")
     permutation = _permutation(packed, pivots)
     packed, x = conjugate(packed) if adjoint else packed, b if left else b.mT
     if left != adjoint:

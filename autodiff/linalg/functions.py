@@ -8,6 +8,7 @@ import numpy as np
 
 from autodiff import kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive
+from autodiff.errors import InputError
 from autodiff.linalg.common import conjugate, identity_like, matrices
 from autodiff.linalg.systems import inv
 from autodiff.ops.declare import function
@@ -94,7 +95,7 @@ def multi_dot(tensors: Sequence[Operand]) -> Tensor:
     ends_fit = len(chain) > 1 and {chain[0].ndim, chain[-1].ndim} <= {1, 2}
     inner_fit = ends_fit and all(len(shape) == 2 for shape in shapes[1:-1])
     if not inner_fit or any(shapes[i][-1] != shapes[i + 1][0] for i in range(len(chain) - 1)):
-        raise ValueError(f"multi_dot: expected two or more matrices that can be multiplied, got shapes {shapes}")
+        raise InputError(f"multi_dot: expected two or more matrices that can be multiplied, got shapes {shapes}")
     lengths = [(1, *shapes[0])[-2], *(shape[0] for shape in shapes[1:]), (*shapes[-1], 1)[1]]
     # For chain[start:stop]: the fewest multiplications, and the split that gives them.
     best = {(i, i + 1): (0, i) for i in range(len(chain))}
@@ -123,7 +124,7 @@ def frobenius_product(A: Operand, B: Operand) -> Tensor:
     """A : B = trace(Aᴴ B), of shape (...), for matrices (..., m, n)."""
     a, b = matrices(A, "frobenius_product"), matrices(B, "frobenius_product")
     if a.shape[-2:] != b.shape[-2:]:
-        raise ValueError(f"frobenius_product: the matrices differ in shape: {a.shape} and {b.shape}")
+        raise InputError(f"frobenius_product: the matrices differ in shape: {a.shape} and {b.shape}")
     return (conjugate(a) * b).sum((-2, -1))
 
 

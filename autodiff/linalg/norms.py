@@ -7,6 +7,7 @@ import numpy as np
 
 from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.dtypes import DType
+from autodiff.errors import InputError
 from autodiff.linalg.common import identity_like, matrices
 from autodiff.linalg.spectra import eigvals, svdvals
 from autodiff.linalg.systems import inv
@@ -26,12 +27,12 @@ def matrix_norm(
     """
     a = matrices(A if dtype is None else as_operand(A).to(dtype), "matrix_norm")
     if not isinstance(dim, Sequence) or len(dim) != 2:
-        raise ValueError(f"matrix_norm: dim must name two axes, got {dim}")
+        raise InputError(f"matrix_norm: dim must name two axes, got {dim}")
     reduced = axes(dim, a.ndim, "matrix_norm")
     if ord == "fro":
         return vector_norm(a, 2, reduced, keepdim)
     if ord not in ("nuc", 1, -1, 2, -2, math.inf, -math.inf):
-        raise ValueError(f"matrix_norm: ord must be 'fro', 'nuc', ±1, ±2 or ±inf, got {ord!r}")
+        raise InputError(f"matrix_norm: ord must be 'fro', 'nuc', ±1, ±2 or ±inf, got {ord!r}")
     moved = a.movedim(tuple(dim), (-2, -1))
     sizes = svdvals(moved) if ord in ("nuc", 2, -2) else abs(moved).sum(-2 if ord in (1, -1) else -1)
     if isinstance(ord, str) or (ord > 0 and not sizes.shape[-1]):
@@ -51,7 +52,7 @@ def norm(
     if ord is None or (count == 1 and not isinstance(ord, str)):
         return vector_norm(input, 2 if ord is None else ord, dim, keepdim, dtype=dtype)
     if count != 2:
-        raise ValueError(f"norm: ord={ord!r} does not apply to {count} axes (shape {input.shape}, dim {dim})")
+        raise InputError(f"norm: ord={ord!r} does not apply to {count} axes (shape {input.shape}, dim {dim})")
     return matrix_norm(input, ord, (0, 1) if dim is None else dim, keepdim, dtype=dtype)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.core import Operand, Tensor, as_operand, primitive
+from autodiff.errors import InputError
 from autodiff.linalg.common import adjoint, conjugate, epsilon, matrices
 from autodiff.linalg.spectra import eigh, eigvalsh, svd, svdvals
 from autodiff.linalg.systems import check_system, holds_vectors
@@ -91,7 +92,7 @@ def lstsq(A: Operand, B: Operand, rcond: float | None = None, *, driver: str | N
     A of full rank ("gels"), or both and the singular values ("gelsd", "gelss").
     """
     if driver not in (None, "gels", "gelsy", "gelsd", "gelss"):
-        raise ValueError(f"lstsq: driver must be 'gels', 'gelsy', 'gelsd' or 'gelss', got {driver!r}")
+        raise InputError(f"lstsq: driver must be 'gels', 'gelsy', 'gelsd' or 'gelss', got {driver!r}")
     a, b = promoted((matrices(A, "lstsq"), B))
     vectors = holds_vectors(a, b)
     b = b.unsqueeze(-1) if vectors else b

@@ -10,6 +10,7 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.core import Operand, Tensor, primitive
+from autodiff.errors import InputError
 from autodiff.grad_mode import is_grad_enabled
 from autodiff.linalg.ambiguity import completed, divide, require_zero, resolution
 from autodiff.linalg.common import adjoint, conjugate, diagonal_of, matrices, require_finite
@@ -121,7 +122,7 @@ def _eigvalsh(a: np.ndarray, *, triangle: Any) -> np.ndarray:
 
 def _triangle(UPLO: str, name: str) -> str:
     if UPLO not in ("L", "U", "l", "u"):
-        raise ValueError(f"{name}: UPLO must be 'L' or 'U', got {UPLO!r}")
+        raise InputError(f"{name}: UPLO must be 'L' or 'U', got {UPLO!r}")
     return UPLO.upper()
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff.core import Operand, Primitive, Tensor, primitive
+from autodiff.errors import InputError
 from autodiff.linalg import lapack
 from autodiff.linalg.common import matrices, refuse
 from autodiff.ops.declare import function
@@ -40,7 +41,7 @@ def check_system(a: Tensor, b: Tensor, left: bool, name: str) -> None:
     side = -2 if left else -1
     if b.ndim < 2 or b.shape[side] != a.shape[side]:
         equation = "A X = B" if left else "X A = B"
-        raise ValueError(f"{name}: shapes {a.shape} of A and {b.shape} of B do not fit {equation}")
+        raise InputError(f"{name}: shapes {a.shape} of A and {b.shape} of B do not fit {equation}")
     check_broadcast(name, a.shape[:-2], b.shape[:-2])
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from autodiff.core import Operand, Tensor
 from autodiff.dtypes import DType
+from autodiff.errors import InputError
 from autodiff.linalg import common, factorizations, norms, spectra
 from autodiff.linalg.common import identity_like, matrices
 from autodiff.linalg.determinants import _slogdet, det, slogdet
@@ -57,7 +58,7 @@ def norm(
     if p == "nuc":
         return norms.norm(input, p, dim, keepdim, dtype=dtype)
     if isinstance(p, str) and p != "fro":
-        raise ValueError(f"norm: p is a number, 'fro' or 'nuc', not {p!r}")
+        raise InputError(f"norm: p is a number, 'fro' or 'nuc', not {p!r}")
     return vector_norm(input, 2 if p is None or p == "fro" else p, dim, keepdim, dtype=dtype)
 
 

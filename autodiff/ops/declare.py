@@ -10,6 +10,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core import Tensor, array_op, as_operand, mode, refresh
+from autodiff.errors import InputError
 from autodiff.kernels import Formula, Symbol
 from autodiff.ops.casting import POLICIES, run_under, uncast
 from autodiff.ops.routes import records
@@ -188,7 +189,7 @@ def one_pass(function: Callable) -> Callable[..., Any]:
 def _check(flags: Any, found: Any, *, message: str) -> tuple:
     if not flags.all():
         flags, found = kernels.to_host(flags), kernels.to_host(found)
-        raise ValueError(f"{message}, got {found[~flags].flat[0] if found.shape == flags.shape else found}")
+        raise InputError(f"{message}, got {found[~flags].flat[0] if found.shape == flags.shape else found}")
     return ()
 
 
@@ -216,7 +217,7 @@ def axes(dims: Dims, ndim: int, name: str) -> tuple[int, ...]:
         return tuple(range(ndim))
     found = sorted(axis(dim, ndim, name) for dim in (dims if isinstance(dims, Sequence) else [dims]))
     if len(set(found)) < len(found):
-        raise ValueError(f"{name}: dims {dims} name an axis twice")
+        raise InputError(f"{name}: dims {dims} name an axis twice")
     return tuple(found) if ndim else ()
 
 

@@ -21,6 +21,7 @@ from autodiff.core import Node, Primitive, Tensor, anywhere, as_operand, mode, t
 from autodiff.core.dispatch import dispatch
 from autodiff.core.gradients import broadcast_axes, fit_all
 from autodiff.core.levels import levels
+from autodiff.errors import DtypeError, InputError
 from autodiff.kernels import Formula, Symbol
 from autodiff.kernels.quiet import quiet
 from autodiff.ops.declare import accumulating, store
@@ -91,7 +92,7 @@ class Elementwise(Primitive):
             check_broadcast(self.name, *(value.shape for value in values))
             raise
         except TypeError as error:
-            raise TypeError(f"{self.name} is not defined for {values[-1].dtype} tensors") from error
+            raise DtypeError(f"{self.name} is not defined for {values[-1].dtype} tensors") from error
         if not self.built_in:  # a user's formula may leave an input unread
             shape = check_broadcast(self.name, *(value.shape for value in values))
             result = result if result.shape == shape else kernels.copy(np.broadcast_to(result, shape))
@@ -112,7 +113,7 @@ class Elementwise(Primitive):
         # As in PyTorch, a comparison rounds a number first, so that a 16-bit 0.1 equals 0.1.
         values = promoted(operands[conditions:], self.result == "float", wide_numbers=self.result != "bool")
         if self.ordered and values[0]._array.dtype in dtypes.COMPLEX:
-            raise TypeError(f"{self.name}: complex numbers have no order")
+            raise DtypeError(f"{self.name}: complex numbers have no order")
         return self(*map(as_operand, operands[:conditions]), *values)
 
     @property
@@ -161,7 +162,7 @@ def check_broadcast(name: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
-        raise ValueError(f"{name}: shapes {' and '.join(map(str, shapes))} do not broadcast together") from None
+        raise InputError(f"{name}: shapes {' and '.join(map(str, shapes))} do not broadcast together") from None
 
 
 def check_arithmetic(operand: Any) -> None:

@@ -8,6 +8,7 @@ import autodiff as ad
 from autodiff import Tensor, maximum, sigmoid, tanh, where
 from autodiff.core import as_operand
 from autodiff.dtypes import DType
+from autodiff.errors import InputError
 from autodiff.ops.casting import listed
 from autodiff.ops.declare import accumulating, axis
 from autodiff.ops.neural import activation as ops
@@ -57,7 +58,7 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     """x limited to [min_val, max_val]."""
     if min_val > max_val:
-        raise ValueError(f"hardtanh: min_val {min_val} exceeds max_val {max_val}")
+        raise InputError(f"hardtanh: min_val {min_val} exceeds max_val {max_val}")
     return applied(ops.hardtanh, input, inplace, min_val, max_val)
 
 
@@ -78,7 +79,7 @@ def _shared_or_per_channel(input: Tensor, values: Tensor, name: str) -> tuple[Te
     if values.shape in ((), (1,)):
         return x, values.reshape(())
     if values.shape != x.shape[1:2]:
-        raise ValueError(f"{name}: expected one parameter or one per channel of {x.shape}, got shape {values.shape}")
+        raise InputError(f"{name}: expected one parameter or one per channel of {x.shape}, got shape {values.shape}")
     return x, along_channels(values, x)
 
 
@@ -93,7 +94,7 @@ def rrelu(
 ) -> Tensor:
     """`leaky_relu` with slopes drawn uniformly from [lower, upper) in training, and their mean otherwise."""
     if lower > upper:
-        raise ValueError(f"rrelu: lower {lower} exceeds upper {upper}")
+        raise InputError(f"rrelu: lower {lower} exceeds upper {upper}")
     slope = ad.rand_like(input) * (upper - lower) + lower if training else (lower + upper) / 2
     return applied(ops.leaky_relu, input, inplace, slope)
 
@@ -111,14 +112,14 @@ def selu(input: Tensor, inplace: bool = False) -> Tensor:
 def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x where it is positive, and alpha · (exp(x / alpha) - 1) elsewhere: its slope is continuous."""
     if alpha == 0:
-        raise ValueError("celu: alpha cannot be 0")
+        raise InputError("celu: alpha cannot be 0")
     return applied(ops.celu, input, inplace, alpha)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """x · Φ(x), where Φ is the normal distribution function or, with `approximate="tanh"`, a fit to it."""
     if approximate not in ("none", "tanh"):
-        raise ValueError(f"gelu: approximate must be 'none' or 'tanh', got {approximate!r}")
+        raise InputError(f"gelu: approximate must be 'none' or 'tanh', got {approximate!r}")
     return ops.gelu(input) if approximate == "none" else ops.gelu_tanh(input)
 
 
@@ -151,7 +152,7 @@ def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """log(1 + exp(beta · x)) / beta, and x itself where beta · x exceeds `threshold`."""
     if beta == 0:
-        raise ValueError("softplus: beta cannot be 0")
+        raise InputError("softplus: beta cannot be 0")
     return ops.softplus(input, beta, threshold)
 
 
@@ -163,7 +164,7 @@ def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
 def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     """x moved towards 0 by `lambd`, and no further than 0."""
     if lambd < 0:
-        raise ValueError(f"softshrink: lambd cannot be negative, got {lambd}")
+        raise InputError(f"softshrink: lambd cannot be negative, got {lambd}")
     return ops.softshrink(input, lambd)
 
 
@@ -195,7 +196,7 @@ def x_plus_sinc(input: Tensor) -> Tensor:
 def _check_divides(x: Tensor, dim: int, pieces: int, name: str) -> int:
     dim = axis(dim, x.ndim, name)
     if not x.ndim or pieces < 1 or x.shape[dim] % pieces:
-        raise ValueError(f"{name}: dim {dim} of shape {x.shape} does not divide by {pieces}")
+        raise InputError(f"{name}: dim {dim} of shape {x.shape} does not divide by {pieces}")
     return dim
 
 
@@ -217,11 +218,11 @@ def maxout(input: Tensor, pieces: int, dim: int = -1) -> Tensor:
 
 def _softmax(x: Tensor, dim: int | None, dtype: DType, temperature: float, name: str) -> Tensor:
     if not temperature > 0:
-        raise ValueError(f"{name}: the temperature must be positive, got {temperature}")
+        raise InputError(f"{name}: the temperature must be positive, got {temperature}")
     x = x if isinstance(x, Tensor) else as_operand(x)
     # PyTorch guesses an axis, which is taken where it is the last one or the channels.
     if dim is None and x.ndim == 3:
-        raise ValueError(f"{name}: say which dim of shape {x.shape} holds the classes")
+        raise InputError(f"{name}: say which dim of shape {x.shape} holds the classes")
     x = x if dtype is None else x.to(dtype)
     x = x if temperature == 1 else x / temperature
     x = x * -1.0 if name == "softmin" else x

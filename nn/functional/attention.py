@@ -8,6 +8,7 @@ import numpy as np
 
 from autodiff import Tensor, dtypes
 from autodiff.core import Operand, as_operand
+from autodiff.errors import DtypeError, InputError
 from autodiff.kernels import REGISTRY
 from autodiff.ops.casting import listed
 from autodiff.ops.neural import attention as ops
@@ -23,7 +24,7 @@ def additive_mask(mask: Operand, dtype: np.dtype, name: str, true_hides: bool = 
     """A mask as numbers to add to the scores. A boolean one gives -inf where it is false, or with `true_hides` true."""
     mask = as_operand(mask)
     if mask.dtype not in dtypes.BOOLEAN and mask.dtype not in dtypes.FLOATING:
-        raise TypeError(f"{name}: a mask must be boolean or float, got {mask.dtype}")
+        raise DtypeError(f"{name}: a mask must be boolean or float, got {mask.dtype}")
     if mask.dtype in dtypes.FLOATING:
         return mask.to(dtype)
     return mask.new_zeros(mask.shape, dtype=dtype).masked_fill(mask if true_hides else ~mask, -math.inf)
@@ -32,7 +33,7 @@ def additive_mask(mask: Operand, dtype: np.dtype, name: str, true_hides: bool = 
 def _shared_heads(x: Tensor, q: Tensor) -> Tensor:
     """Keys or values, with each head repeated for its group of query heads."""
     if min(x.ndim, q.ndim) < 3 or not x.shape[-3] or q.shape[-3] % x.shape[-3]:
-        raise ValueError(
+        raise InputError(
             f"scaled_dot_product_attention: with enable_gqa, the heads (axis -3) of {x.shape} must divide {q.shape}'s"
         )
     return x if x.shape[-3] in (1, q.shape[-3]) else x.repeat_interleave(q.shape[-3] // x.shape[-3], -3)
@@ -47,7 +48,7 @@ def _leading_shape(q: tuple, k: tuple, v: tuple, mask: tuple | None) -> tuple[in
             scores = (*stack, q[-2], k[-2])
             if mask is None or np.broadcast_shapes(mask, scores) == scores:
                 return stack
-    raise ValueError(
+    raise InputError(
         "scaled_dot_product_attention: expected (..., L, E), (..., S, E), (..., S, F) and a mask that broadcasts to "
         f"(..., L, S), got {q}, {k}, {v} and {mask}"
     )
@@ -74,7 +75,7 @@ def scaled_dot_product_attention(
     """
     q = as_operand(query)
     if q.dtype not in dtypes.FLOATING:
-        raise TypeError(f"scaled_dot_product_attention: expected a float query, got {q.dtype}")
+        raise DtypeError(f"scaled_dot_product_attention: expected a float query, got {q.dtype}")
     k, v = operands_like(q, key, value)
     if enable_gqa:
         k, v = _shared_heads(k, q), _shared_heads(v, q)

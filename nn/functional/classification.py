@@ -8,6 +8,7 @@ import numpy as np
 import autodiff as ad
 from autodiff import Tensor, dtypes, where
 from autodiff.core import array_op, as_operand, mode, wrap
+from autodiff.errors import DtypeError, InputError
 from autodiff.kernels import REGISTRY
 from autodiff.ops.casting import is_castable, listed
 from autodiff.ops.declare import accumulating, require
@@ -29,16 +30,16 @@ def class_operands(name: str, input: Tensor, target: Tensor, weight: Tensor | No
     x, target = as_operand(input), as_operand(target)
     shape = x._array.shape
     if x._array.dtype not in dtypes.FLOATING:
-        raise TypeError(f"{name}: expected float scores, got {x.dtype}")
+        raise DtypeError(f"{name}: expected float scores, got {x.dtype}")
     classes = shape[1:2] or shape
     wanted = shape if soft else shape[:1] + shape[2:] if len(shape) > 1 else ()
     if not shape or target._array.shape != wanted:
         kind = "probabilities (floats)" if soft else "labels"
-        raise ValueError(f"{name}: scores of shape {shape} need {kind} of shape {wanted}, got {target.shape}")
+        raise InputError(f"{name}: scores of shape {shape} need {kind} of shape {wanted}, got {target.shape}")
     if weight is not None:
         weight = as_operand(weight).to(dtypes.FALLBACK[x.dtype])
         if weight.shape != classes:
-            raise ValueError(f"{name}: expected a weight of shape {classes}, one per class, got {weight.shape}")
+            raise InputError(f"{name}: expected a weight of shape {classes}, one per class, got {weight.shape}")
     return x, target, weight
 
 
@@ -93,7 +94,7 @@ def cross_entropy(
     dtype = dtypes.float32 if mode.autocast is not None and is_castable(x) else x._array.dtype
     check_reduction(name, reduction)
     if not 0 <= label_smoothing <= 1:
-        raise ValueError(f"{name}: label_smoothing must lie in [0, 1], got {label_smoothing}")
+        raise InputError(f"{name}: label_smoothing must lie in [0, 1], got {label_smoothing}")
     unbatched = x._array.ndim == 1
     if unbatched:
         x, target = x[None], target[None]
@@ -146,7 +147,7 @@ def softmax_focal_loss(
 def _focus(miss: Tensor, gamma: float) -> Tensor:
     """miss ** gamma, without the infinite slope that a gamma under 1 has at a perfect prediction."""
     if gamma < 0:
-        raise ValueError(f"focal loss: gamma cannot be negative, got {gamma}")
+        raise InputError(f"focal loss: gamma cannot be negative, got {gamma}")
     return where(miss == 0, 0.0**gamma, miss**gamma)
 
 
@@ -191,7 +192,7 @@ def sigmoid_focal_loss(
     """
     x, y = paired("sigmoid_focal_loss", inputs, targets)
     if alpha > 1:
-        raise ValueError(f"sigmoid_focal_loss: alpha cannot exceed 1, got {alpha}")
+        raise InputError(f"sigmoid_focal_loss: alpha cannot exceed 1, got {alpha}")
     losses = ops.logistic_loss(x, y, 1.0) * _focus(ad.lerp(x.sigmoid(), (-x).sigmoid(), y), gamma)
     return reduced("sigmoid_focal_loss", losses, reduction, None if alpha < 0 else 1 - alpha + (2 * alpha - 1) * y)
 
@@ -217,7 +218,7 @@ def dice_loss(input: Tensor, target: Tensor, smooth: float = 1.0, *, reduction: 
     """1 - (2 Σ p·y + smooth) / (Σ p + Σ y + smooth) for each sample of probabilities and masks, both (N, *)."""
     p, y = paired("dice_loss", input, target)
     if p.ndim < 2 or smooth < 0:
-        raise ValueError(f"dice_loss: expected a batch of masks and smooth ≥ 0, got shape {p.shape} and {smooth}")
+        raise InputError(f"dice_loss: expected a batch of masks and smooth ≥ 0, got shape {p.shape} and {smooth}")
     dims = tuple(range(1, p.ndim))
     overlap, total = 2 * (p * y).sum(dims) + smooth, (p + y).sum(dims) + smooth
     return reduced("dice_loss", where(total == 0, 0, 1 - overlap / total), reduction)

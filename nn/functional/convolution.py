@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from autodiff import Tensor, backends
 from autodiff.core import as_operand, mode
+from autodiff.errors import InputError
 from autodiff.kernels import Convolution, tuning
 from autodiff.ops.neural import convolution as ops
 from autodiff.ops.shape.padding import pad
@@ -25,7 +26,7 @@ def padding_pairs(
     if padding in ("same", "causal"):
         return tuple((span, 0) if padding == "causal" else (span // 2, span - span // 2) for span in spans)
     if isinstance(padding, str) and padding != "valid":
-        raise ValueError(f"{name}: padding must be numbers, 'valid', 'same' or 'causal'; got {padding!r}")
+        raise InputError(f"{name}: padding must be numbers, 'valid', 'same' or 'causal'; got {padding!r}")
     return tuple((n, n) for n in per_axis(0 if padding == "valid" else padding, len(kernel), f"{name}: padding"))
 
 
@@ -38,16 +39,16 @@ def _layer(name: str, rank: int, weight: tuple, bias: tuple | None, settings: tu
     """
     (stride, padding, dilation, *transposed), kernel, groups = settings, weight[2:], operator.index(groups)
     if len(kernel) != rank or min(weight) < 1 or groups < 1 or weight[0] % groups:
-        raise ValueError(f"{name}: a weight of shape {weight} does not suit {rank} spatial axes and {groups} groups")
+        raise InputError(f"{name}: a weight of shape {weight} does not suit {rank} spatial axes and {groups} groups")
     inputs, outputs = (weight[0], weight[1] * groups) if transposed else (weight[1] * groups, weight[0])
     if bias not in (None, (outputs,)):
-        raise ValueError(f"{name}: expected a bias of shape ({outputs},), got {bias}")
+        raise InputError(f"{name}: expected a bias of shape ({outputs},), got {bias}")
     stride, dilation = per_axis(stride, rank, f"{name}: stride", 1), per_axis(dilation, rank, f"{name}: dilation", 1)
     pairs, smallest = padding_pairs(padding, kernel, dilation, name), None
     if transposed:
         extra = per_axis(transposed[0], rank, f"{name}: output_padding")
         if any(n >= max(step, gap) for n, step, gap in zip(extra, stride, dilation, strict=True)):
-            raise ValueError(f"{name}: output_padding {extra} must be less than the stride or the dilation")
+            raise InputError(f"{name}: output_padding {extra} must be less than the stride or the dilation")
         extra = tuple(step - 1 for step in stride) if padding in ("same", "causal") else extra
         axes = zip(pairs, dilation, kernel, extra, strict=True)
         smallest = [gap * (taps - 1) - sum(pads) + more + 1 for pads, gap, taps, more in axes]
@@ -62,13 +63,13 @@ def _geometry(name: str, shapes: tuple, settings: tuple, groups: int, winograd: 
     (x, weight, bias), padding = shapes, settings[1]
     inputs, outputs, window, smallest = _layer(name, len(x) - 2, weight, bias, settings, groups)
     if x[1] != inputs:
-        raise ValueError(f"{name}: a weight of shape {weight} takes {inputs} channels, but the input has shape {x}")
+        raise InputError(f"{name}: a weight of shape {weight} takes {inputs} channels, but the input has shape {x}")
     size = x[2:]
     if smallest:
         size = tuple((n - 1) * step + first for n, step, first in zip(size, window[1], smallest, strict=True))
     geometry = Convolution._make((size, *window, winograd and padding != "causal", False))
     if min(*x[2:], *size, *(windows := geometry.output_size)) < 1:
-        raise ValueError(f"{name}: an input of shape {x} is too small for kernel {weight[2:]} with padding {padding!r}")
+        raise InputError(f"{name}: an input of shape {x} is too small for kernel {weight[2:]} with padding {padding!r}")
     return geometry, (x[0], outputs, *(size if smallest else windows))
 
 

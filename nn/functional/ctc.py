@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import autodiff as ad
 from autodiff import Tensor, where
+from autodiff.errors import InputError
 from autodiff.ops.casting import listed
 from autodiff.ops.declare import accumulating, require
 from autodiff.ops.neural.alignment import alignment_loss
@@ -20,7 +21,7 @@ Lengths = Tensor | Sequence[int]
 def _lengths(given: Lengths, name: str, count: int, most: int) -> Tensor:
     lengths = checked_labels(ad.as_tensor(given).reshape(-1), count=most + 1, name=f"ctc_loss, {name}")
     if len(lengths) != count:
-        raise ValueError(f"ctc_loss: {len(lengths)} {name} for {count} sequences")
+        raise InputError(f"ctc_loss: {len(lengths)} {name} for {count} sequences")
     return lengths
 
 
@@ -28,7 +29,7 @@ def _padded_targets(targets: Tensor, lengths: Tensor, blank: int, classes: int) 
     """Labels (N, longest), with the blank after the end of each."""
     used = ad.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
     if targets.shape[:-1] != (len(lengths),) and targets.shape != (int(lengths.sum()),):
-        raise ValueError(f"ctc_loss: targets of shape {targets.shape} do not fit the lengths {lengths.tolist()}")
+        raise InputError(f"ctc_loss: targets of shape {targets.shape} do not fit the lengths {lengths.tolist()}")
     labels = targets if targets.ndim == 1 else targets[:, : used.shape[1]][used]
     labels = checked_labels(labels, count=classes, name="ctc_loss")
     require(labels != blank, labels, "ctc_loss: a target cannot hold the blank")
@@ -54,7 +55,7 @@ def ctc_loss(
         lengths = input_lengths, target_lengths
         return ctc_loss(log_probs[:, None], targets.reshape(1, -1), *lengths, blank, reduction, zero_infinity).sum()
     if log_probs.ndim != 3 or not 0 <= blank < log_probs.shape[2]:
-        raise ValueError(f"ctc_loss: expected (T, N, C) and a blank below C, got {log_probs.shape} and {blank}")
+        raise InputError(f"ctc_loss: expected (T, N, C) and a blank below C, got {log_probs.shape} and {blank}")
     steps, count, classes = log_probs.shape
     durations = _lengths(input_lengths, "input lengths", count, steps).to(log_probs.device)
     sizes = _lengths(target_lengths, "target lengths", count, targets.shape[-1]).to(log_probs.device)

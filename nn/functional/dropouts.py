@@ -6,6 +6,7 @@ import numpy as np
 
 from autodiff import Tensor, dtypes
 from autodiff.core import as_operand
+from autodiff.errors import DtypeError, InputError
 from autodiff.ops.declare import accumulating
 from autodiff.ops.neural import dropout as ops
 from autodiff.ops.neural.activation import SELU_ALPHA, SELU_SCALE
@@ -43,7 +44,7 @@ def _alpha_dropout(x: Tensor, p: float, mask_axes: int | None) -> Tensor:
 def check_probability(p: float, name: str) -> None:
     """Raise unless p lies in [0, 1]."""
     if not 0 <= p <= 1:
-        raise ValueError(f"{name}: p must be a probability, got {p}")
+        raise InputError(f"{name}: p must be a probability, got {p}")
 
 
 def _in_training(
@@ -54,7 +55,7 @@ def _in_training(
     if not training or p == 0:
         return x
     if x.dtype not in dtypes.INEXACT:
-        raise TypeError(f"{name}: expected floats, got {x.dtype}")
+        raise DtypeError(f"{name}: expected floats, got {x.dtype}")
     return applied(dropping, x, inplace, float(p), mask_axes)
 
 
@@ -66,7 +67,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
 def _channel_axes(input: Tensor, rank: int) -> int:
     """How many axes come before the `rank` spatial ones."""
     if input.ndim - rank not in (1, 2):
-        raise ValueError(f"dropout{rank}d: expected (N, C) or (C,) and then {rank} more axes, got shape {input.shape}")
+        raise InputError(f"dropout{rank}d: expected (N, C) or (C,) and then {rank} more axes, got shape {input.shape}")
     return input.ndim - rank
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff.core import Operand, Tensor, as_operand
+from autodiff.errors import InputError
 from autodiff.kernels import Lookup, to_host
 from autodiff.ops.index.gathering import as_index
 from autodiff.ops.index.lookups import embed, gather_along
@@ -33,7 +34,7 @@ def embedding(
     """
     weight = as_operand(weight)
     if weight.ndim != 2:
-        raise ValueError(f"embedding: expected a weight of shape (count, width), got {weight.shape}")
+        raise InputError(f"embedding: expected a weight of shape (count, width), got {weight.shape}")
     count = weight.shape[0]
     if padding_idx is not None and not -count <= padding_idx < count:
         raise IndexError(f"embedding: padding_idx {padding_idx} is out of range for {count} rows")
@@ -60,7 +61,7 @@ def _bag_sizes(input: Tensor, offsets: Tensor | None, include_last_offset: bool)
     edges = edges if include_last_offset else np.append(edges, len(input))
     sizes = edges[1:] - edges[:-1]
     if offsets.ndim != 1 or not edges.size or edges[0] != 0 or edges[-1] != len(input) or (sizes < 0).any():
-        raise ValueError(f"embedding_bag: offsets must rise from 0 to at most {len(input)}, got {offsets}")
+        raise InputError(f"embedding_bag: offsets must rise from 0 to at most {len(input)}, got {offsets}")
     return sizes
 
 
@@ -82,11 +83,11 @@ def embedding_bag(
     The bags are the rows of `input` (bags, L), or the runs of `input` (N,) that start at `offsets`.
     """
     if mode not in ("sum", "mean", "max") or (per_sample_weights is not None and mode != "sum"):
-        raise ValueError(f"embedding_bag: mode must be 'sum' or, without weights, 'mean' or 'max', got {mode!r}")
+        raise InputError(f"embedding_bag: mode must be 'sum' or, without weights, 'mean' or 'max', got {mode!r}")
     if input.ndim != (2 if offsets is None else 1):
-        raise ValueError(f"embedding_bag: expected indices (bags, L), or (N,) with offsets, got shape {input.shape}")
+        raise InputError(f"embedding_bag: expected indices (bags, L), or (N,) with offsets, got shape {input.shape}")
     if per_sample_weights is not None and per_sample_weights.shape != input.shape:
-        raise ValueError(f"embedding_bag: weights of shape {per_sample_weights.shape} for indices of {input.shape}")
+        raise InputError(f"embedding_bag: weights of shape {per_sample_weights.shape} for indices of {input.shape}")
     if offsets is None and padding_idx is None and input.shape[1] and mode != "max":
         rows = embedding(input, weight, None, max_norm, norm_type, scale_grad_by_freq)
         rows = rows if per_sample_weights is None else rows * per_sample_weights[..., None]

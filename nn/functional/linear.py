@@ -1,6 +1,7 @@
 """Dense layers."""
 
 from autodiff.core import Tensor, as_operand
+from autodiff.errors import InputError
 from autodiff.kernels import REGISTRY, tuning
 from autodiff.ops.casting import listed
 from autodiff.ops.declare import accumulating
@@ -17,7 +18,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     x, weight, bias = layer_operands((input,), weight if isinstance(weight, Tensor) else as_operand(weight), bias)
     shape = weight._array.shape
     if len(shape) not in (1, 2) or x._array.shape[-1:] != shape[-1:]:
-        raise ValueError(f"linear: an input of shape {x.shape} does not fit a weight of shape {shape}")
+        raise InputError(f"linear: an input of shape {x.shape} does not fit a weight of shape {shape}")
     has_usual_shapes = len(shape) == 2 and (bias is None or bias._array.shape == shape[:1])
     if has_usual_shapes and weight._array.dtype in REGISTRY["linear"].dtypes:
         if x._array.size * shape[0] <= tuning.FUSED_PRODUCT_ELEMENTS * shape[1]:
@@ -33,5 +34,5 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
     weight = as_operand(weight)
     x, y = operands_like(weight, input1, input2)
     if weight.shape[1:] != x.shape[-1:] + y.shape[-1:] or x.shape[:-1] != y.shape[:-1]:
-        raise ValueError(f"bilinear: inputs of shapes {x.shape} and {y.shape} do not fit a weight of {weight.shape}")
+        raise InputError(f"bilinear: inputs of shapes {x.shape} and {y.shape} do not fit a weight of {weight.shape}")
     return linear((x[..., :, None] * y[..., None, :]).flatten(-2), weight.flatten(1), bias)

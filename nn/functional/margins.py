@@ -7,6 +7,7 @@ from collections.abc import Callable
 import autodiff as ad
 from autodiff import Tensor, where
 from autodiff.core import as_operand
+from autodiff.errors import InputError
 from autodiff.ops.casting import listed
 from autodiff.ops.declare import accumulating, require
 from autodiff.ops.neural.losses import checked_labels
@@ -101,7 +102,7 @@ def multi_margin_loss(
     name = "multi_margin_loss"
     x, labels, weight = class_operands(name, input, target, weight)
     if x.ndim > 2 or p not in (1, 2):
-        raise ValueError(f"{name}: expected scores (N, C) or (C,) and a p of 1 or 2, got {x.shape} and {p}")
+        raise InputError(f"{name}: expected scores (N, C) or (C,) and a p of 1 or 2, got {x.shape} and {p}")
     labels = checked_labels(labels, count=x.shape[-1], name=name)
     hinges = (margin - x.gather(-1, labels[..., None]) + x).relu() ** p
     losses = where(one_hot(labels, x.shape[-1]) == 1, 0, hinges).mean(-1)
@@ -121,9 +122,9 @@ def triplet_margin_with_distance_loss(
     """max(d(anchor, positive) - d(anchor, negative) + margin, 0). With `swap`, d(positive, negative) if nearer."""
     name, distance = "triplet_margin_loss", distance_function or pairwise_distance
     if not anchor.ndim == positive.ndim == negative.ndim:
-        raise ValueError(f"{name}: shapes {anchor.shape}, {positive.shape} and {negative.shape} differ in length")
+        raise InputError(f"{name}: shapes {anchor.shape}, {positive.shape} and {negative.shape} differ in length")
     if margin <= 0:
-        raise ValueError(f"{name}: the margin must be positive, got {margin}")
+        raise InputError(f"{name}: the margin must be positive, got {margin}")
     far = distance(anchor, negative)
     if swap:
         far = ad.minimum(far, distance(positive, negative))
@@ -154,7 +155,7 @@ def _labels_of_rows(name: str, features: Tensor, target: Tensor, table: Tensor) 
     labels = as_operand(target)
     if table.ndim != 2 or labels.ndim != 1 or features.shape != labels.shape + table.shape[1:]:
         shapes = f"{features.shape}, {labels.shape} and {table.shape}"
-        raise ValueError(f"{name}: expected features (N, D), labels (N,) and a row per class (C, D), got {shapes}")
+        raise InputError(f"{name}: expected features (N, D), labels (N,) and a row per class (C, D), got {shapes}")
     return checked_labels(labels, count=len(table), name=name)
 
 
@@ -188,7 +189,7 @@ def large_margin_softmax_loss(
     name = "large_margin_softmax_loss"
     labels = _labels_of_rows(name, features, target, weight)
     if margin < 1 or blend < 0:
-        raise ValueError(f"{name}: expected margin ≥ 1 and blend ≥ 0, got {margin} and {blend}")
+        raise InputError(f"{name}: expected margin ≥ 1 and blend ≥ 0, got {margin} and {blend}")
     logits = linear(features, weight)
     plain = logits.gather(1, labels[:, None])
     lengths = features.norm(2, 1, True) * weight[labels].norm(2, 1, True)

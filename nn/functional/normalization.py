@@ -9,6 +9,7 @@ from typing import Any
 from autodiff import Tensor, dtypes, kernels
 from autodiff.core import ArrayOp, all_writable, as_operand, mode, writable
 from autodiff.core.levels import levels
+from autodiff.errors import DtypeError, InputError
 from autodiff.graph.deferral import measured
 from autodiff.kernels import Formula
 from autodiff.ops.declare import Dims, accumulating, store
@@ -35,9 +36,9 @@ def _operands(name: str, input: Tensor, weight: Tensor | None, bias: Tensor | No
     model = input if weight is None else weight
     model = model if isinstance(model, Tensor) else as_operand(model)
     if model._array.dtype not in dtypes.FLOATING:
-        raise TypeError(f"{name}: expected floats, got {model.dtype}")
+        raise DtypeError(f"{name}: expected floats, got {model.dtype}")
     if not eps >= 0:
-        raise ValueError(f"{name}: eps cannot be negative, got {eps}")
+        raise InputError(f"{name}: eps cannot be negative, got {eps}")
     if isinstance(input, Tensor) and dtypes.FALLBACK[input._array.dtype] is model._array.dtype:
         return [input, *operands_like(model, weight, bias)]
     return operands_like(model, input, weight, bias)
@@ -46,10 +47,10 @@ def _operands(name: str, input: Tensor, weight: Tensor | None, bias: Tensor | No
 def _check_channels(name: str, x: Tensor, *per_channel: Tensor | None) -> None:
     channels = x._array.shape[1:2]
     if not channels:
-        raise ValueError(f"{name}: expected an input of shape (N, C, *), got {x.shape}")
+        raise InputError(f"{name}: expected an input of shape (N, C, *), got {x.shape}")
     for values in per_channel:
         if values is not None and (values._array if isinstance(values, Tensor) else values).shape != channels:
-            raise ValueError(
+            raise InputError(
                 f"{name}: an input of shape {x.shape} has {channels[0]} channels, "
                 f"but a parameter or statistic has shape {values.shape}"
             )
@@ -69,14 +70,14 @@ def _are_ready(x: Any, eps: float, per_channel: Sequence[Any]) -> bool:
 def _tracks(name: str, running_mean: Tensor | None, running_var: Tensor | None, required: bool) -> bool:
     """Whether there are running statistics."""
     if (running_mean is None or running_var is None) and (required or running_mean is not running_var):
-        raise ValueError(f"{name}: expected both running_mean and running_var, or in training neither")
+        raise InputError(f"{name}: expected both running_mean and running_var, or in training neither")
     return running_mean is not None
 
 
 def _values_per_channel(name: str, x: Tensor) -> int:
     count = x._array.shape[0] * math.prod(x._array.shape[2:])
     if count == 1:
-        raise ValueError(
+        raise InputError(
             f"{name}: training needs more than one value per channel, got shape {x.shape}; "
             "if this is a short last batch, pass drop_last=True to the DataLoader"
         )
@@ -104,7 +105,7 @@ def _track(name: str, running: Sequence[Any], moments: Sequence[Tensor], momentu
                 "call eval(), pass track_running_stats=False, or use GroupNorm"
             )
     if running[0].dtype not in dtypes.FLOATING or running[1].dtype not in dtypes.FLOATING:
-        raise TypeError(f"{name}: running statistics must be floats, got {running[0].dtype} and {running[1].dtype}")
+        raise DtypeError(f"{name}: running statistics must be floats, got {running[0].dtype} and {running[1].dtype}")
     row = *all_writable(running, name), moments[0]._array, moments[1]._array
     numbers = 1 - momentum, momentum, momentum * count / (count - 1)
     _blend(*row, numbers=numbers)
@@ -142,7 +143,7 @@ def batch_norm(
     """
     name, running = "batch_norm", (running_mean, running_var)
     if activation is not None and activation not in ACTIVATIONS:
-        raise ValueError(f"{name}: activation must be one of {list(ACTIVATIONS)}, got {activation!r}")
+        raise InputError(f"{name}: activation must be one of {list(ACTIVATIONS)}, got {activation!r}")
     x, is_ready = input, _are_ready(input, eps, (weight, bias, *running))
     if not is_ready:
         x, weight, bias = _operands(name, input, weight, bias, eps)
@@ -182,7 +183,7 @@ def batch_renorm(
     _check_channels(name, x, weight, bias, *running)
     _tracks(name, *running, required=True)
     if r_max < 1 or d_max < 0:
-        raise ValueError(f"{name}: expected r_max ≥ 1 and d_max ≥ 0, got {r_max} and {d_max}")
+        raise InputError(f"{name}: expected r_max ≥ 1 and d_max ≥ 0, got {r_max} and {d_max}")
     if not training or not (count := _values_per_channel(name, x)):
         return _by_running_statistics(x, weight, bias, running, eps)
     unit, *moments = ops.batch_norm(x, None, None, eps=eps, activation=None)
@@ -201,7 +202,7 @@ def group_norm(
     x, weight, bias = _operands("group_norm", input, weight, bias, eps)
     _check_channels("group_norm", x, weight, bias)
     if num_groups < 1 or x.shape[1] % num_groups:
-        raise ValueError(f"group_norm: the channels of shape {x.shape} do not divide into {num_groups} groups")
+        raise InputError(f"group_norm: the channels of shape {x.shape} do not divide into {num_groups} groups")
     return _by_groups(x, weight, bias, groups=operator.index(num_groups), eps=eps)[0]
 
 
@@ -223,7 +224,7 @@ def instance_norm(
     if not use_input_stats:
         return _by_running_statistics(x, weight, bias, running, eps)
     if (count := math.prod(x.shape[2:])) == 1:
-        raise ValueError(f"{name}: expected more than one position per channel, got shape {x.shape}")
+        raise InputError(f"{name}: expected more than one position per channel, got shape {x.shape}")
     y, *moments = _by_groups(x, weight, bias, groups=x.shape[1] or 1, eps=eps)
     if tracks and x.numel():
         _track(name, running, [moment.detach().mean(0) for moment in moments], momentum, count)
@@ -234,10 +235,10 @@ def _over_features(name: str, input: Tensor, normalized_shape: Any, weight: Any,
     x, weight, bias = _operands(name, input, weight, bias, eps)
     shape = tuple(normalized_shape) if isinstance(normalized_shape, tuple | list) else (normalized_shape,)
     if not shape or x.shape[-len(shape) :] != shape:
-        raise ValueError(f"{name}: an input of shape {x.shape} does not end in the normalized_shape {shape}")
+        raise InputError(f"{name}: an input of shape {x.shape} does not end in the normalized_shape {shape}")
     for values in (weight, bias):
         if values is not None and values.shape != shape:
-            raise ValueError(f"{name}: expected parameters of shape {shape}, got {values.shape}")
+            raise InputError(f"{name}: expected parameters of shape {shape}, got {values.shape}")
     if len(shape) == 1:
         return ops.layer_norm(x, weight, bias, eps=eps, rms=name == "rms_norm")[0]
     weight, bias = (None if values is None else values.flatten() for values in (weight, bias))
@@ -271,7 +272,7 @@ def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: flo
     """x / (k + alpha · the mean of x² over `size` neighbouring channels) ** beta, for (N, C, *)."""
     x = as_operand(input)
     if x.ndim < 2 or size < 1:
-        raise ValueError(f"local_response_norm: expected (N, C, *) and a positive size, got {x.shape} and {size}")
+        raise InputError(f"local_response_norm: expected (N, C, *) and a positive size, got {x.shape} and {size}")
     sums = ops.window_sums(x.square(), dim=1 - x.ndim, before=size // 2, after=(size - 1) // 2)
     return ops.divide_by_power(x, sums * (alpha / size) + k, beta)
 

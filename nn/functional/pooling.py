@@ -7,6 +7,7 @@ from typing import Any
 
 import autodiff as ad
 from autodiff.core import Tensor, as_operand
+from autodiff.errors import InputError
 from autodiff.graph.deferral import pooled
 from autodiff.kernels import Windows
 from autodiff.kernels.windows import adaptive_windows, sliding_windows
@@ -118,7 +119,7 @@ def _pool_power(
     """(sum of x ** p) ** (1 / p) over each window of (N, C, *size). Where the sum is 0, so is the gradient."""
     windows = sliding(name, input, kernel_size, stride, 0, 1, ceil_mode=ceil_mode)
     if not norm_type:
-        raise ValueError(f"{name}: norm_type must not be 0")
+        raise InputError(f"{name}: norm_type must not be 0")
     if math.isinf(norm_type):
         sign = math.copysign(1, norm_type)
         return sign * ops.max_pool(sign * input.abs(), windows=windows)[0]
@@ -150,7 +151,7 @@ def spatial_pyramid_pool(input: Tensor, levels: Sequence[int] = (1, 2, 4), mode:
     """
     name, x = "spatial_pyramid_pool", as_operand(input)
     if not 3 <= x.ndim <= 5 or mode not in ("max", "avg") or not levels:
-        raise ValueError(
+        raise InputError(
             f"{name}: expected (N, C, *size), levels and 'max' or 'avg'; got {x.shape}, {levels}, {mode!r}"
         )
     grids = [_adaptive(name, x, level) for level in levels]

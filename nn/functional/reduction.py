@@ -2,6 +2,7 @@
 
 from autodiff import Tensor, dtypes, where
 from autodiff.core import Operand, as_operand
+from autodiff.errors import DtypeError, InputError
 from autodiff.ops.elementwise import check_broadcast, promoted
 
 from ..objective.terms import marked, needs_marks
@@ -10,7 +11,7 @@ from ..objective.terms import marked, needs_marks
 def check_reduction(name: str, reduction: str) -> None:
     """Raise unless `reduction` is one that every loss has."""
     if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"{name}: reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+        raise InputError(f"{name}: reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
 
 
 def paired(name: str, input: Tensor, target: Tensor) -> list[Tensor]:
@@ -20,9 +21,9 @@ def paired(name: str, input: Tensor, target: Tensor) -> list[Tensor]:
     if not (both_tensors and input._array.dtype is target._array.dtype and input._array.dtype in dtypes.KERNEL_FLOATS):
         pair = promoted(pair, to_float=True)
         if pair[0].dtype in dtypes.COMPLEX:
-            raise TypeError(f"{name}: expected real numbers, got {pair[0].dtype}; pass view_as_real of each")
+            raise DtypeError(f"{name}: expected real numbers, got {pair[0].dtype}; pass view_as_real of each")
     if pair[0]._array.shape != pair[1]._array.shape:
-        raise ValueError(
+        raise InputError(
             f"{name}: the input has shape {pair[0].shape}, but the target has shape {pair[1].shape}; "
             "reshape or expand one of them"
         )
@@ -33,7 +34,7 @@ def fitting(name: str, weight: Operand, losses: Tensor, what: str = "a weight") 
     """A weight in the dtype of `losses`, which it must broadcast to."""
     weight = as_operand(weight)
     if check_broadcast(name, weight.shape, losses.shape) != losses.shape:
-        raise ValueError(f"{name}: {what} of shape {weight.shape} does not fit the shape {losses.shape}")
+        raise InputError(f"{name}: {what} of shape {weight.shape} does not fit the shape {losses.shape}")
     return weight.to(losses.dtype)
 
 

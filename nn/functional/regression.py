@@ -6,6 +6,7 @@ import numpy as np
 
 from autodiff import Tensor, dtypes, where
 from autodiff.core import as_operand
+from autodiff.errors import InputError
 from autodiff.ops.casting import listed
 from autodiff.ops.declare import accumulating, require
 from autodiff.ops.neural import losses as ops
@@ -48,7 +49,7 @@ def huber_loss(
 ) -> Tensor:
     """Half the squared error up to an error of `delta`, and from there a line of slope `delta`."""
     if not delta > 0:
-        raise ValueError(f"huber_loss: delta must be positive, got {delta}")
+        raise InputError(f"huber_loss: delta must be positive, got {delta}")
     return reduced("huber_loss", ops.huber(*paired("huber_loss", input, target), delta, 1.0), reduction, weight)
 
 
@@ -57,7 +58,7 @@ def huber_loss(
 def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
     """`huber_loss` divided by its delta, `beta`, so that the line has slope 1. At 0 it is `l1_loss`."""
     if not beta >= 0:
-        raise ValueError(f"smooth_l1_loss: beta cannot be negative, got {beta}")
+        raise InputError(f"smooth_l1_loss: beta cannot be negative, got {beta}")
     x, y = paired("smooth_l1_loss", input, target)
     return reduced("smooth_l1_loss", ops.huber(x, y, beta, 1 / beta) if beta else ops.absolute_error(x, y), reduction)
 
@@ -96,7 +97,7 @@ def gaussian_nll_loss(
     if variance.ndim and variance.shape == x.shape[:-1]:
         variance = variance[..., None]
     if variance.ndim not in (0, x.ndim):
-        raise ValueError(f"{name}: variances of shape {variance.shape} do not fit an input of shape {x.shape}")
+        raise InputError(f"{name}: variances of shape {variance.shape} do not fit an input of shape {x.shape}")
     variance = fitting(name, variance, x, "a variance")
     require(~(variance < 0), variance.detach(), f"{name}: variances cannot be negative")
     # The floor changes the value and lets the gradient through.

@@ -7,6 +7,7 @@ from typing import Any
 
 from autodiff import Tensor, dtypes
 from autodiff.core import as_operand, wrap
+from autodiff.errors import InputError
 from autodiff.kernels.stencils import Stretch
 from autodiff.ops.neural import resampling as ops
 
@@ -31,7 +32,7 @@ _MODES = {
 def _scales(scale_factor: Scale, rank: int) -> tuple[float, ...]:
     scales = tuple(map(float, scale_factor)) if isinstance(scale_factor, Sequence) else (float(scale_factor),) * rank
     if len(scales) != rank or not all(0 < scale < math.inf for scale in scales):
-        raise ValueError(f"interpolate: scale_factor must be a positive number, or {rank} of them; got {scale_factor}")
+        raise InputError(f"interpolate: scale_factor must be a positive number, or {rank} of them; got {scale_factor}")
     return scales
 
 
@@ -40,17 +41,17 @@ def _stretches(
     shape: tuple, size: Any, scale_factor: Any, mode: str, align_corners: Any, recompute: Any, antialias: bool
 ) -> tuple[Stretch, ...]:
     if mode not in _MODES:
-        raise ValueError(f"interpolate: mode must be one of {list(_MODES)}, got {mode!r}")
+        raise InputError(f"interpolate: mode must be one of {list(_MODES)}, got {mode!r}")
     (kind, only_rank), have, rank = _MODES[mode], shape[2:], len(shape) - 2
     if not 1 <= rank <= 3 or only_rank not in (None, rank) or min(have) < 1:
         axes = only_rank or "1 to 3"
-        raise ValueError(f"interpolate: mode {mode!r} takes (N, C) and {axes} spatial axes, none empty; got {shape}")
+        raise InputError(f"interpolate: mode {mode!r} takes (N, C) and {axes} spatial axes, none empty; got {shape}")
     if (size is None) == (scale_factor is None) or (recompute and size is not None):
-        raise ValueError("interpolate: give either size, or scale_factor and perhaps recompute_scale_factor")
+        raise InputError("interpolate: give either size, or scale_factor and perhaps recompute_scale_factor")
     if align_corners is not None and only_rank is None:
-        raise ValueError(f"interpolate: mode {mode!r} takes no align_corners")
+        raise InputError(f"interpolate: mode {mode!r} takes no align_corners")
     if antialias and only_rank != 2:
-        raise ValueError(f"interpolate: antialias needs mode 'bilinear' or 'bicubic', got {mode!r}")
+        raise InputError(f"interpolate: antialias needs mode 'bilinear' or 'bicubic', got {mode!r}")
     if size is None:
         scales = _scales(scale_factor, rank)
         size = tuple(math.floor(n * scale) for n, scale in zip(have, scales, strict=True))

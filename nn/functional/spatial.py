@@ -7,6 +7,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from autodiff import Tensor, dtypes
 from autodiff.core import Operand, as_operand
+from autodiff.errors import DtypeError, InputError
 from autodiff.ops.casting import POLICIES, listed
 from autodiff.trees import map_leaves
 
@@ -22,7 +23,7 @@ def per_axis(value: Any, rank: int, what: str, least: int = 0) -> tuple[int, ...
     except TypeError:
         given = ()
     if len(given) not in (1, rank) or min(given) < least:
-        raise ValueError(f"{what} must be a whole number of at least {least}, or {rank} of them; got {value!r}")
+        raise InputError(f"{what} must be a whole number of at least {least}, or {rank} of them; got {value!r}")
     return given * (rank // len(given))
 
 
@@ -34,7 +35,7 @@ def hashable(value: Any) -> Any:
 def check_float(x: Tensor, name: str) -> None:
     """Raise unless the kernels take this tensor's dtype."""
     if x._array.dtype not in dtypes.LAYER_FLOATS:
-        raise TypeError(f"{name}: expected floats of 16, 32 or 64 bits, got {x.dtype}")
+        raise DtypeError(f"{name}: expected floats of 16, 32 or 64 bits, got {x.dtype}")
 
 
 def _of_rank(general: Callable, rank: int, name: str) -> Callable:
@@ -46,7 +47,7 @@ def _of_rank(general: Callable, rank: int, name: str) -> Callable:
             return general(name, x, *args, **kwargs)
         if x.ndim != rank + 1:
             layout = ", ".join("DHW"[-rank:] if rank > 1 else "L")
-            raise ValueError(f"{name}: expected an input of shape (N, C, {layout}) or (C, {layout}), got {x.shape}")
+            raise InputError(f"{name}: expected an input of shape (N, C, {layout}) or (C, {layout}), got {x.shape}")
         return map_leaves(lambda y: y.squeeze(0), general(name, x.unsqueeze(0), *args, **kwargs))
 
     # The signature shown is that of `general` without its first parameter.

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from autodiff.core import Tensor, as_operand, wrap
+from autodiff.errors import InputError
 from autodiff.kernels import Lookup, Shuffle
 from autodiff.kernels.stencils import Patches
 from autodiff.ops.index.lookups import gather_along
@@ -24,7 +25,7 @@ def patches(name: str, size: Size, kernel_size: Size, dilation: Size, padding: S
     pairs = [per_axis(value, 2, f"{name}: {key}", int(key != "padding")) for key, value in settings.items()]
     down, across = map(Patches, *pairs)
     if min(down.windows, across.windows) < 1:
-        raise ValueError(f"{name}: no window fits, with {settings}")
+        raise InputError(f"{name}: no window fits, with {settings}")
     return down, across
 
 
@@ -43,7 +44,7 @@ def unfold(input: Tensor, kernel_size: Size, dilation: Size = 1, padding: Size =
     if x.ndim == 3:
         return unfold(x.unsqueeze(0), kernel_size, dilation, padding, stride).squeeze(0)
     if x.ndim != 4:
-        raise ValueError(f"unfold: expected an input of shape (N, C, H, W) or (C, H, W), got {x.shape}")
+        raise InputError(f"unfold: expected an input of shape (N, C, H, W) or (C, H, W), got {x.shape}")
     check_float(x, "unfold")
     places, widths = _window_places(x.shape[2:], *map(hashable, (kernel_size, dilation, padding, stride)))
     images, channels, height, width = (x := pad(x, widths) if any(widths) else x).shape
@@ -62,7 +63,7 @@ def fold(
     down, across = stencils = patches("fold", output_size, kernel_size, dilation, padding, stride)
     taps, windows = down.kernel * across.kernel, down.windows * across.windows
     if x.ndim != 3 or x.shape[1] % taps or x.shape[2] != windows:
-        raise ValueError(f"fold: expected an input of shape (N, C * {taps}, {windows}), got {x.shape}")
+        raise InputError(f"fold: expected an input of shape (N, C * {taps}, {windows}), got {x.shape}")
     leading = len(x), x.shape[1] // taps
     tiles = x.reshape(*leading, down.kernel, across.kernel, down.windows, across.windows).permute(0, 4, 2, 5, 3, 1)
     tiles = tiles.reshape(len(x), down.length, across.length, leading[1]).movedim(-1, 1)
@@ -87,7 +88,7 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     """(..., C * r * r, H, W) to (..., C, H * r, W * r): each r * r channels become a block of pixels."""
     x, r = as_operand(input), upscale_factor
     if x.ndim < 3 or r < 1 or x.shape[-3] % (r * r):
-        raise ValueError(f"pixel_shuffle: expected (..., C * r * r, H, W) with r > 0, got {x.shape} and r = {r}")
+        raise InputError(f"pixel_shuffle: expected (..., C * r * r, H, W) with r > 0, got {x.shape} and r = {r}")
     channels, height, width = x.shape[-3:]
     return _shuffle_images(x, _blocks_to_pixels(channels // (r * r), height, width, r))
 
@@ -96,7 +97,7 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
     """(..., C, H * r, W * r) to (..., C * r * r, H, W): the inverse of `pixel_shuffle`."""
     x, r = as_operand(input), downscale_factor
     if x.ndim < 3 or r < 1 or x.shape[-2] % r or x.shape[-1] % r:
-        raise ValueError(f"pixel_unshuffle: expected (..., C, H * r, W * r) with r > 0, got {x.shape} and r = {r}")
+        raise InputError(f"pixel_unshuffle: expected (..., C, H * r, W * r) with r > 0, got {x.shape} and r = {r}")
     channels, height, width = x.shape[-3:]
     return _shuffle_images(x, _blocks_to_pixels(channels, height // r, width // r, r).inverse())
 
@@ -105,5 +106,5 @@ def channel_shuffle(input: Tensor, groups: int) -> Tensor:
     """Deal the channels of (N, C, *size) out so that neighbours come from each of `groups` groups in turn."""
     x = as_operand(input)
     if x.ndim < 3 or groups < 1 or x.shape[1] % groups:
-        raise ValueError(f"channel_shuffle: expected (N, C, *size) with C a multiple of groups={groups}, got {x.shape}")
+        raise InputError(f"channel_shuffle: expected (N, C, *size) with C a multiple of groups={groups}, got {x.shape}")
     return ops.shuffle(x, moves=Shuffle(x.shape[1:], x.shape[1:], block=(groups, x.shape[1] // groups), order=(1, 0)))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import autodiff as ad
 from autodiff.core import Tensor, as_operand
+from autodiff.errors import InputError
 from autodiff.kernels import Windows
 from autodiff.ops.neural import pooling as ops
 
@@ -25,7 +26,7 @@ def _unpooled_size(
     wanted = wanted[-rank:] if isinstance(wanted, Sequence) else wanted
     size = per_axis(usual if wanted is None else wanted, rank, f"{name}: output_size", 1)
     if any(abs(n - m) >= step for n, m, step in zip(size, usual, stride, strict=True)):
-        raise ValueError(f"{name}: output_size {size} must differ from {usual} by less than the stride {stride}")
+        raise InputError(f"{name}: output_size {size} must differ from {usual} by less than the stride {stride}")
     return size
 
 
@@ -41,7 +42,7 @@ def _unpool_max(
     """Put each value of (N, C, *size) at the position that max pooling returned in `indices`, with zeros elsewhere."""
     size, indices = _unpooled_size(name, input, kernel_size, stride, padding, output_size), as_operand(indices)
     if input.shape not in (indices.shape, (1, *indices.shape)):
-        raise ValueError(f"{name}: the indices have shape {indices.shape}, but the input has {input.shape}")
+        raise InputError(f"{name}: the indices have shape {indices.shape}, but the input has {input.shape}")
     blank = input.new_zeros(*input.shape[:2], math.prod(size))
     return blank.scatter(2, indices.reshape(input.shape).flatten(2), input.flatten(2)).unflatten(2, size)
 
@@ -61,7 +62,7 @@ def _unpool_avg(
     axes = sliding(name, model, kernel_size, stride, padding, 1, ceil_mode=True).axes
     counted = tuple(axis._replace(windows=n) for axis, n in zip(axes, input.shape[2:], strict=True))
     if any(axis.taps()[1].min(initial=1) < 1 for axis in counted):
-        raise ValueError(f"{name}: pooling a size of {size} cannot give {input.shape[2:]}")
+        raise InputError(f"{name}: pooling a size of {size} cannot give {input.shape[2:]}")
     return ops.avg_pool_transposed(input, windows=Windows(counted, divisor_override=1))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from autodiff.core import Tensor, as_operand
+from autodiff.errors import InputError
 from autodiff.ops.casting import listed
 from autodiff.ops.declare import accumulating
 from autodiff.ops.neural import resampling as ops
@@ -34,14 +35,14 @@ def grid_sample(
     (grid,), sizes = operands_like(x, grid), x.shape[2:]
     has_pixels = len(sizes) in (2, 3) and 0 not in sizes
     if not has_pixels or grid.ndim != x.ndim or (grid.shape[0], grid.shape[-1]) != (len(x), len(sizes)):
-        raise ValueError(
+        raise InputError(
             f"grid_sample: expected (N, C, H, W) with a grid (N, H', W', 2), or (N, C, D, H, W) with a grid "
             f"(N, D', H', W', 3); got {x.shape} and {grid.shape}"
         )
     if mode not in ("bilinear", "nearest", "bicubic"):
-        raise ValueError(f"grid_sample: mode is 'bilinear', 'nearest' or 'bicubic', not {mode!r}")
+        raise InputError(f"grid_sample: mode is 'bilinear', 'nearest' or 'bicubic', not {mode!r}")
     if padding_mode not in ("zeros", "border", "reflection"):
-        raise ValueError(f"grid_sample: padding_mode is 'zeros', 'border' or 'reflection', not {padding_mode!r}")
+        raise InputError(f"grid_sample: padding_mode is 'zeros', 'border' or 'reflection', not {padding_mode!r}")
     places = [
         (along + 1) * ((size - 1) / 2) if align_corners else (along + 1) * (size / 2) - 0.5
         for along, size in zip(grid.unbind(-1)[::-1], sizes, strict=True)
@@ -60,7 +61,7 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
     theta, rank = as_operand(theta), len(size) - 2
     check_float(theta, "affine_grid")
     if rank not in (2, 3) or theta.shape != (size[0], rank, rank + 1):
-        raise ValueError(f"affine_grid: theta of shape {theta.shape} does not suit an output of size {tuple(size)}")
+        raise InputError(f"affine_grid: theta of shape {theta.shape} does not suit an output of size {tuple(size)}")
     sizes = per_axis(size[2:], rank, "affine_grid: size", 1)
     lines = [(2 * np.arange(n) + 1 - n) / (max(n - 1, 1) if align_corners else n) for n in sizes]
     points = np.stack([*np.meshgrid(*lines, indexing="ij")[::-1], np.ones(sizes)], -1, dtype=theta.dtype)
@@ -86,7 +87,7 @@ def deform_conv2d(
     check_float(weight, name)
     x, offset, scales = operands_like(weight, input, offset, mask)
     if (x.ndim, offset.ndim, weight.ndim) != (4, 4, 4) or 0 in weight.shape or x.shape[1] % weight.shape[1]:
-        raise ValueError(
+        raise InputError(
             f"{name}: input {x.shape}, offset {offset.shape} and weight {weight.shape} do not fit together"
         )
     down, across = patches(name, x.shape[2:], weight.shape[2:], dilation, padding, stride)
@@ -94,9 +95,9 @@ def deform_conv2d(
     sets = offset.shape[1] // (2 * taps)
     if not sets or channels % sets or offset.shape != (images, sets * taps * 2, *size):
         wanted = f"({images}, G * {2 * taps}, {size[0]}, {size[1]}), where G divides {channels}"
-        raise ValueError(f"{name}: expected an offset of shape {wanted}; got {offset.shape}")
+        raise InputError(f"{name}: expected an offset of shape {wanted}; got {offset.shape}")
     if scales is not None and scales.shape != (images, sets * taps, *size):
-        raise ValueError(f"{name}: expected a mask of shape {(images, sets * taps, *size)}, got {scales.shape}")
+        raise InputError(f"{name}: expected a mask of shape {(images, sets * taps, *size)}, got {scales.shape}")
 
     # Points are numbered (N * G, H', W', kH, kW).
     moves = offset.reshape(images * sets, down.kernel, across.kernel, 2, *size).permute(3, 0, 4, 5, 1, 2)

@@ -59,3 +59,26 @@ def test_from_dlpack_copies_on_request():
     shared, copied = ad.from_dlpack(array, device="cpu", copy=False), ad.from_dlpack(array, copy=True)
     array[0] = 1
     assert (shared.tolist(), copied.tolist()) == ([1, 0], [0, 0])
+
+
+MISTAKES = """
+x @ x[:3]
+x + x[0, :3]
+x.view(5)
+x.expand(2, 2)
+x.item()
+bool(x)
+lib.cat([x, x[:, :1]])
+lib.stack([x, x[1:]])
+x.long().add_(0.5)
+x.topk(5)
+lib.nn.functional.linear(x, x[:, :3])
+lib.nn.functional.conv1d(x[None], x[:, :3, None])
+"""
+
+
+@pytest.mark.parametrize("call", MISTAKES.strip().splitlines())
+def test_a_handler_written_for_pytorch_catches_mistakes(call, torch):
+    for lib in (ad, torch):
+        with pytest.raises(RuntimeError):
+            eval(call, {"lib": lib, "x": lib.tensor(VALUES)})

@@ -9,6 +9,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive, wrap
+from autodiff.errors import DtypeError, InputError
 from autodiff.kernels import Lookup, check_indices
 from autodiff.ops.declare import axis, op
 from autodiff.ops.elementwise import check_broadcast
@@ -31,7 +32,7 @@ def as_index(index: Operand, name: str) -> Tensor:
     if index._array.dtype is dtypes.int64:
         return index
     if index.dtype not in dtypes.INTEGER and index.numel():
-        raise TypeError(f"{name}: an index holds integers, not {index.dtype}")
+        raise DtypeError(f"{name}: an index holds integers, not {index.dtype}")
     return index.to(dtypes.int64)
 
 
@@ -44,7 +45,7 @@ def checked_mask(mask: Operand, name: str) -> Tensor:
     """`mask` as a tensor, which must be bool."""
     mask = as_operand(mask)
     if mask.dtype != dtypes.bool:
-        raise TypeError(f"{name}: the mask must be bool, not {mask.dtype}")
+        raise DtypeError(f"{name}: the mask must be bool, not {mask.dtype}")
     return mask
 
 
@@ -66,7 +67,7 @@ def flat_positions(shape: tuple[int, ...], dim: int, index: Operand, name: str) 
     if not index.ndim:
         return flat_positions(shape, dim, index.reshape(1), name).reshape(())
     if index.ndim != len(shape) or any(index.shape[i] > n for i, n in enumerate(shape) if i != dim):
-        raise ValueError(f"{name}: an index of shape {index.shape} does not fit in shape {shape} apart from dim {dim}")
+        raise InputError(f"{name}: an index of shape {index.shape} does not fit in shape {shape} apart from dim {dim}")
     return _positions(index, shape=shape, dim=dim, name=name)
 
 
@@ -109,7 +110,7 @@ def take_along_dim(input: Tensor, indices: Operand, dim: int | None = None) -> T
     if dim is None or input.ndim == 0 == indices.ndim:
         return take(input, flat(indices) if dim is None else indices)
     if indices.ndim != input.ndim:
-        raise ValueError(f"{name}: shapes {input.shape} and {indices.shape} must have equally many dimensions")
+        raise InputError(f"{name}: shapes {input.shape} and {indices.shape} must have equally many dimensions")
     dim = axis(dim, input.ndim, name)
     if how := element_lookup(input, dim, indices := as_index(indices, name), name):
         return gather_along(input, indices, how=how._replace(negative=True))
@@ -123,7 +124,7 @@ def index_vector(index: Operand, name: str) -> Tensor:
     """`index`, one integer or a vector of them, as an int64 vector."""
     index = as_index(index, name)
     if index.ndim > 1:
-        raise ValueError(f"{name}: the index must be a vector, got shape {index.shape}")
+        raise InputError(f"{name}: the index must be a vector, got shape {index.shape}")
     return index if index.ndim else flat(index)
 
 
@@ -176,7 +177,7 @@ def repeat_interleave(
     counts: Any = repeats if type(repeats) is int and repeats >= 0 else _counts(repeats, length)
     total = counts * length if type(counts) is int else int(counts.sum())
     if output_size not in (None, total):
-        raise ValueError(f"repeat_interleave: output_size is {output_size}, but the counts add up to {total}")
+        raise InputError(f"repeat_interleave: output_size is {output_size}, but the counts add up to {total}")
     if type(counts) is not int:
         return index_select(input, dim, wrap(np.arange(length).repeat(counts)))
     before, expanded = (*head, length, 1, *tail), (*head, length, counts, *tail)
@@ -187,5 +188,5 @@ def _counts(repeats: Operand, length: int) -> Any:
     """One int, or an array with a count for each of `length` slices. They decide the shape, so the host needs them."""
     counts = kernels.to_host(as_operand(repeats)._values("repeat_interleave"))
     if counts.dtype not in dtypes.INTEGER or counts.shape not in ((), (1,), (length,)) or (counts < 0).any():
-        raise ValueError(f"repeat_interleave: expected 1 or {length} whole counts of 0 or more, got {counts}")
+        raise InputError(f"repeat_interleave: expected 1 or {length} whole counts of 0 or more, got {counts}")
     return counts.item() if counts.size == 1 else counts

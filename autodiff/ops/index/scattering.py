@@ -8,6 +8,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive, wrap
+from autodiff.errors import DtypeError, InputError
 from autodiff.kernels import Lookup, tuning
 from autodiff.ops.declare import Scalar, axis, method, one_pass, op
 from autodiff.ops.elementwise import check_broadcast
@@ -33,7 +34,7 @@ def _source(src: Operand, x: Tensor, name: str) -> Tensor:
     if src.dtype is x.dtype:
         return src
     if not dtypes.can_cast(src.dtype, x.dtype):
-        raise TypeError(f"{name}: a {x.dtype} tensor cannot hold {src.dtype} values")
+        raise DtypeError(f"{name}: a {x.dtype} tensor cannot hold {src.dtype} values")
     return src.to(x.dtype)
 
 
@@ -47,7 +48,7 @@ def _elements(x: Tensor, dim: int, index: Operand, src: Operand, name: str) -> t
         return flat(src)[:0], flat(positions)
     have, need = src.shape or (1,), positions.shape or (1,)
     if len(have) != len(need) or any(n < m for n, m in zip(have, need, strict=True)):
-        raise ValueError(f"{name}: an index of shape {positions.shape} does not fit in a source of shape {src.shape}")
+        raise InputError(f"{name}: an index of shape {positions.shape} does not fit in a source of shape {src.shape}")
     return flat(src if have == need else basic_index(src, key=(*map(slice, need), ...))), flat(positions)
 
 
@@ -125,7 +126,7 @@ def _reduce_at(x: Tensor, values: Tensor, index: Tensor, how: Lookup, reduce: st
     For "prod", the index is a checked vector for the first axis.
     """
     if reduce not in ("sum", "prod", "mean", "amax", "amin"):
-        raise ValueError(f"{how.name}: reduce is 'sum', 'prod', 'mean', 'amax' or 'amin', not {reduce!r}")
+        raise InputError(f"{how.name}: reduce is 'sum', 'prod', 'mean', 'amax' or 'amin', not {reduce!r}")
     if reduce == "mean" or not include_self:
         counts = _counts(x, index, how)
     if not include_self:
@@ -194,7 +195,7 @@ def scatter_(
     src, index = _one_source(src, value), as_index(index, "scatter")
     if reduce is not None:
         if reduce not in ("add", "multiply"):
-            raise ValueError(f"scatter: reduce is 'add' or 'multiply', not {reduce!r}")
+            raise InputError(f"scatter: reduce is 'add' or 'multiply', not {reduce!r}")
         return tensor.scatter_reduce_(dim, index, src, "sum" if reduce == "add" else "prod")
     # Unless the write is a small part of a large tensor, a copy costs less than finding the positions does.
     is_dense = tensor.numel() < tuning.THREADED_FILL_ELEMENTS or index.numel() > tuning.DEFERRED_SHARE * tensor.numel()
@@ -233,7 +234,7 @@ def _slices(x: Tensor, dim: int, index: Operand, source: Operand, name: str) -> 
     slices, values = x if x._array.ndim else x[None], source if source._array.ndim else source[None]
     shape = slices._array.shape
     if values._array.shape != how.picked_shape(shape, index._array.shape):
-        raise ValueError(f"{name}: shape {source.shape} is not {len(index)} slices of {x.shape} along dim {dim}")
+        raise InputError(f"{name}: shape {source.shape} is not {len(index)} slices of {x.shape} along dim {dim}")
     return slices, values, checked_index(index, shape[how.dim], name), how.dim
 
 
@@ -307,7 +308,7 @@ def masked_scatter_(tensor: Tensor, mask: Operand, source: Operand) -> Tensor:
     mask, source = checked_mask(mask, "masked_scatter").expand(tensor.shape), _source(source, tensor, "masked_scatter")
     count = int(np.count_nonzero(mask._values("masked_scatter")))
     if count > source.numel():
-        raise ValueError(f"masked_scatter: the mask names {count} places, but the source has shape {source.shape}")
+        raise InputError(f"masked_scatter: the mask names {count} places, but the source has shape {source.shape}")
     tensor[mask] = flat(source)[:count]
     return tensor
 
@@ -323,7 +324,7 @@ def masked_scatter(input: Tensor, mask: Operand, source: Operand) -> Tensor:
 def fill_diagonal_(tensor: Tensor, fill_value: Scalar, wrap: bool = False) -> Tensor:
     """Set the main diagonal to one number. With `wrap`, a tall matrix starts another after skipping a row."""
     if tensor.ndim < 2 or (tensor.ndim > 2 and len(set(tensor.shape)) > 1):
-        raise ValueError(f"fill_diagonal_: expected a matrix or equally long axes, got shape {tensor.shape}")
+        raise InputError(f"fill_diagonal_: expected a matrix or equally long axes, got shape {tensor.shape}")
     for start in range(0, len(tensor), tensor.shape[1] + 1) if wrap else [0]:
         line = tensor[start:]
         while line.ndim > 1:

@@ -7,6 +7,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive, wrap
+from autodiff.errors import InputError
 from autodiff.ops.declare import axis, function, op
 from autodiff.ops.elementwise import promoted
 from autodiff.ops.index.indexing import scatter_sum
@@ -32,10 +33,10 @@ def searchsorted(
     A sequence (N,) takes values of any shape; sequences (..., N) take values (..., M). `sorter` sorts the sequences.
     """
     if side not in (None, "left", "right") or (right and side == "left"):
-        raise ValueError(f"searchsorted: side is 'left' or 'right' and must agree with right={right}, got {side!r}")
+        raise InputError(f"searchsorted: side is 'left' or 'right' and must agree with right={right}, got {side!r}")
     rows, values = promoted([sorted_sequence, input])
     if not rows.ndim or (rows.ndim > 1 and rows.shape[:-1] != values.shape[:-1]):
-        raise ValueError(f"searchsorted: cannot look for values of shape {values.shape} in shape {rows.shape}")
+        raise InputError(f"searchsorted: cannot look for values of shape {values.shape} in shape {rows.shape}")
     rows = rows if sorter is None else rows.gather(-1, sorter)
     found = _insertion_points(rows, values.reshape(-1) if rows.ndim == 1 else values, right=right or side == "right")
     return found.reshape(values.shape).to(dtypes.int32 if out_int32 else dtypes.int64)
@@ -46,7 +47,7 @@ def bucketize(input: Tensor, boundaries: Operand, *, out_int32: bool = False, ri
     """For each element, how many of the sorted `boundaries` (N,) lie below it, or (if `right`) not above it."""
     boundaries = as_operand(boundaries)
     if boundaries.ndim != 1:
-        raise ValueError(f"bucketize: boundaries must be a vector, got shape {boundaries.shape}")
+        raise InputError(f"bucketize: boundaries must be a vector, got shape {boundaries.shape}")
     return searchsorted(boundaries, input, out_int32=out_int32, right=right)
 
 
@@ -108,12 +109,12 @@ def bincount(input: Tensor, weights: Operand | None = None, minlength: int = 0) 
     """How often each of 0, 1, ... occurs in the integer vector `input`, or the sum of its `weights`."""
     bins = input._values("bincount")
     if input.ndim != 1 or input.dtype not in dtypes.INTEGER or (bins < 0).any() or minlength < 0:
-        raise ValueError(f"bincount: expected a vector of integers ≥ 0 and minlength ≥ 0, got {input} and {minlength}")
+        raise InputError(f"bincount: expected a vector of integers ≥ 0 and minlength ≥ 0, got {input} and {minlength}")
     if weights is None:
         return wrap(np.bincount(bins, minlength=minlength))
     weights = as_operand(weights)
     if weights.shape != input.shape:
-        raise ValueError(f"bincount: weights of shape {weights.shape} do not match the shape {input.shape}")
+        raise InputError(f"bincount: weights of shape {weights.shape} do not match the shape {input.shape}")
     length = max(int(bins.max()) + 1 if bins.size else 0, minlength)
     totals = scatter_sum(weights.double(), input.long(), shape=(length,))
     return totals.to(weights.dtype) if weights.dtype in dtypes.FLOATING else totals
@@ -128,7 +129,7 @@ def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Ten
     if min == max:
         min, max = min - 1, max + 1
     if bins < 1 or not -math.inf < min < max < math.inf:
-        raise ValueError(f"histc: cannot divide [{min}, {max}] into {bins} bins")
+        raise InputError(f"histc: cannot divide [{min}, {max}] into {bins} bins")
     inside = values[(values >= min) & (values <= max)]
     inside = inside if inside.dtype in dtypes.KERNEL_FLOATS else inside.astype(float)
     places = ((inside - min) * bins / (max - min)).astype(np.int64).clip(0, bins - 1)

@@ -20,6 +20,7 @@ from autodiff.core.modes import anywhere, mode, using
 from autodiff.core.storage import become, origin, refresh, replay, set_history, writable
 from autodiff.core.tape import Node, Op, writes
 from autodiff.core.tensor import Operand, Tensor, as_operand, snapshot, wrap
+from autodiff.errors import DtypeError, InputError
 from autodiff.kernels import check_indices, owner, tuning
 from autodiff.kernels.arrays import ON_HOST
 from autodiff.ops.aliasing import check_no_source, check_not_leaf, prepare_write
@@ -168,7 +169,7 @@ def _outdate_views(base: Tensor) -> None:
 def _as_values(value: Any, dtype: np.dtype, name: str) -> Tensor:
     value = as_operand(value) if isinstance(value, (Tensor, np.ndarray)) else wrap(to_array(value, dtype))
     if value._array.dtype in dtypes.COMPLEX and dtype not in dtypes.COMPLEX:
-        raise TypeError(f"{name}: cannot write complex values into a {dtype} tensor")
+        raise DtypeError(f"{name}: cannot write complex values into a {dtype} tensor")
     return value
 
 
@@ -179,7 +180,7 @@ def fitted(value: Operand, dtype: np.dtype, shape: tuple[int, ...], name: str) -
     if (extra := len(given) - len(shape)) > 0 and math.prod(given[:extra]) == 1:
         value = _reshape(value, shape=given[extra:])
     if value.shape not in (shape, ()) and check_broadcast(name, shape, value.shape) != shape:
-        raise ValueError(f"{name}: cannot write values of shape {given} into shape {shape}")
+        raise InputError(f"{name}: cannot write values of shape {given} into shape {shape}")
     refresh(value)
     return value
 
@@ -269,12 +270,12 @@ def _may_move(tensor: Tensor) -> bool:
 def assign(target: Tensor, result: Tensor, name: str) -> Tensor:
     """Make `target` hold `result`, the fresh output of op `name`, and return it."""
     if result._array.shape != target._array.shape:
-        raise ValueError(f"{name}: the result has shape {result.shape}, which does not fit the shape {target.shape}")
+        raise InputError(f"{name}: the result has shape {result.shape}, which does not fit the shape {target.shape}")
     if type(result._array) is not type(target._array) and result.device is not target.device:
         result = result.to(target.device)  # a tensor without axes may meet one on the GPU
     if result._array.dtype != target._array.dtype:
         if not dtypes.can_cast(result.dtype, target.dtype):
-            raise TypeError(f"{name}: the result is {result.dtype}, which a {target.dtype} tensor cannot hold")
+            raise DtypeError(f"{name}: the result is {result.dtype}, which a {target.dtype} tensor cannot hold")
     elif (result._storage is None or result._storage.deferred) and _may_move(target):
         # The tensor takes the new values where they lie, and the tape keeps the old ones.
         if mode.grad:
@@ -377,7 +378,7 @@ def copy_(tensor: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
 def fill_(tensor: Tensor, value: Scalar) -> Tensor:
     """Set every element to one number, and return the tensor."""
     if np.ndim(value) if not isinstance(value, Tensor) else value.ndim:
-        raise ValueError("fill_: expected one number; use copy_ for more")
+        raise InputError("fill_: expected one number; use copy_ for more")
     write(tensor, value, "fill_")
     return tensor
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core import Array, Tensor, primitive
+from autodiff.errors import DtypeError
 from autodiff.kernels import DeviceArray, Formula, Lookup, tuning
 from autodiff.kernels.lookups import is_within
 from autodiff.ops.elementwise import elementwise
@@ -21,7 +22,7 @@ from autodiff.ops.pointwise.transcendental import log1p, sigmoid
 def checked_labels(labels: Array, *, count: int, name: str, ignored: int | None = None) -> Array:
     """An int64 copy of `labels`, or an error that names one outside [0, count) and not `ignored`."""
     if labels.dtype not in dtypes.INTEGER:
-        raise TypeError(f"{name}: expected integer indices, got {labels.dtype}")
+        raise DtypeError(f"{name}: expected integer indices, got {labels.dtype}")
     if isinstance(labels, DeviceArray):
         if not labels.lies_within(0, count):
             checked_labels.forward(labels.to_host(), count=count, name=name, ignored=ignored)

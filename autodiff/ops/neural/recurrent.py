@@ -5,6 +5,7 @@ from typing import Any
 
 from autodiff import dtypes, kernels
 from autodiff.core import Array, Tensor, mode, primitive
+from autodiff.errors import InputError
 from autodiff.ops.casting import uncast
 from autodiff.ops.declare import accumulating
 from autodiff.ops.neural.linear import linear, linear_composite
@@ -120,7 +121,7 @@ def _check(kind: str, name: str, *shapes: Any) -> None:
     }
     for shape, (role, expected) in zip(shapes, wanted.items(), strict=True):
         if shape not in (None, expected):
-            raise ValueError(f"{name}: expected {role} to have shape {expected}, got {shape}")
+            raise InputError(f"{name}: expected {role} to have shape {expected}, got {shape}")
 
 
 def _keeps_wide_state(kind: str, x: Tensor, state: Any) -> bool:

@@ -3,6 +3,7 @@
 from autodiff import dtypes, kernels
 from autodiff.core import Array, Tensor, primitive
 from autodiff.dtypes import DType
+from autodiff.errors import DtypeError
 from autodiff.ops.declare import axis, op
 
 _NATIVE = kernels.REGISTRY["softmax"].dtypes
@@ -26,7 +27,7 @@ def normalized(x: Tensor, dim: int, log: bool) -> Tensor:
     name, ndim = "log_softmax" if log else "softmax", x._array.ndim
     if x._array.dtype not in _NATIVE:
         if x.dtype in dtypes.COMPLEX:
-            raise TypeError(f"{name}: expected real numbers, got {x.dtype}")
+            raise DtypeError(f"{name}: expected real numbers, got {x.dtype}")
         dtype = x.dtype if x.dtype in dtypes.INEXACT else dtypes.get_default_dtype()
         return normalized(x.double(), dim, log).to(dtype)
     position = axis(dim, ndim, name)

@@ -7,6 +7,7 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.core import Operand, Tensor, primitive
+from autodiff.errors import InputError
 from autodiff.ops.declare import Scalar, accumulating, alias, in_place, method, op, store, with_method
 from autodiff.ops.elementwise import elementwise
 from autodiff.ops.pointwise.conditional import where
@@ -101,7 +102,7 @@ _DIVISIONS = {None: _div, "floor": floor_divide, "trunc": truncated_divide}
 def div(input: Tensor, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
     """input / other, broadcast. Integers give floats, unless `rounding_mode` is "floor" or "trunc"."""
     if rounding_mode not in _DIVISIONS:
-        raise ValueError(f"div: rounding_mode is None, 'floor' or 'trunc', not {rounding_mode!r}")
+        raise InputError(f"div: rounding_mode is None, 'floor' or 'trunc', not {rounding_mode!r}")
     return _DIVISIONS[rounding_mode](input, other)
 
 

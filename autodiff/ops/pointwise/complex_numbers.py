@@ -4,6 +4,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, primitive, storage_of
+from autodiff.errors import DtypeError
 from autodiff.ops.declare import attribute, function, op
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.conditional import where
@@ -71,7 +72,7 @@ def read_only(copy: Tensor) -> Tensor:
 def check_complex(z: Tensor, name: str) -> None:
     """Raise unless z is complex."""
     if z.dtype not in dtypes.COMPLEX:
-        raise TypeError(f"{name}: expected a complex tensor, got {z.dtype}")
+        raise DtypeError(f"{name}: expected a complex tensor, got {z.dtype}")
 
 
 @function
@@ -105,7 +106,7 @@ def complex(real: Operand, imag: Operand) -> Tensor:
     """real + i · imag, broadcast."""
     real, imag = promoted([real, imag], to_float=True)
     if real.dtype not in dtypes.KERNEL_FLOATS:
-        raise TypeError(f"complex: the parts must be float32 or float64, not {real.dtype}")
+        raise DtypeError(f"complex: the parts must be float32 or float64, not {real.dtype}")
     return _complex(real, imag)
 
 

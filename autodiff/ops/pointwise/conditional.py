@@ -10,6 +10,7 @@ from autodiff.core import OPS, Node, Operand, Partial, Tensor, Total, as_operand
 from autodiff.core.backward import pull_and_fit
 from autodiff.core.gradients import broadcast_axes, fit, fit_all
 from autodiff.core.op import lift
+from autodiff.errors import DtypeError
 from autodiff.kernels import Formula, Symbol, tuning
 from autodiff.ops.declare import Scalar, alias, export, in_place, method, op, store, with_method
 from autodiff.ops.elementwise import Elementwise, elementwise, short_route
@@ -193,7 +194,7 @@ def where(
     if input is None and other is None:
         return condition.nonzero(as_tuple=True)
     if condition._array.dtype is not dtypes.bool:
-        raise TypeError(f"where: the condition must be bool, not {condition.dtype}")
+        raise DtypeError(f"where: the condition must be bool, not {condition.dtype}")
     result = _select(condition, input, other)
     return result if out is None else store(out, result, "where")
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.core import Node, Operand, Tensor, as_operand, saved_tensors
+from autodiff.errors import InputError
 from autodiff.ops.declare import Scalar, one_pass, op, with_method
 from autodiff.ops.elementwise import Elementwise, elementwise, promoted
 from autodiff.ops.pointwise.complex_numbers import complex
@@ -134,7 +135,7 @@ def nan_to_num(input: Tensor, nan: Scalar = 0.0, posinf: Scalar | None = None, n
 def isclose(input: Tensor, other: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """Whether |input - other| ≤ atol + rtol · |other|, element by element. Infinities are close only to themselves."""
     if rtol < 0 or atol < 0:
-        raise ValueError(f"isclose: tolerances cannot be negative, got rtol={rtol} and atol={atol}")
+        raise InputError(f"isclose: tolerances cannot be negative, got rtol={rtol} and atol={atol}")
     x, y = (item.detach() for item in promoted([input, other]))
     same = (x == y) | (isnan(x) & isnan(y)) if equal_nan else x == y
     if x.dtype not in dtypes.INEXACT:

@@ -6,6 +6,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, primitive
+from autodiff.errors import DtypeError
 from autodiff.ops.declare import alias, in_place, method, op
 from autodiff.ops.elementwise import check_broadcast, elementwise, promoted
 from autodiff.ops.pointwise.arithmetic import bind_operator, check_divisor, floor_divide, truncated_divide, zero
@@ -51,7 +52,7 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     if not decimals:
         return _round(input)
     if input.dtype not in dtypes.FLOATING:
-        raise TypeError(f"round: decimals needs a float tensor, got {input.dtype}")
+        raise DtypeError(f"round: decimals needs a float tensor, got {input.dtype}")
     scale = 10.0 ** abs(decimals)
     return _round(input * scale) / scale if decimals > 0 else _round(input / scale) * scale
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff.core import Operand, Tensor, primitive
+from autodiff.errors import InputError
 from autodiff.ops.declare import accumulating, function, in_place, op
 from autodiff.ops.elementwise import elementwise, promoted
 from autodiff.ops.pointwise.arithmetic import exp, log
@@ -44,7 +45,7 @@ def digamma(input: Tensor) -> Tensor:
 def polygamma(n: int, input: Operand) -> Tensor:
     """The n-th derivative of `digamma`."""
     if not isinstance(n, int | np.integer) or n < 0:
-        raise ValueError(f"polygamma: n must be a whole number that is not negative, got {n}")
+        raise InputError(f"polygamma: n must be a whole number that is not negative, got {n}")
     return _polygamma(as_inexact(input), n=int(n))
 
 
@@ -61,7 +62,7 @@ in_place(_polygamma_method)
 def mvlgamma(input: Tensor, p: int) -> Tensor:
     """The logarithm of the p-variate gamma function."""
     if p < 1:
-        raise ValueError(f"mvlgamma: p must be at least 1, got {p}")
+        raise InputError(f"mvlgamma: p must be at least 1, got {p}")
     return sum((lgamma(input - i / 2) for i in range(1, p)), lgamma(input)) + p * (p - 1) / 4 * math.log(math.pi)
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff.core import Operand, Tensor, as_operand, modes
+from autodiff.errors import InputError
 from autodiff.ops.casting import lowered
 from autodiff.ops.declare import Sizes, axis, function, op, sizes
 from autodiff.ops.elementwise import promoted
@@ -27,7 +28,7 @@ def _numbered(term: Sequence) -> tuple:
     items = tuple(term)
     all_valid = all(item is ... or (isinstance(item, int | np.integer) and item >= 0) for item in items)
     if not all_valid or items.count(...) > 1:
-        raise ValueError(f"einsum: {term} is not a list of numbers from 0 up, with at most one Ellipsis")
+        raise InputError(f"einsum: {term} is not a list of numbers from 0 up, with at most one Ellipsis")
     return items
 
 
@@ -38,7 +39,7 @@ def _split_term(term: str | Sequence) -> tuple[Labels, bool, Labels]:
         at = items.index(...) if ... in items else len(items)
         return items[:at], ... in items, items[at + 1 :]
     if not (match := _TERM.fullmatch(term)):
-        raise ValueError(f"einsum: {term!r} is not made of letters and at most one '...'")
+        raise InputError(f"einsum: {term!r} is not made of letters and at most one '...'")
     return list(match[1]), bool(match[2]), list(match[3])
 
 
@@ -46,7 +47,7 @@ def _split_term(term: str | Sequence) -> tuple[Labels, bool, Labels]:
 def _parse(terms: tuple, result: Any, ranks: tuple[int, ...]) -> tuple[list[Labels], Labels]:
     """The labels of each operand and of the result. Those of an operand are too few or too many if its term is."""
     if len(terms) != len(ranks):
-        raise ValueError(f"einsum: the equation has {len(terms)} terms for {len(ranks)} operands")
+        raise InputError(f"einsum: the equation has {len(terms)} terms for {len(ranks)} operands")
     inputs, widest = [], 0
     named: Labels = []
     for term, rank in zip(terms, ranks, strict=True):
@@ -58,7 +59,7 @@ def _parse(terms: tuple, result: Any, ranks: tuple[int, ...]) -> tuple[list[Labe
         return inputs, [*range(-widest, 0), *sorted(label for label in named if named.count(label) == 1)]
     before, dots, after = _split_term(result)
     if len({*before, *after} & {*named}) < len(before + after):
-        raise ValueError(f"einsum: the result {result!r} must name distinct axes of the operands")
+        raise InputError(f"einsum: the result {result!r} must name distinct axes of the operands")
     return inputs, [*before, *range(-widest * dots, 0), *after]
 
 
@@ -66,12 +67,12 @@ def _lengths(terms: tuple, shapes: Sequence[tuple], inputs: Sequence[Labels]) ->
     lengths: dict[Hashable, int] = {}
     for term, shape, labels in zip(terms, shapes, inputs, strict=True):
         if len(labels) != len(shape):
-            raise ValueError(f"einsum: the term {term!r} does not fit an operand of shape {shape}")
+            raise InputError(f"einsum: the term {term!r} does not fit an operand of shape {shape}")
         for label, n in zip(labels, shape, strict=True):
             known = lengths.get(label, 1)
             if n != shape[labels.index(label)] or (n != known and 1 not in (n, known)):
                 listed = " and ".join(map(str, shapes))
-                raise ValueError(f"einsum: axis {label!r} has the lengths {known} and {n}, in shapes {listed}")
+                raise InputError(f"einsum: axis {label!r} has the lengths {known} and {n}, in shapes {listed}")
             lengths[label] = n if known == 1 else known
     return lengths
 
@@ -193,7 +194,7 @@ def _over_pairs(a: Tensor, b: Tensor, first: Sequence[int], second: Sequence[int
     mine, theirs = [axis(i, a.ndim, name) for i in first], [axis(i, b.ndim, name) for i in second]
     distinct = len({*mine}) == len(mine) == len({*theirs}) == len(theirs) <= min(a.ndim, b.ndim)
     if not distinct or any(a.shape[i] != b.shape[j] for i, j in zip(mine, theirs, strict=True)):
-        raise ValueError(f"{name}: dims {mine} of shape {a.shape} do not match dims {theirs} of shape {b.shape}")
+        raise InputError(f"{name}: dims {mine} of shape {a.shape} do not match dims {theirs} of shape {b.shape}")
     left: Labels = list(range(a.ndim))
     right: Labels = [mine[theirs.index(j)] if j in theirs else a.ndim + j for j in range(b.ndim)]
     kept = [label for label in left + right if label not in mine]
@@ -209,7 +210,7 @@ def tensordot(a: Operand, b: Operand, dims: int | Sequence[Sizes] | Tensor = 2) 
     pair: Any = dims.tolist() if isinstance(dims, Tensor | np.ndarray) else dims
     if not isinstance(pair, Sequence):
         if pair < 0:
-            raise ValueError(f"tensordot: dims cannot be negative, got {pair}")
+            raise InputError(f"tensordot: dims cannot be negative, got {pair}")
         pair = range(-pair, 0), range(pair)
     first, second = (sizes((named,), "tensordot") for named in pair)
     return _over_pairs(a, b, first, second, "tensordot")

@@ -6,6 +6,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, primitive
+from autodiff.errors import InputError
 from autodiff.kernels import Formula, tuning
 from autodiff.ops.declare import accumulating, function
 from autodiff.ops.elementwise import check_broadcast, promoted
@@ -102,9 +103,9 @@ def cdist(x1: Operand, x2: Operand, p: float = 2.0, compute_mode: str | None = N
     """
     a, b = promoted((x1, x2), to_float=True)
     if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-1]:
-        raise ValueError(f"cdist: expected shapes (..., m, d) and (..., n, d), got {a.shape} and {b.shape}")
+        raise InputError(f"cdist: expected shapes (..., m, d) and (..., n, d), got {a.shape} and {b.shape}")
     if not p >= 0 or a.dtype in dtypes.COMPLEX:
-        raise ValueError(f"cdist: expected real tensors and p of 0 or more, got {a.dtype} and p = {p}")
+        raise InputError(f"cdist: expected real tensors and p of 0 or more, got {a.dtype} and p = {p}")
     stack = a.shape[:-2] if b.ndim == 2 else check_broadcast("cdist", a.shape[:-2], b.shape[:-2])
     if p == 2:
         return _euclidean(a, b) if a.dtype in dtypes.KERNEL_FLOATS else _euclidean_composite(a, b)

@@ -9,6 +9,7 @@ import numpy as np
 
 from autodiff import kernels
 from autodiff.core import Operand, Piece, Primitive, Tensor, Total, primitive, sum_to
+from autodiff.errors import InputError
 from autodiff.kernels import tuning
 from autodiff.ops.declare import Scalar, alias, axis, one_pass, op
 from autodiff.ops.elementwise import check_broadcast, promoted
@@ -62,7 +63,7 @@ def matmul(input: Tensor, other: Operand) -> Tensor:
             return _matmul.deferred((left[0], right[1]), a, b)
         return _matmul.call(a, b)
     if not left or not right or left[-1] != right[-min(len(right), 2)]:
-        raise ValueError(f"matmul: shapes {left} and {right} cannot be multiplied")
+        raise InputError(f"matmul: shapes {left} and {right} cannot be multiplied")
     if len(left) == 2 and len(right) == 1:
         return _times_vector.call(a, b)
     if len(left) == 1 == len(right):
@@ -84,7 +85,7 @@ def _factors(first: Operand, second: Operand, ranks: tuple[int, int], name: str)
     """Two tensors of one dtype that have the given numbers of axes, and can be multiplied without broadcasting."""
     a, b = promoted((first, second))
     if (a.ndim, b.ndim) != ranks or a.shape[-1] != b.shape[-min(b.ndim, 2)] or a.shape[:-2] != b.shape[:-2]:
-        raise ValueError(
+        raise InputError(
             f"{name}: expected matching tensors of {ranks[0]} and {ranks[1]} dimensions, got {a.shape} and {b.shape}"
         )
     return [a, b]
@@ -127,7 +128,7 @@ def outer(input: Tensor, vec2: Operand) -> Tensor:
     """The (m, n) products of the elements of vectors (m,) and (n,)."""
     a, b = promoted((input, vec2))
     if a.ndim != 1 or b.ndim != 1:
-        raise ValueError(f"outer: expected two vectors, got shapes {a.shape} and {b.shape}")
+        raise InputError(f"outer: expected two vectors, got shapes {a.shape} and {b.shape}")
     return a.unsqueeze(1) * b
 
 
@@ -137,7 +138,7 @@ ger = alias(outer, "ger")
 def _scaled_sum(term: Tensor, product: Tensor, beta: Scalar, alpha: Scalar, name: str) -> Tensor:
     """beta * term + alpha * product. If beta is 0 the term is left out, with any NaN in it."""
     if check_broadcast(name, term.shape, product.shape) != product.shape:
-        raise ValueError(f"{name}: shape {term.shape} does not broadcast to that of the product, {product.shape}")
+        raise InputError(f"{name}: shape {term.shape} does not broadcast to that of the product, {product.shape}")
     term = term.masked_fill(True, 0) if beta == 0 else term if beta == 1 else term * beta
     return (product if alpha == 1 else product * alpha) + term
 
@@ -179,7 +180,7 @@ def cross(input: Tensor, other: Operand, dim: int | None = None) -> Tensor:
     a, b = promoted((input, other))
     dim = axis((a.shape.index(3) if 3 in a.shape else 0) if dim is None else dim, a.ndim, "cross")
     if a.ndim != b.ndim or not a.ndim or a.shape[dim] != 3 or b.shape[dim] != 3:
-        raise ValueError(f"cross: shapes {a.shape} and {b.shape} need equally many axes, and length 3 at dim {dim}")
+        raise InputError(f"cross: shapes {a.shape} and {b.shape} need equally many axes, and length 3 at dim {dim}")
     u, v = a.unbind(dim), b.unbind(dim)
     return stack([u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)], dim)
 

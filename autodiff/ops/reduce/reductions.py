@@ -11,6 +11,7 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.dtypes import KERNEL_FLOATS, NARROW_FLOATS, DType
+from autodiff.errors import DtypeError, InputError
 from autodiff.kernels import tuning
 from autodiff.kernels.arrays import ON_HOST
 from autodiff.ops.declare import Dims, axes, one_pass, op
@@ -147,10 +148,10 @@ def _extreme(x: np.ndarray, *, dims: tuple[int, ...], keepdim: bool, largest: bo
 def nonempty_dims(x: Tensor, dim: Dims, name: str) -> tuple[int, ...]:
     """`from_end`, for ops that pick an element by its order."""
     if x._array.dtype in dtypes.COMPLEX:
-        raise TypeError(f"{name}: complex numbers have no order")
+        raise DtypeError(f"{name}: complex numbers have no order")
     dims = from_end(dim, x, name)
     if not x._array.size and not geometry(x.shape, dims).terms:
-        raise ValueError(f"{name}: a tensor of shape {x.shape} has no elements along dim {dim}")
+        raise InputError(f"{name}: a tensor of shape {x.shape} has no elements along dim {dim}")
     return dims
 
 

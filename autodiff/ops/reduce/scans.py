@@ -10,6 +10,7 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.dtypes import DType
+from autodiff.errors import DtypeError, InputError
 from autodiff.ops.declare import Dims, accumulating, axis, export, one_pass, op
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.reduce.reductions import accumulable, aligned, from_end, geometry
@@ -133,7 +134,7 @@ def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType
 def logcumsumexp(input: Tensor, dim: int) -> Tensor:
     """log(cumsum(exp(input))) along `dim`, without overflow."""
     if input.dtype not in dtypes.FLOATING:
-        raise TypeError(f"logcumsumexp: expected a float tensor, got {input.dtype}")
+        raise DtypeError(f"logcumsumexp: expected a float tensor, got {input.dtype}")
     return _scanned(_logcumsumexp, input, dim, "logcumsumexp")
 
 
@@ -152,7 +153,7 @@ def cummin(input: Tensor, dim: int) -> ValuesIndices:
 def _neighbours(x: Tensor, dim: int, name: str) -> tuple[Tensor, Tensor]:
     """All but the last along `dim`, and all but the first."""
     if not x.ndim:
-        raise ValueError(f"{name}: needs a tensor with at least one axis")
+        raise InputError(f"{name}: needs a tensor with at least one axis")
     dim = axis(dim, x.ndim, name)
     return x[along(dim, slice(None, -1))], x[along(dim, slice(1, None))]
 
@@ -163,7 +164,7 @@ def diff(
 ) -> Tensor:
     """Each element minus the one before it along `dim`, n times over, after joining `prepend` and `append` on."""
     if n < 0:
-        raise ValueError(f"diff: n cannot be negative, got {n}")
+        raise InputError(f"diff: n cannot be negative, got {n}")
     if not n:
         return input.clone()
     if prepend is not None or append is not None:
@@ -181,7 +182,7 @@ def _trapezoids(y: Any, x: Any, dx: Any, dim: int, name: str) -> Tensor:
         x, dim = as_inexact(x), from_end(dim, y, name)[0]
         x = x.reshape(x.shape + (1,) * (-dim - 1)) if x.ndim == 1 else x
         if dx is not None or x.ndim < -dim or x.shape[dim] != y.shape[dim]:
-            raise ValueError(f"{name}: give either dx, or one x for each of the {y.shape[dim]} values along dim")
+            raise InputError(f"{name}: give either dx, or one x for each of the {y.shape[dim]} values along dim")
         dx = diff(x, dim=dim)
     return (left + right) * (1 if dx is None else dx) / 2
 

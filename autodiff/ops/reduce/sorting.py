@@ -8,6 +8,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive
+from autodiff.errors import DtypeError, InputError
 from autodiff.kernels import physical_order, tuning
 from autodiff.ops.declare import accumulating, axis, op, require
 from autodiff.ops.pointwise.arithmetic import lerp
@@ -127,11 +128,11 @@ def _order(x: Tensor, dim: int, name: str, descending: bool = False, k: int | No
     """The indices that sort `dim`; or only the first k of them, which must be at least `least`."""
     array = x._array
     if array.dtype in dtypes.COMPLEX:
-        raise TypeError(f"{name}: complex numbers have no order")
+        raise DtypeError(f"{name}: complex numbers have no order")
     shape = array.shape or (1,)
     length = shape[from_end := axis(dim, array.ndim, name) - len(shape)]
     if k is not None and not least <= k <= length:
-        raise ValueError(f"{name}: k must be from {least} to {length}, the length of dim {dim}; got {k}")
+        raise InputError(f"{name}: k must be from {least} to {length}, the length of dim {dim}; got {k}")
     count = length if k is None else k
     return _sorted_positions(x if array.ndim else x[None], dim=from_end, descending=descending, count=count)
 
@@ -222,12 +223,12 @@ _ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "round"}
 def _quantile(x: Tensor, q: Any, dim: int | None, keepdim: bool, interpolation: str, skip_nan: bool) -> Tensor:
     name = "nanquantile" if skip_nan else "quantile"
     if x.dtype not in dtypes.FLOATING:
-        raise TypeError(f"{name}: expected a float tensor, got {x.dtype}")
+        raise DtypeError(f"{name}: expected a float tensor, got {x.dtype}")
     if interpolation not in ("linear", "midpoint", *_ROUNDINGS):
-        raise ValueError(f"{name}: interpolation is linear, midpoint, lower, higher or nearest, not {interpolation!r}")
+        raise InputError(f"{name}: interpolation is linear, midpoint, lower, higher or nearest, not {interpolation!r}")
     q = q if isinstance(q, Tensor) else as_operand(np.asarray(q, float)).to(x.device)
     if q.ndim > 1:
-        raise ValueError(f"{name}: q must be a number or a vector, got shape {q.shape}")
+        raise InputError(f"{name}: q must be a number or a vector, got shape {q.shape}")
     require((q >= 0) & (q <= 1), q, f"{name}: q must lie in [0, 1]")
     dims = nonempty_dims(x, dim, name)
     ordered = sort(x.reshape(-1) if dim is None or not x.ndim else x.movedim(dim, -1)).values

@@ -8,6 +8,7 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.dtypes import DType
+from autodiff.errors import InputError
 from autodiff.kernels import Formula
 from autodiff.ops.declare import Dims, axis, function, one_pass, op, require
 from autodiff.ops.elementwise import elementwise
@@ -139,7 +140,7 @@ def vector_norm(x: Operand, ord: float = 2, dim: Dims = None, keepdim: bool = Fa
 def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     """`input`, with each slice along `dim` whose p-norm exceeds `maxnorm` scaled down to that norm."""
     if input.ndim < 2 or p <= 0 or maxnorm < 0:
-        raise ValueError(f"renorm: needs two axes, p > 0 and maxnorm ≥ 0; got shape {input.shape}, {p} and {maxnorm}")
+        raise InputError(f"renorm: needs two axes, p > 0 and maxnorm ≥ 0; got shape {input.shape}, {p} and {maxnorm}")
     kept = axis(dim, input.ndim, "renorm")
     norms = vector_norm(input, p, [i for i in range(input.ndim) if i != kept], keepdim=True)
     return input * where(norms > maxnorm, maxnorm / (norms + 1e-7), 1)
@@ -160,7 +161,7 @@ def cov(
     `fweights` (N,) says how often each observation occurred, and `aweights` (N,) how much it matters.
     """
     if input.ndim > 2:
-        raise ValueError(f"cov: expected variables in rows and observations in columns, got shape {input.shape}")
+        raise InputError(f"cov: expected variables in rows and observations in columns, got shape {input.shape}")
     x = as_inexact(input)
     x = x if x.ndim == 2 else x.reshape(1, -1)
     counts, importance = (_observation_weights(given, x) for given in (fweights, aweights))
@@ -177,7 +178,7 @@ def _observation_weights(given: Operand | None, x: Tensor) -> Tensor:
         return ones
     given = as_operand(given)
     if given.shape != ones.shape:
-        raise ValueError(f"cov: expected a weight for each of {len(ones)} observations, got shape {given.shape}")
+        raise InputError(f"cov: expected a weight for each of {len(ones)} observations, got shape {given.shape}")
     require(given >= 0, given, "cov: weights cannot be negative")
     return given.to(ones.dtype)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from autodiff.core import Operand, Tensor, as_operand
+from autodiff.errors import InputError
 from autodiff.ops.declare import Sizes, function, sizes
 from autodiff.ops.elementwise import check_broadcast
 
@@ -53,7 +54,7 @@ def meshgrid(*tensors: Operand, indexing: str | None = None) -> tuple[Tensor, ..
     """Each of k vectors expanded to the grid of all. "ij" gives vector i axis i, and "xy" swaps the first two."""
     vectors = listed(tensors)
     if indexing not in (None, "ij", "xy") or not vectors or any(x.ndim > 1 for x in vectors):
-        raise ValueError(
+        raise InputError(
             f"meshgrid: expected vectors, and 'ij' or 'xy'; got {[x.shape for x in vectors]}, {indexing!r}"
         )
     dims = list(range(len(vectors)))

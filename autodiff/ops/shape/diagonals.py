@@ -6,6 +6,7 @@ from autodiff import kernels
 from autodiff.core import Operand, Tensor, primitive, wrap
 from autodiff.devices import Device
 from autodiff.dtypes import DType
+from autodiff.errors import InputError
 from autodiff.ops.declare import axis, export, function, op
 from autodiff.ops.elementwise import promoted
 from autodiff.ops.pointwise.conditional import where
@@ -33,7 +34,7 @@ def _on_diagonal(x: np.ndarray, *, offset: int, shape: tuple[int, int]) -> np.nd
 def _two_axes(dim1: int, dim2: int, ndim: int, name: str) -> tuple[int, int]:
     first, second = axis(dim1, ndim, name), axis(dim2, ndim, name)
     if first == second:
-        raise ValueError(f"{name}: dims {dim1} and {dim2} are the same axis of a tensor with {ndim} dimensions")
+        raise InputError(f"{name}: dims {dim1} and {dim2} are the same axis of a tensor with {ndim} dimensions")
     return first, second
 
 
@@ -56,7 +57,7 @@ def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     """The matrix with a vector on one diagonal, or a copy of one diagonal of a matrix."""
     if input.ndim not in (1, 2):
-        raise ValueError(f"diag: expected a vector or a matrix, got shape {input.shape}")
+        raise InputError(f"diag: expected a vector or a matrix, got shape {input.shape}")
     return diag_embed(input, diagonal) if input.ndim == 1 else _diagonal(input, offset=diagonal).clone()
 
 
@@ -70,13 +71,13 @@ def diagflat(input: Tensor, offset: int = 0) -> Tensor:
 def trace(input: Tensor) -> Tensor:
     """The sum of the main diagonal of a matrix."""
     if input.ndim != 2:
-        raise ValueError(f"trace: expected a matrix, got shape {input.shape}")
+        raise InputError(f"trace: expected a matrix, got shape {input.shape}")
     return _diagonal(input, offset=0).sum()
 
 
 def _kept_triangle(x: Tensor, diagonal: int, upper: bool) -> Tensor:
     if x.ndim < 2:
-        raise ValueError(f"{'triu' if upper else 'tril'}: expected at least 2 dimensions, got shape {x.shape}")
+        raise InputError(f"{'triu' if upper else 'tril'}: expected at least 2 dimensions, got shape {x.shape}")
     below = constant_on_device_of(np.tri(x.shape[-2], x.shape[-1], diagonal - upper, bool), x)
     zero = wrap(x.dtype.type(0))
     return where(below, zero, x) if upper else where(below, x, zero)
@@ -114,7 +115,7 @@ def block_diag(*tensors: Operand) -> Tensor:
     blocks, keys, rows, columns = [], [], 0, 0
     for x in promoted(tensors):
         if x.ndim > 2:
-            raise ValueError(f"block_diag: expected at most 2 dimensions, got shape {x.shape}")
+            raise InputError(f"block_diag: expected at most 2 dimensions, got shape {x.shape}")
         height, width = (1, 1, *x.shape)[-2:]
         blocks.append(x.reshape(height, width))
         keys.append((slice(rows, rows := rows + height), slice(columns, columns := columns + width), ...))

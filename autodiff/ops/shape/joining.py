@@ -10,6 +10,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive
+from autodiff.errors import DtypeError, InputError
 from autodiff.ops.declare import axis, export, function, op
 from autodiff.ops.elementwise import promoted
 from autodiff.ops.pointwise.complex_numbers import as_pairs, check_complex, from_pairs, read_only
@@ -56,7 +57,7 @@ def _stack(*arrays: np.ndarray, dim: int) -> np.ndarray:
 def _members(tensors: Sequence[Operand], name: str) -> Sequence[Any]:
     """Operands as tensors of one dtype."""
     if not isinstance(tensors, (list, tuple, Sequence)) or not tensors:
-        raise ValueError(f"{name}: expected a list or tuple of at least one tensor")
+        raise InputError(f"{name}: expected a list or tuple of at least one tensor")
     first: Any = tensors[0]
     for x in tensors:
         if not isinstance(x, Tensor) or x._array.dtype is not first._array.dtype:
@@ -69,11 +70,11 @@ def _measured(shapes: tuple[tuple[int, ...], ...], dim: int) -> tuple[int, tuple
     """For tensors of these shapes to be joined along `dim`: that axis from the end, and their lengths along it."""
     first = shapes[0]
     if not first:
-        raise ValueError("cat: tensors of shape () have no axis to join along; use stack")
+        raise InputError("cat: tensors of shape () have no axis to join along; use stack")
     dim = axis(dim, len(first), "cat")
     for shape in shapes:
         if len(shape) != len(first) or shape[:dim] != first[:dim] or shape[dim + 1 :] != first[dim + 1 :]:
-            raise ValueError(f"cat: shapes {first} and {shape} differ in more than dim {dim}")
+            raise InputError(f"cat: shapes {first} and {shape} differ in more than dim {dim}")
     return dim - len(first), tuple([shape[dim] for shape in shapes])
 
 
@@ -94,7 +95,7 @@ def stack(tensors: Sequence[Operand], dim: int = 0) -> Tensor:
     first = members[0]._array.shape
     for x in members:
         if x._array.shape != first:
-            raise ValueError(f"stack: shapes {first} and {x.shape} differ")
+            raise InputError(f"stack: shapes {first} and {x.shape} differ")
     return _stack.call(*members, dim=axis(dim, len(first) + 1, "stack") - len(first) - 1)
 
 
@@ -141,7 +142,7 @@ def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int 
     is_one = type(cuts) is int or not isinstance(cuts, (list, tuple, Sequence))
     sizes = operator.index(cuts) if is_one else tuple(map(operator.index, cuts))  # type: ignore[arg-type]
     if (keys := _cut(shape[dim] if shape else tensor.size(dim), sizes, dim)) is None:
-        raise ValueError(f"split: cannot cut dim {dim} of shape {shape} into pieces of {cuts}")
+        raise InputError(f"split: cannot cut dim {dim} of shape {shape} into pieces of {cuts}")
     return tuple([basic_index.call(tensor, key=key) for key in keys])
 
 
@@ -157,7 +158,7 @@ def _cut(total: int, sizes: int | tuple[int, ...], dim: int) -> list[tuple] | No
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """Views of at most `chunks` pieces along `dim`, equal but for the last."""
     if chunks < 1:
-        raise ValueError(f"chunk: chunks must be at least 1, got {chunks}")
+        raise InputError(f"chunk: chunks must be at least 1, got {chunks}")
     return split(input, -(-input.size(dim) // chunks) or [0] * chunks, dim)
 
 
@@ -181,14 +182,14 @@ def tensor_split(input: Tensor, indices_or_sections: Operand, dim: int = 0) -> t
     if isinstance(cuts, list):
         return tuple([input[along(dim, slice(*ends))] for ends in itertools.pairwise([0, *cuts, None])])
     if cuts < 1:
-        raise ValueError(f"tensor_split: expected at least 1 section, got {cuts}")
+        raise InputError(f"tensor_split: expected at least 1 section, got {cuts}")
     length, longer = divmod(input.size(dim), cuts)
     return split(input, [length + (i < longer) for i in range(cuts)], dim)
 
 
 def _split_evenly(x: Tensor, cuts: Any, dim: int, rank: int, name: str) -> tuple[Tensor, ...]:
     if x.ndim < rank or (not np.ndim(cuts) and (cuts < 1 or x.shape[dim] % cuts)):
-        raise ValueError(f"{name}: cannot cut dim {dim} of shape {x.shape} into {cuts} equal pieces")
+        raise InputError(f"{name}: cannot cut dim {dim} of shape {x.shape} into {cuts} equal pieces")
     return tensor_split(x, cuts, dim)
 
 
@@ -221,7 +222,7 @@ def view_as_real(input: Tensor) -> Tensor:
 def view_as_complex(input: Tensor) -> Tensor:
     """Real (..., 2) as complex (...). It is a read-only copy."""
     if input.shape[-1:] != (2,) or input.dtype not in dtypes.FLOATING:
-        raise ValueError(f"view_as_complex: expected floats of shape (..., 2), got {input.dtype} of {input.shape}")
+        raise InputError(f"view_as_complex: expected floats of shape (..., 2), got {input.dtype} of {input.shape}")
     if input.dtype not in dtypes.KERNEL_FLOATS:
-        raise TypeError(f"view_as_complex: the parts must be float32 or float64, not {input.dtype}")
+        raise DtypeError(f"view_as_complex: the parts must be float32 or float64, not {input.dtype}")
     return read_only(from_pairs(input, conjugate=False))

@@ -10,6 +10,7 @@ import numpy as np
 from autodiff import kernels
 from autodiff.coercion import to_array
 from autodiff.core import Tensor, primitive, sum_to
+from autodiff.errors import InputError
 from autodiff.kernels.reference.joining import interior
 from autodiff.kernels.strided import padded_shape
 from autodiff.ops.casting import widened
@@ -38,7 +39,7 @@ def _margins(shape: tuple[int, ...], widths: Widths, mode: str) -> list[tuple]:
         end, dim = before + length, at - len(widths)
         room = math.inf if length and mode == "replicate" else max(length - (mode == "reflect"), 0)
         if (widest := max(before, after)) > room:
-            raise ValueError(f"pad: dim {dim}, of length {length}, is too short for {mode} padding of {widest}")
+            raise InputError(f"pad: dim {dim}, of length {length}, is too short for {mode} padding of {widest}")
         sources = {
             "circular": (slice(length, end), slice(before, before + after)),
             "reflect": (slice(2 * before, before, -1), slice(-after - 2, -2 * after - 2, -1)),
@@ -91,7 +92,7 @@ def _crop(x: Tensor, cuts: Widths) -> Tensor:
     if not cuts:
         return x
     if any(sum(cut) > x.shape[dim] for dim, cut in enumerate(cuts, -len(cuts))):
-        raise ValueError(f"pad: cannot remove {list(cuts)} from the last axes of shape {x.shape}")
+        raise InputError(f"pad: cannot remove {list(cuts)} from the last axes of shape {x.shape}")
     return basic_index(x, key=interior(cuts))
 
 
@@ -104,15 +105,15 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Scalar
     """
     given = sizes((pad,), "pad")
     if len(given) % 2 or len(given) > 2 * input.ndim:
-        raise ValueError(f"pad: expected two widths for each of the last axes of shape {input.shape}, got {given}")
+        raise InputError(f"pad: expected two widths for each of the last axes of shape {input.shape}, got {given}")
     if mode not in ("constant", "reflect", "replicate", "circular"):
-        raise ValueError(f"pad: mode is 'constant', 'reflect', 'replicate' or 'circular', not {mode!r}")
+        raise InputError(f"pad: mode is 'constant', 'reflect', 'replicate' or 'circular', not {mode!r}")
     added, cuts = _added_and_cut(given)
     if mode == "constant":
         number = 0 if value is None else to_array(value or 0, input.dtype).item()
         return _pad_constant(_crop(input, cuts) if cuts else input, widths=added, value=number)
     if value:
-        raise ValueError(f"pad: {mode} padding takes no value, got {value}")
+        raise InputError(f"pad: {mode} padding takes no value, got {value}")
     if mode == "replicate" or (mode == "reflect" and len(given) < 6):
         input = widened(input)
     # As in PyTorch, circular padding wraps what is left after cropping, and the other two crop last.

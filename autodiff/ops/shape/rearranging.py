@@ -10,6 +10,7 @@ import numpy as np
 
 from autodiff import kernels
 from autodiff.core import Tensor, primitive, sum_to
+from autodiff.errors import InputError
 from autodiff.ops.declare import Sizes, axes, axis, method, op, sizes
 from autodiff.ops.routes.records import remembered
 from autodiff.ops.shape.view_primitives import _reshape, empty_for
@@ -50,7 +51,7 @@ def flipud(input: Tensor) -> Tensor:
 def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     """A copy turned k quarter turns, from the first of two axes towards the second."""
     if len(axes(dims, input.ndim, "rot90")) != 2 or len(dims) != 2:
-        raise ValueError(f"rot90: expected two axes of shape {input.shape}, got {dims}")
+        raise InputError(f"rot90: expected two axes of shape {input.shape}, got {dims}")
     reversed_dims = ((), dims[:1], dims, dims[1:])[k % 4]
     return flip(input.transpose(*dims) if k % 2 else input, reversed_dims)
 
@@ -83,7 +84,7 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] |
     """A copy with the elements moved along `dims` (default: flattened), those that leave one end entering the other."""
     steps, named, ndim = sizes((shifts,), "roll"), () if dims is None else sizes((dims,), "roll"), input.ndim
     if len(steps) != (len(named) or 1):
-        raise ValueError(f"roll: expected one shift for each dim, got shifts {shifts} and dims {dims}")
+        raise InputError(f"roll: expected one shift for each dim, got shifts {shifts} and dims {dims}")
     if not named or not ndim:
         return roll(input.flatten(), steps, named or 0).reshape(input.shape)
     totals = [0] * ndim
@@ -118,7 +119,7 @@ def repeat(tensor: Tensor, *counts: Sizes, repeats: Sequence[int] | None = None)
     """Copies of the whole tensor side by side, so many along each axis. Further counts add leading axes."""
     counts = sizes(counts if repeats is None else (repeats,), "repeat")
     if len(counts) < tensor.ndim or min(counts, default=0) < 0:
-        raise ValueError(f"repeat: expected a count of 0 or more for each axis of shape {tensor.shape}, got {counts}")
+        raise InputError(f"repeat: expected a count of 0 or more for each axis of shape {tensor.shape}, got {counts}")
     pairs = list(zip(counts, (1,) * (len(counts) - tensor.ndim) + tensor.shape, strict=True))
     before, expanded = tuple([n for _, length in pairs for n in (1, length)]), tuple(itertools.chain(*pairs))
     return repeated(tensor, before=before, expanded=expanded, after=tuple(map(math.prod, pairs)))

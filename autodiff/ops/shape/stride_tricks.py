@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from autodiff import kernels
 from autodiff.core import Tensor, origin, primitive, refresh, replay
+from autodiff.errors import InputError
 from autodiff.ops.declare import axis, method, op, sizes
 from autodiff.ops.memory import as_if_ordered
 from autodiff.ops.shape.view_primitives import MOVES, empty_for
@@ -59,7 +60,7 @@ def unfold(tensor: Tensor, dimension: int, size: int, step: int) -> Tensor:
     """A view of windows of `size`, `step` apart along an axis, which then counts them. A new last axis spans each."""
     dim, source = axis(dimension, tensor.ndim, "unfold"), tensor if tensor.ndim else tensor.unsqueeze(0)
     if not 0 <= size <= source.shape[dim] or step < 1:
-        raise ValueError(f"unfold: windows of {size}, {step} apart, do not fit dim {dim} of shape {tensor.shape}")
+        raise InputError(f"unfold: windows of {size}, {step} apart, do not fit dim {dim} of shape {tensor.shape}")
     windows = _windows(source, dim=dim - source.ndim, size=operator.index(size), step=operator.index(step))
     return windows if tensor.ndim else windows[0]
 
@@ -89,12 +90,12 @@ def as_strided(input: Tensor, size: Sequence[int], stride: Sequence[int], storag
     if storage_offset is None:
         storage_offset = int(replay(np.arange(total).reshape(base.shape), steps).flat[0]) if input.numel() else 0
     if len(size) != len(stride) or min((storage_offset, *size, *stride)) < 0:
-        raise ValueError(f"as_strided: got size {size}, stride {stride} and storage_offset {storage_offset}")
+        raise InputError(f"as_strided: got size {size}, stride {stride} and storage_offset {storage_offset}")
     if 0 in size:
         return base.reshape(-1)[:0].reshape(size)
     span = 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
     if storage_offset + span > total:
-        raise ValueError(f"as_strided: the view needs {storage_offset + span} elements, but there are {total}")
+        raise InputError(f"as_strided: the view needs {storage_offset + span} elements, but there are {total}")
     # Each axis, from the widest stride down, counts windows that are just long enough for the remaining axes.
     view, order = base.reshape(-1)[storage_offset:][:span], sorted(range(len(size)), key=lambda i: -stride[i])
     for i in order:

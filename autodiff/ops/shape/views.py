@@ -10,6 +10,7 @@ import numpy as np
 
 from autodiff.core import Tensor, mode, refresh, using, wrap
 from autodiff.devices import MemoryFormat
+from autodiff.errors import InputError
 from autodiff.kernels import physical_order
 from autodiff.kernels.buffers import channels_last
 from autodiff.ops.aliasing import check_not_leaf
@@ -33,7 +34,7 @@ def _full_shape(have: tuple[int, ...], shape: tuple[int, ...], name: str) -> tup
     if known < 0 and shape.count(-1) == 1 and min(shape) == -1 and count % known == 0:
         return tuple([count // -known if n == -1 else n for n in shape])
     if known != count or (shape and min(shape) < 0):
-        raise ValueError(f"{name}: a tensor of shape {have} cannot take the shape {shape}")
+        raise InputError(f"{name}: a tensor of shape {have} cannot take the shape {shape}")
     return shape
 
 
@@ -106,7 +107,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     """Join the axes from `start_dim` to `end_dim` into one."""
     shape, start, end = input.shape, axis(start_dim, input.ndim, "flatten"), axis(end_dim, input.ndim, "flatten")
     if start > end:
-        raise ValueError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
+        raise InputError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
     return reshape(input, (*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]))
 
 
@@ -117,7 +118,7 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     if -1 in sizes and (known := -math.prod(sizes)) > 0:
         sizes = [shape[dim] // known if n == -1 else n for n in sizes]
     if math.prod(sizes) != shape[dim]:
-        raise ValueError(f"unflatten: {tuple(sizes)} does not multiply to {shape[dim]}, the length of dim {dim}")
+        raise InputError(f"unflatten: {tuple(sizes)} does not multiply to {shape[dim]}, the length of dim {dim}")
     return reshape(input, (*shape[:dim], *sizes, *shape[dim + 1 :]))
 
 
@@ -151,7 +152,7 @@ def permute(input: Tensor, *order: Sizes, dims: Sequence[int] | None = None) -> 
     """Reorder the axes: axis i of the result is axis dims[i] of the input."""
     given = sizes(order if dims is None else (dims,), "permute")
     if (ordering := _ordering(input._array.ndim, given)) is None:
-        raise ValueError(f"permute: {given} is no ordering of the axes of a tensor of shape {input.shape}")
+        raise InputError(f"permute: {given} is no ordering of the axes of a tensor of shape {input.shape}")
     return _permute.call(input, order=ordering)
 
 
@@ -176,7 +177,7 @@ def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
 def _moved(ndim: int, source: tuple[int, ...], destination: tuple[int, ...]) -> tuple[int, ...]:
     moved, places = ([axis(i, ndim, "movedim") for i in dims] for dims in (source, destination))
     if not len(set(moved)) == len(moved) == len(set(places)) == len(places):
-        raise ValueError(f"movedim: {source} and {destination} must name equally many distinct axes")
+        raise InputError(f"movedim: {source} and {destination} must name equally many distinct axes")
     rest = (i for i in range(ndim) if i not in moved)
     return tuple([moved[places.index(i)] if i in places else next(rest) for i in range(ndim)])
 
@@ -191,7 +192,7 @@ def movedim(input: Tensor, source: int | Sequence[int], destination: int | Seque
 def t(input: Tensor) -> Tensor:
     """The transpose of a matrix; vectors and scalars are unchanged."""
     if input.ndim > 2:
-        raise ValueError(f"t: expected at most 2 dimensions, got shape {input.shape}; use transpose or mT")
+        raise InputError(f"t: expected at most 2 dimensions, got shape {input.shape}; use transpose or mT")
     return T(input)
 
 
@@ -213,7 +214,7 @@ def _expanded(have: tuple[int, ...], wanted: tuple[int, ...]) -> tuple[int, ...]
     extra = len(wanted) - len(have)
     shape = tuple([have[i - extra] if n == -1 and i >= extra >= 0 else n for i, n in enumerate(wanted)])
     if extra < 0 or min(shape, default=0) < 0 or any(n not in (1, m) for n, m in zip(have, shape[extra:], strict=True)):
-        raise ValueError(f"expand: a tensor of shape {have} does not broadcast to {wanted}")
+        raise InputError(f"expand: a tensor of shape {have} does not broadcast to {wanted}")
     return shape
 
 
@@ -288,7 +289,7 @@ def mH(tensor: Tensor) -> Tensor:
 def H(tensor: Tensor) -> Tensor:
     """The conjugate transpose of a matrix."""
     if tensor.ndim != 2:
-        raise ValueError(f"H: expected a matrix, got shape {tensor.shape}; use mH for a stack of them")
+        raise InputError(f"H: expected a matrix, got shape {tensor.shape}; use mH for a stack of them")
     return adjoint(tensor)
 
 

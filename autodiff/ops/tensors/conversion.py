@@ -9,6 +9,7 @@ from autodiff import devices, dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, mode, primitive, wrap
 from autodiff.devices import Device, MemoryFormat
 from autodiff.dtypes import DType
+from autodiff.errors import DtypeError
 from autodiff.ops.casting import in_dtype, is_castable
 from autodiff.ops.declare import method, op
 
@@ -118,7 +119,7 @@ def operands_like(model: Tensor, *values: Any) -> list[Any]:
         if value is not None and not (isinstance(value, Tensor) and value._array.dtype is dtype):
             value = as_operand(value)
             if not dtypes.can_cast(value.dtype, dtype):
-                raise TypeError(f"cannot mix a {value.dtype} tensor into a layer that computes in {dtype}")
+                raise DtypeError(f"cannot mix a {value.dtype} tensor into a layer that computes in {dtype}")
             value = to(value, dtype)
         tensors.append(value)
     return tensors

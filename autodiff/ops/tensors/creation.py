@@ -14,6 +14,7 @@ from autodiff.core import Operand, Tensor, as_operand, mode, storage_of, wrap
 from autodiff.core.tensor import borrow
 from autodiff.devices import CUDA, Device, MemoryFormat, placed, resolved
 from autodiff.dtypes import DType
+from autodiff.errors import InputError
 from autodiff.ops.declare import Scalar, Sizes, method, sizes, store
 from autodiff.ops.effects import recorder
 from autodiff.ops.tensors.detaching import detach
@@ -66,7 +67,7 @@ def new_shape(given: tuple, size: Sizes | None, name: str) -> tuple[int, ...]:
     """A factory's shape, passed one length at a time, as one sequence, or as `size=`."""
     shape = sizes(given if size is None else (size,), name)
     if shape and min(shape) < 0:
-        raise ValueError(f"{name}: lengths cannot be negative, got {shape}")
+        raise InputError(f"{name}: lengths cannot be negative, got {shape}")
     return shape
 
 
@@ -120,7 +121,7 @@ def full(size: Sequence[int], fill_value: Scalar, *, dtype: DType = None, **opti
     """A tensor of shape `size`, filled with one number, whose type gives the default dtype."""
     value = to_array(fill_value.item() if isinstance(fill_value, np.generic) else fill_value, dtype)
     if value.ndim:
-        raise ValueError(f"full: expected one number to fill with, got shape {value.shape}")
+        raise InputError(f"full: expected one number to fill with, got shape {value.shape}")
     if options and _is_for_gpu(options):
         return created(np.broadcast_to(value, new_shape((), size, "full")), **options)
     values = kernels.empty(new_shape((), size, "full"), value.dtype)
@@ -192,7 +193,7 @@ def arange(
     given = (0, start, step) if end is None else (start, end, step)
     start, end, step = (np.asarray(n.cpu() if isinstance(n, Tensor) else n).item() for n in given)
     if not step or not math.isfinite(end - start) or (end - start) * step < 0:
-        raise ValueError(f"arange: steps of {step} do not lead from {start} to {end}")
+        raise InputError(f"arange: steps of {step} do not lead from {start} to {end}")
     whole = all(isinstance(n, int) for n in (start, end, step))
     values = (
         np.arange(start, end, step) if whole else start + step * np.arange(math.ceil((end - start) / step), dtype=float)
@@ -210,7 +211,7 @@ def eye(n: int, m: int | None = None, *, dtype: DType = None, **options: Unpack[
 def _evenly_spaced(start: Scalar, end: Scalar, steps: int, name: str) -> np.ndarray:
     ends = [kernels.to_host(x._untracked_values(name)) if isinstance(x, Tensor) else x for x in (start, end)]
     if any(map(np.ndim, ends)):
-        raise ValueError(f"{name}: start and end must be single numbers")
+        raise InputError(f"{name}: start and end must be single numbers")
     first, last = (np.asarray(item).item() for item in ends)
     return np.linspace(first, last, new_shape((steps,), None, name)[0])
 

@@ -8,6 +8,7 @@ import numpy as np
 from autodiff import devices, dtypes
 from autodiff.core import Storage, Tensor, storage_of, wrap, writes
 from autodiff.devices import Device
+from autodiff.errors import InputError
 from autodiff.kernels import load
 from autodiff.ops.declare import method
 from autodiff.ops.memory import put_in_order
@@ -100,5 +101,5 @@ def from_dlpack(ext_tensor: Any, *, device: Device = None, copy: bool | None = N
     shared = _shared(ext_tensor)
     result = shared.to(device, copy=bool(copy))
     if copy is False and result is not shared:
-        raise ValueError(f"from_dlpack: an array on {shared.device} cannot move to {device} without a copy")
+        raise InputError(f"from_dlpack: an array on {shared.device} cannot move to {device} without a copy")
     return result

@@ -7,6 +7,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.core import Tensor, refresh
+from autodiff.errors import InputError
 from autodiff.ops.declare import method
 
 __all__ = ["set_printoptions"]
@@ -31,7 +32,7 @@ def set_printoptions(
     `profile` ("default", "short" or "full") sets all of these. `sci_mode` forces exponents on or off.
     """
     if profile is not None and profile not in _PROFILES:
-        raise ValueError(f"set_printoptions: profile is one of {', '.join(_PROFILES)}, not {profile!r}")
+        raise InputError(f"set_printoptions: profile is one of {', '.join(_PROFILES)}, not {profile!r}")
     given = {"precision": precision, "threshold": threshold, "edgeitems": edgeitems, "max_line_width": linewidth}
     _print_options.update(_PROFILES.get(profile or "", {}))
     _print_options.update({name: value for name, value in given.items() if value is not None})

@@ -7,6 +7,7 @@ import numpy as np
 from autodiff import dtypes
 from autodiff.core import Tensor, writes
 from autodiff.dtypes import DType
+from autodiff.errors import InputError
 from autodiff.kernels import DeviceArray
 from autodiff.ops.declare import method
 from autodiff.ops.memory import put_in_order
@@ -35,7 +36,7 @@ def __array__(tensor: Tensor, dtype: DType = None, copy: bool | None = None) -> 
 
 def _single(values: Any, asker: str) -> Any:
     if values.size != 1:
-        raise ValueError(f"{asker} needs a tensor with one element, not one of shape {values.shape}")
+        raise InputError(f"{asker} needs a tensor with one element, not one of shape {values.shape}")
     return values.item()
 
 

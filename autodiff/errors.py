@@ -1,0 +1,12 @@
+"""What ops raise for bad arguments.
+
+NumPy raises `ValueError` and `TypeError` where PyTorch raises `RuntimeError`. These are both, so either `except` works.
+"""
+
+
+class InputError(ValueError, RuntimeError):
+    """An argument has a shape or a value that the op cannot take."""
+
+
+class DtypeError(TypeError, RuntimeError):
+    """A tensor has a dtype that the op cannot take."""
