@@ -19,6 +19,10 @@ class _Switches:
 
 class _PyTorch(_Switches):
     # Modules and optimizers.
+    member_tables = False
+    live_state_dict = False
+    loads_what_fits = False
+    sorted_parameter_dicts = False
 
     # Tensors.
     own_types = False

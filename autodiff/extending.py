@@ -5,10 +5,12 @@ from typing import Any
 from autodiff.autograd import RemovableHandle
 
 
-def register(hooks: dict, hook: Any, prepend: bool = False) -> RemovableHandle:
-    """Add a hook to a table: last or, with `prepend`, first."""
+def register(
+    hooks: dict, hook: Any, prepend: bool = False, extras: list[dict] | None = None, kind: type = RemovableHandle
+) -> RemovableHandle:
+    """Add a hook to a table: last or, with `prepend`, first. Its handle is of this `kind`, and also clears `extras`."""
     earlier = list(hooks) if prepend else []
-    handle = RemovableHandle(hooks, hook)
+    handle = kind(hooks, hook, extra_dict=extras)
     for key in earlier:
         hooks[key] = hooks.pop(key)
     return handle

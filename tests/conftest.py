@@ -100,6 +100,13 @@ def torch():
     return module
 
 
+@pytest.fixture
+def pytorch_meaning(monkeypatch):
+    from tests.twins import turn_on_pytorch_meaning
+
+    turn_on_pytorch_meaning(monkeypatch)
+
+
 @pytest.fixture(scope="session")
 def torchvision(torch):
     """Without its compiled ops, which need another build of PyTorch."""

@@ -1,8 +1,11 @@
 """Comparing a module with PyTorch's."""
 
 import numpy as np
+from autodiff.nn.module import tables
 
 import autodiff as ad
+from autodiff.compat.meanings import SWITCHES
+from autodiff.conventions import pytorch
 from autodiff.trees import leaves
 
 
@@ -30,3 +33,10 @@ def assert_same_results(torch, layers, call, arrays):
         results.append(outputs + [x.grad for x in (*inputs, *layer.parameters())])
     for got, want in zip(*results, strict=True):
         np.testing.assert_allclose(got.detach().numpy(), want.detach().resolve_conj().numpy(), atol=1e-9, strict=True)
+
+
+def turn_on_pytorch_meaning(monkeypatch):
+    """Modules and optimizers behave as under `import torch`, in this process."""
+    for switch in SWITCHES:
+        monkeypatch.setattr(pytorch, switch, True)
+    monkeypatch.setattr(ad.nn.Module, "__getattr__", tables.look_up, raising=False)

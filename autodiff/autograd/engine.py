@@ -1,6 +1,7 @@
 """Asking the tape for gradients: `backward`, `grad`, and hooks."""
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from operator import attrgetter
@@ -213,17 +214,35 @@ def grad(
     return tuple(found.get(node) for node in targets)
 
 
-class RemovableHandle:
-    """Returned when a hook is registered: call `remove()`, or use it as a context manager."""
+_handle_ids = itertools.count(1)
 
-    def __init__(self, hooks: dict, hook: Any) -> None:
-        self._hooks, self._key = hooks, 1 + max(hooks, default=0)
-        self._hook = hooks[self._key] = hook
+
+class RemovableHandle:
+    """Returned when a hook is registered: call `remove()`, or use it as a context manager.
+
+    It puts `hook`, if there is one, in `hooks_dict` under a new `id`. Removing also drops that id from `extra_dict`.
+    """
+
+    _extras: Sequence[dict] = ()
+
+    def __init__(self, hooks_dict: dict, hook: Any = None, *, extra_dict: dict | list[dict] | None = None) -> None:
+        # A dict that was unpickled may have ids from another process.
+        self._hooks, self._key = hooks_dict, max(next(_handle_ids), 1 + max(hooks_dict, default=0))
+        if extra_dict is not None:
+            self._extras = [extra_dict] if isinstance(extra_dict, dict) else extra_dict
+        if hook is not None:
+            hooks_dict[self._key] = hook
+
+    @property
+    def id(self) -> int:
+        """The hook's key in its dict."""
+        return self._key
 
     def remove(self) -> None:
         """Unregister the hook."""
-        if self._hooks.get(self._key) is self._hook:
-            del self._hooks[self._key]
+        for table in (self._hooks, *self._extras):
+            table.pop(self._key, None)
+        self._hooks, self._extras = {}, ()
 
     def __enter__(self) -> "RemovableHandle":
         return self

@@ -44,7 +44,7 @@ class OrthogonalRNN(RNN):
     def __init__(self, *args: Any, margin: float = 0.0, **options: Any) -> None:
         super().__init__(*args, **options)
         self.margin = margin
-        for name in [name for name in vars(self) if name.startswith("weight_hh")]:
+        for name in [name for name in self._parameters if name.startswith("weight_hh")]:
             init.orthogonal_(getattr(self, name))
             if margin:
                 parametrizations.near_orthogonal(self, name, margin)

@@ -7,12 +7,7 @@ from autodiff.core import using
 from autodiff.ops.index.writes import undoing_writes
 
 from ..module import Module
-
-
-def _restore_hooks(module: Module) -> None:
-    """Put a module that had no hooks back on its fast path."""
-    if module._hooks is not None and not any(vars(module._hooks).values()):
-        del module._hooks
+from ..module.hooks import forget_empty_tables
 
 
 @contextlib.contextmanager
@@ -25,7 +20,7 @@ def probing(model: Module, before: Callable | None, after: Callable) -> Iterator
         raise TypeError(f"expected a module, got {type(model).__name__}")
 
     def attach(name: str, module: Module) -> None:
-        stack.callback(_restore_hooks, module)
+        stack.callback(forget_empty_tables, module)
         if before is not None:
             stack.enter_context(module.register_forward_pre_hook(lambda *_: before(name, module), prepend=True))
         stack.enter_context(module.register_forward_hook(lambda _, args, output: after(name, module, output)))

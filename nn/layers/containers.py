@@ -2,10 +2,11 @@
 
 import operator
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from autodiff import Tensor
+from autodiff.conventions import pytorch
 from autodiff.devices import Device
 
 from ..module import Module
@@ -19,14 +20,36 @@ class _Container(Module):
 
     _kind: type = Module
 
+    # Under `import torch`, a container of parameters takes any value, so it lists the names of its items.
+    _keys: dict[str, None] | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        if self._kind is Parameter and "_modules" in vars(self):
+            self._keys = {}
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        (self._keys or {}).pop(name, None)
+
     def _items(self) -> dict[str, Any]:
+        """The items by name, in a dict that the caller must not change."""
         kind = self._kind
+        if self._keys is not None:
+            return {name: getattr(self, name) for name in self._keys}
+        if "_modules" in self.__dict__:
+            return self._modules if kind is Module else self._parameters
         return {name: item for name, item in vars(self).items() if isinstance(item, kind)}
 
+    def _item(self, name: str) -> Any:
+        return self.__dict__.get("_modules", self.__dict__)[name] if self._kind is Module else getattr(self, name)
+
     def _checked(self, item: Any) -> Any:
-        if self._kind is Parameter and type(item) is Tensor:
+        if self._kind is Parameter and isinstance(item, Tensor) and not isinstance(item, Parameter):
             return Parameter(item)
-        if not isinstance(item, self._kind):
+        if not (
+            isinstance(item, self._kind) or ("_modules" in vars(self) and (item is None or self._keys is not None))
+        ):
             raise TypeError(f"{type(self).__name__} holds {self._kind.__name__} objects, not {item!r}")
         return item
 
@@ -36,7 +59,11 @@ class _Container(Module):
         super()._set_member(name, self._checked(value) if replaces_item else value)
 
     def _put(self, name: str, item: Any) -> None:
-        (self.add_module if self._kind is Module else self.register_parameter)(name, self._checked(item))
+        if self._keys is None:
+            (self.add_module if self._kind is Module else self.register_parameter)(name, self._checked(item))
+        else:
+            setattr(self, name, self._checked(item))
+            self._keys[name] = None
 
     def __len__(self) -> int:
         return len(self._items())
@@ -63,21 +90,32 @@ class _List(_Container):
         super().__delattr__(name)
 
     def __len__(self) -> int:
-        return super().__len__() if self._numbered is None else self._numbered
+        return len(self._item_names())
+
+    def _item_names(self) -> Collection[int | str]:
+        if self._numbered is not None and "_modules" not in self.__dict__:
+            return range(self._numbered)
+        return self._items() if self._keys is None else self._keys
 
     def _refill(self, items: Iterable[Any]) -> None:
         checked = [self._checked(item) for item in items]
-        for name in self._items():
+        for name in [*self._items()]:
             delattr(self, name)
-        vars(self).update({str(i): item for i, item in enumerate(checked)}, _numbered=len(checked))
+        if "_modules" in vars(self):
+            for i, item in enumerate(checked):
+                self._put(str(i), item)
+        else:
+            vars(self).update({str(i): item for i, item in enumerate(checked)}, _numbered=len(checked))
 
     def _name(self, index: int) -> str:
-        names = list(self._items()) if self._numbered is None else range(self._numbered)
-        if not -len(names) <= operator.index(index) < len(names):
+        names, index = self._item_names(), operator.index(index)
+        if not -len(names) <= index < len(names):
             raise IndexError(f"index {index} is out of range for a {type(self).__name__} of length {len(names)}")
-        return str(names[index])
+        return str((names if isinstance(names, range) else [*names])[index])
 
     def __iter__(self) -> Iterator[Any]:
+        if "_modules" in self.__dict__:
+            return iter(self._items().values())
         kind = self._kind
         return iter([item for item in vars(self).values() if isinstance(item, kind)])
 
@@ -85,7 +123,7 @@ class _List(_Container):
         if type(index) is int and 0 <= index < (self._numbered or 0):
             return self.__dict__[str(index)]
         if not isinstance(index, slice):
-            return vars(self)[self._name(index)]
+            return self._item(self._name(index))
         # The classes that `compile` and parametrizations make, and pickle in ways of their own, suit this object alone.
         own = next(kind for kind in type(self).__mro__ if "__reduce_ex__" not in vars(kind))
         plain = self._library_class()
@@ -118,7 +156,7 @@ class _List(_Container):
 
     def _put_last(self, item: Any) -> None:
         number = _List.__len__(self)
-        while str(number) in vars(self):
+        while str(number) in vars(self).get("_modules", vars(self)):
             number += 1
         self._put(str(number), item)
 
@@ -188,6 +226,11 @@ class Sequential(_List):
     def _of(cls, pairs: list[tuple[str, Any]]) -> Self:
         return cls(OrderedDict(pairs))
 
+    def __mul__(self, times: int) -> "Sequential":
+        return Sequential(*[*self] * times)
+
+    __rmul__ = __mul__
+
     def forward(self, input: Any) -> Any:
         return run_sequence(self, input)
 
@@ -202,12 +245,14 @@ class _Dict(_Container):
         return iter(self._items())
 
     def __contains__(self, key: str) -> bool:
+        if "_modules" in self.__dict__:
+            return key in (self._items() if self._keys is None else self._keys)
         return isinstance(vars(self).get(key), self._kind)
 
     def __getitem__(self, key: str) -> Any:
         if key not in self:
             raise KeyError(key)
-        return vars(self)[key]
+        return self._item(key)
 
     def __setitem__(self, key: str, item: Any) -> None:
         self._put(key, item)
@@ -231,11 +276,11 @@ class _Dict(_Container):
 
     def get(self, key: str, default: Any = None) -> Any:
         """The item named `key`, or `default`."""
-        return vars(self)[key] if key in self else default
+        return self._item(key) if key in self else default
 
     def update(self, items: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
         """Add or replace items."""
-        for key, item in dict(items).items():
+        for key, item in dict(items.items() if isinstance(items, _Dict) else items).items():
             self[key] = item
 
     def pop(self, key: str) -> Any:
@@ -246,7 +291,7 @@ class _Dict(_Container):
 
     def clear(self) -> None:
         """Remove every item."""
-        for key in self._items():
+        for key in [*self._items()]:
             delattr(self, key)
 
 
@@ -261,6 +306,32 @@ class ParameterDict(_Dict):
 
     def __init__(self, parameters: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | None = None) -> None:
         super().__init__(parameters)
+
+    def update(self, items: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        """Add or replace items."""
+        is_sorted = pytorch.sorted_parameter_dicts and isinstance(items, Mapping) and not isinstance(items, OrderedDict)
+        super().update(sorted(dict(items).items()) if is_sorted else items)
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        """The item named `key`, which becomes `default` if there is none."""
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def popitem(self) -> tuple[str, Any]:
+        """Remove and return the last name and item."""
+        key = dict(self.items()).popitem()[0]
+        return key, self.pop(key)
+
+    def copy(self) -> "ParameterDict":
+        """Another container of the same parameters."""
+        return ParameterDict(self.items())
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed([*self])
+
+    def __or__(self, other: "ParameterDict") -> "ParameterDict":
+        return ParameterDict([*self.items(), *other.items()])
 
 
 class DataParallel(Module):

@@ -103,7 +103,7 @@ class Backbone(Module):
         self._paths = paths[: self._ends[strides[-1]]]
         for path, layer in zip(self._paths, layers, strict=False):
             parent, _, name = path.rpartition(".")
-            if parent and parent not in vars(self):
+            if parent and parent not in self._modules:
                 self.add_module(parent, Sequential())
             (getattr(self, parent) if parent else self).add_module(name, layer)
         self.training = classifier.training

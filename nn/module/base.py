@@ -1,22 +1,38 @@
 """The base class of layers and models."""
 
+import contextlib
 import functools
 import textwrap
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
-from typing import Any, NoReturn, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import autodiff as ad
 from autodiff import Tensor, devices, dtypes, marks, optim
 from autodiff.autograd import RemovableHandle
+from autodiff.conventions import pytorch
 
 from ..parameter import Buffer, Parameter, arranged
-from . import state
-from .hooks import Hooks, add_hook, hooks_of
-from .members import Holder, Members, distinct, for_each_child, named_modules, named_tensors, place_of, places
+from . import hooks, state, tables
+from .hooks import add_hook, hooks_of, registered
+from .members import (
+    Holder,
+    Members,
+    UnsavedBuffers,
+    View,
+    distinct,
+    for_each_child,
+    mark_buffer,
+    named_modules,
+    named_tensors,
+    place_of,
+    places,
+)
 
 # Not `typing`'s, which jedi also takes as true: it cannot read `_Layer`, but does follow the real call into `forward`.
 TYPE_CHECKING = False
+_VIEWS = {*tables.TABLES, "_non_persistent_buffers_set"}
 _Output = TypeVar("_Output", covariant=True)
 
 
@@ -30,10 +46,6 @@ def _no_forward(module: "Module", *args: Any, **kwargs: Any) -> Any:
     raise NotImplementedError(f"{type(module).__name__} defines no forward method")
 
 
-def _no_hook_table(module: "Module", *value: Any) -> NoReturn:
-    raise AttributeError("a module has no tables of hooks to read or replace: remove a hook through its handle")
-
-
 class Module(Holder):
     """Subclass it, assign layers and parameters as attributes, and define `forward`.
 
@@ -44,14 +56,20 @@ class Module(Holder):
     training = True
     call_super_init = False
     _version = 1
-    _hooks: Hooks | None = None
-    # Code written for PyTorch assigns to these to drop hooks, which would go on running here.
-    _forward_hooks = _forward_pre_hooks = _backward_hooks = property(_no_hook_table, _no_hook_table)
+    _compiled_call_impl: Callable | None = None
+    T_destination = TypeVar("T_destination", bound=dict[str, Any])
+
+    _parameters = View(Members, "parameters")
+    _buffers = View(Members, "buffers")
+    _modules = View(Members, "children")
+    _non_persistent_buffers_set = View(UnsavedBuffers)
 
     forward: Callable[..., Any] = _no_forward
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """The next class's `__init__` is called only if the class sets `call_super_init`."""
+        if pytorch.member_tables:
+            tables.start(self)
         if self.call_super_init:
             super().__init__(*args, **kwargs)
         elif args or kwargs:
@@ -65,9 +83,9 @@ class Module(Holder):
 
     @marks.module_call
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
-        if self._hooks is None:
+        if not self._may_have_hooks:
             return self.forward(*args, **kwargs)
-        return self._hooks.call(self, args, kwargs)
+        return (self._compiled_call_impl or hooks.call_with_hooks)(self, *args, **kwargs)
 
     if TYPE_CHECKING:
 
@@ -78,9 +96,18 @@ class Module(Holder):
         __call__ = _call_impl
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "." in name and isinstance(value, Module | Parameter):
+        if name in hooks.CALL_HOOKS:
+            hooks.expect_hooks(self)
+        if "_modules" in self.__dict__:
+            if not tables.assign(self, name, value):
+                super().__setattr__(name, value)
+        elif "." in name and isinstance(value, Module | Parameter):
             raise AttributeError(f"{name!r} is a path, not an attribute: assign to the module or list that holds it")
-        if not isinstance(value, Tensor) or hasattr(type(self), name):
+        elif isinstance(value, Module):
+            self._set_member(name, registered("_modules", self, name, value))
+        elif name in _VIEWS:
+            _refill(getattr(self, name), value)
+        elif not isinstance(value, Tensor) or hasattr(type(self), name):
             self._set_member(name, value)
         elif isinstance(value, Parameter):
             self.register_parameter(name, value)
@@ -92,7 +119,7 @@ class Module(Holder):
             self._set_member(name, value)
 
     def _set_member(self, name: str, value: Any) -> None:
-        """Where every assignment and registration ends."""
+        """Where every assignment and registration ends, if members are attributes."""
         if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | Module | None):
             raise TypeError(
                 f"{name} is a parameter, and a plain {type(value).__name__} in its place would not be trained: "
@@ -109,46 +136,69 @@ class Module(Holder):
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        super().__delattr__(name)
+        if "_modules" not in vars(self) or not tables.remove(self, name):
+            super().__delattr__(name)
         if name in self._buffer_names:
             self._buffer_names = {other: saved for other, saved in self._buffer_names.items() if other != name}
 
+    def __dir__(self) -> list[str]:
+        names = [*super().__dir__(), *(name for table in tables.TABLES for name in vars(self).get(table, ()))]
+        return [name for name in names if not name[:1].isdigit()]
+
     def __getstate__(self) -> dict[str, Any]:
         # A weight that a hook computes before each call can be copied without its history.
-        names = [hook.computes for hook, _ in hooks_of(self, "before") if hasattr(hook, "computes")]
-        return vars(self) | {name: vars(self)[name].detach() for name in names}
+        names = [hook.computes for hook in hooks_of(self, "_forward_pre_hooks") if hasattr(hook, "computes")]
+        state = vars(self) | {name: vars(self)[name].detach() for name in names}
+        state.pop("_compiled_call_impl", None)
+        if "_modules" in state:  # PyTorch cannot call a module that was unpickled without these
+            state = {"_forward_hooks": OrderedDict(), "_backward_hooks": OrderedDict()} | state
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(tables.as_attributes(state) if "_modules" in state and not pytorch.member_tables else state)
+        if isinstance(state.get("_hooks"), hooks.Hooks):
+            vars(self).pop("_hooks").move_to(self)
+        hooks.forget_empty_tables(self)
 
-    def _register_member(self, name: str, value: Any, kind: Any) -> None:
+    def _register_member(self, table: str, name: str, value: Any, kind: Any) -> None:
         if not isinstance(value, kind | None):
             raise TypeError(f"{name} must be a {kind.__name__} or None, not a {type(value).__name__}")
-        if not isinstance(name, str) or not name or "." in name or hasattr(type(self), name):
+        has_tables = "_modules" in vars(self)
+        if not isinstance(name, str) or not name or "." in name or _is_taken(self, name, table if has_tables else None):
             raise KeyError(f"{name!r} cannot name a member: it must be a string with no dot, and no method's name")
-        self._set_member(name, value)
+        if has_tables:
+            tables.put(self, table, name, registered(table, self, name, value))
+        else:
+            self._set_member(name, registered(table, self, name, value))
 
     def add_module(self, name: str, module: "Module | None") -> None:
         """Hold `module` under `name`."""
-        self._register_member(name, module, Module)
+        self._register_member("_modules", name, module, Module)
 
-    register_module = add_module
+    def register_module(self, name: str, module: "Module | None") -> None:
+        """`add_module`."""
+        self.add_module(name, module)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         """Hold `param` under `name`."""
-        self._register_member(name, param, Parameter)
+        self._register_member("_parameters", name, param, Parameter)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Hold state that is not trained, such as running statistics; `state_dict` has it if `persistent`."""
-        self._register_member(name, tensor, Tensor)
-        if self._buffer_names.get(name) != persistent:
-            vars(self)["_buffer_names"] = self._buffer_names | {name: persistent}
+        self._register_member("_buffers", name, tensor, Tensor)
+        if "_modules" not in vars(self):
+            mark_buffer(self, name, persistent)
+        elif persistent:
+            self._non_persistent_buffers_set.discard(name)
+        else:
+            self._non_persistent_buffers_set.add(name)
 
     named_modules = named_modules
 
-    def modules(self) -> Iterator["Module"]:
+    def modules(self, remove_duplicate: bool = True) -> Iterator["Module"]:
         """This module and all those under it, each once."""
-        return (module for _, module in self.named_modules())
+        named = self.named_modules() if remove_duplicate else self.named_modules(remove_duplicate=False)
+        return (module for _, module in named)
 
     def named_children(self) -> Iterator[tuple[str, "Module"]]:
         """The modules directly under this one, with their names."""
@@ -157,21 +207,6 @@ class Module(Holder):
     def children(self) -> Iterator["Module"]:
         """The modules directly under this one."""
         return (module for _, module in self.named_children())
-
-    @property
-    def _modules(self) -> Members:
-        return Members(self, "children", functools.partial(Module.add_module, self))
-
-    @property
-    def _parameters(self) -> Members:
-        return Members(self, "parameters", functools.partial(Module.register_parameter, self))
-
-    @property
-    def _buffers(self) -> Members:
-        def register(name: str, tensor: Tensor | None) -> None:
-            Module.register_buffer(self, name, tensor, self._buffer_names.get(name, True))
-
-        return Members(self, "buffers", register)
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
@@ -197,8 +232,10 @@ class Module(Holder):
         """The module with a dotted name."""
         return _find(self, "modules", target)
 
-    def set_submodule(self, target: str, module: "Module") -> None:
-        """Put `module` under a dotted name."""
+    def set_submodule(self, target: str, module: "Module", strict: bool = False) -> None:
+        """Put `module` under a dotted name, which with `strict` must be that of a module already."""
+        if strict:
+            self.get_submodule(target)
         parent, _, name = target.rpartition(".")
         self.get_submodule(parent).add_module(name, module)
 
@@ -249,8 +286,21 @@ class Module(Holder):
             if buffer.requires_grad and buffer.is_leaf:  # an optimizer may hold it
                 _convert_in_place(buffer, fn)
             else:
-                vars(self)[name] = fn(buffer)
+                vars(self).get("_buffers", vars(self))[name] = fn(buffer)
         return self
+
+    def to_empty(self, *, device: devices.Device, recurse: bool = True) -> Self:
+        """Give the parameters and buffers new memory on `device`, with no values: as after building on "meta"."""
+        return self._apply(lambda tensor: ad.empty_like(tensor, device=device), recurse=recurse)
+
+    def share_memory(self) -> Self:
+        """Move the parameters and buffers to memory that processes share."""
+        return self._apply(lambda tensor: tensor.share_memory_())
+
+    def compile(self, **options: Any) -> None:
+        """From now on, run this module's calls through `ad.compile` with these options."""
+        vars(self)["_compiled_call_impl"] = ad.compile(hooks.call_with_hooks, **options)
+        hooks.expect_hooks(self)
 
     def to(self, *args: Any, non_blocking: bool = False, **kwargs: Any) -> Self:
         """Move parameters, gradients and buffers, and cast the floats. It takes what `Tensor.to` does."""
@@ -294,52 +344,65 @@ class Module(Holder):
         """
         return state.load(self, state_dict, strict, assign)
 
+    get_extra_state = set_extra_state = state.no_extra_state
     _save_to_state_dict = state.save_own
     _load_from_state_dict = state.load_own
 
     def register_state_dict_pre_hook(self, hook: Callable) -> RemovableHandle:
         """Call `hook(module, prefix, keep_vars)` before this module's state is gathered."""
-        return add_hook(self, "before_save", hook)
+        return add_hook(self, "_state_dict_pre_hooks", hook)
 
     def register_state_dict_post_hook(self, hook: Callable) -> RemovableHandle:
         """Call `hook(module, state_dict, prefix, local_metadata)` once it is gathered, to change it in place."""
-        return add_hook(self, "after_save", hook)
+        return add_hook(self, "_state_dict_hooks", hooks.EditsInPlace(hook))
 
     def _register_state_dict_hook(self, hook: Callable) -> RemovableHandle:
-        return add_hook(self, "after_save", hook, True)
+        return add_hook(self, "_state_dict_hooks", hook)
 
     def register_load_state_dict_pre_hook(self, hook: Callable) -> RemovableHandle:
         """Call `hook` before this module is loaded, with the module and the arguments of `_load_from_state_dict`."""
         return self._register_load_state_dict_pre_hook(hook, with_module=True)
 
     def _register_load_state_dict_pre_hook(self, hook: Callable, with_module: bool = False) -> RemovableHandle:
-        return add_hook(self, "before_load", hook, with_module)
+        return add_hook(self, "_load_state_dict_pre_hooks", hooks.TakesModule(hook) if with_module else hook)
 
     def register_load_state_dict_post_hook(self, hook: Callable) -> RemovableHandle:
         """Call `hook(module, incompatible_keys)` once this module and its children are loaded, to edit the keys."""
-        return add_hook(self, "after_load", hook)
+        return add_hook(self, "_load_state_dict_post_hooks", hook)
 
     def register_forward_pre_hook(
         self, hook: Callable, *, prepend: bool = False, with_kwargs: bool = False
     ) -> RemovableHandle:
         """Call `hook(module, args)` before `forward`; what it returns replaces the arguments."""
-        return add_hook(self, "before", hook, with_kwargs, prepend)
+        return add_hook(self, "_forward_pre_hooks", hook, prepend, with_kwargs=with_kwargs)
 
     def register_forward_hook(
-        self, hook: Callable, *, prepend: bool = False, with_kwargs: bool = False
+        self, hook: Callable, *, prepend: bool = False, with_kwargs: bool = False, always_call: bool = False
     ) -> RemovableHandle:
-        """Call `hook(module, args, output)` after `forward`; what it returns replaces the output."""
-        return add_hook(self, "after", hook, with_kwargs, prepend)
+        """Call `hook(module, args, output)` after `forward`; what it returns replaces the output.
+
+        With `always_call` it also runs after an error, when the output may be None.
+        """
+        return add_hook(self, "_forward_hooks", hook, prepend, with_kwargs=with_kwargs, always_called=always_call)
+
+    def register_full_backward_pre_hook(self, hook: Callable, prepend: bool = False) -> RemovableHandle:
+        """Call `hook(module, output_gradients)` in backward; what it returns replaces them."""
+        return add_hook(self, "_backward_pre_hooks", hook, prepend)
 
     def register_full_backward_hook(self, hook: Callable, prepend: bool = False) -> RemovableHandle:
         """Call `hook(module, input_gradients, output_gradients)` in backward; what it returns replaces the first."""
-        return add_hook(self, "backward", hook, prepend=prepend)
+        return add_hook(self, "_backward_hooks", hook, prepend)
+
+    def register_backward_hook(self, hook: Callable) -> RemovableHandle:
+        """`register_full_backward_hook`, under its older name."""
+        return self.register_full_backward_hook(hook)
 
     def extra_repr(self) -> str:
         """The settings that `repr` shows. By default: the constructor's arguments that are kept as attributes."""
         code = getattr(type(self).__init__, "__code__", None)
         names = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount] if code else ()
-        settings = {name: vars(self)[name] for name in names if name in vars(self)}
+        attributes = vars(self) | vars(self).get("_parameters", {})
+        settings = {name: attributes[name] for name in names if name in attributes}
         if "bias" in settings and isinstance(settings["bias"], Parameter | None):
             settings["bias"] = settings["bias"] is not None
         return ", ".join(f"{name}={value!r}" for name, value in settings.items() if _is_setting(value))
@@ -363,8 +426,36 @@ class Module(Holder):
     type = functools.partialmethod(to)
 
 
+def _is_taken(module: Module, name: str, table: str | None) -> bool:
+    """Whether the class has something under a name that would hide a new member. A property may be meant to."""
+    if table is None or not hasattr(type(module), name):
+        return hasattr(type(module), name)
+    return name not in vars(module)[table] and hasattr(module, name)
+
+
+def _refill(view: Any, contents: Any) -> None:
+    """Assign to `_modules` or its kin, where they are views of attributes."""
+    contents = dict(contents) if isinstance(view, Members) else set(contents)
+    view.clear()
+    if isinstance(view, Members):
+        view.update(contents)
+    else:
+        view |= contents
+
+
 def _find(module: Module, kind: str, target: str) -> Any:
     """A member by its path, even one that an override of `named_modules` or `named_parameters` leaves out."""
+    # Attributes are the quick way, and also lead through wrappers that forward them.
+    with contextlib.suppress(AttributeError):
+        *path, name = target.split(".")
+        holder = functools.reduce(getattr, path, module)
+        member = getattr(holder, name) if target else module
+        if (
+            name in holder._buffers
+            if kind == "buffers"
+            else isinstance(member, Module if kind == "modules" else Parameter)
+        ):
+            return member
     found = places(module)
     if kind == "modules":
         members = {place.prefix[:-1]: place.module for place in found}

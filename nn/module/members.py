@@ -3,22 +3,25 @@
 Members are ordinary attributes, so reading one costs nothing. Modules and parameters inside plain lists, tuples and
 dicts count too, unless an attribute somewhere in the model already holds them. A module's members therefore depend on
 the model around it, and a method that recurses gives each child its `Place` through `call_at`.
+
+A module that was made under `import torch` has the layout of `tables.py` instead, and only what it registers counts.
 """
 
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, MutableSet
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from autodiff import Tensor
 
 from ..parameter import Parameter
+from .hooks import Hooked
 
 _CONTAINERS = (list, tuple, dict)
 # Most attributes are of these types, or tuples of them, and are passed over quickly.
 _SETTINGS = frozenset({int, float, bool, str, type(None)})
 
 
-class Holder:
+class Holder(Hooked):
     """What the traversal knows of a Module."""
 
     # Whether each buffer is saved, by name.
@@ -38,6 +41,9 @@ def items_in(container: Any, kind: Any, path: str, enclosing: tuple[int, ...] = 
 
 def _candidates(module: Holder, kind: Any) -> dict[str, Any]:
     """All of one kind in a module's attributes. Those in its plain containers have a dot in their names."""
+    if "_modules" in vars(module):
+        tables = {Parameter: ["_parameters"], Holder: ["_modules"]}.get(kind, ["_parameters", "_modules"])
+        return {name: item for table in tables for name, item in vars(module)[table].items() if item is not None}
     found = {}
     for name, value in vars(module).items():
         if type(value) in _SETTINGS:
@@ -52,7 +58,7 @@ def _candidates(module: Holder, kind: Any) -> dict[str, Any]:
 
 def _note_attributes(module: Holder, held: set[int]) -> None:
     held.add(id(module))
-    for value in vars(module).values():
+    for value in (_candidates(module, (Holder, Parameter)) if "_modules" in vars(module) else vars(module)).values():
         if isinstance(value, Parameter):
             held.add(id(value))
         elif isinstance(value, Holder) and id(value) not in held:
@@ -98,9 +104,12 @@ class Place(NamedTuple):
     def _members(self, kind: type) -> dict[str, Any]:
         found = _candidates(self.module, kind)
         for name, member in [*found.items()]:
-            if id(member) in self.lineage or ("." in name and self.walk.is_repeat(self.prefix + name)):
+            if id(member) in self.lineage or ("." in name and self._is_repeat(name)):
                 del found[name]
         return found
+
+    def _is_repeat(self, name: str) -> bool:
+        return "_modules" not in vars(self.module) and self.walk.is_repeat(self.prefix + name)
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -115,8 +124,15 @@ class Place(NamedTuple):
     @property
     def buffers(self) -> dict[str, Any]:
         """The module's own buffers, by name."""
+        if "_modules" in vars(self.module):
+            return {name: value for name, value in self.module._buffers.items() if value is not None}
         names = self.module._buffer_names
         return {name: value for name, value in vars(self.module).items() if name in names and value is not None}
+
+    @property
+    def unsaved(self) -> MutableSet[str]:
+        """The names of the module's buffers that `state_dict` leaves out."""
+        return self.module._non_persistent_buffers_set
 
     def under(self, name: str, module: Any) -> "Place":
         """The place of a module below this one."""
@@ -223,17 +239,19 @@ def named_tensors(
 
 
 class Members(MutableMapping[str, Any]):
-    """A module's own members of one kind, by name. Assigning and deleting reach the module."""
+    """The "parameters", "buffers" or "children" that a module has as attributes. Changes reach the module."""
 
-    def __init__(self, module: Holder, kind: str, register: Callable[[str, Any], None]) -> None:
-        self._module, self._register = module, register
+    def __init__(self, module: Any, kind: str) -> None:
+        self._module, self._kind = module, kind
         self._members: dict[str, Any] = getattr(place_of(module), kind)
 
     def __getitem__(self, name: str) -> Any:
         return self._members[name]
 
     def __setitem__(self, name: str, member: Any) -> None:
-        self._register(name, member)
+        self._module._set_member(name, member)
+        if self._kind == "buffers" and name not in self._module._buffer_names:
+            mark_buffer(self._module, name, True)
         self._members[name] = member
 
     def __delitem__(self, name: str) -> None:
@@ -248,3 +266,44 @@ class Members(MutableMapping[str, Any]):
 
     def __repr__(self) -> str:
         return repr(self._members)
+
+
+def mark_buffer(module: Holder, name: str, persistent: bool) -> None:
+    """Note that an attribute is a buffer, and whether it is saved."""
+    if module._buffer_names.get(name) != persistent:
+        vars(module)["_buffer_names"] = module._buffer_names | {name: persistent}
+
+
+class UnsavedBuffers(MutableSet[str]):
+    """The names of the buffers, among a module's attributes, that `state_dict` leaves out. Changes reach the module."""
+
+    _from_iterable = set
+
+    def __init__(self, module: Holder) -> None:
+        self._module = module
+
+    def __contains__(self, name: Any) -> bool:
+        return not self._module._buffer_names.get(name, True)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, persistent in self._module._buffer_names.items() if not persistent)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def add(self, name: str) -> None:
+        mark_buffer(self._module, name, False)
+
+    def discard(self, name: str) -> None:
+        if name in self:
+            mark_buffer(self._module, name, True)
+
+
+class View:
+    """Like a property, but a module's own table of the same name comes first."""
+
+    def __init__(self, kind: type, *arguments: str) -> None:
+        self._kind, self._arguments = kind, arguments
+
+    def __get__(self, module: Holder | None, owner: type | None = None) -> Any:
+        return self if module is None else self._kind(module, *self._arguments)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,10 +12,12 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Tensor, dtypes, kernels
+from autodiff.conventions import pytorch
 from autodiff.core import refresh
 from autodiff.graph.frozen import frozen_copy
 
-from .hooks import hooks_of
+from ..parameter import Parameter
+from .hooks import TakesModule, hooks_of
 from .members import Holder, Place, call_at, place_of, places
 
 if TYPE_CHECKING:
@@ -29,10 +32,22 @@ class IncompatibleKeys(NamedTuple):
     missing_keys: list[str]
     unexpected_keys: list[str]
 
+    def __repr__(self) -> str:
+        keys = f"IncompatibleKeys(missing_keys={self.missing_keys}, unexpected_keys={self.unexpected_keys})"
+        return keys if any(self) else "<All keys matched successfully>"
+
+
+def no_extra_state(module: "Module", state: Any = None) -> Any:
+    """Subclasses define `get_extra_state()` and `set_extra_state(state)` to save and load what is no tensor."""
+    raise RuntimeError(f"{type(module).__name__} defines no get_extra_state or set_extra_state")
+
 
 def _own_state(place: Place) -> dict[str, Tensor]:
-    saved = place.module._buffer_names
-    return place.parameters | {name: buffer for name, buffer in place.buffers.items() if saved[name]}
+    return place.parameters | {name: buffer for name, buffer in place.buffers.items() if name not in place.unsaved}
+
+
+def _kept_apart(extra_state: Any) -> Any:
+    return extra_state if pytorch.live_state_dict else copy.deepcopy(extra_state)
 
 
 def saved_members(module: Holder) -> dict[str, Tensor]:
@@ -46,19 +61,22 @@ def _is_read_only(tensor: Tensor) -> bool:
 
 def _takes_extra_state(module: "Module") -> bool:
     # The class is asked, since a wrapper's `__getattr__` would answer for the module inside it.
-    return hasattr(type(module), "set_extra_state")
+    return type(module).set_extra_state is not no_extra_state
 
 
 def _has_own_loading(module: "Module") -> bool:
     """Whether an override or a hook has a part in loading this module."""
     method = getattr(module._load_from_state_dict, "__func__", None)
-    return method is not load_own or bool(hooks_of(module, "before_load") or hooks_of(module, "after_load"))
+    tables = "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"
+    return method is not load_own or any(hooks_of(module, table) for table in tables)
 
 
 # Saving
 
 
-def _frozen_copy(tensor: Tensor, place: Place) -> Tensor:
+def _saved_form(tensor: Tensor, place: Place) -> Tensor:
+    if pytorch.live_state_dict:
+        return tensor.detach()
     copies = place.walk.copies
     if tensor not in copies:
         frozen = frozen_copy(tensor, "state_dict")
@@ -70,9 +88,9 @@ def save_own(module: "Module", destination: dict[str, Any], prefix: str, keep_va
     """Put the module's own parameters, persistent buffers and extra state into `destination`."""
     place = place_of(module)
     for name, tensor in _own_state(place).items():
-        destination[prefix + name] = tensor if keep_vars else _frozen_copy(tensor, place)
-    if hasattr(type(module), "get_extra_state"):
-        destination[prefix + _EXTRA] = copy.deepcopy(module.get_extra_state())
+        destination[prefix + name] = tensor if keep_vars else _saved_form(tensor, place)
+    if type(module).get_extra_state is not no_extra_state:
+        destination[prefix + _EXTRA] = _kept_apart(module.get_extra_state())
 
 
 def _save_child(place: Place, **arguments: Any) -> None:
@@ -94,28 +112,28 @@ def save_into(module: "Module", destination: Any, prefix: str, keep_vars: bool) 
     place, metadata = place_of(module), {"version": module._version}
     if hasattr(destination, "_metadata"):
         destination._metadata[prefix[:-1]] = metadata
-    for hook, _ in hooks_of(module, "before_save"):
+    for hook in hooks_of(module, "_state_dict_pre_hooks"):
         hook(module, prefix, keep_vars)
     call_at(place, module._save_to_state_dict, destination, prefix, keep_vars)
     for name, child in place.children.items():
         _save_child(place.under(name, child), destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
-    for hook, may_replace in hooks_of(module, "after_save"):
+    for hook in hooks_of(module, "_state_dict_hooks"):
         if (result := hook(module, destination, prefix, metadata)) is not None:
-            if not may_replace:
-                raise RuntimeError("a state_dict post hook must change the dict in place, and return None")
             destination = result
     return destination
 
 
 def saved(module: "Module", prefix: str, keep_vars: bool) -> dict[str, Any]:
     """A model's state in a new dict: a plain one, unless some module has a use for `_metadata`."""
-    place, metadata = place_of(module), dict[str, dict]()
+    place, metadata = place_of(module), OrderedDict[str, dict]()
     state: Any = OrderedDict()
     state._metadata = metadata
     state = call_at(place, save_into, module, state, prefix, keep_vars)
+    if pytorch.live_state_dict:
+        return state
     if not keep_vars:
         # An override may have added tensors that the module goes on writing.
-        state.update({key: _frozen_copy(value, place) for key, value in state.items() if isinstance(value, Tensor)})
+        state.update({key: _saved_form(value, place) for key, value in state.items() if isinstance(value, Tensor)})
     versioned = any(entry != {"version": 1} for entry in metadata.values())
     return state if versioned or any(_has_own_loading(at.module) for at in places(module)) else dict(state)
 
@@ -135,6 +153,29 @@ def _misfit(value: Any, member: Tensor, assign: bool) -> str | None:
     return "is read-only in the model" if _is_read_only(member) and not assign else None
 
 
+@ad.no_grad()
+def _load_loosely(module: "Module", name: str, member: Tensor, key: str, value: Any, assign: bool) -> list[str]:
+    """Load one member by PyTorch's rules, and return the problems in its words, for which programs search."""
+    if not isinstance(value, Tensor):
+        return [f'While copying the parameter named "{key}", expected a tensor but received {type(value)}']
+    if member.ndim == 0 and value.shape == (1,):
+        value = value[0]
+    if value.shape != member.shape:
+        return [
+            f"size mismatch for {key}: copying a param with shape {value.shape} from checkpoint, "
+            f"the shape in current model is {member.shape}."
+        ]
+    if assign:
+        if isinstance(member, Parameter):
+            value = (value if isinstance(value, Parameter) else Parameter(value, False)).requires_grad_(
+                member.requires_grad
+            )
+        setattr(module, name, value)
+    else:
+        member.copy_(value)
+    return []
+
+
 def load_own(
     module: "Module",
     state_dict: dict[str, Any],
@@ -147,14 +188,18 @@ def load_own(
 ) -> None:
     """Load the module's own parameters, buffers and extra state, and add to the three lists what does not fit."""
     arguments = state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-    for hook, with_module in hooks_of(module, "before_load"):
-        hook(*[module] * with_module, *arguments)
+    for hook in hooks_of(module, "_load_state_dict_pre_hooks"):
+        hook(*[module] * isinstance(hook, TakesModule), *arguments)
     place, writes = place_of(module), not local_metadata.get("only_check")
     members, assign = _own_state(place), local_metadata.get("assign_to_params_buffers", False)
     for name, member in members.items():
         if (key := prefix + name) not in state_dict:
             continue
-        if problem := _misfit(value := state_dict[key], member, assign):
+        if writes and not assign and str(member.device) == "meta" != str(getattr(state_dict[key], "device", "cpu")):
+            warnings.warn(f"{key} is on the meta device, so loading does nothing: pass assign=True", stacklevel=2)
+        if pytorch.loads_what_fits:
+            error_msgs += _load_loosely(module, name, member, key, state_dict[key], assign)
+        elif problem := _misfit(value := state_dict[key], member, assign):
             error_msgs.append(f"{key} {problem}")
         elif writes:
             with ad.no_grad():
@@ -165,10 +210,10 @@ def load_own(
                     member.copy_(value)
     has_extra = _takes_extra_state(module)
     if has_extra and writes and prefix + _EXTRA in state_dict:
-        module.set_extra_state(copy.deepcopy(state_dict[prefix + _EXTRA]))
+        module.set_extra_state(_kept_apart(state_dict[prefix + _EXTRA]))
     if strict:
         own = dict.fromkeys(prefix + name for name in [*members, *[_EXTRA] * has_extra])
-        below = tuple(f"{prefix}{name}." for name in place.children)
+        below = tuple(f"{prefix}{name}." for name in module._modules)
         # Older published weights lack batch norm's count, which PyTorch does not ask for either.
         missing_keys += [key for key in own if key not in state_dict and key != f"{prefix}num_batches_tracked"]
         unexpected_keys += [k for k in state_dict if k.startswith(prefix) and k not in own and not k.startswith(below)]
@@ -189,6 +234,13 @@ class _Loading:
     def run(self, module: "Module", state: dict[str, Any], strict: bool) -> IncompatibleKeys:
         """The keys that were left alone, or an error that lists the problems."""
         self._visit(place_of(module), state, "")
+        if pytorch.loads_what_fits:
+            lists = zip(("Missing", "Unexpected"), self.keys, strict=True)
+            quoted = [(kind, ", ".join(f'"{key}"' for key in keys)) for kind, keys in lists if strict and keys]
+            if problems := [f"{kind} key(s) in state_dict: {keys}. " for kind, keys in quoted] + self.errors:
+                raise RuntimeError(
+                    "\n\t".join([f"Error(s) in loading state_dict for {type(module).__name__}:", *problems])
+                )
         lists = zip(("missing", "unexpected"), self.keys, strict=True)
         if problems := [f"{kind} keys: {_first_few(keys)}" for kind, keys in lists if strict and keys] + self.errors:
             raise RuntimeError(
@@ -202,7 +254,7 @@ class _Loading:
         for name, child in place.children.items():
             start = f"{prefix}{name}."
             self._visit(place.under(name, child), {key: state[key] for key in state if key.startswith(start)}, start)
-        for hook, _ in hooks_of(module, "after_load"):
+        for hook in hooks_of(module, "_load_state_dict_post_hooks"):
             if hook(module, self.keys) is not None:
                 raise RuntimeError("a load_state_dict post hook must change the keys in place, and return None")
 
@@ -213,7 +265,7 @@ def checked(module: "Module", state: Mapping[str, Any], strict: bool, assign: bo
         raise TypeError(f"load_state_dict: expected a dict of tensors, got {type(state).__name__}")
     if strays := [key for key in state if not isinstance(key, str)]:
         raise TypeError(f"load_state_dict: the keys must be strings, got {_first_few(strays)}")
-    if not any(_has_own_loading(place.module) for place in places(module)):
+    if not pytorch.loads_what_fits and not any(_has_own_loading(place.module) for place in places(module)):
         _Loading(None, only_check=True, assign_to_params_buffers=assign).run(module, dict(state), strict)
 
 
@@ -268,6 +320,9 @@ def _is_apart(value: Any, memory: set[int]) -> bool:
 def load(module: "Module", state: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
     """Load all of a state, or raise and change nothing."""
     checked(module, state, strict, assign)
+    loading = _Loading(getattr(state, "_metadata", None), assign_to_params_buffers=assign)
+    if pytorch.loads_what_fits:
+        return loading.run(module, OrderedDict(state), strict)
     found = places(module)
     may_fail = any(_has_own_loading(at.module) or _takes_extra_state(at.module) for at in found)
     # A value may share memory with a member that is about to change, and an override may write to it.
@@ -277,4 +332,4 @@ def load(module: "Module", state: Mapping[str, Any], strict: bool, assign: bool)
         for key, value in state.items()
     )
     with _undone_on_error(found if may_fail else []):
-        return _Loading(getattr(state, "_metadata", None), assign_to_params_buffers=assign).run(module, values, strict)
+        return loading.run(module, values, strict)

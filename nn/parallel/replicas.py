@@ -49,7 +49,7 @@ class Replica:
         self.model, self.parameters = model, list(parameters)
         self.bucket_bytes, self.static_graph, self.syncing = bucket_bytes, static_graph, True
         # By name, since a module may replace a buffer.
-        saved = [(at.module, name) for at in places(model) for name in at.buffers if at.module._buffer_names[name]]
+        saved = [(at.module, name) for at in places(model) for name in at.buffers if name not in at.unsaved]
         self._buffer_places = saved
         self._copy_from_first_rank([*self.parameters, *self.buffers(), ad.default_generator._state])
         self._buffer_places = saved if broadcast_buffers else []

@@ -50,6 +50,7 @@ class ParametrizationList(ModuleList):
     """The maps behind one tensor, applied in turn to `original`, or to several: `original0`, `original1`, ..."""
 
     def __init__(self, first: Module, original: Tensor, unsafe: bool = False) -> None:
+        super().__init__()
         inputs = _preimage(first, original.detach().clone())
         self.is_tensor = isinstance(inputs, Tensor)
         inputs = [inputs] if self.is_tensor else list(inputs)
@@ -157,8 +158,8 @@ def register_parametrization(
                 _check_like(parametrization(inputs), value, "register_parametrization: unless unsafe=True, the result")
         module.parametrizations[tensor_name].append(parametrization)
         return module
-    original = vars(module).get(tensor_name)
-    if original is None or not (isinstance(original, Parameter) or tensor_name in module._buffer_names):
+    original = module._parameters.get(tensor_name, module._buffers.get(tensor_name))
+    if original is None:
         raise ValueError(
             f"register_parametrization: {type(module).__name__} has no parameter or buffer {tensor_name!r}"
         )

@@ -89,8 +89,8 @@ class _Rescaling:
 
     @classmethod
     def remove(cls, module: Module, name: str, asker: str) -> Any:
-        hooks = module._hooks.before if module._hooks else {}
-        for key, (hook, _) in hooks.items():
+        hooks = module._forward_pre_hooks
+        for key, hook in hooks.items():
             if isinstance(hook, cls) and hook.computes == name:
                 weight = Parameter(hook.weight(module, False).detach())
                 for suffix in cls.suffixes:

@@ -59,7 +59,7 @@ def test_looking_leaves_the_model_and_the_random_state_alone():
     with pytest.raises(ValueError, match="conv"):
         nn.summary(model, ad.zeros(2, 7, 5, 5))
     assert ad.rand(3).tolist() == expected and not model[1].running_mean.any()
-    assert all(module.training and module._hooks is None for module in model.modules())
+    assert all(module.training and not module._may_have_hooks for module in model.modules())
 
 
 def test_plots_hold_the_right_numbers_and_names_stay_text():

@@ -1,6 +1,5 @@
 import copy
 import pickle
-from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -267,8 +266,6 @@ def test_what_would_be_passed_over_raises():
         Unsorted(1, 1)(ad.ones(1, 1))
     with pytest.raises(TypeError, match="holds Module"):
         nn.Sequential({"activation": nn.ReLU()}).activation = ad.tanh
-    with pytest.raises(AttributeError, match="through its handle"):
-        nn.ReLU()._forward_hooks = OrderedDict()
 
 
 @ad.no_grad()

@@ -41,7 +41,7 @@ def _set_data(tensor: Tensor, value: Any) -> None:
         raise RuntimeError(f"data: a tensor that requires grad cannot become {value.dtype} of shape {value.shape}")
     tensor._array, tensor._base = value._array, None
     share(tensor, value, value._recipe)
-    if changes:
+    if changes and tensor._grad is not None:
         tensor._grad = None
     if changes and node is not None:
         tensor._node = tape.leaf(tensor)

@@ -1,0 +1,82 @@
+"""Members kept as PyTorch keeps them: in the dicts `_parameters`, `_buffers` and `_modules`, and not as attributes.
+
+A module has this layout if it was made under `import torch`, since libraries edit, copy and replace those dicts, and
+keep a module out of a model by writing to `__dict__`. The price is a call of `__getattr__` for each read of a member.
+"""
+
+from typing import Any
+
+from autodiff import Tensor
+
+from ..parameter import Buffer, Parameter
+from .hooks import registered
+from .members import Holder
+
+TABLES = "_parameters", "_buffers", "_modules"
+
+
+def start(module: Holder) -> None:
+    """Give a module empty tables."""
+    vars(module).update(training=True, _parameters={}, _buffers={}, _non_persistent_buffers_set=set(), _modules={})
+
+
+def look_up(module: Holder, name: str) -> Any:
+    """`Module.__getattr__`, where modules have tables."""
+    attributes = module.__dict__
+    if "_modules" in attributes:
+        for table in TABLES:
+            if name in (members := attributes[table]):
+                return members[name]
+    raise AttributeError(f"'{type(module).__name__}' object has no attribute '{name}'")
+
+
+def remove(module: Holder, name: str, but: str = "") -> bool:
+    """Take a name out of the tables, `but` for one of them. Returns whether any had it."""
+    attributes = vars(module)
+    holding = [attributes[table] for table in TABLES if table != but and name in attributes[table]]
+    for members in holding:
+        del members[name]
+        attributes["_non_persistent_buffers_set"].discard(name)
+    return bool(holding)
+
+
+def put(module: Holder, table: str, name: str, member: Any) -> None:
+    """Hold a member in one table, and nowhere else."""
+    remove(module, name, but=table)
+    vars(module).pop(name, None)
+    vars(module)[table][name] = member
+
+
+def assign(module: Any, name: str, value: Any) -> bool:
+    """Make an assignment, and return True, if it concerns a member."""
+    attributes = module.__dict__
+    if isinstance(value, Parameter) or (name in attributes["_parameters"] and not isinstance(value, Holder)):
+        if not isinstance(value, Parameter | None):
+            raise TypeError(
+                f"{name} is a parameter, and a plain {type(value).__name__} in its place would not be trained: "
+                f"assign nn.Parameter(...), or write into it with {name}.data.copy_(...)"
+            )
+        module.register_parameter(name, value)
+    elif isinstance(value, Holder) or name in attributes["_modules"]:
+        if not isinstance(value, Holder | None):
+            raise TypeError(f"{name} is a child: it holds a Module or None, not a {type(value).__name__}")
+        put(module, "_modules", name, registered("_modules", module, name, value))
+    elif isinstance(value, Buffer):
+        module.register_buffer(name, value, value.persistent)
+    elif name in attributes["_buffers"]:
+        if not isinstance(value, Tensor | None):
+            raise TypeError(f"{name} is a buffer: it holds a tensor or None, not a {type(value).__name__}")
+        module.register_buffer(name, value, name not in attributes["_non_persistent_buffers_set"])
+    else:
+        return False
+    return True
+
+
+def as_attributes(state: dict[str, Any]) -> dict[str, Any]:
+    """The pickled state of a module with tables, for a program in which members are attributes."""
+    state = dict(state)
+    unsaved = state.pop("_non_persistent_buffers_set", ())
+    members = {name: member for table in TABLES for name, member in state[table].items()}
+    buffer_names = {name: name not in unsaved for name in state["_buffers"]}
+    others = {name: value for name, value in state.items() if name not in TABLES}
+    return others | members | {"_buffer_names": buffer_names, "_numbered": None}
