@@ -129,12 +129,14 @@ def test_compiled_on_new_values(case, name, small_heap):
             ad.autograd.backward(tracked, [y.detach() for y in tracked])
         return [y.detach().clone() for y in outputs] + [x.grad for x in xs if x.grad is not None]
 
-    def results(function, sample):
-        inputs = operands(ad, case, name, np.dtype(name), sample)
+    def results(function, sample, dtype=name):
+        inputs = operands(ad, case, name, np.dtype(dtype), sample)
         return function(*(x.requires_grad_(x.is_floating_point()) for x in inputs))
 
     if computed_or_refused(lambda: results(outputs_and_gradients, 0), case) is not None:
         compiled = ad.compile(outputs_and_gradients, fullgraph=True)
         for sample in range(2):
-            for ours, eager in zip(results(compiled, sample), results(outputs_and_gradients, sample), strict=True):
-                assert ours.dtype == eager.dtype and error(ours, eager, name) <= 2
+            plain = (results(outputs_and_gradients, sample, dtype) for dtype in (name, ad.float64))
+            for ours, eager, exact in zip(results(compiled, sample), *plain, strict=True):
+                # Fused steps round less often, so they may be far from the eager result, but not from the exact one.
+                assert ours.dtype == eager.dtype and error(ours, exact, name) <= error(eager, exact, name) + 2
