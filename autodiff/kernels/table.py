@@ -66,6 +66,7 @@ _DENSE = "reference.matmul", Entry("cpu.gemm.matmul", LAYER_FLOATS), Entry("cuda
 linear = Kernel("linear", *_DENSE).call
 fused_linear = Kernel("fused_linear", *_DENSE).call
 linear_backward = Kernel("linear_backward", *_DENSE, like=(1, 2, 2)).call
+unrounded_matmul = Kernel("unrounded_matmul", "reference.matmul", Entry("cpu.gemm.matmul", LAYER_FLOATS), like=()).call
 in_panels = Kernel("in_panels", "reference.matmul", Entry("cpu.gemm.matmul", LAYER_FLOATS), widens=False).call
 
 _CONVOLUTION = "reference.convolution", Entry("cpu.conv.convolution", LAYER_FLOATS), Entry("cuda.convolution")

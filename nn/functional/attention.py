@@ -26,7 +26,8 @@ def additive_mask(mask: Operand, dtype: np.dtype, name: str, true_hides: bool = 
     if mask.dtype not in dtypes.BOOLEAN and mask.dtype not in dtypes.FLOATING:
         raise DtypeError(f"{name}: a mask must be boolean or float, got {mask.dtype}")
     if mask.dtype in dtypes.FLOATING:
-        return mask.to(dtype)
+        # A float32 mask beside 16-bit floats keeps its range and digits, since the scores are in float32 too.
+        return mask if mask.dtype == dtype else mask.to(dtypes.FALLBACK[dtype])
     return mask.new_zeros(mask.shape, dtype=dtype).masked_fill(mask if true_hides else ~mask, -math.inf)
 
 

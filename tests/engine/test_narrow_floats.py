@@ -110,6 +110,40 @@ def test_a_gradient_of_many_terms_does_not_stall(use, create_graph, dtype):
     assert_rounded(gradient, large + 40, dtype, steps=2)
 
 
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [
+        ("addmm", [(33, 70), (70, 5)]),
+        ("addmv", [(33, 70), (70,)]),
+        ("addr", [(33,), (5,)]),
+        ("baddbmm", [(2, 33, 70), (2, 70, 5)]),
+        ("addbmm", [(2, 33, 70), (2, 70, 5)]),
+    ],
+)
+def test_a_scaled_product_is_rounded_only_with_its_term(name, shapes, dtype):
+    """The product alone overflows float16, and the term cancels all but its last digits."""
+    function, factors = getattr(ad, name), [ad.randint(200, 256, shape).to(dtype) * 2 for shape in shapes]
+    exact = [x.double() for x in factors]
+    term = function(ad.zeros((), dtype=ad.float64), *exact, alpha=2**-12 / 3).to(dtype)
+    want = function(term.double(), *exact, beta=-3, alpha=2**-12)
+    for run in function, ad.compile(function, fullgraph=True):
+        got = run(term, *factors, beta=-3, alpha=2**-12)
+        assert got.dtype == dtype
+        np.testing.assert_allclose(got.double().numpy(), want.numpy(), rtol=ad.finfo(dtype).eps, atol=1e-3)
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_attention_does_not_round_a_float32_mask(queries, dtype):
+    inputs, mask = [ad.randn(2, n, 8).to(dtype) for n in (queries, 9, 9)], ad.randn(queries, 9) + 1e5
+    results = []
+    for kind in dtype, ad.float64:
+        xs = [x.to(kind).detach().requires_grad_() for x in inputs]
+        y = F.scaled_dot_product_attention(*xs, mask)
+        results.append([y, *ad.autograd.grad(y.sum(), xs)])
+    for got, want in zip(*results, strict=True):
+        assert got.dtype == dtype and (got - want).abs().max() < 0.02 * want.abs().max()
+
+
 def test_gradcheck_checkpoint_and_compile(dtype):
     model, x = nn.Sequential(nn.Linear(4, 3), nn.LayerNorm(3), nn.Tanh()).to(dtype), ad.randn(2, 4, dtype=dtype)
     assert ad.gradcheck(model, [x])

@@ -42,6 +42,7 @@ def test_random_shapes_and_layouts(draw, dtype, rng):
         stack_a, stack_b = [((), ()), ((2,), ()), ((3, 1), (2,))][rng.integers(3)]
         a, b = draw(*stack_a, m, k), draw(*stack_b, k, n)
         check(kernels.matmul(a, b), np.matmul(*exact(a, b)), dtype)
+        check(kernels.unrounded_matmul(a, b), np.matmul(*exact(a, b)), float32)
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(101, 403, 1701), (3, 900, 100), (9, 20, 4099), (400, 64, 700)])

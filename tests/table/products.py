@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 
+from autodiff.ops.product.products import _unrounded_matmul
 from tests.table import Case, integers
 
 
@@ -26,6 +27,13 @@ CASES = [
     named("inner", (2, 3), (2, 1, 3)),
     named("outer", (2,), (3,)),
     named("addmm", (2,), (2, 3), (3, 2), beta=0.5, alpha=2),
+    Case(
+        "unrounded matmul",
+        lambda lib, a, b: _unrounded_matmul(a, b).to(a.dtype),
+        [(2, 2, 3), (3, 2)],
+        np.matmul,
+        torch=False,
+    ),
     named("addmv", (2,), (2, 3), (3,), beta=0),
     named("addr", (2, 3), (2,), (3,)),
     named("baddbmm", (1, 2), (2, 1, 3), (2, 3, 2), alpha=-1),

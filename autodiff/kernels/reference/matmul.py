@@ -7,7 +7,7 @@ import numpy as np
 
 from autodiff.kernels.reference.normalization import epilogue
 
-matmul = np.matmul
+matmul = unrounded_matmul = np.matmul
 
 
 def linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:

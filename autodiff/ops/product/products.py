@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import kernels
+from autodiff import dtypes, kernels
 from autodiff.core import Operand, Piece, Primitive, Tensor, Total, primitive, sum_to
 from autodiff.errors import InputError
 from autodiff.kernels import tuning
-from autodiff.ops.declare import Scalar, alias, axis, one_pass, op
+from autodiff.ops.declare import Scalar, alias, axis, in_fallback, one_pass, op
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.arithmetic import bind_operator
 from autodiff.ops.shape.joining import cat, stack
@@ -26,6 +26,16 @@ _matmul: Primitive = primitive(
     batching="broadcast",
     on_arrays=True,
 )(kernels.matmul)
+
+
+@primitive(
+    a=lambda g, b: _matmul(g.to(b.dtype), swap_last(b)),
+    b=lambda g, a: _matmul(swap_last(a), g.to(a.dtype)),
+    structure="bilinear",
+    batching="broadcast",
+)
+def _unrounded_matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return kernels.unrounded_matmul(a, b)
 
 
 @primitive(
@@ -139,23 +149,42 @@ def _scaled_sum(term: Tensor, product: Tensor, beta: Scalar, alpha: Scalar, name
     """beta * term + alpha * product. If beta is 0 the term is left out, with any NaN in it."""
     if check_broadcast(name, term.shape, product.shape) != product.shape:
         raise InputError(f"{name}: shape {term.shape} does not broadcast to that of the product, {product.shape}")
-    term = term.masked_fill(True, 0) if beta == 0 else term if beta == 1 else term * beta
+    term = term.masked_fill(True, 0) if beta == 0 else term if beta == 1 else in_fallback(term) * beta
     return (product if alpha == 1 else product * alpha) + term
+
+
+def _plus_product(term: Tensor, factors: list[Tensor], beta: Scalar, alpha: Scalar, name: str) -> Tensor:
+    """`_scaled_sum` with the product of two factors. 16-bit floats are rounded only at the end.
+
+    Attention relies on that, when it lets `alpha` bring a product back into the range of float16.
+    """
+    a, b = factors
+    is_narrow = a.dtype in dtypes.NARROW_FLOATS
+    if not is_narrow:
+        product = matmul(a, b)
+    else:
+        product = _unrounded_matmul(a, b) if b.ndim > 1 else _unrounded_matmul(a, b.unsqueeze(1)).squeeze(1)
+    if name == "addbmm":
+        product = product.sum(0).to(product.dtype)
+    total = _scaled_sum(term, product, beta, alpha, name)
+    if not is_narrow:
+        return total
+    return total.to(dtypes.common_dtype(frozenset([(0, a.dtype), (0 if term.ndim else 1, term.dtype)])))
 
 
 @op(inplace=True)
 def addmm(input: Tensor, mat1: Operand, mat2: Operand, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
     """beta * input + alpha * mm(mat1, mat2)."""
-    return _scaled_sum(input, mm(mat1, mat2), beta, alpha, "addmm")
+    return _plus_product(input, _factors(mat1, mat2, (2, 2), "addmm"), beta, alpha, "addmm")
 
 
 @op(inplace=True)
 def addmv(input: Tensor, mat: Operand, vec: Operand, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
     """beta * input + alpha * mv(mat, vec)."""
-    return _scaled_sum(input, mv(mat, vec), beta, alpha, "addmv")
+    return _plus_product(input, _factors(mat, vec, (2, 1), "addmv"), beta, alpha, "addmv")
 
 
-@op(inplace=True)
+@op(inplace=True, accumulates=True)
 def addr(input: Tensor, vec1: Operand, vec2: Operand, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
     """beta * input + alpha * outer(vec1, vec2)."""
     return _scaled_sum(input, outer(vec1, vec2), beta, alpha, "addr")
@@ -164,14 +193,13 @@ def addr(input: Tensor, vec1: Operand, vec2: Operand, *, beta: Scalar = 1, alpha
 @op(inplace=True)
 def baddbmm(input: Tensor, batch1: Operand, batch2: Operand, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
     """beta * input + alpha * bmm(batch1, batch2)."""
-    return _scaled_sum(input, bmm(batch1, batch2), beta, alpha, "baddbmm")
+    return _plus_product(input, _factors(batch1, batch2, (3, 3), "baddbmm"), beta, alpha, "baddbmm")
 
 
 @op(inplace=True)
 def addbmm(input: Tensor, batch1: Operand, batch2: Operand, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
     """beta * input + alpha * bmm(batch1, batch2).sum(0)."""
-    products = bmm(batch1, batch2)
-    return _scaled_sum(input, products.sum(0).to(products.dtype), beta, alpha, "addbmm")
+    return _plus_product(input, _factors(batch1, batch2, (3, 3), "addbmm"), beta, alpha, "addbmm")
 
 
 @op(accumulates=True)

@@ -219,15 +219,25 @@ def _add_blocks(
     plan.launch(multiply, parts, (tile, *packers), operands, spaces, axes, product)
 
 
-@planner
-def matmul(plan: Plan, a: Buffer, b: Buffer) -> Buffer:
-    """(..., m, k) @ (..., k, n), with the leading axes broadcast. A 16-bit a may meet a float32 b, which is rounded."""
-    c = plan.output((*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype)
+def _add_matmul(plan: Plan, a: Buffer, b: Buffer, dtype: np.dtype) -> Buffer:
+    c = plan.output((*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), dtype)
     if c.shape[-1] == 1 and a.strides[-2] == 1:
         add_product(plan, c.transposed(), b.transposed(), a.transposed(), precision=a.dtype)
     else:
         add_product(plan, c, a, b)
     return c
+
+
+@planner
+def matmul(plan: Plan, a: Buffer, b: Buffer) -> Buffer:
+    """(..., m, k) @ (..., k, n), with the leading axes broadcast. A 16-bit a may meet a float32 b, which is rounded."""
+    return _add_matmul(plan, a, b, a.dtype)
+
+
+@planner
+def unrounded_matmul(plan: Plan, a: Buffer, b: Buffer) -> Buffer:
+    """`matmul`, but 16-bit operands give their sums in float32."""
+    return _add_matmul(plan, a, b, FALLBACK[a.dtype])
 
 
 def _as_rows(plan: Plan, x: Buffer) -> Buffer:
