@@ -213,6 +213,12 @@ def test_bfloat16_is_refused():
     assert model(ad.ones(2).cuda()).dtype == ad.float32
 
 
+def test_float16_scores_keep_their_range():
+    x, mask = ad.full((1, 2, 4), 256.0).half().cuda(), ad.full((2, 2), -1e9).cuda()
+    assert ad.baddbmm(x[..., :2], x, x.mT, alpha=2**-10).tolist() == [[[512, 512]] * 2]
+    assert F.scaled_dot_product_attention(x, x, x, mask).tolist() == x.tolist()
+
+
 def test_float16_trains_as_on_the_cpu():
     model, x = nn.Sequential(nn.Linear(4, 3), nn.LayerNorm(3), nn.GELU()).half(), ad.randn(5, 4).half()
     results = []
