@@ -213,6 +213,18 @@ def test_bfloat16_is_refused():
     assert model(ad.ones(2).cuda()).dtype == ad.float32
 
 
+def test_bfloat16_values_reach_it_in_another_dtype():
+    """As when weights that were published in bfloat16 are loaded into a model there."""
+    values, model = ad.tensor([[1.5, -3], [2**-9, 7]], ad.bfloat16, requires_grad=True), nn.Linear(2, 2, False).cuda()
+    model.load_state_dict({"weight": values.detach()})
+    written = ad.zeros(2, 2, device="cuda")
+    written[0], written[ad.tensor([1])] = values[0], values[1:]
+    for moved in model.weight, written, values.to("cuda", ad.float16), ad.zeros(2, 2, device="cuda").copy_(values):
+        assert moved.is_cuda and moved.tolist() == values.tolist()
+        moved.sum().backward()
+    assert values.grad.dtype == ad.bfloat16 and values.grad.tolist() == [[3, 3]] * 2
+
+
 def test_float16_scores_keep_their_range():
     x, mask = ad.full((1, 2, 4), 256.0).half().cuda(), ad.full((2, 2), -1e9).cuda()
     assert ad.baddbmm(x[..., :2], x, x.mT, alpha=2**-10).tolist() == [[[512, 512]] * 2]

@@ -247,6 +247,8 @@ def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ())
     shape = (*indices[0]._array.shape, *shape[len(indices) :]) if indices else shape
     if not (isinstance(value, Tensor) and value._array.shape == shape and value._array.dtype is dtype):
         value = fitted(value, dtype, shape, name)
+        if value._array.dtype == dtypes.bfloat16 and target.is_cuda:  # which cannot hold it on the way
+            value = value.float()
     if indices and any(map(kernels.is_on_gpu, map(_array_of, indices))) and not target.is_cuda:
         raise RuntimeError(f"{name}: expected a tensor on the cpu and its indices on one device; move them with .cpu()")
     base = origin(target)[0]

@@ -56,6 +56,8 @@ def to(
     named, target = devices.parse_to(args, dtype, device)
     dtype = dtypes.as_dtype(tensor.dtype if named is None else named)
     if target is not None and target is not tensor.device:
+        if tensor._array.dtype == dtypes.bfloat16 != dtype:  # which the GPU cannot hold on the way
+            tensor = cast(tensor, dtype=dtype)
         tensor, copy = transfer(tensor, source=tensor.device, target=target), False
     return tensor if dtype == tensor.dtype and not copy else cast(tensor, dtype=dtype)
 
