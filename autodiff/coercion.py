@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
+from autodiff.conventions import pytorch
 from autodiff.trees import map_leaves
 
 
@@ -53,10 +54,21 @@ def to_array(data: Any, dtype: Any = None) -> Any:
     return array if array.ndim else array[()]
 
 
+def given_data(data: Any) -> Any:
+    """What a constructor is to copy. PyTorch's take tensors that require grad, alone or in lists."""
+    if not pytorch.numbers_leave_the_tape or not (_has_dtype(data) or _holds_tensor(data)):
+        return data
+    return map_leaves(lambda x: x.detach() if getattr(x, "_trace", False) is None and x.requires_grad else x, data)
+
+
+def _holds_tensor(data: Any) -> bool:
+    return isinstance(data, list | tuple) and any(hasattr(kind, "_trace") for kind in set(map(type, data)))
+
+
 def constructed(data: tuple, dtype: np.dtype) -> Any:
     """The values of `Tensor(*data)`: whole numbers are a shape to fill with zeros, and anything else is copied."""
     sizes = all(isinstance(item, int | np.integer) for item in data)
-    return to_array(np.zeros(data or 0, dtype) if sizes else data[0] if len(data) == 1 else data, dtype)
+    return to_array(np.zeros(data or 0, dtype) if sizes else given_data(data[0] if len(data) == 1 else data), dtype)
 
 
 def is_borrowable(array: np.ndarray) -> bool:

@@ -26,6 +26,13 @@ class _PyTorch(_Switches):
 
     # Tensors.
     own_types = False
+    writable_numpy = False
+    numbers_leave_the_tape = False
+    numpy_sees_arrays = False
+    older_indices = False
+    resized_out = False
+    complex_views = False
+    empty_median_is_nan = False
 
     # Files.
 

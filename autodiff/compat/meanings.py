@@ -13,6 +13,13 @@ SWITCHES: dict[str, str] = {
     "sorted_parameter_dicts": "A ParameterDict sorts the keys of a plain dict",
     # Tensors.
     "own_types": "a `Size` prints as `torch.Size([2, 3])`, and a plain tuple is none",
+    "writable_numpy": "`numpy()` and `np.asarray` give an array that can be written, unseen by the tape",
+    "numbers_leave_the_tape": "`float(loss)`, `tensor(x)` and `tensor([a, b])` take tensors that require grad",
+    "numpy_sees_arrays": "NumPy's functions, such as `np.stack`, treat a tensor that needs no gradient as an array",
+    "older_indices": "A uint8 index is a mask, and a short list that holds lists, tensors or slices is a tuple",
+    "resized_out": "`out=` takes the shape of the result",
+    "complex_views": "`real`, `imag`, `view_as_real` and `view_as_complex` are views",
+    "empty_median_is_nan": "The `median()` of no floats is NaN",
     # Files.
     # Data.
     # Several processes.
@@ -26,6 +33,7 @@ SWAPS: list[tuple[str, str, str, str]] = [
     # Tensors.
     ("core:Tensor", "dtype", "compat.alias.dtype_objects:dtype_of", "`x.dtype` is a `torch.dtype`"),
     ("core:Tensor", "shape", "compat.alias.dtype_objects:shape_of", "`x.shape` is a `Size`"),
+    ("core:Tensor", "__array_wrap__", "numpy.protocols:wrap_result", "`np.transpose(x)` and its kin give tensors"),
 ]
 
 

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels
+from autodiff.conventions import pytorch
 from autodiff.core import ArrayOp, Node, Op, Primitive, Tensor, anywhere, mode, refresh, snapshot, wrap, writes
 from autodiff.dtypes import LAYER_FLOATS
 from autodiff.graph.folding import FOLDABLE, RELU, fold_into_norm, fold_into_pool
@@ -28,6 +29,7 @@ from autodiff.graph.patterns import ACTIVATION, FUSED_FORMS, STAGES, SUM, Link, 
 from autodiff.kernels import DeviceArray, Windows, cores, tuning
 from autodiff.kernels.arrays import ON_HOST
 from autodiff.ops.effects import Timer
+from autodiff.ops.memory import is_lent
 from autodiff.ops.neural.convolution import conv
 from autodiff.ops.neural.normalization import batch_norm_eval
 from autodiff.ops.neural.pooling import max_pool
@@ -214,6 +216,10 @@ def _steady_arrays(tensors: Sequence[Any], model: Any, most_copied: int = -1) ->
                 x = snapshot(x) if is_external else x
             if (type(x := x._array) in ON_HOST) is is_on_gpu:
                 return None
+            if pytorch.writable_numpy and is_lent(x):
+                if x.size > most_copied:
+                    return None
+                x = x.copy()
         arrays.append(x)
     return arrays
 

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
+from autodiff.conventions import pytorch
 from autodiff.core import Tensor, mode
 from autodiff.numpy import algebra, calculus, creation, shapes, statistics, ufuncs  # noqa: F401
 from autodiff.numpy.forms import FUNCTIONS, Unsupported, operand, tensors_in, values_of
+from autodiff.numpy.protocols import wrap_result
 from autodiff.ops.index.writes import assign
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor, in_double, marked, overwritable
@@ -20,6 +22,13 @@ _WITHOUT_GRADIENT = {
     np.allclose, np.argpartition, np.argwhere, np.array2string, np.array_equal, np.array_equiv, np.array_repr,
     np.array_str, np.diag_indices_from, np.digitize, np.flatnonzero, np.iscomplex, np.isin, np.isreal, np.lexsort,
     np.linalg.matrix_rank, np.nanargmax, np.nanargmin, np.nonzero, np.tril_indices_from, np.triu_indices_from,
+}  # fmt: skip
+
+# These call a method of their first argument, or wrap their result for it, so with PyTorch they give tensors.
+_KEEP_THE_TYPE = {
+    np.argmax, np.argmin, np.argpartition, np.argsort, np.around, np.clip, np.cumprod, np.cumsum, np.delete, np.imag,
+    np.insert, np.moveaxis, np.real, np.repeat, np.reshape, np.round, np.searchsorted, np.squeeze, np.swapaxes, np.take,
+    np.transpose,
 }  # fmt: skip
 
 
@@ -81,6 +90,12 @@ def _unlabelled(value: Any) -> Any:
 
 def call_function(function: Callable, tensor: Tensor, args: tuple, kwargs: dict) -> Any:
     """`function(*args, **kwargs)`, which NumPy has handed to `tensor`, an argument or the value of `like=`."""
+    if pytorch.numpy_sees_arrays and not any(
+        type(x) is NumpyTensor or _carries_gradient(x) for x in tensors_in((tensor, *args, *kwargs.values()))
+    ):
+        result = _on_values(function, args, kwargs)
+        is_kept = function in _KEEP_THE_TYPE and args and isinstance(args[0], Tensor) and "out" not in kwargs
+        return wrap_result(tensor, result) if is_kept else result
     if function in _WITHOUT_GRADIENT:
         return _on_values(function, args, kwargs)
     if function is not np.clip:  # it calls the array's own method

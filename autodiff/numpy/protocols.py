@@ -10,6 +10,7 @@ import numpy as np
 
 from autodiff.core import Tensor
 from autodiff.ops.declare import method
+from autodiff.ops.tensors.creation import from_numpy
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor, in_double, marked
 
 # `array * tensor` arrives as a ufunc, and is the same op as `tensor * array`.
@@ -42,3 +43,8 @@ def __array_ufunc__(tensor: Tensor, ufunc: np.ufunc, how: str, *inputs: Any, **k
 @method
 def __array_function__(tensor: Tensor, function: Callable, types: Any, args: tuple, kwargs: dict) -> Any:
     return _dispatch().call_function(function, tensor, args, kwargs)
+
+
+def wrap_result(tensor: Tensor, array: np.ndarray, context: Any = None, return_scalar: bool = False) -> Tensor:
+    """PyTorch's `__array_wrap__`, through which some of NumPy's functions give back what they were given."""
+    return from_numpy(np.asarray(array))

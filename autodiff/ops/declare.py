@@ -3,12 +3,14 @@
 import functools
 import inspect
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
 
 import numpy as np
 
 from autodiff import dtypes, kernels
+from autodiff.conventions import pytorch
 from autodiff.core import Tensor, array_op, as_operand, mode, refresh
 from autodiff.errors import InputError
 from autodiff.kernels import Formula, Symbol
@@ -144,6 +146,10 @@ def store(out: Any, result: Any, name: str) -> Any:
         return tuple(store(*pair, name) for pair in zip(out, result, strict=True))
     if not isinstance(out, Tensor):
         raise TypeError(f"{name}: out must be a tensor, not a {type(out).__name__}")
+    if pytorch.resized_out and out.shape != result.shape:
+        if out.numel():
+            warnings.warn(f"{name}: out is resized from {tuple(out.shape)} to {tuple(result.shape)}", stacklevel=3)
+        out.data = out.new_empty(result.shape)
     return out._assign(result, name)
 
 

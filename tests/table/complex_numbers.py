@@ -1,3 +1,4 @@
+from autodiff.ops.pointwise.complex_numbers import complex_view, pairs_view
 from tests.table import Case, positive
 
 
@@ -19,6 +20,13 @@ def functions(*names):
 
 
 CASES = [
+    Case(
+        "complex-views",
+        lambda lib, x: pairs_view(complex_view(x) * 2j),
+        [(3, 2)],
+        lambda x: x[:, ::-1] * [-2, 2],
+        torch=False,
+    ),
     functions("real", "imag", "conj", "abs", "sgn", "angle"),
     functions("exp", "log", "sqrt", "rsqrt", "square", "reciprocal", "neg", "expm1", "log1p"),
     functions("sin", "cos", "tan", "tanh", "sigmoid", "sinc"),

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import warnings
 from collections.abc import Iterator, Sequence
 from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff import dtypes, kernels
+from autodiff.conventions import pytorch
 from autodiff.core import Operand, Tensor, Total, as_operand, primitive, wrap
 from autodiff.kernels import DeviceArray, Lookup, Planned, check_indices, tuning
 from autodiff.kernels.lookups import is_within
@@ -201,6 +203,9 @@ def _normalise(item: Any) -> Any:
     index = as_operand(np.zeros(0, np.int64) if isinstance(item, list | tuple | range) and not item else item)
     if index.dtype not in dtypes.EXACT:
         raise IndexError(f"an index holds integers or booleans, not {index.dtype}")
+    if pytorch.older_indices and index._array.dtype == np.uint8:
+        warnings.warn("a uint8 index counts as a mask, which is deprecated: use a bool one", stacklevel=5)
+        return index.to(dtypes.bool)
     if index.dtype in dtypes.BOOLEAN:
         return index
     return int(index) if not index.ndim and index._trace is None else index.to(dtypes.int64)
@@ -236,9 +241,17 @@ def _select_simply(x: Tensor, key: tuple) -> Selection | None:
     return Selection(x, tensors, covered, start) if fits else None
 
 
+def as_tuple(key: Any) -> tuple:
+    """A key as a tuple of entries. PyTorch reads some lists as such tuples, as NumPy once did."""
+    if pytorch.older_indices and isinstance(key, list) and len(key) < 32:
+        kinds = Tensor, np.ndarray, Sequence, slice, EllipsisType, NoneType
+        return tuple(key) if any(isinstance(item, kinds) for item in key) else (key,)
+    return key if isinstance(key, tuple) else (key,)
+
+
 def select_items(x: Tensor, key: Any) -> Selection:
     """Split a key into its basic part, applied at once, and its tensors."""
-    key = key if isinstance(key, tuple) else (key,)
+    key = as_tuple(key)
     if (simple := _select_simply(x, key)) is not None:
         return simple
     items = [*map(_normalise, key)]

@@ -13,7 +13,7 @@ from numpy import ndarray
 from autodiff import dtypes, kernels
 from autodiff.coercion import to_array
 from autodiff.core.dispatch import dispatch
-from autodiff.core.gradients import Partial, Total
+from autodiff.core.gradients import Partial, Total, conjugated
 from autodiff.core.handlers import array_op, copy_array, run_forward, through_handlers
 from autodiff.core.levels import with_history
 from autodiff.core.modes import anywhere, mode, using
@@ -27,8 +27,17 @@ from autodiff.ops.aliasing import check_no_source, check_not_leaf, prepare_write
 from autodiff.ops.declare import Scalar, method
 from autodiff.ops.effects import forbid_replay, recorder
 from autodiff.ops.elementwise import check_broadcast
-from autodiff.ops.index.indexing import as_basic, gather_rows, last_writes, replaced_rows, select_items, winners
+from autodiff.ops.index.indexing import (
+    as_basic,
+    as_tuple,
+    gather_rows,
+    last_writes,
+    replaced_rows,
+    select_items,
+    winners,
+)
 from autodiff.ops.memory import as_if_ordered, before_unnoted_write
+from autodiff.ops.pointwise.complex_numbers import INVERSE_VIEWS
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.view_primitives import _expand, _reshape, basic_index
 from autodiff.ops.tensors.conversion import constant_on_device_of
@@ -49,6 +58,10 @@ def _overwritten(base: Tensor, steps: Sequence, indices: Sequence[Tensor], value
     """What a write would make of `base`, from ops that write nothing."""
     if not steps and not indices:
         return _expand(value.to(base.device), shape=base.shape).clone()
+    for i, (view, _) in enumerate(steps):
+        if view in INVERSE_VIEWS:  # positions mean nothing across a change of dtype
+            region = _overwritten(view(replay(base, steps[:i])), steps[i + 1 :], indices, value)
+            return _overwritten(base, steps[:i], (), INVERSE_VIEWS[view](region))
     size = math.prod(base.shape)
     positions = replay(constant_on_device_of(np.arange(size).reshape(base.shape), base), steps)
     positions = gather_rows(positions, *indices) if indices else positions
@@ -119,7 +132,8 @@ class Write(Op):
         steps, indices = node.params
         if not steps and not indices:
             return None, g
-        if not on_tensors:
+        crosses = any(view in INVERSE_VIEWS for view, _ in steps)
+        if not on_tensors and not crosses:
             g = g if owned else kernels.copy(g, order=range(g.ndim))
             region = replay(g, steps)
             if region.base is g or owner(region) is owner(g):
@@ -131,7 +145,10 @@ class Write(Op):
                 # Owning it, the next write clears its region in place, so that T writes of y[t] cost O(T).
                 return Owned(g) if g.size > tuning.UNDEFERRED_ELEMENTS else g, taken
         g = g if on_tensors else wrap(g)
-        gradients = _overwritten(g, steps, indices, wrap(g.dtype.type(0))), self._taken(replay(g, steps), indices)
+        # Only in PyTorch's convention are the parts of a complex gradient the gradients of the parts.
+        region = conjugated(replay(conjugated(g), steps)) if crosses else replay(g, steps)
+        zero = wrap(region._array.dtype.type(0))
+        gradients = _overwritten(g, steps, indices, zero), self._taken(region, indices)
         return gradients if on_tensors else [gradient._array for gradient in gradients]
 
     @staticmethod
@@ -333,7 +350,7 @@ def _split_key(key: tuple, target: Tensor) -> tuple[tuple, tuple] | None:
 
 def write_at(tensor: Tensor, key: Any, value: Operand, name: str) -> None:
     """tensor[key] = value, for any key."""
-    key = key if isinstance(key, tuple) else (key,)
+    key = key if type(key) is tuple else as_tuple(key)
     if (basic := as_basic(key)) is not None:
         if not _wrote_directly(tensor, basic, (), value, name):
             write(basic_index.call(tensor, key=basic), value, name)

@@ -1,12 +1,17 @@
 """Between complex tensors and real ones. Parts are read-only copies; write through `z.real = ...` or `z.imag = ...`."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core import Operand, Tensor, primitive, storage_of
+from autodiff.conventions import pytorch
+from autodiff.core import Operand, Tensor, mode, primitive, refresh, storage_of
 from autodiff.errors import DtypeError
 from autodiff.ops.declare import attribute, function, op
+from autodiff.ops.effects import recorder
 from autodiff.ops.elementwise import check_broadcast, promoted
+from autodiff.ops.memory import put_in_order
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.pointwise.transcendental import atan2, cos, sin
 
@@ -61,6 +66,37 @@ def from_pairs(x: np.ndarray, *, conjugate: bool) -> np.ndarray:
     return np.conjugate(z, out=z) if conjugate else z
 
 
+@primitive(z=lambda g: from_pairs(g, conjugate=True), structure="linear", batching="broadcast", view=True)
+def pairs_view(z: np.ndarray) -> np.ndarray:
+    """`as_pairs` on the same memory."""
+    return z[..., None].view(_PART_OF[z.dtype]) if type(z) is np.ndarray else as_pairs.forward(z, conjugate=False)
+
+
+@primitive(x=lambda g: as_pairs(g, conjugate=True), structure="linear", batching="broadcast", view=True)
+def complex_view(x: np.ndarray) -> np.ndarray:
+    """`from_pairs`, on the same memory if each pair lies as one complex number does."""
+    size = 2 * x.dtype.itemsize
+    if type(x) is np.ndarray and 2 * x.strides[-1] == size and not any(step % size for step in x.strides[:-1]):
+        return x.view(_PAIR_OF[x.dtype])[..., 0]
+    return from_pairs.forward(x, conjugate=False)
+
+
+INVERSE_VIEWS = {pairs_view: complex_view, complex_view: pairs_view}
+
+
+def viewed_through(view: Callable, x: Tensor) -> Tensor | None:
+    """One of those two views of x, where PyTorch's meaning holds and no transform or recording needs a copy."""
+    if not pytorch.complex_views or not x.is_cpu or mode.differentiating or recorder():
+        return None
+    refresh(x)
+    if x._trace is not None:
+        return None
+    put_in_order(x)
+    storage = storage_of(x)
+    storage.has_twin = True  # a transform could not follow it
+    return y if (y := view(x))._storage is storage else read_only(y)
+
+
 def read_only(copy: Tensor) -> Tensor:
     """Where PyTorch gives a view, a write to the copy would be lost without a word."""
     if copy._trace is None:
@@ -78,14 +114,18 @@ def check_complex(z: Tensor, name: str) -> None:
 @function
 def real(input: Tensor) -> Tensor:
     """The real part of each element; a real tensor itself."""
-    return read_only(input.to(np.finfo(input.dtype).dtype)) if input.dtype in dtypes.COMPLEX else input
+    if input.dtype not in dtypes.COMPLEX:
+        return input
+    pairs = viewed_through(pairs_view, input)
+    return read_only(input.to(_PART_OF[input._array.dtype])) if pairs is None else pairs[..., 0]
 
 
 @function
 def imag(input: Tensor) -> Tensor:
     """The imaginary part of each element of a complex tensor."""
     check_complex(input, "imag")
-    return read_only(_imag(input))
+    pairs = viewed_through(pairs_view, input)
+    return read_only(_imag(input)) if pairs is None else pairs[..., 1]
 
 
 def _set_real(z: Tensor, value: Operand) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff import dtypes, kernels
+from autodiff.conventions import pytorch
 from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.errors import DtypeError, InputError
 from autodiff.kernels import physical_order, tuning
@@ -176,6 +177,8 @@ def _last_rank(x: Tensor, dim: int, skip_nan: bool) -> tuple[Tensor, Tensor]:
 
 
 def _median(x: Tensor, dim: int | None, keepdim: bool, skip_nan: bool, name: str) -> Any:
+    if pytorch.empty_median_is_nan and dim is None and not x.numel() and x.is_floating_point():
+        return x.sum() + np.nan
     nonempty_dims(x, dim, name)
     if dim is None:
         # Elements that equal the median share its gradient.

@@ -13,7 +13,15 @@ from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.errors import DtypeError, InputError
 from autodiff.ops.declare import axis, export, function, op
 from autodiff.ops.elementwise import promoted
-from autodiff.ops.pointwise.complex_numbers import as_pairs, check_complex, from_pairs, read_only
+from autodiff.ops.pointwise.complex_numbers import (
+    as_pairs,
+    check_complex,
+    complex_view,
+    from_pairs,
+    pairs_view,
+    read_only,
+    viewed_through,
+)
 from autodiff.ops.shape.broadcasting import atleast_1d, atleast_2d, atleast_3d, meshgrid
 from autodiff.ops.shape.view_primitives import basic_index, pieces_of
 from autodiff.ops.shape.views import along
@@ -215,7 +223,8 @@ def dsplit(input: Tensor, indices_or_sections: Operand) -> tuple[Tensor, ...]:
 def view_as_real(input: Tensor) -> Tensor:
     """Complex (...) as real (..., 2): real parts, then imaginary ones. It is a read-only copy."""
     check_complex(input, "view_as_real")
-    return read_only(as_pairs(input, conjugate=False))
+    view = viewed_through(pairs_view, input)
+    return read_only(as_pairs(input, conjugate=False)) if view is None else view
 
 
 @function
@@ -225,4 +234,5 @@ def view_as_complex(input: Tensor) -> Tensor:
         raise InputError(f"view_as_complex: expected floats of shape (..., 2), got {input.dtype} of {input.shape}")
     if input.dtype not in dtypes.KERNEL_FLOATS:
         raise DtypeError(f"view_as_complex: the parts must be float32 or float64, not {input.dtype}")
-    return read_only(from_pairs(input, conjugate=False))
+    view = viewed_through(complex_view, input)
+    return read_only(from_pairs(input, conjugate=False)) if view is None else view

@@ -9,7 +9,7 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.coercion import is_borrowable, to_array
+from autodiff.coercion import given_data, is_borrowable, to_array
 from autodiff.core import Operand, Tensor, as_operand, mode, storage_of, wrap
 from autodiff.core.tensor import borrow
 from autodiff.devices import CUDA, Device, MemoryFormat, placed, resolved
@@ -73,6 +73,7 @@ def new_shape(given: tuple, size: Sizes | None, name: str) -> tuple[int, ...]:
 
 def tensor(data: Operand, dtype: DType = None, device: Device = None, requires_grad: bool = False) -> Tensor:
     """A copy of a number, nested lists, an array or a tensor. Python floats become float32; arrays keep their dtype."""
+    data = given_data(data)
     if isinstance(data, Tensor) and (
         data.is_cuda or (recorder() and not data.requires_grad and data.dtype not in dtypes.COMPLEX)
     ):

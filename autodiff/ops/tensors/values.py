@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
+from autodiff.conventions import pytorch
 from autodiff.core import Tensor, writes
 from autodiff.dtypes import DType
 from autodiff.errors import InputError
@@ -24,7 +25,13 @@ def numpy(tensor: Tensor, *, force: bool = False) -> np.ndarray:
     put_in_order(tensor)
     array = tensor._array.view()
     writes.expose(array)
-    array.flags.writeable = False
+    if pytorch.writable_numpy:
+        # No write through it will be announced, so no work may wait to read this memory, however small it is.
+        writes.entry(array).exposed = True
+        if writes.readers:
+            writes.finish_readers([writes.entry(array)])
+    else:
+        array.flags.writeable = False
     return array
 
 
@@ -62,14 +69,20 @@ def __int__(tensor: Tensor) -> int:
     return int(_single(tensor._values("int()"), "int()"))
 
 
+def _number(tensor: Tensor, kind: str) -> Any:
+    asker = f"converting to a Python {kind}"
+    may_leave = pytorch.numbers_leave_the_tape and tensor._trace is None
+    return _single(tensor._values(asker) if may_leave else tensor._untracked_values(asker), f"{kind}()")
+
+
 @method
 def __float__(tensor: Tensor) -> float:
-    return float(_single(tensor._untracked_values("converting to a Python float"), "float()"))
+    return float(_number(tensor, "float"))
 
 
 @method
 def __complex__(tensor: Tensor) -> complex:
-    return complex(_single(tensor._untracked_values("converting to a Python complex"), "complex()"))
+    return complex(_number(tensor, "complex"))
 
 
 @method
