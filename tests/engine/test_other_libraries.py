@@ -91,3 +91,11 @@ def test_a_solver_may_not_depend_on_an_argument(transform, solver):
 
 def test_no_grad_holds_a_solution_constant():
     assert ad.grad(lambda a: ad.no_grad(solved)(a) * a)(2.0) == pytest.approx(2)
+
+
+@pytest.mark.parametrize("convert", [ad.as_tensor, ad.from_numpy])
+def test_a_mapped_file_is_shared(convert, tmp_path):
+    mapped = np.memmap(tmp_path / "values", np.float32, "w+", shape=2)
+    x = convert(mapped)
+    x[0], mapped[1] = 1, 2
+    assert x.tolist() == mapped.tolist() == [1, 2]

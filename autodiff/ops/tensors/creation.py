@@ -103,6 +103,8 @@ def from_numpy(array: np.ndarray) -> Tensor:
 
 def as_tensor(data: Operand, dtype: DType = None, device: Device = None) -> Tensor:
     """`data` as a tensor, copied only if it is no tensor or array, or has another dtype or device."""
+    if isinstance(data, np.ndarray) and is_borrowable(data):  # unlike an operand, a subclass such as a memmap too
+        return borrow(data).to(device, dtype)
     if isinstance(data, Tensor | np.ndarray):
         return as_operand(_unmarked(data)).to(device, dtype)
     return tensor(data, dtype, device)
