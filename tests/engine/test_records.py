@@ -11,7 +11,9 @@ import pytest
 
 import autodiff as ad
 import nn
+import optim
 from autodiff.conventions import pytorch
+from autodiff.core import backward
 from autodiff.kernels import tuning
 from autodiff.ops.routes import records
 
@@ -54,6 +56,20 @@ def test_equal_numbers_of_other_types_have_other_records():
         assert [(x * number).dtype for number in (1, 1.0, True)] == [ad.int64, ad.float32, ad.int64]
         assert [(1 / (ad.ones(1) * zero)).item() for zero in (0.0, -0.0)] == [np.inf, -np.inf]
         assert [(x.double() * number).item() for number in (2**70, 2**71)] == [3 * 2.0**70, 3 * 2.0**71]
+
+
+def test_what_numpy_computes_afresh_for_each_call_shares_a_record():
+    f, runs = counted(ad.div)
+    assert [f(ad.ones(1), np.sqrt(size)).item() for size in (4, 16, 4, 16, 4)] == [0.5, 0.25, 0.5, 0.25, 0.5]
+    assert [f(ad.ones(1), size).item() for size in np.array([2, -4, 2, -4])] == [0.5, -0.25, 0.5, -0.25]
+    assert len(runs) == 4
+
+
+def test_scalars_that_no_later_call_can_share_are_not_kept():
+    scale = np.float32(2)
+    before = sys.getrefcount(scale)
+    assert [ad.clamp(ad.ones(1), min=scale).item() for _ in range(3)] == [2] * 3
+    assert sys.getrefcount(scale) == before
 
 
 def test_a_tensor_that_was_given_twice_is_not_taken_for_two():
@@ -206,6 +222,32 @@ def test_threads_share_records_but_not_modes():
         for thread in threads:
             step(thread)
     assert found == {False: {False}, True: {True}}
+
+
+def trained_weights():
+    ad.manual_seed(0)
+    model = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    optimizer = optim.Adam(model.parameters())
+    for step in range(12):
+        x = ad.randn(2, 3 + step % 2, 8)
+        with ad.autocast("cpu", enabled=step % 3 == 0):
+            loss = (model.train()(x)[:, 1:] - x[:, :-1]).square().mean()
+        with ad.inference_mode():
+            score = model.eval()(x).amax().item()
+        optimizer.zero_grad()
+        (loss * score).backward()
+        optimizer.step()
+    return [weight.tolist() for weight in model.parameters()]
+
+
+def test_training_is_the_same_if_records_start_half_way(monkeypatch):
+    monkeypatch.setattr(records, "replay", None)
+    monkeypatch.setattr(backward, "native_visit", None)
+    without_records = trained_weights()
+    monkeypatch.setattr(tuning, "CALLS_BEFORE_RECORDS", 300)
+    records._begin_counting()
+    assert trained_weights() == without_records
+    assert backward.native_visit and any(sys.modules["autodiff.ops.routes.lookup"]._records.values())
 
 
 def test_records_never_load_llvm_by_themselves():

@@ -83,6 +83,11 @@ def _never_changes(value: Any) -> bool:
     return all(map(_never_changes, value)) if isinstance(value, tuple) else isinstance(value, _UNCHANGING)
 
 
+def _suits_a_key(value: Any) -> bool:
+    """NumPy's smaller scalars count by identity, but most are made for one call, and would fill the table."""
+    return type(value) in (np.int64, np.float64) if isinstance(value, np.generic) else _never_changes(value)
+
+
 def _is_ordinary(x: Tensor) -> bool:
     """Whether a tensor is on the CPU, and has no method of a user's."""
     return type(x._array) in ON_HOST and marks.is_library(marks.namespace_of(type(x)))
@@ -241,13 +246,14 @@ def listen(function: Callable, args: tuple, kwargs: dict, tensors: Sequence[Tens
     The script is None if the call can have none. If its arguments show that, it is not made, and the result is `...`.
     """
     named = [x for x in _leaves([args, *kwargs.items()]) if not isinstance(x, Tensor)]
-    if not all(map(_never_changes, named)) or not all(map(_is_ordinary, tensors)):
+    if not all(map(_suits_a_key, named)) or not all(map(_is_ordinary, tensors)):
         return ..., None, []
+    named += [(type(x), x._array.dtype) for x in tensors]
     # While a storage is out of order, which views it allows depends on their recipes, and those are not in the key.
     may_view = all(x._storage is None or x._storage.aliases is None for x in tensors)
     with _Listener(tensors) as listener:
         result = function(*args, **kwargs)
     try:
-        return result, _script_of(listener, tensors, result, may_view), [named, [(type(x), x.dtype) for x in tensors]]
+        return result, _script_of(listener, tensors, result, may_view), named
     except _Unfit:
         return result, None, []

@@ -1,8 +1,8 @@
 """The native side of call records: from a call to its key, and from the key to its script's result.
 
-A key has a few words for each thing in the arguments. Numbers count by value, tuples, lists and slices by what they
-hold, tensors by their layouts, and all else by identity. A view counts as unlike the whole of a storage: an op such as
-`as_strided` may reach behind it, to a base that no key describes, and such a call gets no record.
+A key has a few words for each thing in the arguments. `int`, `float`, `int64` and `float64` count by value, tuples,
+lists and slices by what they hold, tensors by their layouts, and all else by identity. A view counts as unlike a whole
+storage: an op such as `as_strided` may reach behind it, to a base that no key describes, and then gets no record.
 """
 
 import functools
@@ -56,8 +56,8 @@ _MOST_THINGS, _MOST_TENSORS, _MOST_WORDS = 64, 24, 320
 # The attributes on which any call may depend, each after its holder.
 _SETTINGS = mode, "grad", mode, "autocast", dtypes.precision, "numpy", dtypes, "_default"
 # What the built-in is bound to: the addresses of objects, and of `run_script`.
-_NONE, _TRUE, _NOT_MADE, _INT, _FLOAT, _TUPLE, _LIST, _SLICE, _NDARRAY, _TENSOR, _STORAGE, _EXCEPTION = range(12)
-_ANYWHERE, _ATTRIBUTES, _RECORDS, _SIGHTINGS, _LEARN, _RUN = range(12, 18)
+_NONE, _TRUE, _NOT_MADE, _INT, _FLOAT, _INT64, _FLOAT64, _TUPLE, _LIST, _SLICE, _NDARRAY, _TENSOR = range(12)
+_STORAGE, _EXCEPTION, _ANYWHERE, _ATTRIBUTES, _RECORDS, _SIGHTINGS, _LEARN, _RUN = range(12, 20)
 _ARRAY, _NODE, _ITS_STORAGE, _RECIPE = map(objects.slots_of(Tensor).index, ("_array", "_node", "_storage", "_recipe"))
 _PLAIN, _ALIASES = map(objects.slots_of(Storage).index, ("plain", "aliases"))
 # What a key says of a tensor besides its layout, as bits of one word. `WRITEABLE` is another.
@@ -116,7 +116,7 @@ def _read_key(bound: Pointer, things: Pointer, count: int, key: Pointer, length:
             words[0] = 0
             number = _as_int64(thing, address_of(words))
             words[1] = thing if words[0] else number
-        elif kind == bound[_FLOAT]:
+        elif kind == bound[_FLOAT] or kind == bound[_FLOAT64] or kind == bound[_INT64]:
             words[1] = fields(thing)[0]
         elif kind == bound[_TUPLE] or kind == bound[_LIST] or kind == bound[_SLICE]:
             members, size = fields(thing), 3
@@ -264,7 +264,22 @@ def native_replay() -> Callable:
     forget()
     cores.on_change.append(forget)
     conventions.on_change.append(forget)
-    things = None, True, ..., int, float, tuple, list, slice, np.ndarray, Tensor, Storage, Exception
+    things = (
+        None,
+        True,
+        ...,
+        int,
+        float,
+        np.int64,
+        np.float64,
+        tuple,
+        list,
+        slice,
+        np.ndarray,
+        Tensor,
+        Storage,
+        Exception,
+    )
     things += anywhere, _SETTINGS, _records, _sightings, _make_record
     addresses = pack([*map(id, things), script_routine()])
     return objects.builtin("replay", routine(replay, int, "int64", int, gives_int=True), addresses, things)
