@@ -47,8 +47,8 @@ def interpreted(monkeypatch):
     """Compiled functions give the first call's result from their program, and later ones from the interpreter."""
     graphs, program = [], recording.program
 
-    def noted(graph):
-        graphs.append(patterns.rewritten(graph))
+    def noted(*args):
+        graphs.append(patterns.rewritten(*args))
         return graphs[-1]
 
     def interpreting(*args):
