@@ -91,7 +91,7 @@ _BLEND = Formula(
     ),
     7,
 )
-_blend = ArrayOp("running statistics", lambda *row, numbers: kernels.update(_BLEND, [row], numbers))
+_blend = ArrayOp("running statistics", lambda *row, numbers: kernels.update(_BLEND, [row], numbers, natively=True))
 _count = ArrayOp("count", lambda count: kernels.add_into(count, count.dtype.type(1)))
 
 

@@ -71,9 +71,12 @@ def evaluate_as(dtype: np.dtype, formula: Formula, *values: Any) -> Any:
     return run_widened(functools.partial(evaluate, formula), values, dtype) if result is None else result
 
 
-def update(formula: Formula, rows: Sequence[Sequence[Array]], numbers: Any) -> None:
-    """For each row of same-shaped arrays, overwrite the leading ones with the tuple `formula(*row, *numbers)`."""
-    least, arrays = tuning.NATIVE_UPDATE_ELEMENTS, [*chain.from_iterable(rows)]
+def update(formula: Formula, rows: Sequence[Sequence[Array]], numbers: Any, natively: bool = False) -> None:
+    """For each row of same-shaped arrays, overwrite the leading ones with the tuple `formula(*row, *numbers)`.
+
+    natively: even if they are tiny. That is for callers that have waited for the compiler already.
+    """
+    least, arrays = 0 if natively else tuning.NATIVE_UPDATE_ELEMENTS, [*chain.from_iterable(rows)]
     large = (rows and rows[0][0].size >= least) or sum([row[0].size for row in rows]) >= least
     if large or drafting.draft or not ON_HOST.issuperset(map(type, arrays)):
         packed = numbers if type(numbers) is Planned else np.array(numbers, np.float64)

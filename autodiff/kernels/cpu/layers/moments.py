@@ -112,16 +112,20 @@ def _include_products(
     kept = arrays[4]
     center = load(line.center + column, count)
     slope, offset = load(line.slope + column, count), load(line.offset + column, count)
-    sums, products = pair[0], splat(x, 0)
+    sums, strip, products = pair[0], splat(x, 0), splat(x, 0)
     for i in range(rows):
         simd.prefetch_each(x + i * lanes(x), (_ahead(PRODUCT_ROWS, count, grid),))
         simd.prefetch_each(g + i * lanes(x), (_ahead(PRODUCT_ROWS, count, grid),))
         deviation = load(x + i * grid.width, count) - center
         gradient = through(load(g + i * grid.width, count), deviation * slope + offset)
-        sums, products = sums + widen(gradient), products + gradient * deviation
+        products += gradient * deviation
+        if simd.is_narrow(x):  # float32 has digits to spare for a few 16-bit terms
+            strip += gradient
+        else:
+            sums += widen(gradient)
         if address_of(kept):
             store(kept + (at + i * grid.width), gradient, count)
-    return sums, pair[1] + widen(products)
+    return sums + widen(strip) if simd.is_narrow(x) else sums, pair[1] + widen(products)
 
 
 @kernel

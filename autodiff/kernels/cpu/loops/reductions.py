@@ -58,6 +58,8 @@ def _include(result: Vector, x: Pointer, start: int, stop: int, step: int, sign:
         a, b, c, d = simd.load_each(x + start, (0, step, 2 * step, 3 * step), lanes(x))
         if sign:
             top = _largest_of(top, (a * sign, b * sign, c * sign, d * sign))
+        elif simd.is_narrow(x):  # float32 has digits to spare for a few 16-bit terms
+            result += widen((a + b) + (c + d))
         else:
             result += (widen(a) + widen(b)) + (widen(c) + widen(d))
         start += 4 * step
