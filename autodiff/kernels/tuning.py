@@ -40,6 +40,9 @@ RECORDED_ELEMENTS = 1 << 17
 # view, and they and the views behind them are at most this many.
 DEFERRED_SHARE = 1 / 32
 DEFERRED_STEPS = 16
+# The gradient of a lookup in so many elements waits in the same way, if it has less than this share of them.
+DEFERRED_LOOKUP_ELEMENTS = 4096
+LOOKUP_SHARE = 1 / 2
 # `where` looks back through so many ops to see if its gradients can do without masks.
 MASK_REACH = 4
 # From this many entries on, several indices are merged into one, for a native lookup.

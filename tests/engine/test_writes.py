@@ -12,6 +12,7 @@ import pytest
 
 import autodiff as ad
 from autodiff.core.handlers import Handler
+from autodiff.core.tape import nodes_behind
 from autodiff.kernels import tuning
 
 
@@ -361,6 +362,35 @@ def test_a_refused_write_leaves_saved_values_fresh(key, size):
         x[key] = x.new_zeros(size)
     y.backward()
     assert w.grad.tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_large_lookups_add_their_gradients_as_numpy_does(rng, transposed):
+    """Each waits to be added where it lies, here to a sum that another op has laid out."""
+    x = ad.tensor(rng.standard_normal((8, 40, 30)), requires_grad=True)
+    rows, mask = rng.integers(40, size=9), rng.random((8, 40)) < 0.2
+    keys, want = [(slice(None), rows), mask, (slice(None), mask[0]), (slice(None), rows[::-1].copy())], np.ones(x.shape)
+    total = (x.mT * 1).contiguous().sum() if transposed else x.sum()
+    for key in keys:
+        total = total + (x[key] * ad.tensor(gains := rng.standard_normal(want[key].shape))).sum()
+        np.add.at(want, key, gains)
+    total.backward()
+    np.testing.assert_allclose(x.grad.numpy(), want)
+
+
+def test_a_large_selection_brings_no_nan():
+    x = ad.linspace(-9, 1, 5000, dtype=ad.float64, requires_grad=True)
+    (x.sqrt() * 2)[x > 0].sum().backward()
+    assert x.grad.isfinite().all()
+
+
+def test_adding_to_a_slice_is_one_write():
+    x, y = leaf(1, 2), ad.zeros(3, dtype=ad.float64)
+    y[1:] += x
+    y[:2] *= x
+    assert [node.name() for node in nodes_behind([y.grad_fn])].count("write") == 2
+    y.sum().backward()
+    assert y.tolist() == [0, 2, 2] and x.grad.tolist() == [2, 2]
 
 
 def test_writes_inside_vmap():

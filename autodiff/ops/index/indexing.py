@@ -40,9 +40,15 @@ def _batch_gather(batched: Sequence[bool], x: Tensor, *indices: Tensor) -> Tenso
     return gather_rows(x, *_batch_indices(batched[1:], indices, size)[0 if batched[0] else 1 :])
 
 
-@primitive(
-    x=lambda g, indices: Scattered(g, tuple(indices)), structure="linear", batching=_batch_gather, on_arrays=True
-)
+def _pull_rows(g: Any, indices: Sequence[Any], x_shape: tuple[int, ...]) -> Any:
+    is_small = type(g) is np.ndarray and max(g.size, math.prod(x_shape)) <= tuning.UNDEFERRED_ELEMENTS
+    if not is_small or g.dtype in dtypes.NARROW_FLOATS:
+        return Scattered(g, tuple(indices))
+    np.add.at(whole := np.zeros(x_shape, g.dtype), tuple(indices), g)
+    return whole
+
+
+@primitive(x=_pull_rows, structure="linear", batching=_batch_gather, on_arrays=True)
 def gather_rows(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
     """x[indices], for int64 arrays that broadcast together and index the leading axes."""
     if len(indices) == 1:

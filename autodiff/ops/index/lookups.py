@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from autodiff import kernels
-from autodiff.core import Tensor, primitive, wrap
+from autodiff.core import Node, Partial, Tensor, Total, primitive, wrap
 from autodiff.kernels import Lookup, tuning
 from autodiff.ops.declare import one_pass
-from autodiff.ops.pointwise.conditional import Masked, where
+from autodiff.ops.pointwise.conditional import Masked, takes_mask, where
 from autodiff.ops.shape.view_primitives import Placed, _expand, _reshape, batch_all
 from autodiff.ops.tensors.conversion import constant_on_device_of
 
@@ -25,11 +25,29 @@ class _LookedUp(Placed):
     def add_into(self, array: Any) -> None:
         kernels.add_at(array, self.gradient, *self.where)
 
+    @classmethod
+    def add_all(cls, pieces: Sequence, total: Total, on_tensors: bool, cache: dict) -> None:
+        if not (first := pieces[0]).steps and (total.dense is None or not _is_own_and_ordered(total)):
+            # One kernel makes a sum in C order, to which the other pieces can be added natively.
+            index, how = first.where
+            total.dense = kernels.added_at(total.dense, first.gradient, index, total.node.shape, how)
+            total.owned, pieces = True, pieces[1:]
+        if pieces:
+            super().add_all(pieces, total, on_tensors, cache)
+
+
+def _is_own_and_ordered(total: Total) -> bool:
+    return total.owned and total.dense.flags.c_contiguous
+
+
+def _waits(g: Any, x_shape: tuple[int, ...]) -> bool:
+    """Whether a lookup's gradient had better be added to others where it lies than be written out with its zeros."""
+    size = math.prod(x_shape)
+    return not isinstance(g, Tensor) and size >= tuning.DEFERRED_LOOKUP_ELEMENTS and g.size < size * tuning.LOOKUP_SHARE
+
 
 def _pull_lookup(g: Any, index: Any, x_shape: tuple[int, ...], how: Lookup) -> Any:
-    if not isinstance(g, Tensor) and g.size < tuning.DEFERRED_SHARE * math.prod(x_shape):
-        return _LookedUp(g, (index, how))
-    return add_along(None, g, index, shape=x_shape, how=how)
+    return _LookedUp(g, (index, how)) if _waits(g, x_shape) else add_along(None, g, index, shape=x_shape, how=how)
 
 
 def for_elements(index: Tensor, shape: tuple[int, ...], how: Lookup) -> tuple[Tensor, Lookup]:
@@ -138,15 +156,24 @@ def _as_slices(shape: tuple[int, ...], mask_shape: tuple[int, ...], dim: int) ->
     return *shape[:dim], math.prod(mask_shape), *shape[dim + len(mask_shape) :]
 
 
-def _pull_selected(g: Any, mask: Any, places: Any, x_shape: tuple[int, ...], how: Lookup) -> Masked:
-    total = add_along(None, g, places, shape=_as_slices(x_shape, mask.shape, how.dim), how=how)
-    spread = mask.shape + (1,) * (len(x_shape) - how.dim - mask.ndim)
-    # The mask goes along, so that the positions left out bring no NaN from the ops before.
-    return Masked(_reshape(total, shape=x_shape), mask if spread == mask.shape else _reshape(mask, shape=spread))
+class _Selected(Partial):
+    """`where` is a mask, the places at which it is true, and their `Lookup`."""
+
+    def for_node(self, node: Node, source: Node | None) -> Any:
+        g, (mask, places, how), shape = self.gradient, self.where, node.shape
+        slices = _as_slices(shape, mask.shape, how.dim)
+        if _waits(g, shape) and not takes_mask(node, tuning.MASK_REACH):
+            piece = _LookedUp(g, (places, how))
+            piece.steps = () if slices == shape else ((_reshape, {"shape": slices}),)
+            return piece.for_node(node, source)
+        total = _reshape(add_along(None, g, places, shape=slices, how=how), shape=shape)
+        # The mask goes along, so that the positions left out bring no NaN from the ops before.
+        spread = mask.shape + (1,) * (len(shape) - how.dim - mask.ndim)
+        return Masked(total, mask if spread == mask.shape else _reshape(mask, shape=spread)).for_node(node, source)
 
 
 @primitive(
-    x=_pull_selected,
+    x=lambda g, mask, places, how: _Selected(g, (mask, places, how)),
     structure="linear",
     batching=lambda batched, *inputs, how: _selected(*inputs, how=how._replace(dim=how.dim + 1)),
     on_arrays=True,

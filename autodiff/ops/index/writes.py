@@ -138,8 +138,8 @@ class Write(Op):
             region = replay(g, steps)
             if region.base is g or owner(region) is owner(g):
                 key = indices and tuple(map(_array_of, indices))
-                taken = gather_rows.forward(region, *key) if key else kernels.copy(region)
-                if key and not last_writes.forward(*key, shape=region.shape).all():
+                taken = parents[1] and (gather_rows.forward(region, *key) if key else kernels.copy(region))
+                if parents[1] and key and not last_writes.forward(*key, shape=region.shape).all():
                     taken = winners(wrap(taken), indices, region.shape)._array
                 region[key or ...] = 0
                 # Owning it, the next write clears its region in place, so that T writes of y[t] cost O(T).
@@ -348,11 +348,19 @@ def _split_key(key: tuple, target: Tensor) -> tuple[tuple, tuple] | None:
     return tuple(basic), tuple(arrays)
 
 
+def _is_already_at(value: Any, tensor: Tensor, key: tuple) -> bool:
+    """Whether a value is the view tensor[key] and has just been written, as at the end of `tensor[key] += x`."""
+    if not isinstance(value, Tensor) or (base := value._base) is None or value._version == base._version:
+        return False
+    is_same = value._storage is tensor._storage and value._recipe == (tensor._recipe, basic_index, {"key": key})
+    return is_same and base is origin(tensor)[0] and base._trace is None and base.grad_fn is not None
+
+
 def write_at(tensor: Tensor, key: Any, value: Operand, name: str) -> None:
     """tensor[key] = value, for any key."""
     key = key if type(key) is tuple else as_tuple(key)
     if (basic := as_basic(key)) is not None:
-        if not _wrote_directly(tensor, basic, (), value, name):
+        if not (_is_already_at(value, tensor, basic) or _wrote_directly(tensor, basic, (), value, name)):
             write(basic_index.call(tensor, key=basic), value, name)
         return
     if Tensor in map(type, key) and (split := _split_key(key, tensor)) and _wrote_directly(tensor, *split, value, name):

@@ -66,13 +66,13 @@ method(lambda x, y: eq(x, y) if isinstance(y, _COMPARABLE) else NotImplemented, 
 method(lambda x, y: ne(x, y) if isinstance(y, _COMPARABLE) else NotImplemented, "__ne__")
 
 
-def _takes_mask(node: Node | None, reach: int = 0) -> bool:
+def takes_mask(node: Node | None, reach: int = 0) -> bool:
     """Whether zeros in a node's gradient need a mask to stay zeros, seen through up to `reach` ops that keep them."""
     if node is None or (op := node.op) is None or not (op.elementwise or op.carries_mask):
         return False
     if node.pull is _pull_unmasked:
         return False
-    return not (reach and _keeps_zeros(node)) or any(_takes_mask(parent, reach - 1) for parent in node.parents)
+    return not (reach and _keeps_zeros(node)) or any(takes_mask(parent, reach - 1) for parent in node.parents)
 
 
 def _keeps_zeros(node: Node) -> bool:
@@ -89,7 +89,7 @@ class Masked(Partial):
 
     def for_node(self, node: Node, source: Node | None) -> Any:
         dense, mask = fit(self.gradient, node, source), self.where
-        if not _takes_mask(node):
+        if not takes_mask(node):
             return dense
         if broadcast_axes(mask.shape, node.shape) is None:
             mask = sum_to(_as_numbers(mask, node.dtype, self.gradient.shape), node.shape) != 0
@@ -137,8 +137,8 @@ class _Where(Elementwise):
             _choose_pulls(node)
         _, first, second = _unmasked(node, g, parents, on_tensors)
         condition = lift(node.saved[0]) if on_tensors else node.saved[0]
-        first = Masked(first, condition) if _takes_mask(parents[1], reach) else first
-        return None, first, Masked(second, ~condition) if _takes_mask(parents[2], reach) else second
+        first = Masked(first, condition) if takes_mask(parents[1], reach) else first
+        return None, first, Masked(second, ~condition) if takes_mask(parents[2], reach) else second
 
 
 def _choose_pulls(node: Node) -> None:
@@ -151,7 +151,7 @@ def _choose_pulls(node: Node) -> None:
                 break
     for earlier in chain[:0:-1]:
         _, first, second = earlier.parents
-        needs_masks = _takes_mask(first, tuning.MASK_REACH) or _takes_mask(second, tuning.MASK_REACH)
+        needs_masks = takes_mask(first, tuning.MASK_REACH) or takes_mask(second, tuning.MASK_REACH)
         earlier.pull = pull_and_fit if needs_masks else _pull_unmasked
 
 

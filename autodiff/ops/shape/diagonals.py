@@ -1,5 +1,8 @@
 """Diagonals and triangles of matrices."""
 
+import functools
+import operator
+
 import numpy as np
 
 from autodiff import kernels
@@ -75,10 +78,18 @@ def trace(input: Tensor) -> Tensor:
     return _diagonal(input, offset=0).sum()
 
 
+@functools.lru_cache(maxsize=64)
+def _lower_triangle(rows: int, columns: int, diagonal: int) -> np.ndarray:
+    """The mask that `tril` keeps. Its rows are windows on one line, so that it takes little memory."""
+    line = np.arange(-rows, columns) <= diagonal
+    line.flags.writeable = False
+    return np.ndarray((rows, columns), bool, line, rows, (-1, 1))
+
+
 def _kept_triangle(x: Tensor, diagonal: int, upper: bool) -> Tensor:
     if x.ndim < 2:
         raise InputError(f"{'triu' if upper else 'tril'}: expected at least 2 dimensions, got shape {x.shape}")
-    below = constant_on_device_of(np.tri(x.shape[-2], x.shape[-1], diagonal - upper, bool), x)
+    below = constant_on_device_of(_lower_triangle(*x.shape[-2:], operator.index(diagonal) - upper), x)
     zero = wrap(x.dtype.type(0))
     return where(below, zero, x) if upper else where(below, x, zero)
 

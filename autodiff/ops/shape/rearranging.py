@@ -57,13 +57,14 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
 
 
 @functools.lru_cache(maxsize=256)
-def _rolled_blocks(shape: tuple[int, ...], shifts: tuple[int, ...]) -> list[tuple[tuple, tuple]]:
-    """Where each block goes and where it comes from, for a shift along each of the last axes."""
+def _rolled_blocks(shape: tuple[int, ...], shifts: tuple[int, ...]) -> tuple[list[tuple[tuple, tuple]], list[int]]:
+    """For shifts of the last axes: where each block goes and where it comes from; and the axes that move."""
     moves = []
     for length, shift in zip(shape, shifts, strict=True):
         cut = shift % (length or 1)
         moves.append([(slice(cut, None), slice(length - cut)), *[(slice(cut), slice(-cut, None))] * (cut > 0)])
-    return [((..., *(to for to, _ in block)), (..., *(of for _, of in block))) for block in itertools.product(*moves)]
+    blocks = [((..., *(to for to, _ in block)), (..., *(of for _, of in block))) for block in itertools.product(*moves)]
+    return blocks, [dim for dim, cuts in enumerate(moves, -len(moves)) if len(cuts) > 1]
 
 
 @primitive(
@@ -73,8 +74,11 @@ def _rolled_blocks(shape: tuple[int, ...], shifts: tuple[int, ...]) -> list[tupl
     on_arrays=True,
 )
 def _roll(x: np.ndarray, *, shifts: tuple[int, ...]) -> np.ndarray:
+    blocks, dims = _rolled_blocks(x.shape[-len(shifts) :], shifts)
+    if len(dims) == 1:
+        return kernels.join(x[blocks[1][1]], x[blocks[0][1]], dim=dims[0])
     result = empty_for(x, x.shape)
-    for target, source in _rolled_blocks(x.shape[-len(shifts) :], shifts):
+    for target, source in blocks:
         kernels.copy_into(result[target], x[source])
     return result
 
