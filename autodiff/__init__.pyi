@@ -42,6 +42,8 @@ from autodiff.autograd.finite_differences.verdicts import GradcheckError as Grad
 from autodiff.backends import set_float32_matmul_precision as set_float32_matmul_precision
 from autodiff.backends import use_deterministic_algorithms as use_deterministic_algorithms
 from autodiff.compat.alias import as_torch as as_torch
+from autodiff.compat.typed_tensors import is_storage as is_storage
+from autodiff.compat.typed_tensors import set_default_tensor_type as set_default_tensor_type
 from autodiff.compiler.compiled import compile as compile
 from autodiff.core.tensor import Operand
 from autodiff.core.tensor import Tensor as Tensor
@@ -105,6 +107,7 @@ from autodiff.derived import true_divide as true_divide
 from autodiff.devices import Device
 from autodiff.devices import device as device
 from autodiff.devices import get_default_device as get_default_device
+from autodiff.devices import layout as layout
 from autodiff.devices import memory_format as memory_format
 from autodiff.devices import set_default_device as set_default_device
 from autodiff.dtypes import DType
@@ -141,6 +144,13 @@ from autodiff.ops.shape.broadcasting import broadcast_tensors as broadcast_tenso
 from autodiff.ops.shape.diagonals import tril_indices as tril_indices
 from autodiff.ops.shape.diagonals import triu_indices as triu_indices
 from autodiff.ops.shape.joining import cartesian_prod as cartesian_prod
+from autodiff.ops.shape.storages import TypedStorage as TypedStorage
+from autodiff.ops.shape.storages import UntypedStorage as UntypedStorage
+from autodiff.ops.shape.storages import asarray as asarray
+from autodiff.ops.shape.storages import empty_permuted as empty_permuted
+from autodiff.ops.shape.storages import empty_strided as empty_strided
+from autodiff.ops.shape.storages import from_file as from_file
+from autodiff.ops.shape.storages import frombuffer as frombuffer
 from autodiff.ops.tensors.creation import as_tensor as as_tensor
 from autodiff.ops.tensors.creation import empty as empty
 from autodiff.ops.tensors.creation import empty_like as empty_like
@@ -212,6 +222,7 @@ newaxis: None
 pi: builtins.float
 preserve_format: memory_format
 short: np.dtype
+strided: layout
 uint16: np.dtype
 uint32: np.dtype
 uint64: np.dtype
@@ -368,6 +379,7 @@ def arange(
     device: Device = ...,
     requires_grad: builtins.bool = ...,
     pin_memory: builtins.bool = ...,
+    layout: layout | None = ...,
     out: Tensor | None = None,
 ) -> Tensor:
     """start, start + step, ... up to but without `end`; one argument is `end`. Whole numbers give int64."""
@@ -757,6 +769,7 @@ def eye(
     device: Device = ...,
     requires_grad: builtins.bool = ...,
     pin_memory: builtins.bool = ...,
+    layout: layout | None = ...,
     out: Tensor | None = None,
 ) -> Tensor:
     """The (n, m) matrix with ones on its diagonal; m defaults to n."""
@@ -809,6 +822,7 @@ def full(
     device: Device = ...,
     requires_grad: builtins.bool = ...,
     pin_memory: builtins.bool = ...,
+    layout: layout | None = ...,
     out: Tensor | None = None,
 ) -> Tensor:
     """A tensor of shape `size`, filled with one number, whose type gives the default dtype."""
@@ -827,6 +841,9 @@ def gather(
 
 def gcd(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """The greatest common divisor of each pair of integers."""
+
+def get_device(input: Operand) -> builtins.int:
+    """The number of the GPU that holds the values, or else -1."""
 
 def heaviside(input: Operand, values: Operand, *, out: Tensor | None = None) -> Tensor:
     """0 below zero, 1 above it, and `values` at zero."""
@@ -1062,6 +1079,7 @@ def linspace(
     device: Device = ...,
     requires_grad: builtins.bool = ...,
     pin_memory: builtins.bool = ...,
+    layout: layout | None = ...,
     out: Tensor | None = None,
 ) -> Tensor:
     """`steps` evenly spaced numbers from `start` to `end`, both included."""
@@ -1122,6 +1140,7 @@ def logspace(
     device: Device = ...,
     requires_grad: builtins.bool = ...,
     pin_memory: builtins.bool = ...,
+    layout: layout | None = ...,
     out: Tensor | None = None,
 ) -> Tensor:
     """`base` to the power of each number of `linspace`."""
@@ -1474,6 +1493,7 @@ def normal(
     device: Device = ...,
     requires_grad: builtins.bool = ...,
     pin_memory: builtins.bool = ...,
+    layout: layout | None = ...,
     generator: Generator | None = ...,
     dtype: DType = ...,
     memory_format: memory_format | None = ...,
@@ -1491,6 +1511,7 @@ def ones(
     device: Device = ...,
     requires_grad: builtins.bool = ...,
     pin_memory: builtins.bool = ...,
+    layout: layout | None = ...,
     out: Tensor | None = None,
 ) -> Tensor:
     """Ones of the given shape."""
@@ -1556,6 +1577,7 @@ def rand(
     device: Device = ...,
     requires_grad: builtins.bool = ...,
     pin_memory: builtins.bool = ...,
+    layout: layout | None = ...,
     generator: Generator | None = ...,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -1570,6 +1592,7 @@ def randint(
     device: Device = ...,
     requires_grad: builtins.bool = ...,
     pin_memory: builtins.bool = ...,
+    layout: layout | None = ...,
     generator: Generator | None = ...,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -1582,6 +1605,7 @@ def randn(
     device: Device = ...,
     requires_grad: builtins.bool = ...,
     pin_memory: builtins.bool = ...,
+    layout: layout | None = ...,
     generator: Generator | None = ...,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -1594,6 +1618,7 @@ def randperm(
     device: Device = ...,
     requires_grad: builtins.bool = ...,
     pin_memory: builtins.bool = ...,
+    layout: layout | None = ...,
     generator: Generator | None = ...,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -2159,6 +2184,7 @@ def zeros(
     device: Device = ...,
     requires_grad: builtins.bool = ...,
     pin_memory: builtins.bool = ...,
+    layout: layout | None = ...,
     out: Tensor | None = None,
 ) -> Tensor:
     """Zeros of the given shape. Like every factory, it takes `dtype`, `device` and `requires_grad`."""

@@ -1,32 +1,55 @@
-"""Where tensors live: in main memory, or on one NVIDIA GPU."""
+"""Where tensors live: in main memory, on one NVIDIA GPU, or on "meta", where they have a shape and no values."""
 
 import enum
 import functools
 import importlib.util
-from typing import Any, TypeAlias
+import threading
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
+from autodiff.blocks import Block
+from autodiff.conventions import pytorch
 from autodiff.dtypes import StandIn
+from autodiff.errors import InputError
 from autodiff.kernels import load
 
 __all__ = ["channels_last", "channels_last_3d", "contiguous_format", "memory_format", "preserve_format"]
-__all__ += ["device", "get_default_device", "set_default_device"]
+__all__ += ["device", "get_default_device", "layout", "set_default_device", "strided"]
 
 
-class device:
-    """A device, named as "cpu" or "cuda:0"."""
+# PyTorch's kinds of device. Any may be named, and only the first three used.
+_TYPES = ("cpu", "cuda", "meta", "mps", "xpu", "hpu", "xla", "mtia", "ipu", "hip", "vulkan", "lazy", "privateuseone")
 
-    def __init__(self, type: "str | device", index: int | None = None) -> None:
-        self.type, _, number = str(type).partition(":")
-        if self.type not in ("cpu", "cuda", "mps") or (number and not number.isdecimal()):
-            raise ValueError(f"device: expected a name such as 'cpu', got {type!r}")
+
+class _Default(threading.local):
+    # Where this thread's factories make tensors, if that has been chosen.
+    device: "device | None" = None
+
+
+default = _Default()
+
+
+class device(Block):
+    """A device, named as "cpu", "cuda:0" or "meta". In its `with` block, it is where new tensors are made."""
+
+    state = default
+
+    def __init__(self, type: "str | int | device", index: int | None = None) -> None:
+        self.type, _, number = (f"cuda:{type}" if isinstance(type, int) else str(type)).partition(":")
+        if self.type not in _TYPES or (number and not number.isdecimal()):
+            raise InputError(f"device: expected a name such as 'cpu', got {type!r}")
         self.index = int(number) if number else index
+
+    def __enter__(self) -> Self:
+        return self._begin({"device": self})
 
     def __str__(self) -> str:
         return self.type if self.index is None else f"{self.type}:{self.index}"
 
     def __repr__(self) -> str:
+        if pytorch.own_types:
+            return f"device(type={self.type!r}{'' if self.index is None else f', index={self.index}'})"
         return f"device('{self}')"
 
     def __eq__(self, other: object) -> bool:
@@ -35,8 +58,12 @@ class device:
     def __hash__(self) -> int:
         return hash(str(self))
 
+    def __reduce__(self) -> tuple:
+        return device, (self.type,) if self.index is None else (self.type, self.index)
 
-CPU, CUDA = device("cpu"), device("cuda:0")
+
+CPU, CUDA, META = device("cpu"), device("cuda:0"), device("meta")
+BY_TYPE = {"cpu": CPU, "cuda": CUDA, "meta": META}
 _NAMES = (str, int, device)
 # What a `device` argument may be.
 Device: TypeAlias = device | str | int | None
@@ -54,6 +81,20 @@ class memory_format(enum.Enum):
 contiguous_format, channels_last, channels_last_3d, preserve_format = memory_format
 # What a `memory_format` argument may be.
 MemoryFormat: TypeAlias = memory_format | None
+
+
+class layout(enum.Enum):
+    """How a tensor stores its elements. All are dense here."""
+
+    strided = enum.auto()
+
+    def __repr__(self) -> str:
+        return f"torch.{self.name}"
+
+    __str__ = __repr__
+
+
+strided = layout.strided
 
 
 @functools.cache
@@ -85,12 +126,12 @@ def gpu_in_use() -> bool:
 
 
 def resolved(wanted: Any) -> device:
-    """`CPU` or `CUDA`, for None or a device or its name; or an error that says why it cannot be used."""
+    """`CPU`, `CUDA` or `META`, for None or a device or its name; or an error that says why it cannot be used."""
     if wanted is None or wanted is CPU:
         return CPU
-    named = device("cuda", wanted) if type(wanted) is int else device(wanted)
-    if named.type == "cpu":
-        return CPU
+    named = wanted if type(wanted) is device else device(wanted)
+    if named.type in ("cpu", "meta"):
+        return BY_TYPE[named.type]
     if obstacle := "tapegrad runs on 'cpu' and 'cuda'" if named.type != "cuda" else _obstacle():
         raise RuntimeError(f"device {named} is not available: {obstacle}")
     if named.index:
@@ -103,18 +144,24 @@ def resolved(wanted: Any) -> device:
 
 def placed(values: Any, wanted: Any) -> Any:
     """Fresh NumPy values, on the device that `wanted` names."""
-    return values if wanted is None or resolved(wanted) is CPU else load("cuda.elementwise").from_host(values)
+    if wanted is None or (target := resolved(wanted)) is CPU:
+        return values
+    return load("meta.runtime").constant(values) if target is META else load("cuda.elementwise").from_host(values)
+
+
+def for_new_tensor(wanted: Any) -> device:
+    """Where a factory makes its tensor, given its `device` argument."""
+    return resolved(default.device if wanted is None else wanted)
 
 
 def get_default_device() -> device:
-    """Where new tensors are made: the CPU."""
-    return CPU
+    """Where this thread's factories make tensors: the CPU, unless `set_default_device` or `with device` says so."""
+    return for_new_tensor(None)
 
 
 def set_default_device(device: Device) -> None:
-    """Accept the CPU, and raise for any other device."""
-    if resolved(device) is not CPU:
-        raise NotImplementedError('set_default_device: pass device="cuda" to each factory, or use .to("cuda")')
+    """Choose where this thread's factories make tensors, when they are given no `device`."""
+    default.device = None if resolved(device) is CPU else resolved(device)
 
 
 def parse_to(args: tuple, dtype: Any = None, device: Any = None, memory_format: Any = None) -> tuple[Any, Any]:

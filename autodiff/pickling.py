@@ -8,7 +8,7 @@ from autodiff.ops.declare import method
 
 
 def _restore(cls: type, values: np.ndarray, requires_grad: bool, device: str = "cpu") -> Tensor:
-    tensor = wrap(devices.placed(np.array(values), device))
+    tensor = wrap(devices.placed(values if device == "meta" else np.array(values), device))
     tensor.__class__ = cls
     return tensor.requires_grad_(requires_grad)
 
@@ -17,6 +17,7 @@ def _restore(cls: type, values: np.ndarray, requires_grad: bool, device: str = "
 def __reduce__(tensor: Tensor) -> tuple:
     if (not tensor.is_leaf and mode.grad) or tensor._trace is not None:
         raise RuntimeError("copying or pickling a tensor with a history would drop it: use clone() or detach()")
-    values = kernels.to_host(tensor._values("copying"))
+    values = tensor._values("copying")
+    values = values if tensor.is_meta else kernels.to_host(values)
     arguments = type(tensor), values, tensor.requires_grad and tensor.is_leaf, str(tensor.device)
     return _restore, arguments, dict(vars(tensor))

@@ -11,7 +11,7 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, mode, primitive, wrap, writable
 from autodiff.core.levels import levels
-from autodiff.devices import Device, resolved
+from autodiff.devices import CPU, META, Device, default, for_new_tensor, resolved
 from autodiff.dtypes import DType
 from autodiff.errors import DtypeError, InputError
 from autodiff.kernels import fork_safe_lock
@@ -62,9 +62,10 @@ class Generator:
 
     # Processes that train together share one state, and draw other numbers from it in a lane each.
     lane = 0
+    device = CPU
 
     def __init__(self, device: Device = None) -> None:
-        resolved(device)
+        self.device = resolved(device)
         self._state = wrap(np.zeros(2, np.int64))
         self.seed()
 
@@ -159,7 +160,11 @@ def draw(sample: Callable, shape: tuple[int, ...], generator: Generator | None =
     batches: list[Any] = [level for level in levels() if level.draws_apart()]
     shape = (*(batch.size for batch in batches), *shape)
 
+    is_meta = (options or default.device) and for_new_tensor(options.get("device")) is META
+
     def values() -> Any:
+        if is_meta:  # a batch of no draws shows the dtype
+            return kernels.repeated_zero(shape, sample(_spare.stream, (0, *shape)).dtype)
         source = generator or current_generator()
         return sample(_moved(_spare.stream, *source._next_draw(), source.lane), shape)
 
@@ -280,9 +285,15 @@ def randperm(n: int, *, dtype: DType = None, **options: Unpack[DrawOptions]) -> 
     )
 
 
+def _drawn_on(tensor: Tensor) -> Device:
+    """Where the draws that are to fill a tensor are made, whatever the default device is."""
+    return META if tensor.is_meta else default.device and CPU
+
+
 def _draws_for(tensor: Tensor, distribution: str, generator: Generator | None, name: str) -> Tensor:
     """Draws in the shape of a tensor, and in the dtype that computes for it."""
-    return draw(_sampler(distribution, dtypes.FALLBACK[tensor.dtype], name), tensor.shape, generator)
+    sample = _sampler(distribution, dtypes.FALLBACK[tensor.dtype], name)
+    return draw(sample, tensor.shape, generator, device=_drawn_on(tensor))
 
 
 @method
@@ -337,7 +348,9 @@ def geometric_(tensor: Tensor, p: float, *, generator: Generator | None = None) 
     """Fill with numbers of trials up to the first success, which has probability p; return the tensor."""
     if not 0 < p <= 1:
         raise InputError(f"geometric_: p must lie in (0, 1], got {p}")
-    return tensor.copy_(draw(lambda rng, shape: rng.geometric(p, shape), tensor.shape, generator))
+    return tensor.copy_(
+        draw(lambda rng, shape: rng.geometric(p, shape), tensor.shape, generator, device=_drawn_on(tensor))
+    )
 
 
 @method
@@ -355,6 +368,8 @@ def normal(
     mean: Operand = 0.0, std: Operand = 1.0, size: Sizes | None = None, **options: Unpack[DrawLikeOptions]
 ) -> Tensor:
     """Normal draws for broadcast tensors or numbers `mean` and `std`, or of shape `size`. They carry no gradient."""
+    if options.get("device") is None and not isinstance(mean, Tensor) and not isinstance(std, Tensor):
+        options["device"] = default.device
     mean, std = (x.detach().to(options.get("dtype")) for x in promoted([mean, std], to_float=True))
     require(std >= 0, std, "normal: std cannot be negative")
     shape = check_broadcast("normal", mean.shape, std.shape, new_shape((), size, "normal"))

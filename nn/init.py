@@ -68,10 +68,12 @@ def trunc_normal_(
 
     if std <= 0 or a >= b:
         raise ValueError(f"trunc_normal_: expected std > 0 and a < b, got std={std}, a={a}, b={b}")
+    if tensor.is_meta:
+        return tensor
     # Probabilities are precise in the lower tail, so an upper one is mirrored.
     scale = -std if a > mean else std
     low, high = ndtr((a - mean) / scale), ndtr((b - mean) / scale)
-    shares = ad.rand(tensor.shape, dtype=ad.float64, generator=generator).numpy()
+    shares = ad.rand(tensor.shape, dtype=ad.float64, generator=generator, device="cpu").numpy()
     return _fill(tensor, np.clip(mean + scale * ndtri(low + shares * (high - low)), a, b))
 
 
@@ -94,7 +96,7 @@ def eye_(tensor: Tensor) -> Tensor:
     """The identity, for a matrix."""
     if tensor.ndim != 2:
         raise ValueError(f"eye_: expected a matrix, got shape {tensor.shape}")
-    return _fill(tensor, ad.eye(*tensor.shape))
+    return _fill(tensor, ad.eye(*tensor.shape, device=tensor.device))
 
 
 def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
@@ -172,7 +174,11 @@ def default_(weight: Tensor, bias: Tensor | None) -> None:
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
     """Orthonormal rows or columns, whichever are fewer, times `gain`; later axes count as columns. Complex: unitary."""
     rows, columns = tensor.shape[0], _fan(tensor, "fan_in")
-    real, imaginary = ad.randn(2, max(rows, columns), min(rows, columns), dtype=ad.float64, generator=generator).numpy()
+    if tensor.is_meta:
+        return tensor
+    real, imaginary = ad.randn(
+        2, max(rows, columns), min(rows, columns), dtype=ad.float64, generator=generator, device="cpu"
+    ).numpy()
     q, r = np.linalg.qr(real + 1j * imaginary if tensor.is_complex() else real)
     # Without these signs the draw is not uniform over the group.
     q = q * np.sign(np.diagonal(r))
@@ -190,5 +196,9 @@ def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Gener
     """A normal matrix, with a share `sparsity` of each column set to 0."""
     if tensor.ndim != 2:
         raise ValueError(f"sparse_: expected a matrix, got shape {tensor.shape}")
-    values, keys = ad.randn(2, *tensor.shape, dtype=FALLBACK[ad.get_default_dtype()], generator=generator).numpy()
+    if tensor.is_meta:
+        return tensor
+    values, keys = ad.randn(
+        2, *tensor.shape, dtype=FALLBACK[ad.get_default_dtype()], generator=generator, device="cpu"
+    ).numpy()
     return _fill(tensor, np.where(keys.argsort(0) < math.ceil(sparsity * tensor.shape[0]), 0, std * values))

@@ -9,6 +9,6 @@ from autodiff.parameter import Parameter as Parameter
 
 def arranged(values: Tensor) -> Tensor:
     """Fresh values for a parameter. On the GPU, those of a convolution lie channels-last, as cuDNN reads them."""
-    if values.is_cpu or values.ndim < 4:
+    if not values.is_cuda or values.ndim < 4:
         return values
     return wrap(kernels.copy(values._array, order=channels_last(values.ndim)))

@@ -12,7 +12,7 @@ SWITCHES: dict[str, str] = {
     "loads_what_fits": "A load_state_dict that fails has loaded the rest, and assign=True replaces the members",
     "sorted_parameter_dicts": "A ParameterDict sorts the keys of a plain dict",
     # Tensors.
-    "own_types": "a `Size` prints as `torch.Size([2, 3])`, and a plain tuple is none",
+    "own_types": "A `Size` and a device print as PyTorch's do, and a plain tuple is no `Size`",
     "writable_numpy": "`numpy()` and `np.asarray` give an array that can be written, unseen by the tape",
     "numbers_leave_the_tape": "`float(loss)`, `tensor(x)` and `tensor([a, b])` take tensors that require grad",
     "numpy_sees_arrays": "NumPy's functions, such as `np.stack`, treat a tensor that needs no gradient as an array",

@@ -9,10 +9,11 @@ from autodiff.coercion import constructed
 from autodiff.core import Tensor, wrap
 from autodiff.devices import placed
 from autodiff.ops.declare import method
+from autodiff.ops.shape.storages import UntypedStorage
 
 __all__ = [
     "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor", "HalfTensor",
-    "IntTensor", "LongTensor", "ShortTensor",
+    "IntTensor", "LongTensor", "ShortTensor", "is_storage", "set_default_tensor_type",
 ]  # fmt: skip
 _BY_NAME: dict[str, np.dtype] = {}
 
@@ -57,8 +58,20 @@ def _type(tensor: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
 
 @method
 def new(tensor: Tensor, *data: Any) -> Tensor:
-    """A tensor in this one's dtype, of given data, or of zeros by shape."""
+    """A tensor in this one's dtype, of given data, on a storage, or of zeros by shape."""
+    if len(data) == 1 and is_storage(data[0]):
+        return tensor.new_zeros(0).set_(data[0])
     return wrap(placed(constructed(data, tensor.dtype), tensor.device))
+
+
+def is_storage(value: object) -> bool:
+    """Whether `value` is a storage, typed or not."""
+    return isinstance(value, UntypedStorage)
+
+
+def set_default_tensor_type(t: Any) -> None:
+    """`set_default_dtype`, given a tensor type such as `DoubleTensor`, or its name."""
+    dtypes.set_default_dtype(_type(wrap(np.zeros(0)), t).dtype)
 
 
 method(_type, "type")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodiff import backends, dtypes, marks
+from autodiff import backends, devices, dtypes, marks
 from autodiff.autograd.engine import accumulating
 from autodiff.compiler.heap import Heap
 from autodiff.compiler.purity import Unreplayable
@@ -61,7 +61,8 @@ def _retire(owner: "weakref.ref[Compiled]", guard: int, dead: weakref.ref) -> No
 
 
 def _settings() -> tuple:
-    return mode.grad, get_num_threads(), dtypes.get_default_dtype(), *backends.in_force(), *casting.in_force()
+    defaults = dtypes.get_default_dtype(), devices.default.device
+    return mode.grad, get_num_threads(), *defaults, *backends.in_force(), *casting.in_force()
 
 
 def _as_input(value: Any) -> Any:

@@ -11,11 +11,13 @@ from autodiff.autograd.engine import RemovableHandle
 from autodiff.core.tensor import Operand, Tensor
 from autodiff.devices import Device, memory_format
 from autodiff.devices import device as _device
+from autodiff.devices import layout as _layout
 from autodiff.dtypes import DType
 from autodiff.linalg.determinants import SignedLog
 from autodiff.linalg.rank import Tolerance
 from autodiff.linalg.tensor_methods import SVD
 from autodiff.ops.reduce.sorting import MinMax, ValuesIndices
+from autodiff.ops.shape.storages import TypedStorage, UntypedStorage
 from autodiff.ops.tensors.properties import Size
 from autodiff.random import Generator
 
@@ -127,8 +129,12 @@ class TensorMethods:
     def _assign(self, result: Tensor, name: str) -> Tensor:
         """Make `target` hold `result`, the fresh output of op `name`, and return it."""
     def _repr_html_(self) -> str: ...
+    def _typed_storage(self) -> TypedStorage:
+        """`untyped_storage`, with elements of this tensor's dtype."""
     def _update(self, function: Callable, name: str, args: tuple, kwargs: dict) -> Tensor:
         """tensor[...] = function(tensor, *args, **kwargs)."""
+    def _view_as_dtype(self, dtype: DType) -> Tensor:
+        """The same bytes as numbers of another dtype. If those have another size, the last axis changes its length."""
     def abs(self) -> Tensor:
         """The magnitude of each element, which is real; its slope at 0 is 0."""
     def abs_(self) -> Tensor:
@@ -350,6 +356,10 @@ class TensorMethods:
 
         It starts at element `storage_offset` of that memory: by default, where `input` does.
         """
+    def as_strided_(
+        self, size: Sequence[builtins.int], stride: Sequence[builtins.int], storage_offset: builtins.int | None = None
+    ) -> Tensor:
+        """Make this tensor its own `as_strided`, and return it."""
     def asin(self) -> Tensor:
         """The inverse sine of each element."""
     def asin_(self) -> Tensor:
@@ -552,6 +562,8 @@ class TensorMethods:
     @data.setter
     def data(self, value: Operand) -> None:
         """`detach()`. Assigning to it swaps the values, and keeps the history."""
+    def data_ptr(self) -> builtins.int:
+        """The first element's address, or 0 if there is none. Write through it only before the tensor's next use."""
     def deg2rad(self) -> Tensor:
         """Degrees as radians."""
     def deg2rad_(self) -> Tensor:
@@ -589,6 +601,8 @@ class TensorMethods:
         """`digamma`, written into this tensor, which is returned."""
     def dim(self) -> builtins.int:
         """The number of axes."""
+    def dim_order(self, *, ambiguity_check: builtins.bool = False) -> tuple[builtins.int, ...]:
+        """The axes from slowest to fastest, by `stride()`."""
     def dist(self, other: Operand, p: builtins.float = 2) -> Tensor:
         """The p-norm of input - other, over all elements."""
     def div(self, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
@@ -712,6 +726,8 @@ class TensorMethods:
         """Fill with numbers of trials up to the first success, which has probability p; return the tensor."""
     def ger(self, vec2: Operand) -> Tensor:
         """The (m, n) products of the elements of vectors (m,) and (n,)."""
+    def get_device(self) -> builtins.int:
+        """The number of the GPU that holds the values, or else -1."""
     def greater(self, other: Operand) -> Tensor:
         """Whether input > other, element by element."""
     def greater_(self, other: Operand) -> Tensor:
@@ -829,11 +845,53 @@ class TensorMethods:
         """Whether the values are on a GPU."""
     def is_floating_point(self) -> builtins.bool:
         """Whether the dtype is a real floating one."""
+    @property
+    def is_ipu(self) -> builtins.bool:
+        """False: there are no ipu tensors here."""
+    @property
+    def is_maia(self) -> builtins.bool:
+        """False: there are no maia tensors here."""
+    @property
+    def is_meta(self) -> builtins.bool:
+        """Whether the tensor is on the meta device, and so has no values."""
+    @property
+    def is_mkldnn(self) -> builtins.bool:
+        """False: there are no mkldnn tensors here."""
+    @property
+    def is_mps(self) -> builtins.bool:
+        """False: there are no mps tensors here."""
+    @property
+    def is_mtia(self) -> builtins.bool:
+        """False: there are no mtia tensors here."""
+    @property
+    def is_nested(self) -> builtins.bool:
+        """False: there are no nested tensors here."""
+    def is_pinned(self) -> builtins.bool:
+        """False: no memory is page-locked."""
+    @property
+    def is_quantized(self) -> builtins.bool:
+        """False: there are no quantized tensors here."""
+    def is_set_to(self, other: Tensor) -> builtins.bool:
+        """Whether two tensors lie on the same elements in the same way."""
+    def is_shared(self) -> builtins.bool:
+        """Whether `share_memory_` has moved this tensor's memory. As in PyTorch, true of any tensor on the GPU."""
     def is_signed(self) -> builtins.bool:
         """Whether the dtype has negative numbers."""
     @property
     def is_sparse(self) -> builtins.bool:
         """False: every tensor is dense. Hand-written optimizers ask this of gradients."""
+    @property
+    def is_sparse_csr(self) -> builtins.bool:
+        """False: there are no sparse_csr tensors here."""
+    @property
+    def is_vulkan(self) -> builtins.bool:
+        """False: there are no vulkan tensors here."""
+    @property
+    def is_xla(self) -> builtins.bool:
+        """False: there are no xla tensors here."""
+    @property
+    def is_xpu(self) -> builtins.bool:
+        """False: there are no xpu tensors here."""
     def isclose(
         self,
         other: Operand,
@@ -871,6 +929,9 @@ class TensorMethods:
         keepdims: builtins.bool = False,
     ) -> ValuesIndices:
         """The k-th smallest value along `dim`, counting from 1, and its index."""
+    @property
+    def layout(self) -> _layout:
+        """`strided`: every tensor is dense."""
     def lcm(self, other: Operand) -> Tensor:
         """The least common multiple of each pair of integers."""
     def lcm_(self, other: Operand) -> Tensor:
@@ -1210,17 +1271,21 @@ class TensorMethods:
     def nelement(self) -> builtins.int:
         """The number of elements."""
     def new(self, *data: Any) -> Tensor:
-        """A tensor in this one's dtype, of given data, or of zeros by shape."""
+        """A tensor in this one's dtype, of given data, on a storage, or of zeros by shape."""
     def new_empty(
         self,
         *lengths: builtins.int | Sequence[builtins.int],
         size: builtins.int | Sequence[builtins.int] | None = None,
         dtype: DType = None,
+        memory_format: memory_format | None = None,
         device: Device = ...,
         requires_grad: builtins.bool = ...,
         pin_memory: builtins.bool = ...,
+        layout: _layout | None = ...,
     ) -> Tensor:
         """`empty`, by default in this tensor's dtype and on its device."""
+    def new_empty_strided(self, size: Sequence[builtins.int], stride: Sequence[builtins.int], **options: Any) -> Tensor:
+        """`empty_strided`, by default in this tensor's dtype and on its device."""
     def new_full(
         self,
         size: Sequence[builtins.int],
@@ -1230,6 +1295,7 @@ class TensorMethods:
         device: Device = ...,
         requires_grad: builtins.bool = ...,
         pin_memory: builtins.bool = ...,
+        layout: _layout | None = ...,
     ) -> Tensor:
         """`full`, by default in this tensor's dtype and on its device."""
     def new_ones(
@@ -1240,10 +1306,16 @@ class TensorMethods:
         device: Device = ...,
         requires_grad: builtins.bool = ...,
         pin_memory: builtins.bool = ...,
+        layout: _layout | None = ...,
     ) -> Tensor:
         """`ones`, by default in this tensor's dtype and on its device."""
     def new_tensor(
-        self, data: Operand, dtype: DType = None, device: Device = None, requires_grad: builtins.bool = False
+        self,
+        data: Operand,
+        dtype: DType = None,
+        device: Device = None,
+        requires_grad: builtins.bool = False,
+        pin_memory: builtins.bool = False,
     ) -> Tensor:
         """`tensor`, by default in this tensor's dtype and on its device."""
     def new_zeros(
@@ -1254,6 +1326,7 @@ class TensorMethods:
         device: Device = ...,
         requires_grad: builtins.bool = ...,
         pin_memory: builtins.bool = ...,
+        layout: _layout | None = ...,
     ) -> Tensor:
         """`zeros`, by default in this tensor's dtype and on its device."""
     def nextafter(self, other: Operand) -> Tensor:
@@ -1403,6 +1476,15 @@ class TensorMethods:
         """The same elements in another shape, where one length may be -1. An alias if `view` would work, else a copy."""
     def reshape_as(self, other: Tensor) -> Tensor:
         """`reshape` to the shape of `other`."""
+    def resize_(
+        self, *lengths: builtins.int | Sequence[builtins.int], memory_format: memory_format | None = None
+    ) -> Tensor:
+        """Give this tensor any shape, on the elements of its storage from its first on, and return it.
+
+        If those are too few, it moves to new memory that goes on with zeros, and its aliases stay behind.
+        """
+    def resize_as_(self, the_template: Tensor, memory_format: memory_format | None = None) -> Tensor:
+        """`resize_` to the shape of another tensor."""
     def resolve_conj(self) -> Tensor:
         """The tensor itself: `conj` computes its result at once."""
     def retain_grad(self) -> None:
@@ -1483,10 +1565,23 @@ class TensorMethods:
     @overload
     def select(self, *, axis: builtins.int, index: builtins.int) -> Tensor:
         """The slice at `index` along `dim`, without that axis."""
+    def set_(
+        self,
+        source: Tensor | UntypedStorage | None = None,
+        storage_offset: builtins.int = 0,
+        size: Sequence[builtins.int] | None = None,
+        stride: Sequence[builtins.int] | None = None,
+    ) -> Tensor:
+        """Make this tensor an alias of another tensor, or lay it over a storage; without a source, make it empty."""
     def sgn(self) -> Tensor:
         """-1, 0 or 1 for each element; z / |z| for complex ones."""
     def sgn_(self) -> Tensor:
         """`sign`, written into this tensor, which is returned."""
+    def share_memory_(self) -> Tensor:
+        """Move this tensor and its views to memory that child processes share, and return it.
+
+        A write then shows in every process that inherits the tensor, or is sent it by `multiprocessing`.
+        """
     def short(self) -> Tensor:
         """The tensor as int16."""
     def sigmoid(self) -> Tensor:
@@ -1591,6 +1686,10 @@ class TensorMethods:
         keepdims: builtins.bool = False,
     ) -> tuple[Tensor, Tensor]:
         """`std` and `mean`."""
+    def storage(self) -> TypedStorage:
+        """`untyped_storage`, with elements of this tensor's dtype."""
+    def storage_offset(self) -> builtins.int:
+        """How many elements of the storage come before this tensor's first."""
     @overload
     def stride(self, dim: None = None) -> tuple[builtins.int, ...]:
         """How many elements apart neighbours lie along each axis, or along one. What is no view counts as in C order."""
@@ -1773,6 +1872,8 @@ class TensorMethods:
         """Insert an axis of length 1 at `dim`."""
     def unsqueeze_(self, dim: builtins.int) -> Tensor:
         """Make this tensor its own `unsqueeze`, and return it."""
+    def untyped_storage(self) -> UntypedStorage:
+        """The bytes that this tensor, and every view of the same memory, lies on."""
     def var(
         self,
         dim: builtins.int | Sequence[builtins.int] | None = None,
@@ -1797,8 +1898,16 @@ class TensorMethods:
         """`var` and `mean`."""
     def vdot(self, other: Operand) -> Tensor:
         """`dot`, with the first vector conjugated."""
-    def view(self, *shape: builtins.int | Sequence[builtins.int], size: Sequence[builtins.int] | None = None) -> Tensor:
-        """An alias in another shape, where one length may be -1. It raises where only a copy could have that shape."""
+    def view(
+        self,
+        *shape: DType | builtins.int | Sequence[builtins.int],
+        size: Sequence[builtins.int] | None = None,
+        dtype: DType = None,
+    ) -> Tensor:
+        """An alias in another shape, where one length may be -1. It raises where only a copy could have that shape.
+
+        Given a dtype instead, the same bytes as numbers of that dtype, with no gradient.
+        """
     def view_as(self, other: Tensor) -> Tensor:
         """`view` in the shape of `other`."""
     @overload

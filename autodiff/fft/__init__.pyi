@@ -27,7 +27,7 @@ from autodiff.derived import irfftn as irfftn
 from autodiff.derived import rfft as rfft
 from autodiff.derived import rfft2 as rfft2
 from autodiff.derived import rfftn as rfftn
-from autodiff.devices import Device
+from autodiff.devices import Device, layout
 from autodiff.dtypes import DType
 
 def fftfreq(
@@ -38,6 +38,7 @@ def fftfreq(
     device: Device = ...,
     requires_grad: bool = ...,
     pin_memory: bool = ...,
+    layout: layout | None = ...,
     out: Tensor | None = None,
 ) -> Tensor:
     """The frequency (n,) of each term of `fft`, for n samples spaced `d` apart."""
@@ -68,6 +69,7 @@ def rfftfreq(
     device: Device = ...,
     requires_grad: bool = ...,
     pin_memory: bool = ...,
+    layout: layout | None = ...,
     out: Tensor | None = None,
 ) -> Tensor:
     """The frequency (n // 2 + 1,) of each term of `rfft`, for n samples spaced `d` apart."""

@@ -283,7 +283,7 @@ def _begin(shape: tuple[int, ...], inputs: Sequence[Any]) -> list | None:
     x, size = inputs[0]._array, math.prod(shape)
     if not tuning.FUSED_ELEMENTS <= size <= tuning.MOST_FUSED_ELEMENTS or x.dtype not in LAYER_FLOATS:
         return None
-    if _is_watched() or (arrays := _steady_arrays(inputs, x, size // 4)) is None:
+    if x.device == "meta" or _is_watched() or (arrays := _steady_arrays(inputs, x, size // 4)) is None:
         return None
     if _waiting:
         this_thread, kept = get_ident(), 0

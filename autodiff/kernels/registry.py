@@ -101,6 +101,8 @@ class Kernel:
         for array in () if ON_HOST.issuperset(map(type, arrays)) else arrays:
             if (device := getattr(array, "device", "cpu")) != "cpu":
                 break
+        if device == "meta":
+            return load("meta.runtime").call(self, arrays, options)
         entry = self.entries.get(device, {}).get(x.dtype)
         if entry is not None and (entry.when is None or entry.when(*arrays, **options)):
             if entry.function is None:

@@ -193,7 +193,7 @@ def one_pass(function: Callable) -> Callable[..., Any]:
 
 @array_op("a check")
 def _check(flags: Any, found: Any, *, message: str) -> tuple:
-    if not flags.all():
+    if flags.device != "meta" and not flags.all():
         flags, found = kernels.to_host(flags), kernels.to_host(found)
         raise InputError(f"{message}, got {found[~flags].flat[0] if found.shape == flags.shape else found}")
     return ()

@@ -19,10 +19,12 @@ from autodiff.ops.reduce.reductions import *
 from autodiff.ops.reduce.scans import *
 from autodiff.ops.reduce.sorting import *
 from autodiff.ops.reduce.statistics import corrcoef, cov, dist, renorm, std, std_mean, var, var_mean
+from autodiff.ops.shape import sharing as _sharing
 from autodiff.ops.shape.broadcasting import *
 from autodiff.ops.shape.diagonals import *
 from autodiff.ops.shape.joining import *
 from autodiff.ops.shape.rearranging import *
+from autodiff.ops.shape.storages import *
 from autodiff.ops.shape.stride_tricks import *
 from autodiff.ops.shape.views import *
 from autodiff.ops.tensors import values as _values

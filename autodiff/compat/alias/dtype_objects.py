@@ -97,7 +97,7 @@ shape_of = property(lambda tensor: size_of(tensor._array.shape), doc="The length
 
 def install(public: dict[str, Any]) -> None:
     """Make the names in the package's namespace, `public`, give these dtypes."""
-    Size.__module__ = "torch"  # for pickles that PyTorch opens
+    Size.__module__ = public["device"].__module__ = "torch"  # for pickles that PyTorch opens
     public |= {name: _OF_NUMPY[value] for name, value in public.items() if isinstance(value, np.dtype)}
     public |= {name: _giving_ours(public[name]) for name in _GIVING_DTYPES.split()}
     public |= {name: BY_NAME[name] for names in _UNSUPPORTED.values() for name in names.split()}

@@ -266,7 +266,7 @@ def write(target: Tensor, value: Any, name: str, indices: Sequence[Tensor] = ())
         value = fitted(value, dtype, shape, name)
         if value._array.dtype == dtypes.bfloat16 and target.is_cuda:  # which cannot hold it on the way
             value = value.float()
-    if indices and any(map(kernels.is_on_gpu, map(_array_of, indices))) and not target.is_cuda:
+    if indices and any(map(kernels.is_on_gpu, map(_array_of, indices))) and target.is_cpu:
         raise RuntimeError(f"{name}: expected a tensor on the cpu and its indices on one device; move them with .cpu()")
     base = origin(target)[0]
     if mode.grad:
@@ -373,7 +373,7 @@ def write_at(tensor: Tensor, key: Any, value: Operand, name: str) -> None:
     value = _as_values(value, tensor._array.dtype, name)
     if mask is not None and value.numel() == 1:
         # This needs no positions, so it also works where each sample of a vmap has its own mask.
-        mask = selection.spread_mask().cuda() if view.is_cuda else selection.spread_mask()
+        mask = selection.spread_mask() if view.is_cpu else selection.spread_mask().to(view.device)
         assign(view, where(mask, fitted(value, view.dtype, (), name).to(view), view), name)
         return
     (indices, block), start = selection.indices(), selection.start

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import conventions, dtypes
+from autodiff import conventions, devices, dtypes
 from autodiff.core import Storage, Tensor, anywhere, mode
 from autodiff.kernels import cores, tuning
 from autodiff.kernels.cpu.jit import helper, kernel, routine
@@ -54,7 +54,7 @@ from autodiff.ops.routes.listening import listen
 # A call with more than so many things, tensors or words of key has no record.
 _MOST_THINGS, _MOST_TENSORS, _MOST_WORDS = 64, 24, 320
 # The attributes on which any call may depend, each after its holder.
-_SETTINGS = mode, "grad", mode, "autocast", dtypes.precision, "numpy", dtypes, "_default"
+_SETTINGS = mode, "grad", mode, "autocast", dtypes.precision, "numpy", dtypes, "_default", devices.default, "device"
 # What the built-in is bound to: the addresses of objects, and of `run_script`.
 _NONE, _TRUE, _NOT_MADE, _INT, _FLOAT, _INT64, _FLOAT64, _TUPLE, _LIST, _SLICE, _NDARRAY, _TENSOR = range(12)
 _STORAGE, _EXCEPTION, _ANYWHERE, _ATTRIBUTES, _RECORDS, _SIGHTINGS, _LEARN, _RUN = range(12, 20)

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from autodiff import kernels
-from autodiff.core import Tensor, origin, primitive, refresh, replay
+from autodiff.core import Tensor, origin, primitive, refresh, replay, share, storage_of, wrap
+from autodiff.core.storage import steps_of
 from autodiff.errors import InputError
 from autodiff.ops.declare import axis, method, op, sizes
 from autodiff.ops.memory import as_if_ordered
@@ -76,6 +77,14 @@ def stride(tensor: Tensor, dim: int | None = None) -> Any:
     return steps if dim is None else steps[axis(dim, tensor.ndim, "stride")]
 
 
+def _start(x: Tensor) -> int:
+    """How many elements of its storage come before a tensor's first, in C order."""
+    if x._recipe is None or not x.numel():
+        return 0
+    whole = np.empty(storage_of(x).array.shape, bool)
+    return replay(whole, steps_of(x._recipe)).ctypes.data - whole.ctypes.data
+
+
 @op
 def as_strided(input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Tensor:
     """A view of shape `size` on the memory behind `input`, with `stride` elements between neighbours on each axis.
@@ -83,18 +92,24 @@ def as_strided(input: Tensor, size: Sequence[int], stride: Sequence[int], storag
     It starts at element `storage_offset` of that memory: by default, where `input` does.
     """
     refresh(input)
-    base, steps = origin(input)
-    if base._recipe is not None or not as_if_ordered(base).flags.c_contiguous:
-        raise RuntimeError("as_strided: this tensor is a detached view, or on a strided array; use a clone() of it")
-    size, stride, total = sizes((size,), "as_strided"), sizes((stride,), "as_strided"), base.numel()
+    size, stride, base = sizes((size,), "as_strided"), sizes((stride,), "as_strided"), origin(input)[0]
     if storage_offset is None:
-        storage_offset = int(replay(np.arange(total).reshape(base.shape), steps).flat[0]) if input.numel() else 0
+        storage_offset = _start(input)
     if len(size) != len(stride) or min((storage_offset, *size, *stride)) < 0:
         raise InputError(f"as_strided: got size {size}, stride {stride} and storage_offset {storage_offset}")
     if 0 in size:
-        return base.reshape(-1)[:0].reshape(size)
+        return input.reshape(-1)[:0].reshape(size)
     span = 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
-    if storage_offset + span > total:
+    if base._recipe is not None:  # a detached view, which may be only part of the memory
+        if base.is_contiguous() and 0 <= storage_offset - _start(base) <= base.numel() - span:
+            storage_offset -= _start(base)
+        elif not base.requires_grad and base._trace is None:
+            share(base := wrap(storage_of(input).array), input, None)
+        else:
+            raise RuntimeError("as_strided: gradients cannot reach beyond a detached view; use a clone() of it")
+    if not as_if_ordered(base).flags.c_contiguous:
+        raise RuntimeError("as_strided: this tensor is on a strided array; use a clone() of it")
+    if storage_offset + span > (total := base.numel()):
         raise InputError(f"as_strided: the view needs {storage_offset + span} elements, but there are {total}")
     # Each axis, from the widest stride down, counts windows that are just long enough for the remaining axes.
     view, order = base.reshape(-1)[storage_offset:][:span], sorted(range(len(size)), key=lambda i: -stride[i])

@@ -10,6 +10,7 @@ import numpy as np
 
 from autodiff.core import Tensor, mode, refresh, using, wrap
 from autodiff.devices import MemoryFormat
+from autodiff.dtypes import DType, StandIn
 from autodiff.errors import InputError
 from autodiff.kernels import physical_order
 from autodiff.kernels.buffers import channels_last
@@ -64,8 +65,13 @@ def reshape(input: Tensor, *lengths: Sizes, shape: Sequence[int] | None = None) 
 
 @method
 @remembered
-def view(tensor: Tensor, *shape: Sizes, size: Sequence[int] | None = None) -> Tensor:
-    """An alias in another shape, where one length may be -1. It raises where only a copy could have that shape."""
+def view(tensor: Tensor, *shape: Sizes | DType, size: Sequence[int] | None = None, dtype: DType = None) -> Tensor:
+    """An alias in another shape, where one length may be -1. It raises where only a copy could have that shape.
+
+    Given a dtype instead, the same bytes as numbers of that dtype, with no gradient.
+    """
+    if dtype is not None or (len(shape) == 1 and isinstance(shape[0], (np.dtype, StandIn))):
+        return tensor._view_as_dtype(shape[0] if dtype is None else dtype)
     wanted = _full_shape(tensor._array.shape, sizes(shape if size is None else (size,), "view"), "view")
     alias = _view_or_none(tensor, wanted)
     if alias is None:
@@ -293,18 +299,23 @@ def H(tensor: Tensor) -> Tensor:
     return adjoint(tensor)
 
 
+def change_view(tensor: Tensor, view: Callable, name: str, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Make a tensor `view(tensor, *args, **kwargs)`, for the op `name`, and return it."""
+    refresh(tensor)
+    if mode.grad:
+        check_not_leaf(tensor, name)
+    if tensor._node is not None and tensor._node.op is None:
+        tensor.data = view(tensor.detach(), *args, **kwargs)
+        return tensor
+    # The history must have the tensor's shape, so this is recorded even under no_grad.
+    with using(grad=True):
+        become_view(tensor, wrap(None), lambda source: view(source, *args, **kwargs))
+    return tensor
+
+
 def _define_in_place(view: Callable, name: str) -> None:
     def change_shape(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        refresh(tensor)
-        if mode.grad:
-            check_not_leaf(tensor, name)
-        if tensor._node is not None and tensor._node.op is None:
-            tensor.data = view(tensor.detach(), *args, **kwargs)
-            return tensor
-        # The history must have the tensor's shape, so this is recorded even under no_grad.
-        with using(grad=True):
-            become_view(tensor, wrap(None), lambda source: view(source, *args, **kwargs))
-        return tensor
+        return change_view(tensor, view, name, *args, **kwargs)
 
     change_shape.__name__, change_shape.__doc__ = name, f"Make this tensor its own `{name[:-1]}`, and return it."
     method(change_shape)

@@ -31,8 +31,10 @@ def cast(x: np.ndarray, *, dtype: np.dtype) -> np.ndarray:
 )
 def transfer(x: Any, *, source: devices.device, target: devices.device) -> np.ndarray:
     """A copy on another device."""
+    if target is devices.META:
+        return devices.placed(x, target)
     if kernels.is_on_gpu(x):
-        return x.to_host() if target is devices.CPU else kernels.copy(x)
+        return kernels.copy(x) if x.device == target.type else devices.placed(x.to_host(), target)
     return kernels.copy(x) if target is devices.CPU else devices.placed(np.asarray(x), target)
 
 
@@ -54,12 +56,12 @@ def to(
 ) -> Tensor:
     """The tensor with a dtype and on a device, given as such or by another tensor; itself if nothing changes."""
     named, target = devices.parse_to(args, dtype, device)
-    dtype = dtypes.as_dtype(tensor.dtype if named is None else named)
+    dtype = dtypes.as_dtype(tensor._array.dtype if named is None else named)
     if target is not None and target is not tensor.device:
         if tensor._array.dtype == dtypes.bfloat16 != dtype:  # which the GPU cannot hold on the way
             tensor = cast(tensor, dtype=dtype)
         tensor, copy = transfer(tensor, source=tensor.device, target=target), False
-    return tensor if dtype == tensor.dtype and not copy else cast(tensor, dtype=dtype)
+    return tensor if dtype == tensor._array.dtype and not copy else cast(tensor, dtype=dtype)
 
 
 def _define_cast(name: str, dtype: np.dtype) -> None:

@@ -12,7 +12,7 @@ from autodiff import dtypes, kernels
 from autodiff.coercion import given_data, is_borrowable, to_array
 from autodiff.core import Operand, Tensor, as_operand, mode, storage_of, wrap
 from autodiff.core.tensor import borrow
-from autodiff.devices import CUDA, Device, MemoryFormat, placed, resolved
+from autodiff.devices import CPU, Device, MemoryFormat, default, for_new_tensor, layout, placed, strided
 from autodiff.dtypes import DType
 from autodiff.errors import InputError
 from autodiff.ops.declare import Scalar, Sizes, method, sizes, store
@@ -32,6 +32,7 @@ class Options(TypedDict, total=False):
     device: Device
     requires_grad: bool
     pin_memory: bool
+    layout: layout | None
 
 
 class LikeOptions(Options, total=False):
@@ -41,9 +42,18 @@ class LikeOptions(Options, total=False):
     memory_format: MemoryFormat
 
 
-def created(values: Any, device: Device = None, requires_grad: bool = False, pin_memory: bool = False) -> Tensor:
+def created(
+    values: Any,
+    device: Device = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+    layout: layout | None = None,
+) -> Tensor:
     """A new leaf on fresh values: the end of every factory. `pin_memory` changes nothing."""
-    values = values if device is None else placed(values, device)
+    if layout is not None and layout is not strided:
+        raise NotImplementedError(f"tapegrad has only dense tensors, and none of layout {layout}")
+    if device is not None or (device := default.device) is not None:
+        values = placed(values, device)
     return wrap(values).requires_grad_() if requires_grad else wrap(values)
 
 
@@ -71,14 +81,17 @@ def new_shape(given: tuple, size: Sizes | None, name: str) -> tuple[int, ...]:
     return shape
 
 
-def tensor(data: Operand, dtype: DType = None, device: Device = None, requires_grad: bool = False) -> Tensor:
+def tensor(
+    data: Operand, dtype: DType = None, device: Device = None, requires_grad: bool = False, pin_memory: bool = False
+) -> Tensor:
     """A copy of a number, nested lists, an array or a tensor. Python floats become float32; arrays keep their dtype."""
     data = given_data(data)
     if isinstance(data, Tensor) and (
-        data.is_cuda or (recorder() and not data.requires_grad and data.dtype not in dtypes.COMPLEX)
+        not data.is_cpu or (recorder() and not data.requires_grad and data.dtype not in dtypes.COMPLEX)
     ):
         if data.requires_grad and mode.grad:
             data._untracked_values("tensor()")
+        device = default.device if device is None else device
         return detach(data).to(device, dtype, copy=True).requires_grad_(requires_grad)  # an op, which a replay repeats
     return created(to_array(data, dtype), device, requires_grad)
 
@@ -106,17 +119,19 @@ def as_tensor(data: Operand, dtype: DType = None, device: Device = None) -> Tens
     if isinstance(data, np.ndarray) and is_borrowable(data):  # unlike an operand, a subclass such as a memmap too
         return borrow(data).to(device, dtype)
     if isinstance(data, Tensor | np.ndarray):
-        return as_operand(_unmarked(data)).to(device, dtype)
+        return as_operand(_unmarked(data)).to(default.device if device is None else device, dtype)
     return tensor(data, dtype, device)
 
 
-def _is_for_gpu(options: Options) -> bool:
-    return resolved(options.get("device")) is CUDA
+def _is_for_elsewhere(options: Options) -> bool:
+    """Whether the new tensor is to lie outside main memory."""
+    return for_new_tensor(options.get("device")) is not CPU
 
 
 def with_device_of(model: Tensor, options: Mapping[str, Any]) -> dict[str, Any]:
     """A factory's options, with the device of `model` unless they name one."""
-    return {**options, "device": CUDA} if model.is_cuda and options.get("device") is None else {**options}
+    is_needed = options.get("device") is None and (default.device is not None or not model.is_cpu)
+    return {**options, "device": model.device} if is_needed else {**options}
 
 
 @takes_out
@@ -125,7 +140,7 @@ def full(size: Sequence[int], fill_value: Scalar, *, dtype: DType = None, **opti
     value = to_array(fill_value.item() if isinstance(fill_value, np.generic) else fill_value, dtype)
     if value.ndim:
         raise InputError(f"full: expected one number to fill with, got shape {value.shape}")
-    if options and _is_for_gpu(options):
+    if (options or default.device) and _is_for_elsewhere(options):
         return created(np.broadcast_to(value, new_shape((), size, "full")), **options)
     values = kernels.empty(new_shape((), size, "full"), value.dtype)
     kernels.copy_into(values, value)
@@ -135,7 +150,7 @@ def full(size: Sequence[int], fill_value: Scalar, *, dtype: DType = None, **opti
 @takes_out
 def zeros(*lengths: Sizes, size: Sizes | None = None, dtype: DType = None, **options: Unpack[Options]) -> Tensor:
     """Zeros of the given shape. Like every factory, it takes `dtype`, `device` and `requires_grad`."""
-    if options and _is_for_gpu(options):
+    if (options or default.device) and _is_for_elsewhere(options):
         return full(new_shape(lengths, size, "zeros"), 0, dtype=dtypes.as_dtype(dtype), **options)
     return created(kernels.zeros(new_shape(lengths, size, "zeros"), dtypes.as_dtype(dtype)), **options)
 
@@ -151,6 +166,7 @@ def empty(
     size: Sizes | None = None,
     dtype: DType = None,
     out: Tensor | None = None,
+    memory_format: MemoryFormat = None,
     **options: Unpack[Options],
 ) -> Tensor:
     """A tensor of the given shape, to be filled. It starts as zeros, so that no result depends on old memory."""

@@ -45,11 +45,14 @@ def __repr__(tensor: Tensor) -> str:
     refresh(tensor)
     if tensor._trace is not None:
         return f"{type(tensor._trace.level).__name__}({tensor._trace.value!r})"
-    values = kernels.widened(np.asarray(kernels.to_host(tensor._values("repr"))))
-    parts = [np.array2string(values, separator=", ", prefix="tensor(", **_print_options)]
+    if tensor.is_meta:
+        parts = ["...", "device='meta'", f"size={tuple(tensor.shape)}"]
+    else:
+        values = kernels.widened(np.asarray(kernels.to_host(tensor._values("repr"))))
+        parts = [np.array2string(values, separator=", ", prefix="tensor(", **_print_options)]
     if tensor.is_cuda:
         parts.append(f"device='{tensor.device}'")
-    if not tensor._array.size:
+    if not tensor._array.size and not tensor.is_meta:
         parts.append(f"shape={tensor.shape}")
     if tensor.dtype != dtypes.default_for(tensor.dtype):
         parts.append(f"dtype={tensor.dtype}")

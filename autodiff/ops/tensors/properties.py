@@ -151,16 +151,53 @@ def is_sparse(tensor: Tensor) -> bool:
 def device(tensor: Tensor) -> devices.device:
     """Where the values are."""
     data = tensor._array if tensor._trace is None else tensor._innermost()._array
-    return devices.CUDA if isinstance(data, DeviceArray) else devices.CPU
+    return devices.BY_TYPE[data.device] if isinstance(data, DeviceArray) else devices.CPU
 
 
 @attribute
 def is_cpu(tensor: Tensor) -> bool:
     """Whether the values are in main memory."""
-    return tensor.device.type == "cpu"
+    return not isinstance(tensor._array if tensor._trace is None else tensor._innermost()._array, DeviceArray)
 
 
 @attribute
 def is_cuda(tensor: Tensor) -> bool:
     """Whether the values are on a GPU."""
-    return isinstance(tensor._array if tensor._trace is None else tensor._innermost()._array, DeviceArray)
+    data = tensor._array if tensor._trace is None else tensor._innermost()._array
+    return isinstance(data, DeviceArray) and data.device == "cuda"
+
+
+@attribute
+def is_meta(tensor: Tensor) -> bool:
+    """Whether the tensor is on the meta device, and so has no values."""
+    return device(tensor) is devices.META
+
+
+@op
+def get_device(input: Tensor) -> int:
+    """The number of the GPU that holds the values, or else -1."""
+    return 0 if input.is_cuda else -1
+
+
+@attribute
+def layout(tensor: Tensor) -> devices.layout:
+    """`strided`: every tensor is dense."""
+    return devices.strided
+
+
+@method
+def is_pinned(tensor: Tensor) -> bool:
+    """False: no memory is page-locked."""
+    return False
+
+
+def _define_never(kind: str) -> None:
+    def never(tensor: Tensor) -> bool:
+        return False
+
+    never.__name__, never.__doc__ = f"is_{kind}", f"False: there are no {kind} tensors here."
+    attribute(never)
+
+
+for _kind in ("ipu", "maia", "mkldnn", "mps", "mtia", "nested", "quantized", "sparse_csr", "vulkan", "xla", "xpu"):
+    _define_never(_kind)

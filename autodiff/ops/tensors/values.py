@@ -18,7 +18,7 @@ from autodiff.ops.memory import put_in_order
 def numpy(tensor: Tensor, *, force: bool = False) -> np.ndarray:
     """The values, as a read-only array on the same memory. Copy it to write, or to keep it past later writes."""
     if isinstance(values := tensor._values("numpy()"), DeviceArray):
-        if not force:
+        if not force and not tensor.is_meta:
             raise TypeError("a tensor on the GPU is no NumPy array: move it to main memory with .cpu() first")
         return values.to_host()
     tensor = tensor._innermost()
