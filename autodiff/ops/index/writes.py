@@ -228,8 +228,8 @@ def _wrote_directly(target: Tensor, key: tuple, vectors: tuple, value: Any, name
         values, source = array.dtype.type(value), None
     if type(array) is not ndarray or type(values) not in ON_HOST or values.dtype is not array.dtype:
         return False
-    base = target._base
-    is_recorded = (source or target._node or (base is not None and base._node)) and mode.grad
+    base = target if target._base is None else target._base
+    is_recorded = (source or target._node or base._node) and mode.grad
     if is_recorded:
         base, steps = origin(target)
         _check_recordable(target, base, name)
@@ -327,7 +327,8 @@ def _split_key(key: tuple, target: Tensor) -> tuple[tuple, tuple] | None:
 
     In one step NumPy would count the integers as arrays too, and so might order the axes otherwise.
     """
-    basic, arrays = [], []
+    basic: list = []
+    arrays: list = []
     for item in key:
         if type(item) is Tensor:
             index, storage = item._array, item._storage

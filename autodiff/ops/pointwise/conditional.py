@@ -80,7 +80,7 @@ def _keeps_zeros(node: Node) -> bool:
     name = node.op.built_in and node.op.name
     if name not in ("mul", "div"):
         return node.op.carries_mask or name in ("add", "sub", "neg")
-    factor = node.saved and node.parents[1] is None and node.saved[1]
+    factor: Any = node.saved[1] if node.saved and node.parents[1] is None else None
     return type(factor) in (np.ndarray, np.float32, np.float64) and not factor.ndim and 0 < abs(float(factor)) < np.inf
 
 

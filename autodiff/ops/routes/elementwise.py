@@ -68,7 +68,7 @@ class Computation(NamedTuple):
 
 def computation_of(op: Any, values: list, out: Any, node: Node | None) -> Computation:
     """What a short route has done to find `out` and its node from these promoted values, for values like them."""
-    dtype, pull = values[-1].dtype, node and node.pull
+    dtype, pull = values[-1].dtype, node.pull if node else None
     form = op.forms.get(dtype if out.ndim else dtype.type)
     if form is None or any(x.dtype is not form.dtype for x in values[op.inputs[0] == "condition" :]):
         return Computation(op.forward, pull)
@@ -163,7 +163,7 @@ def short_route(op: Any) -> Callable:
     names = {"op": op, "forms": forms, "call": op.call, "BOOL": dtypes.bool}
     names |= {"broadcast_size": kernels.broadcast_size, "INFINITY": math.inf}
     leads = range(op.inputs[0] == "condition", len(op.inputs))
-    op.call = generated(op.name, functools.partial(write, leads[0], "call"), otherwise=op.call, **names)  # type: ignore[method-assign]
+    op.call = generated(op.name, functools.partial(write, leads[0], "call"), otherwise=op.call, **names)
     route: Callable = op.promote
     for lead in reversed(leads[:2]):
         route = generated(op.name, functools.partial(write, lead, "op.promote"), otherwise=route, **names)

@@ -264,22 +264,7 @@ def native_replay() -> Callable:
     forget()
     cores.on_change.append(forget)
     conventions.on_change.append(forget)
-    things = (
-        None,
-        True,
-        ...,
-        int,
-        float,
-        np.int64,
-        np.float64,
-        tuple,
-        list,
-        slice,
-        np.ndarray,
-        Tensor,
-        Storage,
-        Exception,
-    )
-    things += anywhere, _SETTINGS, _records, _sightings, _make_record
+    kinds = int, float, np.int64, np.float64, tuple, list, slice, np.ndarray, Tensor, Storage, Exception
+    things = None, True, ..., *kinds, anywhere, _SETTINGS, _records, _sightings, _make_record
     addresses = pack([*map(id, things), script_routine()])
     return objects.builtin("replay", routine(replay, int, "int64", int, gives_int=True), addresses, things)

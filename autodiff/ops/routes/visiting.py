@@ -208,7 +208,7 @@ def visit_onward(addresses: int, given: Pointer, count: int, step: Pointer, pass
 @functools.cache
 def native_visit() -> Callable:
     """`visit_onward`, as a built-in function."""
-    things = None, True, tuple, np.ndarray, np.generic, Total, writes, writes.by_owner, "latest", "saves"
-    things += writes.check, pull_and_fit, add
+    kinds, functions = (tuple, np.ndarray, np.generic, Total), (writes.check, pull_and_fit, add)
+    things = None, True, *kinds, writes, writes.by_owner, "latest", "saves", *functions
     address = routine(visit_onward, int, "int64", int, gives_int=True)
     return objects.builtin("visit_onward", address, pack([*map(id, things)]), things)

@@ -28,7 +28,7 @@ def pairs_channels(source: Buffer, groups: int) -> bool:
 def paired_channels(plan: Plan, images: Buffer) -> Buffer:
     """(N, C, *spatial) as (N, C / 2, *spatial) of pairs."""
     (count, channels, *size), (image, channel, *steps) = images.shape, images.strides
-    if channel != 1 or sum(step % 2 for step in (image, *steps)):
+    if channel != 1 or sum([step % 2 for step in (image, *steps)]) != 0:
         images = dense(plan, images, buffers.channels_last(images.ndim))
     strides = [1 if axis == 1 else step // 2 for axis, step in enumerate(images.strides)]
     return Buffer(images.slot, images.offset, (count, channels // 2, *size), tuple(strides), PAIR)

@@ -246,7 +246,8 @@ def _pool(
     target = plan.output(shape, source.dtype, order)
     positions = None if extra else plan.output(shape, POSITION, order)
     if target.size:
-        reaches = [Reach(span.shape[0], *row, span) for *row, span in zip(sized.shape[1:4], steps, spans, strict=True)]
+        axes = zip(sized.shape[1:4], steps, spans, strict=True)
+        reaches = [Reach(span.shape[0], sources, step, span) for sources, step, span in axes]
         # The spare lines keep the lists of two parts in different cache lines.
         parts, most_lines = plan.parts(source.size + target.size), reaches[0].sources * reaches[1].sources + 16
         layout = (*source.shape[:2], *reaches, plan.scratch((parts, most_lines), np.dtype(np.int64)), most_lines)

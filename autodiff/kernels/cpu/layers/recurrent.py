@@ -254,7 +254,7 @@ def _describe_loop(
         gap = -(-batch * across // parts) * (greatest(size, depth_block) + lanes_of(packed)) + GROUP_GAP
         packing = Packing(pack_routine(FALLBACK[x.dtype], x.dtype, 1), plan.scratch((parts * gap,), packed), gap)
     tile = product_routine(packed), panel_width(packed), depth_block
-    return Loop(*layer, *tile, parts, across, prefetch, lengths, *lengths.strides, packing)
+    return Loop(*layer, *tile, parts, across, prefetch, lengths, lengths.strides[0], packing)
 
 
 def _add_loop(plan: Plan, steps_kernel: object, p: Loop, *args: tuple) -> None:
