@@ -2,7 +2,7 @@
 
 from math import e, inf, nan, pi
 
-from autodiff import amp, autograd, backends, cpu, cuda, errors, inspection, linalg, marks, pickling, special
+from autodiff import amp, autograd, backends, cpu, cuda, errors, inspection, linalg, marks, overrides, pickling, special
 from autodiff.amp import GradScaler
 from autodiff.amp.regions import *
 from autodiff.autograd.finite_differences import *
@@ -44,7 +44,7 @@ __version__ = "0.2.0"
 
 # Modules that load on first access, so that `import autodiff as torch` reaches them.
 _LAZY = {name: f"autodiff.{name}" for name in ("distributions", "fft", "func", "nn", "optim", "testing", "utils")}
-_LAZY |= {name: f"autodiff.{name}" for name in ("library", "pytrees")}
+_LAZY["library"] = "autodiff.library"
 _LAZY |= {name: f"autodiff.inspection.{file}:{name}" for name, file in inspection.FILES.items()}
 __getattr__, __dir__ = lazy_names(globals(), _LAZY)
 

@@ -20,7 +20,6 @@ from autodiff import fft as fft
 from autodiff import func as func
 from autodiff import library as library
 from autodiff import linalg as linalg
-from autodiff import pytrees as pytrees
 from autodiff import random as random
 from autodiff import special as special
 from autodiff import testing as testing

@@ -65,6 +65,16 @@ def _holds_tensor(data: Any) -> bool:
     return isinstance(data, list | tuple) and any(hasattr(kind, "_trace") for kind in set(map(type, data)))
 
 
+def operand_array(data: Any) -> Any:
+    """`to_array` for an argument of an op, which must not be one that means to take the op over."""
+    if hasattr(data, "__torch_function__"):
+        raise TypeError(
+            f"this function has not asked the __torch_function__ of {type(data).__name__}: "
+            "call overrides.enable() at the start of the program, or pass a tensor"
+        )
+    return to_array(data)
+
+
 def constructed(data: tuple, dtype: np.dtype) -> Any:
     """The values of `Tensor(*data)`: whole numbers are a shape to fill with zeros, and anything else is copied."""
     sizes = all(isinstance(item, int | np.integer) for item in data)

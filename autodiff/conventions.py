@@ -37,6 +37,8 @@ class _PyTorch(_Switches):
     # Files.
 
     # Data.
+    plain_collation = False
+    padded_shards = False
 
     # Several processes.
 

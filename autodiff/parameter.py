@@ -1,23 +1,49 @@
 """Tensors that modules treat specially. Pickles name this module, so it must not move."""
 
+from typing import Any, Self
+
 from autodiff.core import Operand, Tensor
+from autodiff.ops import overriding
 from autodiff.ops.tensors.creation import tensor
+from autodiff.overrides.subclasses import retyped
 
 
-def _writable(data: Operand) -> Tensor:
-    if not isinstance(data, Tensor):
-        return tensor(data)
-    return data.detach().clone() if data.ndim and not data._array.flags.writeable else data
+def _on_memory_of(cls: Any, data: Operand) -> Any:
+    made = Tensor()
+    with overriding.changed(everything=False, subclasses=False):
+        if not isinstance(data, Tensor):
+            data = tensor(data)
+        made.data = data.detach().clone() if data.ndim and not data._array.flags.writeable else data
+    return retyped(made, cls)
 
 
-class Parameter(Tensor):
-    """A leaf that a module trains and saves. It shares the memory of a writable tensor, and copies anything else."""
+class _ParameterType(type):
+    """It gains an `__instancecheck__` with the first parameter of another class. Until then `isinstance` is faster."""
 
-    def __init__(self, data: Operand | None = None, requires_grad: bool = True) -> None:
-        super().__init__()
-        if data is not None:
-            self.data = _writable(data)
-        self.requires_grad = requires_grad
+
+def _is_parameter(cls: type, value: object) -> bool:
+    is_marked = cls is Parameter and isinstance(value, Tensor) and vars(value).get("_is_param", False)
+    return is_marked or type.__instancecheck__(cls, value)
+
+
+class Parameter(Tensor, metaclass=_ParameterType):
+    """A leaf that a module trains and saves. It shares the memory of a writable tensor, and copies anything else.
+
+    One that is made of a subclass with a `__torch_function__` keeps that class, and counts as a Parameter too.
+    """
+
+    __torch_function__ = staticmethod(overriding.disabled)
+
+    def __new__(cls, data: Operand | None = None, requires_grad: bool = True) -> Self:
+        if isinstance(data, Tensor) and overriding.overrides(type(data)) and not isinstance(data, cls):
+            made: Any = data.detach()
+            if type(made) is not type(data):
+                raise RuntimeError(f"Parameter: detach() of a {type(data).__name__} must keep its class")
+            _ParameterType.__instancecheck__, made._is_param = _is_parameter, True  # type: ignore[assignment, method-assign]
+        else:
+            made = _on_memory_of(cls, [] if data is None else data)
+        made.requires_grad = requires_grad
+        return made
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"
@@ -26,6 +52,10 @@ class Parameter(Tensor):
 class Buffer(Tensor):
     """Assigned to a module, it becomes a buffer: saved (if `persistent`) and cast, but not trained."""
 
-    def __init__(self, data: Operand, *, persistent: bool = True) -> None:
-        super().__init__()
-        self.data, self.persistent = _writable(data), persistent
+    __torch_function__ = staticmethod(overriding.disabled)
+    persistent: bool
+
+    def __new__(cls, data: Operand, *, persistent: bool = True) -> Self:
+        made = _on_memory_of(cls, data)
+        made.persistent = persistent
+        return made

@@ -18,6 +18,7 @@ from autodiff.kernels import fork_safe_lock
 from autodiff.ops.declare import Sizes, function, in_fallback, method, op, require
 from autodiff.ops.effects import effect, recorder
 from autodiff.ops.elementwise import check_broadcast, promoted
+from autodiff.ops.overriding import overridable
 from autodiff.ops.tensors.creation import LikeOptions, Options, created, new_shape, takes_out, with_device_of
 
 __all__ = [
@@ -445,3 +446,6 @@ def multinomial(
         return (weights.log() + noise).topk(num_samples).indices
     shape = (*weights.shape[:-1], num_samples)
     return _choices(weights, draw(np.random.Generator.random, shape, generator, device=input.device))
+
+
+overridable(globals())

@@ -1,6 +1,7 @@
 """Special functions, under the names that `scipy.special` and `torch.special` give them."""
 
 # ruff: noqa: F401, F403
+from autodiff.ops import overriding as _overriding
 from autodiff.ops.neural.softmax import log_softmax, softmax
 from autodiff.ops.pointwise.rounding import round
 from autodiff.ops.pointwise.special_functions import *
@@ -9,3 +10,5 @@ from autodiff.ops.pointwise.transcendental import erf, erfc, exp2, expm1, log1p,
 from autodiff.ops.reduce.reductions import logsumexp
 
 expit, gammaln, multigammaln, psi = sigmoid, lgamma, mvlgamma, digamma
+
+_overriding.overridable(globals())

@@ -10,6 +10,7 @@ from autodiff import Generator, Tensor
 from autodiff.core import Operand
 from autodiff.devices import Device
 from autodiff.dtypes import FALLBACK, DType
+from autodiff.ops.overriding import overridable
 
 from .parameter import Parameter, arranged
 
@@ -202,3 +203,6 @@ def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Gener
         2, *tensor.shape, dtype=FALLBACK[ad.get_default_dtype()], generator=generator, device="cpu"
     ).numpy()
     return _fill(tensor, np.where(keys.argsort(0) < math.ceil(sparsity * tensor.shape[0]), 0, std * values))
+
+
+overridable({name: value for name, value in globals().items() if name.endswith("_") and name[0] != "_"})

@@ -22,6 +22,8 @@ SWITCHES: dict[str, str] = {
     "empty_median_is_nan": "The `median()` of no floats is NaN",
     # Files.
     # Data.
+    "plain_collation": "collation keeps the classes of containers, and knows no detection targets or `get_batch`",
+    "padded_shards": "a `DistributedSampler` repeats items until every rank has as many",
     # Several processes.
 }
 
@@ -34,6 +36,8 @@ SWAPS: list[tuple[str, str, str, str]] = [
     ("core:Tensor", "dtype", "compat.alias.dtype_objects:dtype_of", "`x.dtype` is a `torch.dtype`"),
     ("core:Tensor", "shape", "compat.alias.dtype_objects:shape_of", "`x.shape` is a `Size`"),
     ("core:Tensor", "__array_wrap__", "numpy.protocols:wrap_result", "`np.transpose(x)` and its kin give tensors"),
+    # Data.
+    ("utils.data", "DataLoader", "nn.data.loader.plain:DataLoader", "every worker reads a whole stream; no state"),
 ]
 
 

@@ -19,7 +19,7 @@ from autodiff.compiler.recording import Recording
 from autodiff.core import Tensor, as_operand, mode, storage_of, using
 from autodiff.kernels import get_num_threads
 from autodiff.kernels.buffers import pool
-from autodiff.ops import casting
+from autodiff.ops import casting, overriding
 from autodiff.ops.index.writes import undo
 from autodiff.ops.memory import put_in_order
 from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, to_tensor
@@ -105,6 +105,8 @@ class Compiled:
             args, kwargs = tuple(map(_as_input, args)), {name: _as_input(value) for name, value in kwargs.items()}
         if mode.handlers or mode.differentiating or mode.journal is not None:
             return self._function(*args, **kwargs)
+        if overriding.reasons and overriding.overriders(leaves((args, kwargs))):
+            return self._eagerly("an argument has a __torch_function__", args, kwargs)
         self._calls_since_recording += 1
         entries, failed = self._entries, None
         for entry in entries:

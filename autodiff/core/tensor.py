@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.coercion import check_unmasked, constructed, is_borrowable, to_array
+from autodiff.coercion import check_unmasked, is_borrowable, operand_array, to_array
 from autodiff.core import tape
 from autodiff.core.handlers import copy_array
 from autodiff.core.modes import anywhere, mode
@@ -49,9 +49,8 @@ class Tensor(TensorMethods):
     _trace: Trace | None
     _grad: "Tensor | None" = None
 
-    def __init__(self, *data: Any) -> None:
-        self._array, self._version = constructed(data, dtypes.get_default_dtype()), 0
-        self._node = self._storage = self._recipe = self._base = self._trace = None
+    def __new__(cls, *data: Any, **options: Any) -> Self:
+        return cls._constructed(*data, **options)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -207,4 +206,4 @@ def as_operand(value: Any) -> Tensor:
         return value
     if type(value) is np.ndarray and value.dtype in dtypes.NUMERIC and is_borrowable(value):
         return borrow(value)
-    return wrap(to_array(value))
+    return wrap(operand_array(value))

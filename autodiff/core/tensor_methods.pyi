@@ -19,6 +19,7 @@ from autodiff.linalg.tensor_methods import SVD
 from autodiff.ops.reduce.sorting import MinMax, ValuesIndices
 from autodiff.ops.shape.storages import TypedStorage, UntypedStorage
 from autodiff.ops.tensors.properties import Size
+from autodiff.overrides.subclasses import Subclass
 from autodiff.random import Generator
 
 class TensorMethods:
@@ -360,6 +361,8 @@ class TensorMethods:
         self, size: Sequence[builtins.int], stride: Sequence[builtins.int], storage_offset: builtins.int | None = None
     ) -> Tensor:
         """Make this tensor its own `as_strided`, and return it."""
+    def as_subclass(self, cls: builtins.type[Subclass]) -> Subclass:
+        """A view of the whole tensor, as an object of `cls`. Gradients flow through it."""
     def asin(self) -> Tensor:
         """The inverse sine of each element."""
     def asin_(self) -> Tensor:

@@ -6,3 +6,6 @@ the axes `dim`; and `norm`, which says which direction divides by the length: "b
 """
 
 from autodiff.fft.fourier import *
+from autodiff.ops import overriding as _overriding
+
+_overriding.overridable(globals())

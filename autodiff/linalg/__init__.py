@@ -9,4 +9,7 @@ from autodiff.linalg.predicates import *
 from autodiff.linalg.rank import *
 from autodiff.linalg.spectra import *
 from autodiff.linalg.systems import *
+from autodiff.ops import overriding as _overriding
 from autodiff.ops.reduce.statistics import vector_norm
+
+_overriding.overridable(globals())

@@ -13,6 +13,7 @@ from autodiff.linalg.functions import matrix_exp, matrix_power
 from autodiff.linalg.rank import pinv
 from autodiff.linalg.systems import inv, solve_triangular
 from autodiff.ops.declare import Dims, method, op
+from autodiff.ops.overriding import overridable
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.reduce.statistics import vector_norm
 
@@ -82,3 +83,6 @@ def cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
     """The inverse of A, given its Cholesky factor (..., n, n)."""
     factor = matrices(input, "cholesky_inverse", square=True)
     return cholesky_solve(identity_like(factor), factor, upper)
+
+
+overridable(globals())

@@ -15,6 +15,7 @@ from autodiff.core import Tensor, array_op, as_operand, mode, refresh
 from autodiff.errors import InputError
 from autodiff.kernels import Formula, Symbol
 from autodiff.ops.casting import POLICIES, run_under, uncast
+from autodiff.ops.overriding import has_missed_override
 from autodiff.ops.routes import records
 from autodiff.trees import leaves, map_leaves
 
@@ -77,11 +78,23 @@ def function(body: Callable | None = None, *, accumulates: bool = False) -> Call
             return result
         if policy is not None and mode.autocast is not None:
             return run_under(policy, public, args, kwargs)
-        if args and isinstance(args[0], Tensor) and not (accumulates and args[0]._array.dtype in dtypes.NARROW_FLOATS):
-            if not kwargs:
-                return body(*args)
-            if special.isdisjoint(kwargs):
-                return body(*args, **kwargs)
+        try:
+            if (
+                args
+                and isinstance(args[0], Tensor)
+                and not (accumulates and args[0]._array.dtype in dtypes.NARROW_FLOATS)
+            ):
+                if not kwargs:
+                    return body(*args)
+                if special.isdisjoint(kwargs):
+                    return body(*args, **kwargs)
+            return in_general(args, dict(kwargs))
+        except Exception:
+            if not has_missed_override(public, args, kwargs):
+                raise
+        return public(*args, **kwargs)
+
+    def in_general(args: tuple, kwargs: dict) -> Any:
         out = None
         if kwargs and not special.isdisjoint(kwargs):
             out = kwargs.pop("out", None)
@@ -135,7 +148,12 @@ def accumulating(body: Callable | None = None, *, like: str | None = None) -> Ca
         for x in (*args, *kwargs.values()) if kwargs else args:
             if isinstance(x, Tensor) and x._array.dtype in dtypes.NARROW_FLOATS:
                 return _run_widened(body, args, kwargs, like)
-        return body(*args, **kwargs)
+        try:
+            return body(*args, **kwargs)
+        except Exception:
+            if not has_missed_override(run, args, kwargs):
+                raise
+        return run(*args, **kwargs)
 
     return run
 

@@ -25,6 +25,7 @@ from autodiff.errors import DtypeError, InputError
 from autodiff.kernels import Formula, Symbol
 from autodiff.kernels.quiet import quiet
 from autodiff.ops.declare import accumulating, store
+from autodiff.ops.overriding import has_missed_override
 from autodiff.ops.routes.elementwise import Form, short_route
 
 _NUMBER_DTYPES = {number: np.dtype(number) for number in (bool, int, float, complex)}
@@ -101,6 +102,8 @@ class Elementwise(Primitive):
                 return kernels.copy(result)
         return result
 
+    public: Callable  # the function of tensors and numbers
+
     def promote(self, *operands: Any) -> Any:
         """The op on anything that stands for a tensor."""
         if Symbol in map(type, operands):
@@ -111,7 +114,12 @@ class Elementwise(Primitive):
         if self.mixes and _are_mixed(operands):
             return dispatch(self, operands, {"dtype": dtypes.float32})
         # As in PyTorch, a comparison rounds a number first, so that a 16-bit 0.1 equals 0.1.
-        values = promoted(operands[conditions:], self.result == "float", wide_numbers=self.result != "bool")
+        try:
+            values = promoted(operands[conditions:], self.result == "float", wide_numbers=self.result != "bool")
+        except TypeError:
+            if not has_missed_override(self.public, operands, {}):
+                raise
+            return self.public(*operands)
         if self.ordered and values[0]._array.dtype in dtypes.COMPLEX:
             raise DtypeError(f"{self.name}: complex numbers have no order")
         return self(*map(as_operand, operands[:conditions]), *values)
@@ -260,7 +268,7 @@ def elementwise(
         op.mixes = mixes
         route = short_route(op) if op.built_in or len(op.inputs) == 1 else lambda *operands: op.promote(*operands)
         public: Any = functools.wraps(function)(route)
-        public.op = op
+        public.op, op.public = op, public
         return public
 
     return declare

@@ -1,6 +1,7 @@
 """Every public op under one name. Importing this attaches all their methods to Tensor."""
 
 # ruff: noqa: F401, F403
+from autodiff.ops import overriding as _overriding
 from autodiff.ops.index.gathering import *
 from autodiff.ops.index.scattering import *
 from autodiff.ops.index.searching import *
@@ -34,3 +35,5 @@ from autodiff.ops.tensors.detaching import *
 from autodiff.ops.tensors.dlpack import *
 from autodiff.ops.tensors.printing import *
 from autodiff.ops.tensors.properties import *
+
+_overriding.overridable(globals())

@@ -9,13 +9,14 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor, dtypes, kernels
+from autodiff import Tensor, dtypes, kernels, marks
+from autodiff.conventions import pytorch
 from autodiff.core import Operand, as_operand, wrap
 from autodiff.random import current_generator
 
 __all__ = [
-    "ChainDataset", "ConcatDataset", "Dataset", "IterableDataset", "Subset", "TensorDataset", "TextDataset",
-    "random_split",
+    "ChainDataset", "ConcatDataset", "Dataset", "IterableDataset", "StackDataset", "Subset", "TensorDataset",
+    "TextDataset", "random_split",
 ]  # fmt: skip
 Item = TypeVar("Item", covariant=True)
 
@@ -53,7 +54,9 @@ class IterableDataset(Dataset[Item]):
 def whole_batch(dataset: Indexable, indices: Sequence[int] | np.ndarray) -> Any:
     """The items at `indices`, sliced at once; None if the data set cannot, as when a subclass changes the items."""
     for members in map(vars, type(dataset).__mro__):
-        if "get_batch" in members and isinstance(dataset, Dataset):
+        # In a program for PyTorch, a method of this name means something else.
+        may_slice = not pytorch.plain_collation or marks.is_library(marks.namespace_of(members.get("get_batch")))
+        if "get_batch" in members and may_slice and isinstance(dataset, Dataset):
             indices = np.asarray(indices)
             is_flat_list = indices.ndim == 1 and indices.dtype in dtypes.SIGNED_INTEGER
             return members["get_batch"](dataset, indices) if is_flat_list else None
@@ -67,6 +70,8 @@ def fetches_lists(dataset: Any) -> bool:
     method = getattr(dataset, "__dict__", {}).get("__getitems__", getattr(type(dataset), "__getitems__", None))
     if method is Subset.__getitems__:
         return type(dataset).__getitem__ is Subset.__getitem__ and fetches_lists(dataset.dataset)
+    if method is StackDataset.__getitems__:
+        return type(dataset).__getitem__ is StackDataset.__getitem__ and any(map(fetches_lists, dataset._members()))
     return method is not None
 
 
@@ -102,9 +107,43 @@ class TensorDataset(Dataset[tuple[Tensor, ...]]):
     def get_batch(self, indices: np.ndarray) -> list[Tensor]:
         """The rows at `indices` of each tensor."""
         return [
-            tensor[indices] if tensor.requires_grad else wrap(take_rows(tensor._values("TensorDataset"), indices))
+            tensor[indices]
+            if tensor.requires_grad or type(tensor) is not Tensor
+            else wrap(take_rows(tensor._values("TensorDataset"), indices))
             for tensor in self.tensors
         ]
+
+
+class StackDataset(Dataset[Any]):
+    """Item i is a tuple of item i of each data set, or a dict of them if the data sets are given by name."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if bool(args) == bool(kwargs):
+            raise ValueError("StackDataset: give one or more data sets, either all by position or all by name")
+        self.datasets: Any = args or kwargs
+        if len(lengths := {len(dataset) for dataset in self._members()}) > 1:
+            raise ValueError(f"StackDataset: needs one common length, got {sorted(lengths)}")
+
+    def _members(self) -> list:
+        return list(self.datasets.values() if isinstance(self.datasets, dict) else self.datasets)
+
+    def _item(self, fields: Iterable) -> Any:
+        return dict(zip(self.datasets, fields, strict=True)) if isinstance(self.datasets, dict) else tuple(fields)
+
+    def __len__(self) -> int:
+        return len(self._members()[0])
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._item(dataset[index] for dataset in self._members())
+
+    def __getitems__(self, indices: Sequence[int]) -> list:
+        """The items at `indices`, by the `__getitems__` of those data sets that have one."""
+        columns = [_items_at(dataset, indices) for dataset in self._members()]
+        return [self._item(fields) for fields in zip(*columns, strict=True)]
+
+
+def _items_at(dataset: Any, indices: Sequence[int]) -> list:
+    return dataset.__getitems__(indices) if fetches_lists(dataset) else [dataset[i] for i in indices]
 
 
 class TextDataset(Dataset[tuple[Tensor, Tensor]]):
@@ -163,8 +202,7 @@ class Subset(Dataset[Item]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[Item]:
         """The items at `indices`, by the underlying data set's `__getitems__` if it has one."""
-        inner = [self.indices[i] for i in indices]
-        return self.dataset.__getitems__(inner) if fetches_lists(self.dataset) else [self.dataset[i] for i in inner]
+        return _items_at(self.dataset, [self.indices[i] for i in indices])
 
     def get_batch(self, indices: np.ndarray) -> Any:
         """A whole batch, if the underlying data set can slice one."""

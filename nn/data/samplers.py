@@ -107,7 +107,8 @@ class SubsetRandomSampler(Sampler[int]):
         return len(self.indices)
 
     def __iter__(self) -> Iterator[int]:
-        yield from _numbers(_stream(self.generator).permutation(np.asarray(self.indices)))
+        indices = self.indices.tolist() if hasattr(self.indices, "tolist") else self.indices
+        yield from map(indices.__getitem__, _numbers(_stream(self.generator).permutation(len(indices))))
 
 
 class WeightedRandomSampler(Sampler[int]):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff import Tensor
+from autodiff.conventions import pytorch
 from autodiff.counts import require_count
 from autodiff.random import Generator
 from autodiff.trees import leaves
@@ -164,13 +165,15 @@ class DistributedSampler(Sampler[int]):
     @_Assignable
     def total_size(self) -> int:
         """How many items all ranks take together."""
+        if pytorch.padded_shards and not self.drop_last:
+            return len(self.dataset) + -len(self.dataset) % self.num_replicas
         return len(self.dataset) - (len(self.dataset) % self.num_replicas if self.drop_last else 0)
 
     def _of_ranks(self, chosen: slice) -> Iterator[int]:
         if not self.shuffle:
-            return iter(range(self.total_size)[chosen])
+            return (index % len(self.dataset) for index in range(self.total_size)[chosen])
         order = Generator().manual_seed(self.seed + self.epoch).next_stream().permutation(len(self.dataset))
-        return _numbers(order[: self.total_size][chosen])
+        return _numbers(np.resize(order, self.total_size)[chosen])
 
     def __len__(self) -> int:
         return self.num_samples

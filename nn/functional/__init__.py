@@ -1,6 +1,7 @@
 """The layers as functions of their inputs and weights."""
 
 from autodiff import marks
+from autodiff.ops import overriding as _overriding
 from autodiff.ops.shape.padding import pad
 
 from .activation import *
@@ -21,3 +22,5 @@ from .unpooling import *
 from .warping import *
 
 marks.library(__file__, trusted=True)
+
+_overriding.overridable(globals())

@@ -1,6 +1,6 @@
 """The base of the layers that differ from their siblings only in the function that they call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from autodiff import Tensor
@@ -18,3 +18,11 @@ class FunctionLayer(Module):
         super().__init_subclass__(**options)
         if function is not None:
             cls._function = function
+
+
+def _ntuple(n: int, name: str = "parse") -> Callable[[Any], tuple]:
+    """As in `torch.nn.modules.utils`: a function that repeats a number `n` times, and makes a tuple of a sequence."""
+    return lambda x: tuple(x) if isinstance(x, Iterable) else (x,) * n
+
+
+_single, _pair, _triple, _quadruple = map(_ntuple, (1, 2, 3, 4))

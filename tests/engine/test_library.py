@@ -36,7 +36,7 @@ def test_trees_of_another_form_raise():
         pytree.tree_unflatten([1], pytree.tree_structure([1, 2]))
 
 
-def test_transforms_go_through_registered_classes(monkeypatch):
+def test_transforms_go_through_registered_classes():
     @dataclasses.dataclass
     class Line:
         slope: ad.Tensor

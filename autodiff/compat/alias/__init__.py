@@ -13,7 +13,7 @@ def as_torch(*, quiet: bool = False) -> ModuleType:
     Call it before anything imports PyTorch, such as in a notebook's first cell. It holds for the whole process and for
     the Python processes that it starts, and cannot be undone. It says so in one line on stderr, unless `quiet`.
     """
-    from autodiff.compat import meanings
+    from autodiff.compat import meanings, vision
     from autodiff.compat.alias import dtype_objects, importing
 
     if importing.is_installed():
@@ -26,6 +26,7 @@ def as_torch(*, quiet: bool = False) -> ModuleType:
     dtype_objects.install(vars(sys.modules["autodiff"]))
     torch = importing.install()
     meanings.adopt()
+    vision.install()
     _pass_to_children()
     if not quiet and sys.stderr is not None:
         version = sys.modules["autodiff"].__version__

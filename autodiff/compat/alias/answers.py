@@ -96,7 +96,10 @@ ANSWERS: dict[str, dict[str, Any]] = {
     "_inductor.config": {},
     "fx": {"wrap": lambda function_or_name: function_or_name},
     "fx._symbolic_trace": {"is_fx_tracing": no, "is_fx_symbolic_tracing": no},
-    "onnx": {"is_in_onnx_export": no},
+    "onnx": {"is_in_onnx_export": no, "register_custom_op_symbolic": nothing},
+    "onnx.symbolic_helper": {"parse_args": always(unchanged)},
+    "_dynamo.utils": {"is_compile_supported": no},
+    "jit.annotations": {f"BroadcastingList{n}": list for n in (1, 2, 3)},
     "_C": {"_get_tracing_state": nothing, "_log_api_usage_once": nothing},
     # Devices.
     "accelerator": {

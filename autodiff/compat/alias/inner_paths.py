@@ -29,10 +29,27 @@ HOMES: dict[str, tuple[str, ...]] = {
     **_each("optim", "adadelta adagrad adam adamax adamw asgd lbfgs nadam radam rmsprop rprop sgd", "optim"),
     **_each("optim", "sparse_adam", "optim"),
     # Data.
-    **_each("utils.data", "distributed _utils _utils.collate _utils.worker", "nn.data", "nn.data.*"),
+    **_each("utils.data", "distributed _utils _utils.worker", "utils.data", "nn.data.worker_info"),
+    "utils.data._utils.collate": ("nn.data.collate",),
 }
 
 # Names that we spell otherwise, or keep elsewhere, by module: {PyTorch's name: "module:our name", or "module"}.
 RENAMED: dict[str, dict[str, str]] = {
+    "": {"ops": "library:ops"},
+    "_C": {
+        **{name: f"library:{name}" for name in ("DispatchKey", "DispatchKeySet", "_ExcludeDispatchKeyGuard")},
+        **{name: f"overrides:{name}" for name in ("DisableTorchFunction", "DisableTorchFunctionSubclass")},
+        "_disabled_torch_function_impl": "ops.overriding:disabled",
+        **dict.fromkeys(["_TensorBase", "TensorBase"], ":Tensor"),
+    },
+    "_tensor": {"_convert": "overrides.subclasses:_converted"},
     "nn.functional": {"Tensor": ":Tensor"},
+    "utils.data": {
+        "_BaseDataLoaderIter": "nn.data.loader.plain:BatchIterator",
+        "_SingleProcessDataLoaderIter": "nn.data.loader.plain:LocalIterator",
+        "_MultiProcessingDataLoaderIter": "nn.data.loader.plain:WorkersIterator",
+        "_InfiniteConstantSampler": "nn.data.loader.plain:Endless",
+        "_T_co": "nn.data.dataset:Item",
+        "T_co": "nn.data.dataset:Item",
+    },
 }

@@ -11,7 +11,11 @@ NAMES: dict[str, str] = {
     "fx": "Graph GraphModule Node Proxy Tracer symbolic_trace",
     "jit": "ScriptFunction ScriptModule RecursiveScriptModule load save",
     "onnx": "export",
-    "ops": "",
+    "onnx.symbolic_opset11": "",
+    "onnx.operators": "",
+    "_custom_ops": "",
+    "ao.quantization": "DeQuantStub QuantStub",
+    "utils.data": "IterDataPipe MapDataPipe",
 }
 
 

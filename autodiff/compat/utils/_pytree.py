@@ -1,7 +1,7 @@
-"""`autodiff.pytrees`, where PyTorch keeps it."""
+"""`autodiff.trees.specs`, where PyTorch keeps it."""
 
 import sys
 
-from autodiff import pytrees
+from autodiff.trees import specs
 
-sys.modules[__name__] = pytrees
+sys.modules[__name__] = specs

@@ -9,6 +9,7 @@ from autodiff.errors import InputError
 from autodiff.ops.casting import uncast
 from autodiff.ops.declare import accumulating
 from autodiff.ops.neural.linear import linear, linear_composite
+from autodiff.ops.overriding import overridable
 from autodiff.ops.pointwise.conditional import relu, where
 from autodiff.ops.pointwise.transcendental import tanh
 from autodiff.ops.product.products import Outer
@@ -147,3 +148,7 @@ def recurrent_layer(
         return _unrolled(x, h, c, w_ih, w_hh, b_ih, b_hh, lengths, w_hr, kind=kind, reverse=reverse)
     keep = mode.grad and (w_hh.requires_grad or any(tensor is not None and tensor.requires_grad for tensor in operands))
     return recurrent(x, h, c, w_ih, w_hh, b_ih, b_hh, lengths, kind=kind, reverse=reverse, keep=keep)
+
+
+# The layers call this directly, as `nn.functional` has no recurrent functions.
+overridable({"recurrent_layer": recurrent_layer})

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from autodiff.core import anywhere, backward
 from autodiff.kernels import cores, tuning
+from autodiff.ops.overriding import has_missed_override
 
 F = TypeVar("F", bound=Callable)
 # `replay(function, args, kwargs)` gives the call's result, which may be None, or `...` if it has not made the call.
@@ -30,7 +31,12 @@ def remembered(function: F) -> F:
     def call(*args: Any, **kwargs: Any) -> Any:
         if replay and (result := replay(function, args, kwargs)) is not ...:
             return result
-        return function(*args, **kwargs)
+        try:
+            return function(*args, **kwargs)
+        except Exception:
+            if not has_missed_override(call, args, kwargs):
+                raise
+        return call(*args, **kwargs)
 
     return call  # type: ignore[return-value]
 

@@ -26,6 +26,7 @@ from autodiff.core.tape import OUT, Node, tick
 from autodiff.core.tensor import Tensor
 from autodiff.kernels import owner, tuning
 from autodiff.kernels.quiet import quiet
+from autodiff.ops.overriding import plain_copies
 from autodiff.ops.routes import records
 
 # An op with any number of inputs has a route for each number up to this.
@@ -86,8 +87,9 @@ def generated(name: str, write: Callable[[], tuple[str, str]], **names: Any) -> 
             linecache.cache[file] = len(source), None, source.splitlines(True), file
         exec(compile(source, file, "exec"), namespace)
         route: Any = namespace["route"]
-        function.__kwdefaults__, function.__code__ = route.__kwdefaults__, route.__code__
-        return function
+        plain = plain_copies.get(function, function)
+        plain.__kwdefaults__, plain.__code__ = route.__kwdefaults__, route.__code__
+        return plain
 
     namespace = _NAMES | names | {"generate": generate}
     function = FunctionType(_not_generated_yet.__code__, namespace, name)

@@ -6,6 +6,7 @@ from typing import Any
 from autodiff.core import Tensor
 from autodiff.dtypes import precision
 from autodiff.ops.memory import part_from_tape
+from autodiff.ops.overriding import disabled
 
 
 class NumpyTensor(Tensor):
@@ -13,6 +14,8 @@ class NumpyTensor(Tensor):
 
     The library's own code sees a plain tensor, so that every op and layer takes one unconverted.
     """
+
+    __torch_function__ = staticmethod(disabled)
 
 
 def in_double(function: Callable, args: Any, kwargs: dict) -> Any:

@@ -9,6 +9,7 @@ from autodiff import dtypes, kernels
 from autodiff.core import Tensor, refresh
 from autodiff.errors import InputError
 from autodiff.ops.declare import method
+from autodiff.ops.overriding import overrides
 
 __all__ = ["set_printoptions"]
 _PROFILES = {
@@ -45,11 +46,12 @@ def __repr__(tensor: Tensor) -> str:
     refresh(tensor)
     if tensor._trace is not None:
         return f"{type(tensor._trace.level).__name__}({tensor._trace.value!r})"
+    name = type(tensor).__name__ if overrides(type(tensor)) else "tensor"
     if tensor.is_meta:
         parts = ["...", "device='meta'", f"size={tuple(tensor.shape)}"]
     else:
         values = kernels.widened(np.asarray(kernels.to_host(tensor._values("repr"))))
-        parts = [np.array2string(values, separator=", ", prefix="tensor(", **_print_options)]
+        parts = [np.array2string(values, separator=", ", prefix=f"{name}(", **_print_options)]
     if tensor.is_cuda:
         parts.append(f"device='{tensor.device}'")
     if not tensor._array.size and not tensor.is_meta:
@@ -58,7 +60,7 @@ def __repr__(tensor: Tensor) -> str:
         parts.append(f"dtype={tensor.dtype}")
     if tensor._node is not None:
         parts.append("requires_grad=True" if tensor.is_leaf else f"grad_fn={tensor._node}")
-    return f"tensor({', '.join(parts)})"
+    return f"{name}({', '.join(parts)})"
 
 
 @method

@@ -1,33 +1,29 @@
-"""The DataLoader: its options, how ranks divide its batches, and its saved state. `epochs.py` makes the batches."""
+"""The DataLoader: how ranks divide its batches, and its saved state. `epochs.py` makes the batches."""
 
 import contextlib
 import copy
 import dataclasses
-import multiprocessing
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.context import BaseContext
-from typing import Any, Generic
+from typing import Any
 
 from autodiff.core import mode
-from autodiff.counts import require_count
 from autodiff.random import Generator, current_generator
 
 from ...distributed import ranks
-from ..collate import default_collate, default_convert
-from ..dataset import Indexable, Item, IterableDataset, holds_only_tensors
+from ..dataset import Indexable, Item
 from ..resume import generators
 from ..resume.reachable import Branches, branches, generators_in, parts
 from ..resume.variables import Attributes
-from ..samplers import BatchSampler, RandomSampler, SequentialSampler, count_groups, is_built_in
+from ..samplers import BatchSampler, count_groups, is_built_in
 from ..sharding import AllRanks, DistributedSampler, Shard, agreed_seed, fingerprint, report_unequal_items
 from .epochs import Epoch, IndexedEpoch, StreamEpoch, WorkerGroup
-from .fetching import Fetcher
+from .options import LoaderOptions
 from .positions import Position, Progress, upgraded
-from .processes import context_for
 from .rank_weights import with_weights
 
 
-class DataLoader(Generic[Item]):
+class DataLoader(LoaderOptions[Item]):
     """Batches of a data set, with PyTorch's arguments. `pin_memory` has no effect.
 
     Workers are processes, each with a copy of the data set and its own seeds for `random` and `np.random`.
@@ -36,9 +32,6 @@ class DataLoader(Generic[Item]):
     in `fit`, and for epochs that begin with gradients on while a DistributedDataParallel exists. `shard` overrides it.
     """
 
-    dataset: Any
-    sampler: Any
-    batch_sampler: Any
     # Persistent workers, once they have started.
     _worker_group: WorkerGroup | None = None
 
@@ -64,35 +57,15 @@ class DataLoader(Generic[Item]):
         in_order: bool = True,
         shard: bool | None = None,
     ) -> None:
-        self._streaming = isinstance(dataset, IterableDataset)
-        if self._streaming and (shuffle or sampler is not None or batch_sampler is not None):
-            raise ValueError("DataLoader: an IterableDataset has its own order, and takes no shuffle or sampler")
-        if batch_sampler is not None and (batch_size != 1 or shuffle or sampler is not None or drop_last):
-            raise ValueError("DataLoader: batch_sampler excludes batch_size, shuffle, sampler and drop_last")
-        if sampler is not None and shuffle:
-            raise ValueError("DataLoader: sampler excludes shuffle")
-        if batch_size is None and drop_last:
-            raise ValueError("DataLoader: drop_last needs a batch_size")
+        super().__init__(
+            dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn, pin_memory, drop_last,
+            timeout, worker_init_fn, multiprocessing_context, generator,
+            prefetch_factor=2 if prefetch_factor is None else prefetch_factor, persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device, in_order=in_order,
+        )  # fmt: skip
         if shard and batch_size is None:
             raise ValueError("DataLoader: shard divides batches, and so needs a batch_size")
-        if timeout < 0:
-            raise ValueError(f"DataLoader: timeout cannot be negative, got {timeout}")
-        self.dataset, self.drop_last, self.generator, self.pin_memory = dataset, drop_last, generator, pin_memory
-        self.timeout, self.worker_init_fn, self.shard = timeout, worker_init_fn, shard
-        self.persistent_workers, self.in_order, self.pin_memory_device = persistent_workers, in_order, pin_memory_device
-        self.multiprocessing_context = multiprocessing_context and context_for(multiprocessing_context)
-        self.num_workers = require_count("DataLoader", "num_workers", num_workers, least=0)
-        prefetch_factor = 2 if prefetch_factor is None else prefetch_factor
-        self.prefetch_factor = require_count("DataLoader", "prefetch_factor", prefetch_factor)
-        self.collate_fn = collate_fn or (default_convert if batch_size is None else default_collate)
-        self.batch_size = None
-        if batch_size is not None and batch_sampler is None:
-            self.batch_size = require_count("DataLoader", "batch_size", batch_size)
-        if not self._streaming and batch_sampler is None:
-            if sampler is None:
-                sampler = RandomSampler(self.dataset) if shuffle else SequentialSampler(self.dataset)
-            batch_sampler = None if batch_size is None else BatchSampler(sampler, batch_size, drop_last)
-        self.sampler, self.batch_sampler = sampler, batch_sampler
+        self.shard = shard
         self._position: Position | None = None
         self._resuming = self._has_divided = False
         self._attributes: Attributes | None = None
@@ -109,18 +82,6 @@ class DataLoader(Generic[Item]):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_worker_group": None}
-
-    @property
-    def _index_sampler(self) -> Any:
-        return self.sampler if self.batch_sampler is None else self.batch_sampler
-
-    @property
-    def _is_batched(self) -> bool:
-        return self.batch_size is not None or self.batch_sampler is not None
-
-    @property
-    def _fetcher(self) -> Fetcher:
-        return Fetcher(self.dataset, self.collate_fn, self._is_batched, self.batch_size, self.drop_last)
 
     @property
     def _order(self) -> Any:
@@ -160,16 +121,6 @@ class DataLoader(Generic[Item]):
 
     def _get_iterator(self) -> Iterator:
         return LoaderIterator(self)
-
-    @property
-    def _runs_no_user_code(self) -> bool:
-        return holds_only_tensors(self.dataset) and self.collate_fn in (default_collate, default_convert)
-
-    def _worker_count(self) -> int:
-        """0 where slicing tensors is faster than sending them, and in a process that may start no others."""
-        if not self.num_workers or self.worker_init_fn is not None:
-            return self.num_workers
-        return 0 if self._runs_no_user_code or multiprocessing.current_process().daemon else self.num_workers
 
     def _source_attributes(self) -> Attributes:
         if self._attributes is None:

@@ -48,15 +48,18 @@ class Fetcher:
         stream.move_to(seed)
         try:
             if shard.size == 1:
-                return Fetched(stream.run(self._collated, indices, itertools.count(), seed, stream))
+                return Fetched(stream.run(self.collated, indices, itertools.count(), seed, stream))
             positions = shard.positions(len(indices))
             stream.part, stream.lane = (positions, len(indices)), shard.rank
-            part = stream.run(self._collated, [indices[position] for position in positions], positions, seed, stream)
+            part = stream.run(self.collated, [indices[position] for position in positions], positions, seed, stream)
         except StopIteration as error:  # which would pass for the end of the epoch
             raise RuntimeError(f"DataLoader: {type(self.dataset).__name__} raised StopIteration") from error
         return Fetched(part, shard.step(len(indices), checksum(indices)))
 
-    def _collated(self, indices: Any, positions: Iterable[int], seed: int, stream: ItemGenerator) -> Any:
+    def collated(
+        self, indices: Any, positions: Iterable[int], seed: int = 0, stream: ItemGenerator | None = None
+    ) -> Any:
+        """The batch of these indices. A `stream` moves to the draws of each item, which has one of `positions`."""
         dataset = self.dataset
         if not self.batched:
             return self.collate_fn(dataset[indices])
@@ -65,9 +68,11 @@ class Fetcher:
         if fetches_lists(dataset):
             return self.collate_fn(dataset.__getitems__(indices))
         items = []
-        stream.part, stream.lane = None, 0  # an item's draws follow from its position in the whole batch
+        if stream is not None:
+            stream.part, stream.lane = None, 0  # an item's draws follow from its position in the whole batch
         for position, index in zip(positions, indices, strict=False):
-            stream.move_to(seed, position)
+            if stream is not None:
+                stream.move_to(seed, position)
             try:
                 items.append(dataset[index])
             except Exception as error:

@@ -11,6 +11,7 @@ An operator with a gradient runs as an `autograd.Function`, so forward mode and 
 
 import ast
 import contextlib
+import enum
 import functools
 import importlib
 import inspect
@@ -37,6 +38,19 @@ _KEYS = {"": _TRANSPARENT, "default": _OPAQUE, "compositeexplicitautogradnonfunc
 _operators: dict[str, "Operator"] = {}
 # For a package whose compiled library cannot be loaded, the module that defines its operators instead.
 substitutes: dict[str, str] = {}
+
+
+class DispatchKey(enum.Flag):
+    """The kernels that an operator's own kernel can switch off, before it calls the operator again."""
+
+    AutocastCPU, AutocastCUDA, AutocastXPU = 1, 2, 4
+
+
+DispatchKeySet = DispatchKey
+
+
+def _ExcludeDispatchKeyGuard(keys: DispatchKey) -> Any:
+    return autocast("cpu", enabled=False) if DispatchKey.AutocastCPU in keys else contextlib.nullcontext()
 
 
 class Operator:
