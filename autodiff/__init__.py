@@ -2,7 +2,21 @@
 
 from math import e, inf, nan, pi
 
-from autodiff import amp, autograd, backends, cpu, cuda, errors, inspection, linalg, marks, overrides, pickling, special
+from autodiff import (
+    amp,
+    autograd,
+    backends,
+    cpu,
+    cuda,
+    errors,
+    inspection,
+    linalg,
+    marks,
+    overrides,
+    pickling,
+    serialization,
+    special,
+)
 from autodiff.amp import GradScaler
 from autodiff.amp.regions import *
 from autodiff.autograd.finite_differences import *
@@ -46,6 +60,7 @@ __version__ = "0.2.0"
 _LAZY = {name: f"autodiff.{name}" for name in ("distributions", "fft", "func", "nn", "optim", "testing", "utils")}
 _LAZY["library"] = "autodiff.library"
 _LAZY |= {name: f"autodiff.inspection.{file}:{name}" for name, file in inspection.FILES.items()}
+_LAZY["hub"] = "autodiff.hub"
 __getattr__, __dir__ = lazy_names(globals(), _LAZY)
 
 _alias.start_if_inherited()

@@ -18,6 +18,7 @@ from autodiff import distributions as distributions
 from autodiff import errors as errors
 from autodiff import fft as fft
 from autodiff import func as func
+from autodiff import hub as hub
 from autodiff import library as library
 from autodiff import linalg as linalg
 from autodiff import random as random

@@ -35,6 +35,7 @@ class _PyTorch(_Switches):
     empty_median_is_nan = False
 
     # Files.
+    own_files = False
 
     # Data.
     plain_collation = False

@@ -21,6 +21,7 @@ SWITCHES: dict[str, str] = {
     "complex_views": "`real`, `imag`, `view_as_real` and `view_as_complex` are views",
     "empty_median_is_nan": "The `median()` of no floats is NaN",
     # Files.
+    "own_files": "`save` writes PyTorch's format, and `load` returns tensors to the GPU that they were saved from",
     # Data.
     "plain_collation": "collation keeps the classes of containers, and knows no detection targets or `get_batch`",
     "padded_shards": "a `DistributedSampler` repeats items until every rank has as many",

@@ -1,7 +1,7 @@
-"""Saving and loading, as safetensors. Nothing is ever unpickled.
+"""Saving and loading. Our own files are safetensors, and `pickles` reads and writes those of PyTorch.
 
-Each array is stored under its dotted path, so a flat dict of tensors is a plain file that other libraries read. The
-nesting, and every other value, is JSON in the file's metadata.
+In a safetensors file, each array is stored under its dotted path, so a flat dict of tensors is a plain file
+that other libraries read. The nesting, and every other value, is JSON in the file's metadata.
 """
 
 import collections
@@ -9,17 +9,23 @@ import contextlib
 import functools
 import json
 import os
+import pickle
 import zlib
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from autodiff import dtypes
+from autodiff.conventions import pytorch
 from autodiff.core import Tensor, wrap
-from autodiff.devices import Device, placed, resolved
+from autodiff.devices import Device, placed
+from autodiff.errors import InputError
 from autodiff.parameter import Buffer, Parameter
 from autodiff.serialization import shards, tensor_files
+from autodiff.serialization.allowed import *
 from autodiff.serialization.drafts import replacing
+from autodiff.serialization.sources import LoadError, PlacingError, Source, placed_tensor
 
 FORMAT_VERSION = 2
 _METADATA_KEY = "tapegrad"
@@ -27,7 +33,15 @@ _METADATA_KEY = "tapegrad"
 _MAX_DEPTH = 100
 _MAPPINGS = {"OrderedDict": collections.OrderedDict, "Counter": collections.Counter}
 _DEFAULT_FACTORIES = {kind.__name__: kind for kind in (dict, list, int, float)}
+# PyTorch's formats, by their first bytes.
+_PYTORCH_FORMATS = {
+    (b"PK\x03\x04",): "zip",
+    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"L119547037"): "legacy",
+    (b"././@PaxHe", b"sys_info\0"): "tar",
+}
 File = str | os.PathLike | BinaryIO
+MapLocation = Device | dict[str, Any] | Callable[[Any, str], Any]
+DEFAULT_PROTOCOL = 2
 
 
 def _refusal(what: str, path: str, advice: str) -> TypeError:
@@ -115,8 +129,8 @@ class _Encoded:
 class _Decoder:
     """Builds an object from its tree, and takes each array out of `arrays` as it does."""
 
-    def __init__(self, arrays: dict[str, np.ndarray], device: Any) -> None:
-        self.arrays, self._device = arrays, device
+    def __init__(self, arrays: dict[str, np.ndarray], map_location: Any) -> None:
+        self.arrays, self._map_location = arrays, map_location
         self._decoded: dict[str, Any] = {}
 
     def decode(self, node: Any) -> Any:
@@ -158,7 +172,7 @@ class _Decoder:
             array = array.view(np.complex128)[..., 0]
         if "tensor" not in node:
             return array if "array" in node else array[()]
-        tensor = wrap(placed(array, self._device))
+        tensor = placed_tensor(array, "cpu", self._map_location)
         if node.get("class") == "Buffer":
             tensor = Buffer(tensor, persistent=node["persistent"])
         elif node.get("class") == "Parameter":
@@ -194,46 +208,130 @@ def writing(f: File) -> contextlib.AbstractContextManager[BinaryIO]:
     return contextlib.nullcontext(f)
 
 
-def save(obj: Any, f: File) -> None:
-    """Write nested dicts, lists, tuples, numbers, strings, arrays and tensors to a path or a binary file.
-
-    What would not load back equal raises. A file already at the path stays whole until the new one is.
-    """
+def save_safetensors(obj: Any, f: File) -> None:
+    """`save` in our own format, under the `torch` alias too."""
     with writing(f) as file:
         encoded = _Encoded(obj)
         tree = json.dumps({"version": FORMAT_VERSION, "tree": encoded.tree})
         tensor_files.write(file, encoded.arrays, {"format": "pt", _METADATA_KEY: tree})
 
 
-def _read(f: File) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    if not isinstance(f, str | os.PathLike):
-        return tensor_files.read(f)
-    if shards.is_index(f):
-        return shards.read(f)
-    with open(f, "rb") as file:
-        return tensor_files.read(file)
+def save_pytorch(
+    obj: Any,
+    f: File,
+    pickle_module: Any = pickle,
+    pickle_protocol: int = DEFAULT_PROTOCOL,
+    _use_new_zipfile_serialization: bool = True,
+) -> None:
+    """`save` as `torch.save` does, for any object that can be pickled. Tensors that share memory go on sharing it."""
+    from autodiff.serialization.pickles.writing import write
+
+    with writing(f) as file:
+        write(file, obj, pickle_module, pickle_protocol, is_legacy=not _use_new_zipfile_serialization)
 
 
-def load(f: File, map_location: Device = None, *, weights_only: bool | None = None) -> Any:
-    """What `save` wrote, or the dict of tensors in any other safetensors file; float8 becomes float32.
+def save(
+    obj: Any,
+    f: File,
+    pickle_module: Any = pickle,
+    pickle_protocol: int = DEFAULT_PROTOCOL,
+    _use_new_zipfile_serialization: bool = True,
+) -> None:
+    """Write nested dicts, lists, tuples, numbers, strings, arrays and tensors to a path or a binary file.
+
+    What would not load back equal raises. A file already at the path stays whole until the new one is.
+
+    Under the `torch` alias this is `save_pytorch`, which takes the other arguments, unless the path ends in
+    .safetensors.
+    """
+    if pytorch.own_files and not (isinstance(f, str | os.PathLike) and os.fsdecode(f).endswith(".safetensors")):
+        save_pytorch(obj, f, pickle_module, pickle_protocol, _use_new_zipfile_serialization)
+    else:
+        save_safetensors(obj, f)
+
+
+@contextlib.contextmanager
+def _opened(f: File, mmap: bool | None) -> Iterator[tuple[Source, bytes, str | None]]:
+    """A file, its first bytes, and which of PyTorch's formats it has, if any. Then the source is at its beginning."""
+    if not isinstance(f, str | os.PathLike) and not hasattr(f, "read"):
+        raise TypeError(f"load: expected a path or a binary file to read from, got a {type(f).__name__}")
+    with open(f, "rb") if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
+        source = Source(file, mmap)
+        start = source.read(tensor_files.START_BYTES)
+        kinds = (kind for starts, kind in _PYTORCH_FORMATS.items() if start.startswith(starts))
+        kind = None if tensor_files.is_start(start) else next(kinds, None)
+        yield source if kind is None else source.rewound(start), start, kind
+
+
+def _read(f: File, map_location: Any, mmap: bool | None, pickle_module: Any, options: dict) -> tuple[Any, dict | None]:
+    """The arrays and the metadata of a safetensors file; or the object in one of PyTorch's, and None."""
+    with _opened(f, mmap) as (source, start, kind):
+        if kind is not None:
+            from autodiff.serialization.pickles.reading import Reader
+
+            return Reader(source, map_location, pickle_module, options).read(kind), None
+        try:
+            return tensor_files.read(source, start)
+        except ValueError as error:
+            raise LoadError(str(error)) from None
+
+
+def load(
+    f: File,
+    map_location: MapLocation = None,
+    pickle_module: Any = None,
+    *,
+    weights_only: bool | None = None,
+    mmap: bool | None = None,
+    **pickle_load_args: Any,
+) -> Any:
+    """What `save` or `torch.save` wrote, or the dict of tensors in any other safetensors file; float8 becomes float32.
 
     For weights in several files, give the path of their index, such as model.safetensors.index.json.
-    A file names no device: its tensors arrive on `map_location`, by default the CPU.
+
+    One of PyTorch's files may hold tensors, NumPy arrays, plain values and containers, and what `add_safe_globals`
+    allows. Anything else is refused, unless `weights_only` is False or there is a `pickle_module`, which can run code.
+
+    Tensors arrive on the CPU. `map_location` may be another device, a dict from saved devices to new ones, or a
+    function of a storage and its saved device. Large files are mapped where that is safe, unless `mmap` is False.
     """
-    device = resolved(map_location)
+    if weights_only and pickle_module is not None:
+        raise InputError("load: a pickle_module can run any code, so it does not go with weights_only=True")
+    if weights_only is not None and not weights_only:
+        pickle_module = pickle_module or pickle
     try:
-        arrays, metadata = _read(f)
-    except ValueError as error:
-        raise ValueError(f"load: {f} {error}") from None
+        return _load(f, map_location, mmap, pickle_module, pickle_load_args)
+    except PlacingError as error:
+        raise error.__cause__ or error from None
+
+
+def _load(f: File, map_location: Any, mmap: bool | None, pickle_module: Any, options: dict) -> Any:
+    read = functools.partial(_read, map_location=map_location, mmap=mmap, pickle_module=pickle_module, options=options)
+    try:
+        values, metadata = shards.read(f, read) if isinstance(f, str | os.PathLike) and shards.is_index(f) else read(f)
+    except LoadError as error:
+        raise LoadError(f"load: {f} {error}") from error.__cause__
+    if metadata is None:
+        return values
     if _METADATA_KEY not in metadata:
-        return {key: wrap(placed(array, device)) for key, array in arrays.items()}
+        return {key: placed_tensor(x, "cpu", map_location) if type(x) is np.ndarray else x for key, x in values.items()}
     try:
         stored = json.loads(metadata[_METADATA_KEY])
         if stored["version"] > FORMAT_VERSION:
             raise ValueError(f"it has format {stored['version']}, from a newer tapegrad; upgrade to read it")
-        obj = _Decoder(arrays, device).decode(stored["tree"])
-        if arrays:
-            raise ValueError(f"its metadata has no place for the tensors {list(arrays)[:5]}")
+        obj = _Decoder(values, map_location).decode(stored["tree"])
+        if values:
+            raise ValueError(f"its metadata has no place for the tensors {list(values)[:5]}")
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise ValueError(f"load: {f} is damaged, or cannot be read: {type(error).__name__}: {error}") from None
+        raise LoadError(f"load: {f} is damaged, or cannot be read: {type(error).__name__}: {error}") from None
     return obj
+
+
+def get_unsafe_globals_in_checkpoint(f: File) -> list[str]:
+    """The classes and functions in one of PyTorch's files that `load` would refuse. Nothing is imported or run."""
+    from autodiff.serialization.pickles.reading import Reader
+
+    with _opened(f, None) as (source, _, kind):
+        if kind not in ("zip", "legacy"):
+            raise LoadError(f"get_unsafe_globals_in_checkpoint: torch.save did not write {f}")
+        return Reader(source, None, None, {}).unsafe_globals(kind)

@@ -1,12 +1,12 @@
-"""Weights in several safetensors files, with an index: JSON whose "weight_map" gives the file of each tensor."""
+"""Weights in several files, with an index: JSON whose "weight_map" gives the file of each tensor."""
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
-import numpy as np
-
-from autodiff.serialization import tensor_files
+from autodiff.serialization.sources import LoadError
 
 
 def is_index(path: str | os.PathLike) -> bool:
@@ -23,26 +23,25 @@ def _keys_by_shard(index: Path) -> dict[str, set[str]]:
                 raise ValueError(f"{name!r} is not the name of a file beside it")
             keys.setdefault(name, set()).add(key)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise ValueError(f"is no index of shards: {type(error).__name__}: {error}") from None
+        raise LoadError(f"is no index of shards: {type(error).__name__}: {error}") from None
     return keys
 
 
-def read(path: str | os.PathLike) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The arrays that an index lists, and the metadata. The message of a ValueError is to follow the index's name."""
+def read(path: str | os.PathLike, read_shard: Callable[[Path], tuple]) -> tuple[dict, dict[str, str]]:
+    """The values that an index lists, and the metadata. The message of a LoadError is to follow the index's name."""
     index = Path(os.fsdecode(path))
     keys = _keys_by_shard(index)
     if absent := [name for name in sorted(keys) if not index.with_name(name).is_file()]:
         raise FileNotFoundError(f"load: {len(absent)} of the {len(keys)} shards of {index} are missing: {absent[:5]}")
-    arrays: dict[str, np.ndarray] = {}
+    values: dict[str, Any] = {}
     metadata: dict[str, str] = {}
     for name, wanted in keys.items():
-        with open(index.with_name(name), "rb") as file:
-            try:
-                found, notes = tensor_files.read(file, only=wanted)
-            except ValueError as error:
-                raise ValueError(f"lists {name}, which {error}") from None
-        if lacking := sorted(wanted - found.keys()):
-            raise ValueError(f"lists {name}, which lacks the tensors {lacking[:5]}")
-        arrays |= found
-        metadata |= notes
-    return dict(sorted(arrays.items())), metadata
+        try:
+            found, notes = read_shard(index.with_name(name))
+        except LoadError as error:
+            raise LoadError(f"lists {name}, which {error}") from None
+        if lacking := sorted(wanted - found.keys() if isinstance(found, dict) else wanted):
+            raise LoadError(f"lists {name}, which lacks the tensors {lacking[:5]}")
+        values |= {key: found[key] for key in wanted}
+        metadata |= notes or {}
+    return dict(sorted(values.items())), metadata

@@ -7,8 +7,7 @@ aborts the process if that does not fit.
 import json
 import math
 import operator
-import os
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -16,6 +15,7 @@ import numpy as np
 from autodiff.dtypes import bfloat16
 from autodiff.kernels import to_host
 from autodiff.serialization import float8
+from autodiff.serialization.sources import Source, typed
 
 _DTYPES = {"BOOL": np.dtype("?"), "BF16": bfloat16, "C64": np.dtype("<c8")}
 _DTYPES |= {f"{kind}{8 * size}": np.dtype(f"<{kind.lower()}{size}") for kind in "UI" for size in (1, 2, 4, 8)}
@@ -25,12 +25,10 @@ _STORED_DTYPES = _DTYPES | dict.fromkeys(float8.FORMATS, np.dtype(np.uint8))
 # The safetensors package opens no file with a longer header.
 _MAX_HEADER_BYTES = 100_000_000
 _CHUNK_ELEMENTS = 2**17
+# So many of a file's first bytes tell its format.
+START_BYTES = 10
 # What people open by mistake, by its first bytes.
 _OTHER_FILES = {
-    (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): (
-        "is a pickle or a zip archive, as torch.save writes; loading a pickle can run code. "
-        "In PyTorch, write it with safetensors.torch.save_file(model.state_dict(), path)"
-    ),
     (b"version ht",): "is a Git LFS pointer; fetch the file itself with `git lfs pull`",
     (b"<!DOCTYPE", b"<!doctype", b"<html", b"<?xml"): "is a web page, as a failed download leaves",
     (b"\x1f\x8b",): "is compressed with gzip; unpack it, or pass gzip.open(path)",
@@ -76,34 +74,29 @@ def write(file: BinaryIO, arrays: dict[str, Any], metadata: dict[str, str]) -> N
             f"save: the keys and Python values take {len(header):,} bytes, and a file holds at most "
             f"{_MAX_HEADER_BYTES:,}; turn long lists into arrays"
         )
-    _write_all(file, len(header).to_bytes(8, "little") + header)
+    write_all(file, len(header).to_bytes(8, "little") + header)
     for array in arrays.values():
         for chunk in chunks(array):
-            _write_all(file, chunk.tobytes())
+            write_all(file, chunk.tobytes())
 
 
-def _write_all(file: BinaryIO, content: bytes) -> None:
+def write_all(file: BinaryIO, content: Any) -> None:
     """An unbuffered file may take only a part at a time."""
     while (written := file.write(content)) and written < len(content):
         content = content[written:]
 
 
-def _fill(file: BinaryIO, array: np.ndarray) -> np.ndarray:
-    rest = array.reshape(-1).view(np.uint8).data
-    while rest:
-        if not (content := file.read(min(len(rest), 8 * _CHUNK_ELEMENTS))):
-            raise ValueError("is damaged or cut short")
-        rest[: len(content)], rest = content, rest[len(content) :]
-    return array
-
-
-def _read_header(file: BinaryIO) -> bytes:
-    start = _fill(file, np.empty(10, np.uint8)).tobytes()
+def is_start(start: bytes) -> bool:
+    """Whether a safetensors file may begin with these `START_BYTES`."""
     length = int.from_bytes(start[:8], "little")
-    if not (2 <= length <= _MAX_HEADER_BYTES and start[8] in b"{ \t\r\n"):
+    return len(start) == START_BYTES and 2 <= length <= _MAX_HEADER_BYTES and start[8] in b"{ \t\r\n"
+
+
+def _read_header(source: Source, start: bytes) -> bytes:
+    if not is_start(start):
         causes = (cause for starts, cause in _OTHER_FILES.items() if start.startswith(starts))
-        raise ValueError(next(causes, "is damaged, or no safetensors file"))
-    return start[8:] + _fill(file, np.empty(length - 2, np.uint8)).tobytes()
+        raise ValueError(next(causes, "is damaged or cut short, or neither a safetensors file nor one of PyTorch's"))
+    return start[8:] + source.array(int.from_bytes(start[:8], "little") - 2).tobytes()
 
 
 def _parse_header(header: bytes) -> tuple[list[tuple[str, str, list[int]]], dict[str, str]]:
@@ -126,16 +119,13 @@ def _parse_header(header: bytes) -> tuple[list[tuple[str, str, list[int]]], dict
     return layouts, metadata
 
 
-def read(file: BinaryIO, only: Container[str] | None = None) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The arrays, or `only` some, and the metadata. The message of a ValueError is to follow the file's name."""
-    layouts, metadata = _parse_header(_read_header(file))
+def read(source: Source, start: bytes) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The arrays and the metadata of a file whose `start` has been read. A ValueError's message follows its name."""
+    layouts, metadata = _parse_header(_read_header(source, start))
     arrays = {}
     for key, name, shape in layouts:
-        if only is not None and key not in only:
-            file.seek(math.prod(shape) * _STORED_DTYPES[name].itemsize, os.SEEK_CUR)
-            continue
-        array = _fill(file, np.empty(shape, _STORED_DTYPES[name]))
-        arrays[key] = float8.FORMATS[name](array.reshape(-1)).reshape(shape) if name in float8.FORMATS else array
-    if file.read(1):
+        content = source.array(math.prod(shape) * _STORED_DTYPES[name].itemsize)
+        arrays[key] = typed(content, name if name in float8.FORMATS else _DTYPES[name]).reshape(shape)
+    if source.read(1):
         raise ValueError("is damaged: it goes on after its last tensor")
     return dict(sorted(arrays.items())), metadata

@@ -64,7 +64,7 @@ def _checkpoint(name: str, caller: str) -> _Checkpoint:
     if name not in _CHECKPOINTS:
         raise ValueError(
             f"{caller}: {name!r} has no published weights; {', '.join(_CHECKPOINTS)} have. "
-            "For weights of your own, give create the path of a safetensors file as pretrained"
+            "For weights of your own, give create the path of their file as pretrained"
         )
     return _CHECKPOINTS[name]
 
@@ -99,7 +99,7 @@ def _check_architecture(name: str, file: Path, weights: Weights) -> None:
     if _has_timms_keys(weights) and name not in _CHECKPOINTS:
         raise ValueError(f"create: {file} has timm's keys, which are known only for {', '.join(_CHECKPOINTS)}")
     config = file.with_name("config.json")
-    is_as_published = file.name in (_WEIGHTS_FILE, f"{_WEIGHTS_FILE}.index.json")
+    is_as_published = file.name.removesuffix(".index.json") in (_WEIGHTS_FILE, "pytorch_model.bin")
     settings = json.loads(config.read_bytes()) if is_as_published and config.exists() else None
     wanted = _CHECKPOINTS[name].architecture if name in _CHECKPOINTS else name
     found = settings.get("architecture") if isinstance(settings, dict) else None
@@ -113,16 +113,28 @@ def _check_architecture(name: str, file: Path, weights: Weights) -> None:
         )
 
 
+def _inside_checkpoint(saved: Any) -> Any:
+    """Training scripts often save the weights beside other state, and with the prefix of a parallel wrapper."""
+    if not isinstance(saved, dict):
+        return saved
+    inner = [saved[key] for key in ("state_dict", "model", "model_state_dict") if isinstance(saved.get(key), dict)]
+    weights = inner[0] if len(inner) == 1 else saved
+    if weights and all(isinstance(key, str) and key.startswith("module.") for key in weights):
+        return {key.removeprefix("module."): value for key, value in weights.items()}
+    return weights
+
+
 def read_weights(name: str, source: Pretrained) -> Weights:
     """The published weights of the model `name` if `source` is True, else those in the file `source`."""
     if source is True:
         advice = "; without a network, copy that file and config.json here, and give its path as pretrained"
         return ad.load(_download(_checkpoint(name, "create").repository, _WEIGHTS_FILE, advice))
     if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"create: pretrained must be True, False or the path of a safetensors file, got {source!r}")
+        raise TypeError(f"create: pretrained must be True, False or the path of a file of weights, got {source!r}")
     weights = ad.load(source)
     if isinstance(weights, dict) and weights.keys() >= {"format", "checksum", "model"}:
         return checkpoints.read(source)["model"]
+    weights = _inside_checkpoint(weights)
     if not isinstance(weights, dict) or not any(isinstance(value, Tensor) for value in weights.values()):
         raise ValueError(f"create: {source} holds no state_dict; write one with ad.save(model.state_dict(), path)")
     _check_architecture(name, Path(source), weights)

@@ -44,7 +44,7 @@ def barrier() -> None:
 
 
 def _packed(value: Any) -> bytes:
-    ad.save(value, file := io.BytesIO())
+    ad.serialization.save_safetensors(value, file := io.BytesIO())
     return file.getvalue()
 
 

@@ -151,7 +151,7 @@ def save(
     run["model"].update({key: _plain(member) for key, member in run["model"].items()})
     checksum = serialization.checksum(run)
     with serialization.writing(path) as file:
-        ad.save({"format": FORMAT, "version": VERSION, "checksum": checksum, **run}, file)
+        serialization.save_safetensors({"format": FORMAT, "version": VERSION, "checksum": checksum, **run}, file)
         if serialization.checksum(run) != checksum:
             raise RuntimeError("nn.save: another thread changed the run while it was being saved")
 

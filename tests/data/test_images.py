@@ -1,6 +1,7 @@
 import colorsys
 import gzip
 import io
+import pickle
 import tarfile
 
 import numpy as np
@@ -65,7 +66,7 @@ def test_a_download_is_kept_only_if_it_is_sound(tmp_path, rng, monkeypatch):
     assert not (tmp_path / "b").exists()
 
 
-def test_cifar_reads_the_binary_version_only(tmp_path, rng, monkeypatch):
+def test_cifar_reads_the_binary_version(tmp_path, rng, monkeypatch):
     planes = rng.integers(256, size=(2, 3, 32, 32), dtype="u1")
     (folder := tmp_path / "cifar-10-batches-bin").mkdir()
     (folder / "test_batch.bin").write_bytes(b"\x07" + planes[0].tobytes() + b"\x02" + planes[1].tobytes())
@@ -75,8 +76,45 @@ def test_cifar_reads_the_binary_version_only(tmp_path, rng, monkeypatch):
     for root in (tmp_path, folder, tmp_path / "fetched"):
         images, labels = next(iter(DataLoader(datasets.CIFAR10(root, False, T.PILToTensor(), download=True), 2)))
         assert (images.tolist(), labels.tolist()) == (planes.tolist(), [7, 2])
-    with pytest.raises(FileNotFoundError, match="pickle"):
+    with pytest.raises(FileNotFoundError, match="download=True"):
         datasets.CIFAR10(tmp_path)
+
+
+def as_python_2_pickles(images, labels, key):
+    """A batch, with the byte strings and the names that the published files have."""
+    text = lambda content: b"T" + len(content).to_bytes(4, "little") + content  # noqa: E731
+    dtype = b"cnumpy\ndtype\nU\x02u1K\x00K\x01\x87R(K\x03U\x01|NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb"
+    array = b"cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85U\x01b\x87R"
+    array += b"(K\x01K%cM\x00\x0c\x86" % len(images) + dtype + b"\x89" + text(images.tobytes()) + b"tb"
+    return b"\x80\x02}(" + text(b"data") + array + text(key) + b"](" + b"K%cK%c" % labels + b"eu."
+
+
+def test_cifar_reads_the_python_version_and_runs_no_code(tmp_path, rng):
+    planes = rng.integers(256, size=(2, 3, 32, 32), dtype="u1")
+    (tmp_path / "test_batch").write_bytes(content := as_python_2_pickles(planes, (7, 2), b"labels"))
+    dataset = datasets.CIFAR10(tmp_path, train=False)
+    assert (dataset.data.tolist(), dataset.targets) == (planes.transpose(0, 2, 3, 1).tolist(), [7, 2])
+    causes = {content[:-9]: "cut short", b"cos\ngetcwd\n)R.": "os.getcwd", pickle.dumps([1]): "no data and labels"}
+    for bad, cause in (causes | {as_python_2_pickles(planes, (7, 10), b"labels"): "the label 10"}).items():
+        (tmp_path / "test_batch").write_bytes(bad)
+        with pytest.raises(ValueError, match=cause):
+            datasets.CIFAR10(tmp_path, train=False)
+
+
+def test_cifar_100_has_the_fine_labels_in_both_versions(tmp_path, rng):
+    planes, names = rng.integers(256, size=(2, 3, 32, 32), dtype="u1"), [f"class_{i}" for i in range(100)]
+    (binary := tmp_path / "a/cifar-100-binary").mkdir(parents=True)
+    (binary / "train.bin").write_bytes(b"\x01\x63" + planes[0].tobytes() + b"\x13\x02" + planes[1].tobytes())
+    (binary / "fine_label_names.txt").write_text("\n".join(names) + "\n")
+    (python := tmp_path / "b/cifar-100-python").mkdir(parents=True)
+    (python / "train").write_bytes(as_python_2_pickles(planes, (99, 2), b"fine_labels"))
+    (python / "meta").write_bytes(pickle.dumps({"fine_label_names": names}, 2))
+    with tarfile.open(tmp_path / "cifar-100-python.tar.gz", "w:gz") as archive:
+        archive.add(python, python.name)
+    for root in (binary.parent, python.parent, tmp_path):
+        dataset = datasets.CIFAR100(root)
+        assert (dataset.targets, dataset.classes, dataset.class_to_idx["class_7"]) == ([99, 2], names, 7)
+        np.testing.assert_array_equal(dataset.data, planes.transpose(0, 2, 3, 1))
 
 
 def test_mnist_honours_torchvisions_overrides(tmp_path, rng):

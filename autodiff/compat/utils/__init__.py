@@ -2,4 +2,6 @@
 
 from autodiff.lazy import lazy_names
 
-__getattr__, __dir__ = lazy_names(globals(), {name: f"{__name__}.{name}" for name in ("_pytree", "checkpoint", "data")})
+__getattr__, __dir__ = lazy_names(
+    globals(), {name: f"{__name__}.{name}" for name in ("_pytree", "checkpoint", "data", "model_zoo")}
+)

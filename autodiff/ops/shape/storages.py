@@ -24,6 +24,7 @@ from autodiff.kernels.buffers import dense_strides, extent
 from autodiff.ops.declare import Sizes, method, sizes
 from autodiff.ops.memory import before_unnoted_write, put_in_order
 from autodiff.ops.shape import views
+from autodiff.ops.shape.mapping import mapped
 from autodiff.ops.shape.stride_tricks import as_strided
 from autodiff.ops.tensors.creation import as_tensor, from_numpy, new_shape, tensor, zeros
 
@@ -90,7 +91,9 @@ class UntypedStorage:
                 file.truncate(nbytes)
             if not nbytes:
                 return UntypedStorage()
-            memory = mmap.mmap(file.fileno(), nbytes, access=mmap.ACCESS_WRITE if shared else mmap.ACCESS_COPY)
+            guarded = None if shared else mapped(file, wanted=True)
+            access = mmap.ACCESS_WRITE if shared else mmap.ACCESS_COPY
+            memory = guarded or mmap.mmap(file.fileno(), nbytes, access=access)
         if shared:
             return UntypedStorage._on(frombuffer(memory, dtype=dtypes.uint8))
         return _PrivateFile(_Pieces(memory), range(nbytes))
