@@ -22,6 +22,7 @@ from autodiff import hub as hub
 from autodiff import library as library
 from autodiff import linalg as linalg
 from autodiff import random as random
+from autodiff import signal as signal
 from autodiff import special as special
 from autodiff import testing as testing
 from autodiff import utils as utils
@@ -39,7 +40,17 @@ from autodiff.amp.regions import set_autocast_enabled as set_autocast_enabled
 from autodiff.amp.scaling import GradScaler as GradScaler
 from autodiff.autograd.finite_differences.checking import gradcheck as gradcheck
 from autodiff.autograd.finite_differences.verdicts import GradcheckError as GradcheckError
+from autodiff.backends import are_deterministic_algorithms_enabled as are_deterministic_algorithms_enabled
+from autodiff.backends import get_deterministic_debug_mode as get_deterministic_debug_mode
+from autodiff.backends import get_float32_matmul_precision as get_float32_matmul_precision
+from autodiff.backends import get_num_interop_threads as get_num_interop_threads
+from autodiff.backends import (
+    is_deterministic_algorithms_warn_only_enabled as is_deterministic_algorithms_warn_only_enabled,
+)
+from autodiff.backends import set_deterministic_debug_mode as set_deterministic_debug_mode
 from autodiff.backends import set_float32_matmul_precision as set_float32_matmul_precision
+from autodiff.backends import set_flush_denormal as set_flush_denormal
+from autodiff.backends import set_num_interop_threads as set_num_interop_threads
 from autodiff.backends import use_deterministic_algorithms as use_deterministic_algorithms
 from autodiff.compat.alias import as_torch as as_torch
 from autodiff.compat.typed_tensors import is_storage as is_storage
@@ -57,53 +68,147 @@ from autodiff.derived import HalfTensor as HalfTensor
 from autodiff.derived import IntTensor as IntTensor
 from autodiff.derived import LongTensor as LongTensor
 from autodiff.derived import ShortTensor as ShortTensor
+from autodiff.derived import abs_ as abs_
 from autodiff.derived import absolute as absolute
 from autodiff.derived import acos as acos
+from autodiff.derived import acos_ as acos_
 from autodiff.derived import acosh as acosh
+from autodiff.derived import acosh_ as acosh_
+from autodiff.derived import adaptive_avg_pool1d as adaptive_avg_pool1d
+from autodiff.derived import addmv_ as addmv_
 from autodiff.derived import arccos as arccos
+from autodiff.derived import arccos_ as arccos_
 from autodiff.derived import arccosh as arccosh
+from autodiff.derived import arccosh_ as arccosh_
 from autodiff.derived import arcsin as arcsin
+from autodiff.derived import arcsin_ as arcsin_
 from autodiff.derived import arcsinh as arcsinh
+from autodiff.derived import arcsinh_ as arcsinh_
 from autodiff.derived import arctan as arctan
 from autodiff.derived import arctan2 as arctan2
+from autodiff.derived import arctan_ as arctan_
 from autodiff.derived import arctanh as arctanh
+from autodiff.derived import arctanh_ as arctanh_
+from autodiff.derived import as_strided_copy as as_strided_copy
 from autodiff.derived import asin as asin
+from autodiff.derived import asin_ as asin_
 from autodiff.derived import asinh as asinh
+from autodiff.derived import asinh_ as asinh_
 from autodiff.derived import atan as atan
+from autodiff.derived import atan_ as atan_
 from autodiff.derived import atanh as atanh
+from autodiff.derived import atanh_ as atanh_
+from autodiff.derived import avg_pool1d as avg_pool1d
+from autodiff.derived import ceil_ as ceil_
+from autodiff.derived import celu_ as celu_
+from autodiff.derived import clamp_ as clamp_
+from autodiff.derived import clamp_max_ as clamp_max_
+from autodiff.derived import clamp_min_ as clamp_min_
 from autodiff.derived import clip as clip
+from autodiff.derived import clip_ as clip_
 from autodiff.derived import concat as concat
 from autodiff.derived import concatenate as concatenate
 from autodiff.derived import conj_physical as conj_physical
+from autodiff.derived import conj_physical_ as conj_physical_
+from autodiff.derived import conv1d as conv1d
+from autodiff.derived import conv2d as conv2d
+from autodiff.derived import conv3d as conv3d
+from autodiff.derived import conv_transpose1d as conv_transpose1d
+from autodiff.derived import conv_transpose2d as conv_transpose2d
+from autodiff.derived import conv_transpose3d as conv_transpose3d
 from autodiff.derived import cos as cos
+from autodiff.derived import cos_ as cos_
 from autodiff.derived import cosh as cosh
+from autodiff.derived import cosh_ as cosh_
+from autodiff.derived import deg2rad_ as deg2rad_
+from autodiff.derived import detach_copy as detach_copy
+from autodiff.derived import diagonal_copy as diagonal_copy
 from autodiff.derived import divide as divide
+from autodiff.derived import erf_ as erf_
+from autodiff.derived import erfc_ as erfc_
+from autodiff.derived import exp2_ as exp2_
+from autodiff.derived import exp_ as exp_
+from autodiff.derived import expand_copy as expand_copy
+from autodiff.derived import expm1_ as expm1_
 from autodiff.derived import fix as fix
+from autodiff.derived import fix_ as fix_
+from autodiff.derived import floor_ as floor_
+from autodiff.derived import frac_ as frac_
+from autodiff.derived import gcd_ as gcd_
 from autodiff.derived import ger as ger
 from autodiff.derived import greater as greater
 from autodiff.derived import greater_equal as greater_equal
+from autodiff.derived import i0_ as i0_
+from autodiff.derived import igamma as igamma
+from autodiff.derived import igammac as igammac
 from autodiff.derived import inverse as inverse
 from autodiff.derived import jacobian as jacobian
+from autodiff.derived import lcm_ as lcm_
+from autodiff.derived import ldexp_ as ldexp_
 from autodiff.derived import less as less
 from autodiff.derived import less_equal as less_equal
+from autodiff.derived import log1p_ as log1p_
 from autodiff.derived import log2 as log2
+from autodiff.derived import log2_ as log2_
 from autodiff.derived import log10 as log10
+from autodiff.derived import log10_ as log10_
+from autodiff.derived import log_ as log_
+from autodiff.derived import logit_ as logit_
+from autodiff.derived import max_pool1d as max_pool1d
+from autodiff.derived import max_pool2d as max_pool2d
+from autodiff.derived import max_pool3d as max_pool3d
 from autodiff.derived import mode as mode
 from autodiff.derived import moveaxis as moveaxis
 from autodiff.derived import multiply as multiply
+from autodiff.derived import nan_to_num_ as nan_to_num_
+from autodiff.derived import narrow_copy as narrow_copy
+from autodiff.derived import neg_ as neg_
 from autodiff.derived import negative as negative
+from autodiff.derived import negative_ as negative_
 from autodiff.derived import not_equal as not_equal
+from autodiff.derived import permute_copy as permute_copy
 from autodiff.derived import pinverse as pinverse
+from autodiff.derived import rad2deg_ as rad2deg_
+from autodiff.derived import reciprocal_ as reciprocal_
+from autodiff.derived import relu_ as relu_
+from autodiff.derived import round_ as round_
 from autodiff.derived import row_stack as row_stack
+from autodiff.derived import rrelu_ as rrelu_
+from autodiff.derived import rsqrt_ as rsqrt_
+from autodiff.derived import select_copy as select_copy
+from autodiff.derived import selu_ as selu_
 from autodiff.derived import sgn as sgn
+from autodiff.derived import sigmoid_ as sigmoid_
 from autodiff.derived import sin as sin
+from autodiff.derived import sin_ as sin_
+from autodiff.derived import sinc_ as sinc_
 from autodiff.derived import sinh as sinh
+from autodiff.derived import sinh_ as sinh_
+from autodiff.derived import split_copy as split_copy
+from autodiff.derived import split_with_sizes_copy as split_with_sizes_copy
+from autodiff.derived import sqrt_ as sqrt_
+from autodiff.derived import square_ as square_
+from autodiff.derived import squeeze_copy as squeeze_copy
 from autodiff.derived import subtract as subtract
 from autodiff.derived import swapdims as swapdims
+from autodiff.derived import t_copy as t_copy
 from autodiff.derived import tan as tan
+from autodiff.derived import tan_ as tan_
 from autodiff.derived import tanh as tanh
+from autodiff.derived import tanh_ as tanh_
+from autodiff.derived import threshold_ as threshold_
+from autodiff.derived import transpose_copy as transpose_copy
 from autodiff.derived import trapz as trapz
 from autodiff.derived import true_divide as true_divide
+from autodiff.derived import trunc_ as trunc_
+from autodiff.derived import unbind_copy as unbind_copy
+from autodiff.derived import unfold_copy as unfold_copy
+from autodiff.derived import unsafe_chunk as unsafe_chunk
+from autodiff.derived import unsafe_split as unsafe_split
+from autodiff.derived import unsafe_split_with_sizes as unsafe_split_with_sizes
+from autodiff.derived import unsqueeze_copy as unsqueeze_copy
+from autodiff.derived import view_copy as view_copy
+from autodiff.derived import xlogy_ as xlogy_
 from autodiff.devices import Device
 from autodiff.devices import device as device
 from autodiff.devices import get_default_device as get_default_device
@@ -119,6 +224,7 @@ from autodiff.dtypes import set_default_dtype as set_default_dtype
 from autodiff.grad_mode import enable_grad as enable_grad
 from autodiff.grad_mode import inference_mode as inference_mode
 from autodiff.grad_mode import is_grad_enabled as is_grad_enabled
+from autodiff.grad_mode import is_inference_mode_enabled as is_inference_mode_enabled
 from autodiff.grad_mode import no_grad as no_grad
 from autodiff.grad_mode import set_grad_enabled as set_grad_enabled
 from autodiff.inspection.anomalies import AnomalyError as AnomalyError
@@ -134,10 +240,22 @@ from autodiff.inspection.watching import watch as watch
 from autodiff.kernels.cores import get_num_threads as get_num_threads
 from autodiff.kernels.cores import set_num_threads as set_num_threads
 from autodiff.linalg.determinants import SignedLog
+from autodiff.linalg.factorizations import PLU, QR
+from autodiff.linalg.packed import Reflectors
+from autodiff.linalg.partial import lobpcg as lobpcg
+from autodiff.linalg.partial import pca_lowrank as pca_lowrank
+from autodiff.linalg.partial import svd_lowrank as svd_lowrank
 from autodiff.linalg.rank import Tolerance
-from autodiff.linalg.tensor_methods import SVD
+from autodiff.linalg.tensor_methods import SVD, TriangularSolution
+from autodiff.ops.index.scattering import index_put_ as index_put_
+from autodiff.ops.index.writes import fill_ as fill_
+from autodiff.ops.index.writes import zero_ as zero_
 from autodiff.ops.pointwise.conditional import ge as ge
 from autodiff.ops.pointwise.conditional import gt as gt
+from autodiff.ops.pointwise.rounding import Frexp
+from autodiff.ops.product.grouped import grouped_mm as grouped_mm
+from autodiff.ops.reduce.binning import Histogram
+from autodiff.ops.reduce.binning import segment_reduce as segment_reduce
 from autodiff.ops.reduce.sorting import MinMax, ValuesIndices
 from autodiff.ops.shape.broadcasting import broadcast_shapes as broadcast_shapes
 from autodiff.ops.shape.broadcasting import broadcast_tensors as broadcast_tensors
@@ -151,6 +269,8 @@ from autodiff.ops.shape.storages import empty_permuted as empty_permuted
 from autodiff.ops.shape.storages import empty_strided as empty_strided
 from autodiff.ops.shape.storages import from_file as from_file
 from autodiff.ops.shape.storages import frombuffer as frombuffer
+from autodiff.ops.spellings import resolve_neg as resolve_neg
+from autodiff.ops.spellings import typename as typename
 from autodiff.ops.tensors.creation import as_tensor as as_tensor
 from autodiff.ops.tensors.creation import empty as empty
 from autodiff.ops.tensors.creation import empty_like as empty_like
@@ -160,6 +280,7 @@ from autodiff.ops.tensors.creation import ones_like as ones_like
 from autodiff.ops.tensors.creation import scalar_tensor as scalar_tensor
 from autodiff.ops.tensors.creation import tensor as tensor
 from autodiff.ops.tensors.creation import zeros_like as zeros_like
+from autodiff.ops.tensors.detaching import detach_ as detach_
 from autodiff.ops.tensors.dlpack import from_dlpack as from_dlpack
 from autodiff.ops.tensors.printing import set_printoptions as set_printoptions
 from autodiff.ops.tensors.properties import Size as Size
@@ -176,8 +297,15 @@ from autodiff.random import seed as seed
 from autodiff.random import set_rng_state as set_rng_state
 from autodiff.serialization import load as load
 from autodiff.serialization import save as save
+from autodiff.signal.windows import bartlett_window as bartlett_window
+from autodiff.signal.windows import blackman_window as blackman_window
+from autodiff.signal.windows import hamming_window as hamming_window
+from autodiff.signal.windows import hann_window as hann_window
+from autodiff.signal.windows import kaiser_window as kaiser_window
 from autodiff.transforms.batching import vmap as vmap
 from autodiff.transforms.checkpoint import checkpoint as checkpoint
+from autodiff.transforms.control import cond as cond
+from autodiff.transforms.control import while_loop as while_loop
 from autodiff.transforms.custom import elementwise as elementwise
 from autodiff.transforms.custom import primitive as primitive
 from autodiff.transforms.forward import jvp as jvp
@@ -191,7 +319,35 @@ from autodiff.transforms.modules import functional_call as functional_call
 from autodiff.transforms.reverse import grad as grad
 from autodiff.transforms.reverse import value_and_grad as value_and_grad
 from autodiff.transforms.reverse import vjp as vjp
+from nn.functional.activation import celu as celu
+from nn.functional.activation import hardshrink as hardshrink
+from nn.functional.activation import rrelu as rrelu
+from nn.functional.activation import selu as selu
+from nn.functional.activation import threshold as threshold
+from nn.functional.unfolding import channel_shuffle as channel_shuffle
+from nn.functional.unfolding import pixel_shuffle as pixel_shuffle
+from nn.functional.unfolding import pixel_unshuffle as pixel_unshuffle
+from nn.operators import adaptive_max_pool1d as adaptive_max_pool1d
+from nn.operators import alpha_dropout as alpha_dropout
+from nn.operators import batch_norm as batch_norm
+from nn.operators import binary_cross_entropy_with_logits as binary_cross_entropy_with_logits
+from nn.operators import constant_pad_nd as constant_pad_nd
+from nn.operators import conv_tbc as conv_tbc
+from nn.operators import convolution as convolution
+from nn.operators import dropout as dropout
+from nn.operators import dropout_ as dropout_
+from nn.operators import embedding as embedding
+from nn.operators import feature_alpha_dropout as feature_alpha_dropout
+from nn.operators import feature_dropout as feature_dropout
+from nn.operators import grid_sampler as grid_sampler
+from nn.operators import group_norm as group_norm
+from nn.operators import gru_cell as gru_cell
+from nn.operators import instance_norm as instance_norm
+from nn.operators import kl_div as kl_div
+from nn.operators import layer_norm as layer_norm
+from nn.operators import lstm_cell as lstm_cell
 
+OutOfMemoryError = MemoryError
 __version__: str
 bfloat16: np.dtype
 bool: np.dtype
@@ -433,6 +589,17 @@ def as_strided(
     It starts at element `storage_offset` of that memory: by default, where `input` does.
     """
 
+def as_strided_scatter(
+    input: Operand,
+    src: Operand,
+    size: Sequence[builtins.int],
+    stride: Sequence[builtins.int],
+    storage_offset: builtins.int | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """A copy in C order, in which `as_strided(size, stride, storage_offset)` is `src`."""
+
 def atan2(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """The angle of the point (other, input), in [-π, π]."""
 
@@ -475,6 +642,9 @@ def bernoulli(
     input: Operand, p: builtins.float | None = None, *, generator: Generator | None = None, out: Tensor | None = None
 ) -> Tensor:
     """1 with the probability in each element of `input` (or with `p`), else 0; in its shape and dtype."""
+
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """input1ᵀ W input2 + bias for each output: (..., in1), (..., in2) and (out, in1, in2) give (..., out)."""
 
 def bincount(
     input: Operand, weights: Tolerance = None, minlength: builtins.int = 0, *, out: Tensor | None = None
@@ -534,6 +704,9 @@ def cdist(
 def ceil(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The smallest whole number that is at least input."""
 
+def chain_matmul(*matrices: Operand, out: Tensor | None = None) -> Tensor:
+    """`linalg.multi_dot` of one or more matrices."""
+
 def cholesky(input: Operand, upper: builtins.bool = False, *, out: Tensor | None = None) -> Tensor:
     """`linalg.cholesky` of each matrix (..., n, n)."""
 
@@ -570,6 +743,11 @@ def clone(input: Operand, *, memory_format: memory_format | None = None, out: Te
 def column_stack(tensors: Sequence[Operand], *, out: Tensor | None = None) -> Tensor:
     """Join along axis 1, where a vector counts as one column."""
 
+def combinations(
+    input: Operand, r: builtins.int = 2, with_replacement: builtins.bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """A row (r,) for each way to choose r elements of a vector, in the order of `itertools.combinations`."""
+
 def complex(real: Operand, imag: Operand, *, out: Tensor | None = None) -> Tensor:
     """real + i · imag, broadcast."""
 
@@ -581,6 +759,9 @@ def copysign(input: Operand, other: Operand, *, out: Tensor | None = None) -> Te
 
 def corrcoef(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The (V, V) Pearson correlations of (V, N) observations."""
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: builtins.int = 1, eps: builtins.float = 1e-08) -> Tensor:
+    """The cosine of the angle between vectors along `dim`, broadcast. Each norm counts as at least `eps`."""
 
 def count_nonzero(
     input: Operand,
@@ -689,6 +870,17 @@ def diagonal(
 ) -> Tensor:
     """A view of the diagonal of two axes, which give way to one last axis. A positive `offset` lies above the main."""
 
+def diagonal_scatter(
+    input: Operand,
+    src: Operand,
+    offset: builtins.int = 0,
+    dim1: builtins.int = 0,
+    dim2: builtins.int = 1,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """A copy in which `diagonal(offset, dim1, dim2)` is `src`."""
+
 def diff(
     input: Operand,
     n: builtins.int = 1,
@@ -774,6 +966,9 @@ def eye(
 ) -> Tensor:
     """The (n, m) matrix with ones on its diagonal; m defaults to n."""
 
+def fill(input: Operand, value: builtins.complex | np.number | Tensor, *, out: Tensor | None = None) -> Tensor:
+    """A copy with every element set to one number."""
+
 def flatten(
     input: Operand, start_dim: builtins.int = 0, end_dim: builtins.int = -1, *, out: Tensor | None = None
 ) -> Tensor:
@@ -814,6 +1009,31 @@ def fmod(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor
 def frac(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The fractional part of input, with the sign of input."""
 
+def frexp(input: Operand, *, out: Sequence[Tensor] | Tensor | None = None) -> Frexp:
+    """Each float as mantissa · 2 ** exponent, with a mantissa of size in [0.5, 1) and an int32 exponent."""
+
+@overload
+def frobenius_norm(
+    input: Operand,
+    dim: builtins.int | Sequence[builtins.int] | None,
+    keepdim: builtins.bool = False,
+    *,
+    out: Tensor | None = None,
+    keepdims: builtins.bool = False,
+) -> Tensor:
+    """The 2-norm over one axis or two."""
+
+@overload
+def frobenius_norm(
+    input: Operand,
+    *,
+    axis: builtins.int | Sequence[builtins.int] | None,
+    keepdim: builtins.bool = False,
+    out: Tensor | None = None,
+    keepdims: builtins.bool = False,
+) -> Tensor:
+    """The 2-norm over one axis or two."""
+
 def full(
     size: Sequence[builtins.int],
     fill_value: builtins.complex | np.number | Tensor,
@@ -842,8 +1062,26 @@ def gather(
 def gcd(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """The greatest common divisor of each pair of integers."""
 
+def geqrf(input: Operand, *, out: Sequence[Tensor] | Tensor | None = None) -> Reflectors:
+    """The QR factors of (..., m, n): R, with Q's reflectors below its diagonal, and their scales (..., min(m, n))."""
+
 def get_device(input: Operand) -> builtins.int:
     """The number of the GPU that holds the values, or else -1."""
+
+def gradient(
+    input: Operand,
+    *,
+    spacing: Any = 1,
+    dim: builtins.int | Sequence[builtins.int] | None = None,
+    edge_order: builtins.int = 1,
+    out: Sequence[Tensor] | Tensor | None = None,
+    axis: builtins.int | Sequence[builtins.int] | None = None,
+) -> tuple[Tensor, ...]:
+    """The slope along each axis `dim` (default: all) of a function sampled on a grid, each in the shape of `input`.
+
+    `spacing` is one step, or lists a step or the coordinates for each axis. Differences are central, and at the edges
+    one-sided, of order 1 or 2.
+    """
 
 def heaviside(input: Operand, values: Operand, *, out: Tensor | None = None) -> Tensor:
     """0 below zero, 1 above it, and `values` at zero."""
@@ -857,6 +1095,34 @@ def histc(
     out: Tensor | None = None,
 ) -> Tensor:
     """Counts in `bins` equal parts of [min, max], in the dtype of `input`. Equal bounds mean the range of the data."""
+
+def histogram(
+    input: Operand,
+    bins: Operand = 100,
+    *,
+    range: Sequence[builtins.float] | None = None,
+    weight: Tolerance = None,
+    density: builtins.bool = False,
+    out: Sequence[Tensor] | Tensor | None = None,
+) -> Histogram:
+    """The counts (n,) of the elements in n bins, and the n + 1 edges. Only `weight` has a gradient.
+
+    `bins` is the edges, or the number of equal parts of `range`, which by default spans the elements.
+    """
+
+def histogramdd(
+    input: Operand,
+    bins: builtins.int | Sequence[Any],
+    *,
+    range: Sequence[builtins.float] | None = None,
+    weight: Tolerance = None,
+    density: builtins.bool = False,
+    out: Sequence[Tensor] | Tensor | None = None,
+) -> Histogram:
+    """The counts of points (..., D) in a grid of D axes, and the edges along each. Only `weight` has a gradient.
+
+    `bins` has a count or the edges for each axis, or is one count for all. `range` lists (low, high) for each in turn.
+    """
 
 @overload
 def hsplit(
@@ -998,6 +1264,18 @@ def is_conj(input: Operand) -> builtins.bool:
 def is_floating_point(input: Operand) -> builtins.bool:
     """Whether the dtype is a real floating one."""
 
+def is_inference(input: Operand) -> builtins.bool:
+    """False: what is made under `inference_mode` is an ordinary tensor."""
+
+def is_neg(input: Operand) -> builtins.bool:
+    """False: `neg` computes its result at once."""
+
+def is_nonzero(input: Operand) -> builtins.bool:
+    """Whether the one element of a tensor differs from 0."""
+
+def is_same_size(input: Operand, other: Operand) -> builtins.bool:
+    """Whether two tensors have one shape."""
+
 def is_signed(input: Operand) -> builtins.bool:
     """Whether the dtype has negative numbers."""
 
@@ -1039,6 +1317,25 @@ def isposinf(input: Operand, *, out: Tensor | None = None) -> Tensor:
 
 def isreal(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """Whether each element has no imaginary part."""
+
+def istft(
+    input: Operand,
+    n_fft: builtins.int,
+    hop_length: builtins.int | None = None,
+    win_length: builtins.int | None = None,
+    window: Tolerance = None,
+    center: builtins.bool = True,
+    normalized: builtins.bool = False,
+    onesided: builtins.bool | None = None,
+    length: builtins.int | None = None,
+    return_complex: builtins.bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The signals (..., time) whose `stft` is nearest to `input` (..., frequencies, frames), cut or padded to `length`.
+
+    The windows must overlap so that each sample has some weight.
+    """
 
 def kron(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """The Kronecker product: a block for each element of `input`, which is that element times `other`."""
@@ -1158,6 +1455,39 @@ def logsumexp(
 
 def lt(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """Whether input < other, element by element."""
+
+@overload
+def lu(
+    A: Operand,
+    pivot: builtins.bool = True,
+    get_infos: builtins.bool = False,
+    *,
+    out: Sequence[Tensor] | Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    """`linalg.lu_factor` of each matrix (..., m, n); with `get_infos`, `linalg.lu_factor_ex`."""
+
+@overload
+def lu(
+    *,
+    input: Operand,
+    pivot: builtins.bool = True,
+    get_infos: builtins.bool = False,
+    out: Sequence[Tensor] | Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    """`linalg.lu_factor` of each matrix (..., m, n); with `get_infos`, `linalg.lu_factor_ex`."""
+
+def lu_solve(input: Operand, LU_data: Operand, LU_pivots: Operand, *, out: Tensor | None = None) -> Tensor:
+    """`linalg.lu_solve`, with the right-hand sides (..., n, k) first."""
+
+def lu_unpack(
+    LU_data: Operand,
+    LU_pivots: Operand,
+    unpack_data: builtins.bool = True,
+    unpack_pivots: builtins.bool = True,
+    *,
+    out: Sequence[Tensor] | Tensor | None = None,
+) -> PLU:
+    """P, L and U from what `linalg.lu_factor` packed. Those that are not asked for have no elements."""
 
 def masked_fill(
     input: Operand, mask: Operand, value: builtins.complex | np.number | Tensor, *, out: Tensor | None = None
@@ -1472,18 +1802,28 @@ def nonzero(
 def nonzero(input: Operand, *, as_tuple: builtins.bool = False, out: Sequence[Tensor] | Tensor | None = None) -> Any:
     """The (count, ndim) positions of the elements that are not zero; or, `as_tuple`, a vector for each axis."""
 
+def nonzero_static(
+    input: Operand, *, size: builtins.int, fill_value: builtins.int = -1, out: Tensor | None = None
+) -> Tensor:
+    """`nonzero` in the shape (size, ndim): cut short, or with further rows of `fill_value`."""
+
 def norm(
     input: Operand,
     p: builtins.float | str | None = "fro",
     dim: builtins.int | Sequence[builtins.int] | None = None,
     keepdim: builtins.bool = False,
-    *,
-    dtype: DType = None,
     out: Tensor | None = None,
+    dtype: DType = None,
+    *,
     axis: builtins.int | Sequence[builtins.int] | None = None,
     keepdims: builtins.bool = False,
 ) -> Tensor:
     """`vector_norm` of order p, where "fro" and None are 2. "nuc" is the sum of a matrix's singular values."""
+
+def norm_except_dim(
+    v: Tensor, pow: builtins.float = 2, dim: builtins.int = 0, *, out: Tensor | None = None, axis: builtins.int = 0
+) -> Tensor:
+    """The norm of each slice along `dim`, with the other axes kept at length 1. For -1, that of the whole tensor."""
 
 def normal(
     mean: Operand = 0.0,
@@ -1501,6 +1841,17 @@ def normal(
 ) -> Tensor:
     """Normal draws for broadcast tensors or numbers `mean` and `std`, or of shape `size`. They carry no gradient."""
 
+def nuclear_norm(
+    input: Operand,
+    dim: builtins.int | Sequence[builtins.int] | None = None,
+    keepdim: builtins.bool = False,
+    *,
+    out: Tensor | None = None,
+    axis: builtins.int | Sequence[builtins.int] | None = None,
+    keepdims: builtins.bool = False,
+) -> Tensor:
+    """The sum of the singular values of a matrix, or of those along two axes."""
+
 def numel(input: Operand) -> builtins.int:
     """The number of elements."""
 
@@ -1516,8 +1867,30 @@ def ones(
 ) -> Tensor:
     """Ones of the given shape."""
 
+def orgqr(input: Operand, input2: Operand, *, out: Tensor | None = None) -> Tensor:
+    """`linalg.householder_product` of reflectors (..., m, n) and their scales (..., k)."""
+
+def ormqr(
+    input: Operand,
+    input2: Operand,
+    input3: Operand,
+    left: builtins.bool = True,
+    transpose: builtins.bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Q @ input3, or input3 @ Q if not `left`, for the Q (..., m, m) that `geqrf` packed; Qᴴ if `transpose`."""
+
 def outer(input: Operand, vec2: Operand, *, out: Tensor | None = None) -> Tensor:
     """The (m, n) products of the elements of vectors (m,) and (n,)."""
+
+def pairwise_distance(
+    x1: Tensor, x2: Tensor, p: builtins.float = 2.0, eps: builtins.float = 1e-06, keepdim: builtins.bool = False
+) -> Tensor:
+    """The p-norm of x1 - x2 + eps along the last axis."""
+
+def pdist(input: Operand, p: builtins.float = 2.0, *, out: Tensor | None = None) -> Tensor:
+    """The p-norm distances between the rows of (n, d), for each pair i < j in turn: of shape (n (n - 1) / 2,)."""
 
 def permute(
     input: Operand,
@@ -1542,6 +1915,9 @@ def positive(input: Operand, *, out: Tensor | None = None) -> Tensor:
 def pow(input: Operand, exponent: Operand, *, out: Tensor | None = None) -> Tensor:
     """input ** exponent, broadcast."""
 
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """`leaky_relu` of (N, C, *) with learned slopes: one in all, or (C,)."""
+
 def prod(
     input: Operand,
     dim: builtins.int | Sequence[builtins.int] | None = None,
@@ -1553,6 +1929,14 @@ def prod(
     keepdims: builtins.bool = False,
 ) -> Tensor:
     """The product over `dim` (default: all axes). Its derivatives of every order are right at zeros."""
+
+def put(
+    input: Operand, index: Operand, source: Operand, accumulate: builtins.bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """The reverse of `take`: a copy with `source` written, or added, at positions of the flattened tensor."""
+
+def qr(input: Operand, some: builtins.bool = True, *, out: Sequence[Tensor] | Tensor | None = None) -> QR:
+    """`linalg.qr` of each matrix (..., m, n): reduced, or complete unless `some`."""
 
 def quantile(
     input: Operand,
@@ -1624,6 +2008,20 @@ def randperm(
 ) -> Tensor:
     """0, ..., n - 1 in a random order."""
 
+def range(
+    start: builtins.complex | np.number | Tensor = 0,
+    end: builtins.complex | np.number | Tensor | None = None,
+    step: builtins.complex | np.number | Tensor = 1,
+    *,
+    dtype: DType = None,
+    device: Device = ...,
+    requires_grad: builtins.bool = ...,
+    pin_memory: builtins.bool = ...,
+    layout: layout | None = ...,
+    out: Tensor | None = None,
+) -> Tensor:
+    """An older `arange`, which includes `end` and gives floats."""
+
 def ravel(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """All elements as a contiguous vector: an alias if the tensor is contiguous."""
 
@@ -1675,6 +2073,14 @@ def reshape(
 
 def resolve_conj(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The tensor itself: `conj` computes its result at once."""
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: builtins.int | Sequence[builtins.int],
+    weight: Tensor | None = None,
+    eps: builtins.float | None = None,
+) -> Tensor:
+    """Divide (..., *normalized_shape) by the root mean square of its last axes. `eps` defaults to the precision."""
 
 def roll(
     input: Operand,
@@ -1788,6 +2194,18 @@ def select(input: Operand, dim: builtins.int, index: builtins.int, *, out: Tenso
 def select(input: Operand, *, axis: builtins.int, index: builtins.int, out: Tensor | None = None) -> Tensor:
     """The slice at `index` along `dim`, without that axis."""
 
+@overload
+def select_scatter(
+    input: Operand, src: Operand, dim: builtins.int, index: builtins.int, *, out: Tensor | None = None
+) -> Tensor:
+    """A copy in which `select(dim, index)` is `src`."""
+
+@overload
+def select_scatter(
+    input: Operand, src: Operand, *, axis: builtins.int, index: builtins.int, out: Tensor | None = None
+) -> Tensor:
+    """A copy in which `select(dim, index)` is `src`."""
+
 def sigmoid(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """1 / (1 + exp(-input)), accurate for either sign."""
 
@@ -1799,6 +2217,19 @@ def signbit(input: Operand, *, out: Tensor | None = None) -> Tensor:
 
 def sinc(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """sin(π · input) / (π · input), and 1 at 0."""
+
+def slice_scatter(
+    input: Operand,
+    src: Operand,
+    dim: builtins.int = 0,
+    start: builtins.int | None = None,
+    end: builtins.int | None = None,
+    step: builtins.int = 1,
+    *,
+    out: Tensor | None = None,
+    axis: builtins.int = 0,
+) -> Tensor:
+    """A copy in which the slice start:end:step along `dim` is `src`."""
 
 @overload
 def slogdet(A: Operand, *, out: Sequence[Tensor] | Tensor | None = None) -> SignedLog:
@@ -1905,6 +2336,27 @@ def std_mean(
 ) -> tuple[Tensor, Tensor]:
     """`std` and `mean`."""
 
+def stft(
+    input: Operand,
+    n_fft: builtins.int,
+    hop_length: builtins.int | None = None,
+    win_length: builtins.int | None = None,
+    window: Tolerance = None,
+    center: builtins.bool = True,
+    pad_mode: str = "reflect",
+    normalized: builtins.bool = False,
+    onesided: builtins.bool | None = None,
+    return_complex: builtins.bool | None = None,
+    align_to_window: builtins.bool | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The spectra (..., frequencies, frames) of frames of `n_fft` samples, `hop_length` apart, in signals (..., time).
+
+    With `center`, the signal is padded so that frame t has its middle at t · hop_length. Real signals keep only the
+    first n_fft // 2 + 1 frequencies unless `onesided` is false. `return_complex=False` adds an axis of the two parts.
+    """
+
 def sub(
     input: Operand, other: Operand, *, alpha: builtins.complex | np.number | Tensor = 1, out: Tensor | None = None
 ) -> Tensor:
@@ -1990,7 +2442,6 @@ def tensordot(
     a: Operand,
     b: Operand,
     dims: builtins.int | Sequence[builtins.int | Sequence[builtins.int]] | Tensor = 2,
-    *,
     out: Tensor | None = None,
 ) -> Tensor:
     """Sum the products over the last `dims` axes of a and the first of b, or over the axes in a pair of lists."""
@@ -2023,6 +2474,17 @@ def transpose(input: Operand, dim0: builtins.int, dim1: builtins.int, *, out: Te
 
 def trapezoid(y: Operand, x: Tolerance = None, *, dx: Tolerance = None, dim: builtins.int = -1) -> Tensor:
     """The integral of `y` along `dim` by the trapezoid rule, at points `x` or at steps of `dx` (default: 1)."""
+
+def triangular_solve(
+    input: Operand,
+    A: Operand,
+    upper: builtins.bool = True,
+    transpose: builtins.bool = False,
+    unitriangular: builtins.bool = False,
+    *,
+    out: Sequence[Tensor] | Tensor | None = None,
+) -> TriangularSolution:
+    """`linalg.solve_triangular` with the right-hand sides (..., n, k) first, for A or Aᵀ; and a copy of A."""
 
 def tril(input: Operand, diagonal: builtins.int = 0, *, out: Tensor | None = None) -> Tensor:
     """Each matrix of (..., m, n), with zeros above the given diagonal."""
@@ -2098,6 +2560,11 @@ def unique_consecutive(
 ) -> tuple[Tensor, ...]:
     """`unique` without sorting: only equal neighbours merge."""
 
+def unravel_index(
+    indices: Operand, shape: builtins.int | Sequence[builtins.int], *, out: Sequence[Tensor] | Tensor | None = None
+) -> tuple[Tensor, ...]:
+    """The coordinates in a tensor of `shape`, one tensor for each axis, of `indices` into its flattened form."""
+
 @overload
 def unsqueeze(input: Operand, dim: builtins.int, *, out: Tensor | None = None) -> Tensor:
     """Insert an axis of length 1 at `dim`."""
@@ -2105,6 +2572,11 @@ def unsqueeze(input: Operand, dim: builtins.int, *, out: Tensor | None = None) -
 @overload
 def unsqueeze(input: Operand, *, axis: builtins.int, out: Tensor | None = None) -> Tensor:
     """Insert an axis of length 1 at `dim`."""
+
+def vander(
+    x: Operand, N: builtins.int | None = None, increasing: builtins.bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """The powers N - 1 down to 0 (or up, if `increasing`) of the elements of a vector (n,), as rows (n, N)."""
 
 def var(
     input: Operand,

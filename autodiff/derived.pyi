@@ -50,14 +50,23 @@ class ShortTensor(Tensor):
     """A int16 tensor of given data, or of zeros by shape."""
     def __init__(self, *data: Any, device: Any = None) -> None: ...
 
+def abs_(input: Operand) -> Tensor:
+    """`abs`, written into this tensor, which is returned."""
+
 def absolute(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The magnitude of each element, which is real; its slope at 0 is 0."""
 
 def acos(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The inverse cosine of each element."""
 
+def acos_(input: Operand) -> Tensor:
+    """`acos`, written into this tensor, which is returned."""
+
 def acosh(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The inverse hyperbolic cosine of each element."""
+
+def acosh_(input: Operand) -> Tensor:
+    """`acosh`, written into this tensor, which is returned."""
 
 def adaptive_avg_pool1d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """Average pooling of (N, C, *size) to (N, C, *output_size); None keeps an axis as it is."""
@@ -116,17 +125,39 @@ def adaptive_max_pool3d(
 def adaptive_max_pool3d(input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False) -> Any:
     """Max pooling of (N, C, *size) to (N, C, *output_size); None keeps an axis as it is."""
 
+def addmv_(
+    input: Operand,
+    mat: Operand,
+    vec: Operand,
+    *,
+    beta: complex | np.number | Tensor = 1,
+    alpha: complex | np.number | Tensor = 1,
+) -> Tensor:
+    """`addmv`, written into this tensor, which is returned."""
+
 def arccos(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The inverse cosine of each element."""
+
+def arccos_(input: Operand) -> Tensor:
+    """`acos`, written into this tensor, which is returned."""
 
 def arccosh(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The inverse hyperbolic cosine of each element."""
 
+def arccosh_(input: Operand) -> Tensor:
+    """`acosh`, written into this tensor, which is returned."""
+
 def arcsin(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The inverse sine of each element."""
 
+def arcsin_(input: Operand) -> Tensor:
+    """`asin`, written into this tensor, which is returned."""
+
 def arcsinh(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The inverse hyperbolic sine of each element."""
+
+def arcsinh_(input: Operand) -> Tensor:
+    """`asinh`, written into this tensor, which is returned."""
 
 def arctan(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The inverse tangent of each element."""
@@ -134,20 +165,41 @@ def arctan(input: Operand, *, out: Tensor | None = None) -> Tensor:
 def arctan2(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """The angle of the point (other, input), in [-π, π]."""
 
+def arctan_(input: Operand) -> Tensor:
+    """`atan`, written into this tensor, which is returned."""
+
 def arctanh(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The inverse hyperbolic tangent of each element."""
+
+def arctanh_(input: Operand) -> Tensor:
+    """`atanh`, written into this tensor, which is returned."""
+
+def as_strided_copy(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """`as_strided` with memory of its own."""
 
 def asin(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The inverse sine of each element."""
 
+def asin_(input: Operand) -> Tensor:
+    """`asin`, written into this tensor, which is returned."""
+
 def asinh(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The inverse hyperbolic sine of each element."""
+
+def asinh_(input: Operand) -> Tensor:
+    """`asinh`, written into this tensor, which is returned."""
 
 def atan(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The inverse tangent of each element."""
 
+def atan_(input: Operand) -> Tensor:
+    """`atan`, written into this tensor, which is returned."""
+
 def atanh(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The inverse hyperbolic tangent of each element."""
+
+def atanh_(input: Operand) -> Tensor:
+    """`atanh`, written into this tensor, which is returned."""
 
 def avg_pool1d(
     input: Tensor,
@@ -209,11 +261,50 @@ def avg_unpool3d(
 ) -> Tensor:
     """Copy each value of (N, C, *size) across the window that it was pooled from. Overlapping windows add up."""
 
+def bessel_j0(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The Bessel function of the first kind, of order 0."""
+
+def bessel_j1(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The Bessel function of the first kind, of order 1."""
+
+def bessel_y0(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The Bessel function of the second kind, of order 0."""
+
+def bessel_y1(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The Bessel function of the second kind, of order 1."""
+
+def ceil_(input: Operand) -> Tensor:
+    """`ceil`, written into this tensor, which is returned."""
+
 def celu_(input: Tensor, alpha: float = 1.0) -> Tensor:
     """`celu`, written into its input."""
 
+def chebyshev_polynomial_t(input: Operand, n: Operand, *, out: Tensor | None = None) -> Tensor:
+    """Chebyshev's polynomial of the first kind of degree `n`, at `input`. The two broadcast."""
+
+def chebyshev_polynomial_u(input: Operand, n: Operand, *, out: Tensor | None = None) -> Tensor:
+    """Chebyshev's polynomial of the second kind of degree `n`, at `input`. The two broadcast."""
+
+def chebyshev_polynomial_v(input: Operand, n: Operand, *, out: Tensor | None = None) -> Tensor:
+    """Chebyshev's polynomial of the third kind of degree `n`, at `input`. The two broadcast."""
+
+def chebyshev_polynomial_w(input: Operand, n: Operand, *, out: Tensor | None = None) -> Tensor:
+    """Chebyshev's polynomial of the fourth kind of degree `n`, at `input`. The two broadcast."""
+
+def clamp_(input: Operand, min: Tolerance = None, max: Tolerance = None) -> Tensor:
+    """`clamp`, written into this tensor, which is returned."""
+
+def clamp_max_(input: Operand, max: Operand) -> Tensor:
+    """`clamp_max`, written into this tensor, which is returned."""
+
+def clamp_min_(input: Operand, min: Operand) -> Tensor:
+    """`clamp_min`, written into this tensor, which is returned."""
+
 def clip(input: Operand, min: Tolerance = None, max: Tolerance = None, *, out: Tensor | None = None) -> Tensor:
     """Each element limited to [min, max]; either bound may be None or a tensor. NaN stays NaN."""
+
+def clip_(input: Operand, min: Tolerance = None, max: Tolerance = None) -> Tensor:
+    """`clamp`, written into this tensor, which is returned."""
 
 def concat(tensors: Sequence[Operand], dim: int = 0, *, out: Tensor | None = None, axis: int = 0) -> Tensor:
     """Join tensors along an existing axis; their other axes must match. Tensors of shape (0,) are skipped."""
@@ -223,6 +314,9 @@ def concatenate(tensors: Sequence[Operand], dim: int = 0, *, out: Tensor | None 
 
 def conj_physical(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The complex conjugate of each element."""
+
+def conj_physical_(input: Operand) -> Tensor:
+    """`conj`, written into this tensor, which is returned."""
 
 def conv1d(
     input: Tensor,
@@ -320,8 +414,23 @@ def conv_transpose3d(
 def cos(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The cosine of each element."""
 
+def cos_(input: Operand) -> Tensor:
+    """`cos`, written into this tensor, which is returned."""
+
 def cosh(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The hyperbolic cosine of each element."""
+
+def cosh_(input: Operand) -> Tensor:
+    """`cosh`, written into this tensor, which is returned."""
+
+def deg2rad_(input: Operand) -> Tensor:
+    """`deg2rad`, written into this tensor, which is returned."""
+
+def detach_copy(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """`detach` with memory of its own."""
+
+def diagonal_copy(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """`diagonal` with memory of its own."""
 
 def divide(input: Operand, other: Operand, *, rounding_mode: str | None = None, out: Tensor | None = None) -> Tensor:
     """input / other, broadcast. Integers give floats, unless `rounding_mode` is "floor" or "trunc"."""
@@ -329,8 +438,26 @@ def divide(input: Operand, other: Operand, *, rounding_mode: str | None = None, 
 def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
     """`elu`, written into its input."""
 
+def erf_(input: Operand) -> Tensor:
+    """`erf`, written into this tensor, which is returned."""
+
+def erfc_(input: Operand) -> Tensor:
+    """`erfc`, written into this tensor, which is returned."""
+
+def exp2_(input: Operand) -> Tensor:
+    """`exp2`, written into this tensor, which is returned."""
+
+def exp_(input: Operand) -> Tensor:
+    """`exp`, written into this tensor, which is returned."""
+
+def expand_copy(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """`expand` with memory of its own."""
+
 def expit(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """1 / (1 + exp(-input)), accurate for either sign."""
+
+def expm1_(input: Operand) -> Tensor:
+    """`expm1`, written into this tensor, which is returned."""
 
 def fft(
     input: Operand,
@@ -368,8 +495,20 @@ def fftn(
 def fix(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """input without its fractional part."""
 
+def fix_(input: Operand) -> Tensor:
+    """`trunc`, written into this tensor, which is returned."""
+
+def floor_(input: Operand) -> Tensor:
+    """`floor`, written into this tensor, which is returned."""
+
+def frac_(input: Operand) -> Tensor:
+    """`frac`, written into this tensor, which is returned."""
+
 def gammaln(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """log |Γ(x)| for each element."""
+
+def gcd_(input: Operand, other: Operand) -> Tensor:
+    """`gcd`, written into this tensor, which is returned."""
 
 def ger(input: Operand, vec2: Operand, *, out: Tensor | None = None) -> Tensor:
     """The (m, n) products of the elements of vectors (m,) and (n,)."""
@@ -382,6 +521,12 @@ def greater_equal(input: Operand, other: Operand, *, out: Tensor | None = None) 
 
 def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
     """`hardtanh`, written into its input."""
+
+def hermite_polynomial_h(input: Operand, n: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The physicists' Hermite polynomial of degree `n`, at `input`. The two broadcast."""
+
+def hermite_polynomial_he(input: Operand, n: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The probabilists' Hermite polynomial of degree `n`, at `input`. The two broadcast."""
 
 def hfft(
     input: Operand,
@@ -416,6 +561,9 @@ def hfftn(
 ) -> Tensor:
     """Over all or several axes: the real spectrum for m terms of a Hermitian signal; by default n is 2 (m - 1)."""
 
+def i0_(input: Operand) -> Tensor:
+    """`i0`, written into this tensor, which is returned."""
+
 def ifft(
     input: Operand,
     n: int | None = None,
@@ -448,6 +596,12 @@ def ifftn(
     axis: int | Sequence[int] | None = None,
 ) -> Tensor:
     """Over all or several axes: the complex signal that has a given spectrum, in the same shape."""
+
+def igamma(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The regularised lower incomplete gamma function P(input, other). Only `other` has a gradient."""
+
+def igammac(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
+    """1 - `gammainc`, accurate where it is small."""
 
 def ihfft(
     input: Operand,
@@ -524,16 +678,28 @@ def irfftn(
     """Over all or several axes: the real signal for m terms of `rfft`; by default n is 2 (m - 1)."""
 
 def jacobian(
-    f: Callable, argnums: int | Sequence[int] = 0, *, has_aux: bool = False, chunk_size: int | None = None
+    func: Callable, argnums: int | Sequence[int] = 0, *, has_aux: bool = False, chunk_size: int | None = None
 ) -> Callable:
-    """The function that gives the Jacobian of `f`, of shape (*output shape, *input shape), by reverse mode.
+    """The function that gives the Jacobian of `func`, of shape (*output shape, *input shape), by reverse mode.
 
-    For trees it gives the output's tree, with the input's tree at each leaf. `f` runs once. Rows are found
+    For trees it gives the output's tree, with the input's tree at each leaf. `func` runs once. Rows are found
     `chunk_size` at a time: by default, as many as keep memory bounded.
     """
 
+def laguerre_polynomial_l(input: Operand, n: Operand, *, out: Tensor | None = None) -> Tensor:
+    """Laguerre's polynomial of degree `n`, at `input`. The two broadcast."""
+
+def lcm_(input: Operand, other: Operand) -> Tensor:
+    """`lcm`, written into this tensor, which is returned."""
+
+def ldexp_(input: Operand, other: Operand) -> Tensor:
+    """`ldexp`, written into this tensor, which is returned."""
+
 def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
     """`leaky_relu`, written into its input."""
+
+def legendre_polynomial_p(input: Operand, n: Operand, *, out: Tensor | None = None) -> Tensor:
+    """Legendre's polynomial of degree `n`, at `input`. The two broadcast."""
 
 def less(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """Whether input < other, element by element."""
@@ -544,8 +710,23 @@ def less_equal(input: Operand, other: Operand, *, out: Tensor | None = None) -> 
 def log10(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The logarithm to base 10 of each element."""
 
+def log10_(input: Operand) -> Tensor:
+    """`log10`, written into this tensor, which is returned."""
+
+def log1p_(input: Operand) -> Tensor:
+    """`log1p`, written into this tensor, which is returned."""
+
 def log2(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The logarithm to base 2 of each element."""
+
+def log2_(input: Operand) -> Tensor:
+    """`log2`, written into this tensor, which is returned."""
+
+def log_(input: Operand) -> Tensor:
+    """`log`, written into this tensor, which is returned."""
+
+def logit_(input: Operand, eps: float | None = None) -> Tensor:
+    """`logit`, written into this tensor, which is returned."""
 
 def lp_pool1d(
     input: Tensor,
@@ -753,6 +934,12 @@ def mode(
 ) -> ValuesIndices:
     """The most frequent value along `dim`, or the smallest of several, and the last index at which it stands."""
 
+def modified_bessel_k0(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The modified Bessel function of the second kind, of order 0."""
+
+def modified_bessel_k1(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The modified Bessel function of the second kind, of order 1."""
+
 def moveaxis(
     input: Operand, source: int | Sequence[int], destination: int | Sequence[int], *, out: Tensor | None = None
 ) -> Tensor:
@@ -764,11 +951,31 @@ def multigammaln(input: Operand, p: int, *, out: Tensor | None = None) -> Tensor
 def multiply(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """input * other, broadcast."""
 
+def nan_to_num_(
+    input: Operand,
+    nan: complex | np.number | Tensor = 0.0,
+    posinf: complex | np.number | Tensor | None = None,
+    neginf: complex | np.number | Tensor | None = None,
+) -> Tensor:
+    """`nan_to_num`, written into this tensor, which is returned."""
+
+def narrow_copy(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """`narrow` with memory of its own."""
+
+def neg_(input: Operand) -> Tensor:
+    """`neg`, written into this tensor, which is returned."""
+
 def negative(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """-input."""
 
+def negative_(input: Operand) -> Tensor:
+    """`neg`, written into this tensor, which is returned."""
+
 def not_equal(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """Whether input differs from other, element by element."""
+
+def permute_copy(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """`permute` with memory of its own."""
 
 @overload
 def pinverse(
@@ -802,6 +1009,12 @@ def pinverse(
 
 def psi(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The derivative of `lgamma`."""
+
+def rad2deg_(input: Operand) -> Tensor:
+    """`rad2deg`, written into this tensor, which is returned."""
+
+def reciprocal_(input: Operand) -> Tensor:
+    """`reciprocal`, written into this tensor, which is returned."""
 
 def relu_(input: Tensor) -> Tensor:
     """`relu`, written into its input."""
@@ -839,11 +1052,26 @@ def rfftn(
 ) -> Tensor:
     """Over all or several axes: the spectrum of a real signal; the last axis keeps its first n // 2 + 1 terms."""
 
+def round_(input: Operand, *, decimals: int = 0) -> Tensor:
+    """`round`, written into this tensor, which is returned."""
+
 def row_stack(tensors: Sequence[Operand], *, out: Tensor | None = None) -> Tensor:
     """Join along axis 0, where a vector counts as one row."""
 
 def rrelu_(input: Tensor, lower: float = 0.125, upper: float = 0.3333333333333333, training: bool = False) -> Tensor:
     """`rrelu`, written into its input."""
+
+def rsqrt_(input: Operand) -> Tensor:
+    """`rsqrt`, written into this tensor, which is returned."""
+
+def scaled_modified_bessel_k0(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """exp(input) times the modified Bessel function of the second kind, of order 0."""
+
+def scaled_modified_bessel_k1(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """exp(input) times the modified Bessel function of the second kind, of order 1."""
+
+def select_copy(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """`select` with memory of its own."""
 
 def selu_(input: Tensor) -> Tensor:
     """`selu`, written into its input."""
@@ -851,11 +1079,50 @@ def selu_(input: Tensor) -> Tensor:
 def sgn(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """-1, 0 or 1 for each element; z / |z| for complex ones."""
 
+def shifted_chebyshev_polynomial_t(input: Operand, n: Operand, *, out: Tensor | None = None) -> Tensor:
+    """Chebyshev's polynomial of the first kind of degree `n`, at 2 · input - 1. The two broadcast."""
+
+def shifted_chebyshev_polynomial_u(input: Operand, n: Operand, *, out: Tensor | None = None) -> Tensor:
+    """Chebyshev's polynomial of the second kind of degree `n`, at 2 · input - 1. The two broadcast."""
+
+def shifted_chebyshev_polynomial_v(input: Operand, n: Operand, *, out: Tensor | None = None) -> Tensor:
+    """Chebyshev's polynomial of the third kind of degree `n`, at 2 · input - 1. The two broadcast."""
+
+def shifted_chebyshev_polynomial_w(input: Operand, n: Operand, *, out: Tensor | None = None) -> Tensor:
+    """Chebyshev's polynomial of the fourth kind of degree `n`, at 2 · input - 1. The two broadcast."""
+
+def sigmoid_(input: Operand) -> Tensor:
+    """`sigmoid`, written into this tensor, which is returned."""
+
 def sin(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The sine of each element."""
 
+def sin_(input: Operand) -> Tensor:
+    """`sin`, written into this tensor, which is returned."""
+
+def sinc_(input: Operand) -> Tensor:
+    """`sinc`, written into this tensor, which is returned."""
+
 def sinh(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The hyperbolic sine of each element."""
+
+def sinh_(input: Operand) -> Tensor:
+    """`sinh`, written into this tensor, which is returned."""
+
+def split_copy(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """`split` with memory of its own."""
+
+def split_with_sizes_copy(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """`split_with_sizes` with memory of its own."""
+
+def sqrt_(input: Operand) -> Tensor:
+    """`sqrt`, written into this tensor, which is returned."""
+
+def square_(input: Operand) -> Tensor:
+    """`square`, written into this tensor, which is returned."""
+
+def squeeze_copy(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """`squeeze` with memory of its own."""
 
 def stochastic_pool1d(
     input: Tensor,
@@ -901,14 +1168,26 @@ def subtract(
 def swapdims(input: Operand, dim0: int, dim1: int, *, out: Tensor | None = None) -> Tensor:
     """Swap two axes."""
 
+def t_copy(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """`t` with memory of its own."""
+
 def tan(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The tangent of each element."""
+
+def tan_(input: Operand) -> Tensor:
+    """`tan`, written into this tensor, which is returned."""
 
 def tanh(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The hyperbolic tangent of each element."""
 
+def tanh_(input: Operand) -> Tensor:
+    """`tanh`, written into this tensor, which is returned."""
+
 def threshold_(input: Tensor, threshold: float, value: float) -> Tensor:
     """`threshold`, written into its input."""
+
+def transpose_copy(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """`transpose` with memory of its own."""
 
 def trapz(y: Operand, x: Tolerance = None, *, dx: Tolerance = None, dim: int = -1) -> Tensor:
     """The integral of `y` along `dim` by the trapezoid rule, at points `x` or at steps of `dx` (default: 1)."""
@@ -917,6 +1196,55 @@ def true_divide(
     input: Operand, other: Operand, *, rounding_mode: str | None = None, out: Tensor | None = None
 ) -> Tensor:
     """input / other, broadcast. Integers give floats, unless `rounding_mode` is "floor" or "trunc"."""
+
+def trunc_(input: Operand) -> Tensor:
+    """`trunc`, written into this tensor, which is returned."""
+
+def unbind_copy(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """`unbind` with memory of its own."""
+
+def unfold_copy(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """`unfold` with memory of its own."""
+
+def unsafe_chunk(
+    input: Operand, chunks: int, dim: int = 0, *, out: Sequence[Tensor] | Tensor | None = None, axis: int = 0
+) -> tuple[Tensor, ...]:
+    """Views of at most `chunks` pieces along `dim`, equal but for the last."""
+
+@overload
+def unsafe_split(
+    tensor: Operand,
+    split_size_or_sections: int | Sequence[int],
+    dim: int = 0,
+    *,
+    out: Sequence[Tensor] | Tensor | None = None,
+    axis: int = 0,
+) -> tuple[Tensor, ...]:
+    """Views of consecutive pieces along `dim`: of one length (the last may be shorter), or of the lengths listed."""
+
+@overload
+def unsafe_split(
+    tensor: Operand,
+    *,
+    split_size: int | Sequence[int],
+    dim: int = 0,
+    out: Sequence[Tensor] | Tensor | None = None,
+    axis: int = 0,
+) -> tuple[Tensor, ...]:
+    """Views of consecutive pieces along `dim`: of one length (the last may be shorter), or of the lengths listed."""
+
+def unsafe_split_with_sizes(
+    input: Operand,
+    split_sizes: Sequence[int],
+    dim: int = 0,
+    *,
+    out: Sequence[Tensor] | Tensor | None = None,
+    axis: int = 0,
+) -> tuple[Tensor, ...]:
+    """`split` into the lengths listed."""
+
+def unsqueeze_copy(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """`unsqueeze` with memory of its own."""
 
 def upsample(
     input: Tensor,
@@ -933,3 +1261,9 @@ def upsample(
     `align_corners` matches the centres of the corner pixels rather than their outer edges. `antialias` widens the
     filter when shrinking. The nearest modes take any dtype, so they serve for label maps.
     """
+
+def view_copy(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """`view` with memory of its own."""
+
+def xlogy_(input: Operand, other: Operand) -> Tensor:
+    """`xlogy`, written into this tensor, which is returned."""

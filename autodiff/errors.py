@@ -10,3 +10,7 @@ class InputError(ValueError, RuntimeError):
 
 class DtypeError(TypeError, RuntimeError):
     """A tensor has a dtype that the op cannot take."""
+
+
+# PyTorch's name. NumPy and CuPy both raise this when they cannot allocate.
+OutOfMemoryError = MemoryError

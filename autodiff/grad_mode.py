@@ -66,7 +66,11 @@ class inference_mode(_GradMode):
     """The same as `no_grad`; its results are ordinary tensors."""
 
     def __init__(self, mode: bool = True) -> None:
-        self.values = {"grad": not mode}
+        self.values = {"grad": not mode, "inference": bool(mode)}
+
+    def _run(self, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return function(*args, **kwargs)
 
 
 class set_grad_enabled(_GradMode):
@@ -94,3 +98,8 @@ class set_grad_enabled(_GradMode):
 def is_grad_enabled() -> bool:
     """Whether ops on this thread are recorded."""
     return mode.grad
+
+
+def is_inference_mode_enabled() -> bool:
+    """Whether this thread is inside `inference_mode`."""
+    return mode.inference

@@ -125,9 +125,9 @@ def test_the_stubs_are_current():
 def test_dir_lists_lazy_names_without_loading_them():
     program = """
 import sys, autodiff as ad
-assert {"nn", "optim", "fft", "utils", "draw", "relu"} <= set(dir(ad)) and "detect_anomaly" in dir(ad.autograd)
+assert {"nn", "optim", "func", "utils", "draw", "relu"} <= set(dir(ad)) and "detect_anomaly" in dir(ad.autograd)
 assert {"models", "summary", "Linear"} <= set(dir(ad.nn)) and "data" in dir(ad.utils)
-assert not {"autodiff.fft", "autodiff.inspection.drawing", "autodiff.nn.models"} & set(sys.modules)
+assert not {"autodiff.func", "autodiff.inspection.drawing", "autodiff.nn.models"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 

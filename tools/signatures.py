@@ -146,7 +146,7 @@ def with_other_keywords(signature: Signature) -> Iterator[Signature]:
     twins = [
         (name, signature.parameters[name].replace(name=other, kind=KEYWORD))
         for other, name in spellings.items()
-        if name in signature.parameters
+        if name in signature.parameters and other not in signature.parameters
     ]
     signature = with_parameters(signature, [twin for _, twin in twins if twin.default is not EMPTY])
     yield signature

@@ -13,8 +13,8 @@ from autodiff import dtypes, kernels
 from autodiff.core import Node, Operand, Pause, Tensor, anywhere, as_operand, feeds_on_transform, mode, refresh, wrap
 from autodiff.errors import InputError
 from autodiff.kernels import fork_safe_lock
-from autodiff.ops.declare import method
-from autodiff.ops.effects import recorder
+from autodiff.ops.declare import attribute, method
+from autodiff.ops.effects import assumed, forbid_replay, recorder
 from autodiff.ops.index.writes import write
 from autodiff.transforms.batching import vmap
 from autodiff.transforms.reverse import gradients
@@ -124,17 +124,37 @@ def _accumulate(tensor: Tensor, gradient: Tensor) -> None:
         write(tensor.grad, tensor.grad + gradient, "backward")
 
 
+# The hooks that run once a leaf's `grad` has been added to, by the leaf's id.
+_hooked_leaves: dict[int, dict] = {}
+
+
+def _count_hooked_leaves() -> int:
+    return sum(map(bool, _hooked_leaves.values()))
+
+
+def _run_leaf_hooks(found: Gradients) -> None:
+    for tensor in [node.params() for node in found if node.op is None]:
+        for hook in [*_hooked_leaves.get(id(tensor), {}).values()]:
+            forbid_replay("a leaf has a hook that runs after its gradient is stored")
+            if hook(tensor) is not None:
+                raise RuntimeError("a hook that runs after a gradient is stored must return None, and write to grad")
+
+
 def backward(
     tensors: Tensor | Sequence[Tensor],
     grad_tensors: Operand | None = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
     inputs: Tensor | Sequence[Tensor] | None = None,
+    *,
+    grad_variables: Operand | None = None,
 ) -> None:
     """Add the gradients of `tensors` to `grad` of every leaf, or of `inputs` alone. If it raises, no leaf's changes.
 
     `grad_tensors` has a gradient for each tensor, of its shape; None stands for 1 if the tensor has one element.
+    `grad_variables` is its older name.
     """
+    grad_tensors = grad_variables if grad_tensors is None else grad_tensors
     _backward(*_roots_and_seeds(tensors, grad_tensors, "backward"), retain_graph, create_graph, inputs)
 
 
@@ -155,6 +175,7 @@ def _backward(
     asked = roots, seeds, None if named is None else list(named), retain, create_graph
     if anywhere and (recording := recorder()):
         recording.require_items(_backward_hooks)
+        assumed(_count_hooked_leaves)
     found = _through_hooks([*_backward_hooks.values()], BackwardPass(*asked)) if _backward_hooks else gradients(*asked)
     before, mode.grad = mode.grad, create_graph
     try:
@@ -163,6 +184,8 @@ def _backward(
                 tensor = node.params() if named is None else named[node]
                 if tensor is not None and tensor._node is node:
                     _accumulate(tensor, gradient)
+        if _hooked_leaves:
+            _run_leaf_hooks(found)
     finally:
         mode.grad = before
 
@@ -261,6 +284,24 @@ def register_hook(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Re
 
 
 @method
+def register_post_accumulate_grad_hook(tensor: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
+    """Call `hook(tensor)` at the end of each `backward` that has added to this leaf's `grad`."""
+    if _node_of(tensor, "register_post_accumulate_grad_hook", "the tensor").op is not None:
+        raise RuntimeError("register_post_accumulate_grad_hook: the tensor is no leaf; use register_hook")
+    if id(tensor) not in _hooked_leaves:
+        _hooked_leaves[id(tensor)] = {}
+        weakref.finalize(tensor, _hooked_leaves.pop, id(tensor))
+    return RemovableHandle(_hooked_leaves[id(tensor)], hook)
+
+
+@attribute
+def retains_grad(tensor: Tensor) -> bool:
+    """Whether `retain_grad` has been called on this tensor, which is no leaf."""
+    node = tensor.grad_fn
+    return node is not None and any(hasattr(hook, "runs_last") for hook in (node.hooks or {}).values())
+
+
+@method
 def retain_grad(tensor: Tensor) -> None:
     """Make `backward` fill `grad` on this tensor although it is no leaf."""
     node, reference = _target_of(tensor, "retain_grad", "the tensor"), weakref.ref(tensor)
@@ -271,7 +312,7 @@ def retain_grad(tensor: Tensor) -> None:
                 _accumulate(kept, gradient.clone())
 
     keep.runs_last = True  # type: ignore[attr-defined]
-    if node.op is not None and not any(hasattr(hook, "runs_last") for hook in (node.hooks or {}).values()):
+    if node.op is not None and not tensor.retains_grad:
         register_hook(tensor, keep)
 
 

@@ -7,7 +7,7 @@ from autodiff.blocks import Block
 
 
 class _Mode(threading.local):
-    grad = True
+    grad, inference = True, False
     autocast: Any = None  # the dtype that it lowers products to, while it is on
     # The nodes of the arguments that transforms on the ordinary tape are to differentiate for, perhaps more than once.
     differentiating: tuple = ()

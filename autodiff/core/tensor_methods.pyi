@@ -14,8 +14,12 @@ from autodiff.devices import device as _device
 from autodiff.devices import layout as _layout
 from autodiff.dtypes import DType
 from autodiff.linalg.determinants import SignedLog
+from autodiff.linalg.factorizations import QR
+from autodiff.linalg.packed import Reflectors
 from autodiff.linalg.rank import Tolerance
-from autodiff.linalg.tensor_methods import SVD
+from autodiff.linalg.tensor_methods import SVD, TriangularSolution
+from autodiff.ops.pointwise.rounding import Frexp
+from autodiff.ops.reduce.binning import Histogram
 from autodiff.ops.reduce.sorting import MinMax, ValuesIndices
 from autodiff.ops.shape.storages import TypedStorage, UntypedStorage
 from autodiff.ops.tensors.properties import Size
@@ -109,6 +113,7 @@ class TensorMethods:
     def __rand__(self, other: Operand, /) -> Tensor: ...
     def __reduce__(self) -> tuple: ...
     def __repr__(self) -> str: ...
+    def __reversed__(self) -> Tensor: ...
     def __rfloordiv__(self, other: Operand, /) -> Tensor: ...
     def __rlshift__(self, other: Operand, /) -> Tensor: ...
     def __rmatmul__(self, other: Operand, /) -> Tensor: ...
@@ -293,6 +298,8 @@ class TensorMethods:
         keepdims: builtins.bool = False,
     ) -> Tensor:
         """Whether any element over `dim` (default: all axes) is nonzero."""
+    def apply_(self, callable: Callable) -> Tensor:
+        """Replace each element x by `callable(x)`, one Python number at a time. It has no gradient."""
     def arccos(self) -> Tensor:
         """The inverse cosine of each element."""
     def arccos_(self) -> Tensor:
@@ -361,6 +368,14 @@ class TensorMethods:
         self, size: Sequence[builtins.int], stride: Sequence[builtins.int], storage_offset: builtins.int | None = None
     ) -> Tensor:
         """Make this tensor its own `as_strided`, and return it."""
+    def as_strided_scatter(
+        self,
+        src: Operand,
+        size: Sequence[builtins.int],
+        stride: Sequence[builtins.int],
+        storage_offset: builtins.int | None = None,
+    ) -> Tensor:
+        """A copy in C order, in which `as_strided(size, stride, storage_offset)` is `src`."""
     def as_subclass(self, cls: builtins.type[Subclass]) -> Subclass:
         """A view of the whole tensor, as an object of `cls`. Gradients flow through it."""
     def asin(self) -> Tensor:
@@ -493,6 +508,8 @@ class TensorMethods:
         """The complex conjugate of each element."""
     def conj_physical(self) -> Tensor:
         """The complex conjugate of each element."""
+    def conj_physical_(self) -> Tensor:
+        """`conj`, written into this tensor, which is returned."""
     def contiguous(self, memory_format: memory_format | None = None) -> Tensor:
         """The tensor itself if it is contiguous, else a copy."""
     def copy_(self, src: Operand, non_blocking: builtins.bool = False) -> Tensor:
@@ -571,6 +588,8 @@ class TensorMethods:
         """Degrees as radians."""
     def deg2rad_(self) -> Tensor:
         """`deg2rad`, written into this tensor, which is returned."""
+    def dense_dim(self) -> builtins.int:
+        """The number of dense axes, which is all of them."""
     def det(self) -> Tensor:
         """The determinant (...) of each matrix (..., n, n)."""
     def detach(self) -> Tensor:
@@ -588,6 +607,10 @@ class TensorMethods:
         """The matrix with all elements of `input` on one diagonal."""
     def diagonal(self, offset: builtins.int = 0, dim1: builtins.int = 0, dim2: builtins.int = 1) -> Tensor:
         """A view of the diagonal of two axes, which give way to one last axis. A positive `offset` lies above the main."""
+    def diagonal_scatter(
+        self, src: Operand, offset: builtins.int = 0, dim1: builtins.int = 0, dim2: builtins.int = 1
+    ) -> Tensor:
+        """A copy in which `diagonal(offset, dim1, dim2)` is `src`."""
     def diff(
         self,
         n: builtins.int = 1,
@@ -691,6 +714,8 @@ class TensorMethods:
         """The tensor as float32."""
     def float_power(self, exponent: Operand) -> Tensor:
         """`pow` in double precision."""
+    def float_power_(self, exponent: Operand) -> Tensor:
+        """`float_power`, written into this tensor, which is returned."""
     def floor(self) -> Tensor:
         """The largest whole number that is at most input."""
     def floor_(self) -> Tensor:
@@ -711,6 +736,8 @@ class TensorMethods:
         """The fractional part of input, with the sign of input."""
     def frac_(self) -> Tensor:
         """`frac`, written into this tensor, which is returned."""
+    def frexp(self) -> Frexp:
+        """Each float as mantissa · 2 ** exponent, with a mantissa of size in [0.5, 1) and an int32 exponent."""
     @overload
     def gather(self, dim: builtins.int, index: Operand, *, sparse_grad: builtins.bool = False) -> Tensor:
         """Elements in the shape of `index`, which says where along `dim`: out[i, j] = input[index[i, j], j] for dim 0."""
@@ -727,6 +754,8 @@ class TensorMethods:
         """`ge`, written into this tensor, which is returned."""
     def geometric_(self, p: builtins.float, *, generator: Generator | None = None) -> Tensor:
         """Fill with numbers of trials up to the first success, which has probability p; return the tensor."""
+    def geqrf(self) -> Reflectors:
+        """The QR factors of (..., m, n): R, with Q's reflectors below its diagonal, and their scales (..., min(m, n))."""
     def ger(self, vec2: Operand) -> Tensor:
         """The (m, n) products of the elements of vectors (m,) and (n,)."""
     def get_device(self) -> builtins.int:
@@ -745,12 +774,26 @@ class TensorMethods:
         """`gt`, written into this tensor, which is returned."""
     def half(self) -> Tensor:
         """The tensor as float16."""
+    def hardshrink(self, lambd: builtins.float = 0.5) -> Tensor:
+        """The tensor with 0 for each element that lies within `lambd` of 0."""
     def heaviside(self, values: Operand) -> Tensor:
         """0 below zero, 1 above it, and `values` at zero."""
     def heaviside_(self, values: Operand) -> Tensor:
         """`heaviside`, written into this tensor, which is returned."""
     def histc(self, bins: builtins.int = 100, min: builtins.float = 0, max: builtins.float = 0) -> Tensor:
         """Counts in `bins` equal parts of [min, max], in the dtype of `input`. Equal bounds mean the range of the data."""
+    def histogram(
+        self,
+        bins: Operand = 100,
+        *,
+        range: Sequence[builtins.float] | None = None,
+        weight: Tolerance = None,
+        density: builtins.bool = False,
+    ) -> Histogram:
+        """The counts (n,) of the elements in n bins, and the n + 1 edges. Only `weight` has a gradient.
+
+        `bins` is the edges, or the number of equal parts of `range`, which by default spans the elements.
+        """
     @overload
     def hsplit(self, indices_or_sections: Operand) -> tuple[Tensor, ...]:
         """`tensor_split` along axis 1, or along a vector; sections must be equal."""
@@ -768,6 +811,14 @@ class TensorMethods:
         """The modified Bessel function of the first kind, of order 0."""
     def i0_(self) -> Tensor:
         """`i0`, written into this tensor, which is returned."""
+    def igamma(self, other: Operand) -> Tensor:
+        """The regularised lower incomplete gamma function P(input, other). Only `other` has a gradient."""
+    def igamma_(self, other: Operand) -> Tensor:
+        """`gammainc`, written into this tensor, which is returned."""
+    def igammac(self, other: Operand) -> Tensor:
+        """1 - `gammainc`, accurate where it is small."""
+    def igammac_(self, other: Operand) -> Tensor:
+        """`gammaincc`, written into this tensor, which is returned."""
     @property
     def imag(self) -> Tensor:
         """The imaginary part of each element of a complex tensor."""
@@ -848,6 +899,8 @@ class TensorMethods:
         """Whether the values are on a GPU."""
     def is_floating_point(self) -> builtins.bool:
         """Whether the dtype is a real floating one."""
+    def is_inference(self) -> builtins.bool:
+        """False: what is made under `inference_mode` is an ordinary tensor."""
     @property
     def is_ipu(self) -> builtins.bool:
         """False: there are no ipu tensors here."""
@@ -866,14 +919,20 @@ class TensorMethods:
     @property
     def is_mtia(self) -> builtins.bool:
         """False: there are no mtia tensors here."""
+    def is_neg(self) -> builtins.bool:
+        """False: `neg` computes its result at once."""
     @property
     def is_nested(self) -> builtins.bool:
         """False: there are no nested tensors here."""
+    def is_nonzero(self) -> builtins.bool:
+        """Whether the one element of a tensor differs from 0."""
     def is_pinned(self) -> builtins.bool:
         """False: no memory is page-locked."""
     @property
     def is_quantized(self) -> builtins.bool:
         """False: there are no quantized tensors here."""
+    def is_same_size(self, other: Operand) -> builtins.bool:
+        """Whether two tensors have one shape."""
     def is_set_to(self, other: Tensor) -> builtins.bool:
         """Whether two tensors lie on the same elements in the same way."""
     def is_shared(self) -> builtins.bool:
@@ -915,6 +974,22 @@ class TensorMethods:
         """Whether each element is +inf."""
     def isreal(self) -> Tensor:
         """Whether each element has no imaginary part."""
+    def istft(
+        self,
+        n_fft: builtins.int,
+        hop_length: builtins.int | None = None,
+        win_length: builtins.int | None = None,
+        window: Tolerance = None,
+        center: builtins.bool = True,
+        normalized: builtins.bool = False,
+        onesided: builtins.bool | None = None,
+        length: builtins.int | None = None,
+        return_complex: builtins.bool = False,
+    ) -> Tensor:
+        """The signals (..., time) whose `stft` is nearest to `input` (..., frequencies, frames), cut or padded to `length`.
+
+        The windows must overlap so that each sample has some weight.
+        """
     def item(self) -> Any:
         """The one element, as a Python number."""
     @property
@@ -1036,12 +1111,18 @@ class TensorMethods:
         """Whether input < other, element by element."""
     def lt_(self, other: Operand) -> Tensor:
         """`lt`, written into this tensor, which is returned."""
+    def lu(self, pivot: builtins.bool = True, get_infos: builtins.bool = False) -> tuple[Tensor, ...]:
+        """`linalg.lu_factor` of each matrix (..., m, n); with `get_infos`, `linalg.lu_factor_ex`."""
+    def lu_solve(self, LU_data: Operand, LU_pivots: Operand) -> Tensor:
+        """`linalg.lu_solve`, with the right-hand sides (..., n, k) first."""
     @property
     def mH(self) -> Tensor:
         """`adjoint()`."""
     @property
     def mT(self) -> Tensor:
         """(..., m, n) as (..., n, m)."""
+    def map_(self, other: Tensor, callable: Callable) -> Tensor:
+        """`apply_` with `callable(x, y)`, where y is the element of `other`, broadcast."""
     def masked_fill(self, mask: Operand, value: complex | np.number | Tensor) -> Tensor:
         """`input`, with one number wherever the bool `mask`, broadcast, is true."""
     def masked_fill_(self, mask: Operand, value: complex | np.number | Tensor) -> Tensor:
@@ -1254,6 +1335,8 @@ class TensorMethods:
     @overload
     def narrow(self, *, axis: builtins.int, start: builtins.int, length: builtins.int) -> Tensor:
         """`length` slices along `dim`, from `start` on."""
+    def narrow_copy(self, *args: Any, **kwargs: Any) -> Any:
+        """`narrow` with memory of its own."""
     @property
     def nbytes(self) -> builtins.int:
         """The bytes that the elements take."""
@@ -1345,13 +1428,15 @@ class TensorMethods:
     @overload
     def nonzero(self, *, as_tuple: builtins.bool = False) -> Any:
         """The (count, ndim) positions of the elements that are not zero; or, `as_tuple`, a vector for each axis."""
+    def nonzero_static(self, *, size: builtins.int, fill_value: builtins.int = -1) -> Tensor:
+        """`nonzero` in the shape (size, ndim): cut short, or with further rows of `fill_value`."""
     def norm(
         self,
         p: builtins.float | str | None = "fro",
         dim: builtins.int | Sequence[builtins.int] | None = None,
         keepdim: builtins.bool = False,
-        *,
         dtype: DType = None,
+        *,
         axis: builtins.int | Sequence[builtins.int] | None = None,
         keepdims: builtins.bool = False,
     ) -> Tensor:
@@ -1368,6 +1453,12 @@ class TensorMethods:
         """The number of elements."""
     def numpy(self, *, force: builtins.bool = False) -> np.ndarray:
         """The values, as a read-only array on the same memory. Copy it to write, or to keep it past later writes."""
+    def orgqr(self, input2: Operand) -> Tensor:
+        """`linalg.householder_product` of reflectors (..., m, n) and their scales (..., k)."""
+    def ormqr(
+        self, input2: Operand, input3: Operand, left: builtins.bool = True, transpose: builtins.bool = False
+    ) -> Tensor:
+        """Q @ input3, or input3 @ Q if not `left`, for the Q (..., m, m) that `geqrf` packed; Qᴴ if `transpose`."""
     def outer(self, vec2: Operand) -> Tensor:
         """The (m, n) products of the elements of vectors (m,) and (n,)."""
     def permute(
@@ -1398,6 +1489,8 @@ class TensorMethods:
         """input ** exponent, broadcast."""
     def pow_(self, exponent: Operand) -> Tensor:
         """`pow`, written into this tensor, which is returned."""
+    def prelu(self, weight: Operand) -> Tensor:
+        """The tensor (N, C, ...) with its negative elements scaled by `weight`, one number or one for each channel."""
     def prod(
         self,
         dim: builtins.int | Sequence[builtins.int] | None = None,
@@ -1408,6 +1501,12 @@ class TensorMethods:
         keepdims: builtins.bool = False,
     ) -> Tensor:
         """The product over `dim` (default: all axes). Its derivatives of every order are right at zeros."""
+    def put(self, index: Operand, source: Operand, accumulate: builtins.bool = False) -> Tensor:
+        """The reverse of `take`: a copy with `source` written, or added, at positions of the flattened tensor."""
+    def put_(self, index: Operand, source: Operand, accumulate: builtins.bool = False) -> Tensor:
+        """`put`, written into this tensor, which is returned."""
+    def qr(self, some: builtins.bool = True) -> QR:
+        """`linalg.qr` of each matrix (..., m, n): reduced, or complete unless `some`."""
     def quantile(
         self,
         q: Operand,
@@ -1441,6 +1540,8 @@ class TensorMethods:
         """`reciprocal`, written into this tensor, which is returned."""
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
         """Call `hook(gradient)` when this tensor's gradient is complete; a tensor that it returns replaces the gradient."""
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> RemovableHandle:
+        """Call `hook(tensor)` at the end of each `backward` that has added to this leaf's `grad`."""
     def relu(self) -> Tensor:
         """max(input, 0), element by element."""
     def relu_(self) -> Tensor:
@@ -1490,8 +1591,13 @@ class TensorMethods:
         """`resize_` to the shape of another tensor."""
     def resolve_conj(self) -> Tensor:
         """The tensor itself: `conj` computes its result at once."""
+    def resolve_neg(self) -> Tensor:
+        """The tensor itself: `neg` computes its result at once."""
     def retain_grad(self) -> None:
         """Make `backward` fill `grad` on this tensor although it is no leaf."""
+    @property
+    def retains_grad(self) -> builtins.bool:
+        """Whether `retain_grad` has been called on this tensor, which is no leaf."""
     def roll(
         self, shifts: builtins.int | Sequence[builtins.int], dims: builtins.int | Sequence[builtins.int] | None = None
     ) -> Tensor:
@@ -1568,6 +1674,12 @@ class TensorMethods:
     @overload
     def select(self, *, axis: builtins.int, index: builtins.int) -> Tensor:
         """The slice at `index` along `dim`, without that axis."""
+    @overload
+    def select_scatter(self, src: Operand, dim: builtins.int, index: builtins.int) -> Tensor:
+        """A copy in which `select(dim, index)` is `src`."""
+    @overload
+    def select_scatter(self, src: Operand, *, axis: builtins.int, index: builtins.int) -> Tensor:
+        """A copy in which `select(dim, index)` is `src`."""
     def set_(
         self,
         source: Tensor | UntypedStorage | None = None,
@@ -1615,6 +1727,17 @@ class TensorMethods:
     @overload
     def size(self, dim: builtins.int) -> builtins.int:
         """The shape, or the length of one axis."""
+    def slice_scatter(
+        self,
+        src: Operand,
+        dim: builtins.int = 0,
+        start: builtins.int | None = None,
+        end: builtins.int | None = None,
+        step: builtins.int = 1,
+        *,
+        axis: builtins.int = 0,
+    ) -> Tensor:
+        """A copy in which the slice start:end:step along `dim` is `src`."""
     def slogdet(self) -> SignedLog:
         """The sign and the logarithm of the magnitude of `det`, without overflow; 0 and -inf for a singular matrix."""
     @overload
@@ -1632,6 +1755,8 @@ class TensorMethods:
         axis: builtins.int = -1,
     ) -> ValuesIndices:
         """The values sorted along `dim`, and `argsort`."""
+    def sparse_dim(self) -> builtins.int:
+        """The number of sparse axes, which is 0."""
     @overload
     def split(
         self,
@@ -1689,6 +1814,24 @@ class TensorMethods:
         keepdims: builtins.bool = False,
     ) -> tuple[Tensor, Tensor]:
         """`std` and `mean`."""
+    def stft(
+        self,
+        n_fft: builtins.int,
+        hop_length: builtins.int | None = None,
+        win_length: builtins.int | None = None,
+        window: Tolerance = None,
+        center: builtins.bool = True,
+        pad_mode: str = "reflect",
+        normalized: builtins.bool = False,
+        onesided: builtins.bool | None = None,
+        return_complex: builtins.bool | None = None,
+        align_to_window: builtins.bool | None = None,
+    ) -> Tensor:
+        """The spectra (..., frequencies, frames) of frames of `n_fft` samples, `hop_length` apart, in signals (..., time).
+
+        With `center`, the signal is padded so that frame t has its middle at t · hop_length. Real signals keep only the
+        first n_fft // 2 + 1 frequencies unless `onesided` is false. `return_complex=False` adds an axis of the two parts.
+        """
     def storage(self) -> TypedStorage:
         """`untyped_storage`, with elements of this tensor's dtype."""
     def storage_offset(self) -> builtins.int:
@@ -1717,6 +1860,10 @@ class TensorMethods:
         keepdims: builtins.bool = False,
     ) -> Tensor:
         """The sum over `dim` (default: all axes), accumulated in float64. Integers and bools give int64."""
+    def sum_to_size(
+        self, *lengths: builtins.int | Sequence[builtins.int], size: builtins.int | Sequence[builtins.int] | None = None
+    ) -> Tensor:
+        """The reverse of `expand`: the sums over the axes along which a tensor of the given shape would be repeated."""
     def svd(self, some: builtins.bool = True, compute_uv: builtins.bool = True) -> SVD:
         """`linalg.svd` in its older form: V in place of Vh, and reduced factors unless `some` is false.
 
@@ -1724,8 +1871,12 @@ class TensorMethods:
         """
     def swapaxes(self, axis0: builtins.int, axis1: builtins.int) -> Tensor:
         """`transpose`, under NumPy's name."""
+    def swapaxes_(self, axis0: builtins.int, axis1: builtins.int) -> Tensor:
+        """Make this tensor its own `transpose`, and return it."""
     def swapdims(self, dim0: builtins.int, dim1: builtins.int) -> Tensor:
         """Swap two axes."""
+    def swapdims_(self, dim0: builtins.int, dim1: builtins.int) -> Tensor:
+        """Make this tensor its own `transpose`, and return it."""
     def t(self) -> Tensor:
         """The transpose of a matrix; vectors and scalars are unchanged."""
     def t_(self) -> Tensor:
@@ -1769,6 +1920,8 @@ class TensorMethods:
         memory_format: memory_format | None = None,
     ) -> Tensor:
         """The tensor with a dtype and on a device, given as such or by another tensor; itself if nothing changes."""
+    def to_dense(self, dtype: DType = None, *, masked_grad: builtins.bool | None = None) -> Tensor:
+        """The tensor itself, which is dense; or a copy in `dtype`."""
     def tolist(self) -> Any:
         """The values, as nested lists of Python numbers."""
     def topk(
@@ -1787,6 +1940,25 @@ class TensorMethods:
         """Swap two axes."""
     def transpose_(self, dim0: builtins.int, dim1: builtins.int) -> Tensor:
         """Make this tensor its own `transpose`, and return it."""
+    @overload
+    def triangular_solve(
+        self,
+        A: Operand,
+        upper: builtins.bool = True,
+        transpose: builtins.bool = False,
+        unitriangular: builtins.bool = False,
+    ) -> TriangularSolution:
+        """`linalg.solve_triangular` with the right-hand sides (..., n, k) first, for A or Aᵀ; and a copy of A."""
+    @overload
+    def triangular_solve(
+        self,
+        *,
+        input: Operand,
+        upper: builtins.bool = True,
+        transpose: builtins.bool = False,
+        unitriangular: builtins.bool = False,
+    ) -> TriangularSolution:
+        """`linalg.solve_triangular` with the right-hand sides (..., n, k) first, for A or Aᵀ; and a copy of A."""
     def tril(self, diagonal: builtins.int = 0) -> Tensor:
         """Each matrix of (..., m, n), with zeros above the given diagonal."""
     def tril_(self, diagonal: builtins.int = 0) -> Tensor:
@@ -1867,6 +2039,28 @@ class TensorMethods:
         axis: builtins.int | None = None,
     ) -> tuple[Tensor, ...]:
         """`unique` without sorting: only equal neighbours merge."""
+    def unsafe_chunk(
+        self, chunks: builtins.int, dim: builtins.int = 0, *, axis: builtins.int = 0
+    ) -> tuple[Tensor, ...]:
+        """Views of at most `chunks` pieces along `dim`, equal but for the last."""
+    @overload
+    def unsafe_split(
+        self,
+        split_size_or_sections: builtins.int | Sequence[builtins.int],
+        dim: builtins.int = 0,
+        *,
+        axis: builtins.int = 0,
+    ) -> tuple[Tensor, ...]:
+        """Views of consecutive pieces along `dim`: of one length (the last may be shorter), or of the lengths listed."""
+    @overload
+    def unsafe_split(
+        self, *, split_size: builtins.int | Sequence[builtins.int], dim: builtins.int = 0, axis: builtins.int = 0
+    ) -> tuple[Tensor, ...]:
+        """Views of consecutive pieces along `dim`: of one length (the last may be shorter), or of the lengths listed."""
+    def unsafe_split_with_sizes(
+        self, split_sizes: Sequence[builtins.int], dim: builtins.int = 0, *, axis: builtins.int = 0
+    ) -> tuple[Tensor, ...]:
+        """`split` into the lengths listed."""
     @overload
     def unsqueeze(self, dim: builtins.int) -> Tensor:
         """Insert an axis of length 1 at `dim`."""

@@ -9,6 +9,7 @@ from autodiff.dtypes import DType
 from autodiff.linalg.common import LinAlgError as LinAlgError
 from autodiff.linalg.determinants import SignedLog
 from autodiff.linalg.factorizations import PLU, QR, PackedLU
+from autodiff.linalg.packed import LDLStatus, PackedLDL
 from autodiff.linalg.predicates import is_hermitian as is_hermitian
 from autodiff.linalg.predicates import is_idempotent as is_idempotent
 from autodiff.linalg.predicates import is_nilpotent as is_nilpotent
@@ -19,6 +20,7 @@ from autodiff.linalg.predicates import is_symmetric as is_symmetric
 from autodiff.linalg.predicates import is_unitary as is_unitary
 from autodiff.linalg.rank import LeastSquares, Tolerance
 from autodiff.linalg.spectra import SVD, Eigen
+from autodiff.linalg.statuses import CholeskyStatus, InverseStatus, LUStatus, SolveStatus
 
 @overload
 def cholesky(A: Operand, *, upper: bool = False, out: Tensor | None = None) -> Tensor:
@@ -33,6 +35,18 @@ def cholesky(*, input: Operand, upper: bool = False, out: Tensor | None = None) 
 
     Only that triangle of A is read, and the gradient is Hermitian.
     """
+
+@overload
+def cholesky_ex(
+    A: Operand, *, upper: bool = False, check_errors: bool = False, out: Sequence[Tensor] | Tensor | None = None
+) -> CholeskyStatus:
+    """`cholesky` of (..., n, n), and the order (...) of the first leading minor that is not positive definite, or 0."""
+
+@overload
+def cholesky_ex(
+    *, input: Operand, upper: bool = False, check_errors: bool = False, out: Sequence[Tensor] | Tensor | None = None
+) -> CholeskyStatus:
+    """`cholesky` of (..., n, n), and the order (...) of the first leading minor that is not positive definite, or 0."""
 
 @overload
 def cond(A: Operand, p: float | str | None = None, *, out: Tensor | None = None) -> Tensor:
@@ -108,12 +122,55 @@ def frobenius_product(*, input: Operand, B: Operand, out: Tensor | None = None) 
     """A : B = trace(Aᴴ B), of shape (...), for matrices (..., m, n)."""
 
 @overload
+def householder_product(A: Operand, tau: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The first n columns of Q, from the reflectors (..., m, n) and scales (..., k) of `geqrf`, where m ≥ n ≥ k."""
+
+@overload
+def householder_product(*, input: Operand, tau: Operand, out: Tensor | None = None) -> Tensor:
+    """The first n columns of Q, from the reflectors (..., m, n) and scales (..., k) of `geqrf`, where m ≥ n ≥ k."""
+
+@overload
 def inv(A: Operand, *, out: Tensor | None = None) -> Tensor:
     """The inverse of each matrix (..., n, n). To apply it to something, `solve` is faster and more accurate."""
 
 @overload
 def inv(*, input: Operand, out: Tensor | None = None) -> Tensor:
     """The inverse of each matrix (..., n, n). To apply it to something, `solve` is faster and more accurate."""
+
+@overload
+def inv_ex(A: Operand, *, check_errors: bool = False, out: Sequence[Tensor] | Tensor | None = None) -> InverseStatus:
+    """`inv` of (..., n, n), and the place (...) of the first zero pivot, counted from 1, or 0."""
+
+@overload
+def inv_ex(
+    *, input: Operand, check_errors: bool = False, out: Sequence[Tensor] | Tensor | None = None
+) -> InverseStatus:
+    """`inv` of (..., n, n), and the place (...) of the first zero pivot, counted from 1, or 0."""
+
+@overload
+def ldl_factor(A: Operand, *, hermitian: bool = False, out: Sequence[Tensor] | Tensor | None = None) -> PackedLDL:
+    """Symmetric (or `hermitian`) A (..., n, n) as L D Lᵀ packed in one matrix, and its pivots: for `ldl_solve`."""
+
+@overload
+def ldl_factor(*, input: Operand, hermitian: bool = False, out: Sequence[Tensor] | Tensor | None = None) -> PackedLDL:
+    """Symmetric (or `hermitian`) A (..., n, n) as L D Lᵀ packed in one matrix, and its pivots: for `ldl_solve`."""
+
+@overload
+def ldl_factor_ex(
+    A: Operand, *, hermitian: bool = False, check_errors: bool = False, out: Sequence[Tensor] | Tensor | None = None
+) -> LDLStatus:
+    """`ldl_factor`, and the place (...) of the first zero on D's diagonal, counted from 1, or 0."""
+
+@overload
+def ldl_factor_ex(
+    *, input: Operand, hermitian: bool = False, check_errors: bool = False, out: Sequence[Tensor] | Tensor | None = None
+) -> LDLStatus:
+    """`ldl_factor`, and the place (...) of the first zero on D's diagonal, counted from 1, or 0."""
+
+def ldl_solve(
+    LD: Operand, pivots: Operand, B: Operand, *, hermitian: bool = False, out: Tensor | None = None
+) -> Tensor:
+    """`solve` for matrices B (..., n, k), from what `ldl_factor` gave for A. Only B has a gradient."""
 
 @overload
 def lstsq(
@@ -161,10 +218,25 @@ def lu_factor(A: Operand, *, pivot: bool = True, out: Sequence[Tensor] | Tensor 
 def lu_factor(*, input: Operand, pivot: bool = True, out: Sequence[Tensor] | Tensor | None = None) -> PackedLU:
     """L and U packed in one matrix (..., m, n), and the row swaps (..., min(m, n)) counted from 1: for `lu_solve`."""
 
+@overload
+def lu_factor_ex(
+    A: Operand, *, pivot: bool = True, check_errors: bool = False, out: Sequence[Tensor] | Tensor | None = None
+) -> LUStatus:
+    """`lu_factor`, which here also factors a singular matrix, and the place of U's first zero pivot from 1, or 0."""
+
+@overload
+def lu_factor_ex(
+    *, input: Operand, pivot: bool = True, check_errors: bool = False, out: Sequence[Tensor] | Tensor | None = None
+) -> LUStatus:
+    """`lu_factor`, which here also factors a singular matrix, and the place of U's first zero pivot from 1, or 0."""
+
 def lu_solve(
     LU: Operand, pivots: Operand, B: Operand, *, left: bool = True, adjoint: bool = False, out: Tensor | None = None
 ) -> Tensor:
     """`solve` for matrices B, from what `lu_factor` gave for A. With `adjoint`, Aᴴ stands in for A."""
+
+def matmul(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
+    """(..., m, k) @ (..., k, n), with the leading axes broadcast. A vector counts as one row, or one column."""
 
 @overload
 def matrix_exp(A: Operand, *, out: Tensor | None = None) -> Tensor:
@@ -320,6 +392,28 @@ def solve(*, input: Operand, B: Operand, left: bool = True, out: Tensor | None =
     """X with A X = B, or X A = B if not `left`. A is (..., n, n); B is (..., n, k), or vectors (n,) or (..., n)."""
 
 @overload
+def solve_ex(
+    A: Operand,
+    B: Operand,
+    *,
+    left: bool = True,
+    check_errors: bool = False,
+    out: Sequence[Tensor] | Tensor | None = None,
+) -> SolveStatus:
+    """`solve`, and for each matrix of A the place of the first zero pivot, counted from 1, or 0."""
+
+@overload
+def solve_ex(
+    *,
+    input: Operand,
+    B: Operand,
+    left: bool = True,
+    check_errors: bool = False,
+    out: Sequence[Tensor] | Tensor | None = None,
+) -> SolveStatus:
+    """`solve`, and for each matrix of A the place of the first zero pivot, counted from 1, or 0."""
+
+@overload
 def solve_triangular(
     A: Operand, B: Operand, *, upper: bool, left: bool = True, unitriangular: bool = False, out: Tensor | None = None
 ) -> Tensor:
@@ -366,6 +460,25 @@ def svdvals(A: Operand, *, out: Tensor | None = None) -> Tensor:
 @overload
 def svdvals(*, input: Operand, out: Tensor | None = None) -> Tensor:
     """The singular values of `svd` alone."""
+
+@overload
+def tensorinv(A: Operand, ind: int = 2, *, out: Tensor | None = None) -> Tensor:
+    """The inverse for `tensordot(·, A, ind)`: A as a square matrix from its first `ind` axes to the others."""
+
+@overload
+def tensorinv(*, input: Operand, ind: int = 2, out: Tensor | None = None) -> Tensor:
+    """The inverse for `tensordot(·, A, ind)`: A as a square matrix from its first `ind` axes to the others."""
+
+@overload
+def tensorsolve(A: Operand, B: Operand, dims: Sequence[int] | None = None, *, out: Tensor | None = None) -> Tensor:
+    """X with tensordot(A, X, X.ndim) = B, after the axes `dims` of A have moved to its end."""
+
+@overload
+def tensorsolve(*, input: Operand, B: Operand, dims: Sequence[int] | None = None, out: Tensor | None = None) -> Tensor:
+    """X with tensordot(A, X, X.ndim) = B, after the axes `dims` of A have moved to its end."""
+
+def vander(x: Operand, *, N: int | None = None, out: Tensor | None = None) -> Tensor:
+    """The powers 0 to N - 1 of each element of (..., n), along a new last axis. N defaults to n."""
 
 def vecdot(x: Operand, y: Operand, *, dim: int = -1, out: Tensor | None = None, axis: int = -1) -> Tensor:
     """The sum of conj(x) * y along `dim`, broadcast."""

@@ -138,3 +138,14 @@ def cross(input: Tensor, other: Operand, *, dim: int = -1) -> Tensor:
 def diagonal(A: Operand, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     """A view of the diagonal of each matrix, as the last axis."""
     return as_operand(A).diagonal(offset, dim1, dim2)
+
+
+@function
+def vander(x: Tensor, *, N: int | None = None) -> Tensor:
+    """The powers 0 to N - 1 of each element of (..., n), along a new last axis. N defaults to n."""
+    x = x if x.ndim else x[None]
+    count = x.shape[-1] if N is None else operator.index(N)
+    if count < 0:
+        raise InputError(f"vander: N cannot be negative, got {N}")
+    factors = cat([x.new_ones(*x.shape, min(count, 1)), x[..., None].expand(*x.shape, max(count - 1, 0))], -1)
+    return factors.cumprod(-1)

@@ -1,11 +1,12 @@
 """Square linear systems and inverses."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from autodiff.core import Operand, Primitive, Tensor, primitive
+from autodiff.core import Operand, Primitive, Tensor, as_operand, primitive
 from autodiff.errors import InputError
 from autodiff.linalg import lapack
 from autodiff.linalg.common import matrices, refuse
@@ -123,3 +124,23 @@ def _inv(a: np.ndarray) -> np.ndarray:
 def inv(A: Operand) -> Tensor:
     """The inverse of each matrix (..., n, n). To apply it to something, `solve` is faster and more accurate."""
     return _inv(matrices(A, "inv", square=True))
+
+
+@function
+def tensorinv(A: Operand, ind: int = 2) -> Tensor:
+    """The inverse for `tensordot(·, A, ind)`: A as a square matrix from its first `ind` axes to the others."""
+    a = as_operand(A)
+    size = math.prod(a.shape[:ind])
+    if ind < 1 or size != math.prod(a.shape[ind:]):
+        raise InputError(f"tensorinv: shape {a.shape} is no square matrix when cut after {ind} axes")
+    return inv(a.reshape(size, size)).reshape(a.shape[ind:] + a.shape[:ind])
+
+
+@function
+def tensorsolve(A: Operand, B: Operand, dims: Sequence[int] | None = None) -> Tensor:
+    """X with tensordot(A, X, X.ndim) = B, after the axes `dims` of A have moved to its end."""
+    a, b = as_operand(A), as_operand(B)
+    a = a.movedim(list(dims), list(range(-len(dims), 0))) if dims else a
+    if a.shape[: b.ndim] != b.shape or a.numel() != b.numel() ** 2:
+        raise InputError(f"tensorsolve: shapes {a.shape} of A and {b.shape} of B are no square system")
+    return solve(a.reshape(b.numel(), b.numel()), b.reshape(-1)).reshape(a.shape[b.ndim :])

@@ -34,20 +34,6 @@ def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
     return ((heights[..., 1:] + heights[..., :-1]) * widths / 2).sum(-1)
 
 
-def _slopes(y: Tensor, spacing: Any, edge_order: int) -> Tensor:
-    """Along the last axis, the slope of the parabola through each point and its neighbours."""
-    length, given = y.shape[-1], operand(spacing)
-    if length <= edge_order or given.shape not in ((), (length,)):
-        raise ValueError(f"gradient: {length} points are too few, or do not fit a spacing of shape {given.shape}")
-    steps = (ops.diff(given) if given.ndim else given.expand(length - 1)).to(y.dtype)
-    chords = ops.diff(y) / steps
-    bends = ops.diff(chords) / (steps[:-1] + steps[1:])
-    first, last = chords[..., :1], chords[..., -1:]
-    if edge_order == 2:
-        first, last = first - bends[..., :1] * steps[0], last + bends[..., -1:] * steps[-1]
-    return ops.cat([first, chords[..., :-1] + bends * steps[:-1], last], -1)
-
-
 @implements(np.gradient)
 def _gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
     only("edge_order", edge_order, 1, 2)
@@ -58,8 +44,8 @@ def _gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> A
         spacings *= len(dims)
     if len(spacings) != len(dims):
         raise TypeError(f"gradient: got {len(spacings)} spacings for {len(dims)} axes")
-    slopes = [_slopes(y.movedim(i, -1), h, edge_order).movedim(-1, i) for i, h in zip(dims, spacings, strict=True)]
-    return slopes[0] if len(slopes) == 1 else tuple(slopes)
+    slopes: Any = ops.gradient(y, spacing=[*map(operand, spacings)], dim=dims, edge_order=edge_order) if dims else ()
+    return slopes[0] if len(slopes) == 1 else slopes
 
 
 @implements(np.interp)

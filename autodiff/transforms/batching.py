@@ -75,13 +75,13 @@ class Batch(Level):
 
 
 def vmap(
-    f: Callable, in_dims: Any = 0, out_dims: Any = 0, randomness: str = "error", *, chunk_size: int | None = None
+    func: Callable, in_dims: Any = 0, out_dims: Any = 0, randomness: str = "error", *, chunk_size: int | None = None
 ) -> Callable:
-    """The function that applies `f` to each slice along `in_dims`, and stacks the results along `out_dims`.
+    """The function that applies `func` to each slice along `in_dims`, and stacks the results along `out_dims`.
 
     Each is an axis, None (not mapped), or a tree of those in the form of the arguments or of the result. Keyword
     arguments are not mapped. Random draws raise, unless `randomness` is "different" or "same" for the samples.
-    `chunk_size` limits how many samples are in memory at once. Writes to a mapped tensor reach it when `f` returns.
+    `chunk_size` limits how many samples are in memory at once. Writes to a mapped tensor reach it when `func` returns.
     """
     if randomness not in ("error", "different", "same"):
         raise ValueError(f'vmap: randomness must be "error", "different" or "same", not {randomness!r}')
@@ -89,7 +89,7 @@ def vmap(
         raise ValueError(f"vmap: chunk_size must be at least 1, got {chunk_size}")
 
     @marks.transform
-    @functools.wraps(f)
+    @functools.wraps(func)
     def mapped(*args: Any, **kwargs: Any) -> Any:
         given, dims = leaves(args), paired(in_dims, args, "vmap: in_dims", broadcast=True)
         batches = {i: _batch_first(x, dims[i]) for i, x in enumerate(given) if dims[i] is not None and x is not None}
@@ -100,7 +100,7 @@ def vmap(
 
         def call(level: Batch, pieces: dict[int, Tensor]) -> Any:
             samples = [as_argument(level.lift(pieces[i]), x) if i in pieces else x for i, x in enumerate(given)]
-            out = f(*refill(args, samples), **kwargs)
+            out = func(*refill(args, samples), **kwargs)
             places = paired(out_dims, out, "vmap: out_dims", broadcast=True)
             stacks = [_stacked(level, y, dim) for y, dim in zip(leaves(out), places, strict=True)]
             for i, piece in pieces.items():

@@ -81,23 +81,23 @@ def _transpose_rules(op: Primitive, values: list, tangents: list, out: Any, para
 
 @marks.transform
 def jvp(
-    f: Callable, xs: Sequence[Any], tangents: Sequence[Any], *, strict: bool = False, has_aux: bool = False
+    func: Callable, primals: Sequence[Any], tangents: Sequence[Any], *, strict: bool = False, has_aux: bool = False
 ) -> tuple:
-    """`f(*xs)`, its derivative along `tangents`, which have the form of `xs`, and then aux.
+    """`func(*primals)`, its derivative along `tangents`, which have the form of `primals`, and then aux.
 
-    With `strict`, an output that does not depend on `xs` is an error, instead of having the derivative 0.
+    With `strict`, an output that does not depend on `primals` is an error, instead of having the derivative 0.
     """
-    if not isinstance(xs, tuple | list):
-        raise TypeError(f"jvp: xs must be a tuple with the function's arguments, not a {type(xs).__name__}")
-    directions = matching(tangents, xs, "jvp", "tangent")
+    if not isinstance(primals, tuple | list):
+        raise TypeError(f"jvp: primals must be a tuple with the function's arguments, not a {type(primals).__name__}")
+    directions = matching(tangents, primals, "jvp", "tangent")
     if all(direction is None for direction in directions):
         raise TypeError("jvp: no float or complex argument has a tangent")
     with Forward() as level:
         arguments = [
             x if direction is None else as_argument(level.lift(to_tensor(x).clone(), direction.clone()), x)
-            for x, direction in zip(leaves(xs), directions, strict=True)
+            for x, direction in zip(leaves(primals), directions, strict=True)
         ]
-        out, aux = split_aux(f(*refill(xs, arguments)), has_aux, "jvp")
+        out, aux = split_aux(func(*refill(primals, arguments)), has_aux, "jvp")
         values, found = level.unwrap(leaves(out))
         aux = refill(aux, level.unwrap(leaves(aux))[0])
     if strict and any(tangent is None for tangent in found):
@@ -107,4 +107,4 @@ def jvp(
         for y, tangent in zip(values, found, strict=True)
     ]
     result = refill(out, values), refill(out, pushed)
-    return like_inputs((*result, aux) if has_aux else result, (xs, tangents))
+    return like_inputs((*result, aux) if has_aux else result, (primals, tangents))

@@ -39,19 +39,19 @@ def _check_real(tree: Any, caller: str) -> None:
         raise TypeError(f"{caller}: a complex function has no single Jacobian; split it into real and imaginary parts")
 
 
-def jacrev(f: Callable, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None) -> Callable:
-    """The function that gives the Jacobian of `f`, of shape (*output shape, *input shape), by reverse mode.
+def jacrev(func: Callable, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None) -> Callable:
+    """The function that gives the Jacobian of `func`, of shape (*output shape, *input shape), by reverse mode.
 
-    For trees it gives the output's tree, with the input's tree at each leaf. `f` runs once. Rows are found
+    For trees it gives the output's tree, with the input's tree at each leaf. `func` runs once. Rows are found
     `chunk_size` at a time: by default, as many as keep memory bounded.
     """
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"jacobian: chunk_size must be at least 1, got {chunk_size}")
 
     @marks.transform
-    @functools.wraps(f)
+    @functools.wraps(func)
     def derivative(*args: Any, **kwargs: Any) -> Any:
-        partial, x = of_arguments(f, argnums, args, kwargs, "jacobian")
+        partial, x = of_arguments(func, argnums, args, kwargs, "jacobian")
         linear = Linearization(partial, x, has_aux, "jacobian")
         _check_real((x, linear.value), "jacobian")
         outputs, nodes = leaves(linear.value), history(linear.roots, linear.start)[0]
@@ -75,13 +75,13 @@ def jacrev(f: Callable, argnums: Argnums = 0, *, has_aux: bool = False, chunk_si
 jacobian = jacrev
 
 
-def jacfwd(f: Callable, argnums: Argnums = 0, has_aux: bool = False, *, randomness: str = "error") -> Callable:
+def jacfwd(func: Callable, argnums: Argnums = 0, has_aux: bool = False, *, randomness: str = "error") -> Callable:
     """`jacrev` by forward mode, which is faster for more outputs than inputs."""
 
     @marks.transform
-    @functools.wraps(f)
+    @functools.wraps(func)
     def derivative(*args: Any, **kwargs: Any) -> Any:
-        partial, x = of_arguments(f, argnums, args, kwargs, "jacfwd")
+        partial, x = of_arguments(func, argnums, args, kwargs, "jacfwd")
         given = leaves(x)
         inputs = [to_tensor(leaf) for leaf in given if is_differentiable(leaf)]
         if not inputs:
@@ -94,7 +94,7 @@ def jacfwd(f: Callable, argnums: Argnums = 0, has_aux: bool = False, *, randomne
             _check_real((x, value), "jacfwd")
             return pushed, aux
 
-        # One basis spans all the inputs, so that `f` runs once.
+        # One basis spans all the inputs, so that `func` runs once.
         ends = np.cumsum([0, *(leaf.numel() for leaf in inputs)]).tolist()
         units = [
             wrap(np.eye(ends[-1], leaf.numel(), -start, leaf.dtype).reshape(ends[-1], *leaf.shape)).to(leaf.device)
@@ -115,9 +115,9 @@ def jacfwd(f: Callable, argnums: Argnums = 0, has_aux: bool = False, *, randomne
     return derivative
 
 
-def hessian(f: Callable, argnums: Argnums = 0, *, has_aux: bool = False) -> Callable:
-    """The function that gives the second derivatives of `f`, of shape (*output shape, *input shape, *input shape)."""
-    return jacrev(jacrev(f, argnums, has_aux=has_aux), argnums, has_aux=has_aux)
+def hessian(func: Callable, argnums: Argnums = 0, *, has_aux: bool = False) -> Callable:
+    """The function that gives the Hessian of `func`, of shape (*output shape, *input shape, *input shape)."""
+    return jacrev(jacrev(func, argnums, has_aux=has_aux), argnums, has_aux=has_aux)
 
 
 def hvp(f: Callable, x: Any, v: Any) -> Any:

@@ -178,9 +178,9 @@ def of_arguments(f: Callable, argnums: Argnums, args: tuple, kwargs: dict, calle
     return partial, tuple(args[i] for i in named) if several else args[named[0]]
 
 
-def vjp(f: Callable, *xs: Any, has_aux: bool = False) -> tuple:
-    """`(f(*xs), pullback)`, and then aux. The pullback maps a gradient of the value to a tuple with one for each x."""
-    linear = Linearization(lambda xs: f(*xs), xs, has_aux, "vjp")
+def vjp(func: Callable, *xs: Any, has_aux: bool = False) -> tuple:
+    """`(func(*xs), pullback)`, and then aux. The pullback maps the value's gradient to a tuple with one for each x."""
+    linear = Linearization(lambda xs: func(*xs), xs, has_aux, "vjp")
 
     @marks.transform
     def pullback(gradient: Any) -> tuple:
@@ -191,13 +191,13 @@ def vjp(f: Callable, *xs: Any, has_aux: bool = False) -> tuple:
     return (value, pullback, aux) if has_aux else (value, pullback)
 
 
-def value_and_grad(f: Callable, argnums: Argnums = 0, has_aux: bool = False) -> Callable:
-    """Like `grad`, but the function gives `(value, gradient)`, or `((value, aux), gradient)`, from one run of `f`."""
+def value_and_grad(func: Callable, argnums: Argnums = 0, has_aux: bool = False) -> Callable:
+    """Like `grad`, but the function gives `(value, gradient)`, or `((value, aux), gradient)`, from one run."""
 
     @marks.transform
-    @functools.wraps(f)
+    @functools.wraps(func)
     def both(*args: Any, **kwargs: Any) -> tuple:
-        partial, x = of_arguments(f, argnums, args, kwargs, "grad")
+        partial, x = of_arguments(func, argnums, args, kwargs, "grad")
         linear = Linearization(partial, x, has_aux, "grad")
         value = linear.value
         if not isinstance(value, Tensor) or value.shape or value.dtype not in dtypes.FLOATING:
@@ -209,16 +209,16 @@ def value_and_grad(f: Callable, argnums: Argnums = 0, has_aux: bool = False) -> 
     return both
 
 
-def grad(f: Callable, argnums: Argnums = 0, has_aux: bool = False) -> Callable:
-    """The function that gives the gradient of `f`, which returns one real number, in the form of argument `argnums`.
+def grad(func: Callable, argnums: Argnums = 0, has_aux: bool = False) -> Callable:
+    """The function that gives the gradient of `func`, which returns one real number, in the form of argument `argnums`.
 
-    A tuple of `argnums` gives a tuple of gradients. With `has_aux`, `f` returns `(value, aux)`, and the result is
+    A tuple of `argnums` gives a tuple of gradients. With `has_aux`, `func` returns `(value, aux)`, and the result is
     `(gradient, aux)`. Leaves that are not float or complex pass through, and have None for a gradient.
     """
-    both = value_and_grad(f, argnums, has_aux)
+    both = value_and_grad(func, argnums, has_aux)
 
     @marks.transform
-    @functools.wraps(f)
+    @functools.wraps(func)
     def gradient(*args: Any, **kwargs: Any) -> Any:
         value, found = both(*args, **kwargs)
         return (found, value[1]) if has_aux else found

@@ -1,6 +1,6 @@
 """Rounding, and what division leaves over."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -102,3 +102,30 @@ def nextafter(input: Tensor, other: Operand) -> Tensor:
 fix = alias(trunc, "fix")
 bind_operator("mod", remainder)
 method(lambda x, y: (x // y, x % y), "__divmod__")
+
+
+class Frexp(NamedTuple):
+    mantissa: Tensor
+    exponent: Tensor
+
+
+@primitive(batching="broadcast")
+def _binary_exponent(x: np.ndarray) -> np.ndarray:
+    return np.frexp(x)[1].astype(np.int32)
+
+
+@op(accumulates=True)
+def frexp(input: Tensor) -> Frexp:
+    """Each float as mantissa · 2 ** exponent, with a mantissa of size in [0.5, 1) and an int32 exponent."""
+    if input.dtype not in dtypes.FLOATING:
+        raise DtypeError(f"frexp: expected floats, got {input.dtype}")
+    exponent = _binary_exponent(input.detach())
+    # In two steps, since the whole factor for a subnormal number would overflow.
+    half = exponent // 2
+    first, second = (_power_of_two(power, dtype=input._array.dtype) for power in (-half, half - exponent))
+    return Frexp(input * first * second, exponent)
+
+
+@primitive(batching="broadcast")
+def _power_of_two(exponent: np.ndarray, *, dtype: np.dtype) -> np.ndarray:
+    return np.ldexp(dtype.type(1), exponent)

@@ -7,7 +7,7 @@ import numpy as np
 
 from autodiff.core import Operand, Tensor, primitive
 from autodiff.errors import InputError
-from autodiff.ops.declare import accumulating, function, in_place, op
+from autodiff.ops.declare import accumulating, function, in_place, method, op
 from autodiff.ops.elementwise import elementwise, promoted
 from autodiff.ops.pointwise.arithmetic import exp, log
 from autodiff.ops.pointwise.conditional import where
@@ -182,3 +182,8 @@ def _sinc_slope(x: Any, out: Any) -> Any:
 def sinc(x: Any) -> Any:
     """sin(π · input) / (π · input), and 1 at 0."""
     return where(x == 0, 1, sin(math.pi * x) / (math.pi * x))
+
+
+igamma, igammac = gammainc, gammaincc
+for _name, _function in (("igamma", igamma), ("igammac", igammac)):
+    in_place(method(_function, _name), f"{_name}_")

@@ -204,8 +204,10 @@ def _over_pairs(a: Tensor, b: Tensor, first: Sequence[int], second: Sequence[int
 
 
 @function
-def tensordot(a: Operand, b: Operand, dims: int | Sequence[Sizes] | Tensor = 2) -> Tensor:
+def tensordot(a: Operand, b: Operand, dims: int | Sequence[Sizes] | Tensor = 2, out: Tensor | None = None) -> Tensor:
     """Sum the products over the last `dims` axes of a and the first of b, or over the axes in a pair of lists."""
+    if out is not None:
+        return tensordot(a, b, dims, out=out)
     a, b = _tensors(a, b)
     pair: Any = dims.tolist() if isinstance(dims, Tensor | np.ndarray) else dims
     if not isinstance(pair, Sequence):

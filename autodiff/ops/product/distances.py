@@ -16,6 +16,7 @@ from autodiff.ops.product.products import _matmul
 from autodiff.ops.reduce.statistics import flat_root
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.shape.views import swap_last
+from autodiff.ops.tensors.conversion import constant_on_device_of
 
 # |a|² + |b|² - 2ab, or -1 where more than three digits cancel or a term is not finite.
 _EXPANDED = Formula(lambda aa, bb, ab: where(aa + bb - 2 * ab > (aa + bb) / 1024, aa + bb - 2 * ab, -1), 3)
@@ -111,3 +112,12 @@ def cdist(x1: Operand, x2: Operand, p: float = 2.0, compute_mode: str | None = N
         return _euclidean(a, b) if a.dtype in dtypes.KERNEL_FLOATS else _euclidean_composite(a, b)
     step = 1 + tuning.DIFFERENCE_ELEMENTS // (math.prod(stack + b.shape[-2:]) or 1)
     return cat([_norms(rows.unsqueeze(-2) - b.unsqueeze(-3), p) for rows in a.split(step, -2)], -2)
+
+
+@function
+def pdist(input: Tensor, p: float = 2.0) -> Tensor:
+    """The p-norm distances between the rows of (n, d), for each pair i < j in turn: of shape (n (n - 1) / 2,)."""
+    if input.ndim != 2:
+        raise InputError(f"pdist: expected a matrix, got shape {input.shape}")
+    rows, columns = (constant_on_device_of(index, input) for index in np.triu_indices(len(input), 1))
+    return cdist(input, input, p)[rows, columns]

@@ -323,3 +323,4 @@ def _define_in_place(view: Callable, name: str) -> None:
 
 for _name, _view in {"squeeze_": squeeze, "unsqueeze_": unsqueeze, "t_": t, "transpose_": transpose}.items():
     _define_in_place(_view, _name)
+method(Tensor.transpose_, "swapaxes_", "swapdims_")

@@ -5,11 +5,35 @@ from collections.abc import Sequence
 from typing import overload
 
 from autodiff.core.tensor import Operand, Tensor
+from autodiff.derived import bessel_j0 as bessel_j0
+from autodiff.derived import bessel_j1 as bessel_j1
+from autodiff.derived import bessel_y0 as bessel_y0
+from autodiff.derived import bessel_y1 as bessel_y1
+from autodiff.derived import chebyshev_polynomial_t as chebyshev_polynomial_t
+from autodiff.derived import chebyshev_polynomial_u as chebyshev_polynomial_u
+from autodiff.derived import chebyshev_polynomial_v as chebyshev_polynomial_v
+from autodiff.derived import chebyshev_polynomial_w as chebyshev_polynomial_w
 from autodiff.derived import expit as expit
 from autodiff.derived import gammaln as gammaln
+from autodiff.derived import hermite_polynomial_h as hermite_polynomial_h
+from autodiff.derived import hermite_polynomial_he as hermite_polynomial_he
+from autodiff.derived import laguerre_polynomial_l as laguerre_polynomial_l
+from autodiff.derived import legendre_polynomial_p as legendre_polynomial_p
+from autodiff.derived import modified_bessel_k0 as modified_bessel_k0
+from autodiff.derived import modified_bessel_k1 as modified_bessel_k1
 from autodiff.derived import multigammaln as multigammaln
 from autodiff.derived import psi as psi
+from autodiff.derived import scaled_modified_bessel_k0 as scaled_modified_bessel_k0
+from autodiff.derived import scaled_modified_bessel_k1 as scaled_modified_bessel_k1
+from autodiff.derived import shifted_chebyshev_polynomial_t as shifted_chebyshev_polynomial_t
+from autodiff.derived import shifted_chebyshev_polynomial_u as shifted_chebyshev_polynomial_u
+from autodiff.derived import shifted_chebyshev_polynomial_v as shifted_chebyshev_polynomial_v
+from autodiff.derived import shifted_chebyshev_polynomial_w as shifted_chebyshev_polynomial_w
 from autodiff.dtypes import DType
+from autodiff.special.bessel import zeta as zeta
+
+def airy_ai(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The Airy function Ai: the solution of y'' = x y that decays as x grows."""
 
 def digamma(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The derivative of `lgamma`."""
@@ -84,6 +108,12 @@ def logsumexp(
 ) -> Tensor:
     """log(sum(exp(input))) over `dim`, without overflow. Where every term is -inf, so is it, with a zero gradient."""
 
+def modified_bessel_i0(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """Another name of `i0`."""
+
+def modified_bessel_i1(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """Another name of `i1`."""
+
 def mvlgamma(input: Operand, p: int, *, out: Tensor | None = None) -> Tensor:
     """The logarithm of the p-variate gamma function."""
 
@@ -112,6 +142,9 @@ def softmax(input: Operand, dim: int, dtype: DType = None, *, out: Tensor | None
 @overload
 def softmax(input: Operand, *, axis: int, dtype: DType = None, out: Tensor | None = None) -> Tensor:
     """exp(input), scaled to sum to 1 along `dim`. Where every value is -inf, every weight is 0."""
+
+def spherical_bessel_j0(input: Operand, *, out: Tensor | None = None) -> Tensor:
+    """sin(input) / input, with its limits at 0 and at infinity."""
 
 def xlog1py(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """input · log1p(other), and 0 where input is 0."""
