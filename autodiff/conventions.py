@@ -31,6 +31,8 @@ class _PyTorch(_Switches):
     numpy_sees_arrays = False
     older_indices = False
     resized_out = False
+    functions_write_inputs = False
+    writes_beside_saved = False
     complex_views = False
     empty_median_is_nan = False
 

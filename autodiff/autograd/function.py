@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import devices, dtypes
+from autodiff.conventions import pytorch
 from autodiff.core.backward import feeds_on_transform
 from autodiff.core.gradients import conjugated
 from autodiff.core.handlers import Handler
@@ -21,6 +22,7 @@ from autodiff.core.tape import Op, tick
 from autodiff.core.tensor import Tensor, as_operand, own_attributes, placeholder, snapshot, wrap
 from autodiff.kernels import owner
 from autodiff.ops.effects import forbid_replay, recorder
+from autodiff.ops.index.writes import record_rewritten
 from autodiff.ops.memory import last_write
 from autodiff.ops.shape.view_primitives import zeros_for
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor
@@ -39,6 +41,7 @@ class FunctionCtx:
     saved_tensors: tuple = ()
     needs_input_grad: tuple[bool, ...] = ()
     _constant: tuple = ()
+    _dirty: tuple = ()
     _materialize = True
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
@@ -54,8 +57,11 @@ class FunctionCtx:
         """Does nothing: forward mode follows from `backward`, so a static `jvp` is never called."""
 
     def mark_dirty(self, *tensors: Tensor) -> None:
-        """Raises: the tape cannot record a write that `forward` makes."""
-        raise RuntimeError("mark_dirty: forward cannot write its inputs; return a new tensor, and use that result")
+        """Name the inputs that `forward` writes and returns. Only under the alias; natively it raises."""
+        if not pytorch.functions_write_inputs:
+            raise RuntimeError("mark_dirty: forward cannot write its inputs; return a new tensor, and use that result")
+        forbid_replay("it calls mark_dirty")
+        self._dirty += tensors
 
     def mark_non_differentiable(self, *outputs: Tensor) -> None:
         """Make these outputs take no gradient."""
@@ -153,7 +159,11 @@ class _Call:
 
     def _run(self, ctx: FunctionCtx, inputs: list[Tensor]) -> Any:
         args = list(self.args)
-        block = using(grad=False, read_only=(*mode.read_only, *(x for x in inputs if id(x) not in self.state)))
+        guarded = [x for x in inputs if id(x) not in self.state]
+        if pytorch.functions_write_inputs:  # a write to a stand-in would be lost, so those stay guarded
+            own = {id(x): storage_of(x) for x, original in zip(inputs, self.originals, strict=True) if original}
+            guarded = [x for x in guarded if id(x) not in own]
+        block = using(grad=False, read_only=(*mode.read_only, *guarded))
         for place, x in zip(self.places, inputs, strict=True):
             args[place] = x
         may_hide = mode.differentiating and mode.grad
@@ -179,7 +189,13 @@ class _Call:
         constant = vars(ctx).pop("_constant", ())
         self.constant = [any(y is x for x in constant) for y in outputs]
         del ctx.needs_input_grad
-        known = reversed([*enumerate([*inputs, *outputs])])
+        dirty = {id(x) for x in vars(ctx).pop("_dirty", ())}
+        if not dirty <= {*map(id, inputs)} & {*map(id, outputs)}:
+            raise RuntimeError(f"mark_dirty: {self.function.__name__}.forward must take and return what it marks")
+        self.rewritten = {i: weakref.ref(y) for i, y in enumerate(outputs) if id(y) in dirty}
+        # What the context holds of a rewritten input is the output, with the new values and their history.
+        self.state = {key: position for key, position in self.state.items() if key not in dirty}
+        known = reversed([*enumerate([*(None if id(x) in dirty else x for x in inputs), *outputs])])
         places = {id(x): _Place(position) for position, x in known if isinstance(x, Tensor) and id(x) not in self.state}
         self.runs.append(run := self._replaced(vars(ctx), lambda x: id(x) in places, lambda x: places[id(x)]))
         self.others += [x for x in run.get("saved_tensors", ()) if isinstance(x, Tensor)]
@@ -318,6 +334,12 @@ class Function:
             plain if y is None else y.detach() if constant else y
             for y, plain, constant in zip(values, call.plain_outputs, call.constant, strict=True)
         ]
+        for position, reference in call.rewritten.items():
+            given: Any = reference()
+            if given is None or not any(given is x for x in args):
+                raise RuntimeError(f"mark_dirty: inside a transform, {cls.__name__}.forward cannot write its inputs")
+            record_rewritten(given, outputs[position]._node, cls.__name__)
+            outputs[position] = given
         return outputs[0] if call.single else tuple(outputs)
 
 

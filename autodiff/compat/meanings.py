@@ -18,6 +18,8 @@ SWITCHES: dict[str, str] = {
     "numpy_sees_arrays": "NumPy's functions, such as `np.stack`, treat a tensor that needs no gradient as an array",
     "older_indices": "A uint8 index is a mask, and a short list that holds lists, tensors or slices is a tuple",
     "resized_out": "`out=` takes the shape of the result",
+    "functions_write_inputs": "The `forward` of a `Function` may write its inputs, and say so with `mark_dirty`",
+    "writes_beside_saved": "A write through `.data` makes a saved value stale only if the two overlap",
     "complex_views": "`real`, `imag`, `view_as_real` and `view_as_complex` are views",
     "empty_median_is_nan": "The `median()` of no floats is NaN",
     # Files.

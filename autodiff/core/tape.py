@@ -107,6 +107,7 @@ class Memory:
 
     when, op_name, exposed = 0, "", False
     writer: int | None = None
+    patches: Any = None  # an `ops.memory.Patches`, if its latest writes may have missed what a node saved
 
     def __init__(self, watch: weakref.ref) -> None:
         # The keys of `copies` are weak references to each `ops.memory.Copy` of it.
@@ -179,6 +180,8 @@ class _Writes:
                 if hasattr(value, "_innermost"):
                     self.check_values(node, [value._innermost()._array])
             elif (entry := self.by_owner.get(id(owner(value)))) and entry.when > node.number:
+                if entry.patches and entry.patches.spare(value, node.number, entry.when):
+                    continue
                 raise RuntimeError(
                     f"backward: {node.name()} saved a tensor of shape {value.shape}, which {entry.op_name} has "
                     "since overwritten in place; write to a clone() of it, or call backward before the write"

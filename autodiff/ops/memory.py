@@ -1,8 +1,11 @@
 """Changing or asking about the memory under a tensor, beyond what the tape itself needs."""
 
+import collections
 import weakref
 from collections.abc import Callable, Iterable
 from threading import get_ident
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -60,6 +63,39 @@ def part_from_tape(tensor: Tensor) -> None:
 def last_write(array: np.ndarray) -> int:
     """When an array's memory was last written, or 0."""
     return entry.when if (entry := writes.by_owner.get(id(owner(array)))) else 0
+
+
+class Patches:
+    """The parts of one piece of memory that its latest writes covered, each with its time.
+
+    PyTorch does not see writes through `.data`, and programs use that to fill a buffer whose earlier parts are saved.
+    """
+
+    MOST = 64
+
+    def __init__(self, since: int) -> None:
+        # Every write after `since` is listed. An interface describes a part without keeping the memory alive.
+        self.since, self.parts = since, collections.deque[tuple[int, dict]]()
+
+    def spare(self, saved: Any, number: int, latest: int) -> bool:
+        """Whether all the writes since node `number`, up to the one at `latest`, have missed the array `saved`."""
+        if self.since > number or self.parts[-1][0] != latest:
+            return False
+        later = (SimpleNamespace(__array_interface__=part) for when, part in self.parts if when > number)
+        return not any(np.may_share_memory(saved, np.asarray(part), max_work=10_000) for part in later)  # type: ignore[arg-type]
+
+
+def note_patch(target: Tensor, part: Any, before: int) -> None:
+    """After a write to `part` of a tensor's array, whose memory was last written at the time `before`."""
+    if target._storage is None or not target._storage.has_twin or type(part) is not np.ndarray:
+        return
+    if part.size < target._storage.array.size:
+        entry = writes.entry(part)
+        if entry.patches is None or entry.patches.parts[-1][0] != before:
+            entry.patches = Patches(before)
+        entry.patches.parts.append((entry.when, part.__array_interface__))
+        if len(entry.patches.parts) > Patches.MOST:
+            entry.patches.since = entry.patches.parts.popleft()[0]
 
 
 def is_lent(array: np.ndarray) -> bool:

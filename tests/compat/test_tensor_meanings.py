@@ -160,3 +160,67 @@ def test_the_median_of_nothing():
     import torch
 
     assert torch.empty(0).median().isnan()
+
+
+def test_a_function_may_fill_a_buffer_whose_earlier_rows_are_saved():
+    import torch
+
+    class Fill(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, buffer, value, column):
+            ctx.column = column
+            buffer.data[:, column] = value
+            return buffer
+
+        @staticmethod
+        def backward(ctx, g):
+            return g, g[:, ctx.column], None
+
+    x = torch.tensor([2.0, 3.0], requires_grad=True)
+    powers = Fill.apply(torch.zeros(2, 3), x, 0)
+    for column in (1, 2):
+        powers = Fill.apply(powers, powers[:, column - 1] * x, column)
+    powers[:, 2].sum().backward()
+    assert powers.tolist() == [[2, 4, 8], [3, 9, 27]] and x.grad.tolist() == [12, 27]
+
+
+@pytest.mark.parametrize("writes", [[0], [slice(None)], [0, 1], [1, slice(None), 1], [0] + [1] * 70, [[0]]])
+def test_a_write_through_data_that_hits_a_saved_value_is_an_error(writes):
+    import torch
+
+    if "tapegrad" not in torch.__version__:
+        pytest.skip("PyTorch does not see it, and gives a wrong gradient")
+    x, table = torch.ones(3, requires_grad=True), torch.ones(2, 3)
+    y = (x * table[0]).sum()
+    for key in writes:
+        table.data[key] = 5
+    with pytest.raises(RuntimeError, match="overwritten"):
+        y.backward()
+
+
+@pytest.mark.parametrize("part", [slice(None), slice(1, None)])
+def test_mark_dirty(part):
+    import torch
+
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x.exp_())
+            ctx.save_for_backward(x)
+            return x
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * ctx.saved_tensors[0]
+
+    def derivatives(exp_):
+        x = torch.tensor([0.5, 1.0], requires_grad=True)
+        y = x * 2
+        target = y[part] if part.start else y
+        assert exp_(target) is target
+        (first,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return y, first, *torch.autograd.grad(first.sum(), x)
+
+    torch.testing.assert_close(derivatives(Exp.apply), derivatives(torch.Tensor.exp_))
+    with pytest.raises(RuntimeError, match="leaf"):
+        Exp.apply(torch.ones(2, requires_grad=True))

@@ -12,6 +12,7 @@ from numpy import ndarray
 
 from autodiff import dtypes, kernels
 from autodiff.coercion import to_array
+from autodiff.conventions import pytorch
 from autodiff.core.dispatch import dispatch
 from autodiff.core.gradients import Partial, Total, conjugated
 from autodiff.core.handlers import array_op, copy_array, run_forward, through_handlers
@@ -36,7 +37,7 @@ from autodiff.ops.index.indexing import (
     select_items,
     winners,
 )
-from autodiff.ops.memory import as_if_ordered, before_unnoted_write
+from autodiff.ops.memory import as_if_ordered, before_unnoted_write, last_write, note_patch
 from autodiff.ops.pointwise.complex_numbers import INVERSE_VIEWS
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.shape.view_primitives import _expand, _reshape, basic_index
@@ -104,7 +105,10 @@ class Write(Op):
         key = indices and [*map(copy_array, map(_array_of, indices))]
         if key:
             _check_key(*key, shape=target.shape, name=self.name)
+        before = pytorch.writes_beside_saved and last_write(target._array)
         arrays = writable(target, self.name), value._array, *key
+        if pytorch.writes_beside_saved:
+            note_patch(target, arrays[0], before)
         if mode.intercepting:
             through_handlers("compute", run_forward, self, arrays, params)
         else:
@@ -166,6 +170,14 @@ def _record(base: Tensor, value: Node | None, steps: Sequence, indices: Sequence
     array = base._array
     set_history(base, Node(_WRITE, (base._node, value), (), (steps, indices), array.shape, array.dtype))
     _outdate_views(base)
+
+
+def record_rewritten(target: Tensor, node: Node | None, name: str) -> None:
+    """Give `target` the history `node`, for values that are already in its memory."""
+    base, steps = origin(target)
+    if mode.grad and (node or base._node):
+        _check_recordable(target, base, name)
+        _record(base, node, steps, ())
 
 
 def _check_recordable(target: Tensor, base: Tensor, name: str) -> None:
@@ -250,6 +262,8 @@ def _wrote_directly(target: Tensor, key: tuple, vectors: tuple, value: Any, name
     except (IndexError, ValueError):
         entry.when, entry.op_name = before
         return False
+    if pytorch.writes_beside_saved:
+        note_patch(target, region, before[0])
     if is_recorded and (source or base._node):
         _record(base, source, steps if key is _ALL else [*steps, (basic_index, {"key": key})], ())
     return True
