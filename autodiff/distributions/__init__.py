@@ -3,6 +3,7 @@
 import sys
 
 from autodiff import marks
+from autodiff.distributions import constraints
 from autodiff.distributions.base import Distribution, Independent
 from autodiff.distributions.continuous import MultivariateNormal, Normal, Uniform
 from autodiff.distributions.discrete import Bernoulli, Categorical

@@ -1,11 +1,13 @@
 """True answers about machinery that we lack, such as TorchScript. None of them changes what a program computes."""
 
 import contextlib
+import importlib
 import re
 from collections.abc import Callable
 from typing import Any, Final
 
-from autodiff import devices
+from autodiff import cuda, devices
+from autodiff.compat.alias.dtype_objects import BY_NAME
 
 
 class _Version(str):
@@ -70,6 +72,17 @@ def _current_accelerator(check_available: bool = False) -> devices.device | None
     return devices.device("cuda") if devices.has_gpu() else None
 
 
+def _device_and_dtype(args: tuple, named: dict[str, Any]) -> tuple:
+    dtype, device = devices.parse_to(args, **named)
+    return device, dtype and BY_NAME[dtype.name]
+
+
+def _device_module(device: Any = None) -> Any:
+    return importlib.import_module(
+        f"torch.{devices.device(_current_accelerator() or 'cpu' if device is None else device).type}"
+    )
+
+
 # For each path below `torch`, its names.
 ANSWERS: dict[str, dict[str, Any]] = {
     "version": {"__version__": VERSION, "git_version": "", "debug": False, "cuda": None, "hip": None, "xpu": None},
@@ -92,6 +105,9 @@ ANSWERS: dict[str, dict[str, Any]] = {
         **dict.fromkeys(["disable", "allow_in_graph", "assume_constant_result"], unchanged),
         **dict.fromkeys(["reset", "graph_break", "mark_static_address", "mark_dynamic", "mark_static"], nothing),
     },
+    # It lets `vmap` index by a mapped tensor, which ours always can.
+    "_dynamo._trace_wrapped_higher_order_op": {"TransformGetItemToIndex": NoEffect},
+    "nn.attention.flex_attention": {"_DEFAULT_SPARSE_BLOCK_SIZE": 128},
     "_dynamo.config": {},
     "_inductor.config": {},
     "fx": {"wrap": lambda function_or_name: function_or_name},
@@ -100,17 +116,27 @@ ANSWERS: dict[str, dict[str, Any]] = {
     "onnx.symbolic_helper": {"parse_args": always(unchanged)},
     "_dynamo.utils": {"is_compile_supported": no},
     "jit.annotations": {f"BroadcastingList{n}": list for n in (1, 2, 3)},
-    "_C": {"_get_tracing_state": nothing, "_log_api_usage_once": nothing},
+    "_C": {
+        "_get_tracing_state": nothing,
+        "_log_api_usage_once": nothing,
+        "_get_accelerator": lambda: _current_accelerator() or devices.CPU,
+    },
     # Devices.
+    "": {"get_device_module": _device_module, "legacy_contiguous_format": devices.contiguous_format},
     "accelerator": {
         "is_available": devices.has_gpu,
         "device_count": lambda: int(devices.has_gpu()),
         "current_accelerator": _current_accelerator,
+        "current_device_index": cuda.current_device,
+        **{name: getattr(cuda, name) for name in ("empty_cache", "memory_allocated", "memory_reserved", "synchronize")},
     },
+    "_C._nn": {"_parse_to": lambda *args, non_blocking=False, **named: (*_device_and_dtype(args, named), False, None)},
     **dict.fromkeys(["mps", "xpu", "mtia", "backends.mps", "backends.mkl", "backends.mkldnn"], _NO_DEVICE),
     "backends.cudnn": {"version": nothing, "flags": NoEffect},
     "backends.cuda": {"is_built": devices.has_gpu},
     "cuda": {"is_initialized": devices.gpu_in_use, "is_current_stream_capturing": no},
+    # Modules.
+    "nn.modules.module": {"_EXTRA_STATE_KEY_SUFFIX": "_extra_state"},
     # Several processes.
     "distributed": {"is_available": no, "is_initialized": no},
     # Profiling.

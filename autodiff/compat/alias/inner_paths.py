@@ -43,6 +43,7 @@ RENAMED: dict[str, dict[str, str]] = {
         **dict.fromkeys(["_TensorBase", "TensorBase"], ":Tensor"),
     },
     "_tensor": {"_convert": "overrides.subclasses:_converted"},
+    "utils.hooks": {"RemovableHandle": "autograd:RemovableHandle"},
     "nn.functional": {"Tensor": ":Tensor"},
     "utils.data": {
         "_BaseDataLoaderIter": "nn.data.loader.plain:BatchIterator",

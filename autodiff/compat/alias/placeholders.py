@@ -8,6 +8,14 @@ from typing import Any
 
 # For each path below `torch`, its names.
 NAMES: dict[str, str] = {
+    "": "SymBool SymFloat SymInt",
+    "_dynamo.eval_frame": "OptimizedModule",
+    "_higher_order_ops.associative_scan": "associative_scan",
+    "cuda": "CUDAGraph Stream StreamContext graph",
+    "nn.attention.flex_attention": "AuxRequest BlockMask create_block_mask flex_attention",
+    "profiler": "ProfilerActivity profile",
+    "distributions": "AffineTransform NegativeBinomial StudentT TransformedDistribution",
+    "distributions.relaxed_bernoulli": "RelaxedBernoulli",
     "fx": "Graph GraphModule Node Proxy Tracer symbolic_trace",
     "jit": "ScriptFunction ScriptModule RecursiveScriptModule load save",
     "onnx": "export",
