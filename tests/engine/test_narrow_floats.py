@@ -144,6 +144,20 @@ def test_attention_does_not_round_a_float32_mask(queries, dtype):
         assert got.dtype == dtype and (got - want).abs().max() < 0.02 * want.abs().max()
 
 
+@pytest.mark.parametrize("cell", [nn.RNNCell, nn.GRUCell, nn.LSTMCell])
+def test_a_cell_in_a_loop_gives_gradients_in_its_dtype(cell, dtype):
+    model, x = cell(3, 4).to(dtype), ad.randn(3, 2, 3).to(dtype)
+
+    def gradients(model, x):
+        state = None
+        for step in x:
+            state = model(step, state)
+        return ad.autograd.grad(state[0].sum() + model.weight_hh.sum(), [*model.parameters()])
+
+    for got, want in zip(gradients(model, x), gradients(copy.deepcopy(model).double(), x.double()), strict=True):
+        assert got.dtype == dtype and (got - want).abs().max() < 0.02 * want.abs().max()
+
+
 def test_gradcheck_checkpoint_and_compile(dtype):
     model, x = nn.Sequential(nn.Linear(4, 3), nn.LayerNorm(3), nn.Tanh()).to(dtype), ad.randn(2, 4, dtype=dtype)
     assert ad.gradcheck(model, [x])

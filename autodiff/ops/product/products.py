@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.core import Operand, Piece, Primitive, Tensor, Total, primitive, sum_to
+from autodiff.core import Operand, Piece, Primitive, Tensor, Total, primitive
+from autodiff.core.gradients import fit
 from autodiff.errors import InputError
 from autodiff.kernels import tuning
 from autodiff.ops.declare import Scalar, alias, axis, in_fallback, one_pass, op
@@ -17,6 +18,7 @@ from autodiff.ops.pointwise.arithmetic import bind_operator
 from autodiff.ops.shape.joining import cat, stack
 from autodiff.ops.shape.view_primitives import _reshape
 from autodiff.ops.shape.views import swap_last
+from autodiff.ops.tensors.conversion import cast
 
 _times = one_pass(lambda x, y: x * y)
 _matmul: Primitive = primitive(
@@ -227,10 +229,13 @@ class Outer(Piece):
         earlier, rows = cache.get(cls, ((), None))
         if len(earlier) != len(arrays) or not all(map(is_, earlier, arrays)):
             _, rows = cache[cls] = arrays, _rows_of(matrices)
+        # A cell in 16 bits gives its rows in float32, so each result is fitted to its weight's dtype.
         if pieces[0].where is None:
-            total.add(sum_to(rows, rows.shape[1:]))  # not owned: the sum of one row is that row
+            total.add(fit(rows, total.node, None))  # not owned: the sum of one row is that row
         else:
-            total.add(_matmul(swap_last(rows), _rows_of([piece.where for piece in pieces])), owned=True)
+            inputs = _rows_of([piece.where for piece in pieces])
+            inputs = inputs if inputs.dtype == rows.dtype else cast.call(inputs, dtype=rows.dtype)
+            total.add(fit(_matmul(swap_last(rows), inputs), total.node, None), owned=True)
 
 
 def _rows_of(matrices: list) -> Any:
