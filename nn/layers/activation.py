@@ -229,6 +229,8 @@ class GLU(Module):
 
 
 class _OverClasses(FunctionLayer):
+    temperature = 1.0  # for a layer that PyTorch has pickled
+
     def __init__(self, dim: int | None = None, temperature: float = 1.0) -> None:
         super().__init__()
         self.dim, self.temperature = dim, temperature

@@ -33,6 +33,11 @@ class _Recurrent(Module):
 
     _kind: str
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "nonlinearity" in state:  # in PyTorch's pickles, it comes without `_kind`
+            self._kind = self.nonlinearity
+
     def _set_sizes(self, input_size: int, hidden_size: int, bias: bool) -> None:
         if operator.index(input_size) < 1 or operator.index(hidden_size) < 1:
             raise ValueError(f"{type(self).__name__}: sizes must be positive, got {input_size} and {hidden_size}")
@@ -102,7 +107,7 @@ class RNNBase(_Recurrent):
         return (f"_l{layer}", f"_l{layer}_reverse") if self.bidirectional else (f"_l{layer}",)
 
     def _weights(self, suffix: str) -> tuple:
-        return tuple([getattr(self, name + suffix) for name in _WEIGHTS])
+        return tuple([getattr(self, name + suffix, None) for name in _WEIGHTS])
 
     @property
     def all_weights(self) -> list[list[Tensor]]:

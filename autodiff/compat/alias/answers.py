@@ -115,7 +115,7 @@ ANSWERS: dict[str, dict[str, Any]] = {
     "onnx": {"is_in_onnx_export": no, "register_custom_op_symbolic": nothing},
     "onnx.symbolic_helper": {"parse_args": always(unchanged)},
     "_dynamo.utils": {"is_compile_supported": no},
-    "jit.annotations": {f"BroadcastingList{n}": list for n in (1, 2, 3)},
+    "jit.annotations": {f"BroadcastingList{n}": list for n in (1, 2, 3)} | {"List": list},
     "_C": {
         "_get_tracing_state": nothing,
         "_log_api_usage_once": nothing,

@@ -2,5 +2,5 @@
 
 `unpickler` reads a pickle without running code from it, and `tensors` teaches it PyTorch's tensors. `reading` finds the
 pickle and the bytes in each of PyTorch's three formats, and `writing` makes such files. `names` translates between
-PyTorch's classes and ours.
+PyTorch's classes and ours, and `layers` between their attributes.
 """

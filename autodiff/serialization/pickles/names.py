@@ -5,6 +5,7 @@ import importlib
 import sys
 from typing import Any
 
+from autodiff.conventions import pytorch
 from autodiff.serialization.sources import LoadError
 
 # The storage classes that name a dtype in files. Newer dtypes have none, and are given beside an untyped storage.
@@ -28,9 +29,15 @@ def is_pytorchs(module: str) -> bool:
 
 def ours(module: str, name: str) -> Any:
     """Our counterpart of something in one of PyTorch's modules, or None. It may lie in a package above that module."""
+    module = "torch.nn.functional" if module == "torch._C._nn" else module
+    if name == "_VariableFunctionsClass":  # a function such as `torch.relu` is pickled as an attribute of this
+        return sys.modules["autodiff"]
+    name = "Linear" if name == "NonDynamicallyQuantizableLinear" else name
     parts = ["autodiff", *module.split(".")[1:]]
     if not all(part.isidentifier() and not part.startswith("__") for part in parts):
         return None
+    if pytorch.own_files:  # the alias knows more of PyTorch's inner paths
+        parts[0] = "torch"
     while parts:
         try:
             return functools.reduce(getattr, name.split("."), importlib.import_module(".".join(parts)))

@@ -17,7 +17,7 @@ from autodiff.ops.memory import put_in_order
 from autodiff.ops.namespace import UntypedStorage
 from autodiff.parameter import Buffer, Parameter
 from autodiff.serialization import tensor_files
-from autodiff.serialization.pickles import names
+from autodiff.serialization.pickles import layers, names
 
 # Each storage starts at a multiple of this, so that it can be mapped.
 _ALIGNMENT = 64
@@ -124,6 +124,9 @@ class _Pickling:
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, devices.device):
             return devices.device, (value.type,) if value.index is None else (value.type, value.index)
+        if extra := layers.extra_attributes(value):
+            function, arguments, state, *rest = value.__reduce_ex__(2)
+            return function, arguments, extra | state if type(state) is dict else state, *rest
         if not isinstance(value, Tensor) or _has_own_reduction(type(value)):
             return NotImplemented
         state = own_attributes(value)
