@@ -1,0 +1,103 @@
+"""Other people's libraries, unchanged: on the real PyTorch, and on tapegrad under the `torch` alias.
+
+A job is a function that imports what it needs, and returns the function to time. PyTorch runs as the library leaves it,
+but with an allocator that keeps its memory. tests/libraries/ checks that the numbers agree.
+"""
+
+import argparse
+import functools
+import re
+import statistics
+import sys
+import tempfile
+import time
+import types
+from collections.abc import Callable
+
+from harness import KEEP_MEMORY, _process, median_seconds
+
+TIMM_MODELS = """resnet50 regnety_016 densenet121 efficientnet_b0 mobilenetv3_large_100 convnext_tiny
+    vit_small_patch16_224 swin_tiny_patch4_window7_224 maxvit_pico_rw_256 mobilevit_s levit_128 mixer_s16_224"""
+
+
+def timm_step(name: str, batch: int, training: bool) -> Callable:
+    import timm
+    import torch
+
+    model = timm.create_model(name).train(training)
+    images, labels = torch.randn(batch, *model.pretrained_cfg["input_size"]), torch.randint(1000, (batch,))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+
+    def step() -> float:
+        optimizer.zero_grad()
+        (loss := torch.nn.functional.cross_entropy(model(images), labels)).backward()
+        optimizer.step()
+        return loss.item()
+
+    return step if training else torch.no_grad()(lambda: model(images).numpy())
+
+
+def timm_loading(name: str) -> Callable:
+    import timm
+
+    return lambda: timm.create_model(name, pretrained=True)
+
+
+def file_loading(zipped: bool, into_model: bool) -> Callable:
+    import timm
+    import torch
+
+    model, folder = timm.create_model("resnet50"), tempfile.TemporaryDirectory()
+    torch.save(model.state_dict(), f"{folder.name}/weights.pt", _use_new_zipfile_serialization=zipped)
+    use = model.load_state_dict if into_model else len
+    return lambda: use(torch.load(f"{folder.name}/weights.pt"))
+
+
+JOBS: dict[str, Callable[[], Callable]] = {}
+for _name in TIMM_MODELS.split():
+    JOBS[f"timm {_name}, predicting 1"] = functools.partial(timm_step, _name, 1, False)
+    JOBS[f"timm {_name}, training on 8"] = functools.partial(timm_step, _name, 8, True)
+JOBS["loading: timm's pretrained resnet50"] = functools.partial(timm_loading, "resnet50.a1_in1k")
+JOBS["loading: a .pt file of 100 MB"] = functools.partial(file_loading, True, False)
+JOBS["loading: that file, into its model"] = functools.partial(file_loading, True, True)
+JOBS["loading: the older format, into its model"] = functools.partial(file_loading, False, True)
+
+
+def _start(aliased: bool) -> None:
+    if aliased:
+        import autodiff
+
+        autodiff.as_torch(quiet=True)
+    else:  # torchvision's compiled ops need another build of PyTorch
+        sys.modules["torchvision._meta_registrations"] = types.ModuleType("_meta_registrations")
+
+
+def _measure(name: str, seconds: float) -> float:
+    import torch
+
+    torch.manual_seed(0)
+    elapsed = median_seconds(JOBS[name](), seconds)
+    time.sleep(0.02)  # until this library's idle threads have stopped spinning
+    return elapsed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="only the jobs whose names match")
+    parser.add_argument("--seconds", type=float, default=1.0, help="for each job, side and round")
+    parser.add_argument("--rounds", type=int, default=2)
+    args, ratios = parser.parse_args(), []
+    print("| Job | tapegrad, ms | PyTorch, ms | Speed-up |\n|---|---|---|---|")
+    with _process("autodiff") as aliased, _process("torch", **KEEP_MEMORY) as real:
+        aliased.submit(_start, True).result(), real.submit(_start, False).result()
+        for name in filter(re.compile(args.pattern).search, JOBS):
+            turns = [side.submit(_measure, name, args.seconds).result() for side in (aliased, real) * args.rounds]
+            ours, theirs = min(turns[::2]), min(turns[1::2])
+            ratios.append(theirs / ours)
+            print(f"| {name} | {ours * 1e3:.3g} | {theirs * 1e3:.3g} | {theirs / ours:.2f}× |", flush=True)
+    slower = sum(ratio < 1 for ratio in ratios)
+    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}×; slower in {slower} of {len(ratios)}.")
+
+
+if __name__ == "__main__":
+    main()
