@@ -14,6 +14,8 @@ NAMES: dict[str, str] = {
     "cuda": "CUDAGraph Stream StreamContext graph",
     "nn.attention.flex_attention": "AuxRequest BlockMask create_block_mask flex_attention",
     "profiler": "ProfilerActivity profile",
+    "distributed": "ProcessGroup",
+    "distributed.device_mesh": "DeviceMesh",
     "distributions": "AffineTransform NegativeBinomial StudentT TransformedDistribution",
     "distributions.relaxed_bernoulli": "RelaxedBernoulli",
     "fx": "Graph GraphModule Node Proxy Tracer symbolic_trace",
