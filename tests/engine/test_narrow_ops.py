@@ -14,11 +14,13 @@ from autodiff.trees import leaves
 from tests.table import all_cases
 
 # No complex number has 16-bit parts, the areas of boxes would overflow them, and the last adds a float32 matrix.
-WIDENED = re.compile("fft|adjoint|box_iou|distributions Multi")
+WIDENED = re.compile("fft|stft|adjoint|box_iou|distributions Multi")
 REFUSED = re.compile("too coarse; convert with .float|parts must be float32 or float64")
 # Several public ops in a row, or several outputs whose gradients add up. Each step rounds, as in PyTorch.
 CHAINED = re.compile("distributions")
 CASES = [case for case in all_cases() if {x.dtype.kind for x in case.arrays()} & {"f", "c"} == {"f"}]
+# This one calls primitives directly, past the public functions that refuse 16-bit parts.
+CASES = [case for case in CASES if case.name != "complex-views"]
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 NAMES = ["bfloat16", "float16"]
 
@@ -66,7 +68,7 @@ def computed_or_refused(compute, case):
     try:
         return compute()
     except TypeError as problem:
-        if not (REFUSED.search(str(problem)) and re.match("linalg|complex", case.name)):
+        if not (REFUSED.search(str(problem)) and re.match("linalg|complex|householder|ldl|inv_ex", case.name)):
             raise
         return None
 
