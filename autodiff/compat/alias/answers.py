@@ -109,6 +109,7 @@ ANSWERS: dict[str, dict[str, Any]] = {
     "_dynamo._trace_wrapped_higher_order_op": {"TransformGetItemToIndex": NoEffect},
     "nn.attention.flex_attention": {"_DEFAULT_SPARSE_BLOCK_SIZE": 128},
     "_dynamo.config": {},
+    "utils._python_dispatch": {"is_traceable_wrapper_subclass": no},
     "_inductor.config": {},
     "fx": {"wrap": lambda function_or_name: function_or_name},
     "fx._symbolic_trace": {"is_fx_tracing": no, "is_fx_symbolic_tracing": no},

@@ -8,7 +8,7 @@ from typing import Any
 
 # For each path below `torch`, its names.
 NAMES: dict[str, str] = {
-    "": "SymBool SymFloat SymInt",
+    "": "Stream SymBool SymFloat SymInt",
     "_dynamo.eval_frame": "OptimizedModule",
     "_higher_order_ops.associative_scan": "associative_scan",
     "cuda": "CUDAGraph Stream StreamContext graph",
