@@ -23,6 +23,9 @@ class _PyTorch(_Switches):
     live_state_dict = False
     loads_what_fits = False
     sorted_parameter_dicts = False
+    lenient_losses = False
+    lenient_layers = False
+    lenient_optimizers = False
 
     # Tensors.
     own_types = False

@@ -93,6 +93,11 @@ def adaptive_max_pool1d(
 def adaptive_max_pool1d(input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False) -> Any:
     """Max pooling of (N, C, *size) to (N, C, *output_size); None keeps an axis as it is."""
 
+def adaptive_max_pool1d_with_indices(
+    input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False
+) -> Any:
+    """`adaptive_max_pool1d`, and the flat positions of the largest values."""
+
 @overload
 def adaptive_max_pool2d(
     input: Tensor, output_size: int | Sequence[int | None], return_indices: Literal[False] = False
@@ -109,6 +114,11 @@ def adaptive_max_pool2d(
 def adaptive_max_pool2d(input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False) -> Any:
     """Max pooling of (N, C, *size) to (N, C, *output_size); None keeps an axis as it is."""
 
+def adaptive_max_pool2d_with_indices(
+    input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False
+) -> Any:
+    """`adaptive_max_pool2d`, and the flat positions of the largest values."""
+
 @overload
 def adaptive_max_pool3d(
     input: Tensor, output_size: int | Sequence[int | None], return_indices: Literal[False] = False
@@ -124,6 +134,11 @@ def adaptive_max_pool3d(
 @overload
 def adaptive_max_pool3d(input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False) -> Any:
     """Max pooling of (N, C, *size) to (N, C, *output_size); None keeps an axis as it is."""
+
+def adaptive_max_pool3d_with_indices(
+    input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False
+) -> Any:
+    """`adaptive_max_pool3d`, and the flat positions of the largest values."""
 
 def addmv_(
     input: Operand,
@@ -504,6 +519,46 @@ def floor_(input: Operand) -> Tensor:
 def frac_(input: Operand) -> Tensor:
     """`frac`, written into this tensor, which is returned."""
 
+def fractional_max_pool2d(
+    input: Tensor,
+    kernel_size: int | Sequence[int],
+    output_size: int | Sequence[int] | None = None,
+    output_ratio: float | Sequence[float] | None = None,
+    return_indices: bool = False,
+    _random_samples: Tensor | None = None,
+) -> Any:
+    """Max pooling of (N, C, *size) to `output_size`, or by `output_ratio`, in windows at random uneven steps."""
+
+def fractional_max_pool2d_with_indices(
+    input: Tensor,
+    kernel_size: int | Sequence[int],
+    output_size: int | Sequence[int] | None = None,
+    output_ratio: float | Sequence[float] | None = None,
+    return_indices: bool = False,
+    _random_samples: Tensor | None = None,
+) -> Any:
+    """`fractional_max_pool2d`, and the flat positions of the largest values."""
+
+def fractional_max_pool3d(
+    input: Tensor,
+    kernel_size: int | Sequence[int],
+    output_size: int | Sequence[int] | None = None,
+    output_ratio: float | Sequence[float] | None = None,
+    return_indices: bool = False,
+    _random_samples: Tensor | None = None,
+) -> Any:
+    """Max pooling of (N, C, *size) to `output_size`, or by `output_ratio`, in windows at random uneven steps."""
+
+def fractional_max_pool3d_with_indices(
+    input: Tensor,
+    kernel_size: int | Sequence[int],
+    output_size: int | Sequence[int] | None = None,
+    output_ratio: float | Sequence[float] | None = None,
+    return_indices: bool = False,
+    _random_samples: Tensor | None = None,
+) -> Any:
+    """`fractional_max_pool3d`, and the flat positions of the largest values."""
+
 def gammaln(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """log |Γ(x)| for each element."""
 
@@ -801,6 +856,17 @@ def max_pool1d(
     The first of equals takes the gradient, and NaN wins. `return_indices` adds the winners' flat spatial positions.
     """
 
+def max_pool1d_with_indices(
+    input: Tensor,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """`max_pool1d`, and the flat positions of the largest values."""
+
 @overload
 def max_pool2d(
     input: Tensor,
@@ -847,6 +913,17 @@ def max_pool2d(
     The first of equals takes the gradient, and NaN wins. `return_indices` adds the winners' flat spatial positions.
     """
 
+def max_pool2d_with_indices(
+    input: Tensor,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """`max_pool2d`, and the flat positions of the largest values."""
+
 @overload
 def max_pool3d(
     input: Tensor,
@@ -892,6 +969,17 @@ def max_pool3d(
 
     The first of equals takes the gradient, and NaN wins. `return_indices` adds the winners' flat spatial positions.
     """
+
+def max_pool3d_with_indices(
+    input: Tensor,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """`max_pool3d`, and the flat positions of the largest values."""
 
 def max_unpool1d(
     input: Tensor,

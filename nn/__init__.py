@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from autodiff import marks
 from autodiff.lazy import lazy_names
 
-from . import data, functional, init, metrics, utils
+from . import attention, data, functional, init, metrics, utils
 from .blocks.attending import *
 from .blocks.branches import *
 from .blocks.context import *
@@ -25,9 +25,11 @@ from .layers.containers import *
 from .layers.convolution import *
 from .layers.dropouts import *
 from .layers.embeddings import *
+from .layers.lazy import *
 from .layers.linear import *
 from .layers.losses import *
 from .layers.normalization import *
+from .layers.output_layers import *
 from .layers.padding import *
 from .layers.pooling import *
 from .layers.recurrent import *
@@ -38,6 +40,8 @@ from .layers.transformer import *
 from .module import Module as Module
 from .parameter import Buffer as Buffer
 from .parameter import Parameter as Parameter
+from .parameter import UninitializedBuffer as UninitializedBuffer
+from .parameter import UninitializedParameter as UninitializedParameter
 from .train import History as History
 from .train import fit as fit
 from .train.checkpoints import load as load

@@ -116,7 +116,7 @@ def _with_deviation(tensor: Tensor, gain: float, fan: float, normal: bool, gener
     return normal_(tensor, 0, std, generator) if normal else uniform_(tensor, -std * 3**0.5, std * 3**0.5, generator)
 
 
-def _fan(tensor: Tensor, mode: str) -> int:
+def _calculate_correct_fan(tensor: Tensor, mode: str) -> int:
     if mode not in ("fan_in", "fan_out"):
         raise ValueError(f"mode must be 'fan_in' or 'fan_out', got {mode!r}")
     return _calculate_fan_in_and_fan_out(tensor)[mode == "fan_out"]
@@ -140,7 +140,9 @@ def kaiming_uniform_(
     generator: Generator | None = None,
 ) -> Tensor:
     """Uniform, with variance gain² / fan: He's 2 / fan_in by default."""
-    return _with_deviation(tensor, calculate_gain(nonlinearity, a), _fan(tensor, mode), False, generator)
+    return _with_deviation(
+        tensor, calculate_gain(nonlinearity, a), _calculate_correct_fan(tensor, mode), False, generator
+    )
 
 
 def kaiming_normal_(
@@ -151,22 +153,25 @@ def kaiming_normal_(
     generator: Generator | None = None,
 ) -> Tensor:
     """Normal, with variance gain² / fan: He's 2 / fan_in by default."""
-    return _with_deviation(tensor, calculate_gain(nonlinearity, a), _fan(tensor, mode), True, generator)
+    return _with_deviation(
+        tensor, calculate_gain(nonlinearity, a), _calculate_correct_fan(tensor, mode), True, generator
+    )
 
 
 def lecun_uniform_(tensor: Tensor, generator: Generator | None = None) -> Tensor:
     """Uniform, with variance 1 / fan_in."""
-    return _with_deviation(tensor, 1, _fan(tensor, "fan_in"), False, generator)
+    return _with_deviation(tensor, 1, _calculate_correct_fan(tensor, "fan_in"), False, generator)
 
 
 def lecun_normal_(tensor: Tensor, generator: Generator | None = None) -> Tensor:
     """Normal, with variance 1 / fan_in."""
-    return _with_deviation(tensor, 1, _fan(tensor, "fan_in"), True, generator)
+    return _with_deviation(tensor, 1, _calculate_correct_fan(tensor, "fan_in"), True, generator)
 
 
 def default_(weight: Tensor, bias: Tensor | None) -> None:
     """What dense and convolution layers start from: both uniform within ±1 / sqrt(fan_in)."""
-    bound = 1 / math.sqrt(_fan(weight, "fan_in")) if _fan(weight, "fan_in") else 0.0
+    fan = _calculate_correct_fan(weight, "fan_in")
+    bound = 1 / math.sqrt(fan) if fan else 0.0
     for tensor in (weight, bias):
         if tensor is not None:
             uniform_(tensor, -bound, bound)
@@ -174,12 +179,14 @@ def default_(weight: Tensor, bias: Tensor | None) -> None:
 
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
     """Orthonormal rows or columns, whichever are fewer, times `gain`; later axes count as columns. Complex: unitary."""
-    rows, columns = tensor.shape[0], _fan(tensor, "fan_in")
+    rows, columns = tensor.shape[0], _calculate_correct_fan(tensor, "fan_in")
     if tensor.is_meta:
         return tensor
     real, imaginary = ad.randn(
         2, max(rows, columns), min(rows, columns), dtype=ad.float64, generator=generator, device="cpu"
     ).numpy()
+    rows, columns = tensor.shape[0], _calculate_correct_fan(tensor, "fan_in")
+    real, imaginary = ad.randn(2, max(rows, columns), min(rows, columns), dtype=ad.float64, generator=generator).numpy()
     q, r = np.linalg.qr(real + 1j * imaginary if tensor.is_complex() else real)
     # Without these signs the draw is not uniform over the group.
     q = q * np.sign(np.diagonal(r))
@@ -206,3 +213,16 @@ def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Gener
 
 
 overridable({name: value for name, value in globals().items() if name.endswith("_") and name[0] != "_"})
+
+# PyTorch's older names, which fill in place too.
+uniform, normal, constant, eye, dirac, orthogonal, sparse = (
+    uniform_,
+    normal_,
+    constant_,
+    eye_,
+    dirac_,
+    orthogonal_,
+    sparse_,
+)
+xavier_uniform, xavier_normal = xavier_uniform_, xavier_normal_
+kaiming_uniform, kaiming_normal = kaiming_uniform_, kaiming_normal_

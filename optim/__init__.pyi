@@ -21,3 +21,9 @@ from .second_order import BFGS as BFGS
 from .second_order import DFP as DFP
 from .second_order import LBFGS as LBFGS
 from .second_order import Newton as Newton
+from .structured import Adafactor as Adafactor
+from .structured import Muon as Muon
+from .structured import SparseAdam as SparseAdam
+from .variants import ASGD as ASGD
+from .variants import NAdam as NAdam
+from .variants import Rprop as Rprop

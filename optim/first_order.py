@@ -8,13 +8,14 @@ import math
 from typing import Any
 
 from autodiff import maximum, sqrt
+from autodiff.conventions import pytorch
 from autodiff.core import Tensor
 
-from .fused import FusedOptimizer, Rule, rule
-from .optimizer import Group, Params
+from .fused import FusedOptimizer, Rule, rule, scalar
+from .optimizer import Group, Optimizer, Params
 
 
-def _options(arguments: dict[str, Any]) -> dict[str, Any]:
+def options_of(arguments: dict[str, Any]) -> dict[str, Any]:
     """A constructor's options, from its `locals()`."""
     return {name: value for name, value in arguments.items() if name not in ("self", "params", "__class__")}
 
@@ -47,7 +48,7 @@ class SGD(FusedOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        super().__init__(params, _options(locals()))
+        super().__init__(params, options_of(locals()))
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
@@ -58,7 +59,7 @@ class SGD(FusedOptimizer):
     def _rule(self, group: Group) -> Rule:
         return _sgd(bool(group["momentum"]), group["nesterov"], group["maximize"], bool(group["weight_decay"]))
 
-    def _count(self, state: dict) -> float:
+    def _count(self, state: dict, group: Group) -> float:
         # SGD keeps no count: only its first step differs, by not being dampened.
         return 1 if state.get("momentum_buffer") is None else 2
 
@@ -94,12 +95,13 @@ class Adagrad(FusedOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        super().__init__(params, _options(locals()))
+        super().__init__(params, options_of(locals()))
+        for group in self.param_groups if pytorch.lenient_optimizers else ():
+            for parameter in group["params"]:
+                self.state[parameter].update(step=scalar(0), sum=self._new_moment(parameter, "sum", group))
 
-    def _new_moment(self, parameter: Tensor, group: Group) -> Tensor:
-        moment, value = super()._new_moment(parameter, group), group["initial_accumulator_value"]
-        moment._array.fill(complex(value, value) if parameter.is_complex() else value)
-        return moment
+    def _new_moment(self, parameter: Tensor, name: str, group: Group) -> Tensor:
+        return self._filled(parameter, group["initial_accumulator_value"])
 
     def _rule(self, group: Group) -> Rule:
         return _adagrad(group["maximize"], bool(group["weight_decay"]))
@@ -137,7 +139,7 @@ class Adadelta(FusedOptimizer):
         maximize: bool = False,
         differentiable: bool = False,
     ) -> None:
-        super().__init__(params, _options(locals()))
+        super().__init__(params, options_of(locals()))
 
     def _rule(self, group: Group) -> Rule:
         return _adadelta(group["maximize"], bool(group["weight_decay"]))
@@ -183,7 +185,7 @@ class RMSprop(FusedOptimizer):
         maximize: bool = False,
         differentiable: bool = False,
     ) -> None:
-        super().__init__(params, _options(locals()))
+        super().__init__(params, options_of(locals()))
 
     def _rule(self, group: Group) -> Rule:
         with_momentum, centered = bool(group["momentum"]), bool(group["centered"])
@@ -193,12 +195,17 @@ class RMSprop(FusedOptimizer):
         return float(group["lr"]), group["alpha"], 1 - group["alpha"], group["eps"], group["momentum"]
 
 
+def check_betas(optimizer: Optimizer, group: Group) -> None:
+    """Raise unless a group has the `betas` and the `eps` of Adam or its kin."""
+    optimizer._check_range(group, "eps")
+    if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+        raise ValueError(f"{optimizer._name}: betas must be two numbers from 0 to below 1, got {group['betas']!r}")
+
+
 class _WithBetas(FusedOptimizer):
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
-        self._check_range(group, "eps")
-        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
-            raise ValueError(f"{self._name}: betas must be two numbers from 0 to below 1, got {group['betas']!r}")
+        check_betas(self, group)
 
 
 @functools.cache
@@ -236,7 +243,7 @@ class Adam(_WithBetas):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
     ) -> None:
-        super().__init__(params, _options(locals()))
+        super().__init__(params, options_of(locals()))
 
     def _rule(self, group: Group) -> Rule:
         coupled = bool(group["weight_decay"]) and not group["decoupled_weight_decay"]
@@ -287,7 +294,7 @@ class RAdam(Adam):
         capturable: bool = False,
         differentiable: bool = False,
     ) -> None:
-        FusedOptimizer.__init__(self, params, _options(locals()))
+        FusedOptimizer.__init__(self, params, options_of(locals()))
 
     def _numbers(self, group: Group, count: float) -> tuple[float, ...]:
         rate, shrink, share1, beta2, share2, unbias, eps = super()._numbers(group, count)
@@ -326,7 +333,7 @@ class Adamax(_WithBetas):
         differentiable: bool = False,
         capturable: bool = False,
     ) -> None:
-        super().__init__(params, _options(locals()))
+        super().__init__(params, options_of(locals()))
 
     def _rule(self, group: Group) -> Rule:
         return _adamax(group["maximize"], bool(group["weight_decay"]))

@@ -3,6 +3,7 @@
 A step has two halves. `advance` counts it and works out its numbers, in Python. `Update.run` applies the formula.
 """
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff import dtypes, kernels, marks
+from autodiff.conventions import pytorch
 from autodiff.core import Tensor, all_writable, array_op, mode, wrap, writable
 from autodiff.extending import refuse_overrides
 from autodiff.grad_mode import enable_grad
@@ -29,6 +31,29 @@ _ONE = np.float64(1)
 def _smallest_normal(dtype: np.dtype) -> float:
     """That of the moments of a parameter of this dtype."""
     return dtypes.float_info(dtypes.FALLBACK[dtype]).smallest_normal if dtype in dtypes.INEXACT else 0.0
+
+
+def scalar(value: float) -> Tensor:
+    """A number that an optimizer keeps in `state`, such as the count of steps."""
+    return wrap(np.float64(value))
+
+
+def set_scalar(state: dict, name: str, value: float) -> None:
+    """Give such a number a new value. It stays the same tensor."""
+    if (tensor := state.get(name)) is None:
+        tensor = state[name] = scalar(0)
+    if tensor._storage is None and mode.journal is None:
+        tensor._array = _ONE * value
+    else:
+        writable(tensor, "an optimizer step")[()] = value
+
+
+def _rounds(parameters: list[Tensor]) -> list[list[Tensor]]:
+    """Under `import torch`, a parameter is stepped as often as it is listed. One pass may write it only once."""
+    if not pytorch.lenient_optimizers or len(set(parameters)) == len(parameters):
+        return [parameters]
+    counts = collections.Counter(parameters)
+    return [[parameter for parameter in counts if counts[parameter] > done] for done in range(max(counts.values()))]
 
 
 class Rule(NamedTuple):
@@ -89,13 +114,15 @@ class FusedOptimizer(Optimizer):
     # The options, besides `lr` and `weight_decay`, that may be any number from 0; and those from 0 to 1.
     _nonnegative: tuple[str, ...] = ()
     _shares: tuple[str, ...] = ()
+    # The entries of a parameter's state that are single numbers.
+    _scalars: tuple[str, ...] = ("step",)
 
     def _rule(self, group: Group) -> Rule:
         """The rule for a group's present options."""
         raise NotImplementedError
 
-    def _numbers(self, group: Group, count: float) -> tuple[float, ...]:
-        """What the rule's function takes at step `count`, the first being 1."""
+    def _numbers(self, group: Group, count: Any, /) -> tuple[float, ...]:
+        """What the rule's function takes, given what `_count` has returned."""
         raise NotImplementedError
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -118,15 +145,16 @@ class FusedOptimizer(Optimizer):
         batches = [update._replace(gradients=[]) for update in updates]
         for tensor in (tensor for update in updates for tensor in update.written):
             recorder.adopt(tensor)
-        for state in (state for update in updates for state in update.states if "step" in state):
-            recorder.adopt_count(state["step"])
+        for state in (state for update in updates for state in update.states):
+            for name in state.keys() & self._scalars:
+                recorder.adopt_count(state[name])
         recorder.unwatched(functools.partial(self._guard, recorder, batches))
 
         def numbers(batch: Update, first: list) -> np.ndarray:
             if first:
                 return np.array(first.pop(), np.float64)
             for state in batch.states:
-                count = self._count(state)
+                count = self._count(state, batch.group)
             return np.array(self._all_numbers(batch.group, count, batch.written[0]._array.dtype), np.float64)
 
         def afresh(batch: Update) -> Any:
@@ -147,25 +175,31 @@ class FusedOptimizer(Optimizer):
             recorder.require_that("{0}({1}) is {2}", self._rule, batch.group, self._rule(batch.group))
             for entries in filter(None, batch.states):
                 recorder.require_items(entries)
-            counts = [entries["step"] for entries in batch.states if "step" in entries]
-            for count in counts[1:]:
-                recorder.require_that("{0}._array == {1}._array", count, counts[0])
+            for name in self._scalars:
+                counts = [entries[name] for entries in batch.states if name in entries]
+                for count in counts[1:]:
+                    recorder.require_that("{0}._array == {1}._array", count, counts[0])
 
-    def _all_numbers(self, group: Group, count: float, dtype: np.dtype) -> tuple[float, ...]:
-        return *self._numbers(group, count), float(group["weight_decay"]), _smallest_normal(dtype)
+    def _all_numbers(self, group: Group, count: Any, dtype: np.dtype) -> tuple[float, ...]:
+        return *self._numbers(group, count), float(group.get("weight_decay", 0)), _smallest_normal(dtype)
 
     def advance(self) -> list[Update]:
         """Count a step for each parameter that has a gradient, and return the updates that then complete it."""
         updates: list[Update] = []
         rules = [self._checked_rule(group) for group in self.param_groups]
-        for group, (formula, moments) in zip(self.param_groups, rules, strict=True):
+        passes = [
+            (group, found, part)
+            for group, found in zip(self.param_groups, rules, strict=True)
+            for part in _rounds(group["params"])
+        ]
+        for group, (formula, moments), parameters in passes:
             batches: dict[tuple, Update] = {}
             latest = None
-            for parameter in group["params"]:
+            for parameter in parameters:
                 if parameter._grad is None:
                     continue
                 state = self.state[parameter] if moments else {}
-                key = count, dtype = self._count(state), parameter._array.dtype
+                key = count, dtype = self._count(state, group), parameter._array.dtype
                 if key != latest:
                     if key not in batches:
                         batches[key] = Update(formula, [], [], self._all_numbers(group, count, dtype), group, [])
@@ -176,7 +210,7 @@ class FusedOptimizer(Optimizer):
                 gradients.append(parameter._grad)
                 for name in moments:
                     if (moment := state.get(name)) is None:
-                        moment = state[name] = self._new_moment(parameter, group)
+                        moment = state[name] = self._new_moment(parameter, name, group)
                     elif moment._array.dtype is not wide or type(moment._array) is not type(parameter._array):
                         moment = state[name] = moment.to(parameter.device, wide)  # the model may be cast or moved
                     written.append(moment)
@@ -206,23 +240,24 @@ class FusedOptimizer(Optimizer):
             "after resizing a parameter, delete optimizer.state[parameter]"
         )
 
-    def _count(self, state: dict) -> float:
-        """Add one to a parameter's count of steps, and return it."""
-        if (step := state.get("step")) is None:
-            step = state["step"] = wrap(np.float64(0))
-        count = float(step._array) + 1
-        if step._storage is None and mode.journal is None:
-            step._array = _ONE * count
-        else:
-            writable(step, "an optimizer step")[()] = count
+    def _count(self, state: dict, group: Group) -> Any:
+        """Add one to a parameter's count of steps, and return it. Parameters with equal results share a pass."""
+        count = 1.0 if (step := state.get("step")) is None else float(step._array) + 1
+        set_scalar(state, "step", count)
         return count
 
     def _state_dtype(self, dtype: np.dtype) -> np.dtype:
         return dtypes.FALLBACK[dtype]
 
-    def _new_moment(self, parameter: Tensor, group: Group) -> Tensor:
+    def _new_moment(self, parameter: Tensor, name: str, group: Group) -> Tensor:
+        return self._filled(parameter, 0)
+
+    def _filled(self, parameter: Tensor, value: float) -> Tensor:
         array, dtype = parameter._array, self._state_dtype(parameter.dtype)
-        return wrap(kernels.zeros(array.shape, dtype, physical_order(array.shape, array.strides), like=array))
+        moment = kernels.zeros(array.shape, dtype, physical_order(array.shape, array.strides), like=array)
+        if value:
+            moment.fill(complex(value, value) if parameter.is_complex() else value)
+        return wrap(moment)
 
     def _loaded_state(self, parameter: Tensor, saved: Any, position: int, group: Group) -> Any:
         state = super()._loaded_state(parameter, saved, position, group)
@@ -230,17 +265,15 @@ class FusedOptimizer(Optimizer):
             return state
         if not isinstance(state, dict):
             raise ValueError(f"{self._name}: the state of parameter {position} must be a dict")
-        for name in self._rule(group).moments:
+        for name in () if pytorch.lenient_optimizers else self._rule(group).moments:
             shape = getattr(state.get(name), "shape", None)
             if name not in state or (state[name] is not None and shape != parameter.shape):
                 found = f"has shape {shape}" if name in state else "is missing"
                 raise ValueError(f"{self._name}: {name} of parameter {position}, of shape {parameter.shape}, {found}")
-        if "step" in state:
-            state["step"] = wrap(np.float64(float(state["step"])))
-        return state
+        return state | {name: scalar(float(saved[name])) for name in state.keys() & self._scalars}
 
     def _check_group(self, group: Group) -> None:
         self._check_range(group, "lr", "weight_decay", *self._nonnegative)
         self._check_range(group, *self._shares, most=1)
-        if group["differentiable"]:
+        if group.get("differentiable"):
             raise ValueError(f"{self._name}: differentiable=True is not supported; write the update with ad.grad")

@@ -28,6 +28,13 @@ def _between_hooks(step: Callable) -> Callable:
     return hooked
 
 
+class ClassName:
+    """The name of an object's class, for messages. Unlike a property, it lets a subclass use the attribute itself."""
+
+    def __get__(self, instance: object, kind: type) -> str:
+        return kind.__name__
+
+
 class Hooked:
     """The part of `Optimizer` that keeps hooks. Each subclass's `step` is wrapped to run them; a copy has none."""
 

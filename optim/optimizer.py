@@ -8,18 +8,29 @@ import numpy as np
 
 from autodiff import dtypes, kernels, marks
 from autodiff.coercion import to_array
+from autodiff.conventions import pytorch
 from autodiff.core import Tensor, wrap
 from autodiff.devices import Device
 from autodiff.grad_mode import no_grad
 from autodiff.ops import effects
 from autodiff.trees import map_leaves
 
-from .hooks import Hooked
+from .hooks import ClassName, Hooked
 
 marks.library(__file__, trusted=True)
 
 Group = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
+ParamsT = Params
+
+
+class _Required:
+    def __repr__(self) -> str:
+        return "<required parameter>"
+
+
+# The default of an option that every group must give.
+required: Any = _Required()
 
 
 def copied(tree: Any, dtype: np.dtype | None = None, device: Device = None) -> Any:
@@ -71,7 +82,7 @@ class Optimizer(Hooked):
     """
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
-        if isinstance(params, Tensor | Mapping | set):
+        if isinstance(params, Tensor | Mapping) or (isinstance(params, set) and not pytorch.lenient_optimizers):
             raise TypeError(f"{self._name}: params must be a list of tensors or of dicts, got {type(params).__name__}")
         self.defaults = defaults
         self.state: defaultdict[Tensor, Any] = defaultdict(dict)
@@ -82,9 +93,7 @@ class Optimizer(Hooked):
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
             self.add_param_group(group)
 
-    @property
-    def _name(self) -> str:
-        return type(self).__name__
+    _name = ClassName()
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a dict of "params" and of the options that differ from the defaults. A repeated tensor counts once."""
@@ -95,18 +104,23 @@ class Optimizer(Hooked):
             raise TypeError(f"{self._name}: params must keep their order from run to run, which a set does not")
         taken = {id(parameter) for group in self.param_groups for parameter in group["params"]}
         names: dict[Tensor, str | None] = {}
+        listed = []
         for item in [given] if isinstance(given, Tensor) else given:
             name, parameter = item if isinstance(item, tuple) else (None, item)
             if not isinstance(parameter, Tensor):
                 raise TypeError(f"{self._name} can only optimize tensors, got {type(parameter).__name__}")
-            if not parameter.is_leaf:
+            if not parameter.is_leaf and not (pytorch.lenient_optimizers and parameter.retains_grad):
                 raise ValueError(f"{self._name} can only optimize leaves, got the result of {parameter.grad_fn}")
             if id(parameter) in taken:
                 raise ValueError(f"{self._name}: a parameter of shape {parameter.shape} is in more than one group")
+            if parameter not in names or pytorch.lenient_optimizers:
+                listed.append(parameter)
             names.setdefault(parameter, name)
-        group = self.defaults | param_group | {"params": list(names)}
+        group = self.defaults | param_group | {"params": listed}
         if any(name is not None for name in names.values()):
-            group["param_names"] = list(names.values())
+            group["param_names"] = [names[parameter] for parameter in listed]
+        if lacking := [key for key, value in group.items() if value is required]:
+            raise ValueError(f"{self._name}: a parameter group must give the options {lacking}")
         self._check_group(group)
         # The caller's own dict becomes the group, so that later changes to it take effect.
         param_group.update(group)
@@ -136,12 +150,13 @@ class Optimizer(Hooked):
         for hook in self._hooks_for("before_save"):
             hook(self)
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        positions = {parameter: position for position, parameter in enumerate(parameters)}
+        positions = {parameter: position for position, parameter in reversed([*enumerate(parameters)])}
         groups = [group | {"params": [positions[p] for p in group["params"]]} for group in self.param_groups]
         state: dict = {positions[p]: self.state[p] for p in parameters if self.state.get(p)}
         # A subclass may keep state of its own under a name.
         state |= {key: value for key, value in self.state.items() if not isinstance(key, Tensor)}
-        return self._through_hooks("after_save", copied({"state": state, "param_groups": groups}))
+        saved = {"state": state, "param_groups": groups}
+        return self._through_hooks("after_save", saved if pytorch.live_state_dict else copied(saved))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take options and state from a `state_dict`. One that does not fit raises, and nothing changes.
@@ -183,7 +198,7 @@ class Optimizer(Hooked):
             for parameter, position in zip(group["params"], self._positions(group, saved), strict=True):
                 if position in unclaimed:
                     state[parameter] = self._loaded_state(parameter, unclaimed.pop(position), position, options)
-        if strays := [key for key in unclaimed if isinstance(key, int)]:
+        if (strays := [key for key in unclaimed if isinstance(key, int)]) and not pytorch.lenient_optimizers:
             raise ValueError(f"{self._name}: the state_dict has state for parameters {strays}, which are in no group")
         return groups, state | copied(unclaimed)
 
@@ -191,7 +206,9 @@ class Optimizer(Hooked):
         """Where each of a group's parameters is in a saved state. Renamed ones, as by a wrapper, keep their order."""
         names, saved_names = group.get("param_names", []), saved.get("param_names", [])
         known = {name for other in self.param_groups for name in other.get("param_names", ())}
-        if not any(old != new and old in known for old, new in zip(saved_names, names, strict=False)):
+        if pytorch.lenient_optimizers or not any(
+            old != new and old in known for old, new in zip(saved_names, names, strict=False)
+        ):
             return saved["params"]
         by_name = dict(zip(saved_names, saved["params"], strict=True))
         if len(by_name) < len(names) or by_name.keys() != set(names):
@@ -205,7 +222,7 @@ class Optimizer(Hooked):
     def _check_options(self, loaded: Group) -> None:
         # Switches may be absent, as they are from the files of older versions of PyTorch.
         needed = [key for key, default in self.defaults.items() if not isinstance(default, bool | None)]
-        if missing := [key for key in needed if key not in loaded]:
+        if (missing := [key for key in needed if key not in loaded]) and not pytorch.lenient_optimizers:
             raise ValueError(f"{self._name}: the state_dict lacks the options {missing}; is it another optimizer's?")
 
     def _state_dtype(self, dtype: np.dtype) -> np.dtype:
@@ -226,7 +243,7 @@ class Optimizer(Hooked):
         """Raise if a group's options are invalid."""
 
     def _check_range(self, group: Mapping[str, Any], *keys: str, most: float = np.inf) -> None:
-        for key in keys:
+        for key in filter(group.__contains__, keys):
             if not is_number(group[key]) or not 0 <= group[key] <= most:
                 raise ValueError(f"{self._name}: {key} must be a number from 0 to {most}, got {group[key]!r}")
 

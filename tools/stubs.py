@@ -44,11 +44,11 @@ NAMESPACES = {
 }
 # PyTorch's import paths, which autodiff/compat/paths.py answers at run time, each with the module that it stands for.
 SUBMODULES = {
-    "nn": "functional init metrics models ops parallel parameter plots search",
+    "nn": "attention functional init metrics models ops parallel parameter plots search",
     "nn.data": "datasets",
     "nn.data.transforms": "functional",
-    "nn.utils": "parametrizations parametrize rnn",
-    "optim": "lr_scheduler optimizer",
+    "nn.utils": "parametrizations parametrize prune rnn",
+    "optim": "lr_scheduler optimizer swa_utils",
 }
 PATHS = {
     f"autodiff/{package.replace('.', '/')}/{leaf}.pyi": f"{package}.{leaf}".removesuffix(".__init__")

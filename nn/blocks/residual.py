@@ -210,6 +210,21 @@ class MBConv(Module):
         return x + self.stochastic_depth(self.block(x)) if self.use_res_connect else self.block(x)
 
 
+def _check_depth_options(p: float, mode: str) -> None:
+    check_probability(p, "StochasticDepth")
+    if mode not in ("row", "batch"):
+        raise ValueError(f"StochasticDepth: mode is 'row' or 'batch', not {mode!r}")
+
+
+def stochastic_depth(input: Tensor, p: float, mode: str, training: bool = True) -> Tensor:
+    """What `StochasticDepth` computes."""
+    _check_depth_options(p, mode)
+    if not training or not p:
+        return input
+    shape = (len(input), *(1,) * (input.ndim - 1)) if mode == "row" else ()
+    return input * F.dropout(input.new_ones(shape), p)
+
+
 class StochasticDepth(Module):
     """In training, zeroes a residual branch (N, ...) with probability `p`, or else divides it by 1 - p.
 
@@ -217,13 +232,8 @@ class StochasticDepth(Module):
     """
 
     def __init__(self, p: float, mode: str) -> None:
-        check_probability(p, "StochasticDepth")
-        if mode not in ("row", "batch"):
-            raise ValueError(f"StochasticDepth: mode is 'row' or 'batch', not {mode!r}")
+        _check_depth_options(p, mode)
         self.p, self.mode = p, mode
 
     def forward(self, input: Tensor) -> Tensor:
-        if not self.training or not self.p:
-            return input
-        shape = (len(input), *(1,) * (input.ndim - 1)) if self.mode == "row" else ()
-        return input * F.dropout(input.new_ones(shape), self.p)
+        return stochastic_depth(input, self.p, self.mode, self.training)

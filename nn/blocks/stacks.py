@@ -2,15 +2,17 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from autodiff import Tensor
 
 from ..functional.spatial import Size, per_axis
-from ..layers import BatchNorm2d, Conv2d, Dropout, Linear, ReLU, Sequential, Upsample
+from ..layers import BatchNorm2d, BatchNorm3d, Conv2d, Conv3d, Dropout, Linear, ReLU, Sequential, Upsample
 from ..module import Module
 
 __all__ = [
-    "Conv2dNormActivation", "DepthwiseSeparableConv2d", "MLP", "MLPConv", "ResizeConv2d", "SpatiallySeparableConv2d",
+    "Conv2dNormActivation", "Conv3dNormActivation", "DepthwiseSeparableConv2d", "MLP", "MLPConv", "Permute",
+    "ResizeConv2d", "SpatiallySeparableConv2d",
 ]  # fmt: skip
 
 # A layer's class, or any function that makes one.
@@ -56,6 +58,8 @@ class Conv2dNormActivation(Sequential):
     By default the padding keeps the size for odd kernels, and there is a bias only without normalisation.
     """
 
+    _convolution: Any = Conv2d
+
     def __init__(
         self,
         in_channels: int,
@@ -72,13 +76,45 @@ class Conv2dNormActivation(Sequential):
     ) -> None:
         if padding is None:
             kernel, gaps = (
-                per_axis(n, 2, "Conv2dNormActivation: kernel_size or dilation", 1) for n in (kernel_size, dilation)
+                per_axis(n, self._convolution.rank, f"{type(self).__name__}: kernel_size or dilation", 1)
+                for n in (kernel_size, dilation)
             )
             padding = [(taps - 1) // 2 * gap for taps, gap in zip(kernel, gaps, strict=True)]
         bias = norm_layer is None if bias is None else bias
         self.out_channels = out_channels
-        self.append(Conv2d(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias))
+        self.append(self._convolution(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias))
         self.extend(_finish(out_channels, norm_layer, activation_layer, inplace))
+
+
+class Conv3dNormActivation(Conv2dNormActivation):
+    """`Conv2dNormActivation` for (N, in_channels, D, H, W)."""
+
+    _convolution = Conv3d
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size = 3,
+        stride: Size = 1,
+        padding: Size | str | None = None,
+        groups: int = 1,
+        norm_layer: Maker | None = BatchNorm3d,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, stride, padding, groups, norm_layer, *args, **kwargs)
+
+
+class Permute(Module):
+    """Puts the axes of its input in the order `dims`."""
+
+    def __init__(self, dims: Sequence[int]) -> None:
+        super().__init__()
+        self.dims = dims
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(self.dims)
 
 
 class MLPConv(Sequential):

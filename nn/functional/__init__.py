@@ -13,6 +13,7 @@ from .dropouts import *
 from .embeddings import *
 from .linear import *
 from .margins import *
+from .multi_head import *
 from .normalization import *
 from .pooling import *
 from .regression import *

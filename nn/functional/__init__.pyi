@@ -10,8 +10,11 @@ from autodiff.derived import adaptive_avg_pool1d as adaptive_avg_pool1d
 from autodiff.derived import adaptive_avg_pool2d as adaptive_avg_pool2d
 from autodiff.derived import adaptive_avg_pool3d as adaptive_avg_pool3d
 from autodiff.derived import adaptive_max_pool1d as adaptive_max_pool1d
+from autodiff.derived import adaptive_max_pool1d_with_indices as adaptive_max_pool1d_with_indices
 from autodiff.derived import adaptive_max_pool2d as adaptive_max_pool2d
+from autodiff.derived import adaptive_max_pool2d_with_indices as adaptive_max_pool2d_with_indices
 from autodiff.derived import adaptive_max_pool3d as adaptive_max_pool3d
+from autodiff.derived import adaptive_max_pool3d_with_indices as adaptive_max_pool3d_with_indices
 from autodiff.derived import avg_pool1d as avg_pool1d
 from autodiff.derived import avg_pool2d as avg_pool2d
 from autodiff.derived import avg_pool3d as avg_pool3d
@@ -26,14 +29,21 @@ from autodiff.derived import conv_transpose1d as conv_transpose1d
 from autodiff.derived import conv_transpose2d as conv_transpose2d
 from autodiff.derived import conv_transpose3d as conv_transpose3d
 from autodiff.derived import elu_ as elu_
+from autodiff.derived import fractional_max_pool2d as fractional_max_pool2d
+from autodiff.derived import fractional_max_pool2d_with_indices as fractional_max_pool2d_with_indices
+from autodiff.derived import fractional_max_pool3d as fractional_max_pool3d
+from autodiff.derived import fractional_max_pool3d_with_indices as fractional_max_pool3d_with_indices
 from autodiff.derived import hardtanh_ as hardtanh_
 from autodiff.derived import leaky_relu_ as leaky_relu_
 from autodiff.derived import lp_pool1d as lp_pool1d
 from autodiff.derived import lp_pool2d as lp_pool2d
 from autodiff.derived import lp_pool3d as lp_pool3d
 from autodiff.derived import max_pool1d as max_pool1d
+from autodiff.derived import max_pool1d_with_indices as max_pool1d_with_indices
 from autodiff.derived import max_pool2d as max_pool2d
+from autodiff.derived import max_pool2d_with_indices as max_pool2d_with_indices
 from autodiff.derived import max_pool3d as max_pool3d
+from autodiff.derived import max_pool3d_with_indices as max_pool3d_with_indices
 from autodiff.derived import max_unpool1d as max_unpool1d
 from autodiff.derived import max_unpool2d as max_unpool2d
 from autodiff.derived import max_unpool3d as max_unpool3d
@@ -71,6 +81,7 @@ from .activation import softshrink as softshrink
 from .activation import swish as swish
 from .activation import threshold as threshold
 from .classification import cross_entropy as cross_entropy
+from .classification import linear_cross_entropy as linear_cross_entropy
 from .dropouts import alpha_dropout as alpha_dropout
 from .dropouts import dropout as dropout
 from .dropouts import dropout1d as dropout1d
@@ -80,12 +91,15 @@ from .dropouts import feature_alpha_dropout as feature_alpha_dropout
 from .embeddings import embedding_bag as embedding_bag
 from .embeddings import one_hot as one_hot
 from .margins import triplet_margin_with_distance_loss as triplet_margin_with_distance_loss
+from .multi_head import multi_head_attention_forward as multi_head_attention_forward
 from .normalization import batch_norm as batch_norm
 from .normalization import batch_renorm as batch_renorm
 from .normalization import group_norm as group_norm
 from .normalization import instance_norm as instance_norm
 from .pooling import spatial_pyramid_pool as spatial_pyramid_pool
 from .resizing import interpolate as interpolate
+from .resizing import upsample_bilinear as upsample_bilinear
+from .resizing import upsample_nearest as upsample_nearest
 from .unfolding import channel_shuffle as channel_shuffle
 from .unfolding import fold as fold
 from .unfolding import pixel_shuffle as pixel_shuffle
@@ -99,7 +113,12 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
     """input1ᵀ W input2 + bias for each output: (..., in1), (..., in2) and (out, in1, in2) give (..., out)."""
 
 def binary_cross_entropy(
-    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
 ) -> Tensor:
     """-y · log p - (1 - y) · log(1 - p), for probabilities of equal shape. Each logarithm is at least -100."""
 
@@ -107,7 +126,8 @@ def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
-    *,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
     reduction: str = "mean",
     pos_weight: Tensor | None = None,
 ) -> Tensor:
@@ -120,7 +140,13 @@ def cos_minus_x(input: Tensor) -> Tensor:
     """cos(x) - x. It and the next three come from the search of Ramachandran, Zoph and Le (2017)."""
 
 def cosine_embedding_loss(
-    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
+    input1: Tensor,
+    input2: Tensor,
+    target: Tensor,
+    margin: float = 0.0,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
 ) -> Tensor:
     """For (N, D) or (D,) pairs: 1 - cosine where the target (N,) is 1, and max(cosine - margin, 0) where it is -1."""
 
@@ -200,7 +226,14 @@ def gumbel_softmax(logits: Tensor, tau: float = 1.0, hard: bool = False, eps: fl
     If `hard`, the value is one-hot, and the gradient is that of the relaxed draw.
     """
 
-def hinge_embedding_loss(input: Tensor, target: Tensor, margin: float = 1.0, *, reduction: str = "mean") -> Tensor:
+def hinge_embedding_loss(
+    input: Tensor,
+    target: Tensor,
+    margin: float = 1.0,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
     """The distance `input` where the target is 1, and max(margin - input, 0) where it is -1."""
 
 def huber_loss(
@@ -208,13 +241,27 @@ def huber_loss(
 ) -> Tensor:
     """Half the squared error up to an error of `delta`, and from there a line of slope `delta`."""
 
-def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
+def kl_div(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    log_target: bool = False,
+) -> Tensor:
     """q · (log q - input), for log-probabilities and probabilities q (or their logarithms) of equal shape.
 
     The divergence per sample is reduction="batchmean"; "mean" divides by every element.
     """
 
-def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
+def l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+) -> Tensor:
     """|input - target|, for equal shapes. With `weight`, the mean divides by the sum of the weights."""
 
 def large_margin_softmax_loss(
@@ -241,18 +288,33 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def local_response_norm(input: Tensor, size: int, alpha: float = 0.0001, beta: float = 0.75, k: float = 1.0) -> Tensor:
     """x / (k + alpha · the mean of x² over `size` neighbouring channels) ** beta, for (N, C, *)."""
 
-def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DType = None, temperature: float = 1.0) -> Tensor:
+def log_softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType = None, *, temperature: float = 1.0
+) -> Tensor:
     """The logarithm of `softmax`, accurate where that underflows."""
 
 def logsigmoid(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """log(sigmoid(x)), accurate for either sign."""
 
 def margin_ranking_loss(
-    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
+    input1: Tensor,
+    input2: Tensor,
+    target: Tensor,
+    margin: float = 0.0,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
 ) -> Tensor:
     """max(margin - target · (input1 - input2), 0): a target of 1 ranks the first higher, and -1 the second."""
 
-def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
+def mse_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+) -> Tensor:
     """(input - target)², for equal shapes. With `weight`, the mean divides by the sum of the weights."""
 
 def multi_margin_loss(
@@ -261,13 +323,38 @@ def multi_margin_loss(
     p: int = 1,
     margin: float = 1.0,
     weight: Tensor | None = None,
-    *,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
     """The hinge loss Σ max(margin - x[label] + x[other], 0) ** p / C, for scores (N, C) and labels (N,)."""
 
+def multilabel_margin_loss(
+    input: Tensor, target: Tensor, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
+) -> Tensor:
+    """Σ max(1 - x[label] + x[other], 0) / C, for scores (N, C) or (C,).
+
+    The target has their shape, and lists each sample's labels, up to the first -1.
+    """
+
+def multilabel_soft_margin_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """The mean over the classes of the logistic loss, for logits and targets (N, C). `weight` (C,) scales each."""
+
 def nll_loss(
-    input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
 ) -> Tensor:
     """`cross_entropy` with labels, for inputs that are log-probabilities already."""
 
@@ -298,8 +385,9 @@ def poisson_nll_loss(
     target: Tensor,
     log_input: bool = True,
     full: bool = False,
-    *,
+    size_average: bool | None = None,
     eps: float = 1e-08,
+    reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
     """-log p(target) under Poisson rates `input`, or exp(input) if `log_input`. `full` adds Stirling's log(target!)."""
@@ -341,13 +429,24 @@ def sigmoid_focal_loss(
     Positives weigh `alpha`, and negatives 1 - alpha; a negative `alpha` weighs all alike.
     """
 
-def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
+def smooth_l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    beta: float = 1.0,
+) -> Tensor:
     """`huber_loss` divided by its delta, `beta`, so that the line has slope 1. At 0 it is `l1_loss`."""
 
-def soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+def soft_margin_loss(
+    input: Tensor, target: Tensor, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
+) -> Tensor:
     """log(1 + exp(-target · input)), for targets of ±1 in the input's shape."""
 
-def softmax(input: Tensor, dim: int | None = None, *, dtype: DType = None, temperature: float = 1.0) -> Tensor:
+def softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType = None, *, temperature: float = 1.0
+) -> Tensor:
     """exp(x / temperature), scaled to sum to 1 along `dim`."""
 
 def softmax_focal_loss(
@@ -375,7 +474,8 @@ def triplet_margin_loss(
     p: float = 2.0,
     eps: float = 1e-06,
     swap: bool = False,
-    *,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
     """`triplet_margin_with_distance_loss` of (N, D) or (D,) embeddings, by `pairwise_distance`."""

@@ -1,11 +1,13 @@
 """Activations."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor, maximum, sigmoid, tanh, where
+from autodiff.conventions import pytorch
 from autodiff.core import as_operand
 from autodiff.dtypes import DType
 from autodiff.errors import InputError
@@ -216,13 +218,18 @@ def maxout(input: Tensor, pieces: int, dim: int = -1) -> Tensor:
     return x.unflatten(dim, (x.shape[dim] // pieces, pieces)).amax(dim + 1)
 
 
-def _softmax(x: Tensor, dim: int | None, dtype: DType, temperature: float, name: str) -> Tensor:
+def _softmax(x: Tensor, dim: int | None, stacklevel: int, dtype: DType, temperature: float, name: str) -> Tensor:
+    if not isinstance(stacklevel, int):
+        raise TypeError(f"{name}: pass the dtype by keyword")
     if not temperature > 0:
         raise InputError(f"{name}: the temperature must be positive, got {temperature}")
     x = x if isinstance(x, Tensor) else as_operand(x)
     # PyTorch guesses an axis, which is taken where it is the last one or the channels.
     if dim is None and x.ndim == 3:
-        raise InputError(f"{name}: say which dim of shape {x.shape} holds the classes")
+        if not pytorch.lenient_layers:
+            raise InputError(f"{name}: say which dim of shape {x.shape} holds the classes")
+        warnings.warn(f"{name} has no dim, so it takes axis 0 of shape {x.shape}", stacklevel=stacklevel)
+        dim = 0
     x = x if dtype is None else x.to(dtype)
     x = x if temperature == 1 else x / temperature
     x = x * -1.0 if name == "softmin" else x
@@ -230,20 +237,26 @@ def _softmax(x: Tensor, dim: int | None, dtype: DType, temperature: float, name:
 
 
 @remembered
-def softmax(input: Tensor, dim: int | None = None, *, dtype: DType = None, temperature: float = 1.0) -> Tensor:
+def softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType = None, *, temperature: float = 1.0
+) -> Tensor:
     """exp(x / temperature), scaled to sum to 1 along `dim`."""
-    return _softmax(input, dim, dtype, temperature, "softmax")
+    return _softmax(input, dim, _stacklevel, dtype, temperature, "softmax")
 
 
-def softmin(input: Tensor, dim: int | None = None, *, dtype: DType = None, temperature: float = 1.0) -> Tensor:
+def softmin(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType = None, *, temperature: float = 1.0
+) -> Tensor:
     """`softmax` of -x: the Gibbs distribution of energies x."""
-    return _softmax(input, dim, dtype, temperature, "softmin")
+    return _softmax(input, dim, _stacklevel, dtype, temperature, "softmin")
 
 
 @remembered
-def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DType = None, temperature: float = 1.0) -> Tensor:
+def log_softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType = None, *, temperature: float = 1.0
+) -> Tensor:
     """The logarithm of `softmax`, accurate where that underflows."""
-    return _softmax(input, dim, dtype, temperature, "log_softmax")
+    return _softmax(input, dim, _stacklevel, dtype, temperature, "log_softmax")
 
 
 @accumulating

@@ -1,5 +1,7 @@
 """Losses for classes and probabilities. Every loss takes reduction="mean", "sum" or "none"."""
 
+import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -16,11 +18,12 @@ from autodiff.ops.neural import losses as ops
 from autodiff.ops.neural.channels import along_channels
 
 from ..objective.terms import marked, needs_marks, note_ignored
-from .reduction import check_reduction, fitting, paired, reduced
+from .linear import linear
+from .reduction import check_reduction, chosen_reduction, fitting, mean_over, paired, reduced
 
 __all__ = [
-    "binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "dice_loss", "kl_div", "nll_loss",
-    "sigmoid_focal_loss", "softmax_focal_loss",
+    "binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "dice_loss", "kl_div",
+    "linear_cross_entropy", "nll_loss", "sigmoid_focal_loss", "softmax_focal_loss",
 ]  # fmt: skip
 _FUSED = REGISTRY["cross_entropy"].dtypes
 
@@ -78,8 +81,9 @@ def cross_entropy(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
-    *,
+    size_average: bool | None = None,
     ignore_index: int = -100,
+    reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
@@ -87,6 +91,7 @@ def cross_entropy(
 
     `weight` (C,) scales each class. The mean divides by the weights of the labels, and is 0 if all are ignored.
     """
+    reduction = chosen_reduction(size_average, reduce, reduction)
     name, target = "cross_entropy", as_operand(target)
     soft = target._array.dtype in dtypes.FLOATING
     x, target, weight = class_operands(name, input, target, weight, soft)
@@ -110,12 +115,65 @@ def cross_entropy(
     return loss.squeeze() if unbatched else loss
 
 
+@dataclasses.dataclass(frozen=True)
+class LinearCrossEntropyOptions:
+    """Has `linear_cross_entropy` work on `batch_chunk_size` rows at a time. The other fields have no effect."""
+
+    allow_retain_graph: bool = False
+    batch_chunk_size: int | None = None
+    chunking_method: str | None = "auto"
+    acc_policy: str = "auto"
+    acc_dtype: dtypes.DType = None
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: LinearCrossEntropyOptions | None = None,
+) -> Tensor:
+    """`cross_entropy` of the logits (N, C, *) that `linear_weight` (C, *, D) makes of features (N, D) or (D,).
+
+    With `options`, the logits of labelled rows are made a chunk at a time, and again in backward, to save memory.
+    """
+    check_reduction("linear_cross_entropy", reduction)
+    ignored = -100 if ignore_index is None else ignore_index
+    loss = functools.partial(cross_entropy, weight=weight, ignore_index=ignored, label_smoothing=label_smoothing)
+
+    def logits(x: Tensor) -> Tensor:
+        flat = linear(x, linear_weight.flatten(0, -2), None if linear_bias is None else linear_bias.flatten())
+        return flat.unflatten(-1, linear_weight.shape[:-1])
+
+    if options is None or input.ndim != 2 or target.is_floating_point():
+        return loss(logits(input), target, reduction=reduction)
+    rows = options.batch_chunk_size or input.shape[1]
+    chunks = zip(input.split(rows), target.split(rows), strict=True)
+    losses = ad.cat([ad.checkpoint(lambda x, y: loss(logits(x), y, reduction="none"), *chunk) for chunk in chunks])
+    if reduction != "mean":
+        return reduced("linear_cross_entropy", losses, reduction)
+    counted = target != ignored
+    return mean_over(losses, (counted if weight is None else weight[where(counted, target, 0)] * counted).sum())
+
+
 @listed
 @accumulating(like="input")
 def nll_loss(
-    input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
 ) -> Tensor:
     """`cross_entropy` with labels, for inputs that are log-probabilities already."""
+    reduction = chosen_reduction(size_average, reduce, reduction)
     x, labels, weight = class_operands("nll_loss", input, target, weight)
     check_reduction("nll_loss", reduction)
     if x.ndim == 1:
@@ -154,9 +212,15 @@ def _focus(miss: Tensor, gamma: float) -> Tensor:
 @listed
 @accumulating
 def binary_cross_entropy(
-    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
 ) -> Tensor:
     """-y · log p - (1 - y) · log(1 - p), for probabilities of equal shape. Each logarithm is at least -100."""
+    reduction = chosen_reduction(size_average, reduce, reduction)
     name = "binary_cross_entropy"
     p, y = paired(name, input, target)
     for values in (p.detach(), y.detach()):
@@ -170,11 +234,13 @@ def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
-    *,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
     reduction: str = "mean",
     pos_weight: Tensor | None = None,
 ) -> Tensor:
     """`binary_cross_entropy` of sigmoid(input), accurate for any logit. `pos_weight` scales the term of y."""
+    reduction = chosen_reduction(size_average, reduce, reduction)
     name = "binary_cross_entropy_with_logits"
     x, y = paired(name, input, target)
     gain = 1.0 if pos_weight is None else fitting(name, pos_weight, x)
@@ -199,11 +265,19 @@ def sigmoid_focal_loss(
 
 @listed
 @accumulating
-def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
+def kl_div(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    log_target: bool = False,
+) -> Tensor:
     """q · (log q - input), for log-probabilities and probabilities q (or their logarithms) of equal shape.
 
     The divergence per sample is reduction="batchmean"; "mean" divides by every element.
     """
+    reduction = chosen_reduction(size_average, reduce, reduction)
     x, y = paired("kl_div", input, target)
     q, log_q = (y.exp(), y) if log_target else (y, y.log())
     losses = where(q == 0, 0, q * (log_q - x))

@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 import autodiff as ad
 from autodiff import Tensor, where
+from autodiff.conventions import pytorch
 from autodiff.core import as_operand
 from autodiff.errors import InputError
-from autodiff.ops.casting import listed
+from autodiff.ops.casting import in_float32, listed
 from autodiff.ops.declare import accumulating, require
-from autodiff.ops.neural.losses import checked_labels
+from autodiff.ops.neural.losses import checked_labels, logistic_loss
 from autodiff.ops.routes.records import remembered
 
 from .activation import logsigmoid
@@ -18,12 +19,12 @@ from .classification import class_operands, cross_entropy
 from .embeddings import one_hot
 from .linear import linear
 from .normalization import normalize
-from .reduction import fitting, paired, reduced
+from .reduction import chosen_reduction, fitting, paired, reduced
 
 __all__ = [
     "center_loss", "cosine_embedding_loss", "cosine_similarity", "hinge_embedding_loss", "large_margin_softmax_loss",
-    "margin_ranking_loss", "multi_margin_loss", "pairwise_distance", "soft_margin_loss", "triplet_margin_loss",
-    "triplet_margin_with_distance_loss",
+    "margin_ranking_loss", "multi_margin_loss", "multilabel_margin_loss", "multilabel_soft_margin_loss",
+    "pairwise_distance", "soft_margin_loss", "triplet_margin_loss", "triplet_margin_with_distance_loss",
 ]  # fmt: skip
 
 
@@ -44,32 +45,52 @@ def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6,
 def _signs(name: str, target: Tensor, scores: Tensor) -> Tensor:
     """Targets that broadcast to `scores`. Labels of 0 and 1, an easy slip, would silently give another loss."""
     signs = fitting(name, target, scores, "a target")
-    require(abs(signs) == 1, signs, f"{name}: targets must be 1 or -1")
+    if not pytorch.lenient_losses:
+        require(abs(signs) == 1, signs, f"{name}: targets must be 1 or -1")
     return signs
 
 
 @listed
 @accumulating
-def soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+def soft_margin_loss(
+    input: Tensor, target: Tensor, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
+) -> Tensor:
     """log(1 + exp(-target · input)), for targets of ±1 in the input's shape."""
+    reduction = chosen_reduction(size_average, reduce, reduction)
     x, y = paired("soft_margin_loss", input, target)
     return reduced("soft_margin_loss", -logsigmoid(x * y), reduction)
 
 
 @listed
 @accumulating(like="input")
-def hinge_embedding_loss(input: Tensor, target: Tensor, margin: float = 1.0, *, reduction: str = "mean") -> Tensor:
+def hinge_embedding_loss(
+    input: Tensor,
+    target: Tensor,
+    margin: float = 1.0,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
     """The distance `input` where the target is 1, and max(margin - input, 0) where it is -1."""
+    reduction = chosen_reduction(size_average, reduce, reduction)
     name, x = "hinge_embedding_loss", as_operand(input)
-    return reduced(name, where(_signs(name, target, x) > 0, x, (margin - x).clamp(min=0)), reduction)
+    signs = _signs(name, target, x)
+    return reduced(name, where(signs != -1, x, 0) + where(signs != 1, (margin - x).clamp(min=0), 0), reduction)
 
 
 @listed
 @accumulating
 def margin_ranking_loss(
-    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
+    input1: Tensor,
+    input2: Tensor,
+    target: Tensor,
+    margin: float = 0.0,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
 ) -> Tensor:
     """max(margin - target · (input1 - input2), 0): a target of 1 ranks the first higher, and -1 the second."""
+    reduction = chosen_reduction(size_average, reduce, reduction)
     name = "margin_ranking_loss"
     lead = ad.sub(*paired(name, input1, input2))
     return reduced(name, (margin - fitting(name, target, lead, "a target") * lead).clamp(min=0), reduction)
@@ -78,13 +99,23 @@ def margin_ranking_loss(
 @listed
 @accumulating
 def cosine_embedding_loss(
-    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
+    input1: Tensor,
+    input2: Tensor,
+    target: Tensor,
+    margin: float = 0.0,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
 ) -> Tensor:
     """For (N, D) or (D,) pairs: 1 - cosine where the target (N,) is 1, and max(cosine - margin, 0) where it is -1."""
+    reduction = chosen_reduction(size_average, reduce, reduction)
     name = "cosine_embedding_loss"
     lengths = [as_operand(x).square().sum(-1) + 1e-12 for x in (input1, input2)]
     cosine = (as_operand(input1) * input2).sum(-1) * lengths[0].rsqrt() * lengths[1].rsqrt()
-    return reduced(name, where(_signs(name, target, cosine) > 0, 1 - cosine, (cosine - margin).clamp(min=0)), reduction)
+    signs = _signs(name, target, cosine)
+    return reduced(
+        name, where(signs == 1, 1 - cosine, where(signs == -1, (cosine - margin).clamp(min=0), 0)), reduction
+    )
 
 
 @listed
@@ -95,10 +126,12 @@ def multi_margin_loss(
     p: int = 1,
     margin: float = 1.0,
     weight: Tensor | None = None,
-    *,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
     """The hinge loss Σ max(margin - x[label] + x[other], 0) ** p / C, for scores (N, C) and labels (N,)."""
+    reduction = chosen_reduction(size_average, reduce, reduction)
     name = "multi_margin_loss"
     x, labels, weight = class_operands(name, input, target, weight)
     if x.ndim > 2 or p not in (1, 2):
@@ -107,6 +140,40 @@ def multi_margin_loss(
     hinges = (margin - x.gather(-1, labels[..., None]) + x).relu() ** p
     losses = where(one_hot(labels, x.shape[-1]) == 1, 0, hinges).mean(-1)
     return reduced(name, losses, reduction, None if weight is None else weight[labels])
+
+
+@in_float32
+@accumulating(like="input")
+def multilabel_margin_loss(
+    input: Tensor, target: Tensor, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
+) -> Tensor:
+    """Σ max(1 - x[label] + x[other], 0) / C, for scores (N, C) or (C,).
+
+    The target has their shape, and lists each sample's labels, up to the first -1.
+    """
+    name, x, labels = "multilabel_margin_loss", as_operand(input), as_operand(target)
+    if x.ndim not in (1, 2) or labels.shape != x.shape:
+        raise InputError(f"{name}: expected scores and labels of one shape (N, C), got {x.shape} and {labels.shape}")
+    is_listed = (labels < 0).cumsum(-1) == 0
+    labels = checked_labels(where(is_listed, labels, 0), count=x.shape[-1], name=name)
+    times = ad.zeros_like(x).scatter_add(-1, labels, is_listed.to(x.dtype))
+    hinges = (1 - x[..., None] + x[..., None, :]).relu() * times[..., None] * (times == 0)[..., None, :]
+    return reduced(name, hinges.sum((-2, -1)) / x.shape[-1], chosen_reduction(size_average, reduce, reduction))
+
+
+@accumulating
+def multilabel_soft_margin_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """The mean over the classes of the logistic loss, for logits and targets (N, C). `weight` (C,) scales each."""
+    name = "multilabel_soft_margin_loss"
+    losses = reduced(name, logistic_loss(*paired(name, input, target), 1.0), "none", weight)
+    return reduced(name, losses.mean(-1), chosen_reduction(size_average, reduce, reduction))
 
 
 def triplet_margin_with_distance_loss(
@@ -139,12 +206,14 @@ def triplet_margin_loss(
     negative: Tensor,
     margin: float = 1.0,
     p: float = 2.0,
-    eps: float = 1e-6,
+    eps: float = 1e-06,
     swap: bool = False,
-    *,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
     """`triplet_margin_with_distance_loss` of (N, D) or (D,) embeddings, by `pairwise_distance`."""
+    reduction = chosen_reduction(size_average, reduce, reduction)
     distance = functools.partial(pairwise_distance, p=p, eps=eps)
     return triplet_margin_with_distance_loss(
         anchor, positive, negative, distance_function=distance, margin=margin, swap=swap, reduction=reduction

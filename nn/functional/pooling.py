@@ -1,8 +1,9 @@
 """Pooling, over sliding or adaptive windows."""
 
 import functools
+import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import autodiff as ad
@@ -17,10 +18,13 @@ from autodiff.ops.neural import pooling as ops
 from .spatial import Size, check_float, each_rank, hashable, per_axis
 
 __all__ = [
-    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
-    "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d", "lp_pool1d", "lp_pool2d", "lp_pool3d",
-    "max_pool1d", "max_pool2d", "max_pool3d", "spatial_pyramid_pool", "stochastic_pool1d", "stochastic_pool2d",
-    "stochastic_pool3d",
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d",
+    "adaptive_max_pool1d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool2d_with_indices",
+    "adaptive_max_pool3d", "adaptive_max_pool3d_with_indices", "avg_pool1d", "avg_pool2d", "avg_pool3d",
+    "fractional_max_pool2d", "fractional_max_pool2d_with_indices", "fractional_max_pool3d",
+    "fractional_max_pool3d_with_indices", "lp_pool1d", "lp_pool2d", "lp_pool3d", "max_pool1d",
+    "max_pool1d_with_indices", "max_pool2d", "max_pool2d_with_indices", "max_pool3d", "max_pool3d_with_indices",
+    "spatial_pyramid_pool", "stochastic_pool1d", "stochastic_pool2d", "stochastic_pool3d",
 ]  # fmt: skip
 
 # None keeps an axis as it is.
@@ -144,6 +148,66 @@ def _pool_stochastic(
     return ops.at_positions(x, ops.max_pool(x.detach() / clocks, windows=windows)[1])
 
 
+def _fractional_starts(size: int, kernel: int, count: int, shift: Tensor) -> Tensor:
+    """Where `count` windows start along one axis, as (N, C, count), for a random `shift` (N, C, 1) in [0, 1)."""
+    step = (size - kernel) / max(count - 1, 1)
+    starts = ((ad.arange(count, device=shift.device) + shift) * step).long() - (shift * step).long()
+    starts[..., -1] = size - kernel
+    return starts
+
+
+def _pool_fractional(
+    name: str,
+    input: Tensor,
+    kernel_size: Size,
+    output_size: Size | None = None,
+    output_ratio: float | Sequence[float] | None = None,
+    return_indices: bool = False,
+    _random_samples: Tensor | None = None,
+) -> Any:
+    """Max pooling of (N, C, *size) to `output_size`, or by `output_ratio`, in windows at random uneven steps."""
+    size, rank = input.shape[2:], input.ndim - 2
+    if output_size is None:
+        if output_ratio is None:
+            raise InputError(f"{name}: give output_size or output_ratio")
+        ratios = output_ratio if isinstance(output_ratio, Sequence) else [output_ratio] * rank
+        output_size = [int(length * ratio) for length, ratio in zip(size, ratios, strict=True)]
+    kernel, counts = (
+        per_axis(kernel_size, rank, f"{name}: kernel_size", 1),
+        per_axis(output_size, rank, f"{name}: output_size", 1),
+    )
+    if any(count + taps - 1 > length for count, taps, length in zip(counts, kernel, size, strict=True)):
+        raise InputError(f"{name}: {counts} windows of {kernel} do not fit in {size}")
+    shifts = ad.rand(*input.shape[:2], rank, device=input.device) if _random_samples is None else _random_samples
+    shifts = shifts.flip(-1) if rank == 2 else shifts  # in two dimensions, PyTorch takes the width's first
+    # The flat position of each window's first element (N, C, windows), and of the others relative to it.
+    corners, offsets = (
+        ad.zeros(1, dtype=ad.int64, device=input.device),
+        ad.zeros(1, dtype=ad.int64, device=input.device),
+    )
+    for length, taps, count, shift in zip(size, kernel, counts, shifts.split(1, -1), strict=True):
+        corners = (corners[..., None] * length + _fractional_starts(length, taps, count, shift)[..., None, :]).flatten(
+            -2
+        )
+        offsets = (offsets[:, None] * length + ad.arange(taps, device=input.device)).flatten()
+    positions = corners[..., None] + offsets
+    y, winners = input.flatten(2).gather(2, positions.flatten(2)).reshape(positions.shape).max(-1)
+    y = y.unflatten(2, counts)
+    return (y, (corners + offsets[winners]).reshape(y.shape)) if return_indices else y
+
+
+def _with_indices(pool: Callable) -> Callable[..., tuple[Tensor, Tensor]]:
+    signature = inspect.signature(pool)
+
+    @functools.wraps(pool)
+    def pool_with_indices(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        return pool(**signature.bind(*args, **kwargs).arguments | {"return_indices": True})
+
+    pool_with_indices.__name__ = pool_with_indices.__qualname__ = f"{pool.__name__}_with_indices"
+    pool_with_indices.__doc__ = f"`{pool.__name__}`, and the flat positions of the largest values."
+    return pool_with_indices
+
+
 def spatial_pyramid_pool(input: Tensor, levels: Sequence[int] = (1, 2, 4), mode: str = "max") -> Tensor:
     """Pool (N, C, *size) over an n by n grid for each n in `levels`, by "max" or "avg", and join the flat results.
 
@@ -165,3 +229,12 @@ adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = each_rank(_pool_
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = each_rank(_pool_adaptive_avg, "adaptive_avg_pool{}d")
 lp_pool1d, lp_pool2d, lp_pool3d = each_rank(_pool_power, "lp_pool{}d")
 stochastic_pool1d, stochastic_pool2d, stochastic_pool3d = each_rank(_pool_stochastic, "stochastic_pool{}d")
+fractional_max_pool2d, fractional_max_pool3d = each_rank(_pool_fractional, "fractional_max_pool{}d")[1:]
+max_pool1d_with_indices = _with_indices(max_pool1d)
+max_pool2d_with_indices = _with_indices(max_pool2d)
+max_pool3d_with_indices = _with_indices(max_pool3d)
+adaptive_max_pool1d_with_indices = _with_indices(adaptive_max_pool1d)
+adaptive_max_pool2d_with_indices = _with_indices(adaptive_max_pool2d)
+adaptive_max_pool3d_with_indices = _with_indices(adaptive_max_pool3d)
+fractional_max_pool2d_with_indices = _with_indices(fractional_max_pool2d)
+fractional_max_pool3d_with_indices = _with_indices(fractional_max_pool3d)

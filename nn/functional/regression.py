@@ -12,7 +12,7 @@ from autodiff.ops.declare import accumulating, require
 from autodiff.ops.neural import losses as ops
 
 from ..objective.terms import marked, needs_marks
-from .reduction import fitting, mean_over, paired, reduced
+from .reduction import chosen_reduction, fitting, mean_over, paired, reduced
 
 __all__ = ["gaussian_nll_loss", "huber_loss", "l1_loss", "mse_loss", "poisson_nll_loss", "smooth_l1_loss"]
 
@@ -26,8 +26,16 @@ def _averaged_by_weight(name: str, losses: Tensor, reduction: str, weight: Tenso
 
 @listed
 @accumulating
-def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
+def mse_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+) -> Tensor:
     """(input - target)², for equal shapes. With `weight`, the mean divides by the sum of the weights."""
+    reduction = chosen_reduction(size_average, reduce, reduction)
     x, y = paired("mse_loss", input, target)
     if weight is None and reduction in ("mean", "sum") and x._array.size and x._array.dtype in dtypes.KERNEL_FLOATS:
         loss = ops.squared_error(x, y, divisor=x._array.size if reduction == "mean" else 1)
@@ -37,8 +45,16 @@ def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: 
 
 @listed
 @accumulating
-def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
+def l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+) -> Tensor:
     """|input - target|, for equal shapes. With `weight`, the mean divides by the sum of the weights."""
+    reduction = chosen_reduction(size_average, reduce, reduction)
     return _averaged_by_weight("l1_loss", ops.absolute_error(*paired("l1_loss", input, target)), reduction, weight)
 
 
@@ -55,8 +71,16 @@ def huber_loss(
 
 @listed
 @accumulating
-def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
+def smooth_l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    beta: float = 1.0,
+) -> Tensor:
     """`huber_loss` divided by its delta, `beta`, so that the line has slope 1. At 0 it is `l1_loss`."""
+    reduction = chosen_reduction(size_average, reduce, reduction)
     if not beta >= 0:
         raise InputError(f"smooth_l1_loss: beta cannot be negative, got {beta}")
     x, y = paired("smooth_l1_loss", input, target)
@@ -70,11 +94,13 @@ def poisson_nll_loss(
     target: Tensor,
     log_input: bool = True,
     full: bool = False,
-    *,
-    eps: float = 1e-8,
+    size_average: bool | None = None,
+    eps: float = 1e-08,
+    reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
     """-log p(target) under Poisson rates `input`, or exp(input) if `log_input`. `full` adds Stirling's log(target!)."""
+    reduction = chosen_reduction(size_average, reduce, reduction)
     x, count = paired("poisson_nll_loss", input, target)
     losses = x.exp() - count * x if log_input else x - count * (x + eps).log()
     if full:

@@ -14,7 +14,7 @@ from autodiff.ops.neural import resampling as ops
 from .pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 from .spatial import Size, check_float, hashable, per_axis
 
-__all__ = ["interpolate", "upsample"]
+__all__ = ["interpolate", "upsample", "upsample_bilinear", "upsample_nearest"]
 
 Scale = float | Sequence[float]
 # For each mode: the filter along one axis, and the number of spatial axes if it takes only one number.
@@ -94,3 +94,13 @@ def interpolate(
 
 
 upsample = interpolate
+
+
+def upsample_nearest(input: Tensor, size: Size | None = None, scale_factor: Scale | None = None) -> Tensor:
+    """An older spelling of `interpolate`."""
+    return interpolate(input, size, scale_factor)
+
+
+def upsample_bilinear(input: Tensor, size: Size | None = None, scale_factor: Scale | None = None) -> Tensor:
+    """An older spelling of `interpolate` with mode="bilinear" and align_corners=True."""
+    return interpolate(input, size, scale_factor, "bilinear", True)

@@ -86,6 +86,8 @@ class ReLU(_MayOverwrite, function=F.relu):
 class ReLU6(_MayOverwrite, function=F.relu6):
     """x limited to [0, 6]."""
 
+    min_val, max_val = 0.0, 6.0
+
 
 class SELU(_MayOverwrite, function=F.selu):
     """`ELU`, with the two constants that keep the mean 0 and the variance 1."""
@@ -108,10 +110,18 @@ class Hardswish(_MayOverwrite, function=F.hardswish):
 
 
 class Hardtanh(Module):
-    """x limited to [min_val, max_val]."""
+    """x limited to [min_val, max_val]. `min_value` and `max_value` are their older names."""
 
-    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+    def __init__(
+        self,
+        min_val: float = -1.0,
+        max_val: float = 1.0,
+        inplace: bool = False,
+        min_value: float | None = None,
+        max_value: float | None = None,
+    ) -> None:
         super().__init__()
+        min_val, max_val = min_val if min_value is None else min_value, max_val if max_value is None else max_value
         self.min_val, self.max_val, self.inplace = min_val, max_val, inplace
 
     def forward(self, input: Tensor) -> Tensor:

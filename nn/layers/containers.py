@@ -21,22 +21,22 @@ class _Container(Module):
     _kind: type = Module
 
     # Under `import torch`, a container of parameters takes any value, so it lists the names of its items.
-    _keys: dict[str, None] | None = None
+    _item_keys: dict[str, None] | None = None
 
     def __init__(self) -> None:
         super().__init__()
         if self._kind is Parameter and "_modules" in vars(self):
-            self._keys = {}
+            self._item_keys = {}
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        (self._keys or {}).pop(name, None)
+        (self._item_keys or {}).pop(name, None)
 
     def _items(self) -> dict[str, Any]:
         """The items by name, in a dict that the caller must not change."""
         kind = self._kind
-        if self._keys is not None:
-            return {name: getattr(self, name) for name in self._keys}
+        if self._item_keys is not None:
+            return {name: getattr(self, name) for name in self._item_keys}
         if "_modules" in self.__dict__:
             return self._modules if kind is Module else self._parameters
         return {name: item for name, item in vars(self).items() if isinstance(item, kind)}
@@ -48,7 +48,7 @@ class _Container(Module):
         if self._kind is Parameter and isinstance(item, Tensor) and not isinstance(item, Parameter):
             return Parameter(item)
         if not (
-            isinstance(item, self._kind) or ("_modules" in vars(self) and (item is None or self._keys is not None))
+            isinstance(item, self._kind) or ("_modules" in vars(self) and (item is None or self._item_keys is not None))
         ):
             raise TypeError(f"{type(self).__name__} holds {self._kind.__name__} objects, not {item!r}")
         return item
@@ -59,11 +59,11 @@ class _Container(Module):
         super()._set_member(name, self._checked(value) if replaces_item else value)
 
     def _put(self, name: str, item: Any) -> None:
-        if self._keys is None:
+        if self._item_keys is None:
             (self.add_module if self._kind is Module else self.register_parameter)(name, self._checked(item))
         else:
             setattr(self, name, self._checked(item))
-            self._keys[name] = None
+            self._item_keys[name] = None
 
     def __len__(self) -> int:
         return len(self._items())
@@ -95,7 +95,7 @@ class _List(_Container):
     def _item_names(self) -> Collection[int | str]:
         if self._numbered is not None and "_modules" not in self.__dict__:
             return range(self._numbered)
-        return self._items() if self._keys is None else self._keys
+        return self._items() if self._item_keys is None else self._item_keys
 
     def _refill(self, items: Iterable[Any]) -> None:
         checked = [self._checked(item) for item in items]
@@ -107,7 +107,7 @@ class _List(_Container):
         else:
             vars(self).update({str(i): item for i, item in enumerate(checked)}, _numbered=len(checked))
 
-    def _name(self, index: int) -> str:
+    def _name_at(self, index: int) -> str:
         names, index = self._item_names(), operator.index(index)
         if not -len(names) <= index < len(names):
             raise IndexError(f"index {index} is out of range for a {type(self).__name__} of length {len(names)}")
@@ -123,7 +123,7 @@ class _List(_Container):
         if type(index) is int and 0 <= index < (self._numbered or 0):
             return self.__dict__[str(index)]
         if not isinstance(index, slice):
-            return self._item(self._name(index))
+            return self._item(self._name_at(index))
         # The classes that `compile` and parametrizations make, and pickle in ways of their own, suit this object alone.
         own = next(kind for kind in type(self).__mro__ if "__reduce_ex__" not in vars(kind))
         plain = self._library_class()
@@ -140,7 +140,7 @@ class _List(_Container):
         return cls([item for _, item in pairs])
 
     def __setitem__(self, index: int, item: Any) -> None:
-        setattr(self, self._name(index), self._checked(item))
+        setattr(self, self._name_at(index), self._checked(item))
 
     def __delitem__(self, index: int | slice) -> None:
         items = list(self._items().values())
@@ -246,7 +246,7 @@ class _Dict(_Container):
 
     def __contains__(self, key: str) -> bool:
         if "_modules" in self.__dict__:
-            return key in (self._items() if self._keys is None else self._keys)
+            return key in (self._items() if self._item_keys is None else self._item_keys)
         return isinstance(vars(self).get(key), self._kind)
 
     def __getitem__(self, key: str) -> Any:

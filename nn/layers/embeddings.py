@@ -14,9 +14,7 @@ from ..parameter import Parameter
 __all__ = ["Embedding", "EmbeddingBag"]
 
 
-class Embedding(Module):
-    """A table of vectors, from indices (...) to (..., embedding_dim). The options are `functional.embedding`'s."""
-
+class _Table(Module):
     def __init__(
         self,
         num_embeddings: int,
@@ -65,11 +63,15 @@ class Embedding(Module):
         layer.weight = Parameter(embeddings, requires_grad=not freeze)
         return layer
 
+
+class Embedding(_Table):
+    """A table of vectors, from indices (...) to (..., embedding_dim). The options are `functional.embedding`'s."""
+
     def forward(self, input: Tensor) -> Tensor:
         return F.embedding(input, self.weight, self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq)
 
 
-class EmbeddingBag(Embedding):
+class EmbeddingBag(_Table):
     """One vector for each bag of indices. The shapes and options are `functional.embedding_bag`'s."""
 
     def __init__(

@@ -11,6 +11,7 @@ from autodiff.dtypes import DType
 from .. import functional as F
 from .. import init
 from ..module import Module
+from ..parameter import Parameter
 
 __all__ = ["Bilinear", "Flatten", "Identity", "Linear", "Unflatten"]
 
@@ -50,13 +51,15 @@ class Unflatten(Module):
 class Linear(Module):
     """x @ weight.T + bias, from (..., in_features) to (..., out_features)."""
 
+    bias: Parameter | None
+
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, device: Device = None, dtype: DType = None
     ) -> None:
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
         self.weight = init.new_parameter(out_features, in_features, device=device, dtype=dtype)
-        self.bias = init.new_parameter(out_features, device=device, dtype=dtype) if bias else None
+        self.register_parameter("bias", init.new_parameter(out_features, device=device, dtype=dtype) if bias else None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -70,6 +73,8 @@ class Linear(Module):
 class Bilinear(Module):
     """xᵀ W y + bias for each output, from (..., in1_features) and (..., in2_features) to (..., out_features)."""
 
+    bias: Parameter | None
+
     def __init__(
         self,
         in1_features: int,
@@ -82,7 +87,7 @@ class Bilinear(Module):
         super().__init__()
         self.in1_features, self.in2_features, self.out_features = in1_features, in2_features, out_features
         self.weight = init.new_parameter(out_features, in1_features, in2_features, device=device, dtype=dtype)
-        self.bias = init.new_parameter(out_features, device=device, dtype=dtype) if bias else None
+        self.register_parameter("bias", init.new_parameter(out_features, device=device, dtype=dtype) if bias else None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

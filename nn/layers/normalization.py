@@ -5,6 +5,7 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.conventions import pytorch
 from autodiff.devices import Device
 from autodiff.dtypes import DType
 
@@ -22,9 +23,12 @@ __all__ = [
 class _Affine(Module):
     """A normalisation that may end in a learned weight and bias."""
 
+    weight: Any
+    bias: Any
+
     def _create(self, shape: Sequence[int], weight: bool, bias: bool, device: Device, dtype: DType) -> None:
-        self.weight = init.new_parameter(*shape, device=device, dtype=dtype) if weight else None
-        self.bias = init.new_parameter(*shape, device=device, dtype=dtype) if weight and bias else None
+        for name, wanted in ("weight", weight), ("bias", weight and bias):
+            self.register_parameter(name, init.new_parameter(*shape, device=device, dtype=dtype) if wanted else None)
 
     def reset_parameters(self) -> None:
         """Set the weight to 1 and the bias to 0."""
@@ -82,7 +86,9 @@ class _Tracking(_Affine):
 
     def _check_input_dim(self, input: Tensor) -> None:
         shape = input.shape
-        if len(shape) not in self._ndims or shape[self._channel_axis(input)] != self.num_features:
+        if len(shape) not in self._ndims or (
+            shape[self._channel_axis(input)] != self.num_features and not pytorch.lenient_layers
+        ):
             raise ValueError(
                 f"{type(self).__name__}: expected {' or '.join(map(str, self._ndims))} axes and "
                 f"{self.num_features} channels, got shape {input.shape}"

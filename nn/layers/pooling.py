@@ -12,9 +12,10 @@ from .base import FunctionLayer
 
 __all__ = [
     "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d", "AdaptiveMaxPool1d", "AdaptiveMaxPool2d",
-    "AdaptiveMaxPool3d", "AvgPool1d", "AvgPool2d", "AvgPool3d", "AvgUnpool1d", "AvgUnpool2d", "AvgUnpool3d", "LPPool1d",
-    "LPPool2d", "LPPool3d", "MaxPool1d", "MaxPool2d", "MaxPool3d", "MaxUnpool1d", "MaxUnpool2d", "MaxUnpool3d",
-    "SpatialPyramidPool", "StochasticPool1d", "StochasticPool2d", "StochasticPool3d",
+    "AdaptiveMaxPool3d", "AvgPool1d", "AvgPool2d", "AvgPool3d", "AvgUnpool1d", "AvgUnpool2d", "AvgUnpool3d",
+    "FractionalMaxPool2d", "FractionalMaxPool3d", "LPPool1d", "LPPool2d", "LPPool3d", "MaxPool1d", "MaxPool2d",
+    "MaxPool3d", "MaxUnpool1d", "MaxUnpool2d", "MaxUnpool3d", "SpatialPyramidPool", "StochasticPool1d",
+    "StochasticPool2d", "StochasticPool3d",
 ]  # fmt: skip
 
 
@@ -94,6 +95,27 @@ class _LPPool(FunctionLayer):
         return type(self)._function(input, self.norm_type, self.kernel_size, self.stride, self.ceil_mode)
 
 
+class _FractionalMaxPool(FunctionLayer):
+    def __init__(
+        self,
+        kernel_size: Size,
+        output_size: Size | None = None,
+        output_ratio: float | Sequence[float] | None = None,
+        return_indices: bool = False,
+        _random_samples: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        if (output_size is None) == (output_ratio is None):
+            raise ValueError(f"{type(self).__name__}: give either output_size or output_ratio")
+        self.kernel_size, self.output_size, self.output_ratio = kernel_size, output_size, output_ratio
+        self.return_indices = return_indices
+        self.register_buffer("_random_samples", _random_samples)
+
+    def forward(self, input: Tensor) -> Tensor:
+        sizes = self.kernel_size, self.output_size, self.output_ratio
+        return type(self)._function(input, *sizes, self.return_indices, self._random_samples)
+
+
 class _MaxUnpool(_Windowed):
     def forward(self, input: Tensor, indices: Tensor, output_size: Size | None = None) -> Tensor:
         return type(self)._function(input, indices, self.kernel_size, self.stride, self.padding, output_size)
@@ -150,6 +172,14 @@ class AdaptiveAvgPool2d(_AdaptiveAvgPool, function=F.adaptive_avg_pool2d):
 
 class AdaptiveAvgPool3d(_AdaptiveAvgPool, function=F.adaptive_avg_pool3d):
     """Average pooling of (N, C, D, H, W) to `output_size`."""
+
+
+class FractionalMaxPool2d(_FractionalMaxPool, function=F.fractional_max_pool2d):
+    """Max pooling of (N, C, H, W) to a size, or by a ratio, in windows at random uneven steps (Graham, 2014)."""
+
+
+class FractionalMaxPool3d(_FractionalMaxPool, function=F.fractional_max_pool3d):
+    """`FractionalMaxPool2d` for (N, C, D, H, W)."""
 
 
 class LPPool1d(_LPPool, function=F.lp_pool1d):

@@ -1,5 +1,6 @@
 """Elman, LSTM and GRU layers, and their single steps."""
 
+import functools
 import itertools
 import operator
 from typing import Any
@@ -48,8 +49,8 @@ class _Recurrent(Module):
             raise ValueError(f"{type(self).__name__}: nonlinearity must be 'tanh' or 'relu', got {nonlinearity!r}")
         self._kind = self.nonlinearity = nonlinearity
 
-    def _add_weights(self, suffix: str, features: int, proj_size: int, **placement: Any) -> None:
-        rows = GATES[self._kind] * self.hidden_size
+    def _add_weights(self, suffix: str, gates: int, features: int, proj_size: int, **placement: Any) -> None:
+        rows = gates * self.hidden_size
         bias, projection = (rows,) if self.bias else None, (proj_size, self.hidden_size) if proj_size else None
         shapes = (rows, features), (rows, proj_size or self.hidden_size), bias, bias, projection
         for name, shape in zip(_WEIGHTS, shapes, strict=True):
@@ -100,7 +101,7 @@ class RNNBase(_Recurrent):
         for layer in range(num_layers):
             features = (proj_size or hidden_size) * (2 if bidirectional else 1) if layer else input_size
             for suffix in self._suffixes(layer):
-                self._add_weights(suffix, features, proj_size, device=device, dtype=dtype)
+                self._add_weights(suffix, GATES[self._kind], features, proj_size, device=device, dtype=dtype)
         self.reset_parameters()
 
     def _suffixes(self, layer: int) -> tuple[str, ...]:
@@ -112,8 +113,23 @@ class RNNBase(_Recurrent):
     @property
     def all_weights(self) -> list[list[Tensor]]:
         """The weights and biases of each layer and direction."""
+        return [[getattr(self, name) for name in names] for names in self._all_weights]
+
+    @functools.cached_property
+    def mode(self) -> str:
+        """PyTorch's name for the kind of layer: "LSTM", "GRU", "RNN_TANH" or "RNN_RELU"."""
+        return self._kind.upper() if self._kind in ("lstm", "gru") else f"RNN_{self._kind.upper()}"
+
+    # Code for PyTorch, such as that of weight dropout, reads these and assigns to them.
+    @functools.cached_property
+    def _all_weights(self) -> list[list[str]]:
         suffixes = itertools.chain.from_iterable(map(self._suffixes, range(self.num_layers)))
-        return [[weight for weight in self._weights(suffix) if weight is not None] for suffix in suffixes]
+        names = [*itertools.compress(_WEIGHTS, (True, True, self.bias, self.bias, self.proj_size))]
+        return [[name + suffix for name in names] for suffix in suffixes]
+
+    @functools.cached_property
+    def _flat_weights_names(self) -> list[str]:
+        return [name for names in self._all_weights for name in names]
 
     def flatten_parameters(self) -> None:
         """Does nothing: the kernels read the weights where they lie."""
@@ -209,15 +225,24 @@ class GRU(RNNBase):
 
 
 class RNNCellBase(_Recurrent):
+    """The weights of one step of a recurrent layer with `num_chunks` gates. A subclass defines `forward`."""
+
+    def __init__(
+        self, input_size: int, hidden_size: int, bias: bool, num_chunks: int, device: Device = None, dtype: DType = None
+    ) -> None:
+        super().__init__()
+        self._set_sizes(input_size, hidden_size, bias)
+        self._add_weights("", num_chunks, input_size, 0, device=device, dtype=dtype)
+        self.reset_parameters()
+
+
+class _Cell(RNNCellBase):
     """One step of a recurrent layer. For a whole sequence, the layer is faster than a loop over its cell."""
 
     def __init__(
         self, input_size: int, hidden_size: int, bias: bool = True, device: Device = None, dtype: DType = None
     ) -> None:
-        super().__init__()
-        self._set_sizes(input_size, hidden_size, bias)
-        self._add_weights("", input_size, 0, device=device, dtype=dtype)
-        self.reset_parameters()
+        super().__init__(input_size, hidden_size, bias, GATES[self._kind], device, dtype)
 
     def forward(self, input: Tensor, hx: State | None = None) -> Any:
         """The next state (B, hidden_size), or an LSTM's pair of those, from (B, input_size). B may be left out."""
@@ -233,7 +258,7 @@ class RNNCellBase(_Recurrent):
         return h[0] if c is None else (h[0], c[0])
 
 
-class RNNCell(RNNCellBase):
+class RNNCell(_Cell):
     """One step of an `RNN`."""
 
     def __init__(
@@ -249,13 +274,13 @@ class RNNCell(RNNCellBase):
         super().__init__(input_size, hidden_size, bias, device, dtype)
 
 
-class LSTMCell(RNNCellBase):
+class LSTMCell(_Cell):
     """One step of an `LSTM`."""
 
     _kind = "lstm"
 
 
-class GRUCell(RNNCellBase):
+class GRUCell(_Cell):
     """One step of a `GRU`."""
 
     _kind = "gru"

@@ -31,6 +31,16 @@ __all__ = [
 _Mask = Tensor | None
 
 
+def _get_activation_fn(activation: str) -> Callable:
+    if activation not in ("relu", "gelu"):
+        raise ValueError(f"a Transformer layer's activation is 'relu', 'gelu' or a function, got {activation!r}")
+    return getattr(F, activation)
+
+
+def _get_clones(module: Module, count: int) -> ModuleList:
+    return ModuleList([copy.deepcopy(module) for _ in range(count)])
+
+
 def _attended(attention: Module, x: Tensor, source: Tensor, mask: _Mask, padding: _Mask, causal: bool) -> Tensor:
     masks = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": causal}
     return attention(x, source, source, need_weights=False, **masks)[0]
@@ -56,8 +66,6 @@ class _Layer(Module):
         dtype: DType = None,
     ) -> None:
         super().__init__()
-        if not callable(activation) and activation not in ("relu", "gelu"):
-            raise ValueError(f"{type(self).__name__}: activation is 'relu', 'gelu' or a function, got {activation!r}")
         options: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
         for name in self._attentions:
             setattr(self, name, MultiheadAttention(d_model, nhead, dropout, batch_first=batch_first, **options))
@@ -68,7 +76,7 @@ class _Layer(Module):
             setattr(self, f"norm{block}", LayerNorm(d_model, layer_norm_eps, **options))
             setattr(self, f"dropout{block}", Dropout(dropout))
         self.norm_first = norm_first
-        self.activation = activation if callable(activation) else getattr(F, activation)
+        self.activation = activation if callable(activation) else _get_activation_fn(activation)
 
     def _residual(self, x: Tensor, norm: Module, block: Callable, *args: Any, **options: Any) -> Tensor:
         return x + block(norm(x), *args, **options) if self.norm_first else norm(x + block(x, *args, **options))
@@ -132,7 +140,7 @@ class TransformerDecoderLayer(_Layer):
 class _Stack(Module):
     def __init__(self, layer: Module, num_layers: int, norm: Module | None) -> None:
         super().__init__()
-        self.layers = ModuleList([copy.deepcopy(layer) for _ in range(num_layers)])
+        self.layers = _get_clones(layer, num_layers)
         self.num_layers, self.norm = num_layers, norm
 
     def _run(self, x: Tensor, *args: Any, **options: Any) -> Tensor:

@@ -13,7 +13,7 @@ from autodiff import Tensor, devices, dtypes, marks, optim
 from autodiff.autograd import RemovableHandle
 from autodiff.conventions import pytorch
 
-from ..parameter import Buffer, Parameter, arranged
+from ..parameter import Buffer, Parameter, arranged, is_lazy
 from . import hooks, state, tables
 from .hooks import add_hook, hooks_of, registered
 from .members import (
@@ -283,7 +283,7 @@ class Module(Holder):
         for parameter in place.parameters.values():
             _convert_in_place(parameter, fn)
         for name, buffer in place.buffers.items():
-            if buffer.requires_grad and buffer.is_leaf:  # an optimizer may hold it
+            if (buffer.requires_grad and buffer.is_leaf) or is_lazy(buffer):  # an optimizer may hold the first
                 _convert_in_place(buffer, fn)
             else:
                 vars(self).get("_buffers", vars(self))[name] = fn(buffer)

@@ -187,11 +187,16 @@ def registered(table: str, module: Any, name: str, member: Any) -> Any:
 # Calls
 
 
+def _holders(module: Hooked) -> tuple[Hooked, ...]:
+    # A hook may have put its module back on the fast path, as that of a lazy layer does.
+    return (_everyone, module) if module._may_have_hooks else (_everyone,)
+
+
 def _before(module: Any) -> list[tuple[Callable, bool]]:
     """The hooks that run before `forward`, each with whether it takes keywords."""
     return [
         (hook, key in holder._forward_pre_hooks_with_kwargs)
-        for holder in (_everyone, module)
+        for holder in _holders(module)
         for key, hook in holder._forward_pre_hooks.items()
     ]
 
@@ -200,7 +205,7 @@ def _after(module: Any) -> list[tuple[Callable, bool, bool]]:
     """The same for those that run after it, and whether each runs after an error too."""
     return [
         (hook, key in holder._forward_hooks_with_kwargs, key in holder._forward_hooks_always_called)
-        for holder in (_everyone, module)
+        for holder in _holders(module)
         for key, hook in holder._forward_hooks.items()
     ]
 
@@ -265,8 +270,8 @@ class _GradientWatch:
 
     @classmethod
     def of(cls, module: Any) -> Self | None:
-        before = [*_everyone._backward_pre_hooks.values(), *module._backward_pre_hooks.values()]
-        after = [*_everyone._backward_hooks.values(), *module._backward_hooks.values()]
+        before = [hook for holder in _holders(module) for hook in holder._backward_pre_hooks.values()]
+        after = [hook for holder in _holders(module) for hook in holder._backward_hooks.values()]
         return cls(module, before, after) if before or after else None
 
     def inputs(self, args: tuple) -> tuple:

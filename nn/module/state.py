@@ -16,7 +16,7 @@ from autodiff.conventions import pytorch
 from autodiff.core import refresh
 from autodiff.graph.frozen import frozen_copy
 
-from ..parameter import Parameter
+from ..parameter import Parameter, is_lazy
 from .hooks import TakesModule, hooks_of
 from .members import Holder, Place, call_at, place_of, places
 
@@ -156,6 +156,7 @@ def _misfit(value: Any, member: Tensor, assign: bool) -> str | None:
 @ad.no_grad()
 def _load_loosely(module: "Module", name: str, member: Tensor, key: str, value: Any, assign: bool) -> list[str]:
     """Load one member by PyTorch's rules, and return the problems in its words, for which programs search."""
+    value = ad.tensor(value) if isinstance(value, np.ndarray) else value
     if not isinstance(value, Tensor):
         return [f'While copying the parameter named "{key}", expected a tensor but received {type(value)}']
     if member.ndim == 0 and value.shape == (1,):
@@ -193,7 +194,7 @@ def load_own(
     place, writes = place_of(module), not local_metadata.get("only_check")
     members, assign = _own_state(place), local_metadata.get("assign_to_params_buffers", False)
     for name, member in members.items():
-        if (key := prefix + name) not in state_dict:
+        if (key := prefix + name) not in state_dict or (is_lazy(member) and np.shape(state_dict[key]) == (0,)):
             continue
         if writes and not assign and str(member.device) == "meta" != str(getattr(state_dict[key], "device", "cpu")):
             warnings.warn(f"{key} is on the meta device, so loading does nothing: pass assign=True", stacklevel=2)
@@ -273,11 +274,13 @@ def _restorer(value: Any) -> Callable[[], None]:
     """What gives a tensor, list, dict or set back the contents that it has now."""
     if isinstance(value, Tensor):
         memory, values, gradient, tracked = value.detach(), value.detach().clone(), value.grad, value.requires_grad
+        kind = type(value)  # a lazy member changes it
 
         def restore() -> None:
             if not memory.equal(values) and not _is_read_only(memory):
                 memory.copy_(values)
             value.data, value.grad, value.requires_grad = memory, gradient, tracked
+            value.__class__ = kind
     else:
         contents = copy.copy(value)
 

@@ -16,7 +16,7 @@ from ..blocks import DenseLayer, StochasticDepth
 from ..data.collate import is_image_with_mask
 from ..data.labels import DEFAULT_IGNORE_INDEX, label_maps
 from ..distributed import ranks
-from ..layers import Bilinear, Embedding, Linear, MultiheadAttention, RReLU
+from ..layers import Bilinear, Embedding, EmbeddingBag, Linear, MultiheadAttention, RReLU
 from ..layers.convolution import _ConvNd
 from ..layers.dropouts import _Dropout
 from ..layers.pooling import _StochasticPool
@@ -34,7 +34,7 @@ Metrics = Mapping[str, Callable | Metric] | Sequence[str | Callable | Metric]
 # Layers that draw noise or update state in training mode. Those with weights do so under `spectral_norm`.
 _MODE_DEPENDENT_LAYERS = (
     *(_Dropout, RReLU, _StochasticPool, StochasticDepth, DenseLayer, MultiheadAttention, _Recurrent),
-    *(_SpectralNorm, Linear, Bilinear, Embedding, _ConvNd),
+    *(_SpectralNorm, Linear, Bilinear, Embedding, EmbeddingBag, _ConvNd),
 )
 
 

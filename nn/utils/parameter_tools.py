@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 
 import autodiff as ad
+from autodiff.conventions import pytorch
 from autodiff.core import Tensor
 from autodiff.dtypes import FALLBACK, LAYER_FLOATS
 from autodiff.ops.declare import in_fallback
@@ -15,8 +16,8 @@ from autodiff.ops.neural.clipping import scale_each, sum_of_squares
 from autodiff.ops.reduce.statistics import vector_norm
 
 __all__ = [
-    "clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_", "get_total_norm", "l1_penalty", "l2_penalty",
-    "parameters_to_vector", "vector_to_parameters",
+    "clip_grad_norm", "clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_", "get_total_norm", "l1_penalty",
+    "l2_penalty", "parameters_to_vector", "vector_to_parameters",
 ]  # fmt: skip
 
 Tensors = Tensor | Iterable[Tensor]
@@ -42,7 +43,7 @@ def _listed(tensors: Tensors, name: str) -> list[Tensor]:
     if not listed and isinstance(tensors, Iterator):
         problem = f"{name}: the iterator of parameters is empty; was it used up before? A list can be used again"
         # These three do not show whether they had ended, and are how parameters are commonly picked and joined.
-        if had_ended or isinstance(tensors, filter | map | itertools.chain):
+        if not pytorch.lenient_optimizers and (had_ended or isinstance(tensors, filter | map | itertools.chain)):
             raise ValueError(problem)
         warnings.warn(problem, stacklevel=3)
     return listed
@@ -53,7 +54,7 @@ def _gradients(parameters: list[Tensor]) -> list[Tensor]:
 
 
 def _check_limit(limit: float | Tensor, name: str) -> None:
-    if not isinstance(limit, Tensor) and not limit >= 0:
+    if not isinstance(limit, Tensor) and not limit >= 0 and not pytorch.lenient_optimizers:
         raise ValueError(f"{name}: the limit must be 0 or more, got {limit}")
 
 
@@ -110,6 +111,9 @@ def clip_grad_norm_(
     total = get_total_norm(gradients, norm_type, error_if_nonfinite)
     _clip(gradients, max_norm, total)
     return total
+
+
+clip_grad_norm = clip_grad_norm_
 
 
 def clip_grad_value_(parameters: Tensors, clip_value: float | Tensor, foreach: bool | None = None) -> None:

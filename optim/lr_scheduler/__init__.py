@@ -1,5 +1,6 @@
 """Schedules of the learning rate. Call a scheduler's `step()` after the optimizer's, once per epoch or per batch."""
 
+from ..optimizer import Optimizer
 from .base import LRScheduler
 from .combining import ChainedScheduler, SequentialLR
 from .cycles import CosineAnnealingLR, CosineAnnealingWarmRestarts, CyclicLR, OneCycleLR

@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from autodiff.conventions import pytorch
 from autodiff.ops.effects import replayed
 
+from ..hooks import ClassName
 from ..optimizer import Optimizer, copied, is_number
 
 
@@ -21,6 +23,9 @@ class LRScheduler:
     _is_initial = False
     # A whole number, unless `step` has been given a fraction.
     last_epoch: Any
+    # Subclasses written for PyTorch warn from `get_lr` unless this is true.
+    _get_lr_called_within_step = True
+    _name = ClassName()
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         self._attach(optimizer)
@@ -28,12 +33,11 @@ class LRScheduler:
             raise KeyError(
                 f"{self._name}: last_epoch={last_epoch} needs 'initial_lr' in each group: load the optimizer"
             )
-        self.base_lrs = [group.setdefault("initial_lr", float(group["lr"])) for group in optimizer.param_groups]
+        self.base_lrs = [
+            group.setdefault("initial_lr", rate)
+            for group, rate in zip(optimizer.param_groups, self._rates(), strict=True)
+        ]
         self._start(last_epoch)
-
-    @property
-    def _name(self) -> str:
-        return type(self).__name__
 
     def _attach(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
@@ -54,7 +58,8 @@ class LRScheduler:
             del self._is_initial
 
     def _rates(self) -> list[float]:
-        return [float(group["lr"]) for group in self.optimizer.param_groups]
+        # An optimizer that chooses its own rate may have None.
+        return [group["lr"] if group["lr"] is None else float(group["lr"]) for group in self.optimizer.param_groups]
 
     def _set_rates(self, rates: Sequence[float]) -> None:
         # A group that was added after the schedule began may have no rate here, and then keeps its own.
@@ -99,11 +104,12 @@ class LRScheduler:
         """A copy of the attributes, and of the optimizer's rates, so that the two can be loaded in either order."""
         state = {key: value for key, value in vars(self).items() if key not in self._unsaved and not callable(value)}
         options = [{key: group[key] for key in self._options if key in group} for group in self.optimizer.param_groups]
-        return copied(state | {"_group_options": options})
+        return copied(state if pytorch.lenient_optimizers else state | {"_group_options": options})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue from a `state_dict`. One that does not fit raises before anything changes."""
-        self._check_state(state_dict)
+        if not pytorch.lenient_optimizers:
+            self._check_state(state_dict)
         self._load(copied(dict(state_dict)))
 
     def _check_state(self, state: Mapping[str, Any]) -> None:

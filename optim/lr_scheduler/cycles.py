@@ -1,5 +1,6 @@
 """Schedules that follow a cosine, down or up and down."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from numbers import Integral
@@ -7,7 +8,7 @@ from typing import Any
 
 from autodiff.ops.effects import replayed
 
-from ..optimizer import Optimizer
+from ..optimizer import Optimizer, copied
 from .base import LRScheduler
 from .scaled import FactorSchedule
 
@@ -130,6 +131,17 @@ class CyclicLR(_Cycle):
     def __setstate__(self, state: dict[str, object]) -> None:
         # In a pickle of version 0.1, the user's function has the name of the method.
         vars(self).update({"_scale_fn_custom" if key == "scale_fn" else key: value for key, value in state.items()})
+
+    def state_dict(self) -> dict[str, Any]:
+        """The base class's, with the attributes of a `scale_fn` that is an object."""
+        function = self._scale_fn_custom
+        attributes = None if inspect.isroutine(function) else getattr(function, "__dict__", None)
+        return super().state_dict() | {"_scale_fn_custom": copied(attributes)}
+
+    def _load(self, state: dict[str, Any]) -> None:
+        if attributes := state.pop("_scale_fn_custom", None):
+            vars(self._scale_fn_custom).update(attributes)
+        super()._load(state)
 
     def scale_fn(self, x: float) -> float:
         """The share of the full height that cycle or step `x` reaches."""

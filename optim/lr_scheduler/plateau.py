@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from autodiff.conventions import pytorch
 from autodiff.core import Tensor
 
 from ..optimizer import Optimizer
@@ -53,7 +54,8 @@ class ReduceLROnPlateau(LRScheduler):
         self.best, self.num_bad_epochs, self.cooldown_counter = self.mode_worse, 0, 0
 
     def _is_better(self, a: float, best: float) -> bool:
-        margin = self.threshold * (abs(best) if self.threshold_mode == "rel" and math.isfinite(best) else 1)
+        size = best if pytorch.lenient_optimizers else abs(best)
+        margin = self.threshold * (size if self.threshold_mode == "rel" and math.isfinite(best) else 1)
         return a < best - margin if self.mode == "min" else a > best + margin
 
     def _floors(self) -> list[float]:

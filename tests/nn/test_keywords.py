@@ -10,8 +10,6 @@ import autodiff as ad
 import nn
 import nn.functional as F
 
-# docs/porting.md lists these.
-ABSENT = {"size_average", "reduce", "_stacklevel", "min_value", "max_value"}
 # PyTorch's take the kind of layer as an argument, and have no `forward`.
 ABSTRACT = {"Module", "RNNBase", "RNNCellBase"}
 
@@ -28,7 +26,9 @@ def their_parameters(torch, function):
     """Those of a function of PyTorch's, also where it is native or only passes on its arguments."""
     name = function.__name__
     if not inspect.isbuiltin(function):
-        return parameters(getattr(torch.nn.functional, f"_{name}") if "max_pool" in name else function)
+        return parameters(
+            getattr(torch.nn.functional, f"_{name}") if "max_pool" in name and "indices" not in name else function
+        )
     if name.endswith("_"):
         return [p for p in parameters(getattr(torch.nn.functional, name[:-1])) if p.name != "inplace"]
     op = getattr(torch.ops.aten, name)
@@ -39,7 +39,7 @@ def their_parameters(torch, function):
 
 def differences(ours, theirs):
     by_name = {p.name: p for p in ours}
-    found = [f"no {p.name}" for p in theirs if p.name not in by_name and p.name not in ABSENT]
+    found = [f"no {p.name}" for p in theirs if p.name not in by_name]
     positional = ([p.name for p in side if p.kind is p.POSITIONAL_OR_KEYWORD] for side in (ours, theirs))
     found += [f"{own} in the place of {other}" for own, other in zip(*positional, strict=False) if own != other]
     for p in theirs:

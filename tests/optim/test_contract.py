@@ -28,6 +28,11 @@ OPTIONS = {
     "AdamW": {"lr": 0.1, "weight_decay": 1e-4},
     "RAdam": {"lr": 0.05, "betas": (0.8, 0.9), "eps": 0.1},
     "Adamax": {"lr": 0.1},
+    "NAdam": {"lr": 0.1},
+    "ASGD": {"lr": 0.1},
+    "Rprop": {"lr": 0.1},
+    "SparseAdam": {"lr": 0.1},
+    "Adafactor": {"lr": 0.1},
     "LSTMOptimizer": {"rule": descending_rule(), "lr": 2},
     "LBFGS": {"max_iter": 2, "history_size": 3},
     "BFGS": {"max_iter": 1},
@@ -65,7 +70,7 @@ def train(optimizer, parameters, steps):
 
 def test_every_optimizer_is_listed():
     classes = [item for item in vars(optim).values() if isinstance(item, type) and issubclass(item, optim.Optimizer)]
-    assert {item.__name__ for item in classes} == {*OPTIONS, "Optimizer"}
+    assert {item.__name__ for item in classes} == {*OPTIONS, "Optimizer", "Muon"}  # which takes matrices only
 
 
 @pytest.mark.parametrize("dtypes", [("float32", "float32"), ("float32", "float64")])

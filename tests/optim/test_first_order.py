@@ -21,6 +21,11 @@ CASES = [
     ("AdamW", {"lr": 0.1, "weight_decay": 0.3}),
     ("RAdam", {"lr": 0.1, "betas": (0.5, 0.9), "eps": 1e-3, "weight_decay": 0.1, "decoupled_weight_decay": True}),
     ("Adamax", {"lr": 0.1, "betas": (0.5, 0.7), "eps": 1e-3, "weight_decay": 0.1, "maximize": True}),
+    ("NAdam", {}),
+    ("NAdam", {"lr": 0.1, "betas": (0.5, 0.7), "weight_decay": 0.1, "momentum_decay": 0.5, "maximize": True}),
+    ("NAdam", {"lr": 0.1, "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    ("ASGD", {"lr": 0.1, "lambd": 0.3, "alpha": 0.5, "t0": 2, "weight_decay": 0.1, "maximize": True}),
+    ("Rprop", {"lr": 0.1, "etas": (0.4, 1.5), "step_sizes": (0.03, 0.2), "maximize": True}),
 ]
 TINY, LARGE = [(), (2, 3), (0, 2), (4,)], [(), (300, 131), (0, 2), (5, 3, 3, 3)]
 
@@ -41,7 +46,10 @@ def assert_close(ours, theirs):
     [(TINY, "float32"), (TINY, "float64"), (TINY, "complex128"), (LARGE, "float32"), (LARGE, "float64")],
 )
 @pytest.mark.parametrize(("name", "options"), CASES)
-def test_steps_and_state_match_pytorch(torch, rng, name, options, shapes, dtype):
+def test_steps_and_state_match_pytorch(torch, rng, name, options, shapes, dtype, request):
+    if dtype != "float32":  # PyTorch keeps the numbers of NAdam and ASGD in its default dtype
+        request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+        torch.set_default_dtype(torch.float64)
     values = [draw(rng, shape, dtype) for shape in shapes]
     ours, theirs = ([library.tensor(x, requires_grad=True) for x in values] for library in (ad, torch))
     optimizers = getattr(optim, name)(ours, **options), getattr(torch.optim, name)(theirs, **options)
