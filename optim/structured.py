@@ -12,9 +12,14 @@ from .optimizer import Group, Optimizer, Params
 
 
 class _OneByOne(Optimizer):
-    """A subclass defines `_update`, in ops on tensors."""
+    """A subclass defines `_moments` and `_update`, in ops on tensors."""
+
+    def _moments(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        """The shape of each moment of a parameter of this shape."""
+        raise NotImplementedError
 
     def _update(self, parameter: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
+        """Advance the state, and write the parameter."""
         raise NotImplementedError
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -23,11 +28,20 @@ class _OneByOne(Optimizer):
         with ad.no_grad(), ad.autocast("cpu", enabled=False):
             for group in self.param_groups:
                 for parameter in group["params"]:
-                    if (gradient := parameter.grad) is not None:
-                        self._update(
-                            parameter, -gradient if group.get("maximize") else gradient, self.state[parameter], group
-                        )
+                    if (gradient := parameter.grad) is None:
+                        continue
+                    if not (state := self.state[parameter]):
+                        state |= {
+                            name: parameter.new_zeros(shape) for name, shape in self._moments(parameter.shape).items()
+                        }
+                    self._update(parameter, -gradient if group.get("maximize") else gradient, state, group)
         return loss
+
+    def _loaded_state(self, parameter: Tensor, saved: Any, position: int, group: Group) -> Any:
+        for name, shape in self._moments(parameter.shape).items() if saved else ():
+            if (found := getattr(saved.get(name), "shape", None)) != shape:
+                raise ValueError(f"{self._name}: {name} of parameter {position} must have shape {shape}, got {found}")
+        return super()._loaded_state(parameter, saved, position, group)
 
     def _check_group(self, group: Group) -> None:
         self._check_range(group, "lr", "weight_decay", "momentum")
@@ -52,10 +66,11 @@ class SparseAdam(_OneByOne):
         super()._check_group(group)
         check_betas(self, group)
 
+    def _moments(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        return {"exp_avg": shape, "exp_avg_sq": shape}
+
     def _update(self, parameter: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
-        if not state:
-            state.update(step=0, exp_avg=ad.zeros_like(parameter), exp_avg_sq=ad.zeros_like(parameter))
-        count = state["step"] = state["step"] + 1
+        count = state["step"] = state.get("step", 0) + 1
         rows = gradient.flatten(1).any(1) if gradient.ndim > 1 else gradient != 0
         gradient, (beta1, beta2) = gradient[rows], group["betas"]
         mean = state["exp_avg"][rows] = state["exp_avg"][rows].lerp(gradient, 1 - beta1)
@@ -95,26 +110,23 @@ class Adafactor(_OneByOne):
             found = {key: group[key] for key in ("beta2_decay", "d", "eps")}
             raise ValueError(f"{self._name}: expected beta2_decay ≤ 0, d ≥ 1 and eps ≥ 0, got {found}")
 
+    def _moments(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        if len(shape) < 2:
+            return {"variance": shape}
+        return {"row_var": (*shape[:-1], 1), "col_var": (*shape[:-2], 1, shape[-1])}
+
     def _update(self, parameter: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
         squares, (floor, least_scale), lr = gradient.square(), group["eps"], float(group["lr"])
         floor = ad.finfo(parameter.dtype).eps if floor is None else floor
-        is_matrix = parameter.ndim > 1
-        means = (
-            {"row_var": squares.mean(-1, True), "col_var": squares.mean(-2, True)}
-            if is_matrix
-            else {"variance": squares}
-        )
-        if not state:
-            state.update(
-                {name: ad.zeros_like(mean) for name, mean in means.items()}, step=ad.zeros((), dtype=ad.float64)
-            )
-        count = state["step"].add_(1).item()
-        for name, mean in means.items():
-            state[name].lerp_(mean, count ** group["beta2_decay"])
-        if is_matrix:
-            variance = state["row_var"] / state["row_var"].mean(-2, True).clamp(min=floor) * state["col_var"]
+        count = state.setdefault("step", ad.zeros((), dtype=ad.float64)).add_(1).item()
+        share = count ** group["beta2_decay"]
+        if parameter.ndim < 2:
+            variance = state["variance"].lerp_(squares, share)
         else:
-            variance = state["variance"]
+            rows = state["row_var"].lerp_(squares.mean(-1, True), share)
+            variance = (
+                rows / rows.mean(-2, True).clamp(min=floor) * state["col_var"].lerp_(squares.mean(-2, True), share)
+            )
         update = gradient * variance.clamp(min=floor**2).rsqrt()
         rate = max(least_scale, _root_mean_square(parameter)) * min(lr, count**-0.5)
         rate /= max(1.0, _root_mean_square(update) / group["d"])
@@ -160,9 +172,10 @@ class Muon(_OneByOne):
         if shapes := [parameter.shape for parameter in group["params"] if parameter.ndim != 2]:
             raise ValueError(f"{self._name} takes matrices only, got shape {shapes[0]}: give the others to AdamW")
 
+    def _moments(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        return {"momentum_buffer": shape}
+
     def _update(self, parameter: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
-        if not state:
-            state["momentum_buffer"] = ad.zeros_like(parameter)
         velocity = state["momentum_buffer"].lerp_(gradient, 1 - group["momentum"])
         direction = gradient.lerp(velocity, group["momentum"]) if group["nesterov"] else velocity
         direction = _nearly_orthogonal(direction, group["ns_coefficients"], group["ns_steps"], group["eps"])

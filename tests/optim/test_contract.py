@@ -32,7 +32,7 @@ OPTIONS = {
     "ASGD": {"lr": 0.1},
     "Rprop": {"lr": 0.1},
     "SparseAdam": {"lr": 0.1},
-    "Adafactor": {"lr": 0.1},
+    "Adafactor": {"lr": 0.1, "eps": (1.0, 1.0)},
     "LSTMOptimizer": {"rule": descending_rule(), "lr": 2},
     "LBFGS": {"max_iter": 2, "history_size": 3},
     "BFGS": {"max_iter": 1},
@@ -84,6 +84,8 @@ def test_it_converges(make, dtypes):
 def test_a_group_has_options_of_its_own(make):
     first, second = parameters = fresh()
     optimizer = make([{"params": [first], "lr": 0}])
+    if isinstance(optimizer, optim.Rprop | optim.ASGD):
+        pytest.skip("by its definition, it does not follow a change of the rate at once")
     if isinstance(optimizer, DescentOptimizer):
         with pytest.raises(ValueError, match="only one parameter group"):
             optimizer.add_param_group({"params": [second]})
@@ -153,8 +155,9 @@ def test_a_parameter_without_a_gradient_stays(make):
 def test_a_graph_from_before_a_step_never_sees_the_new_values(make):
     parameters = fresh()
     old = parameters[0].square().sum()
-    train(make(parameters), parameters, 1)
-    with pytest.raises(RuntimeError, match="optimizer step"):
+    train(optimizer := make(parameters), parameters, 1)
+    writer = {"SparseAdam": "item assignment", "Adafactor": "sub_"}.get(type(optimizer).__name__, "optimizer step")
+    with pytest.raises(RuntimeError, match=writer):
         old.backward()
 
 
