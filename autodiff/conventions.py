@@ -34,6 +34,7 @@ class _PyTorch(_Switches):
     numpy_sees_arrays = False
     older_indices = False
     resized_out = False
+    fullgraph_warns = False
     functions_write_inputs = False
     writes_beside_saved = False
     complex_views = False

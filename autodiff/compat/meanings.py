@@ -23,6 +23,7 @@ SWITCHES: dict[str, str] = {
     "resized_out": "`out=` takes the shape of the result",
     "functions_write_inputs": "The `forward` of a `Function` may write its inputs, and say so with `mark_dirty`",
     "writes_beside_saved": "A write through `.data` makes a saved value stale only if the two overlap",
+    "fullgraph_warns": "`compile(fullgraph=True)` only warns of what it cannot replay, as PyTorch's limits are others",
     "complex_views": "`real`, `imag`, `view_as_real` and `view_as_complex` are views",
     "empty_median_is_nan": "The `median()` of no floats is NaN",
     # Files.
@@ -33,6 +34,7 @@ SWITCHES: dict[str, str] = {
     # Several processes.
 }
 
+TORCH, TORCH_PARAMETER = "torch", "torch.nn.parameter"
 # Attributes that are too hot for a switch: their owner, their name, what replaces them, and what then holds.
 # Owners and replacements are written as "module:name", below `autodiff`.
 SWAPS: list[tuple[str, str, str, str]] = [
@@ -41,6 +43,8 @@ SWAPS: list[tuple[str, str, str, str]] = [
     # Tensors.
     ("core:Tensor", "dtype", "compat.alias.dtype_objects:dtype_of", "`x.dtype` is a `torch.dtype`"),
     ("core:Tensor", "shape", "compat.alias.dtype_objects:shape_of", "`x.shape` is a `Size`"),
+    ("core:Tensor", "__module__", "compat.meanings:TORCH", "Libraries that look at a type's name know a tensor"),
+    ("parameter:Parameter", "__module__", "compat.meanings:TORCH_PARAMETER", "And they know a parameter"),
     ("core:Tensor", "__array_wrap__", "numpy.protocols:wrap_result", "`np.transpose(x)` and its kin give tensors"),
     # Data.
     ("utils.data", "DataLoader", "nn.data.loader.plain:DataLoader", "every worker reads a whole stream; no state"),

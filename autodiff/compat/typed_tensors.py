@@ -20,12 +20,13 @@ _BY_NAME: dict[str, np.dtype] = {}
 
 class _TensorType(type):
     dtype: np.dtype
+    is_cuda = False
 
     def __call__(cls, *data: Any, device: Any = None) -> Tensor:
-        return wrap(placed(constructed(data, cls.dtype), device))
+        return wrap(placed(constructed(data, cls.dtype), "cuda" if cls.is_cuda else device))
 
     def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, Tensor) and value.dtype == cls.dtype
+        return isinstance(value, Tensor) and value.dtype == cls.dtype and (value.is_cuda or not cls.is_cuda)
 
 
 def _tensor_type(name: str, dtype: np.dtype) -> Any:
@@ -43,6 +44,8 @@ BFloat16Tensor = _tensor_type("BFloat16Tensor", dtypes.bfloat16)
 HalfTensor = _tensor_type("HalfTensor", dtypes.float16)
 FloatTensor = _tensor_type("FloatTensor", dtypes.float32)
 DoubleTensor = _tensor_type("DoubleTensor", dtypes.float64)
+# `torch.cuda.FloatTensor` and its kin.
+ON_GPU = {name: _TensorType(name, (), {"dtype": dtype, "is_cuda": True}) for name, dtype in _BY_NAME.items()}
 _BY_NAME |= {"ComplexFloatTensor": dtypes.complex64, "ComplexDoubleTensor": dtypes.complex128}
 
 
@@ -51,6 +54,8 @@ def _type(tensor: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     names = {f"torch.{name}": named for name, named in _BY_NAME.items()}
     if dtype is None:
         return next((name for name, named in names.items() if named == tensor.dtype), str(tensor.dtype))
+    if getattr(dtype, "is_cuda", False) or (isinstance(dtype, str) and dtype.startswith("torch.cuda.")):
+        tensor, dtype = tensor.cuda(), dtype.replace(".cuda", "") if isinstance(dtype, str) else dtype
     if isinstance(dtype, str) and dtype not in names:
         raise ValueError(f"type: expected a dtype or one of {', '.join(names)}; got {dtype!r}")
     return tensor.to(names[dtype] if isinstance(dtype, str) else dtype.dtype if type(dtype) is _TensorType else dtype)

@@ -16,6 +16,7 @@ from autodiff.compiler.heap import Heap
 from autodiff.compiler.purity import Unreplayable
 from autodiff.compiler.recorder import Recorder
 from autodiff.compiler.recording import Recording
+from autodiff.conventions import pytorch
 from autodiff.core import Tensor, as_operand, mode, storage_of, using
 from autodiff.kernels import get_num_threads
 from autodiff.kernels.buffers import pool
@@ -211,21 +212,32 @@ def _refusals(recorder: Recorder) -> Any:
         recorder.refuse(str(reason))
 
 
-def compile(function: Any = None, *, fullgraph: bool = False, **torch_options: Any) -> Any:
+def compile(function: Any = None, *, fullgraph: bool = False, disable: bool = False, **torch_options: Any) -> Any:
     """A function or a module that gives what `function` gives, by replaying its ops as fused native code.
 
     `function` may call `zero_grad`, `backward` and `optimizer.step`; its results stay differentiable. It is recorded
     again when a shape, or any Python value that it read, has changed. If it cannot be replayed it runs as it is, with
     one warning that names the line, or with `fullgraph` raises. The result's `explain()` lists what was fused. Array
-    arguments arrive as tensors. A compiled module shares all its state with the original.
+    arguments arrive as tensors. A compiled module shares all its state with the original. With `disable`, the result
+    is `function` itself.
     """
-    if unknown := torch_options.keys() - {"mode", "backend", "dynamic", "options"}:
+    if unknown := torch_options.keys() - {
+        "mode",
+        "backend",
+        "dynamic",
+        "options",
+        "name",
+        "recompile_limit",
+        "isolate_recompiles",
+    }:
         raise TypeError(f"compile: unknown options {sorted(unknown)}")
     if function is None:
-        return functools.partial(compile, fullgraph=fullgraph)
+        return functools.partial(compile, fullgraph=fullgraph, disable=disable)
     if not callable(function):
         raise TypeError(f"compile: expected a function or a module, got {type(function).__name__}")
-    compiled = Compiled(function, fullgraph)
+    if disable:
+        return function
+    compiled = Compiled(function, fullgraph and not pytorch.fullgraph_warns)
     if not hasattr(function, "named_parameters"):
         return compiled
     # A class is part of a cycle, so it is the instance that keeps the module alive.

@@ -1,10 +1,14 @@
 """The GPU, under the names of `torch.cuda`. A process uses one, and without one these do nothing."""
 
+import contextlib
+import time
+from types import SimpleNamespace
 from typing import Any
 
-from autodiff import devices
-from autodiff.core import writes
+from autodiff import devices, random
+from autodiff.core import Tensor, writes
 from autodiff.cuda import amp as amp
+from autodiff.errors import OutOfMemoryError as OutOfMemoryError
 
 
 def is_available() -> bool:
@@ -39,6 +43,53 @@ def get_device_name(device: devices.Device = None) -> str:
     return _cupy(device).cuda.runtime.getDeviceProperties(0)["name"].decode()
 
 
+def set_device(device: devices.Device) -> None:
+    """Raise unless `device` is the one GPU. None and negative numbers ask for nothing."""
+    if device is not None and not (isinstance(device, int) and device < 0):
+        devices.resolved(device)
+
+
+def device(device: devices.Device) -> contextlib.AbstractContextManager:
+    """`set_device`, for a `with` block."""
+    set_device(device)
+    return contextlib.nullcontext()
+
+
+def get_device_properties(device: devices.Device = None) -> SimpleNamespace:
+    """The GPU's `name`, `major` and `minor` version, `total_memory` in bytes and `multi_processor_count`."""
+    found = _cupy(device).cuda.runtime.getDeviceProperties(0)
+    names = {"major": "major", "minor": "minor", "total_memory": "totalGlobalMem"}
+    names |= {"multi_processor_count": "multiProcessorCount"}
+    return SimpleNamespace(name=get_device_name(device), **{ours: found[theirs] for ours, theirs in names.items()})
+
+
+def get_device_capability(device: devices.Device = None) -> tuple[int, int]:
+    """The GPU's major and minor version."""
+    properties = get_device_properties(device)
+    return properties.major, properties.minor
+
+
+def get_rng_state(device: devices.Device = None) -> Tensor:
+    """`ad.get_rng_state`, as both devices draw from one generator."""
+    return random.get_rng_state()
+
+
+def set_rng_state(new_state: Tensor, device: devices.Device = None) -> None:
+    """`ad.set_rng_state`."""
+    random.set_rng_state(new_state)
+
+
+def get_rng_state_all() -> list[Tensor]:
+    """`get_rng_state` for each GPU."""
+    return [get_rng_state() for _ in range(device_count())]
+
+
+def set_rng_state_all(new_states: list[Tensor]) -> None:
+    """Restore what `get_rng_state_all` gave."""
+    for state in new_states[: device_count()]:
+        set_rng_state(state)
+
+
 def manual_seed(seed: int) -> None:
     """Do nothing: both devices draw from one generator, which `ad.manual_seed` seeds."""
 
@@ -57,6 +108,19 @@ def memory_reserved(device: devices.Device = None) -> int:
     return _cupy(device).get_default_memory_pool().total_bytes() if is_available() else 0
 
 
+def max_memory_allocated(device: devices.Device = None) -> int:
+    """`memory_reserved`, which bounds the peak since `empty_cache` from above. No exact peak is kept."""
+    return memory_reserved(device)
+
+
+max_memory_reserved = max_memory_allocated
+
+
+def reset_peak_memory_stats(device: devices.Device = None) -> None:
+    """`empty_cache`, from which `max_memory_allocated` counts."""
+    empty_cache()
+
+
 def empty_cache() -> None:
     """Give back the GPU memory that is kept for later."""
     if is_available():
@@ -73,3 +137,28 @@ def wait(device: devices.Device = None) -> None:
     """`synchronize`, but deferred work goes on waiting for the ops that may fuse with it."""
     if devices.gpu_in_use():
         _cupy(device).cuda.runtime.deviceSynchronize()
+
+
+class Event:
+    """A point in time, for timing. Recording one waits for all the work before it."""
+
+    def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
+        self._time: float | None = None
+
+    def record(self, stream: None = None) -> None:
+        """Wait, and note the time."""
+        synchronize()
+        self._time = time.perf_counter()
+
+    def synchronize(self) -> None:
+        """Do nothing, as `record` has waited."""
+
+    def query(self) -> bool:
+        """True, as `record` has waited."""
+        return True
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        """The milliseconds from this event to another."""
+        if self._time is None or end_event._time is None:
+            raise RuntimeError("elapsed_time: record() both events first")
+        return 1000 * (end_event._time - self._time)

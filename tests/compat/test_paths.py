@@ -18,7 +18,7 @@ def test_modules_are_our_own():
     import autodiff as ad
 
     assert torch.Tensor is ad.Tensor and torch.nn is ad.nn and F is ad.nn.functional and torch.fft is ad.fft
-    assert StepLR is ad.optim.lr_scheduler.StepLR and DataLoader is ad.nn.data.DataLoader
+    assert StepLR is ad.optim.lr_scheduler.StepLR and DataLoader is ad.utils.data.DataLoader
 
 
 def test_inner_paths():

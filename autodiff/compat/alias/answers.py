@@ -3,11 +3,13 @@
 import contextlib
 import importlib
 import re
+import types
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Any, Final, Union, get_args, get_origin
 
 from autodiff import cuda, devices
 from autodiff.compat.alias.dtype_objects import BY_NAME
+from autodiff.compat.typed_tensors import ON_GPU
 
 
 class _Version(str):
@@ -65,7 +67,25 @@ class NoEffect(contextlib.ContextDecorator):
 
 no, nothing = always(False), always(None)
 _NO_DEVICE = {"is_available": no, "is_built": no, "is_initialized": no, "device_count": always(0)}
-_NO_DEVICE |= dict.fromkeys(["empty_cache", "manual_seed", "manual_seed_all"], nothing)
+_NO_DEVICE |= dict.fromkeys(["empty_cache", "manual_seed", "manual_seed_all", "synchronize"], nothing)
+
+
+def _is_instance(value: Any, annotation: Any) -> bool:
+    """`isinstance`, for TorchScript's annotations, such as `List[Tensor]`."""
+    kind, parts = get_origin(annotation), get_args(annotation)
+    if kind is None:
+        return annotation is Any or isinstance(value, annotation)
+    if kind in (Union, types.UnionType):
+        return any(_is_instance(value, part) for part in parts)
+    if not isinstance(value, kind) or not parts:
+        return isinstance(value, kind)
+    if kind is tuple and ... not in parts:
+        return len(value) == len(parts) and all(map(_is_instance, value, parts))
+    return all(_is_instance(item, tuple[parts] if kind is dict else parts[0]) for item in _items(value))  # type: ignore[valid-type]
+
+
+def _items(container: Any) -> Any:
+    return container.items() if isinstance(container, dict) else container
 
 
 def _current_accelerator(check_available: bool = False) -> devices.device | None:
@@ -85,13 +105,28 @@ def _device_module(device: Any = None) -> Any:
 
 # For each path below `torch`, its names.
 ANSWERS: dict[str, dict[str, Any]] = {
-    "version": {"__version__": VERSION, "git_version": "", "debug": False, "cuda": None, "hip": None, "xpu": None},
+    "version": {
+        "__version__": VERSION,
+        "git_version": "",
+        "debug": False,
+        "cuda": None,
+        "hip": None,
+        "rocm": None,
+        "xpu": None,
+    },
     "torch_version": {"TorchVersion": _Version, "__version__": VERSION},
     # Compilers. Python runs as Python here.
     "jit": {
         **dict.fromkeys(["is_scripting", "is_tracing"], no),
         **dict.fromkeys(["script", "script_if_tracing", "script_method", "export", "ignore", "unused"], unchanged),
         **dict.fromkeys(["interface", "_overload", "_overload_method", "_script_if_tracing"], unchanged),
+        **dict.fromkeys(["trace", "trace_module", "freeze", "optimize_for_inference"], unchanged),
+        **dict.fromkeys(["set_fusion_strategy", "enable_onednn_fusion"], nothing),
+        "optimized_execution": NoEffect,
+        "Attribute": lambda value, type: value,
+        "isinstance": _is_instance,
+        "fork": lambda function, *args, **kwargs: function(*args, **kwargs),
+        "wait": lambda result: result,
         "annotate": lambda the_type, the_value: the_value,
         "Final": Final,
     },
@@ -99,6 +134,7 @@ ANSWERS: dict[str, dict[str, Any]] = {
         **dict.fromkeys(["is_compiling", "is_dynamo_compiling", "is_exporting"], no),
         **dict.fromkeys(["disable", "allow_in_graph", "assume_constant_result"], unchanged),
         **dict.fromkeys(["reset", "cudagraph_mark_step_begin"], nothing),
+        "set_stance": NoEffect,
     },
     "_dynamo": {
         "is_compiling": no,
@@ -129,13 +165,32 @@ ANSWERS: dict[str, dict[str, Any]] = {
         "device_count": lambda: int(devices.has_gpu()),
         "current_accelerator": _current_accelerator,
         "current_device_index": cuda.current_device,
-        **{name: getattr(cuda, name) for name in ("empty_cache", "memory_allocated", "memory_reserved", "synchronize")},
+        "set_device_index": cuda.set_device,
+        "device_index": cuda.device,
+        **{name: getattr(cuda, name) for name in ("synchronize", "empty_cache", "memory_allocated", "memory_reserved")},
     },
     "_C._nn": {"_parse_to": lambda *args, non_blocking=False, **named: (*_device_and_dtype(args, named), False, None)},
     **dict.fromkeys(["mps", "xpu", "mtia", "backends.mps", "backends.mkl", "backends.mkldnn"], _NO_DEVICE),
     "backends.cudnn": {"version": nothing, "flags": NoEffect},
-    "backends.cuda": {"is_built": devices.has_gpu},
-    "cuda": {"is_initialized": devices.gpu_in_use, "is_current_stream_capturing": no},
+    "backends.mha": {"get_fastpath_enabled": no, "set_fastpath_enabled": nothing},
+    "backends.openmp": {"is_available": no},
+    "backends.opt_einsum": {"is_available": no},
+    "backends.cuda": {
+        # One kernel serves for attention, whichever is asked for.
+        **{f"enable_{name}_sdp": nothing for name in ("flash", "math", "mem_efficient", "cudnn")},
+        **{f"{name}_sdp_enabled": no for name in ("flash", "math", "mem_efficient", "cudnn")},
+        "sdp_kernel": NoEffect,
+        "is_flash_attention_available": no,
+        "is_built": devices.has_gpu,
+    },
+    "cuda": {"is_initialized": devices.gpu_in_use, "is_current_stream_capturing": no, **ON_GPU},
+    "cuda.nvtx": {"range": NoEffect, **dict.fromkeys(["range_push", "range_pop", "mark"], nothing)},
+    # Annotations.
+    "types": {"Device": devices.Device, "Number": int | float | bool, "_size": tuple | list},
+    "nn.common_types": {
+        **{f"_size_{n}_{kind}": int | tuple for n in (1, 2, 3, 4, 5, 6, "any") for kind in ("t", "opt_t")},
+        **{f"_ratio_{n}_t": float | tuple for n in (2, 3, "any")},
+    },
     # Modules.
     "nn.modules.module": {"_EXTRA_STATE_KEY_SUFFIX": "_extra_state"},
     # Several processes.

@@ -14,6 +14,9 @@ HOMES: dict[str, tuple[str, ...]] = {
     "": ("",),
     **_each("", "functional _tensor", ""),
     "autograd.grad_mode": ("grad_mode",),
+    "autograd.gradcheck": ("autograd.checks", "autograd.finite_differences.verdicts"),
+    "cuda.memory": ("cuda",),
+    "cuda.random": ("cuda",),
     "autograd.variable": ("autograd",),
     "autograd.anomaly_mode": ("autograd",),
     "amp.autocast_mode": ("amp",),
@@ -35,7 +38,18 @@ HOMES: dict[str, tuple[str, ...]] = {
 
 # Names that we spell otherwise, or keep elsewhere, by module: {PyTorch's name: "module:our name", or "module"}.
 RENAMED: dict[str, dict[str, str]] = {
-    "": {"ops": "library:ops"},
+    "compiler": {"compile": "compat.alias.compiling:compile"},
+    **{
+        path: {"OptimizedModule": "compat.alias.compiling:OptimizedModule"}
+        for path in ("_dynamo", "_dynamo.eval_frame")
+    },
+    "jit": {"ScriptModule": "compat.alias.compiling:ScriptModule"},
+    "return_types": {
+        **dict.fromkeys(
+            ["max", "min", "sort", "topk", "median", "mode", "kthvalue"], "ops.reduce.sorting:ValuesIndices"
+        ),
+    },
+    "": {"compile": "compat.alias.compiling:compile", "ops": "library:ops"},
     "_C": {
         **{name: f"library:{name}" for name in ("DispatchKey", "DispatchKeySet", "_ExcludeDispatchKeyGuard")},
         **{name: f"overrides:{name}" for name in ("DisableTorchFunction", "DisableTorchFunctionSubclass")},

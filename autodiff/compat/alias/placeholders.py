@@ -9,7 +9,6 @@ from typing import Any
 # For each path below `torch`, its names.
 NAMES: dict[str, str] = {
     "": "Stream SymBool SymFloat SymInt",
-    "_dynamo.eval_frame": "OptimizedModule",
     "_higher_order_ops.associative_scan": "associative_scan",
     "cuda": "CUDAGraph Stream StreamContext graph",
     "nn.attention.flex_attention": "AuxRequest BlockMask create_block_mask flex_attention",
@@ -19,7 +18,7 @@ NAMES: dict[str, str] = {
     "distributions": "AffineTransform NegativeBinomial StudentT TransformedDistribution",
     "distributions.relaxed_bernoulli": "RelaxedBernoulli",
     "fx": "Graph GraphModule Node Proxy Tracer symbolic_trace",
-    "jit": "ScriptFunction ScriptModule RecursiveScriptModule load save",
+    "jit": "ScriptFunction RecursiveScriptModule load save",
     "onnx": "export",
     "onnx.symbolic_opset11": "",
     "onnx.operators": "",

@@ -11,7 +11,7 @@ import sys
 from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
-# Where the parent's tapegrad is, for a child that would not find it.
+# Where the parent's tapegrad is, for a child that would not find that checkout.
 _ROOT = os.path.abspath(os.path.join(_HERE, *[os.pardir] * 4))
 
 
@@ -21,16 +21,18 @@ class _OnDemand:
     starts_the_alias = True
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        return self._torch().__spec__ if name == "torch" else None
+        return torch.__spec__ if name == "torch" and (torch := self._torch()) else None
 
     def find_distributions(self, context: Any = None) -> Any:
-        if getattr(context, "name", None) != "torch":
+        if getattr(context, "name", None) != "torch" or not self._torch():
             return ()
-        self._torch()
         return sys.meta_path[0].find_distributions(context)  # type: ignore[attr-defined]
 
     def _torch(self) -> Any:
+        """The alias, or None in an environment that has no tapegrad, and so keeps any PyTorch of its own."""
         if importlib.util.find_spec("autodiff") is None:
+            if os.path.basename(_ROOT) in ("site-packages", "dist-packages") or not importlib.util.find_spec("numba"):
+                return None
             sys.path.append(_ROOT)
         return importlib.import_module("autodiff").as_torch(quiet=True)
 

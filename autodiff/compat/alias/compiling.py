@@ -1,0 +1,59 @@
+"""`torch.compile` on `ad.compile`, and TorchScript's base class."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from autodiff import marks
+from autodiff.compiler import compiled
+from autodiff.nn import Module
+
+marks.library(__file__, trusted=False)
+
+
+class OptimizedModule(Module):
+    """A compiled module. The original is its child `_orig_mod`, which shows in the keys of its `state_dict`."""
+
+    _orig_mod: Module
+
+    def __init__(self, original: Module) -> None:
+        super().__init__()
+        del vars(self)["training"]
+        self._modules["_orig_mod"] = original
+        vars(self)["_replaying"] = compiled.Compiled(original, fullgraph=False)
+
+    training: Any = property(lambda self: self._orig_mod.training)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._replaying(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if "_orig_mod" not in (children := vars(self).get("_modules", {})) or name.startswith("__"):
+            raise AttributeError(name)
+        return children[name] if name == "_orig_mod" else getattr(children["_orig_mod"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_orig_mod":
+            self._modules[name], vars(self)["_replaying"] = value, compiled.Compiled(value, fullgraph=False)
+        elif name == "forward" or name in vars(self) or (name.startswith("_") and hasattr(Module, name)):
+            vars(self)[name] = value
+        else:
+            setattr(self._orig_mod, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in vars(self):
+            del vars(self)[name]
+        else:
+            delattr(self._orig_mod, name)
+
+
+def compile(model: Callable | None = None, **options: Any) -> Any:
+    """`ad.compile`, but a module comes back in a wrapper, as PyTorch's does."""
+    if model is None:
+        return functools.partial(compile, **options)
+    result = compiled.compile(model, **options)
+    return OptimizedModule(model) if isinstance(model, Module) and result is not model else result
+
+
+class ScriptModule(Module):
+    """A plain module, whose methods run as the Python that they are."""

@@ -1,0 +1,125 @@
+"""What programs ask about compilers and devices, and what they get."""
+
+import copy
+import pickle
+import warnings
+
+import pytest
+
+pytestmark = pytest.mark.aliased
+
+
+def test_a_compiled_module_wraps_the_original():
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
+    model.width = 4
+    compiled, x = torch.compile(model, mode="reduce-overhead"), torch.randn(5, 3)
+    assert isinstance(compiled, torch._dynamo.eval_frame.OptimizedModule) and compiled._orig_mod is model
+    assert list(compiled.state_dict()) == [f"_orig_mod.{key}" for key in model.state_dict()]
+    compiled.width += 1
+    compiled.eval()
+    assert model.width == 5 and not model.training and not compiled.training
+    assert torch.compile(model, disable=True) is model
+    twins = [compiled, copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled))]
+    expected = model(x)
+    for twin in twins:
+        torch.testing.assert_close(twin(x), expected)
+    with torch.no_grad():
+        model[2].bias += 1
+    torch.testing.assert_close([twin(x) for twin in twins], [expected + 1, expected, expected])
+
+
+def test_code_that_reads_the_alias_is_replayed():
+    import torch
+    import torch.nn.functional as F
+    from torch.nn.modules.activation import ReLU
+
+    layer, calls = torch.nn.Sequential(torch.nn.Linear(3, 3), ReLU()), []
+
+    def f(x):
+        if torch.jit.is_scripting() or torch.compiler.is_compiling() or x.dtype != torch.float32:
+            calls.append(x)
+        with torch.backends.cuda.sdp_kernel():
+            return torch.nn.modules.activation.Tanh()(F.silu(layer(x))).to(torch.float64) * x.shape[0]
+
+    compiled = torch.compile(f)
+    with warnings.catch_warnings(action="error"):
+        for x in torch.randn(3, 2, 3):
+            torch.testing.assert_close(compiled(x), f(x), rtol=1e-5, atol=1e-6)
+    assert "uncompiled" not in compiled.explain() and not calls
+
+
+def test_fullgraph_stops_no_program():
+    import torch
+
+    @torch.compile(fullgraph=True, dynamic=False)
+    def f(x):
+        return x * x.sum().item()
+
+    with pytest.warns(UserWarning, match="uncompiled"):
+        assert f(torch.ones(2)).tolist() == [2, 2]
+
+
+def test_torchscript_runs_as_python():
+    import torch
+
+    class Cell(torch.jit.ScriptModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.steps = torch.nn.Parameter(torch.tensor(2.0)), torch.jit.Attribute(3, int)
+
+        @torch.jit.script_method
+        def forward(self, x):
+            return torch.jit.wait(torch.jit.fork(torch.mul, x, self.weight)) * self.steps
+
+    x = torch.ones(1)
+    assert [f(x).item() for f in (Cell(), torch.jit.script(Cell()), torch.jit.trace(Cell(), x))] == [6] * 3
+    assert not isinstance(torch.nn.ReLU(), torch.jit.ScriptModule)
+    asked = [([x], list[torch.Tensor]), ({"a": (1, None)}, dict[str, tuple[int, int | None]]), ([1], list[str])]
+    assert [torch.jit.isinstance(*pair) for pair in asked] == [True, True, False]
+    with pytest.raises(NotImplementedError, match=r"jit\.save"):
+        torch.jit.save(Cell(), "never written")
+
+
+def test_without_a_gpu():
+    import torch
+
+    if torch.cuda.is_available():
+        pytest.skip("there is a GPU")
+    assert torch.accelerator.current_accelerator() is None and not torch.backends.mps.is_available()
+    assert torch.cuda.max_memory_allocated() == 0 and torch.cuda.get_rng_state_all() == []
+    assert not isinstance(torch.ones(1), torch.cuda.FloatTensor)
+    uses = [lambda: torch.cuda.set_device(0), lambda: torch.cuda.FloatTensor([1]), torch.cuda.get_device_capability]
+    for use in [*uses, lambda: torch.ones(1).type(torch.cuda.LongTensor)]:
+        with pytest.raises(RuntimeError, match="not available"):
+            use()
+
+
+def test_types_have_pytorchs_names():
+    import torch
+
+    assert repr(type(torch.ones(1))) == "<class 'torch.Tensor'>"
+    assert repr(torch.nn.Parameter) == "<class 'torch.nn.parameter.Parameter'>"
+    assert type(pickle.loads(pickle.dumps(torch.nn.Parameter(torch.ones(1))))) is torch.nn.Parameter
+
+
+def test_fork_rng():
+    import torch
+
+    with torch.random.fork_rng():
+        inside = torch.rand(3)
+    assert torch.equal(torch.rand(3), inside)
+
+
+def test_checkpoint_sequential():
+    import torch
+    from torch.utils.checkpoint import checkpoint_sequential
+
+    model, x = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(5))), torch.randn(3, 2)
+    calls = []
+    for number, layer in enumerate(model):
+        layer.register_forward_pre_hook(lambda *_, number=number: calls.append(number))
+    found = torch.autograd.grad(checkpoint_sequential(model, 2, x, use_reentrant=False).sum(), [*model.parameters()])
+    assert calls == [0, 1, 2, 3, 4, 0, 1]
+    torch.testing.assert_close(found, torch.autograd.grad(model(x).sum(), [*model.parameters()]))
