@@ -73,6 +73,7 @@ from autodiff.transforms.reverse import *
 # isort: split
 from autodiff.compat import alias as _alias
 from autodiff.compat import autograd as _autograd
+from autodiff.compat import einops_backend as _einops_backend
 from autodiff.compat import layers as _layers
 from autodiff.compat import paths as _paths
 from autodiff.graph import deferral as _deferral
