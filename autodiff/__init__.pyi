@@ -282,6 +282,7 @@ from autodiff.ops.tensors.creation import tensor as tensor
 from autodiff.ops.tensors.creation import zeros_like as zeros_like
 from autodiff.ops.tensors.detaching import detach_ as detach_
 from autodiff.ops.tensors.dlpack import from_dlpack as from_dlpack
+from autodiff.ops.tensors.dlpack import to_dlpack as to_dlpack
 from autodiff.ops.tensors.printing import set_printoptions as set_printoptions
 from autodiff.ops.tensors.properties import Size as Size
 from autodiff.ops.tensors.properties import is_tensor as is_tensor
@@ -324,6 +325,7 @@ from nn.functional.activation import hardshrink as hardshrink
 from nn.functional.activation import rrelu as rrelu
 from nn.functional.activation import selu as selu
 from nn.functional.activation import threshold as threshold
+from nn.functional.convolution import conv_tbc as conv_tbc
 from nn.functional.unfolding import channel_shuffle as channel_shuffle
 from nn.functional.unfolding import pixel_shuffle as pixel_shuffle
 from nn.functional.unfolding import pixel_unshuffle as pixel_unshuffle
@@ -332,7 +334,6 @@ from nn.operators import alpha_dropout as alpha_dropout
 from nn.operators import batch_norm as batch_norm
 from nn.operators import binary_cross_entropy_with_logits as binary_cross_entropy_with_logits
 from nn.operators import constant_pad_nd as constant_pad_nd
-from nn.operators import conv_tbc as conv_tbc
 from nn.operators import convolution as convolution
 from nn.operators import dropout as dropout
 from nn.operators import dropout_ as dropout_

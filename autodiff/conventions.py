@@ -23,6 +23,7 @@ class _PyTorch(_Switches):
     live_state_dict = False
     loads_what_fits = False
     sorted_parameter_dicts = False
+    type_casts_all = False
     lenient_losses = False
     lenient_layers = False
     lenient_optimizers = False

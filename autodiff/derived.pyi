@@ -577,6 +577,9 @@ def greater_equal(input: Operand, other: Operand, *, out: Tensor | None = None) 
 def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
     """`hardtanh`, written into its input."""
 
+def has_torch_function_unary(*relevant_args: Any) -> bool:
+    """`has_torch_function` of arguments that are passed one by one."""
+
 def hermite_polynomial_h(input: Operand, n: Operand, *, out: Tensor | None = None) -> Tensor:
     """The physicists' Hermite polynomial of degree `n`, at `input`. The two broadcast."""
 

@@ -133,11 +133,6 @@ def convolution(
     return getattr(F, f"conv{rank}d")(input, weight, bias, stride, padding, dilation, groups)
 
 
-def conv_tbc(input: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
-    """`conv1d` of (time, batch, channels) with a weight (width, channels in, channels out), in the input's order."""
-    return F.conv1d(input.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad).permute(2, 0, 1).contiguous()
-
-
 def constant_pad_nd(input: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
     """`F.pad` with one number."""
     return F.pad(input, pad, value=value)

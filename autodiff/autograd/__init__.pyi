@@ -19,3 +19,6 @@ from autodiff.grad_mode import no_grad as no_grad
 from autodiff.grad_mode import set_grad_enabled as set_grad_enabled
 from autodiff.inspection.anomalies import detect_anomaly as detect_anomaly
 from autodiff.inspection.anomalies import set_detect_anomaly as set_detect_anomaly
+from autodiff.overrides import handle_torch_function as handle_torch_function
+from autodiff.overrides import has_torch_function as has_torch_function
+from autodiff.overrides import is_tensor_like as is_tensor_like

@@ -22,5 +22,8 @@ class Variable(metaclass=_AnyTensor):
 
 
 _LAZY = {name: f"autodiff.inspection.anomalies:{name}" for name in ("detect_anomaly", "set_detect_anomaly")}
+_LAZY |= {
+    name: f"autodiff.overrides:{name}" for name in ("handle_torch_function", "has_torch_function", "is_tensor_like")
+}
 _load, _listing = lazy_names(vars(autograd), _LAZY)
 vars(autograd).update(Variable=Variable, __getattr__=_load, __dir__=_listing)

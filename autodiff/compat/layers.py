@@ -6,12 +6,13 @@ from autodiff.core import Operand, Tensor
 from autodiff.ops.declare import method
 
 _FUNCTIONAL = """
-    adaptive_avg_pool1d avg_pool1d bilinear celu celu_ channel_shuffle conv1d conv2d conv3d conv_transpose1d
+    adaptive_avg_pool1d avg_pool1d bilinear celu celu_ channel_shuffle conv1d conv2d conv3d conv_tbc
+    conv_transpose1d
     conv_transpose2d conv_transpose3d cosine_similarity hardshrink max_pool1d max_pool2d max_pool3d pairwise_distance
     pixel_shuffle pixel_unshuffle prelu relu_ rms_norm rrelu rrelu_ selu selu_ threshold threshold_
 """
 _WITH_OTHER_ARGUMENTS = """
-    _weight_norm adaptive_max_pool1d alpha_dropout batch_norm binary_cross_entropy_with_logits constant_pad_nd conv_tbc
+    _weight_norm adaptive_max_pool1d alpha_dropout batch_norm binary_cross_entropy_with_logits constant_pad_nd
     convolution dropout dropout_ embedding feature_alpha_dropout feature_dropout grid_sampler group_norm gru_cell
     instance_norm kl_div layer_norm lstm_cell
 """

@@ -11,6 +11,7 @@ SWITCHES: dict[str, str] = {
     "live_state_dict": "The state_dict of a module or an optimizer shares its memory",
     "loads_what_fits": "A load_state_dict that fails has loaded the rest, and assign=True replaces the members",
     "sorted_parameter_dicts": "A ParameterDict sorts the keys of a plain dict",
+    "type_casts_all": "`module.type(dtype)` casts integer buffers too",
     "lenient_losses": "Losses broadcast their targets, with a warning, and take any label where ±1 is meant",
     "lenient_layers": "Softmax guesses its axis, norms ignore num_features, and attention reads out_proj's weights",
     "lenient_optimizers": "A repeated parameter steps twice, state loads unchecked, a scheduler loads no rate",

@@ -2,7 +2,15 @@
 
 from autodiff import marks
 from autodiff.ops import overriding as _overriding
+from autodiff.ops.product.distances import pdist
+from autodiff.ops.product.grouped import grouped_mm
 from autodiff.ops.shape.padding import pad
+from autodiff.overrides import (
+    handle_torch_function,
+    has_torch_function,
+    has_torch_function_unary,
+    has_torch_function_variadic,
+)
 
 from .activation import *
 from .attention import *

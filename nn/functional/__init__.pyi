@@ -34,6 +34,7 @@ from autodiff.derived import fractional_max_pool2d_with_indices as fractional_ma
 from autodiff.derived import fractional_max_pool3d as fractional_max_pool3d
 from autodiff.derived import fractional_max_pool3d_with_indices as fractional_max_pool3d_with_indices
 from autodiff.derived import hardtanh_ as hardtanh_
+from autodiff.derived import has_torch_function_unary as has_torch_function_unary
 from autodiff.derived import leaky_relu_ as leaky_relu_
 from autodiff.derived import lp_pool1d as lp_pool1d
 from autodiff.derived import lp_pool2d as lp_pool2d
@@ -57,6 +58,10 @@ from autodiff.derived import tanh as tanh
 from autodiff.derived import threshold_ as threshold_
 from autodiff.derived import upsample as upsample
 from autodiff.dtypes import DType
+from autodiff.ops.product.grouped import grouped_mm as grouped_mm
+from autodiff.overrides import handle_torch_function as handle_torch_function
+from autodiff.overrides import has_torch_function as has_torch_function
+from autodiff.overrides import has_torch_function_variadic as has_torch_function_variadic
 
 from .activation import celu as celu
 from .activation import elu as elu
@@ -82,6 +87,7 @@ from .activation import swish as swish
 from .activation import threshold as threshold
 from .classification import cross_entropy as cross_entropy
 from .classification import linear_cross_entropy as linear_cross_entropy
+from .convolution import conv_tbc as conv_tbc
 from .dropouts import alpha_dropout as alpha_dropout
 from .dropouts import dropout as dropout
 from .dropouts import dropout1d as dropout1d
@@ -379,6 +385,9 @@ def pad(
 
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-06, keepdim: bool = False) -> Tensor:
     """The p-norm of x1 - x2 + eps along the last axis."""
+
+def pdist(input: Operand, p: float = 2.0, *, out: Tensor | None = None) -> Tensor:
+    """The p-norm distances between the rows of (n, d), for each pair i < j in turn: of shape (n (n - 1) / 2,)."""
 
 def poisson_nll_loss(
     input: Tensor,

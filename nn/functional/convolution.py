@@ -15,7 +15,7 @@ from autodiff.ops.tensors.conversion import layer_operands
 
 from .spatial import Size, check_float, each_rank, hashable, per_axis
 
-__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
+__all__ = ["conv1d", "conv2d", "conv3d", "conv_tbc", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
 
 
 def padding_pairs(
@@ -130,3 +130,8 @@ def _convolve_transposed(
 
 conv1d, conv2d, conv3d = each_rank(_convolve, "conv{}d")
 conv_transpose1d, conv_transpose2d, conv_transpose3d = each_rank(_convolve_transposed, "conv_transpose{}d")
+
+
+def conv_tbc(input: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
+    """`conv1d` of (time, batch, channels) with a weight (width, channels in, channels out), in the input's order."""
+    return conv1d(input.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad).permute(2, 0, 1).contiguous()

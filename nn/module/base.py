@@ -423,7 +423,10 @@ class Module(Holder):
     bfloat16 = functools.partialmethod(to, ad.bfloat16)
     half = functools.partialmethod(to, ad.float16)
     float = functools.partialmethod(to, ad.float32)
-    type = functools.partialmethod(to)
+
+    def type(self, dst_type: Any) -> Self:
+        """`to(dst_type)`. Under the alias it casts integer buffers too."""
+        return self._apply(lambda x: x.type(dst_type)) if pytorch.type_casts_all else Module.to(self, dst_type)
 
 
 def _is_taken(module: Module, name: str, table: str | None) -> bool:

@@ -125,7 +125,8 @@ def save_into(module: "Module", destination: Any, prefix: str, keep_vars: bool) 
 
 def saved(module: "Module", prefix: str, keep_vars: bool) -> dict[str, Any]:
     """A model's state in a new dict: a plain one, unless some module has a use for `_metadata`."""
-    place, metadata = place_of(module), OrderedDict[str, dict]()
+    place = place_of(module)
+    metadata: dict[str, dict] = OrderedDict()
     state: Any = OrderedDict()
     state._metadata = metadata
     state = call_at(place, save_into, module, state, prefix, keep_vars)

@@ -123,3 +123,30 @@ def test_checkpoint_sequential():
     found = torch.autograd.grad(checkpoint_sequential(model, 2, x, use_reentrant=False).sum(), [*model.parameters()])
     assert calls == [0, 1, 2, 3, 4, 0, 1]
     torch.testing.assert_close(found, torch.autograd.grad(model(x).sum(), [*model.parameters()]))
+
+
+def test_code_can_ask_whether_it_is_inside_vmap():
+    import torch
+
+    functorch, seen = torch._C._functorch, []
+
+    def look(x):
+        kinds = [level.key() == functorch.TransformType.Vmap for level in functorch.get_interpreter_stack() or ()]
+        whole = functorch.get_unwrapped(x) if functorch.is_batchedtensor(x) else x
+        seen.append((torch._C._are_functorch_transforms_active(), kinds, tuple(whole.shape)))
+        return x
+
+    look(torch.vmap(look)(torch.ones(2, 3))[0])
+    assert seen == [(True, [True], (2, 3)), (False, [], (3,))], seen
+
+
+def test_a_capsule_shares_memory_and_serves_once():
+    import torch
+    from torch.utils.dlpack import from_dlpack, to_dlpack
+
+    x = torch.zeros(3, dtype=torch.bfloat16)
+    capsule = to_dlpack(x[1:])
+    from_dlpack(capsule).fill_(2)
+    assert x.tolist() == [0, 2, 2]
+    with pytest.raises(RuntimeError):
+        from_dlpack(capsule)

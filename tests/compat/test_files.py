@@ -38,3 +38,11 @@ def test_the_hub_is_at_pytorchs_paths():
     from torch.utils.model_zoo import load_url
 
     assert load_url is load_state_dict_from_url and HASH_REGEX.search("net-12ab.pth")[1] == "12ab"
+
+
+def test_a_saved_state_dict_opens_with_the_default_settings(tmp_path):
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(2)).type(torch.float64)
+    torch.save(model.state_dict(), tmp_path / "state.pt")
+    assert torch.load(tmp_path / "state.pt")["0.num_batches_tracked"].dtype is torch.float64

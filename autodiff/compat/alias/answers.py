@@ -2,14 +2,19 @@
 
 import contextlib
 import importlib
+import operator
 import re
 import types
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, Final, Union, get_args, get_origin
 
 from autodiff import cuda, devices
 from autodiff.compat.alias.dtype_objects import BY_NAME
 from autodiff.compat.typed_tensors import ON_GPU
+from autodiff.core import mode
+from autodiff.core.levels import levels
+from autodiff.transforms.batching import Batch
 
 
 class _Version(str):
@@ -154,12 +159,31 @@ ANSWERS: dict[str, dict[str, Any]] = {
     "_dynamo.utils": {"is_compile_supported": no},
     "jit.annotations": {f"BroadcastingList{n}": list for n in (1, 2, 3)} | {"List": list},
     "_C": {
+        "_are_functorch_transforms_active": lambda: bool(levels() or mode.differentiating),
+        "_len_torch_dispatch_stack": always(0),
         "_get_tracing_state": nothing,
         "_log_api_usage_once": nothing,
         "_get_accelerator": lambda: _current_accelerator() or devices.CPU,
     },
+    "_C._functorch": {
+        "is_functorch_wrapped_tensor": lambda x: x._trace is not None,
+        "is_batchedtensor": lambda x: x._trace is not None and isinstance(x._trace.level, Batch),
+        "is_legacy_batchedtensor": no,
+        "TransformType": SimpleNamespace(Vmap=Batch),
+        "get_interpreter_stack": lambda: [SimpleNamespace(key=always(type(level))) for level in levels()] or None,
+        "get_unwrapped": lambda x: x._trace.value,
+    },
     # Devices.
-    "": {"get_device_module": _device_module, "legacy_contiguous_format": devices.contiguous_format},
+    "": {
+        "sym_int": int,
+        "sym_float": float,
+        "sym_max": max,
+        "sym_min": min,
+        "sym_not": operator.not_,
+        "sym_ite": lambda b, t, f: t if b else f,
+        "get_device_module": _device_module,
+        "legacy_contiguous_format": devices.contiguous_format,
+    },
     "accelerator": {
         "is_available": devices.has_gpu,
         "device_count": lambda: int(devices.has_gpu()),

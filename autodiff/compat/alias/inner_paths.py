@@ -12,7 +12,7 @@ _LAYERS = "nn", "nn.module.*", "nn.layers.*"
 # The modules in which to look for a name, in order. "" is `autodiff`, and `.*` is every module of a package.
 HOMES: dict[str, tuple[str, ...]] = {
     "": ("",),
-    **_each("", "functional _tensor", ""),
+    **_each("", "functional _tensor utils.dlpack", ""),
     "autograd.grad_mode": ("grad_mode",),
     "autograd.gradcheck": ("autograd.checks", "autograd.finite_differences.verdicts"),
     "cuda.memory": ("cuda",),

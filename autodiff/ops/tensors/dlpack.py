@@ -1,6 +1,7 @@
 """Sharing memory with other libraries, by DLPack."""
 
 import ctypes
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from autodiff.ops.declare import method
 from autodiff.ops.memory import put_in_order
 from autodiff.ops.tensors.creation import from_numpy
 
-__all__ = ["from_dlpack"]
+__all__ = ["from_dlpack", "to_dlpack"]
 # DLPack's numbers for kinds of device.
 _CPU, _CUDA = 1, 2
 # And for two kinds of number. NumPy knows no bfloat16, which therefore passes through it labelled as uint16.
@@ -77,7 +78,31 @@ def __dlpack__(tensor: Tensor, **options: Any) -> Any:
     return capsule
 
 
+def to_dlpack(tensor: Tensor) -> Any:
+    """A capsule on a tensor's memory, which one `from_dlpack` of any library may take. It carries no gradient."""
+    return __dlpack__(tensor.detach())
+
+
+class _Capsule:
+    """A bare capsule as an array that supports DLPack."""
+
+    def __init__(self, capsule: Any) -> None:
+        if (name := _name_of(capsule)) not in _TYPE_OFFSETS:
+            raise InputError("from_dlpack: this capsule holds no array, or has been used already")
+        # The device lies just before the rank, and that before the type.
+        device = (ctypes.c_int32 * 2).from_address(_contents_of(capsule, name) + _TYPE_OFFSETS[name] - 12)
+        self.capsule, self.device, self.is_old = capsule, tuple(device), name == b"dltensor"
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.capsule
+
+    def __dlpack_device__(self) -> tuple:
+        return self.device
+
+
 def _shared(ext_tensor: Any) -> Tensor:
+    if type(ext_tensor).__name__ == "PyCapsule":
+        ext_tensor = _Capsule(ext_tensor)
     if not hasattr(ext_tensor, "__dlpack_device__"):
         raise TypeError(f"from_dlpack: expected an array that supports DLPack, got {type(ext_tensor).__name__}")
     if isinstance(ext_tensor, Tensor) and not ext_tensor.requires_grad:
@@ -85,6 +110,10 @@ def _shared(ext_tensor: Any) -> Tensor:
     kind, index = ext_tensor.__dlpack_device__()
     if kind != _CUDA:
         array = np.from_dlpack(source := _ForNumpy(ext_tensor))
+        if isinstance(ext_tensor, _Capsule) and ext_tensor.is_old:
+            # NumPy takes the old form for read-only, but only memory that may be written is exported in it.
+            layout = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+            array = np.asarray(SimpleNamespace(__array_interface__=layout, source=array))
         return from_numpy(array.view(dtypes.bfloat16) if source.is_bfloat16 else array)
     devices.resolved(int(index))
     shared = wrap(load("cuda.numpy_functions").imported(ext_tensor))
