@@ -7,7 +7,8 @@ aborts the process if that does not fit.
 import json
 import math
 import operator
-from collections.abc import Iterator
+import os
+from collections.abc import Container, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -119,13 +120,21 @@ def _parse_header(header: bytes) -> tuple[list[tuple[str, str, list[int]]], dict
     return layouts, metadata
 
 
-def read(source: Source, start: bytes) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The arrays and the metadata of a file whose `start` has been read. A ValueError's message follows its name."""
-    layouts, metadata = _parse_header(_read_header(source, start))
+def read(
+    source: Source, start: bytes | None = None, only: Container[str] | None = None
+) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The arrays, or `only` some, and the metadata. `start` is the first bytes, if they have been read already.
+
+    The message of a ValueError is to follow the file's name.
+    """
+    layouts, metadata = _parse_header(_read_header(source, source.read(START_BYTES) if start is None else start))
     arrays = {}
     for key, name, shape in layouts:
-        content = source.array(math.prod(shape) * _STORED_DTYPES[name].itemsize)
-        arrays[key] = typed(content, name if name in float8.FORMATS else _DTYPES[name]).reshape(shape)
+        size = math.prod(shape) * _STORED_DTYPES[name].itemsize
+        if only is not None and key not in only:
+            source.file.seek(size, os.SEEK_CUR)
+            continue
+        arrays[key] = typed(source.array(size), name if name in float8.FORMATS else _DTYPES[name]).reshape(shape)
     if source.read(1):
         raise ValueError("is damaged: it goes on after its last tensor")
     return dict(sorted(arrays.items())), metadata

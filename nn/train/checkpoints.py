@@ -121,7 +121,7 @@ def _require_no_worse(run: dict[str, Any], path: Path) -> None:
         return
     try:
         with open(path, "rb") as file:
-            old, _ = tensor_files.read(file, only=suspects)
+            old, _ = tensor_files.read(serialization.Source(file, mmap=False), only=suspects)
     except ValueError:  # there is no good file to keep
         return
     if found := nonfinite.damage(now, {key: nonfinite.examine(array) for key, array in old.items()}):

@@ -15,6 +15,7 @@ import numpy as np
 from autodiff import devices, dtypes
 from autodiff.core import Tensor, wrap
 from autodiff.ops.namespace import Size, TypedStorage, as_strided
+from autodiff.overrides.subclasses import retyped
 from autodiff.parameter import Parameter
 from autodiff.serialization.pickles import names
 from autodiff.serialization.pickles.unpickler import Unpickler, add_attributes, modern_name, require
@@ -177,7 +178,7 @@ class Rebuilder:
         """A tensor that has attributes, or is of a subclass."""
         tensor = self.call(function, arguments)
         require(isinstance(tensor, Tensor) and isinstance(kind, type) and issubclass(kind, Tensor), "it has no tensor")
-        tensor.__class__ = kind
+        retyped(tensor, kind)
         if hasattr(kind, "__setstate__"):
             tensor.__setstate__(state)  # type: ignore[attr-defined]
         else:
@@ -191,7 +192,7 @@ class Rebuilder:
     def set_old_state(self, parameter: Any, state: Any) -> None:
         """Before version 0.4, an empty parameter was given (data, grad, hooks, requires_grad, volatile)."""
         require(type(state) is tuple and len(state) == 5, "a parameter has an unknown state")
-        Tensor.__init__(parameter)
+        parameter.requires_grad = False
         parameter.data = self._parameter(state[0], False)
         parameter.requires_grad = bool(state[3])
 
