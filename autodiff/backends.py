@@ -8,6 +8,7 @@ lets matrix products do so. `cudnn.deterministic` bars the methods of convolutio
 others are there for ported scripts to set and ask, and have no effect.
 """
 
+import importlib
 from types import SimpleNamespace
 
 from autodiff import devices
@@ -15,7 +16,14 @@ from autodiff.errors import InputError
 from autodiff.kernels.settings import cuda as cuda
 from autodiff.kernels.settings import cudnn as cudnn
 
-cpu = SimpleNamespace(winograd=True)
+
+def get_cpu_capability() -> str:
+    """The CPU's widest vectors, by PyTorch's names: "AVX512", "AVX2", or else "DEFAULT"."""
+    features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    return "AVX512" if features.get("AVX512_SKX") else "AVX2" if features.get("AVX2") else "DEFAULT"
+
+
+cpu = SimpleNamespace(winograd=True, get_cpu_capability=get_cpu_capability)
 cudnn.is_available = devices.has_gpu
 mps = SimpleNamespace(is_available=lambda: False)
 _noted = SimpleNamespace(deterministic=False, warn_only=False, lower_precision="high")

@@ -30,6 +30,7 @@ class _PyTorch(_Switches):
 
     # Tensors.
     own_types = False
+    wrapping_integers = False
     writable_numpy = False
     numbers_leave_the_tape = False
     numpy_sees_arrays = False
@@ -47,6 +48,7 @@ class _PyTorch(_Switches):
     # Data.
     plain_collation = False
     padded_shards = False
+    torchvision_images = False
 
     # Several processes.
 

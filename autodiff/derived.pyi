@@ -1350,7 +1350,8 @@ def upsample(
 
     `mode` is "nearest", "nearest-exact" (from pixel centres), "area", "linear", "bilinear", "trilinear" or "bicubic".
     `align_corners` matches the centres of the corner pixels rather than their outer edges. `antialias` widens the
-    filter when shrinking. The nearest modes take any dtype, so they serve for label maps.
+    filter when shrinking. The nearest modes take any dtype, so they serve for label maps. "bilinear" and
+    "bicubic" also take uint8.
     """
 
 def view_copy(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:

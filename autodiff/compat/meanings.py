@@ -21,6 +21,7 @@ SWITCHES: dict[str, str] = {
     "numbers_leave_the_tape": "`float(loss)`, `tensor(x)` and `tensor([a, b])` take tensors that require grad",
     "numpy_sees_arrays": "NumPy's functions, such as `np.stack`, treat a tensor that needs no gradient as an array",
     "older_indices": "A uint8 index is a mask, and a short list that holds lists, tensors or slices is a tuple",
+    "wrapping_integers": "A Python integer that the tensor's dtype cannot hold wraps around, as in `levels & -4`",
     "resized_out": "`out=` takes the shape of the result",
     "functions_write_inputs": "The `forward` of a `Function` may write its inputs, and say so with `mark_dirty`",
     "writes_beside_saved": "A write through `.data` makes a saved value stale only if the two overlap",
@@ -31,6 +32,7 @@ SWITCHES: dict[str, str] = {
     "own_files": "`save` writes PyTorch's format, and `load` returns tensors to the GPU that they were saved from",
     # Data.
     "plain_collation": "collation keeps the classes of containers, and knows no detection targets or `get_batch`",
+    "torchvision_images": "data sets give PIL images as stored, and a nearest `Resize` of a tensor rounds down",
     "padded_shards": "a `DistributedSampler` repeats items until every rank has as many",
     # Several processes.
 }

@@ -41,8 +41,12 @@ class Stretch(NamedTuple):
     mode: str
     align_corners: bool = False
     antialias: bool = False
+    # Whether the weights are rounded to 15 bits, as PyTorch rounds them for uint8 images.
+    fixed_point: bool = False
 
     def taps(self) -> Taps:
+        if self.fixed_point:
+            return _in_fixed_point(*self._replace(fixed_point=False).taps())
         targets = np.arange(self.length)[:, None]
         if self.antialias:
             return self._widened((targets + 0.5) * self.step)
@@ -70,6 +74,15 @@ class Stretch(NamedTuple):
             weights = (1 - distance).clip(0)
         weights *= (sources >= 0) & (sources < self.size)
         return sources, weights / weights.sum(1, keepdims=True)
+
+
+def _in_fixed_point(sources: Array, weights: Array) -> Taps:
+    for tap in range(1, sources.shape[1]):  # at the border, several taps read one source
+        repeats = sources[:, tap] == sources[:, tap - 1]
+        weights[repeats, tap] += weights[repeats, tap - 1]
+        weights[repeats, tap - 1] = 0
+    unit = 2.0 ** next((bits for bits in range(22) if weights.max() * 2 ** (bits + 1) + 0.5 >= 2**15), 22)
+    return sources, np.trunc(weights * unit + np.copysign(0.5, weights)) / unit
 
 
 class Patches(NamedTuple):

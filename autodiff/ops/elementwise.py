@@ -17,6 +17,7 @@ import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.coercion import check_unmasked
+from autodiff.conventions import pytorch
 from autodiff.core import Node, Primitive, Tensor, anywhere, as_operand, mode, tick, wrap
 from autodiff.core.dispatch import dispatch
 from autodiff.core.gradients import broadcast_axes, fit_all
@@ -244,7 +245,8 @@ def promoted(operands: Sequence, to_float: bool = False, wide_numbers: bool = Fa
     single = dtypes.FALLBACK[dtype] if is_mixed else dtype
     for i, x in enumerate(items):
         if not isinstance(x, Tensor):
-            items[i] = wrap(quiet().run(single.type, x))
+            wraps_around = pytorch.wrapping_integers and single in dtypes.INTEGER and single != dtypes.uint64
+            items[i] = wrap(np.int64(x).astype(single) if wraps_around else quiet().run(single.type, x))
         elif x._array.dtype is not dtype:
             items[i] = x.to(dtype if x._array.ndim else single)
     return items

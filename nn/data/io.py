@@ -93,7 +93,7 @@ def _decoded(data: Tensor, mode: Mode, turns: bool, formats: tuple[str, ...]) ->
         levels = _levels(image, content, channels)
     except (OSError, SyntaxError, ValueError) as error:
         raise RuntimeError(f"cannot decode these {len(content)} bytes as {' or '.join(formats)}: {error}") from None
-    if turns and image.format != "GIF":
+    if turns and image.format in ("JPEG", "PNG"):
         levels = upright(levels, orientation_of(image))
     return ad.tensor(np.moveaxis(levels, -1, -3))
 
@@ -102,6 +102,7 @@ def decode_image(input: Any, mode: Mode = "UNCHANGED", apply_exif_orientation: b
     """(C, H, W) of a JPEG, PNG, GIF or WebP file, given its path or its bytes.
 
     A PNG of 16 bits gives uint16, and one with a palette gives its indices unless `mode` asks for colours.
+    Only JPEG and PNG are ever turned by their EXIF orientation.
     """
     return _decoded(input if isinstance(input, Tensor) else read_file(input), mode, apply_exif_orientation, _FORMATS)
 

@@ -65,6 +65,17 @@ def _stretches(
     return tuple(Stretch(*axis, kind, bool(align_corners), antialias) for axis in zip(have, want, steps, strict=True))
 
 
+def _resized_levels(x: Tensor, stencils: tuple[Stretch, ...]) -> Tensor:
+    """A uint8 image, resized across and then down, and rounded after each."""
+    levels = x.to(dtypes.float32)
+    for axis in (1, 0):
+        if stencils[axis].size != stencils[axis].length:
+            step = [Stretch(n, n, 1, "nearest") for n in levels.shape[2:]]
+            step[axis] = stencils[axis]._replace(fixed_point=True)
+            levels = ops.resample(levels, stencils=tuple(step), transposed=False).add(0.5).floor().clamp(0, 255)
+    return levels.to(dtypes.uint8)
+
+
 def interpolate(
     input: Tensor,
     size: Size | None = None,
@@ -78,7 +89,8 @@ def interpolate(
 
     `mode` is "nearest", "nearest-exact" (from pixel centres), "area", "linear", "bilinear", "trilinear" or "bicubic".
     `align_corners` matches the centres of the corner pixels rather than their outer edges. `antialias` widens the
-    filter when shrinking. The nearest modes take any dtype, so they serve for label maps.
+    filter when shrinking. The nearest modes take any dtype, so they serve for label maps. "bilinear" and
+    "bicubic" also take uint8.
     """
     x, options = as_operand(input), (mode, align_corners, recompute_scale_factor, antialias)
     stencils = _stretches(x.shape, hashable(size), hashable(scale_factor), *options)
@@ -86,6 +98,8 @@ def interpolate(
         for dim, stencil in enumerate(stencils, 2):
             x = x.index_select(dim, wrap(stencil.taps()[0][:, 0]))
         return x
+    if x.dtype == dtypes.uint8 and mode in ("bilinear", "bicubic"):
+        return _resized_levels(x, stencils)
     check_float(x, "interpolate")
     if mode == "area":
         pool = (adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d)[x.ndim - 3]

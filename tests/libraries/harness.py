@@ -11,6 +11,7 @@ def test_resnet():
 
 import importlib.util
 import os
+from collections import OrderedDict
 from collections.abc import Mapping
 
 import numpy as np
@@ -47,7 +48,9 @@ def same_weights(model):
 
     weights = shared(model.state_dict)
     if _state["replaying"]:
-        model.load_state_dict({k: torch.tensor(v) if isinstance(v, np.ndarray) else v for k, v in weights.items()})
+        state = OrderedDict({k: torch.tensor(v) if isinstance(v, np.ndarray) else v for k, v in weights.items()})
+        state._metadata = model.state_dict()._metadata  # the versions, which some modules require
+        model.load_state_dict(state)
     return model
 
 

@@ -210,7 +210,8 @@ ANSWERS: dict[str, dict[str, Any]] = {
     "cuda": {"is_initialized": devices.gpu_in_use, "is_current_stream_capturing": no, **ON_GPU},
     "cuda.nvtx": {"range": NoEffect, **dict.fromkeys(["range_push", "range_pop", "mark"], nothing)},
     # Annotations.
-    "types": {"Device": devices.Device, "Number": int | float | bool, "_size": tuple | list},
+    "types": {"Device": devices.Device, "Number": int | float | bool, "_size": tuple | list}
+    | dict.fromkeys(["_device", "_dtype"], Any),
     "nn.common_types": {
         **{f"_size_{n}_{kind}": int | tuple for n in (1, 2, 3, 4, 5, 6, "any") for kind in ("t", "opt_t")},
         **{f"_ratio_{n}_t": float | tuple for n in (2, 3, "any")},

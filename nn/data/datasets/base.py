@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from autodiff.conventions import pytorch
 from autodiff.core import Tensor, wrap
 from autodiff.serialization import replacing
 
 from ..collate import default_collate
 from ..dataset import Dataset, Subset, take_rows
-from ..transforms.base import batch_form, moves_pixels
+from ..transforms.base import batch_form, moves_pixels, pillow
 
 __all__ = ["VisionDataset"]
 _DOWNLOAD_TIMEOUT_SECONDS = 60
@@ -99,6 +100,9 @@ class ArrayImages(VisionDataset):
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         return self._transformed(np.array(_plain(self.data)[index]), self._label(self.targets[index]))
+
+    def _transformed(self, picture: Any, target: Any) -> tuple[Any, Any]:
+        return super()._transformed(pillow().fromarray(picture) if pytorch.torchvision_images else picture, target)
 
     def get_batch(self, indices: np.ndarray) -> list | None:
         """Images and labels, transformed at once; None if the transform works on single images only."""

@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from autodiff import dtypes
+from autodiff.conventions import pytorch
 from autodiff.lazy import optional_module
 
 from ..transforms.base import is_deep, is_pil, pillow, size_of
@@ -187,6 +188,9 @@ def default_loader(path: str | os.PathLike) -> Any:
     Pillow has no RGB of over 8 bits, so such a file gives an array (H, W, 3): of uint16 if it has that type, and else
     of floats with the file's own values.
     """
+    if pytorch.torchvision_images:
+        with _naming(path), pillow().open(path) as image:
+            return image.convert("RGB")
     return _as_rgb(upright(*read_stored(path)))
 
 

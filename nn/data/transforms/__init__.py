@@ -7,4 +7,6 @@ from . import functional
 from .base import *
 from .colour import *
 from .cropping import *
+from .policies import *
+from .tones import *
 from .warping import *

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 import autodiff as ad
-from autodiff import Tensor, dtypes, kernels
+from autodiff import Tensor, dtypes, kernels, marks
 from autodiff.core import wrap
 from autodiff.lazy import optional_module
 from autodiff.random import current_generator
@@ -18,7 +18,10 @@ from ..collate import default_collate
 from ..seeding import draws_per_item
 from .moving_targets import Motion, corners_of
 
-__all__ = ["Compose", "Lambda", "PILToTensor", "RandomApply", "RandomChoice", "ToPILImage", "ToTensor", "Transform"]
+__all__ = [
+    "Compose", "Lambda", "PILToTensor", "RandomApply", "RandomChoice", "RandomOrder", "ToPILImage", "ToTensor",
+    "Transform",
+]  # fmt: skip
 # Given k, uniform numbers from [0, 1) of shape (k, N): a column for each image.
 Draw = Callable[[int], np.ndarray]
 # A PIL image, an array or a tensor, where the result is of the same kind.
@@ -141,8 +144,13 @@ class Transform(_Step):
     keeps_geometry = False
     ignore_index: int | None = None
 
+    @property
+    def _serves_batches(self) -> bool:
+        return True
+
     def __init_subclass__(cls) -> None:
-        hooks = vars(cls).keys() & {"get_params", "make_params"}
+        is_ours = marks.namespace_of(cls).get("__package__") == __package__
+        hooks = set() if is_ours else vars(cls).keys() & {"get_params", "make_params"}
         if hooks and not vars(cls).keys() & {"apply", "forward", "__call__"} and cls.apply is not Transform.apply:
             raise TypeError(f"{cls.__name__}: nothing would call its {hooks.pop()}; override forward or apply instead")
 
@@ -217,7 +225,15 @@ class ToTensor(PILToTensor):
 
 
 class ToPILImage(_Described):
-    """A tensor (C, H, W) or an array (H, W, C) as a PIL image. Floats are taken to lie in [0, 1]."""
+    """A tensor (C, H, W) or an array (H, W, C) as a PIL image. Floats are taken to lie in [0, 1].
+
+    `mode`, such as "HSV", says what the channels mean.
+    """
+
+    mode: str | None = None
+
+    def __init__(self, mode: str | None = None) -> None:
+        self.mode = mode
 
     def __call__(self, image: Any) -> Any:
         array = image.numpy() if isinstance(image, Tensor) else np.asarray(image)
@@ -225,7 +241,12 @@ class ToPILImage(_Described):
         array = np.clip(array * 255, 0, 255).astype(np.uint8) if array.dtype in dtypes.FLOATING else array
         if array.dtype == np.uint16 and array.shape[2:] > (1,):
             raise ValueError("ToPILImage: Pillow has no colour of 16 bits; the transforms take the array as it is")
-        return pillow().fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+        picture = pillow().fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+        if (mode := self.mode) in (None, picture.mode):
+            return picture
+        if array.dtype != np.uint8 or pillow().getmodebands(mode) != len(picture.getbands()):
+            raise ValueError(f"ToPILImage: {array.dtype} of shape {array.shape} cannot have the mode {mode!r}")
+        return pillow().frombytes(mode, picture.size, picture.tobytes())
 
 
 class Compose(_Step):
@@ -260,6 +281,14 @@ class RandomApply(Compose):
         return Compose(self.transforms if shared_draw(1)(1).item() < self.p else [])(image, target)
 
 
+class RandomOrder(Compose):
+    """All of `transforms`, in a random order."""
+
+    def forward(self, image: Any, target: Any = None) -> Any:
+        order = current_generator().next_stream().permutation(len(self.transforms))
+        return Compose([self.transforms[i] for i in order])(image, target)
+
+
 class RandomChoice(_Described):
     """One of `transforms`, picked in proportion to the weights `p`, by default evenly."""
 
@@ -290,7 +319,7 @@ def moves_pixels(transform: Any) -> bool:
 def _has_batch_form(step: Any) -> bool:
     # A `__call__` or a `forward` of its own does something that `apply` does not show.
     forward = getattr(getattr(step, "forward", None), "__func__", None)
-    return forward is Transform.forward and type(step).__call__ is Transform.__call__
+    return forward is Transform.forward and type(step).__call__ is Transform.__call__ and step._serves_batches
 
 
 def batch_form(transform: Any) -> Callable[[np.ndarray], Tensor] | None:

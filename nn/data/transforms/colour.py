@@ -9,7 +9,7 @@ import autodiff as ad
 from autodiff import Tensor, dtypes, kernels
 from autodiff.core import wrap
 
-from .base import Draw, Fill, Transform, between, interval, is_pil, probability, rounded_to
+from .base import Draw, Fill, Transform, between, interval, is_pil, probability, rounded_to, shared_draw
 
 __all__ = ["ColorJitter", "Grayscale", "Normalize", "RandomGrayscale"]
 
@@ -55,7 +55,7 @@ def _grey(images: np.ndarray) -> np.ndarray:
     return images if images.shape[1] == 1 else 0.299 * images[:, :1] + 0.587 * images[:, 1:2] + 0.114 * images[:, 2:]
 
 
-class _Recolouring(Transform):
+class Recolouring(Transform):
     """A change of grey or RGB levels."""
 
     keeps_geometry = True
@@ -65,7 +65,7 @@ class _Recolouring(Transform):
         return super()._of_image(image.convert("RGB") if in_other_terms else image, draws)
 
 
-class Grayscale(_Recolouring):
+class Grayscale(Recolouring):
     """The brightness of an image, in 1 channel or in 3 equal ones."""
 
     def __init__(self, num_output_channels: int = 1) -> None:
@@ -77,7 +77,7 @@ class Grayscale(_Recolouring):
         return rounded_to(_grey(images), images.dtype).repeat(self.num_output_channels, 1)
 
 
-class RandomGrayscale(_Recolouring):
+class RandomGrayscale(Recolouring):
     """With probability `p`, the brightness in every channel."""
 
     def __init__(self, p: float = 0.1) -> None:
@@ -89,15 +89,18 @@ class RandomGrayscale(_Recolouring):
         return result
 
 
-def _brightness(images: np.ndarray, factor: np.ndarray) -> np.ndarray:
+def brightened(images: np.ndarray, factor: np.ndarray) -> np.ndarray:
+    """A blend of float images with black, which a factor of 0 gives."""
     return images * factor
 
 
-def _contrast(images: np.ndarray, factor: np.ndarray) -> np.ndarray:
+def contrasted(images: np.ndarray, factor: np.ndarray) -> np.ndarray:
+    """A blend with each image's mean grey."""
     return images * factor + _grey(images).mean((1, 2, 3), keepdims=True) * (1 - factor)
 
 
-def _saturation(images: np.ndarray, factor: np.ndarray) -> np.ndarray:
+def saturated(images: np.ndarray, factor: np.ndarray) -> np.ndarray:
+    """A blend with the images in grey."""
     return images * factor + _grey(images) * (1 - factor)
 
 
@@ -114,7 +117,7 @@ def _hue(images: np.ndarray, turns: np.ndarray) -> np.ndarray:
     return value - chroma * np.minimum(phase, 4 - phase).clip(0, 1)
 
 
-class ColorJitter(_Recolouring):
+class ColorJitter(Recolouring):
     """Random changes, in a random order. Each is a range, or a number for 1 ± that; for `hue`, ± that many turns."""
 
     def __init__(self, brightness: Any = 0, contrast: Any = 0, saturation: Any = 0, hue: Any = 0) -> None:
@@ -123,12 +126,19 @@ class ColorJitter(_Recolouring):
         self.saturation = self._factors("saturation", saturation)
         self.hue = interval(self, "hue", hue if np.ndim(hue) else (-hue, hue), -0.5, 0.5) if hue else None
 
+    @staticmethod
+    def get_params(brightness: Any, contrast: Any, saturation: Any, hue: Any) -> tuple:
+        """An order of the four changes, and an amount from each range that is not None."""
+        order, uniform = np.split(shared_draw(1)(8)[:, 0], 2)
+        pairs = zip((brightness, contrast, saturation, hue), uniform, strict=True)
+        return ad.tensor(order.argsort()), *(bounds and float(between(bounds, own)) for bounds, own in pairs)
+
     def _factors(self, name: str, amount: Any) -> tuple[float, float] | None:
         bounds = amount if np.ndim(amount) else (max(1 - amount, 0), 1 + amount)
         return interval(self, name, bounds, 0) if amount else None
 
     def apply(self, images: np.ndarray, draw: Draw) -> np.ndarray:
-        ranges = {_brightness: self.brightness, _contrast: self.contrast, _saturation: self.saturation, _hue: self.hue}
+        ranges = {brightened: self.brightness, contrasted: self.contrast, saturated: self.saturation, _hue: self.hue}
         changes = [(change, bounds) for change, bounds in ranges.items() if bounds]
         white = np.iinfo(images.dtype).max if images.dtype in dtypes.INTEGER else 1
         result = images.astype(np.result_type(images, np.float32))

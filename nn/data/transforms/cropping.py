@@ -8,7 +8,7 @@ import numpy as np
 from autodiff import dtypes
 from autodiff.random import current_generator
 
-from .base import Draw, Fill, Pixels, Transform, between, interval, pair, probability
+from .base import Draw, Fill, Pixels, Transform, between, interval, pair, probability, shared_draw, size_of
 
 __all__ = ["CenterCrop", "Pad", "RandomCrop", "RandomErasing", "RandomHorizontalFlip", "RandomVerticalFlip"]
 _BOX_TRIES = 10
@@ -85,6 +85,12 @@ class RandomCrop(Pad):
     ) -> None:
         self.size, self.pad_if_needed = pair(self, size), pad_if_needed
         super().__init__(0 if padding is None else padding, fill, padding_mode)
+
+    @staticmethod
+    def get_params(img: Any, output_size: Sequence[int]) -> tuple[int, int, int, int]:
+        """The top, left, height and width of a window, for `functional.crop`."""
+        crop = RandomCrop(output_size)
+        return *crop._plan(size_of(img), shared_draw(1))[1][0].tolist(), *crop.size
 
     def _plan(self, size: Sequence[int], draw: Draw) -> tuple[list[int], np.ndarray]:
         """The columns and rows to add on both sides after the padding, and each window's (top, left) after that."""

@@ -7,10 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from .base import Draw, Fill, Pixels, Transform, between, interval, is_deep, is_pil, pair, pillow, rounded_to
+from autodiff import Tensor
+from autodiff.conventions import pytorch
+
+from .base import (
+    Draw,
+    Fill,
+    Pixels,
+    Transform,
+    between,
+    interval,
+    is_deep,
+    is_pil,
+    pair,
+    pillow,
+    probability,
+    rounded_to,
+    shared_draw,
+    size_of,
+)
 from .cropping import random_boxes
 
-__all__ = ["InterpolationMode", "RandomAffine", "RandomResizedCrop", "RandomRotation", "Resize"]
+__all__ = ["InterpolationMode", "RandomAffine", "RandomPerspective", "RandomResizedCrop", "RandomRotation", "Resize"]
 
 
 class InterpolationMode(enum.StrEnum):
@@ -19,6 +37,10 @@ class InterpolationMode(enum.StrEnum):
     NEAREST = "nearest"
     BILINEAR = "bilinear"
     BICUBIC = "bicubic"
+    NEAREST_EXACT = "nearest-exact"
+    BOX = "box"
+    HAMMING = "hamming"
+    LANCZOS = "lanczos"
 
 
 # A member, its value, or Pillow's number for it.
@@ -26,14 +48,24 @@ Interpolation = InterpolationMode | str | int
 
 
 def _interpolation(mode: Any) -> InterpolationMode:
-    return InterpolationMode({0: "nearest", 2: "bilinear", 3: "bicubic"}.get(mode, mode))
+    return InterpolationMode(
+        dict(enumerate(["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"])).get(mode, mode)
+    )
 
 
-def _filter(distance: np.ndarray, cubic: bool) -> np.ndarray:
-    if not cubic:
-        return np.maximum(1 - distance, 0)
+def _cubic(distance: np.ndarray) -> np.ndarray:
     near, far = (1.5 * distance - 2.5) * distance**2 + 1, -0.5 * (distance - 1) * (distance - 2) ** 2
     return np.where(distance < 1, near, far * (distance < 2))
+
+
+# Each filter's reach, and its weight by a pixel's offset.
+_FILTERS: dict[str, tuple[float, Callable]] = {
+    "bilinear": (1, lambda x: np.maximum(1 - abs(x), 0)),
+    "bicubic": (2, lambda x: _cubic(abs(x))),
+    "box": (0.5, lambda x: 1.0 * ((x > -0.5) & (x <= 0.5))),
+    "hamming": (1, lambda x: np.sinc(x) * (0.54 + 0.46 * np.cos(np.pi * x)) * (abs(x) < 1)),
+    "lanczos": (3, lambda x: np.sinc(x) * np.sinc(x / 3) * (abs(x) < 3)),
+}
 
 
 def _resample_rows(
@@ -42,12 +74,15 @@ def _resample_rows(
     """`size` rows from `length` (N,) rows at `start` (N,), of images (N, rows, columns, C)."""
     each, start, length = np.arange(len(images))[:, None], start[:, None], length[:, None]
     centres = (np.arange(size) + 0.5) * length / size
-    if mode == "nearest":
+    if mode == "nearest-corner":  # PyTorch's "nearest", which works in float32
+        corners = np.arange(size, dtype=np.float32) * (length / size).astype(np.float32)
+        return images[each, start + corners.astype(np.intp)]
+    if mode.startswith("nearest"):
         return images[each, start + centres.astype(np.intp)]
     stretch = np.maximum(length / size, 1) if antialias else np.ones(length.shape)
-    reach = stretch * (2 if mode == "bicubic" else 1)
+    reach = stretch * _FILTERS[mode][0]
     taps = np.floor(centres - reach + 0.5).astype(np.intp) + np.arange(math.ceil(2 * reach.max()))[:, None, None]
-    weights = _filter(abs(taps + 0.5 - centres) / stretch, mode == "bicubic") * ((taps >= 0) & (taps < length))
+    weights = _FILTERS[mode][1]((taps + 0.5 - centres) / stretch) * ((taps >= 0) & (taps < length))
     weights = (weights / weights.sum(0)).astype(np.result_type(images, np.float32))
     result = np.zeros((len(images), size, *images.shape[2:]), weights.dtype)
     for rows, weight in zip(start + taps.clip(0, length - 1), weights, strict=True):
@@ -80,14 +115,21 @@ class _Resizing(Transform):
         top, left, height, width = boxes[:, 0]
         return (points - (left, top)) * new_size[::-1] / (width, height)
 
+    @property
+    def _serves_batches(self) -> bool:
+        """Not where pictures and tensors are resized differently, since a batch does not say which it holds."""
+        return not (pytorch.torchvision_images and self.interpolation == "nearest")
+
     def _of_image(self, image: Any, draws: Callable[[int], Draw]) -> Any:
+        if isinstance(image, Tensor) and not self._serves_batches:
+            return self._with(interpolation="nearest-corner")._of_image(image, draws)
         if not is_pil(image) or is_deep(image):
             return super()._of_image(image, draws)
         # Pillow is much faster on photographs, and knows palettes and transparency.
         boxes, size = self._plan(1, image.height, image.width, draws(1))
         top, left, height, width = boxes[:, 0].tolist()
         box = image.crop((left, top, left + width, top + height))
-        return box.resize(size[::-1], pillow().Resampling[self.interpolation.name])
+        return box.resize(size[::-1], pillow().Resampling[self.interpolation.name.removesuffix("_EXACT")])
 
 
 class Resize(_Resizing):
@@ -130,12 +172,17 @@ class RandomResizedCrop(_Resizing):
         self.size, self.interpolation, self.antialias = pair(self, size), _interpolation(interpolation), antialias
         self.scale, self.ratio = interval(self, "scale", scale, 0), interval(self, "ratio", ratio, 1e-9)
 
+    @staticmethod
+    def get_params(img: Any, scale: Sequence[float], ratio: Sequence[float]) -> tuple[int, ...]:
+        """The top, left, height and width of a box, for `functional.resized_crop`."""
+        return tuple(RandomResizedCrop(1, scale, ratio)._plan(1, *size_of(img), shared_draw(1))[0][:, 0].tolist())
+
     def _plan(self, count: int, height: int, width: int, draw: Draw) -> tuple[np.ndarray, tuple[int, int]]:
         largest = min(height, round(width / self.ratio[0]) or 1), min(width, round(height * self.ratio[1]) or 1)
         return random_boxes(height, width, self.scale, self.ratio, largest, draw), self.size
 
 
-def _read_at(images: np.ndarray, y: np.ndarray, x: np.ndarray, bilinear: bool, fill: Fill) -> np.ndarray:
+def read_at(images: np.ndarray, y: np.ndarray, x: np.ndarray, bilinear: bool, fill: Fill) -> np.ndarray:
     """The images at the pixel positions y and x, both (N, H, W), with `fill` outside them."""
     count, channels, height, width = images.shape
     framed = np.full((count, height + 2, width + 2, channels), fill, images.dtype)
@@ -154,7 +201,93 @@ def _read_at(images: np.ndarray, y: np.ndarray, x: np.ndarray, bilinear: bool, f
     return rounded_to(blend, images.dtype).transpose(0, 3, 1, 2)
 
 
-class RandomAffine(Transform):
+def blends(transform: Any) -> bool:
+    """Whether a transform that reads at any position does so bilinearly, and not at the nearest pixel."""
+    if (mode := _interpolation(transform.interpolation)) not in ("nearest", "bilinear"):
+        raise ValueError(f"{type(transform).__name__}: interpolation must be nearest or bilinear")
+    return mode == "bilinear"
+
+
+class Warp(Transform):
+    """Moves the pixels of each image by a projective map. Define `_matrices`."""
+
+    # Whether the image grows to hold all that has moved.
+    expand = False
+
+    def __init__(self, interpolation: Interpolation, fill: Fill | None) -> None:
+        self.interpolation, self.fill = _interpolation(interpolation), 0 if fill is None else fill
+        blends(self)
+
+    def _matrices(self, size: Sequence[int], draw: Draw) -> np.ndarray:
+        """(N, 3, 3) maps from a new point (x, y, 1) back to its source. The first pixel's centre is at (0.5, 0.5)."""
+        raise NotImplementedError
+
+    @property
+    def _serves_batches(self) -> bool:
+        return not self.expand
+
+    def _plan(self, size: Sequence[int], draw: Draw) -> tuple[np.ndarray, Sequence[int]]:
+        """The maps, and the new height and width."""
+        matrices, (height, width) = self._matrices(size, draw), size
+        if not self.expand:
+            return matrices, size
+        corners = _mapped(np.linalg.inv(matrices[0]), np.array([(0, 0), (width, 0), (0, height), (width, height)]))
+        across, down = np.ceil(corners.max(0) - 1e-4) - np.floor(corners.min(0) + 1e-4)
+        return matrices @ _shifts((width - across) / 2, (height - down) / 2), (int(down), int(across))
+
+    def apply(self, images: np.ndarray, draw: Draw) -> np.ndarray:
+        matrices, (height, width) = self._plan(images.shape[2:], draw)
+        rows = matrices.transpose(1, 2, 0)[..., None, None]
+        x, y, depth = (a * (np.arange(width) + 0.5) + (b * (np.arange(height)[:, None] + 0.5) + c) for a, b, c in rows)
+        return read_at(images, y / depth - 0.5, x / depth - 0.5, blends(self), self.fill)
+
+    def _of_image(self, image: Any, draws: Callable[[int], Draw]) -> Any:
+        if is_pil(image) and image.mode == "P" and self.interpolation != "nearest":  # indices cannot be blended
+            return self._with(interpolation="nearest")._of_image(image, draws)
+        return super()._of_image(image, draws)
+
+    def move_points(self, points: np.ndarray, size: tuple[int, int], draw: Draw) -> np.ndarray:
+        return _mapped(np.linalg.inv(self._plan(size, draw)[0][0]), points)
+
+
+def _mapped(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
+    moved = points @ matrix[:, :2].T + matrix[:, 2]
+    return moved[:, :2] / moved[:, 2:]
+
+
+def _affine(*entries: Any) -> np.ndarray:
+    """Matrices (..., 3, 3), given the six entries of their first two rows."""
+    stacked = np.stack(np.broadcast_arrays(*entries, 0.0, 0.0, 1.0), -1)
+    return stacked.reshape(*stacked.shape[:-1], 3, 3)
+
+
+def _shifts(x: Any, y: Any) -> np.ndarray:
+    return _affine(1, 0, x, 0, 1, y)
+
+
+def affine_matrices(size: Sequence[int], center: Any, degrees: Any, shift: Any, scale: Any, shear: Any) -> np.ndarray:
+    """The maps of a `Warp` that shears, turns clockwise, scales and shifts. They undo those steps, last first."""
+    x, y = (size[1] / 2, size[0] / 2) if center is None else center
+    cos, sin, slopes = (
+        np.cos(np.radians(degrees)) / scale,
+        np.sin(np.radians(degrees)) / scale,
+        np.tan(np.radians(shear)),
+    )
+    unsheared = _affine(1, slopes[0], 0, 0, 1, 0) @ _affine(1, 0, 0, slopes[1], 1, 0)
+    return _shifts(x, y) @ unsheared @ _affine(cos, sin, 0, -sin, cos, 0) @ _shifts(-x - shift[0], -y - shift[1])
+
+
+def perspective_matrices(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """The maps of a `Warp` that takes four points (N, 4, 2) to four others."""
+    (x, y), (u, v) = np.moveaxis(ends, -1, 0), np.moveaxis(starts, -1, 0)
+    one, zero = np.ones(x.shape), np.zeros(x.shape)
+    for_u = np.stack([x, y, one, zero, zero, zero, -u * x, -u * y], -1)
+    for_v = np.stack([zero, zero, zero, x, y, one, -v * x, -v * y], -1)
+    entries = np.linalg.pinv(np.concatenate([for_u, for_v], 1)) @ np.concatenate([u, v], 1)[..., None]
+    return np.concatenate([entries[..., 0], one[:, :1]], 1).reshape(-1, 3, 3)
+
+
+class RandomAffine(Warp):
     """Shear, turn clockwise and scale about `center` (x, y), by default the middle, and shift by shares of (W, H).
 
     `degrees` and `shear` are (low, high), or one number for ± that; four numbers for `shear` cover x and then y.
@@ -177,43 +310,30 @@ class RandomAffine(Transform):
         self.translate = [interval(self, "translate", (-share, share), -1, 1) for share in translate or (0, 0)]
         self.scale = interval(self, "scale", scale or (1, 1), 1e-9)
         self.shear = [interval(self, "shear", bounds) for bounds in (shear[:2], shear[2:] or (0, 0))]
-        self.interpolation, self.fill, self.center = _interpolation(interpolation), fill, center
-        if self.interpolation == "bicubic":
-            raise ValueError(f"{type(self).__name__}: interpolation must be nearest or bilinear")
+        self.center = center
+        super().__init__(interpolation, fill)
 
-    def _sources(self, x: np.ndarray, y: np.ndarray, size: Sequence[int], draw: Draw) -> tuple[np.ndarray, np.ndarray]:
-        """For each image, the positions that the output pixels at x and y show."""
-        height, width = size
+    @staticmethod
+    def get_params(degrees: Any, translate: Any, scale_ranges: Any, shears: Any, img_size: Sequence[int]) -> tuple:
+        """An angle, a shift, a scale and two shears, for `functional.affine`. `img_size` is (W, H)."""
+        moves = RandomAffine(degrees, translate, scale_ranges, shears)._moves(img_size[::-1], shared_draw(1))
+        angle, shift, scale, shear = (np.squeeze(values, -1).tolist() for values in moves)
+        return angle, tuple(map(int, shift)), scale, tuple(shear)
+
+    def _moves(self, size: Sequence[int], draw: Draw) -> tuple:
         ranges = (self.degrees, *self.shear, *self.translate, self.scale)
-        *angles, shift_x, shift_y, scale = map(between, ranges, draw(6)[..., None, None])
-        turn, shear_x, shear_y = np.radians(angles)
-        turn *= self._clockwise
-        centre_x, centre_y = np.subtract(self.center or (width / 2, height / 2), 0.5)
-        # From each output pixel back to its source: the steps are undone, last first.
-        x = (x - centre_x - np.rint(shift_x * width)) / scale
-        y = (y - centre_y - np.rint(shift_y * height)) / scale
-        x, y = np.cos(turn) * x + np.sin(turn) * y, np.cos(turn) * y - np.sin(turn) * x
-        y = y + np.tan(shear_y) * x
-        x = x + np.tan(shear_x) * y
-        return x + centre_x, y + centre_y
+        turn, shear_x, shear_y, shift_x, shift_y, scale = map(between, ranges, draw(6))
+        return self._clockwise * turn, np.rint([shift_x * size[1], shift_y * size[0]]), scale, [shear_x, shear_y]
 
-    def apply(self, images: np.ndarray, draw: Draw) -> np.ndarray:
-        x, y = self._sources(np.arange(images.shape[3]), np.arange(images.shape[2])[:, None], images.shape[2:], draw)
-        return _read_at(images, y, x, self.interpolation == "bilinear", self.fill)
-
-    def _of_image(self, image: Any, draws: Callable[[int], Draw]) -> Any:
-        if is_pil(image) and image.mode == "P" and self.interpolation != "nearest":  # indices cannot be blended
-            return self._with(interpolation="nearest")._of_image(image, draws)
-        return super()._of_image(image, draws)
-
-    def move_points(self, points: np.ndarray, size: tuple[int, int], draw: Draw) -> np.ndarray:
-        # Three pixels fix the affine map back to the source. A pixel's centre lies half a pixel from its corner.
-        origin, *axes = np.reshape(self._sources(np.array([0, 1, 0]), np.array([0, 0, 1]), size, draw), (2, 3)).T
-        return (points - 0.5 - origin) @ np.linalg.inv(axes - origin) + 0.5
+    def _matrices(self, size: Sequence[int], draw: Draw) -> np.ndarray:
+        return affine_matrices(size, self.center, *self._moves(size, draw))
 
 
 class RandomRotation(RandomAffine):
-    """Turn anticlockwise by an angle from `degrees`: (low, high), or one number for ± that. The size stays."""
+    """Turn anticlockwise by an angle from `degrees`: (low, high), or one number for ± that.
+
+    With `expand`, the image grows to hold its corners.
+    """
 
     _clockwise = -1
 
@@ -221,8 +341,44 @@ class RandomRotation(RandomAffine):
         self,
         degrees: Any,
         interpolation: Interpolation = "nearest",
-        *,
+        expand: bool = False,
         center: Sequence[float] | None = None,
-        fill: Fill = 0,
+        fill: Fill | None = 0,
     ) -> None:
+        self.expand = expand
         super().__init__(degrees, interpolation=interpolation, fill=fill, center=center)
+
+    @staticmethod
+    def get_params(degrees: Sequence[float]) -> float:  # type: ignore[override]
+        """An angle, for `functional.rotate`."""
+        return between(degrees, shared_draw(1)(1)).item()
+
+
+def _corner_pixels(size: Sequence[int]) -> np.ndarray:
+    return np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * (size[1] - 1, size[0] - 1)
+
+
+class RandomPerspective(Warp):
+    """With probability `p`, move each corner inwards by up to `distortion_scale` times half of the sides."""
+
+    def __init__(
+        self, distortion_scale: float = 0.5, p: float = 0.5, interpolation: Interpolation = "bilinear", fill: Fill = 0
+    ) -> None:
+        self.distortion_scale = interval(self, "distortion_scale", (0, distortion_scale), 0, 1)[1]
+        self.p = probability(self, p)
+        super().__init__(interpolation, fill)
+
+    @staticmethod
+    def get_params(width: int, height: int, distortion_scale: float) -> tuple[list, list]:
+        """The four corners and where they go, for `functional.perspective`."""
+        ends = RandomPerspective(distortion_scale)._ends((height, width), shared_draw(1))
+        return _corner_pixels((height, width)).tolist(), ends[0].astype(int).tolist()
+
+    def _ends(self, size: Sequence[int], draw: Draw) -> np.ndarray:
+        reach, corners = np.floor(self.distortion_scale * (np.array(size[::-1]) // 2)) + 1, _corner_pixels(size)
+        return corners + np.where(corners, -1, 1) * np.floor(draw(8).T.reshape(-1, 4, 2) * reach)
+
+    def _matrices(self, size: Sequence[int], draw: Draw) -> np.ndarray:
+        ends = self._ends(size, draw)
+        matrices = perspective_matrices(np.broadcast_to(_corner_pixels(size), ends.shape), ends)
+        return np.where(draw(1)[0, :, None, None] < self.p, matrices, np.eye(3))
