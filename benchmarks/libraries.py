@@ -53,10 +53,56 @@ def file_loading(zipped: bool, into_model: bool) -> Callable:
     return lambda: use(torch.load(f"{folder.name}/weights.pt"))
 
 
+def lora_step(name: str, batch: int, length: int) -> Callable:
+    import peft
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")).train()
+    optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], lr=1e-4)
+    tokens = torch.randint(1000, (batch, length))
+
+    def step() -> float:
+        optimizer.zero_grad()
+        (loss := model(input_ids=tokens, labels=tokens).loss).backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def sentence_step(count: int, training: bool) -> Callable:
+    """On lines of Python's own documentation, which differ in length."""
+    from pydoc_data.topics import topics
+
+    import torch
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu").train(training)
+    lines = [line for line in topics["types"].splitlines() if len(line) > 40][:count]
+    criterion, optimizer = MultipleNegativesRankingLoss(model), torch.optim.AdamW(model.parameters(), lr=2e-5)
+
+    def step() -> float:
+        optimizer.zero_grad()
+        (loss := criterion([model.preprocess(lines[::2]), model.preprocess(lines[1::2])], None)).backward()
+        optimizer.step()
+        return loss.item()
+
+    return step if training else lambda: model.encode(lines)
+
+
 JOBS: dict[str, Callable[[], Callable]] = {}
 for _name in TIMM_MODELS.split():
     JOBS[f"timm {_name}, predicting 1"] = functools.partial(timm_step, _name, 1, False)
     JOBS[f"timm {_name}, training on 8"] = functools.partial(timm_step, _name, 8, True)
+JOBS["peft: LoRA on SmolLM2-135M, 2 × 128 tokens"] = functools.partial(
+    lora_step, "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 128
+)
+JOBS["sentence-transformers: MiniLM, encoding 1"] = functools.partial(sentence_step, 1, False)
+JOBS["sentence-transformers: MiniLM, encoding 128"] = functools.partial(sentence_step, 128, False)
+JOBS["sentence-transformers: MiniLM, training on 16 pairs"] = functools.partial(sentence_step, 32, True)
 JOBS["loading: timm's pretrained resnet50"] = functools.partial(timm_loading, "resnet50.a1_in1k")
 JOBS["loading: a .pt file of 100 MB"] = functools.partial(file_loading, True, False)
 JOBS["loading: that file, into its model"] = functools.partial(file_loading, True, True)

@@ -257,5 +257,6 @@ def test_pyright_knows_every_name_and_signature(tmp_path):
 def test_pyright_blames_the_library_for_nothing_in_the_examples(tmp_path):
     # Loops that might not run, a `grad` that might be None, and the types of scikit-learn, NumPy and `sys.stdout`.
     not_ours = r'[uU]nbound|attribute of "None"|attribute "(images|target|reconfigure)"|floating\[Any\]'
-    found = pyright(tmp_path, *sorted(ROOT.glob("examples/**/*.py")))
+    # The example of LoRA imports other people's libraries, and not this one.
+    found = pyright(tmp_path, *sorted(set(ROOT.glob("examples/**/*.py")) - {ROOT / "examples/finetune_lora.py"}))
     assert not [each for each in found if not re.search(not_ours, each[-1])]

@@ -440,17 +440,27 @@ def spectral_radius(*, input: Operand, out: Tensor | None = None) -> Tensor:
     """The largest magnitude (...) of an eigenvalue of each matrix (..., n, n)."""
 
 @overload
-def svd(A: Operand, full_matrices: bool = True, *, out: Sequence[Tensor] | Tensor | None = None) -> SVD:
+def svd(
+    A: Operand, full_matrices: bool = True, *, driver: str | None = None, out: Sequence[Tensor] | Tensor | None = None
+) -> SVD:
     """A = U diag(S) Vh for A (..., m, n), with k = min(m, n) falling singular values S (..., k).
 
     U is (..., m, m) and Vh is (..., n, n), or without `full_matrices` (..., m, k) and (..., k, n).
+    `driver` names one of PyTorch's GPU routines, and has no effect.
     """
 
 @overload
-def svd(*, input: Operand, full_matrices: bool = True, out: Sequence[Tensor] | Tensor | None = None) -> SVD:
+def svd(
+    *,
+    input: Operand,
+    full_matrices: bool = True,
+    driver: str | None = None,
+    out: Sequence[Tensor] | Tensor | None = None,
+) -> SVD:
     """A = U diag(S) Vh for A (..., m, n), with k = min(m, n) falling singular values S (..., k).
 
     U is (..., m, m) and Vh is (..., n, n), or without `full_matrices` (..., m, k) and (..., k, n).
+    `driver` names one of PyTorch's GPU routines, and has no effect.
     """
 
 @overload

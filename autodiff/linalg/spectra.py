@@ -240,10 +240,11 @@ def _svdvals(a: np.ndarray) -> np.ndarray:
 
 
 @function
-def svd(A: Operand, full_matrices: bool = True) -> SVD:
+def svd(A: Operand, full_matrices: bool = True, *, driver: str | None = None) -> SVD:
     """A = U diag(S) Vh for A (..., m, n), with k = min(m, n) falling singular values S (..., k).
 
     U is (..., m, m) and Vh is (..., n, n), or without `full_matrices` (..., m, k) and (..., k, n).
+    `driver` names one of PyTorch's GPU routines, and has no effect.
     """
     a = matrices(A, "svd")
     u, values, vh, other_columns, other_rows = _svd(a, full=full_matrices, values_only=False, turned=_tracked(a))

@@ -92,5 +92,8 @@ class MultiheadAttention(Module):
         masks, added = (attn_mask, key_padding_mask, is_causal), (self.bias_k, self.bias_v, self.add_zero_attn)
         rate = self.dropout if self.training else 0.0
         y, weights = heads.attend(q, k, v, *masks, *added, rate, need_weights, average_attn_weights)
-        last = self.out_proj
-        return F.linear(y, last.weight, last.bias) if pytorch.lenient_layers else last(y), weights
+        if not pytorch.lenient_layers:
+            return self.out_proj(y), weights
+        # Code that adds to this weight for one call takes that out again through `.data`, before backward reads it.
+        weight, bias = self.out_proj.weight, self.out_proj.bias
+        return F.linear(y, weight if weight.is_leaf else weight.clone(), bias), weights

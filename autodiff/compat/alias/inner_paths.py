@@ -57,6 +57,7 @@ RENAMED: dict[str, dict[str, str]] = {
         **dict.fromkeys(["_TensorBase", "TensorBase"], ":Tensor"),
     },
     "_tensor": {"_convert": "overrides.subclasses:_converted"},
+    "_tensor_str": {"printoptions": "ops.tensors.printing:printoptions"},
     "utils.hooks": {"RemovableHandle": "autograd:RemovableHandle"},
     "nn.functional": {"Tensor": ":Tensor"},
     "utils.data": {

@@ -17,6 +17,8 @@ NAMES: dict[str, str] = {
     "distributed.device_mesh": "DeviceMesh",
     "distributions": "AffineTransform NegativeBinomial StudentT TransformedDistribution",
     "distributions.relaxed_bernoulli": "RelaxedBernoulli",
+    "distributions.wishart": "Wishart",
+    "utils.cpp_extension": "load",
     "fx": "Graph GraphModule Node Proxy Tracer symbolic_trace",
     "jit": "ScriptFunction RecursiveScriptModule load save",
     "onnx": "export",

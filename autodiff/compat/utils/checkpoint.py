@@ -6,7 +6,7 @@ from typing import Any
 
 from autodiff.transforms.checkpoint import checkpoint
 
-__all__ = ["checkpoint", "checkpoint_sequential"]
+__all__ = ["checkpoint", "checkpoint_sequential", "get_device_states", "set_device_states"]
 
 
 def checkpoint_sequential(
@@ -20,6 +20,15 @@ def checkpoint_sequential(
     for start in range(0, (last := size * (segments - 1)), size):
         input = checkpoint(functools.partial(_in_turn, layers[start : start + size]), input)
     return _in_turn(layers[last:], input)
+
+
+def get_device_states(*args: Any) -> tuple[list, list]:
+    """No devices and no random states: the GPU draws from the CPU's generator, which `get_rng_state` saves."""
+    return [], []
+
+
+def set_device_states(devices: list, states: list, *, device_type: str | None = None) -> None:
+    """Restore what `get_device_states` gave, which is nothing."""
 
 
 def _in_turn(layers: list[Callable], x: Any) -> Any:

@@ -1,6 +1,8 @@
 """Tensors as text."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -39,6 +41,18 @@ def set_printoptions(
     _print_options.update({name: value for name, value in given.items() if value is not None})
     pattern = f"{{:.{_print_options['precision']}{'e' if sci_mode else 'f'}}}"
     _print_options["formatter"] = None if sci_mode is None else {"float_kind": pattern.format}
+
+
+@contextlib.contextmanager
+def printoptions(**options: Any) -> Iterator[None]:
+    """`set_printoptions` for the length of a block."""
+    before = dict(_print_options)
+    try:
+        set_printoptions(**options)
+        yield
+    finally:
+        _print_options.clear()
+        _print_options.update(before)
 
 
 @method
