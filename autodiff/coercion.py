@@ -1,5 +1,6 @@
 """From users' data to the arrays that tensors hold."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.conventions import pytorch
-from autodiff.trees import map_leaves
+from autodiff.trees import leaves, map_leaves
 
 
 def _has_dtype(data: Any) -> bool:
@@ -54,15 +55,26 @@ def to_array(data: Any, dtype: Any = None) -> Any:
     return array if array.ndim else array[()]
 
 
-def given_data(data: Any) -> Any:
-    """What a constructor is to copy. PyTorch's take tensors that require grad, alone or in lists."""
-    if not pytorch.numbers_leave_the_tape or not (_has_dtype(data) or _holds_tensor(data)):
-        return data
-    return map_leaves(lambda x: x.detach() if getattr(x, "_trace", False) is None and x.requires_grad else x, data)
+def _is_plain(data: Any) -> bool:
+    """Whether the first row of nested lists holds Python's numbers alone."""
+    while isinstance(data, list | tuple) and data and isinstance(data[0], list | tuple):
+        data = data[0]
+    return set(map(type, data if isinstance(data, list | tuple) else [data])) <= {bool, int, float, complex}
 
 
-def _holds_tensor(data: Any) -> bool:
-    return isinstance(data, list | tuple) and any(hasattr(kind, "_trace") for kind in set(map(type, data)))
+def given_data(data: Any, dtype: Any) -> tuple[Any, Any]:
+    """What a constructor is to copy, and in which dtype. Only PyTorch's meaning changes them."""
+    if pytorch.numbers_leave_the_tape and not _is_plain(data):
+        data = map_leaves(lambda x: x.detach() if getattr(x, "_trace", 0) is None and x.requires_grad else x, data)
+    if pytorch.tensors_in_lists_are_numbers and isinstance(data, list | tuple) and not _is_plain(data):
+        if dtype is None:
+            examples = {getattr(x, "dtype", type(x)): x for x in leaves(data)}.values()
+            found = [dtypes.as_dtype(x.dtype) if hasattr(x, "dtype") else to_array(x).dtype for x in examples]
+            dtype = functools.reduce(dtypes.promote_types, found)
+        data = map_leaves(
+            lambda x: x.item() if hasattr(x, "_trace") and x._trace is None and x.numel() == 1 else x, data
+        )
+    return data, dtype
 
 
 def operand_array(data: Any) -> Any:
@@ -76,9 +88,12 @@ def operand_array(data: Any) -> Any:
 
 
 def constructed(data: tuple, dtype: np.dtype) -> Any:
-    """The values of `Tensor(*data)`: whole numbers are a shape to fill with zeros, and anything else is copied."""
-    sizes = all(isinstance(item, int | np.integer) for item in data)
-    return to_array(np.zeros(data or 0, dtype) if sizes else given_data(data[0] if len(data) == 1 else data), dtype)
+    """The values of `Tensor(*data)`: whole numbers or a `Size` are a shape to fill with zeros; the rest is copied."""
+    if len(data) == 1 and isinstance(data[0], tuple) and hasattr(data[0], "numel"):  # a `Size`
+        return to_array(np.zeros(data[0], dtype), dtype)
+    if all(isinstance(item, int | np.integer) for item in data):
+        return to_array(np.zeros(data or 0, dtype), dtype)
+    return to_array(*given_data(data[0] if len(data) == 1 else data, dtype))
 
 
 def is_borrowable(array: np.ndarray) -> bool:

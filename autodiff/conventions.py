@@ -36,6 +36,12 @@ class _PyTorch(_Switches):
     numpy_sees_arrays = False
     older_indices = False
     resized_out = False
+    tensors_in_lists_are_numbers = False
+    constructors_share = False
+    uint8_truth = False
+    flat_second_derivatives = False
+    aligned_printing = False
+    devices_are_no_strings = False
     fullgraph_warns = False
     functions_write_inputs = False
     writes_beside_saved = False

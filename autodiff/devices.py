@@ -53,7 +53,8 @@ class device(Block):
         return f"device('{self}')"
 
     def __eq__(self, other: object) -> bool:
-        return other is self or (isinstance(other, device | str) and str(self) == str(other))
+        kinds = device if pytorch.devices_are_no_strings else (device, str)
+        return other is self or (isinstance(other, kinds) and str(self) == str(other))
 
     def __hash__(self) -> int:
         return hash(str(self))

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 import secrets
 import threading
 from collections.abc import Callable, Iterator
@@ -73,7 +74,8 @@ class Generator:
 
     def manual_seed(self, seed: int) -> "Generator":
         """Start again from `seed`, taken modulo 2⁶⁴; returns the generator."""
-        return self.set_state(np.array([seed.__index__() % 2**64, 0], np.uint64).view(np.int64))
+        seed = int(seed) if isinstance(seed, float) and seed.is_integer() else operator.index(seed)
+        return self.set_state(np.array([seed % 2**64, 0], np.uint64).view(np.int64))
 
     def seed(self) -> int:
         """Start again from a seed that the system picks, and return it."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from autodiff import dtypes, kernels
+from autodiff.conventions import pytorch
 from autodiff.core import Node, Operand, Pause, Tensor, anywhere, as_operand, feeds_on_transform, mode, refresh, wrap
 from autodiff.errors import InputError
 from autodiff.kernels import fork_safe_lock
@@ -20,6 +21,10 @@ from autodiff.transforms.batching import vmap
 from autodiff.transforms.reverse import gradients
 
 _trace_of = attrgetter("_trace")
+
+# By id, the inputs for which `grad` has made a gradient with a graph. That graph leaves out an input in which the
+# gradient is constant, as it is after a ReLU, where PyTorch's keeps it and finds zeros.
+_differentiated: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 def _listed(tensors: Any) -> list:
@@ -233,7 +238,13 @@ def grad(
         if node not in found and materialize_grads:
             found[node] = wrap(kernels.zeros(node.shape, node.dtype, like=inputs[i]._array))
         elif node not in found and not allow_unused:
+            if _differentiated.get(id(inputs[i])) is inputs[i]:
+                found[node] = inputs[i].masked_fill(inputs[i].new_ones((), dtype=bool), 0)
+                found[node] = found[node] if create_graph else found[node].detach()
+                continue
             raise RuntimeError(f"grad: the outputs do not depend on input {i}; pass allow_unused=True to get None")
+    if create_graph and pytorch.flat_second_derivatives:
+        _differentiated.update({id(x): x for x, node in zip(inputs, targets, strict=True) if node in found})
     return tuple(found.get(node) for node in targets)
 
 

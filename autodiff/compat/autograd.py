@@ -1,5 +1,6 @@
 """What PyTorch also keeps in `torch.autograd`: the older `Variable`, and the search for anomalies."""
 
+import warnings
 from typing import Any
 
 from autodiff import autograd
@@ -15,9 +16,11 @@ class _AnyTensor(type):
 class Variable(metaclass=_AnyTensor):
     """Calling it gives a tensor on the same memory with no history. Every tensor counts as an instance."""
 
-    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
+    def __new__(cls, data: Tensor, requires_grad: bool = False, volatile: bool = False) -> Any:
         if not isinstance(data, Tensor):
             raise TypeError(f"Variable: expected a tensor, got a {type(data).__name__}")
+        if volatile:
+            warnings.warn("Variable: volatile has no effect, as in PyTorch: use no_grad()", stacklevel=2)
         return data.detach().requires_grad_(requires_grad)
 
 

@@ -26,6 +26,12 @@ SWITCHES: dict[str, str] = {
     "functions_write_inputs": "The `forward` of a `Function` may write its inputs, and say so with `mark_dirty`",
     "writes_beside_saved": "A write through `.data` makes a saved value stale only if the two overlap",
     "fullgraph_warns": "`compile(fullgraph=True)` only warns of what it cannot replay, as PyTorch's limits are others",
+    "tensors_in_lists_are_numbers": "In `tensor([a, b])`, a tensor of one element is a number, and dtypes are promoted",
+    "constructors_share": "`Tensor(x)` and `FloatTensor(x)` share a tensor's history, and an array's memory",
+    "uint8_truth": "`where` takes a uint8 condition, and `any` and `all` of uint8 give uint8",
+    "flat_second_derivatives": "`autograd.grad` of a gradient that is constant in an input, as after ReLUs, is zero",
+    "aligned_printing": "The numbers of a tensor print in one notation, with all their decimals",
+    "devices_are_no_strings": "A `device` equals no string",
     "complex_views": "`real`, `imag`, `view_as_real` and `view_as_complex` are views",
     "empty_median_is_nan": "The `median()` of no floats is NaN",
     # Files.

@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.coercion import constructed
 from autodiff.core import Tensor, wrap
-from autodiff.devices import placed
 from autodiff.ops.declare import method
 from autodiff.ops.shape.storages import UntypedStorage
+from autodiff.ops.tensors.creation import from_constructor
 
 __all__ = [
     "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor", "HalfTensor",
@@ -23,7 +22,7 @@ class _TensorType(type):
     is_cuda = False
 
     def __call__(cls, *data: Any, device: Any = None) -> Tensor:
-        return wrap(placed(constructed(data, cls.dtype), "cuda" if cls.is_cuda else device))
+        return from_constructor(data, cls.dtype, "cuda" if cls.is_cuda else device)
 
     def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, Tensor) and value.dtype == cls.dtype and (value.is_cuda or not cls.is_cuda)
@@ -66,7 +65,7 @@ def new(tensor: Tensor, *data: Any) -> Tensor:
     """A tensor in this one's dtype, of given data, on a storage, or of zeros by shape."""
     if len(data) == 1 and is_storage(data[0]):
         return tensor.new_zeros(0).set_(data[0])
-    return wrap(placed(constructed(data, tensor.dtype), tensor.device))
+    return from_constructor(data, tensor._array.dtype, tensor.device)
 
 
 def is_storage(value: object) -> bool:

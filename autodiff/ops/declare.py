@@ -29,6 +29,12 @@ _READY = (Tensor, Symbol)
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 # Names that a parameter has in other overloads of PyTorch's op.
 _SYNONYMS = {"indices_or_sections": ("indices", "sections"), "split_size_or_sections": ("split_size",)}
+# The keywords that older programs pass by position, before the last tensors.
+_OLDER_FACTORS = {
+    **dict.fromkeys(["add", "sub"], ("alpha",)),
+    **dict.fromkeys(["addcdiv", "addcmul"], ("value",)),
+    **dict.fromkeys(["addbmm", "addmm", "addmv", "addr", "baddbmm"], ("beta", "alpha")),
+}
 # The names of a first parameter that may be any array. `input=` stands for each.
 _INPUTS = ("input", "A", "x", "tensor")
 
@@ -71,6 +77,7 @@ def function(body: Callable | None = None, *, accumulates: bool = False) -> Call
     renames = _NUMPY_KEYWORDS | {other: name for name in names for other in _SYNONYMS.get(name, ())}
     renames |= {"input": first} if first else {}
     special, policy = {*renames, first, "out"}, POLICIES.get(body.__name__)
+    factors = _OLDER_FACTORS.get(body.__name__)
 
     @functools.wraps(body)
     def public(*args: Any, **kwargs: Any) -> Any:
@@ -79,6 +86,8 @@ def function(body: Callable | None = None, *, accumulates: bool = False) -> Call
         if policy is not None and mode.autocast is not None:
             return run_under(policy, public, args, kwargs)
         try:
+            if factors and len(args) > len(names):
+                return in_general(*_with_named_factors(args, kwargs, factors, len(names)))
             if (
                 args
                 and isinstance(args[0], Tensor)
@@ -109,6 +118,15 @@ def function(body: Callable | None = None, *, accumulates: bool = False) -> Call
         return result if out is None else store(out, result, body.__name__)
 
     return export(public)
+
+
+def _with_named_factors(args: tuple, kwargs: dict, factors: tuple[str, ...], count: int) -> tuple[tuple, dict]:
+    """The arguments of an older call, such as `add(x, 2, y)` or `addmm(beta, x, alpha, a, b)`, as a newer one's."""
+    leading, last = list(args[: 1 - count]), args[1 - count :]
+    first = leading.pop(0 if isinstance(leading[0], Tensor) else 1)
+    if len(leading) > len(factors) or not kwargs.keys().isdisjoint(factors[: len(leading)]):
+        return args, dict(kwargs)
+    return (first, *last), kwargs | dict(zip(factors, leading, strict=False))
 
 
 def _is_narrow(value: Any) -> bool:

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from autodiff import dtypes
-from autodiff.coercion import constructed
-from autodiff.core import Tensor, wrap
-from autodiff.devices import placed
+from autodiff.conventions import pytorch
+from autodiff.core import Tensor
 from autodiff.ops import overriding
 from autodiff.ops.declare import method
 from autodiff.ops.overriding import changed
+from autodiff.ops.tensors.creation import from_constructor
 
 Subclass = TypeVar("Subclass", bound=Tensor)
 
@@ -63,10 +63,9 @@ def _constructed(cls: type[Subclass], *data: Any, device: Any = None, **options:
     """`cls(*data)`. Other keywords are for a subclass's `__init__`. A subclass of a tensor is a view of that."""
     if options and cls.__init__ is object.__init__:
         raise TypeError(f"{cls.__name__} takes no {', '.join(options)}: use ad.tensor")
-    if cls is not Tensor and len(data) == 1 and isinstance(data[0], Tensor):
+    if (cls is not Tensor or pytorch.constructors_share) and len(data) == 1 and isinstance(data[0], Tensor):
         return as_subclass(data[0], cls)
-    values = constructed(data, dtypes.get_default_dtype())
-    return retyped(wrap(values if device is None else placed(values, device)), cls)
+    return retyped(from_constructor(data, dtypes.get_default_dtype(), device), cls)
 
 
 def _converted(result: Any, cls: type[Tensor]) -> Any:

@@ -12,8 +12,10 @@ from typing import Any, Final, Union, get_args, get_origin
 from autodiff import cuda, devices
 from autodiff.compat.alias.dtype_objects import BY_NAME
 from autodiff.compat.typed_tensors import ON_GPU
+from autodiff.compiler.compiled import MOST_RECORDINGS
 from autodiff.core import mode
 from autodiff.core.levels import levels
+from autodiff.kernels import get_num_threads
 from autodiff.transforms.batching import Batch
 
 
@@ -149,7 +151,8 @@ ANSWERS: dict[str, dict[str, Any]] = {
     # It lets `vmap` index by a mapped tensor, which ours always can.
     "_dynamo._trace_wrapped_higher_order_op": {"TransformGetItemToIndex": NoEffect},
     "nn.attention.flex_attention": {"_DEFAULT_SPARSE_BLOCK_SIZE": 128},
-    "_dynamo.config": {},
+    "_dynamo.config": {"cache_size_limit": MOST_RECORDINGS, "recompile_limit": MOST_RECORDINGS},
+    "__config__": dict.fromkeys(["show", "parallel_info"], lambda: f"tapegrad, on {get_num_threads()} threads\n"),
     "utils._python_dispatch": {"is_traceable_wrapper_subclass": no},
     "_inductor.config": {},
     "fx": {"wrap": lambda function_or_name: function_or_name},
@@ -162,6 +165,9 @@ ANSWERS: dict[str, dict[str, Any]] = {
         "_are_functorch_transforms_active": lambda: bool(levels() or mode.differentiating),
         "_len_torch_dispatch_stack": always(0),
         "_get_tracing_state": nothing,
+        **dict.fromkeys(
+            ["_jit_set_profiling_executor", "_jit_set_profiling_mode", "_jit_set_nvfuser_enabled"], nothing
+        ),
         "_log_api_usage_once": nothing,
         "_get_accelerator": lambda: _current_accelerator() or devices.CPU,
     },
@@ -195,6 +201,7 @@ ANSWERS: dict[str, dict[str, Any]] = {
     },
     "_C._nn": {"_parse_to": lambda *args, non_blocking=False, **named: (*_device_and_dtype(args, named), False, None)},
     **dict.fromkeys(["mps", "xpu", "mtia", "backends.mps", "backends.mkl", "backends.mkldnn"], _NO_DEVICE),
+    **{f"backends.{name}": {"fp32_precision": "none"} for name in ("cudnn.conv", "cudnn.rnn", "cuda.matmul")},
     "backends.cudnn": {"version": nothing, "flags": NoEffect},
     "backends.mha": {"get_fastpath_enabled": no, "set_fastpath_enabled": nothing},
     "backends.openmp": {"is_available": no},

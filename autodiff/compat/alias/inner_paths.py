@@ -23,10 +23,12 @@ HOMES: dict[str, tuple[str, ...]] = {
     "amp.grad_scaler": ("amp",),
     **_each("cuda.amp", "autocast_mode grad_scaler", "cuda.amp"),
     # Modules and optimizers.
+    "_utils": ("compat.helpers",),
     "nn.modules": _LAYERS,
     **_each("nn.modules", "activation adaptive batchnorm channelshuffle container conv distance dropout", *_LAYERS),
     **_each("nn.modules", "flatten fold instancenorm lazy linear loss module normalization padding", *_LAYERS),
-    **_each("nn.modules", "pixelshuffle pooling rnn sparse transformer upsampling utils", *_LAYERS),
+    **_each("nn.modules", "pixelshuffle pooling rnn sparse transformer upsampling", *_LAYERS),
+    "nn.modules.utils": ("compat.helpers", *_LAYERS),
     **_each("nn.utils", "clip_grad convert_parameters spectral_norm weight_norm", "nn.utils", "nn.utils.*"),
     **_each("nn.parallel", "data_parallel distributed", "nn.parallel", "nn"),
     **_each("optim", "adadelta adagrad adam adamax adamw asgd lbfgs nadam radam rmsprop rprop sgd", "optim"),
@@ -36,19 +38,13 @@ HOMES: dict[str, tuple[str, ...]] = {
     "utils.data._utils.collate": ("nn.data.collate",),
 }
 
+_OPTIMIZED = {"OptimizedModule": "compat.alias.compiling:OptimizedModule"}
 # Names that we spell otherwise, or keep elsewhere, by module: {PyTorch's name: "module:our name", or "module"}.
 RENAMED: dict[str, dict[str, str]] = {
     "compiler": {"compile": "compat.alias.compiling:compile"},
-    **{
-        path: {"OptimizedModule": "compat.alias.compiling:OptimizedModule"}
-        for path in ("_dynamo", "_dynamo.eval_frame")
-    },
+    **dict.fromkeys(["_dynamo", "_dynamo.eval_frame"], _OPTIMIZED),
     "jit": {"ScriptModule": "compat.alias.compiling:ScriptModule"},
-    "return_types": {
-        **dict.fromkeys(
-            ["max", "min", "sort", "topk", "median", "mode", "kthvalue"], "ops.reduce.sorting:ValuesIndices"
-        ),
-    },
+    "return_types": dict.fromkeys(["max", "min", "sort", "topk", "median"], "ops.reduce.sorting:ValuesIndices"),
     "": {"compile": "compat.alias.compiling:compile", "ops": "library:ops"},
     "_C": {
         **{name: f"library:{name}" for name in ("DispatchKey", "DispatchKeySet", "_ExcludeDispatchKeyGuard")},
@@ -59,6 +55,13 @@ RENAMED: dict[str, dict[str, str]] = {
     "_tensor": {"_convert": "overrides.subclasses:_converted"},
     "_tensor_str": {"printoptions": "ops.tensors.printing:printoptions"},
     "utils.hooks": {"RemovableHandle": "autograd:RemovableHandle"},
+    "nn.modules.batchnorm": {"_NormBase": "nn.layers.normalization:_Tracking"},
+    "nn.modules.dropout": {"_DropoutNd": "nn.layers.dropouts:_Dropout"},
+    "nn.modules.linear": {"NonDynamicallyQuantizableLinear": "nn:Linear"},
+    "nn.modules.pooling": {
+        f"_{name}PoolNd": f"nn.layers.pooling:_{name}Pool" for name in ("Max", "Avg", "AdaptiveMax", "AdaptiveAvg")
+    },
+    "nn.parallel": {"DataParallel": "nn:DataParallel"},
     "nn.functional": {"Tensor": ":Tensor"},
     "utils.data": {
         "_BaseDataLoaderIter": "nn.data.loader.plain:BatchIterator",

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes, kernels
+from autodiff.conventions import pytorch
 from autodiff.core import OPS, Node, Operand, Partial, Tensor, Total, as_operand, sum_to
 from autodiff.core.backward import pull_and_fit
 from autodiff.core.gradients import broadcast_axes, fit, fit_all
@@ -194,7 +195,9 @@ def where(
     if input is None and other is None:
         return condition.nonzero(as_tuple=True)
     if condition._array.dtype is not dtypes.bool:
-        raise DtypeError(f"where: the condition must be bool, not {condition.dtype}")
+        if not (pytorch.uint8_truth and condition.dtype == dtypes.uint8):
+            raise DtypeError(f"where: the condition must be bool, not {condition.dtype}")
+        condition = condition.bool()
     result = _select(condition, input, other)
     return result if out is None else store(out, result, "where")
 

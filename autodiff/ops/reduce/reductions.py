@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff import dtypes, kernels
+from autodiff.conventions import pytorch
 from autodiff.core import Operand, Tensor, as_operand, primitive
 from autodiff.dtypes import KERNEL_FLOATS, NARROW_FLOATS, DType
 from autodiff.errors import DtypeError, InputError
@@ -245,16 +246,21 @@ def _any_or_all(x: np.ndarray, *, dims: tuple[int, ...], keepdim: bool, every: b
     return (np.all if every else np.any)(x, dims, keepdims=keepdim)
 
 
+def _truth_over(x: Tensor, dim: Dims, keepdim: bool, name: str) -> Tensor:
+    found = _any_or_all(x, dims=from_end(dim, x, name), keepdim=keepdim, every=name == "all")
+    return found.byte() if pytorch.uint8_truth and x._array.dtype == dtypes.uint8 else found
+
+
 @op
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether any element over `dim` (default: all axes) is nonzero."""
-    return _any_or_all(input, dims=from_end(dim, input, "any"), keepdim=keepdim, every=False)
+    return _truth_over(input, dim, keepdim, "any")
 
 
 @op
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether every element over `dim` (default: all axes) is nonzero."""
-    return _any_or_all(input, dims=from_end(dim, input, "all"), keepdim=keepdim, every=True)
+    return _truth_over(input, dim, keepdim, "all")
 
 
 @op

@@ -9,7 +9,8 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from autodiff import dtypes, kernels
-from autodiff.coercion import given_data, is_borrowable, to_array
+from autodiff.coercion import constructed, given_data, is_borrowable, to_array
+from autodiff.conventions import pytorch
 from autodiff.core import Operand, Tensor, as_operand, mode, storage_of, wrap
 from autodiff.core.tensor import borrow
 from autodiff.devices import CPU, Device, MemoryFormat, default, for_new_tensor, layout, placed, strided
@@ -85,7 +86,7 @@ def tensor(
     data: Operand, dtype: DType = None, device: Device = None, requires_grad: bool = False, pin_memory: bool = False
 ) -> Tensor:
     """A copy of a number, nested lists, an array or a tensor. Python floats become float32; arrays keep their dtype."""
-    data = given_data(data)
+    data, dtype = given_data(data, dtype)
     if isinstance(data, Tensor) and (
         not data.is_cpu or (recorder() and not data.requires_grad and data.dtype not in dtypes.COMPLEX)
     ):
@@ -112,6 +113,17 @@ def from_numpy(array: np.ndarray) -> Tensor:
     shared = borrow(array)
     storage_of(shared).has_twin = True
     return shared
+
+
+def from_constructor(data: tuple, dtype: np.dtype, device: Device) -> Tensor:
+    """What `FloatTensor(*data)` and its kin give."""
+    if pytorch.constructors_share and len(data) == 1:
+        if isinstance(data[0], Tensor):
+            return data[0].to(device, dtype)[...]
+        if isinstance(data[0], np.ndarray) and data[0].dtype == dtype and data[0].flags.behaved:
+            return as_tensor(data[0], device=device)
+    values = constructed(data, dtype)
+    return wrap(values if device is None else placed(values, device))
 
 
 def as_tensor(data: Operand, dtype: DType = None, device: Device = None) -> Tensor:

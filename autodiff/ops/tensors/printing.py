@@ -2,12 +2,13 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from autodiff import dtypes, kernels
+from autodiff.conventions import pytorch
 from autodiff.core import Tensor, refresh
 from autodiff.errors import InputError
 from autodiff.ops.declare import method
@@ -55,6 +56,20 @@ def printoptions(**options: Any) -> Iterator[None]:
         _print_options.update(before)
 
 
+def _aligned(values: np.ndarray) -> Callable[[Any], str]:
+    """PyTorch's way to write floats: one notation, chosen by the range of those that show, and one width."""
+    if values.size > _print_options["threshold"]:
+        edge = _print_options["edgeitems"]
+        values = values[np.ix_(*(np.r_[:edge, n - edge : n] if n > 2 * edge else np.arange(n) for n in values.shape))]
+    shown = values[np.isfinite(values) & (values != 0)].astype(float)
+    least, most = (np.abs(shown).min(), np.abs(shown).max()) if shown.size else (1.0, 1.0)
+    pattern = f".{_print_options['precision']}f" if (shown % 1).any() else "#.0f"
+    if most > 1000 * least or most > 1e8 or least < 1e-4:
+        pattern = f".{_print_options['precision']}e"
+    width = max((len(format(x, pattern)) for x in shown), default=0)
+    return lambda x: format(float(x), pattern).rjust(width)
+
+
 @method
 def __repr__(tensor: Tensor) -> str:
     refresh(tensor)
@@ -65,11 +80,16 @@ def __repr__(tensor: Tensor) -> str:
         parts = ["...", "device='meta'", f"size={tuple(tensor.shape)}"]
     else:
         values = kernels.widened(np.asarray(kernels.to_host(tensor._values("repr"))))
-        parts = [np.array2string(values, separator=", ", prefix=f"{name}(", **_print_options)]
+        options = _print_options
+        if pytorch.aligned_printing and not options.get("formatter") and values.dtype in dtypes.FLOATING:
+            options = options | {"formatter": {"float_kind": _aligned(values)}}
+        elif pytorch.aligned_printing and values.dtype == bool and values.all():
+            options = options | {"formatter": {"bool": str}}
+        parts = [np.array2string(values, separator=", ", prefix=f"{name}(", **options)]
     if tensor.is_cuda:
         parts.append(f"device='{tensor.device}'")
     if not tensor._array.size and not tensor.is_meta:
-        parts.append(f"shape={tensor.shape}")
+        parts.append(f"shape={tensor._array.shape}")
     if tensor.dtype != dtypes.default_for(tensor.dtype):
         parts.append(f"dtype={tensor.dtype}")
     if tensor._node is not None:

@@ -201,3 +201,6 @@ def _define_never(kind: str) -> None:
 
 for _kind in ("ipu", "maia", "mkldnn", "mps", "mtia", "nested", "quantized", "sparse_csr", "vulkan", "xla", "xpu"):
     _define_never(_kind)
+
+
+Tensor.grad = Tensor.grad.deleter(lambda tensor: setattr(tensor, "grad", None))  # type: ignore[assignment, attr-defined]

@@ -1,0 +1,62 @@
+"""Short expressions in the styles of public programs, old and new. Each must give what it gives on PyTorch."""
+
+import pytest
+
+from tests.libraries.harness import compare
+
+IDIOMS = [
+    # Factors before the tensors, as optimizers had them for years.
+    "x.add(2, x), torch.add(x, 2, x), x.clone().sub_(w[0].detach(), x), x.clone().add_(-0.1, x)",
+    "x.clone().addcmul_(0.5, x, x), x.clone().addcdiv_(-2, x, x + 1), torch.addcmul(x, 3, x, x)",
+    "torch.addmm(3, x, 2, x, torch.eye(3)), x.clone().addmm_(3, -2, x, torch.eye(3)), x.addmm(2, x, torch.eye(3))",
+    # The older constructors.
+    "torch.FloatTensor(x.size()).shape, x.new(x.shape).shape, torch.Tensor(x.shape[1:]).shape, torch.Tensor((2, 3))",
+    "torch.autograd.grad(torch.Tensor(w * 2).sum() + torch.FloatTensor(w * 3).sum(), w)",
+    "(a := np.ones(2, np.float32)), torch.Tensor(a).mul_(2), torch.FloatTensor(a).add_(1), torch.Tensor(x).neg_(), x",
+    "(a := np.ones(2)), torch.Tensor(a).mul_(2), torch.LongTensor(a), torch.autograd.Variable(x, volatile=True)",
+    # Lists of tensors and of NumPy's numbers.
+    "torch.tensor([x[0, :1], x[1, :1]]), torch.Tensor([w[:1], w[1:2]]), torch.LongTensor([[i[:1]], [i[1:2]]])",
+    "[torch.tensor(row) for row in ([x[0, 1], 1], [i[1], 1.5], [np.float32(1), 2.0], [1, np.float64(2)], [i[1], 2])]",
+    "torch.tensor([np.ones(2, np.float32), [1.0, 2.0]]), torch.tensor([x.numpy(), x.numpy()]), torch.tensor([[], []])",
+    # Masks from before there was a bool.
+    "torch.where((x > 1).byte(), x, -x), (x > 1).byte().any(), (x > 1).byte().all(1)",
+    # A second derivative through a ReLU.
+    "torch.autograd.grad(torch.autograd.grad((v * w).relu().sum(), v, create_graph=True)[0].sum(), v)",
+    "x.device == 'cpu', x.device == torch.device('cpu'), torch.manual_seed(1.0).initial_seed()",
+    "w.sum().backward(), delattr(w, 'grad'), w.grad",
+    "[str(torch.tensor(row)) for row in (0.5, [1.5, -20.0], [1e-5, 1.0], [1.0, 0.0, np.nan], [True], [2.0, 3e4])]",
+    "str(x / 7), str(x.double() * 100), str(torch.eye(2).half())",
+    "torch._utils._unflatten_dense_tensors(torch._utils._flatten_dense_tensors([x, w]), [w, x])",
+    "(d := {'net.a': 1, 'b': 2}), torch.nn.modules.utils.consume_prefix_in_state_dict_if_present(d, 'net.'), list(d)",
+    "isinstance(torch.nn.Dropout2d(), torch.nn.modules.dropout._DropoutNd)",
+    "torch.nn.parallel.DataParallel(torch.nn.ReLU())(x)",
+]
+
+
+def value(source):
+    import numpy as np
+    import torch
+
+    w, v = (torch.tensor([1.0, -2.0, 3.0], requires_grad=True) for _ in range(2))
+    x, i = torch.arange(6.0).view(2, 3), torch.tensor([0, 1, 1])
+    return eval(source, {"torch": torch, "np": np, "x": x, "w": w, "v": v, "i": i})
+
+
+@pytest.mark.parametrize("source", IDIOMS, ids=range(len(IDIOMS)))
+def test_idiom(source):
+    compare(value, source, tolerance=1e-6)
+
+
+def test_a_size_is_a_shape_natively_too():
+    import autodiff as ad
+
+    size = ad.ones(2, 3).size()
+    assert ad.Tensor(size).shape == ad.LongTensor(size).shape == ad.ones(1).new(size).shape == (2, 3)
+
+
+@pytest.mark.parametrize("call", [lambda x: x.add(1, 2, x), lambda x: x.add(2, x, alpha=3)])
+def test_too_many_factors(call):
+    import autodiff as ad
+
+    with pytest.raises(TypeError):
+        call(ad.ones(2))
