@@ -10,7 +10,7 @@ from autodiff.overrides.subclasses import retyped
 
 def _on_memory_of(cls: Any, data: Operand) -> Any:
     made = Tensor()
-    with overriding.changed(everything=False, subclasses=False):
+    with overriding.without_overrides:
         if not isinstance(data, Tensor):
             data = tensor(data)
         made.data = data.detach().clone() if data.ndim and not data._array.flags.writeable else data

@@ -93,6 +93,33 @@ def sentence_step(count: int, training: bool) -> Callable:
     return step if training else lambda: model.encode(lines)
 
 
+def torchvision_step(name: str, shape: tuple[int, ...], **options: object) -> Callable:
+    import torch
+    import torchvision
+
+    model, images = torchvision.models.get_model(name, **options).eval(), torch.rand(shape)
+
+    def predict() -> object:
+        found = model(images)
+        found = found[0]["scores"] if isinstance(found, list) else found["out"] if isinstance(found, dict) else found
+        return found.numpy()
+
+    return torch.no_grad()(predict)
+
+
+def torchvision_augmenting(as_tensor: bool) -> Callable:
+    import torch
+    from torchvision.transforms import v2
+
+    image = torch.randint(256, (375, 500, 3), dtype=torch.uint8).permute(2, 0, 1)
+    steps = v2.RandomResizedCrop(224), v2.RandomHorizontalFlip(), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)
+    recipe, image = (
+        v2.Compose([*steps, v2.Normalize([0.5] * 3, [0.2] * 3)]),
+        image if as_tensor else v2.ToPILImage()(image),
+    )
+    return lambda: [recipe(image).numpy() for _ in range(8)]
+
+
 JOBS: dict[str, Callable[[], Callable]] = {}
 for _name in TIMM_MODELS.split():
     JOBS[f"timm {_name}, predicting 1"] = functools.partial(timm_step, _name, 1, False)
@@ -103,6 +130,13 @@ JOBS["peft: LoRA on SmolLM2-135M, 2 × 128 tokens"] = functools.partial(
 JOBS["sentence-transformers: MiniLM, encoding 1"] = functools.partial(sentence_step, 1, False)
 JOBS["sentence-transformers: MiniLM, encoding 128"] = functools.partial(sentence_step, 128, False)
 JOBS["sentence-transformers: MiniLM, training on 16 pairs"] = functools.partial(sentence_step, 32, True)
+for _name in ("resnet50", "mobilenet_v3_large", "swin_t", "lraspp_mobilenet_v3_large"):
+    _options = {"weights_backbone": None} if "lraspp" in _name else {}
+    JOBS[f"torchvision {_name}, predicting 1"] = functools.partial(
+        torchvision_step, _name, (1, 3, 224, 224), **_options
+    )
+JOBS["torchvision v2 transforms, 8 uint8 tensors"] = functools.partial(torchvision_augmenting, True)
+JOBS["torchvision v2 transforms, 8 PIL images"] = functools.partial(torchvision_augmenting, False)
 JOBS["loading: timm's pretrained resnet50"] = functools.partial(timm_loading, "resnet50.a1_in1k")
 JOBS["loading: a .pt file of 100 MB"] = functools.partial(file_loading, True, False)
 JOBS["loading: that file, into its model"] = functools.partial(file_loading, True, True)

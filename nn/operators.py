@@ -10,6 +10,7 @@ import autodiff as ad
 from autodiff import marks
 from autodiff.core import Tensor
 from autodiff.ops.neural.recurrent import recurrent_layer
+from autodiff.ops.overriding import overridable
 
 from . import functional as F
 
@@ -176,3 +177,6 @@ def gru_cell(
 ) -> Tensor:
     """The next state (B, H) of a `GRUCell` with these weights."""
     return recurrent_layer("gru", "gru_cell", input, hx, None, (w_ih, w_hh, b_ih, b_hh, None))[1]
+
+
+overridable({name: value for name, value in globals().items() if getattr(value, "__module__", None) == __name__})

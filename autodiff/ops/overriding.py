@@ -38,6 +38,7 @@ class changed(Block):
         self.values = values
 
 
+without_subclasses, without_overrides = changed(subclasses=False), changed(subclasses=False, everything=False)
 # Why the functions are armed: the open modes of all threads, and, for good, True once a class has been met.
 open_modes: list = []
 reasons: list = []
@@ -54,7 +55,8 @@ _CONSTRUCTORS = frozenset(["tensor", "as_tensor", "asarray", "from_dlpack"])
 _IGNORED = frozenset([
     "__array_function__", "__array_ufunc__", "__init__", "__iter__", "__reduce__", "as_subclass", "from_numpy",
     "get_rng_state", "initial_seed", "is_tensor", "is_storage", "manual_seed", "seed", "set_printoptions",
-    "set_rng_state", "typename",
+    "set_rng_state", "typename", "handle_torch_function", "has_torch_function", "has_torch_function_unary",
+    "has_torch_function_variadic",
 ])  # fmt: skip
 # The properties that make a tensor. The others, such as `shape`, are too hot to check.
 _PROPERTIES = "T", "H", "mT", "mH", "real", "imag", "data"
@@ -63,20 +65,20 @@ def enclosing():
     {cells} = None
     def overridable(*args, _override, **kwargs):
         nonlocal {cells}
-        plain, ordinary, open_modes, dispatch = _override
-        for x in args:
-            if type(x) not in ordinary:
+        plain, ordinary, open_modes, dispatch, sequences, type, map = _override
+        for x in (*args, *kwargs.values()) if kwargs else args:
+            if type(x) not in ordinary and not (type(x) in sequences and ordinary.issuperset(map(type, x))):
                 return dispatch(args, kwargs)
-        if kwargs or open_modes:
+        if open_modes:
             return dispatch(args, kwargs)
-        return plain(*args)
+        return plain(*args, **kwargs) if kwargs else plain(*args)
     return overridable
 """
 
 
 def disabled(func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
     """As a class's `__torch_function__`, this leaves its objects to be treated as plain tensors."""
-    with changed(subclasses=False):
+    with without_subclasses:
         return func(*args, **kwargs or {})
 
 
@@ -120,15 +122,11 @@ def hand_over(func: Callable, takers: Sequence, args: tuple, kwargs: dict) -> An
 
 
 def _dispatch(func: Callable, plain: Callable, args: tuple, kwargs: dict) -> Any:
-    takers = overriders((*args, *kwargs.values()) if kwargs else args)
-    if not (takers or open_modes):
-        return plain(*args, **kwargs)
-    if not state.subclasses or plain.__name__ in _CONSTRUCTORS:
-        takers = []
-    if state.everything and (takers or state.modes):
+    is_constructor = plain.__name__ in _CONSTRUCTORS
+    takers = overriders((*args, *kwargs.values())) if state.subclasses and not is_constructor else []
+    if (takers or state.modes) and state.everything:
         return hand_over(func, takers, args, kwargs)
-    with changed(subclasses=False) if plain.__name__ in _CONSTRUCTORS else changed():
-        return plain(*args, **kwargs)
+    return disabled(plain, (), args, kwargs) if is_constructor else plain(*args, **kwargs)
 
 
 @functools.cache
@@ -147,7 +145,8 @@ def _arm(function: FunctionType, shown_as: Callable) -> None:
     plain = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
     plain.__kwdefaults__, plain_copies[function] = function.__kwdefaults__, plain
     vars(function).setdefault("__wrapped__", plain)  # for its signature
-    override = plain, _ordinary, open_modes, functools.partial(_dispatch, shown_as, plain)
+    # The check runs among the function's own globals, which may hide built-ins.
+    override = plain, _ordinary, open_modes, functools.partial(_dispatch, shown_as, plain), (tuple, list), type, map
     # Another thread may call it at any moment, so the old code keeps its defaults.
     function.__kwdefaults__ = {**(plain.__kwdefaults__ or {}), "_override": override}
     function.__code__ = _check_code(len(code.co_freevars))

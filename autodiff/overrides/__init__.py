@@ -32,18 +32,14 @@ def enable() -> None:
     overriding.arm()
 
 
-class DisableTorchFunctionSubclass(changed):
+def DisableTorchFunctionSubclass() -> changed:
     """A block in which no class takes over a call. Modes still do."""
-
-    def __init__(self) -> None:
-        self.values = {"subclasses": False}
+    return overriding.without_subclasses
 
 
-class DisableTorchFunction(changed):
+def DisableTorchFunction() -> changed:
     """A block in which neither classes nor modes take over a call."""
-
-    def __init__(self) -> None:
-        self.values = {"subclasses": False, "everything": False}
+    return overriding.without_overrides
 
 
 class TorchFunctionMode:

@@ -8,7 +8,7 @@ from autodiff.conventions import pytorch
 from autodiff.core import Tensor
 from autodiff.ops import overriding
 from autodiff.ops.declare import method
-from autodiff.ops.overriding import changed
+from autodiff.ops.overriding import without_overrides, without_subclasses
 from autodiff.ops.tensors.creation import from_constructor
 
 Subclass = TypeVar("Subclass", bound=Tensor)
@@ -49,13 +49,13 @@ def _watch(cls: Any, **options: Any) -> None:
 @method
 def as_subclass(tensor: Tensor, cls: type[Subclass]) -> Subclass:
     """A view of the whole tensor, as an object of `cls`. Gradients flow through it."""
-    with changed(everything=False, subclasses=False):
+    with without_overrides:
         return retyped(Tensor.__getitem__(tensor, ...), cls)
 
 
 def _make_subclass(cls: type[Subclass], data: Tensor, require_grad: bool = False, **ignored: Any) -> Subclass:
     """A leaf on the memory of `data`, as an object of `cls`."""
-    with changed(everything=False, subclasses=False):
+    with without_overrides:
         return retyped(Tensor.detach(data).requires_grad_(require_grad), cls)
 
 
@@ -81,7 +81,7 @@ def _keep_class(cls: type[Tensor], func: Callable, types: tuple, args: tuple = (
     """Run `func` as on plain tensors, and give its results this class. It declines a mix with unrelated classes."""
     if not all(issubclass(cls, other) for other in types):
         return NotImplemented
-    with changed(subclasses=False):
+    with without_subclasses:
         return _converted(func(*args, **kwargs or {}), cls)
 
 

@@ -309,6 +309,22 @@ def test_classifiers_and_segmenters(name, shape, dtype):
     compare(predicted, name, shape, dtype, needs="torchvision")
 
 
+def extracted():
+    import copy
+
+    from torchvision.models.feature_extraction import create_feature_extractor
+
+    nodes = {"layer2": "late", "layer1.0.relu_1": "second", "layer1.0.relu": "first", "maxpool": "early"}
+    extractor = create_feature_extractor(_model("resnet18"), nodes)
+    features = copy.deepcopy(extractor).double().eval()(randn(1, 3, 32, 32).double())
+    return features, list(features), extractor.state_dict()["layer1.0.conv1.weight"]
+
+
+@pytest.mark.large
+def test_inner_features():
+    compare(extracted, needs="torchvision")
+
+
 def detected(name):
     """The losses in training, and the best detections."""
     import torch

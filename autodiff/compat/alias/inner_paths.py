@@ -52,6 +52,10 @@ RENAMED: dict[str, dict[str, str]] = {
         "_disabled_torch_function_impl": "ops.overriding:disabled",
         **dict.fromkeys(["_TensorBase", "TensorBase"], ":Tensor"),
     },
+    # Until a model is converted, which it never is here, these change nothing.
+    **{
+        path: dict.fromkeys(["QuantStub", "DeQuantStub"], "nn:Identity") for path in ("ao.quantization", "quantization")
+    },
     "_tensor": {"_convert": "overrides.subclasses:_converted"},
     "_tensor_str": {"printoptions": "ops.tensors.printing:printoptions"},
     "utils.hooks": {"RemovableHandle": "autograd:RemovableHandle"},

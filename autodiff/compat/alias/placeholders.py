@@ -25,7 +25,6 @@ NAMES: dict[str, str] = {
     "onnx.symbolic_opset11": "",
     "onnx.operators": "",
     "_custom_ops": "",
-    "ao.quantization": "DeQuantStub QuantStub",
     "utils.data": "IterDataPipe MapDataPipe",
 }
 

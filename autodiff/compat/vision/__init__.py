@@ -18,6 +18,7 @@ _HOMES = {
     "datasets.vision": "data.datasets",
     "io": "data.io",
     "models": "models.builders",
+    "models.feature_extraction": "models.feature_extraction",
     "ops": "ops",
     "ops.boxes": "ops",
     "ops.misc": "ops",
@@ -78,7 +79,14 @@ class _StandIn:
         vars(module).update(__getattr__=functools.partial(_attribute, path), __version__="0.29.1+tapegrad")
 
 
+class _Untraced(_StandIn):
+    """It comes first, and replaces the one module of an installed torchvision that needs `torch.fx`."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name == "torchvision.models.feature_extraction" else None  # type: ignore[arg-type]
+
+
 def install() -> None:
     """Make `import torchvision` work without PyTorch, whether torchvision is installed or not."""
     library.substitutes["torchvision"] = f"{__name__}.operators"
-    sys.meta_path.append(_StandIn())  # type: ignore[arg-type]
+    sys.meta_path[:] = [_Untraced(), *sys.meta_path, _StandIn()]  # type: ignore[list-item]
