@@ -202,6 +202,8 @@ class Module(Holder):
 
     def named_children(self) -> Iterator[tuple[str, "Module"]]:
         """The modules directly under this one, with their names."""
+        if "_modules" in vars(self):
+            return distinct(pair for pair in self._modules.items() if pair[1] is not None)
         return distinct(place_of(self).children.items())
 
     def children(self) -> Iterator["Module"]:
@@ -314,8 +316,9 @@ class Module(Holder):
                 wanted = dtypes.promote_types(wanted, ad.complex64)
             return tensor.to(device, wanted)
 
-        # A buffer that several modules hold is converted once, and so stays shared.
-        buffers = {buffer for place in places(self) for buffer in place.buffers.values()}
+        # A buffer that several modules hold is converted once, and so stays shared, which it does not in PyTorch.
+        found = [] if "_modules" in vars(self) else places(self)
+        buffers = {buffer for place in found for buffer in place.buffers.values()}
         convert_once = functools.cache(convert)
         self._apply(lambda x: convert_once(x) if x in buffers and not x.requires_grad else convert(x))
         return self

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from autodiff import Tensor
 
 from ..parameter import Parameter
+from . import tables
 from .hooks import Hooked
 
 _CONTAINERS = (list, tuple, dict)
@@ -42,8 +43,8 @@ def items_in(container: Any, kind: Any, path: str, enclosing: tuple[int, ...] = 
 def _candidates(module: Holder, kind: Any) -> dict[str, Any]:
     """All of one kind in a module's attributes. Those in its plain containers have a dot in their names."""
     if "_modules" in vars(module):
-        tables = {Parameter: ["_parameters"], Holder: ["_modules"]}.get(kind, ["_parameters", "_modules"])
-        return {name: item for table in tables for name, item in vars(module)[table].items() if item is not None}
+        wanted = {Parameter: ["_parameters"], Holder: ["_modules"]}.get(kind, ["_parameters", "_modules"])
+        return {name: item for table in wanted for name, item in vars(module)[table].items() if item is not None}
     found = {}
     for name, value in vars(module).items():
         if type(value) in _SETTINGS:
@@ -159,6 +160,10 @@ def call_at(place: Place, method: Callable, *args: Any, **kwargs: Any) -> Any:
 
 def for_each_child(module: Any, action: Callable[[Any], Any]) -> None:
     """Call `action` on each of `module.children()`, but never on a module that such a call has come through."""
+    if "_modules" in vars(module):  # as in PyTorch, such a model must not hold itself
+        for child in module.children():
+            action(child)
+        return
     lineage = place_of(module).lineage
     for child in module.children():
         if id(child) not in lineage:
@@ -214,6 +219,8 @@ def named_modules(
     module: Any, memo: set | None = None, prefix: str = "", remove_duplicate: bool = True
 ) -> Iterator[tuple[str, Any]]:
     """This module and all those under it, with their dotted names, but for the modules in `memo`."""
+    if "_modules" in vars(module):
+        return tables.named_modules(module, memo, prefix, remove_duplicate)
     found: list[tuple[str, Place]] = []
     _gather(place_of(module), prefix, memo, remove_duplicate, found)
     return distinct([(path, place.module) for path, place in found], remove_duplicate)
@@ -223,6 +230,8 @@ def named_tensors(
     module: Any, kind: str, prefix: str, recurse: bool, remove_duplicate: bool
 ) -> Iterator[tuple[str, Any]]:
     """The "parameters" or "buffers" of the modules that `named_modules` gives, with their dotted names."""
+    if "_modules" in vars(module):
+        return tables.named_tensors(module, f"_{kind}", prefix, recurse, remove_duplicate)
     top, found = place_of(module), []
     if not recurse:
         found.append((prefix, top))

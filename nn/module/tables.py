@@ -4,23 +4,23 @@ A module has this layout if it was made under `import torch`, since libraries ed
 keep a module out of a model by writing to `__dict__`. The price is a call of `__getattr__` for each read of a member.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from autodiff import Tensor
 
 from ..parameter import Buffer, Parameter
-from .hooks import registered
-from .members import Holder
+from .hooks import Hooked, registered
 
 TABLES = "_parameters", "_buffers", "_modules"
 
 
-def start(module: Holder) -> None:
+def start(module: Hooked) -> None:
     """Give a module empty tables."""
     vars(module).update(training=True, _parameters={}, _buffers={}, _non_persistent_buffers_set=set(), _modules={})
 
 
-def look_up(module: Holder, name: str) -> Any:
+def look_up(module: Hooked, name: str) -> Any:
     """`Module.__getattr__`, where modules have tables."""
     attributes = module.__dict__
     if "_modules" in attributes:
@@ -30,7 +30,7 @@ def look_up(module: Holder, name: str) -> Any:
     raise AttributeError(f"'{type(module).__name__}' object has no attribute '{name}'")
 
 
-def remove(module: Holder, name: str, but: str = "") -> bool:
+def remove(module: Hooked, name: str, but: str = "") -> bool:
     """Take a name out of the tables, `but` for one of them. Returns whether any had it."""
     attributes = vars(module)
     holding = [attributes[table] for table in TABLES if table != but and name in attributes[table]]
@@ -40,7 +40,7 @@ def remove(module: Holder, name: str, but: str = "") -> bool:
     return bool(holding)
 
 
-def put(module: Holder, table: str, name: str, member: Any) -> None:
+def put(module: Hooked, table: str, name: str, member: Any) -> None:
     """Hold a member in one table, and nowhere else."""
     remove(module, name, but=table)
     vars(module).pop(name, None)
@@ -50,15 +50,15 @@ def put(module: Holder, table: str, name: str, member: Any) -> None:
 def assign(module: Any, name: str, value: Any) -> bool:
     """Make an assignment, and return True, if it concerns a member."""
     attributes = module.__dict__
-    if isinstance(value, Parameter) or (name in attributes["_parameters"] and not isinstance(value, Holder)):
+    if isinstance(value, Parameter) or (name in attributes["_parameters"] and not isinstance(value, Hooked)):
         if not isinstance(value, Parameter | None):
             raise TypeError(
                 f"{name} is a parameter, and a plain {type(value).__name__} in its place would not be trained: "
                 f"assign nn.Parameter(...), or write into it with {name}.data.copy_(...)"
             )
         module.register_parameter(name, value)
-    elif isinstance(value, Holder) or name in attributes["_modules"]:
-        if not isinstance(value, Holder | None):
+    elif isinstance(value, Hooked) or name in attributes["_modules"]:
+        if not isinstance(value, Hooked | None):
             raise TypeError(f"{name} is a child: it holds a Module or None, not a {type(value).__name__}")
         put(module, "_modules", name, registered("_modules", module, name, value))
     elif isinstance(value, Buffer):
@@ -70,6 +70,35 @@ def assign(module: Any, name: str, value: Any) -> bool:
     else:
         return False
     return True
+
+
+def named_modules(module: Any, memo: set | None, prefix: str, remove_duplicate: bool) -> Iterator[tuple[str, Any]]:
+    """It goes only as far as it is read: libraries ask for the first parameter at every step, and edit as they go."""
+    memo = set() if memo is None else memo
+    if module in memo:
+        return
+    if remove_duplicate:
+        memo.add(module)
+    yield prefix, module
+    start = f"{prefix}." if prefix else ""
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from child.named_modules(memo, start + name, remove_duplicate)
+
+
+def named_tensors(
+    module: Any, table: str, prefix: str, recurse: bool, remove_duplicate: bool
+) -> Iterator[tuple[str, Any]]:
+    """What `table` holds in a module, or in all those that `named_modules` gives, with dotted names."""
+    seen = set()
+    for path, holder in (
+        module.named_modules(prefix=prefix, remove_duplicate=remove_duplicate) if recurse else [(prefix, module)]
+    ):
+        for name, tensor in getattr(holder, table).items():
+            if tensor is not None and id(tensor) not in seen:
+                if remove_duplicate:
+                    seen.add(id(tensor))
+                yield f"{path}.{name}" if path else name, tensor
 
 
 def as_attributes(state: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,6 @@ from .anchors import *
 from .boxes import *
 from .crf import *
 from .drop_blocks import *
-from .dropping import *
 from .frozen import *
 from .multibox import *
 from .overlaps import *

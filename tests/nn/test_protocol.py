@@ -143,6 +143,18 @@ def wrappers_and_shallow_copies(lib):
 
 
 @UNDER_THE_ALIAS.append
+def editing_a_model_while_walking_it(lib):
+    shared = lib.nn.BatchNorm1d(1)
+    model, story = lib.nn.Sequential(lib.nn.ReLU(), lib.nn.ReLU(), shared, shared), []
+    for name, module in model.named_modules(prefix="top"):
+        story.append(name)
+        if module is model[0]:
+            model[1] = lib.nn.Sequential(lib.nn.Linear(1, 1))
+    repeats = model.named_buffers(remove_duplicate=False)
+    return story, [name for name, _ in (*model.named_parameters(), *repeats, *model.named_children())]
+
+
+@UNDER_THE_ALIAS.append
 def containers_with_anything(lib):
     layers = lib.nn.ModuleList([None, lib.nn.Linear(1, 1), lib.nn.ReLU()])
     layers.insert(1, None)
