@@ -1072,7 +1072,7 @@ def get_device(input: Operand) -> builtins.int:
 def gradient(
     input: Operand,
     *,
-    spacing: Any = 1,
+    spacing: Any = None,
     dim: builtins.int | Sequence[builtins.int] | None = None,
     edge_order: builtins.int = 1,
     out: Sequence[Tensor] | Tensor | None = None,
@@ -1080,8 +1080,8 @@ def gradient(
 ) -> tuple[Tensor, ...]:
     """The slope along each axis `dim` (default: all) of a function sampled on a grid, each in the shape of `input`.
 
-    `spacing` is one step, or lists a step or the coordinates for each axis. Differences are central, and at the edges
-    one-sided, of order 1 or 2.
+    `spacing` is one step (default: 1), or lists a step or the coordinates for each axis. Differences are central, and
+    at the edges one-sided, of order 1 or 2.
     """
 
 def heaviside(input: Operand, values: Operand, *, out: Tensor | None = None) -> Tensor:

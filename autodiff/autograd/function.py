@@ -255,10 +255,13 @@ class _Call:
             g = tuple(x if x is None else x.detach() for x in g)
             run = out[-1].item() if len(runs) > 1 else 0
         ctx, known = FunctionCtx(), [*inputs, *out]
-        shown = functools.cache(lambda place: self._shown(place.position, known[place.position]))
-        copies = self._copies_of_state(runs[run])
-        kept = self._replaced(runs[run], lambda x: id(x) in copies, lambda x: copies[id(x)])
-        vars(ctx).update(self._replaced(kept, lambda x: type(x) is _Place, shown), needs_input_grad=self.needs)
+        kept, copies = runs[run], self._copies_of_state(runs[run])
+        if copies:
+            kept = self._replaced(kept, lambda x: id(x) in copies, lambda x: copies[id(x)])
+        if places := dict.fromkeys([x for x in leaves(kept) if type(x) is _Place]):
+            shown = {place: self._shown(place.position, known[place.position]) for place in places}
+            kept = self._replaced(kept, lambda x: type(x) is _Place, shown.__getitem__)
+        vars(ctx).update(kept, needs_input_grad=self.needs)
         seeds = [
             conjugated(x) if x is not None else zeros_for(y).clone() if ctx._materialize and y is not None else None
             for x, y in zip(g[:-1], out, strict=False)
@@ -282,7 +285,7 @@ def _without_history(y: Tensor) -> Tensor:
 class _CallOp(UserOp):
     """The op of one call. Its node owns the context, which goes when backward frees that node's values."""
 
-    made_of_ops = True
+    made_of_ops = copies_saved = True
 
     def __init__(self, call: _Call) -> None:
         def run(*inputs: np.ndarray) -> tuple:
@@ -327,7 +330,9 @@ class Function:
         call = _Call(cls, args)
         op = _CallOp(call)
         *values, _ = (
-            op(*(args[i] for i in call.places)) if call.places else (y if y is None else wrap(y) for y in op.forward())
+            op.call(*[args[i] for i in call.places])
+            if call.places
+            else (y if y is None else wrap(y) for y in op.forward())
         )
         call.runs, call.others = [], []
         outputs = [

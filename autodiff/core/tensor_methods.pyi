@@ -428,7 +428,7 @@ class TensorMethods:
         """1 with the probability in each element of `input` (or with `p`), else 0; in its shape and dtype."""
     def bernoulli_(self, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
         """Fill with 1 with probability `p`, a number or a tensor, and else with 0; return the tensor."""
-    def bfloat16(self) -> Tensor:
+    def bfloat16(self, memory_format: memory_format | None = None) -> Tensor:
         """The tensor as bfloat16."""
     def bincount(self, weights: Tolerance = None, minlength: builtins.int = 0) -> Tensor:
         """How often each of 0, 1, ... occurs in the integer vector `input`, or the sum of its `weights`."""
@@ -458,25 +458,25 @@ class TensorMethods:
         """`bitwise_xor`, written into this tensor, which is returned."""
     def bmm(self, mat2: Operand) -> Tensor:
         """(batch, m, k) @ (batch, k, n)."""
-    def bool(self) -> Tensor:
+    def bool(self, memory_format: memory_format | None = None) -> Tensor:
         """The tensor as bool."""
     def broadcast_to(self, size: Sequence[builtins.int]) -> Tensor:
         """`expand` to `size`."""
-    def byte(self) -> Tensor:
+    def byte(self, memory_format: memory_format | None = None) -> Tensor:
         """The tensor as uint8."""
     def cauchy_(
         self, median: builtins.float = 0.0, sigma: builtins.float = 1.0, *, generator: Generator | None = None
     ) -> Tensor:
         """Fill with Cauchy draws, half of which lie within `sigma` of `median`; return the tensor."""
-    def cdouble(self) -> Tensor:
+    def cdouble(self, memory_format: memory_format | None = None) -> Tensor:
         """The tensor as complex128."""
     def ceil(self) -> Tensor:
         """The smallest whole number that is at least input."""
     def ceil_(self) -> Tensor:
         """`ceil`, written into this tensor, which is returned."""
-    def cfloat(self) -> Tensor:
+    def cfloat(self, memory_format: memory_format | None = None) -> Tensor:
         """The tensor as complex64."""
-    def char(self) -> Tensor:
+    def char(self, memory_format: memory_format | None = None) -> Tensor:
         """The tensor as int8."""
     def cholesky(self, upper: builtins.bool = False) -> Tensor:
         """`linalg.cholesky` of each matrix (..., n, n)."""
@@ -641,7 +641,7 @@ class TensorMethods:
         """`div`, written into this tensor, which is returned."""
     def dot(self, tensor: Operand) -> Tensor:
         """The sum of the products of two vectors of one length."""
-    def double(self) -> Tensor:
+    def double(self, memory_format: memory_format | None = None) -> Tensor:
         """The tensor as float64."""
     @overload
     def dsplit(self, indices_or_sections: Operand) -> tuple[Tensor, ...]:
@@ -710,7 +710,7 @@ class TensorMethods:
         """A copy with axis 1 reversed."""
     def flipud(self) -> Tensor:
         """A copy with axis 0 reversed."""
-    def float(self) -> Tensor:
+    def float(self, memory_format: memory_format | None = None) -> Tensor:
         """The tensor as float32."""
     def float_power(self, exponent: Operand) -> Tensor:
         """`pow` in double precision."""
@@ -772,7 +772,7 @@ class TensorMethods:
         """Whether input > other, element by element."""
     def gt_(self, other: Operand) -> Tensor:
         """`gt`, written into this tensor, which is returned."""
-    def half(self) -> Tensor:
+    def half(self, memory_format: memory_format | None = None) -> Tensor:
         """The tensor as float16."""
     def hardshrink(self, lambd: builtins.float = 0.5) -> Tensor:
         """The tensor with 0 for each element that lies within `lambd` of 0."""
@@ -881,7 +881,7 @@ class TensorMethods:
         """The slices along `dim` that the vector `index` names."""
     def inner(self, other: Operand) -> Tensor:
         """Sum the products over the last axis of both: (*m, k) and (*n, k) give (*m, *n)."""
-    def int(self) -> Tensor:
+    def int(self, memory_format: memory_format | None = None) -> Tensor:
         """The tensor as int32."""
     def inverse(self) -> Tensor:
         """The inverse of each matrix (..., n, n). To apply it to something, `solve` is faster and more accurate."""
@@ -1105,7 +1105,7 @@ class TensorMethods:
         keepdims: builtins.bool = False,
     ) -> Tensor:
         """log(sum(exp(input))) over `dim`, without overflow. Where every term is -inf, so is it, with a zero gradient."""
-    def long(self) -> Tensor:
+    def long(self, memory_format: memory_format | None = None) -> Tensor:
         """The tensor as int64."""
     def lt(self, other: Operand) -> Tensor:
         """Whether input < other, element by element."""
@@ -1697,7 +1697,7 @@ class TensorMethods:
 
         A write then shows in every process that inherits the tensor, or is sent it by `multiprocessing`.
         """
-    def short(self) -> Tensor:
+    def short(self, memory_format: memory_format | None = None) -> Tensor:
         """The tensor as int16."""
     def sigmoid(self) -> Tensor:
         """1 / (1 + exp(-input)), accurate for either sign."""

@@ -12,7 +12,7 @@ import numpy as np
 from autodiff.kernels import tuning
 
 # How `_spell` writes a finite one.
-_REAL_NUMBER = r"\((-?\d[\d.e+-]*)\)"
+_REAL_NUMBER = r"(?:\(|float\(')(-?\d[\d.e+-]*|-?inf|nan)'?\)"
 # NumPy's own functions make arrays of scalars first, which takes ten times as long.
 _SCALAR_ATOMS: dict[str, Callable] = {
     "where": lambda condition, x, y: x if condition else y,

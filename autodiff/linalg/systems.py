@@ -141,6 +141,6 @@ def tensorsolve(A: Operand, B: Operand, dims: Sequence[int] | None = None) -> Te
     """X with tensordot(A, X, X.ndim) = B, after the axes `dims` of A have moved to its end."""
     a, b = as_operand(A), as_operand(B)
     a = a.movedim(list(dims), list(range(-len(dims), 0))) if dims else a
-    if a.shape[: b.ndim] != b.shape or a.numel() != b.numel() ** 2:
+    if math.prod(a.shape[: b.ndim]) != b.numel() or a.numel() != b.numel() ** 2:
         raise InputError(f"tensorsolve: shapes {a.shape} of A and {b.shape} of B are no square system")
     return solve(a.reshape(b.numel(), b.numel()), b.reshape(-1)).reshape(a.shape[b.ndim :])

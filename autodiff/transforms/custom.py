@@ -83,9 +83,11 @@ def _tensors(tree: Any) -> Any:
 
 def _own(value: Any) -> Any:
     """A copy, since a user's code may return its input, or a buffer that it reuses."""
-    if isinstance(value, Tensor) and recorder():
+    if (is_tensor := isinstance(value, Tensor)) and recorder():
         return copy_array(value._array)
-    value = value._values("an op") if isinstance(value, Tensor) else value
+    value = value._values("an op") if is_tensor else value
+    if is_tensor and type(value) is np.ndarray and value.ndim:
+        return kernels.copy(value)
     if isinstance(value, DeviceArray):
         return value.copy()
     return value if value is None else to_array(np.asarray(value))
@@ -127,10 +129,17 @@ _call_uncast = uncast(Primitive.call)
 class UserOp(Primitive):
     """A `Primitive` whose function and rules are not trusted. It saves all its inputs and outputs."""
 
+    # Whether its rule itself copies the saved values that it hands to a user's code.
+    copies_saved = False
+
     def __init__(self, function: Callable, rules: dict[str, Callable], **options: Any) -> None:
         super().__init__(function, rules, built_in=False, **options)
         self.function, self.forward, self.saves = function, self._compute, True
-        self.signature = inspect.signature(getattr(function, "py_func", function))
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        """That of the function, which may be one that Numba has compiled."""
+        return inspect.signature(getattr(self.function, "py_func", self.function))
 
     def __call__(self, *inputs: Any, **params: Any) -> Any:
         bound = self.signature.bind(*inputs, **params)
@@ -193,7 +202,7 @@ class UserOp(Primitive):
         def run(rule: Callable) -> Any:
             # Copies, so that a rule may work in place.
             own_g, own_saved = map_leaves(lambda x: x if x is None else x.clone(), g), list(saved)
-            for at in rule.sources:  # type: ignore[attr-defined]
+            for at in () if self.copies_saved else rule.sources:  # type: ignore[attr-defined]
                 if type(at) is int and at != -1:
                     at = at if at >= 0 else len(saved) - 1
                     own_saved[at] = map_leaves(lambda x: x if x is None else x.clone(), saved[at])

@@ -24,7 +24,13 @@ def leaves(tree: Any) -> list[Any]:
     if REGISTERED and type(tree) in REGISTERED:
         return leaves([*REGISTERED[type(tree)].flatten_fn(tree)[0]])
     if isinstance(tree, _BRANCHES):
-        return [leaf for branch in (tree.values() if isinstance(tree, dict) else tree) for leaf in leaves(branch)]
+        found = []
+        for branch in tree.values() if isinstance(tree, dict) else tree:
+            if isinstance(branch, _BRANCHES) or type(branch) in REGISTERED:
+                found += leaves(branch)
+            else:
+                found.append(branch)
+        return found
     return [tree]
 
 

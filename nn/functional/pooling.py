@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import autodiff as ad
+from autodiff import dtypes
 from autodiff.core import Tensor, as_operand
 from autodiff.errors import InputError
 from autodiff.graph.deferral import pooled
 from autodiff.kernels import Windows
 from autodiff.kernels.windows import adaptive_windows, sliding_windows
-from autodiff.ops.declare import accumulating
+from autodiff.ops.declare import accumulating, require
 from autodiff.ops.neural import pooling as ops
 
 from .spatial import Size, check_float, each_rank, hashable, per_axis
@@ -81,6 +82,10 @@ def _pool_max(
 
     The first of equals takes the gradient, and NaN wins. `return_indices` adds the winners' flat spatial positions.
     """
+    if input._array.dtype in dtypes.INTEGER:
+        require(input.double().to(input) == input, input, f"{name}: whole numbers must be exact in float64")
+        y, positions = _pool_max(name, input.double(), kernel_size, stride, padding, dilation, ceil_mode, True)
+        return (y.to(input), positions) if return_indices else y.to(input)
     windows = sliding(name, input, kernel_size, stride, padding, dilation, ceil_mode=ceil_mode)
     return _largest(input, windows, return_indices)
 

@@ -45,7 +45,6 @@ def unfold(input: Tensor, kernel_size: Size, dilation: Size = 1, padding: Size =
         return unfold(x.unsqueeze(0), kernel_size, dilation, padding, stride).squeeze(0)
     if x.ndim != 4:
         raise InputError(f"unfold: expected an input of shape (N, C, H, W) or (C, H, W), got {x.shape}")
-    check_float(x, "unfold")
     places, widths = _window_places(x.shape[2:], *map(hashable, (kernel_size, dilation, padding, stride)))
     images, channels, height, width = (x := pad(x, widths) if any(widths) else x).shape
     taps = gather_along(_reshape(x, shape=(images, channels, height * width)), wrap(places), how=Lookup("unfold", 2))

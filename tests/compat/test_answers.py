@@ -150,3 +150,14 @@ def test_a_capsule_shares_memory_and_serves_once():
     assert x.tolist() == [0, 2, 2]
     with pytest.raises(RuntimeError):
         from_dlpack(capsule)
+
+
+def test_older_spellings():
+    import torch
+    from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
+
+    assert torch.torch.Tensor is torch.Tensor
+    model = torch.nn.BatchNorm1d(2)
+    state = torch.nn.DataParallel(model).state_dict()
+    consume_prefix_in_state_dict_if_present(state, "module.")
+    assert list(state) == list(model.state_dict()) and state._metadata == model.state_dict()._metadata

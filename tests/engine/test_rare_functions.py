@@ -82,6 +82,10 @@ lib.blackman_window(5), lib.bartlett_window(4), lib.kaiser_window(6, True, 3.0)
 [getattr(lib.special, name)(v, n) for name in POLYNOMIALS for n in (0, 1, 7, lib.tensor([[-1], [3]]))]
 [getattr(lib.special, f"{name}{n}")(x.abs()) for name in BESSELS for n in (0, 1)]
 lib.special.spherical_bessel_j0(lib.tensor([0, 2, lib.inf])), lib.special.zeta(v.abs() + 1, 2)
+(x > 0).conj(), (x > 0).clamp_min(v > 0), x.float(memory_format=lib.preserve_format)
+lib.special.entr(lib.tensor(-8)), lib.special.entr(lib.tensor(-8.0)), lib.gradient(v, spacing=None)
+lib.nn.functional.max_pool2d((x * 9).long()[None], 3, 1, 1, return_indices=True)
+lib.nn.functional.unfold(x[None] > 0, 2)
 lib.frexp(lib.tensor([0, 1e-42, -3e38, 8]))
 lib.histogram(x, 4), x.histogram(3, range=(-1, 1), weight=x.abs(), density=True), lib.histogram(v * 0, 2)
 lib.histogram(x, bins=v.sort().values), lib.histogram(v[:0], 2)

@@ -73,7 +73,8 @@ def options():
     return wave, steps, cubic, [p.grad for p in f.parameters()]
 
 
-def check(function, *args, tolerance=1e-9):
+def check(function, *args, tolerance=1e-7):
+    # An adaptive step follows from a difference of nearly equal numbers, so rounding moves it by far more than 1e-16.
     compare(function, *args, needs="torchdiffeq", tolerance=tolerance)
 
 

@@ -179,6 +179,7 @@ def _torch() -> ModuleType:
     # With our file, it also has the marks that tell `compile` whose code it is.
     torch.__spec__ = ModuleSpec("torch", _Again(), origin=autodiff.__file__, is_package=True)  # type: ignore[arg-type]
     torch.__file__, torch.__path__, torch.__package__ = autodiff.__file__, [], "torch"
+    vars(torch)["torch"] = torch  # PyTorch imports itself, and some programs have come to write `torch.torch`
     hidden = inner_paths.UNRELATED | inner_paths.RENAMED[""].keys()
     vars(torch).update({k: v for k, v in vars(autodiff).items() if not k.startswith("__") and k not in hidden})
     vars(torch).update(__version__=answers.VERSION, __dir__=lambda: sorted({*dir(autodiff)} - hidden | {*vars(torch)}))

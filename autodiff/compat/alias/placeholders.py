@@ -15,7 +15,10 @@ NAMES: dict[str, str] = {
     "profiler": "ProfilerActivity profile",
     "distributed": "ProcessGroup",
     "distributed.device_mesh": "DeviceMesh",
-    "distributions": "AffineTransform NegativeBinomial StudentT TransformedDistribution",
+    "distributions": """
+        AffineTransform Beta Binomial Cauchy Dirichlet Exponential Gamma Geometric Laplace NegativeBinomial
+        OneHotCategorical Pareto Poisson StudentT TransformedDistribution
+    """,
     "distributions.relaxed_bernoulli": "RelaxedBernoulli",
     "distributions.wishart": "Wishart",
     "utils.cpp_extension": "load",

@@ -146,7 +146,7 @@ def neg(x: Any) -> Any:
 @elementwise(x=lambda g: conj(g), atom=True, result="same")
 def conj(x: np.ndarray) -> np.ndarray:
     """The complex conjugate of each element."""
-    return np.conjugate(x)
+    return np.conjugate(x).astype(np.result_type(x), copy=False)  # NumPy would make bools int8
 
 
 @elementwise(x=lambda g: zero(g), atom=True, result="same")

@@ -263,7 +263,7 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
     """Each element limited to [min, max]; either bound may be None or a tensor. NaN stays NaN."""
     if min is None and max is None:
         raise TypeError("clamp: give min, max or both")
-    whole = not isinstance(input, Symbol) and input.dtype in dtypes.INTEGER
+    whole = not isinstance(input, Symbol) and input.dtype in dtypes.EXACT
     lowest, highest = dtypes.BOUNDS[input.dtype] if whole else (-np.inf, np.inf)
     return _clamp(input, lowest if min is None else min, highest if max is None else max)
 

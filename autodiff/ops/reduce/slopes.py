@@ -27,17 +27,17 @@ def _slopes(y: Tensor, spacing: Any, edge_order: int) -> Tensor:
 
 
 @function(accumulates=True)
-def gradient(input: Tensor, *, spacing: Any = 1, dim: Dims = None, edge_order: int = 1) -> tuple[Tensor, ...]:
+def gradient(input: Tensor, *, spacing: Any = None, dim: Dims = None, edge_order: int = 1) -> tuple[Tensor, ...]:
     """The slope along each axis `dim` (default: all) of a function sampled on a grid, each in the shape of `input`.
 
-    `spacing` is one step, or lists a step or the coordinates for each axis. Differences are central, and at the edges
-    one-sided, of order 1 or 2.
+    `spacing` is one step (default: 1), or lists a step or the coordinates for each axis. Differences are central, and
+    at the edges one-sided, of order 1 or 2.
     """
     y = as_inexact(input)
     axes(dim, y.ndim, "gradient")
     dims = range(y.ndim) if dim is None else dim if isinstance(dim, Sequence) else [dim]
     dims = [axis(each, y.ndim, "gradient") for each in dims]
-    spacings = spacing if isinstance(spacing, Sequence) else [spacing] * len(dims)
+    spacings = spacing if isinstance(spacing, Sequence) else [1 if spacing is None else spacing] * len(dims)
     if len(spacings) != len(dims) or edge_order not in (1, 2):
         raise InputError(f"gradient: expected {len(dims)} spacings and edge_order 1 or 2, got {spacing}, {edge_order}")
     return tuple(_slopes(y.movedim(i, -1), h, edge_order).movedim(-1, i) for i, h in zip(dims, spacings, strict=True))

@@ -65,7 +65,7 @@ def to(
 
 
 def _define_cast(name: str, dtype: np.dtype) -> None:
-    def convert(tensor: Tensor) -> Tensor:
+    def convert(tensor: Tensor, memory_format: MemoryFormat = None) -> Tensor:
         wanted = dtypes.as_dtype(dtype)
         return tensor if tensor._array.dtype == wanted else cast.call(tensor, dtype=wanted)
 
