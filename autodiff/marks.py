@@ -20,6 +20,8 @@ _places: dict[PurePath, bool] = {}
 _STANDARD_FOLDERS = {PurePath(file).parent for file in (dataclasses.__file__, dataclasses.field.__code__.co_filename)}
 _STANDARD_NAMES = sys.stdlib_module_names | {"lib-dynload"}
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+# The module that defines each class whose `__module__` may name another, by the class's id.
+_homes: dict[int, str] = {}
 # The code of each method through which a layer is called, by id. Its `self` is that layer.
 module_calls: dict[int, CodeType] = {}
 
@@ -63,7 +65,13 @@ def is_third_party(file: str) -> bool:
 
 def namespace_of(definition: Any) -> Mapping[str, Any]:
     """The globals of the module that defines a class or a callable."""
-    return getattr(sys.modules.get(getattr(definition, "__module__", "")), "__dict__", {})
+    module = _homes.get(id(definition)) or getattr(definition, "__module__", "")
+    return getattr(sys.modules.get(module), "__dict__", {})
+
+
+def keep_home(cls: type) -> None:
+    """Note where a class is defined, before it is given the `__module__` that PyTorch's class has."""
+    _homes[id(cls)] = cls.__module__
 
 
 def transform(function: _Function) -> _Function:

@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+from autodiff import marks
 from autodiff.core import Operand, Tensor
 from autodiff.ops import overriding
 from autodiff.ops.tensors.creation import tensor
@@ -47,6 +48,9 @@ class Parameter(Tensor, metaclass=_ParameterType):
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"
+
+
+marks.keep_home(Parameter)
 
 
 class Buffer(Tensor):

@@ -65,3 +65,12 @@ def test_compile_takes_dtypes_and_sizes():
     for dtype in (torch.float64, torch.float32, torch.float64):
         result = compiled(x, dtype)
         assert result.dtype is dtype and result.tolist() == (x + 1).tolist()
+
+
+def test_calls_on_parameters_get_records():
+    import torch
+
+    from autodiff.ops.routes.listening import listen
+
+    x, weight = torch.ones(2, 3), torch.nn.Parameter(torch.ones(2, 3))
+    assert listen(torch.mul, (x, weight), {}, (x, weight))[1] is not None
