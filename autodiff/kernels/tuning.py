@@ -144,6 +144,14 @@ COPY_LEAST_BYTES = 128 << 10
 KEPT_USES = 4
 KEPT_ROWS = 1024
 KEPT_BYTES = 96 << 20
+# Between products of few rows, idle workers prefetch so many bytes of the next weights, a step at a time. They do so
+# once the weights of such products, of which only so many are known, are too large to stay in the cache.
+LOOKAHEAD_BYTES = 6 << 20
+LOOKAHEAD_STEP = 2048
+LOOKAHEAD_LEAST_BYTES = 32 << 20
+LOOKAHEAD_WEIGHTS = 2048
+# They pause after so many bytes. Without that, the prefetches gain nothing.
+LOOKAHEAD_BURST = 512
 # Where the right operand is not transposed, so few rows read this many of its rows at a time, from end to end.
 STREAMED_DEPTH = 16
 

@@ -16,6 +16,7 @@ from numpy import dtype, ndarray
 from autodiff import kernels
 from autodiff.core import Array
 from autodiff.kernels import Convolution, tuning
+from autodiff.kernels.portable import lookahead
 from autodiff.ops.memory import Copy
 
 
@@ -77,12 +78,14 @@ def _gains_from_panels(rows: int, taps: int) -> bool:
 
 def packed_for_linear(x: Array, weight: Array) -> Array:
     """The weight to give `kernels.linear`."""
-    if not _qualifies(x, weight):
+    if not (type(weight) is ndarray is type(x) and weight.nbytes >= tuning.COPY_LEAST_BYTES):  # `_qualifies`, inline
         return weight
-    if _gains_from_panels(rows := x.size // x.shape[-1], 1):
-        return _kept(weight, x.dtype, _in_panels)
-    is_rounded = weight.itemsize > x.itemsize and rows <= tuning.DOT_ROWS and weight.flags.c_contiguous
-    return _kept(weight, x.dtype, kernels.copy) if is_rounded else weight
+    if (rows := x.size // x.shape[-1]) > tuning.DOT_ROWS:
+        return _kept(weight, x.dtype, _in_panels) if _gains_from_panels(rows, 1) else weight
+    if weight.itemsize > x.itemsize and weight.flags.c_contiguous:
+        weight = _kept(weight, x.dtype, kernels.copy)
+    lookahead.note(weight)
+    return weight
 
 
 @functools.lru_cache(maxsize=1024)

@@ -22,6 +22,7 @@ import numpy as np
 from llvmlite import ir
 
 from autodiff.kernels import cores
+from autodiff.kernels.buffers import ALIGNMENT
 from autodiff.kernels.cores import MOST_THREADS
 from autodiff.kernels.cpu.jit import helper, kernel, routine
 from autodiff.kernels.cpu.runtime.shares import share
@@ -29,13 +30,26 @@ from autodiff.kernels.cpu.simd.codegen import INT32, call_llvm
 from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, emitter
 from autodiff.kernels.cpu.simd.pointers import Pointer, address_of, at_address, c_function, call
 from autodiff.kernels.cpu.simd.target import TARGET
-from autodiff.kernels.tuning import IDLE_SPINS, SPINS, SPINS_PER_YIELD, THREAD_FAN_OUT
+from autodiff.kernels.cpu.simd.vectors import prefetch_each
+from autodiff.kernels.portable import lookahead
+from autodiff.kernels.portable.lookahead import ADDRESS, BYTES, CONSUMED, CURRENT, NEXT, NOWHERE
+from autodiff.kernels.tuning import (
+    IDLE_SPINS,
+    LOOKAHEAD_BURST,
+    LOOKAHEAD_BYTES,
+    LOOKAHEAD_STEP,
+    SPINS,
+    SPINS_PER_YIELD,
+    THREAD_FAN_OUT,
+)
 
 # The board is a table of 64-bit words, with a row for the pool and then one for each thread. A row has three blocks
 # of 128 bytes, so that words with different writers share no cache line.
 _ROW = 48
 # The launch under way. Parts are numbered on from launch to launch, so a late thread cannot claim one twice.
 _START, _END, _SHARES, _LAUNCH, _OPERANDS, _CLOSED = range(6)
+# The address of the table of weights that idle workers prefetch.
+_WEIGHTS = 6
 # Whether a caller has the pool, and how many threads it may use.
 _BUSY, THREADS = 16, 17
 # A thread's row. `_CLAIMED` is the number after the last part that was claimed from its share.
@@ -129,10 +143,34 @@ def _take_parts(board: Pointer, thread: int, end: int) -> bool:
     return worked
 
 
+@helper
+def _look_ahead(board: Pointer, thread: int, weight: int, offset: int, reached: int) -> tuple:
+    """Prefetch this worker's piece of the weights to come, unless it is far enough ahead of their use.
+
+    It takes and gives its place: a weight's row in the table, the offset in that weight, and the count of bytes there.
+    """
+    table, workers = at_address(board[_WEIGHTS], np.int64), max(board[THREADS] - 1, 1)
+    consumed = _peek(table + CONSUMED)
+    if reached <= consumed:
+        weight, offset, reached = table[table[CURRENT] + NEXT], (thread - 1) * LOOKAHEAD_STEP, consumed
+    if weight == NOWHERE or reached - consumed >= LOOKAHEAD_BYTES:
+        _pause()
+    elif offset >= table[weight + BYTES]:
+        weight, offset = table[weight + NEXT], offset - table[weight + BYTES]
+    else:
+        for line in range(0, LOOKAHEAD_STEP, ALIGNMENT):
+            prefetch_each(at_address(table[weight + ADDRESS] + offset, np.uint8), (line,))
+            if line % LOOKAHEAD_BURST == 0:
+                _pause()
+        offset, reached = offset + workers * LOOKAHEAD_STEP, reached + workers * LOOKAHEAD_STEP
+    return weight, offset, reached
+
+
 @kernel
 def serve(board: Pointer, thread: int) -> None:
     """A worker's whole life. For thread 0, which is no worker, it closes the pool, and each worker then returns."""
     row, seen, spins = board + (thread + 1) * _ROW, 0, 0
+    weight = offset = reached = 0
     while thread and not _peek(board + _CLOSED):
         end = _peek(board + _END)
         spins += 1
@@ -149,7 +187,7 @@ def serve(board: Pointer, thread: int) -> None:
         elif spins % SPINS_PER_YIELD == 0:
             _offer_core()
         else:
-            _pause()
+            weight, offset, reached = _look_ahead(board, thread, weight, offset, reached)
     _add(board + _CLOSED, 1)
     _wake_children(board + _ROW, thread, MOST_THREADS)
 
@@ -211,6 +249,7 @@ class Driver:
 
     def _forget_workers(self) -> None:
         self.rows[:] = 0
+        self.rows[0, _WEIGHTS] = lookahead.table.ctypes.data
         self.rows[1, _LOCK] = _held_lock()
         self.workers: list[threading.Thread] = []
 
