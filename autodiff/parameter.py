@@ -2,15 +2,17 @@
 
 from typing import Any, Self
 
+import numpy as np
+
 from autodiff import marks
-from autodiff.core import Operand, Tensor
+from autodiff.core import Operand, Tensor, wrap
 from autodiff.ops import overriding
 from autodiff.ops.tensors.creation import tensor
 from autodiff.overrides.subclasses import retyped
 
 
 def _on_memory_of(cls: Any, data: Operand) -> Any:
-    made = Tensor()
+    made = wrap(np.zeros(0))
     with overriding.without_overrides:
         if not isinstance(data, Tensor):
             data = tensor(data)

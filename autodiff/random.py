@@ -316,6 +316,8 @@ def uniform_(tensor: Tensor, from_: float = 0.0, to: float = 1.0, *, generator: 
     """Fill with uniform draws from [from_, to), and return the tensor."""
     if from_ > to:
         raise InputError(f"uniform_: the lower bound {from_} exceeds the upper bound {to}")
+    if tensor.is_meta:
+        return tensor
     start = from_ + from_ * 1j if tensor.dtype in dtypes.COMPLEX else from_
     values = _draws_for(tensor, "random", generator, "uniform_") * (to - from_) + start
     if tensor.dtype in dtypes.NARROW_FLOATS:
@@ -332,7 +334,7 @@ def _normals_for(tensor: Tensor, mean: float, std: float, generator: Generator |
 @method
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None) -> Tensor:
     """Fill with normal draws, and return the tensor."""
-    return tensor.copy_(_normals_for(tensor, mean, std, generator))
+    return tensor if tensor.is_meta else tensor.copy_(_normals_for(tensor, mean, std, generator))
 
 
 @method

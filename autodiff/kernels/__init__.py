@@ -13,7 +13,15 @@ from autodiff.kernels.formula import COPY, MULTIPLY, Formula, Symbol
 from autodiff.kernels.lookups import Lookup, check_indices
 from autodiff.kernels.planned import Planned, in_python
 from autodiff.kernels.portable.copies import contiguous, copy, copy_into, empty, join, on_device_of, stack, zeros
-from autodiff.kernels.portable.elementwise import add_into, assemble_into, broadcast_size, evaluate, evaluate_as, update
+from autodiff.kernels.portable.elementwise import (
+    add_into,
+    assemble_into,
+    broadcast_size,
+    evaluate,
+    evaluate_as,
+    evaluator,
+    update,
+)
 from autodiff.kernels.portable.lookups import (
     add_at,
     added_at,

@@ -78,6 +78,7 @@ def function(body: Callable | None = None, *, accumulates: bool = False) -> Call
     renames |= {"input": first} if first else {}
     special, policy = {*renames, first, "out"}, POLICIES.get(body.__name__)
     factors = _OLDER_FACTORS.get(body.__name__)
+    takes_any = first is None and not accumulates
 
     @functools.wraps(body)
     def public(*args: Any, **kwargs: Any) -> Any:
@@ -88,7 +89,7 @@ def function(body: Callable | None = None, *, accumulates: bool = False) -> Call
         try:
             if factors and len(args) > len(names):
                 return in_general(*_with_named_factors(args, kwargs, factors, len(names)))
-            if (
+            if takes_any or (
                 args
                 and isinstance(args[0], Tensor)
                 and not (accumulates and args[0]._array.dtype in dtypes.NARROW_FLOATS)

@@ -40,6 +40,12 @@ def _shared_heads(x: Tensor, q: Tensor) -> Tensor:
     return x if x.shape[-3] in (1, q.shape[-3]) else x.repeat_interleave(q.shape[-3] // x.shape[-3], -3)
 
 
+def _grouped(q: tuple, k: tuple, v: tuple) -> tuple | None:
+    """For one query in each head, as in decoding: its shape with a head for each group, and that of the result."""
+    alike = len(q) == len(k) > 2 and q[:-3] == k[:-3] and k[:-1] == v[:-1] and 0 not in q + k
+    return ((*k[:-2], -1, q[-1]), (*q[:-1], v[-1])) if alike and q[-2] == 1 and q[-3] % k[-3] == 0 else None
+
+
 @functools.lru_cache(maxsize=256)
 def _leading_shape(q: tuple, k: tuple, v: tuple, mask: tuple | None) -> tuple[int, ...]:
     """What the leading axes of the shapes q, k and v broadcast to, or an error if they do not fit together."""
@@ -75,16 +81,28 @@ def scaled_dot_product_attention(
     a group of query heads. The weights (..., L, S) are stored only for dropout, or for the gradient of a mask.
     """
     q = as_operand(query)
-    if q.dtype not in dtypes.FLOATING:
+    if (dtype := q._array.dtype) not in dtypes.FLOATING:
         raise DtypeError(f"scaled_dot_product_attention: expected a float query, got {q.dtype}")
     k, v = operands_like(q, key, value)
+    may_group = enable_gqa and attn_mask is None and not is_causal
+    if may_group and (shapes := _grouped(q._array.shape, k._array.shape, v._array.shape)):
+        # The heads of a group become the queries of one head, so that keys and values are not copied for each.
+        return _attended(q.reshape(shapes[0]), k, v, None, dropout_p, False, scale).reshape(shapes[1])
     if enable_gqa:
         k, v = _shared_heads(k, q), _shared_heads(v, q)
-    mask = None if attn_mask is None else additive_mask(attn_mask, q.dtype, "scaled_dot_product_attention")
-    stack = _leading_shape(q.shape, k.shape, v.shape, None if mask is None else mask.shape)
-    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
-    q, k, v = (x if x.shape[:-2] == stack else x.expand(*stack, *x.shape[-2:]) for x in (q, k, v))
+    mask = None if attn_mask is None else additive_mask(attn_mask, dtype, "scaled_dot_product_attention")
+    return _attended(q, k, v, mask, dropout_p, is_causal, scale)
+
+
+def _attended(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool, scale: float | None
+) -> Tensor:
+    q_shape, k_shape, v_shape = q._array.shape, k._array.shape, v._array.shape
+    stack = _leading_shape(q_shape, k_shape, v_shape, None if mask is None else mask._array.shape)
+    scale = max(q_shape[-1], 1) ** -0.5 if scale is None else float(scale)
+    if not q_shape[:-2] == k_shape[:-2] == v_shape[:-2]:
+        q, k, v = (x if x.shape[:-2] == stack else x.expand(*stack, *x.shape[-2:]) for x in (q, k, v))
     stores_weights = dropout_p or (mask is not None and mask.requires_grad)
-    if stores_weights or q.dtype not in REGISTRY["attention"].dtypes or 0 in q.shape + v.shape:
+    if stores_weights or q._array.dtype not in REGISTRY["attention"].dtypes or 0 in stack + q_shape + v_shape:
         return ops.attend(q, k, v, mask, scale, is_causal, functools.partial(dropout, p=dropout_p))[0]
     return ops.attention(q, k, v, mask, scale=scale, causal=bool(is_causal))

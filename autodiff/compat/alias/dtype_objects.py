@@ -40,15 +40,14 @@ class dtype(dtypes.StandIn):
         self.is_signed = name.startswith(("int", "qint", "float", "bfloat", "complex")) and name != "float8_e8m0fnu"
         if numpy is not None:
             self.type, self.kind, self.char, self.isnative = numpy.type, numpy.kind, numpy.char, True
+            self.dtype = self.__numpy_dtype__ = numpy
 
-    @property
+    @functools.cached_property
     def dtype(self) -> np.dtype:
         """The NumPy dtype. NumPy reads this when it is given the object."""
         if self._numpy is None:
             raise TypeError(f"tapegrad has no tensors of {self}")
         return self._numpy
-
-    __numpy_dtype__ = dtype
 
     def to_real(self) -> Any:
         """The dtype of a complex number's parts; any other dtype itself."""

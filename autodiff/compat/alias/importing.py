@@ -46,13 +46,16 @@ def _ours(path: str) -> ModuleType:
     return importlib.import_module(_join("autodiff", path))
 
 
+@functools.lru_cache(maxsize=16)
+def _loaded_below(package: str, modules_loaded: int) -> list[ModuleType]:
+    """Libraries ask for missing names in loops, so the search is repeated only when more modules have loaded."""
+    return [module for name, module in list(sys.modules.items()) if name.startswith(f"{package}.")]
+
+
 def _homes(path: str) -> Iterator[ModuleType]:
     for home in inner_paths.HOMES.get(path, ()):
         if home.endswith(".*"):
-            _ours(home[:-2])
-            yield from (
-                module for name, module in list(sys.modules.items()) if name.startswith(f"autodiff.{home[:-1]}")
-            )
+            yield from _loaded_below(_ours(home[:-2]).__name__, len(sys.modules))
         else:
             yield _ours(home)
 

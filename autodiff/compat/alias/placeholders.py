@@ -10,6 +10,8 @@ from typing import Any
 NAMES: dict[str, str] = {
     "": "Stream SymBool SymFloat SymInt",
     "_higher_order_ops.associative_scan": "associative_scan",
+    "_C": "Graph Value",
+    "_subclasses": "FakeTensor",
     "cuda": "CUDAGraph Stream StreamContext graph",
     "nn.attention.flex_attention": "AuxRequest BlockMask create_block_mask flex_attention",
     "profiler": "ProfilerActivity profile",

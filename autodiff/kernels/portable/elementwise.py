@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, combinations, starmap, zip_longest
 from operator import attrgetter
 from typing import Any
@@ -56,6 +56,19 @@ def evaluate(formula: Formula, *values: Any) -> Any:
         if value.dtype in NARROW_FLOATS:
             return run_widened(functools.partial(evaluate, formula), values, value.dtype)
     return quiet().run(formula.numpy, *values)
+
+
+def evaluator(formula: Formula, values: Sequence[Any], size: int) -> Callable | None:
+    """A faster `evaluate` for values like these, whose result has `size` elements; None unless a loop will run."""
+    least = tuning.NATIVE_NARROW_ELEMENTS if any(x.dtype in NARROW_FLOATS for x in values) else tuning.NATIVE_ELEMENTS
+    run, options = _ON_CPU.run, {"formula": formula}
+    if size < least or run is None or type(run(tuple(values), options)) is not np.ndarray:
+        return None
+
+    def planned(*values: Any) -> Any:
+        return evaluate(formula, *values) if (result := run(values, options)) is NotImplemented else result
+
+    return planned
 
 
 def _widely(dtype: np.dtype, formula: Formula, values: tuple) -> Any:

@@ -1,6 +1,8 @@
 """Finding, counting and binning values."""
 
+import functools
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,9 @@ from autodiff.errors import InputError
 from autodiff.ops.declare import axis, function, op
 from autodiff.ops.elementwise import promoted
 from autodiff.ops.index.indexing import scatter_sum
+
+# Up to so many candidates, a comparison with each is faster than a search.
+_FEW_TO_COMPARE = 4
 
 
 @primitive(batching="expand")
@@ -57,7 +62,11 @@ def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = Fal
     elements, pool = promoted([elements, test_elements])
     if not pool.numel():
         return elements.new_full(elements.shape, invert, dtype=dtypes.bool)
-    pool = pool.detach().reshape(-1).sort().values
+    pool = pool.detach().reshape(-1)
+    if len(pool) <= _FEW_TO_COMPARE:
+        found = functools.reduce(operator.or_, [elements == pool[i] for i in range(len(pool))])
+        return ~found if invert else found
+    pool = pool.sort().values
     nearest = pool[searchsorted(pool, elements).clamp(max=len(pool) - 1)]
     return nearest != elements if invert else nearest == elements
 

@@ -66,18 +66,19 @@ class Computation(NamedTuple):
     takes_scalars: bool = False
 
 
-def computation_of(op: Any, values: list, out: Any, node: Node | None) -> Computation:
+def computation_of(op: Any, values: list, out: Any, node: Node | None, is_mixed: bool) -> Computation:
     """What a short route has done to find `out` and its node from these promoted values, for values like them."""
     dtype, pull = values[-1].dtype, node.pull if node else None
     form = op.forms.get(dtype if out.ndim else dtype.type)
+    forward = (not is_mixed and kernels.evaluator(op.formula, values, out.size)) or op.forward
     if form is None or any(x.dtype is not form.dtype for x in values[op.inputs[0] == "condition" :]):
-        return Computation(op.forward, pull)
+        return Computation(forward, pull)
     is_large = out.size >= tuning.NATIVE_ELEMENTS
     if not is_large and out.ndim and quiet().run(form.value, *values) is values[0]:
         return Computation(op.forward, pull)
     if node and op.pulls_by_rules and all(parent is None or parent.shape == out.shape for parent in node.parents):
         pull = form.pull_for(is_large, False)
-    return Computation(op.forward if is_large else form.value, pull, True)
+    return Computation(forward if is_large else form.value, pull, True)
 
 
 _LEAD = """\

@@ -133,7 +133,7 @@ class _Writer:
         y, arrays = call.result[0] if op.has_one_output else call.result, [x.array for x in inputs]
         if op.elementwise:
             values = [x._array for x in call.inputs]
-            how = computation_of(op, values, y._array, y._node)
+            how = computation_of(op, values, y._array, y._node, bool(call.params))
             arrays = self._with_scalars(arrays, values, y.ndim) if how.takes_scalars else arrays
         else:
             how = Computation(op.forward, None if type(y) is tuple else y._node and y._node.pull)

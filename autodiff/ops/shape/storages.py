@@ -308,6 +308,10 @@ def _view_as_dtype(tensor: Tensor, dtype: DType) -> Tensor:
     dtype, old = dtypes.as_dtype(dtype), tensor._array.dtype
     if dtype == old:
         return tensor.view(tensor.shape)
+    memory, array = settled(tensor, "view"), tensor._array
+    if tensor._recipe is None and array.ndim == 1 and array.flags.c_contiguous and array.nbytes % dtype.itemsize == 0:
+        memory.has_twin = True  # this is how each weight comes from a file
+        return _twin(_reread(array, dtype), memory.external)
     flat = vector_on(untyped_storage(tensor), dtype)
     shape, steps, offset = [*tensor.shape], [*tensor.stride()], storage_offset(tensor)
     if dtype.itemsize != old.itemsize:

@@ -13,6 +13,8 @@ from autodiff.errors import DtypeError
 from autodiff.ops.casting import in_dtype, is_castable
 from autodiff.ops.declare import method, op
 
+_DTYPES = np.dtype, dtypes.StandIn
+
 
 @primitive(x=lambda g: g, structure="linear", batching="broadcast", on_arrays=True, carries_mask=True)
 def cast(x: np.ndarray, *, dtype: np.dtype) -> np.ndarray:
@@ -55,6 +57,9 @@ def to(
     memory_format: MemoryFormat = None,
 ) -> Tensor:
     """The tensor with a dtype and on a device, given as such or by another tensor; itself if nothing changes."""
+    if len(args) == 1 and isinstance(args[0], _DTYPES) and device is None and not copy:  # as in many layers
+        dtype = dtypes.as_dtype(args[0])
+        return tensor if dtype is tensor._array.dtype else cast.call(tensor, dtype=dtype)
     named, target = devices.parse_to(args, dtype, device)
     dtype = dtypes.as_dtype(tensor._array.dtype if named is None else named)
     if target is not None and target is not tensor.device:

@@ -163,7 +163,7 @@ def full(size: Sequence[int], fill_value: Scalar, *, dtype: DType = None, **opti
 def zeros(*lengths: Sizes, size: Sizes | None = None, dtype: DType = None, **options: Unpack[Options]) -> Tensor:
     """Zeros of the given shape. Like every factory, it takes `dtype`, `device` and `requires_grad`."""
     if (options or default.device) and _is_for_elsewhere(options):
-        return full(new_shape(lengths, size, "zeros"), 0, dtype=dtypes.as_dtype(dtype), **options)
+        return created(kernels.repeated_zero(new_shape(lengths, size, "zeros"), dtypes.as_dtype(dtype)), **options)
     return created(kernels.zeros(new_shape(lengths, size, "zeros"), dtypes.as_dtype(dtype)), **options)
 
 

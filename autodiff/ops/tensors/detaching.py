@@ -35,7 +35,8 @@ def _set_data(tensor: Tensor, value: Any) -> None:
     refresh(tensor)
     if tensor._trace is not None or value._trace is not None:
         raise RuntimeError("data cannot be assigned inside a transform")
-    changes = value.shape != tensor.shape or value.dtype != tensor.dtype or value.device is not tensor.device
+    new, old = value._array, tensor._array
+    changes = new.shape != old.shape or new.dtype != old.dtype or value.device is not tensor.device
     node = tensor._node
     if changes and node is not None and (node.op is not None or value.dtype not in dtypes.INEXACT):
         raise RuntimeError(f"data: a tensor that requires grad cannot become {value.dtype} of shape {value.shape}")
