@@ -6,6 +6,7 @@ but with an allocator that keeps its memory. tests/libraries/ checks that the nu
 
 import argparse
 import functools
+import os
 import re
 import statistics
 import sys
@@ -13,6 +14,7 @@ import tempfile
 import time
 import types
 from collections.abc import Callable
+from typing import Any
 
 from harness import KEEP_MEMORY, _process, median_seconds
 
@@ -120,6 +122,100 @@ def torchvision_augmenting(as_tensor: bool) -> Callable:
     return lambda: [recipe(image).numpy() for _ in range(8)]
 
 
+def pretrained(name: str, head: str = "AutoModel", dtype: str = "float32") -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return getattr(transformers, head).from_pretrained(name, dtype=dtype)
+
+
+def tokens(batch: int, length: int) -> dict:
+    """Random sequences, of which every second one ends in padding."""
+    import torch
+
+    lengths = length - torch.arange(batch)[:, None] % 2 * (length // 4)
+    return {
+        "input_ids": torch.randint(1000, 9000, (batch, length)),
+        "attention_mask": (torch.arange(length) < lengths).long(),
+    }
+
+
+def encoding(name: str, batch: int, length: int) -> Callable:
+    import torch
+
+    model = pretrained(name)
+    inputs = tokens(batch, length) if length else {"pixel_values": torch.randn(batch, 3, 224, 224)}
+    return torch.no_grad()(lambda: model(**inputs).last_hidden_state.numpy())
+
+
+def generating(name: str, dtype: str, **options: Any) -> Callable:
+    """32 new tokens, after a prompt of 32."""
+    model = pretrained(name, "AutoModelForSeq2SeqLM" if "t5" in name else "AutoModelForCausalLM", dtype)
+    inputs = tokens(1, 32)
+    return lambda: model.generate(**inputs, min_new_tokens=32, max_new_tokens=32, **options)
+
+
+def fine_tuning(name: str, head: str, batch: int, length: int, dtype: str = "float32") -> Callable:
+    """The step that `Trainer` makes by default."""
+    import torch
+
+    model, inputs = pretrained(name, head, dtype).train(), tokens(batch, length)
+    labels = inputs["input_ids"] if "Causal" in head else torch.randint(2, (batch,))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
+
+    def step() -> float:
+        (loss := model(**inputs, labels=labels).loss).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        model.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def transformers_loading(name: str) -> Callable:
+    from huggingface_hub import try_to_load_from_cache
+
+    pretrained(name)
+    folder = os.path.dirname(try_to_load_from_cache(name, "config.json"))  # by name, each load would ask the hub
+    return lambda: pretrained(folder, dtype="auto")
+
+
+MINI_LM, BERT, DISTILBERT = (
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "google-bert/bert-base-uncased",
+    "distilbert/distilbert-base-uncased",
+)
+GPT2, SMOL_LM, T5 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
+TRANSFORMERS_JOBS = {
+    "MiniLM, encoding 1 × 16": (encoding, MINI_LM, 1, 16),
+    "MiniLM, encoding 32 × 64": (encoding, MINI_LM, 32, 64),
+    "BERT, encoding 4 × 128": (encoding, BERT, 4, 128),
+    "DINOv2-small, encoding 1 image": (encoding, "facebook/dinov2-small", 1, 0),
+    "DistilGPT2, generating": (generating, GPT2, "float32"),
+    "DistilGPT2, generating with 4 beams": (functools.partial(generating, num_beams=4), GPT2, "float32"),
+    "T5-small, generating": (generating, T5, "float32"),
+    "SmolLM2-135M, generating": (generating, SMOL_LM, "float32"),
+    "SmolLM2-135M, generating in bfloat16": (generating, SMOL_LM, "bfloat16"),
+    "SmolLM2-135M, sampling in bfloat16": (
+        functools.partial(generating, do_sample=True, top_p=0.9),
+        SMOL_LM,
+        "bfloat16",
+    ),
+    "DistilBERT, fine-tuning on 8 × 64": (fine_tuning, DISTILBERT, "AutoModelForSequenceClassification", 8, 64),
+    "DistilGPT2, fine-tuning on 2 × 128": (fine_tuning, GPT2, "AutoModelForCausalLM", 2, 128),
+    "SmolLM2-135M, fine-tuning on 2 × 128": (fine_tuning, SMOL_LM, "AutoModelForCausalLM", 2, 128),
+    "SmolLM2-135M, fine-tuning on 2 × 128 in bfloat16": (
+        fine_tuning,
+        SMOL_LM,
+        "AutoModelForCausalLM",
+        2,
+        128,
+        "bfloat16",
+    ),
+}
+
 JOBS: dict[str, Callable[[], Callable]] = {}
 for _name in TIMM_MODELS.split():
     JOBS[f"timm {_name}, predicting 1"] = functools.partial(timm_step, _name, 1, False)
@@ -141,6 +237,9 @@ JOBS["loading: timm's pretrained resnet50"] = functools.partial(timm_loading, "r
 JOBS["loading: a .pt file of 100 MB"] = functools.partial(file_loading, True, False)
 JOBS["loading: that file, into its model"] = functools.partial(file_loading, True, True)
 JOBS["loading: the older format, into its model"] = functools.partial(file_loading, False, True)
+JOBS |= {f"transformers {name}": functools.partial(*job) for name, job in TRANSFORMERS_JOBS.items()}
+JOBS["loading: transformers' BERT"] = functools.partial(transformers_loading, BERT)
+JOBS["loading: transformers' SmolLM2-135M"] = functools.partial(transformers_loading, SMOL_LM)
 
 
 def _start(aliased: bool) -> None:
