@@ -95,7 +95,8 @@ def trained(folder, options, resumes=False):
     if resumes:
         fresh = type(model)(model.config)
         transformers.Trainer(fresh, arguments, train_dataset=data).train(str(folder / "checkpoint-4"))
-        return all(map(torch.equal, fresh.parameters(), model.parameters()))
+        assert all(map(torch.equal, fresh.parameters(), model.parameters()))
+        return None
     return loss, trainer.evaluate()["eval_loss"], trainer.predict(data).predictions
 
 

@@ -21,11 +21,18 @@ _SIZES = {
 }
 _SETTINGS = {name: value for value, names in _SIZES.items() for name in names.split()}
 
+# Some models cannot be that small. They need four layers, and heads of their usual width, or keep all their widths.
+_DEEPER = {name: 4 if "layer" in name else value for name, value in _SETTINGS.items() if name != "head_dim"}
+_SHALLOW = {
+    name: value for name, value in _SETTINGS.items() if value in (1, 3, 48, 99) or "layer" in name or "expert" in name
+}
+SCALES = {"tiny": _SETTINGS, "deeper": _DEEPER, "shallow": _SHALLOW}
 
-def _shrunk(config):
+
+def _shrunk(config, settings):
     """The arguments that make a small configuration of the kind of this one."""
     known = vars(config)
-    changes = {name: value for name, value in _SETTINGS.items() if type(known.get(name)) is int}
+    changes = {name: value for name, value in settings.items() if type(known.get(name)) is int}
     if "qk_rope_head_dim" in changes:
         changes["num_key_value_heads"] = 4
     if isinstance(known.get("depths"), list | tuple):
@@ -34,15 +41,15 @@ def _shrunk(config):
         changes["conv_dim"] = [16] * len(known["conv_dim"])
     for name in config.sub_configs:
         if (part := getattr(config, name, None)) is not None:
-            changes[name] = type(part)(**_shrunk(part))
+            changes[name] = type(part)(**_shrunk(part, settings))
     return changes
 
 
-def tiny_config(kind, **changes):
+def tiny_config(kind, scale="tiny", **changes):
     import transformers
 
     default = transformers.AutoConfig.for_model(kind)
-    return type(default)(**_shrunk(default) | changes)
+    return type(default)(**_shrunk(default, SCALES[scale]) | changes)
 
 
 def tiny_model(kind, head="AutoModel", **changes):
@@ -65,7 +72,7 @@ def inputs_for(model):
         "input_features": lambda: randn(2, config.num_mel_bins, 2 * config.max_source_positions),
     }
     names = [model.main_input_name]
-    if "return_loss" in takes and "pixel_values" in takes:  # a model of texts and images, such as CLIP
+    if "pixel_values" in takes and ("return_loss" in takes or hasattr(model, "logit_scale")):  # such as CLIP
         names = ["input_ids", "pixel_values"]
     inputs = {name: makers[name]() for name in names}
     if "input_ids" in inputs and "attention_mask" in takes:

@@ -12,6 +12,7 @@ NAMES: dict[str, str] = {
     "_higher_order_ops.associative_scan": "associative_scan",
     "_C": "Graph Value",
     "_subclasses": "FakeTensor",
+    "distributed.tensor": "DTensor",
     "cuda": "CUDAGraph Stream StreamContext graph",
     "nn.attention.flex_attention": "AuxRequest BlockMask create_block_mask flex_attention",
     "profiler": "ProfilerActivity profile",
