@@ -342,10 +342,12 @@ from nn.operators import feature_alpha_dropout as feature_alpha_dropout
 from nn.operators import feature_dropout as feature_dropout
 from nn.operators import grid_sampler as grid_sampler
 from nn.operators import group_norm as group_norm
+from nn.operators import gru as gru
 from nn.operators import gru_cell as gru_cell
 from nn.operators import instance_norm as instance_norm
 from nn.operators import kl_div as kl_div
 from nn.operators import layer_norm as layer_norm
+from nn.operators import lstm as lstm
 from nn.operators import lstm_cell as lstm_cell
 
 OutOfMemoryError = MemoryError

@@ -11,8 +11,10 @@ from autodiff import marks
 from autodiff.core import Tensor
 from autodiff.ops.neural.recurrent import recurrent_layer
 from autodiff.ops.overriding import overridable
+from autodiff.trees import leaves
 
 from . import functional as F
+from .layers.recurrent import GRU, LSTM, RNNBase
 
 marks.library(__file__, trusted=True)
 
@@ -180,3 +182,37 @@ def gru_cell(
 
 
 overridable({name: value for name, value in globals().items() if getattr(value, "__module__", None) == __name__})
+
+
+def _layers(
+    kind: type[RNNBase],
+    input: Tensor,
+    hx: Any,
+    params: Sequence[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    """The output and the final states of a recurrent module that is given `params`, in the order of its own."""
+    width, state_width = len(params[0]) // (4 if kind is LSTM else 3), params[1].shape[1]
+    options = {"proj_size": state_width} if state_width != width else {}
+    layer = kind(
+        params[0].shape[1], width, num_layers, has_biases, batch_first, dropout, bidirectional, **options, device="meta"
+    )
+    for (name, _), weight in zip([*layer.named_parameters()], params, strict=True):
+        delattr(layer, name)
+        layer.register_buffer(name, weight)
+    return tuple(leaves(layer.train(train)(input, hx)))
+
+
+def lstm(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """(output, h, c) from input, (h, c), params, has_biases, num_layers, dropout, train, bidirectional, batch_first."""
+    return _layers(LSTM, *args, **kwargs)
+
+
+def gru(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """(output, h) from input, h, params, has_biases, num_layers, dropout, train, bidirectional and batch_first."""
+    return _layers(GRU, *args, **kwargs)

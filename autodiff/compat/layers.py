@@ -14,7 +14,7 @@ _FUNCTIONAL = """
 _WITH_OTHER_ARGUMENTS = """
     _weight_norm adaptive_max_pool1d alpha_dropout batch_norm binary_cross_entropy_with_logits constant_pad_nd
     convolution dropout dropout_ embedding feature_alpha_dropout feature_dropout grid_sampler group_norm gru_cell
-    instance_norm kl_div layer_norm lstm_cell
+    instance_norm kl_div layer_norm gru lstm lstm_cell
 """
 HOMES = {name: f"autodiff.nn.functional:{name}" for name in _FUNCTIONAL.split()}
 HOMES |= {name: f"autodiff.nn.operators:{name}" for name in _WITH_OTHER_ARGUMENTS.split()}

@@ -65,6 +65,8 @@ lib.conv_tbc(x[:, None], signal[:, :15].reshape(3, 5, 2), v[:2], 1), lib.constan
 lib.grid_sampler(x[None, None], square.view(1, 2, 4, 2), 0, 1, False), lib.adaptive_max_pool1d(x, 2)
 lib.binary_cross_entropy_with_logits(x, x.sigmoid(), None, v.detach().abs(), 2), lib.kl_div(x, x.abs(), 1)
 lib.binary_cross_entropy_with_logits(x, x.sigmoid()), lib.kl_div(x, x.abs())
+lib.lstm(x[None], (square[:1, :, None],) * 2, [x, square[:, :1]], False, 1, 0.0, False, False, False)
+lib.gru(x[None], x[:2, None, :1], [x[:3], x[:3, :1], v[:3], v[2:]] * 2, True, 1, 0.0, True, True, True)
 lib.lstm_cell(x, (square[:, :1], square[:, 1:2]), x, square[:, 2:3]), lib.gru_cell(x, x[:, :1], x[:3], x[:3, :1])
 """
 WINDOWS = ["bartlett", "blackman", "cosine", "exponential", "gaussian", "hamming", "hann", "kaiser", "nuttall"]
