@@ -7,7 +7,7 @@ PYTHONS ?= build/pythons
 ALL_GPU_TESTS := -m "" tests/cuda tests/engine/test_ops.py tests/nn
 
 .PHONY: demo test test-gpu test-imitation test-large test-arm test-arm-bfloat16 test-windows test-newest test-oldest
-.PHONY: lint stubs bench torch notebooks docs
+.PHONY: lint stubs bench torch libraries notebooks docs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/classify_images.py
@@ -27,7 +27,7 @@ test-imitation: $(VENV)/.dev
 
 # What takes too much time or memory for every run. mypy finds calls that another system lacks, and NVRTC compiles
 # each GPU kernel that the tests generate.
-test-large: $(VENV)/.dev $(VENV)/.torch test-newest test-oldest
+test-large: $(VENV)/.dev $(VENV)/.libraries test-newest test-oldest
 	$(BIN)/mypy --platform win32
 	$(BIN)/mypy --platform darwin
 	$(BIN)/python -m pytest -q -n auto --dist worksteal -m large
@@ -69,7 +69,7 @@ notebooks: $(VENV)/.notebooks
 docs: $(VENV)/.docs
 	PYTHONWARNINGS='ignore:Error parsing type stubs' $(BIN)/pdoc --template-directory docs/template --output-directory build/docs autodiff '!autodiff.kernels'
 
-bench: $(VENV)/.dev $(VENV)/.torch $(VENV)/.runtimes
+bench: $(VENV)/.dev $(VENV)/.libraries $(VENV)/.runtimes
 	$(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/models.py --compiled
 	$(BIN)/python benchmarks/more_models.py
@@ -94,6 +94,20 @@ torch: $(VENV)/.torch
 $(VENV)/.torch: | $(BIN)/python
 	$(BIN)/python -m pip install -q torch==2.13.0
 	$(BIN)/python -m pip install -q --no-deps torchvision==0.29.1 timm==1.0.32
+	touch $@
+
+# The libraries that tests/libraries runs under the alias and on PyTorch. The quick tests need only the first few.
+# PyTorch is named again, so that pip stops rather than replace it.
+libraries: $(VENV)/.libraries
+
+$(VENV)/.few-libraries: $(VENV)/.torch
+	$(BIN)/python -m pip install -q torch==2.13.0 einops==0.8.2 torchdiffeq==0.2.5 torchmetrics==1.9.0 \
+		transformers==5.27.1 accelerate==1.16.0
+	touch $@
+
+$(VENV)/.libraries: $(VENV)/.few-libraries
+	$(BIN)/python -m pip install -q torch==2.13.0 transformers==5.27.1 peft==0.22.0 diffusers==0.44.0 \
+		sentence-transformers==6.3.0 lightning==2.6.6 tensorboard==2.22.0
 	touch $@
 
 # The rivals for predictions. OpenVINO's one further dependency is its telemetry, which it does without.

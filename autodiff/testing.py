@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core import Tensor
+from autodiff.core import Tensor, as_operand
 from autodiff.kernels import widened
 
 # (rtol, atol) by the dtype of one real number.
@@ -80,3 +80,19 @@ def assert_close(
         raise ValueError("assert_close: give both rtol and atol, or neither")
     if problem := _tree_difference(actual, expected, None if rtol is None else (rtol, atol), equal_nan, check_dtype):
         raise AssertionError(msg(problem) if callable(msg) else msg or problem)
+
+
+def assert_allclose(
+    actual: Any,
+    expected: Any,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = True,
+    msg: str = "",
+) -> None:
+    """The older form of `assert_close`. It ignores dtypes, takes NaNs as equal, and has wider tolerances."""
+    actual, expected = as_operand(actual), as_operand(expected)
+    if rtol is None and atol is None:
+        older = {dtypes.float16: (1e-3, 1e-3), dtypes.float32: (1e-4, 1e-5), dtypes.float64: (1e-5, 1e-8)}
+        rtol, atol = max(older.get(x._array.dtype, (0.0, 0.0)) for x in (actual, expected))
+    assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=equal_nan, check_dtype=False, msg=msg or None)

@@ -22,6 +22,8 @@ IDIOMS = [
     "torch.where((x > 1).byte(), x, -x), (x > 1).byte().any(), (x > 1).byte().all(1)",
     # A second derivative through a ReLU.
     "torch.autograd.grad(torch.autograd.grad((v * w).relu().sum(), v, create_graph=True)[0].sum(), v)",
+    "torch.autograd.grad((w * v).sum(), {'w': w, 'v': v}.values()), torch.autograd.grad((w * v).sum(), iter([v]))",
+    "torch.testing.assert_allclose(x.double() * 1.00005, x), torch.testing.assert_allclose(x / 0, x / 0, 0, 0)",
     "x.device == 'cpu', x.device == torch.device('cpu'), torch.manual_seed(1.0).initial_seed()",
     "w.sum().backward(), delattr(w, 'grad'), w.grad",
     "[str(torch.tensor(row)) for row in (0.5, [1.5, -20.0], [1e-5, 1.0], [1.0, 0.0, np.nan], [True], [2.0, 3e4])]",

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, Final, Union, get_args, get_origin
 
-from autodiff import cuda, devices
+from autodiff import cuda, devices, random
 from autodiff.compat.alias.dtype_objects import BY_NAME
 from autodiff.compat.typed_tensors import ON_GPU
 from autodiff.compiler.compiled import MOST_RECORDINGS
@@ -154,7 +154,7 @@ ANSWERS: dict[str, dict[str, Any]] = {
     "_dynamo.config": {"cache_size_limit": MOST_RECORDINGS, "recompile_limit": MOST_RECORDINGS},
     "__config__": dict.fromkeys(["show", "parallel_info"], lambda: f"tapegrad, on {get_num_threads()} threads\n"),
     "utils._python_dispatch": {"is_traceable_wrapper_subclass": no},
-    "_inductor.config": {},
+    **{path: {} for path in ("_inductor.config", "_inductor.config.triton", "_functorch.config")},
     "fx": {"wrap": lambda function_or_name: function_or_name},
     "fx._symbolic_trace": {"is_fx_tracing": no, "is_fx_symbolic_tracing": no},
     "onnx": {"is_in_onnx_export": no, "register_custom_op_symbolic": nothing},
@@ -214,7 +214,8 @@ ANSWERS: dict[str, dict[str, Any]] = {
         "is_flash_attention_available": no,
         "is_built": devices.has_gpu,
     },
-    "cuda": {"is_initialized": devices.gpu_in_use, "is_current_stream_capturing": no, **ON_GPU},
+    "cuda": {"is_initialized": devices.gpu_in_use, "is_current_stream_capturing": no, **ON_GPU}
+    | {"seed": nothing, "seed_all": nothing, "initial_seed": random.initial_seed},
     "cuda.nvtx": {"range": NoEffect, **dict.fromkeys(["range_push", "range_pop", "mark"], nothing)},
     # Annotations.
     "types": {"Device": devices.Device, "Number": int | float | bool, "_size": tuple | list}

@@ -26,6 +26,7 @@ _LISTED = {
     for up in range(path.count(".") + 1)
 } - {""}
 _MISSING: Any = object()
+_ADVICE = "(torch is tapegrad here: if PyTorch has it, see what is missing in docs/porting.md, or run this on PyTorch)"
 
 
 def _join(*parts: str) -> str:
@@ -110,7 +111,7 @@ def _attribute(path: str, namespace: dict[str, Any], own: Any, name: str) -> Any
         except AttributeError:
             pass
     if (value := _from_tables(path, name)) is _MISSING:
-        raise AttributeError(f"module {_join('torch', path)!r} has no attribute {name!r} (torch is tapegrad here)")
+        raise AttributeError(f"module {_join('torch', path)!r} has no attribute {name!r} {_ADVICE}")
     namespace[name] = value
     return value
 
