@@ -91,6 +91,7 @@ _LAZY["library"] = "autodiff.library"
 _LAZY |= {name: f"autodiff.inspection.{file}:{name}" for name, file in inspection.FILES.items()}
 _LAZY |= _layers.HOMES
 _LAZY["hub"] = "autodiff.hub"
+_LAZY |= {name: f"autodiff.{name}" for name in ("distributed", "multiprocessing", "profiler")}
 __getattr__, __dir__ = lazy_names(globals(), _LAZY)
 
 _alias.start_if_inherited()

@@ -14,6 +14,7 @@ from autodiff import autograd as autograd
 from autodiff import backends as backends
 from autodiff import cpu as cpu
 from autodiff import cuda as cuda
+from autodiff import distributed as distributed
 from autodiff import distributions as distributions
 from autodiff import errors as errors
 from autodiff import fft as fft
@@ -21,6 +22,7 @@ from autodiff import func as func
 from autodiff import hub as hub
 from autodiff import library as library
 from autodiff import linalg as linalg
+from autodiff import multiprocessing as multiprocessing
 from autodiff import random as random
 from autodiff import signal as signal
 from autodiff import special as special

@@ -57,6 +57,7 @@ class _PyTorch(_Switches):
     torchvision_images = False
 
     # Several processes.
+    process_groups = False
 
 
 pytorch = _PyTorch()

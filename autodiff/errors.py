@@ -14,3 +14,7 @@ class DtypeError(TypeError, RuntimeError):
 
 # PyTorch's name. NumPy and CuPy both raise this when they cannot allocate.
 OutOfMemoryError = MemoryError
+
+
+class DistError(RuntimeError):
+    """Processes that train together cannot meet, or one of them has ended, timed out or taken other steps."""

@@ -28,5 +28,6 @@ _LAZY = {name: f"autodiff.inspection.anomalies:{name}" for name in ("detect_anom
 _LAZY |= {
     name: f"autodiff.overrides:{name}" for name in ("handle_torch_function", "has_torch_function", "is_tensor_like")
 }
+_LAZY |= {"profiler": "autodiff.profiler.older", "_profiler_enabled": "autodiff.profiler.older:is_enabled"}
 _load, _listing = lazy_names(vars(autograd), _LAZY)
 vars(autograd).update(Variable=Variable, __getattr__=_load, __dir__=_listing)

@@ -41,6 +41,7 @@ SWITCHES: dict[str, str] = {
     "torchvision_images": "data sets give PIL images as stored, and a nearest `Resize` of a tensor rounds down",
     "padded_shards": "a `DistributedSampler` repeats items until every rank has as many",
     # Several processes.
+    "process_groups": "a `DistributedSampler` and a `SyncBatchNorm` ask the process group, whatever is wrapped",
 }
 
 TORCH, TORCH_PARAMETER = "torch", "torch.nn.parameter"
@@ -57,6 +58,8 @@ SWAPS: list[tuple[str, str, str, str]] = [
     ("core:Tensor", "__array_wrap__", "numpy.protocols:wrap_result", "`np.transpose(x)` and its kin give tensors"),
     # Data.
     ("utils.data", "DataLoader", "nn.data.loader.plain:DataLoader", "every worker reads a whole stream; no state"),
+    # Several processes.
+    ("nn.parallel", "DistributedDataParallel", "nn.parallel.plain:DistributedDataParallel", "the ranks count equally"),
 ]
 
 

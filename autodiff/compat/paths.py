@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
+from typing import Any
 
 from autodiff.compat import moved
 
@@ -34,6 +35,10 @@ class _Alias:
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
+
+    def get_code(self, name: str) -> Any:
+        """What `python -m` runs."""
+        return importlib.util.find_spec(self.target).loader.get_code(self.target)  # type: ignore[arg-type, union-attr]
 
     def exec_module(self, module: ModuleType) -> None:
         # An import returns whatever it then finds in `sys.modules`.

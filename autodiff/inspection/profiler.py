@@ -53,6 +53,11 @@ def _bytes(tree: Any, besides: Sequence = ()) -> int:
     return sum(x.nbytes for x in leaves(tree) if isinstance(x, np.ndarray) and id(owner(x)) not in known)
 
 
+def bytes_made(result: Any, inputs: Sequence) -> int:
+    """The size of the tensors and arrays in `result`, but for those that share memory with the arrays `inputs`."""
+    return _bytes([getattr(x, "_array", x) for x in leaves(result)], inputs)
+
+
 class profile(Observer, Timer, Tabular):
     """Time each op of a block, forward and backward: `with profile() as p: ...`, then `p.table("op" or "module")`.
 
@@ -106,7 +111,7 @@ class profile(Observer, Timer, Tabular):
         outputs = tensors_in(result)
         node = next((maker(output._node) for output in outputs if output._node), None)
         for cost in costs:
-            cost.made += _bytes([output._array for output in outputs], application.arrays)
+            cost.made += bytes_made(outputs, application.arrays)
             cost.saved += _bytes(node.saved) if node else 0
         return result
 

@@ -11,6 +11,7 @@ import numpy as np
 from autodiff import Tensor
 from autodiff.conventions import pytorch
 from autodiff.counts import require_count
+from autodiff.distributed import groups
 from autodiff.random import Generator
 from autodiff.trees import leaves
 
@@ -145,7 +146,10 @@ class DistributedSampler(Sampler[int]):
         drop_last: bool = False,
     ) -> None:
         if num_replicas is None or rank is None:
-            own = Shard(world.rank, world.size) if (world := ranks.world()) else Shard()
+            if pytorch.process_groups:
+                own = Shard(groups.get_rank(), groups.get_world_size())
+            else:
+                own = Shard(world.rank, world.size) if (world := ranks.world()) else Shard()
             num_replicas, rank = own.size if num_replicas is None else num_replicas, own.rank if rank is None else rank
         self.num_replicas = require_count("DistributedSampler", "num_replicas", num_replicas)
         self.rank = require_count("DistributedSampler", "rank", rank, least=0)

@@ -1,79 +1,17 @@
-"""This process's place among those that a launcher has started. MPI loads only where there are several."""
+"""What the loaders, layers and backward passes of one rank tell each other about training with the other ranks."""
 
-import atexit
 import collections
-import contextlib
 import dataclasses
-import functools
-import os
-import sys
 from typing import Any
 
+from autodiff.distributed.joining import circumstances, launched, world
 from autodiff.ops.effects import assumed
 from autodiff.random import default_generator
 
-# Where launchers put the number of processes. Slurm's comes last: mpiexec may start its own helpers with srun.
-_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-# What the mpiexec of Open MPI and that of MPICH set, and srun does not.
-_MPIEXEC_VARIABLES = {"OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS"}
-# A rank's own children inherit those, and this one tells them apart.
-_PROCESS_VARIABLE = "TAPEGRAD_RANK_PROCESS"
+__all__ = ["Step", "are_training", "launched", "share_of_constant", "training", "world"]
+
 # Enough for a count to outlast what a loop logs while it accumulates gradients.
 _TOTALS_KEPT = 256
-ALONE = "To train in this process alone, call fit with parallel=False"
-
-
-def _is_typed_in_a_slurm_shell() -> bool:
-    """Whether this is a command in the shell of `srun --pty`, which inherits the size of a step that it is no part of.
-
-    Of Slurm's tasks, only one with a terminal leads a session. An interactive shell gives each command its own process
-    group, and a script does not.
-    """
-    if sys.platform == "win32" or "SLURM_PTY_PORT" not in os.environ or not _MPIEXEC_VARIABLES.isdisjoint(os.environ):
-        return False
-    try:
-        task = int(os.environ["SLURM_TASK_PID"])
-        return os.getsid(task) == task != os.getpgrp()
-    except (KeyError, OSError):  # a container may hide the task
-        return False
-
-
-_IN_A_SLURM_SHELL = _is_typed_in_a_slurm_shell()
-
-
-def launched() -> int:
-    """How many processes the launcher has started, this one included."""
-    if _IN_A_SLURM_SHELL:
-        return 1
-    return next((int(os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ), 1)
-
-
-def _is_rank() -> bool:
-    return launched() > 1 and os.environ.setdefault(_PROCESS_VARIABLE, str(os.getpid())) == str(os.getpid())
-
-
-@functools.cache
-def world() -> Any:
-    """The `World` of all ranks, which the first call joins; None in a process that runs alone."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        raise RuntimeError(
-            f"torchrun would train separate copies of the model: start the script with mpiexec or srun. {ALONE}"
-        )
-    if launched() == 1:
-        return None
-    if not _is_rank():
-        raise RuntimeError(
-            "this process is a child of a rank, and cannot join the ranks: call fit with parallel=False, or start it "
-            f"without {', '.join(name for name in _SIZE_VARIABLES if name in os.environ)} in its environment"
-        )
-    try:
-        from .world import World
-    except (ImportError, RuntimeError) as error:  # mpi4py raises the second if it finds no MPI library
-        raise ImportError(
-            f"this is one of {launched()} processes, which need mpi4py and an MPI library to train one model: "
-            f"pip install 'tapegrad[mpi]', and also mpich if the system has no MPI ({error}). {ALONE}"
-        ) from error
-    return World(launched())
 
 
 @dataclasses.dataclass
@@ -125,6 +63,7 @@ class Training:
 
 
 training = Training()
+circumstances.append(lambda: ", in a batch with no item for it, which drop_last=True avoids" * training.step.stand_in)
 
 
 def are_training() -> bool:
@@ -135,18 +74,3 @@ def are_training() -> bool:
 def share_of_constant() -> float:
     """How much this rank adds of something that the whole batch has once, such as the 1 in a denominator n + 1."""
     return 1.0 if training.step.items is None else training.step.own_items / max(training.step.items, 1)
-
-
-def _leave() -> None:
-    if not _is_rank():
-        return
-    # MPICH's launcher overlooks a process that ends before it has joined, and the others would wait for ever.
-    if "PMI_FD" in os.environ:
-        with contextlib.suppress(ImportError):
-            world()
-    if world.cache_info().currsize:
-        world().leave()
-
-
-if _is_rank():
-    atexit.register(_leave)

@@ -28,16 +28,16 @@ class _SumOverRanks(Op):
     name = "a sum over ranks"
 
     def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
-        return [summed(g, node.params) if on_tensors else summed(wrap(g), node.params)._array]
+        return [summed(g, *node.params) if on_tensors else summed(wrap(g), *node.params)._array]
 
 
-def summed(x: Tensor, doing: str) -> Tensor:
-    """The sum of each rank's `x`, with a gradient."""
+def summed(x: Tensor, doing: str, among: Any) -> Tensor:
+    """The sum of each rank's `x`, with a gradient. `among` is the ranks' `Communicator`."""
     if x._trace is not None:
         raise RuntimeError(f"ranks cannot be {doing} inside a transform: call eval(), or use GroupNorm for batch norm")
-    (total,) = exchanged(_SumOverRanks.name, lambda part: (ranks.world().sum(doing, part),), x._array)
+    (total,) = exchanged(_SumOverRanks.name, lambda part: (among.sum(doing, part),), x._array)
     tracked = mode.grad and x.requires_grad
-    return wrap(total, Node(_SumOverRanks(), (x._node,), (), doing, x.shape, x.dtype) if tracked else None)
+    return wrap(total, Node(_SumOverRanks(), (x._node,), (), (doing, among), x.shape, x.dtype) if tracked else None)
 
 
 def over_whole_batch(sums: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ def over_whole_batch(sums: Tensor) -> Tensor:
     is_whole, stand_in = assumed(lambda: (ranks.training.step.items is None, ranks.training.step.stand_in))
     if is_whole or not (ranks.training.references or ranks.training.is_supervised):
         return sums
-    return summed(in_fallback(sums) * (not stand_in), "adding up a loss").to(sums.dtype)
+    return summed(in_fallback(sums) * (not stand_in), "adding up a loss", ranks.world()).to(sums.dtype)
 
 
 @array_op("the check of the count")
@@ -58,17 +58,17 @@ def _check_count(count: np.ndarray) -> tuple:
     return ()
 
 
-def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean and the biased variance (C,) of each channel over all ranks, in float64, and the count of values."""
-    world, stand_in = ranks.world(), assumed(lambda: ranks.training.step.stand_in)
+def moments(x: Tensor, among: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean and the biased variance (C,) of each channel `among` ranks, in float64, and the count of values."""
+    stand_in = assumed(lambda: ranks.training.step.stand_in)
     axes, count = (0, *range(2, x.ndim)), x.numel() // x.shape[1]
     x = in_fallback(x)
     # An empty part gives zeros that are still in the graph, since its rank must join the backward pass too.
     variance, mean = ad.var_mean(x, axes, correction=0) if count else (x.sum(axes),) * 2
     own = ad.stack([ad.full_like(mean, 0 if stand_in else count, dtype=ad.float64), mean.double(), variance.double()])
     # Each rank fills one row. Pooling the rows loses none of the digits that summed squares would.
-    rows = ad.stack([own if rank == world.rank else ad.zeros_like(own) for rank in range(world.size)])
-    rows = summed(rows, "in a SyncBatchNorm")
+    rows = ad.stack([own if rank == among.rank else ad.zeros_like(own) for rank in range(among.size)])
+    rows = summed(rows, "in a SyncBatchNorm", among)
     counts, means, variances = rows[:, 0].detach(), rows[:, 1], rows[:, 2]
     total = counts[:, 0].sum()
     _check_count(total._array)

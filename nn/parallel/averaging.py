@@ -29,7 +29,7 @@ from .weighing import corrections, own_share
 marks.library(__file__, trusted=True)
 
 
-def _last_users(roots: Sequence[Node]) -> dict[Node, Node]:
+def last_users(roots: Sequence[Node]) -> dict[Node, Node]:
     """Each leaf under `roots`, with the last node that the backward pass visits among those that use it."""
     latest_first = sorted(nodes_behind(roots), key=lambda node: -node.number)
     users = {parent: node for node in latest_first for parent in node.parents if parent and parent.op is None}
@@ -63,7 +63,7 @@ def _overwrite(targets: Sequence[Tensor], values: Sequence[np.ndarray], name: st
         ArrayOp(name, _copy_halves)(*all_writable(targets, name), *values)
 
 
-class _Averaging:
+class Averaging:
     """One backward pass through the parameters of `replicas`, or through those of them that are among `targets`."""
 
     def __init__(self, replicas: list, targets: Sequence[Node] | None) -> None:
@@ -73,10 +73,10 @@ class _Averaging:
             x._node: x for x in held if x._node is not None and (wanted is None or x._node in wanted)
         }
         self.missing = {node: number for number, node in enumerate(self.parameters)}
-        self.replicas = replicas
         self.buffers = [buffer for replica in replicas for buffer in replica.buffers()]
         self.is_static, self.has_all = all(replica.static_graph for replica in replicas), True
         self.transfer = Transfer(
+            replicas[0].world,
             tuple([(node.shape, node.dtype) for node in self.parameters]),
             min(replica.bucket_bytes for replica in replicas),
             [(replica.number, bytes([x._node in self.missing for x in replica.parameters])) for replica in replicas],
@@ -84,10 +84,9 @@ class _Averaging:
         exchanged("sending buffers", self.transfer.begin, *(buffer._array for buffer in self.buffers))
 
     def pauses(self, users: dict[Node, Node]) -> list[Pause]:
-        """Stops at which gradients are complete. Those that the graph lacks are complete already."""
-        self.add(dict.fromkeys(node for node in self.missing if node not in users))
+        """Stops at which gradients are complete. `users` is what `last_users` gives."""
         leaves = defaultdict(list)
-        for leaf in self.missing:
+        for leaf in filter(users.__contains__, self.missing):
             leaves[users[leaf]].append(leaf)
         return [Pause(user, complete, self._on_pause) for user, complete in leaves.items()]
 
@@ -126,12 +125,15 @@ class _Averaging:
                 olds.append(old)
                 means.append(mean)
         _overwrite(olds, means, "backward")
-        if self.transfer.world.rank and self.buffers:
-            values = exchanged("receiving buffers", functools.partial(self.transfer.buffers, not recording))
-            changed = [buffer for buffer, value in zip(self.buffers, values, strict=True) if value is not None]
-            _overwrite(changed, [value for value in values if value is not None], "the broadcast of buffers")
-        for replica in self.replicas:
-            exchanged("comparing parameters", replica.check_in_step)
+        receive_buffers(self.transfer, self.buffers)
+
+
+def receive_buffers(transfer: Transfer, buffers: Sequence[Tensor]) -> None:
+    """Overwrite `buffers` with those of rank 0, which a finished transfer has brought."""
+    if transfer.world.rank and buffers:
+        values = exchanged("receiving buffers", functools.partial(transfer.buffers, not recorder()))
+        changed = [buffer for buffer, value in zip(buffers, values, strict=True) if value is not None]
+        _overwrite(changed, [value for value in values if value is not None], "the broadcast of buffers")
 
 
 def _unchanging(transfer: Transfer) -> Any:
@@ -167,7 +169,7 @@ def averaged_gradients(backward_pass: BackwardPass, proceed: Callable[[BackwardP
     if recorder():
         assumed(_setting)
     replicas = ranks.training.replicas
-    users = _last_users(roots) if replicas else {}
+    users = last_users(roots) if replicas else {}
     wanted = users.keys() if targets is None else users.keys() & set(targets)
     strays = _strays(wanted - {x._node for replica in replicas for x in replica.parameters}, replicas)
     replicas = [replica for replica in replicas if any(x._node in wanted for x in replica.parameters)]
@@ -184,13 +186,16 @@ def averaged_gradients(backward_pass: BackwardPass, proceed: Callable[[BackwardP
         exchanged("comparing unwrapped parameters", _require_alike, *(x.params()._array for x in strays))
     syncing = [replica for replica in replicas if replica.is_syncing()]
     more_roots, more_seeds = corrections(roots, seeds, bool(syncing))
-    averaging = _Averaging(syncing, targets) if syncing else None
+    if averaging := Averaging(syncing, targets) if syncing else None:
+        averaging.add(dict.fromkeys(node for node in averaging.missing if node not in users))  # complete already
     seeds, pauses = _weighted(seeds) + more_seeds, averaging.pauses(users) if averaging else ()
     with keeping_terms(roots):  # for `average(loss)`
         found = proceed(backward_pass._replace(roots=[*roots, *more_roots], seeds=seeds, pauses=pauses))
     found = {node: _counted(gradient) for node, gradient in found.items()}
     if averaging:
         averaging.finish(found)
+        for replica in syncing:
+            exchanged("comparing parameters", replica.check_in_step)
     for node in strays:
         found[node] = total(found[node] if node in found else ad.zeros_like(node.params())) / ranks.world().size
     return found

@@ -53,11 +53,14 @@ def lay_out(kinds: tuple[Kind, ...], most_bytes: float) -> list[Bucket]:
 class Transfer:
     """The averaging of one backward pass: `begin`, `add` for every gradient in any order, and `finish`.
 
-    A compiled step repeats these calls on the same object. `signature` is what all ranks must agree on.
+    A compiled step repeats these calls on the same object. All ranks of `world` must agree on `signature`.
     """
 
-    def __init__(self, kinds: tuple[Kind, ...], most_bytes: float, signature: Any) -> None:
-        self.world, self.kinds, self.signature = ranks.world(), kinds, signature
+    def __init__(
+        self, world: Any, kinds: tuple[Kind, ...], most_bytes: float, signature: Any, doing: str = "averaging gradients"
+    ) -> None:
+        self.world, self.kinds, self.signature = world, kinds, signature
+        self.doing = doing
         self.buckets = lay_out(kinds, most_bytes)
         self._places = {
             number: (at, position)
@@ -98,7 +101,7 @@ class Transfer:
     def finish(self) -> tuple:
         """The mean of each gradient, or None if no rank has it."""
         details = self.signature, ranks.training.step.tag, len(self._received)
-        self.world.finish("averaging gradients", details, _UNLIKE)
+        self.world.finish(self.doing, details, _UNLIKE)
         means: list = [None] * len(self.kinds)
         for bucket, flat in zip(self.buckets, self._flats, strict=True):
             flags = flat[-len(bucket.members) :].tolist()

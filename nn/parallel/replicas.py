@@ -32,6 +32,15 @@ def _start_averaging() -> None:
     register_backward_hook(averaged_gradients)
 
 
+def copy_from_first_rank(world: Any, tensors: list[Tensor]) -> None:
+    """Give the tensors, on all ranks of `world`, the values that they have on rank 0."""
+    world.rendezvous("copying a model", [(x.shape, x._array.dtype.str) for x in tensors], "its shapes or dtypes differ")
+    for x in tensors:
+        own = x._values("DistributedDataParallel").tobytes()
+        if (theirs := world.broadcast("copying a model", own)) != own:
+            writable(x, "DistributedDataParallel")[...] = np.ndarray(x.shape, x.dtype, theirs)
+
+
 class Replica:
     """For as long as it lives, backward passes average the gradients of `parameters` over the ranks.
 
@@ -46,27 +55,18 @@ class Replica:
         bucket_bytes: float = 25 << 20,
         static_graph: bool = False,
     ) -> None:
-        self.model, self.parameters = model, list(parameters)
+        self.model, self.parameters, self.world = model, list(parameters), ranks.world()
         self.bucket_bytes, self.static_graph, self.syncing = bucket_bytes, static_graph, True
         # By name, since a module may replace a buffer.
         saved = [(at.module, name) for at in places(model) for name in at.buffers if name not in at.unsaved]
         self._buffer_places = saved
-        self._copy_from_first_rank([*self.parameters, *self.buffers(), ad.default_generator._state])
+        copy_from_first_rank(self.world, [*self.parameters, *self.buffers(), ad.default_generator._state])
         self._buffer_places = saved if broadcast_buffers else []
         self.number, self._passes = next(_numbers), itertools.count()
         self._reference = weakref.ref(self, ranks.training.remove)
         ranks.training.references.append(self._reference)
         ad.default_generator.lane = ranks.world().rank
         _start_averaging()
-
-    @staticmethod
-    def _copy_from_first_rank(tensors: list[Tensor]) -> None:
-        world = ranks.world()
-        world.rendezvous("copying a model", [(x.shape, x.dtype.str) for x in tensors], "its shapes or dtypes differ")
-        for x in tensors:
-            own = x._values("DistributedDataParallel").tobytes()
-            if (theirs := world.broadcast("copying a model", own)) != own:
-                writable(x, "DistributedDataParallel")[...] = np.ndarray(x.shape, x.dtype, theirs)
 
     def check_in_step(self) -> tuple:
         """Raise if the parameters are no longer those of rank 0. Equal gradients would never bring them together."""
@@ -106,7 +106,7 @@ class Replica:
 
 
 class DistributedDataParallel(Module):
-    """`module`, trained by all the processes that mpiexec or srun has started. In a lone process it changes nothing.
+    """`module`, trained by all the processes that a launcher has started. In a lone process it changes nothing.
 
     Every rank starts from the state of rank 0. When `backward` returns, each `grad` is the mean over the whole batch,
     and with `broadcast_buffers` the buffers are those of rank 0. Gradients travel in buckets of `bucket_cap_mb` MiB.

@@ -68,15 +68,15 @@ def test_conversion_keeps_state_and_results_and_the_wrapper_has_pytorchs_keys():
     ("variable", "is_child", "message"),
     [
         ("SLURM_STEP_NUM_TASKS", False, "one of 2 processes, which need mpi4py"),
-        ("TORCHELASTIC_RUN_ID", False, "torchrun would train separate copies"),
+        ("TORCHELASTIC_RUN_ID", True, "a child of a rank"),
         ("PMI_SIZE", True, "a child of a rank"),
     ],
 )
 def test_a_process_that_cannot_join_trains_nothing(monkeypatch, variable, is_child, message):
     monkeypatch.setenv(variable, "2")
+    monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("TAPEGRAD_RANK_PROCESS", str(os.getpid() + is_child))
     monkeypatch.setitem(sys.modules, "mpi4py", None)
-    nn.distributed.ranks.world.cache_clear()
     model = nn.Linear(1, 1)
     with pytest.raises((ImportError, RuntimeError), match=f"{message}.*parallel=False"):
         nn.fit(model, [(ad.ones(1, 1),) * 2], nn.MSELoss(), optim.SGD(model.parameters(), 0.1))
@@ -117,7 +117,7 @@ def test_a_command_in_the_shell_of_srun_is_alone(has_terminal, commands, sizes):
         (lambda: DataLoader([1], None, shard=True), "needs a batch_size"),
         (lambda: nn.parallel.DistributedDataParallel(nn.ReLU(), bucket_cap_mb=0), "above 0"),
         (lambda: nn.parallel.weigh(-1), "at least 0"),
-        (lambda: nn.SyncBatchNorm(2, process_group="some"), "no process groups"),
+        (lambda: nn.SyncBatchNorm(2, process_group="some"), "must be a ProcessGroup"),
         (lambda: nn.SyncBatchNorm.convert_sync_batchnorm(type("Own", (nn.BatchNorm1d,), {})(2)), "subclasses"),
     ],
 )

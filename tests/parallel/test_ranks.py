@@ -81,7 +81,7 @@ def check_in_step(results):
     ("how", "message", "steps"),
     [
         ("exception", "rank 1 of 2 ends all ranks: ValueError", 4),
-        ("empty", "ValueError, in a batch with no item for it", None),
+        ("empty", "InputError, in a batch with no item for it", None),
         ("exit", "rank 0 is averaging gradients while rank 1 is exiting", 4),
         ("kill", "signal 9", 4),
         ("interrupt", "ends all ranks: KeyboardInterrupt", 5),

@@ -1,6 +1,7 @@
 """True answers about machinery that we lack, such as TorchScript. None of them changes what a program computes."""
 
 import contextlib
+import dataclasses
 import importlib
 import operator
 import re
@@ -93,6 +94,13 @@ def _is_instance(value: Any, annotation: Any) -> bool:
 
 def _items(container: Any) -> Any:
     return container.items() if isinstance(container, dict) else container
+
+
+# Ways to lay a tensor over ranks, which libraries list as they load. No tensor here has one.
+_PLACEMENTS = {
+    name: dataclasses.make_dataclass(name, [(field, Any, default) for field, default in fields.items()], frozen=True)
+    for name, fields in {"Shard": {"dim": 0}, "Replicate": {}, "Partial": {"reduce_op": "sum"}}.items()
+}
 
 
 def _current_accelerator(check_available: bool = False) -> devices.device | None:
@@ -227,7 +235,6 @@ ANSWERS: dict[str, dict[str, Any]] = {
     # Modules.
     "nn.modules.module": {"_EXTRA_STATE_KEY_SUFFIX": "_extra_state"},
     # Several processes.
-    "distributed": {"is_available": no, "is_initialized": no},
-    # Profiling.
-    "autograd.profiler": {"record_function": NoEffect},
+    **dict.fromkeys(["distributed.tensor", "distributed.tensor.placement_types"], _PLACEMENTS),
+    "distributed.elastic.multiprocessing.errors": {"record": unchanged},
 }

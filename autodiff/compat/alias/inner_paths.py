@@ -8,7 +8,7 @@ def _each(package: str, modules: str, *homes: str) -> dict[str, tuple[str, ...]]
     return {f"{package}.{module}".strip("."): homes for module in modules.split()}
 
 
-_LAYERS = "nn", "nn.module.*", "nn.layers.*"
+_LAYERS = "nn", "nn.module", "nn.module.*", "nn.layers.*"
 # The modules in which to look for a name, in order. "" is `autodiff`, and `.*` is every module of a package.
 HOMES: dict[str, tuple[str, ...]] = {
     "": ("",),
@@ -33,6 +33,14 @@ HOMES: dict[str, tuple[str, ...]] = {
     **_each("nn.parallel", "data_parallel distributed", "nn.parallel", "nn"),
     **_each("optim", "adadelta adagrad adam adamax adamw asgd lbfgs nadam radam rmsprop rprop sgd", "optim"),
     **_each("optim", "sparse_adam", "optim"),
+    # Several processes.
+    **_each("distributed", "distributed_c10d constants", "distributed", "distributed.groups"),
+    "_C._distributed_c10d": ("distributed",),
+    "distributed.nn.functional": ("distributed.nn",),
+    # Profiles and logs.
+    **_each("autograd", "profiler profiler_util", "profiler.older"),
+    "utils.tensorboard.writer": ("tensorboard.writer",),
+    "utils.tensorboard.summary": ("tensorboard.summary",),
     # Data.
     **_each("utils.data", "distributed _utils _utils.worker", "utils.data", "nn.data.worker_info"),
     "utils.data._utils.collate": ("nn.data.collate",),
@@ -58,6 +66,7 @@ RENAMED: dict[str, dict[str, str]] = {
     },
     "_tensor": {"_convert": "overrides.subclasses:_converted"},
     "_tensor_str": {"printoptions": "ops.tensors.printing:printoptions"},
+    "_C._distributed_c10d": {"Reducer": "nn.parallel.plain:Reducer"},
     "utils.hooks": {"RemovableHandle": "autograd:RemovableHandle"},
     "nn.modules.batchnorm": {"_NormBase": "nn.layers.normalization:_Tracking"},
     "nn.modules.dropout": {"_DropoutNd": "nn.layers.dropouts:_Dropout"},

@@ -3,5 +3,5 @@
 from autodiff.lazy import lazy_names
 
 __getattr__, __dir__ = lazy_names(
-    globals(), {name: f"{__name__}.{name}" for name in ("_pytree", "checkpoint", "data", "model_zoo")}
+    globals(), {name: f"{__name__}.{name}" for name in ("_pytree", "checkpoint", "data", "model_zoo", "tensorboard")}
 )

@@ -1,0 +1,3 @@
+"""`SummaryWriter`, which writes logs for TensorBoard. It needs the `tensorboard` extra."""
+
+from autodiff.tensorboard.writer import *
