@@ -47,6 +47,7 @@ from .train import fit as fit
 from .train.checkpoints import load as load
 from .train.checkpoints import save as save
 from .train.evaluation import evaluate as evaluate
+from .utils.building import factory_kwargs as factory_kwargs
 
 marks.library(__file__, trusted=False)
 

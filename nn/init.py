@@ -117,7 +117,7 @@ def _with_deviation(tensor: Tensor, gain: float, fan: float, normal: bool, gener
 
 
 def _calculate_correct_fan(tensor: Tensor, mode: str) -> int:
-    if mode not in ("fan_in", "fan_out"):
+    if (mode := mode.lower()) not in ("fan_in", "fan_out"):
         raise ValueError(f"mode must be 'fan_in' or 'fan_out', got {mode!r}")
     return _calculate_fan_in_and_fan_out(tensor)[mode == "fan_out"]
 
@@ -213,6 +213,8 @@ def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Gener
 
 
 overridable({name: value for name, value in globals().items() if name.endswith("_") and name[0] != "_"})
+
+_no_grad_uniform_, _no_grad_normal_, _no_grad_trunc_normal_ = uniform_, normal_, trunc_normal_
 
 # PyTorch's older names, which fill in place too.
 uniform, normal, constant, eye, dirac, orthogonal, sparse = (

@@ -86,7 +86,7 @@ class AveragedModel(nn.Module):
     @ad.no_grad()
     def update_parameters(self, model: nn.Module) -> None:
         """Take one more model into the mean."""
-        parameters = [*zip(self.module.parameters(), model.parameters(), strict=True)]
+        parameters: list[tuple[Tensor, Tensor]] = [*zip(self.module.parameters(), model.parameters(), strict=True)]
         buffers = [*zip(self.module.buffers(), model.buffers(), strict=True)]
         averaged, copied = (parameters + buffers, []) if self.use_buffers else (parameters, buffers)
         if self.n_averaged == 0:

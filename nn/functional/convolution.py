@@ -23,11 +23,13 @@ def padding_pairs(
 ) -> tuple[tuple[int, int], ...]:
     """The (before, after) padding of each axis. "same" and "causal" pad d(k - 1) in all; "causal" all before."""
     spans = [gap * (taps - 1) for taps, gap in zip(kernel, dilation, strict=True)]
+    if not isinstance(padding, str):
+        return tuple((n, n) for n in per_axis(padding, len(kernel), f"{name}: padding"))
     if padding in ("same", "causal"):
         return tuple((span, 0) if padding == "causal" else (span // 2, span - span // 2) for span in spans)
-    if isinstance(padding, str) and padding != "valid":
+    if padding != "valid":
         raise InputError(f"{name}: padding must be numbers, 'valid', 'same' or 'causal'; got {padding!r}")
-    return tuple((n, n) for n in per_axis(0 if padding == "valid" else padding, len(kernel), f"{name}: padding"))
+    return ((0, 0),) * len(kernel)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -18,9 +18,9 @@ def check_reduction(name: str, reduction: str) -> None:
 
 
 def chosen_reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
-    """`reduction`, unless one of PyTorch's two older switches is given."""
+    """`reduction`, unless one of PyTorch's two older switches is given. It also had an older name for the mean."""
     if size_average is None and reduce is None:
-        return reduction
+        return "mean" if reduction == "elementwise_mean" else reduction
     if isinstance(size_average, str) and not pytorch.lenient_losses:
         raise TypeError(f"a loss got {size_average!r} in the place of size_average: write reduction={size_average!r}")
     reduction = (

@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+import numpy as np
+
 from autodiff import Tensor, dtypes
 from autodiff.core import Operand, as_operand
 from autodiff.errors import DtypeError, InputError
@@ -19,7 +21,9 @@ _R = TypeVar("_R")
 def per_axis(value: Any, rank: int, what: str, least: int = 0) -> tuple[int, ...]:
     """One whole number, or one for each of `rank` spatial axes, as a tuple."""
     try:
-        given = tuple(map(operator.index, value if isinstance(value, Sequence) else [value]))
+        given = tuple(
+            map(operator.index, value if isinstance(value, Sequence) or getattr(value, "ndim", False) else [value])
+        )
     except TypeError:
         given = ()
     if len(given) not in (1, rank) or min(given) < least:
@@ -28,8 +32,8 @@ def per_axis(value: Any, rank: int, what: str, least: int = 0) -> tuple[int, ...
 
 
 def hashable(value: Any) -> Any:
-    """A size that may be a list, fit to be a cache's key."""
-    return tuple(value) if type(value) is list else value
+    """A size that may be a list or an array, fit to be a cache's key."""
+    return tuple(value) if type(value) in (list, np.ndarray) else value
 
 
 def check_float(x: Tensor, name: str) -> None:

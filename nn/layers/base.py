@@ -26,3 +26,8 @@ def _ntuple(n: int, name: str = "parse") -> Callable[[Any], tuple]:
 
 
 _single, _pair, _triple, _quadruple = map(_ntuple, (1, 2, 3, 4))
+
+
+def _reverse_repeat_tuple(sizes: Iterable[int], n: int) -> tuple[int, ...]:
+    """The sizes from the last to the first, each `n` times, as `F.pad` takes them."""
+    return tuple(size for size in reversed([*sizes]) for _ in range(n))

@@ -10,6 +10,7 @@ from autodiff.conventions import pytorch
 from autodiff.devices import Device
 
 from ..module import Module
+from ..module.text import described
 from ..parameter import Parameter
 
 __all__ = ["DataParallel", "ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
@@ -193,6 +194,9 @@ class ModuleList(_List):
             self._put_last(item)
         return self
 
+    def __repr__(self) -> str:
+        return described(self, joins_repeats="_modules" in vars(self))
+
 
 class ParameterList(_List):
     """A list of parameters; tensors become parameters."""
@@ -201,6 +205,10 @@ class ParameterList(_List):
 
     def __init__(self, values: Iterable[Tensor] | None = None) -> None:
         super().__init__(values)
+
+    def append(self, value: Any) -> Self:
+        """Add an item at the end."""
+        return super().append(value)
 
 
 def run_sequence(layers: Iterable[Any], input: Any) -> Any:
@@ -341,7 +349,7 @@ class DataParallel(Module):
         self, module: Module, device_ids: Iterable[Device] | None = None, output_device: Device = None, dim: int = 0
     ) -> None:
         super().__init__()
-        self.module = module
+        self.module, self.device_ids, self.dim = module, list[int](), dim
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)

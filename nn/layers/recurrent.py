@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import autodiff as ad
@@ -76,6 +77,7 @@ class RNNBase(_Recurrent):
 
     def __init__(
         self,
+        mode: str,
         input_size: int,
         hidden_size: int,
         num_layers: int = 1,
@@ -89,6 +91,9 @@ class RNNBase(_Recurrent):
     ) -> None:
         super().__init__()
         name = type(self).__name__
+        if mode not in ("LSTM", "GRU", "RNN_TANH", "RNN_RELU"):
+            raise ValueError(f"{name}: mode must be 'LSTM', 'GRU', 'RNN_TANH' or 'RNN_RELU', got {mode!r}")
+        self._kind = mode.lower().removeprefix("rnn_")
         self._set_sizes(input_size, hidden_size, bias)
         if num_layers < 1:
             raise ValueError(f"{name}: num_layers must be positive, got {num_layers}")
@@ -130,6 +135,16 @@ class RNNBase(_Recurrent):
     @functools.cached_property
     def _flat_weights_names(self) -> list[str]:
         return [name for names in self._all_weights for name in names]
+
+    @property
+    def _flat_weights(self) -> tuple[Tensor, ...]:
+        return tuple(getattr(self, name) for name in self._flat_weights_names)
+
+    @_flat_weights.setter
+    def _flat_weights(self, weights: Iterable[Tensor]) -> None:
+        """Such code refreshes the list after it has replaced a weight, which here is never stale."""
+        if any(given is not own for given, own in zip(weights, self._flat_weights, strict=True)):
+            raise NotImplementedError("a recurrent layer reads its weights by name: assign to weight_hh_l0 and its kin")
 
     def flatten_parameters(self) -> None:
         """Does nothing: the kernels read the weights where they lie."""
@@ -206,10 +221,29 @@ class RNN(RNNBase):
     ) -> None:
         self._set_nonlinearity(nonlinearity)
         options = bias, batch_first, dropout, bidirectional
-        super().__init__(input_size, hidden_size, num_layers, *options, device=device, dtype=dtype)
+        mode = f"RNN_{nonlinearity.upper()}"
+        super().__init__(mode, input_size, hidden_size, num_layers, *options, device=device, dtype=dtype)
 
 
-class LSTM(RNNBase):
+class _Gated(RNNBase):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Device = None,
+        dtype: DType = None,
+    ) -> None:
+        options = bias, batch_first, dropout, bidirectional, proj_size, device, dtype
+        super().__init__(self._kind.upper(), input_size, hidden_size, num_layers, *options)
+
+
+class LSTM(_Gated):
     """Long short-term memory: c' = f c + i g and h' = o tanh(c'), with the gates stored in the order i, f, g, o.
 
     With `proj_size`, h' is projected to that size.
@@ -218,7 +252,7 @@ class LSTM(RNNBase):
     _kind = "lstm"
 
 
-class GRU(RNNBase):
+class GRU(_Gated):
     """Gated recurrent units: n = tanh(W x + b + r (U h + b')) and h' = (1 - z) n + z h, stored in the order r, z, n."""
 
     _kind = "gru"

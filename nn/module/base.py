@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import textwrap
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from numbers import Real
 from typing import Any, Protocol, Self, TypeVar
 
 import autodiff as ad
@@ -14,7 +12,7 @@ from autodiff.autograd import RemovableHandle
 from autodiff.conventions import pytorch
 
 from ..parameter import Buffer, Parameter, arranged, is_lazy
-from . import hooks, state, tables
+from . import hooks, state, tables, text
 from .hooks import add_hook, hooks_of, registered
 from .members import (
     Holder,
@@ -230,6 +228,12 @@ class Module(Holder):
         """The buffers, each once."""
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
+    def _named_members(
+        self, get_members_fn: Callable, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Any]]:
+        """Like `named_parameters`, for the (name, member) pairs that a function gives of each module."""
+        return tables.named_members(self, get_members_fn, prefix, recurse, remove_duplicate)
+
     def get_submodule(self, target: str) -> "Module":
         """The module with a dotted name."""
         return _find(self, "modules", target)
@@ -323,6 +327,12 @@ class Module(Holder):
         self._apply(lambda x: convert_once(x) if x in buffers and not x.requires_grad else convert(x))
         return self
 
+    def _cast_floats(self, dtype: dtypes.DType) -> Self:
+        if "_modules" not in vars(self):
+            return Module.to(self, dtype)
+        # PyTorch leaves complex members as they are.
+        return self._apply(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+
     def cuda(self, device: devices.Device = None) -> Self:
         """`to("cuda")`."""
         return Module.to(self, "cuda" if device is None else device)
@@ -400,32 +410,19 @@ class Module(Holder):
         """`register_full_backward_hook`, under its older name."""
         return self.register_full_backward_hook(hook)
 
-    def extra_repr(self) -> str:
-        """The settings that `repr` shows. By default: the constructor's arguments that are kept as attributes."""
-        code = getattr(type(self).__init__, "__code__", None)
-        names = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount] if code else ()
-        attributes = vars(self) | vars(self).get("_parameters", {})
-        settings = {name: attributes[name] for name in names if name in attributes}
-        if "bias" in settings and isinstance(settings["bias"], Parameter | None):
-            settings["bias"] = settings["bias"] is not None
-        return ", ".join(f"{name}={value!r}" for name, value in settings.items() if _is_setting(value))
+    extra_repr = text.extra_repr
 
     def _get_name(self) -> str:
         return type(self).__name__
 
     def __repr__(self) -> str:
-        lines = [self.extra_repr()] if self.extra_repr() else []
-        shown: dict[int, str] = {}
-        for_each_child(self, lambda child: shown.setdefault(id(child), repr(child)))
-        lines += [f"({name}): {shown[id(child)]}" for name, child in self._modules.items() if id(child) in shown]
-        body = "\n" + textwrap.indent("\n".join(lines), "  ") + "\n" if shown else "".join(lines)
-        return f"{self._get_name()}({body})"
+        return text.described(self)
 
     cpu = functools.partialmethod(to, "cpu")
-    double = functools.partialmethod(to, ad.float64)
-    bfloat16 = functools.partialmethod(to, ad.bfloat16)
-    half = functools.partialmethod(to, ad.float16)
-    float = functools.partialmethod(to, ad.float32)
+    double = functools.partialmethod(_cast_floats, ad.float64)
+    bfloat16 = functools.partialmethod(_cast_floats, ad.bfloat16)
+    half = functools.partialmethod(_cast_floats, ad.float16)
+    float = functools.partialmethod(_cast_floats, ad.float32)
 
     def type(self, dst_type: Any) -> Self:
         """`to(dst_type)`. Under the alias it casts integer buffers too."""
@@ -483,9 +480,3 @@ def _convert_in_place(leaf: Tensor, fn: Callable[[Tensor], Tensor]) -> None:
         if (values := fn(gradient)) is not gradient:
             gradient.detach_().data = values
         leaf.grad = gradient
-
-
-def _is_setting(value: Any) -> bool:
-    if isinstance(value, tuple | list):
-        return len(value) < 9 and all(map(_is_setting, value))
-    return isinstance(value, Real | str)

@@ -231,7 +231,9 @@ def named_tensors(
 ) -> Iterator[tuple[str, Any]]:
     """The "parameters" or "buffers" of the modules that `named_modules` gives, with their dotted names."""
     if "_modules" in vars(module):
-        return tables.named_tensors(module, f"_{kind}", prefix, recurse, remove_duplicate)
+        return tables.named_members(
+            module, lambda holder: getattr(holder, f"_{kind}").items(), prefix, recurse, remove_duplicate
+        )
     top, found = place_of(module), []
     if not recurse:
         found.append((prefix, top))

@@ -4,7 +4,7 @@ A module has this layout if it was made under `import torch`, since libraries ed
 keep a module out of a model by writing to `__dict__`. The price is a call of `__getattr__` for each read of a member.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from autodiff import Tensor
@@ -16,8 +16,18 @@ TABLES = "_parameters", "_buffers", "_modules"
 
 
 def start(module: Hooked) -> None:
-    """Give a module empty tables."""
-    vars(module).update(training=True, _parameters={}, _buffers={}, _non_persistent_buffers_set=set(), _modules={})
+    """Give a module its tables, and move into them the members that it was given before this."""
+    attributes = vars(module)
+    persistent = attributes.pop("_buffer_names", {})
+    buffers = {name: attributes.pop(name) for name in persistent}
+    parameters, children = (
+        {name: attributes.pop(name) for name, value in [*attributes.items()] if isinstance(value, kind)}
+        for kind in (Parameter, Hooked)
+    )
+    unsaved = {name for name in persistent if not persistent[name]}
+    attributes.update(
+        training=True, _parameters=parameters, _buffers=buffers, _non_persistent_buffers_set=unsaved, _modules=children
+    )
 
 
 def look_up(module: Hooked, name: str) -> Any:
@@ -86,15 +96,15 @@ def named_modules(module: Any, memo: set | None, prefix: str, remove_duplicate: 
             yield from child.named_modules(memo, start + name, remove_duplicate)
 
 
-def named_tensors(
-    module: Any, table: str, prefix: str, recurse: bool, remove_duplicate: bool
+def named_members(
+    module: Any, pairs_of: Callable, prefix: str, recurse: bool, remove_duplicate: bool
 ) -> Iterator[tuple[str, Any]]:
-    """What `table` holds in a module, or in all those that `named_modules` gives, with dotted names."""
+    """The (name, member) `pairs_of` a module, or of all those that `named_modules` gives, with dotted names."""
     seen = set()
     for path, holder in (
         module.named_modules(prefix=prefix, remove_duplicate=remove_duplicate) if recurse else [(prefix, module)]
     ):
-        for name, tensor in getattr(holder, table).items():
+        for name, tensor in pairs_of(holder):
             if tensor is not None and id(tensor) not in seen:
                 if remove_duplicate:
                     seen.add(id(tensor))

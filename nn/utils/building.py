@@ -8,6 +8,15 @@ __all__ = ["convert_conv2d_weight_memory_format", "convert_conv3d_weight_memory_
 _M = TypeVar("_M", bound=Module)
 
 
+def factory_kwargs(kwargs: dict[str, Any] | None) -> dict[str, Any]:
+    """The `device`, `dtype` and `memory_format` for a constructor's tensors, given directly or as `factory_kwargs`."""
+    direct = dict(kwargs or {})
+    nested = direct.pop("factory_kwargs", {})
+    if wrong := (direct.keys() - {"device", "dtype", "memory_format"}) | (direct.keys() & nested.keys()):
+        raise TypeError(f"factory_kwargs: {sorted(wrong)} are unknown, or given twice")
+    return nested | direct
+
+
 def skip_init(module_cls: type[_M], *args: Any, **kwargs: Any) -> _M:
     """A module whose parameters and buffers have memory, but no values yet. Its constructor must take `device`."""
     device = kwargs.pop("device", None) or "cpu"

@@ -159,10 +159,10 @@ class _ByRank(BasePruningMethod):
 
     def _kept(self, scores: Tensor) -> Tensor:
         """For a vector of scores: 0 at the lowest `amount` of them, and 1 elsewhere."""
-        count = self.amount if isinstance(self.amount, numbers.Integral) else round(self.amount * len(scores))
+        count = int(self.amount) if isinstance(self.amount, numbers.Integral) else round(self.amount * len(scores))
         if count > len(scores):
             raise ValueError(f"prune: amount={count} is more than the {len(scores)} that are left")
-        return ad.ones_like(scores).index_fill(0, scores.topk(int(count), largest=False).indices, 0)
+        return ad.ones_like(scores).index_fill(0, scores.topk(count, largest=False).indices, 0)
 
     def _without_slices(self, mask: Tensor, scores: Tensor, dim: int) -> Tensor:
         return (mask.movedim(dim, -1) * self._kept(scores).to(mask.dtype)).movedim(-1, dim).contiguous()

@@ -78,6 +78,11 @@ class _Rescaling:
     computes: str
     suffixes: tuple[str, ...]
 
+    @property
+    def name(self) -> str:
+        """`computes`, under PyTorch's name."""
+        return self.computes
+
     def members(self, module: Module) -> list[Tensor]:
         return [getattr(module, self.computes + suffix) for suffix in self.suffixes]
 

@@ -57,7 +57,7 @@ class LRScheduler:
         finally:
             del self._is_initial
 
-    def _rates(self) -> list[float]:
+    def _rates(self) -> list[Any]:
         # An optimizer that chooses its own rate may have None.
         return [group["lr"] if group["lr"] is None else float(group["lr"]) for group in self.optimizer.param_groups]
 

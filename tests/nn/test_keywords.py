@@ -49,7 +49,11 @@ def differences(ours, theirs):
 
 
 def shared(ours, theirs, is_kind):
-    pairs = {name: (own, getattr(theirs, name, None)) for name, own in vars(ours).items() if name[0] != "_"}
+    pairs = {
+        name: (own, getattr(theirs, name, None))
+        for name, own in vars(ours).items()
+        if name[0] != "_" and "torch_function" not in name
+    }
     return {name: pair for name, pair in pairs.items() if is_kind(pair[0]) and pair[1] is not None}
 
 

@@ -4,6 +4,7 @@ import copy
 import pickle
 from collections import OrderedDict
 
+import numpy as np
 import pytest
 
 import autodiff as ad
@@ -172,6 +173,16 @@ def containers_with_anything(lib):
 
 
 @UNDER_THE_ALIAS.append
+def small_habits(lib):
+    layer, lstm = lib.nn.Linear(1, 1, dtype=lib.complex64).double(), lib.nn.RNNBase("GRU", 2, 3, bias=False)
+    names = [name for name, _ in layer._named_members(lambda module: module._parameters.items(), "top")]
+    wide = lib.nn.Conv2d(1, 1, np.array([3, 1]), padding=np.array([1, 0]))(lib.ones(1, 4, 4)).shape
+    layers = repr(lib.nn.ModuleList([lib.nn.Tanh(), lib.nn.Tanh(), lib.nn.Sigmoid()]))
+    options = lib.nn.factory_kwargs({"device": None, "factory_kwargs": {"dtype": None}})
+    return layer.weight.dtype == lib.complex64, names, wide, layers, [x.shape for x in lstm._flat_weights], options
+
+
+@UNDER_THE_ALIAS.append
 def live_state(lib):
     model = lib.nn.Sequential(ones(lib, 1, 1))
     state = model.state_dict()
@@ -203,6 +214,13 @@ def test_natively(torch, scenario):
 @pytest.mark.parametrize("scenario", EVERYWHERE + UNDER_THE_ALIAS)
 def test_under_the_alias(torch, scenario, pytorch_meaning):
     assert scenario(ad) == scenario(torch)
+
+
+def test_members_from_before_the_constructor_count(pytorch_meaning):
+    layer = object.__new__(nn.Linear)
+    layer.first, layer.scale, layer.count = nn.Linear(1, 1, bias=False), nn.Parameter(ad.ones(1)), nn.Buffer(ad.ones(1))
+    layer.__init__(1, 1, bias=False)
+    assert list(layer.state_dict()) == ["scale", "weight", "count", "first.weight"]
 
 
 def test_pickles_go_between_the_layouts():

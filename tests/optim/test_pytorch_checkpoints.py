@@ -32,6 +32,9 @@ SCHEDULERS = {
     "OneCycleLR": [0.1, 10],
     "ReduceLROnPlateau": ["min", 0.5, 1, 0.1],
     "SWALR": [0.5, 4],
+    "MultiplicativeLR": [lambda epoch: 0.8],
+    "SequentialLR": None,
+    "ChainedScheduler": None,
 }
 
 
@@ -85,7 +88,13 @@ def rates(name, first, second):
     for lib in (first, second):
         optimizer = lib.optim.SGD([lib.ones(1, requires_grad=True)], lr=0.1, momentum=0.9)
         home = lib.optim.swa_utils if name == "SWALR" else lib.optim.lr_scheduler
-        scheduler = getattr(home, name)(optimizer, *SCHEDULERS[name])
+        if SCHEDULERS[name] is None:
+            parts = [home.LinearLR(optimizer), home.ExponentialLR(optimizer, 0.9)]
+            scheduler = (
+                home.SequentialLR(optimizer, parts, [4]) if name == "SequentialLR" else home.ChainedScheduler(parts)
+            )
+        else:
+            scheduler = getattr(home, name)(optimizer, *SCHEDULERS[name])
         for part, state in zip((scheduler, optimizer), states or (), strict=False):
             part.load_state_dict(state)
         for _ in range(3):

@@ -134,7 +134,8 @@ class SVMHeads(RoIHeads):
         positive, negative = overlaps > 0.999, overlaps < self.negative_iou
 
         near = (labels > 0) & (overlaps.amax(2) >= self.regression_iou)
-        errors = F.mse_loss(*(x[near] for x in self.paired_codes(codes, samples, objects, labels)), reduction="sum")
+        found, wanted = self.paired_codes(codes, samples, objects, labels)
+        errors = F.mse_loss(found[near], wanted[near], reduction="sum")
         ridge = self.ridge_penalty * share_of_constant() * self.regressors.weight.square().sum()
         return {
             "loss_classifier": F.cross_entropy(self.box_predictor(features), labels.flatten()),
