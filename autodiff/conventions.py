@@ -36,6 +36,9 @@ class _PyTorch(_Switches):
     numpy_sees_arrays = False
     older_indices = False
     resized_out = False
+    lenient_functions = False
+    anomalies_are_backward_nans = False
+    random_state_in_bytes = False
     tensors_in_lists_are_numbers = False
     constructors_share = False
     uint8_truth = False

@@ -5,12 +5,15 @@ import math
 import operator
 import secrets
 import threading
+import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, Unpack
 
 import numpy as np
 
 from autodiff import dtypes, kernels
+from autodiff.conventions import pytorch
 from autodiff.core import Operand, Tensor, as_operand, mode, primitive, wrap, writable
 from autodiff.core.levels import levels
 from autodiff.devices import CPU, META, Device, default, for_new_tensor, resolved
@@ -32,6 +35,9 @@ _lock = fork_safe_lock()
 # From this many normal draws on, the stream gives only a key, for a kernel. Changing it changes what a seed draws.
 _BULK_NORMALS = 8192
 _EMPTY_BUFFERS = {"bit_generator": "Philox", "buffer": (0,) * 4, "buffer_pos": 4, "has_uint32": 0, "uinteger": 0}
+
+
+_TWISTER_BYTES = 5056  # the size of the state of PyTorch's generator on the CPU
 
 
 class _NoSeed(np.random.bit_generator.ISeedSequence):
@@ -92,6 +98,11 @@ class Generator:
     def set_state(self, new_state: Operand) -> "Generator":
         """Continue from a state that `get_state` gave; returns the generator."""
         state = as_operand(new_state)
+        if state.dtype == dtypes.uint8 and state.shape == (16,):
+            state = wrap(np.frombuffer(bytes(state.tolist()), "<i8").astype(np.int64))
+        elif pytorch.random_state_in_bytes and state.dtype == dtypes.uint8 and state.shape == (_TWISTER_BYTES,):
+            warnings.warn("set_state: this state is PyTorch's, so it only seeds other draws", stacklevel=2)
+            return self.manual_seed(zlib.crc32(bytes(state.tolist())))
         if state.shape != (2,) or state.dtype != dtypes.int64:
             raise InputError(f"set_state: expected int64 of shape (2,), got {state.dtype} of shape {state.shape}")
         with _lock:
@@ -151,7 +162,8 @@ def initial_seed() -> int:
 
 def get_rng_state() -> Tensor:
     """The state of the default generator, of shape (2,)."""
-    return current_generator().get_state()
+    state = current_generator().get_state()
+    return wrap(state._array.astype("<i8").view(np.uint8).copy()) if pytorch.random_state_in_bytes else state
 
 
 def set_rng_state(new_state: Tensor) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from autodiff import devices, dtypes
 from autodiff.conventions import pytorch
 from autodiff.core.backward import feeds_on_transform
-from autodiff.core.gradients import conjugated
+from autodiff.core.gradients import broadcast_axes, conjugated
 from autodiff.core.handlers import Handler
 from autodiff.core.modes import mode, using
 from autodiff.core.storage import storage_of
@@ -183,8 +183,10 @@ class _Call:
         self.unwritten = {key for key, i in self.state.items() if not _was_written(inputs[i], before[i], start)}
         self.single = not isinstance(result, tuple)
         outputs = [result] if self.single else list(result)
-        self.plain_outputs = [None if _is_array(y) else y for y in outputs]
-        if any(isinstance(y, Tensor) for y in leaves(self.plain_outputs)):
+        is_value = (lambda y: isinstance(y, Tensor)) if pytorch.lenient_functions else _is_array
+        self.plain_outputs = [None if is_value(y) else y for y in outputs]
+        may_hide = not pytorch.lenient_functions or any(self.needs)
+        if may_hide and any(isinstance(y, Tensor) for y in leaves(self.plain_outputs)):
             raise TypeError(f"{self.function.__name__}.forward must return several tensors as a flat tuple")
         constant = vars(ctx).pop("_constant", ())
         self.constant = [any(y is x for x in constant) for y in outputs]
@@ -204,7 +206,7 @@ class _Call:
             self.others += inputs  # an object, such as a closure, may hold any of them
         for x in self.others:
             storage_of(x)  # so that a later write is in place, where the tape sees it
-        values = [_without_history(y) if isinstance(y, Tensor) else y if _is_array(y) else None for y in outputs]
+        values = [_without_history(y) if isinstance(y, Tensor) else y if is_value(y) else None for y in outputs]
         return *values, np.int64(len(self.runs) - 1)
 
     def saved(self, items: tuple) -> tuple:
@@ -273,7 +275,15 @@ class _Call:
             raise ValueError(
                 f"{self.function.__name__}.backward gave {len(found)} gradients for {len(self.args)} inputs"
             )
-        return [None if found[i] is None else conjugated(as_operand(found[i])) for i in self.places]
+        gradients = [None if found[i] is None else conjugated(as_operand(found[i])) for i in self.places]
+        return list(map(_summed_to, gradients, inputs)) if pytorch.lenient_functions else gradients
+
+
+def _summed_to(gradient: Tensor | None, x: Tensor) -> Tensor | None:
+    """A gradient in the shape of its input, if that broadcasts to it."""
+    if gradient is None or gradient.shape == x.shape or broadcast_axes(x._array.shape, gradient._array.shape) is None:
+        return gradient
+    return gradient.sum_to_size(x.shape)
 
 
 def _without_history(y: Tensor) -> Tensor:
@@ -325,6 +335,11 @@ class Function:
             bound = inspect.signature(cls.forward).bind(*args, **kwargs)
             bound.apply_defaults()
             args, kwargs = bound.args, {name: kwargs[name] for name in kwargs.keys() & bound.kwargs.keys()}
+        elif kwargs and pytorch.lenient_functions:
+            bound = inspect.signature(cls.forward).bind(None, *args, **kwargs)
+            if bound.kwargs:
+                bound.apply_defaults()
+            args, kwargs = bound.args[1:], bound.kwargs
         if kwargs:
             raise TypeError(f"{cls.__name__}.apply takes {', '.join(kwargs)} by position only")
         call = _Call(cls, args)
@@ -346,6 +361,13 @@ class Function:
             record_rewritten(given, outputs[position]._node, cls.__name__)
             outputs[position] = given
         return outputs[0] if call.single else tuple(outputs)
+
+
+class InplaceFunction(Function):
+    """An older base class, which adds only an attribute."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
 
 
 def once_differentiable(backward: Callable) -> Callable:

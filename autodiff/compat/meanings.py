@@ -32,6 +32,9 @@ SWITCHES: dict[str, str] = {
     "flat_second_derivatives": "`autograd.grad` of a gradient that is constant in an input, as after ReLUs, is zero",
     "aligned_printing": "The numbers of a tensor print in one notation, with all their decimals",
     "devices_are_no_strings": "A `device` equals no string",
+    "lenient_functions": "A `Function` takes keywords, returns what is no tensor as it is, and may broadcast gradients",
+    "anomalies_are_backward_nans": "`detect_anomaly` looks only for NaNs, and only in the backward pass",
+    "random_state_in_bytes": "`get_rng_state` gives uint8, and PyTorch's own state serves as a seed, with a warning",
     "complex_views": "`real`, `imag`, `view_as_real` and `view_as_complex` are views",
     "empty_median_is_nan": "The `median()` of no floats is NaN",
     # Files.
@@ -55,6 +58,7 @@ SWAPS: list[tuple[str, str, str, str]] = [
     ("core:Tensor", "shape", "compat.alias.dtype_objects:shape_of", "`x.shape` is a `Size`"),
     ("core:Tensor", "__module__", "compat.meanings:TORCH", "Libraries that look at a type's name know a tensor"),
     ("parameter:Parameter", "__module__", "compat.meanings:TORCH_PARAMETER", "And they know a parameter"),
+    ("utils.checkpoint", "checkpoint", "utils.checkpoint:with_all_options", "`debug=` and its kin are its own"),
     ("core:Tensor", "__array_wrap__", "numpy.protocols:wrap_result", "`np.transpose(x)` and its kin give tensors"),
     # Data.
     ("utils.data", "DataLoader", "nn.data.loader.plain:DataLoader", "every worker reads a whole stream; no state"),

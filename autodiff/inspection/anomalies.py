@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from autodiff.conventions import pytorch
 from autodiff.core import Node, Sweep, Tensor, Total, mode
 from autodiff.inspection.notes import note_of
 from autodiff.inspection.observer import Application, Observer, tensors_in
@@ -59,10 +60,12 @@ class detect_anomaly(Observer):
     def __init__(self, check_nan: bool = True, *, check_inf: bool = True) -> None:
         super().__init__()
         self.tolerated = _NAN if not check_nan else _FINITE if check_inf else _INFINITE
+        self.checks_forward = not pytorch.anomalies_are_backward_nans
+        self.tolerated = self.tolerated if self.checks_forward else max(self.tolerated, _INFINITE)
 
     def on_op(self, application: Application, proceed: Callable[[], Any]) -> Any:
         result = proceed()
-        if (made := _worst(result)) > self.tolerated:
+        if self.checks_forward and (made := _worst(result)) > self.tolerated:
             name, details = application.op.name, f"{application.origin}{_listed(application.arrays)}"
             if made > _worst([application.arrays, application.params]):
                 raise AnomalyError(f"{name} made {_NAMES[made]} in the forward pass, at\n{details}")
@@ -71,6 +74,8 @@ class detect_anomaly(Observer):
         return result
 
     def on_work(self, name: str, arrays: Sequence, proceed: Callable[[], Any]) -> Any:
+        if not self.checks_forward:
+            return proceed()
         given = _worst(arrays)
         result = proceed()
         if (made := _worst([arrays, result])) > max(given, self.tolerated):

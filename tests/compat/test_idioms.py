@@ -24,6 +24,10 @@ IDIOMS = [
     "torch.autograd.grad(torch.autograd.grad((v * w).relu().sum(), v, create_graph=True)[0].sum(), v)",
     "torch.autograd.grad((w * v).sum(), {'w': w, 'v': v}.values()), torch.autograd.grad((w * v).sum(), iter([v]))",
     "torch.testing.assert_allclose(x.double() * 1.00005, x), torch.testing.assert_allclose(x / 0, x / 0, 0, 0)",
+    "torch.nn.grad.conv1d_input((1, 2, 5), x.view(1, 2, 3), w[None, None], 2, padding=1)",
+    "torch.nn.grad.conv2d_weight(x[None, None], (1, 1, 2, 1), w[None, None, None].detach())",
+    "torch.utils.checkpoint.checkpoint(torch.sin, w, use_reentrant=False, determinism_check='none', debug=False)",
+    "[y.is_leaf and y.requires_grad for y in torch.utils.checkpoint.detach_variable((w * 2, x))]",
     "x.device == 'cpu', x.device == torch.device('cpu'), torch.manual_seed(1.0).initial_seed()",
     "w.sum().backward(), delattr(w, 'grad'), w.grad",
     "[str(torch.tensor(row)) for row in (0.5, [1.5, -20.0], [1e-5, 1.0], [1.0, 0.0, np.nan], [True], [2.0, 3e4])]",
@@ -37,7 +41,7 @@ IDIOMS = [
 
 def value(source):
     import numpy as np
-    import torch
+    import torch.utils.checkpoint
 
     w, v = (torch.tensor([1.0, -2.0, 3.0], requires_grad=True) for _ in range(2))
     x, i = torch.arange(6.0).view(2, 3), torch.tensor([0, 1, 1])

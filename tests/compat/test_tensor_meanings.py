@@ -224,3 +224,44 @@ def test_mark_dirty(part):
     torch.testing.assert_close(derivatives(Exp.apply), derivatives(torch.Tensor.exp_))
     with pytest.raises(RuntimeError, match="leaf"):
         Exp.apply(torch.ones(2, requires_grad=True))
+
+
+def test_a_function_takes_keywords_and_gives_broadcast_gradients_and_plain_values():
+    import torch
+
+    class Shift(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, bias, scale=1.0):
+            ctx.scale = scale
+            return (x + scale * bias).sum(), x.mean().item()
+
+        @staticmethod
+        def backward(ctx, g, _):
+            return None, ctx.scale * g.expand(2, 3), None
+
+    bias = torch.zeros(3, requires_grad=True)
+    total, mean = Shift.apply(torch.ones(2, 3), bias, scale=4.0)
+    total.backward()
+    assert bias.grad.tolist() == [8, 8, 8] and type(mean) is float
+
+
+def test_detect_anomaly_stops_only_at_a_nan_in_backward():
+    import torch
+
+    x = torch.tensor([0.0, 1.0], requires_grad=True)
+    with torch.autograd.set_detect_anomaly(True):
+        x.log().sum().backward()
+        assert x.grad.tolist() == [math.inf, 1] and (x / x).isnan().any()
+        with pytest.raises(RuntimeError, match=r"(?i)nan"):
+            (x.sqrt() * 0).sum().backward()
+
+
+def test_the_random_state_is_bytes():
+    import torch
+
+    state, first = torch.get_rng_state(), torch.rand(3)
+    torch.set_rng_state(torch.ByteTensor(state.byte().tolist()))
+    assert torch.equal(torch.rand(3), first)
+    if "tapegrad" in torch.__version__:
+        with pytest.warns(UserWarning, match="PyTorch's"):
+            torch.set_rng_state(torch.ones(5056, dtype=torch.uint8))

@@ -74,13 +74,13 @@ RENAMED: dict[str, dict[str, str]] = {
     "nn.modules.pooling": {
         f"_{name}PoolNd": f"nn.layers.pooling:_{name}Pool" for name in ("Max", "Avg", "AdaptiveMax", "AdaptiveAvg")
     },
-    "nn": {"NLLLoss2d": "nn:NLLLoss"},
+    "nn": {"grad": "nn.grad", "NLLLoss2d": "nn:NLLLoss"},
     "nn.utils.init": {"skip_init": "nn.utils:skip_init"},
     "nn.utils.stateless": {"functional_call": "func:functional_call"},
     "nn.utils.weight_norm": {"WeightNorm": "nn.utils.weight_scaling:_ByLength"},
     "nn.utils.spectral_norm": {"SpectralNorm": "nn.utils.weight_scaling:_BySpectrum"},
     "nn.parallel": {"DataParallel": "nn:DataParallel"},
-    "nn.functional": {"Tensor": ":Tensor"},
+    "nn.functional": {"grad": "nn.grad", "Tensor": ":Tensor"},
     "utils.data": {
         "_BaseDataLoaderIter": "nn.data.loader.plain:BatchIterator",
         "_SingleProcessDataLoaderIter": "nn.data.loader.plain:LocalIterator",

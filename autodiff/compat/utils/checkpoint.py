@@ -4,9 +4,31 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from autodiff.core import Tensor
 from autodiff.transforms.checkpoint import checkpoint
+from autodiff.transforms.checkpoint import checkpoint as _checkpoint
 
-__all__ = ["checkpoint", "checkpoint_sequential", "get_device_states", "set_device_states"]
+__all__ = ["checkpoint", "checkpoint_sequential", "detach_variable", "get_device_states", "set_device_states"]
+
+
+def with_all_options(
+    function: Callable,
+    *args: Any,
+    context_fn: None = None,
+    determinism_check: str = "default",
+    debug: bool = False,
+    early_stop: bool = True,
+    **kwargs: Any,
+) -> Any:
+    """`ad.checkpoint`, with PyTorch's further options, which change no result."""
+    if context_fn is not None:
+        raise NotImplementedError("checkpoint: context_fn is not supported: enter those contexts inside the function")
+    return _checkpoint(function, *args, **kwargs)
+
+
+def detach_variable(inputs: tuple) -> tuple:
+    """The inputs, with each tensor as a new leaf that requires grad if it did."""
+    return tuple(x.detach().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in inputs)
 
 
 def checkpoint_sequential(
