@@ -89,6 +89,7 @@ __version__ = "0.2.0"
 _LAZY = {name: f"autodiff.{name}" for name in ("distributions", "fft", "func", "nn", "optim", "testing", "utils")}
 _LAZY["library"] = "autodiff.library"
 _LAZY |= {name: f"autodiff.inspection.{file}:{name}" for name, file in inspection.FILES.items()}
+_LAZY["quasirandom"] = "autodiff.distributions.quasirandom"
 _LAZY |= _layers.HOMES
 _LAZY["hub"] = "autodiff.hub"
 _LAZY |= {name: f"autodiff.{name}" for name in ("distributed", "multiprocessing", "profiler")}

@@ -217,6 +217,7 @@ from autodiff.devices import get_default_device as get_default_device
 from autodiff.devices import layout as layout
 from autodiff.devices import memory_format as memory_format
 from autodiff.devices import set_default_device as set_default_device
+from autodiff.distributions import quasirandom as quasirandom
 from autodiff.dtypes import DType
 from autodiff.dtypes import can_cast as can_cast
 from autodiff.dtypes import finfo as finfo
@@ -655,6 +656,9 @@ def bincount(
     input: Operand, weights: Tolerance = None, minlength: builtins.int = 0, *, out: Tensor | None = None
 ) -> Tensor:
     """How often each of 0, 1, ... occurs in the integer vector `input`, or the sum of its `weights`."""
+
+def binomial(count: Operand, prob: Operand, generator: Generator | None = None, *, out: Tensor | None = None) -> Tensor:
+    """The successes in `count` trials of probability `prob`, for each element of the two, broadcast."""
 
 def bitwise_and(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """input & other, for bool and integer tensors."""

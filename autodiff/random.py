@@ -417,6 +417,18 @@ def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
     return draw(lambda rng, shape: rng.poisson(rates, shape).astype(rates.dtype), shape, generator, device=device)
 
 
+@function
+def binomial(count: Operand, prob: Operand, generator: Generator | None = None) -> Tensor:
+    """The successes in `count` trials of probability `prob`, for each element of the two, broadcast."""
+    trials, p = promoted([count, _probabilities(prob, "binomial") if isinstance(prob, Tensor) else prob], to_float=True)
+    require((trials >= 0) & (trials % 1 == 0), trials, "binomial: counts must be whole numbers of 0 or more")
+    shape, dtype = check_broadcast("binomial", trials.shape, p.shape), p._array.dtype
+    n, chances = (kernels.to_host(x._values("binomial")).astype(float) for x in (trials, p))
+    return draw(
+        lambda rng, shape: rng.binomial(n.astype(int), chances, shape).astype(dtype), shape, generator, device=p.device
+    )
+
+
 def _probabilities(p: Operand, name: str) -> Tensor:
     p = (p if isinstance(p, Tensor) else as_operand(np.asarray(p, float))).detach()
     require((p >= 0) & (p <= 1), p, f"{name}: probabilities must lie in [0, 1]")

@@ -182,6 +182,51 @@ def transformers_loading(name: str) -> Callable:
     return lambda: pretrained(folder, dtype="auto")
 
 
+def einops_step() -> Callable:
+    """Patches and one layer of attention, written in einops alone, forward and backward."""
+    import torch
+    from einops import einsum, rearrange, reduce
+
+    images, weight = torch.randn(32, 3, 64, 64, requires_grad=True), torch.randn(192, 192, requires_grad=True)
+
+    def step() -> None:
+        patches = rearrange(images, "b c (h p) (w q) -> b (h w) (p q c)", p=8, q=8)
+        heads = rearrange(einsum(patches, weight, "b n i, i o -> b n o") / 40, "b n (h d) -> b h n d", h=4)
+        weights = einsum(heads, heads, "b h i d, b h j d -> b h i j").softmax(-1)
+        mixed = rearrange(einsum(weights, heads, "b h i j, b h j d -> b h i d"), "b h n d -> b n (h d)")
+        reduce(mixed, "b n d -> b d", "mean").sum().backward()
+
+    return step
+
+
+def metric_step(names: str, shape: tuple[int, ...], **options: Any) -> Callable:
+    """The value of some metrics on one batch: of scores for classes, or of pairs of images."""
+    import torch
+    import torchmetrics
+
+    kinds = [getattr(torchmetrics.image if len(shape) == 4 else torchmetrics, name) for name in names.split()]
+    metrics, guesses = torchmetrics.MetricCollection([kind(**options) for kind in kinds]), torch.rand(shape)
+    truth = torch.rand(shape) if len(shape) == 4 else torch.arange(shape[0]) % options.get("num_classes", 2)
+    return lambda: (metrics(guesses, truth), metrics.reset())
+
+
+def ode_step(batch: int, width: int, hidden: int, method: str, adjoint: bool = False) -> Callable:
+    import numpy as np
+    import torch
+    import torchdiffeq
+
+    # The same numbers on both sides, which then take as many steps.
+    shapes, rng = [(batch, width), (hidden, width), (width, hidden)], np.random.default_rng(0)
+    start, *weights = (torch.tensor(rng.standard_normal(shape, "f4"), requires_grad=True) for shape in shapes)
+    weights, linear = [(w / w.shape[1] ** 0.5).detach().requires_grad_() for w in weights], torch.nn.functional.linear
+    solve = functools.partial(torchdiffeq.odeint_adjoint, adjoint_params=weights) if adjoint else torchdiffeq.odeint
+
+    def field(t: Any, y: Any) -> Any:
+        return linear(linear(y, weights[0]).tanh(), weights[1])
+
+    return lambda: solve(field, start, torch.linspace(0, 1, 10), method=method, rtol=1e-4, atol=1e-5).sum().backward()
+
+
 MINI_LM, BERT, DISTILBERT = (
     "sentence-transformers/all-MiniLM-L6-v2",
     "google-bert/bert-base-uncased",
@@ -233,6 +278,24 @@ for _name in ("resnet50", "mobilenet_v3_large", "swin_t", "lraspp_mobilenet_v3_l
     )
 JOBS["torchvision v2 transforms, 8 uint8 tensors"] = functools.partial(torchvision_augmenting, True)
 JOBS["torchvision v2 transforms, 8 PIL images"] = functools.partial(torchvision_augmenting, False)
+_CLASSES = {"task": "multiclass", "num_classes": 100}
+JOBS |= {
+    "einops: attention on patches": einops_step,
+    "torchmetrics: accuracy, F1 and confusion, 256 × 100": functools.partial(
+        metric_step, "Accuracy F1Score ConfusionMatrix", (256, 100), **_CLASSES
+    ),
+    "torchmetrics: AUROC, 256 × 100": functools.partial(metric_step, "AUROC", (256, 100), **_CLASSES),
+    "torchmetrics: average precision of 100,000": functools.partial(
+        metric_step, "AveragePrecision", (100_000,), task="binary"
+    ),
+    "torchmetrics: SSIM of 8 images": functools.partial(
+        metric_step, "StructuralSimilarityIndexMeasure", (8, 3, 128, 128)
+    ),
+    "torchdiffeq: rk4, 20 × 2": functools.partial(ode_step, 20, 2, 50, "rk4"),
+    "torchdiffeq: dopri5, 20 × 2": functools.partial(ode_step, 20, 2, 50, "dopri5"),
+    "torchdiffeq: dopri5, 256 × 64": functools.partial(ode_step, 256, 64, 256, "dopri5"),
+    "torchdiffeq: dopri5 with the adjoint, 256 × 64": functools.partial(ode_step, 256, 64, 256, "dopri5", True),
+}
 JOBS["loading: timm's pretrained resnet50"] = functools.partial(timm_loading, "resnet50.a1_in1k")
 JOBS["loading: a .pt file of 100 MB"] = functools.partial(file_loading, True, False)
 JOBS["loading: that file, into its model"] = functools.partial(file_loading, True, True)

@@ -337,11 +337,3 @@ def load(module: "Module", state: Mapping[str, Any], strict: bool, assign: bool)
     )
     with _undone_on_error(found if may_fail else []):
         return loading.run(module, values, strict)
-
-
-def consume_prefix_in_state_dict_if_present(state_dict: dict[str, Any], prefix: str) -> None:
-    """Take `prefix`, such as a wrapper's "module.", off the keys that have it, in place."""
-    for table in (state_dict, getattr(state_dict, "_metadata", {})):
-        # In the metadata, the wrapped module's own key lacks the final dot.
-        for key in [key for key in table if (key if table is state_dict else f"{key}.").startswith(prefix)]:
-            table[key[len(prefix) :]] = table.pop(key)

@@ -217,3 +217,17 @@ def test_settings_read_back():
         "int",
         "types.SimpleNamespace",
     ]
+
+
+def test_sobol_points(torch):
+    ours, theirs = (lib.quasirandom.SobolEngine(5) for lib in (ad, torch))
+    for steps in (lambda e: e.draw_base2(2), lambda e: e.fast_forward(3).draw(9), lambda e: e.reset().draw(3)):
+        np.testing.assert_array_equal(steps(ours).numpy(), steps(theirs).numpy(), strict=True)
+    scrambled = ad.quasirandom.SobolEngine(2, scramble=True).draw(8)
+    assert (ad.arange(8) == (scrambled * 8).long().sort(0).values.T).all() and scrambled[0].all()
+
+
+def test_binomial_draws_have_the_right_moments():
+    draws = ad.binomial(ad.full((4000, 1), 10.0), ad.tensor([0, 0.3, 1]))
+    assert draws.dtype == ad.float32 and draws.mean(0).tolist() == pytest.approx([0, 3, 10], abs=0.1)
+    assert draws.var(0).tolist() == pytest.approx([0, 2.1, 0], abs=0.2)
