@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import autodiff as ad
 from autodiff.conventions import pytorch
-from autodiff.core import Tensor
+from autodiff.core import Tensor, mode
 from autodiff.dtypes import FALLBACK, LAYER_FLOATS
 from autodiff.ops.declare import in_fallback
 from autodiff.ops.index.writes import assign
@@ -89,6 +89,8 @@ def _clip(gradients: list[Tensor], max_norm: float | Tensor, total_norm: Tensor)
     gradients = list(dict.fromkeys(gradients))
     with ad.no_grad():
         factor = ad.minimum(max_norm / (total_norm + 1e-6), 1.0)
+        if not (factor.ndim or mode.handlers) and factor.is_cpu and factor.item() == 1:
+            return
         if _suit_kernels(gradients) and not factor.ndim:
             factor = factor.to(FALLBACK[gradients[0].dtype])
             for gradient, scaled in zip(gradients, scale_each(factor, *gradients), strict=True):

@@ -80,6 +80,35 @@ def test_save_and_load(tmp_path, dtype):
     interpreters.real.call(harness._run, saved_and_loaded, (tmp_path, dtype), None)
 
 
+def loaded_with(folder, options):
+    import torch
+    import transformers
+
+    model, folder = tiny_model("llama", "AutoModelForCausalLM"), folder / torch.__version__
+    if options.get("use_safetensors", True):
+        model.save_pretrained(folder)
+    else:
+        model.config.save_pretrained(folder)
+        torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    offload = {"offload_folder": folder / "offload"} if "device_map" in options else {}
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder, **options, **offload)
+    return loaded(randint(90, 2, 6)).logits
+
+
+@large
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_safetensors": False},
+        {"dtype": "float64", "attn_implementation": "eager"},
+        {"device_map": "auto"},
+        {"device_map": {"model": "cpu", "lm_head": "disk"}},
+    ],
+)
+def test_ways_to_load(tmp_path, options):
+    compare(loaded_with, tmp_path, options)
+
+
 def trained(folder, options, resumes=False):
     import torch
     import transformers
@@ -108,6 +137,7 @@ def trained(folder, options, resumes=False):
         {"learning_rate": 1e-3, "weight_decay": 0.1, "warmup_steps": 1, "gradient_checkpointing": True},
         {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "label_smoothing_factor": 0.1},
         {"optim": "adafactor", "dataloader_num_workers": 1, "eval_strategy": "epoch", "logging_steps": 1},
+        {"load_best_model_at_end": True, "eval_strategy": "epoch", "save_strategy": "epoch", "save_total_limit": 1},
     ],
 )
 def test_trainer(tmp_path, options):
@@ -122,6 +152,44 @@ def test_trainer_under_autocast(tmp_path):
 @large
 def test_a_resumed_trainer_ends_where_an_unbroken_one_does(tmp_path):
     compare(trained, tmp_path, {}, True)
+
+
+def trained_on_a_stream(folder):
+    import torch
+    import transformers
+
+    model, rows = tiny_model("llama", "AutoModelForCausalLM"), 4 + randint(90, 24, 6)
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return ({"input_ids": ids, "labels": ids} for ids in rows)
+
+    arguments = transformers.TrainingArguments(folder, max_steps=3, learning_rate=1e-2, disable_tqdm=True)
+    return transformers.Trainer(model, arguments, train_dataset=Stream()).train().training_loss
+
+
+@large
+def test_trainer_on_a_stream(tmp_path):
+    compare(trained_on_a_stream, tmp_path)
+
+
+def answer(dtype):
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    inputs = transformers.AutoTokenizer.from_pretrained(name).apply_chat_template(
+        chat, add_generation_prompt=True, return_tensors="pt"
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    result = model.generate(**inputs, max_new_tokens=7, output_logits=True, return_dict_in_generate=True)
+    return result.sequences, result.logits
+
+
+@large
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.05)])
+def test_a_chat_model(dtype, tolerance):
+    compare(answer, dtype, tolerance=tolerance)
 
 
 def piped(task, name):

@@ -34,6 +34,7 @@ NAMES: dict[str, str] = {
     "distributions.relaxed_bernoulli": "RelaxedBernoulli",
     "distributions.wishart": "Wishart",
     "utils.cpp_extension": "load",
+    "utils.data.datapipes.iter.combinatorics": "ShufflerIterDataPipe",
     "fx": "Graph GraphModule Node Proxy Tracer symbolic_trace",
     "jit": "ScriptFunction RecursiveScriptModule load save",
     "onnx": "export",
