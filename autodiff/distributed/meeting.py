@@ -49,6 +49,8 @@ class Meeting:
         parts = urlsplit(url)
         file = Path(unquote(parts.netloc + parts.path)) if parts.scheme == "file" else None
         address = None if file else (parts.hostname or "", parts.port or 0)
+        if file and file.exists() and file.stat().st_size and not file.read_bytes().startswith(b"tcp://"):
+            raise DistError(f"{file} holds other data: give init_method the path of a new or empty file")
         try:
             self._connection = self._host(address, file) if rank == 0 else self._connect(address, file)
             answer = self._introduce()
@@ -63,8 +65,6 @@ class Meeting:
         os.register_at_fork(after_in_child=self._connection.close)  # or a loader's worker would hide this rank's end
 
     def _host(self, address: tuple[str, int] | None, file: Path | None) -> socket.socket:
-        if file and file.exists() and file.stat().st_size and not file.read_bytes().startswith(b"tcp://"):
-            raise DistError(f"{file} holds other data: give init_method the path of a new or empty file")
         host, port = address or (socket.gethostname(), 0)
         with _listen(host, port) as listener:
             script = Path(__file__).with_name("manager.py")

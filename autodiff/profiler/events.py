@@ -9,7 +9,7 @@ from typing import Any
 from autodiff.inspection.text import Table
 
 __all__ = ["EventList", "FunctionEvent"]
-_SUMMED = "count", "cpu_time_total", "self_cpu_time_total", "cpu_memory_usage", "self_cpu_memory_usage"
+_SUMMED = "count", "cpu_time_total", "self_cpu_time_total", "cpu_memory_usage", "self_cpu_memory_usage", "flops"
 
 
 @dataclasses.dataclass(eq=False)
@@ -26,6 +26,7 @@ class FunctionEvent:
     self_cpu_time_total: float = 0.0
     cpu_memory_usage: int = 0
     self_cpu_memory_usage: int = 0
+    flops: int = 0
     input_shapes: list = dataclasses.field(default_factory=list)
     stack: list[str] = dataclasses.field(default_factory=list)
     thread: int = 0
@@ -106,13 +107,14 @@ class EventList(list[FunctionEvent]):
                 x.cpu_memory_usage or None,
                 x.self_cpu_memory_usage or None,
                 x.count,
+                x.flops or None,
                 str(x.input_shapes or "")[:max_shapes_column_width],
                 " ".join(x.stack)[-(max_src_column_width or 0) :],
             ]
             for x in (events if row_limit < 0 else events[:row_limit])
         ]
         columns = ["Name", "Self CPU %", "Self CPU", "CPU total %", "CPU total", "CPU time avg"]
-        columns += ["CPU Mem, bytes", "Self CPU Mem, bytes", "# of Calls", "Input Shapes", "Source Location"]
+        columns += ["CPU Mem, bytes", "Self CPU Mem, bytes", "# of Calls", "FLOPs", "Input Shapes", "Source Location"]
         table = Table(columns, rows, f"Self CPU time total: {_duration(self.self_cpu_time_total)}").text()
         return f"{header}\n{table}" if header else table
 

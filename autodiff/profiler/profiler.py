@@ -5,7 +5,6 @@ import json
 import os
 import socket
 import time
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
@@ -96,8 +95,7 @@ class profile:
         acc_events: bool = False,
         use_cuda: bool | None = None,
     ) -> None:
-        if with_flops:
-            warnings.warn("profile: tapegrad counts no FLOPs, so the events have no `flops`", stacklevel=2)
+        self.with_flops = with_flops
         self.activities = set(activities or supported_activities())
         self.schedule, self.on_trace_ready, self.step_num = schedule or _default_schedule_fn, on_trace_ready, 0
         self.record_shapes, self.profile_memory, self.with_stack = record_shapes, profile_memory, with_stack
@@ -120,7 +118,7 @@ class profile:
         self.current_action = action
         if self._is_to_record(action):
             if self._timeline is None:
-                self._timeline = Timeline(self.record_shapes, self.profile_memory, self.with_stack)
+                self._timeline = Timeline(self.record_shapes, self.profile_memory, self.with_stack, self.with_flops)
                 self._timeline.events = self._events = self._events if self.acc_events else EventList()
                 self._timeline.__enter__()
             if self.record_steps:

@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from autodiff.core import writes
+from autodiff.core import Handler, writes
 from autodiff.inspection import profiler
 from autodiff.inspection.observer import Application
 from autodiff.profiler.events import EventList, FunctionEvent
+from autodiff.profiler.flops import flops_of
 
 __all__ = ["record_function"]
 # The timelines that are recording, with their threads.
@@ -23,18 +24,24 @@ def _now() -> float:
 class Timeline(profiler.profile):
     """Collects `events` for as long as it is entered."""
 
-    def __init__(self, shapes: bool, memory: bool, lines: bool) -> None:
+    def __init__(self, shapes: bool, memory: bool, lines: bool, flops: bool) -> None:
         super().__init__()
+        # Beside a second handler no op is deferred, and so each can be counted.
+        self._second = Handler() if flops else None
         self.events, self._keeps = EventList(), (shapes, memory, lines)
         self._open: list[FunctionEvent] = []
         self._inputs: Sequence = ()
 
     def __enter__(self) -> Self:
         super().__enter__()
+        if self._second:
+            self._second.__enter__()
         running[self] = threading.get_ident()
         return self
 
     def __exit__(self, *error: object) -> None:
+        if self._second:
+            self._second.__exit__(*error)
         super().__exit__(*error)
         running.pop(self, None)
         while self._open:
@@ -72,8 +79,10 @@ class Timeline(profiler.profile):
             self.end(event)
 
     def on_op(self, application: Application, proceed: Callable[[], Any]) -> Any:
-        self._inputs = application.arrays
-        return super().on_op(application, proceed)
+        self._inputs, place = application.arrays, len(self.events)
+        result = super().on_op(application, proceed)
+        self.events[place].flops = flops_of(application, result) if self._second else 0
+        return result
 
     def _timed_work(self, name: str, module: str, arrays: Sequence, proceed: Callable[[], Any]) -> Any:
         self._inputs = arrays

@@ -60,3 +60,20 @@ def test_the_older_spelling_and_an_error_in_the_block():
     assert "sin" in str(profile) and profile.function_events[-1].name == "failing" and not mode.handlers
     with ad.autograd.profiler.profile(enabled=False) as nothing:
         assert nothing is None and not mode.handlers
+
+
+def test_flops_are_pytorchs(torch):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    def count(lib, counter):
+        layers = lib.nn.Conv2d(2, 4, 3), lib.nn.ConvTranspose2d(4, 3, 2, 2), lib.nn.ReLU(), lib.nn.Linear(8, 5)
+        with counter:
+            y = lib.nn.Sequential(*layers)(lib.ones(2, 2, 6, 6))
+            (lib.einsum("ncij,jk->nik", y[:, :1], lib.ones(5, 7)).sum() + (y @ y.mT).sum()).backward()
+        counts = counter.get_flop_counts()
+        return counter.get_total_flops(), sum(counts["Sequential.1"].values())
+
+    assert count(ad, profiler.FlopCounterMode(display=False)) == count(torch, FlopCounterMode(display=False))
+    with profiler.profile(with_flops=True) as profile:
+        nn.Linear(300, 500)(ad.ones(400, 300)).relu()
+    assert profile.key_averages().total_average().flops == 2 * 300 * 400 * 500 and not mode.handlers

@@ -171,6 +171,7 @@ ANSWERS: dict[str, dict[str, Any]] = {
     "jit.annotations": {f"BroadcastingList{n}": list for n in (1, 2, 3)} | {"List": list},
     "_C": {
         "_are_functorch_transforms_active": lambda: bool(levels() or mode.differentiating),
+        "_TensorMeta": type,
         "_len_torch_dispatch_stack": always(0),
         "_get_tracing_state": nothing,
         **dict.fromkeys(

@@ -39,6 +39,7 @@ HOMES: dict[str, tuple[str, ...]] = {
     "distributed.nn.functional": ("distributed.nn",),
     # Profiles and logs.
     **_each("autograd", "profiler profiler_util", "profiler.older"),
+    "utils.flop_counter": ("profiler.flops",),
     "utils.tensorboard.writer": ("tensorboard.writer",),
     "utils.tensorboard.summary": ("tensorboard.summary",),
     # Data.
@@ -53,7 +54,11 @@ RENAMED: dict[str, dict[str, str]] = {
     **dict.fromkeys(["_dynamo", "_dynamo.eval_frame"], _OPTIMIZED),
     "jit": {"ScriptModule": "compat.alias.compiling:ScriptModule"},
     "return_types": dict.fromkeys(["max", "min", "sort", "topk", "median"], "ops.reduce.sorting:ValuesIndices"),
-    "": {"compile": "compat.alias.compiling:compile", "ops": "library:ops"},
+    "": {
+        "compile": "compat.alias.compiling:compile",
+        "ops": "library:ops",
+        "ScriptModule": "compat.alias.compiling:ScriptModule",
+    },
     "_C": {
         **{name: f"library:{name}" for name in ("DispatchKey", "DispatchKeySet", "_ExcludeDispatchKeyGuard")},
         **{name: f"overrides:{name}" for name in ("DisableTorchFunction", "DisableTorchFunctionSubclass")},
