@@ -1,9 +1,11 @@
 """The bytes of a file that may come from anyone, as arrays. No size that the file claims is believed."""
 
+import contextlib
 import io
 import math
 import os
 import pickle
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from autodiff import devices
 from autodiff.conventions import pytorch
 from autodiff.core import Tensor, wrap
+from autodiff.kernels import buffers
 from autodiff.ops.shape.mapping import mapped
 from autodiff.serialization import float8
 
@@ -44,8 +47,10 @@ def typed(content: np.ndarray, dtype: np.dtype | str) -> np.ndarray:
     # Kernels count on a bool being 0 or 1.
     if dtype == np.bool_ and content.max(initial=0) > 1:
         return content != 0
-    array = content.view(dtype)
-    return array if array.flags.aligned and dtype.isnative else array.astype(dtype.newbyteorder("="))
+    if not content.view(dtype).flags.aligned:
+        unaligned, content = content, buffers.empty(content.shape, content.dtype)
+        content[:] = unaligned
+    return content.view(dtype).astype(dtype.newbyteorder("="), copy=False)
 
 
 class PlacingError(Exception):
@@ -85,6 +90,16 @@ class Source:
             parts.append(part)
             size -= len(part)
         return b"".join(parts)
+
+    @contextlib.contextmanager
+    def stream(self) -> Iterator[Any]:
+        """What to make many small reads from. A mapping is faster than `read`, and as safe."""
+        if self.mapping is None:
+            yield self
+        else:
+            self.mapping.seek(self.file.tell())
+            yield self.mapping
+            self.file.seek(self.mapping.tell())
 
     def rewound(self, start: bytes) -> "Source":
         """A source that can seek, at the beginning of `start`, which has just been read from this one."""

@@ -85,6 +85,7 @@ def hostile_pickles():
     yield from (code + (2**40).to_bytes(8, "little") + b"." for code in (b"\x8e", b"\x8d", b"\x95", b"\x96"))
     yield b"ctorch\nTensor\nN}U\x01aNs\x86b."  # sets an attribute of a class
     yield b"ctorch\nfloat32\n(K\x03U\x01>NNNK\x00K\x00K\x00tb."  # changes a shared dtype
+    yield b"\x96\x01" + bytes(8) + b"\x98."  # a view of memory, which a later step could free
     yield b"ccollections\nOrderedDict\n)R)R."  # calls what it has made
     yield from (b"cos\ngetcwd\n)R.", b"(ios\ngetcwd\n.", b"U\x02osU\x06getcwd\x93)R.", b"cbuiltins\ngetattr\n.")
     yield b"ctorch._utils\n_rebuild_tensor_v2.__globals__\n."

@@ -81,10 +81,15 @@ def test_shared_memory_stays_shared_and_the_tape_knows(torch, zipped):
             turned[2, 1] = 5
             assert whole is same and whole is not twin and row.tolist() == twin[1].tolist() == [0, 0, 5]
     whole, row = ad.load(written(torch.save, [x := torch.ones(2, 3), x[1]], zipped))
-    loss = (ad.ones(3, requires_grad=True) * row).sum()
+    loss = ((weight := ad.ones(3, requires_grad=True)) * row).sum()
     whole.zero_()
-    with pytest.raises(RuntimeError, match="overwritten"):
+    # The tape has either copied the row, or knows that it has changed.
+    try:
         loss.backward()
+    except RuntimeError as error:
+        assert "overwritten" in str(error)
+    else:
+        assert weight.grad.tolist() == [1, 1, 1]
 
 
 def test_dtypes_sizes_devices_attributes_and_float8(torch):
@@ -225,6 +230,12 @@ def test_streams_and_several_objects_in_one_file(torch, tmp_path):
         assert ad.load(file).tolist() == [1, 1]
     file = io.BytesIO(b"".join(written(torch.save, torch.tensor(n), zipped=False).getvalue() for n in (1, 2)))
     assert [ad.load(file).item() for _ in range(2)] == [1, 2]
+
+
+@either_format
+def test_mapped_files_give_the_same(torch, zipped, tmp_path):
+    torch.save(saved := assorted(torch, DTYPES.split()), tmp_path / "x.pt", _use_new_zipfile_serialization=zipped)
+    assert described(ad.load(tmp_path / "x.pt", mmap=True)) == described(saved)
 
 
 def oldest_format():

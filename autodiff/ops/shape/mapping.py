@@ -20,6 +20,8 @@ import weakref
 from typing import Any, BinaryIO
 
 LEAST_MAPPED_BYTES = 2**24
+# Each takes a thread and two of the process's descriptors, of which there may be only 1,024.
+_MOST_LEASES = 128
 _POLL_SECONDS = 0.1
 _MREMAP_TO_FIXED_ADDRESS = 3
 # The descriptor that holds each mapping's lease.
@@ -112,7 +114,7 @@ def mapped(file: BinaryIO, wanted: bool | None) -> mmap.mmap | None:
     size = os.fstat(raw.fileno()).st_size
     if size < (1 if wanted else LEAST_MAPPED_BYTES):
         return None
-    lease = None if _has_real_pytorch() else _lease(raw.fileno())
+    lease = None if _has_real_pytorch() or len(_leases) >= _MOST_LEASES else _lease(raw.fileno())
     if lease is None and not wanted:
         return None
     try:

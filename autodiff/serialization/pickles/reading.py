@@ -163,15 +163,16 @@ class Reader:
         source, storages = self._source, {}
         self._skip_legacy_header()
         # The storages come last, and only the pickle tells how large their elements are. So it is read twice.
-        start, survey = source.file.tell(), Survey(source, self._size)
-        survey.load()
+        start = source.file.tell()
+        with source.stream() as stream:
+            (survey := Survey(stream, self._size)).load()
+        pickled = source.array(source.file.tell() - start, start).tobytes()
         ids = [_storage_id(pid) for pid in survey.persistent_ids if pid[0] != "module"]
         layouts = {key: (dtype, location, size) for dtype, key, location, size in ids}
         for key in self._plain():
             dtype, location, size = layouts[key]
             require(_count(source) * dtype.itemsize == size, "a storage does not have the size that it should")
             storages[key] = Stored(source.array(size), dtype, location)
-        end = source.file.tell()
 
         def persistent_load(pid: Any) -> Any:
             if pid[0] == "module":  # a class, with its source
@@ -184,10 +185,7 @@ class Reader:
                 return storages[key]
             return storages.setdefault(pid[5][0], _part(storages[key], *pid[5][1:]))
 
-        source.file.seek(start)
-        result = self._unpickle(source, persistent_load)
-        source.file.seek(end)  # another may follow
-        return result
+        return self._unpickle(io.BytesIO(pickled), persistent_load)
 
     def _read_tar(self) -> Any:
         source, objects = self._source, {}

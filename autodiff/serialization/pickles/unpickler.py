@@ -121,7 +121,7 @@ class Unpickler(pickle._Unpickler):
 
     def __init__(self, file: Any, size: float, encoding: str = "utf-8", errors: str = "strict") -> None:
         super().__init__(file, encoding=encoding, errors=errors)
-        self.names, self.users_names = dict(_PLAIN), allowed.by_name()
+        self._file, self.names, self.users_names = file, dict(_PLAIN), allowed.by_name()
         # By the id of each global that the pickle has been given: what runs when it is called.
         self._calls: dict[int, Callable | None] = {}
         # By id, the objects that may yet get a state.
@@ -129,6 +129,17 @@ class Unpickler(pickle._Unpickler):
         # By id, each tuple, how many items hashing it would visit, and its depth.
         self._tuples: dict[int, tuple[tuple, int, int]] = {}
         self._budget = 2**22 + 8 * size
+
+    def load(self) -> Any:
+        """The value of the file's next pickle. Frames only tell how far to read ahead, and ignoring them is faster."""
+        self.read, self.readline = self._file.read, self._file.readline
+        self.metastack, self.stack, self.proto = [], [], 0  # type: ignore[var-annotated]
+        self.append, read, steps = self.stack.append, self.read, self.dispatch
+        while (code := read(1)) != pickle.STOP:
+            if not code:
+                raise LoadError("is damaged or cut short")
+            steps[code[0]](self)
+        return self.stack.pop()
 
     def spend(self, amount: int) -> None:
         """Count bytes or items that are about to be made. A pickle can use one large value any number of times."""
@@ -233,6 +244,7 @@ class Unpickler(pickle._Unpickler):
     dispatch[pickle.REDUCE[0]], dispatch[pickle.NEWOBJ[0]], dispatch[pickle.BUILD[0]] = _reduce, _new, _build
     dispatch[pickle.NEWOBJ_EX[0]] = lambda self: self._new(self.stack.pop())
     dispatch[pickle.BYTEARRAY8[0]] = _bytearray
+    dispatch[pickle.FRAME[0]] = lambda self: self.read(8)
 
 
 def _making_tuple(step: Callable) -> Callable:
@@ -267,8 +279,8 @@ for _code, _container, _count in [
 ]:  # fmt: skip
     _steps[_code[0]] = _adding_items(_steps[_code[0]], _container, _count)
 # Python 2's classes, the registry of `copyreg`, and buffers from outside the file.
-for _refused in pickle.INST + pickle.OBJ + pickle.EXT1 + pickle.EXT2 + pickle.EXT4 + pickle.NEXT_BUFFER:
-    del _steps[_refused]
+for _refused in ("INST", "OBJ", "EXT1", "EXT2", "EXT4", "NEXT_BUFFER", "READONLY_BUFFER"):
+    del _steps[getattr(pickle, _refused)[0]]
 
 
 def loads(content: bytes, encoding: str = "utf-8") -> Any:
