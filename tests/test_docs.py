@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import autodiff as ad
+from autodiff.ops import overriding
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,5 +22,7 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     ad.manual_seed(0)
     runpy.run_path(str(script))
+    if True in overriding.reasons:  # so that later tests run the functions' own code
+        overriding.disarm(True)
     links = re.findall(r"\]\((?!https?:)([^)#\s]+\.\w+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []

@@ -24,6 +24,7 @@ from autodiff.kernels import owner
 from autodiff.ops.effects import forbid_replay, recorder
 from autodiff.ops.index.writes import record_rewritten
 from autodiff.ops.memory import last_write
+from autodiff.ops.overriding import overrides
 from autodiff.ops.shape.view_primitives import zeros_for
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor
 from autodiff.transforms.boundary import is_differentiable
@@ -183,6 +184,9 @@ class _Call:
         self.unwritten = {key for key, i in self.state.items() if not _was_written(inputs[i], before[i], start)}
         self.single = not isinstance(result, tuple)
         outputs = [result] if self.single else list(result)
+        self.classes = [
+            (type(y), own_attributes(y)) if isinstance(y, Tensor) and overrides(type(y)) else None for y in outputs
+        ]
         is_value = (lambda y: isinstance(y, Tensor)) if pytorch.lenient_functions else _is_array
         self.plain_outputs = [None if is_value(y) else y for y in outputs]
         may_hide = not pytorch.lenient_functions or any(self.needs)
@@ -360,6 +364,10 @@ class Function:
                 raise RuntimeError(f"mark_dirty: inside a transform, {cls.__name__}.forward cannot write its inputs")
             record_rewritten(given, outputs[position]._node, cls.__name__)
             outputs[position] = given
+        for i, kept in enumerate(call.classes):
+            if kept is not None:  # the class and the attributes that `forward` gave this output
+                outputs[i] = outputs[i].as_subclass(kept[0])
+                vars(outputs[i]).update(kept[1])
         return outputs[0] if call.single else tuple(outputs)
 
 

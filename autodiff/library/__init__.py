@@ -217,11 +217,16 @@ def define(qualname: str, schema: str, *, lib: Any = None, tags: Any = ()) -> No
     Operator(qualname, _signature(schema))
 
 
-def impl(qualname: str, types: DeviceTypes, func: Callable | None = None, *, lib: Any = None) -> Any:
+def impl(qualname: Any, types: DeviceTypes, func: Any = None, *, lib: Any = None) -> Any:
     """Give an operator a kernel for these devices or dispatch keys. Without `func`, this is a decorator."""
     if isinstance(qualname, Library):  # The older form: impl(library, name, key).
-        return lambda kernel: qualname.impl(types, kernel, func or "") or kernel
+        return functools.partial(_registered, qualname, types, func or "")
     return _find(qualname).register_kernel(types, func)
+
+
+def _registered(library: "Library", name: Any, key: str, kernel: Callable) -> Callable:
+    library.impl(name, kernel, key)
+    return kernel
 
 
 def register_kernel(op: Any, device_types: DeviceTypes, func: Callable | None = None, /, *, lib: Any = None) -> Any:

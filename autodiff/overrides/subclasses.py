@@ -42,7 +42,7 @@ def _first_access(tensor: Tensor, name: str) -> Any:
 
 def _watch(cls: Any, **options: Any) -> None:
     super(Tensor, cls).__init_subclass__(**options)
-    if cls.__getattribute__ is object.__getattribute__:
+    if cls.__getattribute__ in (object.__getattribute__, _first_access):
         cls.__getattribute__ = _first_access
 
 

@@ -72,7 +72,8 @@ def _resized_levels(x: Tensor, stencils: tuple[Stretch, ...]) -> Tensor:
         if stencils[axis].size != stencils[axis].length:
             step = [Stretch(n, n, 1, "nearest") for n in levels.shape[2:]]
             step[axis] = stencils[axis]._replace(fixed_point=True)
-            levels = ops.resample(levels, stencils=tuple(step), transposed=False).add(0.5).floor().clamp(0, 255)
+            levels = (ops.resample(levels, stencils=tuple(step), transposed=False) + 0.5).floor()
+            levels = levels.clamp(0, 255) if step[axis].mode == "cubic" else levels  # only that filter overshoots
     return levels.to(dtypes.uint8)
 
 

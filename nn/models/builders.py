@@ -97,7 +97,7 @@ class WeightsEnum(enum.Enum):
 
     def transforms(self) -> transforms.Compose:
         """From a PIL image or a tensor, to the input that these weights expect."""
-        _, size, crop, interpolation, *_ = *self.value.split(), "bilinear"
+        _, size, crop, interpolation, *_ = f"{self.value} bilinear".split()
         statistics = (0.5, 0.5) if "efficientnet_v2_l" in self.value else (_MEAN, _STD)
         steps = transforms.Resize(int(size), interpolation), transforms.CenterCrop(int(crop)), _as_tensor
         return transforms.Compose([*steps, transforms.ConvertImageDtype(), transforms.Normalize(*statistics)])

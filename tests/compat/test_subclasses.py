@@ -68,6 +68,18 @@ def test_layers_keep_the_class():
     assert not lost, lost
 
 
+def test_a_function_keeps_the_class_that_its_forward_gives():
+    import torch
+
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, g: 2 * g)
+
+    Metres, x = _metres(), torch.ones(1, requires_grad=True)
+    (y := Double.apply(x.as_subclass(Metres))).backward()
+    assert type(y) is Metres and x.grad.item() == 2
+
+
 def test_an_override_sees_each_call_once():
     import torch
 

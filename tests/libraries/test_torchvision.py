@@ -134,6 +134,8 @@ def transformed(name, dtype):
     from torchvision import transforms as first_version
     from torchvision.transforms import v2
 
+    if name == "JPEG" and not _has_compiled_code():
+        pytest.skip("torchvision's compiled ops do not load")
     sample, transform = _sample(dtype), getattr(v2, name)(*TRANSFORMS[name])
     if "Aug" in name or name in ("FiveCrop", "TenCrop", "ToPILImage"):
         sample = sample["image"]
@@ -161,6 +163,33 @@ def _quick(cases, *names):
 def test_transforms(name, dtype):
     # torchvision cuts computed levels off, so float32's last bit can change one by 1.
     compare(transformed, name, dtype, needs="torchvision", tolerance=1 / 128 if dtype == "uint8" else 1e-4)
+
+
+def loaded_in_workers():
+    import copy
+    import io
+
+    import torch
+    from torchvision import tv_tensors
+    from torchvision.transforms import v2
+
+    class Samples(list):
+        def __getitem__(self, index):
+            return v2.RandomHorizontalFlip(1.0)(super().__getitem__(index))
+
+    samples = Samples([_sample("uint8"), _sample("uint8")])
+    apart = next(iter(torch.utils.data.DataLoader(samples, 2, num_workers=1, collate_fn=tuple)))
+    stacked = next(iter(torch.utils.data.DataLoader(samples, 2)))
+    boxes, file = apart[0]["boxes"], io.BytesIO()
+    torch.save(boxes, file)
+    saved = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    with tv_tensors.set_return_type("TVTensor"):
+        kept = boxes + 1
+    return _described([apart, stacked, saved, kept, boxes + 1, boxes.data, boxes.to(torch.int64), copy.deepcopy(boxes)])
+
+
+def test_tv_tensors_keep_their_class_where_they_do_on_pytorch():
+    compare(loaded_in_workers, needs="torchvision")
 
 
 def _has_compiled_code():
@@ -259,7 +288,8 @@ def _use_plain_suppression():
         order, kept = scores.argsort(descending=True, stable=True), []
         while len(order):
             kept.append(int(order[0]))
-            order = order[1:][torchvision.ops.box_iou(boxes[order[:1]], boxes[order[1:]])[0] <= iou_threshold]
+            overlaps = torchvision.ops.box_iou(boxes[order[:1]], boxes[order[1:]])[0]
+            order = order[1:][~(overlaps > iou_threshold)]  # two boxes without area give NaN, and both stay
         return torch.tensor(kept, dtype=torch.int64)
 
     module = importlib.import_module("torchvision.ops.roi_align")

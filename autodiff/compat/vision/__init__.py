@@ -89,4 +89,4 @@ class _Untraced(_StandIn):
 def install() -> None:
     """Make `import torchvision` work without PyTorch, whether torchvision is installed or not."""
     library.substitutes["torchvision"] = f"{__name__}.operators"
-    sys.meta_path[:] = [_Untraced(), *sys.meta_path, _StandIn()]  # type: ignore[list-item]
+    sys.meta_path[:] = [_Untraced(), *sys.meta_path, _StandIn()]

@@ -30,4 +30,11 @@ def pad(x: np.ndarray, value: np.generic, *, widths: tuple[tuple[int, int], ...]
 
 def flip(x: np.ndarray, *, dims: tuple[int, ...]) -> np.ndarray:
     """A copy of x with the axes `dims` reversed."""
-    return x[reversing(dims)].astype(x.dtype)
+    flipped = x[reversing(dims)]
+    if x.ndim < 3 or not 1 < x.shape[-3] <= 4 or x.strides[-3] != x.itemsize:
+        return flipped.astype(x.dtype)
+    # NumPy's inner loop would copy one pixel of a channels-last image at a time.
+    result = np.empty_like(x)
+    for channel in range(x.shape[-3]):
+        result[..., channel, :, :] = flipped[..., channel, :, :]
+    return result

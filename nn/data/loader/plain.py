@@ -38,7 +38,7 @@ class DataLoader(LoaderOptions[Item]):
     # Subclasses turn this off, under its mangled name, to replace their sampler.
     __initialized = False
 
-    @functools.wraps(LoaderOptions.__init__)
+    @functools.wraps(LoaderOptions.__init__)  # type: ignore[misc]
     def __init__(self, dataset: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(dataset, *args, **kwargs)
         if self.sampler is None:

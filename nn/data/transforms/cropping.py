@@ -87,7 +87,7 @@ class RandomCrop(Pad):
         super().__init__(0 if padding is None else padding, fill, padding_mode)
 
     @staticmethod
-    def get_params(img: Any, output_size: Sequence[int]) -> tuple[int, int, int, int]:
+    def get_params(img: Any, output_size: Sequence[int]) -> tuple[int, ...]:
         """The top, left, height and width of a window, for `functional.crop`."""
         crop = RandomCrop(output_size)
         return *crop._plan(size_of(img), shared_draw(1))[1][0].tolist(), *crop.size

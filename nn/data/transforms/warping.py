@@ -302,7 +302,7 @@ class RandomAffine(Warp):
         scale: Sequence[float] | None = None,
         shear: Any = None,
         interpolation: Interpolation = "nearest",
-        fill: Fill = 0,
+        fill: Fill | None = 0,
         center: Sequence[float] | None = None,
     ) -> None:
         shear = (0, 0) if shear is None else (-shear, shear) if np.ndim(shear) == 0 else shear
