@@ -22,3 +22,14 @@ def consume_prefix_in_state_dict_if_present(state_dict: dict, prefix: str) -> No
     metadata = getattr(state_dict, "_metadata", {})
     for key in [key for key in metadata if f"{key}.".startswith(prefix)]:
         metadata[key[len(prefix) :]] = metadata.pop(key)
+
+
+def _group_tensors_by_device_and_dtype(tensorlistlist: Sequence[Sequence], with_indices: bool = False) -> dict:
+    """Parallel lists, split by the device and dtype of the first list's tensors; with their positions, on request."""
+    places: dict[tuple, list[int]] = {}
+    for i, x in enumerate(tensorlistlist[0]):
+        places.setdefault((x.device, x.dtype), []).append(i)
+    return {
+        key: ([[column[i] for i in kept] if column else [] for column in tensorlistlist], kept * with_indices)
+        for key, kept in places.items()
+    }

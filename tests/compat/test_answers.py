@@ -161,3 +161,27 @@ def test_older_spellings():
     state = torch.nn.DataParallel(model).state_dict()
     consume_prefix_in_state_dict_if_present(state, "module.")
     assert list(state) == list(model.state_dict()) and state._metadata == model.state_dict()._metadata
+
+
+def test_futures_chain_and_pass_errors_on():
+    import torch
+
+    first, second = torch.futures.Future[int](), torch.futures.Future()
+    both = torch.futures.collect_all([first.then(lambda f: f.value() + 1), second])
+    failing = first.then(lambda f: 1 / 0)
+    first.set_result(1)
+    assert not both.done()
+    second.set_result(5)
+    assert torch.futures.wait_all(both.wait()) == [2, 5]
+    with pytest.raises((ZeroDivisionError, RuntimeError)):
+        failing.wait()
+
+
+def test_lists_of_tensors_are_grouped_by_dtype():
+    import torch
+    from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
+
+    tensors = [torch.ones(1), torch.ones(2).double(), torch.ones(3)]
+    groups = _group_tensors_by_device_and_dtype([tensors, []], with_indices=True)
+    (found, empty), places = groups[torch.device("cpu"), torch.float32]
+    assert (len(groups), [len(x) for x in found], empty, places) == (2, [1, 3], [], [0, 2])

@@ -188,6 +188,7 @@ ANSWERS: dict[str, dict[str, Any]] = {
         "get_interpreter_stack": lambda: [SimpleNamespace(key=always(type(level))) for level in levels()] or None,
         "get_unwrapped": lambda x: x._trace.value,
     },
+    "utils.data._utils.collate": {"np_str_obj_array_pattern": re.compile("[SaUO]")},
     # Devices.
     "": {
         "sym_int": int,

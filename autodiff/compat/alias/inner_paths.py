@@ -23,7 +23,7 @@ HOMES: dict[str, tuple[str, ...]] = {
     "amp.grad_scaler": ("amp",),
     **_each("cuda.amp", "autocast_mode grad_scaler", "cuda.amp"),
     # Modules and optimizers.
-    "_utils": ("compat.helpers",),
+    **_each("", "_utils utils._foreach_utils", "compat.helpers"),
     "nn.modules": _LAYERS,
     **_each("nn.modules", "activation adaptive batchnorm channelshuffle container conv distance dropout", *_LAYERS),
     **_each("nn.modules", "flatten fold instancenorm lazy linear loss module normalization padding", *_LAYERS),
@@ -42,6 +42,7 @@ HOMES: dict[str, tuple[str, ...]] = {
     "utils.flop_counter": ("profiler.flops",),
     "utils.tensorboard.writer": ("tensorboard.writer",),
     "utils.tensorboard.summary": ("tensorboard.summary",),
+    "futures": ("distributed.futures",),
     # Data.
     **_each("utils.data", "distributed _utils _utils.worker", "utils.data", "nn.data.worker_info"),
     "utils.data._utils.collate": ("nn.data.collate",),
@@ -57,6 +58,7 @@ RENAMED: dict[str, dict[str, str]] = {
     "": {
         "compile": "compat.alias.compiling:compile",
         "ops": "library:ops",
+        "Future": "distributed.futures:Future",
         "ScriptModule": "compat.alias.compiling:ScriptModule",
     },
     "_C": {

@@ -16,7 +16,7 @@ NAMES: dict[str, str] = {
     "nn.attention.flex_attention": "AuxRequest BlockMask create_block_mask flex_attention",
     "distributions": """
         AffineTransform Beta Binomial Cauchy Dirichlet Exponential Gamma Geometric Laplace NegativeBinomial
-        OneHotCategorical Pareto Poisson StudentT TransformedDistribution
+        LogisticNormal OneHotCategorical Pareto Poisson StudentT TransformedDistribution
     """,
     "distributed": "DeviceMesh FileStore TCPStore init_device_mesh",
     "distributed.device_mesh": "DeviceMesh init_device_mesh",
@@ -37,6 +37,7 @@ NAMES: dict[str, str] = {
     "utils.data.datapipes.iter.combinatorics": "ShufflerIterDataPipe",
     "fx": "Graph GraphModule Node Proxy Tracer symbolic_trace",
     "jit": "ScriptFunction RecursiveScriptModule load save",
+    "nn.parallel.scatter_gather": "scatter",
     "onnx": "export",
     "onnx.symbolic_opset11": "",
     "onnx.operators": "",
