@@ -50,9 +50,10 @@ def pytorchs(value: Any) -> tuple[str, str] | None:
     """The module and the name under which PyTorch has its counterpart of one of our public classes or functions."""
     if not (getattr(value, "__module__", None) or "").startswith("autodiff."):
         return None
+    name = getattr(value, "__qualname__", "")
     for path in _SHARED:
-        if vars(sys.modules.get(f"autodiff{path}", sys)).get(getattr(value, "__qualname__", "")) is value:
-            return f"torch{path}", value.__qualname__
+        if vars(sys.modules.get(f"autodiff{path}", sys)).get(name) is value:
+            return f"torch{path}", name
     return None
 
 

@@ -30,7 +30,7 @@ from autodiff.serialization.sources import LoadError, Source, fill
 
 # PyTorch compresses nothing, but an archive may have been packed again. It may unpack to this many times its size.
 _MAX_EXPANSION, _FREE_EXPANSION_BYTES = 20, 2**21
-_ARCHIVE_DAMAGE = (*DAMAGE, zipfile.BadZipFile, tarfile.TarError, zlib.error)
+_ARCHIVE_DAMAGE: tuple[type[Exception], ...] = (*DAMAGE, zipfile.BadZipFile, tarfile.TarError, zlib.error)
 
 
 class _Zip:
@@ -188,7 +188,8 @@ class Reader:
         return self._unpickle(io.BytesIO(pickled), persistent_load)
 
     def _read_tar(self) -> Any:
-        source, objects = self._source, {}
+        source = self._source
+        objects: dict[int, Any] = {}  # storages and tensors, by their keys
         with tarfile.open(fileobj=source.file, mode="r:") as archive:
             starts = {member.name: member.offset_data for member in itertools.islice(archive, 4)}
         source.file.seek(starts["storages"])

@@ -40,7 +40,7 @@ class StorageType(NamedTuple):
 class Stored(TypedStorage):
     """One storage of a file: its bytes, the dtype that the file gives it, and the tensors on it, by their dtype."""
 
-    def __init__(self, content: np.ndarray, element: np.dtype, location: str, byte_order: str = "<") -> None:
+    def __init__(self, content: np.ndarray, element: np.dtype, location: str, byte_order: Any = "<") -> None:
         self.content, self.element, self.location, self.byte_order = content, element, location, byte_order
         self.bases: dict[np.dtype, Tensor] = {}
 
@@ -180,7 +180,7 @@ class Rebuilder:
         require(isinstance(tensor, Tensor) and isinstance(kind, type) and issubclass(kind, Tensor), "it has no tensor")
         retyped(tensor, kind)
         if hasattr(kind, "__setstate__"):
-            tensor.__setstate__(state)  # type: ignore[attr-defined]
+            tensor.__setstate__(state)
         else:
             add_attributes(tensor, state)
         return tensor

@@ -5,7 +5,7 @@ such a name runs a function of ours that checks the arguments. It may change onl
 is limited by its size.
 """
 
-import _compat_pickle  # type: ignore[import-not-found]
+import _compat_pickle
 import collections
 import io
 import pickle
@@ -85,8 +85,8 @@ _PLAIN: dict[str, tuple[Any, Callable | None]] = {
 for _kind in (set, frozenset, collections.OrderedDict, collections.Counter):
     _PLAIN[f"{_kind.__module__}.{_kind.__name__}"] = _kind, _from_items(_kind)
 for _core in ("numpy.core", "numpy._core"):
-    _PLAIN[f"{_core}.multiarray._reconstruct"] = multiarray._reconstruct, lambda *_: np.empty(0, np.int8)  # type: ignore[attr-defined]
-    _PLAIN[f"{_core}.multiarray.scalar"] = multiarray.scalar, lambda dtype, content: _numpy_array(content, dtype)[()]  # type: ignore[attr-defined]
+    _PLAIN[f"{_core}.multiarray._reconstruct"] = multiarray._reconstruct, lambda *_: np.empty(0, np.int8)
+    _PLAIN[f"{_core}.multiarray.scalar"] = multiarray.scalar, lambda dtype, content: _numpy_array(content, dtype)[()]
     _PLAIN[f"{_core}.numeric._frombuffer"] = numeric._frombuffer, _numpy_array  # type: ignore[attr-defined]
 
 

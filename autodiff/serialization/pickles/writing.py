@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from autodiff import devices, dtypes
+from autodiff import devices
 from autodiff.core import Tensor
 from autodiff.core.tensor import own_attributes
 from autodiff.ops.memory import put_in_order
@@ -78,9 +78,8 @@ class _Pickling:
                 return super().save(value, *args, **kwargs)  # type: ignore[misc]
             finally:
                 self._in_numpy_value = False
-        elif isinstance(value, dtypes.StandIn) or (isinstance(value, np.dtype) and not self._in_numpy_value):
-            if isinstance(value, dtypes.StandIn) or value.name in names.STORAGES:
-                return self.save(self._global(f"torch.{value.name}"))
+        elif isinstance(value, np.dtype) and not self._in_numpy_value and value.name in names.STORAGES:
+            return self.save(self._global(f"torch.{value.name}"))
         elif value is Parameter:
             return self.save(self._global("torch.nn.parameter.Parameter"))
         elif kind is _Global and id(value) not in self.memo:
@@ -137,7 +136,7 @@ class _Pickling:
         kind = Tensor if type(value) is Buffer else type(value)
         if kind is Tensor and not state:
             return function, arguments
-        state = state if kind.__getstate__ is Tensor.__getstate__ else value.__getstate__()  # type: ignore[assignment]
+        state = state if kind.__getstate__ is Tensor.__getstate__ else value.__getstate__()
         return self._global("torch._tensor._rebuild_from_type_v2"), (function, kind, arguments, state)
 
 
