@@ -42,7 +42,8 @@ class Parameter(Tensor, metaclass=_ParameterType):
             made: Any = data.detach()
             if type(made) is not type(data):
                 raise RuntimeError(f"Parameter: detach() of a {type(data).__name__} must keep its class")
-            _ParameterType.__instancecheck__, made._is_param = _is_parameter, True  # type: ignore[assignment, method-assign]
+            _ParameterType.__instancecheck__ = _is_parameter  # type: ignore[method-assign]
+            vars(made)["_is_param"] = True
         else:
             made = _on_memory_of(cls, [] if data is None else data)
         made.requires_grad = requires_grad

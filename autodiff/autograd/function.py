@@ -354,7 +354,7 @@ class Function:
             else (y if y is None else wrap(y) for y in op.forward())
         )
         call.runs, call.others = [], []
-        outputs = [
+        outputs: list[Any] = [
             plain if y is None else y.detach() if constant else y
             for y, plain, constant in zip(values, call.plain_outputs, call.constant, strict=True)
         ]

@@ -50,7 +50,7 @@ class Tensor(TensorMethods):
     _grad: "Tensor | None" = None
 
     def __new__(cls, *data: Any, **options: Any) -> Self:
-        return cls._constructed(*data, **options)
+        return cls._constructed(*data, **options)  # type: ignore[attr-defined]
 
     @property
     def shape(self) -> tuple[int, ...]:

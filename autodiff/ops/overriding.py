@@ -136,7 +136,8 @@ def _check_code(cells: int) -> CodeType:
     source = _CHECK.replace("{cells} =", " = ".join([*names, "_"]) + " =")
     source = source.replace("nonlocal {cells}", f"nonlocal {', '.join(names)}" if cells else "pass")
     line = next(i for i, text in enumerate(inspect.getsourcelines(sys.modules[__name__])[0]) if "_CHECK" in text)
-    exec(compile("\n" * (line + 1) + source, __file__, "exec"), namespace := {})
+    namespace: dict[str, Any] = {}
+    exec(compile("\n" * (line + 1) + source, __file__, "exec"), namespace)
     return namespace["enclosing"]().__code__
 
 
@@ -196,7 +197,7 @@ def disarm(reason: object) -> None:
         reasons.remove(reason)
         while plain_copies and not reasons:
             function, plain = plain_copies.popitem()
-            function.__code__, function.__kwdefaults__ = plain.__code__, plain.__kwdefaults__  # type: ignore[attr-defined]
+            function.__code__, function.__kwdefaults__ = plain.__code__, plain.__kwdefaults__
             if vars(function)["__wrapped__"] is plain:
                 del vars(function)["__wrapped__"]
 
