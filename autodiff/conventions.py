@@ -61,6 +61,7 @@ class _PyTorch(_Switches):
 
     # Several processes.
     process_groups = False
+    shares_arguments = False
 
 
 pytorch = _PyTorch()

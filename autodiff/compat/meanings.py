@@ -44,6 +44,7 @@ SWITCHES: dict[str, str] = {
     "torchvision_images": "data sets give PIL images as stored, and a nearest `Resize` of a tensor rounds down",
     "padded_shards": "a `DistributedSampler` repeats items until every rank has as many",
     # Several processes.
+    "shares_arguments": "a tensor among the arguments of a spawned process moves to shared memory",
     "process_groups": "a `DistributedSampler` and a `SyncBatchNorm` ask the process group, whatever is wrapped",
 }
 

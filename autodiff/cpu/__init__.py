@@ -17,3 +17,12 @@ def device_count() -> int:
 def synchronize(device: object = None) -> None:
     """Do all deferred work."""
     writes.finish_readers()
+
+
+def current_device() -> str:
+    """The name "cpu"."""
+    return "cpu"
+
+
+def set_device(device: object) -> None:
+    """Nothing, as there is one CPU device."""

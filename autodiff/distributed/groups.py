@@ -145,7 +145,7 @@ def init_process_group(
                 f"{world.size} for as long as it runs: leave both out, or start new processes"
             )
         rank, size = world.rank, world.size
-    elif size is None and rank is None:
+    elif size is None and rank is None and _is_surely_alone(url):
         rank, size = 0, 1
     else:
         size = int(joining.required("WORLD_SIZE")) if size is None else size
@@ -157,6 +157,13 @@ def init_process_group(
             joining.meet(url, rank, size, (timeout or default_pg_timeout).total_seconds())
     group.WORLD = ProcessGroup(range(size), rank, backend, timeout)
     _groups.append(group.WORLD)
+
+
+def _is_surely_alone(url: str) -> bool:
+    """Whether nothing suggests that this process is one of several, each of which would train by itself."""
+    from multiprocessing import parent_process
+
+    return url == "env://" and "MASTER_ADDR" not in os.environ and parent_process() is None
 
 
 def _given(value: int | None, name: str, query: str) -> int | None:

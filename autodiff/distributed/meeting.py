@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import importlib
 import ipaddress
 import json
 import os
@@ -118,7 +119,7 @@ class Meeting:
         # If another rank dies now, MPI may wait for it in native code. This timer needs no Python to end the wait.
         faulthandler.dump_traceback_later(_MOST_SECONDS_TO_START, exit=True, file=2)
         try:
-            from mpi4py import MPI  # noqa: F401
+            importlib.import_module("mpi4py.MPI")
         finally:
             faulthandler.cancel_dump_traceback_later()
             for name in variables:

@@ -7,10 +7,14 @@ import multiprocessing as _standard
 from multiprocessing import *  # type: ignore[assignment]
 
 from autodiff.multiprocessing.spawn import *
+from autodiff.ops.shape.sharing import send_by_descriptor
+from autodiff.parameter import Buffer, Parameter
 
 __all__ = [*_standard.__all__, "ProcessContext", "ProcessExitedException", "ProcessRaisedException", "SpawnContext"]  # noqa: F405
 __all__ += ["get_all_sharing_strategies", "get_sharing_strategy", "set_sharing_strategy", "spawn", "start_processes"]  # noqa: F405
 _strategy = ["file_descriptor"]
+send_by_descriptor(Parameter)
+send_by_descriptor(Buffer)
 
 
 def get_all_sharing_strategies() -> set[str]:

@@ -9,14 +9,14 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor, marks
 from autodiff.autograd import register_backward_hook
 from autodiff.autograd.engine import BackwardPass, Gradients
-from autodiff.distributed import groups
+from autodiff.distributed import collectives, groups
 from autodiff.ops.effects import assumed, recorder, replayed
 
 from ..distributed.sums import exchanged
@@ -204,6 +204,9 @@ class DistributedDataParallel(Module):
         finally:
             self.require_backward_grad_sync = before
 
+    def _get_ddp_logging_data(self) -> dict[str, Any]:
+        return {"world_size": self.process_group.size(), "rank": self.process_group.rank()}
+
     def _set_static_graph(self) -> None:
         self.static_graph = self.reducer.static_graph = True
 
@@ -228,3 +231,17 @@ class DistributedDataParallel(Module):
         super().__setstate__(state)
         self.process_group = groups._get_default_group()
         self._connect()
+
+
+def sync_module_states(
+    module: Module,
+    process_group: groups.ProcessGroup | None,
+    broadcast_bucket_size: int,
+    src: int,
+    params_and_buffers_to_ignore: Container[str],
+    broadcast_buffers: bool = True,
+) -> None:
+    """Give a module, on all ranks of a group, the parameters and buffers that it has on the group's rank `src`."""
+    for name, x in [*module.named_parameters(), *(module.named_buffers() if broadcast_buffers else ())]:
+        if name not in params_and_buffers_to_ignore:
+            collectives.broadcast(x, group=process_group, group_src=src)

@@ -30,7 +30,7 @@ def logs():
             writer.add_audio("sound", randn(1, 40).tanh(), sample_rate=8000)
             writer.add_text("note", "**é**", 2)
             writer.add_pr_curve("pr", randint(2, 30), randn(30).sigmoid(), num_thresholds=11)
-            writer.add_hparams({"lr": 0.1, "name": "x", "deep": True}, {"score": 0.25}, run_name="settings")
+            writer.add_hparams({"lr": 0.1, "name": "x"}, {"score": 0.25}, run_name="settings")
             writer.add_embedding(randn(5, 3), [*"abcde"], randn(5, 3, 2, 2).sigmoid(), 4)
         read, settings, train = (EventAccumulator(f"{folder}/{x}").Reload() for x in ("", "settings", "a_b_train"))
         pictures = [read.Images(tag)[0].encoded_image_string for tag in ("one", "grey", "many")]

@@ -139,8 +139,9 @@ def lightning_ranks(folder, strategy):
     ranks = {"accelerator": "cpu", "devices": 2, "strategy": strategy}
     trainer = L.Trainer(max_epochs=3, default_root_dir=folder, **ranks)
     trainer.fit(model := Classifier(), whole, loader(1))
+    scores = dict(trainer.callback_metrics), trainer.test(model, loader(2))
     saved = torch.load(trainer.checkpoint_callback.best_model_path)["state_dict"]
-    return dict(model.named_parameters()), dict(trainer.callback_metrics), list(saved)
+    return dict(model.named_parameters()), scores, list(saved)
 
 
 def fabric(folder, devices=1):

@@ -1,5 +1,6 @@
 """Ways to start processes and for them to fail. Usage: starting.py SCENARIO FOLDER. It prints "passed" at its end."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -14,6 +15,7 @@ import nn
 import optim
 from autodiff import distributed as dist
 from autodiff import multiprocessing as mp
+from autodiff.conventions import pytorch
 from nn.data import DataLoader, TensorDataset
 
 
@@ -40,6 +42,14 @@ def working_rank(rank, alone):
     model = DistributedDataParallel(nn.Linear(1, 1))
     model(ad.full((rank + 1, 1), 3.0)).sum().backward()
     assert model.module.weight.grad.item() == (3 + 6) / 2
+    compiled = ad.compile(model := DistributedDataParallel(nn.Sequential(nn.BatchNorm1d(1), nn.Linear(1, 1))))
+    for step in range(4):
+        model.zero_grad()
+        with model.no_sync() if step == 2 else contextlib.nullcontext():
+            loss = compiled(ad.arange(2.0 + 2 * rank).view(-1, 1)).sum()
+        dist.all_reduce(loss)  # which has no gradient
+        loss.backward()
+        assert model.module[1].bias.grad.item() == (2 + 2 * rank if step == 2 else 3), step
     assert ad.allclose(trained(), alone, atol=1e-6)
 
     with pytest.raises(dist.DistError, match="both in all_reduce, but on other shapes"):
@@ -74,9 +84,11 @@ def failing_rank(rank, how):
     os.kill(os.getpid(), signal.SIGKILL) if how == "kill" else sys.exit(3) if how == "exit" else 1 / 0
 
 
-def hogwild(rank, model, queue):
+def hogwild(rank, model, queue, halves):
     with ad.no_grad():
-        model.bias[rank] = rank + 1
+        model.bias[rank] = halves[rank][0] = rank + 1
+    with pytest.raises(ValueError, match="WORLD_SIZE is not set"):  # or each would train alone
+        dist.init_process_group()
     queue.put(ad.full((2,), rank))
 
 
@@ -87,7 +99,9 @@ def processes(folder):
         with pytest.raises(mp.ProcessExitedException, match=f"process 1 terminated with {message}"):
             fork(failing_rank, how)
     model, queue = nn.Linear(1, 2).share_memory(), mp.get_context("spawn").SimpleQueue()
-    mp.spawn(hogwild, (model, queue), 2)
+    pytorch.shares_arguments, whole = True, ad.zeros(4)
+    mp.spawn(hogwild, (model, queue, whole.chunk(2)), 2)
+    assert whole.tolist() == [1, 0, 2, 0]
     assert model.bias.tolist() == [1, 2] and sorted(queue.get().tolist() for _ in "ab") == [[0, 0], [1, 1]]
 
 

@@ -15,6 +15,7 @@ def as_torch(*, quiet: bool = False) -> ModuleType:
     """
     from autodiff.compat import meanings, vision
     from autodiff.compat.alias import dtype_objects, importing
+    from autodiff.distributed.postponing import postpone_mpi
 
     if importing.is_installed():
         return sys.modules["torch"]
@@ -27,6 +28,7 @@ def as_torch(*, quiet: bool = False) -> ModuleType:
     torch = importing.install()
     meanings.adopt()
     vision.install()
+    postpone_mpi()
     _pass_to_children()
     if not quiet and sys.stderr is not None:
         version = sys.modules["autodiff"].__version__

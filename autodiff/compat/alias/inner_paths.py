@@ -36,6 +36,7 @@ HOMES: dict[str, tuple[str, ...]] = {
     # Several processes.
     **_each("distributed", "distributed_c10d constants", "distributed", "distributed.groups"),
     "_C._distributed_c10d": ("distributed",),
+    "multiprocessing.spawn": ("multiprocessing.spawn",),
     "distributed.nn.functional": ("distributed.nn",),
     # Profiles and logs.
     **_each("autograd", "profiler profiler_util", "profiler.older"),
@@ -73,6 +74,7 @@ RENAMED: dict[str, dict[str, str]] = {
     },
     "_tensor": {"_convert": "overrides.subclasses:_converted"},
     "_tensor_str": {"printoptions": "ops.tensors.printing:printoptions"},
+    "distributed.utils": {"_sync_module_states": "nn.parallel.plain:sync_module_states"},
     "_C._distributed_c10d": {"Reducer": "nn.parallel.plain:Reducer"},
     "utils.hooks": {"RemovableHandle": "autograd:RemovableHandle"},
     "nn.modules.batchnorm": {"_NormBase": "nn.layers.normalization:_Tracking"},

@@ -20,6 +20,7 @@ NAMES: dict[str, str] = {
     """,
     "distributed": "DeviceMesh FileStore TCPStore init_device_mesh",
     "distributed.device_mesh": "DeviceMesh init_device_mesh",
+    "distributed.algorithms.ddp_comm_hooks.post_localSGD_hook": "PostLocalSGDState",
     "distributed.algorithms.join": "Join",
     "distributed._composable.fsdp": "fully_shard",
     "distributed._functional_collectives": "all_to_all_single_autograd wait_tensor",

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff.conventions import pytorch
 from autodiff.core import Storage, Tensor, replay, writes
 from autodiff.core.storage import steps_of
 from autodiff.ops.declare import method
@@ -75,23 +76,38 @@ def share_memory_(tensor: Tensor) -> Tensor:
     writes.expose(array)
     for alias in _aliases(tensor):
         alias._array = replay(array, steps_of(alias._recipe))
-        _send_by_descriptor(type(alias))
+        send_by_descriptor(type(alias))
     storage: Storage = tensor._storage  # type: ignore[assignment]
     storage.array, storage.plain, storage.external, storage.has_twin = array, False, True, True
     return tensor
 
 
-def _send_by_descriptor(cls: type) -> None:
+def send_by_descriptor(cls: type) -> None:
+    """Let `multiprocessing` send tensors of this class without a copy, if they are shared."""
     from multiprocessing.reduction import ForkingPickler
 
     for sent in (cls, Tensor):
         ForkingPickler.register(sent, _reduce)
+    ForkingPickler.register(_SharedFile, _reduce_file)
+
+
+def _reduce_file(memory: _SharedFile) -> tuple:
+    """A pickle holds each object once, so the views of a tensor share one descriptor, as a new process needs."""
+    from multiprocessing import reduction
+
+    return _received_file, (reduction.DupFd(memory.descriptor),)
+
+
+def _received_file(sent: Any) -> Any:
+    return _mapped(sent.detach(), (0,), np.dtype(np.uint8)).base
 
 
 def _reduce(tensor: Tensor) -> Any:
     """How `multiprocessing` pickles a tensor: a shared one as its file and its place there."""
-    from multiprocessing import reduction
+    from multiprocessing import context, reduction
 
+    if pytorch.shares_arguments and context.get_spawning_popen() and hasattr(reduction, "DupFd"):
+        share_memory_(tensor)
     if (memory := _file_of(tensor)) is None:
         return tensor.__reduce_ex__(4)
     if not hasattr(reduction, "DupFd"):
@@ -100,14 +116,14 @@ def _reduce(tensor: Tensor) -> Any:
     offset = array.ctypes.data - np.frombuffer(memory, np.uint8).ctypes.data
     place = array.shape, array.dtype, offset, array.strides, array.flags.writeable
     requires_grad = tensor.requires_grad and tensor.is_leaf
-    return _received, (type(tensor), reduction.DupFd(memory.descriptor), place, requires_grad), dict(vars(tensor))
+    return _received, (type(tensor), memory, place, requires_grad), dict(vars(tensor))
 
 
-def _received(cls: type, sent: Any, place: tuple, requires_grad: bool) -> Tensor:
+def _received(cls: type, memory: _SharedFile, place: tuple, requires_grad: bool) -> Tensor:
     shape, dtype, offset, strides, is_writable = place
-    array = np.ndarray(shape, dtype, _mapped(sent.detach(), (0,), dtype).base, offset, strides)
+    array = np.ndarray(shape, dtype, memory, offset, strides)
     array.flags.writeable = is_writable
     tensor = from_numpy(array)
     tensor.__class__ = cls
-    _send_by_descriptor(cls)
+    send_by_descriptor(cls)
     return tensor.requires_grad_(requires_grad)
