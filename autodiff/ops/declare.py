@@ -186,7 +186,7 @@ def store(out: Any, result: Any, name: str) -> Any:
     if pytorch.resized_out and out.shape != result.shape:
         if out.numel():
             warnings.warn(f"{name}: out is resized from {tuple(out.shape)} to {tuple(result.shape)}", stacklevel=3)
-        out.data = out.new_empty(result.shape)
+        out.resize_(result.shape)
     return out._assign(result, name)
 
 
