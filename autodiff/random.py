@@ -80,7 +80,7 @@ class Generator:
 
     def manual_seed(self, seed: int) -> "Generator":
         """Start again from `seed`, taken modulo 2⁶⁴; returns the generator."""
-        seed = int(seed) if isinstance(seed, float) and seed.is_integer() else operator.index(seed)
+        seed = int(seed) if isinstance(seed, float) and seed % 1 == 0 else operator.index(seed)
         return self.set_state(np.array([seed % 2**64, 0], np.uint64).view(np.int64))
 
     def seed(self) -> int:

@@ -63,8 +63,8 @@ def _homes(path: str) -> Iterator[ModuleType]:
 
 def _from_tables(path: str, name: str) -> Any:
     if renamed := inner_paths.RENAMED.get(path, {}).get(name):
-        home, _, attribute = renamed.partition(":")
-        return getattr(_ours(home), attribute) if attribute else _ours(home)
+        module, _, attribute = renamed.partition(":")
+        return getattr(_ours(module), attribute) if attribute else _ours(module)
     if name in answers.ANSWERS.get(path, ()):
         return answers.ANSWERS[path][name]
     if name == "__all__" and path and path in inner_paths.HOMES:

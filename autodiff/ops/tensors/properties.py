@@ -203,4 +203,4 @@ for _kind in ("ipu", "maia", "mkldnn", "mps", "mtia", "nested", "quantized", "sp
     _define_never(_kind)
 
 
-Tensor.grad = Tensor.grad.deleter(lambda tensor: setattr(tensor, "grad", None))  # type: ignore[assignment, attr-defined]
+Tensor.grad = Tensor.grad.deleter(lambda tensor: setattr(tensor, "grad", None))  # type: ignore[method-assign, attr-defined]
