@@ -1,9 +1,14 @@
 """Programs for Lightning and Accelerate, which run on either library. Usage: training_programs.py FOLDER NAME [ARG]"""
 
+# ruff: noqa: E402
 import os
 import pickle
 import sys
 from pathlib import Path
+from types import ModuleType
+
+# Lightning loads torchvision, whose compiled ops need another build of PyTorch.
+sys.modules.setdefault("torchvision._meta_registrations", ModuleType("_meta_registrations"))
 
 import lightning as L
 import numpy as np
