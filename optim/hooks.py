@@ -51,6 +51,9 @@ class Hooked:
         else:
             cls._outermost_step = source._outermost_step
 
+    def _patch_step_function(self) -> None:
+        """Nothing, as every `step` runs its hooks already. Wrappers that skip PyTorch's constructor call this."""
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_hook_tables"}
 

@@ -185,3 +185,20 @@ def test_lists_of_tensors_are_grouped_by_dtype():
     groups = _group_tensors_by_device_and_dtype([tensors, []], with_indices=True)
     (found, empty), places = groups[torch.device("cpu"), torch.float32]
     assert (len(groups), [len(x) for x in found], empty, places) == (2, [1, 3], [], [0, 2])
+
+
+def test_a_wrapper_of_an_optimizer_can_ask_for_step_hooks():
+    import torch
+
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self):
+            self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks = {}, {}
+            self._patch_step_function()
+
+        def step(self):
+            calls.append("step")
+
+    wrapper, calls = Wrapper(), []
+    wrapper.register_step_post_hook(lambda *args: calls.append("hook"))
+    wrapper.step()
+    assert calls == ["step", "hook"], calls
