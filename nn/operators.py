@@ -3,7 +3,7 @@
 These are its older, positional forms. `autodiff` loads them on first use. `cudnn_enabled` changes nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import autodiff as ad
@@ -185,7 +185,7 @@ overridable({name: value for name, value in globals().items() if getattr(value, 
 
 
 def _layers(
-    kind: type[RNNBase],
+    kind: Callable[..., RNNBase],
     input: Tensor,
     hx: Any,
     params: Sequence[Tensor],

@@ -37,7 +37,8 @@ class _Backend:
     transpose, tile, add_axis, stack_on_zeroth_dimension, concat, einsum = map(
         staticmethod, (ops.permute, ops.tile, ops.unsqueeze, ops.stack, ops.cat, ops.einsum)
     )
-    arange, from_numpy, to_numpy = map(staticmethod, (ops.arange, ops.from_numpy, Tensor.numpy))
+    arange, from_numpy = staticmethod(ops.arange), staticmethod(ops.from_numpy)
+    to_numpy = staticmethod(Tensor.numpy)
 
 
 def _define(backends: Any) -> None:
