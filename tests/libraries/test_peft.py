@@ -6,7 +6,7 @@ from tests.libraries.harness import compare, randint, randn, same_weights, share
 
 NEEDS = "peft transformers"
 ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
-# For each case: the name of the configuration, its options, and whether the result can be merged.
+# For each case: the name of the configuration, its options, and whether to merge the result.
 TUNERS = {
     "lora": ("LoraConfig", {"target_modules": "all-linear", "modules_to_save": ["norm"]}, True),
     "dora": ("LoraConfig", {"use_dora": True, "use_rslora": True, "target_modules": ["q_proj", "embed_tokens"]}, True),
@@ -33,6 +33,11 @@ TUNERS = {
     "p-tuning": ("PromptEncoderConfig", {"num_virtual_tokens": 3, "encoder_hidden_size": 8}, False),
     "adaption prompt": ("AdaptionPromptConfig", {"adapter_layers": 1, "adapter_len": 2}, False),
 }
+for _name in [
+    "Beft", "Deft", "Delora", "Glora", "Gralora", "Hira", "Lily", "OSF", "Paca", "Peanut", "Supertuning", "TinyLora",
+    "UniLora",
+]:  # fmt: skip
+    TUNERS[_name.lower()] = f"{_name}Config", ATTENTION, False
 
 
 def tiny_llama():

@@ -173,6 +173,18 @@ def test_attention_as_a_function(torch, rng, static):
     agree(torch, rng, call, (3, 2, 4), (5, 2, 3), (12, 4), (12,), (4, 4), (4, 5, 2))
 
 
+def test_attention_survives_a_passing_change_of_its_weight(pytorch_meaning):
+    layer, x, gradients = nn.MultiheadAttention(4, 2), ad.randn(3, 4, requires_grad=True), []
+    base = layer.out_proj._parameters.pop("weight")
+    for is_undone in (False, True):
+        layer.out_proj.weight = base + 1
+        y = layer(x, x, x)[0].square().sum()
+        if is_undone:
+            layer.out_proj.weight.data -= 1
+        gradients += ad.autograd.grad(y, x)
+    assert gradients[0].equal(gradients[1])
+
+
 def test_older_spellings(torch, rng):
     def call(lib, x, y):
         F, labels = lib.nn.functional, lib.tensor([0, 2])
