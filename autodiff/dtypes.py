@@ -91,7 +91,7 @@ class _Precision(threading.local):
 
 
 precision = _Precision()
-_default = float32
+_default: np.dtype = float32
 
 
 def get_default_dtype() -> np.dtype:
@@ -177,7 +177,8 @@ class FloatInfo(NamedTuple):
 def float_info(dtype: np.dtype) -> FloatInfo:
     """`finfo` of this very dtype, whatever the thread's precision."""
     info = ml_dtypes.finfo(dtype)
-    return FloatInfo(info.bits, *(getattr(info, name).item() for name in FloatInfo._fields[1:-1]), info.dtype.name)
+    limits = [getattr(info, name).item() for name in FloatInfo._fields[1:-1]]
+    return FloatInfo._make([info.bits, *limits, info.dtype.name])
 
 
 def finfo(type: DTypeLike | None = None) -> FloatInfo:
