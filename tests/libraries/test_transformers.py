@@ -5,17 +5,13 @@ import pytest
 from tests import interpreters
 from tests.libraries import harness
 from tests.libraries.harness import randint
-from tests.libraries.tiny_transformers import output_and_gradients, tiny_model
+from tests.libraries.tiny_transformers import tiny_model
 
 large = pytest.mark.large
 
 
 def compare(function, *args, **options):
     return harness.compare(function, *args, needs="transformers accelerate", **options)
-
-
-def forward_and_backward(kind):
-    return output_and_gradients(tiny_model(kind))
 
 
 def generated(kind, options):

@@ -59,6 +59,7 @@ RENAMED: dict[str, dict[str, str]] = {
     "": {
         "compile": "compat.alias.compiling:compile",
         "ops": "library:ops",
+        "_softmax_backward_data": "ops.neural.softmax:input_gradient",
         "Future": "distributed.futures:Future",
         "ScriptModule": "compat.alias.compiling:ScriptModule",
     },

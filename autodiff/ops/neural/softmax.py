@@ -44,3 +44,8 @@ def softmax(input: Tensor, dim: int, dtype: DType = None) -> Tensor:
 def log_softmax(input: Tensor, dim: int, dtype: DType = None) -> Tensor:
     """The logarithm of `softmax`, accurate where that underflows."""
     return normalized(input if dtype is None else input.to(dtype), dim, log=True)
+
+
+def input_gradient(grad_output: Tensor, output: Tensor, dim: int, input_dtype: DType) -> Tensor:
+    """The gradient of the input of `softmax`, from its output. Libraries' own `Function`s call this."""
+    return (output * (grad_output - (grad_output * output).sum(dim, True))).to(input_dtype)
