@@ -45,7 +45,7 @@ from autodiff.ops.shape.stride_tricks import *
 from autodiff.ops.shape.views import *
 from autodiff.ops.spellings import *
 from autodiff.ops.tensors import values as _values
-from autodiff.ops.tensors.conversion import *
+from autodiff.ops.tensors.conversion import *  # type: ignore[assignment]  # mypy cannot see that `mode` stays out
 from autodiff.ops.tensors.creation import *
 from autodiff.ops.tensors.detaching import *
 from autodiff.ops.tensors.dlpack import *

@@ -33,7 +33,7 @@ class LRScheduler:
             raise KeyError(
                 f"{self._name}: last_epoch={last_epoch} needs 'initial_lr' in each group: load the optimizer"
             )
-        self.base_lrs = [
+        self.base_lrs: list[Any] = [
             group.setdefault("initial_lr", rate)
             for group, rate in zip(optimizer.param_groups, self._rates(), strict=True)
         ]

@@ -98,8 +98,9 @@ def _items(container: Any) -> Any:
 
 # Ways to lay a tensor over ranks, which libraries list as they load. No tensor here has one.
 _PLACEMENTS = {
-    name: dataclasses.make_dataclass(name, [(field, Any, default) for field, default in fields.items()], frozen=True)
-    for name, fields in {"Shard": {"dim": 0}, "Replicate": {}, "Partial": {"reduce_op": "sum"}}.items()
+    "Shard": dataclasses.make_dataclass("Shard", [("dim", int, 0)], frozen=True),
+    "Replicate": dataclasses.make_dataclass("Replicate", [], frozen=True),
+    "Partial": dataclasses.make_dataclass("Partial", [("reduce_op", str, "sum")], frozen=True),
 }
 
 

@@ -226,7 +226,7 @@ class _PrivateFile(UntypedStorage):
         return len(self._span)
 
     size = __len__ = nbytes
-    device = devices.CPU  # type: ignore[assignment]
+    device = devices.CPU
 
     def __getitem__(self, key: int | slice) -> Any:
         if isinstance(key, slice):
@@ -346,7 +346,7 @@ def set_(
     if getattr(source, "dtype", tensor.dtype) != tensor.dtype:
         raise DtypeError(f"set_: expected a source of {tensor.dtype}, got {source.dtype}")  # type: ignore[union-attr]
     if isinstance(source, Tensor) and size is not None:
-        source, storage_offset = untyped_storage(source), storage_offset + source.storage_offset()
+        storage_offset, source = storage_offset + source.storage_offset(), untyped_storage(source)
     if not isinstance(source, Tensor):
         flat = vector_on(source, tensor._array.dtype)
         source = flat if size is None else _laid_over(flat, storage_offset, sizes((size,), "set_"), stride)
@@ -400,7 +400,8 @@ def empty_strided(size: Sequence[int], stride: Sequence[int], *, requires_grad: 
 def new_empty_strided(tensor: Tensor, size: Sequence[int], stride: Sequence[int], **options: Any) -> Tensor:
     """`empty_strided`, by default in this tensor's dtype and on its device."""
     given = {name: value for name, value in options.items() if value is not None}
-    return empty_strided(size, stride, **{"dtype": tensor.dtype, "device": tensor.device} | given)
+    own: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
+    return empty_strided(size, stride, **own | given)
 
 
 def empty_permuted(size: Sequence[int], physical_layout: Sequence[int], **options: Any) -> Tensor:

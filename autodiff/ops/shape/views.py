@@ -71,7 +71,7 @@ def view(tensor: Tensor, *shape: Sizes | DType, size: Sequence[int] | None = Non
     Given a dtype instead, the same bytes as numbers of that dtype, with no gradient.
     """
     if dtype is not None or (len(shape) == 1 and isinstance(shape[0], (np.dtype, StandIn))):
-        return tensor._view_as_dtype(shape[0] if dtype is None else dtype)
+        return tensor._view_as_dtype(shape[0] if dtype is None else dtype)  # type: ignore[arg-type]
     wanted = _full_shape(tensor._array.shape, sizes(shape if size is None else (size,), "view"), "view")
     alias = _view_or_none(tensor, wanted)
     if alias is None:
