@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol, Self, TypeVar
 
 import autodiff as ad
-from autodiff import Tensor, devices, dtypes, marks, optim
+from autodiff import Tensor, devices, dtypes, marks
 from autodiff.autograd import RemovableHandle
 from autodiff.conventions import pytorch
 
@@ -279,7 +279,7 @@ class Module(Holder):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop every parameter's gradient, or fill it with zeros where it lies."""
-        optim.optimizer.clear_gradients(self.parameters(), set_to_none)
+        ad.optim.optimizer.clear_gradients(self.parameters(), set_to_none)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Pass each tensor through `fn`. Parameters and gradients stay the same objects; buffers are replaced."""
