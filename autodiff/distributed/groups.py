@@ -46,7 +46,7 @@ class ProcessGroup:
             raise TypeError(f"timeout must be a datetime.timedelta, got {timeout!r}")
         self.ranks, self.backend, self._rank = list(ranks), backend, list(ranks).index(own_rank)
         # A group of one process needs no MPI, and has no communicator.
-        self.communicator = joining.world().part(ranks) if len(ranks) > 1 else None
+        self.communicator: Any = joining.world().part(ranks) if len(ranks) > 1 else None
         if self.communicator:
             self.communicator.timeout = (timeout or default_pg_timeout).total_seconds()
         # The collective calls that have been started and not waited for, oldest first.
@@ -115,7 +115,7 @@ def init_process_group(
     init_method: str | None = None,
     timeout: timedelta | None = None,
     world_size: int = -1,
-    rank: int = -1,
+    rank: int | None = -1,
     store: None = None,
     group_name: str = "",
     pg_options: Any = None,

@@ -4,7 +4,7 @@ A tensor that is sent to another process is shared with it if `share_memory_` ha
 """
 
 import multiprocessing as _standard
-from multiprocessing import *  # type: ignore[assignment]
+from multiprocessing import *
 
 from autodiff.multiprocessing.spawn import *
 from autodiff.ops.shape.sharing import send_by_descriptor

@@ -15,7 +15,7 @@ __all__ = ["FlopCounterMode"]
 
 def flops_of(application: Application, result: Any) -> int:
     """Twice the multiplications that an op's definition has, whatever method its kernel takes; 0 for other ops."""
-    shapes = [getattr(x, "shape", ()) for x in application.arrays]
+    shapes: list[tuple[int, ...]] = [getattr(x, "shape", ()) for x in application.arrays]
     match application.op.name:
         case "linear" | "matmul":
             return 2 * result.numel() * shapes[0][-1]

@@ -18,7 +18,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 __all__ = ["FileWriter", "SummaryWriter"]
-Step, Time = int | None, float | None
+Step = int | None
+Time = float | None
 
 
 class FileWriter(EventFileWriter):

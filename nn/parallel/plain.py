@@ -18,6 +18,7 @@ from autodiff.autograd import register_backward_hook
 from autodiff.autograd.engine import BackwardPass, Gradients
 from autodiff.distributed import collectives, groups
 from autodiff.ops.effects import assumed, recorder, replayed
+from autodiff.trees.specs import tree_map_only
 
 from ..distributed.sums import exchanged
 from ..module import Module
@@ -159,7 +160,9 @@ class DistributedDataParallel(Module):
             copy_from_first_rank(group.communicator, self.reducer.parameters + buffers)
 
     def _connect(self) -> None:
-        parameters = [x for name, x in self.module.named_parameters() if name not in self.parameters_to_ignore]
+        parameters: list[Tensor] = [
+            x for name, x in self.module.named_parameters() if name not in self.parameters_to_ignore
+        ]
         self.reducer = Reducer(self.process_group.communicator, parameters, self.bucket_bytes_cap, self.static_graph)
         # By name, since a module may replace a buffer.
         named = [(at.prefix + name, at.module, name) for at in places(self.module) for name in at.buffers]
@@ -188,7 +191,7 @@ class DistributedDataParallel(Module):
             receive_buffers(transfer, buffers)
         averages = averages and ad.is_grad_enabled()
         if self.device_ids and self.device_type != "cpu":
-            inputs, kwargs = ad.utils._pytree.tree_map_only(Tensor, lambda x: x.to(self.device), (inputs, kwargs))
+            inputs, kwargs = tree_map_only(Tensor, lambda x: x.to(self.device), (inputs, kwargs))
         output = self.module(*inputs, **kwargs)
         self._note(averages)
         if averages:

@@ -17,7 +17,7 @@ import torchmetrics
 from lightning.pytorch import callbacks, loggers
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from tests.libraries.harness import plain
 
@@ -138,12 +138,16 @@ def lightning_gan(folder, **options):
     return model.state_dict()
 
 
+class Unshuffled(Classifier):
+    def train_dataloader(self):
+        # Lightning's own sampler would shuffle, which the two libraries do in other orders.
+        return DataLoader(data := loader().dataset, 8, sampler=DistributedSampler(data, shuffle=False))
+
+
 def lightning_ranks(folder, strategy):
-    # The two libraries shuffle in other orders, so each batch is all that a rank has.
-    whole = DataLoader(loader(items=32).dataset, batch_size=16)
     ranks = {"accelerator": "cpu", "devices": 2, "strategy": strategy}
     trainer = L.Trainer(max_epochs=3, default_root_dir=folder, **ranks)
-    trainer.fit(model := Classifier(), whole, loader(1))
+    trainer.fit(model := Unshuffled(), val_dataloaders=loader(1))
     scores = dict(trainer.callback_metrics), trainer.test(model, loader(2))
     saved = torch.load(trainer.checkpoint_callback.best_model_path)["state_dict"]
     return dict(model.named_parameters()), scores, list(saved)
