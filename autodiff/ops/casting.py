@@ -43,13 +43,15 @@ _LISTS = {
         binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss ctc_loss
         hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss multi_margin_loss nll_loss
         poisson_nll_loss smooth_l1_loss soft_margin_loss triplet_margin_loss
-        center_loss dice_loss gaussian_nll_loss sigmoid_focal_loss softmax_focal_loss
+        center_loss dice_loss gaussian_nll_loss sigmoid_focal_loss softmax_focal_loss multilabel_margin_loss
         adaptive_avg_pool3d adaptive_max_pool3d avg_pool3d max_pool3d max_unpool1d max_unpool2d max_unpool3d
+        fractional_max_pool2d fractional_max_pool3d
         affine_grid grid_sample cdist nanquantile polar prod quantile trace view_as_complex
-        fft fft2 fftn hfft ifft ifft2 ifftn ihfft irfft irfft2 irfftn rfft rfft2 rfftn
+        fft fft2 fftn hfft ifft ifft2 ifftn ihfft irfft irfft2 irfftn rfft rfft2 rfftn stft
         cholesky cholesky_inverse cholesky_solve cond det eig eigh eigvals eigvalsh frobenius_product inv logdet lstsq
         lu lu_factor lu_solve matrix_exp matrix_norm matrix_power matrix_rank pinv qr slogdet solve solve_triangular
-        spectral_radius svd svdvals
+        spectral_radius svd svdvals cholesky_ex inv_ex ldl_factor ldl_factor_ex ldl_solve lu_factor_ex solve_ex
+        geqrf householder_product orgqr ormqr tensorinv tensorsolve triangular_solve
         """,
     Policy.WIDEST: "index_copy",
     Policy.KEEP: "addmv bilinear corrcoef cov mv",

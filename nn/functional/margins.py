@@ -9,7 +9,7 @@ from autodiff import Tensor, where
 from autodiff.conventions import pytorch
 from autodiff.core import as_operand
 from autodiff.errors import InputError
-from autodiff.ops.casting import in_float32, listed
+from autodiff.ops.casting import listed
 from autodiff.ops.declare import accumulating, require
 from autodiff.ops.neural.losses import checked_labels, logistic_loss
 from autodiff.ops.routes.records import remembered
@@ -142,7 +142,7 @@ def multi_margin_loss(
     return reduced(name, losses, reduction, None if weight is None else weight[labels])
 
 
-@in_float32
+@listed
 @accumulating(like="input")
 def multilabel_margin_loss(
     input: Tensor, target: Tensor, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"

@@ -81,7 +81,8 @@ def test_every_function_that_pytorch_lists_is_listed(torch):
     names = {re.sub(r"aten::(linalg_|fft_)?|\..*", "", name) for name in names}
     ours = {name for name in names if any(hasattr(home, name) for home in (ad, ad.linalg, ad.fft, F))}
     in_their_bodies = {"cat", "stack", "linear", *(name for name in ours if name.startswith("conv"))}
-    assert ours - POLICIES.keys() == in_their_bodies | {"inverse", "pinverse"}  # which are `inv` and `pinv`
+    second_names = {"inverse", "pinverse", "grid_sampler"}  # of `inv`, `pinv` and `grid_sample`
+    assert ours - POLICIES.keys() == in_their_bodies | second_names
     assert all(any(hasattr(home, name) for home in (ad, ad.linalg, ad.fft, F)) for name in POLICIES)
     assert not ours & {name for name, policy in POLICIES.items() if policy is Policy.KEEP}
 

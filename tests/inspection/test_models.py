@@ -133,7 +133,7 @@ def test_the_manual_runs(tmp_path, monkeypatch):
     manual = (Path(__file__).parents[2] / "docs" / "inspecting.md").read_text()
     monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), {"__name__": "manual"})
-    assert len(list(tmp_path.iterdir())) == manual.count('.save("')
+    assert len(list(tmp_path.iterdir())) == len(re.findall(r'\.(save|export_chrome_trace)\("', manual))
 
 
 def test_a_rate_gets_a_panel_only_if_it_changes():

@@ -9,6 +9,7 @@ import pytest
 import autodiff as ad
 import nn
 import nn.functional as F
+from autodiff.ops.overriding import plain_copies
 
 # PyTorch's take the kind of layer as an argument, and have no `forward`.
 ABSTRACT = {"Module", "RNNBase", "RNNCellBase"}
@@ -16,9 +17,10 @@ ABSTRACT = {"Module", "RNNBase", "RNNCellBase"}
 
 def parameters(function):
     # An elementwise op shows the signature of its formula, which is not the one that it is called by once it has run.
-    if hasattr(function, "op"):
-        function(*[ad.ones(1)] * len(function.op.inputs))
-    found = inspect.signature(function, follow_wrapped=not hasattr(function, "op")).parameters.values()
+    if op := getattr(function, "op", None):
+        function(*[ad.ones(1)] * len(op.inputs))
+        function = plain_copies.get(function, function)  # if another test has used a `__torch_function__`
+    found = inspect.signature(function, follow_wrapped=not op).parameters.values()
     return [p for p in found if p.name != "self" and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 

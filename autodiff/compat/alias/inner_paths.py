@@ -36,7 +36,7 @@ HOMES: dict[str, tuple[str, ...]] = {
     # Several processes.
     **_each("distributed", "distributed_c10d constants", "distributed", "distributed.groups"),
     "_C._distributed_c10d": ("distributed",),
-    "multiprocessing.spawn": ("multiprocessing.spawn",),
+    "multiprocessing.spawn": (),  # listed, so that importing it does not hide the function `spawn`
     "distributed.nn.functional": ("distributed.nn",),
     # Profiles and logs.
     **_each("autograd", "profiler profiler_util", "profiler.older"),
