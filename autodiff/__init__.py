@@ -51,7 +51,7 @@ from autodiff.grad_mode import (
 from autodiff.kernels import get_num_threads
 from autodiff.kernels.cores import set_num_threads
 from autodiff.lazy import lazy_names
-from autodiff.linalg.partial import *
+from autodiff.linalg.partial import lobpcg, pca_lowrank, svd_lowrank
 from autodiff.linalg.tensor_methods import *
 from autodiff.ops.assertions import *
 from autodiff.ops.lists import *

@@ -164,7 +164,6 @@ from autodiff.derived import mode as mode
 from autodiff.derived import moveaxis as moveaxis
 from autodiff.derived import multiply as multiply
 from autodiff.derived import nan_to_num_ as nan_to_num_
-from autodiff.derived import narrow_copy as narrow_copy
 from autodiff.derived import neg_ as neg_
 from autodiff.derived import negative as negative
 from autodiff.derived import negative_ as negative_
@@ -1786,6 +1785,18 @@ def narrow(
     input: Operand, *, axis: builtins.int, start: builtins.int, length: builtins.int, out: Tensor | None = None
 ) -> Tensor:
     """`length` slices along `dim`, from `start` on."""
+
+@overload
+def narrow_copy(
+    input: Operand, dim: builtins.int, start: builtins.int, length: builtins.int, *, out: Tensor | None = None
+) -> Tensor:
+    """`narrow` with memory of its own."""
+
+@overload
+def narrow_copy(
+    input: Operand, *, axis: builtins.int, start: builtins.int, length: builtins.int, out: Tensor | None = None
+) -> Tensor:
+    """`narrow` with memory of its own."""
 
 def ne(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """Whether input differs from other, element by element."""

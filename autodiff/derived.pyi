@@ -765,6 +765,9 @@ def less(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor
 def less_equal(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """Whether input ≤ other, element by element."""
 
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """input @ weight.T + bias: (..., in), (out, in) and (out,) give (..., out)."""
+
 def log10(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """The logarithm to base 10 of each element."""
 
@@ -1049,9 +1052,6 @@ def nan_to_num_(
     neginf: complex | np.number | Tensor | None = None,
 ) -> Tensor:
     """`nan_to_num`, written into this tensor, which is returned."""
-
-def narrow_copy(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-    """`narrow` with memory of its own."""
 
 def neg_(input: Operand) -> Tensor:
     """`neg`, written into this tensor, which is returned."""

@@ -216,15 +216,25 @@ overridable({name: value for name, value in globals().items() if name.endswith("
 
 _no_grad_uniform_, _no_grad_normal_, _no_grad_trunc_normal_ = uniform_, normal_, trunc_normal_
 
-# PyTorch's older names, which fill in place too.
-uniform, normal, constant, eye, dirac, orthogonal, sparse = (
-    uniform_,
-    normal_,
-    constant_,
-    eye_,
-    dirac_,
-    orthogonal_,
-    sparse_,
-)
-xavier_uniform, xavier_normal = xavier_uniform_, xavier_normal_
-kaiming_uniform, kaiming_normal = kaiming_uniform_, kaiming_normal_
+constant = constant_
+"""The older name of `constant_`, which fills in place too."""
+dirac = dirac_
+"""The older name of `dirac_`, which fills in place too."""
+eye = eye_
+"""The older name of `eye_`, which fills in place too."""
+kaiming_normal = kaiming_normal_
+"""The older name of `kaiming_normal_`, which fills in place too."""
+kaiming_uniform = kaiming_uniform_
+"""The older name of `kaiming_uniform_`, which fills in place too."""
+normal = normal_
+"""The older name of `normal_`, which fills in place too."""
+orthogonal = orthogonal_
+"""The older name of `orthogonal_`, which fills in place too."""
+sparse = sparse_
+"""The older name of `sparse_`, which fills in place too."""
+uniform = uniform_
+"""The older name of `uniform_`, which fills in place too."""
+xavier_normal = xavier_normal_
+"""The older name of `xavier_normal_`, which fills in place too."""
+xavier_uniform = xavier_uniform_
+"""The older name of `xavier_uniform_`, which fills in place too."""

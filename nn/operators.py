@@ -208,11 +208,13 @@ def _layers(
     return tuple(leaves(layer.train(train)(input, hx)))
 
 
-def lstm(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+def lstm(
+    input: Tensor, hx: Sequence[Tensor], params: Sequence[Tensor], *args: Any, **kwargs: Any
+) -> tuple[Tensor, ...]:
     """(output, h, c) from input, (h, c), params, has_biases, num_layers, dropout, train, bidirectional, batch_first."""
-    return _layers(LSTM, *args, **kwargs)
+    return _layers(LSTM, input, hx, params, *args, **kwargs)
 
 
-def gru(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+def gru(input: Tensor, hx: Tensor, params: Sequence[Tensor], *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     """(output, h) from input, h, params, has_biases, num_layers, dropout, train, bidirectional and batch_first."""
-    return _layers(GRU, *args, **kwargs)
+    return _layers(GRU, input, hx, params, *args, **kwargs)

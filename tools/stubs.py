@@ -61,8 +61,8 @@ PATHS = {
 UNDERSCORED = ("__version__", "_LRScheduler")
 # What the modules with stubs import for their own use.
 HELPERS = ("lazy_names",)
-# jedi ignores `__all__`, and in the source takes these for another module's variable.
-MISREAD = ("mode",)
+# jedi ignores `__all__`, and in the source takes these for another module's variable, or for a module.
+MISREAD = ("mode", "linear")
 DEFINITION = ast.FunctionDef | ast.ClassDef
 
 

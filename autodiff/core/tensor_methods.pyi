@@ -1335,7 +1335,11 @@ class TensorMethods:
     @overload
     def narrow(self, *, axis: builtins.int, start: builtins.int, length: builtins.int) -> Tensor:
         """`length` slices along `dim`, from `start` on."""
-    def narrow_copy(self, *args: Any, **kwargs: Any) -> Any:
+    @overload
+    def narrow_copy(self, dim: builtins.int, start: builtins.int, length: builtins.int) -> Tensor:
+        """`narrow` with memory of its own."""
+    @overload
+    def narrow_copy(self, *, axis: builtins.int, start: builtins.int, length: builtins.int) -> Tensor:
         """`narrow` with memory of its own."""
     @property
     def nbytes(self) -> builtins.int:

@@ -5,8 +5,7 @@ import time
 from types import SimpleNamespace
 from typing import Any
 
-from autodiff import devices, random
-from autodiff.core import Tensor, writes
+from autodiff import core, devices, random
 from autodiff.cuda import amp as amp
 from autodiff.errors import OutOfMemoryError as OutOfMemoryError
 
@@ -69,22 +68,22 @@ def get_device_capability(device: devices.Device = None) -> tuple[int, int]:
     return properties.major, properties.minor
 
 
-def get_rng_state(device: devices.Device = None) -> Tensor:
+def get_rng_state(device: devices.Device = None) -> core.Tensor:
     """`ad.get_rng_state`, as both devices draw from one generator."""
     return random.get_rng_state()
 
 
-def set_rng_state(new_state: Tensor, device: devices.Device = None) -> None:
+def set_rng_state(new_state: core.Tensor, device: devices.Device = None) -> None:
     """`ad.set_rng_state`."""
     random.set_rng_state(new_state)
 
 
-def get_rng_state_all() -> list[Tensor]:
+def get_rng_state_all() -> list[core.Tensor]:
     """`get_rng_state` for each GPU."""
     return [get_rng_state() for _ in range(device_count())]
 
 
-def set_rng_state_all(new_states: list[Tensor]) -> None:
+def set_rng_state_all(new_states: list[core.Tensor]) -> None:
     """Restore what `get_rng_state_all` gave."""
     for state in new_states[: device_count()]:
         set_rng_state(state)
@@ -114,6 +113,7 @@ def max_memory_allocated(device: devices.Device = None) -> int:
 
 
 max_memory_reserved = max_memory_allocated
+"""The same bound as `max_memory_allocated`."""
 
 
 def reset_peak_memory_stats(device: devices.Device = None) -> None:
@@ -129,7 +129,7 @@ def empty_cache() -> None:
 
 def synchronize(device: devices.Device = None) -> None:
     """Do all deferred work, on any device, and wait for the GPU, where an op returns as soon as it is queued."""
-    writes.finish_readers()
+    core.writes.finish_readers()
     wait(device)
 
 

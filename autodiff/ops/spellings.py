@@ -24,7 +24,7 @@ _IN_PLACE = """
     sinh sqrt square tan tanh trunc xlogy zero
 """
 _VIEWS = """
-    as_strided detach diagonal expand narrow permute select split split_with_sizes squeeze t transpose unbind unfold
+    as_strided detach diagonal expand permute select split split_with_sizes squeeze t transpose unbind unfold
     unsqueeze view
 """
 __all__: list[str] = []
@@ -50,9 +50,14 @@ for _name in _IN_PLACE.split():
     _publish(f"{_name}_", getattr(Tensor, f"{_name}_"))
 for _name in _VIEWS.split():
     _publish(f"{_name}_copy", _copying(_name))
-method(globals()["narrow_copy"])
 for _name in ("chunk", "split", "split_with_sizes"):
     _publish(f"unsafe_{_name}", method(getattr(Tensor, _name), f"unsafe_{_name}"))
+
+
+@op
+def narrow_copy(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    """`narrow` with memory of its own."""
+    return input.narrow(dim, start, length).clone()
 
 
 @export

@@ -36,6 +36,7 @@ from autodiff.derived import fractional_max_pool3d_with_indices as fractional_ma
 from autodiff.derived import hardtanh_ as hardtanh_
 from autodiff.derived import has_torch_function_unary as has_torch_function_unary
 from autodiff.derived import leaky_relu_ as leaky_relu_
+from autodiff.derived import linear as linear
 from autodiff.derived import lp_pool1d as lp_pool1d
 from autodiff.derived import lp_pool2d as lp_pool2d
 from autodiff.derived import lp_pool3d as lp_pool3d
@@ -287,9 +288,6 @@ def layer_norm(
     eps: float = 1e-05,
 ) -> Tensor:
     """Normalise (..., *normalized_shape) over its last axes, and apply a weight and a bias of that shape."""
-
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """input @ weight.T + bias: (..., in), (out, in) and (out,) give (..., out)."""
 
 def local_response_norm(input: Tensor, size: int, alpha: float = 0.0001, beta: float = 0.75, k: float = 1.0) -> Tensor:
     """x / (k + alpha · the mean of x² over `size` neighbouring channels) ** beta, for (N, C, *)."""

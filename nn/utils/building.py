@@ -29,3 +29,4 @@ def convert_conv2d_weight_memory_format(module: _M, memory_format: Any) -> _M:
 
 
 convert_conv3d_weight_memory_format = convert_conv2d_weight_memory_format
+"""`convert_conv2d_weight_memory_format`, for 3-D convolutions."""

@@ -116,6 +116,7 @@ def clip_grad_norm_(
 
 
 clip_grad_norm = clip_grad_norm_
+"""The older name of `clip_grad_norm_`."""
 
 
 def clip_grad_value_(parameters: Tensors, clip_value: float | Tensor, foreach: bool | None = None) -> None:
