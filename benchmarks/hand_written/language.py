@@ -23,7 +23,7 @@ class Experts(nn.Module):
         out = torch.zeros_like(tokens)
         for route, up, down in zip(routes, self.ups, self.downs, strict=True):
             rank, rows = torch.where(route)
-            out.index_add_(0, rows, down(F.gelu(up(tokens[rows]))) * weights[rows, rank, None])
+            out.index_add_(0, rows, (down(F.gelu(up(tokens[rows]))) * weights[rows, rank, None]).to(out.dtype))
         imbalance = (routes.float().mean((1, 2)) * chances.mean(0)).sum()
         return out.view_as(x), imbalance
 

@@ -87,4 +87,4 @@ class Molecules(nn.Module):
             messages = send(x).index_select(0, source) * (make_filter(basis) * fade)
             summed = torch.zeros_like(x).scatter_add_(0, target.unsqueeze(-1).expand_as(messages), messages)
             x = x + F.softplus(update(summed)) - math.log(2)
-        return F.l1_loss(x.new_zeros(len(sizes)).index_add(0, molecule, self.out(x).squeeze(-1)), energies)
+        return F.l1_loss(x.new_zeros(len(sizes)).index_add(0, molecule, self.out(x).squeeze(-1).float()), energies)
