@@ -52,8 +52,9 @@ def test_tensors_are_dense_and_on_the_cpu():
     ad.set_default_device("cpu")
     x = ad.ones(2).pin_memory()
     assert (x.device, x.is_cpu, x.is_sparse) == (ad.get_default_device(), True, False)
-    with pytest.raises(RuntimeError, match="cuda"):
-        ad.set_default_device("cuda")
+    if not ad.cuda.is_available():
+        with pytest.raises(RuntimeError, match="cuda"):
+            ad.set_default_device("cuda")
 
 
 def test_a_module_runs_in_half_precision():
