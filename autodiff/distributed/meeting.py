@@ -135,8 +135,8 @@ class Meeting:
 
     def ended(self) -> set[int]:
         """The ranks whose processes have ended."""
-        poll = select.poll()
-        poll.register(self._connection, select.POLLIN)
+        poll = select.poll()  # type: ignore[attr-defined, unused-ignore]
+        poll.register(self._connection, select.POLLIN)  # type: ignore[attr-defined, unused-ignore]
         while poll.poll(0) and (line := self._line()):
             self._ended.add(int(line))
         return self._ended

@@ -6,6 +6,9 @@ kills the process. So a file is mapped only under a lease, with which Linux hold
 ours moves the pages to ordinary memory. Where there is no lease to be had, the file is read.
 """
 
+# Only Linux gets past `_lease`, which mypy cannot see when it checks for Windows.
+# mypy: disable-error-code="attr-defined"
+
 import ctypes
 import io
 import itertools

@@ -95,7 +95,7 @@ def _reduce_file(memory: _SharedFile) -> tuple:
     """A pickle holds each object once, so the views of a tensor share one descriptor, as a new process needs."""
     from multiprocessing import reduction
 
-    return _received_file, (reduction.DupFd(memory.descriptor),)
+    return _received_file, (reduction.DupFd(memory.descriptor),)  # type: ignore[attr-defined, unused-ignore]
 
 
 def _received_file(sent: Any) -> Any:
