@@ -93,9 +93,11 @@ def send_by_descriptor(cls: type) -> None:
 
 def _reduce_file(memory: _SharedFile) -> tuple:
     """A pickle holds each object once, so the views of a tensor share one descriptor, as a new process needs."""
+    if sys.platform == "win32":
+        raise NotImplementedError("on Windows, a shared tensor cannot be sent to another process: send a clone() of it")
     from multiprocessing import reduction
 
-    return _received_file, (reduction.DupFd(memory.descriptor),)  # type: ignore[attr-defined, unused-ignore]
+    return _received_file, (reduction.DupFd(memory.descriptor),)
 
 
 def _received_file(sent: Any) -> Any:
