@@ -63,7 +63,7 @@ def inputs_for(model):
     import torch
 
     config, takes = model.config, inspect.signature(model.forward).parameters
-    vision = getattr(config, "vision_config", config)
+    vision = getattr(config, "vision_config", getattr(config, "image_config", config))
     side = side if type(side := getattr(vision, "image_size", None)) is int else 64
     makers = {
         "input_ids": lambda: 4 + randint(90, 2, 12),
