@@ -87,7 +87,7 @@ __version__ = "0.2.0"
 
 # Modules that load on first access, so that `import autodiff as torch` reaches them.
 _LAZY = {name: f"autodiff.{name}" for name in ("distributions", "fft", "func", "nn", "optim", "testing", "utils")}
-_LAZY["library"] = "autodiff.library"
+_LAZY |= {name: f"autodiff.{name}" for name in ("library", "scipy")}
 _LAZY |= {name: f"autodiff.inspection.{file}:{name}" for name, file in inspection.FILES.items()}
 _LAZY["quasirandom"] = "autodiff.distributions.quasirandom"
 _LAZY |= _layers.HOMES

@@ -25,6 +25,7 @@ from autodiff import linalg as linalg
 from autodiff import multiprocessing as multiprocessing
 from autodiff import profiler as profiler
 from autodiff import random as random
+from autodiff import scipy as scipy
 from autodiff import signal as signal
 from autodiff import special as special
 from autodiff import testing as testing

@@ -1,0 +1,9 @@
+"""SciPy's functions under SciPy's names and arguments, differentiable to any order. Submodules load on first use."""
+
+from autodiff.lazy import lazy_names
+
+_LAZY = {
+    name: f"autodiff.scipy.{name}"
+    for name in ("integrate", "linalg", "optimize", "signal", "sparse", "special", "stats")
+}
+__getattr__, __dir__ = lazy_names(globals(), _LAZY)
