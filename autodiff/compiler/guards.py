@@ -81,6 +81,8 @@ class Guards:
         self.variables: dict[int, str] = {}
         self.objects: list[object] = []
         self.tensors: list[Tensor] = []
+        # How many of those, at the start of the list, are in the call's arguments.
+        self.arguments = 0
         self.first_lines: dict[int, int] = {}
         self._items: dict[int, list[tuple[str, object]]] = {}
         # For each object that a number is read from, by id, the origin of the first such guard.
@@ -257,7 +259,7 @@ class Guards:
         given = [(f"args[{i}]", f"argument {i + 1}", value) for i, value in enumerate(args)]
         given += [(f"kwargs[{name!r}]", f"argument {name}", value) for name, value in kwargs.items()]
         for place, what, value in (*given, (self.constant(function), "the function", function)):
-            self.what = what
+            self.what, self.arguments = what, len(self.tensors)
             self.note(place, value)
             self.use(value, strict=value is function)
 

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from operator import attrgetter, call, is_
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -98,8 +99,11 @@ class Recording:
             raise Unreplayable("it writes in place to memory that two of its tensors share")
         if recorder.watcher.obstacle is None:
             graph = rewritten(Graph(recorder.draft, recorder.nodes, given, self._results), recorder.has_exchanged)
+            # A function without tensor arguments would fold to nothing, and a loop that times it would time nothing.
+            steady = [block for i, block in zip(self._sources, given, strict=True) if i >= guards.arguments > 0]
             # Not the graph itself, which holds every constant.
-            self.listing, self.program = str(graph), program(graph.draft, lowered(graph), given, self._results)
+            self.listing = str(graph)
+            self.program = program(graph.draft, lowered(graph), given, self._results, steady=steady)
         self._flip = recorder.watcher.flags.setter(guards.tensors)
         self._rules = rule_guards and self._guard_rules(recorder, rule_guards, function)
         del self._labels
@@ -260,6 +264,8 @@ class Recording:
         except Exception as error:
             self._leave_gradients(tensors, *vars(error).pop("progress", (None, ())))
             raise
+        for entry in self._claimed[2]:
+            entry.writer = get_ident()  # the writes have ended, so this thread may keep copies again
         results = [*map(wrap, made[: self._returned])]
         for i in self._read_only:
             storage_of(results[i]).array.flags.writeable = False

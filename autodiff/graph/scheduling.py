@@ -1,13 +1,14 @@
 """From steps to a program: loop fusion, the order of Python's calls, placement, and then the device's own part."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from autodiff.dtypes import KERNEL_FLOATS
-from autodiff.graph import fusion
+from autodiff.graph import constants, fusion
 from autodiff.graph.placement import place
 from autodiff.kernels import COPY, Call, Draft, Loop, Step, load, tuning
 from autodiff.kernels.draft import Schedule, Stage
@@ -64,12 +65,23 @@ def _with_host_work_as_calls(draft: Draft, steps: Sequence[Step]) -> list[Step]:
     return [step for on_host, run in runs for step in ([_as_call(draft, list(run))] if on_host else run)]
 
 
+def _scheduled(device: Any, draft: Draft, steps: Sequence[Step], given: Sequence[int], results: Sequence[int]) -> Any:
+    schedule = Schedule(draft, _stages(steps), given, results)
+    return device.Program(schedule, *place(schedule.steps, device.in_arena(schedule), results))
+
+
 def program(
-    draft: Draft, steps: Sequence[Step], given: Sequence[int], results: Sequence[int], on_host: bool = False
+    draft: Draft,
+    steps: Sequence[Step],
+    given: Sequence[int],
+    results: Sequence[int],
+    on_host: bool = False,
+    steady: Collection[int] | None = None,
 ) -> Any:
     """Steps as something to run: on the GPU if any block is there, unless they are known to be `on_host`.
 
     Its `run(arrays)` takes the blocks in `given`, which it may write, and returns fresh arrays for those in `results`.
+    Unless `steady` is None, it folds the work on constants, and on those of these blocks that keep their values.
     """
     blocks, outer = draft.blocks, {*given, *results}
     gpu = not on_host and any(block.on_gpu for block in blocks)
@@ -80,6 +92,9 @@ def program(
         changed = {block for step in steps for block in step.writes}.union(results).difference(given)
         steps = [_initialising(draft, block) for block in sorted(changed) if blocks[block].values is not None] + steps
     steps = fusion.fused(fusion.without_copies(steps, blocks, given, results), outer)
-    schedule = Schedule(draft, _stages(steps), given, results)
-    device = load("cuda.program") if gpu else load("cpu.program")
-    return device.Program(schedule, *place(schedule.steps, device.in_arena(schedule), results))
+    scheduled = functools.partial(_scheduled, load("cuda.program" if gpu else "cpu.program"))
+    if steady is not None and not gpu:
+        steady = set(steady).difference(*(step.writes for step in steps))
+        if constants.may_fold(draft, steps, steady, outer):
+            return constants.Folding(scheduled, draft, steps, given, results, steady)
+    return scheduled(draft, steps, given, results)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from autodiff.kernels import buffers
+from autodiff.kernels import buffers, tuning
 from autodiff.kernels.arrays import DeviceArray, is_on_gpu
 from autodiff.kernels.formula import Formula
 from autodiff.kernels.planned import NeedsValues, Planned, drafting
@@ -53,6 +53,25 @@ class Step:
         return {buffer.slot for buffer in self.outputs}
 
 
+class Packing(NamedTuple):
+    """A planner's offer to replace the launches that have this `key`, given a packed copy of a weight.
+
+    `add(plan, copy, *operands)` makes the same sums in the same order, into `target`. The copy is `in_panels`, in the
+    precision of the target.
+    """
+
+    key: object
+    weight: Buffer
+    target: Buffer
+    add: Callable
+    operands: tuple
+
+
+def gains_from_panels(rows: int, taps: int) -> bool:
+    """Whether a packed copy of a weight serves. Fewer rows are dot products, which sum in another order."""
+    return rows * taps > tuning.DOT_ROWS and rows <= tuning.KEPT_ROWS
+
+
 @dataclass(eq=False)
 class Launch(Step):
     """A kernel, which may read any of its buffers, and write those that its planner made."""
@@ -60,6 +79,7 @@ class Launch(Step):
     kernel: Any
     parts: int
     args: tuple
+    packing: Packing | None = None
 
 
 @dataclass(eq=False)
@@ -80,6 +100,8 @@ class Call(Step):
     present: list[bool]
     # Whether it may read tensors besides its inputs, as users' code can, and so must wait for every earlier step.
     waits: bool = False
+    # Whether it is the library's own, and does nothing but compute or check.
+    is_pure: bool = False
 
     def runner(self) -> Callable[[Callable], None]:
         """What makes the call, given a function from a buffer's `slot` to its block's array."""
@@ -156,7 +178,7 @@ def moved(step: AnyStep, change: Callable[[Buffer], Buffer]) -> AnyStep:
     """A step on other buffers."""
     step = replace(step, inputs=list(map_buffers(change, tuple(step.inputs))), outputs=list(map(change, step.outputs)))
     if isinstance(step, Launch):
-        step.args = map_buffers(change, step.args)
+        step.args, step.packing = map_buffers(change, (step.args, step.packing))
     return step
 
 
@@ -211,6 +233,24 @@ class Draft:
         map_buffers(used.append, args)
         written = [buffer for buffer in used if buffer.slot >= self._first_block or buffer.slot in overwritten]
         self.steps.append(Launch([self.name], used, written, kernel, parts, args))
+
+    def with_packing(self, packing: Packing, copy: Buffer, name: str) -> list[Step]:
+        """The steps that a packing has offered, for the op of this name."""
+        self.name, self.steps, self._first_block = name, [], len(self.blocks)
+        packing.add(load("cpu.runtime.plans").DraftedPlan(self), copy, *packing.operands)
+        for step in self.steps:
+            step.outputs += [buffer for buffer in step.inputs if buffer.slot == packing.target.slot]
+        return self.steps
+
+    def only_for(self, steps: Sequence[Step]) -> "Draft":
+        """A copy without the constants that these steps do not read."""
+        draft, used = Draft(), {block for step in steps for block in step.reads}
+        draft.tables = self.tables.copy()
+        draft.blocks = [
+            block if block.values is None or number in used else replace(block, values=None)
+            for number, block in enumerate(self.blocks)
+        ]
+        return draft
 
     def defer(self, formula: Formula, dtype: np.dtype, inputs: list[Buffer], outputs: list[Buffer]) -> None:
         """Note a loop."""
@@ -282,14 +322,16 @@ class Draft:
             self.steps = []
         try:
             # Bad input raises here, as it does uncompiled. A planner that has failed on good input is broken.
-            result = self.add_call(name, function, arrays, acts)
+            result = self.add_call(name, function, arrays, acts, is_pure=native and not acts)
             if self._planner_errors:
                 raise self._planner_errors[0]
             return result
         finally:
             self._planner_errors.clear()
 
-    def add_call(self, name: str, function: Callable, arrays: Sequence[Any], acts: bool = False) -> Any:
+    def add_call(
+        self, name: str, function: Callable, arrays: Sequence[Any], acts: bool = False, is_pure: bool = True
+    ) -> Any:
         """Run `function` on the values of planned arrays, and note a call of it."""
         real = quietly(function, *(None if x is None else x.array for x in arrays))
         result = map_results(
@@ -299,5 +341,6 @@ class Draft:
         # A function without results writes its arrays.
         outputs = [self.buffer(x) for x in results_of(result)] if real is not None else list(inputs)
         present = [x is not None for x in arrays]
-        self.steps.append(Call([name], inputs, outputs, function, present, acts=acts or not results_of(real)))
+        acts = acts or not results_of(real)
+        self.steps.append(Call([name], inputs, outputs, function, present, is_pure=is_pure, acts=acts))
         return result

@@ -144,6 +144,14 @@ COPY_LEAST_BYTES = 128 << 10
 KEPT_USES = 4
 KEPT_ROWS = 1024
 KEPT_BYTES = 96 << 20
+# Folding a program's constants has paid once it has served so many calls. Until then, each try waits twice as long as
+# the last, up to so many calls.
+FOLD_REPAID_CALLS = 16
+FOLD_MOST_PAUSE = 256
+# In bytes streamed: a launch, a call of Python, and the least saving for each step that must be scheduled again.
+FOLD_LAUNCH_BYTES = 4096
+FOLD_CALL_BYTES = 200_000
+FOLD_LEAST_BYTES = 4096
 # Between products of few rows, idle workers prefetch so many bytes of the next weights, a step at a time. They do so
 # once the weights of such products, of which only so many are known, are too large to stay in the cache.
 LOOKAHEAD_BYTES = 6 << 20

@@ -8,7 +8,7 @@ nothing, but waits for its weight: if it rounds that to 16 bits, it gets a copy 
 import functools
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from numpy import dtype, ndarray
@@ -16,6 +16,7 @@ from numpy import dtype, ndarray
 from autodiff import kernels
 from autodiff.core import Array
 from autodiff.kernels import Convolution, tuning
+from autodiff.kernels.draft import gains_from_panels
 from autodiff.kernels.portable import lookahead
 from autodiff.ops.memory import Copy
 
@@ -38,30 +39,58 @@ class _Weight(Copy):
 
 # By the id of the array, the precision of the products, and the function that makes the copy.
 _weights: dict[tuple, _Weight] = {}
+# What compiled programs keep besides, by id.
+_others: weakref.WeakValueDictionary[int, ndarray] = weakref.WeakValueDictionary()
 
 
 def kept_bytes() -> int:
     """The memory that the copies take."""
-    return sum(copy.nbytes for known in [*_weights.values()] if (copy := known.copy) is not None)
+    copies = [*(known.copy for known in [*_weights.values()]), *(reference() for reference in _others.valuerefs())]
+    return sum(copy.nbytes for copy in copies if copy is not None)
+
+
+def room() -> int:
+    """How many more bytes may be kept."""
+    return tuning.KEPT_BYTES - kept_bytes()
+
+
+def count(arrays: Iterable[ndarray]) -> None:
+    """Count these among the copies, for as long as they live."""
+    _others.update({id(array): array for array in arrays})
 
 
 def _in_panels(weight: Array, precision: dtype) -> Array | None:
     return kernels.in_panels(weight, precision=precision)
 
 
+def _listed(weight: Array, key: tuple) -> _Weight | None:
+    """A new entry, or None if the weight could change unnoticed."""
+    # It is listed before it follows, so that no release comes too early to remove it.
+    known = _weights[key] = _Weight(weight, key)
+    if known.follow(weight):
+        return known
+    _weights.pop(key, None)
+    return None
+
+
+def packed_now(weight: ndarray, precision: dtype) -> ndarray | None:
+    """The weight's packed copy, which is made at once if there is room. It lasts no longer than this very array."""
+    if (known := _weights.get(key := (id(weight), precision, _in_panels)) or _listed(weight, key)) is None:
+        return None
+    if not known.is_tried and weight.size * precision.itemsize <= room():
+        known.copy, known.is_tried = _in_panels(weight, precision), True
+    return known.copy
+
+
 def _kept(weight: Array, precision: dtype, make: Callable) -> Any:
     """`make(weight, precision)` if the weight has been used often enough, or else itself."""
-    if (known := _weights.get(key := (id(weight), precision, make))) is None:
-        # It is listed before it follows, so that no release comes too early to remove it.
-        known = _weights[key] = _Weight(weight, key)
-        if not known.follow(weight):
-            _weights.pop(key, None)
-            return weight
+    if (known := _weights.get(key := (id(weight), precision, make)) or _listed(weight, key)) is None:
+        return weight
     if not known.is_tried:
         known.uses = uses = known.uses + 1
         # One for which there is no room asks again, less and less often.
         is_due = uses >= tuning.KEPT_USES and uses.bit_count() == 1
-        if is_due and kept_bytes() + weight.size * precision.itemsize <= tuning.KEPT_BYTES:
+        if is_due and weight.size * precision.itemsize <= room():
             known.copy, known.is_tried = make(weight, precision), True
     return weight if known.copy is None else known.copy
 
@@ -71,17 +100,12 @@ def _qualifies(x: Array, weight: Array) -> bool:
     return type(weight) is ndarray is type(x) and weight.nbytes >= tuning.COPY_LEAST_BYTES
 
 
-def _gains_from_panels(rows: int, taps: int) -> bool:
-    """Fewer rows are dot products, which pack nothing, and sum in another order."""
-    return rows * taps > tuning.DOT_ROWS and rows <= tuning.KEPT_ROWS
-
-
 def packed_for_linear(x: Array, weight: Array) -> Array:
     """The weight to give `kernels.linear`."""
     if not (type(weight) is ndarray is type(x) and weight.nbytes >= tuning.COPY_LEAST_BYTES):  # `_qualifies`, inline
         return weight
     if (rows := x.size // x.shape[-1]) > tuning.DOT_ROWS:
-        return _kept(weight, x.dtype, _in_panels) if _gains_from_panels(rows, 1) else weight
+        return _kept(weight, x.dtype, _in_panels) if gains_from_panels(rows, 1) else weight
     if weight.itemsize > x.itemsize and weight.flags.c_contiguous:
         weight = _kept(weight, x.dtype, kernels.copy)
     lookahead.note(weight)
@@ -98,5 +122,5 @@ def packed_for_conv(x: Array, weight: Array, geometry: Convolution) -> Array:
     if not _qualifies(x, weight) or geometry.groups > 1:
         return weight
     positions, taps = _positions_and_taps(geometry)
-    gains = _gains_from_panels(len(x) * positions, taps)
+    gains = gains_from_panels(len(x) * positions, taps)
     return _kept(weight, x.dtype, _in_panels) if gains else weight

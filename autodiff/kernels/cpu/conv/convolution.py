@@ -15,6 +15,7 @@ from autodiff.kernels.cpu.conv.slabs import Problem
 from autodiff.kernels.cpu.gemm.epilogue import Epilogue, for_sums, prepared
 from autodiff.kernels.cpu.loops.copying import add_copy, add_zeros, dense
 from autodiff.kernels.cpu.runtime import Buffer, Plan, planner
+from autodiff.kernels.draft import Packing, gains_from_panels
 from autodiff.kernels.formula import Activation
 from autodiff.kernels.windows import Convolution
 
@@ -77,6 +78,10 @@ def _method(source: Buffer, target: Buffer, geometry: Convolution, transposed: b
     return stacking if stacking.suits(source, target, geometry, transposed) else direct
 
 
+def _add_packed(plan: Plan, panels: Buffer, method: ModuleType, problem: Problem) -> None:
+    method.add_convolution(plan, problem._replace(weight=panels))
+
+
 def _apply(
     plan: Plan,
     source: Buffer,
@@ -90,9 +95,13 @@ def _apply(
     size = geometry.input_size if transposed else geometry.output_size
     target = plan.output((source.shape[0], channels, *size), source.dtype, buffers.channels_last(source.ndim))
     if source.size and target.size:
-        weight, bias = weight if weight.ndim > source.ndim else dense(plan, weight), bias and for_sums(plan, bias)
-        problem = Problem(target, source, weight, bias, geometry, transposed, epilogue)
-        _method(source, target, geometry, transposed, learning=False).add_convolution(plan, problem)
+        usable, bias = weight if weight.ndim > source.ndim else dense(plan, weight), bias and for_sums(plan, bias)
+        problem = Problem(target, source, usable, bias, geometry, transposed, epilogue)
+        method, since = _method(source, target, geometry, transposed, learning=False), plan.drafted_steps
+        method.add_convolution(plan, problem)
+        may_pack = plan.draft is not None and not transposed and geometry.groups == 1
+        if may_pack and gains_from_panels(target.size // channels, math.prod(geometry.kernel)):
+            plan.offer(since, Packing(object(), weight, target, _add_packed, (method, problem)))
         return target
     pixels = target.permute(*buffers.channels_last(source.ndim))
     add_copy(plan, pixels, bias or plan.table(0, target.dtype))

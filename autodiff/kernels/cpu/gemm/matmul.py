@@ -31,6 +31,7 @@ from autodiff.kernels.cpu.loops.reductions import add_sum
 from autodiff.kernels.cpu.runtime import Buffer, Plan, planner
 from autodiff.kernels.cpu.runtime.prefetch import queues
 from autodiff.kernels.cpu.simd import lanes_of
+from autodiff.kernels.draft import Packing, gains_from_panels
 from autodiff.kernels.formula import Activation
 from autodiff.kernels.sizes import cheapest, greatest, least
 from autodiff.kernels.strided import broadcast_shapes
@@ -269,11 +270,18 @@ def add_layer(plan: Plan, y: Buffer, x: Buffer, weight: Buffer, bias: Buffer | N
         add_product(plan, y, x, panels, bias, epilogue=epilogue, b_panel=size, precision=x.dtype)
 
 
+def _add_packed_layer(plan: Plan, panels: Buffer, y: Buffer, x: Buffer, *others: Any) -> None:
+    add_layer(plan, y, x, panels, *others)
+
+
 def add_linear(plan: Plan, x: Buffer, weight: Buffer, bias: Buffer | None, epilogue: Epilogue | None = None) -> Buffer:
     """Add to a plan `linear`, and return its result, which is in C order."""
     rows, n = _as_rows(plan, x), math.prod(weight.shape[:-1])
     y = plan.output((*x.shape[:-1], n), x.dtype)
-    add_layer(plan, y.view((rows.shape[0], n)), rows, weight, bias, epilogue)
+    matrix, since = y.view((rows.shape[0], n)), plan.drafted_steps
+    add_layer(plan, matrix, rows, weight, bias, epilogue)
+    if plan.draft and gains_from_panels(rows.shape[0], 1):
+        plan.offer(since, Packing(object(), weight, matrix, _add_packed_layer, (matrix, rows, bias, epilogue)))
     return y
 
 

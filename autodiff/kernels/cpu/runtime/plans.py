@@ -17,7 +17,7 @@ from autodiff.kernels import buffers, cores, tuning
 from autodiff.kernels.cpu.jit import launcher
 from autodiff.kernels.cpu.runtime.calls import SHEET_HEADER
 from autodiff.kernels.cpu.runtime.driver import HEADER, shared_driver
-from autodiff.kernels.draft import Draft
+from autodiff.kernels.draft import Draft, Launch, Packing
 from autodiff.kernels.sizes import Size, greatest, least
 from autodiff.kernels.strided import ABSOLUTE, Buffer
 
@@ -73,6 +73,19 @@ class Plan:
         self.words: list[int] = []
         self.most_parts = 1
         self.kernels: list = []
+
+    @property
+    def drafted_steps(self) -> int:
+        """How many steps the draft has for the current op, if there is a draft."""
+        return 0 if self.draft is None else len(self.draft.steps)
+
+    def offer(self, since: int, packing: Packing) -> None:
+        """Offer a packing in place of the drafted steps from `since` on, unless one is a loop, which may fuse."""
+        steps = self.draft.steps[since:] if self.draft else []
+        launches = [step for step in steps if isinstance(step, Launch)]
+        if launches == steps and packing.weight.nbytes >= tuning.COPY_LEAST_BYTES:
+            for launch in launches:
+                launch.packing = packing
 
     def output(self, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None = None) -> Buffer:
         """An array that each run allocates afresh, uninitialised, for the planner to return."""
