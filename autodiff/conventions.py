@@ -38,7 +38,7 @@ class _PyTorch(_Switches):
     resized_out = False
     lenient_functions = False
     anomalies_are_backward_nans = False
-    random_state_in_bytes = False
+    mersenne_twister = False
     tensors_in_lists_are_numbers = False
     constructors_share = False
     uint8_truth = False

@@ -7,6 +7,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff import Generator, Tensor
+from autodiff.conventions import pytorch
 from autodiff.core import Operand
 from autodiff.devices import Device
 from autodiff.dtypes import FALLBACK, DType
@@ -65,12 +66,18 @@ def trunc_normal_(
     generator: Generator | None = None,
 ) -> Tensor:
     """Normal, given that the value lies in [a, b]."""
-    from scipy.special import ndtr, ndtri
-
     if std <= 0 or a >= b:
         raise ValueError(f"trunc_normal_: expected std > 0 and a < b, got std={std}, a={a}, b={b}")
     if tensor.is_meta:
         return tensor
+    share = (math.erf((b - mean) / std / math.sqrt(2)) - math.erf((a - mean) / std / math.sqrt(2))) / 2
+    if pytorch.mersenne_twister and share > 0.3:  # where PyTorch draws again for the values outside
+        normal_(tensor, mean, std, generator)
+        while (outside := (tensor < a) | (tensor > b)).any():
+            _fill(tensor, ad.where(outside, normal_(ad.empty_like(tensor), mean, std, generator), tensor.detach()))
+        return tensor
+    from scipy.special import ndtr, ndtri
+
     # Probabilities are precise in the lower tail, so an upper one is mirrored.
     scale = -std if a > mean else std
     low, high = ndtr((a - mean) / scale), ndtr((b - mean) / scale)
@@ -182,12 +189,14 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = N
     rows, columns = tensor.shape[0], _calculate_correct_fan(tensor, "fan_in")
     if tensor.is_meta:
         return tensor
-    real, imaginary = ad.randn(
-        2, max(rows, columns), min(rows, columns), dtype=ad.float64, generator=generator, device="cpu"
-    ).numpy()
-    rows, columns = tensor.shape[0], _calculate_correct_fan(tensor, "fan_in")
-    real, imaginary = ad.randn(2, max(rows, columns), min(rows, columns), dtype=ad.float64, generator=generator).numpy()
-    q, r = np.linalg.qr(real + 1j * imaginary if tensor.is_complex() else real)
+    if pytorch.mersenne_twister:
+        normal = ad.randn(rows, columns, dtype=FALLBACK[tensor.dtype], generator=generator, device="cpu").numpy()
+        tall = normal if rows >= columns else normal.T
+    else:
+        shape = 2, max(rows, columns), min(rows, columns)
+        real, imaginary = ad.randn(shape, dtype=ad.float64, generator=generator, device="cpu").numpy()
+        tall = real + 1j * imaginary if tensor.is_complex() else real
+    q, r = np.linalg.qr(tall)
     # Without these signs the draw is not uniform over the group.
     q = q * np.sign(np.diagonal(r))
     return _fill(tensor, gain * (q if rows >= columns else q.T).reshape(tensor.shape))

@@ -3,6 +3,7 @@
 import pkgutil
 
 from autodiff.conventions import pytorch
+from autodiff.random import default_generator
 
 # Each switch of `autodiff.conventions`, with what holds once it is on.
 SWITCHES: dict[str, str] = {
@@ -34,7 +35,7 @@ SWITCHES: dict[str, str] = {
     "devices_are_no_strings": "A `device` equals no string",
     "lenient_functions": "A `Function` takes keywords, returns what is no tensor as it is, and may broadcast gradients",
     "anomalies_are_backward_nans": "`detect_anomaly` looks only for NaNs, and only in the backward pass",
-    "random_state_in_bytes": "`get_rng_state` gives uint8, and PyTorch's own state serves as a seed, with a warning",
+    "mersenne_twister": "A seed gives PyTorch's draws, weights, dropout and shuffles, and a generator has its state",
     "complex_views": "`real`, `imag`, `view_as_real` and `view_as_complex` are views",
     "empty_median_is_nan": "The `median()` of no floats is NaN",
     # Files.
@@ -72,5 +73,6 @@ def adopt() -> None:
     """Give the whole process PyTorch's meanings."""
     for switch in SWITCHES:
         setattr(pytorch, switch, True)
+    default_generator.manual_seed(default_generator.initial_seed())
     for owner, name, replacement, _ in SWAPS:
         setattr(pkgutil.resolve_name(f"autodiff.{owner}"), name, pkgutil.resolve_name(f"autodiff.{replacement}"))

@@ -24,7 +24,7 @@ from autodiff.ops.reduce.sorting import MinMax, ValuesIndices
 from autodiff.ops.shape.storages import TypedStorage, UntypedStorage
 from autodiff.ops.tensors.properties import Size
 from autodiff.overrides.subclasses import Subclass
-from autodiff.random import Generator
+from autodiff.random.generators import Generator
 
 class TensorMethods:
     @property

@@ -6,7 +6,7 @@ dtype or device, add an `Entry`.
 
 from typing import Any
 
-from autodiff.dtypes import EXACT, KERNEL_FLOATS, LAYER_FLOATS, NUMERIC, float64, int64
+from autodiff.dtypes import EXACT, KERNEL_FLOATS, LAYER_FLOATS, NUMERIC, float64, int32, int64
 from autodiff.kernels import tuning
 from autodiff.kernels.registry import Entry, Kernel
 
@@ -61,6 +61,11 @@ dropout = Kernel(
     "dropout", "reference.dropout", Entry("cpu.loops.dropout", LAYER_FLOATS), Entry("cuda.elementwise")
 ).call
 standard_normal = Kernel("standard_normal", None, Entry("cpu.loops.sampling", [int64])).call
+_TWISTER = "reference.sampling", Entry("cpu.loops.sampling", [*KERNEL_FLOATS, int32, int64], least="NATIVE_DRAWS")
+twisted = Kernel("twisted", *_TWISTER).call
+fractions = Kernel("fractions", *_TWISTER).call
+normal_blocks = Kernel("normal_blocks", *_TWISTER).call
+shuffled = Kernel("shuffled", *_TWISTER).call
 
 _DENSE = "reference.matmul", Entry("cpu.gemm.matmul", LAYER_FLOATS), Entry("cuda.matmul")
 linear = Kernel("linear", *_DENSE).call

@@ -5,6 +5,8 @@ Those that follow from a CPU's registers and caches are in `cpu.blocking`.
 
 # Under this many elements, one call of NumPy is as fast as a launch, and needs no compilation.
 NATIVE_ELEMENTS = 4096
+# The same for the Mersenne Twister. One twist is two states, and so stays in NumPy.
+NATIVE_DRAWS = 1280
 # The same for a reduction, and for work that would take NumPy several calls: in a formula, at least so many.
 NATIVE_LONG_ELEMENTS = 2
 LONG_FORMULA = 4

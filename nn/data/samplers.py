@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from autodiff.conventions import pytorch
 from autodiff.core import Operand
 from autodiff.counts import require_count
 from autodiff.random import Generator, current_generator
@@ -93,8 +94,12 @@ class RandomSampler(Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         rng, size = _stream(self.generator), len(self.data_source)
+        if pytorch.mersenne_twister and self.generator is None:
+            rng = _stream(Generator().manual_seed(int(rng.integers(2**63))))
         for count in _chunk_sizes(self.num_samples, _CHUNK if self.replacement else size):
             yield from _numbers(rng.integers(size, size=count) if self.replacement else rng.choice(size, count, False))
+        if pytorch.mersenne_twister and self.generator and not self.replacement and not self.num_samples % size:
+            rng.permutation(size)  # PyTorch draws one more, and takes none of it
 
 
 class SubsetRandomSampler(Sampler[int]):

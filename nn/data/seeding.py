@@ -22,11 +22,11 @@ class ItemGenerator(Generator):
     def move_to(self, seed: int, item: int = 0) -> None:
         """Each item of a seed has 2³² draws to itself."""
         state = self._state._array
-        state[0], state[1] = seed, item << 32
+        state[0], state[1], self._twister = seed, item << 32, None
 
-    def set_state(self, new_state: Any) -> Generator:
+    def _move(self, *position: Any) -> Generator:  # type: ignore[override]
         self.common_seed = None
-        return super().set_state(new_state)
+        return super()._move(*position)
 
     def for_permutation(self) -> Generator:
         if self.common_seed is None:

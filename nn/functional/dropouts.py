@@ -1,16 +1,19 @@
 """Dropout of elements and of whole channels."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from autodiff import Tensor, dtypes
+from autodiff.conventions import pytorch
 from autodiff.core import as_operand
 from autodiff.errors import DtypeError, InputError
 from autodiff.ops.declare import accumulating
 from autodiff.ops.neural import dropout as ops
 from autodiff.ops.neural.activation import SELU_ALPHA, SELU_SCALE
-from autodiff.random import draw
+from autodiff.random import draw, in_order_of
+from autodiff.random.twister import coin_flips
 
 from .activation import applied
 
@@ -29,6 +32,9 @@ def _dropout(x: Tensor, p: float, mask_axes: int | None) -> Tensor:
     if p == 1:
         return x * 0
     if mask_axes is None or mask_axes >= x.ndim:
+        if pytorch.mersenne_twister and x.is_cpu:
+            stays = in_order_of(x, partial(draw, partial(coin_flips, p=1 - p), device="cpu"))
+            return ops.keep(x, stays, p=p)
         return ops.drop(x, draw(_new_key, (2,)), p=p)
     return x * _dropout(x.new_ones(x.shape[:mask_axes] + (1,) * (x.ndim - mask_axes)), p, None)
 

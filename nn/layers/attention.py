@@ -96,4 +96,8 @@ class MultiheadAttention(Module):
             return self.out_proj(y), weights
         # Code that adds to this weight for one call takes that out again through `.data`, before backward reads it.
         weight, bias = self.out_proj.weight, self.out_proj.bias
-        return F.linear(y, weight if weight.is_leaf else weight.clone(), bias), weights
+        weight = weight if weight.is_leaf else weight.clone()
+        if pytorch.mersenne_twister and self.training and self.batch_first and y.ndim == 3:
+            # PyTorch's result is such a view, which decides what a dropout after it drops.
+            return F.linear(y.transpose(0, 1), weight, bias).transpose(0, 1), weights
+        return F.linear(y, weight, bias), weights

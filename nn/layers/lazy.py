@@ -6,6 +6,7 @@ import autodiff as ad
 from autodiff import Tensor
 from autodiff.devices import Device
 from autodiff.dtypes import DType
+from autodiff.random import fork_rng
 
 from ..functional.spatial import Size
 from ..module.hooks import forget_empty_tables
@@ -71,7 +72,8 @@ class _Lazy(LazyModuleMixin):
     """An ordinary layer that is built for the smallest input, and then forgets the members that depend on its size."""
 
     def _start(self: Any, size_name: str, size: int, *args: Any, **kwargs: Any) -> None:
-        LazyModuleMixin.__init__(self, size, *args, **kwargs)
+        with fork_rng():  # these weights are thrown away, and so use up no draws
+            LazyModuleMixin.__init__(self, size, *args, **kwargs)
         setattr(self, size_name, 0)
         for table, kind in (self._parameters, UninitializedParameter), (self._buffers, UninitializedBuffer):
             for name, member in [*table.items()]:

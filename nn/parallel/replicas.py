@@ -60,7 +60,9 @@ class Replica:
         # By name, since a module may replace a buffer.
         saved = [(at.module, name) for at in places(model) for name in at.buffers if name not in at.unsaved]
         self._buffer_places = saved
-        copy_from_first_rank(self.world, [*self.parameters, *self.buffers(), ad.default_generator._state])
+        counter = ad.default_generator._state
+        copy_from_first_rank(self.world, [*self.parameters, *self.buffers(), counter])
+        ad.default_generator.set_state(counter)  # also under the alias, whose generator has no lanes
         self._buffer_places = saved if broadcast_buffers else []
         self.number, self._passes = next(_numbers), itertools.count()
         self._reference = weakref.ref(self, ranks.training.remove)

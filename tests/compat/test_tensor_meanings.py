@@ -262,6 +262,5 @@ def test_the_random_state_is_bytes():
     state, first = torch.get_rng_state(), torch.rand(3)
     torch.set_rng_state(torch.ByteTensor(state.byte().tolist()))
     assert torch.equal(torch.rand(3), first)
-    if "tapegrad" in torch.__version__:
-        with pytest.warns(UserWarning, match="PyTorch's"):
-            torch.set_rng_state(torch.ones(5056, dtype=torch.uint8))
+    with pytest.raises(RuntimeError, match="state"):
+        torch.set_rng_state(torch.ones(5056, dtype=torch.uint8))

@@ -38,10 +38,10 @@ def dropped(name, **options):
 
 
 def mask_of_key(lib, x):
-    from autodiff.ops.neural.dropout import drop, dropout_mask
+    from autodiff.ops.neural.dropout import drop, dropout_mask, keep
 
     key = lib.tensor([3, 4], dtype=lib.int32)
-    return drop(x, key, p=0.5) + 2 * x * ~dropout_mask(key, shape=x.shape, p=0.5)
+    return drop(x, key, p=0.5) + keep(x, ~dropout_mask(key, shape=x.shape, p=0.5), p=0.5)
 
 
 def batch_norm(lib, x, *affine):

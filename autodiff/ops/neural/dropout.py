@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 
-from autodiff import kernels
+from autodiff import dtypes, kernels
 from autodiff.core import Array, Tensor, primitive
+from autodiff.kernels import Formula
 from autodiff.kernels.reference import dropout as plain
+from autodiff.ops.pointwise.conditional import where
+
+_KEEP = Formula(lambda x, stays, scale: x * where(stays, scale, 0), 3)
 
 
 @primitive(batching="expand")
@@ -19,3 +23,9 @@ def _drop_samples(batched: Sequence[bool], x: Tensor, key: Tensor, *, p: float) 
 @primitive(x=lambda g, key, p: drop(g, key, p=p), structure="linear", on_arrays=True, batching=_drop_samples)
 def drop(x: Array, key: Array, *, p: float) -> Array:
     return kernels.dropout(x, key, p=p)
+
+
+@primitive(x=lambda g, stays, p: keep(g, stays, p=p), structure="linear", on_arrays=True, batching="broadcast")
+def keep(x: Array, stays: Array, *, p: float) -> Array:
+    """Dropout by a stored mask, for a generator whose draws follow from no key."""
+    return kernels.evaluate(_KEEP, x, stays, dtypes.FALLBACK[x.dtype].type(1 / (1 - p)))

@@ -120,7 +120,7 @@ class BatchIterator:
         self._dataset, self._index_sampler = loader.dataset, loader._index_sampler
         self._sampler_iter = iter(self._index_sampler)
         self._reader = _Reader(loader._fetcher, loader.worker_init_fn)
-        self._base_seed = int((loader.generator or current_generator()).next_stream().integers(2**62))
+        self._base_seed = int((loader.generator or current_generator()).next_stream().integers(2**63))
 
     def __iter__(self) -> "BatchIterator":
         return self

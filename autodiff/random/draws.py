@@ -1,133 +1,32 @@
-"""Counter-based randomness: draw number k of seed s is Philox's stream with key s from counter k · 2¹²⁸ on."""
+"""Random factories, and the methods that fill a tensor with draws."""
 
-import contextlib
 import math
-import operator
-import secrets
-import threading
-import warnings
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import numpy as np
 
 from autodiff import dtypes, kernels
 from autodiff.conventions import pytorch
-from autodiff.core import Operand, Tensor, as_operand, mode, primitive, wrap, writable
+from autodiff.core import Operand, Tensor, as_operand, mode, primitive, wrap
 from autodiff.core.levels import levels
-from autodiff.devices import CPU, META, Device, default, for_new_tensor, resolved
+from autodiff.devices import CPU, META, Device, default, for_new_tensor
 from autodiff.dtypes import DType
 from autodiff.errors import DtypeError, InputError
-from autodiff.kernels import fork_safe_lock
 from autodiff.ops.declare import Sizes, function, in_fallback, method, op, require
 from autodiff.ops.effects import effect, recorder
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.overriding import overridable
 from autodiff.ops.tensors.creation import LikeOptions, Options, created, new_shape, takes_out, with_device_of
+from autodiff.random.generators import Generator, current_generator, spare
+from autodiff.random.twister import Twister
 
 __all__ = [
-    "Generator", "bernoulli", "default_generator", "get_rng_state", "initial_seed", "manual_seed", "multinomial",
-    "normal", "poisson", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "randperm", "seed",
-    "set_rng_state",
+    "bernoulli", "multinomial", "normal", "poisson", "rand", "rand_like", "randint", "randint_like", "randn",
+    "randn_like", "randperm",
 ]  # fmt: skip
-_lock = fork_safe_lock()
 # From this many normal draws on, the stream gives only a key, for a kernel. Changing it changes what a seed draws.
 _BULK_NORMALS = 8192
-_EMPTY_BUFFERS = {"bit_generator": "Philox", "buffer": (0,) * 4, "buffer_pos": 4, "has_uint32": 0, "uinteger": 0}
-
-
-_TWISTER_BYTES = 5056  # the size of the state of PyTorch's generator on the CPU
-
-
-class _NoSeed(np.random.bit_generator.ISeedSequence):
-    """Without a seed sequence, Philox would gather entropy, which takes longer than a small draw."""
-
-    def generate_state(self, n_words: int, dtype: Any = np.uint64) -> np.ndarray:
-        return np.zeros(n_words, dtype)
-
-
-class _Spare(threading.local):
-    """Moving a stream costs less than making one, so `draw` keeps one for each thread."""
-
-    def __init__(self) -> None:
-        self.stream = _new_stream()
-
-
-def _new_stream() -> np.random.Generator:
-    no_seed: Any = _NoSeed()
-    return np.random.Generator(np.random.Philox(no_seed))
-
-
-def _moved(stream: np.random.Generator, seed: int, number: int, lane: int) -> np.random.Generator:
-    """`stream`, at the start of the bits that belong to one draw."""
-    position = {"counter": (0, 0, number, 0), "key": (seed, lane)}
-    stream.bit_generator.state = {**_EMPTY_BUFFERS, "state": position}
-    return stream
-
-
-class Generator:
-    """A stream of draws. Its whole state is one int64 tensor: the seed, and the number of draws so far."""
-
-    # Processes that train together share one state, and draw other numbers from it in a lane each.
-    lane = 0
-    device = CPU
-
-    def __init__(self, device: Device = None) -> None:
-        self.device = resolved(device)
-        self._state = wrap(np.zeros(2, np.int64))
-        self.seed()
-
-    def manual_seed(self, seed: int) -> "Generator":
-        """Start again from `seed`, taken modulo 2⁶⁴; returns the generator."""
-        seed = int(seed) if isinstance(seed, float) and seed % 1 == 0 else operator.index(seed)
-        return self.set_state(np.array([seed % 2**64, 0], np.uint64).view(np.int64))
-
-    def seed(self) -> int:
-        """Start again from a seed that the system picks, and return it."""
-        return self.manual_seed(secrets.randbits(63)).initial_seed()
-
-    def initial_seed(self) -> int:
-        """The seed."""
-        return int(self._state._values("initial_seed")[0]) % 2**64
-
-    def get_state(self) -> Tensor:
-        """A copy of the state, of shape (2,)."""
-        return wrap(self._state._values("get_state").copy())
-
-    def set_state(self, new_state: Operand) -> "Generator":
-        """Continue from a state that `get_state` gave; returns the generator."""
-        state = as_operand(new_state)
-        if state.dtype == dtypes.uint8 and state.shape == (16,):
-            state = wrap(np.frombuffer(bytes(state.tolist()), "<i8").astype(np.int64))
-        elif pytorch.random_state_in_bytes and state.dtype == dtypes.uint8 and state.shape == (_TWISTER_BYTES,):
-            warnings.warn("set_state: this state is PyTorch's, so it only seeds other draws", stacklevel=2)
-            return self.manual_seed(zlib.crc32(bytes(state.tolist())))
-        if state.shape != (2,) or state.dtype != dtypes.int64:
-            raise InputError(f"set_state: expected int64 of shape (2,), got {state.dtype} of shape {state.shape}")
-        with _lock:
-            writable(self._state, "set_state")[:] = kernels.to_host(state._values("set_state"))
-        return self
-
-    def _next_draw(self) -> tuple[int, int]:
-        """Count one draw, and return the seed and the draw's number."""
-        with _lock:
-            state = writable(self._state, "a random draw")
-            seed, number = state.tolist()
-            state[1] = number + 1
-        return seed % 2**64, number
-
-    def next_stream(self, lane: int | None = None) -> np.random.Generator:
-        """Count one draw, and return NumPy's generator on the bits that belong to it."""
-        return _moved(_new_stream(), *self._next_draw(), self.lane if lane is None else lane)
-
-    def for_permutation(self) -> "Generator":
-        """What the next `randperm` draws from, where this stands in for the default generator."""
-        return self
-
-
-default_generator = Generator()
-_spare = _Spare()
 
 
 class DrawOptions(Options, total=False):
@@ -140,48 +39,6 @@ class DrawLikeOptions(DrawOptions, LikeOptions):
     """The keywords of a random factory that takes its parameters' shape."""
 
 
-def current_generator() -> Generator:
-    """The default generator, or what stands in for it on this thread."""
-    return mode.generator or default_generator
-
-
-def manual_seed(seed: int) -> Generator:
-    """Seed the default generator, and return it."""
-    return current_generator().manual_seed(seed)
-
-
-def seed() -> int:
-    """Seed the default generator with a number that the system picks, and return that."""
-    return current_generator().seed()
-
-
-def initial_seed() -> int:
-    """The seed of the default generator."""
-    return current_generator().initial_seed()
-
-
-def get_rng_state() -> Tensor:
-    """The state of the default generator, of shape (2,)."""
-    state = current_generator().get_state()
-    return wrap(state._array.astype("<i8").view(np.uint8).copy()) if pytorch.random_state_in_bytes else state
-
-
-def set_rng_state(new_state: Tensor) -> None:
-    """Restore what `get_rng_state` returned."""
-    current_generator().set_state(new_state)
-
-
-@contextlib.contextmanager
-def fork_rng(devices: Any = None, enabled: bool = True, **options: Any) -> Iterator[None]:
-    """A block that leaves the default generator as it found it. All `devices` share that one."""
-    state = get_rng_state()
-    try:
-        yield
-    finally:
-        if enabled:
-            set_rng_state(state)
-
-
 def draw(sample: Callable, shape: tuple[int, ...], generator: Generator | None = None, **options: Any) -> Tensor:
     """The tensor `sample(numpy_generator, shape)`. Every random op draws through here; vmap may add leading axes."""
     batches: list[Any] = [level for level in levels() if level.draws_apart()]
@@ -191,9 +48,8 @@ def draw(sample: Callable, shape: tuple[int, ...], generator: Generator | None =
 
     def values() -> Any:
         if is_meta:  # a batch of no draws shows the dtype
-            return kernels.repeated_zero(shape, sample(_spare.stream, (0, *shape)).dtype)
-        source = generator or current_generator()
-        return sample(_moved(_spare.stream, *source._next_draw(), source.lane), shape)
+            return kernels.repeated_zero(shape, sample(spare.stream, (0, *shape)).dtype)
+        return sample((generator or current_generator()).borrow_stream(), shape)
 
     if recorder() and (device := options.pop("device", None)) is not None:
         # An op, which a replay repeats.
@@ -204,6 +60,14 @@ def draw(sample: Callable, shape: tuple[int, ...], generator: Generator | None =
     for batch in batches:
         result = batch.lift(result)
     return result
+
+
+def in_order_of(model: Tensor, make: Callable[[tuple[int, ...]], Tensor]) -> Tensor:
+    """`make(model.shape)`. PyTorch's draws go through a transposed view in the order of its memory."""
+    if not pytorch.mersenne_twister or model._recipe is None or model.is_contiguous():
+        return make(model.shape)
+    order = np.argsort([-step for step in model.stride()], kind="stable").tolist()
+    return make(tuple(model.shape[dim] for dim in order)).permute(np.argsort(order).tolist())
 
 
 def _below(bound: float, dtype: np.dtype) -> float:
@@ -220,8 +84,12 @@ def _sampler(distribution: str, dtype: DType, name: str) -> Callable:
     def sample(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         if dtype in dtypes.NARROW_FLOATS:
             values = _sampler(distribution, dtypes.FALLBACK[dtype], name)(rng, shape)
-            return kernels.rounded(np.minimum(values, _below(1, dtype)) if distribution == "random" else values, dtype)
-        if dtype in dtypes.FLOATING and distribution == "standard_normal" and math.prod(shape) >= _BULK_NORMALS:
+            values = np.asarray(kernels.rounded(values, dtype))
+            if distribution == "random":
+                values[values == 1] = 0 if pytorch.mersenne_twister else _below(1, dtype)
+            return values
+        is_bulk = distribution == "standard_normal" and type(rng) is not Twister and math.prod(shape) >= _BULK_NORMALS
+        if dtype in dtypes.FLOATING and is_bulk:
             key = rng.bit_generator.random_raw(2).view(np.uint32).astype(np.int64)
             return kernels.standard_normal(key, kernels.repeated_zero(shape, dtype))
         if dtype in dtypes.FLOATING:
@@ -236,7 +104,10 @@ def _like(
     factory: Callable, model: Operand, dtype: DType = None, memory_format: object = None, **options: Any
 ) -> Tensor:
     model = as_operand(model)
-    return factory(size=model.shape, dtype=model.dtype if dtype is None else dtype, **with_device_of(model, options))
+    options = with_device_of(model, options) | {"dtype": model.dtype if dtype is None else dtype}
+    if options.get("requires_grad"):  # a leaf is no view
+        return factory(size=model.shape, **options)
+    return in_order_of(model, lambda shape: factory(size=shape, **options))
 
 
 @takes_out
@@ -320,7 +191,7 @@ def _drawn_on(tensor: Tensor) -> Device:
 def _draws_for(tensor: Tensor, distribution: str, generator: Generator | None, name: str) -> Tensor:
     """Draws in the shape of a tensor, and in the dtype that computes for it."""
     sample = _sampler(distribution, dtypes.FALLBACK[tensor.dtype], name)
-    return draw(sample, tensor.shape, generator, device=_drawn_on(tensor))
+    return in_order_of(tensor, lambda shape: draw(sample, shape, generator, device=_drawn_on(tensor)))
 
 
 @method
@@ -333,7 +204,9 @@ def uniform_(tensor: Tensor, from_: float = 0.0, to: float = 1.0, *, generator: 
     start = from_ + from_ * 1j if tensor.dtype in dtypes.COMPLEX else from_
     values = _draws_for(tensor, "random", generator, "uniform_") * (to - from_) + start
     if tensor.dtype in dtypes.NARROW_FLOATS:
-        values = values.clamp(max=max(from_, _below(float(to), tensor.dtype)))
+        most = max(from_, _below(float(to), tensor.dtype))
+        values = values.to(tensor.dtype)
+        values = values.masked_fill(values > most, from_ if pytorch.mersenne_twister else most)
     return tensor.copy_(values)
 
 
@@ -436,8 +309,9 @@ def _probabilities(p: Operand, name: str) -> Tensor:
 
 
 def _coin_flips(p: Tensor, shape: tuple[int, ...], generator: Generator | None) -> Tensor:
-    # In float64, or events rarer than 2⁻²⁴ would come too often.
-    return rand(shape, dtype=dtypes.float64, generator=generator, device=p.device) < p
+    # In float64, or events rarer than 2⁻²⁴ would come too often, as they do in PyTorch.
+    dtype = dtypes.float32 if pytorch.mersenne_twister and p.dtype != dtypes.float64 else dtypes.float64
+    return rand(shape, dtype=dtype, generator=generator, device=p.device) < p
 
 
 @op
@@ -480,12 +354,12 @@ def multinomial(
         raise InputError(f"multinomial: cannot draw {num_samples} samples from weights of shape {input.shape}")
     needed = 1 if replacement else num_samples
     weights = _checked_weights(input.detach(), needed=needed)
-    if needed > 1:
+    if needed > 1 or (pytorch.mersenne_twister and num_samples == 1):
         # With Gumbel noise, the order of the logarithms is that of draws made one after another.
         noise = draw(lambda rng, shape: rng.gumbel(size=shape), weights.shape, generator, device=input.device)
         return (weights.log() + noise).topk(num_samples).indices
     shape = (*weights.shape[:-1], num_samples)
-    return _choices(weights, draw(np.random.Generator.random, shape, generator, device=input.device))
+    return _choices(weights, draw(lambda rng, shape: rng.random(shape), shape, generator, device=input.device))
 
 
 overridable(globals())
