@@ -178,9 +178,12 @@ def randperm(n: int, *, dtype: DType = None, **options: Unpack[DrawOptions]) -> 
     _check_holds(dtype, 0, n, "randperm")
     if mode.generator is not None and options.get("generator") is None:
         options["generator"] = mode.generator.for_permutation()
-    return draw(
-        lambda rng, shape: rng.permuted(np.broadcast_to(np.arange(n), shape), axis=-1).astype(dtype), shape, **options
-    )
+
+    def sample(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        rows = rng.permuted(np.broadcast_to(np.arange(n), shape), axis=-1) if shape[1:] else rng.permutation(n)
+        return rows.astype(dtype, copy=False)
+
+    return draw(sample, shape, **options)
 
 
 def _drawn_on(tensor: Tensor) -> Device:

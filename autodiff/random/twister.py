@@ -141,11 +141,6 @@ class Twister:
     def permutation(self, x: Any) -> Any:
         return kernels.shuffled(self._words(x - 1).astype(np.int64)) if x else np.arange(0)
 
-    def permuted(self, x: Any, *, axis: Any) -> Any:
-        """Each row of x in an order of its own. `axis` must be the last."""
-        order = [self.permutation(x.shape[-1]) for _ in range(math.prod(x.shape[:-1]))]
-        return np.take_along_axis(x, np.array(order, np.int64).reshape(x.shape), axis)
-
     def choice(self, a: Any, size: Any, replace: bool, p: Any = None) -> Any:
         """`size` numbers below `a`, as `multinomial` draws them if there are chances `p`, and else as `randperm`."""
         if p is None:
