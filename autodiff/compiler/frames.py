@@ -137,7 +137,7 @@ class FrameTracer:
             self.guards.note_attribute(holder, "__class__")
             if "__getattr__" in names and code.co_argcount == 2:
                 self.guards.note_attribute(holder, values[code.co_varnames[1]])
-        for function in self.outside.functions_with(code):
+        for function in self.outside.functions_of(frame):
             cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
             # Closures of one code are told apart by what they hold.
             if all(name not in values or _holds(cell, values[name]) for name, cell in cells.items()):

@@ -39,9 +39,9 @@ class OutsideState:
         """Whether an object was made before the watch."""
         return self.guards.knows(value) or value in self.heap
 
-    def functions_with(self, code: types.CodeType) -> set[types.FunctionType]:
-        """The outside functions that have this code."""
-        return {*self.heap.functions.get(id(code), ()), *self._functions.get(id(code), ())}
+    def functions_of(self, frame: types.FrameType) -> set[types.FunctionType]:
+        """The outside functions that a frame may be running."""
+        return {*self.heap.functions_of(frame), *self._functions.get(id(frame.f_code), ())}
 
     def inherited_cells(self, name: str) -> list[types.CellType]:
         """The outside cells that a function made by the recorded one may have for a variable, and that need guards."""

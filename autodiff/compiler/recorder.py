@@ -17,7 +17,21 @@ from autodiff.compiler.heap import Heap, reachable
 from autodiff.compiler.purity import CONTAINERS, PLAIN, Unreplayable
 from autodiff.compiler.user_ops import Body, BodyWatcher, Rehearsal, RehearsedBody
 from autodiff.compiler.watcher import Watcher
-from autodiff.core import ArrayOp, Node, Op, Partial, Sweep, Tensor, mode, nodes_behind, refresh, tick, without, wrap
+from autodiff.core import (
+    ArrayOp,
+    Node,
+    Op,
+    Partial,
+    Sweep,
+    Tensor,
+    mode,
+    nodes_behind,
+    refresh,
+    tick,
+    without,
+    wrap,
+    writes,
+)
 from autodiff.graph.folding import Folder
 from autodiff.graph.lowering import traced
 from autodiff.graph.nodes import ALIAS, OpNode
@@ -81,10 +95,8 @@ class Recorder(Replaying):
         # Where in the draft each live array lies, by id.
         self._places: dict[int, tuple[int, int, Any]] = {}
         self._holders: dict[int, dict[int, Tensor]] = defaultdict(dict)
-        for tensor in (*heap.instances(Tensor), current_generator()._state):
-            if hasattr(tensor, "_array"):
-                _hold(self._holders, tensor)
-        # The garbage collector does not list what `gc.freeze` has set aside.
+        # The ids of the owners of those arrays.
+        self._owners: set[int] = set()
         self.watcher.on_tensor = functools.partial(_hold, self._holders)
         # For each block that outside tensors hold: its array, and those tensors.
         self.inputs: dict[int, tuple[np.ndarray, list[Tensor]]] = {}
@@ -112,6 +124,20 @@ class Recorder(Replaying):
         self.has_exchanged = False
         self.has_returned = False
         self._folder = Folder()
+        writes.finish_readers()
+        self.adopt(current_generator()._state)
+        heap.listen(self._meet)
+
+    def _meet(self, tensor: Tensor) -> None:
+        """The function is about to use an outside tensor for the first time."""
+        self.unwatched(functools.partial(self.adopt, tensor))
+        if (place := self._places.get(id(array := tensor._array))) is not None:
+            # An op has used its array already: through another tensor, or as a NumPy array, and so as a constant.
+            held, holders = self.inputs.get(place[0], (None, []))
+            if held is not array:
+                del self._places[id(array)]
+            elif not any(holder is tensor for holder in holders):
+                holders.append(tensor)
 
     @property
     def active(self) -> bool:
@@ -128,7 +154,13 @@ class Recorder(Replaying):
         if id(array) in self._places:
             block = self._places[id(array)][0]
             return self.draft.blocks[block].values is None or block in self.written
-        return any(tensor._array is array for tensor in self._holders.get(id(array), {}).values())
+        return bool(self._holders_of(array))
+
+    def _holders_of(self, array: Any) -> list[Tensor]:
+        """The outside tensors whose array this is."""
+        if id(array) not in self._holders and not isinstance(array, np.generic) and id(owner(array)) in self._owners:
+            self.heap.meet_all()  # it was reached through the storage of an alias, and not through its own tensor
+        return [tensor for tensor in self._holders.get(id(array), {}).values() if tensor._array is array]
 
     def planned(self, array: Any) -> Planned:
         """Where an array lies in the draft. One that no op made belongs to an outside tensor, or is a constant."""
@@ -137,7 +169,7 @@ class Recorder(Replaying):
             if block in self.originals and self.originals[block].tobytes() != self.draft.blocks[block].values.tobytes():
                 self.refuse("it changes a NumPy array that an op has used; change a copy")
             return Planned(array, block, offset)
-        holders = [tensor for tensor in self._holders.get(id(array), {}).values() if tensor._array is array]
+        holders = self._holders_of(array)
         planned = self.draft.adopt(array) if holders else self.draft.constant(array)
         if holders:
             self.inputs[planned.block] = array, holders
@@ -150,6 +182,7 @@ class Recorder(Replaying):
     def adopt(self, tensor: Tensor) -> None:
         """Count as outside state a tensor that the library has just made to keep, such as an optimizer's moment."""
         _hold(self._holders, tensor)
+        self._owners.add(id(owner(tensor._array)))
 
     def adopt_count(self, tensor: Tensor) -> None:
         """`adopt` an optimizer's count of steps, which an effect advances."""

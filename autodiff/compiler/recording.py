@@ -169,10 +169,12 @@ class Recording:
     def _bind_inputs(recorder: Recorder) -> list[int]:
         """Decide which outside tensors supply each block."""
         guards = recorder.guards
-        for _, holders in recorder.inputs.values():
+        for array, holders in recorder.inputs.values():
             holders[:] = [tensor for tensor in holders if guards.knows(tensor)] or holders
             for tensor in holders:
                 guards.adopt(tensor)
+            if guards.knows(array):  # the function may have used it by that name too
+                guards.require(f"{guards.variables[id(holders[0])]}._array is {guards.variables[id(array)]}")
             for other in holders[1:]:
                 guards.require(f"{guards.variables[id(holders[0])]}._array is {guards.variables[id(other)]}._array")
         return sorted(recorder.inputs)

@@ -51,7 +51,7 @@ def interpreted(monkeypatch):
         graphs.append(patterns.rewritten(*args))
         return graphs[-1]
 
-    def interpreting(*args):
+    def interpreting(*args, steady):
         made, graph = program(*args), graphs.pop()
         first = [made.run]
         made.run = lambda arrays: first.pop()(arrays) if first else interpret(graph, arrays)
