@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import devices, dtypes
+from autodiff import devices, dtypes, kernels
 from autodiff.conventions import pytorch
 from autodiff.core.backward import feeds_on_transform
 from autodiff.core.gradients import broadcast_axes, conjugated
 from autodiff.core.handlers import Handler
 from autodiff.core.modes import mode, using
-from autodiff.core.storage import storage_of
-from autodiff.core.tape import Op, tick
-from autodiff.core.tensor import Tensor, as_operand, own_attributes, placeholder, snapshot, wrap
+from autodiff.core.op import lift
+from autodiff.core.storage import refresh, storage_of
+from autodiff.core.tape import Node, Op, tick
+from autodiff.core.tensor import Tensor, as_operand, own_attributes, placeholder, wrap
 from autodiff.kernels import owner
 from autodiff.ops.effects import forbid_replay, recorder
 from autodiff.ops.index.writes import record_rewritten
@@ -28,12 +29,13 @@ from autodiff.ops.overriding import overrides
 from autodiff.ops.shape.view_primitives import zeros_for
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor
 from autodiff.transforms.boundary import is_differentiable
-from autodiff.transforms.custom import UserOp, hidden_input_error, shown_as_tracked
+from autodiff.transforms.custom import UserOp, hidden_input_error, read_only, shown_as_tracked, taken
 from autodiff.transforms.forward import has_tangent
 from autodiff.trees import leaves, map_leaves
 
 # What a context may hold without hiding a value that depends on the inputs.
 _SETTINGS = int | str | slice | np.dtype | dtypes.StandIn | devices.device | None
+_NO_CHANGE = contextlib.nullcontext()
 
 
 class FunctionCtx:
@@ -81,7 +83,7 @@ class _Place:
 
 
 def _is_array(output: Any) -> bool:
-    return isinstance(output, Tensor | np.ndarray | np.generic | float | complex)
+    return isinstance(output, (Tensor, float, np.ndarray, np.generic, complex))
 
 
 def _is_state(x: Tensor) -> bool:
@@ -115,31 +117,43 @@ class _Call:
     """One `apply`. Under vmap it runs once for each sample, so its op also returns the number of the run."""
 
     def __init__(self, function: Any, args: tuple) -> None:
-        self.function, self.places = function, [i for i, x in enumerate(args) if isinstance(x, Tensor)]
-        self.args = [None if isinstance(x, Tensor) else x for x in args]
-        self.given = leaves(self.args)
-        self.needs = tuple(isinstance(x, Tensor) and (x.requires_grad or has_tangent(x)) for x in args)
-        tensors = [args[i] for i in self.places]
-        self.nodes = [None if dtypes.precision.double else x._node for x in tensors]
-        is_traced = any(x._trace is not None for x in tensors)
+        # Loops, and few of them: in a small call, each comprehension costs as much as an op.
+        self.function, self.args, needs, is_double = function, [*args], [False] * len(args), dtypes.precision.double
+        # For each tensor: its place among the arguments, its node, its user's attributes, and a reference to it.
+        self.places: list[int] = []
+        self.nodes: list[Node | None] = []
+        self.attributes: list[dict] = []
+        self.originals: list[weakref.ref | None] = []
         # The position, by id, of each input that both methods use as it is, and may write.
-        self.state = {id(x): position for position, x in enumerate(tensors) if not is_traced and _is_state(x)}
-        # Inside a transform, `forward` gets other values than the caller's tensors hold, or other methods.
-        self.originals = [
-            weakref.ref(x)
-            if id(x) in self.state or not (dtypes.precision.double or x._trace or type(x) is NumpyTensor)
-            else None
-            for x in tensors
-        ]
-        self.attributes = [own_attributes(x) for x in tensors]
+        self.state: dict[int, int] = {}
+        is_traced = False
+        for place, x in enumerate(args):
+            if isinstance(x, Tensor):
+                self.args[place], needs[place] = None, x.requires_grad or has_tangent(x)
+                if not needs[place] and _is_state(x):
+                    self.state[id(x)] = len(self.places)
+                self.places.append(place)
+                self.nodes.append(None if is_double else x._node)
+                self.attributes.append(own_attributes(x) if vars(x) else {})
+                is_traced = is_traced or x._trace is not None
+        self.needs, self.given, self.state = tuple(needs), leaves(self.args), {} if is_traced else self.state
+        for place in self.places:
+            # Inside a transform, `forward` gets other values than the caller's tensors hold, or other methods.
+            x = args[place]
+            is_itself = id(x) in self.state or not (is_double or x._trace or type(x) is NumpyTensor)
+            self.originals.append(weakref.ref(x) if is_itself else None)
         # Until the tape takes them: the context's attributes from each run, and the other tensors that these saved.
         self.runs: list[dict] = []
         self.others: list[Tensor] = []
+        # The positions, among the inputs and then the outputs, of what the contexts hold.
+        self.wanted: set[int] = set()
+        # Whether a `backward` may come, and need a context.
+        self.is_kept = bool(mode.handlers or (mode.grad and any(needs)))
 
     def _input(self, position: int, array: np.ndarray) -> Tensor:
         if (original := self.originals[position]) is not None:
             return original()  # type: ignore[return-value]
-        return self._stand_in(position, wrap(array))
+        return self._stand_in(position, wrap(read_only(array)))
 
     def _stand_in(self, position: int, copy: Tensor) -> Tensor:
         """A copy of an input, made to look like it: tracked alike, and with the attributes that the user gave it."""
@@ -149,81 +163,113 @@ class _Call:
         vars(copy).update(self.attributes[position])
         return copy
 
-    def _replaced(self, attributes: dict, is_wanted: Callable[[Any], bool], change: Callable) -> dict:
-        """A context's attributes with some leaves changed. Arguments, and containers with no such leaf, stay shared."""
-        return {
-            name: map_leaves(lambda x: change(x) if is_wanted(x) else x, value)
-            if any(map(is_wanted, leaves(value))) and id(value) not in map(id, self.args)
-            else value
-            for name, value in attributes.items()
-        }
+    def _replaced(self, attributes: dict, changes: dict[int, Any]) -> dict:
+        """A context's attributes, with leaves changed by id. Arguments, and containers without any, stay shared."""
+        result = {**attributes}
+        for name, value in attributes.items():
+            if not (changes.keys().isdisjoint(map(id, leaves(value))) or id(value) in map(id, self.args)):
+                result[name] = map_leaves(lambda x: changes.get(id(x), x), value)
+        return result
 
     def _run(self, ctx: FunctionCtx, inputs: list[Tensor]) -> Any:
-        args = list(self.args)
-        guarded = [x for x in inputs if id(x) not in self.state]
-        if pytorch.functions_write_inputs:  # a write to a stand-in would be lost, so those stay guarded
-            own = {id(x): storage_of(x) for x, original in zip(inputs, self.originals, strict=True) if original}
-            guarded = [x for x in guarded if id(x) not in own]
-        block = using(grad=False, read_only=(*mode.read_only, *guarded))
-        for place, x in zip(self.places, inputs, strict=True):
-            args[place] = x
-        may_hide = mode.differentiating and mode.grad
-        with _HiddenInputs(self.function.__name__, inputs) if may_hide else contextlib.nullcontext(), block:
-            if not hasattr(self.function, "setup_context"):
-                return self.function.forward(ctx, *args)
-            result = self.function.forward(*args)
-            self.function.setup_context(ctx, tuple(args), result)
-            return result
+        args, guarded = [*self.args], mode.read_only
+        for position, x in enumerate(inputs):
+            args[self.places[position]] = x
+            if pytorch.functions_write_inputs and self.originals[position]:  # a write to a stand-in would be lost
+                storage_of(x)
+            elif id(x) not in self.state:
+                guarded += (x,)
+        before = mode.grad, mode.read_only
+        try:
+            mode.grad, mode.read_only = False, guarded
+            if not (before[0] and mode.differentiating):
+                return self._run_methods(ctx, args)
+            with _HiddenInputs(self.function.__name__, inputs):
+                return self._run_methods(ctx, args)
+        finally:
+            mode.grad, mode.read_only = before
 
-    def forward(self, *arrays: np.ndarray) -> tuple:
-        ctx, inputs = FunctionCtx(), [self._input(*pair) for pair in enumerate(arrays)]
+    def _run_methods(self, ctx: FunctionCtx, args: list) -> Any:
+        if not hasattr(self.function, "setup_context"):
+            return self.function.forward(ctx, *args)
+        result = self.function.forward(*args)
+        self.function.setup_context(ctx, tuple(args), result)
+        return result
+
+    def forward(self, *arrays: np.ndarray) -> list:
+        """Run the user's method. Gives each output, or None for one that is no value."""
+        ctx, inputs = FunctionCtx(), [*map(self._input, range(len(arrays)), arrays)]
         ctx.needs_input_grad = self.needs
-        start, before = tick(), [x._array for x in inputs]
+        start, before = tick(), self.state and [x._array for x in inputs]
         result = self._run(ctx, inputs)
         # State that `forward` has written may depend on the other inputs.
-        self.unwritten = {key for key, i in self.state.items() if not _was_written(inputs[i], before[i], start)}
-        self.single = not isinstance(result, tuple)
-        outputs = [result] if self.single else list(result)
-        self.classes = [
-            (type(y), own_attributes(y)) if isinstance(y, Tensor) and overrides(type(y)) else None for y in outputs
-        ]
-        is_value = (lambda y: isinstance(y, Tensor)) if pytorch.lenient_functions else _is_array
-        self.plain_outputs = [None if is_value(y) else y for y in outputs]
-        may_hide = not pytorch.lenient_functions or any(self.needs)
-        if may_hide and any(isinstance(y, Tensor) for y in leaves(self.plain_outputs)):
-            raise TypeError(f"{self.function.__name__}.forward must return several tensors as a flat tuple")
-        constant = vars(ctx).pop("_constant", ())
-        self.constant = [any(y is x for x in constant) for y in outputs]
+        self.unwritten = before and {
+            key for key, i in self.state.items() if not _was_written(inputs[i], before[i], start)
+        }
+        self.single, attributes = not isinstance(result, tuple), vars(ctx)
+        outputs = [result] if self.single else [*result]
         del ctx.needs_input_grad
-        dirty = {id(x) for x in vars(ctx).pop("_dirty", ())}
-        if not dirty <= {*map(id, inputs)} & {*map(id, outputs)}:
-            raise RuntimeError(f"mark_dirty: {self.function.__name__}.forward must take and return what it marks")
-        self.rewritten = {i: weakref.ref(y) for i, y in enumerate(outputs) if id(y) in dirty}
-        # What the context holds of a rewritten input is the output, with the new values and their history.
-        self.state = {key: position for key, position in self.state.items() if key not in dirty}
-        known = reversed([*enumerate([*(None if id(x) in dirty else x for x in inputs), *outputs])])
-        places = {id(x): _Place(position) for position, x in known if isinstance(x, Tensor) and id(x) not in self.state}
-        self.runs.append(run := self._replaced(vars(ctx), lambda x: id(x) in places, lambda x: places[id(x)]))
-        self.others += [x for x in run.get("saved_tensors", ()) if isinstance(x, Tensor)]
-        self.others += [x for x in leaves(run) if id(x) in self.state]
-        if not all(_is_array(x) or isinstance(x, _SETTINGS) for x in self._kept(run)):
-            self.others += inputs  # an object, such as a closure, may hold any of them
+        self._sort_outputs(outputs, {*map(id, attributes.pop("_constant", ()))})
+        self.rewritten: dict[int, weakref.ref] = {}
+        if dirty := {*map(id, attributes.pop("_dirty", ()))}:
+            if not dirty <= {*map(id, inputs)} & {*map(id, outputs)}:
+                raise RuntimeError(f"mark_dirty: {self.function.__name__}.forward must take and return what it marks")
+            self.rewritten = {i: weakref.ref(y) for i, y in enumerate(outputs) if id(y) in dirty}
+            self.state = {key: position for key, position in self.state.items() if key not in dirty}
+        if self.is_kept:
+            self._keep(attributes, inputs, outputs, dirty)
+        for i in self.plain_outputs:
+            outputs[i] = None
+        return outputs
+
+    def _sort_outputs(self, outputs: list, constant: set[int]) -> None:
+        """Note, by position, which outputs are no values, which take no gradient, and which are of a user's class."""
+        self.plain_outputs: dict[int, Any] = {}
+        self.classes: dict[int, tuple[type, dict]] = {}
+        self.constant = constant and {i for i, y in enumerate(outputs) if id(y) in constant}
+        for i, y in enumerate(outputs):
+            if isinstance(y, Tensor):
+                refresh(y)
+                if y._trace is not None:
+                    raise hidden_input_error(self.function.__name__)
+                if overrides(type(y)):
+                    self.classes[i] = type(y), own_attributes(y)
+            elif pytorch.lenient_functions or not _is_array(y):
+                self.plain_outputs[i] = y
+                if (not pytorch.lenient_functions or any(self.needs)) and any(isinstance(x, Tensor) for x in leaves(y)):
+                    raise TypeError(f"{self.function.__name__}.forward must return several tensors as a flat tuple")
+
+    def _keep(self, attributes: dict, inputs: list[Tensor], outputs: list, dirty: set[int]) -> None:
+        """Add a context to `runs`, with a `_Place` for each input and output that it holds."""
+        held, places, may_hold_any = {id(x): x for x in leaves(attributes)}, {}, False
+        for position, x in enumerate([*inputs, *outputs]):
+            # What the context holds of a rewritten input is the output, with the new values and their history.
+            is_own = id(x) not in self.state and (id(x) not in dirty or position >= len(inputs))
+            if is_own and isinstance(x, Tensor) and held.pop(id(x), None) is not None:
+                places[id(x)] = _Place(position)
+                self.wanted.add(position)
+        self.runs.append(run := self._replaced(attributes, places) if places else attributes)
+        if held:
+            self.others += [x for x in run.get("saved_tensors", ()) if isinstance(x, Tensor)]
+        for key, x in held.items():
+            if key in self.state:
+                self.others.append(x)
+            may_hold_any = may_hold_any or not (_is_array(x) or isinstance(x, _SETTINGS) or key in map(id, self.given))
+        if may_hold_any:  # an object, such as a closure
+            self.others += inputs
         for x in self.others:
             storage_of(x)  # so that a later write is in place, where the tape sees it
-        values = [_without_history(y) if isinstance(y, Tensor) else y if is_value(y) else None for y in outputs]
-        return *values, np.int64(len(self.runs) - 1)
 
     def saved(self, items: tuple) -> tuple:
         """For the tape, from (*inputs, outputs, None, None): what the context holds, and the shapes of the rest."""
         *inputs, outputs, _, _ = items
-        wanted, is_recording = {x.position for x in leaves(self.runs) if type(x) is _Place}, recorder()
-        values = [
-            x if i in wanted or type(x) is not np.ndarray or is_recording else placeholder(x.shape, x.dtype)
-            for i, x in enumerate([*inputs, *(outputs or ())[:-1]])
-        ]
+        values = [*inputs, *(outputs or ())[:-1]]
+        for i, x in () if recorder() else enumerate(values):
+            if i not in self.wanted and type(x) is np.ndarray:
+                values[i] = placeholder(x.shape, x.dtype)
         outputs = outputs and (*values[len(inputs) :], outputs[-1])
         # In a namespace, which walks over a node's saved values leave alone.
-        return *values[: len(inputs)], outputs, (SimpleNamespace(runs=self.runs), *self.others)
+        return *values[: len(inputs)], outputs, (SimpleNamespace(call=self, runs=self.runs), *self.others)
 
     def _kept(self, attributes: dict) -> list:
         """What a context holds beside inputs, outputs and arguments."""
@@ -241,7 +287,7 @@ class _Call:
     def _shown(self, position: int, value: Tensor) -> Tensor:
         """An input or an output as `backward` sees it: a parameter itself, or else a copy that is tracked alike."""
         if position >= len(self.places):
-            is_tracked = is_differentiable(value) and not self.constant[position - len(self.places)]
+            is_tracked = is_differentiable(value) and position - len(self.places) not in self.constant
             return shown_as_tracked(value.clone(), None) if is_tracked else value.clone()
         original: Any = (reference := self.originals[position]) and reference()
         is_current = original is not None and value._trace is None and owner(original._array) is owner(value._array)
@@ -255,27 +301,28 @@ class _Call:
             return {}
         return {id(x): self._stand_in(self.state[id(x)], x.clone()) for x in leaves(kept) if id(x) in self.state}
 
-    def backward(self, g: tuple, inputs: list, out: tuple, runs: list[dict]) -> list:
+    def backward(self, g: tuple, inputs: list, out: tuple, runs: list[dict], is_last_order: bool = False) -> list:
         run = 0
-        if self._is_opaque(runs):
+        if (len(runs) > 1 or not is_last_order) and self._is_opaque(runs):
             g = tuple(x if x is None else x.detach() for x in g)
             run = out[-1].item() if len(runs) > 1 else 0
-        ctx, known = FunctionCtx(), [*inputs, *out]
-        kept, copies = runs[run], self._copies_of_state(runs[run])
-        if copies:
-            kept = self._replaced(kept, lambda x: id(x) in copies, lambda x: copies[id(x)])
-        if places := dict.fromkeys([x for x in leaves(kept) if type(x) is _Place]):
-            shown = {place: self._shown(place.position, known[place.position]) for place in places}
-            kept = self._replaced(kept, lambda x: type(x) is _Place, shown.__getitem__)
-        vars(ctx).update(kept, needs_input_grad=self.needs)
-        seeds = [
-            conjugated(x) if x is not None else zeros_for(y).clone() if ctx._materialize and y is not None else None
-            for x, y in zip(g[:-1], out, strict=False)
-        ]
-        with using(read_only=(*mode.read_only, *copies.values())):
+        ctx, known, copies = FunctionCtx(), [*inputs, *out], self._copies_of_state(runs[run])
+        changes, seeds = {**copies}, [*g[:-1]]
+        for x in leaves(runs[run]) if self.wanted else ():
+            if type(x) is _Place and id(x) not in changes:
+                changes[id(x)] = self._shown(x.position, known[x.position])
+        vars(ctx).update(self._replaced(runs[run], changes) if changes else runs[run], needs_input_grad=self.needs)
+        for i, x in enumerate(seeds):
+            if x is not None:
+                seeds[i] = conjugated(x)
+            elif ctx._materialize and out[i] is not None:
+                seeds[i] = zeros_for(out[i]).clone()
+        with using(read_only=(*mode.read_only, *copies.values())) if copies else _NO_CHANGE:
             found = self.function.backward(ctx, *seeds)
         found = found if isinstance(found, tuple | list) else [found]
-        if len(found) < len(self.args) or any(x is not None for x in found[len(self.args) :]):
+        if len(found) != len(self.args) and (
+            len(found) < len(self.args) or any(x is not None for x in found[len(self.args) :])
+        ):
             raise ValueError(
                 f"{self.function.__name__}.backward gave {len(found)} gradients for {len(self.args)} inputs"
             )
@@ -285,15 +332,22 @@ class _Call:
 
 def _summed_to(gradient: Tensor | None, x: Tensor) -> Tensor | None:
     """A gradient in the shape of its input, if that broadcasts to it."""
-    if gradient is None or gradient.shape == x.shape or broadcast_axes(x._array.shape, gradient._array.shape) is None:
+    if (
+        gradient is None
+        or gradient._array.shape == x._array.shape
+        or broadcast_axes(x._array.shape, gradient._array.shape) is None
+    ):
         return gradient
     return gradient.sum_to_size(x.shape)
 
 
-def _without_history(y: Tensor) -> Tensor:
-    value = snapshot(y)
-    value._node = None
-    return value
+def _rule(g: tuple, inputs: list, out: tuple, _context: tuple) -> list:
+    return _context[0].call.backward(g, inputs, out, _context[0].runs)
+
+
+# What the ops of all calls have in common. Declaring each afresh would take longer than a small call.
+_DECLARED = {**vars(UserOp(lambda *inputs: None, {}, joint=_rule))}
+del _DECLARED["forward"]
 
 
 class _CallOp(UserOp):
@@ -302,18 +356,25 @@ class _CallOp(UserOp):
     made_of_ops = copies_saved = True
 
     def __init__(self, call: _Call) -> None:
-        def run(*inputs: np.ndarray) -> tuple:
-            return call.forward(*inputs)
-
-        def rule(g: tuple, inputs: list, out: tuple, _context: tuple) -> list:
-            return call.backward(g, inputs, out, _context[0].runs)
-
-        run.__name__ = call.function.__name__
-        super().__init__(run, {}, joint=rule)
+        vars(self).update(_DECLARED, name=call.function.__name__.strip("_"), function=call.forward)
         self.invocation = call
+
+    def forward(self, *arrays: np.ndarray) -> tuple:  # type: ignore[override]
+        call = self.invocation
+        return *taken(call.forward(*arrays)), np.int64(len(call.runs) - 1)
 
     def keeper(self, parents: Sequence) -> Callable:
         return self.invocation.saved
+
+    def _pull_arrays(self, g: Any, saved: Sequence, params: dict, parents: tuple) -> list:
+        if mode.handlers:
+            return super()._pull_arrays(g, saved, params, parents)
+        # `backward` sees only copies of the saved values, so those need no guard.
+        seeds, (*inputs, out) = tuple([x if x is None else wrap(kernels.copy(x)) for x in g]), map(lift, saved)
+        found = self.invocation.backward(seeds, inputs, out, params["_context"][0].runs, is_last_order=True)
+        found = self._checked(found, saved, parents)
+        del seeds
+        return taken(found)
 
 
 class Function:
@@ -347,27 +408,22 @@ class Function:
         if kwargs:
             raise TypeError(f"{cls.__name__}.apply takes {', '.join(kwargs)} by position only")
         call = _Call(cls, args)
-        op = _CallOp(call)
-        *values, _ = (
-            op.call(*[args[i] for i in call.places])
-            if call.places
-            else (y if y is None else wrap(y) for y in op.forward())
-        )
+        op, tensors = _CallOp(call), map(args.__getitem__, call.places)
+        *outputs, _ = op.call(*tensors) if call.places else map(lift, op.forward())
         call.runs, call.others = [], []
-        outputs: list[Any] = [
-            plain if y is None else y.detach() if constant else y
-            for y, plain, constant in zip(values, call.plain_outputs, call.constant, strict=True)
-        ]
+        for position in call.constant:
+            outputs[position] = None if outputs[position] is None else outputs[position].detach()
+        for position, plain in call.plain_outputs.items():
+            outputs[position] = plain
         for position, reference in call.rewritten.items():
             given: Any = reference()
             if given is None or not any(given is x for x in args):
                 raise RuntimeError(f"mark_dirty: inside a transform, {cls.__name__}.forward cannot write its inputs")
             record_rewritten(given, outputs[position]._node, cls.__name__)
             outputs[position] = given
-        for i, kept in enumerate(call.classes):
-            if kept is not None:  # the class and the attributes that `forward` gave this output
-                outputs[i] = outputs[i].as_subclass(kept[0])
-                vars(outputs[i]).update(kept[1])
+        for position, (kind, attributes) in call.classes.items():  # as `forward` made these outputs
+            outputs[position] = outputs[position].as_subclass(kind)
+            vars(outputs[position]).update(attributes)
         return outputs[0] if call.single else tuple(outputs)
 
 

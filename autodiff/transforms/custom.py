@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from autodiff.core.handlers import copy_array, without
 from autodiff.core.levels import Level, levels
 from autodiff.core.modes import mode
 from autodiff.core.op import Primitive, saved_tensors
+from autodiff.core.storage import refresh
 from autodiff.core.tape import OUT, RESIDUALS, Node, writes
 from autodiff.core.tensor import Tensor, Trace, as_operand, wrap
 from autodiff.kernels import DeviceArray, Formula, Symbol
@@ -69,7 +71,8 @@ def hidden_input_error(name: str) -> TypeError:
     )
 
 
-def _read_only(value: Any) -> Any:
+def read_only(value: Any) -> Any:
+    """A view of an array, through which a user's code cannot write."""
     if not isinstance(value, np.ndarray | np.generic | DeviceArray):
         return value
     array = kernels.as_array(value).view()
@@ -78,7 +81,7 @@ def _read_only(value: Any) -> Any:
 
 
 def _tensors(tree: Any) -> Any:
-    return map_leaves(lambda x: x if x is None else wrap(_read_only(x)), tree)
+    return map_leaves(lambda x: x if x is None else wrap(read_only(x)), tree)
 
 
 def _own(value: Any) -> Any:
@@ -91,6 +94,19 @@ def _own(value: Any) -> Any:
     if isinstance(value, DeviceArray):
         return value.copy()
     return value if value is None else to_array(np.asarray(value))
+
+
+def taken(results: list) -> list:
+    """Turn what a user's code has returned into arrays of our own. A tensor that nothing else holds needs no copy."""
+    for i in range(len(results)):
+        if type(x := results[i]) is Tensor and not mode.handlers:
+            refresh(x)
+            if x._storage is x._node is None and type(array := x._array) is np.ndarray and array.flags.writeable:
+                reference, x, results[i] = weakref.ref(x), None, array
+                if (x := reference()) is None:
+                    continue
+        results[i] = _own(x)
+    return results
 
 
 def _transpose(g: tuple, arrays: list, needs: tuple, run: Callable, linear: int, name: str) -> list:
@@ -154,7 +170,7 @@ class UserOp(Primitive):
         return (Primitive.call if self.made_of_ops else _call_uncast)(self, *operands, **bound.kwargs)
 
     def _compute(self, *arrays: Any, **params: Any) -> Any:
-        result = self.function(*map(_read_only, arrays), **params)
+        result = self.function(*map(read_only, arrays), **params)
         for y in leaves(result):
             if isinstance(y, Tensor) and ((y.requires_grad and mode.grad) or y._trace is not None):
                 raise hidden_input_error(self.name)
@@ -194,8 +210,8 @@ class UserOp(Primitive):
 
     def _pull_arrays(self, g: Any, saved: Sequence, params: dict, parents: tuple) -> list:
         if self.first_order is None:
-            return [_own(x) for x in self._pull_tensors(_tensors(g), _tensors(saved), params, parents)]
-        found = self.first_order(map_leaves(_own, g), (*map_leaves(_read_only, saved), None), params)
+            return taken(self._pull_tensors(_tensors(g), _tensors(saved), params, parents))
+        found = self.first_order(map_leaves(_own, g), (*map_leaves(read_only, saved), None), params)
         return [_own(x) for x in self._checked(found, saved, parents)]
 
     def _pull_tensors(self, g: Any, saved: Sequence, params: dict, parents: tuple) -> list:
@@ -221,9 +237,10 @@ class UserOp(Primitive):
         found = [
             None if x is None or parent is None else as_operand(x) for x, parent in zip(found, parents, strict=True)
         ]
-        shapes = [y.shape for y in leaves(saved[OUT + 1]) if y is not None]
         for i, gradient in enumerate(found):
-            if gradient is not None and gradient.shape not in (saved[i].shape, *shapes):
+            if gradient is None or gradient._array.shape == saved[i].shape:
+                continue
+            if gradient.shape not in [y.shape for y in leaves(saved[OUT + 1]) if y is not None]:
                 raise ValueError(
                     f"the rule of {self.name} gave a gradient of shape {gradient.shape} "
                     f"for input {i}, of shape {saved[i].shape}"
