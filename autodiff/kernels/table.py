@@ -6,7 +6,7 @@ dtype or device, add an `Entry`.
 
 from typing import Any
 
-from autodiff.dtypes import EXACT, KERNEL_FLOATS, LAYER_FLOATS, NUMERIC, float64, int32, int64
+from autodiff.dtypes import EXACT, KERNEL_FLOATS, LAYER_FLOATS, NUMERIC, float64, int32, int64, uint8
 from autodiff.kernels import tuning
 from autodiff.kernels.registry import Entry, Kernel
 
@@ -124,7 +124,8 @@ recurrent_backward = Kernel("recurrent_backward", *_RECURRENT, lead=3).call
 
 _RESAMPLING, _MOVES_PIXELS = Entry("cpu.layers.resampling"), Entry("cpu.layers.resampling", LAYER_FLOATS)
 shuffle = Kernel("shuffle", "reference.resampling", _MOVES_PIXELS, Entry("cuda.resampling")).call
-resample = Kernel("resample", None, _MOVES_PIXELS, Entry("cuda.resampling")).call
+_LEVELS = Entry("cpu.layers.levels", [uint8])
+resample = Kernel("resample", None, _MOVES_PIXELS, _LEVELS, Entry("cuda.resampling")).call
 blend = Kernel("blend", None, _RESAMPLING).call
 blend_backward = Kernel("blend_backward", None, _RESAMPLING).call
 read_between = Kernel("read_between", None, _RESAMPLING).call

@@ -65,15 +65,22 @@ def _stretches(
     return tuple(Stretch(*axis, kind, bool(align_corners), antialias) for axis in zip(have, want, steps, strict=True))
 
 
-def _resized_levels(x: Tensor, stencils: tuple[Stretch, ...]) -> Tensor:
-    """A uint8 image, resized across and then down, and rounded after each."""
+@functools.lru_cache(maxsize=1024)
+def _for_levels(stencil: Stretch) -> Stretch:
+    return _unchanged(stencil.size) if stencil.size == stencil.length else stencil._replace(fixed_point=True)
+
+
+def _unchanged(size: int) -> Stretch:
+    return Stretch(size, size, 1, "nearest")
+
+
+def _resized_levels(x: Tensor, down: Stretch, across: Stretch) -> Tensor:
+    """A uint8 image, resized across and then down, and rounded after each. Only the CPU has a kernel for that."""
+    if x.is_cpu:
+        return ops.resample(x, stencils=(down, across), transposed=False)
     levels = x.to(dtypes.float32)
-    for axis in (1, 0):
-        if stencils[axis].size != stencils[axis].length:
-            step = [Stretch(n, n, 1, "nearest") for n in levels.shape[2:]]
-            step[axis] = stencils[axis]._replace(fixed_point=True)
-            levels = (ops.resample(levels, stencils=tuple(step), transposed=False) + 0.5).floor()
-            levels = levels.clamp(0, 255) if step[axis].mode == "cubic" else levels  # only that filter overshoots
+    for stencils in (_unchanged(down.size), across), (down, _unchanged(across.length)):
+        levels = (ops.resample(levels, stencils=stencils, transposed=False) + 0.5).floor().clamp(0, 255)
     return levels.to(dtypes.uint8)
 
 
@@ -100,7 +107,7 @@ def interpolate(
             x = x.index_select(dim, wrap(stencil.taps()[0][:, 0]))
         return x
     if x.dtype == dtypes.uint8 and mode in ("bilinear", "bicubic"):
-        return _resized_levels(x, stencils)
+        return _resized_levels(x, *map(_for_levels, stencils))
     check_float(x, "interpolate")
     if mode == "area":
         pool = (adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d)[x.ndim - 3]

@@ -50,6 +50,18 @@ def test_interpolate(same, rng, mode, rank):
         same("interpolate", [x], mode=mode, **options)
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_uint8_images_get_pytorchs_levels_in_any_layout(torch, rng, mode):
+    for trial in range(24):
+        pixels = rng.integers(256, size=(2, *rng.integers(8, 70, 2), rng.choice([1, 3, 4])), dtype=np.uint8)
+        images = pixels.transpose(0, 3, 1, 2)
+        images = (images.copy() if trial % 2 else images)[..., 1:, 2 : -1 : 1 + (trial % 5 == 0)]
+        size = images.shape[2] if trial % 4 == 0 else int(rng.integers(1, 90)), int(rng.integers(1, 90))
+        options = {"mode": mode, "antialias": trial % 3 > 0}
+        expected = torch.nn.functional.interpolate(torch.tensor(images.copy()), size, **options).numpy()
+        np.testing.assert_array_equal(F.interpolate(images, size, **options).numpy(), expected, strict=True)
+
+
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
 def test_nearest_picks_pytorchs_pixels_in_any_dtype(torch, mode):
     for have, want in itertools.product(range(1, 50, 3), range(1, 90, 3)):

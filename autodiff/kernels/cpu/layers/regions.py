@@ -5,7 +5,7 @@ Pixels are the rows of a table (P, C). A bin's pixels are the sums of a place fr
 
 import numpy as np
 
-from autodiff.kernels.cpu.layers.resampling import _SPARE, _mix, _pull
+from autodiff.kernels.cpu.layers.resampling import _SPARE, _pull, mix
 from autodiff.kernels.cpu.loops.copying import dense
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
 from autodiff.kernels.cpu.simd import Pointer, keep_rolled
@@ -27,7 +27,7 @@ def _sum_bins(part: int, parts: int, y: Pointer, inputs: tuple, shape: tuple, li
                     keep_rolled()
                     places[taps], weights[taps] = rows[a] + columns[b], downs[a] * acrosses[b]
                     taps += columns[b] >= 0
-            _mix(y + (i * width + j) * channels, x, channels, places, weights, taps)
+            mix(y + (i * width + j) * channels, x, channels, places, weights, taps)
 
 
 def _bin_arguments(plan: Plan, x: Buffer, *taps: Buffer) -> tuple[tuple, tuple]:

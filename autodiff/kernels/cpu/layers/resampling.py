@@ -29,7 +29,7 @@ class Sparse(NamedTuple):
 
 
 @helper
-def _mix(out: Pointer, x: Pointer, width: int, places: Pointer, weights: Pointer, taps: int) -> None:
+def mix(out: Pointer, x: Pointer, width: int, places: Pointer, weights: Pointer, taps: int) -> None:
     """Write the weighted sum of `taps` rows of x, each of `width` elements."""
     if width == 1:
         value = 0.0
@@ -83,15 +83,15 @@ def _resample(
         if is_copy and not is_narrow(x):
             line = typed_like(image + down.places[t] * width, lines)
         else:
-            _mix(line, image, width, down.places + t, down.weights + t, taps)
+            mix(line, image, width, down.places + t, down.weights + t, taps)
         for j in range(across.targets):
             t, out = across.starts[j], y + (row * across.targets + j) * channels
-            _mix(out, line, channels, across.places + t, across.weights + t, across.starts[j + 1] - t)
+            mix(out, line, channels, across.places + t, across.weights + t, across.starts[j + 1] - t)
 
 
 # One axis has far fewer sizes than images have shapes.
 @kept_tables
-def _sparse(stencils: tuple[Stencil, ...], transposed: bool, dtype: np.dtype) -> tuple[np.ndarray, ...]:
+def sparse_tables(stencils: tuple[Stencil, ...], transposed: bool, dtype: np.dtype) -> tuple[np.ndarray, ...]:
     """The three arrays of a `Sparse`."""
     _, starts, places, weights = sparse_rows(stencils, transposed)
     return starts, places, weights.astype(dtype)
@@ -114,7 +114,7 @@ def _mix_axes(plan: Plan, x: Buffer, sized: Buffer, *tables: Buffer) -> Buffer:
 def resample(x: np.ndarray, *, stencils: tuple[Stencil, ...], transposed: bool) -> np.ndarray:
     """Apply a stencil, or its transpose, along each of the 1 to 3 spatial axes of (N, C, *size)."""
     shape, wide = tuple([s.size if transposed else s.length for s in stencils]), FALLBACK[x.dtype]
-    down, across = _sparse(stencils[:-1], transposed, wide), _sparse(stencils[-1:], transposed, wide)
+    down, across = sparse_tables(stencils[:-1], transposed, wide), sparse_tables(stencils[-1:], transposed, wide)
     return _mix_axes(x, repeated_zero(shape, wide), *down, *across)
 
 
@@ -125,7 +125,7 @@ def _blend(part: int, parts: int, y: Pointer, x: Pointer, weights: Pointer, plac
     for image in range(first // points, (stop + points - 1) // points):
         source = x + image * pixels * channels
         for p in range(max(first, image * points), min(stop, (image + 1) * points)):
-            _mix(y + p * channels, source, channels, places + p * taps, weights + p * taps, taps)
+            mix(y + p * channels, source, channels, places + p * taps, weights + p * taps, taps)
 
 
 def _blend_arguments(plan: Plan, x: Buffer, weights: Buffer, places: Buffer) -> tuple[tuple, tuple]:
@@ -205,7 +205,7 @@ def _read_between(part: int, parts: int, y: Pointer, inputs: tuple, shape: tuple
                 places[taps], weights[taps] = max(place, 0), down * across
                 # A point that is not finite has NaN weights, which must reach the result.
                 taps += (place >= 0) | np.isnan(down * across)
-            _mix(y + p * channels, x + image * height * width * channels, channels, places, weights, taps)
+            mix(y + p * channels, x + image * height * width * channels, channels, places, weights, taps)
 
 
 def _between_arguments(plan: Plan, x: Buffer, rows: Buffer, columns: Buffer) -> tuple[tuple, tuple]:
