@@ -10,17 +10,28 @@ from autodiff import dtypes
 from autodiff.conventions import pytorch
 from autodiff.trees import leaves, map_leaves
 
+# The dtypes that Python's numbers get unless another is asked for. None is the default float dtype.
+_PLAIN_NUMBERS = {bool: dtypes.bool, int: dtypes.int64, float: None}
+# Up to this size, a number of a type becomes one of a dtype with no check and no warning.
+_LARGEST: dict[tuple, float] = {
+    (kind, dtype): 1 for kind in (bool, int) for dtype in dtypes.SIGNED_INTEGER | dtypes.BOOLEAN
+}
+_LARGEST[int, dtypes.int64] = 2**62
+_LARGEST |= {
+    (kind, dtype): float(np.finfo(np.float32).max) for kind in _PLAIN_NUMBERS for dtype in dtypes.KERNEL_FLOATS
+}
+
 
 def _has_dtype(data: Any) -> bool:
     """Whether nested lists begin with an array or a tensor, whose dtype then holds."""
-    while isinstance(data, list | tuple) and data:
+    while isinstance(data, (list, tuple)) and data:
         data = data[0]
     return hasattr(data, "__array__")
 
 
 def check_unmasked(data: Any) -> None:
     """Raise if an array, or one in nested lists, has masked entries, whose hidden values would count as data."""
-    if isinstance(data, list | tuple):
+    if isinstance(data, (list, tuple)):
         for item in data if _has_dtype(data) else ():
             check_unmasked(item)
     elif type(data) is not np.ndarray and isinstance(data, np.ndarray) and np.ma.is_masked(data):
@@ -32,9 +43,10 @@ def check_unmasked(data: Any) -> None:
 
 def to_array(data: Any, dtype: Any = None) -> Any:
     """A copy of numbers, nested lists or an array, in C order; a NumPy scalar if it has no axes."""
-    is_moderate = type(data) in (float, int) and not 1e38 < abs(data) != math.inf
-    if is_moderate and (dtype is dtypes.float32 or dtype is dtypes.float64 or (dtype is None and type(data) is float)):
-        return dtypes.as_dtype(dtype).type(data)
+    if (kind := type(data)) in _PLAIN_NUMBERS:
+        wanted = dtypes.as_dtype(_PLAIN_NUMBERS[kind] if dtype is None else dtype)
+        if abs(data) <= _LARGEST.get((kind, wanted), -1) or (wanted in dtypes.KERNEL_FLOATS and abs(data) == math.inf):
+            return wanted.type(data)
     check_unmasked(data)
     try:
         array = np.asarray(data)
@@ -50,23 +62,28 @@ def to_array(data: Any, dtype: Any = None) -> Any:
         raise TypeError(f"cannot make a {dtype} tensor of complex numbers")
     if dtype in dtypes.INTEGER and not _has_dtype(data):
         array = np.asarray(data, dtype)  # raises for Python numbers that do not fit
-    with np.errstate(all="ignore"):
-        array = np.array(array, dtype, order="C")
+    if array.dtype is dtype:
+        array = np.array(array, order="C")
+    else:
+        with np.errstate(all="ignore"):
+            array = np.array(array, dtype, order="C")
     return array if array.ndim else array[()]
 
 
 def _is_plain(data: Any) -> bool:
     """Whether the first row of nested lists holds Python's numbers alone."""
-    while isinstance(data, list | tuple) and data and isinstance(data[0], list | tuple):
+    while isinstance(data, (list, tuple)) and data and isinstance(data[0], (list, tuple)):
         data = data[0]
-    return set(map(type, data if isinstance(data, list | tuple) else [data])) <= {bool, int, float, complex}
+    return set(map(type, data if isinstance(data, (list, tuple)) else [data])) <= {bool, int, float, complex}
 
 
 def given_data(data: Any, dtype: Any) -> tuple[Any, Any]:
     """What a constructor is to copy, and in which dtype. Only PyTorch's meaning changes them."""
-    if pytorch.numbers_leave_the_tape and not _is_plain(data):
+    if type(data) in _PLAIN_NUMBERS or _is_plain(data):
+        return data, dtype
+    if pytorch.numbers_leave_the_tape:
         data = map_leaves(lambda x: x.detach() if getattr(x, "_trace", 0) is None and x.requires_grad else x, data)
-    if pytorch.tensors_in_lists_are_numbers and isinstance(data, list | tuple) and not _is_plain(data):
+    if pytorch.tensors_in_lists_are_numbers and isinstance(data, (list, tuple)):
         if dtype is None:
             examples = {getattr(x, "dtype", type(x)): x for x in leaves(data)}.values()
             found = [dtypes.as_dtype(x.dtype) if hasattr(x, "dtype") else to_array(x).dtype for x in examples]

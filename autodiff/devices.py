@@ -128,7 +128,7 @@ def gpu_in_use() -> bool:
 
 def resolved(wanted: Any) -> device:
     """`CPU`, `CUDA` or `META`, for None or a device or its name; or an error that says why it cannot be used."""
-    if wanted is None or wanted is CPU:
+    if wanted is None or wanted is CPU or (type(wanted) is str and wanted == "cpu"):
         return CPU
     named = wanted if type(wanted) is device else device(wanted)
     if named.type in ("cpu", "meta"):
@@ -168,10 +168,11 @@ def set_default_device(device: Device) -> None:
 def parse_to(args: tuple, dtype: Any = None, device: Any = None, memory_format: Any = None) -> tuple[Any, Any]:
     """The dtype and the device that the arguments of `to` ask for, or Nones. Layout is the kernels' choice."""
     for arg in args:
-        if isinstance(arg, type | np.dtype | StandIn):
-            dtype = arg
-        elif type(arg) in _NAMES:
+        if type(arg) in _NAMES:
             device = arg
-        elif arg is not None and not isinstance(arg, bool | enum.Enum):
+        elif isinstance(arg, (StandIn, type, np.dtype)):
+            dtype = arg
+        elif arg is not None and not isinstance(arg, (bool, enum.Enum)):
             dtype, device = arg.dtype, arg.device
+    dtype = dtype.dtype if isinstance(dtype, StandIn) else dtype
     return None if dtype is None else np.dtype(dtype), None if device is None else resolved(device)

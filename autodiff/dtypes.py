@@ -82,6 +82,8 @@ BOUNDS |= {dtype: (np.iinfo(dtype).min, np.iinfo(dtype).max) for dtype in INTEGE
 class StandIn:
     """The base of PyTorch's dtypes under the alias, each of which NumPy accepts as one of its own."""
 
+    dtype: np.dtype
+
 
 class _Precision(threading.local):
     # Whether every float dtype stands for float64, and every complex one for complex128, as inside gradcheck.
@@ -92,6 +94,8 @@ class _Precision(threading.local):
 
 precision = _Precision()
 _default: np.dtype = float32
+# By id, the objects that NumPy itself uses for the numeric dtypes.
+_USUAL = {id(dtype): dtype for dtype in (np.dtype(dtype.type) for dtype in NUMERIC)}
 
 
 def get_default_dtype() -> np.dtype:
@@ -109,8 +113,9 @@ def set_default_dtype(d: DTypeLike) -> None:
 
 def as_dtype(dtype: DTypeLike | None) -> np.dtype:
     """A numeric dtype in native byte order; None is the default dtype."""
-    if (dtype is float32 or dtype is float64) and not precision.double:
-        return dtype
+    dtype = dtype.dtype if isinstance(dtype, StandIn) else dtype
+    if (found := _USUAL.get(id(dtype))) is not None and not precision.double:
+        return found
     found = get_default_dtype() if dtype is None else np.dtype(np.dtype(dtype).type)
     if found not in NUMERIC:
         if found.name.startswith("float"):

@@ -2,21 +2,21 @@
 
 from typing import Any, Self
 
-import numpy as np
-
 from autodiff import marks
-from autodiff.core import Operand, Tensor, wrap
+from autodiff.core import Operand, Tensor
 from autodiff.ops import overriding
 from autodiff.ops.tensors.creation import tensor
+from autodiff.ops.tensors.detaching import detach
 from autodiff.overrides.subclasses import retyped
 
 
 def _on_memory_of(cls: Any, data: Operand) -> Any:
-    made = wrap(np.zeros(0))
     with overriding.without_overrides:
-        if not isinstance(data, Tensor):
-            data = tensor(data)
-        made.data = data.detach().clone() if data.ndim and not data._array.flags.writeable else data
+        made = detach(data if isinstance(data, Tensor) else tensor(data))
+        if made._trace is not None:
+            raise RuntimeError(f"a {cls.__name__} cannot be made of a tensor that a transform traces")
+        if made._array.ndim and not made._array.flags.writeable:
+            made = detach(made.clone())
     return retyped(made, cls)
 
 

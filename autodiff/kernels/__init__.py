@@ -12,7 +12,7 @@ from autodiff.kernels.draft import Call, Draft, Loop, Step, moved
 from autodiff.kernels.formula import COPY, MULTIPLY, Formula, Symbol
 from autodiff.kernels.lookups import Lookup, check_indices
 from autodiff.kernels.planned import Planned, in_python
-from autodiff.kernels.portable.copies import contiguous, copy, copy_into, empty, join, on_device_of, stack, zeros
+from autodiff.kernels.portable.copies import contiguous, copy, copy_into, empty, full, join, on_device_of, stack, zeros
 from autodiff.kernels.portable.elementwise import (
     add_into,
     assemble_into,

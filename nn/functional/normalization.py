@@ -104,7 +104,7 @@ def _track(name: str, running: Sequence[Any], moments: Sequence[Tensor], momentu
                 f"{name} cannot update its running statistics under vmap, or while a transform traces them: "
                 "call eval(), pass track_running_stats=False, or use GroupNorm"
             )
-    if running[0].dtype not in dtypes.FLOATING or running[1].dtype not in dtypes.FLOATING:
+    if running[0]._array.dtype not in dtypes.FLOATING or running[1]._array.dtype not in dtypes.FLOATING:
         raise DtypeError(f"{name}: running statistics must be floats, got {running[0].dtype} and {running[1].dtype}")
     row = *all_writable(running, name), moments[0]._array, moments[1]._array
     numbers = 1 - momentum, momentum, momentum * count / (count - 1)

@@ -85,9 +85,8 @@ class _Tracking(_Affine):
         return 1
 
     def _check_input_dim(self, input: Tensor) -> None:
-        shape = input.shape
-        if len(shape) not in self._ndims or (
-            shape[self._channel_axis(input)] != self.num_features and not pytorch.lenient_layers
+        if input.ndim not in self._ndims or (
+            not pytorch.lenient_layers and input.shape[self._channel_axis(input)] != self.num_features
         ):
             raise ValueError(
                 f"{type(self).__name__}: expected {' or '.join(map(str, self._ndims))} axes and "
@@ -101,15 +100,16 @@ class _BatchNorm(_Tracking):
 
     def _run(self, normalize: Callable, input: Tensor, **options: Any) -> Tensor:
         self._check_input_dim(input)
-        updates = self.training and self.track_running_stats and self.running_mean is not None
-        running = (self.running_mean, self.running_var) if updates or not self.training else (None, None)
+        training, running_mean = self.training, self.running_mean
+        updates = training and self.track_running_stats and running_mean is not None
+        running = (running_mean, self.running_var) if updates or not training else (None, None)
         momentum = self.momentum
         if momentum is None:  # a plain average of all batches
             momentum = 1 / (int(self.num_batches_tracked) + 1) if updates else 0.0
-        by_batch = self.training or self.running_mean is None
+        by_batch = training or running_mean is None
         y = normalize(input, *running, self.weight, self.bias, by_batch, momentum, self.eps, **options)
-        if updates and self.num_batches_tracked is not None:
-            count_batch(self.num_batches_tracked)
+        if updates and (counter := self.num_batches_tracked) is not None:
+            count_batch(counter)
         return y
 
 

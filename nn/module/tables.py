@@ -34,9 +34,10 @@ def look_up(module: Hooked, name: str) -> Any:
     """`Module.__getattr__`, where modules have tables."""
     attributes = module.__dict__
     if "_modules" in attributes:
-        for table in TABLES:
-            if name in (members := attributes[table]):
-                return members[name]
+        if name in (members := attributes["_parameters"]) or name in (members := attributes["_buffers"]):
+            return members[name]
+        if name in (members := attributes["_modules"]):
+            return members[name]
     raise AttributeError(f"'{type(module).__name__}' object has no attribute '{name}'")
 
 

@@ -44,6 +44,15 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype, order: Order = None, like: Ar
     return cleared(empty(shape, dtype, order, like))
 
 
+def full(shape: tuple[int, ...], value: np.generic) -> Array:
+    """One number everywhere, in main memory."""
+    if drafting.draft is None and 0 < math.prod(shape) < tuning.NATIVE_ELEMENTS:
+        (array := np.empty(shape, value.dtype)).fill(value)
+    else:
+        copy_into(array := empty(shape, value.dtype), value)
+    return array
+
+
 def cleared(array: Array) -> Array:
     """`array`, overwritten with zeros."""
     if array.size < tuning.THREADED_FILL_ELEMENTS and type(array) in ON_HOST:

@@ -206,6 +206,8 @@ def _normalise(item: Any) -> Any:
         return slice(*[None if n is None else operator.index(n) for n in (start, stop, step)])
     if isinstance(item, np.integer):
         return int(item)
+    if type(item) is list and set(map(type, item)) == {int} and max(map(abs, item)) < 2**63:
+        return wrap(np.array(item, np.int64))
     index = as_operand(np.zeros(0, np.int64) if isinstance(item, list | tuple | range) and not item else item)
     if index.dtype not in dtypes.EXACT:
         raise IndexError(f"an index holds integers or booleans, not {index.dtype}")
@@ -251,7 +253,7 @@ def as_tuple(key: Any) -> tuple:
     """A key as a tuple of entries. PyTorch reads some lists as such tuples, as NumPy once did."""
     if pytorch.older_indices and isinstance(key, list) and len(key) < 32:
         kinds = Tensor, np.ndarray, Sequence, slice, EllipsisType, NoneType
-        return tuple(key) if any(isinstance(item, kinds) for item in key) else (key,)
+        return tuple(key) if any(type(item) is not int and isinstance(item, kinds) for item in key) else (key,)
     return key if isinstance(key, tuple) else (key,)
 
 

@@ -62,11 +62,11 @@ def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = Fal
     elements, pool = promoted([elements, test_elements])
     if not pool.numel():
         return elements.new_full(elements.shape, invert, dtype=dtypes.bool)
-    pool = pool.detach().reshape(-1)
+    pool = pool.reshape(-1)
     if len(pool) <= _FEW_TO_COMPARE:
         found = functools.reduce(operator.or_, [elements == pool[i] for i in range(len(pool))])
         return ~found if invert else found
-    pool = pool.sort().values
+    pool = pool.detach().sort().values
     nearest = pool[searchsorted(pool, elements).clamp(max=len(pool) - 1)]
     return nearest != elements if invert else nearest == elements
 

@@ -136,7 +136,7 @@ def isclose(input: Tensor, other: Operand, rtol: float = 1e-5, atol: float = 1e-
     """Whether |input - other| ≤ atol + rtol · |other|, element by element. Infinities are close only to themselves."""
     if rtol < 0 or atol < 0:
         raise InputError(f"isclose: tolerances cannot be negative, got rtol={rtol} and atol={atol}")
-    x, y = (item.detach() for item in promoted([input, other]))
+    x, y = (item if item._node is item._trace is None else item.detach() for item in promoted([input, other]))
     same = (x == y) | (isnan(x) & isnan(y)) if equal_nan else x == y
     if x.dtype not in dtypes.INEXACT:
         x, y = x.double(), y.double()

@@ -243,6 +243,8 @@ def logsumexp(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 
 @primitive(batching="expand")
 def _any_or_all(x: np.ndarray, *, dims: tuple[int, ...], keepdim: bool, every: bool) -> np.ndarray:
+    if type(x) is np.ndarray:
+        return (np.logical_and if every else np.logical_or).reduce(x, dims, dtypes.bool, keepdims=keepdim)
     return (np.all if every else np.any)(x, dims, keepdims=keepdim)
 
 
@@ -279,4 +281,4 @@ def allclose(input: Tensor, other: Operand, rtol: float = 1e-5, atol: float = 1e
 def equal(input: Tensor, other: Operand) -> bool:
     """Whether the two have the same shape and elements."""
     other = as_operand(other)
-    return input.shape == other.shape and bool(all(input == other))
+    return input._array.shape == other._array.shape and bool(all(input == other))

@@ -15,6 +15,7 @@ from autodiff.ops.declare import Dims, accumulating, axis, export, one_pass, op
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.reduce.reductions import accumulable, aligned, from_end, geometry
 from autodiff.ops.reduce.sorting import ValuesIndices, with_values
+from autodiff.ops.routes.records import remembered
 from autodiff.ops.shape.joining import cat
 from autodiff.ops.shape.padding import _pad_constant
 from autodiff.ops.shape.view_primitives import basic_index
@@ -188,6 +189,7 @@ def _trapezoids(y: Any, x: Any, dx: Any, dim: int, name: str) -> Tensor:
 
 
 @export
+@remembered
 @accumulating
 def trapezoid(y: Operand, x: Operand | None = None, *, dx: Operand | None = None, dim: int = -1) -> Tensor:
     """The integral of `y` along `dim` by the trapezoid rule, at points `x` or at steps of `dx` (default: 1)."""

@@ -7,6 +7,7 @@ from autodiff.core import Operand, Tensor, as_operand
 from autodiff.errors import InputError
 from autodiff.ops.declare import Sizes, function, sizes
 from autodiff.ops.elementwise import check_broadcast
+from autodiff.ops.routes.records import remembered
 
 __all__ = ["atleast_1d", "atleast_2d", "atleast_3d", "broadcast_shapes", "broadcast_tensors", "meshgrid"]
 
@@ -42,6 +43,7 @@ def broadcast_shapes(*shapes: Sizes) -> tuple[int, ...]:
     return check_broadcast("broadcast_shapes", *(sizes((shape,), "broadcast_shapes") for shape in shapes))
 
 
+@remembered
 def broadcast_tensors(*tensors: Operand) -> tuple[Tensor, ...]:
     """Each tensor expanded to the shape that all broadcast to."""
     members = [as_operand(x) for x in tensors]

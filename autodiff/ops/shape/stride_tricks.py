@@ -1,5 +1,6 @@
 """Views by strides: sliding windows, and `as_strided`."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -71,7 +72,8 @@ def stride(tensor: Tensor, dim: int | None = None) -> Any:
     """How many elements apart neighbours lie along each axis, or along one. What is no view counts as in C order."""
     ordered = as_if_ordered(tensor)
     if ordered.flags.c_contiguous:
-        steps = tuple(int(np.prod([n or 1 for n in tensor.shape[i + 1 :]])) for i in range(tensor.ndim))
+        lengths = [n or 1 for n in ordered.shape]
+        steps = tuple([math.prod(lengths[i + 1 :]) for i in range(len(lengths))])
     else:
         steps = tuple(step // ordered.itemsize for step in ordered.strides)
     return steps if dim is None else steps[axis(dim, tensor.ndim, "stride")]

@@ -13,7 +13,7 @@ from autodiff.errors import DtypeError
 from autodiff.ops.casting import in_dtype, is_castable
 from autodiff.ops.declare import method, op
 
-_DTYPES = np.dtype, dtypes.StandIn
+_DTYPES = dtypes.StandIn, np.dtype
 
 
 @primitive(x=lambda g: g, structure="linear", batching="broadcast", on_arrays=True, carries_mask=True)
@@ -87,6 +87,8 @@ _define_cast("char", dtypes.int8)
 @method
 def type_as(tensor: Tensor, other: Tensor) -> Tensor:
     """The tensor in the dtype and on the device of `other`."""
+    if isinstance(other, Tensor) and other.device is tensor.device:
+        return to(tensor, other._array.dtype)
     return to(tensor, other)
 
 

@@ -25,6 +25,7 @@ __all__ = [
     "arange", "as_tensor", "empty", "empty_like", "eye", "from_numpy", "full", "full_like", "linspace", "logspace",
     "ones", "ones_like", "scalar_tensor", "tensor", "zeros", "zeros_like",
 ]  # fmt: skip
+_PLAIN = {int, float}
 
 
 class Options(TypedDict, total=False):
@@ -128,6 +129,8 @@ def from_constructor(data: tuple, dtype: np.dtype, device: Device) -> Tensor:
 
 def as_tensor(data: Operand, dtype: DType = None, device: Device = None) -> Tensor:
     """`data` as a tensor, copied only if it is no tensor or array, or has another dtype or device."""
+    if type(data) is Tensor and dtype is device is default.device is None:
+        return data
     if isinstance(data, np.ndarray) and is_borrowable(data):  # unlike an operand, a subclass such as a memmap too
         return borrow(data).to(device, dtype)
     if isinstance(data, Tensor | np.ndarray):
@@ -137,7 +140,7 @@ def as_tensor(data: Operand, dtype: DType = None, device: Device = None) -> Tens
 
 def _is_for_elsewhere(options: Options) -> bool:
     """Whether the new tensor is to lie outside main memory."""
-    return for_new_tensor(options.get("device")) is not CPU
+    return (device := options.get("device")) is not CPU and for_new_tensor(device) is not CPU
 
 
 def with_device_of(model: Tensor, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -154,9 +157,7 @@ def full(size: Sequence[int], fill_value: Scalar, *, dtype: DType = None, **opti
         raise InputError(f"full: expected one number to fill with, got shape {value.shape}")
     if (options or default.device) and _is_for_elsewhere(options):
         return created(np.broadcast_to(value, new_shape((), size, "full")), **options)
-    values = kernels.empty(new_shape((), size, "full"), value.dtype)
-    kernels.copy_into(values, value)
-    return created(values, **options)
+    return created(kernels.full(new_shape((), size, "full"), value), **options)
 
 
 @takes_out
@@ -195,8 +196,8 @@ def full_like(
 ) -> Tensor:
     """One number, in the shape and dtype of `input`."""
     input = as_operand(input)
-    dtype = input.dtype if dtype is None else dtype
-    return full(input.shape, fill_value, dtype=dtype, **with_device_of(input, options))
+    dtype = input._array.dtype if dtype is None else dtype
+    return full(input._array.shape, fill_value, dtype=dtype, **with_device_of(input, options))
 
 
 def zeros_like(input: Operand, **options: Unpack[LikeOptions]) -> Tensor:
@@ -213,7 +214,11 @@ def ones_like(input: Operand, **options: Unpack[LikeOptions]) -> Tensor:
 
 def empty_like(input: Operand, **options: Unpack[LikeOptions]) -> Tensor:
     """`empty` in the shape and dtype of `input`."""
-    return full_like(input, 0, **options)
+    return zeros_like(input, **options)
+
+
+def _plain_number(value: Scalar) -> Any:
+    return np.asarray(value.cpu() if isinstance(value, Tensor) else value).item()
 
 
 @takes_out
@@ -222,15 +227,15 @@ def arange(
 ) -> Tensor:
     """start, start + step, ... up to but without `end`; one argument is `end`. Whole numbers give int64."""
     given = (0, start, step) if end is None else (start, end, step)
-    start, end, step = (np.asarray(n.cpu() if isinstance(n, Tensor) else n).item() for n in given)
+    start, end, step = given if _PLAIN.issuperset(map(type, given)) else map(_plain_number, given)
     if not step or not math.isfinite(end - start) or (end - start) * step < 0:
         raise InputError(f"arange: steps of {step} do not lead from {start} to {end}")
-    whole = all(isinstance(n, int) for n in (start, end, step))
+    whole = isinstance(start, int) and isinstance(end, int) and isinstance(step, int)
     values = (
         np.arange(start, end, step) if whole else start + step * np.arange(math.ceil((end - start) / step), dtype=float)
     )
     dtype = dtypes.int64 if whole and dtype is None else dtypes.as_dtype(dtype)
-    return created(kernels.quietly(values.astype, dtype), **options)
+    return created(values if values.dtype is dtype else kernels.quietly(values.astype, dtype), **options)
 
 
 @takes_out
@@ -272,7 +277,7 @@ def scalar_tensor(value: Scalar, *, dtype: DType = None, **options: Unpack[Optio
 
 def _define_new(factory: Callable) -> None:
     def new(model: Tensor, *args: Any, dtype: DType = None, **options: Any) -> Tensor:
-        return factory(*args, dtype=model.dtype if dtype is None else dtype, **with_device_of(model, options))
+        return factory(*args, dtype=model._array.dtype if dtype is None else dtype, **with_device_of(model, options))
 
     own, passed = inspect.signature(new), inspect.signature(factory)
     vars(new)["__signature__"] = passed.replace(parameters=[own.parameters["model"], *passed.parameters.values()])
