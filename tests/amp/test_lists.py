@@ -102,7 +102,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.large)])
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers_give_pytorchs_dtypes_and_float32_gradients(name, dtype, torch, rng):
     build, shape = LAYERS[name]

@@ -138,7 +138,7 @@ def test_float32_stays_float32(case):
 
 
 @cases()
-@pytest.mark.parametrize("layout", ["spaced", "reversed", "fortran"])
+@pytest.mark.parametrize("layout", ["spaced", pytest.param("reversed", marks=pytest.mark.large), "fortran"])
 def test_layout_does_not_matter(case, layout, device):
     def strided(x):
         if layout == "fortran":
