@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from autodiff.autograd.engine import RemovableHandle
 from autodiff.core import Handler, Node, Op, Tensor, mode, tick, without, wrap, writable, writes
 from autodiff.core.op import Output
 from autodiff.kernels import DeviceArray, owner
@@ -27,7 +28,25 @@ def _variable(node: Node) -> Tensor | None:
     return node.params()
 
 
+def _register_prehook(node: Node, hook: Callable[[tuple[Tensor]], tuple[Tensor] | None]) -> RemovableHandle:
+    """Call `hook((gradient,))` before this node's gradient goes on; a tuple that it returns replaces the gradient."""
+    if node.hooks is None:
+        node.hooks = {}
+    return RemovableHandle(node.hooks, lambda gradient: (hook((gradient,)) or (None,))[0])
+
+
+def _register_hook(node: Node, hook: Callable[[tuple, tuple[Tensor]], None]) -> RemovableHandle:
+    """On a leaf's node, call `hook((), (grad,))` after each `backward` that has added to the leaf's `grad`."""
+    if node.op is not None:
+        raise NotImplementedError(
+            f"register_hook: the ops of this tape are not PyTorch's, so a hook on {node} would get other gradients; "
+            "use register_prehook, or register_hook of the op's input tensors"
+        )
+    return node.params().register_post_accumulate_grad_hook(lambda leaf: hook((), (leaf.grad,)))
+
+
 Node.next_functions, Node.variable = property(_next_functions), property(_variable)  # type: ignore[attr-defined]
+Node.register_prehook, Node.register_hook = _register_prehook, _register_hook  # type: ignore[attr-defined]
 
 
 class _Packed:

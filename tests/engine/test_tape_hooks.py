@@ -2,6 +2,7 @@
 
 import weakref
 
+import numpy as np
 import pytest
 
 import autodiff as ad
@@ -97,3 +98,22 @@ def test_dual_tensors_and_linearize_give_the_derivative():
     for scale in (1, 2):
         assert_close(derivative(direction * scale, 0 * x)["y"], x.cos() * x * direction * scale)
     assert len(calls) == 1
+
+
+def test_hooks_on_nodes(torch):
+    def seen(lib):
+        w, log = lib.tensor([1.0, 2.0], requires_grad=True), []
+        accumulator = w.expand_as(w).grad_fn.next_functions[0][0]
+        accumulator.register_hook(lambda inputs, outputs: log.append((inputs, w.grad.tolist())))
+        y = w.exp()
+        y.grad_fn.register_prehook(lambda gradients: log.append(gradients[0].tolist()))
+        y.grad_fn.register_prehook(lambda gradients: (gradients[0] / y.detach(),))
+        y.grad_fn.register_prehook(lambda gradients: (gradients[0] * 0,)).remove()
+        (y * y.detach()).sum().backward()
+        return log
+
+    ours, theirs = seen(ad), seen(torch)
+    assert ours[1][0] == theirs[1][0] == ()
+    np.testing.assert_allclose([ours[0], ours[1][1]], [theirs[0], theirs[1][1]], 1e-6)
+    with pytest.raises(NotImplementedError, match="register_prehook"):
+        ad.ones(2, requires_grad=True).exp().grad_fn.register_hook(print)

@@ -35,8 +35,9 @@ def assert_same(found, expected, tolerance, name):
         np.testing.assert_allclose(*map(np.asarray, pair), tolerance, tolerance, equal_nan=False, err_msg=name)
 
 
-def test_ranks_follow_a_lone_process(launch, tmp_path, subtests):
-    for size in (1, 2, 3):
+@pytest.mark.parametrize("sizes", [[2], pytest.param([2, 3], marks=pytest.mark.large)], ids=["2", "3"])
+def test_ranks_follow_a_lone_process(sizes, launch, tmp_path, subtests):
+    for size in (1, *sizes):
         status, output = launch(size, "scenarios.py", tmp_path, **({"OMP_NUM_THREADS": "1"} if size == 1 else {}))
         assert (status, output.count("Traceback")) == (0, 0), output
     alone = ad.load(tmp_path / "0 of 1")
@@ -44,7 +45,7 @@ def test_ranks_follow_a_lone_process(launch, tmp_path, subtests):
     assert alone["fit_with_early_stopping"][1]
     assert alone["parameters_unused_on_some_ranks"][1]
     assert min(score for name, score in alone["scores_of_the_whole_data_set"].items() if name != "loss") > 0
-    for size in (2, 3):
+    for size in sizes:
         results = [ad.load(tmp_path / f"{rank} of {size}") for rank in range(size)]
         for name, expected in alone.items():
             with subtests.test(name, ranks=size):
