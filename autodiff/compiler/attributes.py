@@ -50,10 +50,25 @@ def code_of(member: object) -> types.CodeType | None:
     return function.__code__ if isinstance(function, types.FunctionType) else None
 
 
+def own_table(holder: object) -> dict | None:
+    """The dict that holds an object's attributes, if it has one."""
+    try:
+        table = object.__getattribute__(holder, "__dict__")
+    except AttributeError:
+        return None
+    return table if type(table) is dict else None
+
+
+def has_plain_attribute(holder: object, name: str) -> bool:
+    """Whether assigning an attribute runs none of the user's code."""
+    is_managed = inspect.isdatadescriptor(inspect.getattr_static(type(holder), name, None))
+    return not is_managed and not any("__setattr__" in vars(base) for base in users_bases(holder))
+
+
 def static_attribute(holder: object, name: str) -> object:
     """`holder.name` if reading it runs no code of the holder's, else MISSING."""
     found = inspect.getattr_static(holder, name, MISSING)
-    own = getattr(holder, "__dict__", {}) if not isinstance(holder, type) else {}
+    own = own_table(holder) or {}
     if isinstance(holder, types.ModuleType) and found is MISSING:
         return getattr(holder, name, MISSING)  # a module that loads on first access
     if name in own and own[name] is found:

@@ -192,6 +192,7 @@ class Compiled:
             return entry, tensors, result
         # The first call's result comes from the program too, so that a resumed run equals an unbroken one.
         recorder.undo_gradients()
+        guards.changes.undo()
         undo(recorder.journal)
         return entry._replace(lock=accumulating) if recorder.first_gradients else entry, tensors, None
 

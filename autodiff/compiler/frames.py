@@ -1,24 +1,35 @@
 """Following one running function, instruction by instruction.
 
-Python does not show its value stack, so a `FrameTracer` keeps a copy of the top of it, with MISSING for what the
-function has computed. Any instruction that is no part of a plain expression empties the copy.
+Any instruction that is no part of a plain expression empties the tracer's copy of the value stack.
 """
 
 import dis
-import functools
 import importlib.util
 import inspect
 import re
 import sys
 import types
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from autodiff import marks
-from autodiff.compiler.attributes import EMPTY_CELL, GETTERS, MISSING, READERS, WRITERS, is_reflective, static_attribute
+from autodiff.compiler.attributes import (
+    EMPTY_CELL,
+    GETTERS,
+    MISSING,
+    READERS,
+    WRITERS,
+    has_plain_attribute,
+    own_table,
+    static_attribute,
+)
+from autodiff.compiler.bytecode import instructions
+from autodiff.compiler.changes import CELL
+from autodiff.compiler.counters import Count
 from autodiff.compiler.outside import OutsideState
-from autodiff.compiler.purity import PLAIN, Unreplayable, is_native_function, why_unreplayable
+from autodiff.compiler.purity import PLAIN, Unreplayable
+from autodiff.compiler.stack import SETTERS, Method, StackCopy
 from autodiff.core import Tensor, mode
 
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
@@ -27,7 +38,7 @@ _CELL_USES = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF", "LOAD_
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
 _PREPARATIONS = ("PUSH_NULL", "PRECALL", "KW_NAMES")
 # These take their operands from the stack, and leave one result.
-_OPERATORS = ("BINARY_", "UNARY_", "BUILD_", "FORMAT_", "CONVERT_VALUE", "COMPARE_OP")
+_OPERATORS = ("BINARY_", "UNARY_", "BUILD_", "FORMAT_", "CONVERT_VALUE", "COMPARE_OP", "CONTAINS_OP")
 _SPECIAL_METHODS = {
     "+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow", "@": "matmul",
     "&": "and", "|": "or", "^": "xor", "<<": "lshift", ">>": "rshift", "<": "lt", "<=": "le", ">": "gt", ">=": "ge",
@@ -38,43 +49,7 @@ _SPECIAL_METHODS = {
 _READ_ANYTHING = ("__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__", "__dir__")
 # Stands on the stack for the result of `super()`.
 _SUPER = object()
-
-
-@functools.lru_cache(maxsize=4096)
-def _instructions(code: types.CodeType) -> dict[int, list[dis.Instruction]]:
-    """For each offset, the instruction that runs there and the two after it."""
-    every = list(dis.get_instructions(code))
-    real = [instruction for instruction in every if instruction.opname not in ("EXTENDED_ARG", "NOP")]
-    offsets, at = {}, 0
-    for instruction in every:
-        offsets[instruction.offset] = real[at : at + 3]
-        at += at < len(real) and real[at] is instruction
-    return offsets
-
-
-def may_catch(frame: types.FrameType) -> bool:
-    """Whether a frame is inside a `try`."""
-    entries, offset = dis.Bytecode(frame.f_code).exception_entries, frame.f_lasti  # type: ignore[attr-defined]
-    # Each handler leads to the one around it.
-    for _ in entries:
-        entry = next((entry for entry in entries if entry.start <= offset < entry.end), None)
-        if entry is None:
-            break
-        offset = entry.target
-        first, second, *_ = _instructions(frame.f_code)[offset]
-        if first.opname == "PUSH_EXC_INFO" and second.opname != "WITH_EXCEPT_START":
-            return True
-    return False
-
-
-def names_assigned_by(code: types.CodeType) -> set[str]:
-    """The attributes, globals and nonlocal variables that a function assigns, on any of its paths."""
-    return {
-        step.argval
-        for step, *_ in filter(None, _instructions(code).values())
-        if step.opname in ("STORE_ATTR", "STORE_GLOBAL")
-        or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
-    }
+_DELETED, _LOCALS = object(), locals
 
 
 def is_users(frame: types.FrameType) -> bool:
@@ -96,13 +71,8 @@ def first_argument(frame: types.FrameType) -> object:
     return frame.f_locals.get(frame.f_code.co_varnames[0], MISSING) if frame.f_code.co_argcount else MISSING
 
 
-def _only_indexes(following: Sequence[dis.Instruction]) -> bool:
-    """Whether the value just loaded is next indexed by a constant."""
-    return (
-        len(following) == 2
-        and following[0].opname in _CONSTANTS
-        and (following[1].opname == "BINARY_SUBSCR" or following[1].argrepr == "[]")
-    )
+def _is_key(value: object) -> bool:
+    return type(value) in (str, int, bytes, bool, types.NoneType) or isinstance(value, type)
 
 
 def _holds(cell: types.CellType, value: object) -> bool:
@@ -114,14 +84,17 @@ def _is_among(value: object, functions: tuple) -> bool:
     return id(value) in map(id, functions)
 
 
-class FrameTracer:
+class FrameTracer(StackCopy):
     """One running function."""
 
     def __init__(self, outside: OutsideState, frame: types.FrameType) -> None:
-        self.outside, self.guards = outside, outside.guards
-        self.instructions, self.is_users = _instructions(frame.f_code), is_users(frame)
+        # The library looks through a module's attributes for its members, and uses the others only to copy them.
+        finds_members = marks.is_library(frame.f_globals) and frame.f_code.co_name != "__getstate__"
+        super().__init__(outside, is_users(frame), finds_members)
+        self.instructions = instructions(frame.f_code)
         self.expects_absence = "AttributeError" in frame.f_code.co_names
-        self.stack: list[object] = []
+        # What to call once the instruction that stores a count has run.
+        self.settle: Any = None
         self.previous: dis.Instruction | None = None
         # The full name of the module in the latest import statement.
         self.imported = ""
@@ -164,40 +137,41 @@ class FrameTracer:
         elif event == "return" and not self.previous and not frame.f_code.co_flags & inspect.CO_GENERATOR:
             self.outside.refuse("this Python does not report each instruction, so its reads cannot be watched")
         elif event == "opcode":
-            now, *following = self.instructions[frame.f_lasti]
+            now = self.instructions[frame.f_lasti][0]
             # Some versions of Python report an instruction at its prefix, and again at its own offset.
             if now is not self.previous:
                 if self.is_users:
                     self.guards.where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
                 self.outside.on_instruction()
-                self._refusing_on_error(self._step, frame, now, following)
+                self._refusing_on_error(self._step, frame, now)
                 self.previous = now
         return self.on_event
 
-    def _step(self, frame: types.FrameType, now: dis.Instruction, following: Sequence[dis.Instruction]) -> None:
+    def _step(self, frame: types.FrameType, now: dis.Instruction) -> None:
         op, name = now.opname, now.argval
+        if self.settle:
+            self.settle = self.settle()
         if self.previous and self.previous.opname == "IMPORT_NAME":  # only now is its module sure to be there
             self.guards.what = self.imported
             self.guards.note_item(sys.modules, self.imported)
         if op in _PREPARATIONS:
             return None
         if op in _ATTRIBUTE_READS:
-            value = self._attribute(frame, self._pop(1)[0], name)
+            value = self._read(frame, name)
         elif op == "LOAD_SUPER_ATTR":
             self._pop(3)
-            value = self._attribute(frame, _SUPER, name)
+            self.stack.append(_SUPER)
+            value = self._read(frame, name)
         elif op == "IMPORT_FROM":
             value = self._attribute(frame, sys.modules.get(self.imported, MISSING), name)
         elif op in ("STORE_ATTR", "DELETE_ATTR"):
-            self._store(frame, self._pop(1)[0], name)
+            holder = self._pop(1)[0]
+            self._store(frame, holder, name, self._take(1)[0] if op == "STORE_ATTR" else _DELETED)
             return self._flush()
         elif op in _GLOBAL_USES or op in _CELL_USES:
             value = self._global(frame, name) if op in _GLOBAL_USES else self._local(frame, name)
             if not op.startswith("LOAD"):
-                for holder in [frame.f_globals] if op in _GLOBAL_USES else self.cells[name]:
-                    self.outside.on_store(holder, name)
-                if name in frame.f_code.co_freevars:
-                    self.outside.on_store(MISSING, name)
+                self._store_variable(frame, op, name)
                 return self._flush()
             if "FROM_DICT" in op:
                 self._pop(1)
@@ -205,73 +179,101 @@ class FrameTracer:
             value = name if isinstance(name, PLAIN) else MISSING
         elif "LOAD_FAST" in op:
             # Some instructions load two variables, or store one and load another.
+            *others, last = [name] if isinstance(name, str) else name
             if op.startswith("STORE"):
                 self._flush()
-            *others, name = [name] if isinstance(name, str) else name[op.startswith("STORE") :]
+                return self._push(MISSING if last in others else self._local(frame, last))
             for other in others:
-                self._push(self._local(frame, other), [])
-            value = self._local(frame, name)
+                self._push(self._local(frame, other))
+            value = self._local(frame, last)
         elif op in ("CALL", "CALL_KW"):
-            value = self._call(frame, *self._pop(1 + name + (op == "CALL_KW")))
+            value = self._call(frame, *self._take(1 + name + (op == "CALL_KW")))
+        elif op in ("COPY", "SWAP"):
+            values = self._take(name)
+            values[0], values[-1] = (values[-1], values[0]) if op == "SWAP" else (values[0], values[-1])
+            self.stack += values + values[:1] * (op == "COPY")
+            return None
         elif op.startswith(_OPERATORS):
             self._note_operator(now)
-            self._escape(self._pop(1 - dis.stack_effect(now.opcode, now.arg)), shown=not op.startswith("BUILD"))
-            value = MISSING
+            value = self._operate(now, self._take(1 - dis.stack_effect(now.opcode, now.arg)))
         else:
-            if op == "MATCH_CLASS":
-                self.outside.read_unknown(None)
-            elif op in ("STORE_SUBSCR", "STORE_SLICE"):
-                holder, *_ = self._pop(2 + (op == "STORE_SLICE"))
-                if self.guards.knows(holder):
-                    self.outside.on_store(holder, "an item")
-            elif op == "IMPORT_NAME":
-                relative = "." * self._pop(2)[0] + name
-                self.imported = importlib.util.resolve_name(relative, frame.f_globals.get("__package__"))
+            self._other_step(frame, op, name)
             return self._flush()
-        return self._push(value, following)
+        return self._push(value)
 
-    def _pop(self, count: int) -> list[Any]:
-        kept = max(len(self.stack) - count, 0)
-        taken, self.stack = self.stack[kept:], self.stack[:kept]
-        return [MISSING] * (count - len(taken)) + taken
+    def _other_step(self, frame: types.FrameType, op: str, name: Any) -> None:
+        """An instruction after which the copy of the stack is emptied."""
+        top = self.stack[-1] if self.stack else MISSING
+        if op == "MATCH_CLASS":
+            self.outside.read_unknown(None)
+        elif op in ("STORE_SUBSCR", "STORE_SLICE"):
+            key = self._pop(1 + (op == "STORE_SLICE"))[0]
+            value, holder = self._take(2)
+            if self.guards.knows(holder):
+                self.outside.on_store(holder, "an item")
+            if op == "STORE_SUBSCR" and self._is_tracked(holder, dict) and _is_key(key):
+                self._store_entry(holder, key, value)
+            else:
+                self._escape([value, holder])
+        elif op == "IMPORT_NAME":
+            relative = "." * self._pop(2)[0] + name
+            self.imported = importlib.util.resolve_name(relative, frame.f_globals.get("__package__"))
+        elif type(top) is Count:
+            if op == "TO_BOOL" or op.endswith(("IF_TRUE", "IF_FALSE")):
+                self.counters.assume(self.stack.pop(), "{} != 0", self.guards.origin)
+        elif self._is_tracked(top) and (op == "STORE_FAST" or op.endswith("_NONE")):
+            self.stack.pop()  # a variable shows it again where it is loaded
 
-    def _push(self, value: object, following: Sequence[dis.Instruction]) -> None:
-        self.stack.append(value)
-        if value is MISSING or value is mode or isinstance(value, PLAIN):
-            return
-        if not self.guards.knows(value):
-            if is_native_function(value) and (reason := why_unreplayable(value)):
-                raise Unreplayable(reason)
-            if not (isinstance(value, types.ModuleType) or is_reflective(value) or self.outside.is_outside(value)):
-                return
-            self.guards.adopt(value)
-        if type(value) is dict and _only_indexes(following):
-            self.guards.use(self.guards.note_item(value, following[0].argval))
-        elif not (isinstance(value, types.ModuleType) or is_reflective(value)):
-            self.guards.use(value, strict=self.is_users or not isinstance(value, dict | tuple | set | frozenset))
-
-    def _flush(self) -> None:
-        self._escape(self._pop(len(self.stack)))
-
-    def _escape(self, values: Sequence[object], shown: bool = False) -> None:
-        """Values leave the stack for code that may not be watched. If `shown`, it may print or compare them."""
-        for value in values:
-            if isinstance(value, types.ModuleType) or is_reflective(value):
-                self.guards.use(value, strict=self.is_users)
-            elif shown and isinstance(value, types.SimpleNamespace) and self.guards.knows(value):
-                self.guards.note_own_attributes(value, strict=False)
+    def _item(self, table: dict, key: Any) -> object:
+        return self.counters.loaded(table, key, self.guards.note_item(table, key, pins=False))
 
     def _global(self, frame: types.FrameType, name: str) -> object:
         self.guards.what = name
-        value = self.guards.note_item(frame.f_globals, name)
+        value = self._item(frame.f_globals, name)
         return self.guards.note_item(frame.f_builtins, name) if value is MISSING else value
 
     def _local(self, frame: types.FrameType, name: str) -> object:
-        value = frame.f_locals.get(name, MISSING)
-        for cell in self.cells[name]:
+        value, cells = frame.f_locals.get(name, MISSING), self.cells[name]
+        for cell in cells:
             self.guards.what = name
             self.guards.note_cell(name, cell)
-        return value
+        if len(cells) > 1:
+            self.counters.pinned_holders.update(map(id, cells))
+        return self.counters.loaded(cells[0], CELL, value) if len(cells) == 1 else value
+
+    def _read(self, frame: types.FrameType, name: str) -> object:
+        """An attribute of the value on top of the stack."""
+        holder = self._take(1)[0]
+        if self._is_tracked(holder) and name == ("get" if type(holder) is dict else "append"):
+            return Method(holder, name)
+        holder = self._settled(holder)
+        if name in SETTERS and not isinstance(holder, type) and self.outside.repeats_changes:
+            self._attribute(frame, holder, name)
+            target = first_argument(frame) if holder is _SUPER else holder
+            return Method(target, name) if target is MISSING or self.guards.knows(target) else MISSING
+        if not self.guards.knows(holder) or (table := own_table(holder)) is None:
+            return self._attribute(frame, holder, name)
+        # A `__getattribute__` of the user's pins all the attributes as it runs.
+        value = self._attribute(frame, holder, name, pins=False)
+        return self.counters.loaded(table, name, value) if table.get(name) is value else value
+
+    def _operate(self, now: dis.Instruction, operands: list[Any]) -> object:
+        """The result of an operator, where that is a dict's item or a count."""
+        if len(operands) == 2:
+            left, right = operands
+            if now.opname == "COMPARE_OP" and self.counters.compares(left, now.argval, right, self.guards.origin):
+                return MISSING
+            if now.opname == "CONTAINS_OP" and self._is_tracked(right, dict) and _is_key(left):
+                self._item(right, left)
+                return MISSING
+            operands[1] = right = self._settled(right)
+            if now.opname == "BINARY_SUBSCR" or now.argrepr == "[]":
+                if type(left) is dict and self.guards.knows(left) and _is_key(right):
+                    return self._item(left, right)
+            elif now.opname == "BINARY_OP" and (count := self.counters.combined(left, now.argrepr, right, MISSING)):
+                return count
+        self._escape(operands, shown=not now.opname.startswith("BUILD"))
+        return MISSING
 
     def _note_operator(self, now: dis.Instruction) -> None:
         """Guard the methods of tensors that Python may find for an operator."""
@@ -281,8 +283,15 @@ class FrameTracer:
             for form in ("", "r", "i"):
                 self.guards.note_tensor_method(f"__{form}{stem}__")
 
-    def _call(self, frame: types.FrameType, function: object, *arguments: object) -> object:
+    def _call(self, frame: types.FrameType, function: Any, *arguments: Any) -> object:
         """The result of a call, where it shows without making it."""
+        if type(function) is Method and arguments:
+            return self._call_method(frame, function, *map(self._settled, arguments))
+        if function is isinstance and arguments and self._has_guarded_class(arguments[0]):
+            arguments = arguments[1:]
+        if function is _LOCALS or (function is vars and not arguments):
+            self._escape([*frame.f_locals.values()])
+        arguments = tuple(map(self._settled, arguments))
         holder, name, *_ = (*arguments, MISSING, MISSING)
         name = name if isinstance(name, str) else None
         if function is super:
@@ -290,7 +299,7 @@ class FrameTracer:
         if function is type and len(arguments) == 1 and holder is not MISSING:
             return type(holder)
         if _is_among(function, WRITERS):
-            self._store(frame, holder, name)
+            self._store(frame, holder, name, MISSING if len(arguments) > 2 else _DELETED)
             self._escape(arguments[2:])
         elif _is_among(function, READERS):
             self._escape(arguments[2:])
@@ -308,13 +317,61 @@ class FrameTracer:
             self._escape([function, *arguments], shown=_is_among(function, (str, repr, format, ascii)))
         return MISSING
 
-    def _store(self, frame: types.FrameType, holder: object, name: str | None) -> None:
-        self._attribute(frame, holder, name, may_be_absent=True)
+    def _call_method(self, frame: types.FrameType, method: Method, first: object, *others: object) -> object:
+        holder, name = method
+        self._escape([first, *others])
+        if name == "append":
+            self.guards.changes.note_append(holder, self.guards.origin)
+        elif name in SETTERS:
+            self._store(frame, holder, first if isinstance(first, str) else None, MISSING if others else _DELETED)
+        elif _is_key(first):
+            return self._item(holder, first)
+        else:
+            self._use(holder)
+        return MISSING
+
+    def _store(self, frame: types.FrameType, holder: object, name: str | None, value: object) -> None:
+        """An attribute is about to get a value, or be `_DELETED`."""
+        table = own_table(holder) if self.guards.knows(holder) else None
+        # A setter of the user's would see the count.
+        if table is not None and name and has_plain_attribute(holder, name):
+            self._count(table, name, value)
+        else:
+            self._escape([value])
+        self._attribute(frame, holder, name, may_be_absent=True, pins=(id(table), name) not in self.counters.storing)
         if holder is MISSING or self.guards.knows(holder):
             self.outside.on_store(holder, name or "an attribute")
+            if self.outside.repeats_changes:
+                self.outside.note_assignment(holder, name, deletes=value is _DELETED)
+
+    def _count(self, holder: object, key: object, value: object) -> None:
+        """A value is about to go into an entry. It leaves the stack, unless it is that entry's count."""
+        if type(value) is Count and value.entry == (id(holder), key) and self.outside.repeats_changes:
+            self.settle = self.counters.store(holder, key, value)
+        else:
+            self._escape([value])
+
+    def _store_entry(self, holder: Any, key: object, value: object) -> None:
+        self._count(holder, key, value)
+        if isinstance(holder, dict):
+            self.guards.note_item(holder, key, pins=False)
+        if not self.settle:
+            self.counters.pinned.add((id(holder), key))
+        if self.outside.repeats_changes:
+            self.guards.changes.note_entry(holder, key, self.guards.origin)
+
+    def _store_variable(self, frame: types.FrameType, op: str, name: str) -> None:
+        value = self._take(1)[0] if op.startswith("STORE") else MISSING
+        for holder in [frame.f_globals] if op in _GLOBAL_USES else self.cells[name]:
+            self.outside.on_store(holder, name)
+            self._store_entry(holder, name if op in _GLOBAL_USES else CELL, value)
+        if not self.settle:
+            self._escape([value])
+        if name in frame.f_code.co_freevars:
+            self.outside.on_store(MISSING, name)
 
     def _attribute(
-        self, frame: types.FrameType, holder: object, name: str | None, may_be_absent: bool = False
+        self, frame: types.FrameType, holder: object, name: str | None, may_be_absent: bool = False, pins: bool = True
     ) -> object:
         """Guard an attribute (None: whichever it is). Returns it, or MISSING if it is computed or its object is."""
         self.guards.what = name or "an attribute"
@@ -341,10 +398,13 @@ class FrameTracer:
             self.guards.note_all_attributes(holder, strict=self.is_users)
             return MISSING
         if name == "__dict__":
+            is_plain = not isinstance(holder, Tensor | types.ModuleType)
+            if is_plain and (table := self.guards.note_own_table(holder)) is not None:
+                return table
             self.guards.note_own_attributes(holder, strict=self.is_users)
             if isinstance(holder, type | types.ModuleType):
                 return MISSING
-        return self.guards.note_attribute(holder, name)
+        return self.guards.note_attribute(holder, name, pins)
 
     def _inner_attribute(self, frame: types.FrameType, holder: object, name: str | None) -> object:
         """An object that the function has made may still read the attributes of an older class."""

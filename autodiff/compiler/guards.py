@@ -12,7 +12,7 @@ import keyword
 import operator
 import types
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
@@ -21,12 +21,17 @@ import numpy as np
 from autodiff import marks
 from autodiff.autograd.function import Function
 from autodiff.compiler import purity
-from autodiff.compiler.attributes import EMPTY_CELL, MISSING, code_of, members, static_attribute, users_bases
+from autodiff.compiler.attributes import EMPTY_CELL, MISSING, code_of, members, own_table, static_attribute, users_bases
+from autodiff.compiler.changes import CELL, MUTABLE, Changes, read
+from autodiff.compiler.counters import Counters, Entry
 from autodiff.compiler.purity import CONTAINERS, PLAIN, Unreplayable, is_native, is_record
 from autodiff.core import Tensor, own_attributes, refresh
 from autodiff.kernels import DeviceArray
 
 MOST_GUARDS = 100_000
+# The containers whose items the tracer guards one by one, for as long as no native code gets hold of them.
+TRACKED_CONTAINERS = (dict, list, deque)
+_GATHERS_ARGUMENTS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR
 # What native or trusted code takes from an object of each kind when it is called.
 _CALLED_PARTS = {
     types.MethodType: ("__self__", "__func__"),
@@ -64,6 +69,16 @@ def _layout(tensor: Tensor) -> tuple:
     return data.shape, data.strides, data.dtype, isinstance(data, DeviceArray), history, tensor._trace
 
 
+class Found(list):
+    """The tensors that a check has found, with the other `objects` that a replay stores in or hands out."""
+
+    __slots__ = ("objects",)
+
+    def __init__(self, tensors: list[Tensor], objects: tuple) -> None:
+        self += tensors
+        self.objects = objects
+
+
 class Guards:
     """Collects places and their values; `build` makes the check.
 
@@ -85,6 +100,10 @@ class Guards:
         self.arguments = 0
         self.first_lines: dict[int, int] = {}
         self._items: dict[int, list[tuple[str, object]]] = {}
+        # The ids of the dicts that are some object's attributes.
+        self.own_tables: set[int] = set()
+        # The keys of those items, for dicts of names.
+        self._keys: dict[int, list[str]] = {}
         # For each object that a number is read from, by id, the origin of the first such guard.
         self.number_sources: dict[int, tuple[str, str]] = {}
         # The cells that are guarded, by the name of their variable.
@@ -93,6 +112,15 @@ class Guards:
         self._method_names: dict[tuple[int, int], set[str]] = {}
         # The objects that the check holds weakly, each with the number of its guard.
         self.weakly_held: list[tuple[object, int]] = []
+        # Guards are on the state before the call, which `changes` remembers.
+        self.changes, self.counters = Changes(), Counters()
+        # The objects that the check gives as `Found.objects`, by id.
+        self.held: dict[int, object] = {}
+
+    @property
+    def origin(self) -> tuple[str, str]:
+        """The user's line that is running, and what it has last read."""
+        return self.where, self.what
 
     def constant(self, value: object) -> str:
         """A name for `value` in the check."""
@@ -103,7 +131,7 @@ class Guards:
         if len(self.lines) > MOST_GUARDS:
             raise Unreplayable(f"it reads over {MOST_GUARDS:,} Python values; keep data in tensors")
         self.lines.append(line)
-        self.origins.append((self.where, self.what))
+        self.origins.append(self.origin)
 
     def require(self, condition: str) -> None:
         """Guard a Python expression."""
@@ -118,6 +146,15 @@ class Guards:
     def knows(self, value: object) -> bool:
         """Whether `value` is an object that was reached from outside."""
         return id(value) in self.variables
+
+    def is_constant(self, value: object) -> bool:
+        """Whether a known object must be the very same in a replay, and the check keeps it alive."""
+        return self.variables[id(value)] in self.namespace
+
+    def hold(self, value: object) -> int:
+        """The position of a known object in `Found.objects`."""
+        self.held[id(value)] = value
+        return [*self.held].index(id(value))
 
     def note(self, place: str, value: object) -> None:
         """Guard that `place` holds `value`, or its like."""
@@ -138,12 +175,11 @@ class Guards:
     def _note_object(self, place: str, value: object, fixed: bool) -> None:
         """Give a variable to an object that is met for the first time, and guard it."""
         if isinstance(value, (Tensor, np.ndarray, *CONTAINERS)) or is_record(value):
-            variable, first_line = self._learn(value, place if fixed else f"v{len(self.lines)}"), len(self.lines)
+            variable = self._learn(value, place if fixed else f"v{len(self.lines)}")
             if not fixed:
                 self.require(f"type({variable} := {place}) is {self.constant(type(value))}")
             if isinstance(value, Tensor):
                 self.tensors.append(value)
-                self.first_lines[id(value)] = first_line
                 layout = self.constant(_layout(value))
                 self.require(f"{self._untouched(variable, value)} or layout({variable}) == {layout}")
         elif isinstance(value, types.MethodType) and not fixed:
@@ -172,13 +208,16 @@ class Guards:
         same_node = f"{variable}._node is {name}" + (f" and not {name}.hooks" if node else "")
         return f"{same_array} and {plain} and {same_node}"
 
-    def _note_part(self, holder: object, place: str, value: object) -> None:
+    def _note_part(self, holder: object, place: str, value: object, entry: Entry | None = None) -> None:
         if type(value) in (int, float):
-            self.number_sources.setdefault(id(holder), (self.where, self.what))
+            self.number_sources.setdefault(id(holder), self.origin)
+        if entry and type(value) is int and place not in self._done:
+            self.counters.lines[entry].append((len(self.lines), place))
         self.note(place, value)
 
     def _learn(self, value: object, variable: str) -> str:
         self.objects.append(value)
+        self.first_lines[id(value)] = len(self.lines)
         self.variables[id(value)] = variable
         return variable
 
@@ -194,16 +233,23 @@ class Guards:
         if variable not in self.namespace and not _is_held_weakly(value) and self.first_time((id(value), "pinned")):
             self.require(f"{variable} {'==' if isinstance(value, types.MethodType) else 'is'} {self.constant(value)}")
 
-    def use(self, value: object, strict: bool = True) -> None:
-        """Guard what native code can read of an outside object. If `strict`, refuse one that cannot be watched."""
-        if not self.knows(value) or not self.first_time((id(value), strict)):
+    def use(self, value: object, strict: bool = True, pins: bool = True) -> None:
+        """Guard what native code can read of an outside object. If `strict`, refuse one that cannot be watched.
+
+        Without `pins`, the code is the library's, to which the values of users' counters mean nothing.
+        """
+        if not self.knows(value) or not self.first_time((id(value), strict, pins)):
             return
+        if pins:
+            self.counters.pinned_holders.add(id(value))
         if strict and (reason := purity.why_unreplayable(value)):
             raise Unreplayable(reason)
         self.on_use(value, strict)
-        for place, part in self._parts(value, self.variables[id(value)]):
-            self._note_part(value, place, part)
-            self.use(part, strict)
+        parts = self._parts(value, self.variables[id(value)])
+        keys = self._keys.get(id(value)) or [None] * len(parts)
+        for (place, part), key in zip(parts, keys, strict=True):
+            self._note_part(value, place, part, None if key is None else (id(value), key))
+            self.use(part, strict, pins)
 
     def _parts(self, value: object, variable: str) -> list[tuple[str, object]]:
         if isinstance(value, np.ndarray):
@@ -213,7 +259,12 @@ class Guards:
             return []
         if isinstance(value, CONTAINERS):
             if id(value) not in self._items:
-                self._items[id(value)] = self._unpacked(value, variable)
+                first = self.changes.note_container(value, self.origin)
+                self._items[id(value)] = self._unpacked(first, variable)
+                if isinstance(first, dict) and len(self._items[id(value)]) == len(first):
+                    self._keys[id(value)] = [*first]
+                else:
+                    self.counters.pinned_holders.add(id(value))
             return self._items[id(value)]
         if isinstance(value, contextvars.ContextVar):
             return [(f"{variable}.get(MISSING)", value.get(MISSING))]
@@ -258,10 +309,14 @@ class Guards:
         self.require(f"len(args) == {len(args)} and {f'[*kwargs] == {[*kwargs]!r}' if kwargs else 'not kwargs'}")
         given = [(f"args[{i}]", f"argument {i + 1}", value) for i, value in enumerate(args)]
         given += [(f"kwargs[{name!r}]", f"argument {name}", value) for name, value in kwargs.items()]
+        # A function's own instructions show what it does with a list or a dict that a parameter names.
+        code = getattr(function, "__code__", None) if isinstance(function, types.FunctionType) else None
+        is_named = code and not (purity.is_trusted(function.__globals__) or code.co_flags & _GATHERS_ARGUMENTS)
         for place, what, value in (*given, (self.constant(function), "the function", function)):
             self.what, self.arguments = what, len(self.tensors)
             self.note(place, value)
-            self.use(value, strict=value is function)
+            if not (is_named and type(value) in TRACKED_CONTAINERS):
+                self.use(value, strict=value is function)
 
     def note_function(self, function: types.FunctionType) -> None:
         """Guard what a function that is being called was defined with."""
@@ -277,10 +332,10 @@ class Guards:
         """Guard a variable that a function shares with the one that defined it."""
         if self.first_time((id(cell), "cell")):
             self.cells[name].append(cell)
-            if cell == EMPTY_CELL:
+            if (value := self.changes.original(cell, CELL)) is MISSING:
                 self.require(f"{self.constant(cell)} == {self.constant(EMPTY_CELL)}")
             else:
-                self.note(f"{self.constant(cell)}.cell_contents", cell.cell_contents)
+                self._note_part(cell, f"{self.constant(cell)}.cell_contents", value, (id(cell), CELL))
 
     def note_method(self, cls: type, code: types.CodeType) -> set[str]:
         """Guard that a user's class keeps the method that is running, and return its names there.
@@ -304,28 +359,45 @@ class Guards:
         if isinstance(method := vars(Tensor).get(name), types.FunctionType) and self.first_time((id(Tensor), name)):
             self.require(f"{self.constant(Tensor)}.{name} is {self.constant(method)}")
 
-    def note_item(self, holder: type | dict, key: Hashable) -> object:
-        """Guard one entry of an outside dict or class, or its absence. Returns it, or MISSING."""
-        table: Mapping = vars(holder) if isinstance(holder, type) else holder
-        value = table.get(key, MISSING)
+    def note_item(self, holder: type | dict, key: Hashable, pins: bool = True) -> object:
+        """Guard one entry of an outside dict or class, or its absence. Returns it, or MISSING.
+
+        Without `pins`, the caller follows what becomes of an integer.
+        """
+        if pins:
+            self.counters.pinned.add((id(holder), key))
         if self.first_time((id(holder), "item", key)):
+            table: Mapping = vars(holder) if isinstance(holder, type) else holder
             variable = self.variables.get(id(table)) or self.constant(table)
-            if value is MISSING:
+            if (value := self.changes.original(holder, key)) is MISSING:
                 self.require(f"{self.constant(key)} not in {variable}")
             else:
-                self._note_part(holder, f"{variable}[{self.constant(key)}]", value)
-        return value
+                self._note_part(holder, f"{variable}[{self.constant(key)}]", value, (id(holder), key))
+        return read(holder, key)
 
-    def note_attribute(self, holder: object, name: str) -> object:
+    def note_own_table(self, holder: object) -> dict | None:
+        """Guard that an outside object has a dict of attributes, and return that. Of its entries, none is guarded."""
+        if (table := own_table(holder)) is not None:
+            self.note(f"{self.variables[id(holder)]}.__dict__", table)
+            self.own_tables.add(id(table))
+        return table
+
+    def note_attribute(self, holder: object, name: str, pins: bool = True) -> object:
         """Guard an attribute of an outside object, running no code. Returns it, or MISSING if it is computed."""
         value, variable = static_attribute(holder, name), self.variables[id(holder)]
+        table = own_table(holder)
+        if pins:
+            self.counters.pinned.add((id(table), name))
         if self.first_time((id(holder), name)) and not (isinstance(holder, type) and is_native(holder)):
-            if value is MISSING:
+            entry = (id(table), name) if table is not None and name in table else None
+            if table is not None and self.changes.original(table, name) is not read(table, name):
+                self.note_own_table(holder)  # through which it has been assigned, and guarded
+            elif value is MISSING:
                 self._note_lookup(holder, name)
             elif name.isidentifier() and not keyword.iskeyword(name):
-                self._note_part(holder, f"{variable}.{name}", value)
+                self._note_part(holder, f"{variable}.{name}", value, entry)
             else:
-                self._note_part(holder, f"getattr({variable}, {name!r})", value)
+                self._note_part(holder, f"getattr({variable}, {name!r})", value, entry)
         return value
 
     def _note_lookup(self, holder: object, name: str) -> None:
@@ -374,12 +446,16 @@ class Guards:
     def build(self) -> Callable[[tuple, dict], list[Tensor] | int]:
         """check(args, kwargs) gives the tensors now in the places of `tensors`, or the number of a guard that fails."""
         # Containers that were distinct must stay so, or a change to one would show in the other.
-        ids = [f"id({self.variables[id(x)]})" for x in self.objects if isinstance(x, list | dict | set)]
+        changeable = [x for x in self.objects if isinstance(x, MUTABLE) or is_record(x)]
+        ids = [f"id({self.variables[id(x)]})" for x in changeable]
+        self.counters.loosen(self.lines, self.origins)
         if len(ids) > 1 and self.first_time(("apart", len(ids))):
             self.lines.append(f"if len({{{', '.join(ids)}}}) < {len(ids)}: return {len(self.lines)}")
             self.origins.append((self.where, "which of its containers are one and the same"))
         inputs = ", ".join(self.variables[id(tensor)] for tensor in self.tensors)
-        body = "".join(f"        {line}\n" for line in [*self.lines, f"return [{inputs}]"])
+        objects = "".join(f"{self.variables[key]}, " for key in self.held)
+        found = f"{self.constant(Found)}([{inputs}], ({objects}))" if objects else f"[{inputs}]"
+        body = "".join(f"        {line}\n" for line in [*self.lines, f"return {found}"])
         # A place that is gone fails its guard, whose number follows from the line.
         failure = "    except Exception as error:\n        return error.__traceback__.tb_lineno - 3\n"
         source = f"def check(args, kwargs):\n    try:\n{body}{failure}"

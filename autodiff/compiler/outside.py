@@ -4,15 +4,16 @@ Where the object of an attribute is not known, as in `layers[i].weight`, that at
 object in reach, and on each that comes into reach later.
 """
 
+import inspect
 import types
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
 
 from autodiff.compiler.attributes import GETTERS, MISSING, is_reflective, names_read_by, static_attribute, users_bases
-from autodiff.compiler.flags import Flags
 from autodiff.compiler.guards import Guards
 from autodiff.compiler.heap import Heap
+from autodiff.compiler.purity import is_native
 from autodiff.core import Tensor
 
 
@@ -24,10 +25,12 @@ def _weakly(method: Callable) -> Callable:
 class OutsideState:
     """Is told what running code does, fills `guards`, and notes the first `obstacle` to a replay."""
 
+    # Whether stores and appends are noted for a replay to repeat. Otherwise a list is guarded whole at first sight.
+    repeats_changes = False
+
     def __init__(self, heap: Heap) -> None:
         # Weakly, so that no cycle keeps the tensors in reach until the next collection.
         self.heap, self.guards = heap, Guards(_weakly(self._reach), _weakly(self._escape))
-        self.flags = Flags()
         self.on_tensor: Callable[[Tensor], None] = lambda tensor: None
         self.obstacle: str | None = None
         self._functions: dict[int, list[types.FunctionType]] = defaultdict(list)
@@ -56,13 +59,29 @@ class OutsideState:
 
     def on_store(self, holder: object, name: str) -> None:
         """Part of an outside object is about to be assigned or deleted; or perhaps one is, if `holder` is MISSING."""
-        if self.guards.knows(holder):
-            self.flags.note_attribute(holder, name)
+
+    def note_assignment(self, holder: object, name: str | None, deletes: bool = False) -> None:
+        """An attribute (None: any) of an outside object is about to change; or of any, if `holder` is MISSING."""
+        guards = self.guards
+        for target in [*self._candidates.values()] if holder is MISSING else [holder]:
+            if isinstance(target, type):
+                if name and not is_native(target):
+                    guards.note_item(target, name)
+                    guards.changes.note_entry(target, name, guards.origin)
+            elif name and isinstance(slot := inspect.getattr_static(type(target), name, 0), types.MemberDescriptorType):
+                if not (is_native(slot.__objclass__) or isinstance(target, Tensor)):
+                    guards.changes.note_entry(target, slot, guards.origin)
+            elif (table := guards.note_own_table(target)) is not None:
+                if name is None or (deletes and name in table):  # which changes the order of the others
+                    guards.use(table, strict=False, pins=name is None)
+                if name:
+                    guards.note_item(table, name, pins=(id(table), name) not in guards.counters.storing)
+                    guards.changes.note_entry(table, name, guards.origin)
 
     def _reach(self, value: object) -> None:
         """An outside object has come into reach."""
         if isinstance(value, Tensor):
-            self.flags.note_tensor(value)
+            self.guards.changes.note_tensor(value)
             self.on_tensor(value)
         elif isinstance(value, types.FunctionType):
             self._functions[id(value.__code__)].append(value)

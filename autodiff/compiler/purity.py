@@ -9,6 +9,7 @@ import functools
 import importlib
 import operator
 import re
+import sys
 import threading
 import types
 from collections.abc import Mapping
@@ -56,6 +57,7 @@ _WATCHABLE = (
     *(np.ndarray, np.ufunc, np.finfo, np.iinfo, re.Pattern, operator.itemgetter),
     *(collections.OrderedDict, collections.defaultdict, contextvars.ContextVar, *CONTAINERS),
 )
+_CACHED = type(functools.cache(len))
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -92,7 +94,9 @@ def _is_pure_code(value: object) -> bool:
     if module.partition(".")[0] == "numpy" and _NUMPY_FILES.fullmatch(name):
         return False
     is_known = _TRUSTED_MODULES.match(module) or _PURE_MODULES.match(module)
-    return bool(is_known) or value is threading.get_ident or is_trusted(marks.namespace_of(value))
+    return (
+        bool(is_known) or value in (threading.get_ident, sys.getrecursionlimit) or is_trusted(marks.namespace_of(value))
+    )
 
 
 def why_unreplayable(value: object) -> str | None:
@@ -100,12 +104,14 @@ def why_unreplayable(value: object) -> str | None:
     if isinstance(value, (*PLAIN, enum.Enum)):
         return None
     if isinstance(value, type):
-        pure = all(map(_is_pure_code, filter(is_native, value.__mro__)))
+        pure = all(base in _WATCHABLE or _is_pure_code(base) for base in filter(is_native, value.__mro__))
     elif isinstance(value, types.FunctionType):
         is_numpys = (value.__module__ or "").partition(".")[0] == "numpy"
         pure = value is not importlib.import_module and (not is_numpys or _is_pure_code(value))
     elif all(base in _WATCHABLE for base in filter(is_native, type(value).__mro__)):
         return None
+    elif isinstance(value, _CACHED) and marks.is_third_party(marks.namespace_of(value).get("__file__") or ""):
+        return None  # an installed package's cache, such as einops keeps of its patterns, is taken to be never stale
     elif callable(value):
         pure = _is_pure_code(value)
     else:

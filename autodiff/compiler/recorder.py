@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import kernels
+from autodiff import kernels, marks
 from autodiff.autograd.engine import accumulating
+from autodiff.compiler.attributes import users_bases
 from autodiff.compiler.heap import Heap, reachable
 from autodiff.compiler.purity import CONTAINERS, PLAIN, Unreplayable
 from autodiff.compiler.user_ops import Body, BodyWatcher, Rehearsal, RehearsedBody
@@ -72,6 +73,12 @@ def _within(root: Any) -> list[Any]:
     return reachable([root], parts_of, lambda x: callable(x) or isinstance(x, (Tensor, types.ModuleType, *PLAIN)))
 
 
+def _has_users_code(value: Any) -> bool:
+    """Whether one of the objects `_within` another is of a user's class, or holds a user's function."""
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, CONTAINERS) else ()
+    return bool(users_bases(value)) or any(callable(x) and not marks.is_library(marks.namespace_of(x)) for x in items)
+
+
 def _hold(holders: dict[int, dict[int, Tensor]], tensor: Tensor) -> None:
     """File a tensor under the id of its array, and then its own."""
     if tensor._storage is not None and tensor._storage.deferred:
@@ -91,6 +98,7 @@ class Recorder(Replaying):
         # The blocks that any node writes.
         self.written: set[int] = set()
         self.heap, self.watcher = heap, Watcher(heap)
+        self.watcher.repeats_changes = True
         self.guards, self.refuse, self.started = self.watcher.guards, self.watcher.refuse, tick()
         # Where in the draft each live array lies, by id.
         self._places: dict[int, tuple[int, int, Any]] = {}
@@ -118,6 +126,8 @@ class Recorder(Replaying):
         self.gradients_at: list[tuple[Any, list[tuple[Tensor, Any]]]] = []
         # For each call of a user's op: its name, and what watched its body.
         self._bodies: list[tuple[str, BodyWatcher]] = []
+        # The Python steps that run users' code, which may read anything: the number and the name of each.
+        self.users_steps: list[tuple[int, str]] = []
         # Whether a step does more than compute, so that the call could not be made a second time.
         self.has_effects = False
         # Whether an `exchange` has passed on what the ops computed one by one. Replays must then give the same bits.
@@ -210,7 +220,7 @@ class Recorder(Replaying):
                 self.refuse(f"it goes on after {op.name} has raised")
                 raise
             self.has_effects |= acts
-            if self._keep(node, waits=not (native or acts)) and self.watcher.is_inside_try():
+            if self._keep(node, waits=not (native or acts)) and self.watcher.is_inside_try(native):
                 self.refuse(f"{op.name} may raise, and a replay would not enter the `try` statement's handler")
             return map_results(self._remember, result)
 
@@ -227,6 +237,7 @@ class Recorder(Replaying):
             call.waits = waits
             if not self.has_returned:
                 self.gradients_at.append((call, [(x, self.located(x._grad)) for x in self.assigned.values()]))
+                self.guards.changes.clock = len(self.gradients_at)
         return bool(calls)
 
     def located(self, gradient: Tensor | None) -> Any:
@@ -268,6 +279,7 @@ class Recorder(Replaying):
             self.draft.steps[-1].acts = not self.has_returned
             self.has_effects |= not watcher.is_pure
             self._bodies.append((name, watcher))
+            self.users_steps.append((self.guards.changes.clock - 1, name))
             if self.has_returned:
                 self.unwatched(functools.partial(watcher.report, name, self))
         return result
@@ -334,10 +346,13 @@ class Recorder(Replaying):
             self.refuse(f"{name} reads a tensor's values in Python")
         with self.watcher.paused(), without([self], journal=None):
             self._affected += _within(arguments)
-            result = action()
+            with self.guards.changes.forbidden(self.refuse):
+                result = action()
             if not self.active:
                 return result
-            self._affected += _within(arguments)
+            self._affected += (affected := _within(arguments))
+            if any(map(_has_users_code, affected)):
+                self.users_steps.append((self.guards.changes.clock, name))
             # The replay that ends this recording must not act a second time.
             unused = [result] * 2
             work = ArrayOp(name, action)
@@ -418,6 +433,12 @@ class Recorder(Replaying):
             if id(value) in self.guards.number_sources:
                 where, what = self.guards.number_sources[id(value)]
                 self.refuse(f"it reads {what}, which a scheduler's step may change; read it outside", where)
+        if self.active:
+            self.guards.changes.finish()
+        affected = {*map(id, self._affected)}
+        for change in self.guards.changes.made:
+            if id(change.holder) in affected:
+                self.refuse(f"it changes {change.origin[1]}, which is state outside it", change.origin[0])
         if any(tensor._array is not array for array, holders in self.inputs.values() for tensor in holders):
             self.refuse("it replaces the memory of a tensor made outside it")
         counts = {id(owner(count._array)) for count in self._counts}
@@ -433,17 +454,22 @@ class Recorder(Replaying):
             tensor._grad = gradient
 
     def unchanged_state(self, check: Callable, args: tuple, kwargs: dict) -> list[Tensor]:
-        """The outside tensors. Refuses a function after which its own guards fail: it has stored something."""
+        """The outside tensors. Refuses a function that has changed what a replay does not, and so fails its guards."""
         now = [(tensor, tensor._grad) for tensor, _ in self.first_gradients.values()]
         self.undo_gradients()
-        with self.watcher.flags.as_before():
+        with self.guards.changes.as_before():
             found = check(args, kwargs)
         for tensor, gradient in now:
             tensor._grad = gradient
-        if type(found) is list:
-            moved = [old for old, new in zip(self.guards.tensors, found, strict=True) if new is not old]
-            found = self.guards.first_lines[id(moved[0])] if moved else None
-        if found is not None:
-            where, what = self.guards.origins[found]
+        failed = found
+        if type(found) is not int:
+            pairs = zip(
+                [*self.guards.tensors, *self.guards.held.values()],
+                [*found, *getattr(found, "objects", ())],
+                strict=True,
+            )
+            failed = next((self.guards.first_lines[id(old)] for old, new in pairs if new is not old), None)
+        if failed is not None:
+            where, what = self.guards.origins[failed]
             self.refuse(f"it changes {what}, which is state outside it", where)
-        return self.guards.tensors
+        return found

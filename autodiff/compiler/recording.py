@@ -1,6 +1,7 @@
 """A finished recording: the guards that say when it applies, and the programs that stand in for the function."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from operator import attrgetter, call, is_
 from threading import get_ident
@@ -11,19 +12,21 @@ from numpy import ndarray
 
 from autodiff import kernels
 from autodiff.compiler.guards import Guards
-from autodiff.compiler.purity import PLAIN, Unreplayable, is_record
+from autodiff.compiler.purity import Unreplayable
 from autodiff.compiler.recorder import Recorder
+from autodiff.compiler.stores import Stores
 from autodiff.compiler.tape_ops import PASSED_BY, Backward, Freed, PendingCall, RuleGuards
 from autodiff.compiler.user_ops import Stopped
 from autodiff.core import Node, Tensor, all_writable, nodes_behind, own_attributes, storage_of, using, wrap, writes
 from autodiff.core.op import output_nodes
+from autodiff.core.storage import origin, replay, steps_of
 from autodiff.graph.lowering import lowered
 from autodiff.graph.nodes import Graph
 from autodiff.graph.patterns import rewritten
 from autodiff.graph.scheduling import program
 from autodiff.kernels import Buffer, DeviceArray, array_at, owner
 from autodiff.kernels.draft import room_for
-from autodiff.trees import leaves, map_leaves, refill
+from autodiff.trees import leaves
 
 # Each tracked output has a backward program of its own, for when others get no gradient.
 _MOST_TRACKED_OUTPUTS = 16
@@ -51,12 +54,21 @@ def _is_foreign(tensor: Tensor) -> bool:
     return isinstance(tensor._array, DeviceArray) or owner(tensor._array).base is not None
 
 
-def _check_dicts(tree: Any) -> None:
-    """Refuse a result that would not be put together again as it is."""
-    if isinstance(tree, dict) and type(tree) is not dict:
-        raise Unreplayable(f"it returns a {type(tree).__name__}; return a plain dict")
-    for branch in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list | tuple) else ():
-        _check_dicts(branch)
+def _view_of(tensor: Tensor, roots: Sequence[Tensor]) -> tuple[Tensor, list] | None:
+    """The one of `roots` that a tensor is a view of, or is detached from, and the view ops that lead from there."""
+    if tensor._storage is None or tensor._grad is not None or own_attributes(tensor):
+        return None
+    for root in roots:
+        steps = steps_of(tensor._recipe, root._recipe) if root._storage is tensor._storage else None
+        follows_root = steps and origin(tensor)[0] is origin(root)[0] and not (tensor._node and tensor._node.hooks)
+        if steps is not None and (follows_root or not tensor.requires_grad):
+            return root, steps
+    return None
+
+
+def _viewed(root: Tensor, steps: list, is_tracked: bool) -> Tensor:
+    with using(grad=True):
+        return replay(root if is_tracked else root.detach(), steps)
 
 
 class Recording:
@@ -66,9 +78,10 @@ class Recording:
         guards = recorder.guards
         self._results: list[int] = []
         self._labels: dict[int, Any] = {}
-        _check_dicts(returned)
-        self._form = map_leaves(lambda leaf: self._label(recorder, leaf), returned)
-        outputs = list({id(y): y for y in leaves(returned) if type(self._labels.get(id(y))) is _Result}.values())
+        stores = Stores(recorder, returned)
+        outputs, naming = self._name_tensors(recorder, stores)
+        self._before, self._after, self._store_on_error = stores.before(), stores.after(naming), stores.on_error()
+        self._steps = {step.function: i for i, (step, _) in enumerate(recorder.gradients_at)}
         blocks = [recorder.planned(y._array).block for y in outputs]
         if not recorder.inputs.keys().isdisjoint(blocks):
             raise Unreplayable("it returns a view of a tensor made outside it; return a clone()")
@@ -104,8 +117,9 @@ class Recording:
             # Not the graph itself, which holds every constant.
             self.listing = str(graph)
             self.program = program(graph.draft, lowered(graph), given, self._results, steady=steady)
-        self._flip = recorder.watcher.flags.setter(guards.tensors)
-        self._rules = rule_guards and self._guard_rules(recorder, rule_guards, function)
+        flipped = {*guards.changes.flipped()}
+        self._flips = [(i, tensor.requires_grad) for i, tensor in enumerate(guards.tensors) if tensor in flipped]
+        self._rules = rule_guards and self._guard_rules(recorder, rule_guards, function, returned)
         del self._labels
 
     def _record_gradients(self, recorder: Recorder) -> None:
@@ -138,21 +152,45 @@ class Recording:
         replaced = [tensor for tensor, _ in (recorder.gradients_at[0][1] if recorder.gradients_at else left)]
         self._cleared = [self._label(recorder, x) for x in replaced if id(x) not in recorder.first_gradients]
 
-    def _guard_rules(self, recorder: Recorder, rule_guards: Guards, function: Callable) -> RuleGuards:
-        can_repeat = not (recorder.has_effects or self._written or self._gradients or self._flip)
-        labels = [label if type(label) is _Result else None for label in leaves(self._form)]
-        places, guards = [*map(labels.index, self._tracked)], recorder.guards
+    def _name_tensors(self, recorder: Recorder, stores: Stores) -> tuple[list[Tensor], list[str]]:
+        """Of the tensors that the call returns or stores: those that the program gives, and a line that names each."""
+        outputs, lines = [], []
+        roots = {id(x): f"tensors[{i}]" for i, x in enumerate(recorder.guards.tensors)}
+        sharing = defaultdict(list)
+        for x in recorder.guards.tensors:
+            sharing[id(x._storage)].append(x)
+        # A view comes after what it may be a view of, and a detached tensor after its original.
+        order = sorted(
+            enumerate(stores.tensors), key=lambda x: (not x[1].requires_grad, len(steps_of(x[1]._recipe) or ()))
+        )
+        for i, y in order:
+            if not recorder.is_outside(y) and (view := _view_of(y, sharing[id(y._storage)])):
+                source = (
+                    f"{stores.constant(_viewed)}({roots[id(view[0])]}, {stores.constant(view[1])}, {y.requires_grad})"
+                )
+            else:
+                label = self._label(recorder, y)
+                source = roots[id(y)] = f"{'results' if type(label) is _Result else 'tensors'}[{label}]"
+                sharing[id(y._storage)].append(y)
+                outputs += [(i, y)] if type(label) is _Result else []
+            lines.append(f"t{i} = {source}")
+        return [y for _, y in sorted(outputs, key=lambda x: x[0])], lines
+
+    def _guard_rules(self, recorder: Recorder, rule_guards: Guards, function: Callable, returned: Any) -> RuleGuards:
+        guards, labels = recorder.guards, [self._labels.get(id(y)) for y in leaves(returned)]
+        labels = [label if type(label) is _Result else None for label in labels]
+        places = [labels.index(label) for label in self._tracked if label in labels]
+        has_effects = recorder.has_effects or self._written or self._gradients or self._flips or guards.changes.made
+        can_repeat = not has_effects and len(places) == len(self._tracked)
         rules = RuleGuards(rule_guards, function, guards.build() if can_repeat else None, places)
         guards.where, guards.what = next(iter(rule_guards.number_sources.values()), (guards.where, "a backward rule"))
         guards.require(f"not {guards.constant(rules.changed)}()")
         return rules
 
     def _label(self, recorder: Recorder, value: Any) -> Any:
-        """What stands for a value that the call returns or stores."""
-        if not isinstance(value, Tensor):
-            if not isinstance(value, PLAIN) and (is_record(value) or value not in recorder.heap):
-                raise Unreplayable(f"it returns a {type(value).__name__}; return tensors, in lists, tuples or dicts")
-            return value
+        """What stands for a tensor that the call returns or stores, or for None."""
+        if value is None:
+            return None
         if id(value) not in self._labels:
             if recorder.is_outside(value):
                 recorder.guards.adopt(value)
@@ -251,8 +289,10 @@ class Recording:
 
     def replay(self, tensors: Sequence[Tensor], args: tuple, kwargs: dict) -> Any:
         """What the function would return, with the same effects, once `claim` has agreed."""
-        if self._flip:
-            self._flip(tensors)
+        for i, wanted in self._flips:
+            tensors[i].requires_grad = wanted
+        if self._before:
+            self._before(tensors)
         arrays = [
             array
             if type(array := tensors[i]._array) is ndarray or isinstance(array, DeviceArray)
@@ -276,12 +316,12 @@ class Recording:
             self._join_tape(tensors, arrays + made, results, pending)
         for i, label in self._gradients:
             tensors[i]._grad = results[label] if type(label) is _Result else _value(label, tensors, results)
-        if type(self._form) is _Result:
-            return results[self._form]
-        return refill(self._form, (_value(label, tensors, results) for label in leaves(self._form)))
+        return self._after(tensors, results)
 
     def _leave_gradients(self, tensors: Sequence[Tensor], function: Any, arrays: Sequence[Any]) -> None:
         """The Python step that has `function` has raised."""
+        if self._store_on_error and function in self._steps:
+            self._store_on_error(tensors, self._steps[function])
         for i, place in self._on_error.get(function, ()):
             if isinstance(place, Buffer):
                 part = array_at(arrays[self._blocks.index(place.slot)], place, place.byte_strides)

@@ -124,7 +124,7 @@ class PendingCall:
         """The gradients, from a new graph whose rules read what holds now."""
         with using(grad=True), Region(*self._autocast):
             tensors = self.rules.check and self.rules.check(self._args, self._kwargs)
-            if type(tensors) is not list or not all(map(is_, (x._array for x in tensors), self._inputs.saved)):
+            if not isinstance(tensors, list) or not all(map(is_, (x._array for x in tensors), self._inputs.saved)):
                 raise RuntimeError(
                     f"backward: {change[0]}: this rule reads {change[1]}, which has changed since the compiled "
                     "function was called; change it before the call, or compile the whole step, with its backward"

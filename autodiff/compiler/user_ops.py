@@ -15,7 +15,8 @@ import numpy as np
 from autodiff import marks
 from autodiff.autograd.function import Function
 from autodiff.compiler.attributes import MISSING
-from autodiff.compiler.frames import is_standard, names_assigned_by
+from autodiff.compiler.bytecode import names_assigned_by
+from autodiff.compiler.frames import is_standard
 from autodiff.compiler.guards import Guards
 from autodiff.compiler.heap import Heap, reachable
 from autodiff.compiler.purity import PLAIN, is_record

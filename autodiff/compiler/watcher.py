@@ -6,7 +6,8 @@ import sys
 import types
 from collections.abc import Callable, Iterator, Sized
 
-from autodiff.compiler.frames import FrameTracer, first_argument, is_standard, is_users, may_catch
+from autodiff.compiler.bytecode import may_catch
+from autodiff.compiler.frames import FrameTracer, first_argument, is_standard, is_users
 from autodiff.compiler.outside import OutsideState
 from autodiff.compiler.purity import is_trusted
 
@@ -16,12 +17,12 @@ class Watcher(OutsideState):
 
     _importing = False
 
-    def is_inside_try(self) -> bool:
-        """Whether the user's watched code would handle an exception raised now."""
+    def is_inside_try(self, is_built_in: bool) -> bool:
+        """Whether the user's watched code would handle the error of an op that is running: a built-in one, or not."""
         frame: types.FrameType | None = sys._getframe()
         while frame is not None:
             is_watched = isinstance(getattr(frame.f_trace, "__self__", None), FrameTracer)
-            if is_watched and is_users(frame) and may_catch(frame):
+            if is_watched and is_users(frame) and may_catch(frame, is_built_in):
                 return True
             frame = frame.f_back
         return False

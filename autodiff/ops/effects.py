@@ -31,6 +31,11 @@ def recorder() -> Any:
     return None
 
 
+def is_recording() -> bool:
+    """Whether the running function is being recorded. Libraries then keep to code that reads no tensor's values."""
+    return any(isinstance(handler, Replaying) for handler in anywhere and mode.intercepting)
+
+
 def assumed(read: Callable[[], Any]) -> Any:
     """`read()`, for outside state. A recording is replayed only while that stays equal."""
     value = read()

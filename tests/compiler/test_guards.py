@@ -1,6 +1,5 @@
 """A compiled function follows every change to the Python state that it reads, or says why it cannot."""
 
-import collections
 import contextlib
 import contextvars
 import dataclasses
@@ -262,12 +261,12 @@ NUMBERS = iter(range(100))
 GENERATOR = np.random.default_rng(0)
 
 
-def count(x):
-    STATE.calls += 1
+def keep_array(x):
+    STATE.calls = np.zeros(1)
 
 
-def keep(x):
-    STATE.last = x * 2
+def keep_function(x):
+    STATE.last = lambda: x
 
 
 def import_inside(x):
@@ -302,7 +301,7 @@ def changes_constant(x):
 
 OBSTACLES = {
     "reads a tensor's values": [lambda x: x if x.sum() > 0 else -x, lambda x: x[x > 0], lambda x: x.numpy().sum()],
-    "which is state outside it": [count, keep, lambda x: LOG.append(1)],
+    "which a replay cannot make anew": [keep_array, keep_function, lambda x: LOG.append(iter(x))],
     "may have effects or vary": [
         lambda x: print(end=""),
         lambda x: time.time(),
@@ -315,8 +314,7 @@ OBSTACLES = {
         lambda x: x + np.random.rand(),
     ],
     "it returns a": [
-        lambda x: types.SimpleNamespace(x=x),
-        lambda x: collections.OrderedDict(x=x),
+        lambda x: np.ones(2),
         returns_leaf,
         lambda x: (y := x * 2, setattr(y, "name", "double")),
     ],
@@ -342,14 +340,13 @@ def test_obstacles_name_their_line(reason, function):
 @pytest.mark.parametrize(
     "store", ["layers[0].kept = x * 2", "setattr(layers[0], 'kept', x * 2)", "module.kept = x * 2"]
 )
-def test_a_new_attribute_is_a_change_of_outside_state(store):
+def test_a_new_attribute_is_assigned_by_each_replay(store):
     scope = {"layers": [holder := nn.Identity() if "layers" in store else types.ModuleType("m")], "module": holder}
     exec(f"def function(x):\n    {store}", scope)
-    compiled = ad.compile(scope["function"])
-    with pytest.warns(EagerWarning, match="changes kept"):
-        for n in range(3):
-            compiled(ad.tensor(X + n))
-            assert holder.kept.tolist() == (2 * (X + n)).tolist()
+    compiled = ad.compile(scope["function"], fullgraph=True)
+    for n in range(3):
+        compiled(ad.tensor(X + n))
+        assert holder.kept.tolist() == (2 * (X + n)).tolist()
 
 
 def test_an_eager_function_acts_exactly_once_a_call():

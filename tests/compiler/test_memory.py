@@ -144,11 +144,13 @@ def test_a_function_that_outlives_its_models_keeps_up():
 
 def test_results_that_alias_never_drift_apart_unseen():
     x = ad.ones(2, 2)
-    with pytest.warns(EagerWarning, match="view of a tensor made outside"):
-        ad.compile(lambda x: x[0])(x).zero_()
+    whole(lambda x: x[0])(x).zero_()
     assert x.tolist() == [[0, 0], [1, 1]]
+    y, row = whole(lambda x: (y := x * 2, y[0]))(x)
+    row.add_(1)
+    assert y.tolist() == [[1, 1], [2, 2]]
     with pytest.raises(RuntimeError, match="read-only"):
-        whole(lambda x: (y := x * 2, y[0]))(x)[1].add_(1)
+        whole(lambda x: ((y := x * 2)[:, 0], y[0]))(x)[1].add_(1)
 
 
 def imported_twice():

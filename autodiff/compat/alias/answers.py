@@ -17,6 +17,7 @@ from autodiff.compiler.compiled import MOST_RECORDINGS
 from autodiff.core import mode
 from autodiff.core.levels import levels
 from autodiff.kernels import get_num_threads
+from autodiff.ops.effects import is_recording
 from autodiff.transforms.batching import Batch
 
 
@@ -147,13 +148,14 @@ ANSWERS: dict[str, dict[str, Any]] = {
         "Final": Final,
     },
     "compiler": {
-        **dict.fromkeys(["is_compiling", "is_dynamo_compiling", "is_exporting"], no),
+        **dict.fromkeys(["is_compiling", "is_dynamo_compiling"], is_recording),
+        "is_exporting": no,
         **dict.fromkeys(["disable", "allow_in_graph", "assume_constant_result"], unchanged),
         **dict.fromkeys(["reset", "cudagraph_mark_step_begin"], nothing),
         "set_stance": NoEffect,
     },
     "_dynamo": {
-        "is_compiling": no,
+        "is_compiling": is_recording,
         **dict.fromkeys(["disable", "allow_in_graph", "assume_constant_result"], unchanged),
         **dict.fromkeys(["reset", "graph_break", "mark_static_address", "mark_dynamic", "mark_static"], nothing),
     },
