@@ -4,7 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from autodiff.core import Tensor
+from autodiff.core import Tensor, refresh
+from autodiff.core.handlers import array_op
+from autodiff.ops.effects import is_recording
 
 __all__ = [
     "_assert", "_assert_async", "_assert_scalar", "_check", "_check_index", "_check_is_size", "_check_not_implemented",
@@ -13,9 +15,18 @@ __all__ = [
 Message = str | Callable[[], Any] | None
 
 
+@array_op("an assertion")
+def _check_array(cond: Any, *, error_type: type[Exception], message: Message) -> tuple:
+    _check_with(error_type, cond, message)
+    return ()
+
+
 def _check_with(error_type: type[Exception], cond: Any, message: Message = None) -> None:
     """Raise `error_type` unless `cond` holds. A `message` that is a function is called only then."""
-    if not cond:
+    if isinstance(cond, Tensor) and cond._trace is None and not callable(message) and is_recording():
+        refresh(cond)
+        _check_array(cond._array, error_type=error_type, message=message)  # which a replay makes too
+    elif not cond:
         raise error_type(str(message() if callable(message) else message or "a check has failed"))
 
 

@@ -17,7 +17,6 @@ from tests.compiler.replays import whole
 from tests.compiler.statements import READS, STORES, WORLD, plain
 
 
-
 def history(body, wrap, calls=7):
     """The results of a function with this body, and the state of its world after each call."""
     world = {"__name__": "world"}

@@ -105,7 +105,7 @@ def generates(kind):
     options = {"min_new_tokens": 8, "max_new_tokens": 8, "do_sample": False, "cache_implementation": "static"}
     want = [model.generate(prompt, **options).tolist() for prompt in prompts]
     forward, runs = model.forward, []
-    model.model.norm.register_forward_hook(lambda *_: runs.append(1))
+    model.lm_head.register_forward_hook(lambda *_: runs.append(1))
     model.forward = torch.compile(forward)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".* runs uncompiled")
@@ -134,6 +134,7 @@ def rearranges():
         return einops.reduce(scores, "b i j -> b i", "mean"), einops.unpack(tokens, shapes, "b * d")[1] * 2, flatten(x)
 
     compiled = torch.compile(function)
+    function(randn(1, 3, 4, 4))  # einops finds its back end
     for batch in (2, 3):
         x = randn(batch, 3, 4, 4)
         difference(plain(replayed(compiled, x)), plain(function(x)), 1e-5)

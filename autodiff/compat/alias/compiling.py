@@ -1,12 +1,13 @@
-"""`torch.compile` on `ad.compile`, and TorchScript's base class."""
+"""`torch.compile` on `ad.compile`, the scan that compiled libraries call, and TorchScript's base class."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from autodiff import marks
+from autodiff import cat, marks, vmap
 from autodiff.compiler import compiled
 from autodiff.nn import Module
+from autodiff.trees import leaves, map_leaves, refill
 
 marks.library(__file__, trusted=False)
 
@@ -53,6 +54,21 @@ def compile(model: Callable | None = None, **options: Any) -> Any:
         return functools.partial(compile, **options)
     result = compiled.compile(model, **options)
     return OptimizedModule(model) if isinstance(model, Module) and result is not model else result
+
+
+def associative_scan(
+    combine_fn: Callable, xs: Any, dim: int, reverse: bool = False, combine_mode: str = "pointwise"
+) -> Any:
+    """The running combinations along `dim` of a tensor, or of a tree of them, in log₂(n) calls of `combine_fn`."""
+    if combine_mode not in ("pointwise", "generic"):
+        raise ValueError(f"associative_scan: combine_mode must be 'pointwise' or 'generic', got {combine_mode!r}")
+    found = [x.movedim(dim, 0).flip(0) if reverse else x.movedim(dim, 0) for x in leaves(xs)]
+    distance = 1
+    while distance < len(found[0]):
+        earlier, later = refill(xs, [x[:-distance] for x in found]), refill(xs, [x[distance:] for x in found])
+        combined = leaves(vmap(combine_fn)(earlier, later))
+        found, distance = [cat([x[:distance], y]) for x, y in zip(found, combined, strict=True)], 2 * distance
+    return map_leaves(lambda x: (x.flip(0) if reverse else x).movedim(0, dim), refill(xs, found))
 
 
 class ScriptModule(Module):

@@ -54,6 +54,7 @@ _OPTIMIZED = {"OptimizedModule": "compat.alias.compiling:OptimizedModule"}
 RENAMED: dict[str, dict[str, str]] = {
     "compiler": {"compile": "compat.alias.compiling:compile"},
     **dict.fromkeys(["_dynamo", "_dynamo.eval_frame"], _OPTIMIZED),
+    "_higher_order_ops.associative_scan": {"associative_scan": "compat.alias.compiling:associative_scan"},
     "jit": {"ScriptModule": "compat.alias.compiling:ScriptModule"},
     "return_types": dict.fromkeys(["max", "min", "sort", "topk", "median"], "ops.reduce.sorting:ValuesIndices"),
     "": {

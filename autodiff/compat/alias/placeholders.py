@@ -9,7 +9,6 @@ from typing import Any
 # For each path below `torch`, its names.
 NAMES: dict[str, str] = {
     "": "PyTorchFileReader Stream SymBool SymFloat SymInt",
-    "_higher_order_ops.associative_scan": "associative_scan",
     "_C": "Graph Value",
     "_subclasses": "FakeTensor",
     "cuda": "CUDAGraph Stream StreamContext graph",
