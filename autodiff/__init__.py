@@ -16,6 +16,7 @@ from autodiff import (
     pickling,
     serialization,
     signal,
+    sparse,
     special,
 )
 from autodiff.amp import GradScaler
@@ -61,6 +62,8 @@ from autodiff.random import *
 from autodiff.serialization import load, save
 from autodiff.signal import istft, stft
 from autodiff.signal.windows import bartlett_window, blackman_window, hamming_window, hann_window, kaiser_window
+from autodiff.sparse.construction import *
+from autodiff.sparse.products import dsmm, spmm
 from autodiff.transforms.batching import *
 from autodiff.transforms.checkpoint import *
 from autodiff.transforms.control import *

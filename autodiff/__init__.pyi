@@ -27,6 +27,7 @@ from autodiff import profiler as profiler
 from autodiff import random as random
 from autodiff import scipy as scipy
 from autodiff import signal as signal
+from autodiff import sparse as sparse
 from autodiff import special as special
 from autodiff import testing as testing
 from autodiff import utils as utils
@@ -128,6 +129,7 @@ from autodiff.derived import deg2rad_ as deg2rad_
 from autodiff.derived import detach_copy as detach_copy
 from autodiff.derived import diagonal_copy as diagonal_copy
 from autodiff.derived import divide as divide
+from autodiff.derived import dsmm as dsmm
 from autodiff.derived import erf_ as erf_
 from autodiff.derived import erfc_ as erfc_
 from autodiff.derived import exp2_ as exp2_
@@ -189,6 +191,7 @@ from autodiff.derived import sinh as sinh
 from autodiff.derived import sinh_ as sinh_
 from autodiff.derived import split_copy as split_copy
 from autodiff.derived import split_with_sizes_copy as split_with_sizes_copy
+from autodiff.derived import spmm as spmm
 from autodiff.derived import sqrt_ as sqrt_
 from autodiff.derived import square_ as square_
 from autodiff.derived import squeeze_copy as squeeze_copy
@@ -307,6 +310,10 @@ from autodiff.signal.windows import blackman_window as blackman_window
 from autodiff.signal.windows import hamming_window as hamming_window
 from autodiff.signal.windows import hann_window as hann_window
 from autodiff.signal.windows import kaiser_window as kaiser_window
+from autodiff.sparse.construction import sparse_compressed_tensor as sparse_compressed_tensor
+from autodiff.sparse.construction import sparse_coo_tensor as sparse_coo_tensor
+from autodiff.sparse.construction import sparse_csc_tensor as sparse_csc_tensor
+from autodiff.sparse.construction import sparse_csr_tensor as sparse_csr_tensor
 from autodiff.transforms.batching import vmap as vmap
 from autodiff.transforms.checkpoint import checkpoint as checkpoint
 from autodiff.transforms.control import cond as cond
@@ -385,6 +392,11 @@ newaxis: None
 pi: builtins.float
 preserve_format: memory_format
 short: np.dtype
+sparse_bsc: layout
+sparse_bsr: layout
+sparse_coo: layout
+sparse_csc: layout
+sparse_csr: layout
 strided: layout
 uint16: np.dtype
 uint32: np.dtype

@@ -450,6 +450,12 @@ def diagonal_copy(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> 
 def divide(input: Operand, other: Operand, *, rounding_mode: str | None = None, out: Tensor | None = None) -> Tensor:
     """input / other, broadcast. Integers give floats, unless `rounding_mode` is "floor" or "trunc"."""
 
+def dsmm(input: Tensor, mat2: Operand, reduce: str = "sum") -> Tensor:
+    """(m, k) @ (k, n), where either may be sparse. Gradients reach a sparse factor only at its entries.
+
+    reduce: for a sparse `input` and a dense `mat2`, "mean", "amax" or "amin" in place of the sum over a row's entries.
+    """
+
 def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
     """`elu`, written into its input."""
 
@@ -1205,6 +1211,12 @@ def split_copy(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any
 
 def split_with_sizes_copy(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
     """`split_with_sizes` with memory of its own."""
+
+def spmm(input: Tensor, mat2: Operand, reduce: str = "sum") -> Tensor:
+    """(m, k) @ (k, n), where either may be sparse. Gradients reach a sparse factor only at its entries.
+
+    reduce: for a sparse `input` and a dense `mat2`, "mean", "amax" or "amin" in place of the sum over a row's entries.
+    """
 
 def sqrt_(input: Operand) -> Tensor:
     """`sqrt`, written into this tensor, which is returned."""

@@ -16,6 +16,7 @@ from autodiff.kernels import load
 
 __all__ = ["channels_last", "channels_last_3d", "contiguous_format", "memory_format", "preserve_format"]
 __all__ += ["device", "get_default_device", "layout", "set_default_device", "strided"]
+__all__ += ["sparse_bsc", "sparse_bsr", "sparse_coo", "sparse_csc", "sparse_csr"]
 
 
 # PyTorch's kinds of device. Any may be named, and only the first three used.
@@ -85,9 +86,15 @@ MemoryFormat: TypeAlias = memory_format | None
 
 
 class layout(enum.Enum):
-    """How a tensor stores its elements. All are dense here."""
+    """How a tensor stores its elements: all of them, or only some, as in `autodiff.sparse`."""
 
     strided = enum.auto()
+    sparse_coo = enum.auto()
+    sparse_csr = enum.auto()
+    sparse_csc = enum.auto()
+    # Programs compare with these, but no tensor has them here.
+    sparse_bsr = enum.auto()
+    sparse_bsc = enum.auto()
 
     def __repr__(self) -> str:
         return f"torch.{self.name}"
@@ -95,7 +102,7 @@ class layout(enum.Enum):
     __str__ = __repr__
 
 
-strided = layout.strided
+strided, sparse_coo, sparse_csr, sparse_csc, sparse_bsr, sparse_bsc = layout
 
 
 @functools.cache

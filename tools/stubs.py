@@ -30,7 +30,19 @@ METHODS, DERIVED = "autodiff.core.tensor_methods", "autodiff.derived"
 # The modules that get a stub, each with those of its submodules that are reached through it, besides lazy ones.
 # Some need a stub only because pyright takes an installed package's `from a import b` for private, without `as b`.
 NAMESPACES = {
-    "autodiff": ("amp", "autograd", "backends", "cpu", "cuda", "errors", "linalg", "random", "signal", "special"),
+    "autodiff": (
+        "amp",
+        "autograd",
+        "backends",
+        "cpu",
+        "cuda",
+        "errors",
+        "linalg",
+        "random",
+        "signal",
+        "sparse",
+        "special",
+    ),
     "autodiff.autograd": ("forward_ad", "function", "functional", "graph"),
     "autodiff.distributions": (),
     "autodiff.fft": (),

@@ -28,6 +28,7 @@ from autodiff.ops.memory import last_write
 from autodiff.ops.overriding import overrides
 from autodiff.ops.shape.view_primitives import zeros_for
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor
+from autodiff.sparse.tensor import SparseTensor, stored
 from autodiff.transforms.boundary import is_differentiable
 from autodiff.transforms.custom import UserOp, hidden_input_error, read_only, shown_as_tracked, taken
 from autodiff.transforms.forward import has_tangent
@@ -128,7 +129,8 @@ class _Call:
         self.state: dict[int, int] = {}
         is_traced = False
         for place, x in enumerate(args):
-            if isinstance(x, Tensor):
+            # A sparse tensor without a gradient is passed on as any other object is. With one, the op refuses it.
+            if isinstance(x, Tensor) and (type(x) is not SparseTensor or x.requires_grad or has_tangent(x._stored)):
                 self.args[place], needs[place] = None, x.requires_grad or has_tangent(x)
                 if not needs[place] and _is_state(x):
                     self.state[id(x)] = len(self.places)
@@ -250,7 +252,7 @@ class _Call:
                 self.wanted.add(position)
         self.runs.append(run := self._replaced(attributes, places) if places else attributes)
         if held:
-            self.others += [x for x in run.get("saved_tensors", ()) if isinstance(x, Tensor)]
+            self.others += [stored(x) for x in run.get("saved_tensors", ()) if isinstance(x, Tensor)]
         for key, x in held.items():
             if key in self.state:
                 self.others.append(x)

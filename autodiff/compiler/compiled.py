@@ -106,7 +106,7 @@ class Compiled:
             args, kwargs = tuple(map(_as_input, args)), {name: _as_input(value) for name, value in kwargs.items()}
         if mode.handlers or mode.differentiating or mode.journal is not None:
             return self._function(*args, **kwargs)
-        if overriding.reasons and overriding.overriders(leaves((args, kwargs))):
+        if overriding.reasons and any(map(overriding.is_foreign, overriding.overriders(leaves((args, kwargs))))):
             return self._eagerly("an argument has a __torch_function__", args, kwargs)
         self._calls_since_recording += 1
         entries, failed = self._entries, None

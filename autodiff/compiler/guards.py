@@ -26,6 +26,7 @@ from autodiff.compiler.changes import CELL, MUTABLE, Changes, read
 from autodiff.compiler.counters import Counters, Entry
 from autodiff.compiler.purity import CONTAINERS, PLAIN, Unreplayable, is_native, is_record
 from autodiff.core import Tensor, own_attributes, refresh
+from autodiff.devices import strided
 from autodiff.kernels import DeviceArray
 
 MOST_GUARDS = 100_000
@@ -62,7 +63,7 @@ def _is_held_weakly(value: object) -> bool:
 
 def _layout(tensor: Tensor) -> tuple:
     """What a recording depends on in a tensor, besides its values."""
-    if tensor._storage is not None and not tensor._storage.plain:
+    if tensor._storage is not None and not tensor._storage.plain and tensor.layout is strided:
         refresh(tensor)
     data, node = tensor._array, tensor._node
     history = None if node is None else (node.op is None, bool(node.hooks))

@@ -33,6 +33,7 @@ from autodiff.core import (
     wrap,
     writes,
 )
+from autodiff.devices import strided
 from autodiff.graph.folding import Folder
 from autodiff.graph.lowering import traced
 from autodiff.graph.nodes import ALIAS, OpNode
@@ -81,6 +82,8 @@ def _has_users_code(value: Any) -> bool:
 
 def _hold(holders: dict[int, dict[int, Tensor]], tensor: Tensor) -> None:
     """File a tensor under the id of its array, and then its own."""
+    if tensor.layout is not strided:  # its values are a tensor of their own
+        return
     if tensor._storage is not None and tensor._storage.deferred:
         refresh(tensor)
     tensor._array = kernels.as_array(tensor._array)
@@ -384,6 +387,13 @@ class Recorder(Replaying):
     def require_items(self, container: list | dict) -> None:
         """Replay only while a list, or the keys and values of a dict, are the very objects that they are now."""
         self.guards.require_items(container)
+
+    def require_attributes(self, holder: object, names: Sequence[str]) -> None:
+        """Guard attributes that trusted code reads of an outside object. A tensor among them becomes an input."""
+        with self.watcher.paused():
+            self.guards.adopt(holder)
+            for name in names:
+                self.guards.note(f"{self.guards.variables[id(holder)]}.{name}", getattr(holder, name))
 
     def on_options(self, options: dict) -> None:
         """An effect is about to read `options`. A replay would not repeat the function's own changes to them."""

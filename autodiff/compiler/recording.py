@@ -20,6 +20,7 @@ from autodiff.compiler.user_ops import Stopped
 from autodiff.core import Node, Tensor, all_writable, nodes_behind, own_attributes, storage_of, using, wrap, writes
 from autodiff.core.op import output_nodes
 from autodiff.core.storage import origin, replay, steps_of
+from autodiff.devices import strided
 from autodiff.graph.lowering import lowered
 from autodiff.graph.nodes import Graph
 from autodiff.graph.patterns import rewritten
@@ -195,6 +196,8 @@ class Recording:
             if recorder.is_outside(value):
                 recorder.guards.adopt(value)
                 self._labels[id(value)] = _Input(next(i for i, x in enumerate(recorder.guards.tensors) if x is value))
+            elif value.layout is not strided:
+                raise Unreplayable("it returns a sparse tensor; return its values()")
             elif value._grad is not None or own_attributes(value):
                 raise Unreplayable("it returns a tensor that it gave a `grad` or an attribute; return that beside it")
             else:

@@ -941,10 +941,10 @@ class TensorMethods:
         """Whether the dtype has negative numbers."""
     @property
     def is_sparse(self) -> builtins.bool:
-        """False: every tensor is dense. Hand-written optimizers ask this of gradients."""
+        """Whether this is a sparse tensor of the COO layout."""
     @property
     def is_sparse_csr(self) -> builtins.bool:
-        """False: there are no sparse_csr tensors here."""
+        """Whether this is a sparse tensor of the CSR layout."""
     @property
     def is_vulkan(self) -> builtins.bool:
         """False: there are no vulkan tensors here."""
@@ -1009,7 +1009,7 @@ class TensorMethods:
         """The k-th smallest value along `dim`, counting from 1, and its index."""
     @property
     def layout(self) -> _layout:
-        """`strided`: every tensor is dense."""
+        """`strided`, unless the tensor is sparse."""
     def lcm(self, other: Operand) -> Tensor:
         """The least common multiple of each pair of integers."""
     def lcm_(self, other: Operand) -> Tensor:
@@ -1761,6 +1761,8 @@ class TensorMethods:
         """The values sorted along `dim`, and `argsort`."""
     def sparse_dim(self) -> builtins.int:
         """The number of sparse axes, which is 0."""
+    def sparse_mask(self, mask: Tensor) -> Tensor:
+        """A sparse tensor of this one's elements at the entries of the sparse `mask`, whose own values do not matter."""
     @overload
     def split(
         self,
@@ -1926,6 +1928,24 @@ class TensorMethods:
         """The tensor with a dtype and on a device, given as such or by another tensor; itself if nothing changes."""
     def to_dense(self, dtype: DType = None, *, masked_grad: builtins.bool | None = None) -> Tensor:
         """The tensor itself, which is dense; or a copy in `dtype`."""
+    def to_sparse(
+        self,
+        sparse_dim: builtins.int | None = None,
+        *,
+        layout: _layout | None = None,
+        blocksize: Sequence[builtins.int] | None = None,
+        dense_dim: builtins.int | None = None,
+    ) -> Tensor:
+        """A sparse tensor, by default COO, of the elements that are not 0. Only those get a gradient.
+
+        The first `sparse_dim` axes are sparse, or all but the last `dense_dim`. A slice is kept if any of it is not 0.
+        """
+    def to_sparse_coo(self) -> Tensor:
+        """`to_sparse`."""
+    def to_sparse_csc(self, dense_dim: builtins.int | None = None) -> Tensor:
+        """`to_sparse` of a matrix, in compressed columns."""
+    def to_sparse_csr(self, dense_dim: builtins.int | None = None) -> Tensor:
+        """`to_sparse` of a matrix, in compressed rows."""
     def tolist(self) -> Any:
         """The values, as nested lists of Python numbers."""
     def topk(

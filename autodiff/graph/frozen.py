@@ -6,6 +6,7 @@ import numpy as np
 
 from autodiff import kernels
 from autodiff.core import Tensor, mode, storage_of, wrap
+from autodiff.devices import strided
 from autodiff.graph.deferral import NoStorage, stand_in_for
 from autodiff.ops.memory import Copy
 
@@ -52,6 +53,8 @@ class _ReadOnly(NoStorage):
 
 def frozen_copy(tensor: Tensor, asker: str) -> Tensor:
     """A read-only copy of a tensor's values, in C order. A large one takes no memory until it is needed."""
+    if tensor.layout is not strided:
+        return tensor._with(frozen_copy(tensor._entries()[1], asker))  # type: ignore[attr-defined]
     array = tensor._values(asker)
     is_external = tensor._storage is not None and tensor._storage.external
     is_steady = type(array) is np.ndarray and not (mode.handlers or is_external)

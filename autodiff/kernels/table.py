@@ -74,6 +74,10 @@ linear_backward = Kernel("linear_backward", *_DENSE, like=(1, 2, 2)).call
 unrounded_matmul = Kernel("unrounded_matmul", "reference.matmul", Entry("cpu.gemm.matmul", LAYER_FLOATS), like=()).call
 in_panels = Kernel("in_panels", "reference.matmul", Entry("cpu.gemm.matmul", LAYER_FLOATS), widens=False).call
 
+group_by = Kernel("group_by", "reference.sparse", Entry("cpu.loops.sparse", [int32, int64], "NATIVE_ELEMENTS")).call
+sparse_product = Kernel("sparse_product", "reference.sparse", Entry("cpu.loops.sparse")).call
+sampled_product = Kernel("sampled_product", "reference.sparse", Entry("cpu.loops.sparse")).call
+
 _CONVOLUTION = "reference.convolution", Entry("cpu.conv.convolution", LAYER_FLOATS), Entry("cuda.convolution")
 conv = Kernel("conv", *_CONVOLUTION).call
 fused_conv = Kernel("fused_conv", *_CONVOLUTION).call

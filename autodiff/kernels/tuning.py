@@ -59,6 +59,8 @@ DIFFERENCE_WIDTH = 128
 # The least work that pays for one more thread: elements streamed, and multiply-adds.
 ELEMENTS_PER_PART = 16_384
 PRODUCTS_PER_PART = 200_000
+# Reading the index of a sparse matrix's entry costs about as much as this many of its products.
+SPARSE_ENTRY_ELEMENTS = 8
 # In multiply-adds: one more launch on many threads, and writing and adding one element of a part's partial sum.
 BARRIER_COST = 150_000
 PARTIAL_SUM_COST = 100

@@ -104,10 +104,16 @@ def overriders(values: Iterable, found: list | None = None) -> list:
     return found
 
 
+def is_foreign(taker: object) -> bool:
+    """Whether an object that overrides is of a user's class. The library's own tell a recording what they read."""
+    return not marks.is_library(marks.namespace_of(type(taker)))
+
+
 def hand_over(func: Callable, takers: Sequence, args: tuple, kwargs: dict) -> Any:
     """Offer a call to the innermost mode, and then to each of the `takers`, until one does not decline."""
     name = getattr(func, "__name__", func)
-    forbid_replay(f"a __torch_function__ takes over {name}")
+    if state.modes or any(map(is_foreign, takers)):
+        forbid_replay(f"a __torch_function__ takes over {name}")
     types = tuple(map(type, takers))
     if modes := state.modes:
         with changed(modes=modes[:-1]):

@@ -19,13 +19,15 @@ import numpy as np
 from autodiff import dtypes
 from autodiff.conventions import pytorch
 from autodiff.core import Tensor, wrap
-from autodiff.devices import Device, placed
+from autodiff.devices import Device, layout, placed
 from autodiff.errors import InputError
 from autodiff.parameter import Buffer, Parameter
 from autodiff.serialization import shards, tensor_files
 from autodiff.serialization.allowed import *
 from autodiff.serialization.drafts import replacing
 from autodiff.serialization.sources import LoadError, PlacingError, Source, placed_tensor
+from autodiff.sparse.construction import from_parts
+from autodiff.sparse.tensor import SparseTensor
 
 FORMAT_VERSION = 2
 _METADATA_KEY = "tapegrad"
@@ -61,6 +63,10 @@ class _Encoded:
             raise ValueError(f"save: the object contains itself, or is nested more than {_MAX_DEPTH} deep")
         if isinstance(value, np.str_):
             return {"numpy_string": str(value)}
+        if isinstance(value, SparseTensor):
+            parts = self._encode(value._parts() | {"values": value._values()}, path, depth + 1)
+            facts = {"size": list(value.shape), "coalesced": value.is_sparse and value.is_coalesced()}
+            return {"sparse": value.layout.name, "parts": parts, "requires_grad": value.requires_grad} | facts
         if isinstance(value, Tensor | np.ndarray | np.generic):
             return self._encode_array(value, path)
         if value is None or isinstance(value, int | float | str):
@@ -143,6 +149,9 @@ class _Decoder:
                 return _named_tuple(name, tuple(fields))(*self.decode(items))
             case {"tuple": items}:
                 return tuple(self.decode(items))
+            case {"sparse": kind, "parts": parts, "size": size}:
+                tensor = from_parts(layout[kind], list(self.decode(parts).values()), size, node["coalesced"])
+                return tensor.requires_grad_(node["requires_grad"])
             case {"number": parts}:
                 return complex(*parts)
             case {"numpy_string": text}:

@@ -18,6 +18,7 @@ from autodiff.ops.casting import Region, in_force
 from autodiff.ops.effects import recorder
 from autodiff.ops.index.writes import undoing_writes
 from autodiff.ops.memory import before_unnoted_write
+from autodiff.sparse.tensor import SparseTensor, stored
 from autodiff.transforms.modules import active_swaps, swapped
 from autodiff.transforms.reverse import history, nodes_of
 from autodiff.trees import leaves, map_leaves
@@ -26,6 +27,8 @@ __all__ = ["checkpoint"]
 
 
 def _frozen(x: Any) -> Any:
+    if isinstance(x, SparseTensor):
+        return x._with(snapshot(stored(x)))
     return snapshot(x) if isinstance(x, Tensor) else x.copy() if isinstance(x, np.ndarray) else x
 
 
@@ -64,7 +67,7 @@ class _Segment:
         self.earlier = [(weakref.ref(origin(x)[0]), origin(x)[1], values) for x, values in journal]
         journal.clear()
         self.earlier = [entry for entry in self.earlier if entry[0]() is not None]
-        arrays = [x._array for x in leaves(self.arguments) if isinstance(x, Tensor)]
+        arrays = [stored(x)._array for x in leaves(self.arguments) if isinstance(x, Tensor)]
         self.guard = Node(_Forgotten(None, 0), (), arrays, None, (), None)
         nodes = _saving_nodes(out, start)
         self.shapes, self.fingerprint = [node.shape for node in nodes], _fingerprint(out)

@@ -56,6 +56,8 @@ def saved_members(module: Holder) -> dict[str, Tensor]:
 
 
 def _is_read_only(tensor: Tensor) -> bool:
+    if tensor.layout is not ad.strided:
+        return False
     return not isinstance(tensor._array, np.generic) and not tensor._array.flags.writeable
 
 
@@ -149,6 +151,8 @@ def _misfit(value: Any, member: Tensor, assign: bool) -> str | None:
     value = value if isinstance(value, Tensor) else np.asarray(value)
     if value.shape != member.shape or not dtypes.can_cast(dtypes.as_dtype(value.dtype), member.dtype):
         return f"is {value.dtype} of shape {value.shape}, not {member.dtype} of {member.shape}"
+    if (getattr(value, "layout", ad.strided) is ad.strided) != (member.layout is ad.strided):
+        return f"cannot be loaded into a tensor of layout {member.layout}"
     if assign and member.requires_grad and value.dtype not in dtypes.INEXACT:
         return f"is {value.dtype}, which cannot require grad"
     return "is read-only in the model" if _is_read_only(member) and not assign else None
@@ -315,7 +319,7 @@ def _private_copy(value: Any) -> Any:
 
 def _is_apart(value: Any, memory: set[int]) -> bool:
     """Whether a value is sure to lie outside the memory whose owners have these ids."""
-    if not isinstance(value, Tensor):
+    if not isinstance(value, Tensor) or value.layout is not ad.strided:
         return False
     refresh(value)
     return (value._storage is None or value._storage.plain) and id(kernels.owner(value._array)) not in memory

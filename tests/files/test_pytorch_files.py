@@ -182,10 +182,12 @@ def test_whole_modules_load_when_trusted_or_allowed(torch, zipped):
     assert type(optimizer) is optim.SGD and optimizer.param_groups[0]["params"][0] is trusted[0].weight
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
 def test_what_we_lack_says_what_to_do(torch, torchvision):
+    blocks = torch.eye(2).to_sparse_bsr((1, 1))
     for weights_only in (True, False):
-        with pytest.raises(LoadError, match=r"to_dense\(\)"):
-            ad.load(written(torch.save, torch.eye(2).to_sparse()), weights_only=weights_only)
+        with pytest.raises(LoadError, match=r"to_sparse\(\)"):
+            ad.load(written(torch.save, blocks), weights_only=weights_only)
     with pytest.raises(LoadError, match="built on the real PyTorch"):
         ad.load(written(torch.save, torchvision.ops.Permute([0])), weights_only=False)
     np.savez(arrays := io.BytesIO(), a=[1])

@@ -15,11 +15,10 @@ OPTIONS = {
     "min_precision": 0.5, "min_sensitivity": 0.5, "min_specificity": 0.5, "p": 3, "threshold": 0.5,
     "things": {0}, "stuffs": {1, 2}, "input_format": "index", "betas": (0.4, 0.6), "data_range": 1.0,
 }  # fmt: skip
-# By line: those that need a model, a corpus or a further package; those that need sparse tensors; and those whose
-# value depends on the order in which `argsort` leaves ties, which PyTorch does not define.
+# By line: those that need a model, a corpus or a further package; and those whose value
+# depends on the order in which `argsort` leaves ties, which PyTorch does not define.
 LEFT_OUT = """
     Inception Perceptual ARNIQA DeepImage BERT InfoLM ROUGE SQuAD ClusterAccuracy MeanAveragePrecision
-    MutualInfo RandScore Completeness Fowlkes Homogeneity VMeasure
     LogAUC
 """
 SENTENCES = ["the cat sat on the mat", "a dog barks"], ["the cat is on the mat", "the dog barks loudly"]

@@ -15,6 +15,8 @@ from autodiff.kernels import tuning
 from autodiff.ops.declare import Scalar, alias, axis, in_fallback, one_pass, op
 from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.pointwise.arithmetic import bind_operator
+from autodiff.ops.product.sparse_products import scipy_times_dense
+from autodiff.ops.product.sparsity import is_scipy_sparse
 from autodiff.ops.shape.joining import cat, stack
 from autodiff.ops.shape.view_primitives import _reshape
 from autodiff.ops.shape.views import swap_last
@@ -67,6 +69,8 @@ def matmul(input: Tensor, other: Operand) -> Tensor:
     """(..., m, k) @ (..., k, n), with the leading axes broadcast. A vector counts as one row, or one column."""
     if isinstance(other, Tensor) and input._array.dtype is other._array.dtype:
         a, b = input, other
+    elif is_scipy_sparse(other):
+        return scipy_times_dense(other, input, from_right=True)
     else:
         a, b = promoted((input, other))
     left, right = a._array.shape, b._array.shape

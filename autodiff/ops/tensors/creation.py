@@ -53,7 +53,7 @@ def created(
 ) -> Tensor:
     """A new leaf on fresh values: the end of every factory. `pin_memory` changes nothing."""
     if layout is not None and layout is not strided:
-        raise NotImplementedError(f"tapegrad has only dense tensors, and none of layout {layout}")
+        raise NotImplementedError(f"this function makes only dense tensors: for {layout}, see sparse_coo_tensor")
     if device is not None or (device := default.device) is not None:
         values = placed(values, device)
     return wrap(values).requires_grad_() if requires_grad else wrap(values)

@@ -143,7 +143,13 @@ def is_tensor(value: object) -> bool:
 
 @attribute
 def is_sparse(tensor: Tensor) -> bool:
-    """False: every tensor is dense. Hand-written optimizers ask this of gradients."""
+    """Whether this is a sparse tensor of the COO layout."""
+    return False
+
+
+@attribute
+def is_sparse_csr(tensor: Tensor) -> bool:
+    """Whether this is a sparse tensor of the CSR layout."""
     return False
 
 
@@ -181,7 +187,7 @@ def get_device(input: Tensor) -> int:
 
 @attribute
 def layout(tensor: Tensor) -> devices.layout:
-    """`strided`: every tensor is dense."""
+    """`strided`, unless the tensor is sparse."""
     return devices.strided
 
 
@@ -199,7 +205,7 @@ def _define_never(kind: str) -> None:
     attribute(never)
 
 
-for _kind in ("ipu", "maia", "mkldnn", "mps", "mtia", "nested", "quantized", "sparse_csr", "vulkan", "xla", "xpu"):
+for _kind in ("ipu", "maia", "mkldnn", "mps", "mtia", "nested", "quantized", "vulkan", "xla", "xpu"):
     _define_never(_kind)
 
 

@@ -1,5 +1,6 @@
 """A tensor's values as Python numbers and NumPy arrays, and in a pickle."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -35,8 +36,27 @@ def numpy(tensor: Tensor, *, force: bool = False) -> np.ndarray:
     return array
 
 
+def _is_sparse_product(caller: Any) -> bool:
+    """Whether SciPy is converting the tensor in `matrix @ tensor`.
+
+    Its sparse matrices honour none of NumPy's protocols. They leave the product to `__rmatmul__` only if the other
+    factor turns into an array that holds one object.
+    """
+    while caller is not None and caller.f_code.co_name in ("overridable", "_dispatch"):  # see `ops/overriding.py`
+        caller = caller.f_back
+    if caller is None or caller.f_code.co_name != "_matmul_dispatch":
+        return False
+    while caller is not None and caller.f_globals.get("__package__") == "scipy.sparse":
+        if caller.f_code.co_name == "__matmul__":
+            return True
+        caller = caller.f_back
+    return False
+
+
 @method
 def __array__(tensor: Tensor, dtype: DType = None, copy: bool | None = None) -> np.ndarray:
+    if _is_sparse_product(sys._getframe().f_back):
+        return np.empty((), object)
     tensor._untracked_values("converting to a NumPy array")
     return np.array(numpy(tensor), dtype, copy=copy)
 

@@ -20,6 +20,7 @@ from autodiff.parameter import Parameter
 from autodiff.serialization.pickles import names
 from autodiff.serialization.pickles.unpickler import Unpickler, add_attributes, modern_name, require
 from autodiff.serialization.sources import LoadError, placed_tensor, typed
+from autodiff.sparse.construction import from_parts
 
 _FLOAT8 = {
     "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "float8_e4m3fnuz": "F8_E4M3FNUZ",
@@ -27,7 +28,7 @@ _FLOAT8 = {
 }  # fmt: skip
 _DTYPES = [*names.STORAGES, "uint16", "uint32", "uint64"]
 # Kinds of tensors that we lack, by a part of the names that make them, and what to do in PyTorch before saving.
-_LACKING = {"sparse": "to_dense()", "_get_layout": "to_dense()", "qtensor": "dequantize()", "QInt": "dequantize()"}
+_LACKING = {"sparse": "to_dense()", "qtensor": "dequantize()", "QInt": "dequantize()"}
 _LACKING |= {"QUInt": "dequantize()", "nested": "unbind()", "complex32": "to(torch.complex64)"}
 
 
@@ -92,6 +93,8 @@ class Rebuilder:
             "_utils._rebuild_meta_tensor_no_storage": self._meta_tensor,
             "_utils._rebuild_device_tensor_from_cpu_tensor": self._from_other_device,
             "_utils._rebuild_device_tensor_from_numpy": self._from_other_device,
+            "_utils._rebuild_sparse_tensor": self._sparse_tensor,
+            "serialization._get_layout": self._layout,
             "_tensor._rebuild_from_type_v2": self._with_class,
             "_tensor._rebuild_from_type": self._with_class,
         }
@@ -165,6 +168,22 @@ class Rebuilder:
     def _meta_tensor(self, dtype: Any, shape: Any, strides: Any, requires_grad: Any) -> Tensor:
         empty = wrap(np.empty(0, self._dtype(dtype))).to("meta")
         return empty.new_empty(_counts(shape)).requires_grad_(requires_grad is True)
+
+    def _layout(self, name: Any) -> devices.layout:
+        known = {str(layout): layout for layout in devices.layout}
+        require(type(name) is str and name in known, "a tensor has an unknown layout")
+        return known[name]
+
+    def _sparse_tensor(self, layout: Any, data: Any) -> Tensor:
+        """`data` has the tensors of indices, the values, the shape, and in newer files whether COO is coalesced."""
+        count = 2 if layout is devices.sparse_coo else 3
+        is_valid = type(data) is tuple and len(data) > count and all(type(x) is Tensor for x in data[:count])
+        require(is_valid and isinstance(layout, devices.layout), "a sparse tensor is malformed")
+        self.spend(16 * sum(x.numel() for x in data[:count]))  # expanded indices are copied in full
+        try:
+            return from_parts(layout, data[:count], _counts(data[count]), data[-1] is True)
+        except NotImplementedError as error:
+            raise LoadError(f"holds a sparse tensor that tapegrad lacks ({error}); save its to_sparse()") from error
 
     def _from_other_device(self, data: Any, dtype: Any, location: Any, requires_grad: Any) -> Tensor:
         """A tensor from a device whose memory PyTorch cannot reach, such as a TPU."""

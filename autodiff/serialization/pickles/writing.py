@@ -18,6 +18,7 @@ from autodiff.ops.namespace import UntypedStorage
 from autodiff.parameter import Buffer, Parameter
 from autodiff.serialization import tensor_files
 from autodiff.serialization.pickles import layers, names
+from autodiff.sparse.tensor import SparseTensor
 
 # Each storage starts at a multiple of this, so that it can be mapped.
 _ALIGNMENT = 64
@@ -123,6 +124,12 @@ class _Pickling:
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, devices.device):
             return devices.device, (value.type,) if value.index is None else (value.type, value.index)
+        if isinstance(value, devices.layout):
+            return self._global("torch.serialization._get_layout"), (str(value),)
+        if isinstance(value, SparseTensor):
+            parts = *value._parts().values(), value._values(), value.size()
+            parts += (value.is_coalesced(),) if value.is_sparse else ()
+            return self._global("torch._utils._rebuild_sparse_tensor"), (value.layout, parts)
         if extra := layers.extra_attributes(value):
             function, arguments, state, *rest = value.__reduce_ex__(2)
             return function, arguments, extra | state if type(state) is dict else state, *rest
