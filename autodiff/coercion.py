@@ -41,6 +41,12 @@ def check_unmasked(data: Any) -> None:
         )
 
 
+def canonical(array: Any) -> Any:
+    """The array, or a view of it, with the very dtype object that `dtypes` has. Hot paths compare dtypes by `is`."""
+    own = dtypes.CANONICAL.get(array.dtype, array.dtype)
+    return array if array.dtype is own else array.view(own)
+
+
 def to_array(data: Any, dtype: Any = None) -> Any:
     """A copy of numbers, nested lists or an array, in C order; a NumPy scalar if it has no axes."""
     if (kind := type(data)) in _PLAIN_NUMBERS:
@@ -66,7 +72,7 @@ def to_array(data: Any, dtype: Any = None) -> Any:
         array = np.array(array, order="C")
     else:
         with np.errstate(all="ignore"):
-            array = np.array(array, dtype, order="C")
+            array = canonical(np.array(array, dtype, order="C"))
     return array if array.ndim else array[()]
 
 

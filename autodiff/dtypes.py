@@ -67,6 +67,8 @@ EXACT = BOOLEAN | INTEGER
 INEXACT = FLOATING | COMPLEX  # what can have a gradient
 REAL = EXACT | FLOATING
 NUMERIC = REAL | COMPLEX  # what a tensor can hold
+# Equal dtypes need not be one object: a pickle makes a copy, and `longlong` may equal `int64`. Tensors hold these.
+CANONICAL = {np.dtype(name): np.dtype(name) for name in _TABLE}
 SIGNED_INTEGER = frozenset(dtype for dtype in INTEGER if np.iinfo(dtype).min < 0)
 # Floats that compute in a wider one, since their own sums overflow or stall.
 NARROW_FLOATS = frozenset(dtype for dtype in FLOATING if FALLBACK[dtype].itemsize > dtype.itemsize)
@@ -121,7 +123,7 @@ def as_dtype(dtype: DTypeLike | None) -> np.dtype:
         if found.name.startswith("float"):
             raise TypeError(f"tapegrad has no tensors of {found.name}: use bfloat16 or a wider float")
         raise TypeError(f"a tensor holds numbers, not {found.name} values")
-    return widened(found) if precision.double else found
+    return widened(found) if precision.double else CANONICAL[found]
 
 
 def widened(dtype: np.dtype) -> np.dtype:

@@ -3,13 +3,14 @@
 import numpy as np
 
 from autodiff import devices, kernels
+from autodiff.coercion import canonical
 from autodiff.core import Tensor, mode, wrap
 from autodiff.ops.declare import method
 from autodiff.overrides.subclasses import retyped
 
 
 def _restore(cls: type, values: np.ndarray, requires_grad: bool, device: str = "cpu") -> Tensor:
-    tensor = wrap(devices.placed(values if device == "meta" else np.array(values), device))
+    tensor = wrap(devices.placed(values if device == "meta" else canonical(np.array(values)), device))
     return retyped(tensor.requires_grad_(requires_grad), cls)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.coercion import check_unmasked, is_borrowable, operand_array, to_array
+from autodiff.coercion import canonical, check_unmasked, is_borrowable, operand_array, to_array
 from autodiff.core import tape
 from autodiff.core.handlers import copy_array
 from autodiff.core.modes import anywhere, mode
@@ -194,7 +194,7 @@ def own_attributes(tensor: Tensor) -> dict[str, Any]:
 def borrow(array: np.ndarray) -> Tensor:
     """A tensor on memory that outside code can write, so that the tape saves copies of it."""
     check_unmasked(array)
-    tensor = wrap(np.asarray(array))
+    tensor = wrap(canonical(np.asarray(array)))
     tape.writes.expose(tensor._array)
     tensor._storage = Storage(tensor, plain=False, external=True)
     return tensor

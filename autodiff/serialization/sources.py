@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from autodiff import devices
+from autodiff.coercion import canonical
 from autodiff.conventions import pytorch
 from autodiff.core import Tensor, wrap
 from autodiff.kernels import buffers
@@ -50,7 +51,7 @@ def typed(content: np.ndarray, dtype: np.dtype | str) -> np.ndarray:
     if not content.view(dtype).flags.aligned:
         unaligned, content = content, buffers.empty(content.shape, content.dtype)
         content[:] = unaligned
-    return content.view(dtype).astype(dtype.newbyteorder("="), copy=False)
+    return canonical(content.view(dtype).astype(dtype.newbyteorder("="), copy=False))
 
 
 class PlacingError(Exception):

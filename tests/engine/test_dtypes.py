@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import pickle
 import re
 import threading
 from pathlib import Path
@@ -180,3 +181,13 @@ def test_double_precision_holds_for_one_thread_and_one_block():
             other.join()
         seen.append(ad.zeros(1, dtype=ad.float16).dtype)
     assert [*seen, ad.get_default_dtype()] == [ad.float32, ad.float64, ad.float32]
+
+
+@pytest.mark.parametrize("code", ["?", "q", "f"])
+def test_a_tensor_holds_the_one_object_of_its_dtype(code, tmp_path):
+    array = pickle.loads(pickle.dumps(np.ones(2, code)))
+    ad.serialization.save_pytorch(ad.tensor(array), tmp_path / "x.pt")
+    made = [ad.tensor(array), ad.from_numpy(array), pickle.loads(pickle.dumps(ad.tensor(array)))]
+    for x in (*made, ad.load(tmp_path / "x.pt"), ad.ones(2, dtype=array.dtype)):
+        assert x.dtype is getattr(ad, array.dtype.name)
+        assert ad.zeros(2).masked_fill(x.bool(), 3).tolist() == [3, 3]

@@ -194,7 +194,7 @@ def where(
     condition = condition if isinstance(condition, Tensor) else as_operand(condition)
     if input is None and other is None:
         return condition.nonzero(as_tuple=True)
-    if condition._array.dtype is not dtypes.bool:
+    if condition._array.dtype != dtypes.bool:
         if not (pytorch.uint8_truth and condition.dtype == dtypes.uint8):
             raise DtypeError(f"where: the condition must be bool, not {condition.dtype}")
         condition = condition.bool()

@@ -20,6 +20,7 @@ import cloudpickle
 import numpy as np
 
 from autodiff import Tensor, bfloat16, kernels
+from autodiff.coercion import canonical
 from autodiff.compiler.heap import reachable
 from autodiff.core import wrap
 
@@ -99,7 +100,7 @@ class _MessagePickler(_Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Tensor and not value.requires_grad and value.device.type == "cpu":
-            return wrap, (value._values("DataLoader"),), value.__reduce__()[2]  # its own way back copies the array
+            return _arrived, (value._values("DataLoader"),), value.__reduce__()[2]  # its own way back copies the array
         if type(value) is np.ndarray and value.dtype == bfloat16:  # which has no buffer to send apart
             return np.ndarray.view, (value.view(np.uint16), bfloat16)
         reduced = super().reducer_override(value)
@@ -154,3 +155,7 @@ class Failure:
             vars(error).update(self._form("attributes", {}))
         error.add_note(f"In {origin}:\n{self.traceback}")
         return error
+
+
+def _arrived(values: Any) -> Tensor:
+    return wrap(canonical(values))
