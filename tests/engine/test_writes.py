@@ -406,3 +406,23 @@ def test_a_parameter_changes_shape_in_place_under_no_grad():
         x.unsqueeze_(1)
     (x * x).sum().backward()
     assert x.is_leaf and x.grad.tolist() == [[2], [4]]
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda x, w, suffix: getattr(x, f"cumprod{suffix}")(0),
+        lambda x, w, suffix: getattr(x, f"scatter_reduce{suffix}")(1, ad.tensor([[0, 0], [1, 0]]), w, "prod"),
+        lambda x, w, suffix: getattr(x, f"mul{suffix}")(w.double()),
+    ],
+    ids=["a view as the result", "a view inside the op", "a wider result"],
+)
+def test_an_op_in_place_keeps_the_input_that_its_gradient_needs(update):
+    leaves = [ad.tensor([[1.0, 2], [3, 4]], requires_grad=True), ad.tensor([[5.0, 6], [7, 8]], requires_grad=True)]
+    x = leaves[0] * 1
+    assert update(x, leaves[1], "_") is x and x.dtype == ad.float32
+    results = [
+        (y.tolist(), [g.tolist() for g in ad.autograd.grad(y.sum() + leaves[1].sum(), leaves)])
+        for y in (x, update(*leaves, ""))
+    ]
+    assert results[0] == results[1]

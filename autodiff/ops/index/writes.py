@@ -300,6 +300,11 @@ def _may_move(tensor: Tensor) -> bool:
     return mode.journal is None or ((recording := recorder()) is not None and not recording.is_outside(tensor))
 
 
+def _check_cast(result: Tensor, target: Tensor, name: str) -> None:
+    if not dtypes.can_cast(result.dtype, target.dtype):
+        raise DtypeError(f"{name}: the result is {result.dtype}, which a {target.dtype} tensor cannot hold")
+
+
 def assign(target: Tensor, result: Tensor, name: str) -> Tensor:
     """Make `target` hold `result`, the fresh output of op `name`, and return it."""
     if result._array.shape != target._array.shape:
@@ -307,8 +312,7 @@ def assign(target: Tensor, result: Tensor, name: str) -> Tensor:
     if type(result._array) is not type(target._array) and result.device is not target.device:
         result = result.to(target.device)  # a tensor without axes may meet one on the GPU
     if result._array.dtype != target._array.dtype:
-        if not dtypes.can_cast(result.dtype, target.dtype):
-            raise DtypeError(f"{name}: the result is {result.dtype}, which a {target.dtype} tensor cannot hold")
+        _check_cast(result, target, name)
     elif (result._storage is None or result._storage.deferred) and _may_move(target):
         # The tensor takes the new values where they lie, and the tape keeps the old ones.
         if mode.grad:
@@ -333,7 +337,19 @@ def _update(tensor: Tensor, function: Callable, name: str, args: tuple, kwargs: 
             source = tensor.clone()
             args = tuple([source if arg is tensor else arg for arg in args])
             break
-    return assign(tensor, function(source, *args, **kwargs), name)
+    was_alone = source is tensor and tensor._storage is None and mode.grad and _may_move(tensor)
+    result = function(source, *args, **kwargs)
+    if was_alone and result._node is not None and result._trace is None and _may_be_saved(tensor, result):
+        # Only views inside the op see the old values, and the tape may need them. So the tensor moves to new memory.
+        _check_cast(result, tensor, name)
+        result, tensor._storage = result.to(tensor._array.dtype, copy=True), None
+    return assign(tensor, result, name)
+
+
+def _may_be_saved(tensor: Tensor, result: Tensor) -> bool:
+    """Whether `assign` would copy the result over the tensor's values, and not take it where it lies."""
+    is_viewed = tensor._storage is not None or (result._storage is not None and not result._storage.deferred)
+    return is_viewed or result._array.dtype != tensor._array.dtype
 
 
 def _split_key(key: tuple, target: Tensor) -> tuple[tuple, tuple] | None:
