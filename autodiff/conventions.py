@@ -25,6 +25,7 @@ class _PyTorch(_Switches):
     sorted_parameter_dicts = False
     type_casts_all = False
     lenient_losses = False
+    ctc_after_softmax = False
     lenient_layers = False
     lenient_optimizers = False
 

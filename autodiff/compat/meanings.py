@@ -14,6 +14,7 @@ SWITCHES: dict[str, str] = {
     "sorted_parameter_dicts": "A ParameterDict sorts the keys of a plain dict",
     "type_casts_all": "`module.type(dtype)` casts integer buffers too",
     "lenient_losses": "Losses broadcast their targets, with a warning, and take any label where ±1 is meant",
+    "ctc_after_softmax": "The gradient of `ctc_loss` takes it that its input has come through `log_softmax`",
     "lenient_layers": "Softmax guesses its axis, norms ignore num_features, and attention reads out_proj's weights",
     "lenient_optimizers": "A repeated parameter steps twice, state loads unchecked, a scheduler loads no rate",
     # Tensors.
@@ -55,6 +56,7 @@ TORCH, TORCH_PARAMETER = "torch", "torch.nn.parameter"
 SWAPS: list[tuple[str, str, str, str]] = [
     # Modules and optimizers.
     ("nn.module:Module", "__getattr__", "nn.module.tables:look_up", "Members are found in those dicts"),
+    ("nn.module:Module", "extra_repr", "compat.alias.layer_text:extra_repr", "A module prints as in PyTorch"),
     # Tensors.
     ("core:Tensor", "dtype", "compat.alias.dtype_objects:dtype_of", "`x.dtype` is a `torch.dtype`"),
     ("core:Tensor", "shape", "compat.alias.dtype_objects:shape_of", "`x.shape` is a `Size`"),
@@ -62,6 +64,7 @@ SWAPS: list[tuple[str, str, str, str]] = [
     ("parameter:Parameter", "__module__", "compat.meanings:TORCH_PARAMETER", "And they know a parameter"),
     ("utils.checkpoint", "checkpoint", "utils.checkpoint:with_all_options", "`debug=` and its kin are its own"),
     ("core:Tensor", "__array_wrap__", "numpy.protocols:wrap_result", "`np.transpose(x)` and its kin give tensors"),
+    ("library:_Namespace", "_lacking", "compat.alias.placeholders:operator", "A missing operator can be mentioned"),
     # Data.
     ("utils.data", "DataLoader", "nn.data.loader.plain:DataLoader", "every worker reads a whole stream; no state"),
     # Several processes.

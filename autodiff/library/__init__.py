@@ -301,8 +301,11 @@ class _Namespace:
         qualname = f"{self._name}::{name}"
         overloads = (operator for key, operator in _operators.items() if key.startswith(f"{qualname}."))
         if (found := _operators.get(qualname) or next(overloads, None)) is None:
-            raise AttributeError(f"the namespace {self._name!r} has no operator {name!r}")
+            return self._lacking(name)
         return found
+
+    def _lacking(self, name: str) -> Any:
+        raise AttributeError(f"the namespace {self._name!r} has no operator {name!r}")
 
 
 class _Namespaces:
@@ -315,7 +318,7 @@ class _Namespaces:
 
     def load_library(self, path: Any) -> None:
         """Define the substitutes of a compiled library's operators. The file, which needs PyTorch, is never loaded."""
-        if (package := PurePath(path).parent.name) not in substitutes:
+        if (package := next((part for part in PurePath(path).parts[-3:-1] if part in substitutes), None)) is None:
             raise OSError(f"{path} is compiled for PyTorch, and cannot be loaded: define its ops with custom_op")
         importlib.import_module(substitutes[package])
 

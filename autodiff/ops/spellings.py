@@ -144,5 +144,22 @@ def typename(obj: Any, /) -> str:
 
 
 @method
+def resize(tensor: Tensor, *lengths: Sizes) -> Tensor:
+    """An older `reshape`."""
+    return tensor.reshape(*lengths)
+
+
+@method
+def resize_as(tensor: Tensor, other: Tensor) -> Tensor:
+    """An older `reshape_as`."""
+    return tensor.reshape(other.shape)
+
+
+# Python 2's division, which libraries still wrap by name.
+for _name in ("", "r", "i"):
+    setattr(Tensor, f"__{_name}div__", getattr(Tensor, f"__{_name}truediv__"))
+
+
+@method
 def __reversed__(tensor: Tensor) -> Tensor:
     return tensor.flip(0) if tensor.ndim else tensor

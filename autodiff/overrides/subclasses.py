@@ -1,7 +1,7 @@
 """Making objects of Tensor's subclasses, and the `__torch_function__` that these inherit."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from autodiff import dtypes
 from autodiff.conventions import pytorch
@@ -26,7 +26,7 @@ def retyped(tensor: Tensor, cls: type[Subclass]) -> Subclass:
 
 def _admit(cls: type) -> None:
     if hasattr(cls, "__torch_dispatch__"):
-        raise NotImplementedError(f"{cls.__name__}: __torch_dispatch__ is never called here; use __torch_function__")
+        _make_wrapper_subclass(cls)
     if overriding.overrides(cls):
         overriding.arm()
 
@@ -59,6 +59,11 @@ def _make_subclass(cls: type[Subclass], data: Tensor, require_grad: bool = False
         return retyped(Tensor.detach(data).requires_grad_(require_grad), cls)
 
 
+def _make_wrapper_subclass(cls: type, *args: Any, **kwargs: Any) -> NoReturn:
+    """A tensor without values, which only `__torch_dispatch__` could bring to life."""
+    raise NotImplementedError(f"{cls.__name__}: __torch_dispatch__ is never called here; use __torch_function__")
+
+
 def _constructed(cls: type[Subclass], *data: Any, device: Any = None, **options: Any) -> Subclass:
     """`cls(*data)`. Other keywords are for a subclass's `__init__`. A subclass of a tensor is a view of that."""
     if options and cls.__init__ is object.__init__:
@@ -89,3 +94,4 @@ method(classmethod(_keep_class), "__torch_function__")  # type: ignore[type-var]
 method(classmethod(_watch), "__init_subclass__")  # type: ignore[type-var]
 method(classmethod(_constructed), "_constructed")  # type: ignore[type-var]
 method(staticmethod(_make_subclass), "_make_subclass")
+method(staticmethod(_make_wrapper_subclass), "_make_wrapper_subclass")

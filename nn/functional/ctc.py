@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import autodiff as ad
 from autodiff import Tensor, where
+from autodiff.conventions import pytorch
 from autodiff.errors import InputError
 from autodiff.ops.casting import listed
 from autodiff.ops.declare import accumulating, require
@@ -67,5 +68,9 @@ def ctc_loss(
     states[:, 1::2] = labels
     emitted = log_probs.gather(2, states.expand(steps, -1, -1))
     (losses,) = alignment_loss(emitted, states != states.roll(2, 1), durations, 2 * sizes)
+    if pytorch.ctc_after_softmax and log_probs.requires_grad:
+        # This adds nothing to the loss, and exp(log_probs) to its gradient, which `log_softmax` takes out again.
+        mass = where(ad.arange(steps, device=durations.device)[:, None] < durations, log_probs.exp().sum(2), 0).sum(0)
+        losses = losses + where(mass.isfinite(), mass - mass.detach(), 0)
     losses = where(losses == math.inf, 0, losses) if zero_infinity else losses
     return reduced("ctc_loss", losses / sizes.clamp(min=1) if reduction == "mean" else losses, reduction)

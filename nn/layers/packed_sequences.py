@@ -1,6 +1,6 @@
 """Batches of sequences of unequal length: padded, or packed step by step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,16 @@ class PackedSequence(NamedTuple):
     def to(self, *args: Any, **kwargs: Any) -> "PackedSequence":
         """The same sequences, with `data.to(...)`."""
         return self._replace(data=self.data.to(*args, **kwargs))
+
+    is_cuda = property(lambda self: self.data.is_cuda, doc="Whether the data is on the GPU.")
+
+
+def _conversion(name: str) -> Callable:
+    return lambda sequence, *args, **kwargs: sequence._replace(data=getattr(sequence.data, name)(*args, **kwargs))
+
+
+for _name in ["byte", "char", "cpu", "cuda", "double", "float", "half", "int", "long", "pin_memory", "short"]:
+    setattr(PackedSequence, _name, _conversion(_name))
 
 
 def time_axis(x: Tensor, features: int, batch_first: bool, name: str) -> int:

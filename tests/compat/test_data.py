@@ -105,3 +105,25 @@ def test_samplers_and_stacks():
     assert next(iter(DataLoader(StackDataset(text="ab"), 2))) == {"text": ["a", "b"]}
     with pytest.raises(ValueError):
         StackDataset("ab", [1])
+
+
+class Collator:
+    """It stacks into shared memory, as copies of PyTorch's own do. Having no length, it is false."""
+
+    def __len__(self):
+        return 0
+
+    def __call__(self, batch):
+        import torch
+
+        first = batch[0]
+        room = first.untyped_storage()._new_shared(len(batch) * first.nbytes, device=first.device)
+        return ~torch.stack(batch, out=first.new(room).resize_(len(batch), *first.shape))
+
+
+def test_masks_from_a_worker_with_a_collator_of_its_own():
+    import torch
+
+    masks = [torch.tensor([True, False]), torch.tensor([False, False])]
+    (batch,) = torch.utils.data.DataLoader(masks, 2, num_workers=1, collate_fn=Collator())
+    assert torch.zeros(2, 2).masked_fill(batch, 1).tolist() == [[0, 1], [1, 1]]

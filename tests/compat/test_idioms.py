@@ -66,3 +66,24 @@ def test_too_many_factors(call):
 
     with pytest.raises(TypeError):
         call(ad.ones(2))
+
+
+@pytest.mark.aliased
+def test_older_methods():
+    import torch
+
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2), torch.ones(1)]).double().cpu()
+    assert packed.data.dtype == torch.float64 and packed.batch_sizes.dtype == torch.int64 and not packed.is_cuda
+    x = torch.arange(4.0)
+    assert x.resize(2, 2).resize_as(x[None]).__div__(2).tolist() == [[0, 0.5, 1, 1.5]]
+
+
+@pytest.mark.aliased
+def test_the_gradient_of_ctc_takes_a_softmax_for_granted():
+    import torch
+
+    scores = torch.tensor([[[0.5, -1.0]], [[2.0, 3.0]]], requires_grad=True)
+    loss = torch.nn.functional.ctc_loss(scores, torch.tensor([[1]]), [1], [1])
+    loss.backward()
+    assert loss.item() == 1
+    torch.testing.assert_close(scores.grad, torch.stack([scores[0].exp() - torch.tensor([0, 1]), torch.zeros(1, 2)]))

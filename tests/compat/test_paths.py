@@ -3,6 +3,7 @@
 import importlib
 import importlib.metadata
 import importlib.util
+import warnings
 
 import pytest
 
@@ -83,3 +84,51 @@ def test_the_table_of_meanings_lists_every_switch():
 
     switches = {name: value for name, value in vars(type(pytorch)).items() if not name.startswith("_")}
     assert switches == dict.fromkeys(SWITCHES, False) and all(getattr(pytorch, name) for name in switches)
+
+
+def test_code_can_mention_what_we_lack():
+    import torch
+    import torch.no_such_package.inner as inner
+    from torch.nn.utils import NoSuchBase
+    from torch.no_such_package.other import no_such_function
+
+    class Mine(NoSuchBase[int]):
+        kinds = (inner.deeper.Kind, torch.NoSuchKind | None)
+
+    Mine.setting = table = {torch.ops.aten.no_such_op.default: 1}
+    assert table and not isinstance(torch.ones(1), Mine.kinds)
+    warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)
+    flag, settings = torch.backends.no_such_flag, torch.backends.no_such_settings
+    for use in Mine, no_such_function, lambda: not flag, lambda: [*flag], lambda: setattr(settings, "engine", "x"):
+        with pytest.raises(NotImplementedError, match=r"tapegrad has no torch\.[\w.]*(NoSuch|no_such)"):
+            use()
+    for option in "dtype", "layout", "device":
+        with pytest.raises((TypeError, ValueError, RuntimeError)):
+            torch.ones(1, **{option: flag})
+
+
+def test_code_that_tests_for_what_we_lack_is_told():
+    import torch
+
+    assert torch.mentioned_before is not None and not hasattr(torch, "mentioned_before")
+    assert getattr(torch.ops.aten, "no_such_op", None) is None
+    with pytest.raises(AttributeError, match="tapegrad"):
+        _ = torch.mentioned_before
+    with pytest.raises(ImportError):
+        from torch.nn import NoSuchLayer  # noqa: F401
+    with pytest.raises(ImportError):
+        import torch.tested_for
+
+
+def test_functorch_is_the_older_name_of_func():
+    import torch
+    from functorch import vmap
+
+    assert vmap is torch.func.vmap
+
+
+def test_an_inner_module_lists_its_layers():
+    import torch
+
+    found = vars(torch.nn.modules.activation)
+    assert found["ReLU"] is torch.nn.ReLU and "Swish" not in found and "Conv2d" not in found

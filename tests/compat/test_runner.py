@@ -122,3 +122,12 @@ def test_a_notebook(tmp_path, monkeypatch):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
     nbclient.NotebookClient(notebook).execute()
     assert notebook.cells[1].outputs[0].data["text/plain"] == "torch.Size([2])"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there is no sh")
+def test_pythons_options_and_a_command(tmp_path):
+    show = "import sys, torch; print(sys.flags.optimize, sys.warnoptions, torch.__version__[-8:], sys.argv[1:])"
+    done = python(tmp_path, "-m", "autodiff", "-q", "-uO", "-W", "ignore", "show.py", "-u", files={"show.py": show})
+    assert done.stdout == "1 ['ignore'] tapegrad ['-u']\n" and not done.stderr
+    done = python(tmp_path, "-m", "autodiff", "sh", "-c", f"'{sys.executable}' -m autodiff -q - x < show.py")
+    assert done.stdout == "0 [] tapegrad ['x']\n"

@@ -13,6 +13,7 @@ def as_torch(*, quiet: bool = False) -> ModuleType:
     Call it before anything imports PyTorch, such as in a notebook's first cell. It holds for the whole process and for
     the Python processes that it starts, and cannot be undone. It says so in one line on stderr, unless `quiet`.
     """
+    from autodiff import library
     from autodiff.compat import meanings, vision
     from autodiff.compat.alias import dtype_objects, importing
     from autodiff.distributed.postponing import postpone_mpi
@@ -28,6 +29,7 @@ def as_torch(*, quiet: bool = False) -> ModuleType:
     torch = importing.install()
     meanings.adopt()
     vision.install()
+    library.substitutes["torchaudio"] = "autodiff.compat.audio"
     postpone_mpi()
     _pass_to_children()
     if not quiet and sys.stderr is not None:

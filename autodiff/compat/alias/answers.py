@@ -153,9 +153,11 @@ ANSWERS: dict[str, dict[str, Any]] = {
         **dict.fromkeys(["disable", "allow_in_graph", "assume_constant_result"], unchanged),
         **dict.fromkeys(["reset", "cudagraph_mark_step_begin"], nothing),
         "set_stance": NoEffect,
+        "list_backends": always(["inductor"]),
     },
     "_dynamo": {
         "is_compiling": is_recording,
+        "list_backends": always(["inductor"]),
         **dict.fromkeys(["disable", "allow_in_graph", "assume_constant_result"], unchanged),
         **dict.fromkeys(["reset", "graph_break", "mark_static_address", "mark_dynamic", "mark_static"], nothing),
     },
@@ -228,6 +230,8 @@ ANSWERS: dict[str, dict[str, Any]] = {
         "is_built": devices.has_gpu,
     },
     "cuda": {"is_initialized": devices.gpu_in_use, "is_current_stream_capturing": no, **ON_GPU}
+    | {"ipc_collect": nothing, "memory_cached": cuda.memory_reserved, "max_memory_cached": cuda.max_memory_reserved}
+    | dict.fromkeys(["reset_max_memory_allocated", "reset_max_memory_cached"], cuda.reset_peak_memory_stats)
     | {"seed": nothing, "seed_all": nothing, "initial_seed": random.initial_seed},
     "cuda.nvtx": {"range": NoEffect, **dict.fromkeys(["range_push", "range_pop", "mark"], nothing)},
     # Annotations.

@@ -17,7 +17,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from autodiff.compat import paths
-from autodiff.compat.alias import answers, inner_paths, placeholders
+from autodiff.compat.alias import answers, inner_paths, listings, placeholders
 
 # Every path below `torch` that a table mentions, with the packages above it.
 _LISTED = {
@@ -26,7 +26,6 @@ _LISTED = {
     for up in range(path.count(".") + 1)
 } - {""}
 _MISSING: Any = object()
-_ADVICE = "(torch is tapegrad here: if PyTorch has it, see what is missing in docs/porting.md, or run this on PyTorch)"
 
 
 def _join(*parts: str) -> str:
@@ -67,8 +66,10 @@ def _from_tables(path: str, name: str) -> Any:
         return getattr(_ours(module), attribute) if attribute else _ours(module)
     if name in answers.ANSWERS.get(path, ()):
         return answers.ANSWERS[path][name]
-    if name == "__all__" and path and path in inner_paths.HOMES:
-        return [name for name in vars(next(_homes(path))) if not name.startswith("_")]
+    if name == "__all__":
+        if path and inner_paths.HOMES.get(path):
+            return listings.shared_names(next(_homes(path)))
+        return listings.shared_names(sys.modules[_join("torch", path)], submodules=path in ("nn", "optim"))
     if not name.startswith("__") and (path or name not in inner_paths.UNRELATED):
         for home in _homes(path):
             if (value := getattr(home, name, _MISSING)) is not _MISSING:
@@ -97,6 +98,9 @@ def _complete(path: str, module: Any) -> None:
         elif not _our_spec(child):
             # They are made now, as a later import would overwrite a function of the same name, such as `weight_norm`.
             empty = importlib.util.module_from_spec(ModuleSpec(f"torch.{child}", None, is_package=True))
+            if file := inner_paths.LAYER_FILES.get(child):  # programs look through its `vars` for classes
+                layers = _ours(f"nn.layers.{file}")
+                vars(empty).update({name: getattr(layers, name) for name in listings.shared_names(layers)})
             _complete(child, empty)
             namespace.setdefault(leaf, empty)
         elif f"autodiff.{child}" in sys.modules and f"torch.{child}" not in sys.modules:
@@ -111,7 +115,9 @@ def _attribute(path: str, namespace: dict[str, Any], own: Any, name: str) -> Any
         except AttributeError:
             pass
     if (value := _from_tables(path, name)) is _MISSING:
-        raise AttributeError(f"module {_join('torch', path)!r} has no attribute {name!r} {_ADVICE}")
+        if not name.startswith("__") and placeholders.is_taken_for_granted(sys._getframe(1)):
+            return placeholders.placeholder(_join("torch", path), name)
+        raise AttributeError(f"module {_join('torch', path)!r} has no attribute {name!r} {placeholders.ADVICE}")
     namespace[name] = value
     return value
 
@@ -128,6 +134,16 @@ class _Completing:
     def exec_module(self, module: ModuleType) -> None:
         self.loader.exec_module(module)
         _complete(self.path, sys.modules[module.__name__])
+
+
+class _Lacking:
+    """The loader of a module that we lack. It has only placeholders."""
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        _complete(module.__name__.partition(".")[2], module)
 
 
 class _Distribution(importlib.metadata.Distribution):
@@ -153,8 +169,12 @@ class _Finder:
             )
         if name == "torch":  # someone has removed it from `sys.modules`
             return _torch().__spec__
+        if name == "functorch":  # PyTorch installs it, as the older name of `torch.func`
+            return paths.second_name(name, _our_spec("func"))
         if package == "torch" and (found := _our_spec(below)):
             return paths.second_name(name, found)
+        if package == "torch" and placeholders.is_import_taken_for_granted():
+            return ModuleSpec(name, _Lacking(), is_package=True)  # type: ignore[arg-type]
         if package == "autodiff" and below in _LISTED and below.partition(".")[0] not in inner_paths.UNRELATED:
             others = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
             if (spec := next(filter(None, others), None)) and spec.loader:

@@ -9,6 +9,12 @@ def _each(package: str, modules: str, *homes: str) -> dict[str, tuple[str, ...]]
 
 
 _LAYERS = "nn", "nn.module", "nn.module.*", "nn.layers.*"
+# The file of `nn.layers` that holds the layers of each of PyTorch's.
+_FILES = {name: name for name in ("activation", "lazy", "linear", "padding", "pooling", "transformer")}
+_FILES |= dict.fromkeys(["batchnorm", "instancenorm", "normalization"], "normalization")
+_FILES |= {"container": "containers", "conv": "convolution", "dropout": "dropouts", "loss": "losses"}
+_FILES |= {"rnn": "recurrent", "sparse": "embeddings", "upsampling": "resizing"}
+LAYER_FILES = {f"nn.modules.{theirs}": ours for theirs, ours in _FILES.items()}
 # The modules in which to look for a name, in order. "" is `autodiff`, and `.*` is every module of a package.
 HOMES: dict[str, tuple[str, ...]] = {
     "": ("",),
@@ -25,9 +31,8 @@ HOMES: dict[str, tuple[str, ...]] = {
     # Modules and optimizers.
     **_each("", "_utils utils._foreach_utils", "compat.helpers"),
     "nn.modules": _LAYERS,
-    **_each("nn.modules", "activation adaptive batchnorm channelshuffle container conv distance dropout", *_LAYERS),
-    **_each("nn.modules", "flatten fold instancenorm lazy linear loss module normalization padding", *_LAYERS),
-    **_each("nn.modules", "pixelshuffle pooling rnn sparse transformer upsampling", *_LAYERS),
+    **_each("nn.modules", "adaptive channelshuffle distance flatten fold module pixelshuffle", *_LAYERS),
+    **{path: (f"nn.layers.{file}", *_LAYERS) for path, file in LAYER_FILES.items()},
     "nn.modules.utils": ("compat.helpers", *_LAYERS),
     **_each("nn.utils", "clip_grad convert_parameters spectral_norm weight_norm", "nn.utils", "nn.utils.*"),
     **_each("nn.parallel", "data_parallel distributed", "nn.parallel", "nn"),
@@ -60,6 +65,8 @@ RENAMED: dict[str, dict[str, str]] = {
     "": {
         "compile": "compat.alias.compiling:compile",
         "ops": "library:ops",
+        "_segment_reduce": ":segment_reduce",
+        "set_anomaly_enabled": "autograd:set_detect_anomaly",
         "_softmax_backward_data": "ops.neural.softmax:input_gradient",
         "Future": "distributed.futures:Future",
         "ScriptModule": "compat.alias.compiling:ScriptModule",

@@ -1,12 +1,19 @@
-"""Names that libraries import, or derive classes from, for features that we lack. Each raises when it is used.
+"""Stand-ins for what PyTorch has and we lack. Each raises when it is used.
 
-A placeholder misleads `hasattr`, so a name belongs here only if a library cannot be imported without it.
+Libraries mention far more of PyTorch than a program uses: in imports, annotations, base classes and `isinstance`. So
+code that simply names something missing gets a placeholder. Code that tests for it, by `hasattr`, `getattr` or a `try`
+block, is told that it is missing, and can take its other path.
 """
 
+import dis
 import functools
-from typing import Any
+import sys
+from types import FrameType
+from typing import Any, NoReturn
 
-# For each path below `torch`, its names.
+ADVICE = "(torch is tapegrad here: if PyTorch has it, see what is missing in docs/porting.md, or run this on PyTorch)"
+
+# For each path below `torch`, the names that exist even for code that tests for them, since a library needs that.
 NAMES: dict[str, str] = {
     "": "PyTorchFileReader Stream SymBool SymFloat SymInt",
     "_C": "Graph Value",
@@ -46,11 +53,77 @@ NAMES: dict[str, str] = {
 }
 
 
+class _Placeholder(type):
+    """The class of placeholders. They are classes without instances, so they serve in annotations and as bases."""
+
+    def __getattr__(cls, name: str) -> Any:
+        if _is_stand_in(cls) and not name.startswith("__") and is_taken_for_granted(sys._getframe(1)):
+            return placeholder(f"{cls.__module__}.{cls.__name__}", name)
+        raise AttributeError(f"{cls!r} has no attribute {name!r}")
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        if _is_stand_in(cls) and not name.startswith("__"):  # it may be a setting that would change a result
+            cls._refuse()
+        super().__setattr__(name, value)
+
+    def __bool__(cls) -> bool:
+        return cls._refuse() if _is_stand_in(cls) else True
+
+    def __iter__(cls) -> NoReturn:
+        return cls._refuse()  # type: ignore[misc]
+
+    def __getitem__(cls, parameters: Any) -> Any:
+        return cls
+
+    def __repr__(cls) -> str:
+        return f"<{cls.__module__}.{cls.__name__}, which tapegrad lacks>" if _is_stand_in(cls) else super().__repr__()
+
+
+def _is_stand_in(cls: type) -> bool:
+    """Whether it is a placeholder itself, and not a class that was derived from one."""
+    return "_refuse" in vars(cls)
+
+
 @functools.cache
 def placeholder(module: str, name: str) -> type:
-    """A class that has no instances, so it serves in annotations, in `isinstance` and as a base."""
+    """What stands for `module.name`."""
+    if name.endswith(("Error", "Exception", "Warning")):  # nothing raises these, so they can be real
+        return type(name, (Warning if name.endswith("Warning") else Exception,), {"__module__": module})
 
-    def refuse(cls: type, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError(f"tapegrad has no {module}.{name}: turn off what uses it, or run this on PyTorch")
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f"tapegrad has no {module}.{name}: turn off what uses it {ADVICE}")
 
-    return type(name, (), {"__new__": refuse, "__module__": module, "__class_getitem__": lambda cls, item: cls})
+    namespace = {"__new__": refuse, "_refuse": refuse, "__module__": module, "__init_subclass__": _any_options}
+    return _Placeholder(name, (), namespace)
+
+
+def operator(namespace: Any, name: str) -> type:
+    """What `torch.ops.NAMESPACE.name` gives if there is no such operator."""
+    if not is_taken_for_granted(sys._getframe(2)):
+        raise AttributeError(f"the namespace {namespace._name!r} has no operator {name!r} {ADVICE}")
+    return placeholder(f"torch.ops.{namespace._name}", name)
+
+
+def _any_options(cls: type, **options: Any) -> None:
+    pass
+
+
+_MENTIONS = {"LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM", "IMPORT_NAME"}
+
+
+def is_taken_for_granted(frame: FrameType | None) -> bool:
+    """Whether a frame is at a plain `a.b` or an import statement, with no `try` or `with` around it."""
+    if frame is None or dis.opname[frame.f_code.co_code[frame.f_lasti]] not in _MENTIONS:
+        return False
+    handlers = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
+    return not any(handler.start <= frame.f_lasti < handler.end for handler in handlers)
+
+
+def is_import_taken_for_granted() -> bool:
+    """The same, for the statement that the calling finder serves."""
+    frame: Any = sys._getframe(2)
+    while frame is not None and frame.f_code.co_filename.startswith("<frozen importlib._bootstrap"):
+        if frame.f_code.co_name == "_handle_fromlist":  # `from a import b` asks for a module before it asks for a name
+            return False
+        frame = frame.f_back
+    return is_taken_for_granted(frame)

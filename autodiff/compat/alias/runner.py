@@ -3,22 +3,29 @@
 import builtins
 import os
 import pkgutil
+import re
 import runpy
+import shutil
+import subprocess
 import sys
 import types
 from importlib.machinery import SourceFileLoader
+from typing import NoReturn
 
 from autodiff.compat.alias import as_torch
 
 USAGE = """\
-usage: tapegrad [-q] (SCRIPT | -m MODULE | -c CODE) [ARGUMENT ...]
+usage: tapegrad [-q] [PYTHON'S OPTIONS] (SCRIPT | -m MODULE | -c CODE | - | COMMAND) [ARGUMENT ...]
 
 Run a Python program, as `python` would, in which `import torch` gives tapegrad.
+A COMMAND, such as torchrun, accelerate or bash, passes that on to each Python that it starts.
 `python -m autodiff` is the same command.
 
   -q, --quiet    leave out the line that says so
   -V, --version  print tapegrad's version
   -h, --help     print this text"""
+# Those of Python's options that take no value, or have it attached. -E, -I and -S would keep the alias from children.
+_PYTHON_OPTION = re.compile(r"-([bBdOPsuv]+|[WX].+)")
 
 
 def main() -> None:
@@ -29,19 +36,42 @@ def main() -> None:
     if first in ("-h", "--help", "-V", "--version"):
         print(USAGE if first in ("-h", "--help") else f"tapegrad {sys.modules['autodiff'].__version__}")
         return
-    if not first or (first.startswith("-") and not (first in ("-m", "-c") and rest)):
+    options, program = _split_options([first, *rest])
+    if options:
+        _become([sys.executable, *options, "-m", "autodiff", *arguments[:quiet], *program])
+    if not first or (first.startswith("-") and first != "-" and not (first in ("-m", "-c") and rest)):
         _fail(f"expected a script, -m MODULE or -c CODE{f', got {first!r}' if first else ''}\n{USAGE}")
-    if not first.startswith("-") and not os.path.exists(first):
-        _fail(f"can't open file {first!r}: no such file")
+    if first == "torchrun":  # the command comes with PyTorch, which need not be installed
+        first, rest = "-m", ["torch.distributed.run", *rest]
+    is_command = not first.startswith("-") and not os.path.exists(first)
+    if is_command and not shutil.which(first):
+        _fail(f"can't open file {first!r}: no such file or command")
     as_torch(quiet=quiet)
+    if is_command:
+        _become([first, *rest])
     # As under `python`, the program owns `__main__` until the process ends, so pickles and spawned workers find it.
-    program = sys.modules["__main__"] = types.ModuleType("__main__")
-    vars(program).update(__builtins__=builtins, __annotations__={})
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(module).update(__builtins__=builtins, __annotations__={})
     try:
-        _run(first, rest, vars(program))
+        _run(first, rest, vars(module))
     except Exception as error:
         _report(error)
         sys.exit(1)
+
+
+def _split_options(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The leading arguments that are options of Python itself, and the others."""
+    count = 0
+    while count < len(arguments) and (arguments[count] in ("-W", "-X") or _PYTHON_OPTION.fullmatch(arguments[count])):
+        count += 2 if arguments[count] in ("-W", "-X") else 1
+    return arguments[:count], arguments[count:]
+
+
+def _become(command: list[str]) -> NoReturn:
+    """Run a command in place of this process, or as its child on Windows, which cannot do that."""
+    if sys.platform != "win32":
+        os.execvp(command[0], command)
+    sys.exit(subprocess.call(command))
 
 
 def _run(first: str, rest: list[str], namespace: dict) -> None:
@@ -49,6 +79,9 @@ def _run(first: str, rest: list[str], namespace: dict) -> None:
     if first == "-m":
         _begin(os.getcwd(), ["-m", *rest[1:]])
         run_module(rest[0])
+    elif first == "-":
+        _begin("", ["-", *rest])
+        exec(compile(sys.stdin.buffer.read(), "<stdin>", "exec"), namespace)
     elif first == "-c":
         _begin("", ["-c", *rest[1:]])
         exec(compile(rest[0], "<string>", "exec"), namespace)

@@ -77,6 +77,8 @@ class _StandIn:
     def exec_module(self, module: ModuleType) -> None:
         path = module.__name__.partition(".")[2]
         vars(module).update(__getattr__=functools.partial(_attribute, path), __version__="0.29.1+tapegrad")
+        # Programs choose a model or a data set by its key in `vars`.
+        vars(module).update({name: _attribute(path, name) for name in _attribute(path, "__all__")})
 
 
 class _Untraced(_StandIn):

@@ -150,6 +150,10 @@ class UntypedStorage:
         """A copy."""
         return self._on(self._bytes.clone())
 
+    def _new_shared(self, size: int, *, device: Device = None) -> "UntypedStorage":
+        """Room for a batch. Data loaders move a batch between processes wherever it lies."""
+        return self._on(self._bytes.new_zeros(size, device=device))
+
 
 def _unstepped(key: slice) -> slice:
     if key.step not in (None, 1):
@@ -178,10 +182,6 @@ class TypedStorage(UntypedStorage):
     def untyped(self) -> UntypedStorage:
         """The same memory as bytes."""
         return UntypedStorage._on(vector_on(self, dtypes.uint8))
-
-    def _new_shared(self, size: int, *, device: Device = None) -> "TypedStorage":
-        """Room for a batch. Data loaders move a batch between processes wherever it lies."""
-        return self._on(self._bytes.new_zeros(size, device=device))
 
 
 class _Pieces:

@@ -62,7 +62,8 @@ class LoaderOptions(Generic[Item]):
         self.prefetch_factor: Any = 2 if num_workers else None
         if prefetch_factor is not None:
             self.prefetch_factor = require_count("DataLoader", "prefetch_factor", prefetch_factor)
-        self.collate_fn = collate_fn or (default_convert if batch_size is None else default_collate)
+        usual = default_convert if batch_size is None else default_collate
+        self.collate_fn = usual if collate_fn is None else collate_fn
         self.batch_size = None
         if batch_size is not None and batch_sampler is None:
             self.batch_size = require_count("DataLoader", "batch_size", batch_size)
