@@ -6,6 +6,7 @@ but with an allocator that keeps its memory. tests/libraries/ checks that the nu
 
 import argparse
 import functools
+import gc
 import os
 import re
 import statistics
@@ -13,13 +14,15 @@ import sys
 import tempfile
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from harness import KEEP_MEMORY, _process, median_seconds
+from harness import KEEP_MEMORY, _process
 
-TIMM_MODELS = """resnet50 regnety_016 densenet121 efficientnet_b0 mobilenetv3_large_100 convnext_tiny
-    vit_small_patch16_224 swin_tiny_patch4_window7_224 maxvit_pico_rw_256 mobilevit_s levit_128 mixer_s16_224"""
+TIMM_MODELS = [
+    "resnet50", "regnety_016", "densenet121", "efficientnet_b0", "mobilenetv3_large_100", "convnext_tiny", "levit_128",
+    "vit_small_patch16_224", "swin_tiny_patch4_window7_224", "maxvit_pico_rw_256", "mobilevit_s", "mixer_s16_224",
+]  # fmt: skip
 
 
 def timm_step(name: str, batch: int, training: bool) -> Callable:
@@ -95,16 +98,15 @@ def sentence_step(count: int, training: bool) -> Callable:
     return step if training else lambda: model.encode(lines)
 
 
-def torchvision_step(name: str, shape: tuple[int, ...], **options: object) -> Callable:
+def torchvision_step(name: str, **options: object) -> Callable:
     import torch
     import torchvision
 
-    model, images = torchvision.models.get_model(name, **options).eval(), torch.rand(shape)
+    model, images = torchvision.models.get_model(name, **options).eval(), torch.rand(1, 3, 224, 224)
 
     def predict() -> object:
         found = model(images)
-        found = found[0]["scores"] if isinstance(found, list) else found["out"] if isinstance(found, dict) else found
-        return found.numpy()
+        return (found["out"] if isinstance(found, dict) else found).numpy()
 
     return torch.no_grad()(predict)
 
@@ -227,82 +229,119 @@ def ode_step(batch: int, width: int, hidden: int, method: str, adjoint: bool = F
     return lambda: solve(field, start, torch.linspace(0, 1, 10), method=method, rtol=1e-4, atol=1e-5).sum().backward()
 
 
-MINI_LM, BERT, DISTILBERT = (
-    "sentence-transformers/all-MiniLM-L6-v2",
-    "google-bert/bert-base-uncased",
-    "distilbert/distilbert-base-uncased",
-)
-GPT2, SMOL_LM, T5 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
-TRANSFORMERS_JOBS = {
-    "MiniLM, encoding 1 × 16": (encoding, MINI_LM, 1, 16),
-    "MiniLM, encoding 32 × 64": (encoding, MINI_LM, 32, 64),
-    "BERT, encoding 4 × 128": (encoding, BERT, 4, 128),
-    "DINOv2-small, encoding 1 image": (encoding, "facebook/dinov2-small", 1, 0),
-    "DistilGPT2, generating": (generating, GPT2, "float32"),
-    "DistilGPT2, generating with 4 beams": (functools.partial(generating, num_beams=4), GPT2, "float32"),
-    "T5-small, generating": (generating, T5, "float32"),
-    "SmolLM2-135M, generating": (generating, SMOL_LM, "float32"),
-    "SmolLM2-135M, generating in bfloat16": (generating, SMOL_LM, "bfloat16"),
-    "SmolLM2-135M, sampling in bfloat16": (
-        functools.partial(generating, do_sample=True, top_p=0.9),
-        SMOL_LM,
-        "bfloat16",
-    ),
-    "DistilBERT, fine-tuning on 8 × 64": (fine_tuning, DISTILBERT, "AutoModelForSequenceClassification", 8, 64),
-    "DistilGPT2, fine-tuning on 2 × 128": (fine_tuning, GPT2, "AutoModelForCausalLM", 2, 128),
-    "SmolLM2-135M, fine-tuning on 2 × 128": (fine_tuning, SMOL_LM, "AutoModelForCausalLM", 2, 128),
-    "SmolLM2-135M, fine-tuning on 2 × 128 in bfloat16": (
-        fine_tuning,
-        SMOL_LM,
-        "AutoModelForCausalLM",
-        2,
-        128,
-        "bfloat16",
-    ),
-}
+def diffusing(task: str) -> Callable:
+    """Small models of Stable Diffusion's kind, with random weights."""
+    import diffusers
+    import torch
 
-JOBS: dict[str, Callable[[], Callable]] = {}
-for _name in TIMM_MODELS.split():
-    JOBS[f"timm {_name}, predicting 1"] = functools.partial(timm_step, _name, 1, False)
-    JOBS[f"timm {_name}, training on 8"] = functools.partial(timm_step, _name, 8, True)
-JOBS["peft: LoRA on SmolLM2-135M, 2 × 128 tokens"] = functools.partial(
-    lora_step, "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 128
-)
-JOBS["sentence-transformers: MiniLM, encoding 1"] = functools.partial(sentence_step, 1, False)
-JOBS["sentence-transformers: MiniLM, encoding 128"] = functools.partial(sentence_step, 128, False)
-JOBS["sentence-transformers: MiniLM, training on 16 pairs"] = functools.partial(sentence_step, 32, True)
-for _name in ("resnet50", "mobilenet_v3_large", "swin_t", "lraspp_mobilenet_v3_large"):
-    _options = {"weights_backbone": None} if "lraspp" in _name else {}
-    JOBS[f"torchvision {_name}, predicting 1"] = functools.partial(
-        torchvision_step, _name, (1, 3, 224, 224), **_options
-    )
-JOBS["torchvision v2 transforms, 8 uint8 tensors"] = functools.partial(torchvision_augmenting, True)
-JOBS["torchvision v2 transforms, 8 PIL images"] = functools.partial(torchvision_augmenting, False)
-_CLASSES = {"task": "multiclass", "num_classes": 100}
-JOBS |= {
-    "einops: attention on patches": einops_step,
-    "torchmetrics: accuracy, F1 and confusion, 256 × 100": functools.partial(
-        metric_step, "Accuracy F1Score ConfusionMatrix", (256, 100), **_CLASSES
-    ),
-    "torchmetrics: AUROC, 256 × 100": functools.partial(metric_step, "AUROC", (256, 100), **_CLASSES),
-    "torchmetrics: average precision of 100,000": functools.partial(
-        metric_step, "AveragePrecision", (100_000,), task="binary"
-    ),
-    "torchmetrics: SSIM of 8 images": functools.partial(
-        metric_step, "StructuralSimilarityIndexMeasure", (8, 3, 128, 128)
-    ),
-    "torchdiffeq: rk4, 20 × 2": functools.partial(ode_step, 20, 2, 50, "rk4"),
-    "torchdiffeq: dopri5, 20 × 2": functools.partial(ode_step, 20, 2, 50, "dopri5"),
-    "torchdiffeq: dopri5, 256 × 64": functools.partial(ode_step, 256, 64, 256, "dopri5"),
-    "torchdiffeq: dopri5 with the adjoint, 256 × 64": functools.partial(ode_step, 256, 64, 256, "dopri5", True),
+    if task == "decoding":
+        blocks = {"down_block_types": ["DownEncoderBlock2D"] * 3, "up_block_types": ["UpDecoderBlock2D"] * 3}
+        decoder, latents = (
+            diffusers.AutoencoderKL(block_out_channels=(32, 64, 128), **blocks),
+            torch.randn(1, 4, 32, 32),
+        )
+        return torch.no_grad()(lambda: decoder.decode(latents).sample.numpy())
+    down, up = ["CrossAttnDownBlock2D", "DownBlock2D"], ["UpBlock2D", "CrossAttnUpBlock2D"]
+    sizes = {
+        "block_out_channels": (128, 256),
+        "layers_per_block": 1,
+        "cross_attention_dim": 256,
+        "attention_head_dim": 4,
+    }
+    unet = diffusers.UNet2DConditionModel(down_block_types=down, up_block_types=up, **sizes)
+    noise, text = torch.randn(2, 4, 16, 16), torch.randn(2, 77, 256)
+    scheduler, optimizer = diffusers.DDIMScheduler(), torch.optim.AdamW(unet.parameters(), lr=1e-5)
+
+    def sample() -> object:
+        scheduler.set_timesteps(3)
+        latents = noise
+        for t in scheduler.timesteps:
+            latents = scheduler.step(unet(latents, t, text).sample, t, latents).prev_sample
+        return latents.numpy()
+
+    def step() -> float:
+        optimizer.zero_grad()
+        noisy = scheduler.add_noise(noise.flip(0), noise, t := torch.randint(1000, (2,)))
+        (loss := torch.nn.functional.mse_loss(unet(noisy, t, text).sample, noise)).backward()
+        optimizer.step()
+        return loss.item()
+
+    return step if task == "training" else torch.no_grad()(sample)
+
+
+MINI_LM, BERT = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased"
+DISTILBERT, CLASSIFIER = "distilbert/distilbert-base-uncased", "AutoModelForSequenceClassification"
+GPT2, SMOL_LM, T5 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
+CAUSAL, CLASSES = "AutoModelForCausalLM", {"task": "multiclass", "num_classes": 100}
+job = functools.partial
+
+# Each group has fresh processes, so that what one library has set up does not slow the next.
+GROUPS: dict[str, dict[str, Callable[[], Callable]]] = {
+    "timm, predicting 1 image": {name: job(timm_step, name, 1, False) for name in TIMM_MODELS},
+    "timm, training on 4": {name: job(timm_step, name, 4, True) for name in TIMM_MODELS},
+    "transformers, encoding": {
+        "MiniLM, 1 × 16": job(encoding, MINI_LM, 1, 16),
+        "MiniLM, 32 × 64": job(encoding, MINI_LM, 32, 64),
+        "DistilBERT, 1 × 128": job(encoding, DISTILBERT, 1, 128),
+        "BERT, 4 × 128": job(encoding, BERT, 4, 128),
+        "DINOv2-small, 1 image": job(encoding, "facebook/dinov2-small", 1, 0),
+    },
+    "transformers, generating": {
+        "DistilGPT2": job(generating, GPT2, "float32"),
+        "DistilGPT2, 4 beams": job(generating, GPT2, "float32", num_beams=4),
+        "T5-small": job(generating, T5, "float32"),
+        "SmolLM2-135M": job(generating, SMOL_LM, "float32"),
+        "SmolLM2-135M, sampling in bfloat16": job(generating, SMOL_LM, "bfloat16", do_sample=True, top_p=0.9),
+    },
+    "transformers, fine-tuning": {
+        "DistilBERT, 8 × 64": job(fine_tuning, DISTILBERT, CLASSIFIER, 8, 64),
+        "DistilGPT2, 2 × 128": job(fine_tuning, GPT2, CAUSAL, 2, 128),
+        "SmolLM2-135M, 2 × 128": job(fine_tuning, SMOL_LM, CAUSAL, 2, 128),
+        "SmolLM2-135M, 2 × 128, in bfloat16": job(fine_tuning, SMOL_LM, CAUSAL, 2, 128, "bfloat16"),
+        "SmolLM2-135M, 2 × 128, with peft's LoRA": job(lora_step, SMOL_LM, 2, 128),
+    },
+    "Loading": {
+        "timm's pretrained resnet50": job(timm_loading, "resnet50.a1_in1k"),
+        "A .pt file of 100 MB": job(file_loading, True, False),
+        "That file, into its model": job(file_loading, True, True),
+        "The format from before 1.6, into its model": job(file_loading, False, True),
+        "transformers' BERT": job(transformers_loading, BERT),
+        "transformers' SmolLM2-135M": job(transformers_loading, SMOL_LM),
+    },
+    "sentence-transformers": {
+        "MiniLM, encoding 1": job(sentence_step, 1, False),
+        "MiniLM, encoding 128": job(sentence_step, 128, False),
+        "MiniLM, training on 16 pairs": job(sentence_step, 32, True),
+    },
+    "diffusers": {
+        "U-Net, 3 steps of DDIM": job(diffusing, "sampling"),
+        "U-Net, training on 2": job(diffusing, "training"),
+        "VAE, decoding 128 × 128": job(diffusing, "decoding"),
+    },
+    "torchvision": {
+        **{f"{name}, 1 image": job(torchvision_step, name) for name in ("resnet50", "mobilenet_v3_large", "swin_t")},
+        "LR-ASPP, 1 image": job(torchvision_step, "lraspp_mobilenet_v3_large", weights_backbone=None),
+        "v2 transforms, 8 uint8 tensors": job(torchvision_augmenting, True),
+        "v2 transforms, 8 PIL images": job(torchvision_augmenting, False),
+    },
+    "einops": {"Attention on patches": einops_step},
+    "torchmetrics": {
+        "Accuracy, F1 and confusion, 256 × 100": job(
+            metric_step, "Accuracy F1Score ConfusionMatrix", (256, 100), **CLASSES
+        ),
+        "AUROC, 256 × 100": job(metric_step, "AUROC", (256, 100), **CLASSES),
+        "Average precision of 100,000": job(metric_step, "AveragePrecision", (100_000,), task="binary"),
+        "SSIM of 8 images": job(metric_step, "StructuralSimilarityIndexMeasure", (8, 3, 128, 128)),
+    },
+    "torchdiffeq": {
+        "rk4, 20 × 2": job(ode_step, 20, 2, 50, "rk4"),
+        "dopri5, 20 × 2": job(ode_step, 20, 2, 50, "dopri5"),
+        "dopri5, 256 × 64": job(ode_step, 256, 64, 256, "dopri5"),
+        "dopri5 with the adjoint, 256 × 64": job(ode_step, 256, 64, 256, "dopri5", True),
+    },
 }
-JOBS["loading: timm's pretrained resnet50"] = functools.partial(timm_loading, "resnet50.a1_in1k")
-JOBS["loading: a .pt file of 100 MB"] = functools.partial(file_loading, True, False)
-JOBS["loading: that file, into its model"] = functools.partial(file_loading, True, True)
-JOBS["loading: the older format, into its model"] = functools.partial(file_loading, False, True)
-JOBS |= {f"transformers {name}": functools.partial(*job) for name, job in TRANSFORMERS_JOBS.items()}
-JOBS["loading: transformers' BERT"] = functools.partial(transformers_loading, BERT)
-JOBS["loading: transformers' SmolLM2-135M"] = functools.partial(transformers_loading, SMOL_LM)
+# In each side's process: the function that is being timed.
+_current: list[Callable] = []
 
 
 def _start(aliased: bool) -> None:
@@ -314,31 +353,55 @@ def _start(aliased: bool) -> None:
         sys.modules["torchvision._meta_registrations"] = types.ModuleType("_meta_registrations")
 
 
-def _measure(name: str, seconds: float) -> float:
+def _prepare(group: str, name: str) -> None:
     import torch
 
+    _current.clear()
+    gc.collect()
     torch.manual_seed(0)
-    elapsed = median_seconds(JOBS[name](), seconds)
+    _current.append(GROUPS[group][name]())
+    _current[0]()
+
+
+def _measure(seconds: float) -> float:
+    """The median time of at least two calls."""
+    times, deadline = [], time.perf_counter() + seconds
+    while len(times) < 2 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        _current[0]()
+        times.append(time.perf_counter() - start)
     time.sleep(0.02)  # until this library's idle threads have stopped spinning
-    return elapsed
+    return statistics.median(times)
+
+
+def race(group: str, names: list[str], seconds: float, rounds: int) -> Iterator[tuple[str, float, float]]:
+    """Each job's name, with the best of its rounds under the alias, and on PyTorch."""
+    with _process("autodiff") as aliased, _process("torch", **KEEP_MEMORY) as real:
+        aliased.submit(_start, True).result(), real.submit(_start, False).result()
+        for name in names:
+            for preparing in [side.submit(_prepare, group, name) for side in (aliased, real)]:
+                preparing.result()
+            turns = [side.submit(_measure, seconds).result() for side in (aliased, real) * rounds]
+            yield name, min(turns[::2]), min(turns[1::2])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="", help="only the jobs whose names match")
-    parser.add_argument("--seconds", type=float, default=1.0, help="for each job, side and round")
-    parser.add_argument("--rounds", type=int, default=2)
-    args, ratios = parser.parse_args(), []
-    print("| Job | tapegrad, ms | PyTorch, ms | Speed-up |\n|---|---|---|---|")
-    with _process("autodiff") as aliased, _process("torch", **KEEP_MEMORY) as real:
-        aliased.submit(_start, True).result(), real.submit(_start, False).result()
-        for name in filter(re.compile(args.pattern).search, JOBS):
-            turns = [side.submit(_measure, name, args.seconds).result() for side in (aliased, real) * args.rounds]
-            ours, theirs = min(turns[::2]), min(turns[1::2])
+    parser.add_argument("pattern", nargs="?", default="", help='only the jobs whose "group: name" matches')
+    parser.add_argument("--seconds", type=float, default=0.3, help="for each job, side and round")
+    parser.add_argument("--rounds", type=int, default=3)
+    args, summary = parser.parse_args(), []
+    print("| Group | Job | tapegrad, ms | PyTorch, ms | Speed-up |\n|---|---|---|---|---|")
+    for group, jobs in GROUPS.items():
+        names, ratios = [name for name in jobs if re.search(args.pattern, f"{group}: {name}")], []
+        for name, ours, theirs in race(group, names, args.seconds, args.rounds) if names else ():
+            times = " | ".join(f"{float(f'{seconds * 1e3:.3g}'):,g}" for seconds in (ours, theirs))
+            print(f"| {'' if ratios else group} | {name} | {times} | {theirs / ours:.2f}× |", flush=True)
             ratios.append(theirs / ours)
-            print(f"| {name} | {ours * 1e3:.3g} | {theirs * 1e3:.3g} | {theirs / ours:.2f}× |", flush=True)
-    slower = sum(ratio < 1 for ratio in ratios)
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}×; slower in {slower} of {len(ratios)}.")
+        if ratios:
+            speed_ups = " | ".join(f"{pick(ratios):.2f}×" for pick in (statistics.geometric_mean, min, max))
+            summary.append(f"| {group} | {len(ratios)} | {speed_ups} |")
+    print("\n| Group | Jobs | Geometric mean | Lowest | Highest |\n|---|---|---|---|---|", *summary, sep="\n")
 
 
 if __name__ == "__main__":
