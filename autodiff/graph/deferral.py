@@ -26,10 +26,9 @@ from autodiff.core import ArrayOp, Node, Op, Primitive, Tensor, anywhere, mode, 
 from autodiff.dtypes import LAYER_FLOATS
 from autodiff.graph.folding import FOLDABLE, RELU, fold_into_norm, fold_into_pool
 from autodiff.graph.patterns import ACTIVATION, FUSED_FORMS, STAGES, SUM, Link, follows, fused
-from autodiff.kernels import DeviceArray, Windows, cores, tuning
+from autodiff.kernels import DeviceArray, Windows, cores, owner, tuning
 from autodiff.kernels.arrays import ON_HOST
 from autodiff.ops.effects import Timer
-from autodiff.ops.memory import is_lent
 from autodiff.ops.neural.convolution import conv
 from autodiff.ops.neural.normalization import batch_norm_eval
 from autodiff.ops.neural.pooling import max_pool
@@ -206,6 +205,7 @@ def _is_watched() -> bool:
 def _steady_arrays(tensors: Sequence[Any], model: Any, most_copied: int = -1) -> list | None:
     """Their arrays, unless one is traced, not on the device of `model`, or open to unseen writes and large."""
     arrays, is_on_gpu = [], isinstance(model, DeviceArray)
+    may_be_lent, known = pytorch.writable_numpy, writes.by_owner.get
     for x in tensors:
         if x is not None:
             if x._storage is not None and not x._storage.plain:
@@ -216,7 +216,8 @@ def _steady_arrays(tensors: Sequence[Any], model: Any, most_copied: int = -1) ->
                 x = snapshot(x) if is_external else x
             if (type(x := x._array) in ON_HOST) is is_on_gpu:
                 return None
-            if pytorch.writable_numpy and is_lent(x):
+            # Whether outside code has been given its memory.
+            if may_be_lent and (memory := known(id(x if x.base is None else owner(x)))) and memory.exposed:
                 if x.size > most_copied:
                     return None
                 x = x.copy()

@@ -70,6 +70,8 @@ LEAST_SHARERS = 3
 SHARED_BYTES_PER_PART = 2 << 20
 # From this many elements, all threads write an array's zeros, so that each finds its part in its own cache afterwards.
 THREADED_FILL_ELEMENTS = 65_536
+# A copy whose innermost matrices have fewer elements than the first number lists the places of up to the second.
+LISTED_ELEMENTS = 64, 512
 # From this many zeros in a row, `memset` writes them: it need not read the cache lines that it fills.
 CLEARED_RUN = 1024
 # How many times the caller polls for the last parts before it sleeps: about half a millisecond.
@@ -219,6 +221,8 @@ WINOGRAD_FILL = 6
 WINOGRAD_OVER_PAIRS = 32, 256
 # It runs each group, and each phase of a dilation, as a layer of its own, up to this many.
 WINOGRAD_SUBLAYERS = 64
+# A group has launches of its own, which pay from this product of its positions and its channels on both sides.
+WINOGRAD_GROUP_WORK = 150_000
 # A phase spreads the weight again and has a gradient of its own, so it needs this many more positions per channel.
 WINOGRAD_PHASE_POSITIONS = 4
 # Its blocks, as (channels, columns, tiles): where a thread spreads each slab once, and where once per block of tiles.

@@ -98,11 +98,6 @@ def note_patch(target: Tensor, part: Any, before: int) -> None:
             entry.patches.since = entry.patches.parts.popleft()[0]
 
 
-def is_lent(array: np.ndarray) -> bool:
-    """Whether outside code has been given an array's memory."""
-    return (entry := writes.by_owner.get(id(owner(array)))) is not None and entry.exposed
-
-
 class Copy:
     """A copy of an array, kept or put off, that must hear of any change to the array beforehand."""
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from autodiff import Tensor, backends
 from autodiff.core import as_operand, mode
+from autodiff.dtypes import LAYER_FLOATS
 from autodiff.errors import InputError
 from autodiff.kernels import Convolution, tuning
 from autodiff.ops.neural import convolution as ops
@@ -76,9 +77,12 @@ def _geometry(name: str, shapes: tuple, settings: tuple, groups: int, winograd: 
 
 
 def _prepare(name: str, x: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple, groups: int) -> tuple:
-    weight = weight if isinstance(weight, Tensor) else as_operand(weight)
-    check_float(weight, name)
-    x, weight, bias = layer_operands((x,), weight, bias)
+    dtype = x._array.dtype
+    is_alike = isinstance(weight, Tensor) and weight._array.dtype is dtype and dtype in LAYER_FLOATS
+    is_alike = is_alike and (bias is None or (isinstance(bias, Tensor) and bias._array.dtype is dtype))
+    if not is_alike or mode.autocast is not None:
+        check_float(weight := as_operand(weight), name)
+        x, weight, bias = layer_operands((x,), weight, bias)
     shapes = x._array.shape, weight._array.shape, None if bias is None else bias._array.shape
     settings = tuple(map(hashable, settings)) if list in map(type, settings) else settings
     return x, weight, bias, *_geometry(name, shapes, settings, groups, backends.cpu.winograd)

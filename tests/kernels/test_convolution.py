@@ -98,6 +98,7 @@ def test_winograd_with_any_padding_and_channels(check, draw, rng, monkeypatch):
 @pytest.mark.parametrize("dtype", [np.dtype(np.float32)])
 def test_winograd_with_groups_and_dilation(check, draw, rng, monkeypatch):
     monkeypatch.setattr(tuning, "WINOGRAD_PHASE_POSITIONS", 0)
+    monkeypatch.setattr(tuning, "WINOGRAD_GROUP_WORK", 0)
     monkeypatch.setattr(tuning, "WINOGRAD_POSITIONS", 0)
     monkeypatch.setattr(tuning, "WINOGRAD_FILL", 0)
     monkeypatch.delattr(direct, "_divided")

@@ -104,6 +104,17 @@ def test_copies_between_any_layouts(draw, rng):
         np.testing.assert_array_equal(whole, want)
 
 
+def test_copies_of_many_short_axes(draw, rng):
+    for _ in range(30):
+        shape = [rng.integers(1, 4), rng.integers(70, 700), *rng.integers(2, 5, rng.integers(3, 5))]
+        source, whole = draw(*shape)[..., :: rng.choice([1, -1])], draw(*shape[:-1], shape[-1] + 1)
+        want, part = whole.copy(), np.s_[..., 1:]
+        want[part] = source
+        kernels.copy_into(whole[part], source)
+        np.testing.assert_array_equal(whole, want)
+        np.testing.assert_array_equal(kernels.copy(source, order=range(source.ndim)), source)
+
+
 @pytest.mark.parametrize("dtype", [np.dtype(np.float32), np.dtype(np.float64)])
 def test_specialised_formulas_give_what_numpy_does(dtype):
     formula = Formula(lambda x, y: ad.where(x <= -1e-5, ad.minimum(x, y), ad.maximum(y, x) * 0.1) + 3, 2)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from itertools import chain, combinations, starmap, zip_longest
+from itertools import chain, combinations, pairwise, starmap, zip_longest
 from operator import attrgetter
 from typing import Any
 
@@ -114,9 +114,19 @@ def add_into(target: Array, values: Array) -> None:
         update(ADD_IN_PLACE, [(target, values)], ())
 
 
+def _are_apart(places: Sequence[Array]) -> bool:
+    """Whether these views are known to share no element."""
+    if len(places) <= tuning.PIECES_APART:
+        return not any(starmap(buffers.may_overlap, combinations(places, 2)))
+    # Of many, only large ones repay the question, and only those that lie one after another.
+    if not all(type(place) is np.ndarray and place.size >= tuning.NATIVE_MOVE_ELEMENTS for place in places):
+        return False
+    return all(first[1] <= second[0] for first, second in pairwise(sorted(map(np.lib.array_utils.byte_bounds, places))))
+
+
 def assemble_into(total: Array, places: Sequence[Array], pieces: Sequence[Array]) -> None:
     """Overwrite `total` with zeros plus each piece at its place, which is a view of `total`."""
-    apart = len(places) <= tuning.PIECES_APART and not any(starmap(buffers.may_overlap, combinations(places, 2)))
+    apart = _are_apart(places)
     if not apart or sum([place.size for place in places]) < total.size:
         cleared(total)
     for place, piece in zip(places, pieces, strict=True):

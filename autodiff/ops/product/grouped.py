@@ -21,10 +21,10 @@ def _lengths(offs: Operand, total: int, groups: int | None) -> list[int]:
 
 def _by_rows(a: Tensor, b: Tensor, offs: Operand) -> Tensor:
     """(M, k) and (G, k, n) give (M, n). The matrix of an empty group is not read."""
-    *groups, rest = a.split(_lengths(offs, len(a), len(b)))
-    products = [rows @ b[i] for i, rows in enumerate(groups) if len(rows)]
-    if len(rest) or not products:
-        products.append(rest[:, :0] @ b[:, :0].sum(0))  # zeros, through which `backward` can pass
+    *spans, (end, _) = itertools.pairwise(itertools.accumulate(_lengths(offs, len(a), len(b)), initial=0))
+    products = [a[start:stop] @ b[i] for i, (start, stop) in enumerate(spans) if start < stop]
+    if end < len(a) or not products:
+        products.append(a[end:, :0] @ b[:, :0].sum(0))  # zeros, through which `backward` can pass
     return cat(products)
 
 

@@ -296,6 +296,8 @@ def suits(source: Buffer, target: Buffer, geometry: Convolution) -> bool:
     if not source.size or not target.size or geometry.groups * math.prod(geometry.dilation) > tuning.WINOGRAD_SUBLAYERS:
         return False
     positions, channels = target.size // target.shape[1], min(source.shape[1], target.shape[1])
+    if geometry.groups > 1 and target.size * source.shape[1] < tuning.WINOGRAD_GROUP_WORK:
+        return False
     fewest = tuning.WINOGRAD_POSITIONS + any(last) * tuning.WINOGRAD_PHASE_POSITIONS * channels
     return channels >= tuning.WINOGRAD_CHANNELS and positions >= greatest(
         fewest, tuning.WINOGRAD_FILL * tiling(target)[0]

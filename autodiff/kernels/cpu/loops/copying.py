@@ -7,13 +7,13 @@ from llvmlite import ir
 
 from autodiff.kernels.buffers import channels_last
 from autodiff.kernels.cpu.runtime import Plan, helper, kernel, routine, share
-from autodiff.kernels.cpu.simd import Pointer, address_of, call, lanes, load, splat, store
+from autodiff.kernels.cpu.simd import Pointer, address_of, call, keep_rolled, lanes, load, splat, store
 from autodiff.kernels.cpu.simd.codegen import Lanes, Mask, first_lanes, read, transposed, write
 from autodiff.kernels.cpu.simd.emitters import Address, Builder, Int, emitter
 from autodiff.kernels.cpu.simd.pointers import c_function
 from autodiff.kernels.sizes import greatest, least
 from autodiff.kernels.strided import Buffer, merge_axes
-from autodiff.kernels.tuning import CLEARED_RUN
+from autodiff.kernels.tuning import CLEARED_RUN, LISTED_ELEMENTS, NATIVE_ELEMENTS
 
 # Rows or columns per unit of work: a multiple of every vector width.
 _BLOCK = 64
@@ -127,6 +127,43 @@ def copy_blocks(
         call(copy, start, row, column, end, target_row, min(block_m, m - i), min(block_n, n - j))
 
 
+@helper
+def _list_places(places: Pointer, axes: Pointer, count: int) -> None:
+    """What `locate` gives for two operands and each of `count` items, but without its divisions."""
+    places[0], places[1], known = 0, 0, 1
+    while known < count:
+        for i in range(known, known * axes[0]):
+            keep_rolled()
+            places[2 * i], places[2 * i + 1] = places[2 * (i - known)] + axes[1], places[2 * (i - known) + 1] + axes[2]
+        known, axes = known * axes[0], axes + 3
+
+
+@kernel
+def _copy_listed(part: int, parts: int, pair: tuple, tables: tuple, sizes: tuple, steps: tuple) -> None:
+    """Copy a stack of matrices, each of whose rows is `count` elements along the `inner` axes."""
+    (axes, inner, lists), (matrices, rows, count) = tables, sizes
+    places, (first, stop) = lists + part * 2 * count, share(matrices * rows, part, parts)
+    _list_places(places, inner, count)
+    for matrix in range(first // rows, (stop + rows - 1) // rows):
+        source, target = pair[0] + locate(matrix, axes, 0, 2), pair[1] + locate(matrix, axes, 1, 2)
+        for row in range(max(first - matrix * rows, 0), min(stop - matrix * rows, rows)):
+            start, end = source + row * steps[0], target + row * steps[1]
+            for i in range(count):
+                move(start + places[2 * i], end + places[2 * i + 1])
+
+
+def _add_listed_copy(plan: Plan, pair: list[Buffer]) -> None:
+    """A copy whose last axes are short, as when an image is cut into patches. They become one, by a list of places."""
+    shape, axis, count = pair[0].shape, pair[0].ndim - 1, 1
+    while axis and count * shape[axis] <= LISTED_ELEMENTS[1]:
+        axis, count = axis - 1, count * shape[axis]
+    rows, steps = pair[0].size // count, tuple([x.strides[axis] for x in pair])
+    parts = plan.parts(pair[0].size, most=rows)
+    outer, inner = (axes_table(plan, pair, axes) for axes in (range(axis), range(axis + 1, len(shape))))
+    tables = outer, inner, plan.scratch((parts, 2 * count), inner.dtype)
+    plan.launch(_copy_listed, parts, tuple(pair), tables, (rows // shape[axis], shape[axis], count), steps)
+
+
 def add_copy(plan: Plan, target: Buffer, source: Buffer, work: int = 1) -> None:
     """Add to a plan the copy of `source`, broadcast, into `target`.
 
@@ -144,6 +181,9 @@ def add_copy(plan: Plan, target: Buffer, source: Buffer, work: int = 1) -> None:
     transposing = source.strides[-1] not in (0, 1) and 1 in source.strides[:-1]
     rows = outer.pop(source.strides.index(1) if transposing else -1)
     m, n = source.shape[rows], source.shape[-1]
+    if m * n < LISTED_ELEMENTS[0] and source.size >= NATIVE_ELEMENTS:
+        _add_listed_copy(plan, pair)
+        return
     block_n = least(n, _BLOCK if transposing and m > _BLOCK else _BLOCK**2)
     block_m = _BLOCK * greatest(1, _BLOCK // block_n) if transposing else greatest(1, _BLOCK**2 // block_n)
     sizes = (source.size // (m * n), m, n, block_m, block_n)
