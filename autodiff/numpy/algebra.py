@@ -32,10 +32,20 @@ def _einsum(*given: Any, optimize: Any = False) -> Tensor:
 
 
 @implements(np.cross, np.linalg.cross)
-def _cross(a: Any, b: Any, *, axis: int = -1) -> Tensor:
-    a, b = (x.movedim(axis, -1) for x in operands([a, b]))
+def _cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None) -> Tensor:
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    a, b = (x.movedim(dim, -1) for x, dim in zip(operands([a, b]), (axisa, axisb), strict=True))
     only("lengths", (a.shape[-1], b.shape[-1]), (3, 3))
-    return linalg.cross(*ops.broadcast_tensors(a, b)).movedim(-1, axis)
+    return linalg.cross(*ops.broadcast_tensors(a, b)).movedim(-1, axisc)
+
+
+def vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Tensor:
+    """The form of `np.vecdot`, whose `axis` counts in each operand apart."""
+    a, b = (x.movedim(axis, -1) for x in operands([x1, x2]))
+    if a.shape[-1] != b.shape[-1]:
+        raise ValueError(f"vecdot: the vectors have the lengths {a.shape[-1]} and {b.shape[-1]}")
+    return (ops.conj(a) * b).sum(-1)
 
 
 def _product(op: Callable) -> Callable:
@@ -103,19 +113,21 @@ def _eig(a: Tensor) -> Any:
     return type(found)(*(part.real.clone() for part in found)) if _is_real(a, found[0]) else found
 
 
-def _mirrored(a: Tensor, triangle: str) -> Tensor:
+def mirrored(a: Tensor, triangle: str) -> Tensor:
     """The Hermitian matrices of one triangle. NumPy reads no other element, so no other gets a gradient."""
     a = matrices(a, "linalg", square=True)
+    if a.is_complex():  # nor the imaginary part of the diagonal
+        a = a.diagonal_scatter(a.diagonal(0, -2, -1).real.to(a.dtype), 0, -2, -1)
     return a.triu() + a.triu(1).mH if triangle.upper() == "U" else a.tril() + a.tril(-1).mH
 
 
 FUNCTIONS |= {
-    np.linalg.cholesky: lambda a, *, upper=False: linalg.cholesky(_mirrored(a, "U" if upper else "L"), upper=upper),
+    np.linalg.cholesky: lambda a, *, upper=False: linalg.cholesky(mirrored(a, "U" if upper else "L"), upper=upper),
     np.linalg.cond: lambda x, p=None: linalg.cond(x, p),
     np.linalg.det: lambda a: linalg.det(a),
     np.linalg.diagonal: lambda x, *, offset=0: linalg.diagonal(x, offset=offset),
-    np.linalg.eigh: lambda a, UPLO="L": linalg.eigh(_mirrored(a, UPLO), UPLO),
-    np.linalg.eigvalsh: lambda a, UPLO="L": linalg.eigvalsh(_mirrored(a, UPLO), UPLO),
+    np.linalg.eigh: lambda a, UPLO="L": linalg.eigh(mirrored(a, UPLO), UPLO),
+    np.linalg.eigvalsh: lambda a, UPLO="L": linalg.eigvalsh(mirrored(a, UPLO), UPLO),
     np.linalg.inv: lambda a: linalg.inv(a),
     np.linalg.matmul: _product(ops.matmul),
     np.linalg.matrix_norm: lambda x, *, keepdims=False, ord="fro": linalg.matrix_norm(x, ord, keepdim=keepdims),
@@ -125,6 +137,10 @@ FUNCTIONS |= {
     np.linalg.outer: _product(ops.outer),
     np.linalg.slogdet: lambda a: linalg.slogdet(a),
     np.linalg.svdvals: lambda x: linalg.svdvals(x),
+    np.linalg.matrix_transpose: lambda x: x.mT,
+    np.linalg.tensorinv: lambda a, ind=2: linalg.tensorinv(a, ind),
+    np.linalg.tensorsolve: lambda a, b, axes=None: linalg.tensorsolve(*operands([a, b]), axes),
+    np.linalg.vecdot: lambda x1, x2, *, axis=-1: vecdot(x1, x2, axis=axis),
     np.linalg.trace: lambda x, *, offset=0: linalg.diagonal(x, offset=offset).sum(-1),
     np.linalg.vector_norm: lambda x, *, axis=None, keepdims=False, ord=2: linalg.vector_norm(x, ord, axis, keepdims),
 }

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,8 @@ from autodiff.numpy.forms import FUNCTIONS, Unsupported, operand, tensors_in, va
 from autodiff.numpy.protocols import wrap_result
 from autodiff.ops.index.writes import assign
 from autodiff.ops.pointwise.conditional import where
-from autodiff.ops.tensors.numpy_tensor import NumpyTensor, in_double, marked, overwritable
+from autodiff.ops.tensors.numpy_tensor import NumpyTensor, in_double, marked_like, overwritable
+from autodiff.ops.tensors.ways_out import lost_gradient, package_call, replacement_of
 
 # These give integers, flags or text, so they may read any tensor.
 _WITHOUT_GRADIENT = {
@@ -48,7 +50,20 @@ def _takes(form: Callable, args: tuple, kwargs: dict) -> bool:
     return True
 
 
-def _run(form: Callable | None, name: str, args: tuple, kwargs: dict) -> Any:
+def _without_defaults(original: Callable, options: dict) -> dict:
+    """The options that change anything. Libraries pass on many at their defaults."""
+    try:
+        defaults = {name: parameter.default for name, parameter in inspect.signature(original).parameters.items()}
+    except ValueError:  # written in C
+        defaults = {}
+
+    def is_idle(name: str, value: Any) -> bool:
+        return name in defaults and type(value) is type(defaults[name]) and value == defaults[name]
+
+    return {name: value for name, value in options.items() if not is_idle(name, value)}
+
+
+def _run(original: Callable, form: Callable | None, name: str, args: tuple, kwargs: dict) -> Any:
     """The result of `form`, written to `out=` if that is given. Raises `Unsupported` with what is missing."""
     if form is None:
         raise Unsupported("it")
@@ -62,22 +77,35 @@ def _run(form: Callable | None, name: str, args: tuple, kwargs: dict) -> Any:
     except TypeError:
         if _takes(form, args, options):
             raise
-        raise Unsupported(f"{len(args)} positional arguments with the keywords {list(options)}") from None
+        options = _without_defaults(original, options)
+        if not _takes(form, args, options):
+            raise Unsupported(f"{len(args)} positional arguments with the keywords {list(options)}") from None
+        result = in_double(form, args, options)
     return result if out is None else assign(overwritable(out), result.clone(), name)
 
 
-def _call(original: Callable, name: str, form: Callable | None, args: tuple, kwargs: dict, tensor: Any = None) -> Any:
+def _refusal(name: str, missing: Unsupported) -> str:
+    reason = f"would drop the gradient of a tensor, as tapegrad does not support {missing}"
+    if (outer := package_call()) is not None and not outer.startswith("numpy"):
+        return f"{outer} calls {name}, which {reason}: {replacement_of(outer)}"
+    is_special = hasattr(sys.modules.get("scipy.special"), name) and not hasattr(np, name)
+    return f"{name} {reason}: {replacement_of(f'scipy.special.{name}' if is_special else name)}"
+
+
+def call_form(
+    original: Callable, name: str, form: Callable | None, args: tuple, kwargs: dict, tensor: Any = None
+) -> Any:
+    """`form` on these arguments; or, if it cannot take them and no gradient is lost, `original` on their values."""
     given = list(tensors_in((tensor, *args, *kwargs.values())))
+    if "device" in kwargs and (kwargs["device"] is None or str(kwargs["device"]) == str(given[0].device)):
+        kwargs = {name: value for name, value in kwargs.items() if name != "device"}
     try:
-        result = _run(form, name, args, kwargs)
+        result = _run(original, form, name, args, kwargs)
     except Unsupported as missing:
         if any(map(_carries_gradient, given)):
-            raise TypeError(
-                f"{name} would drop the gradient of a tensor, as tapegrad does not support {missing}: "
-                "use other functions, or leave the tape on purpose with .detach()"
-            ) from None
+            raise TypeError(_refusal(name, missing)) from None
         return _on_values(original, args, kwargs)
-    return marked(result, given) if NumpyTensor in map(type, given) else result
+    return marked_like(result, given)
 
 
 def _unlabelled(value: Any) -> Any:
@@ -100,7 +128,9 @@ def call_function(function: Callable, tensor: Tensor, args: tuple, kwargs: dict)
         return _on_values(function, args, kwargs)
     if function is not np.clip:  # it calls the array's own method
         args, kwargs = _unlabelled(args), {name: _unlabelled(value) for name, value in kwargs.items()}
-    return _call(function, f"{function.__module__}.{function.__name__}", FUNCTIONS.get(function), args, kwargs, tensor)
+    return call_form(
+        function, f"{function.__module__}.{function.__name__}", FUNCTIONS.get(function), args, kwargs, tensor
+    )
 
 
 def _masked(form: Callable, mask: Any, out: Any, *inputs: Any, **options: Any) -> Tensor:
@@ -109,14 +139,23 @@ def _masked(form: Callable, mask: Any, out: Any, *inputs: Any, **options: Any) -
     return where(operand(mask), form(*inputs, **options), out[0])
 
 
+def _carries_gradient_into_root_finder(x: Any) -> bool:
+    """`brentq` and its kin test each value for NaN, and then convert it in C code that overlooks an error."""
+    caller = sys._getframe(3)
+    is_finder = caller.f_code.co_name == "f_raise" and caller.f_globals["__name__"].startswith("scipy.optimize")
+    return is_finder and _carries_gradient(x)
+
+
 def call_ufunc(ufunc: np.ufunc, how: str, inputs: tuple, kwargs: dict) -> Any:
     """`ufunc(*inputs, **kwargs)`, or its method named `how`."""
+    if ufunc is np.isnan and _carries_gradient_into_root_finder(inputs[0]):
+        raise TypeError(lost_gradient("isnan", to_array=False))
     form = ufuncs.form_of(ufunc, how)
     if how != "__call__":
-        return _call(getattr(ufunc, how), f"{ufunc.__name__}.{how}", form, inputs, kwargs)
+        return call_form(getattr(ufunc, how), f"{ufunc.__name__}.{how}", form, inputs, kwargs)
     original: Callable = ufunc
     if form is not None and "where" in kwargs:
         mask = kwargs.pop("where")
         form = functools.partial(_masked, form, mask, kwargs.get("out"))
         original = lambda *values, **options: ufunc(*values, where=values_of(mask), **options)  # noqa: E731
-    return _call(original, ufunc.__name__, form, inputs, kwargs)
+    return call_form(original, ufunc.__name__, form, inputs, kwargs)

@@ -14,9 +14,22 @@ from autodiff.ops.tensors.numpy_tensor import overwritable
 
 
 @implements(np.array)
-def _array(object: Any, dtype: Any = None, *, copy: bool | None = True) -> Tensor:
+def _array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: Any = None, ndmin: int = 0) -> Tensor:
     x = operand(object)
-    return x.to(x.dtype if dtype is None else np.dtype(dtype), copy=bool(copy))
+    result = x.to(x.dtype if dtype is None else np.dtype(dtype), copy=bool(copy))
+    if copy is False and result is not object:
+        raise ValueError("array: copy=False, but this conversion needs a copy; pass copy=None to allow one")
+    return result[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else result
+
+
+@implements(np.asarray, np.asanyarray)
+def _asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None) -> Tensor:
+    return _array(a, dtype, copy=copy)
+
+
+@implements(np.real_if_close)
+def _real_if_close(a: Tensor, tol: float = 100) -> Tensor:
+    return a.real if a.is_complex() and not np.iscomplexobj(np.real_if_close(a.numpy(), tol)) else a
 
 
 @implements(np.full)
@@ -99,8 +112,8 @@ def _fill_diagonal(a: Tensor, val: Any) -> None:
 FUNCTIONS.update({f: _factory(f) for f in (np.arange, np.eye, np.identity, np.ones, np.zeros)})
 FUNCTIONS |= {
     np.angle: lambda z, deg=False: ops.angle(z).rad2deg() if deg else ops.angle(z),
-    np.asarray: lambda a, dtype=None: _array(a, dtype, copy=None),
-    np.astype: lambda x, dtype, *, copy=True: _array(x, dtype, copy=copy),
+    np.ascontiguousarray: lambda a, dtype=None: _array(a, dtype, copy=None, ndmin=1),
+    np.astype: lambda x, dtype, *, copy=True: _array(x, dtype, copy=copy or None),
     np.copy: lambda a, order="K": a.clone(),
     np.empty: _factory(np.zeros),
     np.empty_like: _filled_like(0),

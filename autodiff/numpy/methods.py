@@ -1,7 +1,6 @@
 """The methods, operators and indexing of a NumpyTensor. This loads after every op, as it wraps them all."""
 
 import inspect
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,14 +8,17 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.core import Tensor, as_operand
-from autodiff.marks import trust_in
-from autodiff.ops.tensors.numpy_tensor import NumpyTensor, in_double, marked, overwritable
-
-
-def _called_by_library() -> bool:
-    """Whether the caller's caller is an op or a layer, all of which are written to PyTorch's meanings."""
-    frame = sys._getframe(1).f_back
-    return frame is not None and trust_in(frame.f_globals.get("__file__")) is not None
+from autodiff.numpy.flat import Flat
+from autodiff.ops.tensors.numpy_tensor import (
+    ARITHMETIC,
+    OPERATORS,
+    PYTORCH_KEYWORDS,
+    NumpyTensor,
+    called_by_library,
+    in_double,
+    marked,
+    overwritable,
+)
 
 
 def _override(name: str, meaning: Callable) -> None:
@@ -24,9 +26,9 @@ def _override(name: str, meaning: Callable) -> None:
     plain = getattr(Tensor, name, meaning)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if _called_by_library():
+        if called_by_library():
             return plain(*args, **kwargs)
-        chosen = plain if kwargs and not _PYTORCH_KEYWORDS.isdisjoint(kwargs) else meaning
+        chosen = plain if kwargs and not PYTORCH_KEYWORDS.isdisjoint(kwargs) else meaning
         return marked(in_double(chosen, args, kwargs), args)
 
     call.__name__, call.__doc__ = name, meaning.__doc__
@@ -35,7 +37,7 @@ def _override(name: str, meaning: Callable) -> None:
 
 def _override_attribute(name: str, meaning: Callable) -> None:
     def get(tensor: Tensor) -> Any:
-        if _called_by_library():
+        if called_by_library():
             return getattr(super(NumpyTensor, tensor), name)
         return marked(meaning(tensor), ())
 
@@ -64,6 +66,13 @@ def _get_item(tensor: Tensor, key: Any) -> Tensor:
     if picked.ndim or any(item is ... for item in (key if isinstance(key, tuple) else [key])):
         return picked
     return picked.clone()  # an array's element is a value, which later writes leave alone
+
+
+def _as_index(tensor: Tensor) -> int:
+    # An array tries this first on its index, and would take a mask or a list of one element for a position.
+    if not _is_integer(tensor):
+        raise TypeError(f"only one integer can stand for an index, not {tensor.dtype} of shape {tensor.shape}")
+    return int(tensor)
 
 
 def _set_item(tensor: Tensor, key: Any, value: Any) -> None:
@@ -100,25 +109,24 @@ def _fill(tensor: Tensor, value: Any) -> None:
     overwritable(tensor).fill_(value)
 
 
-_PYTORCH_KEYWORDS = frozenset(("dim", "keepdim", "dim0", "dim1", "start_dim", "end_dim", "unbiased", "descending"))
 _AS_FUNCTIONS = [
     "all", "any", "argmax", "argmin", "argsort", "clip", "conjugate", "copy", "cumprod", "cumsum", "diagonal", "dot",
     "max", "mean", "min", "nonzero", "prod", "ravel", "repeat", "round", "searchsorted", "squeeze", "std", "sum",
     "swapaxes", "take", "trace", "var",
 ]  # fmt: skip
-_ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"]
-_OPERATORS = [*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), "lt", "le", "gt", "ge", "eq", "ne"]
-_OPERATORS += ["neg", "abs", "invert", "divmod", "lshift", "rshift"]
 
 _METHODS: dict[str, Callable] = {
     name: value
     for name, value in vars(Tensor).items()
-    if inspect.isfunction(value) and (name[0] != "_" or name.strip("_") in _OPERATORS) and name != "backward"
+    if inspect.isfunction(value) and (name[0] != "_" or name.strip("_") in OPERATORS) and name != "backward"
 }
 _METHODS |= {name: getattr(np, name) for name in _AS_FUNCTIONS}
-_METHODS |= {f"__i{name}__": _rebinding_scalars(getattr(Tensor, f"__i{name}__")) for name in _ARITHMETIC}
+_METHODS |= {f"__i{name}__": _rebinding_scalars(getattr(Tensor, f"__i{name}__")) for name in ARITHMETIC}
 _METHODS |= {
+    "__copy__": np.copy,
+    "__deepcopy__": lambda tensor, memo: np.copy(tensor),
     "__getitem__": _get_item,
+    "__index__": _as_index,
     "__iter__": _iterate,
     "__pos__": np.positive,
     "__setitem__": _set_item,
@@ -127,6 +135,7 @@ _METHODS |= {
     "flatten": lambda tensor, order="C": np.copy(np.ravel(tensor, order)),
     "reshape": _reshape,
     "sort": _sort,
+    "to_device": lambda tensor, device, *, stream=None: tensor.to(device),
     "transpose": _transpose,
 }
 _ATTRIBUTES: dict[str, Callable] = {
@@ -141,3 +150,4 @@ for _name, _meaning in _METHODS.items():
     _override(_name, _meaning)
 for _name, _meaning in _ATTRIBUTES.items():
     _override_attribute(_name, _meaning)
+NumpyTensor.flat = property(Flat, lambda tensor, value: Flat(tensor).__setitem__(slice(None), value))  # type: ignore[attr-defined]

@@ -11,7 +11,7 @@ import numpy as np
 from autodiff.core import Tensor
 from autodiff.ops.declare import method
 from autodiff.ops.tensors.creation import from_numpy
-from autodiff.ops.tensors.numpy_tensor import NumpyTensor, in_double, marked
+from autodiff.ops.tensors.numpy_tensor import NumpyTensor, RuleTensor, in_double, marked
 
 # `array * tensor` arrives as a ufunc, and is the same op as `tensor * array`.
 _REFLECTED: dict[np.ufunc, Callable] = {
@@ -37,12 +37,19 @@ def __array_ufunc__(tensor: Tensor, ufunc: np.ufunc, how: str, *inputs: Any, **k
     other = inputs[0].item() if isinstance(inputs[0], np.generic) else inputs[0]
     if type(tensor) is NumpyTensor:
         return marked(in_double(reflected, (tensor, other), kwargs), ())
-    return reflected(tensor, other)
+    result = reflected(tensor, other)
+    return marked(result, (), RuleTensor) if type(tensor) is RuleTensor else result
 
 
 @method
 def __array_function__(tensor: Tensor, function: Callable, types: Any, args: tuple, kwargs: dict) -> Any:
     return _dispatch().call_function(function, tensor, args, kwargs)
+
+
+@method
+def __array_namespace__(tensor: Tensor, *, api_version: str | None = None) -> ModuleType:
+    np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]  # checks the version
+    return importlib.import_module("autodiff.numpy")
 
 
 def wrap_result(tensor: Tensor, array: np.ndarray, context: Any = None, return_scalar: bool = False) -> Tensor:

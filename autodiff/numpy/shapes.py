@@ -12,6 +12,7 @@ from autodiff.core import Tensor
 from autodiff.numpy.forms import FUNCTIONS, Unsupported, along, implements, only, operand, operands, values_of
 from autodiff.ops import namespace as ops
 from autodiff.ops.tensors.numpy_tensor import marked
+from autodiff.trees import leaves, refill
 
 
 def _positions(x: Tensor) -> np.ndarray:
@@ -56,9 +57,9 @@ def _each(op: Callable) -> Callable:
     return lambda *arys: op(*map(operand, arys))
 
 
-FUNCTIONS.update({f: _by_positions(f) for f in (np.delete, np.repeat, np.rot90)})
+FUNCTIONS.update({f: _by_positions(f) for f in (np.delete, np.repeat, np.resize, np.rot90)})
 FUNCTIONS.update({f: _on_placeholders(f) for f in (np.iscomplexobj, np.isrealobj, np.ndim, np.result_type)})
-FUNCTIONS.update({f: _on_placeholders(f) for f in (np.shape, np.size)})
+FUNCTIONS.update({f: _on_placeholders(f) for f in (np.can_cast, np.shape, np.size)})
 FUNCTIONS |= {
     np.append: lambda arr, values, axis=None: _concatenate([arr, values], axis),
     np.atleast_1d: _each(ops.atleast_1d),
@@ -86,6 +87,7 @@ FUNCTIONS |= {
     np.tile: lambda A, reps: ops.tile(A, np.ravel(reps).tolist()),
     np.tril: lambda m, k=0: ops.tril(m if m.ndim > 1 else m.expand(len(m), -1), k),
     np.triu: lambda m, k=0: ops.triu(m if m.ndim > 1 else m.expand(len(m), -1), k),
+    np.unstack: lambda x, *, axis=0: tuple(ops.unbind(x, axis)),
     np.vsplit: _splitting(ops.vsplit),
     np.vstack: _joining(ops.vstack),
 }
@@ -97,8 +99,10 @@ def _transpose(a: Tensor, axes: Any = None) -> Tensor:
 
 
 @implements(np.reshape)
-def _reshape(a: Tensor, shape: Any, order: str = "C") -> Tensor:
+def _reshape(a: Tensor, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tensor:
     only("order", order, "C", "F")
+    only("copy", copy, None, True)
+    a = a.clone() if copy else a
     lengths = np.ravel(shape).tolist()
     return a.reshape(lengths) if order == "C" else _transpose(_transpose(a).reshape(lengths[::-1]))
 
@@ -121,26 +125,28 @@ def _concatenate(arrays: Any, axis: int | None = 0) -> Tensor:
     return ops.cat([along(x, axis)[0] for x in operands(arrays)], axis or 0)
 
 
+def assembled(arrange: Callable[[list], Any], parts: list[Tensor]) -> Tensor:
+    """What `arrange` makes of a list of arrays, if it only copies their elements: it runs on their positions."""
+    starts = np.cumsum([0, *(part.numel() for part in parts)])
+    positions = arrange([start + _positions(part) for start, part in zip(starts, parts, strict=False)])
+    return ops.take(_concatenate(parts, None), positions)
+
+
 @implements(np.block)
 def _block(arrays: Any) -> Tensor:
-    parts: list[Any] = []
-
-    def number(item: Any) -> Any:
-        if isinstance(item, list):
-            return [number(inner) for inner in item]
-        start = sum(part.numel() for part in parts)
-        parts.append(operand(item))
-        return start + _positions(parts[-1])
-
-    positions = np.block(number(arrays))
-    return ops.take(_concatenate(parts, None), positions)
+    return assembled(lambda places: np.block(refill(arrays, places)), [*map(operand, leaves(arrays))])
 
 
 @implements(np.insert)
 def _insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tensor:
     x, new = operand(arr), operand(values)
-    positions = np.insert(_positions(x), values_of(obj), x.numel() + _positions(new), axis)
-    return ops.take(_concatenate([x, new.to(x.dtype)], None), positions)
+    return assembled(lambda places: np.insert(places[0], values_of(obj), places[1], axis), [x, new.to(x.dtype)])
+
+
+@implements(np.rollaxis)
+def _rollaxis(a: Tensor, axis: int, start: int = 0) -> Tensor:
+    # An array whose axis i has the length i shows where each axis goes.
+    return a.permute(np.rollaxis(np.empty(range(a.ndim)), axis, start).shape)
 
 
 @implements(np.array_split)

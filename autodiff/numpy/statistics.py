@@ -75,6 +75,18 @@ def _skipping_nan(extreme: Callable, neutral: float) -> Callable:
     return op
 
 
+def _extreme(op: Callable, neutral: float) -> Callable:
+    """`amax` or `amin`. NumPy orders complex numbers by their real parts, and then by their imaginary ones."""
+
+    def extreme(x: Tensor, dim: int) -> Tensor:
+        if not x.is_complex():
+            return op(x, dim)
+        real = op(x.real, dim, True)
+        return ops.complex(real.squeeze(dim), op(ops.where(x.real == real, x.imag, neutral), dim))
+
+    return extreme
+
+
 def _nanvar(x: Tensor, dim: int, correction: float) -> Tensor:
     missing = x.isnan()
     deviations = ops.where(missing, 0, x - x.nanmean(dim, True))
@@ -90,8 +102,8 @@ def _median(x: Tensor, dim: int) -> Tensor:
 
 FUNCTIONS |= {
     np.all: reduction(ops.all),
-    np.amax: reduction(ops.amax),
-    np.amin: reduction(ops.amin),
+    np.amax: reduction(_extreme(ops.amax, -math.inf)),
+    np.amin: reduction(_extreme(ops.amin, math.inf)),
     np.any: reduction(ops.any),
     np.argmax: reduction(ops.argmax),
     np.argmin: reduction(ops.argmin),
@@ -99,10 +111,10 @@ FUNCTIONS |= {
     np.count_nonzero: reduction(ops.count_nonzero),
     np.cumprod: _scan(ops.cumprod),
     np.cumsum: _scan(ops.cumsum),
-    np.max: reduction(ops.amax),
+    np.max: reduction(_extreme(ops.amax, -math.inf)),
     np.mean: _accumulation(ops.mean),
     np.median: reduction(_median),
-    np.min: reduction(ops.amin),
+    np.min: reduction(_extreme(ops.amin, math.inf)),
     np.nancumsum: _scan(lambda x, dim, dtype: ops.cumsum(_nan_as(x, 0), dim, dtype=dtype)),
     np.nanmax: reduction(_skipping_nan(ops.amax, -math.inf)),
     np.nanmean: _accumulation(ops.nanmean),
@@ -142,6 +154,31 @@ def _average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fal
 @implements(np.sort)
 def _sort(a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Tensor:
     return ops.sort(*along(a, axis), stable=True).values
+
+
+@implements(np.partition)
+def _partition(a: Any, kth: Any, axis: int | None = -1) -> Tensor:
+    # The order on either side of an element is not promised, so a sorted array serves.
+    x, dim = along(a, axis)
+    if any(not -x.shape[dim] <= k < x.shape[dim] for k in np.ravel(kth)):
+        raise ValueError(f"partition: kth={kth} is out of bounds for {x.shape[dim]} elements")
+    return _sort(x, dim)
+
+
+def _cumulative(op: Callable, initial: int) -> Callable:
+    def form(x: Any, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False) -> Tensor:
+        x = ops.atleast_1d(operand(x))
+        if axis is None and x.ndim > 1:
+            raise ValueError(f"an array of shape {x.shape} needs an axis to accumulate along")
+        result = op(x, axis or 0, dtype=dtype)
+        edge = list(x.shape)
+        edge[axis or 0] = 1
+        return ops.cat([result.new_full(edge, initial), result], axis or 0) if include_initial else result
+
+    return form
+
+
+FUNCTIONS |= {np.cumulative_prod: _cumulative(ops.cumprod, 1), np.cumulative_sum: _cumulative(ops.cumsum, 0)}
 
 
 @implements(np.argsort)

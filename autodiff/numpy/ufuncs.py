@@ -9,6 +9,7 @@ import numpy as np
 
 from autodiff import special
 from autodiff.core import Tensor
+from autodiff.numpy.algebra import vecdot
 from autodiff.numpy.forms import FUNCTIONS, Unsupported, operand, values_of
 from autodiff.numpy.statistics import reduction
 from autodiff.ops import namespace as ops
@@ -37,7 +38,7 @@ UFUNCS: dict[np.ufunc, Callable] = {getattr(np, name): getattr(ops, name) for na
     np.reciprocal: lambda x: ops.reciprocal(x).to(x.dtype),
     np.right_shift: ops.bitwise_right_shift,
     np.rint: lambda x: as_inexact(x).round(),
-    np.vecdot: lambda x, y: (ops.conj(x) * y).sum(-1),
+    np.vecdot: vecdot,
 }
 
 
@@ -80,6 +81,8 @@ _SCANS: dict[np.ufunc, Callable] = {
 
 
 def _apply(op: Callable, *inputs: Any, dtype: Any = None, **others: Any) -> Any:
+    if op is vecdot and "axis" in others:
+        op = functools.partial(op, axis=others.pop("axis"))
     if others:
         raise Unsupported(f"the keywords {list(others)}")
     if dtype is not None:

@@ -15,7 +15,7 @@ from autodiff.ops.shape.joining import cat, stack
 from autodiff.ops.shape.view_primitives import batch_all, with_rank
 from autodiff.random import get_rng_state, set_rng_state
 from autodiff.transforms.boundary import as_argument, is_numeric, like_inputs, to_tensor
-from autodiff.trees import leaves, paired, refill
+from autodiff.trees.parameters import leaves, paired, refill
 
 __all__ = ["vmap"]
 

@@ -9,7 +9,7 @@ from autodiff.coercion import to_array
 from autodiff.core import Tensor, wrap
 from autodiff.ops.elementwise import check_arithmetic
 from autodiff.ops.tensors.numpy_tensor import NumpyTensor
-from autodiff.trees import leaves, map_leaves, paired
+from autodiff.trees.parameters import leaves, map_leaves, paired
 
 
 def as_argument(tensor: Tensor, given: Any) -> Tensor:

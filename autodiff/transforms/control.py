@@ -6,7 +6,7 @@ from typing import Any
 from autodiff.core import Tensor
 from autodiff.ops.pointwise.conditional import where
 from autodiff.transforms.batching import Batch
-from autodiff.trees import leaves, refill
+from autodiff.trees.parameters import leaves, refill
 
 __all__ = ["cond", "while_loop"]
 

@@ -11,9 +11,9 @@ import numpy as np
 from autodiff import dtypes, kernels, marks
 from autodiff.coercion import to_array
 from autodiff.core.handlers import copy_array, without
-from autodiff.core.levels import Level, levels
+from autodiff.core.levels import Level, levels, pull_through
 from autodiff.core.modes import mode
-from autodiff.core.op import Primitive, saved_tensors
+from autodiff.core.op import Primitive, lift, saved_tensors
 from autodiff.core.storage import refresh
 from autodiff.core.tape import OUT, RESIDUALS, Node, writes
 from autodiff.core.tensor import Tensor, Trace, as_operand, wrap
@@ -21,6 +21,9 @@ from autodiff.kernels import DeviceArray, Formula, Symbol
 from autodiff.ops.casting import uncast
 from autodiff.ops.effects import forbid_replay, recorder
 from autodiff.ops.elementwise import elementwise as declare_elementwise
+from autodiff.ops.shape.view_primitives import zeros_for
+from autodiff.ops.tensors.numpy_tensor import in_double
+from autodiff.transforms.rule_methods import AmbiguousCall, for_rule, from_rule
 from autodiff.trees import leaves, map_leaves, refill
 
 __all__ = ["elementwise", "primitive"]
@@ -111,10 +114,11 @@ def taken(results: list) -> list:
 
 def _transpose(g: tuple, arrays: list, needs: tuple, run: Callable, linear: int, name: str) -> list:
     """An opaque rule is linear in its first `linear` values. Probing it with unit vectors gives forward mode."""
-    if any(needs[linear:]) or any(x is not None and x.dtype in dtypes.COMPLEX for x in arrays):
+    if any(needs[linear:]):
         raise RuntimeError(
             f"the rule of {name} is opaque code, so it has no higher orders: write it in tensor ops, "
-            "without .numpy(), .item() or .detach(), or declare composite="
+            "or in the functions of NumPy and ad.scipy that take tensors, without .numpy(), .item() or .detach(); "
+            "or declare composite="
         )
 
     def transposed(values: tuple) -> tuple:
@@ -124,9 +128,12 @@ def _transpose(g: tuple, arrays: list, needs: tuple, run: Callable, linear: int,
             if unit is None or total is None:
                 continue
             for position in np.ndindex(unit.shape):
-                unit[position] = 1
-                pairs = zip(run((*units, *saved)), tangents, strict=True)
-                total[position] = sum(np.sum(row * t) for row, t in pairs if row is not None and t is not None)
+                # The rule is linear over the reals only, so the two parts of a complex number are probed apart.
+                for direction in (1, 1j) if unit.dtype in dtypes.COMPLEX else (1,):
+                    unit[position] = direction
+                    pairs = zip(run((*units, *saved)), tangents, strict=True)
+                    slope = sum(np.sum(row * t).real for row, t in pairs if row is not None and t is not None)
+                    total[position] += slope * direction.conjugate()
                 unit[position] = 0
         return tuple(found)
 
@@ -180,7 +187,8 @@ class UserOp(Primitive):
         return lambda items: items[:-1]
 
     def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
-        if self.composite is not None and (on_tensors or not (self.rules or self.joint or self.first_order)):
+        has_rules = bool(self.rules or self.joint)
+        if self.composite is not None and not has_rules and (on_tensors or not self.first_order):
             return super().pull(node, g, parents, on_tensors)
         params = node.params | {"needs": tuple(map(bool, parents)), "_context": node.saved[RESIDUALS]}
         if not on_tensors:
@@ -190,14 +198,15 @@ class UserOp(Primitive):
             if not mode.grad and not levels():
                 return self._pull_tensors(*given, params, parents)
             forbid_replay(f"it differentiates {self.name} under a transform or with create_graph")
-        if self.rules or self.joint:
+        if has_rules:
             try:
                 with _Watch() as level:
                     g_watched, saved = map_leaves(level.watched, given)
                     found = self._pull_tensors(g_watched, saved, params, parents)
                     return level.unwrap(found)[0]
             except _LeftTheTape:
-                pass
+                if self.composite is not None:
+                    return pull_through(functools.partial(self.composite, **node.params), given[1][:-1], parents, g)
 
         def run(arrays: tuple) -> tuple:
             # This may run many times, and a rule that works in place on its context would spoil the later ones.
@@ -214,15 +223,21 @@ class UserOp(Primitive):
         found = self.first_order(map_leaves(_own, g), (*map_leaves(read_only, saved), None), params)
         return [_own(x) for x in self._checked(found, saved, parents)]
 
+    def _run_rule(self, rule: Callable, g: Any, saved: Sequence, params: dict, copy: Callable = Tensor.clone) -> Any:
+        """Call a rule on copies of what it reads, so that it may work in place."""
+
+        def copied(tree: Any) -> Any:
+            return map_leaves(lambda x: x if x is None else copy(x), tree)
+
+        own_g, own_saved = copied(g), [*saved, None]
+        for at in () if self.copies_saved else rule.sources:  # type: ignore[attr-defined]
+            if type(at) is not str:
+                own_saved[at] = copied(own_saved[at])
+        return rule(own_g, tuple(own_saved), params)
+
     def _pull_tensors(self, g: Any, saved: Sequence, params: dict, parents: tuple) -> list:
         def run(rule: Callable) -> Any:
-            # Copies, so that a rule may work in place.
-            own_g, own_saved = map_leaves(lambda x: x if x is None else x.clone(), g), list(saved)
-            for at in () if self.copies_saved else rule.sources:  # type: ignore[attr-defined]
-                if type(at) is int and at != -1:
-                    at = at if at >= 0 else len(saved) - 1
-                    own_saved[at] = map_leaves(lambda x: x if x is None else x.clone(), saved[at])
-            if (result := rule(own_g, (*own_saved, None), params)) is None:
+            if (result := self._run_rule(rule, g, saved, params)) is None:
                 raise TypeError(f"a rule of {self.name} returned None instead of a gradient")
             return result
 
@@ -248,6 +263,42 @@ class UserOp(Primitive):
         return found
 
 
+class _DeclaredOp(UserOp):
+    """What `primitive` makes. Its rules may be written for tensors or for arrays."""
+
+    def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
+        if type(out := node.saved[OUT]) is tuple:
+
+            def zeros(y: Any) -> Any:
+                return zeros_for(lift(y)) if on_tensors else kernels.zeros(y.shape, y.dtype, like=y)
+
+            g = tuple(zeros(y) if each is None and y is not None else each for each, y in zip(g, out, strict=True))
+        return super().pull(node, g, parents, on_tensors)
+
+    def _run_rule(self, rule: Callable, g: Any, saved: Sequence, params: dict, copy: Callable = for_rule) -> Any:
+        arguments = rule, g, saved, params, copy
+        # As in the op's function, `(x > 0) * 0.1` must not round a float64 to float32.
+        is_double = any(x is not None and x.dtype in (dtypes.float64, dtypes.complex128) for x in leaves(g))
+        try:
+            result = in_double(super()._run_rule, arguments, {}) if is_double else super()._run_rule(*arguments)
+        except Exception as error:
+            if isinstance(error, AmbiguousCall) or _is_about_the_run(error):
+                raise
+            # Code that needs real arrays, such as a Numba function, fails on tensors in ways of its own.
+            try:
+                return super()._run_rule(rule, g, saved, params, lambda x: x.numpy().copy())
+            except Exception as second:
+                if repr(second) != repr(error):
+                    error.add_note(f"Given arrays in place of tensors, the rule of {self.name} raised {second!r}")
+            raise
+        return map_leaves(from_rule, result)
+
+
+def _is_about_the_run(error: Exception) -> bool:
+    """Whether an error is not about the arguments of a call. Those that the ops raise are RuntimeErrors as well."""
+    return isinstance(error, RuntimeError) and not isinstance(error, TypeError | ValueError | IndexError)
+
+
 _OPTIONS = {"joint", "composite", "first_order", "structure", "batching"}
 
 
@@ -259,10 +310,11 @@ def primitive(**declared: Any) -> Callable[[Callable], Callable]:
             return np.exp(x)
 
     Each keyword names an input and gives its rule, which takes the output's gradient and then, by name, inputs,
-    options or `out`. `joint`, `composite`, `first_order`, `structure` and `batching` are as for `Primitive`.
+    options or `out`. It may be written in tensor ops, or in plain NumPy and SciPy. With several outputs, an unused
+    one's gradient is zeros. `joint`, `composite`, `first_order`, `structure` and `batching` are as for `Primitive`.
     """
     options = {name: declared.pop(name) for name in _OPTIONS & declared.keys()}
-    return lambda function: UserOp(function, declared, **options)
+    return lambda function: _DeclaredOp(function, declared, **options)
 
 
 def elementwise(**declared: Any) -> Callable[[Callable], Callable]:

@@ -8,7 +8,7 @@ from autodiff.core import Level, Node, Primitive, Tensor, backpropagate, each_ou
 from autodiff.core.levels import pull_through
 from autodiff.ops.shape.view_primitives import _expand, zeros_for
 from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, matching, split_aux, to_tensor
-from autodiff.trees import leaves, refill
+from autodiff.trees.parameters import leaves, refill
 
 __all__ = ["jvp"]
 

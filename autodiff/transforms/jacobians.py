@@ -16,7 +16,7 @@ from autodiff.transforms.batching import vmap
 from autodiff.transforms.boundary import is_differentiable, like_inputs, matching, to_tensor
 from autodiff.transforms.forward import jvp
 from autodiff.transforms.reverse import Argnums, Linearization, grad, history, of_arguments, vjp
-from autodiff.trees import leaves, map_leaves, refill
+from autodiff.trees.parameters import leaves, map_leaves, refill
 
 __all__ = ["hessian", "hvp", "is_convex", "jacfwd", "jacobian", "jacrev", "taylor"]
 

@@ -1,6 +1,8 @@
 """Reverse mode as functions of functions: `vjp`, `grad` and `value_and_grad`."""
 
 import functools
+import sys
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -23,7 +25,7 @@ from autodiff.ops.shape.view_primitives import zeros_for
 from autodiff.ops.tensors.conversion import cast, constant_on_device_of
 from autodiff.transforms.batching import Batch
 from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, matching, split_aux, to_tensor
-from autodiff.trees import leaves, refill
+from autodiff.trees.parameters import leaves, refill
 
 __all__ = ["grad", "value_and_grad", "vjp"]
 Argnums = int | Sequence[int]
@@ -107,6 +109,8 @@ class Linearization:
             found = sorted({str(getattr(leaf, "dtype", type(leaf).__name__)) for leaf in given})
             raise TypeError(f"{caller}: only float and complex values have gradients, but got {found}")
         self.on_tape, self.start = not levels(), tick()
+        # Whether the latest `pull` came to any leaf of x.
+        self.reached = False
 
         def run(track: Callable) -> tuple[Any, Any]:
             pairs = [track(to_tensor(leaf)) if is_differentiable(leaf) else (leaf, None) for leaf in given]
@@ -140,6 +144,7 @@ class Linearization:
             found = backpropagate(roots, gs, retain=retain, create_graph=mode.grad, on_tensors=True)
             taken = {id(g._innermost()) for g in gs}
             found = {node: _unshared(conjugated(gradient), taken) for node, gradient in found.items()}
+        self.reached = not found.keys().isdisjoint(self.targets)
         known = zip(self.targets, self.inputs, strict=True)
         return [node and (found[node] if node in found else zeros_for(x).clone()) for node, x in known]
 
@@ -191,6 +196,17 @@ def vjp(func: Callable, *xs: Any, has_aux: bool = False) -> tuple:
     return (value, pullback, aux) if has_aux else (value, pullback)
 
 
+def _warn_of_constant(func: Callable) -> None:
+    frame, depth = sys._getframe(), 1
+    while frame.f_back is not None and marks.is_library(frame.f_globals):
+        frame, depth = frame.f_back, depth + 1
+    warnings.warn(
+        f"grad: the result of {getattr(func, '__name__', 'the function')} does not depend on its argument, so the "
+        "gradient is zero. Look for a wrong argnums, or for a .item(), .numpy() or .detach() that left the tape",
+        stacklevel=depth,
+    )
+
+
 def value_and_grad(func: Callable, argnums: Argnums = 0, has_aux: bool = False) -> Callable:
     """Like `grad`, but the function gives `(value, gradient)`, or `((value, aux), gradient)`, from one run."""
 
@@ -204,6 +220,9 @@ def value_and_grad(func: Callable, argnums: Argnums = 0, has_aux: bool = False) 
             found = f"{value.dtype} of shape {value.shape}" if isinstance(value, Tensor) else type(value).__name__
             raise ValueError(f"grad: the function must return one real number, not {found}; see jacobian and has_aux")
         gradient = refill(x, linear.pull([constant_on_device_of(value.dtype.type(1), value)], retain=False))
+        # A derivative may well be constant, and the transform that takes it has checked the user's function.
+        if not linear.reached and not marks.is_transform(func):
+            _warn_of_constant(func)
         return like_inputs(((value, linear.aux) if has_aux else value, gradient), x)
 
     return both
@@ -213,7 +232,8 @@ def grad(func: Callable, argnums: Argnums = 0, has_aux: bool = False) -> Callabl
     """The function that gives the gradient of `func`, which returns one real number, in the form of argument `argnums`.
 
     A tuple of `argnums` gives a tuple of gradients. With `has_aux`, `func` returns `(value, aux)`, and the result is
-    `(gradient, aux)`. Leaves that are not float or complex pass through, and have None for a gradient.
+    `(gradient, aux)`. Leaves that are not float or complex pass through, and have None for a gradient. It warns if
+    the result does not depend on the argument at all.
     """
     both = value_and_grad(func, argnums, has_aux)
 

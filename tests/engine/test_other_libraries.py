@@ -65,9 +65,10 @@ def test_explicit_conversions_take_the_plain_values():
 
 
 @pytest.mark.parametrize("transform", [ad.grad, ad.jacfwd])
-def test_a_copy_would_drop_the_derivative(transform):
+def test_a_copy_keeps_the_derivative_of_an_array_and_would_drop_that_of_a_tensor(transform):
+    assert transform(lambda x: copy.deepcopy(x) @ copy.copy(x))(X).tolist() == (2 * X).tolist()
     with pytest.raises(RuntimeError, match="would drop"):
-        transform(lambda x: copy.deepcopy(x).sum())(X)
+        transform(lambda x: copy.deepcopy(x).sum())(ad.tensor(X))
 
 
 def solved(a):

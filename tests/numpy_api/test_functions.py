@@ -1,5 +1,6 @@
 """Each expression runs on arrays and on tensors: the same values and dtypes, and the slopes of finite differences."""
 
+import copy
 import re
 
 import numpy as np
@@ -14,6 +15,7 @@ from autodiff.ops.tensors.numpy_tensor import NumpyTensor
 
 SHAPES = {"s": (), "u": (3,), "v": (5,), "m": (3, 4), "q": (3, 3), "t": (2, 3, 4)}
 CONSTANTS = {"np": np, "la": np.linalg, "sp": scipy.special, "sliding_window_view": sliding_window_view}
+CONSTANTS |= {"anp": ad.numpy, "copy": copy}
 CONSTANTS |= {"holes": np.where(np.eye(3, 4), np.nan, 0), "knots": np.array([0.2, 0.35, 0.5, 0.55, 0.7])}
 
 EXPRESSIONS = """
@@ -86,6 +88,19 @@ t[0, :, [1, 2]]; t[[0, 1], :, 1]; t[1, [0, 2]]; t[:, 1, [0, 3]]; t[0, ..., m[0] 
 (v > 0.5) * 0.1; (v > 0.5).sum() / 3; v.argmax() * 0.1; np.sqrt(v.argsort()); v * [0.1, 0.2, 0.3, 0.4, 0.7]
 +v; np.tile(v, 1); la.matrix_power(q, 1); np.round(v.argsort()); np.max(s); np.pad(v, 0); np.cumsum(s)
 np.arange(5) / (v.argsort() + 1); (v > 0.5).std(); -v // 0.3; v % 0.3; sum(v); max(v)
+np.max(m * (1 - 2j), 0); np.min(0.5 + 1j * v); np.amax(s * 1j)
+np.rollaxis(t, 2); np.rollaxis(t, 0, -1); np.resize(u, (2, 4)); np.unstack(m, axis=1); np.partition(v, 2)[2]
+np.cumulative_sum(m, axis=1, include_initial=True); np.cumulative_prod(v, include_initial=True); np.can_cast(m, complex)
+np.real_if_close(v + 0j); np.real_if_close(v + 1j); np.cross(q, q**2, axisa=0, axisc=0); np.vecdot(m, u, axis=0)
+la.vecdot(q * 1j, q, axis=0); la.matrix_transpose(t); la.tensorinv(q, 1); la.tensorsolve(q, u)
+np.astype(m, int, copy=False); np.reshape(m, -1, copy=True); np.vstack([u, q], dtype=None, casting="same_kind")
+np.zeros_like(m, device=m.device); anp.array([[s, 1], [2, s]]); anp.array(u, complex, ndmin=2); anp.asarray([u, u**2])
+anp.asanyarray(m); anp.full(2, s); anp.ascontiguousarray(s); anp.sum([s, s * s]); anp.std([u, u**2], 0)
+anp.dot([s, 1, 2], q); anp.append([[s, 1]], u); anp.linalg.det([[s, 1], [2, s]]); anp.linalg.norm((s, 2))
+anp.fft.fft([s, 1]); anp.concatenate([[s], [1, s]]); anp.r_[u, 1.5, s, 1:4, [s, 2], 0:1:3j]; anp.r_["0,2", u, u**2]
+anp.r_["-1", q, m]; anp.c_[u, q, [1, 2, 3]]; anp.c_[s, 1]; anp.r_[u.astype(complex), 1]; anp.asarray(m).std()
+np.asarray(3 * m, int); np.ones(2)[:1][u[:1] > 5]; np.eye(3)[u.argsort()[:1]]; m.T.flat[5]; m.flat[::5]
+t.flat[[[1, -2]]]; list(q.T.flat); s.flat[0]; len(m.flat); m.flat.copy().std(); copy.deepcopy(m).std()
 """
 CASES = [case for line in EXPRESSIONS.strip().splitlines() for case in line.split("; ")]
 _INTEGER = ("bitwise", "gcd", "lcm", "invert", "_shift")
@@ -142,7 +157,9 @@ def test_value_and_gradient_match_numpy(expression, rng):
 
 
 # The shapes of these results, or the way to them, depend on the values.
-NOT_BATCHED = re.compile(r"\.nonzero|where\(m > 0.5\)|allclose|matrix_rank|lstsq|\.\.\., m|^max")
+NOT_BATCHED = re.compile(
+    r"\.nonzero|where\(m > 0.5\)|allclose|matrix_rank|lstsq|\.\.\., m|^max|if_close|\* m, int|\[u[.\[]"
+)
 
 
 @pytest.mark.parametrize("expression", [case for case in CASES if not NOT_BATCHED.search(case)])

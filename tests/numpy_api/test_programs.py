@@ -1,5 +1,6 @@
 """Plain NumPy programs, differentiated unchanged; and what must raise rather than drop a gradient."""
 
+import copy
 import math
 import subprocess
 import sys
@@ -69,6 +70,15 @@ def overwrites_what_backward_needs(x):
     return total + row @ y[2]
 
 
+def writes_through_flat(x):
+    square, saved = np.outer(x, x), copy.deepcopy({"x": x})
+    square.flat[::5] += np.sin(x)
+    square.T.flat[1:6] = x[:2]
+    square.flat[-2] = x[0] ** 3
+    saved["x"].flat = x[3]
+    return np.linalg.det(square) + saved["x"] @ x
+
+
 def overwrites_its_argument(x):
     x -= x.mean()
     x[0] *= x[1]
@@ -85,6 +95,7 @@ def overwrites_its_argument(x):
         swaps_and_sorts,
         overwrites_what_backward_needs,
         overwrites_its_argument,
+        writes_through_flat,
     ],
 )
 def test_programs_under_every_transform(f):

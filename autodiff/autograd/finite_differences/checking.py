@@ -13,7 +13,7 @@ from autodiff.core import Handler, Op, Tensor, using
 from autodiff.ops.tensors.conversion import cast
 from autodiff.transforms.boundary import as_argument, is_differentiable, to_tensor
 from autodiff.transforms.modules import swapped
-from autodiff.trees import leaves, refill
+from autodiff.trees.parameters import leaves, refill
 
 # Up to this many input and output elements, random directions save no time.
 _FEW_ELEMENTS = 32

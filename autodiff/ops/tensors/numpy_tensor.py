@@ -1,12 +1,20 @@
-"""What a float or an array is inside a transform: a tensor whose methods mean what an array's do."""
+"""The tensors that NumPy code is given: in place of a float or an array inside a transform, and in a user's rule."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from autodiff.core import Tensor
 from autodiff.dtypes import precision
+from autodiff.marks import trust_in
 from autodiff.ops.memory import part_from_tape
 from autodiff.ops.overriding import disabled
+
+# With one of these, a method has PyTorch's meaning.
+PYTORCH_KEYWORDS = frozenset(("dim", "keepdim", "dim0", "dim1", "start_dim", "end_dim", "unbiased", "descending"))
+ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"]
+OPERATORS = [*ARITHMETIC, *(f"r{name}" for name in ARITHMETIC), "lt", "le", "gt", "ge", "eq", "ne"]
+OPERATORS += ["neg", "abs", "invert", "divmod", "lshift", "rshift"]
 
 
 class NumpyTensor(Tensor):
@@ -16,6 +24,18 @@ class NumpyTensor(Tensor):
     """
 
     __torch_function__ = staticmethod(disabled)
+
+
+class RuleTensor(Tensor):
+    """An argument of a primitive's rule, whose author may have either library in mind. What it computes is one too."""
+
+    __torch_function__ = staticmethod(disabled)
+
+
+def called_by_library() -> bool:
+    """Whether the caller's caller is an op or a layer, all of which are written to PyTorch's meanings."""
+    frame = sys._getframe(1).f_back
+    return frame is not None and trust_in(frame.f_globals.get("__file__")) is not None
 
 
 def in_double(function: Callable, args: Any, kwargs: dict) -> Any:
@@ -34,14 +54,22 @@ def overwritable(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def marked(result: Any, given: Any) -> Any:
-    """`result`, with its new tensors made NumpyTensors. Those among `given` belong to the caller, and stay."""
+def marked(result: Any, given: Any, kind: type = NumpyTensor) -> Any:
+    """`result`, with its new tensors made objects of `kind`. Those among `given` belong to the caller, and stay."""
     if type(result) is Tensor:
         for value in given:
             if value is result:
                 return result
-        result.__class__ = NumpyTensor
+        result.__class__ = kind
     elif isinstance(result, tuple | list):
         for item in result:
-            marked(item, given)
+            marked(item, given, kind)
+    return result
+
+
+def marked_like(result: Any, given: Any) -> Any:
+    """`marked`, if one of the tensors `given` is a NumpyTensor or a RuleTensor."""
+    for kind in (NumpyTensor, RuleTensor):
+        if kind in map(type, given):
+            return marked(result, given, kind)
     return result

@@ -13,6 +13,7 @@ from autodiff.errors import InputError
 from autodiff.kernels import DeviceArray
 from autodiff.ops.declare import method
 from autodiff.ops.memory import put_in_order
+from autodiff.ops.tensors.ways_out import lost_gradient, package_call, replacement_of
 
 
 @method
@@ -53,11 +54,24 @@ def _is_sparse_product(caller: Any) -> bool:
     return False
 
 
+def _converted(tensor: Tensor, asker: str, to_array: bool) -> Any:
+    """The values, for a conversion that other code makes. If they are tracked, the error names that code."""
+    try:
+        return tensor._untracked_values(asker)
+    except TypeError:
+        raise TypeError(lost_gradient(asker, to_array)) from None
+    except RuntimeError as error:
+        if (call := package_call()) is not None:
+            error.add_note(f"{call} has asked for them: {replacement_of(call)}")
+        raise
+
+
 @method
 def __array__(tensor: Tensor, dtype: DType = None, copy: bool | None = None) -> np.ndarray:
     if _is_sparse_product(sys._getframe().f_back):
         return np.empty((), object)
-    tensor._untracked_values("converting to a NumPy array")
+    if dtype is None or np.dtype(dtype) not in dtypes.EXACT:  # whole numbers have no gradient to drop
+        _converted(tensor, "converting to a NumPy array", to_array=True)
     return np.array(numpy(tensor), dtype, copy=copy)
 
 
@@ -92,7 +106,7 @@ def __int__(tensor: Tensor) -> int:
 def _number(tensor: Tensor, kind: str) -> Any:
     asker = f"converting to a Python {kind}"
     may_leave = pytorch.numbers_leave_the_tape and tensor._trace is None
-    return _single(tensor._values(asker) if may_leave else tensor._untracked_values(asker), f"{kind}()")
+    return _single(tensor._values(asker) if may_leave else _converted(tensor, asker, to_array=False), f"{kind}()")
 
 
 @method
@@ -107,6 +121,8 @@ def __complex__(tensor: Tensor) -> complex:
 
 @method
 def __index__(tensor: Tensor) -> int:
-    if tensor.dtype not in dtypes.EXACT or tensor._array.size != 1:
+    # A NumPy array tries this first on its index, and must not take a mask of one element for a position.
+    is_mask = tensor.ndim and tensor.dtype in dtypes.BOOLEAN
+    if tensor.dtype not in dtypes.EXACT or tensor._array.size != 1 or is_mask:
         raise TypeError(f"only a tensor of one integer can stand for one, not {tensor.dtype} of shape {tensor.shape}")
     return __int__(tensor)

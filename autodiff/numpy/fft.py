@@ -1,0 +1,12 @@
+"""`numpy.fft`, whose functions also take lists of tracked values."""
+
+import typing as _typing
+
+import numpy as _numpy
+
+from autodiff.numpy.names import member as _member
+
+if _typing.TYPE_CHECKING:
+    from numpy.fft import *  # noqa: F403
+else:
+    globals().update({name: _member(_numpy.fft, name) for name in _numpy.fft.__all__})

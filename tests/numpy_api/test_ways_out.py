@@ -1,0 +1,63 @@
+"""Where a gradient would be lost, the message names the user's call and what to write instead."""
+
+import math
+import traceback
+
+import numpy as np
+import pytest
+import scipy.interpolate
+import scipy.linalg
+import scipy.optimize
+import scipy.stats
+
+import autodiff as ad
+
+
+def assigns(x):
+    np.zeros(3)[0] = x[0]
+
+
+def plots(x):
+    pytest.importorskip("matplotlib.figure").Figure().subplots().plot(x)
+
+
+@pytest.mark.parametrize(
+    ("f", "message"),
+    [
+        (lambda x: scipy.linalg.expm(np.diag(x)), r"scipy.linalg.expm .*: call ad.scipy.linalg.expm"),
+        (scipy.stats.skew, r"scipy.stats.skew .*ad.primitive.*SCIPY_ARRAY_API=1"),
+        (lambda x: scipy.interpolate.CubicSpline([0, 1, 2], x), r"scipy.interpolate.CubicSpline .*ad.primitive"),
+        (plots, r"matplotlib.*plot .*pass x.detach\(\)"),
+        (assigns, r"y\[i\] = x .*np.zeros_like\(x\)"),
+        (lambda x: np.array([x[0], 1]), r"use ad.numpy"),
+        (lambda x: np.mean([x, x]), r"numpy.mean .*use ad.numpy"),
+        (lambda x: math.exp(x[0]), r"np.exp for math.exp"),
+    ],
+)
+def test_the_error_names_the_call_and_its_replacement(f, message):
+    x = np.array([1.0, 2.0, 4.0])
+    for run in (lambda: ad.grad(f)(x), lambda: ad.jvp(f, (x,), (x,)), lambda: f(ad.tensor(x, requires_grad=True))):
+        with pytest.raises((TypeError, ValueError)) as caught:
+            run()
+        # NumPy raises an error of its own for one element, with ours as the cause.
+        with pytest.raises(TypeError, match=message):
+            raise caught.value.__cause__ or caught.value
+
+
+def test_under_vmap_the_error_names_the_replacement_too():
+    with pytest.raises(RuntimeError, match="under vmap") as caught:
+        ad.vmap(scipy.linalg.expm)(np.ones((2, 2, 2)))
+    assert "call ad.scipy.linalg.expm" in "".join(traceback.format_exception_only(caught.value))
+
+
+@pytest.mark.parametrize("f", [lambda x, y: y * 2, lambda x, y: np.exp(x.item()), lambda x, y: x.detach() * y])
+def test_grad_warns_of_a_result_that_ignores_the_argument(f):
+    for y in (1.0, ad.tensor(1.0, requires_grad=True)):
+        with pytest.warns(UserWarning, match="does not depend on its argument") as caught:
+            assert ad.grad(f)(2.0, y) == 0
+        assert [each.filename for each in caught] == [__file__]
+
+
+def test_grad_is_quiet_about_a_zero_that_it_has_derived():
+    assert ad.grad(ad.grad(lambda x: 3 * x))(1.0) == ad.grad(np.floor)(1.5) == 0
+    assert ad.grad(lambda pair: pair[0])((1.0, 2.0)) == (1, 0)
