@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -36,20 +36,20 @@ def _exp_series(powers: list[np.ndarray]) -> np.ndarray:
     return np.asarray(total)
 
 
-def _exp_derivative(a: Tensor, direction: Tensor) -> Tensor:
-    """The derivative of exp at a: the upper right block of exp([[a, direction], [0, a]])."""
+def derivative_along(f: Callable, a: Tensor, direction: Tensor) -> Tensor:
+    """The derivative at a of a matrix function such as exp: the upper right block of f([[a, direction], [0, a]])."""
     if not a.numel():
         return direction
     # A large direction would add squarings, and their errors.
     size = abs(direction.detach()).amax((-2, -1), keepdim=True)
     size, n = where(size > 0, size, 1), a.shape[-1]
     block = cat([cat([a, direction / size], -1), cat([zeros_like(a), a], -1)], -2)
-    return _matrix_exp(block)[..., :n, n:] * size
+    return f(block)[..., :n, n:] * size
 
 
 @primitive(
-    a=lambda g, a: _exp_derivative(a.mT, g),
-    tangent=lambda tangents, out, a: _exp_derivative(a, tangents[0]),
+    a=lambda g, a: derivative_along(_matrix_exp, a.mT, g),
+    tangent=lambda tangents, out, a: derivative_along(_matrix_exp, a, tangents[0]),
     batching="expand",
 )
 def _matrix_exp(a: np.ndarray) -> np.ndarray:
