@@ -86,7 +86,7 @@ class SparseTensor(Tensor):
         overriding.arm()
         made: Any = object.__new__(cls)
         made._node = made._recipe = made._base = made._trace = None
-        made._version, made._storage = 0, _NoElements
+        made._version, made._storage = 0, _NoElements()
         made._hold(pattern, values, layout, dtypes.int64 if index_dtype is None else index_dtype)
         return made
 
