@@ -69,6 +69,7 @@ from autodiff.transforms.checkpoint import *
 from autodiff.transforms.control import *
 from autodiff.transforms.custom import *
 from autodiff.transforms.forward import *
+from autodiff.transforms.implicit_function import *
 from autodiff.transforms.jacobians import *
 from autodiff.transforms.modules import *
 from autodiff.transforms.reverse import *

@@ -265,7 +265,6 @@ from autodiff.ops.reduce.binning import Histogram
 from autodiff.ops.reduce.binning import segment_reduce as segment_reduce
 from autodiff.ops.reduce.sorting import MinMax, ValuesIndices
 from autodiff.ops.shape.broadcasting import broadcast_shapes as broadcast_shapes
-from autodiff.ops.shape.broadcasting import broadcast_tensors as broadcast_tensors
 from autodiff.ops.shape.diagonals import tril_indices as tril_indices
 from autodiff.ops.shape.diagonals import triu_indices as triu_indices
 from autodiff.ops.shape.joining import cartesian_prod as cartesian_prod
@@ -321,6 +320,7 @@ from autodiff.transforms.control import while_loop as while_loop
 from autodiff.transforms.custom import elementwise as elementwise
 from autodiff.transforms.custom import primitive as primitive
 from autodiff.transforms.forward import jvp as jvp
+from autodiff.transforms.implicit_function import implicit as implicit
 from autodiff.transforms.jacobians import hessian as hessian
 from autodiff.transforms.jacobians import hvp as hvp
 from autodiff.transforms.jacobians import is_convex as is_convex
@@ -696,6 +696,9 @@ def block_diag(*tensors: Operand, out: Tensor | None = None) -> Tensor:
 
 def bmm(input: Operand, mat2: Operand, *, out: Tensor | None = None) -> Tensor:
     """(batch, m, k) @ (batch, k, n)."""
+
+def broadcast_tensors(*tensors: Operand) -> tuple[Tensor, ...]:
+    """Each tensor expanded to the shape that all broadcast to."""
 
 def broadcast_to(input: Operand, size: Sequence[builtins.int], *, out: Tensor | None = None) -> Tensor:
     """`expand` to `size`."""

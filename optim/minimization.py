@@ -1,5 +1,6 @@
 """Minimising a plain function, under constraints by the augmented Lagrangian (Nocedal and Wright, chapter 17)."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -7,8 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import autodiff as ad
-from autodiff.core import Operand, Tensor, feeds_on_transform, mode, using
+from autodiff.core import Operand, Tensor, using
+from autodiff.core.levels import levels
 from autodiff.transforms.boundary import as_argument, to_tensor
+from autodiff.transforms.implicit_function import refusing
+from autodiff.transforms.programs import Program, is_tracked
+from autodiff.trees import leaves
 
 from .line_search import SEARCHES
 from .second_order import BFGS, DFP, Newton, ScaleFreeLBFGS
@@ -31,10 +36,13 @@ class KKT(NamedTuple):
 
 
 class Solution(NamedTuple):
-    """What `minimize` found. x and the multipliers are float64: tensors if `x0` was one, and else NumPy values."""
+    """What `minimize` found. x and the multipliers are float64: tensors if `x0` was one, and else NumPy values.
+
+    If the functions use tracked values, then these and `value` are tensors that have derivatives for those.
+    """
 
     x: Any
-    value: float
+    value: Any
     converged: bool
     iterations: int
     equality_multipliers: Any
@@ -64,9 +72,9 @@ class _Problem:
             raise ValueError(f"minimize: f and the constraints must be finite at x0, got {value}, {h} and {g}")
         self.lam, self.mu = ad.zeros_like(h), ad.zeros_like(g)
 
-    def _call(self, functions: list[Callable]) -> Tensor:
+    def evaluate(self, functions: list[Callable], x: Tensor) -> Tensor:
         """What the functions give at x, as one vector. Each gets a copy, which it may overwrite."""
-        results = [function(as_argument(self.x.clone(), self.x0)) for function in functions]
+        results = [function(as_argument(x.clone(), self.x0)) for function in functions]
         parts = [part for result in results for part in (result if isinstance(result, list | tuple) else [result])]
         for part in parts:
             if not (isinstance(part, Tensor) and part.requires_grad):
@@ -74,12 +82,13 @@ class _Problem:
                     f"minimize: a function returned {part!r}, which has no gradient; compute it from x with tensor "
                     "ops, and write a constraint as a difference, not a comparison"
                 )
-            if part._node is None or feeds_on_transform([part._node]):
-                raise TypeError(
-                    "minimize: a function depends on an argument of a transform, and the solution has no gradient "
-                    "for it; detach() that argument, or call minimize under ad.no_grad()"
-                )
         return ad.cat([ad.zeros(0, dtype=ad.float64), *(part.reshape(-1) for part in parts)])
+
+    def _call(self, functions: list[Callable]) -> Tensor:
+        if not (functions and levels()):
+            return self.evaluate(functions, self.x)
+        # The descent works on the tape, beneath the transforms that follow what the functions close over.
+        return Program(functools.partial(self.evaluate, functions), self.x).of_arguments(self.x)
 
     def terms(self) -> tuple[Tensor, Tensor, Tensor]:
         """f, h and g at x."""
@@ -182,6 +191,9 @@ def minimize(
     tol: the result has `converged` if no KKT residual exceeds it. Check that: failure raises no error.
     max_iter: the limit of each unconstrained descent, of which constraints need several.
 
+    The solution has derivatives for the tracked values that the functions use. They need one that is isolated and has
+    converged, and else raise.
+
     The duality gap is f(x) − inf L at the multipliers found. Descent looks for that infimum, so where L is not
     convex the true gap may be larger. It is infinite if L is found to have no lower bound, and it can
     be below 0 by a multiplier times the infeasibility that remains.
@@ -191,9 +203,34 @@ def minimize(
             raise ValueError(f"minimize: {name} must be one of {list(known)}, got {value!r}")
     if not tol > 0 or max_iter < 1:
         raise ValueError(f"minimize: tol and max_iter must be above 0, got {tol} and {max_iter}")
-    with using(grad=True, differentiating=mode.differentiating if mode.grad else ()):
+    with using(grad=True, differentiating=()):
         problem = _Problem(f, x0, equalities, inequalities)
-        return _solution(problem, _Descent(_METHODS[method], line_search, max_iter), tol)
+        found = _solution(problem, _Descent(_METHODS[method], line_search, max_iter), tol)
+    return _with_derivatives(found, problem)
+
+
+def _with_derivatives(found: Solution, problem: _Problem) -> Solution:
+    """The solution as a root of the KKT equations, in which the constraints that have multipliers hold exactly."""
+    x, lam, mu = (to_tensor(part) for part in (found.x, found.equality_multipliers, found.inequality_multipliers))
+    functions = [problem.f, *problem.constraints[0], *problem.constraints[1]]
+    results = [function(as_argument(x.clone(), problem.x0)) for function in functions]
+    if not any(map(is_tracked, leaves(results))):
+        return found
+    active = mu.nonzero()[:, 0]
+    # The positions of f, of h and of the active g, among all that the functions give.
+    binding = ad.cat([ad.arange(1 + len(lam)), 1 + len(lam) + active])
+
+    def lagrangian(unknowns: Tensor) -> Tensor:
+        terms = problem.evaluate(functions, unknowns[: x.numel()].reshape(x.shape))[binding]
+        return terms[0] + (terms[1:] * unknowns[x.numel() :]).sum()
+
+    solve = None if found.converged else refusing("minimize has not converged")
+    unknowns = ad.implicit(ad.grad(lagrangian), ad.cat([x.reshape(-1), lam, mu[active]]), solve=solve)
+    flat, lam, of_active = unknowns.split([x.numel(), len(lam), len(active)])
+    x, mu = flat.reshape(x.shape), ad.zeros_like(mu).index_add(0, active, of_active)
+    value = to_tensor(problem.f(as_argument(x.clone(), problem.x0))).reshape(())
+    x, value, lam, mu = (as_argument(part.clone(), problem.x0) for part in (x, value, lam, mu))
+    return found._replace(x=x, value=value, equality_multipliers=lam, inequality_multipliers=mu)
 
 
 def _solution(problem: _Problem, descent: _Descent, tol: float) -> Solution:

@@ -286,6 +286,10 @@ THREADED_FFT_ELEMENTS = 262_144
 
 # A Jacobian takes as many rows at once as keep its widest intermediate gradient under this many elements.
 JACOBIAN_ELEMENTS = 1 << 24
+# `implicit` inverts a Jacobian of up to this many unknowns; and of up to that many, if GMRES fails.
+INVERTED_UNKNOWNS, MOST_INVERTED_UNKNOWNS = 256, 4096
+# The Jacobians of a differential equation with up to this many states are formed, for all its steps at once.
+DENSE_ODE_STATES = 64
 # A fused loop joins at most this many others, over this many arrays, each from at most this many steps later.
 MOST_FUSED = 24
 MOST_FUSED_OPERANDS = 20

@@ -18,6 +18,7 @@ from autodiff.ops.tensors.creation import as_tensor
 from autodiff.sparse.tensor import SparseTensor, summed_at
 
 __all__ = ["sparse_compressed_tensor", "sparse_coo_tensor", "sparse_csc_tensor", "sparse_csr_tensor"]
+__all__ += ["_convert_indices_from_coo_to_csr", "_convert_indices_from_csr_to_coo"]
 
 
 def index_array(indices: Operand, caller: str) -> np.ndarray:
@@ -80,11 +81,7 @@ def sparse_coo_tensor(
         raise InputError(f"{name}: expected indices of shape (dimensions, {len(stored)}), got {array.shape}")
     least = [int(line.max()) + 1 if size is None and line.size else 0 for line in array]
     pattern = Pattern.checked(array, _full_shape(size, least, stored, name), name)
-    if is_coalesced:
-        if (np.diff(pattern.positions()) <= 0).any():
-            raise InputError(f"{name}: is_coalesced is True, but the indices are out of order or repeat")
-        pattern.is_coalesced = True
-    return SparseTensor(pattern, stored)
+    return SparseTensor(pattern, stored)._coalesced_(bool(is_coalesced))
 
 
 def sparse_compressed_tensor(
@@ -120,7 +117,7 @@ def sparse_compressed_tensor(
         )
     lines = np.repeat(np.arange(len(counts)), counts), plain
     pattern = Pattern.checked(lines[::direction], shape, name)
-    pattern.is_coalesced = bool((np.diff(pattern.positions()) > 0).all())
+    pattern.is_coalesced = pattern.is_rising()
     return SparseTensor(pattern, stored, layout, dtypes.int32 if starts.dtype == np.int32 else dtypes.int64)
 
 
@@ -139,6 +136,24 @@ def sparse_csc_tensor(
 ) -> SparseTensor:
     """`sparse_csr_tensor`, with rows and columns exchanged."""
     return sparse_compressed_tensor(ccol_indices, row_indices, values, size, **options | {"layout": Layout.sparse_csc})
+
+
+def _convert_indices_from_coo_to_csr(input: Tensor, size: int, *, out_int32: bool = False) -> Tensor:
+    """Where each of `size` rows starts among sorted row indices, and at last their number."""
+    rows = index_array(input, "_convert_indices_from_coo_to_csr")
+    if rows.ndim != 1 or (rows.size and (rows[0] < 0 or rows[-1] >= size or (rows[1:] < rows[:-1]).any())):
+        raise InputError(f"_convert_indices_from_coo_to_csr: expected a sorted vector of indices below {size}")
+    return wrap(np.searchsorted(rows, np.arange(size + 1)).astype(np.int32 if out_int32 else np.int64)).to(input.device)
+
+
+def _convert_indices_from_csr_to_coo(
+    crow_indices: Tensor, col_indices: Tensor, *, out_int32: bool = False, transpose: bool = False
+) -> Tensor:
+    """The (2, entries) indices of a matrix in compressed rows."""
+    indices = sparse_csr_tensor(crow_indices, col_indices, np.zeros(len(col_indices), bool))._entries()[0].indices
+    return wrap(np.array(indices[::-1] if transpose else indices, np.int32 if out_int32 else np.int64)).to(
+        col_indices.device
+    )
 
 
 def from_scipy(matrix: Any) -> SparseTensor:

@@ -242,6 +242,15 @@ class SparseTensor(Tensor):
         """Whether the indices are known to be sorted, and to have no repeats."""
         return self._require(Layout.sparse_coo, "is_coalesced")[0].is_coalesced
 
+    def _coalesced_(self, coalesced: bool) -> Self:
+        """Mark the tensor as coalesced, or as not. The claim is checked."""
+        pattern = self._require(Layout.sparse_coo, "_coalesced_")[0]
+        if coalesced != pattern.is_coalesced:
+            if coalesced and not pattern.is_rising():
+                raise InputError("the tensor is said to be coalesced, but its indices are out of order or repeat")
+            self._pattern = Pattern(pattern.indices, pattern.shape, coalesced)
+        return self
+
     def coalesce(self) -> "SparseTensor":
         """The COO tensor with sorted indices, in which the values that shared an index are summed."""
         pattern, values = self._entries()

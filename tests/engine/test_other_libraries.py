@@ -83,11 +83,10 @@ def stepped(a):
 
 
 @pytest.mark.parametrize("transform", [ad.grad, ad.jacfwd])
-@pytest.mark.parametrize("solver", [solved, stepped])
-def test_a_solver_may_not_depend_on_an_argument(transform, solver):
+def test_an_optimizer_may_not_depend_on_an_argument(transform):
     with pytest.raises((TypeError, RuntimeError), match=r"transform|inside jvp"):
-        transform(lambda a: solver(a) * a)(2.0)
-    assert transform(lambda a: solver(a.detach()).item() * a)(2.0) == pytest.approx(2)
+        transform(lambda a: stepped(a) * a)(2.0)
+    assert transform(lambda a: stepped(a.detach()).item() * a)(2.0) == pytest.approx(2)
 
 
 def test_no_grad_holds_a_solution_constant():

@@ -49,6 +49,8 @@ OTHERS = """
     lib.sparse_csr_tensor([0, 2, 2, 3], [0, 2, 1], [1.0, 2, 3]); lib.sparse_csc_tensor([0, 2, 3], [0, 2, 1], [1, 2, 3])
     lib.sparse_coo_tensor([[0, 1]], [[1, 2], [3, 4]]); (a * 9).long().coalesce() @ (x * 9).long(); d.to_sparse_csr()
     a.clone().__imul__(2); a.clone().__itruediv__(2); a.clone().__isub__(a * 3); a**2; abs(a)
+    lib._convert_indices_from_coo_to_csr(a.coalesce().indices()[0], 5); a.coalesce()._coalesced_(False).coalesce()
+    lib._convert_indices_from_csr_to_coo(lib.tensor([0, 2, 2, 3]), lib.tensor([0, 2, 1]), transpose=True)
 """
 
 

@@ -27,6 +27,22 @@ def softmax(values):
     return powers / powers.sum(0)
 
 
+def system(lib, values):
+    """A positive definite matrix, in which each value also lies across the diagonal from its own place."""
+    rows, columns = np.array(INDICES)
+    indices = np.array([[*rows, *columns, 0, 1, 2, 3], [*columns, *rows, 0, 1, 2, 3]])
+    return lib.sparse_coo_tensor(indices, lib.cat([values, values, values.new_full((4,), 12)]), (4, 4))
+
+
+def solved(values, b):
+    half = np.pad(dense(values), ((0, 0), (0, 1)))
+    return np.linalg.solve(half + half.T + 12 * np.eye(4), b)
+
+
+def cg(lib, values, b):
+    return lib.scipy.sparse.linalg.cg(system(lib, values), b, rtol=float(lib.finfo(b.dtype).eps) / 1e4)[0]
+
+
 def case(name, call, inputs, numpy):
     # PyTorch has no forward mode or higher orders for these. tests/sparse compares with it.
     return Case(f"sparse {name}", call, [(6,), *inputs], numpy, torch=False)
@@ -37,4 +53,6 @@ CASES = [
     case("from the right", lambda lib, v, x: x @ matrix(lib, v), [(4,)], lambda v, x: x @ dense(v)),
     case("sampled_addmm", sampled, [(4, 2), (2, 3)], lambda v, a, b: 2 * dense(v) + a @ b * (dense(np.ones(6)) > 0)),
     case("softmax", lambda lib, v: lib.sparse.softmax(matrix(lib, v), 0).to_dense(), [], softmax),
+    case("linalg spsolve", lambda lib, v, b: lib.scipy.sparse.linalg.spsolve(system(lib, v), b), [(4, 2)], solved),
+    case("linalg cg", cg, [(4,)], solved),
 ]

@@ -54,13 +54,16 @@ class Pattern:
             positions += line
         return positions
 
+    def is_rising(self) -> bool:
+        """Whether the indices are in fact coalesced."""
+        return bool((np.diff(self.positions()) > 0).all())
+
     @cached_property
     def merged(self) -> tuple["Pattern", np.ndarray]:
         """The coalesced pattern, and the entry of it on which each of these falls."""
-        positions = self.positions()
-        if (positions[1:] > positions[:-1]).all():
+        if self.is_rising():
             return Pattern(self.indices, self.shape, True), np.arange(self.size)
-        distinct, slots = np.unique(positions, return_inverse=True)
+        distinct, slots = np.unique(self.positions(), return_inverse=True)
         indices = np.array(np.unravel_index(distinct, self.shape)) if self.shape else self.indices[:, :1]
         return Pattern(indices, self.shape, True), slots
 

@@ -1,0 +1,6 @@
+"""Integrals and differential equations. SciPy gives the values, and `implicit` the derivatives."""
+
+from autodiff.scipy.integrate.equations import odeint, solve_ivp
+from autodiff.scipy.integrate.quadrature import quad
+
+__all__ = ["odeint", "quad", "solve_ivp"]
