@@ -209,8 +209,8 @@ class Folding:
             offer = step.packing if isinstance(step, Launch) else None
             if offer is None or (copy := packed.get((offer.weight, offer.target.dtype))) is None:
                 rest.append(step)
-            elif offer.key not in replaced:
-                replaced.add(offer.key)
+            elif offer.target not in replaced:
+                replaced.add(offer.target)
                 rest += draft.with_packing(offer, copy, step.names[0])
         given = [*self._given, *kept, *(buffer.slot for buffer in packed.values())]
         rest = without_dead_work(rest, {*self._given, *self._results})

@@ -1,11 +1,11 @@
 """Improving a draft's steps: drop dead work and needless copies, and join loops so that values stay in registers."""
 
+import functools
 import itertools
 import math
 import operator
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,9 +16,11 @@ from autodiff.graph.nodes import OpNode
 from autodiff.kernels import COPY, Buffer, Call, Formula, Loop, Step, Symbol, moved, tuning
 from autodiff.kernels.buffers import ALIGNMENT, may_overlap
 from autodiff.kernels.draft import Block
-from autodiff.kernels.strided import LOOP_RANK
+from autodiff.kernels.strided import LOOP_RANK, identity
 
 _Work = TypeVar("_Work", Step, OpNode)
+# The dtype in the `identity` of a buffer.
+_DTYPE = operator.itemgetter(-1)
 
 
 def without_dead_work(steps: Sequence[_Work], wanted: Collection[int]) -> list[_Work]:
@@ -65,7 +67,7 @@ def without_copies(
 
     def current(buffer: Buffer) -> Buffer:
         while home := homes.get(buffer.slot):
-            buffer = replace(buffer, slot=home.slot, offset=home.offset + buffer.offset)
+            buffer = buffer.placed(home.slot, home.offset)
         return buffer
 
     def is_movable(buffer: Buffer) -> bool:
@@ -85,15 +87,16 @@ def without_copies(
                     homes[source.slot] = target
                     continue
         kept.append(step)
-    return [moved(step, current) for step in kept]
+    return [step if homes.keys().isdisjoint(step.reads | step.writes) else moved(step, current) for step in kept]
 
 
-def _may_overlap(first: Buffer, second: Buffer) -> bool:
-    """Whether two buffers in one block may have an element in common."""
+@functools.lru_cache(maxsize=4096)
+def _may_overlap(first: tuple, second: tuple) -> bool:
+    """Whether two buffers in one block may have an element in common. Each is an `identity` without its slot."""
     memory = np.empty(1, np.uint8)
     pair = (
         as_strided(as_strided(memory, (2,), (x.offset,))[1:], (*x.shape, x.dtype.itemsize), (*x.byte_strides, 1))
-        for x in (first, second)
+        for x in (Buffer(0, *first), Buffer(0, *second))
     )
     return may_overlap(*pair)
 
@@ -130,82 +133,104 @@ def _as_tuple(result: Any) -> tuple:
     return result if isinstance(result, tuple) else (result,)
 
 
-def _as_stored(symbol: Symbol, buffer: Buffer) -> Symbol:
+def _as_stored(symbol: Symbol, dtype: np.dtype) -> Symbol:
     """A value in its buffer's dtype. A register keeps the type of its operands: bools, or narrower floats."""
-    return symbol if buffer.dtype == bool else symbol.apply(buffer.dtype.name, buffer.dtype.type, (symbol,))
+    return symbol if dtype == np.dtype(bool) else symbol.apply(dtype.name, dtype.type, (symbol,))
 
 
-def _is_uniform(loop: Loop) -> bool:
-    """Whether each value that the loop stores is a truth value, or of a dtype that computes in that of the loop."""
-    stored = zip(loop.outputs, _as_tuple(loop.formula.result), strict=True)
-    return all(
-        FALLBACK[buffer.dtype] == (np.dtype(bool) if symbol.is_bool else loop.dtype) for buffer, symbol in stored
-    )
+@functools.lru_cache(tuning.PLANS_PER_KERNEL)
+def _is_uniform(formula: Formula, dtype: np.dtype, stored: tuple[np.dtype, ...]) -> bool:
+    """Whether each value that a loop stores is a truth value, or of a dtype that computes in that of the loop."""
+    pairs = zip(stored, formula.results, strict=True)
+    return all(FALLBACK[kind] == (np.dtype(bool) if symbol.is_bool else dtype) for kind, symbol in pairs)
+
+
+@functools.lru_cache(tuning.PLANS_PER_KERNEL)
+def _chained(calls: tuple, loaded: int, stored: tuple[int, ...]) -> Formula:
+    """One formula of several. Values are numbered from the loaded ones on; each call has its inputs and its outputs."""
+
+    def chained(*symbols: Symbol) -> tuple:
+        values = dict(enumerate(symbols))
+        for formula, inputs, outputs, dtypes in calls:
+            results = _as_tuple(formula.function(*map(values.get, inputs)))
+            values.update(zip(outputs, map(_as_stored, results, dtypes), strict=True))
+        return tuple(values[number] for number in stored)
+
+    return Formula(chained, loaded)
+
+
+def _stored(loops: list[Loop], made: Collection[tuple], readers: dict[int, set]) -> list[tuple]:
+    """Those of the buffers that the loops make which are read elsewhere."""
+    members = set(loops)
+    return [key for key in made if not readers[key[0]] <= members]
 
 
 class _Group:
-    """Loops that run as one, in order."""
+    """Loops that run as one, in order. Their buffers are split to one `shape`, and known by their `identity`."""
 
-    def __init__(self, loops: list[Loop], readers: dict[int, set[Step]], kept: Collection[int]) -> None:
-        self.loops, self.readers, self.kept = loops, readers, kept
-        self.reads = set().union(*(loop.reads for loop in loops))
-        self.writes = set().union(*(loop.writes for loop in loops))
-        self.shape = loops[0].outputs[0].shape
+    __slots__ = ("calls", "is_uniform", "loaded", "loops", "made", "reads", "shape", "writes")
 
-    def _wiring(self) -> tuple[list[Buffer], list[Buffer], list[tuple[Formula, list, list]]]:
-        """The buffers to load, those to store, and each formula with its own."""
-        loaded: dict[Buffer, None] = {}
-        made: dict[Buffer, None] = {}
-        calls, members = [], set(self.loops)
-        for loop in self.loops:
-            inputs, outputs = ([_split(buffer, self.shape) for buffer in side] for side in (loop.inputs, loop.outputs))
-            loaded |= {buffer: None for buffer in inputs if buffer not in made}
-            made |= dict.fromkeys(outputs)
-            calls.append((loop.formula, inputs, outputs))
-        stored = [buffer for buffer in made if buffer.slot in self.kept or not self.readers[buffer.slot] <= members]
-        return list(loaded), stored, calls
+    def __init__(self, loops: list[Loop], shape: tuple[int, ...]) -> None:
+        self.loops, self.shape, self.is_uniform = loops, shape, True
+        self.reads: set[int] = set()
+        self.writes: set[int] = set()
+        self.loaded: dict[tuple, None] = {}
+        self.made: dict[tuple, None] = {}
+        self.calls: list[tuple[Formula, list, list]] = []
+        for loop in loops:
+            is_split = loop.outputs[0].shape != shape
+            inputs = [*map(identity, [_split(x, shape) for x in loop.inputs] if is_split else loop.inputs)]
+            outputs = [*map(identity, [_split(x, shape) for x in loop.outputs] if is_split else loop.outputs)]
+            self.loaded |= dict.fromkeys(itertools.filterfalse(self.made.__contains__, inputs))
+            self.made |= dict.fromkeys(outputs)
+            self.calls.append((loop.formula, inputs, outputs))
+            self.reads |= loop.reads
+            self.writes |= loop.writes
+            self.is_uniform &= _is_uniform(loop.formula, loop.dtype, tuple(map(_DTYPE, outputs)))
 
-    def joined(self, later: "_Group") -> "_Group | str":
-        """The group with the loops of a later one, or why there is none."""
-        group, loop = _Group(self.loops + later.loops, self.readers, self.kept), later.loops[0]
-        shape = _common_shape(self.shape, later.shape)
-        if shape is None:
+    def take(self, later: "_Group", readers: dict[int, set]) -> str:
+        """Add the loops of a later group; or else say why not."""
+        if (shape := _common_shape(self.shape, later.shape)) is None:
             return "the next loop has another shape or layout"
-        if loop.dtype != self.loops[0].dtype or not (_is_uniform(loop) and _is_uniform(self.loops[0])):
+        if later.loops[0].dtype != self.loops[0].dtype or not (self.is_uniform and later.is_uniform):
             return "the dtype changes"
-        group.shape = shape
-        loaded, stored, calls = group._wiring()
-        if len(group.loops) > tuning.MOST_FUSED or len(loaded) + len(stored) > tuning.MOST_FUSED_OPERANDS:
+        if len(loops := self.loops + later.loops) > tuning.MOST_FUSED:
             return "the loop is full"
-        touched = {
-            buffer for _, inputs, outputs in calls for buffer in (*inputs, *outputs) if buffer.slot in group.writes
-        }
-        pairs = [pair for pair in itertools.combinations(touched, 2) if pair[0].slot == pair[1].slot]
-        if pairs and (self.writes.isdisjoint(later.reads) or any(itertools.starmap(_may_overlap, pairs))):
-            return "the next loop uses other elements of the same memory"
-        return group
+        first = self if self.shape == shape else _Group(self.loops, shape)
+        later = later if later.shape == shape else _Group(later.loops, shape)
+        loaded = first.loaded | dict.fromkeys(itertools.filterfalse(first.made.__contains__, later.loaded))
+        made, writes, most = first.made | later.made, first.writes | later.writes, tuning.MOST_FUSED_OPERANDS
+        if len(loaded) + len(made) > most and len(loaded) + len(_stored(loops, made, readers)) > most:
+            return "the loop is full"
+        touched = made.keys() | [key for key in loaded if key[0] in writes]
+        if len(touched) > len(writes):
+            pairs = ((x[1:], y[1:]) for x in (*later.loaded, *later.made) for y in touched if x[0] == y[0] and x != y)
+            if first.writes.isdisjoint(later.reads) or any(itertools.starmap(_may_overlap, pairs)):
+                return "the next loop uses other elements of the same memory"
+        self.loops, self.shape, self.calls = loops, shape, first.calls + later.calls
+        self.loaded, self.made, self.reads, self.writes = loaded, made, first.reads | later.reads, writes
+        return ""
 
-    def as_loop(self) -> Loop:
+    def as_loop(self, readers: dict[int, set]) -> Loop:
         if len(self.loops) == 1:
             return self.loops[0]
-        loaded, stored, calls = self._wiring()
-
-        def chained(*symbols: Symbol) -> tuple:
-            values = dict(zip(loaded, symbols, strict=True))
-            for formula, inputs, outputs in calls:
-                results = _as_tuple(formula.function(*map(values.get, inputs)))
-                values.update(zip(outputs, map(_as_stored, results, outputs), strict=True))
-            return tuple(values[buffer] for buffer in stored)
-
-        names = [name for loop in self.loops for name in loop.names]
-        loop = Loop(names, loaded, stored, Formula(chained, len(loaded)), self.loops[0].dtype)
+        numbers = {key: number for number, key in enumerate(self.loaded | self.made)}
+        calls = tuple(
+            (formula, tuple(map(numbers.get, inputs)), tuple(map(numbers.get, outputs)), tuple(map(_DTYPE, outputs)))
+            for formula, inputs, outputs in self.calls
+        )
+        stored = _stored(self.loops, self.made, readers)
+        formula = _chained(calls, len(self.loaded), tuple(map(numbers.get, stored)))
+        inputs, outputs = [*itertools.starmap(Buffer, self.loaded)], [*itertools.starmap(Buffer, stored)]
+        loop = Loop([name for loop in self.loops for name in loop.names], inputs, outputs, formula, self.loops[0].dtype)
         loop.apart = self.loops[-1].apart
         return loop
 
 
 def fused(steps: Sequence[Step], kept: Collection[int]) -> list[Step]:
     """Move each loop up into the one that it depends on. Only blocks in `kept`, or read elsewhere, are still stored."""
-    readers: dict[int, set[Step]] = defaultdict(set)
+    # None stands for the caller.
+    readers: dict[int, set[Step | None]] = defaultdict(set, {block: {None} for block in kept})
     for step in steps:
         for block in step.reads:
             readers[block].add(step)
@@ -213,27 +238,24 @@ def fused(steps: Sequence[Step], kept: Collection[int]) -> list[Step]:
 
     def absorbed(later: _Group) -> bool:
         reads, writes = later.reads, later.writes
-        for at in range(len(done) - 1, max(len(done) - tuning.FUSION_REACH, 0) - 1, -1):
-            earlier = done[at]
-            depends = not (earlier.writes.isdisjoint(reads | writes) and earlier.reads.isdisjoint(writes))
-            if isinstance(earlier, _Group) and (
-                depends or any(b.slot in earlier.reads and b.strides[-1] for loop in later.loops for b in loop.inputs)
-            ):
-                group = earlier.joined(later)
-                if isinstance(group, _Group):
-                    done[at] = group
+        used, streams = reads | writes, {x.slot for loop in later.loops for x in loop.inputs if x.strides[-1]}
+        for earlier in done[: -tuning.FUSION_REACH - 1 : -1]:
+            depends = not (earlier.writes.isdisjoint(used) and earlier.reads.isdisjoint(writes))
+            if type(earlier) is _Group and (depends or not streams.isdisjoint(earlier.reads)):
+                if not (reason := earlier.take(later, readers)):
                     return True
-                earlier.loops[-1].apart = group if depends else earlier.loops[-1].apart
+                if depends:
+                    earlier.loops[-1].apart = reason
             # A call may raise, and then what comes after it must not have been written.
             if depends or (isinstance(earlier, Call) and not writes.isdisjoint(kept)):
                 break
         return False
 
-    done += [_Group([step], readers, kept) if isinstance(step, Loop) else step for step in steps]
+    done += [_Group([step], step.outputs[0].shape) if isinstance(step, Loop) else step for step in steps]
     # The second pass joins groups: one that began with independent work may since have come to depend on another.
     for _ in range(2):
         waiting, done[:] = done[:], []
         for step in waiting:
             if not (isinstance(step, _Group) and absorbed(step)):
                 done.append(step)
-    return [step.as_loop() if isinstance(step, _Group) else step for step in done]
+    return [step.as_loop(readers) if isinstance(step, _Group) else step for step in done]

@@ -4,11 +4,13 @@ A value is a `Buffer`: a shape, a dtype, strides, and a place in a numbered bloc
 aliases, so a view is a node whose output lies in its input's block, and a write is one that `overwrites` an input.
 """
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from autodiff.core import ArrayOp, Op
 from autodiff.kernels import Buffer, Draft, Step, array_at
+from autodiff.kernels.strided import identity
 
 # A view that no op made. `place` counts from the first element of `x`.
 ALIAS = ArrayOp("alias", lambda x, place: array_at(x, place, place.byte_strides))
@@ -40,6 +42,11 @@ class OpNode:
         return {value.slot for value in (*self.outputs, *self.overwrites) if value}
 
 
+@functools.lru_cache(maxsize=1024)
+def _layout(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> str:
+    return f"{dtype}{list(shape)}" + ("" if Buffer(0, 0, shape, strides, dtype).is_dense() else f" strides {strides}")
+
+
 class Graph(NamedTuple):
     """Nodes that may read and write the blocks in `given`, and fill those in `results`. `draft` holds the constants."""
 
@@ -50,15 +57,14 @@ class Graph(NamedTuple):
 
     def __str__(self) -> str:
         # For each block, its number here and the names of its values: %3, and for its views %3.1, %3.2...
-        names: dict[int, tuple[int, dict[Buffer, str]]] = {}
+        names: dict[int, tuple[int, dict[tuple, str]]] = {}
 
         def name(value: Buffer) -> str:
             number, known = names.setdefault(value.slot, (len(names), {}))
-            return known.setdefault(value, f"%{number}.{len(known)}" if known else f"%{number}")
+            return known.setdefault(identity(value), f"%{number}.{len(known)}" if known else f"%{number}")
 
         def declared(value: Buffer) -> str:
-            strides = "" if value.is_dense() else f" strides {value.strides}"
-            return f"{name(value)}: {value.dtype}{list(value.shape)}{strides}"
+            return f"{name(value)}: {_layout(value.shape, value.strides, value.dtype)}"
 
         lines = [f"input {declared(self.draft.whole(block))}" for block in self.given]
         for node in self.nodes:

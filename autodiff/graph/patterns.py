@@ -86,6 +86,8 @@ def rewritten(graph: Graph, same_bits: bool = False) -> Graph:
     outer = {*graph.given, *graph.results}
     nodes: list[OpNode] = []
     live = without_dead_work(graph.nodes, outer)
+    if not any(node.op in FUSED_FORMS for node in live):
+        return graph._replace(nodes=live)
     uses = Counter(value for node in live for value in node.inputs)
     # For a value that nothing but one node uses: the chain that gives it, and where that ends in `nodes`.
     chains: dict[Buffer, tuple[list[Link], int]] = {}

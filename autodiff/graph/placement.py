@@ -2,7 +2,6 @@
 
 import bisect
 from collections.abc import Sequence
-from dataclasses import replace
 
 from autodiff.kernels import Buffer, Loop, Step
 
@@ -38,7 +37,7 @@ class _Arena:
 def _overwritable(loop: Loop, output: Buffer, dying: set[int], sizes: dict[int, int]) -> int | None:
     """A block that ends at this loop, and whose every element the loop reads just before it would write `output`'s."""
     for block in sorted(dying - loop.writes):
-        same = all(replace(buffer, slot=output.slot) == output for buffer in loop.inputs if buffer.slot == block)
+        same = all(buffer.placed(output.slot) == output for buffer in loop.inputs if buffer.slot == block)
         if same and sizes[block] == sizes[output.slot]:
             return block
     return None

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,6 +17,10 @@ from autodiff.kernels.planned import NeedsValues, Planned, drafting
 from autodiff.kernels.quiet import quiet, quietly
 from autodiff.kernels.registry import load
 from autodiff.kernels.strided import Buffer, array_at, describe
+
+_slot_of = attrgetter("slot")
+# Arguments that hold no buffer, and are the commonest.
+_NUMBERS = {int, bool, float}
 
 
 @dataclass
@@ -44,23 +49,22 @@ class Step:
     # Whether it must run even if nothing uses its outputs.
     acts: bool = field(default=False, kw_only=True)
 
-    @property
-    def reads(self) -> set[int]:
-        return {buffer.slot for buffer in self.inputs}
+    def __post_init__(self) -> None:
+        self.reads, self.writes = {*map(_slot_of, self.inputs)}, {*map(_slot_of, self.outputs)}
 
-    @property
-    def writes(self) -> set[int]:
-        return {buffer.slot for buffer in self.outputs}
+    def also_writes(self, block: int) -> None:
+        """Count its inputs in a block among its outputs."""
+        self.outputs = self.outputs + [buffer for buffer in self.inputs if buffer.slot == block]
+        self.__post_init__()
 
 
 class Packing(NamedTuple):
-    """A planner's offer to replace the launches that have this `key`, given a packed copy of a weight.
+    """A planner's offer to replace the launches that fill `target`, given a packed copy of a weight.
 
-    `add(plan, copy, *operands)` makes the same sums in the same order, into `target`. The copy is `in_panels`, in the
-    precision of the target.
+    `add(plan, copy, *operands)` makes the same sums in the same order. The copy is `in_panels`, in the precision of
+    the target.
     """
 
-    key: object
     weight: Buffer
     target: Buffer
     add: Callable
@@ -168,18 +172,22 @@ class Schedule:
 
 def map_buffers(change: Callable[[Buffer], Any], value: Any) -> Any:
     """A launch's arguments, with `change` applied to each buffer that is in a block."""
-    if isinstance(value, tuple):
-        items = [map_buffers(change, item) for item in value]
-        return tuple(items) if type(value) is tuple else type(value)(*items)
-    return change(value) if isinstance(value, Buffer) and value.slot >= 0 else value
+    if type(value) is Buffer:
+        return change(value) if value.slot >= 0 else value
+    if not isinstance(value, tuple):
+        return value
+    return tuple.__new__(type(value), [x if type(x) in _NUMBERS else map_buffers(change, x) for x in value])
 
 
 def moved(step: AnyStep, change: Callable[[Buffer], Buffer]) -> AnyStep:
     """A step on other buffers."""
-    step = replace(step, inputs=list(map_buffers(change, tuple(step.inputs))), outputs=list(map(change, step.outputs)))
-    if isinstance(step, Launch):
-        step.args, step.packing = map_buffers(change, (step.args, step.packing))
-    return step
+    new = object.__new__(type(step))
+    vars(new).update(vars(step))
+    new.inputs, new.outputs = [x if x.slot < 0 else change(x) for x in step.inputs], [*map(change, step.outputs)]
+    new.__post_init__()
+    if isinstance(new, Launch):
+        new.args, new.packing = map_buffers(change, (new.args, new.packing))
+    return new
 
 
 def results_of(value: Any) -> list[Any]:
@@ -217,6 +225,10 @@ class Draft:
         self.name, self._first_block = "", 0
         # What planners have raised in the op that is being added. The op's own code may have caught it.
         self._planner_errors: list[Exception] = []
+        # For each planner, layouts and options: the blocks, steps and result, on operands numbered from 0.
+        self._plans: dict[tuple, tuple] = {}
+        # Whether only the steps of ops are wanted, so that the CPU's kernels need not run.
+        self.is_dry = False
 
     def output(self, shape: Sequence[int], dtype: np.dtype, order: Sequence[int] | None, gpu: bool = False) -> Buffer:
         """A new block, for a step to fill."""
@@ -239,7 +251,7 @@ class Draft:
         self.name, self.steps, self._first_block = name, [], len(self.blocks)
         packing.add(load("cpu.runtime.plans").DraftedPlan(self), copy, *packing.operands)
         for step in self.steps:
-            step.outputs += [buffer for buffer in step.inputs if buffer.slot == packing.target.slot]
+            step.also_writes(packing.target.slot)
         return self.steps
 
     def only_for(self, steps: Sequence[Step]) -> "Draft":
@@ -278,33 +290,60 @@ class Draft:
 
     def buffer(self, planned: Planned) -> Buffer:
         """Where a planned array lies."""
-        return describe(planned.block, planned, planned.offset)
+        return planned.buffer
 
     def stand_in(self, buffer: Buffer) -> Planned:
-        """A planned array that lies where `buffer` does, and holds zeros."""
+        """A planned array that lies where `buffer` does. Its values mean nothing."""
         array = room_for(Block(buffer.shape, buffer.dtype, buffer.byte_strides, None, self.blocks[buffer.slot].on_gpu))
-        array.fill(0)
+        if is_on_gpu(array):
+            array.fill(0)
         return Planned(array, buffer.slot, buffer.offset)
 
     def add_plan(self, kind: type, planner: Callable, run: Callable, arrays: Sequence[Any], options: dict) -> Any:
         """Note what `planner` launches for these arrays, in a plan `kind(self)`, and `run` it on their real values."""
         planned = [x if x is None or type(x) is Planned else self.constant(x) for x in arrays]
-        given: list[Any] = [None if x is None else self.buffer(x) for x in planned]
-        self._first_block, first_step = len(self.blocks), len(self.steps)
+        given: list[Any] = [None if x is None else x.buffer for x in planned]
+        on_gpu = any(x is not None and self.blocks[x.slot].on_gpu for x in given)
         try:
-            result = planner(kind(self), *given, **options)
+            result = (self._plan if on_gpu else self._plan_once)(kind, planner, given, options)
         except Exception as error:
             self._planner_errors.append(error)
             raise
         if result is None:
             raise NeedsValues(planner.__name__)
-        # On the CPU, a planner without outputs writes its first operand. Those of the GPU say what they write.
-        for step in self.steps[first_step:] if result == () and not any(map(is_on_gpu, planned)) else ():
-            if isinstance(step, Launch):
-                step.outputs += [buffer for buffer in step.inputs if buffer.slot == given[0].slot]
-        slots = iter(buffer.slot for buffer in results_of(result))
-        real = run(*(None if x is None else x.array for x in planned), **options)
+        if self.is_dry and not on_gpu:
+            return map_results(self.stand_in, result)
+        slots = iter([buffer.slot for buffer in results_of(result)])
+        real = run(*[None if x is None else x.array for x in planned], **options)
         return map_results(lambda array: Planned(array, next(slots)), real)
+
+    def _plan(self, kind: type, planner: Callable, given: list, options: dict) -> Any:
+        self._first_block = len(self.blocks)
+        return planner(kind(self), *given, **options)
+
+    def _plan_once(self, kind: type, planner: Callable, given: list, options: dict) -> Any:
+        """`_plan` on the CPU, where operands of the same layouts get a copy of the same steps."""
+        key = planner, *[x and (x.shape, x.strides, x.dtype) for x in given], *options.items()
+        if (known := self._plans.get(key)) is None:
+            model = Draft()
+            model.tables, model.blocks = self.tables, [*given]
+            operands = [x and Buffer(slot, 0, x.shape, x.strides, x.dtype) for slot, x in enumerate(given)]
+            result = model._plan(kind, planner, operands, options)
+            # A planner without outputs writes its first operand. Those of the GPU say what they write.
+            for step in model.steps if result == () else ():
+                if isinstance(step, Launch):
+                    step.also_writes(0)
+            known = self._plans[key] = model.blocks[len(given) :], model.steps, result
+        (blocks, steps, result), count, shift = known, len(given), len(self.blocks) - len(given)
+
+        def located(x: Buffer) -> Buffer:
+            return x.placed(given[x.slot].slot, given[x.slot].offset) if x.slot < count else x.placed(x.slot + shift)
+
+        self.blocks += blocks
+        for step in steps:
+            self.steps.append(step := moved(step, located))
+            step.names = [self.name]
+        return map_buffers(located, result)
 
     def add(self, name: str, function: Callable, arrays: Sequence[Any], native: bool = True, acts: bool = False) -> Any:
         """Run `function` on planned arrays (or None), and make `steps` its launches, or else a call of it."""

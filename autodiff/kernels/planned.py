@@ -14,6 +14,7 @@ from autodiff.kernels.arrays import DeviceArray
 from autodiff.kernels.buffers import owner
 from autodiff.kernels.formula import ADD_IN_PLACE
 from autodiff.kernels.registry import REGISTRY
+from autodiff.kernels.strided import describe
 
 
 class NeedsValues(TypeError):
@@ -43,7 +44,7 @@ class Planned:
         self.array, self.block, self.offset = array, block, offset
         self.shape, self.strides, self.dtype, self.flags = array.shape, array.strides, array.dtype, array.flags
         self.ndim, self.size, self.itemsize = array.ndim, array.size, array.itemsize
-        self.device = array.device
+        self.device, self.buffer = array.device, describe(block, array, offset)
 
     def viewed(self, view: Any) -> "Planned":
         """A NumPy view of this array, as a planned one."""

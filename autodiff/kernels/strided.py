@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -70,6 +71,10 @@ class Buffer:
         strides = buffers.dense_strides(shape) if strides is None else tuple(strides)
         return Buffer(self.slot, self.offset + start * self.dtype.itemsize, tuple(shape), strides, self.dtype)
 
+    def placed(self, slot: int, distance: int = 0) -> "Buffer":
+        """The same in another slot, so many bytes further on."""
+        return Buffer(slot, self.offset + distance, self.shape, self.strides, self.dtype)
+
     def box(self, ranges: Sequence[range | slice]) -> "Buffer":
         """The given positions along the last axes. Slices have all three numbers, which may be symbolic."""
         ranges = [*(slice(0, size, 1) for size in self.shape[: self.ndim - len(ranges)]), *ranges]
@@ -116,6 +121,10 @@ class Buffer:
     def is_like(self, other: "Buffer") -> bool:
         """Whether the two have one shape and dtype, and lie without gaps in one order."""
         return all((x.shape, x.dtype) == (self.shape, self.dtype) and x.is_dense(self.order) for x in (self, other))
+
+
+# What tells buffers apart, as a tuple. Sets and dicts of these are several times as fast as those of buffers.
+identity = attrgetter("slot", "offset", "shape", "strides", "dtype")
 
 
 def merge_axes(operands: Sequence[Buffer], order: Sequence[int]) -> list[Buffer]:

@@ -294,6 +294,9 @@ DENSE_ODE_STATES = 64
 MOST_FUSED = 24
 MOST_FUSED_OPERANDS = 20
 FUSION_REACH = 12
+# A compiled loop of at most so many whole vectors, or so many that each need a mask, gets a simpler kernel.
+SHORT_LOOP_VECTORS = 32
+SHORT_LOOP_MASKED_VECTORS = 4
 # A Python call moves ahead of the kernels before it if its results, which then live longer, are no larger than this.
 HOISTED_BYTES = 1 << 20
 # The effort that NumPy may spend on proving that two strided arrays do not overlap; and among how many it is tried.

@@ -3,15 +3,14 @@
 import ctypes
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from autodiff.kernels import buffers
-from autodiff.kernels.cpu.loops.elementwise import add_formula
+from autodiff.kernels.cpu.loops.elementwise import add_formula, add_short_loop
 from autodiff.kernels.cpu.runtime import Buffer, Plan
 from autodiff.kernels.cpu.runtime.driver import shared_driver
-from autodiff.kernels.draft import Launch, Loop, Schedule, Stage, moved
+from autodiff.kernels.draft import Launch, Loop, Schedule, Stage, map_buffers, moved
 
 
 def in_arena(schedule: Schedule) -> dict[int, int]:
@@ -32,7 +31,7 @@ class Program:
         slots = {block: slot for slot, block in enumerate([*schedule.given, *results, *constants], 1)}
 
         def located(buffer: Buffer) -> Buffer:
-            return replace(buffer, slot=slots.get(buffer.slot, 0), offset=buffer.offset + offsets.get(buffer.slot, 0))
+            return buffer.placed(slots.get(buffer.slot, 0), offsets.get(buffer.slot, 0))
 
         self._constants = [blocks[block].values for block in constants]
         self._results = [buffers.allocator(b.shape, b.dtype, b.strides) for b in (blocks[block] for block in results)]
@@ -43,11 +42,13 @@ class Program:
         plan, driver, ends = Plan(0), shared_driver(), [0]
         # A loop may ask for scratch space, which lies in the arena too, after the blocks.
         plan.scratch_bytes = self.arena_bytes
-        for step in (moved(step, located) for step in stage.kernels):
+        for step in stage.kernels:
             if isinstance(step, Launch):
-                plan.launch(step.kernel, step.parts, *step.args)
-            elif isinstance(step, Loop) and not add_formula(plan, step.formula, step.dtype, step.inputs, step.outputs):
-                raise AssertionError(f"{step.names} no longer fit a loop")
+                plan.launch(step.kernel, step.parts, *map_buffers(located, step.args))
+            elif isinstance(step, Loop):
+                loop = plan, step.formula, step.dtype, *map_buffers(located, (tuple(step.inputs), tuple(step.outputs)))
+                if not (add_short_loop(*loop) or add_formula(*loop)):
+                    raise AssertionError(f"{step.names} no longer fit a loop")
             ends.append(len(plan.words))
         self.arena_bytes = plan.scratch_bytes
         calls = [(moved(call, located).runner(), call.function, ends[n]) for call, n in stage.calls]

@@ -101,7 +101,7 @@ def _apply(
         method.add_convolution(plan, problem)
         may_pack = plan.draft is not None and not transposed and geometry.groups == 1
         if may_pack and gains_from_panels(target.size // channels, math.prod(geometry.kernel)):
-            plan.offer(since, Packing(object(), weight, target, _add_packed, (method, problem)))
+            plan.offer(since, Packing(weight, target, _add_packed, (method, problem)))
         return target
     pixels = target.permute(*buffers.channels_last(source.ndim))
     add_copy(plan, pixels, bias or plan.table(0, target.dtype))

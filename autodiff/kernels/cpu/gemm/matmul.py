@@ -281,7 +281,7 @@ def add_linear(plan: Plan, x: Buffer, weight: Buffer, bias: Buffer | None, epilo
     matrix, since = y.view((rows.shape[0], n)), plan.drafted_steps
     add_layer(plan, matrix, rows, weight, bias, epilogue)
     if plan.draft and gains_from_panels(rows.shape[0], 1):
-        plan.offer(since, Packing(object(), weight, matrix, _add_packed_layer, (matrix, rows, bias, epilogue)))
+        plan.offer(since, Packing(weight, matrix, _add_packed_layer, (matrix, rows, bias, epilogue)))
     return y
 
 

@@ -47,6 +47,26 @@ def _one_element(inputs: int) -> Callable:
 
 
 @functools.cache
+def _short_loop(moving: tuple[bool, ...], is_whole: bool) -> Callable:
+    """The kernel for one short row, on one thread. It compiles in a fifth of the time that `_loop` takes."""
+
+    @emitter
+    def generated(
+        builder: Builder, part: Int, parts: Int, formula: Callable, model: Address, size: Int, pointers: tuple
+    ) -> None:
+        with for_range(0, size, model.lanes) as at:
+            keep_rolled(builder)
+            count = None if is_whole else size - at
+            values = [
+                load_like(builder, pointer + at, model, count) if moves else _splat(builder, pointer, model)
+                for pointer, moves in zip(pointers, moving, strict=False)
+            ]
+            _store_results(builder, formula(*values), [pointer + at for pointer in pointers[len(moving) :]], count)
+
+    return generated
+
+
+@functools.cache
 def _loop(moving: tuple[bool, ...], streams: tuple[int, ...], step: int) -> Callable:
     """The kernel for inputs that each move along a row or stay, and that takes `step` elements at a time.
 
@@ -146,7 +166,27 @@ def _with_longer_rows(plan: Plan, operands: list[Buffer], step: int) -> list[lis
     return [loop for loop in loops if loop[0].size]
 
 
-def add_formula(plan: Plan, formula: Formula, dtype: np.dtype, inputs: list[Buffer], outputs: list[Buffer]) -> bool:
+def add_short_loop(
+    plan: Plan, formula: Formula, dtype: np.dtype, inputs: Sequence[Buffer], outputs: Sequence[Buffer]
+) -> bool:
+    """`add_formula` for a drafted loop. False, with nothing added, unless that is one short row."""
+    (size, *others), step = outputs[0].shape, lanes_of(dtype)
+    is_whole = size % step == 0
+    if others or size > step * (tuning.SHORT_LOOP_VECTORS if is_whole else tuning.SHORT_LOOP_MASKED_VECTORS):
+        return False
+    function, model, pointers = lanewise_formula(formula), Buffer.absent(dtype), (*inputs, *outputs)
+    if size == 1:
+        plan.launch(_one_element(len(inputs)), 1, function, model, pointers)
+    else:
+        plan.launch(
+            _short_loop(tuple([bool(x.strides[0]) for x in inputs]), is_whole), 1, function, model, size, pointers
+        )
+    return True
+
+
+def add_formula(
+    plan: Plan, formula: Formula, dtype: np.dtype, inputs: Sequence[Buffer], outputs: Sequence[Buffer]
+) -> bool:
     """Add to a plan `outputs = formula(*inputs)`, computed in `dtype`. False if the layouts are beyond the loop."""
     shape, order = outputs[0].shape, outputs[0].order
     if not outputs[0].size:
@@ -160,12 +200,12 @@ def add_formula(plan: Plan, formula: Formula, dtype: np.dtype, inputs: list[Buff
                 return False
             operand = dense(plan, operand, order)
         operands.append(operand.broadcast(shape))
-    merged = merge_axes(operands + outputs, order)
+    merged = merge_axes([*operands, *outputs], order)
     # Copies take any number of axes, and an input that has been copied lets the loop's axes merge.
     for n, operand in enumerate(operands if formula is not COPY else ()):
         if merged[0].ndim > LOOP_RANK and operand.dtype != _BOOL and any(operand.strides):
             operands[n] = dense(plan, operand, order)
-            merged = merge_axes(operands + outputs, order)
+            merged = merge_axes([*operands, *outputs], order)
     operands = merged
     extra = LOOP_RANK - operands[0].ndim
     if extra < 0 or any(output.strides[-1] != 1 for output in operands[len(inputs) :]):
