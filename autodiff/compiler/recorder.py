@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import types
 import weakref
 from collections import defaultdict
@@ -34,6 +35,7 @@ from autodiff.core import (
     writes,
 )
 from autodiff.devices import strided
+from autodiff.graph import attention
 from autodiff.graph.folding import Folder
 from autodiff.graph.lowering import traced
 from autodiff.graph.nodes import ALIAS, OpNode
@@ -136,7 +138,7 @@ class Recorder(Replaying):
         # Whether an `exchange` has passed on what the ops computed one by one. Replays must then give the same bits.
         self.has_exchanged = False
         self.has_returned = False
-        self._folder = Folder()
+        self._folder, self._attention = Folder(), attention.Finder(self)
         writes.finish_readers()
         self.adopt(current_generator()._state)
         heap.listen(self._meet)
@@ -254,9 +256,19 @@ class Recorder(Replaying):
         return self.planned(self._add(_RESULT, {}, kernels.copy, [tensor._array], native=True)).block
 
     def apply(self, op: Op, inputs: Sequence[Any], params: dict, proceed: Callable[..., Any]) -> Any:
-        result = proceed(op, inputs, params)
-        self._folder.note(op, inputs, result)
-        return result
+        # With no other handler, such an op runs none of the user's code, and watching its calls would only take time.
+        tracer = sys.gettrace()
+        sys.settrace(None if op.built_in and not (op.made_of_ops or op.writes) and len(mode.handlers) == 1 else tracer)
+        try:
+            result = proceed(op, inputs, params)
+            self._folder.note(op, inputs, result)
+            if op in attention.STEPS and self.active and len(mode.intercepting) == 1:
+                product = self.nodes[-1]
+                if self._attention.note(op, inputs, params, result):
+                    self.nodes[-1].parts = [product]
+            return result
+        finally:
+            sys.settrace(tracer)
 
     def compute(self, op: Op, arrays: Sequence[Any], params: dict, proceed: Callable[..., Any]) -> Any:
         if op.made_of_ops:
@@ -423,7 +435,7 @@ class Recorder(Replaying):
             for node in nodes_behind(sweep.roots, self.started):
                 if node.number < self.started and (node.op is not None or node.hooks):
                     self.refuse("backward reaches hooks, or ops that ran before the function was called")
-        with self._folder.folding(sweep):
+        with self._folder.folding(sweep), self._attention.shortcuts(sweep):
             proceed(sweep)
 
     def is_outside(self, tensor: Tensor) -> bool:

@@ -5,7 +5,9 @@ import gc
 import sys
 import types
 from collections.abc import Callable, Iterator, Sized
+from typing import ClassVar
 
+from autodiff import marks
 from autodiff.compiler.bytecode import may_catch
 from autodiff.compiler.frames import FrameTracer, first_argument, is_standard, is_users
 from autodiff.compiler.outside import OutsideState
@@ -16,6 +18,8 @@ class Watcher(OutsideState):
     """While `watching()`, it gives a tracer to each function that it `follows`. It never disturbs the code."""
 
     _importing = False
+    # The globals of the library's trusted modules, by id. Most calls are of their functions.
+    _trusted: ClassVar[dict[int, dict]] = {}
 
     def is_inside_try(self, is_built_in: bool) -> bool:
         """Whether the user's watched code would handle the error of an op that is running: a built-in one, or not."""
@@ -70,12 +74,14 @@ class Watcher(OutsideState):
         return self._on_import_event
 
     def _on_call(self, frame: types.FrameType, event: str, arg: object) -> Callable | None:
-        if self.obstacle or self._importing:
+        if id(frame.f_globals) in self._trusted or self.obstacle or self._importing:
             return None
         if frame.f_code.co_name == "_find_and_load":  # an import happens once, in eager mode too
             self._importing, frame.f_trace_lines = True, False
             return self._on_import_event
         if not self.follows(frame):
+            if marks.trust_in(frame.f_globals.get("__file__")):
+                self._trusted[id(frame.f_globals)] = frame.f_globals
             return None
         # From Python 3.13 on, the flag takes effect only on a frame that has its function already.
         frame.f_trace = FrameTracer(self, frame).on_event

@@ -146,17 +146,17 @@ def _is_uniform(formula: Formula, dtype: np.dtype, stored: tuple[np.dtype, ...])
 
 
 @functools.lru_cache(tuning.PLANS_PER_KERNEL)
-def _chained(calls: tuple, loaded: int, stored: tuple[int, ...]) -> Formula:
+def chained(calls: tuple, loaded: int, stored: tuple[int, ...]) -> Formula:
     """One formula of several. Values are numbered from the loaded ones on; each call has its inputs and its outputs."""
 
-    def chained(*symbols: Symbol) -> tuple:
+    def formula_of(*symbols: Symbol) -> tuple:
         values = dict(enumerate(symbols))
         for formula, inputs, outputs, dtypes in calls:
             results = _as_tuple(formula.function(*map(values.get, inputs)))
             values.update(zip(outputs, map(_as_stored, results, dtypes), strict=True))
         return tuple(values[number] for number in stored)
 
-    return Formula(chained, loaded)
+    return Formula(formula_of, loaded)
 
 
 def _stored(loops: list[Loop], made: Collection[tuple], readers: dict[int, set]) -> list[tuple]:
@@ -220,7 +220,7 @@ class _Group:
             for formula, inputs, outputs in self.calls
         )
         stored = _stored(self.loops, self.made, readers)
-        formula = _chained(calls, len(self.loaded), tuple(map(numbers.get, stored)))
+        formula = chained(calls, len(self.loaded), tuple(map(numbers.get, stored)))
         inputs, outputs = [*itertools.starmap(Buffer, self.loaded)], [*itertools.starmap(Buffer, stored)]
         loop = Loop([name for loop in self.loops for name in loop.names], inputs, outputs, formula, self.loops[0].dtype)
         loop.apart = self.loops[-1].apart

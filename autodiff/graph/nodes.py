@@ -27,6 +27,8 @@ class OpNode:
     overwrites: list[Buffer] = field(default_factory=list)
     # Its launches, loops and Python calls; None until it is lowered. A view has none.
     steps: list[Step] | None = None
+    # The nodes that it stands for, if a pass has made it of others.
+    parts: list["OpNode"] = field(default_factory=list)
 
     @property
     def acts(self) -> bool:

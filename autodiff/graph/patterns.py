@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 
 from autodiff.core import OPS, Op
 from autodiff.dtypes import LAYER_FLOATS, NARROW_FLOATS
+from autodiff.graph.formulas import formula_op, with_activations, with_sums
 from autodiff.graph.fusion import without_dead_work
 from autodiff.graph.nodes import Graph, OpNode
 from autodiff.kernels import Buffer
+from autodiff.ops.neural.attention import attention
 from autodiff.ops.neural.convolution import conv
 from autodiff.ops.neural.epilogues import ACTIVATIONS, fused_conv, fused_linear, fused_matmul, fused_norm
 from autodiff.ops.neural.linear import linear
@@ -34,7 +36,7 @@ class Link(NamedTuple):
 
 PRODUCT, NORM, SUM, ACTIVATION = range(4)
 STAGES: dict[Op, int] = {conv: PRODUCT, linear: PRODUCT, _matmul: PRODUCT, batch_norm_eval: NORM, OPS["add"]: SUM}
-STAGES |= {function.op: ACTIVATION for function in ACTIVATIONS.values()}
+STAGES |= {function.op: ACTIVATION for function in ACTIVATIONS.values()} | {formula_op: ACTIVATION}
 # For each op that can begin a chain, the op that does the whole of it.
 FUSED_FORMS: dict[Op, Op] = {conv: fused_conv, linear: fused_linear, _matmul: fused_matmul, batch_norm_eval: fused_norm}
 
@@ -74,20 +76,40 @@ def fused(chain: Sequence[Link]) -> tuple[Any, dict, list]:
         elif stage == SUM:
             inputs[0] = its_inputs[1]
         else:
-            options["activation"] = op.name
+            options["activation"] = its_options.get("formula", op.name)
     return FUSED_FORMS[first], options, inputs
 
 
 def rewritten(graph: Graph, same_bits: bool = False) -> Graph:
     """The graph with each chain as one node, and without the nodes that nothing needs.
 
-    A chain of 16-bit floats is rounded once, and not after each op, so with `same_bits` it is left as it is.
+    With `same_bits` it has only the chains above, and not those of 16-bit floats, which would be rounded only once.
     """
-    outer = {*graph.given, *graph.results}
+    graph = _pruned(graph)
+    if not same_bits:
+        graph = _with_needed_weights(graph)
+    if any(node.op in FUSED_FORMS for node in graph.nodes):
+        leaders = {op for op, stage in STAGES.items() if stage < ACTIVATION}
+        graph = _with_chains(graph if same_bits else _pruned(with_activations(graph, leaders)), same_bits)
+    return graph if same_bits or (summed := with_sums(graph)) is graph else _pruned(summed)
+
+
+def _pruned(graph: Graph) -> Graph:
+    return graph._replace(nodes=without_dead_work(graph.nodes, {*graph.given, *graph.results}))
+
+
+def _with_needed_weights(graph: Graph) -> Graph:
+    """Attention that was spelled out is a plain product again, where its weights are computed anyway."""
+    if not (found := [node for node in graph.nodes if node.op is attention and node.parts]):
+        return graph
+    made = set().union(*(node.writes for node in graph.nodes))
+    plain = {x: OpNode(_matmul, {}, x.parts[0].inputs, x.outputs) for x in found if x.parts[0].inputs[0].slot in made}
+    return _pruned(graph._replace(nodes=[plain.get(node, node) for node in graph.nodes]))
+
+
+def _with_chains(graph: Graph, same_bits: bool) -> Graph:
+    outer, live = {*graph.given, *graph.results}, graph.nodes
     nodes: list[OpNode] = []
-    live = without_dead_work(graph.nodes, outer)
-    if not any(node.op in FUSED_FORMS for node in live):
-        return graph._replace(nodes=live)
     uses = Counter(value for node in live for value in node.inputs)
     # For a value that nothing but one node uses: the chain that gives it, and where that ends in `nodes`.
     chains: dict[Buffer, tuple[list[Link], int]] = {}
@@ -110,4 +132,6 @@ def rewritten(graph: Graph, same_bits: bool = False) -> Graph:
             node = OpNode(*fused(chain), node.outputs) if len(chain) > 1 else node
         written |= {value.slot: len(nodes) for value in node.overwrites}
         nodes.append(node)
-    return graph._replace(nodes=without_dead_work(nodes, outer))
+    # A formula that no kernel has taken is its ops again, which may join other loops.
+    nodes = [part for node in nodes for part in (node.parts if node.op is formula_op else [node])]
+    return _pruned(graph._replace(nodes=nodes))

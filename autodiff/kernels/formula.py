@@ -93,6 +93,10 @@ class Formula:
     def __init__(self, function: Callable, arity: int) -> None:
         self.function, self.arity = function, arity
 
+    def __repr__(self) -> str:
+        *lines, result = (line.strip() for line in self.source.splitlines()[1:])
+        return f"<{'; '.join([*lines, result.removeprefix('return ')])}>"
+
     @cached_property
     def _traced(self) -> tuple[str, dict[str, Callable], Any]:
         lines: list[str] = []

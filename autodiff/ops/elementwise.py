@@ -9,6 +9,7 @@ is an `atom`, whose body is NumPy code, and which a back end may know by name.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.coercion import check_unmasked
 from autodiff.conventions import pytorch
-from autodiff.core import Node, Primitive, Tensor, anywhere, as_operand, mode, tick, wrap
+from autodiff.core import ArrayOp, Node, Primitive, Tensor, anywhere, as_operand, mode, tick, wrap
 from autodiff.core.dispatch import dispatch
 from autodiff.core.gradients import broadcast_axes, fit_all
 from autodiff.core.levels import levels
@@ -26,11 +27,20 @@ from autodiff.errors import DtypeError, InputError
 from autodiff.kernels import Formula, Symbol
 from autodiff.kernels.quiet import quiet
 from autodiff.ops.declare import accumulating, store
+from autodiff.ops.effects import Replaying
 from autodiff.ops.overriding import has_missed_override
 from autodiff.ops.routes.elementwise import Form, short_route
 
 _NUMBER_DTYPES = {number: np.dtype(number) for number in (bool, int, float, complex)}
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+class RuleOp(ArrayOp):
+    """The rule for one input of an elementwise op, as one op on the gradient and the saved arrays."""
+
+    def __init__(self, name: str, formula: Formula) -> None:
+        super().__init__(f"{name} backward", functools.partial(kernels.evaluate, formula))
+        self.formula = formula
 
 
 class Elementwise(Primitive):
@@ -136,10 +146,26 @@ class Elementwise(Primitive):
 
     def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
         if on_tensors:
-            return super().pull(node, g, parents, on_tensors)
+            return self._pull_recorded(node, g, parents) or super().pull(node, g, parents, on_tensors)
         gradients: list = []
         for parent in parents:
             gradients.append(parent and self._pull_array(len(gradients), g, node))
+        return gradients
+
+    def _pull_recorded(self, node: Node, g: Tensor, parents: tuple) -> list | None:
+        """While `compile` records a plain backward pass, a long rule is one op, as it is one kernel outside."""
+        if mode.grad or node.params or not self.built_in or g._trace is not None or g.dtype not in dtypes.KERNEL_FLOATS:
+            return None
+        formulas = [parent and self.rule_formulas.get(i) for i, parent in enumerate(parents)]
+        if not all(formula and formula.is_long for formula in itertools.compress(formulas, parents)):
+            return None
+        if not any(isinstance(x, Replaying) for x in mode.handlers) or any(isinstance(x, Tensor) for x in node.saved):
+            return None
+        gradients: list = [None] * len(parents)
+        for i, formula in enumerate(formulas):
+            if formula:
+                saved = map(node.saved.__getitem__, self.rules[i].sources)
+                gradients[i] = wrap(RuleOp(self.name, formula)(g._array, *saved))
         return gradients
 
     def pull_summing(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:

@@ -28,10 +28,10 @@ def activated(y: Tensor, activation: str | None) -> Tensor:
 
 
 @functools.cache
-def kernel_activation(activation: str | None) -> Activation:
-    """An activation, from its op's own declaration, for a kernel to apply."""
-    if activation is None:
-        return IDENTITY
+def kernel_activation(activation: str | Formula | None) -> Activation:
+    """An activation, from its op's own declaration, for a kernel to apply. A formula serves only going forward."""
+    if not isinstance(activation, str):
+        return IDENTITY._replace(value=activation) if activation else IDENTITY
     op = ACTIVATIONS[activation].op
     return Activation(op.formula, Formula(lambda g, x: op.rule(0)(g, (x, op.formula.function(x), None), {}), 2))
 

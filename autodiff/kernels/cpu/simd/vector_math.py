@@ -52,6 +52,8 @@ def _as_if_stored(x: Vector, dtype: np.dtype) -> Vector:
 
 
 CONVERSIONS |= {dtype.name: functools.partial(_as_if_stored, dtype=dtype) for dtype in (bfloat16, float16)}
+# `constant(x, number)` converts a number to the type of x.
+CONVERSIONS["constant"] = functools.partial(Lanes.like)
 ATOMS |= CONVERSIONS
 
 
