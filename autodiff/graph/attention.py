@@ -110,7 +110,7 @@ class Finder:
             if (weights := self._known(inputs[0])) and weights.is_normalised:
                 return self._attend(weights, *inputs, y)
             q, k = inputs
-            fits = q.shape[-1] <= tuning.FUSED_HEAD_FEATURES
+            fits = q.shape[-1] <= tuning.FUSED_HEAD_FEATURES and q.shape[-2] > tuning.FEW_QUERIES
             scores = _Scores(tick(), (q._array, k._array), (q._node, k._node)) if fits else None
         else:
             scores = self._continued(op, inputs, params, y) if self._scores else None
@@ -153,7 +153,8 @@ class Finder:
             operands.append(functools.reduce(operator.add, terms)._array if terms else None)
         params = {"scale": scores.scale, "causal": False}
         y._array = self._recorder.compute(attention, operands, params, None)
-        if y._node is not None and all(scores.between):
+        # The fused kernel finds all three gradients, which does not pay if just one is wanted.
+        if y._node is not None and all(scores.between) and sum(map(bool, (*scores.parents, v._node))) > 1:
             fused = attention.record(operands, (*scores.parents, v._node, None), params, y._array)
             arrays = [x for x in (*operands, weights._array) if x is not None]
             self._shortcuts.append(_Shortcut(y._node, scores.between, fused, [*map(weakref.ref, arrays)]))

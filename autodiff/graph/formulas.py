@@ -5,6 +5,8 @@ result alone, such as a GELU that is spelled out, while that is in the cache.
 """
 
 import functools
+import itertools
+import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -122,11 +124,19 @@ def with_activations(graph: Graph, leaders: Collection[Op]) -> Graph:
 def with_sums(graph: Graph) -> Graph:
     """The graph with one `fused_sum` for each large sum or mean, and the ops that only it needs."""
     sums = [x for x in graph.nodes if x.op in (_SUM, _MEAN) and x.inputs[0].size >= tuning.SUMMED_ELEMENTS]
-    if not sums:
+    if not (sums := [*filter(_has_long_rows, sums)]):
         return graph
     uses, makers = _Uses(graph), {node.outputs[0]: node for node in graph.nodes if _formula_of(node)}
     replaced = {node: fused for node in sums if (fused := _summing(node, uses, makers))}
     return graph._replace(nodes=[replaced.get(node, node) for node in graph.nodes])
+
+
+def _has_long_rows(node: OpNode) -> bool:
+    """Whether the fastest axes of a sum's input, all summed or all kept, fill a vector."""
+    (x,), axes = node.inputs, geometry(node.inputs[0].shape, node.options["dims"]).axes
+    fastest = [axis for axis in reversed(x.order) if x.shape[axis] > 1]
+    _, run = next(itertools.groupby(fastest, axes.__contains__))
+    return math.prod(x.shape[axis] for axis in run) >= tuning.SUMMED_WIDTH
 
 
 def _summing(total: OpNode, uses: _Uses, makers: dict[Buffer, OpNode]) -> OpNode | None:

@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from autodiff.dtypes import FALLBACK
 from autodiff.graph.nodes import OpNode
-from autodiff.kernels import COPY, Buffer, Call, Formula, Loop, Step, Symbol, moved, tuning
+from autodiff.kernels import COPY, Buffer, Call, Formula, Loop, Step, Symbol, copy, moved, tuning
 from autodiff.kernels.buffers import ALIGNMENT, may_overlap
 from autodiff.kernels.draft import Block
 from autodiff.kernels.strided import LOOP_RANK, identity
@@ -46,6 +46,17 @@ def _written_once(writes: list[Buffer | None]) -> bool:
     return all(stop <= start for (_, stop), (start, _) in itertools.pairwise(spans))
 
 
+def _copied(step: Step) -> tuple[Buffer, Buffer] | None:
+    """The source and the target of a step that only copies. It is a call if no loop takes their dtype."""
+    if isinstance(step, Loop):
+        return (step.inputs[0], step.outputs[0]) if step.formula is COPY else None
+    if isinstance(step, Call) and getattr(step.function, "func", None) is copy and not step.function.keywords:  # type: ignore[attr-defined]
+        (source,), (target,) = step.inputs, step.outputs
+        if source.size and source.is_like(target):
+            return source.view((source.size,)), target.view((target.size,))
+    return None
+
+
 def without_copies(
     steps: Sequence[Step], blocks: Sequence[Block], given: Collection[int], results: Collection[int]
 ) -> list[Step]:
@@ -53,12 +64,13 @@ def without_copies(
 
     The pieces of a concatenation are then made in their places.
     """
-    fixed = {*given, *results}
+    fixed, copies = {*given, *results}, {step: sides for step in steps if (sides := _copied(step))}
     writes: dict[int, list[Buffer | None]] = defaultdict(list)
     last_write: dict[int, int] = {}
     for at, step in enumerate(steps):
         for buffer in step.outputs:
-            writes[buffer.slot].append(buffer if isinstance(step, Loop) else None)
+            run = copies[step][1] if step in copies else buffer if isinstance(step, Loop) else None
+            writes[buffer.slot].append(run)
             last_write[buffer.slot] = at
     settled = {
         block for block in writes.keys() - given if blocks[block].values is None and _written_once(writes[block])
@@ -76,8 +88,8 @@ def without_copies(
 
     kept = []
     for at, step in enumerate(steps):
-        if isinstance(step, Loop) and step.formula is COPY:
-            source, target = current(step.inputs[0]), step.outputs[0]
+        if step in copies:
+            source, target = current(copies[step][0]), copies[step][1]
             plain = source.dtype == target.dtype and _is_run(source) and _is_run(target)
             if plain and target.slot in settled and last_write.get(source.slot, -1) < at:
                 if is_movable(target):

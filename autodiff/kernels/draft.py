@@ -107,12 +107,15 @@ class Call(Step):
     # Whether it is the library's own, and does nothing but compute or check.
     is_pure: bool = False
 
-    def runner(self) -> Callable[[Callable], None]:
-        """What makes the call, given a function from a buffer's `slot` to its block's array."""
+    def runner(self, loose: Collection[int] = ()) -> Callable[..., None]:
+        """What makes the call, given a function from a buffer's `slot` to its block's array.
+
+        The `loose` slots have no memory yet. Their results are given to a second function, after the slot.
+        """
         inputs, outputs = ([(x.slot, x, x.byte_strides) for x in side] for side in (self.inputs, self.outputs))
         absent, name = [i for i, present in enumerate(self.present) if not present], self.names[0]
 
-        def run(array_of: Callable) -> None:
+        def run(array_of: Callable, keep: Any = None) -> None:
             arrays: list = []
             for slot, buffer, strides in inputs:
                 arrays.append(array_at(array_of(slot), buffer, strides))
@@ -122,9 +125,24 @@ class Call(Step):
             for (slot, buffer, strides), value in zip(outputs, results_of(result)):  # noqa: B905 (a keyword slows zip)
                 if value.shape != buffer.shape:
                     raise RuntimeError(f"compile: the shape of {name}'s result depends on values, and has changed")
-                array_at(array_of(slot), buffer, strides)[...] = value
+                if slot in loose:
+                    keep(slot, value if _is_fresh(value, buffer, strides, arrays) else _copy_as(buffer, value))
+                else:
+                    array_at(array_of(slot), buffer, strides)[...] = value
 
         return run
+
+
+def _is_fresh(value: Any, buffer: Buffer, strides: tuple[int, ...], inputs: Sequence[Any]) -> bool:
+    """Whether a call's result lies as its buffer does, in memory of its own."""
+    is_alike = type(value) is np.ndarray and (value.strides, value.dtype) == (strides, buffer.dtype)
+    return is_alike and value.flags.writeable and not any(np.may_share_memory(value, x) for x in inputs)
+
+
+def _copy_as(buffer: Buffer, value: Any) -> np.ndarray:
+    copy = buffers.allocator(buffer.shape, buffer.dtype, buffer.byte_strides)()
+    copy[...] = value
+    return copy
 
 
 AnyStep = TypeVar("AnyStep", bound=Step)

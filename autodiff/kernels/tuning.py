@@ -294,8 +294,9 @@ DENSE_ODE_STATES = 64
 MOST_FUSED = 24
 MOST_FUSED_OPERANDS = 20
 FUSION_REACH = 12
-# A compiled sum takes in the ops before it if they read at most so many whole arrays.
+# A compiled sum takes in the ops before it if they read at most so many whole arrays, in rows at least so long.
 SUMMED_OPERANDS = 3
+SUMMED_WIDTH = 16
 # Attention that is spelled out becomes the fused kernel if its heads have at most so many features.
 FUSED_HEAD_FEATURES = 256
 # A compiled loop of at most so many whole vectors, or so many that each need a mask, gets a simpler kernel.

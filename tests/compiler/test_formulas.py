@@ -99,3 +99,7 @@ def test_a_long_rule_is_one_op():
         return ad.autograd.grad(F.gelu(x := x.detach().requires_grad_()), x, x.detach())[0]
 
     assert check(function, (5, 3)) == ["gelu", "gelu backward"]
+
+
+def test_a_sum_of_short_rows_is_left_alone():
+    assert "fused_sum" not in check(lambda x: (x * x).sum(1), (16384, 2))

@@ -225,7 +225,9 @@ def test_backward_folds_a_relu_into_the_pooling_after_it(use):
     compiled, x = whole(gradient), ad.randn(2, 3, 4, 4, dtype=ad.float64)
     for _ in range(2):
         assert_close(compiled(x), gradient(x))
-    selections = [line for line in compiled.explain(ops=True).splitlines() if "= where(" in line]
+    selections = [
+        line for line in compiled.explain(ops=True).splitlines() if " = where(" in line or " = relu backward(" in line
+    ]
     assert ["[2, 3, 2, 2]" in line for line in selections] == {None: [True], "in the loss": [False]}.get(use, [])
 
 

@@ -182,3 +182,20 @@ def test_a_write_shows_in_an_alias_that_came_through_another_library(aliases, ca
     with pytest.warns(EagerWarning, match="share"):
         assert add(written, read).tolist() == [2 * (calls_apart + 1)] * 4
     assert add(written, read).tolist() == [2 * (calls_apart + 2)] * 4
+
+
+def test_large_results_of_python_steps_are_kept_and_not_copied():
+    def function(z, x):
+        w = (z * z).exp()
+        first = w.abs() * x
+        w += z
+        return w, first + (w * z).real, z.resolve_conj() * 1
+
+    compiled, results = ad.compile(function, fullgraph=True), []
+    for seed in range(3):
+        ad.manual_seed(seed)
+        inputs = ad.randn(100, 100, dtype=ad.complex128).T, ad.randn(100, dtype=ad.float64)
+        results.append((compiled(*inputs), function(*inputs)))
+    for got, want in results:
+        ad.testing.assert_close(got, want)
+    assert compiled._entries[0].recording.program.arena_bytes < 100 * 100 * 16
