@@ -110,9 +110,8 @@ $(VENV)/.libraries: $(VENV)/.few-libraries
 		sentence-transformers==6.3.0 lightning==2.6.6 tensorboard==2.22.0
 	touch $@
 
-# The rivals for predictions. OpenVINO's one further dependency is its telemetry, which it does without.
+# A rival for predictions, like ONNX Runtime. Its one further dependency is its telemetry, which it does without.
 $(VENV)/.runtimes: | $(BIN)/python
-	$(BIN)/python -m pip install -q onnxruntime
 	$(BIN)/python -m pip install -q --no-deps openvino
 	touch $@
 

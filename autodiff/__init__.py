@@ -95,7 +95,7 @@ _LAZY |= {name: f"autodiff.{name}" for name in ("library", "scipy")}
 _LAZY |= {name: f"autodiff.inspection.{file}:{name}" for name, file in inspection.FILES.items()}
 _LAZY["quasirandom"] = "autodiff.distributions.quasirandom"
 _LAZY |= _layers.HOMES
-_LAZY["hub"] = "autodiff.hub"
+_LAZY |= {name: f"autodiff.{name}" for name in ("hub", "onnx")}
 _LAZY |= {name: f"autodiff.{name}" for name in ("distributed", "multiprocessing", "profiler")}
 __getattr__, __dir__ = lazy_names(globals(), _LAZY)
 

@@ -16,13 +16,13 @@ from autodiff.conventions import pytorch
 from autodiff.core.backward import feeds_on_transform
 from autodiff.core.gradients import broadcast_axes, conjugated
 from autodiff.core.handlers import Handler
-from autodiff.core.modes import mode, using
+from autodiff.core.modes import anywhere, mode, using
 from autodiff.core.op import lift
 from autodiff.core.storage import refresh, storage_of
 from autodiff.core.tape import Node, Op, tick
 from autodiff.core.tensor import Tensor, as_operand, own_attributes, placeholder, wrap
 from autodiff.kernels import owner
-from autodiff.ops.effects import forbid_replay, recorder
+from autodiff.ops.effects import Inlining, forbid_replay, recorder
 from autodiff.ops.index.writes import record_rewritten
 from autodiff.ops.memory import last_write
 from autodiff.ops.overriding import overrides
@@ -409,6 +409,9 @@ class Function:
             args, kwargs = bound.args[1:], bound.kwargs
         if kwargs:
             raise TypeError(f"{cls.__name__}.apply takes {', '.join(kwargs)} by position only")
+        if anywhere and any(isinstance(handler, Inlining) for handler in mode.intercepting):
+            (ctx := FunctionCtx()).needs_input_grad = (False,) * len(args)
+            return _Call(cls, args)._run_methods(ctx, [*args])
         call = _Call(cls, args)
         op, tensors = _CallOp(call), map(args.__getitem__, call.places)
         *outputs, _ = op.call(*tensors) if call.places else map(lift, op.forward())

@@ -23,6 +23,10 @@ class Timer(Handler):
         raise NotImplementedError
 
 
+class Inlining(Handler):
+    """A handler that wants no gradients, and sees the ops in the `forward` of a `Function` as it sees any others."""
+
+
 def recorder() -> Any:
     """The `Replaying` handler on this thread's stack, or None."""
     for handler in anywhere and mode.intercepting:

@@ -24,7 +24,7 @@ class _PooledBatchNorm(_BatchNorm):
         return len(input)
 
     def forward(self, input: Tensor) -> Tensor:
-        if self._images(input) * math.prod(input.shape[2:]) == 1:
+        if self.training and self._images(input) * math.prod(input.shape[2:]) == 1:
             return F.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
         return super().forward(input)
 

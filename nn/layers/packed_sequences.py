@@ -49,29 +49,34 @@ def time_axis(x: Tensor, features: int, batch_first: bool, name: str) -> int:
     return time
 
 
-def checked_lengths(lengths: Operand, steps: int, batch: int, name: str, shortest: int = 0) -> np.ndarray:
+def checked_lengths(lengths: Operand, steps: int, batch: int, name: str, shortest: int = 0) -> Tensor:
     """An int64 copy of `lengths`, or an error unless they are `batch` whole numbers from `shortest` to `steps`."""
-    values = as_operand(lengths).detach().cpu().numpy()
+    values = as_operand(lengths).detach().cpu()
     if values.shape != (batch,):
         raise ValueError(f"{name}: expected {batch} lengths, one for each sample, got shape {values.shape}")
-    bad = values[(values < shortest) | (values > steps) | (values != np.floor(values))]
-    if bad.size:
-        raise ValueError(f"{name}: a length must be a whole number from {shortest} to {steps}, got {bad[0]}")
-    return values.astype(np.int64)
+    counts = values.to(ad.int64, copy=True)
+    is_bad = (counts < shortest) | (counts > steps) | (counts != values)
+    if is_bad.any():
+        bad = values[is_bad][0].item()
+        raise ValueError(f"{name}: a length must be a whole number from {shortest} to {steps}, got {bad}")
+    return counts
 
 
-def positions(sequence: PackedSequence) -> tuple[np.ndarray, np.ndarray]:
+def _counting(count: int) -> Tensor:
+    return ad.arange(count, device="cpu")
+
+
+def positions(sequence: PackedSequence) -> tuple[Tensor, Tensor]:
     """The step and the sample that each row of `sequence.data` belongs to."""
-    sizes = sequence.batch_sizes.numpy()
-    steps = np.repeat(np.arange(len(sizes)), sizes)
-    ranks = np.arange(len(steps)) - (np.cumsum(sizes) - sizes)[steps]
-    return steps, ranks if sequence.sorted_indices is None else sequence.sorted_indices.numpy()[ranks]
+    sizes = sequence.batch_sizes.cpu()
+    steps, ranks = (_counting(sizes[0].item()) < sizes[:, None]).nonzero(as_tuple=True)
+    return steps, ranks if sequence.sorted_indices is None else sequence.sorted_indices.cpu()[ranks]
 
 
-def _rows_or_padding(data: Tensor, rows: np.ndarray, batch_first: bool, padding_value: float) -> Tensor:
+def _rows_or_padding(data: Tensor, rows: Tensor, batch_first: bool, padding_value: float) -> Tensor:
     """data[rows] for rows (T, B), in which len(data) stands for padding."""
     extended = ad.cat([data, data.new_full((1, *data.shape[1:]), padding_value)])
-    return extended[np.ascontiguousarray(rows.T) if batch_first else rows]
+    return extended[rows.T.contiguous() if batch_first else rows]
 
 
 def pack_padded_sequence(
@@ -83,12 +88,13 @@ def pack_padded_sequence(
         raise ValueError(f"pack_padded_sequence: expected at least one step and one sample, got shape {x.shape}")
     x = x.transpose(0, 1) if batch_first else x
     counts = checked_lengths(lengths, x.shape[0], x.shape[1], "pack_padded_sequence", shortest=1)
-    if enforce_sorted and (np.diff(counts) > 0).any():
-        raise ValueError(f"pack_padded_sequence: the lengths {counts} rise; sort them, or pass enforce_sorted=False")
-    order = np.argsort(-counts, kind="stable")
-    sizes = len(counts) - np.cumsum(np.bincount(counts))[:-1]
-    indices = () if enforce_sorted else (ad.tensor(order), ad.tensor(np.argsort(order)))
-    layout = PackedSequence(x, ad.tensor(sizes), *indices)
+    if enforce_sorted and (counts[1:] > counts[:-1]).any():
+        raise ValueError(
+            f"pack_padded_sequence: the lengths {counts.numpy()} rise; sort them, or pass enforce_sorted=False"
+        )
+    order = counts.argsort(descending=True, stable=True)
+    sizes = (_counting(counts.max().item())[:, None] < counts).sum(1)
+    layout = PackedSequence(x, sizes, *(() if enforce_sorted else (order, order.argsort())))
     return layout._replace(data=x[positions(layout)])
 
 
@@ -96,16 +102,16 @@ def pad_packed_sequence(
     sequence: PackedSequence, batch_first: bool = False, padding_value: float = 0.0, total_length: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """The padded batch (T, B, ...), or (B, T, ...) if `batch_first`, and the lengths (B,), in the original order."""
-    data, longest, batch = sequence.data, len(sequence.batch_sizes), int(sequence.batch_sizes[0])
+    data, longest, batch = sequence.data, len(sequence.batch_sizes), sequence.batch_sizes[0].item()
     total = longest if total_length is None else total_length
     if total < longest:
         raise ValueError(f"pad_packed_sequence: total_length {total} is less than the longest length, {longest}")
     steps, samples = positions(sequence)
     if len(data) != len(steps):
         raise ValueError(f"pad_packed_sequence: batch_sizes add up to {len(steps)}, but data has {len(data)} rows")
-    rows = np.full((total, batch), len(data))
-    rows[steps, samples] = np.arange(len(data))
-    return _rows_or_padding(data, rows, batch_first, padding_value), ad.tensor(np.bincount(samples, minlength=batch))
+    rows = ad.full((total, batch), len(data), device="cpu")
+    rows[steps, samples] = _counting(len(data))
+    return _rows_or_padding(data, rows, batch_first, padding_value), (rows < len(data)).sum(0)
 
 
 def pad_sequence(
@@ -121,13 +127,14 @@ def pad_sequence(
     data, lengths = ad.cat(members), np.array([len(x) for x in members])
     offsets = np.arange(lengths.max())[:, None] - (lengths.max() - lengths if padding_side == "left" else 0)
     rows = np.where((offsets >= 0) & (offsets < lengths), np.cumsum(lengths) - lengths + offsets, len(data))
-    return _rows_or_padding(data, rows, batch_first, padding_value)
+    return _rows_or_padding(data, as_operand(rows), batch_first, padding_value)
 
 
 def unpad_sequence(padded_sequences: Tensor, lengths: Operand, batch_first: bool = False) -> list[Tensor]:
     """The sequences (length, ...) in a batch that is padded on the right."""
     x = padded_sequences if batch_first else padded_sequences.transpose(0, 1)
-    return [x[i, :n] for i, n in enumerate(checked_lengths(lengths, x.shape[1], x.shape[0], "unpad_sequence"))]
+    counts = checked_lengths(lengths, x.shape[1], x.shape[0], "unpad_sequence")
+    return [x[i, :n] for i, n in enumerate(counts.tolist())]
 
 
 def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:

@@ -163,7 +163,7 @@ class RNNBase(_Recurrent):
         """The output and the final state for x (T, B, input_size). States have no batch axis unless `batched`."""
         name, (h, c), batch = type(self).__name__, self._split_state(hx), x.shape[1:2] if batched else ()
         if lengths is not None:
-            lengths = ad.tensor(rnn.checked_lengths(lengths, x.shape[0], x.shape[1], name))
+            lengths = rnn.checked_lengths(lengths, x.shape[0], x.shape[1], name)
         hs, cs = self._initial(h, batch, self.proj_size or self.hidden_size), self._initial(c, batch, self.hidden_size)
         initial, results = zip(hs, cs, strict=True), []
         for layer in range(self.num_layers):

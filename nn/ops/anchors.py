@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -23,10 +23,14 @@ def grid_anchors(
     Cell (i, j) has its centre at (i + offset, j + offset) times `stride`, which is one number or (down, across).
     They have the map's dtype, or float32 if that has 16 bits, which are too few for a position.
     """
-    centres = (np.indices(feature_map.shape[-2:]).reshape(2, -1).T + offset) * stride
-    halves = np.asarray(shapes) / 2
-    boxes = (centres[:, None, [1, 0, 1, 0]] + np.hstack([-halves, halves])).reshape(-1, 4)
-    return feature_map.new_tensor(boxes, dtype=FALLBACK[feature_map.dtype])
+    steps: Any = stride if isinstance(stride, Sequence | np.ndarray) else (stride, stride)
+    y, x = (
+        (ad.arange(length, dtype=ad.float64, device="cpu") + offset) * step
+        for length, step in zip(feature_map.shape[-2:], steps, strict=True)
+    )
+    halves = ad.tensor(shapes, ad.float64, "cpu") / 2
+    boxes = ad.stack(ad.meshgrid(x, y, indexing="xy") * 2, -1)[:, :, None] + ad.cat([-halves, halves], 1)
+    return boxes.flatten(0, 2).to(feature_map.device, FALLBACK[feature_map.dtype])
 
 
 def per_anchor(outputs: Sequence[Tensor], width: int) -> Tensor:

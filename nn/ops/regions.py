@@ -12,6 +12,7 @@ import autodiff as ad
 from autodiff.core import Operand, Tensor, as_operand
 from autodiff.ops.declare import accumulating, in_fallback, require
 from autodiff.ops.neural.regions import best_in_bins, sum_bins
+from autodiff.ops.overriding import overridable
 from autodiff.ops.tensors.conversion import operands_like
 
 from ..functional.spatial import Size, check_float, per_axis
@@ -91,6 +92,29 @@ def _origins(x: Tensor, images: Tensor) -> Tensor:
     return images[:, None, None] * (x.shape[2] * x.shape[3])
 
 
+def align_regions(
+    maps: Sequence[Tensor],
+    scales: Sequence[float],
+    level: Tensor | None,
+    images: Tensor,
+    corners: Tensor,
+    bins: tuple,
+    samples: int,
+    aligned: bool,
+) -> Tensor:
+    """`roi_align` of boxes (K, 4), each in one of the `images` of the map that `level` (K,) names, or of the first."""
+    first = maps[0]
+    if level is None:
+        taps = _sampled(corners * scales[0], bins, first.shape[2:], samples, aligned)
+        return _summed(_pixels(first), taps, _origins(first, images), first.shape[3])
+    counts = [x.shape[0] * x.shape[2] * x.shape[3] for x in maps]
+    layouts = level.new_tensor([(sum(counts[:i]), *x.shape[2:]) for i, x in enumerate(maps)])
+    start, height, width = layouts[level][:, :, None, None].unbind(1)
+    scaled, sizes = corners * first.new_tensor(scales)[level, None], operands_like(first, height, width)
+    taps = _sampled(scaled, bins, sizes, samples, aligned)
+    return _summed(ad.cat([*map(_pixels, maps)]), taps, start + images[:, None, None] * height * width, width)
+
+
 @accumulating(like="input")
 def roi_align(
     input: Tensor,
@@ -106,8 +130,7 @@ def roi_align(
     at i. The boxes have gradients too.
     """
     x, images, corners, bins = _checked("roi_align", input, boxes, output_size)
-    taps = _sampled(corners * spatial_scale, bins, x.shape[2:], sampling_ratio, aligned)
-    return _summed(_pixels(x), taps, _origins(x, images), x.shape[3])
+    return align_regions([x], [spatial_scale], None, images, corners, bins, sampling_ratio, aligned)
 
 
 @accumulating(like="input")
@@ -208,10 +231,11 @@ def pyramid_roi_align(
     wanted = box_area(corners.detach()).sqrt() * (2**canonical_level / canonical_scale * (1 + 1e-6))
     level = (wanted[:, None] >= first.new_tensor(strides[1:])).sum(1)
 
-    counts = [x.shape[0] * x.shape[2] * x.shape[3] for x in levels]
-    layouts = level.new_tensor([(sum(counts[:i]), *x.shape[2:]) for i, x in enumerate(levels)])
-    start, height, width = layouts[level][:, :, None, None].unbind(1)
-    scaled, sizes = corners / first.new_tensor(strides)[level, None], operands_like(first, height, width)
-    taps = _sampled(scaled, bins, sizes, sampling_ratio, aligned)
-    table = ad.cat([_pixels(x) for x in operands_like(first, *levels)])
-    return _summed(table, taps, start + images[:, None, None] * height * width, width).to(maps[strides[0]].dtype)
+    scales, levels = [1 / stride for stride in strides], operands_like(first, *levels)
+    return align_regions(levels, scales, level, images, corners, bins, sampling_ratio, aligned).to(
+        maps[strides[0]].dtype
+    )
+
+
+# An export to ONNX takes this over, since that has an operator for it.
+overridable({"align_regions": align_regions})

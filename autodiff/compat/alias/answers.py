@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import operator
 import re
@@ -17,6 +18,7 @@ from autodiff.compiler.compiled import MOST_RECORDINGS
 from autodiff.core import mode
 from autodiff.core.levels import levels
 from autodiff.kernels import get_num_threads
+from autodiff.onnx import Dim, is_in_onnx_export, sizes
 from autodiff.ops.effects import is_recording
 from autodiff.transforms.batching import Batch
 
@@ -148,8 +150,9 @@ ANSWERS: dict[str, dict[str, Any]] = {
         "Final": Final,
     },
     "compiler": {
-        **dict.fromkeys(["is_compiling", "is_dynamo_compiling"], is_recording),
-        "is_exporting": no,
+        "is_compiling": lambda: is_recording() or is_in_onnx_export(),
+        "is_dynamo_compiling": is_recording,
+        "is_exporting": is_in_onnx_export,
         **dict.fromkeys(["disable", "allow_in_graph", "assume_constant_result"], unchanged),
         **dict.fromkeys(["reset", "cudagraph_mark_step_begin"], nothing),
         "set_stance": NoEffect,
@@ -170,7 +173,8 @@ ANSWERS: dict[str, dict[str, Any]] = {
     **{path: {} for path in ("_inductor.config", "_inductor.config.triton", "_functorch.config")},
     "fx": {"wrap": lambda function_or_name: function_or_name},
     "fx._symbolic_trace": {"is_fx_tracing": no, "is_fx_symbolic_tracing": no},
-    "onnx": {"is_in_onnx_export": no, "register_custom_op_symbolic": nothing},
+    "export": {"Dim": Dim},
+    "onnx": {"register_custom_op_symbolic": nothing},
     "onnx.symbolic_helper": {"parse_args": always(unchanged)},
     "_dynamo.utils": {"is_compile_supported": no},
     "jit.annotations": {f"BroadcastingList{n}": list for n in (1, 2, 3)} | {"List": list},
@@ -196,10 +200,10 @@ ANSWERS: dict[str, dict[str, Any]] = {
     "utils.data._utils.collate": {"np_str_obj_array_pattern": re.compile("[SaUO]")},
     # Devices.
     "": {
-        "sym_int": int,
-        "sym_float": float,
-        "sym_max": max,
-        "sym_min": min,
+        "sym_int": sizes.whole,
+        "sym_float": lambda x: x * 1.0 if sizes.is_size(x) else float(x),
+        "sym_max": functools.partial(sizes.extreme_of, "max"),
+        "sym_min": functools.partial(sizes.extreme_of, "min"),
         "sym_not": operator.not_,
         "sym_ite": lambda b, t, f: t if b else f,
         "get_device_module": _device_module,

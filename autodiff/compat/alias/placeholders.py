@@ -45,7 +45,6 @@ NAMES: dict[str, str] = {
     "fx": "Graph GraphModule Node Proxy Tracer symbolic_trace",
     "jit": "ScriptFunction RecursiveScriptModule load save",
     "nn.parallel.scatter_gather": "scatter",
-    "onnx": "export",
     "onnx.symbolic_opset11": "",
     "onnx.operators": "",
     "_custom_ops": "",

@@ -29,7 +29,8 @@ class Size(tuple, metaclass=_AnyTuple):
     __slots__ = ()
 
     def __new__(cls, lengths: Iterable[Any] = ()) -> "Size":
-        return size_of(tuple(map(operator.index, lengths)))
+        # What only passes for an int is a size that an export to ONNX is following.
+        return size_of(tuple([n if n.__class__ is int else operator.index(n) for n in lengths]))
 
     def numel(self) -> int:
         """The number of elements of a tensor of this shape."""

@@ -150,7 +150,7 @@ class Detector(Module):
             return height, width
         choice = int(ad.randint(len(self.min_size), ())) if self.training and len(self.min_size) > 1 else -1
         scale = min(self.min_size[choice] / min(size), self.max_size / max(size))
-        return max(1, int(size[0] * scale)), max(1, int(size[1] * scale))
+        return max(1, math.floor(size[0] * scale)), max(1, math.floor(size[1] * scale))
 
     def prepare(self, images: Images, targets: Targets | None = None) -> Batch:
         """Check the images and, in training, the targets, and join them."""

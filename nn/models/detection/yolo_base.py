@@ -66,12 +66,14 @@ def make_grid(anchors: Anchors, image_size: Sequence[int], maps: Sequence[Tensor
     """The predictors of maps (..., H, W) that span an image of (height, width), in the order of `per_anchor`."""
     tables, first = [], 0
     for level, (shapes, x) in enumerate(zip(anchors, maps, strict=True)):
-        rows, columns, kinds = np.indices((*x.shape[-2:], len(shapes))).reshape(3, -1)
+        options: Any = {"dtype": FALLBACK[maps[0].dtype], "device": x.device}
+        rows, columns = (ad.arange(length, **options) for length in x.shape[-2:])
         strides = image_size[1] / x.shape[-1], image_size[0] / x.shape[-2]
-        fields: list[Any] = [columns, rows, *strides, *np.asarray(shapes)[kinds].T, level, first + kinds]
-        tables.append(np.stack(np.broadcast_arrays(*fields), 1))
+        kinds = ad.tensor([[*strides, *shape, level, first + i] for i, shape in enumerate(shapes)], **options)
+        cells = ad.stack(ad.meshgrid(columns, rows, indexing="xy"), -1).reshape(-1, 1, 2)
+        tables.append(ad.cat([cells.expand(-1, len(shapes), 2), kinds.expand(len(cells), -1, 6)], 2).flatten(0, 1))
         first += len(shapes)
-    table = maps[0].new_tensor(np.concatenate(tables), dtype=FALLBACK[maps[0].dtype])
+    table = ad.cat(tables)
     return Grid(table[:, :2], table[:, 2:4], table[:, 4:6], table[:, 6].long(), table[:, 7].long())
 
 

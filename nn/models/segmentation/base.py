@@ -5,6 +5,7 @@ from typing import Any
 
 import autodiff as ad
 from autodiff import Tensor
+from autodiff.onnx import is_in_onnx_export
 from autodiff.ops.neural.losses import checked_labels
 
 from ... import functional as F
@@ -14,22 +15,24 @@ from ...module import Module
 __all__ = ["Segmenter"]
 
 
+# These three take no short cut in an export, whose file must serve other sizes too.
 def padded_to(x: Tensor, size: Sequence[int], value: int = 0) -> Tensor:
     """`x`, with its last axes lengthened at their ends to `size`."""
     widths = [width for axis in range(-1, -len(size) - 1, -1) for width in (0, size[axis] - x.shape[axis])]
-    return F.pad(x, widths, value=value) if any(widths) else x
+    return F.pad(x, widths, value=value) if is_in_onnx_export() or any(widths) else x
 
 
 def cropped_to(x: Tensor, size: Sequence[int], centred: bool = False) -> Tensor:
     """The start, or the middle, of the last axes of `x`."""
     spare = [have - want for have, want in zip(x.shape[-len(size) :], size, strict=True)]
     starts = [extra // 2 if centred else 0 for extra in spare]
-    return x[..., *(slice(start, start + n) for start, n in zip(starts, size, strict=True))] if any(spare) else x
+    parts = [slice(start, start + n) for start, n in zip(starts, size, strict=True)]
+    return x[..., *parts] if is_in_onnx_export() or any(spare) else x
 
 
 def resized_to(x: Tensor, size: Sequence[int]) -> Tensor:
     """Maps (N, C, ...) of two or three more axes, interpolated linearly to `size`."""
-    if tuple(x.shape[2:]) == tuple(size):
+    if not is_in_onnx_export() and tuple(x.shape[2:]) == tuple(size):
         return x
     return F.interpolate(x, tuple(size), mode="bilinear" if len(size) == 2 else "trilinear")
 
