@@ -8,7 +8,7 @@ import builtins
 import functools
 import math
 import threading
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -84,7 +84,7 @@ BOUNDS |= {dtype: (np.iinfo(dtype).min, np.iinfo(dtype).max) for dtype in INTEGE
 class StandIn:
     """The base of PyTorch's dtypes under the alias, each of which NumPy accepts as one of its own."""
 
-    dtype: np.dtype
+    dtype: Any  # NumPy's
 
 
 class _Precision(threading.local):

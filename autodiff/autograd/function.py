@@ -361,7 +361,7 @@ class _CallOp(UserOp):
         vars(self).update(_DECLARED, name=call.function.__name__.strip("_"), function=call.forward)
         self.invocation = call
 
-    def forward(self, *arrays: np.ndarray) -> tuple:  # type: ignore[override]
+    def forward(self, *arrays: np.ndarray) -> tuple:
         call = self.invocation
         return *taken(call.forward(*arrays)), np.int64(len(call.runs) - 1)
 

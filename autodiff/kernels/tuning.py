@@ -195,6 +195,8 @@ READ_AHEAD_GAPS = 2
 # Groups with at most this many channels on each side share vectors, if there are this many. Each size is compiled.
 SMALL_GROUP = 8
 MANY_GROUPS = 4
+# A depthwise layer of few channels takes runs of pixels as its channels, if a row has this many runs.
+LEAST_PIXEL_RUNS = 2
 # Packing a slab of weights costs as much as using it on this many positions.
 CONV_PACKING_ROWS = 32
 # A 1×1 layer is a plain matrix product if it has at most this many positions, or so many weights for each.

@@ -5,7 +5,7 @@ import io
 import math
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -25,9 +25,9 @@ class LoadError(ValueError, RuntimeError, pickle.UnpicklingError):
     """A file is damaged, or holds something that is refused. It is each of the errors that PyTorch programs catch."""
 
 
-def fill(file: BinaryIO, size: int) -> np.ndarray:
-    """The next `size` bytes of a file, as an array with memory of its own."""
-    array = np.empty(size, np.uint8)
+def fill(file: BinaryIO, size: int, empty: Callable = np.empty) -> np.ndarray:
+    """The next `size` bytes of a file, as an array with memory of its own, which comes from `empty`."""
+    array = empty((size,), np.dtype(np.uint8))
     rest = array.data
     while rest:
         if hasattr(file, "readinto"):
@@ -113,8 +113,8 @@ class Source:
         """As a file's `readline`."""
         return self.file.readline()
 
-    def array(self, size: int, start: int | None = None) -> np.ndarray:
-        """`size` bytes as a writable array: those at `start`, or else the next."""
+    def array(self, size: int, start: int | None = None, alignment: int = 1) -> np.ndarray:
+        """`size` bytes as a writable array: those at `start`, or else the next. They are mapped only if aligned."""
         if self.end == math.inf and start is None:
             return fill(self.file, size)
         start = self.file.tell() if start is None else start
@@ -123,5 +123,8 @@ class Source:
         if self.mapping is None or not size:
             self.file.seek(start)
             return fill(self.file, size)
+        if start % alignment:
+            self.file.seek(start)
+            return fill(self.file, size, buffers.empty)
         self.file.seek(start + size)
         return np.frombuffer(self.mapping, np.uint8, size, start)

@@ -95,6 +95,15 @@ def test_winograd_with_any_padding_and_channels(check, draw, rng, monkeypatch):
         check(geometry, *operands(draw, geometry, int(rng.choice([1, 2, 3, 12])), *channels))
 
 
+def test_depthwise_layers_of_few_channels_and_long_rows(check, draw, rng):
+    for channels, rank in zip([2, 3, 3, 3, 4, 5, 8], [1, 1, 2, 2, 2, 3, 2], strict=True):
+        size = (*rng.integers(7, 10, rank - 1).tolist(), int(rng.integers(40, 70)))
+        kernel, dilation = (tuple(rng.integers(1, most, rank).tolist()) for most in (5, 3))
+        padding, stride = tuple(map(tuple, rng.integers(3, size=(rank, 2)).tolist())), (1, 2, 1)[-rank:]
+        geometry = Convolution(size, kernel, stride, padding, dilation, channels, False)
+        check(geometry, *operands(draw, geometry, 2, channels, channels))
+
+
 @pytest.mark.parametrize("dtype", [np.dtype(np.float32)])
 def test_winograd_with_groups_and_dilation(check, draw, rng, monkeypatch):
     monkeypatch.setattr(tuning, "WINOGRAD_PHASE_POSITIONS", 0)

@@ -44,8 +44,8 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype, order: Order = None, like: Ar
     return cleared(empty(shape, dtype, order, like))
 
 
-def full(shape: tuple[int, ...], value: np.generic) -> Array:
-    """One number everywhere, in main memory."""
+def full(shape: tuple[int, ...], value: Array) -> Array:
+    """One NumPy number everywhere, in main memory."""
     if drafting.draft is None and 0 < math.prod(shape) < tuning.NATIVE_ELEMENTS:
         (array := np.empty(shape, value.dtype)).fill(value)
     else:

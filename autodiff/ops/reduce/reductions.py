@@ -244,7 +244,8 @@ def logsumexp(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 @primitive(batching="expand")
 def _any_or_all(x: np.ndarray, *, dims: tuple[int, ...], keepdim: bool, every: bool) -> np.ndarray:
     if type(x) is np.ndarray:
-        return (np.logical_and if every else np.logical_or).reduce(x, dims, dtypes.bool, keepdims=keepdim)
+        ufunc: Any = np.logical_and if every else np.logical_or
+        return ufunc.reduce(x, dims, dtypes.bool, keepdims=keepdim)
     return (np.all if every else np.any)(x, dims, keepdims=keepdim)
 
 

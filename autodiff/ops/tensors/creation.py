@@ -25,7 +25,6 @@ __all__ = [
     "arange", "as_tensor", "empty", "empty_like", "eye", "from_numpy", "full", "full_like", "linspace", "logspace",
     "ones", "ones_like", "scalar_tensor", "tensor", "zeros", "zeros_like",
 ]  # fmt: skip
-_PLAIN = {int, float}
 
 
 class Options(TypedDict, total=False):
@@ -218,6 +217,8 @@ def empty_like(input: Operand, **options: Unpack[LikeOptions]) -> Tensor:
 
 
 def _plain_number(value: Scalar) -> Any:
+    if type(value) in (int, float):
+        return value
     return np.asarray(value.cpu() if isinstance(value, Tensor) else value).item()
 
 
@@ -226,8 +227,7 @@ def arange(
     start: Scalar = 0, end: Scalar | None = None, step: Scalar = 1, *, dtype: DType = None, **options: Unpack[Options]
 ) -> Tensor:
     """start, start + step, ... up to but without `end`; one argument is `end`. Whole numbers give int64."""
-    given = (0, start, step) if end is None else (start, end, step)
-    start, end, step = given if _PLAIN.issuperset(map(type, given)) else map(_plain_number, given)
+    start, end, step = (_plain_number(n) for n in ((0, start, step) if end is None else (start, end, step)))
     if not step or not math.isfinite(end - start) or (end - start) * step < 0:
         raise InputError(f"arange: steps of {step} do not lead from {start} to {end}")
     whole = isinstance(start, int) and isinstance(end, int) and isinstance(step, int)

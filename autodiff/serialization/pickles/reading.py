@@ -172,7 +172,7 @@ class Reader:
         for key in self._plain():
             dtype, location, size = layouts[key]
             require(_count(source) * dtype.itemsize == size, "a storage does not have the size that it should")
-            storages[key] = Stored(source.array(size), dtype, location)
+            storages[key] = Stored(source.array(size, alignment=dtype.itemsize), dtype, location)
 
         def persistent_load(pid: Any) -> Any:
             if pid[0] == "module":  # a class, with its source

@@ -371,10 +371,42 @@ def _add_widened(plan: Plan, problem: Problem, factor: int) -> None:
     widening.add_repair(plan, flags.view((parts,)), (source, weight, bias, target), layer.axes, transposed, epilogue)
 
 
+def _pixels_together(layer: _Layer) -> int:
+    """How many neighbouring pixels fill whole vectors, in a depthwise layer of few channels; or else 1."""
+    channels, unit, last = layer.source.shape[1], lanes_of(layer.source.dtype), layer.axes[-1]
+    if not 1 < layer.groups == channels == layer.target.shape[1] <= unit // 2 or last.times * last.over > 1:
+        return 1
+    pixels = unit // math.gcd(channels, unit)
+    return pixels if layer.target.shape[-1] >= tuning.LEAST_PIXEL_RUNS * pixels else 1
+
+
+def _add_by_runs(plan: Plan, problem: Problem, pixels: int) -> None:
+    """A filter of an image's colours, as a layer that has the channels of so many pixels, and steps by as many."""
+    layer, (target, _, weight, bias, _, _, epilogue) = _layer_of(problem), problem
+    source, axes = patches.framed(plan, channels_adjacent(plan, layer.source), target, layer.axes)
+    (images, channels, *outer, length), axes = target.shape, [*axes[:-1], axes[-1]._replace(times=pixels)]
+
+    def repeated(values: Buffer | None) -> Buffer | None:
+        return values and widening.spread(plan, values, np.tile(np.arange(values.size), pixels))
+
+    filters = repeated(weight).view((pixels * channels, *weight.shape[1:]))  # type: ignore[union-attr]
+    wide = problem._replace(weight=filters, bias=repeated(bias), epilogue=epilogue and epilogue.with_columns(repeated))
+    # The last run ends with the row, and so may find some pixels again.
+    for first, count in [(0, length // pixels), (length - pixels, 1)][: 2 if length % pixels else 1]:
+        shape, start = (images, pixels * channels, *source.shape[2:-1]), first * channels
+        read = source.view((*shape, source.shape[-1] - first - pixels + 1), source.strides, start)
+        written = target.view((*shape[:2], *outer, count), (*target.strides[:-1], shape[1]), start)
+        piece = wide._replace(target=written, epilogue=wide.epilogue and wide.epilogue.starting(start, 0))
+        _add_forward(plan, _Layer(read, written, axes, shape[1], layer.transposed), piece)
+
+
 def add_convolution(plan: Plan, problem: Problem) -> None:
     """Add to a plan a convolution, or its transpose."""
     layer = _layer_of(problem)
-    if (factor := _widening_factor(layer)) == 1:
+    if (pixels := _pixels_together(layer)) > 1:
+        with problem.rounded(plan).unrounded(plan) as whole:
+            _add_by_runs(plan, whole, pixels)
+    elif (factor := _widening_factor(layer)) == 1:
         _add_forward(plan, layer, problem)
     else:
         with problem.rounded(plan).unrounded(plan) as whole:
