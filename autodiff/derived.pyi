@@ -662,7 +662,7 @@ def ifftn(
     """Over all or several axes: the complex signal that has a given spectrum, in the same shape."""
 
 def igamma(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
-    """The regularised lower incomplete gamma function P(input, other). Only `other` has a gradient."""
+    """The regularised lower incomplete gamma function P(input, other)."""
 
 def igammac(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """1 - `gammainc`, accurate where it is small."""

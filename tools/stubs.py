@@ -22,6 +22,8 @@ from signatures import cases_of, overloads
 from stub_text import HEADER, Stub, body, on_disk, statements
 
 from autodiff.core.tensor import Tensor
+from autodiff.distributions.constraint_registry import ConstraintRegistry
+from autodiff.distributions.transforms import Transform
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = ("autodiff", "nn", "optim")
@@ -44,7 +46,7 @@ NAMESPACES = {
         "special",
     ),
     "autodiff.autograd": ("forward_ad", "function", "functional", "graph"),
-    "autodiff.distributions": (),
+    "autodiff.distributions": ("constraint_registry", "constraints", "transforms", "utils"),
     "autodiff.fft": (),
     "autodiff.linalg": (),
     "autodiff.special": (),
@@ -140,7 +142,7 @@ def namespace_stub(path: str, derived: dict[str, tuple[Any, types.ModuleType]]) 
         elif inspect.ismodule(value):
             parent = on_disk(value.__name__).rpartition(".")[0]
             stub.imports.add(f"from {parent} " * bool(parent) + f"import {name} as {name}")
-        elif not callable(value):
+        elif not callable(value) or isinstance(value, ConstraintRegistry | Transform):
             values.append(f"{name}: {stub.annotation(np.dtype if isinstance(value, np.dtype) else type(value))}\n")
         elif inspect.isclass(value) and value.__name__ != name:
             values.append(f"{name} = {stub.annotation(value)}\n")

@@ -24,6 +24,7 @@ _MOVES = [
     ("autodiff.linalg", "factors", "autodiff.linalg.factorizations"),
     ("autodiff.linalg", "determinants systems", "autodiff"),
     ("autodiff.linalg", "classes guards", "autodiff.linalg"),
+    ("autodiff.distributions", "continuous", "autodiff.distributions"),
     ("nn", "checkpoints containers evaluation training", "nn"),
     ("nn", "hooks state", "nn.module.{}"),
     ("nn", "summaries", "nn.inspection.summary"),

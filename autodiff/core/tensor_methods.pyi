@@ -818,7 +818,7 @@ class TensorMethods:
     def i0_(self) -> Tensor:
         """`i0`, written into this tensor, which is returned."""
     def igamma(self, other: Operand) -> Tensor:
-        """The regularised lower incomplete gamma function P(input, other). Only `other` has a gradient."""
+        """The regularised lower incomplete gamma function P(input, other)."""
     def igamma_(self, other: Operand) -> Tensor:
         """`gammainc`, written into this tensor, which is returned."""
     def igammac(self, other: Operand) -> Tensor:

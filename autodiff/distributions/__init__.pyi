@@ -3,21 +3,123 @@
 
 from types import ModuleType
 
+from autodiff.distributions import constraint_registry as constraint_registry
+from autodiff.distributions import constraints as constraints
+from autodiff.distributions import transforms as transforms
+from autodiff.distributions import utils as utils
 from autodiff.distributions.base import Distribution as Distribution
+from autodiff.distributions.base import ExponentialFamily as ExponentialFamily
 from autodiff.distributions.base import Independent as Independent
-from autodiff.distributions.continuous import MultivariateNormal as MultivariateNormal
-from autodiff.distributions.continuous import Normal as Normal
-from autodiff.distributions.continuous import Uniform as Uniform
+from autodiff.distributions.bounded import Beta as Beta
+from autodiff.distributions.bounded import ContinuousBernoulli as ContinuousBernoulli
+from autodiff.distributions.bounded import Kumaraswamy as Kumaraswamy
+from autodiff.distributions.bounded import Uniform as Uniform
+from autodiff.distributions.compound import LogisticNormal as LogisticNormal
+from autodiff.distributions.compound import MixtureSameFamily as MixtureSameFamily
+from autodiff.distributions.constraint_registry import ConstraintRegistry
 from autodiff.distributions.discrete import Bernoulli as Bernoulli
+from autodiff.distributions.discrete import Binomial as Binomial
 from autodiff.distributions.discrete import Categorical as Categorical
+from autodiff.distributions.discrete import Geometric as Geometric
+from autodiff.distributions.discrete import Multinomial as Multinomial
+from autodiff.distributions.discrete import NegativeBinomial as NegativeBinomial
+from autodiff.distributions.discrete import OneHotCategorical as OneHotCategorical
+from autodiff.distributions.discrete import OneHotCategoricalStraightThrough as OneHotCategoricalStraightThrough
+from autodiff.distributions.discrete import Poisson as Poisson
 from autodiff.distributions.divergence import kl_divergence as kl_divergence
 from autodiff.distributions.divergence import register_kl as register_kl
+from autodiff.distributions.multivariate import Dirichlet as Dirichlet
+from autodiff.distributions.multivariate import LKJCholesky as LKJCholesky
+from autodiff.distributions.multivariate import LowRankMultivariateNormal as LowRankMultivariateNormal
+from autodiff.distributions.multivariate import MultivariateNormal as MultivariateNormal
+from autodiff.distributions.multivariate import Wishart as Wishart
+from autodiff.distributions.positives import Chi2 as Chi2
+from autodiff.distributions.positives import Exponential as Exponential
+from autodiff.distributions.positives import FisherSnedecor as FisherSnedecor
+from autodiff.distributions.positives import Gamma as Gamma
+from autodiff.distributions.positives import GeneralizedPareto as GeneralizedPareto
+from autodiff.distributions.positives import HalfCauchy as HalfCauchy
+from autodiff.distributions.positives import HalfNormal as HalfNormal
+from autodiff.distributions.positives import InverseGamma as InverseGamma
+from autodiff.distributions.positives import LogNormal as LogNormal
+from autodiff.distributions.positives import Pareto as Pareto
+from autodiff.distributions.positives import Weibull as Weibull
+from autodiff.distributions.reals import Cauchy as Cauchy
+from autodiff.distributions.reals import Gumbel as Gumbel
+from autodiff.distributions.reals import Laplace as Laplace
+from autodiff.distributions.reals import Normal as Normal
+from autodiff.distributions.reals import StudentT as StudentT
+from autodiff.distributions.reals import VonMises as VonMises
+from autodiff.distributions.relaxed import ExpRelaxedCategorical as ExpRelaxedCategorical
+from autodiff.distributions.relaxed import LogitRelaxedBernoulli as LogitRelaxedBernoulli
+from autodiff.distributions.relaxed import RelaxedBernoulli as RelaxedBernoulli
+from autodiff.distributions.relaxed import RelaxedOneHotCategorical as RelaxedOneHotCategorical
+from autodiff.distributions.transformed import TransformedDistribution as TransformedDistribution
+from autodiff.distributions.transforms.base import Transform as Transform
+from autodiff.distributions.transforms.combined import CatTransform as CatTransform
+from autodiff.distributions.transforms.combined import ComposeTransform as ComposeTransform
+from autodiff.distributions.transforms.combined import IndependentTransform as IndependentTransform
+from autodiff.distributions.transforms.combined import StackTransform as StackTransform
+from autodiff.distributions.transforms.pointwise import AbsTransform as AbsTransform
+from autodiff.distributions.transforms.pointwise import AffineTransform as AffineTransform
+from autodiff.distributions.transforms.pointwise import (
+    CumulativeDistributionTransform as CumulativeDistributionTransform,
+)
+from autodiff.distributions.transforms.pointwise import ExpTransform as ExpTransform
+from autodiff.distributions.transforms.pointwise import PowerTransform as PowerTransform
+from autodiff.distributions.transforms.pointwise import SigmoidTransform as SigmoidTransform
+from autodiff.distributions.transforms.pointwise import SoftplusTransform as SoftplusTransform
+from autodiff.distributions.transforms.pointwise import TanhTransform as TanhTransform
+from autodiff.distributions.transforms.structured import CorrCholeskyTransform as CorrCholeskyTransform
+from autodiff.distributions.transforms.structured import LowerCholeskyTransform as LowerCholeskyTransform
+from autodiff.distributions.transforms.structured import PositiveDefiniteTransform as PositiveDefiniteTransform
+from autodiff.distributions.transforms.structured import ReshapeTransform as ReshapeTransform
+from autodiff.distributions.transforms.structured import SoftmaxTransform as SoftmaxTransform
+from autodiff.distributions.transforms.structured import StickBreakingTransform as StickBreakingTransform
 
 bernoulli: ModuleType
+beta: ModuleType
+biject_to: ConstraintRegistry
+binomial: ModuleType
 categorical: ModuleType
+cauchy: ModuleType
+chi2: ModuleType
+continuous_bernoulli: ModuleType
+dirichlet: ModuleType
 distribution: ModuleType
+exp_family: ModuleType
+exponential: ModuleType
+fishersnedecor: ModuleType
+gamma: ModuleType
+generalized_pareto: ModuleType
+geometric: ModuleType
+gumbel: ModuleType
+half_cauchy: ModuleType
+half_normal: ModuleType
+identity_transform: ComposeTransform
 independent: ModuleType
+inverse_gamma: ModuleType
 kl: ModuleType
+kumaraswamy: ModuleType
+laplace: ModuleType
+lkj_cholesky: ModuleType
+log_normal: ModuleType
+logistic_normal: ModuleType
+lowrank_multivariate_normal: ModuleType
+mixture_same_family: ModuleType
+multinomial: ModuleType
 multivariate_normal: ModuleType
+negative_binomial: ModuleType
 normal: ModuleType
+one_hot_categorical: ModuleType
+pareto: ModuleType
+poisson: ModuleType
+relaxed_bernoulli: ModuleType
+relaxed_categorical: ModuleType
+studentT: ModuleType
+transform_to: ConstraintRegistry
+transformed_distribution: ModuleType
 uniform: ModuleType
+von_mises: ModuleType
+weibull: ModuleType
+wishart: ModuleType

@@ -11,7 +11,7 @@ NATIVE_DRAWS = 1280
 NATIVE_LONG_ELEMENTS = 2
 LONG_FORMULA = 4
 # The atoms that cost NumPy as much as several calls.
-ATOM_CALLS = {"where": 3, "sigmoid": 7}
+ATOM_CALLS = {"where": 3, "sigmoid": 7, "lgamma": 4, "digamma": 4, "trigamma": 4, "log_ndtr": 4}
 # The same for a formula of 16-bit floats, which NumPy would have to widen and round.
 NATIVE_NARROW_ELEMENTS = 128
 # The same for an optimizer step, in which one launch replaces a dozen NumPy calls per parameter.

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import special
 from autodiff.core import Tensor
 from autodiff.numpy.algebra import vecdot
 from autodiff.numpy.forms import FUNCTIONS, Unsupported, operand, values_of
@@ -39,27 +38,6 @@ UFUNCS: dict[np.ufunc, Callable] = {getattr(np, name): getattr(ops, name) for na
     np.right_shift: ops.bitwise_right_shift,
     np.rint: lambda x: as_inexact(x).round(),
     np.vecdot: vecdot,
-}
-
-
-def _log_beta(a: Any, b: Any) -> Tensor:
-    return ops.lgamma(a) + ops.lgamma(b) - ops.lgamma(a + b)
-
-
-def _gamma(x: Tensor) -> Tensor:
-    magnitude = ops.lgamma(x).exp()
-    return ops.where((x < 0) & (x.floor() % 2 == 1), -magnitude, magnitude)
-
-
-_SCIPY_SAME_NAME = [
-    "entr", "erf", "erfc", "erfcx", "erfinv", "exp2", "expit", "expm1", "gammainc", "gammaincc", "gammaln", "i0",
-    "i0e", "i1", "i1e", "log1p", "log_ndtr", "logit", "ndtr", "ndtri", "psi", "xlog1py", "xlogy",
-]  # fmt: skip
-# By name, so that SciPy need not be imported.
-SCIPY_UFUNCS: dict[str, Callable] = {name: getattr(special, name) for name in _SCIPY_SAME_NAME} | {
-    "betaln": _log_beta,
-    "gamma": _gamma,
-    "log_expit": lambda x: -ops.logaddexp(-x, 0),
 }
 
 _REDUCTIONS: dict[np.ufunc, Callable] = {
@@ -115,7 +93,9 @@ def form_of(ufunc: np.ufunc, how: str) -> Callable | None:
     """The form on tensors of a ufunc's method named `how`, or None."""
     op = UFUNCS.get(ufunc)
     if op is None and getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc:
-        op = SCIPY_UFUNCS.get(ufunc.__name__)
+        from autodiff.special.scipy_forms import FORMS  # only programs that use SciPy wait for it
+
+        op = FORMS.get(ufunc.__name__)
     if how in ("__call__", "outer"):
         return op and functools.partial(_apply if how == "__call__" else _outer, op)
     if how == "reduce" and ufunc in _REDUCTIONS:

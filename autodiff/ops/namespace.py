@@ -11,19 +11,10 @@ from autodiff.ops.neural.softmax import *
 from autodiff.ops.pointwise.arithmetic import *
 from autodiff.ops.pointwise.complex_numbers import *
 from autodiff.ops.pointwise.conditional import *
+from autodiff.ops.pointwise.incomplete import igamma, igammac
 from autodiff.ops.pointwise.logic import *
 from autodiff.ops.pointwise.rounding import *
-from autodiff.ops.pointwise.special_functions import (
-    digamma,
-    erfinv,
-    i0,
-    igamma,
-    igammac,
-    lgamma,
-    mvlgamma,
-    polygamma,
-    sinc,
-)
+from autodiff.ops.pointwise.special_functions import digamma, erfinv, i0, lgamma, mvlgamma, polygamma, sinc
 from autodiff.ops.pointwise.transcendental import *
 from autodiff.ops.product.contractions import *
 from autodiff.ops.product.distances import *

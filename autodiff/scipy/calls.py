@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 from autodiff.core import Tensor
 from autodiff.numpy.calls import call_form
-from autodiff.numpy.forms import tensors_in
+from autodiff.numpy.forms import operand, tensors_in
 from autodiff.ops.casting import uncast
 from autodiff.ops.effects import recorder
 from autodiff.ops.tensors.numpy_tensor import in_double, marked, marked_like
@@ -54,6 +54,19 @@ def in_place_of(module: ModuleType, name: str | None = None) -> Callable[[F], F]
         return cast(F, call)
 
     return declare
+
+
+def taking_lists(function: F) -> F:
+    """Let a function of tensors take lists that hold tensors, which it is given stacked."""
+
+    def stacked(value: Any) -> Any:
+        return operand(value) if isinstance(value, list | tuple) and any(True for _ in tensors_in(value)) else value
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*map(stacked, args), **{name: stacked(value) for name, value in kwargs.items()})
+
+    return cast(F, call)
 
 
 def rest_of(module: ModuleType) -> Callable[[str], Any]:

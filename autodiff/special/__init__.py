@@ -2,6 +2,7 @@
 
 from autodiff.ops import overriding as _overriding
 from autodiff.ops.neural.softmax import log_softmax, softmax
+from autodiff.ops.pointwise.incomplete import *
 from autodiff.ops.pointwise.rounding import round
 from autodiff.ops.pointwise.special_functions import *
 from autodiff.ops.pointwise.special_functions import digamma, entr, erfcx, lgamma, log_ndtr, mvlgamma, ndtr, ndtri

@@ -60,7 +60,7 @@ def expm1(input: Operand, *, out: Tensor | None = None) -> Tensor:
     """exp(input) - 1, accurate near 0."""
 
 def gammainc(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
-    """The regularised lower incomplete gamma function P(input, other). Only `other` has a gradient."""
+    """The regularised lower incomplete gamma function P(input, other)."""
 
 def gammaincc(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """1 - `gammainc`, accurate where it is small."""

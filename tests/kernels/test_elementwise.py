@@ -32,6 +32,40 @@ def test_vector_functions_over_the_whole_range(name, dtype, guarded, rng):
     np.testing.assert_allclose(got, want, rtol=rtol, atol=atol)
 
 
+SPECIAL = {
+    "lgamma": lambda x: special.gammaln(np.where(x == -np.inf, np.inf, x)),
+    # From a negative x, SciPy's own lose digits near the poles, or sum term by term.
+    "digamma": lambda x: np.where(
+        (x < 0) & (x != x.round()), special.digamma(1 - x) - np.pi / np.tan(np.pi * (x - x.round())), special.digamma(x)
+    ),
+    "trigamma": lambda x: np.where(
+        x < 0, (np.pi / np.sin(np.pi * (x - x.round()))) ** 2 - special.zeta(2, 1 + abs(x)), special.zeta(2, abs(x))
+    ),
+    "erfcx": special.erfcx,
+    "log_ndtr": special.log_ndtr,
+}
+
+
+@pytest.mark.parametrize("name", SPECIAL)
+def test_vector_special_functions(name, dtype, guarded, rng):
+    info = np.finfo(dtype)
+    sizes = np.exp(rng.uniform(np.log(float(info.tiny)), np.log(float(info.max)), 2000))
+    zeros = np.array([[1], [2], [1.4616321449683623]]) + rng.uniform(-1e-3, 1e-3, 100)
+    x = np.concatenate([sizes, rng.uniform(0, 12, 4000), rng.uniform(0, 40, 500), *zeros, np.arange(25) / 2, [np.nan]])
+    x = guarded(np.concatenate([x, -x, [np.inf] + [-np.inf] * (name != "trigamma")]).astype(dtype))
+    got = elementwise.evaluate(x, formula=Formula(lambda x: x.apply(name, SPECIAL[name], (x,)), 1))
+    with np.errstate(all="ignore"):
+        wide = x.astype(np.float64)
+        want = SPECIAL[name](wide).astype(dtype)
+        # Below 0 the gamma family has zeros. SciPy's own float64 loses digits at those above 0, and rounds x * x.
+        is_gamma, is_double = "gamma" in name, dtype == np.float64
+        floor = np.where(x < 0, 4, 0.5 * is_double) if is_gamma else info.tiny / info.eps
+        slack = 1 + np.minimum(wide**2, 1600) * (is_double and not is_gamma)
+        close = abs(got - want) <= 8 * info.eps * slack * (abs(want) + floor)
+    wrong = ~(close | (got == want) | (np.isnan(got) & np.isnan(want)))
+    assert not wrong.any(), (x[wrong], got[wrong], want[wrong])
+
+
 @pytest.mark.parametrize("name", ["sin", "cos"])
 def test_sinusoids_near_their_zeros(name, dtype):
     x = (np.arange(0, 700_000, 37) * (np.pi / 2)).astype(dtype)

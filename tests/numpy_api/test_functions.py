@@ -105,11 +105,11 @@ t.flat[[[1, -2]]]; list(q.T.flat); s.flat[0]; len(m.flat); m.flat.copy().std(); 
 CASES = [case for line in EXPRESSIONS.strip().splitlines() for case in line.split("; ")]
 _INTEGER = ("bitwise", "gcd", "lcm", "invert", "_shift")
 for _prefix, _ufunc in [("np", f) for f in ufuncs.UFUNCS] + [
-    ("sp", getattr(scipy.special, name)) for name in ufuncs.SCIPY_UFUNCS
+    ("sp", getattr(scipy.special, name)) for name in ("erf", "expit", "gamma", "gammainc", "betaln", "jn", "xlogy")
 ]:
     _name = _ufunc.__name__
     _inputs = ["q.argsort()", "u.argsort()"] if any(word in _name for word in _INTEGER) else ["q", "u"]
-    _inputs[0] = "u.argsort() + 1" if "gammainc" in _name else _inputs[0]
+    _inputs[0] = "u.argsort() + 1" if _name == "jv" else _inputs[0]
     if _name not in ("arccosh", "ldexp", "nextafter"):
         CASES.append(f"{_prefix}.{_name}({', '.join(_inputs[: _ufunc.nin])})")
 

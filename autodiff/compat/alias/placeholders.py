@@ -20,10 +20,6 @@ NAMES: dict[str, str] = {
     "_subclasses": "FakeTensor",
     "cuda": "CUDAGraph Stream StreamContext graph",
     "nn.attention.flex_attention": "AuxRequest BlockMask create_block_mask flex_attention",
-    "distributions": """
-        AffineTransform Beta Binomial Cauchy Dirichlet Exponential Gamma Geometric Laplace NegativeBinomial
-        LogisticNormal OneHotCategorical Pareto Poisson StudentT TransformedDistribution
-    """,
     "distributed": "DeviceMesh FileStore TCPStore init_device_mesh",
     "distributed.device_mesh": "DeviceMesh init_device_mesh",
     "distributed.algorithms.ddp_comm_hooks.post_localSGD_hook": "PostLocalSGDState",
@@ -38,8 +34,6 @@ NAMES: dict[str, str] = {
     "distributed.tensor": "DTensor distribute_tensor",
     "distributed.tensor._utils": "compute_local_shape_and_global_offset",
     "distributed.tensor.placement_types": "_StridedShard",
-    "distributions.relaxed_bernoulli": "RelaxedBernoulli",
-    "distributions.wishart": "Wishart",
     "utils.cpp_extension": "load",
     "utils.data.datapipes.iter.combinatorics": "ShufflerIterDataPipe",
     "fx": "Graph GraphModule Node Proxy Tracer symbolic_trace",

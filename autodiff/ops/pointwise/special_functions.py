@@ -7,8 +7,9 @@ import numpy as np
 
 from autodiff.core import Operand, Tensor, primitive
 from autodiff.errors import InputError
-from autodiff.ops.declare import accumulating, function, in_place, method, op
-from autodiff.ops.elementwise import elementwise, promoted
+from autodiff.kernels import DeviceArray
+from autodiff.ops.declare import accumulating, function, in_place, op
+from autodiff.ops.elementwise import elementwise
 from autodiff.ops.pointwise.arithmetic import exp, log
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.pointwise.transcendental import cos, erfc, from_scipy, sin
@@ -17,27 +18,29 @@ from autodiff.ops.tensors.conversion import as_inexact
 _ROOT_PI, _ROOT_TWO = math.sqrt(math.pi), math.sqrt(2)
 
 
-@primitive(x=lambda g, x, n: g * _polygamma(x, n=n + 1), batching="broadcast")
-def _polygamma(x: np.ndarray, *, n: int) -> np.ndarray:
+@elementwise(x=lambda g, n, x: g * _polygamma(n + 1, x), atom=True)
+def _polygamma(n: np.ndarray, x: np.ndarray) -> np.ndarray:
     # CuPy takes the order only as an array.
-    return from_scipy("polygamma", np.asarray(n), x) if n else from_scipy("digamma", x)
+    return from_scipy("polygamma", n if isinstance(n, DeviceArray) else np.asarray(n), x)
 
 
-@primitive(x=lambda g, x: g * _polygamma(x, n=0), batching="broadcast")
-def _lgamma(x: np.ndarray) -> np.ndarray:
-    return from_scipy("gammaln", np.where(x == -np.inf, np.inf, x))
+@elementwise(x=lambda g, x: g * _polygamma(2, x), atom=True)
+def _trigamma(x: np.ndarray) -> np.ndarray:
+    return from_scipy("zeta", 2, x)
 
 
-@op(inplace=True, accumulates=True)
-def lgamma(input: Tensor) -> Tensor:
-    """log |Γ(x)| for each element."""
-    return _lgamma(as_inexact(input))
-
-
-@op(inplace=True)
-def digamma(input: Tensor) -> Tensor:
+@in_place
+@elementwise(x=lambda g, x: g * _trigamma(x), atom=True)
+def digamma(x: np.ndarray) -> np.ndarray:
     """The derivative of `lgamma`."""
-    return polygamma(0, input)
+    return from_scipy("digamma", x)
+
+
+@in_place
+@elementwise(x=lambda g, x: g * digamma(x), atom=True)
+def lgamma(x: np.ndarray) -> np.ndarray:
+    """log |Γ(x)| for each element."""
+    return from_scipy("gammaln", np.where(x == -np.inf, np.inf, x))
 
 
 @function
@@ -46,7 +49,8 @@ def polygamma(n: int, input: Operand) -> Tensor:
     """The n-th derivative of `digamma`."""
     if not isinstance(n, int | np.integer) or n < 0:
         raise InputError(f"polygamma: n must be a whole number that is not negative, got {n}")
-    return _polygamma(as_inexact(input), n=int(n))
+    x = as_inexact(input)
+    return _polygamma(int(n), x) if n > 1 else _trigamma(x) if n else digamma(x)
 
 
 def _polygamma_method(tensor: Tensor, n: int) -> Tensor:
@@ -64,27 +68,6 @@ def mvlgamma(input: Tensor, p: int) -> Tensor:
     if p < 1:
         raise InputError(f"mvlgamma: p must be at least 1, got {p}")
     return sum((lgamma(input - i / 2) for i in range(1, p)), lgamma(input)) + p * (p - 1) / 4 * math.log(math.pi)
-
-
-def _gamma_density(a: Tensor, x: Tensor) -> Tensor:
-    return exp((a - 1).xlogy(x) - x - lgamma(a))
-
-
-@primitive(x=lambda g, a, x, upper: (-g if upper else g) * _gamma_density(a, x), batching="broadcast")
-def _incomplete_gamma(a: np.ndarray, x: np.ndarray, *, upper: bool) -> np.ndarray:
-    return from_scipy("gammaincc" if upper else "gammainc", a, x)
-
-
-@function(accumulates=True)
-def gammainc(input: Tensor, other: Operand) -> Tensor:
-    """The regularised lower incomplete gamma function P(input, other). Only `other` has a gradient."""
-    return _incomplete_gamma(*promoted([input, other], to_float=True), upper=False)
-
-
-@function(accumulates=True)
-def gammaincc(input: Tensor, other: Operand) -> Tensor:
-    """1 - `gammainc`, accurate where it is small."""
-    return _incomplete_gamma(*promoted([input, other], to_float=True), upper=True)
 
 
 @in_place
@@ -123,6 +106,12 @@ def ndtri(x: np.ndarray) -> np.ndarray:
 def log_ndtr(x: np.ndarray) -> np.ndarray:
     """log(ndtr(input)), accurate in both tails."""
     return from_scipy("log_ndtr", x)
+
+
+@elementwise(y=lambda g, y, out: g * (_ROOT_PI * _ROOT_TWO) * exp(y + 0.5 * out * out), atom=True)
+def ndtri_exp(y: np.ndarray) -> np.ndarray:
+    """The inverse of `log_ndtr`."""
+    return from_scipy("ndtri_exp", y)
 
 
 @elementwise(x=lambda g, x: -g * (1 + log(x)), ordered=True)
@@ -182,8 +171,3 @@ def _sinc_slope(x: Any, out: Any) -> Any:
 def sinc(x: Any) -> Any:
     """sin(π · input) / (π · input), and 1 at 0."""
     return where(x == 0, 1, sin(math.pi * x) / (math.pi * x))
-
-
-igamma, igammac = gammainc, gammaincc
-for _name, _function in (("igamma", igamma), ("igammac", igammac)):
-    in_place(method(_function, _name), f"{_name}_")

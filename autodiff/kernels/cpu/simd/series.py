@@ -1,4 +1,4 @@
-"""The coefficients of the polynomials in `vector_math`, constant term first.
+"""The coefficients of the polynomials in `vector_math` and `special_math`, constant term first.
 
 They are worked out in decimal arithmetic, so their bits are the same with any library and on any machine.
 """
@@ -8,8 +8,10 @@ import functools
 import math
 from collections.abc import Callable
 from decimal import Decimal
+from fractions import Fraction
 
 HALF_PI = Decimal("1.57079632679489661923132169163975144209858469968755")
+DIGAMMA_ROOT = Decimal("1.46163214496836234126265954232572132846819620400645")
 
 
 def _interpolate(function: Callable[[Decimal], Decimal], low: float, high: float, degree: int) -> list[float]:
@@ -70,3 +72,37 @@ def erfc_pieces(count: int, width: float, degree: int) -> list[list[float]]:
     centres = [Decimal(n * width) for n in range(count)]
     pieces = [_interpolate(functools.partial(near, centre), -width / 2, width / 2, degree) for centre in centres]
     return [list(terms) for terms in zip(*pieces, strict=True)]
+
+
+@functools.cache
+def bernoulli_numbers(count: int) -> list[Fraction]:
+    """B₂, B₄ and so on, which make the asymptotic series of log Γ and its derivatives."""
+    numbers = [Fraction(1)]
+    for n in range(1, 2 * count + 1):
+        numbers.append(-sum((math.comb(n + 1, k) * b for k, b in enumerate(numbers)), Fraction(0)) / (n + 1))
+    return numbers[2::2]
+
+
+def _log_gamma(x: Decimal) -> Decimal:
+    """log Γ(x) for x > 0, to over 30 digits: by Stirling's series at x + 40."""
+    far, numbers = x + 40, enumerate(bernoulli_numbers(14), 1)
+    rest = sum(b.numerator / far ** (2 * k - 1) / (b.denominator * 2 * k * (2 * k - 1)) for k, b in numbers)
+    steps = math.prod([x + k for k in range(1, 40)], start=x)
+    return (far - Decimal("0.5")) * far.ln() - far + (4 * HALF_PI).ln() / 2 + rest - steps.ln()
+
+
+@functools.cache
+def log_gamma_series(degree: int) -> list[float]:
+    """log Γ(2 + r) / r as a polynomial, for |r| ≤ 1/2. The degree is odd, so that no node is at 0."""
+    return _interpolate(lambda r: _log_gamma(2 + r) / r, -0.5, 0.5, degree)
+
+
+@functools.cache
+def digamma_series(degree: int) -> list[float]:
+    """ψ(x) * x / (x - DIGAMMA_ROOT) as a polynomial in x - 3/2, for x from 1 to 2."""
+
+    def scaled(r: Decimal) -> Decimal:
+        x, step = r + Decimal("1.5"), Decimal("1e-14")
+        return (_log_gamma(x + step) - _log_gamma(x - step)) / (2 * step) * x / (x - DIGAMMA_ROOT)
+
+    return _interpolate(scaled, -0.5, 0.5, degree)

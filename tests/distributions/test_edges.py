@@ -1,4 +1,4 @@
-"""Draws, extreme parameters and checks. The table compares the formulas with PyTorch's."""
+"""Draws, extreme parameters and checks of the commonest families."""
 
 import math
 
@@ -104,9 +104,9 @@ def test_a_new_divergence_can_be_registered():
         pass
 
     with pytest.raises(NotImplementedError, match="register_kl"):
-        kl_divergence(Shifted(0, 1), Uniform(0, 1))
-    register_kl(Shifted, Uniform)(lambda p, q: ad.full(p.batch_shape, math.inf))
-    assert kl_divergence(Shifted(0, 1), Uniform(0, 1)) == math.inf
+        kl_divergence(Shifted(0, 1), Bernoulli(0.5))
+    register_kl(Shifted, Bernoulli)(lambda p, q: ad.full(p.batch_shape, math.inf))
+    assert kl_divergence(Shifted(0, 1), Bernoulli(0.5)) == math.inf
     assert kl_divergence(Shifted(2, 1), Normal(0, 1)) == 2
 
 
@@ -117,8 +117,8 @@ def test_a_new_divergence_can_be_registered():
         (lambda: ad.vmap(lambda scale: Normal(0, scale).entropy())(ad.tensor([1.0, 0.0])), "scale must be positive"),
         (lambda: Normal(math.nan, 1), "loc"),
         (lambda: Normal([0, 0], 1).log_prob([1, 2, 3]), "broadcast"),
-        (lambda: Uniform(1, 1), "high - low"),
-        (lambda: Uniform(0, 1).log_prob(2), "between low and high, got 2"),
+        (lambda: Uniform(1, 1), "low must be below"),
+        (lambda: Uniform(0, 1).log_prob(2), r"lie in \[the lower bound, the upper bound\], got 2"),
         (lambda: Bernoulli(1.5), "probs must lie"),
         (lambda: Bernoulli(0.5, 0.0), "exactly one"),
         (lambda: Bernoulli(0.5).log_prob(0.3), "0 or 1"),
