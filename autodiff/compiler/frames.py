@@ -294,6 +294,8 @@ class FrameTracer(StackCopy):
         arguments = tuple(map(self._settled, arguments))
         holder, name, *_ = (*arguments, MISSING, MISSING)
         name = name if isinstance(name, str) else None
+        if _is_among(function, (id, hash)) and self.guards.knows(holder):
+            self.guards.pin(holder)
         if function is super:
             return _SUPER
         if function is type and len(arguments) == 1 and holder is not MISSING:

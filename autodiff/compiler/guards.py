@@ -10,6 +10,7 @@ import functools
 import inspect
 import keyword
 import operator
+import re
 import types
 import weakref
 from collections import defaultdict, deque
@@ -101,6 +102,10 @@ class Guards:
         self.arguments = 0
         self.first_lines: dict[int, int] = {}
         self._items: dict[int, list[tuple[str, object]]] = {}
+        # The ids of the objects that are guarded by their classes and attributes alone, as records are.
+        self.records: set[int] = set()
+        # The variables of the arguments and of what they hold.
+        self._given: set[str] = set()
         # The ids of the dicts that are some object's attributes.
         self.own_tables: set[int] = set()
         # The keys of those items, for dicts of names.
@@ -175,8 +180,13 @@ class Guards:
 
     def _note_object(self, place: str, value: object, fixed: bool) -> None:
         """Give a variable to an object that is met for the first time, and guard it."""
-        if isinstance(value, (Tensor, np.ndarray, *CONTAINERS)) or is_record(value):
+        is_given = place.startswith(("args[", "kwargs[")) or re.split(r"[._\[]", place)[0] in self._given
+        if is_record(value) or (is_given and purity.is_packages_state(value)):
+            self.records.add(id(value))
+        if isinstance(value, (Tensor, np.ndarray, *CONTAINERS)) or id(value) in self.records:
             variable = self._learn(value, place if fixed else f"v{len(self.lines)}")
+            if is_given:
+                self._given.add(variable)
             if not fixed:
                 self.require(f"type({variable} := {place}) is {self.constant(type(value))}")
             if isinstance(value, Tensor):
@@ -231,7 +241,8 @@ class Guards:
     def pin(self, value: object) -> None:
         """Require the very same object where its like would otherwise serve."""
         variable = self.variables[id(value)]
-        if variable not in self.namespace and not _is_held_weakly(value) and self.first_time((id(value), "pinned")):
+        is_loose = id(value) in self.records or not _is_held_weakly(value)
+        if variable not in self.namespace and is_loose and self.first_time((id(value), "pinned")):
             self.require(f"{variable} {'==' if isinstance(value, types.MethodType) else 'is'} {self.constant(value)}")
 
     def use(self, value: object, strict: bool = True, pins: bool = True) -> None:
@@ -447,7 +458,7 @@ class Guards:
     def build(self) -> Callable[[tuple, dict], list[Tensor] | int]:
         """check(args, kwargs) gives the tensors now in the places of `tensors`, or the number of a guard that fails."""
         # Containers that were distinct must stay so, or a change to one would show in the other.
-        changeable = [x for x in self.objects if isinstance(x, MUTABLE) or is_record(x)]
+        changeable = [x for x in self.objects if isinstance(x, MUTABLE) or id(x) in self.records]
         ids = [f"id({self.variables[id(x)]})" for x in changeable]
         self.counters.loosen(self.lines, self.origins)
         if len(ids) > 1 and self.first_time(("apart", len(ids))):

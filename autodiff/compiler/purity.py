@@ -78,6 +78,16 @@ def is_record(value: object) -> bool:
     return type(value) is types.SimpleNamespace or (dataclasses.is_dataclass(type(value)) and not callable(value))
 
 
+def is_packages_state(value: object) -> bool:
+    """Whether `value` is a plain object of an installed package, such as a transformer's cache.
+
+    As an argument it counts as a record, since a library may make a new one for each prompt.
+    """
+    files = [marks.namespace_of(base).get("__file__") or "" for base in type(value).__mro__[:-1]]
+    is_plain = not (callable(value) or isinstance(value, enum.Enum) or any(map(is_native, type(value).__mro__[:-1])))
+    return is_plain and any(map(marks.is_third_party, files)) and all(marks.trust_in(x) is None for x in files)
+
+
 def is_trusted(namespace: Mapping[str, Any]) -> bool:
     """Whether a module's functions need no watching: they depend on their arguments alone, or tell the recorder."""
     return bool(marks.trust_in(namespace.get("__file__")) or _TRUSTED_MODULES.match(namespace.get("__name__") or ""))

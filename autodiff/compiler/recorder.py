@@ -139,6 +139,8 @@ class Recorder(Replaying):
         self.has_exchanged = False
         self.has_returned = False
         self._folder, self._attention = Folder(), attention.Finder(self)
+        # Whether the function does more with its graph than one plain backward pass, and so needs every node of it.
+        self.needs_tape = self._has_swept = False
         writes.finish_readers()
         self.adopt(current_generator()._state)
         heap.listen(self._meet)
@@ -366,6 +368,8 @@ class Recorder(Replaying):
             if not self.active:
                 return result
             self._affected += (affected := _within(arguments))
+            for value in filter(self.guards.knows, affected):
+                self.guards.pin(value)
             if any(map(_has_users_code, affected)):
                 self.users_steps.append((self.guards.changes.clock, name))
             # The replay that ends this recording must not act a second time.
@@ -431,6 +435,10 @@ class Recorder(Replaying):
                 self.guards.note(f"{self.guards.variables[id(tensor)]}._grad", tensor._grad)
 
     def backward(self, sweep: Sweep, proceed: Callable[[Sweep], None]) -> None:
+        if not (self.has_returned or self.needs_tape):
+            inner = (node for node in nodes_behind(sweep.roots, self.started) if node.op is not None)
+            self.needs_tape = self._has_swept or mode.grad or any(x.hooks or x in sweep.targets for x in inner)
+            self._has_swept = True
         if not sweep.cut and min((node.number for node in sweep.targets), default=0) < self.started:
             for node in nodes_behind(sweep.roots, self.started):
                 if node.number < self.started and (node.op is not None or node.hooks):

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from operator import attrgetter, call, is_
 from threading import get_ident
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -33,6 +33,15 @@ from autodiff.trees import leaves
 _MOST_TRACKED_OUTPUTS = 16
 _WRITER = "a compiled function"
 _array_of = attrgetter("_array")
+
+
+class Whole(NamedTuple):
+    """What a part knows of the function that it has been cut from."""
+
+    # See `Recorder.needs_tape`.
+    needs_tape: bool
+    # How many of the cuts that have led here were made at a line that only may be the obstacle.
+    guesses: int
 
 
 class _Input(int):
@@ -72,10 +81,18 @@ def _viewed(root: Tensor, steps: list, is_tracked: bool) -> Tensor:
         return replay(root if is_tracked else root.detach(), steps)
 
 
+def _check_part(outputs: Sequence[Tensor], read_only: list, needs_tape: bool) -> None:
+    """Refuse a part of a function if the rest of it could tell the results of a replay from the real ones."""
+    if read_only or any(type(y) is not Tensor for y in outputs):
+        raise Unreplayable("its results share memory, or are of a subclass of Tensor")
+    if needs_tape and any(y.requires_grad for y in outputs):
+        raise Unreplayable("the function needs the whole graph of its results")
+
+
 class Recording:
     """`claim(tensors)` and then `replay` repeat a call, on the tensors that the guards' check returned."""
 
-    def __init__(self, recorder: Recorder, function: Callable, returned: Any) -> None:
+    def __init__(self, recorder: Recorder, function: Callable, returned: Any, part_of: Whole | None) -> None:
         guards = recorder.guards
         self._results: list[int] = []
         self._labels: dict[int, Any] = {}
@@ -88,6 +105,8 @@ class Recording:
             raise Unreplayable("it returns a view of a tensor made outside it; return a clone()")
         # Results that share memory come back apart, so a write to one must not pass unseen by the other.
         self._read_only = [self._labels[id(y)] for y, b in zip(outputs, blocks, strict=True) if blocks.count(b) > 1]
+        if part_of:
+            _check_part(outputs, self._read_only, part_of.needs_tape)
         self._record_gradients(recorder)
         self._bind_inputs(recorder)
         rule_guards = self._record_backward(recorder, [y for y in outputs if y.requires_grad])

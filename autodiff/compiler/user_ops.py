@@ -19,7 +19,7 @@ from autodiff.compiler.bytecode import names_assigned_by
 from autodiff.compiler.frames import is_standard
 from autodiff.compiler.guards import Guards
 from autodiff.compiler.heap import Heap, reachable
-from autodiff.compiler.purity import PLAIN, is_record
+from autodiff.compiler.purity import PLAIN
 from autodiff.compiler.snapshots import Mutable, Snapshot
 from autodiff.compiler.watcher import Watcher
 from autodiff.core import Tensor, using
@@ -226,7 +226,7 @@ class Rehearsal(Watcher):
             self.refuse(f"it uses {self.guards.what}, an outside tensor")
         if isinstance(value, Mutable):
             self._snapshots.append((Snapshot(value), self.guards.where, self.guards.what))
-        if self.forward.knows(value) and (isinstance(value, Mutable) or is_record(value)):
+        if self.forward.knows(value) and (isinstance(value, Mutable) or id(value) in self.forward.records):
             # The rule's guards are on this very object, so its like would not serve.
             self.forward.pin(value)
         super()._reach(value)

@@ -2,16 +2,23 @@
 
 import contextlib
 import gc
+import itertools
 import sys
+import traceback
 import types
-from collections.abc import Callable, Iterator, Sized
-from typing import ClassVar
+from collections.abc import Callable, Iterator, Sequence, Sized
+from typing import Any, ClassVar
 
-from autodiff import marks
+from autodiff import grad_mode, marks
 from autodiff.compiler.bytecode import may_catch
 from autodiff.compiler.frames import FrameTracer, first_argument, is_standard, is_users
 from autodiff.compiler.outside import OutsideState
 from autodiff.compiler.purity import is_trusted
+
+
+def _leads_on(frame: types.FrameType) -> bool:
+    """Whether a frame is the user's, a layer's, or that of a decorator such as `no_grad`."""
+    return frame.f_globals is vars(grad_mode) or not (is_trusted(frame.f_globals) or is_standard(frame))
 
 
 class Watcher(OutsideState):
@@ -20,6 +27,16 @@ class Watcher(OutsideState):
     _importing = False
     # The globals of the library's trusted modules, by id. Most calls are of their functions.
     _trusted: ClassVar[dict[int, dict]] = {}
+    # The calls under way at the first obstacle, outermost first: the code and the line of each.
+    calls: Sequence[tuple[types.CodeType, int]] = ()
+    _outermost = 0
+
+    def refuse(self, reason: str, where: str = "") -> None:
+        if self._outermost and not self.obstacle:
+            frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+            inside = [*itertools.takewhile(lambda frame: id(frame) != self._outermost, frames)][::-1]
+            self.calls = [(frame.f_code, frame.f_lineno) for frame in itertools.takewhile(_leads_on, inside)]
+        super().refuse(reason, where)
 
     def is_inside_try(self, is_built_in: bool) -> bool:
         """Whether the user's watched code would handle the error of an op that is running: a built-in one, or not."""
@@ -30,6 +47,15 @@ class Watcher(OutsideState):
                 return True
             frame = frame.f_back
         return False
+
+    def call(self, function: Callable, args: tuple, kwargs: dict) -> Any:
+        """Make a call under the watch."""
+        self._outermost = id(sys._getframe())
+        try:
+            with self.watching():
+                return function(*args, **kwargs)
+        finally:
+            self._outermost = 0
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

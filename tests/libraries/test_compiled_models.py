@@ -30,7 +30,7 @@ def replayed(function, *args, **kwargs):
 
     files = set()
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".* runs uncompiled")
+        warnings.filterwarnings("error", ".* runs .*uncompiled")
         for _ in range(2):  # the first call may fill caches
             function(*args, **kwargs)
         sys.setprofile(lambda frame, event, _: files.add((frame.f_code.co_name, frame.f_code.co_filename)))
@@ -108,7 +108,7 @@ def generates(kind):
     model.lm_head.register_forward_hook(lambda *_: runs.append(1))
     model.forward = torch.compile(forward)
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".* runs uncompiled")
+        warnings.filterwarnings("error", ".* runs .*uncompiled")
         assert [model.generate(prompt, **options).tolist() for prompt in prompts] == want
     # One recording for the prompt, and one for all the steps after it.
     assert len(runs) == 16 and len(model.forward._entries) == 2
@@ -134,7 +134,6 @@ def rearranges():
         return einops.reduce(scores, "b i j -> b i", "mean"), einops.unpack(tokens, shapes, "b * d")[1] * 2, flatten(x)
 
     compiled = torch.compile(function)
-    function(randn(1, 3, 4, 4))  # einops finds its back end
     for batch in (2, 3):
         x = randn(batch, 3, 4, 4)
         difference(plain(replayed(compiled, x)), plain(function(x)), 1e-5)

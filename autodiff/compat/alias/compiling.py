@@ -4,9 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from autodiff import cat, marks, vmap
+from autodiff import marks
 from autodiff.compiler import compiled
 from autodiff.nn import Module
+from autodiff.ops.shape.joining import cat
+from autodiff.transforms.batching import vmap
 from autodiff.trees import leaves, map_leaves, refill
 
 marks.library(__file__, trusted=False)
