@@ -120,7 +120,7 @@ class Compiled:
         # How often each set of shapes has run eagerly for want of a recording.
         self._misses: Counter[tuple] = Counter()
         self._calls_to_earn = CALLS_TO_EARN_A_RECORDING
-        self._calls_since_recording = self._failures = self._reorders = 0
+        self._calls_since_recording = self._failures = self._reorders = self._fills = 0
         self._pause, self._warned = CALLS_BETWEEN_RECORDINGS, False
         # A transform takes floats and arrays, and then gives NumPy values.
         self._is_transform = marks.is_transform(function) and not part_of
@@ -217,8 +217,8 @@ class Compiled:
         if self._fullgraph:
             raise Unreplayable(f"{self._name()} cannot be replayed: {obstacle}")
         if not (self._warned or self._part_of):
-            self._warned, frames = True, traceback.walk_stack(sys._getframe())
-            level = next(i for i, (frame, _) in enumerate(frames, 1) if frame.f_globals is not globals())
+            self._warned, frames = True, traceback.walk_stack(sys._getframe(1))
+            level = next(i for i, (frame, _) in enumerate(frames, 2) if frame.f_globals is not globals())
             how = "in parts, with a line uncompiled," if self._parts else "uncompiled"
             warnings.warn(
                 f"{self._name()} runs {how} on calls like this one: {obstacle}", EagerWarning, stacklevel=level
@@ -278,6 +278,9 @@ class Compiled:
         if recorder.reordered and self._reorders < MOST_FAILURES:
             # A replay cannot move a tensor, so from now on the arguments move before the call.
             self._reorders += 1
+            return None, [], result
+        if watcher.is_filling_cache and self._fills < MOST_FAILURES:
+            self._fills += 1
             return None, [], result
         check = guards.build()
         tensors = recorder.unchanged_state(check, args, kwargs)

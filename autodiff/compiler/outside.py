@@ -13,7 +13,7 @@ from collections.abc import Callable
 from autodiff.compiler.attributes import GETTERS, MISSING, is_reflective, names_read_by, static_attribute, users_bases
 from autodiff.compiler.guards import Guards
 from autodiff.compiler.heap import Heap
-from autodiff.compiler.purity import is_native
+from autodiff.compiler.purity import CACHED, is_native
 from autodiff.core import Tensor
 
 
@@ -34,6 +34,8 @@ class OutsideState:
         self.on_tensor: Callable[[Tensor], None] = lambda tensor: None
         self.obstacle: str | None = None
         self._functions: dict[int, list[types.FunctionType]] = defaultdict(list)
+        # The ids of the code of the `lru_cache` functions in reach.
+        self.cached_codes: set[int] = set()
         # The objects that an unknown value may be, and how attributes of unknown values were used.
         self._candidates: dict[int, object] = {}
         self._unresolved: set[tuple[str | None, bool]] = set()
@@ -83,6 +85,8 @@ class OutsideState:
         if isinstance(value, Tensor):
             self.guards.changes.note_tensor(value)
             self.on_tensor(value)
+        elif isinstance(value, CACHED):
+            self.cached_codes.add(id(getattr(value.__wrapped__, "__code__", None)))
         elif isinstance(value, types.FunctionType):
             self._functions[id(value.__code__)].append(value)
         if not isinstance(value, types.ModuleType):

@@ -57,7 +57,7 @@ _WATCHABLE = (
     *(np.ndarray, np.ufunc, np.finfo, np.iinfo, re.Pattern, operator.itemgetter),
     *(collections.OrderedDict, collections.defaultdict, contextvars.ContextVar, *CONTAINERS),
 )
-_CACHED = type(functools.cache(len))
+CACHED: Any = type(functools.cache(len))
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -120,7 +120,7 @@ def why_unreplayable(value: object) -> str | None:
         pure = value is not importlib.import_module and (not is_numpys or _is_pure_code(value))
     elif all(base in _WATCHABLE for base in filter(is_native, type(value).__mro__)):
         return None
-    elif isinstance(value, _CACHED) and marks.is_third_party(marks.namespace_of(value).get("__file__") or ""):
+    elif isinstance(value, CACHED) and marks.is_third_party(marks.namespace_of(value).get("__file__") or ""):
         return None  # an installed package's cache, such as einops keeps of its patterns, is taken to be never stale
     elif callable(value):
         pure = _is_pure_code(value)

@@ -39,6 +39,7 @@ from autodiff.graph import attention
 from autodiff.graph.folding import Folder
 from autodiff.graph.lowering import traced
 from autodiff.graph.nodes import ALIAS, OpNode
+from autodiff.graph.recomputing import Segment
 from autodiff.kernels import Call, Draft, Planned, owner, quietly
 from autodiff.kernels.draft import map_results
 from autodiff.ops.effects import Replaying
@@ -100,6 +101,7 @@ class Recorder(Replaying):
         self._locks = locks
         self.draft = Draft()
         self.nodes: list[OpNode] = []
+        self.segments: list[Segment] = []
         # The blocks that any node writes.
         self.written: set[int] = set()
         self.heap, self.watcher = heap, Watcher(heap)
@@ -346,6 +348,16 @@ class Recorder(Replaying):
     def on_reorder(self, alias: Tensor, ordered: np.ndarray) -> None:
         self.view(alias._array, ordered)
         self.reordered |= self.is_outside(alias)
+
+    def checkpoint(self, function: Callable, args: tuple, kwargs: dict) -> Any:
+        """Make a call whose inner values the replays compute a second time, where the backward pass needs them."""
+        start, first_block, outer = len(self.nodes), len(self.draft.blocks), len(self.segments)
+        result = function(*args, **kwargs)
+        if self.active and len(self.nodes) > start and not self.has_returned:
+            returned = {self.planned(y._array).block for y in leaves(result) if isinstance(y, Tensor)}
+            inner = {*range(first_block, len(self.draft.blocks))} - returned - self.inputs.keys()
+            self.segments[outer:] = [Segment(self.nodes[start:], inner)]  # in place of those inside it
+        return result
 
     def unwatched(self, action: Callable[[], Any]) -> Any:
         """Call `action`, of which the recording is to know nothing."""

@@ -24,6 +24,7 @@ from autodiff.devices import strided
 from autodiff.graph.lowering import lowered
 from autodiff.graph.nodes import Graph
 from autodiff.graph.patterns import rewritten
+from autodiff.graph.recomputing import recomputed
 from autodiff.graph.scheduling import program
 from autodiff.kernels import Buffer, DeviceArray, array_at, owner
 from autodiff.kernels.draft import room_for
@@ -131,7 +132,8 @@ class Recording:
             guards.require(f"{guards.constant(self.overlaps)}([{places}])")
             raise Unreplayable("it writes in place to memory that two of its tensors share")
         if recorder.watcher.obstacle is None:
-            graph = rewritten(Graph(recorder.draft, recorder.nodes, given, self._results), recorder.has_exchanged)
+            nodes = recomputed(recorder.draft, recorder.segments, [], recorder.nodes, self._results)
+            graph = rewritten(Graph(recorder.draft, nodes, given, self._results), recorder.has_exchanged)
             # A function without tensor arguments would fold to nothing, and a loop that times it would time nothing.
             steady = [block for i, block in zip(self._sources, given, strict=True) if i >= guards.arguments > 0]
             # Not the graph itself, which holds every constant.

@@ -16,6 +16,7 @@ from autodiff.graph.fusion import without_dead_work
 from autodiff.graph.lowering import lowered
 from autodiff.graph.nodes import Graph
 from autodiff.graph.patterns import rewritten
+from autodiff.graph.recomputing import recomputed
 from autodiff.graph.scheduling import program
 from autodiff.kernels import physical_order
 from autodiff.ops.casting import Region, in_force
@@ -46,7 +47,8 @@ class Backward(Op):
             chosen: Any = [roots[i] for i in choice]
             found = backpropagate(chosen, list(map(wrap, seeds)), targets, retain=True, on_tensors=True, cut=True)  # type: ignore[arg-type]
             results = {i: recorder.copied(found[node]) for i, node in enumerate(targets) if node in found}
-            graph = rewritten(Graph(draft, recorder.nodes, given, list(results.values())))
+            nodes = recomputed(draft, recorder.segments, forward_nodes, recorder.nodes, ())
+            graph = rewritten(Graph(draft, nodes, given, list(results.values())))
             steps = without_dead_work(recorder.unwatched(functools.partial(lowered, graph)), results.values())
             self.drafted[choice] = steps, given, results
             needed.update(*(step.reads for step in steps))

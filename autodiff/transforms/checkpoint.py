@@ -133,6 +133,8 @@ def checkpoint(
     Autocast is as it was, running statistics are updated once, and captured parameters get gradients. Inside `vmap`
     and `jvp` it is a plain call. PyTorch's two options are accepted, and change nothing.
     """
-    if not mode.grad or levels() or recorder():
+    if not mode.grad or levels():
         return f(*args, **kwargs)
+    if recording := recorder():
+        return recording.checkpoint(f, args, kwargs)
     return _Segment(f, args, kwargs).run(args, kwargs)

@@ -10,7 +10,7 @@ from tests.libraries.tiny_transformers import inputs_for, tiny_config
 
 large = pytest.mark.large
 TRANSFORMERS = """bert gpt2 llama t5 vit bart distilbert roberta gemma2 qwen3 opt phi3 clip whisper wav2vec2 deberta-v2
-    modernbert segformer mixtral mamba"""
+    modernbert segformer mamba"""
 TIMM = {
     **{name: {} for name in ["test_resnet", "test_efficientnet", "test_convnext", "test_nfnet", "test_byobnet"]},
     **{name: {} for name in ["mobilenetv3_small_050", "regnetx_002", "mobilevit_xxs"]},
@@ -74,6 +74,22 @@ def predicts(name):
 @pytest.mark.parametrize("name", [pytest.param(name, marks=large) for name in (*TRANSFORMERS.split(), *TIMM)])
 def test_a_model_replays_whole(name):
     aliased(predicts, name, needs="timm transformers")
+
+
+def predicts_in_parts(name):
+    import torch
+
+    model, inputs = model_and_inputs(name)
+    compiled = torch.compile(model.eval())
+    with torch.no_grad(), pytest.warns(UserWarning, match="in parts"):
+        for given in [inputs() for _ in range(5)]:
+            difference(plain(tensors_in(compiled(**given))), plain(tensors_in(model(**given))), 1e-4)
+    assert "Attention" in compiled._replaying.explain() or "DecoderLayer" in compiled._replaying.explain()
+
+
+@large
+def test_a_mixture_of_experts_replays_in_parts():
+    aliased(predicts_in_parts, "mixtral", needs="transformers")
 
 
 def trains(name):
