@@ -258,7 +258,7 @@ class Guards:
             raise Unreplayable(reason)
         self.on_use(value, strict)
         parts = self._parts(value, self.variables[id(value)])
-        keys = self._keys.get(id(value)) or [None] * len(parts)
+        keys: Any = self._keys.get(id(value)) or [None] * len(parts)
         for (place, part), key in zip(parts, keys, strict=True):
             self._note_part(value, place, part, None if key is None else (id(value), key))
             self.use(part, strict, pins)

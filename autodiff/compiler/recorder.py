@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import sys
-import types
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -12,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from autodiff import kernels, marks
+from autodiff import kernels
 from autodiff.autograd.engine import accumulating
-from autodiff.compiler.attributes import users_bases
-from autodiff.compiler.heap import Heap, reachable
-from autodiff.compiler.purity import CONTAINERS, PLAIN, Unreplayable
-from autodiff.compiler.user_ops import Body, BodyWatcher, Rehearsal, RehearsedBody
+from autodiff.compiler.heap import Heap
+from autodiff.compiler.purity import Unreplayable
+from autodiff.compiler.user_ops import Body, BodyWatcher, Rehearsal, RehearsedBody, has_users_code, within
 from autodiff.compiler.watcher import Watcher
 from autodiff.core import (
     ArrayOp,
@@ -65,22 +63,6 @@ class _Journal(list):
             super().append(entry)
         elif storage is not None and storage.external and recorder.draft.blocks[block].values is not None:
             recorder.refuse("it writes to a NumPy array through a tensor; make that tensor outside the function")
-
-
-def _within(root: Any) -> list[Any]:
-    """An object, and the containers and objects that it holds at any depth, apart from tensors and code."""
-
-    def parts_of(value: Any) -> list:
-        items = value.values() if isinstance(value, dict) else value if isinstance(value, CONTAINERS) else ()
-        return [*items, getattr(value, "__dict__", None)]
-
-    return reachable([root], parts_of, lambda x: callable(x) or isinstance(x, (Tensor, types.ModuleType, *PLAIN)))
-
-
-def _has_users_code(value: Any) -> bool:
-    """Whether one of the objects `_within` another is of a user's class, or holds a user's function."""
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, CONTAINERS) else ()
-    return bool(users_bases(value)) or any(callable(x) and not marks.is_library(marks.namespace_of(x)) for x in items)
 
 
 def _hold(holders: dict[int, dict[int, Tensor]], tensor: Tensor) -> None:
@@ -374,15 +356,15 @@ class Recorder(Replaying):
         if any(isinstance(x, Tensor) for x in leaves(arguments)):
             self.refuse(f"{name} reads a tensor's values in Python")
         with self.watcher.paused(), without([self], journal=None):
-            self._affected += _within(arguments)
+            self._affected += within(arguments)
             with self.guards.changes.forbidden(self.refuse):
                 result = action()
             if not self.active:
                 return result
-            self._affected += (affected := _within(arguments))
+            self._affected += (affected := within(arguments))
             for value in filter(self.guards.knows, affected):
                 self.guards.pin(value)
-            if any(map(_has_users_code, affected)):
+            if any(map(has_users_code, affected)):
                 self.users_steps.append((self.guards.changes.clock, name))
             # The replay that ends this recording must not act a second time.
             unused = [result] * 2

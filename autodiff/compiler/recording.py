@@ -30,8 +30,6 @@ from autodiff.kernels import Buffer, DeviceArray, array_at, owner
 from autodiff.kernels.draft import room_for
 from autodiff.trees import leaves
 
-# Each tracked output has a backward program of its own, for when others get no gradient.
-_MOST_TRACKED_OUTPUTS = 16
 _WRITER = "a compiled function"
 _array_of = attrgetter("_array")
 
@@ -252,10 +250,6 @@ class Recording:
         inner = [node for node in nodes if node.number > recorder.started]
         if not tracked or any(node.saved is None for node in inner):
             return None
-        if len(tracked) > _MOST_TRACKED_OUTPUTS:
-            raise Unreplayable(
-                f"it returns over {_MOST_TRACKED_OUTPUTS} tensors that require grad; stack or detach them"
-            )
         others = nodes - outside.keys()
         # A leaf that nothing holds any more has no use for a gradient.
         lost = any(node.number < recorder.started or (node.op is None and node.params() is not None) for node in others)

@@ -27,7 +27,7 @@ def _slots(cls: type) -> list[Any]:
 def _can_build(value: object) -> bool:
     """Whether an object is no more than its class, its items and its attributes."""
     cls = type(value)
-    if not _BUILDABLE.issuperset(filter(is_native, cls.__mro__)) or hasattr(cls, "__del__"):
+    if not all(base in _BUILDABLE for base in cls.__mro__ if is_native(base)) or hasattr(cls, "__del__"):
         return False
     is_machinery = not isinstance(value, (tuple, dict)) and is_trusted(marks.namespace_of(cls))
     return not (is_machinery or weakref.getweakrefcount(value))
@@ -88,7 +88,7 @@ class Stores:
         cls = type(value)
         if not _can_build(value):
             raise Unreplayable(f"it {self._doing} a {cls.__name__}, which a replay cannot make anew")
-        base = next(filter(is_native, cls.__mro__))
+        base: Any = next(filter(is_native, cls.__mro__))
         if isinstance(value, tuple | frozenset):
             items = f"({''.join(f'{self._source(item)}, ' for item in base.__iter__(value))})"
             name = self._name(value, items if cls is tuple else self._new(base, cls, items))

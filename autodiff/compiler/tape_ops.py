@@ -10,7 +10,7 @@ import numpy as np
 from autodiff import kernels
 from autodiff.compiler.guards import Guards
 from autodiff.compiler.recorder import Recorder
-from autodiff.core import Node, Op, Tensor, backpropagate, using, wrap, writes
+from autodiff.core import Node, Op, Tensor, backpropagate, nodes_behind, using, wrap, writes
 from autodiff.core.op import Output
 from autodiff.graph.fusion import without_dead_work
 from autodiff.graph.lowering import lowered
@@ -21,6 +21,10 @@ from autodiff.graph.scheduling import program
 from autodiff.kernels import physical_order
 from autodiff.ops.casting import Region, in_force
 from autodiff.trees import leaves
+
+# Each result has a backward program of its own, for when the others get no gradient. Where there are more, as with a
+# transformer's cache, only the first few do, and the program for all is given zeros.
+_MOST_APART, _FIRST_APART = 16, 2
 
 
 class Backward(Op):
@@ -34,7 +38,12 @@ class Backward(Op):
         forward_nodes, forward_blocks, written = recorder.nodes, len(draft.blocks), set(recorder.written)
         roots, targets = [y._node for y in outputs], [x._node for x in sources]
         self.orders = [physical_order(y.shape, y._array.strides) for y in outputs]
-        choices = {tuple(range(len(outputs))), *((i,) for i in range(len(outputs)))}
+        self.every, apart = tuple(range(len(outputs))), len(outputs) if len(outputs) <= _MOST_APART else _FIRST_APART
+        choices = {self.every, *((i,) for i in range(apart))}
+        # For each result, its shape and dtype, and the numbers of the sources that it depends on.
+        self.kinds = [(y.shape, y.dtype) for y in outputs]
+        behind = (nodes_behind([root], recorder.started) for root in roots)
+        self.reaches = [{i for i, node in enumerate(targets) if node in nodes} for nodes in behind]
         self.drafted: dict[tuple, tuple] = {}
         needed: set[int] = set()
         for choice in sorted(choices):
@@ -81,7 +90,14 @@ class Backward(Op):
             return node.params.pull_uncompiled(g, parents, change)
         reached = tuple(i for i, gradient in enumerate(g) if gradient is not None)
         choices = [reached] if reached in self.drafted else [(i,) for i in reached]
-        parts = [self._run(choice, node, g) for choice in choices]
+        if all(choice in self.drafted for choice in choices):
+            parts = [self._run(choice, node, g) for choice in choices]
+        else:
+            like, wanted = kernels.as_array(g[reached[0]]), set().union(*(self.reaches[i] for i in reached))
+            g = tuple(
+                kernels.zeros(*kind, like=like) if x is None else x for x, kind in zip(g, self.kinds, strict=True)
+            )
+            parts = [{i: x for i, x in self._run(self.every, node, g).items() if i in wanted}]
         terms = ([part[i] for part in parts if i in part] for i in range(len(parents)))
         return [functools.reduce(np.add, found) if found else None for found in terms]
 

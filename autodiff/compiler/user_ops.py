@@ -14,12 +14,12 @@ import numpy as np
 
 from autodiff import marks
 from autodiff.autograd.function import Function
-from autodiff.compiler.attributes import MISSING
+from autodiff.compiler.attributes import MISSING, users_bases
 from autodiff.compiler.bytecode import names_assigned_by
 from autodiff.compiler.frames import is_standard
 from autodiff.compiler.guards import Guards
 from autodiff.compiler.heap import Heap, reachable
-from autodiff.compiler.purity import PLAIN
+from autodiff.compiler.purity import CONTAINERS, PLAIN
 from autodiff.compiler.snapshots import Mutable, Snapshot
 from autodiff.compiler.watcher import Watcher
 from autodiff.core import Tensor, using
@@ -58,6 +58,22 @@ def _held_by(op: object, options: dict, is_outside: Callable[[object], bool]) ->
         return gc.get_referents(value)
 
     return reachable(roots, parts_of, lambda value: value is op or isinstance(value, (types.ModuleType, type, *PLAIN)))
+
+
+def within(root: Any) -> list[Any]:
+    """An object, and the containers and objects that it holds at any depth, apart from tensors and code."""
+
+    def parts_of(value: Any) -> list:
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, CONTAINERS) else ()
+        return [*items, getattr(value, "__dict__", None)]
+
+    return reachable([root], parts_of, lambda x: callable(x) or isinstance(x, (Tensor, types.ModuleType, *PLAIN)))
+
+
+def has_users_code(value: Any) -> bool:
+    """Whether one of the objects `within` another is of a user's class, or holds a user's function."""
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, CONTAINERS) else ()
+    return bool(users_bases(value)) or any(callable(x) and not marks.is_library(marks.namespace_of(x)) for x in items)
 
 
 class BodyWatcher(Watcher):

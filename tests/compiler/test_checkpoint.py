@@ -1,5 +1,7 @@
 """Under `compile`, a checkpointed call is computed again in the backward pass, and its inner values are not kept."""
 
+import operator
+
 import pytest
 
 import autodiff as ad
@@ -13,11 +15,11 @@ class Block(nn.Module):
         self.up, self.norm, self.down = nn.Linear(4, 64), nn.BatchNorm1d(4), nn.Linear(64, 4)
         self.register_buffer("gain", ad.ones(4))
 
-    def forward(self, x):
+    def forward(self, x, call):
         y = self.norm(x) * self.gain.clone()
         self.gain.mul_(0.9)
         hidden = self.up(y).sin()
-        hidden = hidden * ad.checkpoint(ad.tanh, hidden)
+        hidden = hidden * call(ad.tanh, hidden)
         hidden[:, 0] += 1
         return x + nn.functional.dropout(self.down(hidden), 0.3)
 
@@ -30,7 +32,7 @@ def trained(wrap, call, inside):
     @wrap
     def function(x):
         for block in blocks:
-            x = call(block, x)
+            x = call(block, x, call)
         loss = x.square().mean()
         return loss.backward() if inside else loss
 
@@ -40,13 +42,13 @@ def trained(wrap, call, inside):
         if not inside:
             held = wrap is whole and sum(array.nbytes for array in loss.grad_fn.parents[0].saved)
             loss.backward()
-    held = wrap is whole and function._entries[0].recording.program.arena_bytes if inside else held
+    if inside:
+        held = wrap is whole and function._entries[0].recording.program._plain.arena_bytes
     return [*(p.grad for p in blocks.parameters()), *blocks.buffers()], held
 
 
 @pytest.mark.parametrize("inside", [True, False], ids=["whole step", "later backward"])
 def test_checkpoints_save_memory_and_change_nothing(inside):
-    (got, held), (_, held_without) = (trained(whole, call, inside) for call in (ad.checkpoint, lambda f, x: f(x)))
-    assert_close(got, trained(lambda f: f, lambda f, x: f(x), inside)[0])
-    print(held, held_without)
+    (got, held), (_, held_without) = (trained(whole, call, inside) for call in (ad.checkpoint, operator.call))
+    assert_close(got, trained(lambda f: f, operator.call, inside)[0])
     assert held < held_without / 2

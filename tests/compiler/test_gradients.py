@@ -177,3 +177,14 @@ def test_a_gradient_that_would_be_incomplete_cannot_be_asked_for():
     score.retain_grad()
     (3 * score).backward()
     assert score.grad == 3
+
+
+@pytest.mark.parametrize("used", [[0], [0, 1], [17], [1, 5, 9]])
+def test_any_few_of_many_results_may_get_gradients(used):
+    def gradients(wrap):
+        weights = [ad.full((2,), n / 10, dtype=ad.float64, requires_grad=True) for n in range(18)]
+        results = wrap(lambda: [(weights[0] * w).sin() for w in weights])()
+        sum(results[i].sum() for i in used).backward()
+        return [w.grad for w in weights]
+
+    assert_close(gradients(whole), gradients(lambda f: f))

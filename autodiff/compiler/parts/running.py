@@ -5,7 +5,7 @@ import functools
 import types
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from autodiff import marks
@@ -16,7 +16,7 @@ from autodiff.compiler.purity import is_trusted
 # A function that is defined anew at each call would be recorded anew. Past this many of one code, none is compiled.
 _MOST_TWINS = 16
 # The lines that stand in the way, for each function from the compiled one down to the obstacle.
-Trail = dict[types.CodeType, Collection[int]]
+Trail = dict[types.CodeType, set[int]]
 
 
 def as_function(callee: Any) -> tuple[Any, tuple]:
