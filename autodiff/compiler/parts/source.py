@@ -42,6 +42,12 @@ def _is_private(node: ast.AST) -> bool:
     return any(isinstance(name, str) and name.startswith("__") and not name.endswith("__") for name in names)
 
 
+def _reads_frame(node: ast.AST) -> bool:
+    """Whether a node may look at the function's variables by their names."""
+    is_bare_call = isinstance(node, ast.Call) and not node.args and getattr(node.func, "id", "") in ("vars", "dir")
+    return is_bare_call or getattr(node, "id", "") in ("locals", "eval", "exec")
+
+
 class _ExplicitSuper(ast.NodeTransformer):
     """`super()` takes its object from the frame, which is another in a part of a method."""
 
@@ -71,7 +77,7 @@ def _tree_in(source: str, code: types.CodeType) -> ast.FunctionDef | None:
     except (SyntaxError, ValueError):
         return None
     node = found[0][1]
-    if any(map(_is_private, ast.walk(node))):
+    if any(_is_private(part) or _reads_frame(part) for part in ast.walk(node)):
         return None
     body: list[ast.stmt]
     body = [ast.copy_location(ast.Return(node.body), node.body)] if isinstance(node, ast.Lambda) else node.body

@@ -111,9 +111,7 @@ def can_follow(function: ast.FunctionDef) -> bool:
     nodes = [node for statement in function.body for node in ast.walk(statement)]
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     names = [getattr(call.func, "id", None) or getattr(call.func, "attr", None) for call in calls]
-    if any(isinstance(node, ast.Delete | ast.NamedExpr) for node in nodes) or {"locals", "eval", "exec"} & {*names}:
-        return False
-    if any(name in ("vars", "dir") and not call.args for call, name in zip(calls, names, strict=True)):
+    if any(isinstance(node, ast.Delete | ast.NamedExpr) for node in nodes):
         return False
     # A closure sees later assignments to a variable, which it would not to a copy.
     used_up = {x for call, name in zip(calls, names, strict=True) if name in _CONSUMERS for x in call.args}
