@@ -50,6 +50,7 @@ class _PyTorch(_Switches):
     functions_write_inputs = False
     writes_beside_saved = False
     complex_views = False
+    divides_by_zero_pivots = False
     empty_median_is_nan = False
 
     # Files.

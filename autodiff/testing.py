@@ -11,16 +11,24 @@ from autodiff.kernels import widened
 
 # (rtol, atol) by the dtype of one real number.
 _TOLERANCES = {"bfloat16": (1.6e-2, 1e-5), "float16": (1e-3, 1e-5), "float32": (1.3e-6, 1e-5), "float64": (1e-7, 1e-7)}
+_PROPERTIES: dict[str, Callable] = {"layout": lambda x: x.layout, "strides": lambda x: x.stride(), "classes": type}
 
 
 def _tolerances(*arrays: np.ndarray) -> tuple[float, float]:
     return max(_TOLERANCES[x.real.dtype.name] if x.dtype in dtypes.INEXACT else (0, 0) for x in arrays)
 
 
-def _difference(actual: Any, expected: Any, limits: tuple | None, equal_nan: bool, check_dtype: bool) -> str | None:
+def _difference(
+    actual: Any, expected: Any, limits: tuple | None, equal_nan: bool, check_dtype: bool, alike: list[str]
+) -> str | None:
     """What keeps two values from being close, or None."""
     if actual is None or expected is None:
         return None if actual is expected else "only one of the values is None"
+    if isinstance(actual, Tensor) and isinstance(expected, Tensor):
+        for name in alike:
+            if (found := _PROPERTIES[name](actual)) != (wanted := _PROPERTIES[name](expected)):
+                return f"the tensors differ in their {name}: {found} and {wanted}"
+        actual, expected = actual.to_dense(), expected.to_dense()
     typed = all(isinstance(x, Tensor | np.ndarray) for x in (actual, expected))
     a, b = (x.numpy(force=True) if isinstance(x, Tensor) else np.asarray(x) for x in (actual, expected))
     if a.dtype not in dtypes.NUMERIC or b.dtype not in dtypes.NUMERIC:
@@ -70,6 +78,9 @@ def assert_close(
     equal_nan: bool = False,
     check_dtype: bool = True,
     check_device: bool = True,
+    check_layout: bool = True,
+    check_stride: bool = False,
+    allow_subclasses: bool = True,
     msg: str | Callable[[str], str] | None = None,
 ) -> None:
     """Raise AssertionError unless shapes and dtypes agree, and |actual - expected| <= atol + rtol |expected|.
@@ -78,7 +89,10 @@ def assert_close(
     """
     if (rtol is None) != (atol is None):
         raise ValueError("assert_close: give both rtol and atol, or neither")
-    if problem := _tree_difference(actual, expected, None if rtol is None else (rtol, atol), equal_nan, check_dtype):
+    checks = {"layout": check_layout, "strides": check_stride, "classes": not allow_subclasses}
+    alike = [name for name, is_checked in checks.items() if is_checked]
+    limits = None if rtol is None else (rtol, atol)
+    if problem := _tree_difference(actual, expected, limits, equal_nan, check_dtype, alike):
         raise AssertionError(msg(problem) if callable(msg) else msg or problem)
 
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence, ValuesView
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -28,7 +28,8 @@ _differentiated: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDic
 
 
 def _listed(tensors: Any) -> list:
-    return list(tensors) if isinstance(tensors, (list, tuple, Iterator, ValuesView)) else [tensors]
+    is_one = isinstance(tensors, (Tensor, np.ndarray, str, dict)) or not hasattr(tensors, "__iter__")
+    return [tensors] if is_one else list(tensors)
 
 
 def _node_of(tensor: Any, caller: str, role: str) -> Node:

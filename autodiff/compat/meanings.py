@@ -38,6 +38,7 @@ SWITCHES: dict[str, str] = {
     "anomalies_are_backward_nans": "`detect_anomaly` looks only for NaNs, and only in the backward pass",
     "mersenne_twister": "A seed gives PyTorch's draws, weights, dropout and shuffles, and a generator has its state",
     "complex_views": "`real`, `imag`, `view_as_real` and `view_as_complex` are views",
+    "divides_by_zero_pivots": "`solve_triangular` and `lu_solve` of a singular matrix give infinity or NaN",
     "empty_median_is_nan": "The `median()` of no floats is NaN",
     # Files.
     "own_files": "`save` writes PyTorch's format, and `load` returns tensors to the GPU that they were saved from",

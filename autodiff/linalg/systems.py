@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from autodiff.conventions import pytorch
 from autodiff.core import Operand, Primitive, Tensor, as_operand, primitive
 from autodiff.errors import InputError
 from autodiff.linalg import lapack
@@ -87,7 +88,7 @@ def _pull_substitute(g: Tensor, a: Tensor, out: Tensor, upper: bool, unit: bool,
 def _substitute(a: np.ndarray, b: np.ndarray, *, upper: bool, unit: bool) -> np.ndarray:
     from scipy.linalg import get_blas_funcs
 
-    if not unit:
+    if not unit and not pytorch.divides_by_zero_pivots:
         refuse((a.diagonal(0, -2, -1) == 0).any(-1), "solve_triangular", "is singular: its diagonal has a zero")
     batch, n = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-1]
     a, x = np.broadcast_to(a, (*batch, n, n)), np.array(np.broadcast_to(b, (*batch, *b.shape[-2:])), order="C")

@@ -87,3 +87,32 @@ def test_the_gradient_of_ctc_takes_a_softmax_for_granted():
     loss.backward()
     assert loss.item() == 1
     torch.testing.assert_close(scores.grad, torch.stack([scores[0].exp() - torch.tensor([0, 1]), torch.zeros(1, 2)]))
+
+
+@pytest.mark.aliased
+def test_any_iterable_of_inputs_has_gradients():
+    import torch
+
+    weights = torch.nn.ParameterList([torch.ones(1), torch.ones(2)])
+    assert [g.tolist() for g in torch.autograd.grad((weights[0] * weights[1]).sum(), weights)] == [[2], [1, 1]]
+
+
+@pytest.mark.aliased
+def test_one_singular_system_spoils_only_its_own_solution():
+    import torch
+
+    matrices = torch.stack([2 * torch.eye(2), torch.zeros(2, 2), torch.eye(2)])
+    for count in 2, 3:
+        factors, pivots, _ = torch.linalg.lu_factor_ex(matrices[:count])
+        solved = torch.linalg.lu_solve(factors, pivots, torch.ones(count, 2, 1))
+        assert solved[0].tolist() == [[0.5], [0.5]] and not solved[1].isfinite().any()
+
+
+@pytest.mark.aliased
+def test_assert_close_can_compare_strides():
+    import torch
+
+    x = torch.ones(2, 2)
+    torch.testing.assert_close(x, x.T, check_stride=False, check_layout=True)
+    with pytest.raises(AssertionError, match="stride"):
+        torch.testing.assert_close(x, x.T, check_stride=True)
