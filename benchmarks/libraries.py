@@ -377,7 +377,8 @@ def _measure(seconds: float) -> float:
 def race(group: str, names: list[str], seconds: float, rounds: int) -> Iterator[tuple[str, float, float]]:
     """Each job's name, with the best of its rounds under the alias, and on PyTorch."""
     with _process("autodiff") as aliased, _process("torch", **KEEP_MEMORY) as real:
-        aliased.submit(_start, True).result(), real.submit(_start, False).result()
+        for starting in aliased.submit(_start, True), real.submit(_start, False):
+            starting.result()
         for name in names:
             for preparing in [side.submit(_prepare, group, name) for side in (aliased, real)]:
                 preparing.result()
@@ -388,8 +389,8 @@ def race(group: str, names: list[str], seconds: float, rounds: int) -> Iterator[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help='only the jobs whose "group: name" matches')
-    parser.add_argument("--seconds", type=float, default=0.3, help="for each job, side and round")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=0.4, help="for each job, side and round")
+    parser.add_argument("--rounds", type=int, default=2)
     args, summary = parser.parse_args(), []
     print("| Group | Job | tapegrad, ms | PyTorch, ms | Speed-up |\n|---|---|---|---|---|")
     for group, jobs in GROUPS.items():

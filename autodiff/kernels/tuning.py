@@ -167,7 +167,8 @@ LOOKAHEAD_WEIGHTS = 2048
 # They pause after so many bytes. Without that, the prefetches gain nothing.
 LOOKAHEAD_BURST = 512
 # Where the right operand is not transposed, so few rows read this many of its rows at a time, from end to end.
-STREAMED_DEPTH = 16
+STREAMED_ROWS = 8
+STREAMED_DEPTH = 32
 
 # A thread with so few samples, and many recurrent weights for each, waits on memory: threads then share out the hidden
 # units instead, so that each reads only part of the weights.

@@ -85,7 +85,10 @@ def _mean(x: np.ndarray, *, dims: tuple[int, ...], keepdim: bool) -> np.ndarray:
     terms = geometry(x.shape, dims).terms
     if x.dtype in NARROW_FLOATS:  # their sum stays in float32
         return kernels.rounded(quotient(_reduce(_wide_sum, x, dims, keepdim), np.float32(terms)), x.dtype)
-    return quotient(_reduce(kernels.reduce_sum, x, dims, keepdim), x.dtype.type(terms))
+    total, count = _reduce(kernels.reduce_sum, x, dims, keepdim), x.dtype.type(terms)
+    return (
+        total / count if type(total) is np.ndarray and total.size < tuning.NATIVE_ELEMENTS else quotient(total, count)
+    )
 
 
 _all_from_end = functools.cache(lambda ndim: tuple(range(-ndim, 0)))
