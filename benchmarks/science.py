@@ -1,7 +1,7 @@
 """Scientific programs on tapegrad, eager and compiled, beside PyTorch and `jax.jit`. `pip install jax torchdiffeq`.
 
-Each job is written once, against what the three libraries share, and all sides must give the same numbers. Each side has
-a process of its own. Name jobs on the command line to run only those.
+Each job is written once, against what the three libraries share, and all sides must give the same numbers. Each side
+has a process of its own. Name jobs on the command line to run only those.
 """
 
 import importlib
@@ -118,7 +118,9 @@ class Jax:
         return importlib.import_module("jax.experimental.ode").odeint(f, start, times, rates, rtol=1e-8, atol=1e-8)
 
     def cg(self, matrix, values, b):
-        sparse = self.sparse.BCSR((values, matrix.indices, matrix.indptr), shape=matrix.shape)
+        """Coordinates are its faster layout for a vector, and compressed rows for a matrix."""
+        indices = self.array(np.column_stack(matrix.tocoo().coords))
+        sparse = self.sparse.BCOO((values, indices), shape=matrix.shape, indices_sorted=True, unique_indices=True)
         return self.lib.scipy.sparse.linalg.cg(lambda x: sparse @ x, b, tol=1e-8)[0]
 
     def multiplier(self, matrix):
@@ -219,10 +221,10 @@ def poisson(side, rng):
 
 
 def graph_convolution(side, rng):
-    """A float32 product of 50,000 nodes, 500,000 edges and 32 features, and its gradient"""
-    edges = rng.integers(50_000, size=(2, 500_000), dtype=np.int32)
-    times = side.multiplier(scipy.sparse.csr_array((rng.random(500_000, np.float32), tuple(edges)), (50_000,) * 2))
-    return side.value_and_grad(lambda x: (times(x) ** 2).mean()), rng.standard_normal((50_000, 32), np.float32)
+    """A float32 product of 20,000 nodes, 200,000 edges and 32 features, and its gradient"""
+    edges = rng.integers(20_000, size=(2, 200_000), dtype=np.int32)
+    times = side.multiplier(scipy.sparse.csr_array((rng.random(200_000, np.float32), tuple(edges)), (20_000,) * 2))
+    return side.value_and_grad(lambda x: (times(x) ** 2).mean()), rng.standard_normal((20_000, 32), np.float32)
 
 
 JOBS = {job.__name__: job for job in (ode_fit, odeint_fit, hmc, gaussian_process, poisson, graph_convolution)}
@@ -245,7 +247,7 @@ def measure(side_name, names):
 
 
 if __name__ == "__main__":
-    os.environ.update(harness.KEEP_MEMORY)
+    os.environ.update(harness.KEEP_MEMORY, TF_CPP_MIN_LOG_LEVEL="3")
     names, found = sys.argv[1:] or list(JOBS), {}
     for side_name in SIDES:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

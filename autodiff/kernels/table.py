@@ -77,6 +77,7 @@ in_panels = Kernel("in_panels", "reference.matmul", Entry("cpu.gemm.matmul", LAY
 group_by = Kernel("group_by", "reference.sparse", Entry("cpu.loops.sparse", [int32, int64], "NATIVE_ELEMENTS")).call
 sparse_product = Kernel("sparse_product", "reference.sparse", Entry("cpu.loops.sparse")).call
 sampled_product = Kernel("sampled_product", "reference.sparse", Entry("cpu.loops.sparse")).call
+conjugate_gradients = Kernel("conjugate_gradients", None, Entry("cpu.loops.iterating")).call
 
 _CONVOLUTION = "reference.convolution", Entry("cpu.conv.convolution", LAYER_FLOATS), Entry("cuda.convolution")
 conv = Kernel("conv", *_CONVOLUTION).call

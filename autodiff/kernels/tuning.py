@@ -61,6 +61,8 @@ ELEMENTS_PER_PART = 16_384
 PRODUCTS_PER_PART = 200_000
 # Reading the index of a sparse matrix's entry costs about as much as this many of its products.
 SPARSE_ENTRY_ELEMENTS = 8
+# Conjugate gradients return to Python, which can hear Ctrl-C, after this many iterations.
+ITERATIONS_AT_ONCE = 64
 # In multiply-adds: one more launch on many threads, and writing and adding one element of a part's partial sum.
 BARRIER_COST = 150_000
 PARTIAL_SUM_COST = 100

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core import Tensor, as_operand, wrap
+from autodiff.core import Tensor, as_operand, mode, using, wrap
 from autodiff.errors import DtypeError
 from autodiff.ops.effects import forbid_replay
 from autodiff.ops.shape.joining import stack
@@ -46,7 +46,7 @@ class Run:
         """`values_of` something that the solution depends on."""
         x = as_one_tensor(x)
         self.is_tracked = self.is_tracked or is_tracked(x)
-        return values_of(x)
+        return np.array(x._values("a solver"))[()]
 
     def _shown(self, x: Any) -> Any:
         """A user's own copy of a tensor."""
@@ -70,7 +70,8 @@ class Run:
         on_tensors = self.on_tensors(function, args)
 
         def call(*given: Any) -> Any:
-            return self.values(on_tensors(*given[:timed], *(wrap(np.array(x)[()]) for x in given[timed:])))
+            with using(grad=mode.grad and not self.is_tracked):  # one tracked result has told all there is to know
+                return self.values(on_tensors(*given[:timed], *(wrap(np.array(x)[()]) for x in given[timed:])))
 
         return call
 

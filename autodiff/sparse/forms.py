@@ -61,7 +61,7 @@ def _converted(name: str, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 def _add(input: Any, other: Any, *, alpha: Scalar = 1) -> Tensor:
     """Dense if either term is."""
     if not all(isinstance(x, Tensor | np.ndarray) for x in (input, other)):
-        raise lacking("adding a number")
+        raise lacking("adding anything but a tensor")
     other = other if alpha == 1 else other * alpha
     if not (isinstance(input, SparseTensor) and isinstance(other, SparseTensor)):
         return as_operand(input).to_dense() + as_operand(other).to_dense()

@@ -12,7 +12,7 @@ from autodiff.ops.elementwise import promoted
 from autodiff.ops.product import products
 from autodiff.ops.product.sparse_products import sampled_product, scipy_times_dense, times_dense
 from autodiff.ops.product.sparsity import Pattern, is_scipy_sparse
-from autodiff.sparse.construction import in_layout
+from autodiff.sparse.construction import from_scipy, in_layout
 from autodiff.sparse.tensor import SparseTensor
 
 _REDUCTIONS = {"mean": "mean", "amax": "amax", "amin": "amin", "max": "amax", "min": "amin"}
@@ -47,6 +47,7 @@ def _sparse_times_sparse(a: SparseTensor, b: SparseTensor) -> SparseTensor:
 
 def matmul(input: Operand, other: Operand) -> Tensor:
     """The product of two matrices or stacks, of which one or both are sparse. It is sparse only if both are."""
+    input, other = (from_scipy(x) if is_scipy_sparse(x) else x for x in (input, other))
     if not isinstance(input, SparseTensor):
         assert isinstance(other, SparseTensor)
         return times_dense(*other._entries(), input, from_right=True)

@@ -136,3 +136,24 @@ def test_what_has_no_derivative_raises():
         ad.grad(lambda a: integrate.quad(lambda x: x < a, 0, 2, points=[a])[0])(1.0)
     with pytest.raises(TypeError, match="drop the gradient"):
         ad.grad(lambda a: integrate.odeint(lambda y, t: a * math.sin(y[0]), 1.0, TIMES).sum())(1.0)
+
+
+@pytest.mark.parametrize("transform", [ad.grad, ad.jacfwd])
+@pytest.mark.parametrize(
+    "solve",
+    [
+        lambda a: integrate.quad(lambda x: 1.0 if x < a else 0.0, 0, 3)[0],
+        lambda a: integrate.quad(lambda x: np.floor(a * x), 0, 0.9)[0],
+        lambda a: integrate.quad(lambda x: x % a, 0, 3)[0],
+        lambda a: integrate.odeint(lambda y, t: np.where(t < a, 1.0, 0.0), 0.0, [0, 3])[1, 0],
+        lambda a: integrate.solve_ivp(lambda t, y: 2 + np.sign(y), (0, 3), [-a]).y[0, -1],
+    ],
+)
+def test_a_jump_that_moves_raises(solve, transform):
+    with pytest.raises(RuntimeError, match="jumps at"):
+        transform(solve)(2.0)
+
+
+def test_a_kink_may_move():
+    kinked = ad.grad(lambda a: integrate.quad(lambda x: np.where(x < a, a - x, 0.0), 0, 3)[0])
+    assert kinked(1.3) == pytest.approx(1.3)

@@ -14,7 +14,12 @@ B = np.random.default_rng(0).standard_normal(12)
 
 def test_values_are_scipys():
     np.testing.assert_allclose(spsolve(A, B), scipy.sparse.linalg.spsolve(A, B), rtol=1e-13)
-    for options in ({}, {"maxiter": 3}, {"x0": B, "M": scipy.sparse.eye_array(12) / 2, "atol": 0.1}):
+    for options in (
+        {},
+        {"maxiter": 3},
+        {"x0": B, "atol": 0.1},
+        {"x0": B, "M": scipy.sparse.eye_array(12) / 2, "atol": 0.1},
+    ):
         (x, info), (expected, expected_info) = cg(A, B, **options), scipy.sparse.linalg.cg(A, B, **options)
         np.testing.assert_allclose(x, expected, rtol=1e-10)
         assert info == expected_info and type(x) is np.ndarray

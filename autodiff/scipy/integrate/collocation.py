@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import legendre
 
-from autodiff.core import Tensor, without, wrap
+from autodiff.core import Tensor, using, without, wrap
 from autodiff.core.levels import levels
 from autodiff.kernels import tuning
 from autodiff.ops.shape.joining import cat
 from autodiff.scipy.callbacks import at_each, values_of
+from autodiff.scipy.integrate.jumps import check_jumps
 from autodiff.transforms.batching import vmap
 from autodiff.transforms.implicit_function import JacobianSolver, Solver, implicit
 from autodiff.transforms.programs import Program, constant, direction, is_tracked
@@ -126,6 +127,10 @@ class Trajectory:
     def __init__(self, f: Callable, origin: Tensor, start: Tensor, path: Any, rtol: Any) -> None:
         self.f, self.origin, self.path = f, values_of(origin), path
         self.start = shifted(f, start.unsqueeze(0), origin.reshape(1), constant(origin).reshape(1))[0]
+        # The very ends are left out, since an event may have stopped this run or the one before it on a jump.
+        with using(grad=True):
+            inner = np.clip(path.ts, *sorted(path.ts[[0, -1]] + 1e-6 * (path.ts[[-1, 0]] - path.ts[[0, -1]])))
+            check_jumps(lambda t: f(t, wrap(np.array(path(t))).requires_grad_()), inner)
         # A step's error is about twice the square of its highest coefficient.
         self.roughest = math.sqrt(np.clip(np.min(rtol), 1e-12, 1e-6) / 2)
 

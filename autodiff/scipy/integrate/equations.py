@@ -12,6 +12,7 @@ from autodiff.errors import DtypeError
 from autodiff.ops.shape.joining import cat, stack
 from autodiff.scipy.callbacks import Run, as_one_tensor, values_of
 from autodiff.scipy.integrate.collocation import Trajectory, shifted
+from autodiff.scipy.integrate.jumps import decides_by_tracked
 from autodiff.transforms.implicit_function import implicit
 from autodiff.transforms.programs import constant
 
@@ -23,6 +24,11 @@ def _real(y0: Any) -> Tensor:
     if (start := as_one_tensor(y0)).is_complex():
         raise DtypeError("only real differential equations have derivatives here: split the state into its two parts")
     return start
+
+
+def _has_gradients(run: Run, f: Callable, time: float, start: np.ndarray) -> bool:
+    """A function may depend on a tracked value through a comparison alone, which `Trajectory` then looks into."""
+    return run.is_tracked or decides_by_tracked(lambda t: f(t, wrap(start)), float(time))
 
 
 def _states(trajectory: Trajectory, times: Tensor, values: np.ndarray) -> Tensor:
@@ -93,9 +99,9 @@ def solve_ivp(
         vectorized,
         **options,
     )
-    if run.is_tracked and len(found.sol.ts) > 1:
-        rates = run.on_tensors(fun, args)
-        f = (lambda t, y: rates(t, y.unsqueeze(1)).reshape(-1)) if vectorized else rates
+    rates = run.on_tensors(fun, args)
+    f = (lambda t, y: rates(t, y.unsqueeze(1)).reshape(-1)) if vectorized else rates
+    if len(found.sol.ts) > 1 and _has_gradients(run, f, found.sol.ts[0], values_of(y0)):
         trajectory = Trajectory(f, as_one_tensor(t_span[0]), _real(y0), found.sol, options.get("rtol", 1e-3))
         _differentiate(found, trajectory, t_span, t_eval, [run.on_tensors(event, args) for event in conditions])
         found.sol = _DenseOutput(run, trajectory)
@@ -150,7 +156,7 @@ def odeint(
     jac = run.helper(jac, args, timed=True)
     found = scipy.integrate.odeint(on_arrays, start, times, (), jac, full_output=full_output, tfirst=True, **options)
     states = found[0] if full_output else found
-    if run.is_tracked and times.size:
+    if times.size and _has_gradients(run, run.on_tensors(fun, args), times[0], start):
         # ODEPACK's own driver keeps nothing between the times, so the same method runs again for that.
         tolerances = {
             name: _ODEPACK_TOLERANCE if options.get(name) is None else options[name] for name in ("rtol", "atol")

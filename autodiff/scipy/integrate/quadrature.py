@@ -10,6 +10,7 @@ import scipy.integrate
 from autodiff.core import Operand, Tensor, wrap
 from autodiff.scipy.callbacks import Run, as_one_tensor, at_each, values_of
 from autodiff.scipy.integrate.collocation import unchanged
+from autodiff.scipy.integrate.jumps import check_jumps, decides_by_tracked
 from autodiff.transforms.implicit_function import implicit
 from autodiff.transforms.programs import Program, constant, is_tracked
 from autodiff.trees import leaves
@@ -80,6 +81,12 @@ class _Integral:
         return width * (self.at(constant(limit) + width * wrap(_NODES), True) @ wrap(_WEIGHTS))
 
 
+def _inside(low: float, high: float) -> float:
+    """A point of a range, away from the ends and the middle, where integrands tend to be singular."""
+    low = low if np.isfinite(low) else min(high, 0) - 1
+    return low + 0.382 * (high - low if np.isfinite(high) else 1)
+
+
 def quad(
     func: Callable,
     a: Operand,
@@ -95,7 +102,7 @@ def quad(
     """The integral of `func(x, *args)` from a to b, either of which may be infinite, and an estimate of its error.
 
     The integral has derivatives for a, for b, and for all that `func` uses, unless an option such as `weight` is given.
-    A jump of `func` counts as staying where it is: if it moves, integrate up to it and on from it.
+    If `func` jumps at a place that has a gradient, integrate up to that place and on from it.
     """
     run, args = Run(a, b, args), args if isinstance(args, tuple) else (args,)
     if any(map(is_tracked, leaves((points, options)))):
@@ -106,14 +113,20 @@ def quad(
     )
     if trouble and not full_output:
         warnings.warn(trouble[0], scipy.integrate.IntegrationWarning, stacklevel=2)
-    if run.is_tracked:
+    f = run.on_tensors(func, args)
+
+    def at(x: float) -> Tensor:
+        return f(as_one_tensor(x))
+
+    if run.is_tracked or (ends[0] != ends[1] and decides_by_tracked(at, _inside(*sorted(ends)))):
         if options.get("weight") or options.get("complex_func"):
             raise NotImplementedError("quad has no derivatives with weight or complex_func: write those into func")
-        integral = _Integral(run.on_tensors(func, args), min(ends), max(ends))
+        integral = _Integral(f, min(ends), max(ends))
         total = integral.beyond(as_one_tensor(b)) - integral.beyond(as_one_tensor(a))
         if ends[0] != ends[1]:
             intervals = np.column_stack([facts["alist"], facts["blist"]])[: facts["last"]]
             nodes, weights = integral.rule(integral.refined(intervals, epsabs, epsrel))
+            check_jumps(at, np.sort(nodes, None))
             total = total + (integral.at(wrap(nodes)) * wrap(weights if ends[0] < ends[1] else -weights)).sum()
         value = implicit(lambda x: x - total, as_one_tensor(value), solve=unchanged)
     return run.answer(value), error, *((facts, *trouble) if full_output else ())

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse.linalg
 
-from autodiff import kernels
+from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, as_operand, primitive, wrap
 from autodiff.core.levels import levels
 from autodiff.errors import InputError
+from autodiff.kernels import tuning
 from autodiff.ops.declare import in_fallback
 from autodiff.ops.effects import forbid_replay, recorder
 from autodiff.ops.elementwise import promoted
@@ -58,20 +59,45 @@ class _Iterative(NamedTuple):
     callback: Callable | None
     must_converge: bool = False
 
+    def _checked(self, x: np.ndarray, info: int) -> tuple[np.ndarray, int]:
+        if info and self.must_converge:
+            raise RuntimeError(f"cg: the system for the gradient has not converged in {info} iterations; raise maxiter")
+        return x, info
+
     def run(self, times: Callable[[np.ndarray], np.ndarray], b: np.ndarray) -> tuple[np.ndarray, int]:
-        """Solve for a vector b, given the product with the matrix."""
+        """Solve for a vector b by SciPy's loop, given the product with the matrix."""
         operator = scipy.sparse.linalg.LinearOperator((b.size, b.size), times, dtype=b.dtype)
         options = self._asdict()
         del options["must_converge"]
         x, info = scipy.sparse.linalg.cg(operator, b, **options)
-        if info and self.must_converge:
-            raise RuntimeError(f"cg: the system for the gradient has not converged in {info} iterations; raise maxiter")
-        return np.array(x, b.dtype), info
+        return self._checked(np.array(x, b.dtype), info)
+
+    def _run_natively(self, times: Callable, b: np.ndarray, matrix: tuple) -> tuple[np.ndarray, int]:
+        """The same iterations, without a preconditioner."""
+        x = np.zeros_like(b) if self.x0 is None or not b.any() else np.reshape(self.x0, b.shape).astype(b.dtype)
+        r = b - times(x)
+        # Scaled, so that no square overflows or vanishes.
+        scale = np.abs(b).max(initial=0) or 1
+        vectors = np.stack([x, r, np.zeros_like(b)]) / scale
+        enough = max(self.atol / scale, self.rtol * float(np.linalg.norm(b / scale))) ** 2
+        squares, most = [1.0, float(vectors[1] @ vectors[1])], 10 * len(b) if self.maxiter is None else self.maxiter
+        while (left := most + 2 - len(squares)) > 0 and squares[-1] > enough:
+            given, count = np.array([*squares[-2:], enough], float), min(left, tuning.ITERATIONS_AT_ONCE)
+            vectors, shares = kernels.conjugate_gradients(vectors, given, *matrix, count=count)
+            squares += shares.sum(1).tolist()
+        return self._checked(vectors[0] * scale, 0 if squares[-1] <= enough else max(most, 1))
 
     def solve(self, pattern: Pattern, values: np.ndarray, b: np.ndarray, transposed: bool) -> tuple[np.ndarray, int]:
         starts, columns, order = pattern.by_columns if transposed else pattern.by_rows
         ordered = values if order is None else values[order]
-        x, info = self.run(lambda x: kernels.sparse_product(ordered, x.reshape(-1, 1), starts, columns, None), b[:, 0])
+
+        def times(x: np.ndarray) -> np.ndarray:
+            return kernels.sparse_product(ordered, x.reshape(-1, 1), starts, columns, None)[:, 0]
+
+        if self.M is None and self.callback is None and b.dtype in dtypes.KERNEL_FLOATS:
+            x, info = self._run_natively(times, b[:, 0], (ordered, starts, columns))
+        else:
+            x, info = self.run(times, b[:, 0])
         return x[:, None], info
 
     def for_gradients(self) -> "_Iterative":
@@ -141,6 +167,8 @@ def cg(
     rhs = as_operand(b)
     if rhs.ndim not in (1, 2) or rhs.shape[1:] not in ((), (1,)):
         raise InputError(f"cg: b must be a vector, got shape {rhs.shape}")
+    if not (rtol >= 0 and atol >= 0):
+        raise InputError(f"cg: rtol and atol must be at least 0, got {rtol} and {atol}")
     method = _Iterative(None if x0 is None else values_of(x0), rtol, atol, maxiter, M, callback)
     if is_scipy_sparse(A) or isinstance(A, SparseTensor):
         x, info = _solved(A, rhs, method, "cg")
