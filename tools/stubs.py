@@ -40,6 +40,7 @@ NAMESPACES = {
         "cuda",
         "errors",
         "linalg",
+        "numpy",
         "random",
         "signal",
         "sparse",

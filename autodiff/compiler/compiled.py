@@ -29,7 +29,7 @@ from autodiff.ops import casting, overriding
 from autodiff.ops.index.writes import undo
 from autodiff.ops.memory import put_in_order
 from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, to_tensor
-from autodiff.trees import leaves, map_leaves
+from autodiff.trees.parameters import leaves, map_leaves
 
 # For one set of argument shapes. A part has fewer, since numbers that the function reads from tensors flow into it.
 MOST_RECORDINGS, _MOST_FOR_A_PART = 12, 5

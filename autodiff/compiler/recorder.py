@@ -405,6 +405,17 @@ class Recorder(Replaying):
             for name in names:
                 self.guards.note(f"{self.guards.variables[id(holder)]}.{name}", getattr(holder, name))
 
+    def on_fields(self, record: object, names: Sequence[str]) -> None:
+        """A dataclass is being taken apart. If it is outside state, guard its fields and all that they hold."""
+        if self.active and self.watcher.is_outside(record):
+            try:
+                with self.watcher.paused():
+                    self.guards.adopt(record)
+                    for name in names:
+                        self.guards.use(self.guards.note_attribute(record, name))
+            except Unreplayable as error:
+                self.refuse(str(error))
+
     def on_options(self, options: dict) -> None:
         """An effect is about to read `options`. A replay would not repeat the function's own changes to them."""
         if id(options) in self.guards.number_sources:

@@ -13,13 +13,14 @@ import numpy as _numpy
 
 if _typing.TYPE_CHECKING:
     from numpy import *
+else:
+    __array_api_version__ = _numpy.__array_api_version__
+    __array_namespace_info__ = _numpy.__array_namespace_info__
+    __version__ = _numpy.__version__
 
 _MODULES = {name: f"autodiff.numpy.{name}" for name in ("fft", "linalg", "random")}
 # SciPy looks here for the special functions of an Array API namespace.
 _MODULES["special"] = "autodiff.scipy.special"
-__array_namespace_info__ = _numpy.__array_namespace_info__
-__array_api_version__ = _numpy.__array_api_version__
-__version__ = _numpy.__version__
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -8,7 +8,7 @@ import numpy as np
 from autodiff import fft, linalg
 from autodiff.core import Tensor
 from autodiff.linalg.common import matrices
-from autodiff.numpy.forms import FUNCTIONS, implements, only, operands
+from autodiff.numpy.forms import FUNCTIONS, implements, only, operand, operands
 from autodiff.ops import namespace as ops
 
 
@@ -139,7 +139,7 @@ FUNCTIONS |= {
     np.linalg.svdvals: lambda x: linalg.svdvals(x),
     np.linalg.matrix_transpose: lambda x: x.mT,
     np.linalg.tensorinv: lambda a, ind=2: linalg.tensorinv(a, ind),
-    np.linalg.tensorsolve: lambda a, b, axes=None: linalg.tensorsolve(*operands([a, b]), axes),
+    np.linalg.tensorsolve: lambda a, b, axes=None: linalg.tensorsolve(operand(a), operand(b), axes),
     np.linalg.vecdot: lambda x1, x2, *, axis=-1: vecdot(x1, x2, axis=axis),
     np.linalg.trace: lambda x, *, offset=0: linalg.diagonal(x, offset=offset).sum(-1),
     np.linalg.vector_norm: lambda x, *, axis=None, keepdims=False, ord=2: linalg.vector_norm(x, ord, axis, keepdims),

@@ -38,7 +38,8 @@ def _full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, d
 
 
 @implements(np.full_like)
-def _full_like(a: Tensor, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
+def _full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
+    a = operand(a)
     return _full(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype)
 
 

@@ -18,8 +18,9 @@ from autodiff.transforms.boundary import to_tensor
 # NumPy hands these over only for `like=`, if at all.
 _CONVERTERS = {np.array, np.asanyarray, np.asarray, np.ascontiguousarray, np.full}
 _FACTORIES = {np.arange, np.empty, np.eye, np.fft.fftfreq, np.fft.rfftfreq, np.linspace, np.ones, np.zeros}
-# For these, a list holds several arrays, and does not stand for one.
-_OF_SEVERAL = {
+# For these, a list holds several arrays, or NumPy does not look at the argument that gives the values.
+_OVERLOOKED = {
+    np.full_like, np.pad,
     np.block, np.column_stack, np.concatenate, np.dstack, np.hstack, np.linalg.multi_dot, np.select, np.stack, np.vstack
 }  # fmt: skip
 
@@ -62,7 +63,7 @@ def _made(function: Callable, args: tuple, kwargs: dict) -> Any:
 @functools.cache
 def _wrapped(function: Callable) -> Callable:
     is_made = function in _CONVERTERS or function in _FACTORIES
-    run = _made if is_made else _handed_over if function in _OF_SEVERAL else _with_arrays_for_lists
+    run = _made if is_made else _handed_over if function in _OVERLOOKED else _with_arrays_for_lists
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

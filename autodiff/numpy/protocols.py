@@ -47,7 +47,7 @@ def __array_function__(tensor: Tensor, function: Callable, types: Any, args: tup
 
 
 @method
-def __array_namespace__(tensor: Tensor, *, api_version: str | None = None) -> ModuleType:
+def __array_namespace__(tensor: Tensor, *, api_version: str | None = None) -> Any:
     np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]  # checks the version
     return importlib.import_module("autodiff.numpy")
 

@@ -184,8 +184,9 @@ def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
 
 
 @implements(np.pad)
-def _pad(array: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
+def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
     only("mode", mode, "constant", "edge", "reflect", "symmetric", "wrap")
+    array = operand(array)
     widths = np.broadcast_to(pad_width, (array.ndim, 2))
     if widths.dtype not in dtypes.SIGNED_INTEGER or (widths < 0).any():
         raise ValueError(f"pad: expected whole widths of 0 or more, got {pad_width}")

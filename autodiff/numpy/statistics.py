@@ -178,7 +178,8 @@ def _cumulative(op: Callable, initial: int) -> Callable:
     return form
 
 
-FUNCTIONS |= {np.cumulative_prod: _cumulative(ops.cumprod, 1), np.cumulative_sum: _cumulative(ops.cumsum, 0)}
+FUNCTIONS[np.cumulative_prod] = _cumulative(ops.cumprod, 1)
+FUNCTIONS[np.cumulative_sum] = _cumulative(ops.cumsum, 0)
 
 
 @implements(np.argsort)

@@ -1,9 +1,10 @@
 """What code tells a recording when it does more than run ops. Outside a recording, none of this changes anything."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from autodiff import trees
 from autodiff.core import Handler, Node, Op, anywhere, mode
 
 
@@ -46,6 +47,14 @@ def assumed(read: Callable[[], Any]) -> Any:
     if recording := recorder():
         recording.require_that("{0}() == {1}", read, value)
     return value
+
+
+def _guard_attributes(holder: Any, names: Sequence[str]) -> None:
+    if recording := recorder():
+        recording.on_fields(holder, names)
+
+
+trees.ON_ATTRIBUTES.append(_guard_attributes)
 
 
 def forbid_replay(reason: str) -> None:

@@ -1,6 +1,11 @@
 """SciPy's functions under SciPy's names and arguments, differentiable to any order. Submodules load on first use."""
 
+from typing import TYPE_CHECKING
+
 from autodiff.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from autodiff.scipy import integrate, linalg, optimize, signal, sparse
 
 _LAZY = {
     name: f"autodiff.scipy.{name}"

@@ -37,8 +37,8 @@ def like_scipy(function: F) -> F:
 def in_place_of(module: ModuleType, name: str | None = None) -> Callable[[F], F]:
     """Make a function of tensors stand for its namesake, or for `name`, in one of SciPy's modules.
 
-    SciPy takes the calls without a tensor. It also takes those for which the function raises `Unsupported`, unless
-    that would drop a gradient.
+    SciPy takes the calls without a tensor, except in a recording, which could not replay its native code. It also
+    takes those for which the function raises `Unsupported`, unless that would drop a gradient.
     """
 
     def declare(function: F) -> F:
@@ -47,9 +47,11 @@ def in_place_of(module: ModuleType, name: str | None = None) -> Callable[[F], F]
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if next(tensors_in((*args, *kwargs.values())), None) is None:
-                return original(*args, **kwargs)
-            return call_form(original, title, form, args, kwargs)
+            if next(tensors_in((*args, *kwargs.values())), None) is not None:
+                return call_form(original, title, form, args, kwargs)
+            return (
+                marked(call_form(original, title, form, args, kwargs), ()) if recorder() else original(*args, **kwargs)
+            )
 
         return cast(F, call)
 

@@ -27,7 +27,7 @@ def _flipped(x: Tensor, dims: int) -> Tensor:
     return x.flip(tuple(range(-dims, 0))) if dims else x
 
 
-def _by_taps(a: np.ndarray, b: np.ndarray, result: np.ndarray, dims: int, valid: bool) -> None:
+def _by_taps(a: Any, b: Any, result: Any, dims: int, valid: bool) -> None:
     """Add up the convolutions of a whole batch, one element of b at a time."""
     for tap in np.ndindex(b.shape[-dims:]):
         weight = b[(..., *(slice(i, i + 1) for i in tap))]
@@ -183,8 +183,9 @@ def _in_the_plane(in1: Any, in2: Any, mode: str, boundary: str, fillvalue: Any, 
         halves = [(m // 2, (m - 1) // 2)[:: -1 if correlates else 1] for m in b.shape]
         widths = halves if mode == "same" else [(m - 1, m - 1) for m in b.shape]
         how: Any = {"mode": "wrap" if boundary == "wrap" else "symmetric"}
-        a, mode = np.pad(a, widths, **({"constant_values": fillvalue} if boundary == "fill" else how)), "valid"
-    return _in_mode(operand(a), _flipped(conjugate(b), 2) if correlates else b, 2, mode, "auto", name)
+        padded = np.pad(a, widths, **({"constant_values": fillvalue} if boundary == "fill" else how))
+        a, mode = operand(padded), "valid"
+    return _in_mode(a, _flipped(conjugate(b), 2) if correlates else b, 2, mode, "auto", name)
 
 
 @_public

@@ -122,7 +122,7 @@ def _attach_methods() -> None:
             setattr(RuleTensor, name, _method(name))
     for name in ("T", "mT", "real", "imag"):
         setattr(RuleTensor, name, _attribute(name))
-    RuleTensor.__iter__ = lambda x: (marked(row, (), RuleTensor) for row in Tensor.__iter__(x))  # type: ignore[method-assign, assignment]
+    RuleTensor.__iter__ = lambda x: (marked(row, (), RuleTensor) for row in Tensor.__iter__(x))  # type: ignore[method-assign]
     RuleTensor.size = property(_size)  # type: ignore[method-assign, assignment]
 
 

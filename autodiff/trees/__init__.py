@@ -1,6 +1,6 @@
 """Nested lists, tuples, dicts and registered classes, taken apart into their leaves and put together again."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 _BRANCHES = (dict, list, tuple)
@@ -17,6 +17,15 @@ class Container(NamedTuple):
 
 # The classes that `utils._pytree.register_pytree_node` has been told of.
 REGISTERED: dict[type, Container] = {}
+# These hear of the attributes that the library reads of a user's object. A recording must guard them.
+ON_ATTRIBUTES: list[Callable[[Any, Sequence[str]], None]] = []
+
+
+def attributes(holder: Any, names: Sequence[str]) -> dict[str, Any]:
+    """Those of the named attributes that an object has."""
+    for listener in ON_ATTRIBUTES:
+        listener(holder, names)
+    return {name: getattr(holder, name) for name in names if hasattr(holder, name)}
 
 
 def leaves(tree: Any) -> list[Any]:

@@ -21,16 +21,13 @@ def _is_record(value: Any) -> bool:
 def _attributes(record: Any) -> dict[str, Any]:
     """Its fields, and whatever else it has been given. A cached property is left out, to be computed anew."""
     names = [*(field.name for field in dataclasses.fields(record)), *getattr(record, "__dict__", ())]
-    return {
-        name: getattr(record, name)
-        for name in names
-        if not isinstance(getattr(type(record), name, None), functools.cached_property) and hasattr(record, name)
-    }
+    stored = [name for name in names if not isinstance(getattr(type(record), name, None), functools.cached_property)]
+    return trees.attributes(record, stored)
 
 
 def leaves(tree: Any) -> list[Any]:
     """Everything in `tree` that is no container, in order."""
-    found = []
+    found: list[Any] = []
     for leaf in trees.leaves(tree):
         found += leaves(_attributes(leaf)) if _is_record(leaf) else (leaf,)
     return found

@@ -11,7 +11,7 @@ from collections import ChainMap, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
-from autodiff.trees import REGISTERED, Container
+from autodiff.trees import REGISTERED, Container, attributes
 
 PyTree: TypeAlias = Any
 Context: TypeAlias = Any
@@ -120,7 +120,7 @@ def register_dataclass(cls: Any, *, serialized_type_name: str | None = None) -> 
     names = [field.name for field in dataclasses.fields(cls) if field.init]
 
     def flatten(instance: Any) -> tuple[list, Context]:
-        return _dict_flatten({name: value for name in names if (value := getattr(instance, name)) is not None})
+        return _dict_flatten({name: value for name, value in attributes(instance, names).items() if value is not None})
 
     def with_keys(instance: Any) -> tuple[list, Context]:
         values, present = flatten(instance)

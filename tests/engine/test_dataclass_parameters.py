@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import autodiff as ad
+from autodiff import trees
 
 
 class Line(NamedTuple):
@@ -65,3 +66,41 @@ def test_a_cached_property_is_computed_from_the_tracked_fields():
 
     noise = Noise(3.0)
     assert noise.variance == 9 and ad.grad(lambda noise: noise.variance)(noise).sigma == 6
+
+
+def test_a_compiled_gradient_follows_the_fields():
+    @dataclasses.dataclass
+    class Spring:
+        stiffness: float
+        lengths: np.ndarray
+
+    gradient = ad.compile(ad.grad(lambda spring: spring.stiffness * np.sum(spring.lengths**2)), fullgraph=True)
+    for k in np.arange(1.0, 30):
+        found = gradient(Spring(k, np.array([1, k])))
+        assert found.stiffness == 1 + k * k and found.lengths.tolist() == [2 * k, 2 * k * k]
+
+
+@pytest.mark.parametrize("registered", [False, True])
+@pytest.mark.parametrize("make", [lambda k: ad.tensor([k, 1.0]), lambda k: ad.tensor(k), float])
+def test_a_recording_sees_the_fields_that_a_transform_reads(registered, make, monkeypatch):
+    @dataclasses.dataclass
+    class Spring:
+        length: ad.Tensor
+        units: list
+
+    if registered:
+        monkeypatch.setitem(trees.REGISTERED, Spring, None)  # so that the entry goes afterwards
+        del trees.REGISTERED[Spring]
+        ad.utils._pytree.register_dataclass(Spring)
+    outside, gradient = (
+        Spring(make(0.0), [ad.ones(())]),
+        ad.grad(lambda spring: (spring.length**2 * spring.units[0]).sum()),
+    )
+
+    def step(spring, x):
+        return gradient(spring).length + gradient(outside).length + gradient(Spring(2 * x, [x])).length
+
+    compiled = ad.compile(step, fullgraph=True)
+    for k, j, unit in [(1.0, 1.0, 1.0), (2.0, 1.0, 3.0), (2.0, 5.0, 4.0), (2.0, 5.0, 2.0)]:
+        outside.length, x = make(j), ad.tensor(unit)
+        assert compiled(Spring(make(k), [x]), x + 1).flatten()[0] == 2 * (k * unit + j) + 4 * (unit + 1) ** 2

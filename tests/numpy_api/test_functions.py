@@ -88,7 +88,8 @@ t[0, :, [1, 2]]; t[[0, 1], :, 1]; t[1, [0, 2]]; t[:, 1, [0, 3]]; t[0, ..., m[0] 
 (v > 0.5) * 0.1; (v > 0.5).sum() / 3; v.argmax() * 0.1; np.sqrt(v.argsort()); v * [0.1, 0.2, 0.3, 0.4, 0.7]
 +v; np.tile(v, 1); la.matrix_power(q, 1); np.round(v.argsort()); np.max(s); np.pad(v, 0); np.cumsum(s)
 np.arange(5) / (v.argsort() + 1); (v > 0.5).std(); -v // 0.3; v % 0.3; sum(v); max(v)
-np.max(m * (1 - 2j), 0); np.min(0.5 + 1j * v); np.amax(s * 1j)
+np.max(m * (1 - 2j), 0); np.min(0.5 + 1j * v); np.amax(s * 1j); anp.full_like(knots, s)
+anp.pad(knots, 1, constant_values=(s, 2)); anp.pad([s, 1], 1)
 np.rollaxis(t, 2); np.rollaxis(t, 0, -1); np.resize(u, (2, 4)); np.unstack(m, axis=1); np.partition(v, 2)[2]
 np.cumulative_sum(m, axis=1, include_initial=True); np.cumulative_prod(v, include_initial=True); np.can_cast(m, complex)
 np.real_if_close(v + 0j); np.real_if_close(v + 1j); np.cross(q, q**2, axisa=0, axisc=0); np.vecdot(m, u, axis=0)

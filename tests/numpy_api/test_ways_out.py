@@ -25,6 +25,7 @@ def plots(x):
     ("f", "message"),
     [
         (lambda x: scipy.linalg.expm(np.diag(x)), r"scipy.linalg.expm .*: call ad.scipy.linalg.expm"),
+        (lambda x: scipy.optimize.brentq(lambda y: y - x[0], 0, 9), r"call ad.scipy.optimize.brentq"),
         (scipy.stats.skew, r"scipy.stats.skew .*ad.primitive.*SCIPY_ARRAY_API=1"),
         (lambda x: scipy.interpolate.CubicSpline([0, 1, 2], x), r"scipy.interpolate.CubicSpline .*ad.primitive"),
         (plots, r"matplotlib.*plot .*pass x.detach\(\)"),

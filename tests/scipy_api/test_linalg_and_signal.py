@@ -148,6 +148,14 @@ def test_convolve_pairs_axes_and_sums_over_others(mode, rng):
     assert ad.gradcheck(layer, [images, filters])
 
 
+def test_a_compiled_function_follows_an_outside_array():
+    a = 4 * np.eye(2)
+    f = ad.compile(lambda x: x * linalg.cholesky(a).std(), fullgraph=True)
+    assert f(ad.ones(())) == f(ad.ones(())) == 1
+    a *= 4
+    assert f(ad.ones(())) == 2
+
+
 def test_a_compiled_root_refuses_to_turn_complex():
     root = ad.compile(lambda a: linalg.sqrtm(a), fullgraph=True)
     assert root(4 * ad.eye(2)).tolist() == [[2, 0], [0, 2]]

@@ -90,7 +90,7 @@ def _way_out(asker: str, to_array: bool) -> tuple[str, str]:
     if frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("STORE_SUBSCR", "STORE_SLICE"):
         return "writing y[i] = x into a NumPy array", "make y with np.zeros_like(x) or np.zeros(shape, like=x)"
     if to_array or name is not None:
-        advice = "use ad.numpy, whose array, asarray, full, r_ and c_ take tracked values and lists of them"
+        advice = "use ad.numpy's array, asarray, full, r_ or c_, which take tracked values and lists of them"
         return name or asker, f"{advice}; or {_LEAVE}"
     return asker, "use NumPy's functions, such as np.exp for math.exp; or leave the tape on purpose with .item()"
 
