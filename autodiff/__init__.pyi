@@ -23,6 +23,7 @@ from autodiff import hub as hub
 from autodiff import library as library
 from autodiff import linalg as linalg
 from autodiff import multiprocessing as multiprocessing
+from autodiff import numpy as numpy
 from autodiff import onnx as onnx
 from autodiff import profiler as profiler
 from autodiff import random as random

@@ -6,7 +6,9 @@ tensor among its arguments, each call is NumPy's own. This is also the tensors' 
 The tables of forms load on first use.
 """
 
+import functools as _functools
 import importlib as _importlib
+import types as _types
 import typing as _typing
 
 import numpy as _numpy
@@ -18,16 +20,21 @@ else:
     __array_namespace_info__ = _numpy.__array_namespace_info__
     __version__ = _numpy.__version__
 
-_MODULES = {name: f"autodiff.numpy.{name}" for name in ("fft", "linalg", "random")}
-# SciPy looks here for the special functions of an Array API namespace.
-_MODULES["special"] = "autodiff.scipy.special"
+
+@_functools.cache
+def _special() -> _types.SimpleNamespace:
+    """Where SciPy looks for an Array API namespace's special functions. One of its own here would call itself."""
+    module = _importlib.import_module("autodiff.scipy.special")
+    return _types.SimpleNamespace(**{name: getattr(module, name) for name in module.__all__})
 
 
 def __getattr__(name: str) -> _typing.Any:
     if name == "__all__":
         return _numpy.__all__
-    if name in _MODULES:
-        return _importlib.import_module(_MODULES[name])
+    if name == "special":
+        return _special()
+    if name in ("fft", "linalg", "random"):
+        return _importlib.import_module(f"{__name__}.{name}")
     if name.startswith("_") or not hasattr(_numpy, name):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = _importlib.import_module("autodiff.numpy.names").member(_numpy, name)

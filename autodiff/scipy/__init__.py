@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from autodiff.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from autodiff.scipy import integrate, linalg, optimize, signal, sparse
+    from autodiff.scipy import integrate, linalg, optimize, signal, sparse, special, stats
 
 _LAZY = {
     name: f"autodiff.scipy.{name}"

@@ -56,8 +56,9 @@ from scipy import fft, integrate, signal, special, stats
 from scipy.spatial.transform import Rotation
 
 x = np.random.default_rng(0).uniform(0.1, 0.9, 8)
+np.testing.assert_allclose(special.chdtrc(2.0, ad.tensor(x)), np.exp(-x / 2))  # which has no form on tensors
 for f in (
-    special.logsumexp, special.log_softmax, stats.skew, stats.zscore, stats.gmean,
+    special.logsumexp, special.log_softmax, special.erf, stats.skew, stats.zscore, stats.gmean, stats.entropy,
     lambda x: stats.quantile(x, 0.3), lambda x: fft.rfft(x).imag, lambda x: signal.resample(x, 5),
     lambda x: integrate.cumulative_trapezoid(x, initial=0), lambda x: Rotation.from_euler("xyz", x[:3]).apply(x[3:6]),
 ):

@@ -143,7 +143,7 @@ def adds_in_place(x):
         (np.asarray, "drop the gradient"),
         (lambda x: math.exp(x[0]), "drop the gradient"),
         (np.unwrap, "numpy.unwrap would drop"),
-        (scipy.special.j0, "j0 would drop"),
+        (scipy.special.kei, "kei would drop"),
         (np.subtract.reduce, "subtract.reduce would drop"),
         (lambda x: np.sum(x, initial=1), "numpy.sum would drop.*initial"),
         (lambda x: np.pad(x, 1, "mean"), "numpy.pad would drop.*mode='mean'"),
@@ -209,3 +209,8 @@ def test_a_compiled_gradient_follows_its_argument(f, rng):
     step = ad.compile(lambda x: ad.grad(lambda x: f(as_argument(x.clone(), 0.0)))(x))
     for x in rng.uniform(0.1, 0.9, (5, 4)):
         np.testing.assert_allclose(step(ad.tensor(x)).numpy(), ad.grad(f)(x))
+
+
+def test_the_widest_complex_numbers_have_a_real_part():
+    z = np.array([1 + 2j], np.clongdouble)
+    assert ad.grad(lambda z: np.real(np.sum(z**2)))(z) == 2 - 4j

@@ -24,6 +24,8 @@ def plots(x):
 @pytest.mark.parametrize(
     ("f", "message"),
     [
+        (scipy.stats.norm.logpdf, r"scipy.stats.norm.logpdf .*: call ad.scipy.stats.norm.logpdf instead"),
+        (lambda x: scipy.stats.norm(1, 2).cdf(x), r"scipy.stats.norm.cdf .*: call ad.scipy.stats.norm.cdf"),
         (lambda x: scipy.linalg.expm(np.diag(x)), r"scipy.linalg.expm .*: call ad.scipy.linalg.expm"),
         (lambda x: scipy.optimize.brentq(lambda y: y - x[0], 0, 9), r"call ad.scipy.optimize.brentq"),
         (scipy.stats.skew, r"scipy.stats.skew .*ad.primitive.*SCIPY_ARRAY_API=1"),

@@ -43,6 +43,8 @@ sg.convolve2d(k, m, "same", fillvalue=2); sg.correlate2d(w, m, "same", "symm"); 
 sg.correlate2d(k.real, m.real, "valid")
 """
 CASES = [case for line in EXPRESSIONS.strip().splitlines() for case in line.split("; ")]
+# The dtypes of these differ from one version of SciPy to another.
+VARYING = re.compile("sqrtm|lstsq")
 
 
 def programs(expression, dtype):
@@ -68,13 +70,15 @@ def test_values_and_gradients(expression, dtype, rng):
     expected = leaves(theirs(*inputs))
     weights = [rng.standard_normal(np.shape(y)) * (1 + 0.5j) for y in expected]
 
+    may_differ = "eig(" in expression or (dtype is complex and VARYING.search(expression))
+
     def score(results):
         return sum(np.sum(np.real(y * weight)) for y, weight in zip(leaves(results), weights, strict=True))
 
     def checked(inputs):
         for mine, right in zip(leaves(found := ours(*inputs)), expected, strict=True):
             assert type(mine) is NumpyTensor and mine.shape == np.shape(right)
-            assert mine.dtype == np.asarray(right).dtype or "eig(" in expression
+            assert mine.dtype == np.asarray(right).dtype or may_differ
             np.testing.assert_allclose(mine.numpy(), right, rtol=1e-10, atol=1e-12)
         return score(found)
 

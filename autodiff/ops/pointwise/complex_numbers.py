@@ -31,7 +31,7 @@ def _complex(re: np.ndarray, im: np.ndarray) -> np.ndarray:
 
 
 _PAIR_OF = {dtypes.float32: dtypes.complex64, dtypes.float64: dtypes.complex128}
-_PART_OF = {whole: part for part, whole in _PAIR_OF.items()}
+_PART_OF = {whole: part for part, whole in _PAIR_OF.items()} | {np.dtype(np.clongdouble): np.dtype(np.longdouble)}
 
 
 @primitive(
