@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -19,7 +20,7 @@ from autodiff.ops.elementwise import check_broadcast, promoted
 from autodiff.ops.overriding import overridable
 from autodiff.ops.tensors.creation import LikeOptions, Options, created, new_shape, takes_out, with_device_of
 from autodiff.random.generators import Generator, current_generator, spare
-from autodiff.random.twister import Twister
+from autodiff.random.twister import Twister, coin_flips
 
 __all__ = [
     "bernoulli", "multinomial", "normal", "poisson", "rand", "rand_like", "randint", "randint_like", "randn",
@@ -311,22 +312,25 @@ def _probabilities(p: Operand, name: str) -> Tensor:
     return p
 
 
-def _coin_flips(p: Tensor, shape: tuple[int, ...], generator: Generator | None) -> Tensor:
+def _coin_flips(p: Operand, model: Tensor, generator: Generator | None, name: str) -> Tensor:
+    if isinstance(p, float) and 0 <= p <= 1:
+        return draw(partial(coin_flips, p=p), model.shape, generator, device=_drawn_on(model))
+    p = _probabilities(p, name)
     # In float64, or events rarer than 2⁻²⁴ would come too often, as they do in PyTorch.
     dtype = dtypes.float32 if pytorch.mersenne_twister and p.dtype != dtypes.float64 else dtypes.float64
-    return rand(shape, dtype=dtype, generator=generator, device=p.device) < p
+    return rand(model.shape, dtype=dtype, generator=generator, device=p.device) < p
 
 
 @op
 def bernoulli(input: Tensor, p: float | None = None, *, generator: Generator | None = None) -> Tensor:
     """1 with the probability in each element of `input` (or with `p`), else 0; in its shape and dtype."""
-    return _coin_flips(_probabilities(input if p is None else p, "bernoulli"), input.shape, generator).to(input)
+    return _coin_flips(input if p is None else p, input, generator, "bernoulli").to(input)
 
 
 @method
 def bernoulli_(tensor: Tensor, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
     """Fill with 1 with probability `p`, a number or a tensor, and else with 0; return the tensor."""
-    return tensor.copy_(_coin_flips(_probabilities(p, "bernoulli_"), tensor.shape, generator))
+    return tensor.copy_(_coin_flips(p, tensor, generator, "bernoulli_"))
 
 
 @primitive(batching="broadcast")
