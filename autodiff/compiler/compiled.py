@@ -194,7 +194,7 @@ class Compiled:
     def _cut(self, trail: Trail, where: str, what: str = "") -> None:
         """Cut the function into parts along a trail, or else at a line of its own that reads or does `what`."""
         (function, bound), guesses = as_function(self._function), self._part_of.guesses if self._part_of else 0
-        if self._parts or self._fullgraph or function is None or self._is_transform:
+        if self._parts is not None or self._fullgraph or function is None or self._is_transform:
             return
         if function.__code__ not in trail and guesses < _MOST_GUESSES:
             name = what.removeprefix("argument ") if what.startswith("argument ") else None

@@ -98,8 +98,6 @@ class Guards:
         self.variables: dict[int, str] = {}
         self.objects: list[object] = []
         self.tensors: list[Tensor] = []
-        # How many of those, at the start of the list, are in the call's arguments.
-        self.arguments = 0
         self.first_lines: dict[int, int] = {}
         self._items: dict[int, list[tuple[str, object]]] = {}
         # The ids of the objects that are guarded by their classes and attributes alone, as records are.
@@ -156,6 +154,10 @@ class Guards:
     def is_constant(self, value: object) -> bool:
         """Whether a known object must be the very same in a replay, and the check keeps it alive."""
         return self.variables[id(value)] in self.namespace
+
+    def is_given(self, tensor: Tensor) -> bool:
+        """Whether a known tensor was found in the call's arguments, and not in a model."""
+        return self.variables[id(tensor)] in self._given
 
     def hold(self, value: object) -> int:
         """The position of a known object in `Found.objects`."""
@@ -325,7 +327,7 @@ class Guards:
         code = getattr(function, "__code__", None) if isinstance(function, types.FunctionType) else None
         is_named = code and not (purity.is_trusted(function.__globals__) or code.co_flags & _GATHERS_ARGUMENTS)
         for place, what, value in (*given, (self.constant(function), "the function", function)):
-            self.what, self.arguments = what, len(self.tensors)
+            self.what = what
             self.note(place, value)
             if not (is_named and type(value) in TRACKED_CONTAINERS):
                 self.use(value, strict=value is function)

@@ -133,7 +133,8 @@ class Recording:
             nodes = recomputed(recorder.draft, recorder.segments, [], recorder.nodes, self._results)
             graph = rewritten(Graph(recorder.draft, nodes, given, self._results), recorder.has_exchanged)
             # A function without tensor arguments would fold to nothing, and a loop that times it would time nothing.
-            steady = [block for i, block in zip(self._sources, given, strict=True) if i >= guards.arguments > 0]
+            varies = [*map(guards.is_given, guards.tensors)]
+            steady = [block for i, block in zip(self._sources, given, strict=True) if not varies[i] and any(varies)]
             # Not the graph itself, which holds every constant.
             self.listing = str(graph)
             self.program = program(graph.draft, lowered(graph), given, self._results, steady=steady)

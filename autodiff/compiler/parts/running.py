@@ -86,6 +86,10 @@ class Parts:
             hook = weakref.WeakMethod(self._part)
             self._run = function_like(function, tree, **self._stretches, **{HOOK: lambda callee: hook()(callee)})  # type: ignore[misc]
 
+    def __bool__(self) -> bool:
+        """Whether the function could be cut."""
+        return self._run is not None
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function, run = self.function, self._run
         if run is None or function.__code__ is not self._code:

@@ -103,7 +103,7 @@ def tree_of(function: types.FunctionType) -> ast.FunctionDef | None:
     code = function.__code__
     if code.co_flags & _SUSPENDS:
         return None
-    tree = _made.get(function) or _tree_in("".join(linecache.getlines(code.co_filename, function.__globals__)), code)
+    tree = _made.get(function) or _tree_in("".join(linecache.getlines(code.co_filename)), code)
     return copy.deepcopy(tree)
 
 
