@@ -10,7 +10,8 @@ import numpy as np
 from autodiff import kernels
 from autodiff.compiler.guards import Guards
 from autodiff.compiler.recorder import Recorder
-from autodiff.core import Node, Op, Tensor, backpropagate, nodes_behind, using, wrap, writes
+from autodiff.core import Node, Op, Tensor, backpropagate, mode, nodes_behind, using, without, wrap, writes
+from autodiff.core.levels import levels
 from autodiff.core.op import Output
 from autodiff.graph.fusion import without_dead_work
 from autodiff.graph.lowering import lowered
@@ -20,6 +21,7 @@ from autodiff.graph.recomputing import recomputed
 from autodiff.graph.scheduling import program
 from autodiff.kernels import physical_order
 from autodiff.ops.casting import Region, in_force
+from autodiff.ops.effects import forbid_replay
 from autodiff.trees import leaves
 
 # Each result has a backward program of its own, for when the others get no gradient. Where there are more, as with a
@@ -81,9 +83,15 @@ class Backward(Op):
         return dict(zip(results, self.programs[choice].run([*node.saved, *seeds]), strict=True))
 
     def pull(self, node: Node, g: tuple, parents: tuple, on_tensors: bool) -> Sequence:
+        if on_tensors and not (mode.grad or levels()):
+            # A handler is watching, as when the `backward` of a function that runs in parts is being recorded.
+            forbid_replay("backward reaches a compiled function that ran before this one was called")
+            with without(mode.handlers):
+                found = self.pull(node, tuple(x if x is None else x._values("backward") for x in g), parents, False)
+            return [x if x is None else wrap(x) for x in found]
         if on_tensors:
             raise NotImplementedError(
-                "a compiled function has first derivatives only, outside transforms and other compiled functions; "
+                "a compiled function has first derivatives only, outside transforms; "
                 "compile the function that takes the gradient instead"
             )
         if node.params and (change := node.params.rules.changed()):

@@ -24,7 +24,7 @@ def _writes(node: OpNode) -> set[int]:
 
 
 def _reads(node: OpNode) -> set[int]:
-    return node.reads | {block for step in node.steps or () for block in step.reads}
+    return node.reads.union(*(part.reads for part in (*(node.steps or ()), *node.parts)))
 
 
 def _recomputable(segment: Segment, since: Sequence[OpNode], after: Sequence[OpNode]) -> set[int]:
@@ -48,7 +48,8 @@ def _moved(node: OpNode, slots: dict[int, int]) -> OpNode:
 
     inputs, outputs, overwrites = ([*map(change, side)] for side in (node.inputs, node.outputs, node.overwrites))
     steps = node.steps and [moved(step, change) for step in node.steps]
-    return replace(node, inputs=inputs, outputs=outputs, overwrites=overwrites, steps=steps)
+    parts = [_moved(part, slots) for part in node.parts]
+    return replace(node, inputs=inputs, outputs=outputs, overwrites=overwrites, steps=steps, parts=parts)
 
 
 def recomputed(

@@ -38,7 +38,7 @@ def test_code_that_reads_the_alias_is_replayed():
     layer, calls = torch.nn.Sequential(torch.nn.Linear(3, 3), ReLU()), []
 
     def f(x):
-        if torch.jit.is_scripting() or torch.compiler.is_compiling() or x.dtype != torch.float32:
+        if torch.jit.is_scripting() or torch.compiler.is_exporting() or x.dtype != torch.float32:
             calls.append(x)
         with torch.backends.cuda.sdp_kernel():
             return torch.nn.modules.activation.Tanh()(F.silu(layer(x))).to(torch.float64) * x.shape[0]
@@ -48,6 +48,31 @@ def test_code_that_reads_the_alias_is_replayed():
         for x in torch.randn(3, 2, 3):
             torch.testing.assert_close(compiled(x), f(x), rtol=1e-5, atol=1e-6)
     assert "uncompiled" not in compiled.explain() and not calls
+
+
+def test_a_function_knows_when_it_is_compiled():
+    import torch
+
+    def f(x):
+        return x + torch.compiler.is_compiling()
+
+    compiled = torch.compile(f, backend="eager")
+    assert [g(torch.zeros(())).item() for g in (compiled, compiled, f)] == [1, 1, 0]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_associative_scan(reverse):
+    import torch
+    from torch._higher_order_ops.associative_scan import associative_scan
+
+    def combine(left, right):
+        return left[0] * right[0], right[0] * left[1] + right[1]
+
+    a, b = torch.rand(2, 2, 7, dtype=torch.float64)
+    state, expected = 0, torch.empty_like(b)
+    for t in reversed(range(7)) if reverse else range(7):
+        expected[:, t] = state = a[:, t] * state + b[:, t]
+    torch.testing.assert_close(associative_scan(combine, (a, b), 1, reverse, "generic")[1], expected)
 
 
 def test_fullgraph_stops_no_program():

@@ -179,3 +179,24 @@ def test_a_stored_view_shares_memory_with_its_base():
         y += 1
         x += 5
     assert (row.item(), detached.tolist(), rest.tolist()) == (2, [2, 2], [6])
+
+
+def test_an_assertion_on_a_tensor_is_checked_by_each_replay():
+    compiled = whole(lambda x: ad._assert(x.sum() > 0, "not positive") or x * 2)
+    assert compiled(ad.ones(2)).tolist() == [2, 2]
+    with pytest.raises(AssertionError, match="not positive"):
+        compiled(-ad.ones(2))
+
+
+def test_handlers_that_no_op_can_reach_do_not_stop_a_replay():
+    @whole
+    def function(x, index):
+        try:
+            try:
+                return x[index]
+            except NotImplementedError:
+                return x
+        finally:
+            del index
+
+    assert [function(ad.arange(3.0), ad.tensor([n])).item() for n in (1, 2)] == [1, 2]

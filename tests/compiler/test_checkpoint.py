@@ -52,3 +52,24 @@ def test_checkpoints_save_memory_and_change_nothing(inside):
     (got, held), (_, held_without) = (trained(whole, call, inside) for call in (ad.checkpoint, operator.call))
     assert_close(got, trained(lambda f: f, operator.call, inside)[0])
     assert held < held_without / 2
+
+
+@pytest.mark.parametrize("inside", [True, False], ids=["whole step", "later backward"])
+def test_a_checkpoint_around_attention(inside):
+    def attend(x, w):
+        return (((x @ w) @ x.mT / 3).softmax(-1) @ x.sin()).tanh()
+
+    def gradient(wrap):
+        ad.manual_seed(0)
+        w = ad.randn(8, 8, dtype=ad.float64, requires_grad=True)
+
+        @wrap
+        def function(x):
+            loss = ad.checkpoint(attend, ad.checkpoint(attend, x, w), w).sum()
+            return loss.backward() if inside else loss
+
+        for x in ad.randn(2, 2, 2, 32, 8, dtype=ad.float64):
+            (loss := function(x)) is None or loss.backward()
+        return w.grad
+
+    assert_close(gradient(whole), gradient(lambda f: f))
