@@ -109,6 +109,7 @@ def segment_reduce(
     """
     data = as_inexact(data)
     dim = declare.axis(axis, data.ndim, "segment_reduce")
+    reduce = {"amax": "max", "amin": "min"}.get(reduce, reduce)
     if reduce not in _EMPTY_SEGMENT or (lengths is None) == (offsets is None):
         raise InputError(f"segment_reduce: expected one of {list(_EMPTY_SEGMENT)}, and either lengths or offsets")
     cuts = pad(as_operand(lengths).cumsum(-1), (1, 0)) if offsets is None else as_operand(offsets)

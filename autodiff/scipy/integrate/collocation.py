@@ -25,7 +25,7 @@ from autodiff.transforms.programs import Program, constant, direction, is_tracke
 from autodiff.transforms.reverse import vjp
 
 STAGES = 5
-_ROOTS = np.append(legendre.legroots([0] * (STAGES - 1) + [-1, 1])[:-1], 1)
+_ROOTS = np.append(legendre.legroots([0] * (STAGES - 1) + [-1, 1]).real[:-1], 1)
 NODES = (_ROOTS + 1) / 2
 # A[i, j] is the integral, up to node i, of the polynomial that is 1 at node j and 0 at the others.
 A = legendre.legval(_ROOTS, legendre.legint(np.linalg.inv(legendre.legvander(_ROOTS, STAGES - 1)), lbnd=-1)).T / 2

@@ -151,7 +151,8 @@ def odeint(
     if not isinstance(args, tuple):
         raise TypeError(f"odeint: args must be a tuple, not a {type(args).__name__}")
     run = Run(y0, t, args)
-    fun, jac = (f if tfirst or f is None else functools.partial(_time_first, f) for f in (func, Dfun))
+    fun = func if tfirst else functools.partial(_time_first, func)
+    jac = Dfun if tfirst or Dfun is None else functools.partial(_time_first, Dfun)
     on_arrays, start, times = run.on_arrays(fun, args, timed=True), np.atleast_1d(run.values(y0)), run.values(t)
     jac = run.helper(jac, args, timed=True)
     found = scipy.integrate.odeint(on_arrays, start, times, (), jac, full_output=full_output, tfirst=True, **options)

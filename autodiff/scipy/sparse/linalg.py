@@ -35,7 +35,7 @@ class _Direct(NamedTuple):
 
     def solve(self, pattern: Pattern, values: np.ndarray, b: np.ndarray, transposed: bool) -> tuple[np.ndarray, int]:
         known, factors = _factors.get(pattern, (None, None))
-        if known is None or known.dtype != values.dtype or not np.array_equal(known, values):
+        if known is None or factors is None or known.dtype != values.dtype or not np.array_equal(known, values):
             matrix = scipy.sparse.csc_array((values, tuple(pattern.compact)), pattern.shape)
             try:
                 factors = scipy.sparse.linalg.splu(matrix, self.ordering)
