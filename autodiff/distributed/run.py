@@ -32,7 +32,8 @@ def get_args_parser() -> argparse.ArgumentParser:
     option("master_port", f"a free port there; by default any on one host, and {_DEFAULT_PORT} on several", type=int)
     option("rdzv_endpoint", "those two, as HOST:PORT")
     option("rdzv_id", "a name for the run")
-    option("rdzv_backend", "makes no difference")
+    for name in "rdzv_backend", "rdzv_conf", "local_addr", "monitor_interval", "role", "start_method":
+        option(name, "makes no difference")
     option("standalone", "run on this host alone", action="store_true")
     option("max_restarts", "how often to start all processes again after one fails", type=int, default=0)
     option("module", "the script is a module's name", "-m", action="store_true")

@@ -30,6 +30,9 @@ def start(module: Hooked) -> None:
     )
 
 
+_NO_TORCHSCRIPT = " (jit.script and jit.trace give a plain module in tapegrad: save its state_dict() with torch.save)"
+
+
 def look_up(module: Hooked, name: str) -> Any:
     """`Module.__getattr__`, where modules have tables."""
     attributes = module.__dict__
@@ -38,7 +41,8 @@ def look_up(module: Hooked, name: str) -> Any:
             return members[name]
         if name in (members := attributes["_modules"]):
             return members[name]
-    raise AttributeError(f"'{type(module).__name__}' object has no attribute '{name}'")
+    advice = _NO_TORCHSCRIPT if name in ("save", "save_to_buffer", "_save_for_lite_interpreter") else ""
+    raise AttributeError(f"'{type(module).__name__}' object has no attribute '{name}'{advice}")
 
 
 def remove(module: Hooked, name: str, but: str = "") -> bool:

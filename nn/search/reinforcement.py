@@ -74,13 +74,14 @@ def reinforce(
     require_counts("reinforce", batch_size=batch_size, hidden_size=hidden_size)
     if not 0 <= entropy_weight < math.inf:
         raise ValueError(f"reinforce: entropy_weight must be a number from 0, got {entropy_weight}")
-    with using(generator=ad.Generator().manual_seed(int(rng.integers(2**63)))):
+    # The controller is small, and its choices are read at each step, so it stays on the CPU.
+    with ad.device("cpu"), using(generator=ad.Generator().manual_seed(int(rng.integers(2**63)))):
         controller = _Controller(study.space, hidden_size)
     optimizer, baseline = optim.Adam(controller.parameters(), lr=lr), _Baseline()
     while True:
         rewards, terms = [], []
         for _ in range(batch_size):
-            with ad.enable_grad():
+            with ad.device("cpu"), ad.enable_grad():
                 genome, log_prob, entropy = controller(rng)
             rewards.append(study.reward(genome))
             terms.append((log_prob, entropy))

@@ -105,6 +105,8 @@ def test_torchscript_runs_as_python():
     assert [torch.jit.isinstance(*pair) for pair in asked] == [True, True, False]
     with pytest.raises(NotImplementedError, match=r"jit\.save"):
         torch.jit.save(Cell(), "never written")
+    with pytest.raises(AttributeError, match="state_dict"):
+        torch.jit.script(Cell()).save("never written")
 
 
 def test_without_a_gpu():

@@ -46,3 +46,13 @@ def test_a_saved_state_dict_opens_with_the_default_settings(tmp_path):
     model = torch.nn.Sequential(torch.nn.BatchNorm1d(2)).type(torch.float64)
     torch.save(model.state_dict(), tmp_path / "state.pt")
     assert torch.load(tmp_path / "state.pt")["0.num_batches_tracked"].dtype is torch.float64
+
+
+def test_a_saved_version_has_pytorchs_class(tmp_path):
+    import torch
+
+    torch.save({"version": torch.__version__}, tmp_path / "run.pt")
+    assert torch.serialization.get_unsafe_globals_in_checkpoint(tmp_path / "run.pt") == [
+        "torch.torch_version.TorchVersion"
+    ]
+    assert torch.load(tmp_path / "run.pt", weights_only=False)["version"] > "2.9"

@@ -87,3 +87,12 @@ def test_agrees_with_the_cpu(name):
     for got, want in zip(*found, strict=True):
         assert got.is_cuda and got.dtype == want.dtype
         np.testing.assert_allclose(got.detach().cpu(), want.detach(), rtol=1e-4, atol=1e-5)
+
+
+def test_a_search_by_reinforce_under_the_default_device():
+    def best():
+        return nn.search.reinforce([nn.search.Choice([1, 2, 3]) for _ in range(2)], sum, 7, seed=0).best
+
+    with ad.device("cuda"):
+        found = best()
+    assert found == best()

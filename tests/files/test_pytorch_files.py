@@ -284,3 +284,11 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
     with pytest.raises(pickle.PicklingError):
         save_pytorch([ad.ones(2), lambda: 0], path)
     assert ad.load(path) == 1 and list(tmp_path.iterdir()) == [path]
+
+
+def test_what_max_and_svd_returned(torch, tmp_path):
+    x = torch.tensor([[1.0, 5], [3, 2]])
+    torch.save([x.max(0), torch.linalg.svd(x)], tmp_path / "results.pt")
+    largest, factors = ad.load(tmp_path / "results.pt", weights_only=False)
+    assert (largest.values.tolist(), largest.indices.tolist()) == ([3, 5], [1, 0])
+    assert [tuple(factor.shape) for factor in factors] == [(2, 2), (2,), (2, 2)]

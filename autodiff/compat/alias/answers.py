@@ -23,8 +23,10 @@ from autodiff.ops.effects import is_recording
 from autodiff.transforms.batching import Batch
 
 
-class _Version(str):
+class TorchVersion(str):
     """A string that compares as a version does, with strings, tuples and parsed versions, as PyTorch's does."""
+
+    __module__ = "torch.torch_version"  # checkpoints hold it, and PyTorch must be able to open them
 
     @staticmethod
     def _numbers(version: Any) -> list[int]:
@@ -50,7 +52,7 @@ class _Version(str):
 
 
 # The release of PyTorch whose behaviour the tests compare with.
-VERSION = _Version("2.13.0+tapegrad")
+VERSION = TorchVersion("2.13.0+tapegrad")
 
 
 def always(value: Any) -> Callable:
@@ -133,7 +135,7 @@ ANSWERS: dict[str, dict[str, Any]] = {
         "rocm": None,
         "xpu": None,
     },
-    "torch_version": {"TorchVersion": _Version, "__version__": VERSION},
+    "torch_version": {"TorchVersion": TorchVersion, "__version__": VERSION},
     # Compilers. Python runs as Python here.
     "jit": {
         **dict.fromkeys(["is_scripting", "is_tracing"], no),

@@ -15,6 +15,7 @@ import numpy as np
 from autodiff import devices, dtypes
 from autodiff.core import Tensor, wrap
 from autodiff.ops.namespace import Size, TypedStorage, as_strided
+from autodiff.ops.reduce.sorting import ValuesIndices
 from autodiff.overrides.subclasses import retyped
 from autodiff.parameter import Parameter
 from autodiff.serialization.pickles import names
@@ -260,6 +261,8 @@ def trusting_unpickler(file: Any, rebuilder: Rebuilder, pickle_module: Any, **op
                 return value
             if f"{module}.{name}" in rebuilder.names:
                 return rebuilder.names[f"{module}.{name}"][0]
+            if module == "torch.return_types":
+                return _named_results
             _check_not_lacking(module, name)
             if (value := names.ours(module, name)) is None:
                 raise LoadError(f"names {module}.{name}, which tapegrad lacks. In PyTorch, save a state_dict() instead")
@@ -274,6 +277,12 @@ def trusting_unpickler(file: Any, rebuilder: Rebuilder, pickle_module: Any, **op
         dispatch = pickle._Unpickler.dispatch | {pickle.BUILD[0]: _build}
 
     return Trusting(file, **options)
+
+
+def _named_results(results: tuple, hidden: Any = None) -> tuple:
+    """What `max` or `svd` returned. Only a pair of values and their indices keeps its names."""
+    is_pair = len(results) == 2 and results[1].dtype == dtypes.int64 and results[0].shape == results[1].shape
+    return ValuesIndices(*results) if is_pair else tuple(results)
 
 
 class _Anything(dict):
