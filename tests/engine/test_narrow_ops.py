@@ -68,7 +68,7 @@ def computed_or_refused(compute, case):
     try:
         return compute()
     except TypeError as problem:
-        if not (REFUSED.search(str(problem)) and re.match("linalg|complex|householder|ldl|inv_ex", case.name)):
+        if not (REFUSED.search(str(problem)) and re.match("(scipy.)?linalg|complex|householder|ldl|inv_ex", case.name)):
             raise
         return None
 
