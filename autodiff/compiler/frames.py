@@ -186,6 +186,9 @@ class FrameTracer(StackCopy):
             for other in others:
                 self._push(self._local(frame, other))
             value = self._local(frame, last)
+        elif op == "STORE_FAST":
+            # A container shows again where the variable is loaded.
+            return self._escape([value for value in self._take(1) if not self._is_tracked(value)])
         elif op in ("CALL", "CALL_KW"):
             value = self._call(frame, *self._take(1 + name + (op == "CALL_KW")))
         elif op in ("COPY", "SWAP"):
@@ -221,8 +224,8 @@ class FrameTracer(StackCopy):
         elif type(top) is Count:
             if op == "TO_BOOL" or op.endswith(("IF_TRUE", "IF_FALSE")):
                 self.counters.assume(self.stack.pop(), "{} != 0", self.guards.origin)
-        elif self._is_tracked(top) and (op == "STORE_FAST" or op.endswith("_NONE")):
-            self.stack.pop()  # a variable shows it again where it is loaded
+        elif self._is_tracked(top) and op.endswith("_NONE"):
+            self.stack.pop()
 
     def _item(self, table: dict, key: Any) -> object:
         return self.counters.loaded(table, key, self.guards.note_item(table, key, pins=False))

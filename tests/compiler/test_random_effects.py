@@ -68,7 +68,7 @@ def history(seed, wrap, monkeypatch):
     lines = ["global total, latest", "y = x + 1", random_block(rng, statements), "return x, y"]
     if seed % 2:
         lines[2:2] = ["optimizer.zero_grad()", "h = (y * weight).sin() * weight + 1"]
-        lines[-1:] = ["loss = (h * x).cos().sum()", rng.choice(ENDINGS), "optimizer.step()", "return loss, y"]
+        lines[-1:] = ["loss = (h * x.tanh()).cos().sum()", rng.choice(ENDINGS), "optimizer.step()", "return loss, y"]
     body = "\n".join(lines)
     source, file = f"{WORLD}{LEARNER}def function(x):\n{textwrap.indent(body, '    ')}\n", f"program_{seed}.py"
     monkeypatch.setitem(linecache.cache, file, (len(source), None, source.splitlines(True), file))
