@@ -101,7 +101,7 @@ POOLED_BYTES = 32_768
 # A free block is idle when this many requests have passed it over.
 POOL_PATIENCE = 4096
 # A request takes a free block of up to this multiple of its size.
-POOL_OVERSIZE = 1.5
+POOL_OVERSIZE = 2
 # The pool grows to this multiple of the most that was lately in use at once, or so many bytes more than that, before
 # it cuts its free blocks afresh: the phases of a small step want different sizes, and can then each keep their own.
 POOL_SLACK = 1.25

@@ -309,3 +309,24 @@ def test_an_argument_of_a_transform_must_be_an_input(transform, scaled):
 def test_a_function_inside_a_transform_may_read_parameters():
     w = nn.Parameter(ad.tensor(3.0))
     assert ad.grad(function(ad, lambda ctx, x: x * w, lambda ctx, g: g * w))(2.0) == 3
+
+
+def test_results_that_a_function_keeps_are_copied():
+    kept = {"output": ad.zeros(5000), "gradient": ad.ones(5000)}
+
+    class Reusing(ad.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, y):
+            fresh = x + y
+            return kept["output"].copy_(x), fresh, fresh
+
+        @staticmethod
+        def backward(ctx, *gradients):
+            return kept["gradient"], gradients[1]
+
+    x, y = (ad.full((5000,), value, requires_grad=True) for value in (2.0, 3.0))
+    reused, first, second = Reusing.apply(x, y)
+    (reused + 7 * first).sum().backward()
+    for tensor in (*kept.values(), second.detach()):
+        tensor[:] = -1
+    assert [z.unique().tolist() for z in (reused, first, x.grad, y.grad)] == [[2], [5], [1], [7]]

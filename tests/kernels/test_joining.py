@@ -33,3 +33,13 @@ def test_wide_margins_keep_the_sign_of_their_zeros(draw, dtype, value):
     got, want = kernels.pad(x, dtype.type(value), widths=((5000, 1100),)), np.full((2, 6103), value, dtype)
     want[:, 5000:5003] = x
     assert got.tobytes() == want.tobytes()
+
+
+@pytest.mark.parametrize("starts", [[8, 0, 4, 2, 6], [0, 2, 3, 6, 8], [0, 2, 4, 6, 9]])
+def test_many_pieces_are_assembled_whether_or_not_they_overlap(draw, starts):
+    total, pieces = draw(starts[-1] // 9 + 10, 7, order=(0, 1)), [draw(2, 7) for _ in starts]
+    want = np.zeros_like(total)
+    for start, piece in zip(starts, pieces, strict=True):
+        want[start : start + 2] += piece
+    kernels.assemble_into(total, [total[start : start + 2] for start in starts], pieces)
+    np.testing.assert_array_equal(total, want)
