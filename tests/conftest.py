@@ -1,4 +1,3 @@
-import gc
 import importlib
 import inspect
 import os
@@ -119,11 +118,3 @@ def torchvision(torch):
 def timm(torchvision):
     with warnings.catch_warnings(action="ignore"):
         return oracle("timm")
-
-
-@pytest.fixture
-def small_heap():
-    """A recording lists every object that exists, which is slow among all those of pytest and PyTorch."""
-    gc.freeze()
-    yield
-    gc.unfreeze()

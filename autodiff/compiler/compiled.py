@@ -272,6 +272,8 @@ class Compiled:
             if self._part_of and recorder.active and sum(bool(node.steps) for node in recorder.nodes) < _LEAST_OPS:
                 self._is_too_small = True
                 return None, [], result
+            if recorder.active:
+                pool.release()  # so that the passes do not add their memory to that of the call
             with _refusals(recorder):
                 recorder.check_finished(settings == _settings())
                 recording = Recording(recorder, self._function, result, self._part_of) if recorder.active else None

@@ -76,6 +76,9 @@ class Heap:
     """`value in heap` says whether an object that the garbage collector tracks was there before this, until `close`."""
 
     def __init__(self) -> None:
+        # A recording makes many objects that last, which would set off collections of the whole heap.
+        self._was_collecting = gc.isenabled()
+        gc.disable()
         gc.collect(0)
         # The old objects that are known, kept alive so that no id is used again. The first are those that still count
         # as young: none, unless another thread is collecting, or this Python has no generations.
@@ -158,3 +161,5 @@ class Heap:
         gc.callbacks.remove(self._before_collection)
         self._old.clear()
         self._on_tensor = None
+        if self._was_collecting:
+            gc.enable()

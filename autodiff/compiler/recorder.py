@@ -84,8 +84,6 @@ class Recorder(Replaying):
         self.draft = Draft()
         self.nodes: list[OpNode] = []
         self.segments: list[Segment] = []
-        # The blocks that any node writes.
-        self.written: set[int] = set()
         self.heap, self.watcher = heap, Watcher(heap)
         self.watcher.repeats_changes = True
         self.guards, self.refuse, self.started = self.watcher.guards, self.watcher.refuse, tick()
@@ -154,7 +152,7 @@ class Recorder(Replaying):
         """Whether an array's values may differ in a replay."""
         if id(array) in self._places:
             block = self._places[id(array)][0]
-            return self.draft.blocks[block].values is None or block in self.written
+            return self.draft.blocks[block].values is None or block in self.draft.written
         return bool(self._holders_of(array))
 
     def _holders_of(self, array: Any) -> list[Tensor]:
@@ -219,7 +217,6 @@ class Recorder(Replaying):
         """Add a node, and note the gradients that an error in it would leave. Returns whether it can raise."""
         self.nodes.append(node)
         for block in set().union(*(step.writes for step in self.draft.steps)):
-            self.written.add(block)
             self.unexplained.pop(block, None)
             self.originals.pop(block, None)
         calls = [step for step in self.draft.steps if isinstance(step, Call)]

@@ -37,7 +37,7 @@ class Backward(Op):
 
     def __init__(self, recorder: Recorder, outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         draft, self.draft = recorder.draft, recorder.draft
-        forward_nodes, forward_blocks, written = recorder.nodes, len(draft.blocks), set(recorder.written)
+        forward_nodes, forward_blocks, written = recorder.nodes, len(draft.blocks), set(draft.written)
         roots, targets = [y._node for y in outputs], [x._node for x in sources]
         self.orders = [physical_order(y.shape, y._array.strides) for y in outputs]
         self.every, apart = tuple(range(len(outputs))), len(outputs) if len(outputs) <= _MOST_APART else _FIRST_APART

@@ -173,6 +173,6 @@ def all_writable(tensors: Sequence["Tensor"], op_name: str) -> list[np.ndarray]:
             raise RuntimeError(f"{op_name}: this input of a Function is read-only; write to a clone()")
     if mode.journal is not None:
         for tensor, array in zip(tensors, arrays, strict=True):
-            mode.journal.append((tensor, array.copy()))
+            mode.journal.append((tensor, kernels.copy(array)))
     writes.stamp([*map(writes.entry, arrays)], op_name)
     return arrays

@@ -108,7 +108,7 @@ class Finder:
             if not all(_is_steady(x) and x.dtype == y.dtype and x._array.size > 0 for x in inputs):
                 return False
             if (weights := self._known(inputs[0])) and weights.is_normalised:
-                return self._attend(weights, *inputs, y)
+                return self._attend(weights, inputs[0], inputs[1], y)
             q, k = inputs
             fits = q.shape[-1] <= tuning.FUSED_HEAD_FEATURES and q.shape[-2] > tuning.FEW_QUERIES
             scores = _Scores(tick(), (q._array, k._array), (q._node, k._node)) if fits else None

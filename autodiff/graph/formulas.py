@@ -74,7 +74,7 @@ class _Uses:
     """Which nodes read each block of a graph, and where in it each is overwritten."""
 
     def __init__(self, graph: Graph) -> None:
-        self.blocks = graph.draft.blocks
+        self.blocks, self._written = graph.draft.blocks, graph.draft.written
         # None stands for the caller.
         self.readers: dict[int, set] = defaultdict(set, {block: {None} for block in (*graph.given, *graph.results)})
         self.writes: dict[int, list[int]] = defaultdict(list)
@@ -92,7 +92,7 @@ class _Uses:
     def is_constant(self, x: Buffer) -> bool:
         """Whether a value is one float, the same in each call."""
         values = self.blocks[x.slot].values
-        return values is not None and values.size == 1 and x.dtype in KERNEL_FLOATS and x.slot not in self.writes
+        return values is not None and values.size == 1 and x.dtype in KERNEL_FLOATS and x.slot not in self._written
 
 
 def with_activations(graph: Graph, leaders: Collection[Op]) -> Graph:

@@ -21,6 +21,7 @@ def traced(
     results = result if isinstance(result, tuple | list) else [] if result is None else [result]
     inputs, outputs = [x if x is None else x.buffer for x in arrays], [x if x is None else x.buffer for x in results]
     written = {block for step in draft.steps for block in step.writes}
+    draft.written |= written
     return OpNode(op, options, inputs, outputs, [x for x in inputs if x and x.slot in written], draft.steps), result
 
 

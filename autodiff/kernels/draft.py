@@ -237,7 +237,9 @@ class Draft:
         # The constants that buffers point to by address.
         self.tables: list[Any] = []
         self.blocks: list[Block] = []
-        # Those of the op that was added last.
+        # The blocks that any op has written.
+        self.written: set[int] = set()
+        # The steps of the op that was added last.
         self.steps: list[Step] = []
         # The op that is being added, and the first block that its running planner has made.
         self.name, self._first_block = "", 0

@@ -53,7 +53,6 @@ def test_it_takes_the_steps_of_a_loop_written_by_hand(precision):
     ]
 
 
-@pytest.mark.usefixtures("small_heap")
 @pytest.mark.parametrize("compile", [False, True])
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_a_resumed_run_equals_an_unbroken_one(precision, compile, tmp_path):

@@ -209,7 +209,6 @@ def test_custom_functions_see_what_they_do_in_pytorch(cast_inputs, torch):
     assert seen_by(ad) == seen_by(torch)
 
 
-@pytest.mark.usefixtures("small_heap")
 class TestCompiled:
     def test_each_state_has_its_own_recording(self):
         weight, x = ad.randn(6, 6, requires_grad=True), ad.randn(3, 6)

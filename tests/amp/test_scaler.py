@@ -36,7 +36,6 @@ def test_steps_skips_and_scales_are_pytorchs(torch, rng):
         np.testing.assert_allclose(ours.detach().numpy(), theirs.detach().numpy(), atol=1e-5)
 
 
-@pytest.mark.usefixtures("small_heap")
 @pytest.mark.parametrize("compiles", [False, True])
 def test_it_finds_a_scale_at_which_float16_keeps_small_gradients(compiles):
     weight, x = nn.Parameter(ad.ones(1, 4)), ad.ones(2, 4)
@@ -60,7 +59,6 @@ def test_it_finds_a_scale_at_which_float16_keeps_small_gradients(compiles):
     np.testing.assert_allclose(weight.detach().numpy(), 1 - 2e-3 * taken, atol=1e-5)
 
 
-@pytest.mark.usefixtures("small_heap")
 def test_a_whole_step_runs_uncompiled_and_says_why():
     weight = nn.Parameter(ad.ones(2))
     optimizer, scaler = ad.optim.SGD([weight], 0.25), ad.GradScaler("cpu", growth_interval=1)

@@ -139,3 +139,7 @@ def test_a_mask_that_changes_before_the_backward_pass():
 def test_wide_heads_are_left(monkeypatch):
     monkeypatch.setattr(tuning, "FUSED_HEAD_FEATURES", 4)
     assert "attention" not in check(stepped(FUSED["plain"]))
+
+
+def test_it_is_fused_inside_a_checkpoint():
+    assert "softmax" not in check(stepped(lambda *inputs: ad.checkpoint(FUSED["bias"], *inputs)))

@@ -103,3 +103,14 @@ def test_a_long_rule_is_one_op():
 
 def test_a_sum_of_short_rows_is_left_alone():
     assert "fused_sum" not in check(lambda x: (x * x).sum(1), (16384, 2))
+
+
+def test_a_number_that_the_forward_pass_has_written_is_no_constant():
+    def function(x, w):
+        scale = ad.tensor([1.0])
+        scale[0] += w[0, 0]
+        return (x * scale) @ w
+
+    compiled, x = whole(function), ad.randn(64, 64, requires_grad=True)
+    for w in (ad.randn(64, 8), ad.randn(64, 8)):
+        assert_close(*(ad.autograd.grad(f(x, w).sum(), x) for f in (compiled, function)), 2e-5)

@@ -12,8 +12,6 @@ from autodiff.kernels.cuda import tuning
 from autodiff.kernels.registry import load
 from nn import functional as F
 
-pytestmark = pytest.mark.usefixtures("small_heap")
-
 
 class Recurrent(nn.Module):
     def __init__(self):

@@ -185,7 +185,7 @@ def test_a_write_takes_its_key_from_the_cpu_but_not_the_other_way(key, value):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_one_optimizer_serves_both_devices(compiled, small_heap):
+def test_one_optimizer_serves_both_devices(compiled):
     found = []
     for devices in (("cpu", "cuda", "cpu"), ("cpu",) * 3):
         parameters = [ad.arange(3.0, device=device).add(at).requires_grad_() for at, device in enumerate(devices)]

@@ -40,7 +40,7 @@ def test_detectors(name):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_fit_moves_batches_to_the_model(compiled, small_heap):
+def test_fit_moves_batches_to_the_model(compiled):
     ad.manual_seed(0)
     x, model = ad.randn(64, 4), nn.Linear(4, 2, device="cuda")
     loader = DataLoader(TensorDataset(x, (x[:, 0] > 0).long()), batch_size=16)

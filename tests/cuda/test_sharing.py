@@ -30,7 +30,7 @@ def test_temporaries_outlast_their_kernels_under_any_stream(cupy):
     assert y.tolist() == [3] * len(x)
 
 
-def test_a_compiled_function_sees_its_writes_through_an_alias(cupy, small_heap):
+def test_a_compiled_function_sees_its_writes_through_an_alias(cupy):
     def bump(written, read):
         written.add_(1)
         return read * 2
@@ -42,7 +42,7 @@ def test_a_compiled_function_sees_its_writes_through_an_alias(cupy, small_heap):
         assert compiled(ad.from_dlpack(memory), ad.from_dlpack(memory)).tolist() == [2] * 4
 
 
-def test_a_compiled_function_writes_interleaved_tensors(cupy, small_heap):
+def test_a_compiled_function_writes_interleaved_tensors(cupy):
     def bump(even, odd):
         even.add_(1)
         odd.add_(2)

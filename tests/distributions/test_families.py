@@ -201,7 +201,7 @@ def test_tiny_concentrations_do_not_underflow_to_the_centre():
         for name in FAMILIES
     ],
 )
-def test_replays_under_compile_and_maps_under_vmap(name, small_heap):
+def test_replays_under_compile_and_maps_under_vmap(name):
     def step(given):
         p = build(ad, name, given)
         draws = p.rsample() if p.has_rsample else p.sample()

@@ -145,7 +145,6 @@ def test_a_formula_that_returns_an_input_copies_and_broadcasts_it():
 
 
 @pytest.mark.filterwarnings("ignore::autodiff.compiler.compiled.EagerWarning")
-@pytest.mark.usefixtures("small_heap")
 @pytest.mark.parametrize("wrap", [lambda f: f, ad.compile])
 def test_users_ops_see_the_present_numbers_and_context(wrap):
     scale, shift = 0.0, contextvars.ContextVar("shift", default=0.0)

@@ -270,7 +270,7 @@ WRITES = {
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("which", range(3))
 @ad.no_grad()
-def test_a_later_write_to_an_input_does_not_show(write, which, small_heap):
+def test_a_later_write_to_an_input_does_not_show(write, which):
     x, weight, skip = inputs = [ad.randn(shape) for shape in ((256, 16), (16, 16), (256, 16))]
     wanted = np.maximum(x.numpy() @ weight.numpy().T + skip.numpy(), 0)
     y = F.relu(F.linear(x, weight) + skip)

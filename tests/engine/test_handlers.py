@@ -100,7 +100,6 @@ def test_a_handler_may_outlast_the_transform_in_which_it_began():
     assert mode.handlers == mode.intercepting == []
 
 
-@pytest.mark.usefixtures("small_heap")
 @pytest.mark.parametrize("prepare", [lambda f: f, ad.compile], ids=["eager", "compiled"])
 def test_a_backward_hook_replaces_gradients_until_it_is_removed(prepare):
     w = ad.ones(2, requires_grad=True)

@@ -124,7 +124,7 @@ def test_forward_mode_second_order_and_vmap(case, name, kernels):
 @pytest.mark.large
 @pytest.mark.parametrize("case", [x for x in CASES if x.vmap and x.replays], ids=lambda case: case.name)
 @pytest.mark.parametrize("name", NAMES)
-def test_compiled_on_new_values(case, name, small_heap):
+def test_compiled_on_new_values(case, name):
     def outputs_and_gradients(*xs):
         outputs = leaves(case.call(ad, *xs))
         if tracked := [y for y in outputs if y.requires_grad]:

@@ -250,7 +250,7 @@ def test_every_op_is_in_the_table(device):
 
 @cases(lambda case: case.vmap and case.replays and case.inputs)
 @pytest.mark.parametrize("steps", ["python", pytest.param("native", marks=pytest.mark.large)])
-def test_compiled_on_new_values(case, steps, monkeypatch, small_heap):
+def test_compiled_on_new_values(case, steps, monkeypatch):
     if steps == "python":
         # This still shows that no op freezes a value, without the minutes that the kernels take to compile.
         add = Draft.add

@@ -126,7 +126,6 @@ def test_a_subclass_of_no_grad_needs_no_constructor_call():
     assert ad.is_grad_enabled()
 
 
-@pytest.mark.usefixtures("small_heap")
 def test_compiled_and_eager_steps_add_to_the_same_gradient():
     w = ad.zeros(50_000, requires_grad=True)
 

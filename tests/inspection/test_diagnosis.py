@@ -80,7 +80,7 @@ def test_switching_and_threads():
         ad.set_detect_anomaly(False)
 
 
-def test_compiled_functions_run_eagerly_when_observed(small_heap):
+def test_compiled_functions_run_eagerly_when_observed():
     f = ad.compile(lambda x: (x + 1).log())
     f(ad.ones(3))
     with ad.profile() as profile, ad.detect_anomaly():

@@ -172,7 +172,7 @@ def test_with_256_classes_the_ignored_label_must_be_stated():
         assert metric.per_class() == dict.fromkeys(classes, 1.0)
 
 
-def test_a_step_compiles(small_heap):
+def test_a_step_compiles():
     def losses(compile):
         ad.manual_seed(0)
         model = small("unet_mini", widths=(4, 4))

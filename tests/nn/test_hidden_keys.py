@@ -31,7 +31,6 @@ def results(attention, arrays, g, device, **options):
     return [x.numpy(force=True) for x in (y, *ad.autograd.grad(y, inputs, ad.tensor(g, device=device)))]
 
 
-@pytest.mark.usefixtures("small_heap")
 @pytest.mark.parametrize("attention", [F.scaled_dot_product_attention, in_separate_ops, mapped, compiled])
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 3e38])
 @pytest.mark.parametrize("hiding", ["padding", "blocks", "causal"])

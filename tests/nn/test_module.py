@@ -233,7 +233,7 @@ def test_a_shared_buffer_stays_shared_in_a_cast():
     assert model.double()[0].running_mean is model[1].running_mean and model[1].running_mean.dtype == ad.float64
 
 
-def test_a_compiled_step_switches_modes_and_zeroes_a_bucket(small_heap):
+def test_a_compiled_step_switches_modes_and_zeroes_a_bucket():
     model, bucket = nn.Sequential(nn.Linear(1, 1, bias=False)), ad.zeros(1)
     model[0].weight.grad, model.noise = bucket.view(1, 1), [nn.Dropout(1.0)]
 

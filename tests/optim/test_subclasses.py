@@ -66,7 +66,7 @@ def test_hooks_run_once_around_a_step_of_any_origin():
         assert calls == ["hook", "step"]
 
 
-def test_a_compiled_step_notices_a_new_hook(small_heap):
+def test_a_compiled_step_notices_a_new_hook():
     optimizer, weight = stepped(ad, optim.SGD, lr=1)
     step = ad.compile(lambda: optimizer.step(), fullgraph=True)
     step(), step()

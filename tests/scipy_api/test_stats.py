@@ -181,7 +181,7 @@ def test_frozen_forms_and_scipys_own_methods():
         ad.grad(lambda kappa: stats.vonmises.cdf(1.0, kappa))(2.0)
 
 
-def test_dtypes_and_replay(small_heap):
+def test_dtypes_and_replay():
     def energy(x, scale):
         return (stats.norm.logpdf(x, 0, scale) + stats.gamma(2, scale=scale).logpdf(x)).sum()
 

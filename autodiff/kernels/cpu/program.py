@@ -75,7 +75,12 @@ class Program:
             if isinstance(step, Launch):
                 plan.launch(step.kernel, step.parts, *map_buffers(located, step.args))
             elif isinstance(step, Loop):
-                loop = plan, step.formula, step.dtype, *map_buffers(located, (tuple(step.inputs), tuple(step.outputs)))
+                loop: tuple = (
+                    plan,
+                    step.formula,
+                    step.dtype,
+                    *map_buffers(located, (tuple(step.inputs), tuple(step.outputs))),
+                )
                 if not (add_short_loop(*loop) or add_formula(*loop)):
                     raise AssertionError(f"{step.names} no longer fit a loop")
             ends.append(len(plan.words))
@@ -114,7 +119,7 @@ class Program:
         if self._helpers and self._helpers > len(shared_driver().workers):
             shared_driver().start_workers(self._helpers + 1)
         arena = buffers.pool.take(self.arena_bytes + 1)
-        operands = [arena, *arrays, *map(operator.call, self._results), *self._constants]
+        operands: list = [arena, *arrays, *map(operator.call, self._results), *self._constants]
         for segment in self._segments:
             segment(operands)
         return operands[1 + len(arrays) : 1 + len(arrays) + len(self._results)]
