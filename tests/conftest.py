@@ -12,6 +12,7 @@ import pytest
 
 import autodiff as ad
 from autodiff.kernels import tuning
+from autodiff.ops import overriding
 from autodiff.ops.routes import records
 from tests import interpreters
 
@@ -35,13 +36,20 @@ def pytest_configure(config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """On the GPU, a case that is known to lack a form there must say so."""
+    """On the GPU, a case that is known to lack a form there must say so.
+
+    A sparse tensor makes every function look for overrides, which ends with its test.
+    """
+    disarms = "sparse" in item.nodeid and True not in overriding.reasons
     try:
         return (yield)
     except NotImplementedError as error:
         if "no GPU form" in str(error) and re.search(CPU_ONLY, item.name):
             pytest.xfail(str(error))
         raise
+    finally:
+        if disarms and True in overriding.reasons:
+            overriding.disarm(True)
 
 
 @pytest.hookimpl(tryfirst=True)

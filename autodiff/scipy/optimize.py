@@ -10,9 +10,11 @@ import scipy.optimize
 
 from autodiff.core import Operand, Tensor
 from autodiff.scipy.callbacks import Run, as_one_tensor, values_of
+from autodiff.scipy.calls import rest_of
 from autodiff.transforms.implicit_function import implicit, refusing
 
 __all__ = ["bisect", "brenth", "brentq", "fixed_point", "fsolve", "newton", "ridder", "root"]
+__getattr__ = rest_of(scipy.optimize)
 
 
 def _packed(args: Any) -> tuple:

@@ -105,7 +105,7 @@ def sparse_compressed_tensor(
     stored = _own_values(values, dtype, device, requires_grad)
     if starts.ndim != 1 or plain.ndim != 1:
         raise NotImplementedError(f"{name}: there are no batches of compressed matrices; use a COO tensor for them")
-    counts = np.diff(starts.astype(np.int64))
+    counts: np.ndarray = np.diff(starts.astype(np.int64))
     if stored.shape[:1] != plain.shape:
         raise InputError(f"{name}: got {len(plain)} indices, and values of shape {stored.shape}")
     if not starts.size or starts[0] != 0 or starts[-1] != len(plain) or (starts[1:] < starts[:-1]).any():
@@ -128,14 +128,16 @@ def sparse_csr_tensor(
 
     Entry k is `values[k]`, in column `col_indices[k]`. The options are those of `sparse_coo_tensor`.
     """
-    return sparse_compressed_tensor(crow_indices, col_indices, values, size, **options | {"layout": Layout.sparse_csr})
+    options["layout"] = Layout.sparse_csr
+    return sparse_compressed_tensor(crow_indices, col_indices, values, size, **options)
 
 
 def sparse_csc_tensor(
     ccol_indices: Operand, row_indices: Operand, values: Operand, size: Sequence[int] | None = None, **options: Any
 ) -> SparseTensor:
     """`sparse_csr_tensor`, with rows and columns exchanged."""
-    return sparse_compressed_tensor(ccol_indices, row_indices, values, size, **options | {"layout": Layout.sparse_csc})
+    options["layout"] = Layout.sparse_csc
+    return sparse_compressed_tensor(ccol_indices, row_indices, values, size, **options)
 
 
 def _convert_indices_from_coo_to_csr(input: Tensor, size: int, *, out_int32: bool = False) -> Tensor:
@@ -224,7 +226,7 @@ def to_sparse(
     if not min(tensor.ndim, 1) <= sparse_dim <= tensor.ndim or (is_sparse and sparse_dim != tensor.sparse_dim()):
         raise InputError(f"to_sparse: this tensor of shape {tensor.shape} cannot have {sparse_dim} sparse dimensions")
     if not isinstance(tensor, SparseTensor):
-        is_kept = np.asarray(kernels.to_host((tensor != 0)._values("to_sparse")))
+        is_kept: Any = np.asarray(kernels.to_host((tensor != 0)._values("to_sparse")))
         is_kept = is_kept.any(tuple(range(sparse_dim, tensor.ndim))) if sparse_dim < tensor.ndim else is_kept
         pattern = Pattern(np.argwhere(is_kept).T, is_kept.shape, is_coalesced=True)
         tensor = SparseTensor(pattern, values_at(tensor, pattern))

@@ -16,7 +16,7 @@ from autodiff.ops.product.sparsity import Pattern
 from autodiff.ops.shape.joining import cat
 from autodiff.sparse import construction, products, reductions
 from autodiff.sparse.construction import in_layout, index_array, values_at
-from autodiff.sparse.tensor import FORMS, Layout, SparseTensor, lacking
+from autodiff.sparse.tensor import FORMS, Layout, SparseTensor, lacking, stored
 
 # Functions that take 0 to 0. The linear ones need no coalescing first.
 _LINEAR = "neg negative conj conj_physical detach clone"
@@ -185,7 +185,9 @@ def _get_item(input: Any, key: Any) -> Tensor:
     key = key if isinstance(key, tuple) else (key,)
     if not isinstance(input, SparseTensor) or not all(type(i) is int or isinstance(i, np.integer) for i in key):
         raise lacking("indexing by anything but integers (see index_select)")
-    return functools.reduce(lambda x, index: x.select(0, index), key, input)
+    for index in key:
+        input = input.select(0, index)
+    return input
 
 
 @form("cat", "concat", "concatenate")
@@ -236,7 +238,7 @@ def _equal(input: Tensor, other: Tensor) -> bool:
     if input.shape != other.shape:
         return False
     pairs = (input, other), (other, input)
-    return all(a.coalesce().values().equal(b.sparse_mask(a.coalesce()).values()) for a, b in pairs)
+    return all(a.coalesce().values().equal(stored(b.sparse_mask(a.coalesce()))) for a, b in pairs)
 
 
 @form("copy_")

@@ -64,10 +64,10 @@ def _shifted(input: Tensor, dim: int, dtype: DType, name: str) -> tuple[SparseTe
 def softmax(input: Tensor, dim: int, *, dtype: DType = None) -> Tensor:
     """The softmax of a sparse tensor's entries along `dim`. Absent elements count as -inf, and stay absent."""
     tensor, shifted, totals = _shifted(input, dim, dtype, "softmax")
-    return in_layout(tensor._with(shifted.exp() / totals).to(input.dtype if dtype is None else dtype), input.layout)
+    return in_layout(tensor._with((shifted.exp() / totals).to(input.dtype if dtype is None else dtype)), input.layout)
 
 
 def log_softmax(input: Tensor, dim: int, *, dtype: DType = None) -> Tensor:
     """The logarithm of `softmax`, at the entries."""
     tensor, shifted, totals = _shifted(input, dim, dtype, "log_softmax")
-    return in_layout(tensor._with(shifted - totals.log()).to(input.dtype if dtype is None else dtype), input.layout)
+    return in_layout(tensor._with((shifted - totals.log()).to(input.dtype if dtype is None else dtype)), input.layout)

@@ -158,7 +158,7 @@ class SparseTensor(Tensor):
             raise lacking("assigning grad")
         self._entries()[1].grad = None
 
-    _grad = grad  # type: ignore[assignment] # so that an optimizer raises, and does not pass over the tensor
+    _grad = grad  # so that an optimizer raises, and does not pass over the tensor
 
     def _assign_data(self, value: Tensor) -> None:
         if not isinstance(value, SparseTensor):
@@ -178,10 +178,10 @@ class SparseTensor(Tensor):
         elif values.requires_grad and values.is_leaf and mode.grad:
             raise RuntimeError(f"{name}: a leaf that requires grad can change in place only under no_grad")
         else:
-            result = result.to(self.device, self.dtype).to_sparse(layout=self._layout)
-            new = result._stored.clone()
+            fitted: Any = result.to(self.device, self.dtype).to_sparse(layout=self._layout)
+            new = fitted._stored.clone()
             new = new if mode.grad else new.requires_grad_(values.requires_grad)
-            self._hold(result._pattern, new, self._layout, self._index_dtype)
+            self._hold(fitted._pattern, new, self._layout, self._index_dtype)
         return self
 
     def _require(self, layout: Layout, name: str) -> tuple[Pattern, Tensor]:

@@ -323,7 +323,9 @@ def test_every_method_does_what_it_does_on_computed_values(source, monkeypatch):
             results = leaves(member(*arguments) if callable(member) else member)
         except Exception as error:
             return type(error), []
-        return [type(z) for z in results], [np.asarray(z.detach()) for z in (*results, y) if isinstance(z, ad.Tensor)]
+        return [type(z) for z in results], [
+            np.asarray(z.detach().to_dense()) for z in (*results, y) if isinstance(z, ad.Tensor)
+        ]
 
     for name in dir(ad.Tensor):
         if not name.startswith("_") and "empty" not in name:

@@ -18,12 +18,13 @@ from autodiff.ops.elementwise import promoted
 from autodiff.ops.product.sparse_products import sampled_product
 from autodiff.ops.product.sparsity import Pattern, is_scipy_sparse
 from autodiff.scipy.callbacks import Run, as_one_tensor, values_of
-from autodiff.scipy.calls import like_scipy
+from autodiff.scipy.calls import like_scipy, rest_of
 from autodiff.sparse import SparseTensor, from_scipy
 from autodiff.transforms.implicit_function import implicit, refusing
 from autodiff.transforms.programs import Program
 
 __all__ = ["cg", "spsolve"]
+__getattr__ = rest_of(scipy.sparse.linalg)
 # For each pattern, its latest factors and what they are of. The backward pass needs them again, as may a loop.
 _factors: weakref.WeakKeyDictionary[Pattern, tuple[np.ndarray, Any]] = weakref.WeakKeyDictionary()
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from autodiff.kernels import tuning
 from autodiff.kernels.cpu.loops.copying import add_copy, dense
+from autodiff.kernels.cpu.loops.sparse import row_times
 from autodiff.kernels.cpu.runtime import Buffer, Plan, helper, kernel, planner, share
 from autodiff.kernels.cpu.simd import Pointer, keep_rolled, lanes, load, splat, store, total
 
@@ -59,10 +60,7 @@ def _multiply_direction(part: int, parts: int, s: State, turn: int, matrix: tupl
     (values, starts, columns), (first, stop), curvature = matrix, share(s.n, part, parts), 0.0
     if not _square(s, turn, parts) <= s.given[2]:
         for row in range(first, stop):
-            found = 0.0
-            for k in range(starts[row], starts[row + 1]):
-                keep_rolled()
-                found += values[k] * s.p[columns[k]]
+            found = row_times(s.p, values, columns, int(starts[row]), starts[row + 1])
             s.product[row] = found
             curvature += found * s.p[row]
     s.curvatures[part] = curvature

@@ -80,14 +80,31 @@ def _multiply_rows(part: int, parts: int, out: Pointer, x: Pointer, matrix: tupl
             at += step
 
 
+@helper
+def row_times(x: Pointer, values: Pointer, columns: Pointer, first: int, stop: int) -> float:
+    """The entries from `first` up to `stop` times a vector. Two sums halve the turns and the wait for each addition."""
+    even, odd = 0.0, 0.0
+    while first + 1 < stop:
+        keep_rolled()
+        even += values[first] * x[columns[first]]
+        odd += values[first + 1] * x[columns[first + 1]]
+        first += 2
+    if first < stop:
+        even += values[first] * x[columns[first]]
+    return even + odd
+
+
 @kernel
 def _multiply_vector(part: int, parts: int, out: Pointer, x: Pointer, matrix: tuple, sizes: tuple) -> None:
     (values, starts, columns, order), (rows, _, is_ordered) = matrix, sizes
     for row in range(_first_row(starts, rows, part, parts), _first_row(starts, rows, part + 1, parts)):
+        if is_ordered:
+            out[row] = row_times(x, values, columns, int(starts[row]), starts[row + 1])
+            continue
         found = 0.0
         for k in range(starts[row], starts[row + 1]):
             keep_rolled()
-            found += _value(values, order, k, is_ordered) * x[columns[k]]
+            found += values[order[k]] * x[columns[k]]
         out[row] = found
 
 
