@@ -54,7 +54,7 @@ class _Segment:
     def __init__(self, f: Callable, args: tuple, kwargs: dict) -> None:
         self.f, self.arguments, self.swaps = f, map_leaves(_frozen, (args, kwargs)), active_swaps.get()
         self.autocast = Region(*in_force())
-        self.found: dict[int, tuple] = {}
+        self.found: dict[int, Node] = {}
 
     def run(self, args: tuple, kwargs: dict) -> Any:
         start = tick()
@@ -105,11 +105,13 @@ class _Segment:
 
             for position, node in enumerate(nodes):
                 writes.check(node)
-                self.found[position] = node.op, map_leaves(lasting, node.saved)
+                self.found[position] = Node(node.op, (), map_leaves(lasting, node.saved), None, (), None)
+                captured = zip(node.parents, node.saved, strict=False)
+                writes.check_values(self.guard, [x for parent, x in captured if parent and parent.number < start])
 
 
 class _Forgotten(Op):
-    """The op of a node whose saved values are gone. The first pull gives it back its own op and values."""
+    """The op of a node whose saved values are gone. For each pull, it gets its own op and values back."""
 
     name, saves = "checkpoint", True
 
@@ -118,11 +120,16 @@ class _Forgotten(Op):
         self.elementwise, self.carries_mask = (getattr(op, name, False) for name in ("elementwise", "carries_mask"))
 
     def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
-        if self.position not in self.segment.found:
+        if not node.saved and self.position not in self.segment.found:
             self.segment.repeat()
-        node.op, node.saved = self.segment.found.pop(self.position)
-        writes.check(node)
-        return node.op.pull(node, g, parents, on_tensors)
+        # The new values may lie in recycled memory, whose last write came after this node. So a new node guards them.
+        (recomputed,) = node.saved or [self.segment.found.pop(self.position)]
+        writes.check(recomputed)
+        node.op, node.saved = recomputed.op, recomputed.saved
+        try:
+            return node.op.pull(node, g, parents, on_tensors)
+        finally:
+            node.op, node.saved = self, (recomputed,)
 
 
 def checkpoint(

@@ -148,3 +148,16 @@ def test_dropout_under_vmap(randomness, count):
     gradient = ad.grad(lambda x: ((y := nn.Dropout(0.5)(x)).sum(), y), has_aux=True)
     slopes, values = ad.vmap(gradient, randomness=randomness)(ad.ones(3, 64))
     assert slopes.tolist() == values.tolist() and len(set(map(tuple, values.tolist()))) == count
+
+
+def test_a_checkpoint_may_recompute_into_memory_that_has_been_written_since():
+    def gradient(call):
+        h = x = ad.linspace(-1, 1, 128 * 64, dtype=ad.float64).reshape(128, 64).requires_grad_()
+        for _ in range(6):
+            hidden = h * call(lambda h: h.tanh() * 2, h)
+            hidden[:, 0] += 1
+            h = h + hidden
+        del hidden
+        return [ad.autograd.grad(h.sum(), x, retain_graph=again)[0] for again in (True, False)]
+
+    ad.testing.assert_close(gradient(ad.checkpoint), gradient(lambda f, h: f(h)))
