@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autodiff import dtypes, linalg
-from autodiff.core import Operand, Tensor
+from autodiff.core import Operand, Tensor, as_operand
 from autodiff.errors import InputError
 from autodiff.linalg.common import diagonal_of, epsilon, identity_like
 from autodiff.ops.shape.joining import cat as _cat
@@ -214,7 +214,7 @@ class _HalfOpenInterval(_Between):
 
 
 def _whole_and(value: Tensor, holds: Tensor) -> Tensor:
-    return holds if getattr(value, "dtype", None) in dtypes.EXACT else holds & (value % 1 == 0)
+    return holds if getattr(value, "dtype", None) in dtypes.EXACT else holds & (as_operand(value).detach().frac() == 0)
 
 
 class _IntegerInterval(_Between):

@@ -182,8 +182,8 @@ class _Half(Reparameterized, TransformedDistribution):
         return self.base_dist.scale
 
     def log_prob(self, value: Operand) -> Tensor:
-        value = as_float(value, self.scale)
-        return where(value < 0, -math.inf, super().log_prob(value))
+        density = super().log_prob(value)
+        return density if self._validate_args else where(as_float(value, self.scale) < 0, -math.inf, density)
 
 
 class HalfNormal(_Half):

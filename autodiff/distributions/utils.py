@@ -45,7 +45,7 @@ class derived(lazy_property):
 
 
 def _broadcast(name: str, tensors: list[Tensor]) -> list[Tensor]:
-    shapes = {x.shape for x in tensors}
+    shapes = {x.shape for x in tensors} - {()} or {()}
     shape = shapes.pop() if len(shapes) == 1 else check_broadcast(name, *(x.shape for x in tensors))
     if on_gpu := [x for x in tensors if x.is_cuda]:
         tensors = [x if x.ndim else x.to(on_gpu[0].device) for x in tensors]

@@ -3,6 +3,7 @@
 The generator gives only a key. NumPy's samplers then make the draws, as a function of that key and the parameters.
 """
 
+import threading
 from collections.abc import Callable
 
 import numpy as np
@@ -11,7 +12,7 @@ from autodiff import dtypes
 from autodiff.core import Primitive, Tensor, primitive
 from autodiff.ops.declare import in_fallback
 from autodiff.ops.pointwise.incomplete import gamma_quantile_slope
-from autodiff.random import rand, randint, randn
+from autodiff.random import rand, randn
 
 Shape = tuple[int, ...]
 
@@ -42,17 +43,36 @@ def inside_unit_interval(x: Tensor) -> Tensor:
     return x.clamp(float(info.tiny), 1 - float(info.eps) / 2)
 
 
+class _Spare(threading.local):
+    """Setting a generator's state costs a tenth as much as seeding one, so each thread keeps one."""
+
+    def __init__(self) -> None:
+        self.rng = np.random.Generator(np.random.SFC64(0))
+
+    def started_from(self, key: np.ndarray) -> np.random.Generator:
+        """It, seeded with the bits of four floats, and stirred as SFC64's own seeding does."""
+        words = {"state": np.ascontiguousarray(key).view(np.uint64)}
+        self.rng.bit_generator.state = {"bit_generator": "SFC64", "state": words, "has_uint32": 0, "uinteger": 0}
+        self.rng.bit_generator.random_raw(12)
+        return self.rng
+
+
+_spare = _Spare()
+
+
 def _keyed(op: Primitive, shape: Shape, *parameters: Tensor, **options: Callable) -> Tensor:
     like = parameters[0]
     if like.is_meta:
         return like.expand(shape).clone()
-    key = randint(2**62, (2,), device="cpu")
-    return op(key, *[in_fallback(x).cpu().expand(shape) for x in parameters], **options).to(like.device)
+    key = rand(4, dtype=dtypes.float64, device="cpu")
+    wide = [in_fallback(x.cpu() if x.is_cuda else x) for x in parameters]
+    values = op(key, *[x if x.shape == shape else x.expand(shape) for x in wide], **options)
+    return values.to(like.device) if like.is_cuda else values
 
 
 @primitive()
 def _sampled(key: np.ndarray, *parameters: np.ndarray, sampler: Callable) -> np.ndarray:
-    return np.asarray(sampler(np.random.default_rng(key), *parameters), parameters[0].dtype, order="C")
+    return np.asarray(sampler(_spare.started_from(key), *parameters), parameters[0].dtype, order="C")
 
 
 def sampled(sampler: Callable, shape: Shape, *parameters: Tensor) -> Tensor:
@@ -62,7 +82,7 @@ def sampled(sampler: Callable, shape: Shape, *parameters: Tensor) -> Tensor:
 
 @primitive(a=lambda g, a, out: g * gamma_quantile_slope(a, out))
 def _log_gammas(key: np.ndarray, a: np.ndarray) -> np.ndarray:
-    rng, is_small = np.random.default_rng(key), a < 1
+    rng, is_small = _spare.started_from(key), a < 1
     # A draw for a + 1, times a uniform one to the power 1 / a, is a draw for a. Its logarithm cannot underflow.
     logs = np.asarray(np.log(rng.standard_gamma(a + is_small)), order="C")
     if is_small.any():

@@ -25,12 +25,16 @@ def forms(title, names, inputs, *constants):
 
 def keyed_draws(lib, key):
     """With their key fixed, draws are a function of their parameters."""
-    rates = key.double() + 1
+    key, rates = key.double() / 9, key.double() + 1
     return draws._sampled(key, rates, sampler=counts._poisson_draws), draws._log_gammas(key, rates)
 
 
 def keyed_draws_in_numpy(key):
-    return np.random.default_rng(key).poisson(key + 1), np.log(np.random.default_rng(key).standard_gamma(key + 1))
+    first, second = (np.random.Generator(np.random.SFC64()) for _ in range(2))
+    for rng in (first, second):
+        rng.bit_generator.state |= {"state": {"state": (key / 9).view(np.uint64)}}
+        rng.bit_generator.random_raw(12)
+    return first.poisson(key + 1), np.log(second.standard_gamma(key + 1))
 
 
 CASES = [
@@ -57,5 +61,5 @@ CASES = [
         lambda df, x: scipy.stats.t.logpdf(x, df),
         torch=False,
     ),
-    Case("keyed draws", keyed_draws, [integers(9, 2)], keyed_draws_in_numpy, torch=False),
+    Case("keyed draws", keyed_draws, [integers(9, 4)], keyed_draws_in_numpy, torch=False),
 ]

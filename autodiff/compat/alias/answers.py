@@ -126,6 +126,7 @@ def _device_module(device: Any = None) -> Any:
 
 # For each path below `torch`, its names.
 ANSWERS: dict[str, dict[str, Any]] = {
+    "serialization": {"MAP_LOCATION": Any},  # an annotation
     "version": {
         "__version__": VERSION,
         "git_version": "",

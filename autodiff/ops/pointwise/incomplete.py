@@ -14,20 +14,21 @@ import numpy as np
 from autodiff import dtypes, kernels
 from autodiff.core import Operand, Tensor, primitive
 from autodiff.kernels import Formula
-from autodiff.ops.declare import function, in_place, method
+from autodiff.ops.declare import accumulating, function, in_place, method
 from autodiff.ops.elementwise import promoted
-from autodiff.ops.pointwise.arithmetic import exp
+from autodiff.ops.pointwise.arithmetic import exp, sqrt
 from autodiff.ops.pointwise.conditional import where
 from autodiff.ops.pointwise.special_functions import digamma, lgamma
 from autodiff.ops.pointwise.transcendental import expm1, from_scipy, log1p, xlog1py, xlogy
+from autodiff.ops.tensors.conversion import constant_on_device_of
 
 
 @functools.cache
-def _rule(first: float, last: float, count: int) -> np.ndarray:
-    """Nodes and weights (2, count) for a decaying function on u > 0: equal steps in t, where u = exp(t - exp(-t))."""
-    t, step = np.linspace(first, last, count, retstep=True)
+def _rule(dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """Nodes and weights for a decaying function of u > 0: equal steps in t, where u = exp(t - exp(-t))."""
+    t, step = np.linspace(*((-3.6, 4.2, 80) if dtype == dtypes.float64 else (-2.8, 3.3, 32)), retstep=True)
     nodes = np.exp(t - np.exp(-t))
-    return np.stack([nodes, step * nodes * (1 + np.exp(-t))])
+    return nodes.astype(dtype), (step * nodes * (1 + np.exp(-t))).astype(dtype)
 
 
 @primitive(composite=lambda *values, term: term.function(*values).sum(-1), batching="broadcast")
@@ -35,37 +36,34 @@ def _sum_of_terms(*values: np.ndarray, term: Formula) -> np.ndarray:
     return kernels.sum_of(term, *values, axes=(max(x.ndim for x in values) - 1,))[..., 0]
 
 
-def _integrator(integrand: Callable) -> Callable[..., Tensor]:
-    """A function (width, *parameters) that integrates `integrand(u, *parameters)` from 0 on, elementwise.
+def _integrator(term: Callable) -> Callable[..., Tensor]:
+    """A function of tensors that sums the formula `term(node, weight, *tensors)` over the rule, in one kernel."""
+    formula = Formula(term, term.__code__.co_argcount)
 
-    The integrand falls by about 1/e over `width`, which is negative for an integral towards -∞.
-    """
-    arity = integrand.__code__.co_argcount + 2
-    term = Formula(lambda node, weight, width, *others: weight * integrand(node * width, *others), arity)
-
-    def integrate(width: Tensor, *parameters: Tensor) -> Tensor:
-        rule = _rule(-3.6, 4.2, 80) if width.dtype == dtypes.float64 else _rule(-2.8, 3.3, 32)
-        columns = [x.unsqueeze(-1) for x in (width.detach(), *parameters)]
-        return width.detach() * _sum_of_terms(*map(width.new_tensor, rule), *columns, term=term)
+    @accumulating
+    @functools.wraps(term)
+    def integrate(*parameters: Tensor) -> Tensor:
+        like = parameters[-1]
+        rule = [constant_on_device_of(x, like) for x in _rule(like._array.dtype)]
+        return _sum_of_terms(*rule, *[x.unsqueeze(-1) for x in parameters], term=formula)
 
     return integrate
 
 
 @_integrator
-def _gamma_tail(u: Any, a: Any, x: Any, score: Any) -> Any:
-    """The gamma density of log x at log x + u, over that at log x, times its logarithm's derivative in a."""
-    return (score + u) * exp(a * u - x * expm1(u))
-
-
-def gamma_quantile_slope(a: Tensor, log_x: Tensor) -> Tensor:
-    """The derivative of log x in a, where x moves so that P(a, x) stays the same."""
-    x = log_x.exp()
+def gamma_quantile_slope(node: Any, weight: Any, a: Any, log_x: Any) -> Any:
+    """Of (a, log x): the derivative of log x in a, where x moves so that P(a, x) stays the same."""
+    x = exp(log_x)
     is_low = x < a + 1
     # The lower tail decays slowly for a small a, so it is taken from P(a, x) = P(a + 1, x) + xᵃ e⁻ˣ / Γ(a + 1).
     raised = where(is_low, a + 1, a)
-    score, width = log_x - digamma(raised), 1 / (abs(raised - x) + x.sqrt())
-    tail = _gamma_tail(where(is_low, -width, width), raised, x, score)
-    return where(is_low, (x * tail - score) / a, tail)
+    # The density of log x falls by about 1/e over `width`. `score + u` is its logarithm's derivative in the shape.
+    score, width = log_x - digamma(raised), 1 / (abs(raised - x) + sqrt(x))
+    width = where(is_low, -width, width)
+    u = node * width
+    tail = width * (score + u) * exp(raised * u - x * expm1(u))
+    # The rule integrates exp(-node) to 1, which brings the recurrence's own term under the sum.
+    return weight * where(is_low, (x * tail - score * exp(-node)) / a, tail)
 
 
 def gamma_log_density(a: Tensor, x: Tensor) -> Tensor:
@@ -127,10 +125,11 @@ def beta_log_density(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
 
 
 @_integrator
-def _beta_tail(u: Any, a: Any, b: Any, x: Any, score: Any, in_a: Any) -> Any:
-    """As `_gamma_tail`, for the density of logit x. The derivative is in a where `in_a` is 1, and else in b."""
+def _beta_tail(node: Any, weight: Any, width: Any, a: Any, b: Any, x: Any, score: Any, in_a: Any) -> Any:
+    """The derivative of I(a, b, x) over the density of logit x: in a where `in_a` is 1, and else in b."""
+    u = -node * width
     growth = log1p(x * expm1(u))
-    return (score + in_a * u - growth) * exp(a * u - (a + b) * growth)
+    return weight * width * (score + in_a * u - growth) * exp(a * u - (a + b) * growth)
 
 
 def beta_shape_slope(a: Tensor, b: Tensor, x: Tensor, y: Tensor, in_a: bool) -> Tensor:
@@ -146,8 +145,8 @@ def beta_shape_slope(a: Tensor, b: Tensor, x: Tensor, y: Tensor, in_a: bool) -> 
     step = (a * log_x + b * log_y - log_beta(a, b)).exp() / a
     score = where(is_first, log_x, log_y) - digamma(where(is_first, a + 1, b)) + digamma(a + b)
     width = 1 / (abs((a + 1) * y - b * x) + ((a + b + 1) * x * y).sqrt())
-    tail = _beta_tail(-width, a + 1, b, x, score + 1 / (a + b), is_first.to(x.dtype))
-    slope = step * (score - x * (a + b) * tail)
+    tail = _beta_tail(width.detach(), a + 1, b, x, score + 1 / (a + b), is_first.to(x.dtype))
+    slope = step * (score + x * (a + b) * tail)
     return where(inside, where(is_low, slope, -slope), 0)
 
 
