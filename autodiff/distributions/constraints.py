@@ -10,6 +10,7 @@ from autodiff import dtypes, linalg
 from autodiff.core import Operand, Tensor, as_operand
 from autodiff.errors import InputError
 from autodiff.linalg.common import diagonal_of, epsilon, identity_like
+from autodiff.ops.effects import recorder
 from autodiff.ops.shape.joining import cat as _cat
 from autodiff.ops.shape.joining import stack as _stack
 
@@ -346,6 +347,8 @@ class _PositiveSemidefinite(_Symmetric):
 
 class _PositiveDefinite(_Symmetric):
     def check(self, value: Tensor) -> Tensor:
+        if recorder():  # which cannot replay a factorisation that may fail
+            return _symmetric_and(value, lambda x: (linalg.eigvalsh(x) > 0).all(-1))
         # By the factorisation that `MultivariateNormal` makes, so that the two agree on nearly singular matrices.
         return _symmetric_and(value, lambda x: linalg.cholesky_ex(x)[1] == 0)
 

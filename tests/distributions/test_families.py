@@ -14,6 +14,13 @@ import autodiff as ad
 from autodiff import distributions as D
 from tests.distributions.families import FAMILIES, build, parameters
 
+
+
+def each_family_but_quickly(*quick):
+    marked = [pytest.param(name, marks=[pytest.mark.large] * (name not in quick)) for name in FAMILIES]
+    return pytest.mark.parametrize("name", marked)
+
+
 each_family = pytest.mark.parametrize("name", FAMILIES)
 # PyTorch approximates Bessel's function, and takes the multinomial's total in float32.
 ROUGH = {"VonMises": 1e-6, "Multinomial": 1e-6}
@@ -97,7 +104,7 @@ def test_expands_pickles_and_keeps_float32(name):
     assert not ad.equal(*wide.sample((20,)).unbind(1)[:2])
 
 
-@each_family
+@each_family_but_quickly("Beta", "Gamma", "Poisson", "LKJCholesky")
 def test_draws_follow_the_density(name):
     """Under p, the score has mean 0. And a pathwise gradient has the mean of the score-function one."""
     given, count = parameters(ad), 4000
@@ -194,13 +201,7 @@ def test_tiny_concentrations_do_not_underflow_to_the_centre():
     assert abs(draws.mean() - 0.25) < 0.04 and (abs(draws - 0.5) > 0.4).float().mean() > 0.99
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name if name in ("Gamma", "Poisson", "Categorical") else pytest.param(name, marks=pytest.mark.large)
-        for name in FAMILIES
-    ],
-)
+@each_family_but_quickly("Poisson")
 def test_replays_under_compile_and_maps_under_vmap(name):
     def step(given):
         p = build(ad, name, given)

@@ -55,7 +55,7 @@ CASES = [
         torch=False,
     ),
     Case(
-        "Student's density",
+        "distributions StudentT density",
         lambda lib, df, x: Student(df).log_density(x),
         [lambda rng: rng.uniform([1, 40], [9, 90]), (2,)],
         lambda df, x: scipy.stats.t.logpdf(x, df),

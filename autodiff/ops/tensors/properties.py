@@ -66,6 +66,12 @@ def _size_if_whole(items: tuple) -> tuple:
     return size_of(items) if {int}.issuperset(map(type, items)) else items
 
 
+@attribute
+def _cdata(tensor: Tensor) -> int:
+    """A number that no other living tensor has. Pyro compares these."""
+    return id(tensor)
+
+
 @method
 def size(tensor: Tensor, dim: int | None = None) -> Any:
     """The shape, or the length of one axis."""
