@@ -12,8 +12,9 @@ USES: dict[str, Callable] = {
     "Gamma log_prob": lambda D, x, a, b: D.Gamma(a, b).log_prob(b),
     "Gamma rsample": lambda D, x, a, b: D.Gamma(a, b).rsample(),
     "Beta rsample, log_prob": lambda D, x, a, b: (p := D.Beta(a, b)).log_prob(p.rsample()),
-    "Dirichlet rsample, KL": lambda D, x, a, b: (p := D.Dirichlet(a)).rsample()[:, 0]
-    + D.kl_divergence(p, D.Dirichlet(b)),
+    "Dirichlet rsample, KL": lambda D, x, a, b: (
+        (p := D.Dirichlet(a)).rsample()[:, 0] + D.kl_divergence(p, D.Dirichlet(b))
+    ),
     "StudentT log_prob": lambda D, x, a, b: D.StudentT(a, x, b).log_prob(a),
     "HalfCauchy log_prob": lambda D, x, a, b: D.HalfCauchy(a).log_prob(b),
     "LogNormal log_prob": lambda D, x, a, b: D.LogNormal(x, a).log_prob(b),

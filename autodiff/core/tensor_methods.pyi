@@ -139,6 +139,9 @@ class TensorMethods:
         """input ^ other, for bool and integer tensors."""
     def _assign(self, result: Tensor, name: str) -> Tensor:
         """Make `target` hold `result`, the fresh output of op `name`, and return it."""
+    @property
+    def _cdata(self) -> builtins.int:
+        """A number that no other living tensor has. Pyro compares these."""
     def _repr_html_(self) -> str: ...
     def _typed_storage(self) -> TypedStorage:
         """`untyped_storage`, with elements of this tensor's dtype."""

@@ -88,7 +88,7 @@ class _Factored(Distribution):
 
     # Not broadcast, so that a matrix that the batch shares is solved with once.
     _unbroadcasted_scale_tril: Tensor
-    _shared = ("_unbroadcasted_scale_tril",)
+    _shared: tuple[str, ...] = ("_unbroadcasted_scale_tril",)
 
     def _one_of(self, *matrices: Operand | None) -> tuple[str, Any]:
         given = [(name, matrix) for name, matrix in zip(_SPREADS, matrices, strict=True) if matrix is not None]
@@ -243,7 +243,7 @@ class LowRankMultivariateNormal(Gaussian):
 
     @derived
     @uncast
-    def _unbroadcasted_scale_tril(self) -> Tensor:  # type: ignore[override]
+    def _unbroadcasted_scale_tril(self) -> Tensor:
         # With the diagonal scaled to 1, the matrix to factor has no eigenvalue below 1.
         root = self._unbroadcasted_cov_diag.sqrt().unsqueeze(-1)
         factor = self._unbroadcasted_cov_factor / root

@@ -321,7 +321,11 @@ class Uniform(Law):
     def sf(self, x: Tensor) -> Tensor:
         return 1 - x
 
-    ppf, isf = cdf, sf
+    def ppf(self, p: Tensor) -> Tensor:
+        return p
+
+    def isf(self, p: Tensor) -> Tensor:
+        return 1 - p
 
     def mean(self) -> Value:
         return 0.5

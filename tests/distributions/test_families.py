@@ -15,7 +15,6 @@ from autodiff import distributions as D
 from tests.distributions.families import FAMILIES, build, parameters
 
 
-
 def each_family_but_quickly(*quick):
     marked = [pytest.param(name, marks=[pytest.mark.large] * (name not in quick)) for name in FAMILIES]
     return pytest.mark.parametrize("name", marked)
