@@ -345,6 +345,7 @@ _current: list[Callable] = []
 
 
 def _start(aliased: bool) -> None:
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     if aliased:
         import autodiff
 
