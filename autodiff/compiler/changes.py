@@ -172,8 +172,8 @@ class Changes:
             if not _is_same(contents(change.holder), items):
                 refuse(f"it changes {change.origin[1]}, which is state outside it", change.origin[0])
 
-    def finish(self) -> None:
-        """The function has returned: find what it has changed."""
+    def finish(self, affected: Sequence[object]) -> None:
+        """The function has returned: find what it has changed. Effects may change the `affected` objects."""
         for whole in self._containers.values():
             holder, now = whole.holder, contents(whole.holder)
             if not whole.appended and _is_same(now, whole.old):
@@ -194,7 +194,10 @@ class Changes:
                 order = {key: i for i, key in enumerate(dict.keys(changed[0].holder))}
                 changed.sort(key=lambda entry: order.get(entry.key, -1))
             self.made += changed
+        others = {*map(id, affected)}
         for change in self.made:
+            if id(change.holder) in others:
+                raise Unreplayable(f"it changes {change.origin[1]}, which is state outside it")
             if change.appended:
                 length = len(change.old) + change.appended
                 if len(change.new) != min(length, getattr(change.holder, "maxlen", None) or length):

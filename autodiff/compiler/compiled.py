@@ -168,7 +168,9 @@ class Compiled:
         entries, shapes = self._entries, _shapes((args, kwargs))
         most = _MOST_FOR_A_PART if self._part_of else MOST_RECORDINGS
         if sum(entry.shapes == shapes for entry in entries) < most and self._failures < MOST_FAILURES:
-            if len(entries) >= most and not self._fullgraph and not self._has_earned(shapes):
+            # Where each new shape fills a package's cache, too, only those that come again are worth a recording.
+            is_choosy = len(entries) >= most or self._fills >= MOST_FAILURES
+            if is_choosy and not self._fullgraph and not self._has_earned(shapes):
                 return self._function(*args, **kwargs)
             return self._record(args, kwargs, shapes)
         if self._calls_since_recording > self._pause:
@@ -274,6 +276,8 @@ class Compiled:
                 return None, [], result
             if recorder.active:
                 pool.release()  # so that the passes do not add their memory to that of the call
+            if filled := watcher.filled_cache():
+                recorder.refuse(f"it keeps adding to the cache of {filled}")
             with _refusals(recorder):
                 recorder.check_finished(settings == _settings())
                 recording = Recording(recorder, self._function, result, self._part_of) if recorder.active else None
@@ -281,8 +285,8 @@ class Compiled:
             # A replay cannot move a tensor, so from now on the arguments move before the call.
             self._reorders += 1
             return None, [], result
-        if watcher.is_filling_cache and self._fills < MOST_FAILURES:
-            self._fills += 1
+        self._fills = self._fills + 1 if filled else 0
+        if 0 < self._fills <= MOST_FAILURES:  # the next call will find it filled
             return None, [], result
         check = guards.build()
         tensors = recorder.unchanged_state(check, args, kwargs)

@@ -457,6 +457,13 @@ class Guards:
             self.note(f"{self.constant(listing)}({self.variables[id(holder)]})", table := listing(holder))
             self.use(table, strict)
 
+    def first_failure(self, found: Any) -> int | None:
+        """Given what the check says of the recorded call: a guard that fails, or that now finds another object."""
+        if type(found) is int:
+            return found
+        pairs = zip([*self.tensors, *self.held.values()], [*found, *getattr(found, "objects", ())], strict=True)
+        return next((self.first_lines[id(old)] for old, new in pairs if new is not old), None)
+
     def build(self) -> Callable[[tuple, dict], list[Tensor] | int]:
         """check(args, kwargs) gives the tensors now in the places of `tensors`, or the number of a guard that fails."""
         # Containers that were distinct must stay so, or a change to one would show in the other.

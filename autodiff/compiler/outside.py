@@ -4,22 +4,34 @@ Where the object of an attribute is not known, as in `layers[i].weight`, that at
 object in reach, and on each that comes into reach later.
 """
 
+import gc
 import inspect
 import types
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 from autodiff.compiler.attributes import GETTERS, MISSING, is_reflective, names_read_by, static_attribute, users_bases
 from autodiff.compiler.guards import Guards
 from autodiff.compiler.heap import Heap
-from autodiff.compiler.purity import CACHED, is_native
+from autodiff.compiler.purity import CACHED, PLAIN, is_native
 from autodiff.core import Tensor
 
 
 def _weakly(method: Callable) -> Callable:
     reference = weakref.WeakMethod(method)
     return lambda *args: reference()(*args)  # type: ignore[misc]
+
+
+def _cached_results(cached: Any) -> list[object]:
+    """The objects, other than plain values, that an `lru_cache` function can return without running."""
+    parts = [x for x in gc.get_referents(cached) if x is not vars(cached) and x is not cached.__wrapped__]
+    # A bounded cache shows its keys and results before its table, and the other kind only the table.
+    table = [x for x in parts if type(x) is dict][-1]
+    keys = {id(table), *map(id, table)}
+    results = table.values() if cached.cache_info().maxsize is None else [x for x in parts if id(x) not in keys]
+    return [x for x in results if not isinstance(x, (type, *PLAIN)) and type(x) is not object]
 
 
 class OutsideState:
@@ -34,8 +46,8 @@ class OutsideState:
         self.on_tensor: Callable[[Tensor], None] = lambda tensor: None
         self.obstacle: str | None = None
         self._functions: dict[int, list[types.FunctionType]] = defaultdict(list)
-        # The ids of the code of the `lru_cache` functions in reach.
-        self.cached_codes: set[int] = set()
+        # The `lru_cache` functions that have been used, with their counts of misses at first.
+        self._caches: dict[Any, int] = {}
         # The objects that an unknown value may be, and how attributes of unknown values were used.
         self._candidates: dict[int, object] = {}
         self._unresolved: set[tuple[str | None, bool]] = set()
@@ -55,6 +67,10 @@ class OutsideState:
     def refuse(self, reason: str, where: str = "") -> None:
         """Note that a line (by default the one now running) cannot be replayed, and stop looking."""
         self.obstacle = self.obstacle or f"{where or self.guards.where}: {reason}"
+
+    def filled_cache(self) -> str | None:
+        """The name of a cached function that has run since the watch began, and so may have kept a new object."""
+        return next((x.__qualname__ for x, misses in self._caches.items() if x.cache_info().misses != misses), None)
 
     def on_instruction(self) -> None:
         """An instruction is about to run."""
@@ -85,8 +101,6 @@ class OutsideState:
         if isinstance(value, Tensor):
             self.guards.changes.note_tensor(value)
             self.on_tensor(value)
-        elif isinstance(value, CACHED):
-            self.cached_codes.add(id(getattr(value.__wrapped__, "__code__", None)))
         elif isinstance(value, types.FunctionType):
             self._functions[id(value.__code__)].append(value)
         if not isinstance(value, types.ModuleType):
@@ -96,6 +110,11 @@ class OutsideState:
         """An outside object goes where its use cannot be followed."""
         if isinstance(value, types.ModuleType):
             self._add_candidate(value)
+        elif isinstance(value, CACHED):
+            self._caches.setdefault(value, value.cache_info().misses)
+            for result in _cached_results(value):
+                self.guards.adopt(result)
+                self.guards.use(result, strict=False)
         elif is_reflective(value):
             self.read_unknown(None, strict)
         elif isinstance(value, GETTERS):

@@ -121,7 +121,7 @@ def why_unreplayable(value: object) -> str | None:
     elif all(base in _WATCHABLE for base in filter(is_native, type(value).__mro__)):
         return None
     elif isinstance(value, CACHED) and marks.is_third_party(marks.namespace_of(value).get("__file__") or ""):
-        return None  # an installed package's cache, such as einops keeps of its patterns, is taken to be never stale
+        return None  # an installed package's cache, such as einops keeps of its patterns, is taken never to be cleared
     elif callable(value):
         pure = _is_pure_code(value)
     else:

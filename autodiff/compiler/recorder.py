@@ -466,11 +466,7 @@ class Recorder(Replaying):
                 where, what = self.guards.number_sources[id(value)]
                 self.refuse(f"it reads {what}, which a scheduler's step may change; read it outside", where)
         if self.active:
-            self.guards.changes.finish()
-        affected = {*map(id, self._affected)}
-        for change in self.guards.changes.made:
-            if id(change.holder) in affected:
-                self.refuse(f"it changes {change.origin[1]}, which is state outside it", change.origin[0])
+            self.guards.changes.finish(self._affected)
         if any(tensor._array is not array for array, holders in self.inputs.values() for tensor in holders):
             self.refuse("it replaces the memory of a tensor made outside it")
         counts = {id(owner(count._array)) for count in self._counts}
@@ -493,15 +489,7 @@ class Recorder(Replaying):
             found = check(args, kwargs)
         for tensor, gradient in now:
             tensor._grad = gradient
-        failed = found
-        if type(found) is not int:
-            pairs = zip(
-                [*self.guards.tensors, *self.guards.held.values()],
-                [*found, *getattr(found, "objects", ())],
-                strict=True,
-            )
-            failed = next((self.guards.first_lines[id(old)] for old, new in pairs if new is not old), None)
-        if failed is not None:
+        if (failed := self.guards.first_failure(found)) is not None:
             where, what = self.guards.origins[failed]
             self.refuse(f"it changes {what}, which is state outside it", where)
         return found

@@ -29,8 +29,6 @@ class Watcher(OutsideState):
     _trusted: ClassVar[dict[int, dict]] = {}
     # The calls under way at the first obstacle, outermost first: the code and the line of each.
     calls: Sequence[tuple[types.CodeType, int]] = ()
-    # Whether one of those is a cached function, which the next call will not enter.
-    is_filling_cache = False
     _outermost = 0
 
     def refuse(self, reason: str, where: str = "") -> None:
@@ -38,7 +36,6 @@ class Watcher(OutsideState):
             frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
             inside = [*itertools.takewhile(lambda frame: id(frame) != self._outermost, frames)][::-1]
             self.calls = [(frame.f_code, frame.f_lineno) for frame in itertools.takewhile(_leads_on, inside)]
-            self.is_filling_cache = any(id(frame.f_code) in self.cached_codes for frame in inside)
         super().refuse(reason, where)
 
     def is_inside_try(self, is_built_in: bool) -> bool:

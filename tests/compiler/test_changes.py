@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import sys
 import textwrap
 import types
 
@@ -200,3 +201,50 @@ def test_handlers_that_no_op_can_reach_do_not_stop_a_replay():
             del index
 
     assert [function(ad.arange(3.0), ad.tensor([n])).item() for n in (1, 2)] == [1, 2]
+
+
+PACKAGE = """
+import functools, types
+
+@functools.lru_cache({})
+def settings(name):
+    return types.SimpleNamespace(scale=2)
+
+@functools.lru_cache({})
+def table(name):
+    return dict(shift=0)
+
+class Cache:
+    def __init__(self, start):
+        self.total, self.calls = start, 0
+"""
+
+
+@pytest.fixture(params=[None, 8])
+def package(request, tmp_path, monkeypatch):
+    """A module that seems to be installed, with caches of this size."""
+    monkeypatch.setitem(sys.modules, "installed", module := types.ModuleType("installed"))
+    module.__file__ = str(tmp_path / "site-packages" / "installed.py")
+    exec(PACKAGE.format(request.param, request.param), vars(module))
+    return module
+
+
+def test_what_a_package_has_cached_is_guarded(package):
+    compiled, x = whole(lambda x: x * package.settings("a").scale + package.table("a")["shift"]), ad.ones(())
+    assert [compiled(x).item() for _ in range(3)] == [2, 2, 2] and len(compiled._entries) == 1
+    package.settings("a").scale = 3
+    assert compiled(x).item() == 3
+    package.table("a")["shift"] = 1
+    assert compiled(x).item() == 4
+
+
+def test_a_new_object_of_a_package_needs_no_new_recording(package):
+    @whole
+    def add(cache, x):
+        cache.calls += 1
+        cache.total = cache.total + x
+
+    caches = [package.Cache(ad.tensor(start)) for start in (0.0, 10.0)]
+    for cache in (*caches, caches[1]):
+        add(cache, ad.ones(()))
+    assert [(cache.total.item(), cache.calls) for cache in caches] == [(1, 1), (12, 2)] and len(add._entries) == 1

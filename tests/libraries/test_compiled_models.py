@@ -153,6 +153,9 @@ def rearranges():
     for batch in (2, 3):
         x = randn(batch, 3, 4, 4)
         difference(plain(replayed(compiled, x)), plain(function(x)), 1e-5)
+    with warnings.catch_warnings(action="error"):
+        for batch in range(4, 12):
+            assert len(compiled(randn(batch, 3, 4, 4))[0]) == batch
 
 
 def test_einops():

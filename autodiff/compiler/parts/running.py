@@ -21,7 +21,7 @@ Trail = dict[types.CodeType, set[int]]
 
 def as_function(callee: Any) -> tuple[Any, tuple]:
     """The Python function that a call of a function, a method or a module runs, or None; and what it is bound to."""
-    function, bound = callee, ()
+    function, bound = callee, tuple[Any, ...]()
     if isinstance(callee, types.MethodType):
         function, bound = callee.__func__, (callee.__self__,)
     elif _is_module(callee):
