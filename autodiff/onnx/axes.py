@@ -137,14 +137,20 @@ def lengths_of(inputs: Sequence[Input]) -> dict[Dim, int]:
 
 
 def resized(inputs: Sequence[Input], lengths: Mapping[Dim, int]) -> list[Tensor]:
-    """New tensors with other lengths along the dynamic axes, whose slices repeat those of the examples."""
-    by_name, tensors = {dim.name: n for dim, n in lengths.items()}, []
-    for _, x, axes in inputs:
-        x = x.detach().clone()
+    """New tensors with other lengths along the dynamic axes, made of the examples' slices.
+
+    Exact repeats could hide a wrong index, so each round starts one slice later, and fractions shrink at random.
+    """
+    by_name, tensors, rng = {dim.name: n for dim, n in lengths.items()}, [], np.random.default_rng(0)
+    for _, example, axes in inputs:
+        x = example.detach().clone()
         for axis, dim in axes.items():
-            if (length := by_name[dim.name]) != (have := x.shape[axis]):
-                places = np.arange(length) % have if have else None
-                shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
-                x = x.index_select(axis, as_operand(places).to(x.device)) if have else x.new_zeros(shape)
+            places, have = np.arange(by_name[dim.name]), x.shape[axis]
+            if not have:
+                x = x.new_zeros((*x.shape[:axis], len(places), *x.shape[axis + 1 :]))
+            elif len(places) != have:
+                x = x.index_select(axis, as_operand((places + places // have) % have).to(x.device))
+        if x.shape != example.shape and x.is_floating_point() and (x != x.round()).any():
+            x = x * as_operand(rng.uniform(0.5, 1, x.shape)).to(x)
         tensors.append(x)
     return tensors

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core import Tensor, as_operand
+from autodiff.core import Handler, Op, Primitive, Tensor
 from autodiff.onnx.axes import Dim, Input, lengths_of, resized
 from autodiff.onnx.files import ONNXProgram, as_array
-from autodiff.onnx.graph import FLOAT64, INT64, Graph, Value, concatenate
+from autodiff.onnx.graph import INT64, Graph, Value, concatenate
 from autodiff.onnx.lines import ExportError
-from autodiff.onnx.sizes import Assumption
+from autodiff.onnx.sizes import Assumption, is_from_data
 
 Arrays = list[np.ndarray]
 # Runs the model on tensors, and gives its results and its random draws. The same draws come each time.
@@ -25,22 +25,17 @@ Model = Callable[[Sequence[Tensor]], tuple[Arrays, Arrays]]
 # The difference allowed, as a share of an output's largest element, by the bytes of the narrowest float in use.
 _TOLERANCES = {2: 3e-2, 4: 2e-4, 8: 1e-6}
 _ADVICE = (
-    "A branch on a size is fixed, and so is a size that goes to range, int, float or NumPy. Use arithmetic, min, max, "
-    "math.floor and tensor ops instead, or make the axis a fixed one."
+    "A branch on a size is fixed. So is a size that goes to int, float or NumPy, or that counts a loop's unlike turns. "
+    "Use arithmetic, min, max, math.floor and tensor ops instead, or make the axis a fixed one."
 )
 _SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-
-
-def truth_of(graph: Graph, assumption: Assumption) -> Value:
-    """Whether an assumption holds, as a value of shape (1,)."""
-    comparison, left, right, _ = assumption
-    dtype = FLOAT64 if isinstance(left, float) or isinstance(right, float) else INT64
-    return graph.value(left, dtype).compare(comparison, right).unsqueeze(0)
 
 
 def described(assumption: Assumption) -> str:
     """An assumption, in words."""
     comparison, left, right, line = assumption
+    if is_from_data(left) or is_from_data(right):
+        return f"{line} tests the input's values"
     if comparison == "eq" and type(right) in (int, float):
         return f"{line} holds only where a size is {right}, as in the example"
     return f"{line} compares sizes, and found {left} {_SIGNS[comparison]} {right} in the example"
@@ -51,7 +46,7 @@ def guarded(graph: Graph, output: Value, assumptions: Sequence[Assumption]) -> V
     zero = shift = graph.constant([0], INT64)
     for assumption in assumptions:
         label = f"This file does not serve these inputs: {described(assumption)}"
-        shift = zero.op("Gather", (~truth_of(graph, assumption)).to(INT64), label=label).op("Add", shift)
+        shift = zero.op("Gather", (~graph.truth(assumption)).to(INT64), label=label).op("Add", shift)
     if not assumptions:
         return output
     return output.unsqueeze(0).op("Gather", shift.op("Squeeze", axes=[0]), axis=0, shape=output.shape)
@@ -83,6 +78,20 @@ def _share_off(got: np.ndarray, wanted: np.ndarray) -> float:
     sizes = np.abs(wanted[finite])
     scale = np.maximum(sizes, max(sizes[sizes < 1e8].max(initial=0), 1e-3))
     return float((np.abs(got[finite] - wanted[finite]) / scale).max(initial=0))
+
+
+class _Rounding(Handler):
+    """Changes each fraction that an op computes by about `noise` times its size."""
+
+    def __init__(self, noise: float) -> None:
+        self.noise, self.rng = noise, np.random.default_rng(0)
+
+    def compute(self, op: Op, arrays: Sequence[Any], params: dict, proceed: Callable[..., Any]) -> Any:
+        y = proceed(op, arrays, params)
+        if isinstance(op, Primitive) and not op.view and type(y) is np.ndarray and y.dtype in dtypes.FLOATING:
+            moved = y * (1 + self.noise * self.rng.standard_normal(y.shape, np.float32))
+            return np.where(y == np.round(y), y, moved.astype(y.dtype))
+        return y
 
 
 class Check:
@@ -166,18 +175,17 @@ class Check:
         return ~holds
 
     def _is_unstable(self, trial: _Trial, position: int, off: float) -> bool:
-        """Whether the model's own result moves as far when its inputs are rounded otherwise, as where scores tie."""
-        rng, noise = np.random.default_rng(0), self.tolerance / 20
-        again = self.model(trial.tensors)[0][position]
-        if _share_off(again, trial.wanted[position]) > self.tolerance:
+        """Whether the model's own result moves as far when its ops round otherwise, as where scores tie."""
+        wanted, rounding = trial.wanted[position], _Rounding(self.tolerance / 20)
+        if _share_off(self.model(trial.tensors)[0][position], wanted) > self.tolerance:
             return False  # it has a state
-        for _ in range(3 * any(x.is_floating_point() for x in trial.tensors)):
-            factors = [as_operand(np.array(1 + noise * rng.standard_normal(x.shape))) for x in trial.tensors]
-            moved = [x * k.to(x) if x.is_floating_point() else x for x, k in zip(trial.tensors, factors, strict=True)]
-            if 2 * _share_off(self.model(moved)[0][position], trial.wanted[position]) >= off:
+        for _ in range(3):
+            with rounding:
+                moved = self.model(trial.tensors)[0][position]
+            if 2 * _share_off(moved, wanted) >= off:
                 warnings.warn(
-                    f"onnx.export: {self.outputs[position]} differs from the model's, but no more than the model's own "
-                    f"does when the inputs change by {noise:.0e} of their size. An example without ties would check it",
+                    f"onnx.export: {self.outputs[position]} is not checked. It differs from the model's, but no more "
+                    "than the model's own does when its ops round otherwise, as where scores tie. Try another example",
                     stacklevel=6,
                 )
                 return True
@@ -223,4 +231,4 @@ class Check:
 
 def truths_of(graph: Graph, assumptions: Sequence[Assumption]) -> Value:
     """Whether each assumption holds, as a vector."""
-    return concatenate([truth_of(graph, assumption) for assumption in assumptions], 0)
+    return concatenate([graph.truth(assumption) for assumption in assumptions], 0)

@@ -16,6 +16,7 @@ from autodiff.onnx import checking
 from autodiff.onnx.axes import Input, axes_of, lengths_of, resized, with_inputs
 from autodiff.onnx.files import ONNXProgram, as_array, program_of
 from autodiff.onnx.graph import Graph, Value
+from autodiff.onnx.loops import FEWEST_TURNS
 from autodiff.onnx.sizes import key_of
 from autodiff.onnx.tracer import Tracer
 from autodiff.onnx.tracing import Draws, leaving_no_trace, results_of, trace
@@ -92,15 +93,26 @@ def _traced(request: Request, tensors: Sequence[Tensor]) -> Iterator[_Traced]:
         graph.scope.close()
 
 
-def _tensors_to_trace(request: Request) -> list[Tensor]:
-    """The example, with a length of 2 for each dynamic one of 0 or 1, which code often treats apart."""
+def _at_least(request: Request, least: int) -> list[Tensor]:
+    """The example, with its dynamic axes made so long, as far as the model takes that."""
     lengths = lengths_of(request.inputs)
-    short = [dim for dim, n in lengths.items() if n < 2 <= (dim.max or 2)]
+    short = [dim for dim, n in lengths.items() if n < least <= (dim.max or least)]
     for dims in [short, *([dim] for dim in short if len(short) > 1)] if short else ():
-        with contextlib.suppress(Exception):  # the model may not take that
-            request.results(tensors := resized(request.inputs, lengths | dict.fromkeys(dims, 2)))
+        with contextlib.suppress(Exception):
+            request.results(tensors := resized(request.inputs, lengths | dict.fromkeys(dims, least)))
             return tensors
     return resized(request.inputs, lengths)
+
+
+@contextlib.contextmanager
+def _traced_in_general(request: Request) -> Iterator[_Traced]:
+    """A trace at lengths from 2, since code often treats 1 apart; or at longer ones, if a loop needs more turns."""
+    with _traced(request, _at_least(request, 2)) as traced:
+        if all(loop.count.example >= FEWEST_TURNS for loop in traced.graph.loops):
+            yield traced
+            return
+    with _traced(request, _at_least(request, FEWEST_TURNS + 1)) as traced:
+        yield traced
 
 
 def _axis_names(request: Request, traced: _Traced) -> dict[Any, str]:
@@ -124,8 +136,10 @@ def exported(request: Request, verify: bool | None) -> ONNXProgram:
         raise ValueError(f"onnx.export: opset_version must be from {OPSETS[0]} to {OPSETS[-1]}, got {request.opset}")
     if verify is None and not (verify := importlib.util.find_spec("onnxruntime") is not None):
         warnings.warn("onnx.export: the file is not checked, since onnxruntime is not installed", stacklevel=3)
-    with _traced(request, _tensors_to_trace(request)) as traced:
+    with _traced_in_general(request) as traced:
         graph, outputs, axis_names = traced.graph, traced.outputs, _axis_names(request, traced)
+        for assumption in [*graph.scope.assumptions.values()]:
+            graph.truth(assumption)  # which pins a loop, if it reads a value of one turn
         assumptions = [*graph.scope.assumptions.values()]
 
         def program(results: dict[str, Value], is_checked: bool = True) -> ONNXProgram:

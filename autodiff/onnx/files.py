@@ -3,7 +3,7 @@
 import itertools
 import os
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,6 +15,7 @@ from autodiff.core import Tensor, wrap
 from autodiff.kernels import get_num_threads
 from autodiff.lazy import optional_module
 from autodiff.onnx.graph import Graph, Node, Value, element_type
+from autodiff.onnx.loops import Body
 from autodiff.onnx.sizes import key_of
 from autodiff.serialization.drafts import replacing
 from autodiff.trees import leaves
@@ -121,14 +122,48 @@ def as_array(x: Any) -> np.ndarray:
     return np.array(x.detach().numpy(force=True) if isinstance(x, Tensor) else x, order="C")
 
 
-def _needed(graph: Graph, inputs: Iterable[Value], outputs: Iterable[Value]) -> list[Node]:
-    """The nodes that the outputs depend on, in order."""
-    given, wanted, nodes = {x.number for x in inputs}, {x.number for x in outputs}, []
-    for node in reversed(graph.nodes):
-        if any(x.number in wanted and x.number not in given for x in node.outputs):
+def _needed(nodes: Sequence[Node], inputs: Iterable[Value], outputs: Iterable[Value]) -> tuple[list[Node], set[int]]:
+    """The nodes that the outputs depend on, in order, and the numbers of the values that they read and do not make."""
+    given, wanted, needed = {x.number for x in inputs}, {x.number for x in outputs}, []
+    for node in reversed(nodes):
+        if made := {x.number for x in node.outputs} & wanted - given:
+            wanted -= made
             wanted.update(x.number for x in node.inputs if x)
-            nodes.append(node)
-    return nodes[::-1]
+            if body := node.attributes.get("body"):
+                wanted |= _needed(body.nodes, body.inputs, body.outputs)[1]
+            needed.append(node)
+    return needed[::-1], wanted - given
+
+
+def _protos(nodes: Sequence[Node], named: Callable[[Value], str], prefix: str = "") -> list[onnx.NodeProto]:
+    protos = []
+    for i, (kind, sources, made, attributes, label) in enumerate(nodes):
+        ends = [named(x) if x else "" for x in sources], [*map(named, made)]
+        if kind == "Loop":
+            attributes = {"body": _body_proto(attributes["body"], named, f"loop_{i}/")}
+        protos.append(helper.make_node(kind, *ends, f"{prefix}{label or kind} ({i})", **attributes))
+    return protos
+
+
+def _body_proto(body: Body, outer_name: Callable[[Value], str], prefix: str) -> onnx.GraphProto:
+    nodes = _needed(body.nodes, body.inputs, body.outputs)[0]
+    own = {x.number for x in (*body.inputs, *(y for node in nodes for y in node.outputs))}
+
+    def named(x: Value) -> str:
+        return f"{prefix}{x.number}" if x.number in own else outer_name(x)
+
+    def described(name: str, x: Value) -> onnx.ValueInfoProto:
+        return helper.make_tensor_value_info(
+            name, element_type(x.dtype), [n if type(n) is int else None for n in x.shape]
+        )
+
+    # ONNX hands a flag through each turn, and wants a name of its own for each output.
+    going, goes_on = (helper.make_tensor_value_info(prefix + name, onnx.TensorProto.BOOL, []) for name in ("in", "out"))
+    index, *state = [described(named(x), x) for x in body.inputs]
+    results = [goes_on, *(described(f"{prefix}result_{i}", x) for i, x in enumerate(body.outputs))]
+    sources = zip([going.name, *map(named, body.outputs)], results, strict=True)
+    copies = [helper.make_node("Identity", [source], [result.name]) for source, result in sources]
+    return helper.make_graph(_protos(nodes, named, prefix) + copies, prefix, [index, going, *state], results)
 
 
 def program_of(
@@ -147,16 +182,16 @@ def program_of(
         if x.node is None or x.number in names:
             outputs[name] = x = graph.node("Identity", x, label=name)
         names[x.number] = name
-    nodes, taken, weights = _needed(graph, inputs.values(), outputs.values()), set(names.values()), {}
+    nodes, taken, weights = _needed(graph.nodes, inputs.values(), outputs.values())[0], set(names.values()), {}
 
-    def named(x: Value | None) -> str:
-        if x is not None and x.number not in names:
+    def named(x: Value) -> str:
+        if x.number not in names:
             stem = weight_names.get(x.number) or f"{x.node.kind if x.node else 'constant'}_{len(names)}"
             names[x.number] = next(name for n in itertools.count() if (name := stem + "_" * n) not in taken)
             taken.add(names[x.number])
             if x.node is None:
                 weights[names[x.number]] = x
-        return "" if x is None else names[x.number]
+        return names[x.number]
 
     def described(name: str, x: Value) -> onnx.ValueInfoProto:
         lengths: Sequence[Any] = [
@@ -165,10 +200,7 @@ def program_of(
         ]
         return helper.make_tensor_value_info(name, element_type(x.dtype), lengths)
 
-    protos = []
-    for i, (kind, sources, made, attributes, label) in enumerate(nodes):
-        ends = [*map(named, sources)], [*map(named, made)]
-        protos.append(helper.make_node(kind, *ends, f"{label or kind} ({i})", **attributes))
+    protos = _protos(nodes, named)
     listed = {name: x for name, x in weights.items() if x.array is None}
     given, results = [[described(*pair) for pair in side.items()] for side in ({**inputs, **listed}, outputs)]
     opsets = [helper.make_opsetid("", graph.opset)]

@@ -11,10 +11,21 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from autodiff.onnx.sizes import Scope, Size, Unknown, combined, is_from_data, is_natural, is_size, key_of, same
+from autodiff.onnx.sizes import (
+    Assumption,
+    Scope,
+    Size,
+    Unknown,
+    combined,
+    is_from_data,
+    is_natural,
+    is_size,
+    key_of,
+    same,
+)
 
 BOOL, INT64, FLOAT64 = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
-# Constants up to this size are shared when they are equal, and shown to shape inference.
+# Constants up to this size are copied, and shown to shape inference.
 _SMALL_ELEMENTS = 64
 # How many elements these give depends on their inputs' values.
 _DATA_DEPENDENT = {"NonZero", "Unique", "NonMaxSuppression"}
@@ -33,6 +44,13 @@ class Node(NamedTuple):
     label: str
 
 
+class Turn(NamedTuple):
+    """One turn of a `Loop`."""
+
+    loop: Any
+    number: int
+
+
 class Value:
     """A tensor in the graph: an input, a constant `array`, or an output of `node`. Operators add nodes."""
 
@@ -43,6 +61,8 @@ class Value:
     default: np.ndarray | None = None
     # Whether it depends on the values of the graph's inputs, and not only on their shapes.
     reads_inputs = False
+    # If a node made it while a loop over a dynamic length was running, when that was.
+    turn: Turn | None = None
     shape: tuple
 
     def __init__(self, graph: "Graph", dtype: np.dtype, shape: Sequence[Any], from_data: bool = False) -> None:
@@ -67,6 +87,10 @@ class Value:
         """The number, if this is a constant without axes, or else None."""
         return self.array.item() if self.array is not None and not self.shape else None
 
+    def _is_made_by(self, kind: str) -> bool:
+        """Whether the next node may skip the one that made this value."""
+        return self.node is not None and self.node.kind == kind and self.turn == self.graph.turn
+
     def op(self, kind: str, *others: Any, **attributes: Any) -> Any:
         """The node `kind`, of this value and `others`. Numbers take this value's dtype."""
         return self.graph.node(kind, self, *[self.like(x) if _is_number(x) else x for x in others], **attributes)
@@ -88,7 +112,7 @@ class Value:
             return self
         if self.array is not None and all(type(n) is int for n in shape):
             return self.graph.constant(self.array.reshape(shape))
-        source = self.node.inputs[0] if self.node and self.node.kind == "Reshape" else self
+        source = self.node.inputs[0] if self.node and self._is_made_by("Reshape") else self
         # A constant target lets runtimes fuse more. In one, 0 copies a length and -1 is what is left.
         short = [0 if is_size(n) and same(source.shape[i : i + 1], [n]) else n for i, n in enumerate(shape)]
         unknown = [n for n in short if type(n) is not int]
@@ -106,7 +130,7 @@ class Value:
             return self
         if self.array is not None:
             return self.graph.constant(self.array.transpose(order))
-        if self.node and self.node.kind == "Transpose":
+        if self.node and self._is_made_by("Transpose"):
             return self.node.inputs[0].permute(*[self.node.attributes["perm"][i] for i in order])
         return self.op("Transpose", perm=order)
 
@@ -134,7 +158,7 @@ class Value:
             shape[axis] = len(range(shape[axis])[start:stop:step])
         elif step == 1 and all(n is None or is_natural(n) or type(n) is int for n in (start, stop)):
             shape[axis] = _length_between(start, stop, shape[axis])
-        else:
+        elif not (start is None and stop is None and step == -1):
             shape[axis] = None
         first, last = (0, end) if step > 0 else (end, -end)
         bounds = [first if start is None else start], [last if stop is None else stop]
@@ -218,6 +242,11 @@ def _length_between(start: Any, stop: Any, length: Any) -> Any:
     return combined("max", last - first, 0)
 
 
+def _bits_are_equal(x: np.ndarray, y: np.ndarray) -> bool:
+    bits = f"u{x.itemsize}" if x.itemsize <= 8 else f"V{x.itemsize}"
+    return np.array_equal(x.view(bits), y.view(bits))
+
+
 def element_type(dtype: np.dtype) -> int:
     """ONNX's number for a dtype."""
     if dtype.kind == "c":
@@ -279,18 +308,22 @@ class Graph:
         self.opset, self.scope, self.numbers = opset, Scope(), itertools.count()
         self.values: dict[int, Value] = {}
         self.nodes: list[Node] = []
+        self.loops: list[Any] = []
+        self.turn: Turn | None = None
         self._known: dict[Any, Any] = {}
 
     def constant(self, data: Any, dtype: Any = None) -> Value:
-        """A constant. A large array is not copied."""
+        """A constant, which is an earlier one if that is equal. A large array is not copied."""
         with np.errstate(all="ignore"):
             array = np.asarray(data) if dtype is None else np.asarray(data).astype(dtype, copy=False)
-        key = (array.dtype, array.shape, array.tobytes()) if array.size <= _SMALL_ELEMENTS else None
-        if key in self._known:
-            return self._known[key]
-        value = Value(self, array.dtype, array.shape)
-        value.array = array if key is None else array.copy()
-        return value if key is None else self._known.setdefault(key, value)
+        sample = array.flat[:: max(array.size // _SMALL_ELEMENTS, 1)]
+        alike = self._known.setdefault((array.dtype, array.shape, sample.tobytes()), [])
+        for value in alike:
+            if sample.size == array.size or _bits_are_equal(value.array, array):
+                return value
+        alike.append(value := Value(self, array.dtype, array.shape))
+        value.array = array.copy() if array.size <= _SMALL_ELEMENTS else array
+        return value
 
     def value(self, x: Any, dtype: Any) -> Value:
         """A value, a size, a number or an array as a value of `dtype`."""
@@ -314,6 +347,22 @@ class Graph:
         """One element of a value, as a size."""
         number = example if isinstance(example, float) else int(example)
         return self.scope.unknown("item", (value.number, position), number, value.reads_inputs, False)
+
+    def truth(self, assumption: Assumption) -> Value:
+        """Whether an assumption holds, as a value of shape (1,)."""
+        comparison, left, right, _ = assumption
+        dtype = FLOAT64 if isinstance(left, float) or isinstance(right, float) else INT64
+        return self.value(left, dtype).compare(comparison, right).unsqueeze(0)
+
+    def counter(self, loop: Any, number: int) -> Size:
+        """The number of a loop's current turn, as a size."""
+        size = self.scope.unknown("turn", (loop, number), number, False, True)
+        self._known[size.unknowns[0]] = self.constant(number, INT64).op("Identity", label=f"loop {len(self.loops)}")
+        return size
+
+    def current(self, x: Any) -> Any:
+        """A value as a new node is to read it, which matters for one that was made in a loop."""
+        return x.turn.loop.afterwards(x) if x and x.turn and x.turn.loop.is_over else x
 
     def _computed(self, size: Size) -> Value:
         terms = []
@@ -354,7 +403,9 @@ class Graph:
             given = (*given, list(attributes.pop("axes")))
         if missing := attributes.keys() - schema.attributes.keys():
             raise NoForm(f"in opset {self.opset}, whose {kind} has no {missing.pop()}: pass a higher opset_version")
-        inputs = [self.vector(x) if isinstance(x, list) else x for x in given]
+        inputs = [self.current(self.vector(x) if isinstance(x, list) else x) for x in given]
+        while inputs[-1] is None:  # ONNX Runtime fuses no batch norm with a convolution whose bias is blank
+            inputs.pop()
         key = (kind, outputs, label, repr(attributes), *[x and x.number for x in inputs])
         if key not in self._known:
             from_data = (
@@ -364,7 +415,7 @@ class Graph:
             made = [Value(self, dtype, found if shape is None else shape, from_data) for dtype, found in types]
             self.nodes.append(Node(kind, inputs, made, attributes, label))
             for value in made:
-                value.node = self.nodes[-1]
+                value.node, value.turn = self.nodes[-1], self.turn
                 value.reads_inputs = any(
                     any(map(is_from_data, x.shape)) if kind == "Shape" else x.reads_inputs for x in inputs if x
                 )

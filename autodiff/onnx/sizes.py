@@ -26,7 +26,7 @@ _numbers = itertools.count()
 
 @dataclass(eq=False)
 class Unknown:
-    """A factor of a polynomial: an "axis" of a value, the one "item" of a value, or the operator `kind` of sizes."""
+    """A factor of a polynomial: an "axis" of a value, one "item" of a value, the "turn" of a loop, or an operator."""
 
     kind: str
     operands: tuple
@@ -66,19 +66,25 @@ class Scope:
         self.refusals.append(ExportError(f"onnx.export: {problem}, at {users_line()}. {advice}".strip()))
         return self.refusals[-1]
 
-    def assume(self, comparison: str, left: Any, right: Any) -> None:
-        """Note a comparison that holds for the example, and on which the rest of the trace depends."""
-        frames = model_frames()
+    def assume(self, comparison: str, left: Any, right: Any, line: str = "") -> None:
+        """Note a comparison that holds for the example, on which the trace depends from the current or another line."""
+        frames = [] if line else model_frames()
         is_only_check = any(map(is_check, frames[:3]))
         if is_only_check and marks.is_library(frames[0].f_globals) and is_check(frames[0]):
             return  # ONNX's operators check their own operands
-        if not is_only_check and (is_from_data(left) or is_from_data(right)):
+        if loops := {*_loops_of(left), *_loops_of(right)}:
+            # The first turns may differ from the others, and stay outside the loop.
+            is_at_start = type(right) is int and right <= 1 and type(left) is Size and _is_a_turn(left)
+            for loop in () if is_at_start else loops:
+                loop.pin()
+            return
+        if not is_only_check and not line and (is_from_data(left) or is_from_data(right)):
             raise self.refuse(
                 "Python decides by a number that depends on the input's values",
                 "The file would decide as for the example every time: use tensor ops such as where",
             )
         if (key := (comparison, key_of(left), key_of(right))) not in self.assumptions:
-            self.assumptions[key] = Assumption(comparison, left, right, users_line())
+            self.assumptions[key] = Assumption(comparison, left, right, line or users_line())
 
     def close(self) -> None:
         """End the trace. Caches may still hold its sizes, which must not keep the graph alive."""
@@ -185,7 +191,9 @@ def key_of(x: Any) -> Any:
 
 def same(x: Any, y: Any) -> bool:
     """Whether two sizes, or two shapes, are equal for every input."""
-    return [*map(key_of, x)] == [*map(key_of, y)] if isinstance(x, tuple | list) else key_of(x) == key_of(y)
+    if isinstance(x, tuple | list):
+        return isinstance(y, tuple | list) and [*map(key_of, x)] == [*map(key_of, y)]
+    return key_of(x) == key_of(y)
 
 
 def is_from_data(x: Any) -> bool:
@@ -197,7 +205,21 @@ def is_natural(x: Any) -> bool:
     """Whether a number is sure not to be negative."""
     if type(x) is not Size:
         return x >= 0
+    for (first, *others), count in [term for term in x.terms.items() if term[0]]:
+        if first.kind == "turn" and not others and count < 0:  # it is least in the last turn
+            return is_natural(x + count * (first.operands[0].count - 1 - Size(x.scope, {(first,): 1})))
     return min(x.terms.values()) >= 0 and all(unknown.is_natural for unknown in x.unknowns)
+
+
+def _loops_of(x: Any) -> list[Any]:
+    """The loops on whose turns a size depends."""
+    unknowns = x.unknowns if type(x) is Size else []
+    inner = [loop for unknown in unknowns for operand in unknown.operands for loop in _loops_of(operand)]
+    return inner + [unknown.operands[0] for unknown in unknowns if unknown.kind == "turn"]
+
+
+def _is_a_turn(x: Size) -> bool:
+    return x.unknowns[0].kind == "turn" and x.terms == {(x.unknowns[0],): 1}
 
 
 def _is_float(x: Any) -> bool:

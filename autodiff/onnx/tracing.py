@@ -1,6 +1,5 @@
-"""Running a model so that its code sees sizes: through `shape`, public functions, `len`, `min` and `max`."""
+"""Running a model so that its code sees sizes: through `shape`, public functions, and built-ins such as `len`."""
 
-import builtins
 import contextlib
 import dataclasses
 import functools
@@ -14,10 +13,11 @@ from autodiff import marks
 from autodiff.conventions import pytorch
 from autodiff.core import Tensor, using
 from autodiff.onnx import status
+from autodiff.onnx.builtin_names import HIDING, Counted, symbolic_tracer
 from autodiff.onnx.files import as_array
 from autodiff.onnx.functions import DRAWS, TAKEN, broadcast_shape, with_tensors
 from autodiff.onnx.lines import call_model
-from autodiff.onnx.sizes import extreme_of, has_sizes
+from autodiff.onnx.sizes import has_sizes
 from autodiff.onnx.tracer import Tracer
 from autodiff.ops import overriding
 from autodiff.ops.elementwise import check_broadcast
@@ -100,30 +100,6 @@ def _with_own_keywords(kwargs: dict, taker: Callable) -> dict | None:
     return named if named.keys() <= known.keys() or any(p.kind is p.VAR_KEYWORD for p in known.values()) else None
 
 
-def _symbolic_tracer() -> Tracer | None:
-    tracer = status.running.tracer
-    return tracer if tracer is not None and tracer.is_symbolic else None
-
-
-def _len(x: Any) -> Any:
-    return x.shape[0] if isinstance(x, Tensor) and x.ndim and _symbolic_tracer() else builtins.len(x)
-
-
-def _choosing(name: str) -> Callable[..., Any]:
-    own = getattr(builtins, name)
-
-    def choose(*args: Any, **kwargs: Any) -> Any:
-        if kwargs or not args or not _symbolic_tracer():
-            return own(*args, **kwargs)
-        return extreme_of(name, *(args[0] if len(args) == 1 else args))
-
-    return choose
-
-
-# Python lets no class of ours take over these built-ins, so a module's globals hide them while it is traced.
-_HIDING = {"len": _len, "min": _choosing("min"), "max": _choosing("max")}
-
-
 def _namespaces(model: Any) -> Iterable[dict[str, Any]]:
     """The globals of the modules in the packages that define a model's classes, and of the library's ops and layers."""
     model = getattr(model, "__self__", model)
@@ -150,7 +126,7 @@ def _showing_sizes(model: Any, tracer: Tracer) -> Iterator[None]:
     own = vars(Tensor)["shape"]
 
     def shape(tensor: Tensor) -> tuple:
-        if _symbolic_tracer() is None or not has_sizes(found := tracer.shape_of(tensor)):
+        if symbolic_tracer() is None or not has_sizes(found := tracer.shape_of(tensor)):
             return own.fget(tensor)
         return size_of(found) if pytorch.own_types else found
 
@@ -159,9 +135,9 @@ def _showing_sizes(model: Any, tracer: Tracer) -> Iterator[None]:
         undoing.callback(setattr, status.running, "tracer", None)
         status.running.tracer, Tensor.shape = tracer, property(shape)  # type: ignore[method-assign, assignment]
         for space in _namespaces(model):
-            for name in _HIDING.keys() - space.keys():
+            for name in HIDING.keys() - space.keys():
                 undoing.callback(space.pop, name, None)
-                space[name] = _HIDING[name]
+                space[name] = HIDING[name]
             if space.get("check_broadcast") is check_broadcast:
                 undoing.callback(space.update, check_broadcast=check_broadcast)
                 space["check_broadcast"] = broadcast_shape
@@ -178,13 +154,13 @@ def results_of(result: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     elif isinstance(result, Tensor | int | float):
         yield name, result
     elif result is not None:
-        branches = result if isinstance(result, list | tuple) else leaves(result)
+        branches = result if isinstance(result, list | tuple | Counted) else leaves(result)
         if branches is not result and len(branches) == 1 and branches[0] is result:
             raise TypeError(
                 f"onnx.export: the model returns a {type(result).__name__}{name and f' as {name}'}, and a file returns "
                 "only tensors. Return those that it holds, or turn it off, as use_cache=False does for a cache"
             )
-        for branch in branches:
+        for branch in branches[:]:  # which pins the length of a `Counted`
             yield from results_of(branch, name)
 
 
@@ -204,8 +180,16 @@ def trace(model: Any, args: tuple, kwargs: dict, tracer: Tracer) -> list[tuple[s
         finally:
             if graph.scope.refusals and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
                 raise graph.scope.refusals[0]
+        if graph.turn is not None:  # a loop was left unfinished
+            graph.turn.loop.pin()
+            graph.turn = None
         return [
-            (name, tracer.value_of(x) if isinstance(x, Tensor) else graph.value(x, _dtype_of(x)))
+            (
+                name,
+                graph.current(tracer.value_of(x))
+                if isinstance(x, Tensor)
+                else graph.current(graph.value(x, _dtype_of(x))),
+            )
             for name, x in results_of(result)
         ]
 

@@ -165,6 +165,14 @@ def test_a_model_that_computes_otherwise_when_traced_is_caught():
         ad.onnx.export(lambda x: x + 0.01 * ad.onnx.is_in_onnx_export(), ad.randn(3))
 
 
+def test_an_order_that_depends_on_rounding_only_warns():
+    def model(x):
+        return (x * 1e-6 * (-1) ** ad.onnx.is_in_onnx_export() + 0.3).argsort()
+
+    with pytest.warns(UserWarning, match="scores tie"):
+        ad.onnx.export(model, ad.rand(20))
+
+
 def test_without_the_runtime_it_warns(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.warns(UserWarning, match="not checked"):

@@ -43,11 +43,17 @@ def test_sequence_models(name):
 @pytest.mark.parametrize("name", marked([n for n in minis("detection") if not n.startswith(WITH_SELECTIVE_SEARCH)]))
 def test_detectors(name):
     ad.manual_seed(0)
-    model = nn.models.create(name, num_classes=4, score_thresh=0.0, detections_per_img=10).eval()
+    model = nn.models.create(name, num_classes=4).eval()
+    selection = getattr(model, "roi_heads", model).selection
+    selection.score_thresh, selection.detections_per_img = 0.0, 10
     with ad.no_grad():  # new heads give nearly equal scores, whose order would depend on rounding
         for weight in model.parameters():
             if weight.ndim > 1:
                 nn.init.kaiming_normal_(weight, a=1)
+        for norm in [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]:
+            norm.train().momentum = 1.0
+        model(ad.rand(4, 3, 64, 80))
+    model.eval()
     source = exported(model, ad.rand(1, 3, 64, 80), dynamic_shapes=[{2: "height", 3: "width"}])
     images = ad.rand(1, 3, 75, 50)
     assert len(model(images)[0]["boxes"]) > 2

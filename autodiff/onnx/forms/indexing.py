@@ -11,6 +11,7 @@ import numpy as np
 from autodiff.kernels import Lookup
 from autodiff.onnx.forms.table import FORMS, form
 from autodiff.onnx.graph import BOOL, INT64, NoForm, Value, concatenate, where
+from autodiff.onnx.loops import joined
 from autodiff.onnx.sizes import combined, example_of, has_sizes, is_size, pinned, same
 
 
@@ -88,12 +89,12 @@ def _windows(x: Value, *, dim: int, size: int, step: int) -> Value:
 
 @form("concatenate")
 def _concatenate(*values: Value, dim: int, lengths: tuple) -> Value:
-    return concatenate(values, dim)
+    return joined(values, dim, is_stack=False)
 
 
 @form("stack")
 def _stack(*values: Value, dim: int) -> Value:
-    return concatenate([x.unsqueeze(dim) for x in values], dim)
+    return joined(values, dim, is_stack=True)
 
 
 @form("flip")

@@ -6,7 +6,7 @@ from typing import Any
 from autodiff import dtypes
 from autodiff.onnx.forms.table import form
 from autodiff.onnx.graph import BOOL, FLOAT64, INT64, NoForm, Value, where
-from autodiff.onnx.sizes import same
+from autodiff.onnx.sizes import is_size, same
 
 Dims = tuple[int, ...]
 
@@ -60,8 +60,14 @@ def _sorted_positions(x: Value, *, dim: int, descending: bool, count: Any = None
 
 @form("insertion_points")
 def _insertion_points(rows: Value, values: Value, *, right: bool) -> Value:
-    below = rows.unsqueeze(-2).compare("le" if right else "lt", values.unsqueeze(-1))
-    return below.to(INT64).reduce("Sum", [-1])
+    """A binary search, which settles one bit of each position at a time."""
+    length, found = rows.shape[-1], rows.graph.constant(0, INT64).expand(*values.shape)
+    for bit in reversed(range(31 if is_size(length) else length.bit_length())):
+        further = found + 2**bit
+        is_inside = further <= length
+        before = rows.op("GatherElements", where(is_inside, further - 1, 0), axis=-1)
+        found = where(is_inside & before.compare("le" if right else "lt", values), further, found)
+    return found
 
 
 @form("cumsum")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from autodiff import dtypes
-from autodiff.core import Tensor, as_operand
+from autodiff.core import Tensor
 from autodiff.onnx.functions.table import as_lengths, as_numbers, made, takes
 from autodiff.onnx.graph import BOOL, FLOAT64, INT64
 from autodiff.onnx.sizes import combined, example_of, has_sizes, is_size, pinned, same
@@ -77,9 +77,14 @@ def _draw(tracer: Tracer, plain: Callable, *args: Any, **options: Any) -> Any:
     return tracer.bind(result, value)
 
 
-@takes("zeros_like")
-def _zeros_like(tracer: Tracer, plain: Callable, input: Any, **options: Any) -> Any:
-    return NotImplemented if options else plain(input, dtype=as_operand(input).dtype)
+@takes("zeros_like", "ones_like", "empty_like", "full_like")
+def _filled_like(tracer: Tracer, plain: Callable, input: Any, fill_value: Any = None, **options: Any) -> Any:
+    if not isinstance(input, Tensor) or not has_sizes((input.shape, as_numbers(fill_value))):
+        return NotImplemented
+    number = plain.__name__ == "ones_like" if fill_value is None else as_numbers(fill_value)
+    with tracer.paused():
+        result = plain(input, *([] if fill_value is None else [example_of(number)]), **options)
+    return tracer.bind(result, tracer.graph.value(number, result._array.dtype).expand(*input.shape))
 
 
 @takes("full")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autodiff.core import Tensor, as_operand
+from autodiff.onnx.builtin_names import Counted
 from autodiff.onnx.forms.indexing import padded
 from autodiff.onnx.functions.table import as_lengths, as_numbers, made, meaning, takes
 from autodiff.onnx.sizes import example_of, has_sizes, is_size, pinned, same
@@ -105,6 +106,8 @@ def _split(tracer: Tracer, plain: Callable, tensor: Tensor, split_size_or_sectio
     cuts, total = as_numbers(split_size_or_sections), tensor.shape[dim]
     if not has_sizes((cuts, total)):
         return NotImplemented
+    if same(cuts, 1):
+        return Counted(total, lambda i: tensor[along(dim, slice(i, i + 1))])
     with tracer.paused():
         count = len(plain(tensor, example_of(cuts), dim))
     if not isinstance(cuts, list):
@@ -112,6 +115,11 @@ def _split(tracer: Tracer, plain: Callable, tensor: Tensor, split_size_or_sectio
         cuts = [cuts] * count
     starts = [sum(cuts[:i]) for i in range(count)]
     return tuple(tensor[along(dim, slice(*ends))] for ends in zip(starts, [*starts[1:], None], strict=True))
+
+
+@takes("cat", "stack")
+def _join(tracer: Tracer, plain: Callable, tensors: Any, dim: int = 0) -> Any:
+    return plain([*iter(tensors)], dim) if isinstance(tensors, Counted) else NotImplemented
 
 
 @takes("narrow")
@@ -125,5 +133,6 @@ def _narrow(tracer: Tracer, plain: Callable, input: Tensor, dim: int, start: Any
 
 @takes("unbind")
 def _unbind(tracer: Tracer, plain: Callable, input: Tensor, dim: int = 0) -> Any:
-    pinned(input.shape[dim : dim + 1 or None])
-    return meaning(tracer, {}, plain, input, dim)
+    if not input.ndim or not is_size(length := input.shape[dim]):
+        return NotImplemented
+    return Counted(length, lambda i: input[along(dim, i)])
