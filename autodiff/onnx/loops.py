@@ -33,7 +33,7 @@ class Body(NamedTuple):
 class Loop:
     """One loop of `count` turns. Iterating over it gives the number of each, as a size."""
 
-    def __init__(self, graph: Graph, count: Size) -> None:
+    def __init__(self, graph: Graph, count: Any) -> None:
         self.graph, self.count, self.line = graph, count, users_line()
         self.numbers: list[Size] = []
         self._turns: list[list[Node]] = []
@@ -110,7 +110,7 @@ class Loop:
                     len(other.inputs),
                 ):
                     continue
-                pairs, new = list(zip(node.inputs, other.inputs, strict=True)), {}
+                pairs, new = list(zip(node.inputs, other.inputs, strict=True)), dict[int, Value]()
                 for x, y in pairs:
                     if self._turn_of(x) == last - 1 and x.number not in found:
                         new.setdefault(x.number, y)

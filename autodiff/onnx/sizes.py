@@ -321,7 +321,7 @@ def combined(kind: str, *given: Any) -> Any:
     if are_whole and (simple := _simplified(scopes[0], kind, *operands)) is not None:
         return simple
     example = None if None in (examples := example_of(operands)) else function(*examples)
-    if kind in ("min", "max") and any(map(_is_float, operands)):
+    if kind in ("min", "max") and example is not None and any(map(_is_float, operands)):
         example = float(example)
     natural = kind != "sub" and (any if kind == "max" else all)(map(is_natural, operands))
     return scopes[0].unknown(kind, operands, example, any(map(is_from_data, operands)), natural)

@@ -1,11 +1,13 @@
 """What code tells a recording when it does more than run ops. Outside a recording, none of this changes anything."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from autodiff import trees
 from autodiff.core import Handler, Node, Op, anywhere, mode
+from autodiff.core.handlers import without
 
 
 class Replaying(Handler):
@@ -55,6 +57,16 @@ def _guard_attributes(holder: Any, names: Sequence[str]) -> None:
 
 
 trees.ON_ATTRIBUTES.append(_guard_attributes)
+
+
+def as_constants(asker: str, *tensors: Any) -> contextlib.AbstractContextManager:
+    """A block of ops on these tensors alone, whose results a recording takes as constants, as it would NumPy's."""
+    if not (anywhere and recorder()):
+        return contextlib.nullcontext()
+    for tensor in tensors:
+        if tensor is not None:
+            tensor._values(asker)
+    return without([handler for handler in mode.handlers if isinstance(handler, Replaying)], journal=None)
 
 
 def forbid_replay(reason: str) -> None:

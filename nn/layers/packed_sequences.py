@@ -7,6 +7,7 @@ import numpy as np
 
 import autodiff as ad
 from autodiff.core import Operand, Tensor, as_operand
+from autodiff.ops.effects import as_constants
 
 __all__ = [
     "PackedSequence", "pack_padded_sequence", "pack_sequence", "pad_packed_sequence", "pad_sequence", "unpack_sequence",
@@ -54,11 +55,12 @@ def checked_lengths(lengths: Operand, steps: int, batch: int, name: str, shortes
     values = as_operand(lengths).detach().cpu()
     if values.shape != (batch,):
         raise ValueError(f"{name}: expected {batch} lengths, one for each sample, got shape {values.shape}")
-    counts = values.to(ad.int64, copy=True)
-    is_bad = (counts < shortest) | (counts > steps) | (counts != values)
-    if is_bad.any():
-        bad = values[is_bad][0].item()
-        raise ValueError(f"{name}: a length must be a whole number from {shortest} to {steps}, got {bad}")
+    with as_constants("sequence lengths", values):
+        counts = values.to(ad.int64, copy=True)
+        is_bad = (counts < shortest) | (counts > steps) | (counts != values)
+        if is_bad.any():
+            bad = values[is_bad][0].item()
+            raise ValueError(f"{name}: a length must be a whole number from {shortest} to {steps}, got {bad}")
     return counts
 
 
@@ -68,15 +70,16 @@ def _counting(count: int) -> Tensor:
 
 def positions(sequence: PackedSequence) -> tuple[Tensor, Tensor]:
     """The step and the sample that each row of `sequence.data` belongs to."""
-    sizes = sequence.batch_sizes.cpu()
-    steps, ranks = (_counting(sizes[0].item()) < sizes[:, None]).nonzero(as_tuple=True)
-    return steps, ranks if sequence.sorted_indices is None else sequence.sorted_indices.cpu()[ranks]
+    with as_constants("sequence lengths", sequence.batch_sizes, sequence.sorted_indices):
+        sizes = sequence.batch_sizes.cpu()
+        steps, ranks = (_counting(sizes[0].item()) < sizes[:, None]).nonzero(as_tuple=True)
+        return steps, ranks if sequence.sorted_indices is None else sequence.sorted_indices.cpu()[ranks]
 
 
-def _rows_or_padding(data: Tensor, rows: Tensor, batch_first: bool, padding_value: float) -> Tensor:
-    """data[rows] for rows (T, B), in which len(data) stands for padding."""
+def _rows_or_padding(data: Tensor, rows: Tensor, padding_value: float) -> Tensor:
+    """data[rows], in which len(data) stands for padding."""
     extended = ad.cat([data, data.new_full((1, *data.shape[1:]), padding_value)])
-    return extended[rows.T.contiguous() if batch_first else rows]
+    return extended[rows]
 
 
 def pack_padded_sequence(
@@ -88,13 +91,14 @@ def pack_padded_sequence(
         raise ValueError(f"pack_padded_sequence: expected at least one step and one sample, got shape {x.shape}")
     x = x.transpose(0, 1) if batch_first else x
     counts = checked_lengths(lengths, x.shape[0], x.shape[1], "pack_padded_sequence", shortest=1)
-    if enforce_sorted and (counts[1:] > counts[:-1]).any():
-        raise ValueError(
-            f"pack_padded_sequence: the lengths {counts.numpy()} rise; sort them, or pass enforce_sorted=False"
-        )
-    order = counts.argsort(descending=True, stable=True)
-    sizes = (_counting(counts.max().item())[:, None] < counts).sum(1)
-    layout = PackedSequence(x, sizes, *(() if enforce_sorted else (order, order.argsort())))
+    with as_constants("sequence lengths", counts):
+        if enforce_sorted and (counts[1:] > counts[:-1]).any():
+            raise ValueError(
+                f"pack_padded_sequence: the lengths {counts.numpy()} rise; sort them, or pass enforce_sorted=False"
+            )
+        order = counts.argsort(descending=True, stable=True)
+        sizes = (_counting(counts.max().item())[:, None] < counts).sum(1)
+        layout = PackedSequence(x, sizes, *(() if enforce_sorted else (order, order.argsort())))
     return layout._replace(data=x[positions(layout)])
 
 
@@ -102,16 +106,18 @@ def pad_packed_sequence(
     sequence: PackedSequence, batch_first: bool = False, padding_value: float = 0.0, total_length: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """The padded batch (T, B, ...), or (B, T, ...) if `batch_first`, and the lengths (B,), in the original order."""
-    data, longest, batch = sequence.data, len(sequence.batch_sizes), sequence.batch_sizes[0].item()
+    data, longest = sequence.data, len(sequence.batch_sizes)
     total = longest if total_length is None else total_length
     if total < longest:
         raise ValueError(f"pad_packed_sequence: total_length {total} is less than the longest length, {longest}")
     steps, samples = positions(sequence)
     if len(data) != len(steps):
         raise ValueError(f"pad_packed_sequence: batch_sizes add up to {len(steps)}, but data has {len(data)} rows")
-    rows = ad.full((total, batch), len(data), device="cpu")
-    rows[steps, samples] = _counting(len(data))
-    return _rows_or_padding(data, rows, batch_first, padding_value), (rows < len(data)).sum(0)
+    with as_constants("sequence lengths", sequence.batch_sizes):
+        rows = ad.full((total, sequence.batch_sizes[0].item()), len(data), device="cpu")
+        rows[steps, samples] = _counting(len(data))
+        rows, lengths = rows.T.contiguous() if batch_first else rows, (rows < len(data)).sum(0)
+    return _rows_or_padding(data, rows, padding_value), lengths
 
 
 def pad_sequence(
@@ -127,7 +133,7 @@ def pad_sequence(
     data, lengths = ad.cat(members), np.array([len(x) for x in members])
     offsets = np.arange(lengths.max())[:, None] - (lengths.max() - lengths if padding_side == "left" else 0)
     rows = np.where((offsets >= 0) & (offsets < lengths), np.cumsum(lengths) - lengths + offsets, len(data))
-    return _rows_or_padding(data, as_operand(rows), batch_first, padding_value)
+    return _rows_or_padding(data, ad.tensor(rows.T if batch_first else rows, device="cpu"), padding_value)
 
 
 def unpad_sequence(padded_sequences: Tensor, lengths: Operand, batch_first: bool = False) -> list[Tensor]:
