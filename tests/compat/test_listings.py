@@ -45,4 +45,5 @@ def test_a_star_import_hides_no_name_that_pytorchs_would_leave():
     ours, theirs = aliased.call(imported, "torch", *modules), real.call(imported, *modules)
     for module in modules:
         assert ours[module] <= theirs[module] and len(ours[module]) > 0.6 * len(theirs[module]), module
+    assert {"Variable", "grad", "gradcheck"} <= aliased.call(imported, "torch.autograd")["torch.autograd"]
     assert {"tensor", "float32", "conv2d"} <= ours["torch"] and not {"random", "numpy", "grad"} & ours["torch"]

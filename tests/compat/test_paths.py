@@ -91,9 +91,10 @@ def test_code_can_mention_what_we_lack():
     import torch.no_such_package.inner as inner
     from torch.nn.utils import NoSuchBase
     from torch.no_such_package.other import no_such_function
+    from torch.serialization import NoSuchAnnotation
 
     class Mine(NoSuchBase[int]):
-        kinds = (inner.deeper.Kind, torch.NoSuchKind | None)
+        kinds = (inner.deeper.Kind, torch.NoSuchKind | None, NoSuchAnnotation, torch.nn.init.NoSuchKind)
 
     Mine.setting = table = {torch.ops.aten.no_such_op.default: 1}
     assert table and not isinstance(torch.ones(1), Mine.kinds)

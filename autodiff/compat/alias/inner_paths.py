@@ -19,6 +19,11 @@ LAYER_FILES = {f"nn.modules.{theirs}": ours for theirs, ours in _FILES.items()}
 HOMES: dict[str, tuple[str, ...]] = {
     "": ("",),
     **_each("", "functional _tensor utils.dlpack", ""),
+    # These are where PyTorch has them. They are listed so that a name which they lack can be a placeholder.
+    **_each("", "fft func hub library linalg overrides profiler random serialization sparse special testing"),
+    **_each("nn", "init parameter utils.parametrizations utils.parametrize utils.prune utils.rnn"),
+    **_each("optim", "lr_scheduler optimizer swa_utils"),
+    **_each("", "autograd.function autograd.functional autograd.graph utils.checkpoint utils._pytree"),
     "autograd.grad_mode": ("grad_mode",),
     "autograd.gradcheck": ("autograd.checks", "autograd.finite_differences.verdicts"),
     "cuda.memory": ("cuda",),

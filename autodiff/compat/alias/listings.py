@@ -3,15 +3,14 @@
 from types import ModuleType
 from typing import Any
 
+from autodiff import inspection
+
 # Our additions: the modules below `autodiff` that hold nothing else, and the names of the rest.
 _OWN_MODULES = """
-    inspection lazy nn.blocks nn.classic nn.inspection nn.layers.structured_filters nn.train optim.learned
-    optim.minimization optim.second_order transforms.custom transforms.jacobians
+    lazy nn.blocks nn.classic nn.inspection nn.layers.structured_filters nn.train optim.learned optim.minimization
+    optim.second_order
 """
 _OWN_NAMES = """
-    as_torch checkpoint elementwise functional_call grad gradcheck GradcheckError is_convex jvp taylor
-    value_and_grad vjp TYPE_CHECKING
-
     ActivationEnsemble AvgUnpool1d AvgUnpool2d AvgUnpool3d BatchRenorm1d BatchRenorm2d BatchRenorm3d CausalConv1d
     CenterLoss CosMinusX DeformConv2d DepthwiseSeparableConv2d DiceLoss LargeMarginSoftmaxLoss MLPConv MaxSigmoid
     Maxout MinSin MultiTaskLoss Permute ResizeConv2d SigmoidFocalLoss Sine SoftmaxFocalLoss SpatialPyramidPool
@@ -22,7 +21,12 @@ _OWN_NAMES = """
     large_margin_softmax_loss max_sigmoid maxout min_sin sigmoid_focal_loss softmax_focal_loss spatial_pyramid_pool
     stochastic_pool1d stochastic_pool2d stochastic_pool3d swish x_plus_sinc
 
-    BucketBatchSampler TextDataset WorkerInfo make_grid save_image
+    BucketBatchSampler TextDataset WorkerInfo make_grid save_image T_co TYPE_CHECKING
+"""
+# Names that we have at the top level, and PyTorch has elsewhere or not at all.
+_OWN_AT_TOP = """
+    as_torch checkpoint elementwise functional_call grad gradcheck GradcheckError hessian hvp is_convex jacfwd jacobian
+    jacrev jvp primitive taylor value_and_grad vjp
 """
 _PREFIXES, _NAMES = tuple(f"autodiff.{module}" for module in _OWN_MODULES.split()), frozenset(_OWN_NAMES.split())
 # The modules that PyTorch's own listings include.
@@ -38,4 +42,5 @@ def _is_shared(name: str, value: Any, submodules: bool) -> bool:
 def shared_names(module: ModuleType, submodules: bool = False) -> list[str]:
     """The public names of one of our modules that PyTorch has too."""
     public = vars(module).get("__all__") or [name for name in dir(module) if not name.startswith("_")]
-    return [name for name in public if name not in _NAMES and _is_shared(name, getattr(module, name), submodules)]
+    own = _NAMES.union(_OWN_AT_TOP.split(), inspection.FILES) if module.__name__ == "torch" else _NAMES
+    return [name for name in public if name not in own and _is_shared(name, getattr(module, name), submodules)]
