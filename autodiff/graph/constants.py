@@ -35,16 +35,21 @@ def foldable(draft: Draft, steps: Sequence[Step], steady: Collection[int], outer
         for users, blocks in ((writers, step.writes), (readers, step.reads)):
             for block in blocks:
                 users[block].append(step)
-    found = {step for step in steps if not isinstance(step, Call) or step.is_pure}
+    places = {step: at for at, step in enumerate(steps)}
     given = [block for block in readers if block >= 0 and block not in writers and draft.blocks[block].values is None]
-    varying = {*outer, *given}.difference(steady).union(*(step.writes for step in steps if step not in found))
-    waiting = list(varying)
+    varying = {*outer, *given}.difference(steady)
+    waiting = [
+        x for x in steps if (isinstance(x, Call) and not x.is_pure) or not varying.isdisjoint(x.reads | x.writes)
+    ]
+    found = set(steps)
     while waiting:
-        block = waiting.pop()
-        for step in found.intersection(readers[block] + writers[block]):
+        if (step := waiting.pop()) in found:
             found.remove(step)
-            waiting += step.writes - varying
-            varying |= step.writes
+            # What a step reads before its last write would not be there to read.
+            early = {block for block in step.reads if writers[block] and places[writers[block][-1]] > places[step]}
+            for block in (step.writes | early) - varying:
+                varying.add(block)
+                waiting += readers[block] + writers[block]
     work = sum(tuning.FOLD_CALL_BYTES if isinstance(step, Call) else _bytes_moved(step) for step in found)
     return found if work >= tuning.FOLD_LEAST_BYTES * len(steps) else set()
 

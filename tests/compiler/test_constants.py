@@ -97,16 +97,17 @@ def test_arguments_draws_and_results_are_not_folded():
     assert all(without_arguments().shape for _ in range(CALLS)) and not once(without_arguments)
 
 
-def test_a_constant_that_the_call_goes_on_to_write():
+@pytest.mark.parametrize("is_steady", [False, True])
+def test_a_constant_that_the_call_goes_on_to_write(is_steady):
     w = ad.randn(256, 256)
 
     def function(x):
         total = w * w
         first = x @ total
-        total += x
+        total[1] += w[0] if is_steady else x[0]
         return first + x @ total
 
-    assert not settled(whole(function), function, ad.randn(256, 256), 1e-3)
+    assert not any("mul" in line for line in settled(whole(function), function, ad.randn(256, 256), 1e-3))
 
 
 def test_state_that_keeps_changing_does_not_hold_back_the_weights():
