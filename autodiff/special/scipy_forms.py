@@ -185,6 +185,18 @@ _from_law("stdtrit", Student, "ppf", "The t at which `stdtr(df, t)` is p.", "df 
 _from_law("log_expit", Logistic, "log_cdf", "log(expit(x)), accurate in both tails.", "x")
 
 
+@_form
+def chdtr(v: Tensor, x: Tensor) -> Tensor:
+    """The cdf of the chi-squared distribution with v degrees of freedom."""
+    return Gamma(v / 2).cdf(x / 2)
+
+
+@_form
+def chdtrc(v: Tensor, x: Tensor) -> Tensor:
+    """1 - `chdtr`, accurate where it is small."""
+    return Gamma(v / 2).sf(x / 2)
+
+
 @_atom(y=lambda g, out: g * (-math.sqrt(math.pi) / 2) * exp(out * out))
 def erfcinv(y: np.ndarray) -> np.ndarray:
     """The inverse of `erfc`."""

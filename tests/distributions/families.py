@@ -66,7 +66,9 @@ def parameters(lib, seed=0, dtype=np.float64):
     return {name: lib.tensor(x.astype(dtype), requires_grad=True) for name, x in arrays.items()}
 
 
-BUILDERS = {name: eval(f"lambda D, r, m, p, a, b: D.{text}") for name, text in FAMILIES.items()}
+BUILDERS = {
+    name: eval(compile(f"lambda D, r, m, p, a, b: D.{text}", __file__, "eval")) for name, text in FAMILIES.items()
+}
 
 
 def build(lib, name, given):

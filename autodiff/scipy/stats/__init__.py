@@ -8,6 +8,7 @@ from autodiff import marks
 from autodiff.laws import bounded, counts, reals
 from autodiff.laws import multivariate as _laws
 from autodiff.laws.base import Mirrored
+from autodiff.laws.truncated import TruncatedNormal
 from autodiff.ops.tensors.creation import tensor as _tensor
 from autodiff.scipy.calls import rest_of
 from autodiff.scipy.stats.multivariate import Dirichlet, Multinomial, MultivariateNormal, MultivariateT, Wishart
@@ -39,7 +40,7 @@ invgamma = Continuous("invgamma", "a", bounded.InverseGamma)
 lognorm = Continuous("lognorm", "s", bounded.LogNormal)
 pareto = Continuous("pareto", "b", bounded.Pareto)
 rayleigh = Continuous("rayleigh", "", lambda: bounded.Weibull(_tensor(2.0)), unit=math.sqrt(2))
-truncnorm = Continuous("truncnorm", "a b", bounded.TruncatedNormal, lambda a, b: a < b)
+truncnorm = Continuous("truncnorm", "a b", TruncatedNormal, lambda a, b: a < b)
 uniform = Continuous("uniform", "", bounded.Uniform)
 weibull_min = Continuous("weibull_min", "c", bounded.Weibull)
 

@@ -94,10 +94,10 @@ class Univariate(Family):
         """The law's function `name`, which has the values `before` and `after` on the two sides of the support."""
 
         def formula(placed: Placed, x: Tensor) -> Tensor:
-            z, law = self._standardized(placed, x), placed.law
-            is_before, is_after = (z < law.low if isinstance(self, Discrete) else z <= law.low), z >= law.high
+            z, law, is_discrete = self._standardized(placed, x), placed.law, isinstance(self, Discrete)
+            is_before, is_after = (z < law.low if is_discrete else z <= law.low), z >= law.high
             # A harmless point stands in for those outside, so that no NaN reaches a parameter's gradient.
-            inner = 0 if type(law.low) is not float or law.low == -math.inf else law.low
+            inner = 0 if is_discrete or type(law.low) is not float or law.low == -math.inf else law.low + 0.5
             inside = getattr(law, name)(where(is_before | is_after, inner, z))
             return where(is_before, before, where(is_after, after, inside))
 
