@@ -336,10 +336,9 @@ def compile(function: Any = None, *, fullgraph: bool = False, disable: bool = Fa
 
     `function` may call `zero_grad`, `backward` and `optimizer.step`; its results stay differentiable. It is recorded
     again when a shape, or any Python value that it read, has changed. If a line cannot be replayed, that runs as it is
-    and the parts around it are replayed, with one warning that names it; with `fullgraph` the call raises.
-    The result's `explain()` lists what was fused. Array
-    arguments arrive as tensors. A compiled module shares all its state with the original. With `disable`, the result
-    is `function` itself.
+    and the parts around it are replayed, with one warning that names it; with `fullgraph` the call raises. The result's
+    `explain()` lists what was fused. Array arguments arrive as tensors. A compiled module shares all its state with the
+    original. With `disable`, the result is `function` itself.
     """
     if unknown := torch_options.keys() - {
         "mode",
