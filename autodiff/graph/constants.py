@@ -30,7 +30,7 @@ def foldable(draft: Draft, steps: Sequence[Step], steady: Collection[int], outer
 
     There are none if they are too little work to repay a second program.
     """
-    writers, readers = defaultdict(list), defaultdict(list)
+    writers, readers = defaultdict[int, list[Step]](list), defaultdict[int, list[Step]](list)
     for step in steps:
         for users, blocks in ((writers, step.writes), (readers, step.reads)):
             for block in blocks:
@@ -64,6 +64,8 @@ class _Large(Copy):
     """Tells its watch before a large array changes."""
 
     __slots__ = ("has_changed", "watch")
+    has_changed: bool
+    watch: "weakref.ref[_Watch]"
 
     def release(self) -> None:
         super().release()
