@@ -156,8 +156,19 @@ def resize_as(tensor: Tensor, other: Tensor) -> Tensor:
 
 
 # Python 2's division, which libraries still wrap by name.
-for _name in ("", "r", "i"):
-    setattr(Tensor, f"__{_name}div__", getattr(Tensor, f"__{_name}truediv__"))
+@method
+def __div__(tensor: Tensor, other: Operand) -> Tensor:
+    return tensor / other
+
+
+@method
+def __rdiv__(tensor: Tensor, other: Operand) -> Tensor:
+    return tensor.__rtruediv__(other)
+
+
+@method
+def __idiv__(tensor: Tensor, other: Operand) -> Tensor:
+    return tensor.div_(other)
 
 
 @method

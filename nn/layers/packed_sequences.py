@@ -31,7 +31,10 @@ class PackedSequence(NamedTuple):
         """The same sequences, with `data.to(...)`."""
         return self._replace(data=self.data.to(*args, **kwargs))
 
-    is_cuda = property(lambda self: self.data.is_cuda, doc="Whether the data is on the GPU.")
+    @property
+    def is_cuda(self) -> bool:
+        """Whether the data is on the GPU."""
+        return self.data.is_cuda
 
 
 def _conversion(name: str) -> Callable:

@@ -4,6 +4,7 @@ import pytest
 
 from tests.interpreters import aliased, real
 
+OBSOLETE = {"Container", "CrossMapLRN2d", "NLLLoss2d"}
 LAYERS = """
     Linear(2,3,False) Bilinear(1,2,3) Conv2d(2,4,3) Conv1d(2,4,3,2,1,2,2,False,'reflect') Conv2d(1,1,1,padding='same')
     ConvTranspose2d(2,4,3,2,1,1) BatchNorm2d(3) InstanceNorm1d(3) LayerNorm(3) RMSNorm(3) GroupNorm(1,2) LSTM(2,3)
@@ -45,5 +46,7 @@ def test_a_star_import_hides_no_name_that_pytorchs_would_leave():
     ours, theirs = aliased.call(imported, "torch", *modules), real.call(imported, *modules)
     for module in modules:
         assert ours[module] <= theirs[module] and len(ours[module]) > 0.6 * len(theirs[module]), module
+    for module in "torch.nn", "torch.optim":
+        assert {name for name in theirs[module] - ours[module] if name[0].isupper()} <= OBSOLETE
     assert {"Variable", "grad", "gradcheck"} <= aliased.call(imported, "torch.autograd")["torch.autograd"]
     assert {"tensor", "float32", "conv2d"} <= ours["torch"] and not {"random", "numpy", "grad"} & ours["torch"]

@@ -69,7 +69,7 @@ def _from_tables(path: str, name: str) -> Any:
     if name == "__all__":
         if path and inner_paths.HOMES.get(path):
             return listings.shared_names(next(_homes(path)))
-        return listings.shared_names(sys.modules[_join("torch", path)], submodules=path in ("nn", "optim"))
+        return listings.shared_names(sys.modules[_join("torch", path)], submodules=path in ("nn", "nn.utils", "optim"))
     if not name.startswith("__") and (path or name not in inner_paths.UNRELATED):
         for home in _homes(path):
             if (value := getattr(home, name, _MISSING)) is not _MISSING:

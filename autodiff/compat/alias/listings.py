@@ -8,7 +8,6 @@ from autodiff import inspection
 # Our additions: the modules below `autodiff` that hold nothing else, and the names of the rest.
 _OWN_MODULES = """
     lazy nn.blocks nn.classic nn.inspection nn.layers.structured_filters nn.train optim.learned optim.minimization
-    optim.second_order
 """
 _OWN_NAMES = """
     ActivationEnsemble AvgUnpool1d AvgUnpool2d AvgUnpool3d BatchRenorm1d BatchRenorm2d BatchRenorm3d CausalConv1d
@@ -21,7 +20,7 @@ _OWN_NAMES = """
     large_margin_softmax_loss max_sigmoid maxout min_sin sigmoid_focal_loss softmax_focal_loss spatial_pyramid_pool
     stochastic_pool1d stochastic_pool2d stochastic_pool3d swish x_plus_sinc
 
-    BucketBatchSampler TextDataset WorkerInfo make_grid save_image T_co TYPE_CHECKING
+    BFGS DFP Newton BucketBatchSampler TextDataset WorkerInfo make_grid save_image T_co TYPE_CHECKING
 """
 # Names that we have at the top level, and PyTorch has elsewhere or not at all.
 _OWN_AT_TOP = """
@@ -30,7 +29,7 @@ _OWN_AT_TOP = """
 """
 _PREFIXES, _NAMES = tuple(f"autodiff.{module}" for module in _OWN_MODULES.split()), frozenset(_OWN_NAMES.split())
 # The modules that PyTorch's own listings include.
-_SUBMODULES = "functional", "init", "lr_scheduler", "parallel", "parameter", "swa_utils", "utils"
+_SUBMODULES = "functional", "init", "lr_scheduler", "parallel", "parameter", "parametrize", "rnn", "swa_utils", "utils"
 
 
 def _is_shared(name: str, value: Any, submodules: bool) -> bool:
