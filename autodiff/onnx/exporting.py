@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import itertools
+import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -106,12 +107,17 @@ def _at_least(request: Request, least: int) -> list[Tensor]:
 
 @contextlib.contextmanager
 def _traced_in_general(request: Request) -> Iterator[_Traced]:
-    """A trace at lengths from 2, since code often treats 1 apart; or at longer ones, if a loop needs more turns."""
-    with _traced(request, _at_least(request, 2)) as traced:
-        if all(loop.count.example >= FEWEST_TURNS for loop in traced.graph.loops):
+    """A trace at lengths from 2, since code often treats 1 apart.
+
+    It is made again if a loop needs more turns, or if the model has imported a module, whose `len` would pin sizes.
+    """
+    tensors, modules = _at_least(request, 2), len(sys.modules)
+    with _traced(request, tensors) as traced:
+        is_short = any(loop.count.example < FEWEST_TURNS for loop in traced.graph.loops)
+        if not is_short and not (traced.graph.scope.assumptions and len(sys.modules) > modules):
             yield traced
             return
-    with _traced(request, _at_least(request, FEWEST_TURNS + 1)) as traced:
+    with _traced(request, _at_least(request, FEWEST_TURNS + 1 if is_short else 2)) as traced:
         yield traced
 
 
@@ -134,6 +140,8 @@ def exported(request: Request, verify: bool | None) -> ONNXProgram:
     """The program for a model, checked in ONNX Runtime if `verify`, or by default if that is installed."""
     if request.opset not in OPSETS:
         raise ValueError(f"onnx.export: opset_version must be from {OPSETS[0]} to {OPSETS[-1]}, got {request.opset}")
+    if any(getattr(part, "has_uninitialized_params", bool)() for part in getattr(request.model, "modules", list)()):
+        raise ValueError("onnx.export: the model has lazy layers without weights. Call it once first")
     if verify is None and not (verify := importlib.util.find_spec("onnxruntime") is not None):
         warnings.warn("onnx.export: the file is not checked, since onnxruntime is not installed", stacklevel=3)
     with _traced_in_general(request) as traced:

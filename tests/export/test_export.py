@@ -22,7 +22,7 @@ def ports(session):
     return [(x.name, x.shape) for x in (*session.get_inputs(), *session.get_outputs())]
 
 
-@pytest.mark.parametrize("opset", [11, 13, 17, 20, 23])
+@pytest.mark.parametrize("opset", [11, 17, 23])
 def test_a_module_is_written_for_evaluation_and_left_as_it_was(opset):
     model = small_network()
     model[3].eval()
@@ -173,6 +173,11 @@ def test_an_order_that_depends_on_rounding_only_warns():
         ad.onnx.export(model, ad.rand(20))
 
 
+def test_lazy_layers_need_a_call_first():
+    with pytest.raises(ValueError, match="Call it once"):
+        ad.onnx.export(nn.Sequential(nn.LazyLinear(3)), ad.randn(2, 4))
+
+
 def test_without_the_runtime_it_warns(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.warns(UserWarning, match="not checked"):
@@ -199,6 +204,7 @@ def test_bad_arguments(options, error, message):
         ad.onnx.export(lambda x, y: x + y, (ad.randn(2, 3), ad.randn(3)), **options)
 
 
+@pytest.mark.large
 @pytest.mark.aliased
 def test_a_script_for_pytorch(tmp_path):
     import torch

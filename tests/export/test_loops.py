@@ -76,6 +76,11 @@ def test_loops_of_any_length(name):
         assert_agrees(source, model, ad.randn(shape))
 
 
+def test_an_lstm_with_a_projection_which_onnx_lacks():
+    model = nn.LSTM(6, 8, proj_size=3, batch_first=True, bidirectional=True)
+    assert_agrees(exported(model, ad.randn(2, 5, 6), dynamic_shapes=AXES), model, ad.randn(3, 12, 6))
+
+
 def test_a_check_in_a_loop_is_made_in_every_turn():
     def model(x):
         total = 0

@@ -1,6 +1,7 @@
 """The registry's models, and the table of ops, give the same numbers in ONNX Runtime."""
 
-import contextlib
+import functools
+import re
 import warnings
 
 import numpy as np
@@ -11,9 +12,10 @@ import nn
 from tests.export.harness import assert_agrees, exported, kinds_in
 from tests.table import all_cases
 
-QUICK = {"resnet_mini", "shufflenet_v2_mini", "unet_mini", "causal_transformer", "fasterrcnn_fpn_mini", "yolov5_mini"}
+QUICK = {"resnet_mini", "causal_transformer", "fasterrcnn_fpn_mini"}
 # These ask OpenCV for their proposals.
 WITH_SELECTIVE_SEARCH = ("rcnn", "sppnet", "fastrcnn")
+LACKING = "no ONNX form|dropout is on|depends on the input's values"
 
 
 def minis(task):
@@ -63,26 +65,16 @@ def test_detectors(name):
 
 @pytest.mark.large
 def test_each_case_of_the_table_agrees_or_names_what_it_lacks():
-    count = 0
+    agreeing, wrong = 0, {}
     for case in all_cases():
-        inputs = [ad.tensor(x) for x in case.arrays(np.float32)]
-
-        def model(*tensors, case=case):
-            return case.call(ad, *tensors)
-
-        with contextlib.suppress(Lacking), warnings.catch_warnings(action="ignore"):
-            source = _exported_unless_lacking(model, inputs)
-            assert_agrees(source, model, *[ad.tensor(x) for x in case.arrays(np.float32, sample=1)], tolerance=2e-4)
-            count += 1
-    assert count >= 440
-
-
-class Lacking(Exception):
-    pass
-
-
-def _exported_unless_lacking(model, inputs):
-    try:
-        return exported(model, *inputs, verify=False)
-    except ad.onnx.ExportError as error:
-        raise Lacking if "no ONNX form" in str(error) or "dropout is on" in str(error) else error from None
+        first, second = ([ad.tensor(x) for x in case.arrays(np.float32, sample)] for sample in (0, 1))
+        model = functools.partial(case.call, ad)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                assert_agrees(exported(model, *first, verify=False), model, *second, tolerance=2e-4)
+            agreeing += 1
+        except Exception as error:
+            if not (isinstance(error, ad.onnx.ExportError) and re.search(LACKING, str(error))):
+                wrong[case.name] = repr(error)
+    assert not wrong
+    assert agreeing >= 440

@@ -45,6 +45,8 @@ SEQUENCES = {
     "padding": lambda x: F.pad(x, (0, 0, 0, -x.size(1) % 4)).unflatten(1, (-1, 4)),
     "sorting": lambda x: (*x.sort(1), x.cumsum(1), x.gather(1, x.argmax(1, True))),
     "masks": lambda x: (x[x > 0], x[x[..., 0] > 0].view(-1, 2, 3), (x > 1).nonzero(), (x > 0).sum(1).unique()),
+    "masked_scatter": lambda x: x.masked_scatter(x > 0, x.flip(1)),
+    "nms": lambda x: nn.ops.nms(x[0, :, :4].abs().cumsum(1), x[0, :, 4], 0.1),
     "items": lambda x: x[:, : (x[0, :, 0] > 0).sum().item()],
     "einsum": lambda x: ad.einsum("btc,bsc->bts", x, x),
     "attention": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
@@ -81,7 +83,9 @@ def test_a_file_serves_other_images(name):
         assert_agrees(source, IMAGES[name], ad.randn(shape))
 
 
-@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize(
+    "layer", [nn.LSTM, *(pytest.param(kind, marks=pytest.mark.large) for kind in (nn.GRU, nn.RNN))]
+)
 def test_recurrent_layers_take_packed_sequences_of_any_length(layer):
     recurrent = layer(6, 4, 2, batch_first=True, bidirectional=True)
 

@@ -11,7 +11,7 @@ from autodiff.kernels.stencils import Stretch
 from autodiff.onnx.forms.indexing import padded
 from autodiff.onnx.forms.table import form
 from autodiff.onnx.graph import INT64, Value, where
-from autodiff.onnx.sizes import example_of, has_sizes, is_size, pinned, same
+from autodiff.onnx.sizes import has_sizes, is_size, pinned, same
 
 
 def _sliding(x: Value, windows: Windows, lengths: Sequence[Any] | None, ceil_mode: bool | None) -> dict | None:
@@ -22,10 +22,16 @@ def _sliding(x: Value, windows: Windows, lengths: Sequence[Any] | None, ceil_mod
             return None
         steps = [axis.size // axis.windows for axis in axes]
         return {"kernel_shape": steps, "strides": steps}
-    _, _, kernel, strides, padding, dilations = zip(*pinned(axes), strict=True)
+    _, _, kernel, strides, padding, dilations = zip(*(axes := pinned(axes)), strict=True)
     if ceil_mode is None:
-        ceil_mode = any(axis.bounds()[1][-1] > axis.size + axis.padding for axis in example_of(axes))
-    found = {"kernel_shape": kernel, "strides": strides, "pads": padding * 2, "ceil_mode": int(ceil_mode)}
+        ceil_mode = any(axis.bounds()[1][-1] > axis.size + axis.padding for axis in axes)
+    ends = padding
+    if ceil_mode and not has_sizes(x.shape[2:]):
+        # ONNX's checker counts a last window that would start in the padding, so leave none that is unread.
+        reaches = [int(axis.bounds()[1][-1]) - axis.size for axis in axes]
+        ends = tuple(min(max(reach, 0), width) for reach, width in zip(reaches, padding, strict=True))
+        ceil_mode = any(reach > width for reach, width in zip(reaches, padding, strict=True))
+    found = {"kernel_shape": kernel, "strides": strides, "pads": padding + ends, "ceil_mode": int(ceil_mode)}
     return found | {"dilations": dilations} if max(dilations) > 1 else found
 
 

@@ -15,6 +15,7 @@ from autodiff.ops.elementwise import check_broadcast
 from autodiff.ops.index.indexing import as_tuple, gather_rows, select_items
 from autodiff.ops.index.lookups import gather_along, lookup
 from autodiff.ops.index.writes import write
+from autodiff.ops.shape.joining import cat
 from autodiff.ops.shape.view_primitives import basic_index
 from autodiff.ops.tensors.creation import tensor
 from autodiff.trees import leaves
@@ -124,6 +125,16 @@ def broadcast_shape(name: str, *shapes: Sequence[Any]) -> tuple:
         else length
         for length, column in zip(example, columns, strict=True)
     )
+
+
+@takes("masked_scatter")
+def _masked_scatter(tracer: Tracer, plain: Callable, input: Tensor, mask: Tensor, source: Tensor) -> Any:
+    with tracer.paused():
+        plain(input, mask, source)  # for its checks
+    shape = broadcast_shape("masked_scatter", input.shape, mask.shape)
+    flags = mask.expand(shape).reshape(-1)
+    values = cat([source.new_zeros(1), source.reshape(-1)])[flags.cumsum(0)]
+    return values.view(shape).to(input).where(mask, input)
 
 
 @takes("gather")

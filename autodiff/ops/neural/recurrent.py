@@ -60,15 +60,16 @@ def _unrolled(
     active = None if lengths is None else (arange(steps)[:, None] < lengths.cpu()).to(x.device)[..., None]
     dense = linear if x.dtype in kernels.REGISTRY["linear"].dtypes else linear_composite
     from_x = dense(sequence if active is None else where(active, sequence, 0), w_ih, b_ih)
-    outputs = [h] * steps
+    outputs = []
     for t in reversed(range(steps)) if reverse else range(steps):
         new_h, new_c = _step(kind, from_x[t], dense(h, w_hh, b_hh), h, c)
-        outputs[t] = new_h if w_hr is None else dense(new_h, w_hr, None)
-        h = outputs[t] if active is None else where(active[t], outputs[t], h)
+        outputs.append(new_h if w_hr is None else dense(new_h, w_hr, None))
+        h = outputs[-1] if active is None else where(active[t], outputs[-1], h)
         c = new_c if active is None or c is None else where(active[t], new_c, c)
     if x.ndim == 2:
         return None, h, c
-    return stack(outputs) if active is None else where(active, stack(outputs), 0), h, c
+    y = stack(outputs[::-1] if reverse else outputs)
+    return y if active is None else where(active, y, 0), h, c
 
 
 def _gradients(
