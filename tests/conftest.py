@@ -18,8 +18,8 @@ from tests import interpreters
 
 # A shell starts a background job with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# Cases that need a matrix decomposition, or Airy's function or Bessel's of order 2 or more.
-CPU_ONLY = r"keyed draws|linalg|scipy.signal|geqrf|ldl_solve|inv_ex|Multivariate|airy_ai|special.i[01]|\[i0\]"
+# Cases that need a matrix decomposition, NumPy's samplers, or Airy's function or Bessel's beyond orders 0 and 1.
+CPU_ONLY = r"keyed|an order|linalg|scipy.signal|geqrf|ldl_solve|inv_ex|Multivariate|airy_ai|special.i[01]|\[i0\]"
 
 
 def pytest_addoption(parser):

@@ -30,6 +30,7 @@ MAKERS = {
 }
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", MAKERS)
 def test_draws_have_the_stated_shapes_moments_and_entropy(name):
     ad.manual_seed(0)
@@ -135,6 +136,12 @@ def test_a_new_divergence_can_be_registered():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_the_attributes_in_older_pickles():
+    p = Bernoulli.__new__(Bernoulli)
+    p.__setstate__({"_given": ad.zeros(2), "_from_logits": True, "batch_shape": (2,), "event_shape": ()})
+    assert p.expand((3, 2)).probs.tolist() == [[0.5, 0.5]] * 3
 
 
 def test_checks_can_be_switched_off():

@@ -89,7 +89,7 @@ def test_agrees_with_pytorch(name, torch, in_double):
             assert_agree((ask(ad, ours, attribute), want), given, ROUGH.get(name, 1e-9), attribute)
 
 
-@each_family
+@each_family_but_quickly("Categorical", "Chi2", "HalfNormal", "MultivariateNormal", "Mixture of vectors", "Transformed")
 def test_expands_pickles_and_keeps_float32(name):
     p = build(ad, name, {key: x.detach() for key, x in parameters(ad, dtype=np.float32).items()})
     wide = pickle.loads(pickle.dumps(p.expand((4, *p.batch_shape))))
@@ -103,7 +103,7 @@ def test_expands_pickles_and_keeps_float32(name):
     assert not ad.equal(*wide.sample((20,)).unbind(1)[:2])
 
 
-@each_family_but_quickly("Beta", "Gamma", "Poisson", "LKJCholesky")
+@each_family_but_quickly("Gamma", "Poisson")
 def test_draws_follow_the_density(name):
     """Under p, the score has mean 0. And a pathwise gradient has the mean of the score-function one."""
     given, count = parameters(ad), 4000
@@ -161,6 +161,7 @@ def test_divergences_agree_with_pytorch(torch):
     assert count > 100
 
 
+@pytest.mark.large
 def test_divergence_of_wisharts():
     """PyTorch's disagrees with the mean of its own log densities."""
     p, q = (build(ad, "Wishart", parameters(ad, seed)) for seed in (0, 1))
@@ -169,6 +170,7 @@ def test_divergence_of_wisharts():
     assert (abs(D.kl_divergence(p, q) - gaps.mean(0)) < 4 * gaps.std(0) / math.sqrt(4000)).all()
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("second", ["Beta", "ContinuousBernoulli", "Uniform", "Pareto"])
 def test_divergences_within_a_support(second):
     """The random parameters above make most of these infinite."""
@@ -194,6 +196,7 @@ def test_gamma_draws_keep_their_quantiles_to_second_order():
     assert_allclose(curvature, (above - 2 * at + below) / step**2, rtol=1e-3, atol=1e-8)
 
 
+@pytest.mark.large
 def test_tiny_concentrations_do_not_underflow_to_the_centre():
     assert (D.Dirichlet(ad.full((3,), 1e-4)).sample((500,)).amax(-1) > 0.9).float().mean() > 0.99
     draws = D.Beta(1e-4, 3e-4).sample((2000,))

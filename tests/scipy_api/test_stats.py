@@ -90,10 +90,7 @@ def test_discrete_values(name):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        name if name in ("expon", "poisson") else pytest.param(name, marks=pytest.mark.large)
-        for name in CONTINUOUS | DISCRETE
-    ],
+    [name if name == "poisson" else pytest.param(name, marks=pytest.mark.large) for name in CONTINUOUS | DISCRETE],
 )
 def test_gradients_to_second_order(name):
     """Two of the points lie outside most supports, where no NaN may reach the parameters."""
@@ -181,6 +178,7 @@ def test_frozen_forms_and_scipys_own_methods():
         ad.grad(lambda kappa: stats.vonmises.cdf(1.0, kappa))(2.0)
 
 
+@pytest.mark.large
 def test_dtypes_and_replay():
     def energy(x, scale):
         return (stats.norm.logpdf(x, 0, scale) + stats.gamma(2, scale=scale).logpdf(x)).sum()
