@@ -116,3 +116,14 @@ def test_assert_close_can_compare_strides():
     torch.testing.assert_close(x, x.T, check_stride=False, check_layout=True)
     with pytest.raises(AssertionError, match="stride"):
         torch.testing.assert_close(x, x.T, check_stride=True)
+
+
+@pytest.mark.aliased
+def test_an_unknown_profile_of_printing_is_passed_over():
+    import torch
+
+    torch.set_printoptions(precision=2, profile="long")
+    try:
+        assert str(torch.tensor([0.125, 1.5])) == "tensor([0.12, 1.50])"
+    finally:
+        torch.set_printoptions(profile="default")

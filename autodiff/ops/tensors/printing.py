@@ -35,6 +35,8 @@ def set_printoptions(
 
     `profile` ("default", "short" or "full") sets all of these. `sci_mode` forces exponents on or off.
     """
+    if pytorch.aligned_printing and profile not in _PROFILES:  # PyTorch passes over it, and programs name others
+        profile = None
     if profile is not None and profile not in _PROFILES:
         raise InputError(f"set_printoptions: profile is one of {', '.join(_PROFILES)}, not {profile!r}")
     given = {"precision": precision, "threshold": threshold, "edgeitems": edgeitems, "max_line_width": linewidth}
