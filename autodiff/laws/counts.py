@@ -97,10 +97,10 @@ class Bernoulli(Law):
         return self.trial.log_sequence(x, 1 - x)
 
     def cdf(self, x: Tensor) -> Tensor:
-        return where(x >= 1, 1, self.trial.q + 0 * x)
+        return where(x >= 1, 1, self.trial.q)
 
     def sf(self, x: Tensor) -> Tensor:
-        return where(x >= 1, 0, self.trial.p + 0 * x)
+        return where(x >= 1, 0, self.trial.p)
 
     def mean(self) -> Value:
         return self.trial.p

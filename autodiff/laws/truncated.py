@@ -17,7 +17,10 @@ def _log_normal_mass(low: Tensor, high: Tensor) -> Tensor:
     # On the left, where the cdf keeps its digits.
     low, high = where(low > 0, -high, low), where(low > 0, -low, high)
     upper = where(high == math.inf, 0, log_ndtr(high))
-    return upper + where(low == -math.inf, 0, log_one_minus_exp(log_ndtr(low) - upper))
+    wide = upper + where(low == -math.inf, 0, log_one_minus_exp(log_ndtr(low) - upper))
+    # Near 0 the cdf is close to 1/2, and only erf keeps the digits of a narrow interval.
+    central = (((high / math.sqrt(2)).erf() - (low / math.sqrt(2)).erf()) / 2).log()
+    return where((low > -1) & (high < 1), central, wide)
 
 
 class TruncatedNormal(Law):

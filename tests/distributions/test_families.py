@@ -15,12 +15,12 @@ from autodiff import distributions as D
 from tests.distributions.families import FAMILIES, build, parameters
 
 
-def each_family_but_quickly(*quick):
+def each_family(*quick):
+    """Run a test on every family. It is a large one for all but those named."""
     marked = [pytest.param(name, marks=[pytest.mark.large] * (name not in quick)) for name in FAMILIES]
     return pytest.mark.parametrize("name", marked)
 
 
-each_family = pytest.mark.parametrize("name", FAMILIES)
 # PyTorch approximates Bessel's function, and takes the multinomial's total in float32.
 ROUGH = {"VonMises": 1e-6, "Multinomial": 1e-6}
 # PyTorch's are NaN for some parameters that have a mode. `test_modes` checks ours.
@@ -56,7 +56,7 @@ def in_double(torch):
     torch.set_default_dtype(torch.float32)
 
 
-@each_family
+@each_family("Beta", "Binomial from logits", "Categorical", "Dirichlet", "Gamma", "LogNormal", "Poisson")
 @pytest.mark.filterwarnings("ignore:Singular sample")
 def test_agrees_with_pytorch(name, torch, in_double):
     given = parameters(ad), parameters(torch)
@@ -89,7 +89,7 @@ def test_agrees_with_pytorch(name, torch, in_double):
             assert_agree((ask(ad, ours, attribute), want), given, ROUGH.get(name, 1e-9), attribute)
 
 
-@each_family_but_quickly("Categorical", "Chi2", "HalfNormal", "MultivariateNormal", "Mixture of vectors", "Transformed")
+@each_family("Categorical", "Chi2", "HalfNormal", "MultivariateNormal", "Mixture of vectors", "Transformed")
 def test_expands_pickles_and_keeps_float32(name):
     p = build(ad, name, {key: x.detach() for key, x in parameters(ad, dtype=np.float32).items()})
     wide = pickle.loads(pickle.dumps(p.expand((4, *p.batch_shape))))
@@ -103,7 +103,7 @@ def test_expands_pickles_and_keeps_float32(name):
     assert not ad.equal(*wide.sample((20,)).unbind(1)[:2])
 
 
-@each_family_but_quickly("Gamma", "Poisson")
+@each_family("Gamma", "Poisson")
 def test_draws_follow_the_density(name):
     """Under p, the score has mean 0. And a pathwise gradient has the mean of the score-function one."""
     given, count = parameters(ad), 4000
@@ -142,6 +142,7 @@ def test_modes(name):
     assert is_known.any() and (p.log_prob(p.mode) >= others)[is_known].all()
 
 
+@pytest.mark.large
 def test_divergences_agree_with_pytorch(torch):
     given = [[parameters(lib, seed) for seed in (0, 1)] for lib in (ad, torch)]
     sides = [
@@ -203,7 +204,7 @@ def test_tiny_concentrations_do_not_underflow_to_the_centre():
     assert abs(draws.mean() - 0.25) < 0.04 and (abs(draws - 0.5) > 0.4).float().mean() > 0.99
 
 
-@each_family_but_quickly("Poisson")
+@each_family("Poisson")
 def test_replays_under_compile_and_maps_under_vmap(name):
     def step(given):
         p = build(ad, name, given)

@@ -29,6 +29,8 @@ def test_values_inside_and_outside_the_domain(name):
         columns = columns[:, ~(columns[1] <= 0)]
     if name.startswith("boxcox"):  # SciPy takes a tiny power for 0
         columns = columns[:, columns[1] != 1e-30]
+    if name.startswith("chdtr"):  # SciPy's versions differ below 0
+        columns = columns[:, ~(columns < 0).any(0)]
     if name.startswith("stdtr"):
         columns = columns[:, (columns[0] > 0) & (columns[1] != 0)]
     got = getattr(special, name)(*map(ad.tensor, columns))

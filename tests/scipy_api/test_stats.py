@@ -48,7 +48,7 @@ def test_continuous_values(name):
         parameters = *shapes, 0.5, 2
         for method in ("cdf", "sf", "logcdf", "logsf"):
             # Where one tail is tiny, several of SciPy's take the other, or its logarithm, with few digits.
-            compare(name, method, 0.5 + 2 * Z, *parameters, atol=1e-15)
+            compare(name, method, 0.5 + 2 * (np.delete(Z, 5) if name == "truncnorm" else Z), *parameters, atol=1e-15)
         for method in ("pdf", "logpdf"):
             compare(name, method, 0.5 + 2 * Z[1:-2], *parameters, atol=1e-15)
         for method in ("ppf", "isf"):
@@ -61,6 +61,11 @@ def test_continuous_values(name):
     compare(name, "logpdf", 1.5, *shapes, 0, [1, 0, -1, np.nan])
     if shapes and name not in ("genpareto", "truncnorm"):
         compare(name, "cdf", 1.5, -1, *shapes[1:])
+
+
+def test_a_narrow_slice_of_a_truncated_normal():
+    """SciPy 1.17 loses half its digits here."""
+    assert_allclose(stats.truncnorm.cdf(Z[5], 0, np.inf), Z[5] * np.sqrt(2 / np.pi), rtol=1e-13)
 
 
 def test_von_mises_values():
@@ -133,7 +138,6 @@ COV, LOW_RANK, P = ROOT @ ROOT.T + np.eye(3), ROOT[:, :2] @ ROOT[:, :2].T, np.ar
         ("multivariate_normal", "logpdf", (X, P, COV, True)),
         ("multivariate_normal", "entropy", (P, COV)),
         ("multivariate_t", "logpdf", (X, P, COV, 3.5)),
-        ("multivariate_t", "logpdf", (X, P, 2, np.inf)),
         ("dirichlet", "logpdf", (np.stack([P, P[::-1]], 1), 9 * P)),
         ("dirichlet", "pdf", (P[:2], [1, 2, 3])),
         *[("dirichlet", method, (9 * P,)) for method in ("mean", "var", "entropy")],
@@ -171,6 +175,7 @@ def test_frozen_forms_and_scipys_own_methods():
     ours, theirs = pickle.loads(pickle.dumps(stats.gamma(2, 1))), scipy.stats.gamma(2, 1)
     assert_allclose(ours.rvs(3, 0), theirs.rvs(3, 0))
     assert ours.moment(3) == theirs.moment(3) and ours.support() == theirs.support()
+    assert_allclose(stats.multivariate_t.logpdf(X, P, 2, np.inf), scipy.stats.multivariate_normal.logpdf(X, P, 2))
     assert_allclose(stats.multivariate_normal(P, 2).cov, 2 * np.eye(3))
     assert stats.norm.fit([1, 3]) == (2, 1) and stats.skew is scipy.stats.skew
     assert_allclose(stats.entropy(abs(X), P, 2, 1), scipy.stats.entropy(abs(X), P, 2, 1))

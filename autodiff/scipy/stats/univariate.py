@@ -99,6 +99,7 @@ class Univariate(Family):
             # A harmless point stands in for those outside, so that no NaN reaches a parameter's gradient.
             inner = 0 if is_discrete or type(law.low) is not float or law.low == -math.inf else law.low + 0.5
             inside = getattr(law, name)(where(is_before | is_after, inner, z))
+            inside = where(z == z, inside, math.nan) if is_discrete else inside
             return where(is_before, before, where(is_after, after, inside))
 
         return self._evaluate(formula, args, kwds, x)
