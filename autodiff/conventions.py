@@ -51,6 +51,7 @@ class _PyTorch(_Switches):
     writes_beside_saved = False
     complex_views = False
     divides_by_zero_pivots = False
+    sequences_are_no_operands = False
     empty_median_is_nan = False
 
     # Files.

@@ -39,6 +39,7 @@ SWITCHES: dict[str, str] = {
     "mersenne_twister": "A seed gives PyTorch's draws, weights, dropout and shuffles, and a generator has its state",
     "complex_views": "`real`, `imag`, `view_as_real` and `view_as_complex` are views",
     "divides_by_zero_pivots": "`solve_triangular` and `lu_solve` of a singular matrix give infinity or NaN",
+    "sequences_are_no_operands": "`[0] * n` repeats the list, `items += x` extends it, and no tensor equals one",
     "empty_median_is_nan": "The `median()` of no floats is NaN",
     # Files.
     "own_files": "`save` writes PyTorch's format, and `load` returns tensors to the GPU that they were saved from",

@@ -124,6 +124,8 @@ class Elementwise(Primitive):
             return dispatch(self, alike, {})
         if self.mixes and _are_mixed(operands):
             return dispatch(self, operands, {"dtype": dtypes.float32})
+        if pytorch.sequences_are_no_operands and self.name == "mul" and (repeated := _repeated(*operands)) is not None:
+            return repeated
         # As in PyTorch, a comparison rounds a number first, so that a 16-bit 0.1 equals 0.1.
         try:
             values = promoted(operands[conditions:], self.result == "float", wide_numbers=self.result != "bool")
@@ -217,6 +219,14 @@ def as_term(value: Any) -> Tensor:
     if not isinstance(value, Tensor) and type(value) is not np.ndarray:
         check_arithmetic(value)
     return as_operand(value)
+
+
+def _repeated(first: Any, second: Any) -> Any:
+    """Python's own product of a sequence and a tensor that holds one whole number; None for other operands."""
+    count, items = (first, second) if isinstance(first, Tensor) else (second, first)
+    if isinstance(items, list | tuple | str | bytes) and isinstance(count, Tensor) and count.numel() == 1:
+        return items * int(count) if count._array.dtype in dtypes.EXACT else None
+    return None
 
 
 def _alike(operands: Sequence) -> list[Tensor] | None:

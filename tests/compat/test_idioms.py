@@ -127,3 +127,16 @@ def test_an_unknown_profile_of_printing_is_passed_over():
         assert str(torch.tensor([0.125, 1.5])) == "tensor([0.12, 1.50])"
     finally:
         torch.set_printoptions(profile="default")
+
+
+@pytest.mark.aliased
+def test_a_sequence_beside_a_tensor_keeps_pythons_meaning():
+    import torch
+
+    count, row, items = torch.tensor(2), torch.tensor([1, 2]), [0]
+    for _ in range(200):  # long enough for a call to be recorded
+        assert ([7] * count, count * (7,), "s" * (count > 1), [7] * (count - 2)) == ([7, 7], (7, 7), "s", [])
+    items += row
+    assert type(items) is list and [int(item) for item in items] == [0, 1, 2]
+    assert (row == [1, 2]) is False and (row != []) is True
+    torch.utils.deterministic.fill_uninitialized_memory = False

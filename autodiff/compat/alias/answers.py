@@ -226,6 +226,8 @@ ANSWERS: dict[str, dict[str, Any]] = {
     **{f"backends.{name}": {"fp32_precision": "none"} for name in ("cudnn.conv", "cudnn.rnn", "cuda.matmul")},
     "backends.cudnn": {"version": nothing, "flags": NoEffect},
     "backends.mha": {"get_fastpath_enabled": no, "set_fastpath_enabled": nothing},
+    "utils.deterministic": {"fill_uninitialized_memory": False},  # a program must not read such memory in any case
+    "backends.nnpack": {"is_available": no, "set_flags": always((False,)), "flags": NoEffect},
     "backends.openmp": {"is_available": no},
     "backends.opt_einsum": {"is_available": no},
     "backends.cuda": {

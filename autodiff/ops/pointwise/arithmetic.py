@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from autodiff import dtypes
+from autodiff.conventions import pytorch
 from autodiff.core import Operand, Tensor, primitive
 from autodiff.errors import InputError
 from autodiff.ops.declare import Scalar, accumulating, alias, in_place, method, op, store, with_method
@@ -322,6 +323,8 @@ _LOGIC = {"and": bitwise_and, "or": bitwise_or, "xor": bitwise_xor}
 _SHIFTS = {"lshift": bitwise_left_shift, "rshift": bitwise_right_shift}
 for _name, _function in (_ARITHMETIC | _LOGIC | _SHIFTS).items():
     bind_operator(_name, _function)
+# `items += tensor` extends a list only if the tensor declines.
+method(lambda y, x: NotImplemented if type(x) is list and pytorch.sequences_are_no_operands else _add(x, y), "__radd__")
 method(neg, "__neg__")
 method(abs, "__abs__")
 method(bitwise_not, "__invert__")

@@ -62,9 +62,15 @@ def ge(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
 for _comparison in (lt, le, gt, ge):
     method(_comparison, f"__{_comparison.__name__}__")
 # `tensor == None` is False, as for other objects.
-_COMPARABLE = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple)
-method(lambda x, y: eq(x, y) if isinstance(y, _COMPARABLE) else NotImplemented, "__eq__")
-method(lambda x, y: ne(x, y) if isinstance(y, _COMPARABLE) else NotImplemented, "__ne__")
+_COMPARABLE = (Tensor, int, float, complex, np.ndarray, np.generic)
+
+
+def _is_row(value: Any) -> bool:
+    return isinstance(value, list | tuple) and not pytorch.sequences_are_no_operands
+
+
+method(lambda x, y: eq(x, y) if isinstance(y, _COMPARABLE) or _is_row(y) else NotImplemented, "__eq__")
+method(lambda x, y: ne(x, y) if isinstance(y, _COMPARABLE) or _is_row(y) else NotImplemented, "__ne__")
 
 
 def takes_mask(node: Node | None, reach: int = 0) -> bool:
