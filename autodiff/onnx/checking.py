@@ -17,7 +17,7 @@ from autodiff.onnx.axes import Dim, Input, lengths_of, resized
 from autodiff.onnx.files import ONNXProgram, as_array
 from autodiff.onnx.graph import INT64, Graph, Value, concatenate
 from autodiff.onnx.lines import ExportError
-from autodiff.onnx.sizes import Assumption, is_from_data
+from autodiff.onnx.sizes import Assumption, Doubt, is_from_data
 
 Arrays = list[np.ndarray]
 # Runs the model on tensors, and gives its results and its random draws. The same draws come each time.
@@ -28,12 +28,15 @@ _ADVICE = (
     "A branch on a size is fixed. So is a size that goes to int, float or NumPy, or that counts a loop's unlike turns. "
     "Use arithmetic, min, max, math.floor and tensor ops instead, or make the axis a fixed one."
 )
+_LOOP_ADVICE = "In the file all turns are alike, so Python must not count them, nor slice or measure a list of them."
+# The long trials end at this length, or at so many elements in all the ops' results, of which each has a least cost.
+_LONGEST, _MOST_WORK, _WORK_OF_AN_OP = 4096, 2**25, 2**13
 _SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 
 def described(assumption: Assumption) -> str:
     """An assumption, in words."""
-    comparison, left, right, line = assumption
+    comparison, left, right, line, *_ = assumption
     if is_from_data(left) or is_from_data(right):
         return f"{line} tests the input's values"
     if comparison == "eq" and type(right) in (int, float):
@@ -94,6 +97,17 @@ class _Rounding(Handler):
         return y
 
 
+class _Work(Handler):
+    """Counts the elements that ops compute."""
+
+    total = 0
+
+    def compute(self, op: Op, arrays: Sequence[Any], params: dict, proceed: Callable[..., Any]) -> Any:
+        y = proceed(op, arrays, params)
+        self.total += max(getattr(y, "size", 0), _WORK_OF_AN_OP)
+        return y
+
+
 class Check:
     """Compares programs with a model, whose `narrowest` floats have so many bytes."""
 
@@ -141,6 +155,28 @@ class Check:
         yield self._trial({dim: n + 1 + 2 * (n > 4) for dim, n in self.lengths.items()})
         for dim in self.lengths:
             yield self._trial({dim: 1})
+
+    def _growing(self, dims: Sequence[Dim]) -> Iterator[_Trial]:
+        """Trials with some axes 2, 8, 32 times as long and so on, while the model takes that and it is cheap."""
+        lengths = {dim: 2 * self.lengths[dim] for dim in dims}
+        while lengths:
+            with _Work() as work:
+                trial = self._trial(lengths)
+            if trial is None:
+                return
+            yield trial
+            lengths = {dim: 4 * n for dim, n in lengths.items()}
+            if 4 * work.total > _MOST_WORK or max(lengths.values()) > _LONGEST:
+                return
+
+    def _long(self) -> Iterator[_Trial]:
+        """`_growing` for each axis, and then for those that the model lets grow only together."""
+        tied = list(self.lengths)
+        for dim in self.lengths:
+            for trial in self._growing([dim]):
+                tied = [other for other in tied if other is not dim]
+                yield trial
+        yield from self._growing(tied)
 
     def _feeds(self, trial: _Trial) -> dict[str, np.ndarray]:
         feeds = {x.name: as_array(tensor) for x, tensor in zip(self.inputs, trial.tensors, strict=True)}
@@ -191,11 +227,13 @@ class Check:
                 return True
         return False
 
-    def _failure(self, trial: _Trial, problem: str, suspects: Sequence[Assumption]) -> str:
+    def _failure(self, trial: _Trial, problem: str, suspects: Sequence[Assumption], loops: Sequence[str] = ()) -> str:
         place = ", ".join(f"{dim.name}={n}" for dim, n in trial.lengths.items())
         causes = "".join(f"\n  {line}" for line in dict.fromkeys(map(described, suspects)))
         where = "for the example" if trial is self.example else f"for {place}"
         found = f"onnx.export: {where}, {problem.strip().rstrip('.')}"
+        if loops and not causes and trial is not self.example:
+            return "\n  ".join([f"{found}.\nThe model loops over a dynamic length at", *loops]) + f"\n{_LOOP_ADVICE}"
         return f"{found}.\nThe trace has kept what Python did for the example:{causes}\n{_ADVICE}" if causes else found
 
     def at_example(self, program: ONNXProgram) -> None:
@@ -204,29 +242,51 @@ class Check:
             raise ExportError(self._failure(self.example, problem, ()))
 
     def settle(
-        self, program: ONNXProgram, truths: Callable[[int], ONNXProgram], assumptions: Sequence[Assumption]
+        self,
+        program: ONNXProgram,
+        truths: Callable[[int], ONNXProgram],
+        assumptions: Sequence[Assumption],
+        loops: Sequence[str],
     ) -> list[Assumption]:
         """Raise unless a program gives the model's results. Gives the assumptions that the file must test.
 
         The program has one more output than the model, if there are assumptions: whether each holds. `truths(n)` is a
-        program with only that output, for the first n.
+        program with only that output, for the first n. `loops` are the lines of the loops over dynamic lengths.
         """
+
+        def tried(trial: _Trial) -> tuple[str, np.ndarray]:
+            problem, holds = self._problem(program, trial)
+            is_known = assumptions and holds is not None
+            return problem, ~holds if is_known else self._failing(truths, trial, len(assumptions))
+
         harmless, harmful = np.zeros((2, len(assumptions)), bool)
         required = [self.example, *self._others()]
         for trial in itertools.chain(required, filter(None, self._extremes() if assumptions else ())):
-            problem, holds = self._problem(program, trial)
-            failed = ~holds if assumptions and holds is not None else self._failing(truths, trial, len(assumptions))
+            problem, failed = tried(trial)
             if not problem:
                 harmless |= failed
                 continue
             suspects = [*itertools.compress(assumptions, failed & ~harmless)]
             if not failed.any() or any(trial is other for other in required):
-                raise ExportError(self._failure(trial, problem, suspects))
+                raise ExportError(self._failure(trial, problem, suspects, loops))
             blamed = failed & ~harmless if (failed & ~harmless).any() else failed
             if not (blamed & harmful).any():
                 warnings.warn(self._failure(trial, "the file will raise an error", suspects), stacklevel=4)
             harmful |= blamed
-        return [*itertools.compress(assumptions, harmful | ~harmless)]
+        kept = harmful | ~harmless
+        doubts = np.array([x.doubt for x in assumptions], int) * ~kept
+        for trial in self._long() if loops or doubts.any() else ():
+            problem, failed = tried(trial)
+            if problem and not (failed & kept).any():
+                suspects = [*itertools.compress(assumptions, failed & (doubts > Doubt.NONE))]
+                raise ExportError(self._failure(trial, problem, suspects, loops))
+        for line in dict.fromkeys(x.line for x in itertools.compress(assumptions, doubts == Doubt.WARN)):
+            warnings.warn(
+                f"onnx.export: {line} takes a dynamic size as a plain number, and the file keeps the example's. That "
+                "has changed no result at the lengths that were tried, but may at others",
+                stacklevel=4,
+            )
+        return [*itertools.compress(assumptions, kept)]
 
 
 def truths_of(graph: Graph, assumptions: Sequence[Assumption]) -> Value:

@@ -161,7 +161,8 @@ def exported(request: Request, verify: bool | None) -> ONNXProgram:
             floats = [x.dtype.itemsize for x in graph.values.values() if x.is_float and x.shape]
             check = checking.Check(request.results, request.inputs, [*outputs], min(floats, default=4))
             whole = program(outputs | truths(len(assumptions)))
-            assumptions = check.settle(whole, lambda count: program(truths(count)), assumptions)
+            loops = [*dict.fromkeys(loop.line for loop in graph.loops)]
+            assumptions = check.settle(whole, lambda count: program(truths(count)), assumptions, loops)
         elif fixed := [x for x in assumptions if x.comparison == "eq" and type(x.right) is int]:
             lines = "\n  ".join(dict.fromkeys(map(checking.described, fixed)))
             warnings.warn(f"onnx.export: the file may refuse other sizes, since\n  {lines}", stacklevel=3)

@@ -350,7 +350,7 @@ class Graph:
 
     def truth(self, assumption: Assumption) -> Value:
         """Whether an assumption holds, as a value of shape (1,)."""
-        comparison, left, right, _ = assumption
+        comparison, left, right, *_ = assumption
         dtype = FLOAT64 if isinstance(left, float) or isinstance(right, float) else INT64
         return self.value(left, dtype).compare(comparison, right).unsqueeze(0)
 

@@ -6,10 +6,12 @@ Whatever else Python learns of it, by a comparison or by using it as a plain num
 Whole sizes are kept as polynomials, so that `B * T * C // (B * T)` is the plain number C.
 """
 
+import enum
 import functools
 import itertools
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -37,6 +39,16 @@ class Unknown:
     number: int = field(default_factory=_numbers.__next__)
 
 
+class Doubt(enum.IntEnum):
+    """What the check does about an assumption that has failed in a trial, and has changed no result there."""
+
+    # The library only chooses between ways to the same result.
+    NONE = 0
+    TRY_LONGER = 1
+    # A branch has two sides, and both have been tried. A plain number may matter at any length, as in `int(T) // 100`.
+    WARN = 2
+
+
 class Assumption(NamedTuple):
     """`left` compared with `right` as `comparison` says, at the model's `line`."""
 
@@ -44,6 +56,15 @@ class Assumption(NamedTuple):
     left: Any
     right: Any
     line: str
+    # The file of the code that has made it, and whether that has taken a size as a plain number.
+    file: str
+    is_pin: bool
+
+    @property
+    def doubt(self) -> "Doubt":
+        if marks.trust_in(self.file) is not None:
+            return Doubt.NONE
+        return Doubt.WARN if self.is_pin and not marks.is_third_party(self.file) else Doubt.TRY_LONGER
 
 
 class Scope:
@@ -66,10 +87,10 @@ class Scope:
         self.refusals.append(ExportError(f"onnx.export: {problem}, at {users_line()}. {advice}".strip()))
         return self.refusals[-1]
 
-    def assume(self, comparison: str, left: Any, right: Any, line: str = "") -> None:
+    def assume(self, comparison: str, left: Any, right: Any, line: str = "", is_pin: bool = False) -> None:
         """Note a comparison that holds for the example, on which the trace depends from the current or another line."""
-        frames = [] if line else model_frames()
-        is_only_check = any(map(is_check, frames[:3]))
+        frames = model_frames()
+        is_only_check = not line and any(map(is_check, frames[:3]))
         if is_only_check and marks.is_library(frames[0].f_globals) and is_check(frames[0]):
             return  # ONNX's operators check their own operands
         if loops := {*_loops_of(left), *_loops_of(right)}:
@@ -83,8 +104,11 @@ class Scope:
                 "Python decides by a number that depends on the input's values",
                 "The file would decide as for the example every time: use tensor ops such as where",
             )
-        if (key := (comparison, key_of(left), key_of(right))) not in self.assumptions:
-            self.assumptions[key] = Assumption(comparison, left, right, line or users_line())
+        file = frames[0].f_code.co_filename if frames else __file__
+        made = Assumption(comparison, left, right, line, file, is_pin and not is_only_check)
+        known = self.assumptions.get(key := (comparison, key_of(left), key_of(right)))
+        if known is None or made.doubt > known.doubt:
+            self.assumptions[key] = made._replace(line=line or users_line())
 
     def close(self) -> None:
         """End the trace. Caches may still hold its sizes, which must not keep the graph alive."""
@@ -121,7 +145,7 @@ class Size:
     def pinned(self) -> Any:
         """The example's number, to which the trace is limited from here on."""
         if self.scope.is_open:
-            self.scope.assume("eq", self, self.example)
+            self.scope.assume("eq", self, self.example, is_pin=True)
         return self.example
 
     def __index__(self) -> int:
@@ -143,6 +167,8 @@ class Size:
         return self != 0
 
     def __hash__(self) -> int:
+        if not marks.is_library(sys._getframe(1).f_globals):
+            self.pinned()  # it is looked up, as in `T in {7, 33}`
         # Unlike the example's hash, this keeps what a cache holds for a size from serving a plain number.
         return hash(key_of(self) if self.scope.is_open else self.example)
 

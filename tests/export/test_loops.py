@@ -129,3 +129,20 @@ def test_a_loop_whose_turns_differ_raises_unless_its_length_is_fixed(model):
 def test_a_branch_on_a_turn_that_the_check_never_reaches_raises():
     with pytest.raises(ad.onnx.ExportError, match="only where a size is 5"):
         exported(with_a_late_turn, ad.randn(2, 5, 6), dynamic_shapes=AXES)
+
+
+def with_a_reset(x):
+    h = x[:, 0]
+    for i, step in enumerate(x.unbind(1)):
+        h = h + step if i != 30 else step
+    return h
+
+
+def with_a_window(x):
+    return ad.stack([step * 2 for step in x.unbind(1)][-50:]).sum(0)
+
+
+@pytest.mark.parametrize("model", [with_a_reset, with_a_window])
+def test_turns_that_python_counts_raise_though_they_matter_only_in_long_loops(model):
+    with pytest.raises(ad.onnx.ExportError, match=r"(?s)time=\d+.*loops over a dynamic length at.*test_loops.py:\d+"):
+        exported(model, ad.randn(2, 5, 6), dynamic_shapes=AXES)

@@ -163,3 +163,22 @@ def test_sizes_that_outlive_the_export_are_plain_numbers():
     assert {type(n + 1) for n in kept} == {int} and 5 in set(kept)
     assert vars(ad.Tensor)["shape"] is own and not {"len", "min", "max"} & globals().keys()
     assert [*map(type, ad.randn(2, 5, 6).view(-1, 5).shape)] == [int, int]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x * (float(len(x)) // 100),
+        lambda x: x * int(math.log10(len(x) + 10)),
+        lambda x: x[:300] if len(x) > 8 else x,
+    ],
+)
+def test_a_fixed_size_that_matters_only_at_great_lengths_raises(model):
+    with pytest.raises(ad.onnx.ExportError, match=r"(?s)for T=\d+.*test_sizes.py:\d+"):
+        exported(model, ad.randn(6), dynamic_shapes=[{0: "T"}])
+
+
+@pytest.mark.parametrize("model", [lambda x: x * (2 if len(x) in {7, 33} else 1), lambda x: x * (float(len(x)) == 99)])
+def test_a_fixed_size_that_matters_at_no_length_that_is_tried_warns(model):
+    with pytest.warns(UserWarning, match=r"test_sizes.py:\d+ .* as a plain number"):
+        exported(model, ad.randn(4), dynamic_shapes=[{0: "T"}])
