@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate as _accumulate  # noqa: F401
 
 from autodiff.core import Tensor
+from autodiff.devices import strided
 from autodiff.ops.shape.joining import cat
 
 
@@ -33,3 +34,12 @@ def _group_tensors_by_device_and_dtype(tensorlistlist: Sequence[Sequence], with_
         key: ([[column[i] for i in kept] if column else [] for column in tensorlistlist], kept * with_indices)
         for key, kept in places.items()
     }
+
+
+def shallow_copy(tensor: Tensor) -> Tensor:
+    """PyTorch's `copy.copy`: a new leaf of the same class and attributes, on the same memory."""
+    if tensor.layout is not strided:
+        return tensor.detach().requires_grad_(tensor.requires_grad)
+    twin = Tensor._make_subclass(type(tensor), tensor, tensor.requires_grad)  # type: ignore[attr-defined]
+    vars(twin).update(vars(tensor))
+    return twin

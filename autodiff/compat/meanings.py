@@ -62,6 +62,7 @@ SWAPS: list[tuple[str, str, str, str]] = [
     # Tensors.
     ("core:Tensor", "dtype", "compat.alias.dtype_objects:dtype_of", "`x.dtype` is a `torch.dtype`"),
     ("core:Tensor", "shape", "compat.alias.dtype_objects:shape_of", "`x.shape` is a `Size`"),
+    ("core:Tensor", "__copy__", "compat.helpers:shallow_copy", "`copy.copy(x)` shares the memory of `x`"),
     ("core:Tensor", "__module__", "compat.meanings:TORCH", "Libraries that look at a type's name know a tensor"),
     ("parameter:Parameter", "__module__", "compat.meanings:TORCH_PARAMETER", "And they know a parameter"),
     ("utils.checkpoint", "checkpoint", "utils.checkpoint:with_all_options", "`debug=` and its kin are its own"),

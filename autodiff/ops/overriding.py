@@ -56,7 +56,7 @@ _IGNORED = frozenset([
     "__array_function__", "__array_ufunc__", "__init__", "__iter__", "__reduce__", "as_subclass", "from_numpy",
     "get_rng_state", "initial_seed", "is_tensor", "is_storage", "manual_seed", "seed", "set_printoptions",
     "set_rng_state", "typename", "handle_torch_function", "has_torch_function", "has_torch_function_unary",
-    "has_torch_function_variadic",
+    "has_torch_function_variadic", "__copy__",
 ])  # fmt: skip
 # The properties that make a tensor. The others, such as `shape`, are too hot to check.
 _PROPERTIES = "T", "H", "mT", "mH", "real", "imag", "data"

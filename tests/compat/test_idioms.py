@@ -140,3 +140,17 @@ def test_a_sequence_beside_a_tensor_keeps_pythons_meaning():
     assert type(items) is list and [int(item) for item in items] == [0, 1, 2]
     assert (row == [1, 2]) is False and (row != []) is True
     torch.utils.deterministic.fill_uninitialized_memory = False
+
+
+@pytest.mark.aliased
+def test_a_shallow_copy_shares_memory():
+    import copy
+
+    import torch
+
+    for x in torch.ones(2), torch.nn.Parameter(torch.ones(2)):
+        x.note = "kept"
+        twin = copy.copy(x)
+        twin.data.add_(1)
+        assert (x.tolist(), type(twin), twin.requires_grad, twin.note) == ([2, 2], type(x), x.requires_grad, "kept")
+    assert copy.copy(torch.eye(2).to_sparse()).to_dense().tolist() == [[1, 0], [0, 1]]
