@@ -15,7 +15,7 @@ from autodiff.compiler.guards import Guards
 from autodiff.compiler.purity import Unreplayable
 from autodiff.compiler.recorder import Recorder
 from autodiff.compiler.stores import Stores
-from autodiff.compiler.tape_ops import PASSED_BY, Backward, Freed, PendingCall, RuleGuards
+from autodiff.compiler.tape_ops import PASSED_BY, PASSED_BY_VIEW, Backward, Freed, PendingCall, RuleGuards
 from autodiff.compiler.user_ops import Stopped
 from autodiff.core import Node, Tensor, all_writable, nodes_behind, own_attributes, storage_of, using, wrap, writes
 from autodiff.core.op import output_nodes
@@ -75,9 +75,17 @@ def _view_of(tensor: Tensor, roots: Sequence[Tensor]) -> tuple[Tensor, list] | N
     return None
 
 
-def _viewed(root: Tensor, steps: list, is_tracked: bool) -> Tensor:
+def _viewed(root: Tensor, steps: list, is_tracked: bool, is_passed_by: bool) -> Tensor:
     with using(grad=True):
-        return replay(root if is_tracked else root.detach(), steps)
+        view = replay(root if is_tracked else root.detach(), steps)
+    if is_passed_by:
+        view._node = Node(PASSED_BY_VIEW, (view._node,), (), None, view.shape, view._array.dtype)
+    return view
+
+
+def _upstream(tensors: Sequence[Tensor], since: int) -> set[Node]:
+    """The nodes from which any of these tensors was computed."""
+    return nodes_behind([parent for y in tensors if y.requires_grad and y._node for parent in y._node.parents], since)
 
 
 def _check_part(outputs: Sequence[Tensor], read_only: list, needs_tape: bool) -> None:
@@ -184,11 +192,11 @@ class Recording:
         order = sorted(
             enumerate(stores.tensors), key=lambda x: (not x[1].requires_grad, len(steps_of(x[1]._recipe) or ()))
         )
+        upstream = _upstream(stores.tensors, recorder.started)
         for i, y in order:
             if not recorder.is_outside(y) and (view := _view_of(y, sharing[id(y._storage)])):
-                source = (
-                    f"{stores.constant(_viewed)}({roots[id(view[0])]}, {stores.constant(view[1])}, {y.requires_grad})"
-                )
+                how = f"{stores.constant(view[1])}, {y.requires_grad}, {y._node in upstream}"
+                source = f"{stores.constant(_viewed)}({roots[id(view[0])]}, {how})"
             else:
                 label = self._label(recorder, y)
                 source = roots[id(y)] = f"{'results' if type(label) is _Result else 'tensors'}[{label}]"
@@ -256,7 +264,7 @@ class Recording:
         lost = any(node.number < recorder.started or (node.op is None and node.params() is not None) for node in others)
         if lost or any(node.hooks for node in inner) or not outside:
             raise Unreplayable("the graph of its result has hooks, or leaves that it made")
-        upstream = nodes_behind([parent for root in roots for parent in root.parents], recorder.started)
+        upstream = _upstream(tracked, recorder.started)
         self._passed_by = [i for i, y in enumerate(tracked) if y._node in upstream]
         try:
             with using(grad=False), recorder.rehearsing() as rehearsal:

@@ -122,6 +122,18 @@ PASSED_BY = Output(Backward.name)
 PASSED_BY.sees_whole_gradient = False
 
 
+class _PassedByView(Op):
+    """The same for a view, which a replay makes anew: the op of a node that stands in front of the view's own."""
+
+    name, sees_whole_gradient = Backward.name, False
+
+    def pull(self, node: Node, g: Any, parents: tuple, on_tensors: bool) -> Sequence:
+        return [g]
+
+
+PASSED_BY_VIEW = _PassedByView()
+
+
 class RuleGuards:
     """What users' rules read as their steps were drafted. It may change between a call and its backward pass.
 

@@ -31,6 +31,7 @@ _ADVICE = (
 _LOOP_ADVICE = "In the file all turns are alike, so Python must not count them, nor slice or measure a list of them."
 # The long trials end at this length, or at so many elements in all the ops' results, of which each has a least cost.
 _LONGEST, _MOST_WORK, _WORK_OF_AN_OP = 4096, 2**25, 2**13
+_LACKING_ADVICE = ". It lacks that operator for this dtype: export in float32, or for another runtime with verify=False"
 _SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 
@@ -41,6 +42,8 @@ def described(assumption: Assumption) -> str:
         return f"{line} tests the input's values"
     if comparison == "eq" and type(right) in (int, float):
         return f"{line} holds only where a size is {right}, as in the example"
+    if comparison == "ne" and type(right) is int and not right:
+        return f"{line} tests a number that depends on sizes, and found it true in the example"
     return f"{line} compares sizes, and found {left} {_SIGNS[comparison]} {right} in the example"
 
 
@@ -187,7 +190,8 @@ class Check:
         try:
             got = program.run(self._feeds(trial))
         except Exception as error:  # ONNX Runtime's errors have no common class
-            return f"ONNX Runtime fails with: {error}", None
+            advice = _LACKING_ADVICE if "NOT_IMPLEMENTED" in str(error) else ""
+            return f"ONNX Runtime fails with: {error}{advice}", None
         if len(trial.wanted) != len(self.outputs):
             return f"the model gives {len(trial.wanted)} results, and the file {len(self.outputs)}", got[-1]
         for i, (name, ours, wanted) in enumerate(zip(self.outputs, got, trial.wanted, strict=False)):

@@ -169,6 +169,16 @@ def test_updating_a_saved_value_in_place_works_as_it_does_eagerly():
     assert x.grad.tolist() == [1, 1]
 
 
+@pytest.mark.parametrize("base", [lambda x: x, lambda x: x * 1])
+def test_a_view_from_which_another_result_was_computed_takes_no_hook_but_passes_its_gradient_on(base):
+    x = ad.ones(2, 2, requires_grad=True)
+    _, row, score = whole(lambda x: (y := base(x), row := y[0], row.sum()))(x)
+    with pytest.raises(RuntimeError, match="passes it by"):
+        row.register_hook(print)
+    (score + 2 * row[1]).backward()
+    assert x.grad.tolist() == [[1, 3], [0, 0]]
+
+
 def test_a_gradient_that_would_be_incomplete_cannot_be_asked_for():
     features, score = whole(lambda x: (y := x * 2, y.sum()))(ad.ones(2, requires_grad=True))
     for ask in (features.retain_grad, lambda: ad.autograd.grad(score + features.sum(), features)):
