@@ -50,7 +50,11 @@ def _node_of(tensor: Any, caller: str, role: str) -> Node:
 
 def _target_of(tensor: Any, caller: str, role: str) -> Node:
     """The node of a tensor whose own gradient is asked for."""
-    node = _node_of(tensor, caller, role)
+    return with_whole_gradient(_node_of(tensor, caller, role), caller, role)
+
+
+def with_whole_gradient(node: Node, caller: str, role: str) -> Node:
+    """A node, unless a part of its gradient goes by another way."""
     if node.op is not None and not node.op.sees_whole_gradient:
         raise RuntimeError(
             f"{caller}: {role} is a result of a compiled function, and the gradient from its other results passes it "

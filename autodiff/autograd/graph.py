@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from autodiff.autograd.engine import RemovableHandle
+from autodiff.autograd.engine import RemovableHandle, with_whole_gradient
 from autodiff.core import Handler, Node, Op, Tensor, mode, tick, without, wrap, writable, writes
 from autodiff.core.op import Output
 from autodiff.kernels import DeviceArray, owner
@@ -30,7 +30,7 @@ def _variable(node: Node) -> Tensor | None:
 
 def _register_prehook(node: Node, hook: Callable[[tuple[Tensor]], tuple[Tensor] | None]) -> RemovableHandle:
     """Call `hook((gradient,))` before this node's gradient goes on; a tuple that it returns replaces the gradient."""
-    if node.hooks is None:
+    if with_whole_gradient(node, "register_prehook", "this node's tensor").hooks is None:
         node.hooks = {}
     return RemovableHandle(node.hooks, lambda gradient: (hook((gradient,)) or (None,))[0])
 

@@ -181,7 +181,8 @@ def test_a_view_from_which_another_result_was_computed_takes_no_hook_but_passes_
 
 def test_a_gradient_that_would_be_incomplete_cannot_be_asked_for():
     features, score = whole(lambda x: (y := x * 2, y.sum()))(ad.ones(2, requires_grad=True))
-    for ask in (features.retain_grad, lambda: ad.autograd.grad(score + features.sum(), features)):
+    hook = lambda: features.grad_fn.register_prehook(print)  # noqa: E731
+    for ask in (features.retain_grad, hook, lambda: ad.autograd.grad(score + features.sum(), features)):
         with pytest.raises(RuntimeError, match="passes it by"):
             ask()
     score.retain_grad()
