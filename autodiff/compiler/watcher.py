@@ -21,10 +21,18 @@ def _leads_on(frame: types.FrameType) -> bool:
     return frame.f_globals is vars(grad_mode) or not (is_trusted(frame.f_globals) or is_standard(frame))
 
 
+def _happens_once(frame: types.FrameType) -> bool:
+    """Whether a frame is an import, or the library's making or loading of a kernel. Eager calls do not repeat those."""
+    if frame.f_code.co_name == "_find_and_load":
+        return True
+    is_compilers = str(frame.f_globals.get("__name__")).partition(".")[0] in ("llvmlite", "numba")
+    return is_compilers and frame.f_back is not None and marks.is_library(frame.f_back.f_globals)
+
+
 class Watcher(OutsideState):
     """While `watching()`, it gives a tracer to each function that it `follows`. It never disturbs the code."""
 
-    _importing = False
+    _is_skipping = False
     # The globals of the library's trusted modules, by id. Most calls are of their functions.
     _trusted: ClassVar[dict[int, dict]] = {}
     # The calls under way at the first obstacle, outermost first: the code and the line of each.
@@ -95,16 +103,16 @@ class Watcher(OutsideState):
         holder = first_argument(frame)
         return id(frame.f_code) in self._functions or (self.guards.knows(holder) and isinstance(holder, Sized))
 
-    def _on_import_event(self, frame: types.FrameType, event: str, arg: object) -> Callable:
-        self._importing = event != "return"
-        return self._on_import_event
+    def _on_skipped_event(self, frame: types.FrameType, event: str, arg: object) -> Callable:
+        self._is_skipping = event != "return"
+        return self._on_skipped_event
 
     def _on_call(self, frame: types.FrameType, event: str, arg: object) -> Callable | None:
-        if id(frame.f_globals) in self._trusted or self.obstacle or self._importing:
+        if id(frame.f_globals) in self._trusted or self.obstacle or self._is_skipping:
             return None
-        if frame.f_code.co_name == "_find_and_load":  # an import happens once, in eager mode too
-            self._importing, frame.f_trace_lines = True, False
-            return self._on_import_event
+        if _happens_once(frame):
+            self._is_skipping, frame.f_trace_lines = True, False
+            return self._on_skipped_event
         if not self.follows(frame):
             if marks.trust_in(frame.f_globals.get("__file__")):
                 self._trusted[id(frame.f_globals)] = frame.f_globals

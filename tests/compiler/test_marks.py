@@ -85,3 +85,15 @@ def test_compile_finds_the_standard_library_where_imports_find_it(tmp_path):
     (tmp_path / "standard").symlink_to(Path(dataclasses.__file__).parent)
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "standard")}
     subprocess.run([sys.executable, "-c", COPYING], cwd=Path(ad.__file__).parents[1], env=environment, check=True)
+
+
+# The write moves x to a copy, since `exp` has yet to read it. A new process has not loaded the kernel for that.
+_FIRST_COPY = """
+import autodiff as ad
+x = ad.randn(512, 256)
+ad.compile(lambda x: ((x * 2).exp(), x.add_(1)), fullgraph=True)(x)
+"""
+
+
+def test_loading_a_kernel_during_a_recording_is_no_obstacle():
+    subprocess.run([sys.executable, "-c", _FIRST_COPY], check=True)
