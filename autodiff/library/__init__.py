@@ -319,7 +319,10 @@ class _Namespaces:
     def load_library(self, path: Any) -> None:
         """Define the substitutes of a compiled library's operators. The file, which needs PyTorch, is never loaded."""
         if (package := next((part for part in PurePath(path).parts[-3:-1] if part in substitutes), None)) is None:
-            raise OSError(f"{path} is compiled for PyTorch, and cannot be loaded: define its ops with custom_op")
+            raise OSError(
+                f"{path} is compiled for PyTorch, and cannot be loaded: define its ops with custom_op, or install its "
+                "package without such files, if that also runs as plain Python"
+            )
         importlib.import_module(substitutes[package])
 
 

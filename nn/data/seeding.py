@@ -24,7 +24,7 @@ class ItemGenerator(Generator):
         state = self._state._array
         state[0], state[1], self._twister = seed, item << 32, None
 
-    def _move(self, *position: Any) -> Generator:  # type: ignore[override]
+    def _move(self, *position: Any) -> Generator:
         self.common_seed = None
         return super()._move(*position)
 

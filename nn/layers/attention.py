@@ -95,8 +95,8 @@ class MultiheadAttention(Module):
         if not pytorch.lenient_layers:
             return self.out_proj(y), weights
         # Code that adds to this weight for one call takes that out again through `.data`, before backward reads it.
-        weight, bias = self.out_proj.weight, self.out_proj.bias
-        weight = weight if weight.is_leaf else weight.clone()
+        own, bias = self.out_proj.weight, self.out_proj.bias
+        weight = own if own.is_leaf else own.clone()
         if pytorch.mersenne_twister and self.training and self.batch_first and y.ndim == 3:
             # PyTorch's result is such a view, which decides what a dropout after it drops.
             return F.linear(y.transpose(0, 1), weight, bias).transpose(0, 1), weights

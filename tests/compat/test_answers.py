@@ -229,15 +229,3 @@ def test_a_wrapper_of_an_optimizer_can_ask_for_step_hooks():
     wrapper.register_step_post_hook(lambda *args: calls.append("hook"))
     wrapper.step()
     assert calls == ["step", "hook"], calls
-
-
-def test_the_filters_that_torchaudio_has_compiled():
-    import torch
-
-    torch.ops.load_library("site-packages/torchaudio/lib/never_opened.so")
-    signal, padded = torch.tensor([[[1.0, 0, 2], [1, 1, 1]]]), torch.zeros(1, 2, 4)
-    torch.ops.torchaudio._lfilter_core_loop(signal, torch.tensor([[-0.5, 1], [1, 1]]), padded)
-    assert padded.tolist() == [[[0, 1, 0.5, 2.25], [0, 1, 0, 1]]]
-    clipped, output = torch.tensor([[2.0, 3]]), torch.zeros(1, 2)
-    torch.ops.torchaudio._overdrive_core_loop(torch.ones(1, 2), clipped, torch.ones(1), torch.zeros(1), output)
-    torch.testing.assert_close(output, 0.5 + 0.75 * torch.tensor([[1, 1.995]]))

@@ -29,7 +29,6 @@ def as_torch(*, quiet: bool = False) -> ModuleType:
     torch = importing.install()
     meanings.adopt()
     vision.install()
-    library.substitutes["torchaudio"] = "autodiff.compat.audio"
     postpone_mpi()
     _pass_to_children()
     if not quiet and sys.stderr is not None:
