@@ -119,16 +119,17 @@ class Gumbel(Law):
         return where(x == -math.inf, x, self.log_cdf(x) - x)
 
     def cdf(self, x: Tensor) -> Tensor:
-        return self.log_cdf(x).exp()
+        # Below the bound it is 0 in any dtype, and its logarithm would overflow into a gradient of NaN.
+        return self.log_cdf(x.clamp(min=-10)).exp()
 
     def sf(self, x: Tensor) -> Tensor:
-        return -self.log_cdf(x).expm1()
+        return -self.log_cdf(x.clamp(min=-10)).expm1()
 
     def log_cdf(self, x: Tensor) -> Tensor:
         return -(-x).exp()
 
     def log_sf(self, x: Tensor) -> Tensor:
-        return where(x > 50, -x, log_one_minus_exp(self.log_cdf(x)))
+        return where(x > 50, -x, log_one_minus_exp(self.log_cdf(x.clamp(min=-10))))
 
     def ppf(self, p: Tensor) -> Tensor:
         return -(-p.log()).log()

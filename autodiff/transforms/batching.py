@@ -20,6 +20,10 @@ from autodiff.trees.parameters import leaves, paired, refill
 __all__ = ["vmap"]
 
 
+class ValuesDiffer(RuntimeError):
+    """Python has asked for the values of a tensor that has other ones for each sample."""
+
+
 class Batch(Level):
     """vmap: each tensor wraps one with a leading axis of `size` samples."""
 
@@ -61,7 +65,7 @@ class Batch(Level):
         return each_output(self.lift, out) if type(out) is tuple else self.lift(out)
 
     def reveal(self, trace: Trace, asker: str) -> Tensor:
-        raise RuntimeError(
+        raise ValuesDiffer(
             f"{asker} needs one set of values, but under vmap this tensor has {self.size}; "
             "use ad.where in place of branches and boolean indices, and return what you want to keep"
         )

@@ -23,6 +23,7 @@ from autodiff.ops.effects import forbid_replay, recorder
 from autodiff.ops.elementwise import elementwise as declare_elementwise
 from autodiff.ops.shape.view_primitives import zeros_for
 from autodiff.ops.tensors.numpy_tensor import in_double
+from autodiff.transforms.batching import ValuesDiffer
 from autodiff.transforms.rule_methods import AmbiguousCall, for_rule, from_rule
 from autodiff.trees import leaves, map_leaves, refill
 
@@ -284,7 +285,7 @@ class _DeclaredOp(UserOp):
         except Exception as error:
             if isinstance(error, AmbiguousCall) or _is_about_the_run(error):
                 raise
-            # Code that needs real arrays, such as a Numba function, fails on tensors in ways of its own.
+            # Code that needs real arrays, such as Numba's, or a branch under vmap, fails on tensors in its own ways.
             try:
                 return super()._run_rule(rule, g, saved, params, lambda x: x.numpy().copy())
             except Exception as second:
@@ -296,7 +297,7 @@ class _DeclaredOp(UserOp):
 
 def _is_about_the_run(error: Exception) -> bool:
     """Whether an error is not about the arguments of a call. Those that the ops raise are RuntimeErrors as well."""
-    return isinstance(error, RuntimeError) and not isinstance(error, TypeError | ValueError | IndexError)
+    return isinstance(error, RuntimeError) and not isinstance(error, TypeError | ValueError | IndexError | ValuesDiffer)
 
 
 _OPTIONS = {"joint", "composite", "first_order", "structure", "batching"}

@@ -7,7 +7,9 @@ from autodiff import dtypes, marks
 from autodiff.core import Level, Node, Primitive, Tensor, backpropagate, each_output, snapshot, with_history
 from autodiff.core.levels import pull_through
 from autodiff.ops.shape.view_primitives import _expand, zeros_for
+from autodiff.ops.tensors.ways_out import unmasked
 from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, matching, split_aux, to_tensor
+from autodiff.transforms.custom import UserOp
 from autodiff.trees.parameters import leaves, refill
 
 __all__ = ["jvp"]
@@ -74,8 +76,10 @@ def _transpose_rules(op: Primitive, values: list, tangents: list, out: Any, para
         return tuple(leaf and found.get(leaf) for leaf in leaves)
 
     outputs = out if isinstance(out, tuple) else [out]
-    zeros = [node and zeros_for(y) for node, y in zip(nodes, outputs, strict=True)]
-    found = pull_through(pulled, zeros, nodes, tuple(tangents))
+    seeds = [node and zeros_for(y) for node, y in zip(nodes, outputs, strict=True)]
+    if isinstance(op, UserOp):  # whose rule may skip what is 0, or clip what is large
+        seeds = [g if g is None else g + 2.0**-20 for g in seeds]
+    found = pull_through(pulled, seeds, nodes, tuple(tangents))
     return tuple(found) if isinstance(out, tuple) else found[0]
 
 
@@ -97,7 +101,7 @@ def jvp(
             x if direction is None else as_argument(level.lift(to_tensor(x).clone(), direction.clone()), x)
             for x, direction in zip(leaves(primals), directions, strict=True)
         ]
-        out, aux = split_aux(func(*refill(primals, arguments)), has_aux, "jvp")
+        out, aux = split_aux(unmasked(func, *refill(primals, arguments)), has_aux, "jvp")
         values, found = level.unwrap(leaves(out))
         aux = refill(aux, level.unwrap(leaves(aux))[0])
     if strict and any(tangent is None for tangent in found):

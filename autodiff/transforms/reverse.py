@@ -23,6 +23,7 @@ from autodiff.kernels import DeviceArray, owner, physical_order
 from autodiff.ops.effects import recorder
 from autodiff.ops.shape.view_primitives import zeros_for
 from autodiff.ops.tensors.conversion import cast, constant_on_device_of
+from autodiff.ops.tensors.ways_out import unmasked
 from autodiff.transforms.batching import Batch
 from autodiff.transforms.boundary import as_argument, is_differentiable, like_inputs, matching, split_aux, to_tensor
 from autodiff.trees.parameters import leaves, refill
@@ -117,7 +118,7 @@ class Linearization:
             self.targets, self.inputs = [node for _, node in pairs], [new for new, _ in pairs]
             arguments = [as_argument(new, old) if node else old for (new, node), old in zip(pairs, given, strict=True)]
             with using(grad=True, differentiating=(*mode.differentiating, *filter(None, self.targets))):
-                return split_aux(f(refill(x, arguments)), has_aux, caller)
+                return split_aux(unmasked(f, refill(x, arguments)), has_aux, caller)
 
         if self.on_tape:
             value, aux = run(_track_on_tape)

@@ -137,3 +137,25 @@ def test_a_faulty_rule_shows_its_error_on_tensors_and_on_arrays():
     op = ad.primitive(x=lambda g, x: g.tobytes().wrong)(lambda x: x)
     with pytest.raises(AttributeError, match=r"(?s)tobytes.*Given arrays.*wrong"):
         ad.grad(op)(1.0)
+
+
+def _skips_zeros(g, x):
+    found = np.zeros_like(x)
+    found[g != 0] = (g * np.cos(x))[g != 0]
+    return found
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        _skips_zeros,
+        lambda g, x: g * np.cos(x) if np.any(g) else np.zeros(x.shape),
+        lambda g, x: np.where(g == 0, 0, g * np.cos(x)),
+        lambda g, x: g * np.cos(x) if np.all(x < 9) else np.nan,
+    ],
+)
+def test_a_rule_may_branch_on_its_gradient_or_its_input(rule):
+    sine, x = ad.primitive(x=rule)(lambda x: np.sin(x)), np.array([0.3, -1.0, 2.0])
+    for jacobian in (ad.jacrev, ad.jacfwd):
+        np.testing.assert_allclose(jacobian(sine)(x), np.diag(np.cos(x)))
+    np.testing.assert_allclose(ad.vmap(ad.grad(lambda x: sine(x).sum()))(x[:, None]), np.cos(x)[:, None])

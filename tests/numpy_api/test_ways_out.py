@@ -8,6 +8,7 @@ import pytest
 import scipy.interpolate
 import scipy.linalg
 import scipy.optimize
+import scipy.sparse
 import scipy.stats
 
 import autodiff as ad
@@ -28,6 +29,8 @@ def plots(x):
         (lambda x: scipy.stats.norm(1, 2).cdf(x), r"scipy.stats.norm.cdf .*: call ad.scipy.stats.norm.cdf"),
         (lambda x: scipy.linalg.expm(np.diag(x)), r"scipy.linalg.expm .*: call ad.scipy.linalg.expm"),
         (lambda x: scipy.optimize.brentq(lambda y: y - x[0], 0, 9), r"call ad.scipy.optimize.brentq"),
+        (lambda x: scipy.optimize.toms748(lambda y: y - x[0], -9, 9), r"toms748 .*optim.minimize"),
+        (lambda x: scipy.sparse.csr_array(np.eye(3)) * x[0], r"ad.sparse.from_scipy"),
         (scipy.stats.skew, r"scipy.stats.skew .*ad.primitive.*SCIPY_ARRAY_API=1"),
         (lambda x: scipy.interpolate.CubicSpline([0, 1, 2], x), r"scipy.interpolate.CubicSpline .*ad.primitive"),
         (plots, r"matplotlib.*plot .*pass x.detach\(\)"),
@@ -39,12 +42,42 @@ def plots(x):
 )
 def test_the_error_names_the_call_and_its_replacement(f, message):
     x = np.array([1.0, 2.0, 4.0])
-    for run in (lambda: ad.grad(f)(x), lambda: ad.jvp(f, (x,), (x,)), lambda: f(ad.tensor(x, requires_grad=True))):
-        with pytest.raises((TypeError, ValueError)) as caught:
-            run()
-        # NumPy raises an error of its own for one element, with ours as the cause.
+    for run in (lambda: ad.grad(f)(x), lambda: ad.jvp(f, (x,), (x,))):
         with pytest.raises(TypeError, match=message):
-            raise caught.value.__cause__ or caught.value
+            run()
+    with pytest.raises((TypeError, ValueError)) as caught:
+        f(ad.tensor(x, requires_grad=True))
+    # Outside a transform, NumPy raises an error of its own for one element, with ours as the cause.
+    with pytest.raises(TypeError, match=message):
+        raise caught.value.__cause__ or caught.value
+
+
+@pytest.mark.parametrize(
+    ("f", "message"),
+    [
+        (lambda a: scipy.optimize.brentq(lambda y: y - 1, 0, a), "call ad.scipy.optimize.brentq"),
+        (lambda a: scipy.optimize.fsolve(lambda y: y - a, 1.0), "call ad.scipy.optimize.fsolve"),
+        (lambda a: scipy.optimize.minimize(lambda y: np.sum((y - a) ** 2), [1.0]), "call optim.minimize"),
+    ],
+)
+def test_a_transform_brings_back_the_error_that_scipy_has_replaced(f, message):
+    with pytest.raises(TypeError, match=message):
+        ad.grad(f)(2.0)
+
+
+def test_a_tracked_bound_warns_where_no_transform_can_do_so():
+    with pytest.warns(UserWarning, match="call ad.scipy.optimize.brentq"), pytest.raises(RuntimeError):
+        scipy.optimize.brentq(lambda y: y - 1, 0, ad.tensor(2.0, requires_grad=True))
+
+
+def test_a_later_error_is_not_taken_for_a_refusal_that_was_caught():
+    def f(a):
+        with pytest.raises(TypeError):
+            math.exp(a)
+        raise KeyError("mine")
+
+    with pytest.raises(KeyError):
+        ad.grad(f)(2.0)
 
 
 def test_under_vmap_the_error_names_the_replacement_too():

@@ -212,3 +212,24 @@ def test_dtypes_and_replay():
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "shapes"),
+    [
+        ("gamma", "pdf", [6.0]),
+        ("beta", "pdf", [2.0, 3.0]),
+        ("rayleigh", "pdf", []),
+        ("weibull_min", "pdf", [2.5]),
+        ("norm", "pdf", []),
+        *(("gumbel_r", method, []) for method in ("pdf", "cdf", "sf", "logsf")),
+    ],
+)
+def test_a_point_of_no_density_spoils_no_gradient(name, method, shapes):
+    def total(lib, p):
+        return getattr(getattr(lib, name), method)(np.array([-2000, 0, 0.4, 2]), *p[:-1], scale=p[-1]).sum()
+
+    p = np.array([*shapes, 1.5])
+    with np.errstate(all="ignore"):
+        expected = [(total(scipy.stats, p + h) - total(scipy.stats, p - h)) / 2e-6 for h in 1e-6 * np.eye(len(p))]
+    np.testing.assert_allclose(ad.grad(lambda p: total(ad.scipy.stats, p))(p), expected, rtol=1e-5, atol=1e-9)

@@ -5,14 +5,22 @@ import importlib
 import inspect
 import os
 import sys
+import threading
+import warnings
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from autodiff import marks
+from autodiff.core.levels import levels
+from autodiff.core.modes import mode
 
 _CONVERTERS = ("matplotlib", "numpy", "pandas", "scipy", "seaborn", "sklearn")
 _PLOTTERS = ("matplotlib", "seaborn")
+_BRACKETING = [f"scipy.optimize.{name}" for name in ("bisect", "brenth", "brentq", "ridder")]
 _LEAVE = "leave the tape on purpose with .detach()"
+# Its `refusal` is the latest conversion that this thread was refused: where the user's code stood, and the message.
+_latest = threading.local()
 
 
 def _module_of(frame: FrameType) -> list[str]:
@@ -70,6 +78,10 @@ def replacement_of(name: str) -> str:
         return "a picture needs only the values, so pass x.detach()"
     if package == "scipy" and _is_ours_too(name):
         return f"call ad.{name} instead"
+    if name.startswith("scipy.sparse.") and not name.startswith("scipy.sparse.linalg"):
+        return "convert the matrix with ad.sparse.from_scipy, or make one of tracked values with ad.sparse_coo_tensor"
+    if name.startswith("scipy.optimize."):
+        return f"call optim.minimize or ad.scipy.optimize.root, give the solution to ad.implicit, or {_LEAVE}"
     advice = f"write it in other functions, give it a rule with ad.primitive, or {_LEAVE}"
     if package == "scipy" and not os.environ.get("SCIPY_ARRAY_API"):
         return f"{advice}. Many of SciPy's functions differentiate if SCIPY_ARRAY_API=1 is set before it is imported"
@@ -98,4 +110,24 @@ def _way_out(asker: str, to_array: bool) -> tuple[str, str]:
 def lost_gradient(asker: str, to_array: bool) -> str:
     """The message for such a conversion of a tracked tensor."""
     call, replacement = _way_out(asker, to_array)
-    return f"{call} would drop the gradient of a tensor: {replacement}"
+    message, frame = f"{call} would drop the gradient of a tensor: {replacement}", _frames()[1]
+    _latest.refusal = frame and ((id(frame), frame.f_lasti), message)
+    if call in _BRACKETING and asker != "isnan" and not levels() and not mode.differentiating:
+        # For a bound, their C code raises "Unable to parse arguments" instead, and no transform is there to undo that.
+        warnings.warn(message, stacklevel=2)
+    return message
+
+
+def unmasked(function: Callable, *args: Any) -> Any:
+    """`function(*args)`. Where NumPy or SciPy replaces the error of a conversion by its own, ours comes back."""
+    _latest.refusal = None
+    try:
+        return function(*args)
+    except Exception as error:
+        place, message = _latest.refusal or (None, "")
+        entry = error.__traceback__
+        while entry is not None and (id(entry.tb_frame), entry.tb_lasti) != place:
+            entry = entry.tb_next
+        if entry is None or message in str(error):
+            raise
+        raise TypeError(message).with_traceback(error.__traceback__) from None

@@ -153,6 +153,11 @@ def _log_density(placed: Placed, x: Tensor) -> Tensor:
     return where((z <= law.low if law.excludes_low else z < law.low) | beyond, -math.inf, placed.log_density_at(z))
 
 
+def _density(logarithm: Tensor) -> Tensor:
+    """Where the density is 0, the slopes of its logarithm may be infinite, and must not reach a parameter."""
+    return where(logarithm == -math.inf, 0, logarithm.exp())
+
+
 class Continuous(Univariate):
     """A family with a density. Its methods take a point if they need one, then its shapes, then `loc` and `scale`."""
 
@@ -164,7 +169,7 @@ class Continuous(Univariate):
     @_method
     def pdf(self, x: Operand, *args: Operand, **kwds: Operand) -> Any:
         """The density."""
-        return self._evaluate(lambda placed, x: _log_density(placed, x).exp(), args, kwds, x)
+        return self._evaluate(lambda placed, x: _density(_log_density(placed, x)), args, kwds, x)
 
     def _quantile(self, name: str, q: Operand, args: tuple, kwds: dict[str, Any]) -> Any:
         def formula(placed: Placed, q: Tensor) -> Tensor:
