@@ -1,5 +1,6 @@
 """Writing a model as an ONNX file, which other runtimes can run without Python. `export` needs the `onnx` extra."""
 
+import collections
 import contextlib
 import enum
 import importlib
@@ -39,18 +40,24 @@ class OperatorExportTypes(enum.Enum):
     ONNX = 0
 
 
+def _restore(container: Any, items: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(items)
+
+
 @contextlib.contextmanager
 def _in_mode(model: Any, training: TrainingMode) -> Iterator[None]:
+    """Afterwards, each module has its attributes back, since the trace and the check may have left theirs there."""
     owner = getattr(model, "__self__", model)
-    modes = [(part, part.training) for part in owner.modules()] if hasattr(owner, "modules") else []
-    try:
-        if modes and training is not TrainingMode.PRESERVE:
+    parts = [*owner.modules()] if hasattr(owner, "modules") else []
+    with contextlib.ExitStack() as undoing:
+        for part in parts:
+            for container in vars(part), *vars(part).values():
+                if type(container) in (dict, collections.OrderedDict, list, set):
+                    undoing.callback(_restore, container, container.copy())
+        if parts and training is not TrainingMode.PRESERVE:
             owner.train(training is TrainingMode.TRAINING)
         yield
-    finally:
-        for part, was_training in modes:
-            if part.training != was_training:
-                part.training = was_training
 
 
 def _arguments(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple, dict]:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from autodiff.core import Tensor, as_operand
-from autodiff.trees import leaves, map_leaves
+from autodiff.trees import REGISTERED, leaves, map_leaves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,10 +51,21 @@ class Input(NamedTuple):
     name: str
     example: Tensor
     axes: dict[int, Dim]
+    # Its parameter's name, and the keys that lead to it in any dicts there.
+    keys: tuple
 
 
 def _is_input(x: Any) -> bool:
     return isinstance(x, Tensor | np.ndarray)
+
+
+def keyed_inputs(tree: Any, keys: tuple = ()) -> Iterator[tuple[tuple, Any]]:
+    """The tensors and arrays in a tree, each with the keys of the dicts that lead to it."""
+    if isinstance(tree, dict | list | tuple) and type(tree) not in REGISTERED:
+        for key, branch in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from keyed_inputs(branch, (*keys, key) if isinstance(tree, dict) else keys)
+    else:
+        yield from ((keys, x) for x in leaves(tree) if _is_input(x))
 
 
 def with_inputs(arguments: Any, tensors: Sequence[Tensor]) -> Any:
@@ -120,13 +131,14 @@ def inputs_of(named: dict[str, Any], names: Sequence[str], dynamic_axes: Mapping
     else:
         given = named if isinstance(dynamic_shapes, dict) else [*named.values()]
         shapes = _spread(dynamic_shapes, given, "the arguments")
-    return [Input(name, x, axes_of(shape, name, x.ndim)) for name, x, shape in zip(names, tensors, shapes, strict=True)]
+    found = zip(names, tensors, shapes, keyed_inputs(named), strict=True)
+    return [Input(name, x, axes_of(shape, name, x.ndim), keys) for name, x, shape, (keys, _) in found]
 
 
 def lengths_of(inputs: Sequence[Input]) -> dict[Dim, int]:
     """The length of each dynamic axis in the example."""
     found: dict[str, tuple[Dim, int]] = {}
-    for name, example, axes in inputs:
+    for name, example, axes, _ in inputs:
         for axis, dim in axes.items():
             if (length := found.setdefault(dim.name, (dim, example.shape[axis]))[1]) != example.shape[axis]:
                 raise ValueError(
@@ -142,7 +154,7 @@ def resized(inputs: Sequence[Input], lengths: Mapping[Dim, int]) -> list[Tensor]
     Exact repeats could hide a wrong index, so each round starts one slice later, and fractions shrink at random.
     """
     by_name, tensors, rng = {dim.name: n for dim, n in lengths.items()}, [], np.random.default_rng(0)
-    for _, example, axes in inputs:
+    for _, example, axes, _ in inputs:
         x = example.detach().clone()
         for axis, dim in axes.items():
             places, have = np.arange(by_name[dim.name]), x.shape[axis]

@@ -73,7 +73,7 @@ def _traced(request: Request, tensors: Sequence[Tensor]) -> Iterator[_Traced]:
     tracer, inputs = Tracer(graph := Graph(request.opset)), {}
     named: dict[str, Any] = {}
     try:
-        for (name, _, axes), tensor in zip(request.inputs, tensors, strict=True):
+        for (name, _, axes, _), tensor in zip(request.inputs, tensors, strict=True):
             shape = [named.get(axes[i].name) if i in axes else n for i, n in enumerate(tensor.shape)]
             inputs[name] = value = Value(graph, tensor._array.dtype, shape)
             value.reads_inputs = True
@@ -170,4 +170,5 @@ def exported(request: Request, verify: bool | None) -> ONNXProgram:
         final = outputs | {first: checking.guarded(graph, outputs[first], assumptions)}
         if verify and assumptions:
             check.at_example(program(final))
-        return program(final, is_checked=False).detached(request.holds_weights)
+        keys = {x.name: x.keys for x in request.inputs}
+        return program(final, is_checked=False).detached(request.holds_weights, keys)

@@ -14,11 +14,11 @@ from onnx import helper, numpy_helper
 from autodiff.core import Tensor, wrap
 from autodiff.kernels import get_num_threads
 from autodiff.lazy import optional_module
+from autodiff.onnx.axes import keyed_inputs
 from autodiff.onnx.graph import Graph, Node, Value, element_type
 from autodiff.onnx.loops import Body
 from autodiff.onnx.sizes import key_of
 from autodiff.serialization.drafts import replacing
-from autodiff.trees import leaves
 
 # Protocol buffers hold 2 GiB, of which this leaves some for the nodes.
 LARGEST_INSIDE = 2**31 - 2**26
@@ -29,11 +29,13 @@ _ALIGNMENT = 1 << 16
 
 
 class ONNXProgram:
-    """An exported model. Call it with one array or tensor for each input, to run it in ONNX Runtime."""
+    """An exported model. Call it as the model, or with its inputs in order or by name, to run it in ONNX Runtime."""
 
-    def __init__(self, skeleton: onnx.ModelProto, weights: dict[str, Any]) -> None:
+    def __init__(self, skeleton: onnx.ModelProto, weights: dict[str, Any], keys: Mapping[str, tuple] = {}) -> None:
         # The weights stay arrays, since together they may not fit in one protocol buffer.
         self._skeleton, self._weights = skeleton, weights
+        # By an input's name, the parameter and the dicts' keys under which the model takes it.
+        self._keys = keys
         self._session: Any = None
 
     @property
@@ -46,11 +48,11 @@ class ONNXProgram:
         """The model with its weights, as the `onnx` package holds one."""
         return self._with(numpy_helper.from_array(array, name) for name, array in self._weights.items())
 
-    def detached(self, with_listed: bool) -> "ONNXProgram":
+    def detached(self, with_listed: bool, keys: Mapping[str, tuple]) -> "ONNXProgram":
         """A copy that later changes to the model leave alone, with or without the weights that are inputs too."""
         left_out = set() if with_listed else {x.name for x in self._skeleton.graph.input}
         return ONNXProgram(
-            self._skeleton, {name: np.array(x) for name, x in self._weights.items() if name not in left_out}
+            self._skeleton, {name: np.array(x) for name, x in self._weights.items() if name not in left_out}, keys
         )
 
     def _with(self, weights: Iterable[onnx.TensorProto]) -> onnx.ModelProto:
@@ -110,11 +112,18 @@ class ONNXProgram:
         return onnx.printer.to_text(self._skeleton)
 
     def __call__(self, *args: Any, **kwargs: Any) -> list[Tensor]:
-        arrays = [as_array(x) for x in leaves((args, kwargs)) if isinstance(x, Tensor | np.ndarray)]
+        given, feeds = [*keyed_inputs((args, kwargs))], {}
         names = [x.name for x in self._skeleton.graph.input if x.name not in self._weights]
-        if len(arrays) != len(names):
-            raise TypeError(f"this ONNX model takes {len(names)} tensors, {names}, but got {len(arrays)}")
-        return [*map(wrap, self.run(dict(zip(names, arrays, strict=True))))]
+        if len(given) != len(names):
+            raise TypeError(f"this ONNX model takes {len(names)} tensors, {names}, but got {len(given)}")
+        for keys, x in given:
+            free = [name for name in names if name not in feeds]
+            fitting = [name for name in free if keys == (name,)]
+            fitting += [name for name in free if not keys or self._keys.get(name, ())[-len(keys) :] == keys]
+            if not fitting:
+                raise TypeError(f"this ONNX model has no place for {'.'.join(map(str, keys))!r} among {free}")
+            feeds[fitting[0]] = as_array(x)
+        return [*map(wrap, self.run(feeds))]
 
 
 def as_array(x: Any) -> np.ndarray:

@@ -85,6 +85,34 @@ def test_the_program_runs_and_keeps_the_weights_that_it_was_given():
     assert kinds_in(program.model_proto.SerializeToString()) == ["Gemm"]
 
 
+def test_the_program_takes_keywords_and_dicts_in_any_order():
+    one, two, four = (ad.tensor([x]) for x in (1.0, 2.0, 4.0))
+    arguments = one, one, {"a": one, "b": one}
+    program = ad.onnx.export(lambda x, y, d: (x - y) * d["a"] / d["b"], arguments, input_names=["first"])
+    assert program(four, two, one, two)[0].item() == 1
+    assert program(four, two, {"b": two, "a": one})[0].item() == 1
+    assert program(d={"b": two, "a": one}, y=two, x=four)[0].item() == 1
+    assert program(d_1=two, d_0=one, y=two, first=four)[0].item() == 1
+    with pytest.raises(TypeError, match="no place for 'z'"):
+        program(one, one, one, z=one)
+
+
+def test_what_the_model_assigns_and_appends_is_put_back():
+    class Growing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rows, self.lengths = 0, []
+            self.register_buffer("table", ad.zeros(0))
+
+        def forward(self, x):
+            self.rows, self.table, self.last = self.rows + len(x), ad.arange(len(x)), x
+            self.lengths.append(len(x))
+            return x + self.table
+
+    exported(model := Growing(), ad.ones(3), dynamic_shapes=[{0: "length"}])
+    assert (model.rows, model.lengths, len(model.table), hasattr(model, "last")) == (0, [], 0, False)
+
+
 def test_weights_as_inputs():
     model, x = nn.Linear(3, 2), ad.randn(4, 3)
     source = exported(model, x, export_params=False)
