@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import scipy.optimize
 
-from autodiff.core import Operand, Tensor
+from autodiff.core import Operand
 from autodiff.scipy.callbacks import Run, as_one_tensor, values_of
 from autodiff.scipy.calls import rest_of
-from autodiff.transforms.implicit_function import implicit, refusing
+from autodiff.transforms.implicit_function import JacobianSolver, Solver, refusing, with_derivatives
+from autodiff.transforms.programs import Program
 
 __all__ = ["bisect", "brenth", "brentq", "fixed_point", "fsolve", "newton", "ridder", "root"]
 __getattr__ = rest_of(scipy.optimize)
@@ -21,11 +22,26 @@ def _packed(args: Any) -> tuple:
     return args if isinstance(args, tuple) else (args,)
 
 
-def _answer(run: Run, residual: Callable[[Tensor], Tensor], x: Any, has_converged: Any, name: str) -> Any:
+def _if_at_root(name: str, tolerance: float, program: Program) -> Solver:
+    """SciPy also reports success at a jump, at a pole, or at the least squares. From those, Newton's step is long."""
+    solver, x = JacobianSolver(program), program.arguments[0].numpy()
+
+    @functools.cache
+    def is_root() -> bool:
+        step = solver(program.result.numpy(), False)
+        return bool(np.abs(step).max() <= max(0.01, 10 * tolerance) * (1 + np.abs(x).max()))
+
+    refuse = refusing(f"{name} has stopped where the function is not 0")
+    return lambda b, transposed: (solver if is_root() else refuse)(b, transposed)
+
+
+def _answer(run: Run, residual: Callable, x: Any, has_converged: Any, name: str, tolerance: float | None) -> Any:
     if not run.is_tracked:
         return run.answer(x)
-    solve = None if np.all(has_converged) else refusing(f"{name} has not converged")
-    return run.answer(implicit(residual, as_one_tensor(x), solve=solve))
+    solver: Callable[[Program], Solver] = functools.partial(_if_at_root, name, tolerance or 0)
+    if not np.all(has_converged):
+        solver = lambda _: refusing(f"{name} has not converged")  # noqa: E731
+    return run.answer(with_derivatives(residual, as_one_tensor(x), solver))
 
 
 def _in_bracket(name: str) -> Callable:
@@ -43,7 +59,7 @@ def _in_bracket(name: str) -> Callable:
         run, args = Run(a, b, args), _packed(args)
         search = functools.partial(getattr(scipy.optimize, name), run.on_arrays(f, args), values_of(a), values_of(b))
         x, report = search(xtol=xtol, rtol=rtol, maxiter=maxiter, full_output=True, disp=disp)
-        report.root = _answer(run, run.on_tensors(f, args), x, report.converged, name)
+        report.root = _answer(run, run.on_tensors(f, args), x, report.converged, name, max(xtol, rtol))
         return (report.root, report) if full_output else report.root
 
     find.__name__ = find.__qualname__ = name
@@ -72,7 +88,8 @@ def newton(
     slopes = {"fprime": run.helper(fprime, args), "fprime2": run.helper(fprime2, args), "x1": run.helper(x1)}
     options = {"tol": tol, "maxiter": maxiter, "rtol": rtol, "full_output": True, "disp": disp}
     found = scipy.optimize.newton(run.on_arrays(func, args), start, **slopes, **options)
-    x = _answer(run, run.on_tensors(func, args), found[0], found[1] if start.size > 1 else found[1].converged, "newton")
+    has_converged = found[1] if start.size > 1 else found[1].converged
+    x = _answer(run, run.on_tensors(func, args), found[0], has_converged, "newton", max(tol, rtol))
     if not full_output:
         return x
     return found._replace(root=x) if start.size > 1 else (x, found[1])
@@ -98,7 +115,7 @@ def root(
     found = scipy.optimize.root(
         run.on_arrays(fun, args), values_of(x0), (), method, run.helper(jac, args), tol, callback, options
     )
-    found.x = _answer(run, run.on_tensors(fun, args), found.x, found.success, "root")
+    found.x = _answer(run, run.on_tensors(fun, args), found.x, found.success, "root", tol)
     return found
 
 
@@ -119,7 +136,7 @@ def fsolve(
         raise TypeError(message)
     if status != 1 and not full_output:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    x = _answer(run, run.on_tensors(func, args), x, status == 1, "fsolve")
+    x = _answer(run, run.on_tensors(func, args), x, status == 1, "fsolve", options.get("xtol"))
     return (x, facts, status, message) if full_output else x
 
 
@@ -130,4 +147,4 @@ def fixed_point(
     run = Run(x0, args)
     x = scipy.optimize.fixed_point(run.on_arrays(func, args), values_of(x0), (), xtol, maxiter, method)
     step = run.on_tensors(func, args)
-    return _answer(run, lambda x: step(x) - x, x, True, "fixed_point")
+    return _answer(run, lambda x: step(x) - x, x, True, "fixed_point", xtol)

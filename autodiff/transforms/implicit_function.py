@@ -138,9 +138,14 @@ def implicit(residual: Callable[[Any], Any], solution: Operand, *, solve: Solver
         By default J is inverted if it is small, and else solved for by GMRES. A complex x needs `solve`, and a
         holomorphic residual.
     """
+    if (dtype := to_tensor(solution).dtype) not in (dtypes.FLOATING if solve is None else dtypes.INEXACT):
+        raise DtypeError(f"implicit: the solution must hold real floats, not {dtype}")
+    return with_derivatives(residual, solution, lambda program: solve or JacobianSolver(program))
+
+
+def with_derivatives(residual: Callable[[Any], Any], solution: Operand, solver: Callable[[Program], Solver]) -> Any:
+    """`implicit`, where `solver` makes the `Solver` from the residual's program."""
     x = constant(to_tensor(solution)).clone()
-    if x.dtype not in (dtypes.FLOATING if solve is None else dtypes.INEXACT):
-        raise DtypeError(f"implicit: the solution must hold real floats, not {x.dtype}")
     if not x.is_cpu:
         raise no_gpu_form("implicit")
 
@@ -152,5 +157,5 @@ def implicit(residual: Callable[[Any], Any], solution: Operand, *, solve: Solver
 
     program = Program(checked, x)
     if any(map(is_tracked, program.captured)):
-        x = _SOLUTION(*program.captured, equation=_Equation(program, solve or JacobianSolver(program)))
+        x = _SOLUTION(*program.captured, equation=_Equation(program, solver(program)))
     return like_inputs(as_argument(x, solution), solution)

@@ -7,9 +7,14 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.core import Level, Primitive, Tensor, Trace, each_output, mode, snapshot, tick, using, without, wrap
-from autodiff.core.levels import levels
+from autodiff.core.levels import Reverse, levels
+from autodiff.core.tape import nodes_behind
 from autodiff.ops.memory import last_write
-from autodiff.transforms.forward import jvp
+from autodiff.ops.shape.view_primitives import basic_index
+from autodiff.transforms.batching import Batch
+from autodiff.transforms.forward import Forward, jvp
+
+_GOLDEN = 0.6180339887
 
 
 def is_tracked(x: Any) -> bool:
@@ -55,13 +60,15 @@ class _Listing(Level):
     def process(self, op: Primitive, inputs: Sequence[Any], params: dict) -> Any:
         values, slots = self.split(inputs)
         out = op(*values, **params)
-        results = each_output(lambda y: self.new_slot() if y.dtype in dtypes.INEXACT else None, out)
+        # With the masks and indices of a batch listed, what they choose from is captured, and not each sample's choice.
+        is_batch = any(isinstance(level, Batch) and level.rank > self.rank for level in levels())
+        results = each_output(lambda y: self.new_slot() if is_batch or y.dtype in dtypes.INEXACT else None, out)
         if any(slot is not None for slot in (results if isinstance(out, tuple) else [results])):
             self.steps.append(_Step(op, params, list(map(self.slot_of, values, slots)), results, mode.grad))
         return each_output(lambda y, slot: y if slot is None else self.lift(y, slot), out, results)
 
     def tracks(self, trace: Trace) -> bool:
-        return True
+        return trace.value.dtype in dtypes.INEXACT
 
     def with_history(self, new: Tensor, old: Tensor) -> NoReturn:
         raise RuntimeError("a function that a solver differentiates must not write in place under no_grad")
@@ -74,7 +81,7 @@ class Program:
     """
 
     def __init__(self, function: Callable[..., Tensor], *arguments: Tensor) -> None:
-        self.arguments = [constant(x) for x in arguments]
+        self.arguments, self._start = [constant(x) for x in arguments], tick()
         with _Listing() as level, using(grad=True):
             (out,), (slot,) = level.unwrap([function(*(level.lift(x, level.new_slot()) for x in self.arguments))])
             self._result = level.slot_of(out, slot)
@@ -106,7 +113,8 @@ class Program:
     def drift(self) -> np.ndarray:
         """The result's derivative along an arbitrary direction of the tracked tensors that were captured.
 
-        The direction depends on each tensor's shape alone, so it is the same in every program of one function.
+        Tensors that were computed alike move alike, and others do not, so it jumps where the function switches from
+        one parameter to another, even if their values are equal.
         """
         moving = [i for i, x in enumerate(self.captured) if is_tracked(x) and x.dtype in dtypes.INEXACT]
         if not moving:
@@ -116,11 +124,24 @@ class Program:
             changes = dict(zip(moving, moved, strict=True))
             return self(*self.arguments, *(changes.get(i, x) for i, x in enumerate(self.constants)))
 
+        sources: dict[frozenset, int] = {}
+        starts, moves = [self.constants[i] for i in moving], [self._move(self.captured[i], sources) for i in moving]
         with without(levels()):
-            starts = [self.constants[i] for i in moving]
-            return jvp(run, starts, [wrap(direction(x.shape).astype(x.dtype)) for x in starts])[1].numpy()
+            return jvp(run, starts, [wrap(np.asarray(move)) for move in moves])[1].numpy()
+
+    def _move(self, x: Tensor, sources: dict[frozenset, int]) -> np.ndarray:
+        """The direction of a captured tensor: its tangent, or one for the older tensors and the slices it came from."""
+        level, node = (None, x._node) if x._trace is None else (x._trace.level, x._trace.extra)
+        if isinstance(level, Forward):
+            tangents = node._innermost()._array
+            stacked = np.reshape(tangents, (-1, *x.shape)) if x.numel() else np.zeros((0, *x.shape))
+            return np.tensordot(direction(stacked.shape[:1]), stacked, 1)
+        behind = nodes_behind([node], self._start) if level is None or isinstance(level, Reverse) else set()
+        slices = {repr(each.params) for each in behind if each.op is basic_index}
+        source = frozenset(slices | {each for each in behind if each.number <= self._start})
+        return direction(x.shape) * (0.5 + sources.setdefault(source, len(sources)) * _GOLDEN % 1)
 
 
 def direction(shape: Sequence[int]) -> np.ndarray:
     """Numbers from 0.5 to 1.5 with no pattern that a problem is likely to share: multiples of the golden ratio."""
-    return (np.arange(1, 1 + np.prod(shape, dtype=int)) * 0.6180339887 % 1 + 0.5).reshape(shape)
+    return (np.arange(1, 1 + np.prod(shape, dtype=int)) * _GOLDEN % 1 + 0.5).reshape(shape)

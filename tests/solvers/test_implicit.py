@@ -123,3 +123,15 @@ def test_a_minimum_has_second_derivatives():
 @pytest.mark.large
 def test_a_constrained_minimum_to_second_order():
     assert ad.gradcheck(constrained, ad.tensor(P, requires_grad=True), order=2, forward=True)
+
+
+@pytest.mark.parametrize(
+    "solve",
+    [
+        lambda a: optimize.brentq(lambda x: np.sign(x - a) + 0.1 * x, -5, 5),
+        lambda a: optimize.root(lambda x: x * x + a, 1.0, method="lm").x[0],
+    ],
+)
+def test_a_success_that_is_no_root_has_no_derivative(solve):
+    with pytest.raises(RuntimeError, match="where the function is not 0"):
+        ad.grad(solve)(0.7)

@@ -145,6 +145,11 @@ def test_what_has_no_derivative_raises():
         lambda a: integrate.quad(lambda x: 1.0 if x < a else 0.0, 0, 3)[0],
         lambda a: integrate.quad(lambda x: np.floor(a * x), 0, 0.9)[0],
         lambda a: integrate.quad(lambda x: x % a, 0, 3)[0],
+        lambda a: integrate.quad(lambda x: np.copysign(1, x - a), 0, 3)[0],
+        lambda a: integrate.quad(lambda x: abs(x - a) / (x - a), 0, 3)[0],
+        lambda a: integrate.quad(lambda x: np.argmax(np.stack([x, a])), 0, 3)[0],
+        lambda a: integrate.odeint(lambda y, t: np.searchsorted(a[None], t), 0.0, [0, 3])[1, 0],
+        lambda a: integrate.odeint(lambda y, t: 1 if t > 1 and t < a else 0, 0.0, [0, 3], hmax=0.5)[1, 0],
         lambda a: integrate.odeint(lambda y, t: np.where(t < a, 1.0, 0.0), 0.0, [0, 3])[1, 0],
         lambda a: integrate.solve_ivp(lambda t, y: 2 + np.sign(y), (0, 3), [-a]).y[0, -1],
     ],
@@ -154,6 +159,45 @@ def test_a_jump_that_moves_raises(solve, transform):
         transform(solve)(2.0)
 
 
+def test_a_jump_by_int_raises_on_the_tape():
+    with pytest.raises(RuntimeError, match="jumps at"):
+        ad.grad(lambda a: integrate.odeint(lambda y, t: int(t / a), 0.0, [0, 3])[1, 0])(2.0)
+
+
 def test_a_kink_may_move():
     kinked = ad.grad(lambda a: integrate.quad(lambda x: np.where(x < a, a - x, 0.0), 0, 3)[0])
     assert kinked(1.3) == pytest.approx(1.3)
+
+
+@pytest.mark.parametrize("transform", [ad.grad, ad.jacfwd])
+@pytest.mark.parametrize(
+    "control",
+    [
+        lambda p, t: np.where(t < 0.3, p[0], p[1]),
+        lambda p, t: p[np.searchsorted([0.3], t)],
+        pytest.param(lambda p, t: p[0] if t < 0.3 else p[1], marks=large),
+    ],
+)
+def test_a_switch_between_parameters_of_one_value(control, transform):
+    found = transform(lambda p: integrate.odeint(lambda y, t: control(p, t) - y, 0.0, [0, 1])[1, 0])(np.ones(2))
+    np.testing.assert_allclose(found, np.diff(np.exp([-1, -0.7, 0])), rtol=1e-3)
+
+
+@pytest.mark.parametrize("rates", [[1.0, 1.0], [1.0, 2.0]])
+def test_dense_output_refuses_a_function_that_has_changed(rates):
+    def first(rates, by_args):
+        options = {"t_span": (0, 1), "y0": [1], "dense_output": True, "rtol": 1e-8, "atol": 1e-9}
+        found = []
+        for k in rates:
+            fun = (lambda t, y, k: -k * y) if by_args else (lambda t, y, _: -k * y)  # noqa: B023
+            found.append(integrate.solve_ivp(fun, args=(k,), **options))
+        return found[0].sol(0.5)[0]
+
+    np.testing.assert_allclose(ad.grad(first)(np.array(rates), True), [-0.5 * math.exp(-0.5), 0], rtol=1e-6)
+    with pytest.raises(RuntimeError, match="has changed since"):
+        ad.grad(first)(np.array(rates), False)
+
+
+def test_odeint_that_fails_has_no_derivatives():
+    with pytest.warns(scipy.integrate.ODEintWarning), pytest.raises(RuntimeError, match="has failed"):
+        ad.grad(lambda a: integrate.odeint(lambda y, t: a * y * y, 1.0, [0, 2])[1, 0])(1.0)

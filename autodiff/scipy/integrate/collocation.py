@@ -153,6 +153,7 @@ class Trajectory:
         for k, time in enumerate(edges[1:].tolist()):
             if time in known:
                 stages[k, -1] = known[time]
+        times[:, -1] = np.nextafter(edges[1:], edges[:-1])  # if f switches at an edge, this step has not seen it
         return _Window(self.f, edges, stages, times)
 
     def _follow(self, edges: np.ndarray, known: dict[float, np.ndarray]) -> tuple[np.ndarray, Tensor]:

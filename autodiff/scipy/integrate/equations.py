@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import scipy.integrate
 
-from autodiff.core import Operand, Tensor, using, wrap
+from autodiff.core import Handler, Op, Operand, Tensor, using, wrap
 from autodiff.errors import DtypeError
 from autodiff.ops.shape.joining import cat, stack
 from autodiff.scipy.callbacks import Run, as_one_tensor, values_of
 from autodiff.scipy.integrate.collocation import Trajectory, shifted
-from autodiff.scipy.integrate.jumps import decides_by_tracked
+from autodiff.scipy.integrate.jumps import decides_by_tracked, spread
 from autodiff.transforms.implicit_function import implicit
-from autodiff.transforms.programs import constant
+from autodiff.transforms.programs import constant, is_tracked
 
 # The tolerances that `odeint` has by default.
 _ODEPACK_TOLERANCE = 1.49012e-8
@@ -26,9 +26,11 @@ def _real(y0: Any) -> Tensor:
     return start
 
 
-def _has_gradients(run: Run, f: Callable, time: float, start: np.ndarray) -> bool:
+def _has_gradients(run: Run, f: Callable, times: np.ndarray, state: Callable[[int], np.ndarray]) -> bool:
     """A function may depend on a tracked value through a comparison alone, which `Trajectory` then looks into."""
-    return run.is_tracked or decides_by_tracked(lambda t: f(t, wrap(start)), float(time))
+    return run.is_tracked or decides_by_tracked(
+        lambda i: f(float(times[i]), wrap(np.array(state(i)))), spread(len(times))
+    )
 
 
 def _states(trajectory: Trajectory, times: Tensor, values: np.ndarray) -> Tensor:
@@ -54,14 +56,41 @@ def _watched(run: Run, event: Callable, args: tuple) -> Callable:
     return call
 
 
+class _TrackedInputs(Handler):
+    """Collects the tracked tensors that ops are given."""
+
+    def __init__(self) -> None:
+        self.found: dict[int, Tensor] = {}
+
+    def convert(self, op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
+        self.found |= {id(x): x for x in inputs if is_tracked(x)}
+        return inputs
+
+
 class _DenseOutput:
     """Stands for SciPy's `OdeSolution`, and gives states that have derivatives."""
 
     def __init__(self, run: Run, trajectory: Trajectory) -> None:
         self._run, self._trajectory, path = run, trajectory, trajectory.path
         self.ts, self.t_min, self.t_max = path.ts, path.t_min, path.t_max
+        (self._rates, first), (_, second) = self._survey(), self._survey()
+        # What both surveys have met was not made by them.
+        self._closed_over = {key: x for key, x in first.items() if key in second}
+
+    def _survey(self) -> tuple[np.ndarray, dict[int, Tensor]]:
+        """The function's values at a few times, and the tracked tensors that it computes with, by id."""
+        f, path = self._trajectory.f, self._trajectory.path
+        with _TrackedInputs() as seen, using(grad=True):
+            rates = [values_of(f(t, wrap(np.array(path(t))))) for t in np.linspace(self.t_min, self.t_max, 5).tolist()]
+        return np.array(rates), seen.found
 
     def __call__(self, t: Operand) -> Any:
+        rates, used = self._survey()
+        if not (np.allclose(rates, self._rates, 1e-9, 0, equal_nan=True) and self._closed_over.keys() <= used.keys()):
+            raise RuntimeError(
+                "sol(t) calls the function again for its derivatives, but what that closes over has changed since "
+                "solve_ivp ran, as a loop's variable does: pass such values in args=, or the times in t_eval="
+            )
         times = as_one_tensor(t)
         states = _states(self._trajectory, times.reshape(-1), self._trajectory.path(values_of(times.reshape(-1))).T)
         return self._run.answer(states.t() if times.ndim else states[0])
@@ -101,10 +130,10 @@ def solve_ivp(
     )
     rates = run.on_tensors(fun, args)
     f = (lambda t, y: rates(t, y.unsqueeze(1)).reshape(-1)) if vectorized else rates
-    if len(found.sol.ts) > 1 and _has_gradients(run, f, found.sol.ts[0], values_of(y0)):
+    if len(found.sol.ts) > 1 and _has_gradients(run, f, found.sol.ts, lambda i: found.sol(found.sol.ts[i])):
         trajectory = Trajectory(f, as_one_tensor(t_span[0]), _real(y0), found.sol, options.get("rtol", 1e-3))
         _differentiate(found, trajectory, t_span, t_eval, [run.on_tensors(event, args) for event in conditions])
-        found.sol = _DenseOutput(run, trajectory)
+        found.sol = _DenseOutput(run, trajectory) if dense_output else None
     found.t, found.y, found.sol = run.answer(found.t), run.answer(found.y), found.sol if dense_output else None
     if events is not None:
         found.t_events, found.y_events = ([*map(run.answer, each)] for each in (found.t_events, found.y_events))
@@ -155,9 +184,11 @@ def odeint(
     jac = Dfun if tfirst or Dfun is None else functools.partial(_time_first, Dfun)
     on_arrays, start, times = run.on_arrays(fun, args, timed=True), np.atleast_1d(run.values(y0)), run.values(t)
     jac = run.helper(jac, args, timed=True)
-    found = scipy.integrate.odeint(on_arrays, start, times, (), jac, full_output=full_output, tfirst=True, **options)
-    states = found[0] if full_output else found
-    if times.size and _has_gradients(run, run.on_tensors(fun, args), times[0], start):
+    states, facts = scipy.integrate.odeint(on_arrays, start, times, (), jac, full_output=True, tfirst=True, **options)
+    has_failed = not facts["message"].startswith(("Integration successful", "Nothing was done"))
+    if has_failed and run.is_tracked:
+        raise RuntimeError(f"odeint has failed, so its result has no derivatives. {facts['message']}")
+    if times.size and not has_failed and _has_gradients(run, run.on_tensors(fun, args), times, states.__getitem__):
         # ODEPACK's own driver keeps nothing between the times, so the same method runs again for that.
         tolerances = {
             name: _ODEPACK_TOLERANCE if options.get(name) is None else options[name] for name in ("rtol", "atol")
@@ -178,7 +209,7 @@ def odeint(
             run.on_tensors(fun, args), given[0], _real(y0).reshape(-1), again.sol, tolerances["rtol"]
         )
         states = _states(trajectory, given, states)
-    return (run.answer(states), found[1]) if full_output else run.answer(states)
+    return (run.answer(states), facts) if full_output else run.answer(states)
 
 
 def _time_first(function: Callable, t: Any, y: Any, *args: Any) -> Any:

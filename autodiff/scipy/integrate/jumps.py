@@ -1,16 +1,20 @@
 """Finding a jump of an integrand whose place has a gradient. The integral's derivative would lack that jump's term."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from autodiff import dtypes
 from autodiff.core import Handler, Op, Tensor
 from autodiff.scipy.callbacks import values_of
 from autodiff.transforms.programs import is_tracked
 
-_STEP_FUNCTIONS = {"lt", "le", "sign", "floor", "ceil", "round", "trunc", "floor_divide"}
+_STEP_FUNCTIONS = {"lt", "le", "sign", "signbit", "floor", "ceil", "round", "trunc", "floor_divide"}
+_STEP_FUNCTIONS |= {"insertion_points", "position_of_extreme"}
+# These turn where their last input changes its sign, and so may jump there, as abs(x) / x does.
+_BY_SIGN = {"abs", "copysign"}
 # These are no step functions, but jump where the floor of their quotient does.
 _REMAINDERS = {"remainder", "fmod", "frac"}
 _SAMPLES, _HALVINGS = 17, 60
@@ -23,13 +27,31 @@ class _Decisions(Handler):
 
     def __init__(self) -> None:
         self.results: list[bytes] = []
+        self._tracked: list[Tensor] = []
+
+    def _note(self, steps: Any) -> None:
+        self.results.append(np.asarray(steps).tobytes())
 
     def convert(self, op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
-        if (op.name in _STEP_FUNCTIONS or op.name in _REMAINDERS) and any(map(is_tracked, inputs)):
-            first, *others = [x._innermost()._array for x in inputs]
-            steps = np.floor(first / np.prod(others, 0)) if op.name in _REMAINDERS else op.forward(first, *others)
-            self.results.append(np.asarray(steps).tobytes())
+        if any(map(is_tracked, inputs)):
+            self._tracked += [x._innermost() for x in inputs if is_tracked(x)]
         return inputs
+
+    def apply(self, op: Op, inputs: Sequence[Any], params: dict, proceed: Callable[..., Any]) -> Any:
+        result = proceed(op, inputs, params)
+        if any(x is y for x in inputs for y in self._tracked):
+            if op.name in _STEP_FUNCTIONS or (op.name == "cast" and result.dtype in dtypes.EXACT):
+                self._note(result._array)
+            elif op.name in _REMAINDERS:
+                self._note(np.floor(inputs[0]._array / np.prod([x._array for x in inputs[1:]], 0)))
+            elif op.name in _BY_SIGN:
+                self._note(np.real(inputs[-1]._array) < 0)
+        self._tracked.clear()
+        return result
+
+    def on_values(self, tensor: Tensor, asker: str) -> None:
+        if asker == "int()" and is_tracked(tensor):
+            self._note(np.trunc(tensor._innermost()._array))
 
 
 class _Sample(NamedTuple):
@@ -44,23 +66,27 @@ def _sample(f: Callable[[float], Tensor], point: float) -> _Sample:
     return _Sample(point, values_of(value), decisions.results)
 
 
-def decides_by_tracked(f: Callable[[float], Tensor], point: float) -> bool:
-    """Whether f compares or rounds a tracked value at a point."""
-    return bool(_sample(f, point).decisions)
+def spread(count: int) -> list[int]:
+    """Which of so many ordered points to look at."""
+    return np.unique(np.linspace(0, count - 1, _SAMPLES).astype(int)).tolist()
+
+
+def decides_by_tracked(f: Callable[[Any], Tensor], points: Iterable[Any]) -> bool:
+    """Whether f compares or rounds a tracked value at one of some points."""
+    return any(_sample(f, point).decisions for point in points)
 
 
 def check_jumps(f: Callable[[float], Tensor], points: np.ndarray) -> None:
     """Raise if, between two of some ordered `points`, f jumps where a decision on a tracked value changes."""
-    chosen = points[np.unique(np.linspace(0, len(points) - 1, _SAMPLES).astype(int))].tolist()
-    if not any(decides_by_tracked(f, chosen[i]) for i in (0, len(chosen) // 2, -1)):
-        return
-    samples = [_sample(f, point) for point in chosen]
+    samples = [_sample(f, point) for point in points[spread(len(points))].tolist()]
     least = _LEAST_JUMP * np.max([np.abs(sample.value) for sample in samples], 0) + np.finfo(float).tiny
     for left, right in itertools.pairwise(samples):
         for _ in range(_HALVINGS):
             if left.decisions == right.decisions or not (np.abs(left.value - right.value) > least).any():
                 break
-            middle = _sample(f, (left.point + right.point) / 2)
+            middle = _sample(f, left.point + 0.49 * (right.point - left.point))  # off centre, to miss round numbers
+            if np.isnan(middle.value).any():  # the very place, as for abs(x) / x
+                continue
             left, right = (middle, right) if middle.decisions == left.decisions else (left, middle)
         else:
             raise RuntimeError(

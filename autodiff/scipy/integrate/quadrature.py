@@ -81,10 +81,10 @@ class _Integral:
         return width * (self.at(constant(limit) + width * wrap(_NODES), True) @ wrap(_WEIGHTS))
 
 
-def _inside(low: float, high: float) -> float:
-    """A point of a range, away from the ends and the middle, where integrands tend to be singular."""
+def _inside(low: float, high: float) -> np.ndarray:
+    """Points of a range, away from the ends and the middle, where integrands tend to be singular."""
     low = low if np.isfinite(low) else min(high, 0) - 1
-    return low + 0.382 * (high - low if np.isfinite(high) else 1)
+    return low + np.linspace(0.0382, 0.971, 8) * (high - low if np.isfinite(high) else 1)
 
 
 def quad(
