@@ -12,6 +12,7 @@ import scipy.sparse
 import scipy.stats
 
 import autodiff as ad
+from autodiff.conventions import pytorch
 
 
 def assigns(x):
@@ -63,6 +64,14 @@ def test_the_error_names_the_call_and_its_replacement(f, message):
 def test_a_transform_brings_back_the_error_that_scipy_has_replaced(f, message):
     with pytest.raises(TypeError, match=message):
         ad.grad(f)(2.0)
+
+
+@pytest.mark.parametrize("f", [assigns, lambda x: math.exp(x[0]) + x[1]])
+def test_numpy_code_keeps_its_gradients_where_pytorchs_numbers_leave_the_tape(f, monkeypatch):
+    monkeypatch.setattr(pytorch, "numbers_leave_the_tape", True)
+    assert float(ad.ones((), requires_grad=True)) == 1
+    with pytest.raises(TypeError, match="would drop the gradient"):
+        ad.grad(f)(np.ones(2))
 
 
 def test_a_tracked_bound_warns_where_no_transform_can_do_so():

@@ -7,12 +7,13 @@ import numpy as np
 
 from autodiff import dtypes
 from autodiff.conventions import pytorch
-from autodiff.core import Tensor, writes
+from autodiff.core import Tensor, mode, writes
 from autodiff.dtypes import DType
 from autodiff.errors import InputError
 from autodiff.kernels import DeviceArray
 from autodiff.ops.declare import method
 from autodiff.ops.memory import put_in_order
+from autodiff.ops.tensors.numpy_tensor import NumpyTensor
 from autodiff.ops.tensors.ways_out import lost_gradient, package_call, replacement_of
 
 
@@ -105,7 +106,9 @@ def __int__(tensor: Tensor) -> int:
 
 def _number(tensor: Tensor, kind: str) -> Any:
     asker = f"converting to a Python {kind}"
-    may_leave = pytorch.numbers_leave_the_tape and tensor._trace is None
+    # What stands for an array inside `grad` is in NumPy code, where `math.exp(x)` or `y[0] = x` is a mistake.
+    is_argument = mode.differentiating and type(tensor) is NumpyTensor
+    may_leave = pytorch.numbers_leave_the_tape and tensor._trace is None and not is_argument
     return _single(tensor._values(asker) if may_leave else _converted(tensor, asker, to_array=False), f"{kind}()")
 
 
