@@ -30,7 +30,8 @@ def _variable(node: Node) -> Tensor | None:
 
 def _register_prehook(node: Node, hook: Callable[[tuple[Tensor]], tuple[Tensor] | None]) -> RemovableHandle:
     """Call `hook((gradient,))` before this node's gradient goes on; a tuple that it returns replaces the gradient."""
-    if with_whole_gradient(node, "register_prehook", "this node's tensor").hooks is None:
+    with_whole_gradient(node, "register_prehook", "this node's tensor")
+    if node.hooks is None:
         node.hooks = {}
     return RemovableHandle(node.hooks, lambda gradient: (hook((gradient,)) or (None,))[0])
 
