@@ -205,6 +205,8 @@ def check_broadcast(name: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
 def check_arithmetic(operand: Any) -> None:
     """Raise if an operand computes by rules of its own, which a tensor would not follow."""
     check_unmasked(operand)
+    if type(operand).__module__.startswith("scipy.sparse._"):
+        raise TypeError("a SciPy sparse matrix meets a tensor only in `@`: convert it with ad.sparse.from_scipy")
     protocol = getattr(type(operand), "__array_ufunc__", None)
     is_foreign = protocol not in (None, np.ndarray.__array_ufunc__) and not isinstance(operand, Tensor)
     if is_foreign or isinstance(operand, np.matrix):

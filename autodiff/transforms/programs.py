@@ -132,8 +132,8 @@ class Program:
     def _move(self, x: Tensor, sources: dict[frozenset, int]) -> np.ndarray:
         """The direction of a captured tensor: its tangent, or one for the older tensors and the slices it came from."""
         level, node = (None, x._node) if x._trace is None else (x._trace.level, x._trace.extra)
-        if isinstance(level, Forward):
-            tangents = node._innermost()._array
+        if x._trace is not None and isinstance(level, Forward):
+            tangents = x._trace.extra._innermost()._array
             stacked = np.reshape(tangents, (-1, *x.shape)) if x.numel() else np.zeros((0, *x.shape))
             return np.tensordot(direction(stacked.shape[:1]), stacked, 1)
         behind = nodes_behind([node], self._start) if level is None or isinstance(level, Reverse) else set()

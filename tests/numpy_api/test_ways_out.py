@@ -32,6 +32,7 @@ def plots(x):
         (lambda x: scipy.optimize.brentq(lambda y: y - x[0], 0, 9), r"call ad.scipy.optimize.brentq"),
         (lambda x: scipy.optimize.toms748(lambda y: y - x[0], -9, 9), r"toms748 .*optim.minimize"),
         (lambda x: scipy.sparse.csr_array(np.eye(3)) * x[0], r"ad.sparse.from_scipy"),
+        (lambda x: x[0] * scipy.sparse.csr_array(np.eye(3)), r"ad.sparse.from_scipy"),
         (scipy.stats.skew, r"scipy.stats.skew .*ad.primitive.*SCIPY_ARRAY_API=1"),
         (lambda x: scipy.interpolate.CubicSpline([0, 1, 2], x), r"scipy.interpolate.CubicSpline .*ad.primitive"),
         (plots, r"matplotlib.*plot .*pass x.detach\(\)"),
