@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from autodiff import dtypes
 from autodiff.onnx.sizes import (
     Assumption,
     Scope,
@@ -80,7 +81,7 @@ class Value:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype.kind not in "biu"
+        return self.dtype not in dtypes.EXACT
 
     @property
     def scalar(self) -> Any:
@@ -249,7 +250,7 @@ def _bits_are_equal(x: np.ndarray, y: np.ndarray) -> bool:
 
 def element_type(dtype: np.dtype) -> int:
     """ONNX's number for a dtype."""
-    if dtype.kind == "c":
+    if dtype in dtypes.COMPLEX:
         raise NoForm("on complex numbers")
     return helper.np_dtype_to_tensor_dtype(dtype)
 
@@ -260,7 +261,7 @@ def where(condition: Value, x: Any, y: Any, dtype: Any = None) -> Value:
     x, y = (condition.graph.value(z, dtype) for z in (x, y))
     if x.dtype == BOOL:  # ONNX Runtime has no Where for these
         return (condition & x) | (~condition & y)
-    if x.dtype.kind in "iu" and x.dtype.itemsize < 4:
+    if x.dtype in dtypes.INTEGER and x.dtype.itemsize < 4:
         return where(condition, x.to(INT64), y.to(INT64)).to(dtype)
     return condition.op("Where", x, y)
 

@@ -114,6 +114,7 @@ def transformed(case, name, dtype):
 
 @each_case
 @pytest.mark.parametrize("name", [NAMES[0], pytest.param(NAMES[1], marks=pytest.mark.large)])
+@pytest.mark.filterwarnings("ignore:grad. the result of slope does not depend")  # as that of a linear op
 def test_forward_mode_second_order_and_vmap(case, name, kernels):
     got = computed_or_refused(lambda: transformed(case, name, np.dtype(name)), case)
     for i, (ours, exact) in enumerate(zip(got, transformed(case, name, ad.float64), strict=True) if got else ()):

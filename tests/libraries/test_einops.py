@@ -74,8 +74,9 @@ def test_native_layers():
     mixed = ad.einsum("bctp,ts->bspc", x.view(2, 5, 2, 2), model[1].weight) + model[1].bias.view(3, 1, 1)
     for form in (model, pickle.loads(pickle.dumps(model))):
         ad.testing.assert_close(form(x), mixed.amax(-1).flatten(1))
-    with pytest.warns(match="runs uncompiled"):  # the compiler cannot see into the caches of einops
-        ad.testing.assert_close(ad.compile(model)(x), model(x))
+    compiled = ad.compile(model, fullgraph=True)
+    for sample in x, x + 1, x * 2:
+        ad.testing.assert_close(compiled(sample), model(sample))
 
 
 def test_einops_may_be_imported_first():

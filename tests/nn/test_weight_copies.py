@@ -16,6 +16,15 @@ from autodiff.ops.neural.kept_weights import kept_bytes
 F = nn.functional
 
 
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Among all the objects of pytest and PyTorch, each would take a second."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def two_threads():
     """More threads need wider weights. Copies that other tests have left would count against the limit."""
@@ -151,8 +160,10 @@ def test_each_replay_of_a_compiled_step_is_noticed(case):
         assert gains_a_copy(layer, x)
         step(x)
         assert is_current(layer, x)
-    # A replay may call Python between noting its writes and making them.
-    assert not gains_a_copy(layer, x)
+    # Once a replay has ended, so have its writes.
+    assert gains_a_copy(layer, x)
+    step(x)
+    assert is_current(layer, x)
 
 
 def test_writes_that_checkpoint_rewinds_and_restores_are_noticed(case):
