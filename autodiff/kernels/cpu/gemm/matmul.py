@@ -199,12 +199,11 @@ def _add_blocks(
     column_block = least(-(-strip // PANEL_VECTORS), blocking.COLUMN_BLOCK // width) * width
     pack_a = not widens and (not is_readable(a, precision) or least(abs(a.strides[-1]), column_block) > 2 * width)
     fetches = _fetches(c, a, distinct, pack_a, pack_b + b_panel > 0, epilogue.skip if epilogue else None)
-    rows = blocking.ROW_BLOCK
     if (m <= tuning.STREAMED_ROWS) * (n > blocking.COLUMN_BLOCK) and not (pack_a or pack_b or b_panel):
         # B is read a few whole rows at a time, while the next few are prefetched in the order in which they lie.
-        rows, depth_block, column_block = tuning.STREAMED_ROWS, tuning.STREAMED_DEPTH, -(-n // width) * width
-        fetches = 0, 1 * (distinct.nbytes > 2 * blocking.READ_AHEAD_BYTES), 0, 0
-    queue = queues(plan, parts, 2 * depth_block + 3 * rows + width, are_needed=sum(fetches) > 0)
+        depth_block, column_block = tuning.STREAMED_DEPTH, -(-n // width) * width
+        fetches = 0, 1 * (k > depth_block) * (distinct.nbytes > 2 * blocking.READ_AHEAD_BYTES), 0, 0
+    queue = queues(plan, parts, 2 * depth_block + 3 * blocking.ROW_BLOCK + width, are_needed=sum(fetches) > 0)
     a_start = pack_b * depth_block // pair * column_block
     size = a_start + pack_a * blocking.ROW_BLOCK * (depth_block // pair + step)
     sums = _sums(plan, c, parts, k > depth_block, epilogue is not None)
