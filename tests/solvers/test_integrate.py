@@ -164,9 +164,28 @@ def test_a_jump_by_int_raises_on_the_tape():
         ad.grad(lambda a: integrate.odeint(lambda y, t: int(t / a), 0.0, [0, 3])[1, 0])(2.0)
 
 
-def test_a_kink_may_move():
-    kinked = ad.grad(lambda a: integrate.quad(lambda x: np.where(x < a, a - x, 0.0), 0, 3)[0])
-    assert kinked(1.3) == pytest.approx(1.3)
+KINKED = {
+    "where": lambda a: integrate.quad(lambda x: np.where(x < a, a - x, 0.0), 0, 3)[0],
+    "maximum": lambda a: integrate.quad(lambda x: np.maximum(0, a - x), 0, 3)[0],
+    "clip": lambda a: integrate.odeint(lambda y, t: np.clip(a - t, 0, 9), 0.0, [0, 3], rtol=1e-10)[1, 0],
+    "abs": lambda a: integrate.quad(lambda x: (abs(a - x) + a - x) / 2, 0, 3)[0],
+}
+
+
+@pytest.mark.parametrize("name", KINKED)
+@pytest.mark.parametrize("inner", [ad.grad, ad.jacfwd])
+def test_a_kink_that_moves_has_a_first_derivative_alone(name, inner):
+    """Each is a² / 2, whose second derivative comes from the kink's motion alone."""
+    # The derivative of the right-hand side jumps inside one of an ODE's steps, which costs digits.
+    assert inner(KINKED[name])(1.3) == pytest.approx(1.3, 1e-4 if name == "clip" else 1e-6)
+    for outer in ad.grad, ad.jacfwd:
+        with pytest.raises(RuntimeError, match="has a kink"):
+            outer(inner(KINKED[name]))(1.3)
+
+
+def test_a_kink_outside_the_range_does_no_harm():
+    area = ad.grad(ad.grad(lambda a: integrate.quad(lambda x: np.maximum(a * a - x, 0), 0, 3)[0]))
+    assert area(2.0) == pytest.approx(6)
 
 
 @pytest.mark.parametrize("transform", [ad.grad, ad.jacfwd])

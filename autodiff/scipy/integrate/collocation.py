@@ -18,7 +18,7 @@ from autodiff.core.levels import levels
 from autodiff.kernels import tuning
 from autodiff.ops.shape.joining import cat
 from autodiff.scipy.callbacks import at_each, values_of
-from autodiff.scipy.integrate.jumps import check_jumps
+from autodiff.scipy.integrate.jumps import check_jumps, once_differentiable
 from autodiff.transforms.batching import vmap
 from autodiff.transforms.implicit_function import JacobianSolver, Solver, implicit
 from autodiff.transforms.programs import Program, constant, direction, is_tracked
@@ -130,7 +130,7 @@ class Trajectory:
         # The very ends are left out, since an event may have stopped this run or the one before it on a jump.
         with using(grad=True):
             inner = np.clip(path.ts, *sorted(path.ts[[0, -1]] + 1e-6 * (path.ts[[-1, 0]] - path.ts[[0, -1]])))
-            check_jumps(lambda t: f(t, wrap(np.array(path(t))).requires_grad_()), inner)
+            self.has_kink = check_jumps(lambda t: f(t, wrap(np.array(path(t))).requires_grad_()), inner)
         # A step's error is about twice the square of its highest coefficient.
         self.roughest = math.sqrt(np.clip(np.min(rtol), 1e-12, 1e-6) / 2)
 
@@ -145,7 +145,8 @@ class Trajectory:
         edges = sign * np.unique(sign * np.concatenate([[self.origin], earlier, times]))
         known = dict(zip(times.tolist(), values, strict=True))
         edges, states = self._follow(edges, known)
-        return states[wrap(np.searchsorted(sign * edges, sign * times))]
+        wanted = states[wrap(np.searchsorted(sign * edges, sign * times))]
+        return once_differentiable(wanted) if self.has_kink else wanted
 
     def _window(self, edges: np.ndarray, known: dict[float, np.ndarray]) -> _Window:
         times = edges[:-1, None] + np.diff(edges)[:, None] * NODES

@@ -1,4 +1,7 @@
-"""Finding a jump of an integrand whose place has a gradient. The integral's derivative would lack that jump's term."""
+"""Finding a jump of an integrand whose place has a gradient. The integral's derivative would lack that jump's term.
+
+A kink is a jump of the slope, and so spoils the second derivative.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -7,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodiff import dtypes
-from autodiff.core import Handler, Op, Tensor
+from autodiff.core import Handler, Op, Primitive, Tensor
 from autodiff.scipy.callbacks import values_of
 from autodiff.transforms.programs import is_tracked
 
@@ -17,16 +20,25 @@ _STEP_FUNCTIONS |= {"insertion_points", "position_of_extreme"}
 _BY_SIGN = {"abs", "copysign"}
 # These are no step functions, but jump where the floor of their quotient does.
 _REMAINDERS = {"remainder", "fmod", "frac"}
+# These are continuous, and turn where they stop passing their first input on.
+_KINKED = {"maximum", "minimum", "clamp", "relu", "relu6", "leaky_relu", "selu", "hardtanh", "extreme"}
 _SAMPLES, _HALVINGS = 17, 60
 # A change of less than this share of the function's size is no jump.
 _LEAST_JUMP = 1e-4
 
 
+def _branch(name: str, x: np.ndarray, result: np.ndarray) -> np.ndarray:
+    if name == "extreme":
+        return np.isin(x, result)
+    return np.asarray(x > 0 if name == "selu" else np.sign(result - x))
+
+
 class _Decisions(Handler):
-    """Notes the result of each step function of a tracked value."""
+    """Notes the result of each step function of a tracked value, and the branch of each kinked one."""
 
     def __init__(self) -> None:
         self.results: list[bytes] = []
+        self.branches: list[bytes] = []
         self._tracked: list[Tensor] = []
 
     def _note(self, steps: Any) -> None:
@@ -46,6 +58,8 @@ class _Decisions(Handler):
                 self._note(np.floor(inputs[0]._array / np.prod([x._array for x in inputs[1:]], 0)))
             elif op.name in _BY_SIGN:
                 self._note(np.real(inputs[-1]._array) < 0)
+            elif op.name in _KINKED:
+                self.branches.append(_branch(op.name, inputs[0]._array, result._array).tobytes())
         self._tracked.clear()
         return result
 
@@ -58,12 +72,13 @@ class _Sample(NamedTuple):
     point: float
     value: np.ndarray
     decisions: list[bytes]
+    branches: list[bytes]
 
 
 def _sample(f: Callable[[float], Tensor], point: float) -> _Sample:
     with _Decisions() as decisions:
         value = f(point)
-    return _Sample(point, values_of(value), decisions.results)
+    return _Sample(point, values_of(value), decisions.results, decisions.branches)
 
 
 def spread(count: int) -> list[int]:
@@ -76,8 +91,11 @@ def decides_by_tracked(f: Callable[[Any], Tensor], points: Iterable[Any]) -> boo
     return any(_sample(f, point).decisions for point in points)
 
 
-def check_jumps(f: Callable[[float], Tensor], points: np.ndarray) -> None:
-    """Raise if, between two of some ordered `points`, f jumps where a decision on a tracked value changes."""
+def check_jumps(f: Callable[[float], Tensor], points: np.ndarray) -> bool:
+    """Raise if, between two of some ordered `points`, f jumps where a decision on a tracked value changes.
+
+    Returns whether f may have a kink there.
+    """
     samples = [_sample(f, point) for point in points[spread(len(points))].tolist()]
     least = _LEAST_JUMP * np.max([np.abs(sample.value) for sample in samples], 0) + np.finfo(float).tiny
     for left, right in itertools.pairwise(samples):
@@ -94,3 +112,24 @@ def check_jumps(f: Callable[[float], Tensor], points: np.ndarray) -> None:
                 "would leave that out. Integrate up to that place and on from it, or stop there with an event of "
                 "solve_ivp; or detach() the value in the comparison, to hold the place fixed"
             )
+    return any(a.decisions != b.decisions or a.branches != b.branches for a, b in itertools.pairwise(samples))
+
+
+def _ones(x: np.ndarray) -> np.ndarray:
+    return np.ones_like(x)
+
+
+def _refuse(g: Tensor) -> Tensor:
+    raise RuntimeError(
+        "the function has a kink, as of maximum, abs or relu, at a place that depends on a tracked value, and a second "
+        "derivative would leave that out. Integrate up to that place and on from it, or use a smooth function"
+    )
+
+
+def _kinked(x: np.ndarray) -> np.ndarray:
+    return np.array(x)
+
+
+_ONES = Primitive(_ones, {"x": _refuse}, built_in=False)
+# The identity, whose slope is a factor that raises when it is differentiated in turn.
+once_differentiable = Primitive(_kinked, {"x": lambda g, out: g * _ONES(out)}, built_in=False)

@@ -10,7 +10,7 @@ import scipy.integrate
 from autodiff.core import Operand, Tensor, wrap
 from autodiff.scipy.callbacks import Run, as_one_tensor, at_each, values_of
 from autodiff.scipy.integrate.collocation import unchanged
-from autodiff.scipy.integrate.jumps import check_jumps, decides_by_tracked
+from autodiff.scipy.integrate.jumps import check_jumps, decides_by_tracked, once_differentiable
 from autodiff.transforms.implicit_function import implicit
 from autodiff.transforms.programs import Program, constant, is_tracked
 from autodiff.trees import leaves
@@ -126,7 +126,8 @@ def quad(
         if ends[0] != ends[1]:
             intervals = np.column_stack([facts["alist"], facts["blist"]])[: facts["last"]]
             nodes, weights = integral.rule(integral.refined(intervals, epsabs, epsrel))
-            check_jumps(at, np.sort(nodes, None))
+            has_kink = check_jumps(at, np.sort(nodes, None))
             total = total + (integral.at(wrap(nodes)) * wrap(weights if ends[0] < ends[1] else -weights)).sum()
+            total = once_differentiable(total) if has_kink else total
         value = implicit(lambda x: x - total, as_one_tensor(value), solve=unchanged)
     return run.answer(value), error, *((facts, *trouble) if full_output else ())
