@@ -120,7 +120,7 @@ class saved_tensors_hooks(Handler):
         node = node.parents[0] if node is not None and type(node.op) is Output else node
         if node is not None and node.number > start and node.saved:
             with without([h for h in mode.intercepting if isinstance(h, saved_tensors_hooks)], grad=False):
-                packed = _converted(node.saved, self._pack)
+                packed = _converted(tuple(node.saved), self._pack)
             node.op, node.saved, node.pull = _Unpacking(node.op, self.unpack_hook), packed, None
         return result
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from autodiff import kernels
 from autodiff.autograd.engine import accumulating
+from autodiff.compiler.forgetting import Forgetter
 from autodiff.compiler.heap import Heap
 from autodiff.compiler.purity import Unreplayable
 from autodiff.compiler.user_ops import Body, BodyWatcher, Rehearsal, RehearsedBody, has_users_code, within
@@ -37,7 +38,6 @@ from autodiff.graph import attention
 from autodiff.graph.folding import Folder
 from autodiff.graph.lowering import traced
 from autodiff.graph.nodes import ALIAS, OpNode
-from autodiff.graph.recomputing import Segment
 from autodiff.kernels import Call, Draft, Planned, owner, quietly
 from autodiff.kernels.draft import map_results
 from autodiff.ops.effects import Replaying
@@ -83,7 +83,6 @@ class Recorder(Replaying):
         self._locks = locks
         self.draft = Draft()
         self.nodes: list[OpNode] = []
-        self.segments: list[Segment] = []
         self.heap, self.watcher = heap, Watcher(heap)
         self.watcher.repeats_changes = True
         self.guards, self.refuse, self.started = self.watcher.guards, self.watcher.refuse, tick()
@@ -120,7 +119,7 @@ class Recorder(Replaying):
         # Whether an `exchange` has passed on what the ops computed one by one. Replays must then give the same bits.
         self.has_exchanged = False
         self.has_returned = False
-        self._folder, self._attention = Folder(), attention.Finder(self)
+        self._folder, self._attention, self.forgetter = Folder(), attention.Finder(self), Forgetter(self)
         # Whether the function does more with its graph than one plain backward pass, and so needs every node of it.
         self.needs_tape = self._has_swept = False
         writes.finish_readers()
@@ -143,7 +142,8 @@ class Recorder(Replaying):
         """Whether a replay still looks possible."""
         return self.watcher.obstacle is None
 
-    def _remember(self, planned: Planned) -> np.ndarray:
+    def remember(self, planned: Planned) -> np.ndarray:
+        """Note where an array lies in the draft, and return it."""
         places, key = self._places, id(planned.array)
         places[key] = planned.block, planned.offset, weakref.ref(planned.array, lambda _: places.pop(key, None))
         return planned.array
@@ -175,7 +175,7 @@ class Recorder(Replaying):
         elif planned.array is array:
             self.originals[planned.block] = array
         if planned.array is array:
-            self._remember(planned)
+            self.remember(planned)
         return planned
 
     def adopt(self, tensor: Tensor) -> None:
@@ -191,7 +191,7 @@ class Recorder(Replaying):
     def given(self, array: np.ndarray) -> int:
         """The number of a new block, for an array that each replay supplies."""
         planned = self.draft.adopt(array)
-        self._remember(planned)
+        self.remember(planned)
         return planned.block
 
     def _add(self, op: Op, params: dict, function: Callable, arrays: Sequence, native: bool, acts: bool = False) -> Any:
@@ -209,9 +209,10 @@ class Recorder(Replaying):
                 self.refuse(f"it goes on after {op.name} has raised")
                 raise
             self.has_effects |= acts
+            self.forgetter.note(node, function if native else None, planned, result)
             if self._keep(node, waits=not (native or acts)) and self.watcher.is_inside_try(native):
                 self.refuse(f"{op.name} may raise, and a replay would not enter the `try` statement's handler")
-            return map_results(self._remember, result)
+            return map_results(self.remember, result)
 
     def _keep(self, node: OpNode, waits: bool) -> bool:
         """Add a node, and note the gradients that an error in it would leave. Returns whether it can raise."""
@@ -294,7 +295,7 @@ class Recorder(Replaying):
             self.refuse = refuse
 
     def fused_gradients(self, node: Node, g: Any, needs: tuple[bool, ...]) -> list | None:
-        op, saved, params = node.op, node.saved, node.params | {"needs": needs}
+        op, saved, params = node.op, tuple(node.saved), node.params | {"needs": needs}
         is_traced = any(x is not None and x._trace is not None for x in leaves(g))
         if mode.grad or is_traced or any(isinstance(x, Tensor) for x in leaves(saved)):
             return None  # eager mode would not run the fused rule either
@@ -321,7 +322,7 @@ class Recorder(Replaying):
                 old, new = self.draft.buffer(planned), self.draft.buffer(viewed := planned.viewed(view))
                 options = {"place": replace(new, offset=new.offset - old.offset)} if options is None else options
                 self.nodes += [] if new == old else [OpNode(op, options, [old], [new], steps=[])]
-                return self._remember(viewed)
+                return self.remember(viewed)
         return view
 
     def on_reorder(self, alias: Tensor, ordered: np.ndarray) -> None:
@@ -330,13 +331,7 @@ class Recorder(Replaying):
 
     def checkpoint(self, function: Callable, args: tuple, kwargs: dict) -> Any:
         """Make a call whose inner values the replays compute a second time, where the backward pass needs them."""
-        start, first_block, outer = len(self.nodes), len(self.draft.blocks), len(self.segments)
-        result = function(*args, **kwargs)
-        if self.active and len(self.nodes) > start and not self.has_returned:
-            returned = {self.planned(y._array).block for y in leaves(result) if isinstance(y, Tensor)}
-            inner = {*range(first_block, len(self.draft.blocks))} - returned - self.inputs.keys()
-            self.segments[outer:] = [Segment(self.nodes[start:], inner)]  # in place of those inside it
-        return result
+        return self.forgetter.checkpoint(function, args, kwargs, self._attention.fused_nodes)
 
     def unwatched(self, action: Callable[[], Any]) -> Any:
         """Call `action`, of which the recording is to know nothing."""
@@ -369,7 +364,7 @@ class Recorder(Replaying):
             node, planned = traced(self.draft, work, {}, lambda: unused.pop() if unused else action(), [], False, True)
             self._keep(node, waits)
             self.has_effects = True
-            return map_results(self._remember, planned)
+            return map_results(self.remember, planned)
 
     def exchange(self, name: str, action: Callable[..., tuple], arrays: Sequence[Any]) -> Any:
         """`action(*arrays)`, which other processes wait for, and so runs exactly once for each call of the function."""

@@ -138,7 +138,7 @@ class Recording:
             guards.require(f"{guards.constant(self.overlaps)}([{places}])")
             raise Unreplayable("it writes in place to memory that two of its tensors share")
         if recorder.watcher.obstacle is None:
-            nodes = recomputed(recorder.draft, recorder.segments, [], recorder.nodes, self._results)
+            nodes = recomputed(recorder.draft, recorder.forgetter.segments, [], recorder.nodes, self._results)
             graph = rewritten(Graph(recorder.draft, nodes, given, self._results), recorder.has_exchanged)
             # A function without tensor arguments would fold to nothing, and a loop that times it would time nothing.
             varies = [*map(guards.is_given, guards.tensors)]

@@ -58,7 +58,7 @@ class Backward(Op):
             chosen: Any = [roots[i] for i in choice]
             found = backpropagate(chosen, list(map(wrap, seeds)), targets, retain=True, on_tensors=True, cut=True)  # type: ignore[arg-type]
             results = {i: recorder.copied(found[node]) for i, node in enumerate(targets) if node in found}
-            nodes = recomputed(draft, recorder.segments, forward_nodes, recorder.nodes, ())
+            nodes = recomputed(draft, recorder.forgetter.segments, forward_nodes, recorder.nodes, ())
             graph = rewritten(Graph(draft, nodes, given, list(results.values())))
             steps = without_dead_work(recorder.unwatched(functools.partial(lowered, graph)), results.values())
             self.drafted[choice] = steps, given, results

@@ -160,6 +160,10 @@ class Finder:
             self._shortcuts.append(_Shortcut(y._node, scores.between, fused, [*map(weakref.ref, arrays)]))
         return True
 
+    def fused_nodes(self) -> list[Node]:
+        """The nodes of the fused ops, which are not on the tape but save values too."""
+        return [shortcut.fused for shortcut in self._shortcuts]
+
     @contextlib.contextmanager
     def shortcuts(self, sweep: Sweep) -> Iterator[None]:
         """For one backward pass, take each shortcut unless that pass needs a gradient that it skips."""
