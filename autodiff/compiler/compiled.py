@@ -38,6 +38,8 @@ CALLS_TO_EARN_A_RECORDING = 20
 MOST_IN_ALL = 128
 # A part with fewer ops than this runs faster as it is.
 _LEAST_OPS = 4
+# So does a whole step below both of these counts, if it would be cut before its `backward`.
+_LEAST_OPS_TO_CUT, _LEAST_ELEMENTS_TO_CUT = 24, 1 << 17
 _MOST_GUESSES = 3
 # Once the cache is full, or this many recordings in a row have failed, the next one waits for some calls: twice as
 # many each time, so that a function whose state keeps changing spends next to nothing on them.
@@ -236,6 +238,8 @@ class Compiled:
                 entry, tensors, result = self._watch(recorder, args, kwargs, shapes)
                 calls, has_stored = recorder.watcher.calls, bool(recorder.guards.changes.made)
                 self._needs_tape |= recorder.needs_tape
+                is_small = recorder.op_count < _LEAST_OPS_TO_CUT and recorder.element_count < _LEAST_ELEMENTS_TO_CUT
+                pays_to_cut = not (is_small and recorder.sweeps_late)
                 del recorder
             if entry is None:
                 return result
@@ -252,7 +256,8 @@ class Compiled:
                     or type(entry.check(args, kwargs)) is not int
                 ):
                     trail = {code: {line for other, line in calls if other is code} for code, _ in calls}
-                    self._cut(trail, (entry.obstacle or "").partition(": ")[0])
+                    if pays_to_cut:
+                        self._cut(trail, (entry.obstacle or "").partition(": ")[0])
                     self._report(entry.obstacle)
                 return result
             # Replays keep their intermediate values in one arena, and need few of the blocks that this call has used.

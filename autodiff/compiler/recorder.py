@@ -122,6 +122,8 @@ class Recorder(Replaying):
         self._folder, self._attention, self.forgetter = Folder(), attention.Finder(self), Forgetter(self)
         # Whether the function does more with its graph than one plain backward pass, and so needs every node of it.
         self.needs_tape = self._has_swept = False
+        # The ops outside backward passes, the elements that they give, and whether such a pass followed the obstacle.
+        self.op_count, self.element_count, self.sweeps_late = 0, 0, False
         writes.finish_readers()
         self.adopt(current_generator()._state)
         heap.listen(self._meet)
@@ -246,6 +248,8 @@ class Recorder(Replaying):
         try:
             result = proceed(op, inputs, params)
             self._folder.note(op, inputs, result)
+            self.op_count += 1
+            self.element_count += sum(y._array.size for y in leaves(result) if isinstance(y, Tensor))
             if op in attention.STEPS and self.active and len(mode.intercepting) == 1:
                 product = self.nodes[-1]
                 if self._attention.note(op, inputs, params, result):
@@ -440,8 +444,11 @@ class Recorder(Replaying):
             for node in nodes_behind(sweep.roots, self.started):
                 if node.number < self.started and (node.op is not None or node.hooks):
                     self.refuse("backward reaches hooks, or ops that ran before the function was called")
+        self.sweeps_late |= not self.active
+        counts = self.op_count, self.element_count
         with self._folder.folding(sweep), self._attention.shortcuts(sweep):
             proceed(sweep)
+        self.op_count, self.element_count = counts
 
     def is_outside(self, tensor: Tensor) -> bool:
         """Whether a tensor is outside state."""

@@ -182,6 +182,28 @@ def test_the_modules_around_a_read_are_replayed_and_train():
     assert len(caught) == 1 and step.explain().count("Gate.forward") == 2 and replayed_parts(step) >= 4
 
 
+@pytest.mark.parametrize(
+    ("rows", "repeats", "is_late", "is_cut"),
+    [(4, 1, False, False), (4, 6, False, True), (16384, 1, False, True), (4, 1, True, True)],
+    ids=["small", "many ops", "many elements", "read after backward"],
+)
+def test_a_small_step_is_not_cut_before_its_backward(rows, repeats, is_late, is_cut):
+    def step(w):
+        y = w
+        for _ in range(repeats):
+            y = work(y)
+        loss = y.mean()
+        is_late or loss.item()
+        loss.backward()
+        return loss.item()
+
+    compiled, (ours, theirs) = ad.compile(step), (ad.ones(rows, 3).double().requires_grad_() for _ in range(2))
+    for _ in range(3):
+        assert compiled(ours) == pytest.approx(step(theirs))
+    assert_close(ours.grad, theirs.grad)
+    assert compiled.explain().startswith("runs in parts" if is_cut else "runs uncompiled")
+
+
 def test_a_function_that_needs_second_derivatives_keeps_its_graph():
     assert_close(trained(ad.compile, penalty=True)[1], trained(lambda f: f, penalty=True)[1])
 
