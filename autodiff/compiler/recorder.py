@@ -38,7 +38,7 @@ from autodiff.graph import attention
 from autodiff.graph.folding import Folder
 from autodiff.graph.lowering import traced
 from autodiff.graph.nodes import ALIAS, OpNode
-from autodiff.kernels import Call, Draft, Planned, owner, quietly
+from autodiff.kernels import Call, DeviceArray, Draft, Planned, owner, quietly
 from autodiff.kernels.draft import map_results
 from autodiff.ops.effects import Replaying
 from autodiff.random import current_generator
@@ -159,7 +159,8 @@ class Recorder(Replaying):
 
     def _holders_of(self, array: Any) -> list[Tensor]:
         """The outside tensors whose array this is."""
-        if id(array) not in self._holders and not isinstance(array, np.generic) and id(owner(array)) in self._owners:
+        is_array = isinstance(array, np.ndarray | DeviceArray)
+        if id(array) not in self._holders and is_array and id(owner(array)) in self._owners:
             self.heap.meet_all()  # it was reached through the storage of an alias, and not through its own tensor
         return [tensor for tensor in self._holders.get(id(array), {}).values() if tensor._array is array]
 

@@ -65,7 +65,10 @@ def _with_common_rows() -> ConstraintRegistry:
     return registry
 
 
-biject_to, transform_to = _with_common_rows(), _with_common_rows()
+biject_to = _with_common_rows()
+"""`biject_to(constraint)` is a bijection from free reals onto the constrained set, with a Jacobian."""
+transform_to = _with_common_rows()
+"""`transform_to(constraint)` maps free reals onto the constrained set, though not always one to one."""
 biject_to.register(constraints.simplex, lambda c: transforms.StickBreakingTransform())
 transform_to.register(constraints.simplex, lambda c: transforms.SoftmaxTransform())
 transform_to.register(constraints.lower_cholesky, lambda c: transforms.LowerCholeskyTransform())

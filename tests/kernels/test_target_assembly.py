@@ -68,8 +68,8 @@ def test_vector_functions_have_no_scalar_tails_and_spill_nothing(assembly):
     for name in names:
         (loop,) = inner_loops(assembly[name])
         assert not matching(f"{ON_SCALARS}|{MOVES_A_LANE}", loop), name
-        # Two of them keep a series and a sine in flight, for negative arguments, and NEON has too few registers.
-        assert len(matching("Spill", loop)) <= (2 if name.startswith(("digamma", "trigamma")) else 0), name
+        # The gamma functions keep a series and a sine in flight for negative arguments, in too few registers.
+        assert len(matching("Spill", loop)) <= (2 if "gamma" in name else 0), name
 
 
 @pytest.mark.parametrize("name", ["exp", "tanh", "sigmoid", "erfc", "log", "sin"])

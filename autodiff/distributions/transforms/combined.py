@@ -89,6 +89,7 @@ class ComposeTransform(Transform):
 
 
 identity_transform = ComposeTransform([])
+"""The transform that changes nothing."""
 
 
 class IndependentTransform(Transform):
