@@ -78,6 +78,7 @@ USES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:grad. the result of <lambda> does not depend")  # as in the case "unused"
 @pytest.mark.parametrize("name", USES)
 def test_agrees_with_the_cpu(name):
     found = []

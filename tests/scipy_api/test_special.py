@@ -97,3 +97,8 @@ def test_the_others():
         ad.grad(special.jv)(1.0, 2.0)
     with pytest.raises(ValueError, match="must exceed 1"):
         special.multigammaln(ad.tensor(1.0), 3)
+
+
+def test_a_high_order_of_polygamma_in_float32():
+    points = [4.5, 9, 30]
+    assert_allclose(ad.polygamma(40, ad.tensor(points)), scipy.special.polygamma(40, points), rtol=1e-6)

@@ -20,8 +20,8 @@ _ROOT_PI, _ROOT_TWO = math.sqrt(math.pi), math.sqrt(2)
 
 @elementwise(x=lambda g, n, x: g * _polygamma(n + 1, x), atom=True)
 def _polygamma(n: np.ndarray, x: np.ndarray) -> np.ndarray:
-    # CuPy takes the order only as an array.
-    return from_scipy("polygamma", n if isinstance(n, DeviceArray) else np.asarray(n), x)
+    # CuPy takes the order only as an array. Its factorial would overflow float32.
+    return from_scipy("polygamma", (n if isinstance(n, DeviceArray) else np.asarray(n)).astype(np.float64), x)
 
 
 @elementwise(x=lambda g, x: g * _polygamma(2, x), atom=True)
