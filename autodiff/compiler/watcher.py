@@ -70,7 +70,9 @@ class Watcher(OutsideState):
         """Watch the functions called in this block."""
         before, collecting = sys.gettrace(), gc.isenabled()
         gc.disable()  # it would run finalisers that are none of the function's doing
-        sys._getframe().f_trace_opcodes = True  # Python 3.12 sends no such events unless some frame has asked before
+        # Python 3.12 sends no such events unless some frame has asked before. That frame must never run: with no
+        # trace function it would crash the process, while another thread has one.
+        (_ for _ in ()).gi_frame.f_trace_opcodes = True  # type: ignore[attr-defined]
         sys.settrace(self._on_call)
         try:
             yield

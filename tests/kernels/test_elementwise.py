@@ -79,7 +79,8 @@ def test_polar_coordinates(name, dtype, rng):
     edges = np.array([0, info.smallest_subnormal, info.tiny, 1, info.max / 2, np.inf, np.nan])
     values = np.concatenate([edges, -edges, rng.normal(0, 10, 100)]).astype(dtype)
     got = elementwise.evaluate(values[:, None], values, formula=Formula(lambda *xs: xs[0].apply(name, function, xs), 2))
-    want = function(values[:, None].astype(np.float64), values).astype(dtype)
+    with np.errstate(over="ignore"):  # under Wine, NumPy's hypot flags one for these edges
+        want = function(values[:, None].astype(np.float64), values).astype(dtype)
     np.testing.assert_allclose(got, want, rtol=4 * info.eps, atol=info.smallest_subnormal)
     np.testing.assert_array_equal(np.signbit(got[want == want]), np.signbit(want[want == want]))
 
